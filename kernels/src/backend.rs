@@ -1,0 +1,209 @@
+//! What a device has to offer.
+
+use tandem_domain::{BlockId, Blocks, Sampled};
+
+use crate::Batch;
+
+/// A device could not do its work.
+#[derive(Debug, thiserror::Error)]
+pub enum DeviceError {
+    /// An allocation failed.
+    #[error(
+        "out of memory while allocating {bytes} bytes; lower --kv-memory or --max-step-tokens, \
+         or choose a smaller model"
+    )]
+    OutOfMemory {
+        /// The size asked for.
+        bytes: usize,
+    },
+    /// The device cannot be used as asked.
+    #[error("{0}")]
+    Unavailable(String),
+}
+
+/// The precision of stored weights.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Dtype {
+    /// bfloat16. Activations are rounded to bfloat16 before a product with such weights.
+    Bf16,
+    /// IEEE half precision.
+    F16,
+    /// IEEE single precision.
+    F32,
+}
+
+impl Dtype {
+    /// Bytes in one value.
+    pub fn bytes(self) -> usize {
+        if self == Self::F32 { 4 } else { 2 }
+    }
+}
+
+/// A weight as a checkpoint stores it: one little-endian row of `inputs` values for each output.
+#[derive(Clone, Copy, Debug)]
+pub struct HostMatrix<'a> {
+    /// The precision.
+    pub dtype: Dtype,
+    /// Values in a row.
+    pub inputs: usize,
+    /// The rows.
+    pub bytes: &'a [u8],
+}
+
+impl<'a> HostMatrix<'a> {
+    /// The bytes of each output's row.
+    pub fn rows(&self) -> std::slice::ChunksExact<'a, u8> {
+        self.bytes.chunks_exact(self.inputs * self.dtype.bytes())
+    }
+}
+
+/// The attention heads of a layer. A row of projections holds all queries, then keys, then values.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Heads {
+    /// Query heads, a multiple of `kv`.
+    pub query: usize,
+    /// Key and value heads.
+    pub kv: usize,
+    /// Values in one head: even, and at most [`crate::MAX_HEAD_DIM`].
+    pub dim: usize,
+}
+
+impl Heads {
+    /// Values in a row of queries, keys and values.
+    pub fn qkv_width(&self) -> usize {
+        (self.query + 2 * self.kv) * self.dim
+    }
+
+    /// Where in such a row the key of `head` starts.
+    pub fn key_at(&self, head: usize) -> usize {
+        (self.query + head) * self.dim
+    }
+
+    /// Where in such a row the value of `head` starts.
+    pub fn value_at(&self, head: usize) -> usize {
+        (self.query + self.kv + head) * self.dim
+    }
+
+    /// What scores are multiplied by.
+    pub fn scale(&self) -> f32 {
+        1.0 / (self.dim as f32).sqrt()
+    }
+}
+
+/// The dimensions of a KV pool.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct KvShape {
+    /// Layers of the model.
+    pub layers: usize,
+    /// Heads of each layer.
+    pub heads: Heads,
+    /// Blocks in the pool.
+    pub blocks: Blocks,
+}
+
+/// A KV pool as transfers see it. A page is one block of one layer, in the backend's own layout.
+///
+/// These calls may come from any thread while steps run. Each is ordered after the work that
+/// was queued before it.
+pub trait KvStore: Send + Sync + 'static {
+    /// The pool's dimensions.
+    fn shape(&self) -> KvShape;
+    /// Bytes in one page.
+    fn page_bytes(&self) -> usize;
+    /// Copies a page out.
+    fn read_page(&self, layer: usize, block: BlockId, into: &mut [u8]);
+    /// Copies a page in.
+    fn write_page(&self, layer: usize, block: BlockId, from: &[u8]);
+    /// Fills a block with NaN in every layer, from token `slot` to its end, so that a read of
+    /// those slots cannot go unnoticed.
+    fn poison(&self, block: BlockId, slot: usize);
+}
+
+/// A device that runs forward passes.
+///
+/// Buffers live on the device and are allocated once. Operations are queued in order and may
+/// return before they have run; a fault surfaces at the next call that waits. An operation sets
+/// how many rows of its output are in use. Mismatched shapes are a bug in the caller, and panic.
+pub trait Backend: Send + Sync + 'static {
+    /// A packed weight.
+    type Matrix: Send + Sync;
+    /// Rows of fp32 values.
+    type Rows: Send + Sync;
+    /// A paged KV pool, in bfloat16.
+    type Kv: KvStore;
+    /// A [`Batch`] on the device, with whatever the backend plans once for all layers.
+    type Step: Send;
+    /// Numbered slots for sampled tokens.
+    type Picks: Send;
+
+    /// Names the arithmetic and the KV layout. Devices of one kind give the same bits.
+    fn kind(&self) -> &str;
+    /// Describes the device to people.
+    fn describe(&self) -> String;
+    /// Bytes in one KV page.
+    fn page_bytes(&self, heads: Heads) -> usize;
+
+    /// Packs `parts`, of one precision and row length, into a weight with all their outputs.
+    fn matrix(&self, parts: &[HostMatrix<'_>]) -> Result<Self::Matrix, DeviceError>;
+    /// Packs a weight whose product with `x` is `silu(gate x) * (up x)`.
+    fn gated_matrix(
+        &self,
+        gate: HostMatrix<'_>,
+        up: HostMatrix<'_>,
+    ) -> Result<Self::Matrix, DeviceError>;
+    /// Allocates room for `capacity` rows of `width` values.
+    fn rows(&self, capacity: usize, width: usize) -> Result<Self::Rows, DeviceError>;
+    /// Copies rows of `width` values to the device.
+    fn upload(&self, values: &[f32], width: usize) -> Result<Self::Rows, DeviceError>;
+    /// Allocates a KV pool.
+    fn kv(&self, shape: KvShape) -> Result<Self::Kv, DeviceError>;
+    /// Allocates room for batches of up to `rows` rows over a pool of this shape.
+    fn step(&self, rows: usize, shape: KvShape) -> Result<Self::Step, DeviceError>;
+    /// Allocates `slots` slots for sampled tokens.
+    fn picks(&self, slots: usize) -> Result<Self::Picks, DeviceError>;
+
+    /// Makes `batch` the content of `step`.
+    fn stage(&self, batch: &Batch, step: &mut Self::Step);
+    /// Looks up the embedding of each row's token.
+    fn embed(
+        &self,
+        table: &Self::Matrix,
+        step: &Self::Step,
+        picks: &Self::Picks,
+        out: &mut Self::Rows,
+    );
+    /// Scales each row to a root mean square of one, then by `weight`.
+    fn rms_norm(&self, x: &Self::Rows, weight: &Self::Rows, eps: f32, out: &mut Self::Rows);
+    /// Sets `out` to the product of each row of `x` with `weight`.
+    fn product(&self, x: &Self::Rows, weight: &Self::Matrix, out: &mut Self::Rows);
+    /// Adds that product to `out`.
+    fn add_product(&self, x: &Self::Rows, weight: &Self::Matrix, out: &mut Self::Rows);
+    /// Rotates queries and keys in place, and writes keys and values to the pool. Row `p` of
+    /// `angles` holds the cosines of position `p`, then the sines.
+    fn rope_and_store(
+        &self,
+        qkv: &mut Self::Rows,
+        angles: &Self::Rows,
+        step: &Self::Step,
+        kv: &Self::Kv,
+        layer: usize,
+    );
+    /// Attends each row's queries to the stored keys and values up to its own position.
+    fn attend(
+        &self,
+        qkv: &Self::Rows,
+        step: &Self::Step,
+        kv: &Self::Kv,
+        layer: usize,
+        out: &mut Self::Rows,
+    );
+    /// Copies the row of each of the step's draws.
+    fn gather(&self, x: &Self::Rows, step: &Self::Step, out: &mut Self::Rows);
+    /// Makes each draw from its row of `logits`, among the ids below `vocab`, into its slot.
+    fn sample(&self, logits: &Self::Rows, vocab: usize, step: &Self::Step, picks: &mut Self::Picks);
+
+    /// Waits for all queued work, and returns the first `count` slots.
+    fn read_picks(&self, picks: &Self::Picks, count: usize) -> Result<Vec<Sampled>, DeviceError>;
+    /// Waits for all queued work, and returns the rows in use.
+    fn download(&self, rows: &Self::Rows) -> Result<Vec<f32>, DeviceError>;
+}

@@ -1,0 +1,286 @@
+//! Paged attention, by one formula for prefill, decoding and verification.
+
+#![allow(clippy::needless_range_loop, reason = "indices name the registers of a tile")]
+
+use std::ops::Range;
+
+use tandem_domain::BLOCK_TOKENS;
+
+use super::kv::{Line, head_lines, value_lines};
+use super::pool::Disjoint;
+use super::simd::{Simd, prefetch};
+use crate::host::Rows;
+use crate::math::{self, LANES, exp};
+use crate::{ATTENTION_SPLIT, Heads, MAX_HEAD_DIM, Span};
+
+/// Queries in a task. They all visit a split while it is in the nearest cache.
+pub const TASK_QUERIES: usize = 48;
+
+const SPLIT_BLOCKS: usize = ATTENTION_SPLIT / BLOCK_TOKENS;
+
+/// Queries that share each load of keys and values.
+const TILE: usize = 4;
+
+type Lanes = [f32; LANES];
+
+/// Some queries of one sequence that read the same KV head. They are numbered row by row, and
+/// within a row by their place in the head's group.
+pub struct Task<'a> {
+    pub heads: Heads,
+    pub kv_head: usize,
+    pub queries: Range<usize>,
+    pub span: &'a Span,
+    /// The sequence's pages in this layer.
+    pub pages: &'a [&'a [Line]],
+    pub qkv: &'a Rows,
+    /// No other task has these queries, so their outputs are this task's alone.
+    pub out: &'a Disjoint<'a, f32>,
+}
+
+/// One query, and the merge of the splits that it has seen. The merged values are in `out`.
+#[derive(Default)]
+struct Query<'a> {
+    values: &'a [f32],
+    out: &'a mut [f32],
+    /// How many keys it may see.
+    visible: usize,
+    peak: f32,
+    total: f32,
+}
+
+/// What a tile of queries works in during one split.
+#[repr(align(64))]
+struct Scratch {
+    weights: [[Lanes; SPLIT_BLOCKS]; TILE],
+    mixed: [[Lanes; MAX_HEAD_DIM / LANES]; TILE],
+}
+
+impl Task<'_> {
+    #[inline(always)]
+    pub fn run<S: Simd>(&self, simd: S) {
+        let mut queries: [Query<'_>; TASK_QUERIES] = std::array::from_fn(|_| Query::default());
+        let queries = &mut queries[..self.queries.len()];
+        for (query, index) in queries.iter_mut().zip(self.queries.clone()) {
+            *query = self.query(index);
+        }
+        let mut scratch = Scratch {
+            weights: [[[0.0; LANES]; SPLIT_BLOCKS]; TILE],
+            mixed: [[[0.0; LANES]; MAX_HEAD_DIM / LANES]; TILE],
+        };
+        let keys = queries.last().map_or(0, |query| query.visible);
+        for start in (0..keys).step_by(ATTENTION_SPLIT) {
+            let first = queries.partition_point(|query| query.visible <= start);
+            for (index, tile) in queries[first..].chunks_mut(TILE).enumerate() {
+                let split = Split { task: self, start, prefetches: index == 0 };
+                let scratch = &mut scratch;
+                match (tile.len(), S::WIDE) {
+                    (1, true) => split.visit::<S, 1, 4>(simd, tile, scratch),
+                    (2, true) => split.visit::<S, 2, 4>(simd, tile, scratch),
+                    (3, true) => split.visit::<S, 3, 4>(simd, tile, scratch),
+                    (_, true) => split.visit::<S, TILE, 4>(simd, tile, scratch),
+                    (1, false) => split.visit::<S, 1, 4>(simd, tile, scratch),
+                    (2, false) => split.visit::<S, 2, 2>(simd, tile, scratch),
+                    (3, false) => split.visit::<S, 3, 1>(simd, tile, scratch),
+                    (_, false) => split.visit::<S, TILE, 1>(simd, tile, scratch),
+                }
+            }
+        }
+        for query in queries {
+            for out in query.out.iter_mut() {
+                *out /= query.total;
+            }
+        }
+    }
+
+    #[inline(always)]
+    fn query(&self, index: usize) -> Query<'_> {
+        let Heads { query: heads, kv, dim } = self.heads;
+        let group = heads / kv;
+        let (row, head) =
+            (self.span.rows.start + index / group, self.kv_head * group + index % group);
+        let at = (row * heads + head) * dim;
+        // SAFETY: this query belongs to this task alone, which asks for it once.
+        let out = unsafe { self.out.get(at..at + dim) };
+        out.fill(0.0);
+        let values = &self.qkv.row(row)[head * dim..][..dim];
+        let visible = self.span.position(row) + 1;
+        Query { values, out, visible, peak: f32::NEG_INFINITY, total: 0.0 }
+    }
+
+    /// This head's part of a block: keys, then values.
+    #[inline(always)]
+    fn block(&self, index: usize) -> &[Line] {
+        let lines = head_lines(self.heads);
+        &self.pages[index][self.kv_head * lines..][..lines]
+    }
+}
+
+/// The keys from position `start` up to the next multiple of [`ATTENTION_SPLIT`].
+struct Split<'a> {
+    task: &'a Task<'a>,
+    start: usize,
+    /// Whether this is the first visit, which finds the blocks cold.
+    prefetches: bool,
+}
+
+impl Split<'_> {
+    /// Sums the split for `Q` queries, `C` vectors at a time, and merges it into each.
+    #[inline(always)]
+    fn visit<S: Simd, const Q: usize, const C: usize>(
+        &self,
+        simd: S,
+        queries: &mut [Query<'_>],
+        scratch: &mut Scratch,
+    ) {
+        simd.enable(
+            #[inline(always)]
+            || {
+                let queries = &mut queries[..Q];
+                let mut counts = [0; Q];
+                for (count, query) in counts.iter_mut().zip(&*queries) {
+                    *count = (query.visible - self.start).min(ATTENTION_SPLIT);
+                }
+                let Scratch { weights, mixed } = scratch;
+                self.score::<S, Q, C>(simd, queries, counts[Q - 1], weights);
+                let mut softened = [(0.0, 0.0); Q];
+                for q in 0..Q {
+                    softened[q] = soften(&mut weights[q], counts[q], self.task.heads.scale());
+                    mixed[q][..value_lines(self.task.heads)].fill([0.0; LANES]);
+                }
+                // A masked key may hold anything, so a query never multiplies one.
+                self.mix::<S, Q, C>(simd, 0..counts[0], weights, mixed);
+                for q in 1..Q {
+                    self.mix::<S, 1, C>(simd, counts[0]..counts[q], &weights[q..], &mut mixed[q..]);
+                }
+                for q in 0..Q {
+                    queries[q].merge(softened[q], mixed[q].as_flattened());
+                }
+            },
+        );
+    }
+
+    #[inline(always)]
+    fn score<S: Simd, const Q: usize, const C: usize>(
+        &self,
+        simd: S,
+        queries: &[Query<'_>],
+        keys: usize,
+        scores: &mut [[Lanes; SPLIT_BLOCKS]],
+    ) {
+        let dim = self.task.heads.dim;
+        let (first, blocks) = (self.start / BLOCK_TOKENS, keys.div_ceil(BLOCK_TOKENS));
+        let mut x = [&[][..]; Q];
+        for q in 0..Q {
+            x[q] = &queries[q].values[..dim];
+        }
+        for at in (0..blocks).step_by(C) {
+            // Past the last block, the last is scored again and the result goes unused.
+            let mut keys = [&[][..]; C];
+            for (c, keys) in keys.iter_mut().enumerate() {
+                *keys = &self.task.block(first + (at + c).min(blocks - 1))[..dim];
+            }
+            let mut sums = [[simd.splat(0.0); C]; Q];
+            for i in 0..dim {
+                let mut k = [simd.splat(0.0); C];
+                for c in 0..C {
+                    k[c] = simd.load_bf16(&keys[c][i]);
+                    if self.prefetches && i % 2 == 0 {
+                        // The block's values, which `mix` reads next.
+                        prefetch(keys[c].as_ptr().wrapping_add(dim + i).cast());
+                    }
+                }
+                for q in 0..Q {
+                    for c in 0..C {
+                        sums[q][c] = simd.fma(simd.splat(x[q][i]), k[c], sums[q][c]);
+                    }
+                }
+            }
+            for q in 0..Q {
+                for c in 0..C {
+                    simd.store(sums[q][c], &mut scores[q][at + c]);
+                }
+            }
+        }
+    }
+
+    /// Adds the values of `keys`, counted from the split's start, each times its weight.
+    #[inline(always)]
+    fn mix<S: Simd, const Q: usize, const C: usize>(
+        &self,
+        simd: S,
+        keys: Range<usize>,
+        weights: &[[Lanes; SPLIT_BLOCKS]],
+        mixed: &mut [[Lanes; MAX_HEAD_DIM / LANES]],
+    ) {
+        if keys.is_empty() {
+            return;
+        }
+        let task = self.task;
+        let (first, lines) = (self.start / BLOCK_TOKENS, value_lines(task.heads));
+        let (weights, mixed) = (&weights[..Q], &mut mixed[..Q]);
+        for at in (0..lines).step_by(C) {
+            let mut sums = [[simd.splat(0.0); C]; Q];
+            for q in 0..Q {
+                for c in 0..C {
+                    sums[q][c] = simd.load(&mixed[q][at + c]);
+                }
+            }
+            for block in keys.start / BLOCK_TOKENS..keys.end.div_ceil(BLOCK_TOKENS) {
+                let values = &task.block(first + block)[task.heads.dim..];
+                // The keys of the next split, which `score` reads next.
+                let ahead = first + block + SPLIT_BLOCKS;
+                let ahead =
+                    (self.prefetches && ahead < task.pages.len()).then(|| task.block(ahead));
+                let base = block * BLOCK_TOKENS;
+                for slot in keys.start.saturating_sub(base)..(keys.end - base).min(BLOCK_TOKENS) {
+                    let token = &values[slot * lines..][..lines];
+                    let mut v = [simd.splat(0.0); C];
+                    for (c, v) in v.iter_mut().enumerate() {
+                        *v = simd.load_bf16(&token[(at + c).min(lines - 1)]);
+                        if let (Some(ahead), 0) = (ahead, c % 2) {
+                            prefetch(ahead.as_ptr().wrapping_add(slot * lines + at + c).cast());
+                        }
+                    }
+                    for q in 0..Q {
+                        let weight = simd.splat(weights[q][block][slot]);
+                        for c in 0..C {
+                            sums[q][c] = simd.fma(weight, v[c], sums[q][c]);
+                        }
+                    }
+                }
+            }
+            for q in 0..Q {
+                for c in 0..C {
+                    simd.store(sums[q][c], &mut mixed[q][at + c]);
+                }
+            }
+        }
+    }
+}
+
+/// Turns the first `count` scores into weights, and returns their peak score and their total.
+#[inline(always)]
+fn soften(scores: &mut [Lanes; SPLIT_BLOCKS], count: usize, scale: f32) -> (f32, f32) {
+    let scores = &mut scores[..count.div_ceil(LANES)];
+    for (i, score) in scores.as_flattened_mut().iter_mut().enumerate() {
+        *score = if (i as u32) < count as u32 { *score * scale } else { f32::NEG_INFINITY };
+    }
+    let peak = super::rowwise::largest(scores.as_flattened());
+    for score in scores.as_flattened_mut() {
+        *score = exp(*score - peak);
+    }
+    (peak, super::rowwise::lane_sum(scores.as_flattened(), |weight| weight))
+}
+
+impl Query<'_> {
+    #[inline(always)]
+    fn merge(&mut self, (peak, total): (f32, f32), mixed: &[f32]) {
+        let merged_peak = math::max(self.peak, peak);
+        let (old, new) = (exp(self.peak - merged_peak), exp(peak - merged_peak));
+        for (out, sum) in self.out.iter_mut().zip(mixed) {
+            *out = sum.mul_add(new, *out * old);
+        }
+        self.total = total.mul_add(new, self.total * old);
+        self.peak = merged_peak;
+    }
+}

@@ -1,0 +1,145 @@
+//! The KV pool, and the rotation of queries and keys on their way into it.
+//!
+//! A page holds, for each head, its keys as `[dim][slot]` and its values as `[slot][padded dim]`,
+//! so that lanes are tokens when attention scores and dimensions when it mixes.
+
+use std::ptr::NonNull;
+
+use parking_lot::{MappedRwLockReadGuard, MappedRwLockWriteGuard};
+use parking_lot::{RwLock, RwLockReadGuard, RwLockWriteGuard};
+use tandem_domain::{BLOCK_TOKENS, BlockId};
+
+use crate::host::{Buffer, Rows};
+use crate::math::{self, BF16_NAN, LANES, to_bf16};
+use crate::{DeviceError, Heads, KvShape, KvStore};
+
+const _: () = assert!(BLOCK_TOKENS == LANES);
+
+/// Sixteen bfloat16 values.
+pub type Line = [u16; LANES];
+
+/// Lines that hold one token's values for one head.
+pub fn value_lines(heads: Heads) -> usize {
+    heads.dim.div_ceil(LANES)
+}
+
+/// Lines that one head takes in a page.
+pub fn head_lines(heads: Heads) -> usize {
+    heads.dim + BLOCK_TOKENS * value_lines(heads)
+}
+
+/// A pool of pages in one region of memory. Each page has a lock, which lets transfers use pages
+/// while a step uses others.
+pub struct Kv {
+    shape: KvShape,
+    locks: Vec<RwLock<()>>,
+    first: NonNull<Line>,
+    _memory: Buffer<Line>,
+}
+
+// SAFETY: `first` points into memory that the pool owns, and a page is reached only under its lock.
+unsafe impl Send for Kv {}
+// SAFETY: as above.
+unsafe impl Sync for Kv {}
+
+impl Kv {
+    pub(super) fn new(shape: KvShape) -> Result<Self, DeviceError> {
+        let pages = shape.layers * shape.blocks.0;
+        let mut memory =
+            Buffer::new(pages.saturating_mul(shape.heads.kv * head_lines(shape.heads)))?;
+        let first = NonNull::from(&mut *memory).cast();
+        let locks = (0..pages).map(|_| RwLock::new(())).collect();
+        Ok(Self { shape, locks, first, _memory: memory })
+    }
+
+    fn locate(&self, layer: usize, block: BlockId) -> (&RwLock<()>, NonNull<[Line]>) {
+        assert!(layer < self.shape.layers && block.index() < self.shape.blocks.0);
+        let page = layer * self.shape.blocks.0 + block.index();
+        let len = self.shape.heads.kv * head_lines(self.shape.heads);
+        // SAFETY: the page exists, by the assertion.
+        let start = unsafe { self.first.add(page * len) };
+        (&self.locks[page], NonNull::slice_from_raw_parts(start, len))
+    }
+
+    pub(super) fn page(&self, layer: usize, block: BlockId) -> MappedRwLockReadGuard<'_, [Line]> {
+        let (lock, page) = self.locate(layer, block);
+        // SAFETY: the guard keeps writers off this page.
+        RwLockReadGuard::map(lock.read_recursive(), |()| unsafe { page.as_ref() })
+    }
+
+    pub(super) fn page_mut(
+        &self,
+        layer: usize,
+        block: BlockId,
+    ) -> MappedRwLockWriteGuard<'_, [Line]> {
+        let (lock, mut page) = self.locate(layer, block);
+        // SAFETY: the guard keeps everyone else off this page.
+        RwLockWriteGuard::map(lock.write(), |()| unsafe { page.as_mut() })
+    }
+}
+
+impl KvStore for Kv {
+    fn shape(&self) -> KvShape {
+        self.shape
+    }
+
+    fn page_bytes(&self) -> usize {
+        page_bytes(self.shape.heads)
+    }
+
+    fn read_page(&self, layer: usize, block: BlockId, into: &mut [u8]) {
+        into.copy_from_slice(bytemuck::cast_slice(&self.page(layer, block)));
+    }
+
+    fn write_page(&self, layer: usize, block: BlockId, from: &[u8]) {
+        bytemuck::cast_slice_mut(&mut self.page_mut(layer, block)).copy_from_slice(from);
+    }
+
+    fn poison(&self, block: BlockId, slot: usize) {
+        let heads = self.shape.heads;
+        for layer in 0..self.shape.layers {
+            for head in self.page_mut(layer, block).chunks_mut(head_lines(heads)) {
+                let (keys, values) = head.split_at_mut(heads.dim);
+                keys.iter_mut().for_each(|line| line[slot..].fill(BF16_NAN));
+                values[slot * value_lines(heads)..].fill([BF16_NAN; LANES]);
+            }
+        }
+    }
+}
+
+pub fn page_bytes(heads: Heads) -> usize {
+    heads.kv * head_lines(heads) * size_of::<Line>()
+}
+
+/// Rotates the queries and keys of rows that lie in one block, the first at `position`, and
+/// stores their keys and values in that block's page.
+#[inline(always)]
+pub fn rope_and_store(
+    rows: &mut [f32],
+    position: usize,
+    angles: &Rows,
+    heads: Heads,
+    page: &mut [Line],
+) {
+    let half = heads.dim / 2;
+    for (position, row) in (position..).zip(rows.chunks_exact_mut(heads.qkv_width())) {
+        let (cos, sin) = angles.row(position).split_at(half);
+        for head in row[..heads.value_at(0)].chunks_exact_mut(heads.dim) {
+            let (low, high) = head.split_at_mut(half);
+            for ((a, b), (cos, sin)) in low.iter_mut().zip(high).zip(cos.iter().zip(sin)) {
+                (*a, *b) = math::rotate(*a, *b, *cos, *sin);
+            }
+        }
+        let slot = position % BLOCK_TOKENS;
+        for (head, stored) in page.chunks_exact_mut(head_lines(heads)).enumerate() {
+            let (keys, values) = stored.split_at_mut(heads.dim);
+            for (line, x) in keys.iter_mut().zip(&row[heads.key_at(head)..]) {
+                line[slot] = to_bf16(*x);
+            }
+            let values = &mut values[slot * value_lines(heads)..].as_flattened_mut()[..heads.dim];
+            for (to, x) in values.iter_mut().zip(&row[heads.value_at(head)..]) {
+                *to = to_bf16(*x);
+            }
+        }
+    }
+}

@@ -1,0 +1,203 @@
+//! The CPU backend. Operations run before they return, on a pool of threads.
+
+mod attention;
+mod kv;
+mod matrix;
+mod pool;
+pub mod probe;
+mod product;
+mod rowwise;
+mod sample;
+mod simd;
+mod step;
+mod tile;
+
+use std::num::NonZero;
+
+use parking_lot::Mutex;
+use tandem_domain::Sampled;
+
+use self::kv::Kv;
+use self::matrix::Matrix;
+use self::pool::{Disjoint, Pool};
+use self::product::Product;
+pub use self::simd::Isa;
+use self::simd::{Vectors, vectorised};
+use self::step::Step;
+use crate::host::Rows;
+use crate::{Backend, Batch, DeviceError, Heads, HostMatrix, KvShape};
+
+/// The most threads that a backend takes.
+pub const MAX_THREADS: usize = 1024;
+
+/// Rows in one task of an operation that does little for each row.
+const LIGHT_ROWS: usize = 16;
+
+/// All cores of one machine, or some of them.
+pub struct Cpu {
+    pool: Pool,
+    isa: Isa,
+    vectors: Vectors,
+    packed: Mutex<Vec<product::Line>>,
+}
+
+impl Cpu {
+    /// Starts a backend with `threads` threads that uses `isa`.
+    pub fn new(threads: usize, isa: Isa) -> Result<Self, DeviceError> {
+        let vectors = isa.vectors().ok_or_else(|| {
+            let best = Isa::best();
+            DeviceError::Unavailable(format!("this CPU lacks {isa}; use --cpu-isa {best}"))
+        })?;
+        let pool = Pool::new(threads.clamp(1, MAX_THREADS))?;
+        Ok(Self { pool, isa, vectors, packed: Mutex::default() })
+    }
+
+    /// The cores that this process may use, given its affinity and its cgroup's CPU quota.
+    pub fn available_threads() -> usize {
+        std::thread::available_parallelism().map_or(1, NonZero::get)
+    }
+
+    fn multiply(&self, product: Product<'_>, out: &mut Rows) {
+        product.run(&self.pool, self.vectors, &mut self.packed.lock(), out);
+    }
+
+    /// Calls `task` with the index and the values of each of the first `len` rows of `out`.
+    fn for_rows(&self, out: &mut Rows, len: usize, task: impl Fn(usize, &mut [f32]) + Sync) {
+        let width = out.width;
+        self.pool.for_chunks(out.resize(len), LIGHT_ROWS * width, |chunk, rows| {
+            (chunk * LIGHT_ROWS..).zip(rows.chunks_mut(width)).for_each(|(i, row)| task(i, row));
+        });
+    }
+}
+
+impl Backend for Cpu {
+    type Matrix = Matrix;
+    type Rows = Rows;
+    type Kv = Kv;
+    type Step = Step;
+    type Picks = Vec<Sampled>;
+
+    fn kind(&self) -> &str {
+        "cpu"
+    }
+
+    fn describe(&self) -> String {
+        let threads = self.pool.threads();
+        format!("cpu ({}, {threads} thread{})", self.isa, if threads == 1 { "" } else { "s" })
+    }
+
+    fn page_bytes(&self, heads: Heads) -> usize {
+        kv::page_bytes(heads)
+    }
+
+    fn matrix(&self, parts: &[HostMatrix<'_>]) -> Result<Matrix, DeviceError> {
+        Matrix::stack(&self.pool, parts)
+    }
+
+    fn gated_matrix(&self, gate: HostMatrix, up: HostMatrix) -> Result<Matrix, DeviceError> {
+        Matrix::gated(&self.pool, [gate, up])
+    }
+
+    fn rows(&self, capacity: usize, width: usize) -> Result<Rows, DeviceError> {
+        Rows::new(capacity, width)
+    }
+
+    fn upload(&self, values: &[f32], width: usize) -> Result<Rows, DeviceError> {
+        Rows::from_values(values, width)
+    }
+
+    fn kv(&self, shape: KvShape) -> Result<Kv, DeviceError> {
+        Kv::new(shape)
+    }
+
+    fn step(&self, _rows: usize, shape: KvShape) -> Result<Step, DeviceError> {
+        Ok(Step::new(shape.heads))
+    }
+
+    fn picks(&self, slots: usize) -> Result<Vec<Sampled>, DeviceError> {
+        Ok(vec![Sampled::default(); slots])
+    }
+
+    fn stage(&self, batch: &Batch, step: &mut Step) {
+        step.plan(batch);
+    }
+
+    fn embed(&self, table: &Matrix, step: &Step, picks: &Vec<Sampled>, out: &mut Rows) {
+        let feeds = step.batch.feeds();
+        self.for_rows(out, feeds.len(), |row, out| table.unpack_row(feeds[row].token(picks), out));
+    }
+
+    fn rms_norm(&self, x: &Rows, weight: &Rows, eps: f32, out: &mut Rows) {
+        assert_eq!([weight.width, out.width], [x.width; 2]);
+        self.for_rows(out, x.len, |row, out| {
+            vectorised!(self.vectors, |simd| rowwise::rms_norm(
+                x.row(row),
+                weight.row(0),
+                eps,
+                out
+            ));
+        });
+    }
+
+    fn product(&self, x: &Rows, weight: &Matrix, out: &mut Rows) {
+        self.multiply(Product { x, weight, accumulate: false }, out);
+    }
+
+    fn add_product(&self, x: &Rows, weight: &Matrix, out: &mut Rows) {
+        assert_eq!(x.len, out.len);
+        self.multiply(Product { x, weight, accumulate: true }, out);
+    }
+
+    fn rope_and_store(&self, qkv: &mut Rows, angles: &Rows, step: &Step, kv: &Kv, layer: usize) {
+        let width = step.heads.qkv_width();
+        assert_eq!((qkv.width, angles.width), (width, step.heads.dim));
+        let qkv = Disjoint::new(qkv.resize(qkv.len));
+        self.pool.for_each(step.writes.len(), |index| {
+            let write = &step.writes[index];
+            // SAFETY: each row belongs to one write.
+            let rows = unsafe { qkv.get(write.rows.start * width..write.rows.end * width) };
+            let page = &mut *kv.page_mut(layer, write.block);
+            vectorised!(self.vectors, |simd| {
+                kv::rope_and_store(rows, write.position, angles, step.heads, page);
+            });
+        });
+    }
+
+    fn attend(&self, qkv: &Rows, step: &Step, kv: &Kv, layer: usize, out: &mut Rows) {
+        let Step { heads, batch, reads, .. } = step;
+        assert_eq!((qkv.width, out.width), (heads.qkv_width(), heads.query * heads.dim));
+        let guards: Vec<_> = batch.blocks().iter().map(|block| kv.page(layer, *block)).collect();
+        let pages: Vec<_> = guards.iter().map(|page| &**page).collect();
+        let out = &Disjoint::new(out.resize(qkv.len));
+        self.pool.for_each(reads.len(), |index| {
+            let read = &reads[index];
+            let span = &batch.spans()[read.span];
+            let (kv_head, queries) = (read.kv_head, read.queries.clone());
+            let pages = &pages[span.table.clone()];
+            let task = attention::Task { heads: *heads, kv_head, queries, span, pages, qkv, out };
+            vectorised!(self.vectors, |simd| task.run(simd));
+        });
+    }
+
+    fn gather(&self, x: &Rows, step: &Step, out: &mut Rows) {
+        out.gather(x, &step.batch);
+    }
+
+    fn sample(&self, logits: &Rows, vocab: usize, step: &Step, picks: &mut Vec<Sampled>) {
+        let draws = step.batch.draws();
+        let picks = Mutex::new(picks);
+        self.pool.for_each(draws.len(), |row| {
+            let (logits, draw) = (logits.row(row), &draws[row]);
+            let pick = vectorised!(self.vectors, |simd| sample::sample(logits, vocab, draw));
+            picks.lock()[draw.slot] = pick;
+        });
+    }
+
+    fn read_picks(&self, picks: &Vec<Sampled>, count: usize) -> Result<Vec<Sampled>, DeviceError> {
+        Ok(picks[..count].to_vec())
+    }
+
+    fn download(&self, rows: &Rows) -> Result<Vec<f32>, DeviceError> {
+        Ok(rows.values().to_vec())
+    }
+}

@@ -1,0 +1,98 @@
+//! Measures what the machine can do at best, with the backend's own threads.
+
+use std::hint::black_box;
+use std::time::Instant;
+
+use super::Cpu;
+use super::simd::{Simd, prefetch, vectorised};
+use crate::DeviceError;
+use crate::host::Buffer;
+use crate::math::LANES;
+
+/// Bytes that one task reads.
+const PIECE: usize = 2 << 20;
+
+/// Memory to measure read bandwidth on.
+pub struct BandwidthProbe(Buffer<f32>);
+
+impl BandwidthProbe {
+    /// Takes about `bytes` of memory, which should be far more than the caches hold.
+    pub fn new(bytes: usize) -> Result<Self, DeviceError> {
+        let mut memory = Buffer::huge(bytes.next_multiple_of(PIECE) / size_of::<f32>())?;
+        memory.fill(1.0);
+        Ok(Self(memory))
+    }
+
+    /// Bytes a second that all threads read together, in the best of several patterns of access.
+    pub fn measure(&self, cpu: &Cpu) -> f64 {
+        let patterns = [1, 2, 4, 8, 16].into_iter().flat_map(|n| [(n, false), (n, true)]);
+        let rates = patterns.map(|(streams, prefetches)| {
+            let pieces: Vec<_> = self.0.chunks(PIECE / size_of::<f32>()).collect();
+            let start = Instant::now();
+            cpu.pool.for_each(pieces.len(), |piece| {
+                vectorised!(cpu.vectors, |simd| read(simd, pieces[piece], streams, prefetches));
+            });
+            size_of_val(&*self.0) as f64 / start.elapsed().as_secs_f64()
+        });
+        rates.fold(0.0, f64::max)
+    }
+}
+
+#[inline(always)]
+fn read<S: Simd>(simd: S, values: &[f32], streams: usize, prefetches: bool) {
+    let steps = values.as_chunks::<LANES>().0.as_chunks::<2>().0;
+    let apart = steps.len() / streams;
+    let mut sums = [simd.splat(0.0); 2];
+    for at in 0..apart {
+        for stream in 0..streams {
+            for (sum, line) in sums.iter_mut().zip(&steps[stream * apart + at]) {
+                if prefetches {
+                    prefetch(line.as_ptr().cast::<u8>().wrapping_add(2048));
+                }
+                let v = simd.load(line);
+                *sum = simd.fma_exact(v, v, *sum);
+            }
+        }
+    }
+    black_box(sums);
+}
+
+/// Operations a second, two for each multiply-add, that all threads reach on values in registers,
+/// with the faster of the fp32 multiply-add and the bfloat16 dot product.
+pub fn arithmetic_peak(cpu: &Cpu) -> f64 {
+    let rate = |dot: bool| {
+        let tasks = 64 * cpu.pool.threads();
+        let operations = std::sync::atomic::AtomicUsize::new(0);
+        let start = Instant::now();
+        cpu.pool.for_each(tasks, |_| {
+            let done = vectorised!(cpu.vectors, |simd| spin(simd, dot));
+            operations.fetch_add(done, std::sync::atomic::Ordering::Relaxed);
+        });
+        operations.into_inner() as f64 / start.elapsed().as_secs_f64()
+    };
+    rate(false).max(rate(true))
+}
+
+#[inline(always)]
+fn spin<S: Simd>(simd: S, dot: bool) -> usize {
+    match (S::WIDE, dot && S::BF16_DOT) {
+        (true, true) => chains::<S, 24, true>(simd),
+        (true, false) => chains::<S, 24, false>(simd),
+        (false, _) => chains::<S, 6, false>(simd),
+    }
+}
+
+/// Runs `N` independent chains of multiply-adds, and returns the operations done.
+#[inline(always)]
+fn chains<S: Simd, const N: usize, const DOT: bool>(simd: S) -> usize {
+    const ROUNDS: usize = 200_000;
+    let x = simd.splat(black_box(1.0 / 1024.0));
+    let mut sums = black_box([x; N]);
+    for _ in 0..ROUNDS {
+        for sum in &mut sums {
+            *sum = if DOT { simd.dot_pairs(x, x, *sum) } else { simd.fma_exact(x, x, *sum) };
+        }
+    }
+    black_box(sums);
+    ROUNDS * N * LANES * if DOT { 4 } else { 2 }
+}

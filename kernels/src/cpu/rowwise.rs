@@ -1,0 +1,46 @@
+//! Reductions over one row, written so that they vectorise where they are inlined.
+
+use crate::math::{self, LANES};
+
+/// The sum of `term` over `values`, in the reference's order.
+#[inline(always)]
+pub fn lane_sum(values: &[f32], term: impl Fn(f32) -> f32) -> f32 {
+    let mut lanes = [0.0; LANES];
+    let (vectors, rest) = values.as_chunks::<LANES>();
+    for vector in vectors {
+        for i in 0..LANES {
+            lanes[i] += term(vector[i]);
+        }
+    }
+    let mut lanes = std::hint::black_box(lanes);
+    for (lane, value) in lanes.iter_mut().zip(rest) {
+        *lane += term(*value);
+    }
+    math::fold(lanes)
+}
+
+#[inline(always)]
+pub fn largest(values: &[f32]) -> f32 {
+    let mut lanes = [f32::NEG_INFINITY; LANES];
+    let (vectors, rest) = values.as_chunks::<LANES>();
+    for vector in vectors {
+        for i in 0..LANES {
+            lanes[i] = math::max(lanes[i], vector[i]);
+        }
+    }
+    let mut lanes = std::hint::black_box(lanes);
+    for half in [8, 4, 2, 1] {
+        for i in 0..half {
+            lanes[i] = math::max(lanes[i], lanes[i + half]);
+        }
+    }
+    rest.iter().copied().fold(lanes[0], math::max)
+}
+
+#[inline(always)]
+pub fn rms_norm(x: &[f32], weight: &[f32], eps: f32, out: &mut [f32]) {
+    let scale = 1.0 / (lane_sum(x, |x| x * x) / x.len() as f32 + eps).sqrt();
+    for (out, (x, weight)) in out.iter_mut().zip(x.iter().zip(weight)) {
+        *out = x * scale * weight;
+    }
+}

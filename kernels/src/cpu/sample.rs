@@ -1,0 +1,119 @@
+//! Sampling in time linear in the vocabulary: cuts are selected, never sorted, and a token's
+//! noise is worked out only if it could win.
+
+use tandem_domain::{Sampled, Sampling, TokenId};
+
+use super::rowwise::{lane_sum, largest};
+use crate::Draw;
+use crate::math::{exp, ln, mass, mass_to_keep};
+use crate::noise::{Noise, gumbel, gumbel_bound};
+
+/// Orders tokens from likeliest to least likely, ties by id.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+struct Rank(u64);
+
+impl Rank {
+    #[inline(always)]
+    fn new(id: usize, logit: f32) -> Self {
+        let bits = (logit + 0.0).to_bits();
+        let descending = if bits >> 31 == 1 { bits } else { bits ^ 0x7fff_ffff };
+        Self(u64::from(descending) << 32 | id as u64)
+    }
+
+    #[inline(always)]
+    fn id(self) -> usize {
+        self.0 as u32 as usize
+    }
+}
+
+#[inline(always)]
+pub fn sample(all_logits: &[f32], vocab: usize, draw: &Draw) -> Sampled {
+    let peak = largest(all_logits);
+    let log_total = ln(lane_sum(
+        all_logits,
+        #[inline(always)]
+        |logit| exp(logit - peak),
+    ));
+    if log_total.is_nan() {
+        return Sampled { logprob: f32::NAN, ..Sampled::default() };
+    }
+    let logits = &all_logits[..vocab];
+    let best = if vocab == all_logits.len() { peak } else { largest(logits) };
+    let likeliest = logits.iter().position(|logit| *logit == best).expect("no logit is NaN");
+    let is_greedy = draw.sampler.sampling.temperature == 0.0;
+    let winner = if is_greedy { likeliest } else { race(logits, likeliest, draw) };
+
+    let report = |id: usize| (TokenId(id as u32), logits[id] - peak - log_total);
+    let mut top = leading(logits, draw.sampler.top_logprobs);
+    top.sort_unstable();
+    let (token, logprob) = report(winner);
+    Sampled { token, logprob, top: top.iter().map(|rank| report(rank.id())).collect() }
+}
+
+/// The `count` likeliest tokens, in no order.
+fn leading(logits: &[f32], count: usize) -> Vec<Rank> {
+    if count == 0 {
+        return Vec::new();
+    }
+    let mut ranks: Vec<_> = logits.iter().enumerate().map(|(id, l)| Rank::new(id, *l)).collect();
+    if count < ranks.len() {
+        ranks.select_nth_unstable(count);
+        ranks.truncate(count);
+    }
+    ranks
+}
+
+/// The last token that top-k and top-p keep, if they cut anything.
+#[inline(always)]
+fn last_kept(logits: &[f32], sampling: Sampling, tempered: impl Fn(usize) -> f32) -> Option<Rank> {
+    let top_k = sampling.top_k as usize;
+    if sampling.top_p == 1.0 {
+        return leading(logits, top_k).into_iter().max();
+    }
+    let mut ranks = leading(logits, if top_k == 0 { logits.len() } else { top_k });
+    let mut total = 0;
+    for rank in &ranks {
+        total += mass(tempered(rank.id()));
+    }
+    // Halves the candidates until the one that completes the wanted mass is left.
+    let mut wanted = mass_to_keep(sampling.top_p, total);
+    let mut candidates = &mut ranks[..];
+    while candidates.len() > 1 {
+        let half = candidates.len() / 2;
+        candidates.select_nth_unstable(half);
+        let (front, back) = candidates.split_at_mut(half);
+        let mut front_mass = 0;
+        for rank in &*front {
+            front_mass += mass(tempered(rank.id()));
+        }
+        if front_mass >= wanted {
+            candidates = front;
+        } else {
+            wanted -= front_mass;
+            candidates = back;
+        }
+    }
+    Some(candidates[0])
+}
+
+#[inline(always)]
+fn race(logits: &[f32], likeliest: usize, draw: &Draw) -> usize {
+    let sampling = draw.sampler.sampling;
+    let tempered = |id: usize| (logits[id] - logits[likeliest]) / sampling.temperature;
+    let last = last_kept(logits, sampling, tempered).unwrap_or(Rank(u64::MAX));
+    let floor = if sampling.min_p > 0.0 { ln(sampling.min_p) } else { f32::NEG_INFINITY };
+    let noise = Noise::new(draw.sampler.key, draw.position);
+    let (mut winner, mut lead) = (likeliest, gumbel(noise.bits(likeliest)));
+    for (id, logit) in logits.iter().enumerate() {
+        let (tempered, bits) = (tempered(id), noise.bits(id));
+        if tempered + gumbel_bound(bits) < lead || tempered < floor || Rank::new(id, *logit) > last
+        {
+            continue;
+        }
+        let score = tempered + gumbel(bits);
+        if score > lead || (score == lead && id < winner) {
+            (winner, lead) = (id, score);
+        }
+    }
+    winner
+}

@@ -1,0 +1,31 @@
+//! The arithmetic of a forward pass: the [`Backend`] trait, a plain [`Reference`], the tuned
+//! [`cpu`] backend, and the [`conformance`] suite that holds a backend to the reference.
+//!
+//! Internal to Tandem. It knows nothing of checkpoints, requests or scheduling.
+//!
+//! Every backend is row-invariant: a row's result does not depend on the other rows of its step,
+//! on the thread count or on the instruction set. [`Reference`] states the order of every sum.
+
+#![allow(unsafe_code, reason = "vector instructions and shared buffers, behind safe functions")]
+
+mod backend;
+mod batch;
+pub mod conformance;
+pub mod cpu;
+mod host;
+pub mod math;
+pub mod noise;
+mod reference;
+
+pub use backend::{Backend, DeviceError, Dtype, Heads, HostMatrix, KvShape, KvStore};
+pub use batch::{Batch, Draw, Feed, Span};
+pub use reference::Reference;
+
+/// Part of every revision. Raise it with any change that alters a bit of any result.
+pub const ARITHMETIC_VERSION: u32 = 1;
+
+/// Attention splits a row's keys at multiples of this position.
+pub const ATTENTION_SPLIT: usize = 128;
+
+/// The widest attention head that backends take.
+pub const MAX_HEAD_DIM: usize = 256;

@@ -1,0 +1,126 @@
+//! Plain rotation, KV storage and attention.
+
+use std::ops::Range;
+
+use parking_lot::Mutex;
+use tandem_domain::{BLOCK_TOKENS, BlockId};
+
+use super::{Reference, lane_sum, largest};
+use crate::host::Rows;
+use crate::math::{self, BF16_NAN, exp, from_bf16, to_bf16};
+use crate::{ATTENTION_SPLIT, Backend, Batch, KvShape, KvStore};
+
+/// For each layer, block and slot: the keys of all heads, then their values.
+pub struct Kv {
+    shape: KvShape,
+    values: Mutex<Vec<u16>>,
+}
+
+impl Kv {
+    pub(super) fn new(shape: KvShape) -> Self {
+        let len = shape.layers * shape.blocks.0 * Reference.page_bytes(shape.heads) / 2;
+        Self { shape, values: Mutex::new(vec![0; len]) }
+    }
+
+    fn slots(&self, layer: usize, block: BlockId, slots: Range<usize>) -> Range<usize> {
+        let width = 2 * self.shape.heads.kv * self.shape.heads.dim;
+        let first = (layer * self.shape.blocks.0 + block.index()) * BLOCK_TOKENS;
+        (first + slots.start) * width..(first + slots.end) * width
+    }
+
+    /// The keys and values of one token.
+    fn token(&self, layer: usize, (block, slot): (BlockId, usize)) -> Vec<f32> {
+        let range = self.slots(layer, block, slot..slot + 1);
+        self.values.lock()[range].iter().copied().map(from_bf16).collect()
+    }
+}
+
+impl KvStore for Kv {
+    fn shape(&self) -> KvShape {
+        self.shape
+    }
+
+    fn page_bytes(&self) -> usize {
+        Reference.page_bytes(self.shape.heads)
+    }
+
+    fn read_page(&self, layer: usize, block: BlockId, into: &mut [u8]) {
+        let page = &self.values.lock()[self.slots(layer, block, 0..BLOCK_TOKENS)];
+        into.copy_from_slice(bytemuck::cast_slice(page));
+    }
+
+    fn write_page(&self, layer: usize, block: BlockId, from: &[u8]) {
+        let page = &mut self.values.lock()[self.slots(layer, block, 0..BLOCK_TOKENS)];
+        bytemuck::cast_slice_mut(page).copy_from_slice(from);
+    }
+
+    fn poison(&self, block: BlockId, slot: usize) {
+        for layer in 0..self.shape.layers {
+            self.values.lock()[self.slots(layer, block, slot..BLOCK_TOKENS)].fill(BF16_NAN);
+        }
+    }
+}
+
+pub(super) fn rope_and_store(qkv: &mut Rows, angles: &Rows, batch: &Batch, kv: &Kv, layer: usize) {
+    let heads = kv.shape.heads;
+    let half = heads.dim / 2;
+    let mut rows = qkv.resize_rows(qkv.len);
+    for span in batch.spans() {
+        for (position, row) in (span.start..span.start + span.rows.len()).zip(&mut rows) {
+            let (cos, sin) = angles.row(position).split_at(half);
+            for head in row[..heads.value_at(0)].chunks_mut(heads.dim) {
+                for i in 0..half {
+                    (head[i], head[half + i]) =
+                        math::rotate(head[i], head[half + i], cos[i], sin[i]);
+                }
+            }
+            let (block, slot) = batch.place(span, position);
+            let stored = &mut kv.values.lock()[kv.slots(layer, block, slot..slot + 1)];
+            stored.iter_mut().zip(&row[heads.key_at(0)..]).for_each(|(to, x)| *to = to_bf16(*x));
+        }
+    }
+}
+
+pub(super) fn attend(qkv: &Rows, batch: &Batch, kv: &Kv, layer: usize, out: &mut Rows) {
+    let heads = kv.shape.heads;
+    let mut outs = out.resize_rows(qkv.len);
+    for span in batch.spans() {
+        let positions = 0..span.start + span.rows.len();
+        let tokens: Vec<_> = positions.map(|p| kv.token(layer, batch.place(span, p))).collect();
+        for (row, out) in span.rows.clone().zip(&mut outs) {
+            for (head, out) in out.chunks_mut(heads.dim).enumerate() {
+                let key_at = head / (heads.query / heads.kv) * heads.dim;
+                let value_at = heads.kv * heads.dim + key_at;
+                let visible: Vec<_> = tokens[..=span.position(row)]
+                    .iter()
+                    .map(|token| (&token[key_at..], &token[value_at..]))
+                    .collect();
+                let query = &qkv.row(row)[head * heads.dim..][..heads.dim];
+                attend_one(query, &visible, heads.scale(), out);
+            }
+        }
+    }
+}
+
+/// Each split of the keys is summed from nothing, and the splits are merged in order.
+fn attend_one(query: &[f32], visible: &[(&[f32], &[f32])], scale: f32, out: &mut [f32]) {
+    let (mut peak, mut total) = (f32::NEG_INFINITY, 0.0f32);
+    out.fill(0.0);
+    for split in visible.chunks(ATTENTION_SPLIT) {
+        let dot = |key: &[f32]| query.iter().zip(key).fold(0.0, |sum, (q, k)| q.mul_add(*k, sum));
+        let scores: Vec<f32> = split.iter().map(|(key, _)| dot(key) * scale).collect();
+        let split_peak = largest(&scores);
+        let weights: Vec<f32> = scores.iter().map(|score| exp(score - split_peak)).collect();
+
+        let merged_peak = math::max(peak, split_peak);
+        let (old, new) = (exp(peak - merged_peak), exp(split_peak - merged_peak));
+        for (i, out) in out.iter_mut().enumerate() {
+            let terms = weights.iter().zip(split);
+            let sum = terms.fold(0.0, |sum, (weight, (_, value))| weight.mul_add(value[i], sum));
+            *out = sum.mul_add(new, *out * old);
+        }
+        total = lane_sum(weights).mul_add(new, total * old);
+        peak = merged_peak;
+    }
+    out.iter_mut().for_each(|out| *out /= total);
+}

@@ -1,0 +1,168 @@
+//! The arithmetic, stated as plainly as possible. The CPU backend equals it bit for bit.
+
+mod attention;
+mod sample;
+
+use tandem_domain::{BLOCK_TOKENS, Sampled};
+
+use crate::host::Rows;
+use crate::math::{self, LANES};
+use crate::{Backend, Batch, DeviceError, Dtype, Heads, HostMatrix, KvShape};
+
+/// A slow backend with no vectors, threads or packing.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Reference;
+
+/// A weight with one row for each output.
+pub struct Matrix {
+    dtype: Dtype,
+    rows: Vec<Vec<f32>>,
+    /// Whether the first half of the rows gates the second.
+    is_gated: bool,
+}
+
+impl Matrix {
+    /// One fused multiply-add for each input, in pairs, with the odd one of a pair first. That is
+    /// the order of the x86 bfloat16 dot product.
+    fn dot(&self, output: usize, x: &[f32]) -> f32 {
+        let order = (0..x.len().next_multiple_of(2)).map(|k| k ^ 1).filter(|k| *k < x.len());
+        order.fold(0.0, |sum, k| self.dtype.activation(x[k]).mul_add(self.rows[output][k], sum))
+    }
+
+    fn output(&self, index: usize, x: &[f32]) -> f32 {
+        if self.is_gated {
+            math::gated(self.dot(index, x), self.dot(self.rows.len() / 2 + index, x))
+        } else {
+            self.dot(index, x)
+        }
+    }
+}
+
+/// Term `i` goes to lane `i mod 16`, and the lanes are folded at the end.
+fn lane_sum(terms: impl IntoIterator<Item = f32>) -> f32 {
+    let mut lanes = [0.0; LANES];
+    for (i, term) in terms.into_iter().enumerate() {
+        lanes[i % LANES] += term;
+    }
+    math::fold(lanes)
+}
+
+fn largest(values: &[f32]) -> f32 {
+    values.iter().copied().fold(f32::NEG_INFINITY, math::max)
+}
+
+impl Backend for Reference {
+    type Matrix = Matrix;
+    type Rows = Rows;
+    type Kv = attention::Kv;
+    type Step = Batch;
+    type Picks = Vec<Sampled>;
+
+    fn kind(&self) -> &str {
+        "reference"
+    }
+
+    fn describe(&self) -> String {
+        "the plain reference".into()
+    }
+
+    fn page_bytes(&self, heads: Heads) -> usize {
+        BLOCK_TOKENS * 2 * heads.kv * heads.dim * size_of::<u16>()
+    }
+
+    fn matrix(&self, parts: &[HostMatrix<'_>]) -> Result<Matrix, DeviceError> {
+        let dtype = parts[0].dtype;
+        let widen = |row: &[u8]| row.chunks(dtype.bytes()).map(|w| dtype.weight(w)).collect();
+        let rows = parts.iter().flat_map(HostMatrix::rows).map(widen).collect();
+        Ok(Matrix { dtype, rows, is_gated: false })
+    }
+
+    fn gated_matrix(&self, gate: HostMatrix, up: HostMatrix) -> Result<Matrix, DeviceError> {
+        Ok(Matrix { is_gated: true, ..self.matrix(&[gate, up])? })
+    }
+
+    fn rows(&self, capacity: usize, width: usize) -> Result<Rows, DeviceError> {
+        Rows::new(capacity, width)
+    }
+
+    fn upload(&self, values: &[f32], width: usize) -> Result<Rows, DeviceError> {
+        Rows::from_values(values, width)
+    }
+
+    fn kv(&self, shape: KvShape) -> Result<Self::Kv, DeviceError> {
+        Ok(attention::Kv::new(shape))
+    }
+
+    fn step(&self, _rows: usize, _shape: KvShape) -> Result<Batch, DeviceError> {
+        Ok(Batch::default())
+    }
+
+    fn picks(&self, slots: usize) -> Result<Vec<Sampled>, DeviceError> {
+        Ok(vec![Sampled::default(); slots])
+    }
+
+    fn stage(&self, batch: &Batch, step: &mut Batch) {
+        step.clone_from(batch);
+    }
+
+    fn embed(&self, table: &Matrix, step: &Batch, picks: &Vec<Sampled>, out: &mut Rows) {
+        for (out, feed) in out.resize_rows(step.feeds().len()).zip(step.feeds()) {
+            out.copy_from_slice(&table.rows[feed.token(picks)]);
+        }
+    }
+
+    fn rms_norm(&self, x: &Rows, weight: &Rows, eps: f32, out: &mut Rows) {
+        for (row, out) in out.resize_rows(x.len).enumerate() {
+            let x = x.row(row);
+            let scale = 1.0 / (lane_sum(x.iter().map(|x| x * x)) / x.len() as f32 + eps).sqrt();
+            for (i, out) in out.iter_mut().enumerate() {
+                *out = x[i] * scale * weight.values()[i];
+            }
+        }
+    }
+
+    fn product(&self, x: &Rows, weight: &Matrix, out: &mut Rows) {
+        for (row, out) in out.resize_rows(x.len).enumerate() {
+            out.iter_mut().enumerate().for_each(|(i, out)| *out = weight.output(i, x.row(row)));
+        }
+    }
+
+    fn add_product(&self, x: &Rows, weight: &Matrix, out: &mut Rows) {
+        for (row, out) in out.resize_rows(x.len).enumerate() {
+            out.iter_mut().enumerate().for_each(|(i, out)| *out += weight.output(i, x.row(row)));
+        }
+    }
+
+    fn rope_and_store(
+        &self,
+        qkv: &mut Rows,
+        angles: &Rows,
+        step: &Batch,
+        kv: &Self::Kv,
+        layer: usize,
+    ) {
+        attention::rope_and_store(qkv, angles, step, kv, layer);
+    }
+
+    fn attend(&self, qkv: &Rows, step: &Batch, kv: &Self::Kv, layer: usize, out: &mut Rows) {
+        attention::attend(qkv, step, kv, layer, out);
+    }
+
+    fn gather(&self, x: &Rows, step: &Batch, out: &mut Rows) {
+        out.gather(x, step);
+    }
+
+    fn sample(&self, logits: &Rows, vocab: usize, step: &Batch, picks: &mut Vec<Sampled>) {
+        for (row, draw) in step.draws().iter().enumerate() {
+            picks[draw.slot] = sample::sample(logits.row(row), vocab, draw);
+        }
+    }
+
+    fn read_picks(&self, picks: &Vec<Sampled>, count: usize) -> Result<Vec<Sampled>, DeviceError> {
+        Ok(picks[..count].to_vec())
+    }
+
+    fn download(&self, rows: &Rows) -> Result<Vec<f32>, DeviceError> {
+        Ok(rows.values().to_vec())
+    }
+}

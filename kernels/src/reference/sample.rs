@@ -1,0 +1,51 @@
+//! Plain sampling: sort, cut, add noise, take the largest.
+
+use tandem_domain::{Sampled, TokenId};
+
+use super::{lane_sum, largest};
+use crate::Draw;
+use crate::math::{exp, ln, mass, mass_to_keep};
+use crate::noise::{Noise, gumbel};
+
+pub(super) fn sample(logits: &[f32], vocab: usize, draw: &Draw) -> Sampled {
+    let peak = largest(logits);
+    let log_total = ln(lane_sum(logits.iter().map(|logit| exp(logit - peak))));
+    if log_total.is_nan() {
+        return Sampled { logprob: f32::NAN, ..Sampled::default() };
+    }
+    let report = |id: usize| (TokenId(id as u32), logits[id] - peak - log_total);
+
+    // The sort is stable, so ties go to the lower id.
+    let mut ranked: Vec<usize> = (0..vocab).collect();
+    ranked.sort_by(|a, b| (logits[*b] + 0.0).total_cmp(&(logits[*a] + 0.0)));
+    let top = ranked.iter().take(draw.sampler.top_logprobs).map(|id| report(*id)).collect();
+    let is_greedy = draw.sampler.sampling.temperature == 0.0;
+    let (token, logprob) = report(if is_greedy { ranked[0] } else { race(logits, ranked, draw) });
+    Sampled { token, logprob, top }
+}
+
+fn race(logits: &[f32], mut kept: Vec<usize>, draw: &Draw) -> usize {
+    let sampling = draw.sampler.sampling;
+    let best = logits[kept[0]];
+    let tempered = |id: usize| (logits[id] - best) / sampling.temperature;
+    if sampling.top_k > 0 {
+        kept.truncate(sampling.top_k as usize);
+    }
+    if sampling.top_p < 1.0 {
+        let wanted = mass_to_keep(sampling.top_p, kept.iter().map(|id| mass(tempered(*id))).sum());
+        let mut before = 0;
+        kept.retain(|id| {
+            let is_needed = before < wanted;
+            before += mass(tempered(*id));
+            is_needed
+        });
+    }
+    if sampling.min_p > 0.0 {
+        kept.retain(|id| tempered(*id) >= ln(sampling.min_p));
+    }
+    let noise = Noise::new(draw.sampler.key, draw.position);
+    let score = |id: usize| tempered(id) + gumbel(noise.bits(id));
+    kept.sort_unstable();
+    let winner = kept.into_iter().reduce(|a, b| if score(b) > score(a) { b } else { a });
+    winner.expect("the likeliest token is always kept")
+}

@@ -1,0 +1,101 @@
+//! The CPU backend against the reference, and sampling against the softmax.
+
+use tandem_domain::{BlockId, Blocks, Digest, NoiseKey, Sampled, Sampler, Sampling, TokenId};
+use tandem_kernels::cpu::{Cpu, Isa};
+use tandem_kernels::{ARITHMETIC_VERSION, Backend, Batch, Feed, Heads, KvShape, conformance};
+
+#[test]
+fn every_instruction_set_and_thread_count_equals_the_reference_bit_for_bit() {
+    for isa in Isa::available() {
+        for threads in [1, 3] {
+            let cpu = Cpu::new(threads, isa).unwrap();
+            conformance::check(&cpu, 0.0).unwrap_or_else(|e| panic!("{}: {e}", cpu.describe()));
+        }
+    }
+}
+
+/// If this fails, results have changed: raise `ARITHMETIC_VERSION` along with the digest.
+#[test]
+fn the_arithmetic_version_pins_these_bits() {
+    let outputs = conformance::outputs(&Cpu::new(2, Isa::best()).unwrap()).unwrap();
+    let digest = Digest::of("golden", outputs.iter().map(|x| x.to_le_bytes())).to_string();
+    assert_eq!((ARITHMETIC_VERSION, digest.as_str()), (1, "269b43138afccaa54231b5d05f6ed8f4"));
+}
+
+/// Draws `count` tokens from `logits`, a thousand positions at most to each key.
+fn draw(logits: &[f32], sampling: Sampling, count: usize) -> Vec<Sampled> {
+    let cpu = Cpu::new(2, Isa::best()).unwrap();
+    let rows = count.min((4_000_000 / logits.len()).min(1000));
+    let table: Vec<_> = (0..64).map(BlockId).collect();
+    let shape = KvShape { layers: 1, heads: Heads { query: 1, kv: 1, dim: 2 }, blocks: Blocks(64) };
+    let (mut step, mut picks) = (cpu.step(rows, shape).unwrap(), cpu.picks(rows).unwrap());
+    let repeated = cpu.upload(&logits.repeat(rows), logits.len()).unwrap();
+    let keys = (0..).map(|seed| NoiseKey::new(seed, 0, &[]));
+    let drawn = keys.flat_map(|key| {
+        let mut batch = Batch::default();
+        batch.push(0, vec![Feed::Token(TokenId(0)); rows], &table);
+        batch.draw(Sampler { sampling, key, top_logprobs: 0 }, 0..rows);
+        cpu.stage(&batch, &mut step);
+        cpu.sample(&repeated, logits.len(), &step, &mut picks);
+        cpu.read_picks(&picks, rows).unwrap()
+    });
+    drawn.take(count).collect()
+}
+
+/// Whether the counts pass Pearson's test against `weights` at a significance of 0.001.
+fn fits(drawn: &[Sampled], weights: &[f64]) -> bool {
+    let total: f64 = weights.iter().sum();
+    let mut counts = vec![0.0; weights.len()];
+    drawn.iter().for_each(|pick| counts[pick.token.0 as usize] += 1.0);
+    let cells = counts.iter().zip(weights).filter(|(count, weight)| **count + **weight > 0.0);
+    let expected = cells.map(|(count, weight)| (count, weight / total * drawn.len() as f64));
+    let terms: Vec<f64> = expected.map(|(count, want)| (count - want).powi(2) / want).collect();
+    // The Wilson-Hilferty approximation of the chi-square quantile.
+    let freedom = (terms.len() - 1) as f64;
+    let spread = 2.0 / (9.0 * freedom);
+    terms.iter().sum::<f64>() < freedom * (1.0 - spread + 3.09 * spread.sqrt()).powi(3)
+}
+
+#[test]
+fn sampled_tokens_pass_a_chi_square_test_against_the_softmax() {
+    let logits: Vec<f32> = (0..40).map(|i| 2.0 - 0.1 * i as f32).collect();
+    let softmax = |temperature: f64, kept: usize| -> Vec<f64> {
+        let weight = |i: usize| (f64::from(logits[i]) / temperature).exp();
+        (0..40).map(|i| if i < kept { weight(i) } else { 0.0 }).collect()
+    };
+    let plain = Sampling { temperature: 1.0, ..Sampling::GREEDY };
+    // Each token is e^-0.1 times as likely as the one before, which gives these cuts.
+    for (sampling, kept) in [
+        (plain, 40),
+        (Sampling { temperature: 0.7, ..plain }, 40),
+        (Sampling { top_k: 9, ..plain }, 9),
+        (Sampling { top_p: 0.8, ..plain }, 16),
+        (Sampling { min_p: 0.25, ..plain }, 14),
+        (Sampling { temperature: 2.0, top_k: 20, top_p: 0.5, min_p: 0.1 }, 8),
+    ] {
+        let drawn = draw(&logits, sampling, 200_000);
+        let temperature = f64::from(sampling.temperature);
+        assert!(fits(&drawn, &softmax(temperature, kept)), "{sampling:?}");
+        assert!(!fits(&drawn, &softmax(temperature * 1.5, kept)), "the test has no power");
+    }
+}
+
+#[test]
+fn a_large_vocabulary_gives_its_tail_the_right_share_and_never_an_impossible_token() {
+    // Token 0 has probability 0.9, the odd ones share 0.1, and the rest have next to none.
+    let rare = (0.1f32 / 0.9 / 24_576.0).ln();
+    let logit = |id: usize| if id == 0 { 0.0 } else { [-60.0, rare][id % 2] };
+    let logits: Vec<f32> = (0..49_152).map(logit).collect();
+    let mut drawn = draw(&logits, Sampling { temperature: 1.0, ..Sampling::GREEDY }, 10_000);
+    for pick in &mut drawn {
+        pick.token.0 = if pick.token.0 == 0 { 0 } else { 2 - pick.token.0 % 2 };
+    }
+    assert!(fits(&drawn, &[0.9, 0.1, 0.0]));
+}
+
+#[test]
+fn logits_that_are_not_finite_are_reported_instead_of_sampled() {
+    for bad in [f32::NAN, f32::INFINITY] {
+        assert!(draw(&[1.0, bad, 0.0], Sampling::GREEDY, 1)[0].logprob.is_nan());
+    }
+}

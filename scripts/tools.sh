@@ -1,0 +1,93 @@
+#!/usr/bin/env bash
+# Makes the named tools available: protoc, etcd, rust-lints, python-lints.
+#
+# A tool on PATH is used as it is. A missing one is unpacked under .tools/, which needs no root
+# and starts no service. The Makefile puts .tools/bin on PATH.
+set -euo pipefail
+
+tools="$(cd "$(dirname "$0")/.." && pwd)/.tools"
+root="$tools/root"
+export PATH="$tools/bin:$PATH"
+
+fail() {
+  echo "error: $*" >&2
+  exit 1
+}
+
+have() { command -v "$1" >/dev/null; }
+
+# unpack HINT PACKAGE...: unpacks Debian packages, and whatever they need that is not installed.
+unpack() {
+  local hint="$1"
+  shift
+  have apt-get && have dpkg-deb || fail "$hint"
+  echo "Unpacking $* into .tools/" >&2
+  local state="$tools/apt"
+  mkdir -p "$state/lists/partial" "$state/archives/partial" "$root"
+  # The system's hooks are cleared, because they act on the system's own package cache.
+  printf '#clear APT::Update::Post-Invoke;\n#clear APT::Update::Post-Invoke-Success;\n' >"$state/conf"
+  local apt=(apt-get -qq -c "$state/conf" -o "Dir::State::Lists=$state/lists"
+    -o "Dir::Cache=$state" -o "Dir::Cache::Archives=$state/archives"
+    -o Debug::NoLocking=1 -o "APT::Sandbox::User=$(id -un)")
+  "${apt[@]}" update || echo "warning: some package lists could not be read" >&2
+  "${apt[@]}" install --yes --download-only --reinstall --no-install-recommends "$@" ||
+    fail "could not download $*. $hint"
+  for package in "$state"/archives/*.deb; do
+    dpkg-deb --extract "$package" "$root"
+    rm "$package"
+  done
+}
+
+# launcher NAME COMMAND: writes .tools/bin/NAME, in which $tools is the folder .tools/.
+launcher() {
+  mkdir -p "$tools/bin"
+  cat >"$tools/bin/$1" <<LAUNCHER
+#!/bin/sh
+tools="\$(dirname "\$0")/.."
+for lib in "\$tools"/root/lib/*-linux-* "\$tools"/root/usr/lib/*-linux-*; do
+  export LD_LIBRARY_PATH="\$lib\${LD_LIBRARY_PATH:+:\$LD_LIBRARY_PATH}"
+done
+exec $2 "\$@"
+LAUNCHER
+  chmod +x "$tools/bin/$1"
+}
+
+get_protoc() {
+  have cargo || fail "Rust is missing. Install it from https://rustup.rs"
+  have cc || fail "a C compiler is missing, and Rust links with it. Install gcc or clang (Debian, Ubuntu: build-essential; macOS: xcode-select --install)."
+  # etcd's API imports a standard definition, which Debian ships apart from protoc.
+  protoc -o /dev/null google/protobuf/descriptor.proto 2>/dev/null && return
+  unpack "Install protoc (macOS: brew install protobuf; Fedora: dnf install protobuf-devel)." \
+    protobuf-compiler libprotobuf-dev
+  launcher protoc '"$tools/root/usr/bin/protoc"'
+}
+
+get_etcd() {
+  have etcd && return
+  unpack "Install etcd 3.4 or later (macOS: brew install etcd; Fedora: dnf install etcd)." etcd-server
+  launcher etcd '"$tools/root/usr/bin/etcd"'
+}
+
+get_rust_lints() {
+  cargo fmt --version >/dev/null 2>&1 && cargo clippy --version >/dev/null 2>&1 && return
+  have rustup || fail "Install rustfmt and clippy for your Rust toolchain."
+  rustup component add rustfmt clippy
+}
+
+get_python_lints() {
+  [ -x "$tools/bin/mypy" ] && return
+  if ! python3 -m pip --version >/dev/null 2>&1; then
+    unpack "Install Python 3 with pip." python3 python3-minimal python3-pip
+    local python
+    python="$(command -v python3 || echo '$tools/root/usr/bin/python3')"
+    launcher python3 "env PYTHONPATH=\"\$PYTHONPATH:\$tools/root/usr/lib/python3/dist-packages\" \"$python\""
+    hash -r
+  fi
+  PIP_ROOT_USER_ACTION=ignore python3 -m pip install --quiet --upgrade --target "$tools/python" ruff mypy
+  launcher ruff '"$tools/python/bin/ruff"'
+  launcher mypy 'env PYTHONPATH="$tools/python" python3 -m mypy'
+}
+
+for tool in "$@"; do
+  "get_${tool//-/_}"
+done

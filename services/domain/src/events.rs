@@ -1,0 +1,46 @@
+//! What generation yields.
+
+use std::time::Duration;
+
+use crate::TokenId;
+
+/// A token that a model sampled.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Sampled {
+    /// The token.
+    pub token: TokenId,
+    /// Its log-probability under the raw logits. Not finite if the logits were not.
+    pub logprob: f32,
+    /// The likeliest tokens at this position with their log-probabilities, likeliest first.
+    pub top: Vec<(TokenId, f32)>,
+}
+
+/// Why an answer ended.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum FinishReason {
+    /// The model produced an end token.
+    End,
+    /// The answer reached its token limit.
+    Length,
+}
+
+/// How a decode node has served one request so far.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub struct RequestStats {
+    /// Prompt tokens that this node's prefix cache held.
+    pub cached_tokens: usize,
+    /// Bytes of KV that arrived from a prefill node.
+    pub kv_bytes: u64,
+    /// Steps of the target that yielded tokens.
+    pub steps: usize,
+    /// Tokens that those steps yielded.
+    pub generated: usize,
+    /// Tokens drafted.
+    pub drafted: usize,
+    /// Drafted tokens that stood.
+    pub accepted: usize,
+    /// Draft time of the steps in which the request took part.
+    pub draft_time: Duration,
+    /// Target time of the same steps.
+    pub target_time: Duration,
+}

@@ -1,0 +1,90 @@
+//! Hashes that name things: revisions, KV blocks and streams of noise.
+
+use std::fmt;
+
+use crate::TokenId;
+
+/// A BLAKE3 hash.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+pub struct Digest(pub [u8; 32]);
+
+impl Digest {
+    /// Hashes `parts` so that neither another `purpose` nor another division into parts collides.
+    pub fn of<P: AsRef<[u8]>>(purpose: &str, parts: impl IntoIterator<Item = P>) -> Self {
+        let mut hasher = blake3::Hasher::new();
+        let mut add = |part: &[u8]| {
+            hasher.update(&(part.len() as u64).to_le_bytes()).update(part);
+        };
+        add(purpose.as_bytes());
+        parts.into_iter().for_each(|part| add(part.as_ref()));
+        Self(hasher.finalize().into())
+    }
+}
+
+/// The first 128 bits in hexadecimal, which is how a revision appears in the API.
+impl fmt::Display for Digest {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.0[..16].iter().try_for_each(|byte| write!(f, "{byte:02x}"))
+    }
+}
+
+fn token_bytes(tokens: &[TokenId]) -> Vec<u8> {
+    tokens.iter().flat_map(|token| token.0.to_le_bytes()).collect()
+}
+
+/// Names a full KV block by the model that computed it and by every token up to its end.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct BlockHash(Digest);
+
+impl BlockHash {
+    /// The hash before a sequence's first block, for the model with this identity.
+    pub fn root(model: Digest) -> Self {
+        Self(Digest::of("block root", [model.0]))
+    }
+
+    /// The hash of the next block, which holds `tokens`.
+    pub fn then(self, tokens: &[TokenId]) -> Self {
+        Self(Digest::of("block", [&self.0.0[..], &token_bytes(tokens)]))
+    }
+}
+
+/// Selects the noise with which one answer is sampled.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct NoiseKey(pub u64);
+
+impl NoiseKey {
+    /// The key of the `choice`th answer to `prompt`. The prompt is part of it so that requests
+    /// which share a seed do not share their luck.
+    pub fn new(seed: u64, choice: u32, prompt: &[TokenId]) -> Self {
+        let parts = [&seed.to_le_bytes()[..], &choice.to_le_bytes(), &token_bytes(prompt)];
+        let digest = Digest::of("noise", parts);
+        Self(u64::from_le_bytes(std::array::from_fn(|i| digest.0[i])))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_block_hash_depends_on_the_model_and_on_earlier_blocks() {
+        let [a, b] = [[TokenId(1)], [TokenId(2)]];
+        let root = BlockHash::root(Digest([0; 32]));
+        assert_eq!(root.then(&a).then(&b), root.then(&a).then(&b));
+        assert_ne!(root.then(&a).then(&b), root.then(&b).then(&b));
+        assert_ne!(root.then(&a), BlockHash::root(Digest([1; 32])).then(&a));
+    }
+
+    #[test]
+    fn moving_a_boundary_between_parts_changes_the_digest() {
+        assert_ne!(Digest::of("t", ["ab", "c"]), Digest::of("t", ["a", "bc"]));
+    }
+
+    #[test]
+    fn seed_choice_and_prompt_each_change_the_noise() {
+        let key = NoiseKey::new(1, 0, &[TokenId(5)]);
+        assert_ne!(key, NoiseKey::new(2, 0, &[TokenId(5)]));
+        assert_ne!(key, NoiseKey::new(1, 1, &[TokenId(5)]));
+        assert_ne!(key, NoiseKey::new(1, 0, &[TokenId(6)]));
+    }
+}

@@ -1,0 +1,15 @@
+//! The words that Tandem's other crates share: ids, requests, step plans, events and hashes.
+//!
+//! Internal to Tandem. It knows no I/O, clock, runtime or device.
+
+mod events;
+mod hash;
+mod ids;
+mod request;
+mod step;
+
+pub use events::{FinishReason, RequestStats, Sampled};
+pub use hash::{BlockHash, Digest, NoiseKey};
+pub use ids::{BLOCK_TOKENS, BlockId, Blocks, ModelKind, NodeId, PerModel, Role, SeqId, TokenId};
+pub use request::{Limits, MAX_TOP_LOGPROBS, Request, RequestError, Sampling};
+pub use step::{Chunk, DraftWork, Proposal, Sampler, StepTimes, TargetWork};

@@ -1,0 +1,11 @@
+//! Runs a planned step on a device: draft, verify, sample.
+//!
+//! Internal to Tandem. It keeps no sequences and makes no plans, and knows nothing of the network.
+
+mod engine;
+mod lookup;
+mod stack;
+mod turns;
+
+pub use engine::{Engine, LayerHook};
+pub use stack::{Draft, Stack};

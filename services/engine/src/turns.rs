@@ -1,0 +1,132 @@
+//! Fair turns on a device that several engines share.
+//!
+//! Whoever has had the least time goes next. An engine offers the device after every layer, so a
+//! long prefill delays a decoding neighbour by one layer at a time.
+
+use std::collections::BTreeSet;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use parking_lot::{Condvar, Mutex};
+
+/// How far an engine may get ahead of one that waits.
+const LEAD: Duration = Duration::from_millis(20);
+
+#[derive(Default)]
+struct Queue {
+    is_taken: bool,
+    /// The account of each waiting engine, and its order of arrival.
+    waiting: BTreeSet<(Duration, u64)>,
+    arrivals: u64,
+    /// The lowest account among busy engines. One that was idle starts here, with no savings.
+    floor: Duration,
+}
+
+#[derive(Default)]
+pub struct Turns {
+    queue: Mutex<Queue>,
+    released: Condvar,
+}
+
+/// One engine's place at a device.
+pub struct Seat {
+    turns: Arc<Turns>,
+    account: Duration,
+    used: Duration,
+    /// Set while the engine has the device: the moment up to which it has been charged.
+    charged_until: Option<Instant>,
+}
+
+impl Seat {
+    pub fn new(turns: Arc<Turns>) -> Self {
+        Self { turns, account: Duration::ZERO, used: Duration::ZERO, charged_until: None }
+    }
+
+    /// How long this engine has had the device in all. Waiting does not count.
+    pub fn used(&self) -> Duration {
+        self.used + self.charged_until.map_or(Duration::ZERO, |since| since.elapsed())
+    }
+
+    /// Returns with the device, after letting any engine go first that is owed a turn.
+    pub fn take_turn(&mut self) {
+        if self.charged_until.is_some() {
+            self.charge();
+            let mut queue = self.turns.queue.lock();
+            let neediest = queue.waiting.first().map_or(self.account, |(account, _)| *account);
+            queue.floor = neediest.min(self.account);
+            if neediest + LEAD >= self.account {
+                return;
+            }
+            drop(queue);
+            self.leave();
+        }
+        let mut queue = self.turns.queue.lock();
+        self.account = self.account.max(queue.floor);
+        queue.arrivals += 1;
+        let place = (self.account, queue.arrivals);
+        queue.waiting.insert(place);
+        self.turns
+            .released
+            .wait_while(&mut queue, |q| q.is_taken || q.waiting.first() != Some(&place));
+        queue.waiting.remove(&place);
+        queue.is_taken = true;
+        self.charged_until = Some(Instant::now());
+    }
+
+    /// Gives the device up, if this engine has it.
+    pub fn leave(&mut self) {
+        self.charge();
+        if self.charged_until.take().is_some() {
+            self.turns.queue.lock().is_taken = false;
+            self.turns.released.notify_all();
+        }
+    }
+
+    fn charge(&mut self) {
+        if let Some(since) = &mut self.charged_until {
+            let spent = since.elapsed();
+            *since += spent;
+            self.account += spent;
+            self.used += spent;
+        }
+    }
+}
+
+impl Drop for Seat {
+    fn drop(&mut self) {
+        self.leave();
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn an_engine_with_short_layers_gets_as_much_time_as_one_with_long_layers() {
+        let (turns, log) = (Arc::new(Turns::default()), Mutex::new(Vec::new()));
+        let mut usher = Seat::new(Arc::clone(&turns));
+        usher.take_turn();
+        std::thread::scope(|scope| {
+            for (layer_seconds, layers) in [(100, 20), (10, 200)] {
+                let (mut seat, log) = (Seat::new(Arc::clone(&turns)), &log);
+                scope.spawn(move || {
+                    for _ in 0..layers {
+                        seat.take_turn();
+                        log.lock().push(layer_seconds);
+                        seat.account += Duration::from_secs(layer_seconds);
+                    }
+                });
+            }
+            while turns.queue.lock().waiting.len() < 2 {
+                std::thread::yield_now();
+            }
+            usher.leave();
+        });
+        let mut lead = 0i64;
+        for seconds in log.into_inner() {
+            lead += if seconds == 100 { 100 } else { -10 };
+            assert!(lead.abs() <= 110, "one engine is {lead} s ahead");
+        }
+    }
+}

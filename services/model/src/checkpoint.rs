@@ -1,0 +1,111 @@
+//! A checkpoint whose files are at hand and agree with each other.
+
+use std::collections::BTreeSet;
+use std::path::PathBuf;
+
+use serde_json::Value;
+use tandem_domain::{Digest, TokenId};
+use tandem_text::{TextAssets, Tokenizer};
+
+use crate::source::{Source, damaged, read_json, read_text};
+use crate::tensors::Tensors;
+use crate::{Config, ModelError, Progress, weights};
+
+/// All of a model but its loaded weights.
+pub struct Checkpoint {
+    /// The Hub id or the folder, as it was given.
+    pub name: String,
+    /// The model's shape.
+    pub config: Config,
+    /// Its tokenizer and chat template.
+    pub text: TextAssets,
+    /// Ids below this have both a token and an embedding. No other is ever sampled.
+    pub vocab: usize,
+    /// The tokens that end an answer.
+    pub end_tokens: Vec<TokenId>,
+    /// The size of the weights.
+    pub weight_bytes: u64,
+    vocabulary: Digest,
+    pub(crate) tensors: Tensors,
+}
+
+impl Checkpoint {
+    /// Opens a folder, or downloads a Hub id. The config is checked before weights are fetched.
+    pub async fn open(name: &str, progress: &Progress) -> Result<Self, ModelError> {
+        let source = Source::open(name, progress.clone()).await?;
+        let config_json = read_json(&source.require("config.json").await?)?;
+        let config = Config::parse(name, &config_json)?;
+
+        let tokenizer_path = source.require("tokenizer.json").await?;
+        let template = source.find("chat_template.jinja").await?;
+        let text = TextAssets::new(
+            read_text(&tokenizer_path)?,
+            template.as_deref().map(read_text).transpose()?,
+            &source.optional_json("tokenizer_config.json").await?,
+            &source.optional_json("special_tokens_map.json").await?,
+        );
+        let tokenizer = Tokenizer::new(&text).map_err(|error| damaged(&tokenizer_path, error))?;
+
+        let generation = source.optional_json("generation_config.json").await?;
+        let mut end_tokens =
+            BTreeSet::from_iter([&config_json, &generation].into_iter().flat_map(end_ids));
+        end_tokens.extend(text.special_tokens.get("eos_token").and_then(|t| tokenizer.id_of(t)));
+
+        let tensors = Tensors::open(name, weight_files(&source).await?)?;
+        Ok(Self {
+            name: name.into(),
+            weight_bytes: weights::check(name, &config, &tensors)?,
+            vocab: tokenizer.vocab().min(config.embeddings),
+            vocabulary: tokenizer.vocabulary_digest(),
+            end_tokens: end_tokens.into_iter().collect(),
+            config,
+            text,
+            tensors,
+        })
+    }
+
+    /// Checks that this model can read and propose every token of `target`.
+    pub fn check_as_draft_of(&self, target: &Self) -> Result<(), ModelError> {
+        if self.vocabulary == target.vocabulary && self.config.embeddings >= target.vocab {
+            return Ok(());
+        }
+        Err(ModelError::DraftVocabulary { draft: self.name.clone(), target: target.name.clone() })
+    }
+
+    /// Names all that bears on the output, apart from the weights.
+    pub(crate) fn digest(&self) -> Digest {
+        let TextAssets { tokenizer, chat_template, special_tokens } = &self.text;
+        let ends: Vec<u8> =
+            self.end_tokens.iter().flat_map(|token| token.0.to_le_bytes()).collect();
+        let (config, template) = (self.config.identity(), chat_template.as_deref().unwrap_or(""));
+        let specials =
+            special_tokens.iter().flat_map(|(name, text)| [name.as_bytes(), text.as_bytes()]);
+        let parts = [&config, &ends, tokenizer.as_bytes(), template.as_bytes()];
+        Digest::of("checkpoint", parts.into_iter().chain(specials))
+    }
+}
+
+/// `eos_token_id` is one id or a list of them.
+fn end_ids(json: &Value) -> impl Iterator<Item = TokenId> {
+    let value = &json["eos_token_id"];
+    let ids = value.as_array().map_or(std::slice::from_ref(value), Vec::as_slice);
+    ids.iter().filter_map(|id| Some(TokenId(id.as_u64()?.try_into().ok()?)))
+}
+
+async fn weight_files(source: &Source) -> Result<Vec<PathBuf>, ModelError> {
+    const SINGLE: &str = "model.safetensors";
+    if let Some(path) = source.find(SINGLE).await? {
+        return Ok(vec![path]);
+    }
+    let Some(path) = source.find("model.safetensors.index.json").await? else {
+        return Ok(vec![source.require(SINGLE).await?]);
+    };
+    let index = read_json(&path)?;
+    let map =
+        index["weight_map"].as_object().ok_or_else(|| damaged(&path, "it has no weight_map"))?;
+    let mut files = Vec::new();
+    for shard in map.values().filter_map(Value::as_str).collect::<BTreeSet<_>>() {
+        files.push(source.require(shard).await?);
+    }
+    Ok(files)
+}

@@ -1,0 +1,52 @@
+//! Why a model cannot be served. Each message names the cause and the remedy.
+
+use std::path::PathBuf;
+
+use tandem_kernels::DeviceError;
+
+/// A checkpoint could not be found, read or loaded.
+#[derive(Debug, thiserror::Error)]
+#[allow(missing_docs, reason = "the messages say it")]
+pub enum ModelError {
+    #[error(
+        "{0} is not a folder, nor a Hub id of the form owner/name; give the folder that holds \
+         config.json, or a model's id"
+    )]
+    NoSuchFolder(String),
+    #[error(
+        "the Hub has no model {0} with a config.json, and no folder has that name; check the spelling"
+    )]
+    Unknown(String),
+    #[error(
+        "the Hub refused access to {0}, which is gated, private or unknown; check the spelling, \
+         accept the model's terms on its Hub page, and set HF_TOKEN to a token that may read it"
+    )]
+    Denied(String),
+    #[error(
+        "cannot download {file} of {model}: {cause}; check the network, HF_ENDPOINT, HF_HUB_OFFLINE \
+         and the free disk space, or give a folder"
+    )]
+    Download { model: String, file: String, cause: String },
+    #[error(
+        "{model} has no {file}; Tandem needs config.json, tokenizer.json and safetensors weights"
+    )]
+    MissingFile { model: String, file: String },
+    #[error("{} is truncated or damaged ({cause}); download or copy it again", .path.display())]
+    Damaged { path: PathBuf, cause: String },
+    #[error("cannot read {}: {cause}; check its permissions", .path.display())]
+    Unreadable { path: PathBuf, cause: std::io::Error },
+    #[error(
+        "{model} uses {what}, which is not supported; choose a plain LlamaForCausalLM checkpoint \
+         in bf16, f16 or f32"
+    )]
+    Unsupported { model: String, what: String },
+    #[error("{model} is inconsistent: {what}; check that all its files come from one checkpoint")]
+    Inconsistent { model: String, what: String },
+    #[error(
+        "the draft {draft} has another vocabulary than {target}; choose a draft with the same \
+         tokenizer, or use --draft lookup"
+    )]
+    DraftVocabulary { draft: String, target: String },
+    #[error(transparent)]
+    Device(#[from] DeviceError),
+}

@@ -1,0 +1,21 @@
+//! Checkpoints, and one forward pass that is generic over the backend.
+//!
+//! Internal to Tandem. It knows nothing of requests, scheduling or which device it runs on.
+
+mod checkpoint;
+mod config;
+mod error;
+mod forward;
+mod hub;
+mod source;
+mod tensors;
+mod weights;
+
+pub use checkpoint::Checkpoint;
+pub use config::Config;
+pub use error::ModelError;
+pub use forward::Runner;
+pub use weights::Model;
+
+/// Told how far a long job has come: its name, the bytes done, and the bytes in all.
+pub type Progress = std::sync::Arc<dyn Fn(&str, u64, u64) + Send + Sync>;

@@ -1,0 +1,87 @@
+//! Where a checkpoint's files are: a folder, or the Hub.
+
+use std::path::{Component, Path, PathBuf};
+
+use serde_json::Value;
+
+use crate::hub::Repository;
+use crate::{ModelError, Progress};
+
+pub enum Source {
+    Folder(PathBuf),
+    Hub(Repository),
+}
+
+impl Source {
+    /// A folder of this name wins over a Hub id.
+    pub async fn open(name: &str, progress: Progress) -> Result<Self, ModelError> {
+        if Path::new(name).is_dir() {
+            Ok(Self::Folder(name.into()))
+        } else if is_hub_id(name) && !Path::new(name).exists() {
+            Ok(Self::Hub(Repository::open(name, progress).await?))
+        } else {
+            Err(ModelError::NoSuchFolder(name.into()))
+        }
+    }
+
+    pub async fn find(&self, file: &str) -> Result<Option<PathBuf>, ModelError> {
+        // Names can come from an index file, which must not lead outside the checkpoint.
+        if !Path::new(file).components().all(|part| matches!(part, Component::Normal(_))) {
+            return Ok(None);
+        }
+        match self {
+            Self::Folder(folder) => Ok(Some(folder.join(file)).filter(|path| path.is_file())),
+            Self::Hub(repository) => repository.fetch(file).await,
+        }
+    }
+
+    pub async fn require(&self, file: &str) -> Result<PathBuf, ModelError> {
+        self.find(file).await?.ok_or_else(|| match self {
+            Self::Folder(folder) => {
+                ModelError::MissingFile { model: folder.display().to_string(), file: file.into() }
+            }
+            Self::Hub(repository) => repository.missing(file),
+        })
+    }
+
+    /// The content of a JSON file, or null if there is none.
+    pub async fn optional_json(&self, file: &str) -> Result<Value, ModelError> {
+        self.find(file).await?.map_or(Ok(Value::Null), |path| read_json(&path))
+    }
+}
+
+fn is_hub_id(name: &str) -> bool {
+    let is_part = |part: &str| {
+        part.starts_with(|c: char| c.is_ascii_alphanumeric() || c == '_')
+            && part.chars().all(|c| c.is_ascii_alphanumeric() || "-_.".contains(c))
+    };
+    name.split_once('/').is_some_and(|(owner, name)| is_part(owner) && is_part(name))
+}
+
+pub fn damaged(path: &Path, cause: impl ToString) -> ModelError {
+    ModelError::Damaged { path: path.into(), cause: cause.to_string() }
+}
+
+/// Reads UTF-8, or whatever a byte-order mark announces, as editors on Windows save it.
+pub fn read_text(path: &Path) -> Result<String, ModelError> {
+    let bytes =
+        std::fs::read(path).map_err(|cause| ModelError::Unreadable { path: path.into(), cause })?;
+    let utf16 = |bytes: &[u8], unit: fn([u8; 2]) -> u16| {
+        let units: Vec<_> = bytes.as_chunks().0.iter().copied().map(unit).collect();
+        String::from_utf16(&units).ok()
+    };
+    let text = match bytes.as_slice() {
+        [0xff, 0xfe, rest @ ..] => utf16(rest, u16::from_le_bytes),
+        [0xfe, 0xff, rest @ ..] => utf16(rest, u16::from_be_bytes),
+        [0xef, 0xbb, 0xbf, rest @ ..] | rest => str::from_utf8(rest).ok().map(String::from),
+    };
+    text.ok_or_else(|| damaged(path, "it is not UTF-8 text"))
+}
+
+pub fn read_json(path: &Path) -> Result<Value, ModelError> {
+    match serde_json::from_str(&read_text(path)?) {
+        Ok(object @ Value::Object(_)) => Ok(object),
+        Ok(_) => Err(damaged(path, "it is not a JSON object")),
+        Err(error) => Err(damaged(path, format!("invalid JSON: {error}"))),
+    }
+}

@@ -1,0 +1,19 @@
+//! A prefill or decode node: a thread that runs the scheduler and the engine, with gRPC and KV
+//! transfers around it.
+//!
+//! Internal to Tandem. It knows tokens, never text, and of other nodes only what a router tells it.
+
+mod export;
+mod import;
+mod listen;
+mod memory;
+mod node;
+mod service;
+mod shared;
+mod stepper;
+mod wire;
+mod worker;
+
+pub use memory::{MemoryError, MemoryNeeds};
+pub use node::{Node, NodeError};
+pub use stepper::{Settings, Stepper};

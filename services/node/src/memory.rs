@@ -1,0 +1,104 @@
+//! Divides memory between weights, buffers and KV pools, before anything is loaded.
+
+use bytesize::ByteSize;
+use tandem_domain::{BLOCK_TOKENS, Blocks};
+use tandem_kernels::Backend;
+use tandem_model::{Checkpoint, Runner};
+
+/// Unless told otherwise, the pools take this part of what the weights leave.
+const DEFAULT_POOL_DIVISOR: u64 = 4;
+/// And a pool then holds at most this many full contexts.
+const DEFAULT_POOL_CONTEXTS: usize = 64;
+/// Keeps the bookkeeping of a pool small, however small its blocks.
+const MAX_BLOCKS: usize = 1 << 22;
+
+/// The nodes do not fit.
+#[derive(Debug, PartialEq, Eq, thiserror::Error)]
+#[allow(missing_docs, reason = "the messages say it")]
+pub enum MemoryError {
+    #[error(
+        "too little memory: weights take {weights}, step buffers {buffers} and KV {kv}, but only \
+         {available} is available; lower --kv-memory or --max-step-tokens, choose a smaller \
+         model, or free some memory"
+    )]
+    TooLittle { weights: ByteSize, buffers: ByteSize, kv: ByteSize, available: ByteSize },
+    #[error(
+        "--kv-memory {given} cannot hold one block of {BLOCK_TOKENS} tokens; raise it to at least {block}"
+    )]
+    PoolTooSmall { given: ByteSize, block: ByteSize },
+}
+
+/// What some nodes that share their weights need, in bytes.
+#[derive(Clone, Copy, Debug)]
+pub struct MemoryNeeds {
+    nodes: u64,
+    weights: u64,
+    /// For each node.
+    buffers: u64,
+    /// For one block in the target's pool and one in the draft's.
+    block: u64,
+    context: usize,
+}
+
+impl MemoryNeeds {
+    /// For `nodes` nodes on `backend` with steps of up to `rows` rows.
+    pub fn new<B: Backend>(
+        backend: &B,
+        target: &Checkpoint,
+        draft: Option<&Checkpoint>,
+        nodes: usize,
+        rows: usize,
+    ) -> Self {
+        let sum = |bytes: &dyn Fn(&Checkpoint) -> u64| bytes(target) + draft.map_or(0, bytes);
+        Self {
+            nodes: nodes as u64,
+            weights: sum(&|model| model.weight_bytes),
+            buffers: sum(&|model| Runner::<B>::row_bytes(&model.config) * rows as u64),
+            block: sum(&|model| {
+                (backend.page_bytes(model.config.heads) * model.config.layers) as u64
+            }),
+            context: target.config.context,
+        }
+    }
+
+    /// The blocks in each of a node's pools, given the bytes `available` and each node's
+    /// `--kv-memory`, if set.
+    pub fn pool(&self, available: u64, kv_memory: Option<u64>) -> Result<Blocks, MemoryError> {
+        let buffers = self.buffers * self.nodes;
+        let spare = available.saturating_sub(self.weights + buffers) / self.nodes;
+        let kv = kv_memory.unwrap_or_else(|| {
+            let context = Blocks::covering(self.context).0 as u64 * self.block;
+            // One full context is worth more than a quarter, but not all that there is.
+            let share = (spare / DEFAULT_POOL_DIVISOR).max(context.min(spare / 2));
+            share.min(context.saturating_mul(DEFAULT_POOL_CONTEXTS as u64)).max(self.block)
+        });
+        if kv > spare {
+            let sizes = [self.weights, buffers, kv.saturating_mul(self.nodes), available];
+            let [weights, buffers, kv, available] = sizes.map(ByteSize);
+            return Err(MemoryError::TooLittle { weights, buffers, kv, available });
+        }
+        if kv < self.block {
+            let block = ByteSize(self.block.next_power_of_two());
+            return Err(MemoryError::PoolTooSmall { given: ByteSize(kv), block });
+        }
+        Ok(Blocks(((kv / self.block) as usize).min(MAX_BLOCKS)))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn pools_are_sized_from_what_the_weights_leave() {
+        let needs = MemoryNeeds { nodes: 2, weights: 1000, buffers: 50, block: 10, context: 160 };
+        let pool = |available, kv_memory| needs.pool(available, kv_memory).map(|blocks| blocks.0);
+        assert_eq!(pool(9100, None), Ok(100), "a quarter");
+        assert_eq!(pool(1500, None), Ok(10), "one context");
+        assert_eq!(pool(1 << 40, None), Ok(640), "64 contexts");
+        assert_eq!(pool(1500, Some(200)), Ok(20));
+        assert!(matches!(pool(1500, Some(201)), Err(MemoryError::TooLittle { .. })));
+        assert!(matches!(pool(900, None), Err(MemoryError::TooLittle { .. })));
+        assert!(matches!(pool(1500, Some(9)), Err(MemoryError::PoolTooSmall { .. })));
+    }
+}

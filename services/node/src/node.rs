@@ -1,0 +1,136 @@
+//! Starting and stopping a node.
+
+use std::sync::atomic::AtomicU64;
+use std::sync::{Arc, mpsc};
+
+use tandem_domain::{Limits, NodeId, PerModel, Role};
+use tandem_engine::{Draft, Stack};
+use tandem_kernels::{Backend, DeviceError};
+use tandem_placement::{Member, Membership, Placement, PlacementError};
+use tandem_proto::internal::Description;
+use tandem_proto::v1;
+use tokio::net::TcpListener;
+use tokio::sync::oneshot;
+use tokio_util::sync::{CancellationToken, DropGuard};
+
+use crate::service::Service;
+use crate::shared::{Pool, Shared};
+use crate::worker::Worker;
+use crate::{Settings, Stepper, listen};
+
+/// Why a node could not start, or stopped by itself.
+#[derive(Debug, thiserror::Error)]
+#[allow(missing_docs, reason = "the messages say it")]
+pub enum NodeError {
+    #[error(transparent)]
+    Device(#[from] DeviceError),
+    #[error(transparent)]
+    Placement(#[from] PlacementError),
+    #[error("cannot start the engine's thread: {0}")]
+    Thread(std::io::Error),
+    #[error("the engine stopped unexpectedly; please report this with the log above")]
+    Crashed,
+}
+
+/// A running node. Dropping it stops it.
+pub struct Node {
+    member: Member,
+    membership: Membership,
+    ended: oneshot::Receiver<Result<(), DeviceError>>,
+    stop: DropGuard,
+}
+
+impl Node {
+    /// Serves on `listener`, and joins the cluster as the node at `address`.
+    pub async fn start<B: Backend>(
+        stack: &Arc<Stack<B>>,
+        settings: Settings,
+        role: Role,
+        (listener, address): (TcpListener, String),
+        placement: &Placement,
+    ) -> Result<Self, NodeError> {
+        let id = NodeId(format!("{role}-{:012x}", fastrand::u64(..1 << 48)));
+        let member = Member { id: id.clone(), role, address };
+        let stepper = Stepper::new(stack, settings)?;
+        let checkpoint = &stack.target.checkpoint;
+        let (vocab, context) = (checkpoint.vocab, checkpoint.config.context);
+        let limits = Limits { vocab, context, pool_tokens: settings.blocks.tokens() };
+        let pools = PerModel::from_fn(|model| {
+            let revision = stack.model(model)?.revision.to_string();
+            Some(Pool { revision, store: stepper.engine.kv(model)? })
+        });
+        let (mail, mailbox) = mpsc::channel();
+        let [next_seq, kv_bytes] = [0, 0].map(AtomicU64::new);
+        let shared = Arc::new(Shared { id, limits, pools, mail: mail.clone(), next_seq, kv_bytes });
+
+        let (worker, snapshots) = Worker::new(stepper, Arc::clone(&shared));
+        let (report, ended) = oneshot::channel();
+        let thread = std::thread::Builder::new().name(format!("tandem-{role}"));
+        thread.spawn(move || drop(report.send(worker.run(mailbox)))).map_err(NodeError::Thread)?;
+
+        let stop = CancellationToken::new();
+        let (identity, description) = (identity(stack, &member), description(stack, limits));
+        let service = Service { shared, role, identity, description, snapshots };
+        tokio::spawn(listen::serve(listener, service, stop.clone()));
+        let stopped = stop.clone().cancelled_owned();
+        tokio::spawn(async move {
+            stopped.await;
+            let _ = mail.send(None);
+        });
+        let stop = stop.drop_guard();
+        let membership = placement.join(member.clone()).await?;
+        Ok(Self { member, membership, ended, stop })
+    }
+
+    /// The node as the cluster knows it.
+    pub fn member(&self) -> &Member {
+        &self.member
+    }
+
+    /// Completes, once, if the engine fails. The node can then only be stopped.
+    pub async fn failure(&mut self) -> NodeError {
+        match (&mut self.ended).await {
+            Ok(Err(error)) => error.into(),
+            Ok(Ok(())) | Err(_) => NodeError::Crashed,
+        }
+    }
+
+    /// Leaves the cluster. Requests that are still running fail as unavailable.
+    pub async fn stop(self) {
+        drop(self.stop);
+        self.membership.leave().await;
+    }
+}
+
+fn identity<B: Backend>(stack: &Stack<B>, member: &Member) -> v1::NodeStatus {
+    let role = match member.role {
+        Role::Prefill => v1::Role::Prefill,
+        Role::Decode => v1::Role::Decode,
+    };
+    v1::NodeStatus {
+        id: member.id.0.clone(),
+        role: role.into(),
+        address: member.address.clone(),
+        model: stack.target.checkpoint.name.clone(),
+        system_fingerprint: stack.target.revision.to_string(),
+        draft: match &stack.draft {
+            Draft::None => "none".into(),
+            Draft::Lookup => "lookup".into(),
+            Draft::Model(model) => model.checkpoint.name.clone(),
+        },
+        device: stack.backend.describe(),
+        ..Default::default()
+    }
+}
+
+fn description<B: Backend>(stack: &Stack<B>, limits: Limits) -> Description {
+    let text = stack.target.checkpoint.text.clone();
+    Description {
+        vocab: limits.vocab as u64,
+        context: limits.context as u64,
+        pool_tokens: limits.pool_tokens as u64,
+        tokenizer: text.tokenizer,
+        chat_template: text.chat_template,
+        special_tokens: text.special_tokens.into_iter().collect(),
+    }
+}

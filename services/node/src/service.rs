@@ -1,0 +1,126 @@
+//! The gRPC service that routers call.
+
+use std::pin::Pin;
+use std::sync::Arc;
+use std::sync::atomic::Ordering;
+use std::task::{Context, Poll};
+use std::time::Duration;
+
+use tandem_domain::{RequestError, Role, SeqId, TokenId};
+use tandem_proto::internal::decode_event::Event as Reply;
+use tandem_proto::internal::{DecodeEvent, DecodeRequest, Description, Done, NodeRef};
+use tandem_proto::internal::{PrefillRequest, Ticket, node_server};
+use tandem_proto::v1::NodeStatus;
+use tandem_scheduler::Output;
+use tokio::sync::watch;
+use tokio_stream::wrappers::WatchStream;
+use tokio_stream::{Stream, StreamExt};
+use tonic::{Request, Response, Status};
+
+use crate::shared::{Command, Event, Lease, Shared};
+use crate::worker::Snapshot;
+use crate::{export, wire};
+
+/// The least time between two reports to one router.
+const REPORT_GAP: Duration = Duration::from_millis(50);
+
+type Replies<T> = Pin<Box<dyn Stream<Item = Result<T, Status>> + Send>>;
+
+pub struct Service {
+    pub shared: Arc<Shared>,
+    pub role: Role,
+    /// The parts of the status that never change.
+    pub identity: NodeStatus,
+    pub description: Description,
+    pub snapshots: watch::Receiver<Snapshot>,
+}
+
+impl Service {
+    fn expect(&self, id: &str, role: Role) -> Result<(), Status> {
+        if id == self.shared.id.0 && role == self.role {
+            return Ok(());
+        }
+        Err(Status::unavailable(format!("this is {}, not the {role} node {id}", self.shared.id)))
+    }
+}
+
+fn invalid(error: RequestError) -> Status {
+    Status::invalid_argument(error.to_string())
+}
+
+#[tonic::async_trait]
+impl node_server::Node for Service {
+    type WatchStream = Replies<NodeStatus>;
+    type DecodeStream = Replies<DecodeEvent>;
+
+    async fn describe(&self, node: Request<NodeRef>) -> Result<Response<Description>, Status> {
+        self.expect(&node.get_ref().id, self.role)?;
+        Ok(Response::new(self.description.clone()))
+    }
+
+    async fn watch(&self, node: Request<NodeRef>) -> Result<Response<Self::WatchStream>, Status> {
+        self.expect(&node.get_ref().id, self.role)?;
+        let (identity, shared) = (self.identity.clone(), Arc::clone(&self.shared));
+        let snapshots = WatchStream::new(self.snapshots.clone()).throttle(REPORT_GAP);
+        Ok(Response::new(Box::pin(snapshots.map(move |snapshot| {
+            Ok(wire::status(&identity, snapshot, shared.kv_bytes.load(Ordering::Relaxed)))
+        }))))
+    }
+
+    async fn decode(
+        &self,
+        message: Request<DecodeRequest>,
+    ) -> Result<Response<Self::DecodeStream>, Status> {
+        let message = message.into_inner();
+        self.expect(&message.node, Role::Decode)?;
+        let expects_kv = message.expects_kv;
+        let request = wire::request(message);
+        request.check(&self.shared.limits).map_err(invalid)?;
+        let lease = self.shared.start(|events| Command::Generate { request, expects_kv, events });
+        let ticket = Ticket { node: self.shared.id.0.clone(), seq: lease.seq.0 };
+        let replies = tokio_stream::once(Ok(Reply::Accepted(ticket))).chain(Answer(Some(lease)));
+        Ok(Response::new(Box::pin(replies.map(|reply| Ok(DecodeEvent { event: Some(reply?) })))))
+    }
+
+    async fn prefill(&self, message: Request<PrefillRequest>) -> Result<Response<Done>, Status> {
+        let PrefillRequest { node, prompt, decode_address, ticket } = message.into_inner();
+        self.expect(&node, Role::Prefill)?;
+        let prompt: Vec<_> = prompt.into_iter().map(TokenId).collect();
+        self.shared.limits.check(&prompt, 0).map_err(invalid)?;
+        let exported =
+            export::export(&self.shared, prompt, &decode_address, ticket.unwrap_or_default());
+        exported.await.map_err(|error| Status::unavailable(error.to_string()))?;
+        Ok(Response::new(Done {}))
+    }
+
+    async fn end_handoff(&self, ticket: Request<Ticket>) -> Result<Response<Done>, Status> {
+        self.expect(&ticket.get_ref().node, Role::Decode)?;
+        self.shared.send(SeqId(ticket.get_ref().seq), Command::EndImport);
+        Ok(Response::new(Done {}))
+    }
+}
+
+/// A sequence's tokens. The stream owns the lease, so a router that hangs up frees the blocks.
+struct Answer(Option<Lease>);
+
+impl Stream for Answer {
+    type Item = Result<Reply, Status>;
+
+    fn poll_next(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Option<Self::Item>> {
+        let Some(lease) = &mut self.0 else { return Poll::Ready(None) };
+        let (reply, is_last) = match std::task::ready!(lease.events.poll_recv(context)) {
+            Some(Event::Output(Output::Tokens { tokens, stats, finish })) => {
+                (Ok(Reply::Tokens(wire::tokens(tokens, stats, finish))), finish.is_some())
+            }
+            Some(_) => {
+                let message = "the model computed logits that are not finite; check the checkpoint";
+                (Err(Status::data_loss(message)), true)
+            }
+            None => (Err(Status::unavailable("the decode node is stopping")), true),
+        };
+        if is_last {
+            self.0 = None;
+        }
+        Poll::Ready(Some(reply))
+    }
+}

@@ -1,0 +1,102 @@
+//! What a node's tasks share, and how they talk to its worker thread.
+
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::{Arc, mpsc};
+
+use tandem_domain::{Limits, ModelKind, NodeId, PerModel, Request, SeqId, TokenId};
+use tandem_kernels::KvStore;
+use tandem_scheduler::Output;
+use tokio::sync::mpsc::{UnboundedReceiver, UnboundedSender, unbounded_channel};
+use tokio::sync::oneshot;
+
+use crate::import::Landing;
+
+/// Takes effect between two steps.
+pub enum Command {
+    Generate {
+        request: Request,
+        expects_kv: bool,
+        events: UnboundedSender<Event>,
+    },
+    Export {
+        prompt: Vec<TokenId>,
+        peer: u64,
+        events: UnboundedSender<Event>,
+    },
+    /// The answer is dropped if the sequence is not waiting for a prefill node.
+    Reserve(oneshot::Sender<Arc<Landing>>),
+    EndImport,
+    Grant {
+        with_draft: bool,
+    },
+    Remove,
+}
+
+/// What the worker tells a sequence's task. There are at most as many as the sequence has tokens
+/// times layers, so their queue needs no bound, and the worker never waits for a reader.
+pub enum Event {
+    Output(Output),
+    /// An export's layer now holds this many leading tokens.
+    Stored {
+        model: ModelKind,
+        layer: usize,
+        tokens: usize,
+    },
+}
+
+/// A command for a sequence, or `None` to stop the worker.
+pub type Mail = Option<(SeqId, Command)>;
+
+/// One model's KV as transfers need it.
+#[derive(Clone)]
+pub struct Pool {
+    pub revision: String,
+    pub store: Arc<dyn KvStore>,
+}
+
+pub struct Shared {
+    pub id: NodeId,
+    pub limits: Limits,
+    pub pools: PerModel<Option<Pool>>,
+    pub mail: mpsc::Sender<Mail>,
+    pub next_seq: AtomicU64,
+    /// KV sent or received.
+    pub kv_bytes: AtomicU64,
+}
+
+impl Shared {
+    /// A worker that has stopped drops the command, and with it any sender inside.
+    pub fn send(&self, seq: SeqId, command: Command) {
+        let _ = self.mail.send(Some((seq, command)));
+    }
+
+    /// Starts a sequence with the command that `first` makes.
+    pub fn start(self: &Arc<Self>, first: impl FnOnce(UnboundedSender<Event>) -> Command) -> Lease {
+        let seq = SeqId(self.next_seq.fetch_add(1, Ordering::Relaxed));
+        let (sender, events) = unbounded_channel();
+        self.send(seq, first(sender));
+        Lease { seq, events, shared: Arc::clone(self) }
+    }
+
+    /// Empty for a model that the node lacks.
+    pub fn revision(&self, model: ModelKind) -> &str {
+        self.pools[model].as_ref().map_or("", |pool| &pool.revision)
+    }
+
+    pub fn layers(&self) -> PerModel<usize> {
+        PerModel::from_fn(|model| self.pools[model].as_ref().map_or(0, |p| p.store.shape().layers))
+    }
+}
+
+/// A sequence on this node. Dropping it releases all that the sequence holds.
+pub struct Lease {
+    pub seq: SeqId,
+    pub events: UnboundedReceiver<Event>,
+    shared: Arc<Shared>,
+}
+
+impl Drop for Lease {
+    fn drop(&mut self) {
+        self.shared.send(self.seq, Command::Remove);
+    }
+}

@@ -1,0 +1,124 @@
+//! The thread that owns the scheduler and the engine.
+
+use std::collections::HashMap;
+use std::sync::Arc;
+use std::sync::mpsc::Receiver;
+
+use tandem_domain::{PerModel, SeqId};
+use tandem_kernels::{Backend, DeviceError};
+use tandem_scheduler::{Load, Output, Totals};
+use tokio::sync::mpsc::UnboundedSender;
+use tokio::sync::{oneshot, watch};
+
+use crate::Stepper;
+use crate::import::Landing;
+use crate::shared::{Command, Event, Mail, Shared};
+
+/// The state of the scheduler, for status.
+pub type Snapshot = (Load, Totals);
+
+/// Where a sequence's import stands.
+enum Import {
+    Asked(oneshot::Sender<Arc<Landing>>),
+    Open(Arc<Landing>),
+}
+
+pub struct Worker<B: Backend> {
+    stepper: Stepper<B>,
+    shared: Arc<Shared>,
+    snapshots: watch::Sender<Snapshot>,
+    answers: HashMap<SeqId, UnboundedSender<Event>>,
+    exports: HashMap<SeqId, UnboundedSender<Event>>,
+    imports: HashMap<SeqId, Import>,
+}
+
+impl<B: Backend> Worker<B> {
+    pub fn new(stepper: Stepper<B>, shared: Arc<Shared>) -> (Self, watch::Receiver<Snapshot>) {
+        let (snapshots, receiver) = watch::channel((stepper.scheduler.load(), Totals::default()));
+        let (answers, exports, imports) = Default::default();
+        (Self { stepper, shared, snapshots, answers, exports, imports }, receiver)
+    }
+
+    /// Works until told to stop. With nothing to compute, it sleeps and holds no turn.
+    pub fn run(mut self, mailbox: Receiver<Mail>) -> Result<(), DeviceError> {
+        loop {
+            let plan = self.stepper.scheduler.plan();
+            self.deliver();
+            let first = match plan {
+                Some(plan) => {
+                    self.stepper.run(plan, |seq, model, layer, tokens| {
+                        if let Some(events) = self.exports.get(&seq) {
+                            let _ = events.send(Event::Stored { model, layer, tokens });
+                        }
+                    })?;
+                    self.deliver();
+                    None
+                }
+                None => {
+                    self.stepper.engine.rest();
+                    Some(mailbox.recv().unwrap_or(None))
+                }
+            };
+            for mail in first.into_iter().chain(mailbox.try_iter()) {
+                let Some((seq, command)) = mail else { return Ok(()) };
+                self.apply(seq, command);
+            }
+        }
+    }
+
+    fn apply(&mut self, seq: SeqId, command: Command) {
+        let scheduler = &mut self.stepper.scheduler;
+        match command {
+            Command::Generate { request, expects_kv, events } => {
+                self.answers.insert(seq, events);
+                scheduler.generate(seq, request, expects_kv);
+            }
+            Command::Export { prompt, peer, events } => {
+                self.exports.insert(seq, events);
+                scheduler.export(seq, prompt, peer);
+            }
+            Command::Reserve(answer) => {
+                if scheduler.reserve(seq) {
+                    self.imports.insert(seq, Import::Asked(answer));
+                }
+            }
+            Command::EndImport => {
+                let (arrived, bytes) = self.revoke(seq);
+                self.stepper.scheduler.end_import(seq, arrived, bytes);
+            }
+            Command::Grant { with_draft } => scheduler.grant(seq, with_draft),
+            Command::Remove => {
+                // First, so that no late write can reach a block that has a new owner.
+                self.revoke(seq);
+                self.stepper.scheduler.remove(seq);
+                self.answers.remove(&seq);
+                self.exports.remove(&seq);
+            }
+        }
+    }
+
+    /// Ends a sequence's import, and returns the tokens and the bytes that had arrived.
+    fn revoke(&mut self, seq: SeqId) -> (PerModel<usize>, u64) {
+        match self.imports.remove(&seq) {
+            Some(Import::Open(landing)) => landing.revoke(),
+            _ => Default::default(),
+        }
+    }
+
+    /// Passes the scheduler's outputs on, after the snapshot that accounts for them.
+    fn deliver(&mut self) {
+        let scheduler = &mut self.stepper.scheduler;
+        self.snapshots.send_replace((scheduler.load(), scheduler.totals()));
+        while let Some((seq, output)) = scheduler.poll() {
+            if let Output::Reserved(handoff) = output {
+                let landing = Arc::new(Landing::new(handoff, self.shared.layers()));
+                let asked = self.imports.insert(seq, Import::Open(Arc::clone(&landing)));
+                if let Some(Import::Asked(answer)) = asked {
+                    let _ = answer.send(landing);
+                }
+            } else if let Some(events) = self.answers.get(&seq).or(self.exports.get(&seq)) {
+                let _ = events.send(Event::Output(output));
+            }
+        }
+    }
+}

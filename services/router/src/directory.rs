@@ -1,0 +1,119 @@
+//! The nodes that this router can reach, and its connections to them.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use parking_lot::Mutex;
+use tandem_domain::NodeId;
+use tandem_proto::internal::node_client::NodeClient;
+use tandem_proto::v1::NodeStatus;
+use tandem_routing::{NodeInfo, RouteError, Table};
+use tandem_text::Tokenizer;
+use tokio::sync::watch;
+use tonic::Status;
+use tonic::transport::Channel;
+
+/// How to talk to a node, and what it last said.
+pub struct Link {
+    pub client: NodeClient<Channel>,
+    pub tokenizer: Arc<Tokenizer>,
+    pub status: NodeStatus,
+}
+
+#[derive(Default)]
+struct State {
+    table: Table,
+    /// For exactly the nodes in `table`.
+    links: BTreeMap<NodeId, Link>,
+}
+
+#[derive(Default)]
+pub struct Directory {
+    state: Mutex<State>,
+    /// How many nodes there are.
+    pub size: watch::Sender<usize>,
+}
+
+/// One request's place on one node. The node counts as that much busier until this is dropped.
+pub struct Booking {
+    pub id: NodeId,
+    pub address: String,
+    pub client: NodeClient<Channel>,
+    directory: Arc<Directory>,
+}
+
+impl Drop for Booking {
+    fn drop(&mut self) {
+        self.directory.state.lock().table.release(&self.id);
+    }
+}
+
+fn refusal(error: RouteError) -> Status {
+    match error {
+        RouteError::NoDecodeNode => Status::unavailable(error.to_string()),
+        RouteError::UnknownModel { .. } => Status::not_found(error.to_string()),
+        RouteError::Ambiguous { .. } => Status::invalid_argument(error.to_string()),
+    }
+}
+
+impl Directory {
+    pub fn insert(&self, id: &NodeId, info: NodeInfo, link: Link) {
+        let mut state = self.state.lock();
+        state.table.insert(id.clone(), info);
+        state.links.insert(id.clone(), link);
+        self.size.send_replace(state.links.len());
+    }
+
+    pub fn report(&self, id: &NodeId, status: NodeStatus) {
+        let mut state = self.state.lock();
+        state.table.report(id, status.running as usize + status.waiting as usize);
+        if let Some(link) = state.links.get_mut(id) {
+            link.status = status;
+        }
+    }
+
+    /// Returns whether the node was there.
+    pub fn remove(&self, id: &NodeId) -> bool {
+        let mut state = self.state.lock();
+        state.table.remove(id);
+        let link = state.links.remove(id);
+        self.size.send_replace(state.links.len());
+        link.is_some()
+    }
+
+    pub fn statuses(&self) -> Vec<NodeStatus> {
+        self.state.lock().links.values().map(|link| link.status.clone()).collect()
+    }
+
+    /// The tokenizer that some node of `revision` has already given.
+    pub fn tokenizer(&self, revision: &str) -> Option<Arc<Tokenizer>> {
+        let state = self.state.lock();
+        let link = state.links.values().find(|link| link.status.system_fingerprint == revision)?;
+        Some(Arc::clone(&link.tokenizer))
+    }
+
+    /// The revision on which a request to `model` will run, with its tokenizer.
+    pub fn serving(&self, model: &str) -> Result<(NodeInfo, Arc<Tokenizer>), Status> {
+        let state = self.state.lock();
+        let serving = state.table.serving(model).map_err(refusal)?;
+        Ok((serving.info, Arc::clone(&state.links[&serving.node].tokenizer)))
+    }
+
+    /// Books a decode node, and a prefill node if there is to be one. See [`Table::route`].
+    pub fn book(
+        self: &Arc<Self>,
+        revision: &str,
+        lengths: (usize, usize),
+        disaggregate: bool,
+        avoid: &[NodeId],
+    ) -> Result<(Booking, Option<Booking>), Status> {
+        let mut state = self.state.lock();
+        let route = state.table.route(revision, lengths, disaggregate, avoid).map_err(refusal)?;
+        let book = |id: NodeId| {
+            let Link { client, status, .. } = &state.links[&id];
+            let (address, client) = (status.address.clone(), client.clone());
+            Booking { id, address, client, directory: Arc::clone(self) }
+        };
+        Ok((book(route.decode), route.prefill.map(book)))
+    }
+}

@@ -1,0 +1,113 @@
+//! Keeps the directory true. Membership says which nodes to try; a node is then in use for as
+//! long as it answers, whatever becomes of its entry or of etcd.
+
+use std::collections::HashMap;
+use std::convert::Infallible;
+use std::sync::Arc;
+use std::time::Duration;
+
+use tandem_domain::{Limits, NodeId};
+use tandem_placement::{Member, Members};
+use tandem_proto::internal::node_client::NodeClient;
+use tandem_proto::internal::{Description, MAX_MESSAGE_BYTES, NodeRef};
+use tandem_routing::NodeInfo;
+use tandem_text::{TextAssets, Tokenizer};
+use tokio::sync::watch;
+use tokio::task::{AbortHandle, JoinSet};
+use tonic::Status;
+use tonic::transport::Endpoint;
+
+use crate::directory::{Directory, Link};
+
+const CONNECT: Duration = Duration::from_secs(3);
+const PING: Duration = Duration::from_secs(2);
+/// A node that leaves a ping unanswered for this long counts as lost.
+const PING_ANSWER: Duration = Duration::from_secs(8);
+const RETRY: Duration = Duration::from_millis(500);
+
+/// Follows every member until this future is dropped.
+pub async fn follow_all(directory: Arc<Directory>, mut members: watch::Receiver<Members>) {
+    let mut tasks = JoinSet::new();
+    let mut followed: HashMap<NodeId, AbortHandle> = HashMap::new();
+    loop {
+        followed.retain(|_, task| !task.is_finished());
+        let current = members.borrow_and_update().clone();
+        for (id, member) in current {
+            let follow = || follow(Arc::clone(&directory), member, members.clone());
+            followed.entry(id).or_insert_with(|| tasks.spawn(follow()));
+        }
+        tokio::select! {
+            Ok(()) = members.changed() => {}
+            Some(_) = tasks.join_next() => {}
+            else => return,
+        }
+    }
+}
+
+async fn follow(directory: Arc<Directory>, member: Member, members: watch::Receiver<Members>) {
+    let Member { id, address, .. } = &member;
+    let mut is_reported = false;
+    while members.borrow().contains_key(id) {
+        let Err(fault) = attend(&directory, &member).await;
+        if directory.remove(id) {
+            tracing::info!("{id} is gone: {}", fault.message());
+        } else if !is_reported {
+            let cause = fault.message();
+            tracing::warn!("cannot reach {id} at {address} ({cause}); check its --advertise");
+        }
+        is_reported = true;
+        tokio::time::sleep(RETRY).await;
+    }
+}
+
+/// Lists a node in the directory, and keeps its status fresh until it fails or leaves.
+async fn attend(directory: &Directory, member: &Member) -> Result<Infallible, Status> {
+    let unreachable = |error: tonic::transport::Error| Status::from_error(error.into());
+    let endpoint =
+        Endpoint::from_shared(format!("http://{}", member.address)).map_err(unreachable)?;
+    let endpoint = endpoint
+        .connect_timeout(CONNECT)
+        .http2_keep_alive_interval(PING)
+        .keep_alive_timeout(PING_ANSWER)
+        // Streams whose clients read slowly must not use up the window of the whole connection.
+        .initial_stream_window_size(256 << 10)
+        .initial_connection_window_size(1 << 30);
+    let channel = endpoint.connect().await.map_err(unreachable)?;
+    let mut client = NodeClient::new(channel).max_decoding_message_size(MAX_MESSAGE_BYTES);
+
+    let node = NodeRef { id: member.id.0.clone() };
+    let description = client.describe(node.clone()).await?.into_inner();
+    let mut reports = client.watch(node).await?.into_inner();
+    let mut next = async || reports.message().await?.ok_or_else(|| Status::unavailable("it left"));
+    let status = next().await?;
+    let info = NodeInfo {
+        role: member.role,
+        model: status.model.clone(),
+        revision: status.system_fingerprint.clone(),
+        limits: Limits {
+            vocab: description.vocab as usize,
+            context: description.context as usize,
+            pool_tokens: description.pool_tokens as usize,
+        },
+    };
+    let tokenizer = match directory.tokenizer(&info.revision) {
+        Some(tokenizer) => tokenizer,
+        None => Arc::new(build_tokenizer(description).await?),
+    };
+    tracing::info!("{} at {} serves {}", member.id, member.address, info.model);
+    directory.insert(&member.id, info, Link { client, tokenizer, status });
+    loop {
+        directory.report(&member.id, next().await?);
+    }
+}
+
+async fn build_tokenizer(description: Description) -> Result<Tokenizer, Status> {
+    let Description { tokenizer, chat_template, special_tokens, .. } = description;
+    let assets = TextAssets {
+        tokenizer,
+        chat_template,
+        special_tokens: special_tokens.into_iter().collect(),
+    };
+    let built = tokio::task::spawn_blocking(move || Tokenizer::new(&assets)).await;
+    built.map_err(|e| Status::internal(e.to_string()))?.map_err(|e| Status::internal(e.to_string()))
+}

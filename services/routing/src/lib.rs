@@ -1,0 +1,7 @@
+//! The table of nodes, and the choice of nodes for a request.
+//!
+//! Internal to Tandem. It knows no I/O, clock or runtime.
+
+mod table;
+
+pub use table::{NodeInfo, Route, RouteError, Serving, Table};

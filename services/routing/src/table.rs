@@ -1,0 +1,202 @@
+//! Sends each request to the least busy nodes that can serve it.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use tandem_domain::{Limits, NodeId, Role};
+
+/// What a node serves. It never changes while the node lives.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct NodeInfo {
+    /// What it does.
+    pub role: Role,
+    /// The name of its model.
+    pub model: String,
+    /// Its revision. KV and tokens move only within one.
+    pub revision: String,
+    /// What it has room for.
+    pub limits: Limits,
+}
+
+/// The revision on which a request will run.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Serving {
+    /// One of its decode nodes, the one with the largest pool.
+    pub node: NodeId,
+    /// What that node serves.
+    pub info: NodeInfo,
+}
+
+/// Where a request goes. Each node counts it until [`Table::release`].
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Route {
+    /// Generates the answer.
+    pub decode: NodeId,
+    /// Computes the prompt, unless the decode node is to.
+    pub prefill: Option<NodeId>,
+}
+
+/// No node can be chosen.
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+#[allow(missing_docs, reason = "the messages say it")]
+pub enum RouteError {
+    #[error(
+        "no decode node is available; start one with `tandem node --role decode`, or try again"
+    )]
+    NoDecodeNode,
+    #[error("the model {asked:?} is not served here; set model to one of: {served}")]
+    UnknownModel { asked: String, served: String },
+    #[error("this cluster serves several models; set model to one of: {served}")]
+    Ambiguous { served: String },
+}
+
+struct Entry {
+    info: NodeInfo,
+    /// Requests that this router has there now, which it knows sooner than the node can report.
+    ours: usize,
+    /// Requests from other routers, at the last report.
+    others: usize,
+    last_chosen: u64,
+}
+
+impl Entry {
+    /// Lower is better. Equally busy nodes take turns.
+    fn cost(&self) -> (usize, u64) {
+        (self.ours + self.others, self.last_chosen)
+    }
+}
+
+/// The nodes that one router can reach.
+#[derive(Default)]
+pub struct Table {
+    nodes: BTreeMap<NodeId, Entry>,
+    choices: u64,
+}
+
+impl Table {
+    /// Adds a node, unless it is known.
+    pub fn insert(&mut self, id: NodeId, info: NodeInfo) {
+        self.nodes.entry(id).or_insert(Entry { info, ours: 0, others: 0, last_chosen: 0 });
+    }
+
+    /// Drops a node that failed or left.
+    pub fn remove(&mut self, id: &NodeId) {
+        self.nodes.remove(id);
+    }
+
+    /// Takes a node's own count of its requests.
+    pub fn report(&mut self, id: &NodeId, requests: usize) {
+        if let Some(entry) = self.nodes.get_mut(id) {
+            entry.others = requests.saturating_sub(entry.ours);
+        }
+    }
+
+    /// A request that [`Self::route`] sent to this node has left it.
+    pub fn release(&mut self, id: &NodeId) {
+        if let Some(entry) = self.nodes.get_mut(id) {
+            entry.ours = entry.ours.saturating_sub(1);
+        }
+    }
+
+    /// Picks the revision for a request to `model`, which may be empty if there is only one.
+    pub fn serving(&self, model: &str) -> Result<Serving, RouteError> {
+        let decoders = || self.nodes.iter().filter(|(_, entry)| entry.info.role == Role::Decode);
+        let names: BTreeSet<_> = decoders().map(|(_, entry)| entry.info.model.as_str()).collect();
+        let served = || Vec::from_iter(names.iter().copied()).join(", ");
+        if model.is_empty() && names.len() > 1 {
+            return Err(RouteError::Ambiguous { served: served() });
+        }
+        let candidates =
+            decoders().filter(|(_, entry)| model.is_empty() || entry.info.model == model);
+        let Some(best) = candidates.min_by_key(|(_, entry)| entry.cost()) else {
+            return Err(match names.is_empty() {
+                true => RouteError::NoDecodeNode,
+                false => RouteError::UnknownModel { asked: model.into(), served: served() },
+            });
+        };
+        let peers = decoders().filter(|(_, entry)| entry.info.revision == best.1.info.revision);
+        let (node, roomiest) = peers.max_by_key(|(_, e)| e.info.limits.pool_tokens).unwrap_or(best);
+        let info = NodeInfo { model: best.1.info.model.clone(), ..roomiest.info.clone() };
+        Ok(Serving { node: node.clone(), info })
+    }
+
+    /// Chooses among the nodes of `revision` that are not in `avoid`, for a prompt and an answer
+    /// of these lengths. With no prefill node to be had, the decode node computes the prompt.
+    pub fn route(
+        &mut self,
+        revision: &str,
+        (prompt, answer): (usize, usize),
+        disaggregate: bool,
+        avoid: &[NodeId],
+    ) -> Result<Route, RouteError> {
+        let mut choose = |role: Role, tokens: usize| {
+            let fits = |info: &NodeInfo| {
+                info.role == role && info.revision == revision && info.limits.pool_tokens >= tokens
+            };
+            let candidates =
+                self.nodes.iter_mut().filter(|(id, e)| fits(&e.info) && !avoid.contains(id));
+            let (id, entry) = candidates.min_by_key(|(_, entry)| entry.cost())?;
+            self.choices += 1;
+            (entry.ours, entry.last_chosen) = (entry.ours + 1, self.choices);
+            Some(id.clone())
+        };
+        let decode = choose(Role::Decode, prompt + answer).ok_or(RouteError::NoDecodeNode)?;
+        // The decode node computes the last token, so a prompt of one has no KV to move.
+        let prefill = (disaggregate && prompt > 1).then(|| choose(Role::Prefill, prompt)).flatten();
+        Ok(Route { decode, prefill })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn id(name: &str) -> NodeId {
+        NodeId(name.into())
+    }
+
+    /// Nodes as (id, revision, pool). The first letter of an id is its role.
+    fn table(nodes: &[(&str, &str, usize)]) -> Table {
+        let mut table = Table::default();
+        for (name, revision, pool_tokens) in nodes.iter().copied() {
+            let role = if name.starts_with('p') { Role::Prefill } else { Role::Decode };
+            let limits = Limits { vocab: 9, context: 999, pool_tokens };
+            let model = format!("model-{revision}");
+            table.insert(id(name), NodeInfo { role, model, revision: revision.into(), limits });
+        }
+        table
+    }
+
+    fn decode(table: &mut Table) -> String {
+        table.route("a", (5, 5), true, &[]).unwrap().decode.0
+    }
+
+    #[test]
+    fn equal_nodes_take_turns_and_busy_ones_are_passed_over() {
+        let mut table = table(&[("d1", "a", 99), ("d2", "a", 99)]);
+        assert_eq!([(); 3].map(|()| decode(&mut table)), ["d1", "d2", "d1"]);
+        table.release(&id("d1"));
+        table.report(&id("d2"), 4);
+        assert_eq!([(); 4].map(|()| decode(&mut table)), ["d1", "d1", "d1", "d2"]);
+    }
+
+    #[test]
+    fn nodes_must_have_the_revision_and_the_room() {
+        let mut table =
+            table(&[("d1", "a", 20), ("d2", "a", 99), ("p1", "b", 99), ("p2", "a", 30)]);
+        assert_eq!(table.serving("").unwrap().info.limits.pool_tokens, 99);
+        let mut route = |prompt, avoid: &[NodeId]| table.route("a", (prompt, 1), true, avoid);
+        assert_eq!(route(30, &[]), Ok(Route { decode: id("d2"), prefill: Some(id("p2")) }));
+        assert_eq!(route(31, &[]), Ok(Route { decode: id("d2"), prefill: None }));
+        assert_eq!(route(1, &[]), Ok(Route { decode: id("d1"), prefill: None }));
+        assert_eq!(route(31, &[id("d2")]), Err(RouteError::NoDecodeNode));
+    }
+
+    #[test]
+    fn a_model_must_be_named_where_there_are_several() {
+        let table = table(&[("d1", "a", 9), ("d2", "b", 9)]);
+        assert_eq!(table.serving("model-b").unwrap().node, id("d2"));
+        assert!(matches!(table.serving(""), Err(RouteError::Ambiguous { .. })));
+        assert!(table.serving("x").unwrap_err().to_string().ends_with("model-a, model-b"));
+        assert_eq!(Table::default().serving("x"), Err(RouteError::NoDecodeNode));
+    }
+}

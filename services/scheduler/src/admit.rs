@@ -1,0 +1,132 @@
+//! Who gets blocks, and who loses them.
+
+use std::collections::HashMap;
+
+use tandem_domain::{Blocks, ModelKind, SeqId};
+
+use crate::sequence::{Job, Stage};
+use crate::{Drafter, Output, Scheduler};
+
+impl Scheduler {
+    /// Gives each running sequence a slot for its newest token, oldest first, and takes the
+    /// blocks of the youngest where there is none. The oldest therefore always gets on. Returns
+    /// whether anybody was preempted.
+    pub(crate) fn make_room(&mut self) -> bool {
+        let before = self.totals.preemptions;
+        let mut index = 0;
+        while let Some(sequence) = self.running.get(index).and_then(|s| self.sequences.get_mut(s)) {
+            if self.pools.target.grow(&mut sequence.tables.target, sequence.tokens.len()) {
+                index += 1;
+                continue;
+            }
+            // An export has all its blocks from the start, so the one that lacks a block is none.
+            let youngest = self.running.iter().rposition(|seq| !self.sequences[seq].is_export());
+            let victim = self.running.remove(youngest.expect("a growing sequence is running"));
+            self.preempt(victim);
+        }
+        self.totals.preemptions > before
+    }
+
+    fn preempt(&mut self, seq: SeqId) {
+        let sequence = self.sequences.get_mut(&seq).expect("it was running");
+        for model in ModelKind::ALL {
+            self.pools[model].release(&mut sequence.tables[model]);
+        }
+        sequence.stage = Stage::Waiting { to_import: false };
+        sequence.was_preempted = true;
+        self.waiting.push_front(seq);
+        self.totals.preemptions += 1;
+    }
+
+    /// Admits from the queue in order, while there are blocks and the coming step has rows left.
+    pub(crate) fn admit(&mut self) {
+        let mut backlog = self.backlog();
+        let importing = self.sequences.values().filter(|s| s.stage == Stage::Importing);
+        let mut reserved = Blocks(importing.map(|s| s.tables.target.held().0).sum());
+        while let Some(&seq) = self.waiting.front() {
+            let sequence = &self.sequences[&seq];
+            let to_import = sequence.stage == Stage::Waiting { to_import: true };
+            let size = Blocks::covering(sequence.tokens.len());
+            let may_start = if to_import {
+                // Slow prefill nodes must not be able to tie up the whole pool.
+                reserved == Blocks(0) || (reserved + size).0 <= self.config.blocks.0 / 2
+            } else {
+                backlog < self.config.max_step_tokens
+            };
+            if !may_start || !self.open(seq) {
+                return;
+            }
+            self.waiting.pop_front();
+            let sequence = self.sequence(seq);
+            if to_import {
+                reserved = reserved + size;
+                sequence.stage = Stage::Importing;
+                let handoff = sequence.handoff();
+                self.outputs.push_back((seq, Output::Reserved(handoff)));
+                continue;
+            }
+            backlog += sequence.missing();
+            sequence.stage = Stage::Running;
+            let handoff = sequence.is_export().then(|| sequence.handoff());
+            self.outputs.extend(handoff.map(|handoff| (seq, Output::Exporting(handoff))));
+            self.running.push(seq);
+        }
+    }
+
+    /// Rows that running sequences are waiting for.
+    fn backlog(&self) -> usize {
+        self.running.iter().map(|seq| self.sequences[seq].missing()).sum()
+    }
+
+    /// Takes blocks for all of a sequence's tokens or none, and draft blocks if there are any.
+    fn open(&mut self, seq: SeqId) -> bool {
+        let sequence = self.sequences.get_mut(&seq).expect("it is waiting");
+        // A block to grow into for each running answer keeps a newcomer from being preempted at once.
+        let spare = Blocks(if sequence.is_export() { 0 } else { self.running.len() });
+        if !self.pools.target.open(&mut sequence.tables.target, &sequence.tokens, spare) {
+            return false;
+        }
+        if !sequence.was_preempted {
+            sequence.stats.cached_tokens = sequence.tables.target.computed();
+            self.totals.cached_tokens += sequence.stats.cached_tokens as u64;
+        }
+        let wants_draft = match sequence.job {
+            Job::Generate { .. } => sequence.room_to_draft() > 0,
+            Job::Export { wants_draft, .. } => wants_draft,
+        };
+        if let Drafter::Model { context, .. } = self.config.drafter
+            && wants_draft
+            && sequence.tokens.len() <= context
+        {
+            self.pools.draft.open(&mut sequence.tables.draft, &sequence.tokens, Blocks(0));
+        }
+        true
+    }
+
+    /// Lets exports ask for room once less than a step's work is ahead of them. Asks are limited
+    /// for each decode node apart, so that a full one holds up only its own prompts.
+    pub(crate) fn ask(&mut self) {
+        let budget = self.config.max_step_tokens;
+        if self.unasked.is_empty() || !self.waiting.is_empty() || self.backlog() >= budget {
+            return;
+        }
+        let mut asked: HashMap<u64, usize> = HashMap::new();
+        for sequence in self.sequences.values().filter(|s| s.stage == Stage::Asking) {
+            if let Job::Export { peer, .. } = sequence.job {
+                *asked.entry(peer).or_default() += sequence.tokens.len();
+            }
+        }
+        self.unasked.retain(|seq| {
+            let sequence = self.sequences.get_mut(seq).expect("it is queued");
+            let Job::Export { peer, .. } = sequence.job else { return true };
+            let asked = asked.entry(peer).or_default();
+            if *asked >= budget {
+                return true;
+            }
+            *asked += sequence.tokens.len();
+            sequence.stage = Stage::Asking;
+            self.outputs.push_back((*seq, Output::Ask));
+            false
+        });
+    }
+}

@@ -1,0 +1,121 @@
+//! Which KV of a handoff has moved, kept alike at both ends.
+
+use std::ops::Range;
+
+use tandem_domain::{BlockId, Blocks, ModelKind, PerModel};
+
+/// One node's end of a handoff. Its blocks stay pinned until the scheduler is told that it ended.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Handoff {
+    /// The sequence's block tables.
+    pub blocks: PerModel<Vec<BlockId>>,
+    /// Leading tokens whose KV this node already has.
+    pub computed: PerModel<usize>,
+    /// Leading tokens that the handoff covers: all but the last, or none for an absent draft.
+    pub goal: PerModel<usize>,
+}
+
+/// A piece that is not the next one of its layer, or lies outside the handoff.
+#[derive(Debug, thiserror::Error)]
+#[error("blocks {blocks:?} of {model:?} layer {layer} were not expected")]
+pub struct Misplaced {
+    model: ModelKind,
+    layer: usize,
+    blocks: Range<usize>,
+}
+
+/// For each model and layer, how many leading blocks the decode node has.
+#[derive(Debug)]
+pub struct Ledger {
+    moved: PerModel<Vec<Blocks>>,
+    goal: PerModel<usize>,
+}
+
+impl Ledger {
+    /// Starts with the decode node holding `held` tokens in whole blocks.
+    pub fn new(layers: PerModel<usize>, held: PerModel<usize>, goal: PerModel<usize>) -> Self {
+        let held = |model| Blocks::filled_by(held[model]).min(Blocks::covering(goal[model]));
+        Self { moved: PerModel::from_fn(|model| vec![held(model); layers[model]]), goal }
+    }
+
+    /// The sender's side: `tokens` leading tokens of a layer are computed. Returns the places in
+    /// the block table to send now. A block that later chunks will add to has to wait.
+    pub fn take_ready(&mut self, model: ModelKind, layer: usize, tokens: usize) -> Range<usize> {
+        let goal = self.goal[model];
+        let ready = if tokens >= goal { Blocks::covering(goal) } else { Blocks::filled_by(tokens) };
+        let moved = &mut self.moved[model][layer];
+        let first = std::mem::replace(moved, ready.max(*moved));
+        first.0..moved.0
+    }
+
+    /// The receiver's side: counts a piece as arrived, if it is the next one of its layer.
+    pub fn accept(
+        &mut self,
+        model: ModelKind,
+        layer: usize,
+        blocks: Range<usize>,
+    ) -> Result<(), Misplaced> {
+        let end = Blocks::covering(self.goal[model]).0;
+        match self.moved[model].get_mut(layer) {
+            Some(moved) if blocks.start == moved.0 && (moved.0..=end).contains(&blocks.end) => {
+                *moved = Blocks(blocks.end);
+                Ok(())
+            }
+            _ => Err(Misplaced { model, layer, blocks }),
+        }
+    }
+
+    /// The leading tokens that the decode node has in every layer.
+    pub fn tokens(&self) -> PerModel<usize> {
+        let in_all_layers =
+            |model| self.moved[model].iter().min().map_or(0, |b: &Blocks| b.tokens());
+        PerModel::from_fn(|model| in_all_layers(model).min(self.goal[model]))
+    }
+
+    /// Whether all of `model` has moved.
+    pub fn is_complete(&self, model: ModelKind) -> bool {
+        self.tokens()[model] == self.goal[model]
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use ModelKind::{Draft, Target};
+
+    use super::*;
+
+    fn ledger(held: usize, goal: usize) -> Ledger {
+        let target = |target| PerModel { target, draft: 0 };
+        Ledger::new(target(2), target(held), target(goal))
+    }
+
+    #[test]
+    fn a_partial_block_is_sent_only_at_the_end_and_held_ones_never() {
+        let mut ledger = ledger(16, 50);
+        let sent = [10, 40, 49, 50, 50].map(|tokens| ledger.take_ready(Target, 0, tokens));
+        assert_eq!(sent, [1..1, 1..2, 2..3, 3..4, 4..4]);
+    }
+
+    #[test]
+    fn a_missing_layer_holds_the_count_back() {
+        let mut ledger = ledger(16, 50);
+        ledger.accept(Target, 1, 1..4).unwrap();
+        ledger.accept(Target, 0, 1..2).unwrap();
+        assert_eq!((ledger.tokens().target, ledger.is_complete(Target)), (32, false));
+        ledger.accept(Target, 0, 2..4).unwrap();
+        assert_eq!((ledger.tokens().target, ledger.is_complete(Target)), (50, true));
+    }
+
+    #[test]
+    fn pieces_that_overwrite_skip_or_stray_are_refused() {
+        for (model, layer, blocks) in [
+            (Target, 0, 0..2),
+            (Target, 0, 2..3),
+            (Target, 0, 1..5),
+            (Target, 2, 1..2),
+            (Draft, 0, 0..1),
+        ] {
+            assert!(ledger(16, 50).accept(model, layer, blocks).is_err());
+        }
+    }
+}

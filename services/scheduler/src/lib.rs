@@ -1,0 +1,20 @@
+//! Decides what each step computes: block pools, the prefix cache, step plans, and both ends of
+//! a KV handoff. One scheduler serves every role.
+//!
+//! Internal to Tandem. It knows no I/O, clock, runtime or model; a driver feeds it inputs, runs
+//! its plans and polls its outputs.
+
+mod admit;
+mod commit;
+mod handoff;
+mod plan;
+mod pool;
+mod scheduler;
+mod sequence;
+#[cfg(test)]
+mod tests;
+
+pub use handoff::{Handoff, Ledger, Misplaced};
+pub use plan::Plan;
+pub use pool::PoolUse;
+pub use scheduler::{Config, Drafter, Load, Output, Scheduler, Totals};

@@ -1,0 +1,172 @@
+//! One model's KV blocks: who holds them, and which of them later prompts can use.
+//!
+//! Taking and releasing a block costs O(log blocks) at most.
+
+use std::collections::{BTreeMap, HashMap};
+
+use tandem_domain::{BLOCK_TOKENS, BlockHash, BlockId, Blocks, Digest, TokenId};
+
+/// The blocks that one sequence holds in one pool. It cannot be cloned, so each hold is released
+/// once.
+#[derive(Debug, Default)]
+pub struct Table {
+    blocks: Vec<BlockId>,
+    computed: usize,
+    /// The hashes of the sequence's leading blocks. They outlive a release.
+    hashes: Vec<BlockHash>,
+}
+
+impl Table {
+    pub fn blocks(&self) -> &[BlockId] {
+        &self.blocks
+    }
+
+    pub fn held(&self) -> Blocks {
+        Blocks(self.blocks.len())
+    }
+
+    /// How many leading tokens have their KV in the blocks.
+    pub fn computed(&self) -> usize {
+        self.computed
+    }
+
+    fn hash_up_to(&mut self, root: BlockHash, tokens: &[TokenId], blocks: Blocks) {
+        for block in tokens[..blocks.tokens()].chunks(BLOCK_TOKENS).skip(self.hashes.len()) {
+            self.hashes.push(self.hashes.last().unwrap_or(&root).then(block));
+        }
+    }
+}
+
+/// How a pool's blocks are used.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct PoolUse {
+    /// Held by sequences.
+    pub used: Blocks,
+    /// Held by none, and kept for later prompts until the room is needed.
+    pub cached: Blocks,
+    /// Empty.
+    pub free: Blocks,
+}
+
+#[derive(Clone, Copy, Default)]
+struct Block {
+    holders: u32,
+    /// Set while the block is in the prefix cache.
+    hash: Option<BlockHash>,
+    idle_since: u64,
+}
+
+pub struct Pool {
+    root: BlockHash,
+    blocks: Vec<Block>,
+    /// A stack, so that memory that is already resident is used again first.
+    free: Vec<BlockId>,
+    cache: HashMap<BlockHash, BlockId>,
+    /// Cached blocks that nobody holds, by the tick at which they were released.
+    idle: BTreeMap<u64, BlockId>,
+    ticks: u64,
+}
+
+impl Pool {
+    pub fn new(size: Blocks, model: Digest) -> Self {
+        Self {
+            root: BlockHash::root(model),
+            blocks: vec![Block::default(); size.0],
+            free: (0..size.0 as u32).rev().map(BlockId).collect(),
+            cache: HashMap::new(),
+            idle: BTreeMap::new(),
+            ticks: 0,
+        }
+    }
+
+    pub fn usage(&self) -> PoolUse {
+        let (cached, free) = (Blocks(self.idle.len()), Blocks(self.free.len()));
+        PoolUse { used: Blocks(self.blocks.len()) - cached - free, cached, free }
+    }
+
+    pub fn free_blocks(&self) -> &[BlockId] {
+        &self.free
+    }
+
+    fn available(&self) -> Blocks {
+        Blocks(self.free.len() + self.idle.len())
+    }
+
+    /// Fills an empty table with blocks for all of `tokens`, or with none unless `spare` would be
+    /// left. Cached blocks come first. The last token is never among them, since its row has to
+    /// be computed for its logits, and so shared blocks are never written.
+    pub fn open(&mut self, table: &mut Table, tokens: &[TokenId], spare: Blocks) -> bool {
+        debug_assert!(table.blocks.is_empty());
+        let reusable = Blocks::filled_by(tokens.len() - 1);
+        table.hash_up_to(self.root, tokens, reusable);
+        let hashes = &table.hashes[..reusable.0];
+        let hits: Vec<_> = hashes.iter().map_while(|hash| self.cache.get(hash).copied()).collect();
+        let in_use = hits.iter().filter(|id| self.blocks[id.index()].holders > 0).count();
+        if Blocks::covering(tokens.len()) - Blocks(in_use) + spare > self.available() {
+            return false;
+        }
+        for id in &hits {
+            let block = &mut self.blocks[id.index()];
+            if block.holders == 0 {
+                self.idle.remove(&block.idle_since);
+            }
+            block.holders += 1;
+        }
+        table.computed = Blocks(hits.len()).tokens();
+        table.blocks = hits;
+        self.grow(table, tokens.len())
+    }
+
+    /// Extends a table to hold `tokens` tokens, or leaves it as it is.
+    pub fn grow(&mut self, table: &mut Table, tokens: usize) -> bool {
+        let wanted = Blocks::covering(tokens);
+        if wanted > table.held() + self.available() {
+            return false;
+        }
+        while table.held() < wanted {
+            let id = self.free.pop().or_else(|| Some(self.idle.pop_first()?.1));
+            let id = id.expect("a block is available");
+            let block = &mut self.blocks[id.index()];
+            if let Some(hash) = block.hash.take() {
+                self.cache.remove(&hash);
+            }
+            block.holders = 1;
+            table.blocks.push(id);
+        }
+        true
+    }
+
+    /// Records that the table holds the KV of `tokens`, all of them final, and caches the blocks
+    /// that this fills.
+    pub fn advance(&mut self, table: &mut Table, tokens: &[TokenId]) {
+        assert!((table.computed..=table.held().tokens()).contains(&tokens.len()));
+        let filled = Blocks::filled_by(table.computed).0..Blocks::filled_by(tokens.len()).0;
+        table.hash_up_to(self.root, tokens, Blocks(filled.end));
+        for (hash, id) in table.hashes[filled.clone()].iter().zip(&table.blocks[filled]) {
+            if self.cache.entry(*hash).or_insert(*id) == id {
+                self.blocks[id.index()].hash = Some(*hash);
+            }
+        }
+        table.computed = tokens.len();
+    }
+
+    /// Empties a table. Its last blocks are evicted first, since a block is of no use without
+    /// those before it.
+    pub fn release(&mut self, table: &mut Table) {
+        table.computed = 0;
+        for id in table.blocks.drain(..).rev() {
+            let block = &mut self.blocks[id.index()];
+            block.holders -= 1;
+            if block.holders > 0 {
+                continue;
+            }
+            if block.hash.is_some() {
+                self.ticks += 1;
+                block.idle_since = self.ticks;
+                self.idle.insert(self.ticks, id);
+            } else {
+                self.free.push(id);
+            }
+        }
+    }
+}

@@ -1,0 +1,255 @@
+//! The scheduler's state, its inputs and its outputs.
+
+use std::collections::{BTreeMap, VecDeque};
+
+use tandem_domain::{BLOCK_TOKENS, BlockId, Blocks, Digest, FinishReason, ModelKind, PerModel};
+use tandem_domain::{Request, RequestStats, Sampled, SeqId, StepTimes, TokenId};
+
+use crate::pool::Pool;
+use crate::sequence::{Job, Sequence, Stage};
+use crate::{Handoff, PoolUse};
+
+/// What the scheduler has to know of the draft.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Drafter {
+    /// There is no speculation.
+    None,
+    /// Guesses need no KV.
+    Lookup,
+    /// A model with a pool of its own.
+    Model {
+        /// Roots the hashes of its blocks.
+        revision: Digest,
+        /// Blocks in its pool.
+        blocks: Blocks,
+        /// The most positions that it takes.
+        context: usize,
+    },
+}
+
+/// A node's fixed settings.
+#[derive(Clone, Debug)]
+pub struct Config {
+    /// Roots the hashes of the target's blocks.
+    pub revision: Digest,
+    /// Blocks in the target's pool.
+    pub blocks: Blocks,
+    /// The most rows in one pass of either model.
+    pub max_step_tokens: usize,
+    /// The draft.
+    pub drafter: Drafter,
+    /// Tokens to draft for a sequence in a step.
+    pub draft_tokens: usize,
+    /// The tokens that end an answer.
+    pub end_tokens: Vec<TokenId>,
+}
+
+/// Something for the driver to act on.
+#[derive(Clone, Debug, PartialEq)]
+pub enum Output {
+    /// The answer grew. With a `finish`, the sequence is gone.
+    Tokens {
+        /// The new tokens.
+        tokens: Vec<Sampled>,
+        /// The figures so far.
+        stats: RequestStats,
+        /// Why these are the last.
+        finish: Option<FinishReason>,
+    },
+    /// The logits were not finite. The sequence is gone.
+    Failed,
+    /// The blocks that [`Scheduler::reserve`] asked for are ready to be written.
+    Reserved(Handoff),
+    /// This export is about to start: ask its decode node for room, then call
+    /// [`Scheduler::grant`].
+    Ask,
+    /// This export has its blocks, and will be computed in the coming steps.
+    Exporting(Handoff),
+}
+
+/// What a node has done since it started.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub struct Totals {
+    /// Sequences taken in.
+    pub requests: u64,
+    /// Rows that the target computed for tokens that were already known.
+    pub computed_tokens: u64,
+    /// Prompt tokens found in the prefix cache.
+    pub cached_tokens: u64,
+    /// Tokens generated.
+    pub generated_tokens: u64,
+    /// Times that a step yielded tokens for a sequence.
+    pub yields: u64,
+    /// Tokens drafted.
+    pub drafted_tokens: u64,
+    /// Drafted tokens that stood.
+    pub accepted_tokens: u64,
+    /// Times that a sequence lost its blocks to an older one.
+    pub preemptions: u64,
+    /// Time on the device.
+    pub times: StepTimes,
+}
+
+/// What a node is busy with.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub struct Load {
+    /// Sequences that take part in steps.
+    pub running: usize,
+    /// All other sequences.
+    pub waiting: usize,
+    /// The pools.
+    pub pools: PerModel<PoolUse>,
+}
+
+/// The sequences and blocks of one node.
+///
+/// Inputs come only between steps, so no block changes hands while a step uses it. An input about
+/// a sequence that is gone, or that is past the stage in question, is ignored.
+pub struct Scheduler {
+    pub(crate) config: Config,
+    pub(crate) pools: PerModel<Pool>,
+    pub(crate) sequences: BTreeMap<SeqId, Sequence>,
+    pub(crate) unasked: VecDeque<SeqId>,
+    pub(crate) waiting: VecDeque<SeqId>,
+    /// Oldest first.
+    pub(crate) running: Vec<SeqId>,
+    pub(crate) outputs: VecDeque<(SeqId, Output)>,
+    pub(crate) totals: Totals,
+}
+
+impl Scheduler {
+    /// A scheduler with nothing to do.
+    pub fn new(config: Config) -> Self {
+        let draft = match config.drafter {
+            Drafter::Model { revision, blocks, .. } => Pool::new(blocks, revision),
+            Drafter::None | Drafter::Lookup => Pool::new(Blocks(0), Digest::default()),
+        };
+        Self {
+            pools: PerModel { target: Pool::new(config.blocks, config.revision), draft },
+            config,
+            sequences: BTreeMap::new(),
+            unasked: VecDeque::new(),
+            waiting: VecDeque::new(),
+            running: Vec::new(),
+            outputs: VecDeque::new(),
+            totals: Totals::default(),
+        }
+    }
+
+    /// Takes a request that has passed [`Request::check`]. If it `expects_kv`, it holds no blocks
+    /// until [`Self::reserve`] or [`Self::end_import`].
+    pub fn generate(&mut self, seq: SeqId, request: Request, expects_kv: bool) {
+        self.insert(seq, Sequence::generating(request, Stage::Parked));
+        if !expects_kv {
+            self.enqueue(seq, Stage::Parked, false);
+        }
+    }
+
+    /// A prefill node is about to start on `seq`. [`Output::Reserved`] follows when there is room.
+    /// Returns whether the sequence was waiting for that.
+    pub fn reserve(&mut self, seq: SeqId) -> bool {
+        self.enqueue(seq, Stage::Parked, true)
+    }
+
+    /// Nothing more will be written for `seq`, whose blocks now hold `arrived` leading tokens. What
+    /// is missing, be it the last token or all of them, is computed here.
+    pub fn end_import(&mut self, seq: SeqId, arrived: PerModel<usize>, bytes: u64) {
+        let Some(sequence) = self.sequences.get_mut(&seq) else { return };
+        match sequence.stage {
+            Stage::Parked => _ = self.enqueue(seq, Stage::Parked, false),
+            Stage::Waiting { .. } => sequence.stage = Stage::Waiting { to_import: false },
+            Stage::Importing => {
+                for model in ModelKind::ALL {
+                    let table = &mut sequence.tables[model];
+                    let tokens = &sequence.tokens[..arrived[model].max(table.computed())];
+                    self.pools[model].advance(table, tokens);
+                }
+                sequence.stats.kv_bytes = bytes;
+                sequence.stage = Stage::Running;
+                self.running.push(seq);
+            }
+            _ => {}
+        }
+    }
+
+    /// Takes a prompt, checked against the limits, whose KV the decode node `peer` needs.
+    pub fn export(&mut self, seq: SeqId, prompt: Vec<TokenId>, peer: u64) {
+        let job = Job::Export { peer, wants_draft: false };
+        self.insert(seq, Sequence::new(prompt, job, Stage::Unasked));
+        self.unasked.push_back(seq);
+    }
+
+    /// The decode node has made room for `seq`, and for the draft's KV too if `with_draft`.
+    pub fn grant(&mut self, seq: SeqId, with_draft: bool) {
+        if self.enqueue(seq, Stage::Asking, false)
+            && let Job::Export { wants_draft, .. } = &mut self.sequence(seq).job
+        {
+            *wants_draft = with_draft;
+        }
+    }
+
+    /// Forgets a sequence and releases its blocks. No transfer may touch them afterwards.
+    pub fn remove(&mut self, seq: SeqId) {
+        let Some(mut sequence) = self.sequences.remove(&seq) else { return };
+        for model in ModelKind::ALL {
+            self.pools[model].release(&mut sequence.tables[model]);
+        }
+        match sequence.stage {
+            Stage::Unasked => self.unasked.retain(|other| *other != seq),
+            Stage::Waiting { .. } => self.waiting.retain(|other| *other != seq),
+            Stage::Running => self.running.retain(|other| *other != seq),
+            Stage::Parked | Stage::Asking | Stage::Importing | Stage::Sending => {}
+        }
+    }
+
+    /// The next thing to act on. Poll it dry after [`Self::plan`] and after [`Self::commit`].
+    pub fn poll(&mut self) -> Option<(SeqId, Output)> {
+        self.outputs.pop_front()
+    }
+
+    /// What the node is busy with.
+    pub fn load(&self) -> Load {
+        Load {
+            running: self.running.len(),
+            waiting: self.sequences.len() - self.running.len(),
+            pools: PerModel::from_fn(|model| self.pools[model].usage()),
+        }
+    }
+
+    /// What the node has done.
+    pub fn totals(&self) -> Totals {
+        self.totals
+    }
+
+    /// Each block whose content nothing may rely on, with the first such slot. Blocks that an
+    /// import is writing are left out.
+    pub fn dead_slots(&self, model: ModelKind) -> impl Iterator<Item = (BlockId, usize)> {
+        let settled = self.sequences.values().filter(|s| s.stage != Stage::Importing);
+        let tails = settled.flat_map(move |sequence| {
+            let table = &sequence.tables[model];
+            let blocks = table.blocks().iter().zip((0..).step_by(BLOCK_TOKENS));
+            blocks.map(|(block, start)| (*block, table.computed().saturating_sub(start)))
+        });
+        let free = self.pools[model].free_blocks().iter().map(|block| (*block, 0));
+        free.chain(tails.filter(|(_, slot)| *slot < BLOCK_TOKENS))
+    }
+
+    fn insert(&mut self, seq: SeqId, sequence: Sequence) {
+        assert!(self.sequences.insert(seq, sequence).is_none(), "{seq:?} is taken");
+        self.totals.requests += 1;
+    }
+
+    /// Puts `seq` in the queue for blocks, if it is at stage `from`.
+    fn enqueue(&mut self, seq: SeqId, from: Stage, to_import: bool) -> bool {
+        let Some(sequence) = self.sequences.get_mut(&seq).filter(|s| s.stage == from) else {
+            return false;
+        };
+        sequence.stage = Stage::Waiting { to_import };
+        self.waiting.push_back(seq);
+        true
+    }
+
+    pub(crate) fn sequence(&mut self, seq: SeqId) -> &mut Sequence {
+        self.sequences.get_mut(&seq).expect("queues name only live sequences")
+    }
+}

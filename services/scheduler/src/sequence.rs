@@ -1,0 +1,118 @@
+//! One request on one node.
+
+use tandem_domain::{Chunk, FinishReason, ModelKind, NoiseKey, PerModel, Request, RequestStats};
+use tandem_domain::{Sampler, Sampling, SeqId, TokenId};
+
+use crate::Handoff;
+use crate::pool::Table;
+
+/// What a sequence is computed for.
+pub enum Job {
+    /// An answer, which ends at a length of `max_len` tokens, prompt included.
+    Generate { sampler: Sampler, max_len: usize, ignore_eos: bool },
+    /// The KV of all but the last token, for the decode node that the driver calls `peer`.
+    Export { peer: u64, wants_draft: bool },
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Stage {
+    /// Expects a prefill node to call.
+    Parked,
+    /// An export that has not yet asked its decode node for room.
+    Unasked,
+    /// An export that has asked.
+    Asking,
+    /// In the queue for blocks: to compute in, or to reserve for a prefill node.
+    Waiting { to_import: bool },
+    /// A prefill node is writing to its blocks.
+    Importing,
+    /// Takes part in steps.
+    Running,
+    /// A computed export, whose blocks stay pinned until the driver removes it.
+    Sending,
+}
+
+pub struct Sequence {
+    /// The prompt, then the accepted tokens. Drafted ones are never here.
+    pub tokens: Vec<TokenId>,
+    pub tables: PerModel<Table>,
+    pub job: Job,
+    pub stage: Stage,
+    pub stats: RequestStats,
+    pub was_preempted: bool,
+}
+
+impl Sequence {
+    pub fn new(tokens: Vec<TokenId>, job: Job, stage: Stage) -> Self {
+        let (tables, stats) = Default::default();
+        Self { tokens, tables, job, stage, stats, was_preempted: false }
+    }
+
+    pub fn generating(request: Request, stage: Stage) -> Self {
+        let Request { prompt, max_tokens, sampling, seed, top_logprobs, ignore_eos } = request;
+        let sampler = Sampler { sampling, key: NoiseKey::new(seed, 0, &prompt), top_logprobs };
+        let job = Job::Generate { sampler, max_len: prompt.len() + max_tokens, ignore_eos };
+        Self::new(prompt, job, stage)
+    }
+
+    pub fn is_export(&self) -> bool {
+        matches!(self.job, Job::Export { .. })
+    }
+
+    /// How many leading tokens need KV.
+    pub fn goal(&self) -> usize {
+        self.tokens.len() - usize::from(self.is_export())
+    }
+
+    /// The target's rows that are still to be computed.
+    pub fn missing(&self) -> usize {
+        self.goal() - self.tables.target.computed()
+    }
+
+    /// How many drafted tokens could still be emitted before the answer's last.
+    pub fn room_to_draft(&self) -> usize {
+        match self.job {
+            Job::Generate { max_len, .. } => max_len - self.tokens.len() - 1,
+            Job::Export { .. } => 0,
+        }
+    }
+
+    pub fn has_draft_blocks(&self) -> bool {
+        !self.tables.draft.blocks().is_empty()
+    }
+
+    pub fn sampler(&self) -> Sampler {
+        match self.job {
+            Job::Generate { sampler, .. } => sampler,
+            Job::Export { .. } => {
+                Sampler { sampling: Sampling::GREEDY, key: NoiseKey::default(), top_logprobs: 0 }
+            }
+        }
+    }
+
+    /// Whether the token added last ends the answer.
+    pub fn finish(&self, end_tokens: &[TokenId]) -> Option<FinishReason> {
+        let Job::Generate { max_len, ignore_eos, .. } = self.job else { return None };
+        if !ignore_eos && end_tokens.contains(self.tokens.last()?) {
+            Some(FinishReason::End)
+        } else {
+            (self.tokens.len() == max_len).then_some(FinishReason::Length)
+        }
+    }
+
+    /// The next `rows` tokens that `model` has to compute.
+    pub fn chunk(&self, seq: SeqId, model: ModelKind, rows: usize) -> Chunk<'_> {
+        let (start, blocks) = (self.tables[model].computed(), self.tables[model].blocks());
+        Chunk { seq, start, tokens: &self.tokens[start..start + rows], blocks }
+    }
+
+    pub fn handoff(&self) -> Handoff {
+        let tables = &self.tables;
+        let goal = self.tokens.len() - 1;
+        Handoff {
+            blocks: PerModel::from_fn(|model| tables[model].blocks().to_vec()),
+            computed: PerModel::from_fn(|model| tables[model].computed()),
+            goal: PerModel { target: goal, draft: if self.has_draft_blocks() { goal } else { 0 } },
+        }
+    }
+}

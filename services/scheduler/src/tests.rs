@@ -1,0 +1,285 @@
+//! The scheduler against a stand-in engine whose KV slots record which tokens they came from.
+
+use std::collections::{BTreeMap, HashMap};
+
+use fastrand::Rng;
+use tandem_domain::*;
+
+use crate::*;
+
+const END: TokenId = TokenId(0);
+
+fn extend(state: u64, token: TokenId) -> u64 {
+    (state ^ u64::from(token.0)).wrapping_mul(0x9e37_79b9_7f4a_7c15).rotate_left(23) + 1
+}
+
+fn next_token(state: u64) -> TokenId {
+    TokenId((state % 61) as u32)
+}
+
+fn request(prompt: Vec<TokenId>, max_tokens: usize) -> Request {
+    let sampling = Sampling::GREEDY;
+    Request { prompt, max_tokens, sampling, seed: 0, top_logprobs: 0, ignore_eos: false }
+}
+
+fn prompt(len: usize, salt: u32) -> Vec<TokenId> {
+    (0..len as u32).map(|i| TokenId(1 + i + 1000 * salt)).collect()
+}
+
+fn expected(request: &Request) -> Vec<TokenId> {
+    let mut state = request.prompt.iter().copied().fold(0, extend);
+    let mut answer = Vec::new();
+    while answer.len() < request.max_tokens && answer.last() != Some(&END) {
+        answer.push(next_token(state));
+        state = extend(state, next_token(state));
+    }
+    answer
+}
+
+struct Node {
+    scheduler: Scheduler,
+    /// Each written slot holds a hash of all tokens up to its own.
+    kv: PerModel<HashMap<(BlockId, usize), u64>>,
+    rng: Rng,
+}
+
+impl Node {
+    fn new(blocks: usize, max_step_tokens: usize, drafter: Drafter) -> Self {
+        let (revision, blocks, end_tokens) = (Digest::default(), Blocks(blocks), vec![END]);
+        let config =
+            Config { revision, blocks, max_step_tokens, drafter, draft_tokens: 4, end_tokens };
+        Self { scheduler: Scheduler::new(config), kv: PerModel::default(), rng: Rng::with_seed(1) }
+    }
+
+    /// Checks the KV before `chunk` against the sequence, and returns the state there.
+    fn read(&self, model: ModelKind, chunk: &Chunk) -> u64 {
+        let tokens = &self.scheduler.sequences[&chunk.seq].tokens[..chunk.start];
+        tokens.iter().enumerate().fold(0, |state, (position, token)| {
+            let stored = self.kv[model].get(&slot(chunk.blocks, position));
+            assert_eq!(stored, Some(&extend(state, *token)), "{model:?} at {position}");
+            extend(state, *token)
+        })
+    }
+
+    /// Runs one step, if there is one.
+    fn step(&mut self) -> bool {
+        let Some(plan) = self.scheduler.plan() else { return false };
+        for model in ModelKind::ALL {
+            for (block, first) in self.scheduler.dead_slots(model) {
+                (first..BLOCK_TOKENS).for_each(|slot| _ = self.kv[model].remove(&(block, slot)));
+            }
+        }
+        let (mut proposals, mut samples, mut rows) =
+            (Vec::new(), Vec::new(), PerModel::<usize>::default());
+        for DraftWork { chunk, propose, .. } in self.scheduler.draft_work(&plan) {
+            let (mut state, mut feed) =
+                (self.read(ModelKind::Draft, &chunk), chunk.tokens.to_vec());
+            let (mut guesses, mut fed) = (Vec::new(), 0);
+            rows.draft += feed.len();
+            while fed < feed.len() {
+                state = extend(state, feed[fed]);
+                self.kv.draft.insert(slot(chunk.blocks, chunk.start + fed), state);
+                fed += 1;
+                if fed == feed.len() && guesses.len() < propose {
+                    let token = next_token(state + u64::from(self.rng.u8(..) < 60));
+                    guesses.push(Proposal { token, confidence: 1.0 });
+                    feed.extend((guesses.len() < propose).then_some(token));
+                }
+            }
+            proposals.push(guesses);
+        }
+        for TargetWork { chunk, verify, sampler } in self.scheduler.target_work(&plan, &proposals) {
+            let mut state = self.read(ModelKind::Target, &chunk);
+            let feed = chunk.tokens.iter().copied().chain(verify.iter().map(|p| p.token));
+            let mut sampled = Vec::new();
+            for (row, token) in feed.enumerate() {
+                rows.target += 1;
+                state = extend(state, token);
+                self.kv.target.insert(slot(chunk.blocks, chunk.start + row), state);
+                if sampler.is_some() && row + 1 >= chunk.tokens.len() {
+                    sampled.push(Sampled { token: next_token(state), ..Sampled::default() });
+                }
+            }
+            samples.push(sampled);
+        }
+        assert!(rows.target.max(rows.draft) <= self.scheduler.config.max_step_tokens);
+        self.scheduler.commit(plan, &proposals, samples, StepTimes::default());
+        true
+    }
+
+    /// Steps until idle, and returns all outputs.
+    fn settle(&mut self) -> Vec<(SeqId, Output)> {
+        while self.step() {}
+        std::iter::from_fn(|| self.scheduler.poll()).collect()
+    }
+
+    fn assert_idle(&self) {
+        let Load { running, waiting, pools } = self.scheduler.load();
+        assert_eq!((running, waiting, pools.target.used.0, pools.draft.used.0), (0, 0, 0, 0));
+    }
+}
+
+fn slot(blocks: &[BlockId], position: usize) -> (BlockId, usize) {
+    (blocks[position / BLOCK_TOKENS], position % BLOCK_TOKENS)
+}
+
+fn draft_model(blocks: usize, context: usize) -> Drafter {
+    Drafter::Model { revision: Digest([1; 32]), blocks: Blocks(blocks), context }
+}
+
+/// Writes part or all of what a prefill node would send, and returns how much.
+fn import(node: &mut Node, request: &Request, handoff: &Handoff, rng: &mut Rng) -> PerModel<usize> {
+    PerModel::from_fn(|model| {
+        let goal = handoff.goal[model];
+        let tokens = if rng.bool() { goal } else { Blocks::filled_by(rng.usize(..=goal)).tokens() };
+        let mut state = 0;
+        for (position, token) in request.prompt[..tokens].iter().enumerate() {
+            state = extend(state, *token);
+            if position >= handoff.computed[model] {
+                node.kv[model].insert(slot(&handoff.blocks[model], position), state);
+            }
+        }
+        tokens
+    })
+}
+
+#[test]
+fn under_random_arrivals_imports_and_cancels_every_answer_is_right_and_no_block_leaks() {
+    let mut seen = Vec::new();
+    for seed in 0..150 {
+        let rng = &mut Rng::with_seed(seed);
+        let drafter = [Drafter::None, draft_model(rng.usize(1..12), rng.usize(20..150))]
+            [rng.usize(..4).min(1)];
+        let mut node = Node::new(rng.usize(8..16), rng.usize(1..50), drafter);
+        let mut open: BTreeMap<SeqId, (Request, Vec<TokenId>)> = BTreeMap::new();
+        let mut reserved: BTreeMap<SeqId, Handoff> = BTreeMap::new();
+        for tick in 0.. {
+            assert!(tick < 20_000, "seed {seed} is stuck");
+            if tick < 40 && rng.bool() {
+                let mut tokens = prompt(rng.usize(1..60), rng.u32(..2));
+                tokens.extend(prompt(rng.usize(..5), rng.u32(2..) % 1000));
+                let (seq, request) = (SeqId(tick), request(tokens, rng.usize(1..64)));
+                node.scheduler.generate(seq, request.clone(), rng.bool());
+                open.insert(seq, (request, Vec::new()));
+            }
+            let Some(&seq) = open.keys().nth(rng.usize(..open.len().max(1))) else {
+                if tick < 40 { continue } else { break }
+            };
+            match rng.u8(..100) {
+                0 => {
+                    node.scheduler.remove(seq);
+                    open.remove(&seq);
+                }
+                1..50 => _ = node.scheduler.reserve(seq),
+                _ => {
+                    let arrived =
+                        reserved.remove(&seq).map(|h| import(&mut node, &open[&seq].0, &h, rng));
+                    node.scheduler.end_import(seq, arrived.unwrap_or_default(), 0);
+                }
+            }
+            node.step();
+            while let Some((seq, output)) = node.scheduler.poll() {
+                match output {
+                    Output::Reserved(handoff) => _ = reserved.insert(seq, handoff),
+                    Output::Tokens { tokens, finish, .. } => {
+                        open.get_mut(&seq).unwrap().1.extend(tokens.iter().map(|t| t.token));
+                        if finish.is_some() {
+                            let (request, answer) = open.remove(&seq).unwrap();
+                            assert_eq!(answer, expected(&request), "seed {seed}");
+                        }
+                    }
+                    other => panic!("{other:?}"),
+                }
+            }
+        }
+        node.assert_idle();
+        seen.push(node.scheduler.totals());
+    }
+    let sum = |field: fn(&Totals) -> u64| seen.iter().map(field).sum::<u64>();
+    assert!(sum(|t| t.preemptions) > 100 && sum(|t| t.cached_tokens) > 1000);
+    assert!(
+        sum(|t| t.accepted_tokens) > 1000 && sum(|t| t.drafted_tokens - t.accepted_tokens) > 1000
+    );
+}
+
+#[test]
+fn a_wholly_cached_prompt_recomputes_its_last_block_only() {
+    let mut node = Node::new(8, 64, Drafter::None);
+    for seq in 0..2 {
+        node.scheduler.generate(SeqId(seq), request(prompt(48, 0), 1), false);
+        node.settle();
+    }
+    let totals = node.scheduler.totals();
+    assert_eq!((totals.cached_tokens, totals.computed_tokens), (32, 48 + 16));
+}
+
+#[test]
+fn eviction_takes_the_end_of_the_least_recent_prompt_first() {
+    let mut node = Node::new(7, 64, Drafter::None);
+    let cached =
+        [(49, 0), (33, 1), (33, 2), (49, 0)].into_iter().zip(0..).map(|((len, salt), seq)| {
+            node.scheduler.generate(SeqId(seq), request(prompt(len, salt), 1), false);
+            let [(_, Output::Tokens { stats, .. })] = node.settle()[..] else { panic!() };
+            stats.cached_tokens
+        });
+    assert_eq!(cached.collect::<Vec<_>>(), [0, 0, 0, 32]);
+}
+
+#[test]
+fn a_long_prompt_does_not_stall_a_running_answer() {
+    let mut node = Node::new(40, 16, Drafter::None);
+    node.scheduler.generate(
+        SeqId(0),
+        Request { ignore_eos: true, ..request(prompt(4, 0), 50) },
+        false,
+    );
+    node.step();
+    node.scheduler.generate(SeqId(1), request(prompt(300, 1), 1), false);
+    let order: Vec<_> = node.settle().iter().map(|(seq, _)| seq.0).collect();
+    assert_eq!(order.iter().position(|seq| *seq == 1), Some(1 + 300 / 15));
+}
+
+#[test]
+fn requests_wait_without_blocks_and_reservations_take_half_the_pool_at_most() {
+    let mut node = Node::new(12, 64, Drafter::None);
+    for seq in 0..4 {
+        node.scheduler.generate(SeqId(seq), request(prompt(40, seq as u32), 1), true);
+    }
+    assert_eq!((node.settle().len(), node.scheduler.load().pools.target.used), (0, Blocks(0)));
+    (0..4).for_each(|seq| assert!(node.scheduler.reserve(SeqId(seq))));
+    assert_eq!((node.settle().len(), node.scheduler.load().pools.target.used), (2, Blocks(6)));
+}
+
+#[test]
+fn an_export_computes_all_but_the_last_token_and_keeps_its_blocks_until_removed() {
+    let mut node = Node::new(8, 10, draft_model(8, 100));
+    node.scheduler.export(SeqId(0), prompt(33, 0), 7);
+    assert_eq!(node.settle(), [(SeqId(0), Output::Ask)]);
+    node.scheduler.grant(SeqId(0), true);
+    let [(_, Output::Exporting(handoff))] = &node.settle()[..] else { panic!() };
+    assert_eq!(handoff.goal, PerModel { target: 32, draft: 32 });
+    assert_eq!((node.kv.target.len(), node.kv.draft.len()), (32, 32));
+    assert_eq!(node.scheduler.load().pools.target.used, Blocks(3));
+    node.scheduler.remove(SeqId(0));
+    node.assert_idle();
+}
+
+#[test]
+fn a_full_decode_node_holds_up_only_its_own_exports() {
+    let mut node = Node::new(8, 10, Drafter::None);
+    for (seq, peer) in [(0, 7), (1, 7), (2, 8)] {
+        node.scheduler.export(SeqId(seq), prompt(20, 0), peer);
+    }
+    assert_eq!(node.settle(), [(SeqId(0), Output::Ask), (SeqId(2), Output::Ask)]);
+}
+
+#[test]
+fn logits_that_are_not_finite_fail_the_request() {
+    let mut node = Node::new(8, 64, Drafter::None);
+    node.scheduler.generate(SeqId(0), request(prompt(20, 0), 5), false);
+    let plan = node.scheduler.plan().unwrap();
+    let broken = Sampled { logprob: f32::NAN, ..Sampled::default() };
+    node.scheduler.commit(plan, &[vec![]], vec![vec![broken]], StepTimes::default());
+    assert_eq!(node.settle(), [(SeqId(0), Output::Failed)]);
+    assert_eq!(node.scheduler.load().pools.target.free, Blocks(8));
+}

@@ -1,0 +1,220 @@
+//! The command line.
+
+use bytesize::ByteSize;
+use clap::builder::{BoolishValueParser, RangedU64ValueParser};
+use clap::{Arg, ArgAction, Args, CommandFactory, FromArgMatches, Parser, ValueEnum};
+use tandem_kernels::cpu::{Isa, MAX_THREADS};
+
+const DEFAULT_GRPC: &str = "127.0.0.1:50051";
+
+/// What `--draft-tokens auto` drafts.
+const AUTO_DRAFT_TOKENS: usize = 5;
+
+/// A language-model server. The same request gives the same tokens, whatever the batch, cache or
+/// draft.
+#[derive(Parser)]
+#[command(name = "tandem", version, after_help = "Set TANDEM_LOG=debug for more detailed logs.")]
+pub enum Command {
+    /// Run a whole cluster in one process, with no etcd
+    Up(Up),
+    /// Run a router, which finds its nodes through etcd
+    Router(Router),
+    /// Run a prefill or decode node, which announces itself in etcd
+    Node(Node),
+    /// Stream one answer, from a router or else from a cluster of its own
+    Generate(Generate),
+    /// Show a cluster's nodes and their load
+    Status(Status),
+}
+
+/// Reads the arguments. Every `--some-flag` falls back on the variable `TANDEM_SOME_FLAG`.
+pub fn parse() -> Command {
+    let with_variable = |arg: Arg| {
+        let Some(flag) = arg.get_long() else { return arg };
+        let variable = format!("TANDEM_{}", flag.to_uppercase().replace('-', "_"));
+        match arg.get_action() {
+            ArgAction::SetTrue => arg.env(variable).value_parser(BoolishValueParser::new()),
+            _ => arg.env(variable),
+        }
+    };
+    let command = Command::command().mut_subcommands(|command| command.mut_args(with_variable));
+    Command::from_arg_matches(&command.get_matches()).unwrap_or_else(|error| error.exit())
+}
+
+fn count(range: std::ops::RangeInclusive<u64>) -> RangedU64ValueParser<usize> {
+    RangedU64ValueParser::new().range(range)
+}
+
+fn draft_tokens(text: &str) -> Result<usize, &'static str> {
+    let number = if text == "auto" { Some(AUTO_DRAFT_TOKENS) } else { text.parse().ok() };
+    number
+        .filter(|n| (1..=64).contains(n))
+        .ok_or("use auto or 1 to 64; --draft none turns drafting off")
+}
+
+fn size(text: &str) -> Result<ByteSize, &'static str> {
+    text.parse().map_err(|_| "give a size such as 512MiB or 8GiB")
+}
+
+fn device(text: &str) -> Result<Device, &'static str> {
+    match text {
+        "auto" | "cpu" => Ok(Device::Cpu),
+        _ => Err("this build runs on the CPU only; use auto or cpu"),
+    }
+}
+
+#[derive(Clone, Copy)]
+pub enum Device {
+    Cpu,
+}
+
+#[derive(Args)]
+#[command(next_help_heading = "Model and device")]
+pub struct Models {
+    /// A Hub id or a folder [default: HuggingFaceTB/SmolLM2-1.7B-Instruct]
+    #[arg(long)]
+    pub model: Option<String>,
+    /// A Hub id or a folder; `lookup` to draft from the text alone; `none` for no speculation
+    /// [default: HuggingFaceTB/SmolLM2-135M-Instruct, or with --model, lookup]
+    #[arg(long)]
+    pub draft: Option<String>,
+    /// Tokens to draft in each step; auto is 5
+    #[arg(long, value_name = "auto|N", default_value = "auto", value_parser = draft_tokens)]
+    pub draft_tokens: usize,
+    /// Where the models run
+    #[arg(long, value_name = "auto|cpu", default_value = "auto", value_parser = device)]
+    pub device: Device,
+    /// CPU threads [default: the cores that affinity and cgroup quota allow]
+    #[arg(long, value_name = "N", value_parser = count(1..=MAX_THREADS as u64))]
+    pub threads: Option<usize>,
+    /// avx512-bf16, avx512, avx2 or portable; all give the same tokens [default: the best here]
+    #[arg(long, value_name = "ISA")]
+    pub cpu_isa: Option<Isa>,
+    /// KV memory for each node, target and draft together, such as 512MiB [default: about a
+    /// quarter of what the weights leave]
+    #[arg(long, value_name = "SIZE", value_parser = size)]
+    pub kv_memory: Option<ByteSize>,
+    /// The most tokens in one step; fewer keep token gaps short while prompts are computed
+    #[arg(long, value_name = "N", default_value_t = 512, value_parser = count(1..=65_536))]
+    pub max_step_tokens: usize,
+}
+
+#[derive(Args)]
+pub struct Etcd {
+    /// etcd's client URLs, separated by commas
+    #[arg(long, value_name = "URLS", required = true, value_delimiter = ',')]
+    pub etcd: Vec<String>,
+    /// Keeps clusters on one etcd apart
+    #[arg(long, value_name = "NAME", default_value = "default")]
+    pub cluster: String,
+}
+
+#[derive(Clone, Copy, ValueEnum)]
+pub enum Disaggregate {
+    Always,
+    Never,
+}
+
+#[derive(Args)]
+pub struct Front {
+    /// Where to serve gRPC
+    #[arg(long, value_name = "ADDR", default_value = DEFAULT_GRPC)]
+    pub grpc: String,
+    /// When a prompt goes to a prefill node; with none alive, decode nodes compute prompts
+    #[arg(long, value_name = "WHEN", default_value = "always")]
+    pub disaggregate: Disaggregate,
+}
+
+#[derive(Args)]
+pub struct Up {
+    /// Prefill nodes; with 0, decode nodes compute prompts
+    #[arg(long, value_name = "N", default_value_t = 1, value_parser = count(0..=64))]
+    pub prefill: usize,
+    /// Decode nodes
+    #[arg(long, value_name = "N", default_value_t = 1, value_parser = count(1..=64))]
+    pub decode: usize,
+    #[command(flatten)]
+    pub front: Front,
+    #[command(flatten)]
+    pub models: Models,
+}
+
+#[derive(Args)]
+pub struct Router {
+    #[command(flatten)]
+    pub etcd: Etcd,
+    #[command(flatten)]
+    pub front: Front,
+}
+
+#[derive(Clone, Copy, ValueEnum)]
+pub enum Role {
+    Prefill,
+    Decode,
+}
+
+#[derive(Args)]
+pub struct Node {
+    /// What the node does
+    #[arg(long)]
+    pub role: Role,
+    #[command(flatten)]
+    pub etcd: Etcd,
+    /// Where routers and other nodes connect; port 0 takes any free one
+    #[arg(long, value_name = "ADDR", default_value = "127.0.0.1:0")]
+    pub listen: String,
+    /// The HOST:PORT at which they reach it, if that differs from --listen
+    #[arg(long, value_name = "ADDR")]
+    pub advertise: Option<String>,
+    #[command(flatten)]
+    pub models: Models,
+}
+
+#[derive(Args)]
+#[command(allow_negative_numbers = true)]
+pub struct Generate {
+    /// The user's message
+    pub prompt: String,
+    /// A router's gRPC address; of the model flags, only --model then counts, as a name
+    #[arg(long, value_name = "URL")]
+    pub router: Option<String>,
+    /// A system message
+    #[arg(long, value_name = "TEXT", conflicts_with = "raw")]
+    pub system: Option<String>,
+    /// Continue the prompt as plain text, without the chat template
+    #[arg(long)]
+    pub raw: bool,
+    /// The most tokens to generate [default: as many as fit]
+    #[arg(long, value_name = "N")]
+    pub max_tokens: Option<u32>,
+    /// 0 always takes the likeliest token
+    #[arg(long, value_name = "F", default_value_t = 0.0)]
+    pub temperature: f32,
+    /// Keep only this many of the likeliest tokens
+    #[arg(long, value_name = "N")]
+    pub top_k: Option<u32>,
+    /// Keep the fewest likeliest tokens that reach this probability
+    #[arg(long, value_name = "F")]
+    pub top_p: Option<f32>,
+    /// Drop tokens less likely than this share of the likeliest
+    #[arg(long, value_name = "F")]
+    pub min_p: Option<f32>,
+    /// Repeats a sampled answer [default: drawn, and printed]
+    #[arg(long, value_name = "N")]
+    pub seed: Option<u64>,
+    /// End the answer before this text; may be given several times
+    #[arg(long, value_name = "TEXT")]
+    pub stop: Vec<String>,
+    #[command(flatten)]
+    pub models: Models,
+}
+
+#[derive(Args)]
+pub struct Status {
+    /// A router's gRPC address
+    #[arg(long, value_name = "URL", default_value = DEFAULT_GRPC)]
+    pub router: String,
+    /// Print JSON instead of a table
+    #[arg(long)]
+    pub json: bool,
+}

@@ -1,0 +1,106 @@
+//! `generate`: the answer goes to standard output as it comes, then a line of figures to standard
+//! error.
+
+use std::io::Write;
+use std::time::{Duration, Instant};
+
+use anyhow::bail;
+use bytesize::ByteSize;
+use tandem_domain::Role;
+use tandem_proto::v1::generate_event::Event;
+use tandem_proto::v1::generate_request::Prompt;
+use tandem_proto::v1::inference_client::InferenceClient;
+use tandem_proto::v1::{Chat, FinishReason, Finished, GenerateRequest, Message, Sampling};
+use tandem_router::Disaggregate;
+
+use crate::args::Generate;
+use crate::client::{connect, explain};
+use crate::serve::{ANY_PORT, bind, local_cluster};
+
+pub async fn run(args: Generate) -> anyhow::Result<()> {
+    if let Some(router) = &args.router {
+        return stream(router, request(&args)).await;
+    }
+    let (listener, address) = bind(ANY_PORT, "--grpc").await?;
+    let roles = [Role::Prefill, Role::Decode];
+    let _cluster = local_cluster(listener, &args.models, &roles, Disaggregate::Always).await?;
+    stream(&address.to_string(), request(&args)).await
+}
+
+fn request(args: &Generate) -> GenerateRequest {
+    let Generate { temperature, top_k, top_p, min_p, max_tokens, seed, .. } = *args;
+    let turns = [("system", args.system.as_ref()), ("user", Some(&args.prompt))].into_iter();
+    let messages = turns
+        .filter_map(|(role, text)| Some(Message { role: role.into(), content: text?.clone() }));
+    GenerateRequest {
+        model: args.models.model.clone().unwrap_or_default(),
+        prompt: Some(match args.raw {
+            true => Prompt::Text(args.prompt.clone()),
+            false => Prompt::Chat(Chat { messages: messages.collect() }),
+        }),
+        max_tokens,
+        sampling: Some(Sampling { temperature: Some(temperature), top_k, top_p, min_p }),
+        seed,
+        stop: args.stop.clone(),
+        ..Default::default()
+    }
+}
+
+async fn stream(router: &str, request: GenerateRequest) -> anyhow::Result<()> {
+    let mut client = InferenceClient::new(connect(router).await?);
+    let is_sampled = request.sampling.is_some_and(|sampling| sampling.temperature() > 0.0);
+    let sent = Instant::now();
+    let mut events =
+        client.generate_stream(request).await.map_err(|s| explain(router, &s))?.into_inner();
+    let (mut out, mut first, mut seed) = (std::io::stdout(), None, None);
+    loop {
+        let event = events.message().await;
+        if first.is_some() && !matches!(event, Ok(Some(_))) {
+            writeln!(out)?;
+        }
+        match event.map_err(|status| explain(router, &status))?.map(|event| event.event) {
+            Some(Some(Event::Started(started))) => seed = is_sampled.then_some(started.seed),
+            Some(Some(Event::Delta(delta))) => {
+                first.get_or_insert((sent.elapsed(), delta.tokens.len()));
+                out.write_all(delta.text.as_bytes())?;
+                out.flush()?;
+            }
+            Some(Some(Event::Finished(finished))) => {
+                writeln!(out)?;
+                eprintln!(
+                    "{}",
+                    figures(&finished, first.unwrap_or_default(), sent.elapsed(), seed)
+                );
+                return Ok(());
+            }
+            // An event that a later release added.
+            Some(None) => {}
+            None => bail!("the router ended the stream before the answer was finished; try again"),
+        }
+    }
+}
+
+/// `first` is when the first tokens came, and how many. The rate is that of the later ones.
+fn figures(
+    finished: &Finished,
+    first: (Duration, usize),
+    total: Duration,
+    seed: Option<u64>,
+) -> String {
+    let (tokens, figures) =
+        (finished.completion_tokens as usize, finished.figures.unwrap_or_default());
+    let rate = match tokens - first.1 {
+        0 => tokens as f64 / total.as_secs_f64(),
+        later => later as f64 / (total - first.0).as_secs_f64(),
+    };
+    let cut = if finished.reason() == FinishReason::Length { " (the limit)" } else { "" };
+    format!(
+        "{tokens} tokens{cut} | time to first token {} ms | {rate:.1} tokens/s | accept length {:.2} \
+         | draft share {:.0}% | KV moved {}{}",
+        first.0.as_millis(),
+        figures.accept_length,
+        figures.draft_time_share * 100.0,
+        ByteSize(figures.kv_bytes),
+        seed.map(|seed| format!(" | seed {seed}")).unwrap_or_default(),
+    )
+}

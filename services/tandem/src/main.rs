@@ -1,0 +1,61 @@
+//! The `tandem` command: arguments, wiring and what is printed.
+//!
+//! Internal to Tandem, apart from the command line itself.
+
+mod args;
+mod client;
+mod generate;
+mod load;
+mod progress;
+mod serve;
+mod status;
+
+use std::io::IsTerminal;
+use std::process::ExitCode;
+
+use args::Command;
+use tracing_subscriber::EnvFilter;
+
+fn main() -> ExitCode {
+    let command = args::parse();
+    // A command that prints a result keeps routine news out of it.
+    let is_server = matches!(command, Command::Up(_) | Command::Router(_) | Command::Node(_));
+    let default = if is_server { "error,tandem=info" } else { "error,tandem=warn" };
+    tracing_subscriber::fmt()
+        .with_env_filter(EnvFilter::try_from_env("TANDEM_LOG").unwrap_or_else(|_| default.into()))
+        .with_target(false)
+        .with_ansi(std::io::stderr().is_terminal())
+        .with_writer(std::io::stderr)
+        .init();
+
+    match run(command) {
+        Ok(()) => ExitCode::SUCCESS,
+        Err(error) if is_closed_pipe(&error) => ExitCode::SUCCESS,
+        Err(error) => {
+            eprintln!("error: {error}");
+            ExitCode::FAILURE
+        }
+    }
+}
+
+fn run(command: Command) -> anyhow::Result<()> {
+    let runtime = tokio::runtime::Runtime::new()?;
+    let outcome = runtime.block_on(async {
+        match command {
+            Command::Up(args) => serve::up(args).await,
+            Command::Router(args) => serve::router(args).await,
+            Command::Node(args) => serve::node(args).await,
+            Command::Generate(args) => generate::run(args).await,
+            Command::Status(args) => status::run(args).await,
+        }
+    });
+    runtime.shutdown_background();
+    outcome
+}
+
+/// Whoever read the output, `head` for example, has had enough.
+fn is_closed_pipe(error: &anyhow::Error) -> bool {
+    error
+        .downcast_ref::<std::io::Error>()
+        .is_some_and(|e| e.kind() == std::io::ErrorKind::BrokenPipe)
+}

@@ -1,0 +1,116 @@
+//! `status`.
+
+use std::collections::BTreeSet;
+use std::io::Write;
+
+use bytesize::ByteSize;
+use serde_json::{Value, json};
+use tandem_proto::v1::cluster_client::ClusterClient;
+use tandem_proto::v1::{KvPool, NodeStatus, Role, StatusRequest};
+
+use crate::args::Status;
+use crate::client::{connect, explain};
+
+pub async fn run(args: Status) -> anyhow::Result<()> {
+    let mut client = ClusterClient::new(connect(&args.router).await?);
+    let response = client.status(StatusRequest {}).await.map_err(|s| explain(&args.router, &s))?;
+    let nodes = response.into_inner().nodes;
+    let text = match args.json {
+        true => format!("{:#}", json!({"nodes": Value::from_iter(nodes.iter().map(node_json))})),
+        false if nodes.is_empty() => "No nodes. Start one with `tandem node`.".into(),
+        false => table(&nodes),
+    };
+    Ok(writeln!(std::io::stdout(), "{text}")?)
+}
+
+fn role(node: &NodeStatus) -> &'static str {
+    match node.role() {
+        Role::Prefill => "prefill",
+        Role::Decode => "decode",
+        Role::Unspecified => "unknown",
+    }
+}
+
+/// The fields of `NodeStatus`, under the same names.
+fn node_json(node: &NodeStatus) -> Value {
+    let pool = |pool: Option<KvPool>| {
+        let KvPool { tokens_per_block, used, cached, free } = pool.unwrap_or_default();
+        json!({"tokens_per_block": tokens_per_block, "used": used, "cached": cached, "free": free})
+    };
+    let totals = node.totals.unwrap_or_default();
+    json!({
+        "id": node.id,
+        "role": role(node),
+        "address": node.address,
+        "model": node.model,
+        "system_fingerprint": node.system_fingerprint,
+        "draft": node.draft,
+        "device": node.device,
+        "running": node.running,
+        "waiting": node.waiting,
+        "target_kv": pool(node.target_kv),
+        "draft_kv": pool(node.draft_kv),
+        "totals": {
+            "requests": totals.requests,
+            "computed_tokens": totals.computed_tokens,
+            "cached_tokens": totals.cached_tokens,
+            "generated_tokens": totals.generated_tokens,
+            "drafted_tokens": totals.drafted_tokens,
+            "accepted_tokens": totals.accepted_tokens,
+            "preemptions": totals.preemptions,
+            "kv_bytes": totals.kv_bytes,
+            "busy_seconds": totals.busy_seconds,
+            "accept_length": totals.accept_length,
+            "draft_time_share": totals.draft_time_share,
+        },
+    })
+}
+
+const COLUMNS: [&str; 9] = [
+    "NODE",
+    "ADDRESS",
+    "RUNNING",
+    "WAITING",
+    "REQUESTS",
+    "BLOCKS USED/CACHED/FREE",
+    "KV MOVED",
+    "ACCEPT",
+    "DRAFT SHARE",
+];
+
+fn row(node: &NodeStatus) -> [String; 9] {
+    let (totals, pool) = (node.totals.unwrap_or_default(), node.target_kv.unwrap_or_default());
+    [
+        node.id.clone(),
+        node.address.clone(),
+        node.running.to_string(),
+        node.waiting.to_string(),
+        totals.requests.to_string(),
+        format!("{}/{}/{}", pool.used, pool.cached, pool.free),
+        ByteSize(totals.kv_bytes).to_string(),
+        if totals.generated_tokens > 0 {
+            format!("{:.2}", totals.accept_length)
+        } else {
+            "-".into()
+        },
+        format!("{:.0}%", totals.draft_time_share * 100.0),
+    ]
+}
+
+/// One table for each group of nodes that serve alike.
+fn table(nodes: &[NodeStatus]) -> String {
+    let title = |n: &NodeStatus| {
+        format!("{} ({}), draft {}, on {}", n.model, n.system_fingerprint, n.draft, n.device)
+    };
+    let group = |heading: String| {
+        let members = nodes.iter().filter(|node| title(node) == heading).map(row);
+        let rows: Vec<_> = [COLUMNS.map(String::from)].into_iter().chain(members).collect();
+        let width = |column: usize| rows.iter().map(|row| row[column].len()).max().unwrap_or(0);
+        let line = |row: &[String; 9]| {
+            let cells = row.iter().enumerate().map(|(i, cell)| format!("{cell:0$}  ", width(i)));
+            format!("\n{}", cells.collect::<String>().trim_end())
+        };
+        heading + &rows.iter().map(line).collect::<String>()
+    };
+    Vec::from_iter(BTreeSet::from_iter(nodes.iter().map(title)).into_iter().map(group)).join("\n\n")
+}

@@ -1,0 +1,87 @@
+//! Stop strings over streamed text.
+
+use crate::TextError;
+
+pub(crate) const MAX_STOPS: usize = 64;
+pub(crate) const MAX_STOP_BYTES: usize = 1024;
+
+/// Passes text on up to the first stop string, holding back whatever may be the start of one.
+#[derive(Debug)]
+pub struct StopMatcher {
+    stops: Vec<String>,
+    held: String,
+}
+
+impl StopMatcher {
+    /// Checks the number and the lengths of `stops`.
+    pub fn new(stops: Vec<String>) -> Result<Self, TextError> {
+        let fits = |stop: &String| (1..=MAX_STOP_BYTES).contains(&stop.len());
+        if stops.len() > MAX_STOPS || !stops.iter().all(fits) {
+            return Err(TextError::Stops);
+        }
+        Ok(Self { stops, held: String::new() })
+    }
+
+    /// Takes more text. Returns what is safe to show, and the stop string if one is now complete.
+    pub fn push(&mut self, text: &str) -> (String, Option<&str>) {
+        self.held.push_str(text);
+        let found = self.stops.iter().filter_map(|stop| Some((self.held.find(stop)?, stop))).min();
+        if let Some((at, stop)) = found {
+            self.held.truncate(at);
+            return (std::mem::take(&mut self.held), Some(stop));
+        }
+        let may_start = |at: &usize| self.stops.iter().any(|s| s.starts_with(&self.held[*at..]));
+        let safe = self.held.char_indices().map(|(at, _)| at).find(may_start);
+        (self.held.drain(..safe.unwrap_or(self.held.len())).collect(), None)
+    }
+
+    /// Returns what is held back, when the answer ends with no stop string.
+    pub fn finish(&mut self) -> String {
+        std::mem::take(&mut self.held)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_output_is_the_text_before_the_first_stop_however_the_text_is_cut() {
+        let mut rng = fastrand::Rng::with_seed(1);
+        let mut text = |max: usize| -> String {
+            (0..rng.usize(1..=max)).map(|_| ['a', 'b', 'é'][rng.usize(..3)]).collect()
+        };
+        let mut stopped = 0;
+        for _ in 0..2000 {
+            let stops = vec![text(6), text(6)];
+            let mut matcher = StopMatcher::new(stops.clone()).unwrap();
+            let (mut seen, mut shown) = (String::new(), String::new());
+            let hit = (0..5).any(|_| {
+                let piece = text(3);
+                seen += &piece;
+                let (safe, stop) = matcher.push(&piece);
+                shown += &safe;
+                stop.is_some()
+            });
+            let first = stops.iter().filter_map(|stop| seen.find(stop)).min();
+            assert_eq!(hit, first.is_some());
+            assert_eq!(shown + &matcher.finish(), seen[..first.unwrap_or(seen.len())]);
+            stopped += usize::from(hit);
+        }
+        assert!((500..1900).contains(&stopped), "{stopped}");
+    }
+
+    #[test]
+    fn text_is_held_only_while_it_could_become_a_stop() {
+        let mut matcher = StopMatcher::new(vec!["END".into()]).unwrap();
+        assert_eq!(matcher.push("the EN"), ("the ".into(), None));
+        assert_eq!(matcher.push("V"), ("ENV".into(), None));
+    }
+
+    #[test]
+    fn empty_long_and_too_many_stops_are_refused() {
+        for stops in [vec![String::new()], vec!["a".repeat(1025)], vec!["a".into(); 65]] {
+            assert!(StopMatcher::new(stops).is_err());
+        }
+    }
+}

@@ -1,0 +1,93 @@
+//! Frames on a TCP connection.
+
+use std::time::Duration;
+
+use prost::Message;
+use tandem_proto::internal::kv_frame::Frame;
+use tandem_proto::internal::{KvFrame, Piece};
+use tokio::io::{AsyncReadExt, AsyncWriteExt};
+use tokio::net::TcpStream;
+use tokio::time::timeout;
+
+use crate::TransferError;
+
+/// Opens every connection. The last byte is the protocol's version.
+pub(crate) const PREAMBLE: [u8; 5] = *b"TDKV\x01";
+
+/// How long a peer may take over something that needs no computing and no free blocks.
+pub(crate) const PATIENCE: Duration = Duration::from_secs(15);
+
+const MAX_FRAME_BYTES: usize = 4096;
+const PIECE_BYTES: usize = 1 << 20;
+
+/// Whether a connection that starts with this byte is a transfer. One port serves these and gRPC.
+pub fn is_transfer(first_byte: u8) -> bool {
+    first_byte == PREAMBLE[0]
+}
+
+/// The most pages in one piece.
+pub(crate) fn pages_in_piece(page_bytes: usize) -> usize {
+    (PIECE_BYTES / page_bytes).max(1)
+}
+
+pub(crate) fn checksum(piece: &Piece, pages: &[u8]) -> u32 {
+    let mut hasher = crc32fast::Hasher::new();
+    hasher.update(&Piece { checksum: 0, ..piece.clone() }.encode_to_vec());
+    hasher.update(pages);
+    hasher.finalize()
+}
+
+pub(crate) fn violation(what: &str) -> TransferError {
+    TransferError::Protocol(what.into())
+}
+
+pub(crate) struct Link(pub TcpStream);
+
+impl Link {
+    pub fn new(stream: TcpStream) -> Result<Self, TransferError> {
+        stream.set_nodelay(true)?;
+        // A wait for blocks or for a layer has no deadline, so the kernel watches for a lost peer.
+        let probes =
+            socket2::TcpKeepalive::new().with_time(PATIENCE / 3).with_interval(PATIENCE / 15);
+        socket2::SockRef::from(&stream).set_tcp_keepalive(&probes)?;
+        Ok(Self(stream))
+    }
+
+    pub async fn write(&mut self, bytes: &[u8]) -> Result<(), TransferError> {
+        Ok(timeout(PATIENCE, self.0.write_all(bytes)).await??)
+    }
+
+    pub async fn read(&mut self, bytes: &mut [u8]) -> Result<(), TransferError> {
+        timeout(PATIENCE, self.0.read_exact(bytes)).await??;
+        Ok(())
+    }
+
+    pub async fn send(&mut self, frame: Frame) -> Result<(), TransferError> {
+        let body = KvFrame { frame: Some(frame) }.encode_to_vec();
+        self.write(&[&(body.len() as u32).to_le_bytes(), &body[..]].concat()).await
+    }
+
+    /// Waits for the next frame for as long as the connection lives.
+    pub async fn receive(&mut self) -> Result<Frame, TransferError> {
+        let len = self.0.read_u32_le().await? as usize;
+        if len > MAX_FRAME_BYTES {
+            return Err(violation("an oversized frame"));
+        }
+        let mut body = vec![0; len];
+        self.read(&mut body).await?;
+        match KvFrame::decode(&body[..]).ok().and_then(|decoded| decoded.frame) {
+            Some(Frame::Refusal(reason)) => Err(TransferError::Refused(reason)),
+            Some(frame) => Ok(frame),
+            None => Err(violation("an unreadable frame")),
+        }
+    }
+
+    /// Completes when the peer hangs up or speaks, at a time when it should do neither.
+    pub async fn interrupted(&self) -> TransferError {
+        match self.0.peek(&mut [0]).await {
+            Ok(0) => std::io::Error::from(std::io::ErrorKind::UnexpectedEof).into(),
+            Ok(_) => violation("a frame out of turn"),
+            Err(error) => error.into(),
+        }
+    }
+}
