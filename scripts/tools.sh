@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Makes the named tools available: protoc, etcd, rust-lints, python-lints.
+# Makes the named tools available: protoc, etcd, rust-lints, python-lints, torch.
 #
 # A tool on PATH is used as it is. A missing one is unpacked under .tools/, which needs no root
 # and starts no service. The Makefile puts .tools/bin on PATH.
@@ -74,18 +74,36 @@ get_rust_lints() {
   rustup component add rustfmt clippy
 }
 
-get_python_lints() {
-  [ -x "$tools/bin/mypy" ] && return
+# pip_install FOLDER PACKAGE...
+pip_install() {
   if ! python3 -m pip --version >/dev/null 2>&1; then
     unpack "Install Python 3 with pip." python3 python3-minimal python3-pip
     local python
     python="$(command -v python3 || echo '$tools/root/usr/bin/python3')"
-    launcher python3 "env PYTHONPATH=\"\$PYTHONPATH:\$tools/root/usr/lib/python3/dist-packages\" \"$python\""
+    launcher python3 "env PYTHONPATH=\"\${PYTHONPATH:+\$PYTHONPATH:}\$tools/root/usr/lib/python3/dist-packages\" \"$python\""
     hash -r
   fi
-  PIP_ROOT_USER_ACTION=ignore python3 -m pip install --quiet --upgrade --target "$tools/python" ruff mypy
-  launcher ruff '"$tools/python/bin/ruff"'
-  launcher mypy 'env PYTHONPATH="$tools/python" python3 -m mypy'
+  PIP_ROOT_USER_ACTION=ignore python3 -m pip install --quiet --upgrade --target "$@"
+}
+
+get_python_lints() {
+  [ -x "$tools/bin/mypy" ] && return
+  pip_install "$tools/lints" 'ruff~=0.17.8' 'mypy~=2.5.0'
+  launcher ruff '"$tools/lints/bin/ruff"'
+  launcher mypy 'env PYTHONPATH="$tools/lints" python3 -m mypy'
+}
+
+get_torch() {
+  [ -x "$tools/bin/torch-python" ] && return
+  # conda-forge's CPU build is a fraction of the size of PyPI's, which brings CUDA along.
+  if have micromamba; then
+    micromamba create --yes --quiet --prefix "$tools/torch" -c conda-forge python=3.11 pytorch-cpu pip
+    PIP_ROOT_USER_ACTION=ignore "$tools/torch/bin/python" -m pip install --quiet transformers
+    launcher torch-python '"$tools/torch/bin/python"'
+  else
+    pip_install "$tools/torch" torch transformers
+    launcher torch-python 'env PYTHONPATH="$tools/torch" python3'
+  fi
 }
 
 for tool in "$@"; do

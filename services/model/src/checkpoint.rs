@@ -15,6 +15,8 @@ use crate::{Config, ModelError, Progress, weights};
 pub struct Checkpoint {
     /// The Hub id or the folder, as it was given.
     pub name: String,
+    /// Where its files are.
+    pub folder: PathBuf,
     /// The model's shape.
     pub config: Config,
     /// Its tokenizer and chat template.
@@ -39,7 +41,7 @@ impl Checkpoint {
         let tokenizer_path = source.require("tokenizer.json").await?;
         let template = source.find("chat_template.jinja").await?;
         let text = TextAssets::new(
-            read_text(&tokenizer_path)?,
+            read_text(&tokenizer_path)?.trim().into(),
             template.as_deref().map(read_text).transpose()?,
             &source.optional_json("tokenizer_config.json").await?,
             &source.optional_json("special_tokens_map.json").await?,
@@ -54,6 +56,7 @@ impl Checkpoint {
         let tensors = Tensors::open(name, weight_files(&source).await?)?;
         Ok(Self {
             name: name.into(),
+            folder: tokenizer_path.with_file_name(""),
             weight_bytes: weights::check(name, &config, &tensors)?,
             vocab: tokenizer.vocab().min(config.embeddings),
             vocabulary: tokenizer.vocabulary_digest(),

@@ -1,7 +1,8 @@
 //! Files from the Hugging Face Hub, through the cache that its other clients use.
 
+use std::error::Error;
 use std::path::PathBuf;
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
 use hf_hub::progress::{DownloadEvent, ProgressEvent, ProgressHandler};
@@ -20,7 +21,8 @@ pub struct Repository {
     client: HFClient,
     id: String,
     commit: String,
-    is_offline: bool,
+    /// Why only the cache is used from here on.
+    offline: OnceLock<String>,
     progress: Progress,
 }
 
@@ -28,14 +30,18 @@ impl Repository {
     /// Finds the newest commit of `id`, or the cached one if the Hub cannot be reached.
     pub async fn open(id: &str, progress: Progress) -> Result<Self, ModelError> {
         const FILE: &str = "config.json";
-        let offline = std::env::var("HF_HUB_OFFLINE").unwrap_or_default().to_lowercase();
-        let is_offline = ["1", "on", "yes", "true"].contains(&offline.as_str());
         let client = HFClient::new().map_err(|error| explain(id, FILE, error))?;
-        let mut repo = Self { client, id: id.into(), commit: "main".into(), is_offline, progress };
+        let offline = OnceLock::new();
+        let switch = std::env::var("HF_HUB_OFFLINE").unwrap_or_default().to_lowercase();
+        if ["1", "on", "yes", "true"].contains(&switch.as_str()) {
+            offline.get_or_init(|| "it is not cached, and HF_HUB_OFFLINE is set".into());
+        }
+        let mut repo = Self { client, id: id.into(), commit: "main".into(), offline, progress };
         let config = match repo.download(FILE, FIRST_ANSWER).await {
             Ok(path) => path,
+            Err(HFError::LocalEntryNotFound { .. }) => return Err(repo.missing(FILE)),
             Err(error) => {
-                repo.is_offline = true;
+                repo.offline.get_or_init(|| error.to_string());
                 repo.download(FILE, STALL).await.map_err(|_| explain(id, FILE, error))?
             }
         };
@@ -46,23 +52,30 @@ impl Repository {
         Ok(repo)
     }
 
-    /// The cached path of `file`, or `None` if the model has no such file.
+    /// The cached path of `file`, or `None` if it is not to be had. Once the Hub has failed, only
+    /// the cache counts. Weights are asked for last, so a first download cannot lose a small file
+    /// this way and still succeed.
     pub async fn fetch(&self, file: &str) -> Result<Option<PathBuf>, ModelError> {
         match self.download(file, STALL).await {
             Ok(path) => Ok(Some(path)),
             Err(HFError::EntryNotFound { .. } | HFError::LocalEntryNotFound { .. }) => Ok(None),
-            Err(error) => Err(explain(&self.id, file, error)),
+            Err(error) => match explain(&self.id, file, error) {
+                ModelError::Download { cause, .. } => {
+                    self.offline.get_or_init(|| cause);
+                    Ok(None)
+                }
+                refusal => Err(refusal),
+            },
         }
     }
 
     /// Why a file that the model needs was not found.
     pub fn missing(&self, file: &str) -> ModelError {
         let (model, file) = (self.id.clone(), file.into());
-        if self.is_offline {
-            let cause = "it is not cached, and the Hub is not available".into();
-            return ModelError::Download { model, file, cause };
+        match self.offline.get() {
+            Some(cause) => ModelError::Download { model, file, cause: cause.clone() },
+            None => ModelError::MissingFile { model, file },
         }
-        ModelError::MissingFile { model, file }
     }
 
     async fn download(&self, file: &str, patience: Duration) -> Result<PathBuf, HFError> {
@@ -75,7 +88,9 @@ impl Repository {
         });
         loop {
             let request = model.download_file().filename(file).revision(&self.commit);
-            let request = request.local_files_only(self.is_offline).progress(Arc::clone(&reporter));
+            let request = request
+                .local_files_only(self.offline.get().is_some())
+                .progress(Arc::clone(&reporter));
             let stall = async {
                 while tokio::time::timeout(patience, reporter.moved.notified()).await.is_ok() {}
             };
@@ -96,6 +111,12 @@ fn explain(id: &str, file: &str, error: HFError) -> ModelError {
         HFError::AuthRequired { .. } | HFError::Forbidden { .. } => ModelError::Denied(id.into()),
         HFError::RepoNotFound { .. } | HFError::EntryNotFound { .. } => {
             ModelError::Unknown(id.into())
+        }
+        HFError::Request { source, .. } => {
+            let causes =
+                std::iter::successors(Some(&source as &dyn Error), |error| (*error).source());
+            let cause = causes.last().map(ToString::to_string).unwrap_or_default();
+            ModelError::Download { model: id.into(), file: file.into(), cause }
         }
         error => {
             ModelError::Download { model: id.into(), file: file.into(), cause: error.to_string() }

@@ -62,7 +62,8 @@ pub fn damaged(path: &Path, cause: impl ToString) -> ModelError {
     ModelError::Damaged { path: path.into(), cause: cause.to_string() }
 }
 
-/// Reads UTF-8, or whatever a byte-order mark announces, as editors on Windows save it.
+/// Reads UTF-8, or whatever a byte-order mark announces, with plain newlines. A file that was
+/// saved on Windows thus gives the same revision.
 pub fn read_text(path: &Path) -> Result<String, ModelError> {
     let bytes =
         std::fs::read(path).map_err(|cause| ModelError::Unreadable { path: path.into(), cause })?;
@@ -75,7 +76,7 @@ pub fn read_text(path: &Path) -> Result<String, ModelError> {
         [0xfe, 0xff, rest @ ..] => utf16(rest, u16::from_be_bytes),
         [0xef, 0xbb, 0xbf, rest @ ..] | rest => str::from_utf8(rest).ok().map(String::from),
     };
-    text.ok_or_else(|| damaged(path, "it is not UTF-8 text"))
+    Ok(text.ok_or_else(|| damaged(path, "it is not UTF-8 text"))?.replace("\r\n", "\n"))
 }
 
 pub fn read_json(path: &Path) -> Result<Value, ModelError> {

@@ -20,7 +20,7 @@ fn main() -> ExitCode {
     let command = args::parse();
     // A command that prints a result keeps routine news out of it.
     let is_server = matches!(command, Command::Up(_) | Command::Router(_) | Command::Node(_));
-    let default = if is_server { "error,tandem=info" } else { "error,tandem=warn" };
+    let default = if is_server { "tandem=info" } else { "tandem=warn" };
     tracing_subscriber::fmt()
         .with_env_filter(EnvFilter::try_from_env("TANDEM_LOG").unwrap_or_else(|_| default.into()))
         .with_target(false)

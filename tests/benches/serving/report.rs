@@ -1,0 +1,40 @@
+//! Figures beside their targets.
+
+#[derive(Clone, Copy)]
+pub enum Target {
+    None,
+    AtLeast(f64),
+    AtMost(f64),
+}
+
+#[derive(Default)]
+pub struct Report {
+    pub has_missed: bool,
+}
+
+impl Report {
+    /// Prints the median of `values`, and holds it to `target`.
+    pub fn line(&mut self, name: &str, values: impl IntoIterator<Item = f64>, target: Target) {
+        let mut values: Vec<_> = values.into_iter().collect();
+        values.sort_by(f64::total_cmp);
+        let (median, last) = (values[values.len() / 2], values.len() - 1);
+        let range = if last > 0 {
+            format!("[{:.2}, {:.2}]", values[0], values[last])
+        } else {
+            String::new()
+        };
+        let verdict = match target {
+            Target::None => None,
+            Target::AtLeast(bound) => Some((median >= bound, format!("at least {bound}"))),
+            Target::AtMost(bound) => Some((median <= bound, format!("at most {bound}"))),
+        };
+        self.has_missed |= matches!(verdict, Some((false, _)));
+        let verdict = verdict
+            .map(|(is_met, bound)| format!("{bound}: {}", if is_met { "met" } else { "MISSED" }));
+        println!(
+            "{}",
+            format!("  {name:<46}{median:>8.2}  {range:<20}{}", verdict.unwrap_or_default())
+                .trim_end()
+        );
+    }
+}

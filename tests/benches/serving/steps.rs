@@ -1,0 +1,94 @@
+//! Single steps of the engine, each round beside the machine's limits.
+
+use std::path::Path;
+use std::time::Instant;
+
+use tandem_domain::{BlockId, Blocks, Chunk, NoiseKey, Proposal, Sampler, Sampling, SeqId};
+use tandem_domain::{TargetWork, TokenId};
+use tandem_engine::{Draft, Engine};
+use tandem_kernels::cpu::Cpu;
+use tandem_kernels::cpu::probe::{BandwidthProbe, arithmetic_peak};
+use tandem_model::Config;
+
+use crate::TARGET;
+use crate::report::{Report, Target};
+
+const PREFILL: usize = 512;
+/// Tokens before the rows of a decoding step.
+const CONTEXT: usize = 128;
+const STEPS_IN_ROUND: usize = 6;
+
+struct Round {
+    bandwidth: f64,
+    one_row: f64,
+    six_rows: f64,
+    peak: f64,
+    prefill: f64,
+}
+
+/// Two for each multiply-add that a prefill needs: the products, causal attention, and one row
+/// of logits.
+fn prefill_operations(config: &Config) -> f64 {
+    let Config { layers, width, inner_width, heads, embeddings, .. } = *config;
+    let queries = heads.query * heads.dim;
+    let products = PREFILL * width * (heads.qkv_width() + queries + 3 * inner_width);
+    let attention = PREFILL * (PREFILL + 1) * queries;
+    2.0 * (layers * (products + attention) + width * embeddings) as f64
+}
+
+pub async fn run(
+    cpu: Cpu,
+    probe: &BandwidthProbe,
+    rounds: u32,
+    report: &mut Report,
+) -> anyhow::Result<()> {
+    let stack = tandem_tests::cluster::stack(cpu, Path::new(TARGET), Draft::None).await;
+    let blocks: Vec<_> = (0..Blocks::covering(PREFILL).0 as u32).map(BlockId).collect();
+    let mut engine = Engine::new(stack.clone(), PREFILL, Blocks(blocks.len()))?;
+    let tokens: Vec<_> = (0..PREFILL as u32).map(|i| TokenId(100 + i * 79)).collect();
+    // Seconds for `known` tokens and `drafted` ones from position `start`, sampling included.
+    let mut time = |start: usize, known: usize, drafted: usize| {
+        let chunk =
+            Chunk { seq: SeqId(0), start, tokens: &tokens[start..start + known], blocks: &blocks };
+        let verify = &vec![Proposal { token: TokenId(7), confidence: 1.0 }; drafted];
+        let sampler =
+            Some(Sampler { sampling: Sampling::GREEDY, key: NoiseKey(0), top_logprobs: 0 });
+        let began = Instant::now();
+        engine.verify(&[TargetWork { chunk, verify, sampler }], &mut |_, _| {})?;
+        anyhow::Ok(began.elapsed().as_secs_f64())
+    };
+
+    time(0, PREFILL, 0)?;
+    let mut all = Vec::new();
+    for _ in 0..rounds {
+        let (bandwidth, mut one_row, mut six_rows) = (probe.measure(&stack.backend), 0.0, 0.0);
+        for _ in 0..STEPS_IN_ROUND {
+            one_row += time(CONTEXT, 1, 0)? / STEPS_IN_ROUND as f64;
+            six_rows += time(CONTEXT, 1, 5)? / STEPS_IN_ROUND as f64;
+        }
+        let (before, prefill) = (arithmetic_peak(&stack.backend), time(0, PREFILL, 0)?);
+        let peak = before.max(arithmetic_peak(&stack.backend));
+        all.push(Round { bandwidth, one_row, six_rows, peak, prefill });
+    }
+
+    let checkpoint = &stack.target.checkpoint;
+    let (bytes, operations) =
+        (checkpoint.weight_bytes as f64, prefill_operations(&checkpoint.config));
+    let mut line = |name, figure: &dyn Fn(&Round) -> f64, target| {
+        report.line(name, all.iter().map(figure), target)
+    };
+    println!("Single steps, {rounds} rounds");
+    line("read bandwidth, GB/s", &|r| r.bandwidth / 1e9, Target::None);
+    line("arithmetic peak, G operations/s", &|r| r.peak / 1e9, Target::None);
+    line("step of 1 row, ms", &|r| r.one_row * 1e3, Target::None);
+    line("step of 6 rows, ms", &|r| r.six_rows * 1e3, Target::None);
+    line("prefill of 512, tokens/s", &|r| PREFILL as f64 / r.prefill, Target::None);
+    line(
+        "1 row: weights read / bandwidth",
+        &|r| bytes / r.one_row / r.bandwidth,
+        Target::AtLeast(0.8),
+    );
+    line("6 rows / 1 row", &|r| r.six_rows / r.one_row, Target::AtMost(1.3));
+    line("prefill / peak", &|r| operations / r.prefill / r.peak, Target::AtLeast(0.6));
+    Ok(())
+}

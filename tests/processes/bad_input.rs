@@ -1,0 +1,110 @@
+//! Each mistake gets one line with its cause and its remedy.
+
+use serde_json::json;
+use tandem_tests::cluster::port;
+use tandem_tests::tiny::{Tiny, edit_json};
+
+use crate::{path, refuse, tandem};
+
+fn generate(model: &str, flags: &[&str]) -> tokio::process::Command {
+    tandem(&[&["generate", "Hello", "--model", model], flags].concat())
+}
+
+#[tokio::test]
+async fn a_missing_folder() {
+    refuse(generate("./no/such", &[]), "./no/such is not a folder", "config.json").await;
+}
+
+#[tokio::test]
+async fn a_truncated_file() {
+    let model = Tiny::default().write();
+    let file = std::fs::File::options().write(true).open(model.path().join("model.safetensors"));
+    file.unwrap().set_len(50_000).unwrap();
+    refuse(
+        generate(path(&model), &[]),
+        "model.safetensors is truncated",
+        "download or copy it again",
+    )
+    .await;
+}
+
+#[tokio::test]
+async fn an_unsupported_architecture() {
+    let model = Tiny::default().write();
+    edit_json(&model.path().join("config.json"), &json!({"architectures": ["GPT2LMHeadModel"]}));
+    refuse(generate(path(&model), &[]), "GPT2LMHeadModel", "choose a plain LlamaForCausalLM").await;
+}
+
+#[tokio::test]
+async fn a_draft_with_another_vocabulary_of_the_same_size() {
+    let (model, draft) = (Tiny::default().write(), Tiny::default().write());
+    let tokenizer = draft.path().join("tokenizer.json");
+    std::fs::write(
+        &tokenizer,
+        std::fs::read_to_string(&tokenizer).unwrap().replace("\"~\"", "\"§\""),
+    )
+    .unwrap();
+    refuse(
+        generate(path(&model), &["--draft", path(&draft)]),
+        "another vocabulary",
+        "--draft lookup",
+    )
+    .await;
+}
+
+#[tokio::test]
+async fn too_little_memory() {
+    let model = Tiny::default().write();
+    refuse(
+        generate(path(&model), &["--kv-memory", "900TiB"]),
+        "too little memory",
+        "lower --kv-memory",
+    )
+    .await;
+    refuse(
+        generate(path(&model), &["--kv-memory", "1KiB"]),
+        "cannot hold one block",
+        "at least 8.0 KiB",
+    )
+    .await;
+}
+
+#[tokio::test]
+async fn a_request_that_could_not_finish_alone() {
+    let model = Tiny::default().write();
+    let long = generate(path(&model), &["--max-tokens", "500"]);
+    refuse(long, "maximum context length is 512", "lower max_tokens").await;
+    let large = generate(path(&model), &["--max-tokens", "100", "--kv-memory", "24KiB"]);
+    refuse(large, "KV pool holds 64 tokens", "more --kv-memory").await;
+}
+
+#[tokio::test]
+async fn a_port_in_use() {
+    let (_taken, address) = port().await;
+    refuse(tandem(&["up", "--grpc", &address]), "already in use", "--grpc").await;
+    refuse(tandem(&["router", "--etcd", &address, "--grpc", &address]), "already in use", "--grpc")
+        .await;
+    let node = tandem(&["node", "--role", "decode", "--etcd", &address, "--listen", &address]);
+    refuse(node, "already in use", "--listen").await;
+}
+
+#[tokio::test]
+async fn an_etcd_or_a_router_that_is_absent_or_never_answers() {
+    // A socket that is bound but does not listen refuses connections, and keeps its port taken.
+    let closed = tokio::net::TcpSocket::new_v4().unwrap();
+    closed.bind("127.0.0.1:0".parse().unwrap()).unwrap();
+    let (_silent, silent) = port().await;
+    let check = async |url: String| {
+        let (cause, remedy) = (format!("cannot reach etcd at {url}"), "correct --etcd");
+        tokio::join!(
+            refuse(tandem(&["router", "--etcd", &url, "--grpc", "127.0.0.1:0"]), &cause, remedy),
+            refuse(tandem(&["node", "--role", "prefill", "--etcd", &url]), &cause, remedy),
+            refuse(
+                tandem(&["status", "--router", &url]),
+                "cannot reach a router",
+                "correct --router"
+            ),
+        );
+    };
+    tokio::join!(check(format!("http://{}", closed.local_addr().unwrap())), check(silent));
+}

@@ -1,0 +1,73 @@
+//! Downloads, from a stand-in for the Hub on loopback.
+
+use std::path::{Path, PathBuf};
+
+use tandem_tests::cluster::port;
+use tandem_tests::tiny::Tiny;
+use tempfile::TempDir;
+use tokio::io::{AsyncBufReadExt, AsyncWriteExt, BufReader};
+use tokio::net::TcpStream;
+
+use crate::{path, refuse, succeed, tandem};
+
+const COMMIT: &str = "0123456789abcdef0123456789abcdef01234567";
+
+/// Serves `folder` as `acme/open`. `acme/gated` is forbidden, and no other model exists.
+async fn answer(stream: TcpStream, folder: PathBuf) -> std::io::Result<()> {
+    let (mut stream, mut head) = (BufReader::new(stream), String::new());
+    while stream.read_line(&mut head).await? > 2 {}
+    let (method, target) = head.split_once(" /").unwrap();
+    let (model, file) = match target.split(' ').next().unwrap().split('/').collect::<Vec<_>>()[..] {
+        ["acme", model, "resolve", "main" | COMMIT, file] => (model, file),
+        _ => ("", ""),
+    };
+    let (status, body) = match (model, std::fs::read(folder.join(file))) {
+        ("open", Ok(body)) => (200, body),
+        ("gated", _) => (403, Vec::new()),
+        _ => (404, Vec::new()),
+    };
+    let head = format!(
+        "HTTP/1.1 {status} -\r\ncontent-length: {}\r\netag: \"{file}\"\r\nx-repo-commit: {COMMIT}\r\n\
+         connection: close\r\n\r\n",
+        body.len()
+    );
+    stream.write_all(&[head.as_bytes(), if method == "GET" { &body } else { &[] }].concat()).await
+}
+
+async fn hub(folder: &Path) -> (tokio::task::JoinHandle<()>, String) {
+    let ((listener, address), folder) = (port().await, folder.to_owned());
+    let server = tokio::spawn(async move {
+        while let Ok((stream, _)) = listener.accept().await {
+            tokio::spawn(answer(stream, folder.clone()));
+        }
+    });
+    (server, address)
+}
+
+fn generate(model: &str, hub: &str, home: &TempDir) -> tokio::process::Command {
+    let mut command = tandem(&["generate", "Hello", "--max-tokens", "20", "--model", model]);
+    command.env_clear().env("HF_ENDPOINT", format!("http://{hub}")).env("HF_HOME", home.path());
+    command
+}
+
+#[tokio::test]
+async fn a_sharded_model_is_downloaded_once_and_then_needs_no_hub() {
+    let (model, home) = (Tiny { shards: 3, ..Tiny::default() }.write(), TempDir::new().unwrap());
+    let (server, address) = hub(model.path()).await;
+    let (want, _) = succeed(generate(path(&model), &address, &home)).await;
+    assert_eq!(succeed(generate("acme/open", &address, &home)).await.0, want);
+
+    server.abort();
+    assert!(server.await.is_err());
+    assert_eq!(succeed(generate("acme/open", &address, &home)).await.0, want);
+    refuse(generate("acme/other", &address, &home), "cannot download", "check the network").await;
+}
+
+#[tokio::test]
+async fn an_unknown_or_gated_model_is_explained() {
+    let home = TempDir::new().unwrap();
+    let (_server, address) = hub(home.path()).await;
+    refuse(generate("acme/typo", &address, &home), "no model acme/typo", "check the spelling")
+        .await;
+    refuse(generate("acme/gated", &address, &home), "acme/gated, which is gated", "HF_TOKEN").await;
+}

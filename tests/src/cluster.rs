@@ -1,0 +1,93 @@
+//! A real router and real nodes inside the test's process, each with settings of its own.
+
+use std::path::Path;
+use std::sync::Arc;
+
+use tandem_domain::{Blocks, Role};
+use tandem_engine::{Draft, Stack};
+use tandem_kernels::Backend;
+use tandem_kernels::cpu::{Cpu, Isa};
+use tandem_model::{Checkpoint, ModelError, Progress};
+use tandem_node::{Node, Settings};
+use tandem_placement::Placement;
+use tandem_router::{Disaggregate, Router};
+use tokio::net::TcpListener;
+
+use crate::client::{Client, HANG};
+
+/// Roomy for a tiny model, and with every dead KV slot poisoned.
+pub const SETTINGS: Settings =
+    Settings { blocks: Blocks(64), max_step_tokens: 64, draft_tokens: 4, poison_kv: true };
+
+/// Reports no progress.
+pub fn quiet() -> Progress {
+    Arc::new(|_, _, _| {})
+}
+
+/// Opens a folder or a Hub id.
+pub async fn open(model: &Path) -> Result<Checkpoint, ModelError> {
+    Checkpoint::open(model.to_str().unwrap(), &quiet()).await
+}
+
+/// Loads a target and a draft on `backend`.
+pub async fn stack<B: Backend>(backend: B, target: &Path, draft: Draft<&Path>) -> Arc<Stack<B>> {
+    let draft = match draft {
+        Draft::None => Draft::None,
+        Draft::Lookup => Draft::Lookup,
+        Draft::Model(draft) => Draft::Model(open(draft).await.unwrap()),
+    };
+    Stack::load(backend, open(target).await.unwrap(), draft, &quiet()).unwrap()
+}
+
+/// One thread with the best instruction set.
+pub fn cpu() -> Cpu {
+    Cpu::new(1, Isa::best()).unwrap()
+}
+
+/// A free port on loopback.
+pub async fn port() -> (TcpListener, String) {
+    let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
+    let address = listener.local_addr().unwrap().to_string();
+    (listener, address)
+}
+
+/// A router with the nodes added so far.
+pub struct Cluster {
+    /// Connected to the router.
+    pub client: Client,
+    /// In the order of their arrival.
+    pub nodes: Vec<Node>,
+    placement: Placement,
+    router: Router,
+}
+
+impl Cluster {
+    /// A router with no nodes.
+    pub async fn empty() -> Self {
+        let ((listener, address), placement) = (port().await, Placement::in_memory());
+        let router = Router::start(listener, &placement, Disaggregate::Always);
+        Self { client: Client::connect(&address).await, nodes: Vec::new(), placement, router }
+    }
+
+    /// A router with nodes of these roles, all alike.
+    pub async fn of<B: Backend>(stack: &Arc<Stack<B>>, settings: Settings, roles: &[Role]) -> Self {
+        let mut cluster = Self::empty().await;
+        for role in roles {
+            cluster.add(stack, settings, *role, port().await).await;
+        }
+        cluster
+    }
+
+    /// Starts a node that listens on a port and advertises an address, and waits for the router
+    /// to know it.
+    pub async fn add<B: Backend>(
+        &mut self,
+        stack: &Arc<Stack<B>>,
+        settings: Settings,
+        role: Role,
+        port: (TcpListener, String),
+    ) {
+        self.nodes.push(Node::start(stack, settings, role, port, &self.placement).await.unwrap());
+        tokio::time::timeout(HANG, self.router.wait_for_nodes(self.nodes.len())).await.unwrap();
+    }
+}

@@ -1,0 +1,175 @@
+//! KV on its way from a prefill node to a decode node.
+
+use std::sync::Arc;
+
+use tandem_domain::{Blocks, Role};
+use tandem_engine::{Draft, Stack};
+use tandem_kernels::cpu::Cpu;
+use tandem_node::Settings;
+use tandem_proto::v1::{Figures, GenerateRequest, GenerateResponse};
+use tandem_tests::client::{bits, random_ids, sampled};
+use tandem_tests::cluster::{Cluster, SETTINGS, cpu, port, stack};
+use tandem_tests::tiny::Tiny;
+use tokio::io::{AsyncReadExt, AsyncWriteExt};
+use tokio::net::TcpStream;
+
+/// One block of the default tiny model: 3 layers, keys and values, 2 heads of 16, 16 tokens, bf16.
+const BLOCK_BYTES: u64 = 3 * 2 * 2 * 16 * 16 * 2;
+
+/// A model that drafts for itself, so that every drafted token stands if the draft's KV is right.
+async fn twins(seed: u64) -> Arc<Stack<Cpu>> {
+    let folder = Tiny { seed, ..Tiny::default() }.write();
+    stack(cpu(), folder.path(), Draft::Model(folder.path())).await
+}
+
+fn figures(response: &GenerateResponse) -> Figures {
+    response.finished.as_ref().unwrap().figures.unwrap()
+}
+
+async fn assert_as_if_local(
+    stack: &Arc<Stack<Cpu>>,
+    request: GenerateRequest,
+    got: &GenerateResponse,
+) {
+    let local = Cluster::of(stack, SETTINGS, &[Role::Decode]).await.client.generate(request).await;
+    assert_eq!(bits(&got.tokens), bits(&local.tokens));
+    assert_eq!(
+        figures(got).accepted_tokens,
+        figures(got).drafted_tokens,
+        "the draft's KV is wrong"
+    );
+}
+
+#[tokio::test]
+async fn all_but_the_last_token_moves_for_target_and_draft_and_nothing_moves_twice() {
+    let stack = twins(1).await;
+    for (len, blocks, blocks_again) in
+        [(1, 0, 0), (2, 1, 1), (16, 1, 1), (17, 1, 0), (33, 2, 0), (150, 10, 1)]
+    {
+        let cluster = Cluster::of(&stack, SETTINGS, &[Role::Prefill, Role::Decode]).await;
+        let request = sampled(random_ids(len, 1), 20, 1);
+        for blocks in [blocks, blocks_again] {
+            let response = cluster.client.generate(request.clone()).await;
+            assert_eq!(figures(&response).kv_bytes, 2 * blocks * BLOCK_BYTES, "{len} tokens");
+            assert_eq!(response.finished.as_ref().unwrap().prefill_node.is_empty(), blocks == 0);
+            assert_as_if_local(&stack, request.clone(), &response).await;
+        }
+        // Twenty tokens take four steps of one known token each, and the prompt takes none.
+        let nodes = cluster.client.wait_until_idle(if len == 1 { 2 } else { 4 }).await;
+        assert_eq!(nodes[0].totals.unwrap().computed_tokens, 2 * 4, "{len} tokens");
+    }
+}
+
+#[tokio::test]
+async fn a_prompt_cached_on_the_prefill_node_is_sent_without_computing() {
+    let stack = twins(1).await;
+    let cluster = Cluster::of(&stack, SETTINGS, &[Role::Prefill, Role::Decode, Role::Decode]).await;
+    for round in 1..=2 {
+        let response = cluster.client.generate(sampled(random_ids(65, 1), 20, 1)).await;
+        assert_eq!(figures(&response).kv_bytes, 2 * 4 * BLOCK_BYTES);
+        assert_as_if_local(&stack, sampled(random_ids(65, 1), 20, 1), &response).await;
+        let nodes = cluster.client.wait_until_idle(2 * round).await;
+        assert_eq!(nodes[2].totals.unwrap().computed_tokens, 64);
+    }
+}
+
+#[tokio::test]
+async fn kv_moves_only_between_equal_weights() {
+    let (ours, target, other) =
+        (twins(1).await, Tiny::default().write(), Tiny::default().draft().write());
+    let other_draft = stack(cpu(), target.path(), Draft::Model(other.path())).await;
+    for (prefill, blocks) in [(other_draft, 4), (twins(2).await, 0)] {
+        let mut cluster = Cluster::of(&ours, SETTINGS, &[Role::Decode]).await;
+        cluster.add(&prefill, SETTINGS, Role::Prefill, port().await).await;
+        let response = cluster.client.generate(sampled(random_ids(65, 1), 20, 1)).await;
+        assert_eq!(figures(&response).kv_bytes, blocks * BLOCK_BYTES);
+        assert_as_if_local(&ours, sampled(random_ids(65, 1), 20, 1), &response).await;
+    }
+}
+
+#[tokio::test(flavor = "multi_thread", worker_threads = 2)]
+async fn far_more_requests_than_the_pools_hold_all_finish() {
+    let roles = [Role::Prefill, Role::Prefill, Role::Decode, Role::Decode];
+    let cluster =
+        Cluster::of(&twins(1).await, Settings { blocks: Blocks(10), ..SETTINGS }, &roles).await;
+    let requests: Vec<_> =
+        (0..300).map(|i| sampled(random_ids(20 + i % 100, i as u64), 40, 1)).collect();
+    for response in cluster.client.generate_all(&requests).await {
+        assert_eq!(response.tokens.len(), 40);
+        assert!(figures(&response).kv_bytes > 0);
+    }
+    cluster.client.wait_until_idle(600).await;
+}
+
+#[derive(Clone, Copy, Debug)]
+enum Fault {
+    Flip,
+    Cut,
+    Stall,
+}
+
+/// Forwards connections to `to`, and spoils each transfer after `after` bytes. Returns its address.
+async fn faulty_link(to: String, fault: Fault, after: u64) -> String {
+    let (listener, address) = port().await;
+    let relay = move |from: TcpStream, to: TcpStream| async move {
+        let mut first = [0];
+        from.peek(&mut first).await?;
+        let ((mut sent, mut back), (mut replies, mut onward)) =
+            (from.into_split(), to.into_split());
+        let forward = async {
+            if tandem_transfer::is_transfer(first[0]) {
+                tokio::io::copy(&mut (&mut sent).take(after), &mut onward).await?;
+                match fault {
+                    Fault::Flip => onward.write_u8(sent.read_u8().await? ^ 4).await?,
+                    Fault::Cut => return Ok(0),
+                    Fault::Stall => std::future::pending().await,
+                }
+            }
+            tokio::io::copy(&mut sent, &mut onward).await
+        };
+        tokio::select! {
+            done = forward => done,
+            done = tokio::io::copy(&mut replies, &mut back) => done,
+        }
+    };
+    tokio::spawn(async move {
+        while let (Ok((from, _)), Ok(to)) = (listener.accept().await, TcpStream::connect(&to).await)
+        {
+            tokio::spawn(relay(from, to));
+        }
+    });
+    address
+}
+
+async fn cluster_with_fault(stack: &Arc<Stack<Cpu>>, fault: Fault, after: u64) -> Cluster {
+    let mut cluster = Cluster::of(stack, SETTINGS, &[Role::Prefill]).await;
+    let (listener, address) = port().await;
+    cluster
+        .add(stack, SETTINGS, Role::Decode, (listener, faulty_link(address, fault, after).await))
+        .await;
+    cluster
+}
+
+#[tokio::test]
+async fn a_spoiled_transfer_ends_with_the_right_tokens_and_no_leak() {
+    let (stack, whole) = (twins(1).await, 2 * 13 * BLOCK_BYTES);
+    for fault in [Fault::Flip, Fault::Cut] {
+        for after in [2, 20, 3000, whole / 2, whole - 3000] {
+            let cluster = cluster_with_fault(&stack, fault, after).await;
+            let response = cluster.client.generate(sampled(random_ids(200, 1), 20, 1)).await;
+            assert!(figures(&response).kv_bytes <= after, "{fault:?} after {after} went unnoticed");
+            assert_as_if_local(&stack, sampled(random_ids(200, 1), 20, 1), &response).await;
+            cluster.client.wait_until_idle(2).await;
+        }
+    }
+}
+
+#[tokio::test]
+async fn a_stalled_transfer_is_given_up_and_computed_on_the_decode_node() {
+    let stack = twins(1).await;
+    let cluster = cluster_with_fault(&stack, Fault::Stall, 60_000).await;
+    let response = cluster.client.generate(sampled(random_ids(200, 1), 20, 1)).await;
+    assert!((1..60_000).contains(&figures(&response).kv_bytes));
+    assert_as_if_local(&stack, sampled(random_ids(200, 1), 20, 1), &response).await;
+    cluster.client.wait_until_idle(2).await;
+}
