@@ -34,8 +34,8 @@ pub enum Dtype {
 
 impl Dtype {
     /// Bytes in one value.
-    pub fn bytes(self) -> usize {
-        if self == Self::F32 { 4 } else { 2 }
+    pub const fn bytes(self) -> usize {
+        if matches!(self, Self::F32) { 4 } else { 2 }
     }
 }
 

@@ -1,9 +1,13 @@
 //! Weights packed for the product.
 //!
-//! A panel holds 32 outputs, one to a lane, and is stored input by input, so that a product reads
-//! it front to back. bfloat16 inputs are interleaved in pairs, as the dot product wants them.
+//! A panel holds 32 outputs, one to a lane, and is read pair of inputs by pair of inputs. The
+//! pairs are dealt out to four planes in turn, each of which runs through all panels, because a
+//! core draws more from memory along several streams than along one. In bfloat16 the two inputs
+//! of a pair are interleaved, as the dot product wants them.
 
-use super::pool::Pool;
+use std::ops::Range;
+
+use super::pool::{Disjoint, Pool};
 use crate::host::Buffer;
 use crate::math::{LANES, flush};
 use crate::{DeviceError, Dtype, HostMatrix};
@@ -14,6 +18,19 @@ pub const PANEL: usize = 2 * LANES;
 /// Inputs are padded with zeros to a multiple of this.
 pub const GROUP: usize = 32;
 
+/// Streams that a product reads side by side.
+pub const PLANES: usize = 4;
+
+/// Bytes that a panel has for one pair of inputs.
+pub const fn pair_bytes(dtype: Dtype) -> usize {
+    2 * PANEL * dtype.bytes()
+}
+
+/// Bytes that a panel has for one group of inputs in one plane.
+pub const fn group_bytes(dtype: Dtype) -> usize {
+    GROUP / 2 / PLANES * pair_bytes(dtype)
+}
+
 /// A packed weight.
 pub struct Matrix {
     pub(super) dtype: Dtype,
@@ -21,7 +38,10 @@ pub struct Matrix {
     pub(super) outputs: usize,
     /// Whether each panel holds 16 gate outputs, then the 16 outputs that they gate.
     pub(super) is_gated: bool,
-    pub(super) bytes: Buffer<u8>,
+    pub(super) panels: usize,
+    /// From the start of one plane to the next.
+    plane_bytes: usize,
+    bytes: Buffer<u8>,
 }
 
 impl Matrix {
@@ -47,20 +67,28 @@ impl Matrix {
     ) -> Result<Self, DeviceError> {
         let HostMatrix { dtype, inputs, .. } = parts[0];
         assert!(parts.iter().all(|part| (part.dtype, part.inputs) == (dtype, inputs)));
-        let panel_bytes = inputs.next_multiple_of(GROUP) * PANEL * dtype.bytes();
+        let share = inputs.div_ceil(GROUP) * group_bytes(dtype);
         let panels = outputs.div_ceil(if is_gated { LANES } else { PANEL });
-        let mut bytes = Buffer::huge(panels * panel_bytes)?;
-        pool.for_chunks(&mut bytes, panel_bytes, |index, panel| {
+        // The planes start a quarter of a page apart, so that they do not compete for cache sets.
+        let plane_bytes = (panels * share).next_multiple_of(4096) + 4096 / PLANES;
+        let mut bytes = Buffer::huge(PLANES * plane_bytes)?;
+        let all = Disjoint::new(&mut bytes);
+        pool.for_each(panels, |panel| {
+            let mut planes: [_; PLANES] = std::array::from_fn(|plane| {
+                let start = plane * plane_bytes + panel * share;
+                // SAFETY: each panel has its own stretch of each plane, and one task.
+                unsafe { all.get(start..start + share) }
+            });
             for lane in 0..PANEL {
-                let row = row_of_column(index * PANEL + lane).unwrap_or_default();
+                let row = row_of_column(panel * PANEL + lane).unwrap_or_default();
                 match dtype {
-                    Dtype::Bf16 => scatter_pairs(row, lane, panel),
-                    Dtype::F16 => scatter::<2>(row, lane, panel),
-                    Dtype::F32 => scatter::<4>(row, lane, panel),
+                    Dtype::Bf16 => scatter(Dtype::Bf16, row, lane, &mut planes),
+                    Dtype::F16 => scatter(Dtype::F16, row, lane, &mut planes),
+                    Dtype::F32 => scatter(Dtype::F32, row, lane, &mut planes),
                 }
             }
         });
-        Ok(Self { dtype, inputs, outputs, is_gated, bytes })
+        Ok(Self { dtype, inputs, outputs, is_gated, panels, plane_bytes, bytes })
     }
 
     /// Groups of inputs in a panel.
@@ -68,44 +96,53 @@ impl Matrix {
         self.inputs.div_ceil(GROUP)
     }
 
-    pub(super) fn group_bytes(&self) -> usize {
-        GROUP * PANEL * self.dtype.bytes()
-    }
-
-    pub(super) fn panel_bytes(&self) -> usize {
-        self.groups() * self.group_bytes()
+    /// Each plane's part of some groups of a panel.
+    #[inline(always)]
+    pub(super) fn planes(&self, panel: usize, groups: Range<usize>) -> [&[u8]; PLANES] {
+        let (bytes, size): (&[u8], _) = (&self.bytes, group_bytes(self.dtype));
+        let start = (panel * self.groups() + groups.start) * size;
+        std::array::from_fn(|plane| {
+            &bytes[plane * self.plane_bytes + start..][..groups.len() * size]
+        })
     }
 
     /// Unpacks the weights of one output, so that tied embeddings need no second copy.
     pub(super) fn unpack_row(&self, output: usize, into: &mut [f32]) {
         assert!(!self.is_gated && output < self.outputs && into.len() == self.inputs);
-        let panel = &self.bytes[output / PANEL * self.panel_bytes()..];
-        let lane = output % PANEL;
-        for (k, value) in into.iter_mut().enumerate() {
-            let index = match self.dtype {
-                Dtype::Bf16 => (k / 2 * PANEL + lane) * 2 + k % 2,
-                Dtype::F16 | Dtype::F32 => k * PANEL + lane,
-            };
-            *value = self.dtype.weight(&panel[index * self.dtype.bytes()..]);
+        let planes = self.planes(output / PANEL, 0..self.groups());
+        for (input, value) in into.iter_mut().enumerate() {
+            let (plane, at) = place(self.dtype, input, output % PANEL);
+            *value = self.dtype.weight(&planes[plane][at..]);
         }
     }
 }
 
-fn scatter<const BYTES: usize>(row: &[u8], lane: usize, panel: &mut [u8]) {
-    let lines = panel.as_chunks_mut::<BYTES>().0.as_chunks_mut::<PANEL>().0;
-    for (line, value) in lines.iter_mut().zip(row.as_chunks::<BYTES>().0) {
-        line[lane] = *value;
-    }
+/// The plane that holds a weight, and its offset in the panel's part of that plane.
+#[inline(always)]
+fn place(dtype: Dtype, input: usize, lane: usize) -> (usize, usize) {
+    let (pair, parity) = (input / 2, input % 2);
+    let index = if dtype == Dtype::Bf16 { 2 * lane + parity } else { parity * PANEL + lane };
+    (pair % PLANES, pair / PLANES * pair_bytes(dtype) + index * dtype.bytes())
 }
 
-fn scatter_pairs(row: &[u8], lane: usize, panel: &mut [u8]) {
-    let lines: &mut [[[u16; 2]; PANEL]] = bytemuck::cast_slice_mut(panel);
-    let (pairs, last) = row.as_chunks::<2>().0.as_chunks::<2>();
-    let read = |bytes: [u8; 2]| flush(u16::from_le_bytes(bytes));
-    for (line, pair) in lines.iter_mut().zip(pairs) {
-        line[lane] = pair.map(read);
+#[inline(always)]
+fn scatter(dtype: Dtype, row: &[u8], lane: usize, planes: &mut [&mut [u8]; PLANES]) {
+    let mut put = |input: usize, value: &[u8]| {
+        let (plane, at) = place(dtype, input, lane);
+        let to = &mut planes[plane][at..at + dtype.bytes()];
+        if dtype == Dtype::Bf16 {
+            to.copy_from_slice(&flush(u16::from_le_bytes([value[0], value[1]])).to_le_bytes());
+        } else {
+            to.copy_from_slice(value);
+        }
+    };
+    // A round of the planes at a time, so that the compiler knows each value's place.
+    let rounds = row.chunks_exact(2 * PLANES * dtype.bytes());
+    let (whole, rest) = (rounds.len() * 2 * PLANES, rounds.remainder());
+    for (round, values) in rounds.enumerate() {
+        for (i, value) in values.chunks_exact(dtype.bytes()).enumerate() {
+            put(round * 2 * PLANES + i, value);
+        }
     }
-    if let [last] = last {
-        lines[pairs.len()][lane][0] = read(*last);
-    }
+    (whole..).zip(rest.chunks_exact(dtype.bytes())).for_each(|(input, value)| put(input, value));
 }

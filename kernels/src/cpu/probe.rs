@@ -24,17 +24,26 @@ impl BandwidthProbe {
     }
 
     /// Bytes a second that all threads read together, in the best of several patterns of access.
+    /// The patterns take short turns, so that none wins by meeting a quiet moment.
     pub fn measure(&self, cpu: &Cpu) -> f64 {
-        let patterns = [1, 2, 4, 8, 16].into_iter().flat_map(|n| [(n, false), (n, true)]);
-        let rates = patterns.map(|(streams, prefetches)| {
-            let pieces: Vec<_> = self.0.chunks(PIECE / size_of::<f32>()).collect();
-            let start = Instant::now();
-            cpu.pool.for_each(pieces.len(), |piece| {
-                vectorised!(cpu.vectors, |simd| read(simd, pieces[piece], streams, prefetches));
-            });
-            size_of_val(&*self.0) as f64 / start.elapsed().as_secs_f64()
-        });
-        rates.fold(0.0, f64::max)
+        const ROUNDS: usize = 4;
+        let patterns = [1, 2, 4, 8, 16].map(|streams| [(streams, false), (streams, true)]).concat();
+        let pieces: Vec<_> = self.0.chunks(PIECE / size_of::<f32>()).collect();
+        let turn = pieces.len().min(32 * cpu.pool.threads());
+        let mut turns = pieces.chunks_exact(turn).cycle();
+        let mut seconds = vec![0.0; patterns.len()];
+        for _ in 0..ROUNDS {
+            for ((seconds, &(streams, prefetches)), pieces) in
+                seconds.iter_mut().zip(&patterns).zip(&mut turns)
+            {
+                let start = Instant::now();
+                cpu.pool.for_each(turn, |piece| {
+                    vectorised!(cpu.vectors, |simd| read(simd, pieces[piece], streams, prefetches));
+                });
+                *seconds += start.elapsed().as_secs_f64();
+            }
+        }
+        (ROUNDS * turn * PIECE) as f64 / seconds.into_iter().fold(f64::INFINITY, f64::min)
     }
 }
 

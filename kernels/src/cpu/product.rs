@@ -4,10 +4,10 @@
 
 use std::ops::Range;
 
-use super::matrix::{GROUP, Matrix, PANEL};
+use super::matrix::{GROUP, Matrix, PANEL, PLANES, group_bytes, pair_bytes};
 use super::pool::{Disjoint, Pool};
 use super::simd::{Simd, Vectors, vectorised};
-use super::tile::{self, Lookahead, STREAMS, Sums, Tile};
+use super::tile::{self, Lookahead, Sums, Tile};
 use crate::Dtype;
 use crate::host::Rows;
 use crate::math::{self, LANES};
@@ -18,6 +18,9 @@ const BAND_ROWS: usize = 144;
 /// A panel is read in slabs of at most this size, so that the slab in use and the one being
 /// prefetched stay in the second-level cache while all tiles of a band visit them.
 const SLAB_BYTES: usize = 64 << 10;
+
+/// How far ahead in each plane a product prefetches when it passes over the weights only once.
+const NEAR: usize = 2048;
 
 /// Below this many values, packing on one thread is quicker than sharing it out.
 const PACK_ALONE: usize = 32 << 10;
@@ -88,7 +91,7 @@ impl Product<'_> {
             pool.for_chunks(packed, tile_words, pack);
         }
 
-        let panels = weight.bytes.len() / weight.panel_bytes();
+        let panels = weight.panels;
         pool.for_each(x.len.div_ceil(tiling.band_rows) * panels, |task| {
             let (band, panel) = (tiling.band(task / panels), task % panels);
             let packed = &packed[band.start * tiling.row_words..band.end * tiling.row_words];
@@ -137,8 +140,8 @@ impl Product<'_> {
         }
     }
 
-    /// Sums a band's rows against a panel, slab by slab. The tiles of a slab share the work of
-    /// prefetching the next, which follows it in memory.
+    /// Sums a band's rows against a panel, slab by slab. Several passes over a slab share the work
+    /// of prefetching the next, which follows it in memory.
     #[inline(always)]
     fn multiply<S: Simd>(
         &self,
@@ -150,23 +153,21 @@ impl Product<'_> {
     ) {
         let weight = self.weight;
         let words = tile::words_in_group::<S>(weight.dtype);
-        let panel = &weight.bytes[panel * weight.panel_bytes()..][..weight.panel_bytes()];
-        let slab_groups = weight.groups().div_ceil(panel.len().div_ceil(SLAB_BYTES));
+        let (groups, dtype) = (weight.groups(), weight.dtype);
+        let slab_groups =
+            groups.div_ceil((groups * PLANES * group_bytes(dtype)).div_ceil(SLAB_BYTES));
         let tiles = sums.len().div_ceil(tiling.tile_rows);
-        for (index, slab) in panel.chunks(slab_groups * weight.group_bytes()).enumerate() {
-            let apart = slab.len() / STREAMS;
-            let packed_tiles = packed.chunks(tiling.tile_rows * tiling.row_words);
-            for (t, (sums, packed)) in
-                sums.chunks_mut(tiling.tile_rows).zip(packed_tiles).enumerate()
-            {
-                let at = slab.as_ptr_range().end.wrapping_add(t * apart / tiles);
-                let lookahead = Lookahead { at, apart, pace: 64usize.div_ceil(tiles) };
-                let activations = &packed[index * slab_groups * sums.len() * words..];
-                tile::multiply(
-                    simd,
-                    weight.dtype,
-                    Tile { activations, weights: slab, sums, lookahead },
-                );
+        let passes = tiles * tile::passes::<S>(tiling.tile_rows);
+        let pace = pair_bytes(dtype).div_ceil(passes);
+        for first in (0..groups).step_by(slab_groups) {
+            let weights = weight.planes(panel, first..groups.min(first + slab_groups));
+            let slab = weights[0].len();
+            let packed = packed.chunks(tiling.tile_rows * tiling.row_words);
+            for (t, (sums, packed)) in sums.chunks_mut(tiling.tile_rows).zip(packed).enumerate() {
+                let offset = if passes == 1 { NEAR } else { slab + t * slab / tiles };
+                let activations = &packed[first * sums.len() * words..];
+                let lookahead = Lookahead { offset, pace };
+                tile::multiply(simd, dtype, Tile { activations, weights, sums, lookahead });
             }
         }
     }

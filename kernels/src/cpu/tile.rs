@@ -1,6 +1,8 @@
 //! The innermost loop of a product: a few rows of activations times a stretch of one panel.
 
-use super::matrix::{GROUP, PANEL};
+use std::sync::atomic::{Ordering, compiler_fence};
+
+use super::matrix::{GROUP, PLANES, group_bytes, pair_bytes};
 use super::simd::{Simd, prefetch};
 use crate::Dtype;
 use crate::math::LANES;
@@ -8,17 +10,12 @@ use crate::math::LANES;
 /// The running sums of one row for the outputs of a panel.
 pub type Sums = [[f32; LANES]; 2];
 
-/// One core draws more from memory along several streams than along one.
-pub const STREAMS: usize = 8;
-
-/// Prefetches weights that a later call needs, a little with each pair of inputs.
+/// Prefetches weights that are needed later, a little with each round of the planes.
 #[derive(Clone, Copy)]
 pub struct Lookahead {
-    /// Where the first stream stands.
-    pub at: *const u8,
-    /// Bytes from one stream to the next.
-    pub apart: usize,
-    /// Bytes that the streams advance with each round.
+    /// Bytes from the start of the tile's weights to the first that it prefetches.
+    pub offset: usize,
+    /// Bytes that it advances in each plane with each round.
     pub pace: usize,
 }
 
@@ -26,8 +23,8 @@ pub struct Lookahead {
 pub struct Tile<'a> {
     /// For each group of inputs and each row, the row's values as [`words_in_group`] words.
     pub activations: &'a [f32],
-    /// The same groups of a panel.
-    pub weights: &'a [u8],
+    /// The same groups of a panel, in each plane.
+    pub weights: [&'a [u8]; PLANES],
     /// Read, added to and written back. Its length is the tile's height.
     pub sums: &'a mut [Sums],
     pub lookahead: Lookahead,
@@ -36,6 +33,12 @@ pub struct Tile<'a> {
 /// The most rows whose sums fit in registers.
 pub const fn max_height<S: Simd>() -> usize {
     if S::WIDE { 12 } else { 6 }
+}
+
+/// How often a tile of `rows` rows goes over its weights. With few registers, a taller tile takes
+/// the panel's halves one after the other.
+pub const fn passes<S: Simd>(rows: usize) -> usize {
+    if S::WIDE || rows <= 2 { 1 } else { 2 }
 }
 
 /// Activations are bfloat16 pairs where the dot product takes them, and fp32 elsewhere.
@@ -76,9 +79,8 @@ fn by_height<S: Simd, F: Format>(simd: S, mut tile: Tile<'_>) {
     macro_rules! dispatch {
         ($($rows:literal)*; $($wide_rows:literal)*) => {
             match tile.sums.len() {
-                $($rows if const { S::WIDE || $rows <= 2 } => run::<S, F, $rows, 2>(simd, &mut tile, 0),)*
-                // With few registers, a taller tile takes the panel's halves one after the other.
-                $($rows if const { !S::WIDE && $rows > 2 } => {
+                $($rows if const { passes::<S>($rows) == 1 } => run::<S, F, $rows, 2>(simd, &mut tile, 0),)*
+                $($rows if const { passes::<S>($rows) == 2 } => {
                     run::<S, F, $rows, 1>(simd, &mut tile, 0);
                     run::<S, F, $rows, 1>(simd, &mut tile, 1);
                 })*
@@ -101,29 +103,32 @@ fn run<S: Simd, F: Format, const ROWS: usize, const HALVES: usize>(
         #[inline(always)]
         || {
             let words = words_in_group::<S>(F::DTYPE);
-            let pair_bytes = 2 * PANEL * F::DTYPE.bytes();
-            let pairs_in_round = STREAMS * 64 / pair_bytes;
+            let (pair_bytes, group_bytes) = (pair_bytes(F::DTYPE), group_bytes(F::DTYPE));
             let mut sums = [[simd.splat(0.0); HALVES]; ROWS];
             for (sums, stored) in sums.iter_mut().zip(&*tile.sums) {
                 for (half, sum) in sums.iter_mut().enumerate() {
                     *sum = simd.load(&stored[first + half]);
                 }
             }
-            let Lookahead { mut at, apart, pace } = tile.lookahead;
-            let groups = tile.weights.chunks_exact(GROUP / 2 * pair_bytes);
-            for (weights, x) in groups.zip(tile.activations.chunks_exact(ROWS * words)) {
-                for round in 0..GROUP / 2 / pairs_in_round {
-                    // Each half's pass asks for its share of the streams.
-                    for stream in 0..STREAMS / 2 * HALVES {
-                        prefetch(at.wrapping_add((first * STREAMS / 2 + stream) * apart));
-                    }
-                    at = at.wrapping_add(pace);
-                    for pair in round * pairs_in_round..(round + 1) * pairs_in_round {
-                        let weights = &weights[pair * pair_bytes..][..pair_bytes];
+            let (planes, Lookahead { mut offset, pace }) = (tile.weights, tile.lookahead);
+            let groups = planes[0].len() / group_bytes;
+            assert!(planes.iter().all(|plane| plane.len() == groups * group_bytes));
+            for (group, x) in (0..groups).zip(tile.activations.chunks_exact(ROWS * words)) {
+                for round in 0..GROUP / 2 / PLANES {
+                    let at = group * group_bytes + round * pair_bytes;
+                    for (index, plane) in planes.iter().enumerate() {
+                        for line in (0..pair_bytes).step_by(64) {
+                            prefetch(plane.as_ptr().wrapping_add(offset + line));
+                        }
+                        // SAFETY: the pair lies within its group, which every plane has.
+                        let weights = unsafe { plane.get_unchecked(at..at + pair_bytes) };
+                        let pair = round * PLANES + index;
                         add_pair::<S, F, ROWS, HALVES>(simd, x, pair, weights, first, &mut sums);
                     }
+                    offset += pace;
                 }
             }
+            tile.lookahead.offset = offset;
             for (sums, stored) in sums.iter().zip(&mut *tile.sums) {
                 for (half, sum) in sums.iter().enumerate() {
                     simd.store(*sum, &mut stored[first + half]);
@@ -146,6 +151,10 @@ fn add_pair<S: Simd, F: Format, const ROWS: usize, const HALVES: usize>(
     let words = words_in_group::<S>(F::DTYPE);
     let is_paired = words < GROUP;
     for parity in [1, 0].into_iter().take(if is_paired { 1 } else { 2 }) {
+        if !S::WIDE {
+            // Keeps the compiler from holding loaded weights over, which would spill the sums.
+            compiler_fence(Ordering::SeqCst);
+        }
         let mut w = [simd.splat(0.0); HALVES];
         for (half, w) in w.iter_mut().enumerate() {
             let half = (first + half) & 1;

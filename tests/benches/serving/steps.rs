@@ -61,8 +61,9 @@ pub async fn run(
     time(0, PREFILL, 0)?;
     let mut all = Vec::new();
     for _ in 0..rounds {
-        let (bandwidth, mut one_row, mut six_rows) = (probe.measure(&stack.backend), 0.0, 0.0);
+        let (mut bandwidth, mut one_row, mut six_rows) = (0.0, 0.0, 0.0);
         for _ in 0..STEPS_IN_ROUND {
+            bandwidth += probe.measure(&stack.backend) / STEPS_IN_ROUND as f64;
             one_row += time(CONTEXT, 1, 0)? / STEPS_IN_ROUND as f64;
             six_rows += time(CONTEXT, 1, 5)? / STEPS_IN_ROUND as f64;
         }
