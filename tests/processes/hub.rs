@@ -51,10 +51,14 @@ fn generate(model: &str, hub: &str, home: &TempDir) -> tokio::process::Command {
 }
 
 #[tokio::test]
-async fn a_sharded_model_is_downloaded_once_and_then_needs_no_hub() {
+async fn a_sharded_model_is_downloaded_then_mended_when_damaged_and_then_needs_no_hub() {
     let (model, home) = (Tiny { shards: 3, ..Tiny::default() }.write(), TempDir::new().unwrap());
     let (server, address) = hub(model.path()).await;
     let (want, _) = succeed(generate(path(&model), &address, &home)).await;
+    assert_eq!(succeed(generate("acme/open", &address, &home)).await.0, want);
+
+    let snapshot = home.path().join("hub/models--acme--open/snapshots").join(COMMIT);
+    std::fs::write(snapshot.join("model-00002-of-00003.safetensors"), "503").unwrap();
     assert_eq!(succeed(generate("acme/open", &address, &home)).await.0, want);
 
     server.abort();

@@ -7,7 +7,7 @@ use serde_json::Value;
 use tandem_domain::{Digest, TokenId};
 use tandem_text::{TextAssets, Tokenizer};
 
-use crate::source::{Source, damaged, read_json, read_text};
+use crate::source::{CONFIG, Source, WEIGHT_INDEX, WEIGHTS, damaged, read_json, read_text};
 use crate::tensors::Tensors;
 use crate::{Config, ModelError, Progress, weights};
 
@@ -35,7 +35,18 @@ impl Checkpoint {
     /// Opens a folder, or downloads a Hub id. The config is checked before weights are fetched.
     pub async fn open(name: &str, progress: &Progress) -> Result<Self, ModelError> {
         let source = Source::open(name, progress.clone()).await?;
-        let config_json = read_json(&source.require("config.json").await?)?;
+        let outcome = Self::read(name, &source).await;
+        // A damaged file in the cache would otherwise be found there again on every start.
+        if let (Err(ModelError::Damaged { path, .. }), Source::Hub(hub)) = (&outcome, &source)
+            && hub.repair(path).await
+        {
+            return Self::read(name, &source).await;
+        }
+        outcome
+    }
+
+    async fn read(name: &str, source: &Source) -> Result<Self, ModelError> {
+        let config_json = read_json(&source.require(CONFIG).await?)?;
         let config = Config::parse(name, &config_json)?;
 
         let tokenizer_path = source.require("tokenizer.json").await?;
@@ -53,7 +64,7 @@ impl Checkpoint {
             BTreeSet::from_iter([&config_json, &generation].into_iter().flat_map(end_ids));
         end_tokens.extend(text.special_tokens.get("eos_token").and_then(|t| tokenizer.id_of(t)));
 
-        let tensors = Tensors::open(name, weight_files(&source).await?)?;
+        let tensors = Tensors::open(name, weight_files(source).await?)?;
         Ok(Self {
             name: name.into(),
             folder: tokenizer_path.with_file_name(""),
@@ -96,12 +107,11 @@ fn end_ids(json: &Value) -> impl Iterator<Item = TokenId> {
 }
 
 async fn weight_files(source: &Source) -> Result<Vec<PathBuf>, ModelError> {
-    const SINGLE: &str = "model.safetensors";
-    if let Some(path) = source.find(SINGLE).await? {
-        return Ok(vec![path]);
-    }
-    let Some(path) = source.find("model.safetensors.index.json").await? else {
-        return Ok(vec![source.require(SINGLE).await?]);
+    // In a folder that has both, the single file counts, as in transformers. The Hub is asked for
+    // the index first, which is the quick question.
+    let is_single = matches!(source, Source::Folder(folder) if folder.join(WEIGHTS).is_file());
+    let Some(path) = source.find(WEIGHT_INDEX).await?.filter(|_| !is_single) else {
+        return Ok(vec![source.require(WEIGHTS).await?]);
     };
     let index = read_json(&path)?;
     let map =

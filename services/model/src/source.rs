@@ -7,6 +7,10 @@ use serde_json::Value;
 use crate::hub::Repository;
 use crate::{ModelError, Progress};
 
+pub const CONFIG: &str = "config.json";
+pub const WEIGHTS: &str = "model.safetensors";
+pub const WEIGHT_INDEX: &str = "model.safetensors.index.json";
+
 pub enum Source {
     Folder(PathBuf),
     Hub(Repository),
@@ -31,7 +35,7 @@ impl Source {
         }
         match self {
             Self::Folder(folder) => Ok(Some(folder.join(file)).filter(|path| path.is_file())),
-            Self::Hub(repository) => repository.fetch(file).await,
+            Self::Hub(repository) => repository.find(file).await,
         }
     }
 
