@@ -49,18 +49,17 @@ impl Seat {
 
     /// Returns with the device, after letting any engine go first that is owed a turn.
     pub fn take_turn(&mut self) {
+        self.charge();
+        let mut queue = self.turns.queue.lock();
         if self.charged_until.is_some() {
-            self.charge();
-            let mut queue = self.turns.queue.lock();
             let neediest = queue.waiting.first().map_or(self.account, |(account, _)| *account);
             queue.floor = neediest.min(self.account);
             if neediest + LEAD >= self.account {
                 return;
             }
-            drop(queue);
-            self.leave();
+            queue.is_taken = false;
+            self.turns.released.notify_all();
         }
-        let mut queue = self.turns.queue.lock();
         self.account = self.account.max(queue.floor);
         queue.arrivals += 1;
         let place = (self.account, queue.arrivals);

@@ -45,10 +45,13 @@ impl Scheduler {
         for share in &mut decoding {
             share.rows = take(&mut rows, 1);
         }
+        // Drafting is optional, so it may not crowd prompts out: they keep half of what is left.
+        let backlog: usize = prompts.iter().map(|s| self.sequences[&s.seq].missing()).sum();
+        let kept = backlog.min(rows.div_ceil(2));
         for share in decoding.iter_mut().filter(|share| share.rows == 1) {
             let is_caught_up = self.catch_up(share, &mut draft_rows);
             if is_caught_up {
-                share.propose = self.room_for_proposals(share.seq, rows);
+                share.propose = self.room_for_proposals(share.seq, rows - kept);
                 rows -= share.propose;
             }
         }

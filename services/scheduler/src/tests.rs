@@ -240,6 +240,17 @@ fn a_long_prompt_does_not_stall_a_running_answer() {
 }
 
 #[test]
+fn drafting_does_not_starve_a_prompt() {
+    let mut node = Node::new(40, 5, draft_model(40, 999));
+    let endless = Request { ignore_eos: true, ..request(prompt(4, 0), 500) };
+    node.scheduler.generate(SeqId(0), endless, false);
+    node.step();
+    node.scheduler.generate(SeqId(1), request(prompt(20, 1), 1), false);
+    let order: Vec<_> = node.settle().iter().map(|(seq, _)| seq.0).collect();
+    assert_eq!(order.iter().position(|seq| *seq == 1), Some(1 + 20 / 2));
+}
+
+#[test]
 fn requests_wait_without_blocks_and_reservations_take_half_the_pool_at_most() {
     let mut node = Node::new(12, 64, Drafter::None);
     for seq in 0..4 {
