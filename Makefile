@@ -1,13 +1,15 @@
 export PATH := $(CURDIR)/.tools/bin:$(PATH)
 
-PROMPT ?= Explain in three sentences why the sky is blue.
-export PROMPT
+PROMPT = Explain in three sentences why the sky is blue.
+# The prompt reaches the command as plain text, which neither make nor the shell expands.
+unexport PROMPT
+export RUN_PROMPT := $(value PROMPT)
 
 .PHONY: run build test lint test-full bench
 
 # Streams one answer through a router, a prefill node and a decode node.
 run: build
-	cargo run --quiet --release --locked -p tandem -- generate --max-tokens 256 -- "$$PROMPT"
+	cargo run --quiet --release --locked -p tandem -- generate --max-tokens 256 -- "$$RUN_PROMPT"
 
 # Builds target/release/tandem.
 build:

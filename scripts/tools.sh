@@ -16,12 +16,12 @@ fail() {
 
 have() { command -v "$1" >/dev/null; }
 
-# unpack HINT PACKAGE...: unpacks Debian packages, and whatever they need that is not installed.
+# unpack HINT [APT OPTION...] PACKAGE...: unpacks Debian packages, and whatever they need that is not installed.
 unpack() {
   local hint="$1"
   shift
   have apt-get && have dpkg-deb || fail "$hint"
-  echo "Unpacking $* into .tools/" >&2
+  echo "Unpacking ${*: -1} into .tools/" >&2
   local state="$tools/apt"
   mkdir -p "$state/lists/partial" "$state/archives/partial" "$root"
   # The system's hooks are cleared, because they act on the system's own package cache.
@@ -31,9 +31,10 @@ unpack() {
     -o Debug::NoLocking=1 -o "APT::Sandbox::User=$(id -un)")
   "${apt[@]}" update || echo "warning: some package lists could not be read" >&2
   "${apt[@]}" install --yes --download-only --reinstall --no-install-recommends "$@" ||
-    fail "could not download $*. $hint"
+    fail "could not download ${*: -1}. $hint"
   for package in "$state"/archives/*.deb; do
-    dpkg-deb --extract "$package" "$root"
+    # The C library has to stay the system's, which its loader belongs to.
+    [[ "$package" == */libc6_* ]] || dpkg-deb --extract "$package" "$root"
     rm "$package"
   done
 }
@@ -58,7 +59,7 @@ get_protoc() {
   # etcd's API imports a standard definition, which Debian ships apart from protoc.
   protoc -o /dev/null google/protobuf/descriptor.proto 2>/dev/null && return
   unpack "Install protoc (macOS: brew install protobuf; Fedora: dnf install protobuf-devel)." \
-    protobuf-compiler libprotobuf-dev
+    libprotobuf-dev protobuf-compiler
   launcher protoc '"$tools/root/usr/bin/protoc"'
 }
 
@@ -77,11 +78,11 @@ get_rust_lints() {
 # pip_install FOLDER PACKAGE...
 pip_install() {
   if ! python3 -m pip --version >/dev/null 2>&1; then
-    unpack "Install Python 3 with pip." python3 python3-minimal python3-pip
-    local python
-    python="$(command -v python3 || echo '$tools/root/usr/bin/python3')"
-    launcher python3 "env PYTHONPATH=\"\${PYTHONPATH:+\$PYTHONPATH:}\$tools/root/usr/lib/python3/dist-packages\" \"$python\""
+    # With an empty status apt fetches a whole Python, whatever parts the system has.
+    unpack "Install Python 3 with pip." -o Dir::State::status=/dev/null python3-pip
+    launcher python3 '"$tools/root/usr/bin/python3"'
     hash -r
+    python3 -m pip --version >/dev/null || fail "Install Python 3 with pip, then remove .tools/."
   fi
   PIP_ROOT_USER_ACTION=ignore python3 -m pip install --quiet --upgrade --target "$@"
 }

@@ -10,6 +10,8 @@ use crate::{path, succeed, tandem};
 
 #[tokio::test]
 async fn generate_answers_through_a_cluster_of_its_own_and_prints_its_figures() {
+    // A first download may take longer than a command is given.
+    tandem_tests::cluster::open(REAL_MODEL.as_ref()).await.unwrap();
     let prompt = "What is the capital of France?";
     let (out, err) =
         succeed(tandem(&["generate", prompt, "--model", REAL_MODEL, "--max-tokens", "12"])).await;

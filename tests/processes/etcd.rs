@@ -1,13 +1,11 @@
 //! Routers and nodes as separate processes that find each other through a real etcd.
 
 use std::collections::BTreeSet;
-use std::process::Stdio;
 use std::time::Duration;
 
 use tandem_placement::{Members, Placement};
 use tandem_proto::v1::{GenerateRequest, GenerateResponse};
 use tandem_tests::client::{Client, HANG, bits, random_ids, sampled};
-use tandem_tests::cluster::port;
 use tandem_tests::process::Server;
 use tandem_tests::tiny::Tiny;
 use tempfile::TempDir;
@@ -25,7 +23,13 @@ struct Site {
 
 impl Site {
     async fn start() -> Self {
-        let urls = [port().await, port().await].map(|(_, address)| format!("http://{address}"));
+        // Ports below the range that the system hands out, so that no other test is given them
+        // between here and etcd's start.
+        let free = (20_000..30_000).cycle().skip(fastrand::usize(..10_000));
+        let mut free = free
+            .take(1000)
+            .filter(|port| std::net::TcpListener::bind(("127.0.0.1", *port)).is_ok());
+        let urls = [(); 2].map(|()| format!("http://127.0.0.1:{}", free.next().unwrap()));
         let data = TempDir::new().unwrap();
         let models = [Tiny::default().write(), Tiny::default().draft().write()];
         Self { etcd: Self::run_etcd(&urls, &data).await, urls, data, models }
@@ -37,14 +41,15 @@ impl Site {
             .args(["--listen-client-urls", client, "--advertise-client-urls", client])
             .args(["--listen-peer-urls", peer, "--initial-advertise-peer-urls", peer])
             .env("ETCD_UNSUPPORTED_ARCH", if cfg!(target_arch = "aarch64") { "arm64" } else { "" });
-        let child = etcd.stderr(Stdio::null()).kill_on_drop(true).spawn();
+        let log = tempfile::NamedTempFile::new().unwrap();
+        let child = etcd.stderr(log.reopen().unwrap()).kill_on_drop(true).spawn();
         let child = child.expect("etcd is not on PATH; `make test` provides it");
         for _ in 0..10 {
             if Placement::etcd(std::slice::from_ref(client), "default").await.is_ok() {
                 return child;
             }
         }
-        panic!("etcd did not start");
+        panic!("etcd did not start: {}", std::fs::read_to_string(log.path()).unwrap());
     }
 
     async fn router(&self, cluster: &str) -> (Server, Client) {

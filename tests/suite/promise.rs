@@ -227,7 +227,21 @@ async fn small_generated_models_give_the_references_bits_however_they_are_served
     seen.assert_complete();
 }
 
-/// The real model with its last layers cut off: a draft that is sometimes right.
+/// The kernels have golden bits of their own. These also pin the rotary angles, the order of the
+/// forward pass and the noise's key. If this fails, raise `ARITHMETIC_VERSION` with the digest.
+#[tokio::test]
+async fn the_arithmetic_version_pins_whole_answers() {
+    let (folder, requests) = (Tiny::default().write(), tiny_requests(&mut Rng::with_seed(1)));
+    let answers = plain(&stack(cpu(), folder.path(), Draft::None).await, &requests).concat();
+    let words = answers.into_iter().flat_map(|(id, bits)| [id, bits]).map(u32::to_le_bytes);
+    let digest = tandem_domain::Digest::of("golden", words).to_string();
+    assert_eq!(
+        (tandem_kernels::ARITHMETIC_VERSION, &*digest),
+        (1, "ff98d4cf75d15a6240aa62725f4043fa")
+    );
+}
+
+/// The real model with its last layer cut off: a draft that is sometimes right.
 async fn shortened_real_model() -> tempfile::TempDir {
     let whole = tandem_tests::cluster::open(Path::new(REAL_MODEL)).await.unwrap();
     let folder = tempfile::TempDir::new().unwrap();

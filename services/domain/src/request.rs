@@ -81,11 +81,6 @@ pub struct Limits {
 }
 
 impl Limits {
-    /// The longest answer that can follow a prompt of this length, or 1 if none can.
-    pub fn room_after(&self, prompt: usize) -> usize {
-        self.context.min(self.pool_tokens).saturating_sub(prompt).max(1)
-    }
-
     /// Checks that `prompt` and an answer of `answer` tokens could finish on an idle node.
     pub fn check(&self, prompt: &[TokenId], answer: usize) -> Result<(), RequestError> {
         if prompt.is_empty() {
@@ -141,10 +136,9 @@ mod tests {
     fn a_request_may_fill_the_context_or_the_pool_but_not_pass_them() {
         let prompt = [TokenId(9); 30];
         let limits = Limits { vocab: 10, context: 64, pool_tokens: 128 };
-        assert_eq!(limits.check(&prompt, limits.room_after(30)), Ok(()));
+        assert_eq!(limits.check(&prompt, 34), Ok(()));
         assert!(matches!(limits.check(&prompt, 35), Err(RequestError::Context { .. })));
         let limits = Limits { pool_tokens: 48, ..limits };
-        assert_eq!(limits.room_after(30), 18);
         assert_eq!(limits.check(&prompt, 18), Ok(()));
         assert!(matches!(limits.check(&prompt, 19), Err(RequestError::Pool { .. })));
     }

@@ -7,7 +7,7 @@ use parking_lot::Mutex;
 use tandem_domain::NodeId;
 use tandem_proto::internal::node_client::NodeClient;
 use tandem_proto::v1::NodeStatus;
-use tandem_routing::{NodeInfo, RouteError, Table};
+use tandem_routing::{NodeInfo, RouteError, Serving, Table};
 use tandem_text::Tokenizer;
 use tokio::sync::watch;
 use tonic::Status;
@@ -59,6 +59,15 @@ fn refusal(error: RouteError) -> Status {
 impl Directory {
     pub fn insert(&self, id: &NodeId, info: NodeInfo, link: Link) {
         let mut state = self.state.lock();
+        let mut known = state.links.values().map(|link| &link.status);
+        if let Some(other) =
+            known.find(|s| s.model == info.model && s.system_fingerprint != info.revision)
+        {
+            tracing::warn!(
+                "{id} and {} have different revisions, so no KV moves between them",
+                other.id
+            );
+        }
         state.table.insert(id.clone(), info);
         state.links.insert(id.clone(), link);
         self.size.send_replace(state.links.len());
@@ -93,10 +102,11 @@ impl Directory {
     }
 
     /// The revision on which a request to `model` will run, with its tokenizer.
-    pub fn serving(&self, model: &str) -> Result<(NodeInfo, Arc<Tokenizer>), Status> {
+    pub fn serving(&self, model: &str) -> Result<(Serving, Arc<Tokenizer>), Status> {
         let state = self.state.lock();
         let serving = state.table.serving(model).map_err(refusal)?;
-        Ok((serving.info, Arc::clone(&state.links[&serving.node].tokenizer)))
+        let tokenizer = Arc::clone(&state.links[&serving.node].tokenizer);
+        Ok((serving, tokenizer))
     }
 
     /// Books a decode node, and a prefill node if there is to be one. See [`Table::route`].

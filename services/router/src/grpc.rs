@@ -31,8 +31,8 @@ impl Front {
         &self,
         message: GenerateRequest,
     ) -> Result<mpsc::Receiver<Result<Event, Status>>, Status> {
-        let (info, tokenizer) = self.directory.serving(&message.model)?;
-        let valid = tokio::task::spawn_blocking(|| validate(message, info, tokenizer)).await;
+        let (serving, tokenizer) = self.directory.serving(&message.model)?;
+        let valid = tokio::task::spawn_blocking(|| validate(message, serving, tokenizer)).await;
         let valid = valid.map_err(|error| Status::internal(error.to_string()))??;
         let (events, receiver) = mpsc::channel(8);
         let disaggregate = self.disaggregate == Disaggregate::Always;

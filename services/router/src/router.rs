@@ -43,6 +43,8 @@ impl Router {
         let server = tonic::transport::Server::builder()
             .http2_keepalive_interval(Some(CLIENT_SILENCE))
             .http2_keepalive_timeout(Some(CLIENT_SILENCE))
+            // A client may cancel many requests at once without losing its connection.
+            .http2_max_pending_accept_reset_streams(Some(4096))
             .add_service(ClusterServer::new(front.clone()))
             .add_service(InferenceServer::new(front).max_decoding_message_size(MAX_REQUEST_BYTES))
             .serve_with_incoming(TcpIncoming::from(listener).with_nodelay(Some(true)));

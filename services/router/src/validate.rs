@@ -5,7 +5,7 @@ use std::sync::Arc;
 use tandem_domain::{Request, Sampling, TokenId};
 use tandem_proto::v1::generate_request::Prompt;
 use tandem_proto::v1::{GenerateRequest, Started};
-use tandem_routing::NodeInfo;
+use tandem_routing::Serving;
 use tandem_text::{Detokenizer, Message, StopMatcher, Tokenizer};
 use tonic::Status;
 
@@ -26,15 +26,15 @@ fn invalid(error: impl ToString) -> Status {
 /// Takes time in proportion to the prompt, so it belongs off the runtime's own threads.
 pub fn validate(
     message: GenerateRequest,
-    info: NodeInfo,
+    serving: Serving,
     tokenizer: Arc<Tokenizer>,
 ) -> Result<Valid, Status> {
     let stops = StopMatcher::new(message.stop).map_err(invalid)?;
     let is_chat = matches!(message.prompt, Some(Prompt::Chat(_)));
-    let prompt = tokenize(message.prompt, &tokenizer, info.limits.context)?;
+    let prompt = tokenize(message.prompt, &tokenizer, serving.info.limits.context)?;
     let asked = message.sampling.unwrap_or_default();
     let request = Request {
-        max_tokens: message.max_tokens.map_or(info.limits.room_after(prompt.len()), |n| n as usize),
+        max_tokens: message.max_tokens.map_or(serving.default_answer(prompt.len()), |n| n as usize),
         sampling: Sampling {
             temperature: asked.temperature.unwrap_or(1.0),
             top_k: asked.top_k.unwrap_or(0),
@@ -47,14 +47,14 @@ pub fn validate(
         ignore_eos: message.ignore_eos,
         prompt,
     };
-    request.check(&info.limits).map_err(invalid)?;
+    request.check(&serving.info.limits).map_err(invalid)?;
 
     let continued = if is_chat { &[][..] } else { &request.prompt };
     let detokenizer = Detokenizer::continuing(&tokenizer, continued).map_err(invalid)?;
     let echoed = if message.return_prompt_token_ids { &request.prompt[..] } else { &[] };
     let started = Started {
-        model: info.model,
-        system_fingerprint: info.revision,
+        model: serving.info.model,
+        system_fingerprint: serving.info.revision,
         seed: request.seed,
         prompt_tokens: request.prompt.len() as u32,
         prompt_token_ids: echoed.iter().map(|token| token.0).collect(),

@@ -24,6 +24,20 @@ pub struct Serving {
     pub node: NodeId,
     /// What that node serves.
     pub info: NodeInfo,
+    /// The tokens that each of its decode nodes' pools holds.
+    pools: Vec<usize>,
+}
+
+impl Serving {
+    /// The limit on an answer whose request sets none: the rest of the context. If no pool holds
+    /// that, it is what every pool with room for the prompt holds, so that such requests do not
+    /// all go to the largest.
+    pub fn default_answer(&self, prompt: usize) -> usize {
+        let Limits { context, pool_tokens, .. } = self.info.limits;
+        let smallest = self.pools.iter().copied().filter(|pool| *pool > prompt).min();
+        let room = if pool_tokens >= context { context } else { smallest.unwrap_or(0) };
+        room.saturating_sub(prompt).max(1)
+    }
 }
 
 /// Where a request goes. Each node counts it until [`Table::release`].
@@ -102,7 +116,9 @@ impl Table {
         let decoders = || self.nodes.iter().filter(|(_, entry)| entry.info.role == Role::Decode);
         let names: BTreeSet<_> = decoders().map(|(_, entry)| entry.info.model.as_str()).collect();
         let served = || Vec::from_iter(names.iter().copied()).join(", ");
-        if model.is_empty() && names.len() > 1 {
+        // One checkpoint under two paths is still one model.
+        let revisions: BTreeSet<_> = decoders().map(|(_, entry)| &entry.info.revision).collect();
+        if model.is_empty() && names.len() > 1 && revisions.len() > 1 {
             return Err(RouteError::Ambiguous { served: served() });
         }
         let candidates =
@@ -114,9 +130,10 @@ impl Table {
             });
         };
         let peers = decoders().filter(|(_, entry)| entry.info.revision == best.1.info.revision);
+        let pools = peers.clone().map(|(_, entry)| entry.info.limits.pool_tokens).collect();
         let (node, roomiest) = peers.max_by_key(|(_, e)| e.info.limits.pool_tokens).unwrap_or(best);
         let info = NodeInfo { model: best.1.info.model.clone(), ..roomiest.info.clone() };
-        Ok(Serving { node: node.clone(), info })
+        Ok(Serving { node: node.clone(), info, pools })
     }
 
     /// Chooses among the nodes of `revision` that are not in `avoid`, for a prompt and an answer
@@ -189,6 +206,14 @@ mod tests {
         assert_eq!(route(31, &[]), Ok(Route { decode: id("d2"), prefill: None }));
         assert_eq!(route(1, &[]), Ok(Route { decode: id("d1"), prefill: None }));
         assert_eq!(route(31, &[id("d2")]), Err(RouteError::NoDecodeNode));
+    }
+
+    #[test]
+    fn an_answer_with_no_limit_gets_the_context_or_else_what_every_pool_holds() {
+        let small = table(&[("d1", "a", 64), ("d2", "a", 80)]).serving("").unwrap();
+        assert_eq!([10, 70, 90].map(|prompt| small.default_answer(prompt)), [54, 10, 1]);
+        let mixed = table(&[("d1", "a", 64), ("d2", "a", 2000)]).serving("").unwrap();
+        assert_eq!(mixed.default_answer(10), 989);
     }
 
     #[test]

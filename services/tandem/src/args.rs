@@ -185,7 +185,7 @@ pub struct Generate {
     #[arg(long)]
     pub raw: bool,
     /// The most tokens to generate [default: as many as fit]
-    #[arg(long, value_name = "N")]
+    #[arg(long, value_name = "N", value_parser = clap::value_parser!(u32).range(1..))]
     pub max_tokens: Option<u32>,
     /// 0 always takes the likeliest token
     #[arg(long, value_name = "F", default_value_t = 0.0)]

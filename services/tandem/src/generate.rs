@@ -18,6 +18,9 @@ use crate::client::{connect, explain};
 use crate::serve::{ANY_PORT, bind, local_cluster};
 
 pub async fn run(args: Generate) -> anyhow::Result<()> {
+    // Before any download.
+    let (top_p, min_p) = (args.top_p.unwrap_or(1.0), args.min_p.unwrap_or(0.0));
+    tandem_domain::Sampling { temperature: args.temperature, top_k: 0, top_p, min_p }.check()?;
     if let Some(router) = &args.router {
         return stream(router, request(&args)).await;
     }
@@ -93,9 +96,10 @@ fn figures(
         0 => tokens as f64 / total.as_secs_f64(),
         later => later as f64 / (total - first.0).as_secs_f64(),
     };
+    let plural = if tokens == 1 { "" } else { "s" };
     let cut = if finished.reason() == FinishReason::Length { " (the limit)" } else { "" };
     format!(
-        "{tokens} tokens{cut} | time to first token {} ms | {rate:.1} tokens/s | accept length {:.2} \
+        "{tokens} token{plural}{cut} | time to first token {} ms | {rate:.1} tokens/s | accept length {:.2} \
          | draft share {:.0}% | KV moved {}{}",
         first.0.as_millis(),
         figures.accept_length,

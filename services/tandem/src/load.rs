@@ -53,6 +53,8 @@ fn available_memory() -> u64 {
         system.refresh_processes_specifics(only_this, false, ProcessRefreshKind::nothing());
         system.process(pid)?.cgroup_limits()
     });
+    // Inside a container, its cgroup may be mounted as the root.
+    let limits = limits.or_else(|| system.cgroup_limits());
     // A cgroup's cached files can be reclaimed, so only its anonymous memory counts as taken.
     let allowed = limits.map_or(u64::MAX, |limits| limits.total_memory.saturating_sub(limits.rss));
     system.available_memory().min(allowed)

@@ -21,7 +21,9 @@ pub use tokenizer::Tokenizer;
 pub enum TextError {
     #[error("the tokenizer failed: {0}")]
     Tokenizer(String),
-    #[error("the model has no chat template; send text or token ids instead of messages")]
+    #[error(
+        "the model has no chat template; send text or token ids instead of messages (`tandem generate --raw`)"
+    )]
     NoTemplate,
     #[error("the model's chat template failed on these messages: {0}")]
     Template(String),

@@ -62,6 +62,10 @@ impl Setup {
             at_worst = at_worst.max(self.memory(&server, &drafted, &models).await?);
             pairs.push(pair);
         }
+        // A long prompt fills the buffers of a whole step.
+        self.ask(&drafted, &"Count these words. ".repeat(400)).await?;
+        at_worst = at_worst.max(self.memory(&server, &drafted, &models).await?);
+
         let sum = |figure: fn(&Pair) -> f64| pairs.iter().map(figure).sum::<f64>();
         let plain_rate = sum(|p| p.plain.decoded) / sum(|p| p.plain.decoding);
         let drafted_rate = sum(|p| p.drafted.decoded) / sum(|p| p.drafted.decoding);
