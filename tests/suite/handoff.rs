@@ -101,6 +101,39 @@ async fn far_more_requests_than_the_pools_hold_all_finish() {
     cluster.client.wait_until_idle(600).await;
 }
 
+#[tokio::test(flavor = "multi_thread", worker_threads = 2)]
+async fn clients_that_leave_at_any_moment_harm_nobody_and_leak_nothing() {
+    let roles = [Role::Prefill, Role::Decode];
+    let cluster =
+        Cluster::of(&twins(1).await, Settings { blocks: Blocks(24), ..SETTINGS }, &roles).await;
+    let requests: Vec<_> = (0..60).map(|i| sampled(random_ids(20 + i, i as u64), 30, 1)).collect();
+    let want = cluster.client.generate_all(&requests).await;
+
+    let mut leavers = tokio::task::JoinSet::new();
+    for mut rng in (0..20).map(fastrand::Rng::with_seed) {
+        let client = cluster.client.clone();
+        leavers.spawn(async move {
+            let mut left = 0;
+            for _ in 0..50 {
+                let call =
+                    client.generate(sampled(random_ids(rng.usize(2..150), rng.u64(..)), 200, 1));
+                let patience = std::time::Duration::from_millis(rng.u64(..100));
+                left += usize::from(tokio::time::timeout(patience, call).await.is_err());
+            }
+            left
+        });
+    }
+    let mut left = 0;
+    while !leavers.is_empty() {
+        for (got, want) in cluster.client.generate_all(&requests).await.iter().zip(&want) {
+            assert_eq!(bits(&got.tokens), bits(&want.tokens));
+        }
+        left += std::iter::from_fn(|| leavers.try_join_next()).map(Result::unwrap).sum::<usize>();
+    }
+    assert!(left > 0);
+    assert_eq!(cluster.client.wait_until_idle(0).await.len(), 2);
+}
+
 #[derive(Clone, Copy, Debug)]
 enum Fault {
     Flip,

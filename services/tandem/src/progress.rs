@@ -20,7 +20,7 @@ pub fn reporter() -> Progress {
 }
 
 fn start(job: &str, total: u64) -> ProgressBar {
-    let style = ProgressStyle::with_template("{msg} {wide_bar} {bytes}/{total_bytes} {eta}");
+    let style = ProgressStyle::with_template("{wide_msg}\n{wide_bar} {bytes}/{total_bytes} {eta}");
     let bar = ProgressBar::new(total)
         .with_style(style.expect("the template is valid"))
         .with_message(job.to_owned())

@@ -26,6 +26,7 @@ impl TextAssets {
             single => Some(single),
         };
         let chat_template = template.or_else(|| Some(configured?.as_str()?.to_owned()));
+        let chat_template = chat_template.filter(|source| !source.trim().is_empty());
         let fields = [map, config].into_iter().filter_map(Value::as_object).flatten();
         let special_tokens = fields
             .filter(|(name, _)| name.ends_with("_token"))
