@@ -21,6 +21,8 @@ pub use backend::{Backend, DeviceError, Dtype, Heads, HostMatrix, KvShape, KvSto
 pub use batch::{Batch, Draw, Feed, Span};
 pub use reference::Reference;
 
+const _: () = assert!(cfg!(target_endian = "little"), "weights and KV pages are little-endian");
+
 /// Part of every revision. Raise it with any change that alters a bit of any result.
 pub const ARITHMETIC_VERSION: u32 = 1;
 

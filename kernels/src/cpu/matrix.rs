@@ -79,13 +79,12 @@ impl Matrix {
                 // SAFETY: each panel has its own stretch of each plane, and one task.
                 unsafe { all.get(start..start + share) }
             });
-            for lane in 0..PANEL {
-                let row = row_of_column(panel * PANEL + lane).unwrap_or_default();
-                match dtype {
-                    Dtype::Bf16 => scatter(Dtype::Bf16, row, lane, &mut planes),
-                    Dtype::F16 => scatter(Dtype::F16, row, lane, &mut planes),
-                    Dtype::F32 => scatter(Dtype::F32, row, lane, &mut planes),
-                }
+            let rows =
+                std::array::from_fn(|lane| row_of_column(panel * PANEL + lane).unwrap_or_default());
+            match dtype {
+                Dtype::Bf16 => transpose::<4>(dtype, &rows, &mut planes),
+                Dtype::F16 => transpose::<2>(dtype, &rows, &mut planes),
+                Dtype::F32 => transpose::<4>(dtype, &rows, &mut planes),
             }
         });
         Ok(Self { dtype, inputs, outputs, is_gated, panels, plane_bytes, bytes })
@@ -125,24 +124,36 @@ fn place(dtype: Dtype, input: usize, lane: usize) -> (usize, usize) {
     (pair % PLANES, pair / PLANES * pair_bytes(dtype) + index * dtype.bytes())
 }
 
+/// Fills a panel from its rows, a group of inputs at a time, so that every cache line is read
+/// once and written once. `UNIT` bytes of a row stay together.
 #[inline(always)]
-fn scatter(dtype: Dtype, row: &[u8], lane: usize, planes: &mut [&mut [u8]; PLANES]) {
-    let mut put = |input: usize, value: &[u8]| {
-        let (plane, at) = place(dtype, input, lane);
-        let to = &mut planes[plane][at..at + dtype.bytes()];
-        if dtype == Dtype::Bf16 {
-            to.copy_from_slice(&flush(u16::from_le_bytes([value[0], value[1]])).to_le_bytes());
-        } else {
-            to.copy_from_slice(value);
+fn transpose<const UNIT: usize>(
+    dtype: Dtype,
+    rows: &[&[u8]; PANEL],
+    planes: &mut [&mut [u8]; PLANES],
+) {
+    let size = GROUP * dtype.bytes();
+    let mut tile = [[0u16; 2 * GROUP]; PANEL];
+    for group in 0..planes[0].len() / group_bytes(dtype) {
+        for (staged, row) in tile.iter_mut().zip(rows) {
+            let bytes = &mut bytemuck::cast_slice_mut(staged)[..size];
+            match row.get(group * size..).unwrap_or_default() {
+                rest if rest.len() >= size => bytes.copy_from_slice(&rest[..size]),
+                rest => {
+                    bytes.fill(0);
+                    bytes[..rest.len()].copy_from_slice(rest);
+                }
+            }
+            if dtype == Dtype::Bf16 {
+                staged[..GROUP].iter_mut().for_each(|weight| *weight = flush(*weight));
+            }
         }
-    };
-    // A round of the planes at a time, so that the compiler knows each value's place.
-    let rounds = row.chunks_exact(2 * PLANES * dtype.bytes());
-    let (whole, rest) = (rounds.len() * 2 * PLANES, rounds.remainder());
-    for (round, values) in rounds.enumerate() {
-        for (i, value) in values.chunks_exact(dtype.bytes()).enumerate() {
-            put(round * 2 * PLANES + i, value);
+        for unit in 0..size / UNIT {
+            let (plane, at) = place(dtype, group * GROUP + unit * UNIT / dtype.bytes(), 0);
+            let line = planes[plane][at..at + PANEL * UNIT].as_chunks_mut::<UNIT>().0;
+            for (to, staged) in line.iter_mut().zip(&tile) {
+                to.copy_from_slice(&bytemuck::cast_slice(staged)[unit * UNIT..][..UNIT]);
+            }
         }
     }
-    (whole..).zip(rest.chunks_exact(dtype.bytes())).for_each(|(input, value)| put(input, value));
 }

@@ -29,7 +29,6 @@ pub async fn serve(listener: TcpListener, service: Service, stop: CancellationTo
         .http2_keepalive_interval(Some(ROUTER_SILENCE / 2))
         .http2_keepalive_timeout(Some(ROUTER_SILENCE))
         // One connection carries all of a router's requests, and cancelling them is routine.
-        .max_concurrent_streams(Some(u32::MAX >> 1))
         .http2_max_pending_accept_reset_streams(Some(1 << 16))
         .add_service(NodeServer::new(service).max_decoding_message_size(MAX_MESSAGE_BYTES))
         .serve_with_incoming_shutdown(ReceiverStream::new(connections), stop.cancelled());
