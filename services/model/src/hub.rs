@@ -33,7 +33,8 @@ pub struct Repository {
     client: HFClient,
     id: String,
     commit: String,
-    patience: Duration,
+    /// Whether the cache already had the weights, or their index.
+    is_cached: bool,
     /// Why only the cache is used from here on.
     offline: OnceLock<String>,
     progress: Progress,
@@ -52,7 +53,7 @@ impl Repository {
             offline.get_or_init(|| "it is not cached, and HF_HUB_OFFLINE is set".into());
         }
         let (id, commit) = (id.to_owned(), "main".into());
-        let mut repo = Self { client, id, commit, patience: ANSWER, offline, progress, _lock };
+        let mut repo = Self { client, id, commit, is_cached: false, offline, progress, _lock };
         let config = match repo.download(CONFIG, Origin::Cache).await {
             Ok(path) => path,
             Err(_) if repo.offline.get().is_some() => return Err(repo.missing(CONFIG)),
@@ -64,14 +65,14 @@ impl Repository {
         }
         if [WEIGHTS, WEIGHT_INDEX].iter().any(|file| config.with_file_name(file).exists()) {
             repo.client = HFClient::builder().retry_max_attempts(0).build().map_err(failed)?;
-            repo.patience = ANSWER_IF_CACHED;
+            repo.is_cached = true;
         }
         Ok(repo)
     }
 
     /// The cached path of a file that the model may lack. Once the Hub has failed, only the cache
-    /// counts here, for the weights too, which are asked for last. A first
-    /// download therefore cannot lose a small file and still succeed.
+    /// counts here, for the weights too, which are asked for last. A first download therefore
+    /// cannot lose a small file and still succeed.
     pub async fn find(&self, file: &str) -> Result<Option<PathBuf>, ModelError> {
         let origin = if self.offline.get().is_some() { Origin::Cache } else { Origin::CacheOrHub };
         match self.download(file, origin).await {
@@ -80,7 +81,7 @@ impl Repository {
             Err(error) => {
                 let cause = match explain(&self.id, file, error) {
                     ModelError::Download { cause, .. } => cause,
-                    refusal if self.patience == ANSWER_IF_CACHED => refusal.to_string(),
+                    refusal if self.is_cached => refusal.to_string(),
                     refusal => return Err(refusal),
                 };
                 self.offline.get_or_init(|| cause);
@@ -113,9 +114,9 @@ impl Repository {
             done: AtomicU64::new(0),
             moved: Notify::new(),
         });
-        // Only the question whether there is a small file is worth no wait.
-        let is_optional = origin != Origin::Hub && !file.ends_with(".safetensors");
-        let answer = if is_optional { self.patience } else { ANSWER };
+        // Weights and repairs are always worth the full wait.
+        let is_lookup = origin != Origin::Hub && !file.ends_with(".safetensors");
+        let answer = if self.is_cached && is_lookup { ANSWER_IF_CACHED } else { ANSWER };
         loop {
             let request = (model.download_file().filename(file).revision(&self.commit))
                 .local_files_only(origin == Origin::Cache)
