@@ -17,7 +17,7 @@ build:
 	cargo build --release --locked -p tandem
 
 test: lint
-	@scripts/tools.sh etcd
+	@scripts/tools.sh etcd cuda
 	cargo test --workspace --locked --no-fail-fast
 
 lint:

@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Makes the named tools available: protoc, etcd, rust-lints, python-lints, torch.
+# Makes the named tools available: protoc, etcd, rust-lints, python-lints, cuda, torch.
 #
 # A tool on PATH is used as it is. A missing one is unpacked under .tools/, which needs no root
 # and starts no service. The Makefile puts .tools/bin on PATH.
@@ -92,6 +92,14 @@ get_python_lints() {
   pip_install "$tools/lints" 'ruff~=0.17.8' 'mypy~=2.5.0'
   launcher ruff '"$tools/lints/bin/ruff"'
   launcher mypy 'env PYTHONPATH="$tools/lints" python3 -m mypy'
+}
+
+# NVIDIA's compiler and driver header, and a C++ compiler for the stand-in that the kernels run on.
+get_cuda() {
+  [ "$(uname)" = Linux ] || return 0
+  have c++ || fail "a C++ compiler is missing. Install g++ (Debian, Ubuntu: build-essential)."
+  [ -f "$tools/cuda/nvidia/cu13/include/cuda.h" ] && return
+  pip_install "$tools/cuda" 'nvidia-cuda-nvrtc==13.0.*' 'nvidia-cuda-runtime==13.0.*'
 }
 
 get_torch() {

@@ -1,28 +1,40 @@
 //! What a device has to offer.
 
+use std::any::Any;
+
 use tandem_domain::{BlockId, Blocks, Sampled};
 
-use crate::Batch;
+use crate::{Batch, Queue};
 
 /// A device could not do its work.
-#[derive(Debug, thiserror::Error)]
+#[derive(Clone, Debug, thiserror::Error)]
 pub enum DeviceError {
     /// An allocation failed.
     #[error(
-        "out of memory while allocating {bytes} bytes; lower --kv-memory or --max-step-tokens, \
-         or choose a smaller model"
+        "{device} ran out of memory while allocating {bytes} bytes; lower --kv-memory or \
+         --max-step-tokens, or choose a smaller model"
     )]
     OutOfMemory {
+        /// Whose memory.
+        device: String,
         /// The size asked for.
         bytes: usize,
     },
     /// The device cannot be used as asked.
     #[error("{0}")]
     Unavailable(String),
+    /// The device failed. Nothing that it holds can be trusted, and every later call fails too.
+    #[error("{device} failed: {cause}; restart the node, and run `tandem doctor` if it recurs")]
+    Fault {
+        /// Which device.
+        device: String,
+        /// What its driver said.
+        cause: String,
+    },
 }
 
 /// The precision of stored weights.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Dtype {
     /// bfloat16. Activations are rounded to bfloat16 before a product with such weights.
     Bf16,
@@ -103,20 +115,44 @@ pub struct KvShape {
 
 /// A KV pool as transfers see it. A page is one block of one layer, in the backend's own layout.
 ///
-/// These calls may come from any thread while steps run. Each is ordered after the work that
-/// was queued before it.
-pub trait KvStore: Send + Sync + 'static {
+/// These calls may come from any thread while steps run, and return once they are done. They are
+/// not ordered against queued work, so use them only on pages that no unfinished step writes.
+pub trait KvStore: Any + Send + Sync {
     /// The pool's dimensions.
     fn shape(&self) -> KvShape;
     /// Bytes in one page.
     fn page_bytes(&self) -> usize;
-    /// Copies a page out.
-    fn read_page(&self, layer: usize, block: BlockId, into: &mut [u8]);
-    /// Copies a page in.
-    fn write_page(&self, layer: usize, block: BlockId, from: &[u8]);
+    /// Copies the pages of `blocks` out, end to end.
+    fn read(&self, layer: usize, blocks: &[BlockId], into: &mut [u8]) -> Result<(), DeviceError>;
+    /// Copies such pages in.
+    fn write(&self, layer: usize, blocks: &[BlockId], from: &[u8]) -> Result<(), DeviceError>;
     /// Fills a block with NaN in every layer, from token `slot` to its end, so that a read of
     /// those slots cannot go unnoticed.
-    fn poison(&self, block: BlockId, slot: usize);
+    fn poison(&self, block: BlockId, slot: usize) -> Result<(), DeviceError>;
+
+    /// Whether [`copy`](Self::copy) from `source` goes from device to device.
+    fn reaches(&self, _source: &dyn KvStore) -> bool {
+        false
+    }
+
+    /// Copies pages in from the same layer of a pool with the same layout.
+    fn copy(&self, layer: usize, blocks: &[BlockId], from: Pages<'_>) -> Result<(), DeviceError> {
+        copy_through_host(self, layer, blocks, from)
+    }
+}
+
+/// Some blocks of a pool.
+pub type Pages<'a> = (&'a dyn KvStore, &'a [BlockId]);
+
+pub(crate) fn copy_through_host(
+    to: &(impl KvStore + ?Sized),
+    layer: usize,
+    blocks: &[BlockId],
+    (source, source_blocks): Pages<'_>,
+) -> Result<(), DeviceError> {
+    let mut pages = vec![0; source_blocks.len() * source.page_bytes()];
+    source.read(layer, source_blocks, &mut pages)?;
+    to.write(layer, blocks, &pages)
 }
 
 /// A device that runs forward passes.
@@ -124,10 +160,10 @@ pub trait KvStore: Send + Sync + 'static {
 /// Buffers live on the device and are allocated once. Operations are queued in order and may
 /// return before they have run; a fault surfaces at the next call that waits. An operation sets
 /// how many rows of its output are in use. Mismatched shapes are a bug in the caller, and panic.
-pub trait Backend: Send + Sync + 'static {
+pub trait Backend: Queue {
     /// A packed weight.
     type Matrix: Send + Sync;
-    /// Rows of fp32 values.
+    /// Rows of values, in fp32 unless allocated as [`operands`](Self::operands).
     type Rows: Send + Sync;
     /// A paged KV pool, in bfloat16.
     type Kv: KvStore;
@@ -142,6 +178,14 @@ pub trait Backend: Send + Sync + 'static {
     fn describe(&self) -> String;
     /// Bytes in one KV page.
     fn page_bytes(&self, heads: Heads) -> usize;
+    /// Free bytes, if the device has memory of its own.
+    fn free_memory(&self) -> Result<Option<u64>, DeviceError> {
+        Ok(None)
+    }
+    /// Bytes that steps need beside their rows and their pool, where that is more than a trifle.
+    fn step_bytes(&self, _rows: usize, _context: usize, _heads: Heads) -> u64 {
+        0
+    }
 
     /// Packs `parts`, of one precision and row length, into a weight with all their outputs.
     fn matrix(&self, parts: &[HostMatrix<'_>]) -> Result<Self::Matrix, DeviceError>;
@@ -153,12 +197,23 @@ pub trait Backend: Send + Sync + 'static {
     ) -> Result<Self::Matrix, DeviceError>;
     /// Allocates room for `capacity` rows of `width` values.
     fn rows(&self, capacity: usize, width: usize) -> Result<Self::Rows, DeviceError>;
+    /// The same, for rows that only products with weights of this precision read. A backend may
+    /// keep them in that precision. A norm, attention or a gated product can write them.
+    fn operands(
+        &self,
+        capacity: usize,
+        width: usize,
+        _dtype: Dtype,
+    ) -> Result<Self::Rows, DeviceError> {
+        self.rows(capacity, width)
+    }
     /// Copies rows of `width` values to the device.
     fn upload(&self, values: &[f32], width: usize) -> Result<Self::Rows, DeviceError>;
     /// Allocates a KV pool.
     fn kv(&self, shape: KvShape) -> Result<Self::Kv, DeviceError>;
-    /// Allocates room for batches of up to `rows` rows over a pool of this shape.
-    fn step(&self, rows: usize, shape: KvShape) -> Result<Self::Step, DeviceError>;
+    /// Allocates room for batches of up to `rows` rows over a pool of this shape, whose sequences
+    /// have up to `context` tokens.
+    fn step(&self, rows: usize, context: usize, shape: KvShape) -> Result<Self::Step, DeviceError>;
     /// Allocates `slots` slots for sampled tokens.
     fn picks(&self, slots: usize) -> Result<Self::Picks, DeviceError>;
 
@@ -176,7 +231,7 @@ pub trait Backend: Send + Sync + 'static {
     fn rms_norm(&self, x: &Self::Rows, weight: &Self::Rows, eps: f32, out: &mut Self::Rows);
     /// Sets `out` to the product of each row of `x` with `weight`.
     fn product(&self, x: &Self::Rows, weight: &Self::Matrix, out: &mut Self::Rows);
-    /// Adds that product to `out`.
+    /// Adds that product to `out`. The weight is not gated.
     fn add_product(&self, x: &Self::Rows, weight: &Self::Matrix, out: &mut Self::Rows);
     /// Rotates queries and keys in place, and writes keys and values to the pool. Row `p` of
     /// `angles` holds the cosines of position `p`, then the sines.

@@ -23,7 +23,8 @@ impl<T: Pod> Buffer<T> {
         let unit = if bytes < HUGE_PAGE { size_of::<T>() } else { HUGE_PAGE };
         let map = bytes.max(1).checked_next_multiple_of(unit);
         let map = map.and_then(|bytes| MmapMut::map_anon(bytes).ok());
-        Ok(Self { map: map.ok_or(DeviceError::OutOfMemory { bytes })?, len, item: PhantomData })
+        let too_large = || DeviceError::OutOfMemory { device: "the host".into(), bytes };
+        Ok(Self { map: map.ok_or_else(too_large)?, len, item: PhantomData })
     }
 
     /// As `new`, on huge pages where the system grants them: streaming over small pages is

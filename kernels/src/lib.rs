@@ -1,24 +1,28 @@
 //! The arithmetic of a forward pass: the [`Backend`] trait, a plain [`Reference`], the tuned
-//! [`cpu`] backend, and the [`conformance`] suite that holds a backend to the reference.
+//! [`cpu`] and [`cuda`] backends, and the [`conformance`] suite that holds them to the reference.
 //!
 //! Internal to Tandem. It knows nothing of checkpoints, requests or scheduling.
 //!
 //! Every backend is row-invariant: a row's result does not depend on the other rows of its step,
-//! on the thread count or on the instruction set. [`Reference`] states the order of every sum.
+//! on the thread count or on the instruction set. [`Reference`] states the order of every sum on
+//! a CPU. A GPU has an order of its own, and agrees within a tolerance.
 
-#![allow(unsafe_code, reason = "vector instructions and shared buffers, behind safe functions")]
+#![allow(unsafe_code, reason = "vector instructions, shared buffers and the CUDA driver")]
 
 mod backend;
 mod batch;
 pub mod conformance;
 pub mod cpu;
+pub mod cuda;
 mod host;
 pub mod math;
 pub mod noise;
+mod queue;
 mod reference;
 
-pub use backend::{Backend, DeviceError, Dtype, Heads, HostMatrix, KvShape, KvStore};
+pub use backend::{Backend, DeviceError, Dtype, Heads, HostMatrix, KvShape, KvStore, Pages};
 pub use batch::{Batch, Draw, Feed, Span};
+pub use queue::Queue;
 pub use reference::Reference;
 
 const _: () = assert!(cfg!(target_endian = "little"), "weights and KV pages are little-endian");
@@ -26,7 +30,7 @@ const _: () = assert!(cfg!(target_endian = "little"), "weights and KV pages are 
 /// Part of every revision. Raise it with any change that alters a bit of any result.
 pub const ARITHMETIC_VERSION: u32 = 1;
 
-/// Attention splits a row's keys at multiples of this position.
+/// On a CPU, attention splits a row's keys at multiples of this position.
 pub const ATTENTION_SPLIT: usize = 128;
 
 /// The widest attention head that backends take.

@@ -8,7 +8,7 @@ use tandem_engine::{Draft, Stack};
 use tandem_kernels::Backend;
 use tandem_kernels::cpu::{Cpu, Isa};
 use tandem_model::{Checkpoint, ModelError, Progress};
-use tandem_node::{Node, Settings};
+use tandem_node::{Neighbours, Node, Settings};
 use tandem_placement::Placement;
 use tandem_router::{Disaggregate, Router};
 use tokio::net::TcpListener;
@@ -58,6 +58,7 @@ pub struct Cluster {
     /// In the order of their arrival.
     pub nodes: Vec<Node>,
     placement: Placement,
+    neighbours: Neighbours,
     router: Router,
 }
 
@@ -66,7 +67,13 @@ impl Cluster {
     pub async fn empty() -> Self {
         let ((listener, address), placement) = (port().await, Placement::in_memory());
         let router = Router::start(listener, &placement, Disaggregate::Always);
-        Self { client: Client::connect(&address).await, nodes: Vec::new(), placement, router }
+        Self {
+            client: Client::connect(&address).await,
+            nodes: Vec::new(),
+            placement,
+            neighbours: Neighbours::default(),
+            router,
+        }
     }
 
     /// A router with nodes of these roles, all alike.
@@ -87,7 +94,8 @@ impl Cluster {
         role: Role,
         port: (TcpListener, String),
     ) {
-        self.nodes.push(Node::start(stack, settings, role, port, &self.placement).await.unwrap());
+        let others = (&self.placement, &self.neighbours);
+        self.nodes.push(Node::start(stack, settings, role, port, others).await.unwrap());
         tokio::time::timeout(HANG, self.router.wait_for_nodes(self.nodes.len())).await.unwrap();
     }
 }

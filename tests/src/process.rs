@@ -2,12 +2,14 @@
 
 use std::process::Stdio;
 
+use tempfile::TempDir;
 use tokio::io::{AsyncBufReadExt, BufReader};
 use tokio::process::{Child, Command};
 
 use crate::client::HANG;
 
 /// A command for the `tandem` binary at `path`, untouched by the caller's `TANDEM_` variables.
+/// It runs on the CPU, whatever else the machine has.
 pub fn command(path: &str, args: &[&str]) -> Command {
     let mut command = Command::new(path);
     for (name, _) in
@@ -15,6 +17,7 @@ pub fn command(path: &str, args: &[&str]) -> Command {
     {
         command.env_remove(name);
     }
+    command.env("TANDEM_DEVICE", "cpu");
     command.args(args).stdin(Stdio::null()).kill_on_drop(true);
     command
 }
@@ -36,4 +39,30 @@ impl Server {
         let line = line.unwrap_or_else(|| panic!("{command:?} ended before it was ready"));
         Self { child, address: line.rsplit(' ').next().unwrap().into() }
     }
+}
+
+/// A folder as an argument.
+pub fn path(folder: &TempDir) -> &str {
+    folder.path().to_str().unwrap()
+}
+
+/// Runs a command to its end, and returns its exit code, standard output and standard error.
+pub async fn finish(mut command: Command) -> (Option<i32>, String, String) {
+    let output = tokio::time::timeout(HANG, command.output()).await.expect("it hangs").unwrap();
+    let [out, err] = [output.stdout, output.stderr].map(|bytes| String::from_utf8(bytes).unwrap());
+    (output.status.code(), out, err)
+}
+
+/// The command has to succeed. Returns its standard output and standard error.
+pub async fn succeed(command: Command) -> (String, String) {
+    let (code, out, err) = finish(command).await;
+    assert_eq!(code, Some(0), "{err}");
+    (out, err)
+}
+
+/// The command has to fail with one line that names the cause and the remedy.
+pub async fn refuse(command: Command, cause: &str, remedy: &str) {
+    let (code, out, err) = finish(command).await;
+    assert_eq!((code, &*out, err.lines().count()), (Some(1), "", 1), "{err}");
+    assert!(err.starts_with("error: ") && err.contains(cause) && err.contains(remedy), "{err}");
 }

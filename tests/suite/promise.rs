@@ -1,115 +1,30 @@
 //! Same request, same tokens: every way of serving a request against the plainest way.
 
-use std::collections::BTreeSet;
 use std::path::Path;
 use std::sync::Arc;
 
 use candle_core::DType;
 use fastrand::Rng;
-use tandem_domain::{BlockId, Blocks, ModelKind, Request, Role, Sampled, Sampling, SeqId, TokenId};
+use tandem_domain::{BlockId, Blocks, ModelKind, Request, Role, Sampling, SeqId, TokenId};
 use tandem_engine::{Draft, Stack};
 use tandem_kernels::cpu::{Cpu, Isa};
 use tandem_kernels::{Backend, Reference};
+use tandem_node::promise::{Bits, Evidence, plain, request, serve, tiny_requests};
 use tandem_node::{Settings, Stepper};
 use tandem_proto::v1::{self, GenerateRequest};
 use tandem_scheduler::Output;
 use tandem_tests::REAL_MODEL;
 use tandem_tests::client::{bits, ids};
 use tandem_tests::cluster::{Cluster, SETTINGS, cpu, port, stack};
-use tandem_tests::tiny::{Tiny, VOCAB};
+use tandem_tests::tiny::Tiny;
 
-/// The ids and the bits of the log-probabilities of an answer's tokens and their rivals.
-type Bits = Vec<(u32, u32)>;
-
-/// What was seen to happen in runs whose answers were compared.
-#[derive(Default)]
-struct Evidence(BTreeSet<String>);
-
-impl Evidence {
-    fn note(&mut self, happened: bool, what: &str) {
-        self.0.extend(happened.then(|| what.to_owned()));
-    }
-
-    fn assert_complete(&self) {
-        let events = [
-            "a prompt and an answer shared a step",
-            "a prompt was cut into chunks",
-            "dead slots were poisoned",
-            "the prefix cache hit",
-            "a sequence was preempted",
-            "a draft model's token stood",
-            "a draft model's token fell",
-            "a looked-up token stood",
-            "a looked-up token fell",
-            "KV crossed TCP",
-            "a decode node drafted after an import",
-            "1 thread)",
-            "3 threads)",
-        ];
-        let sets = Isa::available().into_iter().map(|isa| format!("({isa},"));
-        for wanted in events.map(String::from).into_iter().chain(sets) {
-            assert!(self.0.iter().any(|seen| seen.contains(&wanted)), "never seen: {wanted}");
-        }
-        println!("seen: {:#?}", self.0);
-    }
-}
-
-/// Steps a node by hand, so that a seed fixes every batch. Request `i` arrives at step `arrivals[i]`.
-fn serve<B: Backend>(
-    stack: &Arc<Stack<B>>,
-    settings: Settings,
-    (requests, arrivals): (&[Request], &[usize]),
-    seen: &mut Evidence,
-) -> Vec<Bits> {
-    let mut node = Stepper::new(stack, settings).unwrap();
-    let (mut answers, mut finished) = (vec![Bits::new(); requests.len()], 0);
-    for step in 0.. {
-        for (index, request) in requests.iter().enumerate().filter(|(i, _)| arrivals[*i] == step) {
-            node.scheduler.generate(SeqId(index as u64), request.clone(), false);
-        }
-        if let Some(plan) = node.scheduler.plan() {
-            let none = vec![Vec::new(); requests.len()];
-            let work = node.scheduler.target_work(&plan, &none);
-            let decodes =
-                work.iter().any(|w| w.chunk.start >= requests[w.chunk.seq.0 as usize].prompt.len());
-            seen.note(
-                decodes && work.iter().any(|w| w.chunk.tokens.len() > 1),
-                "a prompt and an answer shared a step",
-            );
-            seen.note(work.iter().any(|w| w.sampler.is_none()), "a prompt was cut into chunks");
-            let has_tail = node.scheduler.dead_slots(ModelKind::Target).any(|(_, slot)| slot > 0);
-            seen.note(settings.poison_kv && has_tail, "dead slots were poisoned");
-            node.run(plan, |_, _, _, _| {}).unwrap();
-        }
-        while let Some((seq, output)) = node.scheduler.poll() {
-            let Output::Tokens { tokens, finish, .. } = output else { panic!("{output:?}") };
-            let all = tokens
-                .into_iter()
-                .flat_map(|Sampled { token, logprob, top }| [vec![(token, logprob)], top].concat());
-            answers[seq.0 as usize]
-                .extend(all.map(|(token, logprob)| (token.0, logprob.to_bits())));
-            finished += usize::from(finish.is_some());
-        }
-        if finished == requests.len() {
-            break;
-        }
-        assert!(step < 100_000, "the node is stuck");
-    }
-    let totals = node.scheduler.totals();
-    let drafter = if stack.draft.model().is_some() { "a draft model's" } else { "a looked-up" };
-    seen.note(totals.accepted_tokens > 0, &format!("{drafter} token stood"));
-    seen.note(totals.accepted_tokens < totals.drafted_tokens, &format!("{drafter} token fell"));
-    seen.note(totals.cached_tokens > 0, "the prefix cache hit");
-    seen.note(totals.preemptions > 0, "a sequence was preempted");
-    seen.note(true, &stack.backend.describe());
-    answers
-}
-
-/// Each request alone on a fresh node, in one chunk, with no draft.
-fn plain<B: Backend>(stack: &Arc<Stack<B>>, requests: &[Request]) -> Vec<Bits> {
-    let settings = Settings { max_step_tokens: 512, poison_kv: false, ..SETTINGS };
-    let alone = |request| serve(stack, settings, (request, &[0]), &mut Evidence::default());
-    requests.chunks(1).flat_map(alone).collect()
+fn assert_complete(seen: &Evidence) {
+    let own =
+        ["KV crossed TCP", "a decode node drafted after an import", "1 thread)", "3 threads)"];
+    let sets = Isa::available().into_iter().map(|isa| format!("({isa},"));
+    let wanted: Vec<_> = own.map(String::from).into_iter().chain(sets).collect();
+    assert_eq!(seen.missing(wanted.iter().map(String::as_str)), None);
+    println!("seen: {seen:#?}");
 }
 
 /// All requests at once through a router, a prefill node and a decode node.
@@ -148,38 +63,6 @@ async fn disaggregated(
     responses.iter().map(|response| bits(&response.tokens)).collect()
 }
 
-fn request(rng: &mut Rng, prompt: Vec<TokenId>, max_tokens: usize) -> Request {
-    let sampling = Sampling {
-        temperature: [0.0, 0.7, 1.3][rng.usize(..3)],
-        top_k: [0, 8][rng.usize(..2)],
-        top_p: [1.0, 0.9][rng.usize(..2)],
-        min_p: [0.0, 0.05][rng.usize(..2)],
-    };
-    Request {
-        prompt,
-        max_tokens,
-        sampling,
-        seed: rng.u64(..),
-        top_logprobs: rng.usize(..4),
-        ignore_eos: rng.bool(),
-    }
-}
-
-/// Prompts that share prefixes and repeat themselves, with lengths at the edges of blocks and of
-/// attention's splits.
-fn tiny_requests(rng: &mut Rng) -> Vec<Request> {
-    let stem: Vec<_> = (0..23).map(|_| TokenId(rng.u32(2..VOCAB as u32))).collect();
-    let mut one = |_| {
-        let len =
-            [1, 2, 16, 17, 32, 33, 127, 129, rng.usize(1..150), rng.usize(1..150)][rng.usize(..10)];
-        let mut prompt: Vec<_> = stem.iter().copied().cycle().take(len).collect();
-        prompt[rng.usize(len / 2..len)] = TokenId(rng.u32(2..VOCAB as u32));
-        let max_tokens = rng.usize(1..60);
-        request(rng, prompt, max_tokens)
-    };
-    (0..8).map(&mut one).collect()
-}
-
 #[tokio::test(flavor = "multi_thread", worker_threads = 2)]
 async fn small_generated_models_give_the_references_bits_however_they_are_served() {
     let (mut seen, isas) = (Evidence::default(), Isa::available());
@@ -196,7 +79,7 @@ async fn small_generated_models_give_the_references_bits_however_they_are_served
         };
         let short_draft = Tiny { context: [100, 512, 512][rng.usize(..3)], ..model.draft() };
         let (target, draft, requests) = (model.write(), short_draft.write(), tiny_requests(rng));
-        let want = plain(&stack(Reference, target.path(), Draft::None).await, &requests);
+        let want = plain(&stack(Reference, target.path(), Draft::None).await, &requests).unwrap();
 
         let mut nodes = Vec::new();
         for isa in isas.iter().cycle().take(4) {
@@ -213,7 +96,7 @@ async fn small_generated_models_give_the_references_bits_however_they_are_served
                 poison_kv: true,
             };
             let arrivals: Vec<_> = requests.iter().map(|_| rng.usize(..30)).collect();
-            let got = serve(&stack, settings, (&requests, &arrivals), &mut seen);
+            let got = serve(&stack, settings, (&requests, &arrivals), &mut seen).unwrap();
             assert!(got == want, "seed {seed}, {}, {settings:?}", stack.backend.describe());
             nodes.push((stack, settings));
         }
@@ -224,7 +107,7 @@ async fn small_generated_models_give_the_references_bits_however_they_are_served
             "seed {seed}, disaggregated"
         );
     }
-    seen.assert_complete();
+    assert_complete(&seen);
 }
 
 /// The kernels have golden bits of their own. These also pin the rotary angles, the order of the
@@ -232,7 +115,8 @@ async fn small_generated_models_give_the_references_bits_however_they_are_served
 #[tokio::test]
 async fn the_arithmetic_version_pins_whole_answers() {
     let (folder, requests) = (Tiny::default().write(), tiny_requests(&mut Rng::with_seed(1)));
-    let answers = plain(&stack(cpu(), folder.path(), Draft::None).await, &requests).concat();
+    let answers =
+        plain(&stack(cpu(), folder.path(), Draft::None).await, &requests).unwrap().concat();
     let words = answers.into_iter().flat_map(|(id, bits)| [id, bits]).map(u32::to_le_bytes);
     let digest = tandem_domain::Digest::of("golden", words).to_string();
     assert_eq!(
@@ -276,7 +160,7 @@ async fn the_real_model_gives_the_same_bits_however_it_is_served() {
             Request { ignore_eos: true, ..request(rng, prompt, 20) }
         });
     requests[0].sampling = Sampling::GREEDY;
-    let want = plain(&plainest, &requests);
+    let want = plain(&plainest, &requests).unwrap();
 
     let (mut seen, mut nodes) = (Evidence::default(), Vec::new());
     // Two runs at least, so that both kinds of draft and two thread counts come up.
@@ -284,12 +168,15 @@ async fn the_real_model_gives_the_same_bits_however_it_is_served() {
         let draft = if index < 1 { Draft::Model(draft.path()) } else { Draft::Lookup };
         let stack = stack(Cpu::new([3, 1, 2][index.min(2)], isa).unwrap(), target, draft).await;
         let settings = Settings { blocks: Blocks(4), max_step_tokens: 11 + index, ..SETTINGS };
-        assert!(serve(&stack, settings, (&requests, &[0, 0, 1, 5]), &mut seen) == want, "{isa}");
+        assert!(
+            serve(&stack, settings, (&requests, &[0, 0, 1, 5]), &mut seen).unwrap() == want,
+            "{isa}"
+        );
         nodes.push((stack, settings));
         nodes.truncate(1);
     }
     assert!(disaggregated([(&nodes[0].0, nodes[0].1); 2], &requests, &mut seen).await == want);
-    seen.assert_complete();
+    assert_complete(&seen);
 }
 
 #[tokio::test]
@@ -302,7 +189,7 @@ async fn poison_in_a_live_slot_does_not_go_unnoticed() {
     let outputs = [(); 2].map(|()| {
         let plan = node.scheduler.plan().unwrap();
         node.run(plan, |_, _, _, _| {}).unwrap();
-        node.engine.kv(ModelKind::Target).unwrap().poison(BlockId(0), 8);
+        node.engine.kv(ModelKind::Target).unwrap().poison(BlockId(0), 8).unwrap();
         node.scheduler.poll().unwrap().1
     });
     assert!(matches!(outputs, [Output::Tokens { .. }, Output::Failed]));

@@ -87,15 +87,21 @@ impl KvStore for Kv {
         page_bytes(self.shape.heads)
     }
 
-    fn read_page(&self, layer: usize, block: BlockId, into: &mut [u8]) {
-        into.copy_from_slice(bytemuck::cast_slice(&self.page(layer, block)));
+    fn read(&self, layer: usize, blocks: &[BlockId], into: &mut [u8]) -> Result<(), DeviceError> {
+        for (block, into) in blocks.iter().zip(into.chunks_mut(self.page_bytes())) {
+            into.copy_from_slice(bytemuck::cast_slice(&self.page(layer, *block)));
+        }
+        Ok(())
     }
 
-    fn write_page(&self, layer: usize, block: BlockId, from: &[u8]) {
-        bytemuck::cast_slice_mut(&mut self.page_mut(layer, block)).copy_from_slice(from);
+    fn write(&self, layer: usize, blocks: &[BlockId], from: &[u8]) -> Result<(), DeviceError> {
+        for (block, from) in blocks.iter().zip(from.chunks(self.page_bytes())) {
+            bytemuck::cast_slice_mut(&mut self.page_mut(layer, *block)).copy_from_slice(from);
+        }
+        Ok(())
     }
 
-    fn poison(&self, block: BlockId, slot: usize) {
+    fn poison(&self, block: BlockId, slot: usize) -> Result<(), DeviceError> {
         let heads = self.shape.heads;
         for layer in 0..self.shape.layers {
             for head in self.page_mut(layer, block).chunks_mut(head_lines(heads)) {
@@ -104,6 +110,7 @@ impl KvStore for Kv {
                 values[slot * value_lines(heads)..].fill([BF16_NAN; LANES]);
             }
         }
+        Ok(())
     }
 }
 

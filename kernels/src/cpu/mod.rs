@@ -13,6 +13,7 @@ mod step;
 mod tile;
 
 use std::num::NonZero;
+use std::sync::Arc;
 
 use parking_lot::Mutex;
 use tandem_domain::Sampled;
@@ -25,7 +26,7 @@ pub use self::simd::Isa;
 use self::simd::{Vectors, vectorised};
 use self::step::Step;
 use crate::host::Rows;
-use crate::{Backend, Batch, DeviceError, Heads, HostMatrix, KvShape};
+use crate::{Backend, Batch, DeviceError, Heads, HostMatrix, KvShape, Queue};
 
 /// The most threads that a backend takes.
 pub const MAX_THREADS: usize = 1024;
@@ -33,12 +34,13 @@ pub const MAX_THREADS: usize = 1024;
 /// Rows in one task of an operation that does little for each row.
 const LIGHT_ROWS: usize = 16;
 
-/// All cores of one machine, or some of them.
+/// All cores of one machine, or some of them. Clones share the threads.
+#[derive(Clone)]
 pub struct Cpu {
-    pool: Pool,
+    pool: Arc<Pool>,
     isa: Isa,
     vectors: Vectors,
-    packed: Mutex<Vec<product::Line>>,
+    packed: Arc<Mutex<Vec<product::Line>>>,
 }
 
 impl Cpu {
@@ -48,8 +50,8 @@ impl Cpu {
             let best = Isa::best();
             DeviceError::Unavailable(format!("this CPU lacks {isa}; use --cpu-isa {best}"))
         })?;
-        let pool = Pool::new(threads.clamp(1, MAX_THREADS))?;
-        Ok(Self { pool, isa, vectors, packed: Mutex::default() })
+        let pool = Arc::new(Pool::new(threads.clamp(1, MAX_THREADS))?);
+        Ok(Self { pool, isa, vectors, packed: Arc::default() })
     }
 
     /// The cores that this process may use, given its affinity and its cgroup's CPU quota.
@@ -67,6 +69,12 @@ impl Cpu {
         self.pool.for_chunks(out.resize(len), LIGHT_ROWS * width, |chunk, rows| {
             (chunk * LIGHT_ROWS..).zip(rows.chunks_mut(width)).for_each(|(i, row)| task(i, row));
         });
+    }
+}
+
+impl Queue for Cpu {
+    fn fork(&self) -> Result<Self, DeviceError> {
+        Ok(self.clone())
     }
 }
 
@@ -110,7 +118,7 @@ impl Backend for Cpu {
         Kv::new(shape)
     }
 
-    fn step(&self, _rows: usize, shape: KvShape) -> Result<Step, DeviceError> {
+    fn step(&self, _rows: usize, _context: usize, shape: KvShape) -> Result<Step, DeviceError> {
         Ok(Step::new(shape.heads))
     }
 

@@ -8,7 +8,7 @@ use tandem_domain::{BLOCK_TOKENS, BlockId};
 use super::{Reference, lane_sum, largest};
 use crate::host::Rows;
 use crate::math::{self, BF16_NAN, exp, from_bf16, to_bf16};
-use crate::{ATTENTION_SPLIT, Backend, Batch, KvShape, KvStore};
+use crate::{ATTENTION_SPLIT, Backend, Batch, DeviceError, KvShape, KvStore};
 
 /// For each layer, block and slot: the keys of all heads, then their values.
 pub struct Kv {
@@ -44,20 +44,27 @@ impl KvStore for Kv {
         Reference.page_bytes(self.shape.heads)
     }
 
-    fn read_page(&self, layer: usize, block: BlockId, into: &mut [u8]) {
-        let page = &self.values.lock()[self.slots(layer, block, 0..BLOCK_TOKENS)];
-        into.copy_from_slice(bytemuck::cast_slice(page));
+    fn read(&self, layer: usize, blocks: &[BlockId], into: &mut [u8]) -> Result<(), DeviceError> {
+        for (block, into) in blocks.iter().zip(into.chunks_mut(self.page_bytes())) {
+            let page = &self.values.lock()[self.slots(layer, *block, 0..BLOCK_TOKENS)];
+            into.copy_from_slice(bytemuck::cast_slice(page));
+        }
+        Ok(())
     }
 
-    fn write_page(&self, layer: usize, block: BlockId, from: &[u8]) {
-        let page = &mut self.values.lock()[self.slots(layer, block, 0..BLOCK_TOKENS)];
-        bytemuck::cast_slice_mut(page).copy_from_slice(from);
+    fn write(&self, layer: usize, blocks: &[BlockId], from: &[u8]) -> Result<(), DeviceError> {
+        for (block, from) in blocks.iter().zip(from.chunks(self.page_bytes())) {
+            let page = &mut self.values.lock()[self.slots(layer, *block, 0..BLOCK_TOKENS)];
+            bytemuck::cast_slice_mut(page).copy_from_slice(from);
+        }
+        Ok(())
     }
 
-    fn poison(&self, block: BlockId, slot: usize) {
+    fn poison(&self, block: BlockId, slot: usize) -> Result<(), DeviceError> {
         for layer in 0..self.shape.layers {
             self.values.lock()[self.slots(layer, block, slot..BLOCK_TOKENS)].fill(BF16_NAN);
         }
+        Ok(())
     }
 }
 

@@ -7,7 +7,7 @@ use tandem_domain::{BLOCK_TOKENS, Sampled};
 
 use crate::host::Rows;
 use crate::math::{self, LANES};
-use crate::{Backend, Batch, DeviceError, Dtype, Heads, HostMatrix, KvShape};
+use crate::{Backend, Batch, DeviceError, Dtype, Heads, HostMatrix, KvShape, Queue};
 
 /// A slow backend with no vectors, threads or packing.
 #[derive(Clone, Copy, Debug, Default)]
@@ -49,6 +49,12 @@ fn lane_sum(terms: impl IntoIterator<Item = f32>) -> f32 {
 
 fn largest(values: &[f32]) -> f32 {
     values.iter().copied().fold(f32::NEG_INFINITY, math::max)
+}
+
+impl Queue for Reference {
+    fn fork(&self) -> Result<Self, DeviceError> {
+        Ok(Self)
+    }
 }
 
 impl Backend for Reference {
@@ -93,7 +99,7 @@ impl Backend for Reference {
         Ok(attention::Kv::new(shape))
     }
 
-    fn step(&self, _rows: usize, _shape: KvShape) -> Result<Batch, DeviceError> {
+    fn step(&self, _rows: usize, _context: usize, _shape: KvShape) -> Result<Batch, DeviceError> {
         Ok(Batch::default())
     }
 

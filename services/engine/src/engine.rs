@@ -1,5 +1,6 @@
 //! The two halves of a step.
 
+use std::ops::Range;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -17,6 +18,8 @@ pub type LayerHook<'a> = &'a mut dyn FnMut(ModelKind, usize);
 
 /// One node's KV pools and buffers on a device.
 pub struct Engine<B: Backend> {
+    /// This engine's own queue on the stack's device.
+    backend: B,
     stack: Arc<Stack<B>>,
     seat: Seat,
     runners: PerModel<Option<Runner<B>>>,
@@ -27,17 +30,22 @@ pub struct Engine<B: Backend> {
 impl<B: Backend> Engine<B> {
     /// Prepares for steps of up to `rows` rows, with a pool of `blocks` for each model.
     pub fn new(stack: Arc<Stack<B>>, rows: usize, blocks: Blocks) -> Result<Self, DeviceError> {
-        let runner = |kind| {
-            let model = stack.model(kind).cloned();
-            model.map(|model| Runner::new(&stack.backend, model, rows, blocks)).transpose()
+        let backend = stack.backend.fork()?;
+        let (mut picks, vocab) = (backend.picks(rows)?, stack.target.checkpoint.vocab);
+        let mut runner = |kind| {
+            let weights = stack.model(kind).map(|model| (Arc::clone(&model.weights), vocab));
+            weights
+                .map(|weights| Runner::new(&backend, weights, rows, blocks, &mut picks))
+                .transpose()
         };
         Ok(Self {
             runners: PerModel {
                 target: runner(ModelKind::Target)?,
                 draft: runner(ModelKind::Draft)?,
             },
-            seat: Seat::new(Arc::clone(&stack.turns)),
-            picks: stack.backend.picks(rows)?,
+            seat: Seat::new(Arc::clone(&stack.turns), B::TURN),
+            picks,
+            backend,
             batch: Batch::default(),
             stack,
         })
@@ -48,9 +56,14 @@ impl<B: Backend> Engine<B> {
         self.runners[model].as_ref().map(|runner| Arc::clone(runner.kv()) as _)
     }
 
-    /// How long this engine has had the device in all.
+    /// How long this engine has had the device in all, by the device's own clock if it has one.
     pub fn device_time(&self) -> Duration {
-        self.seat.used()
+        self.backend.device_time().unwrap_or_else(|| self.seat.used())
+    }
+
+    /// Fails if the device has had a fault.
+    pub fn check(&self) -> Result<(), DeviceError> {
+        self.backend.wait(0)
     }
 
     /// Leaves the device to other engines. Call it before waiting for anything.
@@ -81,6 +94,7 @@ impl<B: Backend> Engine<B> {
         stored: LayerHook<'_>,
     ) -> Result<Vec<Vec<Proposal>>, DeviceError> {
         let passes = work.iter().map(|work| work.propose).fold(1, usize::max);
+        let mut unreported = 0..0;
         for pass in 0..passes {
             self.batch.clear();
             let mut first_slot = 0;
@@ -101,15 +115,16 @@ impl<B: Backend> Engine<B> {
                     self.batch.draw(Sampler { top_logprobs: 0, ..*sampler }, slot..slot + 1);
                 }
             }
-            let mut later_passes = |_, _| {};
-            self.forward(
-                ModelKind::Draft,
-                if pass == 0 { &mut *stored } else { &mut later_passes },
-            );
+            if pass == 0 {
+                unreported = self.forward(ModelKind::Draft, stored)?;
+            } else {
+                self.forward(ModelKind::Draft, &mut |_, _| {})?;
+            }
         }
         let propose =
             |pick: Sampled| Proposal { token: pick.token, confidence: pick.logprob.exp().max(0.0) };
         let picks = self.read_picks(work.iter().map(|work| work.propose))?;
+        unreported.for_each(|layer| stored(ModelKind::Draft, layer));
         Ok(picks.into_iter().map(|picks| picks.into_iter().map(propose).collect()).collect())
     }
 
@@ -132,20 +147,28 @@ impl<B: Backend> Engine<B> {
                 self.batch.draw(sampler, slots.clone());
             }
         }
-        self.forward(ModelKind::Target, stored);
-        self.read_picks(work.iter().map(draws))
+        let unreported = self.forward(ModelKind::Target, stored)?;
+        let picks = self.read_picks(work.iter().map(draws))?;
+        unreported.for_each(|layer| stored(ModelKind::Target, layer));
+        Ok(picks)
     }
 
-    fn forward(&mut self, model: ModelKind, stored: LayerHook<'_>) {
-        let Self { stack, seat, runners, picks, batch } = self;
+    /// Starts a pass, and returns the layers to report once the device has finished it.
+    fn forward(
+        &mut self,
+        model: ModelKind,
+        stored: LayerHook<'_>,
+    ) -> Result<Range<usize>, DeviceError> {
+        let Self { backend, seat, runners, picks, batch, .. } = self;
         let Some(runner) = runners[model].as_mut().filter(|_| !batch.feeds().is_empty()) else {
-            return;
+            return Ok(0..0);
         };
         seat.take_turn();
-        runner.forward(&stack.backend, batch, stack.target.checkpoint.vocab, picks, |layer| {
+        let reported = runner.forward(backend, batch, picks, |layer| {
             stored(model, layer);
             seat.take_turn();
-        });
+        })?;
+        Ok(reported..runner.kv().shape().layers)
     }
 
     /// Waits for the device, and divides the slots into runs of these lengths.
@@ -153,8 +176,7 @@ impl<B: Backend> Engine<B> {
         &self,
         counts: impl Iterator<Item = usize> + Clone,
     ) -> Result<Vec<Vec<Sampled>>, DeviceError> {
-        let mut picks =
-            self.stack.backend.read_picks(&self.picks, counts.clone().sum())?.into_iter();
+        let mut picks = self.backend.read_picks(&self.picks, counts.clone().sum())?.into_iter();
         Ok(counts.map(|count| picks.by_ref().take(count).collect()).collect())
     }
 }

@@ -1,16 +1,13 @@
 //! Fair turns on a device that several engines share.
 //!
-//! Whoever has had the least time goes next. An engine offers the device after every layer, so a
-//! long prefill delays a decoding neighbour by one layer at a time.
+//! Whoever has had the least time goes next. An engine offers the device after every layer of a long
+//! pass, so a prefill delays a decoding neighbour by one layer at a time.
 
 use std::collections::BTreeSet;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use parking_lot::{Condvar, Mutex};
-
-/// How far an engine may get ahead of one that waits.
-const LEAD: Duration = Duration::from_millis(20);
 
 #[derive(Default)]
 struct Queue {
@@ -31,6 +28,8 @@ pub struct Turns {
 /// One engine's place at a device.
 pub struct Seat {
     turns: Arc<Turns>,
+    /// How far this engine may get ahead of one that waits.
+    lead: Duration,
     account: Duration,
     used: Duration,
     /// Set while the engine has the device: the moment up to which it has been charged.
@@ -38,8 +37,8 @@ pub struct Seat {
 }
 
 impl Seat {
-    pub fn new(turns: Arc<Turns>) -> Self {
-        Self { turns, account: Duration::ZERO, used: Duration::ZERO, charged_until: None }
+    pub fn new(turns: Arc<Turns>, lead: Duration) -> Self {
+        Self { turns, lead, account: Duration::ZERO, used: Duration::ZERO, charged_until: None }
     }
 
     /// How long this engine has had the device in all. Waiting does not count.
@@ -54,7 +53,7 @@ impl Seat {
         if self.charged_until.is_some() {
             let neediest = queue.waiting.first().map_or(self.account, |(account, _)| *account);
             queue.floor = neediest.min(self.account);
-            if neediest + LEAD >= self.account {
+            if neediest + self.lead >= self.account {
                 return;
             }
             queue.is_taken = false;
@@ -104,11 +103,12 @@ mod tests {
     #[test]
     fn an_engine_with_short_layers_gets_as_much_time_as_one_with_long_layers() {
         let (turns, log) = (Arc::new(Turns::default()), Mutex::new(Vec::new()));
-        let mut usher = Seat::new(Arc::clone(&turns));
+        let mut usher = Seat::new(Arc::clone(&turns), Duration::ZERO);
         usher.take_turn();
         std::thread::scope(|scope| {
             for (layer_seconds, layers) in [(100, 20), (10, 200)] {
-                let (mut seat, log) = (Seat::new(Arc::clone(&turns)), &log);
+                let (mut seat, log) =
+                    (Seat::new(Arc::clone(&turns), Duration::from_millis(20)), &log);
                 scope.spawn(move || {
                     for _ in 0..layers {
                         seat.take_turn();

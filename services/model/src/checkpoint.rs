@@ -5,13 +5,15 @@ use std::path::PathBuf;
 
 use serde_json::Value;
 use tandem_domain::{Digest, TokenId};
+use tandem_kernels::conformance::Shapes;
 use tandem_text::{TextAssets, Tokenizer};
 
 use crate::source::{CONFIG, Source, WEIGHT_INDEX, WEIGHTS, damaged, read_json, read_text};
 use crate::tensors::Tensors;
-use crate::{Config, ModelError, Progress, weights};
+use crate::{Config, ModelError, Progress, layout};
 
 /// All of a model but its loaded weights.
+#[derive(Clone)]
 pub struct Checkpoint {
     /// The Hub id or the folder, as it was given.
     pub name: String,
@@ -68,7 +70,7 @@ impl Checkpoint {
         Ok(Self {
             name: name.into(),
             folder: tokenizer_path.with_file_name(""),
-            weight_bytes: weights::check(name, &config, &tensors)?,
+            weight_bytes: layout::check(name, &config, &tensors)?,
             vocab: tokenizer.vocab().min(config.embeddings),
             vocabulary: tokenizer.vocabulary_digest(),
             end_tokens: end_tokens.into_iter().collect(),
@@ -84,6 +86,18 @@ impl Checkpoint {
             return Ok(());
         }
         Err(ModelError::DraftVocabulary { draft: self.name.clone(), target: target.name.clone() })
+    }
+
+    /// What a backend has to get right to run this model in steps of up to `rows` rows.
+    pub fn shapes(&self, rows: usize) -> Shapes {
+        let groups = layout::Groups::new(&self.config, self.has_own_output());
+        let weights = groups.shapes(|wanted| self.tensors.dtype(wanted));
+        let Config { heads, embeddings, .. } = self.config;
+        Shapes { weights, heads, logits: embeddings, vocab: self.vocab, rows }
+    }
+
+    pub(crate) fn has_own_output(&self) -> bool {
+        layout::has_own_output(&self.config, &self.tensors)
     }
 
     /// Names all that bears on the output, apart from the weights.

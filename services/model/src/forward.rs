@@ -2,14 +2,16 @@
 
 use std::sync::Arc;
 
-use tandem_domain::Blocks;
-use tandem_kernels::{Backend, Batch, DeviceError, KvShape};
+use tandem_domain::{BlockId, Blocks, NoiseKey, Sampler, Sampling, TokenId};
+use tandem_kernels::{Backend, Batch, DeviceError, Feed, KvShape};
 
-use crate::{Config, Model};
+use crate::{Config, Weights};
 
 /// A model with a KV pool and all the buffers of a step, allocated once.
 pub struct Runner<B: Backend> {
-    model: Arc<Model<B>>,
+    weights: Arc<Weights<B>>,
+    /// Ids from here on are never drawn.
+    vocab: usize,
     kv: Arc<B::Kv>,
     step: B::Step,
     angles: B::Rows,
@@ -23,37 +25,51 @@ pub struct Runner<B: Backend> {
 }
 
 impl<B: Backend> Runner<B> {
-    /// Prepares for batches of up to `rows` rows over a pool of `blocks`.
+    /// Prepares for batches of up to `rows` rows over a pool of `blocks`, which draw among the ids
+    /// below `vocab` into `picks`.
     pub fn new(
         backend: &B,
-        model: Arc<Model<B>>,
+        (weights, vocab): (Arc<Weights<B>>, usize),
         rows: usize,
         blocks: Blocks,
+        picks: &mut B::Picks,
     ) -> Result<Self, DeviceError> {
-        let config = &model.checkpoint.config;
-        let Config { layers, width, inner_width, heads, embeddings, context, .. } = *config;
-        let shape = KvShape { layers, heads, blocks };
-        Ok(Self {
+        let config = &weights.config;
+        let Config { layers, width, inner_width, heads, embeddings, .. } = *config;
+        let (shape, context) =
+            (KvShape { layers, heads, blocks }, config.context.min(blocks.tokens()));
+        let mut runner = Self {
             kv: Arc::new(backend.kv(shape)?),
-            step: backend.step(rows, shape)?,
-            angles: backend.upload(&angles(config, context.min(blocks.tokens())), heads.dim)?,
+            step: backend.step(rows, context, shape)?,
+            angles: backend.upload(&angles(config, context), heads.dim)?,
             residual: backend.rows(rows, width)?,
-            normed: backend.rows(rows, width)?,
+            normed: backend.operands(rows, width, weights.operands)?,
             qkv: backend.rows(rows, heads.qkv_width())?,
-            attended: backend.rows(rows, heads.query * heads.dim)?,
-            activated: backend.rows(rows, inner_width)?,
+            attended: backend.operands(rows, heads.query * heads.dim, weights.operands)?,
+            activated: backend.operands(rows, inner_width, weights.operands)?,
             drawn: backend.rows(rows, width)?,
             logits: backend.rows(rows, embeddings)?,
-            model,
-        })
+            weights,
+            vocab,
+        };
+        for replayed in backend.replayed_rows() {
+            runner.rehearse(backend, rows.min(*replayed), picks)?;
+            if *replayed >= rows {
+                break;
+            }
+        }
+        backend.wait(0)?;
+        Ok(runner)
     }
 
-    /// Bytes that the buffers of a step take for each row.
-    pub fn row_bytes(config: &Config) -> u64 {
-        let Config { width, inner_width, heads, embeddings, .. } = *config;
-        let values =
+    /// Bytes that a runner takes at most, apart from its pool.
+    pub fn bytes(backend: &B, config: &Config, rows: usize) -> u64 {
+        let Config { width, inner_width, heads, embeddings, context, .. } = *config;
+        let row =
             3 * width + heads.qkv_width() + heads.query * heads.dim + inner_width + embeddings;
-        (values * size_of::<f32>()) as u64
+        let padded =
+            backend.replayed_rows().iter().find(|padded| **padded >= rows).unwrap_or(&rows);
+        (row * padded * size_of::<f32>()) as u64 + backend.step_bytes(rows, context, heads)
     }
 
     /// The KV pool.
@@ -61,27 +77,76 @@ impl<B: Backend> Runner<B> {
         &self.kv
     }
 
-    /// Queues one pass over `batch`, and its draws among the ids below `vocab`. `stored` is
-    /// called with each layer as soon as the write of that layer's KV is queued.
+    /// Starts one pass over `batch`, and its draws.
+    ///
+    /// A pass that is short and draws goes to the device whole. Any other goes a layer at a time,
+    /// and `stored` is called with each layer once its KV is in the pool, while later ones compute.
+    /// Returns how many layers were reported. The others are stored once the device has finished.
     pub fn forward(
         &mut self,
         backend: &B,
         batch: &Batch,
-        vocab: usize,
         picks: &mut B::Picks,
         mut stored: impl FnMut(usize),
-    ) {
-        let Self { model, kv, step, angles, residual, normed, qkv, attended, activated, .. } = self;
-        let eps = model.checkpoint.config.norm_eps;
+    ) -> Result<usize, DeviceError> {
+        let draws = !batch.draws().is_empty();
+        let is_whole = draws && backend.replayed_rows().last() >= Some(&batch.feeds().len());
+        let mut reported = 0;
+        self.layers(backend, batch, picks, |layer| {
+            if !is_whole {
+                backend.wait(B::LEAD)?;
+                (reported..(layer + 1).saturating_sub(B::LEAD)).for_each(&mut stored);
+                reported = (layer + 1).saturating_sub(B::LEAD);
+            }
+            Ok(())
+        })?;
+        backend.submit();
+        if draws {
+            self.draw(backend, picks);
+            backend.submit();
+        }
+        Ok(reported)
+    }
+
+    /// Has the two pieces of a whole pass made ready for replay.
+    fn rehearse(
+        &mut self,
+        backend: &B,
+        rows: usize,
+        picks: &mut B::Picks,
+    ) -> Result<(), DeviceError> {
+        let sampler = Sampler { sampling: Sampling::GREEDY, key: NoiseKey(0), top_logprobs: 0 };
+        let mut batch = Batch::default();
+        for slot in 0..rows {
+            batch.push(0, [Feed::Token(TokenId(0))], &[BlockId(0)]);
+            batch.draw(sampler, slot..slot + 1);
+        }
+        self.layers(backend, &batch, picks, |_| Ok(()))?;
+        backend.rehearse()?;
+        self.draw(backend, picks);
+        backend.rehearse()
+    }
+
+    /// `storing` is called with each layer as soon as the write of its KV is queued.
+    fn layers(
+        &mut self,
+        backend: &B,
+        batch: &Batch,
+        picks: &B::Picks,
+        mut storing: impl FnMut(usize) -> Result<(), DeviceError>,
+    ) -> Result<(), DeviceError> {
+        let Self { weights, kv, step, angles, residual, normed, qkv, attended, activated, .. } =
+            self;
+        let eps = weights.config.norm_eps;
         backend.stage(batch, step);
-        backend.embed(&model.embedding, step, picks, residual);
-        for (index, layer) in model.layers.iter().enumerate() {
+        backend.embed(&weights.embedding, step, picks, residual);
+        for (index, layer) in weights.layers.iter().enumerate() {
             backend.rms_norm(residual, &layer.attention_norm, eps, normed);
             backend.product(normed, &layer.qkv, qkv);
             backend.rope_and_store(qkv, angles, step, kv, index);
-            stored(index);
-            if index + 1 == model.layers.len() && batch.draws().is_empty() {
-                return;
+            storing(index)?;
+            if index + 1 == weights.layers.len() && batch.draws().is_empty() {
+                break;
             }
             backend.attend(qkv, step, kv, index, attended);
             backend.add_product(attended, &layer.attention_out, residual);
@@ -89,14 +154,15 @@ impl<B: Backend> Runner<B> {
             backend.product(normed, &layer.gate_up, activated);
             backend.add_product(activated, &layer.down, residual);
         }
-        backend.gather(residual, step, &mut self.drawn);
-        backend.rms_norm(&self.drawn, &model.final_norm, eps, normed);
-        backend.product(
-            normed,
-            model.output.as_ref().unwrap_or(&model.embedding),
-            &mut self.logits,
-        );
-        backend.sample(&self.logits, vocab, step, picks);
+        Ok(())
+    }
+
+    fn draw(&mut self, backend: &B, picks: &mut B::Picks) {
+        let Self { weights, vocab, step, residual, normed, drawn, logits, .. } = self;
+        backend.gather(residual, step, drawn);
+        backend.rms_norm(drawn, &weights.final_norm, weights.config.norm_eps, normed);
+        backend.product(normed, weights.output.as_ref().unwrap_or(&weights.embedding), logits);
+        backend.sample(logits, *vocab, step, picks);
     }
 }
 

@@ -7,15 +7,19 @@ mod config;
 mod error;
 mod forward;
 mod hub;
+mod layout;
+mod model;
 mod source;
 mod tensors;
+pub mod tiny;
 mod weights;
 
 pub use checkpoint::Checkpoint;
 pub use config::Config;
 pub use error::ModelError;
 pub use forward::Runner;
-pub use weights::Model;
+pub use model::Model;
+pub use weights::Weights;
 
 /// Told how far a long job has come: its name, the bytes done, and the bytes in all.
 pub type Progress = std::sync::Arc<dyn Fn(&str, u64, u64) + Send + Sync>;

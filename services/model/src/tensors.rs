@@ -16,6 +16,7 @@ pub struct Wanted {
     pub shape: Vec<usize>,
 }
 
+#[derive(Clone)]
 struct Entry {
     file: usize,
     dtype: Result<Dtype, String>,
@@ -23,6 +24,7 @@ struct Entry {
 }
 
 /// What the headers of the files list.
+#[derive(Clone)]
 pub struct Tensors {
     model: String,
     files: Vec<PathBuf>,
@@ -85,6 +87,11 @@ impl Tensors {
             }
             Some(Entry { file, dtype: Ok(dtype), .. }) => Ok((*file, *dtype)),
         }
+    }
+
+    /// The precision of a tensor that has been checked.
+    pub fn dtype(&self, wanted: &Wanted) -> Dtype {
+        self.entry(wanted).expect("opening a checkpoint checks its tensors").1
     }
 
     /// Checks that the tensors are there, with their shapes and in one precision, and returns

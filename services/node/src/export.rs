@@ -9,7 +9,11 @@ use tandem_proto::internal::{Open, Ticket};
 use tandem_scheduler::{Handoff, Ledger, Output};
 use tandem_transfer::{Outbound, TransferError};
 
+use crate::landing::{Landing, LandingError};
 use crate::shared::{Command, Event, Lease, Shared};
+
+/// Bounds a device copy, for which the decode node may have to wait if it revokes the reservation.
+const BLOCKS_AT_ONCE: usize = 256;
 
 #[derive(Debug, thiserror::Error)]
 pub enum ExportError {
@@ -17,6 +21,8 @@ pub enum ExportError {
     Stopped,
     #[error(transparent)]
     Transfer(#[from] TransferError),
+    #[error(transparent)]
+    Landing(#[from] LandingError),
 }
 
 /// Computes `prompt` and streams its KV to the decode node at `address`.
@@ -33,7 +39,7 @@ pub async fn export(
     ticket.node.hash(&mut peer);
     let prompt_tokens = prompt.len();
     let open = Open {
-        ticket: Some(ticket),
+        ticket: Some(ticket.clone()),
         revision: shared.revision(ModelKind::Target).into(),
         draft_revision: shared.revision(ModelKind::Draft).into(),
         prompt_tokens: prompt_tokens as u64,
@@ -53,7 +59,19 @@ pub async fn export(
         let Event::Output(Output::Exporting(handoff)) = next(&mut lease, &outbound).await? else {
             return Err(ExportError::Stopped);
         };
-        stream(shared, &mut lease, &mut outbound, &handoff, held).await?;
+        let own = shared.pools.target.as_ref().map(|pool| &*pool.store);
+        let near =
+            shared.neighbours.find(&ticket).filter(|to| own.is_some_and(|own| to.reaches(own)));
+        let sent =
+            stream(shared, &mut lease, (&mut outbound, near.as_deref()), &handoff, held).await;
+        if let Err(
+            ExportError::Transfer(TransferError::Device(_))
+            | ExportError::Landing(LandingError::Device(_)),
+        ) = sent
+        {
+            shared.send(lease.seq, Command::CheckDevice);
+        }
+        sent?;
     }
     drop(lease);
     Ok(outbound.finish().await?)
@@ -67,10 +85,11 @@ async fn next(lease: &mut Lease, outbound: &Outbound) -> Result<Event, ExportErr
 }
 
 /// Sends what was cached here, then each layer as it is computed, until the decode node has all.
+/// If that node's landing is at hand, pages go straight there.
 async fn stream(
     shared: &Shared,
     lease: &mut Lease,
-    outbound: &mut Outbound,
+    (outbound, landing): (&mut Outbound, Option<&Landing>),
     handoff: &Handoff,
     held: PerModel<usize>,
 ) -> Result<(), ExportError> {
@@ -92,8 +111,15 @@ async fn stream(
             && let Some(pool) = &shared.pools[model]
         {
             let (table, places) = (&handoff.blocks[model], ledger.take_ready(model, layer, tokens));
-            let bytes = outbound.send((model, layer), &*pool.store, table, places).await?;
-            shared.kv_bytes.fetch_add(bytes, Ordering::Relaxed);
+            for first in places.clone().step_by(BLOCKS_AT_ONCE) {
+                let (store, places) = (&*pool.store, first..places.end.min(first + BLOCKS_AT_ONCE));
+                let bytes = match landing {
+                    Some(landing) => landing.copy((model, layer), store, table, places)?,
+                    None => outbound.send((model, layer), store, table, places).await?,
+                };
+                shared.kv_bytes.fetch_add(bytes, Ordering::Relaxed);
+                tokio::task::yield_now().await;
+            }
         }
     }
     Ok(())

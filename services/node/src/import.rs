@@ -1,69 +1,25 @@
 //! A decode node's side of a handoff.
 
 use std::sync::Arc;
-use std::sync::atomic::Ordering;
 
-use parking_lot::Mutex;
 use tandem_domain::{ModelKind, PerModel, SeqId};
 use tandem_proto::internal::{Grant, Open};
-use tandem_scheduler::{Handoff, Ledger};
-use tandem_transfer::{Inbound, Pages, TransferError};
+use tandem_scheduler::Handoff;
+use tandem_transfer::{Inbound, TransferError};
 use tokio::net::TcpStream;
 use tokio::sync::oneshot;
-use tokio_util::sync::CancellationToken;
 
+use crate::landing::LandingError;
 use crate::shared::{Command, Shared};
 
 #[derive(Debug, thiserror::Error)]
 enum ImportError {
-    #[error("the request is no longer waiting for KV")]
-    Revoked,
     #[error("{0}")]
     Mismatch(String),
     #[error(transparent)]
-    Misplaced(#[from] tandem_scheduler::Misplaced),
+    Landing(#[from] LandingError),
     #[error(transparent)]
     Transfer(#[from] TransferError),
-}
-
-/// The right to write a reservation's blocks, which the worker can take back at any moment
-/// without the sender's help.
-pub struct Landing {
-    handoff: Handoff,
-    /// What has been written, in tokens and bytes. Writes happen under this lock.
-    written: Mutex<(Ledger, u64)>,
-    revoked: CancellationToken,
-}
-
-impl Landing {
-    pub fn new(handoff: Handoff, layers: PerModel<usize>) -> Self {
-        let ledger = Ledger::new(layers, handoff.computed, handoff.goal);
-        Self { handoff, written: Mutex::new((ledger, 0)), revoked: CancellationToken::new() }
-    }
-
-    /// Once this returns, nothing more is written. Gives the leading tokens that are complete in
-    /// every layer, and the bytes that arrived.
-    pub fn revoke(&self) -> (PerModel<usize>, u64) {
-        let written = self.written.lock();
-        self.revoked.cancel();
-        (written.0.tokens(), written.1)
-    }
-
-    fn write(&self, shared: &Shared, pages: Pages<'_>) -> Result<(), ImportError> {
-        let Pages { model, layer, places, bytes } = pages;
-        let mut written = self.written.lock();
-        let pool = shared.pools[model].as_ref().filter(|_| !self.revoked.is_cancelled());
-        let store = &pool.ok_or(ImportError::Revoked)?.store;
-        written.0.accept(model, layer, places.clone())?;
-        for (block, page) in
-            self.handoff.blocks[model][places].iter().zip(bytes.chunks(store.page_bytes()))
-        {
-            store.write_page(layer, *block, page);
-        }
-        written.1 += bytes.len() as u64;
-        shared.kv_bytes.fetch_add(bytes.len() as u64, Ordering::Relaxed);
-        Ok(())
-    }
 }
 
 /// Serves one connection from a prefill node. However it ends, the request goes on.
@@ -83,7 +39,12 @@ pub async fn serve(shared: Arc<Shared>, stream: TcpStream) {
     shared.send(seq, Command::EndImport);
     if let Err(error) = outcome {
         // A sender that hangs up is routine: its request was cancelled, or the router reports it.
-        if !matches!(error, ImportError::Revoked | ImportError::Transfer(TransferError::Io(_))) {
+        let is_routine = matches!(
+            error,
+            ImportError::Landing(LandingError::Revoked)
+                | ImportError::Transfer(TransferError::Io(_))
+        );
+        if !is_routine {
             tracing::warn!("a KV transfer failed, so the rest is computed here: {error}");
         }
         inbound.refuse(error.to_string()).await;
@@ -104,7 +65,7 @@ async fn receive(
     let (answer, reservation) = oneshot::channel();
     shared.send(seq, Command::Reserve(answer));
     let landing = tokio::select! {
-        landing = reservation => landing.map_err(|_| ImportError::Revoked)?,
+        landing = reservation => landing.map_err(|_| LandingError::Revoked)?,
         error = inbound.interrupted() => return Err(error.into()),
     };
     let Handoff { computed, goal, .. } = landing.handoff;
@@ -113,19 +74,20 @@ async fn receive(
     }
     let wants_draft = goal.draft > 0 && open.draft_revision == shared.revision(ModelKind::Draft);
     let draft_held = wants_draft.then_some(computed.draft as u64);
+    let _open = shared.neighbours.open(&shared.id, seq, &landing);
     inbound.grant(Grant { target_held: computed.target as u64, draft_held }).await?;
 
     loop {
         let next = landing.revoked.run_until_cancelled(inbound.next()).await;
-        match next.ok_or(ImportError::Revoked)?? {
+        match next.ok_or(LandingError::Revoked)?? {
             Some(pages) if pages.model == ModelKind::Draft && !wants_draft => {
                 return Err(ImportError::Mismatch("it asked for no draft KV".into()));
             }
-            Some(pages) => landing.write(shared, pages)?,
+            Some(pages) => landing.write(pages)?,
             None => break,
         }
     }
-    if !landing.written.lock().0.is_complete(ModelKind::Target) {
+    if !landing.is_complete() {
         return Err(ImportError::Mismatch("the transfer ended with blocks missing".into()));
     }
     Ok(inbound.confirm().await?)

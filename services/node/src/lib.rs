@@ -5,15 +5,18 @@
 
 mod export;
 mod import;
+mod landing;
 mod listen;
 mod memory;
 mod node;
+pub mod promise;
 mod service;
 mod shared;
 mod stepper;
 mod wire;
 mod worker;
 
-pub use memory::{MemoryError, MemoryNeeds};
+pub use landing::Neighbours;
+pub use memory::{Available, MemoryError, MemoryNeeds};
 pub use node::{Node, NodeError};
 pub use stepper::{Settings, Stepper};

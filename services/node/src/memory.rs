@@ -5,10 +5,12 @@ use tandem_domain::{BLOCK_TOKENS, Blocks};
 use tandem_kernels::Backend;
 use tandem_model::{Checkpoint, Runner};
 
-/// Unless told otherwise, the pools take this part of what the weights leave.
+/// Unless told otherwise, the pools take this part of what the weights leave of the host's memory.
 const DEFAULT_POOL_DIVISOR: u64 = 4;
 /// And a pool then holds at most this many full contexts.
 const DEFAULT_POOL_CONTEXTS: usize = 64;
+/// Of a device's own memory they take all but this part, since nothing else has a use for it.
+const DEVICE_MARGIN_DIVISOR: u64 = 10;
 /// Keeps the bookkeeping of a pool small, however small its blocks.
 const MAX_BLOCKS: usize = 1 << 22;
 
@@ -17,20 +19,36 @@ const MAX_BLOCKS: usize = 1 << 22;
 #[allow(missing_docs, reason = "the messages say it")]
 pub enum MemoryError {
     #[error(
-        "too little memory: weights take {weights}, step buffers {buffers} and KV {kv}, but only \
+        "too little memory on {device}: weights take {weights}, step buffers {buffers} and KV {kv}, but only \
          {available} is available; lower --kv-memory or --max-step-tokens, choose a smaller \
          model, or free some memory"
     )]
-    TooLittle { weights: ByteSize, buffers: ByteSize, kv: ByteSize, available: ByteSize },
+    TooLittle {
+        device: String,
+        weights: ByteSize,
+        buffers: ByteSize,
+        kv: ByteSize,
+        available: ByteSize,
+    },
     #[error(
         "--kv-memory {given} cannot hold one block of {BLOCK_TOKENS} tokens; raise it to at least {block}"
     )]
     PoolTooSmall { given: ByteSize, block: ByteSize },
 }
 
-/// What some nodes that share their weights need, in bytes.
+/// Free bytes, and whose they are.
 #[derive(Clone, Copy, Debug)]
+pub enum Available {
+    /// The host's, which other programs want too.
+    Host(u64),
+    /// A device's own.
+    Device(u64),
+}
+
+/// What some nodes that share their weights need, in bytes.
+#[derive(Clone, Debug)]
 pub struct MemoryNeeds {
+    device: String,
     nodes: u64,
     weights: u64,
     /// For each node.
@@ -51,9 +69,10 @@ impl MemoryNeeds {
     ) -> Self {
         let sum = |bytes: &dyn Fn(&Checkpoint) -> u64| bytes(target) + draft.map_or(0, bytes);
         Self {
+            device: backend.describe(),
             nodes: nodes as u64,
             weights: sum(&|model| model.weight_bytes),
-            buffers: sum(&|model| Runner::<B>::row_bytes(&model.config) * rows as u64),
+            buffers: sum(&|model| Runner::bytes(backend, &model.config, rows)),
             block: sum(&|model| {
                 (backend.page_bytes(model.config.heads) * model.config.layers) as u64
             }),
@@ -61,12 +80,21 @@ impl MemoryNeeds {
         }
     }
 
-    /// The blocks in each of a node's pools, given the bytes `available` and each node's
+    /// The same, once the weights are loaded and so no longer part of what is available.
+    pub fn loaded(self) -> Self {
+        Self { weights: 0, ..self }
+    }
+
+    /// The blocks in each of a node's pools, given what is `free` and each node's
     /// `--kv-memory`, if set.
-    pub fn pool(&self, available: u64, kv_memory: Option<u64>) -> Result<Blocks, MemoryError> {
+    pub fn pool(&self, free: Available, kv_memory: Option<u64>) -> Result<Blocks, MemoryError> {
+        let (Available::Host(available) | Available::Device(available)) = free;
         let buffers = self.buffers * self.nodes;
         let spare = available.saturating_sub(self.weights + buffers) / self.nodes;
         let kv = kv_memory.unwrap_or_else(|| {
+            if let Available::Device(_) = free {
+                return (spare - spare / DEVICE_MARGIN_DIVISOR).max(self.block);
+            }
             let context = Blocks::covering(self.context).0 as u64 * self.block;
             // One full context is worth more than a quarter, but not all that there is.
             let share = (spare / DEFAULT_POOL_DIVISOR).max(context.min(spare / 2));
@@ -75,7 +103,8 @@ impl MemoryNeeds {
         if kv > spare {
             let sizes = [self.weights, buffers, kv.saturating_mul(self.nodes), available];
             let [weights, buffers, kv, available] = sizes.map(ByteSize);
-            return Err(MemoryError::TooLittle { weights, buffers, kv, available });
+            let device = self.device.clone();
+            return Err(MemoryError::TooLittle { device, weights, buffers, kv, available });
         }
         if kv < self.block {
             let block = ByteSize(self.block.next_power_of_two());
@@ -91,8 +120,13 @@ mod tests {
 
     #[test]
     fn pools_are_sized_from_what_the_weights_leave() {
-        let needs = MemoryNeeds { nodes: 2, weights: 1000, buffers: 50, block: 10, context: 160 };
-        let pool = |available, kv_memory| needs.pool(available, kv_memory).map(|blocks| blocks.0);
+        let device = String::new();
+        let needs =
+            MemoryNeeds { device, nodes: 2, weights: 1000, buffers: 50, block: 10, context: 160 };
+        let pool = |available, kv_memory| {
+            needs.pool(Available::Host(available), kv_memory).map(|blocks| blocks.0)
+        };
+        assert_eq!(needs.pool(Available::Device(9100), None), Ok(Blocks(360)), "nine tenths");
         assert_eq!(pool(9100, None), Ok(100), "a quarter");
         assert_eq!(pool(1500, None), Ok(10), "one context");
         assert_eq!(pool(1 << 40, None), Ok(640), "64 contexts");

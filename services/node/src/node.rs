@@ -16,7 +16,7 @@ use tokio_util::sync::{CancellationToken, DropGuard};
 use crate::service::Service;
 use crate::shared::{Pool, Shared};
 use crate::worker::Worker;
-use crate::{Settings, Stepper, listen};
+use crate::{Neighbours, Settings, Stepper, listen};
 
 /// Why a node could not start, or stopped by itself.
 #[derive(Debug, thiserror::Error)]
@@ -47,7 +47,7 @@ impl Node {
         settings: Settings,
         role: Role,
         (listener, address): (TcpListener, String),
-        placement: &Placement,
+        (placement, neighbours): (&Placement, &Neighbours),
     ) -> Result<Self, NodeError> {
         let id = NodeId(format!("{role}-{:012x}", fastrand::u64(..1 << 48)));
         let member = Member { id: id.clone(), role, address };
@@ -61,7 +61,16 @@ impl Node {
         });
         let (mail, mailbox) = mpsc::channel();
         let [next_seq, kv_bytes] = [0, 0].map(AtomicU64::new);
-        let shared = Arc::new(Shared { id, limits, pools, mail: mail.clone(), next_seq, kv_bytes });
+        let neighbours = neighbours.clone();
+        let shared = Arc::new(Shared {
+            id,
+            limits,
+            pools,
+            neighbours,
+            mail: mail.clone(),
+            next_seq,
+            kv_bytes,
+        });
 
         let (worker, snapshots) = Worker::new(stepper, Arc::clone(&shared));
         let (report, ended) = oneshot::channel();

@@ -9,7 +9,7 @@ use tandem_scheduler::Output;
 use tokio::sync::mpsc::{UnboundedReceiver, UnboundedSender, unbounded_channel};
 use tokio::sync::oneshot;
 
-use crate::import::Landing;
+use crate::landing::{Landing, Neighbours};
 
 /// Takes effect between two steps.
 pub enum Command {
@@ -30,6 +30,8 @@ pub enum Command {
         with_draft: bool,
     },
     Remove,
+    /// A copy failed. If the device is at fault the worker stops, even if it is idle.
+    CheckDevice,
 }
 
 /// What the worker tells a sequence's task. There are at most as many as the sequence has tokens
@@ -58,6 +60,7 @@ pub struct Shared {
     pub id: NodeId,
     pub limits: Limits,
     pub pools: PerModel<Option<Pool>>,
+    pub neighbours: Neighbours,
     pub mail: mpsc::Sender<Mail>,
     pub next_seq: AtomicU64,
     /// KV sent or received.

@@ -58,7 +58,7 @@ impl<B: Backend> Stepper<B> {
         mut stored: impl FnMut(SeqId, ModelKind, usize, usize),
     ) -> Result<(), DeviceError> {
         if self.poison_kv {
-            self.poison();
+            self.poison()?;
         }
         let Self { scheduler, engine, .. } = self;
         let mut report = |chunk: &Chunk, model, layer| {
@@ -83,11 +83,14 @@ impl<B: Backend> Stepper<B> {
         Ok(())
     }
 
-    fn poison(&self) {
+    fn poison(&self) -> Result<(), DeviceError> {
         for model in ModelKind::ALL {
             if let Some(kv) = self.engine.kv(model) {
-                self.scheduler.dead_slots(model).for_each(|(block, slot)| kv.poison(block, slot));
+                self.scheduler
+                    .dead_slots(model)
+                    .try_for_each(|(block, slot)| kv.poison(block, slot))?;
             }
         }
+        Ok(())
     }
 }

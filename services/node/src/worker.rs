@@ -11,7 +11,7 @@ use tokio::sync::mpsc::UnboundedSender;
 use tokio::sync::{oneshot, watch};
 
 use crate::Stepper;
-use crate::import::Landing;
+use crate::landing::Landing;
 use crate::shared::{Command, Event, Mail, Shared};
 
 /// The state of the scheduler, for status.
@@ -61,12 +61,12 @@ impl<B: Backend> Worker<B> {
             };
             for mail in first.into_iter().chain(mailbox.try_iter()) {
                 let Some((seq, command)) = mail else { return Ok(()) };
-                self.apply(seq, command);
+                self.apply(seq, command)?;
             }
         }
     }
 
-    fn apply(&mut self, seq: SeqId, command: Command) {
+    fn apply(&mut self, seq: SeqId, command: Command) -> Result<(), DeviceError> {
         let scheduler = &mut self.stepper.scheduler;
         match command {
             Command::Generate { request, expects_kv, events } => {
@@ -94,7 +94,9 @@ impl<B: Backend> Worker<B> {
                 self.answers.remove(&seq);
                 self.exports.remove(&seq);
             }
+            Command::CheckDevice => self.stepper.engine.check()?,
         }
+        Ok(())
     }
 
     /// Ends a sequence's import, and returns the tokens and the bytes that had arrived.
@@ -111,7 +113,7 @@ impl<B: Backend> Worker<B> {
         self.snapshots.send_replace((scheduler.load(), scheduler.totals()));
         while let Some((seq, output)) = scheduler.poll() {
             if let Output::Reserved(handoff) = output {
-                let landing = Arc::new(Landing::new(handoff, self.shared.layers()));
+                let landing = Arc::new(Landing::new(Arc::clone(&self.shared), handoff));
                 let asked = self.imports.insert(seq, Import::Open(Arc::clone(&landing)));
                 if let Some(Import::Asked(answer)) = asked {
                     let _ = answer.send(landing);

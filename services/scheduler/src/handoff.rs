@@ -25,7 +25,7 @@ pub struct Misplaced {
 }
 
 /// For each model and layer, how many leading blocks the decode node has.
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 pub struct Ledger {
     moved: PerModel<Vec<Blocks>>,
     goal: PerModel<usize>,

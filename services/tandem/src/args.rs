@@ -1,5 +1,7 @@
 //! The command line.
 
+use std::path::PathBuf;
+
 use bytesize::ByteSize;
 use clap::builder::{BoolishValueParser, RangedU64ValueParser};
 use clap::{Arg, ArgAction, Args, CommandFactory, FromArgMatches, Parser, ValueEnum};
@@ -25,6 +27,8 @@ pub enum Command {
     Generate(Generate),
     /// Show a cluster's nodes and their load
     Status(Status),
+    /// Check and time this machine's devices, and print a report
+    Doctor(Doctor),
 }
 
 /// Reads the arguments. Every `--some-flag` falls back on the variable `TANDEM_SOME_FLAG`.
@@ -57,15 +61,37 @@ fn size(text: &str) -> Result<ByteSize, &'static str> {
 }
 
 fn device(text: &str) -> Result<Device, &'static str> {
-    match text {
-        "auto" | "cpu" => Ok(Device::Cpu),
-        _ => Err("this build runs on the CPU only; use auto or cpu"),
+    match text.trim() {
+        "auto" => Some(Device::Auto),
+        "cpu" => Some(Device::Cpu),
+        "cuda" => Some(Device::Cuda(0)),
+        other => other.strip_prefix("cuda:").and_then(|n| n.parse().ok()).map(Device::Cuda),
     }
+    .ok_or("use auto, cpu, or cuda:N with N from 0")
 }
 
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Device {
+    Auto,
     Cpu,
+    Cuda(usize),
+}
+
+#[derive(Args)]
+pub struct Hardware {
+    /// Where to run; `up` and `doctor` take a list, such as cuda:0,cuda:1
+    #[arg(long, value_name = "auto|cpu|cuda:N", default_value = "auto")]
+    #[arg(value_parser = device, value_delimiter = ',')]
+    pub device: Vec<Device>,
+    /// CPU threads [default: the cores that affinity and cgroup quota allow]
+    #[arg(long, value_name = "N", value_parser = count(1..=MAX_THREADS as u64))]
+    pub threads: Option<usize>,
+    /// avx512-bf16, avx512, avx2 or portable; all give the same tokens [default: the best here]
+    #[arg(long, value_name = "ISA")]
+    pub cpu_isa: Option<Isa>,
+    /// Where compiled GPU kernels are kept [default: ~/.cache/tandem/kernels]
+    #[arg(long, value_name = "DIR")]
+    pub kernel_cache: Option<PathBuf>,
 }
 
 #[derive(Args)]
@@ -81,17 +107,10 @@ pub struct Models {
     /// Tokens to draft in each step; auto is 5
     #[arg(long, value_name = "auto|N", default_value = "auto", value_parser = draft_tokens)]
     pub draft_tokens: usize,
-    /// Where the models run
-    #[arg(long, value_name = "auto|cpu", default_value = "auto", value_parser = device)]
-    pub device: Device,
-    /// CPU threads [default: the cores that affinity and cgroup quota allow]
-    #[arg(long, value_name = "N", value_parser = count(1..=MAX_THREADS as u64))]
-    pub threads: Option<usize>,
-    /// avx512-bf16, avx512, avx2 or portable; all give the same tokens [default: the best here]
-    #[arg(long, value_name = "ISA")]
-    pub cpu_isa: Option<Isa>,
-    /// KV memory for each node, target and draft together, such as 512MiB [default: about a
-    /// quarter of what the weights leave]
+    #[command(flatten)]
+    pub hardware: Hardware,
+    /// KV memory for each node, target and draft together, such as 512MiB [default: of what
+    /// the weights leave, about a quarter on a CPU and nine tenths on a GPU]
     #[arg(long, value_name = "SIZE", value_parser = size)]
     pub kv_memory: Option<ByteSize>,
     /// The most tokens in one step; fewer keep token gaps short while prompts are computed
@@ -217,4 +236,13 @@ pub struct Status {
     /// Print JSON instead of a table
     #[arg(long)]
     pub json: bool,
+}
+
+#[derive(Args)]
+pub struct Doctor {
+    /// Run the checks on small shapes only, and time a toy model in place of an 8B one
+    #[arg(long)]
+    pub quick: bool,
+    #[command(flatten)]
+    pub hardware: Hardware,
 }

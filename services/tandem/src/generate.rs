@@ -15,6 +15,7 @@ use tandem_router::Disaggregate;
 
 use crate::args::Generate;
 use crate::client::{connect, explain};
+use crate::devices;
 use crate::serve::{ANY_PORT, bind, local_cluster};
 
 pub async fn run(args: Generate) -> anyhow::Result<()> {
@@ -26,7 +27,10 @@ pub async fn run(args: Generate) -> anyhow::Result<()> {
     }
     let (listener, address) = bind(ANY_PORT, "--grpc").await?;
     let roles = [Role::Prefill, Role::Decode];
-    let _cluster = local_cluster(listener, &args.models, &roles, Disaggregate::Always).await?;
+    let (devices, why) = devices::open(&args.models.hardware, 1)?;
+    let models = (&args.models, devices);
+    let _cluster = local_cluster(listener, models, &roles, Disaggregate::Always).await?;
+    why.inspect(|why| eprintln!("{why}"));
     stream(&address.to_string(), request(&args)).await
 }
 

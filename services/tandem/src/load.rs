@@ -1,28 +1,50 @@
-//! From the model flags to loaded weights and a node's settings.
+//! From the model flags to running nodes.
 
 use std::sync::Arc;
 
+use anyhow::anyhow;
 use sysinfo::{ProcessRefreshKind, ProcessesToUpdate, System};
+use tandem_domain::Role;
 use tandem_engine::{Draft, Stack};
-use tandem_kernels::Backend;
-use tandem_kernels::cpu::{Cpu, Isa};
-use tandem_model::Checkpoint;
-use tandem_node::{MemoryNeeds, Settings};
+use tandem_kernels::conformance::{Failure, check_shapes};
+use tandem_kernels::{Backend, DeviceError, cuda};
+use tandem_model::{Checkpoint, Progress};
+use tandem_node::{Available, MemoryNeeds, Neighbours, Node, Settings};
+use tandem_placement::Placement;
+use tokio::net::TcpListener;
 
-use crate::args::{Device, Models};
+use crate::args::Models;
+use crate::devices::{Devices, side_by_side};
 use crate::progress;
 
 const DEFAULT_MODEL: &str = "HuggingFaceTB/SmolLM2-1.7B-Instruct";
 const DEFAULT_DRAFT: &str = "HuggingFaceTB/SmolLM2-135M-Instruct";
 
-/// Loads the models for `nodes` nodes to share. All that can be checked is checked first.
-pub async fn load(args: &Models, nodes: usize) -> anyhow::Result<(Arc<Stack<Cpu>>, Settings)> {
-    let backend = match args.device {
-        Device::Cpu => Cpu::new(
-            args.threads.unwrap_or_else(Cpu::available_threads),
-            args.cpu_isa.unwrap_or_else(Isa::best),
-        )?,
-    };
+/// A node to start: its role, its port, and the address that it advertises.
+pub type Seat = (Role, (TcpListener, String));
+
+/// Loads the models on each device, and starts the nodes, in equal runs on each. All that can be
+/// checked is checked before anything is loaded.
+pub async fn start(
+    args: &Models,
+    devices: Devices,
+    seats: Vec<Seat>,
+    placement: &Placement,
+) -> anyhow::Result<Vec<Node>> {
+    match devices {
+        Devices::Cpu(cpu) => start_on(args, vec![cpu], None, seats, placement).await,
+        Devices::Gpus(gpus) => start_on(args, gpus, Some(cuda::TOLERANCE), seats, placement).await,
+    }
+}
+
+/// With a `tolerance`, each device's kernels are first held to the reference.
+async fn start_on<B: Backend>(
+    args: &Models,
+    backends: Vec<B>,
+    tolerance: Option<f32>,
+    seats: Vec<Seat>,
+    placement: &Placement,
+) -> anyhow::Result<Vec<Node>> {
     let progress = progress::reporter();
     let default_draft = if args.model.is_some() { "lookup" } else { DEFAULT_DRAFT };
     // The draft comes first, since a fault in it should not wait for the larger download.
@@ -34,18 +56,86 @@ pub async fn load(args: &Models, nodes: usize) -> anyhow::Result<(Arc<Stack<Cpu>
     let target =
         Checkpoint::open(args.model.as_deref().unwrap_or(DEFAULT_MODEL), &progress).await?;
 
-    let Models { max_step_tokens, draft_tokens, kv_memory, .. } = *args;
-    let needs = MemoryNeeds::new(&backend, &target, draft.model(), nodes, max_step_tokens);
-    let blocks = needs.pool(available_memory(), kv_memory.map(|size| size.0))?;
-    let stack =
-        tokio::task::block_in_place(move || Stack::load(backend, target, draft, &progress))?;
-    let (name, device) = (&stack.target.checkpoint.name, stack.backend.describe());
-    tracing::info!("loaded {name} on {device}, with KV for {} tokens a node", blocks.tokens());
-    Ok((stack, Settings { blocks, max_step_tokens, draft_tokens, poison_kv: false }))
+    let homes: Vec<_> = (0..seats.len()).map(|seat| seat * backends.len() / seats.len()).collect();
+    let job = Job { args, target, draft, tolerance };
+    let loaded = tokio::task::block_in_place(|| {
+        side_by_side(backends.into_iter().enumerate(), |(index, backend)| {
+            let nodes = homes.iter().filter(|home| **home == index).count();
+            let quiet: Progress = Arc::new(|_, _, _| {});
+            job.load(backend, nodes, if index == 0 { &progress } else { &quiet })
+        })
+    });
+    drop(progress);
+    let loaded = loaded.into_iter().collect::<anyhow::Result<Vec<_>>>()?;
+
+    let (neighbours, mut nodes) = (Neighbours::default(), Vec::new());
+    for ((role, port), home) in seats.into_iter().zip(homes) {
+        let (stack, settings) = &loaded[home];
+        let node = Node::start(stack, *settings, role, port, (placement, &neighbours)).await?;
+        let (name, device) = (&stack.target.checkpoint.name, stack.backend.describe());
+        let (id, tokens) = (&node.member().id, settings.blocks.tokens());
+        tracing::info!("{id} has {name} on {device}, with KV for {tokens} tokens");
+        nodes.push(node);
+    }
+    Ok(nodes)
+}
+
+/// What each device loads.
+struct Job<'a> {
+    args: &'a Models,
+    target: Checkpoint,
+    draft: Draft<Checkpoint>,
+    tolerance: Option<f32>,
+}
+
+impl Job<'_> {
+    fn load<B: Backend>(
+        &self,
+        backend: B,
+        nodes: usize,
+        progress: &Progress,
+    ) -> anyhow::Result<(Arc<Stack<B>>, Settings)> {
+        let Models { max_step_tokens, draft_tokens, kv_memory, .. } = *self.args;
+        let (target, draft, kv_memory) = (&self.target, &self.draft, kv_memory.map(|size| size.0));
+        let needs = MemoryNeeds::new(&backend, target, draft.model(), nodes, max_step_tokens);
+        let mut blocks = needs.pool(available(&backend)?, kv_memory)?;
+        if let Some(tolerance) = self.tolerance {
+            for model in [target].into_iter().chain(draft.model()) {
+                check_kernels(&backend, model, max_step_tokens, tolerance)?;
+            }
+        }
+        let stack = Stack::load(backend, target.clone(), draft.clone(), progress)?;
+        // A device says exactly what padding and code have left.
+        if let free @ Available::Device(_) = available(&stack.backend)? {
+            blocks = needs.loaded().pool(free, kv_memory)?;
+        }
+        Ok((stack, Settings { blocks, max_step_tokens, draft_tokens, poison_kv: false }))
+    }
+}
+
+fn check_kernels<B: Backend>(
+    backend: &B,
+    model: &Checkpoint,
+    rows: usize,
+    tolerance: f32,
+) -> anyhow::Result<()> {
+    check_shapes(backend, &model.shapes(rows), tolerance).map_err(|failure| match failure {
+        Failure::Device(error) => error.into(),
+        wrong => anyhow!(
+            "{} fails the check of its kernels for {}, so it will not serve: {wrong}; use another \
+             --device, and please report this with the output of `tandem doctor`",
+            backend.describe(),
+            model.name
+        ),
+    })
+}
+
+pub fn available<B: Backend>(backend: &B) -> Result<Available, DeviceError> {
+    Ok(backend.free_memory()?.map_or_else(|| Available::Host(host_memory()), Available::Device))
 }
 
 /// What the machine can spare, or what this process's cgroup still allows if that is less.
-fn available_memory() -> u64 {
+pub fn host_memory() -> u64 {
     let mut system = System::new();
     system.refresh_memory();
     let limits = sysinfo::get_current_pid().ok().and_then(|pid| {

@@ -4,6 +4,8 @@
 
 mod args;
 mod client;
+mod devices;
+mod doctor;
 mod generate;
 mod load;
 mod progress;
@@ -47,6 +49,7 @@ fn run(command: Command) -> anyhow::Result<()> {
             Command::Node(args) => serve::node(args).await,
             Command::Generate(args) => generate::run(args).await,
             Command::Status(args) => status::run(args).await,
+            Command::Doctor(args) => doctor::run(args).await,
         }
     });
     runtime.shutdown_background();

@@ -12,7 +12,8 @@ use tokio::net::TcpListener;
 use tokio::signal::unix::{SignalKind, signal};
 
 use crate::args::{self, Models};
-use crate::load::load;
+use crate::devices::{self, Devices};
+use crate::load;
 
 /// Any free port on loopback.
 pub const ANY_PORT: &str = "127.0.0.1:0";
@@ -37,22 +38,27 @@ impl From<args::Disaggregate> for Disaggregate {
     }
 }
 
-/// Starts nodes of these roles, which share one copy of the weights, and a router that is ready
-/// to use them. They are the nodes and the router of any cluster, and talk over loopback.
+/// Opens devices for a server, and logs what `auto` chose.
+fn open_devices(models: &Models, most: usize) -> anyhow::Result<Devices> {
+    let (devices, why) = devices::open(&models.hardware, most)?;
+    why.inspect(|why| tracing::info!("{why}"));
+    Ok(devices)
+}
+
+/// Starts nodes of these roles, with one copy of the weights on each device, and a router that is
+/// ready to use them. They are the nodes and the router of any cluster, and talk over loopback.
 pub async fn local_cluster(
     listener: TcpListener,
-    models: &Models,
+    (models, devices): (&Models, Devices),
     roles: &[Role],
     disaggregate: Disaggregate,
 ) -> anyhow::Result<(Router, Vec<Node>)> {
-    let (stack, settings) = load(models, roles.len()).await?;
-    let placement = Placement::in_memory();
-    let mut nodes = Vec::new();
+    let (placement, mut seats) = (Placement::in_memory(), Vec::new());
     for role in roles {
         let (listener, address) = bind(ANY_PORT, "--listen").await?;
-        let port = (listener, address.to_string());
-        nodes.push(Node::start(&stack, settings, *role, port, &placement).await?);
+        seats.push((*role, (listener, address.to_string())));
     }
+    let nodes = load::start(models, devices, seats, &placement).await?;
     let router = Router::start(listener, &placement, disaggregate);
     router.wait_for_nodes(nodes.len()).await;
     Ok((router, nodes))
@@ -61,7 +67,8 @@ pub async fn local_cluster(
 pub async fn up(args: args::Up) -> anyhow::Result<()> {
     let (listener, address) = bind(&args.front.grpc, "--grpc").await?;
     let roles = [vec![Role::Prefill; args.prefill], vec![Role::Decode; args.decode]].concat();
-    let cluster = local_cluster(listener, &args.models, &roles, args.front.disaggregate.into());
+    let models = (&args.models, open_devices(&args.models, roles.len())?);
+    let cluster = local_cluster(listener, models, &roles, args.front.disaggregate.into());
     let (_router, nodes) = cluster.await?;
     serve_until_stopped(nodes, &format!("Serving gRPC at {address}")).await
 }
@@ -77,14 +84,15 @@ pub async fn node(args: args::Node) -> anyhow::Result<()> {
     let (listener, bound) = bind(&args.listen, "--listen").await?;
     let address = advertised(args.advertise, bound)?;
     let placement = Placement::etcd(&args.etcd.etcd, &args.etcd.cluster).await?;
-    let (stack, settings) = load(&args.models, 1).await?;
+    let devices = open_devices(&args.models, 1)?;
     let role = match args.role {
         args::Role::Prefill => Role::Prefill,
         args::Role::Decode => Role::Decode,
     };
-    let node = Node::start(&stack, settings, role, (listener, address), &placement).await?;
-    let ready = format!("Serving as {} at {}", node.member().id, node.member().address);
-    serve_until_stopped(vec![node], &ready).await
+    let seats = vec![(role, (listener, address))];
+    let nodes = load::start(&args.models, devices, seats, &placement).await?;
+    let ready = format!("Serving as {} at {}", nodes[0].member().id, nodes[0].member().address);
+    serve_until_stopped(nodes, &ready).await
 }
 
 fn advertised(given: Option<String>, bound: SocketAddr) -> anyhow::Result<String> {
@@ -99,16 +107,26 @@ fn advertised(given: Option<String>, bound: SocketAddr) -> anyhow::Result<String
     }
 }
 
-/// Prints `ready`, and serves until SIGINT, SIGTERM or the failure of a node.
+/// Prints `ready`, and serves until SIGINT or SIGTERM. A node that fails leaves the cluster, and
+/// the process ends once it has no decode node left.
 async fn serve_until_stopped(mut nodes: Vec<Node>, ready: &str) -> anyhow::Result<()> {
     let (mut interrupt, mut terminate) =
         (signal(SignalKind::interrupt())?, signal(SignalKind::terminate())?);
     // A server has no reason to stop because nobody reads its output.
     let _ = writeln!(std::io::stdout(), "{ready}");
-    let failure = tokio::select! {
-        _ = interrupt.recv() => None,
-        _ = terminate.recv() => None,
-        failure = first_failure(&mut nodes) => Some(failure),
+    let failure = loop {
+        let (index, failure) = tokio::select! {
+            _ = interrupt.recv() => break None,
+            _ = terminate.recv() => break None,
+            failure = first_failure(&mut nodes) => failure,
+        };
+        let failed = nodes.remove(index);
+        let id = failed.member().id.clone();
+        failed.stop().await;
+        if !nodes.iter().any(|node| node.member().role == Role::Decode) {
+            break Some(failure);
+        }
+        tracing::error!("{id} has left the cluster: {failure}");
     };
     for node in nodes {
         node.stop().await;
@@ -116,10 +134,12 @@ async fn serve_until_stopped(mut nodes: Vec<Node>, ready: &str) -> anyhow::Resul
     failure.map_or(Ok(()), |failure| Err(failure.into()))
 }
 
-async fn first_failure(nodes: &mut [Node]) -> NodeError {
+async fn first_failure(nodes: &mut [Node]) -> (usize, NodeError) {
     let mut failures: Vec<_> = nodes.iter_mut().map(|node| Box::pin(node.failure())).collect();
     std::future::poll_fn(|context| {
-        let mut polls = failures.iter_mut().map(|failure| failure.as_mut().poll(context));
+        let all = failures.iter_mut().enumerate();
+        let mut polls =
+            all.map(|(i, failure)| failure.as_mut().poll(context).map(|error| (i, error)));
         polls.find(std::task::Poll::is_ready).unwrap_or(std::task::Poll::Pending)
     })
     .await

@@ -27,4 +27,6 @@ pub enum TransferError {
     Protocol(String),
     #[error("a piece of KV failed its checksum")]
     Checksum,
+    #[error(transparent)]
+    Device(#[from] tandem_kernels::DeviceError),
 }

@@ -46,9 +46,7 @@ impl Outbound {
         for first in places.clone().step_by(step) {
             let blocks = &table[first..places.end.min(first + step)];
             self.pages.resize(blocks.len() * page_bytes, 0);
-            for (block, page) in blocks.iter().zip(self.pages.chunks_mut(page_bytes)) {
-                store.read_page(layer, *block, page);
-            }
+            store.read(layer, blocks, &mut self.pages)?;
             let mut piece = Piece {
                 ticket: self.ticket.clone(),
                 is_draft: model == ModelKind::Draft,

@@ -16,9 +16,9 @@ const TABLE: [BlockId; 4] = [BlockId(2), BlockId(0), BlockId(3), BlockId(1)];
 fn store(kv_heads: usize, dim: usize) -> impl KvStore {
     let heads = Heads { query: kv_heads, kv: kv_heads, dim };
     let store = Reference.kv(KvShape { layers: 2, heads, blocks: Blocks(4) }).unwrap();
-    TABLE
-        .iter()
-        .for_each(|block| store.write_page(1, *block, &vec![block.0 as u8; store.page_bytes()]));
+    store
+        .write(1, &TABLE, &TABLE.map(|block| vec![block.0 as u8; store.page_bytes()]).concat())
+        .unwrap();
     store
 }
 

@@ -1,35 +1,30 @@
-//! Holds a backend to the [`Reference`] on seeded inputs of awkward shapes.
-//!
-//! Each case runs the same script of operations on both and compares all that they output. KV
-//! pools start full of NaN, so that a read of a masked slot shows.
+//! Scripts of operations on small, awkward shapes, which run alike on any backend.
 
 use fastrand::Rng;
 use tandem_domain::{BlockId, Blocks, NoiseKey, Sampler, Sampling, TokenId};
 
-use crate::math::to_bf16;
-use crate::{Backend, Batch, DeviceError, Dtype, Feed, Heads, HostMatrix};
-use crate::{KvShape, KvStore, Reference};
-
-/// Why a backend failed the suite.
-#[derive(Debug, thiserror::Error)]
-pub enum Failure {
-    /// It computed something else.
-    #[error("{case}: output {index} is {got}, but the reference gives {want}")]
-    #[allow(missing_docs, reason = "the message says it")]
-    Mismatch { case: String, index: usize, got: f32, want: f32 },
-    /// It could not run a case.
-    #[error(transparent)]
-    Device(#[from] DeviceError),
-}
+use super::{Output, Precision, rounded, stored, values};
+use crate::{Backend, Batch, DeviceError, Dtype, Feed, Heads, HostMatrix, KvShape, KvStore};
 
 #[derive(Clone, Copy, Debug)]
-enum Case {
-    Products { dtype: Dtype, rows: usize, inputs: usize, outputs: usize },
+pub enum Case {
+    Products {
+        dtype: Dtype,
+        rows: usize,
+        inputs: usize,
+        outputs: usize,
+    },
     Attention(Heads),
-    Sampling { vocab: usize, padding: usize },
+    /// A later token whose value is not finite.
+    Overflow,
+    Sampling {
+        vocab: usize,
+        padding: usize,
+        draws: usize,
+    },
 }
 
-fn cases() -> Vec<Case> {
+pub fn cases() -> Vec<Case> {
     let mut cases = Vec::new();
     for dtype in [Dtype::Bf16, Dtype::F16, Dtype::F32] {
         let heights = (1..=13).map(|rows| (rows, 96, 40));
@@ -43,69 +38,35 @@ fn cases() -> Vec<Case> {
     }
     let heads = [(2, 2, 64), (9, 3, 16), (4, 1, 6), (2, 1, 80), (1, 1, 256)];
     cases.extend(heads.map(|(query, kv, dim)| Case::Attention(Heads { query, kv, dim })));
+    cases.push(Case::Overflow);
     let vocabularies = [(1, 0), (37, 0), (1000, 24)];
-    cases.extend(vocabularies.map(|(vocab, padding)| Case::Sampling { vocab, padding }));
+    cases.extend(vocabularies.map(|(vocab, padding)| Case::Sampling {
+        vocab,
+        padding,
+        draws: 300,
+    }));
     cases
 }
 
-/// Runs every case. With a `tolerance` of zero the bits must be equal; otherwise each output may
-/// differ by that much, relative to one plus its size.
-pub fn check<B: Backend>(backend: &B, tolerance: f32) -> Result<(), Failure> {
-    for case in cases() {
-        let (got, want) = (run(backend, case)?, run(&Reference, case)?);
-        for index in 0..got.len().max(want.len()) {
-            let [got, want] = [&got, &want].map(|all| all.get(index).copied().unwrap_or(f32::NAN));
-            let is_close = (got - want).abs() < tolerance * (1.0 + want.abs());
-            if want.is_nan() || (got.to_bits() != want.to_bits() && !is_close) {
-                return Err(Failure::Mismatch { case: format!("{case:?}"), index, got, want });
-            }
-        }
-    }
-    Ok(())
-}
+type Outputs = Result<Vec<Output>, DeviceError>;
 
-/// All outputs of all cases, for pinning the arithmetic.
-pub fn outputs<B: Backend>(backend: &B) -> Result<Vec<f32>, DeviceError> {
-    let outputs: Result<Vec<_>, _> = cases().into_iter().map(|case| run(backend, case)).collect();
-    Ok(outputs?.concat())
-}
-
-type Outputs = Result<Vec<f32>, DeviceError>;
-
-fn run<B: Backend>(backend: &B, case: Case) -> Outputs {
+pub fn run<B: Backend>(backend: &B, case: Case) -> Outputs {
     let rng = &mut Rng::with_seed(7);
     match case {
         Case::Products { dtype, rows, inputs, outputs } => {
             products(backend, rng, dtype, [rows, inputs, outputs])
         }
         Case::Attention(heads) => attention(backend, rng, heads),
-        Case::Sampling { vocab, padding } => sampling(backend, rng, vocab, padding),
-    }
-}
-
-/// Values from −1 to 1, among them zeros, denormals, and ones whose products would be denormal.
-fn values(rng: &mut Rng, count: usize) -> Vec<f32> {
-    let scales = [0.0, 1e-39, 1e-20, 1e-15];
-    let mut value = || {
-        let scale = scales.get(rng.u32(0..40) as usize).unwrap_or(&1.0);
-        rng.i32(-1_000_000..1_000_000) as f32 / 1e6 * scale
-    };
-    (0..count).map(|_| value()).collect()
-}
-
-fn stored(dtype: Dtype, values: &[f32]) -> Vec<u8> {
-    match dtype {
-        Dtype::Bf16 => values.iter().flat_map(|x| to_bf16(*x).to_le_bytes()).collect(),
-        Dtype::F16 => values.iter().flat_map(|x| half::f16::from_f32(*x).to_le_bytes()).collect(),
-        Dtype::F32 => values.iter().flat_map(|x| x.to_le_bytes()).collect(),
+        Case::Overflow => overflow(backend, rng),
+        Case::Sampling { vocab, padding, draws } => sampling(backend, rng, [vocab, padding, draws]),
     }
 }
 
 /// A step of `batch`, for the operations that use no KV.
-fn staged<B: Backend>(backend: &B, batch: &Batch) -> Result<B::Step, DeviceError> {
+pub fn staged<B: Backend>(backend: &B, batch: &Batch) -> Result<B::Step, DeviceError> {
     let heads = Heads { query: 1, kv: 1, dim: 16 };
     let shape = KvShape { layers: 1, heads, blocks: Blocks(batch.blocks().len()) };
-    let mut step = backend.step(batch.feeds().len(), shape)?;
+    let mut step = backend.step(batch.feeds().len(), shape.blocks.tokens(), shape)?;
     backend.stage(batch, &mut step);
     Ok(step)
 }
@@ -133,11 +94,16 @@ fn products<B: Backend>(backend: &B, rng: &mut Rng, dtype: Dtype, shape: [usize;
     let (mut sums, mut activated) =
         (backend.rows(rows, 2 * outputs)?, backend.rows(rows, outputs)?);
     backend.product(&x, &stacked, &mut sums);
-    let mut all = backend.download(&sums)?;
+    let mut all = vec![Output::new("product", Precision::Sum, backend.download(&sums)?)];
     backend.add_product(&embedded, &stacked, &mut sums);
     backend.product(&x, &gated, &mut activated);
-    for rows in [embedded, normed, sums, activated] {
-        all.extend(backend.download(&rows)?);
+    for (name, precision, rows) in [
+        ("embedding", Precision::Fp32, embedded),
+        ("norm", Precision::Fp32, normed),
+        ("added product", Precision::Sum, sums),
+        ("gated product", Precision::Rounded, activated),
+    ] {
+        all.push(Output::new(name, precision, backend.download(&rows)?));
     }
     Ok(all)
 }
@@ -150,10 +116,10 @@ fn attention<B: Backend>(backend: &B, rng: &mut Rng, heads: Heads) -> Outputs {
     let mut blocks: Vec<_> = (0..shape.blocks.0 as u32).map(BlockId).collect();
     blocks.sort_by_cached_key(|_| rng.u32(..));
     let mut kv = backend.kv(shape)?;
-    blocks.iter().for_each(|block| kv.poison(*block, 0));
+    blocks.iter().try_for_each(|block| kv.poison(*block, 0))?;
     let angles = backend.upload(&values(rng, 272 * heads.dim), heads.dim)?;
     let (mut step, mut out) =
-        (backend.step(ROWS, shape)?, backend.rows(ROWS, heads.query * heads.dim)?);
+        (backend.step(ROWS, 272, shape)?, backend.rows(ROWS, heads.query * heads.dim)?);
     let (mut starts, mut all) = ([0; 3], Vec::new());
     for counts in STEPS {
         let mut batch = Batch::default();
@@ -166,24 +132,50 @@ fn attention<B: Backend>(backend: &B, rng: &mut Rng, heads: Heads) -> Outputs {
         let qkv: Vec<_> = qkv.iter().map(|x| x * 4.0).collect();
         let mut qkv = backend.upload(&qkv, heads.qkv_width())?;
         backend.rope_and_store(&mut qkv, &angles, &step, &kv, 1);
-        backend.attend(&qkv, &step, &kv, 1, &mut out);
-        all.extend(backend.download(&out)?);
+        let rotated = backend.download(&qkv)?;
+        backend.attend(
+            &backend.upload(&rounded(&rotated), heads.qkv_width())?,
+            &step,
+            &kv,
+            1,
+            &mut out,
+        );
+        all.push(Output::new("rotation", Precision::Exact, rotated));
+        all.push(Output::new("attention", Precision::Attention, backend.download(&out)?));
 
         // The next step runs on a copy, made as a transfer makes it.
-        let (copy, mut page) = (backend.kv(shape)?, vec![0; kv.page_bytes()]);
-        for block in &blocks {
-            kv.read_page(1, *block, &mut page);
-            copy.write_page(1, *block, &page);
-        }
+        let (copy, mut pages) = (backend.kv(shape)?, vec![0; blocks.len() * kv.page_bytes()]);
+        kv.read(1, &blocks, &mut pages)?;
+        copy.write(1, &blocks, &pages)?;
         kv = copy;
     }
     Ok(all)
 }
 
-fn sampling<B: Backend>(backend: &B, rng: &mut Rng, vocab: usize, padding: usize) -> Outputs {
-    const DRAWS: usize = 300;
+/// A drafted token may overflow where the tokens before it do not. It must spoil itself alone.
+fn overflow<B: Backend>(backend: &B, rng: &mut Rng) -> Outputs {
+    let heads = Heads { query: 1, kv: 1, dim: 16 };
+    let kv = backend.kv(KvShape { layers: 1, heads, blocks: Blocks(1) })?;
     let mut batch = Batch::default();
-    for slot in (0..DRAWS).rev() {
+    batch.push(0, [Feed::Token(TokenId(0)); 3], &[BlockId(0)]);
+    let (step, angles) = (staged(backend, &batch)?, backend.upload(&values(rng, 3 * 16), 16)?);
+    let mut qkv = values(rng, 3 * heads.qkv_width());
+    qkv[2 * heads.qkv_width() + heads.value_at(0) + 5] = f32::INFINITY;
+    let (mut qkv, mut out) = (backend.upload(&qkv, heads.qkv_width())?, backend.rows(3, 16)?);
+    backend.rope_and_store(&mut qkv, &angles, &step, &kv, 0);
+    backend.attend(&qkv, &step, &kv, 0, &mut out);
+    let mut earlier = backend.download(&out)?;
+    let is_spoilt = earlier.split_off(2 * 16).iter().any(|value| !value.is_finite());
+    Ok(vec![
+        Output::new("attention", Precision::Attention, earlier),
+        Output::new("overflow", Precision::Exact, vec![is_spoilt.into()]),
+    ])
+}
+
+fn sampling<B: Backend>(backend: &B, rng: &mut Rng, shape: [usize; 3]) -> Outputs {
+    let [vocab, padding, draws] = shape;
+    let mut batch = Batch::default();
+    for slot in (0..draws).rev() {
         let mut one_of = |choices: [f32; 4]| choices[rng.u32(0..4) as usize];
         let sampling = Sampling {
             temperature: one_of([0.0, 1e-30, 0.8, 5.0]),
@@ -198,8 +190,8 @@ fn sampling<B: Backend>(backend: &B, rng: &mut Rng, vocab: usize, padding: usize
     let step = staged(backend, &batch)?;
     // Coarse logits, so that there are ties at every cut.
     let width = vocab + padding;
-    let logits: Vec<_> = (0..2 * DRAWS * width).map(|_| rng.i32(-24..8) as f32 / 4.0).collect();
-    let (mut gathered, mut picks) = (backend.rows(DRAWS, width)?, backend.picks(DRAWS)?);
+    let logits: Vec<_> = (0..2 * draws * width).map(|_| rng.i32(-24..8) as f32 / 4.0).collect();
+    let (mut gathered, mut picks) = (backend.rows(draws, width)?, backend.picks(draws)?);
     backend.gather(&backend.upload(&logits, width)?, &step, &mut gathered);
     backend.sample(&gathered, vocab, &step, &mut picks);
 
@@ -210,10 +202,12 @@ fn sampling<B: Backend>(backend: &B, rng: &mut Rng, vocab: usize, padding: usize
     let mut embedded = backend.rows(16, 2)?;
     backend.embed(&table, &staged(backend, &fed)?, &picks, &mut embedded);
 
-    let mut all = backend.download(&embedded)?;
-    for pick in backend.read_picks(&picks, DRAWS)? {
-        let reported = [(pick.token, pick.logprob)].into_iter().chain(pick.top);
-        all.extend(reported.flat_map(|(token, logprob)| [token.0 as f32, logprob]));
-    }
-    Ok(all)
+    let picks = backend.read_picks(&picks, draws)?.into_iter();
+    let reported = picks.flat_map(|pick| [(pick.token, pick.logprob)].into_iter().chain(pick.top));
+    let (tokens, logprobs) = reported.map(|(token, logprob)| (token.0 as f32, logprob)).unzip();
+    Ok(vec![
+        Output::new("tokens", Precision::Exact, tokens),
+        Output::new("log-probabilities", Precision::Fp32, logprobs),
+        Output::new("embedding of picks", Precision::Fp32, backend.download(&embedded)?),
+    ])
 }

@@ -1,0 +1,25 @@
+// Looks up each row's token in a packed weight. One block a row.
+#include "step.cuh"
+
+extern "C" __global__ void KERNEL(const Step* __restrict__ step, const Pick* picks,
+                                  const u32* __restrict__ table, u32 dtype, u32 slabs, float* out,
+                                  u32 stride) {
+  const u32 row = blockIdx.x;
+  if (row >= step->rows) return;
+  const u32 feed = step->row(row).feed;
+  const u32 token = feed & FEED_IS_PICK ? picks[feed & ~FEED_IS_PICK].drawn.token : feed;
+  // The inverse of the packing that product.cuh describes.
+  const u32* first = table + (u64)(token / 16) * slabs * 256 + token % 16 / 2 * 16 + token % 2;
+  float* values = out + (u64)row * stride;
+  for (u32 word = threadIdx.x; word < slabs * 16; word += blockDim.x) {
+    const u32 bits = first[word / 8 * 128 + word % 4 * 4 + word / 4 % 2 * 2];
+    if (dtype == F32) {
+      values[word] = __uint_as_float(bits);
+    } else if (dtype == F16) {
+      ((float2*)values)[word] = make_float2(widen_f16((u16)bits), widen_f16((u16)(bits >> 16)));
+    } else {
+      ((float2*)values)[word] =
+          make_float2(__uint_as_float(bits << 16), __uint_as_float(bits & 0xffff0000u));
+    }
+  }
+}

@@ -1,0 +1,104 @@
+// All inline PTX, one instruction to a function. The tests replace this file, and no other, to run
+// the kernels on a CPU.
+#pragma once
+
+typedef unsigned short u16;
+typedef unsigned int u32;
+typedef unsigned long long u64;
+
+#define DEVICE __device__ __forceinline__
+
+// A block's shared memory, all of which the launch asks for.
+DEVICE uint4* shared_memory() {
+  extern __shared__ uint4 block_memory[];
+  return block_memory;
+}
+
+DEVICE u32 shared_address(const void* pointer) { return (u32)__cvta_generic_to_shared(pointer); }
+
+// Gives `x` back, but keeps the compiler from moving what is computed from it out of a loop, where
+// it would take up registers.
+DEVICE u32 here(u32 x) {
+  asm volatile("" : "+r"(x));
+  return x;
+}
+
+// Starts to copy 16 bytes from global to shared memory.
+DEVICE void copy_async(uint4* to, const void* from) {
+  asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(shared_address(to)),
+               "l"(__cvta_generic_to_global(from))
+               : "memory");
+}
+
+// The same, or else writes zeros and reads nothing.
+DEVICE void copy_async_or_zero(uint4* to, const void* from, bool copies) {
+  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(shared_address(to)),
+               "l"(__cvta_generic_to_global(from)), "r"(copies ? 16 : 0)
+               : "memory");
+}
+
+// Makes a group of the copies that this thread has started since the last group.
+DEVICE void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
+
+// Waits for all of this thread's groups but the latest PENDING. Other threads see the bytes only
+// after a barrier.
+template <int PENDING>
+DEVICE void await_copies() {
+  asm volatile("cp.async.wait_group %0;" ::"n"(PENDING) : "memory");
+}
+
+// Loads four 8 x 8 matrices of 16-bit values. Lane 8m + r names row r of matrix m. Of each matrix,
+// lane 4g + t gets columns 2t and 2t + 1 of row g.
+DEVICE uint4 load_matrices(const uint4* row) {
+  uint4 m;
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
+               : "=r"(m.x), "=r"(m.y), "=r"(m.z), "=r"(m.w)
+               : "r"(shared_address(row))
+               : "memory");
+  return m;
+}
+
+// The same, but lane 4g + t gets rows 2t and 2t + 1 of column g.
+DEVICE uint4 load_matrices_transposed(const uint4* row) {
+  uint4 m;
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
+               : "=r"(m.x), "=r"(m.y), "=r"(m.z), "=r"(m.w)
+               : "r"(shared_address(row))
+               : "memory");
+  return m;
+}
+
+// c += a b, where a has 16 rows, b has 8 columns, and the sum runs over eight 32-bit words.
+// Lane 4g + t holds
+//   in a: word t of row g, of row g + 8, then word t + 4 of row g, of row g + 8;
+//   in b: words t and t + 4 of column g;
+//   in c: columns 2t and 2t + 1 of row g, then of row g + 8.
+#define DEFINE_MMA(name, shape, type)                                                 \
+  DEVICE void name(float4& c, uint4 a, u32 b0, u32 b1) {                              \
+    asm volatile("mma.sync.aligned." shape ".row.col.f32." type "." type ".f32 "      \
+                 "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"    \
+                 : "+f"(c.x), "+f"(c.y), "+f"(c.z), "+f"(c.w)                         \
+                 : "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "r"(b0), "r"(b1));         \
+  }
+DEFINE_MMA(mma_bf16, "m16n8k16", "bf16")
+DEFINE_MMA(mma_f16, "m16n8k16", "f16")
+DEFINE_MMA(mma_tf32, "m16n8k8", "tf32")
+
+// Rounds two values to nearest, ties to even. The instruction's first source is the high half.
+DEVICE u32 pack_bf16(float low, float high) {
+  u32 pair;
+  asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+  return pair;
+}
+
+DEVICE u32 pack_f16(float low, float high) {
+  u32 pair;
+  asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+  return pair;
+}
+
+DEVICE float widen_f16(u16 bits) {
+  float value;
+  asm("cvt.f32.f16 %0, %1;" : "=f"(value) : "h"(bits));
+  return value;
+}

@@ -1,0 +1,79 @@
+// A step as the host plans it. step.rs writes the same records.
+//
+// A replayed launch covers more rows than the step has, so kernels take their counts from here.
+#pragma once
+#include "common.cuh"
+
+// Marks a feed that names a slot of the picks, not a token.
+#define FEED_IS_PICK 0x80000000u
+
+struct Row {
+  u32 feed;
+  u32 position;
+  u32 block;
+  // Where the row's splits of attention lie among the partial results, if `splits` is not zero.
+  u32 first_partial;
+  u32 splits;
+};
+
+struct Draw {
+  u32 row;
+  u32 slot;
+  u32 position;
+  u32 key_low, key_high;
+  float temperature;
+  u32 top_k;
+  float top_p;
+  float min_p;
+  u32 top_logprobs;
+};
+
+// Some queries of one sequence against some of its keys, to be done for each KV head. A sequence's
+// queries for a KV head are numbered row by row, and within a row by head.
+struct Task {
+  u32 first_row;
+  u32 first_position;
+  u32 table;
+  u32 first_query, queries;
+  u32 first_key, end_key;
+  u32 is_partial;
+};
+
+struct Step {
+  u32 rows, draws, tasks;
+  // In words from the start. The rows follow this header.
+  u32 draws_at, tasks_at, blocks_at;
+
+  DEVICE const Row& row(u32 index) const { return ((const Row*)(this + 1))[index]; }
+  DEVICE const Draw& draw(u32 index) const { return ((const Draw*)word(draws_at))[index]; }
+  DEVICE const Task& task(u32 index) const { return ((const Task*)word(tasks_at))[index]; }
+  DEVICE const u32* table(u32 start) const { return word(blocks_at) + start; }
+  DEVICE const u32* word(u32 index) const { return (const u32*)this + index; }
+};
+
+struct Ranked {
+  u32 token;
+  float logprob;
+};
+
+struct Pick {
+  Ranked drawn;
+  u32 listed;
+  Ranked top[MAX_TOP_LOGPROBS];
+};
+
+// One layer of a KV pool. A page holds, for each head, the keys of its slots and then their
+// values, each in `pitch` bfloat16 values: the head's size, padded with zeros to whole 16 bytes.
+struct Pages {
+  u16* values;
+  u32 heads;
+  u32 pitch;
+
+  DEVICE Pages(u16* values, u32 heads, u32 dim)
+      : values(values), heads(heads), pitch((dim + 7) / 8 * 8) {}
+
+  DEVICE u16* key(u32 block, u32 head, u32 slot) const {
+    return values + (((u64)block * heads + head) * 2 * BLOCK_TOKENS + slot) * pitch;
+  }
+  DEVICE u32 key_to_value() const { return BLOCK_TOKENS * pitch; }
+};

@@ -1,0 +1,98 @@
+//! An open GPU: its context, its kernels, and the GPUs that it can copy from.
+
+use std::collections::{HashMap, HashSet};
+use std::sync::Arc;
+
+use cudarc::driver::sys;
+use parking_lot::Mutex;
+
+use super::compile::Compiler;
+use super::driver::{Context, Memory};
+use super::lane::Lane;
+use super::launch::Kernel;
+use super::program::Program;
+use super::system::Gpu;
+use crate::DeviceError;
+
+pub struct Device {
+    pub gpu: Gpu,
+    pub kind: String,
+    pub context: Arc<Context>,
+    compiler: Compiler,
+    /// By name. They stay until the device is closed, so a recorded launch need not hold its own.
+    kernels: Mutex<HashMap<String, Arc<Kernel>>>,
+    /// The other GPUs, by ordinal, from which a test copy arrived intact.
+    sources: Mutex<HashSet<usize>>,
+}
+
+impl Device {
+    pub fn open(gpu: &Gpu, compiler: &Compiler) -> Result<Arc<Self>, DeviceError> {
+        gpu.check()?;
+        compiler.check(gpu)?;
+        Ok(Arc::new(Self {
+            gpu: gpu.clone(),
+            kind: format!("cuda sm_{}", gpu.capability),
+            context: gpu.context()?,
+            compiler: compiler.clone(),
+            kernels: Mutex::default(),
+            sources: Mutex::default(),
+        }))
+    }
+
+    /// Loads these programs, after compiling side by side those that no cache has.
+    pub fn kernels(&self, programs: &[Program]) -> Result<Vec<Arc<Kernel>>, DeviceError> {
+        let mut kernels = self.kernels.lock();
+        let missing: Vec<_> = programs.iter().filter(|p| !kernels.contains_key(&p.name)).collect();
+        let cubins: Vec<_> = std::thread::scope(|scope| {
+            let compile =
+                |program| scope.spawn(move || self.compiler.cubin(program, self.gpu.capability));
+            let jobs: Vec<_> = missing.iter().copied().map(compile).collect();
+            jobs.into_iter().map(|job| job.join().expect("compiling does not panic")).collect()
+        });
+        for (program, cubin) in missing.into_iter().zip(cubins) {
+            let kernel = Kernel::load(&self.context, program, &cubin?)?;
+            kernels.insert(program.name.clone(), Arc::new(kernel));
+        }
+        Ok(programs.iter().map(|program| Arc::clone(&kernels[&program.name])).collect())
+    }
+
+    pub fn reaches(&self, source: &Self) -> bool {
+        self.gpu.ordinal == source.gpu.ordinal || self.sources.lock().contains(&source.gpu.ordinal)
+    }
+
+    /// Allows copies from `source` if a test copy arrives intact. On some machines, with an IOMMU
+    /// or a PCIe switch in the way, the driver offers direct access that loses data silently.
+    pub fn link(
+        &self,
+        lane: &mut Lane,
+        (source, source_lane): (&Self, &mut Lane),
+    ) -> Result<(), DeviceError> {
+        const TEST_BYTES: usize = 1 << 20;
+        let (mut is_direct, peer) = (0, &source.context);
+        // SAFETY: both devices exist, and it writes one number.
+        self.context.call("asking for peer access", || unsafe {
+            sys::cuDeviceCanAccessPeer(&mut is_direct, self.context.device, peer.device)
+        })?;
+        if is_direct != 0 {
+            // If this is refused or was done before, the copy still works, at worst through the host.
+            for (own, other) in [(&self.context, peer), (peer, &self.context)] {
+                // SAFETY: both contexts are alive.
+                own.attempt(|| unsafe { sys::cuCtxEnablePeerAccess(other.raw.0, 0) });
+            }
+        }
+        let (mut sent, mut arrived) = (vec![0; TEST_BYTES], vec![0; TEST_BYTES]);
+        fastrand::fill(&mut sent);
+        let (from, to) = (Memory::new(peer, TEST_BYTES)?, lane.zeroed(TEST_BYTES)?);
+        source_lane.write_bytes(&from, &sent)?;
+        lane.stream.fetch(&to, (&source_lane.stream, &from), TEST_BYTES)?;
+        lane.read(&to, &mut arrived)?;
+        if arrived != sent {
+            return Err(DeviceError::Unavailable(format!(
+                "a test copy from {} to {} arrived damaged; check the IOMMU and ACS settings",
+                peer.name, self.context.name
+            )));
+        }
+        self.sources.lock().insert(source.gpu.ordinal);
+        Ok(())
+    }
+}

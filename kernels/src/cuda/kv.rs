@@ -1,0 +1,139 @@
+//! The KV pool, and copies of its pages on a stream of their own.
+//!
+//! Pages lie as `[layer][block]`. `step.cuh` has the layout of one.
+
+use std::any::Any;
+use std::sync::Arc;
+
+use parking_lot::Mutex;
+use tandem_domain::{BLOCK_TOKENS, BlockId};
+
+use super::device::Device;
+use super::driver::Memory;
+use super::launch::{Argument, Kernel};
+use super::parcel::Parcel;
+use super::program::Program;
+use crate::backend::copy_through_host;
+use crate::{DeviceError, Heads, KvShape, KvStore, Pages};
+
+/// One token's key or value for one head.
+fn slot_bytes(heads: Heads) -> usize {
+    heads.dim.next_multiple_of(8) * size_of::<u16>()
+}
+
+pub fn page_bytes(heads: Heads) -> usize {
+    heads.kv * 2 * BLOCK_TOKENS * slot_bytes(heads)
+}
+
+/// A pool of pages in one allocation. Slots start undefined, and are never read before a write.
+pub struct Kv {
+    /// First, so that its copies are waited for before the memory is dropped.
+    parcel: Mutex<Parcel>,
+    memory: Arc<Memory>,
+    pub(super) attention: Arc<Kernel>,
+    shape: KvShape,
+    device: Arc<Device>,
+}
+
+impl Kv {
+    pub(super) fn new(device: &Arc<Device>, shape: KvShape) -> Result<Self, DeviceError> {
+        let (context, page) = (&device.context, page_bytes(shape.heads));
+        let bytes = (shape.layers * shape.blocks.0).saturating_mul(page);
+        Ok(Self {
+            parcel: Mutex::new(Parcel::new(device, page, shape.blocks)?),
+            attention: device.kernels(&[Program::attention(shape.heads.dim)])?.remove(0),
+            memory: Memory::new(context, bytes)?,
+            shape,
+            device: Arc::clone(device),
+        })
+    }
+
+    fn offset(&self, layer: usize, block: BlockId) -> usize {
+        assert!(layer < self.shape.layers && block.index() < self.shape.blocks.0);
+        (layer * self.shape.blocks.0 + block.index()) * self.page_bytes()
+    }
+
+    /// A layer's pages, as a kernel takes them.
+    pub(super) fn layer(&self, layer: usize) -> Argument<'_> {
+        Argument::Memory(&self.memory, self.offset(layer, BlockId(0)))
+    }
+
+    fn reached<'a>(&self, source: &'a dyn KvStore) -> Option<&'a Self> {
+        let source = (source as &dyn Any).downcast_ref::<Self>()?;
+        let is_other = !std::ptr::eq(source, self);
+        (is_other && source.shape.heads == self.shape.heads && self.device.reaches(&source.device))
+            .then_some(source)
+    }
+}
+
+impl KvStore for Kv {
+    fn shape(&self) -> KvShape {
+        self.shape
+    }
+
+    fn page_bytes(&self) -> usize {
+        page_bytes(self.shape.heads)
+    }
+
+    fn read(&self, layer: usize, blocks: &[BlockId], into: &mut [u8]) -> Result<(), DeviceError> {
+        let parcel = &mut *self.parcel.lock();
+        let mut parts = blocks.chunks(parcel.pages).zip(into.chunks_mut(parcel.bytes()));
+        parts.try_for_each(|(blocks, into)| {
+            parcel.pack(self.layer(layer), blocks)?;
+            parcel.download(into)
+        })
+    }
+
+    fn write(&self, layer: usize, blocks: &[BlockId], from: &[u8]) -> Result<(), DeviceError> {
+        let parcel = &mut *self.parcel.lock();
+        let mut parts = blocks.chunks(parcel.pages).zip(from.chunks(parcel.bytes()));
+        parts.try_for_each(|(blocks, from)| {
+            assert_eq!(from.len(), blocks.len() * self.page_bytes());
+            parcel.upload(from)?;
+            parcel.unpack(self.layer(layer), blocks)
+        })
+    }
+
+    fn poison(&self, block: BlockId, slot: usize) -> Result<(), DeviceError> {
+        let stream = &self.parcel.lock().stream;
+        let (page, size) = (self.page_bytes(), slot_bytes(self.shape.heads));
+        // The keys or the values of one head, unless the whole page goes at once.
+        let strip = if slot == 0 { page } else { BLOCK_TOKENS * size };
+        for start in (0..self.shape.layers).map(|layer| self.offset(layer, block)) {
+            for strip_start in (start..start + page).step_by(strip).filter(|_| slot < BLOCK_TOKENS)
+            {
+                // A bfloat16 of all ones is a NaN.
+                stream.fill(
+                    (&self.memory, strip_start + slot * size),
+                    strip - slot * size,
+                    0xff,
+                )?;
+            }
+        }
+        stream.wait()
+    }
+
+    fn reaches(&self, source: &dyn KvStore) -> bool {
+        self.reached(source).is_some()
+    }
+
+    fn copy(&self, layer: usize, blocks: &[BlockId], from: Pages<'_>) -> Result<(), DeviceError> {
+        let Some(source) = self.reached(from.0) else {
+            return copy_through_host(self, layer, blocks, from);
+        };
+        assert_eq!(blocks.len(), from.1.len());
+        // In one order, whichever way the pages go.
+        let (mut own, mut theirs) = if std::ptr::from_ref(self) < source {
+            (self.parcel.lock(), source.parcel.lock())
+        } else {
+            let theirs = source.parcel.lock();
+            (self.parcel.lock(), theirs)
+        };
+        let pages = own.pages.min(theirs.pages);
+        blocks.chunks(pages).zip(from.1.chunks(pages)).try_for_each(|(blocks, source_blocks)| {
+            theirs.pack(source.layer(layer), source_blocks)?;
+            own.fetch(&theirs, blocks.len())?;
+            own.unpack(self.layer(layer), blocks)
+        })
+    }
+}

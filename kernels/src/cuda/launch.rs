@@ -1,0 +1,253 @@
+//! Loaded kernels, their launches as plain data, and graphs of those.
+//!
+//! A graph is built node by node from recorded launches. No stream is ever captured, so no call on
+//! any other thread can break a rule of capture.
+
+use std::ffi::{CString, c_void};
+use std::ptr::null_mut;
+use std::sync::Arc;
+
+use cudarc::driver::sys::{self, CUfunction_attribute, CUresult};
+
+use super::driver::{Context, Handle, Memory, Stream, explain};
+use super::program::Program;
+use crate::DeviceError;
+
+const MAX_ARGUMENTS: usize = 14;
+
+/// A program on a device.
+pub struct Kernel {
+    context: Arc<Context>,
+    module: Handle<sys::CUmod_st>,
+    function: Handle<sys::CUfunc_st>,
+    pub threads: u32,
+    shared_bytes: u32,
+}
+
+impl Kernel {
+    pub fn load(
+        context: &Arc<Context>,
+        program: &Program,
+        cubin: &[u8],
+    ) -> Result<Self, DeviceError> {
+        let mut module = null_mut();
+        context.health()?;
+        // SAFETY: the image is one that NVRTC made, and has passed its checksum if it was cached.
+        let load = || unsafe { sys::cuModuleLoadData(&mut module, cubin.as_ptr().cast()) };
+        match context.attempt(load) {
+            CUresult::CUDA_SUCCESS => {}
+            result => {
+                return Err(DeviceError::Unavailable(format!(
+                    "{} cannot load the kernel {}: {}; free some of its memory if that is short, \
+                     or else install an NVRTC that is no newer than the driver",
+                    context.name,
+                    program.name,
+                    explain(result)
+                )));
+            }
+        }
+        let Program { threads, shared_bytes, .. } = *program;
+        let mut kernel = Self {
+            context: Arc::clone(context),
+            module: Handle(module),
+            function: Handle(null_mut()),
+            threads,
+            shared_bytes,
+        };
+        let name = CString::new(&*program.name).expect("a kernel's name has no NUL");
+        // SAFETY: the module is loaded, and it writes one pointer.
+        context.call("loading a kernel", || unsafe {
+            sys::cuModuleGetFunction(&mut kernel.function.0, module, name.as_ptr())
+        })?;
+        // A launch gets more than 48 KiB only if its function has asked for that.
+        let limit = CUfunction_attribute::CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES;
+        // SAFETY: the function is loaded.
+        context.call("reserving shared memory", || unsafe {
+            sys::cuFuncSetAttribute(kernel.function.0, limit, shared_bytes as i32)
+        })?;
+        Ok(kernel)
+    }
+}
+
+impl Drop for Kernel {
+    fn drop(&mut self) {
+        // SAFETY: the device keeps its kernels until all its queues are gone.
+        self.context.attempt(|| unsafe { sys::cuModuleUnload(self.module.0) });
+    }
+}
+
+/// One argument of a kernel.
+#[derive(Clone, Copy)]
+pub enum Argument<'a> {
+    Word(u32),
+    /// An address at this offset.
+    Memory(&'a Arc<Memory>, usize),
+}
+
+impl From<usize> for Argument<'_> {
+    fn from(number: usize) -> Self {
+        Self::Word(number.try_into().expect("sizes fit in 32 bits"))
+    }
+}
+
+impl From<f32> for Argument<'_> {
+    fn from(number: f32) -> Self {
+        Self::Word(number.to_bits())
+    }
+}
+
+impl<'a> From<&'a Arc<Memory>> for Argument<'a> {
+    fn from(memory: &'a Arc<Memory>) -> Self {
+        Self::Memory(memory, 0)
+    }
+}
+
+/// Makes a slice of arguments from numbers and memory.
+macro_rules! arguments {
+    ($($value:expr),* $(,)?) => { &[$($crate::cuda::launch::Argument::from($value)),*] };
+}
+pub(super) use arguments;
+
+/// A kernel, its grid and its arguments.
+#[derive(Clone, PartialEq)]
+pub struct Launch {
+    function: usize,
+    blocks: u32,
+    threads: u32,
+    shared_bytes: u32,
+    /// The driver reads as many of each one's low bytes as the kernel's parameter has.
+    arguments: [u64; MAX_ARGUMENTS],
+    count: usize,
+}
+
+impl Launch {
+    pub fn new(kernel: &Kernel, [blocks, threads]: [usize; 2], given: &[Argument<'_>]) -> Self {
+        let mut arguments = [0; MAX_ARGUMENTS];
+        for (slot, argument) in arguments[..given.len()].iter_mut().zip(given) {
+            *slot = match argument {
+                Argument::Word(word) => u64::from(*word),
+                Argument::Memory(memory, offset) => memory.at(*offset, 0),
+            };
+        }
+        assert!(blocks <= i32::MAX as usize && threads <= kernel.threads as usize);
+        Self {
+            function: kernel.function.0.expose_provenance(),
+            blocks: blocks as u32,
+            threads: threads as u32,
+            shared_bytes: kernel.shared_bytes,
+            arguments,
+            count: given.len(),
+        }
+    }
+
+    /// Lends the launch in the driver's form. The driver copies the arguments during its call.
+    fn with_parameters<R>(&self, call: impl FnOnce(&sys::CUDA_KERNEL_NODE_PARAMS) -> R) -> R {
+        // One longer than any list, so that it always ends with a null.
+        let mut pointers = [null_mut::<c_void>(); MAX_ARGUMENTS + 1];
+        for (pointer, argument) in pointers.iter_mut().zip(&self.arguments[..self.count]) {
+            *pointer = std::ptr::from_ref(argument).cast_mut().cast();
+        }
+        call(&sys::CUDA_KERNEL_NODE_PARAMS {
+            func: std::ptr::with_exposed_provenance_mut(self.function),
+            gridDimX: self.blocks,
+            gridDimY: 1,
+            gridDimZ: 1,
+            blockDimX: self.threads,
+            blockDimY: 1,
+            blockDimZ: 1,
+            sharedMemBytes: self.shared_bytes,
+            kernelParams: pointers.as_mut_ptr(),
+            extra: null_mut(),
+            kern: null_mut(),
+            ctx: null_mut(),
+        })
+    }
+
+    pub fn start(&self, stream: &Stream) -> Result<(), DeviceError> {
+        let Self { blocks, threads, shared_bytes, .. } = *self;
+        self.with_parameters(|node| {
+            // SAFETY: the arguments are the kernel's, and the queue keeps their memory alive.
+            stream.context.call("starting a kernel", || unsafe {
+                let (function, arguments, raw) = (node.func, node.kernelParams, stream.raw.0);
+                let extra = null_mut();
+                sys::cuLaunchKernel(
+                    function,
+                    blocks,
+                    1,
+                    1,
+                    threads,
+                    1,
+                    1,
+                    shared_bytes,
+                    raw,
+                    arguments,
+                    extra,
+                )
+            })
+        })
+    }
+}
+
+/// Launches that start with one call, each after the one before.
+pub struct Graph {
+    context: Arc<Context>,
+    executable: Handle<sys::CUgraphExec_st>,
+    pub launches: Vec<Launch>,
+    _memory: Vec<Arc<Memory>>,
+}
+
+impl Graph {
+    /// `memory` is all that the launches use.
+    pub fn new(
+        stream: &Stream,
+        launches: Vec<Launch>,
+        memory: Vec<Arc<Memory>>,
+    ) -> Result<Self, DeviceError> {
+        let context = &stream.context;
+        let (mut graph, mut executable) = (null_mut(), null_mut());
+        // SAFETY: it writes one pointer.
+        context.call("making a graph", || unsafe { sys::cuGraphCreate(&mut graph, 0) })?;
+        let chained = launches.iter().try_fold(null_mut(), |last: sys::CUgraphNode, launch| {
+            let (mut node, waits) = (null_mut(), !last.is_null());
+            let after = if waits { &raw const last } else { std::ptr::null() };
+            launch.with_parameters(|parameters| {
+                // SAFETY: the graph is this thread's alone, and `after` has as many nodes as given.
+                context.call("making a graph", || unsafe {
+                    sys::cuGraphAddKernelNode_v2(&mut node, graph, after, waits.into(), parameters)
+                })
+            })?;
+            Ok(node)
+        });
+        let made = chained.and_then(|_| {
+            // SAFETY: the graph is complete, and it writes one pointer.
+            context.allocate((&context.name, size_of_val(&*launches)), || unsafe {
+                sys::cuGraphInstantiateWithFlags(&mut executable, graph, 0)
+            })
+        });
+        // SAFETY: an executable graph does not need the graph that it was made from.
+        context.attempt(|| unsafe { sys::cuGraphDestroy(graph) });
+        made?;
+        let (context, executable) = (Arc::clone(context), Handle(executable));
+        let made = Self { context, executable, launches, _memory: memory };
+        // Otherwise its first launch would take the device memory that it needs.
+        // SAFETY: both are alive.
+        made.context.call("uploading a graph", || unsafe {
+            sys::cuGraphUpload(executable.0, stream.raw.0)
+        })?;
+        Ok(made)
+    }
+
+    pub fn start(&self, stream: &Stream) -> Result<(), DeviceError> {
+        // SAFETY: both are alive, and the graph keeps its memory alive.
+        self.context.call("starting a graph", || unsafe {
+            sys::cuGraphLaunch(self.executable.0, stream.raw.0)
+        })
+    }
+}
+
+impl Drop for Graph {
+    fn drop(&mut self) {
+        // SAFETY: its queue has waited for the stream.
+        self.context.attempt(|| unsafe { sys::cuGraphExecDestroy(self.executable.0) });
+    }
+}

@@ -1,0 +1,92 @@
+//! Weights in the layout that `product.cuh` describes.
+
+use std::sync::Arc;
+
+use super::driver::Memory;
+use super::lane::{BUFFER_BYTES, Lane};
+use super::launch::Kernel;
+use super::rows::stride;
+use super::tiling::{SLAB_BYTES, Size, TILE_OUTPUTS};
+use crate::{DeviceError, Dtype};
+
+const TILE_SLAB_BYTES: usize = TILE_OUTPUTS * SLAB_BYTES;
+const _: () = assert!(BUFFER_BYTES.is_multiple_of(TILE_SLAB_BYTES));
+
+/// A packed weight.
+pub struct Matrix {
+    pub(super) memory: Arc<Memory>,
+    pub(super) dtype: Dtype,
+    pub(super) inputs: usize,
+    /// Twice the result's width if gated.
+    pub(super) outputs: usize,
+    pub(super) is_gated: bool,
+    /// One for each tiling.
+    pub(super) kernels: Vec<Arc<Kernel>>,
+}
+
+impl Matrix {
+    /// Packs one row for each output, straight into the buffers that go to the device.
+    pub(super) fn pack(
+        lane: &mut Lane,
+        (dtype, inputs): (Dtype, usize),
+        rows: &[&[u8]],
+        is_gated: bool,
+        kernels: Vec<Arc<Kernel>>,
+    ) -> Result<Self, DeviceError> {
+        let slabs = slabs(inputs, dtype);
+        let bytes = rows.len().div_ceil(TILE_OUTPUTS) * slabs * TILE_SLAB_BYTES;
+        let memory = Memory::new(&lane.stream.context, bytes)?;
+        lane.write(&memory, bytes, |offset, buffer| {
+            let units = buffer.as_chunks_mut::<TILE_SLAB_BYTES>().0;
+            for (unit, to) in (offset / TILE_SLAB_BYTES..).zip(units) {
+                pack_slab(&rows[unit / slabs * TILE_OUTPUTS..], unit % slabs * SLAB_BYTES, to);
+            }
+        })?;
+        lane.wait(0)?;
+        Ok(Self { memory, dtype, inputs, outputs: rows.len(), is_gated, kernels })
+    }
+
+    pub(super) fn size(&self, rows: usize) -> Size {
+        let (outputs, slabs) = (self.outputs, slabs(self.inputs, self.dtype));
+        Size {
+            rows,
+            outputs,
+            slabs,
+            splits: if self.is_gated { 1 } else { splits(outputs, slabs) },
+        }
+    }
+}
+
+fn slabs(inputs: usize, dtype: Dtype) -> usize {
+    stride(inputs) * dtype.bytes() / SLAB_BYTES
+}
+
+/// A tile's sum is one chain of instructions, so a weight with few tiles and long rows is split to
+/// keep the memory busy. This fixes the order of every sum, and depends on nothing but the shape.
+fn splits(outputs: usize, slabs: usize) -> usize {
+    const SHORTEST_SPLIT: usize = 64;
+    const ENOUGH_CHAINS: usize = 1024;
+    let helps = |splits: &usize| {
+        slabs.is_multiple_of(2 * splits)
+            && slabs / splits >= SHORTEST_SPLIT
+            && outputs.div_ceil(TILE_OUTPUTS) * splits <= ENOUGH_CHAINS
+    };
+    [4, 2].into_iter().find(helps).unwrap_or(1)
+}
+
+/// Packs the slab at byte `start` of the first 16 of `rows`. What is missing is zero.
+fn pack_slab(rows: &[&[u8]], start: usize, to: &mut [u8; TILE_SLAB_BYTES]) {
+    let words = to.as_chunks_mut::<4>().0;
+    for output in 0..TILE_OUTPUTS {
+        let rest = rows.get(output).and_then(|row| row.get(start..)).unwrap_or_default();
+        let slab = rest.first_chunk().copied().unwrap_or_else(|| {
+            let mut padded = [0; SLAB_BYTES];
+            padded[..rest.len()].copy_from_slice(rest);
+            padded
+        });
+        for (word, bytes) in slab.as_chunks::<4>().0.iter().enumerate() {
+            let (half, lane) = (word / 8, output / 2 * 4 + word % 4);
+            words[(half * 32 + lane) * 4 + word / 4 % 2 * 2 + output % 2] = *bytes;
+        }
+    }
+}

@@ -1,0 +1,145 @@
+//! The backend for NVIDIA GPUs from Ampere on. The driver and NVRTC are loaded at run time, and the
+//! kernels in `kernels/cuda` are compiled when a model first needs them.
+//!
+//! An operation only records its launches. They start when their piece is submitted, as one graph
+//! if that piece was rehearsed. A failure is kept by the context, and surfaces at the next wait.
+
+mod compile;
+mod device;
+mod driver;
+mod kv;
+mod lane;
+mod launch;
+mod library;
+mod matrix;
+mod nvrtc;
+mod operations;
+mod parcel;
+pub mod probe;
+mod program;
+mod rows;
+mod step;
+mod system;
+mod tiling;
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use parking_lot::Mutex;
+
+pub use self::compile::{Compiled, Compiler};
+use self::device::Device;
+use self::driver::Memory;
+use self::lane::Lane;
+use self::launch::Kernel;
+pub use self::program::Program;
+pub use self::system::{Driver, Gpu, Version};
+use self::tiling::Way;
+use crate::{DeviceError, Queue};
+
+/// How far a result may be from the reference's, relative to the size of its kind. Attention is the
+/// furthest: its weights are rounded to bfloat16 for the tensor cores.
+pub const TOLERANCE: f32 = 0.02;
+
+/// A queue on a GPU.
+pub struct Cuda {
+    /// First, so that its work is finished before anything else is dropped.
+    lane: Mutex<Lane>,
+    forced: Mutex<Option<Way>>,
+    /// For products whose splits have blocks of their own.
+    partials: Arc<Memory>,
+    arrivals: Arc<Memory>,
+    common: Common,
+    device: Arc<Device>,
+}
+
+/// The kernels that every model needs.
+struct Common {
+    embed: Arc<Kernel>,
+    gather: Arc<Kernel>,
+    narrow: Arc<Kernel>,
+    norm: Arc<Kernel>,
+    rope_store: Arc<Kernel>,
+    merge: Arc<Kernel>,
+    sample: Arc<Kernel>,
+}
+
+impl Cuda {
+    /// Opens a GPU.
+    pub fn open(gpu: &Gpu, compiler: &Compiler) -> Result<Self, DeviceError> {
+        Self::on(Device::open(gpu, compiler)?)
+    }
+
+    fn on(device: Arc<Device>) -> Result<Self, DeviceError> {
+        let kernels = device.kernels(&Program::common())?;
+        let [embed, gather, narrow, norm, rope_store, merge, sample] =
+            std::array::from_fn(|i| Arc::clone(&kernels[i]));
+        let mut lane = Lane::new(&device.context)?;
+        Ok(Self {
+            partials: Memory::new(&device.context, tiling::PARTIAL_BYTES)?,
+            arrivals: lane.zeroed(tiling::ARRIVALS * size_of::<u32>())?,
+            lane: Mutex::new(lane),
+            forced: Mutex::default(),
+            common: Common { embed, gather, narrow, norm, rope_store, merge, sample },
+            device,
+        })
+    }
+
+    /// The GPU.
+    pub fn gpu(&self) -> &Gpu {
+        &self.device.gpu
+    }
+
+    /// Lets this GPU's KV pools copy from those of `source`, if a test copy arrives intact.
+    pub fn link(&self, source: &Self) -> Result<(), DeviceError> {
+        if self.device.reaches(&source.device) {
+            return Ok(());
+        }
+        let mut source_lane = Lane::new(&source.device.context)?;
+        self.device.link(&mut self.lane.lock(), (&source.device, &mut source_lane))
+    }
+
+    /// Keeps the failure of an operation for the next wait.
+    fn defer(&self, outcome: Result<(), DeviceError>) {
+        if let Err(error) = outcome {
+            self.device.context.fail(error.to_string());
+        }
+    }
+}
+
+impl Queue for Cuda {
+    const LEAD: usize = 1;
+    const TURN: Duration = Duration::from_millis(2);
+
+    fn fork(&self) -> Result<Self, DeviceError> {
+        Self::on(Arc::clone(&self.device))
+    }
+
+    fn replayed_rows(&self) -> &'static [usize] {
+        &rows::REPLAYED_ROWS
+    }
+
+    fn rehearse(&self) -> Result<(), DeviceError> {
+        self.lane.lock().rehearse()
+    }
+
+    fn submit(&self) {
+        self.defer(self.lane.lock().submit());
+    }
+
+    fn wait(&self, unfinished: usize) -> Result<(), DeviceError> {
+        self.lane.lock().wait(unfinished)
+    }
+
+    fn device_time(&self) -> Option<Duration> {
+        Some(self.lane.lock().time)
+    }
+
+    fn ways(&self) -> Vec<String> {
+        Way::all().map(Way::name).collect()
+    }
+
+    fn force(&self, way: Option<usize>) {
+        *self.forced.lock() = way.and_then(|index| Way::all().nth(index));
+    }
+}

@@ -1,0 +1,277 @@
+//! The [`Backend`] operations as launches. Each argument list is that of its kernel.
+//!
+//! Grids and arguments depend on the rows covered and on nothing else that varies between steps,
+//! which is what lets one graph serve many steps.
+
+use std::sync::Arc;
+
+use bytemuck::Zeroable;
+use tandem_domain::Sampled;
+
+use super::Cuda;
+use super::driver::Memory;
+use super::kv::{self, Kv};
+use super::launch::{Argument, Kernel, arguments};
+use super::matrix::Matrix;
+use super::program::Ending;
+use super::rows::{Rows, covered};
+use super::step::{Pick, Room, Spread, Step};
+use super::tiling::{self, TILINGS, Way};
+use crate::{Backend, Batch, DeviceError, Dtype, Heads, HostMatrix, KvShape, KvStore};
+
+/// Blocks of attention that a multiprocessor runs at once.
+const RESIDENT_BLOCKS: usize = 2;
+
+/// Slots for sampled tokens.
+pub struct Picks {
+    memory: Arc<Memory>,
+    slots: usize,
+}
+
+/// Threads for a row of `width` values, at `each` a thread. It fixes the order of the row's sums.
+fn threads_for(width: usize, each: usize) -> usize {
+    width.div_ceil(each).next_multiple_of(32).min(1024)
+}
+
+impl Cuda {
+    /// Records a launch with the kernel's usual threads.
+    fn launch(&self, kernel: &Kernel, blocks: usize, arguments: &[Argument<'_>]) {
+        self.lane.lock().record(kernel, [blocks, kernel.threads as usize], arguments);
+    }
+
+    fn room(&self, rows: usize, context: usize, heads: Heads) -> Room {
+        Room { rows, context, heads, device_memory: self.gpu().memory }
+    }
+
+    fn pack(&self, like: HostMatrix, rows: &[&[u8]], gated: bool) -> Result<Matrix, DeviceError> {
+        let kernels = self.device.kernels(&TILINGS.map(|tiling| tiling.program(like.dtype)))?;
+        Matrix::pack(&mut self.lane.lock(), (like.dtype, like.inputs), rows, gated, kernels)
+    }
+
+    /// The rows of `x` in the precision of a weight.
+    fn operand<'a>(&self, x: &'a Rows, dtype: Dtype) -> Result<&'a Arc<Memory>, DeviceError> {
+        if x.dtype == dtype {
+            return Ok(&x.memory);
+        }
+        let narrowed = x.narrowed(&mut self.lane.lock())?;
+        let arguments = arguments![x.wide(), narrowed, x.stride(), dtype as usize];
+        self.launch(&self.common.narrow, covered(x.len), arguments);
+        Ok(narrowed)
+    }
+
+    fn multiply(&self, x: &Rows, weight: &Matrix, out: &mut Rows, ending: Ending) {
+        assert!(x.width == weight.inputs && (weight.is_gated || out.dtype == Dtype::F32));
+        let size = weight.size(out.resize(x.len, weight.outputs >> u8::from(weight.is_gated)));
+        let operand = match self.operand(x, weight.dtype) {
+            Ok(operand) => operand,
+            Err(error) => return self.defer(Err(error)),
+        };
+        let chosen = || Way::choose(size, self.gpu().multiprocessors);
+        let way = self.forced.lock().unwrap_or_else(chosen);
+        let arguments = arguments![
+            &weight.memory,
+            size.outputs,
+            size.slabs,
+            size.splits,
+            operand,
+            size.slabs * tiling::SLAB_BYTES / 16,
+            size.rows,
+            &out.memory,
+            out.stride(),
+            out.dtype as usize,
+            ending as usize,
+            way.spread(size),
+            &self.partials,
+            &self.arrivals,
+        ];
+        // A thin product lacks the last three.
+        let arguments = &arguments[..arguments.len() - if way.is_wide() { 0 } else { 3 }];
+        self.launch(&weight.kernels[way.tiling], way.places(size) * way.spread(size), arguments);
+    }
+}
+
+/// One layer of a pool that the step was made for.
+fn layer_of<'a>(kv: &'a Kv, layer: usize, step: &Step) -> Argument<'a> {
+    assert!(kv.shape().heads == step.shape.heads && kv.shape().blocks == step.shape.blocks);
+    kv.layer(layer)
+}
+
+impl Backend for Cuda {
+    type Matrix = Matrix;
+    type Rows = Rows;
+    type Kv = Kv;
+    type Step = Step;
+    type Picks = Picks;
+
+    fn kind(&self) -> &str {
+        &self.device.kind
+    }
+
+    fn describe(&self) -> String {
+        self.gpu().to_string()
+    }
+
+    fn page_bytes(&self, heads: Heads) -> usize {
+        kv::page_bytes(heads)
+    }
+
+    fn free_memory(&self) -> Result<Option<u64>, DeviceError> {
+        self.device.context.free_memory().map(Some)
+    }
+
+    fn step_bytes(&self, rows: usize, context: usize, heads: Heads) -> u64 {
+        // For graphs, code, and the rounding of allocations.
+        const UNSEEN: usize = 64 << 20;
+        let angles = context * super::rows::stride(heads.dim) * size_of::<f32>();
+        (self.room(rows, context, heads).bytes() + angles + tiling::PARTIAL_BYTES + UNSEEN) as u64
+    }
+
+    fn matrix(&self, parts: &[HostMatrix<'_>]) -> Result<Matrix, DeviceError> {
+        self.pack(parts[0], &Vec::from_iter(parts.iter().flat_map(HostMatrix::rows)), false)
+    }
+
+    fn gated_matrix(&self, gate: HostMatrix, up: HostMatrix) -> Result<Matrix, DeviceError> {
+        let pairs = gate.rows().zip(up.rows()).flat_map(|(gate, up)| [gate, up]);
+        self.pack(gate, &Vec::from_iter(pairs), true)
+    }
+
+    fn rows(&self, capacity: usize, width: usize) -> Result<Rows, DeviceError> {
+        self.operands(capacity, width, Dtype::F32)
+    }
+
+    fn operands(&self, capacity: usize, width: usize, dtype: Dtype) -> Result<Rows, DeviceError> {
+        Rows::new(&mut self.lane.lock(), capacity, width, dtype)
+    }
+
+    fn upload(&self, values: &[f32], width: usize) -> Result<Rows, DeviceError> {
+        Rows::upload(&mut self.lane.lock(), values, width)
+    }
+
+    fn kv(&self, shape: KvShape) -> Result<Kv, DeviceError> {
+        Kv::new(&self.device, shape)
+    }
+
+    fn step(&self, rows: usize, context: usize, shape: KvShape) -> Result<Step, DeviceError> {
+        Step::new(&self.device.context, self.room(rows, context, shape.heads), shape)
+    }
+
+    fn picks(&self, slots: usize) -> Result<Picks, DeviceError> {
+        Ok(Picks { memory: self.lane.lock().zeroed(slots * size_of::<Pick>())?, slots })
+    }
+
+    fn stage(&self, batch: &Batch, step: &mut Step) {
+        let spread = match *self.forced.lock() {
+            Some(Way { is_spread: true, .. }) => Spread::Always,
+            Some(_) => Spread::Never,
+            None => Spread::ToFill(RESIDENT_BLOCKS * self.gpu().multiprocessors),
+        };
+        self.defer(step.stage(&mut self.lane.lock(), batch, spread));
+    }
+
+    fn embed(&self, table: &Matrix, step: &Step, picks: &Picks, out: &mut Rows) {
+        assert!(step.limits.token <= table.outputs && step.limits.slot <= picks.slots);
+        let rows = out.resize(step.len(), table.inputs);
+        let arguments = arguments![
+            &step.records,
+            &picks.memory,
+            &table.memory,
+            table.dtype as usize,
+            table.size(rows).slabs,
+            out.wide(),
+            out.stride(),
+        ];
+        self.launch(&self.common.embed, rows, arguments);
+    }
+
+    fn rms_norm(&self, x: &Rows, weight: &Rows, eps: f32, out: &mut Rows) {
+        assert!(weight.width == x.width && weight.len > 0);
+        let grid = [out.resize(x.len, x.width), threads_for(x.width, 4)];
+        let dtype = out.dtype as usize;
+        let arguments =
+            arguments![x.wide(), weight.wide(), x.width, eps, &out.memory, x.stride(), dtype];
+        self.lane.lock().record(&self.common.norm, grid, arguments);
+    }
+
+    fn product(&self, x: &Rows, weight: &Matrix, out: &mut Rows) {
+        self.multiply(x, weight, out, if weight.is_gated { Ending::Gate } else { Ending::Set });
+    }
+
+    fn add_product(&self, x: &Rows, weight: &Matrix, out: &mut Rows) {
+        assert!(x.len == out.len && !weight.is_gated);
+        self.multiply(x, weight, out, Ending::Add);
+    }
+
+    fn rope_and_store(&self, qkv: &mut Rows, angles: &Rows, step: &Step, kv: &Kv, layer: usize) {
+        let Heads { query, kv: kv_heads, dim } = step.shape.heads;
+        assert!(angles.width == dim && step.limits.position <= angles.len);
+        let warps = qkv.resize(step.len(), step.shape.heads.qkv_width()) * (query + kv_heads);
+        let arguments = arguments![
+            &step.records,
+            qkv.wide(),
+            qkv.stride(),
+            angles.wide(),
+            angles.stride(),
+            layer_of(kv, layer, step),
+            query,
+            kv_heads,
+            dim,
+        ];
+        let kernel = &self.common.rope_store;
+        self.launch(kernel, warps.div_ceil(kernel.threads as usize / 32), arguments);
+    }
+
+    fn attend(&self, qkv: &Rows, step: &Step, kv: &Kv, layer: usize, out: &mut Rows) {
+        let heads @ Heads { query, dim, .. } = step.shape.heads;
+        assert!(qkv.width == heads.qkv_width() && qkv.len == step.len());
+        let rows = out.resize(step.len(), query * dim);
+        let (records, partials, dtype) = (&step.records, &step.partials, out.dtype as usize);
+        let arguments = arguments![
+            records,
+            qkv.wide(),
+            qkv.stride(),
+            layer_of(kv, layer, step),
+            query,
+            heads.kv,
+            dim,
+            heads.scale() * std::f32::consts::LOG2_E,
+            &out.memory,
+            out.stride(),
+            dtype,
+            partials,
+        ];
+        // Blocks loop over the tasks. More of them balance better, but each costs a short step time.
+        let blocks = self.gpu().multiprocessors * (rows / 8).clamp(RESIDENT_BLOCKS, 16);
+        self.launch(&kv.attention, blocks, arguments);
+
+        let row_blocks = (query * dim / 2).div_ceil(self.common.merge.threads as usize);
+        let arguments = arguments![records, partials, query, dim, &out.memory, out.stride(), dtype];
+        self.launch(&self.common.merge, rows * row_blocks, arguments);
+    }
+
+    fn gather(&self, x: &Rows, step: &Step, out: &mut Rows) {
+        assert_eq!(x.len, step.len());
+        let rows = out.resize(step.draws, x.width);
+        let arguments = arguments![&step.records, x.wide(), out.wide(), x.stride()];
+        self.launch(&self.common.gather, rows, arguments);
+    }
+
+    fn sample(&self, logits: &Rows, vocab: usize, step: &Step, picks: &mut Picks) {
+        assert!(step.draws <= logits.len && step.limits.slot <= picks.slots);
+        assert!((1..=logits.width).contains(&vocab));
+        let grid = [covered(step.draws), threads_for(logits.width, 16)];
+        let (stride, width) = (logits.stride(), logits.width);
+        let arguments =
+            arguments![&step.records, logits.wide(), stride, width, vocab, &picks.memory];
+        self.lane.lock().record(&self.common.sample, grid, arguments);
+    }
+
+    fn read_picks(&self, picks: &Picks, count: usize) -> Result<Vec<Sampled>, DeviceError> {
+        let mut read = vec![Pick::zeroed(); count];
+        self.lane.lock().read(&picks.memory, bytemuck::cast_slice_mut(&mut read))?;
+        Ok(read.iter().map(Sampled::from).collect())
+    }
+
+    fn download(&self, rows: &Rows) -> Result<Vec<f32>, DeviceError> {
+        rows.download(&mut self.lane.lock())
+    }
+}

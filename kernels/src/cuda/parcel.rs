@@ -1,0 +1,99 @@
+//! Where pages lie end to end on their way out of a pool or into it. The blocks of a pool that has
+//! been in use are scattered, and a copy for each would cost more than the bytes do.
+
+use std::sync::Arc;
+
+use tandem_domain::{BlockId, Blocks};
+
+use super::device::Device;
+use super::driver::{Memory, Pinned, Stream};
+use super::launch::{Argument, Kernel, Launch, arguments};
+use super::program::Program;
+use crate::DeviceError;
+
+/// The most bytes of pages, unless one page is more.
+const PARCEL_BYTES: usize = 8 << 20;
+
+/// The pages, then the list of their blocks, both on the device and in page-locked memory.
+pub struct Parcel {
+    /// First, so that it is waited for before the memory is dropped.
+    pub stream: Stream,
+    /// How many it holds.
+    pub pages: usize,
+    page_bytes: usize,
+    pool: Blocks,
+    device: Arc<Memory>,
+    host: Pinned,
+    mover: Arc<Kernel>,
+}
+
+impl Parcel {
+    pub fn new(device: &Device, page_bytes: usize, pool: Blocks) -> Result<Self, DeviceError> {
+        let pages = (PARCEL_BYTES / page_bytes).min(pool.0).max(1);
+        let bytes = pages * (page_bytes + size_of::<u32>());
+        Ok(Self {
+            // Its short kernels should not queue behind all the blocks of a product.
+            stream: Stream::urgent(&device.context)?,
+            pages,
+            page_bytes,
+            pool,
+            device: Memory::new(&device.context, bytes)?,
+            host: Pinned::new(&device.context, bytes)?,
+            mover: device.kernels(&[Program::move_pages()])?.remove(0),
+        })
+    }
+
+    /// Bytes of pages when it is full.
+    pub fn bytes(&self) -> usize {
+        self.pages * self.page_bytes
+    }
+
+    /// Starts to take in pages of a layer. `download` or another's `fetch` has to follow.
+    pub fn pack(&mut self, layer: Argument<'_>, blocks: &[BlockId]) -> Result<(), DeviceError> {
+        self.start_moving(layer, blocks, false)
+    }
+
+    /// Puts its pages into a layer, and waits.
+    pub fn unpack(&mut self, layer: Argument<'_>, blocks: &[BlockId]) -> Result<(), DeviceError> {
+        self.start_moving(layer, blocks, true)?;
+        self.stream.wait()
+    }
+
+    fn start_moving(
+        &mut self,
+        layer: Argument<'_>,
+        blocks: &[BlockId],
+        unpacks: bool,
+    ) -> Result<(), DeviceError> {
+        assert!(blocks.len() <= self.pages && blocks.iter().all(|b| b.index() < self.pool.0));
+        let (list, page_size) = (self.bytes(), self.page_bytes / 16);
+        let ids = self.host.bytes()[list..].as_chunks_mut().0;
+        ids.iter_mut().zip(blocks).for_each(|(id, block)| *id = block.0.to_le_bytes());
+        self.stream.upload((&self.device, list), (&self.host, list), size_of_val(blocks))?;
+
+        let (list, threads) = (Argument::Memory(&self.device, list), self.mover.threads as usize);
+        let grid = [(blocks.len() * page_size).div_ceil(threads), threads];
+        let arguments =
+            arguments![layer, list, &self.device, blocks.len(), page_size, usize::from(unpacks)];
+        Launch::new(&self.mover, grid, arguments).start(&self.stream)
+    }
+
+    /// Waits, and copies its first pages out.
+    pub fn download(&mut self, into: &mut [u8]) -> Result<(), DeviceError> {
+        self.stream.download((&self.host, 0), (&self.device, 0), into.len())?;
+        self.stream.wait()?;
+        into.copy_from_slice(&self.host.bytes()[..into.len()]);
+        Ok(())
+    }
+
+    /// Starts to take in these pages. `unpack` has to follow.
+    pub fn upload(&mut self, from: &[u8]) -> Result<(), DeviceError> {
+        self.host.bytes()[..from.len()].copy_from_slice(from);
+        self.stream.upload((&self.device, 0), (&self.host, 0), from.len())
+    }
+
+    /// Takes in the first pages of a parcel that has been packed, on this device or another.
+    pub fn fetch(&mut self, source: &Self, pages: usize) -> Result<(), DeviceError> {
+        self.stream.fetch(&self.device, (&source.stream, &source.device), pages * self.page_bytes)
+    }
+}

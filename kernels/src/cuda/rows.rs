@@ -1,0 +1,99 @@
+//! Rows of values on the device.
+
+use std::sync::{Arc, OnceLock};
+
+use super::driver::Memory;
+use super::lane::Lane;
+use crate::math::from_bf16;
+use crate::{DeviceError, Dtype};
+
+/// Launches cover the next of these row counts, so that a few graphs serve all short steps.
+pub const REPLAYED_ROWS: [usize; 9] = [1, 4, 8, 16, 32, 64, 128, 192, 256];
+
+/// The rows that launches cover when `rows` are in use. The others hold stale values, which affect
+/// no row in use.
+pub fn covered(rows: usize) -> usize {
+    REPLAYED_ROWS.into_iter().find(|covered| *covered >= rows && rows > 0).unwrap_or(rows)
+}
+
+/// Values from one row to the next: whole pairs of slabs, in any precision.
+pub fn stride(width: usize) -> usize {
+    width.next_multiple_of(64)
+}
+
+/// Rows, of which the first `len` are in use.
+pub struct Rows {
+    pub(super) memory: Arc<Memory>,
+    pub(super) dtype: Dtype,
+    pub(super) width: usize,
+    pub(super) len: usize,
+    capacity: usize,
+    /// Room for a 16-bit copy of fp32 rows, made when a product first wants one.
+    narrowed: OnceLock<Arc<Memory>>,
+}
+
+impl Rows {
+    pub(super) fn new(
+        lane: &mut Lane,
+        capacity: usize,
+        width: usize,
+        dtype: Dtype,
+    ) -> Result<Self, DeviceError> {
+        let memory =
+            lane.zeroed(covered(capacity).saturating_mul(stride(width) * dtype.bytes()))?;
+        Ok(Self { memory, dtype, width, len: 0, capacity, narrowed: OnceLock::new() })
+    }
+
+    pub(super) fn upload(
+        lane: &mut Lane,
+        values: &[f32],
+        width: usize,
+    ) -> Result<Self, DeviceError> {
+        let mut rows = Self::new(lane, values.len() / width, width, Dtype::F32)?;
+        rows.len = rows.capacity;
+        let mut padded = vec![0.0; rows.len * rows.stride()];
+        for (to, row) in padded.chunks_mut(rows.stride()).zip(values.chunks(width)) {
+            to[..width].copy_from_slice(row);
+        }
+        lane.write_bytes(&rows.memory, bytemuck::cast_slice(&padded))?;
+        lane.wait(0)?;
+        Ok(rows)
+    }
+
+    pub(super) fn download(&self, lane: &mut Lane) -> Result<Vec<f32>, DeviceError> {
+        let (size, pitch) = (self.dtype.bytes(), self.stride() * self.dtype.bytes());
+        let mut bytes = vec![0; self.len * pitch];
+        lane.read(&self.memory, &mut bytes)?;
+        let values = bytes.chunks(pitch).flat_map(|row| row[..self.width * size].chunks(size));
+        let widen = |value: &[u8]| match self.dtype {
+            Dtype::Bf16 => from_bf16(u16::from_le_bytes([value[0], value[1]])),
+            dtype => dtype.weight(value),
+        };
+        Ok(values.map(widen).collect())
+    }
+
+    pub(super) fn stride(&self) -> usize {
+        stride(self.width)
+    }
+
+    /// Puts the first `len` rows of `width` values in use, and returns how many a launch covers.
+    pub(super) fn resize(&mut self, len: usize, width: usize) -> usize {
+        assert!(len <= self.capacity && width == self.width, "the rows do not fit");
+        self.len = len;
+        covered(len)
+    }
+
+    /// The memory of rows that have to be in fp32.
+    pub(super) fn wide(&self) -> &Arc<Memory> {
+        assert_eq!(self.dtype, Dtype::F32, "operands are for products alone");
+        &self.memory
+    }
+
+    pub(super) fn narrowed(&self, lane: &mut Lane) -> Result<&Arc<Memory>, DeviceError> {
+        if let Some(memory) = self.narrowed.get() {
+            return Ok(memory);
+        }
+        let memory = lane.zeroed(self.memory.bytes / 2)?;
+        Ok(self.narrowed.get_or_init(|| memory))
+    }
+}

@@ -1,0 +1,295 @@
+//! A batch as the records that `step.cuh` declares, with attention planned once for all layers.
+
+use std::sync::Arc;
+
+use bytemuck::{Pod, Zeroable};
+use tandem_domain::{Blocks, MAX_TOP_LOGPROBS, Sampled, TokenId};
+
+use super::driver::{Context, Memory};
+use super::lane::Lane;
+use crate::{Batch, DeviceError, Feed, Heads, KvShape, Span};
+
+/// Attention splits a row's keys at multiples of this position.
+pub const SPLIT_KEYS: usize = 256;
+
+/// Queries in a task.
+const TASK_QUERIES: usize = 64;
+/// Splits that wait to be merged get room for this many rows at full context, but no more than this
+/// part of the device's memory. A sequence that finds no room is attended whole, which is slower.
+const PARTIAL_ROWS: usize = 256;
+const PARTIAL_MEMORY_DIVISOR: u64 = 128;
+const FEED_IS_PICK: u32 = 1 << 31;
+const HEADER_WORDS: usize = 6;
+
+#[repr(C)]
+#[derive(Clone, Copy, Pod, Zeroable)]
+struct Row {
+    feed: u32,
+    position: u32,
+    block: u32,
+    first_partial: u32,
+    splits: u32,
+}
+
+#[repr(C)]
+#[derive(Clone, Copy, Pod, Zeroable)]
+struct Draw {
+    row: u32,
+    slot: u32,
+    position: u32,
+    key: [u32; 2],
+    temperature: f32,
+    top_k: u32,
+    top_p: f32,
+    min_p: f32,
+    top_logprobs: u32,
+}
+
+#[repr(C)]
+#[derive(Clone, Copy, Pod, Zeroable)]
+struct Task {
+    first_row: u32,
+    first_position: u32,
+    table: u32,
+    first_query: u32,
+    queries: u32,
+    first_key: u32,
+    end_key: u32,
+    is_partial: u32,
+}
+
+#[repr(C)]
+#[derive(Clone, Copy, Pod, Zeroable)]
+struct Ranked {
+    token: u32,
+    logprob: f32,
+}
+
+/// A sampled token as the device leaves it.
+#[repr(C)]
+#[derive(Clone, Copy, Pod, Zeroable)]
+pub struct Pick {
+    drawn: Ranked,
+    listed: u32,
+    top: [Ranked; MAX_TOP_LOGPROBS],
+}
+
+impl From<&Pick> for Sampled {
+    fn from(Pick { drawn, listed, top }: &Pick) -> Self {
+        let top = top.iter().take(*listed as usize).map(|top| (TokenId(top.token), top.logprob));
+        Self { token: TokenId(drawn.token), logprob: drawn.logprob, top: top.collect() }
+    }
+}
+
+/// The largest step that there is room for.
+#[derive(Clone, Copy)]
+pub struct Room {
+    pub rows: usize,
+    pub context: usize,
+    pub heads: Heads,
+    pub device_memory: u64,
+}
+
+impl Room {
+    /// One split of one row, for all heads.
+    fn partial_bytes(self) -> usize {
+        self.heads.query * (self.heads.dim + 2) * size_of::<f32>()
+    }
+
+    fn partials(self) -> usize {
+        let fitting = (self.device_memory / PARTIAL_MEMORY_DIVISOR) as usize / self.partial_bytes();
+        (self.rows.min(PARTIAL_ROWS) * self.context.div_ceil(SPLIT_KEYS)).min(fitting)
+    }
+
+    fn record_bytes(self) -> usize {
+        let table = Blocks::covering(self.context).0 * size_of::<u32>();
+        let row_tasks = (self.heads.query / self.heads.kv).div_ceil(TASK_QUERIES);
+        HEADER_WORDS * size_of::<u32>()
+            + self.rows * (size_of::<Row>() + size_of::<Draw>() + table)
+            + (self.rows + self.partials()) * row_tasks * size_of::<Task>()
+    }
+
+    pub fn bytes(self) -> usize {
+        self.record_bytes() + self.partials() * self.partial_bytes()
+    }
+}
+
+/// When a sequence's splits of attention get blocks of their own.
+#[derive(Clone, Copy)]
+pub enum Spread {
+    Always,
+    Never,
+    /// When one block would take more than twice its share of the work, with so many at once.
+    ToFill(usize),
+}
+
+/// A batch on the device.
+pub struct Step {
+    pub(super) records: Arc<Memory>,
+    pub(super) partials: Arc<Memory>,
+    pub(super) shape: KvShape,
+    rows: Vec<Row>,
+    pub(super) draws: usize,
+    /// One more than the highest that the batch names. Kernels do not check them.
+    pub(super) limits: Limits,
+    room: Room,
+    tasks: Vec<Task>,
+    words: Vec<u32>,
+}
+
+#[derive(Clone, Copy, Default)]
+pub struct Limits {
+    pub token: usize,
+    pub position: usize,
+    pub slot: usize,
+}
+
+impl Step {
+    pub(super) fn new(
+        context: &Arc<Context>,
+        room: Room,
+        shape: KvShape,
+    ) -> Result<Self, DeviceError> {
+        Ok(Self {
+            records: Memory::new(context, room.record_bytes())?,
+            partials: Memory::new(context, room.partials() * room.partial_bytes())?,
+            shape,
+            rows: Vec::new(),
+            draws: 0,
+            limits: Limits::default(),
+            room,
+            tasks: Vec::new(),
+            words: Vec::new(),
+        })
+    }
+
+    pub(super) fn len(&self) -> usize {
+        self.rows.len()
+    }
+
+    pub(super) fn stage(
+        &mut self,
+        lane: &mut Lane,
+        batch: &Batch,
+        spread: Spread,
+    ) -> Result<(), DeviceError> {
+        self.list_rows(batch);
+        self.plan_attention(batch, spread);
+        self.draws = batch.draws().len();
+
+        let words = &mut self.words;
+        words.clear();
+        words.extend([0; HEADER_WORDS]);
+        words.extend(bytemuck::cast_slice::<_, u32>(&self.rows));
+        let draws_at = words.len();
+        for draw in batch.draws() {
+            self.limits.slot = self.limits.slot.max(draw.slot + 1);
+            words.extend(bytemuck::cast_slice::<_, u32>(&[Draw::from(draw)]));
+        }
+        let tasks_at = words.len();
+        words.extend(bytemuck::cast_slice::<_, u32>(&self.tasks));
+        let header =
+            [self.rows.len(), self.draws, self.tasks.len(), draws_at, tasks_at, words.len()];
+        words[..HEADER_WORDS].copy_from_slice(&header.map(|word| word as u32));
+        words.extend(batch.blocks().iter().map(|block| block.0));
+        lane.write_bytes(&self.records, bytemuck::cast_slice(words))
+    }
+
+    fn list_rows(&mut self, batch: &Batch) {
+        assert!(batch.feeds().len() <= self.room.rows, "more rows than the step has room for");
+        assert!(batch.blocks().iter().all(|block| block.index() < self.shape.blocks.0));
+        self.rows.clear();
+        let mut limits = Limits::default();
+        for span in batch.spans() {
+            limits.position = limits.position.max(span.start + span.rows.len());
+            for row in span.rows.clone() {
+                let feed = match batch.feeds()[row] {
+                    Feed::Token(token) => {
+                        limits.token = limits.token.max(token.0 as usize + 1);
+                        token.0
+                    }
+                    Feed::Pick(slot) => {
+                        limits.slot = limits.slot.max(slot + 1);
+                        slot as u32 | FEED_IS_PICK
+                    }
+                };
+                let position = span.position(row);
+                let block = batch.place(span, position).0.0;
+                self.rows.push(Row { feed, position: position as u32, block, ..Row::zeroed() });
+            }
+        }
+        self.limits = limits;
+    }
+
+    fn plan_attention(&mut self, batch: &Batch, spread: Spread) {
+        let Heads { query, kv, .. } = self.room.heads;
+        let tasks = |span| whole_tasks(span, query / kv);
+        let longest = match spread {
+            Spread::Always => 0,
+            Spread::Never => usize::MAX,
+            Spread::ToFill(blocks) => {
+                let keys = batch.spans().iter().flat_map(tasks).map(|task| task.end_key as usize);
+                2 * keys.sum::<usize>() * kv / blocks
+            }
+        };
+        self.tasks.clear();
+        let mut used = 0;
+        for span in batch.spans() {
+            let keys = span.start + span.rows.len();
+            let partials = span.rows.len() * keys.div_ceil(SPLIT_KEYS);
+            if keys <= longest.max(SPLIT_KEYS) || used + partials > self.room.partials() {
+                self.tasks.extend(tasks(span));
+                continue;
+            }
+            for row in &mut self.rows[span.rows.clone()] {
+                (row.first_partial, row.splits) =
+                    (used as u32, row.position / SPLIT_KEYS as u32 + 1);
+                used += row.splits as usize;
+            }
+            self.tasks.extend(tasks(span).flat_map(|task| {
+                (0..task.end_key).step_by(SPLIT_KEYS).map(move |first_key| {
+                    let end_key = task.end_key.min(first_key + SPLIT_KEYS as u32);
+                    Task { first_key, end_key, is_partial: 1, ..task }
+                })
+            }));
+        }
+        // The longest first, so that the blocks finish together.
+        self.tasks.sort_unstable_by_key(|task| std::cmp::Reverse(task.end_key - task.first_key));
+    }
+}
+
+/// A span's queries for one KV head, each against all its keys.
+fn whole_tasks(span: &Span, group: usize) -> impl Iterator<Item = Task> {
+    let all = span.rows.len() * group;
+    (0..all).step_by(TASK_QUERIES).map(move |first| {
+        let queries = TASK_QUERIES.min(all - first);
+        Task {
+            first_row: span.rows.start as u32,
+            first_position: span.start as u32,
+            table: span.table.start as u32,
+            first_query: first as u32,
+            queries: queries as u32,
+            first_key: 0,
+            end_key: (span.start + (first + queries).div_ceil(group)) as u32,
+            is_partial: 0,
+        }
+    })
+}
+
+impl From<&crate::Draw> for Draw {
+    fn from(draw: &crate::Draw) -> Self {
+        let tandem_domain::Sampler { sampling, key, top_logprobs } = draw.sampler;
+        assert!(top_logprobs <= MAX_TOP_LOGPROBS);
+        Self {
+            row: draw.row as u32,
+            slot: draw.slot as u32,
+            position: draw.position as u32,
+            key: [key.0 as u32, (key.0 >> 32) as u32],
+            temperature: sampling.temperature,
+            top_k: sampling.top_k,
+            top_p: sampling.top_p,
+            min_p: sampling.min_p,
+            top_logprobs: top_logprobs as u32,
+        }
+    }
+}

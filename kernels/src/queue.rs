@@ -1,0 +1,53 @@
+//! When a backend's operations run.
+
+use std::time::Duration;
+
+use crate::DeviceError;
+
+/// The order and timing of a backend's work. The defaults suit a device on which an operation has
+/// run when it returns.
+///
+/// A *piece* is the operations between one [`submit`](Self::submit) and the next.
+pub trait Queue: Sized + Send + Sync + 'static {
+    /// How many pieces the host should stay ahead by, to keep the device busy.
+    const LEAD: usize = 0;
+
+    /// How far one engine may get ahead of another that waits for the same device.
+    const TURN: Duration = Duration::from_millis(20);
+
+    /// Another queue on the same device, which can use this one's weights.
+    fn fork(&self) -> Result<Self, DeviceError>;
+
+    /// The row counts, in rising order, at which a piece can be replayed. A piece is padded to the
+    /// next of them.
+    fn replayed_rows(&self) -> &'static [usize] {
+        &[]
+    }
+
+    /// Ends a piece without running it. A later piece of the same operations on the same buffers is
+    /// then replayed as a whole.
+    fn rehearse(&self) -> Result<(), DeviceError> {
+        Ok(())
+    }
+
+    /// Ends a piece, and starts it.
+    fn submit(&self) {}
+
+    /// Submits, and waits until no more than `unfinished` pieces are left.
+    fn wait(&self, _unfinished: usize) -> Result<(), DeviceError> {
+        Ok(())
+    }
+
+    /// What the pieces that were waited for have taken in all, if the device has its own clock.
+    fn device_time(&self) -> Option<Duration> {
+        None
+    }
+
+    /// Names the ways of dividing work among which the backend chooses. All give the same bits.
+    fn ways(&self) -> Vec<String> {
+        Vec::new()
+    }
+
+    /// Takes one of those ways wherever it applies, or with `None` chooses again. For checks.
+    fn force(&self, _way: Option<usize>) {}
+}

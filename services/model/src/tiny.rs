@@ -1,0 +1,179 @@
+//! Small random checkpoints, written as transformers would write them, for checks that need no
+//! download.
+
+use std::collections::{BTreeMap, HashMap};
+use std::io;
+
+use candle_core::{DType, Device, Tensor};
+use serde_json::{Value, json};
+use tandem_domain::Digest;
+use tempfile::TempDir;
+
+/// Tokens in the tokenizer: `<s>`, `</s>`, a newline, the two bytes of `é`, and printable ASCII.
+pub const VOCAB: usize = 100;
+
+/// The recipe of a checkpoint. A tensor's values follow from the seed and its name, so a model
+/// with fewer layers or other padding is a fair draft for one with more.
+#[derive(Clone, Copy, Debug)]
+#[allow(missing_docs, reason = "named as in the model's config")]
+pub struct Tiny {
+    pub seed: u64,
+    pub layers: usize,
+    pub width: usize,
+    pub inner_width: usize,
+    pub heads: usize,
+    pub kv_heads: usize,
+    pub head_dim: usize,
+    pub embeddings: usize,
+    pub context: usize,
+    pub is_tied: bool,
+    pub dtype: DType,
+    pub shards: usize,
+}
+
+impl Default for Tiny {
+    fn default() -> Self {
+        Self {
+            seed: 1,
+            layers: 3,
+            width: 48,
+            inner_width: 100,
+            heads: 4,
+            kv_heads: 2,
+            head_dim: 16,
+            embeddings: VOCAB + 4,
+            context: 512,
+            is_tied: false,
+            dtype: DType::BF16,
+            shards: 1,
+        }
+    }
+}
+
+impl Tiny {
+    /// A draft that is often right about this model.
+    pub fn draft(self) -> Self {
+        Self { layers: self.layers - 1, embeddings: VOCAB + 28, ..self }
+    }
+
+    /// All tensors by name.
+    pub fn tensors(&self) -> BTreeMap<String, Tensor> {
+        let Self { width, inner_width, embeddings, .. } = *self;
+        let (queries, keys) = (self.heads * self.head_dim, self.kv_heads * self.head_dim);
+        // Each tensor's shape, and how much it scales a vector by.
+        let mut specs = vec![
+            ("model.embed_tokens".to_owned(), vec![embeddings, width], 3.0),
+            ("model.norm".to_owned(), vec![width], 1.0),
+        ];
+        specs.extend((!self.is_tied).then(|| ("lm_head".to_owned(), vec![embeddings, width], 3.0)));
+        for layer in 0..self.layers {
+            let parts = [
+                ("input_layernorm", vec![width], 1.0),
+                ("self_attn.q_proj", vec![queries, width], 1.5),
+                ("self_attn.k_proj", vec![keys, width], 1.5),
+                ("self_attn.v_proj", vec![keys, width], 1.0),
+                ("self_attn.o_proj", vec![width, queries], 0.4),
+                ("post_attention_layernorm", vec![width], 1.0),
+                ("mlp.gate_proj", vec![inner_width, width], 1.0),
+                ("mlp.up_proj", vec![inner_width, width], 1.0),
+                ("mlp.down_proj", vec![width, inner_width], 0.3),
+            ];
+            specs.extend(
+                parts.map(|(name, shape, gain)| {
+                    (format!("model.layers.{layer}.{name}"), shape, gain)
+                }),
+            );
+        }
+        let make = |(name, shape, gain): (String, Vec<usize>, f32)| {
+            (format!("{name}.weight"), self.random(&name, shape, gain))
+        };
+        specs.into_iter().map(make).collect()
+    }
+
+    fn random(&self, name: &str, shape: Vec<usize>, gain: f32) -> Tensor {
+        let digest = Digest::of(name, [self.seed.to_le_bytes()]);
+        let mut rng = fastrand::Rng::with_seed(u64::from_le_bytes(
+            *digest.0.first_chunk().expect("a digest is long"),
+        ));
+        let (mean, spread) = match shape[..] {
+            [_, inputs] => (0.0, gain * (12.0 / inputs as f32).sqrt()),
+            _ => (gain, 0.5),
+        };
+        let values = (0..shape.iter().product()).map(|_: usize| mean + (rng.f32() - 0.5) * spread);
+        Tensor::from_vec(values.collect(), shape, &Device::Cpu)
+            .and_then(|tensor| tensor.to_dtype(self.dtype))
+            .expect("the values fill the shape")
+    }
+
+    /// As [`save`](Self::save), for tests: a failure is a panic.
+    pub fn write(&self) -> TempDir {
+        self.save().expect("the temporary folder is writable")
+    }
+
+    /// Writes the checkpoint to a folder that lasts as long as the result.
+    pub fn save(&self) -> io::Result<TempDir> {
+        let folder = TempDir::new()?;
+        let save =
+            |name: &str, json: Value| std::fs::write(folder.path().join(name), format!("{json:#}"));
+        save("config.json", self.config())?;
+        save("tokenizer.json", tokenizer())?;
+        let template = "{{ bos_token }}{% for m in messages %}{{ m.role }}: {{ m.content }}\n{% endfor %}assistant:";
+        save(
+            "tokenizer_config.json",
+            json!({"bos_token": "<s>", "eos_token": "</s>", "chat_template": template}),
+        )?;
+
+        let file = |shard: usize| match self.shards {
+            1 => "model.safetensors".to_owned(),
+            shards => format!("model-{:05}-of-{shards:05}.safetensors", shard % shards + 1),
+        };
+        let (mut files, mut index) = (BTreeMap::<_, HashMap<_, _>>::new(), json!({}));
+        for (number, (name, tensor)) in self.tensors().into_iter().enumerate() {
+            index[&name] = file(number).into();
+            files.entry(file(number)).or_default().insert(name, tensor);
+        }
+        for (name, tensors) in files {
+            candle_core::safetensors::save(&tensors, folder.path().join(name))
+                .map_err(io::Error::other)?;
+        }
+        if self.shards > 1 {
+            save("model.safetensors.index.json", json!({"weight_map": index}))?;
+        }
+        Ok(folder)
+    }
+
+    fn config(&self) -> Value {
+        json!({
+            "architectures": ["LlamaForCausalLM"],
+            "model_type": "llama",
+            "num_hidden_layers": self.layers,
+            "hidden_size": self.width,
+            "intermediate_size": self.inner_width,
+            "num_attention_heads": self.heads,
+            "num_key_value_heads": self.kv_heads,
+            "head_dim": self.head_dim,
+            "vocab_size": self.embeddings,
+            "max_position_embeddings": self.context,
+            "tie_word_embeddings": self.is_tied,
+            "rms_norm_eps": 1e-5,
+            "rope_theta": 5000.0,
+            "eos_token_id": 1,
+        })
+    }
+}
+
+fn tokenizer() -> Value {
+    let named = ["<s>", "</s>", "\n", "<0xC3>", "<0xA9>"].map(String::from);
+    let tokens = named.into_iter().chain((' '..='~').map(String::from));
+    let vocab: serde_json::Map<_, _> =
+        tokens.zip(0..).map(|(token, id)| (token, json!(id))).collect();
+    let special = |id: u32, content: &str| {
+        json!({"id": id, "content": content, "special": true, "single_word": false,
+            "lstrip": false, "rstrip": false, "normalized": false})
+    };
+    json!({
+        "added_tokens": [special(0, "<s>"), special(1, "</s>")],
+        "decoder": {"type": "Sequence", "decoders": [{"type": "ByteFallback"}, {"type": "Fuse"}]},
+        "model": {"type": "BPE", "vocab": vocab, "merges": [], "byte_fallback": true},
+    })
+}

@@ -1,0 +1,195 @@
+//! Checks that the same request gives the same tokens, by serving it in many ways.
+
+use std::collections::BTreeSet;
+use std::sync::Arc;
+
+use fastrand::Rng;
+use tandem_domain::{Blocks, ModelKind, Request, Sampled, Sampling, SeqId, TokenId};
+use tandem_engine::{Draft, Stack};
+use tandem_kernels::{Backend, DeviceError};
+use tandem_model::tiny::VOCAB;
+use tandem_model::{Checkpoint, ModelError, Progress};
+use tandem_scheduler::Output;
+
+use crate::{Settings, Stepper};
+
+const MOST_STEPS: usize = 100_000;
+
+/// What a check has to have seen, or it proves little.
+const EVENTS: [&str; 9] = [
+    "a prompt and an answer shared a step",
+    "a prompt was cut into chunks",
+    "dead slots were poisoned",
+    "the prefix cache hit",
+    "a sequence was preempted",
+    "a draft model's token stood",
+    "a draft model's token fell",
+    "a looked-up token stood",
+    "a looked-up token fell",
+];
+
+/// Why the check failed.
+#[derive(Debug, thiserror::Error)]
+#[allow(missing_docs, reason = "the messages say it")]
+pub enum Broken {
+    #[error("an answer changed with {0:?}")]
+    Changed(Settings),
+    #[error("a request met logits that are not finite")]
+    NotFinite,
+    #[error("the node stopped making progress")]
+    Stuck,
+    #[error("the check never saw that {0}")]
+    Unseen(String),
+    #[error(transparent)]
+    Device(#[from] DeviceError),
+    #[error(transparent)]
+    Model(#[from] ModelError),
+}
+
+/// The ids and the bits of the log-probabilities of an answer's tokens and their rivals.
+pub type Bits = Vec<(u32, u32)>;
+
+/// What was seen to happen in runs whose answers were compared.
+#[derive(Debug, Default)]
+pub struct Evidence(BTreeSet<String>);
+
+impl Evidence {
+    /// Notes `what` if it happened.
+    pub fn note(&mut self, happened: bool, what: &str) {
+        self.0.extend(happened.then(|| what.to_owned()));
+    }
+
+    /// The first that was never seen, of the usual events and those in `also`.
+    pub fn missing<'a>(&self, also: impl IntoIterator<Item = &'a str>) -> Option<&'a str> {
+        let mut wanted = EVENTS.into_iter().chain(also);
+        wanted.find(|wanted| !self.0.iter().any(|seen| seen.contains(wanted)))
+    }
+}
+
+/// Holds a backend to the promise on a [tiny](tandem_model::tiny) model and its draft. Returns how
+/// many answers were compared.
+pub fn check<B: Backend>(
+    backend: &B,
+    target: &Checkpoint,
+    draft: &Checkpoint,
+) -> Result<usize, Broken> {
+    let quiet: Progress = Arc::new(|_, _, _| {});
+    let load =
+        |draft| Ok::<_, Broken>(Stack::load(backend.fork()?, target.clone(), draft, &quiet)?);
+    let (rng, mut seen) = (&mut Rng::with_seed(1), Evidence::default());
+    let mut requests = tiny_requests(rng);
+    // An answer that crosses a split of attention on every backend.
+    let long = (0..250).map(|i| TokenId(2 + i % 7)).collect();
+    requests.push(Request { ignore_eos: true, ..request(rng, long, 30) });
+    let want = plain(&load(Draft::None)?, &requests)?;
+
+    let model = || Draft::Model(draft.clone());
+    let runs =
+        [(model(), 50, 18), (Draft::Lookup, 7, 19), (model(), 300, 30), (Draft::Lookup, 100, 18)];
+    let compared = runs.len() * requests.len();
+    for (draft, max_step_tokens, blocks) in runs {
+        let (blocks, draft_tokens) = (Blocks(blocks), rng.usize(2..6));
+        let settings = Settings { blocks, max_step_tokens, draft_tokens, poison_kv: true };
+        let arrivals: Vec<_> = requests.iter().map(|_| rng.usize(..10)).collect();
+        if serve(&load(draft)?, settings, (&requests, &arrivals), &mut seen)? != want {
+            return Err(Broken::Changed(settings));
+        }
+    }
+    seen.missing([]).map_or(Ok(compared), |event| Err(Broken::Unseen(event.into())))
+}
+
+/// Each request alone on a fresh node, in one chunk, with the stack's draft, which should be none.
+pub fn plain<B: Backend>(stack: &Arc<Stack<B>>, requests: &[Request]) -> Result<Vec<Bits>, Broken> {
+    let settings =
+        Settings { blocks: Blocks(64), max_step_tokens: 512, draft_tokens: 1, poison_kv: false };
+    let alone = |request| serve(stack, settings, (request, &[0]), &mut Evidence::default());
+    Ok(requests.chunks(1).map(alone).collect::<Result<Vec<_>, _>>()?.concat())
+}
+
+/// Steps a node by hand, so that a seed fixes every batch. Request `i` arrives at step `arrivals[i]`.
+pub fn serve<B: Backend>(
+    stack: &Arc<Stack<B>>,
+    settings: Settings,
+    (requests, arrivals): (&[Request], &[usize]),
+    seen: &mut Evidence,
+) -> Result<Vec<Bits>, Broken> {
+    let mut node = Stepper::new(stack, settings)?;
+    let (mut answers, mut finished) = (vec![Bits::new(); requests.len()], 0);
+    for step in 0.. {
+        for (index, request) in requests.iter().enumerate().filter(|(i, _)| arrivals[*i] == step) {
+            node.scheduler.generate(SeqId(index as u64), request.clone(), false);
+        }
+        if let Some(plan) = node.scheduler.plan() {
+            let none = vec![Vec::new(); requests.len()];
+            let work = node.scheduler.target_work(&plan, &none);
+            let decodes =
+                work.iter().any(|w| w.chunk.start >= requests[w.chunk.seq.0 as usize].prompt.len());
+            seen.note(
+                decodes && work.iter().any(|w| w.chunk.tokens.len() > 1),
+                "a prompt and an answer shared a step",
+            );
+            seen.note(work.iter().any(|w| w.sampler.is_none()), "a prompt was cut into chunks");
+            let has_tail = node.scheduler.dead_slots(ModelKind::Target).any(|(_, slot)| slot > 0);
+            seen.note(settings.poison_kv && has_tail, "dead slots were poisoned");
+            node.run(plan, |_, _, _, _| {})?;
+        }
+        while let Some((seq, output)) = node.scheduler.poll() {
+            let Output::Tokens { tokens, finish, .. } = output else {
+                return Err(Broken::NotFinite);
+            };
+            let all = tokens
+                .into_iter()
+                .flat_map(|Sampled { token, logprob, top }| [vec![(token, logprob)], top].concat());
+            answers[seq.0 as usize]
+                .extend(all.map(|(token, logprob)| (token.0, logprob.to_bits())));
+            finished += usize::from(finish.is_some());
+        }
+        if finished == requests.len() {
+            break;
+        }
+        if step == MOST_STEPS {
+            return Err(Broken::Stuck);
+        }
+    }
+    let totals = node.scheduler.totals();
+    let drafter = if stack.draft.model().is_some() { "a draft model's" } else { "a looked-up" };
+    seen.note(totals.accepted_tokens > 0, &format!("{drafter} token stood"));
+    seen.note(totals.accepted_tokens < totals.drafted_tokens, &format!("{drafter} token fell"));
+    seen.note(totals.cached_tokens > 0, "the prefix cache hit");
+    seen.note(totals.preemptions > 0, "a sequence was preempted");
+    seen.note(true, &stack.backend.describe());
+    Ok(answers)
+}
+
+/// A request with random settings.
+pub fn request(rng: &mut Rng, prompt: Vec<TokenId>, max_tokens: usize) -> Request {
+    let sampling = Sampling {
+        temperature: [0.0, 0.7, 1.3][rng.usize(..3)],
+        top_k: [0, 8][rng.usize(..2)],
+        top_p: [1.0, 0.9][rng.usize(..2)],
+        min_p: [0.0, 0.05][rng.usize(..2)],
+    };
+    Request {
+        prompt,
+        max_tokens,
+        sampling,
+        seed: rng.u64(..),
+        top_logprobs: rng.usize(..4),
+        ignore_eos: rng.bool(),
+    }
+}
+
+/// Prompts that share prefixes and repeat themselves, with lengths at the edges of blocks and of
+/// attention's splits.
+pub fn tiny_requests(rng: &mut Rng) -> Vec<Request> {
+    let stem: Vec<_> = (0..23).map(|_| TokenId(rng.u32(2..VOCAB as u32))).collect();
+    let mut one = |_| {
+        let len =
+            [1, 2, 16, 17, 32, 33, 127, 129, rng.usize(1..150), rng.usize(1..150)][rng.usize(..10)];
+        let mut prompt: Vec<_> = stem.iter().copied().cycle().take(len).collect();
+        prompt[rng.usize(len / 2..len)] = TokenId(rng.u32(2..VOCAB as u32));
+        let max_tokens = rng.usize(1..60);
+        request(rng, prompt, max_tokens)
+    };
+    (0..8).map(&mut one).collect()
+}

@@ -1,0 +1,154 @@
+//! The binary on one emulated GPU and on four.
+
+use std::process::Stdio;
+
+use tandem_proto::v1::{GenerateRequest, GenerateResponse};
+use tandem_tests::client::{Client, HANG, bits, random_ids, sampled};
+use tandem_tests::process::{Server, path, succeed};
+use tandem_tests::tiny::Tiny;
+use tempfile::TempDir;
+
+use crate::machine::{GPU, Machine};
+
+/// Small steps keep the emulated check at the start short, and cut prompts into chunks.
+const SMALL: [&str; 2] = ["--max-step-tokens", "24"];
+
+fn gpus(count: usize) -> Machine {
+    Machine::new(&vec![GPU; count].join(","))
+}
+
+async fn up(machine: &Machine, model: &TempDir, flags: &[&str]) -> (Server, Client) {
+    let up = ["up", "--model", path(model), "--grpc", "127.0.0.1:0"];
+    let mut command = machine.tandem(&[&up[..], &SMALL, flags].concat());
+    command.stderr(Stdio::piped());
+    let server = Server::start(command).await;
+    let client = Client::connect(&server.address).await;
+    (server, client)
+}
+
+fn requests(first_seed: u64) -> Vec<GenerateRequest> {
+    let lengths = [2, 16, 17, 40, 70, 33].into_iter();
+    lengths.zip(first_seed..).map(|(len, seed)| sampled(random_ids(len, seed), 12, seed)).collect()
+}
+
+fn answers(responses: &[GenerateResponse]) -> Vec<Vec<(u32, u32)>> {
+    responses.iter().map(|response| bits(&response.tokens)).collect()
+}
+
+fn kv_bytes(response: &GenerateResponse) -> u64 {
+    response.finished.as_ref().unwrap().figures.unwrap().kv_bytes
+}
+
+/// One GPU and one node, with no draft.
+async fn plainly(model: &TempDir, requests: &[GenerateRequest]) -> Vec<Vec<(u32, u32)>> {
+    let machine = gpus(1);
+    let (_server, client) = up(&machine, model, &["--prefill", "0", "--draft", "none"]).await;
+    answers(&client.generate_all(requests).await)
+}
+
+#[tokio::test]
+async fn generate_runs_on_one_gpu_and_compiles_its_kernels_once() {
+    let (machine, model) = (gpus(1), Tiny::default().write());
+    let generate = async |flags: &[&str]| {
+        let ask = ["generate", "Hello", "--model", path(&model), "--max-tokens", "20"];
+        let (out, err) = succeed(machine.tandem(&[&ask[..], &SMALL, flags].concat())).await;
+        (out, err, std::fs::read(machine.folder.path().join("compiled")).unwrap().len())
+    };
+    let (answer, err, compiled) = generate(&[]).await;
+    assert!(
+        err.contains("auto chose cuda:0 (Stand-in, sm_90, 4.0 GiB), the only usable GPU"),
+        "{err}"
+    );
+    let calls = machine.trace().calls();
+    assert!(calls.count("cuGraphLaunch") > 0 && calls.count("cuMemcpyDtoDAsync") > 0);
+
+    // A file that was cut, one with a flipped bit and an empty one are compiled again, and no other.
+    let cache = std::fs::read_dir(machine.folder.path().join("tandem/kernels")).unwrap();
+    let files: Vec<_> = cache.map(|file| file.unwrap().path()).collect();
+    assert_eq!(files.len(), compiled);
+    let damages: [fn(&mut Vec<u8>); 3] = [|b| b.truncate(40), |b| b[40] ^= 1, Vec::clear];
+    for (file, damage) in files.iter().zip(damages) {
+        let mut bytes = std::fs::read(file).unwrap();
+        damage(&mut bytes);
+        std::fs::write(file, bytes).unwrap();
+    }
+    let (again, _, now) = generate(&["--device", "cuda:0"]).await;
+    assert_eq!((&again, now), (&answer, compiled + 3));
+
+    let (again, err, _) = generate(&["--kernel-cache", files[0].to_str().unwrap()]).await;
+    assert!(again == answer && err.matches("cannot keep kernels").count() == 1, "{err}");
+}
+
+#[tokio::test]
+async fn up_spreads_over_four_gpus_copies_kv_between_them_and_outlives_their_faults() {
+    let (machine, model, draft) =
+        (gpus(4), Tiny::default().write(), Tiny::default().draft().write());
+    let want = plainly(&model, &[requests(0), requests(10), requests(20)].concat()).await;
+    let flags = ["--prefill", "2", "--decode", "2", "--draft", path(&draft)];
+    let (server, client) = up(&machine, &model, &flags).await;
+    let nodes = client.nodes().await;
+    let mut devices: Vec<_> = nodes.iter().map(|node| (&node.device[..6], &node.id[..6])).collect();
+    devices.sort_unstable();
+    assert_eq!(
+        devices,
+        [("cuda:0", "prefil"), ("cuda:1", "prefil"), ("cuda:2", "decode"), ("cuda:3", "decode")]
+    );
+    // Five layers of 2 KiB pages, in nine tenths of what 4 GiB leave.
+    let pool = nodes[0].target_kv.unwrap().free as f64 * 5.0 * 2048.0 / f64::from(1 << 30);
+    assert!((3.2..3.6).contains(&pool), "{pool} GiB");
+
+    let mut trace = machine.trace();
+    trace.calls();
+    let responses = client.generate_all(&requests(0)).await;
+    assert!(answers(&responses) == want[..6] && responses.iter().all(|r| kv_bytes(r) > 0));
+    let calls = trace.calls();
+    assert_eq!(calls.gpus("cuMemcpyPeerAsync"), [2, 3]);
+    // Nothing leaves a prefill node's GPU for the host.
+    assert_eq!(calls.gpus("cuMemcpyDtoHAsync"), [2, 3]);
+    assert_eq!(
+        (calls.gpus("cuGraphLaunch").ends_with(&[2, 3]), calls.count("cuMemAlloc")),
+        (true, 0)
+    );
+
+    // A prefill node's GPU fails halfway through a copy, and then a decode node's fails.
+    for (fault, gpu, seed, want) in
+        [("fault-in-copy", 0, 10, &want[6..12]), ("fault", 3, 20, &want[12..])]
+    {
+        std::fs::write(machine.folder.path().join(format!("{fault}-{gpu}")), "").unwrap();
+        assert!(answers(&client.generate_all(&requests(seed)).await) == want);
+        let name = format!("cuda:{gpu}");
+        client.wait_until("it has left", |all| all.iter().all(|n| !n.device.contains(&name))).await;
+    }
+    assert_eq!(client.nodes().await.len(), 2);
+
+    machine.break_gpu(2);
+    assert!(client.try_generate(requests(30).remove(0)).await.is_err());
+    let output =
+        tokio::time::timeout(HANG, server.child.wait_with_output()).await.unwrap().unwrap();
+    let log = String::from_utf8(output.stderr).unwrap();
+    assert_eq!(
+        (output.status.code(), log.matches("has left the cluster").count()),
+        (Some(1), 2),
+        "{log}"
+    );
+    assert!(
+        log.lines().last().unwrap().contains("cuda:2 failed: uncorrectable ECC error"),
+        "{log}"
+    );
+}
+
+#[tokio::test]
+async fn kv_goes_through_pinned_memory_and_tcp_where_device_copies_lose_data() {
+    let (machine, model) = (gpus(2).with("STAND_IN_BAD_PEERS", "1"), Tiny::default().write());
+    let (_server, client) = up(&machine, &model, &["--device", "cuda:1,cuda:0"]).await;
+    let mut trace = machine.trace();
+    trace.calls();
+    let responses = client.generate_all(&requests(0)).await;
+    assert!(responses.iter().all(|response| kv_bytes(response) > 0));
+    assert!(answers(&responses) == plainly(&model, &requests(0)).await);
+    let calls = trace.calls();
+    assert_eq!(
+        (calls.count("cuMemcpyPeerAsync"), calls.gpus("cuMemcpyDtoHAsync")),
+        (0, vec![0, 1])
+    );
+}

@@ -1,0 +1,91 @@
+//! The kernels' sources on the emulated GPU.
+
+use candle_core::DType;
+use tandem_domain::{Digest, Request, Sampling, TokenId};
+use tandem_engine::Draft;
+use tandem_kernels::cuda::TOLERANCE;
+use tandem_kernels::{ARITHMETIC_VERSION, conformance};
+use tandem_node::promise;
+use tandem_tests::cluster;
+use tandem_tests::tiny::Tiny;
+
+use crate::machine::{GPU, Machine, block_on, on, open};
+
+#[test]
+fn the_kernels_pass_the_conformance_suite() {
+    on(|| Machine::new("86:3:4096"), || conformance::check(&open(0), TOLERANCE).unwrap());
+}
+
+/// If this fails, results on GPUs have changed, unless the emulation has: raise
+/// `ARITHMETIC_VERSION` along with the digest.
+#[test]
+fn the_arithmetic_version_pins_these_bits() {
+    on(
+        || Machine::new(GPU),
+        || {
+            let outputs = conformance::outputs(&open(0)).unwrap();
+            let digest = Digest::of("golden", outputs.iter().map(|x| x.to_le_bytes())).to_string();
+            assert_eq!((ARITHMETIC_VERSION, &*digest), (1, "71b4737ba29bb120bc145c9879feae9a"));
+        },
+    );
+}
+
+fn keeps_the_promise(model: Tiny) {
+    let folders = [model.write(), model.draft().write()];
+    let [target, draft] = folders.each_ref().map(|f| block_on(cluster::open(f.path())).unwrap());
+    assert_eq!(promise::check(&open(0), &target, &draft).unwrap(), 36);
+}
+
+#[test]
+fn the_same_request_gives_the_same_tokens() {
+    on(|| Machine::new(GPU), || keeps_the_promise(Tiny::default()));
+}
+
+#[test]
+fn so_it_does_in_half_precision_with_odd_sizes_on_a_larger_gpu() {
+    let model = Tiny {
+        width: 37,
+        inner_width: 65,
+        heads: 3,
+        kv_heads: 1,
+        head_dim: 10,
+        dtype: DType::F16,
+        ..Tiny::default()
+    };
+    on(|| Machine::new("120:6:4096"), || keeps_the_promise(model));
+}
+
+/// The promise compares a GPU with itself. This ties it to the CPU, through a whole model whose
+/// output layer has another precision than the rest.
+#[test]
+fn log_probabilities_agree_with_the_cpus() {
+    on(
+        || Machine::new(GPU),
+        || {
+            let (model, rng) = (Tiny::default(), &mut fastrand::Rng::with_seed(1));
+            let (folder, mut tensors) = (model.write(), model.tensors());
+            let output = tensors.get_mut("lm_head.weight").unwrap();
+            *output = output.to_dtype(DType::F32).unwrap();
+            let file = folder.path().join("model.safetensors");
+            candle_core::safetensors::save(&tensors.into_iter().collect(), file).unwrap();
+
+            let requests = [1, 17, 130, 300].map(|len| {
+                let prompt = (0..len).map(|_| TokenId(rng.u32(2..100))).collect();
+                let request = promise::request(rng, prompt, 1);
+                Request { sampling: Sampling::GREEDY, top_logprobs: 20, ..request }
+            });
+            let gpu = block_on(cluster::stack(open(0), folder.path(), Draft::None));
+            let cpu = block_on(cluster::stack(cluster::cpu(), folder.path(), Draft::None));
+            assert_ne!(gpu.target.revision, cpu.target.revision);
+            let got = promise::plain(&gpu, &requests).unwrap();
+            for (got, want) in got.iter().zip(promise::plain(&cpu, &requests).unwrap()) {
+                // Near ties may change places, so the ten likeliest are looked for among twenty.
+                for (token, bits) in &want[1..=10] {
+                    let found = got.iter().find(|other| other.0 == *token).unwrap().1;
+                    let [found, want] = [found, *bits].map(f32::from_bits);
+                    assert!((found - want).abs() < 0.05, "token {token}: {found}, not {want}");
+                }
+            }
+        },
+    );
+}

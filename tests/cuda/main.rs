@@ -1,0 +1,13 @@
+//! The CUDA backend without a GPU: NVIDIA's compiler on every kernel, and the real host code and
+//! kernel sources on an emulated GPU. One test uses a real GPU, where there is one.
+
+#![cfg(target_os = "linux")]
+
+mod bad_input;
+mod cluster;
+mod compiler;
+mod doctor;
+mod kernels;
+mod machine;
+mod mutations;
+mod steps;

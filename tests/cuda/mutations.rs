@@ -1,0 +1,99 @@
+//! The emulation has to notice a broken kernel. Each change here is made to the source on its way
+//! to the compiler, and the checks then have to fail for the reason given.
+
+#![allow(clippy::redundant_closure, reason = "a closure's type names its test")]
+
+use tandem_kernels::conformance::{Shapes, Weight, check_shapes};
+use tandem_kernels::cuda::TOLERANCE;
+use tandem_kernels::{Dtype, Heads};
+
+use crate::machine::{Machine, inside, on, open, repository};
+
+/// One multiprocessor, so that a block of attention takes one task after another.
+const GPU: &str = "90:1:4096";
+
+const BOUNDS: &str = "out of bounds";
+const RACE: &str = "race";
+const WRONG: &str = "the reference gives";
+const VARIES: &str = "in another step";
+
+/// What a GPU node runs before it joins, at small shapes that reach every line with a barrier.
+fn check() {
+    let weights = [Weight { dtype: Dtype::Bf16, inputs: 4096, outputs: 17, is_gated: false }];
+    let heads = Heads { query: 2, kv: 2, dim: 20 };
+    let shapes = Shapes { weights: weights.into(), heads, logits: 1100, vocab: 1000, rows: 1 };
+    check_shapes(&open(0), &shapes, TOLERANCE).unwrap_or_else(|failure| panic!("{failure}"));
+}
+
+fn sources() -> Vec<String> {
+    let files = std::fs::read_dir(repository().join("kernels/cuda")).unwrap();
+    files.map(|file| std::fs::read_to_string(file.unwrap().path()).unwrap()).collect()
+}
+
+/// Runs `test` with each change. Returns those that did not fail it for one of their reasons.
+fn survivors(test: &str, changes: &[(&str, &str, &[&str])]) -> Vec<String> {
+    let sources = sources().concat();
+    let survives = |(find, replace, reasons): &(&str, &str, &[&str])| {
+        assert_eq!(sources.matches(find).count(), 1, "{find}");
+        let machine =
+            Machine::new(GPU).with("STAND_IN_FIND", find).with("STAND_IN_REPLACE", replace);
+        let output = machine.attempt(test);
+        let said = String::from_utf8_lossy(&output.stderr);
+        let reason = said.lines().find(|line| reasons.iter().any(|reason| line.contains(reason)));
+        println!("{find}\n    {}", reason.unwrap_or("NOT NOTICED"));
+        (output.status.success() || reason.is_none()).then(|| format!("{find}: {said}"))
+    };
+    changes.iter().filter_map(survives).collect()
+}
+
+#[test]
+fn the_unchanged_kernels_pass() {
+    on(|| Machine::new(GPU), || check());
+}
+
+#[test]
+fn removing_any_barrier_fails() {
+    let Some(test) = inside(|| check()) else { return };
+    let sources = sources();
+    let lines = sources.iter().flat_map(|source| source.lines());
+    let barriers = lines.filter(|line| line.contains("__syncthreads()")).map(str::trim);
+    let changes: Vec<_> = barriers.map(|line| (line, "", &[RACE, "unwritten"][..])).collect();
+    assert!(changes.len() >= 15);
+    assert_eq!(survivors(test, &changes), [""; 0]);
+}
+
+#[test]
+fn breaking_an_index_a_wait_or_an_order_fails() {
+    let Some(test) = inside(|| check()) else { return };
+    let changes: &[(&str, &str, &[&str])] = &[
+        // Indices.
+        ("min(tile, (outputs - 1) / 16)", "tile", &[BOUNDS]),
+        ("min(first_row + lane() / 4, rows - 1)", "(first_row + lane() / 4)", &[BOUNDS]),
+        ("slab % STAGES * STAGE", "slab % (STAGES + 1) * STAGE", &[BOUNDS]),
+        ("word / 4 % 2 * 2", "word / 4 % 2", &[WRONG]),
+        ("b[s][i].z, b[s][i].w", "b[s][i].w, b[s][i].z", &[WRONG]),
+        ("(float2*)((float*)to.values +", "(float2*)((float*)to.values + 1 +", &["misaligned"]),
+        ("(quarter ^ (row / 2 % 4))", "quarter", &["bank conflict"]),
+        ("sine = cosines[half + i]", "sine = cosines[half + i + 1]", &[WRONG]),
+        ("8 * k + 1 > last", "8 * k > last", &[WRONG]),
+        ("key < keys && 8", "8", &[WRONG]),
+        ("partial_at(first + split,", "partial_at(first,", &[VARIES]),
+        ("split_mix(noise, id)", "split_mix(noise, id + 1)", &[WRONG]),
+        ("step->draw(blockIdx.x).row", "blockIdx.x", &[WRONG]),
+        // Waits.
+        ("await_copies<0>();", "await_copies<1>();", &[RACE]),
+        (
+            "first.multiply_into(sums);\n      await_copies<STAGES - 2>();",
+            "first.multiply_into(sums);",
+            &[RACE],
+        ),
+        ("__threadfence();  // The sums are visible", "//", &[RACE]),
+        // The same sum in another order is within tolerance, but no longer row-invariant.
+        (
+            "ending == ADD ? add(old[i], sums[i]) : sums[i];\n    ROLLED for (u32 later = 1; later < splits; later++) {\n      total = add(total, of_threads[i * 32 * SLOTS + later * 64 + threadIdx.x]);\n    }",
+            "add(old[i], add(sums[i], of_threads[i * 32 * SLOTS + 64 + threadIdx.x]));",
+            &[VARIES],
+        ),
+    ];
+    assert_eq!(survivors(test, changes), [""; 0]);
+}

@@ -1,0 +1,17 @@
+#!/bin/sh
+# build.sh INCLUDE OUT: builds the stand-ins against NVIDIA's headers, each in a folder of its own.
+set -eu
+cd "$(dirname "$0")"
+include="$1" out="$2"
+mkdir -p "$out/cuda" "$out/nvrtc" "$out/cublasLt"
+cp instructions.h ptx.cuh "$out"
+library() {
+  name="$1"
+  shift
+  c++ -std=c++17 -O3 -Wall -Wextra -Werror -ffp-contract=off -fno-semantic-interposition -fPIC \
+    -shared -isystem "$include" -Wl,-Bsymbolic "-Wl,-soname,lib$name.so" -o "$out/$name/lib$name.so" "$@"
+}
+library nvrtc nvrtc.cpp -ldl &
+library cuda driver.cpp threads.cpp warp.cpp memory.cpp -ldl -pthread
+library cublasLt cublaslt.cpp "$out/cuda/libcuda.so"
+wait $!

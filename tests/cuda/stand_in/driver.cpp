@@ -1,0 +1,504 @@
+// A stand-in for libcuda, built against NVIDIA's cuda.h, that runs kernels on the emulated GPU.
+//
+// It ends the process at the first call that breaks a rule of the driver API. Work on a stream runs
+// as late as it may, when the host waits for it, so a missing wait gives wrong results every time.
+//
+//   STAND_IN_GPUS       capability:multiprocessors:MiB for each GPU, separated by commas
+//   STAND_IN_DRIVER     the version, such as 13000
+//   STAND_IN_BAD_PEERS  if set, copies between GPUs lose data
+//   STAND_IN_FOLDER     calls are appended to the file `trace` there, if it exists at the start;
+//                       GPU N fails once `fault-N` exists, or in its next copy once `fault-in-copy-N` does
+#include <cuda.h>
+#include <dlfcn.h>
+#include <fcntl.h>
+#include <unistd.h>
+
+#include <chrono>
+#include <cstdio>
+#include <cstring>
+#include <deque>
+#include <functional>
+#include <map>
+#include <memory>
+#include <mutex>
+#include <set>
+#include <vector>
+
+#include "machine.h"
+
+struct CUctx_st {
+  int device, capability, multiprocessors;
+  size_t memory, used = 0;
+  int retained = 0;
+  // Memory, streams, events, modules and graphs, which must all be gone before the context is.
+  std::set<const void*> objects;
+  CUresult fault = CUDA_SUCCESS;
+  // Milliseconds that its work has taken.
+  double clock = 0;
+
+  int shared_limit() const { return (capability == 80 ? 163 : capability == 90 ? 227 : 99) << 10; }
+};
+
+struct CUstream_st {
+  CUcontext context;
+  std::deque<std::function<void()>> work;
+};
+
+struct Mark {
+  CUstream stream;
+  bool is_reached = false;
+  double time = 0;
+};
+
+struct CUevent_st {
+  bool is_timed;
+  std::shared_ptr<Mark> mark;
+};
+
+struct CUfunc_st {
+  std::string name;
+  const KernelInfo* kernel;
+  unsigned shared_limit = 48 << 10;
+};
+
+struct CUmod_st {
+  void* library;
+  CUfunc_st function;
+};
+
+struct CUgraphNode_st {
+  std::string name;
+  Launch launch;
+};
+
+struct CUgraph_st {
+  std::deque<CUgraphNode_st> nodes;
+};
+
+struct CUgraphExec_st : CUgraph_st {};
+
+namespace {
+
+// These are never destroyed, since threads may still call in while the process exits.
+std::mutex& lock = *new std::mutex;
+std::deque<CUctx_st>& gpus = *new std::deque<CUctx_st>;
+std::map<const char*, size_t>& pinned = *new std::map<const char*, size_t>;
+bool is_initialised;
+int trace = -1;
+thread_local CUcontext current;
+
+std::string setting(const char* name, const char* otherwise) {
+  const char* value = getenv(name);
+  return value ? value : otherwise;
+}
+
+std::string in_folder(const std::string& name) { return setting("STAND_IN_FOLDER", "") + "/" + name; }
+
+void require(bool holds, const char* call, const char* rule) {
+  if (holds) return;
+  fprintf(stderr, "stand-in: %s breaks a rule: %s\n", call, rule);
+  abort();
+}
+
+void note(const char* call) {
+  require(is_initialised, call, "cuInit comes first");
+  require(current && current->retained, call, "a live context is current on the calling thread");
+  if (trace >= 0) dprintf(trace, "%s %d\n", call, current->device);
+}
+
+#define REQUIRE(holds, rule) require(holds, __func__, rule)
+#define OWNED(object) REQUIRE(current->objects.count(object), #object " is alive in the current context")
+#define LOCKED std::lock_guard<std::mutex> guard(lock)
+// For a call that frees something, which works even after a fault.
+#define ENTER_ALWAYS LOCKED; note(__func__)
+#define ENTER ENTER_ALWAYS; if (current->fault) return current->fault
+
+template <typename T>
+CUresult adopt(T** result, T* object) {
+  current->objects.insert(*result = object);
+  return CUDA_SUCCESS;
+}
+
+template <typename T>
+CUresult destroy(T* object) {
+  OWNED(object);
+  current->objects.erase(object);
+  delete object;
+  return current->fault;
+}
+
+// Whether a GPU fails in the middle of a copy from it.
+bool breaks_now(CUcontext context) {
+  if (access(in_folder("fault-in-copy-" + std::to_string(context->device)).c_str(), F_OK) == 0) {
+    context->fault = CUDA_ERROR_ECC_UNCORRECTABLE;
+  }
+  return context->fault;
+}
+
+// Runs a stream's work up to a mark, or all of it.
+CUresult drain(CUstream stream, const Mark* mark = nullptr) {
+  CUcontext context = stream->context;
+  if (access(in_folder("fault-" + std::to_string(context->device)).c_str(), F_OK) == 0) {
+    context->fault = CUDA_ERROR_ECC_UNCORRECTABLE;
+  }
+  for (; !stream->work.empty() && !(mark && mark->is_reached); stream->work.pop_front()) {
+    const auto start = std::chrono::steady_clock::now();
+    if (!context->fault) stream->work.front()();
+    context->clock += std::chrono::duration<double, std::milli>(std::chrono::steady_clock::now() - start).count();
+  }
+  return context->fault;
+}
+
+CUresult enqueue(CUstream stream, std::function<void()> work) {
+  OWNED(stream);
+  stream->work.push_back(std::move(work));
+  return CUDA_SUCCESS;
+}
+
+bool is_pinned(const void* start, size_t bytes) {
+  auto after = pinned.upper_bound((const char*)start);
+  return after != pinned.begin() && (const char*)start + bytes <= std::prev(after)->first + std::prev(after)->second;
+}
+
+// One end of a copy: a device's memory, or with no context, the host's.
+struct End {
+  const void* at;
+  CUcontext context;
+  bool holds(size_t bytes) const { return context ? is_global(context->device, at, bytes) : is_pinned(at, bytes); }
+};
+
+CUresult copy(End to, End from, size_t bytes, CUstream stream) {
+  auto check = [=] { REQUIRE(to.holds(bytes) && from.holds(bytes), "both ends are device or page-locked memory until it is done"); };
+  check();
+  const bool is_peer = to.context && from.context && to.context != from.context;
+  return enqueue(stream, [=] {
+    check();
+    // The worst that a sender's fault can do is to lose data without a word.
+    const bool loses = is_peer && (getenv("STAND_IN_BAD_PEERS") || breaks_now(from.context));
+    memcpy((void*)to.at, from.at, loses ? bytes / 2 : bytes);
+  });
+}
+
+CUgraphNode_st describe(const CUDA_KERNEL_NODE_PARAMS& p) {
+  OWNED(p.func);
+  REQUIRE(p.gridDimX >= 1 && p.gridDimX < 1u << 31 && p.gridDimY * p.gridDimZ == 1, "the grid is one row of blocks");
+  REQUIRE(p.blockDimX >= 32 && p.blockDimX <= 1024 && p.blockDimX % 32 == 0 && p.blockDimY * p.blockDimZ == 1,
+          "a block is up to 32 whole warps");
+  REQUIRE(p.sharedMemBytes <= p.func->shared_limit, "shared memory past 48 KiB has been asked for");
+  REQUIRE(p.kernelParams && !p.extra, "arguments come one way");
+  const KernelInfo* kernel = p.func->kernel;
+  Launch launch = {kernel, current->device, p.gridDimX, p.blockDimX, p.sharedMemBytes, {}};
+  // The real driver trusts the list. Tandem's has eight bytes for each argument and ends with a null.
+  for (unsigned i = 0; i < kernel->parameters; i++) {
+    REQUIRE(p.kernelParams[i], "there is an argument for each parameter");
+    memcpy(&launch.arguments[i], p.kernelParams[i], 8);
+    REQUIRE(kernel->sizes[i] == 8 || launch.arguments[i] >> 32 == 0, "an argument fits its parameter");
+  }
+  REQUIRE(!p.kernelParams[kernel->parameters], "there is a parameter for each argument");
+  return {p.func->name, launch};
+}
+
+CUresult start(const CUgraphNode_st& node, CUstream stream) {
+  return enqueue(stream, [=] {
+    const std::string failure = run_kernel(node.launch);
+    if (failure.empty()) return;
+    fprintf(stderr, "stand-in: %s faults: %s\n", node.name.c_str(), failure.c_str());
+    stream->context->fault = CUDA_ERROR_ILLEGAL_ADDRESS;
+  });
+}
+
+}  // namespace
+
+// For the stand-in for cuBLASLt.
+void run_on_stream(void* stream, std::function<void()> work) {
+  ENTER_ALWAYS;
+  enqueue((CUstream)stream, std::move(work));
+}
+
+// ---- Devices and contexts
+
+CUresult cuDriverGetVersion(int* version) {
+  *version = std::stoi(setting("STAND_IN_DRIVER", "13000"));
+  return CUDA_SUCCESS;
+}
+
+CUresult cuGetErrorString(CUresult error, const char** text) {
+  *text = error == CUDA_ERROR_ECC_UNCORRECTABLE ? "uncorrectable ECC error" : "an error of the stand-in";
+  return CUDA_SUCCESS;
+}
+
+CUresult cuInit(unsigned flags) {
+  LOCKED;
+  REQUIRE(flags == 0, "flags are zero");
+  if (!is_initialised) {
+    const std::string all = setting("STAND_IN_GPUS", "");
+    CUctx_st gpu;
+    int read;
+    for (const char* at = all.c_str(); sscanf(at, "%d:%d:%zu%n", &gpu.capability, &gpu.multiprocessors, &gpu.memory, &read) == 3;) {
+      gpu.device = gpus.size();
+      gpu.memory <<= 20;
+      gpus.push_back(gpu);
+      at += read + (at[read] == ',');
+    }
+    trace = open(in_folder("trace").c_str(), O_WRONLY | O_APPEND | O_CLOEXEC);
+  }
+  is_initialised = true;
+  return gpus.empty() ? CUDA_ERROR_NO_DEVICE : CUDA_SUCCESS;
+}
+
+CUresult cuDeviceGetCount(int* count) { return *count = gpus.size(), CUDA_SUCCESS; }
+CUresult cuDeviceGet(CUdevice* device, int ordinal) { return *device = gpus.at(ordinal).device, CUDA_SUCCESS; }
+CUresult cuDeviceGetName(char* name, int len, CUdevice) { return snprintf(name, len, "Stand-in"), CUDA_SUCCESS; }
+CUresult cuDeviceTotalMem(size_t* bytes, CUdevice device) { return *bytes = gpus.at(device).memory, CUDA_SUCCESS; }
+
+CUresult cuDeviceGetAttribute(int* value, CUdevice_attribute attribute, CUdevice device) {
+  const CUctx_st& gpu = gpus.at(device);
+  switch (attribute) {
+    case CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR: *value = gpu.capability / 10; break;
+    case CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR: *value = gpu.capability % 10; break;
+    case CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT: *value = gpu.multiprocessors; break;
+    case CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN: *value = gpu.shared_limit(); break;
+    default: return CUDA_ERROR_INVALID_VALUE;
+  }
+  return CUDA_SUCCESS;
+}
+
+CUresult cuDevicePrimaryCtxRetain(CUcontext* context, CUdevice device) {
+  LOCKED;
+  (*context = &gpus.at(device))->retained++;
+  return CUDA_SUCCESS;
+}
+
+CUresult cuDevicePrimaryCtxRelease(CUdevice device) {
+  LOCKED;
+  CUctx_st& gpu = gpus.at(device);
+  REQUIRE(gpu.retained-- > 0, "it was retained");
+  REQUIRE(gpu.retained > 0 || gpu.objects.empty(), "nothing of the context is left");
+  return CUDA_SUCCESS;
+}
+
+CUresult cuCtxSetCurrent(CUcontext context) { return current = context, CUDA_SUCCESS; }
+
+CUresult cuDeviceCanAccessPeer(int* can, CUdevice device, CUdevice peer) {
+  // Pairs of neighbours, as bridges join them.
+  return *can = device != peer && device / 2 == peer / 2, CUDA_SUCCESS;
+}
+
+CUresult cuCtxEnablePeerAccess(CUcontext peer, unsigned flags) {
+  ENTER;
+  REQUIRE(flags == 0 && peer != current && peer->device / 2 == current->device / 2, "the peer is accessible");
+  return CUDA_SUCCESS;
+}
+
+// ---- Memory
+
+CUresult cuMemGetInfo(size_t* free, size_t* total) {
+  ENTER;
+  *free = (*total = current->memory) - current->used;
+  return CUDA_SUCCESS;
+}
+
+CUresult cuMemAlloc(CUdeviceptr* address, size_t bytes) {
+  ENTER;
+  REQUIRE(bytes > 0, "the size is not zero");
+  if (bytes > current->memory - current->used) return CUDA_ERROR_OUT_OF_MEMORY;
+  current->used += bytes;
+  return adopt((void**)address, allocate_global(current->device, bytes));
+}
+
+// The real one may wait for the device, but need not, so work that still uses the memory faults.
+CUresult cuMemFree(CUdeviceptr address) {
+  ENTER_ALWAYS;
+  OWNED((void*)address);
+  current->objects.erase((void*)address);
+  current->used -= free_global(current->device, (void*)address);
+  return current->fault;
+}
+
+CUresult cuMemHostAlloc(void** start, size_t bytes, unsigned) {
+  ENTER;
+  adopt(start, malloc(bytes));
+  pinned[(char*)*start] = bytes;
+  return CUDA_SUCCESS;
+}
+
+CUresult cuMemFreeHost(void* start) {
+  ENTER_ALWAYS;
+  OWNED(start);
+  current->objects.erase(start);
+  pinned.erase((char*)start);
+  free(start);
+  return current->fault;
+}
+
+CUresult cuMemsetD8Async(CUdeviceptr to, unsigned char byte, size_t bytes, CUstream stream) {
+  ENTER;
+  return enqueue(stream, [=] {
+    require(is_global(stream->context->device, (void*)to, bytes), "cuMemsetD8Async", "it fills device memory");
+    memset((void*)to, byte, bytes);
+  });
+}
+
+CUresult cuMemcpyHtoDAsync(CUdeviceptr to, const void* from, size_t bytes, CUstream stream) {
+  ENTER;
+  return copy({(void*)to, current}, {from, nullptr}, bytes, stream);
+}
+
+CUresult cuMemcpyDtoHAsync(void* to, CUdeviceptr from, size_t bytes, CUstream stream) {
+  ENTER;
+  return copy({to, nullptr}, {(void*)from, current}, bytes, stream);
+}
+
+CUresult cuMemcpyDtoDAsync(CUdeviceptr to, CUdeviceptr from, size_t bytes, CUstream stream) {
+  ENTER;
+  return copy({(void*)to, current}, {(void*)from, current}, bytes, stream);
+}
+
+CUresult cuMemcpyPeerAsync(CUdeviceptr to, CUcontext to_context, CUdeviceptr from, CUcontext from_context,
+                           size_t bytes, CUstream stream) {
+  ENTER;
+  return copy({(void*)to, to_context}, {(void*)from, from_context}, bytes, stream);
+}
+
+// ---- Streams and events
+
+CUresult cuStreamCreateWithPriority(CUstream* stream, unsigned flags, int) {
+  ENTER;
+  REQUIRE(flags == CU_STREAM_NON_BLOCKING, "a stream does not wait for the default one");
+  return adopt(stream, new CUstream_st{current, {}});
+}
+
+CUresult cuStreamSynchronize(CUstream stream) {
+  ENTER_ALWAYS;
+  OWNED(stream);
+  return drain(stream);
+}
+
+CUresult cuStreamDestroy(CUstream stream) {
+  ENTER_ALWAYS;
+  REQUIRE(stream->work.empty(), "its work is done");
+  return destroy(stream);
+}
+
+CUresult cuEventCreate(CUevent* event, unsigned flags) {
+  ENTER;
+  return adopt(event, new CUevent_st{!(flags & CU_EVENT_DISABLE_TIMING), nullptr});
+}
+
+CUresult cuEventRecord(CUevent event, CUstream stream) {
+  ENTER;
+  OWNED(event);
+  const auto mark = event->mark = std::make_shared<Mark>(Mark{stream});
+  return enqueue(stream, [=] { *mark = {nullptr, true, stream->context->clock}; });
+}
+
+CUresult cuEventSynchronize(CUevent event) {
+  ENTER;
+  OWNED(event);
+  REQUIRE(event->mark != nullptr, "the event has been recorded");
+  return event->mark->is_reached ? CUDA_SUCCESS : drain(event->mark->stream, event->mark.get());
+}
+
+// Under its first version's name, which is the one that all drivers have.
+#undef cuEventElapsedTime
+extern "C" CUresult cuEventElapsedTime(float* milliseconds, CUevent start, CUevent end) {
+  ENTER;
+  for (CUevent event : {start, end}) {
+    OWNED(event);
+    REQUIRE(event->is_timed && event->mark && event->mark->is_reached, "both are timed, and were reached");
+  }
+  return *milliseconds = end->mark->time - start->mark->time, CUDA_SUCCESS;
+}
+
+CUresult cuEventDestroy(CUevent event) {
+  ENTER_ALWAYS;
+  return destroy(event);
+}
+
+// ---- Kernels and graphs
+
+// The image is the line that the stand-in for NVRTC writes.
+CUresult cuModuleLoadData(CUmodule* module, const void* image) {
+  ENTER;
+  int capability, read;
+  REQUIRE(sscanf((const char*)image, "sm_%d %n", &capability, &read) == 1, "the image is whole");
+  if (capability != current->capability) return CUDA_ERROR_NO_BINARY_FOR_GPU;
+  void* library = dlopen((const char*)image + read, RTLD_NOW);
+  if (!library) REQUIRE(false, dlerror());
+  return adopt(module, new CUmod_st{library, {}});
+}
+
+CUresult cuModuleGetFunction(CUfunction* function, CUmodule module, const char* name) {
+  ENTER;
+  OWNED(module);
+  if (!dlsym(module->library, name)) return CUDA_ERROR_NOT_FOUND;
+  module->function = {name, (const KernelInfo*)dlsym(module->library, "kernel_info")};
+  return adopt(function, &module->function);
+}
+
+CUresult cuModuleUnload(CUmodule module) {
+  ENTER_ALWAYS;
+  OWNED(module);
+  current->objects.erase(module);
+  current->objects.erase(&module->function);
+  delete module;
+  return current->fault;
+}
+
+CUresult cuFuncSetAttribute(CUfunction function, CUfunction_attribute attribute, int value) {
+  ENTER;
+  OWNED(function);
+  REQUIRE(attribute == CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES && value <= current->shared_limit(),
+          "shared memory is within the architecture's limit");
+  return function->shared_limit = value, CUDA_SUCCESS;
+}
+
+CUresult cuLaunchKernel(CUfunction function, unsigned grid_x, unsigned grid_y, unsigned grid_z, unsigned x, unsigned y,
+                        unsigned z, unsigned shared_bytes, CUstream stream, void** arguments, void** extra) {
+  ENTER;
+  return start(describe({function, grid_x, grid_y, grid_z, x, y, z, shared_bytes, arguments, extra, nullptr, nullptr}), stream);
+}
+
+CUresult cuGraphCreate(CUgraph* graph, unsigned) {
+  ENTER;
+  return adopt(graph, new CUgraph_st);
+}
+
+CUresult cuGraphAddKernelNode(CUgraphNode* node, CUgraph graph, const CUgraphNode* after, size_t count,
+                              const CUDA_KERNEL_NODE_PARAMS* parameters) {
+  ENTER;
+  OWNED(graph);
+  REQUIRE(graph->nodes.empty() ? count == 0 : count == 1 && *after == &graph->nodes.back(),
+          "each node waits for the one before, without which they could run at once");
+  *node = &graph->nodes.emplace_back(describe(*parameters));
+  return CUDA_SUCCESS;
+}
+
+CUresult cuGraphInstantiateWithFlags(CUgraphExec* executable, CUgraph graph, unsigned long long) {
+  ENTER;
+  OWNED(graph);
+  return adopt(executable, new CUgraphExec_st{*graph});
+}
+
+CUresult cuGraphUpload(CUgraphExec executable, CUstream stream) {
+  ENTER;
+  OWNED(executable);
+  return enqueue(stream, [] {});
+}
+
+CUresult cuGraphLaunch(CUgraphExec executable, CUstream stream) {
+  ENTER;
+  OWNED(executable);
+  for (const CUgraphNode_st& node : executable->nodes) start(node, stream);
+  return CUDA_SUCCESS;
+}
+
+CUresult cuGraphDestroy(CUgraph graph) {
+  ENTER_ALWAYS;
+  return destroy(graph);
+}
+
+CUresult cuGraphExecDestroy(CUgraphExec executable) {
+  ENTER_ALWAYS;
+  return destroy(executable);
+}

@@ -1,0 +1,39 @@
+// What a kernel that was built for the host asks of the emulated GPU.
+#pragma once
+
+// What the 32 lanes of a warp do together.
+enum WarpOperation { SHUFFLE, LOAD_MATRICES, LOAD_TRANSPOSED, MMA_BF16, MMA_F16, MMA_TF32 };
+
+// A lane's operands, and afterwards its results.
+struct WarpOperands {
+  unsigned a[4], b[2];
+  float c[4];
+  const void* row;
+};
+
+struct ThreadPlace {
+  unsigned thread, block, threads, blocks;
+};
+
+extern "C" {
+__attribute__((const)) ThreadPlace gpu_place();
+__attribute__((const)) void* gpu_shared_memory();
+void gpu_barrier();
+void gpu_warp(WarpOperation operation, WarpOperands* operands);
+void gpu_copy_async(void* to, const void* from, bool copies);
+void gpu_commit_copies();
+void gpu_await_copies(int pending);
+void gpu_fence();
+// Adds `addend`, or starts again from zero if the old value, which it returns, is at `limit`.
+unsigned gpu_atomic(unsigned* at, unsigned addend, unsigned limit);
+unsigned short gpu_round_to_bf16(float x);
+unsigned short gpu_round_to_f16(float x);
+float gpu_widen_f16(unsigned short bits);
+}
+
+// What a module exports beside its kernel.
+struct KernelInfo {
+  unsigned parameters;
+  unsigned char sizes[32];
+  void (*call)(const unsigned long long* arguments);
+};

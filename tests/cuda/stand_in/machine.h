@@ -1,0 +1,43 @@
+// The emulated GPU, as the stand-in driver and the emulation's own files see it. One kernel runs at
+// a time, and one thread of it, under the driver's lock.
+#pragma once
+#include <cstddef>
+#include <cstdint>
+#include <string>
+
+#include "instructions.h"
+
+// ---- threads.cpp
+
+struct Launch {
+  const KernelInfo* kernel;
+  int device;
+  unsigned blocks, threads, shared_bytes;
+  unsigned long long arguments[32];
+};
+
+// Returns what went wrong, or nothing.
+std::string run_kernel(const Launch& launch);
+
+// The running thread.
+extern ThreadPlace place;
+bool is_on_own_stack(const void* address);
+// Ends the running kernel.
+[[noreturn]] void fault(const char* what);
+
+// ---- warp.cpp
+
+void run_warp_operation(WarpOperation operation, WarpOperands* const* lanes);
+
+// ---- memory.cpp
+
+void* allocate_global(int device, size_t bytes);
+// Returns the size, or zero if the device has no allocation that starts there.
+size_t free_global(int device, void* start);
+bool is_global(int device, const void* start, size_t bytes);
+
+void begin_launch(const Launch& launch);
+void begin_block();
+void pass_barrier();
+// Checks 16 bytes of shared memory that a whole warp reads.
+void read_for_warp(const void* row);

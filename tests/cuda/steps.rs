@@ -1,0 +1,158 @@
+//! What the driver is asked to do in a step.
+
+use std::time::Duration;
+
+use tandem_domain::{BlockId, Blocks, Chunk, DraftWork, ModelKind, NoiseKey, Proposal, Sampler};
+use tandem_domain::{Sampling, SeqId, TargetWork, TokenId};
+use tandem_engine::{Draft, Engine};
+use tandem_kernels::DeviceError;
+use tandem_kernels::cuda::Cuda;
+use tandem_tests::cluster::stack;
+use tandem_tests::tiny::Tiny;
+
+use crate::machine::{Calls, GPU, Machine, Trace, block_on, break_gpu_here, on, open};
+
+const SAMPLER: Sampler = Sampler { sampling: Sampling::GREEDY, key: NoiseKey(0), top_logprobs: 2 };
+const TOKENS: [TokenId; 400] = [TokenId(7); 400];
+
+fn engine() -> (Engine<Cuda>, Vec<BlockId>) {
+    let (target, draft) = (Tiny::default().write(), Tiny::default().draft().write());
+    let stack = block_on(stack(open(0), target.path(), Draft::Model(draft.path())));
+    (Engine::new(stack, 400, Blocks(32)).unwrap(), (0..32).map(BlockId).collect())
+}
+
+fn chunk(start: usize, len: usize, blocks: &[BlockId]) -> Chunk<'_> {
+    Chunk { seq: SeqId(0), start, tokens: &TOKENS[..len], blocks }
+}
+
+fn assert_nothing_is_made(calls: &Calls) {
+    let makes = |name: &&String| {
+        ["Alloc", "Create", "Instantiate", "Load", "Free"].iter().any(|w| name.contains(w))
+    };
+    assert_eq!(calls.0.iter().map(|call| &call.0).find(makes), None);
+}
+
+/// Where in the calls the host first waits for the device.
+fn first_wait(calls: &Calls) -> usize {
+    calls.0.iter().position(|call| call.0.contains("Synchronize")).unwrap()
+}
+
+#[test]
+fn short_steps_are_replayed_and_drafting_waits_once() {
+    on(
+        || Machine::new(GPU),
+        || {
+            let ((mut engine, blocks), mut trace, mut start) = (engine(), Trace::here(), 0);
+            trace.calls();
+            // Any rows, draws and context: none was seen before.
+            for (known, drafted) in [(200, 7), (1, 1), (2, 5), (61, 3), (1, 12)] {
+                let chunk = chunk(start, known, &blocks);
+                let work = [DraftWork { chunk, propose: drafted, sampler: SAMPLER }];
+                let before = engine.device_time();
+                let verify = &engine.draft(&work, &mut |_, _| {}).unwrap()[0];
+                let calls = trace.calls();
+                assert_nothing_is_made(&calls);
+                assert_eq!(
+                    (calls.count("cuGraphLaunch"), calls.count("cuLaunchKernel")),
+                    (2 * drafted, 0)
+                );
+                let last_start =
+                    calls.0.iter().rposition(|call| call.0 == "cuGraphLaunch").unwrap();
+                assert!(last_start < first_wait(&calls) && calls.count("cuMemcpyDtoHAsync") == 1);
+
+                let work = [TargetWork { chunk, verify, sampler: Some(SAMPLER) }];
+                assert_eq!(engine.verify(&work, &mut |_, _| {}).unwrap()[0].len(), 1 + drafted);
+                let calls = trace.calls();
+                assert_nothing_is_made(&calls);
+                assert_eq!((calls.count("cuGraphLaunch"), calls.count("cuLaunchKernel")), (2, 0));
+                assert!(calls.count("cuEventElapsedTime") == 2 && engine.device_time() > before);
+                start += known;
+            }
+            // The device's clock stands still while only the host is busy.
+            let before = engine.device_time();
+            std::thread::sleep(Duration::from_millis(2));
+            assert_eq!(engine.device_time(), before);
+        },
+    );
+}
+
+#[test]
+fn a_draft_longer_than_the_rings_of_buffers_and_events_is_still_right() {
+    on(
+        || Machine::new(GPU),
+        || {
+            let (mut engine, blocks) = engine();
+            let sampler =
+                Sampler { sampling: Sampling { temperature: 2.0, ..Sampling::GREEDY }, ..SAMPLER };
+            let mut draft = |tokens: &[TokenId], propose| {
+                let chunk = Chunk { tokens, ..chunk(0, 0, &blocks) };
+                let work = [DraftWork { chunk, propose, sampler }];
+                engine.draft(&work, &mut |_, _| {}).unwrap().remove(0)
+            };
+            let at_once = draft(&TOKENS[..1], 64);
+            let mut tokens = vec![TOKENS[0]];
+            for part in at_once.chunks(8) {
+                assert_eq!(draft(&tokens, 8), part);
+                tokens.extend(part.iter().map(|proposal: &Proposal| proposal.token));
+            }
+        },
+    );
+}
+
+#[test]
+fn a_layer_is_exported_on_another_stream_while_the_next_is_on_the_device() {
+    on(
+        || Machine::new(GPU),
+        || {
+            let ((mut engine, blocks), mut trace) = (engine(), Trace::here());
+            let kv = engine.kv(ModelKind::Target).unwrap();
+            let read = |layer| {
+                let mut pages = vec![0; 20 * kv.page_bytes()];
+                kv.read(layer, &blocks[..20], &mut pages).map(|()| pages).unwrap()
+            };
+            trace.calls();
+            let (mut early, mut launched) = (Vec::new(), Vec::new());
+            let work = [TargetWork { chunk: chunk(0, 320, &blocks), verify: &[], sampler: None }];
+            let mut export = |_, layer| {
+                launched.push(trace.calls().count("cuLaunchKernel"));
+                let next = (layer < 2).then(|| read(layer + 1));
+                early.push((read(layer), next));
+                assert_nothing_is_made(&trace.calls());
+            };
+            engine.verify(&work, &mut export).unwrap();
+            // A layer is nine launches. The next one's KV write was queued before each export.
+            assert_eq!(launched, [4 + 9, 9, 0]);
+            for (layer, (own, next)) in early.into_iter().enumerate() {
+                assert!(own == read(layer), "layer {layer} was reported too early");
+                assert!(
+                    next.is_none_or(|next| next != read(layer + 1)),
+                    "the export waited for more"
+                );
+            }
+        },
+    );
+}
+
+#[test]
+fn after_a_fault_nothing_is_reported_read_or_sampled() {
+    on(
+        || Machine::new(GPU),
+        || {
+            let (mut engine, blocks) = engine();
+            let kv = engine.kv(ModelKind::Target).unwrap();
+            break_gpu_here(0);
+            for sampler in [Some(SAMPLER), None] {
+                let work = [TargetWork { chunk: chunk(0, 5, &blocks), verify: &[], sampler }];
+                let error =
+                    engine.verify(&work, &mut |_, _| panic!("a layer was reported")).unwrap_err();
+                assert!(
+                    matches!(&error, DeviceError::Fault { cause, .. } if cause.contains("ECC")),
+                    "{error}"
+                );
+            }
+            let mut page = vec![0; kv.page_bytes()];
+            assert!(kv.read(0, &blocks[..1], &mut page).is_err() && engine.check().is_err());
+            assert!(kv.write(0, &blocks[..1], &page).is_err());
+        },
+    );
+}
