@@ -28,8 +28,10 @@ lint:
 	env ruff format --no-cache --check tests/fixtures
 	env mypy --strict --ignore-missing-imports --cache-dir .tools/mypy-cache tests/fixtures
 
-# Also checks that transformers, as it is today, still gives the committed fixtures.
+# Also runs real sizes on the emulated GPU, and checks that transformers, as it is today, still gives
+# the committed fixtures.
 test-full: test
+	cargo test --workspace --locked --test cuda -- --ignored --show-output
 	@scripts/tools.sh torch
 	env torch-python tests/fixtures/make_fixtures.py --check
 

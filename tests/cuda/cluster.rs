@@ -61,6 +61,7 @@ async fn generate_runs_on_one_gpu_and_compiles_its_kernels_once() {
     );
     let calls = machine.trace().calls();
     assert!(calls.count("cuGraphLaunch") > 0 && calls.count("cuMemcpyDtoDAsync") > 0);
+    assert_eq!(calls.count("cuMemFree"), calls.count("cuMemAlloc"));
 
     // A file that was cut, one with a flipped bit and an empty one are compiled again, and no other.
     let cache = std::fs::read_dir(machine.folder.path().join("tandem/kernels")).unwrap();

@@ -7,6 +7,7 @@ mod bad_input;
 mod cluster;
 mod compiler;
 mod doctor;
+mod full_size;
 mod kernels;
 mod machine;
 mod mutations;

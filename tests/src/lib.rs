@@ -4,6 +4,7 @@
 
 pub mod client;
 pub mod cluster;
+pub mod fixtures;
 pub mod process;
 pub mod tiny;
 

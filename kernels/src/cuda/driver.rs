@@ -12,6 +12,7 @@ use std::time::Duration;
 
 use cudarc::driver::DriverError;
 use cudarc::driver::sys::{self, CUresult};
+use parking_lot::{Condvar, Mutex};
 
 use crate::DeviceError;
 
@@ -37,6 +38,15 @@ pub fn explain(result: CUresult) -> String {
     format!("{text} ({result:?})")
 }
 
+/// The contexts that are retained, and a signal for each release.
+static OPEN: (Mutex<usize>, Condvar) = (Mutex::new(0), Condvar::new());
+
+/// Waits, for so long at most, until no GPU is open. Call it before the process ends: the driver
+/// then shuts down, and must not meet a thread that is still freeing memory.
+pub fn wait_until_closed(patience: Duration) {
+    OPEN.1.wait_while_for(&mut OPEN.0.lock(), |open| *open > 0, patience);
+}
+
 /// A device's primary context, which other CUDA libraries in the process share.
 pub struct Context {
     pub raw: Handle<sys::CUctx_st>,
@@ -52,6 +62,7 @@ impl Context {
         // SAFETY: the driver gave this device, and writes one pointer.
         match unsafe { sys::cuDevicePrimaryCtxRetain(&mut raw, device) } {
             CUresult::CUDA_SUCCESS => {
+                *OPEN.0.lock() += 1;
                 Ok(Arc::new(Self { raw: Handle(raw), device, name, fault: OnceLock::new() }))
             }
             result => Err(DeviceError::Unavailable(format!(
@@ -118,6 +129,8 @@ impl Drop for Context {
     fn drop(&mut self) {
         // SAFETY: it was retained once, and all handles into it are gone.
         unsafe { sys::cuDevicePrimaryCtxRelease_v2(self.device) };
+        *OPEN.0.lock() -= 1;
+        OPEN.1.notify_all();
     }
 }
 

@@ -30,6 +30,7 @@ use parking_lot::Mutex;
 pub use self::compile::{Compiled, Compiler};
 use self::device::Device;
 use self::driver::Memory;
+pub use self::driver::wait_until_closed;
 use self::lane::Lane;
 use self::launch::Kernel;
 pub use self::program::Program;

@@ -14,6 +14,7 @@ mod status;
 
 use std::io::IsTerminal;
 use std::process::ExitCode;
+use std::time::Duration;
 
 use args::Command;
 use tracing_subscriber::EnvFilter;
@@ -53,6 +54,7 @@ fn run(command: Command) -> anyhow::Result<()> {
         }
     });
     runtime.shutdown_background();
+    tandem_kernels::cuda::wait_until_closed(Duration::from_secs(5));
     outcome
 }
 

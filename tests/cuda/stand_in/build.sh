@@ -12,6 +12,6 @@ library() {
     -shared -isystem "$include" -Wl,-Bsymbolic "-Wl,-soname,lib$name.so" -o "$out/$name/lib$name.so" "$@"
 }
 library nvrtc nvrtc.cpp -ldl &
-library cuda driver.cpp threads.cpp warp.cpp memory.cpp -ldl -pthread
+library cuda driver.cpp launches.cpp threads.cpp warp.cpp memory.cpp -ldl -pthread
 library cublasLt cublaslt.cpp "$out/cuda/libcuda.so"
 wait $!

@@ -8,41 +8,16 @@
 //   STAND_IN_BAD_PEERS  if set, copies between GPUs lose data
 //   STAND_IN_FOLDER     calls are appended to the file `trace` there, if it exists at the start;
 //                       GPU N fails once `fault-N` exists, or in its next copy once `fault-in-copy-N` does
-#include <cuda.h>
-#include <dlfcn.h>
+#include "driver.h"
+
 #include <fcntl.h>
 #include <unistd.h>
 
 #include <chrono>
 #include <cstdio>
 #include <cstring>
-#include <deque>
-#include <functional>
 #include <map>
 #include <memory>
-#include <mutex>
-#include <set>
-#include <vector>
-
-#include "machine.h"
-
-struct CUctx_st {
-  int device, capability, multiprocessors;
-  size_t memory, used = 0;
-  int retained = 0;
-  // Memory, streams, events, modules and graphs, which must all be gone before the context is.
-  std::set<const void*> objects;
-  CUresult fault = CUDA_SUCCESS;
-  // Milliseconds that its work has taken.
-  double clock = 0;
-
-  int shared_limit() const { return (capability == 80 ? 163 : capability == 90 ? 227 : 99) << 10; }
-};
-
-struct CUstream_st {
-  CUcontext context;
-  std::deque<std::function<void()>> work;
-};
 
 struct Mark {
   CUstream stream;
@@ -55,37 +30,16 @@ struct CUevent_st {
   std::shared_ptr<Mark> mark;
 };
 
-struct CUfunc_st {
-  std::string name;
-  const KernelInfo* kernel;
-  unsigned shared_limit = 48 << 10;
-};
-
-struct CUmod_st {
-  void* library;
-  CUfunc_st function;
-};
-
-struct CUgraphNode_st {
-  std::string name;
-  Launch launch;
-};
-
-struct CUgraph_st {
-  std::deque<CUgraphNode_st> nodes;
-};
-
-struct CUgraphExec_st : CUgraph_st {};
+// This and the tables below are never destroyed, since threads may call in while the process exits.
+std::mutex& lock = *new std::mutex;
+thread_local CUcontext current;
 
 namespace {
 
-// These are never destroyed, since threads may still call in while the process exits.
-std::mutex& lock = *new std::mutex;
 std::deque<CUctx_st>& gpus = *new std::deque<CUctx_st>;
 std::map<const char*, size_t>& pinned = *new std::map<const char*, size_t>;
 bool is_initialised;
 int trace = -1;
-thread_local CUcontext current;
 
 std::string setting(const char* name, const char* otherwise) {
   const char* value = getenv(name);
@@ -93,39 +47,6 @@ std::string setting(const char* name, const char* otherwise) {
 }
 
 std::string in_folder(const std::string& name) { return setting("STAND_IN_FOLDER", "") + "/" + name; }
-
-void require(bool holds, const char* call, const char* rule) {
-  if (holds) return;
-  fprintf(stderr, "stand-in: %s breaks a rule: %s\n", call, rule);
-  abort();
-}
-
-void note(const char* call) {
-  require(is_initialised, call, "cuInit comes first");
-  require(current && current->retained, call, "a live context is current on the calling thread");
-  if (trace >= 0) dprintf(trace, "%s %d\n", call, current->device);
-}
-
-#define REQUIRE(holds, rule) require(holds, __func__, rule)
-#define OWNED(object) REQUIRE(current->objects.count(object), #object " is alive in the current context")
-#define LOCKED std::lock_guard<std::mutex> guard(lock)
-// For a call that frees something, which works even after a fault.
-#define ENTER_ALWAYS LOCKED; note(__func__)
-#define ENTER ENTER_ALWAYS; if (current->fault) return current->fault
-
-template <typename T>
-CUresult adopt(T** result, T* object) {
-  current->objects.insert(*result = object);
-  return CUDA_SUCCESS;
-}
-
-template <typename T>
-CUresult destroy(T* object) {
-  OWNED(object);
-  current->objects.erase(object);
-  delete object;
-  return current->fault;
-}
 
 // Whether a GPU fails in the middle of a copy from it.
 bool breaks_now(CUcontext context) {
@@ -147,12 +68,6 @@ CUresult drain(CUstream stream, const Mark* mark = nullptr) {
     context->clock += std::chrono::duration<double, std::milli>(std::chrono::steady_clock::now() - start).count();
   }
   return context->fault;
-}
-
-CUresult enqueue(CUstream stream, std::function<void()> work) {
-  OWNED(stream);
-  stream->work.push_back(std::move(work));
-  return CUDA_SUCCESS;
 }
 
 bool is_pinned(const void* start, size_t bytes) {
@@ -179,35 +94,25 @@ CUresult copy(End to, End from, size_t bytes, CUstream stream) {
   });
 }
 
-CUgraphNode_st describe(const CUDA_KERNEL_NODE_PARAMS& p) {
-  OWNED(p.func);
-  REQUIRE(p.gridDimX >= 1 && p.gridDimX < 1u << 31 && p.gridDimY * p.gridDimZ == 1, "the grid is one row of blocks");
-  REQUIRE(p.blockDimX >= 32 && p.blockDimX <= 1024 && p.blockDimX % 32 == 0 && p.blockDimY * p.blockDimZ == 1,
-          "a block is up to 32 whole warps");
-  REQUIRE(p.sharedMemBytes <= p.func->shared_limit, "shared memory past 48 KiB has been asked for");
-  REQUIRE(p.kernelParams && !p.extra, "arguments come one way");
-  const KernelInfo* kernel = p.func->kernel;
-  Launch launch = {kernel, current->device, p.gridDimX, p.blockDimX, p.sharedMemBytes, {}};
-  // The real driver trusts the list. Tandem's has eight bytes for each argument and ends with a null.
-  for (unsigned i = 0; i < kernel->parameters; i++) {
-    REQUIRE(p.kernelParams[i], "there is an argument for each parameter");
-    memcpy(&launch.arguments[i], p.kernelParams[i], 8);
-    REQUIRE(kernel->sizes[i] == 8 || launch.arguments[i] >> 32 == 0, "an argument fits its parameter");
-  }
-  REQUIRE(!p.kernelParams[kernel->parameters], "there is a parameter for each argument");
-  return {p.func->name, launch};
-}
-
-CUresult start(const CUgraphNode_st& node, CUstream stream) {
-  return enqueue(stream, [=] {
-    const std::string failure = run_kernel(node.launch);
-    if (failure.empty()) return;
-    fprintf(stderr, "stand-in: %s faults: %s\n", node.name.c_str(), failure.c_str());
-    stream->context->fault = CUDA_ERROR_ILLEGAL_ADDRESS;
-  });
-}
-
 }  // namespace
+
+void require(bool holds, const char* call, const char* rule) {
+  if (holds) return;
+  fprintf(stderr, "stand-in: %s breaks a rule: %s\n", call, rule);
+  abort();
+}
+
+void note(const char* call) {
+  require(is_initialised, call, "cuInit comes first");
+  require(current && current->retained, call, "a live context is current on the calling thread");
+  if (trace >= 0) dprintf(trace, "%s %d\n", call, current->device);
+}
+
+CUresult enqueue(CUstream stream, std::function<void()> work) {
+  OWNED(stream);
+  stream->work.push_back(std::move(work));
+  return CUDA_SUCCESS;
+}
 
 // For the stand-in for cuBLASLt.
 void run_on_stream(void* stream, std::function<void()> work) {
@@ -413,92 +318,4 @@ extern "C" CUresult cuEventElapsedTime(float* milliseconds, CUevent start, CUeve
 CUresult cuEventDestroy(CUevent event) {
   ENTER_ALWAYS;
   return destroy(event);
-}
-
-// ---- Kernels and graphs
-
-// The image is the line that the stand-in for NVRTC writes.
-CUresult cuModuleLoadData(CUmodule* module, const void* image) {
-  ENTER;
-  int capability, read;
-  REQUIRE(sscanf((const char*)image, "sm_%d %n", &capability, &read) == 1, "the image is whole");
-  if (capability != current->capability) return CUDA_ERROR_NO_BINARY_FOR_GPU;
-  void* library = dlopen((const char*)image + read, RTLD_NOW);
-  if (!library) REQUIRE(false, dlerror());
-  return adopt(module, new CUmod_st{library, {}});
-}
-
-CUresult cuModuleGetFunction(CUfunction* function, CUmodule module, const char* name) {
-  ENTER;
-  OWNED(module);
-  if (!dlsym(module->library, name)) return CUDA_ERROR_NOT_FOUND;
-  module->function = {name, (const KernelInfo*)dlsym(module->library, "kernel_info")};
-  return adopt(function, &module->function);
-}
-
-CUresult cuModuleUnload(CUmodule module) {
-  ENTER_ALWAYS;
-  OWNED(module);
-  current->objects.erase(module);
-  current->objects.erase(&module->function);
-  delete module;
-  return current->fault;
-}
-
-CUresult cuFuncSetAttribute(CUfunction function, CUfunction_attribute attribute, int value) {
-  ENTER;
-  OWNED(function);
-  REQUIRE(attribute == CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES && value <= current->shared_limit(),
-          "shared memory is within the architecture's limit");
-  return function->shared_limit = value, CUDA_SUCCESS;
-}
-
-CUresult cuLaunchKernel(CUfunction function, unsigned grid_x, unsigned grid_y, unsigned grid_z, unsigned x, unsigned y,
-                        unsigned z, unsigned shared_bytes, CUstream stream, void** arguments, void** extra) {
-  ENTER;
-  return start(describe({function, grid_x, grid_y, grid_z, x, y, z, shared_bytes, arguments, extra, nullptr, nullptr}), stream);
-}
-
-CUresult cuGraphCreate(CUgraph* graph, unsigned) {
-  ENTER;
-  return adopt(graph, new CUgraph_st);
-}
-
-CUresult cuGraphAddKernelNode(CUgraphNode* node, CUgraph graph, const CUgraphNode* after, size_t count,
-                              const CUDA_KERNEL_NODE_PARAMS* parameters) {
-  ENTER;
-  OWNED(graph);
-  REQUIRE(graph->nodes.empty() ? count == 0 : count == 1 && *after == &graph->nodes.back(),
-          "each node waits for the one before, without which they could run at once");
-  *node = &graph->nodes.emplace_back(describe(*parameters));
-  return CUDA_SUCCESS;
-}
-
-CUresult cuGraphInstantiateWithFlags(CUgraphExec* executable, CUgraph graph, unsigned long long) {
-  ENTER;
-  OWNED(graph);
-  return adopt(executable, new CUgraphExec_st{*graph});
-}
-
-CUresult cuGraphUpload(CUgraphExec executable, CUstream stream) {
-  ENTER;
-  OWNED(executable);
-  return enqueue(stream, [] {});
-}
-
-CUresult cuGraphLaunch(CUgraphExec executable, CUstream stream) {
-  ENTER;
-  OWNED(executable);
-  for (const CUgraphNode_st& node : executable->nodes) start(node, stream);
-  return CUDA_SUCCESS;
-}
-
-CUresult cuGraphDestroy(CUgraph graph) {
-  ENTER_ALWAYS;
-  return destroy(graph);
-}
-
-CUresult cuGraphExecDestroy(CUgraphExec executable) {
-  ENTER_ALWAYS;
-  return destroy(executable);
 }

@@ -1,0 +1,57 @@
+//! Real sizes on an emulated H100, which take minutes.
+
+use std::path::Path;
+
+use tandem_domain::{BlockId, Blocks, Chunk, NoiseKey, Proposal, Sampled, Sampler, Sampling};
+use tandem_domain::{SeqId, TargetWork, TokenId};
+use tandem_engine::{Draft, Engine};
+use tandem_kernels::conformance::{Shapes, Weight, check_shapes};
+use tandem_kernels::cuda::TOLERANCE;
+use tandem_kernels::{Dtype, Heads};
+use tandem_tests::{REAL_MODEL, cluster, fixtures};
+
+use crate::machine::{Machine, block_on, on, open};
+
+fn h100() -> Machine {
+    Machine::new("90:132:81920")
+}
+
+#[test]
+#[ignore = "slow: `make test-full` runs it"]
+fn smollm2_is_as_close_to_fp32_as_transformers_own_bf16() {
+    on(h100, || {
+        let stack = block_on(cluster::stack(open(0), Path::new(REAL_MODEL), Draft::None));
+        let mut engine = Engine::new(stack, 128, Blocks(8)).unwrap();
+        let blocks: Vec<_> = (0..8).map(BlockId).collect();
+        let cases = fixtures::cases().into_iter().filter(|case| case.prompt_ids.len() < 90);
+        let check = |case: fixtures::Case| {
+            let tokens = &Vec::from_iter(case.prompt_ids.iter().copied().map(TokenId));
+            let propose = |id: &u32| Proposal { token: TokenId(*id), confidence: 1.0 };
+            let verify =
+                &Vec::from_iter(case.continuation[..case.positions() - 1].iter().map(propose));
+            let chunk = Chunk { seq: SeqId(0), start: 0, tokens, blocks: &blocks };
+            let sampler =
+                Sampler { sampling: Sampling::GREEDY, key: NoiseKey(0), top_logprobs: 20 };
+            let work = [TargetWork { chunk, verify, sampler: Some(sampler) }];
+            let picks = engine.verify(&work, &mut |_, _| {}).unwrap().remove(0);
+            let top =
+                |pick: &Sampled| pick.top.iter().map(|(id, logprob)| (id.0, *logprob)).collect();
+            case.assert_as_close_as_bf16(&Vec::from_iter(picks.iter().map(top)));
+        };
+        assert_eq!(cases.map(check).count(), 3);
+    });
+}
+
+/// A node that refused itself wrongly would be as useless as one that computed wrongly.
+#[test]
+#[ignore = "slow: `make test-full` runs it"]
+fn the_check_at_the_start_passes_with_an_8b_models_heads_vocabulary_and_row_lengths() {
+    on(h100, || {
+        let weights = [(4096, 1024, false), (14_336, 256, false), (4096, 256, true)];
+        let weight =
+            |(inputs, outputs, is_gated)| Weight { dtype: Dtype::Bf16, inputs, outputs, is_gated };
+        let (weights, heads) = (weights.map(weight).into(), Heads { query: 32, kv: 8, dim: 128 });
+        let shapes = Shapes { weights, heads, logits: 128_256, vocab: 128_256, rows: 512 };
+        check_shapes(&open(0), &shapes, TOLERANCE).unwrap();
+    });
+}

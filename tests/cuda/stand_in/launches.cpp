@@ -1,0 +1,147 @@
+// The stand-in for libcuda: modules, launches and graphs.
+#include <dlfcn.h>
+
+#include <cstdio>
+#include <cstring>
+
+#include "driver.h"
+
+struct CUfunc_st {
+  std::string name;
+  const KernelInfo* kernel;
+  unsigned shared_limit = 48 << 10;
+};
+
+struct CUmod_st {
+  void* library;
+  CUfunc_st function;
+};
+
+struct CUgraphNode_st {
+  std::string name;
+  Launch launch;
+};
+
+struct CUgraph_st {
+  std::deque<CUgraphNode_st> nodes;
+};
+
+struct CUgraphExec_st : CUgraph_st {};
+
+namespace {
+
+CUgraphNode_st describe(const CUDA_KERNEL_NODE_PARAMS& p) {
+  OWNED(p.func);
+  REQUIRE(p.gridDimX >= 1 && p.gridDimX < 1u << 31 && p.gridDimY * p.gridDimZ == 1, "the grid is one row of blocks");
+  REQUIRE(p.blockDimX >= 32 && p.blockDimX <= 1024 && p.blockDimX % 32 == 0 && p.blockDimY * p.blockDimZ == 1,
+          "a block is up to 32 whole warps");
+  REQUIRE(p.sharedMemBytes <= p.func->shared_limit, "shared memory past 48 KiB has been asked for");
+  REQUIRE(p.kernelParams && !p.extra, "arguments come one way");
+  const KernelInfo* kernel = p.func->kernel;
+  Launch launch = {kernel, current->device, p.gridDimX, p.blockDimX, p.sharedMemBytes, {}};
+  // The real driver trusts the list. Tandem's has eight bytes for each argument and ends with a null.
+  for (unsigned i = 0; i < kernel->parameters; i++) {
+    REQUIRE(p.kernelParams[i], "there is an argument for each parameter");
+    memcpy(&launch.arguments[i], p.kernelParams[i], 8);
+    REQUIRE(kernel->sizes[i] == 8 || launch.arguments[i] >> 32 == 0, "an argument fits its parameter");
+  }
+  REQUIRE(!p.kernelParams[kernel->parameters], "there is a parameter for each argument");
+  return {p.func->name, launch};
+}
+
+CUresult start(const CUgraphNode_st& node, CUstream stream) {
+  return enqueue(stream, [=] {
+    const std::string failure = run_kernel(node.launch);
+    if (failure.empty()) return;
+    fprintf(stderr, "stand-in: %s faults: %s\n", node.name.c_str(), failure.c_str());
+    stream->context->fault = CUDA_ERROR_ILLEGAL_ADDRESS;
+  });
+}
+
+}  // namespace
+
+// The image is the line that the stand-in for NVRTC writes.
+CUresult cuModuleLoadData(CUmodule* module, const void* image) {
+  ENTER;
+  int capability, read;
+  REQUIRE(sscanf((const char*)image, "sm_%d %n", &capability, &read) == 1, "the image is whole");
+  if (capability != current->capability) return CUDA_ERROR_NO_BINARY_FOR_GPU;
+  void* library = dlopen((const char*)image + read, RTLD_NOW);
+  if (!library) REQUIRE(false, dlerror());
+  return adopt(module, new CUmod_st{library, {}});
+}
+
+CUresult cuModuleGetFunction(CUfunction* function, CUmodule module, const char* name) {
+  ENTER;
+  OWNED(module);
+  if (!dlsym(module->library, name)) return CUDA_ERROR_NOT_FOUND;
+  module->function = {name, (const KernelInfo*)dlsym(module->library, "kernel_info")};
+  return adopt(function, &module->function);
+}
+
+CUresult cuModuleUnload(CUmodule module) {
+  ENTER_ALWAYS;
+  OWNED(module);
+  current->objects.erase(module);
+  current->objects.erase(&module->function);
+  delete module;
+  return current->fault;
+}
+
+CUresult cuFuncSetAttribute(CUfunction function, CUfunction_attribute attribute, int value) {
+  ENTER;
+  OWNED(function);
+  REQUIRE(attribute == CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES && value <= current->shared_limit(),
+          "shared memory is within the architecture's limit");
+  return function->shared_limit = value, CUDA_SUCCESS;
+}
+
+CUresult cuLaunchKernel(CUfunction function, unsigned grid_x, unsigned grid_y, unsigned grid_z, unsigned x, unsigned y,
+                        unsigned z, unsigned shared_bytes, CUstream stream, void** arguments, void** extra) {
+  ENTER;
+  return start(describe({function, grid_x, grid_y, grid_z, x, y, z, shared_bytes, arguments, extra, nullptr, nullptr}), stream);
+}
+
+CUresult cuGraphCreate(CUgraph* graph, unsigned) {
+  ENTER;
+  return adopt(graph, new CUgraph_st);
+}
+
+CUresult cuGraphAddKernelNode(CUgraphNode* node, CUgraph graph, const CUgraphNode* after, size_t count,
+                              const CUDA_KERNEL_NODE_PARAMS* parameters) {
+  ENTER;
+  OWNED(graph);
+  REQUIRE(graph->nodes.empty() ? count == 0 : count == 1 && *after == &graph->nodes.back(),
+          "each node waits for the one before, without which they could run at once");
+  *node = &graph->nodes.emplace_back(describe(*parameters));
+  return CUDA_SUCCESS;
+}
+
+CUresult cuGraphInstantiateWithFlags(CUgraphExec* executable, CUgraph graph, unsigned long long) {
+  ENTER;
+  OWNED(graph);
+  return adopt(executable, new CUgraphExec_st{*graph});
+}
+
+CUresult cuGraphUpload(CUgraphExec executable, CUstream stream) {
+  ENTER;
+  OWNED(executable);
+  return enqueue(stream, [] {});
+}
+
+CUresult cuGraphLaunch(CUgraphExec executable, CUstream stream) {
+  ENTER;
+  OWNED(executable);
+  for (const CUgraphNode_st& node : executable->nodes) start(node, stream);
+  return CUDA_SUCCESS;
+}
+
+CUresult cuGraphDestroy(CUgraph graph) {
+  ENTER_ALWAYS;
+  return destroy(graph);
+}
+
+CUresult cuGraphExecDestroy(CUgraphExec executable) {
+  ENTER_ALWAYS;
+  return destroy(executable);
+}
