@@ -156,8 +156,8 @@ impl Timer<'_> {
             }
             self.computing(&label, time, 4 * rows * (context - rows / 2) * queries, "");
             let store = |_| backend.rope_and_store(&mut qkv, &angles, &step, &kv, 0);
-            let (time, bytes) = (seconds(backend, CALLS, store)?, 8 * rows * heads.qkv_width());
-            self.streaming(&format!("RoPE and KV write, {rows} rows"), time, bytes, "");
+            let time = format!("{:9.1} us", seconds(backend, CALLS, store)? * 1e6);
+            self.section.line(&format!("RoPE and KV write, {rows} rows"), time);
         }
         Ok(())
     }

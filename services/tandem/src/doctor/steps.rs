@@ -31,21 +31,10 @@ pub fn time<B: Yardstick>(
         |free: u64| (free as usize * 9 / 10).saturating_sub(2 * table_bytes) / layer_bytes;
     let layers = backend.free_memory()?.map_or(CPU_LAYERS, fitting).clamp(1, subject.config.layers);
 
-    let (backend, config) = (&backend.fork()?, Config { layers, ..subject.config.clone() });
-    let (weights, mut picks) = (Arc::new(Weights::random(backend, &config)?), backend.picks(8)?);
-    let blocks = Blocks::covering(CONTEXT);
-    let mut runner = Runner::new(backend, (weights, config.embeddings), 8, blocks, &mut picks)?;
-    fill(&**runner.kv())?;
-    let mut step = |rows: usize| {
-        let batch = batch(1, rows, CONTEXT, Sampling::GREEDY);
-        median(|| {
-            let start = Instant::now();
-            runner.forward(backend, &batch, &mut picks, |_| {})?;
-            backend.read_picks(&picks, rows)?;
-            Ok(start.elapsed().as_secs_f64())
-        })
-    };
-    let (one, eight) = (step(1)?, step(8)?);
+    let config = Config { layers, ..subject.config.clone() };
+    let [one, eight] = steps(&backend.fork()?, &config)?;
+    // On a shared host it drifts, so it is measured again beside the steps.
+    let bandwidth = backend.bandwidth(4 * subject.uncached)?.max(bandwidth);
     let model = format!("{layers} of the {} layers of {}", subject.config.layers, subject.name);
     section.line("step of 1 row", format!("{:9.1} us  {model}", one * 1e6));
     section.line("step of 8 rows", format!("{:9.1} us", eight * 1e6));
@@ -70,4 +59,22 @@ pub fn time<B: Yardstick>(
         );
     }
     Ok(())
+}
+
+/// Seconds for a step of one row, and of eight.
+fn steps<B: Yardstick>(backend: &B, config: &Config) -> Result<[f64; 2], DeviceError> {
+    let (weights, mut picks) = (Arc::new(Weights::random(backend, config)?), backend.picks(8)?);
+    let blocks = Blocks::covering(CONTEXT);
+    let mut runner = Runner::new(backend, (weights, config.embeddings), 8, blocks, &mut picks)?;
+    fill(&**runner.kv())?;
+    let mut step = |rows: usize| {
+        let batch = batch(1, rows, CONTEXT, Sampling::GREEDY);
+        median(|| {
+            let start = Instant::now();
+            runner.forward(backend, &batch, &mut picks, |_| {})?;
+            backend.read_picks(&picks, rows)?;
+            Ok(start.elapsed().as_secs_f64())
+        })
+    };
+    Ok([step(1)?, step(8)?])
 }
