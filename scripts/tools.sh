@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Makes the named tools available: protoc, etcd, rust-lints, python-lints, cuda, torch.
+# Makes the named tools available: protoc, etcd, rust-lints, python-lints, cuda, bindgen, guest, torch.
 #
 # A tool on PATH is used as it is. A missing one is unpacked under .tools/, which needs no root
 # and starts no service. The Makefile puts .tools/bin on PATH.
@@ -100,6 +100,39 @@ get_cuda() {
   have c++ || fail "a C++ compiler is missing. Install g++ (Debian, Ubuntu: build-essential)."
   [ -f "$tools/cuda/nvidia/cu13/include/cuda.h" ] && return
   pip_install "$tools/cuda" 'nvidia-cuda-nvrtc==13.0.*' 'nvidia-cuda-runtime==13.0.*'
+}
+
+# The build of the RDMA bindings needs cmake and libclang. `with-bindgen COMMAND` finds them.
+get_bindgen() {
+  [ -x "$tools/bin/with-bindgen" ] && return
+  [ "$(uname)" = Linux ] || { launcher with-bindgen env && return; }
+  local hint="Install cmake and libclang (Fedora: dnf install cmake clang-devel)." variables=
+  if ! have cmake; then
+    unpack "$hint" cmake
+    launcher cmake '"$tools/root/usr/bin/cmake"'
+  fi
+  if ! PATH="$PATH:/sbin" ldconfig -p | grep -E 'libclang(-[0-9]+)?\.so' >/dev/null; then
+    unpack "$hint" libclang1
+    variables='LIBCLANG_PATH="$(echo "$tools"/root/usr/lib/*-linux-gnu)"'
+  fi
+  # libclang alone lacks stddef.h and its like, and the C compiler's serve as well.
+  launcher with-bindgen "env $variables"' BINDGEN_EXTRA_CLANG_ARGS="-idirafter $(cc -print-file-name=include)"'
+}
+
+# QEMU, and a kernel with Soft-RoCE for it to start.
+get_guest() {
+  [ -x "$tools/bin/qemu-guest" ] && return
+  local hint="The RDMA tests need Debian's packages." root="$tools/guest"
+  # With an empty status apt fetches all that these need, whatever versions the system has.
+  unpack "$hint" -o Dir::State::status=/dev/null busybox-static ibverbs-providers iproute2 qemu-system-x86
+  local kernel
+  kernel="$(apt-cache -o "Dir::State::Lists=$tools/apt/lists" depends linux-image-amd64 |
+    awk '/Depends: linux-image/ { print $2; exit }')"
+  (cd "$tools/apt/archives" && apt-get -qq -o "Dir::State::Lists=$tools/apt/lists" \
+    -o "APT::Sandbox::User=$(id -un)" download "$kernel")
+  dpkg-deb --extract "$tools/apt/archives/$kernel"_*.deb "$root"
+  rm "$tools/apt/archives/$kernel"_*.deb
+  launcher qemu-guest 'env LD_LIBRARY_PATH="$tools/guest/usr/lib/x86_64-linux-gnu:$tools/guest/lib/x86_64-linux-gnu" "$tools/guest/usr/bin/qemu-system-x86_64" -L "$tools/guest/usr/share/qemu" -L "$tools/guest/usr/share/seabios"'
 }
 
 get_torch() {

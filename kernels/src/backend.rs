@@ -1,10 +1,8 @@
 //! What a device has to offer.
 
-use std::any::Any;
+use tandem_domain::Sampled;
 
-use tandem_domain::{BlockId, Blocks, Sampled};
-
-use crate::{Batch, Queue};
+use crate::{Batch, KvShape, KvStore, Queue};
 
 /// A device could not do its work.
 #[derive(Clone, Debug, thiserror::Error)]
@@ -100,59 +98,6 @@ impl Heads {
     pub fn scale(&self) -> f32 {
         1.0 / (self.dim as f32).sqrt()
     }
-}
-
-/// The dimensions of a KV pool.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct KvShape {
-    /// Layers of the model.
-    pub layers: usize,
-    /// Heads of each layer.
-    pub heads: Heads,
-    /// Blocks in the pool.
-    pub blocks: Blocks,
-}
-
-/// A KV pool as transfers see it. A page is one block of one layer, in the backend's own layout.
-///
-/// These calls may come from any thread while steps run, and return once they are done. They are
-/// not ordered against queued work, so use them only on pages that no unfinished step writes.
-pub trait KvStore: Any + Send + Sync {
-    /// The pool's dimensions.
-    fn shape(&self) -> KvShape;
-    /// Bytes in one page.
-    fn page_bytes(&self) -> usize;
-    /// Copies the pages of `blocks` out, end to end.
-    fn read(&self, layer: usize, blocks: &[BlockId], into: &mut [u8]) -> Result<(), DeviceError>;
-    /// Copies such pages in.
-    fn write(&self, layer: usize, blocks: &[BlockId], from: &[u8]) -> Result<(), DeviceError>;
-    /// Fills a block with NaN in every layer, from token `slot` to its end, so that a read of
-    /// those slots cannot go unnoticed.
-    fn poison(&self, block: BlockId, slot: usize) -> Result<(), DeviceError>;
-
-    /// Whether [`copy`](Self::copy) from `source` goes from device to device.
-    fn reaches(&self, _source: &dyn KvStore) -> bool {
-        false
-    }
-
-    /// Copies pages in from the same layer of a pool with the same layout.
-    fn copy(&self, layer: usize, blocks: &[BlockId], from: Pages<'_>) -> Result<(), DeviceError> {
-        copy_through_host(self, layer, blocks, from)
-    }
-}
-
-/// Some blocks of a pool.
-pub type Pages<'a> = (&'a dyn KvStore, &'a [BlockId]);
-
-pub(crate) fn copy_through_host(
-    to: &(impl KvStore + ?Sized),
-    layer: usize,
-    blocks: &[BlockId],
-    (source, source_blocks): Pages<'_>,
-) -> Result<(), DeviceError> {
-    let mut pages = vec![0; source_blocks.len() * source.page_bytes()];
-    source.read(layer, source_blocks, &mut pages)?;
-    to.write(layer, blocks, &pages)
 }
 
 /// A device that runs forward passes.

@@ -15,13 +15,15 @@ pub mod conformance;
 pub mod cpu;
 pub mod cuda;
 mod host;
+mod kv;
 pub mod math;
 pub mod noise;
 mod queue;
 mod reference;
 
-pub use backend::{Backend, DeviceError, Dtype, Heads, HostMatrix, KvShape, KvStore, Pages};
+pub use backend::{Backend, DeviceError, Dtype, Heads, HostMatrix};
 pub use batch::{Batch, Draw, Feed, Span};
+pub use kv::{KvShape, KvStore, Pages, Region};
 pub use queue::Queue;
 pub use reference::Reference;
 

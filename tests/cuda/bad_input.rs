@@ -85,3 +85,36 @@ async fn a_node_whose_kernels_disagree_with_the_reference_does_not_serve() {
     ]);
     refuse(up, "fails the check of its kernels", "tandem doctor").await;
 }
+
+#[tokio::test]
+async fn nccl_that_cannot_work_is_an_error_at_the_start() {
+    let (model, two) = (Tiny::default().write(), || Machine::new(&[GPU; 2].join(",")));
+    for (machine, flags, cause, remedy) in [
+        (
+            two().without("nccl"),
+            ["--prefill", "0"],
+            "libnccl.so.2 was not found",
+            "nvidia-nccl-cu13",
+        ),
+        (
+            two().with("STAND_IN_NCCL", "21805"),
+            ["--prefill", "0"],
+            "version 21805",
+            "2.22 or later",
+        ),
+        (two(), ["--device", "cuda:0"], "on one device", "more GPUs"),
+        (two(), ["--device=cpu", "--prefill=0"], "it needs a GPU", "--device cuda:N"),
+    ] {
+        let up = [
+            "up",
+            "--model",
+            path(&model),
+            "--grpc=127.0.0.1:0",
+            "--max-step-tokens=4",
+            "--transport=nccl",
+        ];
+        let mut up = machine.tandem(&[&up[..], &flags].concat());
+        up.env("TANDEM_LOG", "error");
+        refuse(up, cause, remedy).await;
+    }
+}

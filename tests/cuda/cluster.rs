@@ -153,3 +153,15 @@ async fn kv_goes_through_pinned_memory_and_tcp_where_device_copies_lose_data() {
         (0, vec![0, 1])
     );
 }
+
+#[tokio::test]
+async fn nccl_gives_the_same_tokens() {
+    let (machine, model) = (gpus(2), Tiny::default().write());
+    let (_server, client) = up(&machine, &model, &["--transport", "nccl"]).await;
+    assert!(
+        answers(&client.generate_all(&requests(0)).await) == plainly(&model, &requests(0)).await
+    );
+    let (nodes, calls) = (client.wait_until_idle(12).await, machine.trace().calls());
+    assert_eq!(nodes[1].links[0].transport, "nccl");
+    assert_eq!((calls.gpus("ncclSend"), calls.gpus("ncclRecv")), (vec![0], vec![1]));
+}

@@ -31,6 +31,7 @@ async fn it_checks_and_times_the_cpu_and_a_gpu() {
         ("decoding / bandwidth", 2),
         ("8 rows / 1 row", 2),
         ("sampling, greedy", 2),
+        ("passes the conformance suite", 1),
         ("All checks passed", 1),
         // A toy's figures are not held to the targets, and a report names no folder.
         ("target", 0),
@@ -45,7 +46,14 @@ async fn it_fails_and_says_why_if_a_gpu_is_wrong_or_cannot_be_used() {
     let two = Machine::new(&[GPU; 2].join(",")).with("STAND_IN_BAD_PEERS", "1");
     let broken = two.with("STAND_IN_FIND", "word / 4 % 2 * 2").with("STAND_IN_REPLACE", "0");
     for (machine, causes) in [
-        (broken, &["FAILED: embedding of", "from cuda:0 to cuda:1 arrived damaged"][..]),
+        (
+            broken,
+            &[
+                "FAILED: embedding of",
+                "from cuda:0 to cuda:1 arrived damaged",
+                "suite, with NCCL 2.27.3",
+            ][..],
+        ),
         (Machine::new(GPU).without("nvrtc"), &["FAILED: NVRTC (libnvrtc.so)"]),
         (Machine::new(GPU).without("cuda"), &["FAILED: no NVIDIA driver"]),
         (Machine::new("75:2:4096"), &["is too old", "FAILED: there is no cuda:1"]),

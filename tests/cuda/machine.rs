@@ -62,7 +62,7 @@ impl Machine {
     pub fn new(gpus: &str) -> Self {
         let folder = TempDir::new().unwrap();
         fs::write(folder.path().join("trace"), "").unwrap();
-        let stand_ins = ["cuda", "nvrtc", "cublasLt"].map(|name| libraries().join(name));
+        let stand_ins = ["cuda", "nvrtc", "cublasLt", "nccl"].map(|name| libraries().join(name));
         let path = [folder.path().to_owned()].into_iter().chain(stand_ins);
         let mut variables = vec![
             ("LD_LIBRARY_PATH", std::env::join_paths(path).unwrap()),
@@ -80,7 +80,7 @@ impl Machine {
 
     /// Hides a library, a real one too, behind empty files at which the loader gives up.
     pub fn without(self, library: &str) -> Self {
-        for version in ["", ".1", ".11", ".12", ".13"] {
+        for version in ["", ".1", ".2", ".11", ".12", ".13"] {
             fs::write(self.folder.path().join(format!("lib{library}.so{version}")), "").unwrap();
         }
         self
@@ -145,7 +145,7 @@ fn break_gpu(folder: &Path, ordinal: usize) {
     fs::write(folder.join(format!("fault-{ordinal}")), "").unwrap();
 }
 
-fn folder_here() -> PathBuf {
+pub fn folder_here() -> PathBuf {
     std::env::var_os("STAND_IN_FOLDER").unwrap().into()
 }
 

@@ -12,3 +12,4 @@ mod kernels;
 mod machine;
 mod mutations;
 mod steps;
+mod transfers;

@@ -108,3 +108,12 @@ async fn an_etcd_or_a_router_that_is_absent_or_never_answers() {
     };
     tokio::join!(check(format!("http://{}", closed.local_addr().unwrap())), check(silent));
 }
+
+#[tokio::test]
+async fn a_named_transport_that_cannot_work() {
+    let model = Tiny::default().write();
+    let up = ["up", "--model", path(&model), "--grpc", "127.0.0.1:0", "--transport", "rdma"];
+    // No machine has this card, whether or not it has others, or a build with RDMA.
+    let named = tandem(&[&up[..], &["--rdma-device", "none"]].concat());
+    refuse(named, "RDMA does not work", "; ").await;
+}

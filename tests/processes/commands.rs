@@ -81,3 +81,12 @@ async fn no_kv_moves_with_no_prefill_node_or_when_told_not_to() {
         assert!(figures.contains("KV moved 0 B"), "{figures}");
     }
 }
+
+#[tokio::test]
+async fn doctor_measures_a_link() {
+    let waiting = ["doctor", "--quick", "--transport", "tcp", "--link-listen", "127.0.0.1:0"];
+    let mut server = Server::start(tandem(&waiting)).await;
+    let (out, _) = succeed(tandem(&["doctor", "--quick", "--link-to", &server.address])).await;
+    assert!(out.starts_with("4.0 MiB of KV by tcp") && out.contains("GB/s"), "{out}");
+    assert!(server.child.wait().await.unwrap().success());
+}

@@ -8,9 +8,10 @@ use tandem_engine::{Draft, Stack};
 use tandem_kernels::Backend;
 use tandem_kernels::cpu::{Cpu, Isa};
 use tandem_model::{Checkpoint, ModelError, Progress};
-use tandem_node::{Neighbours, Node, Settings};
+use tandem_node::{Node, Settings};
 use tandem_placement::Placement;
 use tandem_router::{Disaggregate, Router};
+use tandem_transfer::Transports;
 use tokio::net::TcpListener;
 
 use crate::client::{Client, HANG};
@@ -18,6 +19,11 @@ use crate::client::{Client, HANG};
 /// Roomy for a tiny model, and with every dead KV slot poisoned.
 pub const SETTINGS: Settings =
     Settings { blocks: Blocks(64), max_step_tokens: 64, draft_tokens: 4, poison_kv: true };
+
+/// The transport under test: `TEST_TRANSPORT`, or else TCP.
+pub fn transport() -> String {
+    std::env::var("TEST_TRANSPORT").unwrap_or_else(|_| "tcp".into())
+}
 
 /// Reports no progress.
 pub fn quiet() -> Progress {
@@ -57,8 +63,9 @@ pub struct Cluster {
     pub client: Client,
     /// In the order of their arrival.
     pub nodes: Vec<Node>,
+    /// How the nodes that are added next move KV.
+    pub transports: Transports,
     placement: Placement,
-    neighbours: Neighbours,
     router: Router,
 }
 
@@ -71,7 +78,10 @@ impl Cluster {
             client: Client::connect(&address).await,
             nodes: Vec::new(),
             placement,
-            neighbours: Neighbours::default(),
+            transports: Transports {
+                choice: transport().parse().unwrap(),
+                ..Transports::default()
+            },
             router,
         }
     }
@@ -94,7 +104,7 @@ impl Cluster {
         role: Role,
         port: (TcpListener, String),
     ) {
-        let others = (&self.placement, &self.neighbours);
+        let others = (&self.placement, &self.transports);
         self.nodes.push(Node::start(stack, settings, role, port, others).await.unwrap());
         tokio::time::timeout(HANG, self.router.wait_for_nodes(self.nodes.len())).await.unwrap();
     }

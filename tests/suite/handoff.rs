@@ -1,4 +1,4 @@
-//! KV on its way from a prefill node to a decode node.
+//! KV on its way from a prefill node to a decode node, over the transport under test.
 
 use std::sync::Arc;
 
@@ -8,10 +8,10 @@ use tandem_kernels::cpu::Cpu;
 use tandem_node::Settings;
 use tandem_proto::v1::{Figures, GenerateRequest, GenerateResponse};
 use tandem_tests::client::{bits, random_ids, sampled};
-use tandem_tests::cluster::{Cluster, SETTINGS, cpu, port, stack};
+use tandem_tests::cluster::{Cluster, SETTINGS, cpu, port, stack, transport};
 use tandem_tests::tiny::Tiny;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
-use tokio::net::TcpStream;
+use tokio::net::{TcpListener, TcpStream};
 
 /// One block of the default tiny model: 3 layers, keys and values, 2 heads of 16, 16 tokens, bf16.
 const BLOCK_BYTES: u64 = 3 * 2 * 2 * 16 * 16 * 2;
@@ -187,10 +187,15 @@ async fn cluster_with_fault(stack: &Arc<Stack<Cpu>>, fault: Fault, after: u64) -
 async fn a_spoiled_transfer_ends_with_the_right_tokens_and_no_leak() {
     let (stack, whole) = (twins(1).await, 2 * 13 * BLOCK_BYTES);
     for fault in [Fault::Flip, Fault::Cut] {
-        for after in [2, 20, 3000, whole / 2, whole - 3000] {
+        // With RDMA the connection has only the opening and the pieces' headers.
+        let is_tcp = transport() == "tcp";
+        for after in
+            if is_tcp { [2, 20, 3000, whole / 2, whole - 3000] } else { [2, 20, 250, 400, 700] }
+        {
             let cluster = cluster_with_fault(&stack, fault, after).await;
             let response = cluster.client.generate(sampled(random_ids(200, 1), 20, 1)).await;
-            assert!(figures(&response).kv_bytes <= after, "{fault:?} after {after} went unnoticed");
+            let most = if is_tcp { after } else { whole - 1 };
+            assert!(figures(&response).kv_bytes <= most, "{fault:?} after {after} went unnoticed");
             assert_as_if_local(&stack, sampled(random_ids(200, 1), 20, 1), &response).await;
             cluster.client.wait_until_idle(2).await;
         }
@@ -200,9 +205,51 @@ async fn a_spoiled_transfer_ends_with_the_right_tokens_and_no_leak() {
 #[tokio::test]
 async fn a_stalled_transfer_is_given_up_and_computed_on_the_decode_node() {
     let stack = twins(1).await;
-    let cluster = cluster_with_fault(&stack, Fault::Stall, 60_000).await;
+    let after = if transport() == "tcp" { 60_000 } else { 300 };
+    let cluster = cluster_with_fault(&stack, Fault::Stall, after).await;
     let response = cluster.client.generate(sampled(random_ids(200, 1), 20, 1)).await;
     assert!((1..60_000).contains(&figures(&response).kv_bytes));
     assert_as_if_local(&stack, sampled(random_ids(200, 1), 20, 1), &response).await;
     cluster.client.wait_until_idle(2).await;
+}
+
+#[tokio::test]
+async fn the_transport_under_test_gives_the_tokens_that_tcp_gives_and_status_names_it() {
+    let (stack, mut answers) = (twins(1).await, Vec::new());
+    for name in [transport(), "tcp".into()] {
+        let mut cluster = Cluster::empty().await;
+        cluster.transports.choice = name.parse().unwrap();
+        cluster.transports.connections = Some(3 - 2 * answers.len());
+        for role in [Role::Prefill, Role::Decode] {
+            cluster.add(&stack, SETTINGS, role, port().await).await;
+        }
+        let response = cluster.client.generate(sampled(random_ids(100, 1), 20, 1)).await;
+        let nodes = cluster.client.wait_until_idle(2).await;
+        let links: Vec<_> =
+            nodes[1].links.iter().map(|l| (&l.peer, &l.transport, l.bytes)).collect();
+        assert_eq!(links, [(&nodes[0].id, &name, 2 * 7 * BLOCK_BYTES)]);
+        answers.push(bits(&response.tokens));
+    }
+    assert_eq!(answers[0], answers[1]);
+}
+
+#[tokio::test]
+async fn a_decode_node_that_restarts_at_the_same_address_gets_its_kv() {
+    let stack = twins(1).await;
+    let mut cluster = Cluster::of(&stack, SETTINGS, &[Role::Prefill]).await;
+    let address = port().await.1;
+    for _ in 0..2 {
+        let listener = loop {
+            match TcpListener::bind(&address).await {
+                Ok(listener) => break listener,
+                Err(_) => tokio::time::sleep(std::time::Duration::from_millis(10)).await,
+            }
+        };
+        cluster.add(&stack, SETTINGS, Role::Decode, (listener, address.clone())).await;
+        let response = cluster.client.generate(sampled(random_ids(65, 1), 20, 1)).await;
+        assert_eq!(figures(&response).kv_bytes, 2 * 4 * BLOCK_BYTES);
+        assert_as_if_local(&stack, sampled(random_ids(65, 1), 20, 1), &response).await;
+        cluster.nodes.pop().unwrap().stop().await;
+        cluster.client.wait_until("it has left", |nodes| nodes.len() == 1).await;
+    }
 }

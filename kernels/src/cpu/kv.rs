@@ -11,7 +11,7 @@ use tandem_domain::{BLOCK_TOKENS, BlockId};
 
 use crate::host::{Buffer, Rows};
 use crate::math::{self, BF16_NAN, LANES, to_bf16};
-use crate::{DeviceError, Heads, KvShape, KvStore};
+use crate::{DeviceError, Heads, KvShape, KvStore, Region};
 
 const _: () = assert!(BLOCK_TOKENS == LANES);
 
@@ -99,6 +99,28 @@ impl KvStore for Kv {
             bytemuck::cast_slice_mut(&mut self.page_mut(layer, *block)).copy_from_slice(from);
         }
         Ok(())
+    }
+
+    fn checksum(&self, layer: usize, blocks: &[BlockId]) -> Result<u32, DeviceError> {
+        let mut hasher = crc32fast::Hasher::new();
+        blocks
+            .iter()
+            .for_each(|block| hasher.update(bytemuck::cast_slice(&self.page(layer, *block))));
+        Ok(hasher.finalize())
+    }
+
+    fn region(&self) -> Option<Region> {
+        Some(Region { address: self.first.as_ptr().expose_provenance(), gpu: None })
+    }
+
+    fn lend(&self, layer: usize, blocks: &[BlockId], read: &mut dyn FnMut(&[&[u8]])) {
+        let pages: Vec<_> = blocks.iter().map(|block| self.page(layer, *block)).collect();
+        read(&Vec::from_iter(pages.iter().map(|page| bytemuck::cast_slice(page))));
+    }
+
+    fn lend_mut(&self, layer: usize, blocks: &[BlockId], write: &mut dyn FnMut(&mut [&mut [u8]])) {
+        let mut pages: Vec<_> = blocks.iter().map(|block| self.page_mut(layer, *block)).collect();
+        write(&mut Vec::from_iter(pages.iter_mut().map(|page| bytemuck::cast_slice_mut(page))));
     }
 
     fn poison(&self, block: BlockId, slot: usize) -> Result<(), DeviceError> {

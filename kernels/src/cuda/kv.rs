@@ -13,8 +13,8 @@ use super::driver::Memory;
 use super::launch::{Argument, Kernel};
 use super::parcel::Parcel;
 use super::program::Program;
-use crate::backend::copy_through_host;
-use crate::{DeviceError, Heads, KvShape, KvStore, Pages};
+use crate::kv::copy_through_host;
+use crate::{DeviceError, Heads, KvShape, KvStore, Pages, Region};
 
 /// One token's key or value for one head.
 fn slot_bytes(heads: Heads) -> usize {
@@ -28,7 +28,7 @@ pub fn page_bytes(heads: Heads) -> usize {
 /// A pool of pages in one allocation. Slots start undefined, and are never read before a write.
 pub struct Kv {
     /// First, so that its copies are waited for before the memory is dropped.
-    parcel: Mutex<Parcel>,
+    pub(super) parcel: Mutex<Parcel>,
     memory: Arc<Memory>,
     pub(super) attention: Arc<Kernel>,
     shape: KvShape,
@@ -92,6 +92,19 @@ impl KvStore for Kv {
             parcel.upload(from)?;
             parcel.unpack(self.layer(layer), blocks)
         })
+    }
+
+    fn checksum(&self, layer: usize, blocks: &[BlockId]) -> Result<u32, DeviceError> {
+        let (parcel, mut hasher) = (&mut *self.parcel.lock(), crc32fast::Hasher::new());
+        for blocks in blocks.chunks(parcel.pages) {
+            hasher.update(&parcel.hash(self.layer(layer), blocks)?);
+        }
+        Ok(hasher.finalize())
+    }
+
+    fn region(&self) -> Option<Region> {
+        let gpu = Some(self.device.gpu.pci_address.clone());
+        Some(Region { address: self.memory.at(0, 0) as usize, gpu })
     }
 
     fn poison(&self, block: BlockId, slot: usize) -> Result<(), DeviceError> {

@@ -5,6 +5,7 @@
 //! if that piece was rehearsed. A failure is kept by the context, and surfaces at the next wait.
 
 mod compile;
+mod conveyor;
 mod device;
 mod driver;
 mod kv;
@@ -28,6 +29,7 @@ use std::time::Duration;
 use parking_lot::Mutex;
 
 pub use self::compile::{Compiled, Compiler};
+pub use self::conveyor::Conveyor;
 use self::device::Device;
 use self::driver::Memory;
 pub use self::driver::wait_until_closed;

@@ -22,9 +22,10 @@ pub struct Parcel {
     pub pages: usize,
     page_bytes: usize,
     pool: Blocks,
-    device: Arc<Memory>,
+    pub device: Arc<Memory>,
     host: Pinned,
     mover: Arc<Kernel>,
+    hasher: Arc<Kernel>,
 }
 
 impl Parcel {
@@ -40,6 +41,7 @@ impl Parcel {
             device: Memory::new(&device.context, bytes)?,
             host: Pinned::new(&device.context, bytes)?,
             mover: device.kernels(&[Program::move_pages()])?.remove(0),
+            hasher: device.kernels(&[Program::hash_pages()])?.remove(0),
         })
     }
 
@@ -65,17 +67,36 @@ impl Parcel {
         blocks: &[BlockId],
         unpacks: bool,
     ) -> Result<(), DeviceError> {
-        assert!(blocks.len() <= self.pages && blocks.iter().all(|b| b.index() < self.pool.0));
-        let (list, page_size) = (self.bytes(), self.page_bytes / 16);
-        let ids = self.host.bytes()[list..].as_chunks_mut().0;
-        ids.iter_mut().zip(blocks).for_each(|(id, block)| *id = block.0.to_le_bytes());
-        self.stream.upload((&self.device, list), (&self.host, list), size_of_val(blocks))?;
-
-        let (list, threads) = (Argument::Memory(&self.device, list), self.mover.threads as usize);
+        self.list(blocks)?;
+        let list = Argument::Memory(&self.device, self.bytes());
+        let (page_size, threads) = (self.page_bytes / 16, self.mover.threads as usize);
         let grid = [(blocks.len() * page_size).div_ceil(threads), threads];
         let arguments =
             arguments![layer, list, &self.device, blocks.len(), page_size, usize::from(unpacks)];
         Launch::new(&self.mover, grid, arguments).start(&self.stream)
+    }
+
+    /// Eight bytes for each of a layer's pages, worked out where they lie.
+    pub fn hash(
+        &mut self,
+        layer: Argument<'_>,
+        blocks: &[BlockId],
+    ) -> Result<Vec<u8>, DeviceError> {
+        self.list(blocks)?;
+        let list = Argument::Memory(&self.device, self.bytes());
+        let arguments = arguments![layer, list, self.page_bytes / 16, &self.device];
+        let grid = [blocks.len(), self.hasher.threads as usize];
+        Launch::new(&self.hasher, grid, arguments).start(&self.stream)?;
+        let mut hashes = vec![0; blocks.len() * size_of::<u64>()];
+        self.download(&mut hashes).map(|()| hashes)
+    }
+
+    fn list(&mut self, blocks: &[BlockId]) -> Result<(), DeviceError> {
+        assert!(blocks.len() <= self.pages && blocks.iter().all(|b| b.index() < self.pool.0));
+        let list = self.bytes();
+        let ids = self.host.bytes()[list..].as_chunks_mut().0;
+        ids.iter_mut().zip(blocks).for_each(|(id, block)| *id = block.0.to_le_bytes());
+        self.stream.upload((&self.device, list), (&self.host, list), size_of_val(blocks))
     }
 
     /// Waits, and copies its first pages out.

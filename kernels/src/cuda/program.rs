@@ -22,6 +22,7 @@ const SOURCES: &[(&str, &str)] = sources![
     "attention_merge.cu",
     "embed.cu",
     "gather.cu",
+    "hash_pages.cu",
     "move_pages.cu",
     "narrow.cu",
     "norm.cu",
@@ -86,6 +87,10 @@ impl Program {
         Self::new("move_pages", "", [256, 0], &[])
     }
 
+    pub(super) fn hash_pages() -> Self {
+        Self::new("hash_pages", "", [256, 256], &[])
+    }
+
     pub(super) fn read() -> Self {
         Self::new("read", "", [256, 0], &[])
     }
@@ -109,7 +114,7 @@ impl Program {
             .into_iter()
             .chain(attention)
             .chain(products)
-            .chain([Self::move_pages(), Self::read()])
+            .chain([Self::move_pages(), Self::hash_pages(), Self::read()])
             .collect()
     }
 

@@ -47,6 +47,8 @@ pub struct Gpu {
     pub multiprocessors: usize,
     /// All its memory.
     pub memory: u64,
+    /// As sysfs writes it, such as `0000:3b:00.0`.
+    pub(super) pci_address: String,
     /// The driver's version.
     pub(super) driver: Version,
     shared_bytes: usize,
@@ -120,7 +122,11 @@ impl Gpu {
         let ask = |attribute| unsafe { device::get_attribute(raw, attribute) }.map(|n| n as usize);
         let major = ask(Attribute::CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR)?;
         let minor = ask(Attribute::CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR)?;
+        let domain = ask(Attribute::CU_DEVICE_ATTRIBUTE_PCI_DOMAIN_ID)?;
+        let bus = ask(Attribute::CU_DEVICE_ATTRIBUTE_PCI_BUS_ID)?;
+        let slot = ask(Attribute::CU_DEVICE_ATTRIBUTE_PCI_DEVICE_ID)?;
         Ok(Self {
+            pci_address: format!("{domain:04x}:{bus:02x}:{slot:02x}.0"),
             ordinal: ordinal as usize,
             model: device::get_name(raw)?,
             capability: (10 * major + minor) as u32,

@@ -2,18 +2,13 @@
 
 use std::hash::{DefaultHasher, Hash, Hasher};
 use std::sync::Arc;
-use std::sync::atomic::Ordering;
 
 use tandem_domain::{ModelKind, PerModel, TokenId};
-use tandem_proto::internal::{Open, Ticket};
+use tandem_proto::internal::Ticket;
 use tandem_scheduler::{Handoff, Ledger, Output};
 use tandem_transfer::{Outbound, TransferError};
 
-use crate::landing::{Landing, LandingError};
 use crate::shared::{Command, Event, Lease, Shared};
-
-/// Bounds a device copy, for which the decode node may have to wait if it revokes the reservation.
-const BLOCKS_AT_ONCE: usize = 256;
 
 #[derive(Debug, thiserror::Error)]
 pub enum ExportError {
@@ -21,8 +16,6 @@ pub enum ExportError {
     Stopped,
     #[error(transparent)]
     Transfer(#[from] TransferError),
-    #[error(transparent)]
-    Landing(#[from] LandingError),
 }
 
 /// Computes `prompt` and streams its KV to the decode node at `address`.
@@ -38,37 +31,20 @@ pub async fn export(
     let mut peer = DefaultHasher::new();
     ticket.node.hash(&mut peer);
     let prompt_tokens = prompt.len();
-    let open = Open {
-        ticket: Some(ticket.clone()),
-        revision: shared.revision(ModelKind::Target).into(),
-        draft_revision: shared.revision(ModelKind::Draft).into(),
-        prompt_tokens: prompt_tokens as u64,
-    };
     let mut lease = shared.start(|events| Command::Export { prompt, peer: peer.finish(), events });
     let Some(Event::Output(Output::Ask)) = lease.events.recv().await else {
         return Err(ExportError::Stopped);
     };
-    let (mut outbound, grant) = Outbound::open(address, open).await?;
-    let held = PerModel {
-        target: grant.target_held as usize,
-        draft: grant.draft_held.unwrap_or(0) as usize,
-    };
+    let mut outbound = Outbound::open(&shared.station, address, ticket, prompt_tokens).await?;
+    let (held, with_draft) = outbound.held();
     // If the decode node has all the target's KV, its own draft catches up sooner than ours would.
     if held.target < prompt_tokens - 1 {
-        shared.send(lease.seq, Command::Grant { with_draft: grant.draft_held.is_some() });
+        shared.send(lease.seq, Command::Grant { with_draft });
         let Event::Output(Output::Exporting(handoff)) = next(&mut lease, &outbound).await? else {
             return Err(ExportError::Stopped);
         };
-        let own = shared.pools.target.as_ref().map(|pool| &*pool.store);
-        let near =
-            shared.neighbours.find(&ticket).filter(|to| own.is_some_and(|own| to.reaches(own)));
-        let sent =
-            stream(shared, &mut lease, (&mut outbound, near.as_deref()), &handoff, held).await;
-        if let Err(
-            ExportError::Transfer(TransferError::Device(_))
-            | ExportError::Landing(LandingError::Device(_)),
-        ) = sent
-        {
+        let sent = stream(shared, &mut lease, &mut outbound, &handoff, held).await;
+        if let Err(ExportError::Transfer(TransferError::Device(_))) = sent {
             shared.send(lease.seq, Command::CheckDevice);
         }
         sent?;
@@ -85,15 +61,14 @@ async fn next(lease: &mut Lease, outbound: &Outbound) -> Result<Event, ExportErr
 }
 
 /// Sends what was cached here, then each layer as it is computed, until the decode node has all.
-/// If that node's landing is at hand, pages go straight there.
 async fn stream(
     shared: &Shared,
     lease: &mut Lease,
-    (outbound, landing): (&mut Outbound, Option<&Landing>),
+    outbound: &mut Outbound,
     handoff: &Handoff,
     held: PerModel<usize>,
 ) -> Result<(), ExportError> {
-    let layers = shared.layers();
+    let layers = shared.station.layers();
     let mut ledger = Ledger::new(layers, held, handoff.goal);
     let mut cached = ModelKind::ALL.into_iter().flat_map(|model| {
         (0..layers[model]).map(move |layer| Event::Stored {
@@ -107,19 +82,9 @@ async fn stream(
             Some(event) => event,
             None => next(lease, outbound).await?,
         };
-        if let Event::Stored { model, layer, tokens } = event
-            && let Some(pool) = &shared.pools[model]
-        {
-            let (table, places) = (&handoff.blocks[model], ledger.take_ready(model, layer, tokens));
-            for first in places.clone().step_by(BLOCKS_AT_ONCE) {
-                let (store, places) = (&*pool.store, first..places.end.min(first + BLOCKS_AT_ONCE));
-                let bytes = match landing {
-                    Some(landing) => landing.copy((model, layer), store, table, places)?,
-                    None => outbound.send((model, layer), store, table, places).await?,
-                };
-                shared.kv_bytes.fetch_add(bytes, Ordering::Relaxed);
-                tokio::task::yield_now().await;
-            }
+        if let Event::Stored { model, layer, tokens } = event {
+            let places = ledger.take_ready(model, layer, tokens);
+            outbound.send((model, layer), &handoff.blocks[model], places).await?;
         }
     }
     Ok(())

@@ -5,7 +5,6 @@
 
 mod export;
 mod import;
-mod landing;
 mod listen;
 mod memory;
 mod node;
@@ -16,7 +15,6 @@ mod stepper;
 mod wire;
 mod worker;
 
-pub use landing::Neighbours;
 pub use memory::{Available, MemoryError, MemoryNeeds};
 pub use node::{Node, NodeError};
 pub use stepper::{Settings, Stepper};

@@ -9,14 +9,15 @@ use tandem_kernels::{Backend, DeviceError};
 use tandem_placement::{Member, Membership, Placement, PlacementError};
 use tandem_proto::internal::Description;
 use tandem_proto::v1;
+use tandem_transfer::{Pool, Station, TransferError, Transports};
 use tokio::net::TcpListener;
 use tokio::sync::oneshot;
 use tokio_util::sync::{CancellationToken, DropGuard};
 
 use crate::service::Service;
-use crate::shared::{Pool, Shared};
+use crate::shared::Shared;
 use crate::worker::Worker;
-use crate::{Neighbours, Settings, Stepper, listen};
+use crate::{Settings, Stepper, listen};
 
 /// Why a node could not start, or stopped by itself.
 #[derive(Debug, thiserror::Error)]
@@ -26,6 +27,8 @@ pub enum NodeError {
     Device(#[from] DeviceError),
     #[error(transparent)]
     Placement(#[from] PlacementError),
+    #[error(transparent)]
+    Transport(#[from] TransferError),
     #[error("cannot start the engine's thread: {0}")]
     Thread(std::io::Error),
     #[error("the engine stopped unexpectedly; please report this with the log above")]
@@ -47,7 +50,7 @@ impl Node {
         settings: Settings,
         role: Role,
         (listener, address): (TcpListener, String),
-        (placement, neighbours): (&Placement, &Neighbours),
+        (placement, transports): (&Placement, &Transports),
     ) -> Result<Self, NodeError> {
         let id = NodeId(format!("{role}-{:012x}", fastrand::u64(..1 << 48)));
         let member = Member { id: id.clone(), role, address };
@@ -60,17 +63,8 @@ impl Node {
             Some(Pool { revision, store: stepper.engine.kv(model)? })
         });
         let (mail, mailbox) = mpsc::channel();
-        let [next_seq, kv_bytes] = [0, 0].map(AtomicU64::new);
-        let neighbours = neighbours.clone();
-        let shared = Arc::new(Shared {
-            id,
-            limits,
-            pools,
-            neighbours,
-            mail: mail.clone(),
-            next_seq,
-            kv_bytes,
-        });
+        let (station, next_seq) = (Station::new(id.clone(), pools, transports)?, AtomicU64::new(0));
+        let shared = Arc::new(Shared { id, limits, station, mail: mail.clone(), next_seq });
 
         let (worker, snapshots) = Worker::new(stepper, Arc::clone(&shared));
         let (report, ended) = oneshot::channel();

@@ -2,7 +2,6 @@
 
 use std::pin::Pin;
 use std::sync::Arc;
-use std::sync::atomic::Ordering;
 use std::task::{Context, Poll};
 use std::time::Duration;
 
@@ -63,7 +62,8 @@ impl node_server::Node for Service {
         let (identity, shared) = (self.identity.clone(), Arc::clone(&self.shared));
         let snapshots = WatchStream::new(self.snapshots.clone()).throttle(REPORT_GAP);
         Ok(Response::new(Box::pin(snapshots.map(move |snapshot| {
-            Ok(wire::status(&identity, snapshot, shared.kv_bytes.load(Ordering::Relaxed)))
+            let status = wire::status(&identity, snapshot, shared.station.bytes());
+            Ok(NodeStatus { links: shared.station.links(), ..status })
         }))))
     }
 

@@ -3,13 +3,11 @@
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, mpsc};
 
-use tandem_domain::{Limits, ModelKind, NodeId, PerModel, Request, SeqId, TokenId};
-use tandem_kernels::KvStore;
+use tandem_domain::{Limits, ModelKind, NodeId, Request, SeqId, TokenId};
 use tandem_scheduler::Output;
+use tandem_transfer::{Landing, Station};
 use tokio::sync::mpsc::{UnboundedReceiver, UnboundedSender, unbounded_channel};
 use tokio::sync::oneshot;
-
-use crate::landing::{Landing, Neighbours};
 
 /// Takes effect between two steps.
 pub enum Command {
@@ -49,22 +47,12 @@ pub enum Event {
 /// A command for a sequence, or `None` to stop the worker.
 pub type Mail = Option<(SeqId, Command)>;
 
-/// One model's KV as transfers need it.
-#[derive(Clone)]
-pub struct Pool {
-    pub revision: String,
-    pub store: Arc<dyn KvStore>,
-}
-
 pub struct Shared {
     pub id: NodeId,
     pub limits: Limits,
-    pub pools: PerModel<Option<Pool>>,
-    pub neighbours: Neighbours,
+    pub station: Arc<Station>,
     pub mail: mpsc::Sender<Mail>,
     pub next_seq: AtomicU64,
-    /// KV sent or received.
-    pub kv_bytes: AtomicU64,
 }
 
 impl Shared {
@@ -79,15 +67,6 @@ impl Shared {
         let (sender, events) = unbounded_channel();
         self.send(seq, first(sender));
         Lease { seq, events, shared: Arc::clone(self) }
-    }
-
-    /// Empty for a model that the node lacks.
-    pub fn revision(&self, model: ModelKind) -> &str {
-        self.pools[model].as_ref().map_or("", |pool| &pool.revision)
-    }
-
-    pub fn layers(&self) -> PerModel<usize> {
-        PerModel::from_fn(|model| self.pools[model].as_ref().map_or(0, |p| p.store.shape().layers))
     }
 }
 

@@ -7,11 +7,11 @@ use std::sync::mpsc::Receiver;
 use tandem_domain::{PerModel, SeqId};
 use tandem_kernels::{Backend, DeviceError};
 use tandem_scheduler::{Load, Output, Totals};
+use tandem_transfer::Landing;
 use tokio::sync::mpsc::UnboundedSender;
 use tokio::sync::{oneshot, watch};
 
 use crate::Stepper;
-use crate::landing::Landing;
 use crate::shared::{Command, Event, Mail, Shared};
 
 /// The state of the scheduler, for status.
@@ -113,7 +113,7 @@ impl<B: Backend> Worker<B> {
         self.snapshots.send_replace((scheduler.load(), scheduler.totals()));
         while let Some((seq, output)) = scheduler.poll() {
             if let Output::Reserved(handoff) = output {
-                let landing = Arc::new(Landing::new(Arc::clone(&self.shared), handoff));
+                let landing = Arc::new(Landing::new(&self.shared.station, handoff));
                 let asked = self.imports.insert(seq, Import::Open(Arc::clone(&landing)));
                 if let Some(Import::Asked(answer)) = asked {
                     let _ = answer.send(landing);

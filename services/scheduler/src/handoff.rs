@@ -25,7 +25,7 @@ pub struct Misplaced {
 }
 
 /// For each model and layer, how many leading blocks the decode node has.
-#[derive(Clone, Debug)]
+#[derive(Debug)]
 pub struct Ledger {
     moved: PerModel<Vec<Blocks>>,
     goal: PerModel<usize>,
@@ -48,21 +48,32 @@ impl Ledger {
         first.0..moved.0
     }
 
-    /// The receiver's side: counts a piece as arrived, if it is the next one of its layer.
+    /// The receiver's side: checks that a piece is the next one of its layer.
+    pub fn expect(
+        &self,
+        model: ModelKind,
+        layer: usize,
+        blocks: Range<usize>,
+    ) -> Result<(), Misplaced> {
+        let end = Blocks::covering(self.goal[model]).0;
+        match self.moved[model].get(layer) {
+            Some(moved) if blocks.start == moved.0 && (moved.0..=end).contains(&blocks.end) => {
+                Ok(())
+            }
+            _ => Err(Misplaced { model, layer, blocks }),
+        }
+    }
+
+    /// Counts such a piece as arrived.
     pub fn accept(
         &mut self,
         model: ModelKind,
         layer: usize,
         blocks: Range<usize>,
     ) -> Result<(), Misplaced> {
-        let end = Blocks::covering(self.goal[model]).0;
-        match self.moved[model].get_mut(layer) {
-            Some(moved) if blocks.start == moved.0 && (moved.0..=end).contains(&blocks.end) => {
-                *moved = Blocks(blocks.end);
-                Ok(())
-            }
-            _ => Err(Misplaced { model, layer, blocks }),
-        }
+        self.expect(model, layer, blocks.clone())?;
+        self.moved[model][layer] = Blocks(blocks.end);
+        Ok(())
     }
 
     /// The leading tokens that the decode node has in every layer.

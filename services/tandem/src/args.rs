@@ -6,6 +6,7 @@ use bytesize::ByteSize;
 use clap::builder::{BoolishValueParser, RangedU64ValueParser};
 use clap::{Arg, ArgAction, Args, CommandFactory, FromArgMatches, Parser, ValueEnum};
 use tandem_kernels::cpu::{Isa, MAX_THREADS};
+use tandem_transfer::{Choice, MOST_CONNECTIONS, Transports};
 
 const DEFAULT_GRPC: &str = "127.0.0.1:50051";
 
@@ -119,6 +120,36 @@ pub struct Models {
 }
 
 #[derive(Args)]
+#[command(next_help_heading = "Moving KV")]
+pub struct Transport {
+    /// How KV goes from prefill to decode nodes; one that is named has to work
+    #[arg(long, value_name = "auto|tcp|rdma|nccl", default_value = "auto")]
+    pub transport: Choice,
+    /// The RDMA card, such as mlx5_0 [default: the active one nearest the GPU]
+    #[arg(long, value_name = "NAME")]
+    pub rdma_device: Option<String>,
+    /// Its GID index [default: on RoCE, that of version 2 with an IPv4 address]
+    #[arg(long, value_name = "N")]
+    pub rdma_gid: Option<u8>,
+    /// TCP connections for one transfer [default: 4 for 32 MiB or more to another machine, else 1]
+    #[arg(long, value_name = "N", value_parser = count(1..=MOST_CONNECTIONS as u64))]
+    pub tcp_connections: Option<usize>,
+}
+
+impl From<&Transport> for Transports {
+    fn from(args: &Transport) -> Self {
+        let (card, gid) = (args.rdma_device.clone(), args.rdma_gid);
+        Self {
+            choice: args.transport,
+            card,
+            gid,
+            connections: args.tcp_connections,
+            ..Self::default()
+        }
+    }
+}
+
+#[derive(Args)]
 pub struct Etcd {
     /// etcd's client URLs, separated by commas
     #[arg(long, value_name = "URLS", required = true, value_delimiter = ',')]
@@ -156,6 +187,8 @@ pub struct Up {
     pub front: Front,
     #[command(flatten)]
     pub models: Models,
+    #[command(flatten)]
+    pub transport: Transport,
 }
 
 #[derive(Args)]
@@ -187,6 +220,8 @@ pub struct Node {
     pub advertise: Option<String>,
     #[command(flatten)]
     pub models: Models,
+    #[command(flatten)]
+    pub transport: Transport,
 }
 
 #[derive(Args)]
@@ -243,6 +278,14 @@ pub struct Doctor {
     /// Run the checks on small shapes only, and time a toy model in place of an 8B one
     #[arg(long)]
     pub quick: bool,
+    /// Measure a link instead: wait here for the machine at its other end
+    #[arg(long, value_name = "ADDR", conflicts_with = "link_to")]
+    pub link_listen: Option<String>,
+    /// Measure the link to the machine that waits there
+    #[arg(long, value_name = "ADDR")]
+    pub link_to: Option<String>,
     #[command(flatten)]
     pub hardware: Hardware,
+    #[command(flatten)]
+    pub transport: Transport,
 }

@@ -29,7 +29,8 @@ pub async fn run(args: Generate) -> anyhow::Result<()> {
     let roles = [Role::Prefill, Role::Decode];
     let (devices, why) = devices::open(&args.models.hardware, 1)?;
     let models = (&args.models, devices);
-    let _cluster = local_cluster(listener, models, &roles, Disaggregate::Always).await?;
+    let _cluster =
+        local_cluster(listener, models, &roles, (Disaggregate::Always, Default::default())).await?;
     why.inspect(|why| eprintln!("{why}"));
     stream(&address.to_string(), request(&args)).await
 }

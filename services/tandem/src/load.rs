@@ -2,15 +2,16 @@
 
 use std::sync::Arc;
 
-use anyhow::anyhow;
+use anyhow::{anyhow, ensure};
 use sysinfo::{ProcessRefreshKind, ProcessesToUpdate, System};
 use tandem_domain::Role;
 use tandem_engine::{Draft, Stack};
 use tandem_kernels::conformance::{Failure, check_shapes};
 use tandem_kernels::{Backend, DeviceError, cuda};
 use tandem_model::{Checkpoint, Progress};
-use tandem_node::{Available, MemoryNeeds, Neighbours, Node, Settings};
+use tandem_node::{Available, MemoryNeeds, Node, Settings};
 use tandem_placement::Placement;
+use tandem_transfer::{Choice, Transports};
 use tokio::net::TcpListener;
 
 use crate::args::Models;
@@ -29,11 +30,11 @@ pub async fn start(
     args: &Models,
     devices: Devices,
     seats: Vec<Seat>,
-    placement: &Placement,
+    others: (&Placement, &Transports),
 ) -> anyhow::Result<Vec<Node>> {
     match devices {
-        Devices::Cpu(cpu) => start_on(args, vec![cpu], None, seats, placement).await,
-        Devices::Gpus(gpus) => start_on(args, gpus, Some(cuda::TOLERANCE), seats, placement).await,
+        Devices::Cpu(cpu) => start_on(args, vec![cpu], None, seats, others).await,
+        Devices::Gpus(gpus) => start_on(args, gpus, Some(cuda::TOLERANCE), seats, others).await,
     }
 }
 
@@ -43,7 +44,7 @@ async fn start_on<B: Backend>(
     backends: Vec<B>,
     tolerance: Option<f32>,
     seats: Vec<Seat>,
-    placement: &Placement,
+    others: (&Placement, &Transports),
 ) -> anyhow::Result<Vec<Node>> {
     let progress = progress::reporter();
     let default_draft = if args.model.is_some() { "lookup" } else { DEFAULT_DRAFT };
@@ -57,6 +58,13 @@ async fn start_on<B: Backend>(
         Checkpoint::open(args.model.as_deref().unwrap_or(DEFAULT_MODEL), &progress).await?;
 
     let homes: Vec<_> = (0..seats.len()).map(|seat| seat * backends.len() / seats.len()).collect();
+    let is_shared = |pair: &[Seat], at: usize| pair[0].0 != pair[1].0 && homes[at] == homes[at + 1];
+    ensure!(
+        others.1.choice != Choice::Nccl
+            || !seats.windows(2).zip(0..).any(|(pair, at)| is_shared(pair, at)),
+        "--transport nccl cannot join a prefill and a decode node on one device; give --device more \
+         GPUs, or use another --transport"
+    );
     let job = Job { args, target, draft, tolerance };
     let loaded = tokio::task::block_in_place(|| {
         side_by_side(backends.into_iter().enumerate(), |(index, backend)| {
@@ -68,10 +76,10 @@ async fn start_on<B: Backend>(
     drop(progress);
     let loaded = loaded.into_iter().collect::<anyhow::Result<Vec<_>>>()?;
 
-    let (neighbours, mut nodes) = (Neighbours::default(), Vec::new());
+    let mut nodes = Vec::new();
     for ((role, port), home) in seats.into_iter().zip(homes) {
         let (stack, settings) = &loaded[home];
-        let node = Node::start(stack, *settings, role, port, (placement, &neighbours)).await?;
+        let node = Node::start(stack, *settings, role, port, others).await?;
         let (name, device) = (&stack.target.checkpoint.name, stack.backend.describe());
         let (id, tokens) = (&node.member().id, settings.blocks.tokens());
         tracing::info!("{id} has {name} on {device}, with KV for {tokens} tokens");

@@ -8,6 +8,7 @@ use tandem_domain::Role;
 use tandem_node::{Node, NodeError};
 use tandem_placement::Placement;
 use tandem_router::{Disaggregate, Router};
+use tandem_transfer::Transports;
 use tokio::net::TcpListener;
 use tokio::signal::unix::{SignalKind, signal};
 
@@ -51,14 +52,15 @@ pub async fn local_cluster(
     listener: TcpListener,
     (models, devices): (&Models, Devices),
     roles: &[Role],
-    disaggregate: Disaggregate,
+    (disaggregate, transports): (Disaggregate, Transports),
 ) -> anyhow::Result<(Router, Vec<Node>)> {
     let (placement, mut seats) = (Placement::in_memory(), Vec::new());
     for role in roles {
         let (listener, address) = bind(ANY_PORT, "--listen").await?;
         seats.push((*role, (listener, address.to_string())));
     }
-    let nodes = load::start(models, devices, seats, &placement).await?;
+    let transports = Transports { is_one_process: true, ..transports };
+    let nodes = load::start(models, devices, seats, (&placement, &transports)).await?;
     let router = Router::start(listener, &placement, disaggregate);
     router.wait_for_nodes(nodes.len()).await;
     Ok((router, nodes))
@@ -68,7 +70,12 @@ pub async fn up(args: args::Up) -> anyhow::Result<()> {
     let (listener, address) = bind(&args.front.grpc, "--grpc").await?;
     let roles = [vec![Role::Prefill; args.prefill], vec![Role::Decode; args.decode]].concat();
     let models = (&args.models, open_devices(&args.models, roles.len())?);
-    let cluster = local_cluster(listener, models, &roles, args.front.disaggregate.into());
+    let cluster = local_cluster(
+        listener,
+        models,
+        &roles,
+        (args.front.disaggregate.into(), (&args.transport).into()),
+    );
     let (_router, nodes) = cluster.await?;
     serve_until_stopped(nodes, &format!("Serving gRPC at {address}")).await
 }
@@ -90,7 +97,8 @@ pub async fn node(args: args::Node) -> anyhow::Result<()> {
         args::Role::Decode => Role::Decode,
     };
     let seats = vec![(role, (listener, address))];
-    let nodes = load::start(&args.models, devices, seats, &placement).await?;
+    let nodes =
+        load::start(&args.models, devices, seats, (&placement, &(&args.transport).into())).await?;
     let ready = format!("Serving as {} at {}", nodes[0].member().id, nodes[0].member().address);
     serve_until_stopped(nodes, &ready).await
 }

@@ -6,7 +6,7 @@ use std::io::Write;
 use bytesize::ByteSize;
 use serde_json::{Value, json};
 use tandem_proto::v1::cluster_client::ClusterClient;
-use tandem_proto::v1::{KvPool, NodeStatus, Role, StatusRequest};
+use tandem_proto::v1::{KvPool, Link, NodeStatus, Role, StatusRequest};
 
 use crate::args::Status;
 use crate::client::{connect, explain};
@@ -37,6 +37,8 @@ fn node_json(node: &NodeStatus) -> Value {
         let KvPool { tokens_per_block, used, cached, free } = pool.unwrap_or_default();
         json!({"tokens_per_block": tokens_per_block, "used": used, "cached": cached, "free": free})
     };
+    let link =
+        |link: &Link| json!({"peer": link.peer, "transport": link.transport, "bytes": link.bytes});
     let totals = node.totals.unwrap_or_default();
     json!({
         "id": node.id,
@@ -50,6 +52,7 @@ fn node_json(node: &NodeStatus) -> Value {
         "waiting": node.waiting,
         "target_kv": pool(node.target_kv),
         "draft_kv": pool(node.draft_kv),
+        "links": Vec::from_iter(node.links.iter().map(link)),
         "totals": {
             "requests": totals.requests,
             "computed_tokens": totals.computed_tokens,
@@ -112,5 +115,13 @@ fn table(nodes: &[NodeStatus]) -> String {
         };
         heading + &rows.iter().map(line).collect::<String>()
     };
-    Vec::from_iter(BTreeSet::from_iter(nodes.iter().map(title)).into_iter().map(group)).join("\n\n")
+    let link = |node: &NodeStatus, Link { peer, transport, bytes }: &Link| {
+        format!("{} to {peer}: {} by {transport}", node.id, ByteSize(*bytes))
+    };
+    let is_present = |link: &&Link| nodes.iter().any(|node| node.id == link.peer);
+    let links =
+        nodes.iter().flat_map(|n| n.links.iter().filter(is_present).map(move |l| link(n, l)));
+    let links = Some(Vec::from_iter(links).join("\n")).filter(|links| !links.is_empty());
+    let groups = BTreeSet::from_iter(nodes.iter().map(title)).into_iter().map(group);
+    Vec::from_iter(groups.chain(links)).join("\n\n")
 }

@@ -1,54 +1,117 @@
 //! The decode node's end.
 
-use std::ops::Range;
+use std::sync::Arc;
 
-use tandem_domain::{ModelKind, PerModel};
+use tandem_domain::{ModelKind, SeqId};
 use tandem_proto::internal::kv_frame::Frame;
-use tandem_proto::internal::{Done, Grant, Open, Ticket};
+use tandem_proto::internal::{Done, Grant, Join, Layout, Open, Piece, Ticket};
 use tokio::net::TcpStream;
 use tokio::time::timeout;
 
-use crate::TransferError;
-use crate::link::{Link, PATIENCE, PREAMBLE, checksum, pages_in_piece, violation};
+use crate::link::{Link, PATIENCE, PREAMBLE, printable, violation};
+use crate::nccl::{self, Channel};
+use crate::piece::{Part, pages_in_piece};
+use crate::rdma::Reader;
+use crate::{Choice, Landing, Station, TransferError, Transport, tcp};
 
-/// Pages that arrived intact.
-#[derive(Debug)]
-pub struct Pages<'a> {
-    /// Whose they are.
-    pub model: ModelKind,
-    /// Their layer.
-    pub layer: usize,
-    /// Their places in the request's block table.
-    pub places: Range<usize>,
-    /// The pages, end to end.
-    pub bytes: &'a [u8],
+enum Carrier {
+    Tcp(tcp::Lanes),
+    Rdma(Reader),
+    Nccl(Arc<Channel>),
 }
 
 /// Receives one request's KV.
 pub struct Inbound {
     link: Link,
-    ticket: Option<Ticket>,
-    page_bytes: PerModel<Option<usize>>,
-    pages: Vec<u8>,
+    open: Open,
+    ticket: Ticket,
+}
+
+fn mismatch<T>(difference: String) -> Result<T, TransferError> {
+    Err(TransferError::Mismatch(difference))
+}
+
+fn describe(Layout { layers, kv_heads, head_dim, page_bytes }: Layout) -> String {
+    format!("{layers} layers of {kv_heads} heads of {head_dim} in pages of {page_bytes} bytes")
+}
+
+/// The first frame. An `open` or a `join` has to suit this station.
+async fn read_opening(station: &Station, link: &mut Link) -> Result<Frame, TransferError> {
+    let mut preamble = [0; PREAMBLE.len()];
+    link.read(&mut preamble).await?;
+    let ([name @ .., theirs], [expected @ .., ours]) = (preamble, PREAMBLE);
+    if name != expected {
+        return Err(violation("another protocol"));
+    }
+    if theirs != ours {
+        return mismatch(format!("it speaks version {ours} of the KV protocol, not {theirs}"));
+    }
+    let frame = timeout(PATIENCE, link.receive()).await??;
+    let (Frame::Open(Open { ticket, .. }) | Frame::Join(Join { ticket, .. })) = &frame else {
+        return Ok(frame);
+    };
+    if ticket.as_ref().is_none_or(|ticket| ticket.node != station.id.0) {
+        return mismatch(format!("this is {}, not the node that took the request", station.id));
+    }
+    let Frame::Open(open) = &frame else { return Ok(frame) };
+    if !(1..=tcp::MOST_CONNECTIONS).contains(&(open.connections as usize)) {
+        return Err(violation("an impossible number of connections"));
+    }
+    if open.layout != Some(station.layout()) {
+        let [ours, theirs] = [station.layout(), open.layout.unwrap_or_default()].map(describe);
+        return mismatch(format!("its KV has {ours}, not {theirs}"));
+    }
+    let revision = station.revision(ModelKind::Target);
+    if open.revision != revision {
+        return mismatch(format!("it has revision {revision}, not {}", printable(&open.revision)));
+    }
+    let (theirs, ours) = (printable(&open.required), station.choice.required());
+    let is_possible = |transport: &str| match transport {
+        "rdma" => open.rdma.is_some() && station.card.is_some(),
+        "nccl" => open.nccl.is_some() && station.exchange.is_some(),
+        "tcp" => ours.is_none_or(|ours| ours == Transport::Tcp),
+        other => other.is_empty(),
+    };
+    if !is_possible(&theirs) {
+        return mismatch(format!(
+            "it cannot use {theirs}, which the prefill node's --transport names"
+        ));
+    }
+    if let Some(ours) = ours.filter(|ours| !is_possible(&ours.to_string())) {
+        return mismatch(format!(
+            "its --transport is {ours}, which the prefill node does not offer"
+        ));
+    }
+    Ok(frame)
 }
 
 impl Inbound {
-    /// Reads what a new connection asks for. `page_bytes` is this node's own, for each model that
-    /// it has, so that the peer never sets the size of a buffer.
+    /// Reads what a new connection asks for. A peer that does not match is told the difference.
+    /// One that only joins a transfer is handed to that, and gives nothing.
     pub async fn accept(
+        station: &Station,
         stream: TcpStream,
-        page_bytes: PerModel<Option<usize>>,
-    ) -> Result<(Self, Open), TransferError> {
+    ) -> Result<Option<Self>, TransferError> {
         let mut link = Link::new(stream)?;
-        let mut preamble = [0; PREAMBLE.len()];
-        link.read(&mut preamble).await?;
-        if preamble != PREAMBLE {
-            return Err(violation("another protocol or version"));
+        match read_opening(station, &mut link).await {
+            Ok(Frame::Open(mut open)) => {
+                Ok(Some(Self { link, ticket: open.ticket.take().unwrap_or_default(), open }))
+            }
+            Ok(Frame::Join(Join { ticket, turn })) => {
+                station.joins.deliver(ticket.unwrap_or_default().seq, turn, link);
+                Ok(None)
+            }
+            Ok(_) => Err(violation("no opening frame")),
+            Err(error) => {
+                link.refuse(error.to_string()).await;
+                Err(error)
+            }
         }
-        let Frame::Open(open) = timeout(PATIENCE, link.receive()).await?? else {
-            return Err(violation("no opening frame"));
-        };
-        Ok((Self { link, ticket: open.ticket.clone(), page_bytes, pages: Vec::new() }, open))
+    }
+
+    /// The request on this node whose KV it brings.
+    pub fn seq(&self) -> SeqId {
+        SeqId(self.ticket.seq)
     }
 
     /// Completes if the sender gives up before the grant.
@@ -56,37 +119,123 @@ impl Inbound {
         self.link.interrupted().await
     }
 
-    /// Tells the sender to start.
-    pub async fn grant(&mut self, grant: Grant) -> Result<(), TransferError> {
-        self.link.send(Frame::Grant(grant)).await
-    }
-
-    /// The next piece, or `None` once the sender says that there are no more.
-    pub async fn next(&mut self) -> Result<Option<Pages<'_>>, TransferError> {
-        let piece = match self.link.receive().await? {
-            Frame::Piece(piece) if piece.ticket == self.ticket => piece,
-            Frame::End(_) => return Ok(None),
-            _ => return Err(violation("a frame that is no piece of this request")),
-        };
-        let model = if piece.is_draft { ModelKind::Draft } else { ModelKind::Target };
-        let (first, blocks) = (piece.first_block as usize, piece.blocks as usize);
-        let page_bytes = self.page_bytes[model].filter(|bytes| blocks <= pages_in_piece(*bytes));
-        self.pages.resize(blocks * page_bytes.ok_or_else(|| violation("an oversized piece"))?, 0);
-        self.link.read(&mut self.pages).await?;
-        if checksum(&piece, &self.pages) != piece.checksum {
-            return Err(TransferError::Checksum);
+    /// Tells the sender to start, and receives until all is there or the landing is revoked. The
+    /// caller revokes it afterwards, whatever the outcome.
+    pub async fn receive(&mut self, landing: &Arc<Landing>) -> Result<(), TransferError> {
+        let all = landing.revoked.run_until_cancelled(self.receive_all(landing));
+        all.await.ok_or(TransferError::Revoked)??;
+        if !landing.is_complete() {
+            return mismatch("the transfer ended with blocks missing".into());
         }
-        let (layer, places) = (piece.layer as usize, first..first + blocks);
-        Ok(Some(Pages { model, layer, places, bytes: &self.pages }))
-    }
-
-    /// Confirms that everything arrived.
-    pub async fn confirm(&mut self) -> Result<(), TransferError> {
         self.link.send(Frame::End(Done {})).await
     }
 
+    async fn receive_all(&mut self, landing: &Arc<Landing>) -> Result<(), TransferError> {
+        let (station, handoff) = (&landing.station, &landing.handoff);
+        if self.open.prompt_tokens != handoff.goal.target as u64 + 1 {
+            return mismatch("its prompt has another length".into());
+        }
+        let wants_draft = handoff.goal.draft > 0
+            && self.open.draft_revision == station.revision(ModelKind::Draft);
+        let mut grant = Grant {
+            target_held: handoff.computed.target as u64,
+            draft_held: wants_draft.then_some(handoff.computed.draft as u64),
+            ..Grant::default()
+        };
+        let mut tables = Vec::new();
+        let mut carrier = self.choose(landing, &mut grant, &mut tables).await?;
+        let _open = station.neighbours.open(&self.ticket, landing);
+        let awaited = station.joins.expect(self.ticket.seq);
+        self.link.send(Frame::Grant(grant)).await?;
+        self.link.write(&tables).await?;
+        if let Carrier::Tcp(lanes) = &mut carrier {
+            *lanes = awaited.lanes(self.open.connections as usize).await?;
+        }
+
+        while let Some(piece) = self.next_piece(&mut carrier, wants_draft).await? {
+            let part = Part::of(&piece);
+            // Nothing is sized by the piece before this has passed.
+            let page_bytes = landing.access(&part, |store, _| Ok(store.page_bytes()))?;
+            if !(1..=pages_in_piece(page_bytes, true)).contains(&part.places.len()) {
+                return Err(violation("an empty or oversized piece"));
+            }
+            let link = &mut self.link;
+            match &mut carrier {
+                Carrier::Rdma(reader) => reader.land(link, landing, &part).await?,
+                Carrier::Nccl(channel) => nccl::receive(channel, link, (landing, &part)).await?,
+                Carrier::Tcp(lanes) => {
+                    let (link, buffer) = lanes.current(link);
+                    tcp::receive(link, (landing, &part), buffer).await?;
+                    lanes.advance();
+                }
+            }
+            landing.complete(&part, |store, blocks| {
+                let is_intact =
+                    part.sealed(&self.ticket, store.checksum(part.layer, blocks)?) == piece;
+                is_intact.then_some(()).ok_or(TransferError::Checksum)
+            })?;
+        }
+        Ok(())
+    }
+
+    /// Takes the best transport that is offered and can be set up, and puts it in the grant.
+    async fn choose(
+        &self,
+        landing: &Landing,
+        grant: &mut Grant,
+        tables: &mut Vec<u8>,
+    ) -> Result<Carrier, TransferError> {
+        let station = &landing.station;
+        let pass_over = |error: TransferError| {
+            let may = station.choice == Choice::Auto && self.open.required.is_empty();
+            if !may || matches!(error, TransferError::Revoked | TransferError::Protocol(_)) {
+                return Err(error);
+            }
+            tracing::warn!("this KV comes another way, since {error}");
+            Ok(())
+        };
+        if let (Some(card), Some(theirs)) = (&station.card, &self.open.rdma) {
+            match Reader::start(card, theirs, landing, tables).await {
+                Ok((reader, granted)) => {
+                    grant.rdma = Some(granted);
+                    return Ok(Carrier::Rdma(reader));
+                }
+                Err(error) => pass_over(error)?,
+            }
+        }
+        if let (Some(exchange), Some(offer)) = (&station.exchange, &self.open.nccl) {
+            match exchange.accept(station, offer) {
+                Ok(channel) => {
+                    grant.nccl = channel.id.into();
+                    return Ok(Carrier::Nccl(channel));
+                }
+                Err(error) => pass_over(error)?,
+            }
+        }
+        Ok(Carrier::Tcp(tcp::Lanes::default()))
+    }
+
+    async fn next_piece(
+        &mut self,
+        carrier: &mut Carrier,
+        wants_draft: bool,
+    ) -> Result<Option<Piece>, TransferError> {
+        let link = match carrier {
+            Carrier::Tcp(lanes) => lanes.current(&mut self.link).0,
+            _ => &mut self.link,
+        };
+        match link.receive().await? {
+            Frame::Piece(piece) if piece.is_draft && !wants_draft => {
+                mismatch("it asked for no draft KV".into())
+            }
+            Frame::Piece(piece) if piece.ticket.as_ref() == Some(&self.ticket) => Ok(Some(piece)),
+            Frame::End(_) => Ok(None),
+            _ => Err(violation("a frame that is no piece of this request")),
+        }
+    }
+
     /// Tells the sender why the transfer ends here, if it is still there to hear it.
-    pub async fn refuse(mut self, reason: String) {
-        let _ = self.link.send(Frame::Refusal(reason)).await;
+    pub async fn refuse(mut self, reason: &TransferError) {
+        self.link.refuse(reason.to_string()).await;
     }
 }

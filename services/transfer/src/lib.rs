@@ -1,19 +1,34 @@
-//! Moves KV pages from one node's pool to another's, over TCP.
+//! Moves KV pages from one node's pool to another's: over TCP, by RDMA, by NCCL, or from device to
+//! device.
 //!
-//! Internal to Tandem. It checks that bytes arrive intact. Which blocks move, and whether they may
-//! still be written, is for its caller to say.
+//! Internal to Tandem. Which blocks move is for its caller to say. Each transfer has a TCP
+//! connection for its frames, whatever carries the pages. Pages count only once the receiver has
+//! checked them where they lie, and nothing is written after a [`Landing`] is revoked.
 
+pub mod conformance;
 mod inbound;
+mod landing;
 mod link;
+mod nccl;
 mod outbound;
+mod piece;
+pub mod probe;
+#[cfg_attr(not(all(feature = "rdma", target_os = "linux")), path = "rdma/absent.rs")]
+mod rdma;
+mod station;
+mod tcp;
 #[cfg(test)]
 mod tests;
 
-pub use inbound::{Inbound, Pages};
+pub use inbound::Inbound;
+pub use landing::Landing;
 pub use link::is_transfer;
+pub use nccl::version as nccl_version;
 pub use outbound::Outbound;
+pub use station::{Choice, Neighbours, Pool, Station, Transport, Transports};
+pub use tcp::MOST_CONNECTIONS;
 
-/// Why a transfer ended early. The decode node then computes what is missing.
+/// Why a transfer ended early, or cannot start. The decode node then computes what is missing.
 #[derive(Debug, thiserror::Error)]
 #[allow(missing_docs, reason = "the messages say it")]
 pub enum TransferError {
@@ -25,8 +40,20 @@ pub enum TransferError {
     Refused(String),
     #[error("the peer broke the protocol: {0}")]
     Protocol(String),
+    #[error("{0}")]
+    Mismatch(String),
     #[error("a piece of KV failed its checksum")]
     Checksum,
+    #[error("the request is no longer waiting for KV")]
+    Revoked,
+    #[error("RDMA does not work: {0}")]
+    Rdma(String),
+    #[error("NCCL does not work: {0}")]
+    Nccl(String),
+    #[error("the communicator was aborted along with another transfer")]
+    Aborted,
+    #[error(transparent)]
+    Misplaced(#[from] tandem_scheduler::Misplaced),
     #[error(transparent)]
     Device(#[from] tandem_kernels::DeviceError),
 }

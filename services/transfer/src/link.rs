@@ -1,44 +1,37 @@
 //! Frames on a TCP connection.
 
+use std::io::ErrorKind;
 use std::time::Duration;
 
 use prost::Message;
+use tandem_proto::internal::KvFrame;
 use tandem_proto::internal::kv_frame::Frame;
-use tandem_proto::internal::{KvFrame, Piece};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
-use tokio::net::TcpStream;
+use tokio::net::{TcpStream, ToSocketAddrs};
 use tokio::time::timeout;
 
 use crate::TransferError;
 
 /// Opens every connection. The last byte is the protocol's version.
-pub(crate) const PREAMBLE: [u8; 5] = *b"TDKV\x01";
+pub(crate) const PREAMBLE: [u8; 5] = *b"TDKV\x02";
 
 /// How long a peer may take over something that needs no computing and no free blocks.
 pub(crate) const PATIENCE: Duration = Duration::from_secs(15);
 
 const MAX_FRAME_BYTES: usize = 4096;
-const PIECE_BYTES: usize = 1 << 20;
 
 /// Whether a connection that starts with this byte is a transfer. One port serves these and gRPC.
 pub fn is_transfer(first_byte: u8) -> bool {
     first_byte == PREAMBLE[0]
 }
 
-/// The most pages in one piece.
-pub(crate) fn pages_in_piece(page_bytes: usize) -> usize {
-    (PIECE_BYTES / page_bytes).max(1)
-}
-
-pub(crate) fn checksum(piece: &Piece, pages: &[u8]) -> u32 {
-    let mut hasher = crc32fast::Hasher::new();
-    hasher.update(&Piece { checksum: 0, ..piece.clone() }.encode_to_vec());
-    hasher.update(pages);
-    hasher.finalize()
-}
-
 pub(crate) fn violation(what: &str) -> TransferError {
     TransferError::Protocol(what.into())
+}
+
+/// A peer's text, fit for one line of a log.
+pub(crate) fn printable(text: &str) -> String {
+    text.chars().filter(|c| !c.is_control()).take(300).collect()
 }
 
 pub(crate) struct Link(pub TcpStream);
@@ -51,6 +44,12 @@ impl Link {
             socket2::TcpKeepalive::new().with_time(PATIENCE / 3).with_interval(PATIENCE / 15);
         socket2::SockRef::from(&stream).set_tcp_keepalive(&probes)?;
         Ok(Self(stream))
+    }
+
+    /// Connects, and says which protocol follows.
+    pub async fn connect(address: impl ToSocketAddrs) -> Result<Self, TransferError> {
+        let mut link = Self::new(timeout(PATIENCE / 3, TcpStream::connect(address)).await??)?;
+        link.write(&PREAMBLE).await.map(|()| link)
     }
 
     pub async fn write(&mut self, bytes: &[u8]) -> Result<(), TransferError> {
@@ -76,16 +75,25 @@ impl Link {
         let mut body = vec![0; len];
         self.read(&mut body).await?;
         match KvFrame::decode(&body[..]).ok().and_then(|decoded| decoded.frame) {
-            Some(Frame::Refusal(reason)) => Err(TransferError::Refused(reason)),
+            Some(Frame::Refusal(reason)) => Err(TransferError::Refused(printable(&reason))),
             Some(frame) => Ok(frame),
             None => Err(violation("an unreadable frame")),
         }
     }
 
+    /// Tells the peer why the transfer ends here, if it is still there to hear it.
+    pub async fn refuse(&mut self, reason: String) {
+        let _ = self.send(Frame::Refusal(reason)).await;
+        let _ = self.0.shutdown().await;
+        // Closing with bytes unread would reset the connection, and could lose the reason.
+        let mut unread = (&mut self.0).take(1 << 20);
+        let _ = timeout(PATIENCE / 15, tokio::io::copy(&mut unread, &mut tokio::io::sink())).await;
+    }
+
     /// Completes when the peer hangs up or speaks, at a time when it should do neither.
     pub async fn interrupted(&self) -> TransferError {
         match self.0.peek(&mut [0]).await {
-            Ok(0) => std::io::Error::from(std::io::ErrorKind::UnexpectedEof).into(),
+            Ok(0) => std::io::Error::from(ErrorKind::UnexpectedEof).into(),
             Ok(_) => violation("a frame out of turn"),
             Err(error) => error.into(),
         }

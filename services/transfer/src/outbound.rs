@@ -1,65 +1,158 @@
 //! The prefill node's end.
 
 use std::ops::Range;
+use std::sync::Arc;
 
-use tandem_domain::{BlockId, ModelKind};
-use tandem_kernels::KvStore;
+use tandem_domain::{BlockId, Blocks, ModelKind, PerModel};
 use tandem_proto::internal::kv_frame::Frame;
-use tandem_proto::internal::{Done, Grant, Open, Piece, Ticket};
-use tokio::net::TcpStream;
+use tandem_proto::internal::{Done, Grant, Open, Ticket};
 use tokio::time::timeout;
 
-use crate::TransferError;
-use crate::link::{Link, PATIENCE, PREAMBLE, checksum, pages_in_piece, violation};
+use crate::link::{Link, PATIENCE, violation};
+use crate::nccl::{self, Channel};
+use crate::piece::{Part, pages_in_piece};
+use crate::rdma::Writer;
+use crate::{Choice, Landing, Station, TransferError, Transport, tcp};
 
-/// Sends one request's KV.
+enum Carrier {
+    Tcp(tcp::Lanes),
+    Rdma(Box<Writer>),
+    Nccl(Arc<Channel>),
+    Device(Arc<Landing>),
+}
+
+/// Sends one request's KV. No block is read once this has been dropped.
 pub struct Outbound {
+    carrier: Carrier,
     link: Link,
-    ticket: Option<Ticket>,
-    pages: Vec<u8>,
+    ticket: Ticket,
+    grant: Grant,
+    station: Arc<Station>,
 }
 
 impl Outbound {
     /// Connects to a decode node, and waits until it has reserved the blocks.
-    pub async fn open(address: &str, open: Open) -> Result<(Self, Grant), TransferError> {
-        let mut link = Link::new(timeout(PATIENCE / 3, TcpStream::connect(address)).await??)?;
-        let ticket = open.ticket.clone();
-        link.write(&PREAMBLE).await?;
+    pub async fn open(
+        station: &Arc<Station>,
+        address: &str,
+        ticket: Ticket,
+        prompt_tokens: usize,
+    ) -> Result<Self, TransferError> {
+        let mut link = Link::connect(address).await?;
+        let (own, blocks) = (station.store(ModelKind::Target), Blocks::covering(prompt_tokens).0);
+        let bytes = blocks * own.shape().layers * own.page_bytes();
+        let connections = station.connections.unwrap_or_else(|| tcp::connections_for(bytes, &link));
+        let (peer, required) = (&ticket.node, station.choice.required());
+        let card = station.card.as_ref().filter(|_| station.trusts(peer, Transport::Rdma));
+        let pair = card.map(|card| card.pair()).transpose()?;
+        let exchange = station.exchange.as_ref().filter(|_| station.trusts(peer, Transport::Nccl));
+        let open = Open {
+            ticket: Some(ticket.clone()),
+            revision: station.revision(ModelKind::Target).into(),
+            draft_revision: station.revision(ModelKind::Draft).into(),
+            prompt_tokens: prompt_tokens as u64,
+            layout: Some(station.layout()),
+            rdma: pair.as_ref().map(|pair| pair.address()),
+            nccl: exchange.and_then(|exchange| exchange.offer(station, peer)),
+            connections: connections as u32,
+            required: required.map(|transport| transport.to_string()).unwrap_or_default(),
+        };
         link.send(Frame::Open(open)).await?;
-        match link.receive().await? {
-            Frame::Grant(grant) => Ok((Self { link, ticket, pages: Vec::new() }, grant)),
-            _ => Err(violation("no grant")),
+        let Frame::Grant(mut grant) = link.receive().await? else {
+            return Err(violation("no grant"));
+        };
+
+        let near = station.neighbours.find(&ticket).filter(|landing| {
+            station.choice == Choice::Auto && landing.station.store(ModelKind::Target).reaches(own)
+        });
+        let carrier = if let Some(granted) = grant.rdma.take() {
+            let pair = pair.ok_or_else(|| violation("a grant of RDMA, which was not offered"))?;
+            let writer = Writer::start(pair, granted, &mut link, blocks).await;
+            Carrier::Rdma(Box::new(writer.inspect_err(|error| station.note_failure(peer, error))?))
+        } else if !grant.nccl.is_empty() {
+            let exchange =
+                exchange.ok_or_else(|| violation("a grant of NCCL, which was not offered"))?;
+            Carrier::Nccl(exchange.join(station, peer, &grant.nccl)?)
+        } else {
+            // The receiver expects them, whether or not a device copy makes them idle.
+            let lanes = tcp::Lanes::connect(&link, &ticket, connections).await?;
+            near.map_or(Carrier::Tcp(lanes), Carrier::Device)
+        };
+        let opened = Self { carrier, link, ticket, grant, station: Arc::clone(station) };
+        match required {
+            Some(required) if required != opened.transport() => Err(violation("another transport")),
+            _ => Ok(opened),
         }
     }
 
-    /// Sends the blocks at `places` in `table` for one layer, and returns the bytes of their
-    /// pages. A slow link slows this call and nothing else.
+    /// The leading tokens that the decode node has already, and whether it wants the draft's KV.
+    pub fn held(&self) -> (PerModel<usize>, bool) {
+        let Grant { target_held, draft_held, .. } = self.grant;
+        let held =
+            PerModel { target: target_held as usize, draft: draft_held.unwrap_or(0) as usize };
+        (held, draft_held.is_some())
+    }
+
+    /// What carries the pages.
+    pub fn transport(&self) -> Transport {
+        match self.carrier {
+            Carrier::Tcp(_) => Transport::Tcp,
+            Carrier::Rdma(_) => Transport::Rdma,
+            Carrier::Nccl(_) => Transport::Nccl,
+            Carrier::Device(_) => Transport::Device,
+        }
+    }
+
+    /// Sends the blocks at `places` in `table` for one layer. A slow link slows this call and
+    /// nothing else.
     pub async fn send(
         &mut self,
         (model, layer): (ModelKind, usize),
-        store: &dyn KvStore,
         table: &[BlockId],
         places: Range<usize>,
-    ) -> Result<u64, TransferError> {
-        let page_bytes = store.page_bytes();
-        let step = pages_in_piece(page_bytes);
+    ) -> Result<(), TransferError> {
+        let (transport, station) = (self.transport(), &Arc::clone(&self.station));
+        let store = station.store(model);
+        let is_large = transport != Transport::Tcp || !tcp::is_on_host(store);
+        let step = pages_in_piece(store.page_bytes(), is_large);
         for first in places.clone().step_by(step) {
-            let blocks = &table[first..places.end.min(first + step)];
-            self.pages.resize(blocks.len() * page_bytes, 0);
-            store.read(layer, blocks, &mut self.pages)?;
-            let mut piece = Piece {
-                ticket: self.ticket.clone(),
-                is_draft: model == ModelKind::Draft,
-                layer: layer as u32,
-                first_block: first as u32,
-                blocks: blocks.len() as u32,
-                checksum: 0,
-            };
-            piece.checksum = checksum(&piece, &self.pages);
-            self.link.send(Frame::Piece(piece)).await?;
-            self.link.write(&self.pages).await?;
+            let part = Part { model, layer, places: first..places.end.min(first + step) };
+            let sent = self.send_piece(&part, &table[part.places.clone()]).await;
+            sent.inspect_err(|error| station.note_failure(&self.ticket.node, error))?;
+            let bytes = (part.places.len() * store.page_bytes()) as u64;
+            station.count_sent(&self.ticket.node, transport, bytes);
+            tokio::task::yield_now().await;
         }
-        Ok((places.len() * page_bytes) as u64)
+        match &mut self.carrier {
+            Carrier::Rdma(writer) => writer.settle(&mut self.link).await,
+            _ => Ok(()),
+        }
+    }
+
+    async fn send_piece(&mut self, part: &Part, blocks: &[BlockId]) -> Result<(), TransferError> {
+        let Self { carrier, link, ticket, station, .. } = self;
+        let (store, layer) = (station.store(part.model), part.layer);
+        let header =
+            || store.checksum(layer, blocks).map(|sum| Frame::Piece(part.sealed(ticket, sum)));
+        match carrier {
+            Carrier::Device(landing) => {
+                landing.complete(part, |to, places| Ok(to.copy(layer, places, (store, blocks))?))
+            }
+            Carrier::Tcp(lanes) => {
+                let (link, buffer) = lanes.current(link);
+                link.send(header()?).await?;
+                tcp::send(link, (store, layer, blocks), buffer).await.map(|()| lanes.advance())
+            }
+            Carrier::Nccl(channel) => {
+                nccl::send(channel, link, header()?, (store, layer, blocks)).await
+            }
+            Carrier::Rdma(writer) => {
+                writer.post(link, part, (store, blocks)).await?;
+                let header = header()?;
+                writer.complete(link).await?;
+                link.send(header).await
+            }
+        }
     }
 
     /// Completes if the decode node gives up while there is nothing to send.
@@ -69,7 +162,11 @@ impl Outbound {
 
     /// Says that all is sent, and waits for the decode node to confirm that all arrived.
     pub async fn finish(mut self) -> Result<(), TransferError> {
-        self.link.send(Frame::End(Done {})).await?;
+        let link = match &mut self.carrier {
+            Carrier::Tcp(lanes) => lanes.current(&mut self.link).0,
+            _ => &mut self.link,
+        };
+        link.send(Frame::End(Done {})).await?;
         match timeout(PATIENCE, self.link.receive()).await?? {
             Frame::End(_) => Ok(()),
             _ => Err(violation("no confirmation")),

@@ -1,66 +1,115 @@
-//! Both ends over loopback, and the receiver against damaged recordings of a sender.
+//! The conformance suite on each transport, peers that do not match, and damaged streams.
 
-use tandem_domain::{BlockId, Blocks, ModelKind, PerModel};
-use tandem_kernels::{Backend, Heads, KvShape, KvStore, Reference};
+use std::sync::Arc;
+
+use tandem_domain::{Blocks, PerModel};
+use tandem_kernels::cpu::{Cpu, Isa};
+use tandem_kernels::{Backend, DeviceError, Heads, KvShape, KvStore, Reference};
 use tandem_proto::internal::kv_frame::Frame;
-use tandem_proto::internal::{Grant, Open, Ticket};
+use tandem_proto::internal::{Grant, Ticket};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::{TcpListener, TcpStream};
 
+use crate::conformance::{MakePool, Suite};
 use crate::link::Link;
-use crate::{Inbound, Outbound, TransferError};
+use crate::probe::End;
+use crate::{Choice, Outbound, Pool, TransferError, Transport, Transports};
 
-const TABLE: [BlockId; 4] = [BlockId(2), BlockId(0), BlockId(3), BlockId(1)];
-
-/// A pool whose pages are filled with their block's id.
-fn store(kv_heads: usize, dim: usize) -> impl KvStore {
-    let heads = Heads { query: kv_heads, kv: kv_heads, dim };
-    let store = Reference.kv(KvShape { layers: 2, heads, blocks: Blocks(4) }).unwrap();
-    store
-        .write(1, &TABLE, &TABLE.map(|block| vec![block.0 as u8; store.page_bytes()]).concat())
-        .unwrap();
-    store
+/// Sockets and cards reach its pages.
+fn open_pool(shape: KvShape) -> Result<Arc<dyn KvStore>, DeviceError> {
+    Ok(Arc::new(Cpu::new(1, Isa::best())?.kv(shape)?))
 }
 
-async fn send(listener: &TcpListener, store: &dyn KvStore) -> Result<u64, TransferError> {
-    let open = Open { ticket: Some(Ticket { node: "n".into(), seq: 7 }), ..Open::default() };
-    let (mut outbound, _) = Outbound::open(&listener.local_addr()?.to_string(), open).await?;
-    let bytes = outbound.send((ModelKind::Target, 1), store, &TABLE, 1..4).await?;
-    outbound.finish().await.map(|()| bytes)
+/// They do not, as with a GPU's.
+fn closed_pool(shape: KvShape) -> Result<Arc<dyn KvStore>, DeviceError> {
+    Ok(Arc::new(Reference.kv(shape)?))
 }
 
-/// Each page that arrives, with its layer and place.
-async fn receive(
-    listener: &TcpListener,
-    page: usize,
-) -> Result<Vec<(usize, usize, Vec<u8>)>, TransferError> {
-    let page_bytes = PerModel { target: Some(page), draft: None };
-    let (mut inbound, _) = Inbound::accept(listener.accept().await?.0, page_bytes).await?;
-    inbound.grant(Grant::default()).await?;
-    let mut all = Vec::new();
-    while let Some(pages) = inbound.next().await? {
-        let placed = pages.places.zip(pages.bytes.chunks(page));
-        all.extend(placed.map(|(place, page)| (pages.layer, place, page.to_vec())));
+fn transports(choice: Choice) -> Transports {
+    Transports { choice, ..Transports::default() }
+}
+
+async fn conforms(choice: Choice, transport: Transport) {
+    let kinds: [MakePool; 2] = [&open_pool, &closed_pool];
+    for (from, to) in [(0, 0), (0, 1), (1, 0), (1, 1)] {
+        let suite =
+            Suite { transports: &transports(choice), pools: [kinds[from], kinds[to]], transport };
+        suite.check().await.unwrap_or_else(|failure| panic!("pools {from} and {to}: {failure}"));
     }
-    inbound.confirm().await.map(|()| all)
-}
-
-fn expected(page: usize) -> Vec<(usize, usize, Vec<u8>)> {
-    (1..4).map(|place| (1, place, vec![TABLE[place].0 as u8; page])).collect()
 }
 
 #[tokio::test]
-async fn pages_arrive_in_table_order_across_several_pieces() {
-    let (listener, store) = (TcpListener::bind("127.0.0.1:0").await.unwrap(), store(32, 256));
-    let page = store.page_bytes();
-    let (sent, received) = tokio::join!(send(&listener, &store), receive(&listener, page));
-    assert_eq!(sent.unwrap(), 3 * page as u64);
-    assert!(received.unwrap() == expected(page));
+async fn tcp_passes_the_conformance_suite() {
+    conforms(Choice::Tcp, Transport::Tcp).await;
 }
 
 #[tokio::test]
-async fn no_flipped_bit_or_cut_delivers_wrong_pages() {
-    let (listener, store) = (TcpListener::bind("127.0.0.1:0").await.unwrap(), store(1, 2));
+async fn so_it_does_over_three_connections() {
+    let transports = &Transports { connections: Some(3), ..transports(Choice::Tcp) };
+    let suite = Suite { transports, pools: [&open_pool, &closed_pool], transport: Transport::Tcp };
+    suite.check().await.unwrap();
+}
+
+/// A request of two blocks.
+fn end(
+    revision: &str,
+    dim: usize,
+    transports: &Transports,
+    seed: u64,
+) -> Result<End, TransferError> {
+    let shape = KvShape { layers: 2, heads: Heads { query: 1, kv: 1, dim }, blocks: Blocks(4) };
+    let target = Some(Pool { revision: revision.into(), store: open_pool(shape)? });
+    End::new(PerModel { target, draft: None }, transports, seed)
+}
+
+fn tcp_end(seed: u64) -> End {
+    end("a", 2, &transports(Choice::Tcp), seed).unwrap()
+}
+
+async fn port() -> (TcpListener, String) {
+    let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
+    let address = listener.local_addr().unwrap().to_string();
+    (listener, address)
+}
+
+/// What the sender is told.
+async fn outcome(sender: &End, receiver: &End) -> Result<Transport, String> {
+    let (listener, address) = port().await;
+    let (sent, _) = tokio::join!(sender.send(&address), receiver.receive(&listener));
+    sent.map(|(transport, _)| transport).map_err(|error| error.to_string())
+}
+
+#[tokio::test]
+async fn a_peer_that_does_not_match_is_told_the_difference() {
+    let (receiver, tcp) = (tcp_end(1), &transports(Choice::Tcp));
+    for (sender, difference) in [
+        (end("b", 2, tcp, 0), "revision a, not b"),
+        (end("b", 4, tcp, 0), "heads of 2 in pages of 576 bytes, not 2 layers of 1 heads of 4"),
+    ] {
+        let told = outcome(&sender.unwrap(), &receiver).await.unwrap_err();
+        assert!(told.contains(difference), "{told}");
+    }
+
+    let ((listener, address), sender) = (port().await, tcp_end(0));
+    let ticket = Ticket { node: "the node that was here before".into(), seq: 0 };
+    let (sent, _) = tokio::join!(
+        Outbound::open(&sender.station, &address, ticket, 33),
+        receiver.receive(&listener)
+    );
+    assert!(sent.err().unwrap().to_string().contains("not the node that took the request"));
+
+    let older = async {
+        let mut link = Link(TcpStream::connect(&address).await.unwrap());
+        link.write(b"TDKV\x01 and whatever that version sends next").await.unwrap();
+        link.receive().await.unwrap_err().to_string()
+    };
+    let (told, _) = tokio::join!(older, receiver.receive(&listener));
+    assert!(told.contains("version 2 of the KV protocol, not 1"), "{told}");
+}
+
+/// All that a sender writes in one transfer.
+async fn record(sender: &End) -> Vec<u8> {
+    let (listener, address) = port().await;
     let record = async {
         let mut link = Link(listener.accept().await.unwrap().0);
         link.send(Frame::Grant(Grant::default())).await.unwrap();
@@ -69,20 +118,133 @@ async fn no_flipped_bit_or_cut_delivers_wrong_pages() {
         link.0.read_to_end(&mut bytes).await.unwrap();
         bytes
     };
-    let (_, recording) = tokio::join!(send(&listener, &store), record);
-    let replay = async |bytes: &[u8]| {
-        let mut stream = TcpStream::connect(listener.local_addr().unwrap()).await.unwrap();
-        stream.write_all(bytes).await.unwrap();
-        stream.shutdown().await.unwrap();
-        receive(&listener, store.page_bytes()).await
-    };
-    assert_eq!(replay(&recording).await.unwrap(), expected(store.page_bytes()));
-    let mut rng = fastrand::Rng::with_seed(1);
+    tokio::join!(sender.send(&address), record).1
+}
+
+/// Plays bytes to a receiver. Every token that it then counts has to be the sender's.
+async fn replay(bytes: &[u8], sender: &End, port: &(TcpListener, String)) -> usize {
+    let (receiver, mut stream) = (tcp_end(1), TcpStream::connect(&port.1).await.unwrap());
+    stream.write_all(bytes).await.unwrap();
+    stream.shutdown().await.unwrap();
+    let landing = receiver.landing(Blocks(0));
+    let outcome = receiver.receive_into(&port.0, &landing).await;
+    let blocks = Blocks::filled_by(landing.revoke().0.target).0;
+    assert!(outcome.is_err() || blocks == 2);
+    for (model, layer) in sender.layers() {
+        let [sent, arrived] = [sender, &receiver].map(|end| {
+            let store = end.station.store(model);
+            let mut pages = vec![0; blocks * store.page_bytes()];
+            store.read(layer, &end.tables[model][..blocks], &mut pages).map(|()| pages).unwrap()
+        });
+        assert!(sent == arrived);
+    }
+    usize::from(outcome.is_ok())
+}
+
+#[tokio::test]
+async fn no_flipped_bit_or_cut_passes_for_a_whole_transfer() {
+    let (sender, port, mut rng) = (tcp_end(0), port().await, fastrand::Rng::with_seed(1));
+    let recording = record(&sender).await;
+    assert_eq!(replay(&recording, &sender, &port).await, 1);
     for at in 0..recording.len() {
-        assert!(replay(&recording[..at]).await.is_err(), "cut at {at}");
+        assert_eq!(replay(&recording[..at], &sender, &port).await, 0, "cut at {at}");
         let mut flipped = recording.clone();
         flipped[at] ^= 1 << rng.u8(..8);
-        // A flip can turn a piece into an early end, which delivers nothing.
-        assert!(replay(&flipped).await.unwrap_or_default().is_empty(), "flip at {at}");
+        assert_eq!(replay(&flipped, &sender, &port).await, 0, "flip at {at}");
+    }
+}
+
+/// A buffer sized by one of the huge numbers here would end the process.
+#[tokio::test]
+async fn a_fuzzed_stream_causes_no_panic_and_no_wrong_page() {
+    let (sender, port, mut rng) = (tcp_end(0), port().await, fastrand::Rng::with_seed(2));
+    let (recording, mut refused) = (record(&sender).await, 0);
+    // Where the frames are, between the pages.
+    let marks: Vec<_> =
+        (0..recording.len()).filter(|at| recording[*at..].starts_with(b"probe")).collect();
+    let extremes: [&[u8]; 4] = [&[0xff; 4], &[0xff, 0xff, 0xff, 0xff, 0x0f], &[0; 4], &[0x80; 11]];
+    for _ in 0..3000 {
+        let mut bytes = recording.clone();
+        for _ in 0..rng.usize(1..4) {
+            let at = (marks[rng.usize(..marks.len())] + rng.usize(..40))
+                .saturating_sub(12)
+                .min(bytes.len());
+            let (removed, from) =
+                (at..bytes.len().min(at + rng.usize(..6)), rng.usize(..recording.len() - 30));
+            let inserted = match rng.u8(..3) {
+                0 => extremes[rng.usize(..4)].to_vec(),
+                1 => recording[from..from + rng.usize(..30)].to_vec(),
+                _ => removed.clone().map(|_| rng.u8(..)).collect(),
+            };
+            bytes.splice(removed, inserted);
+        }
+        refused += 1 - replay(&bytes, &sender, &port).await;
+    }
+    assert!(refused > 2000, "{refused}");
+}
+
+/// These need a card. `make test-rdma` runs them on Soft-RoCE in a virtual machine.
+#[cfg(all(feature = "rdma", target_os = "linux"))]
+mod rdma {
+    use super::*;
+
+    #[tokio::test]
+    #[ignore = "needs an RDMA card"]
+    async fn it_passes_the_conformance_suite() {
+        conforms(Choice::Rdma, Transport::Rdma).await;
+    }
+
+    #[tokio::test]
+    #[ignore = "needs an RDMA card"]
+    async fn auto_takes_it_where_both_ends_have_it_and_a_named_transport_never_falls_back() {
+        use Choice::{Auto, Rdma, Tcp};
+        for (from, to, want) in [
+            (Auto, Auto, Ok(Transport::Rdma)),
+            (Auto, Rdma, Ok(Transport::Rdma)),
+            (Auto, Tcp, Ok(Transport::Tcp)),
+            (Tcp, Auto, Ok(Transport::Tcp)),
+            (Rdma, Tcp, Err("it cannot use rdma")),
+            (Tcp, Rdma, Err("it cannot use tcp")),
+        ] {
+            let [sender, receiver] = [(from, 0), (to, 1)]
+                .map(|(choice, seed)| end("a", 2, &transports(choice), seed).unwrap());
+            match (outcome(&sender, &receiver).await, want) {
+                (Ok(got), Ok(want)) => assert_eq!(got, want),
+                (Err(told), Err(want)) => assert!(told.contains(want), "{told}"),
+                (got, _) => panic!("{from:?} to {to:?}: {got:?}"),
+            }
+        }
+    }
+
+    #[tokio::test]
+    #[ignore = "needs an RDMA card"]
+    async fn auto_turns_to_tcp_with_a_peer_that_its_writes_do_not_reach() {
+        let [sender, receiver] =
+            [0, 1].map(|seed| end("a", 2, &transports(Choice::Auto), seed).unwrap());
+        let ((listener, address), landing) = (port().await, receiver.landing(Blocks(0)));
+        let send = async {
+            let mut outbound = sender.open(&address).await?;
+            // This destroys the receiver's queue pair and leaves the link open.
+            landing.hold(())?;
+            sender.send_layers(&mut outbound, &sender.layers()).await
+        };
+        let (sent, _) = tokio::join!(send, receiver.receive_into(&listener, &landing));
+        assert!(matches!(sent, Err(TransferError::Rdma(_))), "{sent:?}");
+        assert_eq!(outcome(&sender, &receiver).await, Ok(Transport::Tcp));
+    }
+
+    #[test]
+    #[ignore = "needs an RDMA card"]
+    fn a_card_or_gid_that_is_not_there_is_refused_with_those_that_are() {
+        for (named, remedy) in [
+            (
+                Transports { card: Some("none".into()), ..Default::default() },
+                "--rdma-device one of ",
+            ),
+            (Transports { gid: Some(200), ..Default::default() }, "--rdma-gid one of [0"),
+        ] {
+            let error = end("a", 2, &named, 0).err().unwrap().to_string();
+            assert!(error.contains(remedy), "{error}");
+        }
     }
 }

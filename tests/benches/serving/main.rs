@@ -2,6 +2,8 @@
 //!
 //! Exits with 1 if a target is missed.
 
+mod handoff;
+mod relay;
 mod report;
 mod served;
 mod steps;
@@ -25,12 +27,15 @@ struct Args {
     /// The most tokens in each answer
     #[arg(long, default_value_t = 128)]
     max_tokens: u32,
-    /// Rounds of the measurements of single steps
+    /// Rounds of the measurements of single steps and of the handoff
     #[arg(long, default_value_t = 7, value_parser = clap::value_parser!(u32).range(1..))]
     rounds: u32,
     /// Measure single steps only
     #[arg(long)]
     steps_only: bool,
+    /// Measure the KV handoff only
+    #[arg(long, conflicts_with = "steps_only")]
+    handoff_only: bool,
     #[arg(long)]
     cpu_isa: Option<Isa>,
     /// Cargo passes this
@@ -67,14 +72,20 @@ async fn main() -> anyhow::Result<ExitCode> {
     let prompts = prompts(args.prompts.as_deref())?;
     let isa = args.cpu_isa.unwrap_or_else(Isa::best);
     let cpu = || Cpu::new(Cpu::available_threads(), isa);
-    let probe = BandwidthProbe::new(2 << 30)?;
-    println!("{TARGET} on {}; medians, with the range in brackets", cpu()?.describe());
+    println!("On {}; medians, with the range in brackets", cpu()?.describe());
 
     let mut report = report::Report::default();
-    steps::run(cpu()?, &probe, args.rounds, &mut report).await?;
+    if !args.handoff_only {
+        println!("{TARGET}");
+        let probe = BandwidthProbe::new(2 << 30)?;
+        steps::run(cpu()?, &probe, args.rounds, &mut report).await?;
+        if !args.steps_only {
+            let setup = served::Setup { cpu: cpu()?, isa, probe, max_tokens: args.max_tokens };
+            setup.run(&prompts, &mut report).await?;
+        }
+    }
     if !args.steps_only {
-        let setup = served::Setup { cpu: cpu()?, isa, probe, max_tokens: args.max_tokens };
-        setup.run(&prompts, &mut report).await?;
+        handoff::run(args.rounds, &mut report).await?;
     }
     Ok(if report.has_missed { ExitCode::FAILURE } else { ExitCode::SUCCESS })
 }

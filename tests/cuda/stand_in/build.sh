@@ -3,7 +3,7 @@
 set -eu
 cd "$(dirname "$0")"
 include="$1" out="$2"
-mkdir -p "$out/cuda" "$out/nvrtc" "$out/cublasLt"
+mkdir -p "$out/cuda" "$out/nvrtc" "$out/cublasLt" "$out/nccl"
 cp instructions.h ptx.cuh "$out"
 library() {
   name="$1"
@@ -14,4 +14,6 @@ library() {
 library nvrtc nvrtc.cpp -ldl &
 library cuda driver.cpp launches.cpp threads.cpp warp.cpp memory.cpp -ldl -pthread
 library cublasLt cublaslt.cpp "$out/cuda/libcuda.so"
+library nccl nccl.cpp "$out/cuda/libcuda.so"
+mv "$out/nccl/libnccl.so" "$out/nccl/libnccl.so.2"
 wait $!

@@ -59,6 +59,8 @@ bool breaks_now(CUcontext context) {
 // Runs a stream's work up to a mark, or all of it.
 CUresult drain(CUstream stream, const Mark* mark = nullptr) {
   CUcontext context = stream->context;
+  REQUIRE(!stream->awaited || stream->awaited(), "nothing blocks on work that needs a peer");
+  stream->awaited = nullptr;
   if (access(in_folder("fault-" + std::to_string(context->device)).c_str(), F_OK) == 0) {
     context->fault = CUDA_ERROR_ECC_UNCORRECTABLE;
   }
@@ -163,6 +165,9 @@ CUresult cuDeviceGetAttribute(int* value, CUdevice_attribute attribute, CUdevice
     case CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR: *value = gpu.capability % 10; break;
     case CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT: *value = gpu.multiprocessors; break;
     case CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN: *value = gpu.shared_limit(); break;
+    case CU_DEVICE_ATTRIBUTE_PCI_DOMAIN_ID:
+    case CU_DEVICE_ATTRIBUTE_PCI_BUS_ID:
+    case CU_DEVICE_ATTRIBUTE_PCI_DEVICE_ID: *value = device; break;
     default: return CUDA_ERROR_INVALID_VALUE;
   }
   return CUDA_SUCCESS;
@@ -270,12 +275,20 @@ CUresult cuMemcpyPeerAsync(CUdeviceptr to, CUcontext to_context, CUdeviceptr fro
 CUresult cuStreamCreateWithPriority(CUstream* stream, unsigned flags, int) {
   ENTER;
   REQUIRE(flags == CU_STREAM_NON_BLOCKING, "a stream does not wait for the default one");
-  return adopt(stream, new CUstream_st{current, {}});
+  return adopt(stream, new CUstream_st{current, {}, nullptr});
 }
 
 CUresult cuStreamSynchronize(CUstream stream) {
   ENTER_ALWAYS;
   OWNED(stream);
+  return drain(stream);
+}
+
+CUresult cuStreamQuery(CUstream stream) {
+  LOCKED;
+  OWNED(stream);
+  if (stream->awaited && !stream->awaited()) return CUDA_ERROR_NOT_READY;
+  stream->awaited = nullptr;
   return drain(stream);
 }
 

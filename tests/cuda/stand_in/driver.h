@@ -25,6 +25,8 @@ struct CUctx_st {
 struct CUstream_st {
   CUcontext context;
   std::deque<std::function<void()>> work;
+  // Work that needs a peer. It says whether it is done.
+  std::function<bool()> awaited;
 };
 
 extern std::mutex& lock;

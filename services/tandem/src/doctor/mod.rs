@@ -3,8 +3,10 @@
 //! The report is plain text with no host name or path, so that it can be pasted as it is.
 
 mod kernels;
+mod link;
 mod machine;
 mod steps;
+mod transports;
 mod yardstick;
 
 use std::io::Write;
@@ -127,6 +129,9 @@ impl Subject {
 }
 
 pub async fn run(args: Doctor) -> anyhow::Result<()> {
+    if args.link_listen.is_some() || args.link_to.is_some() {
+        return link::run(&args).await;
+    }
     let tiny = Tiny::default();
     let folders = [tiny.save(), tiny.draft().save()];
     let (quiet, mut models): (Progress, _) = (std::sync::Arc::new(|_, _, _| {}), Vec::new());
@@ -161,7 +166,9 @@ fn examine_all(args: &Doctor, models: &[Checkpoint]) -> anyhow::Result<usize> {
         problems +=
             examine(&cpu, models, args.quick).print(&tandem_kernels::Backend::describe(&cpu))?;
     }
-    let Some((Driver { gpus, .. }, compiler)) = cuda else { return Ok(problems) };
+    let Some((Driver { gpus, .. }, compiler)) = cuda else {
+        return Ok(problems + transports::check(args, &[])?.print("Moving KV")?);
+    };
     let gpus: Vec<_> = gpus.iter().filter(|gpu| is_wanted(Device::Cuda(gpu.ordinal))).collect();
     // Side by side, so that eight take no longer than one.
     let examined = side_by_side(&gpus, |gpu| match Cuda::open(gpu, &compiler) {
@@ -177,10 +184,7 @@ fn examine_all(args: &Doctor, models: &[Checkpoint]) -> anyhow::Result<usize> {
         problems += section.print(&gpu.to_string())?;
         open.extend(cuda);
     }
-    if open.len() > 1 {
-        problems += links(&open).print("Copies between GPUs")?;
-    }
-    Ok(problems)
+    Ok(problems + transports::check(args, &open)?.print("Moving KV")?)
 }
 
 fn examine<B: Yardstick>(backend: &B, models: &[Checkpoint], is_quick: bool) -> Section {
@@ -224,16 +228,4 @@ fn time<B: Yardstick>(
     section.line("read bandwidth", format!("{:.1} GB/s", bandwidth / 1e9));
     let prefill = kernels::time(backend, subject, bandwidth, section)?;
     steps::time(backend, subject, (bandwidth, prefill), section)
-}
-
-fn links(gpus: &[Cuda]) -> Section {
-    let mut section = Section::default();
-    for to in gpus {
-        let label = format!("to {}", to.gpu().name());
-        match gpus.iter().try_for_each(|from| to.link(from)) {
-            Ok(()) => section.line(&label, "ok: a test copy from each other GPU arrived intact"),
-            Err(error) => section.problem(&label, error),
-        }
-    }
-    section
 }

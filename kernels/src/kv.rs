@@ -1,0 +1,97 @@
+//! A KV pool as transfers see it.
+
+use std::any::Any;
+
+use tandem_domain::{BlockId, Blocks};
+
+use crate::{DeviceError, Heads};
+
+/// The dimensions of a KV pool.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct KvShape {
+    /// Layers of the model.
+    pub layers: usize,
+    /// Heads of each layer.
+    pub heads: Heads,
+    /// Blocks in the pool.
+    pub blocks: Blocks,
+}
+
+/// Memory in which a pool's pages lie as `[layer][block]`, for as long as the pool lives.
+#[derive(Clone, Debug)]
+pub struct Region {
+    /// Where it starts.
+    pub address: usize,
+    /// The PCI address of the GPU whose memory it is, unless it is the host's.
+    pub gpu: Option<String>,
+}
+
+/// A page is one block of one layer, in the backend's own layout.
+///
+/// These calls may come from any thread while steps run, and return once they are done. They are
+/// not ordered against queued work, so use them only on pages that no unfinished step writes.
+pub trait KvStore: Any + Send + Sync {
+    /// The pool's dimensions.
+    fn shape(&self) -> KvShape;
+    /// Bytes in one page.
+    fn page_bytes(&self) -> usize;
+    /// Copies the pages of `blocks` out, end to end.
+    fn read(&self, layer: usize, blocks: &[BlockId], into: &mut [u8]) -> Result<(), DeviceError>;
+    /// Copies such pages in.
+    fn write(&self, layer: usize, blocks: &[BlockId], from: &[u8]) -> Result<(), DeviceError>;
+    /// Fills a block with NaN in every layer, from token `slot` to its end, so that a read of
+    /// those slots cannot go unnoticed.
+    fn poison(&self, block: BlockId, slot: usize) -> Result<(), DeviceError>;
+
+    /// A checksum of pages where they lie. Pools of one revision agree on it.
+    fn checksum(&self, layer: usize, blocks: &[BlockId]) -> Result<u32, DeviceError> {
+        let mut pages = vec![0; blocks.len() * self.page_bytes()];
+        self.read(layer, blocks, &mut pages).map(|()| crc32fast::hash(&pages))
+    }
+
+    /// The pool's memory, if a network card could be given it.
+    fn region(&self) -> Option<Region> {
+        None
+    }
+
+    /// The pool that this one only wraps, if it does.
+    fn inner(&self) -> Option<&dyn KvStore> {
+        None
+    }
+
+    /// Calls `read` with the pages themselves, if the host can reach them. It must not block.
+    fn lend(&self, _layer: usize, _blocks: &[BlockId], _read: &mut dyn FnMut(&[&[u8]])) {}
+
+    /// The same, for writing. The blocks are all different.
+    fn lend_mut(
+        &self,
+        _layer: usize,
+        _blocks: &[BlockId],
+        _write: &mut dyn FnMut(&mut [&mut [u8]]),
+    ) {
+    }
+
+    /// Whether [`copy`](Self::copy) from `source` goes from device to device.
+    fn reaches(&self, _source: &dyn KvStore) -> bool {
+        false
+    }
+
+    /// Copies pages in from the same layer of a pool with the same layout.
+    fn copy(&self, layer: usize, blocks: &[BlockId], from: Pages<'_>) -> Result<(), DeviceError> {
+        copy_through_host(self, layer, blocks, from)
+    }
+}
+
+/// Some blocks of a pool.
+pub type Pages<'a> = (&'a dyn KvStore, &'a [BlockId]);
+
+pub(crate) fn copy_through_host(
+    to: &(impl KvStore + ?Sized),
+    layer: usize,
+    blocks: &[BlockId],
+    (source, source_blocks): Pages<'_>,
+) -> Result<(), DeviceError> {
+    let mut pages = vec![0; source_blocks.len() * source.page_bytes()];
+    source.read(layer, source_blocks, &mut pages)?;
+    to.write(layer, blocks, &pages)
+}

@@ -1,0 +1,228 @@
+//! What every transport has to do, between two ends on loopback.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use tandem_domain::{BlockId, Blocks, ModelKind, PerModel};
+use tandem_kernels::{DeviceError, Heads, KvShape, KvStore, Region};
+use tokio::net::TcpListener;
+
+use crate::probe::{End, all_blocks};
+use crate::{Pool, TransferError, Transport, Transports};
+
+/// Makes a pool.
+pub type MakePool<'a> = &'a (dyn Fn(KvShape) -> Result<Arc<dyn KvStore>, DeviceError> + Sync);
+
+/// Why a transport failed the suite.
+#[derive(Debug, thiserror::Error)]
+#[allow(missing_docs, reason = "the messages say it")]
+pub enum Failure {
+    #[error("it is not so that {0}")]
+    Wrong(&'static str),
+    /// It could not be set up at all.
+    #[error(transparent)]
+    Unavailable(TransferError),
+    #[error(transparent)]
+    Transfer(#[from] TransferError),
+    #[error(transparent)]
+    Device(#[from] DeviceError),
+    #[error(transparent)]
+    Io(#[from] std::io::Error),
+}
+
+fn ensure(holds: bool, what: &'static str) -> Result<(), Failure> {
+    holds.then_some(()).ok_or(Failure::Wrong(what))
+}
+
+/// The sender's pools and the receiver's, and the transport that has to result.
+pub struct Suite<'a> {
+    /// For both ends.
+    pub transports: &'a Transports,
+    /// For the sender, then the receiver.
+    pub pools: [MakePool<'a>; 2],
+    /// What has to carry the pages.
+    pub transport: Transport,
+}
+
+struct Pair {
+    sender: End,
+    receiver: End,
+    listener: TcpListener,
+    address: String,
+}
+
+/// All of an end's pools: for each layer, each block's page.
+fn snapshot(end: &End) -> Result<Vec<Vec<Vec<u8>>>, DeviceError> {
+    let layer = |(model, layer)| {
+        let store = end.station.store(model);
+        let mut pages = vec![0; store.shape().blocks.0 * store.page_bytes()];
+        store.read(layer, &all_blocks(store), &mut pages)?;
+        Ok(pages.chunks(store.page_bytes()).map(Vec::from).collect())
+    };
+    end.layers().into_iter().map(layer).collect()
+}
+
+impl Suite<'_> {
+    /// Runs every case.
+    pub async fn check(&self) -> Result<(), Failure> {
+        self.pages_arrive_in_their_blocks_and_nowhere_else().await?;
+        self.a_lost_layer_is_noticed().await?;
+        self.a_sender_that_vanishes_is_noticed().await?;
+        self.nothing_is_written_after_a_revocation().await?;
+        // Device copies are not checked piece by piece. Their link is, once.
+        if self.transport != Transport::Device {
+            self.a_flipped_bit_is_noticed().await?;
+        }
+        Ok(())
+    }
+
+    /// The request has `blocks` blocks. The ends' pools differ in size, and the models' pages too.
+    async fn pair(&self, blocks: usize, spoils: bool) -> Result<Pair, Failure> {
+        let end = |side: usize| -> Result<End, Failure> {
+            let pool = |layers, kv| {
+                let (heads, blocks) = (Heads { query: kv, kv, dim: 16 }, Blocks(2 * blocks + side));
+                let store = self.pools[side](KvShape { layers, heads, blocks })?;
+                let store = if spoils && side == 1 { Arc::new(Spoiling(store)) } else { store };
+                Ok::<_, DeviceError>(Some(Pool { revision: "probe".into(), store }))
+            };
+            let pools = PerModel { target: pool(2, 3)?, draft: pool(1, 1)? };
+            End::new(pools, self.transports, side as u64).map_err(Failure::Unavailable)
+        };
+        let listener = TcpListener::bind("127.0.0.1:0").await?;
+        let address = listener.local_addr()?.to_string();
+        Ok(Pair { sender: end(0)?, receiver: end(1)?, listener, address })
+    }
+
+    async fn pages_arrive_in_their_blocks_and_nowhere_else(&self) -> Result<(), Failure> {
+        // One block, and then more pieces in a layer than a receiver has buffers.
+        for (blocks, held) in [(1, 0), (600, 2)] {
+            let Pair { sender, receiver, listener, address } = self.pair(blocks, false).await?;
+            let (sent, mut want) = (snapshot(&sender)?, snapshot(&receiver)?);
+            for (index, (model, _)) in sender.layers().into_iter().enumerate() {
+                for (from, to) in
+                    sender.tables[model].iter().zip(&receiver.tables[model]).skip(held)
+                {
+                    want[index][to.index()].clone_from(&sent[index][from.index()]);
+                }
+            }
+            let landing = receiver.landing(Blocks(held));
+            let ((transport, _), ()) = tokio::try_join!(
+                sender.send(&address),
+                receiver.receive_into(&listener, &landing)
+            )?;
+            ensure(transport == self.transport, "the expected transport carries the pages")?;
+            ensure(snapshot(&receiver)? == want, "pages arrive in their blocks and nowhere else")?;
+            let (tokens, bytes) = landing.revoke();
+            let is_whole = tokens == landing.handoff.goal && bytes == sender.station.bytes();
+            ensure(is_whole, "both ends count all that was sent")?;
+        }
+        Ok(())
+    }
+
+    async fn a_lost_layer_is_noticed(&self) -> Result<(), Failure> {
+        let Pair { sender, receiver, listener, address } = self.pair(5, false).await?;
+        let landing = receiver.landing(Blocks(1));
+        let send = async {
+            let mut outbound = sender.open(&address).await?;
+            sender.send_layers(&mut outbound, &sender.layers()[1..]).await?;
+            outbound.finish().await
+        };
+        let (sent, received) = tokio::join!(send, receiver.receive_into(&listener, &landing));
+        let is_told = matches!(sent, Err(TransferError::Refused(why)) if why.contains("missing"));
+        ensure(is_told && received.is_err(), "an end with a layer missing is refused")?;
+        ensure(landing.revoke().0.target == Blocks(1).tokens(), "a token counts only in all layers")
+    }
+
+    async fn a_sender_that_vanishes_is_noticed(&self) -> Result<(), Failure> {
+        let Pair { sender, receiver, listener, address } = self.pair(5, false).await?;
+        let (landing, table) = (receiver.landing(Blocks(0)), &sender.tables.target);
+        let send = async {
+            let mut outbound = sender.open(&address).await?;
+            outbound.send((ModelKind::Target, 0), table, 0..5).await?;
+            outbound.send((ModelKind::Target, 1), table, 0..3).await
+        };
+        let (sent, received) = tokio::join!(send, receiver.receive_into(&listener, &landing));
+        sent?;
+        ensure(received.is_err(), "the receiver stops waiting for a sender that is gone")?;
+        ensure(landing.revoke().0.target == Blocks(3).tokens(), "what arrived before still counts")
+    }
+
+    /// The receiver's task never learns of it here, so the revocation alone has to stop the sender.
+    async fn nothing_is_written_after_a_revocation(&self) -> Result<(), Failure> {
+        let Pair { sender, receiver, listener, address } = self.pair(5, false).await?;
+        let landing = receiver.landing(Blocks(0));
+        let accept = receiver.accept(&listener);
+        let mut opening = std::pin::pin!(sender.open(&address));
+        let mut inbound = tokio::select! {
+            inbound = accept => inbound?,
+            opened = &mut opening => return Err(opened.err().map_or(Failure::Wrong("a grant waits for blocks"), Into::into)),
+        };
+        let mut receiving = std::pin::pin!(receiver.serve(&listener, &mut inbound, &landing));
+        let mut outbound = tokio::select! {
+            opened = opening => opened?,
+            ended = &mut receiving => return Err(ended.err().map_or(Failure::Wrong("it waits for pages"), Into::into)),
+        };
+        landing.revoke();
+        let before = snapshot(&receiver)?;
+        // Whether this fails, waits or leaves its bytes in a buffer depends on the transport.
+        let (patience, layers) = (Duration::from_secs(1), sender.layers());
+        let _ =
+            tokio::time::timeout(patience, sender.send_layers(&mut outbound, &layers[..1])).await;
+        ensure(matches!(receiving.await, Err(TransferError::Revoked)), "a revocation ends it")?;
+        ensure(snapshot(&receiver)? == before, "nothing is written after a revocation")
+    }
+
+    async fn a_flipped_bit_is_noticed(&self) -> Result<(), Failure> {
+        let Pair { sender, receiver, listener, address } = self.pair(5, true).await?;
+        let landing = receiver.landing(Blocks(0));
+        let (sent, received) =
+            tokio::join!(sender.send(&address), receiver.receive_into(&listener, &landing));
+        let is_noticed = sent.is_err() && matches!(received, Err(TransferError::Checksum));
+        ensure(is_noticed && landing.revoke().1 == 0, "a flipped bit fails its piece")
+    }
+}
+
+/// A pool in which one bit of each piece turns over between its arrival and its check.
+struct Spoiling(Arc<dyn KvStore>);
+
+impl KvStore for Spoiling {
+    fn shape(&self) -> KvShape {
+        self.0.shape()
+    }
+
+    fn page_bytes(&self) -> usize {
+        self.0.page_bytes()
+    }
+
+    fn read(&self, layer: usize, blocks: &[BlockId], into: &mut [u8]) -> Result<(), DeviceError> {
+        self.0.read(layer, blocks, into)
+    }
+
+    fn write(&self, layer: usize, blocks: &[BlockId], from: &[u8]) -> Result<(), DeviceError> {
+        self.0.write(layer, blocks, from)
+    }
+
+    fn poison(&self, block: BlockId, slot: usize) -> Result<(), DeviceError> {
+        self.0.poison(block, slot)
+    }
+
+    fn checksum(&self, layer: usize, blocks: &[BlockId]) -> Result<u32, DeviceError> {
+        let (last, mut page) = (&blocks[blocks.len() - 1..], vec![0; self.page_bytes()]);
+        self.read(layer, last, &mut page)?;
+        page[self.page_bytes() - 3] ^= 0x10;
+        self.write(layer, last, &page)?;
+        self.0.checksum(layer, blocks)
+    }
+
+    fn region(&self) -> Option<Region> {
+        self.0.region()
+    }
+
+    fn inner(&self) -> Option<&dyn KvStore> {
+        Some(&*self.0)
+    }
+
+    fn lend_mut(&self, layer: usize, blocks: &[BlockId], write: &mut dyn FnMut(&mut [&mut [u8]])) {
+        self.0.lend_mut(layer, blocks, write);
+    }
+}

@@ -1,0 +1,100 @@
+//! The right to write a reservation's blocks.
+
+use std::any::Any;
+use std::sync::Arc;
+
+use parking_lot::Mutex;
+use tandem_domain::{BlockId, ModelKind, PerModel};
+use tandem_kernels::KvStore;
+use tandem_scheduler::{Handoff, Ledger};
+use tokio_util::sync::CancellationToken;
+
+use crate::piece::Part;
+use crate::{Station, TransferError};
+
+/// The receiver can take this right back at any moment, without the sender's help.
+pub struct Landing {
+    pub(crate) station: Arc<Station>,
+    pub(crate) handoff: Handoff,
+    pub(crate) revoked: CancellationToken,
+    /// The host writes only under this lock.
+    state: Mutex<State>,
+}
+
+struct State {
+    ledger: Ledger,
+    bytes: u64,
+    /// Whatever lets the sender write by itself.
+    opening: Option<Box<dyn Any + Send>>,
+}
+
+impl Landing {
+    /// For blocks that have been reserved in the station's pools.
+    pub fn new(station: &Arc<Station>, handoff: Handoff) -> Self {
+        let ledger = Ledger::new(station.layers(), handoff.computed, handoff.goal);
+        let state = Mutex::new(State { ledger, bytes: 0, opening: None });
+        Self { station: Arc::clone(station), handoff, revoked: CancellationToken::new(), state }
+    }
+
+    /// Once this returns, nothing more is written. Gives the leading tokens that are complete in
+    /// every layer, and the bytes that arrived.
+    pub fn revoke(&self) -> (PerModel<usize>, u64) {
+        let mut state = self.state.lock();
+        self.revoked.cancel();
+        state.opening = None;
+        (state.ledger.tokens(), state.bytes)
+    }
+
+    /// Whether all the target's KV is there.
+    pub(crate) fn is_complete(&self) -> bool {
+        self.state.lock().ledger.is_complete(ModelKind::Target)
+    }
+
+    /// Keeps `opening` until the landing is revoked. Dropping it has to stop the sender's writes.
+    pub(crate) fn hold(&self, opening: impl Any + Send) -> Result<(), TransferError> {
+        let mut state = self.state.lock();
+        if self.revoked.is_cancelled() {
+            return Err(TransferError::Revoked);
+        }
+        state.opening = Some(Box::new(opening));
+        Ok(())
+    }
+
+    /// Lends the blocks of a part, if it is the next of its layer. They do not count as written.
+    pub(crate) fn access<R>(
+        &self,
+        part: &Part,
+        write: impl FnOnce(&dyn KvStore, &[BlockId]) -> Result<R, TransferError>,
+    ) -> Result<R, TransferError> {
+        self.lend(&self.state.lock(), part, write)
+    }
+
+    /// The same, but they count if `finish` succeeds.
+    pub(crate) fn complete(
+        &self,
+        part: &Part,
+        finish: impl FnOnce(&dyn KvStore, &[BlockId]) -> Result<(), TransferError>,
+    ) -> Result<(), TransferError> {
+        let mut state = self.state.lock();
+        let bytes = self.lend(&state, part, |store, blocks| {
+            finish(store, blocks).map(|()| (blocks.len() * store.page_bytes()) as u64)
+        })?;
+        state.ledger.accept(part.model, part.layer, part.places.clone())?;
+        state.bytes += bytes;
+        self.station.count(bytes);
+        Ok(())
+    }
+
+    fn lend<R>(
+        &self,
+        state: &State,
+        Part { model, layer, places }: &Part,
+        write: impl FnOnce(&dyn KvStore, &[BlockId]) -> Result<R, TransferError>,
+    ) -> Result<R, TransferError> {
+        if self.revoked.is_cancelled() {
+            return Err(TransferError::Revoked);
+        }
+        state.ledger.expect(*model, *layer, places.clone())?;
+        write(self.station.store(*model), &self.handoff.blocks[*model][places.clone()])
+    }
+}

@@ -1,0 +1,216 @@
+//! NCCL's send and receive, between the GPUs of two nodes.
+//!
+//! All transfers from one node to another share a communicator, which the receiver names in its
+//! grant. NCCL matches calls by their order alone. So a sender keeps the communicator from before a
+//! piece's header until the receiver says that it has the piece, and one that is interrupted in
+//! between is aborted. The next transfer makes another.
+
+#![allow(unsafe_code, reason = "calls into NCCL")]
+
+mod api;
+mod channel;
+
+use std::collections::VecDeque;
+use std::sync::Arc;
+
+use parking_lot::Mutex;
+use tandem_domain::{BlockId, ModelKind, PerModel};
+use tandem_kernels::KvStore;
+use tandem_kernels::cuda::Conveyor;
+use tandem_proto::internal::kv_frame::Frame;
+use tandem_proto::internal::{Done, NcclOffer};
+use tokio::time::timeout;
+
+use self::api::{Id, Nccl};
+pub use self::channel::Channel;
+use crate::link::{Link, PATIENCE, violation};
+use crate::piece::{LARGE_PIECE_BYTES, Part};
+use crate::{Landing, Station, TransferError};
+
+/// Each takes some 100 MB of device memory.
+const MOST_COMMUNICATORS: usize = 8;
+/// Peers whose last communicator is remembered after it has gone.
+const MOST_PEERS: usize = 256;
+
+/// NCCL's version, such as 22703, or why it cannot be used.
+pub fn version() -> Result<i32, String> {
+    Nccl::get().map(|nccl| nccl.version)
+}
+
+struct Entry {
+    peer: String,
+    rank: usize,
+    id: Id,
+    channel: Option<Arc<Channel>>,
+}
+
+/// A node's communicators.
+pub struct Exchange {
+    nccl: &'static Nccl,
+    piece_bytes: usize,
+    /// The most recently used last.
+    entries: Mutex<VecDeque<Entry>>,
+}
+
+impl Exchange {
+    pub fn open(pools: PerModel<Option<&dyn KvStore>>) -> Result<Self, TransferError> {
+        let stores = || ModelKind::ALL.into_iter().filter_map(|model| pools[model]);
+        if stores().any(|store| store.region().is_none_or(|region| region.gpu.is_none())) {
+            return Err(TransferError::Nccl(
+                "it needs a GPU; use --device cuda:N, or another --transport".into(),
+            ));
+        }
+        let piece_bytes = stores().map(KvStore::page_bytes).fold(LARGE_PIECE_BYTES, usize::max);
+        Ok(Self {
+            nccl: Nccl::get().map_err(TransferError::Nccl)?,
+            piece_bytes,
+            entries: Mutex::default(),
+        })
+    }
+
+    /// Takes a peer's entry out, after letting go of the channels that have died.
+    fn take(entries: &mut VecDeque<Entry>, peer: &str, rank: usize) -> Option<Entry> {
+        for entry in &mut *entries {
+            entry.channel.take_if(|channel| channel.dead.is_cancelled());
+        }
+        let at = entries.iter().position(|entry| entry.peer == peer && entry.rank == rank)?;
+        entries.remove(at)
+    }
+
+    /// What a sender says of itself, unless all its communicators are in use with other peers.
+    pub fn offer(&self, station: &Station, peer: &str) -> Option<NcclOffer> {
+        let entries = &mut *self.entries.lock();
+        let own = Self::take(entries, peer, 0);
+        let has_room =
+            own.as_ref().is_some_and(|own| own.channel.is_some()) || Self::make_room(entries);
+        let lost = own.as_ref().filter(|own| own.channel.is_none()).map(|own| own.id.into());
+        entries.extend(own);
+        has_room.then(|| NcclOffer { node: station.id.0.clone(), lost: lost.unwrap_or_default() })
+    }
+
+    /// The receiver's channel for an offer.
+    pub fn accept(
+        &self,
+        station: &Station,
+        offer: &NcclOffer,
+    ) -> Result<Arc<Channel>, TransferError> {
+        let entries = &mut *self.entries.lock();
+        let kept = Self::take(entries, &offer.node, 1).filter(|own| own.id[..] != offer.lost);
+        let channel = match kept.and_then(|own| own.channel) {
+            Some(channel) => channel,
+            None => self.start(entries, station, None, 1)?,
+        };
+        Ok(Self::keep(entries, &offer.node, 1, channel))
+    }
+
+    /// The sender's channel for the id in a grant.
+    pub fn join(
+        &self,
+        station: &Station,
+        peer: &str,
+        id: &[u8],
+    ) -> Result<Arc<Channel>, TransferError> {
+        let id = Id::try_from(id).map_err(|_| violation("an impossible communicator"))?;
+        let entries = &mut *self.entries.lock();
+        let channel = match Self::take(entries, peer, 0).filter(|own| own.id == id) {
+            Some(Entry { channel: Some(channel), .. }) => channel,
+            // It died after the offer, and an id serves only once.
+            Some(lost) => {
+                entries.push_back(lost);
+                return Err(TransferError::Aborted);
+            }
+            None => self.start(entries, station, Some(id), 0)?,
+        };
+        Ok(Self::keep(entries, peer, 0, channel))
+    }
+
+    /// Closes the idle channel that was used longest ago, if there is no room for one more.
+    fn make_room(entries: &mut VecDeque<Entry>) -> bool {
+        let is_idle = |channel: &mut Arc<Channel>| Arc::strong_count(channel) == 1;
+        entries.iter().filter(|entry| entry.channel.is_some()).count() < MOST_COMMUNICATORS
+            || entries.iter_mut().any(|entry| entry.channel.take_if(is_idle).is_some())
+    }
+
+    fn start(
+        &self,
+        entries: &mut VecDeque<Entry>,
+        station: &Station,
+        id: Option<Id>,
+        rank: usize,
+    ) -> Result<Arc<Channel>, TransferError> {
+        if !Self::make_room(entries) {
+            return Err(TransferError::Nccl(format!(
+                "all {MOST_COMMUNICATORS} communicators are in use"
+            )));
+        }
+        let conveyor = Conveyor::new(station.store(ModelKind::Target), self.piece_bytes)?;
+        let id = id.map_or_else(
+            || conveyor.enter(0).map_err(|e| e.to_string()).and_then(|_| self.nccl.new_id()),
+            Ok,
+        );
+        Channel::start(self.nccl, conveyor, id.map_err(TransferError::Nccl)?, rank)
+    }
+
+    fn keep(
+        entries: &mut VecDeque<Entry>,
+        peer: &str,
+        rank: usize,
+        channel: Arc<Channel>,
+    ) -> Arc<Channel> {
+        if entries.len() >= MOST_PEERS {
+            entries.iter().position(|entry| entry.channel.is_none()).map(|at| entries.remove(at));
+        }
+        entries.push_back(Entry {
+            peer: peer.into(),
+            rank,
+            id: channel.id,
+            channel: Some(Arc::clone(&channel)),
+        });
+        channel
+    }
+}
+
+pub async fn send(
+    channel: &Channel,
+    link: &mut Link,
+    header: Frame,
+    (store, layer, blocks): (&dyn KvStore, usize, &[BlockId]),
+) -> Result<(), TransferError> {
+    // A receiver that has given up already must not cost the others their communicator.
+    let turn = tokio::select! {
+        biased;
+        error = link.interrupted() => return Err(error),
+        turn = channel.turn() => turn?,
+    };
+    channel.conveyor.load(store, layer, blocks)?;
+    link.send(header).await?;
+    let consumed = async {
+        match link.receive().await? {
+            Frame::Consumed(_) => Ok(()),
+            _ => Err(violation("a frame out of turn")),
+        }
+    };
+    let both = async { tokio::try_join!(turn.carry(blocks.len() * store.page_bytes()), consumed) };
+    // Longer than the channel's own deadlines, which say more.
+    timeout(6 * PATIENCE, both).await??;
+    turn.finish();
+    Ok(())
+}
+
+pub async fn receive(
+    channel: &Channel,
+    link: &mut Link,
+    (landing, part): (&Landing, &Part),
+) -> Result<(), TransferError> {
+    let bytes = landing.access(part, |store, blocks| Ok(blocks.len() * store.page_bytes()))?;
+    let turn = channel.turn().await?;
+    tokio::select! {
+        carried = turn.carry(bytes) => carried?,
+        error = link.interrupted() => return Err(error),
+    }
+    let unloaded = landing
+        .access(part, |store, blocks| Ok(channel.conveyor.unload(store, part.layer, blocks)?));
+    turn.finish();
+    link.send(Frame::Consumed(Done {})).await?;
+    unloaded
+}

@@ -1,0 +1,153 @@
+//! Whole transfers with no model and no scheduler, for checks and measurements.
+
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use tandem_domain::{BlockId, Blocks, ModelKind, NodeId, PerModel};
+use tandem_kernels::KvStore;
+use tandem_proto::internal::Ticket;
+use tandem_scheduler::Handoff;
+use tokio::net::TcpListener;
+
+use crate::link::violation;
+use crate::{Inbound, Landing, Outbound, Pool, Station, TransferError, Transport, Transports};
+
+/// The seed of every end that receives.
+pub const RECEIVER: u64 = 1;
+
+/// The id of an end with this seed, so that no ticket has to be exchanged.
+fn id(seed: u64) -> String {
+    format!("probe-{seed}")
+}
+
+/// One end of a link, with a request that fills half of each of its pools.
+pub struct End {
+    pub(crate) station: Arc<Station>,
+    pub(crate) tables: PerModel<Vec<BlockId>>,
+}
+
+impl End {
+    /// Fills the pools with bytes that follow from `seed`, and scatters the request over them in
+    /// short runs, as in a pool that has been in use.
+    pub fn new(
+        pools: PerModel<Option<Pool>>,
+        transports: &Transports,
+        seed: u64,
+    ) -> Result<Self, TransferError> {
+        let (mut rng, mut tables) = (fastrand::Rng::with_seed(seed), PerModel::<Vec<_>>::default());
+        for model in ModelKind::ALL {
+            let Some(Pool { store, .. }) = &pools[model] else { continue };
+            let blocks = all_blocks(&**store);
+            let mut pages = vec![0; blocks.len() * store.page_bytes()];
+            for layer in 0..store.shape().layers {
+                rng.fill(&mut pages);
+                store.write(layer, &blocks, &pages)?;
+            }
+            let mut runs: Vec<_> = blocks.chunks(3).collect();
+            rng.shuffle(&mut runs);
+            tables[model] = runs.concat()[..blocks.len() / 2].into();
+        }
+        Ok(Self { station: Station::new(NodeId(id(seed)), pools, transports)?, tables })
+    }
+
+    /// The KV of the request.
+    pub fn bytes(&self) -> usize {
+        let layers = self.station.layers();
+        let models = ModelKind::ALL.into_iter().filter(|model| layers[*model] > 0);
+        models.map(|m| layers[m] * self.tables[m].len() * self.station.store(m).page_bytes()).sum()
+    }
+
+    fn goal(&self) -> PerModel<usize> {
+        PerModel::from_fn(|model| Blocks(self.tables[model].len()).tokens())
+    }
+
+    /// Reserves the request's blocks, of which the first `held` are there already.
+    pub(crate) fn landing(&self, held: Blocks) -> Arc<Landing> {
+        let (blocks, goal) = (self.tables.clone(), self.goal());
+        let computed = PerModel::from_fn(|model| held.tokens().min(goal[model]));
+        Arc::new(Landing::new(&self.station, Handoff { blocks, computed, goal }))
+    }
+
+    pub(crate) async fn open(&self, address: &str) -> Result<Outbound, TransferError> {
+        let ticket = Ticket { node: id(RECEIVER), seq: 0 };
+        Outbound::open(&self.station, address, ticket, self.goal().target + 1).await
+    }
+
+    /// Each model's layers, in the order in which they are sent.
+    pub(crate) fn layers(&self) -> Vec<(ModelKind, usize)> {
+        let layers = |model| (0..self.station.layers()[model]).map(move |layer| (model, layer));
+        ModelKind::ALL.into_iter().flat_map(layers).collect()
+    }
+
+    /// Sends what the peer lacks of these layers.
+    pub(crate) async fn send_layers(
+        &self,
+        outbound: &mut Outbound,
+        layers: &[(ModelKind, usize)],
+    ) -> Result<(), TransferError> {
+        for &(model, layer) in layers {
+            let (table, held) = (&self.tables[model], Blocks::filled_by(outbound.held().0[model]));
+            outbound.send((model, layer), table, held.0..table.len()).await?;
+        }
+        Ok(())
+    }
+
+    /// Sends the request's KV. Returns what carried it, and the time from connecting to the
+    /// confirmation.
+    pub async fn send(&self, address: &str) -> Result<(Transport, Duration), TransferError> {
+        let start = Instant::now();
+        let mut outbound = self.open(address).await?;
+        self.send_layers(&mut outbound, &self.layers()).await?;
+        let transport = outbound.transport();
+        outbound.finish().await.map(|()| (transport, start.elapsed()))
+    }
+
+    /// Takes one transfer.
+    pub async fn receive(&self, listener: &TcpListener) -> Result<(), TransferError> {
+        self.receive_into(listener, &self.landing(Blocks(0))).await
+    }
+
+    /// Waits for a transfer, and meanwhile hands on the connections that join one.
+    pub(crate) async fn accept(&self, listener: &TcpListener) -> Result<Inbound, TransferError> {
+        loop {
+            if let Some(inbound) =
+                Inbound::accept(&self.station, listener.accept().await?.0).await?
+            {
+                return Ok(inbound);
+            }
+        }
+    }
+
+    pub(crate) async fn serve(
+        &self,
+        listener: &TcpListener,
+        inbound: &mut Inbound,
+        landing: &Arc<Landing>,
+    ) -> Result<(), TransferError> {
+        tokio::select! {
+            // First, so that the sender's next transfer is left for the next call.
+            biased;
+            outcome = inbound.receive(landing) => outcome,
+            other = self.accept(listener) => Err(other.err().unwrap_or_else(|| violation("two transfers at once"))),
+        }
+    }
+
+    /// As a node does it.
+    pub(crate) async fn receive_into(
+        &self,
+        listener: &TcpListener,
+        landing: &Arc<Landing>,
+    ) -> Result<(), TransferError> {
+        let mut inbound = self.accept(listener).await?;
+        let outcome = self.serve(listener, &mut inbound, landing).await;
+        landing.revoke();
+        if let Err(error) = &outcome {
+            inbound.refuse(error).await;
+        }
+        outcome
+    }
+}
+
+pub(crate) fn all_blocks(store: &dyn KvStore) -> Vec<BlockId> {
+    (0..store.shape().blocks.0 as u32).map(BlockId).collect()
+}

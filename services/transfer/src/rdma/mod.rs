@@ -1,0 +1,36 @@
+//! One-sided writes over InfiniBand or RoCE.
+//!
+//! Each transfer has a reliable connection of its own, so that destroying the receiver's queue pair
+//! stops that sender and no other. A piece's header goes over TCP once its writes have completed.
+
+#![allow(unsafe_code, reason = "memory that a network card reads and writes")]
+
+mod card;
+mod pair;
+mod port;
+mod reader;
+mod staging;
+mod writer;
+
+pub use card::Card;
+pub use reader::Reader;
+pub use writer::Writer;
+
+use prost::Message;
+use tandem_proto::internal::RdmaGrant;
+
+use crate::TransferError;
+
+/// The checksum of a grant and its tables. A damaged address would land on another request's blocks,
+/// where no piece's checksum looks.
+fn seal(grant: &RdmaGrant, tables: &[u8]) -> u32 {
+    crc32fast::hash(&[&RdmaGrant { checksum: 0, ..grant.clone() }.encode_to_vec(), tables].concat())
+}
+
+/// Names what failed, with the deepest cause, which has the system's own words.
+fn failed<E: std::error::Error>(what: &str) -> impl FnOnce(E) -> TransferError {
+    move |error| {
+        let causes = std::iter::successors(Some(&error as &dyn std::error::Error), |e| e.source());
+        TransferError::Rdma(format!("{what}: {}", causes.last().unwrap_or(&error)))
+    }
+}

@@ -1,0 +1,171 @@
+//! Pages on the connection itself. A pool in the host's memory is written to the socket and read
+//! from it directly. The socket's buffer is the only queue, so a slow link slows only its sender.
+
+use std::collections::HashMap;
+use std::io::{self, ErrorKind, IoSlice, IoSliceMut};
+
+use parking_lot::Mutex;
+use tandem_domain::BlockId;
+use tandem_kernels::KvStore;
+use tandem_proto::internal::kv_frame::Frame;
+use tandem_proto::internal::{Join, Ticket};
+use tokio::sync::mpsc;
+use tokio::time::timeout;
+
+use crate::link::{Link, PATIENCE, violation};
+use crate::piece::Part;
+use crate::{Landing, TransferError};
+
+/// The most connections for one transfer.
+pub const MOST_CONNECTIONS: usize = 16;
+
+/// Clouds cap a single flow, and bonded links give it one member. That does not hold on loopback,
+/// and a small transfer is over before more connections would have got up to speed.
+pub fn connections_for(bytes: usize, first: &Link) -> usize {
+    let is_near = first.0.peer_addr().is_ok_and(|peer| peer.ip().is_loopback());
+    if is_near || bytes < 32 << 20 { 1 } else { 4 }
+}
+
+/// The connections of a transfer after its first. Pieces take all in turn, and their buffers keep
+/// them all busy.
+#[derive(Default)]
+pub struct Lanes {
+    others: Vec<Link>,
+    turn: usize,
+    /// For a pool that sockets cannot reach.
+    buffer: Vec<u8>,
+}
+
+impl Lanes {
+    /// The sender's, with `count` connections in all.
+    pub async fn connect(
+        first: &Link,
+        ticket: &Ticket,
+        count: usize,
+    ) -> Result<Self, TransferError> {
+        let mut others = Vec::new();
+        for turn in 1..count as u32 {
+            let mut link = Link::connect(first.0.peer_addr()?).await?;
+            link.send(Frame::Join(Join { ticket: Some(ticket.clone()), turn })).await?;
+            others.push(link);
+        }
+        Ok(Self { others, ..Self::default() })
+    }
+
+    /// The connection whose turn it is, and the buffer.
+    pub fn current<'a>(&'a mut self, first: &'a mut Link) -> (&'a mut Link, &'a mut Vec<u8>) {
+        let other = self.turn.checked_sub(1).map(|turn| &mut self.others[turn]);
+        (other.unwrap_or(first), &mut self.buffer)
+    }
+
+    pub fn advance(&mut self) {
+        self.turn = (self.turn + 1) % (self.others.len() + 1);
+    }
+}
+
+/// The transfers that wait for more connections, by their sequence.
+#[derive(Default)]
+pub struct Joins(Mutex<HashMap<u64, mpsc::Sender<(u32, Link)>>>);
+
+/// One of those.
+pub struct Awaited<'a>(&'a Joins, u64, mpsc::Receiver<(u32, Link)>);
+
+impl Joins {
+    pub fn expect(&self, seq: u64) -> Awaited<'_> {
+        let (sender, receiver) = mpsc::channel(MOST_CONNECTIONS);
+        self.0.lock().insert(seq, sender);
+        Awaited(self, seq, receiver)
+    }
+
+    /// A connection that nothing waits for is closed.
+    pub fn deliver(&self, seq: u64, turn: u32, link: Link) {
+        self.0.lock().get(&seq).map(|waiting| waiting.try_send((turn, link)));
+    }
+}
+
+impl Awaited<'_> {
+    /// The receiver's lanes, with `count` connections in all.
+    pub async fn lanes(mut self, count: usize) -> Result<Lanes, TransferError> {
+        let mut joined = Vec::new();
+        for _ in 1..count {
+            joined.extend(timeout(PATIENCE, self.2.recv()).await?);
+        }
+        joined.sort_by_key(|(turn, _)| *turn);
+        if !joined.iter().map(|(turn, _)| *turn as usize).eq(1..count) {
+            return Err(violation("connections out of turn"));
+        }
+        Ok(Lanes { others: joined.into_iter().map(|(_, link)| link).collect(), ..Lanes::default() })
+    }
+}
+
+impl Drop for Awaited<'_> {
+    fn drop(&mut self) {
+        self.0.0.lock().remove(&self.1);
+    }
+}
+
+pub fn is_on_host(store: &dyn KvStore) -> bool {
+    store.region().is_some_and(|region| region.gpu.is_none())
+}
+
+/// The bytes that a call on a socket that was ready has moved.
+fn moved(result: io::Result<usize>) -> io::Result<usize> {
+    match result {
+        Ok(0) => Err(ErrorKind::UnexpectedEof.into()),
+        Err(error) if error.kind() == ErrorKind::WouldBlock => Ok(0),
+        result => result,
+    }
+}
+
+pub async fn send(
+    link: &mut Link,
+    (store, layer, blocks): (&dyn KvStore, usize, &[BlockId]),
+    buffer: &mut Vec<u8>,
+) -> Result<(), TransferError> {
+    let (page, mut done) = (store.page_bytes(), 0);
+    if !is_on_host(store) {
+        buffer.resize(blocks.len() * page, 0);
+        store.read(layer, blocks, buffer)?;
+        return link.write(buffer).await;
+    }
+    while done < blocks.len() * page {
+        timeout(PATIENCE, link.0.writable()).await??;
+        let mut result = Ok(0);
+        store.lend(layer, &blocks[done / page..], &mut |pages| {
+            let mut slices: Vec<_> = pages.iter().map(|page| IoSlice::new(page)).collect();
+            slices[0].advance(done % page);
+            result = link.0.try_write_vectored(&slices);
+        });
+        done += moved(result)?;
+    }
+    Ok(())
+}
+
+pub async fn receive(
+    link: &mut Link,
+    (landing, part): (&Landing, &Part),
+    buffer: &mut Vec<u8>,
+) -> Result<(), TransferError> {
+    let (page, in_place) =
+        landing.access(part, |store, _| Ok((store.page_bytes(), is_on_host(store))))?;
+    let (bytes, mut done) = (part.places.len() * page, 0);
+    if !in_place {
+        buffer.resize(bytes, 0);
+        link.read(buffer).await?;
+        return landing.access(part, |store, blocks| Ok(store.write(part.layer, blocks, buffer)?));
+    }
+    while done < bytes {
+        timeout(PATIENCE, link.0.readable()).await??;
+        done += landing.access(part, |store, blocks| {
+            let mut result = Ok(0);
+            store.lend_mut(part.layer, &blocks[done / page..], &mut |pages| {
+                let mut slices: Vec<_> =
+                    pages.iter_mut().map(|page| IoSliceMut::new(page)).collect();
+                slices[0].advance(done % page);
+                result = link.0.try_read_vectored(&mut slices);
+            });
+            Ok(moved(result)?)
+        })?;
+    }
+    Ok(())
+}

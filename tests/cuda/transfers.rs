@@ -1,0 +1,145 @@
+//! KV between pools in GPU memory, with a stand-in for NCCL.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use tandem_domain::{Blocks, PerModel};
+use tandem_kernels::cuda::Cuda;
+use tandem_kernels::{Backend, Heads, KvShape, KvStore};
+use tandem_tests::cluster::port;
+use tandem_transfer::conformance::Suite;
+use tandem_transfer::probe::{End, RECEIVER};
+use tandem_transfer::{Choice, Pool, Transport, Transports};
+
+use crate::machine::{GPU, Machine, Trace, block_on, folder_here, on, open};
+
+fn two_gpus() -> Machine {
+    Machine::new(&[GPU; 2].join(","))
+}
+
+fn conforms(choice: Choice, transport: Transport) {
+    let gpus = [open(0), open(1)];
+    gpus[1].link(&gpus[0]).unwrap();
+    let [from, to] =
+        gpus.each_ref().map(|gpu| |shape| Ok(Arc::new(gpu.kv(shape)?) as Arc<dyn KvStore>));
+    let transports = &Transports { choice, is_one_process: true, ..Transports::default() };
+    block_on(Suite { transports, pools: [&from, &to], transport }.check()).unwrap();
+}
+
+#[test]
+fn tcp_passes_the_conformance_suite() {
+    on(two_gpus, || conforms(Choice::Tcp, Transport::Tcp));
+}
+
+#[test]
+fn device_copies_pass_it() {
+    on(two_gpus, || conforms(Choice::Auto, Transport::Device));
+}
+
+#[test]
+fn nccl_passes_it() {
+    on(two_gpus, || conforms(Choice::Nccl, Transport::Nccl));
+}
+
+/// Its pieces are small enough for NCCL to send with no receiver, and differ in size by model.
+fn end(gpu: &Cuda, choice: Choice, seed: u64) -> End {
+    let pool = |kv| {
+        let shape =
+            KvShape { layers: 4, heads: Heads { query: kv, kv, dim: 8 }, blocks: Blocks(6) };
+        Some(Pool { revision: "a".into(), store: Arc::new(gpu.kv(shape).unwrap()) })
+    };
+    let transports = Transports { choice, ..Transports::default() };
+    End::new(PerModel { target: pool(2), draft: pool(1) }, &transports, seed).unwrap()
+}
+
+async fn transfer(sender: &End, receiver: &End) -> Result<Transport, String> {
+    let (listener, address) = port().await;
+    let (sent, received) = tokio::join!(sender.send(&address), receiver.receive(&listener));
+    assert_eq!(sent.is_ok(), received.is_ok());
+    sent.map(|(transport, _)| transport).map_err(|error| error.to_string())
+}
+
+#[test]
+fn transfers_at_once_share_a_communicator_and_agree_on_their_order() {
+    on(two_gpus, || {
+        let ends =
+            Arc::new([end(&open(0), Choice::Auto, 0), end(&open(1), Choice::Auto, RECEIVER)]);
+        block_on(async {
+            let mut all = tokio::task::JoinSet::new();
+            for ends in std::iter::repeat_n(ends, 12) {
+                all.spawn(async move { transfer(&ends[0], &ends[1]).await });
+            }
+            assert_eq!(all.join_all().await, vec![Ok(Transport::Nccl); 12]);
+        });
+        let calls = Trace::here().calls();
+        assert_eq!((calls.count("ncclCommInitRankConfig"), calls.count("ncclRecv")), (2, 12 * 8));
+    });
+}
+
+#[test]
+fn a_cancel_in_the_middle_of_a_piece_aborts_the_communicator_and_the_next_transfer_makes_another() {
+    on(two_gpus, || {
+        let [sender, receiver] =
+            [end(&open(0), Choice::Nccl, 0), end(&open(1), Choice::Nccl, RECEIVER)];
+        let (stall, mut trace) = (folder_here().join("nccl-stalls"), Trace::here());
+        block_on(async {
+            std::fs::write(&stall, "").unwrap();
+            let (listener, address) = port().await;
+            let cancelled = async {
+                let receive_is_posted = async {
+                    while trace.calls().count("ncclRecv") == 0 {
+                        tokio::time::sleep(Duration::from_millis(5)).await;
+                    }
+                };
+                tokio::select! {
+                    sent = sender.send(&address) => panic!("{sent:?}"),
+                    () = receive_is_posted => {}
+                }
+            };
+            assert!(tokio::join!(cancelled, receiver.receive(&listener)).1.is_err());
+            std::fs::remove_file(&stall).unwrap();
+            assert_eq!(transfer(&sender, &receiver).await, Ok(Transport::Nccl));
+        });
+        assert_eq!(trace.calls().count("ncclCommInitRankConfig"), 2);
+    });
+}
+
+#[test]
+fn a_stall_meets_its_deadline_and_auto_then_takes_tcp() {
+    on(two_gpus, || {
+        let [sender, receiver] =
+            [end(&open(0), Choice::Auto, 0), end(&open(1), Choice::Auto, RECEIVER)];
+        std::fs::write(folder_here().join("nccl-stalls"), "").unwrap();
+        block_on(async {
+            let error = transfer(&sender, &receiver).await.unwrap_err();
+            assert!(error.contains("did not take part in time"), "{error}");
+            assert_eq!(transfer(&sender, &receiver).await, Ok(Transport::Tcp));
+        });
+    });
+}
+
+#[test]
+fn a_node_keeps_eight_communicators_and_a_peer_that_lost_or_restarted_its_own_gets_another() {
+    on(two_gpus, || {
+        let (gpu, receiver) = (open(0), end(&open(1), Choice::Nccl, RECEIVER));
+        let senders: Vec<_> = (10..21).map(|seed| end(&gpu, Choice::Nccl, seed)).collect();
+        let restarted = end(&open(1), Choice::Nccl, RECEIVER);
+        block_on(async {
+            for sender in senders.iter().chain(&senders[..1]) {
+                assert_eq!(transfer(sender, &receiver).await, Ok(Transport::Nccl));
+            }
+            // Twelve were made there. The threads of those that were closed abort them.
+            let aborted_there = || {
+                let calls = Trace::here().calls().0.into_iter();
+                calls.filter(|(name, gpu)| name == "ncclCommAbort" && *gpu == 1).count()
+            };
+            let four_are = async {
+                while aborted_there() != 12 - 8 {
+                    tokio::time::sleep(Duration::from_millis(5)).await;
+                }
+            };
+            tokio::time::timeout(tandem_tests::client::HANG, four_are).await.unwrap();
+            assert_eq!(transfer(&senders[0], &restarted).await, Ok(Transport::Nccl));
+        });
+    });
+}
