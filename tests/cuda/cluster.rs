@@ -1,6 +1,7 @@
 //! The binary on one emulated GPU and on four.
 
 use std::process::Stdio;
+use std::time::Duration;
 
 use tandem_proto::v1::{GenerateRequest, GenerateResponse};
 use tandem_tests::client::{Client, HANG, bits, random_ids, sampled};
@@ -155,13 +156,31 @@ async fn kv_goes_through_pinned_memory_and_tcp_where_device_copies_lose_data() {
 }
 
 #[tokio::test]
-async fn nccl_gives_the_same_tokens() {
+async fn nccl_gives_the_same_tokens_and_leaks_no_block_whatever_stalls_or_is_cancelled() {
     let (machine, model) = (gpus(2), Tiny::default().write());
+    // One token, whole blocks, and at the second asking all cached.
+    let edges = [1, 33].map(|len| sampled(random_ids(len, 99), 4, 1));
+    let all = [&requests(0), &edges[..], &requests(10)[3..5]].concat();
+    let want = plainly(&model, &all).await;
     let (_server, client) = up(&machine, &model, &["--transport", "nccl"]).await;
-    assert!(
-        answers(&client.generate_all(&requests(0)).await) == plainly(&model, &requests(0)).await
-    );
-    let (nodes, calls) = (client.wait_until_idle(12).await, machine.trace().calls());
+    for _ in 0..2 {
+        assert!(answers(&client.generate_all(&all[..8]).await) == want[..8]);
+    }
+    let (nodes, calls) = (client.wait_until_idle(16).await, machine.trace().calls());
     assert_eq!(nodes[1].links[0].transport, "nccl");
     assert_eq!((calls.gpus("ncclSend"), calls.gpus("ncclRecv")), (vec![0], vec![1]));
+
+    let stall = machine.folder.path().join("nccl-stalls");
+    std::fs::write(&stall, "").unwrap();
+    let stalled = client.generate(all[8].clone()).await;
+    assert!(kv_bytes(&stalled) == 0 && bits(&stalled.tokens) == want[8]);
+    std::fs::remove_file(stall).unwrap();
+
+    for seed in 0..40 {
+        let call = client.generate(sampled(random_ids(90, 100 + seed), 200, 1));
+        let _ = tokio::time::timeout(Duration::from_millis(2 * seed), call).await;
+    }
+    client.wait_until_idle(0).await;
+    assert!(bits(&client.generate(all[9].clone()).await.tokens) == want[9]);
+    assert_eq!(client.wait_until_idle(0).await.len(), 2);
 }

@@ -9,6 +9,7 @@ use tandem_tests::client::{Client, HANG, bits, random_ids, sampled};
 use tandem_tests::process::Server;
 use tandem_tests::tiny::Tiny;
 use tempfile::TempDir;
+use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::process::{Child, Command};
 
 use crate::{path, succeed, tandem};
@@ -21,15 +22,17 @@ struct Site {
     models: [TempDir; 2],
 }
 
+/// With ports below the range that the system hands out, so that no other test is given them
+/// before they are used.
+fn free_addresses<const N: usize>() -> [String; N] {
+    let ports = (20_000..30_000).cycle().skip(fastrand::usize(..10_000)).take(1000);
+    let mut free = ports.filter(|port| std::net::TcpListener::bind(("127.0.0.1", *port)).is_ok());
+    [(); N].map(|()| format!("127.0.0.1:{}", free.next().unwrap()))
+}
+
 impl Site {
     async fn start() -> Self {
-        // Ports below the range that the system hands out, so that no other test is given them
-        // between here and etcd's start.
-        let free = (20_000..30_000).cycle().skip(fastrand::usize(..10_000));
-        let mut free = free
-            .take(1000)
-            .filter(|port| std::net::TcpListener::bind(("127.0.0.1", *port)).is_ok());
-        let urls = [(); 2].map(|()| format!("http://127.0.0.1:{}", free.next().unwrap()));
+        let urls = free_addresses().map(|address| format!("http://{address}"));
         let data = TempDir::new().unwrap();
         let models = [Tiny::default().write(), Tiny::default().draft().write()];
         Self { etcd: Self::run_etcd(&urls, &data).await, urls, data, models }
@@ -61,8 +64,13 @@ impl Site {
     }
 
     async fn node(&self, role: &str) -> Server {
+        self.node_with(role, &[]).await
+    }
+
+    async fn node_with(&self, role: &str, flags: &[&str]) -> Server {
         let mut node = tandem(&["node", "--role", role, "--etcd", &self.urls[0], "--threads", "1"]);
         node.args(["--model", path(&self.models[0]), "--draft", path(&self.models[1])]);
+        node.args(flags);
         Server::start(node).await
     }
 
@@ -179,4 +187,30 @@ async fn serving_goes_on_without_etcd_and_an_emptied_etcd_is_filled_again() {
     site.lists(&[&decode, &prefill]).await;
     client.wait_until("the new node has joined", |nodes| nodes.len() == 2).await;
     assert_eq!(answers(&client.generate_all(&requests(0)).await), want);
+}
+
+#[tokio::test]
+async fn status_and_metrics_name_the_transport_of_each_pair() {
+    let (site, [http]) = (Site::start().await, free_addresses());
+    let (router, client) = site.router("default").await;
+    let _prefill = site.node_with("prefill", &["--http", &http, "--tcp-connections", "2"]).await;
+    let _decode = site.node_with("decode", &["--transport", "tcp"]).await;
+    client.wait_until("both have joined", |nodes| nodes.len() == 2).await;
+    client.generate(sampled(random_ids(33, 1), 2, 1)).await;
+    let nodes = client.wait_until_idle(2).await;
+    let (decode, prefill) = (&nodes[0].id, &nodes[1].id);
+
+    let (table, _) = succeed(tandem(&["status", "--router", &router.address])).await;
+    assert!(table.contains(&format!("{prefill} to {decode}: 20.0 KiB by tcp")), "{table}");
+    for (route, want) in [
+        ("health", "200 OK".into()),
+        ("metrics", format!("tandem_kv_transport{{peer=\"{decode}\",transport=\"tcp\"}} 1\n")),
+        ("metrics", format!("tandem_kv_sent_bytes_total{{peer=\"{decode}\"}} 20480\n")),
+    ] {
+        let mut stream = tokio::net::TcpStream::connect(&http).await.unwrap();
+        stream.write_all(format!("GET /{route} HTTP/1.0\r\n\r\n").as_bytes()).await.unwrap();
+        let mut answer = String::new();
+        stream.read_to_string(&mut answer).await.unwrap();
+        assert!(answer.contains(&want), "{answer}");
+    }
 }

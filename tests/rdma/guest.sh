@@ -22,8 +22,8 @@ tests() {
   rdma link add rxe0 type rxe netdev dummy0
 
   tests 4 tandem_transfer --ignored rdma::
-  # The two that are left out are about load, and take too long without hardware.
-  tests 7 env TEST_TRANSPORT=rdma suite handoff:: --skip far_more --skip clients_that_leave
+  # The one that is left out is about load, and takes too long without hardware.
+  tests 8 env TEST_TRANSPORT=rdma suite handoff:: --skip far_more
 
   # Root may lock any amount, so this needs another user.
   echo 'user:x:1000:1000::/tmp:/bin/sh' >/etc/passwd

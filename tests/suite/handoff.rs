@@ -106,7 +106,10 @@ async fn clients_that_leave_at_any_moment_harm_nobody_and_leak_nothing() {
     let roles = [Role::Prefill, Role::Decode];
     let cluster =
         Cluster::of(&twins(1).await, Settings { blocks: Blocks(24), ..SETTINGS }, &roles).await;
-    let requests: Vec<_> = (0..60).map(|i| sampled(random_ids(20 + i, i as u64), 30, 1)).collect();
+    // RDMA runs in a virtual machine, which is far slower.
+    let slowness = if transport() == "tcp" { 1 } else { 10 };
+    let requests: Vec<_> =
+        (0..60 / slowness).map(|i| sampled(random_ids(20 + i, i as u64), 30, 1)).collect();
     let want = cluster.client.generate_all(&requests).await;
 
     let mut leavers = tokio::task::JoinSet::new();
@@ -114,10 +117,10 @@ async fn clients_that_leave_at_any_moment_harm_nobody_and_leak_nothing() {
         let client = cluster.client.clone();
         leavers.spawn(async move {
             let mut left = 0;
-            for _ in 0..50 {
+            for _ in 0..50 / slowness {
                 let call =
                     client.generate(sampled(random_ids(rng.usize(2..150), rng.u64(..)), 200, 1));
-                let patience = std::time::Duration::from_millis(rng.u64(..100));
+                let patience = std::time::Duration::from_millis(rng.u64(..100 * slowness as u64));
                 left += usize::from(tokio::time::timeout(patience, call).await.is_err());
             }
             left

@@ -40,7 +40,8 @@ pub async fn export(
     // If the decode node has all the target's KV, its own draft catches up sooner than ours would.
     if held.target < prompt_tokens - 1 {
         shared.send(lease.seq, Command::Grant { with_draft });
-        let Event::Output(Output::Exporting(handoff)) = next(&mut lease, &outbound).await? else {
+        let Event::Output(Output::Exporting(handoff)) = next(&mut lease, &mut outbound).await?
+        else {
             return Err(ExportError::Stopped);
         };
         let sent = stream(shared, &mut lease, &mut outbound, &handoff, held).await;
@@ -53,7 +54,7 @@ pub async fn export(
     Ok(outbound.finish().await?)
 }
 
-async fn next(lease: &mut Lease, outbound: &Outbound) -> Result<Event, ExportError> {
+async fn next(lease: &mut Lease, outbound: &mut Outbound) -> Result<Event, ExportError> {
     tokio::select! {
         event = lease.events.recv() => event.ok_or(ExportError::Stopped),
         error = outbound.interrupted() => Err(error.into()),

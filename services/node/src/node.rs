@@ -39,6 +39,7 @@ pub enum NodeError {
 pub struct Node {
     member: Member,
     membership: Membership,
+    station: Arc<Station>,
     ended: oneshot::Receiver<Result<(), DeviceError>>,
     stop: DropGuard,
 }
@@ -64,7 +65,13 @@ impl Node {
         });
         let (mail, mailbox) = mpsc::channel();
         let (station, next_seq) = (Station::new(id.clone(), pools, transports)?, AtomicU64::new(0));
-        let shared = Arc::new(Shared { id, limits, station, mail: mail.clone(), next_seq });
+        let shared = Arc::new(Shared {
+            id,
+            limits,
+            station: Arc::clone(&station),
+            mail: mail.clone(),
+            next_seq,
+        });
 
         let (worker, snapshots) = Worker::new(stepper, Arc::clone(&shared));
         let (report, ended) = oneshot::channel();
@@ -82,12 +89,17 @@ impl Node {
         });
         let stop = stop.drop_guard();
         let membership = placement.join(member.clone()).await?;
-        Ok(Self { member, membership, ended, stop })
+        Ok(Self { member, membership, station, ended, stop })
     }
 
     /// The node as the cluster knows it.
     pub fn member(&self) -> &Member {
         &self.member
+    }
+
+    /// Its end of all its transfers.
+    pub fn station(&self) -> &Arc<Station> {
+        &self.station
     }
 
     /// Completes, once, if the engine fails. The node can then only be stopped.

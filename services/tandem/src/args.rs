@@ -218,6 +218,9 @@ pub struct Node {
     /// The HOST:PORT at which they reach it, if that differs from --listen
     #[arg(long, value_name = "ADDR")]
     pub advertise: Option<String>,
+    /// Where to serve /health and /metrics [default: nowhere]
+    #[arg(long, value_name = "ADDR")]
+    pub http: Option<String>,
     #[command(flatten)]
     pub models: Models,
     #[command(flatten)]

@@ -8,6 +8,7 @@ mod devices;
 mod doctor;
 mod generate;
 mod load;
+mod metrics;
 mod progress;
 mod serve;
 mod status;

@@ -2,6 +2,7 @@
 
 use std::io::{ErrorKind, Write};
 use std::net::SocketAddr;
+use std::sync::Arc;
 
 use anyhow::{anyhow, bail, ensure};
 use tandem_domain::Role;
@@ -14,7 +15,7 @@ use tokio::signal::unix::{SignalKind, signal};
 
 use crate::args::{self, Models};
 use crate::devices::{self, Devices};
-use crate::load;
+use crate::{load, metrics};
 
 /// Any free port on loopback.
 pub const ANY_PORT: &str = "127.0.0.1:0";
@@ -90,6 +91,10 @@ pub async fn router(args: args::Router) -> anyhow::Result<()> {
 pub async fn node(args: args::Node) -> anyhow::Result<()> {
     let (listener, bound) = bind(&args.listen, "--listen").await?;
     let address = advertised(args.advertise, bound)?;
+    let http = match &args.http {
+        Some(address) => Some(bind(address, "--http").await?.0),
+        None => None,
+    };
     let placement = Placement::etcd(&args.etcd.etcd, &args.etcd.cluster).await?;
     let devices = open_devices(&args.models, 1)?;
     let role = match args.role {
@@ -99,6 +104,9 @@ pub async fn node(args: args::Node) -> anyhow::Result<()> {
     let seats = vec![(role, (listener, address))];
     let nodes =
         load::start(&args.models, devices, seats, (&placement, &(&args.transport).into())).await?;
+    if let Some(listener) = http {
+        metrics::serve(listener, Arc::clone(nodes[0].station()));
+    }
     let ready = format!("Serving as {} at {}", nodes[0].member().id, nodes[0].member().address);
     serve_until_stopped(nodes, &ready).await
 }

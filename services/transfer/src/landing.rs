@@ -14,11 +14,11 @@ use crate::{Station, TransferError};
 
 /// The receiver can take this right back at any moment, without the sender's help.
 pub struct Landing {
+    /// The host writes only under this lock. It is first, so that a queue pair goes before the pools.
+    state: Mutex<State>,
     pub(crate) station: Arc<Station>,
     pub(crate) handoff: Handoff,
     pub(crate) revoked: CancellationToken,
-    /// The host writes only under this lock.
-    state: Mutex<State>,
 }
 
 struct State {

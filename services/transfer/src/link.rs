@@ -90,6 +90,15 @@ impl Link {
         let _ = timeout(PATIENCE / 15, tokio::io::copy(&mut unread, &mut tokio::io::sink())).await;
     }
 
+    /// As `interrupted`, with the peer's reason if it gives one. If this is dropped, the link is
+    /// still whole unless the peer had begun to speak.
+    pub async fn last_word(&mut self) -> TransferError {
+        match self.interrupted().await {
+            spoke @ TransferError::Protocol(_) => self.receive().await.err().unwrap_or(spoke),
+            error => error,
+        }
+    }
+
     /// Completes when the peer hangs up or speaks, at a time when it should do neither.
     pub async fn interrupted(&self) -> TransferError {
         match self.0.peek(&mut [0]).await {

@@ -44,7 +44,10 @@ impl Outbound {
         let connections = station.connections.unwrap_or_else(|| tcp::connections_for(bytes, &link));
         let (peer, required) = (&ticket.node, station.choice.required());
         let card = station.card.as_ref().filter(|_| station.trusts(peer, Transport::Rdma));
-        let pair = card.map(|card| card.pair()).transpose()?;
+        let pair = card.map(|card| card.pair()).transpose().or_else(|error| {
+            station.note_failure(peer, Transport::Rdma, &error);
+            if required.is_some() { Err(error) } else { Ok(None) }
+        })?;
         let exchange = station.exchange.as_ref().filter(|_| station.trusts(peer, Transport::Nccl));
         let open = Open {
             ticket: Some(ticket.clone()),
@@ -58,7 +61,12 @@ impl Outbound {
             required: required.map(|transport| transport.to_string()).unwrap_or_default(),
         };
         link.send(Frame::Open(open)).await?;
-        let Frame::Grant(mut grant) = link.receive().await? else {
+        let answer = link.receive().await.inspect_err(|error| {
+            if matches!(error, TransferError::Refused(why) if why.ends_with("does not offer")) {
+                station.forgive(peer);
+            }
+        });
+        let Frame::Grant(mut grant) = answer? else {
             return Err(violation("no grant"));
         };
 
@@ -68,11 +76,16 @@ impl Outbound {
         let carrier = if let Some(granted) = grant.rdma.take() {
             let pair = pair.ok_or_else(|| violation("a grant of RDMA, which was not offered"))?;
             let writer = Writer::start(pair, granted, &mut link, blocks).await;
-            Carrier::Rdma(Box::new(writer.inspect_err(|error| station.note_failure(peer, error))?))
+            Carrier::Rdma(Box::new(
+                writer.inspect_err(|error| station.note_failure(peer, Transport::Rdma, error))?,
+            ))
         } else if !grant.nccl.is_empty() {
             let exchange =
                 exchange.ok_or_else(|| violation("a grant of NCCL, which was not offered"))?;
-            Carrier::Nccl(exchange.join(station, peer, &grant.nccl)?)
+            let joined = exchange.join(station, peer, &grant.nccl);
+            Carrier::Nccl(
+                joined.inspect_err(|error| station.note_failure(peer, Transport::Nccl, error))?,
+            )
         } else {
             // The receiver expects them, whether or not a device copy makes them idle.
             let lanes = tcp::Lanes::connect(&link, &ticket, connections).await?;
@@ -111,14 +124,27 @@ impl Outbound {
         table: &[BlockId],
         places: Range<usize>,
     ) -> Result<(), TransferError> {
+        let sent = self.send_pieces((model, layer), table, places).await;
+        sent.inspect_err(|error| self.note(error))
+    }
+
+    fn note(&self, error: &TransferError) {
+        self.station.note_failure(&self.ticket.node, self.transport(), error);
+    }
+
+    async fn send_pieces(
+        &mut self,
+        (model, layer): (ModelKind, usize),
+        table: &[BlockId],
+        places: Range<usize>,
+    ) -> Result<(), TransferError> {
         let (transport, station) = (self.transport(), &Arc::clone(&self.station));
         let store = station.store(model);
         let is_large = transport != Transport::Tcp || !tcp::is_on_host(store);
         let step = pages_in_piece(store.page_bytes(), is_large);
         for first in places.clone().step_by(step) {
             let part = Part { model, layer, places: first..places.end.min(first + step) };
-            let sent = self.send_piece(&part, &table[part.places.clone()]).await;
-            sent.inspect_err(|error| station.note_failure(&self.ticket.node, error))?;
+            self.send_piece(&part, &table[part.places.clone()]).await?;
             let bytes = (part.places.len() * store.page_bytes()) as u64;
             station.count_sent(&self.ticket.node, transport, bytes);
             tokio::task::yield_now().await;
@@ -156,8 +182,10 @@ impl Outbound {
     }
 
     /// Completes if the decode node gives up while there is nothing to send.
-    pub async fn interrupted(&self) -> TransferError {
-        self.link.interrupted().await
+    pub async fn interrupted(&mut self) -> TransferError {
+        let error = self.link.last_word().await;
+        self.note(&error);
+        error
     }
 
     /// Says that all is sent, and waits for the decode node to confirm that all arrived.
@@ -167,7 +195,7 @@ impl Outbound {
             _ => &mut self.link,
         };
         link.send(Frame::End(Done {})).await?;
-        match timeout(PATIENCE, self.link.receive()).await?? {
+        match timeout(PATIENCE, self.link.receive()).await?.inspect_err(|error| self.note(error))? {
             Frame::End(_) => Ok(()),
             _ => Err(violation("no confirmation")),
         }

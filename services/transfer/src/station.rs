@@ -261,21 +261,29 @@ impl Station {
         !failures.any(|(failed, when)| *failed == transport && when.elapsed() < PAUSE)
     }
 
-    /// A transport that works on both nodes may still have no path between them.
-    pub(crate) fn note_failure(&self, peer: &str, error: &TransferError) {
-        let transport = match error {
-            TransferError::Rdma(_) => Transport::Rdma,
-            TransferError::Nccl(_) => Transport::Nccl,
-            TransferError::Refused(why) if why.starts_with("NCCL does not work") => Transport::Nccl,
-            _ => return,
+    /// A transport that works on both nodes may still have no sound path between them.
+    pub(crate) fn note_failure(&self, peer: &str, transport: Transport, error: &TransferError) {
+        let is_to_blame = match error {
+            TransferError::Rdma(_) | TransferError::Nccl(_) => true,
+            TransferError::Refused(why) => {
+                why.starts_with("NCCL does not work") || *why == TransferError::Checksum.to_string()
+            }
+            _ => false,
         };
-        if self.choice == Choice::Auto {
+        let has_fallback = matches!(transport, Transport::Rdma | Transport::Nccl);
+        if is_to_blame && has_fallback && self.choice == Choice::Auto {
             tracing::warn!("KV goes to {peer} another way for the next {PAUSE:?}: {error}");
             self.update(peer, |peer| {
                 peer.failures.retain(|(failed, _)| *failed != transport);
                 peer.failures.push((transport, Instant::now()));
             });
         }
+    }
+
+    /// Offers a peer everything again, since it may take nothing else.
+    pub(crate) fn forgive(&self, peer: &str) {
+        let mut peers = self.peers.lock();
+        peers.iter_mut().filter(|known| known.link.peer == peer).for_each(|p| p.failures.clear());
     }
 
     fn update(&self, id: &str, change: impl FnOnce(&mut Peer)) {

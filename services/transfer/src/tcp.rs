@@ -88,7 +88,7 @@ impl Awaited<'_> {
     pub async fn lanes(mut self, count: usize) -> Result<Lanes, TransferError> {
         let mut joined = Vec::new();
         for _ in 1..count {
-            joined.extend(timeout(PATIENCE, self.2.recv()).await?);
+            joined.extend(timeout(PATIENCE / 3, self.2.recv()).await?);
         }
         joined.sort_by_key(|(turn, _)| *turn);
         if !joined.iter().map(|(turn, _)| *turn as usize).eq(1..count) {

@@ -9,6 +9,7 @@ use tandem_domain::{Blocks, PerModel, Role};
 use tandem_engine::Draft;
 use tandem_kernels::{Backend, Heads, KvShape};
 use tandem_node::Settings;
+use tandem_proto::v1::{NodeStatus, NodeTotals};
 use tandem_tests::REAL_MODEL;
 use tandem_tests::client::{Client, greedy, ids};
 use tandem_tests::cluster::{Cluster, cpu, port, stack};
@@ -89,17 +90,37 @@ struct Bench {
     cluster: Cluster,
     link: Arc<Mutex<State>>,
     prompts: u32,
+    prefill: NodeTotals,
+}
+
+struct FirstToken {
+    seconds: f64,
+    /// Less the time that this very prefill took, which varies by more than the transfer adds.
+    beyond_prefill: f64,
+    bytes: u64,
 }
 
 impl Bench {
-    /// Seconds to the first token of a prompt that no cache has, and its bytes of KV.
-    async fn first_token(&mut self, rate: Option<f64>, holds_back: u64) -> (f64, u64) {
+    /// Asks for one token after a prompt that no cache has.
+    async fn first_token(&mut self, rate: Option<f64>, holds_back: u64) -> FirstToken {
         *self.link.lock().unwrap() = State { rate, holds_back, ..State::default() };
         self.prompts += 1;
         let prompt = ids((0..PROMPT as u32).map(|i| 100 + (self.prompts * 7919 + i * 79) % 40_000));
         let start = Instant::now();
         let response = self.cluster.client.generate(greedy(prompt, 1)).await;
-        (start.elapsed().as_secs_f64(), response.finished.unwrap().figures.unwrap().kv_bytes)
+        let seconds = start.elapsed().as_secs_f64();
+        let bytes = response.finished.unwrap().figures.unwrap().kv_bytes;
+        let before = self.prefill;
+        let is_counted = |nodes: &[NodeStatus]| {
+            nodes[1].totals.unwrap().computed_tokens == before.computed_tokens + PROMPT as u64 - 1
+        };
+        let nodes = self.cluster.client.wait_until("the prefill is counted", is_counted).await;
+        self.prefill = nodes[1].totals.unwrap();
+        FirstToken {
+            seconds,
+            beyond_prefill: seconds - (self.prefill.busy_seconds - before.busy_seconds),
+            bytes,
+        }
     }
 
     /// A neighbour's mean gap while an import arrives, over that just before and after. The prefill
@@ -142,24 +163,26 @@ async fn overlap(rounds: u32, report: &mut Report) -> anyhow::Result<()> {
     let (listener, address) = port().await;
     let address = relay::start(address, Arc::clone(&link)).await;
     cluster.add(&load().await, settings, Role::Decode, (listener, address)).await;
-    let mut bench = Bench { cluster, link, prompts: 0 };
+    let mut bench = Bench { cluster, link, prompts: 0, prefill: NodeTotals::default() };
 
-    let (mut all, (mut fast, bytes)) = (Vec::new(), bench.first_token(None, 0).await);
+    let mut all = Vec::new();
     for _ in 0..rounds {
-        let (before, transfer) = (bench.first_token(None, 0).await.0, fast / 2.0);
+        let fast = bench.first_token(None, 0).await;
+        let (transfer, bytes) = ((fast.seconds - fast.beyond_prefill) / 2.0, fast.bytes);
         let rate = bytes as f64 / transfer;
-        let (on, off) = (
-            bench.first_token(Some(rate), 0).await.0,
-            bench.first_token(Some(rate), bytes).await.0,
-        );
-        fast = (before + bench.first_token(None, 0).await.0) / 2.0;
-        let hidden = |time: f64| 1.0 - (time - fast) / transfer;
-        all.push([fast, hidden(on), hidden(off), bench.disturbance(rate, bytes).await]);
+        let (on, off) =
+            (bench.first_token(Some(rate), 0).await, bench.first_token(Some(rate), bytes).await);
+        let hidden =
+            |slow: &FirstToken| 1.0 - (slow.beyond_prefill - fast.beyond_prefill) / transfer;
+        let gaps = bench.disturbance(rate, bytes).await;
+        all.push([fast.seconds, on.seconds, off.seconds, hidden(&on), hidden(&off), gaps]);
     }
     for (index, (name, target)) in [
         ("first token on a fast link, s", Target::None),
-        ("hidden, on a link that takes half of that", Target::AtLeast(0.9)),
-        ("hidden, with overlap off", Target::None),
+        ("on a link that takes half the prefill, s", Target::None),
+        ("the same with overlap off, s", Target::None),
+        ("part of the transfer that is hidden", Target::AtLeast(0.9)),
+        ("the same with overlap off", Target::None),
         ("a neighbour's gaps in an import / otherwise", Target::AtMost(1.1)),
     ]
     .into_iter()

@@ -109,7 +109,8 @@ impl Communicator {
     pub fn start(nccl: &'static Nccl, id: Id, rank: usize) -> Result<Self, String> {
         const UNSET: c_int = c_int::MIN;
         let mut config = ncclConfig_t {
-            size: size_of::<ncclConfig_t>(),
+            // Without the padding, which later releases would read as their next field.
+            size: std::mem::offset_of!(ncclConfig_t, splitShare) + size_of::<c_int>(),
             magic: 0xcafe_beef,
             version: OLDEST as u32,
             blocking: 0,

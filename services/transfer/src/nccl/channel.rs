@@ -1,6 +1,6 @@
 //! A communicator, with the one thread that may call it.
 
-use std::sync::{Arc, mpsc};
+use std::sync::{Arc, OnceLock, mpsc};
 use std::time::{Duration, Instant};
 
 use tandem_kernels::cuda::Conveyor;
@@ -11,8 +11,8 @@ use super::api::{Communicator, Id, Nccl};
 use crate::TransferError;
 use crate::link::PATIENCE;
 
-/// Bytes to move, and who waits for that.
-type Job = (usize, oneshot::Sender<Result<(), String>>);
+/// Bytes to move and who waits for that, or else the word to abort.
+type Job = Option<(usize, oneshot::Sender<()>)>;
 
 pub struct Channel {
     pub id: Id,
@@ -20,13 +20,16 @@ pub struct Channel {
     jobs: Mutex<mpsc::Sender<Job>>,
     /// Once cancelled, the communicator is aborted.
     pub dead: CancellationToken,
+    /// Why it died, if NCCL is to blame.
+    failure: Arc<OnceLock<String>>,
 }
 
 /// The sole use of a channel for one piece. Unless it is finished, the two ends may disagree on
 /// what comes next, so dropping it then kills the channel.
 pub struct Turn<'a> {
     jobs: MutexGuard<'a, mpsc::Sender<Job>>,
-    dead: Option<&'a CancellationToken>,
+    channel: &'a Channel,
+    is_finished: bool,
 }
 
 impl Channel {
@@ -39,20 +42,29 @@ impl Channel {
     ) -> Result<Arc<Self>, TransferError> {
         let (conveyor, dead, (jobs, queue)) =
             (Arc::new(conveyor), CancellationToken::new(), mpsc::channel());
-        let worker = Worker { conveyor: Arc::clone(&conveyor), dead: dead.clone() };
+        let failure = Arc::default();
+        let worker = Worker {
+            conveyor: Arc::clone(&conveyor),
+            dead: dead.clone(),
+            failure: Arc::clone(&failure),
+        };
         std::thread::Builder::new()
             .name("tandem-nccl".into())
             .spawn(move || worker.run(nccl, id, rank, queue))?;
-        Ok(Arc::new(Self { id, conveyor, jobs: Mutex::new(jobs), dead }))
+        Ok(Arc::new(Self { id, conveyor, jobs: Mutex::new(jobs), dead, failure }))
     }
 
     /// Waits for the pieces before this one.
     pub async fn turn(&self) -> Result<Turn<'_>, TransferError> {
         let jobs = self.jobs.lock().await;
         if self.dead.is_cancelled() {
-            return Err(TransferError::Aborted);
+            return Err(self.cause_of_death());
         }
-        Ok(Turn { jobs, dead: Some(&self.dead) })
+        Ok(Turn { jobs, channel: self, is_finished: false })
+    }
+
+    fn cause_of_death(&self) -> TransferError {
+        self.failure.get().cloned().map_or(TransferError::Aborted, TransferError::Nccl)
     }
 }
 
@@ -66,47 +78,59 @@ impl Turn<'_> {
     /// Sends or receives the first bytes of the conveyor.
     pub async fn carry(&self, bytes: usize) -> Result<(), TransferError> {
         let (reply, outcome) = oneshot::channel();
-        let _ = self.jobs.send((bytes, reply));
-        outcome.await.map_err(|_| TransferError::Aborted)?.map_err(TransferError::Nccl)
+        let _ = self.jobs.send(Some((bytes, reply)));
+        outcome.await.map_err(|_| self.channel.cause_of_death())
     }
 
     pub fn finish(mut self) {
-        self.dead = None;
+        self.is_finished = true;
     }
 }
 
 impl Drop for Turn<'_> {
     fn drop(&mut self) {
-        self.dead.inspect(|dead| dead.cancel());
+        if !self.is_finished {
+            self.channel.dead.cancel();
+            let _ = self.jobs.send(None);
+        }
     }
 }
 
 struct Worker {
     conveyor: Arc<Conveyor>,
     dead: CancellationToken,
+    failure: Arc<OnceLock<String>>,
 }
 
 impl Worker {
     fn run(self, nccl: &'static Nccl, id: Id, rank: usize, queue: mpsc::Receiver<Job>) {
-        let joined =
-            self.enter(0).and_then(|_| Communicator::start(nccl, id, rank)).and_then(|made| {
-                // The first communicator of a process also starts NCCL itself.
-                self.poll(4 * PATIENCE, || made.is_ready()).map(|()| made)
-            });
-        // A failure to join waits for the first piece, so that its cause is reported.
-        for (bytes, reply) in queue {
-            let outcome =
-                joined.as_ref().map_err(String::clone).and_then(|made| self.carry(made, bytes));
-            let has_failed = outcome.is_err();
-            if !self.dead.is_cancelled() {
-                let _ = reply.send(outcome);
-            }
-            if has_failed {
-                break;
+        match self.enter(0).and_then(|_| Communicator::start(nccl, id, rank)) {
+            // It is aborted at the end of this arm, before the conveyor waits for its stream.
+            Ok(communicator) => self.serve(&communicator, &queue),
+            Err(cause) => self.fail(cause),
+        }
+        // Freeing device memory can wait for other kernels, so this thread is the last to let go.
+        queue.iter().for_each(drop);
+    }
+
+    fn serve(&self, communicator: &Communicator, queue: &mpsc::Receiver<Job>) {
+        // The first communicator of a process also starts NCCL itself.
+        if let Err(cause) = self.poll(4 * PATIENCE, || communicator.is_ready()) {
+            return self.fail(cause);
+        }
+        while let Ok(Some((bytes, reply))) = queue.recv() {
+            match self.carry(communicator, bytes) {
+                Ok(()) => _ = reply.send(()),
+                Err(cause) => return self.fail(cause),
             }
         }
+    }
+
+    fn fail(&self, cause: String) {
+        if !self.dead.is_cancelled() {
+            self.failure.get_or_init(|| cause);
+        }
         self.dead.cancel();
-        // The communicator is aborted here, before the conveyor waits for its stream.
     }
 
     fn enter(&self, bytes: usize) -> Result<[*mut std::ffi::c_void; 2], String> {

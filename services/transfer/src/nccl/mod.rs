@@ -15,8 +15,8 @@ use std::sync::Arc;
 
 use parking_lot::Mutex;
 use tandem_domain::{BlockId, ModelKind, PerModel};
-use tandem_kernels::KvStore;
 use tandem_kernels::cuda::Conveyor;
+use tandem_kernels::{DeviceError, KvStore};
 use tandem_proto::internal::kv_frame::Frame;
 use tandem_proto::internal::{Done, NcclOffer};
 use tokio::time::timeout;
@@ -50,6 +50,8 @@ pub struct Exchange {
     piece_bytes: usize,
     /// The most recently used last.
     entries: Mutex<VecDeque<Entry>>,
+    /// The latest ids that it has joined as a sender. An id serves only once.
+    spent: Mutex<VecDeque<Id>>,
 }
 
 impl Exchange {
@@ -65,6 +67,7 @@ impl Exchange {
             nccl: Nccl::get().map_err(TransferError::Nccl)?,
             piece_bytes,
             entries: Mutex::default(),
+            spent: Mutex::default(),
         })
     }
 
@@ -112,14 +115,20 @@ impl Exchange {
     ) -> Result<Arc<Channel>, TransferError> {
         let id = Id::try_from(id).map_err(|_| violation("an impossible communicator"))?;
         let entries = &mut *self.entries.lock();
-        let channel = match Self::take(entries, peer, 0).filter(|own| own.id == id) {
-            Some(Entry { channel: Some(channel), .. }) => channel,
-            // It died after the offer, and an id serves only once.
-            Some(lost) => {
-                entries.push_back(lost);
+        let spent = &mut *self.spent.lock();
+        let channel = match Self::take(entries, peer, 0) {
+            Some(Entry { id: own, channel: Some(channel), .. }) if own == id => channel,
+            // It died after the offer, or a later grant has overtaken this one.
+            own if spent.contains(&id) || own.as_ref().is_some_and(|own| own.id == id) => {
+                entries.extend(own);
                 return Err(TransferError::Aborted);
             }
-            None => self.start(entries, station, Some(id), 0)?,
+            _ => {
+                let channel = self.start(entries, station, Some(id), 0)?;
+                spent.truncate(MOST_PEERS);
+                spent.push_front(id);
+                channel
+            }
         };
         Ok(Self::keep(entries, peer, 0, channel))
     }
@@ -143,7 +152,12 @@ impl Exchange {
                 "all {MOST_COMMUNICATORS} communicators are in use"
             )));
         }
-        let conveyor = Conveyor::new(station.store(ModelKind::Target), self.piece_bytes)?;
+        let conveyor = match Conveyor::new(station.store(ModelKind::Target), self.piece_bytes) {
+            Err(error @ DeviceError::OutOfMemory { .. }) => {
+                return Err(TransferError::Nccl(error.to_string()));
+            }
+            made => made?,
+        };
         let id = id.map_or_else(
             || conveyor.enter(0).map_err(|e| e.to_string()).and_then(|_| self.nccl.new_id()),
             Ok,
@@ -179,7 +193,7 @@ pub async fn send(
     // A receiver that has given up already must not cost the others their communicator.
     let turn = tokio::select! {
         biased;
-        error = link.interrupted() => return Err(error),
+        error = link.last_word() => return Err(error),
         turn = channel.turn() => turn?,
     };
     channel.conveyor.load(store, layer, blocks)?;

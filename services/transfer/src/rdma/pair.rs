@@ -86,13 +86,13 @@ impl Pair {
             ));
         }
         let mut route = AddressHandleAttribute::new();
-        route.setup_port(port.number).setup_dest_lid(lid);
-        if port.is_ethernet {
-            route
-                .setup_grh_dest_gid(&Ipv6Addr::from(gid).into())
-                .setup_grh_src_gid_index(port.gid.gid_index() as u8)
-                .setup_grh_hop_limit(64);
-        }
+        // InfiniBand needs the global header only on virtual functions, and takes it everywhere.
+        route
+            .setup_port(port.number)
+            .setup_dest_lid(lid)
+            .setup_grh_dest_gid(&Ipv6Addr::from(gid).into())
+            .setup_grh_src_gid_index(port.gid.gid_index() as u8)
+            .setup_grh_hop_limit(if port.is_ethernet { 64 } else { 1 });
         let access = if takes_writes { AccessFlags::RemoteWrite } else { AccessFlags::none() };
         let mut states = [(); 3].map(|()| QueuePairAttribute::new());
         states[0]

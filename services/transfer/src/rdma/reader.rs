@@ -48,7 +48,7 @@ impl Reader {
                 });
             }
             Memory::Staged(staging) => {
-                let taken = slot.insert(Arc::new(staging.slot().await));
+                let taken = slot.insert(Arc::new(staging.slot().await?));
                 let (address, key) = (taken.buffer(0, 0).addr() as u64, staging.region.rkey());
                 let buffer_bytes = taken.buffer_bytes() as u64;
                 grant.staging = Some(Window { address, key, buffer_bytes, ..Window::default() });

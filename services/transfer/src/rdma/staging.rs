@@ -10,6 +10,7 @@ use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 
 use super::card::register;
 use crate::TransferError;
+use crate::link::PATIENCE;
 use crate::piece::LARGE_PIECE_BYTES;
 
 /// Transfers that may be staged at once. Others wait.
@@ -44,10 +45,12 @@ impl Staging {
         Ok(Arc::new(Self { region, memory, free, waiting }))
     }
 
-    pub async fn slot(self: &Arc<Self>) -> Slot {
-        let permit = Arc::clone(&self.waiting).acquire_owned().await.expect("it is never closed");
+    /// It gives up soon, since one stopped peer may hold them all.
+    pub async fn slot(self: &Arc<Self>) -> Result<Slot, TransferError> {
+        let permit = tokio::time::timeout(PATIENCE / 3, Arc::clone(&self.waiting).acquire_owned());
+        let permit = permit.await?.expect("it is never closed");
         let index = self.free.lock().pop().expect("a permit stands for a slot");
-        Slot { staging: Arc::clone(self), index, _permit: permit }
+        Ok(Slot { staging: Arc::clone(self), index, _permit: permit })
     }
 }
 

@@ -79,7 +79,7 @@ impl Writer {
             .map_or(Destination::Pools(PerModel { target, draft }), Destination::Staged);
         pair.connect(&grant.pair.unwrap_or_default(), false)?;
         let slot = match &pair.card.memory {
-            Memory::Staged(staging) => Some(staging.slot().await),
+            Memory::Staged(staging) => Some(staging.slot().await?),
             Memory::Pools(_) => None,
         };
         Ok(Self { pair, slot, destination, staged: 0, consumed: 0 })
