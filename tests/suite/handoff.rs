@@ -256,3 +256,17 @@ async fn a_decode_node_that_restarts_at_the_same_address_gets_its_kv() {
         cluster.client.wait_until("it has left", |nodes| nodes.len() == 1).await;
     }
 }
+
+#[test]
+fn a_node_that_is_dropped_with_its_runtime_lets_go_of_its_device() {
+    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap();
+    let folder = Tiny::default().write();
+    let stack = runtime.block_on(stack(cpu(), folder.path(), Draft::None));
+    drop(runtime.block_on(Cluster::of(&stack, SETTINGS, &[Role::Decode])));
+    drop(runtime);
+    let start = std::time::Instant::now();
+    while std::sync::Arc::strong_count(&stack) > 1 {
+        assert!(start.elapsed() < tandem_tests::client::HANG, "the worker still runs");
+        std::thread::yield_now();
+    }
+}

@@ -12,10 +12,10 @@ use tandem_proto::v1;
 use tandem_transfer::{Pool, Station, TransferError, Transports};
 use tokio::net::TcpListener;
 use tokio::sync::oneshot;
-use tokio_util::sync::{CancellationToken, DropGuard};
+use tokio_util::sync::CancellationToken;
 
 use crate::service::Service;
-use crate::shared::Shared;
+use crate::shared::{Mail, Shared};
 use crate::worker::Worker;
 use crate::{Settings, Stepper, listen};
 
@@ -41,7 +41,21 @@ pub struct Node {
     membership: Membership,
     station: Arc<Station>,
     ended: oneshot::Receiver<Result<(), DeviceError>>,
-    stop: DropGuard,
+    stop: Stop,
+}
+
+/// Stops the server and the worker when dropped. It tells the worker itself, since a task would not
+/// run on a runtime that is shutting down, and the worker would keep its device open.
+struct Stop {
+    server: CancellationToken,
+    worker: mpsc::Sender<Mail>,
+}
+
+impl Drop for Stop {
+    fn drop(&mut self) {
+        self.server.cancel();
+        let _ = self.worker.send(None);
+    }
 }
 
 impl Node {
@@ -78,16 +92,10 @@ impl Node {
         let thread = std::thread::Builder::new().name(format!("tandem-{role}"));
         thread.spawn(move || drop(report.send(worker.run(mailbox)))).map_err(NodeError::Thread)?;
 
-        let stop = CancellationToken::new();
+        let stop = Stop { server: CancellationToken::new(), worker: mail };
         let (identity, description) = (identity(stack, &member), description(stack, limits));
         let service = Service { shared, role, identity, description, snapshots };
-        tokio::spawn(listen::serve(listener, service, stop.clone()));
-        let stopped = stop.clone().cancelled_owned();
-        tokio::spawn(async move {
-            stopped.await;
-            let _ = mail.send(None);
-        });
-        let stop = stop.drop_guard();
+        tokio::spawn(listen::serve(listener, service, stop.server.clone()));
         let membership = placement.join(member.clone()).await?;
         Ok(Self { member, membership, station, ended, stop })
     }
