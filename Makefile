@@ -7,6 +7,7 @@ export RUN_PROMPT := $(value PROMPT)
 
 CARGO = env with-bindgen cargo
 FLAGS = --locked --features tandem/rdma
+PYTHON = tests/fixtures tests/clients docs/examples
 
 .PHONY: run build test lint test-full test-rdma bench
 
@@ -20,23 +21,26 @@ build:
 	$(CARGO) build --release $(FLAGS) -p tandem
 
 test: lint
-	@scripts/tools.sh etcd cuda
+	@scripts/tools.sh etcd cuda clients grpcurl
 	$(CARGO) test --workspace $(FLAGS) --no-fail-fast
 
 lint:
 	@scripts/tools.sh protoc bindgen rust-lints python-lints
 	cargo fmt --all --check
 	$(CARGO) clippy --workspace --all-targets $(FLAGS) -- --deny warnings
-	env ruff check --no-cache tests/fixtures
-	env ruff format --no-cache --check tests/fixtures
-	env mypy --strict --ignore-missing-imports --cache-dir .tools/mypy-cache tests/fixtures
+	env ruff check --no-cache $(PYTHON)
+	env ruff format --no-cache --check $(PYTHON)
+	env mypy --strict --ignore-missing-imports --cache-dir .tools/mypy-cache --exclude /test_ $(PYTHON)
 
-# Also runs RDMA, and real sizes on the emulated GPU, and checks that transformers, as it is today,
-# still gives the committed fixtures.
+# Also runs RDMA and real sizes on the emulated GPU, checks that transformers, as it is today, still
+# gives the committed fixtures, and has lm-evaluation-harness score both it and Tandem.
 test-full: test test-rdma
 	$(CARGO) test --workspace $(FLAGS) --test cuda -- --ignored --show-output
-	@scripts/tools.sh torch
+	@scripts/tools.sh lm-eval
 	env torch-python tests/fixtures/make_fixtures.py --check
+	env torch-python tests/fixtures/make_families.py --check
+	env torch-python tests/fixtures/make_templates.py --check
+	env torch-python tests/clients/lm_eval_agrees.py "$${CARGO_TARGET_DIR:-target}/debug/tandem"
 
 # Runs the tests that need an RDMA card, on Soft-RoCE in a virtual machine.
 test-rdma:
@@ -45,5 +49,5 @@ test-rdma:
 
 # BENCH takes the benchmark's flags, such as BENCH="--prompts FILE". Run it on an idle machine.
 bench:
-	@scripts/tools.sh protoc bindgen
+	@scripts/tools.sh protoc bindgen etcd
 	$(CARGO) bench $(FLAGS) -p tandem --bench serving -- $(BENCH)

@@ -1,5 +1,6 @@
 #!/usr/bin/env bash
-# Makes the named tools available: protoc, etcd, rust-lints, python-lints, cuda, bindgen, guest, torch.
+# Makes the named tools available: protoc, etcd, rust-lints, python-lints, cuda, bindgen, guest,
+# clients, grpcurl, torch, lm-eval.
 #
 # A tool on PATH is used as it is. A missing one is unpacked under .tools/, which needs no root
 # and starts no service. The Makefile puts .tools/bin on PATH.
@@ -135,6 +136,27 @@ get_guest() {
   launcher qemu-guest 'env LD_LIBRARY_PATH="$tools/guest/usr/lib/x86_64-linux-gnu:$tools/guest/lib/x86_64-linux-gnu" "$tools/guest/usr/bin/qemu-system-x86_64" -L "$tools/guest/usr/share/qemu" -L "$tools/guest/usr/share/seabios"'
 }
 
+# The clients that drive a cluster in the tests.
+get_clients() {
+  [ -x "$tools/bin/clients-python" ] && return
+  pip_install "$tools/clients" 'openai~=3.76' 'jsonschema~=4.26' 'grpcio-tools~=1.86' pytest
+  launcher clients-python 'env PYTHONPATH="$tools/clients" PYTHONDONTWRITEBYTECODE=1 python3'
+}
+
+get_grpcurl() {
+  have grpcurl && return
+  if have micromamba; then
+    micromamba create --yes --quiet --prefix "$tools/grpcurl" -c conda-forge grpcurl
+  else
+    local system release=https://github.com/fullstorydev/grpcurl/releases/download/v1.9.3
+    system="$(uname -sm | sed 's/Linux /linux_/; s/Darwin /osx_/; s/aarch64/arm64/')"
+    mkdir -p "$tools/grpcurl/bin"
+    curl -fsSL "$release/grpcurl_1.9.3_$system.tar.gz" | tar -xzC "$tools/grpcurl/bin" grpcurl ||
+      fail "Install grpcurl (macOS: brew install grpcurl; conda-forge has it too)."
+  fi
+  launcher grpcurl '"$tools/grpcurl/bin/grpcurl"'
+}
+
 get_torch() {
   [ -x "$tools/bin/torch-python" ] && return
   # conda-forge's CPU build is a fraction of the size of PyPI's, which brings CUDA along.
@@ -145,6 +167,17 @@ get_torch() {
   else
     pip_install "$tools/torch" torch transformers
     launcher torch-python 'env PYTHONPATH="$tools/torch" python3'
+  fi
+}
+
+get_lm_eval() {
+  get_torch
+  torch-python -c 'import lm_eval, accelerate, tenacity' 2>/dev/null && return
+  local packages=('lm-eval[api]~=0.4.13' accelerate)
+  if [ -x "$tools/torch/bin/python" ]; then
+    PIP_ROOT_USER_ACTION=ignore torch-python -m pip install --quiet "${packages[@]}"
+  else
+    pip_install "$tools/torch" "${packages[@]}"
   fi
 }
 

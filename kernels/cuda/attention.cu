@@ -60,8 +60,8 @@ struct Split {
     UNROLL for (u32 i = 0; i < MIXED / 8; i++) values[i] = make_float4(0.0f, 0.0f, 0.0f, 0.0f);
   }
 
-  // Query `h` sees the tile's keys up to number `last[h]`.
-  DEVICE void take(const uint4* stage, const int (&last)[2], float scale) {
+  // Query `h` sees the tile's keys up to number `last[h]`, `window` of them at most.
+  DEVICE void take(const uint4* stage, const int (&last)[2], int window, float scale) {
     const u32 own = here(threadIdx.x) % 32;
     float4 scores[KEYS / 8];
     UNROLL for (u32 k = 0; k < KEYS / 8; k++) scores[k] = make_float4(0.0f, 0.0f, 0.0f, 0.0f);
@@ -74,7 +74,7 @@ struct Split {
         mma_bf16(scores[2 * k + 1], queries, keys.z, keys.w);
       }
     }
-    UNROLL for (u32 h = 0; h < 2; h++) weigh(scores, h, last[h] - (int)(own % 4 * 2), scale);
+    UNROLL for (u32 h = 0; h < 2; h++) weigh(scores, h, last[h] - (int)(own % 4 * 2), window, scale);
 
     UNROLL for (u32 k = 0; k < KEYS / 16; k++) {
       const float4 low = scores[2 * k], high = scores[2 * k + 1];
@@ -91,20 +91,28 @@ struct Split {
 
   // Turns a query's scores into weights, and rescales what it has so far. `last` counts from this
   // lane's first key.
-  DEVICE void weigh(float4 (&scores)[KEYS / 8], u32 h, int last, float scale) {
+  DEVICE void weigh(float4 (&scores)[KEYS / 8], u32 h, int last, int window, float scale) {
     if (last < KEYS - 7) {
       UNROLL for (int k = 0; k < KEYS / 8; k++) {
         if (8 * k > last) even(scores[k], h) = minus_infinity();
         if (8 * k + 1 > last) odd(scores[k], h) = minus_infinity();
       }
     }
+    if (last >= window) {
+      UNROLL for (int k = 0; k < KEYS / 8; k++) {
+        if (8 * k <= last - window) even(scores[k], h) = minus_infinity();
+        if (8 * k < last - window) odd(scores[k], h) = minus_infinity();
+      }
+    }
     float highest = minus_infinity();
     UNROLL for (u32 k = 0; k < KEYS / 8; k++) {
       highest = fmaxf(highest, fmaxf(even(scores[k], h), odd(scores[k], h)));
     }
-    const float higher = fmaxf(peak[h], reduce_lanes<4>(highest, Greatest()) * scale);
-    const float rescale = weight_of(peak[h] - higher);
-    peak[h] = higher;
+    const float earlier = peak[h];
+    peak[h] = fmaxf(earlier, reduce_lanes<4>(highest, Greatest()) * scale);
+    // Tiles before a query's window leave it with no peak, and with weights of zero.
+    const float higher = peak[h] == minus_infinity() ? 0.0f : peak[h];
+    const float rescale = weight_of(earlier - higher);
     total[h] *= rescale;
     UNROLL for (u32 k = 0; k < KEYS / 8; k++) {
       float &first = even(scores[k], h), &second = odd(scores[k], h);
@@ -140,14 +148,17 @@ struct Query {
 
 extern "C" __global__ void __launch_bounds__(128, 1)
     KERNEL(const Step* __restrict__ step, const float* __restrict__ qkv, u32 qkv_stride, u16* layer,
-           u32 query_heads, u32 kv_heads, u32 dim, float scale, void* out, u32 out_stride,
-           u32 out_dtype, float2* partials) {
+           u32 query_heads, u32 kv_heads, u32 dim, u32 window, float scale, void* out,
+           u32 out_stride, u32 out_dtype, float2* partials) {
   const Pages pages(layer, kv_heads, dim);
   const Rows attended = {out, out_stride, out_dtype};
   for (u32 index = blockIdx.x; index < step->tasks * kv_heads * SLICES; index += gridDim.x) {
     const Task& task = step->task(index / SLICES / kv_heads);
     const u32 kv_head = index / SLICES % kv_heads, first_value = index % SLICES * MIXED;
+    const u32 earliest = task.first_position + task.first_query / (query_heads / kv_heads);
+    const u32 first_key = max(task.first_key, first_seen(earliest, window) / SPLIT_KEYS * SPLIT_KEYS);
     const u32 end_key = task.end_key;
+    if (first_key >= end_key) continue;
     const u32* table = step->table(task.table);
     auto query = [&](u32 h) { return Query(task, kv_head, query_heads / kv_heads, h); };
     auto stage = [](u32 key) { return shared_memory() + key / KEYS % 2 * STAGE; };
@@ -160,7 +171,7 @@ extern "C" __global__ void __launch_bounds__(128, 1)
                                 pages.pitch, first_value / 8, keys);
       commit_copies();
     };
-    fill(task.first_key);
+    fill(first_key);
 
     const bool is_busy = 16 * warp() < task.queries;
     const u32 positions[2] = {query(0).position, query(1).position};
@@ -179,14 +190,14 @@ extern "C" __global__ void __launch_bounds__(128, 1)
     Split split;
     float4 values[MIXED / 8];
     UNROLL for (u32 i = 0; i < MIXED / 8; i++) values[i] = make_float4(0.0f, 0.0f, 0.0f, 0.0f);
-    ROLLED for (u32 start = task.first_key; start < end_key; start += SPLIT_KEYS) {
+    ROLLED for (u32 start = first_key; start < end_key; start += SPLIT_KEYS) {
       split.clear();
       ROLLED for (u32 key = start; key < min(start + SPLIT_KEYS, end_key); key += KEYS) {
         await_copies<0>();
         __syncthreads();  // This tile has arrived, and the other stage is free.
         if (key + KEYS < end_key) fill(key + KEYS);
         const int last[2] = {(int)(positions[0] - key), (int)(positions[1] - key)};
-        if (is_busy) split.take(stage(key), last, scale);
+        if (is_busy) split.take(stage(key), last, (int)window, scale);
       }
       if (!is_busy) continue;
       UNROLL for (u32 h = 0; h < 2; h++) {
@@ -194,7 +205,7 @@ extern "C" __global__ void __launch_bounds__(128, 1)
       }
       if (task.is_partial) break;
       UNROLL for (u32 h = 0; h < 2; h++) {
-        if (start > positions[h]) continue;
+        if (start > positions[h] || start + SPLIT_KEYS <= first_seen(positions[h], window)) continue;
         const Blend blend = merged[h].take(split.peak[h], split.total[h]);
         UNROLL for (u32 i = 0; i < MIXED / 8; i++) {
           even(values[i], h) = blend(even(values[i], h), even(split.values[i], h));

@@ -28,6 +28,9 @@ struct Merged {
   }
 };
 
+// The first key that a query at `position` sees through a window of `window` keys.
+DEVICE u32 first_seen(u32 position, u32 window) { return max(position + 1, window) - window; }
+
 // A split that waits for attention_merge.cu: its peak and total, then its values in pairs.
 DEVICE u64 partial_at(u32 index, u32 head, u32 query_heads, u32 dim) {
   return ((u64)index * query_heads + head) * (1 + dim / 2);

@@ -5,7 +5,7 @@
 // The bounds free enough registers for the loads of eight splits to be in flight together.
 extern "C" __global__ void __launch_bounds__(128, 1)
     KERNEL(const Step* __restrict__ step, const float2* __restrict__ partials, u32 query_heads,
-           u32 dim, void* out, u32 stride, u32 dtype) {
+           u32 dim, u32 window, void* out, u32 stride, u32 dtype) {
   const u32 pairs = query_heads * dim / 2, row_blocks = (pairs + blockDim.x - 1) / blockDim.x;
   const u32 row = blockIdx.x / row_blocks, pair = blockIdx.x % row_blocks * blockDim.x + threadIdx.x;
   if (row >= step->rows || pair >= pairs) return;
@@ -14,7 +14,8 @@ extern "C" __global__ void __launch_bounds__(128, 1)
 
   Merged merged;
   float even = 0.0f, odd = 0.0f;
-  _Pragma("unroll 8") for (u32 split = 0; split < splits; split++) {
+  const u32 first_split = first_seen(step->row(row).position, window) / SPLIT_KEYS;
+  _Pragma("unroll 8") for (u32 split = first_split; split < splits; split++) {
     const float2* from = partials + partial_at(first + split, pair / (dim / 2), query_heads, dim);
     const float2 weights = from[0], values = from[1 + pair % (dim / 2)];
     const Blend blend = merged.take(weights.x, weights.y);

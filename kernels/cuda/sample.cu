@@ -114,7 +114,7 @@ DEVICE u32 race(const Logits& logits, u32 likeliest, const Draw& draw) {
 
 extern "C" __global__ void __launch_bounds__(1024, 1)
     KERNEL(const Step* __restrict__ step, const float* __restrict__ all, u32 stride, u32 width,
-           u32 vocab, Pick* picks) {
+           u32 vocab, const float* __restrict__ all_shaped, u32 shaped_stride, Pick* picks) {
   static_assert(sizeof(Shared) <= SHARED_BYTES, "the launch asks for too little");
   if (blockIdx.x >= step->draws) return;
   const Draw& draw = step->draw(blockIdx.x);
@@ -141,8 +141,16 @@ extern "C" __global__ void __launch_bounds__(1024, 1)
   const float log_total = logarithm(total);
   auto report = [&](u32 id) { return Ranked{id, logits.values[id] - peak - log_total}; };
 
+  Logits shaped = logits;
+  if (!draw.shaping.is_empty()) {
+    shaped.values = all_shaped + (u64)blockIdx.x * shaped_stride;
+    first = NO_RANK;
+    shaped.each([&](u32 id, float logit) { first = Least()(first, rank_of(id, logit)); });
+  }
   const u32 likeliest = (u32)reduce_block(first, NO_RANK, Least());
-  const u32 winner = draw.temperature == 0.0f ? likeliest : race(logits, likeliest, draw);
+  const u32 winner = draw.given != NOT_GIVEN    ? draw.given
+                     : draw.temperature == 0.0f ? likeliest
+                                                : race(shaped, likeliest, draw);
   const u32 listed = min(draw.top_logprobs, vocab);
   if (threadIdx.x == 0) {
     pick.drawn = report(winner);

@@ -16,6 +16,22 @@ struct Row {
   u32 splits;
 };
 
+// A run of the step's edits and masks.
+struct Words {
+  u32 at, len;
+};
+
+struct Shaping {
+  float repetition;
+  Words edits[2];
+  Words mask;
+
+  DEVICE bool is_empty() const { return edits[0].len + edits[1].len + mask.len == 0; }
+};
+
+// Marks a draw that has no token given.
+#define NOT_GIVEN 0xffffffffu
+
 struct Draw {
   u32 row;
   u32 slot;
@@ -26,6 +42,8 @@ struct Draw {
   float top_p;
   float min_p;
   u32 top_logprobs;
+  u32 given;
+  Shaping shaping;
 };
 
 // Some queries of one sequence against some of its keys, to be done for each KV head. A sequence's

@@ -128,7 +128,7 @@ pub trait Backend: Queue {
         Ok(None)
     }
     /// Bytes that steps need beside their rows and their pool, where that is more than a trifle.
-    fn step_bytes(&self, _rows: usize, _context: usize, _heads: Heads) -> u64 {
+    fn step_bytes(&self, _rows: usize, _context: usize, _heads: Heads, _vocab: usize) -> u64 {
         0
     }
 
@@ -178,6 +178,14 @@ pub trait Backend: Queue {
     fn product(&self, x: &Self::Rows, weight: &Self::Matrix, out: &mut Self::Rows);
     /// Adds that product to `out`. The weight is not gated.
     fn add_product(&self, x: &Self::Rows, weight: &Self::Matrix, out: &mut Self::Rows);
+    /// Adds the one row of `bias` to each row.
+    fn add_bias(&self, bias: &Self::Rows, x: &mut Self::Rows);
+    /// Sets `out` to `silu(first half of x) * second half`, for weights whose biases come between
+    /// their product and their gating.
+    fn gate(&self, x: &Self::Rows, out: &mut Self::Rows);
+    /// Normalises each query and key head in place, as [`rms_norm`](Self::rms_norm) does a row.
+    /// `weights` has a row for the queries and one for the keys.
+    fn norm_heads(&self, qkv: &mut Self::Rows, heads: Heads, weights: &Self::Rows, eps: f32);
     /// Rotates queries and keys in place, and writes keys and values to the pool. Row `p` of
     /// `angles` holds the cosines of position `p`, then the sines.
     fn rope_and_store(
@@ -188,13 +196,15 @@ pub trait Backend: Queue {
         kv: &Self::Kv,
         layer: usize,
     );
-    /// Attends each row's queries to the stored keys and values up to its own position.
+    /// Attends each row's queries to the stored keys and values up to its own position; with a
+    /// `window`, to the last that many of them.
     fn attend(
         &self,
         qkv: &Self::Rows,
         step: &Self::Step,
         kv: &Self::Kv,
         layer: usize,
+        window: Option<usize>,
         out: &mut Self::Rows,
     );
     /// Copies the row of each of the step's draws.

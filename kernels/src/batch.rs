@@ -4,6 +4,8 @@ use std::ops::Range;
 
 use tandem_domain::{BLOCK_TOKENS, BlockId, Blocks, Sampled, Sampler, TokenId};
 
+use crate::{Edit, Shaping, Words};
+
 /// Where a row's token comes from.
 #[derive(Clone, Copy, Debug)]
 pub enum Feed {
@@ -51,6 +53,10 @@ pub struct Draw {
     pub sampler: Sampler,
     /// The slot that receives it.
     pub slot: usize,
+    /// How the logits change before it is drawn. What is reported is of the logits as they were.
+    pub shaping: Shaping,
+    /// If set, this token is reported and none is drawn.
+    pub given: Option<TokenId>,
 }
 
 /// The rows of one forward pass.
@@ -60,6 +66,8 @@ pub struct Batch {
     spans: Vec<Span>,
     blocks: Vec<BlockId>,
     draws: Vec<Draw>,
+    /// Edits and masks.
+    words: Vec<u32>,
 }
 
 impl Batch {
@@ -69,6 +77,7 @@ impl Batch {
         self.spans.clear();
         self.blocks.clear();
         self.draws.clear();
+        self.words.clear();
     }
 
     /// Adds rows for one sequence, the first at position `start`.
@@ -82,12 +91,32 @@ impl Batch {
     }
 
     /// Samples after each of the rows pushed last, as many as there are `slots`.
-    pub fn draw(&mut self, sampler: Sampler, slots: Range<usize>) {
+    pub fn draw(&mut self, sampler: Sampler, slots: Range<usize>) -> &mut [Draw] {
         let span = self.spans.last().expect("a draw follows its rows");
         assert!(slots.len() <= span.rows.len(), "more draws than rows");
+        let (first, shaping, given) = (self.draws.len(), Shaping::NONE, None);
         for (row, slot) in (span.rows.end - slots.len()..).zip(slots) {
-            self.draws.push(Draw { row, position: span.position(row) + 1, sampler, slot });
+            let position = span.position(row) + 1;
+            self.draws.push(Draw { row, position, sampler, slot, shaping, given });
         }
+        &mut self.draws[first..]
+    }
+
+    /// Keeps a list of edits for [`Shaping`]s to name. It has no token twice.
+    pub fn add_edits(&mut self, edits: impl IntoIterator<Item = Edit>) -> Words {
+        self.add_words(edits.into_iter().flat_map(Edit::pack))
+    }
+
+    /// The same for a mask.
+    pub fn add_words(&mut self, words: impl IntoIterator<Item = u32>) -> Words {
+        let at = self.words.len();
+        self.words.extend(words);
+        Words { at: at as u32, len: (self.words.len() - at) as u32 }
+    }
+
+    /// All edits and masks, end to end.
+    pub fn words(&self) -> &[u32] {
+        &self.words
     }
 
     /// Each row's token.

@@ -20,12 +20,14 @@ pub mod math;
 pub mod noise;
 mod queue;
 mod reference;
+mod shaping;
 
 pub use backend::{Backend, DeviceError, Dtype, Heads, HostMatrix};
 pub use batch::{Batch, Draw, Feed, Span};
 pub use kv::{KvShape, KvStore, Pages, Region};
 pub use queue::Queue;
 pub use reference::Reference;
+pub use shaping::{Edit, Shaping, Words};
 
 const _: () = assert!(cfg!(target_endian = "little"), "weights and KV pages are little-endian");
 

@@ -7,6 +7,9 @@
 #[allow(missing_docs, clippy::all, reason = "generated")]
 pub mod v1 {
     tonic::include_proto!("tandem.v1");
+
+    /// The package as an encoded `FileDescriptorSet`, with its comments.
+    pub const FILE_DESCRIPTOR_SET: &[u8] = tonic::include_file_descriptor_set!("tandem.v1");
 }
 
 /// The protocols between Tandem's own processes. They may change with any release.

@@ -32,7 +32,7 @@ fn smollm2_is_as_close_to_fp32_as_transformers_own_bf16() {
             let chunk = Chunk { seq: SeqId(0), start: 0, tokens, blocks: &blocks };
             let sampler =
                 Sampler { sampling: Sampling::GREEDY, key: NoiseKey(0), top_logprobs: 20 };
-            let work = [TargetWork { chunk, verify, sampler: Some(sampler) }];
+            let work = [TargetWork::new(chunk, verify, Some(sampler))];
             let picks = engine.verify(&work, &mut |_, _| {}).unwrap().remove(0);
             let top =
                 |pick: &Sampled| pick.top.iter().map(|(id, logprob)| (id.0, *logprob)).collect();

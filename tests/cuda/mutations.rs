@@ -78,6 +78,10 @@ fn breaking_an_index_a_wait_or_an_order_fails() {
         ("8 * k + 1 > last", "8 * k > last", &[WRONG]),
         ("key < keys && 8", "8", &[WRONG]),
         ("partial_at(first + split,", "partial_at(first,", &[VARIES]),
+        ("8 * k < last - window", "8 * k <= last - window", &[WRONG]),
+        ("split = first_split", "split = 0", &[VARIES, "unwritten"]),
+        ("head < query_heads ? 0", "head <= query_heads ? 0", &[WRONG]),
+        ("logit > 0.0f ? logit /", "logit < 0.0f ? logit /", &[WRONG]),
         ("split_mix(noise, id)", "split_mix(noise, id + 1)", &[WRONG]),
         ("step->draw(blockIdx.x).row", "blockIdx.x", &[WRONG]),
         // Waits.

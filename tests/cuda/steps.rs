@@ -60,7 +60,7 @@ fn short_steps_are_replayed_and_drafting_waits_once() {
                     calls.0.iter().rposition(|call| call.0 == "cuGraphLaunch").unwrap();
                 assert!(last_start < first_wait(&calls) && calls.count("cuMemcpyDtoHAsync") == 1);
 
-                let work = [TargetWork { chunk, verify, sampler: Some(SAMPLER) }];
+                let work = [TargetWork::new(chunk, verify, Some(SAMPLER))];
                 assert_eq!(engine.verify(&work, &mut |_, _| {}).unwrap()[0].len(), 1 + drafted);
                 let calls = trace.calls();
                 assert_nothing_is_made(&calls);
@@ -112,7 +112,7 @@ fn a_layer_is_exported_on_another_stream_while_the_next_is_on_the_device() {
             };
             trace.calls();
             let (mut early, mut launched) = (Vec::new(), Vec::new());
-            let work = [TargetWork { chunk: chunk(0, 320, &blocks), verify: &[], sampler: None }];
+            let work = [TargetWork::new(chunk(0, 320, &blocks), &[], None)];
             let mut export = |_, layer| {
                 launched.push(trace.calls().count("cuLaunchKernel"));
                 let next = (layer < 2).then(|| read(layer + 1));
@@ -142,7 +142,7 @@ fn after_a_fault_nothing_is_reported_read_or_sampled() {
             let kv = engine.kv(ModelKind::Target).unwrap();
             break_gpu_here(0);
             for sampler in [Some(SAMPLER), None] {
-                let work = [TargetWork { chunk: chunk(0, 5, &blocks), verify: &[], sampler }];
+                let work = [TargetWork::new(chunk(0, 5, &blocks), &[], sampler)];
                 let error =
                     engine.verify(&work, &mut |_, _| panic!("a layer was reported")).unwrap_err();
                 assert!(

@@ -32,7 +32,7 @@ async fn a_truncated_file() {
 async fn an_unsupported_architecture() {
     let model = Tiny::default().write();
     edit_json(&model.path().join("config.json"), &json!({"architectures": ["GPT2LMHeadModel"]}));
-    refuse(generate(path(&model), &[]), "GPT2LMHeadModel", "choose a plain LlamaForCausalLM").await;
+    refuse(generate(path(&model), &[]), "GPT2LMHeadModel", "choose a Llama, Mistral").await;
 }
 
 #[tokio::test]
@@ -81,6 +81,12 @@ async fn a_request_that_could_not_finish_alone() {
 #[tokio::test]
 async fn a_port_in_use() {
     let (_taken, address) = port().await;
+    refuse(
+        tandem(&["up", "--grpc", "127.0.0.1:0", "--http", &address]),
+        "already in use",
+        "--http",
+    )
+    .await;
     refuse(tandem(&["up", "--grpc", &address]), "already in use", "--grpc").await;
     refuse(tandem(&["router", "--etcd", &address, "--grpc", &address]), "already in use", "--grpc")
         .await;
@@ -116,4 +122,23 @@ async fn a_named_transport_that_cannot_work() {
     // No machine has this card, whether or not it has others, or a build with RDMA.
     let named = tandem(&[&up[..], &["--rdma-device", "none"]].concat());
     refuse(named, "RDMA does not work", "; ").await;
+}
+
+#[tokio::test]
+async fn an_override_or_a_default_that_cannot_work() {
+    let model = Tiny::default().write();
+    let with = |flag, value: &str| generate(path(&model), &[flag, value]);
+    refuse(with("--max-model-len", "513"), "513 is more than the context", "512 or less").await;
+    refuse(with("--hub-revision", "v1"), "no revision \"v1\"", "of a Hub id").await;
+    let file = model.path().join("mine.jinja");
+    let template = || with("--chat-template", file.to_str().unwrap());
+    refuse(template(), "No such file", "a Jinja template").await;
+    for (source, cause) in
+        [("", "never reads `messages`"), ("{% for m in messages %}", "syntax error")]
+    {
+        std::fs::write(&file, source).unwrap();
+        refuse(template(), cause, "a Jinja template").await;
+    }
+    std::fs::write(model.path().join("generation_config.json"), r#"{"top_p": 7}"#).unwrap();
+    refuse(generate(path(&model), &[]), "top_p is 7", "correct or remove").await;
 }

@@ -3,9 +3,12 @@
 use std::collections::BTreeSet;
 use std::time::Duration;
 
+use serde_json::{Value, json};
 use tandem_placement::{Members, Placement};
 use tandem_proto::v1::{GenerateRequest, GenerateResponse};
 use tandem_tests::client::{Client, HANG, bits, random_ids, sampled};
+use tandem_tests::etcd::{free_addresses, run_etcd};
+use tandem_tests::http::Http;
 use tandem_tests::process::Server;
 use tandem_tests::tiny::Tiny;
 use tempfile::TempDir;
@@ -22,37 +25,12 @@ struct Site {
     models: [TempDir; 2],
 }
 
-/// With ports below the range that the system hands out, so that no other test is given them
-/// before they are used.
-fn free_addresses<const N: usize>() -> [String; N] {
-    let ports = (20_000..30_000).cycle().skip(fastrand::usize(..10_000)).take(1000);
-    let mut free = ports.filter(|port| std::net::TcpListener::bind(("127.0.0.1", *port)).is_ok());
-    [(); N].map(|()| format!("127.0.0.1:{}", free.next().unwrap()))
-}
-
 impl Site {
     async fn start() -> Self {
         let urls = free_addresses().map(|address| format!("http://{address}"));
         let data = TempDir::new().unwrap();
         let models = [Tiny::default().write(), Tiny::default().draft().write()];
-        Self { etcd: Self::run_etcd(&urls, &data).await, urls, data, models }
-    }
-
-    async fn run_etcd([client, peer]: &[String; 2], data: &TempDir) -> Child {
-        let mut etcd = Command::new("etcd");
-        etcd.args(["--data-dir", path(data), "--initial-cluster", &format!("default={peer}")])
-            .args(["--listen-client-urls", client, "--advertise-client-urls", client])
-            .args(["--listen-peer-urls", peer, "--initial-advertise-peer-urls", peer])
-            .env("ETCD_UNSUPPORTED_ARCH", if cfg!(target_arch = "aarch64") { "arm64" } else { "" });
-        let log = tempfile::NamedTempFile::new().unwrap();
-        let child = etcd.stderr(log.reopen().unwrap()).kill_on_drop(true).spawn();
-        let child = child.expect("etcd is not on PATH; `make test` provides it");
-        for _ in 0..10 {
-            if Placement::etcd(std::slice::from_ref(client), "default").await.is_ok() {
-                return child;
-            }
-        }
-        panic!("etcd did not start: {}", std::fs::read_to_string(log.path()).unwrap());
+        Self { etcd: run_etcd(&urls, &data).await, urls, data, models }
     }
 
     async fn router(&self, cluster: &str) -> (Server, Client) {
@@ -182,7 +160,7 @@ async fn serving_goes_on_without_etcd_and_an_emptied_etcd_is_filled_again() {
     let want = answers(&client.generate_all(&requests(0)).await);
 
     site.data = TempDir::new().unwrap();
-    site.etcd = Site::run_etcd(&site.urls, &site.data).await;
+    site.etcd = run_etcd(&site.urls, &site.data).await;
     let prefill = site.node("prefill").await;
     site.lists(&[&decode, &prefill]).await;
     client.wait_until("the new node has joined", |nodes| nodes.len() == 2).await;
@@ -213,4 +191,50 @@ async fn status_and_metrics_name_the_transport_of_each_pair() {
         stream.read_to_string(&mut answer).await.unwrap();
         assert!(answer.contains(&want), "{answer}");
     }
+}
+
+#[tokio::test]
+async fn one_router_serves_several_models_each_with_its_own_names_context_and_template() {
+    let site = Site::start().await;
+    let (router, client) = site.router("default").await;
+    let template = site.data.path().join("mine.jinja");
+    std::fs::write(&template, "\u{feff}Q: {{ messages[0].content }}\r\nA:\r\n").unwrap();
+    let mut second = tandem(&[
+        "node",
+        "--role",
+        "decode",
+        "--etcd",
+        &site.urls[0],
+        "--model",
+        path(&site.models[1]),
+    ]);
+    second
+        .args(["--served-model-name", "b,c", "--max-model-len", "99", "--chat-template"])
+        .arg(&template);
+    let _nodes = [
+        site.node_with("decode", &["--served-model-name", "a"]).await,
+        Server::start(second).await,
+    ];
+    let nodes = client.wait_until("both have joined", |nodes| nodes.len() == 2).await;
+
+    let http = Http::new(&router.http);
+    let listed = http.get("/v1/models").await.1["data"].take();
+    let listed = Value::from_iter(
+        listed.as_array().unwrap().iter().map(|m| json!([m["id"], m["max_model_len"]])),
+    );
+    assert_eq!(listed, json!([["a", 512], ["b", 99], ["c", 99]]));
+    let ask = |model: &str| json!({"model": model, "messages": [{"role": "user", "content": "Hi"}], "ignore_eos": true});
+    for (asked, name, prompt, context) in [("a", "a", 20, 512), ("c", "b", 8, 99)] {
+        let answer = http.post("/v1/chat/completions", &ask(asked)).await;
+        let node = nodes.iter().find(|node| node.model == name).unwrap();
+        let got = [
+            &answer["model"],
+            &answer["choices"][0]["tandem"]["decode_node"],
+            &answer["usage"]["prompt_tokens"],
+            &answer["usage"]["total_tokens"],
+        ];
+        assert_eq!(json!(got), json!([name, node.id, prompt, context]));
+    }
+    let (status, refusal) = http.try_post("/v1/chat/completions", &ask("")).await;
+    assert!(status == 400 && refusal["error"]["message"].as_str().unwrap().ends_with("a, b, c"));
 }

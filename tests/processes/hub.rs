@@ -12,22 +12,29 @@ use crate::{path, refuse, succeed, tandem};
 
 const COMMIT: &str = "0123456789abcdef0123456789abcdef01234567";
 
-/// Serves `folder` as `acme/open`. `acme/gated` is forbidden, and no other model exists.
+const TAGGED_COMMIT: &str = "89abcdef0123456789abcdef0123456789abcdef";
+
+/// Serves `folder` as `acme/open`, with its subfolder `v1` as that tag, and as `acme/gated` to the
+/// holder of a token. No other model exists.
 async fn answer(stream: TcpStream, folder: PathBuf) -> std::io::Result<()> {
     let (mut stream, mut head) = (BufReader::new(stream), String::new());
     while stream.read_line(&mut head).await? > 2 {}
     let (method, target) = head.split_once(" /").unwrap();
-    let (model, file) = match target.split(' ').next().unwrap().split('/').collect::<Vec<_>>()[..] {
-        ["acme", model, "resolve", "main" | COMMIT, file] => (model, file),
-        _ => ("", ""),
-    };
+    let (model, commit, file) =
+        match target.split(' ').next().unwrap().split('/').collect::<Vec<_>>()[..] {
+            ["acme", model, "resolve", "main" | COMMIT, file] => (model, COMMIT, file),
+            ["acme", model, "resolve", "v1" | TAGGED_COMMIT, file] => (model, TAGGED_COMMIT, file),
+            _ => ("", "", ""),
+        };
+    let folder = if commit == TAGGED_COMMIT { folder.join("v1") } else { folder };
     let (status, body) = match (model, std::fs::read(folder.join(file))) {
         ("open", Ok(body)) => (200, body),
-        ("gated", _) => (403, Vec::new()),
+        ("gated", _) if !head.contains("Bearer hf_test") => (403, Vec::new()),
+        ("gated", Ok(body)) => (200, body),
         _ => (404, Vec::new()),
     };
     let head = format!(
-        "HTTP/1.1 {status} -\r\ncontent-length: {}\r\netag: \"{file}\"\r\nx-repo-commit: {COMMIT}\r\n\
+        "HTTP/1.1 {status} -\r\ncontent-length: {}\r\netag: \"{commit}{file}\"\r\nx-repo-commit: {commit}\r\n\
          connection: close\r\n\r\n",
         body.len()
     );
@@ -74,4 +81,31 @@ async fn an_unknown_or_gated_model_is_explained() {
     refuse(generate("acme/typo", &address, &home), "no model acme/typo", "check the spelling")
         .await;
     refuse(generate("acme/gated", &address, &home), "acme/gated, which is gated", "HF_TOKEN").await;
+}
+
+#[tokio::test]
+async fn a_token_opens_a_gated_model_at_a_chosen_revision_which_then_works_offline() {
+    let (model, tagged, home) = (
+        Tiny::default().write(),
+        Tiny { seed: 2, ..Tiny::default() }.write(),
+        TempDir::new().unwrap(),
+    );
+    std::os::unix::fs::symlink(tagged.path(), model.path().join("v1")).unwrap();
+    let (_server, address) = hub(model.path()).await;
+    let at = |revision: &str, variable: (&str, &str)| {
+        let mut command = generate("acme/gated", &address, &home);
+        command.args(["--hub-revision", revision]).env(variable.0, variable.1);
+        command
+    };
+    let (token, offline) = (("HF_TOKEN", "hf_test"), ("HF_HUB_OFFLINE", "1"));
+    let (want, _) = succeed(generate(path(&tagged), &address, &home)).await;
+    refuse(at("v1", offline), "HF_HUB_OFFLINE is set", "give a folder").await;
+    assert_eq!(succeed(at("v1", token)).await.0, want);
+    assert_ne!(succeed(at("main", token)).await.0, want);
+    for revision in ["v1", TAGGED_COMMIT] {
+        assert_eq!(succeed(at(revision, offline)).await.0, want);
+    }
+    for revision in ["v2", "../v1"] {
+        refuse(at(revision, token), "has no revision", "a branch, tag or commit").await;
+    }
 }

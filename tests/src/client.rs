@@ -15,7 +15,7 @@ pub const HANG: Duration = Duration::from_secs(120);
 
 /// A connection to a router.
 #[derive(Clone)]
-pub struct Client(Channel);
+pub struct Client(pub Channel);
 
 impl Client {
     /// Connects to `HOST:PORT`.
@@ -123,7 +123,12 @@ pub fn random_ids(len: usize, seed: u64) -> Prompt {
 
 /// A prompt of one message from the user.
 pub fn chat(content: &str) -> Prompt {
-    Prompt::Chat(Chat { messages: vec![Message { role: "user".into(), content: content.into() }] })
+    Prompt::Chat(Chat { messages: vec![message("user", content)], ..Default::default() })
+}
+
+/// A message with nothing but text.
+pub fn message(role: &str, content: &str) -> Message {
+    Message { role: role.into(), content: content.into(), ..Default::default() }
 }
 
 /// The ids and the exact log-probabilities of tokens and their rivals.

@@ -2,19 +2,22 @@
 
 use std::path::Path;
 use std::sync::Arc;
+use std::time::Duration;
 
 use tandem_domain::{Blocks, Role};
 use tandem_engine::{Draft, Stack};
 use tandem_kernels::Backend;
 use tandem_kernels::cpu::{Cpu, Isa};
-use tandem_model::{Checkpoint, ModelError, Progress};
+use tandem_model::{Checkpoint, ModelError, quiet};
 use tandem_node::{Node, Settings};
 use tandem_placement::Placement;
-use tandem_router::{Disaggregate, Router};
+use tandem_router::{Disaggregate, Fronts, Router};
 use tandem_transfer::Transports;
 use tokio::net::TcpListener;
 
 use crate::client::{Client, HANG};
+use crate::http::Http;
+use crate::tiny::Tiny;
 
 /// Roomy for a tiny model, and with every dead KV slot poisoned.
 pub const SETTINGS: Settings =
@@ -23,11 +26,6 @@ pub const SETTINGS: Settings =
 /// The transport under test: `TEST_TRANSPORT`, or else TCP.
 pub fn transport() -> String {
     std::env::var("TEST_TRANSPORT").unwrap_or_else(|_| "tcp".into())
-}
-
-/// Reports no progress.
-pub fn quiet() -> Progress {
-    Arc::new(|_, _, _| {})
 }
 
 /// Opens a folder or a Hub id.
@@ -61,21 +59,32 @@ pub async fn port() -> (TcpListener, String) {
 pub struct Cluster {
     /// Connected to the router.
     pub client: Client,
+    /// For its HTTP front.
+    pub http: Http,
     /// In the order of their arrival.
     pub nodes: Vec<Node>,
     /// How the nodes that are added next move KV.
     pub transports: Transports,
-    placement: Placement,
-    router: Router,
+    /// Where nodes announce themselves.
+    pub placement: Placement,
+    /// The router.
+    pub router: Router,
 }
 
 impl Cluster {
     /// A router with no nodes.
     pub async fn empty() -> Self {
         let ((listener, address), placement) = (port().await, Placement::in_memory());
-        let router = Router::start(listener, &placement, Disaggregate::Always);
+        let (http_listener, http) = port().await;
+        let fronts = Fronts {
+            grpc: listener,
+            http: Some(http_listener),
+            keep_alive: Duration::from_millis(20),
+        };
+        let router = Router::start(fronts, &placement, Disaggregate::Always);
         Self {
             client: Client::connect(&address).await,
+            http: Http::new(&http),
             nodes: Vec::new(),
             placement,
             transports: Transports {
@@ -107,5 +116,27 @@ impl Cluster {
         let others = (&self.placement, &self.transports);
         self.nodes.push(Node::start(stack, settings, role, port, others).await.unwrap());
         tokio::time::timeout(HANG, self.router.wait_for_nodes(self.nodes.len())).await.unwrap();
+    }
+
+    /// A prefill and a decode node on the CPU, whose draft is the model itself, so that accepted
+    /// runs are long.
+    pub async fn drafting(model: &Path, settings: Settings) -> Self {
+        let stack = stack(cpu(), model, Draft::Model(model)).await;
+        Self::of(&stack, settings, &[Role::Prefill, Role::Decode]).await
+    }
+
+    /// One decode node on the CPU, with no draft.
+    pub async fn plain(model: &Path, settings: Settings) -> Self {
+        Self::of(&stack(cpu(), model, Draft::None).await, settings, &[Role::Decode]).await
+    }
+
+    /// A cluster on which a long request takes thousands of steps.
+    pub async fn slow() -> Self {
+        let model = Tiny { context: 30_000, ..Tiny::default() };
+        let (target, draft) = (model.write(), model.draft().write());
+        let stack = stack(cpu(), target.path(), Draft::Model(draft.path())).await;
+        let settings =
+            Settings { blocks: Blocks(2000), max_step_tokens: 2, poison_kv: false, ..SETTINGS };
+        Self::of(&stack, settings, &[Role::Prefill, Role::Decode]).await
     }
 }

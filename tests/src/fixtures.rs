@@ -1,8 +1,10 @@
-//! What Hugging Face transformers makes of some prompts to the real model.
+//! What Hugging Face transformers makes of some prompts to the real model, and where the other
+//! fixtures are.
 
 use serde::Deserialize;
+use tandem_domain::{Request, TokenId};
+use tandem_proto::v1::Chat;
 use tandem_proto::v1::generate_request::Prompt;
-use tandem_proto::v1::{Chat, Message};
 
 /// Reads the fixtures.
 pub fn cases() -> Vec<Case> {
@@ -39,9 +41,9 @@ pub struct Case {
 impl Case {
     /// The prompt as a client sends it.
     pub fn prompt(&self) -> Prompt {
-        let message =
-            |turn: &Turn| Message { role: turn.role.clone(), content: turn.content.clone() };
-        let chat = Chat { messages: self.messages.iter().map(message).collect() };
+        let message = |turn: &Turn| crate::client::message(&turn.role, &turn.content);
+        let chat =
+            Chat { messages: self.messages.iter().map(message).collect(), ..Default::default() };
         self.text.clone().map_or(Prompt::Chat(chat), Prompt::Text)
     }
 
@@ -70,5 +72,61 @@ impl Case {
             "{name}, {tokens} tokens: (mean, max) error {ours:.4?}; transformers' bf16 {theirs:.4?}"
         );
         assert!(ours.0 <= theirs.0 && ours.1 <= theirs.1, "{name}");
+    }
+}
+
+/// A file or folder under `tests/fixtures`.
+pub fn path(name: &str) -> std::path::PathBuf {
+    std::path::Path::new(env!("CARGO_MANIFEST_DIR")).join("fixtures").join(name)
+}
+
+/// The source of one of the templates that are written in the manner of a family.
+pub fn template(name: &str) -> String {
+    std::fs::read_to_string(path(&format!("templates/{name}.jinja"))).unwrap()
+}
+
+/// The families of which transformers has saved a small checkpoint.
+pub const FAMILIES: [&str; 4] = ["llama", "mistral", "qwen2", "qwen3"];
+
+/// Such a checkpoint, with a random prompt and what transformers makes of it.
+pub struct Family {
+    /// A copy, with a tokenizer.
+    pub folder: tempfile::TempDir,
+    /// It scores the prompt, and lists every token at every position.
+    pub request: Request,
+    logprobs: Vec<Vec<f32>>,
+}
+
+impl Family {
+    /// The distance, in nats, that KV in bfloat16 accounts for.
+    pub const TOLERANCE: f32 = 0.05;
+
+    /// Reads one of [`FAMILIES`].
+    pub fn read(name: &str) -> Self {
+        let (from, folder) =
+            (path(&format!("families/{name}")), crate::tiny::Tiny::default().write());
+        for file in ["config.json", "generation_config.json", "model.safetensors"] {
+            std::fs::copy(from.join(file), folder.path().join(file)).unwrap();
+        }
+        let expected = candle_core::safetensors::load(
+            from.join("expected.safetensors"),
+            &candle_core::Device::Cpu,
+        )
+        .unwrap();
+        let prompt =
+            expected["ids"].to_vec1::<i64>().unwrap().into_iter().map(|id| TokenId(id as u32));
+        let request =
+            Request { scores_prompt: true, top_logprobs: 20, ..Request::new(prompt.collect(), 1) };
+        Self { folder, request, logprobs: expected["logprobs"].to_vec2().unwrap() }
+    }
+
+    /// The largest distance of the answer to `request` from transformers.
+    pub fn error(&self, answer: &[(u32, u32)]) -> f32 {
+        assert_eq!(answer.len(), self.logprobs.len() * 21);
+        let positions = answer.chunks(21).zip(&self.logprobs);
+        let errors = positions.flat_map(|(ours, theirs)| {
+            ours.iter().map(|(id, bits)| (f32::from_bits(*bits) - theirs[*id as usize]).abs())
+        });
+        errors.max_by(f32::total_cmp).unwrap()
     }
 }

@@ -4,8 +4,11 @@
 
 pub mod client;
 pub mod cluster;
+pub mod etcd;
 pub mod fixtures;
+pub mod http;
 pub mod process;
+pub mod scripted;
 pub mod tiny;
 
 /// The smallest real model that Tandem is tested on.

@@ -9,7 +9,7 @@ use tokio::process::{Child, Command};
 use crate::client::HANG;
 
 /// A command for the `tandem` binary at `path`, untouched by the caller's `TANDEM_` variables.
-/// It runs on the CPU, whatever else the machine has.
+/// It runs on the CPU, whatever else the machine has, and serves HTTP on any free port.
 pub fn command(path: &str, args: &[&str]) -> Command {
     let mut command = Command::new(path);
     for (name, _) in
@@ -17,7 +17,7 @@ pub fn command(path: &str, args: &[&str]) -> Command {
     {
         command.env_remove(name);
     }
-    command.env("TANDEM_DEVICE", "cpu");
+    command.env("TANDEM_DEVICE", "cpu").env("TANDEM_HTTP", "127.0.0.1:0");
     command.args(args).stdin(Stdio::null()).kill_on_drop(true);
     command
 }
@@ -28,6 +28,8 @@ pub struct Server {
     pub child: Child,
     /// Where it serves.
     pub address: String,
+    /// Where it serves HTTP, if it has a router.
+    pub http: String,
 }
 
 impl Server {
@@ -37,7 +39,12 @@ impl Server {
         let mut lines = BufReader::new(child.stdout.take().unwrap()).lines();
         let line = tokio::time::timeout(HANG, lines.next_line()).await.unwrap().unwrap();
         let line = line.unwrap_or_else(|| panic!("{command:?} ended before it was ready"));
-        Self { child, address: line.rsplit(' ').next().unwrap().into() }
+        let http = line.strip_prefix("Serving HTTP at ").and_then(|rest| rest.split(' ').next());
+        Self {
+            child,
+            http: http.unwrap_or_default().into(),
+            address: line.rsplit(' ').next().unwrap().into(),
+        }
     }
 }
 

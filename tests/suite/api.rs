@@ -1,21 +1,17 @@
 //! `tandem.v1` as a client sees it.
 
-use tandem_domain::{Blocks, Role};
-use tandem_engine::Draft;
+use tandem_domain::Blocks;
 use tandem_node::Settings;
 use tandem_proto::v1::generate_event::Event;
 use tandem_proto::v1::generate_request::Prompt;
 use tandem_proto::v1::{Chat, FinishReason, GenerateRequest, Sampling};
 use tandem_tests::client::{bits, chat, greedy, ids, random_ids, sampled};
-use tandem_tests::cluster::{Cluster, SETTINGS, cpu, stack};
+use tandem_tests::cluster::{Cluster, SETTINGS};
 use tandem_tests::tiny::Tiny;
 use tonic::Code;
 
-/// A prefill and a decode node whose draft is the target itself, so that accepted runs are long.
 async fn cluster(settings: Settings) -> Cluster {
-    let folder = Tiny::default().write();
-    let stack = stack(cpu(), folder.path(), Draft::Model(folder.path())).await;
-    Cluster::of(&stack, settings, &[Role::Prefill, Role::Decode]).await
+    Cluster::drafting(Tiny::default().write().path(), settings).await
 }
 
 #[tokio::test]
@@ -150,19 +146,9 @@ async fn a_bad_request_is_refused_with_its_cause_and_remedy() {
     );
 }
 
-/// A cluster on which a long request takes thousands of steps.
-async fn slow_cluster() -> Cluster {
-    let model = Tiny { context: 30_000, ..Tiny::default() };
-    let (target, draft) = (model.write(), model.draft().write());
-    let stack = stack(cpu(), target.path(), Draft::Model(draft.path())).await;
-    let settings =
-        Settings { blocks: Blocks(2000), max_step_tokens: 2, poison_kv: false, ..SETTINGS };
-    Cluster::of(&stack, settings, &[Role::Prefill, Role::Decode]).await
-}
-
 #[tokio::test]
 async fn a_client_that_leaves_frees_its_blocks_on_every_node() {
-    let cluster = slow_cluster().await;
+    let cluster = Cluster::slow().await;
     let client = &cluster.client;
 
     let prefilling = client.stream(greedy(random_ids(29_000, 1), 5)).await;
@@ -187,7 +173,7 @@ async fn a_client_that_leaves_frees_its_blocks_on_every_node() {
 
 #[tokio::test]
 async fn a_stream_whose_decode_node_stops_ends_with_an_error() {
-    let mut cluster = slow_cluster().await;
+    let mut cluster = Cluster::slow().await;
     let mut stream = cluster.client.stream(greedy(random_ids(20, 1), 29_000)).await;
     while !matches!(stream.message().await.unwrap().unwrap().event, Some(Event::Delta(_))) {}
     cluster.nodes.pop().unwrap().stop().await;

@@ -3,6 +3,14 @@
 mod api;
 mod candle;
 mod checkpoints;
+mod families;
+mod grpc;
 mod handoff;
+mod http;
+mod http_errors;
 mod promise;
+mod replies;
+mod shaping;
+mod structured;
+mod templates;
 mod transformers;

@@ -9,8 +9,11 @@ use tandem_domain::{BlockId, Blocks, ModelKind, Request, Role, Sampling, SeqId, 
 use tandem_engine::{Draft, Stack};
 use tandem_kernels::cpu::{Cpu, Isa};
 use tandem_kernels::{Backend, Reference};
-use tandem_node::promise::{Bits, Evidence, plain, request, serve, tiny_requests};
+use tandem_node::promise::{
+    Bits, EMBELLISHED_EVENTS, Evidence, embellish, plain, request, serve, tiny_requests,
+};
 use tandem_node::{Settings, Stepper};
+use tandem_proto::v1::structure::Form;
 use tandem_proto::v1::{self, GenerateRequest};
 use tandem_scheduler::Output;
 use tandem_tests::REAL_MODEL;
@@ -27,6 +30,35 @@ fn assert_complete(seen: &Evidence) {
     println!("seen: {seen:#?}");
 }
 
+fn message(request: &Request) -> GenerateRequest {
+    let (Sampling { temperature, top_k, top_p, min_p }, penalties) =
+        (request.sampling, request.penalties);
+    let form = |grammar: &String| Form::Regex(grammar.split('/').nth(1).unwrap().into());
+    GenerateRequest {
+        prompt: Some(ids(request.prompt.iter().map(|token| token.0))),
+        max_tokens: Some(request.max_tokens as u32),
+        min_tokens: request.min_tokens as u32,
+        sampling: Some(v1::Sampling {
+            temperature: Some(temperature),
+            top_k: Some(top_k),
+            top_p: Some(top_p),
+            min_p: Some(min_p),
+            repetition_penalty: Some(penalties.repetition),
+            presence_penalty: penalties.presence,
+            frequency_penalty: penalties.frequency,
+        }),
+        logit_bias: request.logit_bias.iter().map(|(token, bias)| (token.0, *bias)).collect(),
+        structure: Some(v1::Structure { form: request.grammar.as_ref().map(form) }),
+        seed: Some(request.seed),
+        n: Some(request.choice + 1),
+        top_logprobs: request.top_logprobs as u32,
+        prompt_logprobs: request.scores_prompt,
+        ignore_eos: request.ignore_eos,
+        stop_token_ids: request.stop_tokens.iter().map(|token| token.0).collect(),
+        ..Default::default()
+    }
+}
+
 /// All requests at once through a router, a prefill node and a decode node.
 async fn disaggregated(
     nodes: [(&Arc<Stack<Cpu>>, Settings); 2],
@@ -37,19 +69,6 @@ async fn disaggregated(
     for ((stack, settings), role) in nodes.into_iter().zip([Role::Prefill, Role::Decode]) {
         cluster.add(stack, settings, role, port().await).await;
     }
-    let message = |request: &Request| {
-        let Sampling { temperature, top_k, top_p, min_p } = request.sampling;
-        let [temperature, top_p, min_p] = [temperature, top_p, min_p].map(Some);
-        GenerateRequest {
-            prompt: Some(ids(request.prompt.iter().map(|token| token.0))),
-            max_tokens: Some(request.max_tokens as u32),
-            sampling: Some(v1::Sampling { temperature, top_k: Some(top_k), top_p, min_p }),
-            seed: Some(request.seed),
-            top_logprobs: request.top_logprobs as u32,
-            ignore_eos: request.ignore_eos,
-            ..Default::default()
-        }
-    };
     let responses =
         cluster.client.generate_all(&requests.iter().map(message).collect::<Vec<_>>()).await;
     for figures in responses.iter().map(|r| r.finished.as_ref().unwrap().figures.unwrap()) {
@@ -60,7 +79,12 @@ async fn disaggregated(
         );
     }
     cluster.client.wait_until_idle(requests.len() as u64).await;
-    responses.iter().map(|response| bits(&response.tokens)).collect()
+    let wanted = responses.iter().map(|first| first.others.last().unwrap_or(first));
+    wanted
+        .map(|answer| {
+            [bits(answer.prompt_logprobs.get(1..).unwrap_or(&[])), bits(&answer.tokens)].concat()
+        })
+        .collect()
 }
 
 #[tokio::test(flavor = "multi_thread", worker_threads = 2)]
@@ -75,10 +99,13 @@ async fn small_generated_models_give_the_references_bits_however_they_are_served
             head_dim: [8, 16, 40][rng.usize(..3)],
             is_tied: seed % 3 == 2,
             dtype: [DType::BF16, DType::BF16, DType::F16, DType::F32][seed as usize % 4],
+            window: (seed % 2 == 1).then(|| rng.usize(1..140)),
             ..Tiny::default()
         };
         let short_draft = Tiny { context: [100, 512, 512][rng.usize(..3)], ..model.draft() };
-        let (target, draft, requests) = (model.write(), short_draft.write(), tiny_requests(rng));
+        let (target, draft, mut requests) =
+            (model.write(), short_draft.write(), tiny_requests(rng));
+        requests.iter_mut().step_by(2).for_each(|request| embellish(rng, request));
         let want = plain(&stack(Reference, target.path(), Draft::None).await, &requests).unwrap();
 
         let mut nodes = Vec::new();
@@ -108,6 +135,7 @@ async fn small_generated_models_give_the_references_bits_however_they_are_served
         );
     }
     assert_complete(&seen);
+    assert_eq!(seen.missing(EMBELLISHED_EVENTS), None);
 }
 
 /// The kernels have golden bits of their own. These also pin the rotary angles, the order of the
@@ -156,7 +184,7 @@ async fn the_real_model_gives_the_same_bits_however_it_is_served() {
     let rng = &mut Rng::with_seed(1);
     let mut requests = [" leaves at", " is late, so the ferry", " and the ferry both leave", ""]
         .map(|end| {
-            let prompt = tokenizer.encode_text(&format!("{stem}{end}"), 99).unwrap();
+            let prompt = tokenizer.encode(&format!("{stem}{end}"), true, 99).unwrap();
             Request { ignore_eos: true, ..request(rng, prompt, 20) }
         });
     requests[0].sampling = Sampling::GREEDY;

@@ -4,7 +4,8 @@ use fastrand::Rng;
 use tandem_domain::{BlockId, Blocks, NoiseKey, Sampler, Sampling, TokenId};
 
 use super::{Output, Precision, rounded, stored, values};
-use crate::{Backend, Batch, DeviceError, Dtype, Feed, Heads, HostMatrix, KvShape, KvStore};
+use crate::{Backend, Batch, DeviceError, Dtype, Edit, Feed, Heads, HostMatrix};
+use crate::{KvShape, KvStore, Shaping};
 
 #[derive(Clone, Copy, Debug)]
 pub enum Case {
@@ -14,7 +15,10 @@ pub enum Case {
         inputs: usize,
         outputs: usize,
     },
-    Attention(Heads),
+    /// With a window, if any.
+    Attention(Heads, Option<usize>),
+    /// Biases, gating apart from a product, and the norm of heads.
+    Switches(Heads),
     /// A later token whose value is not finite.
     Overflow,
     Sampling {
@@ -37,7 +41,12 @@ pub fn cases() -> Vec<Case> {
         }));
     }
     let heads = [(2, 2, 64), (9, 3, 16), (4, 1, 6), (2, 1, 80), (1, 1, 256)];
-    cases.extend(heads.map(|(query, kv, dim)| Case::Attention(Heads { query, kv, dim })));
+    let heads = heads.map(|(query, kv, dim)| Heads { query, kv, dim });
+    cases.extend(heads.map(|heads| Case::Attention(heads, None)));
+    cases.extend(
+        heads.into_iter().zip([2, 11, 1, 128]).map(|(h, keys)| Case::Attention(h, Some(keys))),
+    );
+    cases.extend(heads.map(Case::Switches));
     cases.push(Case::Overflow);
     let vocabularies = [(1, 0), (37, 0), (1000, 24)];
     cases.extend(vocabularies.map(|(vocab, padding)| Case::Sampling {
@@ -56,7 +65,8 @@ pub fn run<B: Backend>(backend: &B, case: Case) -> Outputs {
         Case::Products { dtype, rows, inputs, outputs } => {
             products(backend, rng, dtype, [rows, inputs, outputs])
         }
-        Case::Attention(heads) => attention(backend, rng, heads),
+        Case::Attention(heads, window) => attention(backend, rng, heads, window),
+        Case::Switches(heads) => switches(backend, rng, heads),
         Case::Overflow => overflow(backend, rng),
         Case::Sampling { vocab, padding, draws } => sampling(backend, rng, [vocab, padding, draws]),
     }
@@ -108,7 +118,29 @@ fn products<B: Backend>(backend: &B, rng: &mut Rng, dtype: Dtype, shape: [usize;
     Ok(all)
 }
 
-fn attention<B: Backend>(backend: &B, rng: &mut Rng, heads: Heads) -> Outputs {
+fn switches<B: Backend>(backend: &B, rng: &mut Rng, heads: Heads) -> Outputs {
+    const ROWS: usize = 19;
+    let width = heads.qkv_width();
+    let mut x = backend.upload(&values(rng, ROWS * width), width)?;
+    backend.add_bias(&backend.upload(&values(rng, width), width)?, &mut x);
+    let biased = backend.download(&x)?;
+    let mut gated = backend.operands(ROWS, width / 2, Dtype::Bf16)?;
+    backend.gate(&x, &mut gated);
+    let weights = backend.upload(&values(rng, 2 * heads.dim), heads.dim)?;
+    backend.norm_heads(&mut x, heads, &weights, 1e-6);
+    Ok(vec![
+        Output::new("bias", Precision::Exact, biased),
+        Output::new("gating", Precision::Rounded, backend.download(&gated)?),
+        Output::new("norm of heads", Precision::Fp32, backend.download(&x)?),
+    ])
+}
+
+fn attention<B: Backend>(
+    backend: &B,
+    rng: &mut Rng,
+    heads: Heads,
+    window: Option<usize>,
+) -> Outputs {
     // Each step's rows for three sequences. They cross the edges of blocks and of splits.
     const STEPS: [[usize; 3]; 5] = [[127, 1, 14], [1, 1, 2], [1, 6, 3], [140, 1, 1], [1, 9, 5]];
     const ROWS: usize = 142;
@@ -138,6 +170,7 @@ fn attention<B: Backend>(backend: &B, rng: &mut Rng, heads: Heads) -> Outputs {
             &step,
             &kv,
             1,
+            window,
             &mut out,
         );
         all.push(Output::new("rotation", Precision::Exact, rotated));
@@ -163,13 +196,28 @@ fn overflow<B: Backend>(backend: &B, rng: &mut Rng) -> Outputs {
     qkv[2 * heads.qkv_width() + heads.value_at(0) + 5] = f32::INFINITY;
     let (mut qkv, mut out) = (backend.upload(&qkv, heads.qkv_width())?, backend.rows(3, 16)?);
     backend.rope_and_store(&mut qkv, &angles, &step, &kv, 0);
-    backend.attend(&qkv, &step, &kv, 0, &mut out);
+    backend.attend(&qkv, &step, &kv, 0, None, &mut out);
     let mut earlier = backend.download(&out)?;
     let is_spoilt = earlier.split_off(2 * 16).iter().any(|value| !value.is_finite());
     Ok(vec![
         Output::new("attention", Precision::Attention, earlier),
         Output::new("overflow", Precision::Exact, vec![is_spoilt.into()]),
     ])
+}
+
+/// Edits that overlap, some of which rule a token out, and perhaps a mask. Token 0 stays possible.
+fn shaping(rng: &mut Rng, batch: &mut Batch, vocab: usize) -> Shaping {
+    let edits = [2, 3].map(|apart| {
+        let count = [0, 5, vocab][rng.u32(..3) as usize];
+        batch.add_edits((0..vocab as u32).step_by(apart).take(count).map(|id| {
+            let is_out = id > 0 && rng.u32(..8) == 0;
+            let bias = if is_out { f32::NEG_INFINITY } else { rng.i32(-8..8) as f32 / 4.0 };
+            Edit { token: TokenId(id), is_repeated: rng.bool(), bias }
+        }))
+    });
+    let (words, sparse) = (if rng.bool() { vocab.div_ceil(32) } else { 0 }, rng.bool());
+    let mask = (0..words).map(|word| if sparse && word > 0 { 0 } else { rng.u32(..) | 1 });
+    Shaping { repetition: 1.3, edits, mask: batch.add_words(mask) }
 }
 
 fn sampling<B: Backend>(backend: &B, rng: &mut Rng, shape: [usize; 3]) -> Outputs {
@@ -185,7 +233,10 @@ fn sampling<B: Backend>(backend: &B, rng: &mut Rng, shape: [usize; 3]) -> Output
         };
         let sampler = Sampler { sampling, key: NoiseKey(rng.u64(..)), top_logprobs: slot % 4 };
         batch.push(slot % 14, [Feed::Token(TokenId(0)); 2], &[BlockId(0)]);
-        batch.draw(sampler, slot..slot + 1);
+        let shaping = if slot % 3 == 1 { shaping(rng, &mut batch, vocab) } else { Shaping::NONE };
+        let draw = &mut batch.draw(sampler, slot..slot + 1)[0];
+        draw.shaping = shaping;
+        draw.given = (slot % 11 == 5).then(|| TokenId(rng.u32(..vocab as u32)));
     }
     let step = staged(backend, &batch)?;
     // Coarse logits, so that there are ties at every cut.

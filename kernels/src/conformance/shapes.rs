@@ -59,6 +59,7 @@ pub fn check_shapes<B: Backend>(
         check_weight(&backend.fork()?, *weight, shapes.rows.min(MOST_ROWS), tolerance)?;
     }
     check_attention(&backend.fork()?, shapes.heads, tolerance)?;
+    check_case(backend, Case::Switches(shapes.heads), tolerance)?;
     let (vocab, padding) = (shapes.vocab, shapes.logits - shapes.vocab);
     check_case(backend, Case::Sampling { vocab, padding, draws: 24 }, tolerance)
 }
@@ -183,6 +184,9 @@ const CHUNK: usize = 150;
 /// Positions at the edges of blocks and splits, as a step of several sequences.
 const PROBES: [Range<usize>; 5] = [0..1, 16..17, 253..259, 512..513, 580..CONTEXT];
 
+/// The probes see their keys through this window too. Its edge lies before, in and between splits.
+const WINDOW: usize = 75;
+
 /// One sequence's projections, and a pool for them.
 struct Attention<B: Backend> {
     heads: Heads,
@@ -206,13 +210,13 @@ impl<B: Backend> Attention<B> {
         Ok(Self { heads, qkv, table, angles, kv, step: backend.step(CHUNK, CONTEXT, shape)? })
     }
 
-    /// Stores the KV of these positions, and if `attends`, returns their attention.
+    /// Stores the KV of these positions, and returns their attention through each of `windows`.
     fn run(
         &mut self,
         backend: &B,
         spans: &[Range<usize>],
-        attends: bool,
-    ) -> Result<Vec<f32>, DeviceError> {
+        windows: &[Option<usize>],
+    ) -> Result<Vec<Vec<f32>>, DeviceError> {
         let (mut batch, width) = (Batch::default(), self.heads.qkv_width());
         for span in spans {
             batch.push(span.start, span.clone().map(|_| Feed::Token(TokenId(0))), &self.table);
@@ -221,17 +225,27 @@ impl<B: Backend> Attention<B> {
         let mut out = backend.operands(CHUNK, self.heads.query * self.heads.dim, Dtype::Bf16)?;
         backend.stage(&batch, &mut self.step);
         backend.rope_and_store(&mut qkv, &self.angles, &self.step, &self.kv, 0);
-        if attends {
-            let qkv = backend.upload(&rounded(&backend.download(&qkv)?), width)?;
-            backend.attend(&qkv, &self.step, &self.kv, 0, &mut out);
-        }
-        backend.download(&out)
+        let qkv = backend.upload(&rounded(&backend.download(&qkv)?), width)?;
+        let attend = |window: &Option<usize>| {
+            backend.attend(&qkv, &self.step, &self.kv, 0, *window, &mut out);
+            backend.download(&out)
+        };
+        windows.iter().map(attend).collect()
     }
 
-    fn prefill(&mut self, backend: &B, attends: bool) -> Result<Vec<f32>, DeviceError> {
-        let chunks = (0..CONTEXT).step_by(CHUNK).map(|start| start..start + CHUNK);
-        let outputs = chunks.map(|chunk| self.run(backend, &[chunk], attends));
-        Ok(outputs.collect::<Result<Vec<_>, _>>()?.concat())
+    /// Stores the whole sequence, and returns the attention of the probes' rows through each window.
+    fn prefill(
+        &mut self,
+        backend: &B,
+        windows: &[Option<usize>],
+    ) -> Result<Vec<Vec<f32>>, DeviceError> {
+        let mut all = vec![Vec::new(); windows.len()];
+        for chunk in (0..CONTEXT).step_by(CHUNK).map(|start| start..start + CHUNK) {
+            let outputs = self.run(backend, &[chunk], windows)?;
+            all.iter_mut().zip(outputs).for_each(|(all, rows)| all.extend(rows));
+        }
+        let width = self.heads.query * self.heads.dim;
+        Ok(all.iter().map(|rows| rows_of(rows, width, &PROBES)).collect())
     }
 }
 
@@ -241,16 +255,17 @@ fn rows_of(all: &[f32], width: usize, spans: &[Range<usize>]) -> Vec<f32> {
 
 fn check_attention<B: Backend>(backend: &B, heads: Heads, tolerance: f32) -> Result<(), Failure> {
     let mut reference = Attention::new(&Reference, heads)?;
-    reference.prefill(&Reference, false)?;
-    let want = reference.run(&Reference, &PROBES, true)?;
+    reference.prefill(&Reference, &[])?;
+    let windows = &[None, Some(WINDOW)];
+    let want = reference.run(&Reference, &PROBES, windows)?.concat();
     let mut attention = Attention::new(backend, heads)?;
-    let first = rows_of(&attention.prefill(backend, true)?, heads.query * heads.dim, &PROBES);
+    let first = attention.prefill(backend, windows)?.concat();
     let case = format!("{heads:?}");
     Output::new("attention", Precision::Attention, want).compare(&case, &first, tolerance)?;
 
     for way in (0..backend.ways().len()).map(Some).chain([None]) {
         backend.force(way);
-        let got = attention.run(backend, &PROBES, true)?;
+        let got = attention.run(backend, &PROBES, windows)?.concat();
         same_bits(&format!("attention after prefill of {case}"), &got, &first)?;
     }
     Ok(())

@@ -30,6 +30,8 @@ pub struct Task<'a> {
     pub kv_head: usize,
     pub queries: Range<usize>,
     pub span: &'a Span,
+    /// The most keys that a query sees.
+    pub window: usize,
     /// The sequence's pages in this layer.
     pub pages: &'a [&'a [Line]],
     pub qkv: &'a Rows,
@@ -42,8 +44,8 @@ pub struct Task<'a> {
 struct Query<'a> {
     values: &'a [f32],
     out: &'a mut [f32],
-    /// How many keys it may see.
-    visible: usize,
+    /// The positions of the keys that it may see.
+    visible: Range<usize>,
     peak: f32,
     total: f32,
 }
@@ -67,10 +69,12 @@ impl Task<'_> {
             weights: [[[0.0; LANES]; SPLIT_BLOCKS]; TILE],
             mixed: [[[0.0; LANES]; MAX_HEAD_DIM / LANES]; TILE],
         };
-        let keys = queries.last().map_or(0, |query| query.visible);
-        for start in (0..keys).step_by(ATTENTION_SPLIT) {
-            let first = queries.partition_point(|query| query.visible <= start);
-            for (index, tile) in queries[first..].chunks_mut(TILE).enumerate() {
+        let keys = queries[0].visible.start..queries[queries.len() - 1].visible.end;
+        for start in (keys.start - keys.start % ATTENTION_SPLIT..keys.end).step_by(ATTENTION_SPLIT)
+        {
+            let first = queries.partition_point(|query| query.visible.end <= start);
+            let end = queries.partition_point(|q| q.visible.start < start + ATTENTION_SPLIT);
+            for (index, tile) in queries[first..end].chunks_mut(TILE).enumerate() {
                 let split = Split { task: self, start, prefetches: index == 0 };
                 let scratch = &mut scratch;
                 match (tile.len(), S::WIDE) {
@@ -103,7 +107,8 @@ impl Task<'_> {
         let out = unsafe { self.out.get(at..at + dim) };
         out.fill(0.0);
         let values = &self.qkv.row(row)[head * dim..][..dim];
-        let visible = self.span.position(row) + 1;
+        let end = self.span.position(row) + 1;
+        let visible = end.saturating_sub(self.window)..end;
         Query { values, out, visible, peak: f32::NEG_INFINITY, total: 0.0 }
     }
 
@@ -136,21 +141,29 @@ impl Split<'_> {
             #[inline(always)]
             || {
                 let queries = &mut queries[..Q];
-                let mut counts = [0; Q];
-                for (count, query) in counts.iter_mut().zip(&*queries) {
-                    *count = (query.visible - self.start).min(ATTENTION_SPLIT);
+                // Both rise from one query to the next.
+                let (mut firsts, mut ends) = ([0; Q], [0; Q]);
+                for q in 0..Q {
+                    firsts[q] = queries[q].visible.start.saturating_sub(self.start);
+                    ends[q] = (queries[q].visible.end - self.start).min(ATTENTION_SPLIT);
                 }
                 let Scratch { weights, mixed } = scratch;
-                self.score::<S, Q, C>(simd, queries, counts[Q - 1], weights);
+                self.score::<S, Q, C>(simd, queries, ends[Q - 1], weights);
                 let mut softened = [(0.0, 0.0); Q];
                 for q in 0..Q {
-                    softened[q] = soften(&mut weights[q], counts[q], self.task.heads.scale());
+                    let scale = self.task.heads.scale();
+                    softened[q] = soften(&mut weights[q], firsts[q]..ends[q], scale);
                     mixed[q][..value_lines(self.task.heads)].fill([0.0; LANES]);
                 }
                 // A masked key may hold anything, so a query never multiplies one.
-                self.mix::<S, Q, C>(simd, 0..counts[0], weights, mixed);
+                let shared = firsts[Q - 1]..ends[0].max(firsts[Q - 1]);
+                for q in 0..Q - 1 {
+                    let before = firsts[q]..shared.start.min(ends[q]);
+                    self.mix::<S, 1, C>(simd, before, &weights[q..], &mut mixed[q..]);
+                }
+                self.mix::<S, Q, C>(simd, shared.clone(), weights, mixed);
                 for q in 1..Q {
-                    self.mix::<S, 1, C>(simd, counts[0]..counts[q], &weights[q..], &mut mixed[q..]);
+                    self.mix::<S, 1, C>(simd, shared.end..ends[q], &weights[q..], &mut mixed[q..]);
                 }
                 for q in 0..Q {
                     queries[q].merge(softened[q], mixed[q].as_flattened());
@@ -258,12 +271,14 @@ impl Split<'_> {
     }
 }
 
-/// Turns the first `count` scores into weights, and returns their peak score and their total.
+/// Turns the scores of `keys` into weights, and returns their peak score and their total.
 #[inline(always)]
-fn soften(scores: &mut [Lanes; SPLIT_BLOCKS], count: usize, scale: f32) -> (f32, f32) {
-    let scores = &mut scores[..count.div_ceil(LANES)];
+fn soften(scores: &mut [Lanes; SPLIT_BLOCKS], keys: Range<usize>, scale: f32) -> (f32, f32) {
+    let scores = &mut scores[..keys.end.div_ceil(LANES)];
+    let (first, count) = (keys.start as u32, keys.len() as u32);
     for (i, score) in scores.as_flattened_mut().iter_mut().enumerate() {
-        *score = if (i as u32) < count as u32 { *score * scale } else { f32::NEG_INFINITY };
+        let is_seen = (i as u32).wrapping_sub(first) < count;
+        *score = if is_seen { *score * scale } else { f32::NEG_INFINITY };
     }
     let peak = super::rowwise::largest(scores.as_flattened());
     for score in scores.as_flattened_mut() {

@@ -156,6 +156,31 @@ impl Backend for Cpu {
         self.multiply(Product { x, weight, accumulate: true }, out);
     }
 
+    fn add_bias(&self, bias: &Rows, x: &mut Rows) {
+        assert_eq!(bias.width, x.width);
+        self.for_rows(x, x.len, |_, row| {
+            row.iter_mut().zip(bias.row(0)).for_each(|(x, bias)| *x += bias);
+        });
+    }
+
+    fn gate(&self, x: &Rows, out: &mut Rows) {
+        assert_eq!(x.width, 2 * out.width);
+        self.for_rows(out, x.len, |row, out| {
+            vectorised!(self.vectors, |simd| rowwise::gate(x.row(row), out));
+        });
+    }
+
+    fn norm_heads(&self, qkv: &mut Rows, heads: Heads, weights: &Rows, eps: f32) {
+        assert_eq!((qkv.width, weights.width), (heads.qkv_width(), heads.dim));
+        self.for_rows(qkv, qkv.len, |_, row| {
+            let (queries, keys) = row[..heads.value_at(0)].split_at_mut(heads.key_at(0));
+            vectorised!(self.vectors, |simd| {
+                rowwise::norm_each(queries, weights.row(0), eps);
+                rowwise::norm_each(keys, weights.row(1), eps);
+            });
+        });
+    }
+
     fn rope_and_store(&self, qkv: &mut Rows, angles: &Rows, step: &Step, kv: &Kv, layer: usize) {
         let width = step.heads.qkv_width();
         assert_eq!((qkv.width, angles.width), (width, step.heads.dim));
@@ -171,8 +196,16 @@ impl Backend for Cpu {
         });
     }
 
-    fn attend(&self, qkv: &Rows, step: &Step, kv: &Kv, layer: usize, out: &mut Rows) {
-        let Step { heads, batch, reads, .. } = step;
+    fn attend(
+        &self,
+        qkv: &Rows,
+        step: &Step,
+        kv: &Kv,
+        layer: usize,
+        window: Option<usize>,
+        out: &mut Rows,
+    ) {
+        let (Step { heads, batch, reads, .. }, window) = (step, window.unwrap_or(usize::MAX));
         assert_eq!((qkv.width, out.width), (heads.qkv_width(), heads.query * heads.dim));
         let guards: Vec<_> = batch.blocks().iter().map(|block| kv.page(layer, *block)).collect();
         let pages: Vec<_> = guards.iter().map(|page| &**page).collect();
@@ -182,7 +215,8 @@ impl Backend for Cpu {
             let span = &batch.spans()[read.span];
             let (kv_head, queries) = (read.kv_head, read.queries.clone());
             let pages = &pages[span.table.clone()];
-            let task = attention::Task { heads: *heads, kv_head, queries, span, pages, qkv, out };
+            let task =
+                attention::Task { heads: *heads, kv_head, queries, span, window, pages, qkv, out };
             vectorised!(self.vectors, |simd| task.run(simd));
         });
     }
@@ -192,11 +226,11 @@ impl Backend for Cpu {
     }
 
     fn sample(&self, logits: &Rows, vocab: usize, step: &Step, picks: &mut Vec<Sampled>) {
-        let draws = step.batch.draws();
+        let (draws, words) = (step.batch.draws(), step.batch.words());
         let picks = Mutex::new(picks);
         self.pool.for_each(draws.len(), |row| {
             let (logits, draw) = (logits.row(row), &draws[row]);
-            let pick = vectorised!(self.vectors, |simd| sample::sample(logits, vocab, draw));
+            let pick = vectorised!(self.vectors, |simd| sample::sample(logits, vocab, draw, words));
             picks.lock()[draw.slot] = pick;
         });
     }

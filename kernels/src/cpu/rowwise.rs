@@ -37,10 +37,35 @@ pub fn largest(values: &[f32]) -> f32 {
     rest.iter().copied().fold(lanes[0], math::max)
 }
 
+/// What brings `x` to a root mean square of one.
+#[inline(always)]
+fn norm_scale(x: &[f32], eps: f32) -> f32 {
+    1.0 / (lane_sum(x, |x| x * x) / x.len() as f32 + eps).sqrt()
+}
+
 #[inline(always)]
 pub fn rms_norm(x: &[f32], weight: &[f32], eps: f32, out: &mut [f32]) {
-    let scale = 1.0 / (lane_sum(x, |x| x * x) / x.len() as f32 + eps).sqrt();
+    let scale = norm_scale(x, eps);
     for (out, (x, weight)) in out.iter_mut().zip(x.iter().zip(weight)) {
         *out = x * scale * weight;
+    }
+}
+
+/// Normalises each run of `weight`'s length in place.
+#[inline(always)]
+pub fn norm_each(heads: &mut [f32], weight: &[f32], eps: f32) {
+    for head in heads.chunks_exact_mut(weight.len()) {
+        let scale = norm_scale(head, eps);
+        for (x, weight) in head.iter_mut().zip(weight) {
+            *x = *x * scale * weight;
+        }
+    }
+}
+
+#[inline(always)]
+pub fn gate(x: &[f32], out: &mut [f32]) {
+    let (gate, up) = x.split_at(out.len());
+    for (out, (gate, up)) in out.iter_mut().zip(gate.iter().zip(up)) {
+        *out = math::gated(*gate, *up);
     }
 }

@@ -27,7 +27,7 @@ impl Rank {
 }
 
 #[inline(always)]
-pub fn sample(all_logits: &[f32], vocab: usize, draw: &Draw) -> Sampled {
+pub fn sample(all_logits: &[f32], vocab: usize, draw: &Draw, words: &[u32]) -> Sampled {
     let peak = largest(all_logits);
     let log_total = ln(lane_sum(
         all_logits,
@@ -38,10 +38,16 @@ pub fn sample(all_logits: &[f32], vocab: usize, draw: &Draw) -> Sampled {
         return Sampled { logprob: f32::NAN, ..Sampled::default() };
     }
     let logits = &all_logits[..vocab];
-    let best = if vocab == all_logits.len() { peak } else { largest(logits) };
-    let likeliest = logits.iter().position(|logit| *logit == best).expect("no logit is NaN");
-    let is_greedy = draw.sampler.sampling.temperature == 0.0;
-    let winner = if is_greedy { likeliest } else { race(logits, likeliest, draw) };
+    let shaped = draw.shaping.apply(words, logits);
+    let is_whole = shaped.is_none() && vocab == all_logits.len();
+    let shaped = shaped.as_deref().unwrap_or(logits);
+    let best = if is_whole { peak } else { largest(shaped) };
+    let likeliest = shaped.iter().position(|logit| *logit == best).expect("some logit is no NaN");
+    let winner = match draw.given {
+        Some(token) => token.0 as usize,
+        None if draw.sampler.sampling.temperature == 0.0 => likeliest,
+        None => race(shaped, likeliest, draw),
+    };
 
     let report = |id: usize| (TokenId(id as u32), logits[id] - peak - log_total);
     let mut top = leading(logits, draw.sampler.top_logprobs);

@@ -56,7 +56,7 @@ pub struct Cuda {
     device: Arc<Device>,
 }
 
-/// The kernels that every model needs.
+/// The kernels that are the same for every model.
 struct Common {
     embed: Arc<Kernel>,
     gather: Arc<Kernel>,
@@ -65,6 +65,10 @@ struct Common {
     rope_store: Arc<Kernel>,
     merge: Arc<Kernel>,
     sample: Arc<Kernel>,
+    shape: Arc<Kernel>,
+    add_bias: Arc<Kernel>,
+    gate: Arc<Kernel>,
+    norm_heads: Arc<Kernel>,
 }
 
 impl Cuda {
@@ -75,15 +79,38 @@ impl Cuda {
 
     fn on(device: Arc<Device>) -> Result<Self, DeviceError> {
         let kernels = device.kernels(&Program::common())?;
-        let [embed, gather, narrow, norm, rope_store, merge, sample] =
-            std::array::from_fn(|i| Arc::clone(&kernels[i]));
+        let [
+            embed,
+            gather,
+            narrow,
+            norm,
+            rope_store,
+            merge,
+            sample,
+            shape,
+            add_bias,
+            gate,
+            norm_heads,
+        ] = std::array::from_fn(|i| Arc::clone(&kernels[i]));
         let mut lane = Lane::new(&device.context)?;
         Ok(Self {
             partials: Memory::new(&device.context, tiling::PARTIAL_BYTES)?,
             arrivals: lane.zeroed(tiling::ARRIVALS * size_of::<u32>())?,
             lane: Mutex::new(lane),
             forced: Mutex::default(),
-            common: Common { embed, gather, narrow, norm, rope_store, merge, sample },
+            common: Common {
+                embed,
+                gather,
+                narrow,
+                norm,
+                rope_store,
+                merge,
+                sample,
+                shape,
+                add_bias,
+                gate,
+                norm_heads,
+            },
             device,
         })
     }

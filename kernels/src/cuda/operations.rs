@@ -22,10 +22,15 @@ use crate::{Backend, Batch, DeviceError, Dtype, Heads, HostMatrix, KvShape, KvSt
 /// Blocks of attention that a multiprocessor runs at once.
 const RESIDENT_BLOCKS: usize = 2;
 
+/// More keys than any sequence has.
+const NO_WINDOW: usize = 1 << 30;
+
 /// Slots for sampled tokens.
 pub struct Picks {
     memory: Arc<Memory>,
     slots: usize,
+    /// A row of changed logits for each slot, made for the first draws.
+    shaped: Option<Rows>,
 }
 
 /// Threads for a row of `width` values, at `each` a thread. It fixes the order of the row's sums.
@@ -119,11 +124,13 @@ impl Backend for Cuda {
         self.device.context.free_memory().map(Some)
     }
 
-    fn step_bytes(&self, rows: usize, context: usize, heads: Heads) -> u64 {
+    fn step_bytes(&self, rows: usize, context: usize, heads: Heads, vocab: usize) -> u64 {
         // For graphs, code, and the rounding of allocations.
         const UNSEEN: usize = 64 << 20;
         let angles = context * super::rows::stride(heads.dim) * size_of::<f32>();
-        (self.room(rows, context, heads).bytes() + angles + tiling::PARTIAL_BYTES + UNSEEN) as u64
+        let shaped = covered(rows) * super::rows::stride(vocab) * size_of::<f32>();
+        let room = self.room(rows, context, heads).bytes();
+        (room + angles + shaped + tiling::PARTIAL_BYTES + UNSEEN) as u64
     }
 
     fn matrix(&self, parts: &[HostMatrix<'_>]) -> Result<Matrix, DeviceError> {
@@ -156,7 +163,11 @@ impl Backend for Cuda {
     }
 
     fn picks(&self, slots: usize) -> Result<Picks, DeviceError> {
-        Ok(Picks { memory: self.lane.lock().zeroed(slots * size_of::<Pick>())?, slots })
+        Ok(Picks {
+            memory: self.lane.lock().zeroed(slots * size_of::<Pick>())?,
+            slots,
+            shaped: None,
+        })
     }
 
     fn stage(&self, batch: &Batch, step: &mut Step) {
@@ -201,6 +212,37 @@ impl Backend for Cuda {
         self.multiply(x, weight, out, Ending::Add);
     }
 
+    fn add_bias(&self, bias: &Rows, x: &mut Rows) {
+        assert!(bias.width == x.width && bias.len > 0);
+        let arguments = arguments![bias.wide(), x.wide(), x.width, x.stride()];
+        self.launch(&self.common.add_bias, covered(x.len), arguments);
+    }
+
+    fn gate(&self, x: &Rows, out: &mut Rows) {
+        let (rows, dtype) = (out.resize(x.len, x.width / 2), out.dtype as usize);
+        let arguments =
+            arguments![x.wide(), x.stride(), out.width, &out.memory, out.stride(), dtype];
+        self.launch(&self.common.gate, rows, arguments);
+    }
+
+    fn norm_heads(&self, qkv: &mut Rows, heads: Heads, weights: &Rows, eps: f32) {
+        assert!(qkv.width == heads.qkv_width() && (weights.len, weights.width) == (2, heads.dim));
+        let (rows, normed) = (covered(qkv.len), heads.query + heads.kv);
+        let arguments = arguments![
+            qkv.wide(),
+            qkv.stride(),
+            rows,
+            weights.wide(),
+            weights.stride(),
+            heads.query,
+            normed,
+            heads.dim,
+            eps,
+        ];
+        let kernel = &self.common.norm_heads;
+        self.launch(kernel, (rows * normed).div_ceil(kernel.threads as usize / 32), arguments);
+    }
+
     fn rope_and_store(&self, qkv: &mut Rows, angles: &Rows, step: &Step, kv: &Kv, layer: usize) {
         let Heads { query, kv: kv_heads, dim } = step.shape.heads;
         assert!(angles.width == dim && step.limits.position <= angles.len);
@@ -220,7 +262,16 @@ impl Backend for Cuda {
         self.launch(kernel, warps.div_ceil(kernel.threads as usize / 32), arguments);
     }
 
-    fn attend(&self, qkv: &Rows, step: &Step, kv: &Kv, layer: usize, out: &mut Rows) {
+    fn attend(
+        &self,
+        qkv: &Rows,
+        step: &Step,
+        kv: &Kv,
+        layer: usize,
+        window: Option<usize>,
+        out: &mut Rows,
+    ) {
+        let window = window.unwrap_or(usize::MAX).min(NO_WINDOW);
         let heads @ Heads { query, dim, .. } = step.shape.heads;
         assert!(qkv.width == heads.qkv_width() && qkv.len == step.len());
         let rows = out.resize(step.len(), query * dim);
@@ -233,6 +284,7 @@ impl Backend for Cuda {
             query,
             heads.kv,
             dim,
+            window,
             heads.scale() * std::f32::consts::LOG2_E,
             &out.memory,
             out.stride(),
@@ -244,7 +296,8 @@ impl Backend for Cuda {
         self.launch(&kv.attention, blocks, arguments);
 
         let row_blocks = (query * dim / 2).div_ceil(self.common.merge.threads as usize);
-        let arguments = arguments![records, partials, query, dim, &out.memory, out.stride(), dtype];
+        let arguments =
+            arguments![records, partials, query, dim, window, &out.memory, out.stride(), dtype];
         self.launch(&self.common.merge, rows * row_blocks, arguments);
     }
 
@@ -257,12 +310,22 @@ impl Backend for Cuda {
 
     fn sample(&self, logits: &Rows, vocab: usize, step: &Step, picks: &mut Picks) {
         assert!(step.draws <= logits.len && step.limits.slot <= picks.slots);
-        assert!((1..=logits.width).contains(&vocab));
-        let grid = [covered(step.draws), threads_for(logits.width, 16)];
-        let (stride, width) = (logits.stride(), logits.width);
+        assert!((1..=logits.width).contains(&vocab) && step.limits.given <= vocab);
+        let mut lane = self.lane.lock();
+        let kept = picks.shaped.take().filter(|rows| rows.width == vocab);
+        let shaped =
+            match kept.map_or_else(|| Rows::new(&mut lane, picks.slots, vocab, Dtype::F32), Ok) {
+                Ok(rows) => picks.shaped.insert(rows),
+                Err(error) => return self.defer(Err(error)),
+            };
+        let grid = [shaped.resize(step.draws, vocab), threads_for(logits.width, 16)];
+        let (records, raw, stride) = (&step.records, logits.wide(), logits.stride());
+        let (shaped, pitch) = (shaped.wide(), shaped.stride());
+        let arguments = arguments![records, &step.shapings, raw, stride, vocab, shaped, pitch];
+        lane.record(&self.common.shape, grid, arguments);
         let arguments =
-            arguments![&step.records, logits.wide(), stride, width, vocab, &picks.memory];
-        self.lane.lock().record(&self.common.sample, grid, arguments);
+            arguments![records, raw, stride, logits.width, vocab, shaped, pitch, &picks.memory];
+        lane.record(&self.common.sample, grid, arguments);
     }
 
     fn read_picks(&self, picks: &Picks, count: usize) -> Result<Vec<Sampled>, DeviceError> {

@@ -18,19 +18,23 @@ pub const HEADERS: &[(&str, &str)] =
     sources!["ptx.cuh", "common.cuh", "math.cuh", "step.cuh", "product.cuh", "attention.cuh"];
 
 const SOURCES: &[(&str, &str)] = sources![
+    "add_bias.cu",
     "attention.cu",
     "attention_merge.cu",
     "embed.cu",
+    "gate.cu",
     "gather.cu",
     "hash_pages.cu",
     "move_pages.cu",
     "narrow.cu",
     "norm.cu",
+    "norm_heads.cu",
     "product_thin.cu",
     "product_wide.cu",
     "read.cu",
     "rope_store.cu",
-    "sample.cu"
+    "sample.cu",
+    "shape.cu"
 ];
 
 /// What a product does with its sums.
@@ -69,8 +73,8 @@ impl Program {
         Self { name, file, source, defines: defines.into(), threads, shared_bytes }
     }
 
-    /// Embedding, gather, narrowing, norm, RoPE, the merge of attention, and sampling.
-    pub(super) fn common() -> [Self; 7] {
+    /// Those that do not depend on a model's shape or precision.
+    pub(super) fn common() -> [Self; 11] {
         [
             ("embed", [256, 0]),
             ("gather", [256, 0]),
@@ -79,6 +83,10 @@ impl Program {
             ("rope_store", [128, 0]),
             ("attention_merge", [128, 0]),
             ("sample", [1024, 2048]),
+            ("shape", [1024, 0]),
+            ("add_bias", [256, 0]),
+            ("gate", [256, 0]),
+            ("norm_heads", [128, 0]),
         ]
         .map(|(stem, block)| Self::new(stem, "", block, &[]))
     }

@@ -7,7 +7,7 @@ use tandem_domain::{Blocks, MAX_TOP_LOGPROBS, Sampled, TokenId};
 
 use super::driver::{Context, Memory};
 use super::lane::Lane;
-use crate::{Batch, DeviceError, Feed, Heads, KvShape, Span};
+use crate::{Batch, DeviceError, Feed, Heads, KvShape, Shaping, Span};
 
 /// Attention splits a row's keys at multiples of this position.
 pub const SPLIT_KEYS: usize = 256;
@@ -19,6 +19,9 @@ const TASK_QUERIES: usize = 64;
 const PARTIAL_ROWS: usize = 256;
 const PARTIAL_MEMORY_DIVISOR: u64 = 128;
 const FEED_IS_PICK: u32 = 1 << 31;
+const NOT_GIVEN: u32 = u32::MAX;
+/// Room for edits and masks at first: enough for every row to have a mask of 256,000 tokens.
+const SHAPING_BYTES_A_ROW: usize = 32 << 10;
 const HEADER_WORDS: usize = 6;
 
 #[repr(C)]
@@ -43,6 +46,8 @@ struct Draw {
     top_p: f32,
     min_p: f32,
     top_logprobs: u32,
+    given: u32,
+    shaping: Shaping,
 }
 
 #[repr(C)]
@@ -110,7 +115,9 @@ impl Room {
     }
 
     pub fn bytes(self) -> usize {
-        self.record_bytes() + self.partials() * self.partial_bytes()
+        self.record_bytes()
+            + self.rows * SHAPING_BYTES_A_ROW
+            + self.partials() * self.partial_bytes()
     }
 }
 
@@ -127,6 +134,7 @@ pub enum Spread {
 pub struct Step {
     pub(super) records: Arc<Memory>,
     pub(super) partials: Arc<Memory>,
+    pub(super) shapings: Arc<Memory>,
     pub(super) shape: KvShape,
     rows: Vec<Row>,
     pub(super) draws: usize,
@@ -142,6 +150,7 @@ pub struct Limits {
     pub token: usize,
     pub position: usize,
     pub slot: usize,
+    pub given: usize,
 }
 
 impl Step {
@@ -153,6 +162,7 @@ impl Step {
         Ok(Self {
             records: Memory::new(context, room.record_bytes())?,
             partials: Memory::new(context, room.partials() * room.partial_bytes())?,
+            shapings: Memory::new(context, room.rows * SHAPING_BYTES_A_ROW)?,
             shape,
             rows: Vec::new(),
             draws: 0,
@@ -176,6 +186,7 @@ impl Step {
         self.list_rows(batch);
         self.plan_attention(batch, spread);
         self.draws = batch.draws().len();
+        self.stage_shapings(lane, bytemuck::cast_slice(batch.words()))?;
 
         let words = &mut self.words;
         words.clear();
@@ -184,6 +195,7 @@ impl Step {
         let draws_at = words.len();
         for draw in batch.draws() {
             self.limits.slot = self.limits.slot.max(draw.slot + 1);
+            self.limits.given = self.limits.given.max(draw.given.map_or(0, |t| t.0 as usize + 1));
             words.extend(bytemuck::cast_slice::<_, u32>(&[Draw::from(draw)]));
         }
         let tasks_at = words.len();
@@ -193,6 +205,15 @@ impl Step {
         words[..HEADER_WORDS].copy_from_slice(&header.map(|word| word as u32));
         words.extend(batch.blocks().iter().map(|block| block.0));
         lane.write_bytes(&self.records, bytemuck::cast_slice(words))
+    }
+
+    /// Many long sequences with penalties can outgrow the room. It then grows, after which the
+    /// draws are launched one by one, since their graphs name the old memory.
+    fn stage_shapings(&mut self, lane: &mut Lane, bytes: &[u8]) -> Result<(), DeviceError> {
+        if bytes.len() > self.shapings.bytes {
+            self.shapings = Memory::new(&lane.stream.context, 2 * bytes.len())?;
+        }
+        lane.write_bytes(&self.shapings, bytes)
     }
 
     fn list_rows(&mut self, batch: &Batch) {
@@ -290,6 +311,8 @@ impl From<&crate::Draw> for Draw {
             top_p: sampling.top_p,
             min_p: sampling.min_p,
             top_logprobs: top_logprobs as u32,
+            given: draw.given.map_or(NOT_GIVEN, |token| token.0),
+            shaping: draw.shaping,
         }
     }
 }

@@ -88,7 +88,14 @@ pub(super) fn rope_and_store(qkv: &mut Rows, angles: &Rows, batch: &Batch, kv: &
     }
 }
 
-pub(super) fn attend(qkv: &Rows, batch: &Batch, kv: &Kv, layer: usize, out: &mut Rows) {
+pub(super) fn attend(
+    qkv: &Rows,
+    batch: &Batch,
+    kv: &Kv,
+    layer: usize,
+    window: Option<usize>,
+    out: &mut Rows,
+) {
     let heads = kv.shape.heads;
     let mut outs = out.resize_rows(qkv.len);
     for span in batch.spans() {
@@ -103,17 +110,28 @@ pub(super) fn attend(qkv: &Rows, batch: &Batch, kv: &Kv, layer: usize, out: &mut
                     .map(|token| (&token[key_at..], &token[value_at..]))
                     .collect();
                 let query = &qkv.row(row)[head * heads.dim..][..heads.dim];
-                attend_one(query, &visible, heads.scale(), out);
+                let first = visible.len().saturating_sub(window.unwrap_or(usize::MAX));
+                attend_one(query, &visible, first, heads.scale(), out);
             }
         }
     }
 }
 
-/// Each split of the keys is summed from nothing, and the splits are merged in order.
-fn attend_one(query: &[f32], visible: &[(&[f32], &[f32])], scale: f32, out: &mut [f32]) {
+/// Each split of the keys is summed from nothing, and the splits are merged in order. Keys before
+/// position `first` take no part, and the others keep their splits and their lanes.
+fn attend_one(
+    query: &[f32],
+    visible: &[(&[f32], &[f32])],
+    first: usize,
+    scale: f32,
+    out: &mut [f32],
+) {
     let (mut peak, mut total) = (f32::NEG_INFINITY, 0.0f32);
     out.fill(0.0);
-    for split in visible.chunks(ATTENTION_SPLIT) {
+    for (index, split) in visible.chunks(ATTENTION_SPLIT).enumerate().skip(first / ATTENTION_SPLIT)
+    {
+        let skipped = first.saturating_sub(index * ATTENTION_SPLIT);
+        let split = &split[skipped..];
         let dot = |key: &[f32]| query.iter().zip(key).fold(0.0, |sum, (q, k)| q.mul_add(*k, sum));
         let scores: Vec<f32> = split.iter().map(|(key, _)| dot(key) * scale).collect();
         let split_peak = largest(&scores);
@@ -126,7 +144,8 @@ fn attend_one(query: &[f32], visible: &[(&[f32], &[f32])], scale: f32, out: &mut
             let sum = terms.fold(0.0, |sum, (weight, (_, value))| weight.mul_add(value[i], sum));
             *out = sum.mul_add(new, *out * old);
         }
-        total = lane_sum(weights).mul_add(new, total * old);
+        total =
+            lane_sum(std::iter::repeat_n(0.0, skipped).chain(weights)).mul_add(new, total * old);
         peak = merged_peak;
     }
     out.iter_mut().for_each(|out| *out /= total);

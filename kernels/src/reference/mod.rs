@@ -51,6 +51,11 @@ fn largest(values: &[f32]) -> f32 {
     values.iter().copied().fold(f32::NEG_INFINITY, math::max)
 }
 
+fn normalise(x: &mut [f32], weight: &[f32], eps: f32) {
+    let scale = 1.0 / (lane_sum(x.iter().map(|x| x * x)) / x.len() as f32 + eps).sqrt();
+    x.iter_mut().zip(weight).for_each(|(x, weight)| *x = *x * scale * weight);
+}
+
 impl Queue for Reference {
     fn fork(&self) -> Result<Self, DeviceError> {
         Ok(Self)
@@ -119,11 +124,8 @@ impl Backend for Reference {
 
     fn rms_norm(&self, x: &Rows, weight: &Rows, eps: f32, out: &mut Rows) {
         for (row, out) in out.resize_rows(x.len).enumerate() {
-            let x = x.row(row);
-            let scale = 1.0 / (lane_sum(x.iter().map(|x| x * x)) / x.len() as f32 + eps).sqrt();
-            for (i, out) in out.iter_mut().enumerate() {
-                *out = x[i] * scale * weight.values()[i];
-            }
+            out.copy_from_slice(x.row(row));
+            normalise(out, weight.row(0), eps);
         }
     }
 
@@ -139,6 +141,27 @@ impl Backend for Reference {
         }
     }
 
+    fn add_bias(&self, bias: &Rows, x: &mut Rows) {
+        for row in x.resize_rows(x.len) {
+            row.iter_mut().zip(bias.row(0)).for_each(|(x, bias)| *x += bias);
+        }
+    }
+
+    fn gate(&self, x: &Rows, out: &mut Rows) {
+        for (row, out) in out.resize_rows(x.len).enumerate() {
+            let (gate, up) = x.row(row).split_at(out.len());
+            out.iter_mut().enumerate().for_each(|(i, out)| *out = math::gated(gate[i], up[i]));
+        }
+    }
+
+    fn norm_heads(&self, qkv: &mut Rows, heads: Heads, weights: &Rows, eps: f32) {
+        for row in qkv.resize_rows(qkv.len) {
+            for (index, head) in row[..heads.value_at(0)].chunks_mut(heads.dim).enumerate() {
+                normalise(head, weights.row(usize::from(index >= heads.query)), eps);
+            }
+        }
+    }
+
     fn rope_and_store(
         &self,
         qkv: &mut Rows,
@@ -150,8 +173,16 @@ impl Backend for Reference {
         attention::rope_and_store(qkv, angles, step, kv, layer);
     }
 
-    fn attend(&self, qkv: &Rows, step: &Batch, kv: &Self::Kv, layer: usize, out: &mut Rows) {
-        attention::attend(qkv, step, kv, layer, out);
+    fn attend(
+        &self,
+        qkv: &Rows,
+        step: &Batch,
+        kv: &Self::Kv,
+        layer: usize,
+        window: Option<usize>,
+        out: &mut Rows,
+    ) {
+        attention::attend(qkv, step, kv, layer, window, out);
     }
 
     fn gather(&self, x: &Rows, step: &Batch, out: &mut Rows) {
@@ -160,7 +191,7 @@ impl Backend for Reference {
 
     fn sample(&self, logits: &Rows, vocab: usize, step: &Batch, picks: &mut Vec<Sampled>) {
         for (row, draw) in step.draws().iter().enumerate() {
-            picks[draw.slot] = sample::sample(logits.row(row), vocab, draw);
+            picks[draw.slot] = sample::sample(logits.row(row), vocab, draw, step.words());
         }
     }
 

@@ -7,7 +7,7 @@ use crate::Draw;
 use crate::math::{exp, ln, mass, mass_to_keep};
 use crate::noise::{Noise, gumbel};
 
-pub(super) fn sample(logits: &[f32], vocab: usize, draw: &Draw) -> Sampled {
+pub(super) fn sample(logits: &[f32], vocab: usize, draw: &Draw, words: &[u32]) -> Sampled {
     let peak = largest(logits);
     let log_total = ln(lane_sum(logits.iter().map(|logit| exp(logit - peak))));
     if log_total.is_nan() {
@@ -15,13 +15,23 @@ pub(super) fn sample(logits: &[f32], vocab: usize, draw: &Draw) -> Sampled {
     }
     let report = |id: usize| (TokenId(id as u32), logits[id] - peak - log_total);
 
-    // The sort is stable, so ties go to the lower id.
-    let mut ranked: Vec<usize> = (0..vocab).collect();
-    ranked.sort_by(|a, b| (logits[*b] + 0.0).total_cmp(&(logits[*a] + 0.0)));
-    let top = ranked.iter().take(draw.sampler.top_logprobs).map(|id| report(*id)).collect();
-    let is_greedy = draw.sampler.sampling.temperature == 0.0;
-    let (token, logprob) = report(if is_greedy { ranked[0] } else { race(logits, ranked, draw) });
+    let logits = &logits[..vocab];
+    let top = ranked(logits).into_iter().take(draw.sampler.top_logprobs).map(report).collect();
+    let shaped = draw.shaping.apply(words, logits);
+    let shaped = shaped.as_deref().unwrap_or(logits);
+    let (token, logprob) = report(match draw.given {
+        Some(token) => token.0 as usize,
+        None if draw.sampler.sampling.temperature == 0.0 => ranked(shaped)[0],
+        None => race(shaped, ranked(shaped), draw),
+    });
     Sampled { token, logprob, top }
+}
+
+/// The sort is stable, so ties go to the lower id.
+fn ranked(logits: &[f32]) -> Vec<usize> {
+    let mut ranked: Vec<usize> = (0..logits.len()).collect();
+    ranked.sort_by(|a, b| (logits[*b] + 0.0).total_cmp(&(logits[*a] + 0.0)));
+    ranked
 }
 
 fn race(logits: &[f32], mut kept: Vec<usize>, draw: &Draw) -> usize {

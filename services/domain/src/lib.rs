@@ -11,5 +11,5 @@ mod step;
 pub use events::{FinishReason, RequestStats, Sampled};
 pub use hash::{BlockHash, Digest, NoiseKey};
 pub use ids::{BLOCK_TOKENS, BlockId, Blocks, ModelKind, NodeId, PerModel, Role, SeqId, TokenId};
-pub use request::{Limits, MAX_TOP_LOGPROBS, Request, RequestError, Sampling};
-pub use step::{Chunk, DraftWork, Proposal, Sampler, StepTimes, TargetWork};
+pub use request::{Defaults, Limits, MAX_TOP_LOGPROBS, Penalties, Request, RequestError, Sampling};
+pub use step::{Chunk, Constraint, DraftWork, Proposal, Sampler, Scoring, StepTimes, TargetWork};

@@ -1,9 +1,14 @@
 //! A request in tokens, and the checks that it has to pass.
 
+use std::collections::{BTreeMap, BTreeSet};
+
 use crate::TokenId;
 
 /// The most alternatives that a request may ask for at each position.
 pub const MAX_TOP_LOGPROBS: usize = 20;
+
+/// The most entries in a logit bias, and the most stop tokens.
+pub const MAX_LISTED_TOKENS: usize = 4096;
 
 /// A fault in a request. Sending it again unchanged cannot help.
 #[derive(Clone, Debug, PartialEq, thiserror::Error)]
@@ -13,8 +18,8 @@ pub enum RequestError {
     OutOfRange { name: &'static str, value: String, allowed: &'static str },
     #[error("the prompt is empty; send at least one token")]
     EmptyPrompt,
-    #[error("the prompt has token id {token}, which the model lacks; use ids below {vocab}")]
-    UnknownToken { token: u32, vocab: usize },
+    #[error("{name} has token id {token}, which the model lacks; use ids below {vocab}")]
+    UnknownToken { name: &'static str, token: u32, vocab: usize },
     #[error(
         "This model's maximum context length is {context} tokens, but the request needs {} \
          ({prompt} in the prompt and {answer} in the answer); shorten the prompt or lower \
@@ -27,6 +32,21 @@ pub enum RequestError {
          more --kv-memory", .prompt + .answer
     )]
     Pool { pool: usize, prompt: usize, answer: usize },
+}
+
+impl RequestError {
+    /// The parameter to change.
+    pub fn param(&self) -> &'static str {
+        match *self {
+            Self::OutOfRange { name, .. } | Self::UnknownToken { name, .. } => name,
+            Self::Context { context: room, prompt, .. } | Self::Pool { pool: room, prompt, .. }
+                if prompt < room =>
+            {
+                "max_tokens"
+            }
+            Self::EmptyPrompt | Self::Context { .. } | Self::Pool { .. } => "prompt",
+        }
+    }
 }
 
 fn require(
@@ -69,6 +89,49 @@ impl Sampling {
     }
 }
 
+/// Lowers the logits of tokens that have occurred. It applies before temperature.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Penalties {
+    /// Divides the positive logit of a token of the prompt or the answer, and multiplies a negative one.
+    pub repetition: f32,
+    /// Is then taken from the logit of each token of the answer.
+    pub presence: f32,
+    /// The same, once for each time that it occurred.
+    pub frequency: f32,
+}
+
+impl Penalties {
+    /// Changes no logit.
+    pub const NONE: Self = Self { repetition: 1.0, presence: 0.0, frequency: 0.0 };
+
+    /// Checks that each is in its range.
+    pub fn check(&self) -> Result<(), RequestError> {
+        let Self { repetition, presence, frequency } = *self;
+        let is_usable = (0.01..=100.0).contains(&repetition);
+        require(is_usable, "repetition_penalty", repetition, "a number from 0.01 to 100")?;
+        require(presence.abs() <= 2.0, "presence_penalty", presence, "a number from -2 to 2")?;
+        require(frequency.abs() <= 2.0, "frequency_penalty", frequency, "a number from -2 to 2")
+    }
+}
+
+/// What a model suggests for the settings that a request leaves unset.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Defaults {
+    /// Temperature and truncation.
+    pub sampling: Sampling,
+    /// See [`Penalties::repetition`].
+    pub repetition_penalty: f32,
+    /// The most tokens to generate.
+    pub max_tokens: Option<usize>,
+}
+
+impl Default for Defaults {
+    fn default() -> Self {
+        let sampling = Sampling { temperature: 1.0, ..Sampling::GREEDY };
+        Self { sampling, repetition_penalty: 1.0, max_tokens: None }
+    }
+}
+
 /// What a node can serve.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Limits {
@@ -81,14 +144,24 @@ pub struct Limits {
 }
 
 impl Limits {
+    /// Checks that the model has each token of the parameter `name`.
+    pub fn check_ids(
+        &self,
+        name: &'static str,
+        mut tokens: impl Iterator<Item = TokenId>,
+    ) -> Result<(), RequestError> {
+        let unknown = tokens.find(|token| token.0 as usize >= self.vocab);
+        let error =
+            |token: TokenId| RequestError::UnknownToken { name, token: token.0, vocab: self.vocab };
+        unknown.map(error).map_or(Ok(()), Err)
+    }
+
     /// Checks that `prompt` and an answer of `answer` tokens could finish on an idle node.
     pub fn check(&self, prompt: &[TokenId], answer: usize) -> Result<(), RequestError> {
         if prompt.is_empty() {
             return Err(RequestError::EmptyPrompt);
         }
-        if let Some(token) = prompt.iter().find(|token| token.0 as usize >= self.vocab) {
-            return Err(RequestError::UnknownToken { token: token.0, vocab: self.vocab });
-        }
+        self.check_ids("prompt", prompt.iter().copied())?;
         let prompt = prompt.len();
         if prompt + answer > self.context {
             return Err(RequestError::Context { context: self.context, prompt, answer });
@@ -105,26 +178,90 @@ impl Limits {
 pub struct Request {
     /// The prompt.
     pub prompt: Vec<TokenId>,
-    /// The most tokens to generate.
+    /// The most tokens to generate. It can be zero if the prompt is scored.
     pub max_tokens: usize,
+    /// No token that would end the answer is drawn before it has this many.
+    pub min_tokens: usize,
     /// Temperature and truncation.
     pub sampling: Sampling,
+    /// Against repetition.
+    pub penalties: Penalties,
+    /// Added to these tokens' logits.
+    pub logit_bias: BTreeMap<TokenId, f32>,
+    /// What the answer has to match, in llguidance's Lark syntax.
+    pub grammar: Option<String>,
     /// Selects the noise.
     pub seed: u64,
+    /// Which of several answers to the prompt this is. It selects the noise too.
+    pub choice: u32,
     /// How many of the likeliest tokens to report at each position.
     pub top_logprobs: usize,
+    /// Whether to report the log-probabilities of the prompt's tokens.
+    pub scores_prompt: bool,
     /// Whether to go on past the model's end tokens.
     pub ignore_eos: bool,
+    /// Other tokens that end the answer.
+    pub stop_tokens: Vec<TokenId>,
 }
 
 impl Request {
+    /// A greedy request with nothing else set.
+    pub fn new(prompt: Vec<TokenId>, max_tokens: usize) -> Self {
+        Self {
+            prompt,
+            max_tokens,
+            min_tokens: 0,
+            sampling: Sampling::GREEDY,
+            penalties: Penalties::NONE,
+            logit_bias: BTreeMap::new(),
+            grammar: None,
+            seed: 0,
+            choice: 0,
+            top_logprobs: 0,
+            scores_prompt: false,
+            ignore_eos: false,
+            stop_tokens: Vec::new(),
+        }
+    }
+
     /// Checks every field against its range and against `limits`.
     pub fn check(&self, limits: &Limits) -> Result<(), RequestError> {
         self.sampling.check()?;
-        require(self.max_tokens > 0, "max_tokens", self.max_tokens, "1 or more")?;
-        let top = self.top_logprobs;
+        self.penalties.check()?;
+        let Self { max_tokens, min_tokens, top_logprobs: top, .. } = *self;
+        require(max_tokens > 0 || self.scores_prompt, "max_tokens", max_tokens, "1 or more")?;
         require(top <= MAX_TOP_LOGPROBS, "top_logprobs", top, "20 or less")?;
-        limits.check(&self.prompt, self.max_tokens)
+        self.check_grammar()?;
+        let lists =
+            [("logit_bias", self.logit_bias.len()), ("stop_token_ids", self.stop_tokens.len())];
+        for (name, len) in lists {
+            require(len <= MAX_LISTED_TOKENS, name, format!("{len} tokens"), "4096 or fewer")?;
+        }
+        for bias in self.logit_bias.values() {
+            require(bias.abs() <= 100.0, "logit_bias", bias, "numbers from -100 to 100")?;
+        }
+        limits.check_ids("logit_bias", self.logit_bias.keys().copied())?;
+        limits.check_ids("stop_token_ids", self.stop_tokens.iter().copied())?;
+        limits.check(&self.prompt, max_tokens)?;
+        require(min_tokens <= max_tokens, "min_tokens", min_tokens, "no more than max_tokens")
+    }
+
+    /// The part of [`Self::check`] that concerns the grammar.
+    pub fn check_grammar(&self) -> Result<(), RequestError> {
+        let is_endless = self.ignore_eos && self.grammar.is_some();
+        require(!is_endless, "ignore_eos", true, "false, since a structured answer has to end")
+    }
+
+    /// Whether tokens are drawn from other logits than the model's own.
+    pub fn shapes_logits(&self) -> bool {
+        let is_unbiased = self.penalties == Penalties::NONE && self.logit_bias.is_empty();
+        !is_unbiased || self.min_tokens > 0 || self.grammar.is_some()
+    }
+
+    /// The tokens that end the answer, in order, given the model's own.
+    pub fn ends(&self, end_tokens: &[TokenId]) -> Vec<TokenId> {
+        let own = end_tokens.iter().filter(|_| !self.ignore_eos);
+        BTreeSet::from_iter(own.chain(&self.stop_tokens).copied()).into_iter().collect()
     }
 }
 

@@ -57,6 +57,36 @@ pub struct TargetWork<'a> {
     pub verify: &'a [Proposal],
     /// If set, a token is sampled after the chunk and after each drafted token.
     pub sampler: Option<Sampler>,
+    /// The rows that come just before those that are sampled from.
+    pub scoring: Scoring<'a>,
+}
+
+impl<'a> TargetWork<'a> {
+    /// Work that scores no prompt.
+    pub fn new(chunk: Chunk<'a>, verify: &'a [Proposal], sampler: Option<Sampler>) -> Self {
+        Self { chunk, verify, sampler, scoring: Scoring::default() }
+    }
+}
+
+/// Rows of a prompt whose log-probabilities are wanted.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Scoring<'a> {
+    /// The token that follows each row.
+    pub next: &'a [TokenId],
+    /// How many of the likeliest tokens to report beside it.
+    pub top_logprobs: usize,
+}
+
+/// An answer's place in a grammar. It survives an error, which says that the grammar is too
+/// costly or has a dead end there.
+pub trait Constraint: Send {
+    /// One bit for each token, set if it may come next. The model's end tokens may where the
+    /// grammar is satisfied.
+    fn allowed(&mut self) -> Result<Vec<u32>, String>;
+    /// Moves past an allowed token that does not end the answer.
+    fn push(&mut self, token: TokenId) -> Result<(), String>;
+    /// Takes the last `count` tokens back.
+    fn pop(&mut self, count: usize);
 }
 
 /// How long the device worked for each model.

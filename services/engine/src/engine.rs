@@ -1,17 +1,19 @@
 //! The two halves of a step.
 
+use std::collections::HashMap;
 use std::ops::Range;
 use std::sync::Arc;
 use std::time::Duration;
 
 use tandem_domain::{
-    Blocks, DraftWork, ModelKind, PerModel, Proposal, Sampled, Sampler, TargetWork,
+    Blocks, DraftWork, ModelKind, NoiseKey, PerModel, Proposal, Sampled, Sampler, Sampling, SeqId,
+    TargetWork, TokenId,
 };
-use tandem_kernels::{Backend, Batch, DeviceError, Feed, KvStore};
+use tandem_kernels::{Backend, Batch, DeviceError, Feed, KvStore, Shaping};
 use tandem_model::Runner;
 
 use crate::turns::Seat;
-use crate::{Draft, Stack, lookup};
+use crate::{Draft, Shaper, Stack, lookup};
 
 /// Called with each model and layer as soon as the KV of the step's chunks can be read there.
 pub type LayerHook<'a> = &'a mut dyn FnMut(ModelKind, usize);
@@ -25,6 +27,8 @@ pub struct Engine<B: Backend> {
     runners: PerModel<Option<Runner<B>>>,
     picks: B::Picks,
     batch: Batch,
+    /// For the sequences whose logits are changed.
+    shapers: HashMap<SeqId, Shaper>,
 }
 
 impl<B: Backend> Engine<B> {
@@ -47,6 +51,7 @@ impl<B: Backend> Engine<B> {
             picks,
             backend,
             batch: Batch::default(),
+            shapers: HashMap::new(),
             stack,
         })
     }
@@ -71,50 +76,64 @@ impl<B: Backend> Engine<B> {
         self.seat.leave();
     }
 
+    /// Has `shaper` change a sequence's logits, until [`Self::forget`].
+    pub fn shape(&mut self, seq: SeqId, shaper: Shaper) {
+        self.shapers.insert(seq, shaper);
+    }
+
+    /// Tells the engine all of a sequence's tokens, before a step that it takes part in.
+    pub fn follow(&mut self, seq: SeqId, tokens: &[TokenId]) {
+        if let Some(shaper) = self.shapers.get_mut(&seq) {
+            shaper.follow(tokens);
+        }
+    }
+
+    /// Drops what is kept for a sequence. If its grammar failed, returns why.
+    pub fn forget(&mut self, seq: SeqId) -> Option<String> {
+        self.shapers.remove(&seq)?.failure().map(String::from)
+    }
+
     /// Catches the draft up, and returns each sequence's proposals.
     pub fn draft(
         &mut self,
         work: &[DraftWork<'_>],
         stored: LayerHook<'_>,
     ) -> Result<Vec<Vec<Proposal>>, DeviceError> {
-        match self.stack.draft {
-            Draft::None => Ok(vec![Vec::new(); work.len()]),
+        let mut proposals = match self.stack.draft {
+            Draft::None => return Ok(vec![Vec::new(); work.len()]),
             Draft::Lookup => {
                 self.seat.take_turn();
-                Ok(work.iter().map(|w| lookup::propose(w.chunk.tokens, w.propose)).collect())
+                work.iter().map(|w| lookup::propose(w.chunk.tokens, w.propose)).collect()
             }
-            Draft::Model(_) => self.draft_with_model(work, stored),
+            Draft::Model(_) => self.draft_with_model(work, stored)?,
+        };
+        for (work, proposals) in work.iter().zip(&mut proposals) {
+            if let Some(shaper) = self.shapers.get_mut(&work.chunk.seq) {
+                proposals.truncate(shaper.viable(&tokens_of(proposals)));
+            }
         }
+        Ok(proposals)
     }
 
-    /// Each pass is fed the tokens that the one before sampled, without a return to the host.
+    /// Each pass is fed the tokens that the one before sampled. That needs no return to the host,
+    /// unless a grammar has to see them. Penalties do without, at the cost of a few wrong guesses.
     fn draft_with_model(
         &mut self,
         work: &[DraftWork<'_>],
         stored: LayerHook<'_>,
     ) -> Result<Vec<Vec<Proposal>>, DeviceError> {
-        let passes = work.iter().map(|work| work.propose).fold(1, usize::max);
-        let mut unreported = 0..0;
-        for pass in 0..passes {
-            self.batch.clear();
-            let mut first_slot = 0;
-            for DraftWork { chunk, propose, sampler } in work {
-                let slot = first_slot + pass;
-                first_slot += propose;
-                if pass == 0 && !chunk.tokens.is_empty() {
-                    self.batch.push(
-                        chunk.start,
-                        chunk.tokens.iter().copied().map(Feed::Token),
-                        chunk.blocks,
-                    );
-                } else if pass < *propose {
-                    let position = chunk.start + chunk.tokens.len() + pass - 1;
-                    self.batch.push(position, [Feed::Pick(slot - 1)], chunk.blocks);
-                }
-                if pass < *propose {
-                    self.batch.draw(Sampler { top_logprobs: 0, ..*sampler }, slot..slot + 1);
-                }
+        let counts = work.iter().map(|work| work.propose);
+        let guided =
+            work.iter().filter(|w| self.shapers.get(&w.chunk.seq).is_some_and(Shaper::is_guided));
+        let guided_passes = guided.map(|work| work.propose).fold(0, usize::max);
+        let (mut unreported, mut guesses) = (0..0, vec![Vec::new(); work.len()]);
+        for pass in 0..counts.clone().fold(1, usize::max) {
+            if (1..guided_passes).contains(&pass) {
+                let known =
+                    |picks: Vec<Sampled>| picks.iter().take(pass).map(|p| p.token).collect();
+                guesses = self.read_picks(counts.clone())?.into_iter().map(known).collect();
             }
+            self.batch_draft(work, pass, &guesses);
             if pass == 0 {
                 unreported = self.forward(ModelKind::Draft, stored)?;
             } else {
@@ -123,34 +142,87 @@ impl<B: Backend> Engine<B> {
         }
         let propose =
             |pick: Sampled| Proposal { token: pick.token, confidence: pick.logprob.exp().max(0.0) };
-        let picks = self.read_picks(work.iter().map(|work| work.propose))?;
+        let picks = self.read_picks(counts)?;
         unreported.for_each(|layer| stored(ModelKind::Draft, layer));
         Ok(picks.into_iter().map(|picks| picks.into_iter().map(propose).collect()).collect())
     }
 
-    /// Runs the target. For each sequence that has a sampler, returns the token sampled after its
-    /// chunk and after each drafted token.
+    /// Makes the batch of one pass of the draft, given the guesses that the host has seen.
+    fn batch_draft(&mut self, work: &[DraftWork<'_>], pass: usize, guesses: &[Vec<TokenId>]) {
+        let Self { batch, shapers, .. } = self;
+        batch.clear();
+        let mut first_slot = 0;
+        for (DraftWork { chunk, propose, sampler }, guesses) in work.iter().zip(guesses) {
+            let slot = first_slot + pass;
+            first_slot += propose;
+            if pass == 0 && !chunk.tokens.is_empty() {
+                batch.push(
+                    chunk.start,
+                    chunk.tokens.iter().copied().map(Feed::Token),
+                    chunk.blocks,
+                );
+            } else if pass < *propose {
+                let position = chunk.start + chunk.tokens.len() + pass - 1;
+                batch.push(position, [Feed::Pick(slot - 1)], chunk.blocks);
+            }
+            if pass < *propose {
+                let shaping = shapers.get_mut(&chunk.seq).map_or(Shaping::NONE, |shaper| {
+                    let shared = shaper.share(batch);
+                    shaper.shape(batch, shared, guesses, pass)
+                });
+                let sampler = Sampler { top_logprobs: 0, ..*sampler };
+                batch.draw(sampler, slot..slot + 1)[0].shaping = shaping;
+            }
+        }
+    }
+
+    /// Runs the target. For each sequence it returns the prompt's tokens that were scored, and if
+    /// there is a sampler, the token sampled after its chunk and after each drafted token.
     pub fn verify(
         &mut self,
         work: &[TargetWork<'_>],
         stored: LayerHook<'_>,
     ) -> Result<Vec<Vec<Sampled>>, DeviceError> {
-        let draws = |work: &TargetWork| work.sampler.map_or(0, |_| 1 + work.verify.len());
         self.batch.clear();
         let mut slots = 0..0;
         for work in work.iter().filter(|work| !work.chunk.tokens.is_empty()) {
-            let drafted = work.verify.iter().map(|proposal| proposal.token);
-            let feeds = work.chunk.tokens.iter().copied().chain(drafted).map(Feed::Token);
-            self.batch.push(work.chunk.start, feeds, work.chunk.blocks);
-            if let Some(sampler) = work.sampler {
-                slots = slots.end..slots.end + draws(work);
-                self.batch.draw(sampler, slots.clone());
-            }
+            slots = slots.end..slots.end + draws(work);
+            self.batch_target(work, slots.clone());
         }
         let unreported = self.forward(ModelKind::Target, stored)?;
-        let picks = self.read_picks(work.iter().map(draws))?;
+        let mut picks = self.read_picks(work.iter().map(draws))?;
         unreported.for_each(|layer| stored(ModelKind::Target, layer));
+        for (work, picks) in work.iter().zip(&mut picks) {
+            if self.shapers.get(&work.chunk.seq).is_some_and(|shaper| shaper.failure().is_some()) {
+                picks.iter_mut().for_each(|pick| pick.logprob = f32::NAN);
+            }
+        }
         Ok(picks)
+    }
+
+    fn batch_target(&mut self, work: &TargetWork<'_>, slots: Range<usize>) {
+        let (Self { batch, shapers, .. }, guesses) = (self, tokens_of(work.verify));
+        let TargetWork { chunk, sampler, scoring, .. } = *work;
+        batch.push(
+            chunk.start,
+            chunk.tokens.iter().chain(&guesses).copied().map(Feed::Token),
+            chunk.blocks,
+        );
+        let mut shapings = Vec::new();
+        if let Some(shaper) = shapers.get_mut(&chunk.seq).filter(|_| sampler.is_some()) {
+            let shared = shaper.share(batch);
+            let shape = |ahead| shaper.shape(batch, shared, &guesses[..ahead], ahead);
+            shapings.extend((0..=guesses.len()).map(shape));
+        }
+        let scorer = Sampler {
+            sampling: Sampling::GREEDY,
+            key: NoiseKey(0),
+            top_logprobs: scoring.top_logprobs,
+        };
+        let draws = batch.draw(sampler.unwrap_or(scorer), slots);
+        let (scored, sampled) = draws.split_at_mut(scoring.next.len());
+        scored.iter_mut().zip(scoring.next).for_each(|(draw, token)| draw.given = Some(*token));
+        sampled.iter_mut().zip(shapings).for_each(|(draw, shaping)| draw.shaping = shaping);
     }
 
     /// Starts a pass, and returns the layers to report once the device has finished it.
@@ -179,4 +251,12 @@ impl<B: Backend> Engine<B> {
         let mut picks = self.backend.read_picks(&self.picks, counts.clone().sum())?.into_iter();
         Ok(counts.map(|count| picks.by_ref().take(count).collect()).collect())
     }
+}
+
+fn draws(work: &TargetWork<'_>) -> usize {
+    work.scoring.next.len() + work.sampler.map_or(0, |_| 1 + work.verify.len())
+}
+
+fn tokens_of(proposals: &[Proposal]) -> Vec<TokenId> {
+    proposals.iter().map(|proposal| proposal.token).collect()
 }

@@ -1,11 +1,13 @@
 //! Runs a planned step on a device: draft, verify, sample.
 //!
-//! Internal to Tandem. It keeps no sequences and makes no plans, and knows nothing of the network.
+//! Internal to Tandem. It keeps no tokens and makes no plans, and knows nothing of the network.
 
 mod engine;
 mod lookup;
+mod shaper;
 mod stack;
 mod turns;
 
 pub use engine::{Engine, LayerHook};
+pub use shaper::Shaper;
 pub use stack::{Draft, Stack};

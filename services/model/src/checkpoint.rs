@@ -4,19 +4,34 @@ use std::collections::BTreeSet;
 use std::path::PathBuf;
 
 use serde_json::Value;
-use tandem_domain::{Digest, TokenId};
+use tandem_domain::{Defaults, Digest, TokenId};
 use tandem_kernels::conformance::Shapes;
 use tandem_text::{TextAssets, Tokenizer};
 
 use crate::source::{CONFIG, Source, WEIGHT_INDEX, WEIGHTS, damaged, read_json, read_text};
 use crate::tensors::Tensors;
-use crate::{Config, ModelError, Progress, layout};
+use crate::{Config, ModelError, Progress, defaults, layout};
+
+/// What the operator sets in place of the checkpoint's own.
+#[derive(Clone, Debug, Default)]
+pub struct Overrides {
+    /// The branch, tag or commit of a model on the Hub.
+    pub hub_revision: Option<String>,
+    /// A file with the chat template.
+    pub chat_template: Option<PathBuf>,
+    /// A shorter context.
+    pub context: Option<usize>,
+    /// What clients call the model. The first is the one that is reported.
+    pub names: Vec<String>,
+}
 
 /// All of a model but its loaded weights.
 #[derive(Clone)]
 pub struct Checkpoint {
     /// The Hub id or the folder, as it was given.
     pub name: String,
+    /// What clients call it, which is `name` unless overridden. Never empty.
+    pub served_names: Vec<String>,
     /// Where its files are.
     pub folder: PathBuf,
     /// The model's shape.
@@ -27,6 +42,8 @@ pub struct Checkpoint {
     pub vocab: usize,
     /// The tokens that end an answer.
     pub end_tokens: Vec<TokenId>,
+    /// For the settings that a request leaves unset.
+    pub defaults: Defaults,
     /// The size of the weights.
     pub weight_bytes: u64,
     vocabulary: Digest,
@@ -36,42 +53,75 @@ pub struct Checkpoint {
 impl Checkpoint {
     /// Opens a folder, or downloads a Hub id. The config is checked before weights are fetched.
     pub async fn open(name: &str, progress: &Progress) -> Result<Self, ModelError> {
-        let source = Source::open(name, progress.clone()).await?;
-        let outcome = Self::read(name, &source).await;
+        Self::open_with(name, &Overrides::default(), progress).await
+    }
+
+    /// The same, with overrides.
+    pub async fn open_with(
+        name: &str,
+        overrides: &Overrides,
+        progress: &Progress,
+    ) -> Result<Self, ModelError> {
+        let source =
+            Source::open(name, overrides.hub_revision.as_deref(), progress.clone()).await?;
+        let outcome = Self::read(name, overrides, &source).await;
         // A damaged file in the cache would otherwise be found there again on every start.
         if let (Err(ModelError::Damaged { path, .. }), Source::Hub(hub)) = (&outcome, &source)
             && hub.repair(path).await
         {
-            return Self::read(name, &source).await;
+            return Self::read(name, overrides, &source).await;
         }
         outcome
     }
 
-    async fn read(name: &str, source: &Source) -> Result<Self, ModelError> {
+    async fn read(name: &str, overrides: &Overrides, source: &Source) -> Result<Self, ModelError> {
         let config_json = read_json(&source.require(CONFIG).await?)?;
-        let config = Config::parse(name, &config_json)?;
+        let mut config = Config::parse(name, &config_json)?;
+        let (asked, context) = (overrides.context.unwrap_or(config.context), config.context);
+        if asked > context {
+            return Err(ModelError::Context { model: name.into(), asked, context });
+        }
+        config.context = asked;
 
         let tokenizer_path = source.require("tokenizer.json").await?;
         let template = source.find("chat_template.jinja").await?;
-        let text = TextAssets::new(
+        let mut text = TextAssets::new(
             read_text(&tokenizer_path)?.trim().into(),
             template.as_deref().map(read_text).transpose()?,
             &source.optional_json("tokenizer_config.json").await?,
             &source.optional_json("special_tokens_map.json").await?,
         );
+        if let Some(path) = &overrides.chat_template {
+            let unusable = |cause: String| ModelError::Template { path: path.clone(), cause };
+            let source = read_text(path).map_err(|error| match error {
+                ModelError::Unreadable { cause, .. } => unusable(cause.to_string()),
+                _ => unusable("it is not UTF-8 text".into()),
+            })?;
+            text.replace_template(source).map_err(unusable)?;
+        }
         let tokenizer = Tokenizer::new(&text).map_err(|error| damaged(&tokenizer_path, error))?;
 
         let generation = source.optional_json("generation_config.json").await?;
+        let defaults = defaults::read(&generation)
+            .map_err(|cause| ModelError::Defaults { model: name.into(), cause })?;
         let mut end_tokens =
             BTreeSet::from_iter([&config_json, &generation].into_iter().flat_map(end_ids));
         end_tokens.extend(text.special_tokens.get("eos_token").and_then(|t| tokenizer.id_of(t)));
+        let vocab = tokenizer.vocab().min(config.embeddings);
+        end_tokens.retain(|token| (token.0 as usize) < vocab);
 
         let tensors = Tensors::open(name, weight_files(source).await?)?;
         Ok(Self {
             name: name.into(),
+            served_names: if overrides.names.is_empty() {
+                vec![name.into()]
+            } else {
+                overrides.names.clone()
+            },
+            defaults,
             folder: tokenizer_path.with_file_name(""),
             weight_bytes: layout::check(name, &config, &tensors)?,
-            vocab: tokenizer.vocab().min(config.embeddings),
+            vocab,
             vocabulary: tokenizer.vocabulary_digest(),
             end_tokens: end_tokens.into_iter().collect(),
             config,
@@ -102,13 +152,15 @@ impl Checkpoint {
 
     /// Names all that bears on the output, apart from the weights.
     pub(crate) fn digest(&self) -> Digest {
-        let TextAssets { tokenizer, chat_template, special_tokens } = &self.text;
+        let TextAssets { tokenizer, chat_template, tool_template, special_tokens } = &self.text;
         let ends: Vec<u8> =
             self.end_tokens.iter().flat_map(|token| token.0.to_le_bytes()).collect();
-        let (config, template) = (self.config.identity(), chat_template.as_deref().unwrap_or(""));
+        let (config, defaults) = (self.config.identity(), defaults::identity(&self.defaults));
+        let [chat, tools] =
+            [chat_template, tool_template].map(|t| t.as_deref().unwrap_or("").as_bytes());
         let specials =
             special_tokens.iter().flat_map(|(name, text)| [name.as_bytes(), text.as_bytes()]);
-        let parts = [&config, &ends, tokenizer.as_bytes(), template.as_bytes()];
+        let parts = [&config, &defaults, &ends, tokenizer.as_bytes(), chat, tools];
         Digest::of("checkpoint", parts.into_iter().chain(specials))
     }
 }

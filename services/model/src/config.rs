@@ -4,7 +4,7 @@
 use serde_json::Value;
 use tandem_kernels::{Heads, MAX_HEAD_DIM};
 
-use crate::ModelError;
+use crate::{ModelError, Rope};
 
 /// Above any real dimension, and low enough that no product of two can overflow.
 const MAX_DIMENSION: u64 = 1 << 24;
@@ -26,102 +26,212 @@ pub struct Config {
     pub context: usize,
     /// Added to the mean square in each norm.
     pub norm_eps: f32,
-    /// The base of the rotary frequencies.
-    pub rope_theta: f64,
+    /// The rotary frequencies.
+    pub rope: Rope,
     /// Whether the embedding table also serves as the output layer.
     pub is_tied: bool,
+    /// What the model has beyond a plain Llama.
+    pub switches: Switches,
+}
+
+/// The parts of the forward pass in which families differ.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Switches {
+    /// Queries, keys and values have biases.
+    pub qkv_bias: bool,
+    /// So has attention's output.
+    pub attention_out_bias: bool,
+    /// So have the three matrices of the feed-forward network.
+    pub mlp_bias: bool,
+    /// Each query and key head is normalised.
+    pub head_norms: bool,
+    /// The layers that attend only to so many of the latest tokens.
+    pub window: Option<(usize, Sliding)>,
+}
+
+/// Which layers have a window.
+#[derive(Clone, Debug, PartialEq)]
+pub enum Sliding {
+    /// This one and all later ones.
+    From(usize),
+    /// Those marked.
+    Listed(Vec<bool>),
+}
+
+#[derive(Clone, Copy, PartialEq)]
+enum Family {
+    Llama,
+    Mistral,
+    Qwen2,
+    Qwen3,
+}
+
+/// What is wrong with a config.
+pub(crate) enum Flaw {
+    Unsupported(String),
+    Inconsistent(String),
+}
+
+impl Flaw {
+    pub fn setting(json: &Value, name: &str) -> Self {
+        Self::Unsupported(format!("{name} = {}", json[name]))
+    }
+}
+
+/// A field that is null or absent takes the default, if it has one.
+fn field<T>(
+    (json, name): (&Value, &str),
+    default: Option<T>,
+    (read, wanted): (impl Fn(&Value) -> Option<T>, &str),
+) -> Result<T, Flaw> {
+    match &json[name] {
+        Value::Null => default.ok_or_else(|| format!("config.json lacks {name}")),
+        value => read(value).ok_or_else(|| format!("{name} is {value}, not {wanted}")),
+    }
+    .map_err(Flaw::Inconsistent)
+}
+
+fn size(json: &Value, name: &str, default: Option<usize>) -> Result<usize, Flaw> {
+    let read =
+        |v: &Value| v.as_u64().filter(|n| (1..=MAX_DIMENSION).contains(n)).map(|n| n as usize);
+    field((json, name), default, (read, "a whole number from 1 to 2^24"))
+}
+
+pub(crate) fn positive(json: &Value, name: &str, default: Option<f64>) -> Result<f64, Flaw> {
+    field((json, name), default, (|v: &Value| v.as_f64().filter(|x| *x > 0.0), "a positive number"))
+}
+
+fn flag(json: &Value, name: &str) -> Result<bool, Flaw> {
+    field((json, name), Some(false), (Value::as_bool, "true or false"))
 }
 
 impl Config {
     /// Reads the config of the model called `model`. Defaults are those of transformers.
     pub fn parse(model: &str, json: &Value) -> Result<Self, ModelError> {
-        if let Some(what) = unsupported(json) {
-            return Err(ModelError::Unsupported { model: model.into(), what });
-        }
-        Self::read(json).map_err(|what| ModelError::Inconsistent { model: model.into(), what })
+        Self::read(json).map_err(|flaw| match flaw {
+            Flaw::Unsupported(what) => ModelError::Unsupported { model: model.into(), what },
+            Flaw::Inconsistent(what) => ModelError::Inconsistent { model: model.into(), what },
+        })
     }
 
-    fn read(json: &Value) -> Result<Self, String> {
-        let size = |name: &str, default: Option<usize>| match &json[name] {
-            Value::Null => default.ok_or_else(|| format!("config.json lacks {name}")),
-            value => {
-                (value.as_u64().filter(|n| (1..=MAX_DIMENSION).contains(n)).map(|n| n as usize))
-                    .ok_or_else(|| format!("{name} is {value}, not a whole number from 1 to 2^24"))
-            }
-        };
-        let number = |name: &str, value: &Value, default: f64| match value {
-            Value::Null => Ok(default),
-            value => (value.as_f64().filter(|x| *x > 0.0))
-                .ok_or_else(|| format!("{name} is {value}, not a positive number")),
-        };
+    fn read(json: &Value) -> Result<Self, Flaw> {
+        let family = family(json)?;
+        let size = |name, default| size(json, name, default);
         let (width, query) = (size("hidden_size", None)?, size("num_attention_heads", None)?);
         let kv = size("num_key_value_heads", Some(query))?;
-        let dim = size("head_dim", Some(width / query))?;
+        let dim =
+            size("head_dim", Some(if family == Family::Qwen3 { 128 } else { width / query }))?;
         if query % kv != 0 {
-            return Err(format!("{query} attention heads cannot share {kv} key and value heads"));
+            let what = format!("{query} attention heads cannot share {kv} key and value heads");
+            return Err(Flaw::Inconsistent(what));
         }
         if dim % 2 != 0 || !(2..=MAX_HEAD_DIM).contains(&dim) {
-            return Err(format!("heads have size {dim}, not an even size up to {MAX_HEAD_DIM}"));
+            let what = format!("heads have size {dim}, not an even size up to {MAX_HEAD_DIM}");
+            return Err(Flaw::Inconsistent(what));
         }
-        let theta = ROPE_KEYS.iter().find_map(|key| json[key].get("rope_theta"));
+        let usual_context = match family {
+            Family::Llama => 2048,
+            Family::Mistral => 131_072,
+            Family::Qwen2 | Family::Qwen3 => 32_768,
+        };
+        let context = size("max_position_embeddings", Some(usual_context))?;
+        let (rope, layers) = (Rope::read(json, context)?, size("num_hidden_layers", None)?);
         Ok(Self {
-            layers: size("num_hidden_layers", None)?,
+            layers,
             width,
             inner_width: size("intermediate_size", None)?,
             heads: Heads { query, kv, dim },
             embeddings: size("vocab_size", None)?,
-            context: size("max_position_embeddings", Some(2048))?,
-            norm_eps: number("rms_norm_eps", &json["rms_norm_eps"], 1e-6)? as f32,
-            rope_theta: number("rope_theta", theta.unwrap_or(&json["rope_theta"]), 10_000.0)?,
-            is_tied: json["tie_word_embeddings"] == true,
+            context: rope.stretched_context().unwrap_or(0).clamp(context, MAX_DIMENSION as usize),
+            norm_eps: positive(json, "rms_norm_eps", Some(1e-6))? as f32,
+            rope,
+            is_tied: flag(json, "tie_word_embeddings")?,
+            switches: switches(json, family, layers)?,
         })
     }
 
-    /// The fields as bytes, for the revision.
+    /// How many of the latest tokens a layer attends to, if not all.
+    pub fn window(&self, layer: usize) -> Option<usize> {
+        let (keys, layers) = self.switches.window.as_ref()?;
+        match layers {
+            Sliding::From(first) => layer >= *first,
+            Sliding::Listed(marks) => marks[layer],
+        }
+        .then_some(*keys)
+    }
+
+    /// The fields as bytes, for the revision. The other switches show in the weights.
     pub(crate) fn identity(&self) -> Vec<u8> {
         let Self { layers, width, inner_width, heads, embeddings, context, .. } = *self;
         let sizes =
             [layers, width, inner_width, heads.query, heads.kv, heads.dim, embeddings, context];
-        let numbers = [f64::from(self.norm_eps), self.rope_theta].map(f64::to_bits);
-        sizes
-            .map(|size| size as u64)
-            .into_iter()
-            .chain(numbers)
-            .flat_map(u64::to_le_bytes)
-            .collect()
+        let windows = (0..layers).map(|layer| self.window(layer).unwrap_or(0));
+        let numbers = [f64::from(self.norm_eps)].into_iter().chain(self.rope.identity());
+        let sizes = sizes.into_iter().chain(windows).map(|size| size as u64);
+        sizes.chain(numbers.map(f64::to_bits)).flat_map(u64::to_le_bytes).collect()
     }
 }
 
-const ROPE_KEYS: [&str; 2] = ["rope_scaling", "rope_parameters"];
-
-fn unsupported(json: &Value) -> Option<String> {
+fn family(json: &Value) -> Result<Family, Flaw> {
     let architecture = json["architectures"].get(0).unwrap_or(&json["model_type"]);
-    if architecture != "LlamaForCausalLM" && architecture != "llama" {
-        return Some(format!("the architecture {architecture}"));
-    }
-    if !json["quantization_config"].is_null() {
-        return Some(format!("the quantization {}", json["quantization_config"]["quant_method"]));
-    }
-    for rope in ROPE_KEYS.map(|key| &json[key]) {
-        let kind = rope.get("rope_type").or(rope.get("type"));
-        if let Some(kind) = kind.filter(|kind| *kind != "default") {
-            return Some(format!("the RoPE scaling {kind}"));
-        }
-    }
-    let plain: [(&str, Value); 5] = [
-        ("hidden_act", "silu".into()),
-        ("attention_bias", false.into()),
-        ("mlp_bias", false.into()),
-        ("rope_interleaved", false.into()),
-        ("partial_rotary_factor", 1.0.into()),
-    ];
-    let differs = |(name, plain): &(&str, Value)| {
-        let value = &json[name];
-        !value.is_null()
-            && value != plain
-            && (value.as_f64() != plain.as_f64() || !value.is_number())
+    let family = match architecture.as_str() {
+        Some("LlamaForCausalLM" | "llama") => Family::Llama,
+        Some("MistralForCausalLM" | "mistral") => Family::Mistral,
+        Some("Qwen2ForCausalLM" | "qwen2") => Family::Qwen2,
+        Some("Qwen3ForCausalLM" | "qwen3") => Family::Qwen3,
+        _ => return Err(Flaw::Unsupported(format!("the architecture {architecture}"))),
     };
-    plain.into_iter().find(differs).map(|(name, _)| format!("{name} = {}", json[name]))
+    if !json["quantization_config"].is_null() {
+        let method = &json["quantization_config"]["quant_method"];
+        return Err(Flaw::Unsupported(format!("the quantization {method}")));
+    }
+    let plain: [(&str, Value); 3] = [
+        ("hidden_act", "silu".into()),
+        ("rope_interleaved", false.into()),
+        ("dual_chunk_attention_config", Value::Null),
+    ];
+    let odd = plain.iter().find(|(name, plain)| !json[name].is_null() && json[name] != *plain);
+    odd.map_or(Ok(family), |(name, _)| Err(Flaw::setting(json, name)))
+}
+
+/// Each family heeds only the fields that transformers reads for it.
+fn switches(json: &Value, family: Family, layers: usize) -> Result<Switches, Flaw> {
+    let is_qwen = matches!(family, Family::Qwen2 | Family::Qwen3);
+    let attention_bias =
+        matches!(family, Family::Llama | Family::Qwen3) && flag(json, "attention_bias")?;
+    // An absent window is the usual one, and only a null one is none.
+    let slides = (family == Family::Mistral || (is_qwen && flag(json, "use_sliding_window")?))
+        && json.get("sliding_window") != Some(&Value::Null);
+    let window = match slides {
+        true => Some((size(json, "sliding_window", Some(4096))?, sliding(json, is_qwen, layers)?)),
+        false => None,
+    };
+    Ok(Switches {
+        qkv_bias: attention_bias || family == Family::Qwen2,
+        attention_out_bias: attention_bias,
+        mlp_bias: family == Family::Llama && flag(json, "mlp_bias")?,
+        head_norms: family == Family::Qwen3,
+        window,
+    })
+}
+
+fn sliding(json: &Value, is_qwen: bool, layers: usize) -> Result<Sliding, Flaw> {
+    let count = |value: &Value| value.as_u64().map(|first| first as usize);
+    let first = match is_qwen {
+        true => field((json, "max_window_layers"), Some(28), (count, "a whole number"))?,
+        false => 0,
+    };
+    let slides = |kind: &Value| match kind.as_str()? {
+        "sliding_attention" => Some(true),
+        "full_attention" => Some(false),
+        _ => None,
+    };
+    let list = |value: &Value| {
+        let kinds = value.as_array().filter(|kinds| kinds.len() == layers)?;
+        kinds.iter().map(slides).collect::<Option<_>>().map(Sliding::Listed)
+    };
+    let wanted = "full_attention or sliding_attention for each layer";
+    field((json, "layer_types"), Some(Sliding::From(first)), (list, wanted))
 }
 
 #[cfg(test)]
@@ -142,10 +252,29 @@ mod tests {
     #[test]
     fn rope_theta_is_found_in_either_place_and_null_means_unset() {
         let nested = json!({"rope_parameters": {"rope_type": "default", "rope_theta": 5e5}});
-        assert_eq!(parse(nested).unwrap().rope_theta, 5e5);
+        assert_eq!(parse(nested).unwrap().rope, Rope::plain(5e5));
         let flat = json!({"rope_theta": 7, "rope_scaling": null, "head_dim": null, "partial_rotary_factor": 1});
         let config = parse(flat).unwrap();
-        assert_eq!((config.rope_theta, config.heads), (7.0, Heads { query: 4, kv: 4, dim: 16 }));
+        assert_eq!(
+            (config.rope, config.heads),
+            (Rope::plain(7.0), Heads { query: 4, kv: 4, dim: 16 })
+        );
+    }
+
+    #[test]
+    fn windows_and_contexts_are_read_as_published_configs_mean_them() {
+        let windows = |changes| parse(changes).map(|c| [c.window(0), c.window(1)]).unwrap();
+        assert_eq!(windows(json!({"model_type": "mistral"})), [Some(4096); 2]);
+        assert_eq!(windows(json!({"model_type": "mistral", "sliding_window": null})), [None; 2]);
+        let mut qwen = json!({"model_type": "qwen2", "sliding_window": 9, "max_window_layers": 1});
+        assert_eq!(windows(qwen.clone()), [None; 2]);
+        qwen["use_sliding_window"] = true.into();
+        assert_eq!(windows(qwen), [None, Some(9)]);
+
+        let yarn =
+            json!({"type": "yarn", "factor": 4.0, "original_max_position_embeddings": 32_768});
+        let config = parse(json!({"max_position_embeddings": 32_768, "rope_scaling": yarn}));
+        assert_eq!(config.unwrap().context, 131_072);
     }
 
     #[test]
@@ -155,7 +284,13 @@ mod tests {
             (json!({"rope_scaling": {"type": "dynamic"}}), "dynamic"),
             (json!({"rope_parameters": {"rope_type": "longrope"}}), "longrope"),
             (json!({"quantization_config": {"quant_method": "awq"}}), "awq"),
-            (json!({"attention_bias": true}), "attention_bias"),
+            (json!({"attention_bias": "yes"}), "attention_bias"),
+            (json!({"rope_scaling": {"factor": 2}}), "RoPE scaling"),
+            (
+                json!({"rope_scaling": {"rope_type": "llama3", "factor": 8}}),
+                "lacks low_freq_factor",
+            ),
+            (json!({"model_type": "mistral", "layer_types": ["full_attention"]}), "layer_types"),
             (json!({"hidden_act": "gelu"}), "gelu"),
             (json!({"partial_rotary_factor": 0.5}), "partial_rotary_factor"),
             (json!({"num_attention_heads": 0}), "num_attention_heads"),

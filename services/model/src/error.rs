@@ -36,8 +36,8 @@ pub enum ModelError {
     #[error("cannot read {}: {cause}; check its permissions", .path.display())]
     Unreadable { path: PathBuf, cause: std::io::Error },
     #[error(
-        "{model} uses {what}, which is not supported; choose a plain LlamaForCausalLM checkpoint \
-         in bf16, f16 or f32"
+        "{model} uses {what}, which is not supported; choose a Llama, Mistral, Qwen2 or Qwen3 \
+         checkpoint in bf16, f16 or f32"
     )]
     Unsupported { model: String, what: String },
     #[error("{model} is inconsistent: {what}; check that all its files come from one checkpoint")]
@@ -47,6 +47,20 @@ pub enum ModelError {
          tokenizer, or use --draft lookup"
     )]
     DraftVocabulary { draft: String, target: String },
+    #[error(
+        "generation_config.json of {model} is not usable: {cause}; correct or remove that setting"
+    )]
+    Defaults { model: String, cause: String },
+    #[error(
+        "--max-model-len {asked} is more than the context of {model}; set it to {context} or less"
+    )]
+    Context { model: String, asked: usize, context: usize },
+    #[error("--chat-template {} is not usable: {cause}; give a file with a Jinja template", .path.display())]
+    Template { path: PathBuf, cause: String },
+    #[error(
+        "{model} has no revision {revision:?} on the Hub; give --hub-revision a branch, tag or commit of a Hub id"
+    )]
+    Revision { model: String, revision: String },
     #[error(transparent)]
     Device(#[from] DeviceError),
 }

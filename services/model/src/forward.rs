@@ -19,6 +19,8 @@ pub struct Runner<B: Backend> {
     normed: B::Rows,
     qkv: B::Rows,
     attended: B::Rows,
+    /// Only where the feed-forward network has biases.
+    ungated: Option<B::Rows>,
     activated: B::Rows,
     drawn: B::Rows,
     logits: B::Rows,
@@ -41,11 +43,16 @@ impl<B: Backend> Runner<B> {
         let mut runner = Self {
             kv: Arc::new(backend.kv(shape)?),
             step: backend.step(rows, context, shape)?,
-            angles: backend.upload(&angles(config, context), heads.dim)?,
+            angles: backend.upload(&config.rope.angles(heads.dim, context), heads.dim)?,
             residual: backend.rows(rows, width)?,
             normed: backend.operands(rows, width, weights.operands)?,
             qkv: backend.rows(rows, heads.qkv_width())?,
             attended: backend.operands(rows, heads.query * heads.dim, weights.operands)?,
+            ungated: config
+                .switches
+                .mlp_bias
+                .then(|| backend.rows(rows, 2 * inner_width))
+                .transpose()?,
             activated: backend.operands(rows, inner_width, weights.operands)?,
             drawn: backend.rows(rows, width)?,
             logits: backend.rows(rows, embeddings)?,
@@ -65,11 +72,12 @@ impl<B: Backend> Runner<B> {
     /// Bytes that a runner takes at most, apart from its pool.
     pub fn bytes(backend: &B, config: &Config, rows: usize) -> u64 {
         let Config { width, inner_width, heads, embeddings, context, .. } = *config;
-        let row =
-            3 * width + heads.qkv_width() + heads.query * heads.dim + inner_width + embeddings;
+        let inner = inner_width * if config.switches.mlp_bias { 3 } else { 1 };
+        let row = 3 * width + heads.qkv_width() + heads.query * heads.dim + inner + embeddings;
         let padded =
             backend.replayed_rows().iter().find(|padded| **padded >= rows).unwrap_or(&rows);
-        (row * padded * size_of::<f32>()) as u64 + backend.step_bytes(rows, context, heads)
+        (row * padded * size_of::<f32>()) as u64
+            + backend.step_bytes(rows, context, heads, embeddings)
     }
 
     /// The KV pool.
@@ -135,24 +143,41 @@ impl<B: Backend> Runner<B> {
         picks: &B::Picks,
         mut storing: impl FnMut(usize) -> Result<(), DeviceError>,
     ) -> Result<(), DeviceError> {
-        let Self { weights, kv, step, angles, residual, normed, qkv, attended, activated, .. } =
-            self;
-        let eps = weights.config.norm_eps;
+        let Self {
+            weights,
+            kv,
+            step,
+            angles,
+            residual,
+            normed,
+            qkv,
+            attended,
+            ungated,
+            activated,
+            ..
+        } = self;
+        let Config { norm_eps: eps, heads, .. } = weights.config;
         backend.stage(batch, step);
         backend.embed(&weights.embedding, step, picks, residual);
         for (index, layer) in weights.layers.iter().enumerate() {
             backend.rms_norm(residual, &layer.attention_norm, eps, normed);
-            backend.product(normed, &layer.qkv, qkv);
+            layer.qkv.set(backend, normed, qkv);
+            if let Some(norms) = &layer.head_norms {
+                backend.norm_heads(qkv, heads, norms, eps);
+            }
             backend.rope_and_store(qkv, angles, step, kv, index);
             storing(index)?;
             if index + 1 == weights.layers.len() && batch.draws().is_empty() {
                 break;
             }
-            backend.attend(qkv, step, kv, index, attended);
-            backend.add_product(attended, &layer.attention_out, residual);
+            backend.attend(qkv, step, kv, index, weights.config.window(index), attended);
+            layer.attention_out.add(backend, attended, residual);
             backend.rms_norm(residual, &layer.mlp_norm, eps, normed);
-            backend.product(normed, &layer.gate_up, activated);
-            backend.add_product(activated, &layer.down, residual);
+            layer.gate_up.set(backend, normed, ungated.as_mut().unwrap_or(activated));
+            if let Some(ungated) = ungated {
+                backend.gate(ungated, activated);
+            }
+            layer.down.add(backend, activated, residual);
         }
         Ok(())
     }
@@ -164,19 +189,4 @@ impl<B: Backend> Runner<B> {
         backend.product(normed, weights.output.as_ref().unwrap_or(&weights.embedding), logits);
         backend.sample(logits, *vocab, step, picks);
     }
-}
-
-/// Each position's cosines, then its sines. Frequencies and angles are rounded to fp32 as they
-/// were in training. The functions are libm's pure-Rust ones, which agree on every platform.
-fn angles(config: &Config, positions: usize) -> Vec<f32> {
-    let dim = config.heads.dim;
-    let frequency =
-        |i: usize| 1.0 / libm::pow(config.rope_theta, (2 * i) as f64 / dim as f64) as f32;
-    let frequencies: Vec<f32> = (0..dim / 2).map(frequency).collect();
-    let mut table = Vec::with_capacity(positions * dim);
-    for position in 0..positions {
-        table.extend(frequencies.iter().map(|f| libm::cosf(position as f32 * f)));
-        table.extend(frequencies.iter().map(|f| libm::sinf(position as f32 * f)));
-    }
-    table
 }

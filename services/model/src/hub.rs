@@ -42,17 +42,26 @@ pub struct Repository {
 }
 
 impl Repository {
-    /// Takes the cached commit of `id`, so that a restart never changes the weights by itself, or
-    /// else the newest.
-    pub async fn open(id: &str, progress: Progress) -> Result<Self, ModelError> {
-        let failed = |error| explain(id, CONFIG, error);
+    /// Takes the cached commit of `revision`, so that a restart never changes the weights by
+    /// itself, or else the newest.
+    pub async fn open(
+        id: &str,
+        revision: Option<&str>,
+        progress: Progress,
+    ) -> Result<Self, ModelError> {
+        let failed = |error| match (explain(id, CONFIG, error), revision) {
+            (ModelError::Unknown(model), Some(revision)) => {
+                ModelError::Revision { model, revision: revision.into() }
+            }
+            (error, _) => error,
+        };
         let client = HFClient::new().map_err(failed)?;
         let (_lock, offline) = (lock(client.cache_dir(), id).await, OnceLock::new());
         let switch = std::env::var("HF_HUB_OFFLINE").unwrap_or_default().to_lowercase();
         if ["1", "on", "yes", "true"].contains(&switch.as_str()) {
             offline.get_or_init(|| "it is not cached, and HF_HUB_OFFLINE is set".into());
         }
-        let (id, commit) = (id.to_owned(), "main".into());
+        let (id, commit) = (id.to_owned(), revision.unwrap_or("main").into());
         let mut repo = Self { client, id, commit, is_cached: false, offline, progress, _lock };
         let config = match repo.download(CONFIG, Origin::Cache).await {
             Ok(path) => path,
@@ -156,9 +165,9 @@ async fn lock(cache: &Path, id: &str) -> Option<File> {
 fn explain(id: &str, file: &str, error: HFError) -> ModelError {
     match error {
         HFError::AuthRequired { .. } | HFError::Forbidden { .. } => ModelError::Denied(id.into()),
-        HFError::RepoNotFound { .. } | HFError::EntryNotFound { .. } => {
-            ModelError::Unknown(id.into())
-        }
+        HFError::RepoNotFound { .. }
+        | HFError::RevisionNotFound { .. }
+        | HFError::EntryNotFound { .. } => ModelError::Unknown(id.into()),
         HFError::Request { source, .. } => {
             let causes =
                 std::iter::successors(Some(&source as &dyn Error), |error| (*error).source());

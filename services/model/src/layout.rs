@@ -32,7 +32,7 @@ impl<'a> Groups<'a> {
         }
     }
 
-    pub fn layers(&self) -> impl Iterator<Item = [Group; 6]> {
+    pub fn layers(&self) -> impl Iterator<Item = LayerGroups> {
         (0..self.config.layers).map(|layer| layer_groups(self.config, layer))
     }
 
@@ -48,11 +48,11 @@ impl<'a> Groups<'a> {
                 shapes.push(weight);
             }
         };
-        for [_, qkv, attention_out, _, gate_up, down] in self.layers() {
-            add(&qkv, false);
-            add(&attention_out, false);
-            add(&gate_up, true);
-            add(&down, false);
+        for LayerGroups { qkv, attention_out, gate_up, down, .. } in self.layers() {
+            add(&qkv.weight, false);
+            add(&attention_out.weight, false);
+            add(&gate_up.weight, gate_up.bias.is_none());
+            add(&down.weight, false);
         }
         self.output.iter().chain([&self.embedding]).for_each(|group| add(group, false));
         shapes
@@ -63,33 +63,66 @@ pub fn has_own_output(config: &Config, tensors: &Tensors) -> bool {
     !config.is_tied || tensors.names().any(|name| name == "lm_head.weight")
 }
 
-/// In the order of a layer's fields.
-fn layer_groups(config: &Config, layer: usize) -> [Group; 6] {
-    let Config { width, inner_width, heads, .. } = *config;
+/// Matrices that take the same input, with their biases if they have some.
+pub struct LinearGroups {
+    pub weight: Group,
+    pub bias: Option<Group>,
+}
+
+pub struct LayerGroups {
+    pub attention_norm: Group,
+    pub qkv: LinearGroups,
+    pub head_norms: Option<Group>,
+    pub attention_out: LinearGroups,
+    pub mlp_norm: Group,
+    pub gate_up: LinearGroups,
+    pub down: LinearGroups,
+}
+
+impl LayerGroups {
+    fn into_all(self) -> impl Iterator<Item = Group> {
+        let linear = [self.qkv, self.attention_out, self.gate_up, self.down];
+        let linear = linear.into_iter().flat_map(|linear| [Some(linear.weight), linear.bias]);
+        [Some(self.attention_norm), Some(self.mlp_norm), self.head_norms]
+            .into_iter()
+            .chain(linear)
+            .flatten()
+    }
+}
+
+fn layer_groups(config: &Config, layer: usize) -> LayerGroups {
+    let Config { width, inner_width, heads, ref switches, .. } = *config;
     let (queries, keys) = (heads.query * heads.dim, heads.kv * heads.dim);
-    let part = |name: &str, shape: &[usize]| tensor(&format!("model.layers.{layer}.{name}"), shape);
-    [
-        vec![part("input_layernorm", &[width])],
-        vec![
-            part("self_attn.q_proj", &[queries, width]),
-            part("self_attn.k_proj", &[keys, width]),
-            part("self_attn.v_proj", &[keys, width]),
-        ],
-        vec![part("self_attn.o_proj", &[width, queries])],
-        vec![part("post_attention_layernorm", &[width])],
-        vec![
-            part("mlp.gate_proj", &[inner_width, width]),
-            part("mlp.up_proj", &[inner_width, width]),
-        ],
-        vec![part("mlp.down_proj", &[width, inner_width])],
-    ]
+    let path = |name: &str| format!("model.layers.{layer}.{name}");
+    let norm = |name: &str, width: usize| tensor(&path(name), &[width]);
+    let linear = |parts: &[(&str, usize)], inputs: usize, has_bias: bool| {
+        let weight = |&(name, outputs)| tensor(&path(name), &[outputs, inputs]);
+        let bias = |&(name, outputs)| Wanted { name: path(name) + ".bias", shape: vec![outputs] };
+        let bias = has_bias.then(|| parts.iter().map(bias).collect());
+        LinearGroups { weight: parts.iter().map(weight).collect(), bias }
+    };
+    let qkv =
+        [("self_attn.q_proj", queries), ("self_attn.k_proj", keys), ("self_attn.v_proj", keys)];
+    let gate_up = [("mlp.gate_proj", inner_width), ("mlp.up_proj", inner_width)];
+    let head_norms = ["self_attn.q_norm", "self_attn.k_norm"];
+    LayerGroups {
+        attention_norm: vec![norm("input_layernorm", width)],
+        qkv: linear(&qkv, width, switches.qkv_bias),
+        head_norms: switches
+            .head_norms
+            .then(|| head_norms.map(|name| norm(name, heads.dim)).into()),
+        attention_out: linear(&[("self_attn.o_proj", width)], queries, switches.attention_out_bias),
+        mlp_norm: vec![norm("post_attention_layernorm", width)],
+        gate_up: linear(&gate_up, width, switches.mlp_bias),
+        down: linear(&[("mlp.down_proj", width)], inner_width, switches.mlp_bias),
+    }
 }
 
 /// Checks every tensor against the config, and returns their size in bytes.
 pub fn check(model: &str, config: &Config, tensors: &Tensors) -> Result<u64, ModelError> {
     let Groups { embedding, norm, output, .. } =
         Groups::new(config, has_own_output(config, tensors));
-    let layers = (0..config.layers).flat_map(|layer| layer_groups(config, layer));
+    let layers = (0..config.layers).flat_map(|layer| layer_groups(config, layer).into_all());
     let (mut bytes, mut used) = (0, std::collections::HashSet::new());
     for group in [embedding, norm].into_iter().chain(output).chain(layers) {
         bytes += tensors.check(&group)?;

@@ -4,22 +4,30 @@
 
 mod checkpoint;
 mod config;
+mod defaults;
 mod error;
 mod forward;
 mod hub;
 mod layout;
 mod model;
+mod rope;
 mod source;
 mod tensors;
 pub mod tiny;
 mod weights;
 
-pub use checkpoint::Checkpoint;
-pub use config::Config;
+pub use checkpoint::{Checkpoint, Overrides};
+pub use config::{Config, Sliding, Switches};
 pub use error::ModelError;
 pub use forward::Runner;
 pub use model::Model;
+pub use rope::Rope;
 pub use weights::Weights;
 
 /// Told how far a long job has come: its name, the bytes done, and the bytes in all.
 pub type Progress = std::sync::Arc<dyn Fn(&str, u64, u64) + Send + Sync>;
+
+/// Reports no progress.
+pub fn quiet() -> Progress {
+    std::sync::Arc::new(|_, _, _| {})
+}

@@ -18,11 +18,19 @@ pub enum Source {
 
 impl Source {
     /// A folder of this name wins over a Hub id.
-    pub async fn open(name: &str, progress: Progress) -> Result<Self, ModelError> {
-        if Path::new(name).is_dir() {
+    pub async fn open(
+        name: &str,
+        revision: Option<&str>,
+        progress: Progress,
+    ) -> Result<Self, ModelError> {
+        if let Some(revision) = revision
+            && (Path::new(name).is_dir() || !revision.split('/').all(is_hub_name))
+        {
+            Err(ModelError::Revision { model: name.into(), revision: revision.into() })
+        } else if Path::new(name).is_dir() {
             Ok(Self::Folder(name.into()))
         } else if is_hub_id(name) && !Path::new(name).exists() {
-            Ok(Self::Hub(Repository::open(name, progress).await?))
+            Ok(Self::Hub(Repository::open(name, revision, progress).await?))
         } else {
             Err(ModelError::NoSuchFolder(name.into()))
         }
@@ -54,12 +62,13 @@ impl Source {
     }
 }
 
+fn is_hub_name(part: &str) -> bool {
+    part.starts_with(|c: char| c.is_ascii_alphanumeric() || c == '_')
+        && part.chars().all(|c| c.is_ascii_alphanumeric() || "-_.".contains(c))
+}
+
 fn is_hub_id(name: &str) -> bool {
-    let is_part = |part: &str| {
-        part.starts_with(|c: char| c.is_ascii_alphanumeric() || c == '_')
-            && part.chars().all(|c| c.is_ascii_alphanumeric() || "-_.".contains(c))
-    };
-    name.split_once('/').is_some_and(|(owner, name)| is_part(owner) && is_part(name))
+    name.split_once('/').is_some_and(|(owner, name)| is_hub_name(owner) && is_hub_name(name))
 }
 
 pub fn damaged(path: &Path, cause: impl ToString) -> ModelError {

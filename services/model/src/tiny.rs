@@ -29,6 +29,8 @@ pub struct Tiny {
     pub is_tied: bool,
     pub dtype: DType,
     pub shards: usize,
+    /// A Qwen3 with biases, YaRN and this window in all layers but the first, in place of a Llama.
+    pub window: Option<usize>,
 }
 
 impl Default for Tiny {
@@ -46,6 +48,7 @@ impl Default for Tiny {
             is_tied: false,
             dtype: DType::BF16,
             shards: 1,
+            window: None,
         }
     }
 }
@@ -84,10 +87,19 @@ impl Tiny {
                 }),
             );
         }
-        let make = |(name, shape, gain): (String, Vec<usize>, f32)| {
-            (format!("{name}.weight"), self.random(&name, shape, gain))
-        };
-        specs.into_iter().map(make).collect()
+        let mut tensors = BTreeMap::new();
+        for (name, shape, gain) in specs {
+            if let (Some((layer, matrix)), Some(_)) = (name.split_once("self_attn."), self.window) {
+                let bias = format!("{name}.bias");
+                tensors.insert(bias.clone(), self.random(&bias, vec![shape[0]], 0.0));
+                if let "q_proj" | "k_proj" = matrix {
+                    let norm = format!("{layer}self_attn.{}_norm.weight", &matrix[..1]);
+                    tensors.insert(norm.clone(), self.random(&norm, vec![self.head_dim], 1.3));
+                }
+            }
+            tensors.insert(format!("{name}.weight"), self.random(&name, shape, gain));
+        }
+        tensors
     }
 
     fn random(&self, name: &str, shape: Vec<usize>, gain: f32) -> Tensor {
@@ -143,7 +155,7 @@ impl Tiny {
     }
 
     fn config(&self) -> Value {
-        json!({
+        let mut config = json!({
             "architectures": ["LlamaForCausalLM"],
             "model_type": "llama",
             "num_hidden_layers": self.layers,
@@ -158,7 +170,22 @@ impl Tiny {
             "rms_norm_eps": 1e-5,
             "rope_theta": 5000.0,
             "eos_token_id": 1,
-        })
+        });
+        if let Some(window) = self.window {
+            let yarn = json!({"type": "yarn", "original_max_position_embeddings": 64});
+            for (name, value) in [
+                ("architectures", json!(["Qwen3ForCausalLM"])),
+                ("model_type", json!("qwen3")),
+                ("attention_bias", json!(true)),
+                ("use_sliding_window", json!(true)),
+                ("sliding_window", json!(window)),
+                ("max_window_layers", json!(1)),
+                ("rope_scaling", yarn),
+            ] {
+                config[name] = value;
+            }
+        }
+        config
     }
 }
 

@@ -4,15 +4,34 @@ use tandem_kernels::conformance::{self, Weight};
 use tandem_kernels::{Backend, DeviceError, Dtype, HostMatrix};
 
 use crate::Config;
-use crate::layout::{Group, Groups};
+use crate::layout::{Group, Groups, LayerGroups, LinearGroups};
+
+pub(crate) struct Linear<B: Backend> {
+    pub matrix: B::Matrix,
+    pub bias: Option<B::Rows>,
+}
+
+impl<B: Backend> Linear<B> {
+    pub fn set(&self, backend: &B, x: &B::Rows, out: &mut B::Rows) {
+        backend.product(x, &self.matrix, out);
+        self.bias.iter().for_each(|bias| backend.add_bias(bias, out));
+    }
+
+    pub fn add(&self, backend: &B, x: &B::Rows, out: &mut B::Rows) {
+        backend.add_product(x, &self.matrix, out);
+        self.bias.iter().for_each(|bias| backend.add_bias(bias, out));
+    }
+}
 
 pub(crate) struct Layer<B: Backend> {
     pub attention_norm: B::Rows,
-    pub qkv: B::Matrix,
-    pub attention_out: B::Matrix,
+    pub qkv: Linear<B>,
+    pub head_norms: Option<B::Rows>,
+    pub attention_out: Linear<B>,
     pub mlp_norm: B::Rows,
-    pub gate_up: B::Matrix,
-    pub down: B::Matrix,
+    /// Gated, unless it has biases, which come first.
+    pub gate_up: Linear<B>,
+    pub down: Linear<B>,
 }
 
 /// All that a forward pass reads.
@@ -42,11 +61,50 @@ pub(crate) trait Supply {
         self.lend(group, |parts| backend.matrix(parts))
     }
 
-    fn vector<B: Backend>(&mut self, backend: &B, group: &Group) -> Result<B::Rows, Self::Error> {
+    /// A group's vectors, end to end, divided into `rows` rows.
+    fn vectors<B: Backend>(
+        &mut self,
+        backend: &B,
+        group: &Group,
+        rows: usize,
+    ) -> Result<B::Rows, Self::Error> {
         self.lend(group, |parts| {
-            let HostMatrix { dtype, inputs, bytes } = parts[0];
-            let values: Vec<_> = bytes.chunks(dtype.bytes()).map(|w| dtype.weight(w)).collect();
-            backend.upload(&values, inputs)
+            let dtype = parts[0].dtype;
+            let stored = parts.iter().flat_map(|part| part.bytes.chunks(dtype.bytes()));
+            let values: Vec<_> = stored.map(|w| dtype.weight(w)).collect();
+            backend.upload(&values, values.len() / rows)
+        })
+    }
+
+    fn linear<B: Backend>(
+        &mut self,
+        backend: &B,
+        groups: &LinearGroups,
+    ) -> Result<Linear<B>, Self::Error> {
+        let bias = groups.bias.as_ref().map(|bias| self.vectors(backend, bias, 1)).transpose()?;
+        Ok(Linear { matrix: self.matrix(backend, &groups.weight)?, bias })
+    }
+
+    fn layer<B: Backend>(
+        &mut self,
+        backend: &B,
+        groups: LayerGroups,
+    ) -> Result<Layer<B>, Self::Error> {
+        let gated = |parts: &[HostMatrix<'_>]| backend.gated_matrix(parts[0], parts[1]);
+        Ok(Layer {
+            attention_norm: self.vectors(backend, &groups.attention_norm, 1)?,
+            qkv: self.linear(backend, &groups.qkv)?,
+            head_norms: groups
+                .head_norms
+                .map(|norms| self.vectors(backend, &norms, 2))
+                .transpose()?,
+            attention_out: self.linear(backend, &groups.attention_out)?,
+            mlp_norm: self.vectors(backend, &groups.mlp_norm, 1)?,
+            gate_up: match groups.gate_up.bias {
+                Some(_) => self.linear(backend, &groups.gate_up)?,
+                None => Linear { matrix: self.lend(&groups.gate_up.weight, gated)?, bias: None },
+            },
+            down: self.linear(backend, &groups.down)?,
         })
     }
 }
@@ -62,18 +120,9 @@ impl<B: Backend> Weights<B> {
         let embedding = supply.matrix(backend, &groups.embedding)?;
         let output =
             groups.output.as_ref().map(|group| supply.matrix(backend, group)).transpose()?;
-        let final_norm = supply.vector(backend, &groups.norm)?;
-        let layer = |[attention_norm, qkv, attention_out, mlp_norm, gate_up, down]: [Group; 6]| {
-            Ok(Layer {
-                attention_norm: supply.vector(backend, &attention_norm)?,
-                qkv: supply.matrix(backend, &qkv)?,
-                attention_out: supply.matrix(backend, &attention_out)?,
-                mlp_norm: supply.vector(backend, &mlp_norm)?,
-                gate_up: supply.lend(&gate_up, |parts| backend.gated_matrix(parts[0], parts[1]))?,
-                down: supply.matrix(backend, &down)?,
-            })
-        };
-        let layers = groups.layers().map(layer).collect::<Result<_, S::Error>>()?;
+        let final_norm = supply.vectors(backend, &groups.norm, 1)?;
+        let layers = groups.layers().map(|layer| supply.layer(backend, layer));
+        let layers = layers.collect::<Result<_, _>>()?;
         let is_uniform = shapes.iter().all(|shape| shape.dtype == shapes[0].dtype);
         let operands = if is_uniform { shapes[0].dtype } else { Dtype::F32 };
         Ok(Self { config: config.clone(), operands, embedding, layers, final_norm, output })

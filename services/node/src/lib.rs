@@ -1,9 +1,10 @@
 //! A prefill or decode node: a thread that runs the scheduler and the engine, with gRPC and KV
 //! transfers around it.
 //!
-//! Internal to Tandem. It knows tokens, never text, and of other nodes only what a router tells it.
+//! Internal to Tandem. It knows tokens, and text only through grammars. It knows of other nodes only what a router tells it.
 
 mod export;
+mod guides;
 mod import;
 mod listen;
 mod memory;
@@ -15,6 +16,7 @@ mod stepper;
 mod wire;
 mod worker;
 
+pub use guides::Guides;
 pub use memory::{Available, MemoryError, MemoryNeeds};
 pub use node::{Node, NodeError};
 pub use stepper::{Settings, Stepper};

@@ -6,6 +6,7 @@ use std::sync::{Arc, mpsc};
 use tandem_domain::{Limits, NodeId, PerModel, Role};
 use tandem_engine::{Draft, Stack};
 use tandem_kernels::{Backend, DeviceError};
+use tandem_model::Checkpoint;
 use tandem_placement::{Member, Membership, Placement, PlacementError};
 use tandem_proto::internal::Description;
 use tandem_proto::v1;
@@ -17,7 +18,7 @@ use tokio_util::sync::CancellationToken;
 use crate::service::Service;
 use crate::shared::{Mail, Shared};
 use crate::worker::Worker;
-use crate::{Settings, Stepper, listen};
+use crate::{Guides, Settings, Stepper, listen, wire};
 
 /// Why a node could not start, or stopped by itself.
 #[derive(Debug, thiserror::Error)]
@@ -94,7 +95,8 @@ impl Node {
 
         let stop = Stop { server: CancellationToken::new(), worker: mail };
         let (identity, description) = (identity(stack, &member), description(stack, limits));
-        let service = Service { shared, role, identity, description, snapshots };
+        let guides = Arc::new(Guides::new(checkpoint));
+        let service = Service { shared, role, identity, description, guides, snapshots };
         tokio::spawn(listen::serve(listener, service, stop.server.clone()));
         let membership = placement.join(member.clone()).await?;
         Ok(Self { member, membership, station, ended, stop })
@@ -134,7 +136,7 @@ fn identity<B: Backend>(stack: &Stack<B>, member: &Member) -> v1::NodeStatus {
         id: member.id.0.clone(),
         role: role.into(),
         address: member.address.clone(),
-        model: stack.target.checkpoint.name.clone(),
+        model: stack.target.checkpoint.served_names[0].clone(),
         system_fingerprint: stack.target.revision.to_string(),
         draft: match &stack.draft {
             Draft::None => "none".into(),
@@ -147,13 +149,18 @@ fn identity<B: Backend>(stack: &Stack<B>, member: &Member) -> v1::NodeStatus {
 }
 
 fn description<B: Backend>(stack: &Stack<B>, limits: Limits) -> Description {
-    let text = stack.target.checkpoint.text.clone();
+    let Checkpoint { text, served_names, defaults, .. } = &stack.target.checkpoint;
+    let text = text.clone();
     Description {
         vocab: limits.vocab as u64,
         context: limits.context as u64,
         pool_tokens: limits.pool_tokens as u64,
         tokenizer: text.tokenizer,
         chat_template: text.chat_template,
+        tool_template: text.tool_template,
+        names: served_names.clone(),
+        default_sampling: Some(wire::default_sampling(*defaults)),
+        default_max_tokens: defaults.max_tokens.map(|most| most as u32),
         special_tokens: text.special_tokens.into_iter().collect(),
     }
 }

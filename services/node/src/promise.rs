@@ -4,14 +4,14 @@ use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use fastrand::Rng;
-use tandem_domain::{Blocks, ModelKind, Request, Sampled, Sampling, SeqId, TokenId};
+use tandem_domain::{Blocks, ModelKind, Penalties, Request, Sampled, Sampling, SeqId, TokenId};
 use tandem_engine::{Draft, Stack};
 use tandem_kernels::{Backend, DeviceError};
 use tandem_model::tiny::VOCAB;
-use tandem_model::{Checkpoint, ModelError, Progress};
+use tandem_model::{Checkpoint, ModelError, quiet};
 use tandem_scheduler::Output;
 
-use crate::{Settings, Stepper};
+use crate::{Guides, Settings, Stepper};
 
 const MOST_STEPS: usize = 100_000;
 
@@ -28,6 +28,14 @@ const EVENTS: [&str; 9] = [
     "a looked-up token fell",
 ];
 
+/// The same, for [embellished](embellish) requests.
+pub const EMBELLISHED_EVENTS: [&str; 4] = [
+    "a guess stood under a grammar",
+    "a guess fell under a grammar",
+    "a guess stood under penalties",
+    "a prompt was scored in chunks",
+];
+
 /// Why the check failed.
 #[derive(Debug, thiserror::Error)]
 #[allow(missing_docs, reason = "the messages say it")]
@@ -36,6 +44,8 @@ pub enum Broken {
     Changed(Settings),
     #[error("a request met logits that are not finite")]
     NotFinite,
+    #[error("a grammar failed: {0}")]
+    Grammar(String),
     #[error("the node stopped making progress")]
     Stuck,
     #[error("the check never saw that {0}")]
@@ -73,13 +83,14 @@ pub fn check<B: Backend>(
     target: &Checkpoint,
     draft: &Checkpoint,
 ) -> Result<usize, Broken> {
-    let quiet: Progress = Arc::new(|_, _, _| {});
     let load =
-        |draft| Ok::<_, Broken>(Stack::load(backend.fork()?, target.clone(), draft, &quiet)?);
+        |draft| Ok::<_, Broken>(Stack::load(backend.fork()?, target.clone(), draft, &quiet())?);
     let (rng, mut seen) = (&mut Rng::with_seed(1), Evidence::default());
     let mut requests = tiny_requests(rng);
     // An answer that crosses a split of attention on every backend.
     let long = (0..250).map(|i| TokenId(2 + i % 7)).collect();
+    requests.iter_mut().step_by(2).for_each(|request| embellish(rng, request));
+    requests.iter_mut().step_by(3).for_each(|request| request.scores_prompt = true);
     requests.push(Request { ignore_eos: true, ..request(rng, long, 30) });
     let want = plain(&load(Draft::None)?, &requests)?;
 
@@ -95,7 +106,7 @@ pub fn check<B: Backend>(
             return Err(Broken::Changed(settings));
         }
     }
-    seen.missing([]).map_or(Ok(compared), |event| Err(Broken::Unseen(event.into())))
+    seen.missing(EMBELLISHED_EVENTS).map_or(Ok(compared), |event| Err(Broken::Unseen(event.into())))
 }
 
 /// Each request alone on a fresh node, in one chunk, with the stack's draft, which should be none.
@@ -113,11 +124,13 @@ pub fn serve<B: Backend>(
     (requests, arrivals): (&[Request], &[usize]),
     seen: &mut Evidence,
 ) -> Result<Vec<Bits>, Broken> {
-    let mut node = Stepper::new(stack, settings)?;
+    let (mut node, guides) =
+        (Stepper::new(stack, settings)?, Guides::new(&stack.target.checkpoint));
     let (mut answers, mut finished) = (vec![Bits::new(); requests.len()], 0);
     for step in 0.. {
         for (index, request) in requests.iter().enumerate().filter(|(i, _)| arrivals[*i] == step) {
-            node.scheduler.generate(SeqId(index as u64), request.clone(), false);
+            let shaper = guides.shaper(request).map_err(Broken::Grammar)?;
+            node.generate(SeqId(index as u64), (request.clone(), shaper), false);
         }
         if let Some(plan) = node.scheduler.plan() {
             let none = vec![Vec::new(); requests.len()];
@@ -134,8 +147,29 @@ pub fn serve<B: Backend>(
             node.run(plan, |_, _, _, _| {})?;
         }
         while let Some((seq, output)) = node.scheduler.poll() {
-            let Output::Tokens { tokens, finish, .. } = output else {
-                return Err(Broken::NotFinite);
+            let request = &requests[seq.0 as usize];
+            let (tokens, finish) = match output {
+                Output::Tokens { tokens, finish, stats } => {
+                    let is_guided = request.grammar.is_some();
+                    seen.note(is_guided && stats.accepted > 0, "a guess stood under a grammar");
+                    seen.note(
+                        is_guided && stats.accepted < stats.drafted,
+                        "a guess fell under a grammar",
+                    );
+                    let is_penalised = request.penalties != Penalties::NONE;
+                    seen.note(is_penalised && stats.accepted > 0, "a guess stood under penalties");
+                    (tokens, finish)
+                }
+                Output::Scores(scores) => {
+                    seen.note(
+                        scores.len() + 1 < request.prompt.len(),
+                        "a prompt was scored in chunks",
+                    );
+                    (scores, None)
+                }
+                _ => {
+                    return Err(node.engine.forget(seq).map_or(Broken::NotFinite, Broken::Grammar));
+                }
             };
             let all = tokens
                 .into_iter()
@@ -170,13 +204,28 @@ pub fn request(rng: &mut Rng, prompt: Vec<TokenId>, max_tokens: usize) -> Reques
         min_p: [0.0, 0.05][rng.usize(..2)],
     };
     Request {
-        prompt,
-        max_tokens,
         sampling,
         seed: rng.u64(..),
         top_logprobs: rng.usize(..4),
         ignore_eos: rng.bool(),
+        ..Request::new(prompt, max_tokens)
     }
+}
+
+/// Gives a request to a tiny model some of the settings that depend on the answer so far.
+pub fn embellish(rng: &mut Rng, request: &mut Request) {
+    const GRAMMARS: [&str; 2] =
+        [r#"start: /\[((1|"ab"|null), ?){4,}\]/"#, "start: /([a-f]{2}[0-9] ){3,9}!/"];
+    let mut token = || TokenId(rng.u32(2..VOCAB as u32));
+    request.logit_bias = [(token(), 2.0), (token(), -100.0), (TokenId(1), 3.0)].into();
+    request.stop_tokens = vec![token()];
+    request.penalties =
+        Penalties { repetition: 1.2, presence: rng.f32() - 0.5, frequency: rng.f32() };
+    request.min_tokens = rng.usize(..=request.max_tokens);
+    request.choice = rng.u32(..3);
+    request.scores_prompt = rng.bool();
+    request.grammar = GRAMMARS.get(rng.usize(..4)).map(|grammar| grammar.to_string());
+    request.ignore_eos &= request.grammar.is_none();
 }
 
 /// Prompts that share prefixes and repeat themselves, with lengths at the edges of blocks and of

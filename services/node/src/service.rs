@@ -6,11 +6,13 @@ use std::task::{Context, Poll};
 use std::time::Duration;
 
 use tandem_domain::{RequestError, Role, SeqId, TokenId};
+use tandem_engine::Shaper;
 use tandem_proto::internal::decode_event::Event as Reply;
 use tandem_proto::internal::{DecodeEvent, DecodeRequest, Description, Done, NodeRef};
 use tandem_proto::internal::{PrefillRequest, Ticket, node_server};
-use tandem_proto::v1::NodeStatus;
+use tandem_proto::v1::{NodeStatus, PromptLogprobs};
 use tandem_scheduler::Output;
+use tandem_text::TextError;
 use tokio::sync::watch;
 use tokio_stream::wrappers::WatchStream;
 use tokio_stream::{Stream, StreamExt};
@@ -18,7 +20,7 @@ use tonic::{Request, Response, Status};
 
 use crate::shared::{Command, Event, Lease, Shared};
 use crate::worker::Snapshot;
-use crate::{export, wire};
+use crate::{Guides, export, wire};
 
 /// The least time between two reports to one router.
 const REPORT_GAP: Duration = Duration::from_millis(50);
@@ -31,6 +33,7 @@ pub struct Service {
     /// The parts of the status that never change.
     pub identity: NodeStatus,
     pub description: Description,
+    pub guides: Arc<Guides>,
     pub snapshots: watch::Receiver<Snapshot>,
 }
 
@@ -40,6 +43,18 @@ impl Service {
             return Ok(());
         }
         Err(Status::unavailable(format!("this is {}, not the {role} node {id}", self.shared.id)))
+    }
+
+    async fn shape(
+        &self,
+        request: tandem_domain::Request,
+    ) -> Result<(tandem_domain::Request, Option<Box<Shaper>>), Status> {
+        let guides = Arc::clone(&self.guides);
+        let made = tokio::task::spawn_blocking(move || {
+            let shaper = guides.shaper(&request).map_err(Status::invalid_argument)?;
+            Ok((request, shaper.map(Box::new)))
+        });
+        made.await.map_err(|error| Status::internal(error.to_string()))?
     }
 }
 
@@ -76,7 +91,12 @@ impl node_server::Node for Service {
         let expects_kv = message.expects_kv;
         let request = wire::request(message);
         request.check(&self.shared.limits).map_err(invalid)?;
-        let lease = self.shared.start(|events| Command::Generate { request, expects_kv, events });
+        let (request, shaper) = match request.shapes_logits() {
+            true => self.shape(request).await?,
+            false => (request, None),
+        };
+        let lease =
+            self.shared.start(|events| Command::Generate { request, shaper, expects_kv, events });
         let ticket = Ticket { node: self.shared.id.0.clone(), seq: lease.seq.0 };
         let replies = tokio_stream::once(Ok(Reply::Accepted(ticket))).chain(Answer(Some(lease)));
         Ok(Response::new(Box::pin(replies.map(|reply| Ok(DecodeEvent { event: Some(reply?) })))))
@@ -111,6 +131,12 @@ impl Stream for Answer {
         let (reply, is_last) = match std::task::ready!(lease.events.poll_recv(context)) {
             Some(Event::Output(Output::Tokens { tokens, stats, finish })) => {
                 (Ok(Reply::Tokens(wire::tokens(tokens, stats, finish))), finish.is_some())
+            }
+            Some(Event::Output(Output::Scores(scores))) => {
+                (Ok(Reply::Scores(PromptLogprobs { tokens: wire::bare_tokens(scores) })), false)
+            }
+            Some(Event::Stuck(cause)) => {
+                (Err(Status::invalid_argument(TextError::Grammar(cause).to_string())), true)
             }
             Some(_) => {
                 let message = "the model computed logits that are not finite; check the checkpoint";

@@ -4,6 +4,7 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, mpsc};
 
 use tandem_domain::{Limits, ModelKind, NodeId, Request, SeqId, TokenId};
+use tandem_engine::Shaper;
 use tandem_scheduler::Output;
 use tandem_transfer::{Landing, Station};
 use tokio::sync::mpsc::{UnboundedReceiver, UnboundedSender, unbounded_channel};
@@ -13,6 +14,7 @@ use tokio::sync::oneshot;
 pub enum Command {
     Generate {
         request: Request,
+        shaper: Option<Box<Shaper>>,
         expects_kv: bool,
         events: UnboundedSender<Event>,
     },
@@ -36,6 +38,8 @@ pub enum Command {
 /// times layers, so their queue needs no bound, and the worker never waits for a reader.
 pub enum Event {
     Output(Output),
+    /// The answer's grammar cannot go on, for this reason.
+    Stuck(String),
     /// An export's layer now holds this many leading tokens.
     Stored {
         model: ModelKind,

@@ -2,8 +2,8 @@
 
 use std::sync::Arc;
 
-use tandem_domain::{Blocks, Chunk, ModelKind, SeqId, StepTimes};
-use tandem_engine::{Draft, Engine, Stack};
+use tandem_domain::{Blocks, Chunk, ModelKind, Request, SeqId, StepTimes};
+use tandem_engine::{Draft, Engine, Shaper, Stack};
 use tandem_kernels::{Backend, DeviceError};
 use tandem_scheduler::{Config, Drafter, Plan, Scheduler};
 
@@ -50,6 +50,18 @@ impl<B: Backend> Stepper<B> {
         Ok(Self { scheduler: Scheduler::new(config), engine, poison_kv })
     }
 
+    /// Takes a request with its shaper. See [`Scheduler::generate`].
+    pub fn generate(
+        &mut self,
+        seq: SeqId,
+        (request, shaper): (Request, Option<Shaper>),
+        expects_kv: bool,
+    ) {
+        assert_eq!(shaper.is_some(), request.shapes_logits());
+        shaper.into_iter().for_each(|shaper| self.engine.shape(seq, shaper));
+        self.scheduler.generate(seq, request, expects_kv);
+    }
+
     /// Runs and commits a plan. As each layer's KV is stored, `stored` is called for each sequence
     /// with the model, the layer and the number of leading tokens that the layer now holds.
     pub fn run(
@@ -66,8 +78,10 @@ impl<B: Backend> Stepper<B> {
                 stored(chunk.seq, model, layer, chunk.start + chunk.tokens.len());
             }
         };
-        let start = engine.device_time();
         let work = scheduler.draft_work(&plan);
+        work.iter()
+            .for_each(|work| engine.follow(work.chunk.seq, scheduler.tokens(work.chunk.seq)));
+        let start = engine.device_time();
         let proposals = engine.draft(&work, &mut |model, layer| {
             work.iter().for_each(|work| report(&work.chunk, model, layer));
         })?;

@@ -2,25 +2,65 @@
 
 use std::time::Duration;
 
-use tandem_domain::{
-    BLOCK_TOKENS, FinishReason, Request, RequestStats, Sampled, Sampling, TokenId,
-};
+use tandem_domain::{BLOCK_TOKENS, Defaults, FinishReason, Penalties, Request, RequestStats};
+use tandem_domain::{Sampled, Sampling, TokenId};
 use tandem_proto::{internal, v1};
 use tandem_scheduler::PoolUse;
 
 use crate::worker::Snapshot;
 
 pub fn request(message: internal::DecodeRequest) -> Request {
-    let internal::DecodeRequest { temperature, top_k, top_p, min_p, seed, ignore_eos, .. } =
-        message;
+    let ids = |ids: Vec<u32>| ids.into_iter().map(TokenId).collect();
+    let asked = message.sampling.unwrap_or_default();
     Request {
-        prompt: message.prompt.into_iter().map(TokenId).collect(),
+        prompt: ids(message.prompt),
         max_tokens: message.max_tokens as usize,
-        sampling: Sampling { temperature, top_k, top_p, min_p },
-        seed,
+        min_tokens: message.min_tokens as usize,
+        sampling: Sampling {
+            temperature: asked.temperature(),
+            top_k: asked.top_k(),
+            top_p: asked.top_p(),
+            min_p: asked.min_p(),
+        },
+        penalties: Penalties {
+            repetition: asked.repetition_penalty(),
+            presence: asked.presence_penalty,
+            frequency: asked.frequency_penalty,
+        },
+        logit_bias: message.logit_bias.into_iter().map(|(id, bias)| (TokenId(id), bias)).collect(),
+        grammar: message.grammar,
+        seed: message.seed,
+        choice: message.choice,
         top_logprobs: message.top_logprobs as usize,
-        ignore_eos,
+        scores_prompt: message.scores_prompt,
+        ignore_eos: message.ignore_eos,
+        stop_tokens: ids(message.stop_tokens),
     }
+}
+
+pub fn default_sampling(defaults: Defaults) -> v1::Sampling {
+    let Sampling { temperature, top_k, top_p, min_p } = defaults.sampling;
+    let [temperature, top_p, min_p, repetition_penalty] =
+        [temperature, top_p, min_p, defaults.repetition_penalty].map(Some);
+    v1::Sampling {
+        temperature,
+        top_k: Some(top_k),
+        top_p,
+        min_p,
+        repetition_penalty,
+        ..Default::default()
+    }
+}
+
+/// Without their text.
+pub fn bare_tokens(tokens: Vec<Sampled>) -> Vec<v1::Token> {
+    let bare =
+        |(id, logprob): (TokenId, f32)| v1::Token { id: id.0, logprob, ..Default::default() };
+    let token = |sampled: Sampled| v1::Token {
+        top: sampled.top.into_iter().map(bare).collect(),
+        ..bare((sampled.token, sampled.logprob))
+    };
+    tokens.into_iter().map(token).collect()
 }
 
 fn ratio(part: f64, whole: f64) -> f64 {
@@ -36,12 +76,6 @@ pub fn tokens(
     stats: RequestStats,
     finish: Option<FinishReason>,
 ) -> internal::Tokens {
-    let bare =
-        |(id, logprob): (TokenId, f32)| v1::Token { id: id.0, logprob, ..Default::default() };
-    let token = |sampled: Sampled| v1::Token {
-        top: sampled.top.into_iter().map(bare).collect(),
-        ..bare((sampled.token, sampled.logprob))
-    };
     let figures = v1::Figures {
         cached_tokens: stats.cached_tokens as u32,
         kv_bytes: stats.kv_bytes,
@@ -55,7 +89,7 @@ pub fn tokens(
         Some(FinishReason::End) => v1::FinishReason::End,
         Some(FinishReason::Length) => v1::FinishReason::Length,
     };
-    let tokens = tokens.into_iter().map(token).collect();
+    let tokens = bare_tokens(tokens);
     internal::Tokens { tokens, figures: Some(figures), finish: finish.into() }
 }
 

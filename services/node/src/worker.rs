@@ -69,9 +69,9 @@ impl<B: Backend> Worker<B> {
     fn apply(&mut self, seq: SeqId, command: Command) -> Result<(), DeviceError> {
         let scheduler = &mut self.stepper.scheduler;
         match command {
-            Command::Generate { request, expects_kv, events } => {
+            Command::Generate { request, shaper, expects_kv, events } => {
                 self.answers.insert(seq, events);
-                scheduler.generate(seq, request, expects_kv);
+                self.stepper.generate(seq, (request, shaper.map(|shaper| *shaper)), expects_kv);
             }
             Command::Export { prompt, peer, events } => {
                 self.exports.insert(seq, events);
@@ -91,6 +91,7 @@ impl<B: Backend> Worker<B> {
                 // First, so that no late write can reach a block that has a new owner.
                 self.revoke(seq);
                 self.stepper.scheduler.remove(seq);
+                self.stepper.engine.forget(seq);
                 self.answers.remove(&seq);
                 self.exports.remove(&seq);
             }
@@ -119,7 +120,9 @@ impl<B: Backend> Worker<B> {
                     let _ = answer.send(landing);
                 }
             } else if let Some(events) = self.answers.get(&seq).or(self.exports.get(&seq)) {
-                let _ = events.send(Event::Output(output));
+                let cause =
+                    matches!(output, Output::Failed).then(|| self.stepper.engine.forget(seq));
+                let _ = events.send(cause.flatten().map_or(Event::Output(output), Event::Stuck));
             }
         }
     }

@@ -1,64 +1,176 @@
 //! Turns a node's tokens into what the client sees.
 
-use std::sync::Arc;
-
-use tandem_domain::TokenId;
+use tandem_domain::{Digest, NoiseKey, TokenId};
 use tandem_proto::internal::Tokens;
-use tandem_proto::v1::{Delta, FinishReason, Finished};
-use tandem_text::{Detokenizer, StopMatcher, TextError, Tokenizer};
+use tandem_proto::v1::{Delta, FinishReason, Finished, GenerateRequest, PromptLogprobs, Token};
+use tandem_proto::v1::{ToolCall, ToolCallDelta};
+use tandem_text::{Detokenizer, Part, ReplyParser, Specials, StopMatcher, Tokenizer, ToolFormat};
 
+use crate::validate::Question;
+
+/// Gives a token, and its rivals, their text.
+fn label(token: &mut Token, tokenizer: &Tokenizer) {
+    token.bytes = tokenizer.bytes(TokenId(token.id)).into();
+    token.text = String::from_utf8_lossy(&token.bytes).into();
+    token.top.iter_mut().for_each(|rival| label(rival, tokenizer));
+}
+
+/// One answer. Its text passes the detokenizer, the stop strings and the parser, in that order.
+#[derive(Clone)]
 pub struct Answer {
-    tokenizer: Arc<Tokenizer>,
     detokenizer: Detokenizer,
     stops: StopMatcher,
+    parser: ReplyParser,
+    format: ToolFormat,
+    min_tokens: u32,
+    includes_stop: bool,
+    /// The ids of its calls follow from this, so that they repeat with the rest.
+    pub key: NoiseKey,
+    calls: u32,
+    chars: u32,
     /// Tokens passed on so far.
     pub len: u32,
 }
 
 impl Answer {
-    pub fn new(tokenizer: Arc<Tokenizer>, detokenizer: Detokenizer, stops: StopMatcher) -> Self {
-        Self { tokenizer, detokenizer, stops, len: 0 }
+    pub fn new(
+        (detokenizer, stops, parser): (Detokenizer, StopMatcher, ReplyParser),
+        format: ToolFormat,
+        request: &GenerateRequest,
+    ) -> Self {
+        let (min_tokens, includes_stop) = (request.min_tokens, request.include_stop_text);
+        let (key, calls, chars, len) = Default::default();
+        Self {
+            detokenizer,
+            stops,
+            parser,
+            format,
+            min_tokens,
+            includes_stop,
+            key,
+            calls,
+            chars,
+            len,
+        }
     }
 
     /// Takes the tokens of one step, one at a time, so that the answer ends at the same token
     /// however they were grouped. Returns them with their text, and the end if this is it.
-    pub fn extend(&mut self, step: Tokens) -> Result<(Delta, Option<Finished>), TextError> {
+    pub fn extend(&mut self, step: Tokens, tokenizer: &Tokenizer) -> (Delta, Option<Finished>) {
         let (mut reason, mut stop, mut delta) = (step.finish(), None, Delta::default());
-        for mut token in step.tokens {
-            token.text = self.tokenizer.token_text(TokenId(token.id))?;
-            for rival in &mut token.top {
-                rival.text = self.tokenizer.token_text(TokenId(rival.id))?;
+        let (count, mut text) = (step.tokens.len(), String::new());
+        for (mut token, number) in step.tokens.into_iter().zip(1..) {
+            text.clear();
+            if number < count || reason != FinishReason::End || self.includes_stop {
+                self.detokenizer.push(tokenizer, TokenId(token.id), &mut text);
             }
-            let text = self.detokenizer.push(&self.tokenizer, TokenId(token.id))?;
-            self.len += 1;
+            label(&mut token, tokenizer);
+            token.offset = self.chars;
+            (self.chars, self.len) = (self.chars + text.chars().count() as u32, self.len + 1);
             delta.tokens.push(token);
             stop = self.show(&text, &mut delta);
-            if stop.is_some() {
+            if stop.is_some() || self.parser.is_over() {
+                reason = FinishReason::End;
                 break;
             }
         }
-        if stop.is_none() && reason != FinishReason::Unspecified {
-            let rest = self.detokenizer.finish(&self.tokenizer)?;
-            stop = self.show(&rest, &mut delta);
-            delta.text += &self.stops.finish();
+        if reason == FinishReason::Unspecified {
+            return (delta, None);
         }
-        if stop.is_some() {
-            reason = FinishReason::Stop;
-        }
-        let finished = (reason != FinishReason::Unspecified).then(|| Finished {
+        let stop = self.close(stop, &mut delta);
+        let reason = match reason {
+            _ if stop.is_some() && !self.parser.is_over() => FinishReason::Stop,
+            FinishReason::End if self.calls > 0 => FinishReason::ToolCalls,
+            reason => reason,
+        };
+        let finished = Finished {
             reason: reason.into(),
-            stop: stop.unwrap_or_default(),
+            stop: stop.filter(|_| reason == FinishReason::Stop).unwrap_or_default(),
             completion_tokens: self.len,
             figures: step.figures,
             ..Default::default()
+        };
+        (delta, Some(finished))
+    }
+
+    /// Adds to `delta` all that is held back, and returns the stop string that ended the answer.
+    fn close(&mut self, stop: Option<String>, delta: &mut Delta) -> Option<String> {
+        let stop = stop.or_else(|| {
+            let mut rest = String::new();
+            self.detokenizer.finish(&mut rest);
+            self.show(&rest, delta)
         });
-        Ok((delta, finished))
+        let held =
+            stop.clone().filter(|_| self.includes_stop).unwrap_or_else(|| self.stops.finish());
+        let parts = [self.parser.push(&held), self.parser.finish()].concat();
+        self.sort(parts, delta);
+        stop
     }
 
     /// Adds to `delta` what is safe to show, and returns the stop string that `text` completes.
     fn show(&mut self, text: &str, delta: &mut Delta) -> Option<String> {
-        let (safe, stop) = self.stops.push(text);
-        delta.text += &safe;
-        stop.map(String::from)
+        let (safe, stop) = match self.len > self.min_tokens {
+            true => self.stops.push(text),
+            false => (text.into(), None),
+        };
+        let (parts, stop) = (self.parser.push(&safe), stop.map(String::from));
+        self.sort(parts, delta);
+        stop
+    }
+
+    fn sort(&mut self, parts: Vec<Part>, delta: &mut Delta) {
+        for part in parts {
+            match part {
+                Part::Content(text) => delta.text += &text,
+                Part::Reasoning(text) => delta.reasoning += &text,
+                Part::Call(name) => {
+                    let luck = [self.key.0, self.calls.into()].map(u64::to_le_bytes);
+                    let id = self.format.call_id(Digest::of("call", luck));
+                    let call = Some(ToolCall { id, name, arguments: String::new() });
+                    delta.tool_calls.push(ToolCallDelta { index: self.calls, call });
+                    self.calls += 1;
+                }
+                Part::Arguments(text) => {
+                    if delta.tool_calls.is_empty() {
+                        delta.tool_calls.push(ToolCallDelta { index: self.calls - 1, call: None });
+                    }
+                    let latest = delta.tool_calls.len() - 1;
+                    delta.tool_calls[latest].call.get_or_insert_default().arguments += &text;
+                }
+            }
+        }
+    }
+}
+
+/// The tokens of a prompt that is being scored.
+pub struct Scores {
+    detokenizer: Detokenizer,
+    chars: u32,
+    /// Tokens passed on so far.
+    pub len: usize,
+}
+
+impl Scores {
+    pub fn new(tokenizer: &Tokenizer) -> Self {
+        Self { detokenizer: Detokenizer::beginning(tokenizer, Specials::Shown), chars: 0, len: 0 }
+    }
+
+    /// Labels the prompt's next tokens.
+    pub fn extend(
+        &mut self,
+        mut tokens: Vec<Token>,
+        question: &Question,
+        tokenizer: &Tokenizer,
+    ) -> PromptLogprobs {
+        for token in &mut tokens {
+            let mut text = String::new();
+            if self.len > 0 || !question.has_added_start {
+                self.detokenizer.push(tokenizer, TokenId(token.id), &mut text);
+            }
+            label(token, tokenizer);
+            token.offset = self.chars;
+            (self.chars, self.len) = (self.chars + text.chars().count() as u32, self.len + 1);
+        }
+        PromptLogprobs { tokens }
     }
 }

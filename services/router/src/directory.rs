@@ -6,17 +6,27 @@ use std::sync::Arc;
 use parking_lot::Mutex;
 use tandem_domain::NodeId;
 use tandem_proto::internal::node_client::NodeClient;
-use tandem_proto::v1::NodeStatus;
+use tandem_proto::v1::{self, NodeStatus};
 use tandem_routing::{NodeInfo, RouteError, Serving, Table};
 use tandem_text::Tokenizer;
 use tokio::sync::watch;
-use tonic::Status;
 use tonic::transport::Channel;
+use tonic::{Code, Status};
+
+use crate::refusal::{invalid, refuse, with_reason};
+
+/// What all nodes of one revision have in common.
+pub struct Model {
+    pub tokenizer: Arc<Tokenizer>,
+    /// For the settings that a request leaves unset.
+    pub default_sampling: v1::Sampling,
+    pub default_max_tokens: Option<u32>,
+}
 
 /// How to talk to a node, and what it last said.
 pub struct Link {
     pub client: NodeClient<Channel>,
-    pub tokenizer: Arc<Tokenizer>,
+    pub model: Arc<Model>,
     pub status: NodeStatus,
 }
 
@@ -51,8 +61,10 @@ impl Drop for Booking {
 fn refusal(error: RouteError) -> Status {
     match error {
         RouteError::NoDecodeNode => Status::unavailable(error.to_string()),
-        RouteError::UnknownModel { .. } => Status::not_found(error.to_string()),
-        RouteError::Ambiguous { .. } => Status::invalid_argument(error.to_string()),
+        RouteError::UnknownModel { .. } => {
+            with_reason(refuse(Code::NotFound, "model", error), "model_not_found")
+        }
+        RouteError::Ambiguous { .. } => invalid("model", error),
     }
 }
 
@@ -61,7 +73,7 @@ impl Directory {
         let mut state = self.state.lock();
         let mut known = state.links.values().map(|link| &link.status);
         if let Some(other) =
-            known.find(|s| s.model == info.model && s.system_fingerprint != info.revision)
+            known.find(|s| s.model == info.names[0] && s.system_fingerprint != info.revision)
         {
             tracing::warn!(
                 "{id} and {} have different revisions, so no KV moves between them",
@@ -94,19 +106,28 @@ impl Directory {
         self.state.lock().links.values().map(|link| link.status.clone()).collect()
     }
 
-    /// The tokenizer that some node of `revision` has already given.
-    pub fn tokenizer(&self, revision: &str) -> Option<Arc<Tokenizer>> {
-        let state = self.state.lock();
-        let link = state.links.values().find(|link| link.status.system_fingerprint == revision)?;
-        Some(Arc::clone(&link.tokenizer))
+    /// Each name that can be served, with its context.
+    pub fn models(&self) -> Vec<v1::Model> {
+        let model = |(name, context): (&str, usize)| v1::Model {
+            name: name.into(),
+            context: context as u32,
+        };
+        self.state.lock().table.models().into_iter().map(model).collect()
     }
 
-    /// The revision on which a request to `model` will run, with its tokenizer.
-    pub fn serving(&self, model: &str) -> Result<(Serving, Arc<Tokenizer>), Status> {
+    /// What some node of `revision` has already described.
+    pub fn model(&self, revision: &str) -> Option<Arc<Model>> {
+        let state = self.state.lock();
+        let link = state.links.values().find(|link| link.status.system_fingerprint == revision)?;
+        Some(Arc::clone(&link.model))
+    }
+
+    /// The revision on which a request to `model` will run.
+    pub fn serving(&self, model: &str) -> Result<(Serving, Arc<Model>), Status> {
         let state = self.state.lock();
         let serving = state.table.serving(model).map_err(refusal)?;
-        let tokenizer = Arc::clone(&state.links[&serving.node].tokenizer);
-        Ok((serving, tokenizer))
+        let model = Arc::clone(&state.links[&serving.node].model);
+        Ok((serving, model))
     }
 
     /// Books a decode node, and a prefill node if there is to be one. See [`Table::route`].
@@ -119,11 +140,19 @@ impl Directory {
     ) -> Result<(Booking, Option<Booking>), Status> {
         let mut state = self.state.lock();
         let route = state.table.route(revision, lengths, disaggregate, avoid).map_err(refusal)?;
-        let book = |id: NodeId| {
-            let Link { client, status, .. } = &state.links[&id];
-            let (address, client) = (status.address.clone(), client.clone());
-            Booking { id, address, client, directory: Arc::clone(self) }
-        };
+        let book = |id| self.booking(&state, id);
         Ok((book(route.decode), route.prefill.map(book)))
+    }
+
+    /// Books this node, if it is still there.
+    pub fn book_on(self: &Arc<Self>, id: &NodeId) -> Option<Booking> {
+        let mut state = self.state.lock();
+        state.table.claim(id).then(|| self.booking(&state, id.clone()))
+    }
+
+    fn booking(self: &Arc<Self>, state: &State, id: NodeId) -> Booking {
+        let Link { client, status, .. } = &state.links[&id];
+        let (address, client) = (status.address.clone(), client.clone());
+        Booking { id, address, client, directory: Arc::clone(self) }
     }
 }

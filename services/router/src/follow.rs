@@ -17,7 +17,7 @@ use tokio::task::{AbortHandle, JoinSet};
 use tonic::Status;
 use tonic::transport::Endpoint;
 
-use crate::directory::{Directory, Link};
+use crate::directory::{Directory, Link, Model};
 
 const CONNECT: Duration = Duration::from_secs(3);
 const PING: Duration = Duration::from_secs(2);
@@ -82,7 +82,9 @@ async fn attend(directory: &Directory, member: &Member) -> Result<Infallible, St
     let status = next().await?;
     let info = NodeInfo {
         role: member.role,
-        model: status.model.clone(),
+        names: Some(description.names.clone())
+            .filter(|names| !names.is_empty())
+            .unwrap_or(vec![status.model.clone()]),
         revision: status.system_fingerprint.clone(),
         limits: Limits {
             vocab: description.vocab as usize,
@@ -90,24 +92,26 @@ async fn attend(directory: &Directory, member: &Member) -> Result<Infallible, St
             pool_tokens: description.pool_tokens as usize,
         },
     };
-    let tokenizer = match directory.tokenizer(&info.revision) {
-        Some(tokenizer) => tokenizer,
-        None => Arc::new(build_tokenizer(description).await?),
+    let model = match directory.model(&info.revision) {
+        Some(model) => model,
+        None => Arc::new(build_model(description).await?),
     };
-    tracing::info!("{} at {} serves {}", member.id, member.address, info.model);
-    directory.insert(&member.id, info, Link { client, tokenizer, status });
+    tracing::info!("{} at {} serves {}", member.id, member.address, status.model);
+    directory.insert(&member.id, info, Link { client, model, status });
     loop {
         directory.report(&member.id, next().await?);
     }
 }
 
-async fn build_tokenizer(description: Description) -> Result<Tokenizer, Status> {
-    let Description { tokenizer, chat_template, special_tokens, .. } = description;
-    let assets = TextAssets {
-        tokenizer,
-        chat_template,
-        special_tokens: special_tokens.into_iter().collect(),
-    };
+async fn build_model(description: Description) -> Result<Model, Status> {
+    let Description { tokenizer, chat_template, tool_template, special_tokens, .. } = description;
+    let special_tokens = special_tokens.into_iter().collect();
+    let assets = TextAssets { tokenizer, chat_template, tool_template, special_tokens };
     let built = tokio::task::spawn_blocking(move || Tokenizer::new(&assets)).await;
-    built.map_err(|e| Status::internal(e.to_string()))?.map_err(|e| Status::internal(e.to_string()))
+    let built = built.map_err(|error| Status::internal(error.to_string()))?;
+    Ok(Model {
+        tokenizer: Arc::new(built.map_err(|error| Status::internal(error.to_string()))?),
+        default_sampling: description.default_sampling.unwrap_or_default(),
+        default_max_tokens: description.default_max_tokens,
+    })
 }

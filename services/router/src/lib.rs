@@ -1,14 +1,20 @@
-//! The gRPC front: validates and tokenizes requests, sends them to nodes, and turns their tokens
-//! into text.
+//! The gRPC and HTTP fronts: validates and tokenizes requests, sends them to nodes, and turns their
+//! tokens into text.
 //!
-//! Internal to Tandem. It holds no weights, and learns its models from the nodes.
+//! Internal to Tandem. It holds no weights, and learns its models from the nodes. Both fronts are
+//! thin: a request is a `tandem.v1` message by the time that it is validated.
 
 mod answer;
+mod conversation;
 mod directory;
 mod follow;
 mod grpc;
+mod http;
+mod limits;
+mod refusal;
 mod router;
+mod service;
 mod session;
 mod validate;
 
-pub use router::{Disaggregate, Router};
+pub use router::{Disaggregate, Fronts, Router};

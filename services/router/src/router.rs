@@ -4,21 +4,30 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use tandem_placement::Placement;
-use tandem_proto::v1::cluster_server::ClusterServer;
-use tandem_proto::v1::inference_server::InferenceServer;
 use tokio::net::TcpListener;
 use tokio::task::JoinSet;
-use tonic::transport::server::TcpIncoming;
 
 use crate::directory::Directory;
 use crate::follow::follow_all;
-use crate::grpc::Front;
+use crate::service::Service;
+use crate::{grpc, http};
 
-/// The largest request.
-const MAX_REQUEST_BYTES: usize = 16 << 20;
+/// Where a router takes requests.
+pub struct Fronts {
+    /// For `tandem.v1`.
+    pub grpc: TcpListener,
+    /// For the OpenAI-style API, if it is wanted.
+    pub http: Option<TcpListener>,
+    /// An HTTP stream that has nothing to send says so this often.
+    pub keep_alive: Duration,
+}
 
-/// A client that misses a ping for this long has its requests cancelled.
-const CLIENT_SILENCE: Duration = Duration::from_secs(30);
+impl Fronts {
+    /// With keep-alives well inside the idle limits of common proxies.
+    pub fn new(grpc: TcpListener, http: Option<TcpListener>) -> Self {
+        Self { grpc, http, keep_alive: Duration::from_secs(5) }
+    }
+}
 
 /// When a prompt goes to a prefill node. With none alive, decode nodes prefill either way.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -36,22 +45,16 @@ pub struct Router {
 }
 
 impl Router {
-    /// Serves `tandem.v1` on `listener`, with the nodes that `placement` lists.
-    pub fn start(listener: TcpListener, placement: &Placement, disaggregate: Disaggregate) -> Self {
-        let directory = Arc::new(Directory::default());
-        let front = Front { directory: Arc::clone(&directory), disaggregate };
-        let server = tonic::transport::Server::builder()
-            .http2_keepalive_interval(Some(CLIENT_SILENCE))
-            .http2_keepalive_timeout(Some(CLIENT_SILENCE))
-            // A client may cancel many requests at once without losing its connection.
-            .http2_max_pending_accept_reset_streams(Some(4096))
-            .add_service(ClusterServer::new(front.clone()))
-            .add_service(InferenceServer::new(front).max_decoding_message_size(MAX_REQUEST_BYTES))
-            .serve_with_incoming(TcpIncoming::from(listener).with_nodelay(Some(true)));
-        let mut tasks = JoinSet::new();
+    /// Serves on `fronts`, with the nodes that `placement` lists.
+    pub fn start(fronts: Fronts, placement: &Placement, disaggregate: Disaggregate) -> Self {
+        let (directory, mut tasks) = (Arc::new(Directory::default()), JoinSet::new());
+        let service = Service::new(Arc::clone(&directory), disaggregate);
         tasks.spawn(follow_all(Arc::clone(&directory), placement.watch()));
+        if let Some(listener) = fronts.http {
+            tasks.spawn(http::serve(listener, service.clone(), fronts.keep_alive));
+        }
         tasks.spawn(async {
-            if let Err(error) = server.await {
+            if let Err(error) = grpc::serve(fronts.grpc, service).await {
                 tracing::error!("the gRPC server failed: {error}");
             }
         });

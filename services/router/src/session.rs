@@ -2,64 +2,122 @@
 
 use std::sync::Arc;
 
-use tandem_domain::Request;
+use futures_util::future::{try_join, try_join_all};
+use futures_util::{StreamExt, TryStreamExt, stream};
+use tandem_domain::{NodeId, NoiseKey, TokenId};
 use tandem_proto::internal::decode_event::Event as Reply;
 use tandem_proto::internal::{DecodeRequest, PrefillRequest, Ticket};
 use tandem_proto::v1::generate_event::Event;
-use tokio::sync::mpsc;
+use tandem_proto::v1::{Delta, GenerateEvent, Sampling, Started, Token};
+use tokio::sync::{mpsc, oneshot};
 use tonic::{Code, Status};
 
+use crate::answer::{Answer, Scores};
 use crate::directory::{Booking, Directory};
-use crate::validate::Valid;
+use crate::refusal::invalid;
+use crate::validate::{Question, Valid};
 
-/// Decode nodes that one request may try.
+/// Decode nodes that one answer may try.
 const ATTEMPTS: usize = 3;
-
-pub type Events = mpsc::Sender<Result<Event, Status>>;
+/// Answers of one request that are on the nodes at a time, unless one prompt has more.
+const AT_ONCE: u32 = 128;
 
 pub struct Session {
     pub directory: Arc<Directory>,
     pub disaggregate: bool,
     pub valid: Valid,
-    pub events: Events,
+    pub events: mpsc::Sender<Result<GenerateEvent, Status>>,
 }
 
 impl Session {
     /// Serves the request until it ends or the client stops listening.
-    pub async fn run(mut self) {
-        let events = self.events.clone();
+    pub async fn run(self) {
+        let prompts = stream::iter(0..self.valid.questions.len()).map(Ok);
+        let at_once = (AT_ONCE / self.valid.choices).max(1) as usize;
         tokio::select! {
-            () = events.closed() => {}
-            outcome = self.serve() => if let Err(status) = outcome {
-                let _ = events.send(Err(status)).await;
+            () = self.events.closed() => {}
+            outcome = prompts.try_for_each_concurrent(at_once, |index| self.serve(index)) => {
+                if let Err(status) = outcome {
+                    let _ = self.events.send(Err(status)).await;
+                }
             }
         }
     }
 
+    /// The first answer to a prompt goes ahead. The others follow it to its node once that has the
+    /// prompt's KV, and find it in the prefix cache.
+    async fn serve(&self, prompt: usize) -> Result<(), Status> {
+        let (has_prompt, home) = oneshot::channel();
+        let first =
+            Choice { has_prompt: Some(has_prompt), ..Choice::new(self, prompt, 0) }.serve(None);
+        let others = async {
+            let Ok(home) = home.await else { return Ok(Vec::new()) };
+            let serve = |choice| Choice::new(self, prompt, choice).serve(Some(&home));
+            try_join_all((1..self.valid.choices).map(serve)).await
+        };
+        try_join(first, others).await.map(drop)
+    }
+}
+
+/// One answer.
+struct Choice<'a> {
+    session: &'a Session,
+    question: &'a Question,
+    /// Among the answers to its prompt, and among all.
+    choice: u32,
+    number: u32,
+    answer: Answer,
+    scores: Scores,
+    has_started: bool,
+    /// Told the node as soon as it has computed the prompt.
+    has_prompt: Option<oneshot::Sender<NodeId>>,
+}
+
+impl<'a> Choice<'a> {
+    fn new(session: &'a Session, prompt: usize, choice: u32) -> Self {
+        let Valid { questions, request, choices, tokenizer, .. } = &session.valid;
+        let (question, mut answer) = (&questions[prompt], session.valid.answer.clone());
+        answer.key = NoiseKey::new(request.seed, choice, &question.tokens);
+        let (number, scores) = (prompt as u32 * choices + choice, Scores::new(tokenizer));
+        Self {
+            session,
+            question,
+            choice,
+            number,
+            answer,
+            scores,
+            has_started: false,
+            has_prompt: None,
+        }
+    }
+
     async fn emit(&self, event: Event) -> Result<(), Status> {
-        self.events.send(Ok(event)).await.map_err(|_| Status::cancelled("the client left"))
+        let event = GenerateEvent { event: Some(event), answer: self.number };
+        self.session.events.send(Ok(event)).await.map_err(|_| Status::cancelled("the client left"))
     }
 
     /// A decode node that fails before the first token is replaced by another.
-    async fn serve(&mut self) -> Result<(), Status> {
-        self.emit(Event::Started(self.valid.started.clone())).await?;
+    async fn serve(mut self, mut home: Option<&NodeId>) -> Result<(), Status> {
+        let Session { directory, valid, events, .. } = self.session;
+        let lengths = (self.question.tokens.len(), self.question.max_tokens);
+        let disaggregate = self.session.disaggregate && !valid.request.scores_prompt;
         let mut tried = Vec::new();
         loop {
-            let Valid { request, started, .. } = &self.valid;
-            let (revision, lengths) =
-                (&started.system_fingerprint, (request.prompt.len(), request.max_tokens));
-            let (decode, prefill) =
-                self.directory.book(revision, lengths, self.disaggregate, &tried)?;
+            let (decode, prefill) = match home.take().and_then(|id| directory.book_on(id)) {
+                Some(decode) => (decode, None),
+                None => directory.book(&valid.revision, lengths, disaggregate, &tried)?,
+            };
             let Err(fault) = self.attempt(&decode, prefill).await else { return Ok(()) };
-            if matches!(fault.code(), Code::InvalidArgument | Code::DataLoss)
-                || self.events.is_closed()
-            {
-                return Err(fault);
+            // The rest of the request was validated here.
+            if fault.code() == Code::InvalidArgument {
+                return Err(invalid(valid.grammar_param, fault.message()));
+            } else if fault.code() == Code::DataLoss || events.is_closed() {
+                return Err(Status::new(fault.code(), fault.message()));
             }
             let message = format!("{} failed: {}", decode.id, fault.message());
             tracing::warn!("{message}");
             tried.push(decode.id.clone());
-            if self.valid.answer.len > 0 || tried.len() == ATTEMPTS {
+            if self.answer.len > 0 || tried.len() == ATTEMPTS {
                 return Err(Status::unavailable(format!(
                     "{message}; send the request again with its seed"
                 )));
@@ -68,40 +126,108 @@ impl Session {
     }
 
     async fn attempt(&mut self, decode: &Booking, prefill: Option<Booking>) -> Result<(), Status> {
-        let message = decode_request(&self.valid.request, decode, prefill.is_some());
-        let prompt = message.prompt.clone();
+        let message = self.decode_request(decode, prefill.is_some());
         let mut replies = decode.client.clone().decode(message).await?.into_inner();
         let cut_short = || Status::unavailable("its stream ended early");
         let Some(Reply::Accepted(ticket)) = replies.message().await?.and_then(|r| r.event) else {
             return Err(cut_short());
         };
+        self.start().await?;
         let prefill_node = prefill.as_ref().map(|prefill| prefill.id.0.clone());
 
         // Once tokens come, the prefill node is done or of no more use.
         let mut reply = tokio::select! {
             reply = replies.message() => reply?,
-            Err(fault) = hand_off(prefill, decode, prompt, ticket) => return Err(fault),
+            Err(fault) = hand_off(prefill, decode, &self.question.tokens, ticket) => return Err(fault),
         };
-        loop {
-            let Some(Reply::Tokens(step)) = reply.and_then(|reply| reply.event) else {
-                return Err(cut_short());
-            };
-            let extended = self.valid.answer.extend(step);
-            let (delta, finished) =
-                extended.map_err(|error| Status::data_loss(error.to_string()))?;
-            let Some(mut finished) = finished else {
-                self.emit(Event::Delta(delta)).await?;
-                reply = replies.message().await?;
-                continue;
-            };
-            drop(replies);
-            let has_imported = finished.figures.is_some_and(|figures| figures.kv_bytes > 0);
-            finished.prefill_node = prefill_node.filter(|_| has_imported).unwrap_or_default();
-            finished.decode_node = decode.id.0.clone();
+        let (tokenizer, mut scored) = (&self.session.valid.tokenizer, 1);
+        let (delta, mut finished) = loop {
+            match reply.and_then(|reply| reply.event).ok_or_else(cut_short)? {
+                Reply::Accepted(_) => return Err(cut_short()),
+                Reply::Scores(scores) => {
+                    // An earlier attempt may have given some of them.
+                    let known = self.scores.len.saturating_sub(scored);
+                    scored += scores.tokens.len();
+                    self.score(scores.tokens.into_iter().skip(known).collect()).await?;
+                }
+                Reply::Tokens(step) => {
+                    self.has_prompt.take().map(|others| others.send(decode.id.clone()));
+                    match self.answer.extend(step, tokenizer) {
+                        (delta, Some(finished)) => break (delta, finished),
+                        (delta, None) => self.emit(Event::Delta(delta)).await?,
+                    }
+                }
+            }
+            reply = replies.message().await?;
+        };
+        drop(replies);
+        let has_imported = finished.figures.is_some_and(|figures| figures.kv_bytes > 0);
+        finished.prefill_node = prefill_node.filter(|_| has_imported).unwrap_or_default();
+        finished.decode_node = decode.id.0.clone();
+        if delta != Delta::default() {
             self.emit(Event::Delta(delta)).await?;
-            return self.emit(Event::Finished(finished)).await;
+        }
+        self.emit(Event::Finished(finished)).await
+    }
+
+    async fn start(&mut self) -> Result<(), Status> {
+        if std::mem::replace(&mut self.has_started, true) {
+            return Ok(());
+        }
+        let (valid, prompt) = (&self.session.valid, &self.question.tokens);
+        let started = Started {
+            model: valid.name.clone(),
+            system_fingerprint: valid.revision.clone(),
+            seed: valid.request.seed,
+            prompt_tokens: prompt.len() as u32,
+            prompt_token_ids: ids(if valid.returns_ids { prompt } else { &[] }),
+            prompt_text: self.question.text.clone(),
+        };
+        self.emit(Event::Started(started)).await?;
+        self.score(vec![Token { id: prompt[0].0, ..Token::default() }]).await
+    }
+
+    async fn score(&mut self, tokens: Vec<Token>) -> Result<(), Status> {
+        let Valid { returns_scores, tokenizer, .. } = &self.session.valid;
+        if !returns_scores || tokens.is_empty() {
+            return Ok(());
+        }
+        let scores = self.scores.extend(tokens, self.question, tokenizer);
+        self.emit(Event::PromptLogprobs(scores)).await
+    }
+
+    fn decode_request(&self, node: &Booking, expects_kv: bool) -> DecodeRequest {
+        let request = &self.session.valid.request;
+        let (sampling, penalties) = (request.sampling, request.penalties);
+        DecodeRequest {
+            node: node.id.0.clone(),
+            prompt: ids(&self.question.tokens),
+            max_tokens: self.question.max_tokens as u32,
+            min_tokens: request.min_tokens as u32,
+            sampling: Some(Sampling {
+                temperature: Some(sampling.temperature),
+                top_k: Some(sampling.top_k),
+                top_p: Some(sampling.top_p),
+                min_p: Some(sampling.min_p),
+                repetition_penalty: Some(penalties.repetition),
+                presence_penalty: penalties.presence,
+                frequency_penalty: penalties.frequency,
+            }),
+            logit_bias: request.logit_bias.iter().map(|(token, bias)| (token.0, *bias)).collect(),
+            grammar: request.grammar.clone(),
+            seed: request.seed,
+            choice: self.choice,
+            top_logprobs: request.top_logprobs as u32,
+            scores_prompt: request.scores_prompt,
+            ignore_eos: request.ignore_eos,
+            stop_tokens: ids(&request.stop_tokens),
+            expects_kv,
         }
     }
+}
+
+fn ids(tokens: &[TokenId]) -> Vec<u32> {
+    tokens.iter().map(|token| token.0).collect()
 }
 
 /// Has the prompt computed on `prefill`, or failing that on `decode`. Only a failure of the decode
@@ -109,12 +235,13 @@ impl Session {
 async fn hand_off(
     prefill: Option<Booking>,
     decode: &Booking,
-    prompt: Vec<u32>,
+    prompt: &[TokenId],
     ticket: Ticket,
 ) -> Result<(), Status> {
     let Some(mut prefill) = prefill else { return Ok(()) };
     let (node, decode_address) = (prefill.id.0.clone(), decode.address.clone());
-    let message = PrefillRequest { node, prompt, decode_address, ticket: Some(ticket.clone()) };
+    let message =
+        PrefillRequest { node, prompt: ids(prompt), decode_address, ticket: Some(ticket.clone()) };
     if let Err(fault) = prefill.client.prefill(message).await {
         tracing::warn!(
             "{} failed, so {} computes the prompt: {}",
@@ -125,20 +252,4 @@ async fn hand_off(
         decode.client.clone().end_handoff(ticket).await?;
     }
     Ok(())
-}
-
-fn decode_request(request: &Request, node: &Booking, expects_kv: bool) -> DecodeRequest {
-    DecodeRequest {
-        node: node.id.0.clone(),
-        prompt: request.prompt.iter().map(|token| token.0).collect(),
-        max_tokens: request.max_tokens as u32,
-        temperature: request.sampling.temperature,
-        top_k: request.sampling.top_k,
-        top_p: request.sampling.top_p,
-        min_p: request.sampling.min_p,
-        seed: request.seed,
-        top_logprobs: request.top_logprobs as u32,
-        ignore_eos: request.ignore_eos,
-        expects_kv,
-    }
 }

@@ -2,84 +2,237 @@
 
 use std::sync::Arc;
 
-use tandem_domain::{Request, Sampling, TokenId};
+use tandem_domain::{Penalties, Request, Sampling, TokenId};
 use tandem_proto::v1::generate_request::Prompt;
-use tandem_proto::v1::{GenerateRequest, Started};
+use tandem_proto::v1::structure::Form;
+use tandem_proto::v1::{GenerateRequest, batch_item};
 use tandem_routing::Serving;
-use tandem_text::{Detokenizer, Message, StopMatcher, Tokenizer};
+use tandem_text::{Demands, Detokenizer, ReplyParser, Specials, StopMatcher, Structure};
+use tandem_text::{Thinking, Tokenizer, ToolFormat};
 use tonic::Status;
 
 use crate::answer::Answer;
+use crate::conversation::{self, Offer};
+use crate::directory::Model;
+use crate::limits::{MAX_ANSWERS, MAX_CHOICES, check_schema_size, parse_schema};
+use crate::refusal::{self, invalid, of_request};
 
 /// A request that an idle decode node of its revision would serve.
 pub struct Valid {
+    /// The model's name.
+    pub name: String,
+    pub revision: String,
+    pub tokenizer: Arc<Tokenizer>,
+    /// All but the prompt and the length, which each question has for itself.
     pub request: Request,
-    /// The first event, which also names the revision.
-    pub started: Started,
+    pub questions: Vec<Question>,
+    /// Answers to each.
+    pub choices: u32,
+    /// One that has not begun.
     pub answer: Answer,
+    pub returns_ids: bool,
+    pub returns_scores: bool,
+    /// The parameter that is at fault if the grammar fails.
+    pub grammar_param: &'static str,
 }
 
-fn invalid(error: impl ToString) -> Status {
-    Status::invalid_argument(error.to_string())
+/// One prompt.
+pub struct Question {
+    pub tokens: Vec<TokenId>,
+    pub max_tokens: usize,
+    /// Empty unless it is to be echoed.
+    pub text: String,
+    /// Whether the first token is the tokenizer's addition, and so no part of the text.
+    pub has_added_start: bool,
 }
 
-/// Takes time in proportion to the prompt, so it belongs off the runtime's own threads.
+/// How the answers to a request's prompts are to be read.
+struct Reading {
+    is_new_text: bool,
+    thinking: Thinking,
+    format: ToolFormat,
+    offer: Offer,
+}
+
+/// Takes time in proportion to the request, so it belongs off the runtime's own threads.
 pub fn validate(
-    message: GenerateRequest,
-    serving: Serving,
-    tokenizer: Arc<Tokenizer>,
+    mut message: GenerateRequest,
+    serving: &Serving,
+    model: &Model,
 ) -> Result<Valid, Status> {
-    let stops = StopMatcher::new(message.stop).map_err(invalid)?;
-    let is_chat = matches!(message.prompt, Some(Prompt::Chat(_)));
-    let prompt = tokenize(message.prompt, &tokenizer, serving.info.limits.context)?;
-    let asked = message.sampling.unwrap_or_default();
-    let request = Request {
-        max_tokens: message.max_tokens.map_or(serving.default_answer(prompt.len()), |n| n as usize),
+    let (tokenizer, limits) = (&model.tokenizer, &serving.info.limits);
+    let stops = StopMatcher::new(std::mem::take(&mut message.stop))
+        .map_err(|error| invalid("stop", error))?;
+    let choices = message.n.unwrap_or(1);
+    if !(1..=MAX_CHOICES).contains(&choices) {
+        return Err(invalid(
+            "n",
+            format!("n is {choices}; set it to a number from 1 to {MAX_CHOICES}"),
+        ));
+    }
+    let structure = message.structure.take().and_then(|s| s.form).map(structure).transpose()?;
+    let (prompts, reading) = prompts(&mut message, tokenizer, choices)?;
+    let mut request = settings(&message, model);
+    let questions = prompts.into_iter().map(|prompt| {
+        let mut question = question(prompt, &message, tokenizer, limits.context)?;
+        let room = serving.default_answer(question.tokens.len());
+        let usual = model
+            .default_max_tokens
+            .map_or(room, |most| room.min(most.max(message.min_tokens) as usize));
+        question.max_tokens = message.max_tokens.map_or(usual, |most| most as usize);
+        (request.prompt, request.max_tokens) = (question.tokens, question.max_tokens);
+        request.check(limits).map_err(of_request)?;
+        Ok(Question { tokens: std::mem::take(&mut request.prompt), ..question })
+    });
+    let questions = questions.collect::<Result<Vec<_>, Status>>()?;
+
+    let Reading { is_new_text, thinking, format, offer } = reading;
+    let (calling, structure) = (offer.calling(format), structure.as_ref());
+    let grammar_param = if structure.is_some() && calling.is_none_or(|c| !c.is_required) {
+        "structure"
+    } else {
+        "tools"
+    };
+    request.grammar = Demands { thinking, structure, calling }
+        .grammar()
+        .map_err(|error| invalid(grammar_param, error))?;
+    request.check_grammar().map_err(of_request)?;
+
+    let reads_marks = request.grammar.is_some() || calling.is_some() || thinking != Thinking::Never;
+    let specials = match (message.keep_special_tokens, reads_marks) {
+        (true, _) => Specials::Shown,
+        (false, true) => Specials::Marks,
+        (false, false) => Specials::Hidden,
+    };
+    // A grammar has counted every byte.
+    let detokenizer = match is_new_text && request.grammar.is_none() {
+        true => Detokenizer::beginning(tokenizer, specials),
+        false => Detokenizer::continuing(specials),
+    };
+    let parser = ReplyParser::new(thinking, calling, structure.is_some());
+    Ok(Valid {
+        name: serving.info.names[0].clone(),
+        revision: serving.info.revision.clone(),
+        tokenizer: Arc::clone(tokenizer),
+        answer: Answer::new((detokenizer, stops, parser), format, &message),
+        request,
+        questions,
+        choices,
+        returns_ids: message.return_prompt_token_ids,
+        returns_scores: message.prompt_logprobs,
+        grammar_param,
+    })
+}
+
+fn settings(message: &GenerateRequest, model: &Model) -> Request {
+    let (asked, usual) = (message.sampling.unwrap_or_default(), model.default_sampling);
+    Request {
+        min_tokens: message.min_tokens as usize,
         sampling: Sampling {
-            temperature: asked.temperature.unwrap_or(1.0),
-            top_k: asked.top_k.unwrap_or(0),
-            top_p: asked.top_p.unwrap_or(1.0),
-            min_p: asked.min_p.unwrap_or(0.0),
+            temperature: asked.temperature.unwrap_or(usual.temperature()),
+            top_k: asked.top_k.unwrap_or(usual.top_k()),
+            top_p: asked.top_p.unwrap_or(usual.top_p()),
+            min_p: asked.min_p.unwrap_or(usual.min_p()),
         },
+        penalties: Penalties {
+            repetition: asked.repetition_penalty.unwrap_or(usual.repetition_penalty()),
+            presence: asked.presence_penalty,
+            frequency: asked.frequency_penalty,
+        },
+        logit_bias: message.logit_bias.iter().map(|(id, bias)| (TokenId(*id), *bias)).collect(),
         // A drawn seed survives JSON and JavaScript, whose numbers have 53 bits.
         seed: message.seed.unwrap_or_else(|| fastrand::u64(..1 << 53)),
         top_logprobs: message.top_logprobs as usize,
+        // Scoring is the one thing that a node can do for an answer of no tokens.
+        scores_prompt: message.prompt_logprobs || (message.echo && message.max_tokens == Some(0)),
         ignore_eos: message.ignore_eos,
-        prompt,
-    };
-    request.check(&serving.info.limits).map_err(invalid)?;
-
-    let continued = if is_chat { &[][..] } else { &request.prompt };
-    let detokenizer = Detokenizer::continuing(&tokenizer, continued).map_err(invalid)?;
-    let echoed = if message.return_prompt_token_ids { &request.prompt[..] } else { &[] };
-    let started = Started {
-        model: serving.info.model,
-        system_fingerprint: serving.info.revision,
-        seed: request.seed,
-        prompt_tokens: request.prompt.len() as u32,
-        prompt_token_ids: echoed.iter().map(|token| token.0).collect(),
-    };
-    Ok(Valid { request, started, answer: Answer::new(tokenizer, detokenizer, stops) })
+        stop_tokens: message.stop_token_ids.iter().copied().map(TokenId).collect(),
+        ..Request::new(Vec::new(), 0)
+    }
 }
 
-fn tokenize(
-    prompt: Option<Prompt>,
-    tokenizer: &Tokenizer,
-    context: usize,
-) -> Result<Vec<TokenId>, Status> {
-    match prompt {
-        None => Err(invalid("the request has no prompt; set text, chat or token_ids")),
-        Some(Prompt::TokenIds(tokens)) => Ok(tokens.ids.into_iter().map(TokenId).collect()),
-        Some(Prompt::Text(text)) => tokenizer.encode_text(&text, context).map_err(invalid),
-        Some(Prompt::Chat(chat)) => {
-            if chat.messages.is_empty()
-                || chat.messages.iter().any(|message| message.role.is_empty())
-            {
-                return Err(invalid("chat needs at least one message, and a role for each"));
-            }
-            let turns =
-                chat.messages.into_iter().map(|m| Message { role: m.role, content: m.content });
-            tokenizer.encode_chat(&turns.collect::<Vec<_>>(), context).map_err(invalid)
+fn structure(form: Form) -> Result<Structure, Status> {
+    const PARAM: &str = "structure";
+    match form {
+        Form::JsonSchema(text) => parse_schema(&text, PARAM).map(Structure::Json),
+        Form::Regex(pattern) => {
+            check_schema_size(pattern.len(), PARAM).map(|()| Structure::Regex(pattern))
+        }
+        Form::Choice(choices) => {
+            let bytes = choices.values.iter().map(|value| value.len() + 1).sum();
+            check_schema_size(bytes, PARAM).map(|()| Structure::Choice(choices.values))
         }
     }
+}
+
+/// Takes the prompts out of the message, a chat as the text that its template makes of it.
+fn prompts(
+    message: &mut GenerateRequest,
+    tokenizer: &Tokenizer,
+    choices: u32,
+) -> Result<(Vec<batch_item::Prompt>, Reading), Status> {
+    use batch_item::Prompt::{Text, TokenIds};
+    let missing = || invalid("prompt", "the request has no prompt; set text, chat or token_ids");
+    let mut reading = Reading {
+        is_new_text: false,
+        thinking: Thinking::Never,
+        format: ToolFormat::Tagged,
+        offer: Offer::default(),
+    };
+    let prompts = match message.prompt.take().ok_or_else(missing)? {
+        Prompt::Text(text) => vec![Text(text)],
+        Prompt::TokenIds(ids) => vec![TokenIds(ids)],
+        Prompt::Batch(batch) => {
+            let answers = batch.prompts.len() * choices as usize;
+            if !(1..=MAX_ANSWERS).contains(&answers) {
+                let message = format!(
+                    "the prompts and n ask for {answers} answers; ask for 1 to {MAX_ANSWERS}"
+                );
+                return Err(invalid("prompt", message));
+            }
+            batch
+                .prompts
+                .into_iter()
+                .map(|item| item.prompt.ok_or_else(missing))
+                .collect::<Result<_, _>>()?
+        }
+        Prompt::Chat(chat) => {
+            let (conversation, offer) = conversation::read(chat)?;
+            let prompt =
+                tokenizer.render(&conversation).map_err(|error| invalid("messages", error))?;
+            let is_new_text = conversation.turn != tandem_text::Turn::Continued;
+            reading =
+                Reading { is_new_text, thinking: prompt.thinking, format: prompt.format, offer };
+            // The template writes the start token, which must not come twice.
+            message.add_special_tokens.get_or_insert(false);
+            vec![Text(prompt.text)]
+        }
+    };
+    Ok((prompts, reading))
+}
+
+fn question(
+    prompt: batch_item::Prompt,
+    message: &GenerateRequest,
+    tokenizer: &Tokenizer,
+    context: usize,
+) -> Result<Question, Status> {
+    let (tokens, text) = match prompt {
+        batch_item::Prompt::Text(text) => {
+            let tokens =
+                tokenizer.encode(&text, message.add_special_tokens.unwrap_or(true), context);
+            (tokens.map_err(|error| refusal::of_text("prompt", error))?, Some(text))
+        }
+        batch_item::Prompt::TokenIds(tokens) => {
+            (tokens.ids.into_iter().map(TokenId).collect(), None)
+        }
+    };
+    let is_added = |(first, text): (&TokenId, &String)| {
+        tokenizer.is_special(*first) && !text.as_bytes().starts_with(tokenizer.bytes(*first))
+    };
+    let has_added_start = tokens.first().zip(text.as_ref()).is_some_and(is_added);
+    let is_echoed = message.echo && tokens.len() <= context;
+    let text =
+        if is_echoed { text.unwrap_or_else(|| tokenizer.decode(&tokens)) } else { String::new() };
+    Ok(Question { tokens, max_tokens: 0, text, has_added_start })
 }

@@ -9,8 +9,8 @@ use tandem_domain::{Limits, NodeId, Role};
 pub struct NodeInfo {
     /// What it does.
     pub role: Role,
-    /// The name of its model.
-    pub model: String,
+    /// What clients call its model. Answers name the first.
+    pub names: Vec<String>,
     /// Its revision. KV and tokens move only within one.
     pub revision: String,
     /// What it has room for.
@@ -111,28 +111,51 @@ impl Table {
         }
     }
 
+    /// Each name that some decode node serves, with the shortest context among those.
+    pub fn models(&self) -> BTreeMap<&str, usize> {
+        let mut models = BTreeMap::new();
+        for Entry { info, .. } in
+            self.nodes.values().filter(|entry| entry.info.role == Role::Decode)
+        {
+            for name in &info.names {
+                let context = models.entry(name.as_str()).or_insert(usize::MAX);
+                *context = info.limits.context.min(*context);
+            }
+        }
+        models
+    }
+
+    /// Counts one more request on this node, as [`Self::route`] does. Returns whether it is there.
+    pub fn claim(&mut self, id: &NodeId) -> bool {
+        self.nodes.get_mut(id).map(|entry| entry.ours += 1).is_some()
+    }
+
     /// Picks the revision for a request to `model`, which may be empty if there is only one.
     pub fn serving(&self, model: &str) -> Result<Serving, RouteError> {
         let decoders = || self.nodes.iter().filter(|(_, entry)| entry.info.role == Role::Decode);
-        let names: BTreeSet<_> = decoders().map(|(_, entry)| entry.info.model.as_str()).collect();
+        let names: BTreeSet<_> = self.models().into_keys().collect();
         let served = || Vec::from_iter(names.iter().copied()).join(", ");
         // One checkpoint under two paths is still one model.
         let revisions: BTreeSet<_> = decoders().map(|(_, entry)| &entry.info.revision).collect();
         if model.is_empty() && names.len() > 1 && revisions.len() > 1 {
             return Err(RouteError::Ambiguous { served: served() });
         }
-        let candidates =
-            decoders().filter(|(_, entry)| model.is_empty() || entry.info.model == model);
+        let candidates = decoders().filter(|(_, entry)| {
+            model.is_empty() || entry.info.names.iter().any(|name| name == model)
+        });
         let Some(best) = candidates.min_by_key(|(_, entry)| entry.cost()) else {
             return Err(match names.is_empty() {
                 true => RouteError::NoDecodeNode,
-                false => RouteError::UnknownModel { asked: model.into(), served: served() },
+                false => RouteError::UnknownModel {
+                    asked: model.chars().take(200).collect(),
+                    served: served(),
+                },
             });
         };
         let peers = decoders().filter(|(_, entry)| entry.info.revision == best.1.info.revision);
         let pools = peers.clone().map(|(_, entry)| entry.info.limits.pool_tokens).collect();
         let (node, roomiest) = peers.max_by_key(|(_, e)| e.info.limits.pool_tokens).unwrap_or(best);
-        let info = NodeInfo { model: best.1.info.model.clone(), ..roomiest.info.clone() };
+        let info = NodeInfo { names: best.1.info.names.clone(), ..roomiest.info.clone() };
         Ok(Serving { node: node.clone(), info, pools })
     }
 
@@ -177,8 +200,8 @@ mod tests {
         for (name, revision, pool_tokens) in nodes.iter().copied() {
             let role = if name.starts_with('p') { Role::Prefill } else { Role::Decode };
             let limits = Limits { vocab: 9, context: 999, pool_tokens };
-            let model = format!("model-{revision}");
-            table.insert(id(name), NodeInfo { role, model, revision: revision.into(), limits });
+            let names = vec![format!("model-{revision}")];
+            table.insert(id(name), NodeInfo { role, names, revision: revision.into(), limits });
         }
         table
     }

@@ -83,7 +83,10 @@ impl Scheduler {
         let sequence = self.sequences.get_mut(&seq).expect("it is waiting");
         // A block to grow into for each running answer keeps a newcomer from being preempted at once.
         let spare = Blocks(if sequence.is_export() { 0 } else { self.running.len() });
-        if !self.pools.target.open(&mut sequence.tables.target, &sequence.tokens, spare) {
+        let reused =
+            if sequence.unscored.is_empty() { usize::MAX } else { sequence.unscored.start };
+        let table = &mut sequence.tables.target;
+        if !self.pools.target.open_reusing(table, &sequence.tokens, reused, spare) {
             return false;
         }
         if !sequence.was_preempted {

@@ -6,7 +6,7 @@ use crate::plan::Share;
 use crate::{Output, Plan, Scheduler};
 
 impl Scheduler {
-    /// Ends a step, given what the draft proposed and what the target sampled.
+    /// Ends a step, given what the draft proposed and what the target scored and sampled.
     pub fn commit(
         &mut self,
         plan: Plan,
@@ -26,11 +26,19 @@ impl Scheduler {
 
     fn commit_share(&mut self, share: &Share, proposals: &[Proposal], mut tokens: Vec<Sampled>) {
         let seq = share.seq;
+        let sequence = self.sequence(seq);
+        let scores = Vec::from_iter(tokens.drain(..sequence.scoring(share.rows).next.len()));
+        sequence.unscored.start += scores.len();
         let (kept, finish) = self.accept(share, proposals, &tokens);
         tokens.truncate(kept);
-        if tokens.iter().any(|sampled| !sampled.logprob.is_finite()) {
+        if tokens.iter().any(|sampled| !sampled.logprob.is_finite())
+            || scores.iter().any(|scored| scored.logprob.is_nan())
+        {
             self.remove(seq);
             return self.outputs.push_back((seq, Output::Failed));
+        }
+        if !scores.is_empty() {
+            self.outputs.push_back((seq, Output::Scores(scores)));
         }
 
         // Rows behind the last kept token were computed from tokens that are not the sequence's.
@@ -48,7 +56,7 @@ impl Scheduler {
             self.pools.draft.advance(draft, &sequence.tokens[..end]);
         }
 
-        if kept > 0 {
+        if kept > 0 || finish.is_some() {
             self.outputs.push_back((seq, Output::Tokens { tokens, stats: sequence.stats, finish }));
         }
         if finish.is_some() {
@@ -65,13 +73,16 @@ impl Scheduler {
         samples: &[Sampled],
     ) -> (usize, Option<FinishReason>) {
         let sequence = self.sequences.get_mut(&share.seq).expect("it was planned");
+        if sequence.is_full() {
+            return (0, samples.first().map(|_| FinishReason::Length));
+        }
         let (mut kept, mut accepted, mut finish) = (0, 0, None);
         for sampled in samples {
             let stands = proposals.get(kept).is_some_and(|guess| guess.token == sampled.token);
             sequence.tokens.push(sampled.token);
             kept += 1;
             accepted += usize::from(stands);
-            finish = sequence.finish(&self.config.end_tokens);
+            finish = sequence.finish();
             if finish.is_some() || !stands {
                 break;
             }

@@ -150,6 +150,7 @@ impl Scheduler {
                 chunk,
                 verify,
                 sampler: share.samples(sequence).then(|| sequence.sampler()),
+                scoring: sequence.scoring(share.rows),
             }
         };
         plan.0.iter().zip(proposals).map(work).collect()

@@ -96,8 +96,19 @@ impl Pool {
     /// left. Cached blocks come first. The last token is never among them, since its row has to
     /// be computed for its logits, and so shared blocks are never written.
     pub fn open(&mut self, table: &mut Table, tokens: &[TokenId], spare: Blocks) -> bool {
+        self.open_reusing(table, tokens, tokens.len() - 1, spare)
+    }
+
+    /// The same, with no more than `reused` tokens from the cache.
+    pub fn open_reusing(
+        &mut self,
+        table: &mut Table,
+        tokens: &[TokenId],
+        reused: usize,
+        spare: Blocks,
+    ) -> bool {
         debug_assert!(table.blocks.is_empty());
-        let reusable = Blocks::filled_by(tokens.len() - 1);
+        let reusable = Blocks::filled_by(reused.min(tokens.len() - 1));
         table.hash_up_to(self.root, tokens, reusable);
         let hashes = &table.hashes[..reusable.0];
         let hits: Vec<_> = hashes.iter().map_while(|hash| self.cache.get(hash).copied()).collect();

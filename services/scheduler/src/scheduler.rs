@@ -56,7 +56,10 @@ pub enum Output {
         /// Why these are the last.
         finish: Option<FinishReason>,
     },
-    /// The logits were not finite. The sequence is gone.
+    /// The log-probabilities of more of the prompt's tokens, from its second on. All come before
+    /// the answer.
+    Scores(Vec<Sampled>),
+    /// A token could not be drawn or scored. The sequence is gone.
     Failed,
     /// The blocks that [`Scheduler::reserve`] asked for are ready to be written.
     Reserved(Handoff),
@@ -137,9 +140,11 @@ impl Scheduler {
     }
 
     /// Takes a request that has passed [`Request::check`]. If it `expects_kv`, it holds no blocks
-    /// until [`Self::reserve`] or [`Self::end_import`].
+    /// until [`Self::reserve`] or [`Self::end_import`]. One that scores its prompt computes all of
+    /// it, and takes no KV.
     pub fn generate(&mut self, seq: SeqId, request: Request, expects_kv: bool) {
-        self.insert(seq, Sequence::generating(request, Stage::Parked));
+        let expects_kv = expects_kv && !request.scores_prompt;
+        self.insert(seq, Sequence::generating(request, &self.config.end_tokens));
         if !expects_kv {
             self.enqueue(seq, Stage::Parked, false);
         }
@@ -205,6 +210,11 @@ impl Scheduler {
     /// The next thing to act on. Poll it dry after [`Self::plan`] and after [`Self::commit`].
     pub fn poll(&mut self) -> Option<(SeqId, Output)> {
         self.outputs.pop_front()
+    }
+
+    /// The prompt and the answer so far of a sequence that is in a plan.
+    pub fn tokens(&self, seq: SeqId) -> &[TokenId] {
+        &self.sequences[&seq].tokens
     }
 
     /// What the node is busy with.

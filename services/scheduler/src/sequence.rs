@@ -1,15 +1,18 @@
 //! One request on one node.
 
+use std::ops::Range;
+
 use tandem_domain::{Chunk, FinishReason, ModelKind, NoiseKey, PerModel, Request, RequestStats};
-use tandem_domain::{Sampler, Sampling, SeqId, TokenId};
+use tandem_domain::{Sampler, Sampling, Scoring, SeqId, TokenId};
 
 use crate::Handoff;
 use crate::pool::Table;
 
 /// What a sequence is computed for.
 pub enum Job {
-    /// An answer, which ends at a length of `max_len` tokens, prompt included.
-    Generate { sampler: Sampler, max_len: usize, ignore_eos: bool },
+    /// An answer, which ends at one of the sorted `ends` or at a length of `max_len` tokens, prompt
+    /// included.
+    Generate { sampler: Sampler, max_len: usize, ends: Vec<TokenId> },
     /// The KV of all but the last token, for the decode node that the driver calls `peer`.
     Export { peer: u64, wants_draft: bool },
 }
@@ -40,19 +43,23 @@ pub struct Sequence {
     pub stage: Stage,
     pub stats: RequestStats,
     pub was_preempted: bool,
+    /// The positions whose rows have yet to give the log-probability of the prompt's next token.
+    pub unscored: Range<usize>,
 }
 
 impl Sequence {
     pub fn new(tokens: Vec<TokenId>, job: Job, stage: Stage) -> Self {
         let (tables, stats) = Default::default();
-        Self { tokens, tables, job, stage, stats, was_preempted: false }
+        Self { tokens, tables, job, stage, stats, was_preempted: false, unscored: 0..0 }
     }
 
-    pub fn generating(request: Request, stage: Stage) -> Self {
-        let Request { prompt, max_tokens, sampling, seed, top_logprobs, ignore_eos } = request;
-        let sampler = Sampler { sampling, key: NoiseKey::new(seed, 0, &prompt), top_logprobs };
-        let job = Job::Generate { sampler, max_len: prompt.len() + max_tokens, ignore_eos };
-        Self::new(prompt, job, stage)
+    pub fn generating(request: Request, end_tokens: &[TokenId]) -> Self {
+        let ends = request.ends(end_tokens);
+        let Request { prompt, max_tokens, sampling, seed, choice, top_logprobs, .. } = request;
+        let sampler = Sampler { sampling, key: NoiseKey::new(seed, choice, &prompt), top_logprobs };
+        let job = Job::Generate { sampler, max_len: prompt.len() + max_tokens, ends };
+        let unscored = 0..if request.scores_prompt { prompt.len() - 1 } else { 0 };
+        Self { unscored, ..Self::new(prompt, job, Stage::Parked) }
     }
 
     pub fn is_export(&self) -> bool {
@@ -72,7 +79,7 @@ impl Sequence {
     /// How many drafted tokens could still be emitted before the answer's last.
     pub fn room_to_draft(&self) -> usize {
         match self.job {
-            Job::Generate { max_len, .. } => max_len - self.tokens.len() - 1,
+            Job::Generate { max_len, .. } => (max_len - self.tokens.len()).saturating_sub(1),
             Job::Export { .. } => 0,
         }
     }
@@ -90,13 +97,28 @@ impl Sequence {
         }
     }
 
+    /// Whether the answer may have no more tokens.
+    pub fn is_full(&self) -> bool {
+        matches!(self.job, Job::Generate { max_len, .. } if self.tokens.len() == max_len)
+    }
+
     /// Whether the token added last ends the answer.
-    pub fn finish(&self, end_tokens: &[TokenId]) -> Option<FinishReason> {
-        let Job::Generate { max_len, ignore_eos, .. } = self.job else { return None };
-        if !ignore_eos && end_tokens.contains(self.tokens.last()?) {
+    pub fn finish(&self) -> Option<FinishReason> {
+        let Job::Generate { ends, .. } = &self.job else { return None };
+        if ends.binary_search(self.tokens.last()?).is_ok() {
             Some(FinishReason::End)
         } else {
-            (self.tokens.len() == max_len).then_some(FinishReason::Length)
+            self.is_full().then_some(FinishReason::Length)
+        }
+    }
+
+    /// Those of the target's next `rows` rows that score the prompt.
+    pub fn scoring(&self, rows: usize) -> Scoring<'_> {
+        let Range { start, end } = self.unscored;
+        let end = end.min(self.tables.target.computed() + rows).max(start);
+        Scoring {
+            next: &self.tokens[start + 1..end + 1],
+            top_logprobs: self.sampler().top_logprobs,
         }
     }
 

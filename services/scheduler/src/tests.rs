@@ -18,8 +18,7 @@ fn next_token(state: u64) -> TokenId {
 }
 
 fn request(prompt: Vec<TokenId>, max_tokens: usize) -> Request {
-    let sampling = Sampling::GREEDY;
-    Request { prompt, max_tokens, sampling, seed: 0, top_logprobs: 0, ignore_eos: false }
+    Request::new(prompt, max_tokens)
 }
 
 fn prompt(len: usize, salt: u32) -> Vec<TokenId> {
@@ -88,7 +87,9 @@ impl Node {
             }
             proposals.push(guesses);
         }
-        for TargetWork { chunk, verify, sampler } in self.scheduler.target_work(&plan, &proposals) {
+        for TargetWork { chunk, verify, sampler, .. } in
+            self.scheduler.target_work(&plan, &proposals)
+        {
             let mut state = self.read(ModelKind::Target, &chunk);
             let feed = chunk.tokens.iter().copied().chain(verify.iter().map(|p| p.token));
             let mut sampled = Vec::new();

@@ -3,7 +3,7 @@
 use std::path::PathBuf;
 
 use bytesize::ByteSize;
-use clap::builder::{BoolishValueParser, RangedU64ValueParser};
+use clap::builder::{BoolishValueParser, NonEmptyStringValueParser, RangedU64ValueParser};
 use clap::{Arg, ArgAction, Args, CommandFactory, FromArgMatches, Parser, ValueEnum};
 use tandem_kernels::cpu::{Isa, MAX_THREADS};
 use tandem_transfer::{Choice, MOST_CONNECTIONS, Transports};
@@ -101,6 +101,18 @@ pub struct Models {
     /// A Hub id or a folder [default: HuggingFaceTB/SmolLM2-1.7B-Instruct]
     #[arg(long)]
     pub model: Option<String>,
+    /// The branch, tag or commit of --model on the Hub [default: main]
+    #[arg(long, value_name = "REV")]
+    pub hub_revision: Option<String>,
+    /// What clients call the model; several names are separated by commas [default: --model]
+    #[arg(long, value_name = "NAME", value_delimiter = ',', value_parser = NonEmptyStringValueParser::new())]
+    pub served_model_name: Vec<String>,
+    /// The most tokens in a prompt and its answer together [default: the model's context]
+    #[arg(long, value_name = "N", value_parser = count(2..=1 << 24))]
+    pub max_model_len: Option<usize>,
+    /// A file with a Jinja template to use in place of the model's
+    #[arg(long, value_name = "FILE")]
+    pub chat_template: Option<PathBuf>,
     /// A Hub id or a folder; `lookup` to draft from the text alone; `none` for no speculation
     /// [default: HuggingFaceTB/SmolLM2-135M-Instruct, or with --model, lookup]
     #[arg(long)]
@@ -167,6 +179,9 @@ pub enum Disaggregate {
 
 #[derive(Args)]
 pub struct Front {
+    /// Where to serve the OpenAI-style API
+    #[arg(long, value_name = "ADDR", default_value = "127.0.0.1:8000")]
+    pub http: String,
     /// Where to serve gRPC
     #[arg(long, value_name = "ADDR", default_value = DEFAULT_GRPC)]
     pub grpc: String,

@@ -1,5 +1,5 @@
 //! `generate`: the answer goes to standard output as it comes, then a line of figures to standard
-//! error.
+//! error, where any reasoning goes too.
 
 use std::io::Write;
 use std::time::{Duration, Instant};
@@ -11,7 +11,7 @@ use tandem_proto::v1::generate_event::Event;
 use tandem_proto::v1::generate_request::Prompt;
 use tandem_proto::v1::inference_client::InferenceClient;
 use tandem_proto::v1::{Chat, FinishReason, Finished, GenerateRequest, Message, Sampling};
-use tandem_router::Disaggregate;
+use tandem_router::{Disaggregate, Fronts};
 
 use crate::args::Generate;
 use crate::client::{connect, explain};
@@ -29,8 +29,13 @@ pub async fn run(args: Generate) -> anyhow::Result<()> {
     let roles = [Role::Prefill, Role::Decode];
     let (devices, why) = devices::open(&args.models.hardware, 1)?;
     let models = (&args.models, devices);
-    let _cluster =
-        local_cluster(listener, models, &roles, (Disaggregate::Always, Default::default())).await?;
+    let _cluster = local_cluster(
+        Fronts::new(listener, None),
+        models,
+        &roles,
+        (Disaggregate::Always, Default::default()),
+    )
+    .await?;
     why.inspect(|why| eprintln!("{why}"));
     stream(&address.to_string(), request(&args)).await
 }
@@ -38,16 +43,23 @@ pub async fn run(args: Generate) -> anyhow::Result<()> {
 fn request(args: &Generate) -> GenerateRequest {
     let Generate { temperature, top_k, top_p, min_p, max_tokens, seed, .. } = *args;
     let turns = [("system", args.system.as_ref()), ("user", Some(&args.prompt))].into_iter();
-    let messages = turns
-        .filter_map(|(role, text)| Some(Message { role: role.into(), content: text?.clone() }));
+    let messages = turns.filter_map(|(role, text)| {
+        Some(Message { role: role.into(), content: text?.clone(), ..Default::default() })
+    });
     GenerateRequest {
-        model: args.models.model.clone().unwrap_or_default(),
+        model: args.router.as_ref().and(args.models.model.clone()).unwrap_or_default(),
         prompt: Some(match args.raw {
             true => Prompt::Text(args.prompt.clone()),
-            false => Prompt::Chat(Chat { messages: messages.collect() }),
+            false => Prompt::Chat(Chat { messages: messages.collect(), ..Default::default() }),
         }),
         max_tokens,
-        sampling: Some(Sampling { temperature: Some(temperature), top_k, top_p, min_p }),
+        sampling: Some(Sampling {
+            temperature: Some(temperature),
+            top_k,
+            top_p,
+            min_p,
+            ..Default::default()
+        }),
         seed,
         stop: args.stop.clone(),
         ..Default::default()
@@ -61,6 +73,7 @@ async fn stream(router: &str, request: GenerateRequest) -> anyhow::Result<()> {
     let mut events =
         client.generate_stream(request).await.map_err(|s| explain(router, &s))?.into_inner();
     let (mut out, mut first, mut seed) = (std::io::stdout(), None, None);
+    let mut is_reasoning = false;
     loop {
         let event = events.message().await;
         if first.is_some() && !matches!(event, Ok(Some(_))) {
@@ -70,6 +83,9 @@ async fn stream(router: &str, request: GenerateRequest) -> anyhow::Result<()> {
             Some(Some(Event::Started(started))) => seed = is_sampled.then_some(started.seed),
             Some(Some(Event::Delta(delta))) => {
                 first.get_or_insert((sent.elapsed(), delta.tokens.len()));
+                is_reasoning |= !delta.reasoning.is_empty();
+                let ends_reasoning = !delta.text.is_empty() && std::mem::take(&mut is_reasoning);
+                eprint!("{}{}", delta.reasoning, if ends_reasoning { "\n" } else { "" });
                 out.write_all(delta.text.as_bytes())?;
                 out.flush()?;
             }
@@ -81,8 +97,8 @@ async fn stream(router: &str, request: GenerateRequest) -> anyhow::Result<()> {
                 );
                 return Ok(());
             }
-            // An event that a later release added.
-            Some(None) => {}
+            // An event that was not asked for, or that a later release added.
+            Some(Some(Event::PromptLogprobs(_)) | None) => {}
             None => bail!("the router ended the stream before the answer was finished; try again"),
         }
     }

@@ -8,7 +8,7 @@ use tandem_domain::Role;
 use tandem_engine::{Draft, Stack};
 use tandem_kernels::conformance::{Failure, check_shapes};
 use tandem_kernels::{Backend, DeviceError, cuda};
-use tandem_model::{Checkpoint, Progress};
+use tandem_model::{Checkpoint, Overrides, Progress, quiet};
 use tandem_node::{Available, MemoryNeeds, Node, Settings};
 use tandem_placement::Placement;
 use tandem_transfer::{Choice, Transports};
@@ -24,8 +24,8 @@ const DEFAULT_DRAFT: &str = "HuggingFaceTB/SmolLM2-135M-Instruct";
 /// A node to start: its role, its port, and the address that it advertises.
 pub type Seat = (Role, (TcpListener, String));
 
-/// Loads the models on each device, and starts the nodes, in equal runs on each. All that can be
-/// checked is checked before anything is loaded.
+/// Loads the models on each device, and starts the nodes, in equal runs on each. Checkpoints, memory
+/// and kernels are checked before anything is loaded.
 pub async fn start(
     args: &Models,
     devices: Devices,
@@ -54,8 +54,14 @@ async fn start_on<B: Backend>(
         "lookup" => Draft::Lookup,
         name => Draft::Model(Checkpoint::open(name, &progress).await?),
     };
-    let target =
-        Checkpoint::open(args.model.as_deref().unwrap_or(DEFAULT_MODEL), &progress).await?;
+    let overrides = Overrides {
+        hub_revision: args.hub_revision.clone(),
+        chat_template: args.chat_template.clone(),
+        context: args.max_model_len,
+        names: args.served_model_name.clone(),
+    };
+    let model = args.model.as_deref().unwrap_or(DEFAULT_MODEL);
+    let target = Checkpoint::open_with(model, &overrides, &progress).await?;
 
     let homes: Vec<_> = (0..seats.len()).map(|seat| seat * backends.len() / seats.len()).collect();
     let is_shared = |pair: &[Seat], at: usize| pair[0].0 != pair[1].0 && homes[at] == homes[at + 1];
@@ -69,8 +75,7 @@ async fn start_on<B: Backend>(
     let loaded = tokio::task::block_in_place(|| {
         side_by_side(backends.into_iter().enumerate(), |(index, backend)| {
             let nodes = homes.iter().filter(|home| **home == index).count();
-            let quiet: Progress = Arc::new(|_, _, _| {});
-            job.load(backend, nodes, if index == 0 { &progress } else { &quiet })
+            job.load(backend, nodes, &if index == 0 { progress.clone() } else { quiet() })
         })
     });
     drop(progress);

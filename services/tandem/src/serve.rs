@@ -8,7 +8,7 @@ use anyhow::{anyhow, bail, ensure};
 use tandem_domain::Role;
 use tandem_node::{Node, NodeError};
 use tandem_placement::Placement;
-use tandem_router::{Disaggregate, Router};
+use tandem_router::{Disaggregate, Fronts, Router};
 use tandem_transfer::Transports;
 use tokio::net::TcpListener;
 use tokio::signal::unix::{SignalKind, signal};
@@ -31,6 +31,14 @@ pub async fn bind(address: &str, flag: &str) -> anyhow::Result<(TcpListener, Soc
     Ok((listener, address))
 }
 
+/// Also returns the line that says where they are.
+async fn bind_fronts(args: &args::Front) -> anyhow::Result<(Fronts, String)> {
+    let (grpc, grpc_address) = bind(&args.grpc, "--grpc").await?;
+    let (http, http_address) = bind(&args.http, "--http").await?;
+    let ready = format!("Serving HTTP at {http_address} and gRPC at {grpc_address}");
+    Ok((Fronts::new(grpc, Some(http)), ready))
+}
+
 impl From<args::Disaggregate> for Disaggregate {
     fn from(when: args::Disaggregate) -> Self {
         match when {
@@ -50,7 +58,7 @@ fn open_devices(models: &Models, most: usize) -> anyhow::Result<Devices> {
 /// Starts nodes of these roles, with one copy of the weights on each device, and a router that is
 /// ready to use them. They are the nodes and the router of any cluster, and talk over loopback.
 pub async fn local_cluster(
-    listener: TcpListener,
+    fronts: Fronts,
     (models, devices): (&Models, Devices),
     roles: &[Role],
     (disaggregate, transports): (Disaggregate, Transports),
@@ -62,30 +70,30 @@ pub async fn local_cluster(
     }
     let transports = Transports { is_one_process: true, ..transports };
     let nodes = load::start(models, devices, seats, (&placement, &transports)).await?;
-    let router = Router::start(listener, &placement, disaggregate);
+    let router = Router::start(fronts, &placement, disaggregate);
     router.wait_for_nodes(nodes.len()).await;
     Ok((router, nodes))
 }
 
 pub async fn up(args: args::Up) -> anyhow::Result<()> {
-    let (listener, address) = bind(&args.front.grpc, "--grpc").await?;
+    let (fronts, ready) = bind_fronts(&args.front).await?;
     let roles = [vec![Role::Prefill; args.prefill], vec![Role::Decode; args.decode]].concat();
     let models = (&args.models, open_devices(&args.models, roles.len())?);
     let cluster = local_cluster(
-        listener,
+        fronts,
         models,
         &roles,
         (args.front.disaggregate.into(), (&args.transport).into()),
     );
     let (_router, nodes) = cluster.await?;
-    serve_until_stopped(nodes, &format!("Serving gRPC at {address}")).await
+    serve_until_stopped(nodes, &ready).await
 }
 
 pub async fn router(args: args::Router) -> anyhow::Result<()> {
-    let (listener, address) = bind(&args.front.grpc, "--grpc").await?;
+    let (fronts, ready) = bind_fronts(&args.front).await?;
     let placement = Placement::etcd(&args.etcd.etcd, &args.etcd.cluster).await?;
-    let _router = Router::start(listener, &placement, args.front.disaggregate.into());
-    serve_until_stopped(Vec::new(), &format!("Serving gRPC at {address}")).await
+    let _router = Router::start(fronts, &placement, args.front.disaggregate.into());
+    serve_until_stopped(Vec::new(), &ready).await
 }
 
 pub async fn node(args: args::Node) -> anyhow::Result<()> {

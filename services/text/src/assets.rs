@@ -4,6 +4,8 @@ use std::collections::BTreeMap;
 
 use serde_json::Value;
 
+use crate::template::Template;
+
 /// All that a router needs in order to turn a model's text into tokens and back.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct TextAssets {
@@ -11,6 +13,8 @@ pub struct TextAssets {
     pub tokenizer: String,
     /// The Jinja source of the chat template.
     pub chat_template: Option<String>,
+    /// That of another for conversations with tools, where the model has two.
+    pub tool_template: Option<String>,
     /// Template variables such as `bos_token`, with their text.
     pub special_tokens: BTreeMap<String, String>,
 }
@@ -19,13 +23,14 @@ impl TextAssets {
     /// Gathers the assets from `tokenizer.json`, `chat_template.jinja`, `tokenizer_config.json`
     /// and `special_tokens_map.json`. Where two of them speak of one thing, the earlier counts.
     pub fn new(tokenizer: String, template: Option<String>, config: &Value, map: &Value) -> Self {
-        let configured = match &config["chat_template"] {
-            Value::Array(named) => {
-                named.iter().find(|t| t["name"] == "default").map(|t| &t["template"])
-            }
-            single => Some(single),
+        let configured = &config["chat_template"];
+        let named = |name: &str| {
+            let entry = configured.as_array()?.iter().find(|entry| entry["name"] == name)?;
+            entry["template"].as_str().map(String::from)
         };
-        let chat_template = template.or_else(|| Some(configured?.as_str()?.to_owned()));
+        let tool_template = named("tool_use").filter(|_| template.is_none());
+        let chat_template =
+            template.or_else(|| configured.as_str().map(String::from).or(named("default")));
         let chat_template = chat_template.filter(|source| !source.trim().is_empty());
         let fields = [map, config].into_iter().filter_map(Value::as_object).flatten();
         let special_tokens = fields
@@ -35,7 +40,17 @@ impl TextAssets {
                 Some((name.clone(), text.to_owned()))
             })
             .collect();
-        Self { tokenizer, chat_template, special_tokens }
+        Self { tokenizer, chat_template, tool_template, special_tokens }
+    }
+
+    /// Puts `source` in place of the model's templates, or says what is wrong with it.
+    pub fn replace_template(&mut self, source: String) -> Result<(), String> {
+        if !source.contains("messages") {
+            return Err("it never reads `messages`".into());
+        }
+        Template::new(&source, &self.special_tokens).check()?;
+        (self.chat_template, self.tool_template) = (Some(source), None);
+        Ok(())
     }
 }
 
@@ -54,6 +69,7 @@ mod tests {
         let map = json!({"bos_token": "old", "eos_token": "</s>"});
         let assets = TextAssets::new(String::new(), None, &config, &map);
         assert_eq!(assets.chat_template.as_deref(), Some("d"));
+        assert_eq!(assets.tool_template.as_deref(), Some("t"));
         assert_eq!(json!(assets.special_tokens), json!({"bos_token": "<s>", "eos_token": "</s>"}));
         let assets = TextAssets::new(String::new(), Some("file".into()), &config, &map);
         assert_eq!(assets.chat_template.as_deref(), Some("file"));

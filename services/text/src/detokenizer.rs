@@ -2,63 +2,68 @@
 
 use tandem_domain::TokenId;
 
-use crate::{TextError, Tokenizer};
+use crate::Tokenizer;
+use crate::pieces::Kind;
 
-/// Tokens that may be held back before their bytes count as broken. It bounds the work per token.
-const MAX_HELD: usize = 64;
+/// Which special tokens give text.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Specials {
+    /// None.
+    Hidden,
+    /// Those that mark reasoning and tool calls.
+    Marks,
+    /// All.
+    Shown,
+}
 
-/// Turns one answer's tokens into text. Special tokens give none.
-#[derive(Debug, Default)]
+/// Turns one text's tokens into characters. Bytes that are no UTF-8 give U+FFFD.
+#[derive(Clone, Debug)]
 pub struct Detokenizer {
-    /// The tokens released last, then those held back. A decoder treats the start of its input
-    /// specially, so new tokens are always decoded behind old ones.
-    window: Vec<u32>,
-    released: usize,
+    /// The start of a character.
+    held: Vec<u8>,
+    most_special: Kind,
+    drops_space: bool,
 }
 
 impl Detokenizer {
-    /// For an answer that continues `prompt`, so that a leading space is kept.
-    pub fn continuing(tokenizer: &Tokenizer, prompt: &[TokenId]) -> Result<Self, TextError> {
-        let ordinary = prompt.iter().rev().filter(|token| !tokenizer.is_special(**token));
-        let mut window = Vec::new();
-        // A character has at most four bytes, so at most four tokens.
-        for token in ordinary.take(4) {
-            window.insert(0, token.0);
-            if !tokenizer.decode(&window)?.contains(char::REPLACEMENT_CHARACTER) {
-                return Ok(Self { released: window.len(), window });
+    /// For tokens that continue a text, so that every byte counts.
+    pub fn continuing(specials: Specials) -> Self {
+        let most_special = match specials {
+            Specials::Hidden => Kind::Ordinary,
+            Specials::Marks => Kind::Mark,
+            Specials::Shown => Kind::Special,
+        };
+        Self { held: Vec::new(), most_special, drops_space: false }
+    }
+
+    /// For tokens that begin one, before which some tokenizers put a space of their own.
+    pub fn beginning(tokenizer: &Tokenizer, specials: Specials) -> Self {
+        Self { drops_space: tokenizer.pieces.drops_first_space, ..Self::continuing(specials) }
+    }
+
+    /// Takes a token, and adds to `text` what is complete with it.
+    pub fn push(&mut self, tokenizer: &Tokenizer, token: TokenId, text: &mut String) {
+        let piece = tokenizer.pieces.get(token).filter(|piece| piece.kind <= self.most_special);
+        let Some(piece) = piece else { return };
+        let is_dropped = std::mem::take(&mut self.drops_space) && piece.bytes.starts_with(b" ");
+        self.held.extend(&piece.bytes[usize::from(is_dropped)..]);
+        let (mut chunks, mut kept) = (self.held.utf8_chunks().peekable(), 0);
+        while let Some(chunk) = chunks.next() {
+            text.push_str(chunk.valid());
+            match str::from_utf8(chunk.invalid()) {
+                Ok(_) => {}
+                Err(cut) if cut.error_len().is_none() && chunks.peek().is_none() => {
+                    kept = chunk.invalid().len()
+                }
+                Err(_) => text.push(char::REPLACEMENT_CHARACTER),
             }
         }
-        Ok(Self::default())
+        self.held.drain(..self.held.len() - kept);
     }
 
-    /// Takes a token, and returns the text that is complete with it.
-    pub fn push(&mut self, tokenizer: &Tokenizer, token: TokenId) -> Result<String, TextError> {
-        if tokenizer.is_special(token) {
-            return Ok(String::new());
-        }
-        self.window.push(token.0);
-        let text = tokenizer.decode(&self.window)?;
-        let may_continue = self.window.len() - self.released < MAX_HELD;
-        if text.ends_with(char::REPLACEMENT_CHARACTER) && may_continue {
-            return Ok(String::new());
-        }
-        self.release(tokenizer, &text)
-    }
-
-    /// Returns what is still held back at the end of the answer.
-    pub fn finish(&mut self, tokenizer: &Tokenizer) -> Result<String, TextError> {
-        let text = tokenizer.decode(&self.window)?;
-        self.release(tokenizer, &text)
-    }
-
-    fn release(&mut self, tokenizer: &Tokenizer, text: &str) -> Result<String, TextError> {
-        let before = tokenizer.decode(&self.window[..self.released])?;
-        self.window.drain(..self.released);
-        self.released = self.window.len();
-        match text.strip_prefix(&before) {
-            Some(new) => Ok(new.to_owned()),
-            None => tokenizer.decode(&self.window),
-        }
+    /// Adds what is still held back at the end.
+    pub fn finish(&mut self, text: &mut String) {
+        text.push_str(&String::from_utf8_lossy(&std::mem::take(&mut self.held)));
     }
 }
 
@@ -67,30 +72,41 @@ mod tests {
     use super::*;
     use crate::tokenizer::tests::tokenizer;
 
-    fn stream(prompt: &str, tokens: &[TokenId]) -> Vec<String> {
-        let tokenizer = tokenizer("");
-        let prompt = tokenizer.encode_text(prompt, 99).unwrap();
-        let mut stream = Detokenizer::continuing(&tokenizer, &prompt).unwrap();
-        let mut pieces: Vec<_> =
-            tokens.iter().map(|t| stream.push(&tokenizer, *t).unwrap()).collect();
-        pieces.push(stream.finish(&tokenizer).unwrap());
-        pieces
+    fn stream(mut detokenizer: Detokenizer, tokens: &[TokenId]) -> Vec<String> {
+        let (tokenizer, mut texts) = (tokenizer(""), vec![String::new(); tokens.len() + 1]);
+        tokens
+            .iter()
+            .zip(&mut texts)
+            .for_each(|(token, text)| detokenizer.push(&tokenizer, *token, text));
+        detokenizer.finish(&mut texts[tokens.len()]);
+        texts
     }
 
     #[test]
     fn a_character_of_several_tokens_comes_whole_and_spaces_survive() {
-        let tokens = tokenizer("").encode_text(" é€ a<s> 🦀", 99).unwrap();
-        for prompt in ["a", "€"] {
-            let pieces = stream(prompt, &tokens);
-            assert_eq!(pieces.concat(), " é€ a 🦀");
-            assert_eq!(pieces[..7], ["", " ", "", "é", "", "", "€"]);
-        }
+        let tokenizer = tokenizer("");
+        let tokens = tokenizer.encode(" é€ a<s> 🦀", true, 99).unwrap();
+        let texts = stream(Detokenizer::continuing(Specials::Hidden), &tokens);
+        assert_eq!(texts.concat(), " é€ a 🦀");
+        assert_eq!(texts[..7], ["", " ", "", "é", "", "", "€"]);
+        assert_eq!(
+            stream(Detokenizer::beginning(&tokenizer, Specials::Hidden), &tokens).concat(),
+            "é€ a 🦀"
+        );
+        assert_eq!(
+            stream(Detokenizer::continuing(Specials::Shown), &tokens).concat(),
+            "<s> é€ a<s> 🦀"
+        );
     }
 
     #[test]
-    fn broken_bytes_are_neither_lost_nor_held_for_ever() {
-        let pieces = stream("a", &[TokenId(3 + 0xff); 150]);
-        assert_eq!(pieces.concat(), "\u{fffd}".repeat(150));
-        assert!(!pieces[MAX_HELD - 1].is_empty());
+    fn any_bytes_read_as_they_would_all_at_once() {
+        let mut rng = fastrand::Rng::with_seed(1);
+        let bytes = Vec::from_iter(
+            (0..5000).map(|_| [b'x', 0x80, 0xa9, 0xc3, 0xe2, 0xf0, 0x9f, 0xff][rng.usize(..8)]),
+        );
+        let tokens = Vec::from_iter(bytes.iter().map(|byte| TokenId(3 + u32::from(*byte))));
+        let texts = stream(Detokenizer::continuing(Specials::Hidden), &tokens);
+        assert_eq!(texts.concat(), String::from_utf8_lossy(&bytes));
     }
 }

@@ -8,7 +8,7 @@ use serde_json::Value;
 /// The arguments of `json.dumps`.
 #[derive(Default)]
 pub struct Style {
-    pub indent: Option<usize>,
+    pub indent: Option<String>,
     /// What follows an item, and what follows a key.
     pub separators: Option<(String, String)>,
     pub sort_keys: bool,
@@ -39,6 +39,9 @@ impl Style {
             Value::Object(fields) if !fields.is_empty() => {
                 (['{', '}'], fields.iter().map(|(key, item)| (Some(key.as_str()), item)).collect())
             }
+            Value::Number(number) if number.is_f64() => {
+                return out.extend(number.as_f64().map(float));
+            }
             _ => return out.push_str(&value.to_string()),
         };
         if self.sort_keys {
@@ -48,7 +51,8 @@ impl Style {
             Some((comma, colon)) => (comma.as_str(), colon.as_str()),
             None => (if self.indent.is_some() { "," } else { ", " }, ": "),
         };
-        let line = |depth: usize| self.indent.map(|n| format!("\n{}", " ".repeat(n * depth)));
+        let line =
+            |depth: usize| self.indent.as_ref().map(|unit| format!("\n{}", unit.repeat(depth)));
         out.push(brackets[0]);
         for (index, (key, item)) in items.into_iter().enumerate() {
             out.push_str(if index > 0 { comma } else { "" });
@@ -58,5 +62,14 @@ impl Style {
         }
         out.extend(line(depth));
         out.push(brackets[1]);
+    }
+}
+
+/// Python and Rust turn to exponents at the same sizes, but Python signs and pads them.
+fn float(x: f64) -> String {
+    let text = format!("{x:?}");
+    match text.split_once('e').map(|(digits, exponent)| (digits, exponent.parse::<i32>())) {
+        Some((digits, Ok(exponent))) => format!("{digits}e{exponent:+03}"),
+        _ => text,
     }
 }

@@ -1,14 +1,16 @@
 //! Stop strings over streamed text.
 
+use std::sync::Arc;
+
 use crate::TextError;
 
 pub(crate) const MAX_STOPS: usize = 64;
 pub(crate) const MAX_STOP_BYTES: usize = 1024;
 
 /// Passes text on up to the first stop string, holding back whatever may be the start of one.
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 pub struct StopMatcher {
-    stops: Vec<String>,
+    stops: Arc<[String]>,
     held: String,
 }
 
@@ -19,7 +21,7 @@ impl StopMatcher {
         if stops.len() > MAX_STOPS || !stops.iter().all(fits) {
             return Err(TextError::Stops);
         }
-        Ok(Self { stops, held: String::new() })
+        Ok(Self { stops: stops.into(), held: String::new() })
     }
 
     /// Takes more text. Returns what is safe to show, and the stop string if one is now complete.

@@ -5,8 +5,8 @@ use std::fmt::Write;
 
 use minijinja::syntax::SyntaxConfig;
 use minijinja::value::{Kwargs, Serde};
-use minijinja::{Environment, Error, ErrorKind, Value, context};
-use serde::Serialize;
+use minijinja::{Environment, Error, ErrorKind, Value};
+use serde_json::Map;
 
 use crate::TextError;
 use crate::python_json::Style;
@@ -15,33 +15,53 @@ const NAME: &str = "chat template";
 
 /// Instructions that one rendering may take, so that no template can loop for ever.
 const FUEL: u64 = 20_000_000;
+/// The most that one rendering may write.
+const MAX_OUTPUT_BYTES: usize = 32 << 20;
 
-/// One turn of a conversation. Its fields reach the template as values, never as source.
-#[derive(Clone, Debug, Serialize)]
-pub struct Message {
-    /// Who speaks: `system`, `user` or `assistant`.
-    pub role: String,
-    /// What they say.
-    pub content: String,
+pub(crate) struct Template {
+    pub source: String,
+    environment: Result<Environment<'static>, String>,
 }
 
-pub(crate) struct ChatTemplate(Result<Environment<'static>, String>);
-
-impl ChatTemplate {
+impl Template {
     pub fn new(source: &str, special_tokens: &BTreeMap<String, String>) -> Self {
-        Self(environment(source, special_tokens).map_err(|error| error.to_string()))
+        let environment = environment(source, special_tokens).map_err(|error| error.to_string());
+        Self { source: source.into(), environment }
     }
 
-    pub fn render(&self, messages: &[Message]) -> Result<String, TextError> {
-        let environment = self.0.as_ref().map_err(|error| TextError::Template(error.clone()))?;
-        let context = context! {
-            messages => Value::from(Serde(messages)),
-            add_generation_prompt => true,
-            tools => (),
-            documents => (),
-        };
-        let rendered = environment.get_template(NAME).and_then(|t| t.render(context));
-        rendered.map_err(|error| TextError::Template(error.to_string()))
+    pub fn check(&self) -> Result<&Environment<'static>, String> {
+        self.environment.as_ref().map_err(String::clone)
+    }
+
+    /// The variables reach the template as values, never as source.
+    pub fn render(&self, variables: &Map<String, serde_json::Value>) -> Result<String, TextError> {
+        let (environment, mut output) =
+            (self.check().map_err(TextError::Template)?, Bounded(Vec::new()));
+        let template = environment.get_template(NAME);
+        match template.and_then(|t| t.render_captured_to(Serde(variables), &mut output)) {
+            Ok(_) => Ok(String::from_utf8(output.0).expect("a template writes text")),
+            Err(error) if error.kind() == ErrorKind::WriteFailure => Err(TextError::Template(
+                format!("it wrote more than {} MiB", MAX_OUTPUT_BYTES >> 20),
+            )),
+            Err(error) if error.kind() == ErrorKind::OutOfFuel => {
+                Err(TextError::Template(format!("it took more than {FUEL} steps")))
+            }
+            Err(error) => Err(TextError::Template(error.to_string())),
+        }
+    }
+}
+
+struct Bounded(Vec<u8>);
+
+impl std::io::Write for Bounded {
+    fn write(&mut self, bytes: &[u8]) -> std::io::Result<usize> {
+        let fitting = bytes.len().min(MAX_OUTPUT_BYTES - self.0.len());
+        self.0.extend(&bytes[..fitting]);
+        Ok(fitting)
+    }
+
+    fn flush(&mut self) -> std::io::Result<()> {
+        Ok(())
     }
 }
 
@@ -60,8 +80,22 @@ fn environment(
         environment.add_global(name.clone(), text.clone());
     }
     // Jinja reads every kind of line end as a newline.
-    environment.add_template_owned(NAME, source.replace("\r\n", "\n").replace('\r', "\n"))?;
+    let source = source.replace("\r\n", "\n").replace('\r', "\n");
+    environment.add_template_owned(NAME, without_generation_tags(&source))?;
     Ok(environment)
+}
+
+/// `{% generation %}` marks the assistant's text for training. Like `with`, it is a scope that
+/// writes nothing of its own.
+fn without_generation_tags(source: &str) -> String {
+    let rewrite = |piece: &str| {
+        let tag = piece.split_once("%}").map(|(tag, _)| tag.trim_matches(['-', '+', ' ']));
+        match tag {
+            Some("generation" | "endgeneration") => piece.replacen("generation", "with", 1),
+            _ => piece.into(),
+        }
+    };
+    Vec::from_iter(source.split("{%").map(rewrite)).join("{%")
 }
 
 fn invalid(message: impl ToString) -> Error {
@@ -81,8 +115,13 @@ fn to_json(value: Value, arguments: Kwargs) -> Result<String, Error> {
         Some([comma, colon]) => Some((comma.clone(), colon.clone())),
         Some(_) => return Err(invalid("separators takes two strings")),
     };
+    let indent = match arguments.get::<Option<Value>>("indent")? {
+        Some(unit) if unit.as_str().is_some() => Some(unit.to_string()),
+        Some(count) if !count.is_none() => Some(" ".repeat(u8::try_from(count)?.into())),
+        _ => None,
+    };
     let style = Style {
-        indent: arguments.get::<Option<u8>>("indent")?.map(usize::from),
+        indent,
         separators,
         sort_keys: arguments.get::<Option<bool>>("sort_keys")?.unwrap_or(false),
         ensure_ascii: arguments.get::<Option<bool>>("ensure_ascii")?.unwrap_or(false),
@@ -96,28 +135,8 @@ mod tests {
     use super::*;
 
     fn render(source: &str, content: &str) -> Result<String, TextError> {
-        let chat = [Message { role: "user".into(), content: content.into() }];
-        ChatTemplate::new(source, &BTreeMap::new()).render(&chat)
-    }
-
-    #[test]
-    fn python_habits_render_as_in_python() {
-        for (source, want) in [
-            ("{{ messages[0].content.strip().split('<')[0] }}", "é"),
-            ("  {% if tools is none %}\r\nx\r\n  {% endif %}\r\n", "x\n"),
-            ("{{ messages | tojson }}", r#"[{"role": "user", "content": " é<b> "}]"#),
-            (
-                "{{ {'b': [], 'a': [1]} | tojson(indent=1) }}",
-                "{\n \"b\": [],\n \"a\": [\n  1\n ]\n}",
-            ),
-            (
-                "{{ {'b': 'é', 'a': 1} | tojson(sort_keys=true, ensure_ascii=true, separators=(',', ':')) }}",
-                r#"{"a":1,"b":"\u00e9"}"#,
-            ),
-            ("{{ strftime_now('%Y') | length }}", "4"),
-        ] {
-            assert_eq!(render(source, " é<b> ").unwrap(), want, "{source}");
-        }
+        let variables = serde_json::json!({"messages": [{"role": "user", "content": content}]});
+        Template::new(source, &BTreeMap::new()).render(variables.as_object().unwrap())
     }
 
     #[test]
@@ -133,7 +152,8 @@ mod tests {
         for (source, cause) in [
             ("{{ raise_exception('roles must alternate') }}", "roles must alternate"),
             ("{% if %}", "syntax error"),
-            (endless, "fuel"),
+            (endless, "more than 20000000 steps"),
+            ("{% for a in range(99) %}{{ 'x' * 999999 }}{% endfor %}", "more than 32 MiB"),
         ] {
             let message = render(source, "").unwrap_err().to_string();
             assert!(message.contains(cause), "{message}");

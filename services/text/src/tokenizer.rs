@@ -4,8 +4,14 @@ use std::str::FromStr;
 
 use tandem_domain::{Digest, TokenId};
 
-use crate::template::ChatTemplate;
-use crate::{Message, TextAssets, TextError};
+use crate::chat::Chat;
+use crate::pieces::{Kind, Pieces};
+use crate::{Conversation, Detokenizer, Prompt, Specials, TextAssets, TextError};
+
+/// A longer text is first counted in parts of this many bytes.
+const PART_BYTES: usize = 64 << 10;
+/// More tokens than a cut between two parts can add.
+const TOKENS_A_CUT: usize = 64;
 
 fn failed(error: tokenizers::Error) -> TextError {
     TextError::Tokenizer(error.to_string())
@@ -14,9 +20,8 @@ fn failed(error: tokenizers::Error) -> TextError {
 /// A model's tokenizer with its chat template.
 pub struct Tokenizer {
     inner: tokenizers::Tokenizer,
-    template: Option<ChatTemplate>,
-    vocab: usize,
-    longest_token: usize,
+    chat: Option<Chat>,
+    pub(crate) pieces: Pieces,
 }
 
 impl Tokenizer {
@@ -25,17 +30,12 @@ impl Tokenizer {
         let mut inner = tokenizers::Tokenizer::from_str(&assets.tokenizer).map_err(failed)?;
         // Settings left over from training would silently cut or pad prompts.
         inner.with_truncation(None).map_err(failed)?.with_padding(None);
-        let entries = inner.get_vocab(true);
-        let vocab = entries.values().max().map_or(0, |id| *id as usize + 1);
-        let longest_token = entries.keys().map(String::len).max().unwrap_or(0);
-        let template = assets.chat_template.as_deref();
-        let template = template.map(|source| ChatTemplate::new(source, &assets.special_tokens));
-        Ok(Self { inner, template, vocab, longest_token })
+        Ok(Self { pieces: Pieces::new(&inner).map_err(failed)?, chat: Chat::new(assets), inner })
     }
 
     /// One more than the highest token id.
     pub fn vocab(&self) -> usize {
-        self.vocab
+        self.pieces.all.len()
     }
 
     /// Names the map from ids to ordinary tokens. Added tokens are left out, since models of one
@@ -54,44 +54,60 @@ impl Tokenizer {
         self.inner.token_to_id(token).map(TokenId)
     }
 
-    /// Tokenizes a plain prompt, with the start token that the tokenizer adds, if any. Text that
-    /// cannot fit in `context` tokens is refused without that work.
-    pub fn encode_text(&self, text: &str, context: usize) -> Result<Vec<TokenId>, TextError> {
-        self.encode(text, true, context)
+    /// Writes a conversation as the model's template does. That includes any start token, so the
+    /// text is to be encoded without one.
+    pub fn render(&self, conversation: &Conversation) -> Result<Prompt, TextError> {
+        self.chat.as_ref().ok_or(TextError::NoTemplate)?.render(conversation)
     }
 
-    /// Tokenizes a conversation, ready for the assistant's turn. The template alone writes
-    /// special tokens, so a start token is never doubled.
-    pub fn encode_chat(&self, chat: &[Message], context: usize) -> Result<Vec<TokenId>, TextError> {
-        let text = self.template.as_ref().ok_or(TextError::NoTemplate)?.render(chat)?;
-        self.encode(&text, false, context)
+    /// Whether the chat template has a use for this variable.
+    pub fn template_reads(&self, variable: &str) -> bool {
+        self.chat.as_ref().is_some_and(|chat| chat.mentions(variable))
     }
 
-    fn encode(
+    /// Tokenizes text, with the start token that the tokenizer adds if `specials`. Text that is far
+    /// too long for `context` tokens is refused after little more work than that many take.
+    pub fn encode(
         &self,
         text: &str,
         specials: bool,
         context: usize,
     ) -> Result<Vec<TokenId>, TextError> {
-        if text.len() > context.saturating_mul(self.longest_token) {
-            return Err(TextError::TooLong { context, bytes: text.len() });
+        let (mut rest, mut least) = (text, 0);
+        while rest.len() > PART_BYTES && least + rest.len() > context {
+            let part;
+            (part, rest) = rest.split_at(rest.floor_char_boundary(PART_BYTES));
+            least += self
+                .inner
+                .encode_fast(part, false)
+                .map_err(failed)?
+                .len()
+                .saturating_sub(TOKENS_A_CUT);
+            if least > context {
+                return Err(TextError::TooLong { context, bytes: text.len() });
+            }
         }
         let encoding = self.inner.encode_fast(text, specials).map_err(failed)?;
         Ok(encoding.get_ids().iter().copied().map(TokenId).collect())
     }
 
-    /// The text of one token alone, special or not. Part of a character shows as U+FFFD.
-    pub fn token_text(&self, token: TokenId) -> Result<String, TextError> {
-        self.decode(&[token.0])
+    /// The text of tokens, special ones included.
+    pub fn decode(&self, tokens: &[TokenId]) -> String {
+        let (mut detokenizer, mut text) =
+            (Detokenizer::beginning(self, Specials::Shown), String::new());
+        tokens.iter().for_each(|token| detokenizer.push(self, *token, &mut text));
+        detokenizer.finish(&mut text);
+        text
     }
 
-    pub(crate) fn decode(&self, ids: &[u32]) -> Result<String, TextError> {
-        self.inner.decode(ids, false).map_err(failed)
+    /// What a token stands for, special or not. It may be part of a character.
+    pub fn bytes(&self, token: TokenId) -> &[u8] {
+        self.pieces.get(token).map_or(&[], |piece| &piece.bytes)
     }
 
-    pub(crate) fn is_special(&self, token: TokenId) -> bool {
-        let added = self.inner.get_added_vocabulary().get_added_tokens_decoder();
-        added.get(&token.0).is_some_and(|token| token.special)
+    /// Whether the token is no part of any text.
+    pub fn is_special(&self, token: TokenId) -> bool {
+        self.pieces.get(token).is_some_and(|piece| piece.kind != Kind::Ordinary)
     }
 }
 
@@ -126,17 +142,15 @@ pub(crate) mod tests {
     }
 
     #[test]
-    fn the_start_token_comes_once_and_a_stored_truncation_is_ignored() {
-        let tokenizer = tokenizer("{{ bos_token }}{{ messages[0].content }}");
+    fn a_stored_truncation_is_ignored() {
         let want = [0, 2, 2, 2, 1, 2, 2].map(TokenId);
-        assert_eq!(tokenizer.encode_text("aaa aa", 99).unwrap(), want);
-        let chat = [Message { role: "user".into(), content: "aaa aa".into() }];
-        assert_eq!(tokenizer.encode_chat(&chat, 99).unwrap(), want);
+        assert_eq!(tokenizer("").encode("aaa aa", true, 99).unwrap(), want);
     }
 
     #[test]
-    fn text_that_cannot_fit_is_refused_before_it_is_tokenized() {
-        let refused = tokenizer("").encode_text(&"a".repeat(1000), 10);
-        assert!(matches!(refused, Err(TextError::TooLong { bytes: 1000, .. })));
+    fn text_that_cannot_fit_is_refused_before_it_is_all_tokenized() {
+        let (tokenizer, text) = (tokenizer(""), "a".repeat(2 * PART_BYTES));
+        assert!(matches!(tokenizer.encode(&text, false, 1000), Err(TextError::TooLong { .. })));
+        assert_eq!(tokenizer.encode(&text, false, text.len()).unwrap().len(), text.len());
     }
 }

@@ -5,6 +5,7 @@
 mod handoff;
 mod relay;
 mod report;
+mod router;
 mod served;
 mod steps;
 
@@ -27,7 +28,7 @@ struct Args {
     /// The most tokens in each answer
     #[arg(long, default_value_t = 128)]
     max_tokens: u32,
-    /// Rounds of the measurements of single steps and of the handoff
+    /// Rounds of the measurements of single steps, of the handoff and of the router
     #[arg(long, default_value_t = 7, value_parser = clap::value_parser!(u32).range(1..))]
     rounds: u32,
     /// Measure single steps only
@@ -36,6 +37,9 @@ struct Args {
     /// Measure the KV handoff only
     #[arg(long, conflicts_with = "steps_only")]
     handoff_only: bool,
+    /// Measure the router only
+    #[arg(long, conflicts_with_all = ["steps_only", "handoff_only"])]
+    router_only: bool,
     #[arg(long)]
     cpu_isa: Option<Isa>,
     /// Cargo passes this
@@ -75,7 +79,7 @@ async fn main() -> anyhow::Result<ExitCode> {
     println!("On {}; medians, with the range in brackets", cpu()?.describe());
 
     let mut report = report::Report::default();
-    if !args.handoff_only {
+    if !args.handoff_only && !args.router_only {
         println!("{TARGET}");
         let probe = BandwidthProbe::new(2 << 30)?;
         steps::run(cpu()?, &probe, args.rounds, &mut report).await?;
@@ -84,8 +88,12 @@ async fn main() -> anyhow::Result<ExitCode> {
             setup.run(&prompts, &mut report).await?;
         }
     }
-    if !args.steps_only {
+    if !args.steps_only && !args.router_only {
         handoff::run(args.rounds, &mut report).await?;
+    }
+    // Last, since it leaves this process on one core.
+    if !args.steps_only && !args.handoff_only {
+        tokio::task::block_in_place(|| router::run_pinned(args.rounds, &mut report))?;
     }
     Ok(if report.has_missed { ExitCode::FAILURE } else { ExitCode::SUCCESS })
 }

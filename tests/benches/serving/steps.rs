@@ -54,7 +54,7 @@ pub async fn run(
         let sampler =
             Some(Sampler { sampling: Sampling::GREEDY, key: NoiseKey(0), top_logprobs: 0 });
         let began = Instant::now();
-        engine.verify(&[TargetWork { chunk, verify, sampler }], &mut |_, _| {})?;
+        engine.verify(&[TargetWork::new(chunk, verify, sampler)], &mut |_, _| {})?;
         anyhow::Ok(began.elapsed().as_secs_f64())
     };
 

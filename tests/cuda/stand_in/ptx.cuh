@@ -35,6 +35,7 @@ inline float __uint_as_float(u32 bits) { return __builtin_bit_cast(float, bits);
 inline u32 __float_as_uint(float x) { return __builtin_bit_cast(u32, x); }
 inline int __clz(int x) { return x ? __builtin_clz(x) : 32; }
 inline u32 min(u32 a, u32 b) { return a < b ? a : b; }
+inline u32 max(u32 a, u32 b) { return a < b ? b : a; }
 inline float4 __ldcg(const float4* at) { return *at; }
 inline u32 atomicAdd(u32* at, u32 addend) { return gpu_atomic(at, addend, ~0u); }
 inline u32 atomicInc(u32* at, u32 limit) { return gpu_atomic(at, 1, limit); }

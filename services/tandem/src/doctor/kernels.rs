@@ -142,8 +142,9 @@ impl Timer<'_> {
         for (sequences, rows) in [(1, 1), (SEQUENCES, 1), (1, prefill)] {
             let mut qkv = random_rows(backend, sequences * rows, heads.qkv_width())?;
             backend.stage(&batch(sequences, rows, context, Sampling::GREEDY), &mut step);
-            let time =
-                seconds(backend, 2, |layer| backend.attend(&qkv, &step, &kv, layer, &mut out))?;
+            let time = seconds(backend, 2, |layer| {
+                backend.attend(&qkv, &step, &kv, layer, None, &mut out)
+            })?;
             let label = format!("attention, {sequences} x {rows} at {context}");
             if rows == 1 {
                 self.streaming(

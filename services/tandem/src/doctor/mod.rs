@@ -17,7 +17,7 @@ use tandem_kernels::conformance::{self, Shapes};
 use tandem_kernels::cuda::{Cuda, Driver};
 use tandem_kernels::{DeviceError, Dtype, Heads};
 use tandem_model::tiny::Tiny;
-use tandem_model::{Checkpoint, Config, Progress};
+use tandem_model::{Checkpoint, Config, Rope, Switches, quiet};
 use tandem_node::{Available, promise};
 
 use self::yardstick::Yardstick;
@@ -82,8 +82,9 @@ impl Subject {
             embeddings: 128_256,
             context: 4096,
             norm_eps: 1e-5,
-            rope_theta: 500_000.0,
+            rope: Rope::plain(500_000.0),
             is_tied: false,
+            switches: Switches::default(),
         };
         if is_large {
             return Self { name: "an 8B model", config, prefill: 512, uncached: 256 << 20 };
@@ -132,16 +133,16 @@ pub async fn run(args: Doctor) -> anyhow::Result<()> {
     if args.link_listen.is_some() || args.link_to.is_some() {
         return link::run(&args).await;
     }
-    let tiny = Tiny::default();
+    let tiny = Tiny { window: Some(27), ..Tiny::default() };
     let folders = [tiny.save(), tiny.draft().save()];
-    let (quiet, mut models): (Progress, _) = (std::sync::Arc::new(|_, _, _| {}), Vec::new());
+    let mut models = Vec::new();
     for folder in &folders {
         let folder = folder.as_ref().map_err(|error| {
             anyhow::anyhow!("cannot write a test model: {error}; set TMPDIR to a writable folder")
         })?;
         let name =
             folder.path().to_str().context("TMPDIR is not UTF-8; set it to another folder")?;
-        models.push(Checkpoint::open(name, &quiet).await?);
+        models.push(Checkpoint::open(name, &quiet()).await?);
     }
     let start = Instant::now();
     match tokio::task::block_in_place(|| examine_all(&args, &models))? {

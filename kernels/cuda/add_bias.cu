@@ -1,0 +1,8 @@
+// Adds one row to each row. One block a row.
+#include "common.cuh"
+
+extern "C" __global__ void KERNEL(const float* __restrict__ bias, float* __restrict__ x, u32 width,
+                                  u32 stride) {
+  float* row = x + (u64)blockIdx.x * stride;
+  for (u32 i = threadIdx.x; i < width; i += blockDim.x) row[i] += bias[i];
+}

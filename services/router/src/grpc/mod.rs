@@ -1,0 +1,114 @@
+//! The gRPC front: `tandem.v1`, health and reflection.
+
+mod gate;
+
+use std::time::Duration;
+
+use futures_util::stream::{self, BoxStream};
+use tandem_proto::v1::cluster_server::{self, Cluster, ClusterServer};
+use tandem_proto::v1::inference_server::{self, Inference, InferenceServer};
+use tandem_proto::v1::*;
+use tokio::net::TcpListener;
+use tonic::service::Routes;
+use tonic::transport::server::TcpIncoming;
+use tonic::{Request, Response, Status};
+use tonic_health::ServingStatus;
+
+use self::gate::Deadline;
+use crate::limits::MAX_REQUEST_BYTES;
+use crate::service::Service;
+
+/// A client that misses a ping for this long has its requests cancelled.
+const CLIENT_SILENCE: Duration = Duration::from_secs(30);
+
+pub async fn serve(
+    listener: TcpListener,
+    service: Service,
+) -> Result<(), Box<dyn std::error::Error + Send + Sync>> {
+    let (reporter, health) = tonic_health::server::health_reporter();
+    reporter.set_service_status(cluster_server::SERVICE_NAME, ServingStatus::Serving).await;
+    let mut changes = service.directory.size.subscribe();
+    let report = async || {
+        let can_serve = !service.directory.models().is_empty();
+        let status = if can_serve { ServingStatus::Serving } else { ServingStatus::NotServing };
+        for name in ["", inference_server::SERVICE_NAME] {
+            reporter.set_service_status(name, status).await;
+        }
+    };
+    report().await;
+    let reflection = || {
+        tonic_reflection::server::Builder::configure()
+            .register_encoded_file_descriptor_set(FILE_DESCRIPTOR_SET)
+            .register_encoded_file_descriptor_set(tonic_health::pb::FILE_DESCRIPTOR_SET)
+    };
+    let inference =
+        InferenceServer::new(service.clone()).max_decoding_message_size(MAX_REQUEST_BYTES);
+    // Only what is added before the gate passes it.
+    let gated = Routes::new(inference)
+        .into_axum_router()
+        .route_layer(axum::middleware::from_fn(gate::admit));
+    let routes = Routes::from(gated)
+        .add_service(ClusterServer::new(service.clone()))
+        .add_service(health)
+        .add_service(reflection().build_v1()?)
+        .add_service(reflection().build_v1alpha()?);
+    let server = tonic::transport::Server::builder()
+        .http2_keepalive_interval(Some(CLIENT_SILENCE))
+        .http2_keepalive_timeout(Some(CLIENT_SILENCE))
+        // A client may cancel many requests at once without losing its connection.
+        .http2_max_pending_accept_reset_streams(Some(4096))
+        .add_routes(routes)
+        .serve_with_incoming(TcpIncoming::from(listener).with_nodelay(Some(true)));
+    tokio::pin!(server);
+    loop {
+        tokio::select! {
+            outcome = &mut server => return Ok(outcome?),
+            Ok(()) = changes.changed() => report().await,
+        }
+    }
+}
+
+type Reply<T> = Result<Response<T>, Status>;
+
+#[tonic::async_trait]
+impl Inference for Service {
+    type GenerateStreamStream = BoxStream<'static, Result<GenerateEvent, Status>>;
+
+    async fn generate(&self, message: Request<GenerateRequest>) -> Reply<GenerateResponse> {
+        let mut others = self.generate(message.into_inner()).await?.gather(true).await?;
+        let first = others.remove(0);
+        Ok(Response::new(GenerateResponse { others, ..first }))
+    }
+
+    async fn generate_stream(
+        &self,
+        message: Request<GenerateRequest>,
+    ) -> Reply<Self::GenerateStreamStream> {
+        let deadline = message.extensions().get::<Deadline>().copied().unwrap_or_default();
+        let running = self.generate(message.into_inner()).await?;
+        let events = stream::try_unfold(running, move |mut running| async move {
+            let event = deadline.bound(running.next()).await??;
+            Ok(event.map(|event| (event, running)))
+        });
+        Ok(Response::new(Box::pin(events)))
+    }
+
+    async fn list_models(&self, _: Request<ListModelsRequest>) -> Reply<ListModelsResponse> {
+        Ok(Response::new(ListModelsResponse { models: self.directory.models() }))
+    }
+
+    async fn tokenize(&self, message: Request<TokenizeRequest>) -> Reply<TokenizeResponse> {
+        self.tokenize(message.into_inner()).await.map(Response::new)
+    }
+
+    async fn detokenize(&self, message: Request<DetokenizeRequest>) -> Reply<DetokenizeResponse> {
+        Ok(Response::new(DetokenizeResponse { text: self.detokenize(message.into_inner()).await? }))
+    }
+}
+
+#[tonic::async_trait]
+impl Cluster for Service {
+    async fn status(&self, _: Request<StatusRequest>) -> Reply<StatusResponse> {
+        Ok(Response::new(StatusResponse { nodes: self.directory.statuses() }))
+    }
+}

@@ -1,0 +1,200 @@
+//! Answers as OpenAI writes them, whole or in chunks.
+
+use serde_json::{Map, Value, json};
+use tandem_proto::v1::{FinishReason, Finished, GenerateResponse, Started, Token, ToolCall};
+
+use super::request::{Api, Options};
+
+/// What stands for minus infinity, which JSON lacks.
+const LEAST_LOGPROB: f32 = -9999.0;
+
+/// The start of a response or of each of its chunks, up to the value of `choices`.
+pub fn head(started: &Started, options: Options) -> String {
+    let (prefix, object) = match (options.api, options.streams) {
+        (Api::Chat, false) => ("chatcmpl", "chat.completion"),
+        (Api::Chat, true) => ("chatcmpl", "chat.completion.chunk"),
+        (Api::Completions, _) => ("cmpl", "text_completion"),
+    };
+    let mut head = json!({
+        "id": format!("{prefix}-{:032x}", fastrand::u128(..)),
+        "object": object,
+        "created": super::now(),
+        "model": started.model,
+        "system_fingerprint": started.system_fingerprint,
+        "seed": started.seed,
+    })
+    .to_string();
+    head.pop();
+    head + ",\"choices\":"
+}
+
+/// Each prompt counts once, however many answers it has.
+#[derive(Default)]
+pub struct Usage {
+    pub prompt: u64,
+    pub cached: u64,
+    pub completion: u64,
+}
+
+impl Usage {
+    pub fn json(&self) -> Value {
+        json!({
+            "prompt_tokens": self.prompt,
+            "completion_tokens": self.completion,
+            "total_tokens": self.prompt + self.completion,
+            "prompt_tokens_details": {"cached_tokens": self.cached},
+        })
+    }
+}
+
+pub fn call_json(ToolCall { id, name, arguments }: ToolCall) -> Value {
+    match id.is_empty() {
+        true => json!({"function": {"arguments": arguments}}),
+        false => {
+            json!({"id": id, "type": "function", "function": {"name": name, "arguments": arguments}})
+        }
+    }
+}
+
+/// Adds reasoning under both names that clients look for, and calls, where there are any.
+pub fn add_to_message(message: &mut Value, reasoning: String, calls: Vec<Value>) {
+    if !reasoning.is_empty() {
+        message["reasoning_content"] = reasoning.clone().into();
+        message["reasoning"] = reasoning.into();
+    }
+    if !calls.is_empty() {
+        message["tool_calls"] = calls.into();
+    }
+}
+
+/// Adds to a choice why it ended, and how it was served.
+pub fn add_ending(choice: &mut Value, finished: Finished, seed: u64) {
+    choice["finish_reason"] = match finished.reason() {
+        FinishReason::Length => "length",
+        FinishReason::ToolCalls => "tool_calls",
+        FinishReason::End | FinishReason::Stop | FinishReason::Unspecified => "stop",
+    }
+    .into();
+    let (figures, unless_empty) = (finished.figures.unwrap_or_default(), |text: String| {
+        Some(text).filter(|text| !text.is_empty())
+    });
+    choice["stop_reason"] = unless_empty(finished.stop).into();
+    choice["tandem"] = json!({
+        "seed": seed,
+        "decode_node": finished.decode_node,
+        "prefill_node": unless_empty(finished.prefill_node),
+        "accept_length": figures.accept_length,
+        "drafted_tokens": figures.drafted_tokens,
+        "accepted_tokens": figures.accepted_tokens,
+        "draft_time_share": figures.draft_time_share,
+        "cached_tokens": figures.cached_tokens,
+        "kv_bytes": figures.kv_bytes,
+    });
+}
+
+/// Part of a character is written by its bytes, so that two such tokens differ.
+fn name(token: &Token) -> String {
+    match str::from_utf8(&token.bytes) {
+        Ok(text) => text.into(),
+        Err(_) => {
+            token.bytes.iter().fold("bytes:".into(), |name, byte| format!("{name}\\x{byte:02x}"))
+        }
+    }
+}
+
+fn logprob(token: &Token) -> Value {
+    token.logprob.max(LEAST_LOGPROB).into()
+}
+
+/// A run of tokens in the text of a completion.
+pub struct Run<'a> {
+    pub tokens: &'a [Token],
+    /// Characters of echoed prompt before the text that their offsets count in.
+    pub after: usize,
+    /// Whether it begins with the prompt's first token, which has no log-probability.
+    pub is_first: bool,
+}
+
+pub fn logprobs(runs: &[Run<'_>], options: Options) -> Value {
+    if !options.has_logprobs {
+        return Value::Null;
+    }
+    let tokens = || runs.iter().flat_map(|run| run.tokens);
+    if options.api == Api::Chat {
+        let bare = |token: &Token| json!({"token": name(token), "logprob": logprob(token), "bytes": token.bytes});
+        let full = |token: &Token| {
+            let mut full = bare(token);
+            full["top_logprobs"] = token.top.iter().map(bare).collect();
+            full
+        };
+        return json!({"content": Value::from_iter(tokens().map(full)), "refusal": null});
+    }
+    let scored = |value: fn(&Token) -> Value| {
+        let runs = runs.iter().flat_map(|run| {
+            run.tokens.iter().enumerate().map(|(i, token)| (run.is_first && i == 0, token))
+        });
+        Value::from_iter(
+            runs.map(|(is_first, token)| if is_first { Value::Null } else { value(token) }),
+        )
+    };
+    let rivals = |token: &Token| {
+        let mut rivals = Map::new();
+        for rival in token.top.iter().chain([token]) {
+            rivals.entry(name(rival)).or_insert_with(|| logprob(rival));
+        }
+        rivals.into()
+    };
+    let offsets = runs
+        .iter()
+        .flat_map(|run| run.tokens.iter().map(|token| run.after + token.offset as usize));
+    json!({
+        "tokens": Value::from_iter(tokens().map(name)),
+        "token_logprobs": scored(logprob),
+        "top_logprobs": scored(rivals),
+        "text_offset": Value::from_iter(offsets),
+    })
+}
+
+/// The whole response. There are `choices` answers to each prompt.
+pub fn whole(answers: Vec<GenerateResponse>, choices: usize, options: Options) -> String {
+    let mut text = head(&answers[0].started.clone().unwrap_or_default(), options);
+    let mut usage = Usage::default();
+    for (index, answer) in answers.into_iter().enumerate() {
+        let (started, finished) =
+            (answer.started.unwrap_or_default(), answer.finished.unwrap_or_default());
+        usage.completion += u64::from(finished.completion_tokens);
+        if index % choices == 0 {
+            usage.prompt += u64::from(started.prompt_tokens);
+            usage.cached += u64::from(finished.figures.unwrap_or_default().cached_tokens);
+        }
+        let runs = [
+            Run { tokens: &answer.prompt_logprobs, after: 0, is_first: true },
+            Run {
+                tokens: &answer.tokens,
+                after: started.prompt_text.chars().count(),
+                is_first: false,
+            },
+        ];
+        let mut choice = json!({"index": index});
+        if options.api == Api::Chat {
+            let is_silent = answer.text.is_empty() && !answer.tool_calls.is_empty();
+            choice["message"] = json!({"role": "assistant", "content": (!is_silent).then_some(answer.text), "refusal": null});
+            add_to_message(
+                &mut choice["message"],
+                answer.reasoning,
+                answer.tool_calls.into_iter().map(call_json).collect(),
+            );
+        } else {
+            choice["text"] = (started.prompt_text + &answer.text).into();
+        }
+        choice["logprobs"] = logprobs(&runs, options);
+        if options.has_ids {
+            choice["prompt_token_ids"] = started.prompt_token_ids.into();
+            choice["token_ids"] = answer.tokens.iter().map(|token| token.id).collect();
+        }
+        add_ending(&mut choice, finished, started.seed);
+        text += if index == 0 { "[" } else { "," };
+        text += &choice.to_string();
+    }
+    format!("{text}],\"usage\":{}}}", usage.json())
+}

@@ -1,0 +1,128 @@
+//! Bounds on what a client sends, checked before the work or the memory that they guard.
+
+use std::time::Duration;
+
+use axum::body::{Body, HttpBody};
+use futures_util::StreamExt;
+use serde_json::Value;
+use tonic::{Code, Status};
+
+use crate::refusal::{invalid, refuse};
+
+/// A request's body.
+pub const MAX_REQUEST_BYTES: usize = 16 << 20;
+/// Answers to one prompt.
+pub const MAX_CHOICES: u32 = 128;
+/// Answers to one request.
+pub const MAX_ANSWERS: usize = 2048;
+pub const MAX_TOOLS: usize = 512;
+/// One schema, pattern or list of choices.
+pub const MAX_SCHEMA_BYTES: usize = 256 << 10;
+/// Objects, lists and strings in a request. Parsed, each takes far more than the bytes it came in.
+pub const MAX_PARTS: usize = 1 << 18;
+/// Values of any kind in a JSON text, which is room for a prompt of two million token ids.
+const MAX_VALUES: usize = 1 << 21;
+const MAX_DEPTH: usize = 64;
+
+/// Reads a body of up to `most` bytes.
+pub async fn read_body(body: Body, most: usize) -> Result<Vec<u8>, Status> {
+    let (mut is_too_large, mut bytes) = (body.size_hint().lower() > most as u64, Vec::new());
+    let mut chunks = body.into_data_stream();
+    while !is_too_large {
+        let Some(chunk) = chunks.next().await else { return Ok(bytes) };
+        bytes.extend_from_slice(&chunk.map_err(|error| {
+            Status::invalid_argument(format!("the request was cut off: {error}"))
+        })?);
+        is_too_large = bytes.len() > most;
+    }
+    // Many clients read no answer until they have sent all, so the rest is discarded for a while.
+    let discard = async move { while let Some(Ok(_)) = chunks.next().await {} };
+    tokio::spawn(tokio::time::timeout(Duration::from_secs(5), discard));
+    let message = format!("the request is larger than {} MiB; shorten it", MAX_REQUEST_BYTES >> 20);
+    Err(Status::out_of_range(message))
+}
+
+pub fn too_many_parts() -> String {
+    format!("has more than {MAX_PARTS} objects, lists and strings; shorten it")
+}
+
+/// Names the parameter `param`, or with `None` a whole body.
+fn fault(code: Code, param: Option<&str>, what: String) -> Status {
+    match param {
+        Some(param) => refuse(code, param, format!("{param} {what}")),
+        None => Status::new(code, format!("the request {what}")),
+    }
+}
+
+/// What parsing some JSON would build.
+#[derive(Default)]
+struct Size {
+    parts: usize,
+    values: usize,
+    deepest: usize,
+}
+
+impl Size {
+    fn add(&mut self, text: &[u8]) {
+        let (mut bytes, mut depth) = (text.iter(), 0usize);
+        while let Some(byte) = bytes.next() {
+            match byte {
+                b'"' => {
+                    self.parts += 1;
+                    while bytes.find(|byte| matches!(byte, b'"' | b'\\')) == Some(&b'\\') {
+                        bytes.next();
+                    }
+                }
+                b'{' | b'[' => {
+                    (depth, self.parts) = (depth + 1, self.parts + 1);
+                    self.deepest = self.deepest.max(depth);
+                }
+                b'}' | b']' => depth = depth.saturating_sub(1),
+                b',' => self.values += 1,
+                _ => {}
+            }
+        }
+    }
+
+    fn check(&self, param: Option<&str>) -> Result<(), Status> {
+        let (code, what) = match *self {
+            Self { deepest, .. } if deepest > MAX_DEPTH => {
+                (Code::InvalidArgument, format!("nests deeper than {MAX_DEPTH}; flatten it"))
+            }
+            Self { parts, .. } if parts > MAX_PARTS => (Code::OutOfRange, too_many_parts()),
+            Self { values, .. } if values > MAX_VALUES => {
+                (Code::OutOfRange, format!("has more than {MAX_VALUES} values; shorten it"))
+            }
+            _ => return Ok(()),
+        };
+        Err(fault(code, param, what))
+    }
+}
+
+/// Parses the JSON text of the parameter `param`, or with `None` of a whole body.
+pub fn parse_json(text: &[u8], param: Option<&str>) -> Result<Value, Status> {
+    let mut size = Size::default();
+    size.add(text);
+    size.check(param)?;
+    serde_json::from_slice(text)
+        .map_err(|error| fault(Code::InvalidArgument, param, format!("is not valid JSON: {error}")))
+}
+
+/// Holds several JSON texts together to the limits of one.
+pub fn check_together<'a>(texts: impl Iterator<Item = &'a str>, param: &str) -> Result<(), Status> {
+    let mut size = Size::default();
+    texts.for_each(|text| size.add(text.as_bytes()));
+    size.check(Some(param))
+}
+
+pub fn check_schema_size(bytes: usize, param: &str) -> Result<(), Status> {
+    let message = || {
+        format!("a schema, pattern or choice takes {bytes} bytes; keep it to {MAX_SCHEMA_BYTES}")
+    };
+    if bytes > MAX_SCHEMA_BYTES { Err(invalid(param, message())) } else { Ok(()) }
+}
+
+pub fn parse_schema(text: &str, param: &str) -> Result<Value, Status> {
+    check_schema_size(text.len(), param)?;
+    parse_json(text.as_bytes(), Some(param))
+}

@@ -1,0 +1,173 @@
+//! What both fronts offer, in the messages of `tandem.v1`.
+
+use std::num::NonZero;
+use std::sync::Arc;
+
+use prost::Message;
+use tandem_domain::TokenId;
+use tandem_proto::v1::generate_event::Event;
+use tandem_proto::v1::tokenize_request::Prompt;
+use tandem_proto::v1::{DetokenizeRequest, GenerateEvent, GenerateRequest, GenerateResponse};
+use tandem_proto::v1::{TokenizeRequest, TokenizeResponse, ToolCallDelta};
+use tandem_text::TextError;
+use tokio::sync::{Semaphore, mpsc};
+use tonic::Status;
+
+use crate::directory::Directory;
+use crate::refusal::{self, invalid};
+use crate::session::Session;
+use crate::validate::validate;
+use crate::{Disaggregate, conversation};
+
+/// Work on this many bytes or more waits for a turn, so that it cannot take all cores and memory.
+pub const HEAVY_BYTES: usize = 64 << 10;
+/// A prompt may have this many tokens and still be tokenized, whatever the context.
+const MAX_TOKENIZED: usize = 1 << 20;
+/// Events that wait for the client. Beyond them, tokens wait on the node.
+const BACKLOG: usize = 32;
+
+#[derive(Clone)]
+pub struct Service {
+    pub directory: Arc<Directory>,
+    disaggregate: bool,
+    heavy_turns: Arc<Semaphore>,
+}
+
+/// A request that runs for as long as this is kept.
+pub struct Running {
+    events: mpsc::Receiver<Result<GenerateEvent, Status>>,
+    /// Answers in all, and to each prompt.
+    pub answers: usize,
+    pub choices: usize,
+    unfinished: usize,
+}
+
+impl Service {
+    pub fn new(directory: Arc<Directory>, disaggregate: Disaggregate) -> Self {
+        let cores = std::thread::available_parallelism().map_or(1, NonZero::get);
+        let heavy_turns = Arc::new(Semaphore::new(cores.max(2)));
+        Self { directory, disaggregate: disaggregate == Disaggregate::Always, heavy_turns }
+    }
+
+    /// Does work on `bytes` bytes on a thread that may block.
+    pub async fn aside<T: Send + 'static>(
+        &self,
+        bytes: usize,
+        work: impl FnOnce() -> Result<T, Status> + Send + 'static,
+    ) -> Result<T, Status> {
+        let turn = match bytes >= HEAVY_BYTES {
+            true => Arc::clone(&self.heavy_turns).acquire_owned().await.ok(),
+            false => None,
+        };
+        let done = tokio::task::spawn_blocking(move || (work(), turn).0).await;
+        done.map_err(|error| Status::internal(error.to_string()))?
+    }
+
+    pub async fn generate(&self, message: GenerateRequest) -> Result<Running, Status> {
+        let (serving, model) = self.directory.serving(&message.model)?;
+        let valid =
+            self.aside(message.encoded_len(), move || validate(message, &serving, &model)).await?;
+        let ((sender, events), choices) = (mpsc::channel(BACKLOG), valid.choices as usize);
+        let (directory, answers) = (Arc::clone(&self.directory), valid.questions.len() * choices);
+        tokio::spawn(
+            Session { directory, disaggregate: self.disaggregate, valid, events: sender }.run(),
+        );
+        Ok(Running { events, answers, choices, unfinished: answers })
+    }
+
+    pub async fn tokenize(&self, message: TokenizeRequest) -> Result<TokenizeResponse, Status> {
+        let (serving, model) = self.directory.serving(&message.model)?;
+        let context = serving.info.limits.context;
+        let tokenize = self.aside(message.encoded_len(), move || {
+            let (text, specials) = match message.prompt {
+                None => {
+                    return Err(invalid(
+                        "prompt",
+                        "there is nothing to tokenize; send a prompt or messages",
+                    ));
+                }
+                Some(Prompt::Text(text)) => (text, true),
+                Some(Prompt::Chat(chat)) => {
+                    let prompt = model.tokenizer.render(&conversation::read(chat)?.0);
+                    (prompt.map_err(|error| invalid("messages", error))?.text, false)
+                }
+            };
+            let specials = message.add_special_tokens.unwrap_or(specials);
+            let tokens = model
+                .tokenizer
+                .encode(&text, specials, context.max(MAX_TOKENIZED))
+                .map_err(|error| match error {
+                    TextError::TooLong { bytes, .. } => TextError::TooLong { context, bytes },
+                    error => error,
+                });
+            Ok(tokens
+                .map_err(|error| refusal::of_text("prompt", error))?
+                .iter()
+                .map(|token| token.0)
+                .collect())
+        });
+        Ok(TokenizeResponse { ids: tokenize.await?, context: context as u32 })
+    }
+
+    pub async fn detokenize(&self, message: DetokenizeRequest) -> Result<String, Status> {
+        let (serving, model) = self.directory.serving(&message.model)?;
+        let most = serving.info.limits.context.max(MAX_TOKENIZED);
+        if message.ids.len() > most {
+            return Err(invalid(
+                "ids",
+                format!("there are {} tokens; send {most} or fewer", message.ids.len()),
+            ));
+        }
+        let decode = self.aside(message.ids.len(), move || {
+            let tokens = Vec::from_iter(message.ids.into_iter().map(TokenId));
+            serving
+                .info
+                .limits
+                .check_ids("ids", tokens.iter().copied())
+                .map_err(refusal::of_request)?;
+            Ok(model.tokenizer.decode(&tokens))
+        });
+        decode.await
+    }
+}
+
+impl Running {
+    /// The next event, or `None` once every answer has finished. An error is the last.
+    pub async fn next(&mut self) -> Result<Option<GenerateEvent>, Status> {
+        if self.unfinished == 0 {
+            return Ok(None);
+        }
+        let event = self
+            .events
+            .recv()
+            .await
+            .ok_or_else(|| Status::unavailable("the router is stopping"))??;
+        self.unfinished -= usize::from(matches!(event.event, Some(Event::Finished(_))));
+        Ok(Some(event))
+    }
+
+    /// Waits for all answers. Their tokens are left out unless they are `wanted`.
+    pub async fn gather(mut self, wanted: bool) -> Result<Vec<GenerateResponse>, Status> {
+        let mut answers = vec![GenerateResponse::default(); self.answers];
+        while let Some(GenerateEvent { event: Some(event), answer }) = self.next().await? {
+            let answer = &mut answers[answer as usize];
+            match event {
+                Event::Started(started) => answer.started = Some(started),
+                Event::PromptLogprobs(scores) => answer.prompt_logprobs.extend(scores.tokens),
+                Event::Finished(finished) => answer.finished = Some(finished),
+                Event::Delta(delta) => {
+                    answer.text += &delta.text;
+                    answer.reasoning += &delta.reasoning;
+                    answer.tokens.extend(delta.tokens.into_iter().filter(|_| wanted));
+                    for ToolCallDelta { index, call } in delta.tool_calls {
+                        match answer.tool_calls.get_mut(index as usize) {
+                            Some(begun) => begun.arguments.extend(call.map(|call| call.arguments)),
+                            None => answer.tool_calls.extend(call),
+                        }
+                    }
+                }
+            }
+        }
+        Ok(answers)
+    }
+}

@@ -1,0 +1,252 @@
+//! A conversation, as the variables of a chat template.
+
+use serde_json::{Map, Value, json};
+use tandem_domain::Digest;
+
+use crate::python_json::Style;
+use crate::template::Template;
+use crate::{TextAssets, TextError, Thinking, ToolFormat};
+
+/// Stands at the end of a message that is to be continued, to find that place in the prompt.
+const CONTINUE_HERE: &str = "TANDEM_CONTINUES_HERE ";
+
+/// One turn of a conversation.
+#[derive(Clone, Debug, Default)]
+pub struct Message {
+    /// Who speaks: `system`, `user`, `assistant` or `tool`.
+    pub role: String,
+    /// What they say.
+    pub content: String,
+    /// What they are called, if anything.
+    pub name: String,
+    /// What the assistant thought first.
+    pub reasoning: String,
+    /// What it asked of tools.
+    pub tool_calls: Vec<ToolCall>,
+    /// The call that a tool answers.
+    pub tool_call_id: String,
+}
+
+/// A call that the assistant made.
+#[derive(Clone, Debug)]
+#[allow(missing_docs, reason = "the names say it")]
+pub struct ToolCall {
+    pub id: String,
+    pub name: String,
+    pub arguments: Value,
+}
+
+/// A function that the model may call.
+#[derive(Clone, Debug, Default)]
+pub struct Tool {
+    /// Its name.
+    pub name: String,
+    /// What it does.
+    pub description: Option<String>,
+    /// The JSON schema of its arguments.
+    pub parameters: Option<Value>,
+    /// Whether every call has to satisfy that schema.
+    pub is_strict: bool,
+}
+
+/// Where a prompt leaves the model.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Turn {
+    /// At the start of the assistant's turn.
+    #[default]
+    New,
+    /// Inside the last message.
+    Continued,
+    /// After the last message.
+    Closed,
+}
+
+/// All that a template is given.
+#[derive(Clone, Debug, Default)]
+pub struct Conversation {
+    /// The turns so far.
+    pub messages: Vec<Message>,
+    /// What the model may call.
+    pub tools: Vec<Tool>,
+    /// Further variables. They cannot replace the messages or the tools.
+    pub variables: Map<String, Value>,
+    /// What comes next.
+    pub turn: Turn,
+}
+
+/// A conversation as text, and how to read the answer to it.
+#[derive(Clone, Debug)]
+pub struct Prompt {
+    /// With all its special tokens.
+    pub text: String,
+    /// Whether reasoning comes first.
+    pub thinking: Thinking,
+    /// How tools are called.
+    pub format: ToolFormat,
+}
+
+pub(crate) struct Chat {
+    template: Template,
+    for_tools: Option<Template>,
+    /// Whether the template shows a system message.
+    has_system: bool,
+    /// How the model calls tools, unless its template knows none.
+    format: Option<ToolFormat>,
+}
+
+impl Chat {
+    pub fn new(assets: &TextAssets) -> Option<Self> {
+        let build = |source: &String| Template::new(source, &assets.special_tokens);
+        let (template, for_tools) =
+            (build(assets.chat_template.as_ref()?), assets.tool_template.as_ref().map(build));
+        let probe = |template: &Template, roles: &[&str], tools: Value| {
+            let turns =
+                roles.iter().map(|role| json!({"role": role, "content": format!("{role} speaks")}));
+            template
+                .render(&Map::from_iter([
+                    ("messages".into(), turns.collect()),
+                    ("tools".into(), tools),
+                ]))
+                .ok()
+        };
+        let has_system = probe(&template, &["system", "user"], Value::Null)
+            .is_some_and(|text| text.contains("system speaks"));
+
+        let tooled = for_tools.as_ref().unwrap_or(&template);
+        let parameters = Some(json!({"type": "object", "properties": {}}));
+        let tool =
+            Tool { name: "f".into(), description: Some("f".into()), parameters, is_strict: false };
+        let shows_tools = probe(tooled, &["user"], json!([tool_value(&tool)]))
+            != probe(tooled, &["user"], Value::Null);
+        // Bare JSON is the likeliest way for a model whose template names no known one.
+        let format = ToolFormat::of(&tooled.source).or(shows_tools.then_some(ToolFormat::Llama));
+        Some(Self { template, for_tools, has_system, format })
+    }
+
+    pub fn mentions(&self, word: &str) -> bool {
+        self.template.source.contains(word)
+    }
+
+    pub fn render(&self, conversation: &Conversation) -> Result<Prompt, TextError> {
+        let Conversation { tools, turn, .. } = conversation;
+        let has_calls = conversation.messages.iter().any(|message| !message.tool_calls.is_empty());
+        let for_tools = self.for_tools.as_ref().filter(|_| has_calls || !tools.is_empty());
+        let (template, format) =
+            (for_tools.unwrap_or(&self.template), self.format.unwrap_or(ToolFormat::Tagged));
+
+        let mut messages = conversation.messages.clone();
+        for message in messages.iter_mut().filter(|message| message.role == "developer") {
+            if !["'developer'", "\"developer\""].iter().any(|role| template.source.contains(role)) {
+                message.role = "system".into();
+            }
+        }
+        let mut tools = Vec::from_iter(tools.iter().map(tool_value));
+        if self.format.is_none() {
+            messages = spell_out(messages, &std::mem::take(&mut tools), self.has_system);
+        }
+        if let (Turn::Continued, Some(last)) = (turn, messages.last_mut()) {
+            last.content += CONTINUE_HERE;
+        }
+
+        let mut variables = conversation.variables.clone();
+        variables.entry("documents").or_insert(Value::Null);
+        variables.insert(
+            "messages".into(),
+            messages.into_iter().map(|m| message_value(m, format)).collect(),
+        );
+        variables.insert("tools".into(), Some(tools).filter(|tools| !tools.is_empty()).into());
+        variables.insert("add_generation_prompt".into(), (*turn == Turn::New).into());
+        let mut text = template.render(&variables)?;
+        let thinking = match turn {
+            Turn::Continued => cut_at_continuation(&mut text).map(|()| Thinking::Never)?,
+            Turn::New | Turn::Closed => Thinking::after(&template.source, &text),
+        };
+        Ok(Prompt { text, thinking, format })
+    }
+}
+
+fn cut_at_continuation(text: &mut String) -> Result<(), TextError> {
+    let lost = || TextError::Template("it leaves out the message that is to be continued".into());
+    let at = text.rfind(CONTINUE_HERE.trim()).ok_or_else(lost)?;
+    // A template that trims the marker would have trimmed the message.
+    let is_trimmed = !text[at..].starts_with(CONTINUE_HERE);
+    text.truncate(if is_trimmed { text[..at].trim_end().len() } else { at });
+    Ok(())
+}
+
+fn tool_value(tool: &Tool) -> Value {
+    let mut function = Map::from_iter([("name".into(), tool.name.clone().into())]);
+    function.extend(tool.description.clone().map(|text| ("description".into(), text.into())));
+    function.extend(tool.parameters.clone().map(|schema| ("parameters".into(), schema)));
+    json!({"type": "function", "function": function})
+}
+
+/// Templates test for keys, so a field that is empty is left out.
+fn message_value(message: Message, format: ToolFormat) -> Value {
+    // A conversation may have begun with another model, whose ids Mistral's templates refuse.
+    let usable = |id: String| {
+        let is_picky = matches!(format, ToolFormat::MistralList | ToolFormat::MistralNamed);
+        if is_picky && !matches!(id.len(), 0 | 9) {
+            format.call_id(Digest::of("call", [id]))
+        } else {
+            id
+        }
+    };
+    let Message { role, content, name, reasoning, tool_calls, tool_call_id } = message;
+    let mut value = json!({"role": role, "content": content});
+    for (key, text) in [
+        ("name", name),
+        ("reasoning_content", reasoning.clone()),
+        ("thinking", reasoning),
+        ("tool_call_id", usable(tool_call_id)),
+    ] {
+        if !text.is_empty() {
+            value[key] = text.into();
+        }
+    }
+    let call = |ToolCall { id, name, arguments }| json!({"id": usable(id), "type": "function", "function": {"name": name, "arguments": arguments}});
+    if !tool_calls.is_empty() {
+        value["tool_calls"] = tool_calls.into_iter().map(call).collect();
+    }
+    value
+}
+
+/// Writes tools, calls and results into the messages' text, for a template that knows none of them.
+fn spell_out(messages: Vec<Message>, tools: &[Value], has_system: bool) -> Vec<Message> {
+    let (style, mut plain) = (Style::default(), Vec::<Message>::new());
+    let mut follows_result = false;
+    for mut message in messages {
+        for ToolCall { name, arguments, .. } in std::mem::take(&mut message.tool_calls) {
+            let call = style.dumps(&json!({"name": name, "arguments": arguments}));
+            let gap = if message.content.is_empty() { "" } else { "\n" };
+            message.content += &format!("{gap}<tool_call>\n{call}\n</tool_call>");
+        }
+        let is_result = message.role == "tool";
+        if is_result {
+            message.role = "user".into();
+            message.content = format!("<tool_response>\n{}\n</tool_response>", message.content);
+        }
+        match plain.last_mut().filter(|_| is_result && follows_result) {
+            Some(last) => last.content += &format!("\n{}", message.content),
+            None => plain.push(message),
+        }
+        follows_result = is_result;
+    }
+    if tools.is_empty() {
+        return plain;
+    }
+    let listed = Vec::from_iter(tools.iter().map(|tool| style.dumps(tool))).join("\n");
+    let guide = format!(
+        "You can call these functions:\n<tools>\n{listed}\n</tools>\n\nWhere one of them is needed, \
+         reply with a call in this form:\n<tool_call>\n{{\"name\": \"function_name\", \"arguments\": \
+         {{\"parameter\": \"value\"}}}}\n</tool_call>\nOtherwise reply in plain words."
+    );
+    match plain.first_mut() {
+        Some(first) if first.role == "system" => first.content += &format!("\n\n{guide}"),
+        Some(first) if !has_system => first.content.insert_str(0, &format!("{guide}\n\n")),
+        _ => {
+            plain.insert(0, Message { role: "system".into(), content: guide, ..Message::default() })
+        }
+    }
+    plain
+}

@@ -1,0 +1,149 @@
+//! Grammars, compiled by llguidance and followed token by token.
+
+use std::collections::VecDeque;
+use std::sync::{Arc, LazyLock, Mutex};
+
+use llguidance::api::TopLevelGrammar;
+use llguidance::earley::SlicedBiasComputer;
+use llguidance::toktrie::{ApproximateTokEnv, InferenceCapabilities, TokEnv, TokRxInfo, TokTrie};
+use llguidance::{Matcher, ParserFactory};
+use tandem_domain::{Constraint, TokenId};
+
+use crate::pieces::Kind;
+use crate::{MAX_GRAMMAR_BYTES, TextError, Tokenizer};
+
+/// Compiled grammars that are kept for later requests.
+const KEPT: usize = 16;
+/// Compiling recurses as deep as a grammar nests, which its size bounds.
+const STACK_BYTES: usize = 512 << 20;
+/// A fault is cut to this many characters, since llguidance quotes the grammar.
+const FAULT_CHARS: usize = 300;
+
+fn fault(error: impl ToString) -> String {
+    let text = error.to_string();
+    // Later lines show places in the Lark text, which the client never saw.
+    let is_source = |line: &&str| {
+        line.split_once(" | ").is_some_and(|(number, _)| number.trim().parse::<u32>().is_ok())
+    };
+    let words = text.lines().take_while(|line| !is_source(line)).flat_map(str::split_whitespace);
+    let text = Vec::from_iter(words).join(" ");
+    let place = text.strip_prefix("at ").and_then(|rest| rest.split_once("): "));
+    place.map_or(&*text, |(_, cause)| cause).chars().take(FAULT_CHARS).collect()
+}
+
+fn factory(vocabulary: &TokEnv, slices: &[String]) -> Result<ParserFactory, TextError> {
+    let factory = ParserFactory::new(vocabulary, InferenceCapabilities::default(), slices);
+    let mut factory = factory.map_err(|error| TextError::Tokenizer(fault(error)))?;
+    factory.quiet().limits_mut().verbose_errors = false;
+    Ok(factory)
+}
+
+fn compile(factory: &ParserFactory, grammar: &str) -> Result<Matcher, TextError> {
+    if grammar.len() > MAX_GRAMMAR_BYTES {
+        return Err(TextError::Grammar(format!("it takes more than {MAX_GRAMMAR_BYTES} bytes")));
+    }
+    let compile = || {
+        let mut matcher =
+            Matcher::new(factory.create_parser(TopLevelGrammar::from_lark(grammar.into())));
+        matcher.compute_mask_or_eos().map(|_| matcher).map_err(fault)
+    };
+    let outcome = std::thread::scope(|scope| {
+        let thread =
+            std::thread::Builder::new().stack_size(STACK_BYTES).spawn_scoped(scope, compile);
+        thread.map_err(fault)?.join().unwrap_or_else(|_| Err("it cannot be compiled".into()))
+    });
+    outcome.map_err(TextError::Grammar)
+}
+
+/// Compiles a grammar for no model in particular, to find its faults.
+pub(crate) fn check(grammar: &str) -> Result<(), TextError> {
+    static BYTES: LazyLock<ParserFactory> = LazyLock::new(|| {
+        factory(&ApproximateTokEnv::single_byte_env(), &[]).expect("it has no slices to fail")
+    });
+    compile(&BYTES, grammar).map(drop)
+}
+
+/// Compiles grammars for one model. Any tokens that spell an allowed text are allowed.
+pub struct Grammars {
+    factory: ParserFactory,
+    /// The latest first.
+    kept: Mutex<VecDeque<(String, Arc<Mutex<Matcher>>)>>,
+}
+
+impl Grammars {
+    /// For the first `vocab` tokens, of which `ends` end an answer.
+    pub fn new(tokenizer: &Tokenizer, vocab: usize, ends: &[TokenId]) -> Result<Self, TextError> {
+        let ends = Vec::from_iter(ends.iter().map(|token| token.0));
+        let no_end = || TextError::Grammar("the model has no end token".into());
+        let info = TokRxInfo::new(vocab as u32, *ends.first().ok_or_else(no_end)?);
+        let words = tokenizer.pieces.all[..vocab].iter().zip(0..).map(|(piece, id)| {
+            let is_text = piece.kind != Kind::Special && !ends.contains(&id);
+            match is_text && !piece.bytes.starts_with(&[TokTrie::SPECIAL_TOKEN_MARKER]) {
+                true => piece.bytes.to_vec(),
+                false => [&[TokTrie::SPECIAL_TOKEN_MARKER], format!("<{id}>").as_bytes()].concat(),
+            }
+        });
+        let trie = TokTrie::from(&info, &Vec::from_iter(words)).with_eos_tokens(&ends);
+        let vocabulary: TokEnv = Arc::new(ApproximateTokEnv::new(trie));
+        Ok(Self {
+            factory: factory(&vocabulary, &SlicedBiasComputer::general_slices())?,
+            kept: Mutex::default(),
+        })
+    }
+
+    /// The place at the start of a grammar. It can take a while.
+    pub fn start(&self, grammar: &str) -> Result<Box<dyn Constraint>, TextError> {
+        let kept = || self.kept.lock().expect("nothing panics under this lock");
+        let found =
+            kept().iter().find(|(source, _)| source == grammar).map(|(_, start)| Arc::clone(start));
+        let start =
+            found.map_or_else(|| Ok(Arc::new(Mutex::new(compile(&self.factory, grammar)?))), Ok)?;
+        let mut kept = kept();
+        kept.retain(|(source, _)| source != grammar);
+        kept.truncate(KEPT - 1);
+        kept.push_front((grammar.into(), Arc::clone(&start)));
+        drop(kept);
+        Ok(Box::new(Place { matcher: copy(&start), start, tokens: Vec::new() }))
+    }
+}
+
+/// A copy that shares no state, so that no other answer uses up its limits.
+fn copy(start: &Mutex<Matcher>) -> Matcher {
+    start.lock().expect("nothing panics under this lock").deep_clone()
+}
+
+struct Place {
+    matcher: Matcher,
+    start: Arc<Mutex<Matcher>>,
+    tokens: Vec<u32>,
+}
+
+impl Place {
+    /// A matcher never recovers from an error, which may have come of a guess that is taken back.
+    fn mended(&mut self) -> &mut Matcher {
+        if self.matcher.is_error() {
+            self.matcher = copy(&self.start);
+            let _ = self.matcher.consume_tokens(&self.tokens);
+        }
+        &mut self.matcher
+    }
+}
+
+impl Constraint for Place {
+    fn allowed(&mut self) -> Result<Vec<u32>, String> {
+        let mask = self.mended().compute_mask_or_eos().map_err(fault)?;
+        Ok(mask.as_slice().to_vec())
+    }
+
+    fn push(&mut self, token: TokenId) -> Result<(), String> {
+        self.mended().consume_token(token.0).map_err(fault)?;
+        self.tokens.push(token.0);
+        Ok(())
+    }
+
+    fn pop(&mut self, count: usize) {
+        self.tokens.truncate(self.tokens.len() - count);
+        // If this fails, the matcher is made anew.
+        let _ = self.matcher.rollback(count);
+    }
+}

@@ -1,0 +1,148 @@
+//! A decode node with no model, which answers as it is told and costs next to nothing.
+
+use std::path::Path;
+use std::sync::Arc;
+
+use futures_util::stream::{self, BoxStream, StreamExt};
+use serde_json::{Value, json};
+use tandem_domain::{NodeId, Role};
+use tandem_placement::{Member, Membership, Placement};
+use tandem_proto::internal::decode_event::Event;
+use tandem_proto::internal::node_server::{Node, NodeServer};
+use tandem_proto::internal::*;
+use tandem_proto::v1::{self, FinishReason, NodeStatus};
+use tandem_text::TextAssets;
+use tokio_util::task::AbortOnDropHandle;
+use tonic::transport::server::TcpIncoming;
+use tonic::{Request, Response, Status};
+
+use crate::cluster::{Cluster, open, port};
+
+/// The steps of an answer.
+pub type Steps = BoxStream<'static, Result<Tokens, Status>>;
+
+/// The end token of [`assets`].
+pub const END: u32 = 2;
+
+/// The real model's tokenizer with another template, if one is given, and with the marks of every
+/// family: some as special tokens and some as ordinary ones, as the families have them.
+pub async fn assets(template: Option<String>) -> TextAssets {
+    let mut assets = open(Path::new(crate::REAL_MODEL)).await.unwrap().text;
+    let mut tokenizer: Value = serde_json::from_str(&assets.tokenizer).unwrap();
+    let special = ["<s>", "</s>", "<|python_tag|>", "[TOOL_CALLS]", "[ARGS]"];
+    let ordinary = ["<think>", "</think>", "<tool_call>", "</tool_call>"];
+    for (mark, id) in special.into_iter().chain(ordinary).zip(49_152..) {
+        tokenizer["added_tokens"].as_array_mut().unwrap().push(json!({
+            "id": id, "content": mark, "special": special.contains(&mark), "single_word": false,
+            "lstrip": false, "rstrip": false, "normalized": false,
+        }));
+    }
+    assets.tokenizer = tokenizer.to_string();
+    if let Some(template) = template {
+        assets.chat_template = Some(template);
+        assets.special_tokens =
+            [("bos_token", "<s>"), ("eos_token", "</s>")].map(|(k, v)| (k.into(), v.into())).into();
+    }
+    assets
+}
+
+/// One step with these tokens.
+pub fn step(ids: &[u32], finish: FinishReason) -> Tokens {
+    let tokens = ids.iter().map(|id| v1::Token { id: *id, logprob: -0.5, ..Default::default() });
+    Tokens { tokens: tokens.collect(), figures: Some(Default::default()), finish: finish.into() }
+}
+
+/// A running node. Dropping it stops it.
+pub struct Scripted(
+    #[expect(dead_code, reason = "held for its drop")] (Membership, AbortOnDropHandle<()>),
+);
+
+impl Scripted {
+    /// Joins a cluster as a node of the model "scripted", with a context of 131,072 tokens.
+    pub async fn start(
+        placement: &Placement,
+        text: TextAssets,
+        script: impl Fn(DecodeRequest) -> Steps + Send + Sync + 'static,
+    ) -> Self {
+        let ((listener, address), id) = (port().await, format!("decode-{}", fastrand::u32(..)));
+        let description = Description {
+            vocab: 49_161,
+            context: 1 << 17,
+            pool_tokens: 1 << 17,
+            tokenizer: text.tokenizer,
+            chat_template: text.chat_template,
+            special_tokens: text.special_tokens.into_iter().collect(),
+            default_sampling: Some(v1::Sampling {
+                top_p: Some(1.0),
+                repetition_penalty: Some(1.0),
+                ..Default::default()
+            }),
+            ..Default::default()
+        };
+        let status = NodeStatus {
+            id: id.clone(),
+            address: address.clone(),
+            model: "scripted".into(),
+            system_fingerprint: "scripted".into(),
+            ..Default::default()
+        };
+        let service = NodeServer::new(Service { description, status, script: Arc::new(script) });
+        let incoming = TcpIncoming::from(listener).with_nodelay(Some(true));
+        let mut server = tonic::transport::Server::builder()
+            .http2_max_pending_accept_reset_streams(Some(1 << 16));
+        let server = server.add_service(service).serve_with_incoming(incoming);
+        let server = AbortOnDropHandle::new(tokio::spawn(async { server.await.unwrap() }));
+        Self((
+            placement.join(Member { id: NodeId(id), role: Role::Decode, address }).await.unwrap(),
+            server,
+        ))
+    }
+
+    /// A router with one such node.
+    pub async fn cluster(
+        text: TextAssets,
+        script: impl Fn(DecodeRequest) -> Steps + Send + Sync + 'static,
+    ) -> (Cluster, Self) {
+        let cluster = Cluster::empty().await;
+        let node = Self::start(&cluster.placement, text, script).await;
+        tokio::time::timeout(crate::client::HANG, cluster.router.wait_for_nodes(1)).await.unwrap();
+        (cluster, node)
+    }
+}
+
+struct Service {
+    description: Description,
+    status: NodeStatus,
+    script: Arc<dyn Fn(DecodeRequest) -> Steps + Send + Sync>,
+}
+
+#[tonic::async_trait]
+impl Node for Service {
+    type WatchStream = BoxStream<'static, Result<NodeStatus, Status>>;
+    type DecodeStream = BoxStream<'static, Result<DecodeEvent, Status>>;
+
+    async fn describe(&self, _: Request<NodeRef>) -> Result<Response<Description>, Status> {
+        Ok(Response::new(self.description.clone()))
+    }
+
+    async fn watch(&self, _: Request<NodeRef>) -> Result<Response<Self::WatchStream>, Status> {
+        Ok(Response::new(stream::iter([Ok(self.status.clone())]).chain(stream::pending()).boxed()))
+    }
+
+    async fn decode(
+        &self,
+        request: Request<DecodeRequest>,
+    ) -> Result<Response<Self::DecodeStream>, Status> {
+        let steps = (self.script)(request.into_inner()).map(|step| step.map(Event::Tokens));
+        let events = stream::iter([Ok(Event::Accepted(Ticket::default()))]).chain(steps);
+        Ok(Response::new(events.map(|event| Ok(DecodeEvent { event: Some(event?) })).boxed()))
+    }
+
+    async fn prefill(&self, _: Request<PrefillRequest>) -> Result<Response<Done>, Status> {
+        Err(Status::unimplemented("this is a decode node"))
+    }
+
+    async fn end_handoff(&self, _: Request<Ticket>) -> Result<Response<Done>, Status> {
+        Ok(Response::new(Done {}))
+    }
+}

@@ -1,0 +1,61 @@
+//! Each family, as transformers saved it with every switch on, against transformers' logits.
+
+use serde_json::{Value, json};
+use tandem_engine::Draft;
+use tandem_kernels::Reference;
+use tandem_node::promise::{Bits, plain};
+use tandem_tests::cluster::{cpu, stack};
+use tandem_tests::fixtures::{FAMILIES, Family};
+use tandem_tests::tiny::edit_json;
+
+async fn answer(family: &Family) -> Bits {
+    let stack = stack(cpu(), family.folder.path(), Draft::None).await;
+    plain(&stack, std::slice::from_ref(&family.request)).unwrap().remove(0)
+}
+
+#[tokio::test]
+async fn every_logit_of_every_family_matches() {
+    for name in FAMILIES {
+        let family = Family::read(name);
+        let (ours, reference) =
+            (answer(&family).await, stack(Reference, family.folder.path(), Draft::None).await);
+        println!("{name}: largest error {:.4}", family.error(&ours));
+        assert!(family.error(&ours) < Family::TOLERANCE, "{name}");
+        assert!(plain(&reference, &[family.request]).unwrap() == [ours], "{name}");
+    }
+}
+
+/// Each edit is in the layout of older releases of transformers, which most checkpoints have.
+#[tokio::test]
+async fn the_comparison_notices_a_switch_that_is_slightly_wrong() {
+    let rope = |scaling: Value| json!({"rope_parameters": null, "rope_theta": 500, "rope_scaling": scaling});
+    let llama3 = |high| {
+        rope(
+            json!({"rope_type": "llama3", "factor": 4, "low_freq_factor": 1, "high_freq_factor": high, "original_max_position_embeddings": 128}),
+        )
+    };
+    let yarn = |gain| {
+        rope(
+            json!({"type": "yarn", "factor": 4, "original_max_position_embeddings": 128, "attention_factor": gain}),
+        )
+    };
+    for (name, changes, is_same) in [
+        ("llama", llama3(8), true),
+        ("llama", llama3(7), false),
+        ("mistral", json!({"sliding_window": 36}), false),
+        ("mistral", json!({"sliding_window": 38}), false),
+        ("qwen2", yarn(None), true),
+        ("qwen2", yarn(Some(1)), false),
+        ("qwen2", json!({"layer_types": null}), true),
+        ("qwen2", json!({"layer_types": null, "max_window_layers": 0}), false),
+        ("qwen3", json!({"use_sliding_window": false}), false),
+    ] {
+        let family = Family::read(name);
+        edit_json(&family.folder.path().join("config.json"), &changes);
+        let error = family.error(&answer(&family).await);
+        assert!(
+            if is_same { error < Family::TOLERANCE } else { error > 3.0 * Family::TOLERANCE },
+            "{changes}: {error}"
+        );
+    }
+}
