@@ -63,10 +63,10 @@ def write_tasks(folder: Path) -> list[str]:
     return list(tasks)
 
 
-def score(folder: Path, tasks: list[str], model: str, **arguments: Any) -> Any:
+def score(folder: Path, tasks: list[str], kind: str, **arguments: Any) -> Any:
     manager = TaskManager(include_path=str(folder), include_defaults=False)
     return lm_eval.simple_evaluate(
-        model, arguments, tasks, task_manager=manager, device="cpu", bootstrap_iters=0
+        kind, arguments, tasks, task_manager=manager, device="cpu", bootstrap_iters=0
     )
 
 

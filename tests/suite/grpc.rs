@@ -1,33 +1,51 @@
 //! What gRPC clients rely on beyond the messages: deadlines, health and the details of errors.
 
+use std::sync::Arc;
 use std::time::Duration;
 
+use futures_util::stream::{self, StreamExt};
 use tandem_proto::v1::generate_request::Prompt;
 use tandem_proto::v1::inference_client::InferenceClient;
 use tandem_proto::v1::{Chat, GenerateRequest, Message};
-use tandem_tests::client::{HANG, chat, greedy, random_ids};
+use tandem_tests::client::{HANG, chat, greedy};
 use tandem_tests::cluster::Cluster;
-use tonic::Code;
+use tandem_tests::scripted::{Scripted, assets};
+use tonic::{Code, Response};
 use tonic_health::pb::HealthCheckRequest;
 use tonic_health::pb::health_check_response::ServingStatus;
 use tonic_health::pb::health_client::HealthClient;
 
 #[tokio::test]
-async fn a_stream_ends_at_its_deadline_and_frees_its_blocks() {
-    let cluster = Cluster::slow().await;
-    let mut request = tonic::Request::new(greedy(random_ids(20, 1), 29_000));
-    request.set_timeout(Duration::from_secs(1));
+async fn a_stream_ends_at_its_deadline_and_lets_go_of_its_node() {
+    let held = Arc::new(());
+    let weak = Arc::downgrade(&held);
+    let script = move |_| {
+        let held = weak.upgrade();
+        stream::pending().inspect(move |_| _ = &held).boxed()
+    };
+    let (cluster, _node) = Scripted::cluster(assets(None).await, script).await;
+    let (mut client, mut patience) =
+        (InferenceClient::new(cluster.client.0.clone()), Duration::from_millis(200));
     // This client enforces a deadline only until the stream opens, so the rest is the router's doing.
-    let mut client = InferenceClient::new(cluster.client.0.clone());
-    let mut stream = client.generate_stream(request).await.unwrap().into_inner();
-    let status = loop {
-        match stream.message().await {
-            Ok(event) => assert!(event.is_some()),
-            Err(status) => break status,
+    let mut stream = loop {
+        let mut request = tonic::Request::new(greedy(chat("hi"), 5));
+        request.set_timeout(patience);
+        if let Ok(mut stream) = client.generate_stream(request).await.map(Response::into_inner)
+            && stream.message().await.is_ok()
+        {
+            break stream;
+        }
+        patience *= 2;
+        assert!(patience < HANG);
+    };
+    let ended = tokio::time::timeout(2 * HANG, stream.message()).await.unwrap();
+    assert_eq!(ended.unwrap_err().code(), Code::DeadlineExceeded);
+    let released = async {
+        while Arc::strong_count(&held) > 1 {
+            tokio::task::yield_now().await;
         }
     };
-    assert_eq!(status.code(), Code::DeadlineExceeded);
-    assert!(cluster.client.wait_until_idle(1).await[0].totals.unwrap().generated_tokens < 29_000);
+    tokio::time::timeout(HANG, released).await.unwrap();
 }
 
 #[tokio::test]

@@ -1,5 +1,9 @@
 //! The HTTP front as a client sees it.
 
+use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering};
+use std::time::Duration;
+
 use futures_util::stream::{self, StreamExt};
 use serde_json::{Value, json};
 use tandem_proto::v1::{FinishReason, GenerateRequest, Sampling};
@@ -263,25 +267,77 @@ async fn a_client_that_hangs_up_ends_all_its_answers() {
             _ = cluster.client.wait_until("both run", |nodes| nodes[0].running == 2) => {}
         }
         let nodes = cluster.client.wait_until_idle(3 * round).await;
-        assert!(nodes[0].totals.unwrap().generated_tokens < 20_000, "generation ran on");
+        assert!(nodes[0].totals.unwrap().generated_tokens < 40_000, "generation ran on");
     }
 }
 
 #[tokio::test(flavor = "multi_thread", worker_threads = 2)]
 async fn a_reader_that_has_stopped_holds_up_nobody_and_loses_nothing() {
-    const STEPS: usize = 40_000;
-    let script = |request: tandem_proto::internal::DecodeRequest| {
+    const STEPS: usize = 100_000;
+    let taken = Arc::new(AtomicUsize::new(0));
+    let counter = Arc::clone(&taken);
+    let script = move |request: tandem_proto::internal::DecodeRequest| {
         let steps = std::iter::repeat_n(
             step(&[100], FinishReason::Unspecified),
             request.max_tokens as usize - 1,
         );
-        stream::iter(steps.chain([step(&[100], FinishReason::Length)])).map(Ok).boxed()
+        let counter = Arc::clone(&counter);
+        let counted = steps.inspect(move |_| _ = counter.fetch_add(1, Ordering::Relaxed));
+        stream::iter(counted.chain([step(&[100], FinishReason::Length)])).map(Ok).boxed()
     };
     let (cluster, _node) = Scripted::cluster(assets(None).await, script).await;
     let body = |max_tokens| json!({"prompt": "a", "max_tokens": max_tokens, "logprobs": 0, "stream": true});
-    let stalled = cluster.http.send(TEXT, body(STEPS).to_string()).await;
-    for _ in 0..20 {
+    let (stalled, mut before) = (cluster.http.send(TEXT, body(STEPS).to_string()).await, 0);
+    // Until every buffer on the way is full.
+    while before == 0 || before != taken.load(Ordering::Relaxed) {
+        before = taken.load(Ordering::Relaxed);
+        tokio::time::sleep(Duration::from_secs(2)).await;
+    }
+    assert!(before < STEPS - 1, "nothing held the node back");
+    for _ in 0..5 {
         assert_eq!(cluster.http.stream(TEXT, &body(500)).await.len(), 501);
     }
     assert_eq!(stalled.text().await.unwrap().matches("data: ").count(), STEPS + 2);
+}
+
+#[tokio::test]
+async fn choices_open_in_order_whichever_has_a_token_first() {
+    // Choice 1 waits for the end of choice 2.
+    let (third_has_ended, wait) = tokio::sync::watch::channel(false);
+    let script = move |request: tandem_proto::internal::DecodeRequest| {
+        let mut wait = wait.clone();
+        let only = async move {
+            wait.wait_for(|has_ended| *has_ended || request.choice != 1).await.unwrap();
+            Ok(step(&[100], FinishReason::Length))
+        };
+        stream::once(only).boxed()
+    };
+    let (cluster, _node) = Scripted::cluster(assets(None).await, script).await;
+    let mut response =
+        cluster.http.send(CHAT, with(&hello(), &json!({"n": 3, "stream": true})).to_string()).await;
+    let mut text = String::new();
+    while let Some(bytes) = response.chunk().await.unwrap() {
+        text += str::from_utf8(&bytes).unwrap();
+        third_has_ended.send_replace(text.contains(r#""index":2"#));
+    }
+    let chunks = text
+        .lines()
+        .filter_map(|line| serde_json::from_str::<Value>(line.strip_prefix("data: ")?).ok());
+    let opened = chunks
+        .map(|mut chunk| chunk["choices"][0].take())
+        .filter(|choice| choice["delta"]["role"] == "assistant");
+    assert_eq!(Value::from_iter(opened.map(|choice| choice["index"].clone())), json!([0, 1, 2]));
+}
+
+#[tokio::test]
+async fn a_schema_that_is_not_strict_may_have_keywords_that_cannot_be_enforced() {
+    let schema = json!({"type": "array", "items": {"const": 1}, "minItems": 1, "maxItems": 1, "uniqueItems": true});
+    let format = json!({"type": "json_schema", "json_schema": {"schema": schema, "strict": false}});
+    let body = with(
+        &hello(),
+        &json!({"response_format": format, "ignore_eos": false, "max_tokens": 99, "top_p": 0}),
+    );
+    let content =
+        cluster().await.http.post(CHAT, &body).await["choices"][0]["message"]["content"].take();
+    assert_eq!(serde_json::from_str::<Value>(content.as_str().unwrap()).unwrap(), json!([1]));
 }

@@ -118,7 +118,8 @@ async fn messages_tools_and_forms() {
         (schema(json!({"description": "a".repeat(256 << 10)})), "response_format", "262144"),
         (json!({"guided_regex": "(a"}), "guided_regex", "unclosed group"),
         (json!({"guided_regex": format!("{}a{}", "(".repeat(9999), ")".repeat(9999))}), "guided_regex", "cannot be held"),
-        (json!({"guided_choice": []}), "guided_choice", "nothing to choose"),
+        (json!({"guided_regex": "a\\"}), "guided_regex", "half an escape"),
+(json!({"guided_choice": []}), "guided_choice", "nothing to choose"),
     ])
     .await;
 }

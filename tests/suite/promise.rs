@@ -48,7 +48,7 @@ fn message(request: &Request) -> GenerateRequest {
             frequency_penalty: penalties.frequency,
         }),
         logit_bias: request.logit_bias.iter().map(|(token, bias)| (token.0, *bias)).collect(),
-        structure: Some(v1::Structure { form: request.grammar.as_ref().map(form) }),
+        structure: Some(v1::Structure { form: request.grammar.as_ref().map(form), lenient: false }),
         seed: Some(request.seed),
         n: Some(request.choice + 1),
         top_logprobs: request.top_logprobs as u32,

@@ -207,7 +207,8 @@ async fn reasoning_and_stop_strings() {
                 json!({"tools": null}),
                 reply("Yes, é🦀. ", "Is 1 < 2? <tool_call>", &[], "stop"),
             ),
-            ("Hm.\n</think>\n\nYes.", variable("insist", true), reply("Yes.", "Hm.", &[], "stop")),
+            (" see.</think>Yes.", json!({"messages": [{"role": "assistant", "content": "<think>Let me"}], "continue_final_message": true}), reply("Yes.", " see.", &[], "stop")),
+        ("Hm.\n</think>\n\nYes.", variable("insist", true), reply("Yes.", "Hm.", &[], "stop")),
             (
                 "<think>a</think>b",
                 variable("enable_thinking", false),

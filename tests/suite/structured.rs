@@ -1,12 +1,14 @@
 //! Grammars on a random model, which tries every wrong turn that they leave open.
 
 use serde_json::{Value, json};
-use tandem_domain::Blocks;
+use tandem_domain::{Blocks, Constraint, TokenId};
 use tandem_node::Settings;
 use tandem_tests::cluster::{Cluster, SETTINGS};
 use tandem_tests::fixtures;
 use tandem_tests::http::with;
+use tandem_tests::scripted::{END, assets};
 use tandem_tests::tiny::Tiny;
+use tandem_text::{Grammars, Tokenizer};
 
 const CHAT: &str = "/v1/chat/completions";
 
@@ -179,6 +181,17 @@ async fn calls_that_are_required_come_in_each_familys_format() {
                 .all(|choice| calls(choice).len() == 1)
         );
 
+        if template == "llama" {
+            let both = with(
+                &body,
+                &json!({"messages": [{"role": "user", "content": "?"}], "tool_choice": "auto", "response_format": schema_format()}),
+            );
+            assert_eq!(
+                pair.0[0].http.try_post(CHAT, &both).await.1["error"]["param"],
+                "response_format"
+            );
+            continue;
+        }
         let either = pair
             .ask(with(&body, &json!({"tool_choice": "auto", "response_format": schema_format()})))
             .await;
@@ -204,4 +217,36 @@ async fn a_grammar_that_the_vocabulary_cannot_finish_fails_the_request_alone() {
         assert_eq!((status, &error["error"]["param"]), (400, &json!("guided_regex")), "{error}");
     }
     assert_eq!(pair.texts(json!({"guided_regex": "abc"})).await, ["abc"; 12]);
+}
+
+/// With a real vocabulary, whose tokens span the parts of JSON.
+#[tokio::test]
+async fn guesses_that_are_taken_back_leave_no_trace_in_a_mask() {
+    let tokenizer = Tokenizer::new(&assets(None).await).unwrap();
+    let grammars = Grammars::new(&tokenizer, tokenizer.vocab(), &[TokenId(END)]).unwrap();
+    let encode = |text: &str| tokenizer.encode(text, false, 99).unwrap();
+    let paths = [
+        r#"{"name"#,
+        r#"["name"#,
+        r#"[["name"#,
+        r#"{"a":"name"#,
+        r#"{"a":["name"#,
+        r#"["a",{"name"#,
+        "[1",
+        r#"{"a":1"#,
+    ];
+    let follow = |place: &mut dyn Constraint, text| {
+        encode(text).into_iter().for_each(|token| place.push(token).unwrap());
+        place.allowed().unwrap()
+    };
+    let start = || grammars.start("start: %json {}").unwrap();
+    for (guess, truth) in paths.into_iter().flat_map(|guess| paths.map(|truth| (guess, truth))) {
+        let mut place = start();
+        follow(&mut *place, guess);
+        place.pop(encode(guess).len());
+        assert!(
+            follow(&mut *place, truth) == follow(&mut *start(), truth),
+            "{truth} after {guess}"
+        );
+    }
 }

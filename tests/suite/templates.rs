@@ -117,3 +117,13 @@ async fn the_start_token_comes_once_and_stored_padding_and_truncation_are_ignore
         assert_eq!(render(&cluster, &body).await.unwrap(), "<s>a b c d");
     }
 }
+
+#[tokio::test]
+async fn a_template_that_takes_one_call_a_message_gets_them_one_by_one() {
+    let source = "{% for m in messages if m.tool_calls %}{{ raise_exception('one') if m.tool_calls[1] }}\
+                  <tool_call>{{ m.tool_calls[0].function.name }}{% endfor %}";
+    let (cluster, _node) = cluster(Some(source.into())).await;
+    let calls = ["a", "b"].map(|name| json!({"function": {"name": name}}));
+    let body = json!({"messages": [{"role": "assistant", "tool_calls": calls}]});
+    assert_eq!(render(&cluster, &body).await.unwrap(), "<tool_call>a<tool_call>b");
+}

@@ -50,8 +50,12 @@ impl Shaper {
         for token in prompt.iter().filter(|_| penalties.repetition != 1.0) {
             tallies.entry(*token).or_default().is_in_prompt = true;
         }
-        let guide =
-            constraint.map(|constraint| Guide { constraint, path: Vec::new(), masks: Vec::new() });
+        let guide = constraint.map(|constraint| Guide {
+            constraint,
+            path: Vec::new(),
+            masks: Vec::new(),
+            has_tripped: false,
+        });
         let (len, min_len) = (prompt.len(), prompt.len() + min_tokens);
         Some(Self { penalties, tallies, len, min_len, ends, vocab, guide, failure: None })
     }
@@ -152,6 +156,8 @@ struct Guide {
     path: Vec<TokenId>,
     /// What is allowed after none of them, after one, and so on.
     masks: Vec<Vec<u32>>,
+    /// Whether the constraint has failed. Mending it is slow, so it takes no more guesses.
+    has_tripped: bool,
 }
 
 impl Guide {
@@ -162,7 +168,10 @@ impl Guide {
         self.path.clear();
         self.masks.drain(..tokens.len().min(self.masks.len()));
         if self.masks.is_empty() {
-            self.masks.push(self.constraint.allowed()?);
+            let mask = self.constraint.allowed();
+            // Earlier guesses may have used up its limits, and they must not fail the answer.
+            self.has_tripped |= mask.is_err();
+            self.masks.push(mask.or_else(|_| self.constraint.allowed())?);
         }
         Ok(())
     }
@@ -181,10 +190,11 @@ impl Guide {
         let known =
             if self.path.starts_with(guesses) { guesses.len() } else { self.rewind(guesses) };
         for (index, guess) in guesses.iter().enumerate().skip(known) {
-            has(self.masks.get(index)?, *guess).then_some(())?;
-            self.constraint.push(*guess).ok()?;
-            self.path.push(*guess);
-            self.masks.push(self.constraint.allowed().ok()?);
+            (has(self.masks.get(index)?, *guess) && !self.has_tripped).then_some(())?;
+            let taken = self.constraint.push(*guess).inspect(|()| self.path.push(*guess));
+            let mask = taken.and_then(|()| self.constraint.allowed());
+            self.has_tripped = mask.is_err();
+            self.masks.push(mask.ok()?);
         }
         self.masks.get(guesses.len()).map(Vec::as_slice)
     }

@@ -4,7 +4,9 @@ use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use fastrand::Rng;
-use tandem_domain::{Blocks, ModelKind, Penalties, Request, Sampled, Sampling, SeqId, TokenId};
+use tandem_domain::{
+    Blocks, Defaults, ModelKind, Penalties, Request, Sampled, Sampling, SeqId, TokenId,
+};
 use tandem_engine::{Draft, Stack};
 use tandem_kernels::{Backend, DeviceError};
 use tandem_model::tiny::VOCAB;
@@ -91,6 +93,10 @@ pub fn check<B: Backend>(
     let long = (0..250).map(|i| TokenId(2 + i % 7)).collect();
     requests.iter_mut().step_by(2).for_each(|request| embellish(rng, request));
     requests.iter_mut().step_by(3).for_each(|request| request.scores_prompt = true);
+    // An answer that is long enough to see guesses stand and fall under a grammar, on any device.
+    let (grammar, sampling) = (Some("start: /[a-p]{70}/".into()), Defaults::default().sampling);
+    let penalties = Penalties { frequency: 0.1, ..Penalties::NONE };
+    requests[1] = Request { grammar, sampling, penalties, ..Request::new(vec![TokenId(5)], 70) };
     requests.push(Request { ignore_eos: true, ..request(rng, long, 30) });
     let want = plain(&load(Draft::None)?, &requests)?;
 

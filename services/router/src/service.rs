@@ -8,7 +8,7 @@ use tandem_domain::TokenId;
 use tandem_proto::v1::generate_event::Event;
 use tandem_proto::v1::tokenize_request::Prompt;
 use tandem_proto::v1::{DetokenizeRequest, GenerateEvent, GenerateRequest, GenerateResponse};
-use tandem_proto::v1::{TokenizeRequest, TokenizeResponse, ToolCallDelta};
+use tandem_proto::v1::{TokenizeRequest, TokenizeResponse, ToolCallDelta, generate_request};
 use tandem_text::TextError;
 use tokio::sync::{Semaphore, mpsc};
 use tonic::Status;
@@ -23,6 +23,8 @@ use crate::{Disaggregate, conversation};
 pub const HEAVY_BYTES: usize = 64 << 10;
 /// A prompt may have this many tokens and still be tokenized, whatever the context.
 const MAX_TOKENIZED: usize = 1 << 20;
+/// Tokens, rivals included, in a response that is not streamed.
+const MAX_LISTED: usize = 1 << 21;
 /// Events that wait for the client. Beyond them, tokens wait on the node.
 const BACKLOG: usize = 32;
 
@@ -31,6 +33,8 @@ pub struct Service {
     pub directory: Arc<Directory>,
     disaggregate: bool,
     heavy_turns: Arc<Semaphore>,
+    /// A grammar can be costly however short it is.
+    grammar_turns: Arc<Semaphore>,
 }
 
 /// A request that runs for as long as this is kept.
@@ -45,8 +49,14 @@ pub struct Running {
 impl Service {
     pub fn new(directory: Arc<Directory>, disaggregate: Disaggregate) -> Self {
         let cores = std::thread::available_parallelism().map_or(1, NonZero::get);
-        let heavy_turns = Arc::new(Semaphore::new(cores.max(2)));
-        Self { directory, disaggregate: disaggregate == Disaggregate::Always, heavy_turns }
+        let [heavy_turns, grammar_turns] =
+            [2, 4].map(|least| Arc::new(Semaphore::new(cores.max(least))));
+        Self {
+            directory,
+            disaggregate: disaggregate == Disaggregate::Always,
+            heavy_turns,
+            grammar_turns,
+        }
     }
 
     /// Does work on `bytes` bytes on a thread that may block.
@@ -65,8 +75,14 @@ impl Service {
 
     pub async fn generate(&self, message: GenerateRequest) -> Result<Running, Status> {
         let (serving, model) = self.directory.serving(&message.model)?;
-        let valid =
-            self.aside(message.encoded_len(), move || validate(message, &serving, &model)).await?;
+        let has_tools = matches!(&message.prompt, Some(generate_request::Prompt::Chat(chat)) if !chat.tools.is_empty());
+        let turn = match has_tools || message.structure.is_some() {
+            true => Arc::clone(&self.grammar_turns).acquire_owned().await.ok(),
+            false => None,
+        };
+        let valid = self
+            .aside(message.encoded_len(), move || (validate(message, &serving, &model), turn).0)
+            .await?;
         let ((sender, events), choices) = (mpsc::channel(BACKLOG), valid.choices as usize);
         let (directory, answers) = (Arc::clone(&self.directory), valid.questions.len() * choices);
         tokio::spawn(
@@ -148,8 +164,20 @@ impl Running {
 
     /// Waits for all answers. Their tokens are left out unless they are `wanted`.
     pub async fn gather(mut self, wanted: bool) -> Result<Vec<GenerateResponse>, Status> {
-        let mut answers = vec![GenerateResponse::default(); self.answers];
+        let (mut answers, mut listed) = (vec![GenerateResponse::default(); self.answers], 0);
         while let Some(GenerateEvent { event: Some(event), answer }) = self.next().await? {
+            let tokens = match &event {
+                Event::PromptLogprobs(scores) => &scores.tokens[..],
+                Event::Delta(delta) if wanted => &delta.tokens,
+                _ => &[],
+            };
+            listed += tokens.iter().map(|token| 1 + token.top.len()).sum::<usize>();
+            if listed > MAX_LISTED {
+                let message = format!(
+                    "the response would list more than {MAX_LISTED} tokens; stream it, or ask for less"
+                );
+                return Err(Status::out_of_range(message));
+            }
             let answer = &mut answers[answer as usize];
             match event {
                 Event::Started(started) => answer.started = Some(started),

@@ -2,14 +2,15 @@
 
 use std::sync::Arc;
 
-use futures_util::future::{try_join, try_join_all};
-use futures_util::{StreamExt, TryStreamExt, stream};
+use futures_util::future::try_join;
+use futures_util::{FutureExt, StreamExt, TryStreamExt, stream};
 use tandem_domain::{NodeId, NoiseKey, TokenId};
 use tandem_proto::internal::decode_event::Event as Reply;
 use tandem_proto::internal::{DecodeRequest, PrefillRequest, Ticket};
 use tandem_proto::v1::generate_event::Event;
 use tandem_proto::v1::{Delta, GenerateEvent, Sampling, Started, Token};
 use tokio::sync::{mpsc, oneshot};
+use tokio::task::yield_now;
 use tonic::{Code, Status};
 
 use crate::answer::{Answer, Scores};
@@ -51,9 +52,15 @@ impl Session {
         let first =
             Choice { has_prompt: Some(has_prompt), ..Choice::new(self, prompt, 0) }.serve(None);
         let others = async {
-            let Ok(home) = home.await else { return Ok(Vec::new()) };
-            let serve = |choice| Choice::new(self, prompt, choice).serve(Some(&home));
-            try_join_all((1..self.valid.choices).map(serve)).await
+            let Ok(home) = home.await else { return Ok(()) };
+            // Each copies the prompt, so other work goes between them.
+            let choices = stream::iter(1..self.valid.choices)
+                .then(|choice| yield_now().map(move |()| Ok(choice)));
+            choices
+                .try_for_each_concurrent(None, |choice| {
+                    Choice::new(self, prompt, choice).serve(Some(&home))
+                })
+                .await
         };
         try_join(first, others).await.map(drop)
     }
@@ -109,9 +116,11 @@ impl<'a> Choice<'a> {
             };
             let Err(fault) = self.attempt(&decode, prefill).await else { return Ok(()) };
             // The rest of the request was validated here.
-            if fault.code() == Code::InvalidArgument {
+            if fault.code() == Code::InvalidArgument && valid.request.grammar.is_some() {
                 return Err(invalid(valid.grammar_param, fault.message()));
-            } else if fault.code() == Code::DataLoss || events.is_closed() {
+            } else if matches!(fault.code(), Code::InvalidArgument | Code::DataLoss)
+                || events.is_closed()
+            {
                 return Err(Status::new(fault.code(), fault.message()));
             }
             let message = format!("{} failed: {}", decode.id, fault.message());

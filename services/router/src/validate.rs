@@ -70,7 +70,8 @@ pub fn validate(
             format!("n is {choices}; set it to a number from 1 to {MAX_CHOICES}"),
         ));
     }
-    let structure = message.structure.take().and_then(|s| s.form).map(structure).transpose()?;
+    let structure =
+        message.structure.take().and_then(|s| Some(structure(s.form?, s.lenient))).transpose()?;
     let (prompts, reading) = prompts(&mut message, tokenizer, choices)?;
     let mut request = settings(&message, model);
     let questions = prompts.into_iter().map(|prompt| {
@@ -151,10 +152,12 @@ fn settings(message: &GenerateRequest, model: &Model) -> Request {
     }
 }
 
-fn structure(form: Form) -> Result<Structure, Status> {
+fn structure(form: Form, is_lenient: bool) -> Result<Structure, Status> {
     const PARAM: &str = "structure";
     match form {
-        Form::JsonSchema(text) => parse_schema(&text, PARAM).map(Structure::Json),
+        Form::JsonSchema(text) => {
+            parse_schema(&text, PARAM).map(|schema| Structure::Json(schema, !is_lenient))
+        }
         Form::Regex(pattern) => {
             check_schema_size(pattern.len(), PARAM).map(|()| Structure::Regex(pattern))
         }

@@ -90,6 +90,8 @@ pub(crate) struct Chat {
     for_tools: Option<Template>,
     /// Whether the template shows a system message.
     has_system: bool,
+    /// Whether it takes several calls in one message. Llama's do not.
+    takes_parallel: bool,
     /// How the model calls tools, unless its template knows none.
     format: Option<ToolFormat>,
 }
@@ -120,7 +122,18 @@ impl Chat {
             != probe(tooled, &["user"], Value::Null);
         // Bare JSON is the likeliest way for a model whose template names no known one.
         let format = ToolFormat::of(&tooled.source).or(shows_tools.then_some(ToolFormat::Llama));
-        Some(Self { template, for_tools, has_system, format })
+        let renders = |calls: usize| {
+            let call = ToolCall { id: "a".repeat(9), name: "f".into(), arguments: json!({}) };
+            let turns = [("user", 0), ("assistant", calls)].map(|(role, calls)| Message {
+                role: role.into(),
+                tool_calls: vec![call.clone(); calls],
+                ..Message::default()
+            });
+            let turns = turns.map(|turn| message_value(turn, ToolFormat::Tagged));
+            tooled.render(&Map::from_iter([("messages".into(), turns.into())])).is_ok()
+        };
+        let takes_parallel = renders(2) || !renders(1);
+        Some(Self { template, for_tools, has_system, takes_parallel, format })
     }
 
     pub fn mentions(&self, word: &str) -> bool {
@@ -144,6 +157,9 @@ impl Chat {
         if self.format.is_none() {
             messages = spell_out(messages, &std::mem::take(&mut tools), self.has_system);
         }
+        if !self.takes_parallel {
+            messages = messages.into_iter().flat_map(one_call_each).collect();
+        }
         if let (Turn::Continued, Some(last)) = (turn, messages.last_mut()) {
             last.content += CONTINUE_HERE;
         }
@@ -158,7 +174,13 @@ impl Chat {
         variables.insert("add_generation_prompt".into(), (*turn == Turn::New).into());
         let mut text = template.render(&variables)?;
         let thinking = match turn {
-            Turn::Continued => cut_at_continuation(&mut text).map(|()| Thinking::Never)?,
+            Turn::Continued => {
+                cut_at_continuation(&mut text)?;
+                Thinking::within(
+                    &template.source,
+                    conversation.messages.last().map_or("", |last| &last.content),
+                )
+            }
             Turn::New | Turn::Closed => Thinking::after(&template.source, &text),
         };
         Ok(Prompt { text, thinking, format })
@@ -172,6 +194,13 @@ fn cut_at_continuation(text: &mut String) -> Result<(), TextError> {
     let is_trimmed = !text[at..].starts_with(CONTINUE_HERE);
     text.truncate(if is_trimmed { text[..at].trim_end().len() } else { at });
     Ok(())
+}
+
+fn one_call_each(mut message: Message) -> impl Iterator<Item = Message> {
+    let later = message.tool_calls.split_off(message.tool_calls.len().min(1));
+    let alone =
+        |call| Message { role: "assistant".into(), tool_calls: vec![call], ..Message::default() };
+    [message].into_iter().chain(later.into_iter().map(alone))
 }
 
 fn tool_value(tool: &Tool) -> Value {

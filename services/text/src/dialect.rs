@@ -60,6 +60,13 @@ pub enum Thinking {
 }
 
 impl Thinking {
+    /// For the answer that continues `message`.
+    pub(crate) fn within(template: &str, message: &str) -> Self {
+        let [open, close] = THOUGHT;
+        let is_open = message.trim_start().starts_with(open) && !message.contains(close);
+        if is_open && template.contains(close) { Self::Begun } else { Self::Never }
+    }
+
     /// For the answer to `prompt`, which `template` wrote.
     pub(crate) fn after(template: &str, prompt: &str) -> Self {
         let [open, close] = THOUGHT;

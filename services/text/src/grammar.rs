@@ -17,8 +17,8 @@ const JSON_GAP: &str = r" |\n[ \t]{0,32}";
 /// The form of an answer's text.
 #[derive(Clone, Debug)]
 pub enum Structure {
-    /// JSON that satisfies a schema.
-    Json(Value),
+    /// JSON that satisfies a schema, and whether that is strictly meant.
+    Json(Value, bool),
     /// A whole match of a pattern.
     Regex(String),
     /// One of some strings.
@@ -65,6 +65,10 @@ impl Demands<'_> {
                 let is_marked = calling.format != ToolFormat::Llama;
                 if is_marked { "MARK calls" } else { "calls" }
             }
+            (Some(Calling { format: ToolFormat::Llama, .. }), Some(_)) => {
+                let cause = "this model's calls are bare JSON, which cannot be told from a form unless tool_choice decides";
+                return Err(TextError::Grammar(cause.into()));
+            }
             (calling, Some(structure)) => {
                 structure.write(&mut rules)?;
                 calling.map(|calling| calling.write(&mut rules)).transpose()?;
@@ -103,7 +107,12 @@ impl Demands<'_> {
 impl Structure {
     fn write(&self, rules: &mut String) -> Result<(), TextError> {
         let body = match self {
-            Self::Json(schema) => json_rule(schema, true)?,
+            Self::Json(schema, is_strict) => json_rule(schema, *is_strict)?,
+            Self::Regex(pattern)
+                if pattern.bytes().rev().take_while(|byte| *byte == b'\\').count() % 2 == 1 =>
+            {
+                return Err(TextError::Grammar("the pattern ends in half an escape".into()));
+            }
             Self::Regex(pattern) => format!("/{}/", llguidance::regex_to_lark(pattern, "dw")),
             Self::Choice(choices) if choices.is_empty() => {
                 return Err(TextError::Grammar("there is nothing to choose from".into()));
@@ -190,7 +199,7 @@ mod tests {
 
     #[test]
     fn the_form_begins_where_the_reasoning_ends() {
-        let structure = Some(&Structure::Json(json!({"type": "integer"})));
+        let structure = Some(&Structure::Json(json!({"type": "integer"}), true));
         for (thinking, text, want) in [
             (Thinking::Maybe, "12", true),
             (Thinking::Maybe, "<think>\nA </ b\n</think>\n\n12", true),

@@ -119,11 +119,15 @@ struct Place {
 }
 
 impl Place {
-    /// A matcher never recovers from an error, which may have come of a guess that is taken back.
+    /// A matcher never recovers from an error, and guesses use up its limits. So it is made anew,
+    /// by the very steps that an answer with no draft takes.
     fn mended(&mut self) -> &mut Matcher {
         if self.matcher.is_error() {
-            self.matcher = copy(&self.start);
-            let _ = self.matcher.consume_tokens(&self.tokens);
+            let mut matcher = copy(&self.start);
+            let _ = self.tokens.iter().try_for_each(|token| {
+                matcher.compute_mask_or_eos().and_then(|_| matcher.consume_token(*token))
+            });
+            self.matcher = matcher;
         }
         &mut self.matcher
     }
@@ -143,7 +147,9 @@ impl Constraint for Place {
 
     fn pop(&mut self, count: usize) {
         self.tokens.truncate(self.tokens.len() - count);
-        // If this fails, the matcher is made anew.
-        let _ = self.matcher.rollback(count);
+        // llguidance keeps its last mask by a key that another path of the same length can share.
+        if count > 0 && self.matcher.rollback(count).is_ok() {
+            self.matcher.invalidate_bias_cache();
+        }
     }
 }

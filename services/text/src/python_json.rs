@@ -5,6 +5,9 @@ use std::fmt::Write;
 
 use serde_json::Value;
 
+/// Longer text is cut off, since indents can multiply a value's size. No template may write this much.
+pub const MAX_BYTES: usize = 32 << 20;
+
 /// The arguments of `json.dumps`.
 #[derive(Default)]
 pub struct Style {
@@ -55,6 +58,9 @@ impl Style {
             |depth: usize| self.indent.as_ref().map(|unit| format!("\n{}", unit.repeat(depth)));
         out.push(brackets[0]);
         for (index, (key, item)) in items.into_iter().enumerate() {
+            if out.len() > MAX_BYTES {
+                return;
+            }
             out.push_str(if index > 0 { comma } else { "" });
             out.extend(line(depth + 1));
             out.extend(key.map(|key| format!("{}{colon}", Value::from(key))));

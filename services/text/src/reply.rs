@@ -102,8 +102,7 @@ impl ReplyParser {
             Thinking::Maybe => State::Opening,
             Thinking::Begun => State::Reasoning,
         };
-        let bare =
-            calling.filter(|c| c.format == ToolFormat::Llama && (c.is_required || !structured));
+        let bare = calling.filter(|c| c.format == ToolFormat::Llama);
         Self {
             state,
             lookout: Lookout::default(),

@@ -27,7 +27,8 @@ impl StopMatcher {
     /// Takes more text. Returns what is safe to show, and the stop string if one is now complete.
     pub fn push(&mut self, text: &str) -> (String, Option<&str>) {
         self.held.push_str(text);
-        let found = self.stops.iter().filter_map(|stop| Some((self.held.find(stop)?, stop))).min();
+        let short_enough = self.stops.iter().filter(|stop| stop.len() <= self.held.len());
+        let found = short_enough.filter_map(|stop| Some((self.held.find(stop)?, stop))).min();
         if let Some((at, stop)) = found {
             self.held.truncate(at);
             return (std::mem::take(&mut self.held), Some(stop));

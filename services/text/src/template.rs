@@ -9,14 +9,12 @@ use minijinja::{Environment, Error, ErrorKind, Value};
 use serde_json::Map;
 
 use crate::TextError;
-use crate::python_json::Style;
+use crate::python_json::{MAX_BYTES, Style};
 
 const NAME: &str = "chat template";
 
 /// Instructions that one rendering may take, so that no template can loop for ever.
 const FUEL: u64 = 20_000_000;
-/// The most that one rendering may write.
-const MAX_OUTPUT_BYTES: usize = 32 << 20;
 
 pub(crate) struct Template {
     pub source: String,
@@ -40,9 +38,9 @@ impl Template {
         let template = environment.get_template(NAME);
         match template.and_then(|t| t.render_captured_to(Serde(variables), &mut output)) {
             Ok(_) => Ok(String::from_utf8(output.0).expect("a template writes text")),
-            Err(error) if error.kind() == ErrorKind::WriteFailure => Err(TextError::Template(
-                format!("it wrote more than {} MiB", MAX_OUTPUT_BYTES >> 20),
-            )),
+            Err(error) if error.kind() == ErrorKind::WriteFailure => {
+                Err(TextError::Template(format!("it wrote more than {} MiB", MAX_BYTES >> 20)))
+            }
             Err(error) if error.kind() == ErrorKind::OutOfFuel => {
                 Err(TextError::Template(format!("it took more than {FUEL} steps")))
             }
@@ -55,7 +53,7 @@ struct Bounded(Vec<u8>);
 
 impl std::io::Write for Bounded {
     fn write(&mut self, bytes: &[u8]) -> std::io::Result<usize> {
-        let fitting = bytes.len().min(MAX_OUTPUT_BYTES - self.0.len());
+        let fitting = bytes.len().min(MAX_BYTES - self.0.len());
         self.0.extend(&bytes[..fitting]);
         Ok(fitting)
     }

@@ -105,6 +105,7 @@ fn tool_choice(fields: &mut Fields) -> Result<(ToolChoice, String), Status> {
 fn message(fields: &mut Fields) -> Result<Message, Status> {
     // Clients send back what their libraries added to an answer.
     fields.skip(&["annotations", "parsed", "cache_control", "provider_specific_fields", "id"]);
+    fields.only("type", &json!("text"), "remove it")?;
     let role: String = fields.require("role")?;
     let content = match fields.peek("content") {
         Some(Value::Array(_)) => Some(fields.objects("content", part)?.join("\n")),
@@ -126,7 +127,7 @@ fn message(fields: &mut Fields) -> Result<Message, Status> {
 }
 
 fn part(fields: &mut Fields) -> Result<String, Status> {
-    fields.skip(&["cache_control"]);
+    fields.skip(&["cache_control", "id", "index", "annotations"]);
     match &*fields.require::<String>("type")? {
         kind @ ("text" | "refusal") => fields.require(kind),
         _ => Err(fields.fault("type", "has to be text, since Tandem's models read nothing else")),

@@ -168,7 +168,9 @@ async fn detokenize(State(front): State<Front>, body: Body) -> Outcome {
     });
     let text = front.service.detokenize(message.await?).await;
     let text = text.map_err(|status| Failure::renamed(&status, Default::default()))?;
-    Ok(json_response(json!({"prompt": text}).to_string()))
+    Ok(json_response(
+        front.work(text.len(), move || Ok(json!({"prompt": text}).to_string())).await?,
+    ))
 }
 
 async fn health(State(front): State<Front>) -> Outcome {

@@ -62,8 +62,12 @@ pub fn read(
         Api::Chat => chat_only(fields, &mut request, &mut names, directory)?,
         Api::Completions => completions_only(fields, &mut request)?,
     };
+    let strict =
+        fields.peek("response_format").and_then(|format| format.pointer("/json_schema/strict"));
+    let lenient = strict == Some(&Value::Bool(false));
     if let Some((name, form)) = structure(fields)? {
-        (names.structure, request.structure) = (name, Some(Structure { form: Some(form) }));
+        (names.structure, request.structure) =
+            (name, Some(Structure { form: Some(form), lenient }));
     }
     refuse_what_is_not_offered(fields, request.n.unwrap_or(1))?;
     let usage = fields.object("stream_options", |options| {
@@ -108,7 +112,8 @@ fn common(fields: &mut Fields) -> Result<GenerateRequest, Status> {
         sampling: Some(Sampling {
             temperature: fields.take("temperature")?,
             top_k,
-            top_p: fields.take("top_p")?,
+            // OpenAI takes a `top_p` of zero, for the likeliest token.
+            top_p: fields.take("top_p")?.map(|p: f32| if p == 0.0 { f32::MIN_POSITIVE } else { p }),
             min_p: fields.take("min_p")?,
             repetition_penalty: fields.take("repetition_penalty")?,
             presence_penalty: fields.take("presence_penalty")?.unwrap_or(0.0),
@@ -252,7 +257,6 @@ fn response_format(format: &mut Fields) -> Result<Option<Form>, Status> {
         "text" => Ok(None),
         "json_object" => Ok(Some(any_object())),
         "json_schema" => format.require_object("json_schema", |named| {
-            // Every schema is held to strictly.
             named.skip(&["name", "description", "strict"]);
             Ok(Some(Form::JsonSchema(named.require::<Value>("schema")?.to_string())))
         }),

@@ -71,6 +71,7 @@ struct Progress {
     /// Goes out with the first chunk, since a chunk of its own would pass for the first token.
     unsent: Option<Box<Started>>,
     echoed_chars: usize,
+    has_role: bool,
 }
 
 struct Writer {
@@ -109,7 +110,23 @@ impl Writer {
         }
     }
 
+    /// OpenAI's Python client needs a chat's choices to open in order, and each but the first with
+    /// an empty chunk. These go out with a token of the same prompt, so they fake no first token.
+    fn open_choices_up_to(&mut self, index: usize) {
+        for index in 0..=index {
+            if self.answers[index].has_role {
+                continue;
+            }
+            self.answers[index].has_role = true;
+            let choice = json!({"index": index, "delta": {"role": "assistant"}, "logprobs": null, "finish_reason": null});
+            self.chunk(Some(choice));
+        }
+    }
+
     fn write(&mut self, index: usize, event: Event) {
+        if self.options.api == Api::Chat && index > 0 && matches!(event, Event::Delta(_)) {
+            self.open_choices_up_to(index);
+        }
         let (progress, counts_prompt) =
             (&mut self.answers[index], index.is_multiple_of(self.choices));
         let choice = match event {
@@ -145,11 +162,14 @@ impl Writer {
         index: usize,
         Delta { text, tokens, reasoning, tool_calls }: Delta,
     ) -> Value {
-        let Progress { unsent, echoed_chars } = &mut self.answers[index];
+        let Progress { unsent, echoed_chars, has_role } = &mut self.answers[index];
         let (mut started, mut choice) = (unsent.take(), json!({"index": index}));
         if self.options.api == Api::Chat {
-            let mut delta =
-                if started.is_some() { json!({"role": "assistant"}) } else { json!({}) };
+            let mut delta = if std::mem::replace(has_role, true) {
+                json!({})
+            } else {
+                json!({"role": "assistant"})
+            };
             if !text.is_empty() {
                 delta["content"] = text.into();
             }
