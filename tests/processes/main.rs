@@ -5,6 +5,7 @@ mod clients;
 mod commands;
 mod etcd;
 mod hub;
+mod loadtest;
 
 use tandem_tests::process::{path, refuse, succeed};
 use tokio::process::Command;

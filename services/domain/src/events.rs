@@ -31,6 +31,8 @@ pub struct RequestStats {
     pub cached_tokens: usize,
     /// Bytes of KV that arrived from a prefill node.
     pub kv_bytes: u64,
+    /// From the reservation until the last of them had.
+    pub transfer_time: Duration,
     /// Steps of the target that yielded tokens.
     pub steps: usize,
     /// Tokens that those steps yielded.

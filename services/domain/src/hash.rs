@@ -44,7 +44,7 @@ impl BlockHash {
 
     /// The hash of the next block, which holds `tokens`.
     pub fn then(self, tokens: &[TokenId]) -> Self {
-        Self(Digest::of("block", [&self.0.0[..], &token_bytes(tokens)]))
+        Self(Digest(blake3::keyed_hash(&self.0.0, &token_bytes(tokens)).into()))
     }
 }
 

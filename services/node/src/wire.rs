@@ -79,6 +79,7 @@ pub fn tokens(
     let figures = v1::Figures {
         cached_tokens: stats.cached_tokens as u32,
         kv_bytes: stats.kv_bytes,
+        transfer_seconds: stats.transfer_time.as_secs_f64(),
         drafted_tokens: stats.drafted as u32,
         accepted_tokens: stats.accepted as u32,
         accept_length: ratio(stats.generated as f64, stats.steps as f64),

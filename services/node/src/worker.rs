@@ -3,6 +3,7 @@
 use std::collections::HashMap;
 use std::sync::Arc;
 use std::sync::mpsc::Receiver;
+use std::time::{Duration, Instant};
 
 use tandem_domain::{PerModel, SeqId};
 use tandem_kernels::{Backend, DeviceError};
@@ -20,7 +21,7 @@ pub type Snapshot = (Load, Totals);
 /// Where a sequence's import stands.
 enum Import {
     Asked(oneshot::Sender<Arc<Landing>>),
-    Open(Arc<Landing>),
+    Open(Arc<Landing>, Instant),
 }
 
 pub struct Worker<B: Backend> {
@@ -83,8 +84,8 @@ impl<B: Backend> Worker<B> {
                 }
             }
             Command::EndImport => {
-                let (arrived, bytes) = self.revoke(seq);
-                self.stepper.scheduler.end_import(seq, arrived, bytes);
+                let (arrived, cost) = self.revoke(seq);
+                self.stepper.scheduler.end_import(seq, arrived, cost);
             }
             Command::Grant { with_draft } => scheduler.grant(seq, with_draft),
             Command::Remove => {
@@ -100,10 +101,13 @@ impl<B: Backend> Worker<B> {
         Ok(())
     }
 
-    /// Ends a sequence's import, and returns the tokens and the bytes that had arrived.
-    fn revoke(&mut self, seq: SeqId) -> (PerModel<usize>, u64) {
+    /// Ends a sequence's import, and returns the tokens that had arrived, with their bytes and their time.
+    fn revoke(&mut self, seq: SeqId) -> (PerModel<usize>, (u64, Duration)) {
         match self.imports.remove(&seq) {
-            Some(Import::Open(landing)) => landing.revoke(),
+            Some(Import::Open(landing, since)) => {
+                let (arrived, bytes) = landing.revoke();
+                (arrived, (bytes, since.elapsed()))
+            }
             _ => Default::default(),
         }
     }
@@ -115,7 +119,8 @@ impl<B: Backend> Worker<B> {
         while let Some((seq, output)) = scheduler.poll() {
             if let Output::Reserved(handoff) = output {
                 let landing = Arc::new(Landing::new(&self.shared.station, handoff));
-                let asked = self.imports.insert(seq, Import::Open(Arc::clone(&landing)));
+                let asked =
+                    self.imports.insert(seq, Import::Open(Arc::clone(&landing), Instant::now()));
                 if let Some(Import::Asked(answer)) = asked {
                     let _ = answer.send(landing);
                 }

@@ -1,7 +1,5 @@
 //! Who gets blocks, and who loses them.
 
-use std::collections::HashMap;
-
 use tandem_domain::{Blocks, ModelKind, SeqId};
 
 use crate::sequence::{Job, Stage};
@@ -40,16 +38,17 @@ impl Scheduler {
 
     /// Admits from the queue in order, while there are blocks and the coming step has rows left.
     pub(crate) fn admit(&mut self) {
+        if self.waiting.is_empty() {
+            return;
+        }
         let mut backlog = self.backlog();
-        let importing = self.sequences.values().filter(|s| s.stage == Stage::Importing);
-        let mut reserved = Blocks(importing.map(|s| s.tables.target.held().0).sum());
         while let Some(&seq) = self.waiting.front() {
             let sequence = &self.sequences[&seq];
             let to_import = sequence.stage == Stage::Waiting { to_import: true };
             let size = Blocks::covering(sequence.tokens.len());
             let may_start = if to_import {
                 // Slow prefill nodes must not be able to tie up the whole pool.
-                reserved == Blocks(0) || (reserved + size).0 <= self.config.blocks.0 / 2
+                self.reserved == Blocks(0) || (self.reserved + size).0 <= self.config.blocks.0 / 2
             } else {
                 backlog < self.config.max_step_tokens
             };
@@ -57,9 +56,9 @@ impl Scheduler {
                 return;
             }
             self.waiting.pop_front();
+            self.reserved = self.reserved + if to_import { size } else { Blocks(0) };
             let sequence = self.sequence(seq);
             if to_import {
-                reserved = reserved + size;
                 sequence.stage = Stage::Importing;
                 let handoff = sequence.handoff();
                 self.outputs.push_back((seq, Output::Reserved(handoff)));
@@ -113,16 +112,10 @@ impl Scheduler {
         if self.unasked.is_empty() || !self.waiting.is_empty() || self.backlog() >= budget {
             return;
         }
-        let mut asked: HashMap<u64, usize> = HashMap::new();
-        for sequence in self.sequences.values().filter(|s| s.stage == Stage::Asking) {
-            if let Job::Export { peer, .. } = sequence.job {
-                *asked.entry(peer).or_default() += sequence.tokens.len();
-            }
-        }
         self.unasked.retain(|seq| {
             let sequence = self.sequences.get_mut(seq).expect("it is queued");
             let Job::Export { peer, .. } = sequence.job else { return true };
-            let asked = asked.entry(peer).or_default();
+            let asked = self.asked.entry(peer).or_default();
             if *asked >= budget {
                 return true;
             }

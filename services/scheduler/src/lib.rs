@@ -7,6 +7,7 @@
 mod admit;
 mod commit;
 mod handoff;
+mod idle;
 mod plan;
 mod pool;
 mod scheduler;

@@ -1,10 +1,13 @@
 //! One model's KV blocks: who holds them, and which of them later prompts can use.
 //!
-//! Taking and releasing a block costs O(log blocks) at most.
+//! Taking and releasing a block costs O(1).
 
-use std::collections::{BTreeMap, HashMap};
+use std::hash::BuildHasher;
 
+use hashbrown::{DefaultHashBuilder, HashTable};
 use tandem_domain::{BLOCK_TOKENS, BlockHash, BlockId, Blocks, Digest, TokenId};
+
+use crate::idle::Idle;
 
 /// The blocks that one sequence holds in one pool. It cannot be cloned, so each hold is released
 /// once.
@@ -53,7 +56,6 @@ struct Block {
     holders: u32,
     /// Set while the block is in the prefix cache.
     hash: Option<BlockHash>,
-    idle_since: u64,
 }
 
 pub struct Pool {
@@ -61,10 +63,12 @@ pub struct Pool {
     blocks: Vec<Block>,
     /// A stack, so that memory that is already resident is used again first.
     free: Vec<BlockId>,
-    cache: HashMap<BlockHash, BlockId>,
-    /// Cached blocks that nobody holds, by the tick at which they were released.
-    idle: BTreeMap<u64, BlockId>,
-    ticks: u64,
+    /// The blocks that have a hash, by that hash. With ids alone it is small enough to stay in the
+    /// processor's caches.
+    cache: HashTable<BlockId>,
+    hasher: DefaultHashBuilder,
+    /// Cached blocks that nobody holds.
+    idle: Idle,
 }
 
 impl Pool {
@@ -73,9 +77,9 @@ impl Pool {
             root: BlockHash::root(model),
             blocks: vec![Block::default(); size.0],
             free: (0..size.0 as u32).rev().map(BlockId).collect(),
-            cache: HashMap::new(),
-            idle: BTreeMap::new(),
-            ticks: 0,
+            cache: HashTable::new(),
+            hasher: DefaultHashBuilder::default(),
+            idle: Idle::new(size),
         }
     }
 
@@ -86,6 +90,11 @@ impl Pool {
 
     pub fn free_blocks(&self) -> &[BlockId] {
         &self.free
+    }
+
+    fn find(&self, hash: BlockHash) -> Option<BlockId> {
+        let has_it = |id: &BlockId| self.blocks[id.index()].hash == Some(hash);
+        self.cache.find(self.hasher.hash_one(Some(hash)), has_it).copied()
     }
 
     fn available(&self) -> Blocks {
@@ -111,7 +120,7 @@ impl Pool {
         let reusable = Blocks::filled_by(reused.min(tokens.len() - 1));
         table.hash_up_to(self.root, tokens, reusable);
         let hashes = &table.hashes[..reusable.0];
-        let hits: Vec<_> = hashes.iter().map_while(|hash| self.cache.get(hash).copied()).collect();
+        let hits: Vec<_> = hashes.iter().map_while(|hash| self.find(*hash)).collect();
         let in_use = hits.iter().filter(|id| self.blocks[id.index()].holders > 0).count();
         if Blocks::covering(tokens.len()) - Blocks(in_use) + spare > self.available() {
             return false;
@@ -119,7 +128,7 @@ impl Pool {
         for id in &hits {
             let block = &mut self.blocks[id.index()];
             if block.holders == 0 {
-                self.idle.remove(&block.idle_since);
+                self.idle.remove(*id);
             }
             block.holders += 1;
         }
@@ -135,11 +144,13 @@ impl Pool {
             return false;
         }
         while table.held() < wanted {
-            let id = self.free.pop().or_else(|| Some(self.idle.pop_first()?.1));
+            let id = self.free.pop().or_else(|| self.idle.take_oldest());
             let id = id.expect("a block is available");
             let block = &mut self.blocks[id.index()];
             if let Some(hash) = block.hash.take() {
-                self.cache.remove(&hash);
+                let entry =
+                    self.cache.find_entry(self.hasher.hash_one(Some(hash)), |other| *other == id);
+                entry.expect("a block with a hash is cached").remove();
             }
             block.holders = 1;
             table.blocks.push(id);
@@ -154,8 +165,10 @@ impl Pool {
         let filled = Blocks::filled_by(table.computed).0..Blocks::filled_by(tokens.len()).0;
         table.hash_up_to(self.root, tokens, Blocks(filled.end));
         for (hash, id) in table.hashes[filled.clone()].iter().zip(&table.blocks[filled]) {
-            if self.cache.entry(*hash).or_insert(*id) == id {
+            if self.find(*hash).is_none() {
                 self.blocks[id.index()].hash = Some(*hash);
+                let place = |id: &BlockId| self.hasher.hash_one(self.blocks[id.index()].hash);
+                self.cache.insert_unique(place(id), *id, place);
             }
         }
         table.computed = tokens.len();
@@ -172,9 +185,7 @@ impl Pool {
                 continue;
             }
             if block.hash.is_some() {
-                self.ticks += 1;
-                block.idle_since = self.ticks;
-                self.idle.insert(self.ticks, id);
+                self.idle.push(id);
             } else {
                 self.free.push(id);
             }

@@ -1,6 +1,7 @@
 //! The scheduler's state, its inputs and its outputs.
 
-use std::collections::{BTreeMap, VecDeque};
+use std::collections::{BTreeMap, HashMap, VecDeque};
+use std::time::Duration;
 
 use tandem_domain::{BLOCK_TOKENS, BlockId, Blocks, Digest, FinishReason, ModelKind, PerModel};
 use tandem_domain::{Request, RequestStats, Sampled, SeqId, StepTimes, TokenId};
@@ -114,6 +115,10 @@ pub struct Scheduler {
     pub(crate) sequences: BTreeMap<SeqId, Sequence>,
     pub(crate) unasked: VecDeque<SeqId>,
     pub(crate) waiting: VecDeque<SeqId>,
+    /// The target's blocks that imports hold.
+    pub(crate) reserved: Blocks,
+    /// The tokens of the exports that are asking each decode node for room.
+    pub(crate) asked: HashMap<u64, usize>,
     /// Oldest first.
     pub(crate) running: Vec<SeqId>,
     pub(crate) outputs: VecDeque<(SeqId, Output)>,
@@ -133,6 +138,8 @@ impl Scheduler {
             sequences: BTreeMap::new(),
             unasked: VecDeque::new(),
             waiting: VecDeque::new(),
+            reserved: Blocks(0),
+            asked: HashMap::new(),
             running: Vec::new(),
             outputs: VecDeque::new(),
             totals: Totals::default(),
@@ -158,7 +165,12 @@ impl Scheduler {
 
     /// Nothing more will be written for `seq`, whose blocks now hold `arrived` leading tokens. What
     /// is missing, be it the last token or all of them, is computed here.
-    pub fn end_import(&mut self, seq: SeqId, arrived: PerModel<usize>, bytes: u64) {
+    pub fn end_import(
+        &mut self,
+        seq: SeqId,
+        arrived: PerModel<usize>,
+        (bytes, time): (u64, Duration),
+    ) {
         let Some(sequence) = self.sequences.get_mut(&seq) else { return };
         match sequence.stage {
             Stage::Parked => _ = self.enqueue(seq, Stage::Parked, false),
@@ -169,7 +181,8 @@ impl Scheduler {
                     let tokens = &sequence.tokens[..arrived[model].max(table.computed())];
                     self.pools[model].advance(table, tokens);
                 }
-                sequence.stats.kv_bytes = bytes;
+                (sequence.stats.kv_bytes, sequence.stats.transfer_time) = (bytes, time);
+                self.reserved = self.reserved - sequence.tables.target.held();
                 sequence.stage = Stage::Running;
                 self.running.push(seq);
             }
@@ -186,6 +199,7 @@ impl Scheduler {
 
     /// The decode node has made room for `seq`, and for the draft's KV too if `with_draft`.
     pub fn grant(&mut self, seq: SeqId, with_draft: bool) {
+        self.stop_asking(seq);
         if self.enqueue(seq, Stage::Asking, false)
             && let Job::Export { wants_draft, .. } = &mut self.sequence(seq).job
         {
@@ -195,7 +209,11 @@ impl Scheduler {
 
     /// Forgets a sequence and releases its blocks. No transfer may touch them afterwards.
     pub fn remove(&mut self, seq: SeqId) {
+        self.stop_asking(seq);
         let Some(mut sequence) = self.sequences.remove(&seq) else { return };
+        if sequence.stage == Stage::Importing {
+            self.reserved = self.reserved - sequence.tables.target.held();
+        }
         for model in ModelKind::ALL {
             self.pools[model].release(&mut sequence.tables[model]);
         }
@@ -242,6 +260,16 @@ impl Scheduler {
         });
         let free = self.pools[model].free_blocks().iter().map(|block| (*block, 0));
         free.chain(tails.filter(|(_, slot)| *slot < BLOCK_TOKENS))
+    }
+
+    fn stop_asking(&mut self, seq: SeqId) {
+        if let Some(Sequence {
+            stage: Stage::Asking, job: Job::Export { peer, .. }, tokens, ..
+        }) = self.sequences.get(&seq)
+        {
+            self.asked.entry(*peer).and_modify(|asked| *asked -= tokens.len());
+            self.asked.retain(|_, asked| *asked > 0);
+        }
     }
 
     fn insert(&mut self, seq: SeqId, sequence: Sequence) {

@@ -115,6 +115,7 @@ impl Node {
     }
 
     fn assert_idle(&self) {
+        assert!(self.scheduler.reserved == Blocks(0) && self.scheduler.asked.is_empty());
         let Load { running, waiting, pools } = self.scheduler.load();
         assert_eq!((running, waiting, pools.target.used.0, pools.draft.used.0), (0, 0, 0, 0));
     }
@@ -175,7 +176,7 @@ fn under_random_arrivals_imports_and_cancels_every_answer_is_right_and_no_block_
                 _ => {
                     let arrived =
                         reserved.remove(&seq).map(|h| import(&mut node, &open[&seq].0, &h, rng));
-                    node.scheduler.end_import(seq, arrived.unwrap_or_default(), 0);
+                    node.scheduler.end_import(seq, arrived.unwrap_or_default(), Default::default());
                 }
             }
             node.step();

@@ -30,6 +30,10 @@ pub enum Command {
     Status(Status),
     /// Check and time this machine's devices, and print a report
     Doctor(Doctor),
+    /// Measure Tandem, or any OpenAI-compatible server, under load
+    Loadtest(Box<crate::loadtest::Loadtest>),
+    /// Recommend a cluster for a workload, by simulation
+    Plan(Box<crate::plan::Planning>),
 }
 
 /// Reads the arguments. Every `--some-flag` falls back on the variable `TANDEM_SOME_FLAG`.
@@ -57,7 +61,7 @@ fn draft_tokens(text: &str) -> Result<usize, &'static str> {
         .ok_or("use auto or 1 to 64; --draft none turns drafting off")
 }
 
-fn size(text: &str) -> Result<ByteSize, &'static str> {
+pub fn size(text: &str) -> Result<ByteSize, &'static str> {
     text.parse().map_err(|_| "give a size such as 512MiB or 8GiB")
 }
 
@@ -302,6 +306,18 @@ pub struct Doctor {
     /// Measure the link to the machine that waits there
     #[arg(long, value_name = "ADDR")]
     pub link_to: Option<String>,
+    /// Time a model's steps instead, and write them to this file for `tandem plan`
+    #[arg(long, value_name = "FILE", conflicts_with_all = ["link_listen", "link_to"])]
+    pub profile: Option<PathBuf>,
+    /// For --profile, as on a node
+    #[arg(long)]
+    pub model: Option<String>,
+    /// For --profile, as on a node
+    #[arg(long)]
+    pub draft: Option<String>,
+    /// For --profile, as on a node
+    #[arg(long, value_name = "SIZE", value_parser = size)]
+    pub kv_memory: Option<ByteSize>,
     #[command(flatten)]
     pub hardware: Hardware,
     #[command(flatten)]

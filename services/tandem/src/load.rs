@@ -47,21 +47,14 @@ async fn start_on<B: Backend>(
     others: (&Placement, &Transports),
 ) -> anyhow::Result<Vec<Node>> {
     let progress = progress::reporter();
-    let default_draft = if args.model.is_some() { "lookup" } else { DEFAULT_DRAFT };
-    // The draft comes first, since a fault in it should not wait for the larger download.
-    let draft = match args.draft.as_deref().unwrap_or(default_draft) {
-        "none" => Draft::None,
-        "lookup" => Draft::Lookup,
-        name => Draft::Model(Checkpoint::open(name, &progress).await?),
-    };
     let overrides = Overrides {
         hub_revision: args.hub_revision.clone(),
         chat_template: args.chat_template.clone(),
         context: args.max_model_len,
         names: args.served_model_name.clone(),
     };
-    let model = args.model.as_deref().unwrap_or(DEFAULT_MODEL);
-    let target = Checkpoint::open_with(model, &overrides, &progress).await?;
+    let (target, draft) =
+        checkpoints(args.model.as_deref(), args.draft.as_deref(), &overrides, &progress).await?;
 
     let homes: Vec<_> = (0..seats.len()).map(|seat| seat * backends.len() / seats.len()).collect();
     let is_shared = |pair: &[Seat], at: usize| pair[0].0 != pair[1].0 && homes[at] == homes[at + 1];
@@ -91,6 +84,23 @@ async fn start_on<B: Backend>(
         nodes.push(node);
     }
     Ok(nodes)
+}
+
+/// Opens `--model` and `--draft`, or their defaults.
+pub async fn checkpoints(
+    model: Option<&str>,
+    draft: Option<&str>,
+    overrides: &Overrides,
+    progress: &Progress,
+) -> anyhow::Result<(Checkpoint, Draft<Checkpoint>)> {
+    let default_draft = if model.is_some() { "lookup" } else { DEFAULT_DRAFT };
+    // The draft comes first, since a fault in it should not wait for the larger download.
+    let draft = match draft.unwrap_or(default_draft) {
+        "none" => Draft::None,
+        "lookup" => Draft::Lookup,
+        name => Draft::Model(Checkpoint::open(name, progress).await?),
+    };
+    Ok((Checkpoint::open_with(model.unwrap_or(DEFAULT_MODEL), overrides, progress).await?, draft))
 }
 
 /// What each device loads.

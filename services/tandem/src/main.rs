@@ -8,7 +8,10 @@ mod devices;
 mod doctor;
 mod generate;
 mod load;
+mod loadtest;
 mod metrics;
+mod output;
+mod plan;
 mod progress;
 mod serve;
 mod status;
@@ -33,7 +36,7 @@ fn main() -> ExitCode {
         .init();
 
     match run(command) {
-        Ok(()) => ExitCode::SUCCESS,
+        Ok(code) => code,
         Err(error) if is_closed_pipe(&error) => ExitCode::SUCCESS,
         Err(error) => {
             eprintln!("error: {error}");
@@ -42,7 +45,7 @@ fn main() -> ExitCode {
     }
 }
 
-fn run(command: Command) -> anyhow::Result<()> {
+fn run(command: Command) -> anyhow::Result<ExitCode> {
     let runtime = tokio::runtime::Runtime::new()?;
     let outcome = runtime.block_on(async {
         match command {
@@ -52,7 +55,10 @@ fn run(command: Command) -> anyhow::Result<()> {
             Command::Generate(args) => generate::run(args).await,
             Command::Status(args) => status::run(args).await,
             Command::Doctor(args) => doctor::run(args).await,
+            Command::Loadtest(args) => return loadtest::run(*args).await,
+            Command::Plan(args) => return plan::run(&args),
         }
+        .map(|()| ExitCode::SUCCESS)
     });
     runtime.shutdown_background();
     tandem_kernels::cuda::wait_until_closed(Duration::from_secs(5));

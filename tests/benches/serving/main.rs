@@ -1,24 +1,37 @@
-//! The default pair against the limits of this machine, both measured in one run.
+//! Tandem against its targets and the limits of this machine, both measured in one run.
 //!
 //! Exits with 1 if a target is missed.
 
+mod client;
 mod handoff;
+mod planner;
 mod relay;
 mod report;
 mod router;
 mod served;
+mod site;
 mod steps;
 
 use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 
 use anyhow::Context;
-use clap::Parser;
+use clap::{Parser, ValueEnum};
 use tandem_kernels::Backend;
 use tandem_kernels::cpu::probe::BandwidthProbe;
 use tandem_kernels::cpu::{Cpu, Isa};
 
 const TARGET: &str = "HuggingFaceTB/SmolLM2-1.7B-Instruct";
+
+#[derive(Clone, Copy, PartialEq, ValueEnum)]
+enum Part {
+    Steps,
+    Server,
+    Handoff,
+    Planner,
+    Router,
+    Client,
+}
 
 #[derive(Parser)]
 struct Args {
@@ -31,15 +44,9 @@ struct Args {
     /// Rounds of the measurements of single steps, of the handoff and of the router
     #[arg(long, default_value_t = 7, value_parser = clap::value_parser!(u32).range(1..))]
     rounds: u32,
-    /// Measure single steps only
-    #[arg(long)]
-    steps_only: bool,
-    /// Measure the KV handoff only
-    #[arg(long, conflicts_with = "steps_only")]
-    handoff_only: bool,
-    /// Measure the router only
-    #[arg(long, conflicts_with_all = ["steps_only", "handoff_only"])]
-    router_only: bool,
+    /// The parts to run, separated by commas [default: all]
+    #[arg(long, value_delimiter = ',')]
+    only: Vec<Part>,
     #[arg(long)]
     cpu_isa: Option<Isa>,
     /// Cargo passes this
@@ -79,21 +86,38 @@ async fn main() -> anyhow::Result<ExitCode> {
     println!("On {}; medians, with the range in brackets", cpu()?.describe());
 
     let mut report = report::Report::default();
-    if !args.handoff_only && !args.router_only {
+    let wants = |part| args.only.is_empty() || args.only.contains(&part);
+    if wants(Part::Steps) || wants(Part::Server) {
         println!("{TARGET}");
         let probe = BandwidthProbe::new(2 << 30)?;
-        steps::run(cpu()?, &probe, args.rounds, &mut report).await?;
-        if !args.steps_only {
+        if wants(Part::Steps) {
+            steps::run(cpu()?, &probe, args.rounds, &mut report).await?;
+        }
+        if wants(Part::Server) {
             let setup = served::Setup { cpu: cpu()?, isa, probe, max_tokens: args.max_tokens };
             setup.run(&prompts, &mut report).await?;
         }
     }
-    if !args.steps_only && !args.router_only {
+    if wants(Part::Handoff) {
         handoff::run(args.rounds, &mut report).await?;
     }
-    // Last, since it leaves this process on one core.
-    if !args.steps_only && !args.handoff_only {
-        tokio::task::block_in_place(|| router::run_pinned(args.rounds, &mut report))?;
+    if wants(Part::Planner) {
+        planner::run(&mut report).await?;
     }
+    // Last, since they leave this process on one core, where one thread serves them best.
+    let pinned = async {
+        if wants(Part::Router) {
+            site::pin_self("1")?;
+            router::run(args.rounds, &mut report).await?;
+        }
+        if wants(Part::Client) {
+            site::pin_self("1")?;
+            client::run(&mut report).await?;
+        }
+        anyhow::Ok(())
+    };
+    tokio::task::block_in_place(|| {
+        tokio::runtime::Builder::new_current_thread().enable_all().build()?.block_on(pinned)
+    })?;
     Ok(if report.has_missed { ExitCode::FAILURE } else { ExitCode::SUCCESS })
 }

@@ -5,24 +5,22 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::{Duration, Instant};
 
-use anyhow::ensure;
 use futures_util::stream::{self, StreamExt};
 use serde_json::{Value, json};
-use tandem_placement::Placement;
 use tandem_proto::internal::DecodeRequest;
 use tandem_proto::internal::node_client::NodeClient;
 use tandem_proto::v1::generate_event::Event;
 use tandem_proto::v1::{FinishReason, GenerateRequest};
 use tandem_tests::client::{Client, chat, sampled};
-use tandem_tests::etcd::{free_addresses, run_etcd};
 use tandem_tests::http::{Http, with};
-use tandem_tests::process::{Server, command};
+use tandem_tests::process::Server;
 use tandem_tests::scripted::{Scripted, Steps, assets, step};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::TcpStream;
 use tokio::task::JoinSet;
 
 use crate::report::{Report, Target};
+use crate::site::Site;
 
 const CHAT: &str = "/v1/chat/completions";
 const QUESTION: &str = "Explain in three sentences why the sky is blue.";
@@ -30,16 +28,20 @@ const STREAMS: usize = 1000;
 const SHORT_REQUESTS: usize = 2000;
 const WINDOW: Duration = Duration::from_secs(1);
 
-/// One token a step, which is the most work for a token. The seed is the pause between two steps,
-/// in milliseconds.
+/// The seed is the pause between two steps, in milliseconds.
 fn script(request: DecodeRequest) -> Steps {
-    let (last, pause) = (request.max_tokens - 1, Duration::from_millis(request.seed));
+    paced(request.max_tokens, Duration::from_millis(request.seed))
+}
+
+/// One token a step, which is the most work for a token.
+pub fn paced(tokens: u32, pause: Duration) -> Steps {
     let start = tokio::time::Instant::now();
-    let steps = stream::iter(0..=last).then(move |number| async move {
+    let steps = stream::iter(0..tokens).then(move |number| async move {
         if !pause.is_zero() {
             tokio::time::sleep_until(start + pause * number).await;
         }
-        let finish = if number == last { FinishReason::Length } else { FinishReason::Unspecified };
+        let finish =
+            if number + 1 == tokens { FinishReason::Length } else { FinishReason::Unspecified };
         Ok(step(&[1000 + number % 1000], finish))
     });
     steps.boxed()
@@ -47,15 +49,6 @@ fn script(request: DecodeRequest) -> Steps {
 
 fn body(max_tokens: u32, pause: u64) -> Value {
     json!({"messages": [{"role": "user", "content": QUESTION}], "max_tokens": max_tokens, "seed": pause})
-}
-
-/// Pins every thread of a process, and so those that it starts later.
-fn pin(process: u32, cores: &str) -> anyhow::Result<()> {
-    let output = std::process::Command::new("taskset")
-        .args(["-acp", cores, &process.to_string()])
-        .output()?;
-    ensure!(output.status.success(), "taskset failed; this benchmark needs cores 0 and 1");
-    Ok(())
 }
 
 /// Milliseconds for each of many calls, in order of size.
@@ -91,24 +84,11 @@ struct Bench {
     rounds: u32,
 }
 
-async fn run(rounds: u32, report: &mut Report) -> anyhow::Result<()> {
+pub async fn run(rounds: u32, report: &mut Report) -> anyhow::Result<()> {
     println!("The router on one core, with a node that costs nothing");
-    let (urls, data) =
-        (free_addresses().map(|address| format!("http://{address}")), tempfile::TempDir::new()?);
-    let _etcd = run_etcd(&urls, &data).await;
-    let placement = Placement::etcd(&urls[..1], "default").await?;
-    let _node = Scripted::start(&placement, assets(None).await, script).await;
-    let args = [
-        "-c",
-        "0",
-        env!("CARGO_BIN_EXE_tandem"),
-        "router",
-        "--etcd",
-        &urls[0],
-        "--grpc",
-        "127.0.0.1:0",
-    ];
-    let router = Server::start(command("taskset", &args)).await;
+    let site = Site::start().await?;
+    let _node = Scripted::start(&site.placement().await?, assets(None).await, script).await;
+    let router = site.serve("0", "router --grpc 127.0.0.1:0").await;
     let (client, http) = (Client::connect(&router.address).await, Http::new(&router.http));
     let node = client.wait_until("the node has joined", |nodes| nodes.len() == 1).await.remove(0);
 
@@ -117,13 +97,6 @@ async fn run(rounds: u32, report: &mut Report) -> anyhow::Result<()> {
     bench.streams(report).await;
     bench.neighbours(report).await;
     Ok(())
-}
-
-/// Runs `run` on core 1 alone.
-pub fn run_pinned(rounds: u32, report: &mut Report) -> anyhow::Result<()> {
-    pin(std::process::id(), "1")?;
-    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
-    runtime.block_on(run(rounds, report))
 }
 
 impl Bench {

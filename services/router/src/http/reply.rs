@@ -89,6 +89,7 @@ pub fn add_ending(choice: &mut Value, finished: Finished, seed: u64) {
         "draft_time_share": figures.draft_time_share,
         "cached_tokens": figures.cached_tokens,
         "kv_bytes": figures.kv_bytes,
+        "transfer_seconds": figures.transfer_seconds,
     });
 }
 

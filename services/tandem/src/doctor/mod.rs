@@ -5,6 +5,7 @@
 mod kernels;
 mod link;
 mod machine;
+mod profile;
 mod steps;
 mod transports;
 mod yardstick;
@@ -132,6 +133,9 @@ impl Subject {
 pub async fn run(args: Doctor) -> anyhow::Result<()> {
     if args.link_listen.is_some() || args.link_to.is_some() {
         return link::run(&args).await;
+    }
+    if let Some(path) = &args.profile {
+        return profile::run(&args, path).await;
     }
     let tiny = Tiny { window: Some(27), ..Tiny::default() };
     let folders = [tiny.save(), tiny.draft().save()];

@@ -1,0 +1,112 @@
+//! One simulated run, recorded as a real one is.
+
+use std::ops::ControlFlow;
+
+use serde::Serialize;
+use tandem_domain::{RequestError, RequestStats};
+use tandem_sim::{Load, Observer, Profile, Setup, Usage, simulate};
+
+use crate::figures::{Figures, Times};
+use crate::record::{Failure, Record, Served, Targets};
+
+/// How a setup did.
+#[derive(Clone, Debug, Serialize)]
+pub struct Trial {
+    /// The cluster.
+    pub setup: Setup,
+    /// How close the last request that has to be good came to a target. Up to 1 meets them.
+    pub strain: f64,
+    /// How its nodes spent their time.
+    pub usage: Usage,
+    /// What clients saw.
+    pub figures: Figures,
+    #[serde(skip)]
+    pub(super) records: Vec<Record>,
+}
+
+struct Recorder {
+    records: Vec<Record>,
+    gaps: Times,
+    targets: Targets,
+    /// Bad requests after which the run is given up.
+    patience: usize,
+    bad: usize,
+}
+
+impl Observer for Recorder {
+    fn due(&mut self, now: f64, session: usize, turn: usize, prompt_tokens: usize) {
+        self.records.push(Record {
+            session,
+            turn,
+            due: now,
+            sent: now,
+            prompt_tokens: Some(prompt_tokens as u64),
+            ..Record::default()
+        });
+    }
+
+    fn tokens(&mut self, now: f64, request: usize, count: usize) {
+        if let Some(gap) = self.records[request].chunk(now, count as u64) {
+            self.gaps.add(gap);
+        }
+    }
+
+    fn ended(
+        &mut self,
+        now: f64,
+        request: usize,
+        outcome: Result<RequestStats, RequestError>,
+    ) -> ControlFlow<()> {
+        let record = &mut self.records[request];
+        record.end = now;
+        match outcome {
+            Err(refusal) => record.failure = Some(Failure::new("too long", refusal)),
+            Ok(stats) => {
+                record.cached_tokens = Some(stats.cached_tokens as u64);
+                record.served = Some(Served {
+                    accept_length: stats.generated as f64 / stats.steps as f64,
+                    draft_time_share: stats.draft_time.as_secs_f64()
+                        / (stats.draft_time + stats.target_time).as_secs_f64().max(1e-12),
+                    kv_bytes: stats.kv_bytes,
+                    transfer_seconds: stats.transfer_time.as_secs_f64(),
+                });
+            }
+        }
+        self.bad += usize::from(self.targets.strain(record) > 1.0);
+        if self.bad > self.patience { ControlFlow::Break(()) } else { ControlFlow::Continue(()) }
+    }
+}
+
+impl Trial {
+    /// Simulates a load. If it `may_give_up`, it does so once the targets cannot be met.
+    pub fn run(
+        profile: &Profile,
+        setup: Setup,
+        load: Load<'_>,
+        targets: Targets,
+        may_give_up: bool,
+    ) -> Option<Self> {
+        let requests = load.sessions.iter().map(|session| session.turns.len()).sum::<usize>();
+        let patience = if may_give_up { requests - targets.needed(requests) } else { usize::MAX };
+        let mut recorder =
+            Recorder { records: Vec::new(), gaps: Times::default(), targets, patience, bad: 0 };
+        let usage = simulate(profile, setup, load, &mut recorder);
+        let Recorder { mut records, gaps, bad, .. } = recorder;
+        if bad > patience {
+            return None;
+        }
+        let unsent = |record: &Record| record.unsent(load.sessions[record.session].turns.len());
+        records.extend(Vec::from_iter(records.iter().flat_map(unsent)));
+        let mut strains = Vec::from_iter(records.iter().map(|record| targets.strain(record)));
+        let last_needed = targets.needed(strains.len()).max(1) - 1;
+        let strain = *strains.select_nth_unstable_by(last_needed, f64::total_cmp).1;
+        let trial =
+            Self { setup, strain, usage, figures: Figures::of(&records, &gaps, &targets), records };
+        Some(trial).filter(|trial| !may_give_up || trial.strain <= 1.0)
+    }
+
+    /// Prefill and decode nodes together.
+    pub fn nodes(&self) -> usize {
+        self.setup.prefill_nodes + self.setup.decode_nodes
+    }
+}

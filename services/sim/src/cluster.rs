@@ -1,0 +1,330 @@
+//! The router and the network: carries requests and messages between nodes, in the order of time.
+
+use std::cmp::Reverse;
+use std::collections::{BinaryHeap, HashMap};
+use std::ops::ControlFlow::{self, Continue};
+use std::time::Duration;
+
+use fastrand::Rng;
+use tandem_domain::{
+    Limits, NodeId, PerModel, Request, RequestError, RequestStats, Role, SeqId, TokenId,
+};
+use tandem_routing::{NodeInfo, Table};
+use tandem_scheduler::{Handoff, Output};
+
+use crate::node::{Mail, Node, SAID, blocks};
+use crate::{Load, Observer, Profile, Segment, Setup, Usage};
+
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+enum Event {
+    Due {
+        session: usize,
+        turn: usize,
+    },
+    StepEnds {
+        node: usize,
+    },
+    Transferred {
+        seq: SeqId,
+    },
+    /// A node that is idle has mail. It comes last, so that what is due together starts together.
+    Wake {
+        node: usize,
+    },
+}
+
+/// A request on its way.
+struct Flight {
+    session: usize,
+    turn: usize,
+    decode: usize,
+    prefill: Option<usize>,
+    transfer: Transfer,
+}
+
+#[derive(Default)]
+struct Transfer {
+    reserved_at: f64,
+    /// What the decode node has, and what it will have.
+    held: PerModel<usize>,
+    goal: PerModel<usize>,
+    began_at: f64,
+    /// Rows of both models that the prefill node has yet to compute.
+    rows: usize,
+    bytes: u64,
+}
+
+struct Cluster<'a, O> {
+    profile: &'a Profile,
+    setup: Setup,
+    load: Load<'a>,
+    observer: &'a mut O,
+    /// The prefill nodes come first. A node's id is its index.
+    nodes: Vec<Node>,
+    table: Table,
+    limits: Limits,
+    flights: HashMap<SeqId, Flight>,
+    requests: u64,
+    sessions: usize,
+    /// Times by their bits, which are in the same order.
+    events: BinaryHeap<Reverse<(u64, Event)>>,
+    now: f64,
+    link_seconds: f64,
+    rng: Rng,
+}
+
+/// Serves the whole load, unless the observer ends it sooner.
+pub fn simulate(
+    profile: &Profile,
+    setup: Setup,
+    load: Load<'_>,
+    observer: &mut impl Observer,
+) -> Usage {
+    assert!(setup.decode_nodes > 0 && (setup.draft_tokens == 0 || profile.draft.is_some()));
+    let pool_tokens = blocks(profile, setup.draft_tokens > 0).tokens();
+    let (limits, mut table) =
+        (Limits { vocab: usize::MAX, context: profile.context, pool_tokens }, Table::default());
+    let nodes = (0..setup.prefill_nodes + setup.decode_nodes).map(|index| {
+        let role = if index < setup.prefill_nodes { Role::Prefill } else { Role::Decode };
+        table.insert(
+            node_id(index),
+            NodeInfo { role, names: Vec::new(), revision: String::new(), limits },
+        );
+        Node::new(profile, &setup)
+    });
+    let nodes = nodes.collect();
+    let (flights, requests, sessions, events, now, link_seconds) = Default::default();
+    let rng = Rng::with_seed(1);
+    let mut cluster = Cluster {
+        profile,
+        setup,
+        load,
+        observer,
+        nodes,
+        table,
+        limits,
+        flights,
+        requests,
+        sessions,
+        events,
+        now,
+        link_seconds,
+        rng,
+    };
+    let _ = cluster.run();
+    cluster.usage()
+}
+
+fn node_id(index: usize) -> NodeId {
+    NodeId(index.to_string())
+}
+
+fn tokens_of(Segment { id, len }: Segment) -> impl Iterator<Item = TokenId> {
+    let mut rng = Rng::with_seed(id);
+    (0..len).map(move |_| TokenId(rng.u32(..)))
+}
+
+impl<O: Observer> Cluster<'_, O> {
+    fn run(&mut self) -> ControlFlow<()> {
+        (0..self.load.concurrency.unwrap_or(1).min(self.load.sessions.len()))
+            .for_each(|_| self.next_session());
+        while let Some(Reverse((time, event))) = self.events.pop() {
+            self.now = f64::from_bits(time);
+            match event {
+                Event::Due { session, turn } => self.arrive(session, turn)?,
+                Event::Transferred { seq } => self.end_transfer(seq),
+                Event::Wake { node } => self.work(node)?,
+                Event::StepEnds { node } => {
+                    self.nodes[node].end();
+                    if node < self.setup.prefill_nodes {
+                        self.nodes[node]
+                            .computed
+                            .clone()
+                            .into_iter()
+                            .for_each(|(seq, rows)| self.export(seq, rows));
+                    }
+                    self.deliver(node)?;
+                    self.work(node)?;
+                }
+            }
+        }
+        assert!(self.flights.is_empty(), "the cluster is stuck");
+        Continue(())
+    }
+
+    fn at(&mut self, time: f64, event: Event) {
+        self.events.push(Reverse((time.max(self.now).abs().to_bits(), event)));
+    }
+
+    fn next_session(&mut self) {
+        if let Some(session) = self.load.sessions.get(self.sessions) {
+            let due =
+                if self.load.concurrency.is_some() { 0.0 } else { session.at / self.load.speed };
+            self.at(due, Event::Due { session: self.sessions, turn: 0 });
+            self.sessions += 1;
+        }
+    }
+
+    fn send(&mut self, node: usize, seq: SeqId, mail: Mail) {
+        if self.nodes[node].mailbox.is_empty() && !self.nodes[node].is_busy() {
+            self.at(self.now, Event::Wake { node });
+        }
+        self.nodes[node].mailbox.push((seq, mail));
+    }
+
+    fn arrive(&mut self, session: usize, turn: usize) -> ControlFlow<()> {
+        if turn == 0 && self.load.concurrency.is_none() {
+            self.next_session();
+        }
+        let (turns, mut prompt) = (&self.load.sessions[session].turns[..=turn], Vec::new());
+        for (number, earlier) in turns.iter().enumerate() {
+            earlier.input.iter().for_each(|segment| prompt.extend(tokens_of(*segment)));
+            prompt.extend(std::iter::repeat_n(
+                SAID,
+                if number < turn { earlier.output as usize } else { 0 },
+            ));
+        }
+        let (seq, request) =
+            (SeqId(self.requests), Request::new(prompt, turns[turn].output as usize));
+        self.requests += 1;
+        self.observer.due(self.now, session, turn, request.prompt.len());
+        if let Err(refusal) = request.check(&self.limits) {
+            return self.finish(seq, (session, turn), Err(refusal));
+        }
+        let route = self.table.route("", (request.prompt.len(), request.max_tokens), true, &[]);
+        let (route, index) =
+            (route.expect("the request fits"), |id: NodeId| id.0.parse().expect("ids are numbers"));
+        let (decode, prefill) = (index(route.decode), route.prefill.map(index));
+        if let Some(prefill) = prefill {
+            self.send(prefill, seq, Mail::Export(request.prompt.clone(), decode as u64));
+        }
+        self.send(decode, seq, Mail::Generate(Box::new(request), prefill.is_some()));
+        self.flights
+            .insert(seq, Flight { session, turn, decode, prefill, transfer: Transfer::default() });
+        Continue(())
+    }
+
+    fn work(&mut self, node: usize) -> ControlFlow<()> {
+        if self.nodes[node].is_busy() {
+            return Continue(());
+        }
+        if let Some(seconds) =
+            self.nodes[node].begin(self.profile, self.setup.acceptance, &mut self.rng)
+        {
+            self.at(self.now + seconds, Event::StepEnds { node });
+        }
+        self.deliver(node)
+    }
+
+    fn flight(&mut self, seq: SeqId) -> &mut Flight {
+        self.flights.get_mut(&seq).expect("nodes speak only of requests on their way")
+    }
+
+    fn deliver(&mut self, node: usize) -> ControlFlow<()> {
+        while let Some((seq, output)) = self.nodes[node].scheduler.poll() {
+            match output {
+                Output::Ask => {
+                    let decode = self.flight(seq).decode;
+                    self.send(decode, seq, Mail::Reserve);
+                }
+                Output::Reserved(handoff) => self.reserved(seq, &handoff),
+                Output::Exporting(Handoff { computed, goal, .. }) => {
+                    let now = self.now;
+                    let transfer = &mut self.flight(seq).transfer;
+                    let rows = goal.target - computed.target + goal.draft - computed.draft;
+                    (transfer.goal, transfer.rows, transfer.began_at) = (goal, rows, now);
+                    self.export(seq, 0);
+                }
+                Output::Tokens { tokens, stats, finish } => {
+                    self.observer.tokens(self.now, seq.0 as usize, tokens.len());
+                    if let Some(flight) = finish.and_then(|_| self.flights.remove(&seq)) {
+                        self.table.release(&node_id(flight.decode));
+                        self.finish(seq, (flight.session, flight.turn), Ok(stats))?;
+                    }
+                }
+                Output::Scores(_) | Output::Failed => {
+                    unreachable!("nothing is scored, and no step fails")
+                }
+            }
+        }
+        Continue(())
+    }
+
+    fn reserved(&mut self, seq: SeqId, Handoff { computed, goal, .. }: &Handoff) {
+        let now = self.now;
+        let flight = self.flight(seq);
+        flight.transfer = Transfer { reserved_at: now, held: *computed, ..Transfer::default() };
+        match flight.prefill.filter(|_| computed.target < goal.target) {
+            Some(prefill) => self.send(prefill, seq, Mail::Grant(goal.draft > 0)),
+            None => self.at(now, Event::Transferred { seq }),
+        }
+    }
+
+    /// Counts rows of an export as computed. Its KV leaves while they are, if the link is free, so
+    /// that only the last layer has to follow.
+    fn export(&mut self, seq: SeqId, rows: usize) {
+        let Self { profile, setup, now, .. } = *self;
+        let Flight { transfer, prefill, .. } =
+            self.flights.get_mut(&seq).expect("it is on its way");
+        transfer.rows -= rows;
+        let Some(prefill) = prefill.filter(|_| transfer.rows == 0) else { return };
+        let Transfer { held, goal, began_at, .. } = *transfer;
+        let draft_bytes = profile.draft.as_ref().map_or(0, |draft| draft.kv_bytes_per_token);
+        transfer.bytes = (goal.target - held.target) as u64 * profile.target.kv_bytes_per_token
+            + goal.draft.saturating_sub(held.draft) as u64 * draft_bytes;
+        let (seconds, link_free) = (
+            transfer.bytes as f64 / setup.link_bytes_per_second,
+            &mut self.nodes[prefill].link_free,
+        );
+        *link_free =
+            (link_free.max(began_at) + seconds).max(now + seconds / profile.target.layers as f64);
+        self.link_seconds += seconds;
+        self.at(self.nodes[prefill].link_free, Event::Transferred { seq });
+    }
+
+    fn end_transfer(&mut self, seq: SeqId) {
+        let now = self.now;
+        let Flight { decode, prefill, ref transfer, .. } = *self.flight(seq);
+        let cost = (transfer.bytes, Duration::from_secs_f64(now - transfer.reserved_at));
+        let mail = Mail::EndImport(transfer.goal, cost);
+        self.send(decode, seq, mail);
+        if let Some(prefill) = prefill {
+            self.send(prefill, seq, Mail::Remove);
+            self.table.release(&node_id(prefill));
+        }
+    }
+
+    /// A conversation goes on only after an answer.
+    fn finish(
+        &mut self,
+        seq: SeqId,
+        (session, turn): (usize, usize),
+        outcome: Result<RequestStats, RequestError>,
+    ) -> ControlFlow<()> {
+        if outcome.is_ok() && turn + 1 < self.load.sessions[session].turns.len() {
+            self.at(self.now + self.load.think, Event::Due { session, turn: turn + 1 });
+        } else if self.load.concurrency.is_some() {
+            self.next_session();
+        }
+        self.observer.ended(self.now, seq.0 as usize, outcome)
+    }
+
+    fn usage(&self) -> Usage {
+        let (prefill, decode) = self.nodes.split_at(self.setup.prefill_nodes);
+        let seconds = |nodes: &[Node]| {
+            let times = nodes.iter().map(|node| node.scheduler.totals().times);
+            times.fold([0.0; 2], |[all, draft], t| {
+                [all + (t.draft + t.target).as_secs_f64(), draft + t.draft.as_secs_f64()]
+            })
+        };
+        let share = |part: f64, whole: f64| if whole > 0.0 { part / whole } else { 0.0 };
+        let [busy, drafting] = seconds(decode);
+        Usage {
+            prefill_busy: share(seconds(prefill)[0], self.now * prefill.len() as f64),
+            decode_busy: share(busy, self.now * decode.len() as f64),
+            link_busy: share(self.link_seconds, self.now * prefill.len() as f64),
+            draft_share: share(drafting, busy),
+            preemptions: decode.iter().map(|node| node.scheduler.totals().preemptions).sum(),
+        }
+    }
+}

@@ -1,0 +1,105 @@
+//! The real scheduler and routing table, under a simulated clock, network and cost of steps.
+//!
+//! Internal to Tandem. It knows no I/O, clock, runtime or model, and the same input gives the same
+//! output. Times are seconds from the start.
+
+mod cluster;
+mod node;
+mod profile;
+mod stated;
+#[cfg(test)]
+mod tests;
+
+use std::ops::ControlFlow;
+
+pub use cluster::simulate;
+pub use profile::{Costs, Profile};
+pub use stated::{Device, Size};
+use tandem_domain::{RequestError, RequestStats};
+
+/// A run of a prompt's tokens. Runs with one id begin with the same tokens, and others share none.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Segment {
+    /// Names the tokens.
+    pub id: u64,
+    /// How many there are.
+    pub len: u32,
+}
+
+/// One request of a conversation. Its prompt is all the earlier turns and answers, then `input`.
+#[derive(Clone, Debug)]
+pub struct Turn {
+    /// What is new in the prompt.
+    pub input: Vec<Segment>,
+    /// Tokens in the answer.
+    pub output: u32,
+}
+
+/// Requests that follow each other.
+#[derive(Clone, Debug)]
+pub struct Session {
+    /// When the first is due.
+    pub at: f64,
+    /// At least one.
+    pub turns: Vec<Turn>,
+}
+
+/// What is asked of the cluster.
+#[derive(Clone, Copy, Debug)]
+pub struct Load<'a> {
+    /// In the order of their times.
+    pub sessions: &'a [Session],
+    /// Divides those times.
+    pub speed: f64,
+    /// If set, the times do not count, and this many sessions run at once.
+    pub concurrency: Option<usize>,
+    /// From an answer to the next turn.
+    pub think: f64,
+}
+
+/// A cluster of nodes that each have a device of their own.
+#[derive(Clone, Copy, Debug, PartialEq, serde::Serialize)]
+pub struct Setup {
+    /// With none, the decode nodes compute prompts.
+    pub prefill_nodes: usize,
+    /// At least one.
+    pub decode_nodes: usize,
+    /// With none, there is no draft.
+    pub draft_tokens: usize,
+    /// As the flag.
+    pub max_step_tokens: usize,
+    /// The chance that a drafted token stands, if those before it did.
+    pub acceptance: f64,
+    /// What each prefill node can send.
+    pub link_bytes_per_second: f64,
+}
+
+/// Is told what clients would see. Requests are numbered from 0 as they become due.
+pub trait Observer {
+    /// A turn of a session is due.
+    fn due(&mut self, now: f64, session: usize, turn: usize, prompt_tokens: usize);
+    /// More of its answer has come.
+    fn tokens(&mut self, now: f64, request: usize, count: usize);
+    /// It has ended. A break ends the simulation.
+    fn ended(
+        &mut self,
+        now: f64,
+        request: usize,
+        outcome: Result<RequestStats, RequestError>,
+    ) -> ControlFlow<()>;
+}
+
+/// How the nodes spent their time.
+#[derive(Clone, Copy, Debug, Default, PartialEq, serde::Serialize)]
+pub struct Usage {
+    /// The part of the run in which a prefill node was in a step.
+    pub prefill_busy: f64,
+    /// The same for a decode node.
+    pub decode_busy: f64,
+    /// The same for a prefill node's link.
+    pub link_busy: f64,
+    /// The draft's part of the decode nodes' steps.
+    pub draft_share: f64,
+    /// Times that an answer lost its blocks.
+    pub preemptions: u64,
+}

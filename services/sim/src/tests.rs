@@ -1,0 +1,146 @@
+//! The simulator on costs so round that its times can be worked out by hand.
+
+use std::ops::ControlFlow;
+
+use fastrand::Rng;
+use tandem_domain::{RequestError, RequestStats};
+
+use crate::*;
+
+/// A pass takes a second, and a hundredth for each row. The draft takes a tenth of that.
+fn profile(pool_tokens: u64) -> Profile {
+    let costs = |scale: f64| Costs {
+        model: String::new(),
+        layers: 10,
+        kv_bytes_per_token: 1,
+        passes: vec![(1, 1.01 * scale), (100, 2.0 * scale)],
+        draws: vec![(1, 0.0), (2, 0.0)],
+        per_key: 0.0,
+        per_pair: 0.0,
+    };
+    let (target, draft, kv_memory) = (costs(1.0), Some(costs(0.1)), [pool_tokens, 2 * pool_tokens]);
+    Profile { device: String::new(), is_measured: false, context: 4096, kv_memory, target, draft }
+}
+
+const ONE_NODE: Setup = Setup {
+    prefill_nodes: 0,
+    decode_nodes: 1,
+    draft_tokens: 0,
+    max_step_tokens: 512,
+    acceptance: 1.0,
+    link_bytes_per_second: 1e9,
+};
+
+/// For each request: when it was due and when each chunk came, in hundredths of a second; its
+/// tokens; and how it ended.
+#[derive(Debug, Default, PartialEq)]
+struct Log(Vec<(Vec<u32>, usize, Option<RequestStats>)>);
+
+impl Observer for Log {
+    fn due(&mut self, now: f64, _: usize, _: usize, _: usize) {
+        self.0.push((vec![(now * 100.0).round() as u32], 0, None));
+    }
+
+    fn tokens(&mut self, now: f64, request: usize, count: usize) {
+        self.0[request].0.push((now * 100.0).round() as u32);
+        self.0[request].1 += count;
+    }
+
+    fn ended(
+        &mut self,
+        _: f64,
+        request: usize,
+        outcome: Result<RequestStats, RequestError>,
+    ) -> ControlFlow<()> {
+        self.0[request].2 = outcome.ok();
+        ControlFlow::Continue(())
+    }
+}
+
+fn session(at: f64, id: u64, turns: &[(u32, u32)]) -> Session {
+    let turn = |&(len, output)| Turn { input: vec![Segment { id, len }], output };
+    Session { at, turns: turns.iter().map(turn).collect() }
+}
+
+fn run(
+    profile: &Profile,
+    setup: Setup,
+    sessions: &[Session],
+    concurrency: Option<usize>,
+) -> (Log, Usage) {
+    let mut log = Log::default();
+    let usage =
+        simulate(profile, setup, Load { sessions, speed: 1.0, concurrency, think: 5.0 }, &mut log);
+    (log, usage)
+}
+
+fn times(setup: Setup, sessions: &[Session]) -> Vec<Vec<u32>> {
+    run(&profile(4096), setup, sessions, None).0.0.into_iter().map(|request| request.0).collect()
+}
+
+#[test]
+fn a_prompt_stalls_its_neighbour_unless_another_node_computes_it() {
+    let sessions = [session(0.0, 1, &[(1, 4)]), session(1.5, 2, &[(301, 1)])];
+    assert_eq!(times(ONE_NODE, &sessions), [vec![0, 101, 202, 604, 705], vec![150, 604]]);
+    // The reservation waits for the end of a step. Then come 4 s of prefill, and the last row.
+    let apart = Setup { prefill_nodes: 1, ..ONE_NODE };
+    assert_eq!(times(apart, &sessions), [vec![0, 101, 202, 303, 404], vec![150, 703]]);
+}
+
+#[test]
+fn a_transfer_hides_behind_its_prefill_unless_the_link_is_slower() {
+    let first_token = |link_bytes_per_second| {
+        times(
+            Setup { prefill_nodes: 1, link_bytes_per_second, ..ONE_NODE },
+            &[session(0.0, 1, &[(101, 1)])],
+        )[0][1]
+    };
+    assert_eq!([100.0, 10.0].map(first_token), [200 + 10 + 101, 1000 + 101]);
+}
+
+#[test]
+fn a_draft_costs_its_passes_and_gives_what_stands() {
+    let drafting = |acceptance| {
+        times(Setup { draft_tokens: 2, acceptance, ..ONE_NODE }, &[session(0.0, 1, &[(100, 4)])])
+    };
+    assert_eq!(drafting(1.0), [[0, 220, 343]]);
+    assert_eq!(drafting(0.0), [[0, 220, 343, 455, 556]]);
+}
+
+#[test]
+fn a_later_turn_waits_for_the_answer_and_finds_the_conversation_cached() {
+    let (Log(log), _) = run(&profile(4096), ONE_NODE, &[session(0.0, 1, &[(30, 3), (9, 1)])], None);
+    assert_eq!((&log[1].0[..], log[1].2.unwrap().cached_tokens), (&[832, 942][..], 32));
+}
+
+#[test]
+fn under_random_loads_every_request_that_fits_gets_all_its_tokens_and_runs_repeat() {
+    let mut preemptions = 0;
+    for seed in 0..200 {
+        let rng = &mut Rng::with_seed(seed);
+        let setup = Setup {
+            prefill_nodes: rng.usize(..3),
+            decode_nodes: rng.usize(1..3),
+            draft_tokens: rng.usize(..3),
+            max_step_tokens: rng.usize(1..100),
+            acceptance: 0.6,
+            link_bytes_per_second: 50.0,
+        };
+        let lengths = Vec::from_iter((0..30).map(|_| (rng.u32(1..130), rng.u32(1..80))));
+        let sessions = Vec::from_iter(
+            lengths
+                .iter()
+                .zip(0..)
+                .map(|(turn, at)| session(f64::from(at), rng.u64(..3), &[*turn])),
+        );
+        let (profile, concurrency) = (profile(192), rng.bool().then_some(7));
+        let (log, usage) = run(&profile, setup, &sessions, concurrency);
+        let fitting = lengths
+            .iter()
+            .map(|(input, output)| if input + output <= 192 { *output as usize } else { 0 });
+        assert!(log.0.iter().map(|request| request.1).eq(fitting), "seed {seed}");
+        assert_eq!(run(&profile, setup, &sessions, concurrency).0, log);
+        preemptions += usage.preemptions;
+    }
+    assert!(preemptions > 100);
+}

@@ -1,0 +1,168 @@
+//! `doctor --profile`: times a real model's passes, for the planner.
+
+use std::io::Write;
+use std::path::Path;
+use std::sync::Arc;
+use std::time::Instant;
+
+use tandem_domain::{BLOCK_TOKENS, BlockId, Blocks, NoiseKey, Sampler, Sampling, TokenId};
+use tandem_engine::{Draft, Stack};
+use tandem_kernels::{Backend, Batch, DeviceError, Feed};
+use tandem_loadtest::stored;
+use tandem_loadtest::units::time;
+use tandem_model::{Checkpoint, Model, Overrides, Runner};
+use tandem_node::MemoryNeeds;
+use tandem_sim::{Costs, Profile};
+
+use super::kernels::fill;
+use crate::args::Doctor;
+use crate::devices::{self, Devices};
+use crate::output::Output;
+use crate::{load, progress};
+
+/// Close together where a device's tiles make the cost a staircase.
+const ROWS: [usize; 17] = [1, 2, 3, 4, 5, 6, 7, 8, 10, 12, 16, 24, 32, 64, 128, 256, 512];
+const DRAWS: [usize; 5] = [1, 4, 8, 16, 64];
+/// Attention is timed for this many sequences of one row, and for one chunk of so many rows.
+const SEQUENCES: usize = 4;
+const CHUNK: usize = 64;
+const CONTEXT: usize = 2048;
+/// Each figure is the median of as many, taken in turn with all the others.
+const ROUNDS: usize = 5;
+
+pub async fn run(args: &Doctor, path: &Path) -> anyhow::Result<()> {
+    let output = Output::new(path, "--profile")?;
+    let devices = devices::open(&args.hardware, 1)?.0;
+    let (model, draft) = (args.model.as_deref(), args.draft.as_deref());
+    let models =
+        load::checkpoints(model, draft, &Overrides::default(), &progress::reporter()).await?;
+    let profile = tokio::task::block_in_place(|| match devices {
+        Devices::Cpu(cpu) => measure(cpu, models, args),
+        Devices::Gpus(mut gpus) => measure(gpus.remove(0), models, args),
+    })?;
+    output.write(|file| stored::write(&profile, file))?;
+    let mut out = std::io::stdout();
+    for Costs { model, passes, .. } in [&profile.target].into_iter().chain(&profile.draft) {
+        let ((_, one), (rows, many)) = (passes[0], passes[passes.len() - 1]);
+        writeln!(
+            out,
+            "{model} on {}: 1 row in {}, {rows} in {}",
+            profile.device,
+            time(one),
+            time(many)
+        )?;
+    }
+    Ok(writeln!(out, "Wrote {}", path.display())?)
+}
+
+fn measure<B: Backend>(
+    backend: B,
+    (target, draft): (Checkpoint, Draft<Checkpoint>),
+    args: &Doctor,
+) -> anyhow::Result<Profile> {
+    let (free, most_rows) = (load::available(&backend)?, ROWS[ROWS.len() - 1]);
+    let pool_bytes = |draft| {
+        let needs = MemoryNeeds::new(&backend, &target, draft, 1, most_rows);
+        let block = [&target]
+            .into_iter()
+            .chain(draft)
+            .map(|model| block_bytes(&backend, model))
+            .sum::<u64>();
+        needs.pool(free, args.kv_memory.map(|size| size.0)).map(|blocks| blocks.0 as u64 * block)
+    };
+    let kv_memory = [pool_bytes(None)?, pool_bytes(draft.model())?];
+    let stack = Stack::load(backend, target, draft, &progress::reporter())?;
+    let costs = |model: &Arc<Model<B>>| {
+        eprintln!("timing {}", model.checkpoint.name);
+        costs(&stack.backend.fork()?, model, if args.quick { 1 } else { ROUNDS })
+    };
+    Ok(Profile {
+        device: stack.backend.describe(),
+        is_measured: true,
+        context: stack.target.checkpoint.config.context,
+        kv_memory,
+        target: costs(&stack.target)?,
+        draft: stack.draft.model().map(costs).transpose()?,
+    })
+}
+
+fn block_bytes<B: Backend>(backend: &B, model: &Checkpoint) -> u64 {
+    (backend.page_bytes(model.config.heads) * model.config.layers) as u64
+}
+
+/// Sequences with blocks of their own, given as the positions of their rows. The last `draws` rows draw.
+fn batch(spans: impl IntoIterator<Item = std::ops::Range<usize>>, draws: usize) -> Batch {
+    let (spans, sampler) = (
+        Vec::from_iter(spans),
+        Sampler { sampling: Sampling::GREEDY, key: NoiseKey(0), top_logprobs: 0 },
+    );
+    let (mut batch, mut later) =
+        (Batch::default(), spans.iter().map(|span| span.len()).sum::<usize>());
+    for span in spans {
+        let table = Vec::from_iter(
+            (batch.blocks().len()..)
+                .take(Blocks::covering(span.end).0)
+                .map(|block| BlockId(block as u32)),
+        );
+        batch.push(
+            span.start,
+            span.clone().map(|row| Feed::Token(TokenId(row as u32 % 16))),
+            &table,
+        );
+        later -= span.len();
+        let first = batch.draws().len();
+        batch.draw(sampler, first..first + draws.saturating_sub(later).min(span.len()));
+    }
+    batch
+}
+
+fn costs<B: Backend>(backend: &B, model: &Model<B>, rounds: usize) -> Result<Costs, DeviceError> {
+    let (checkpoint, most_rows) = (&model.checkpoint, ROWS[ROWS.len() - 1]);
+    let context = CONTEXT.min(checkpoint.config.context);
+    let (chunk, short) = (CHUNK.min(context / 2), BLOCK_TOKENS.min(context));
+    // Short sequences, so that attention costs next to nothing.
+    let fresh = |rows: usize| (0..rows).step_by(short).map(move |first| 0..short.min(rows - first));
+    let mut batches = Vec::from_iter(ROWS.map(|rows| batch(fresh(rows), 1)));
+    batches.extend(DRAWS.map(|draws| batch(fresh(draws), draws)));
+    batches.extend([1, context].map(|end| batch(vec![end - 1..end; SEQUENCES], 1)));
+    batches.extend([chunk, context].map(|end| batch(Some(end - chunk..end), 1)));
+
+    let (mut picks, blocks) = (
+        backend.picks(most_rows)?,
+        batches.iter().map(|batch| batch.blocks().len()).fold(0, usize::max),
+    );
+    let weights = (Arc::clone(&model.weights), checkpoint.vocab);
+    let mut runner = Runner::new(backend, weights, most_rows, Blocks(blocks), &mut picks)?;
+    fill(&**runner.kv())?;
+    let mut times = vec![Vec::new(); batches.len()];
+    for (index, batch) in (0..rounds).flat_map(|_| batches.iter().enumerate()) {
+        let start = Instant::now();
+        runner.forward(backend, batch, &mut picks, |_| {})?;
+        backend.read_picks(&picks, batch.draws().len())?;
+        times[index].push(start.elapsed().as_secs_f64());
+    }
+    let medians =
+        Vec::from_iter(times.iter_mut().map(|times: &mut Vec<f64>| {
+            *times.select_nth_unstable_by(rounds / 2, f64::total_cmp).1
+        }));
+    let (passes, rest) = medians.split_at(ROWS.len());
+    let (draws, attention) = rest.split_at(DRAWS.len());
+    let passes = Vec::from_iter(ROWS.into_iter().zip(passes.iter().copied()));
+    let one_draw = |rows| passes.iter().find(|pass| pass.0 == rows).map_or(0.0, |pass| pass.1);
+    let added = |(count, seconds): (usize, &f64)| {
+        (count, if count > 1 { (seconds - one_draw(count)).max(0.0) } else { 0.0 })
+    };
+    // A row costs a key and a pair for each token of its context, and a chunk a key and many pairs.
+    let of_row = (attention[1] - attention[0]).max(0.0) / (SEQUENCES * (context - 1)).max(1) as f64;
+    let of_chunk = (attention[3] - attention[2]).max(0.0) / (context - chunk) as f64;
+    let per_pair = ((of_chunk - of_row) / (chunk - 1).max(1) as f64).max(0.0);
+    Ok(Costs {
+        model: checkpoint.name.clone(),
+        layers: checkpoint.config.layers,
+        kv_bytes_per_token: block_bytes(backend, checkpoint) / BLOCK_TOKENS as u64,
+        draws: DRAWS.into_iter().zip(draws).map(added).collect(),
+        passes,
+        per_key: (of_row - per_pair).max(0.0),
+        per_pair,
+    })
+}

@@ -1,0 +1,209 @@
+//! `loadtest`, `doctor --profile` and `plan`, with a real cluster.
+
+use std::process::Stdio;
+
+use serde_json::Value;
+use tandem_tests::REAL_MODEL;
+use tandem_tests::client::{Client, HANG};
+use tandem_tests::process::{Server, finish};
+use tandem_tests::tiny::Tiny;
+use tempfile::TempDir;
+use tokio::process::Command;
+
+use crate::{path, refuse, succeed, tandem};
+
+/// A command whose arguments have no spaces, run in `folder`.
+fn run(folder: &TempDir, line: &str) -> Command {
+    let mut command = tandem(&Vec::from_iter(line.split(' ')));
+    command.current_dir(folder.path());
+    command
+}
+
+fn json(folder: &TempDir, name: &str) -> Value {
+    serde_json::from_slice(&std::fs::read(folder.path().join(name)).unwrap()).unwrap()
+}
+
+async fn up(model: &str) -> Server {
+    Server::start(tandem(&[
+        "up",
+        "--model",
+        model,
+        "--grpc",
+        "127.0.0.1:0",
+        "--kv-memory",
+        "64MiB",
+    ]))
+    .await
+}
+
+#[tokio::test]
+async fn a_trace_replays_over_both_fronts_with_its_exact_lengths_and_its_sharing() {
+    let (folder, server) = (TempDir::new().unwrap(), up(REAL_MODEL).await);
+    let rows = r#"{"timestamp": 0, "input_length": 1100, "output_length": 50, "hash_ids": [0, 1, 2]}
+        {"timestamp": 10, "input_length": 700, "output_length": 30, "hash_ids": [0, 3]}"#;
+    std::fs::write(folder.path().join("trace.jsonl"), rows).unwrap();
+    let trace = "loadtest --workload trace.jsonl --length-scale 0.1 --json";
+    let read: Value =
+        serde_json::from_str(&succeed(run(&folder, &format!("{trace} --dry-run"))).await.0)
+            .unwrap();
+    assert_eq!([&read["requests"], &read["input_tokens"], &read["output_tokens"]], [2, 180, 8]);
+
+    for (seed, front) in [format!("--router {}", server.address), format!("--url {}", server.http)]
+        .iter()
+        .enumerate()
+    {
+        let (out, _) = succeed(run(
+            &folder,
+            &format!("{trace} {front} --concurrency 1 --seed {seed} --output {seed}.json"),
+        ))
+        .await;
+        let result = json(&folder, &format!("{seed}.json"));
+        assert_eq!(serde_json::from_str::<Value>(&out).unwrap(), result);
+        let counts = |request: &Value| {
+            ["prompt_tokens", "cached_tokens", "output_tokens"]
+                .map(|name| request[name].as_u64().unwrap())
+        };
+        let run = &result["runs"][0];
+        assert_eq!([0, 1].map(|index| counts(&run["requests"][index])), [[110, 0, 5], [70, 48, 3]]);
+        assert!(
+            run["figures"]["transfer"]["count"] == 2
+                && run["figures"]["transfer"]["mean"].as_f64() > Some(0.0)
+        );
+    }
+    succeed(run(&folder, "loadtest --compare 0.json 1.json --report both.html")).await;
+    assert_eq!(
+        std::fs::read_to_string(folder.path().join("both.html"))
+            .unwrap()
+            .matches("Meets the targets")
+            .count(),
+        2
+    );
+    refuse(
+        run(&folder, "loadtest --compare 0.json --report 0.json"),
+        "would be overwritten",
+        "paths of their own",
+    )
+    .await;
+}
+
+#[tokio::test]
+async fn the_exit_status_tells_a_miss_from_an_error_and_a_sweep_goes_both_ways() {
+    let (folder, model) = (TempDir::new().unwrap(), Tiny::default().write());
+    let server = up(path(&model)).await;
+    let test = format!(
+        "loadtest --router {} --prompt-tokens 9 --output-tokens 4 --requests 3 --output out.json",
+        server.address
+    );
+    for (flags, status, rates, words) in [
+        (
+            "--rate 64 --sweep --sweep-runs 3 --ttft-target 1h",
+            0,
+            &[64.0, 128.0, 256.0][..],
+            "Holds at least 256",
+        ),
+        (
+            "--rate 64 --sweep --sweep-runs 2 --ttft-target 0.001ms",
+            3,
+            &[64.0, 32.0],
+            "Misses the targets even at 32.0",
+        ),
+        (
+            "--rate 64 --length-scale 99",
+            3,
+            &[64.0],
+            "3 failed, gRPC InvalidArgument: This model's maximum",
+        ),
+    ] {
+        let (code, out, err) = finish(run(&folder, &format!("{test} {flags}"))).await;
+        assert!(code == Some(status) && out.contains(words), "{out}{err}");
+        assert!(
+            json(&folder, "out.json")["runs"]
+                .as_array()
+                .unwrap()
+                .iter()
+                .map(|run| &run["rate"])
+                .eq(rates)
+        );
+    }
+    refuse(
+        run(&folder, &format!("{test} --report no/page.html")),
+        "cannot write no/page.html",
+        "--report",
+    )
+    .await;
+    refuse(run(&folder, &format!("{test} --sweep")), "needs a target", "--ttft-target").await;
+    let closed = tandem_tests::etcd::free_addresses::<1>();
+    refuse(run(&folder, &format!("loadtest --url {}", closed[0])), "cannot reach", "correct --url")
+        .await;
+}
+
+#[tokio::test]
+async fn an_interrupt_still_writes_the_result_and_the_page() {
+    let (folder, model) = (TempDir::new().unwrap(), Tiny::default().write());
+    let server = up(path(&model)).await;
+    let mut test = run(
+        &folder,
+        &format!(
+            "loadtest --router {} --prompt-tokens 9 --duration 1h --output out.json",
+            server.address
+        ),
+    );
+    let child = test.stdout(Stdio::piped()).stderr(Stdio::piped()).spawn().unwrap();
+    let client = Client::connect(&server.address).await;
+    client.wait_until("one has ended", |nodes| nodes[0].totals.unwrap().requests > 1).await;
+    assert!(
+        Command::new("kill")
+            .args(["-INT", &child.id().unwrap().to_string()])
+            .status()
+            .await
+            .unwrap()
+            .success()
+    );
+    let output = tokio::time::timeout(HANG, child.wait_with_output()).await.unwrap().unwrap();
+    assert_eq!(output.status.code(), Some(130));
+    assert!(json(&folder, "out.json")["runs"][0]["figures"]["succeeded"].as_u64() > Some(0));
+    assert!(
+        std::fs::read_to_string(folder.path().join("out.html")).unwrap().contains("Stopped early")
+    );
+}
+
+#[tokio::test]
+async fn a_plan_is_made_from_a_measured_profile_or_from_stated_figures() {
+    let (folder, target, draft) =
+        (TempDir::new().unwrap(), Tiny::default().write(), Tiny::default().draft().write());
+    succeed(run(
+        &folder,
+        &format!(
+            "doctor --quick --profile p.json --model {} --draft {}",
+            path(&target),
+            path(&draft)
+        ),
+    ))
+    .await;
+    let load = "--rate 2 --requests 20 --prompt-tokens 40 --output-tokens 9 --ttft-target 1h --max-nodes 2";
+    let (out, _) =
+        succeed(run(&folder, &format!("plan --profile p.json {load} --json --output sim.json")))
+            .await;
+    let plan: Value = serde_json::from_str(&out).unwrap();
+    assert!(plan["is_simulated"] == true && plan["recommended"]["setup"]["decode_nodes"] == 1);
+    succeed(run(&folder, "loadtest --compare sim.json --report sim.html")).await;
+    assert!(
+        std::fs::read_to_string(folder.path().join("sim.html"))
+            .unwrap()
+            .contains("Simulated: Meets")
+    );
+
+    assert!(
+        succeed(run(&folder, &format!("plan --gpu h100 --model-size 8B {load}")))
+            .await
+            .0
+            .contains("H100 SXM")
+    );
+    refuse(
+        run(&folder, &format!("plan --gpu h100 --model-size 70B {load}")),
+        "do not fit",
+        "a smaller model",
+    )
+    .await;
+    refuse(run(&folder, &format!("plan {load}")), "needs a device", "--profile").await;
+}
