@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
 # Makes the named tools available: protoc, etcd, rust-lints, python-lints, cuda, bindgen, guest,
-# clients, grpcurl, torch, lm-eval.
+# clients, grpcurl, torch, lm-eval, quantizers.
 #
 # A tool on PATH is used as it is. A missing one is unpacked under .tools/, which needs no root
 # and starts no service. The Makefile puts .tools/bin on PATH.
@@ -178,6 +178,25 @@ get_lm_eval() {
     PIP_ROOT_USER_ACTION=ignore torch-python -m pip install --quiet "${packages[@]}"
   else
     pip_install "$tools/torch" "${packages[@]}"
+  fi
+}
+
+# The libraries that write the quantized fixtures. They have a folder of their own and bring no
+# dependencies, because some ask for another torch or transformers.
+get_quantizers() {
+  [ -x "$tools/bin/quantizers-python" ] && return
+  get_lm_eval # for accelerate, datasets, pydantic and scipy
+  # Later versions of compressed-tensors may not write weight_g_idx, which this one deprecates.
+  local packages=(--no-deps 'compressed-tensors~=0.18.0' 'nvidia-modelopt~=0.47.0' 'autoawq~=0.2.9'
+    'auto-gptq~=0.7.1' 'gguf~=0.19.0' 'sentencepiece~=0.2.1' 'loguru~=0.7.3' 'omegaconf~=2.3.0'
+    'antlr4-python3-runtime~=4.9.3' 'pulp~=3.3' 'nvidia-ml-py~=13.0')
+  if [ -x "$tools/torch/bin/python" ]; then
+    PIP_ROOT_USER_ACTION=ignore torch-python -m pip install --quiet --upgrade \
+      --target "$tools/quantizers" "${packages[@]}"
+    launcher quantizers-python 'env PYTHONPATH="$tools/quantizers" "$tools/torch/bin/python"'
+  else
+    pip_install "$tools/quantizers" "${packages[@]}"
+    launcher quantizers-python 'env PYTHONPATH="$tools/quantizers:$tools/torch" python3'
   fi
 }
 
