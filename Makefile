@@ -9,7 +9,7 @@ CARGO = env with-bindgen cargo
 FLAGS = --locked --features tandem/rdma
 PYTHON = tests/fixtures tests/clients docs/examples
 
-.PHONY: run build test lint test-full test-rdma bench
+.PHONY: run build test lint test-full test-rdma test-arm bench
 
 # Streams one answer through a router, a prefill node and a decode node.
 run: build
@@ -32,15 +32,24 @@ lint:
 	env ruff format --no-cache --check $(PYTHON)
 	env mypy --strict --ignore-missing-imports --cache-dir .tools/mypy-cache --exclude /test_ $(PYTHON)
 
-# Also runs RDMA and real sizes on the emulated GPU, checks that transformers, as it is today, still
-# gives the committed fixtures, and has lm-evaluation-harness score both it and Tandem.
-test-full: test test-rdma
+# Also runs RDMA, Arm and real sizes on the emulated GPU, checks that transformers and the quantizers,
+# as they are today, still give the committed fixtures, has lm-evaluation-harness score both
+# transformers and Tandem, and generates with real quantized conversions.
+test-full: test test-rdma test-arm
 	$(CARGO) test --workspace $(FLAGS) --test cuda -- --ignored --show-output
-	@scripts/tools.sh lm-eval
+	@scripts/tools.sh lm-eval quantizers llama
 	env torch-python tests/fixtures/make_fixtures.py --check
 	env torch-python tests/fixtures/make_families.py --check
 	env torch-python tests/fixtures/make_templates.py --check
 	env torch-python tests/clients/lm_eval_agrees.py "$${CARGO_TARGET_DIR:-target}/debug/tandem"
+	env quantizers-python tests/fixtures/make_quantized.py --check
+	env quantizers-python tests/fixtures/make_gguf.py --check
+	$(CARGO) test --workspace $(FLAGS) --test processes conversions -- --ignored --show-output
+
+# Holds the CPU kernels to the reference and to the pinned bits on aarch64, under QEMU.
+test-arm:
+	@scripts/tools.sh arm
+	env for-arm cargo test --locked --target aarch64-unknown-linux-gnu -p tandem-kernels --test backend -- --skip chi_square --skip large_vocabulary
 
 # Runs the tests that need an RDMA card, on Soft-RoCE in a virtual machine.
 test-rdma:
@@ -49,5 +58,5 @@ test-rdma:
 
 # BENCH takes the benchmark's flags, such as BENCH="--prompts FILE". Run it on an idle machine.
 bench:
-	@scripts/tools.sh protoc bindgen etcd
+	@scripts/tools.sh protoc bindgen etcd llama
 	$(CARGO) bench $(FLAGS) -p tandem --bench serving -- $(BENCH)

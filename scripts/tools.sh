@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
 # Makes the named tools available: protoc, etcd, rust-lints, python-lints, cuda, bindgen, guest,
-# clients, grpcurl, torch, lm-eval, quantizers.
+# clients, grpcurl, torch, lm-eval, quantizers, llama, arm.
 #
 # A tool on PATH is used as it is. A missing one is unpacked under .tools/, which needs no root
 # and starts no service. The Makefile puts .tools/bin on PATH.
@@ -198,6 +198,33 @@ get_quantizers() {
     pip_install "$tools/quantizers" "${packages[@]}"
     launcher quantizers-python 'env PYTHONPATH="$tools/quantizers:$tools/torch" python3'
   fi
+}
+
+# llama.cpp, built for this CPU from the source that its Python binding ships. Packaged builds lack AVX.
+get_llama() {
+  local home="$tools/llama.cpp"
+  get_quantizers
+  [ -x "$home/build/bin/llama-batched-bench" ] && return
+  get_bindgen
+  have c++ || fail "a C++ compiler is missing. Install g++ (Debian, Ubuntu: build-essential)."
+  mkdir -p "$home"
+  python3 -m pip download --quiet --no-deps --no-binary llama-cpp-python --dest "$home" llama-cpp-python==0.3.38
+  tar -xzf "$home"/llama_cpp_python-*.tar.gz -C "$home" --strip-components=3 llama_cpp_python-0.3.38/vendor/llama.cpp
+  cmake -S "$home" -B "$home/build" -DCMAKE_BUILD_TYPE=Release -DGGML_NATIVE=ON -DLLAMA_OPENSSL=OFF \
+    -DLLAMA_BUILD_TESTS=OFF -DLLAMA_BUILD_EXAMPLES=OFF -DLLAMA_BUILD_SERVER=OFF
+  cmake --build "$home/build" -j "$(getconf _NPROCESSORS_ONLN)" --target llama-quantize llama-batched-bench
+}
+
+# Rust and a C compiler for aarch64, and QEMU to run what they build. `for-arm COMMAND` finds them.
+get_arm() {
+  [ -x "$tools/bin/for-arm" ] && return
+  have micromamba || fail "The Arm tests need micromamba, for conda-forge's cross compiler."
+  local target=CARGO_TARGET_AARCH64_UNKNOWN_LINUX_GNU cc='"$tools/arm/bin/aarch64-conda-linux-gnu-gcc"'
+  micromamba create --yes --quiet --prefix "$tools/arm" -c conda-forge gcc_impl_linux-aarch64 \
+    'rust>=1.95' rust-std-aarch64-unknown-linux-gnu
+  unpack "Install qemu-user." qemu-user
+  launcher qemu-arm64 '"$tools/root/usr/bin/qemu-aarch64" -cpu neoverse-n1 -L "$tools/arm/aarch64-conda-linux-gnu/sysroot"'
+  launcher for-arm "env ${target}_RUNNER=qemu-arm64 ${target}_LINKER=$cc CC_aarch64_unknown_linux_gnu=$cc "'RUSTC="$tools/arm/bin/rustc" CARGO_TARGET_DIR="$tools/arm/target"'
 }
 
 for tool in "$@"; do

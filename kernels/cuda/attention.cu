@@ -5,13 +5,15 @@
 // multiple of KEYS, so a query meets the same tiles whatever else its step holds.
 //
 // Heads have up to DIM values. A block mixes MIXED of them, which is as many as fit in registers.
+// If the pool is NARROW, its whole numbers enter a stage as bfloat16, with their scales after them.
 #include "attention.cuh"
 
 #define SLICES (DIM / MIXED)
 // In units of 16 bytes.
 #define KEY_PITCH (DIM / 8)
 #define VALUE_PITCH (MIXED / 8)
-#define STAGE (KEYS * (KEY_PITCH + VALUE_PITCH))
+#define SCALES (KEYS * (KEY_PITCH + VALUE_PITCH))
+#define STAGE (SCALES + NARROW * KEYS / 2)
 
 // The same 16 bytes of eight neighbouring keys fall in eight different groups of banks.
 template <u32 PITCH>
@@ -39,6 +41,27 @@ DEVICE void copy_quarter(uint4* to, const u16* from, u32 pitch, u32 first_piece,
     const bool exists = key < keys && 8 * (first_piece + piece) < pitch;
     copy_async_or_zero(to + piece_at<PITCH>(thread / 32 * (KEYS / 4) + key, piece),
                        from + (exists ? key * pitch + 8 * (first_piece + piece) : 0), exists);
+  }
+}
+
+// The same from eight bits, through registers.
+template <u32 PITCH>
+DEVICE void widen_quarter(uint4* to, const signed char* from, u32 pitch, u32 first_piece, u32 keys) {
+  const u32 thread = here(threadIdx.x), piece = thread % PITCH, column = 8 * (first_piece + piece);
+  ROLLED for (u32 slot = thread % 32 / PITCH; slot < KEYS / 4; slot += 32 / PITCH) {
+    const u64 codes = slot < keys && column < pitch ? *(const u64*)(from + slot * pitch + column) : 0;
+    auto two = [&](u32 i) {
+      return pack_bf16((float)(signed char)(codes >> 16 * i), (float)(signed char)(codes >> (16 * i + 8)));
+    };
+    to[piece_at<PITCH>(thread / 32 * (KEYS / 4) + slot, piece)] = make_uint4(two(0), two(1), two(2), two(3));
+  }
+}
+
+// Multiplies what this lane's queries have for each key by the scale of that key, or of its value.
+DEVICE void rescale_keys(float4 (&scores)[KEYS / 8], const uint4* stage, u32 of_values) {
+  UNROLL for (u32 k = 0; k < KEYS / 8; k++) {
+    const float2 by = ((const float2*)(stage + SCALES))[of_values * KEYS / 2 + 4 * k + here(threadIdx.x) % 4];
+    scores[k] = make_float4(scores[k].x * by.x, scores[k].y * by.y, scores[k].z * by.x, scores[k].w * by.y);
   }
 }
 
@@ -74,7 +97,9 @@ struct Split {
         mma_bf16(scores[2 * k + 1], queries, keys.z, keys.w);
       }
     }
+    if (NARROW) rescale_keys(scores, stage, 0);
     UNROLL for (u32 h = 0; h < 2; h++) weigh(scores, h, last[h] - (int)(own % 4 * 2), window, scale);
+    if (NARROW) rescale_keys(scores, stage, 1);
 
     UNROLL for (u32 k = 0; k < KEYS / 16; k++) {
       const float4 low = scores[2 * k], high = scores[2 * k + 1];
@@ -165,6 +190,17 @@ extern "C" __global__ void __launch_bounds__(128, 1)
     auto fill = [&](u32 tile) {
       const u32 first = tile + warp() * KEYS / 4, keys = first < end_key ? end_key - first : 0;
       const u32 block = table[min(first, end_key - 1) / BLOCK_TOKENS];
+      if (NARROW) {
+        const NarrowPages narrow(pages);
+        const u32 slot = first % BLOCK_TOKENS, own = here(lane()) % 16, of_values = here(lane()) / 16;
+        widen_quarter<KEY_PITCH>(stage(tile), narrow.of(block, kv_head, slot), pages.pitch, 0, keys);
+        widen_quarter<VALUE_PITCH>(stage(tile) + KEYS * KEY_PITCH, narrow.of(block, kv_head, BLOCK_TOKENS + slot),
+                                   pages.pitch, first_value / 8, keys);
+        if (own >= KEYS / 4) return;
+        const u32 bits = own < keys ? *narrow.scale(block, kv_head, of_values * BLOCK_TOKENS + slot + own) : 0;
+        ((u32*)(stage(tile) + SCALES))[of_values * KEYS + warp() * KEYS / 4 + own] = bits << 16;
+        return;
+      }
       const u16* from = pages.key(block, kv_head, first % BLOCK_TOKENS);
       copy_quarter<KEY_PITCH>(stage(tile), from, pages.pitch, 0, keys);
       copy_quarter<VALUE_PITCH>(stage(tile) + KEYS * KEY_PITCH, from + pages.key_to_value(),

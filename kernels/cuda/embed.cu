@@ -6,8 +6,7 @@ extern "C" __global__ void KERNEL(const Step* __restrict__ step, const Pick* pic
                                   u32 stride) {
   const u32 row = blockIdx.x;
   if (row >= step->rows) return;
-  const u32 feed = step->row(row).feed;
-  const u32 token = feed & FEED_IS_PICK ? picks[feed & ~FEED_IS_PICK].drawn.token : feed;
+  const u32 token = step->token(row, picks);
   // The inverse of the packing that product.cuh describes.
   const u32* first = table + (u64)(token / 16) * slabs * 256 + token % 16 / 2 * 16 + token % 2;
   float* values = out + (u64)row * stride;

@@ -1,19 +1,17 @@
-// Rotates queries and keys, and writes keys and values to the pool. One warp for each row and each
-// query head or KV head.
+// Rotates queries and keys, and if it `stores` writes keys and values to a bfloat16 pool. One warp
+// for each row and each query head or KV head.
 #include "step.cuh"
-
-#define BF16_NAN 0x7fc0
 
 extern "C" __global__ void KERNEL(const Step* __restrict__ step, float* qkv, u32 stride,
                                   const float* __restrict__ angles, u32 angle_stride, u16* layer,
-                                  u32 query_heads, u32 kv_heads, u32 dim) {
+                                  u32 query_heads, u32 kv_heads, u32 dim, u32 stores) {
   const u32 heads = query_heads + kv_heads, half = dim / 2;
   const u32 index = blockIdx.x * (blockDim.x / 32) + warp(), head = index % heads;
   if (index / heads >= step->rows) return;
   const Row row = step->row(index / heads);
   float* x = qkv + (u64)(index / heads) * stride + head * dim;
 
-  const bool is_key = head >= query_heads;
+  const bool is_key = stores && head >= query_heads;
   const Pages pages(layer, kv_heads, dim);
   u16* key = pages.key(row.block, is_key ? head - query_heads : 0, row.position % BLOCK_TOKENS);
   // Attention gives a later token's value a weight of zero, which hides it only if it is finite.

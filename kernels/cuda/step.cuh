@@ -4,6 +4,8 @@
 #pragma once
 #include "common.cuh"
 
+#define BF16_NAN 0x7fc0
+
 // Marks a feed that names a slot of the picks, not a token.
 #define FEED_IS_PICK 0x80000000u
 
@@ -57,18 +59,6 @@ struct Task {
   u32 is_partial;
 };
 
-struct Step {
-  u32 rows, draws, tasks;
-  // In words from the start. The rows follow this header.
-  u32 draws_at, tasks_at, blocks_at;
-
-  DEVICE const Row& row(u32 index) const { return ((const Row*)(this + 1))[index]; }
-  DEVICE const Draw& draw(u32 index) const { return ((const Draw*)word(draws_at))[index]; }
-  DEVICE const Task& task(u32 index) const { return ((const Task*)word(tasks_at))[index]; }
-  DEVICE const u32* table(u32 start) const { return word(blocks_at) + start; }
-  DEVICE const u32* word(u32 index) const { return (const u32*)this + index; }
-};
-
 struct Ranked {
   u32 token;
   float logprob;
@@ -78,6 +68,22 @@ struct Pick {
   Ranked drawn;
   u32 listed;
   Ranked top[MAX_TOP_LOGPROBS];
+};
+
+struct Step {
+  u32 rows, draws, tasks;
+  // In words from the start. The rows follow this header.
+  u32 draws_at, tasks_at, blocks_at;
+
+  DEVICE const Row& row(u32 index) const { return ((const Row*)(this + 1))[index]; }
+  DEVICE u32 token(u32 index, const Pick* picks) const {
+    const u32 feed = row(index).feed;
+    return feed & FEED_IS_PICK ? picks[feed & ~FEED_IS_PICK].drawn.token : feed;
+  }
+  DEVICE const Draw& draw(u32 index) const { return ((const Draw*)word(draws_at))[index]; }
+  DEVICE const Task& task(u32 index) const { return ((const Task*)word(tasks_at))[index]; }
+  DEVICE const u32* table(u32 start) const { return word(blocks_at) + start; }
+  DEVICE const u32* word(u32 index) const { return (const u32*)this + index; }
 };
 
 // One layer of a KV pool. A page holds, for each head, the keys of its slots and then their
@@ -94,4 +100,22 @@ struct Pages {
     return values + (((u64)block * heads + head) * 2 * BLOCK_TOKENS + slot) * pitch;
   }
   DEVICE u32 key_to_value() const { return BLOCK_TOKENS * pitch; }
+};
+
+// The same with eight bits: each head's keys and values in `pitch` bytes each, and then the scales
+// of both in bfloat16.
+struct NarrowPages {
+  signed char* codes;
+  u32 heads;
+  u32 pitch;
+
+  DEVICE NarrowPages(const Pages& pages)
+      : codes((signed char*)pages.values), heads(pages.heads), pitch(pages.pitch) {}
+
+  DEVICE signed char* start(u32 block, u32 head) const {
+    return codes + ((u64)block * heads + head) * 2 * BLOCK_TOKENS * (pitch + 2);
+  }
+  // Values have the slots from BLOCK_TOKENS on.
+  DEVICE signed char* of(u32 block, u32 head, u32 slot) const { return start(block, head) + slot * pitch; }
+  DEVICE u16* scale(u32 block, u32 head, u32 slot) const { return (u16*)of(block, head, 2 * BLOCK_TOKENS) + slot; }
 };

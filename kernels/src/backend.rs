@@ -2,7 +2,7 @@
 
 use tandem_domain::Sampled;
 
-use crate::{Batch, KvShape, KvStore, Queue};
+use crate::{Batch, Dtype, HostMatrix, KvDtype, KvShape, KvStore, Queue};
 
 /// A device could not do its work.
 #[derive(Clone, Debug, thiserror::Error)]
@@ -29,42 +29,6 @@ pub enum DeviceError {
         /// What its driver said.
         cause: String,
     },
-}
-
-/// The precision of stored weights.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub enum Dtype {
-    /// bfloat16. Activations are rounded to bfloat16 before a product with such weights.
-    Bf16,
-    /// IEEE half precision.
-    F16,
-    /// IEEE single precision.
-    F32,
-}
-
-impl Dtype {
-    /// Bytes in one value.
-    pub const fn bytes(self) -> usize {
-        if matches!(self, Self::F32) { 4 } else { 2 }
-    }
-}
-
-/// A weight as a checkpoint stores it: one little-endian row of `inputs` values for each output.
-#[derive(Clone, Copy, Debug)]
-pub struct HostMatrix<'a> {
-    /// The precision.
-    pub dtype: Dtype,
-    /// Values in a row.
-    pub inputs: usize,
-    /// The rows.
-    pub bytes: &'a [u8],
-}
-
-impl<'a> HostMatrix<'a> {
-    /// The bytes of each output's row.
-    pub fn rows(&self) -> std::slice::ChunksExact<'a, u8> {
-        self.bytes.chunks_exact(self.inputs * self.dtype.bytes())
-    }
 }
 
 /// The attention heads of a layer. A row of projections holds all queries, then keys, then values.
@@ -110,13 +74,21 @@ pub trait Backend: Queue {
     type Matrix: Send + Sync;
     /// Rows of values, in fp32 unless allocated as [`operands`](Self::operands).
     type Rows: Send + Sync;
-    /// A paged KV pool, in bfloat16.
+    /// A paged KV pool.
     type Kv: KvStore;
     /// A [`Batch`] on the device, with whatever the backend plans once for all layers.
     type Step: Send;
     /// Numbered slots for sampled tokens.
     type Picks: Send;
 
+    /// Whether products narrow their inputs to eight bits, and so gain by rotated weights. Other
+    /// backends take none.
+    const ROTATES: bool = true;
+
+    /// The precision of the KV pools that it makes.
+    fn kv_dtype(&self) -> KvDtype;
+    /// The same device with another, which its forks inherit.
+    fn with_kv_dtype(self, dtype: KvDtype) -> Self;
     /// Names the arithmetic and the KV layout. Devices of one kind give the same bits.
     fn kind(&self) -> &str;
     /// Describes the device to people.
@@ -132,9 +104,10 @@ pub trait Backend: Queue {
         0
     }
 
-    /// Packs `parts`, of one precision and row length, into a weight with all their outputs.
+    /// Packs `parts`, of one row length, into a weight with all their outputs. Where the format
+    /// changes, the outputs before are even in number.
     fn matrix(&self, parts: &[HostMatrix<'_>]) -> Result<Self::Matrix, DeviceError>;
-    /// Packs a weight whose product with `x` is `silu(gate x) * (up x)`.
+    /// Packs a weight whose product with `x` is `silu(gate x) * (up x)`. The two are alike.
     fn gated_matrix(
         &self,
         gate: HostMatrix<'_>,

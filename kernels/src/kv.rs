@@ -6,6 +6,16 @@ use tandem_domain::{BlockId, Blocks};
 
 use crate::{DeviceError, Heads};
 
+/// How keys and values are stored.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum KvDtype {
+    /// In bfloat16.
+    #[default]
+    Bf16,
+    /// As whole numbers up to ±127, with a bfloat16 scale for each token's key or value in each head.
+    Int8,
+}
+
 /// The dimensions of a KV pool.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct KvShape {

@@ -18,16 +18,19 @@ mod host;
 mod kv;
 pub mod math;
 pub mod noise;
+pub mod quant;
 mod queue;
 mod reference;
 mod shaping;
+mod weight;
 
-pub use backend::{Backend, DeviceError, Dtype, Heads, HostMatrix};
+pub use backend::{Backend, DeviceError, Heads};
 pub use batch::{Batch, Draw, Feed, Span};
-pub use kv::{KvShape, KvStore, Pages, Region};
+pub use kv::{KvDtype, KvShape, KvStore, Pages, Region};
 pub use queue::Queue;
 pub use reference::Reference;
 pub use shaping::{Edit, Shaping, Words};
+pub use weight::{Dtype, Format, HostMatrix};
 
 const _: () = assert!(cfg!(target_endian = "little"), "weights and KV pages are little-endian");
 

@@ -16,6 +16,15 @@ pub(crate) const BF16_NAN: u16 = 0x7fc0;
 const LN2_HIGH: f32 = 355.0 / 512.0;
 const LN2_LOW: f32 = -2.121_944_4e-4;
 
+/// Adding 1.5 × 2^23 rounds to a whole number and leaves it in the low bits.
+pub(crate) const ROUND: f32 = 12_582_912.0;
+
+/// Rounds a value from −127 to 127, ties to even.
+#[inline(always)]
+pub fn round_to_byte(x: f32) -> i8 {
+    (x + ROUND).to_bits() as i8
+}
+
 /// Adds up lanes pairwise.
 #[inline(always)]
 pub fn fold(mut lanes: [f32; LANES]) -> f32 {
@@ -36,8 +45,6 @@ pub fn max(a: f32, b: f32) -> f32 {
 /// e to the `x`. Zero below −80, so that sums of its results meet no slow denormals.
 #[inline(always)]
 pub fn exp(x: f32) -> f32 {
-    // Adding 1.5 × 2^23 rounds to a whole number and leaves it in the low bits.
-    const ROUND: f32 = 12_582_912.0;
     let clamped = if x > 88.0 { 88.0 } else { x };
     let clamped = if clamped < -80.0 { -80.0 } else { clamped };
     let shifted = clamped.mul_add(LOG2_E, ROUND);

@@ -1,15 +1,19 @@
 //! The CPU backend against the reference, and sampling against the softmax.
 
 use tandem_domain::{BlockId, Blocks, Digest, NoiseKey, Sampled, Sampler, Sampling, TokenId};
-use tandem_kernels::cpu::{Cpu, Isa};
+use tandem_kernels::cpu::{Cpu, Isa, own_scheme};
+use tandem_kernels::quant::Code;
 use tandem_kernels::{ARITHMETIC_VERSION, Backend, Batch, Feed, Heads, KvShape, conformance};
+use tandem_kernels::{Dtype, Format, HostMatrix};
 
 #[test]
 fn every_instruction_set_and_thread_count_equals_the_reference_bit_for_bit() {
     for isa in Isa::available() {
         for threads in [1, 3] {
             let cpu = Cpu::new(threads, isa).unwrap();
-            conformance::check(&cpu, 0.0).unwrap_or_else(|e| panic!("{}: {e}", cpu.describe()));
+            let checked =
+                conformance::check(&cpu, 0.0).and(conformance::check_quantized(&cpu, 0.0));
+            checked.unwrap_or_else(|e| panic!("{}: {e}", cpu.describe()));
         }
     }
 }
@@ -17,9 +21,66 @@ fn every_instruction_set_and_thread_count_equals_the_reference_bit_for_bit() {
 /// If this fails, results have changed: raise `ARITHMETIC_VERSION` along with the digest.
 #[test]
 fn the_arithmetic_version_pins_these_bits() {
-    let outputs = conformance::outputs(&Cpu::new(2, Isa::best()).unwrap()).unwrap();
-    let digest = Digest::of("golden", outputs.iter().map(|x| x.to_le_bytes())).to_string();
-    assert_eq!((ARITHMETIC_VERSION, digest.as_str()), (1, "1d4309456fa70c55efe13e55197c61b9"));
+    let cpu = Cpu::new(2, Isa::best()).unwrap();
+    let digests =
+        [conformance::outputs(&cpu), conformance::quantized_outputs(&cpu)].map(|outputs| {
+            Digest::of("golden", outputs.unwrap().iter().map(|x| x.to_le_bytes())).to_string()
+        });
+    assert_eq!(
+        (ARITHMETIC_VERSION, &*digests.join(" ")),
+        (1, "1d4309456fa70c55efe13e55197c61b9 6f318869ed12bc0e1163041cacdabfd3")
+    );
+}
+
+/// The same holds for this digest, since the quantizer's bytes are part of a revision.
+#[test]
+fn quantizing_gives_the_same_bytes_everywhere_and_beats_plain_rounding() {
+    let (inputs, rng) = (200, &mut fastrand::Rng::with_seed(1));
+    // About normal, with a row of zeros.
+    let normal = |at| {
+        if at < inputs { 0.0 } else { (0..12).map(|_| rng.i32(-500..=500) as f32 / 5e4).sum() }
+    };
+    let weights = Vec::<f32>::from_iter((0..70 * inputs).map(normal));
+    let host = HostMatrix::new(Format::Plain(Dtype::F32), inputs, bytemuck::cast_slice(&weights));
+    let mut all = Vec::new();
+    for (code, is_rotated) in
+        [(Code::U4, true), (Code::U4, false), (Code::U6, true), (Code::U8, true)]
+    {
+        let scheme = own_scheme(code, is_rotated);
+        let each = Isa::available()
+            .into_iter()
+            .zip(1..)
+            .map(|(isa, threads)| Cpu::new(threads, isa).unwrap().quantize(host, scheme));
+        let each = Vec::from_iter(each);
+        assert!(each.iter().all(|rows| *rows == each[0]));
+        let decoded =
+            each[0].chunks(scheme.row_bytes(inputs)).flat_map(|row| scheme.decode(row, inputs));
+        let error: f32 = decoded.zip(&weights).map(|(got, want)| (got - want).powi(2)).sum();
+        // Rounding to even steps errs by a twelfth of a step's square.
+        let step = |block: &[f32]| {
+            block.iter().fold(0.0, |most, x| x.abs().max(most)) / f32::from(code.middle())
+        };
+        let plain: f32 = weights.chunks(32).map(|block| 32.0 * step(block).powi(2) / 12.0).sum();
+        assert!(error < 0.95 * plain, "{scheme:?}: {error} against {plain}");
+        all.extend(each.into_iter().take(1));
+    }
+    assert_eq!(Digest::of("golden", all).to_string(), "e579890b6e7887c265d25ddb3691c45e");
+}
+
+#[test]
+fn what_is_not_finite_stays_so_when_it_is_narrowed() {
+    let (cpu, scheme) = (Cpu::new(1, Isa::best()).unwrap(), own_scheme(Code::U4, true));
+    for bad in [f32::NAN, f32::INFINITY] {
+        let mut values = [1.0; 80];
+        values[45] = bad;
+        let host = HostMatrix::new(Format::Plain(Dtype::F32), 40, bytemuck::cast_slice(&values));
+        let rows = cpu.quantize(host, scheme);
+        let weight = cpu.matrix(&[HostMatrix::new(Format::Quantized(scheme), 40, &rows)]).unwrap();
+        let mut out = cpu.rows(2, 2).unwrap();
+        cpu.product(&cpu.upload(&values, 40).unwrap(), &weight, &mut out);
+        let finite = cpu.download(&out).unwrap().into_iter().map(f32::is_finite);
+        assert!(finite.eq([true, false, false, false]));
+    }
 }
 
 /// Draws `count` tokens from `logits`, a thousand positions at most to each key.

@@ -7,7 +7,7 @@ use tandem_domain::{SeqId, TargetWork, TokenId};
 use tandem_engine::{Draft, Engine};
 use tandem_kernels::conformance::{Shapes, Weight, check_shapes};
 use tandem_kernels::cuda::TOLERANCE;
-use tandem_kernels::{Dtype, Heads};
+use tandem_kernels::{Format, Heads};
 use tandem_tests::{REAL_MODEL, cluster, fixtures};
 
 use crate::machine::{Machine, block_on, on, open};
@@ -48,8 +48,12 @@ fn smollm2_is_as_close_to_fp32_as_transformers_own_bf16() {
 fn the_check_at_the_start_passes_with_an_8b_models_heads_vocabulary_and_row_lengths() {
     on(h100, || {
         let weights = [(4096, 1024, false), (14_336, 256, false), (4096, 256, true)];
-        let weight =
-            |(inputs, outputs, is_gated)| Weight { dtype: Dtype::Bf16, inputs, outputs, is_gated };
+        let weight = |(inputs, outputs, is_gated)| Weight {
+            format: Format::BF16,
+            inputs,
+            outputs,
+            is_gated,
+        };
         let (weights, heads) = (weights.map(weight).into(), Heads { query: 32, kv: 8, dim: 128 });
         let shapes = Shapes { weights, heads, logits: 128_256, vocab: 128_256, rows: 512 };
         check_shapes(&open(0), &shapes, TOLERANCE).unwrap();

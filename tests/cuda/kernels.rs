@@ -4,10 +4,11 @@ use candle_core::DType;
 use tandem_domain::{Digest, Request, Sampling, TokenId};
 use tandem_engine::Draft;
 use tandem_kernels::cuda::TOLERANCE;
-use tandem_kernels::{ARITHMETIC_VERSION, conformance};
+use tandem_kernels::{ARITHMETIC_VERSION, Backend, KvDtype, conformance};
+use tandem_model::Quantize;
 use tandem_node::promise;
 use tandem_tests::cluster;
-use tandem_tests::fixtures::{FAMILIES, Family};
+use tandem_tests::fixtures::{FAMILIES, Family, PUBLISHED, path};
 use tandem_tests::tiny::Tiny;
 
 use crate::machine::{GPU, Machine, block_on, on, open};
@@ -17,6 +18,11 @@ fn the_kernels_pass_the_conformance_suite() {
     on(|| Machine::new("86:3:4096"), || conformance::check(&open(0), TOLERANCE).unwrap());
 }
 
+#[test]
+fn so_do_those_for_quantized_weights_and_kv() {
+    on(|| Machine::new("86:3:4096"), || conformance::check_quantized(&open(0), TOLERANCE).unwrap());
+}
+
 /// If this fails, results on GPUs have changed, unless the emulation has: raise
 /// `ARITHMETIC_VERSION` along with the digest.
 #[test]
@@ -24,17 +30,60 @@ fn the_arithmetic_version_pins_these_bits() {
     on(
         || Machine::new(GPU),
         || {
-            let outputs = conformance::outputs(&open(0)).unwrap();
-            let digest = Digest::of("golden", outputs.iter().map(|x| x.to_le_bytes())).to_string();
-            assert_eq!((ARITHMETIC_VERSION, &*digest), (1, "edbcea11c37663a132339180b2e7f073"));
+            let digests = [conformance::outputs, conformance::quantized_outputs]
+                .map(|outputs| outputs(&open(0)).unwrap())
+                .map(|outputs| {
+                    Digest::of("golden", outputs.iter().map(|x| x.to_le_bytes())).to_string()
+                });
+            assert_eq!(
+                (ARITHMETIC_VERSION, &*digests.join(" ")),
+                (1, "edbcea11c37663a132339180b2e7f073 GOLD")
+            );
         },
     );
 }
 
 fn keeps_the_promise(model: Tiny) {
+    keeps_it_in(model, None, KvDtype::Bf16);
+}
+
+fn keeps_it_in(model: Tiny, weights: Option<Quantize>, kv: KvDtype) {
     let folders = [model.write(), model.draft().write()];
-    let [target, draft] = folders.each_ref().map(|f| block_on(cluster::open(f.path())).unwrap());
-    assert_eq!(promise::check(&open(0), &target, &draft).unwrap(), 36);
+    let [target, draft] =
+        folders.each_ref().map(|f| block_on(cluster::quantized(f.path(), weights)));
+    assert_eq!(promise::check(&open(0).with_kv_dtype(kv), &target, &draft).unwrap(), 36);
+}
+
+#[test]
+#[ignore = "slow on the emulated GPU: make test-full"]
+fn quantized_weights_and_kv_keep_the_promise() {
+    on(
+        || Machine::new(GPU),
+        || keeps_it_in(Tiny { layers: 2, ..Tiny::default() }, Some(Quantize::Int4), KvDtype::Int8),
+    );
+}
+
+#[test]
+#[ignore = "slow on the emulated GPU: make test-full"]
+fn every_published_format_matches_transformers() {
+    on(
+        || Machine::new(GPU),
+        || {
+            let folders = PUBLISHED.map(|name| Family::in_folder(&format!("quantized/{name}")));
+            let folders =
+                folders.into_iter().map(|family| (family.folder.path().to_owned(), family));
+            for (model, family) in folders
+                .chain([(path("gguf/types.gguf"), Family::expecting("gguf/types.safetensors"))])
+            {
+                let gpu = block_on(cluster::stack(open(0), &model, Draft::None));
+                let error = family.error(
+                    &promise::plain(&gpu, std::slice::from_ref(&family.request)).unwrap()[0],
+                );
+                println!("largest error {error:.4}");
+                assert!(error < 2.0 * Family::TOLERANCE, "{model:?}: {error}");
+            }
+        },
+    );
 }
 
 #[test]

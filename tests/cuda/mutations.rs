@@ -3,9 +3,9 @@
 
 #![allow(clippy::redundant_closure, reason = "a closure's type names its test")]
 
-use tandem_kernels::conformance::{Shapes, Weight, check_shapes};
+use tandem_kernels::conformance::{Shapes, Weight, check_shapes, schemes};
 use tandem_kernels::cuda::TOLERANCE;
-use tandem_kernels::{Dtype, Heads};
+use tandem_kernels::{Format, Heads};
 
 use crate::machine::{Machine, inside, on, open, repository};
 
@@ -19,7 +19,8 @@ const VARIES: &str = "in another step";
 
 /// What a GPU node runs before it joins, at small shapes that reach every line with a barrier.
 fn check() {
-    let weights = [Weight { dtype: Dtype::Bf16, inputs: 4096, outputs: 17, is_gated: false }];
+    let weights = [(Format::BF16, 4096), (Format::Quantized(schemes()[2]), 320)]
+        .map(|(format, inputs)| Weight { format, inputs, outputs: 17, is_gated: false });
     let heads = Heads { query: 2, kv: 2, dim: 20 };
     let shapes = Shapes { weights: weights.into(), heads, logits: 1100, vocab: 1000, rows: 1 };
     check_shapes(&open(0), &shapes, TOLERANCE).unwrap_or_else(|failure| panic!("{failure}"));
@@ -84,6 +85,7 @@ fn breaking_an_index_a_wait_or_an_order_fails() {
         ("logit > 0.0f ? logit /", "logit < 0.0f ? logit /", &[WRONG]),
         ("split_mix(noise, id)", "split_mix(noise, id + 1)", &[WRONG]),
         ("step->draw(blockIdx.x).row", "blockIdx.x", &[WRONG]),
+        ("2 * (bit - 4) + output", "2 * (bit - 4)", &[WRONG]),
         // Waits.
         ("await_copies<0>();", "await_copies<1>();", &[RACE]),
         (

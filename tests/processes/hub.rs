@@ -3,6 +3,7 @@
 use std::path::{Path, PathBuf};
 
 use tandem_tests::cluster::port;
+use tandem_tests::fixtures;
 use tandem_tests::tiny::Tiny;
 use tempfile::TempDir;
 use tokio::io::{AsyncBufReadExt, AsyncWriteExt, BufReader};
@@ -108,4 +109,30 @@ async fn a_token_opens_a_gated_model_at_a_chosen_revision_which_then_works_offli
     for revision in ["v2", "../v1"] {
         refuse(at(revision, token), "has no revision", "a branch, tag or commit").await;
     }
+}
+
+#[tokio::test]
+async fn a_gguf_model_in_two_files_is_downloaded_by_the_first_and_then_needs_no_hub() {
+    let (folder, home, file) = (
+        TempDir::new().unwrap(),
+        TempDir::new().unwrap(),
+        fixtures::path("gguf/tokenizer-spm.gguf"),
+    );
+    // The first lists no tensor and one more key, and the second has all the tensors.
+    let whole = std::fs::read(&file).unwrap();
+    let count = [&11u64.to_le_bytes()[..], b"split.count", &[2, 0, 0, 0, 2, 0]].concat();
+    let first =
+        [&whole[..8], &[0; 8], &[whole[16] + 1], &whole[17..24], &count, &whole[24..]].concat();
+    std::fs::write(folder.path().join("m-00001-of-00002.gguf"), first).unwrap();
+    std::fs::write(folder.path().join("m-00002-of-00002.gguf"), whole).unwrap();
+    let (server, address) = hub(folder.path()).await;
+    let (want, _) = succeed(generate(file.to_str().unwrap(), &address, &home)).await;
+    let name = "acme/open/m-00001-of-00002.gguf";
+    assert_eq!(succeed(generate(name, &address, &home)).await.0, want);
+    refuse(generate("acme/open/typo.gguf", &address, &home), "the .gguf file named", "spelling")
+        .await;
+
+    server.abort();
+    assert!(server.await.is_err());
+    assert_eq!(succeed(generate(name, &address, &home)).await.0, want);
 }

@@ -8,7 +8,7 @@ use tandem_domain::{Blocks, Role};
 use tandem_engine::{Draft, Stack};
 use tandem_kernels::Backend;
 use tandem_kernels::cpu::{Cpu, Isa};
-use tandem_model::{Checkpoint, ModelError, quiet};
+use tandem_model::{Checkpoint, ModelError, Overrides, Quantize, quiet};
 use tandem_node::{Node, Settings};
 use tandem_placement::Placement;
 use tandem_router::{Disaggregate, Fronts, Router};
@@ -31,6 +31,12 @@ pub fn transport() -> String {
 /// Opens a folder or a Hub id.
 pub async fn open(model: &Path) -> Result<Checkpoint, ModelError> {
     Checkpoint::open(model.to_str().unwrap(), &quiet()).await
+}
+
+/// The same, with a precision to load it in.
+pub async fn quantized(model: &Path, quantize: Option<Quantize>) -> Checkpoint {
+    let overrides = Overrides { quantize, ..Overrides::default() };
+    Checkpoint::open_with(model.to_str().unwrap(), &overrides, &quiet()).await.unwrap()
 }
 
 /// Loads a target and a draft on `backend`.

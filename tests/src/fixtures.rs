@@ -88,6 +88,25 @@ pub fn template(name: &str) -> String {
 /// The families of which transformers has saved a small checkpoint.
 pub const FAMILIES: [&str; 4] = ["llama", "mistral", "qwen2", "qwen3"];
 
+/// The quantized formats in which their own tools have saved one.
+pub const PUBLISHED: [&str; 15] = [
+    "awq",
+    "fp8-block",
+    "fp8-channel",
+    "fp8-inverse",
+    "fp8-tensor",
+    "gptq",
+    "gptq-int8",
+    "gptq-ordered",
+    "int4-asymmetric",
+    "int4-group",
+    "int4-ordered",
+    "int8-channel",
+    "int8-packed",
+    "nvfp4",
+    "nvfp4-modelopt",
+];
+
 /// Such a checkpoint, with a random prompt and what transformers makes of it.
 pub struct Family {
     /// A copy, with a tokenizer.
@@ -101,18 +120,28 @@ impl Family {
     /// The distance, in nats, that KV in bfloat16 accounts for.
     pub const TOLERANCE: f32 = 0.05;
 
+    /// The same with a product's inputs in eight bits.
+    pub const QUANTIZED_TOLERANCE: f32 = 0.2;
+
     /// Reads one of [`FAMILIES`].
     pub fn read(name: &str) -> Self {
-        let (from, folder) =
-            (path(&format!("families/{name}")), crate::tiny::Tiny::default().write());
-        for file in ["config.json", "generation_config.json", "model.safetensors"] {
-            std::fs::copy(from.join(file), folder.path().join(file)).unwrap();
+        Self::in_folder(&format!("families/{name}"))
+    }
+
+    /// Reads any folder of fixtures that is laid out as theirs are.
+    pub fn in_folder(name: &str) -> Self {
+        let family = Self::expecting(&format!("{name}/expected.safetensors"));
+        for file in std::fs::read_dir(path(name)).unwrap().map(Result::unwrap) {
+            std::fs::copy(file.path(), family.folder.path().join(file.file_name())).unwrap();
         }
-        let expected = candle_core::safetensors::load(
-            from.join("expected.safetensors"),
-            &candle_core::Device::Cpu,
-        )
-        .unwrap();
+        family
+    }
+
+    /// Reads only the prompt and what is expected of it.
+    pub fn expecting(file: &str) -> Self {
+        let folder = crate::tiny::Tiny::default().write();
+        let expected =
+            candle_core::safetensors::load(path(file), &candle_core::Device::Cpu).unwrap();
         let prompt =
             expected["ids"].to_vec1::<i64>().unwrap().into_iter().map(|id| TokenId(id as u32));
         let request =

@@ -7,6 +7,7 @@ pub mod cluster;
 pub mod etcd;
 pub mod fixtures;
 pub mod http;
+pub mod llama;
 pub mod process;
 pub mod scripted;
 pub mod tiny;

@@ -72,7 +72,7 @@ async fn a_checkpoint_at_odds_with_itself_is_refused_with_the_cause() {
             with_tensor(f, "model.layers.0.mlp.up_proj.bias", table())
         }),
         ("no tensor model.layers.3.", &|f| config(f, json!({"num_hidden_layers": 16_000_000}))),
-        ("[104, 48], but config.json makes it [104, 64]", &|f| {
+        ("[104, 48], but its config makes it [104, 64]", &|f| {
             config(f, json!({"hidden_size": 64}))
         }),
         ("has no tokenizer.json", &|f| fs::remove_file(f.join("tokenizer.json")).unwrap()),

@@ -17,8 +17,10 @@ async fn answer(family: &Family) -> Bits {
 async fn every_logit_of_every_family_matches() {
     for name in FAMILIES {
         let family = Family::read(name);
-        let (ours, reference) =
-            (answer(&family).await, stack(Reference, family.folder.path(), Draft::None).await);
+        let (ours, reference) = (
+            answer(&family).await,
+            stack(Reference::default(), family.folder.path(), Draft::None).await,
+        );
         println!("{name}: largest error {:.4}", family.error(&ours));
         assert!(family.error(&ours) < Family::TOLERANCE, "{name}");
         assert!(plain(&reference, &[family.request]).unwrap() == [ours], "{name}");

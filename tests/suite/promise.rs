@@ -106,7 +106,8 @@ async fn small_generated_models_give_the_references_bits_however_they_are_served
         let (target, draft, mut requests) =
             (model.write(), short_draft.write(), tiny_requests(rng));
         requests.iter_mut().step_by(2).for_each(|request| embellish(rng, request));
-        let want = plain(&stack(Reference, target.path(), Draft::None).await, &requests).unwrap();
+        let want = plain(&stack(Reference::default(), target.path(), Draft::None).await, &requests)
+            .unwrap();
 
         let mut nodes = Vec::new();
         for isa in isas.iter().cycle().take(4) {

@@ -3,18 +3,22 @@
 use fastrand::Rng;
 use tandem_domain::{BlockId, Blocks, NoiseKey, Sampler, Sampling, TokenId};
 
-use super::{Output, Precision, rounded, stored, values};
-use crate::{Backend, Batch, DeviceError, Dtype, Edit, Feed, Heads, HostMatrix};
+use super::{Output, Precision, random_rows, rounded, schemes, stored, values};
+use crate::cpu::own_scheme;
+use crate::quant::Code;
+use crate::{Backend, Batch, DeviceError, Dtype, Edit, Feed, Format, Heads, HostMatrix};
 use crate::{KvShape, KvStore, Shaping};
 
 #[derive(Clone, Copy, Debug)]
 pub enum Case {
     Products {
-        dtype: Dtype,
+        format: Format,
         rows: usize,
         inputs: usize,
         outputs: usize,
     },
+    /// One weight of several formats, with the inputs of one in another order.
+    Pieces,
     /// With a window, if any.
     Attention(Heads, Option<usize>),
     /// Biases, gating apart from a product, and the norm of heads.
@@ -34,7 +38,7 @@ pub fn cases() -> Vec<Case> {
         let heights = (1..=13).map(|rows| (rows, 96, 40));
         let shapes = heights.chain([(3, 1, 1), (5, 37, 17), (25, 2100, 70), (301, 128, 33)]);
         cases.extend(shapes.map(|(rows, inputs, outputs)| Case::Products {
-            dtype,
+            format: Format::Plain(dtype),
             rows,
             inputs,
             outputs,
@@ -57,14 +61,39 @@ pub fn cases() -> Vec<Case> {
     cases
 }
 
+/// For a backend whose KV has eight bits.
+pub fn quantized_cases(rotates: bool) -> Vec<Case> {
+    let rotated =
+        [Code::U4, Code::U8].map(|code| own_scheme(code, true)).into_iter().filter(|_| rotates);
+    let mut cases = vec![Case::Pieces, Case::Overflow];
+    for format in schemes().into_iter().chain(rotated).map(Format::Quantized) {
+        // A GPU has no tile for each height.
+        let heights = (1..=if rotates { 9 } else { 1 }).map(|rows| (rows, 96, 40));
+        let shapes =
+            heights.chain([(5, 37, 17), (3, 1100, 18), (if rotates { 150 } else { 35 }, 64, 33)]);
+        cases.extend(shapes.map(|(rows, inputs, outputs)| Case::Products {
+            format,
+            rows,
+            inputs,
+            outputs,
+        }));
+    }
+    let heads = [((3, 1, 64), None), ((4, 2, 6), Some(11)), ((1, 1, 136), None)];
+    cases.extend(
+        heads.map(|((query, kv, dim), window)| Case::Attention(Heads { query, kv, dim }, window)),
+    );
+    cases
+}
+
 type Outputs = Result<Vec<Output>, DeviceError>;
 
 pub fn run<B: Backend>(backend: &B, case: Case) -> Outputs {
     let rng = &mut Rng::with_seed(7);
     match case {
-        Case::Products { dtype, rows, inputs, outputs } => {
-            products(backend, rng, dtype, [rows, inputs, outputs])
+        Case::Products { format, rows, inputs, outputs } => {
+            products(backend, rng, format, [rows, inputs, outputs])
         }
+        Case::Pieces => pieces(backend, rng),
         Case::Attention(heads, window) => attention(backend, rng, heads, window),
         Case::Switches(heads) => switches(backend, rng, heads),
         Case::Overflow => overflow(backend, rng),
@@ -81,17 +110,26 @@ pub fn staged<B: Backend>(backend: &B, batch: &Batch) -> Result<B::Step, DeviceE
     Ok(step)
 }
 
-fn products<B: Backend>(backend: &B, rng: &mut Rng, dtype: Dtype, shape: [usize; 3]) -> Outputs {
+fn products<B: Backend>(backend: &B, rng: &mut Rng, format: Format, shape: [usize; 3]) -> Outputs {
     let [rows, inputs, outputs] = shape;
-    let mut weights = [(); 2].map(|()| values(rng, outputs * inputs));
-    // With the small first row below, this output has only terms that the denormal rule governs.
-    weights[0][..inputs].iter_mut().for_each(|w| *w *= 1e-20);
-    let bytes = weights.map(|values| stored(dtype, &values));
-    let [a, b] = [0, 1].map(|i| HostMatrix { dtype, inputs, bytes: &bytes[i] });
+    let bytes = [1e-20, 1.0].map(|first| match format {
+        Format::Quantized(scheme) => random_rows(rng, scheme, [outputs, inputs], 1.0),
+        Format::Plain(dtype) => {
+            let mut weights = values(rng, outputs * inputs);
+            // With the small first row below, one output has only terms that the denormal rule governs.
+            weights[..inputs].iter_mut().for_each(|w| *w *= first);
+            stored(dtype, &weights)
+        }
+    });
+    let [a, b] = [0, 1].map(|i| HostMatrix::new(format, inputs, &bytes[i]));
     let (stacked, gated) = (backend.matrix(&[a, b])?, backend.gated_matrix(a, b)?);
     let mut x = values(rng, rows * inputs);
-    if rows > 1 && dtype == Dtype::Bf16 {
+    if rows > 1 && format == Format::BF16 {
         x[..inputs].iter_mut().for_each(|x| *x *= 1e-20);
+    }
+    if rows == 5 && matches!(format, Format::Quantized(_)) {
+        // The largest sums that the extreme rows of codes can give.
+        x[..inputs].fill(-0.25);
     }
     let x = backend.upload(&x, inputs)?;
 
@@ -104,18 +142,40 @@ fn products<B: Backend>(backend: &B, rng: &mut Rng, dtype: Dtype, shape: [usize;
     let (mut sums, mut activated) =
         (backend.rows(rows, 2 * outputs)?, backend.rows(rows, outputs)?);
     backend.product(&x, &stacked, &mut sums);
-    let mut all = vec![Output::new("product", Precision::Sum, backend.download(&sums)?)];
+    let mut all =
+        vec![Output::new("product", Precision::Sum.with(format), backend.download(&sums)?)];
     backend.add_product(&embedded, &stacked, &mut sums);
     backend.product(&x, &gated, &mut activated);
     for (name, precision, rows) in [
         ("embedding", Precision::Fp32, embedded),
         ("norm", Precision::Fp32, normed),
-        ("added product", Precision::Sum, sums),
-        ("gated product", Precision::Rounded, activated),
+        ("added product", Precision::Sum.with(format), sums),
+        ("gated product", Precision::Rounded.with(format), activated),
     ] {
         all.push(Output::new(name, precision, backend.download(&rows)?));
     }
     Ok(all)
+}
+
+fn pieces<B: Backend>(backend: &B, rng: &mut Rng) -> Outputs {
+    const INPUTS: usize = 128;
+    let (schemes, order) = (
+        [1, 1, 4].map(|at| schemes()[at]),
+        Vec::from_iter((0..INPUTS as u32).map(|at| at * 37 % 128)),
+    );
+    let rows = schemes.map(|scheme| random_rows(rng, scheme, [18, INPUTS], 1.0));
+    let plain = stored(Dtype::Bf16, &values(rng, 5 * INPUTS));
+    let [a, b, c] =
+        [0, 1, 2].map(|at| HostMatrix::new(Format::Quantized(schemes[at]), INPUTS, &rows[at]));
+    let weight = backend.matrix(&[
+        a,
+        HostMatrix { order: Some(&order), ..b },
+        c,
+        HostMatrix::new(Format::BF16, INPUTS, &plain),
+    ])?;
+    let mut out = backend.rows(3, 3 * 18 + 5)?;
+    backend.product(&backend.upload(&values(rng, 3 * INPUTS), INPUTS)?, &weight, &mut out);
+    Ok(vec![Output::new("product", Precision::Quantized, backend.download(&out)?)])
 }
 
 fn switches<B: Backend>(backend: &B, rng: &mut Rng, heads: Heads) -> Outputs {
@@ -249,7 +309,7 @@ fn sampling<B: Backend>(backend: &B, rng: &mut Rng, shape: [usize; 3]) -> Output
     let mut fed = Batch::default();
     fed.push(0, (0..16).map(Feed::Pick), &[BlockId(0)]);
     let bytes = &stored(Dtype::Bf16, &values(rng, vocab * 2));
-    let table = backend.matrix(&[HostMatrix { dtype: Dtype::Bf16, inputs: 2, bytes }])?;
+    let table = backend.matrix(&[HostMatrix::new(Format::BF16, 2, bytes)])?;
     let mut embedded = backend.rows(16, 2)?;
     backend.embed(&table, &staged(backend, &fed)?, &picks, &mut embedded);
 

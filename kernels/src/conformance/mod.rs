@@ -3,14 +3,16 @@
 //! KV pools start full of NaN, so that a read of a masked slot shows.
 
 mod cases;
+mod quantized;
 mod shapes;
 
 use fastrand::Rng;
 
-use self::cases::{Case, cases, run};
+use self::cases::{Case, cases, quantized_cases, run};
+pub use self::quantized::{random_rows, schemes};
 pub use self::shapes::{Shapes, Weight, check_shapes};
 use crate::math::{from_bf16, to_bf16};
-use crate::{Backend, DeviceError, Dtype, Heads, Reference};
+use crate::{Backend, DeviceError, Dtype, Format, Heads, KvDtype, Reference};
 
 /// Why a backend failed the suite.
 #[derive(Debug, thiserror::Error)]
@@ -35,9 +37,16 @@ enum Precision {
     /// A result that was rounded to 16 bits, or a product of two sums.
     Rounded,
     Attention,
+    /// A product whose inputs a CPU narrows to eight bits and a GPU does not.
+    Quantized,
 }
 
 impl Precision {
+    /// The same for a product with weights of this format.
+    fn with(self, format: Format) -> Self {
+        if let Format::Quantized(_) = format { Self::Quantized } else { self }
+    }
+
     /// Its part of a backend's tolerance.
     fn share(self) -> f32 {
         match self {
@@ -46,6 +55,7 @@ impl Precision {
             Self::Sum => 0.05,
             Self::Rounded => 0.5,
             Self::Attention => 1.0,
+            Self::Quantized => 2.0,
         }
     }
 }
@@ -82,7 +92,7 @@ impl Output {
 }
 
 fn check_case<B: Backend>(backend: &B, case: Case, tolerance: f32) -> Result<(), Failure> {
-    let mut pairs = run(backend, case)?.into_iter().zip(run(&Reference, case)?);
+    let mut pairs = run(backend, case)?.into_iter().zip(run(&Reference(backend.kv_dtype()), case)?);
     pairs.try_for_each(|(got, want)| want.compare(&format!("{case:?}"), &got.values, tolerance))
 }
 
@@ -98,15 +108,46 @@ pub fn check<B: Backend>(backend: &B, tolerance: f32) -> Result<(), Failure> {
         (Dtype::F32, 2050, 18, false),
         (Dtype::Bf16, 330, 263, true),
     ]
-    .map(|(dtype, inputs, outputs, is_gated)| Weight { dtype, inputs, outputs, is_gated });
+    .map(|(dtype, inputs, outputs, is_gated)| Weight {
+        format: Format::Plain(dtype),
+        inputs,
+        outputs,
+        is_gated,
+    });
     let heads = Heads { query: 6, kv: 2, dim: 128 };
     let shapes = Shapes { weights: weights.into(), heads, logits: 17_000, vocab: 16_901, rows: 70 };
     check_shapes(backend, &shapes, tolerance)
 }
 
+/// The same for quantized weights and eight-bit KV.
+pub fn check_quantized<B: Backend>(backend: &B, tolerance: f32) -> Result<(), Failure> {
+    let backend = &backend.fork()?.with_kv_dtype(KvDtype::Int8);
+    quantized_cases(B::ROTATES)
+        .into_iter()
+        .try_for_each(|case| check_case(backend, case, tolerance))?;
+    let weight = |format, inputs, is_gated| Weight {
+        format: Format::Quantized(format),
+        inputs,
+        outputs: 35,
+        is_gated,
+    };
+    let weights = vec![weight(schemes()[0], 1200, false), weight(schemes()[5], 330, true)];
+    let heads = Heads { query: 2, kv: 1, dim: 128 };
+    check_shapes(backend, &Shapes { weights, heads, logits: 40, vocab: 40, rows: 70 }, tolerance)
+}
+
 /// All outputs of the small cases, for pinning the arithmetic.
 pub fn outputs<B: Backend>(backend: &B) -> Result<Vec<f32>, DeviceError> {
-    let outputs: Result<Vec<_>, _> = cases().into_iter().map(|case| run(backend, case)).collect();
+    outputs_of(backend, cases())
+}
+
+/// The same for those of [`check_quantized`].
+pub fn quantized_outputs<B: Backend>(backend: &B) -> Result<Vec<f32>, DeviceError> {
+    outputs_of(&backend.fork()?.with_kv_dtype(KvDtype::Int8), quantized_cases(B::ROTATES))
+}
+
+fn outputs_of<B: Backend>(backend: &B, cases: Vec<Case>) -> Result<Vec<f32>, DeviceError> {
+    let outputs: Result<Vec<_>, _> = cases.into_iter().map(|case| run(backend, case)).collect();
     Ok(outputs?.into_iter().flatten().flat_map(|output| output.values).collect())
 }
 

@@ -9,8 +9,8 @@ use fastrand::Rng;
 use tandem_domain::{BlockId, Blocks, TokenId};
 
 use super::cases::{Case, staged};
-use super::{Failure, Output, Precision, check_case, rounded, stored, values};
-use crate::{Backend, Batch, DeviceError, Dtype, Feed, Heads, HostMatrix};
+use super::{Failure, Output, Precision, check_case, random_rows, rounded, stored, values};
+use crate::{Backend, Batch, DeviceError, Dtype, Feed, Format, Heads, HostMatrix};
 use crate::{KvShape, KvStore, Reference};
 
 /// Primes, so that no tile's edge meets them in step.
@@ -26,7 +26,7 @@ const MOST_ROWS: usize = 512;
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[allow(missing_docs, reason = "the names say it")]
 pub struct Weight {
-    pub dtype: Dtype,
+    pub format: Format,
     pub inputs: usize,
     pub outputs: usize,
     pub is_gated: bool,
@@ -91,22 +91,29 @@ struct Product<B: Backend> {
 
 impl<B: Backend> Product<B> {
     fn new(backend: &B, shape: Weight) -> Result<Self, DeviceError> {
-        let Weight { dtype, inputs, outputs, is_gated } = shape;
-        let (rng, row_bytes) = (&mut Rng::with_seed(7), inputs * dtype.bytes());
+        let Weight { format, inputs, outputs, is_gated } = shape;
+        let (rng, row_bytes) = (&mut Rng::with_seed(7), format.row_bytes(inputs));
         let mut period = || {
             let scale = (inputs as f32).sqrt().recip();
-            let rows = values(rng, OUTPUT_PERIOD * inputs);
-            stored(dtype, &Vec::from_iter(rows.into_iter().map(|w| w * scale)))
+            match format {
+                Format::Quantized(scheme) => {
+                    random_rows(rng, scheme, [OUTPUT_PERIOD, inputs], scale)
+                }
+                Format::Plain(dtype) => {
+                    let rows = values(rng, OUTPUT_PERIOD * inputs);
+                    stored(dtype, &Vec::from_iter(rows.into_iter().map(|w| w * scale)))
+                }
+            }
         };
         let periods = [period(), period()];
         let matrix = if is_gated {
             let [gate, up] = periods.map(|rows| repeated(&rows, row_bytes, outputs));
-            let [gate, up] = [&gate, &up].map(|bytes| HostMatrix { dtype, inputs, bytes });
+            let [gate, up] = [&gate, &up].map(|bytes| HostMatrix::new(format, inputs, bytes));
             backend.gated_matrix(gate, up)?
         } else {
             let part = |first| &periods[0][..OUTPUT_PERIOD.min(outputs - first) * row_bytes];
             let parts = (0..outputs).step_by(OUTPUT_PERIOD);
-            let parts = parts.map(|first| HostMatrix { dtype, inputs, bytes: part(first) });
+            let parts = parts.map(|first| HostMatrix::new(format, inputs, part(first)));
             backend.matrix(&Vec::from_iter(parts))?
         };
         let norm = backend.upload(&values(rng, inputs), inputs)?;
@@ -116,7 +123,8 @@ impl<B: Backend> Product<B> {
     /// A norm and the product, and where that can be, the product added once more. If `replays`,
     /// they are rehearsed first.
     fn run(&self, backend: &B, rows: usize, replays: bool) -> Result<Vec<f32>, DeviceError> {
-        let Weight { dtype, inputs, outputs, is_gated } = self.shape;
+        let Weight { format, inputs, outputs, is_gated } = self.shape;
+        let dtype = format.operands();
         let x = backend.upload(&repeated(&self.x, inputs, rows), inputs)?;
         let mut normed = backend.operands(rows, inputs, dtype)?;
         let mut out = backend.operands(rows, outputs, if is_gated { dtype } else { Dtype::F32 })?;
@@ -151,17 +159,19 @@ fn check_weight<B: Backend>(
 ) -> Result<(), Failure> {
     let (case, outputs) = (format!("{shape:?}"), shape.outputs);
     let product = Product::new(backend, shape)?;
-    let reference = Product::new(&Reference, Weight { outputs: OUTPUT_PERIOD, ..shape })?;
+    let plain = &Reference::default();
+    let reference = Product::new(plain, Weight { outputs: OUTPUT_PERIOD, ..shape })?;
     if !shape.is_gated {
         let tokens = [0, outputs / 2, outputs - 1];
-        let want = reference.embed(&Reference, tokens.map(|id| id % OUTPUT_PERIOD))?;
+        let want = reference.embed(plain, tokens.map(|id| id % OUTPUT_PERIOD))?;
         let got = product.embed(backend, tokens)?;
         Output::new("embedding", Precision::Fp32, want).compare(&case, &got, tolerance)?;
     }
-    let want = reference.run(&Reference, ROW_PERIOD, false)?;
+    let want = reference.run(plain, ROW_PERIOD, false)?;
     let want = want.chunks(OUTPUT_PERIOD).flat_map(|row| repeated(row, 1, outputs)).collect();
     let first = product.run(backend, ROW_PERIOD, false)?;
-    Output::new("product", Precision::Rounded, want).compare(&case, &first, tolerance)?;
+    Output::new("product", Precision::Rounded.with(shape.format), want)
+        .compare(&case, &first, tolerance)?;
 
     let replayed = backend.replayed_rows().iter().filter(|rows| **rows < most_rows);
     for (rows, replays) in
@@ -254,10 +264,11 @@ fn rows_of(all: &[f32], width: usize, spans: &[Range<usize>]) -> Vec<f32> {
 }
 
 fn check_attention<B: Backend>(backend: &B, heads: Heads, tolerance: f32) -> Result<(), Failure> {
-    let mut reference = Attention::new(&Reference, heads)?;
-    reference.prefill(&Reference, &[])?;
+    let plain = &Reference(backend.kv_dtype());
+    let mut reference = Attention::new(plain, heads)?;
+    reference.prefill(plain, &[])?;
     let windows = &[None, Some(WINDOW)];
-    let want = reference.run(&Reference, &PROBES, windows)?.concat();
+    let want = reference.run(plain, &PROBES, windows)?.concat();
     let mut attention = Attention::new(backend, heads)?;
     let first = attention.prefill(backend, windows)?.concat();
     let case = format!("{heads:?}");

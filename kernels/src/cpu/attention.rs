@@ -2,16 +2,17 @@
 
 #![allow(clippy::needless_range_loop, reason = "indices name the registers of a tile")]
 
+use std::marker::PhantomData;
 use std::ops::Range;
 
 use tandem_domain::BLOCK_TOKENS;
 
-use super::kv::{Line, head_lines, value_lines};
+use super::kv::{Element, Line, head_lines, value_lines};
 use super::pool::Disjoint;
 use super::simd::{Simd, prefetch};
 use crate::host::Rows;
 use crate::math::{self, LANES, exp};
-use crate::{ATTENTION_SPLIT, Heads, MAX_HEAD_DIM, Span};
+use crate::{ATTENTION_SPLIT, Heads, KvDtype, MAX_HEAD_DIM, Span};
 
 /// Queries in a task. They all visit a split while it is in the nearest cache.
 pub const TASK_QUERIES: usize = 48;
@@ -59,7 +60,7 @@ struct Scratch {
 
 impl Task<'_> {
     #[inline(always)]
-    pub fn run<S: Simd>(&self, simd: S) {
+    pub fn run<S: Simd, E: Element>(&self, simd: S) {
         let mut queries: [Query<'_>; TASK_QUERIES] = std::array::from_fn(|_| Query::default());
         let queries = &mut queries[..self.queries.len()];
         for (query, index) in queries.iter_mut().zip(self.queries.clone()) {
@@ -75,7 +76,8 @@ impl Task<'_> {
             let first = queries.partition_point(|query| query.visible.end <= start);
             let end = queries.partition_point(|q| q.visible.start < start + ATTENTION_SPLIT);
             for (index, tile) in queries[first..end].chunks_mut(TILE).enumerate() {
-                let split = Split { task: self, start, prefetches: index == 0 };
+                let split =
+                    Split::<E> { task: self, start, prefetches: index == 0, element: PhantomData };
                 let scratch = &mut scratch;
                 match (tile.len(), S::WIDE) {
                     (1, true) => split.visit::<S, 1, 4>(simd, tile, scratch),
@@ -111,24 +113,55 @@ impl Task<'_> {
         let visible = end.saturating_sub(self.window)..end;
         Query { values, out, visible, peak: f32::NEG_INFINITY, total: 0.0 }
     }
-
-    /// This head's part of a block: keys, then values.
-    #[inline(always)]
-    fn block(&self, index: usize) -> &[Line] {
-        let lines = head_lines(self.heads);
-        &self.pages[index][self.kv_head * lines..][..lines]
-    }
 }
 
 /// The keys from position `start` up to the next multiple of [`ATTENTION_SPLIT`].
-struct Split<'a> {
+struct Split<'a, E> {
     task: &'a Task<'a>,
     start: usize,
     /// Whether this is the first visit, which finds the blocks cold.
     prefetches: bool,
+    element: PhantomData<E>,
 }
 
-impl Split<'_> {
+impl<E: Element> Split<'_, E> {
+    /// Vectors in a cache line.
+    const IN_LINE: usize = 64 / size_of::<[E; LANES]>();
+
+    #[inline(always)]
+    fn lines(&self, index: usize) -> &[Line] {
+        let lines = head_lines(self.task.heads, E::DTYPE);
+        &self.task.pages[index][self.task.kv_head * lines..][..lines]
+    }
+
+    /// This head's part of a block: keys, then values.
+    #[inline(always)]
+    fn block(&self, index: usize) -> &[[E; LANES]] {
+        let lines = self.lines(index);
+        let len = size_of_val(lines) / size_of::<[E; LANES]>();
+        // SAFETY: the bytes are the same, any bits are valid, and no element is wider than a line's.
+        unsafe { std::slice::from_raw_parts(lines.as_ptr().cast(), len) }
+    }
+
+    /// With eight bits, multiplies what each query has for the first `keys` by the scales of those
+    /// keys, or of their values.
+    #[inline(always)]
+    fn rescale<S: Simd>(
+        &self,
+        simd: S,
+        keys: usize,
+        of_values: bool,
+        rows: &mut [[Lanes; SPLIT_BLOCKS]],
+    ) {
+        for block in 0..if E::DTYPE == KvDtype::Int8 { keys.div_ceil(BLOCK_TOKENS) } else { 0 } {
+            let lines = self.lines(self.start / BLOCK_TOKENS + block);
+            let scales = simd.load_bf16(&lines[lines.len() - 2 + usize::from(of_values)]);
+            for row in &mut *rows {
+                simd.store(simd.mul(simd.load(&row[block]), scales), &mut row[block]);
+            }
+        }
+    }
+
     /// Sums the split for `Q` queries, `C` vectors at a time, and merges it into each.
     #[inline(always)]
     fn visit<S: Simd, const Q: usize, const C: usize>(
@@ -149,12 +182,14 @@ impl Split<'_> {
                 }
                 let Scratch { weights, mixed } = scratch;
                 self.score::<S, Q, C>(simd, queries, ends[Q - 1], weights);
+                self.rescale(simd, ends[Q - 1], false, &mut weights[..Q]);
                 let mut softened = [(0.0, 0.0); Q];
                 for q in 0..Q {
                     let scale = self.task.heads.scale();
                     softened[q] = soften(&mut weights[q], firsts[q]..ends[q], scale);
                     mixed[q][..value_lines(self.task.heads)].fill([0.0; LANES]);
                 }
+                self.rescale(simd, ends[Q - 1], true, &mut weights[..Q]);
                 // A masked key may hold anything, so a query never multiplies one.
                 let shared = firsts[Q - 1]..ends[0].max(firsts[Q - 1]);
                 for q in 0..Q - 1 {
@@ -190,14 +225,14 @@ impl Split<'_> {
             // Past the last block, the last is scored again and the result goes unused.
             let mut keys = [&[][..]; C];
             for (c, keys) in keys.iter_mut().enumerate() {
-                *keys = &self.task.block(first + (at + c).min(blocks - 1))[..dim];
+                *keys = &self.block(first + (at + c).min(blocks - 1))[..dim];
             }
             let mut sums = [[simd.splat(0.0); C]; Q];
             for i in 0..dim {
                 let mut k = [simd.splat(0.0); C];
                 for c in 0..C {
-                    k[c] = simd.load_bf16(&keys[c][i]);
-                    if self.prefetches && i % 2 == 0 {
+                    k[c] = E::load(simd, &keys[c][i]);
+                    if self.prefetches && i % Self::IN_LINE == 0 {
                         // The block's values, which `mix` reads next.
                         prefetch(keys[c].as_ptr().wrapping_add(dim + i).cast());
                     }
@@ -239,18 +274,18 @@ impl Split<'_> {
                 }
             }
             for block in keys.start / BLOCK_TOKENS..keys.end.div_ceil(BLOCK_TOKENS) {
-                let values = &task.block(first + block)[task.heads.dim..];
+                let values = &self.block(first + block)[task.heads.dim..];
                 // The keys of the next split, which `score` reads next.
                 let ahead = first + block + SPLIT_BLOCKS;
                 let ahead =
-                    (self.prefetches && ahead < task.pages.len()).then(|| task.block(ahead));
+                    (self.prefetches && ahead < task.pages.len()).then(|| self.block(ahead));
                 let base = block * BLOCK_TOKENS;
                 for slot in keys.start.saturating_sub(base)..(keys.end - base).min(BLOCK_TOKENS) {
                     let token = &values[slot * lines..][..lines];
                     let mut v = [simd.splat(0.0); C];
                     for (c, v) in v.iter_mut().enumerate() {
-                        *v = simd.load_bf16(&token[(at + c).min(lines - 1)]);
-                        if let (Some(ahead), 0) = (ahead, c % 2) {
+                        *v = E::load(simd, &token[(at + c).min(lines - 1)]);
+                        if let (Some(ahead), 0) = (ahead, c % Self::IN_LINE) {
                             prefetch(ahead.as_ptr().wrapping_add(slot * lines + at + c).cast());
                         }
                     }

@@ -1,7 +1,8 @@
 //! The KV pool, and the rotation of queries and keys on their way into it.
 //!
 //! A page holds, for each head, its keys as `[dim][slot]` and its values as `[slot][padded dim]`,
-//! so that lanes are tokens when attention scores and dimensions when it mixes.
+//! so that lanes are tokens when attention scores and dimensions when it mixes. With eight bits,
+//! the scales of the keys follow, then those of the values.
 
 use std::ptr::NonNull;
 
@@ -9,9 +10,11 @@ use parking_lot::{MappedRwLockReadGuard, MappedRwLockWriteGuard};
 use parking_lot::{RwLock, RwLockReadGuard, RwLockWriteGuard};
 use tandem_domain::{BLOCK_TOKENS, BlockId};
 
+use super::simd::Simd;
 use crate::host::{Buffer, Rows};
 use crate::math::{self, BF16_NAN, LANES, to_bf16};
-use crate::{DeviceError, Heads, KvShape, KvStore, Region};
+use crate::quant::narrow_head;
+use crate::{DeviceError, Heads, KvDtype, KvShape, KvStore, Region};
 
 const _: () = assert!(BLOCK_TOKENS == LANES);
 
@@ -24,14 +27,39 @@ pub fn value_lines(heads: Heads) -> usize {
 }
 
 /// Lines that one head takes in a page.
-pub fn head_lines(heads: Heads) -> usize {
-    heads.dim + BLOCK_TOKENS * value_lines(heads)
+#[inline(always)]
+pub fn head_lines(heads: Heads, dtype: KvDtype) -> usize {
+    let vectors = heads.dim + BLOCK_TOKENS * value_lines(heads);
+    if dtype == KvDtype::Int8 { vectors / 2 + 2 } else { vectors }
+}
+
+/// One stored value.
+pub trait Element: bytemuck::Pod {
+    const DTYPE: KvDtype;
+    fn load<S: Simd>(simd: S, from: &[Self; LANES]) -> S::V;
+}
+
+impl Element for u16 {
+    const DTYPE: KvDtype = KvDtype::Bf16;
+    #[inline(always)]
+    fn load<S: Simd>(simd: S, from: &[u16; LANES]) -> S::V {
+        simd.load_bf16(from)
+    }
+}
+
+impl Element for i8 {
+    const DTYPE: KvDtype = KvDtype::Int8;
+    #[inline(always)]
+    fn load<S: Simd>(simd: S, from: &[i8; LANES]) -> S::V {
+        simd.load_i8(from)
+    }
 }
 
 /// A pool of pages in one region of memory. Each page has a lock, which lets transfers use pages
 /// while a step uses others.
 pub struct Kv {
     shape: KvShape,
+    pub(super) dtype: KvDtype,
     locks: Vec<RwLock<()>>,
     first: NonNull<Line>,
     _memory: Buffer<Line>,
@@ -43,19 +71,19 @@ unsafe impl Send for Kv {}
 unsafe impl Sync for Kv {}
 
 impl Kv {
-    pub(super) fn new(shape: KvShape) -> Result<Self, DeviceError> {
+    pub(super) fn new(shape: KvShape, dtype: KvDtype) -> Result<Self, DeviceError> {
         let pages = shape.layers * shape.blocks.0;
         let mut memory =
-            Buffer::new(pages.saturating_mul(shape.heads.kv * head_lines(shape.heads)))?;
+            Buffer::new(pages.saturating_mul(shape.heads.kv * head_lines(shape.heads, dtype)))?;
         let first = NonNull::from(&mut *memory).cast();
         let locks = (0..pages).map(|_| RwLock::new(())).collect();
-        Ok(Self { shape, locks, first, _memory: memory })
+        Ok(Self { shape, dtype, locks, first, _memory: memory })
     }
 
     fn locate(&self, layer: usize, block: BlockId) -> (&RwLock<()>, NonNull<[Line]>) {
         assert!(layer < self.shape.layers && block.index() < self.shape.blocks.0);
         let page = layer * self.shape.blocks.0 + block.index();
-        let len = self.shape.heads.kv * head_lines(self.shape.heads);
+        let len = self.shape.heads.kv * head_lines(self.shape.heads, self.dtype);
         // SAFETY: the page exists, by the assertion.
         let start = unsafe { self.first.add(page * len) };
         (&self.locks[page], NonNull::slice_from_raw_parts(start, len))
@@ -84,7 +112,7 @@ impl KvStore for Kv {
     }
 
     fn page_bytes(&self) -> usize {
-        page_bytes(self.shape.heads)
+        page_bytes(self.shape.heads, self.dtype)
     }
 
     fn read(&self, layer: usize, blocks: &[BlockId], into: &mut [u8]) -> Result<(), DeviceError> {
@@ -126,7 +154,11 @@ impl KvStore for Kv {
     fn poison(&self, block: BlockId, slot: usize) -> Result<(), DeviceError> {
         let heads = self.shape.heads;
         for layer in 0..self.shape.layers {
-            for head in self.page_mut(layer, block).chunks_mut(head_lines(heads)) {
+            for head in self.page_mut(layer, block).chunks_mut(head_lines(heads, self.dtype)) {
+                if let (KvDtype::Int8, [.., keys, values]) = (self.dtype, &mut *head) {
+                    [keys, values].into_iter().for_each(|scales| scales[slot..].fill(BF16_NAN));
+                    continue;
+                }
                 let (keys, values) = head.split_at_mut(heads.dim);
                 keys.iter_mut().for_each(|line| line[slot..].fill(BF16_NAN));
                 values[slot * value_lines(heads)..].fill([BF16_NAN; LANES]);
@@ -136,8 +168,8 @@ impl KvStore for Kv {
     }
 }
 
-pub fn page_bytes(heads: Heads) -> usize {
-    heads.kv * head_lines(heads) * size_of::<Line>()
+pub fn page_bytes(heads: Heads, dtype: KvDtype) -> usize {
+    heads.kv * head_lines(heads, dtype) * size_of::<Line>()
 }
 
 /// Rotates the queries and keys of rows that lie in one block, the first at `position`, and
@@ -147,7 +179,7 @@ pub fn rope_and_store(
     rows: &mut [f32],
     position: usize,
     angles: &Rows,
-    heads: Heads,
+    (heads, dtype): (Heads, KvDtype),
     page: &mut [Line],
 ) {
     let half = heads.dim / 2;
@@ -160,15 +192,41 @@ pub fn rope_and_store(
             }
         }
         let slot = position % BLOCK_TOKENS;
-        for (head, stored) in page.chunks_exact_mut(head_lines(heads)).enumerate() {
-            let (keys, values) = stored.split_at_mut(heads.dim);
-            for (line, x) in keys.iter_mut().zip(&row[heads.key_at(head)..]) {
-                line[slot] = to_bf16(*x);
-            }
-            let values = &mut values[slot * value_lines(heads)..].as_flattened_mut()[..heads.dim];
-            for (to, x) in values.iter_mut().zip(&row[heads.value_at(head)..]) {
-                *to = to_bf16(*x);
+        for (head, stored) in page.chunks_exact_mut(head_lines(heads, dtype)).enumerate() {
+            let (key, value) = (
+                &row[heads.key_at(head)..][..heads.dim],
+                &row[heads.value_at(head)..][..heads.dim],
+            );
+            if let (KvDtype::Int8, [codes @ .., key_scales, value_scales]) = (dtype, &mut *stored) {
+                let (key, value) = (narrow_head(key), narrow_head(value));
+                (key_scales[slot], value_scales[slot]) = (key.1, value.1);
+                store(bytemuck::cast_slice_mut(codes), heads, slot, key.0, value.0);
+            } else {
+                store(
+                    stored,
+                    heads,
+                    slot,
+                    key.iter().map(|x| to_bf16(*x)),
+                    value.iter().map(|x| to_bf16(*x)),
+                );
             }
         }
+    }
+}
+
+#[inline(always)]
+fn store<E>(
+    head: &mut [[E; LANES]],
+    heads: Heads,
+    slot: usize,
+    key: impl Iterator<Item = E>,
+    value: impl Iterator<Item = E>,
+) {
+    let (keys, values) = head.split_at_mut(heads.dim);
+    for (line, x) in keys.iter_mut().zip(key) {
+        line[slot] = x;
+    }
+    for (to, x) in values[slot * value_lines(heads)..].as_flattened_mut().iter_mut().zip(value) {
+        *to = x;
     }
 }

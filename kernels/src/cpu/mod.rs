@@ -1,11 +1,15 @@
 //! The CPU backend. Operations run before they return, on a pool of threads.
 
 mod attention;
+mod cores;
 mod kv;
 mod matrix;
+mod plain;
 mod pool;
 pub mod probe;
 mod product;
+mod quantize;
+mod quantized;
 mod rowwise;
 mod sample;
 mod simd;
@@ -22,11 +26,12 @@ use self::kv::Kv;
 use self::matrix::Matrix;
 use self::pool::{Disjoint, Pool};
 use self::product::Product;
+pub use self::quantize::own_scheme;
 pub use self::simd::Isa;
-use self::simd::{Vectors, vectorised};
+use self::simd::{Dots, Isas, Vectors, vectorised};
 use self::step::Step;
 use crate::host::Rows;
-use crate::{Backend, Batch, DeviceError, Heads, HostMatrix, KvShape, Queue};
+use crate::{Backend, Batch, DeviceError, Heads, HostMatrix, KvDtype, KvShape, Queue};
 
 /// The most threads that a backend takes.
 pub const MAX_THREADS: usize = 1024;
@@ -40,6 +45,8 @@ pub struct Cpu {
     pool: Arc<Pool>,
     isa: Isa,
     vectors: Vectors,
+    integers: Dots,
+    kv_dtype: KvDtype,
     packed: Arc<Mutex<Vec<product::Line>>>,
 }
 
@@ -51,7 +58,8 @@ impl Cpu {
             DeviceError::Unavailable(format!("this CPU lacks {isa}; use --cpu-isa {best}"))
         })?;
         let pool = Arc::new(Pool::new(threads.clamp(1, MAX_THREADS))?);
-        Ok(Self { pool, isa, vectors, packed: Arc::default() })
+        let (integers, kv_dtype) = (isa.integers(), KvDtype::default());
+        Ok(Self { pool, isa, vectors, integers, kv_dtype, packed: Arc::default() })
     }
 
     /// The cores that this process may use, given its affinity and its cgroup's CPU quota.
@@ -59,8 +67,14 @@ impl Cpu {
         std::thread::available_parallelism().map_or(1, NonZero::get)
     }
 
+    /// Calls `task` with each chunk of `len` bytes and its index, on all the threads.
+    pub fn for_chunks(&self, bytes: &mut [u8], len: usize, task: impl Fn(usize, &mut [u8]) + Sync) {
+        self.pool.for_chunks(bytes, len, task);
+    }
+
     fn multiply(&self, product: Product<'_>, out: &mut Rows) {
-        product.run(&self.pool, self.vectors, &mut self.packed.lock(), out);
+        let isas = Isas { vectors: self.vectors, integers: self.integers };
+        product.run(&self.pool, isas, &mut self.packed.lock(), out);
     }
 
     /// Calls `task` with the index and the values of each of the first `len` rows of `out`.
@@ -85,6 +99,14 @@ impl Backend for Cpu {
     type Step = Step;
     type Picks = Vec<Sampled>;
 
+    fn kv_dtype(&self) -> KvDtype {
+        self.kv_dtype
+    }
+
+    fn with_kv_dtype(self, kv_dtype: KvDtype) -> Self {
+        Self { kv_dtype, ..self }
+    }
+
     fn kind(&self) -> &str {
         "cpu"
     }
@@ -95,7 +117,7 @@ impl Backend for Cpu {
     }
 
     fn page_bytes(&self, heads: Heads) -> usize {
-        kv::page_bytes(heads)
+        kv::page_bytes(heads, self.kv_dtype)
     }
 
     fn matrix(&self, parts: &[HostMatrix<'_>]) -> Result<Matrix, DeviceError> {
@@ -115,7 +137,7 @@ impl Backend for Cpu {
     }
 
     fn kv(&self, shape: KvShape) -> Result<Kv, DeviceError> {
-        Kv::new(shape)
+        Kv::new(shape, self.kv_dtype)
     }
 
     fn step(&self, _rows: usize, _context: usize, shape: KvShape) -> Result<Step, DeviceError> {
@@ -191,7 +213,7 @@ impl Backend for Cpu {
             let rows = unsafe { qkv.get(write.rows.start * width..write.rows.end * width) };
             let page = &mut *kv.page_mut(layer, write.block);
             vectorised!(self.vectors, |simd| {
-                kv::rope_and_store(rows, write.position, angles, step.heads, page);
+                kv::rope_and_store(rows, write.position, angles, (step.heads, kv.dtype), page);
             });
         });
     }
@@ -217,7 +239,10 @@ impl Backend for Cpu {
             let pages = &pages[span.table.clone()];
             let task =
                 attention::Task { heads: *heads, kv_head, queries, span, window, pages, qkv, out };
-            vectorised!(self.vectors, |simd| task.run(simd));
+            match kv.dtype {
+                KvDtype::Bf16 => vectorised!(self.vectors, |simd| task.run::<_, u16>(simd)),
+                KvDtype::Int8 => vectorised!(self.vectors, |simd| task.run::<_, i8>(simd)),
+            }
         });
     }
 

@@ -14,10 +14,14 @@ use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
 
+use super::cores;
 use crate::DeviceError;
 
 /// Long enough to bridge the gaps within a step. A worker that waits longer sleeps.
 const SPIN: Duration = Duration::from_micros(300);
+
+/// The least time between two moves of a worker, which do not help if every core is taken.
+const SETTLE: Duration = Duration::from_millis(5);
 
 // The state word holds the number of the current job, whether it is open, and how many workers
 // are inside it.
@@ -37,6 +41,8 @@ struct Shared {
     state: AtomicU64,
     /// Points to a [`Job`] while one is open or has workers inside.
     job: AtomicPtr<()>,
+    /// The core from which the latest job was opened.
+    caller_core: AtomicUsize,
     has_panicked: AtomicBool,
     is_closing: AtomicBool,
 }
@@ -112,6 +118,7 @@ impl Pool {
     fn run(&self, job: Job<'_>) {
         let shared = &*self.shared;
         shared.job.store((&raw const job).cast_mut().cast(), Relaxed);
+        shared.caller_core.store(cores::current().unwrap_or(0), Relaxed);
         shared.state.fetch_add(NEXT_JOB | OPEN, Release);
         self.wake();
         let outcome = catch_unwind(AssertUnwindSafe(|| job(0)));
@@ -142,8 +149,14 @@ impl Drop for Pool {
 
 impl Shared {
     fn serve(&self, index: usize) {
-        let mut last_job = 0;
+        let (mut last_job, mut moved) = (0, Instant::now());
         while let Some(state) = self.wait_for_job_after(last_job) {
+            let shared_core =
+                cores::current().filter(|core| *core == self.caller_core.load(Relaxed));
+            if let Some(core) = shared_core.filter(|_| moved.elapsed() > SETTLE) {
+                cores::leave(core);
+                moved = Instant::now();
+            }
             if self.state.compare_exchange(state, state + 1, Acquire, Relaxed).is_err() {
                 continue;
             }

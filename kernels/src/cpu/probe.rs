@@ -1,10 +1,12 @@
 //! Measures what the machine can do at best, with the backend's own threads.
 
 use std::hint::black_box;
+use std::sync::atomic::Ordering::{Relaxed, SeqCst};
+use std::sync::atomic::{AtomicUsize, compiler_fence};
 use std::time::Instant;
 
 use super::Cpu;
-use super::simd::{Simd, prefetch, vectorised};
+use super::simd::{Integers, Reach, Simd, prefetch, vectorised, with_integers};
 use crate::DeviceError;
 use crate::host::Buffer;
 use crate::math::LANES;
@@ -69,17 +71,52 @@ fn read<S: Simd>(simd: S, values: &[f32], streams: usize, prefetches: bool) {
 /// Operations a second, two for each multiply-add, that all threads reach on values in registers,
 /// with the faster of the fp32 multiply-add and the bfloat16 dot product.
 pub fn arithmetic_peak(cpu: &Cpu) -> f64 {
-    let rate = |dot: bool| {
-        let tasks = 64 * cpu.pool.threads();
-        let operations = std::sync::atomic::AtomicUsize::new(0);
-        let start = Instant::now();
-        cpu.pool.for_each(tasks, |_| {
-            let done = vectorised!(cpu.vectors, |simd| spin(simd, dot));
-            operations.fetch_add(done, std::sync::atomic::Ordering::Relaxed);
-        });
-        operations.into_inner() as f64 / start.elapsed().as_secs_f64()
-    };
+    let rate = |dot| rate(cpu, || vectorised!(cpu.vectors, |simd| spin(simd, dot)));
     rate(false).max(rate(true))
+}
+
+/// The same for products of bytes that are summed exactly: one instruction with VNNI. Without it
+/// there are three, or two if the weights `are_small` enough for sums of 16 bits.
+pub fn integer_peak(cpu: &Cpu, are_small: bool) -> f64 {
+    rate(cpu, || {
+        with_integers!(cpu.integers, |simd| if are_small {
+            spin_integers(simd, Reach::Small)
+        } else {
+            spin_integers(simd, Reach::Medium)
+        })
+    })
+}
+
+/// `work` returns the operations that it has done.
+fn rate(cpu: &Cpu, work: impl Fn() -> usize + Sync) -> f64 {
+    let (operations, start) = (AtomicUsize::new(0), Instant::now());
+    cpu.pool.for_each(64 * cpu.pool.threads(), |_| _ = operations.fetch_add(work(), Relaxed));
+    operations.into_inner() as f64 / start.elapsed().as_secs_f64()
+}
+
+#[inline(always)]
+fn spin_integers<S: Integers>(simd: S, reach: Reach) -> usize {
+    #[inline(always)]
+    fn chains<S: Integers, const N: usize>(simd: S, reach: Reach) -> usize {
+        const ROUNDS: usize = 100_000;
+        // Inputs that are read anew keep the compiler from multiplying only once.
+        let (codes, inputs) = (simd.splat(black_box(3)), black_box(&[1; N]));
+        let mut sums = [codes; N];
+        for _ in 0..ROUNDS {
+            compiler_fence(SeqCst);
+            for (sum, input) in sums.iter_mut().zip(inputs) {
+                *sum = simd.dot(reach, *sum, codes, simd.splat(*input));
+            }
+        }
+        // Only a value leaves, so that the sums can stay in registers.
+        let mut all = codes;
+        for sum in sums {
+            all = simd.or(all, sum);
+        }
+        black_box(all);
+        ROUNDS * N * LANES * 8
+    }
+    if S::F::WIDE { chains::<S, 16>(simd, reach) } else { chains::<S, 6>(simd, reach) }
 }
 
 #[inline(always)]

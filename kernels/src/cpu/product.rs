@@ -4,23 +4,18 @@
 
 use std::ops::Range;
 
-use super::matrix::{GROUP, Matrix, PANEL, PLANES, group_bytes, pair_bytes};
+use super::matrix::{Matrix, PANEL};
 use super::pool::{Disjoint, Pool};
-use super::simd::{Simd, Vectors, vectorised};
-use super::tile::{self, Lookahead, Sums, Tile};
-use crate::Dtype;
+use super::simd::{Isas, vectorised};
+use super::tile::Sums;
 use crate::host::Rows;
 use crate::math::{self, LANES};
 
 /// Rows that take one pass over the weights. Their activations stay in cache meanwhile.
 const BAND_ROWS: usize = 144;
 
-/// A panel is read in slabs of at most this size, so that the slab in use and the one being
-/// prefetched stay in the second-level cache while all tiles of a band visit them.
-const SLAB_BYTES: usize = 64 << 10;
-
 /// How far ahead in each plane a product prefetches when it passes over the weights only once.
-const NEAR: usize = 2048;
+pub const NEAR: usize = 2048;
 
 /// Below this many values, packing on one thread is quicker than sharing it out.
 const PACK_ALONE: usize = 32 << 10;
@@ -37,26 +32,37 @@ unsafe impl bytemuck::Pod for Line {}
 
 /// How rows are divided into tiles and bands, all nearly equal in size.
 #[derive(Clone, Copy)]
-struct Tiling {
+pub struct Tiling {
     rows: usize,
-    tile_rows: usize,
+    pub tile_rows: usize,
     band_rows: usize,
     /// Words of packed activations for each row.
-    row_words: usize,
+    pub row_words: usize,
 }
 
 impl Tiling {
-    fn new<S: Simd>(_simd: S, rows: usize, weight: &Matrix) -> Self {
-        let tiles = rows.div_ceil(tile::max_height::<S>());
+    fn new(rows: usize, (max_height, row_words): (usize, usize)) -> Self {
+        let tiles = rows.div_ceil(max_height);
         let tile_rows = rows.div_ceil(tiles);
         let bands = tiles.div_ceil(BAND_ROWS / tile_rows);
-        let row_words = weight.groups() * tile::words_in_group::<S>(weight.dtype);
         Self { rows, tile_rows, band_rows: tiles.div_ceil(bands) * tile_rows, row_words }
     }
 
     fn band(&self, index: usize) -> Range<usize> {
         index * self.band_rows..self.rows.min((index + 1) * self.band_rows)
     }
+}
+
+/// What a format of weights has to do for a product.
+pub(super) trait Panels: Send + Sync {
+    /// The most rows in a tile, and the words of packed activations for each row.
+    fn tile_limits(&self, isas: Isas) -> (usize, usize);
+    /// Packs the rows of one tile.
+    fn pack(&self, isas: Isas, x: &[f32], packed: &mut [f32]);
+    /// Adds the products of a band's tiles with one panel to their sums.
+    fn multiply(&self, isas: Isas, tiling: Tiling, packed: &[f32], panel: usize, sums: &mut [Sums]);
+    /// The weights of one output.
+    fn unpack_row(&self, output: usize, into: &mut [f32]);
 }
 
 /// One product, with all that its tasks share.
@@ -68,22 +74,33 @@ pub struct Product<'a> {
 }
 
 impl Product<'_> {
-    pub fn run(&self, pool: &Pool, vectors: Vectors, scratch: &mut Vec<Line>, out: &mut Rows) {
+    pub fn run(&self, pool: &Pool, isas: Isas, scratch: &mut Vec<Line>, out: &mut Rows) {
         let Self { x, weight, .. } = *self;
         assert_eq!((x.width, out.width), (weight.inputs, weight.outputs));
         let out = Disjoint::new(out.resize(x.len));
-        if x.len == 0 {
-            return;
+        for (outputs, piece) in weight.pieces.iter().filter(|_| x.len > 0) {
+            self.run_piece(pool, isas, scratch, (outputs, &**piece), &out);
         }
-        let tiling = vectorised!(vectors, |simd| Tiling::new(simd, x.len, weight));
-        let lines = x.len * tiling.row_words / LANES;
-        if scratch.len() < lines {
-            scratch.resize(lines, Line::default());
+    }
+
+    fn run_piece(
+        &self,
+        pool: &Pool,
+        isas: Isas,
+        scratch: &mut Vec<Line>,
+        (outputs, piece): (&Range<usize>, &dyn Panels),
+        out: &Disjoint<'_, f32>,
+    ) {
+        let (x, tiling) = (self.x, Tiling::new(self.x.len, piece.tile_limits(isas)));
+        let words = x.len * tiling.row_words;
+        if scratch.len() * LANES < words {
+            scratch.resize(words.div_ceil(LANES), Line::default());
         }
-        let packed: &mut [f32] = bytemuck::cast_slice_mut(&mut scratch[..lines]);
+        let packed = &mut bytemuck::cast_slice_mut(scratch)[..words];
         let tile_words = tiling.tile_rows * tiling.row_words;
         let pack = |tile: usize, packed: &mut [f32]| {
-            vectorised!(vectors, |simd| self.pack(simd, tile * tiling.tile_rows, packed));
+            let rows = &x.values()[tile * tiling.tile_rows * x.width..];
+            piece.pack(isas, &rows[..packed.len() / tiling.row_words * x.width], packed);
         };
         if x.values().len() < PACK_ALONE {
             packed.chunks_mut(tile_words).enumerate().for_each(|(tile, packed)| pack(tile, packed));
@@ -91,7 +108,8 @@ impl Product<'_> {
             pool.for_chunks(packed, tile_words, pack);
         }
 
-        let panels = weight.panels;
+        let width = if self.weight.is_gated { LANES } else { PANEL };
+        let panels = outputs.len().div_ceil(width);
         pool.for_each(x.len.div_ceil(tiling.band_rows) * panels, |task| {
             let (band, panel) = (tiling.band(task / panels), task % panels);
             let packed = &packed[band.start * tiling.row_words..band.end * tiling.row_words];
@@ -104,79 +122,22 @@ impl Product<'_> {
                 first.write_bytes(0, band.len());
                 std::slice::from_raw_parts_mut(first, band.len())
             };
-            vectorised!(vectors, |simd| {
-                self.multiply(simd, tiling, packed, panel, sums);
-                self.deliver(sums, band.start, panel, &out);
-            });
+            piece.multiply(isas, tiling, packed, panel, sums);
+            let first = outputs.start + panel * width;
+            let columns = first..outputs.end.min(first + width);
+            vectorised!(isas.vectors, |simd| self.deliver(sums, band.start, columns, out));
         });
     }
 
-    /// Lays out the tile that starts at `first_row` as [`Tile::activations`] describes.
     #[inline(always)]
-    fn pack<S: Simd>(&self, _simd: S, first_row: usize, packed: &mut [f32]) {
-        let dtype = self.weight.dtype;
-        let words = tile::words_in_group::<S>(dtype);
-        let height = packed.len() / (self.weight.groups() * words);
-        for row in 0..height {
-            let (groups, rest) = self.x.row(first_row + row).as_chunks::<GROUP>();
-            let mut last = [0.0; GROUP];
-            last[..rest.len()].copy_from_slice(rest);
-            for (values, to) in groups.iter().chain([&last]).zip(packed.chunks_mut(height * words))
-            {
-                let to = &mut to[row * words..][..words];
-                if words < GROUP {
-                    let to: &mut [u16] = bytemuck::cast_slice_mut(to);
-                    for (to, x) in to[..GROUP].iter_mut().zip(values) {
-                        *to = math::flush(math::to_bf16(*x));
-                    }
-                } else if dtype == Dtype::Bf16 {
-                    for (to, x) in to[..GROUP].iter_mut().zip(values) {
-                        *to = Dtype::Bf16.activation(*x);
-                    }
-                } else {
-                    to.copy_from_slice(values);
-                }
-            }
-        }
-    }
-
-    /// Sums a band's rows against a panel, slab by slab. Several passes over a slab share the work
-    /// of prefetching the next, which follows it in memory.
-    #[inline(always)]
-    fn multiply<S: Simd>(
+    fn deliver(
         &self,
-        simd: S,
-        tiling: Tiling,
-        packed: &[f32],
-        panel: usize,
         sums: &mut [Sums],
+        first_row: usize,
+        columns: Range<usize>,
+        out: &Disjoint<'_, f32>,
     ) {
-        let weight = self.weight;
-        let words = tile::words_in_group::<S>(weight.dtype);
-        let (groups, dtype) = (weight.groups(), weight.dtype);
-        let slab_groups =
-            groups.div_ceil((groups * PLANES * group_bytes(dtype)).div_ceil(SLAB_BYTES));
-        let tiles = sums.len().div_ceil(tiling.tile_rows);
-        let passes = tiles * tile::passes::<S>(tiling.tile_rows);
-        let pace = pair_bytes(dtype).div_ceil(passes);
-        for first in (0..groups).step_by(slab_groups) {
-            let weights = weight.planes(panel, first..groups.min(first + slab_groups));
-            let slab = weights[0].len();
-            let packed = packed.chunks(tiling.tile_rows * tiling.row_words);
-            for (t, (sums, packed)) in sums.chunks_mut(tiling.tile_rows).zip(packed).enumerate() {
-                let offset = if passes == 1 { NEAR } else { slab + t * slab / tiles };
-                let activations = &packed[first * sums.len() * words..];
-                let lookahead = Lookahead { offset, pace };
-                tile::multiply(simd, dtype, Tile { activations, weights, sums, lookahead });
-            }
-        }
-    }
-
-    #[inline(always)]
-    fn deliver(&self, sums: &mut [Sums], first_row: usize, panel: usize, out: &Disjoint<'_, f32>) {
         let Matrix { outputs, is_gated, .. } = *self.weight;
-        let width = if is_gated { LANES } else { PANEL };
-        let columns = panel * width..outputs.min((panel + 1) * width);
         for (row, sums) in (first_row..).zip(sums) {
             if is_gated {
                 let [gate, up] = sums;

@@ -2,7 +2,8 @@
 
 use std::sync::atomic::{Ordering, compiler_fence};
 
-use super::matrix::{GROUP, PLANES, group_bytes, pair_bytes};
+use super::matrix::PLANES;
+use super::plain::{GROUP, group_bytes, pair_bytes};
 use super::simd::{Simd, prefetch};
 use crate::Dtype;
 use crate::math::LANES;
@@ -182,7 +183,7 @@ fn add_pair<S: Simd, F: Format, const ROWS: usize, const HALVES: usize>(
 
 /// The `index`th vector of `bytes`.
 #[inline(always)]
-fn vector<T: bytemuck::Pod>(bytes: &[u8], index: usize) -> [T; LANES] {
+pub fn vector<T: bytemuck::Pod>(bytes: &[u8], index: usize) -> [T; LANES] {
     let size = size_of::<[T; LANES]>();
     bytemuck::pod_read_unaligned(&bytes[index * size..][..size])
 }

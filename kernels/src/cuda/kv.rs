@@ -14,15 +14,16 @@ use super::launch::{Argument, Kernel};
 use super::parcel::Parcel;
 use super::program::Program;
 use crate::kv::copy_through_host;
-use crate::{DeviceError, Heads, KvShape, KvStore, Pages, Region};
+use crate::{DeviceError, Heads, KvDtype, KvShape, KvStore, Pages, Region};
 
-/// One token's key or value for one head.
-fn slot_bytes(heads: Heads) -> usize {
-    heads.dim.next_multiple_of(8) * size_of::<u16>()
+/// One token's key or value for one head, with any scale.
+fn slot_bytes(heads: Heads, dtype: KvDtype) -> usize {
+    let pitch = heads.dim.next_multiple_of(8);
+    if dtype == KvDtype::Int8 { pitch + size_of::<u16>() } else { pitch * size_of::<u16>() }
 }
 
-pub fn page_bytes(heads: Heads) -> usize {
-    heads.kv * 2 * BLOCK_TOKENS * slot_bytes(heads)
+pub fn page_bytes(heads: Heads, dtype: KvDtype) -> usize {
+    heads.kv * 2 * BLOCK_TOKENS * slot_bytes(heads, dtype)
 }
 
 /// A pool of pages in one allocation. Slots start undefined, and are never read before a write.
@@ -31,19 +32,31 @@ pub struct Kv {
     pub(super) parcel: Mutex<Parcel>,
     memory: Arc<Memory>,
     pub(super) attention: Arc<Kernel>,
+    /// With eight bits, what writes to the pool.
+    pub(super) store: Option<Arc<Kernel>>,
     shape: KvShape,
+    dtype: KvDtype,
     device: Arc<Device>,
 }
 
 impl Kv {
-    pub(super) fn new(device: &Arc<Device>, shape: KvShape) -> Result<Self, DeviceError> {
-        let (context, page) = (&device.context, page_bytes(shape.heads));
+    pub(super) fn new(
+        device: &Arc<Device>,
+        shape: KvShape,
+        dtype: KvDtype,
+    ) -> Result<Self, DeviceError> {
+        let (context, page) = (&device.context, page_bytes(shape.heads, dtype));
         let bytes = (shape.layers * shape.blocks.0).saturating_mul(page);
         Ok(Self {
             parcel: Mutex::new(Parcel::new(device, page, shape.blocks)?),
-            attention: device.kernels(&[Program::attention(shape.heads.dim)])?.remove(0),
+            attention: device.kernels(&[Program::attention(shape.heads.dim, dtype)])?.remove(0),
+            store: (dtype == KvDtype::Int8)
+                .then(|| device.kernels(&[Program::store_narrow()]))
+                .transpose()?
+                .and_then(|mut kernels| kernels.pop()),
             memory: Memory::new(context, bytes)?,
             shape,
+            dtype,
             device: Arc::clone(device),
         })
     }
@@ -61,8 +74,10 @@ impl Kv {
     fn reached<'a>(&self, source: &'a dyn KvStore) -> Option<&'a Self> {
         let source = (source as &dyn Any).downcast_ref::<Self>()?;
         let is_other = !std::ptr::eq(source, self);
-        (is_other && source.shape.heads == self.shape.heads && self.device.reaches(&source.device))
-            .then_some(source)
+        (is_other
+            && (source.shape.heads, source.dtype) == (self.shape.heads, self.dtype)
+            && self.device.reaches(&source.device))
+        .then_some(source)
     }
 }
 
@@ -72,7 +87,7 @@ impl KvStore for Kv {
     }
 
     fn page_bytes(&self) -> usize {
-        page_bytes(self.shape.heads)
+        page_bytes(self.shape.heads, self.dtype)
     }
 
     fn read(&self, layer: usize, blocks: &[BlockId], into: &mut [u8]) -> Result<(), DeviceError> {
@@ -109,15 +124,20 @@ impl KvStore for Kv {
 
     fn poison(&self, block: BlockId, slot: usize) -> Result<(), DeviceError> {
         let stream = &self.parcel.lock().stream;
-        let (page, size) = (self.page_bytes(), slot_bytes(self.shape.heads));
-        // The keys or the values of one head, unless the whole page goes at once.
-        let strip = if slot == 0 { page } else { BLOCK_TOKENS * size };
+        let (page, slot_bytes) = (self.page_bytes(), slot_bytes(self.shape.heads, self.dtype));
+        // Each head ends with a strip for its keys and one for its values, or for their scales.
+        let size = if self.dtype == KvDtype::Int8 { size_of::<u16>() } else { slot_bytes };
+        let (head, strip) = (2 * BLOCK_TOKENS * slot_bytes, BLOCK_TOKENS * size);
         for start in (0..self.shape.layers).map(|layer| self.offset(layer, block)) {
-            for strip_start in (start..start + page).step_by(strip).filter(|_| slot < BLOCK_TOKENS)
-            {
-                // A bfloat16 of all ones is a NaN.
+            // A bfloat16 of all ones is a NaN.
+            if slot == 0 {
+                stream.fill((&self.memory, start), page, 0xff)?;
+            }
+            let ends =
+                (start + head..=start + page).step_by(head).flat_map(|end| [end - strip, end]);
+            for end in ends.filter(|_| (1..BLOCK_TOKENS).contains(&slot)) {
                 stream.fill(
-                    (&self.memory, strip_start + slot * size),
+                    (&self.memory, end - strip + slot * size),
                     strip - slot * size,
                     0xff,
                 )?;

@@ -5,6 +5,7 @@ use std::sync::Arc;
 use super::driver::Memory;
 use super::lane::{BUFFER_BYTES, Lane};
 use super::launch::Kernel;
+use super::quantized::Quantized;
 use super::rows::stride;
 use super::tiling::{SLAB_BYTES, Size, TILE_OUTPUTS};
 use crate::{DeviceError, Dtype};
@@ -14,17 +15,35 @@ const _: () = assert!(BUFFER_BYTES.is_multiple_of(TILE_SLAB_BYTES));
 
 /// A packed weight.
 pub struct Matrix {
+    pub(super) inputs: usize,
+    pub(super) is_gated: bool,
+    /// Each run of outputs that are stored alike, with their number, which is doubled if gated.
+    pub(super) pieces: Vec<(usize, Piece)>,
+}
+
+pub(super) enum Piece {
+    Plain(Plain),
+    Quantized(Quantized),
+}
+
+impl Matrix {
+    pub(super) fn outputs(&self) -> usize {
+        self.pieces.iter().map(|(outputs, _)| outputs).sum()
+    }
+}
+
+/// Outputs that are not quantized.
+pub(super) struct Plain {
     pub(super) memory: Arc<Memory>,
     pub(super) dtype: Dtype,
-    pub(super) inputs: usize,
-    /// Twice the result's width if gated.
-    pub(super) outputs: usize,
-    pub(super) is_gated: bool,
+    inputs: usize,
+    outputs: usize,
+    is_gated: bool,
     /// One for each tiling.
     pub(super) kernels: Vec<Arc<Kernel>>,
 }
 
-impl Matrix {
+impl Plain {
     /// Packs one row for each output, straight into the buffers that go to the device.
     pub(super) fn pack(
         lane: &mut Lane,
@@ -42,7 +61,6 @@ impl Matrix {
                 pack_slab(&rows[unit / slabs * TILE_OUTPUTS..], unit % slabs * SLAB_BYTES, to);
             }
         })?;
-        lane.wait(0)?;
         Ok(Self { memory, dtype, inputs, outputs: rows.len(), is_gated, kernels })
     }
 

@@ -17,7 +17,9 @@ mod nvrtc;
 mod operations;
 mod parcel;
 pub mod probe;
+mod products;
 mod program;
+mod quantized;
 mod rows;
 mod step;
 mod system;
@@ -38,7 +40,7 @@ use self::launch::Kernel;
 pub use self::program::Program;
 pub use self::system::{Driver, Gpu, Version};
 use self::tiling::Way;
-use crate::{DeviceError, Queue};
+use crate::{DeviceError, KvDtype, Queue};
 
 /// How far a result may be from the reference's, relative to the size of its kind. Attention is the
 /// furthest: its weights are rounded to bfloat16 for the tensor cores.
@@ -53,6 +55,7 @@ pub struct Cuda {
     partials: Arc<Memory>,
     arrivals: Arc<Memory>,
     common: Common,
+    kv_dtype: KvDtype,
     device: Arc<Device>,
 }
 
@@ -98,6 +101,7 @@ impl Cuda {
             arrivals: lane.zeroed(tiling::ARRIVALS * size_of::<u32>())?,
             lane: Mutex::new(lane),
             forced: Mutex::default(),
+            kv_dtype: KvDtype::default(),
             common: Common {
                 embed,
                 gather,
@@ -142,7 +146,7 @@ impl Queue for Cuda {
     const TURN: Duration = Duration::from_millis(2);
 
     fn fork(&self) -> Result<Self, DeviceError> {
-        Self::on(Arc::clone(&self.device))
+        Ok(Self { kv_dtype: self.kv_dtype, ..Self::on(Arc::clone(&self.device))? })
     }
 
     fn replayed_rows(&self) -> &'static [usize] {

@@ -16,8 +16,8 @@ use super::matrix::Matrix;
 use super::program::Ending;
 use super::rows::{Rows, covered};
 use super::step::{Pick, Room, Spread, Step};
-use super::tiling::{self, TILINGS, Way};
-use crate::{Backend, Batch, DeviceError, Dtype, Heads, HostMatrix, KvShape, KvStore};
+use super::tiling::{self, Way};
+use crate::{Backend, Batch, DeviceError, Dtype, Heads, HostMatrix, KvDtype, KvShape, KvStore};
 
 /// Blocks of attention that a multiprocessor runs at once.
 const RESIDENT_BLOCKS: usize = 2;
@@ -40,58 +40,12 @@ fn threads_for(width: usize, each: usize) -> usize {
 
 impl Cuda {
     /// Records a launch with the kernel's usual threads.
-    fn launch(&self, kernel: &Kernel, blocks: usize, arguments: &[Argument<'_>]) {
+    pub(super) fn launch(&self, kernel: &Kernel, blocks: usize, arguments: &[Argument<'_>]) {
         self.lane.lock().record(kernel, [blocks, kernel.threads as usize], arguments);
     }
 
     fn room(&self, rows: usize, context: usize, heads: Heads) -> Room {
         Room { rows, context, heads, device_memory: self.gpu().memory }
-    }
-
-    fn pack(&self, like: HostMatrix, rows: &[&[u8]], gated: bool) -> Result<Matrix, DeviceError> {
-        let kernels = self.device.kernels(&TILINGS.map(|tiling| tiling.program(like.dtype)))?;
-        Matrix::pack(&mut self.lane.lock(), (like.dtype, like.inputs), rows, gated, kernels)
-    }
-
-    /// The rows of `x` in the precision of a weight.
-    fn operand<'a>(&self, x: &'a Rows, dtype: Dtype) -> Result<&'a Arc<Memory>, DeviceError> {
-        if x.dtype == dtype {
-            return Ok(&x.memory);
-        }
-        let narrowed = x.narrowed(&mut self.lane.lock())?;
-        let arguments = arguments![x.wide(), narrowed, x.stride(), dtype as usize];
-        self.launch(&self.common.narrow, covered(x.len), arguments);
-        Ok(narrowed)
-    }
-
-    fn multiply(&self, x: &Rows, weight: &Matrix, out: &mut Rows, ending: Ending) {
-        assert!(x.width == weight.inputs && (weight.is_gated || out.dtype == Dtype::F32));
-        let size = weight.size(out.resize(x.len, weight.outputs >> u8::from(weight.is_gated)));
-        let operand = match self.operand(x, weight.dtype) {
-            Ok(operand) => operand,
-            Err(error) => return self.defer(Err(error)),
-        };
-        let chosen = || Way::choose(size, self.gpu().multiprocessors);
-        let way = self.forced.lock().unwrap_or_else(chosen);
-        let arguments = arguments![
-            &weight.memory,
-            size.outputs,
-            size.slabs,
-            size.splits,
-            operand,
-            size.slabs * tiling::SLAB_BYTES / 16,
-            size.rows,
-            &out.memory,
-            out.stride(),
-            out.dtype as usize,
-            ending as usize,
-            way.spread(size),
-            &self.partials,
-            &self.arrivals,
-        ];
-        // A thin product lacks the last three.
-        let arguments = &arguments[..arguments.len() - if way.is_wide() { 0 } else { 3 }];
-        self.launch(&weight.kernels[way.tiling], way.places(size) * way.spread(size), arguments);
     }
 }
 
@@ -108,6 +62,16 @@ impl Backend for Cuda {
     type Step = Step;
     type Picks = Picks;
 
+    const ROTATES: bool = false;
+
+    fn kv_dtype(&self) -> KvDtype {
+        self.kv_dtype
+    }
+
+    fn with_kv_dtype(self, kv_dtype: KvDtype) -> Self {
+        Self { kv_dtype, ..self }
+    }
+
     fn kind(&self) -> &str {
         &self.device.kind
     }
@@ -117,7 +81,7 @@ impl Backend for Cuda {
     }
 
     fn page_bytes(&self, heads: Heads) -> usize {
-        kv::page_bytes(heads)
+        kv::page_bytes(heads, self.kv_dtype)
     }
 
     fn free_memory(&self) -> Result<Option<u64>, DeviceError> {
@@ -134,12 +98,18 @@ impl Backend for Cuda {
     }
 
     fn matrix(&self, parts: &[HostMatrix<'_>]) -> Result<Matrix, DeviceError> {
-        self.pack(parts[0], &Vec::from_iter(parts.iter().flat_map(HostMatrix::rows)), false)
+        let pack = |alike: &[HostMatrix<'_>]| {
+            self.pack(alike[0], &Vec::from_iter(alike.iter().flat_map(HostMatrix::rows)), false)
+        };
+        let pieces = parts.chunk_by(HostMatrix::is_like).map(pack).collect::<Result<_, _>>()?;
+        Ok(Matrix { inputs: parts[0].inputs, is_gated: false, pieces })
     }
 
     fn gated_matrix(&self, gate: HostMatrix, up: HostMatrix) -> Result<Matrix, DeviceError> {
         let pairs = gate.rows().zip(up.rows()).flat_map(|(gate, up)| [gate, up]);
-        self.pack(gate, &Vec::from_iter(pairs), true)
+        assert!(gate.is_like(&up));
+        let pieces = vec![self.pack(gate, &Vec::from_iter(pairs), true)?];
+        Ok(Matrix { inputs: gate.inputs, is_gated: true, pieces })
     }
 
     fn rows(&self, capacity: usize, width: usize) -> Result<Rows, DeviceError> {
@@ -155,7 +125,7 @@ impl Backend for Cuda {
     }
 
     fn kv(&self, shape: KvShape) -> Result<Kv, DeviceError> {
-        Kv::new(&self.device, shape)
+        Kv::new(&self.device, shape, self.kv_dtype)
     }
 
     fn step(&self, rows: usize, context: usize, shape: KvShape) -> Result<Step, DeviceError> {
@@ -180,18 +150,9 @@ impl Backend for Cuda {
     }
 
     fn embed(&self, table: &Matrix, step: &Step, picks: &Picks, out: &mut Rows) {
-        assert!(step.limits.token <= table.outputs && step.limits.slot <= picks.slots);
+        assert!(step.limits.token <= table.outputs() && step.limits.slot <= picks.slots);
         let rows = out.resize(step.len(), table.inputs);
-        let arguments = arguments![
-            &step.records,
-            &picks.memory,
-            &table.memory,
-            table.dtype as usize,
-            table.size(rows).slabs,
-            out.wide(),
-            out.stride(),
-        ];
-        self.launch(&self.common.embed, rows, arguments);
+        self.look_up(table, [&step.records, &picks.memory], rows, out);
     }
 
     fn rms_norm(&self, x: &Rows, weight: &Rows, eps: f32, out: &mut Rows) {
@@ -257,9 +218,26 @@ impl Backend for Cuda {
             query,
             kv_heads,
             dim,
+            usize::from(kv.store.is_none()),
         ];
         let kernel = &self.common.rope_store;
         self.launch(kernel, warps.div_ceil(kernel.threads as usize / 32), arguments);
+        if let Some(kernel) = &kv.store {
+            let arguments = arguments![
+                &step.records,
+                qkv.wide(),
+                qkv.stride(),
+                layer_of(kv, layer, step),
+                query,
+                kv_heads,
+                dim
+            ];
+            self.launch(
+                kernel,
+                (covered(qkv.len) * kv_heads).div_ceil(kernel.threads as usize / 32),
+                arguments,
+            );
+        }
     }
 
     fn attend(

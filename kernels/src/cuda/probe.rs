@@ -68,7 +68,7 @@ fn refusal(error: CublasError) -> DeviceError {
 impl<'a> LibraryProduct<'a> {
     /// Prepares the product of the operands `x` with `weight`, which may come in parts.
     pub fn new(cuda: &'a Cuda, x: &Rows, weight: &[HostMatrix<'_>]) -> Result<Self, DeviceError> {
-        assert!(x.dtype == Dtype::Bf16 && weight[0].dtype == Dtype::Bf16);
+        assert!(x.dtype == Dtype::Bf16 && weight[0].format == crate::Format::BF16);
         if cublaslt_version().is_none() {
             return Err(DeviceError::Unavailable("cuBLASLt was not found".into()));
         }

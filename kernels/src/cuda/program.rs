@@ -4,7 +4,7 @@ use tandem_domain::{BLOCK_TOKENS, MAX_TOP_LOGPROBS};
 
 use super::step::SPLIT_KEYS;
 use super::tiling::TILINGS;
-use crate::{Dtype, MAX_HEAD_DIM};
+use crate::{Dtype, KvDtype, MAX_HEAD_DIM, conformance};
 
 /// The shared memory that a block can have on every GPU from Ampere on.
 pub const MAX_SHARED_BYTES: usize = 99 << 10;
@@ -14,14 +14,22 @@ macro_rules! sources {
 }
 
 /// Each header's name and text.
-pub const HEADERS: &[(&str, &str)] =
-    sources!["ptx.cuh", "common.cuh", "math.cuh", "step.cuh", "product.cuh", "attention.cuh"];
+pub const HEADERS: &[(&str, &str)] = sources![
+    "ptx.cuh",
+    "common.cuh",
+    "math.cuh",
+    "step.cuh",
+    "product.cuh",
+    "attention.cuh",
+    "quantized.cuh"
+];
 
 const SOURCES: &[(&str, &str)] = sources![
     "add_bias.cu",
     "attention.cu",
     "attention_merge.cu",
     "embed.cu",
+    "embed_quantized.cu",
     "gate.cu",
     "gather.cu",
     "hash_pages.cu",
@@ -29,12 +37,15 @@ const SOURCES: &[(&str, &str)] = sources![
     "narrow.cu",
     "norm.cu",
     "norm_heads.cu",
+    "product_quantized.cu",
     "product_thin.cu",
     "product_wide.cu",
     "read.cu",
+    "reorder.cu",
     "rope_store.cu",
     "sample.cu",
-    "shape.cu"
+    "shape.cu",
+    "store_narrow.cu"
 ];
 
 /// What a product does with its sums.
@@ -52,7 +63,7 @@ pub struct Program {
     pub name: String,
     pub(super) file: &'static str,
     pub(super) source: &'static str,
-    defines: Vec<(&'static str, usize)>,
+    defines: Vec<(String, usize)>,
     /// The most threads in a block.
     pub threads: u32,
     pub(super) shared_bytes: u32,
@@ -63,14 +74,15 @@ impl Program {
         stem: &str,
         variant: &str,
         [threads, shared_bytes]: [usize; 2],
-        defines: &[(&'static str, usize)],
+        defines: &[(&str, usize)],
     ) -> Self {
         assert!(shared_bytes <= MAX_SHARED_BYTES);
         let found = SOURCES.iter().find(|(file, _)| file.strip_suffix(".cu") == Some(stem));
         let &(file, source) = found.expect("a kernel has a source");
         let (threads, shared_bytes) = (threads as u32, shared_bytes as u32);
         let name = format!("tandem_{stem}{variant}");
-        Self { name, file, source, defines: defines.into(), threads, shared_bytes }
+        let defines = defines.iter().map(|(name, value)| (name.to_string(), *value)).collect();
+        Self { name, file, source, defines, threads, shared_bytes }
     }
 
     /// Those that do not depend on a model's shape or precision.
@@ -103,26 +115,50 @@ impl Program {
         Self::new("read", "", [256, 0], &[])
     }
 
-    /// Attention for heads of this size.
-    pub(super) fn attention(head_dim: usize) -> Self {
-        let dim = head_dim.next_power_of_two().max(64);
-        let (mixed, keys) = (dim.min(128), if dim > 128 { 32 } else { 64 });
-        // Two stages of keys and values, and 64 queries.
-        let shared_bytes = (2 * keys * (dim + mixed) + 64 * dim) * size_of::<u16>();
-        let defines = [("DIM", dim), ("MIXED", mixed), ("KEYS", keys)];
-        Self::new("attention", &format!("_{dim}"), [128, shared_bytes], &defines)
+    pub(super) fn store_narrow() -> Self {
+        Self::new("store_narrow", "", [128, 0], &[])
     }
 
-    /// Every kernel that any model can need.
+    pub(super) fn reorder() -> Self {
+        Self::new("reorder", "", [256, 0], &[])
+    }
+
+    /// Attention for heads of this size.
+    pub(super) fn attention(head_dim: usize, dtype: KvDtype) -> Self {
+        let dim = head_dim.next_power_of_two().max(64);
+        let narrow = usize::from(dtype == KvDtype::Int8);
+        // As many as the registers have room for, beside any scales.
+        let (mixed, keys) = (dim.min(128), if dim << narrow > 128 { 32 } else { 64 });
+        // Two stages of keys and values, and 64 queries.
+        let shared_bytes = (2 * keys * (dim + mixed) + 64 * dim) * size_of::<u16>();
+        let shared_bytes = shared_bytes + narrow * 4 * keys * size_of::<f32>();
+        let defines = [("DIM", dim), ("MIXED", mixed), ("KEYS", keys), ("NARROW", narrow)];
+        Self::new(
+            "attention",
+            &format!("_{dim}_{dtype:?}").to_lowercase(),
+            [128, shared_bytes],
+            &defines,
+        )
+    }
+
+    /// Every kernel that any model can need, with quantized weights in each kind of scheme.
     pub fn all() -> Vec<Self> {
         let dtypes = [Dtype::Bf16, Dtype::F16, Dtype::F32];
         let products = dtypes.into_iter().flat_map(|d| TILINGS.map(|tiling| tiling.program(d)));
-        let attention = [64, 128, MAX_HEAD_DIM].map(Self::attention);
+        let attention = [64, 128, MAX_HEAD_DIM]
+            .map(|dim| [KvDtype::Bf16, KvDtype::Int8].map(|dtype| Self::attention(dim, dtype)));
         Self::common()
             .into_iter()
-            .chain(attention)
+            .chain(attention.concat())
+            .chain(conformance::schemes().into_iter().flat_map(super::quantized::programs))
             .chain(products)
-            .chain([Self::move_pages(), Self::hash_pages(), Self::read()])
+            .chain([
+                Self::move_pages(),
+                Self::hash_pages(),
+                Self::read(),
+                Self::reorder(),
+                Self::store_narrow(),
+            ])
             .collect()
     }
 
@@ -139,7 +175,10 @@ impl Program {
             ("SPLIT_KEYS", SPLIT_KEYS),
             ("SHARED_BYTES", self.shared_bytes as usize),
         ];
-        let defines = shared.iter().chain(&self.defines).map(|(name, n)| format!("-D{name}={n}"));
+        let defines = shared
+            .into_iter()
+            .chain(self.defines.iter().map(|(name, n)| (&**name, *n)))
+            .map(|(name, n)| format!("-D{name}={n}"));
         // A multiply-add that the compiler fused by itself could differ between two kernels.
         let fixed = ["--std=c++17", "--fmad=false", "--ptxas-options=-v"].map(String::from);
         let named =

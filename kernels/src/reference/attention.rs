@@ -5,33 +5,59 @@ use std::ops::Range;
 use parking_lot::Mutex;
 use tandem_domain::{BLOCK_TOKENS, BlockId};
 
-use super::{Reference, lane_sum, largest};
+use super::{lane_sum, largest};
 use crate::host::Rows;
 use crate::math::{self, BF16_NAN, exp, from_bf16, to_bf16};
-use crate::{ATTENTION_SPLIT, Backend, Batch, DeviceError, KvShape, KvStore};
+use crate::quant::narrow_head;
+use crate::{ATTENTION_SPLIT, Batch, DeviceError, Heads, KvDtype, KvShape, KvStore};
 
-/// For each layer, block and slot: the keys of all heads, then their values.
+/// For each layer, block and slot: the keys of all heads, then their values, all in bfloat16. With
+/// eight bits, each head's whole numbers are followed by their scale.
 pub struct Kv {
     shape: KvShape,
+    dtype: KvDtype,
     values: Mutex<Vec<u16>>,
 }
 
+/// A key or a value of one head, and its scale.
+type Stored = (Vec<f32>, f32);
+
+fn head_width(heads: Heads, dtype: KvDtype) -> usize {
+    heads.dim + usize::from(dtype == KvDtype::Int8)
+}
+
+pub(super) fn page_bytes(heads: Heads, dtype: KvDtype) -> usize {
+    BLOCK_TOKENS * 2 * heads.kv * head_width(heads, dtype) * size_of::<u16>()
+}
+
 impl Kv {
-    pub(super) fn new(shape: KvShape) -> Self {
-        let len = shape.layers * shape.blocks.0 * Reference.page_bytes(shape.heads) / 2;
-        Self { shape, values: Mutex::new(vec![0; len]) }
+    pub(super) fn new(shape: KvShape, dtype: KvDtype) -> Self {
+        let len = shape.layers * shape.blocks.0 * page_bytes(shape.heads, dtype) / 2;
+        Self { shape, dtype, values: Mutex::new(vec![0; len]) }
     }
 
     fn slots(&self, layer: usize, block: BlockId, slots: Range<usize>) -> Range<usize> {
-        let width = 2 * self.shape.heads.kv * self.shape.heads.dim;
+        let width = 2 * self.shape.heads.kv * head_width(self.shape.heads, self.dtype);
         let first = (layer * self.shape.blocks.0 + block.index()) * BLOCK_TOKENS;
         (first + slots.start) * width..(first + slots.end) * width
     }
 
     /// The keys and values of one token.
-    fn token(&self, layer: usize, (block, slot): (BlockId, usize)) -> Vec<f32> {
-        let range = self.slots(layer, block, slot..slot + 1);
-        self.values.lock()[range].iter().copied().map(from_bf16).collect()
+    fn token(&self, layer: usize, (block, slot): (BlockId, usize)) -> Vec<Stored> {
+        let (range, heads) = (self.slots(layer, block, slot..slot + 1), self.shape.heads);
+        let head = |stored: &[u16]| {
+            let scale = stored.get(heads.dim).copied().map_or(1.0, from_bf16);
+            (stored[..heads.dim].iter().copied().map(from_bf16).collect(), scale)
+        };
+        self.values.lock()[range].chunks(head_width(heads, self.dtype)).map(head).collect()
+    }
+
+    fn encode(&self, head: &[f32]) -> Vec<u16> {
+        if self.dtype == KvDtype::Bf16 {
+            return head.iter().copied().map(to_bf16).collect();
+        }
+        let (codes, scale) = narrow_head(head);
+        codes.map(|code| to_bf16(code.into())).chain([scale]).collect()
     }
 }
 
@@ -41,7 +67,7 @@ impl KvStore for Kv {
     }
 
     fn page_bytes(&self) -> usize {
-        Reference.page_bytes(self.shape.heads)
+        page_bytes(self.shape.heads, self.dtype)
     }
 
     fn read(&self, layer: usize, blocks: &[BlockId], into: &mut [u8]) -> Result<(), DeviceError> {
@@ -83,7 +109,8 @@ pub(super) fn rope_and_store(qkv: &mut Rows, angles: &Rows, batch: &Batch, kv: &
             }
             let (block, slot) = batch.place(span, position);
             let stored = &mut kv.values.lock()[kv.slots(layer, block, slot..slot + 1)];
-            stored.iter_mut().zip(&row[heads.key_at(0)..]).for_each(|(to, x)| *to = to_bf16(*x));
+            let encoded = row[heads.key_at(0)..].chunks(heads.dim).flat_map(|head| kv.encode(head));
+            stored.iter_mut().zip(encoded).for_each(|(to, bits)| *to = bits);
         }
     }
 }
@@ -103,11 +130,10 @@ pub(super) fn attend(
         let tokens: Vec<_> = positions.map(|p| kv.token(layer, batch.place(span, p))).collect();
         for (row, out) in span.rows.clone().zip(&mut outs) {
             for (head, out) in out.chunks_mut(heads.dim).enumerate() {
-                let key_at = head / (heads.query / heads.kv) * heads.dim;
-                let value_at = heads.kv * heads.dim + key_at;
+                let key_at = head / (heads.query / heads.kv);
                 let visible: Vec<_> = tokens[..=span.position(row)]
                     .iter()
-                    .map(|token| (&token[key_at..], &token[value_at..]))
+                    .map(|token| (&token[key_at], &token[heads.kv + key_at]))
                     .collect();
                 let query = &qkv.row(row)[head * heads.dim..][..heads.dim];
                 let first = visible.len().saturating_sub(window.unwrap_or(usize::MAX));
@@ -121,7 +147,7 @@ pub(super) fn attend(
 /// position `first` take no part, and the others keep their splits and their lanes.
 fn attend_one(
     query: &[f32],
-    visible: &[(&[f32], &[f32])],
+    visible: &[(&Stored, &Stored)],
     first: usize,
     scale: f32,
     out: &mut [f32],
@@ -133,7 +159,7 @@ fn attend_one(
         let skipped = first.saturating_sub(index * ATTENTION_SPLIT);
         let split = &split[skipped..];
         let dot = |key: &[f32]| query.iter().zip(key).fold(0.0, |sum, (q, k)| q.mul_add(*k, sum));
-        let scores: Vec<f32> = split.iter().map(|(key, _)| dot(key) * scale).collect();
+        let scores: Vec<f32> = split.iter().map(|(key, _)| dot(&key.0) * key.1 * scale).collect();
         let split_peak = largest(&scores);
         let weights: Vec<f32> = scores.iter().map(|score| exp(score - split_peak)).collect();
 
@@ -141,7 +167,8 @@ fn attend_one(
         let (old, new) = (exp(peak - merged_peak), exp(split_peak - merged_peak));
         for (i, out) in out.iter_mut().enumerate() {
             let terms = weights.iter().zip(split);
-            let sum = terms.fold(0.0, |sum, (weight, (_, value))| weight.mul_add(value[i], sum));
+            let sum = terms
+                .fold(0.0, |sum, (weight, (_, value))| (weight * value.1).mul_add(value.0[i], sum));
             *out = sum.mul_add(new, *out * old);
         }
         total =

@@ -1,42 +1,19 @@
 //! The arithmetic, stated as plainly as possible. The CPU backend equals it bit for bit.
 
 mod attention;
+mod matrix;
 mod sample;
 
-use tandem_domain::{BLOCK_TOKENS, Sampled};
+use tandem_domain::Sampled;
 
+use self::matrix::Matrix;
 use crate::host::Rows;
 use crate::math::{self, LANES};
-use crate::{Backend, Batch, DeviceError, Dtype, Heads, HostMatrix, KvShape, Queue};
+use crate::{Backend, Batch, DeviceError, Heads, HostMatrix, KvDtype, KvShape, Queue};
 
 /// A slow backend with no vectors, threads or packing.
 #[derive(Clone, Copy, Debug, Default)]
-pub struct Reference;
-
-/// A weight with one row for each output.
-pub struct Matrix {
-    dtype: Dtype,
-    rows: Vec<Vec<f32>>,
-    /// Whether the first half of the rows gates the second.
-    is_gated: bool,
-}
-
-impl Matrix {
-    /// One fused multiply-add for each input, in pairs, with the odd one of a pair first. That is
-    /// the order of the x86 bfloat16 dot product.
-    fn dot(&self, output: usize, x: &[f32]) -> f32 {
-        let order = (0..x.len().next_multiple_of(2)).map(|k| k ^ 1).filter(|k| *k < x.len());
-        order.fold(0.0, |sum, k| self.dtype.activation(x[k]).mul_add(self.rows[output][k], sum))
-    }
-
-    fn output(&self, index: usize, x: &[f32]) -> f32 {
-        if self.is_gated {
-            math::gated(self.dot(index, x), self.dot(self.rows.len() / 2 + index, x))
-        } else {
-            self.dot(index, x)
-        }
-    }
-}
+pub struct Reference(pub KvDtype);
 
 /// Term `i` goes to lane `i mod 16`, and the lanes are folded at the end.
 fn lane_sum(terms: impl IntoIterator<Item = f32>) -> f32 {
@@ -58,7 +35,7 @@ fn normalise(x: &mut [f32], weight: &[f32], eps: f32) {
 
 impl Queue for Reference {
     fn fork(&self) -> Result<Self, DeviceError> {
-        Ok(Self)
+        Ok(*self)
     }
 }
 
@@ -69,6 +46,14 @@ impl Backend for Reference {
     type Step = Batch;
     type Picks = Vec<Sampled>;
 
+    fn kv_dtype(&self) -> KvDtype {
+        self.0
+    }
+
+    fn with_kv_dtype(self, dtype: KvDtype) -> Self {
+        Self(dtype)
+    }
+
     fn kind(&self) -> &str {
         "reference"
     }
@@ -78,18 +63,15 @@ impl Backend for Reference {
     }
 
     fn page_bytes(&self, heads: Heads) -> usize {
-        BLOCK_TOKENS * 2 * heads.kv * heads.dim * size_of::<u16>()
+        attention::page_bytes(heads, self.0)
     }
 
     fn matrix(&self, parts: &[HostMatrix<'_>]) -> Result<Matrix, DeviceError> {
-        let dtype = parts[0].dtype;
-        let widen = |row: &[u8]| row.chunks(dtype.bytes()).map(|w| dtype.weight(w)).collect();
-        let rows = parts.iter().flat_map(HostMatrix::rows).map(widen).collect();
-        Ok(Matrix { dtype, rows, is_gated: false })
+        Ok(Matrix::new(parts, false))
     }
 
     fn gated_matrix(&self, gate: HostMatrix, up: HostMatrix) -> Result<Matrix, DeviceError> {
-        Ok(Matrix { is_gated: true, ..self.matrix(&[gate, up])? })
+        Ok(Matrix::new(&[gate, up], true))
     }
 
     fn rows(&self, capacity: usize, width: usize) -> Result<Rows, DeviceError> {
@@ -101,7 +83,7 @@ impl Backend for Reference {
     }
 
     fn kv(&self, shape: KvShape) -> Result<Self::Kv, DeviceError> {
-        Ok(attention::Kv::new(shape))
+        Ok(attention::Kv::new(shape, self.0))
     }
 
     fn step(&self, _rows: usize, _context: usize, _shape: KvShape) -> Result<Batch, DeviceError> {
@@ -118,7 +100,7 @@ impl Backend for Reference {
 
     fn embed(&self, table: &Matrix, step: &Batch, picks: &Vec<Sampled>, out: &mut Rows) {
         for (out, feed) in out.resize_rows(step.feeds().len()).zip(step.feeds()) {
-            out.copy_from_slice(&table.rows[feed.token(picks)]);
+            out.copy_from_slice(table.weights(feed.token(picks)));
         }
     }
 

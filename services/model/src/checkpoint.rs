@@ -8,9 +8,11 @@ use tandem_domain::{Defaults, Digest, TokenId};
 use tandem_kernels::conformance::Shapes;
 use tandem_text::{TextAssets, Tokenizer};
 
+use crate::files::{self, Entries};
+use crate::published::Method;
 use crate::source::{CONFIG, Source, WEIGHT_INDEX, WEIGHTS, damaged, read_json, read_text};
-use crate::tensors::Tensors;
-use crate::{Config, ModelError, Progress, defaults, layout};
+use crate::tensors::{Converter, Dialect, Tensors, Wanted};
+use crate::{Config, ModelError, Progress, Quantize, defaults, gguf, layout};
 
 /// What the operator sets in place of the checkpoint's own.
 #[derive(Clone, Debug, Default)]
@@ -23,12 +25,27 @@ pub struct Overrides {
     pub context: Option<usize>,
     /// What clients call the model. The first is the one that is reported.
     pub names: Vec<String>,
+    /// A lower precision.
+    pub quantize: Option<Quantize>,
+}
+
+/// What a checkpoint's files say, whatever their format.
+pub(crate) struct Contents {
+    pub config: Config,
+    pub text: TextAssets,
+    /// The file with the tokenizer.
+    pub text_path: PathBuf,
+    /// As `config.json` and `generation_config.json` have them.
+    pub settings: [Value; 2],
+    pub dialect: Dialect,
+    /// Absent if the weights have files of their own, which are fetched last.
+    pub entries: Option<Entries>,
 }
 
 /// All of a model but its loaded weights.
 #[derive(Clone)]
 pub struct Checkpoint {
-    /// The Hub id or the folder, as it was given.
+    /// The Hub id, the folder or the file, as it was given.
     pub name: String,
     /// What clients call it, which is `name` unless overridden. Never empty.
     pub served_names: Vec<String>,
@@ -44,14 +61,14 @@ pub struct Checkpoint {
     pub end_tokens: Vec<TokenId>,
     /// For the settings that a request leaves unset.
     pub defaults: Defaults,
-    /// The size of the weights.
+    /// The size of the weights once they are loaded.
     pub weight_bytes: u64,
     vocabulary: Digest,
     pub(crate) tensors: Tensors,
 }
 
 impl Checkpoint {
-    /// Opens a folder, or downloads a Hub id. The config is checked before weights are fetched.
+    /// Opens a folder or a GGUF file, or downloads a Hub id. The config is checked before weights are fetched.
     pub async fn open(name: &str, progress: &Progress) -> Result<Self, ModelError> {
         Self::open_with(name, &Overrides::default(), progress).await
     }
@@ -62,35 +79,34 @@ impl Checkpoint {
         overrides: &Overrides,
         progress: &Progress,
     ) -> Result<Self, ModelError> {
-        let source =
+        let (source, file) =
             Source::open(name, overrides.hub_revision.as_deref(), progress.clone()).await?;
-        let outcome = Self::read(name, overrides, &source).await;
+        let outcome = Self::read(name, overrides, &source, file).await;
         // A damaged file in the cache would otherwise be found there again on every start.
         if let (Err(ModelError::Damaged { path, .. }), Source::Hub(hub)) = (&outcome, &source)
             && hub.repair(path).await
         {
-            return Self::read(name, overrides, &source).await;
+            return Self::read(name, overrides, &source, file).await;
         }
         outcome
     }
 
-    async fn read(name: &str, overrides: &Overrides, source: &Source) -> Result<Self, ModelError> {
-        let config_json = read_json(&source.require(CONFIG).await?)?;
-        let mut config = Config::parse(name, &config_json)?;
+    async fn read(
+        name: &str,
+        overrides: &Overrides,
+        source: &Source,
+        gguf: Option<&str>,
+    ) -> Result<Self, ModelError> {
+        let Contents { mut config, mut text, text_path, settings, dialect, entries } = match gguf {
+            Some(file) => gguf::read(name, source, file).await?,
+            None => read_folder(name, source).await?,
+        };
         let (asked, context) = (overrides.context.unwrap_or(config.context), config.context);
         if asked > context {
             return Err(ModelError::Context { model: name.into(), asked, context });
         }
         config.context = asked;
 
-        let tokenizer_path = source.require("tokenizer.json").await?;
-        let template = source.find("chat_template.jinja").await?;
-        let mut text = TextAssets::new(
-            read_text(&tokenizer_path)?.trim().into(),
-            template.as_deref().map(read_text).transpose()?,
-            &source.optional_json("tokenizer_config.json").await?,
-            &source.optional_json("special_tokens_map.json").await?,
-        );
         if let Some(path) = &overrides.chat_template {
             let unusable = |cause: String| ModelError::Template { path: path.clone(), cause };
             let source = read_text(path).map_err(|error| match error {
@@ -99,18 +115,21 @@ impl Checkpoint {
             })?;
             text.replace_template(source).map_err(unusable)?;
         }
-        let tokenizer = Tokenizer::new(&text).map_err(|error| damaged(&tokenizer_path, error))?;
+        let tokenizer = Tokenizer::new(&text).map_err(|error| damaged(&text_path, error))?;
 
-        let generation = source.optional_json("generation_config.json").await?;
-        let defaults = defaults::read(&generation)
+        let defaults = defaults::read(&settings[1])
             .map_err(|cause| ModelError::Defaults { model: name.into(), cause })?;
-        let mut end_tokens =
-            BTreeSet::from_iter([&config_json, &generation].into_iter().flat_map(end_ids));
+        let mut end_tokens = BTreeSet::from_iter(settings.iter().flat_map(end_ids));
         end_tokens.extend(text.special_tokens.get("eos_token").and_then(|t| tokenizer.id_of(t)));
         let vocab = tokenizer.vocab().min(config.embeddings);
         end_tokens.retain(|token| (token.0 as usize) < vocab);
 
-        let tensors = Tensors::open(name, weight_files(source).await?)?;
+        let entries = match entries {
+            Some(entries) => entries,
+            None => files::safetensors(&weight_files(source).await?)?,
+        };
+        let tensors =
+            Tensors { model: name.into(), entries, dialect, quantize: overrides.quantize };
         Ok(Self {
             name: name.into(),
             served_names: if overrides.names.is_empty() {
@@ -119,8 +138,8 @@ impl Checkpoint {
                 overrides.names.clone()
             },
             defaults,
-            folder: tokenizer_path.with_file_name(""),
-            weight_bytes: layout::check(name, &config, &tensors)?,
+            folder: text_path.with_file_name(""),
+            weight_bytes: layout::check(&config, &tensors)?,
             vocab,
             vocabulary: tokenizer.vocabulary_digest(),
             end_tokens: end_tokens.into_iter().collect(),
@@ -141,9 +160,35 @@ impl Checkpoint {
     /// What a backend has to get right to run this model in steps of up to `rows` rows.
     pub fn shapes(&self, rows: usize) -> Shapes {
         let groups = layout::Groups::new(&self.config, self.has_own_output());
-        let weights = groups.shapes(|wanted| self.tensors.dtype(wanted));
+        let weights = groups.shapes(|wanted| {
+            self.tensors.format(wanted).expect("opening a checkpoint checks its tensors")
+        });
         let Config { heads, embeddings, .. } = self.config;
         Shapes { weights, heads, logits: embeddings, vocab: self.vocab, rows }
+    }
+
+    /// The weights of a module, such as `model.layers.0.mlp.up_proj`, output by output, as they
+    /// would be loaded.
+    pub fn decode(&self, module: &str) -> Result<Vec<f32>, ModelError> {
+        let (name, groups) = (format!("{module}.weight"), layout::Groups::new(&self.config, true));
+        let wanted: Option<Wanted> = groups.into_all().flatten().find(|wanted| wanted.name == name);
+        let lacking = || ModelError::Inconsistent {
+            model: self.name.clone(),
+            what: format!("it has no {module}"),
+        };
+        let loaded = self.tensors.load(&wanted.ok_or_else(lacking)?, &Converter::default())?;
+        let host = loaded.host();
+        let decode = |row| {
+            let stored = host.format.decode(row, host.inputs);
+            let mut weights = stored.clone();
+            host.order
+                .into_iter()
+                .flatten()
+                .zip(stored)
+                .for_each(|(input, weight)| weights[*input as usize] = weight);
+            weights
+        };
+        Ok(host.rows().flat_map(decode).collect())
     }
 
     pub(crate) fn has_own_output(&self) -> bool {
@@ -163,6 +208,24 @@ impl Checkpoint {
         let parts = [&config, &defaults, &ends, tokenizer.as_bytes(), chat, tools];
         Digest::of("checkpoint", parts.into_iter().chain(specials))
     }
+}
+
+async fn read_folder(name: &str, source: &Source) -> Result<Contents, ModelError> {
+    let json = read_json(&source.require(CONFIG).await?)?;
+    let config = Config::parse(name, &json)?;
+    let dialect = Dialect::Safetensors(
+        Method::read(&json["quantization_config"]).map_err(|flaw| flaw.of(name))?,
+    );
+    let text_path = source.require("tokenizer.json").await?;
+    let template = source.find("chat_template.jinja").await?;
+    let text = TextAssets::new(
+        read_text(&text_path)?.trim().into(),
+        template.as_deref().map(read_text).transpose()?,
+        &source.optional_json("tokenizer_config.json").await?,
+        &source.optional_json("special_tokens_map.json").await?,
+    );
+    let settings = [json, source.optional_json("generation_config.json").await?];
+    Ok(Contents { config, text, text_path, settings, dialect, entries: None })
 }
 
 /// `eos_token_id` is one id or a list of them.

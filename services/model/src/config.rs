@@ -67,12 +67,19 @@ enum Family {
 }
 
 /// What is wrong with a config.
-pub(crate) enum Flaw {
+pub enum Flaw {
     Unsupported(String),
     Inconsistent(String),
 }
 
 impl Flaw {
+    pub fn of(self, model: &str) -> ModelError {
+        match self {
+            Self::Unsupported(what) => ModelError::Unsupported { model: model.into(), what },
+            Self::Inconsistent(what) => ModelError::Inconsistent { model: model.into(), what },
+        }
+    }
+
     pub fn setting(json: &Value, name: &str) -> Self {
         Self::Unsupported(format!("{name} = {}", json[name]))
     }
@@ -108,10 +115,7 @@ fn flag(json: &Value, name: &str) -> Result<bool, Flaw> {
 impl Config {
     /// Reads the config of the model called `model`. Defaults are those of transformers.
     pub fn parse(model: &str, json: &Value) -> Result<Self, ModelError> {
-        Self::read(json).map_err(|flaw| match flaw {
-            Flaw::Unsupported(what) => ModelError::Unsupported { model: model.into(), what },
-            Flaw::Inconsistent(what) => ModelError::Inconsistent { model: model.into(), what },
-        })
+        Self::read(json).map_err(|flaw| flaw.of(model))
     }
 
     fn read(json: &Value) -> Result<Self, Flaw> {
@@ -181,10 +185,6 @@ fn family(json: &Value) -> Result<Family, Flaw> {
         Some("Qwen3ForCausalLM" | "qwen3") => Family::Qwen3,
         _ => return Err(Flaw::Unsupported(format!("the architecture {architecture}"))),
     };
-    if !json["quantization_config"].is_null() {
-        let method = &json["quantization_config"]["quant_method"];
-        return Err(Flaw::Unsupported(format!("the quantization {method}")));
-    }
     let plain: [(&str, Value); 3] = [
         ("hidden_act", "silu".into()),
         ("rope_interleaved", false.into()),
@@ -283,7 +283,6 @@ mod tests {
             (json!({"architectures": ["GPT2LMHeadModel"]}), "GPT2LMHeadModel"),
             (json!({"rope_scaling": {"type": "dynamic"}}), "dynamic"),
             (json!({"rope_parameters": {"rope_type": "longrope"}}), "longrope"),
-            (json!({"quantization_config": {"quant_method": "awq"}}), "awq"),
             (json!({"attention_bias": "yes"}), "attention_bias"),
             (json!({"rope_scaling": {"factor": 2}}), "RoPE scaling"),
             (

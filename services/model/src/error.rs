@@ -9,12 +9,12 @@ use tandem_kernels::DeviceError;
 #[allow(missing_docs, reason = "the messages say it")]
 pub enum ModelError {
     #[error(
-        "{0} is not a folder, nor a Hub id of the form owner/name; give the folder that holds \
-         config.json, or a model's id"
+        "{0} is not a folder, nor a .gguf file, nor a Hub id of the form owner/name or \
+         owner/name/file.gguf; give the folder that holds config.json, or one of the others"
     )]
     NoSuchFolder(String),
     #[error(
-        "the Hub has no model {0} with a config.json, and no folder has that name; check the spelling"
+        "the Hub has no model {0} with a config.json or the .gguf file named, and no folder has that name; check the spelling"
     )]
     Unknown(String),
     #[error(
@@ -28,7 +28,7 @@ pub enum ModelError {
     )]
     Download { model: String, file: String, cause: String },
     #[error(
-        "{model} has no {file}; Tandem needs config.json, tokenizer.json and safetensors weights"
+        "{model} has no {file}; Tandem needs config.json, tokenizer.json and safetensors weights, or the path of a .gguf file"
     )]
     MissingFile { model: String, file: String },
     #[error("{} is truncated or damaged ({cause}); download or copy it again", .path.display())]
@@ -37,7 +37,7 @@ pub enum ModelError {
     Unreadable { path: PathBuf, cause: std::io::Error },
     #[error(
         "{model} uses {what}, which is not supported; choose a Llama, Mistral, Qwen2 or Qwen3 \
-         checkpoint in bf16, f16 or f32"
+         checkpoint in bf16, f16 or f32, or in a quantized format that docs/quantization.md lists"
     )]
     Unsupported { model: String, what: String },
     #[error("{model} is inconsistent: {what}; check that all its files come from one checkpoint")]

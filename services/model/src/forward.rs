@@ -85,6 +85,11 @@ impl<B: Backend> Runner<B> {
         &self.kv
     }
 
+    /// Those of the latest pass that drew, a row for each draw.
+    pub fn logits(&self) -> &B::Rows {
+        &self.logits
+    }
+
     /// Starts one pass over `batch`, and its draws.
     ///
     /// A pass that is short and draws goes to the device whole. Any other goes a layer at a time,

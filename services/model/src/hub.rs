@@ -11,7 +11,7 @@ use hf_hub::progress::{DownloadEvent, ProgressEvent, ProgressHandler};
 use hf_hub::{HFClient, HFError};
 use tokio::sync::Notify;
 
-use crate::source::{CONFIG, WEIGHT_INDEX, WEIGHTS};
+use crate::source::{WEIGHT_INDEX, WEIGHTS};
 use crate::{ModelError, Progress};
 
 /// How long the Hub may take to answer.
@@ -43,13 +43,14 @@ pub struct Repository {
 
 impl Repository {
     /// Takes the cached commit of `revision`, so that a restart never changes the weights by
-    /// itself, or else the newest.
+    /// itself, or else the newest. It is found by the `first` file that the model needs.
     pub async fn open(
         id: &str,
+        first: &str,
         revision: Option<&str>,
         progress: Progress,
     ) -> Result<Self, ModelError> {
-        let failed = |error| match (explain(id, CONFIG, error), revision) {
+        let failed = |error| match (explain(id, first, error), revision) {
             (ModelError::Unknown(model), Some(revision)) => {
                 ModelError::Revision { model, revision: revision.into() }
             }
@@ -63,13 +64,15 @@ impl Repository {
         }
         let (id, commit) = (id.to_owned(), revision.unwrap_or("main").into());
         let mut repo = Self { client, id, commit, is_cached: false, offline, progress, _lock };
-        let config = match repo.download(CONFIG, Origin::Cache).await {
+        let config = match repo.download(first, Origin::Cache).await {
             Ok(path) => path,
-            Err(_) if repo.offline.get().is_some() => return Err(repo.missing(CONFIG)),
-            Err(_) => repo.download(CONFIG, Origin::CacheOrHub).await.map_err(failed)?,
+            Err(_) if repo.offline.get().is_some() => return Err(repo.missing(first)),
+            Err(_) => repo.download(first, Origin::CacheOrHub).await.map_err(failed)?,
         };
         // The cache keeps a file at snapshots/<commit>/<name>.
-        if let Some(commit) = config.parent().and_then(Path::file_name) {
+        if let Some(commit) =
+            config.ancestors().nth(first.split('/').count()).and_then(Path::file_name)
+        {
             repo.commit = commit.to_string_lossy().into();
         }
         if [WEIGHTS, WEIGHT_INDEX].iter().any(|file| config.with_file_name(file).exists()) {
@@ -124,7 +127,8 @@ impl Repository {
             moved: Notify::new(),
         });
         // Weights and repairs are always worth the full wait.
-        let is_lookup = origin != Origin::Hub && !file.ends_with(".safetensors");
+        let is_lookup =
+            origin != Origin::Hub && !file.ends_with(".safetensors") && !file.ends_with(".gguf");
         let answer = if self.is_cached && is_lookup { ANSWER_IF_CACHED } else { ANSWER };
         loop {
             let request = (model.download_file().filename(file).revision(&self.commit))

@@ -1,8 +1,9 @@
 //! Which tensors a model has.
 
-use tandem_kernels::Dtype;
+use tandem_kernels::Format;
 use tandem_kernels::conformance::Weight;
 
+use crate::config::Flaw;
 use crate::tensors::{Tensors, Wanted};
 use crate::{Config, ModelError};
 
@@ -10,7 +11,7 @@ use crate::{Config, ModelError};
 pub type Group = Vec<Wanted>;
 
 fn tensor(name: &str, shape: &[usize]) -> Wanted {
-    Wanted { name: format!("{name}.weight"), shape: shape.into() }
+    Wanted { name: format!("{name}.weight"), shape: shape.into(), gives_logits: false }
 }
 
 /// All of a model's weights.
@@ -26,9 +27,13 @@ impl<'a> Groups<'a> {
         let table = [config.embeddings, config.width];
         Self {
             config,
-            embedding: vec![tensor("model.embed_tokens", &table)],
+            embedding: vec![Wanted {
+                gives_logits: config.is_tied,
+                ..tensor("model.embed_tokens", &table)
+            }],
             norm: vec![tensor("model.norm", &[config.width])],
-            output: has_own_output.then(|| vec![tensor("lm_head", &table)]),
+            output: has_own_output
+                .then(|| vec![Wanted { gives_logits: true, ..tensor("lm_head", &table) }]),
         }
     }
 
@@ -36,16 +41,28 @@ impl<'a> Groups<'a> {
         (0..self.config.layers).map(|layer| layer_groups(self.config, layer))
     }
 
-    /// Each different shape and precision among the matrices: a layer's in order, then the rest.
-    pub fn shapes(&self, dtype: impl Fn(&Wanted) -> Dtype) -> Vec<Weight> {
+    pub fn into_all(self) -> impl Iterator<Item = Group> {
+        let layers =
+            (0..self.config.layers).flat_map(|layer| layer_groups(self.config, layer).into_all());
+        [self.embedding, self.norm].into_iter().chain(self.output).chain(layers)
+    }
+
+    /// Each different shape and format among the matrices: a layer's in order, then the rest.
+    pub fn shapes(&self, format: impl Fn(&Wanted) -> Format) -> Vec<Weight> {
         let mut shapes = Vec::new();
         let mut add = |group: &Group, is_gated: bool| {
-            let outputs =
-                group.iter().map(|part| part.shape[0]).sum::<usize>() >> u8::from(is_gated);
-            let weight =
-                Weight { dtype: dtype(&group[0]), inputs: group[0].shape[1], outputs, is_gated };
-            if !shapes.contains(&weight) {
-                shapes.push(weight);
+            for alike in group.chunk_by(|a, b| format(a) == format(b)) {
+                let outputs =
+                    alike.iter().map(|part| part.shape[0]).sum::<usize>() >> u8::from(is_gated);
+                let weight = Weight {
+                    format: format(&alike[0]),
+                    inputs: alike[0].shape[1],
+                    outputs,
+                    is_gated,
+                };
+                if !shapes.contains(&weight) {
+                    shapes.push(weight);
+                }
             }
         };
         for LayerGroups { qkv, attention_out, gate_up, down, .. } in self.layers() {
@@ -60,7 +77,7 @@ impl<'a> Groups<'a> {
 }
 
 pub fn has_own_output(config: &Config, tensors: &Tensors) -> bool {
-    !config.is_tied || tensors.names().any(|name| name == "lm_head.weight")
+    !config.is_tied || tensors.has("lm_head")
 }
 
 /// Matrices that take the same input, with their biases if they have some.
@@ -97,7 +114,11 @@ fn layer_groups(config: &Config, layer: usize) -> LayerGroups {
     let norm = |name: &str, width: usize| tensor(&path(name), &[width]);
     let linear = |parts: &[(&str, usize)], inputs: usize, has_bias: bool| {
         let weight = |&(name, outputs)| tensor(&path(name), &[outputs, inputs]);
-        let bias = |&(name, outputs)| Wanted { name: path(name) + ".bias", shape: vec![outputs] };
+        let bias = |&(name, outputs)| Wanted {
+            name: path(name) + ".bias",
+            shape: vec![outputs],
+            gives_logits: false,
+        };
         let bias = has_bias.then(|| parts.iter().map(bias).collect());
         LinearGroups { weight: parts.iter().map(weight).collect(), bias }
     };
@@ -118,26 +139,50 @@ fn layer_groups(config: &Config, layer: usize) -> LayerGroups {
     }
 }
 
-/// Checks every tensor against the config, and returns their size in bytes.
-pub fn check(model: &str, config: &Config, tensors: &Tensors) -> Result<u64, ModelError> {
-    let Groups { embedding, norm, output, .. } =
-        Groups::new(config, has_own_output(config, tensors));
-    let layers = (0..config.layers).flat_map(|layer| layer_groups(config, layer).into_all());
+/// Checks every tensor against the config, and returns their size in bytes once loaded.
+pub fn check(config: &Config, tensors: &Tensors) -> Result<u64, ModelError> {
     let (mut bytes, mut used) = (0, std::collections::HashSet::new());
-    for group in [embedding, norm].into_iter().chain(output).chain(layers) {
-        bytes += tensors.check(&group)?;
-        used.extend(group.into_iter().map(|wanted| wanted.name));
+    let unsupported = |what| Err(Flaw::Unsupported(what).of(&tensors.model));
+    for group in Groups::new(config, has_own_output(config, tensors)).into_all() {
+        let mut ways = Vec::new();
+        for wanted @ Wanted { name, shape, .. } in &group {
+            let (format, order, (inputs, rows)) = (
+                tensors.format(wanted)?,
+                tensors.order(wanted)?,
+                shape.split_last().expect("no weight is a scalar"),
+            );
+            if order.is_some() && name.contains("embed_tokens") {
+                return unsupported(format!("an order of inputs for {name}"));
+            }
+            bytes += (rows.iter().product::<usize>() * format.packed_bytes(*inputs)) as u64;
+            used.extend(tensors.names(wanted)?);
+            ways.push((format, order));
+        }
+        // A gate and what it gates are computed side by side.
+        if group[0].name.ends_with("gate_proj.weight") && ways[0] != ways[1] {
+            return unsupported(format!(
+                "different precisions or orders of inputs for {} and {}",
+                group[0].name, group[1].name
+            ));
+        }
     }
     // A layer's tensor that went unused would mean wrong answers. Old checkpoints store the
-    // rotary frequencies, which follow from the config.
-    let is_stray = |name: &&str| {
-        name.starts_with("model.layers.") && !used.contains(*name) && !name.ends_with(".inv_freq")
+    // rotary frequencies, which follow from the config, and quantized ones scales for a KV cache
+    // that is not ours.
+    let is_stray = |name: &&String| {
+        let is_harmless = [".inv_freq", ".k_scale", ".v_scale", ".kv_scale", ".q_scale"]
+            .iter()
+            .any(|leaf| name.ends_with(leaf));
+        name.starts_with("model.layers.") && !used.contains(*name) && !is_harmless
     };
-    match tensors.names().filter(is_stray).min() {
-        Some(name) => {
-            let what = format!("config.json has no place for the tensor {name}");
-            Err(ModelError::Inconsistent { model: model.into(), what })
+    for name in tensors.entries.keys().filter(is_stray).collect::<std::collections::BTreeSet<_>>() {
+        // Some quantizers give every module a bias, which is zero where the model has none.
+        if !name.ends_with(".bias") || tensors.entries[name].map()?.iter().any(|byte| *byte != 0) {
+            return Err(Flaw::Inconsistent(format!(
+                "its config has no place for the tensor {name}"
+            ))
+            .of(&tensors.model));
         }
-        None => Ok(bytes),
     }
+    Ok(bytes)
 }

@@ -6,10 +6,13 @@ mod checkpoint;
 mod config;
 mod defaults;
 mod error;
+mod files;
 mod forward;
+mod gguf;
 mod hub;
 mod layout;
 mod model;
+mod published;
 mod rope;
 mod source;
 mod tensors;
@@ -22,6 +25,7 @@ pub use error::ModelError;
 pub use forward::Runner;
 pub use model::Model;
 pub use rope::Rope;
+pub use tensors::Quantize;
 pub use weights::Weights;
 
 /// Told how far a long job has come: its name, the bytes done, and the bytes in all.

@@ -3,9 +3,10 @@
 use std::sync::Arc;
 
 use tandem_domain::Digest;
-use tandem_kernels::{ARITHMETIC_VERSION, Backend, DeviceError, HostMatrix};
+use tandem_kernels::{ARITHMETIC_VERSION, Backend, DeviceError, Dtype, HostMatrix};
 
 use crate::layout::{Group, Groups};
+use crate::tensors::{Converter, Loaded};
 use crate::weights::Supply;
 use crate::{Checkpoint, ModelError, Progress, Weights};
 
@@ -13,7 +14,7 @@ use crate::{Checkpoint, ModelError, Progress, Weights};
 pub struct Model<B: Backend> {
     /// What was loaded.
     pub checkpoint: Checkpoint,
-    /// Names the weights, config, tokenizer, device kind and arithmetic. Equal revisions give
+    /// Names the weights, config, tokenizer, precisions, device kind and arithmetic. Equal revisions give
     /// equal tokens and equal KV.
     pub revision: Digest,
     /// The packed weights.
@@ -27,16 +28,24 @@ impl<B: Backend> Model<B> {
         checkpoint: Checkpoint,
         progress: &Progress,
     ) -> Result<Arc<Self>, ModelError> {
-        let Checkpoint { config, tensors, .. } = &checkpoint;
+        let (config, mut converter) = (&checkpoint.config, Converter::default());
+        converter.rotates = B::ROTATES;
         let groups = Groups::new(config, checkpoint.has_own_output());
-        let shapes = groups.shapes(|wanted| tensors.dtype(wanted));
-        let mut loader = Loader { checkpoint: &checkpoint, progress, done: 0, digests: Vec::new() };
-        let mut weights = Weights::pack(backend, config, (&groups, &shapes), &mut loader)?;
+        let mut loader = Loader {
+            checkpoint: &checkpoint,
+            progress,
+            converter,
+            done: 0,
+            digests: Vec::new(),
+            operands: None,
+        };
+        let mut weights = Weights::pack(backend, config, &groups, &mut loader)?;
         let mut digests = loader.digests;
         // Some tied checkpoints store the table twice.
         weights.output.take_if(|_| digests[0] == digests[1]);
 
-        let arithmetic = format!("{} {ARITHMETIC_VERSION}, bf16 KV", backend.kind());
+        let arithmetic =
+            format!("{} {ARITHMETIC_VERSION}, {:?} KV", backend.kind(), backend.kv_dtype());
         digests.extend([checkpoint.digest(), Digest::of("arithmetic", [arithmetic])]);
         let revision = Digest::of("revision", digests.iter().map(|digest| digest.0));
         Ok(Arc::new(Self { checkpoint, revision, weights: Arc::new(weights) }))
@@ -46,12 +55,18 @@ impl<B: Backend> Model<B> {
 struct Loader<'a> {
     checkpoint: &'a Checkpoint,
     progress: &'a Progress,
+    converter: Converter,
     done: u64,
+    operands: Option<Dtype>,
     digests: Vec<Digest>,
 }
 
 impl Supply for Loader<'_> {
     type Error = ModelError;
+
+    fn operands(&self) -> Dtype {
+        self.operands.unwrap_or(Dtype::F32)
+    }
 
     fn lend<T>(
         &mut self,
@@ -59,12 +74,23 @@ impl Supply for Loader<'_> {
         pack: impl FnOnce(&[HostMatrix<'_>]) -> Result<T, DeviceError>,
     ) -> Result<T, ModelError> {
         let Checkpoint { name, tensors, weight_bytes, .. } = self.checkpoint;
-        let packed = tensors.with(group, |parts| {
-            let precision = format!("{:?} weights", parts[0].dtype);
-            self.digests.push(Digest::of(&precision, parts.iter().map(|part| part.bytes)));
-            self.done += parts.iter().map(|part| part.bytes.len() as u64).sum::<u64>();
-            pack(parts)
-        })??;
+        let loaded = group
+            .iter()
+            .map(|wanted| tensors.load(wanted, &self.converter))
+            .collect::<Result<Vec<_>, _>>()?;
+        let parts = Vec::from_iter(loaded.iter().map(Loaded::host));
+        let ways = Vec::from_iter(parts.iter().map(|part| (part.format, part.order)));
+        self.digests.push(Digest::of(&format!("{ways:?}"), parts.iter().map(|part| part.bytes)));
+        self.done += parts
+            .iter()
+            .map(|part| (part.rows().len() * part.format.packed_bytes(part.inputs)) as u64)
+            .sum::<u64>();
+        for (format, order) in ways.into_iter().filter(|_| group[0].shape.len() == 2) {
+            let is_alike =
+                order.is_none() && self.operands.is_none_or(|dtype| dtype == format.operands());
+            self.operands = Some(if is_alike { format.operands() } else { Dtype::F32 });
+        }
+        let packed = pack(&parts)?;
         (self.progress)(&format!("loading {name}"), self.done, *weight_bytes);
         Ok(packed)
     }

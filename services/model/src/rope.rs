@@ -9,7 +9,7 @@ use serde_json::Value;
 use crate::config::{Flaw, positive};
 
 /// How far each pair of a head's values turns with each position.
-#[derive(Clone, Copy, Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq)]
 pub struct Rope {
     /// The base of the frequencies.
     theta: f64,
@@ -18,6 +18,8 @@ pub struct Rope {
     /// The context before that.
     original: f64,
     stretch: Stretch,
+    /// What each frequency is divided by besides, where a checkpoint lists that.
+    pub(crate) divisors: Vec<f32>,
 }
 
 /// Which frequencies count as slow. Bounds are in turns over the original context.
@@ -41,7 +43,7 @@ enum Stretch {
 impl Rope {
     /// With no stretching.
     pub const fn plain(theta: f64) -> Self {
-        Self { theta, factor: 1.0, original: 0.0, stretch: Stretch::All }
+        Self { theta, factor: 1.0, original: 0.0, stretch: Stretch::All, divisors: Vec::new() }
     }
 
     /// Reads a config whose `max_position_embeddings` is `context`.
@@ -82,7 +84,7 @@ impl Rope {
                 )));
             }
         };
-        Ok(Self { theta, factor, original, stretch })
+        Ok(Self { theta, factor, original, stretch, divisors: Vec::new() })
     }
 
     /// The context that YaRN gives. Its users add it to a config and leave the old length there.
@@ -122,6 +124,7 @@ impl Rope {
             }
         };
         (plain * (1.0 - slowness) + plain / self.factor * slowness) as f32
+            / self.divisors.get(pair).unwrap_or(&1.0)
     }
 
     /// The settings as numbers, for the revision.
@@ -134,6 +137,7 @@ impl Rope {
                 numbers.extend([slow, fast, truncates.into(), gain]);
             }
         }
+        numbers.extend(self.divisors.iter().copied().map(f64::from));
         numbers
     }
 }

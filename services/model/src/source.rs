@@ -17,20 +17,37 @@ pub enum Source {
 }
 
 impl Source {
-    /// A folder of this name wins over a Hub id.
-    pub async fn open(
-        name: &str,
+    /// A folder or a file of this name wins over a Hub id. Also returns the name of the GGUF file
+    /// within the source, if `name` is one.
+    pub async fn open<'a>(
+        name: &'a str,
         revision: Option<&str>,
         progress: Progress,
-    ) -> Result<Self, ModelError> {
+    ) -> Result<(Self, Option<&'a str>), ModelError> {
+        let path = Path::new(name);
         if let Some(revision) = revision
-            && (Path::new(name).is_dir() || !revision.split('/').all(is_hub_name))
+            && (path.exists() || !revision.split('/').all(is_hub_name))
         {
-            Err(ModelError::Revision { model: name.into(), revision: revision.into() })
-        } else if Path::new(name).is_dir() {
-            Ok(Self::Folder(name.into()))
-        } else if is_hub_id(name) && !Path::new(name).exists() {
-            Ok(Self::Hub(Repository::open(name, revision, progress).await?))
+            return Err(ModelError::Revision { model: name.into(), revision: revision.into() });
+        }
+        let is_gguf = path.extension().is_some_and(|end| end.eq_ignore_ascii_case("gguf"));
+        let (id, file) = match name.match_indices('/').nth(1).filter(|_| is_gguf) {
+            Some((at, _)) => (&name[..at], Some(&name[at + 1..])),
+            None => (name, None),
+        };
+        if path.is_dir() {
+            Ok((Self::Folder(name.into()), None))
+        } else if path.is_file() && is_gguf {
+            Ok((Self::Folder(path.with_file_name("")), name.rsplit('/').next()))
+        } else if is_hub_id(id)
+            && !Path::new(id).exists()
+            && is_gguf == file.is_some()
+            && file.is_none_or(|file| file.split('/').all(is_hub_name))
+        {
+            Ok((
+                Self::Hub(Repository::open(id, file.unwrap_or(CONFIG), revision, progress).await?),
+                file,
+            ))
         } else {
             Err(ModelError::NoSuchFolder(name.into()))
         }

@@ -1,136 +1,208 @@
-//! The tensors in a checkpoint's safetensors files.
+//! A checkpoint's tensors as weights: the format that each will have, and its rows in that format.
 
-use std::collections::HashMap;
-use std::path::{Path, PathBuf};
+use std::sync::OnceLock;
 
-use candle_core::DType;
-use candle_core::safetensors::MmapedSafetensors;
-use tandem_kernels::{Dtype, HostMatrix};
+use memmap2::Mmap;
+use tandem_kernels::cpu::{Cpu, Isa, own_scheme};
+use tandem_kernels::quant::Code;
+use tandem_kernels::{Dtype, Format, HostMatrix};
 
 use crate::ModelError;
-use crate::source::damaged;
+use crate::config::Flaw;
+use crate::files::{Entries, Entry};
+use crate::gguf::{Blocks, unpermute};
+use crate::published::{Method, Recipe};
+
+/// A precision that weights are brought to while they load.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Quantize {
+    /// Eight bits for each weight, and a scale for each 32.
+    Int8,
+    /// The same with four, but with six for the output layer.
+    Int4,
+}
 
 /// A tensor that the config calls for.
 pub struct Wanted {
     pub name: String,
     pub shape: Vec<usize>,
+    /// Whether logits are made with it.
+    pub gives_logits: bool,
 }
 
+impl Wanted {
+    fn inputs(&self) -> usize {
+        self.shape[self.shape.len() - 1]
+    }
+}
+
+/// What a file format needs known beside its tensors.
 #[derive(Clone)]
-struct Entry {
-    file: usize,
-    dtype: Result<Dtype, String>,
-    shape: Vec<usize>,
+pub enum Dialect {
+    Safetensors(Method),
+    /// With the size of a head, if queries and keys have each rotated pair side by side.
+    Gguf(Option<usize>),
+}
+
+/// How a weight is stored.
+enum Storage<'a> {
+    Plain(&'a Entry, Dtype),
+    Blocks(&'a Entry, Blocks),
+    Published(Box<Recipe<'a>>),
+}
+
+impl Storage<'_> {
+    fn format(&self) -> Format {
+        match self {
+            Self::Plain(_, dtype) => Format::Plain(*dtype),
+            Self::Blocks(_, blocks) => Format::Quantized(blocks.scheme()),
+            Self::Published(recipe) => Format::Quantized(recipe.scheme),
+        }
+    }
+}
+
+/// A weight in the host's memory.
+pub struct Loaded {
+    format: Format,
+    inputs: usize,
+    bytes: Bytes,
+    order: Option<Vec<u32>>,
+}
+
+enum Bytes {
+    Mapped(Mmap),
+    Made(Vec<u8>),
+}
+
+impl Loaded {
+    pub fn host(&self) -> HostMatrix<'_> {
+        let bytes = match &self.bytes {
+            Bytes::Mapped(map) => &map[..],
+            Bytes::Made(bytes) => bytes,
+        };
+        HostMatrix { format: self.format, inputs: self.inputs, bytes, order: self.order.as_deref() }
+    }
+}
+
+/// Threads that convert weights, started when the first needs them.
+#[derive(Default)]
+pub struct Converter {
+    cpu: OnceLock<Cpu>,
+    /// Whether the weights that it quantizes are rotated.
+    pub rotates: bool,
+}
+
+impl Converter {
+    fn cpu(&self) -> Result<&Cpu, ModelError> {
+        match self.cpu.get() {
+            Some(cpu) => Ok(cpu),
+            None => Ok(Cpu::new(Cpu::available_threads(), Isa::best())
+                .map(|cpu| self.cpu.get_or_init(|| cpu))?),
+        }
+    }
 }
 
 /// What the headers of the files list.
 #[derive(Clone)]
 pub struct Tensors {
-    model: String,
-    files: Vec<PathBuf>,
-    entries: HashMap<String, Entry>,
-}
-
-/// Maps a file and checks its header against its length.
-fn map(path: &Path) -> Result<MmapedSafetensors, ModelError> {
-    std::fs::File::open(path)
-        .map_err(|cause| ModelError::Unreadable { path: path.into(), cause })?;
-    #[allow(unsafe_code, reason = "candle maps the file, which saves a copy of every weight")]
-    // SAFETY: the mapping is read-only and lasts only while one weight is packed. Rewriting a
-    // checkpoint while it loads is not supported.
-    let mapped = unsafe { MmapedSafetensors::new(path) };
-    mapped.map_err(|error| damaged(path, root_cause(&error)))
-}
-
-fn root_cause(error: &candle_core::Error) -> String {
-    use candle_core::Error::{WithBacktrace, WithPath};
-    match error {
-        WithPath { inner, .. } | WithBacktrace { inner, .. } => root_cause(inner),
-        error => error.to_string(),
-    }
+    pub model: String,
+    pub entries: Entries,
+    pub dialect: Dialect,
+    pub quantize: Option<Quantize>,
 }
 
 impl Tensors {
-    pub fn open(model: &str, files: Vec<PathBuf>) -> Result<Self, ModelError> {
-        let mut entries = HashMap::new();
-        for (file, path) in files.iter().enumerate() {
-            for (name, view) in map(path)?.tensors() {
-                let dtype = match DType::try_from(view.dtype()) {
-                    Ok(DType::BF16) => Ok(Dtype::Bf16),
-                    Ok(DType::F16) => Ok(Dtype::F16),
-                    Ok(DType::F32) => Ok(Dtype::F32),
-                    _ => Err(format!("{:?}", view.dtype())),
-                };
-                entries.insert(name, Entry { file, dtype, shape: view.shape().into() });
-            }
-        }
-        Ok(Self { model: model.into(), files, entries })
+    /// Whether a module has weights, in any form.
+    pub fn has(&self, module: &str) -> bool {
+        ["weight", "weight_packed", "qweight"]
+            .iter()
+            .any(|leaf| self.entries.contains_key(&format!("{module}.{leaf}")))
     }
 
-    pub fn names(&self) -> impl Iterator<Item = &str> {
-        self.entries.keys().map(String::as_str)
+    fn storage(&self, wanted: &Wanted) -> Result<Storage<'_>, ModelError> {
+        let Wanted { name, shape, .. } = wanted;
+        let blame = |flaw: Flaw| flaw.of(&self.model);
+        if let (Dialect::Safetensors(method), &[outputs, inputs]) = (&self.dialect, &shape[..])
+            && let Some(recipe) = method
+                .recipe(&self.entries, name.trim_end_matches(".weight"), [outputs, inputs])
+                .map_err(blame)?
+        {
+            return Ok(Storage::Published(Box::new(recipe)));
+        }
+        let entry = self
+            .entries
+            .get(name)
+            .ok_or_else(|| blame(Flaw::Inconsistent(format!("it has no tensor {name}"))))?;
+        let storage = match (&*entry.kind, Blocks::named(&entry.kind)) {
+            ("BF16", _) => Storage::Plain(entry, Dtype::Bf16),
+            ("F16", _) => Storage::Plain(entry, Dtype::F16),
+            ("F32", _) => Storage::Plain(entry, Dtype::F32),
+            (_, Some(blocks)) if shape.len() == 2 => Storage::Blocks(entry, blocks),
+            (kind, _) => return Err(blame(Flaw::Unsupported(format!("{kind} for {name}")))),
+        };
+        let what = || format!("{name} is {:?}, but its config makes it {shape:?}", entry.shape);
+        if entry.shape == *shape { Ok(storage) } else { Err(blame(Flaw::Inconsistent(what()))) }
     }
 
-    fn entry(&self, wanted: &Wanted) -> Result<(usize, Dtype), ModelError> {
-        let (Wanted { name, shape }, model) = (wanted, self.model.clone());
-        match self.entries.get(name) {
-            None => {
-                Err(ModelError::Inconsistent { model, what: format!("it has no tensor {name}") })
-            }
-            Some(Entry { dtype: Err(dtype), .. }) => {
-                Err(ModelError::Unsupported { model, what: format!("{dtype} for {name}") })
-            }
-            Some(entry) if entry.shape != *shape => {
-                let what =
-                    format!("{name} is {:?}, but config.json makes it {shape:?}", entry.shape);
-                Err(ModelError::Inconsistent { model, what })
-            }
-            Some(Entry { file, dtype: Ok(dtype), .. }) => Ok((*file, *dtype)),
+    /// The codes that a weight is to be given, unless it is as small already.
+    fn narrowed(&self, wanted: &Wanted, stored: Format) -> Option<Code> {
+        let code = match self.quantize.filter(|_| wanted.shape.len() == 2)? {
+            Quantize::Int8 => Code::U8,
+            Quantize::Int4 if wanted.gives_logits => Code::U6,
+            Quantize::Int4 => Code::U4,
+        };
+        (!matches!(stored, Format::Quantized(scheme) if scheme.code.bits() <= code.bits()))
+            .then_some(code)
+    }
+
+    /// The format that a weight will have, but for any rotation.
+    pub fn format(&self, wanted: &Wanted) -> Result<Format, ModelError> {
+        let stored = self.storage(wanted)?.format();
+        Ok(self
+            .narrowed(wanted, stored)
+            .map_or(stored, |code| Format::Quantized(own_scheme(code, false))))
+    }
+
+    /// The order of a weight's inputs, if it has one of its own.
+    pub fn order(&self, wanted: &Wanted) -> Result<Option<Vec<u32>>, ModelError> {
+        match self.storage(wanted)? {
+            Storage::Published(recipe) => recipe.order(&self.model),
+            _ => Ok(None),
         }
     }
 
-    /// The precision of a tensor that has been checked.
-    pub fn dtype(&self, wanted: &Wanted) -> Dtype {
-        self.entry(wanted).expect("opening a checkpoint checks its tensors").1
+    /// The tensors that a weight accounts for.
+    pub fn names(&self, wanted: &Wanted) -> Result<Vec<String>, ModelError> {
+        Ok(match self.storage(wanted)? {
+            Storage::Published(recipe) => recipe.names,
+            _ => vec![wanted.name.clone()],
+        })
     }
 
-    /// Checks that the tensors are there, with their shapes and in one precision, and returns
-    /// their size in bytes.
-    pub fn check(&self, group: &[Wanted]) -> Result<u64, ModelError> {
-        let (_, dtype) = self.entry(&group[0])?;
-        let mut bytes = 0;
-        for wanted in group {
-            if self.entry(wanted)?.1 != dtype {
-                let what =
-                    format!("different precisions for {} and {}", group[0].name, wanted.name);
-                return Err(ModelError::Unsupported { model: self.model.clone(), what });
+    /// Reads one weight, so that a checkpoint is never resident twice.
+    pub fn load(&self, wanted: &Wanted, converter: &Converter) -> Result<Loaded, ModelError> {
+        let (storage, inputs) = (self.storage(wanted)?, wanted.inputs());
+        let (format, order) = (storage.format(), self.order(wanted)?);
+        let bytes = match storage {
+            Storage::Plain(entry, _) => Bytes::Mapped(entry.map()?),
+            Storage::Blocks(entry, blocks) => {
+                Bytes::Made(blocks.rows(converter.cpu()?, &entry.map()?, inputs))
             }
-            bytes += (wanted.shape.iter().product::<usize>() * dtype.bytes()) as u64;
+            Storage::Published(recipe) => {
+                Bytes::Made(recipe.rows(converter.cpu()?, order.as_deref())?)
+            }
+        };
+        let mut loaded = Loaded { format, inputs, bytes, order };
+        if let Dialect::Gguf(Some(dim)) = self.dialect
+            && [".q_proj.", ".k_proj."].iter().any(|module| wanted.name.contains(module))
+        {
+            loaded.bytes = Bytes::Made(unpermute(loaded.host().bytes, wanted.shape[0], dim));
         }
-        Ok(bytes)
-    }
-
-    /// Lends the tensors to `read`. They are unmapped afterwards, so that a checkpoint is never
-    /// resident twice.
-    pub fn with<R>(
-        &self,
-        group: &[Wanted],
-        read: impl FnOnce(&[HostMatrix<'_>]) -> R,
-    ) -> Result<R, ModelError> {
-        let mut mapped = Vec::new();
-        for wanted in group {
-            let (file, dtype) = self.entry(wanted)?;
-            mapped.push((map(&self.files[file])?, &self.files[file], dtype));
+        if let Some(code) = self.narrowed(wanted, format) {
+            let scheme = own_scheme(code, converter.rotates);
+            loaded.bytes = Bytes::Made(converter.cpu()?.quantize(loaded.host(), scheme));
+            loaded.format = Format::Quantized(scheme);
         }
-        let mut matrices = Vec::new();
-        for (Wanted { name, shape }, (file, path, dtype)) in group.iter().zip(&mapped) {
-            let view = file.get(name).map_err(|error| damaged(path, root_cause(&error)))?;
-            matrices.push(HostMatrix {
-                dtype: *dtype,
-                inputs: shape[shape.len() - 1],
-                bytes: view.data(),
-            });
-        }
-        Ok(read(&matrices))
+        Ok(loaded)
     }
 }

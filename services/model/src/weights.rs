@@ -1,7 +1,7 @@
 //! A model's weights, packed on a device.
 
-use tandem_kernels::conformance::{self, Weight};
-use tandem_kernels::{Backend, DeviceError, Dtype, HostMatrix};
+use tandem_kernels::conformance;
+use tandem_kernels::{Backend, DeviceError, Dtype, Format, HostMatrix};
 
 use crate::Config;
 use crate::layout::{Group, Groups, LayerGroups, LinearGroups};
@@ -37,7 +37,7 @@ pub(crate) struct Layer<B: Backend> {
 /// All that a forward pass reads.
 pub struct Weights<B: Backend> {
     pub(crate) config: Config,
-    /// What the inputs of products are kept in: the matrices' precision, or fp32 if they differ.
+    /// What the inputs of products are kept in: the precision that all matrices take them in, or else fp32.
     pub(crate) operands: Dtype,
     pub(crate) embedding: B::Matrix,
     pub(crate) layers: Vec<Layer<B>>,
@@ -49,6 +49,9 @@ pub struct Weights<B: Backend> {
 /// Where tensors come from.
 pub(crate) trait Supply {
     type Error: From<DeviceError>;
+
+    /// See [`Weights::operands`]. It is asked last.
+    fn operands(&self) -> Dtype;
 
     /// Lends a group's tensors to `pack`.
     fn lend<T>(
@@ -69,9 +72,9 @@ pub(crate) trait Supply {
         rows: usize,
     ) -> Result<B::Rows, Self::Error> {
         self.lend(group, |parts| {
-            let dtype = parts[0].dtype;
-            let stored = parts.iter().flat_map(|part| part.bytes.chunks(dtype.bytes()));
-            let values: Vec<_> = stored.map(|w| dtype.weight(w)).collect();
+            let values = Vec::from_iter(
+                parts.iter().flat_map(|part| part.format.decode(part.bytes, part.inputs)),
+            );
             backend.upload(&values, values.len() / rows)
         })
     }
@@ -110,11 +113,11 @@ pub(crate) trait Supply {
 }
 
 impl<B: Backend> Weights<B> {
-    /// Packs the embedding table, then the output layer, then the rest. `shapes` are the groups'.
+    /// Packs the embedding table, then the output layer, then the rest.
     pub(crate) fn pack<S: Supply>(
         backend: &B,
         config: &Config,
-        (groups, shapes): (&Groups<'_>, &[Weight]),
+        groups: &Groups<'_>,
         supply: &mut S,
     ) -> Result<Self, S::Error> {
         let embedding = supply.matrix(backend, &groups.embedding)?;
@@ -123,16 +126,14 @@ impl<B: Backend> Weights<B> {
         let final_norm = supply.vectors(backend, &groups.norm, 1)?;
         let layers = groups.layers().map(|layer| supply.layer(backend, layer));
         let layers = layers.collect::<Result<_, _>>()?;
-        let is_uniform = shapes.iter().all(|shape| shape.dtype == shapes[0].dtype);
-        let operands = if is_uniform { shapes[0].dtype } else { Dtype::F32 };
+        let operands = supply.operands();
         Ok(Self { config: config.clone(), operands, embedding, layers, final_norm, output })
     }
 
     /// Random bfloat16 weights of a model's shape, for timing.
     pub fn random(backend: &B, config: &Config) -> Result<Self, DeviceError> {
         let groups = Groups::new(config, !config.is_tied);
-        let (shapes, mut noise) = (groups.shapes(|_| Dtype::Bf16), Noise::default());
-        Self::pack(backend, config, (&groups, &shapes), &mut noise)
+        Self::pack(backend, config, &groups, &mut Noise::default())
     }
 }
 
@@ -142,6 +143,10 @@ struct Noise(Vec<u8>);
 
 impl Supply for Noise {
     type Error = DeviceError;
+
+    fn operands(&self) -> Dtype {
+        Dtype::Bf16
+    }
 
     fn lend<T>(
         &mut self,
@@ -154,10 +159,8 @@ impl Supply for Noise {
         if self.0.len() < longest {
             self.0 = conformance::noise(longest);
         }
-        let part = |shape: &[usize]| HostMatrix {
-            dtype,
-            inputs: shape[shape.len() - 1],
-            bytes: &self.0[..bytes(shape)],
+        let part = |shape: &[usize]| {
+            HostMatrix::new(Format::Plain(dtype), shape[shape.len() - 1], &self.0[..bytes(shape)])
         };
         pack(&Vec::from_iter(group.iter().map(|wanted| part(&wanted.shape))))
     }

@@ -5,7 +5,9 @@ use std::path::PathBuf;
 use bytesize::ByteSize;
 use clap::builder::{BoolishValueParser, NonEmptyStringValueParser, RangedU64ValueParser};
 use clap::{Arg, ArgAction, Args, CommandFactory, FromArgMatches, Parser, ValueEnum};
+use tandem_kernels::KvDtype;
 use tandem_kernels::cpu::{Isa, MAX_THREADS};
+use tandem_model::Quantize;
 use tandem_transfer::{Choice, MOST_CONNECTIONS, Transports};
 
 const DEFAULT_GRPC: &str = "127.0.0.1:50051";
@@ -82,6 +84,46 @@ pub enum Device {
     Cuda(usize),
 }
 
+#[derive(Clone, Copy, ValueEnum)]
+enum WeightBits {
+    None,
+    Int8,
+    Int4,
+}
+
+#[derive(Clone, Copy, ValueEnum)]
+enum KvBits {
+    Bf16,
+    Int8,
+}
+
+#[derive(Args, Clone, Copy)]
+pub struct Precision {
+    /// Quantize the model and its draft while they load, which changes the answers
+    #[arg(long, default_value = "none")]
+    quantize: WeightBits,
+    /// How the KV cache is stored; int8 halves it and the handoff, and changes the answers
+    #[arg(long, default_value = "bf16")]
+    kv_precision: KvBits,
+}
+
+impl Precision {
+    pub fn weights(self) -> Option<Quantize> {
+        match self.quantize {
+            WeightBits::None => None,
+            WeightBits::Int8 => Some(Quantize::Int8),
+            WeightBits::Int4 => Some(Quantize::Int4),
+        }
+    }
+
+    pub fn kv(self) -> KvDtype {
+        match self.kv_precision {
+            KvBits::Bf16 => KvDtype::Bf16,
+            KvBits::Int8 => KvDtype::Int8,
+        }
+    }
+}
+
 #[derive(Args)]
 pub struct Hardware {
     /// Where to run; `up` and `doctor` take a list, such as cuda:0,cuda:1
@@ -102,7 +144,8 @@ pub struct Hardware {
 #[derive(Args)]
 #[command(next_help_heading = "Model and device")]
 pub struct Models {
-    /// A Hub id or a folder [default: HuggingFaceTB/SmolLM2-1.7B-Instruct]
+    /// A Hub id, a folder, or a .gguf file here or as owner/name/file.gguf on the Hub
+    /// [default: HuggingFaceTB/SmolLM2-1.7B-Instruct]
     #[arg(long)]
     pub model: Option<String>,
     /// The branch, tag or commit of --model on the Hub [default: main]
@@ -117,13 +160,15 @@ pub struct Models {
     /// A file with a Jinja template to use in place of the model's
     #[arg(long, value_name = "FILE")]
     pub chat_template: Option<PathBuf>,
-    /// A Hub id or a folder; `lookup` to draft from the text alone; `none` for no speculation
+    /// As --model; `lookup` to draft from the text alone; `none` for no speculation
     /// [default: HuggingFaceTB/SmolLM2-135M-Instruct, or with --model, lookup]
     #[arg(long)]
     pub draft: Option<String>,
     /// Tokens to draft in each step; auto is 5
     #[arg(long, value_name = "auto|N", default_value = "auto", value_parser = draft_tokens)]
     pub draft_tokens: usize,
+    #[command(flatten)]
+    pub precision: Precision,
     #[command(flatten)]
     pub hardware: Hardware,
     /// KV memory for each node, target and draft together, such as 512MiB [default: of what
@@ -297,7 +342,7 @@ pub struct Status {
 
 #[derive(Args)]
 pub struct Doctor {
-    /// Run the checks on small shapes only, and time a toy model in place of an 8B one
+    /// Run the checks on small, unquantized shapes only, and time a toy model in place of an 8B one
     #[arg(long)]
     pub quick: bool,
     /// Measure a link instead: wait here for the machine at its other end
@@ -318,6 +363,8 @@ pub struct Doctor {
     /// For --profile, as on a node
     #[arg(long, value_name = "SIZE", value_parser = size)]
     pub kv_memory: Option<ByteSize>,
+    #[command(flatten)]
+    pub precision: Precision,
     #[command(flatten)]
     pub hardware: Hardware,
     #[command(flatten)]

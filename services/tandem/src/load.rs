@@ -52,6 +52,7 @@ async fn start_on<B: Backend>(
         chat_template: args.chat_template.clone(),
         context: args.max_model_len,
         names: args.served_model_name.clone(),
+        quantize: args.precision.weights(),
     };
     let (target, draft) =
         checkpoints(args.model.as_deref(), args.draft.as_deref(), &overrides, &progress).await?;
@@ -68,7 +69,11 @@ async fn start_on<B: Backend>(
     let loaded = tokio::task::block_in_place(|| {
         side_by_side(backends.into_iter().enumerate(), |(index, backend)| {
             let nodes = homes.iter().filter(|home| **home == index).count();
-            job.load(backend, nodes, &if index == 0 { progress.clone() } else { quiet() })
+            job.load(
+                backend.with_kv_dtype(args.precision.kv()),
+                nodes,
+                &if index == 0 { progress.clone() } else { quiet() },
+            )
         })
     });
     drop(progress);
@@ -94,11 +99,12 @@ pub async fn checkpoints(
     progress: &Progress,
 ) -> anyhow::Result<(Checkpoint, Draft<Checkpoint>)> {
     let default_draft = if model.is_some() { "lookup" } else { DEFAULT_DRAFT };
+    let of_draft = Overrides { quantize: overrides.quantize, ..Overrides::default() };
     // The draft comes first, since a fault in it should not wait for the larger download.
     let draft = match draft.unwrap_or(default_draft) {
         "none" => Draft::None,
         "lookup" => Draft::Lookup,
-        name => Draft::Model(Checkpoint::open(name, progress).await?),
+        name => Draft::Model(Checkpoint::open_with(name, &of_draft, progress).await?),
     };
     Ok((Checkpoint::open_with(model.unwrap_or(DEFAULT_MODEL), overrides, progress).await?, draft))
 }

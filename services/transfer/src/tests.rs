@@ -22,7 +22,7 @@ fn open_pool(shape: KvShape) -> Result<Arc<dyn KvStore>, DeviceError> {
 
 /// They do not, as with a GPU's.
 fn closed_pool(shape: KvShape) -> Result<Arc<dyn KvStore>, DeviceError> {
-    Ok(Arc::new(Reference.kv(shape)?))
+    Ok(Arc::new(Reference::default().kv(shape)?))
 }
 
 fn transports(choice: Choice) -> Transports {

@@ -2,8 +2,11 @@
 //!
 //! Exits with 1 if a target is missed.
 
+mod bare;
 mod client;
 mod handoff;
+mod loss;
+mod peers;
 mod planner;
 mod relay;
 mod report;
@@ -27,7 +30,11 @@ const TARGET: &str = "HuggingFaceTB/SmolLM2-1.7B-Instruct";
 enum Part {
     Steps,
     Server,
+    Memory,
     Handoff,
+    Peers,
+    Loss,
+    Simulation,
     Planner,
     Router,
     Client,
@@ -41,7 +48,7 @@ struct Args {
     /// The most tokens in each answer
     #[arg(long, default_value_t = 128)]
     max_tokens: u32,
-    /// Rounds of the measurements of single steps, of the handoff and of the router
+    /// Rounds of the measurements of single steps, of the handoff, beside peers and of the router
     #[arg(long, default_value_t = 7, value_parser = clap::value_parser!(u32).range(1..))]
     rounds: u32,
     /// The parts to run, separated by commas [default: all]
@@ -49,17 +56,40 @@ struct Args {
     only: Vec<Part>,
     #[arg(long)]
     cpu_isa: Option<Isa>,
+    /// At least 10,240 tokens of text on which to measure the loss [default: the manual]
+    #[arg(long)]
+    text: Option<PathBuf>,
+    /// The model whose loss is measured
+    #[arg(long, default_value = TARGET)]
+    loss_model: String,
+    /// The planner's clusters by their numbers, from 1 [default: all]
+    #[arg(long, value_delimiter = ',')]
+    clusters: Vec<usize>,
+    #[command(flatten)]
+    peers: peers::Options,
     /// Cargo passes this
     #[arg(long, hide = true)]
     bench: bool,
 }
 
-fn prompts(file: Option<&Path>) -> anyhow::Result<Vec<String>> {
+fn read(file: &Path) -> anyhow::Result<String> {
     // Cargo runs benchmarks in their package's folder, but people name files from the root.
-    let root = Path::new(env!("CARGO_MANIFEST_DIR")).join("../..");
+    let text =
+        std::fs::read_to_string(Path::new(env!("CARGO_MANIFEST_DIR")).join("../..").join(file));
+    text.with_context(|| format!("cannot read {} as UTF-8", file.display()))
+}
+
+fn text(file: Option<&Path>) -> anyhow::Result<String> {
+    let manual = ["architecture", "usage", "api", "gpus", "loadtest", "testing", "transports"];
+    file.map_or_else(
+        || manual.iter().map(|page| read(Path::new(&format!("docs/{page}.md")))).collect(),
+        read,
+    )
+}
+
+fn prompts(file: Option<&Path>) -> anyhow::Result<Vec<String>> {
     let file = file.unwrap_or(Path::new("tests/benches/serving/prompts.jsonl"));
-    let text = std::fs::read_to_string(root.join(file));
-    let text = text.with_context(|| format!("cannot read {} as UTF-8", file.display()))?;
+    let text = read(file)?;
     let lines = text
         .trim_start_matches('\u{feff}')
         .lines()
@@ -87,22 +117,34 @@ async fn main() -> anyhow::Result<ExitCode> {
 
     let mut report = report::Report::default();
     let wants = |part| args.only.is_empty() || args.only.contains(&part);
-    if wants(Part::Steps) || wants(Part::Server) {
+    if [Part::Steps, Part::Server, Part::Memory].into_iter().any(wants) {
         println!("{TARGET}");
         let probe = BandwidthProbe::new(2 << 30)?;
         if wants(Part::Steps) {
             steps::run(cpu()?, &probe, args.rounds, &mut report).await?;
         }
+        let setup = served::Setup { cpu: cpu()?, isa, probe, max_tokens: args.max_tokens };
         if wants(Part::Server) {
-            let setup = served::Setup { cpu: cpu()?, isa, probe, max_tokens: args.max_tokens };
             setup.run(&prompts, &mut report).await?;
+        }
+        if wants(Part::Memory) {
+            setup.run_quantized(&mut report).await?;
         }
     }
     if wants(Part::Handoff) {
         handoff::run(args.rounds, &mut report).await?;
     }
+    if wants(Part::Peers) {
+        peers::run(&cpu()?, &args.peers, args.rounds, &mut report).await?;
+    }
+    if wants(Part::Loss) {
+        loss::run(&cpu()?, &args.loss_model, &text(args.text.as_deref())?, &mut report).await?;
+    }
+    if wants(Part::Simulation) {
+        planner::time(&mut report).await?;
+    }
     if wants(Part::Planner) {
-        planner::run(&mut report).await?;
+        planner::run(&args.clusters, &mut report).await?;
     }
     // Last, since they leave this process on one core, where one thread serves them best.
     let pinned = async {

@@ -2,6 +2,7 @@
 
 use std::time::Instant;
 
+use futures_util::future::try_join_all;
 use tandem_tests::REAL_MODEL;
 use tandem_tests::client::Client;
 
@@ -10,24 +11,28 @@ use crate::site::{Site, figure};
 
 const LARGER: &str = "HuggingFaceTB/SmolLM2-360M-Instruct";
 const LENGTHS: &str = "--prompt-tokens 32-160 --output-tokens 16-48";
-/// The offered load, as a part of what the cluster is predicted to complete when it is never idle.
-const LOAD: f64 = 0.75;
-/// The targets are the predicted percentile of each figure, so that an error either way shows.
+/// The offered loads, as parts of what the cluster is predicted to complete when it is never idle.
+/// The best of their goodputs is the cluster's.
+const LOADS: [f64; 3] = [0.5, 0.65, 0.8];
+/// The targets are this percentile of what is predicted at the second load, so that they bind.
 const PERCENTILE: &str = "p90";
-const SECONDS: u32 = 60;
+/// Profiles and runs take short turns, since a shared machine's speed drifts within a minute.
+const SECONDS: u32 = 12;
+const ROUNDS: usize = 3;
 
 /// A name, the model and its draft, and each node's role and cores.
 type Cluster = (&'static str, [&'static str; 2], &'static [(&'static str, &'static str)]);
 
-const CLUSTERS: [Cluster; 4] = [
+const CLUSTERS: [Cluster; 5] = [
+    ("one node on one core", [REAL_MODEL, "none"], &[("decode", "0")]),
     ("one node on two cores", [REAL_MODEL, "none"], &[("decode", "0,1")]),
     ("two decode nodes", [REAL_MODEL, "none"], &[("decode", "0"), ("decode", "1")]),
     ("a prefill and a decode node", [REAL_MODEL, "none"], &[("prefill", "0"), ("decode", "1")]),
     ("360M with a draft, on two cores", [LARGER, REAL_MODEL], &[("decode", "0,1")]),
 ];
 
-pub async fn run(report: &mut Report) -> anyhow::Result<()> {
-    println!("The planner");
+pub async fn time(report: &mut Report) -> anyhow::Result<()> {
+    println!("The simulator on one core");
     let site = Site::start().await?;
     let hour = "plan --gpu h100 --model-size 8B --prefill 16 --decode 48 --max-step-tokens 2048 --duration 1h \
                 --prompt-tokens 1150~1100 --output-tokens 210~160";
@@ -40,7 +45,15 @@ pub async fn run(report: &mut Report) -> anyhow::Result<()> {
             target,
         );
     }
-    for cluster in CLUSTERS {
+    Ok(())
+}
+
+/// `only` has the numbers of the clusters, from 1, or none for all.
+pub async fn run(only: &[usize], report: &mut Report) -> anyhow::Result<()> {
+    println!("The planner against real clusters");
+    for (_, cluster) in
+        (1..).zip(CLUSTERS).filter(|(number, _)| only.is_empty() || only.contains(number))
+    {
         predict(&Site::start().await?, cluster, report).await?;
     }
     Ok(())
@@ -52,11 +65,17 @@ async fn predict(
     report: &mut Report,
 ) -> anyhow::Result<()> {
     let models = format!("--model {model} --draft {draft} --kv-memory 1GiB");
-    let timed = site
-        .tandem(roles[0].1, &format!("doctor --profile profile.json {models}"))
-        .output()
-        .await?;
-    anyhow::ensure!(timed.status.success(), "{}", String::from_utf8_lossy(&timed.stderr));
+    // Nodes that share a machine slow each other, so all their cores are timed at once.
+    let profile = async || {
+        let time = |((_, cores), number): (&(&str, &str), u32)| {
+            site.tandem(cores, &format!("doctor --quick --profile {number}.json {models}")).output()
+        };
+        for timed in try_join_all(roles.iter().zip(0..).map(time)).await? {
+            anyhow::ensure!(timed.status.success(), "{}", String::from_utf8_lossy(&timed.stderr));
+        }
+        anyhow::Ok(())
+    };
+    profile().await?;
     let (router, mut nodes) = (site.serve("0,1", "router --grpc 127.0.0.1:0").await, Vec::new());
     for (role, cores) in roles {
         nodes.push(site.serve(cores, &format!("node --role {role} {models}")).await);
@@ -73,34 +92,39 @@ async fn predict(
 
     let prefill = roles.iter().filter(|(role, _)| *role == "prefill").count();
     let plan = format!(
-        "plan --profile profile.json {LENGTHS} --prefill {prefill} --decode {} --max-step-tokens 512 \
+        "plan --profile 0.json {LENGTHS} --prefill {prefill} --decode {} --max-step-tokens 512 \
          --draft-tokens {drafted} --accept-length {accept_length} --link-gbits 16",
         roles.len() - prefill
     );
     let flat_out = site.json("0,1", &format!("{plan} --concurrency 16 --requests 400")).await?;
-    let load = format!(
-        "--rate {} --duration {SECONDS}s",
-        LOAD * figure(&flat_out, "/recommended/figures/throughput")
-    );
-    let free = site.json("0,1", &format!("{plan} {load}")).await?;
+    let rates = LOADS.map(|load| load * figure(&flat_out, "/recommended/figures/throughput"));
+    let free = site.json("0,1", &format!("{plan} --rate {} --requests 1000", rates[1])).await?;
     let [ttft, tpot] = ["ttft", "tpot"]
         .map(|time| figure(&free, &format!("/recommended/figures/{time}/{PERCENTILE}")));
-    let load = format!("{load} --ttft-target {ttft}s --tpot-target {tpot}s");
-    let predicted =
-        site.json("0,1", &format!("{plan} {load}")).await?["recommended"]["figures"].take();
-    let measured = site.json("0,1", &format!("{test} {load}")).await?["runs"][0]["figures"].take();
 
-    let both = |pointer| [figure(&predicted, pointer), figure(&measured, pointer)];
-    let ([simulated, real], [ttft, tpot, good]) =
-        (both("/goodput"), ["/ttft/p50", "/tpot/p50", "/attainment"].map(both));
+    // For each load, simulated and measured: the good requests and the seconds.
+    let mut sums = [[[0.0; 2]; 2]; LOADS.len()];
+    for (seed, at) in (2..).zip((0..ROUNDS).flat_map(|_| 0..LOADS.len())) {
+        profile().await?;
+        let load = format!(
+            "--rate {} --duration {SECONDS}s --seed {seed} --ttft-target {ttft}s --tpot-target {tpot}s",
+            rates[at]
+        );
+        let predicted =
+            site.json("0,1", &format!("{plan} {load}")).await?["recommended"]["figures"].take();
+        let measured =
+            site.json("0,1", &format!("{test} {load}")).await?["runs"][0]["figures"].take();
+        for (sum, figures) in sums[at].iter_mut().zip([predicted, measured]) {
+            *sum = [sum[0] + figure(&figures, "/good"), sum[1] + figure(&figures, "/seconds")];
+        }
+    }
+    let goodputs = sums.map(|sides| sides.map(|[good, seconds]| good / seconds));
+    let best = [0, 1].map(|side| goodputs.iter().map(|both| both[side]).fold(0.0, f64::max));
+    println!("    at {rates:.2?} a second, simulated and measured goodput: {goodputs:.2?}");
     report.line(
         &format!("{name}: error in goodput"),
-        [(simulated / real - 1.0).abs()],
+        [(best[0] / best[1] - 1.0).abs()],
         Target::AtMost(0.15),
-    );
-    println!(
-        "    simulated and measured: goodput {:.2?}, good {good:.2?}, median first token {ttft:.3?}, per token {tpot:.3?}",
-        [simulated, real]
     );
     Ok(())
 }

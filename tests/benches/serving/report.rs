@@ -13,11 +13,17 @@ pub struct Report {
 }
 
 impl Report {
-    /// Prints the median of `values`, and holds it to `target`.
-    pub fn line(&mut self, name: &str, values: impl IntoIterator<Item = f64>, target: Target) {
+    /// Prints the median of `values`, and holds it to `target`. Returns that median.
+    pub fn line(
+        &mut self,
+        name: &str,
+        values: impl IntoIterator<Item = f64>,
+        target: Target,
+    ) -> f64 {
         let mut values: Vec<_> = values.into_iter().collect();
         values.sort_by(f64::total_cmp);
-        let (median, last) = (values[values.len() / 2], values.len() - 1);
+        let last = values.len() - 1;
+        let median = values[last / 2].midpoint(values[last.div_ceil(2)]);
         let range = if last > 0 {
             format!("[{:.2}, {:.2}]", values[0], values[last])
         } else {
@@ -36,5 +42,6 @@ impl Report {
             format!("  {name:<46}{median:>8.2}  {range:<20}{}", verdict.unwrap_or_default())
                 .trim_end()
         );
+        median
     }
 }

@@ -7,12 +7,13 @@ use anyhow::{Context, ensure};
 use tandem_kernels::Backend;
 use tandem_kernels::cpu::probe::BandwidthProbe;
 use tandem_kernels::cpu::{Cpu, Isa};
-use tandem_model::Checkpoint;
+use tandem_model::{Checkpoint, Quantize};
 use tandem_proto::v1::generate_event::Event;
 use tandem_proto::v1::{Figures, GenerateRequest, KvPool, Token};
 use tandem_tests::REAL_MODEL as DRAFT;
 use tandem_tests::client::{Client, bits, chat, greedy};
-use tandem_tests::cluster::open;
+use tandem_tests::cluster::{open, quantized};
+use tandem_tests::llama::gguf;
 use tandem_tests::process::{Server, command};
 
 use crate::TARGET;
@@ -45,10 +46,10 @@ impl Setup {
     pub async fn run(&self, prompts: &[String], report: &mut Report) -> anyhow::Result<()> {
         let models = [open(Path::new(TARGET)).await?, open(Path::new(DRAFT)).await?];
         let began = Instant::now();
-        let (server, drafted) = self.start(DRAFT).await;
+        let (server, drafted) = self.start(TARGET, &["--draft", DRAFT]).await;
         let start_seconds = began.elapsed().as_secs_f64();
         let at_start = self.memory(&server, &drafted, &models).await?;
-        let (_plain_server, plain) = self.start("none").await;
+        let (_plain_server, plain) = self.start(TARGET, &["--draft", "none"]).await;
 
         let (mut pairs, mut at_worst) = (Vec::new(), at_start);
         for prompt in prompts {
@@ -62,8 +63,7 @@ impl Setup {
             at_worst = at_worst.max(self.memory(&server, &drafted, &models).await?);
             pairs.push(pair);
         }
-        // A long prompt fills the buffers of a whole step.
-        self.ask(&drafted, &"Count these words. ".repeat(400)).await?;
+        self.fill_a_step(&drafted).await?;
         at_worst = at_worst.max(self.memory(&server, &drafted, &models).await?);
 
         let sum = |figure: fn(&Pair) -> f64| pairs.iter().map(figure).sum::<f64>();
@@ -110,10 +110,43 @@ impl Setup {
         Ok(())
     }
 
-    async fn start(&self, draft: &str) -> (Server, Client) {
+    /// The peak memory of quantized models with the default draft, from their loading on.
+    pub async fn run_quantized(&self, report: &mut Report) -> anyhow::Result<()> {
+        println!("Through `tandem up`: peak resident memory / bound");
+        let file = gguf(TARGET, "Q4_K_M").await?.display().to_string();
+        for (name, model, quantize) in [
+            ("int8", TARGET, Some(Quantize::Int8)),
+            ("int4", TARGET, Some(Quantize::Int4)),
+            ("Q4_K_M", &file, None),
+        ] {
+            let models = [
+                quantized(Path::new(model), quantize).await,
+                quantized(Path::new(DRAFT), quantize).await,
+            ];
+            let flags = ["--draft", DRAFT, "--quantize", name];
+            let began = Instant::now();
+            let (server, client) =
+                self.start(model, &flags[..if quantize.is_some() { 4 } else { 2 }]).await;
+            let seconds = began.elapsed().as_secs_f64();
+            let at_start = self.memory(&server, &client, &models).await?;
+            self.fill_a_step(&client).await?;
+            let in_use = self.memory(&server, &client, &models).await?;
+            report.line(&format!("{name}: after loading"), [at_start], Target::AtMost(1.0));
+            report.line("  after a long prompt", [in_use], Target::AtMost(1.0));
+            report.line("  start from downloaded files, s", [seconds], Target::None);
+        }
+        Ok(())
+    }
+
+    /// A long prompt touches all the buffers of a step.
+    async fn fill_a_step(&self, client: &Client) -> anyhow::Result<()> {
+        self.ask(client, &"Count these words. ".repeat(400)).await.map(drop)
+    }
+
+    async fn start(&self, model: &str, flags: &[&str]) -> (Server, Client) {
         let isa = self.isa.to_string();
         let args =
-            ["up", "--model", TARGET, "--draft", draft, "--cpu-isa", &isa, "--grpc", "127.0.0.1:0"];
+            [&["up", "--model", model, "--cpu-isa", &isa, "--grpc", "127.0.0.1:0"], flags].concat();
         let server = Server::start(command(env!("CARGO_BIN_EXE_tandem"), &args)).await;
         let client = Client::connect(&server.address).await;
         (server, client)

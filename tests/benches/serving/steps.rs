@@ -28,7 +28,7 @@ struct Round {
 
 /// Two for each multiply-add that a prefill needs: the products, causal attention, and one row
 /// of logits.
-fn prefill_operations(config: &Config) -> f64 {
+pub fn prefill_operations(config: &Config) -> f64 {
     let Config { layers, width, inner_width, heads, embeddings, .. } = *config;
     let queries = heads.query * heads.dim;
     let products = PREFILL * width * (heads.qkv_width() + queries + 3 * inner_width);

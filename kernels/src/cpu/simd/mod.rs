@@ -1,20 +1,26 @@
 //! Sixteen fp32 lanes on each instruction set, and the choice among them at run time.
 
+mod integers;
 mod portable;
 #[cfg(target_arch = "x86_64")]
 mod x86;
+#[cfg(target_arch = "x86_64")]
+mod x86_integers;
 
 use std::fmt;
 use std::str::FromStr;
 
+pub(super) use integers::{Integers, Reach};
 pub(super) use portable::Portable;
 #[cfg(target_arch = "x86_64")]
 pub(super) use x86::{Avx2, Avx512, Avx512Bf16};
+#[cfg(target_arch = "x86_64")]
+use x86_integers::{WideVnni, Ymm};
 
 use crate::math::LANES;
 
 /// Vector operations. A value of the type proves that the CPU has them.
-pub(super) trait Simd: Copy {
+pub trait Simd: Copy {
     /// Sixteen fp32 lanes.
     type V: Copy;
     /// Whether 32 vectors fit in registers. Otherwise about 8 do.
@@ -30,6 +36,11 @@ pub(super) trait Simd: Copy {
     fn store(self, v: Self::V, to: &mut [f32; LANES]);
     fn load_bf16(self, from: &[u16; LANES]) -> Self::V;
     fn load_f16(self, from: &[u16; LANES]) -> Self::V;
+    fn load_i8(self, from: &[i8; LANES]) -> Self::V;
+    fn load_u8(self, from: &[u8; LANES]) -> Self::V;
+    /// E4M3 values, each divided by [`Number::E4M3_GAIN`](crate::quant::Number::E4M3_GAIN).
+    fn load_e4m3(self, from: &[u8; LANES]) -> Self::V;
+    fn mul(self, a: Self::V, b: Self::V) -> Self::V;
     /// Widens the odd, upper bfloat16 of each lane's bits.
     fn odd(self, pairs: Self::V) -> Self::V;
     /// Widens the even, lower one.
@@ -103,6 +114,18 @@ impl Isa {
             _ => (self == Self::Portable).then_some(Vectors::Portable(Portable)),
         }
     }
+
+    /// With VNNI where the CPU has it in this width, and else with AVX2.
+    pub(super) fn integers(self) -> Dots {
+        #[cfg(target_arch = "x86_64")]
+        {
+            let wide = WideVnni::detect().filter(|_| self != Self::Avx2).map(Dots::WideVnni);
+            let best = wide.or(Ymm::detect().map(Dots::Vnni)).or(Ymm::detect().map(Dots::Avx2));
+            best.filter(|_| self != Self::Portable).unwrap_or(Dots::Portable(Portable))
+        }
+        #[cfg(not(target_arch = "x86_64"))]
+        Dots::Portable(Portable)
+    }
 }
 
 impl fmt::Display for Isa {
@@ -136,28 +159,67 @@ pub(super) enum Vectors {
     Portable(Portable),
 }
 
+/// Integer instructions that the CPU has.
+#[derive(Clone, Copy)]
+pub(super) enum Dots {
+    #[cfg(target_arch = "x86_64")]
+    WideVnni(WideVnni),
+    #[cfg(target_arch = "x86_64")]
+    Vnni(Ymm<true>),
+    #[cfg(target_arch = "x86_64")]
+    Avx2(Ymm<false>),
+    Portable(Portable),
+}
+
+/// The instructions that a backend uses.
+#[derive(Clone, Copy)]
+pub(super) struct Isas {
+    pub vectors: Vectors,
+    pub integers: Dots,
+}
+
+/// As [`vectorised`], for [`Dots`].
+macro_rules! with_integers {
+    ($dots:expr, |$simd:ident| $work:expr) => {
+        $crate::cpu::simd::with_integers!($dots, |$simd| $work, WideVnni Vnni Avx2)
+    };
+    ($dots:expr, |$simd:ident| $work:expr, $($x86:ident)*) => {{
+        use $crate::cpu::simd::{Dots, Integers};
+        match $dots {
+            $(#[cfg(target_arch = "x86_64")]
+            Dots::$x86($simd) => Integers::enable($simd, #[inline(always)] || $work),)*
+            Dots::Portable($simd) => Integers::enable($simd, #[inline(always)] || $work),
+        }
+    }};
+}
+pub(super) use with_integers;
+
 /// Compiles `$work` once for each instruction set, with `$simd` bound to it, and runs the one that
 /// `$vectors` names. Only what is inlined into `$work` is compiled for that set.
 macro_rules! vectorised {
     ($vectors:expr, |$simd:ident| $work:expr) => {{
-        use $crate::cpu::simd::{Simd as _, Vectors};
+        use $crate::cpu::simd::{Simd, Vectors};
         match $vectors {
             #[cfg(target_arch = "x86_64")]
-            Vectors::Avx512Bf16($simd) => $simd.enable(
+            Vectors::Avx512Bf16($simd) => Simd::enable(
+                $simd,
                 #[inline(always)]
                 || $work,
             ),
             #[cfg(target_arch = "x86_64")]
-            Vectors::Avx512($simd) => $simd.enable(
+            Vectors::Avx512($simd) => Simd::enable(
+                $simd,
                 #[inline(always)]
                 || $work,
             ),
             #[cfg(target_arch = "x86_64")]
-            Vectors::Avx2($simd) => $simd.enable(
+            Vectors::Avx2($simd) => Simd::enable(
+                $simd,
                 #[inline(always)]
                 || $work,
             ),
-            Vectors::Portable($simd) => $simd.enable(
+            Vectors::Portable($simd) => Simd::enable(
+                $simd,
                 #[inline(always)]
                 || $work,
             ),

@@ -2,13 +2,14 @@
 
 use super::Simd;
 use crate::math::{LANES, from_bf16};
+use crate::quant::Number;
 
 #[derive(Clone, Copy)]
 pub struct Portable;
 
 #[inline(always)]
-fn lanes(lane: impl Fn(usize) -> f32) -> [f32; LANES] {
-    let mut v = [0.0; LANES];
+pub fn lanes<T: Copy + Default>(lane: impl Fn(usize) -> T) -> [T; LANES] {
+    let mut v = [T::default(); LANES];
     for (i, v) in v.iter_mut().enumerate() {
         *v = lane(i);
     }
@@ -52,6 +53,26 @@ impl Simd for Portable {
             let not_finite = if bits & 0x7c00 == 0x7c00 { 0x7f80_0000 } else { 0 };
             f32::from_bits(moved | not_finite) * f32::from_bits((127 + 112) << 23)
         })
+    }
+
+    #[inline(always)]
+    fn load_i8(self, from: &[i8; LANES]) -> Self::V {
+        lanes(|i| from[i].into())
+    }
+
+    #[inline(always)]
+    fn load_u8(self, from: &[u8; LANES]) -> Self::V {
+        lanes(|i| from[i].into())
+    }
+
+    #[inline(always)]
+    fn load_e4m3(self, from: &[u8; LANES]) -> Self::V {
+        self.load_f16(&lanes(|i| Number::e4m3_as_f16(from[i])))
+    }
+
+    #[inline(always)]
+    fn mul(self, a: Self::V, b: Self::V) -> Self::V {
+        lanes(|i| a[i] * b[i])
     }
 
     #[inline(always)]

@@ -17,6 +17,16 @@ macro_rules! intrinsics {
         }
     )*};
 }
+pub(super) use intrinsics;
+
+/// Sixteen E4M3 values as half-precision ones with the same fields.
+#[inline]
+#[target_feature(enable = "avx2")]
+fn e4m3_as_f16(from: &[u8; LANES]) -> __m256i {
+    // SAFETY: the load stays within the array.
+    let signed = _mm256_cvtepi8_epi16(unsafe { _mm_loadu_si128(from.as_ptr().cast()) });
+    _mm256_and_si256(_mm256_slli_epi16::<7>(signed), _mm256_set1_epi16(0xbf80u16 as i16))
+}
 
 /// AVX-512, with the bfloat16 dot product if `DOT`.
 #[derive(Clone, Copy)]
@@ -67,6 +77,14 @@ impl<const DOT: bool> Simd for Zmm<DOT> {
         fn load_f16(from: &[u16; LANES]) -> __m512 {
             _mm512_cvtph_ps(_mm256_loadu_si256(from.as_ptr().cast()))
         }
+        fn load_i8(from: &[i8; LANES]) -> __m512 {
+            _mm512_cvtepi32_ps(_mm512_cvtepi8_epi32(_mm_loadu_si128(from.as_ptr().cast())))
+        }
+        fn load_u8(from: &[u8; LANES]) -> __m512 {
+            _mm512_cvtepi32_ps(_mm512_cvtepu8_epi32(_mm_loadu_si128(from.as_ptr().cast())))
+        }
+        fn load_e4m3(from: &[u8; LANES]) -> __m512 { _mm512_cvtph_ps(e4m3_as_f16(from)) }
+        fn mul(a: __m512, b: __m512) -> __m512 { _mm512_mul_ps(a, b) }
         fn odd(pairs: __m512) -> __m512 {
             _mm512_and_ps(pairs, _mm512_castsi512_ps(_mm512_set1_epi32(!0xffff)))
         }
@@ -123,6 +141,7 @@ macro_rules! halves {
         ]
     };
 }
+pub(super) use halves;
 
 impl Simd for Avx2 {
     type V = [__m256; 2];
@@ -150,6 +169,17 @@ impl Simd for Avx2 {
         fn load_f16(from: &[u16; LANES]) -> Self::V {
             halves!(|i| _mm256_cvtph_ps(_mm_loadu_si128(from.as_ptr().add(8 * i).cast())))
         }
+        fn load_i8(from: &[i8; LANES]) -> Self::V {
+            halves!(|i| _mm256_cvtepi32_ps(_mm256_cvtepi8_epi32(_mm_loadl_epi64(from.as_ptr().add(8 * i).cast()))))
+        }
+        fn load_u8(from: &[u8; LANES]) -> Self::V {
+            halves!(|i| _mm256_cvtepi32_ps(_mm256_cvtepu8_epi32(_mm_loadl_epi64(from.as_ptr().add(8 * i).cast()))))
+        }
+        fn load_e4m3(from: &[u8; LANES]) -> Self::V {
+            let both = e4m3_as_f16(from);
+            [_mm256_cvtph_ps(_mm256_castsi256_si128(both)), _mm256_cvtph_ps(_mm256_extracti128_si256::<1>(both))]
+        }
+        fn mul(a: Self::V, b: Self::V) -> Self::V { halves!(|i| _mm256_mul_ps(a[i], b[i])) }
         fn odd(pairs: Self::V) -> Self::V {
             halves!(|i| _mm256_and_ps(pairs[i], _mm256_castsi256_ps(_mm256_set1_epi32(!0xffff))))
         }

@@ -2,7 +2,9 @@
 
 use tandem_domain::{BlockId, Blocks, NoiseKey, Sampler, Sampling, TokenId};
 use tandem_kernels::conformance::{Weight, noise};
-use tandem_kernels::{Backend, Batch, DeviceError, Dtype, Feed, HostMatrix, KvShape, KvStore};
+use tandem_kernels::{
+    Backend, Batch, DeviceError, Dtype, Feed, Format, HostMatrix, KvShape, KvStore,
+};
 use tandem_model::Config;
 
 use super::yardstick::{Yardstick, seconds};
@@ -81,11 +83,11 @@ impl Timer<'_> {
     fn product<B: Yardstick>(
         &mut self,
         backend: &B,
-        (name, Weight { dtype, inputs, outputs, is_gated }): (&str, Weight),
+        (name, Weight { format, inputs, outputs, is_gated }): (&str, Weight),
         prefills: bool,
     ) -> Result<Option<[f64; 2]>, DeviceError> {
-        let values = noise(inputs * outputs * dtype.bytes());
-        let part = HostMatrix { dtype, inputs, bytes: &values };
+        let (values, dtype) = (noise(outputs * format.row_bytes(inputs)), format.operands());
+        let part = HostMatrix::new(format, inputs, &values);
         let parts = vec![part; 1 + usize::from(is_gated)];
         let bytes = values.len() * parts.len();
         // Copies take turns, so that none is read from a cache.
@@ -168,7 +170,7 @@ impl Timer<'_> {
         let Config { width, heads, embeddings, .. } = self.subject.config;
         let mut step = backend.step(1, 16, KvShape { layers: 1, heads, blocks: Blocks(1) })?;
         let (mut picks, bytes) = (backend.picks(1)?, &noise(2 * width));
-        let table = backend.matrix(&[HostMatrix { dtype: Dtype::Bf16, inputs: width, bytes }])?;
+        let table = backend.matrix(&[HostMatrix::new(Format::BF16, width, bytes)])?;
         let (x, logits) = (random_rows(backend, 1, width)?, random_rows(backend, 1, embeddings)?);
         let mut out = backend.rows(1, width)?;
         let mut line =

@@ -16,7 +16,7 @@ use std::time::Instant;
 use anyhow::{Context, bail};
 use tandem_kernels::conformance::{self, Shapes};
 use tandem_kernels::cuda::{Cuda, Driver};
-use tandem_kernels::{DeviceError, Dtype, Heads};
+use tandem_kernels::{DeviceError, Format, Heads};
 use tandem_model::tiny::Tiny;
 use tandem_model::{Checkpoint, Config, Rope, Switches, quiet};
 use tandem_node::{Available, promise};
@@ -125,7 +125,7 @@ impl Subject {
         ]
         .map(|(name, inputs, outputs)| {
             let is_gated = name == "gate and up";
-            (name, conformance::Weight { dtype: Dtype::Bf16, inputs, outputs, is_gated })
+            (name, conformance::Weight { format: Format::BF16, inputs, outputs, is_gated })
         })
     }
 }
@@ -199,6 +199,9 @@ fn examine<B: Yardstick>(backend: &B, models: &[Checkpoint], is_quick: bool) -> 
         Subject::new(!is_quick && free.as_ref().is_ok_and(|free| *free >= Subject::LARGE_BYTES));
     let conformance = || {
         conformance::check(backend, B::TOLERANCE)?;
+        if !is_quick {
+            conformance::check_quantized(backend, B::TOLERANCE)?;
+        }
         Ok(if B::TOLERANCE == 0.0 { "the reference's bits" } else { "within tolerance" }.into())
     };
     let promise = || {

@@ -27,15 +27,16 @@ const DRAWS: [usize; 5] = [1, 4, 8, 16, 64];
 const SEQUENCES: usize = 4;
 const CHUNK: usize = 64;
 const CONTEXT: usize = 2048;
-/// Each figure is the median of as many, taken in turn with all the others.
+/// Each figure is the mean of as many, taken in turn with all the others. A queue feels the slow
+/// passes too, which a median would hide.
 const ROUNDS: usize = 5;
 
 pub async fn run(args: &Doctor, path: &Path) -> anyhow::Result<()> {
     let output = Output::new(path, "--profile")?;
     let devices = devices::open(&args.hardware, 1)?.0;
     let (model, draft) = (args.model.as_deref(), args.draft.as_deref());
-    let models =
-        load::checkpoints(model, draft, &Overrides::default(), &progress::reporter()).await?;
+    let overrides = Overrides { quantize: args.precision.weights(), ..Overrides::default() };
+    let models = load::checkpoints(model, draft, &overrides, &progress::reporter()).await?;
     let profile = tokio::task::block_in_place(|| match devices {
         Devices::Cpu(cpu) => measure(cpu, models, args),
         Devices::Gpus(mut gpus) => measure(gpus.remove(0), models, args),
@@ -60,6 +61,7 @@ fn measure<B: Backend>(
     (target, draft): (Checkpoint, Draft<Checkpoint>),
     args: &Doctor,
 ) -> anyhow::Result<Profile> {
+    let backend = backend.with_kv_dtype(args.precision.kv());
     let (free, most_rows) = (load::available(&backend)?, ROWS[ROWS.len() - 1]);
     let pool_bytes = |draft| {
         let needs = MemoryNeeds::new(&backend, &target, draft, 1, most_rows);
@@ -134,18 +136,18 @@ fn costs<B: Backend>(backend: &B, model: &Model<B>, rounds: usize) -> Result<Cos
     let weights = (Arc::clone(&model.weights), checkpoint.vocab);
     let mut runner = Runner::new(backend, weights, most_rows, Blocks(blocks), &mut picks)?;
     fill(&**runner.kv())?;
-    let mut times = vec![Vec::new(); batches.len()];
+    let mut times = vec![0.0; batches.len()];
+    // The first passes of the most rows and the most draws meet their buffers cold.
+    runner.forward(backend, &batches[ROWS.len() - 1], &mut picks, |_| {})?;
+    runner.forward(backend, &batches[ROWS.len() + DRAWS.len() - 1], &mut picks, |_| {})?;
+    backend.wait(0)?;
     for (index, batch) in (0..rounds).flat_map(|_| batches.iter().enumerate()) {
         let start = Instant::now();
         runner.forward(backend, batch, &mut picks, |_| {})?;
         backend.read_picks(&picks, batch.draws().len())?;
-        times[index].push(start.elapsed().as_secs_f64());
+        times[index] += start.elapsed().as_secs_f64() / rounds as f64;
     }
-    let medians =
-        Vec::from_iter(times.iter_mut().map(|times: &mut Vec<f64>| {
-            *times.select_nth_unstable_by(rounds / 2, f64::total_cmp).1
-        }));
-    let (passes, rest) = medians.split_at(ROWS.len());
+    let (passes, rest) = times.split_at(ROWS.len());
     let (draws, attention) = rest.split_at(DRAWS.len());
     let passes = Vec::from_iter(ROWS.into_iter().zip(passes.iter().copied()));
     let one_draw = |rows| passes.iter().find(|pass| pass.0 == rows).map_or(0.0, |pass| pass.1);

@@ -25,7 +25,7 @@ pub fn time<B: Yardstick>(
 ) -> Result<(), DeviceError> {
     let sizes = subject
         .weights()
-        .map(|(_, w)| (w.inputs * w.outputs * w.dtype.bytes()) << u8::from(w.is_gated));
+        .map(|(_, w)| (w.outputs * w.format.packed_bytes(w.inputs)) << u8::from(w.is_gated));
     let (layer_bytes, table_bytes) = (sizes[..4].iter().sum::<usize>(), sizes[4]);
     let fitting =
         |free: u64| (free as usize * 9 / 10).saturating_sub(2 * table_bytes) / layer_bytes;

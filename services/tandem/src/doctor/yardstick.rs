@@ -43,7 +43,7 @@ impl Yardstick for Cpu {
         weight: &[HostMatrix<'_>],
         _: Option<&[f32]>,
     ) -> Result<Option<f64>, DeviceError> {
-        let values: usize = weight.iter().map(|part| part.bytes.len() / part.dtype.bytes()).sum();
+        let values: usize = weight.iter().map(|part| part.rows().len() * part.inputs).sum();
         Ok(Some((2 * rows * values) as f64 / arithmetic_peak(self)))
     }
 

@@ -1,0 +1,100 @@
+//! Weights as backends are given them.
+
+use crate::math::from_bf16;
+use crate::quant::Scheme;
+
+/// The precision of weights that are not quantized.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Dtype {
+    /// bfloat16. Activations are rounded to bfloat16 before a product with such weights.
+    Bf16,
+    /// IEEE half precision.
+    F16,
+    /// IEEE single precision.
+    F32,
+}
+
+impl Dtype {
+    /// Bytes in one value.
+    pub const fn bytes(self) -> usize {
+        if matches!(self, Self::F32) { 4 } else { 2 }
+    }
+}
+
+/// How the row of one output is stored.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Format {
+    /// As little-endian values.
+    Plain(Dtype),
+    /// As [`crate::quant`] describes.
+    Quantized(Scheme),
+}
+
+impl Format {
+    /// The usual one.
+    pub const BF16: Self = Self::Plain(Dtype::Bf16);
+
+    /// Bytes in a row of so many inputs.
+    pub fn row_bytes(self, inputs: usize) -> usize {
+        match self {
+            Self::Plain(dtype) => inputs * dtype.bytes(),
+            Self::Quantized(scheme) => scheme.row_bytes(inputs),
+        }
+    }
+
+    /// The same on a device, but for padding.
+    pub fn packed_bytes(self, inputs: usize) -> usize {
+        match self {
+            Self::Plain(_) => self.row_bytes(inputs),
+            Self::Quantized(scheme) => scheme.packed_bytes(inputs),
+        }
+    }
+
+    /// The precision in which a GPU takes the inputs of a product with such weights.
+    pub fn operands(self) -> Dtype {
+        if let Self::Plain(dtype) = self { dtype } else { Dtype::Bf16 }
+    }
+
+    /// The weights of a row.
+    pub fn decode(self, row: &[u8], inputs: usize) -> Vec<f32> {
+        match self {
+            Self::BF16 => {
+                let widen =
+                    |bits: &[u8; 2]| from_bf16(crate::math::flush(u16::from_le_bytes(*bits)));
+                row.as_chunks().0.iter().map(widen).collect()
+            }
+            Self::Plain(dtype) => row.chunks(dtype.bytes()).map(|w| dtype.weight(w)).collect(),
+            Self::Quantized(scheme) => scheme.decode(row, inputs),
+        }
+    }
+}
+
+/// A weight in the host's memory: one row for each output.
+#[derive(Clone, Copy, Debug)]
+pub struct HostMatrix<'a> {
+    /// How a row is stored.
+    pub format: Format,
+    /// Weights in a row.
+    pub inputs: usize,
+    /// The rows.
+    pub bytes: &'a [u8],
+    /// The input that each weight of a quantized row belongs to, unless they are in order.
+    pub order: Option<&'a [u32]>,
+}
+
+impl<'a> HostMatrix<'a> {
+    /// With its inputs in order.
+    pub fn new(format: Format, inputs: usize, bytes: &'a [u8]) -> Self {
+        Self { format, inputs, bytes, order: None }
+    }
+
+    /// The bytes of each output's row.
+    pub fn rows(&self) -> std::slice::ChunksExact<'a, u8> {
+        self.bytes.chunks_exact(self.format.row_bytes(self.inputs))
+    }
+
+    /// Whether the rows of both can be packed as one weight.
+    pub fn is_like(&self, other: &Self) -> bool {
+        (self.format, self.inputs, self.order) == (other.format, other.inputs, other.order)
+    }
+}

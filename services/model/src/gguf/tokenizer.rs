@@ -1,0 +1,145 @@
+//! The tokenizer and chat template inside a GGUF file, as `tokenizer.json` would have them.
+
+use std::collections::HashMap;
+
+use serde_json::{Map, Value, json};
+use tandem_text::TextAssets;
+
+use crate::config::Flaw;
+
+const UNKNOWN: u64 = 2;
+const CONTROL: u64 = 3;
+const USER_DEFINED: u64 = 4;
+const UNUSED: u64 = 5;
+
+/// Control tokens that end an answer, whether or not the file says so.
+const ENDS: [&str; 5] =
+    ["<|eot_id|>", "<|eom_id|>", "<|end_of_text|>", "<|im_end|>", "<|endoftext|>"];
+
+/// Longer pieces take no part in merges, which bounds the work of finding those.
+const MAX_PIECE_BYTES: usize = 256;
+
+/// The assets, and the tokens that end an answer.
+pub fn read(metadata: &Value) -> Result<(TextAssets, Vec<usize>), Flaw> {
+    let get = |name: &str| &metadata[format!("tokenizer.ggml.{name}")];
+    let strings = |name| {
+        let all = get(name)
+            .as_array()
+            .and_then(|all| all.iter().map(Value::as_str).collect::<Option<Vec<_>>>());
+        all.ok_or_else(|| Flaw::Inconsistent(format!("it lacks tokenizer.ggml.{name}")))
+    };
+    let (mut tokens, kinds) = (strings("tokens")?, get("token_type"));
+    // Embeddings past the tokenizer are filled with these.
+    tokens.truncate((0..tokens.len()).rfind(|id| kinds[id] != UNUSED).map_or(0, |last| last + 1));
+    let named = |name: &str| {
+        let id = get(&format!("{name}_token_id")).as_u64()? as usize;
+        Some((id, *tokens.get(id)?))
+    };
+    let vocab: Map<_, _> =
+        tokens.iter().zip(0..).map(|(token, id)| (token.to_string(), json!(id))).collect();
+    let (mut file, usually_starts) = match get("model").as_str() {
+        Some("gpt2") => byte_level(get("pre"), &strings("merges")?)?,
+        Some("llama") => {
+            (sentence_piece(&tokens, get("scores"), get("add_space_prefix") != false), true)
+        }
+        _ => return Err(Flaw::Unsupported(format!("the tokenizer {}", get("model")))),
+    };
+    file["model"]["vocab"] = vocab.into();
+    let added = tokens
+        .iter()
+        .enumerate()
+        .filter(|(id, _)| [UNKNOWN, CONTROL, USER_DEFINED].iter().any(|kind| kinds[id] == *kind));
+    file["added_tokens"] = Value::from_iter(added.map(|(id, token)| {
+        json!({"id": id, "content": token, "special": kinds[id] != USER_DEFINED, "single_word": false,
+            "lstrip": false, "rstrip": false, "normalized": false})
+    }));
+    if let Some((id, token)) =
+        named("bos").filter(|_| get("add_bos_token").as_bool().unwrap_or(usually_starts))
+    {
+        let (start, text) = (
+            json!({"SpecialToken": {"id": token, "type_id": 0}}),
+            json!({"Sequence": {"id": "A", "type_id": 0}}),
+        );
+        file["post_processor"] = json!({"type": "TemplateProcessing", "single": [start, text], "pair": [text],
+            "special_tokens": {token: {"id": token, "ids": [id], "tokens": [token]}}});
+    }
+
+    let variables = [("bos", "bos"), ("eos", "eos"), ("unk", "unknown"), ("pad", "padding")];
+    let mut config =
+        Value::from_iter(variables.map(|(ours, theirs)| {
+            (format!("{ours}_token"), named(theirs).map(|(_, token)| token))
+        }));
+    config["chat_template"] = json!([
+        {"name": "default", "template": metadata["tokenizer.chat_template"]},
+        {"name": "tool_use", "template": metadata["tokenizer.chat_template.tool_use"]},
+    ]);
+    let known = (0..tokens.len()).filter(|id| kinds[id] == CONTROL && ENDS.contains(&tokens[*id]));
+    let ends = ["eos", "eot", "eom"].into_iter().filter_map(named).map(|(id, _)| id).chain(known);
+    Ok((TextAssets::new(file.to_string(), None, &config, &Value::Null), ends.collect()))
+}
+
+/// A file holds only the name of the way in which text is split. Also returns whether such models
+/// begin a text with a start token.
+fn byte_level(name: &Value, merges: &[&str]) -> Result<(Value, bool), Flaw> {
+    let bytes = |splits: bool| json!({"type": "ByteLevel", "add_prefix_space": false, "trim_offsets": false, "use_regex": splits});
+    let split = |words: &str, digits: &str, after_marks: &str| {
+        let pattern = format!(
+            r"{words}|\p{{N}}{digits}| ?[^\s\p{{L}}\p{{N}}]+[\r\n{after_marks}]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+        );
+        json!([{"type": "Split", "pattern": {"Regex": pattern}, "behavior": "Isolated", "invert": false}, bytes(false)])
+    };
+    let words = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+";
+    let (before, upper, lower) =
+        (r"[^\r\n\p{L}\p{N}]?", r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]");
+    let (steps, is_composed, takes_whole_words) = match name.as_str() {
+        Some("llama-bpe" | "llama3" | "llama-v3") => (split(words, "{1,3}", ""), false, true),
+        Some("qwen2" | "deepseek-r1-qwen") => (split(words, "", ""), true, false),
+        Some("tekken") => (
+            split(&format!("{before}{upper}*{lower}+|{before}{upper}+{lower}*"), "", "/"),
+            false,
+            true,
+        ),
+        Some("smollm") => {
+            (json!([{"type": "Digits", "individual_digits": true}, bytes(true)]), false, false)
+        }
+        Some("gpt-2") => (json!([bytes(true)]), false, false),
+        _ => return Err(Flaw::Unsupported(format!("the pre-tokenizer {name}"))),
+    };
+    let merges =
+        Vec::from_iter(merges.iter().map(|merge| merge.split_once(' ').unwrap_or((merge, ""))));
+    let file = json!({
+        "normalizer": is_composed.then(|| json!({"type": "NFC"})),
+        "pre_tokenizer": {"type": "Sequence", "pretokenizers": steps},
+        "decoder": bytes(true),
+        "model": {"type": "BPE", "merges": merges, "ignore_merges": takes_whole_words},
+    });
+    Ok((file, takes_whole_words))
+}
+
+/// SentencePiece joins the neighbours whose union has the highest score, which is a list of merges.
+fn sentence_piece(tokens: &[&str], scores: &Value, adds_space: bool) -> Value {
+    let ids: HashMap<_, _> = tokens.iter().copied().zip(0usize..).collect();
+    let mut merges = Vec::new();
+    for (id, token) in tokens.iter().enumerate().filter(|(_, token)| token.len() <= MAX_PIECE_BYTES)
+    {
+        let halves = (1..token.len()).rev().filter_map(|at| token.split_at_checked(at));
+        let known =
+            halves.filter(|(left, right)| ids.contains_key(left) && ids.contains_key(right));
+        merges.extend(known.map(|pair| (scores[id].as_f64().unwrap_or(f64::MIN), pair)));
+    }
+    merges.sort_by(|a, b| b.0.total_cmp(&a.0));
+    let replace = |from: &str, to: &str| json!({"type": "Replace", "pattern": {"String": from}, "content": to});
+    let (prepend, strip) = (
+        json!({"type": "Prepend", "prepend": "▁"}),
+        json!({"type": "Strip", "content": " ", "start": 1, "stop": 0}),
+    );
+    let (normalizers, decoders) = (
+        [prepend, replace(" ", "▁")],
+        [replace("▁", " "), json!({"type": "ByteFallback"}), json!({"type": "Fuse"}), strip],
+    );
+    json!({
+        "normalizer": {"type": "Sequence", "normalizers": normalizers[usize::from(!adds_space)..]},
+        "decoder": {"type": "Sequence", "decoders": decoders[..3 + usize::from(adds_space)]},
+        "model": {"type": "BPE", "merges": Vec::from_iter(merges.into_iter().map(|(_, pair)| pair)), "byte_fallback": true},
+    })
+}

@@ -1,0 +1,68 @@
+//! A model with no scheduler around it, as a peer's own benchmark has one.
+
+use std::ops::Range;
+use std::path::Path;
+use std::sync::Arc;
+
+use tandem_domain::{BlockId, Blocks, NoiseKey, Sampled, Sampler, Sampling, TokenId};
+use tandem_kernels::cpu::Cpu;
+use tandem_kernels::{Backend, Batch, Feed};
+use tandem_model::{Checkpoint, Model, Quantize, Runner, quiet};
+use tandem_tests::cluster::quantized;
+
+/// The most rows in a step, as on a node.
+pub const STEP: usize = 512;
+
+pub struct Bare {
+    pub cpu: Cpu,
+    pub checkpoint: Checkpoint,
+    runner: Runner<Cpu>,
+    picks: Vec<Sampled>,
+}
+
+impl Bare {
+    /// With room for so many tokens.
+    pub async fn load(
+        cpu: &Cpu,
+        model: &Path,
+        weights: Option<Quantize>,
+        tokens: usize,
+    ) -> anyhow::Result<Self> {
+        let model = Model::load(cpu, quantized(model, weights).await, &quiet())?;
+        let (checkpoint, mut picks) = (model.checkpoint.clone(), cpu.picks(STEP)?);
+        let weights = (Arc::clone(&model.weights), checkpoint.vocab);
+        let runner = Runner::new(cpu, weights, STEP, Blocks::covering(tokens), &mut picks)?;
+        Ok(Self { cpu: cpu.clone(), checkpoint, runner, picks })
+    }
+
+    /// One pass over the same positions of `streams` copies of `tokens`. Each one's last `draws` rows draw.
+    pub fn step(
+        &mut self,
+        tokens: &[TokenId],
+        positions: Range<usize>,
+        [streams, draws]: [usize; 2],
+    ) -> anyhow::Result<()> {
+        let (mut batch, blocks) = (Batch::default(), Blocks::covering(tokens.len()).0);
+        let sampler = Sampler { sampling: Sampling::GREEDY, key: NoiseKey(0), top_logprobs: 0 };
+        for stream in 0..streams {
+            let table = Vec::from_iter(
+                (stream * blocks..)
+                    .take(Blocks::covering(positions.end).0)
+                    .map(|id| BlockId(id as u32)),
+            );
+            batch.push(
+                positions.start,
+                tokens[positions.clone()].iter().copied().map(Feed::Token),
+                &table,
+            );
+            batch.draw(sampler, stream * draws..(stream + 1) * draws);
+        }
+        self.runner.forward(&self.cpu, &batch, &mut self.picks, |_| {})?;
+        Ok(())
+    }
+
+    /// Those of the latest step's draws, one row after another.
+    pub fn logits(&self) -> anyhow::Result<Vec<f32>> {
+        Ok(self.cpu.download(self.runner.logits())?)
+    }
+}

@@ -1,0 +1,265 @@
+//! Tandem beside llama.cpp and its forks, in turns, with the machine's limits between them.
+
+use std::path::Path;
+use std::process::Command;
+use std::time::Instant;
+
+use anyhow::Context;
+use clap::ValueEnum;
+use tandem_domain::TokenId;
+use tandem_kernels::Backend;
+use tandem_kernels::cpu::Cpu;
+use tandem_kernels::cpu::probe::{BandwidthProbe, arithmetic_peak, integer_peak};
+use tandem_model::Quantize;
+use tandem_tests::REAL_MODEL;
+
+use crate::TARGET;
+use crate::bare::{Bare, STEP};
+use crate::report::{Report, Target};
+use crate::steps::prefill_operations;
+use tandem_tests::llama::{gguf, home, output};
+
+#[derive(Clone, Copy, Debug, PartialEq, ValueEnum)]
+pub enum Precision {
+    Bf16,
+    Int8,
+    Int4,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, ValueEnum)]
+pub enum Case {
+    Decode,
+    Prefill,
+    Long,
+    Streams,
+    Small,
+}
+
+impl Case {
+    /// Streams, then each one's tokens in its prompt and in its answer.
+    fn size(self) -> [usize; 3] {
+        match self {
+            Self::Decode => [1, 16, 32],
+            Self::Prefill => [1, 512, 1],
+            Self::Long => [1, 4000, 16],
+            Self::Streams => [16, 16, 16],
+            Self::Small => [1, 16, 256],
+        }
+    }
+}
+
+#[derive(clap::Args)]
+pub struct Options {
+    /// A llama-batched-bench with its flags; repeat it for other builds and settings [default: llama.cpp, with and without flash attention]
+    #[arg(long, value_name = "COMMAND")]
+    peer: Vec<String>,
+    /// [default: all]
+    #[arg(long, value_delimiter = ',')]
+    precisions: Vec<Precision>,
+    /// [default: all]
+    #[arg(long, value_delimiter = ',')]
+    cases: Vec<Case>,
+    /// Leave out the peers, for tuning
+    #[arg(long, conflicts_with = "peer")]
+    alone: bool,
+}
+
+/// Tokens a second while prompts are computed, and while answers are.
+type Rates = [f64; 2];
+
+struct Round {
+    ours: Rates,
+    /// For each peer and each of its types.
+    theirs: Vec<Rates>,
+    bandwidth: f64,
+    peak: f64,
+}
+
+fn ours(model: &mut Bare, [streams, prompt, answer]: [usize; 3]) -> anyhow::Result<Rates> {
+    let tokens =
+        Vec::from_iter((0..(prompt + answer) as u32).map(|at| TokenId(100 + at * 79 % 40_000)));
+    let began = Instant::now();
+    for start in (0..prompt).step_by(STEP / streams) {
+        let end = prompt.min(start + STEP / streams);
+        model.step(&tokens, start..end, [streams, usize::from(end == prompt)])?;
+    }
+    let (prefill, began) = (began.elapsed().as_secs_f64(), Instant::now());
+    (prompt..prompt + answer).try_for_each(|at| model.step(&tokens, at..at + 1, [streams, 1]))?;
+    Ok([
+        (streams * prompt) as f64 / prefill,
+        (streams * answer) as f64 / began.elapsed().as_secs_f64(),
+    ])
+}
+
+fn theirs(peer: &str, file: &Path, [streams, prompt, answer]: [usize; 3]) -> anyhow::Result<Rates> {
+    let (threads, context) =
+        (Cpu::available_threads(), streams * (prompt + answer).next_multiple_of(256));
+    let flags = format!(
+        "{peer} -t {threads} -tb {threads} -c {context} -npl {streams} -npp {prompt} -ntg {answer} -m"
+    );
+    let mut words = flags.split_whitespace();
+    let printed = output(Command::new(words.next().unwrap_or_default()).args(words).arg(file))?;
+    // The table has ten figures in a row, of which the sixth and the eighth are these.
+    let row = |line: &str| {
+        Vec::from_iter(line.split('|').filter_map(|cell| cell.trim().parse::<f64>().ok()))
+    };
+    let row = printed.lines().map(row).find(|row| row.len() == 10);
+    row.map(|row| [row[5], row[7]]).with_context(|| format!("{peer} printed no result: {printed}"))
+}
+
+fn chosen<T: ValueEnum>(given: &[T]) -> &[T] {
+    if given.is_empty() { T::value_variants() } else { given }
+}
+
+pub async fn run(
+    cpu: &Cpu,
+    options: &Options,
+    rounds: u32,
+    report: &mut Report,
+) -> anyhow::Result<()> {
+    let usual = ["on", "off"].map(|flash| {
+        format!("{} -fa {flash}", home().join("build/bin/llama-batched-bench").display())
+    });
+    let peers = if options.peer.is_empty() && !options.alone { &usual[..] } else { &options.peer };
+    let probe = BandwidthProbe::new(2 << 30)?;
+    peers.iter().zip(1..).for_each(|(peer, number)| println!("Peer {number}: {peer}"));
+    for &precision in chosen(&options.precisions) {
+        let (weights, kinds) = match precision {
+            Precision::Bf16 => (None, &["BF16"][..]),
+            Precision::Int8 => (Some(Quantize::Int8), &["Q8_0"][..]),
+            Precision::Int4 => (Some(Quantize::Int4), &["Q4_0", "Q4_K_M"][..]),
+        };
+        let mut loaded = None::<Bare>;
+        for &case in chosen(&options.cases) {
+            let name = if case == Case::Small { REAL_MODEL } else { TARGET };
+            let mut model = match loaded.take().filter(|model| model.checkpoint.name == name) {
+                Some(model) => model,
+                None => Bare::load(cpu, Path::new(name), weights, 4096).await?,
+            };
+            let mut rivals = Vec::new();
+            for (number, kind) in
+                (0..peers.len()).flat_map(|number| kinds.iter().map(move |kind| (number, kind)))
+            {
+                rivals.push((
+                    format!("peer {} {kind}", number + 1),
+                    &peers[number],
+                    gguf(name, kind).await?,
+                ));
+            }
+            ours(&mut model, [1, 16, 2])?;
+            let round = |_| {
+                let limits = || {
+                    (
+                        probe.measure(cpu),
+                        if weights.is_some() {
+                            integer_peak(cpu, precision == Precision::Int4)
+                        } else {
+                            arithmetic_peak(cpu)
+                        },
+                    )
+                };
+                let (before, ours, after) = (limits(), ours(&mut model, case.size())?, limits());
+                let theirs = rivals
+                    .iter()
+                    .map(|(_, peer, file)| theirs(peer, file, case.size()))
+                    .collect::<Result<_, _>>()?;
+                anyhow::Ok(Round {
+                    ours,
+                    theirs,
+                    bandwidth: (before.0 + after.0) / 2.0,
+                    peak: before.1.max(after.1),
+                })
+            };
+            let all = (0..rounds).map(round).collect::<Result<Vec<_>, _>>()?;
+            println!("{name} in {precision:?}, {case:?} {:?}, {rounds} rounds", case.size());
+            compare(
+                &all,
+                &Vec::from_iter(rivals.into_iter().map(|rival| rival.0)),
+                (case, precision),
+                report,
+            );
+            against_limits(&all, &model, (case, precision), report);
+            loaded = Some(model);
+        }
+    }
+    Ok(())
+}
+
+fn compare(
+    all: &[Round],
+    rivals: &[String],
+    (case, precision): (Case, Precision),
+    report: &mut Report,
+) {
+    let is_plain = precision == Precision::Bf16;
+    let prefill = (0, "prefill", Target::AtLeast(if is_plain { 1.0 } else { 1.5 }));
+    let decoding = |target| (1, "decoding", target);
+    let phases = match case {
+        Case::Prefill => vec![prefill],
+        Case::Long => vec![prefill, decoding(Target::None)],
+        Case::Decode => vec![decoding(Target::AtLeast(1.0))],
+        Case::Small if is_plain => vec![decoding(Target::None)],
+        Case::Streams | Case::Small => vec![decoding(Target::AtLeast(1.3))],
+    };
+    for (phase, name, target) in phases {
+        report.line(
+            &format!("{name}, tokens/s"),
+            all.iter().map(|round| round.ours[phase]),
+            Target::None,
+        );
+        let mut fastest = None::<(f64, usize)>;
+        for (at, rival) in rivals.iter().enumerate() {
+            let median = report.line(
+                &format!("  {rival}"),
+                all.iter().map(|round| round.theirs[at][phase]),
+                Target::None,
+            );
+            fastest = fastest.filter(|(rate, _)| *rate > median).or(Some((median, at)));
+        }
+        if let Some((_, at)) = fastest {
+            report.line(
+                "  Tandem / the fastest",
+                all.iter().map(|round| round.ours[phase] / round.theirs[at][phase]),
+                target,
+            );
+        }
+    }
+}
+
+fn against_limits(
+    all: &[Round],
+    model: &Bare,
+    (case, precision): (Case, Precision),
+    report: &mut Report,
+) {
+    let (config, weights) = (&model.checkpoint.config, model.checkpoint.weight_bytes as f64);
+    if case == Case::Prefill {
+        let share =
+            |round: &Round| prefill_operations(config) * round.ours[0] / STEP as f64 / round.peak;
+        report.line("peak, G operations/s", all.iter().map(|round| round.peak / 1e9), Target::None);
+        report.line(
+            "prefill / peak",
+            all.iter().map(share),
+            Target::AtLeast(if precision == Precision::Bf16 { 0.8 } else { 0.5 }),
+        );
+        return;
+    }
+    let target = match (case, precision) {
+        (Case::Streams, _) => return,
+        (Case::Small, _) | (Case::Decode, Precision::Int8) => Target::None,
+        (Case::Decode, Precision::Bf16) => Target::AtLeast(0.9),
+        _ => Target::AtLeast(0.8),
+    };
+    let kv = (model.cpu.page_bytes(config.heads) * config.layers * case.size()[1]
+        / tandem_domain::BLOCK_TOKENS) as f64;
+    report.line(
+        "read bandwidth, GB/s",
+        all.iter().map(|round| round.bandwidth / 1e9),
+        Target::None,
+    );
+    report.line(
+        "weights and KV read / bandwidth",
+        all.iter().map(|round| (weights + kv) * round.ours[1] / round.bandwidth),
+        target,
+    );
+}

@@ -1,0 +1,53 @@
+//! llama.cpp's tools, and the GGUF files that they make.
+
+use std::path::{Path, PathBuf};
+use std::process::Command;
+
+use anyhow::{Context, ensure};
+
+use crate::cluster::open;
+
+/// Where `scripts/tools.sh llama` builds it.
+pub fn home() -> PathBuf {
+    Path::new(env!("CARGO_MANIFEST_DIR")).join("../.tools/llama.cpp")
+}
+
+/// What a command prints.
+pub fn output(command: &mut Command) -> anyhow::Result<String> {
+    let output = command.output().with_context(|| {
+        format!("cannot run {:?}; run `scripts/tools.sh llama`", command.get_program())
+    })?;
+    ensure!(
+        output.status.success(),
+        "{command:?} failed: {}",
+        String::from_utf8_lossy(&output.stderr)
+    );
+    Ok(String::from_utf8_lossy(&output.stdout).into_owned()
+        + &String::from_utf8_lossy(&output.stderr))
+}
+
+/// A Hub model as a GGUF file of this type, which is made once.
+pub async fn gguf(model: &str, kind: &str) -> anyhow::Result<PathBuf> {
+    let file = |kind: &str| home().join(format!("{}-{kind}.gguf", model.replace('/', "--")));
+    let unfinished = file("unfinished");
+    if !file("BF16").exists() {
+        let (script, folder) =
+            (home().join("convert_hf_to_gguf.py"), open(Path::new(model)).await?.folder);
+        output(
+            Command::new("quantizers-python")
+                .args([&script, &folder])
+                .args(["--outtype", "bf16", "--outfile"])
+                .arg(&unfinished),
+        )?;
+        std::fs::rename(&unfinished, file("BF16"))?;
+    }
+    if !file(kind).exists() {
+        output(
+            Command::new(home().join("build/bin/llama-quantize"))
+                .args([&file("BF16"), &unfinished])
+                .arg(kind),
+        )?;
+        std::fs::rename(&unfinished, file(kind))?;
+    }
+    Ok(file(kind))
+}

@@ -1,0 +1,182 @@
+//! Published quantized formats against the tools that wrote them, and our own quantization.
+
+use std::collections::BTreeMap;
+use std::path::Path;
+
+use candle_core::{DType, Device, Tensor};
+use serde_json::{Value, json};
+use tandem_engine::{Draft, Stack};
+use tandem_kernels::cpu::Cpu;
+use tandem_kernels::{Backend, KvDtype, Reference};
+use tandem_model::{Checkpoint, Quantize, quiet};
+use tandem_node::promise::{self, plain, tiny_requests};
+use tandem_tests::cluster::{cpu, open, quantized};
+use tandem_tests::fixtures::{Family, PUBLISHED, path};
+use tandem_tests::tiny::{Tiny, edit_json};
+
+/// Checks each module that a fixture lists against the checksum of what its tool decoded.
+pub fn assert_decodes(checkpoint: &Checkpoint, listed: &Path) {
+    let listed: BTreeMap<String, u32> =
+        serde_json::from_slice(&std::fs::read(listed).unwrap()).unwrap();
+    assert!(listed.len() >= 7);
+    for (module, want) in listed {
+        let bytes = checkpoint
+            .decode(&module)
+            .unwrap()
+            .into_iter()
+            .flat_map(|weight| (weight + 0.0).to_le_bytes());
+        assert_eq!(
+            crc32fast::hash(&Vec::from_iter(bytes)),
+            want,
+            "{module} of {}",
+            checkpoint.name
+        );
+    }
+}
+
+/// The largest distance from transformers. The CPU has to give the reference's bits on the way.
+pub fn error(checkpoint: &Checkpoint, family: &Family) -> f32 {
+    fn answer<B: Backend>(backend: B, checkpoint: &Checkpoint, family: &Family) -> promise::Bits {
+        let stack = Stack::load(backend, checkpoint.clone(), Draft::None, &quiet()).unwrap();
+        plain(&stack, std::slice::from_ref(&family.request)).unwrap().remove(0)
+    }
+    let ours = answer(cpu(), checkpoint, family);
+    assert!(ours == answer(Reference::default(), checkpoint, family), "{}", checkpoint.name);
+    family.error(&ours)
+}
+
+#[tokio::test]
+async fn each_published_format_decodes_to_exactly_what_its_tool_gives() {
+    for name in PUBLISHED {
+        let family = Family::in_folder(&format!("quantized/{name}"));
+        let checkpoint = open(family.folder.path()).await.unwrap();
+        assert_decodes(&checkpoint, &path(&format!("quantized/{name}/expected.json")));
+        let (error, file) =
+            (error(&checkpoint, &family), family.folder.path().join("model.safetensors"));
+        println!("{name}: largest error {error:.4}");
+        assert!(error < Family::QUANTIZED_TOLERANCE, "{name}");
+        assert!(
+            checkpoint.weight_bytes as f64 <= 1.03 * file.metadata().unwrap().len() as f64,
+            "{name}"
+        );
+    }
+}
+
+#[tokio::test]
+async fn a_scheme_that_is_not_supported_is_refused_by_name() {
+    let group = |weights: Value| json!({"config_groups": {"group_0": {"weights": weights}}});
+    for (name, changes, cause) in [
+        ("awq", json!({"quant_method": "bitsandbytes"}), "bitsandbytes"),
+        ("awq", json!({"version": "GEMV"}), "GEMV"),
+        ("awq", json!({"group_size": 96}), "group_size = 96"),
+        ("awq", json!({"quant_method": "gptq"}), "qweight is [64, 8]"),
+        ("gptq", json!({"checkpoint_format": "marlin"}), "marlin"),
+        ("gptq", json!({"bits": 3}), "bits = 3"),
+        ("gptq", json!({"bits": 8}), "qweight is [8, 64]"),
+        ("int4-group", group(json!({"num_bits": 2})), "num_bits = 2"),
+        (
+            "int4-group",
+            json!({"sparsity_config": {"format": "sparse-24-bitmask"}}),
+            "sparse-24-bitmask",
+        ),
+        ("int4-group", json!({"transform_config": {"config_groups": {}}}), "transform_config"),
+        ("nvfp4", json!({"format": "mxfp4-pack-quantized"}), "mxfp4"),
+        ("nvfp4-modelopt", json!({"quant_algo": "W4A8_AWQ"}), "W4A8_AWQ"),
+    ] {
+        let folder = Family::in_folder(&format!("quantized/{name}")).folder;
+        let file = folder.path().join("config.json");
+        let mut config = serde_json::from_slice::<Value>(&std::fs::read(&file).unwrap()).unwrap()["quantization_config"].take();
+        config.as_object_mut().unwrap().extend(changes.as_object().unwrap().clone());
+        edit_json(&file, &json!({"quantization_config": config}));
+        let message = open(folder.path()).await.err().expect(cause).to_string();
+        assert!(message.contains(cause), "{message}");
+    }
+}
+
+#[tokio::test]
+async fn tensors_that_would_be_misread_are_refused() {
+    let zeros = |shape: &[usize], dtype| Tensor::zeros(shape, dtype, &Device::Cpu).ok();
+    for (name, leaf, tensor, cause) in [
+        ("gptq", "g_idx", zeros(&[256], DType::I32), "groups of uneven sizes"),
+        ("gptq", "qzeros", None, "no tensor model.layers.0.mlp.down_proj.qzeros"),
+        ("gptq", "scales", zeros(&[7, 64], DType::F16), "the shape [7, 64]"),
+        ("int4-group", "weight_scale", zeros(&[64, 16], DType::BF16), "BF16 [64, 16]"),
+        ("int8-channel", "weight_scale", None, "I8 for"),
+        ("nvfp4", "weight_scale", zeros(&[64, 8], DType::U8), "U8 [64, 8]"),
+        ("nvfp4-modelopt", "pre_quant_scale", zeros(&[256], DType::BF16), "no place for"),
+    ] {
+        let folder = Family::in_folder(&format!("quantized/{name}")).folder;
+        let (file, leaf) = (
+            folder.path().join("model.safetensors"),
+            format!("model.layers.0.mlp.down_proj.{leaf}"),
+        );
+        let bytes = std::fs::read(&file).unwrap();
+        let kept = safetensors::SafeTensors::deserialize(&bytes)
+            .unwrap()
+            .tensors()
+            .into_iter()
+            .filter(|(name, _)| *name != leaf);
+        let data = tensor.as_ref().map(|tensor| {
+            (
+                safetensors::View::dtype(tensor),
+                tensor.dims().to_vec(),
+                safetensors::View::data(tensor),
+            )
+        });
+        let added = data.iter().map(|(dtype, shape, data)| {
+            (
+                leaf.clone(),
+                safetensors::tensor::TensorView::new(*dtype, shape.clone(), data).unwrap(),
+            )
+        });
+        safetensors::serialize_to_file(kept.chain(added), None, &file).unwrap();
+        let message = open(folder.path()).await.err().expect(cause).to_string();
+        assert!(message.contains(cause), "{message}");
+    }
+}
+
+#[tokio::test]
+async fn each_precision_is_a_revision_of_its_own_that_keeps_the_promise() {
+    let model = Tiny { width: 70, is_tied: true, window: Some(40), ..Tiny::default() };
+    let (folders, mut revisions, mut sizes) =
+        ([model.write(), model.draft().write()], Vec::new(), Vec::new());
+    for (weights, kv) in [
+        (None, KvDtype::Bf16),
+        (None, KvDtype::Int8),
+        (Some(Quantize::Int8), KvDtype::Bf16),
+        (Some(Quantize::Int4), KvDtype::Int8),
+    ] {
+        let (target, draft) = (
+            quantized(folders[0].path(), weights).await,
+            quantized(folders[1].path(), weights).await,
+        );
+        let backend = Cpu::new(3, tandem_kernels::cpu::Isa::best()).unwrap().with_kv_dtype(kv);
+        assert_eq!(promise::check(&backend, &target, &draft).unwrap(), 36);
+        let requests = &tiny_requests(&mut fastrand::Rng::with_seed(1))[..2];
+        let want = plain(
+            &Stack::load(Reference(kv), target.clone(), Draft::None, &quiet()).unwrap(),
+            requests,
+        )
+        .unwrap();
+        sizes.push(target.weight_bytes);
+        let stack = Stack::load(backend, target, Draft::None, &quiet()).unwrap();
+        assert!(
+            plain(&stack, requests).unwrap() == want && !revisions.contains(&stack.target.revision)
+        );
+        revisions.push(stack.target.revision);
+    }
+    assert!(sizes[1..].is_sorted_by(|a, b| a > b), "{sizes:?}");
+}
+
+#[tokio::test]
+async fn a_checkpoint_is_quantized_again_only_to_fewer_bits() {
+    let (family, module) = (Family::in_folder("quantized/gptq-int8"), "model.layers.0.mlp.up_proj");
+    let mut decoded = Vec::new();
+    for weights in [None, Some(Quantize::Int8), Some(Quantize::Int4)] {
+        decoded.push(quantized(family.folder.path(), weights).await.decode(module).unwrap());
+    }
+    let squares = |values: &mut dyn Iterator<Item = f32>| values.map(|x| x * x).sum::<f32>();
+    let loss = squares(&mut decoded[0].iter().zip(&decoded[2]).map(|(a, b)| a - b))
+        / squares(&mut decoded[0].iter().copied());
+    assert!(decoded[0] == decoded[1] && (0.003..0.008).contains(&loss), "{loss}");
+}
