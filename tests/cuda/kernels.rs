@@ -37,7 +37,7 @@ fn the_arithmetic_version_pins_these_bits() {
                 });
             assert_eq!(
                 (ARITHMETIC_VERSION, &*digests.join(" ")),
-                (1, "edbcea11c37663a132339180b2e7f073 GOLD")
+                (1, "edbcea11c37663a132339180b2e7f073 0cec9d9681382d3fcc9b7bd8ba34c272")
             );
         },
     );

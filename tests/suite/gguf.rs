@@ -85,6 +85,7 @@ async fn what_is_not_supported_or_lies_about_its_size_is_refused_with_the_cause(
         (tensor, &[200], "200 dimensions"),
         (tensor + 4, huge, "does not hold \"token_embd.weight\""),
         (tensor + 24, huge, "does not hold"),
+        (tensor + 20, &[2], "is not where the tensor before it ends"),
         (tensor + 20, &[10], "Q2_K for \"token_embd.weight\""),
         (tensor + 20, &[23], "IQ4_XS for"),
         (tensor + 20, &[99], "the type 99"),

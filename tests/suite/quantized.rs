@@ -72,6 +72,12 @@ async fn a_scheme_that_is_not_supported_is_refused_by_name() {
         ("awq", json!({"quant_method": "gptq"}), "qweight is [64, 8]"),
         ("gptq", json!({"checkpoint_format": "marlin"}), "marlin"),
         ("gptq", json!({"bits": 3}), "bits = 3"),
+        ("gptq", json!({"dynamic": {"+:.*mlp.*": {"bits": 8}}}), "other bits for some modules"),
+        (
+            "nvfp4-modelopt",
+            json!({"quant_method": null, "producer": {"name": "modelopt"}, "quant_algo": "INT4_AWQ"}),
+            "INT4_AWQ",
+        ),
         ("gptq", json!({"bits": 8}), "qweight is [8, 64]"),
         ("int4-group", group(json!({"num_bits": 2})), "num_bits = 2"),
         (

@@ -232,7 +232,8 @@ async fn read_folder(name: &str, source: &Source) -> Result<Contents, ModelError
 fn end_ids(json: &Value) -> impl Iterator<Item = TokenId> {
     let value = &json["eos_token_id"];
     let ids = value.as_array().map_or(std::slice::from_ref(value), Vec::as_slice);
-    ids.iter().filter_map(|id| Some(TokenId(id.as_u64()?.try_into().ok()?)))
+    let is_whole = |id: &f64| f64::from(*id as u32) == *id;
+    ids.iter().filter_map(Value::as_f64).filter(is_whole).map(|id| TokenId(id as u32))
 }
 
 async fn weight_files(source: &Source) -> Result<Vec<PathBuf>, ModelError> {

@@ -27,7 +27,11 @@ pub struct Tokenizer {
 impl Tokenizer {
     /// Builds the tokenizer. A faulty template fails chat requests only.
     pub fn new(assets: &TextAssets) -> Result<Self, TextError> {
-        let mut inner = tokenizers::Tokenizer::from_str(&assets.tokenizer).map_err(failed)?;
+        // The library panics at a merge that is longer than every token.
+        let read = std::panic::catch_unwind(|| tokenizers::Tokenizer::from_str(&assets.tokenizer));
+        let mut inner = read
+            .unwrap_or_else(|_| Err("its merges do not fit its vocabulary".into()))
+            .map_err(failed)?;
         // Settings left over from training would silently cut or pad prompts.
         inner.with_truncation(None).map_err(failed)?.with_padding(None);
         Ok(Self { pieces: Pieces::new(&inner).map_err(failed)?, chat: Chat::new(assets), inner })
@@ -152,5 +156,14 @@ pub(crate) mod tests {
         let (tokenizer, text) = (tokenizer(""), "a".repeat(2 * PART_BYTES));
         assert!(matches!(tokenizer.encode(&text, false, 1000), Err(TextError::TooLong { .. })));
         assert_eq!(tokenizer.encode(&text, false, text.len()).unwrap().len(), text.len());
+    }
+
+    #[test]
+    fn a_merge_that_gives_no_token_is_an_error() {
+        let model =
+            serde_json::json!({"type": "BPE", "vocab": {"ab": 0}, "merges": [["ab", "ab"]]});
+        let file = serde_json::json!({"model": model}).to_string();
+        let built = Tokenizer::new(&TextAssets::new(file, None, &Value::Null, &Value::Null));
+        assert!(built.err().unwrap().to_string().contains("merges do not fit"));
     }
 }

@@ -50,7 +50,7 @@ impl Case {
 
 #[derive(clap::Args)]
 pub struct Options {
-    /// A llama-batched-bench with its flags; repeat it for other builds and settings [default: llama.cpp, with and without flash attention]
+    /// The full path of a llama-batched-bench, with its flags; repeat it for other builds and settings [default: llama.cpp, with and without flash attention]
     #[arg(long, value_name = "COMMAND")]
     peer: Vec<String>,
     /// [default: all]
@@ -98,7 +98,9 @@ fn theirs(peer: &str, file: &Path, [streams, prompt, answer]: [usize; 3]) -> any
         "{peer} -t {threads} -tb {threads} -c {context} -npl {streams} -npp {prompt} -ntg {answer} -m"
     );
     let mut words = flags.split_whitespace();
-    let printed = output(Command::new(words.next().unwrap_or_default()).args(words).arg(file))?;
+    // Some builds leave a log where they run.
+    let mut command = Command::new(words.next().unwrap_or_default());
+    let printed = output(command.args(words).arg(file).current_dir(home()))?;
     // The table has ten figures in a row, of which the sixth and the eighth are these.
     let row = |line: &str| {
         Vec::from_iter(line.split('|').filter_map(|cell| cell.trim().parse::<f64>().ok()))

@@ -20,6 +20,8 @@ pub struct Listed {
 pub struct Header {
     pub metadata: Map<String, Value>,
     pub tensors: Vec<Listed>,
+    /// Each tensor starts at the first multiple of this after the one before it.
+    pub alignment: usize,
 }
 
 type Read<T> = Result<T, String>;
@@ -116,5 +118,5 @@ pub fn read(file: &[u8]) -> Read<Header> {
         .ok_or("its alignment is no power of two")?;
     let start = (file.len() - reader.rest.len()).next_multiple_of(alignment as usize);
     tensors.iter_mut().for_each(|tensor| tensor.offset = tensor.offset.saturating_add(start));
-    Ok(Header { metadata, tensors })
+    Ok(Header { metadata, tensors, alignment: alignment as usize })
 }

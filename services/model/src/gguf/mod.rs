@@ -61,6 +61,7 @@ fn read_file(model: &str, path: &Path, entries: &mut Entries) -> Result<Value, M
     if !metadata["general.architecture"].is_null() {
         architecture(&metadata).map_err(|flaw| flaw.of(model))?;
     }
+    let mut next = None;
     for Listed { name, shape, kind, offset } in header.tensors {
         let (kind, unsupported) =
             (blocks::type_name(kind), |what| Flaw::Unsupported(what).of(model));
@@ -73,6 +74,9 @@ fn read_file(model: &str, path: &Path, entries: &mut Entries) -> Result<Value, M
         let end = end.filter(|end| *end <= file.len()).ok_or_else(|| {
             damaged(path, format!("it does not hold {name:?} as {kind} {shape:?}"))
         })?;
+        if next.replace(end.next_multiple_of(header.alignment)).is_some_and(|next| next != offset) {
+            return Err(damaged(path, format!("{name:?} is not where the tensor before it ends")));
+        }
         if entries
             .insert(usual, Entry { path: path.into(), bytes: offset..end, kind, shape })
             .is_some()
@@ -164,7 +168,13 @@ fn config_json(metadata: &Value, entries: &Entries) -> Result<Value, Flaw> {
     {
         return Err(Flaw::Unsupported(format!("{family}.{name} = {}", get(name))));
     }
-    let (kind, factor) = (get("rope.scaling.type"), get("rope.scaling.factor"));
+    // The second is the older name, and zero means none.
+    let factor = ["rope.scaling.factor", "rope.scale_linear"]
+        .map(get)
+        .into_iter()
+        .find(|factor| !factor.is_null());
+    let (kind, factor) =
+        (get("rope.scaling.type"), factor.filter(|factor| factor.as_f64() != Some(0.0)));
     let scaling = json!({
         "rope_type": kind.as_str().unwrap_or("linear"), "factor": factor,
         "original_max_position_embeddings": get("rope.scaling.original_context_length"),
@@ -178,8 +188,30 @@ fn config_json(metadata: &Value, entries: &Entries) -> Result<Value, Flaw> {
         "num_key_value_heads": get("attention.head_count_kv"), "head_dim": dim,
         "vocab_size": entries.get("model.embed_tokens.weight").and_then(|table| table.shape.first()).unwrap_or(&1),
         "max_position_embeddings": get("context_length"), "rms_norm_eps": get("attention.layer_norm_rms_epsilon"),
-        "rope_theta": get("rope.freq_base"), "rope_scaling": (kind != "none" && !factor.is_null()).then_some(scaling),
+        "rope_theta": get("rope.freq_base"), "rope_scaling": (kind != "none" && factor.is_some()).then_some(scaling),
         "tie_word_embeddings": !has("lm_head.weight"),
         "attention_bias": has("model.layers.0.self_attn.o_proj.bias"), "mlp_bias": has("model.layers.0.mlp.up_proj.bias"),
     }))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn linear_scaling_is_read_under_both_of_its_names() {
+        for (name, value, factor) in [
+            ("scaling.factor", 4.0, json!(4.0)),
+            ("scale_linear", 4.0, json!(4.0)),
+            ("scaling.factor", 0.0, Value::Null),
+        ] {
+            let metadata = json!({
+                "general.architecture": "llama", "llama.block_count": 1, "llama.embedding_length": 8,
+                "llama.feed_forward_length": 8, "llama.attention.head_count": 1,
+                format!("llama.rope.{name}"): value,
+            });
+            let config = config_json(&metadata, &Entries::new()).ok().unwrap();
+            assert_eq!(config["rope_scaling"]["factor"], factor);
+        }
+    }
 }

@@ -46,7 +46,9 @@ impl Method {
     /// Reads the `quantization_config`, which may be null.
     pub fn read(json: &Value) -> Result<Self, Flaw> {
         allow_spans(json)?;
-        match json["quant_method"].as_str().map(str::to_lowercase).as_deref() {
+        // Older releases of ModelOpt name only themselves.
+        let name = json["quant_method"].as_str().or(json["producer"]["name"].as_str());
+        match name.map(str::to_lowercase).as_deref() {
             None if json.is_null() => Ok(Self::Evident),
             Some("fp8") => allow(json, "fmt", json!(["e4m3"])).map(|()| Self::Evident),
             Some("modelopt") => allow(json, "quant_algo", json!(["fp8", "nvfp4", "w4a16_nvfp4"]))
@@ -69,6 +71,15 @@ impl Method {
                 allow(json, "bits", json!([4, 8]))?;
                 allow(json, "adapter", json!([]))?;
                 allow(json, "rotation", json!([]))?;
+                for rule in json["dynamic"].as_object().into_iter().flat_map(|rules| rules.values())
+                {
+                    allow_spans(rule)?;
+                    if !rule["bits"].is_null() && rule["bits"] != json["bits"] {
+                        return Err(Flaw::Unsupported(
+                            "GPTQ with other bits for some modules (dynamic)".into(),
+                        ));
+                    }
+                }
                 let is_first_version =
                     !json[format].as_str().is_some_and(|name| name.ends_with('2'));
                 Ok(Self::Gptq { bits: if json["bits"] == 8 { 8 } else { 4 }, is_first_version })
