@@ -71,6 +71,7 @@ pub fn quantized_cases(rotates: bool) -> Vec<Case> {
         let heights = (1..=if rotates { 9 } else { 1 }).map(|rows| (rows, 96, 40));
         let shapes =
             heights.chain([(5, 37, 17), (3, 1100, 18), (if rotates { 150 } else { 35 }, 64, 33)]);
+        let shapes = shapes.chain(rotates.then_some((33, 550, 18)));
         cases.extend(shapes.map(|(rows, inputs, outputs)| Case::Products {
             format,
             rows,

@@ -50,10 +50,8 @@ impl Quantized {
         source: &Source<'_>,
     ) -> Result<Self, DeviceError> {
         let has = |part| scheme.factor(part).is_some();
-        assert!(
-            !(scheme.has_offset() && scheme.run() < BLOCK)
-                && !(has(Part::Zero) && has(Part::Minimum))
-        );
+        assert!(!scheme.has_offset() || scheme.run() == BLOCK);
+        assert!(!(has(Part::Zero) && has(Part::Minimum)));
         let (inputs, panels, mut end) = (source.inputs, source.panels(), 0usize);
         let (blocks, (plane, high)) = (inputs.div_ceil(BLOCK), block_bytes(scheme.code));
         let streams = std::array::from_fn(|stream| {

@@ -5,13 +5,16 @@
 use std::mem::MaybeUninit;
 
 use super::tile::{self, Inputs, Tile};
-use super::{FACTORS, HIGH, Quantized, SLAB, block_bytes};
-use crate::cpu::matrix::PANEL;
+use super::{FACTORS, HIGH, LINE, Quantized, SLAB, block_bytes};
+use crate::cpu::matrix::{PANEL, PLANES};
 use crate::cpu::product::{NEAR, Panels, Tiling};
 use crate::cpu::simd::{Integers, Isas, Simd, prefetch, vectorised, with_integers};
 use crate::cpu::tile::{Lookahead, Sums, vector};
 use crate::math::LANES;
 use crate::quant::{BLOCK, Code, Factor, Number, Part, narrow_inputs, unrotate};
+
+/// From so many short tiles on, it pays to take four-bit codes apart once for all of them.
+const MANY_TILES: usize = 8;
 
 impl Panels for Quantized {
     fn tile_limits(&self, isas: Isas) -> (usize, usize) {
@@ -101,14 +104,16 @@ impl Quantized {
         let factors = Factors { simd: simd.floats(), weight: self, bytes: streams[FACTORS] };
         let (mut scales, mut offsets) =
             ([MaybeUninit::uninit(); 2 * SLAB], [MaybeUninit::uninit(); SLAB]);
-        let mut first = 0;
+        let is_widened = scheme.code == Code::U4 && tiles >= MANY_TILES && !S::F::WIDE;
+        let (mut widened, mut first) = (Widened([[MaybeUninit::uninit(); SLAB]; PLANES]), 0);
         while first < blocks {
             let count = self.slab.min(blocks - first);
             let scales = factors.scales(first * BLOCK, &mut scales[..count * runs]);
             let offsets = &mut offsets[..if scheme.has_offset() { count } else { 0 }];
             let offsets = factors.offsets(first * BLOCK, scales, offsets);
-            let planes =
+            let stored: [_; PLANES] =
                 std::array::from_fn(|index| &streams[index][first * plane..][..count * plane]);
+            let planes = if is_widened { widened.fill(stored) } else { stored };
             let high = &streams[HIGH][first * high..][..count * high];
             let (mut rest, mut packed) = (&mut *sums, packed);
             let mut offset = if passes == 1 { NEAR } else { count * plane };
@@ -117,16 +122,46 @@ impl Quantized {
                 (sums, rest) = rest.split_at_mut(tiling.tile_rows.min(rest.len()));
                 let inputs = &packed[first * sums.len() * words..][..count * sums.len() * words];
                 packed = &packed[sums.len() * tiling.row_words..];
-                let lookahead = Lookahead { offset, pace };
-                tile::multiply(
-                    simd,
-                    scheme,
-                    Tile { inputs, planes, high, scales, offsets, sums, lookahead },
-                );
-                offset += count * pace * tile::passes::<S>(tiling.tile_rows);
+                let share = offset..offset + count * pace * tile::passes::<S>(tiling.tile_rows);
+                let mut lookahead = Lookahead { offset, pace };
+                offset = share.end;
+                if is_widened {
+                    // The tile does not see the stored planes, so its share is asked for here.
+                    for at in share.step_by(64) {
+                        stored.iter().for_each(|plane| prefetch(plane.as_ptr().wrapping_add(at)));
+                    }
+                    lookahead = Lookahead { offset: 0, pace: 0 };
+                }
+                let tile = Tile { inputs, planes, high, scales, offsets, sums, lookahead };
+                tile::multiply(simd, scheme, is_widened, tile);
             }
             first += count;
         }
+    }
+}
+
+/// A slab of four-bit codes, laid out as eight-bit ones are.
+#[repr(align(64))]
+struct Widened([[MaybeUninit<[[u8; LINE]; 2]>; SLAB]; PLANES]);
+
+impl Widened {
+    #[inline(always)]
+    fn fill(&mut self, stored: [&[u8]; PLANES]) -> [&[u8]; PLANES] {
+        let mut planes = [&[][..]; PLANES];
+        for ((plane, room), stored) in planes.iter_mut().zip(&mut self.0).zip(stored) {
+            let lines = stored.as_chunks::<LINE>().0;
+            let room = &mut room[..lines.len()];
+            for (to, line) in room.iter_mut().zip(lines) {
+                let mut quads = [[0; LINE]; 2];
+                for i in 0..LINE {
+                    (quads[0][i], quads[1][i]) = (line[i] & 15, line[i] >> 4);
+                }
+                to.write(quads);
+            }
+            // SAFETY: each of them was just written.
+            *plane = unsafe { room.assume_init_ref() }.as_flattened().as_flattened();
+        }
+        planes
     }
 }
 

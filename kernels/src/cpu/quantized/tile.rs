@@ -63,12 +63,12 @@ trait Kind {
     const REACH: Reach;
 }
 
-/// Adds the tile's products to its sums.
+/// Adds the tile's products to its sums. If it `is_widened`, its four-bit codes each have a byte.
 #[inline(always)]
-pub fn multiply<S: Integers>(simd: S, scheme: &Scheme, tile: Tile<'_>) {
+pub fn multiply<S: Integers>(simd: S, scheme: &Scheme, is_widened: bool, tile: Tile<'_>) {
     macro_rules! kinds {
         ($($code:ident $runs:literal $reach:ident $(if $when:expr)?),*) => {
-            match (scheme.code, BLOCK / scheme.run()) {
+            match (if is_widened { Code::U8 } else { scheme.code }, BLOCK / scheme.run()) {
                 $((Code::$code, $runs) $(if $when)? => {
                     struct Known;
                     impl Kind for Known {
@@ -84,7 +84,7 @@ pub fn multiply<S: Integers>(simd: S, scheme: &Scheme, tile: Tile<'_>) {
     }
     kinds!(
         U4 1 Small, E2m1 2 Small, U5 1 Medium, U6 1 Medium, U6 2 Medium,
-        U8 1 Medium if scheme.has_paired_inputs(), U8 1 Large, E4m3 1 Large
+        U8 1 Small if is_widened, U8 1 Medium if scheme.has_paired_inputs(), U8 1 Large, E4m3 1 Large
     );
 }
 
