@@ -28,7 +28,7 @@ fn the_arithmetic_version_pins_these_bits() {
         });
     assert_eq!(
         (ARITHMETIC_VERSION, &*digests.join(" ")),
-        (1, "1d4309456fa70c55efe13e55197c61b9 2b07ebce1cc4b30ef049d21e10dc76ab")
+        (1, "1d4309456fa70c55efe13e55197c61b9 17496ffe562b2eb0950a4e4546417aa1")
     );
 }
 
@@ -44,7 +44,7 @@ fn quantizing_gives_the_same_bytes_everywhere_and_beats_plain_rounding() {
     let host = HostMatrix::new(Format::Plain(Dtype::F32), inputs, bytemuck::cast_slice(&weights));
     let mut all = Vec::new();
     for (code, is_rotated) in
-        [(Code::U4, true), (Code::U4, false), (Code::U6, true), (Code::U8, true)]
+        [(Code::U4, false), (Code::U6, false), (Code::U8, false), (Code::U8, true)]
     {
         let scheme = own_scheme(code, is_rotated);
         let each = Isa::available()
@@ -61,16 +61,20 @@ fn quantizing_gives_the_same_bytes_everywhere_and_beats_plain_rounding() {
             block.iter().fold(0.0, |most, x| x.abs().max(most)) / f32::from(code.middle())
         };
         let plain: f32 = weights.chunks(32).map(|block| 32.0 * step(block).powi(2) / 12.0).sum();
+        println!("{scheme:?}: {}", error / plain);
         assert!(error < 0.95 * plain, "{scheme:?}: {error} against {plain}");
         all.extend(each.into_iter().take(1));
     }
-    assert_eq!(Digest::of("golden", all).to_string(), "e579890b6e7887c265d25ddb3691c45e");
+    assert_eq!(Digest::of("golden", all).to_string(), "bb799364689c9bec492e21f3a4fcb834");
 }
 
 #[test]
 fn what_is_not_finite_stays_so_when_it_is_narrowed() {
-    let (cpu, scheme) = (Cpu::new(1, Isa::best()).unwrap(), own_scheme(Code::U4, true));
-    for bad in [f32::NAN, f32::INFINITY] {
+    let cpu = Cpu::new(1, Isa::best()).unwrap();
+    let schemes = [own_scheme(Code::U4, false), own_scheme(Code::U8, true)];
+    for (scheme, bad) in
+        schemes.into_iter().flat_map(|scheme| [(scheme, f32::NAN), (scheme, f32::INFINITY)])
+    {
         let mut values = [1.0; 80];
         values[45] = bad;
         let host = HostMatrix::new(Format::Plain(Dtype::F32), 40, bytemuck::cast_slice(&values));

@@ -63,8 +63,7 @@ pub fn cases() -> Vec<Case> {
 
 /// For a backend whose KV has eight bits.
 pub fn quantized_cases(rotates: bool) -> Vec<Case> {
-    let rotated =
-        [Code::U4, Code::U8].map(|code| own_scheme(code, true)).into_iter().filter(|_| rotates);
+    let rotated = rotates.then(|| own_scheme(Code::U8, true));
     let mut cases = vec![Case::Pieces, Case::Overflow];
     for format in schemes().into_iter().chain(rotated).map(Format::Quantized) {
         // A GPU has no tile for each height.

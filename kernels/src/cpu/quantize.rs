@@ -61,13 +61,15 @@ fn fill(scheme: Scheme, blocks: &mut [[f32; BLOCK]], rows: &mut [u8], row_bytes:
             }
             (0..BLOCK).for_each(|i| lanes[i][lane] = block[i]);
         }
-        for ((number, block), scale) in
-            (chunk * LANES..).zip(&*blocks).zip(best_scales(&lanes, middle))
-        {
+        // Rotation has evened a block out. Without it, large weights are the ones that matter.
+        let steps = best_scales(&lanes, middle, !scheme.is_rotated)
+            .map(|scale| f16::from_f32_const(scale).to_f32_const());
+        let scales = if scheme.is_rotated { steps } else { unshrunk(&lanes, steps, middle) };
+        for (lane, block) in blocks.iter().enumerate() {
+            let number = chunk * LANES + lane;
             let (row, at) = (&mut rows[number / in_row * row_bytes..], number % in_row);
-            let scale = f16::from_f32_const(scale);
+            let (scale, gain) = (f16::from_f32_const(scales[lane]), inverse(steps[lane]));
             row[in_row * BLOCK + 2 * at..][..2].copy_from_slice(&scale.to_le_bytes());
-            let gain = inverse(scale.to_f32_const());
             for (code, x) in row[at * BLOCK..][..BLOCK].iter_mut().zip(block) {
                 *code = (level(x * gain, middle) + (ROUND + middle)).to_bits() as u8;
             }
@@ -88,14 +90,22 @@ fn level(x: f32, middle: f32) -> f32 {
 }
 
 /// Tries several places near the lowest code for each block's largest value, fits a scale to each
-/// rounding by least squares, and keeps the one with the least error.
+/// rounding by least squares, and keeps the one with the least error. If it `favours_large`, an error
+/// counts by the square of its value plus the block's mean square.
 #[inline(always)]
-fn best_scales(blocks: &Blocks, middle: f32) -> [f32; LANES] {
-    let (mut peaks, mut totals) = ([0.0f32; LANES], [0.0f32; LANES]);
+fn best_scales(blocks: &Blocks, middle: f32, favours_large: bool) -> [f32; LANES] {
+    let [mut peaks, mut totals, mut norms] = [[0.0f32; LANES]; 3];
     for values in blocks {
         for l in 0..LANES {
             peaks[l] = if values[l].abs() > peaks[l].abs() { values[l] } else { peaks[l] };
             totals[l] += values[l] * 0.0;
+            norms[l] += values[l] * values[l];
+        }
+    }
+    let mut counts: Blocks = [[1.0; LANES]; BLOCK];
+    for (counts, values) in counts.iter_mut().zip(blocks).filter(|_| favours_large) {
+        for l in 0..LANES {
+            counts[l] = norms[l] / BLOCK as f32 + values[l] * values[l];
         }
     }
     // A weight that is not finite leaves a NaN here, which no trial replaces.
@@ -109,11 +119,11 @@ fn best_scales(blocks: &Blocks, middle: f32) -> [f32; LANES] {
             gains[l] = -(middle + first - apart * trial as f32) * inverse(peaks[l]);
         }
         let (mut products, mut squares) = ([0.0f32; LANES], [0.0f32; LANES]);
-        for values in blocks {
+        for (values, counts) in blocks.iter().zip(&counts) {
             for l in 0..LANES {
                 let level = level(values[l] * gains[l], middle);
-                products[l] += level * values[l];
-                squares[l] += level * level;
+                products[l] += level * values[l] * counts[l];
+                squares[l] += level * level * counts[l];
             }
         }
         let (products, squares) = std::hint::black_box((products, squares));
@@ -125,4 +135,18 @@ fn best_scales(blocks: &Blocks, middle: f32) -> [f32; LANES] {
         }
     }
     scales
+}
+
+/// Least squares shrink every block a little, which adds up over the layers. Under these scales,
+/// a block that was rounded to `steps` errs only at right angles to itself.
+#[inline(always)]
+fn unshrunk(blocks: &Blocks, steps: [f32; LANES], middle: f32) -> [f32; LANES] {
+    let (gains, [mut norms, mut products]) = (steps.map(inverse), [[0.0f32; LANES]; 2]);
+    for values in blocks {
+        for l in 0..LANES {
+            norms[l] += values[l] * values[l];
+            products[l] += values[l] * level(values[l] * gains[l], middle);
+        }
+    }
+    std::array::from_fn(|l| norms[l] * inverse(products[l]))
 }

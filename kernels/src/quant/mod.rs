@@ -62,7 +62,9 @@ pub struct Scheme {
     /// What its bits mean.
     pub code: Code,
     factors: [Option<Factor>; 6],
-    /// Whether each block was [`rotate`]d first, so that its inputs have to be as well.
+    /// Whether each block was [`rotate`]d first, so that its inputs have to be as well. They
+    /// then have a third of a bit to spare, and are narrowed in pairs: two products with whole bytes
+    /// add up within 16 bits, which AVX2 needs for its quickest sum.
     pub is_rotated: bool,
 }
 
@@ -136,13 +138,6 @@ impl Scheme {
     /// Inputs whose products are summed as integers before a scale is applied.
     pub fn run(&self) -> usize {
         self.factor(Part::Scale).map_or(BLOCK, |scale| scale.span.min(BLOCK))
-    }
-
-    /// Whether inputs are narrowed so that two products with whole bytes add up within 16 bits,
-    /// which AVX2 needs for its quickest sum. It costs a third of a bit, and rotation gains more.
-    #[inline(always)]
-    pub fn has_paired_inputs(&self) -> bool {
-        self.is_rotated && self.code == Code::U8
     }
 
     /// Whether the middle code may mean something other than zero.

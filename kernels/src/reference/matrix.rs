@@ -78,8 +78,7 @@ impl Row {
             if scheme.is_rotated {
                 unrotate(&mut block);
             }
-            let ((inputs, scale), mut offset) =
-                (narrow_inputs(&block, scheme.has_paired_inputs()), None);
+            let ((inputs, scale), mut offset) = (narrow_inputs(&block, scheme.is_rotated), None);
             for (inputs, (codes, terms)) in inputs.chunks(scheme.run()).zip(&mut runs) {
                 let product =
                     |(x, w): (&i8, &u8)| i32::from(*x) * (code.value(*w) / code.unit()) as i32;

@@ -199,7 +199,8 @@ impl Tensors {
             loaded.bytes = Bytes::Made(unpermute(loaded.host().bytes, wanted.shape[0], dim));
         }
         if let Some(code) = self.narrowed(wanted, format) {
-            let scheme = own_scheme(code, converter.rotates);
+            // With fewer bits, rotation loses more on a block's largest weights than it gains on inputs.
+            let scheme = own_scheme(code, converter.rotates && code == Code::U8);
             loaded.bytes = Bytes::Made(converter.cpu()?.quantize(loaded.host(), scheme));
             loaded.format = Format::Quantized(scheme);
         }

@@ -10,6 +10,7 @@ use tandem_model::Quantize;
 use tandem_text::Tokenizer;
 
 use crate::bare::{Bare, STEP};
+use crate::peers::Precision;
 use crate::report::{Report, Target};
 use tandem_tests::llama::gguf;
 
@@ -29,7 +30,13 @@ fn logprobs(model: &mut Bare, window: &[TokenId]) -> anyhow::Result<Vec<f32>> {
     Ok(logits)
 }
 
-pub async fn run(cpu: &Cpu, model: &str, text: &str, report: &mut Report) -> anyhow::Result<()> {
+pub async fn run(
+    cpu: &Cpu,
+    model: &str,
+    text: &str,
+    precisions: &[Precision],
+    report: &mut Report,
+) -> anyhow::Result<()> {
     let mut base = Bare::load(cpu, Path::new(model), None, STEP).await?;
     let tokens = Tokenizer::new(&base.checkpoint.text)?.encode(text, false, usize::MAX)?;
     ensure!(
@@ -61,9 +68,16 @@ pub async fn run(cpu: &Cpu, model: &str, text: &str, report: &mut Report) -> any
             model.checkpoint.weight_bytes as f64 / 1e6,
         ])
     };
-    for (name, weights, kind) in
-        [("int8", Quantize::Int8, "Q8_0"), ("int4", Quantize::Int4, "Q4_0")]
-    {
+    for precision in precisions {
+        let (name, weights, kind) = match precision {
+            Precision::Int8 => ("int8", Quantize::Int8, "Q8_0"),
+            Precision::Int4 => ("int4", Quantize::Int4, "Q4_0"),
+            Precision::Bf16 => {
+                let [loss, _] = measure(Path::new(model), None, KvDtype::Int8).await?;
+                report.line("8-bit KV: KL divergence, millinats", [loss], Target::None);
+                continue;
+            }
+        };
         let theirs = measure(&gguf(model, kind).await?, None, KvDtype::Bf16).await?;
         let ours = measure(Path::new(model), Some(weights), KvDtype::Bf16).await?;
         for (at, figure) in ["KL divergence, millinats", "weights, MB"].into_iter().enumerate() {
@@ -76,7 +90,5 @@ pub async fn run(cpu: &Cpu, model: &str, text: &str, report: &mut Report) -> any
             );
         }
     }
-    let [loss, _] = measure(Path::new(model), None, KvDtype::Int8).await?;
-    report.line("8-bit KV: KL divergence, millinats", [loss], Target::None);
     Ok(())
 }

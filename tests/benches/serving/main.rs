@@ -138,7 +138,14 @@ async fn main() -> anyhow::Result<ExitCode> {
         peers::run(&cpu()?, &args.peers, args.rounds, &mut report).await?;
     }
     if wants(Part::Loss) {
-        loss::run(&cpu()?, &args.loss_model, &text(args.text.as_deref())?, &mut report).await?;
+        loss::run(
+            &cpu()?,
+            &args.loss_model,
+            &text(args.text.as_deref())?,
+            args.peers.precisions(),
+            &mut report,
+        )
+        .await?;
     }
     if wants(Part::Simulation) {
         planner::time(&mut report).await?;

@@ -53,7 +53,7 @@ pub struct Options {
     /// The full path of a llama-batched-bench, with its flags; repeat it for other builds and settings [default: llama.cpp, with and without flash attention]
     #[arg(long, value_name = "COMMAND")]
     peer: Vec<String>,
-    /// [default: all]
+    /// Beside peers and for the loss, where bf16 stands for 8-bit KV [default: all]
     #[arg(long, value_delimiter = ',')]
     precisions: Vec<Precision>,
     /// [default: all]
@@ -62,6 +62,12 @@ pub struct Options {
     /// Leave out the peers, for tuning
     #[arg(long, conflicts_with = "peer")]
     alone: bool,
+}
+
+impl Options {
+    pub fn precisions(&self) -> &[Precision] {
+        chosen(&self.precisions)
+    }
 }
 
 /// Tokens a second while prompts are computed, and while answers are.
@@ -125,7 +131,7 @@ pub async fn run(
     let peers = if options.peer.is_empty() && !options.alone { &usual[..] } else { &options.peer };
     let probe = BandwidthProbe::new(2 << 30)?;
     peers.iter().zip(1..).for_each(|(peer, number)| println!("Peer {number}: {peer}"));
-    for &precision in chosen(&options.precisions) {
+    for &precision in options.precisions() {
         let (weights, kinds) = match precision {
             Precision::Bf16 => (None, &["BF16"][..]),
             Precision::Int8 => (Some(Quantize::Int8), &["Q8_0"][..]),

@@ -70,7 +70,7 @@ impl Quantized {
                     to.copy_from_slice(&values);
                     continue;
                 }
-                let (codes, scale) = narrow_inputs(&values, self.scheme.has_paired_inputs());
+                let (codes, scale) = narrow_inputs(&values, self.scheme.is_rotated);
                 let half = |codes: &[i8]| codes.iter().map(|code| i32::from(*code)).sum::<i32>();
                 let (first, second) = (half(&codes[..BLOCK / 2]), half(&codes[BLOCK / 2..]));
                 let runs = if is_halved { [first, second] } else { [first + second, 0] };
