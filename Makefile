@@ -46,10 +46,11 @@ test-full: test test-rdma test-arm
 	env quantizers-python tests/fixtures/make_gguf.py --check
 	$(CARGO) test --workspace $(FLAGS) --test processes conversions -- --ignored --show-output
 
-# Holds the CPU kernels to the reference and to the pinned bits on aarch64, under QEMU.
+# Holds the CPU kernels to the reference and to the pinned bits on aarch64, under QEMU. The cross
+# compiler is a release older than the workspace asks for, which this crate can do with.
 test-arm:
 	@scripts/tools.sh arm
-	env for-arm cargo test --locked --target aarch64-unknown-linux-gnu -p tandem-kernels --test backend -- --skip chi_square --skip large_vocabulary
+	env for-arm cargo test --locked --ignore-rust-version --target aarch64-unknown-linux-gnu -p tandem-kernels --test backend -- --skip chi_square --skip large_vocabulary
 
 # Runs the tests that need an RDMA card, on Soft-RoCE in a virtual machine.
 test-rdma:

@@ -221,9 +221,9 @@ get_arm() {
   have micromamba || fail "The Arm tests need micromamba, for conda-forge's cross compiler."
   local target=CARGO_TARGET_AARCH64_UNKNOWN_LINUX_GNU cc='"$tools/arm/bin/aarch64-conda-linux-gnu-gcc"'
   micromamba create --yes --quiet --prefix "$tools/arm" -c conda-forge gcc_impl_linux-aarch64 \
-    'rust>=1.95' rust-std-aarch64-unknown-linux-gnu
+    rust=1.94.0 rust-std-aarch64-unknown-linux-gnu=1.94.0
   unpack "Install qemu-user." qemu-user
-  launcher qemu-arm64 '"$tools/root/usr/bin/qemu-aarch64" -cpu neoverse-n1 -L "$tools/arm/aarch64-conda-linux-gnu/sysroot"'
+  launcher qemu-arm64 '"$tools/root/usr/bin/qemu-aarch64" -cpu neoverse-n1 -E LD_LIBRARY_PATH="$(echo "$tools"/arm/lib/gcc/aarch64-*/*)" -L "$tools/arm/aarch64-conda-linux-gnu/sysroot"'
   launcher for-arm "env ${target}_RUNNER=qemu-arm64 ${target}_LINKER=$cc CC_aarch64_unknown_linux_gnu=$cc "'RUSTC="$tools/arm/bin/rustc" CARGO_TARGET_DIR="$tools/arm/target"'
 }
 

@@ -8,7 +8,8 @@ image="$(mktemp -d)"
 trap 'rm -rf "$image" "$image.cpio" "$image.log"' EXIT
 mkdir -p "$image"/{bin,lib,lib64,modules,etc/libibverbs.d,proc,sys,dev,tmp}
 
-messages="$(cat)"
+# The load tester has a suite of the same name.
+messages="$(grep -vF /loadtest/tests/)"
 for program in deps/tandem_transfer- deps/suite- debug/tandem\"; do
   built="$(grep -F "$program" <<<"$messages" | grep -oP '"executable":"\K[^"]+' | tail -n 1)"
   name="$(basename "$built")"
