@@ -62,6 +62,10 @@ impl Shaping {
         let mut shaped = raw.to_vec();
         for &[key, bias] in self.edits.iter().flat_map(|edits| edits.of(words).as_chunks().0) {
             let id = (key & !IS_REPEATED) as usize;
+            // A draft may draw among fewer tokens than its edits name.
+            if id >= raw.len() {
+                continue;
+            }
             let scaled = match (key & IS_REPEATED != 0, raw[id] > 0.0) {
                 (false, _) => raw[id],
                 (true, true) => raw[id] / self.repetition,

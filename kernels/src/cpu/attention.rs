@@ -35,6 +35,8 @@ pub struct Task<'a> {
     pub window: usize,
     /// The sequence's pages in this layer.
     pub pages: &'a [&'a [Line]],
+    /// The pages and the KV head of the task that its thread is likely to take next.
+    pub next: (&'a [&'a [Line]], usize),
     pub qkv: &'a Rows,
     /// No other task has these queries, so their outputs are this task's alone.
     pub out: &'a Disjoint<'a, f32>,
@@ -75,9 +77,10 @@ impl Task<'_> {
         {
             let first = queries.partition_point(|query| query.visible.end <= start);
             let end = queries.partition_point(|q| q.visible.start < start + ATTENTION_SPLIT);
-            for (index, tile) in queries[first..end].chunks_mut(TILE).enumerate() {
+            let mut ahead = Some(self.after::<E>(start, keys.end));
+            for tile in queries[first..end].chunks_mut(TILE) {
                 let split =
-                    Split::<E> { task: self, start, prefetches: index == 0, element: PhantomData };
+                    Split::<E> { task: self, start, ahead: ahead.take(), element: PhantomData };
                 let scratch = &mut scratch;
                 match (tile.len(), S::WIDE) {
                     (1, true) => split.visit::<S, 1, 4>(simd, tile, scratch),
@@ -96,6 +99,24 @@ impl Task<'_> {
                 *out /= query.total;
             }
         }
+    }
+
+    /// Where each block of the split begins that is read after the one at `start`.
+    #[inline(always)]
+    fn after<E: Element>(&self, start: usize, end: usize) -> [*const u8; SPLIT_BLOCKS] {
+        let ((pages, head), first) = match start + ATTENTION_SPLIT {
+            next if next < end => ((self.pages, self.kv_head), next / BLOCK_TOKENS),
+            _ => (self.next, 0),
+        };
+        let lines = head_lines(self.heads, E::DTYPE);
+        let blocks = std::array::from_fn(|index| {
+            pages[(first + index).min(pages.len() - 1)].as_ptr().wrapping_add(head * lines).cast()
+        });
+        if E::DTYPE == KvDtype::Int8 {
+            let scales = (lines - 2) * size_of::<Line>();
+            blocks.iter().for_each(|block: &*const u8| prefetch(block.wrapping_add(scales)));
+        }
+        blocks
     }
 
     #[inline(always)]
@@ -119,14 +140,16 @@ impl Task<'_> {
 struct Split<'a, E> {
     task: &'a Task<'a>,
     start: usize,
-    /// Whether this is the first visit, which finds the blocks cold.
-    prefetches: bool,
+    /// On the first visit, the blocks to prefetch. A head has little of each, so memory is kept
+    /// busy only by asking for lines of several in turn.
+    ahead: Option<[*const u8; SPLIT_BLOCKS]>,
     element: PhantomData<E>,
 }
 
 impl<E: Element> Split<'_, E> {
-    /// Vectors in a cache line.
-    const IN_LINE: usize = 64 / size_of::<[E; LANES]>();
+    /// Bytes in a vector, and vectors in a cache line.
+    const VECTOR: usize = size_of::<[E; LANES]>();
+    const IN_LINE: usize = 64 / Self::VECTOR;
 
     #[inline(always)]
     fn lines(&self, index: usize) -> &[Line] {
@@ -138,7 +161,7 @@ impl<E: Element> Split<'_, E> {
     #[inline(always)]
     fn block(&self, index: usize) -> &[[E; LANES]] {
         let lines = self.lines(index);
-        let len = size_of_val(lines) / size_of::<[E; LANES]>();
+        let len = size_of_val(lines) / Self::VECTOR;
         // SAFETY: the bytes are the same, any bits are valid, and no element is wider than a line's.
         unsafe { std::slice::from_raw_parts(lines.as_ptr().cast(), len) }
     }
@@ -229,19 +252,15 @@ impl<E: Element> Split<'_, E> {
             }
             let mut sums = [[simd.splat(0.0); C]; Q];
             for i in 0..dim {
-                let mut k = [simd.splat(0.0); C];
-                for c in 0..C {
-                    k[c] = E::load(simd, &keys[c][i]);
-                    if self.prefetches && i % Self::IN_LINE == 0 {
-                        // The block's values, which `mix` reads next.
-                        prefetch(keys[c].as_ptr().wrapping_add(dim + i).cast());
+                if let Some(ahead) = &self.ahead {
+                    let count = C.div_ceil(Self::IN_LINE);
+                    for turn in i * count..(i + 1) * count {
+                        let block = ahead[(at + turn % C) % SPLIT_BLOCKS];
+                        prefetch(block.wrapping_add(i * Self::VECTOR));
                     }
                 }
-                for q in 0..Q {
-                    for c in 0..C {
-                        sums[q][c] = simd.fma(simd.splat(x[q][i]), k[c], sums[q][c]);
-                    }
-                }
+                let factors = std::array::from_fn(|q| x[q][i]);
+                add_products(simd, factors, std::array::from_fn(|c| &keys[c][i]), &mut sums);
             }
             for q in 0..Q {
                 for c in 0..C {
@@ -273,28 +292,27 @@ impl<E: Element> Split<'_, E> {
                     sums[q][c] = simd.load(&mixed[q][at + c]);
                 }
             }
-            for block in keys.start / BLOCK_TOKENS..keys.end.div_ceil(BLOCK_TOKENS) {
-                let values = &self.block(first + block)[task.heads.dim..];
-                // The keys of the next split, which `score` reads next.
-                let ahead = first + block + SPLIT_BLOCKS;
-                let ahead =
-                    (self.prefetches && ahead < task.pages.len()).then(|| self.block(ahead));
-                let base = block * BLOCK_TOKENS;
-                for slot in keys.start.saturating_sub(base)..(keys.end - base).min(BLOCK_TOKENS) {
-                    let token = &values[slot * lines..][..lines];
-                    let mut v = [simd.splat(0.0); C];
-                    for (c, v) in v.iter_mut().enumerate() {
-                        *v = E::load(simd, &token[(at + c).min(lines - 1)]);
-                        if let (Some(ahead), 0) = (ahead, c % Self::IN_LINE) {
-                            prefetch(ahead.as_ptr().wrapping_add(slot * lines + at + c).cast());
+            let (blocks, mut turn, mut next) =
+                (keys.end.div_ceil(BLOCK_TOKENS), 0, task.heads.dim + at);
+            for block in keys.start / BLOCK_TOKENS..blocks {
+                let (values, base) =
+                    (&self.block(first + block)[task.heads.dim..], block * BLOCK_TOKENS);
+                let slots = keys.start.saturating_sub(base)..(keys.end - base).min(BLOCK_TOKENS);
+                for (slot, token) in
+                    slots.clone().zip(values[slots.start * lines..].chunks_exact(lines))
+                {
+                    if let Some(ahead) = &self.ahead {
+                        for c in (0..C).step_by(Self::IN_LINE) {
+                            prefetch(
+                                ahead[turn % SPLIT_BLOCKS].wrapping_add((next + c) * Self::VECTOR),
+                            );
                         }
+                        (turn, next) =
+                            if turn + 1 < blocks { (turn + 1, next) } else { (0, next + lines) };
                     }
-                    for q in 0..Q {
-                        let weight = simd.splat(weights[q][block][slot]);
-                        for c in 0..C {
-                            sums[q][c] = simd.fma(weight, v[c], sums[q][c]);
-                        }
-                    }
+                    let factors = std::array::from_fn(|q| weights[q][block][slot]);
+                    let vectors = std::array::from_fn(|c| &token[(at + c).min(token.len() - 1)]);
+                    add_products(simd, factors, vectors, &mut sums);
                 }
             }
             for q in 0..Q {
@@ -302,6 +320,22 @@ impl<E: Element> Split<'_, E> {
                     simd.store(sums[q][c], &mut mixed[q][at + c]);
                 }
             }
+        }
+    }
+}
+
+/// Adds each factor times each vector to their sum.
+#[inline(always)]
+fn add_products<S: Simd, E: Element, const Q: usize, const C: usize>(
+    simd: S,
+    factors: [f32; Q],
+    vectors: [&[E; LANES]; C],
+    sums: &mut [[S::V; C]; Q],
+) {
+    for c in 0..C {
+        let vector = E::load(simd, vectors[c]);
+        for q in 0..Q {
+            sums[q][c] = simd.fma(simd.splat(factors[q]), vector, sums[q][c]);
         }
     }
 }

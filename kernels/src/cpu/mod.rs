@@ -236,9 +236,20 @@ impl Backend for Cpu {
             let read = &reads[index];
             let span = &batch.spans()[read.span];
             let (kv_head, queries) = (read.kv_head, read.queries.clone());
+            let next = reads.get(index + 1).unwrap_or(read);
+            let next = (&pages[batch.spans()[next.span].table.clone()], next.kv_head);
             let pages = &pages[span.table.clone()];
-            let task =
-                attention::Task { heads: *heads, kv_head, queries, span, window, pages, qkv, out };
+            let task = attention::Task {
+                heads: *heads,
+                kv_head,
+                queries,
+                span,
+                window,
+                pages,
+                next,
+                qkv,
+                out,
+            };
             match kv.dtype {
                 KvDtype::Bf16 => vectorised!(self.vectors, |simd| task.run::<_, u16>(simd)),
                 KvDtype::Int8 => vectorised!(self.vectors, |simd| task.run::<_, i8>(simd)),

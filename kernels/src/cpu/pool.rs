@@ -23,6 +23,10 @@ const SPIN: Duration = Duration::from_micros(300);
 /// The least time between two moves of a worker, which do not help if every core is taken.
 const SETTLE: Duration = Duration::from_millis(5);
 
+/// A thread takes this part of what is left of a share, and no more than so many tasks.
+const RUNS: usize = 3;
+const LONGEST_RUN: usize = 16;
+
 // The state word holds the number of the current job, whether it is open, and how many workers
 // are inside it.
 const INSIDE: u64 = (1 << 16) - 1;
@@ -90,11 +94,11 @@ impl Pool {
         self.run(&|thread| {
             for share in (thread..thread + threads).map(|share| share % threads) {
                 let end = start(share + 1);
-                while cursors[share].0.load(Relaxed) < end {
-                    let index = cursors[share].0.fetch_add(1, Relaxed);
-                    if index < end {
-                        task(index);
-                    }
+                // Taking tasks waits for earlier stores, so they go in runs that shrink toward the end.
+                while let left @ 1.. = end.saturating_sub(cursors[share].0.load(Relaxed)) {
+                    let run = left.div_ceil(RUNS).min(LONGEST_RUN);
+                    let first = cursors[share].0.fetch_add(run, Relaxed);
+                    (first..end.min(first + run)).for_each(&task);
                 }
             }
         });

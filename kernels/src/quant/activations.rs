@@ -40,7 +40,7 @@ pub fn narrow_inputs(block: &[f32; BLOCK], in_pairs: bool) -> ([i8; BLOCK], f32)
     if in_pairs {
         sums.iter_mut().zip(block.as_chunks().0).for_each(|(sum, [a, b])| *sum = a + b);
     }
-    let reach = reach(&[reach(block), reach(&sums)]);
+    let reach = f32::from_bits(reach(block).to_bits().max(reach(&sums).to_bits()));
     let (mut codes, gain) = ([0; BLOCK], if reach > SMALLEST { 127.0 / reach } else { 0.0 });
     for (code, x) in codes.iter_mut().zip(block) {
         *code = round_to_byte(x * gain);

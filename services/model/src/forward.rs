@@ -5,6 +5,7 @@ use std::sync::Arc;
 use tandem_domain::{BlockId, Blocks, NoiseKey, Sampler, Sampling, TokenId};
 use tandem_kernels::{Backend, Batch, DeviceError, Feed, KvShape};
 
+use crate::weights::Layer;
 use crate::{Config, Weights};
 
 /// A model with a KV pool and all the buffers of a step, allocated once.
@@ -19,11 +20,33 @@ pub struct Runner<B: Backend> {
     normed: B::Rows,
     qkv: B::Rows,
     attended: B::Rows,
-    /// Only where the feed-forward network has biases.
-    ungated: Option<B::Rows>,
-    activated: B::Rows,
+    inner: Inner<B>,
     drawn: B::Rows,
     logits: B::Rows,
+}
+
+/// The rows inside a feed-forward network.
+struct Inner<B: Backend> {
+    /// Only where it has biases.
+    ungated: Option<B::Rows>,
+    activated: B::Rows,
+}
+
+impl<B: Backend> Inner<B> {
+    fn feed_forward(
+        &mut self,
+        backend: &B,
+        (layer, eps): (&Layer<B>, f32),
+        normed: &mut B::Rows,
+        residual: &mut B::Rows,
+    ) {
+        backend.rms_norm(residual, &layer.mlp_norm, eps, normed);
+        layer.gate_up.set(backend, normed, self.ungated.as_mut().unwrap_or(&mut self.activated));
+        if let Some(ungated) = &self.ungated {
+            backend.gate(ungated, &mut self.activated);
+        }
+        layer.down.add(backend, &self.activated, residual);
+    }
 }
 
 impl<B: Backend> Runner<B> {
@@ -48,12 +71,14 @@ impl<B: Backend> Runner<B> {
             normed: backend.operands(rows, width, weights.operands)?,
             qkv: backend.rows(rows, heads.qkv_width())?,
             attended: backend.operands(rows, heads.query * heads.dim, weights.operands)?,
-            ungated: config
-                .switches
-                .mlp_bias
-                .then(|| backend.rows(rows, 2 * inner_width))
-                .transpose()?,
-            activated: backend.operands(rows, inner_width, weights.operands)?,
+            inner: Inner {
+                ungated: config
+                    .switches
+                    .mlp_bias
+                    .then(|| backend.rows(rows, 2 * inner_width))
+                    .transpose()?,
+                activated: backend.operands(rows, inner_width, weights.operands)?,
+            },
             drawn: backend.rows(rows, width)?,
             logits: backend.rows(rows, embeddings)?,
             weights,
@@ -148,19 +173,7 @@ impl<B: Backend> Runner<B> {
         picks: &B::Picks,
         mut storing: impl FnMut(usize) -> Result<(), DeviceError>,
     ) -> Result<(), DeviceError> {
-        let Self {
-            weights,
-            kv,
-            step,
-            angles,
-            residual,
-            normed,
-            qkv,
-            attended,
-            ungated,
-            activated,
-            ..
-        } = self;
+        let Self { weights, kv, step, angles, residual, normed, qkv, attended, inner, .. } = self;
         let Config { norm_eps: eps, heads, .. } = weights.config;
         backend.stage(batch, step);
         backend.embed(&weights.embedding, step, picks, residual);
@@ -172,25 +185,26 @@ impl<B: Backend> Runner<B> {
             }
             backend.rope_and_store(qkv, angles, step, kv, index);
             storing(index)?;
-            if index + 1 == weights.layers.len() && batch.draws().is_empty() {
+            let is_last = index + 1 == weights.layers.len();
+            if is_last && batch.draws().is_empty() {
                 break;
             }
             backend.attend(qkv, step, kv, index, weights.config.window(index), attended);
             layer.attention_out.add(backend, attended, residual);
-            backend.rms_norm(residual, &layer.mlp_norm, eps, normed);
-            layer.gate_up.set(backend, normed, ungated.as_mut().unwrap_or(activated));
-            if let Some(ungated) = ungated {
-                backend.gate(ungated, activated);
+            if !is_last {
+                inner.feed_forward(backend, (layer, eps), normed, residual);
             }
-            layer.down.add(backend, activated, residual);
         }
         Ok(())
     }
 
+    /// Only rows that draw need the last layer's feed-forward network, so it runs here.
     fn draw(&mut self, backend: &B, picks: &mut B::Picks) {
-        let Self { weights, vocab, step, residual, normed, drawn, logits, .. } = self;
+        let Self { weights, vocab, step, residual, normed, inner, drawn, logits, .. } = self;
+        let (last, eps) = (&weights.layers[weights.layers.len() - 1], weights.config.norm_eps);
         backend.gather(residual, step, drawn);
-        backend.rms_norm(drawn, &weights.final_norm, weights.config.norm_eps, normed);
+        inner.feed_forward(backend, (last, eps), normed, drawn);
+        backend.rms_norm(drawn, &weights.final_norm, eps, normed);
         backend.product(normed, weights.output.as_ref().unwrap_or(&weights.embedding), logits);
         backend.sample(logits, *vocab, step, picks);
     }

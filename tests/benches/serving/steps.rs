@@ -26,14 +26,15 @@ struct Round {
     prefill: f64,
 }
 
-/// Two for each multiply-add that a prefill needs: the products, causal attention, and one row
-/// of logits.
+/// Two for each multiply-add that a prefill needs: the products and causal attention, but only one
+/// row of logits and of the last feed-forward network.
 pub fn prefill_operations(config: &Config) -> f64 {
     let Config { layers, width, inner_width, heads, embeddings, .. } = *config;
     let queries = heads.query * heads.dim;
     let products = PREFILL * width * (heads.qkv_width() + queries + 3 * inner_width);
     let attention = PREFILL * (PREFILL + 1) * queries;
-    2.0 * (layers * (products + attention) + width * embeddings) as f64
+    let unneeded = (PREFILL - 1) * width * 3 * inner_width;
+    2.0 * (layers * (products + attention) - unneeded + width * embeddings) as f64
 }
 
 pub async fn run(

@@ -71,8 +71,9 @@ impl Quantized {
                     continue;
                 }
                 let (codes, scale) = narrow_inputs(&values, self.scheme.is_rotated);
-                let half = |codes: &[i8]| codes.iter().map(|code| i32::from(*code)).sum::<i32>();
-                let (first, second) = (half(&codes[..BLOCK / 2]), half(&codes[BLOCK / 2..]));
+                // Hidden, so that the compiler vectorises the rounding by itself.
+                let [first, second] =
+                    bytemuck::cast::<_, [_; 2]>(std::hint::black_box(codes)).map(sum_of_codes);
                 let runs = if is_halved { [first, second] } else { [first + second, 0] };
                 *bytemuck::from_bytes_mut(bytemuck::cast_slice_mut(to)) = Inputs {
                     quads: bytemuck::cast(codes),
@@ -263,8 +264,8 @@ impl<S: Simd> Factors<'_, S> {
             (|$from:ident| $load:expr) => {
                 for (index, to) in all.iter_mut().enumerate() {
                     let (size, mut values) = (PANEL * number.bytes(), [[0.0; LANES]; 2]);
-                    let bytes =
-                        &column[((first + index * step) >> span.trailing_zeros()) * size..][..size];
+                    let at = ((first + index * step) >> span.trailing_zeros()) * size;
+                    let bytes = &column[at..at + size];
                     (0..size).step_by(64).for_each(|at| {
                         prefetch(bytes.as_ptr().wrapping_add(self.bytes.len() + at))
                     });
@@ -294,4 +295,13 @@ fn combine(to: &mut Sums, with: &Sums, rule: impl Fn(f32, f32) -> f32) {
     for (to, with) in to.as_flattened_mut().iter_mut().zip(with.as_flattened()) {
         *to = rule(*to, *with);
     }
+}
+
+/// Adds sixteen signed bytes, four at a time.
+#[inline(always)]
+fn sum_of_codes(words: [u64; 2]) -> i32 {
+    const ONES: u64 = 0x0001_0001_0001_0001;
+    let pairs = |word: u64| (word & (0xff * ONES)) + (word >> 8 & (0xff * ONES));
+    let [first, second] = words.map(|word| pairs(word ^ (0x8080 * ONES)));
+    ((first + second).wrapping_mul(ONES) >> 48) as i32 - 16 * 128
 }
