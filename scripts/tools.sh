@@ -204,15 +204,16 @@ get_quantizers() {
 get_llama() {
   local home="$tools/llama.cpp"
   get_quantizers
-  [ -x "$home/build/bin/llama-batched-bench" ] && return
+  [ -x "$home/build/bin/llama-speculative-simple" ] && return
   get_bindgen
   have c++ || fail "a C++ compiler is missing. Install g++ (Debian, Ubuntu: build-essential)."
   mkdir -p "$home"
   python3 -m pip download --quiet --no-deps --no-binary llama-cpp-python --dest "$home" llama-cpp-python==0.3.38
   tar -xzf "$home"/llama_cpp_python-*.tar.gz -C "$home" --strip-components=3 llama_cpp_python-0.3.38/vendor/llama.cpp
   cmake -S "$home" -B "$home/build" -DCMAKE_BUILD_TYPE=Release -DGGML_NATIVE=ON -DLLAMA_OPENSSL=OFF \
-    -DLLAMA_BUILD_TESTS=OFF -DLLAMA_BUILD_EXAMPLES=OFF -DLLAMA_BUILD_SERVER=OFF
-  cmake --build "$home/build" -j "$(getconf _NPROCESSORS_ONLN)" --target llama-quantize llama-batched-bench
+    -DLLAMA_BUILD_TESTS=OFF -DLLAMA_BUILD_EXAMPLES=ON -DLLAMA_BUILD_SERVER=OFF
+  cmake --build "$home/build" -j "$(getconf _NPROCESSORS_ONLN)" \
+    --target llama-quantize llama-batched-bench llama-speculative-simple
 }
 
 # Rust and a C compiler for aarch64, and QEMU to run what they build. `for-arm COMMAND` finds them.

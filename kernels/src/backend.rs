@@ -95,6 +95,10 @@ pub trait Backend: Queue {
     fn describe(&self) -> String;
     /// Bytes in one KV page.
     fn page_bytes(&self, heads: Heads) -> usize;
+    /// If the device has memory of its own: a name that no other has anywhere, and all its bytes.
+    fn identity(&self) -> Option<(String, u64)> {
+        None
+    }
     /// Free bytes, if the device has memory of its own.
     fn free_memory(&self) -> Result<Option<u64>, DeviceError> {
         Ok(None)

@@ -2,7 +2,7 @@
 
 use std::path::Path;
 
-use tandem_domain::{BlockId, Blocks, Chunk, NoiseKey, Proposal, Sampled, Sampler, Sampling};
+use tandem_domain::{BlockId, Blocks, Chunk, NoiseKey, Sampled, Sampler, Sampling};
 use tandem_domain::{SeqId, TargetWork, TokenId};
 use tandem_engine::{Draft, Engine};
 use tandem_kernels::conformance::{Shapes, Weight, check_shapes};
@@ -21,14 +21,14 @@ fn h100() -> Machine {
 fn smollm2_is_as_close_to_fp32_as_transformers_own_bf16() {
     on(h100, || {
         let stack = block_on(cluster::stack(open(0), Path::new(REAL_MODEL), Draft::None));
-        let mut engine = Engine::new(stack, 128, Blocks(8)).unwrap();
+        let mut engine = Engine::new(&stack, 128, Blocks(8)).unwrap();
         let blocks: Vec<_> = (0..8).map(BlockId).collect();
         let cases = fixtures::cases().into_iter().filter(|case| case.prompt_ids.len() < 90);
         let check = |case: fixtures::Case| {
             let tokens = &Vec::from_iter(case.prompt_ids.iter().copied().map(TokenId));
-            let propose = |id: &u32| Proposal { token: TokenId(*id), confidence: 1.0 };
-            let verify =
-                &Vec::from_iter(case.continuation[..case.positions() - 1].iter().map(propose));
+            let verify = &Vec::from_iter(
+                case.continuation[..case.positions() - 1].iter().copied().map(TokenId),
+            );
             let chunk = Chunk { seq: SeqId(0), start: 0, tokens, blocks: &blocks };
             let sampler =
                 Sampler { sampling: Sampling::GREEDY, key: NoiseKey(0), top_logprobs: 20 };

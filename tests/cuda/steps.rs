@@ -18,7 +18,7 @@ const TOKENS: [TokenId; 400] = [TokenId(7); 400];
 fn engine() -> (Engine<Cuda>, Vec<BlockId>) {
     let (target, draft) = (Tiny::default().write(), Tiny::default().draft().write());
     let stack = block_on(stack(open(0), target.path(), Draft::Model(draft.path())));
-    (Engine::new(stack, 400, Blocks(32)).unwrap(), (0..32).map(BlockId).collect())
+    (Engine::new(&stack, 400, Blocks(32)).unwrap(), (0..32).map(BlockId).collect())
 }
 
 fn chunk(start: usize, len: usize, blocks: &[BlockId]) -> Chunk<'_> {
@@ -47,9 +47,10 @@ fn short_steps_are_replayed_and_drafting_waits_once() {
             // Any rows, draws and context: none was seen before.
             for (known, drafted) in [(200, 7), (1, 1), (2, 5), (61, 3), (1, 12)] {
                 let chunk = chunk(start, known, &blocks);
-                let work = [DraftWork { chunk, propose: drafted, sampler: SAMPLER }];
+                let work = [DraftWork { chunk, guesses: &[], propose: drafted, sampler: SAMPLER }];
                 let before = engine.device_time();
-                let verify = &engine.draft(&work, &mut |_, _| {}).unwrap()[0];
+                let proposals = engine.draft(&work, &mut |_, _| {}).unwrap().remove(0);
+                let verify = &Vec::from_iter(proposals.iter().map(|proposal| proposal.token));
                 let calls = trace.calls();
                 assert_nothing_is_made(&calls);
                 assert_eq!(
@@ -86,7 +87,7 @@ fn a_draft_longer_than_the_rings_of_buffers_and_events_is_still_right() {
                 Sampler { sampling: Sampling { temperature: 2.0, ..Sampling::GREEDY }, ..SAMPLER };
             let mut draft = |tokens: &[TokenId], propose| {
                 let chunk = Chunk { tokens, ..chunk(0, 0, &blocks) };
-                let work = [DraftWork { chunk, propose, sampler }];
+                let work = [DraftWork { chunk, guesses: &[], propose, sampler }];
                 engine.draft(&work, &mut |_, _| {}).unwrap().remove(0)
             };
             let at_once = draft(&TOKENS[..1], 64);

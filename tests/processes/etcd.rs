@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 use std::time::Duration;
 
 use serde_json::{Value, json};
-use tandem_placement::{Members, Placement};
+use tandem_placement::{Placement, View};
 use tandem_proto::v1::{GenerateRequest, GenerateResponse};
 use tandem_tests::client::{Client, HANG, bits, random_ids, sampled};
 use tandem_tests::etcd::{free_addresses, run_etcd};
@@ -18,22 +18,22 @@ use tokio::process::{Child, Command};
 use crate::{path, succeed, tandem};
 
 /// An etcd with an empty store, and the models that its cluster serves.
-struct Site {
+pub struct Site {
     etcd: Child,
-    urls: [String; 2],
+    pub urls: [String; 2],
     data: TempDir,
-    models: [TempDir; 2],
+    pub models: [TempDir; 2],
 }
 
 impl Site {
-    async fn start() -> Self {
+    pub async fn start() -> Self {
         let urls = free_addresses().map(|address| format!("http://{address}"));
         let data = TempDir::new().unwrap();
         let models = [Tiny::default().write(), Tiny::default().draft().write()];
         Self { etcd: run_etcd(&urls, &data).await, urls, data, models }
     }
 
-    async fn router(&self, cluster: &str) -> (Server, Client) {
+    pub async fn router(&self, cluster: &str) -> (Server, Client) {
         let args =
             ["router", "--etcd", &self.urls[0], "--cluster", cluster, "--grpc", "127.0.0.1:0"];
         let server = Server::start(tandem(&args)).await;
@@ -45,7 +45,7 @@ impl Site {
         self.node_with(role, &[]).await
     }
 
-    async fn node_with(&self, role: &str, flags: &[&str]) -> Server {
+    pub async fn node_with(&self, role: &str, flags: &[&str]) -> Server {
         let mut node = tandem(&["node", "--role", role, "--etcd", &self.urls[0], "--threads", "1"]);
         node.args(["--model", path(&self.models[0]), "--draft", path(&self.models[1])]);
         node.args(flags);
@@ -55,17 +55,18 @@ impl Site {
     /// Waits until etcd lists exactly these nodes.
     async fn lists(&self, nodes: &[&Server]) {
         let want: BTreeSet<_> = nodes.iter().map(|node| &node.address).collect();
-        let mut members = Placement::etcd(&self.urls[..1], "default").await.unwrap().watch();
-        let is_right = |members: &Members| want == members.values().map(|m| &m.address).collect();
+        let mut members =
+            Placement::etcd(&self.urls[..1], "default").await.unwrap().watch_members();
+        let is_right = |view: &View| want == view.members.values().map(|m| &m.address).collect();
         tokio::time::timeout(HANG, members.wait_for(is_right)).await.unwrap().unwrap();
     }
 }
 
-fn requests(salt: u64) -> Vec<GenerateRequest> {
+pub fn requests(salt: u64) -> Vec<GenerateRequest> {
     (0..24).map(|i| sampled(random_ids(20 + 9 * i as usize, salt + i), 60, i)).collect()
 }
 
-fn answers(responses: &[GenerateResponse]) -> Vec<Vec<(u32, u32)>> {
+pub fn answers(responses: &[GenerateResponse]) -> Vec<Vec<(u32, u32)>> {
     responses.iter().map(|response| bits(&response.tokens)).collect()
 }
 
@@ -82,7 +83,7 @@ async fn served_by(client: &Client, responses: &[GenerateResponse]) -> BTreeSet<
         .collect()
 }
 
-async fn signal(server: &Server, name: &str) {
+pub async fn signal(server: &Server, name: &str) {
     let mut kill = Command::new("sh");
     kill.args(["-c", &format!("kill -{name} {}", server.child.id().unwrap())]);
     succeed(kill).await;

@@ -1,6 +1,7 @@
 //! Tests of the `tandem` binary, as separate processes.
 
 mod bad_input;
+mod claims;
 mod clients;
 mod commands;
 mod conversions;

@@ -4,13 +4,13 @@ use std::path::Path;
 use std::sync::Arc;
 use std::time::Duration;
 
-use tandem_domain::{Blocks, Role};
+use tandem_domain::{Blocks, NodeId, Role};
 use tandem_engine::{Draft, Stack};
 use tandem_kernels::Backend;
 use tandem_kernels::cpu::{Cpu, Isa};
 use tandem_model::{Checkpoint, ModelError, Overrides, Quantize, quiet};
 use tandem_node::{Node, Settings};
-use tandem_placement::Placement;
+use tandem_placement::{Claim, Placement, Tenancy};
 use tandem_router::{Disaggregate, Fronts, Router};
 use tandem_transfer::Transports;
 use tokio::net::TcpListener;
@@ -20,8 +20,7 @@ use crate::http::Http;
 use crate::tiny::Tiny;
 
 /// Roomy for a tiny model, and with every dead KV slot poisoned.
-pub const SETTINGS: Settings =
-    Settings { blocks: Blocks(64), max_step_tokens: 64, draft_tokens: 4, poison_kv: true };
+pub const SETTINGS: Settings = Settings { poison_kv: true, ..Settings::untimed(Blocks(64), 64, 4) };
 
 /// The transport under test: `TEST_TRANSPORT`, or else TCP.
 pub fn transport() -> String {
@@ -59,6 +58,14 @@ pub async fn port() -> (TcpListener, String) {
     let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
     let address = listener.local_addr().unwrap().to_string();
     (listener, address)
+}
+
+/// A place for a node that claims no memory.
+pub async fn tenancy(placement: &Placement, role: Role, draft_share: f64) -> Tenancy {
+    placement
+        .claim(NodeId::new(role, fastrand::u64(..)), Claim::default(), Some(draft_share))
+        .await
+        .unwrap()
 }
 
 /// A router with the nodes added so far.
@@ -119,7 +126,7 @@ impl Cluster {
         role: Role,
         port: (TcpListener, String),
     ) {
-        let others = (&self.placement, &self.transports);
+        let others = (tenancy(&self.placement, role, settings.draft_share).await, &self.transports);
         self.nodes.push(Node::start(stack, settings, role, port, others).await.unwrap());
         tokio::time::timeout(HANG, self.router.wait_for_nodes(self.nodes.len())).await.unwrap();
     }

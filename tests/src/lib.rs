@@ -8,6 +8,7 @@ pub mod etcd;
 pub mod fixtures;
 pub mod http;
 pub mod llama;
+pub mod margins;
 pub mod process;
 pub mod scripted;
 pub mod tiny;

@@ -5,8 +5,8 @@ use std::sync::Arc;
 
 use futures_util::stream::{self, BoxStream, StreamExt};
 use serde_json::{Value, json};
-use tandem_domain::{NodeId, Role};
-use tandem_placement::{Member, Membership, Placement};
+use tandem_domain::Role;
+use tandem_placement::{Placement, Tenancy};
 use tandem_proto::internal::decode_event::Event;
 use tandem_proto::internal::node_server::{Node, NodeServer};
 use tandem_proto::internal::*;
@@ -16,7 +16,7 @@ use tokio_util::task::AbortOnDropHandle;
 use tonic::transport::server::TcpIncoming;
 use tonic::{Request, Response, Status};
 
-use crate::cluster::{Cluster, open, port};
+use crate::cluster::{Cluster, open, port, tenancy};
 
 /// The steps of an answer.
 pub type Steps = BoxStream<'static, Result<Tokens, Status>>;
@@ -54,7 +54,7 @@ pub fn step(ids: &[u32], finish: FinishReason) -> Tokens {
 
 /// A running node. Dropping it stops it.
 pub struct Scripted(
-    #[expect(dead_code, reason = "held for its drop")] (Membership, AbortOnDropHandle<()>),
+    #[expect(dead_code, reason = "held for its drop")] (Tenancy, AbortOnDropHandle<()>),
 );
 
 impl Scripted {
@@ -64,7 +64,9 @@ impl Scripted {
         text: TextAssets,
         script: impl Fn(DecodeRequest) -> Steps + Send + Sync + 'static,
     ) -> Self {
-        let ((listener, address), id) = (port().await, format!("decode-{}", fastrand::u32(..)));
+        let ((listener, address), tenancy) =
+            (port().await, tenancy(placement, Role::Decode, 0.0).await);
+        let id = tenancy.id().to_string();
         let description = Description {
             vocab: 49_161,
             context: 1 << 17,
@@ -80,7 +82,7 @@ impl Scripted {
             ..Default::default()
         };
         let status = NodeStatus {
-            id: id.clone(),
+            id,
             address: address.clone(),
             model: "scripted".into(),
             system_fingerprint: "scripted".into(),
@@ -92,10 +94,8 @@ impl Scripted {
             .http2_max_pending_accept_reset_streams(Some(1 << 16));
         let server = server.add_service(service).serve_with_incoming(incoming);
         let server = AbortOnDropHandle::new(tokio::spawn(async { server.await.unwrap() }));
-        Self((
-            placement.join(Member { id: NodeId(id), role: Role::Decode, address }).await.unwrap(),
-            server,
-        ))
+        tenancy.announce(Role::Decode, address).await.unwrap();
+        Self((tenancy, server))
     }
 
     /// A router with one such node.

@@ -3,6 +3,7 @@
 mod api;
 mod candle;
 mod checkpoints;
+mod drafts;
 mod families;
 mod gguf;
 mod grpc;

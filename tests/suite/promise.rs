@@ -12,7 +12,7 @@ use tandem_kernels::{Backend, Reference};
 use tandem_node::promise::{
     Bits, EMBELLISHED_EVENTS, Evidence, embellish, plain, request, serve, tiny_requests,
 };
-use tandem_node::{Settings, Stepper};
+use tandem_node::{DraftLength, Settings, Stepper};
 use tandem_proto::v1::structure::Form;
 use tandem_proto::v1::{self, GenerateRequest};
 use tandem_scheduler::Output;
@@ -120,7 +120,9 @@ async fn small_generated_models_give_the_references_bits_however_they_are_served
             let settings = Settings {
                 blocks: Blocks(rng.usize(14..24)),
                 max_step_tokens: [1, 7, 16, 50, 200][rng.usize(..5)],
-                draft_tokens: rng.usize(1..8),
+                draft_length: [DraftLength::Auto, DraftLength::Fixed(rng.usize(1..8))]
+                    [rng.usize(..2)],
+                draft_share: [0.0, 0.001, 0.05, 0.35, 1.0, 1.0][rng.usize(..6)],
                 poison_kv: true,
             };
             let arrivals: Vec<_> = requests.iter().map(|_| rng.usize(..30)).collect();
@@ -211,7 +213,8 @@ async fn the_real_model_gives_the_same_bits_however_it_is_served() {
 #[tokio::test]
 async fn poison_in_a_live_slot_does_not_go_unnoticed() {
     let folder = Tiny::default().write();
-    let mut node = Stepper::new(&stack(cpu(), folder.path(), Draft::None).await, SETTINGS).unwrap();
+    let mut node =
+        Stepper::new(&*stack(cpu(), folder.path(), Draft::None).await, SETTINGS).unwrap();
     let request =
         Request { ignore_eos: true, ..request(&mut Rng::with_seed(1), vec![TokenId(5); 9], 5) };
     node.scheduler.generate(SeqId(0), request, false);

@@ -84,6 +84,10 @@ impl Backend for Cuda {
         kv::page_bytes(heads, self.kv_dtype)
     }
 
+    fn identity(&self) -> Option<(String, u64)> {
+        Some((self.gpu().uuid.clone(), self.gpu().memory))
+    }
+
     fn free_memory(&self) -> Result<Option<u64>, DeviceError> {
         self.device.context.free_memory().map(Some)
     }

@@ -47,6 +47,8 @@ pub struct Gpu {
     pub multiprocessors: usize,
     /// All its memory.
     pub memory: u64,
+    /// As nvidia-smi writes it. Each MIG instance has its own.
+    pub(super) uuid: String,
     /// As sysfs writes it, such as `0000:3b:00.0`.
     pub(super) pci_address: String,
     /// The driver's version.
@@ -125,7 +127,12 @@ impl Gpu {
         let domain = ask(Attribute::CU_DEVICE_ATTRIBUTE_PCI_DOMAIN_ID)?;
         let bus = ask(Attribute::CU_DEVICE_ATTRIBUTE_PCI_BUS_ID)?;
         let slot = ask(Attribute::CU_DEVICE_ATTRIBUTE_PCI_DEVICE_ID)?;
+        let hex = String::from_iter(device::get_uuid(raw)?.bytes.map(|byte| format!("{byte:02x}")));
         Ok(Self {
+            uuid: format!(
+                "GPU-{}",
+                [0..8, 8..12, 12..16, 16..20, 20..32].map(|part| &hex[part]).join("-")
+            ),
             pci_address: format!("{domain:04x}:{bus:02x}:{slot:02x}.0"),
             ordinal: ordinal as usize,
             model: device::get_name(raw)?,

@@ -7,6 +7,7 @@ use std::fmt;
 
 use clap::{Args, value_parser};
 use serde::Serialize;
+use tandem_domain::DEFAULT_DRAFT_SHARE;
 use tandem_sim::{Load, Profile, Setup};
 
 use self::search::{Search, rank};
@@ -47,7 +48,7 @@ pub struct Options {
     /// The most tokens in a step [default: the best of 128, 512 and 2048; 512 with --decode]
     #[arg(long, value_name = "N", value_parser = value_parser!(u32).range(1..=65_536))]
     pub max_step_tokens: Option<u32>,
-    /// The accept length on this traffic with five drafted tokens, as `tandem loadtest` reports it
+    /// The accept length on this traffic with --draft-tokens 5, as `tandem loadtest` reports it
     #[arg(long, value_name = "F", default_value_t = 3.0, value_parser = positive)]
     pub accept_length: f64,
     /// What a prefill node can send, in Gbit/s
@@ -115,6 +116,8 @@ fn variants(options: &Options, profile: &Profile) -> Result<Vec<Setup>> {
         prefill_nodes: 0,
         decode_nodes: 1,
         draft_tokens,
+        is_adaptive: false,
+        draft_time_share: DEFAULT_DRAFT_SHARE,
         max_step_tokens,
         acceptance,
         link_bytes_per_second,

@@ -31,6 +31,13 @@ pub struct SeqId(pub u64);
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub struct NodeId(pub String);
 
+impl NodeId {
+    /// From random bits.
+    pub fn new(role: Role, bits: u64) -> Self {
+        Self(format!("{role}-{:012x}", bits >> 16))
+    }
+}
+
 impl fmt::Display for NodeId {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         self.0.fmt(f)

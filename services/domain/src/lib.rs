@@ -12,4 +12,7 @@ pub use events::{FinishReason, RequestStats, Sampled};
 pub use hash::{BlockHash, Digest, NoiseKey};
 pub use ids::{BLOCK_TOKENS, BlockId, Blocks, ModelKind, NodeId, PerModel, Role, SeqId, TokenId};
 pub use request::{Defaults, Limits, MAX_TOP_LOGPROBS, Penalties, Request, RequestError, Sampling};
-pub use step::{Chunk, Constraint, DraftWork, Proposal, Sampler, Scoring, StepTimes, TargetWork};
+pub use step::DEFAULT_DRAFT_SHARE;
+pub use step::{
+    Chunk, Constraint, DraftWork, Pass, Proposal, Sampler, Scoring, StepTimes, TargetWork,
+};

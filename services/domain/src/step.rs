@@ -4,6 +4,9 @@ use std::time::Duration;
 
 use crate::{BlockId, NoiseKey, Sampling, SeqId, TokenId};
 
+/// The most of a node's busy time that its draft takes, unless a flag or a rule says otherwise.
+pub const DEFAULT_DRAFT_SHARE: f64 = 0.35;
+
 /// All that decides which token is drawn from a row of logits, apart from its position.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Sampler {
@@ -28,12 +31,14 @@ pub struct Chunk<'a> {
     pub blocks: &'a [BlockId],
 }
 
-/// The first plan of a step, for one sequence: catch the draft up, then guess.
+/// One round of the draft model, for one sequence: read, then guess.
 #[derive(Clone, Copy, Debug)]
 pub struct DraftWork<'a> {
-    /// What a draft model has yet to read. Drafting by lookup gets the whole sequence here.
+    /// What the model reads, which may end in guesses.
     pub chunk: Chunk<'a>,
-    /// The most tokens to propose after the chunk.
+    /// All that has been guessed in this step so far.
+    pub guesses: &'a [TokenId],
+    /// How many tokens to propose after the chunk.
     pub propose: usize,
     /// How the target will sample.
     pub sampler: Sampler,
@@ -44,17 +49,17 @@ pub struct DraftWork<'a> {
 pub struct Proposal {
     /// The token.
     pub token: TokenId,
-    /// The draft's own estimate, from 0 to 1, that the token will stand.
+    /// Its probability under the draft, or NaN if the draft's logits were not finite.
     pub confidence: f32,
 }
 
-/// The second plan of a step, for one sequence: the rows that the target computes.
+/// The rows that the target computes for one sequence.
 #[derive(Clone, Copy, Debug)]
 pub struct TargetWork<'a> {
     /// The sequence's own tokens.
     pub chunk: Chunk<'a>,
     /// Drafted tokens that follow the chunk.
-    pub verify: &'a [Proposal],
+    pub verify: &'a [TokenId],
     /// If set, a token is sampled after the chunk and after each drafted token.
     pub sampler: Option<Sampler>,
     /// The rows that come just before those that are sampled from.
@@ -63,7 +68,7 @@ pub struct TargetWork<'a> {
 
 impl<'a> TargetWork<'a> {
     /// Work that scores no prompt.
-    pub fn new(chunk: Chunk<'a>, verify: &'a [Proposal], sampler: Option<Sampler>) -> Self {
+    pub fn new(chunk: Chunk<'a>, verify: &'a [TokenId], sampler: Option<Sampler>) -> Self {
         Self { chunk, verify, sampler, scoring: Scoring::default() }
     }
 }
@@ -96,4 +101,49 @@ pub struct StepTimes {
     pub draft: Duration,
     /// Time spent in the target.
     pub target: Duration,
+}
+
+/// The size of a forward pass, on which its cost depends.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Pass {
+    /// Tokens that are computed.
+    pub rows: usize,
+    /// Tokens that are sampled.
+    pub draws: usize,
+    /// Tokens whose KV is read.
+    pub keys: usize,
+    /// Times that a row attends to one of them.
+    pub pairs: usize,
+}
+
+impl Pass {
+    /// Adds `rows` rows of one sequence, from position `start`.
+    pub fn add(&mut self, start: usize, rows: usize, draws: usize) {
+        if rows > 0 {
+            (self.rows, self.draws) = (self.rows + rows, self.draws + draws);
+            self.keys += start + rows;
+            self.pairs += rows * start + rows * (rows + 1) / 2;
+        }
+    }
+
+    /// Adds a row that draws, after the rows that its sequence has.
+    pub fn extend(&mut self, position: usize) {
+        (self.rows, self.draws) = (self.rows + 1, self.draws + 1);
+        (self.keys, self.pairs) = (self.keys + 1, self.pairs + position + 1);
+    }
+
+    /// One pass to read and guess, and one more for each further guess.
+    pub fn of_draft(work: &[DraftWork<'_>]) -> Vec<Self> {
+        let mut passes =
+            vec![Self::default(); work.iter().map(|work| work.propose).fold(1, usize::max)];
+        for DraftWork { chunk, propose, .. } in work {
+            passes[0].add(chunk.start, chunk.tokens.len(), usize::from(*propose > 0));
+            for (position, pass) in
+                (chunk.start + chunk.tokens.len()..).zip(passes.iter_mut().take(*propose).skip(1))
+            {
+                pass.add(position, 1, 1);
+            }
+        }
+        passes
+    }
 }

@@ -13,7 +13,7 @@ use tandem_kernels::{Backend, Batch, DeviceError, Feed, KvStore, Shaping};
 use tandem_model::Runner;
 
 use crate::turns::Seat;
-use crate::{Draft, Shaper, Stack, lookup};
+use crate::{Shaper, Stack};
 
 /// Called with each model and layer as soon as the KV of the step's chunks can be read there.
 pub type LayerHook<'a> = &'a mut dyn FnMut(ModelKind, usize);
@@ -22,7 +22,6 @@ pub type LayerHook<'a> = &'a mut dyn FnMut(ModelKind, usize);
 pub struct Engine<B: Backend> {
     /// This engine's own queue on the stack's device.
     backend: B,
-    stack: Arc<Stack<B>>,
     seat: Seat,
     runners: PerModel<Option<Runner<B>>>,
     picks: B::Picks,
@@ -33,7 +32,7 @@ pub struct Engine<B: Backend> {
 
 impl<B: Backend> Engine<B> {
     /// Prepares for steps of up to `rows` rows, with a pool of `blocks` for each model.
-    pub fn new(stack: Arc<Stack<B>>, rows: usize, blocks: Blocks) -> Result<Self, DeviceError> {
+    pub fn new(stack: &Stack<B>, rows: usize, blocks: Blocks) -> Result<Self, DeviceError> {
         let backend = stack.backend.fork()?;
         let (mut picks, vocab) = (backend.picks(rows)?, stack.target.checkpoint.vocab);
         let mut runner = |kind| {
@@ -52,7 +51,6 @@ impl<B: Backend> Engine<B> {
             backend,
             batch: Batch::default(),
             shapers: HashMap::new(),
-            stack,
         })
     }
 
@@ -93,31 +91,21 @@ impl<B: Backend> Engine<B> {
         self.shapers.remove(&seq)?.failure().map(String::from)
     }
 
-    /// Catches the draft up, and returns each sequence's proposals.
-    pub fn draft(
-        &mut self,
-        work: &[DraftWork<'_>],
-        stored: LayerHook<'_>,
-    ) -> Result<Vec<Vec<Proposal>>, DeviceError> {
-        let mut proposals = match self.stack.draft {
-            Draft::None => return Ok(vec![Vec::new(); work.len()]),
-            Draft::Lookup => {
-                self.seat.take_turn();
-                work.iter().map(|w| lookup::propose(w.chunk.tokens, w.propose)).collect()
-            }
-            Draft::Model(_) => self.draft_with_model(work, stored)?,
-        };
-        for (work, proposals) in work.iter().zip(&mut proposals) {
-            if let Some(shaper) = self.shapers.get_mut(&work.chunk.seq) {
-                proposals.truncate(shaper.viable(&tokens_of(proposals)));
-            }
-        }
-        Ok(proposals)
+    /// How many leading guesses for a sequence its grammar allows.
+    pub fn viable(&mut self, seq: SeqId, guesses: &[TokenId]) -> usize {
+        self.shapers.get_mut(&seq).map_or(guesses.len(), |shaper| shaper.viable(guesses))
     }
 
+    /// Lets go of the draft model's weights and buffers.
+    pub fn drop_draft(&mut self) {
+        self.runners.draft = None;
+    }
+
+    /// Runs a round of the draft model, and returns each sequence's proposals.
+    ///
     /// Each pass is fed the tokens that the one before sampled. That needs no return to the host,
     /// unless a grammar has to see them. Penalties do without, at the cost of a few wrong guesses.
-    fn draft_with_model(
+    pub fn draft(
         &mut self,
         work: &[DraftWork<'_>],
         stored: LayerHook<'_>,
@@ -141,18 +129,19 @@ impl<B: Backend> Engine<B> {
             }
         }
         let propose =
-            |pick: Sampled| Proposal { token: pick.token, confidence: pick.logprob.exp().max(0.0) };
+            |pick: Sampled| Proposal { token: pick.token, confidence: pick.logprob.exp() };
         let picks = self.read_picks(counts)?;
         unreported.for_each(|layer| stored(ModelKind::Draft, layer));
         Ok(picks.into_iter().map(|picks| picks.into_iter().map(propose).collect()).collect())
     }
 
-    /// Makes the batch of one pass of the draft, given the guesses that the host has seen.
-    fn batch_draft(&mut self, work: &[DraftWork<'_>], pass: usize, guesses: &[Vec<TokenId>]) {
-        let Self { batch, shapers, .. } = self;
+    /// Makes the batch of one pass of the draft, given those of the round's guesses that the host has seen.
+    fn batch_draft(&mut self, work: &[DraftWork<'_>], pass: usize, seen: &[Vec<TokenId>]) {
+        let Self { batch, shapers, runners, .. } = self;
+        let vocab = runners.draft.as_ref().expect("only a draft model has rounds").vocab();
         batch.clear();
         let mut first_slot = 0;
-        for (DraftWork { chunk, propose, sampler }, guesses) in work.iter().zip(guesses) {
+        for (DraftWork { chunk, guesses, propose, sampler }, seen) in work.iter().zip(seen) {
             let slot = first_slot + pass;
             first_slot += propose;
             if pass == 0 && !chunk.tokens.is_empty() {
@@ -168,7 +157,12 @@ impl<B: Backend> Engine<B> {
             if pass < *propose {
                 let shaping = shapers.get_mut(&chunk.seq).map_or(Shaping::NONE, |shaper| {
                     let shared = shaper.share(batch);
-                    shaper.shape(batch, shared, guesses, pass)
+                    shaper.shape(
+                        batch,
+                        shared,
+                        (&[*guesses, seen].concat(), guesses.len() + pass),
+                        vocab,
+                    )
                 });
                 let sampler = Sampler { top_logprobs: 0, ..*sampler };
                 batch.draw(sampler, slot..slot + 1)[0].shaping = shaping;
@@ -201,17 +195,17 @@ impl<B: Backend> Engine<B> {
     }
 
     fn batch_target(&mut self, work: &TargetWork<'_>, slots: Range<usize>) {
-        let (Self { batch, shapers, .. }, guesses) = (self, tokens_of(work.verify));
+        let (Self { batch, shapers, .. }, guesses) = (self, work.verify);
         let TargetWork { chunk, sampler, scoring, .. } = *work;
         batch.push(
             chunk.start,
-            chunk.tokens.iter().chain(&guesses).copied().map(Feed::Token),
+            chunk.tokens.iter().chain(guesses).copied().map(Feed::Token),
             chunk.blocks,
         );
         let mut shapings = Vec::new();
         if let Some(shaper) = shapers.get_mut(&chunk.seq).filter(|_| sampler.is_some()) {
             let shared = shaper.share(batch);
-            let shape = |ahead| shaper.shape(batch, shared, &guesses[..ahead], ahead);
+            let shape = |ahead| shaper.shape(batch, shared, (&guesses[..ahead], ahead), usize::MAX);
             shapings.extend((0..=guesses.len()).map(shape));
         }
         let scorer = Sampler {
@@ -255,8 +249,4 @@ impl<B: Backend> Engine<B> {
 
 fn draws(work: &TargetWork<'_>) -> usize {
     work.scoring.next.len() + work.sampler.map_or(0, |_| 1 + work.verify.len())
-}
-
-fn tokens_of(proposals: &[Proposal]) -> Vec<TokenId> {
-    proposals.iter().map(|proposal| proposal.token).collect()
 }

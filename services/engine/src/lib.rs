@@ -3,7 +3,6 @@
 //! Internal to Tandem. It keeps no tokens and makes no plans, and knows nothing of the network.
 
 mod engine;
-mod lookup;
 mod shaper;
 mod stack;
 mod turns;

@@ -104,20 +104,26 @@ impl Shaper {
         batch.add_edits(self.tallies.iter().map(|(token, tally)| self.edit(*token, *tally)))
     }
 
-    /// For the draw that follows `ahead` drafted tokens, of which the first are `guesses`.
+    /// For the draw that follows `ahead` drafted tokens, of which the first are `guesses`, by a model
+    /// that draws only among the ids below `reach`.
     pub(crate) fn shape(
         &mut self,
         batch: &mut Batch,
         shared: Words,
-        guesses: &[TokenId],
-        ahead: usize,
+        (guesses, ahead): (&[TokenId], usize),
+        reach: usize,
     ) -> Shaping {
         let has_ended = guesses.iter().any(|guess| self.ends.binary_search(guess).is_ok());
         let guide = self.guide.as_mut().filter(|_| !has_ended && self.failure.is_none());
-        let mask = guide.and_then(|guide| guide.mask(guesses));
+        let options =
+            |mask: &[u32]| mask.iter().map(|word| word.count_ones() as usize).sum::<usize>();
+        // A mask must leave it a token. Without one, its guess is dropped later.
+        let is_in_reach = |mask: &&[u32]| {
+            reach >= self.vocab || options(&mask[..mask.len().min(reach / 32)]) > self.ends.len()
+        };
+        let mask = guide.and_then(|guide| guide.mask(guesses)).filter(is_in_reach);
         // The least length gives way where nothing but an end may come.
         let endings = self.ends.iter().filter(|end| mask.is_none_or(|mask| has(mask, **end)));
-        let options = |mask: &[u32]| mask.iter().map(|word| word.count_ones() as usize).sum();
         let is_early =
             self.len + ahead < self.min_len && endings.count() < mask.map_or(self.vocab, options);
         let mask = batch.add_words(mask.unwrap_or_default().iter().copied());

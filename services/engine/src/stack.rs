@@ -15,7 +15,7 @@ pub enum Draft<M> {
     None,
     /// From earlier places in the same text.
     Lookup,
-    /// From a small model.
+    /// From a small model, and from lookup.
     Model(M),
 }
 
@@ -55,7 +55,12 @@ impl<B: Backend> Stack<B> {
             Draft::Lookup => Draft::Lookup,
             Draft::Model(draft) => Draft::Model(Model::load(&backend, draft, progress)?),
         };
-        Ok(Arc::new(Self { backend, target, draft, turns: Arc::default() }))
+        Ok(Arc::new(Self::new(backend, target, draft)))
+    }
+
+    /// From models that are loaded on `backend`.
+    pub fn new(backend: B, target: Arc<Model<B>>, draft: Draft<Arc<Model<B>>>) -> Self {
+        Self { backend, target, draft, turns: Arc::default() }
     }
 
     /// The target, or the draft model if there is one.

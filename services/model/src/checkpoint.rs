@@ -27,6 +27,8 @@ pub struct Overrides {
     pub names: Vec<String>,
     /// A lower precision.
     pub quantize: Option<Quantize>,
+    /// For a draft: make logits only for the ids below this, which are the most frequent.
+    pub logits: Option<usize>,
 }
 
 /// What a checkpoint's files say, whatever their format.
@@ -63,6 +65,8 @@ pub struct Checkpoint {
     pub defaults: Defaults,
     /// The size of the weights once they are loaded.
     pub weight_bytes: u64,
+    /// The ids that it makes logits for, if not all.
+    pub logits: Option<usize>,
     vocabulary: Digest,
     pub(crate) tensors: Tensors,
 }
@@ -130,6 +134,7 @@ impl Checkpoint {
         };
         let tensors =
             Tensors { model: name.into(), entries, dialect, quantize: overrides.quantize };
+        let logits = overrides.logits.filter(|logits| *logits < vocab);
         Ok(Self {
             name: name.into(),
             served_names: if overrides.names.is_empty() {
@@ -139,7 +144,8 @@ impl Checkpoint {
             },
             defaults,
             folder: text_path.with_file_name(""),
-            weight_bytes: layout::check(&config, &tensors)?,
+            weight_bytes: layout::check(&config, &tensors, logits)?,
+            logits,
             vocab,
             vocabulary: tokenizer.vocabulary_digest(),
             end_tokens: end_tokens.into_iter().collect(),
@@ -159,12 +165,12 @@ impl Checkpoint {
 
     /// What a backend has to get right to run this model in steps of up to `rows` rows.
     pub fn shapes(&self, rows: usize) -> Shapes {
-        let groups = layout::Groups::new(&self.config, self.has_own_output());
-        let weights = groups.shapes(|wanted| {
+        let weights = self.groups().shapes(|wanted| {
             self.tensors.format(wanted).expect("opening a checkpoint checks its tensors")
         });
         let Config { heads, embeddings, .. } = self.config;
-        Shapes { weights, heads, logits: embeddings, vocab: self.vocab, rows }
+        let logits = self.logits.unwrap_or(embeddings);
+        Shapes { weights, heads, logits, vocab: self.vocab.min(logits), rows }
     }
 
     /// The weights of a module, such as `model.layers.0.mlp.up_proj`, output by output, as they
@@ -191,8 +197,8 @@ impl Checkpoint {
         Ok(host.rows().flat_map(decode).collect())
     }
 
-    pub(crate) fn has_own_output(&self) -> bool {
-        layout::has_own_output(&self.config, &self.tensors)
+    pub(crate) fn groups(&self) -> layout::Groups<'_> {
+        layout::Groups::of(&self.config, &self.tensors, self.logits)
     }
 
     /// Names all that bears on the output, apart from the weights.

@@ -60,7 +60,7 @@ impl<B: Backend> Runner<B> {
         picks: &mut B::Picks,
     ) -> Result<Self, DeviceError> {
         let config = &weights.config;
-        let Config { layers, width, inner_width, heads, embeddings, .. } = *config;
+        let Config { layers, width, inner_width, heads, .. } = *config;
         let (shape, context) =
             (KvShape { layers, heads, blocks }, config.context.min(blocks.tokens()));
         let mut runner = Self {
@@ -80,9 +80,9 @@ impl<B: Backend> Runner<B> {
                 activated: backend.operands(rows, inner_width, weights.operands)?,
             },
             drawn: backend.rows(rows, width)?,
-            logits: backend.rows(rows, embeddings)?,
+            logits: backend.rows(rows, weights.logits)?,
+            vocab: vocab.min(weights.logits),
             weights,
-            vocab,
         };
         for replayed in backend.replayed_rows() {
             runner.rehearse(backend, rows.min(*replayed), picks)?;
@@ -103,6 +103,11 @@ impl<B: Backend> Runner<B> {
             backend.replayed_rows().iter().find(|padded| **padded >= rows).unwrap_or(&rows);
         (row * padded * size_of::<f32>()) as u64
             + backend.step_bytes(rows, context, heads, embeddings)
+    }
+
+    /// It draws among the ids below this.
+    pub fn vocab(&self) -> usize {
+        self.vocab
     }
 
     /// The KV pool.

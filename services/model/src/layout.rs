@@ -1,5 +1,7 @@
 //! Which tensors a model has.
 
+use std::collections::{BTreeSet, HashSet};
+
 use tandem_kernels::Format;
 use tandem_kernels::conformance::Weight;
 
@@ -11,7 +13,7 @@ use crate::{Config, ModelError};
 pub type Group = Vec<Wanted>;
 
 fn tensor(name: &str, shape: &[usize]) -> Wanted {
-    Wanted { name: format!("{name}.weight"), shape: shape.into(), gives_logits: false }
+    Wanted { name: format!("{name}.weight"), shape: shape.into(), gives_logits: false, kept: None }
 }
 
 /// All of a model's weights.
@@ -37,6 +39,17 @@ impl<'a> Groups<'a> {
         }
     }
 
+    /// Those of a checkpoint. With fewer `logits`, the output layer is the first rows of its table.
+    pub fn of(config: &'a Config, tensors: &Tensors, logits: Option<usize>) -> Self {
+        let mut groups = Self::new(config, !config.is_tied || tensors.has("lm_head"));
+        if logits.is_some() {
+            let table = || vec![tensor("model.embed_tokens", &[config.embeddings, config.width])];
+            let output = &mut groups.output.get_or_insert_with(table)[0];
+            (output.gives_logits, output.kept) = (true, logits);
+        }
+        groups
+    }
+
     pub fn layers(&self) -> impl Iterator<Item = LayerGroups> {
         (0..self.config.layers).map(|layer| layer_groups(self.config, layer))
     }
@@ -52,8 +65,7 @@ impl<'a> Groups<'a> {
         let mut shapes = Vec::new();
         let mut add = |group: &Group, is_gated: bool| {
             for alike in group.chunk_by(|a, b| format(a) == format(b)) {
-                let outputs =
-                    alike.iter().map(|part| part.shape[0]).sum::<usize>() >> u8::from(is_gated);
+                let outputs = alike.iter().map(Wanted::rows).sum::<usize>() >> u8::from(is_gated);
                 let weight = Weight {
                     format: format(&alike[0]),
                     inputs: alike[0].shape[1],
@@ -74,10 +86,6 @@ impl<'a> Groups<'a> {
         self.output.iter().chain([&self.embedding]).for_each(|group| add(group, false));
         shapes
     }
-}
-
-pub fn has_own_output(config: &Config, tensors: &Tensors) -> bool {
-    !config.is_tied || tensors.has("lm_head")
 }
 
 /// Matrices that take the same input, with their biases if they have some.
@@ -118,6 +126,7 @@ fn layer_groups(config: &Config, layer: usize) -> LayerGroups {
             name: path(name) + ".bias",
             shape: vec![outputs],
             gives_logits: false,
+            kept: None,
         };
         let bias = has_bias.then(|| parts.iter().map(bias).collect());
         LinearGroups { weight: parts.iter().map(weight).collect(), bias }
@@ -140,21 +149,17 @@ fn layer_groups(config: &Config, layer: usize) -> LayerGroups {
 }
 
 /// Checks every tensor against the config, and returns their size in bytes once loaded.
-pub fn check(config: &Config, tensors: &Tensors) -> Result<u64, ModelError> {
-    let (mut bytes, mut used) = (0, std::collections::HashSet::new());
+pub fn check(config: &Config, tensors: &Tensors, logits: Option<usize>) -> Result<u64, ModelError> {
+    let (mut bytes, mut used) = (0, HashSet::new());
     let unsupported = |what| Err(Flaw::Unsupported(what).of(&tensors.model));
-    for group in Groups::new(config, has_own_output(config, tensors)).into_all() {
+    for group in Groups::of(config, tensors, logits).into_all() {
         let mut ways = Vec::new();
-        for wanted @ Wanted { name, shape, .. } in &group {
-            let (format, order, (inputs, rows)) = (
-                tensors.format(wanted)?,
-                tensors.order(wanted)?,
-                shape.split_last().expect("no weight is a scalar"),
-            );
+        for wanted @ Wanted { name, .. } in &group {
+            let (format, order) = (tensors.format(wanted)?, tensors.order(wanted)?);
             if order.is_some() && name.contains("embed_tokens") {
                 return unsupported(format!("an order of inputs for {name}"));
             }
-            bytes += (rows.iter().product::<usize>() * format.packed_bytes(*inputs)) as u64;
+            bytes += (wanted.rows() * format.packed_bytes(wanted.inputs())) as u64;
             used.extend(tensors.names(wanted)?);
             ways.push((format, order));
         }
@@ -175,7 +180,7 @@ pub fn check(config: &Config, tensors: &Tensors) -> Result<u64, ModelError> {
             .any(|leaf| name.ends_with(leaf));
         name.starts_with("model.layers.") && !used.contains(*name) && !is_harmless
     };
-    for name in tensors.entries.keys().filter(is_stray).collect::<std::collections::BTreeSet<_>>() {
+    for name in tensors.entries.keys().filter(is_stray).collect::<BTreeSet<_>>() {
         // Some quantizers give every module a bias, which is zero where the model has none.
         if !name.ends_with(".bias") || tensors.entries[name].map()?.iter().any(|byte| *byte != 0) {
             return Err(Flaw::Inconsistent(format!(

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use tandem_domain::Digest;
 use tandem_kernels::{ARITHMETIC_VERSION, Backend, DeviceError, Dtype, HostMatrix};
 
-use crate::layout::{Group, Groups};
+use crate::layout::Group;
 use crate::tensors::{Converter, Loaded};
 use crate::weights::Supply;
 use crate::{Checkpoint, ModelError, Progress, Weights};
@@ -30,7 +30,7 @@ impl<B: Backend> Model<B> {
     ) -> Result<Arc<Self>, ModelError> {
         let (config, mut converter) = (&checkpoint.config, Converter::default());
         converter.rotates = B::ROTATES;
-        let groups = Groups::new(config, checkpoint.has_own_output());
+        let groups = checkpoint.groups();
         let mut loader = Loader {
             checkpoint: &checkpoint,
             progress,

@@ -28,10 +28,17 @@ pub struct Wanted {
     pub shape: Vec<usize>,
     /// Whether logits are made with it.
     pub gives_logits: bool,
+    /// The leading rows that are kept, if not all.
+    pub kept: Option<usize>,
 }
 
 impl Wanted {
-    fn inputs(&self) -> usize {
+    /// Those that are loaded.
+    pub fn rows(&self) -> usize {
+        self.kept.unwrap_or(self.shape.iter().product::<usize>() / self.inputs())
+    }
+
+    pub fn inputs(&self) -> usize {
         self.shape[self.shape.len() - 1]
     }
 }
@@ -65,6 +72,7 @@ impl Storage<'_> {
 pub struct Loaded {
     format: Format,
     inputs: usize,
+    rows: usize,
     bytes: Bytes,
     order: Option<Vec<u32>>,
 }
@@ -80,6 +88,7 @@ impl Loaded {
             Bytes::Mapped(map) => &map[..],
             Bytes::Made(bytes) => bytes,
         };
+        let bytes = &bytes[..self.rows * self.format.row_bytes(self.inputs)];
         HostMatrix { format: self.format, inputs: self.inputs, bytes, order: self.order.as_deref() }
     }
 }
@@ -192,7 +201,7 @@ impl Tensors {
                 Bytes::Made(recipe.rows(converter.cpu()?, order.as_deref())?)
             }
         };
-        let mut loaded = Loaded { format, inputs, bytes, order };
+        let mut loaded = Loaded { format, inputs, rows: wanted.rows(), bytes, order };
         if let Dialect::Gguf(Some(dim)) = self.dialect
             && [".q_proj.", ".k_proj."].iter().any(|module| wanted.name.contains(module))
         {

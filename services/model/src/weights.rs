@@ -44,6 +44,8 @@ pub struct Weights<B: Backend> {
     pub(crate) final_norm: B::Rows,
     /// Absent where the embedding table serves.
     pub(crate) output: Option<B::Matrix>,
+    /// The outputs of whichever does.
+    pub(crate) logits: usize,
 }
 
 /// Where tensors come from.
@@ -127,7 +129,8 @@ impl<B: Backend> Weights<B> {
         let layers = groups.layers().map(|layer| supply.layer(backend, layer));
         let layers = layers.collect::<Result<_, _>>()?;
         let operands = supply.operands();
-        Ok(Self { config: config.clone(), operands, embedding, layers, final_norm, output })
+        let logits = groups.output.as_ref().unwrap_or(&groups.embedding)[0].rows();
+        Ok(Self { config: config.clone(), operands, embedding, layers, final_norm, output, logits })
     }
 
     /// Random bfloat16 weights of a model's shape, for timing.

@@ -61,7 +61,8 @@ async fn next(lease: &mut Lease, outbound: &mut Outbound) -> Result<Event, Expor
     }
 }
 
-/// Sends what was cached here, then each layer as it is computed, until the decode node has all.
+/// Sends what was cached here, then each layer as it is computed, until the decode node has all, or all
+/// that there will be of the draft's.
 async fn stream(
     shared: &Shared,
     lease: &mut Lease,
@@ -83,9 +84,13 @@ async fn stream(
             Some(event) => event,
             None => next(lease, outbound).await?,
         };
-        if let Event::Stored { model, layer, tokens } = event {
-            let places = ledger.take_ready(model, layer, tokens);
-            outbound.send((model, layer), &handoff.blocks[model], places).await?;
+        match event {
+            Event::Stored { model, layer, tokens } => {
+                let places = ledger.take_ready(model, layer, tokens);
+                outbound.send((model, layer), &handoff.blocks[model], places).await?;
+            }
+            Event::Output(Output::Exported(_)) => break,
+            _ => {}
         }
     }
     Ok(())

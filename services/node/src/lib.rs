@@ -20,3 +20,4 @@ pub use guides::Guides;
 pub use memory::{Available, MemoryError, MemoryNeeds};
 pub use node::{Node, NodeError};
 pub use stepper::{Settings, Stepper};
+pub use tandem_scheduler::DraftLength;

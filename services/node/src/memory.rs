@@ -1,9 +1,10 @@
 //! Divides memory between weights, buffers and KV pools, before anything is loaded.
 
 use bytesize::ByteSize;
-use tandem_domain::{BLOCK_TOKENS, Blocks};
+use tandem_domain::{BLOCK_TOKENS, Blocks, PerModel};
 use tandem_kernels::Backend;
 use tandem_model::{Checkpoint, Runner};
+use tandem_placement::Memory;
 
 /// Unless told otherwise, the pools take this part of what the weights leave of the host's memory.
 const DEFAULT_POOL_DIVISOR: u64 = 4;
@@ -45,16 +46,26 @@ pub enum Available {
     Device(u64),
 }
 
+impl Available {
+    /// No more than `bytes` of them.
+    pub fn at_most(self, bytes: u64) -> Self {
+        match self {
+            Self::Host(free) => Self::Host(free.min(bytes)),
+            Self::Device(free) => Self::Device(free.min(bytes)),
+        }
+    }
+}
+
 /// What some nodes that share their weights need, in bytes.
 #[derive(Clone, Debug)]
 pub struct MemoryNeeds {
     device: String,
     nodes: u64,
-    weights: u64,
+    weights: PerModel<u64>,
     /// For each node.
-    buffers: u64,
-    /// For one block in the target's pool and one in the draft's.
-    block: u64,
+    buffers: PerModel<u64>,
+    /// For one block.
+    block: PerModel<u64>,
     context: usize,
 }
 
@@ -67,13 +78,16 @@ impl MemoryNeeds {
         nodes: usize,
         rows: usize,
     ) -> Self {
-        let sum = |bytes: &dyn Fn(&Checkpoint) -> u64| bytes(target) + draft.map_or(0, bytes);
+        let each = |bytes: &dyn Fn(&Checkpoint) -> u64| PerModel {
+            target: bytes(target),
+            draft: draft.map_or(0, bytes),
+        };
         Self {
             device: backend.describe(),
             nodes: nodes as u64,
-            weights: sum(&|model| model.weight_bytes),
-            buffers: sum(&|model| Runner::bytes(backend, &model.config, rows)),
-            block: sum(&|model| {
+            weights: each(&|model| model.weight_bytes),
+            buffers: each(&|model| Runner::bytes(backend, &model.config, rows)),
+            block: each(&|model| {
                 (backend.page_bytes(model.config.heads) * model.config.layers) as u64
             }),
             context: target.config.context,
@@ -82,35 +96,51 @@ impl MemoryNeeds {
 
     /// The same, once the weights are loaded and so no longer part of what is available.
     pub fn loaded(self) -> Self {
-        Self { weights: 0, ..self }
+        Self { weights: PerModel::default(), ..self }
+    }
+
+    /// What a node with pools of `blocks` claims. The first of them claims the weights for all.
+    pub fn claim(&self, blocks: Blocks, is_first: bool) -> Memory {
+        let model = PerModel::from_fn(|model| {
+            self.buffers[model] + if is_first { self.weights[model] } else { 0 }
+        });
+        let kv = PerModel::from_fn(|model| self.block[model] * blocks.0 as u64);
+        Memory {
+            target: model.target,
+            target_kv: kv.target,
+            draft: model.draft,
+            draft_kv: kv.draft,
+        }
     }
 
     /// The blocks in each of a node's pools, given what is `free` and each node's
     /// `--kv-memory`, if set.
     pub fn pool(&self, free: Available, kv_memory: Option<u64>) -> Result<Blocks, MemoryError> {
         let (Available::Host(available) | Available::Device(available)) = free;
-        let buffers = self.buffers * self.nodes;
-        let spare = available.saturating_sub(self.weights + buffers) / self.nodes;
+        let [weights, buffers, block] =
+            [self.weights, self.buffers, self.block].map(|bytes| bytes.target + bytes.draft);
+        let buffers = buffers * self.nodes;
+        let spare = available.saturating_sub(weights + buffers) / self.nodes;
         let kv = kv_memory.unwrap_or_else(|| {
             if let Available::Device(_) = free {
-                return (spare - spare / DEVICE_MARGIN_DIVISOR).max(self.block);
+                return (spare - spare / DEVICE_MARGIN_DIVISOR).max(block);
             }
-            let context = Blocks::covering(self.context).0 as u64 * self.block;
+            let context = Blocks::covering(self.context).0 as u64 * block;
             // One full context is worth more than a quarter, but not all that there is.
             let share = (spare / DEFAULT_POOL_DIVISOR).max(context.min(spare / 2));
-            share.min(context.saturating_mul(DEFAULT_POOL_CONTEXTS as u64)).max(self.block)
+            share.min(context.saturating_mul(DEFAULT_POOL_CONTEXTS as u64)).max(block)
         });
         if kv > spare {
-            let sizes = [self.weights, buffers, kv.saturating_mul(self.nodes), available];
+            let sizes = [weights, buffers, kv.saturating_mul(self.nodes), available];
             let [weights, buffers, kv, available] = sizes.map(ByteSize);
             let device = self.device.clone();
             return Err(MemoryError::TooLittle { device, weights, buffers, kv, available });
         }
-        if kv < self.block {
-            let block = ByteSize(self.block.next_power_of_two());
+        if kv < block {
+            let block = ByteSize(block.next_power_of_two());
             return Err(MemoryError::PoolTooSmall { given: ByteSize(kv), block });
         }
-        Ok(Blocks(((kv / self.block) as usize).min(MAX_BLOCKS)))
+        Ok(Blocks(((kv / block) as usize).min(MAX_BLOCKS)))
     }
 }
 
@@ -121,8 +151,12 @@ mod tests {
     #[test]
     fn pools_are_sized_from_what_the_weights_leave() {
         let device = String::new();
-        let needs =
-            MemoryNeeds { device, nodes: 2, weights: 1000, buffers: 50, block: 10, context: 160 };
+        let [weights, buffers, block] =
+            [100, 5, 1].map(|draft| PerModel { target: 9 * draft, draft });
+        let needs = MemoryNeeds { device, nodes: 2, weights, buffers, block, context: 160 };
+        let claims = [true, false].map(|is_first| needs.claim(Blocks(20), is_first));
+        assert_eq!(claims[0], Memory { target: 945, target_kv: 180, draft: 105, draft_kv: 20 });
+        assert_eq!(claims[0].total() + claims[1].total(), 1500);
         let pool = |available, kv_memory| {
             needs.pool(Available::Host(available), kv_memory).map(|blocks| blocks.0)
         };

@@ -1,18 +1,18 @@
 //! Starting and stopping a node.
 
-use std::sync::atomic::AtomicU64;
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use std::sync::{Arc, mpsc};
 
-use tandem_domain::{Limits, NodeId, PerModel, Role};
+use tandem_domain::{Limits, PerModel, Role};
 use tandem_engine::{Draft, Stack};
 use tandem_kernels::{Backend, DeviceError};
 use tandem_model::Checkpoint;
-use tandem_placement::{Member, Membership, Placement, PlacementError};
+use tandem_placement::{Member, Oversubscribed, PlacementError, Standing, Tenancy, Terms};
 use tandem_proto::internal::Description;
 use tandem_proto::v1;
 use tandem_transfer::{Pool, Station, TransferError, Transports};
 use tokio::net::TcpListener;
-use tokio::sync::oneshot;
+use tokio::sync::{oneshot, watch};
 use tokio_util::sync::CancellationToken;
 
 use crate::service::Service;
@@ -34,12 +34,14 @@ pub enum NodeError {
     Thread(std::io::Error),
     #[error("the engine stopped unexpectedly; please report this with the log above")]
     Crashed,
+    #[error("the node lost its claim while it could not reach etcd, and has drained: {0}")]
+    Evicted(Oversubscribed),
 }
 
 /// A running node. Dropping it stops it.
 pub struct Node {
     member: Member,
-    membership: Membership,
+    tenancy: Tenancy,
     station: Arc<Station>,
     ended: oneshot::Receiver<Result<(), DeviceError>>,
     stop: Stop,
@@ -55,22 +57,23 @@ struct Stop {
 impl Drop for Stop {
     fn drop(&mut self) {
         self.server.cancel();
-        let _ = self.worker.send(None);
+        let _ = self.worker.send(Mail::Stop);
     }
 }
 
 impl Node {
-    /// Serves on `listener`, and joins the cluster as the node at `address`.
+    /// Serves on `listener`, and joins the cluster as the node at `address`, on its tenancy's terms.
     pub async fn start<B: Backend>(
         stack: &Arc<Stack<B>>,
         settings: Settings,
         role: Role,
         (listener, address): (TcpListener, String),
-        (placement, transports): (&Placement, &Transports),
+        (tenancy, transports): (Tenancy, &Transports),
     ) -> Result<Self, NodeError> {
-        let id = NodeId(format!("{role}-{:012x}", fastrand::u64(..1 << 48)));
+        let (id, terms) = (tenancy.id().clone(), tenancy.terms());
         let member = Member { id: id.clone(), role, address };
-        let stepper = Stepper::new(stack, settings)?;
+        let draft_share = terms.borrow().claim.draft_time_share;
+        let stepper = Stepper::new(stack, Settings { draft_share, ..settings })?;
         let checkpoint = &stack.target.checkpoint;
         let (vocab, context) = (checkpoint.vocab, checkpoint.config.context);
         let limits = Limits { vocab, context, pool_tokens: settings.blocks.tokens() };
@@ -86,6 +89,7 @@ impl Node {
             station: Arc::clone(&station),
             mail: mail.clone(),
             next_seq,
+            is_draining: AtomicBool::new(false),
         });
 
         let (worker, snapshots) = Worker::new(stepper, Arc::clone(&shared));
@@ -96,10 +100,11 @@ impl Node {
         let stop = Stop { server: CancellationToken::new(), worker: mail };
         let (identity, description) = (identity(stack, &member), description(stack, limits));
         let guides = Arc::new(Guides::new(checkpoint));
-        let service = Service { shared, role, identity, description, guides, snapshots };
+        tokio::spawn(keep_to(terms.clone(), Arc::clone(&shared)));
+        let service = Service { shared, role, identity, description, guides, snapshots, terms };
         tokio::spawn(listen::serve(listener, service, stop.server.clone()));
-        let membership = placement.join(member.clone()).await?;
-        Ok(Self { member, membership, station, ended, stop })
+        tenancy.announce(role, member.address.clone()).await?;
+        Ok(Self { member, tenancy, station, ended, stop })
     }
 
     /// The node as the cluster knows it.
@@ -112,18 +117,39 @@ impl Node {
         &self.station
     }
 
-    /// Completes, once, if the engine fails. The node can then only be stopped.
+    /// Completes, once, if the engine fails or the node has drained. The node can then only be stopped.
     pub async fn failure(&mut self) -> NodeError {
         match (&mut self.ended).await {
             Ok(Err(error)) => error.into(),
-            Ok(Ok(())) | Err(_) => NodeError::Crashed,
+            Ok(Ok(())) | Err(_) => match &self.tenancy.terms().borrow().standing {
+                Standing::Evicted(refusal) => NodeError::Evicted(refusal.clone()),
+                _ => NodeError::Crashed,
+            },
         }
     }
 
     /// Leaves the cluster. Requests that are still running fail as unavailable.
     pub async fn stop(self) {
         drop(self.stop);
-        self.membership.leave().await;
+        self.tenancy.leave().await;
+    }
+}
+
+/// Passes changes of the terms on to the worker, for as long as the tenancy lasts.
+async fn keep_to(mut terms: watch::Receiver<Terms>, shared: Arc<Shared>) {
+    loop {
+        let Terms { claim, standing } = terms.borrow_and_update().clone();
+        let is_evicted = matches!(standing, Standing::Evicted(_));
+        shared.is_draining.store(is_evicted, Ordering::Relaxed);
+        let all = [
+            Some(Mail::DraftShare(claim.draft_time_share)),
+            (standing != Standing::Whole).then_some(Mail::DropDraft),
+            is_evicted.then_some(Mail::Drain),
+        ];
+        all.into_iter().flatten().for_each(|mail| drop(shared.mail.send(mail)));
+        if terms.changed().await.is_err() {
+            return;
+        }
     }
 }
 

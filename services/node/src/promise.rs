@@ -71,10 +71,15 @@ impl Evidence {
         self.0.extend(happened.then(|| what.to_owned()));
     }
 
+    /// Whether something with these words was seen.
+    pub fn has(&self, what: &str) -> bool {
+        self.0.iter().any(|seen| seen.contains(what))
+    }
+
     /// The first that was never seen, of the usual events and those in `also`.
     pub fn missing<'a>(&self, also: impl IntoIterator<Item = &'a str>) -> Option<&'a str> {
         let mut wanted = EVENTS.into_iter().chain(also);
-        wanted.find(|wanted| !self.0.iter().any(|seen| seen.contains(wanted)))
+        wanted.find(|wanted| !self.has(wanted))
     }
 }
 
@@ -105,8 +110,10 @@ pub fn check<B: Backend>(
         [(model(), 50, 18), (Draft::Lookup, 7, 19), (model(), 300, 30), (Draft::Lookup, 100, 18)];
     let compared = runs.len() * requests.len();
     for (draft, max_step_tokens, blocks) in runs {
-        let (blocks, draft_tokens) = (Blocks(blocks), rng.usize(2..6));
-        let settings = Settings { blocks, max_step_tokens, draft_tokens, poison_kv: true };
+        let settings = Settings {
+            poison_kv: true,
+            ..Settings::untimed(Blocks(blocks), max_step_tokens, rng.usize(2..6))
+        };
         let arrivals: Vec<_> = requests.iter().map(|_| rng.usize(..10)).collect();
         if serve(&load(draft)?, settings, (&requests, &arrivals), &mut seen)? != want {
             return Err(Broken::Changed(settings));
@@ -117,8 +124,7 @@ pub fn check<B: Backend>(
 
 /// Each request alone on a fresh node, in one chunk, with the stack's draft, which should be none.
 pub fn plain<B: Backend>(stack: &Arc<Stack<B>>, requests: &[Request]) -> Result<Vec<Bits>, Broken> {
-    let settings =
-        Settings { blocks: Blocks(64), max_step_tokens: 512, draft_tokens: 1, poison_kv: false };
+    let settings = Settings::untimed(Blocks(64), 512, 1);
     let alone = |request| serve(stack, settings, (request, &[0]), &mut Evidence::default());
     Ok(requests.chunks(1).map(alone).collect::<Result<Vec<_>, _>>()?.concat())
 }
@@ -139,8 +145,7 @@ pub fn serve<B: Backend>(
             node.generate(SeqId(index as u64), (request.clone(), shaper), false);
         }
         if let Some(plan) = node.scheduler.plan() {
-            let none = vec![Vec::new(); requests.len()];
-            let work = node.scheduler.target_work(&plan, &none);
+            let work = node.scheduler.target_work(&plan);
             let decodes =
                 work.iter().any(|w| w.chunk.start >= requests[w.chunk.seq.0 as usize].prompt.len());
             seen.note(
@@ -190,6 +195,10 @@ pub fn serve<B: Backend>(
         if step == MOST_STEPS {
             return Err(Broken::Stuck);
         }
+    }
+    // A draft that reads a poisoned slot is switched off, which must not pass unseen.
+    if node.scheduler.totals().draft_failures > 0 {
+        return Err(Broken::NotFinite);
     }
     let totals = node.scheduler.totals();
     let drafter = if stack.draft.model().is_some() { "a draft model's" } else { "a looked-up" };

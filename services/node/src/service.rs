@@ -2,11 +2,13 @@
 
 use std::pin::Pin;
 use std::sync::Arc;
+use std::sync::atomic::Ordering;
 use std::task::{Context, Poll};
 use std::time::Duration;
 
 use tandem_domain::{RequestError, Role, SeqId, TokenId};
 use tandem_engine::Shaper;
+use tandem_placement::Terms;
 use tandem_proto::internal::decode_event::Event as Reply;
 use tandem_proto::internal::{DecodeEvent, DecodeRequest, Description, Done, NodeRef};
 use tandem_proto::internal::{PrefillRequest, Ticket, node_server};
@@ -35,6 +37,7 @@ pub struct Service {
     pub description: Description,
     pub guides: Arc<Guides>,
     pub snapshots: watch::Receiver<Snapshot>,
+    pub terms: watch::Receiver<Terms>,
 }
 
 impl Service {
@@ -43,6 +46,14 @@ impl Service {
             return Ok(());
         }
         Err(Status::unavailable(format!("this is {}, not the {role} node {id}", self.shared.id)))
+    }
+
+    /// The same, for new work.
+    fn admit(&self, id: &str, role: Role) -> Result<(), Status> {
+        if self.shared.is_draining.load(Ordering::Relaxed) {
+            return Err(Status::unavailable(format!("{} is draining", self.shared.id)));
+        }
+        self.expect(id, role)
     }
 
     async fn shape(
@@ -74,10 +85,12 @@ impl node_server::Node for Service {
 
     async fn watch(&self, node: Request<NodeRef>) -> Result<Response<Self::WatchStream>, Status> {
         self.expect(&node.get_ref().id, self.role)?;
-        let (identity, shared) = (self.identity.clone(), Arc::clone(&self.shared));
+        let (identity, shared, terms) =
+            (self.identity.clone(), Arc::clone(&self.shared), self.terms.clone());
         let snapshots = WatchStream::new(self.snapshots.clone()).throttle(REPORT_GAP);
         Ok(Response::new(Box::pin(snapshots.map(move |snapshot| {
-            let status = wire::status(&identity, snapshot, shared.station.bytes());
+            let status =
+                wire::status(&identity, snapshot, &terms.borrow().claim, shared.station.bytes());
             Ok(NodeStatus { links: shared.station.links(), ..status })
         }))))
     }
@@ -87,7 +100,7 @@ impl node_server::Node for Service {
         message: Request<DecodeRequest>,
     ) -> Result<Response<Self::DecodeStream>, Status> {
         let message = message.into_inner();
-        self.expect(&message.node, Role::Decode)?;
+        self.admit(&message.node, Role::Decode)?;
         let expects_kv = message.expects_kv;
         let request = wire::request(message);
         request.check(&self.shared.limits).map_err(invalid)?;
@@ -104,7 +117,7 @@ impl node_server::Node for Service {
 
     async fn prefill(&self, message: Request<PrefillRequest>) -> Result<Response<Done>, Status> {
         let PrefillRequest { node, prompt, decode_address, ticket } = message.into_inner();
-        self.expect(&node, Role::Prefill)?;
+        self.admit(&node, Role::Prefill)?;
         let prompt: Vec<_> = prompt.into_iter().map(TokenId).collect();
         self.shared.limits.check(&prompt, 0).map_err(invalid)?;
         let exported =

@@ -1,6 +1,6 @@
 //! What a node's tasks share, and how they talk to its worker thread.
 
-use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use std::sync::{Arc, mpsc};
 
 use tandem_domain::{Limits, ModelKind, NodeId, Request, SeqId, TokenId};
@@ -48,8 +48,14 @@ pub enum Event {
     },
 }
 
-/// A command for a sequence, or `None` to stop the worker.
-pub type Mail = Option<(SeqId, Command)>;
+pub enum Mail {
+    Command(SeqId, Command),
+    DraftShare(f64),
+    DropDraft,
+    /// Stop once the last sequence has gone.
+    Drain,
+    Stop,
+}
 
 pub struct Shared {
     pub id: NodeId,
@@ -57,12 +63,14 @@ pub struct Shared {
     pub station: Arc<Station>,
     pub mail: mpsc::Sender<Mail>,
     pub next_seq: AtomicU64,
+    /// Set once the node takes no new work.
+    pub is_draining: AtomicBool,
 }
 
 impl Shared {
     /// A worker that has stopped drops the command, and with it any sender inside.
     pub fn send(&self, seq: SeqId, command: Command) {
-        let _ = self.mail.send(Some((seq, command)));
+        let _ = self.mail.send(Mail::Command(seq, command));
     }
 
     /// Starts a sequence with the command that `first` makes.

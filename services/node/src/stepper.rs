@@ -1,11 +1,9 @@
 //! Runs a scheduler's plans on an engine. It has no threads and no I/O.
 
-use std::sync::Arc;
-
-use tandem_domain::{Blocks, Chunk, ModelKind, Request, SeqId, StepTimes};
+use tandem_domain::{Blocks, Chunk, ModelKind, Request, SeqId};
 use tandem_engine::{Draft, Engine, Shaper, Stack};
 use tandem_kernels::{Backend, DeviceError};
-use tandem_scheduler::{Config, Drafter, Plan, Scheduler};
+use tandem_scheduler::{Config, DraftLength, DraftModel, Drafter, Plan, Scheduler};
 
 /// How a node works. None of it bears on any token.
 #[derive(Clone, Copy, Debug)]
@@ -15,10 +13,20 @@ pub struct Settings {
     /// The most rows in one pass.
     pub max_step_tokens: usize,
     /// Tokens to draft for a sequence in a step.
-    pub draft_tokens: usize,
+    pub draft_length: DraftLength,
+    /// The most that the draft takes of the busy time. In a cluster, the node's terms say.
+    pub draft_share: f64,
     /// Before each step, fills every free or rejected KV slot with NaN, so that a read of one
     /// fails its request. It costs time in proportion to the pool, and is meant for tests.
     pub poison_kv: bool,
+}
+
+impl Settings {
+    /// With a draft of a fixed length and no bound, so that no measured time bears on any plan.
+    pub const fn untimed(blocks: Blocks, max_step_tokens: usize, draft_tokens: usize) -> Self {
+        let draft_length = DraftLength::Fixed(draft_tokens);
+        Self { blocks, max_step_tokens, draft_length, draft_share: 1.0, poison_kv: false }
+    }
 }
 
 /// A scheduler and the engine that it plans for.
@@ -32,21 +40,25 @@ pub struct Stepper<B: Backend> {
 
 impl<B: Backend> Stepper<B> {
     /// Allocates pools and buffers on the stack's device.
-    pub fn new(stack: &Arc<Stack<B>>, settings: Settings) -> Result<Self, DeviceError> {
-        let Settings { blocks, max_step_tokens, draft_tokens, poison_kv } = settings;
-        let engine = Engine::new(Arc::clone(stack), max_step_tokens, blocks)?;
-        let drafter = match &stack.draft {
-            Draft::None => Drafter::None,
-            Draft::Lookup => Drafter::Lookup,
-            Draft::Model(model) => {
-                let context = model.checkpoint.config.context;
-                Drafter::Model { revision: model.revision, blocks, context }
-            }
-        };
+    pub fn new(stack: &Stack<B>, settings: Settings) -> Result<Self, DeviceError> {
+        let Settings { blocks, max_step_tokens, draft_length, draft_share, poison_kv } = settings;
+        let engine = Engine::new(stack, max_step_tokens, blocks)?;
+        let model = stack.draft.model().map(|model| {
+            let (revision, context) = (model.revision, model.checkpoint.config.context);
+            DraftModel { revision, blocks, context, is_stepwise: B::LEAD == 0 }
+        });
+        let drafter = Drafter { model, looks_up: !matches!(stack.draft, Draft::None) };
         let (revision, end_tokens) =
             (stack.target.revision, stack.target.checkpoint.end_tokens.clone());
-        let config =
-            Config { revision, blocks, max_step_tokens, drafter, draft_tokens, end_tokens };
+        let config = Config {
+            revision,
+            blocks,
+            max_step_tokens,
+            drafter,
+            draft_length,
+            draft_share,
+            end_tokens,
+        };
         Ok(Self { scheduler: Scheduler::new(config), engine, poison_kv })
     }
 
@@ -66,7 +78,7 @@ impl<B: Backend> Stepper<B> {
     /// with the model, the layer and the number of leading tokens that the layer now holds.
     pub fn run(
         &mut self,
-        plan: Plan,
+        mut plan: Plan,
         mut stored: impl FnMut(SeqId, ModelKind, usize, usize),
     ) -> Result<(), DeviceError> {
         if self.poison_kv {
@@ -78,23 +90,39 @@ impl<B: Backend> Stepper<B> {
                 stored(chunk.seq, model, layer, chunk.start + chunk.tokens.len());
             }
         };
-        let work = scheduler.draft_work(&plan);
-        work.iter()
-            .for_each(|work| engine.follow(work.chunk.seq, scheduler.tokens(work.chunk.seq)));
-        let start = engine.device_time();
-        let proposals = engine.draft(&work, &mut |model, layer| {
-            work.iter().for_each(|work| report(&work.chunk, model, layer));
-        })?;
-        let has_drafted = work.iter().any(|work| !work.chunk.tokens.is_empty());
-        let middle = if has_drafted { engine.device_time() } else { start };
+        plan.sequences().for_each(|seq| engine.follow(seq, scheduler.tokens(seq)));
+        let had_model = scheduler.has_draft_model();
+        while scheduler.next_round(&mut plan, &mut |seq, guesses| engine.viable(seq, guesses)) {
+            let (work, start) = (scheduler.draft_work(&plan), engine.device_time());
+            let proposals = engine.draft(&work, &mut |model, layer| {
+                work.iter().for_each(|work| report(&work.chunk, model, layer));
+            });
+            if let Err(error) = &proposals {
+                // A fault of the device is the target's too.
+                engine.check()?;
+                tracing::warn!("the draft model failed: {error}");
+            }
+            scheduler.end_round(&mut plan, proposals.ok(), engine.device_time() - start);
+        }
+        if had_model && !scheduler.has_draft_model() {
+            tracing::warn!(
+                "the draft model gives no usable guesses, and is switched off; serving on"
+            );
+            engine.drop_draft();
+        }
 
-        let work = scheduler.target_work(&plan, &proposals);
+        let (work, start) = (scheduler.target_work(&plan), engine.device_time());
         let samples = engine.verify(&work, &mut |model, layer| {
             work.iter().for_each(|work| report(&work.chunk, model, layer));
         })?;
-        let times = StepTimes { draft: middle - start, target: engine.device_time() - middle };
-        scheduler.commit(plan, &proposals, samples, times);
+        scheduler.commit(plan, samples, engine.device_time() - start);
         Ok(())
+    }
+
+    /// Goes on without the draft model, and frees its weights unless another node has them too.
+    pub fn drop_draft(&mut self) {
+        self.scheduler.drop_draft_model();
+        self.engine.drop_draft();
     }
 
     fn poison(&self) -> Result<(), DeviceError> {

@@ -4,6 +4,7 @@ use std::time::Duration;
 
 use tandem_domain::{BLOCK_TOKENS, Defaults, FinishReason, Penalties, Request, RequestStats};
 use tandem_domain::{Sampled, Sampling, TokenId};
+use tandem_placement::{Claim, Memory};
 use tandem_proto::{internal, v1};
 use tandem_scheduler::PoolUse;
 
@@ -98,13 +99,38 @@ pub fn tokens(
 pub fn status(
     identity: &v1::NodeStatus,
     (load, totals): Snapshot,
+    claim: &Claim,
     kv_bytes: u64,
 ) -> v1::NodeStatus {
     let pool = |PoolUse { used, cached, free }| {
         let [used, cached, free] = [used, cached, free].map(|blocks| blocks.0 as u64);
         Some(v1::KvPool { tokens_per_block: BLOCK_TOKENS as u32, used, cached, free })
     };
+    let Memory { target, target_kv, draft, draft_kv } = claim.memory;
+    let claimed = v1::Resources {
+        target_bytes: target,
+        target_kv_bytes: target_kv,
+        draft_bytes: draft,
+        draft_kv_bytes: draft_kv,
+        draft_time_share: load.draft.share,
+    };
+    let filled = |bytes: u64, PoolUse { used, cached, free }| {
+        bytes.checked_div((used + cached + free).0 as u64).unwrap_or(0) * (used + cached).0 as u64
+    };
+    let used = v1::Resources {
+        target_bytes: target,
+        target_kv_bytes: filled(target_kv, load.pools.target),
+        draft_bytes: if load.draft.has_model { draft } else { 0 },
+        draft_kv_bytes: filled(draft_kv, load.pools.draft),
+        draft_time_share: load.draft.used,
+    };
+    let has_drafter = load.draft.has_model || identity.draft == "none";
     v1::NodeStatus {
+        draft: if has_drafter { identity.draft.clone() } else { "lookup".into() },
+        device_id: claim.device.clone(),
+        claimed: Some(claimed),
+        used: Some(used),
+        expected_accept_length: load.draft.accept_length,
         running: load.running as u32,
         waiting: load.waiting as u32,
         target_kv: pool(load.pools.target),

@@ -42,6 +42,7 @@ impl<B: Backend> Worker<B> {
 
     /// Works until told to stop. With nothing to compute, it sleeps and holds no turn.
     pub fn run(mut self, mailbox: Receiver<Mail>) -> Result<(), DeviceError> {
+        let mut is_draining = false;
         loop {
             let plan = self.stepper.scheduler.plan();
             self.deliver();
@@ -55,14 +56,22 @@ impl<B: Backend> Worker<B> {
                     self.deliver();
                     None
                 }
+                None if is_draining && self.answers.is_empty() && self.exports.is_empty() => {
+                    return Ok(());
+                }
                 None => {
                     self.stepper.engine.rest();
-                    Some(mailbox.recv().unwrap_or(None))
+                    Some(mailbox.recv().unwrap_or(Mail::Stop))
                 }
             };
             for mail in first.into_iter().chain(mailbox.try_iter()) {
-                let Some((seq, command)) = mail else { return Ok(()) };
-                self.apply(seq, command)?;
+                match mail {
+                    Mail::Command(seq, command) => self.apply(seq, command)?,
+                    Mail::DraftShare(share) => self.stepper.scheduler.set_draft_share(share),
+                    Mail::DropDraft => self.stepper.drop_draft(),
+                    Mail::Drain => is_draining = true,
+                    Mail::Stop => return Ok(()),
+                }
             }
         }
     }

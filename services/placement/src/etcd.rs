@@ -1,34 +1,25 @@
-//! Members as keys under leases: `/tandem/<cluster>/members/<node id>`.
+//! The keys under `/tandem/<cluster>/` in etcd: listings, guarded writes, leases and watches.
 
 use std::convert::Infallible;
 use std::time::Duration;
 
-use etcd_client::{Client, ConnectOptions, Error, EventType, GetOptions, KeyValue};
-use etcd_client::{PutOptions, WatchOptions};
-use serde::{Deserialize, Serialize};
-use tandem_domain::NodeId;
+use etcd_client::{
+    Client, Compare, CompareOp, ConnectOptions, Error, EventType, GetOptions, KeyValue,
+};
+use etcd_client::{PutOptions, Txn, TxnOp, WatchOptions};
 use tokio::sync::watch;
 use tokio::time::{Instant, sleep, timeout};
 
-use crate::{Member, Members, PlacementError};
+use crate::view::{Change, GUARDS};
+use crate::{PlacementError, View};
 
 const LEASE_SECONDS: i64 = 10;
 const RENEWAL: Duration = Duration::from_secs(3);
 /// How long one call may take.
 const CALL: Duration = Duration::from_secs(2);
-/// How long a process that is starting keeps trying.
-const START: Duration = Duration::from_secs(5);
-const PAUSE: Duration = Duration::from_millis(500);
-
-/// The value of a member's key, in JSON.
-#[derive(Serialize, Deserialize)]
-struct Record {
-    version: u32,
-    #[serde(flatten)]
-    member: Member,
-}
-
-const RECORD_VERSION: u32 = 1;
+/// How long one who is waited for keeps trying.
+const PATIENCE: Duration = Duration::from_secs(5);
+pub const PAUSE: Duration = Duration::from_millis(500);
 
 #[derive(Clone)]
 pub struct Etcd {
@@ -46,6 +37,21 @@ async fn call<T>(call: impl Future<Output = Result<T, Error>>) -> Result<T, Stri
     }
 }
 
+/// Tries again for a while if etcd cannot be reached.
+pub async fn patiently<T, F: Future<Output = Result<T, PlacementError>>>(
+    attempt: impl Fn() -> F,
+) -> Result<T, PlacementError> {
+    let deadline = Instant::now() + PATIENCE;
+    loop {
+        match attempt().await {
+            Err(PlacementError::Unreachable { .. }) if Instant::now() < deadline => {
+                sleep(PAUSE).await
+            }
+            outcome => return outcome,
+        }
+    }
+}
+
 impl Etcd {
     pub async fn connect(urls: &[String], cluster: &str) -> Result<Self, PlacementError> {
         let is_plain = |c: char| c.is_ascii_alphanumeric() || "-_.".contains(c);
@@ -60,68 +66,70 @@ impl Etcd {
         let urls = urls.join(",");
         let client =
             client.map_err(|cause| PlacementError::Unreachable { urls: urls.clone(), cause })?;
-        let mut etcd = Self { client, urls, prefix: format!("/tandem/{cluster}/members/") };
-        let deadline = Instant::now() + START;
-        while let Err(cause) = etcd.list().await {
-            etcd.pause_until(deadline, cause).await?;
-        }
+        let etcd = Self { client, urls, prefix: format!("/tandem/{cluster}/") };
+        patiently(|| etcd.list(GUARDS)).await?;
         Ok(etcd)
     }
 
-    /// Waits before another try, or gives up once `deadline` has passed.
-    async fn pause_until(&self, deadline: Instant, cause: String) -> Result<(), PlacementError> {
-        if Instant::now() >= deadline {
-            return Err(PlacementError::Unreachable { urls: self.urls.clone(), cause });
-        }
-        sleep(PAUSE).await;
-        Ok(())
+    fn unreachable(&self, cause: String) -> PlacementError {
+        PlacementError::Unreachable { urls: self.urls.clone(), cause }
     }
 
-    pub async fn register_first(&mut self, member: &Member) -> Result<i64, PlacementError> {
-        let deadline = Instant::now() + START;
-        loop {
-            match self.register(member).await {
-                Ok(lease) => return Ok(lease),
-                Err(cause) => self.pause_until(deadline, cause).await?,
-            }
-        }
+    fn name(&self, kv: &KeyValue) -> String {
+        String::from_utf8_lossy(&kv.key()[self.prefix.len()..]).into()
     }
 
-    async fn register(&mut self, member: &Member) -> Result<i64, String> {
-        let lease = call(self.client.lease_grant(LEASE_SECONDS, None)).await?.id();
-        let record = Record { version: RECORD_VERSION, member: member.clone() };
-        let value = serde_json::to_vec(&record).map_err(|error| error.to_string())?;
-        let (key, options) =
-            (format!("{}{}", self.prefix, member.id), PutOptions::new().with_lease(lease));
-        call(self.client.put(key, value, Some(options))).await?;
-        Ok(lease)
+    /// The keys in a folder, and the revision at which they were read.
+    pub async fn list(&self, folder: &str) -> Result<(View, i64), PlacementError> {
+        self.try_list(folder).await.map_err(|cause| self.unreachable(cause))
     }
 
-    /// Keeps the member listed, under a new lease if need be, until `left` completes.
-    pub async fn stay(mut self, member: Member, mut lease: i64, left: impl Future<Output = ()>) {
-        let keep = async {
-            loop {
-                let Err(cause) = self.renew(lease).await;
-                tracing::warn!("cannot renew the lease in etcd ({cause}); serving on meanwhile");
-                lease = loop {
-                    match self.register(&member).await {
-                        Ok(lease) => break lease,
-                        Err(_) => sleep(PAUSE).await,
-                    }
-                };
-                tracing::info!("registered in etcd again");
-            }
+    async fn try_list(&self, folder: &str) -> Result<(View, i64), String> {
+        let (mut client, options) = (self.client.kv_client(), GetOptions::new().with_prefix());
+        let (listing, mut view) =
+            (call(client.get(self.prefix.clone() + folder, Some(options))).await?, View::default());
+        listing.kvs().iter().for_each(|kv| view.apply(&self.name(kv), Some(kv.value())));
+        Ok((view, listing.header().map_or(0, |header| header.revision())))
+    }
+
+    /// Writes under `lease`, or for good if that is 0. Returns false, with nothing written, if the change's
+    /// device has had another since `revision`.
+    pub async fn commit(
+        &self,
+        change: Change,
+        revision: i64,
+        lease: i64,
+    ) -> Result<bool, PlacementError> {
+        let write = |(key, value): (String, Option<Vec<u8>>)| match value {
+            Some(value) => TxnOp::put(
+                self.prefix.clone() + &key,
+                value,
+                Some(PutOptions::new().with_lease(lease)),
+            ),
+            None => TxnOp::delete(self.prefix.clone() + &key, None),
         };
-        tokio::select! {
-            () = keep => {}
-            () = left => {}
-        }
-        // If this fails, the lease runs out by itself.
-        let _ = call(self.client.lease_revoke(lease)).await;
+        // The guard has no lease. If it could vanish, a change in between would go unseen.
+        let guard = change.device.map(|device| format!("{}{GUARDS}{device}", self.prefix));
+        let is_unchanged = guard
+            .iter()
+            .map(|guard| Compare::mod_revision(&**guard, CompareOp::Less, revision + 1));
+        let writes = change
+            .writes
+            .into_iter()
+            .map(write)
+            .chain(guard.iter().map(|guard| TxnOp::put(&**guard, "", None)));
+        let txn = Txn::new().when(Vec::from_iter(is_unchanged)).and_then(Vec::from_iter(writes));
+        let answer = call(self.client.kv_client().txn(txn)).await;
+        answer.map(|answer| answer.succeeded()).map_err(|cause| self.unreachable(cause))
     }
 
-    async fn renew(&mut self, lease: i64) -> Result<Infallible, String> {
-        let (mut keeper, mut answers) = call(self.client.lease_keep_alive(lease)).await?;
+    pub async fn grant(&self) -> Result<i64, PlacementError> {
+        let answer = call(self.client.lease_client().grant(LEASE_SECONDS, None)).await;
+        answer.map(|lease| lease.id()).map_err(|cause| self.unreachable(cause))
+    }
+
+    pub async fn renew(&self, lease: i64) -> Result<Infallible, String> {
+        let (mut keeper, mut answers) = call(self.client.lease_client().keep_alive(lease)).await?;
         loop {
             sleep(RENEWAL).await;
             call(keeper.keep_alive()).await?;
@@ -131,67 +139,63 @@ impl Etcd {
         }
     }
 
-    /// The members, and the etcd revision at which they were read.
-    async fn list(&mut self) -> Result<(Members, i64), String> {
-        let listing =
-            call(self.client.get(&*self.prefix, Some(GetOptions::new().with_prefix()))).await?;
-        let members = listing.kvs().iter().filter_map(parse).map(|m| (m.id.clone(), m)).collect();
-        Ok((members, listing.header().map_or(0, |header| header.revision())))
+    /// If this fails, the lease runs out by itself.
+    pub async fn revoke(&self, lease: i64) {
+        let _ = call(self.client.lease_client().revoke(lease)).await;
     }
 
-    /// Keeps `members` up to date for as long as anybody reads it. After any fault, a compaction
+    /// Keeps a view of a folder up to date for as long as anybody reads it. After any fault, a compaction
     /// included, it starts over from a fresh listing.
-    pub async fn follow(mut self, members: watch::Sender<Members>) {
+    pub async fn follow(self, folder: &str, views: watch::Sender<View>) {
         let follow = async {
             let mut is_reported = false;
             loop {
-                let Err(cause) = self.list_and_watch(&members, &mut is_reported).await;
+                let Err(cause) = self.list_and_watch(folder, &views, &mut is_reported).await;
                 if !std::mem::replace(&mut is_reported, true) {
-                    tracing::warn!("lost touch with etcd ({cause}); the known nodes stay in use");
+                    tracing::warn!(
+                        "lost touch with etcd ({cause}); what is known of {folder} stays in use"
+                    );
                 }
                 sleep(PAUSE).await;
             }
         };
         tokio::select! {
             () = follow => {}
-            () = members.closed() => {}
+            () = views.closed() => {}
         }
     }
 
     async fn list_and_watch(
-        &mut self,
-        members: &watch::Sender<Members>,
+        &self,
+        folder: &str,
+        views: &watch::Sender<View>,
         is_reported: &mut bool,
     ) -> Result<Infallible, String> {
-        let (listed, revision) = self.list().await?;
-        members.send_replace(listed);
+        let (listed, revision) = self.try_list(folder).await?;
+        listed.faults.keys().for_each(|key| self.report(&listed, key));
+        views.send_replace(listed);
         *is_reported = false;
         let options = WatchOptions::new().with_prefix().with_start_revision(revision + 1);
-        let mut changes = call(self.client.watch(&*self.prefix, Some(options))).await?;
+        let mut changes =
+            call(self.client.watch_client().watch(self.prefix.clone() + folder, Some(options)))
+                .await?;
         loop {
             let change = changes.message().await.map_err(|error| error.to_string())?;
             let change = change.filter(|change| !change.canceled()).ok_or("the watch ended")?;
-            members.send_modify(|members| {
+            views.send_modify(|view| {
                 for (kind, kv) in
                     change.events().iter().filter_map(|e| Some((e.event_type(), e.kv()?)))
                 {
-                    members.remove(&NodeId(
-                        String::from_utf8_lossy(&kv.key()[self.prefix.len()..]).into(),
-                    ));
-                    let member = (kind == EventType::Put).then(|| parse(kv)).flatten();
-                    members.extend(member.map(|member| (member.id.clone(), member)));
+                    view.apply(&self.name(kv), (kind == EventType::Put).then(|| kv.value()));
+                    self.report(view, &self.name(kv));
                 }
             });
         }
     }
-}
 
-fn parse(kv: &KeyValue) -> Option<Member> {
-    let fault = match serde_json::from_slice::<Record>(kv.value()) {
-        Ok(Record { version: RECORD_VERSION, member }) => return Some(member),
-        Ok(Record { version, .. }) => format!("it has version {version}"),
-        Err(error) => error.to_string(),
-    };
-    tracing::warn!("skipping the etcd key {:?}: {fault}", String::from_utf8_lossy(kv.key()));
-    None
+    fn report(&self, view: &View, key: &str) {
+        if let Some(fault) = view.faults.get(key) {
+            tracing::warn!("skipping the etcd key {:?}: {fault}", self.prefix.clone() + key);
+        }
+    }
 }

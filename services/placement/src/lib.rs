@@ -1,32 +1,23 @@
-//! Who is in the cluster: kept in etcd, or in memory for a cluster in one process.
+//! Who is in the cluster, what each node holds of its device, and the policy for drafts: kept in etcd,
+//! or in memory for a cluster in one process.
 //!
 //! Internal to Tandem. It holds only what changes slowly, and no request waits on it.
 
+mod claim;
 mod etcd;
+mod policy;
+mod tenancy;
+mod view;
 
-use std::collections::BTreeMap;
-
-use serde::{Deserialize, Serialize};
-use tandem_domain::{NodeId, Role};
 use tokio::sync::watch;
-use tokio::task::JoinHandle;
-use tokio_util::sync::{CancellationToken, DropGuard};
 
-/// A node, as others need to know it before they have talked to it.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Member {
-    /// Its incarnation.
-    pub id: NodeId,
-    /// What it does.
-    pub role: Role,
-    /// Where routers and peers reach it, as `host:port`.
-    pub address: String,
-}
+pub use self::claim::{Claim, Memory, Oversubscribed};
+pub use self::policy::{Policy, PolicyError, Rule, Scope, check_share};
+pub use self::tenancy::{Standing, Tenancy, Terms};
+use self::view::{Change, MEMBERS};
+pub use self::view::{Member, View};
 
-/// All members at one moment.
-pub type Members = BTreeMap<NodeId, Member>;
-
-/// The cluster could not be joined.
+/// The cluster could not be joined, or its policy not changed.
 #[derive(Debug, thiserror::Error)]
 #[allow(missing_docs, reason = "the messages say it")]
 pub enum PlacementError {
@@ -39,15 +30,19 @@ pub enum PlacementError {
         "the cluster name {0:?} is not usable; give --cluster letters, digits, '-', '_' and '.'"
     )]
     ClusterName(String),
+    #[error(transparent)]
+    Oversubscribed(#[from] Oversubscribed),
+    #[error(transparent)]
+    Policy(#[from] PolicyError),
 }
 
-/// A handle on the cluster's membership.
+/// A handle on the cluster's keys.
 #[derive(Clone)]
 pub struct Placement(Store);
 
 #[derive(Clone)]
 enum Store {
-    Memory(watch::Sender<Members>),
+    Memory(watch::Sender<View>),
     Etcd(Box<etcd::Etcd>),
 }
 
@@ -62,50 +57,64 @@ impl Placement {
         Ok(Self(Store::Etcd(Box::new(etcd::Etcd::connect(urls, cluster).await?))))
     }
 
-    /// Lists `member` until the membership is dropped or the process dies.
-    pub async fn join(&self, member: Member) -> Result<Membership, PlacementError> {
-        let leaving = CancellationToken::new();
-        let left = leaving.clone().cancelled_owned();
-        let task = match self.0.clone() {
-            Store::Etcd(mut etcd) => {
-                let lease = etcd.register_first(&member).await?;
-                tokio::spawn(etcd.stay(member, lease, left))
-            }
-            Store::Memory(members) => {
-                let id = member.id.clone();
-                members.send_modify(|members| drop(members.insert(id.clone(), member)));
-                tokio::spawn(async move {
-                    left.await;
-                    members.send_modify(|members| drop(members.remove(&id)));
-                })
-            }
-        };
-        Ok(Membership { guard: leaving.drop_guard(), task })
+    /// All keys as they are now.
+    pub async fn read(&self) -> Result<View, PlacementError> {
+        match &self.0 {
+            Store::Memory(view) => Ok(view.borrow().clone()),
+            Store::Etcd(etcd) => Ok(etcd.list("").await?.0),
+        }
     }
 
-    /// The members, kept up to date. While etcd is away they stay as they were.
-    pub fn watch(&self) -> watch::Receiver<Members> {
+    /// A view whose members are kept up to date. While etcd is away they stay as they were.
+    pub fn watch_members(&self) -> watch::Receiver<View> {
+        self.watch(MEMBERS, View::default())
+    }
+
+    /// Sets those fields of a scope's rule that `rule` has. If it has none, removes the rule.
+    pub async fn set_rule(&self, scope: &Scope, rule: Rule) -> Result<(), PlacementError> {
+        self.change(0, |view| Ok((view.set_rule(scope, rule)?, ()))).await
+    }
+
+    /// Keeps the keys in `folder` up to date, from `first` on.
+    fn watch(&self, folder: &'static str, first: View) -> watch::Receiver<View> {
         match self.0.clone() {
-            Store::Memory(members) => members.subscribe(),
+            Store::Memory(view) => view.subscribe(),
             Store::Etcd(etcd) => {
-                let (sender, receiver) = watch::channel(Members::new());
-                tokio::spawn(etcd.follow(sender));
+                let (sender, receiver) = watch::channel(first);
+                tokio::spawn(etcd.follow(folder, sender));
                 receiver
             }
         }
     }
-}
 
-/// A place in the cluster.
-pub struct Membership {
-    guard: DropGuard,
-    task: JoinHandle<()>,
-}
-
-impl Membership {
-    /// Leaves, and waits a short while for that to be recorded.
-    pub async fn leave(self) {
-        drop(self.guard);
-        let _ = self.task.await;
+    /// Makes the change that `decide` makes of the keys, with no other change to its device in between.
+    async fn change<T>(
+        &self,
+        lease: i64,
+        decide: impl Fn(&View) -> Result<(Change, T), PlacementError>,
+    ) -> Result<T, PlacementError> {
+        match &self.0 {
+            Store::Memory(view) => {
+                let mut outcome = None;
+                view.send_modify(|view| {
+                    outcome = Some(decide(view).map(|(change, value)| {
+                        change
+                            .writes
+                            .iter()
+                            .for_each(|(key, value)| view.apply(key, value.as_deref()));
+                        value
+                    }));
+                });
+                outcome.expect("it was decided")
+            }
+            Store::Etcd(etcd) => loop {
+                let (view, revision) = etcd.list("").await?;
+                let (change, value) = decide(&view)?;
+                // It fails only because another has succeeded, so all get through in the end.
+                if etcd.commit(change, revision, lease).await? {
+                    return Ok(value);
+                }
+            },
+        }
     }
 }

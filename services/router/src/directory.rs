@@ -7,7 +7,7 @@ use parking_lot::Mutex;
 use tandem_domain::NodeId;
 use tandem_proto::internal::node_client::NodeClient;
 use tandem_proto::v1::{self, NodeStatus};
-use tandem_routing::{NodeInfo, RouteError, Serving, Table};
+use tandem_routing::{NodeInfo, Report, RouteError, Serving, Table};
 use tandem_text::Tokenizer;
 use tokio::sync::watch;
 use tonic::transport::Channel;
@@ -68,6 +68,18 @@ fn refusal(error: RouteError) -> Status {
     }
 }
 
+fn report(status: &NodeStatus) -> Report {
+    let requests = status.running as usize + status.waiting as usize;
+    let [limit, used] =
+        [status.claimed, status.used].map(|of| of.unwrap_or_default().draft_time_share);
+    Report {
+        requests,
+        draft_share: limit,
+        draft_share_used: used,
+        accept_length: status.expected_accept_length,
+    }
+}
+
 impl Directory {
     pub fn insert(&self, id: &NodeId, info: NodeInfo, link: Link) {
         let mut state = self.state.lock();
@@ -81,13 +93,14 @@ impl Directory {
             );
         }
         state.table.insert(id.clone(), info);
+        state.table.report(id, report(&link.status));
         state.links.insert(id.clone(), link);
         self.size.send_replace(state.links.len());
     }
 
     pub fn report(&self, id: &NodeId, status: NodeStatus) {
         let mut state = self.state.lock();
-        state.table.report(id, status.running as usize + status.waiting as usize);
+        state.table.report(id, report(&status));
         if let Some(link) = state.links.get_mut(id) {
             link.status = status;
         }

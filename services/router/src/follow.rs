@@ -7,7 +7,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use tandem_domain::{Limits, NodeId};
-use tandem_placement::{Member, Members};
+use tandem_placement::{Member, View};
 use tandem_proto::internal::node_client::NodeClient;
 use tandem_proto::internal::{Description, MAX_MESSAGE_BYTES, NodeRef};
 use tandem_routing::NodeInfo;
@@ -26,12 +26,12 @@ const PING_ANSWER: Duration = Duration::from_secs(8);
 const RETRY: Duration = Duration::from_millis(500);
 
 /// Follows every member until this future is dropped.
-pub async fn follow_all(directory: Arc<Directory>, mut members: watch::Receiver<Members>) {
+pub async fn follow_all(directory: Arc<Directory>, mut members: watch::Receiver<View>) {
     let mut tasks = JoinSet::new();
     let mut followed: HashMap<NodeId, AbortHandle> = HashMap::new();
     loop {
         followed.retain(|_, task| !task.is_finished());
-        let current = members.borrow_and_update().clone();
+        let current = members.borrow_and_update().members.clone();
         for (id, member) in current {
             let follow = || follow(Arc::clone(&directory), member, members.clone());
             followed.entry(id).or_insert_with(|| tasks.spawn(follow()));
@@ -44,10 +44,10 @@ pub async fn follow_all(directory: Arc<Directory>, mut members: watch::Receiver<
     }
 }
 
-async fn follow(directory: Arc<Directory>, member: Member, members: watch::Receiver<Members>) {
+async fn follow(directory: Arc<Directory>, member: Member, members: watch::Receiver<View>) {
     let Member { id, address, .. } = &member;
     let mut is_reported = false;
-    while members.borrow().contains_key(id) {
+    while members.borrow().members.contains_key(id) {
         let Err(fault) = attend(&directory, &member).await;
         if directory.remove(id) {
             tracing::info!("{id} is gone: {}", fault.message());

@@ -49,12 +49,13 @@ impl Router {
     pub fn start(fronts: Fronts, placement: &Placement, disaggregate: Disaggregate) -> Self {
         let (directory, mut tasks) = (Arc::new(Directory::default()), JoinSet::new());
         let service = Service::new(Arc::clone(&directory), disaggregate);
-        tasks.spawn(follow_all(Arc::clone(&directory), placement.watch()));
+        tasks.spawn(follow_all(Arc::clone(&directory), placement.watch_members()));
         if let Some(listener) = fronts.http {
             tasks.spawn(http::serve(listener, service.clone(), fronts.keep_alive));
         }
+        let placement = placement.clone();
         tasks.spawn(async {
-            if let Err(error) = grpc::serve(fronts.grpc, service).await {
+            if let Err(error) = grpc::serve(fronts.grpc, service, placement).await {
                 tracing::error!("the gRPC server failed: {error}");
             }
         });

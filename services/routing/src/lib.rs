@@ -4,4 +4,4 @@
 
 mod table;
 
-pub use table::{NodeInfo, Route, RouteError, Serving, Table};
+pub use table::{NodeInfo, Report, Route, RouteError, Serving, Table};

@@ -1,4 +1,4 @@
-//! Sends each request to the least busy nodes that can serve it.
+//! Sends each request to the nodes that can serve it soonest.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -63,19 +63,52 @@ pub enum RouteError {
     Ambiguous { served: String },
 }
 
+/// What a node says of itself.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Report {
+    /// From all routers.
+    pub requests: usize,
+    /// The most that its draft may take of its time.
+    pub draft_share: f64,
+    /// What that took lately.
+    pub draft_share_used: f64,
+    /// Tokens for each step, for a request that has the node to itself.
+    pub accept_length: f64,
+}
+
+/// The share that a draft needs for a request to get all that it can give.
+const AMPLE_SHARE: f64 = 0.25;
+
+/// Speed-ups count in steps of this size, so that nodes that are nearly alike take turns.
+const SPEED_STEP: f64 = 0.5;
+
 struct Entry {
     info: NodeInfo,
     /// Requests that this router has there now, which it knows sooner than the node can report.
     ours: usize,
     /// Requests from other routers, at the last report.
     others: usize,
+    report: Report,
     last_chosen: u64,
 }
 
 impl Entry {
-    /// Lower is better. Equally busy nodes take turns.
-    fn cost(&self) -> (usize, u64) {
-        (self.ours + self.others, self.last_chosen)
+    /// Lower is better: the requests that would share the node, over the speed-up that its draft has budget
+    /// for. That fades as the node fills. Nodes of equal cost take turns.
+    fn cost(&self) -> (u64, u64) {
+        let (requests, Report { draft_share, draft_share_used, accept_length, .. }) =
+            (self.ours + self.others, self.report);
+        let spare = draft_share - if requests > 0 { draft_share_used } else { 0.0 };
+        let is_decode = self.info.role == Role::Decode;
+        let gain = if is_decode {
+            (accept_length - 1.0).max(0.0) * (spare / AMPLE_SHARE).clamp(0.0, 1.0)
+        } else {
+            0.0
+        };
+        let sharing = (requests + 1) as f64;
+        let speed = 1.0 + (gain / sharing / SPEED_STEP).floor() * SPEED_STEP;
+        // Positive floats are in the order of their bits.
+        ((sharing / speed).to_bits(), self.last_chosen)
     }
 }
 
@@ -89,7 +122,13 @@ pub struct Table {
 impl Table {
     /// Adds a node, unless it is known.
     pub fn insert(&mut self, id: NodeId, info: NodeInfo) {
-        self.nodes.entry(id).or_insert(Entry { info, ours: 0, others: 0, last_chosen: 0 });
+        self.nodes.entry(id).or_insert(Entry {
+            info,
+            ours: 0,
+            others: 0,
+            report: Report::default(),
+            last_chosen: 0,
+        });
     }
 
     /// Drops a node that failed or left.
@@ -97,10 +136,10 @@ impl Table {
         self.nodes.remove(id);
     }
 
-    /// Takes a node's own count of its requests.
-    pub fn report(&mut self, id: &NodeId, requests: usize) {
+    /// Takes a node's latest report.
+    pub fn report(&mut self, id: &NodeId, report: Report) {
         if let Some(entry) = self.nodes.get_mut(id) {
-            entry.others = requests.saturating_sub(entry.ours);
+            (entry.others, entry.report) = (report.requests.saturating_sub(entry.ours), report);
         }
     }
 
@@ -215,8 +254,26 @@ mod tests {
         let mut table = table(&[("d1", "a", 99), ("d2", "a", 99)]);
         assert_eq!([(); 3].map(|()| decode(&mut table)), ["d1", "d2", "d1"]);
         table.release(&id("d1"));
-        table.report(&id("d2"), 4);
+        table.report(&id("d2"), Report { requests: 4, ..Report::default() });
         assert_eq!([(); 4].map(|()| decode(&mut table)), ["d1", "d1", "d1", "d2"]);
+    }
+
+    #[test]
+    fn a_good_draft_with_budget_to_spare_draws_requests_until_the_node_fills() {
+        let good =
+            Report { requests: 0, draft_share: 0.35, draft_share_used: 0.0, accept_length: 3.2 };
+        for worse in [Report { accept_length: 1.2, ..good }, Report { draft_share: 0.02, ..good }] {
+            let mut table = table(&[("d1", "a", 99), ("d2", "a", 99)]);
+            table.report(&id("d1"), worse);
+            table.report(&id("d2"), good);
+            assert_eq!([(); 3].map(|()| decode(&mut table)), ["d2", "d1", "d2"]);
+            let later = Vec::from_iter((0..37).map(|_| decode(&mut table)));
+            assert_eq!(later.iter().filter(|node| *node == "d1").count(), 19);
+        }
+        let mut table = table(&[("d1", "a", 99), ("d2", "a", 99)]);
+        table.report(&id("d1"), Report { requests: 1, draft_share_used: 0.33, ..good });
+        table.report(&id("d2"), Report { requests: 1, draft_share_used: 0.1, ..good });
+        assert_eq!(decode(&mut table), "d2");
     }
 
     #[test]

@@ -3,7 +3,7 @@
 use tandem_domain::{Blocks, ModelKind, SeqId};
 
 use crate::sequence::{Job, Stage};
-use crate::{Drafter, Output, Scheduler};
+use crate::{Output, Scheduler};
 
 impl Scheduler {
     /// Gives each running sequence a slot for its newest token, oldest first, and takes the
@@ -92,16 +92,8 @@ impl Scheduler {
             sequence.stats.cached_tokens = sequence.tables.target.computed();
             self.totals.cached_tokens += sequence.stats.cached_tokens as u64;
         }
-        let wants_draft = match sequence.job {
-            Job::Generate { .. } => sequence.room_to_draft() > 0,
-            Job::Export { wants_draft, .. } => wants_draft,
-        };
-        if let Drafter::Model { context, .. } = self.config.drafter
-            && wants_draft
-            && sequence.tokens.len() <= context
-        {
-            self.pools.draft.open(&mut sequence.tables.draft, &sequence.tokens, Blocks(0));
-        }
+        let to_import = sequence.stage == Stage::Waiting { to_import: true };
+        self.open_draft(seq, to_import);
         true
     }
 

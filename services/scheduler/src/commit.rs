@@ -1,35 +1,34 @@
 //! Takes a step's results: which drafted tokens stand, and which KV is now final.
 
-use tandem_domain::{FinishReason, Proposal, Sampled, StepTimes};
+use std::time::Duration;
+
+use tandem_domain::{FinishReason, Sampled};
 
 use crate::plan::Share;
+use crate::sequence::Stage;
 use crate::{Output, Plan, Scheduler};
 
 impl Scheduler {
-    /// Ends a step, given what the draft proposed and what the target scored and sampled.
-    pub fn commit(
-        &mut self,
-        plan: Plan,
-        proposals: &[Vec<Proposal>],
-        samples: Vec<Vec<Sampled>>,
-        times: StepTimes,
-    ) {
-        self.totals.times.draft += times.draft;
-        self.totals.times.target += times.target;
-        for ((share, proposals), samples) in plan.0.iter().zip(proposals).zip(samples) {
+    /// Ends a step, given what the target scored and sampled for each of its sequences, and in what time.
+    pub fn commit(&mut self, plan: Plan, samples: Vec<Vec<Sampled>>, time: Duration) {
+        self.totals.times.draft += plan.draft_time;
+        self.totals.times.target += time;
+        self.charge_target(&plan, time);
+        for (share, samples) in plan.shares.iter().zip(samples) {
             let stats = &mut self.sequence(share.seq).stats;
-            stats.draft_time += times.draft;
-            stats.target_time += times.target;
-            self.commit_share(share, proposals, samples);
+            stats.draft_time += plan.draft_time;
+            stats.target_time += time;
+            self.commit_share(share, samples);
         }
     }
 
-    fn commit_share(&mut self, share: &Share, proposals: &[Proposal], mut tokens: Vec<Sampled>) {
+    fn commit_share(&mut self, share: &Share, mut tokens: Vec<Sampled>) {
         let seq = share.seq;
         let sequence = self.sequence(seq);
         let scores = Vec::from_iter(tokens.drain(..sequence.scoring(share.rows).next.len()));
         sequence.unscored.start += scores.len();
-        let (kept, finish) = self.accept(share, proposals, &tokens);
+        let len = sequence.tokens.len();
+        let (kept, finish) = self.accept(share, &tokens);
         tokens.truncate(kept);
         if tokens.iter().any(|sampled| !sampled.logprob.is_finite())
             || scores.iter().any(|scored| scored.logprob.is_nan())
@@ -41,6 +40,8 @@ impl Scheduler {
             self.outputs.push_back((seq, Output::Scores(scores)));
         }
 
+        self.review(share, &tokens);
+
         // Rows behind the last kept token were computed from tokens that are not the sequence's.
         let sequence = self.sequences.get_mut(&seq).expect("it was planned");
         let standing = kept.saturating_sub(1);
@@ -48,14 +49,19 @@ impl Scheduler {
         let end = target.computed() + share.rows + standing;
         self.pools.target.advance(target, &sequence.tokens[..end]);
         self.totals.computed_tokens += share.rows as u64;
-        if share.draft_rows > 0 {
-            let draft = &mut sequence.tables.draft;
-            let end = draft.computed()
-                + share.draft_rows
-                + standing.min(proposals.len().saturating_sub(1));
+        let (draft, end) = (&mut sequence.tables.draft, share.drafting.read.min(len + standing));
+        let has_read = end > draft.computed();
+        if has_read {
             self.pools.draft.advance(draft, &sequence.tokens[..end]);
         }
 
+        // An export waits for its draft only for as long as that gets on.
+        let is_waiting = has_read && end < sequence.goal();
+        if sequence.is_export() && sequence.missing() == 0 && !is_waiting {
+            sequence.stage = Stage::Sending;
+            self.running.retain(|other| *other != seq);
+            self.outputs.push_back((seq, Output::Exported(sequence.tables.draft.computed())));
+        }
         if kept > 0 || finish.is_some() {
             self.outputs.push_back((seq, Output::Tokens { tokens, stats: sequence.stats, finish }));
         }
@@ -66,19 +72,14 @@ impl Scheduler {
 
     /// Appends the target's tokens one by one, for as long as each was computed from the right
     /// ones before it and the answer goes on. Returns how many that is.
-    fn accept(
-        &mut self,
-        share: &Share,
-        proposals: &[Proposal],
-        samples: &[Sampled],
-    ) -> (usize, Option<FinishReason>) {
+    fn accept(&mut self, share: &Share, samples: &[Sampled]) -> (usize, Option<FinishReason>) {
         let sequence = self.sequences.get_mut(&share.seq).expect("it was planned");
         if sequence.is_full() {
             return (0, samples.first().map(|_| FinishReason::Length));
         }
-        let (mut kept, mut accepted, mut finish) = (0, 0, None);
+        let (guesses, mut kept, mut accepted, mut finish) = (share.drafting.verify(), 0, 0, None);
         for sampled in samples {
-            let stands = proposals.get(kept).is_some_and(|guess| guess.token == sampled.token);
+            let stands = guesses.get(kept) == Some(&sampled.token);
             sequence.tokens.push(sampled.token);
             kept += 1;
             accepted += usize::from(stands);
@@ -90,11 +91,11 @@ impl Scheduler {
         let (stats, totals) = (&mut sequence.stats, &mut self.totals);
         stats.steps += usize::from(kept > 0);
         stats.generated += kept;
-        stats.drafted += proposals.len();
+        stats.drafted += guesses.len();
         stats.accepted += accepted;
         totals.yields += u64::from(kept > 0);
         totals.generated_tokens += kept as u64;
-        totals.drafted_tokens += proposals.len() as u64;
+        totals.drafted_tokens += guesses.len() as u64;
         totals.accepted_tokens += accepted as u64;
         (kept, finish)
     }

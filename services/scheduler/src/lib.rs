@@ -1,11 +1,12 @@
-//! Decides what each step computes: block pools, the prefix cache, step plans, and both ends of
-//! a KV handoff. One scheduler serves every role.
+//! Decides what each step computes: block pools, the prefix cache, step plans, speculation
+//! and its budget, and both ends of a KV handoff. One scheduler serves every role.
 //!
 //! Internal to Tandem. It knows no I/O, clock, runtime or model; a driver feeds it inputs, runs
 //! its plans and polls its outputs.
 
 mod admit;
 mod commit;
+mod draft;
 mod handoff;
 mod idle;
 mod plan;
@@ -15,7 +16,8 @@ mod sequence;
 #[cfg(test)]
 mod tests;
 
+pub use draft::{DraftLength, DraftModel, DraftUse, Drafter};
 pub use handoff::{Handoff, Ledger, Misplaced};
 pub use plan::Plan;
 pub use pool::PoolUse;
-pub use scheduler::{Config, Drafter, Load, Output, Scheduler, Totals};
+pub use scheduler::{Config, Load, Output, Scheduler, Totals};

@@ -97,7 +97,7 @@ impl Pool {
         self.cache.find(self.hasher.hash_one(Some(hash)), has_it).copied()
     }
 
-    fn available(&self) -> Blocks {
+    pub fn available(&self) -> Blocks {
         Blocks(self.free.len() + self.idle.len())
     }
 

@@ -6,27 +6,10 @@ use std::time::Duration;
 use tandem_domain::{BLOCK_TOKENS, BlockId, Blocks, Digest, FinishReason, ModelKind, PerModel};
 use tandem_domain::{Request, RequestStats, Sampled, SeqId, StepTimes, TokenId};
 
+use crate::draft::Speculator;
 use crate::pool::Pool;
 use crate::sequence::{Job, Sequence, Stage};
-use crate::{Handoff, PoolUse};
-
-/// What the scheduler has to know of the draft.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Drafter {
-    /// There is no speculation.
-    None,
-    /// Guesses need no KV.
-    Lookup,
-    /// A model with a pool of its own.
-    Model {
-        /// Roots the hashes of its blocks.
-        revision: Digest,
-        /// Blocks in its pool.
-        blocks: Blocks,
-        /// The most positions that it takes.
-        context: usize,
-    },
-}
+use crate::{DraftLength, DraftModel, DraftUse, Drafter, Handoff, PoolUse};
 
 /// A node's fixed settings.
 #[derive(Clone, Debug)]
@@ -40,7 +23,9 @@ pub struct Config {
     /// The draft.
     pub drafter: Drafter,
     /// Tokens to draft for a sequence in a step.
-    pub draft_tokens: usize,
+    pub draft_length: DraftLength,
+    /// The most that the draft takes of the busy time, until [`Scheduler::set_draft_share`].
+    pub draft_share: f64,
     /// The tokens that end an answer.
     pub end_tokens: Vec<TokenId>,
 }
@@ -69,6 +54,8 @@ pub enum Output {
     Ask,
     /// This export has its blocks, and will be computed in the coming steps.
     Exporting(Handoff),
+    /// This export has the target's KV, and the draft's for as many tokens as its budget allowed.
+    Exported(usize),
 }
 
 /// What a node has done since it started.
@@ -88,6 +75,8 @@ pub struct Totals {
     pub drafted_tokens: u64,
     /// Drafted tokens that stood.
     pub accepted_tokens: u64,
+    /// Times that the draft model failed, or gave a sequence logits that were not finite.
+    pub draft_failures: u64,
     /// Times that a sequence lost its blocks to an older one.
     pub preemptions: u64,
     /// Time on the device.
@@ -103,6 +92,8 @@ pub struct Load {
     pub waiting: usize,
     /// The pools.
     pub pools: PerModel<PoolUse>,
+    /// The draft.
+    pub draft: DraftUse,
 }
 
 /// The sequences and blocks of one node.
@@ -123,17 +114,19 @@ pub struct Scheduler {
     pub(crate) running: Vec<SeqId>,
     pub(crate) outputs: VecDeque<(SeqId, Output)>,
     pub(crate) totals: Totals,
+    pub(crate) speculator: Speculator,
 }
 
 impl Scheduler {
     /// A scheduler with nothing to do.
     pub fn new(config: Config) -> Self {
-        let draft = match config.drafter {
-            Drafter::Model { revision, blocks, .. } => Pool::new(blocks, revision),
-            Drafter::None | Drafter::Lookup => Pool::new(Blocks(0), Digest::default()),
+        let draft = match config.drafter.model {
+            Some(DraftModel { revision, blocks, .. }) => Pool::new(blocks, revision),
+            None => Pool::new(Blocks(0), Digest::default()),
         };
         Self {
             pools: PerModel { target: Pool::new(config.blocks, config.revision), draft },
+            speculator: Speculator::new(config.draft_share),
             config,
             sequences: BTreeMap::new(),
             unasked: VecDeque::new(),
@@ -241,6 +234,7 @@ impl Scheduler {
             running: self.running.len(),
             waiting: self.sequences.len() - self.running.len(),
             pools: PerModel::from_fn(|model| self.pools[model].usage()),
+            draft: self.draft_use(),
         }
     }
 

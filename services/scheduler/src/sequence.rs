@@ -6,6 +6,7 @@ use tandem_domain::{Chunk, FinishReason, ModelKind, NoiseKey, PerModel, Request,
 use tandem_domain::{Sampler, Sampling, Scoring, SeqId, TokenId};
 
 use crate::Handoff;
+use crate::draft::Record;
 use crate::pool::Table;
 
 /// What a sequence is computed for.
@@ -45,12 +46,13 @@ pub struct Sequence {
     pub was_preempted: bool,
     /// The positions whose rows have yet to give the log-probability of the prompt's next token.
     pub unscored: Range<usize>,
+    pub record: Record,
 }
 
 impl Sequence {
     pub fn new(tokens: Vec<TokenId>, job: Job, stage: Stage) -> Self {
-        let (tables, stats) = Default::default();
-        Self { tokens, tables, job, stage, stats, was_preempted: false, unscored: 0..0 }
+        let (tables, stats, record) = Default::default();
+        Self { tokens, tables, job, stage, stats, was_preempted: false, unscored: 0..0, record }
     }
 
     pub fn generating(request: Request, end_tokens: &[TokenId]) -> Self {
@@ -74,6 +76,15 @@ impl Sequence {
     /// The target's rows that are still to be computed.
     pub fn missing(&self) -> usize {
         self.goal() - self.tables.target.computed()
+    }
+
+    /// Whether its answer's next token takes one row.
+    pub fn is_decoding(&self) -> bool {
+        !self.is_export() && self.missing() == 1
+    }
+
+    pub fn is_sampled(&self) -> bool {
+        self.sampler().sampling.temperature > 0.0
     }
 
     /// How many drafted tokens could still be emitted before the answer's last.
@@ -102,10 +113,13 @@ impl Sequence {
         matches!(self.job, Job::Generate { max_len, .. } if self.tokens.len() == max_len)
     }
 
+    pub fn ends_at(&self, token: TokenId) -> bool {
+        matches!(&self.job, Job::Generate { ends, .. } if ends.binary_search(&token).is_ok())
+    }
+
     /// Whether the token added last ends the answer.
     pub fn finish(&self) -> Option<FinishReason> {
-        let Job::Generate { ends, .. } = &self.job else { return None };
-        if ends.binary_search(self.tokens.last()?).is_ok() {
+        if self.ends_at(*self.tokens.last()?) {
             Some(FinishReason::End)
         } else {
             self.is_full().then_some(FinishReason::Length)

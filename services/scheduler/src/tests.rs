@@ -1,6 +1,7 @@
 //! The scheduler against a stand-in engine whose KV slots record which tokens they came from.
 
 use std::collections::{BTreeMap, HashMap};
+use std::time::Duration;
 
 use fastrand::Rng;
 use tandem_domain::*;
@@ -40,61 +41,97 @@ struct Node {
     /// Each written slot holds a hash of all tokens up to its own.
     kv: PerModel<HashMap<(BlockId, usize), u64>>,
     rng: Rng,
+    /// Makes the draft's logits NaN.
+    is_draft_broken: bool,
 }
 
 impl Node {
     fn new(blocks: usize, max_step_tokens: usize, drafter: Drafter) -> Self {
         let (revision, blocks, end_tokens) = (Digest::default(), Blocks(blocks), vec![END]);
-        let config =
-            Config { revision, blocks, max_step_tokens, drafter, draft_tokens: 4, end_tokens };
-        Self { scheduler: Scheduler::new(config), kv: PerModel::default(), rng: Rng::with_seed(1) }
+        let (draft_length, draft_share) = (DraftLength::Fixed(4), 1.0);
+        let config = Config {
+            revision,
+            blocks,
+            max_step_tokens,
+            drafter,
+            draft_length,
+            draft_share,
+            end_tokens,
+        };
+        Self {
+            scheduler: Scheduler::new(config),
+            kv: PerModel::default(),
+            rng: Rng::with_seed(1),
+            is_draft_broken: false,
+        }
     }
 
     /// Checks the KV before `chunk` against the sequence, and returns the state there.
-    fn read(&self, model: ModelKind, chunk: &Chunk) -> u64 {
-        let tokens = &self.scheduler.sequences[&chunk.seq].tokens[..chunk.start];
-        tokens.iter().enumerate().fold(0, |state, (position, token)| {
-            let stored = self.kv[model].get(&slot(chunk.blocks, position));
-            assert_eq!(stored, Some(&extend(state, *token)), "{model:?} at {position}");
-            extend(state, *token)
-        })
+    fn read(&self, model: ModelKind, chunk: &Chunk, guesses: &[TokenId]) -> u64 {
+        let tokens = &self.scheduler.sequences[&chunk.seq].tokens;
+        tokens.iter().chain(guesses).take(chunk.start).enumerate().fold(
+            0,
+            |state, (position, token)| {
+                let stored = self.kv[model].get(&slot(chunk.blocks, position));
+                assert_eq!(stored, Some(&extend(state, *token)), "{model:?} at {position}");
+                extend(state, *token)
+            },
+        )
     }
 
-    /// Runs one step, if there is one.
-    fn step(&mut self) -> bool {
-        let Some(plan) = self.scheduler.plan() else { return false };
-        for model in ModelKind::ALL {
-            for (block, first) in self.scheduler.dead_slots(model) {
-                (first..BLOCK_TOKENS).for_each(|slot| _ = self.kv[model].remove(&(block, slot)));
-            }
-        }
-        let (mut proposals, mut samples, mut rows) =
-            (Vec::new(), Vec::new(), PerModel::<usize>::default());
-        for DraftWork { chunk, propose, .. } in self.scheduler.draft_work(&plan) {
+    fn draft(&mut self, plan: &mut Plan) {
+        let (work, mut proposals) = (self.scheduler.draft_work(plan), Vec::new());
+        for &DraftWork { chunk, guesses: earlier, propose, .. } in &work {
             let (mut state, mut feed) =
-                (self.read(ModelKind::Draft, &chunk), chunk.tokens.to_vec());
+                (self.read(ModelKind::Draft, &chunk, earlier), chunk.tokens.to_vec());
             let (mut guesses, mut fed) = (Vec::new(), 0);
-            rows.draft += feed.len();
             while fed < feed.len() {
                 state = extend(state, feed[fed]);
                 self.kv.draft.insert(slot(chunk.blocks, chunk.start + fed), state);
                 fed += 1;
                 if fed == feed.len() && guesses.len() < propose {
                     let token = next_token(state + u64::from(self.rng.u8(..) < 60));
-                    guesses.push(Proposal { token, confidence: 1.0 });
+                    guesses.push(Proposal {
+                        token,
+                        confidence: if self.is_draft_broken { f32::NAN } else { 1.0 },
+                    });
                     feed.extend((guesses.len() < propose).then_some(token));
                 }
             }
             proposals.push(guesses);
         }
-        for TargetWork { chunk, verify, sampler, .. } in
-            self.scheduler.target_work(&plan, &proposals)
-        {
-            let mut state = self.read(ModelKind::Target, &chunk);
-            let feed = chunk.tokens.iter().copied().chain(verify.iter().map(|p| p.token));
+        let passes = Pass::of_draft(&work);
+        assert!(passes.iter().all(|pass| pass.rows <= self.scheduler.config.max_step_tokens));
+        let time = passes.iter().map(|pass| Duration::from_millis(4 + pass.rows as u64)).sum();
+        self.scheduler.end_round(plan, Some(proposals), time);
+    }
+
+    /// Runs one step, if there is one.
+    fn step(&mut self) -> bool {
+        let Some(mut plan) = self.scheduler.plan() else { return false };
+        for model in ModelKind::ALL {
+            for (block, first) in self.scheduler.dead_slots(model) {
+                (first..BLOCK_TOKENS).for_each(|slot| _ = self.kv[model].remove(&(block, slot)));
+            }
+        }
+        // As a grammar would, this rules some guesses out.
+        let viable =
+            &mut |_, guesses: &[TokenId]| guesses.iter().take_while(|id| id.0 != 60).count();
+        while self.scheduler.next_round(&mut plan, viable) {
+            self.draft(&mut plan);
+        }
+        self.verify(plan);
+        true
+    }
+
+    fn verify(&mut self, plan: Plan) {
+        let (mut samples, mut rows) = (Vec::new(), 0);
+        for TargetWork { chunk, verify, sampler, .. } in self.scheduler.target_work(&plan) {
+            let mut state = self.read(ModelKind::Target, &chunk, &[]);
+            let feed = chunk.tokens.iter().copied().chain(verify.iter().copied());
             let mut sampled = Vec::new();
             for (row, token) in feed.enumerate() {
-                rows.target += 1;
+                rows += 1;
                 state = extend(state, token);
                 self.kv.target.insert(slot(chunk.blocks, chunk.start + row), state);
                 if sampler.is_some() && row + 1 >= chunk.tokens.len() {
@@ -103,9 +140,8 @@ impl Node {
             }
             samples.push(sampled);
         }
-        assert!(rows.target.max(rows.draft) <= self.scheduler.config.max_step_tokens);
-        self.scheduler.commit(plan, &proposals, samples, StepTimes::default());
-        true
+        assert!(rows <= self.scheduler.config.max_step_tokens);
+        self.scheduler.commit(plan, samples, Duration::from_millis(90 + 2 * rows as u64));
     }
 
     /// Steps until idle, and returns all outputs.
@@ -116,7 +152,7 @@ impl Node {
 
     fn assert_idle(&self) {
         assert!(self.scheduler.reserved == Blocks(0) && self.scheduler.asked.is_empty());
-        let Load { running, waiting, pools } = self.scheduler.load();
+        let Load { running, waiting, pools, .. } = self.scheduler.load();
         assert_eq!((running, waiting, pools.target.used.0, pools.draft.used.0), (0, 0, 0, 0));
     }
 }
@@ -126,7 +162,13 @@ fn slot(blocks: &[BlockId], position: usize) -> (BlockId, usize) {
 }
 
 fn draft_model(blocks: usize, context: usize) -> Drafter {
-    Drafter::Model { revision: Digest([1; 32]), blocks: Blocks(blocks), context }
+    let model = DraftModel {
+        revision: Digest([1; 32]),
+        blocks: Blocks(blocks),
+        context,
+        is_stepwise: true,
+    };
+    Drafter { model: Some(model), looks_up: true }
 }
 
 /// Writes part or all of what a prefill node would send, and returns how much.
@@ -150,9 +192,14 @@ fn under_random_arrivals_imports_and_cancels_every_answer_is_right_and_no_block_
     let mut seen = Vec::new();
     for seed in 0..150 {
         let rng = &mut Rng::with_seed(seed);
-        let drafter = [Drafter::None, draft_model(rng.usize(1..12), rng.usize(20..150))]
+        let drafter = [Drafter::default(), draft_model(rng.usize(1..12), rng.usize(20..150))]
             [rng.usize(..4).min(1)];
         let mut node = Node::new(rng.usize(8..16), rng.usize(1..50), drafter);
+        if let Some(model) = node.scheduler.config.drafter.model.filter(|_| rng.bool()) {
+            node.scheduler.config.drafter.model =
+                Some(DraftModel { is_stepwise: rng.bool(), ..model });
+            node.scheduler.config.draft_length = DraftLength::Auto;
+        }
         let mut open: BTreeMap<SeqId, (Request, Vec<TokenId>)> = BTreeMap::new();
         let mut reserved: BTreeMap<SeqId, Handoff> = BTreeMap::new();
         for tick in 0.. {
@@ -178,6 +225,9 @@ fn under_random_arrivals_imports_and_cancels_every_answer_is_right_and_no_block_
                         reserved.remove(&seq).map(|h| import(&mut node, &open[&seq].0, &h, rng));
                     node.scheduler.end_import(seq, arrived.unwrap_or_default(), Default::default());
                 }
+            }
+            if rng.u8(..20) == 0 {
+                node.scheduler.set_draft_share([0.0, 0.01, 0.1, 0.35, 1.0][rng.usize(..5)]);
             }
             node.step();
             while let Some((seq, output)) = node.scheduler.poll() {
@@ -206,7 +256,7 @@ fn under_random_arrivals_imports_and_cancels_every_answer_is_right_and_no_block_
 
 #[test]
 fn a_wholly_cached_prompt_recomputes_its_last_block_only() {
-    let mut node = Node::new(8, 64, Drafter::None);
+    let mut node = Node::new(8, 64, Drafter::default());
     for seq in 0..2 {
         node.scheduler.generate(SeqId(seq), request(prompt(48, 0), 1), false);
         node.settle();
@@ -217,7 +267,7 @@ fn a_wholly_cached_prompt_recomputes_its_last_block_only() {
 
 #[test]
 fn eviction_takes_the_end_of_the_least_recent_prompt_first() {
-    let mut node = Node::new(7, 64, Drafter::None);
+    let mut node = Node::new(7, 64, Drafter::default());
     let cached =
         [(49, 0), (33, 1), (33, 2), (49, 0)].into_iter().zip(0..).map(|((len, salt), seq)| {
             node.scheduler.generate(SeqId(seq), request(prompt(len, salt), 1), false);
@@ -229,7 +279,7 @@ fn eviction_takes_the_end_of_the_least_recent_prompt_first() {
 
 #[test]
 fn a_long_prompt_does_not_stall_a_running_answer() {
-    let mut node = Node::new(40, 16, Drafter::None);
+    let mut node = Node::new(40, 16, Drafter::default());
     node.scheduler.generate(
         SeqId(0),
         Request { ignore_eos: true, ..request(prompt(4, 0), 50) },
@@ -254,7 +304,7 @@ fn drafting_does_not_starve_a_prompt() {
 
 #[test]
 fn requests_wait_without_blocks_and_reservations_take_half_the_pool_at_most() {
-    let mut node = Node::new(12, 64, Drafter::None);
+    let mut node = Node::new(12, 64, Drafter::default());
     for seq in 0..4 {
         node.scheduler.generate(SeqId(seq), request(prompt(40, seq as u32), 1), true);
     }
@@ -269,7 +319,9 @@ fn an_export_computes_all_but_the_last_token_and_keeps_its_blocks_until_removed(
     node.scheduler.export(SeqId(0), prompt(33, 0), 7);
     assert_eq!(node.settle(), [(SeqId(0), Output::Ask)]);
     node.scheduler.grant(SeqId(0), true);
-    let [(_, Output::Exporting(handoff))] = &node.settle()[..] else { panic!() };
+    let [(_, Output::Exporting(handoff)), (_, Output::Exported(32))] = &node.settle()[..] else {
+        panic!()
+    };
     assert_eq!(handoff.goal, PerModel { target: 32, draft: 32 });
     assert_eq!((node.kv.target.len(), node.kv.draft.len()), (32, 32));
     assert_eq!(node.scheduler.load().pools.target.used, Blocks(3));
@@ -279,7 +331,7 @@ fn an_export_computes_all_but_the_last_token_and_keeps_its_blocks_until_removed(
 
 #[test]
 fn a_full_decode_node_holds_up_only_its_own_exports() {
-    let mut node = Node::new(8, 10, Drafter::None);
+    let mut node = Node::new(8, 10, Drafter::default());
     for (seq, peer) in [(0, 7), (1, 7), (2, 8)] {
         node.scheduler.export(SeqId(seq), prompt(20, 0), peer);
     }
@@ -288,11 +340,61 @@ fn a_full_decode_node_holds_up_only_its_own_exports() {
 
 #[test]
 fn logits_that_are_not_finite_fail_the_request() {
-    let mut node = Node::new(8, 64, Drafter::None);
+    let mut node = Node::new(8, 64, Drafter::default());
     node.scheduler.generate(SeqId(0), request(prompt(20, 0), 5), false);
     let plan = node.scheduler.plan().unwrap();
     let broken = Sampled { logprob: f32::NAN, ..Sampled::default() };
-    node.scheduler.commit(plan, &[vec![]], vec![vec![broken]], StepTimes::default());
+    node.scheduler.commit(plan, vec![vec![broken]], Duration::ZERO);
     assert_eq!(node.settle(), [(SeqId(0), Output::Failed)]);
     assert_eq!(node.scheduler.load().pools.target.free, Blocks(8));
+}
+
+/// The tokens of all answers in `outputs`.
+fn said(outputs: Vec<(SeqId, Output)>) -> Vec<TokenId> {
+    let tokens = |(_, output)| {
+        if let Output::Tokens { tokens, .. } = output { tokens } else { panic!("{output:?}") }
+    };
+    outputs.into_iter().flat_map(tokens).map(|sampled| sampled.token).collect()
+}
+
+#[test]
+fn an_export_does_not_wait_for_a_draft_that_has_no_budget() {
+    for (share, want) in [(0.0, 0..1), (0.01, 10..100), (0.35, 299..300)] {
+        let mut node = Node::new(20, 512, draft_model(20, 999));
+        node.scheduler.set_draft_share(share);
+        node.scheduler.export(SeqId(0), prompt(300, 0), 7);
+        node.settle();
+        node.scheduler.grant(SeqId(0), true);
+        let [_, (_, Output::Exported(draft_tokens))] = node.settle()[..] else { panic!() };
+        assert!(want.contains(&draft_tokens), "{share}: {draft_tokens}");
+    }
+}
+
+#[test]
+fn a_draft_that_keeps_giving_nan_is_dropped_and_the_answers_go_on() {
+    let mut node = Node::new(20, 64, draft_model(20, 999));
+    node.is_draft_broken = true;
+    for seq in 0..4 {
+        assert_eq!(node.scheduler.has_draft_model(), seq < 3);
+        let request = request(prompt(20, seq as u32), 9);
+        node.scheduler.generate(SeqId(seq), request.clone(), false);
+        assert_eq!(said(node.settle()), expected(&request));
+    }
+    assert_eq!(node.scheduler.totals().draft_failures, 3);
+    node.assert_idle();
+}
+
+#[test]
+fn a_round_that_fails_drops_the_draft_and_its_step_goes_on() {
+    let (mut node, request) = (Node::new(20, 64, draft_model(20, 999)), request(prompt(20, 0), 9));
+    node.scheduler.generate(SeqId(0), request.clone(), false);
+    node.step();
+    let (mut plan, viable) =
+        (node.scheduler.plan().unwrap(), &mut |_, guesses: &[TokenId]| guesses.len());
+    assert!(node.scheduler.next_round(&mut plan, viable));
+    node.scheduler.end_round(&mut plan, None, Duration::ZERO);
+    assert!(!node.scheduler.next_round(&mut plan, viable) && !node.scheduler.has_draft_model());
+    node.verify(plan);
+    assert_eq!(said(node.settle()), expected(&request));
+    node.assert_idle();
 }

@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use fastrand::Rng;
 use tandem_domain::{
-    Limits, NodeId, PerModel, Request, RequestError, RequestStats, Role, SeqId, TokenId,
+    Blocks, Limits, NodeId, PerModel, Request, RequestError, RequestStats, Role, SeqId, TokenId,
 };
 use tandem_routing::{NodeInfo, Table};
 use tandem_scheduler::{Handoff, Output};
@@ -49,8 +49,6 @@ struct Transfer {
     held: PerModel<usize>,
     goal: PerModel<usize>,
     began_at: f64,
-    /// Rows of both models that the prefill node has yet to compute.
-    rows: usize,
     bytes: u64,
 }
 
@@ -136,13 +134,6 @@ impl<O: Observer> Cluster<'_, O> {
                 Event::Wake { node } => self.work(node)?,
                 Event::StepEnds { node } => {
                     self.nodes[node].end();
-                    if node < self.setup.prefill_nodes {
-                        self.nodes[node]
-                            .computed
-                            .clone()
-                            .into_iter()
-                            .for_each(|(seq, rows)| self.export(seq, rows));
-                    }
                     self.deliver(node)?;
                     self.work(node)?;
                 }
@@ -228,13 +219,12 @@ impl<O: Observer> Cluster<'_, O> {
                     self.send(decode, seq, Mail::Reserve);
                 }
                 Output::Reserved(handoff) => self.reserved(seq, &handoff),
-                Output::Exporting(Handoff { computed, goal, .. }) => {
+                Output::Exporting(Handoff { goal, .. }) => {
                     let now = self.now;
                     let transfer = &mut self.flight(seq).transfer;
-                    let rows = goal.target - computed.target + goal.draft - computed.draft;
-                    (transfer.goal, transfer.rows, transfer.began_at) = (goal, rows, now);
-                    self.export(seq, 0);
+                    (transfer.goal, transfer.began_at) = (goal, now);
                 }
+                Output::Exported(draft_tokens) => self.export(seq, draft_tokens),
                 Output::Tokens { tokens, stats, finish } => {
                     self.observer.tokens(self.now, seq.0 as usize, tokens.len());
                     if let Some(flight) = finish.and_then(|_| self.flights.remove(&seq)) {
@@ -260,14 +250,16 @@ impl<O: Observer> Cluster<'_, O> {
         }
     }
 
-    /// Counts rows of an export as computed. Its KV leaves while they are, if the link is free, so
+    /// An export has been computed. Its KV left meanwhile, if the link was free, so
     /// that only the last layer has to follow.
-    fn export(&mut self, seq: SeqId, rows: usize) {
+    fn export(&mut self, seq: SeqId, draft_tokens: usize) {
         let Self { profile, setup, now, .. } = *self;
         let Flight { transfer, prefill, .. } =
             self.flights.get_mut(&seq).expect("it is on its way");
-        transfer.rows -= rows;
-        let Some(prefill) = prefill.filter(|_| transfer.rows == 0) else { return };
+        if draft_tokens < transfer.goal.draft {
+            transfer.goal.draft = Blocks::filled_by(draft_tokens).tokens();
+        }
+        let prefill = prefill.expect("it was exported");
         let Transfer { held, goal, began_at, .. } = *transfer;
         let draft_bytes = profile.draft.as_ref().map_or(0, |draft| draft.kv_bytes_per_token);
         transfer.bytes = (goal.target - held.target) as u64 * profile.target.kv_bytes_per_token

@@ -66,6 +66,10 @@ pub struct Setup {
     pub decode_nodes: usize,
     /// With none, there is no draft.
     pub draft_tokens: usize,
+    /// Whether the nodes choose the draft's length themselves, in place of `draft_tokens`.
+    pub is_adaptive: bool,
+    /// As the flag.
+    pub draft_time_share: f64,
     /// As the flag.
     pub max_step_tokens: usize,
     /// The chance that a drafted token stands, if those before it did.

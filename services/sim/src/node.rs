@@ -3,11 +3,10 @@
 use std::time::Duration;
 
 use fastrand::Rng;
-use tandem_domain::{Blocks, Digest, DraftWork, PerModel, Proposal, Request, Sampled, SeqId};
-use tandem_domain::{StepTimes, TargetWork, TokenId};
-use tandem_scheduler::{Config, Drafter, Plan, Scheduler};
+use tandem_domain::{Blocks, Digest, Pass, PerModel, Proposal, Request, Sampled, SeqId};
+use tandem_domain::{TargetWork, TokenId};
+use tandem_scheduler::{Config, DraftLength, DraftModel, Drafter, Plan, Scheduler};
 
-use crate::profile::Pass;
 use crate::{Profile, Setup};
 
 /// The one token that the simulated model ever says.
@@ -28,17 +27,14 @@ pub enum Mail {
 /// A step on the device, whose results are known but not yet due.
 struct Step {
     plan: Plan,
-    proposals: Vec<Vec<Proposal>>,
     samples: Vec<Vec<Sampled>>,
-    times: StepTimes,
+    time: Duration,
 }
 
 pub struct Node {
     pub scheduler: Scheduler,
     pub mailbox: Vec<(SeqId, Mail)>,
     step: Option<Step>,
-    /// For each sequence that the latest step only computed for, its rows in both models.
-    pub computed: Vec<(SeqId, usize)>,
     /// When all that it has begun to send will have left.
     pub link_free: f64,
 }
@@ -52,21 +48,28 @@ pub fn blocks(profile: &Profile, drafts: bool) -> Blocks {
 impl Node {
     pub fn new(profile: &Profile, setup: &Setup) -> Self {
         let (blocks, context) = (blocks(profile, setup.draft_tokens > 0), profile.context);
-        let drafter = match setup.draft_tokens {
-            0 => Drafter::None,
-            _ => Drafter::Model { revision: Digest([1; 32]), blocks, context },
+        let model = DraftModel {
+            revision: Digest([1; 32]),
+            blocks,
+            context,
+            is_stepwise: profile.is_cpu(),
         };
-        let Setup { max_step_tokens, draft_tokens, .. } = *setup;
+        // The simulated text is all one token, which lookup would always guess.
+        let drafter = Drafter { model: (setup.draft_tokens > 0).then_some(model), looks_up: false };
+        let Setup { max_step_tokens, draft_tokens, draft_time_share: draft_share, .. } = *setup;
+        let draft_length =
+            if setup.is_adaptive { DraftLength::Auto } else { DraftLength::Fixed(draft_tokens) };
         let (revision, end_tokens) = Default::default();
-        let config =
-            Config { revision, blocks, max_step_tokens, drafter, draft_tokens, end_tokens };
-        Self {
-            scheduler: Scheduler::new(config),
-            mailbox: Vec::new(),
-            step: None,
-            computed: Vec::new(),
-            link_free: 0.0,
-        }
+        let config = Config {
+            revision,
+            blocks,
+            max_step_tokens,
+            drafter,
+            draft_length,
+            draft_share,
+            end_tokens,
+        };
+        Self { scheduler: Scheduler::new(config), mailbox: Vec::new(), step: None, link_free: 0.0 }
     }
 
     pub fn is_busy(&self) -> bool {
@@ -88,56 +91,38 @@ impl Node {
                 Mail::Remove => scheduler.remove(seq),
             }
         }
-        let plan = scheduler.plan()?;
-        let drafting = scheduler.draft_work(&plan);
-        let guess = |rng: &mut Rng| Proposal {
-            token: TokenId(u32::from(rng.f64() >= acceptance)),
-            confidence: 1.0,
-        };
-        let proposals = Vec::from_iter(
-            drafting.iter().map(|work| Vec::from_iter((0..work.propose).map(|_| guess(rng)))),
-        );
-
-        let (mut pass, mut samples) = (Pass::default(), Vec::with_capacity(drafting.len()));
-        self.computed.clear();
-        for (TargetWork { chunk, verify, sampler, .. }, draft) in
-            scheduler.target_work(&plan, &proposals).iter().zip(&drafting)
-        {
-            let draws = sampler.map_or(0, |_| 1 + verify.len());
-            pass.add(chunk.start, chunk.tokens.len() + verify.len(), draws);
-            samples.push(vec![Sampled { token: SAID, ..Sampled::default() }; draws]);
-            self.computed.extend(
-                (draws == 0).then_some((chunk.seq, chunk.tokens.len() + draft.chunk.tokens.len())),
-            );
+        let (mut plan, mut guessing) = (scheduler.plan()?, 0.0);
+        while scheduler.next_round(&mut plan, &mut |_, guesses| guesses.len()) {
+            let (work, costs) = (scheduler.draft_work(&plan), profile.draft.as_ref()?);
+            let seconds: f64 = Pass::of_draft(&work).into_iter().map(|pass| costs.of(pass)).sum();
+            let proposals =
+                work.iter().map(|work| (0..work.propose).map(|_| guess(acceptance, rng)).collect());
+            let proposals = Some(proposals.collect());
+            scheduler.end_round(&mut plan, proposals, Duration::from_secs_f64(seconds));
+            guessing += seconds;
         }
-        let (draft, target) = (draft_seconds(profile, &drafting), profile.target.of(pass));
-        let times = StepTimes {
-            draft: Duration::from_secs_f64(draft),
-            target: Duration::from_secs_f64(target),
+        let said = |TargetWork { verify, sampler, .. }: &TargetWork| {
+            vec![
+                Sampled { token: SAID, ..Sampled::default() };
+                sampler.map_or(0, |_| 1 + verify.len())
+            ]
         };
-        self.step = Some(Step { plan, proposals, samples, times });
-        Some(draft + target)
+        let (samples, seconds) = (
+            scheduler.target_work(&plan).iter().map(said).collect(),
+            profile.target.of(plan.pass()),
+        );
+        self.step = Some(Step { plan, samples, time: Duration::from_secs_f64(seconds) });
+        Some(guessing + seconds)
     }
 
     pub fn end(&mut self) {
-        let Step { plan, proposals, samples, times } = self.step.take().expect("a step has begun");
-        self.scheduler.commit(plan, &proposals, samples, times);
+        let Step { plan, samples, time } = self.step.take().expect("a step has begun");
+        self.scheduler.commit(plan, samples, time);
     }
 }
 
-/// One pass to catch up and guess, and one more for each further guess.
-fn draft_seconds(profile: &Profile, work: &[DraftWork<'_>]) -> f64 {
-    let Some(costs) = &profile.draft else { return 0.0 };
-    let seconds = |number: usize| {
-        let mut pass = Pass::default();
-        for DraftWork { chunk, propose, .. } in work {
-            let draws = usize::from(number < *propose);
-            match number {
-                0 => pass.add(chunk.start, chunk.tokens.len(), draws),
-                _ => pass.add(chunk.start + chunk.tokens.len() + number - 1, draws, draws),
-            }
-        }
-        costs.of(pass)
-    };
-    (0..work.iter().map(|work| work.propose).fold(1, usize::max)).map(seconds).sum()
+/// A guess that stands as often as its confidence says. The mean of that is `acceptance`.
+fn guess(acceptance: f64, rng: &mut Rng) -> Proposal {
+    let confidence = rng.f64().powf((1.0 - acceptance) / acceptance);
+    Proposal { token: TokenId(u32::from(rng.f64() >= confidence)), confidence: confidence as f32 }
 }

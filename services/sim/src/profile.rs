@@ -1,6 +1,7 @@
 //! What steps cost on one device with one model. Users keep it as a file.
 
 use serde::{Deserialize, Serialize};
+use tandem_domain::Pass;
 
 /// A device with a model on it.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -37,26 +38,6 @@ pub struct Costs {
     pub per_key: f64,
     /// What each of its rows then adds for each token that it attends to.
     pub per_pair: f64,
-}
-
-/// What a pass has to do.
-#[derive(Clone, Copy, Default)]
-pub(crate) struct Pass {
-    rows: usize,
-    draws: usize,
-    keys: usize,
-    pairs: usize,
-}
-
-impl Pass {
-    /// Adds `rows` rows of one sequence, from position `start`.
-    pub fn add(&mut self, start: usize, rows: usize, draws: usize) {
-        if rows > 0 {
-            (self.rows, self.draws) = (self.rows + rows, self.draws + draws);
-            self.keys += start + rows;
-            self.pairs += rows * start + rows * (rows + 1) / 2;
-        }
-    }
 }
 
 fn interpolate(table: &[(usize, f64)], count: usize) -> f64 {
@@ -102,6 +83,11 @@ impl Profile {
     /// Says what is wrong with a profile that someone has edited.
     pub fn check(&self) -> Result<(), String> {
         [&self.target].into_iter().chain(&self.draft).try_for_each(Costs::check)
+    }
+
+    /// Whether the device is one, as its description begins by saying.
+    pub(crate) fn is_cpu(&self) -> bool {
+        self.device.starts_with("cpu")
     }
 
     /// Bytes of KV for a token, on a node that drafts or on one that does not.

@@ -7,13 +7,12 @@ use clap::builder::{BoolishValueParser, NonEmptyStringValueParser, RangedU64Valu
 use clap::{Arg, ArgAction, Args, CommandFactory, FromArgMatches, Parser, ValueEnum};
 use tandem_kernels::KvDtype;
 use tandem_kernels::cpu::{Isa, MAX_THREADS};
-use tandem_model::Quantize;
+use tandem_model::{Overrides, Quantize};
+use tandem_node::DraftLength;
+use tandem_placement::{Scope, check_share};
 use tandem_transfer::{Choice, MOST_CONNECTIONS, Transports};
 
-const DEFAULT_GRPC: &str = "127.0.0.1:50051";
-
-/// What `--draft-tokens auto` drafts.
-const AUTO_DRAFT_TOKENS: usize = 5;
+pub const DEFAULT_GRPC: &str = "127.0.0.1:50051";
 
 /// A language-model server. The same request gives the same tokens, whatever the batch, cache or
 /// draft.
@@ -28,8 +27,10 @@ pub enum Command {
     Node(Node),
     /// Stream one answer, from a router or else from a cluster of its own
     Generate(Generate),
-    /// Show a cluster's nodes and their load
+    /// Show a cluster's nodes, their load and their claims
     Status(Status),
+    /// Show or set how much of their nodes' time drafts may take
+    Policy(crate::policy::Policy),
     /// Check and time this machine's devices, and print a report
     Doctor(Doctor),
     /// Measure Tandem, or any OpenAI-compatible server, under load
@@ -48,7 +49,9 @@ pub fn parse() -> Command {
             _ => arg.env(variable),
         }
     };
-    let command = Command::command().mut_subcommands(|command| command.mut_args(with_variable));
+    let with_variables = |command: clap::Command| command.mut_args(with_variable);
+    let command = Command::command()
+        .mut_subcommands(|command| with_variables(command).mut_subcommands(with_variables));
     Command::from_arg_matches(&command.get_matches()).unwrap_or_else(|error| error.exit())
 }
 
@@ -56,11 +59,19 @@ fn count(range: std::ops::RangeInclusive<u64>) -> RangedU64ValueParser<usize> {
     RangedU64ValueParser::new().range(range)
 }
 
-fn draft_tokens(text: &str) -> Result<usize, &'static str> {
-    let number = if text == "auto" { Some(AUTO_DRAFT_TOKENS) } else { text.parse().ok() };
-    number
-        .filter(|n| (1..=64).contains(n))
-        .ok_or("use auto or 1 to 64; --draft none turns drafting off")
+fn draft_tokens(text: &str) -> Result<DraftLength, &'static str> {
+    let fixed = text.parse().ok().filter(|n| (1..=64).contains(n)).map(DraftLength::Fixed);
+    let length = if text == "auto" { Some(DraftLength::Auto) } else { fixed };
+    length.ok_or("use auto or 1 to 64; --draft none turns drafting off")
+}
+
+pub fn share(text: &str) -> Result<f64, &'static str> {
+    text.parse().ok().and_then(|share| check_share(share).ok()).ok_or("give a number from 0 to 1")
+}
+
+fn device_id(text: &str) -> Result<String, &'static str> {
+    let scope = format!("device:{text}").parse::<Scope>();
+    scope.map(|_| text.into()).or(Err("give a short name with no control characters"))
 }
 
 pub fn size(text: &str) -> Result<ByteSize, &'static str> {
@@ -99,20 +110,40 @@ enum KvBits {
 
 #[derive(Args, Clone, Copy)]
 pub struct Precision {
-    /// Quantize the model and its draft while they load, which changes the answers
+    /// Quantize the model while it loads, which changes the answers
     #[arg(long, default_value = "none")]
     quantize: WeightBits,
     /// How the KV cache is stored; int8 halves it and the handoff, and changes the answers
     #[arg(long, default_value = "bf16")]
     kv_precision: KvBits,
+    /// The same as --quantize for the draft, which changes no answer
+    #[arg(long, default_value = "int8")]
+    draft_quantize: WeightBits,
+    /// Let the draft model guess only among the first N tokens, which are the most frequent [default: all]
+    #[arg(long, value_name = "N", value_parser = count(32..=1 << 24))]
+    draft_vocab: Option<usize>,
+}
+
+impl From<WeightBits> for Option<Quantize> {
+    fn from(bits: WeightBits) -> Self {
+        match bits {
+            WeightBits::None => None,
+            WeightBits::Int8 => Some(Quantize::Int8),
+            WeightBits::Int4 => Some(Quantize::Int4),
+        }
+    }
 }
 
 impl Precision {
     pub fn weights(self) -> Option<Quantize> {
-        match self.quantize {
-            WeightBits::None => None,
-            WeightBits::Int8 => Some(Quantize::Int8),
-            WeightBits::Int4 => Some(Quantize::Int4),
+        self.quantize.into()
+    }
+
+    pub fn of_draft(self) -> Overrides {
+        Overrides {
+            quantize: self.draft_quantize.into(),
+            logits: self.draft_vocab,
+            ..Overrides::default()
         }
     }
 
@@ -164,13 +195,20 @@ pub struct Models {
     /// [default: HuggingFaceTB/SmolLM2-135M-Instruct, or with --model, lookup]
     #[arg(long)]
     pub draft: Option<String>,
-    /// Tokens to draft in each step; auto is 5
+    /// Tokens to draft in each step; auto chooses what pays, from measured costs and chances
     #[arg(long, value_name = "auto|N", default_value = "auto", value_parser = draft_tokens)]
-    pub draft_tokens: usize,
+    pub draft_tokens: DraftLength,
+    /// The most of a node's busy time that its draft takes; `tandem policy` can only lower it
+    /// [default: as the policy says, or 0.35]
+    #[arg(long, value_name = "F", value_parser = share, allow_negative_numbers = true)]
+    pub draft_time_share: Option<f64>,
     #[command(flatten)]
     pub precision: Precision,
     #[command(flatten)]
     pub hardware: Hardware,
+    /// What nodes that share the device call it in their claims [default: a GPU's UUID, or HOSTNAME/cpu]
+    #[arg(long, value_name = "ID", value_parser = device_id)]
+    pub device_id: Option<String>,
     /// KV memory for each node, target and draft together, such as 512MiB [default: of what
     /// the weights leave, about a quarter on a CPU and nine tenths on a GPU]
     #[arg(long, value_name = "SIZE", value_parser = size)]

@@ -3,18 +3,18 @@
 use std::sync::Arc;
 
 use anyhow::{anyhow, ensure};
-use sysinfo::{ProcessRefreshKind, ProcessesToUpdate, System};
-use tandem_domain::Role;
+use tandem_domain::{Blocks, Role};
 use tandem_engine::{Draft, Stack};
 use tandem_kernels::conformance::{Failure, check_shapes};
-use tandem_kernels::{Backend, DeviceError, cuda};
+use tandem_kernels::{Backend, cuda};
 use tandem_model::{Checkpoint, Overrides, Progress, quiet};
 use tandem_node::{Available, MemoryNeeds, Node, Settings};
 use tandem_placement::Placement;
 use tandem_transfer::{Choice, Transports};
 use tokio::net::TcpListener;
 
-use crate::args::Models;
+use crate::args::{Models, Precision};
+use crate::claim::{Grant, available, claim, lacks_room};
 use crate::devices::{Devices, side_by_side};
 use crate::progress;
 
@@ -24,8 +24,8 @@ const DEFAULT_DRAFT: &str = "HuggingFaceTB/SmolLM2-135M-Instruct";
 /// A node to start: its role, its port, and the address that it advertises.
 pub type Seat = (Role, (TcpListener, String));
 
-/// Loads the models on each device, and starts the nodes, in equal runs on each. Checkpoints, memory
-/// and kernels are checked before anything is loaded.
+/// Loads the models on each device, and starts the nodes, in equal runs on each. Checkpoints and
+/// kernels are checked, and memory is claimed, before anything is loaded.
 pub async fn start(
     args: &Models,
     devices: Devices,
@@ -52,10 +52,15 @@ async fn start_on<B: Backend>(
         chat_template: args.chat_template.clone(),
         context: args.max_model_len,
         names: args.served_model_name.clone(),
-        quantize: args.precision.weights(),
+        ..Overrides::default()
     };
-    let (target, draft) =
-        checkpoints(args.model.as_deref(), args.draft.as_deref(), &overrides, &progress).await?;
+    let (target, draft) = checkpoints(
+        args.model.as_deref(),
+        args.draft.as_deref(),
+        (overrides, args.precision),
+        &progress,
+    )
+    .await?;
 
     let homes: Vec<_> = (0..seats.len()).map(|seat| seat * backends.len() / seats.len()).collect();
     let is_shared = |pair: &[Seat], at: usize| pair[0].0 != pair[1].0 && homes[at] == homes[at + 1];
@@ -65,24 +70,46 @@ async fn start_on<B: Backend>(
         "--transport nccl cannot join a prefill and a decode node on one device; give --device more \
          GPUs, or use another --transport"
     );
-    let job = Job { args, target, draft, tolerance };
+    ensure!(
+        args.device_id.is_none() || backends.len() == 1,
+        "--device-id names one device, but there are {}; leave it out",
+        backends.len()
+    );
+    let backends = Vec::from_iter(
+        backends.into_iter().map(|backend| backend.with_kv_dtype(args.precision.kv())),
+    );
+    let roles_on = |device| {
+        seats.iter().zip(&homes).filter(move |(_, home)| **home == device).map(|(seat, _)| seat.0)
+    };
+    let roles = Vec::from_iter((0..backends.len()).map(|device| Vec::from_iter(roles_on(device))));
+    let mut job = Job { args, target, draft, tolerance };
+    let grants = job.claim(others.0, &backends, &roles).await?;
     let loaded = tokio::task::block_in_place(|| {
-        side_by_side(backends.into_iter().enumerate(), |(index, backend)| {
-            let nodes = homes.iter().filter(|home| **home == index).count();
-            job.load(
-                backend.with_kv_dtype(args.precision.kv()),
-                nodes,
-                &if index == 0 { progress.clone() } else { quiet() },
-            )
+        side_by_side(backends.into_iter().zip(&grants).enumerate(), |(index, (backend, grant))| {
+            job.load(backend, grant, &if index == 0 { progress.clone() } else { quiet() })
         })
     });
     drop(progress);
-    let loaded = loaded.into_iter().collect::<anyhow::Result<Vec<_>>>()?;
+    let loaded = match loaded.into_iter().collect::<anyhow::Result<Vec<_>>>() {
+        Ok(loaded) => loaded,
+        Err(error) => {
+            give_back(grants).await;
+            return Err(error);
+        }
+    };
 
-    let mut nodes = Vec::new();
-    for ((role, port), home) in seats.into_iter().zip(homes) {
-        let (stack, settings) = &loaded[home];
-        let node = Node::start(stack, *settings, role, port, others).await?;
+    let (mut nodes, tenancies) = (Vec::new(), grants.into_iter().flat_map(|grant| grant.tenancies));
+    for (((role, port), home), tenancy) in seats.into_iter().zip(homes).zip(tenancies) {
+        let (stack, blocks) = &loaded[home];
+        let Models { max_step_tokens, draft_tokens: draft_length, .. } = *args;
+        let settings = Settings {
+            blocks: *blocks,
+            max_step_tokens,
+            draft_length,
+            draft_share: 0.0,
+            poison_kv: false,
+        };
+        let node = Node::start(stack, settings, role, port, (tenancy, others.1)).await?;
         let (name, device) = (&stack.target.checkpoint.name, stack.backend.describe());
         let (id, tokens) = (&node.member().id, settings.blocks.tokens());
         tracing::info!("{id} has {name} on {device}, with KV for {tokens} tokens");
@@ -95,11 +122,12 @@ async fn start_on<B: Backend>(
 pub async fn checkpoints(
     model: Option<&str>,
     draft: Option<&str>,
-    overrides: &Overrides,
+    (overrides, precision): (Overrides, Precision),
     progress: &Progress,
 ) -> anyhow::Result<(Checkpoint, Draft<Checkpoint>)> {
     let default_draft = if model.is_some() { "lookup" } else { DEFAULT_DRAFT };
-    let of_draft = Overrides { quantize: overrides.quantize, ..Overrides::default() };
+    let (overrides, of_draft) =
+        (&Overrides { quantize: precision.weights(), ..overrides }, precision.of_draft());
     // The draft comes first, since a fault in it should not wait for the larger download.
     let draft = match draft.unwrap_or(default_draft) {
         "none" => Draft::None,
@@ -117,17 +145,60 @@ struct Job<'a> {
     tolerance: Option<f32>,
 }
 
+async fn give_back(grants: Vec<Grant>) {
+    for grant in grants {
+        grant.give_back().await;
+    }
+}
+
 impl Job<'_> {
+    fn needs<B: Backend>(&self, backend: &B, nodes: usize) -> MemoryNeeds {
+        MemoryNeeds::new(
+            backend,
+            &self.target,
+            self.draft.model(),
+            nodes,
+            self.args.max_step_tokens,
+        )
+    }
+
+    /// Claims on all devices or on none. If only a draft model stands in the way, it gives way to lookup.
+    async fn claim<B: Backend>(
+        &mut self,
+        placement: &Placement,
+        backends: &[B],
+        roles: &[Vec<Role>],
+    ) -> anyhow::Result<Vec<Grant>> {
+        let (mut grants, mut pressure) = (Vec::new(), None);
+        while let Some((backend, roles)) = backends.iter().zip(roles).nth(grants.len()) {
+            let (needs, names) = (self.needs(backend, roles.len()), &self.target.served_names);
+            match claim(placement, (backend, self.args), &needs, (roles, names)).await {
+                Ok(grant) => grants.push(grant),
+                Err(error) => {
+                    give_back(std::mem::take(&mut grants)).await;
+                    if !lacks_room(&error) || self.draft.model().is_none() {
+                        return Err(error);
+                    }
+                    (self.draft, pressure) = (Draft::Lookup, Some(error));
+                }
+            }
+        }
+        pressure.inspect(|error| {
+            tracing::warn!("drafting by lookup alone, since with the draft model {error}")
+        });
+        Ok(grants)
+    }
+
+    /// Also returns the blocks in each pool.
     fn load<B: Backend>(
         &self,
         backend: B,
-        nodes: usize,
+        grant: &Grant,
         progress: &Progress,
-    ) -> anyhow::Result<(Arc<Stack<B>>, Settings)> {
-        let Models { max_step_tokens, draft_tokens, kv_memory, .. } = *self.args;
+    ) -> anyhow::Result<(Arc<Stack<B>>, Blocks)> {
+        let Models { max_step_tokens, kv_memory, .. } = *self.args;
         let (target, draft, kv_memory) = (&self.target, &self.draft, kv_memory.map(|size| size.0));
-        let needs = MemoryNeeds::new(&backend, target, draft.model(), nodes, max_step_tokens);
-        let mut blocks = needs.pool(available(&backend)?, kv_memory)?;
+        let (needs, mut blocks) = (self.needs(&backend, grant.tenancies.len()), grant.blocks);
         if let Some(tolerance) = self.tolerance {
             for model in [target].into_iter().chain(draft.model()) {
                 check_kernels(&backend, model, max_step_tokens, tolerance)?;
@@ -136,9 +207,9 @@ impl Job<'_> {
         let stack = Stack::load(backend, target.clone(), draft.clone(), progress)?;
         // A device says exactly what padding and code have left.
         if let free @ Available::Device(_) = available(&stack.backend)? {
-            blocks = needs.loaded().pool(free, kv_memory)?;
+            blocks = blocks.min(needs.loaded().pool(free, kv_memory)?);
         }
-        Ok((stack, Settings { blocks, max_step_tokens, draft_tokens, poison_kv: false }))
+        Ok((stack, blocks))
     }
 }
 
@@ -157,24 +228,4 @@ fn check_kernels<B: Backend>(
             model.name
         ),
     })
-}
-
-pub fn available<B: Backend>(backend: &B) -> Result<Available, DeviceError> {
-    Ok(backend.free_memory()?.map_or_else(|| Available::Host(host_memory()), Available::Device))
-}
-
-/// What the machine can spare, or what this process's cgroup still allows if that is less.
-pub fn host_memory() -> u64 {
-    let mut system = System::new();
-    system.refresh_memory();
-    let limits = sysinfo::get_current_pid().ok().and_then(|pid| {
-        let only_this = ProcessesToUpdate::Some(&[pid]);
-        system.refresh_processes_specifics(only_this, false, ProcessRefreshKind::nothing());
-        system.process(pid)?.cgroup_limits()
-    });
-    // Inside a container, its cgroup may be mounted as the root.
-    let limits = limits.or_else(|| system.cgroup_limits());
-    // A cgroup's cached files can be reclaimed, so only its anonymous memory counts as taken.
-    let allowed = limits.map_or(u64::MAX, |limits| limits.total_memory.saturating_sub(limits.rss));
-    system.available_memory().min(allowed)
 }

@@ -3,6 +3,7 @@
 //! Internal to Tandem, apart from the command line itself.
 
 mod args;
+mod claim;
 mod client;
 mod devices;
 mod doctor;
@@ -12,6 +13,7 @@ mod loadtest;
 mod metrics;
 mod output;
 mod plan;
+mod policy;
 mod progress;
 mod serve;
 mod status;
@@ -54,6 +56,7 @@ fn run(command: Command) -> anyhow::Result<ExitCode> {
             Command::Node(args) => serve::node(args).await,
             Command::Generate(args) => generate::run(args).await,
             Command::Status(args) => status::run(args).await,
+            Command::Policy(args) => policy::run(args).await,
             Command::Doctor(args) => doctor::run(args).await,
             Command::Loadtest(args) => return loadtest::run(*args).await,
             Command::Plan(args) => return plan::run(&args),

@@ -6,7 +6,7 @@ use std::io::Write;
 use bytesize::ByteSize;
 use serde_json::{Value, json};
 use tandem_proto::v1::cluster_client::ClusterClient;
-use tandem_proto::v1::{KvPool, Link, NodeStatus, Role, StatusRequest};
+use tandem_proto::v1::{KvPool, Link, NodeStatus, Resources, Role, StatusRequest};
 
 use crate::args::Status;
 use crate::client::{connect, explain};
@@ -39,6 +39,16 @@ fn node_json(node: &NodeStatus) -> Value {
     };
     let link =
         |link: &Link| json!({"peer": link.peer, "transport": link.transport, "bytes": link.bytes});
+    let resources = |of: Option<Resources>| {
+        let of = of.unwrap_or_default();
+        json!({
+            "target_bytes": of.target_bytes,
+            "target_kv_bytes": of.target_kv_bytes,
+            "draft_bytes": of.draft_bytes,
+            "draft_kv_bytes": of.draft_kv_bytes,
+            "draft_time_share": of.draft_time_share,
+        })
+    };
     let totals = node.totals.unwrap_or_default();
     json!({
         "id": node.id,
@@ -48,6 +58,10 @@ fn node_json(node: &NodeStatus) -> Value {
         "system_fingerprint": node.system_fingerprint,
         "draft": node.draft,
         "device": node.device,
+        "device_id": node.device_id,
+        "claimed": resources(node.claimed),
+        "used": resources(node.used),
+        "expected_accept_length": node.expected_accept_length,
         "running": node.running,
         "waiting": node.waiting,
         "target_kv": pool(node.target_kv),
@@ -100,20 +114,47 @@ fn row(node: &NodeStatus) -> [String; 9] {
     ]
 }
 
-/// One table for each group of nodes that serve alike.
+const CLAIM_COLUMNS: [&str; 6] =
+    ["USED / CLAIMED", "DEVICE", "TARGET", "KV", "DRAFT", "DRAFT SHARE"];
+
+fn claim_row(node: &NodeStatus) -> [String; 6] {
+    let [used, claimed] = [node.used, node.claimed].map(Option::unwrap_or_default);
+    let bytes =
+        |of: fn(Resources) -> u64| format!("{} / {}", ByteSize(of(used)), ByteSize(of(claimed)));
+    [
+        node.id.clone(),
+        node.device_id.clone(),
+        bytes(|of| of.target_bytes),
+        bytes(|of| of.target_kv_bytes),
+        bytes(|of| of.draft_bytes + of.draft_kv_bytes),
+        format!("{:.0}% / {:.0}%", used.draft_time_share * 100.0, claimed.draft_time_share * 100.0),
+    ]
+}
+
+/// Aligns cells under their headings.
+pub fn columns<const N: usize>(
+    headings: [&str; N],
+    rows: impl Iterator<Item = [String; N]>,
+) -> String {
+    let rows = Vec::from_iter([headings.map(String::from)].into_iter().chain(rows));
+    let widths: [usize; N] = std::array::from_fn(|column| {
+        rows.iter().map(|row| row[column].chars().count()).fold(0, usize::max)
+    });
+    let line = |row: &[String; N]| {
+        let cells = row.iter().zip(widths).map(|(cell, width)| format!("{cell:width$}  "));
+        cells.collect::<String>().trim_end().to_owned()
+    };
+    Vec::from_iter(rows.iter().map(line)).join("\n")
+}
+
+/// One table for each group of nodes that serve alike, then one of claims.
 fn table(nodes: &[NodeStatus]) -> String {
     let title = |n: &NodeStatus| {
         format!("{} ({}), draft {}, on {}", n.model, n.system_fingerprint, n.draft, n.device)
     };
     let group = |heading: String| {
         let members = nodes.iter().filter(|node| title(node) == heading).map(row);
-        let rows: Vec<_> = [COLUMNS.map(String::from)].into_iter().chain(members).collect();
-        let width = |column: usize| rows.iter().map(|row| row[column].len()).max().unwrap_or(0);
-        let line = |row: &[String; 9]| {
-            let cells = row.iter().enumerate().map(|(i, cell)| format!("{cell:0$}  ", width(i)));
-            format!("\n{}", cells.collect::<String>().trim_end())
-        };
-        heading + &rows.iter().map(line).collect::<String>()
+        format!("{heading}\n{}", columns(COLUMNS, members))
     };
     let link = |node: &NodeStatus, Link { peer, transport, bytes }: &Link| {
         format!("{} to {peer}: {} by {transport}", node.id, ByteSize(*bytes))
@@ -123,5 +164,6 @@ fn table(nodes: &[NodeStatus]) -> String {
         nodes.iter().flat_map(|n| n.links.iter().filter(is_present).map(move |l| link(n, l)));
     let links = Some(Vec::from_iter(links).join("\n")).filter(|links| !links.is_empty());
     let groups = BTreeSet::from_iter(nodes.iter().map(title)).into_iter().map(group);
-    Vec::from_iter(groups.chain(links)).join("\n\n")
+    Vec::from_iter(groups.chain([columns(CLAIM_COLUMNS, nodes.iter().map(claim_row))]).chain(links))
+        .join("\n\n")
 }

@@ -155,8 +155,7 @@ async fn listen(client: Client, times: Arc<Mutex<Vec<Instant>>>) {
 }
 
 async fn overlap(rounds: u32, report: &mut Report) -> anyhow::Result<()> {
-    let settings =
-        Settings { blocks: Blocks(400), max_step_tokens: 512, draft_tokens: 1, poison_kv: false };
+    let settings = Settings::untimed(Blocks(400), 512, 1);
     let load = || stack(cpu(), Path::new(REAL_MODEL), Draft::None);
     let (mut cluster, link) =
         (Cluster::of(&load().await, settings, &[Role::Prefill]).await, Arc::default());

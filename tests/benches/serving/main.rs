@@ -13,6 +13,7 @@ mod report;
 mod router;
 mod served;
 mod site;
+mod speculation;
 mod steps;
 
 use std::path::{Path, PathBuf};
@@ -31,6 +32,11 @@ enum Part {
     Steps,
     Server,
     Memory,
+    Drafts,
+    Stack,
+    Load,
+    Share,
+    Margins,
     Handoff,
     Peers,
     Loss,
@@ -45,10 +51,16 @@ struct Args {
     /// JSON Lines with a "prompt" in each [default: the few that ship with the benchmark]
     #[arg(long)]
     prompts: Option<PathBuf>,
+    /// Use only so many of them, evenly spaced, through the server
+    #[arg(long, value_parser = clap::builder::RangedU64ValueParser::<usize>::new().range(1..))]
+    most_prompts: Option<usize>,
+    /// A folder for the plots of speed-up against load
+    #[arg(long)]
+    plots: Option<PathBuf>,
     /// The most tokens in each answer
     #[arg(long, default_value_t = 128)]
     max_tokens: u32,
-    /// Rounds of the measurements of single steps, of the handoff, beside peers and of the router
+    /// Rounds of the parts that have them
     #[arg(long, default_value_t = 7, value_parser = clap::value_parser!(u32).range(1..))]
     rounds: u32,
     /// The parts to run, separated by commas [default: all]
@@ -72,10 +84,13 @@ struct Args {
     bench: bool,
 }
 
+/// Cargo runs benchmarks in their package's folder, but people name files from the root.
+fn from_root(file: &Path) -> PathBuf {
+    Path::new(env!("CARGO_MANIFEST_DIR")).join("../..").join(file)
+}
+
 fn read(file: &Path) -> anyhow::Result<String> {
-    // Cargo runs benchmarks in their package's folder, but people name files from the root.
-    let text =
-        std::fs::read_to_string(Path::new(env!("CARGO_MANIFEST_DIR")).join("../..").join(file));
+    let text = std::fs::read_to_string(from_root(file));
     text.with_context(|| format!("cannot read {} as UTF-8", file.display()))
 }
 
@@ -125,11 +140,38 @@ async fn main() -> anyhow::Result<ExitCode> {
         }
         let setup = served::Setup { cpu: cpu()?, isa, probe, max_tokens: args.max_tokens };
         if wants(Part::Server) {
-            setup.run(&prompts, &mut report).await?;
+            setup
+                .run(
+                    &speculation::spread(&prompts, args.most_prompts.unwrap_or(usize::MAX)),
+                    !args.peers.alone,
+                    &mut report,
+                )
+                .await?;
         }
         if wants(Part::Memory) {
             setup.run_quantized(&mut report).await?;
         }
+    }
+    if wants(Part::Drafts) {
+        speculation::drafts::acceptance(&cpu()?, &prompts, &mut report).await?;
+    }
+    if wants(Part::Stack) {
+        speculation::drafts::stack(&cpu()?, &prompts, args.rounds, &mut report).await?;
+    }
+    if wants(Part::Load) {
+        speculation::load::run(
+            &cpu()?,
+            &prompts,
+            (args.rounds, args.plots.as_deref()),
+            &mut report,
+        )
+        .await?;
+    }
+    if wants(Part::Share) {
+        speculation::share::run(&cpu()?, &prompts, &mut report).await?;
+    }
+    if wants(Part::Margins) {
+        speculation::simulated::run(args.plots.as_deref(), &mut report)?;
     }
     if wants(Part::Handoff) {
         handoff::run(args.rounds, &mut report).await?;

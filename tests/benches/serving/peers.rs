@@ -61,7 +61,7 @@ pub struct Options {
     cases: Vec<Case>,
     /// Leave out the peers, for tuning
     #[arg(long, conflicts_with = "peer")]
-    alone: bool,
+    pub alone: bool,
 }
 
 impl Options {

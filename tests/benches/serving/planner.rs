@@ -78,7 +78,9 @@ async fn predict(
     profile().await?;
     let (router, mut nodes) = (site.serve("0,1", "router --grpc 127.0.0.1:0").await, Vec::new());
     for (role, cores) in roles {
-        nodes.push(site.serve(cores, &format!("node --role {role} {models}")).await);
+        nodes.push(
+            site.serve(cores, &format!("node --role {role} --draft-tokens 5 {models}")).await,
+        );
     }
     Client::connect(&router.address)
         .await

@@ -4,20 +4,26 @@ use std::path::Path;
 use std::time::Instant;
 
 use anyhow::{Context, ensure};
+use tandem_domain::TokenId;
 use tandem_kernels::Backend;
 use tandem_kernels::cpu::probe::BandwidthProbe;
 use tandem_kernels::cpu::{Cpu, Isa};
 use tandem_model::{Checkpoint, Quantize};
 use tandem_proto::v1::generate_event::Event;
-use tandem_proto::v1::{Figures, GenerateRequest, KvPool, Token};
+use tandem_proto::v1::{Figures, GenerateRequest, KvPool, Sampling, Token};
 use tandem_tests::REAL_MODEL as DRAFT;
 use tandem_tests::client::{Client, bits, chat, greedy};
-use tandem_tests::cluster::{open, quantized};
+use tandem_tests::cluster::quantized;
 use tandem_tests::llama::gguf;
 use tandem_tests::process::{Server, command};
 
 use crate::TARGET;
+use crate::bare::Bare;
 use crate::report::{Report, Target};
+use crate::speculation::rival;
+
+/// Tokens before the rows of a pass that is timed.
+const CONTEXT: usize = 128;
 
 pub struct Setup {
     pub cpu: Cpu,
@@ -36,74 +42,158 @@ struct Answer {
     figures: Figures,
 }
 
+/// One prompt's answers.
 struct Pair {
     plain: Answer,
     drafted: Answer,
     bandwidth: f64,
+    /// The seconds of the target's passes, from one row up, and of the draft's for one.
+    passes: (Vec<f64>, f64),
+}
+
+/// The temperatures, and the speed-up that the draft has to give at each.
+const TEMPERATURES: [(f32, f64); 2] = [(0.0, 2.5), (0.8, 2.2)];
+
+/// llama.cpp answers one prompt in so many, at each of its settings.
+const RIVAL_EVERY: usize = 3;
+
+impl Pair {
+    /// What the drafted answer's steps would take if they computed only the guesses that stood.
+    fn least_seconds(&self) -> f64 {
+        let (length, (target, draft)) = (self.drafted.figures.accept_length, &self.passes);
+        let below = (length as usize).min(target.len() - 1);
+        let verifying =
+            target[below - 1] + (length - below as f64) * (target[below] - target[below - 1]);
+        self.drafted.decoded / length * (verifying + (length - 1.0) * draft)
+    }
+}
+
+/// The seconds of a pass of so many rows, each of which draws.
+fn time_pass(model: &mut Bare, rows: usize) -> anyhow::Result<f64> {
+    let began = Instant::now();
+    model.step(&[TokenId(100); CONTEXT + 8], CONTEXT..CONTEXT + rows, [1, rows])?;
+    Ok(began.elapsed().as_secs_f64())
+}
+
+fn rate<'a>(answers: impl Iterator<Item = &'a Answer> + Clone) -> f64 {
+    answers.clone().map(|answer| answer.decoded).sum::<f64>()
+        / answers.map(|answer| answer.decoding).sum::<f64>()
+}
+
+fn compare(
+    pairs: &[Pair],
+    target: f64,
+    weight_bytes: u64,
+    report: &mut Report,
+) -> anyhow::Result<()> {
+    let sum = |figure: fn(&Pair) -> f64| pairs.iter().map(figure).sum::<f64>();
+    let (plain, drafted) =
+        (rate(pairs.iter().map(|p| &p.plain)), rate(pairs.iter().map(|p| &p.drafted)));
+    let steps = sum(|p| p.drafted.tokens.len() as f64 / p.drafted.figures.accept_length);
+    let read = |p: &Pair| weight_bytes as f64 * p.plain.decoded / p.plain.decoding / p.bandwidth;
+    let decoded = pairs.iter().filter(|pair| pair.plain.decoded > 0.0);
+    ensure!(decoded.clone().next().is_some(), "the answers are too short to time");
+    report.line("plain decoding, tokens/s", [plain], Target::None);
+    report.line("with the draft, tokens/s", [drafted], Target::None);
+    report.line("accept length", [sum(|p| p.plain.tokens.len() as f64) / steps], Target::None);
+    report.line(
+        "draft share",
+        pairs.iter().map(|p| p.drafted.figures.draft_time_share),
+        Target::None,
+    );
+    report.line(
+        "plain decoding: weights read / bandwidth",
+        decoded.map(read),
+        Target::AtLeast(0.8),
+    );
+    report.line("decoding with the draft / without", [drafted / plain], Target::AtLeast(target));
+    let ceiling = sum(|p| p.drafted.decoded * p.passes.0[0]) / sum(Pair::least_seconds);
+    report.line("  its ceiling, with no guess wasted", [ceiling], Target::None);
+    report.line(
+        "  prefill included",
+        [sum(|p| p.plain.seconds) / sum(|p| p.drafted.seconds)],
+        Target::None,
+    );
+    Ok(())
 }
 
 impl Setup {
-    pub async fn run(&self, prompts: &[String], report: &mut Report) -> anyhow::Result<()> {
-        let models = [open(Path::new(TARGET)).await?, open(Path::new(DRAFT)).await?];
-        let began = Instant::now();
-        let (server, drafted) = self.start(TARGET, &["--draft", DRAFT]).await;
+    pub async fn run(
+        &self,
+        prompts: &[String],
+        with_rival: bool,
+        report: &mut Report,
+    ) -> anyhow::Result<()> {
+        let mut bare = [
+            Bare::load(&self.cpu, Path::new(TARGET), None, 2 * CONTEXT).await?,
+            Bare::load(&self.cpu, Path::new(DRAFT), Some(Quantize::Int8), 2 * CONTEXT).await?,
+        ];
+        let (models, began) = (bare.each_ref().map(|bare| bare.checkpoint.clone()), Instant::now());
+        let (server, drafted) = self.start(&[]).await;
         let start_seconds = began.elapsed().as_secs_f64();
         let at_start = self.memory(&server, &drafted, &models).await?;
-        let (_plain_server, plain) = self.start(TARGET, &["--draft", "none"]).await;
+        let (_plain_server, plain) = self.start(&["--draft", "none"]).await;
 
-        let (mut pairs, mut at_worst) = (Vec::new(), at_start);
-        for prompt in prompts {
-            let (plain, bandwidth) =
-                (self.ask(&plain, prompt).await?, self.probe.measure(&self.cpu));
-            let pair = Pair { plain, bandwidth, drafted: self.ask(&drafted, prompt).await? };
-            ensure!(
-                bits(&pair.plain.tokens) == bits(&pair.drafted.tokens),
-                "the draft changed an answer"
+        let (mut at_worst, mut rivals) = (at_start, [[0.0; 2]; rival::SETTINGS.len()]);
+        for (temperature, target) in TEMPERATURES {
+            let (mut pairs, with_rival) = (Vec::new(), with_rival && temperature == 0.0);
+            for (index, prompt) in prompts.iter().enumerate() {
+                let (plain, bandwidth) =
+                    (self.ask(&plain, prompt, temperature).await?, self.probe.measure(&self.cpu));
+                let drafted_answer = self.ask(&drafted, prompt, temperature).await?;
+                ensure!(
+                    bits(&plain.tokens) == bits(&drafted_answer.tokens),
+                    "the draft changed an answer"
+                );
+                let passes =
+                    (1..=8).map(|rows| time_pass(&mut bare[0], rows)).collect::<Result<_, _>>()?;
+                let passes = (passes, time_pass(&mut bare[1], 1)?);
+                pairs.push(Pair { plain, bandwidth, drafted: drafted_answer, passes });
+                at_worst = at_worst.max(self.memory(&server, &drafted, &models).await?);
+                for (sums, settings) in rivals
+                    .iter_mut()
+                    .zip(rival::SETTINGS)
+                    .filter(|_| with_rival && index % RIVAL_EVERY == 0)
+                {
+                    let [tokens, seconds] = rival::ask(prompt, self.max_tokens, settings).await?;
+                    *sums = [sums[0] + tokens, sums[1] + seconds];
+                }
+            }
+            let tokens: usize = pairs.iter().map(|pair| pair.plain.tokens.len()).sum();
+            println!(
+                "Through `tandem up` at temperature {temperature}: {} prompts, {tokens} tokens, equal bits with and without the draft",
+                pairs.len()
             );
-            at_worst = at_worst.max(self.memory(&server, &drafted, &models).await?);
-            pairs.push(pair);
+            compare(&pairs, target, models[0].weight_bytes, report)?;
+            for rows in [1, 2, 3, 4, 5, 6, 8].into_iter().filter(|_| temperature == 0.0) {
+                report.line(
+                    &format!("a pass of {rows} rows, ms"),
+                    pairs.iter().map(|p| p.passes.0[rows - 1] * 1e3),
+                    Target::None,
+                );
+            }
+            if with_rival {
+                let rates =
+                    rivals.iter().zip(rival::SETTINGS).map(|([tokens, seconds], settings)| {
+                        report.line(
+                            &format!("llama.cpp at {settings:?}, tokens/s"),
+                            [tokens / seconds],
+                            Target::None,
+                        )
+                    });
+                let (best, ours) = (
+                    rates.fold(0.0, f64::max),
+                    rate(pairs.iter().step_by(RIVAL_EVERY).map(|p| &p.drafted)),
+                );
+                report.line(
+                    "Tandem / the best of them, on their prompts",
+                    [ours / best],
+                    Target::AtLeast(1.5),
+                );
+            }
         }
         self.fill_a_step(&drafted).await?;
         at_worst = at_worst.max(self.memory(&server, &drafted, &models).await?);
-
-        let sum = |figure: fn(&Pair) -> f64| pairs.iter().map(figure).sum::<f64>();
-        let plain_rate = sum(|p| p.plain.decoded) / sum(|p| p.plain.decoding);
-        let drafted_rate = sum(|p| p.drafted.decoded) / sum(|p| p.drafted.decoding);
-        let tokens = sum(|p| p.plain.tokens.len() as f64);
-        let steps = sum(|p| p.drafted.tokens.len() as f64 / p.drafted.figures.accept_length);
-        let read = |p: &Pair| {
-            models[0].weight_bytes as f64 * p.plain.decoded / p.plain.decoding / p.bandwidth
-        };
-        let decoded = pairs.iter().filter(|pair| pair.plain.decoded > 0.0);
-        ensure!(decoded.clone().next().is_some(), "the answers are too short to time");
-
-        println!(
-            "Through `tandem up`, {} prompts, {tokens} tokens, greedy, equal bits with and without the draft",
-            pairs.len()
-        );
-        report.line("plain decoding, tokens/s", [plain_rate], Target::None);
-        report.line("with the draft, tokens/s", [drafted_rate], Target::None);
-        report.line("accept length", [tokens / steps], Target::None);
-        report.line(
-            "draft share",
-            pairs.iter().map(|p| p.drafted.figures.draft_time_share),
-            Target::None,
-        );
-        report.line(
-            "plain decoding: weights read / bandwidth",
-            decoded.map(read),
-            Target::AtLeast(0.8),
-        );
-        report.line(
-            "decoding with the draft / without",
-            [drafted_rate / plain_rate],
-            Target::AtLeast(1.7),
-        );
-        report.line(
-            "the same, prefill included",
-            [sum(|p| p.plain.seconds) / sum(|p| p.drafted.seconds)],
-            Target::None,
-        );
         report.line("peak resident memory / bound, at start", [at_start], Target::AtMost(1.0));
         report.line("peak resident memory / bound, at worst", [at_worst], Target::AtMost(1.0));
         report.line("start from downloaded files, s", [start_seconds], Target::AtMost(15.0));
@@ -121,12 +211,12 @@ impl Setup {
         ] {
             let models = [
                 quantized(Path::new(model), quantize).await,
-                quantized(Path::new(DRAFT), quantize).await,
+                quantized(Path::new(DRAFT), Some(Quantize::Int8)).await,
             ];
-            let flags = ["--draft", DRAFT, "--quantize", name];
+            let flags = ["--model", model, "--draft", DRAFT, "--quantize", name];
             let began = Instant::now();
             let (server, client) =
-                self.start(model, &flags[..if quantize.is_some() { 4 } else { 2 }]).await;
+                self.start(&flags[..if quantize.is_some() { 6 } else { 4 }]).await;
             let seconds = began.elapsed().as_secs_f64();
             let at_start = self.memory(&server, &client, &models).await?;
             self.fill_a_step(&client).await?;
@@ -140,21 +230,26 @@ impl Setup {
 
     /// A long prompt touches all the buffers of a step.
     async fn fill_a_step(&self, client: &Client) -> anyhow::Result<()> {
-        self.ask(client, &"Count these words. ".repeat(400)).await.map(drop)
+        self.ask(client, &"Count these words. ".repeat(400), 0.0).await.map(drop)
     }
 
-    async fn start(&self, model: &str, flags: &[&str]) -> (Server, Client) {
+    async fn start(&self, flags: &[&str]) -> (Server, Client) {
         let isa = self.isa.to_string();
-        let args =
-            [&["up", "--model", model, "--cpu-isa", &isa, "--grpc", "127.0.0.1:0"], flags].concat();
+        let args = [&["up", "--cpu-isa", &isa, "--grpc", "127.0.0.1:0"], flags].concat();
         let server = Server::start(command(env!("CARGO_BIN_EXE_tandem"), &args)).await;
         let client = Client::connect(&server.address).await;
         (server, client)
     }
 
-    async fn ask(&self, client: &Client, prompt: &str) -> anyhow::Result<Answer> {
-        let request =
-            GenerateRequest { ignore_eos: false, ..greedy(chat(prompt), self.max_tokens) };
+    async fn ask(&self, client: &Client, prompt: &str, temperature: f32) -> anyhow::Result<Answer> {
+        let (sampling, seed) =
+            (Some(Sampling { temperature: Some(temperature), ..Sampling::default() }), Some(1));
+        let request = GenerateRequest {
+            ignore_eos: false,
+            sampling,
+            seed,
+            ..greedy(chat(prompt), self.max_tokens)
+        };
         let (sent, mut first, mut answer) = (Instant::now(), None::<Instant>, Answer::default());
         let mut events = client.stream(request).await;
         while let Some(event) = events.message().await? {

@@ -3,7 +3,7 @@
 use std::path::Path;
 use std::time::Instant;
 
-use tandem_domain::{BlockId, Blocks, Chunk, NoiseKey, Proposal, Sampler, Sampling, SeqId};
+use tandem_domain::{BlockId, Blocks, Chunk, NoiseKey, Sampler, Sampling, SeqId};
 use tandem_domain::{TargetWork, TokenId};
 use tandem_engine::{Draft, Engine};
 use tandem_kernels::cpu::Cpu;
@@ -45,13 +45,13 @@ pub async fn run(
 ) -> anyhow::Result<()> {
     let stack = tandem_tests::cluster::stack(cpu, Path::new(TARGET), Draft::None).await;
     let blocks: Vec<_> = (0..Blocks::covering(PREFILL).0 as u32).map(BlockId).collect();
-    let mut engine = Engine::new(stack.clone(), PREFILL, Blocks(blocks.len()))?;
+    let mut engine = Engine::new(&stack, PREFILL, Blocks(blocks.len()))?;
     let tokens: Vec<_> = (0..PREFILL as u32).map(|i| TokenId(100 + i * 79)).collect();
     // Seconds for `known` tokens and `drafted` ones from position `start`, sampling included.
     let mut time = |start: usize, known: usize, drafted: usize| {
         let chunk =
             Chunk { seq: SeqId(0), start, tokens: &tokens[start..start + known], blocks: &blocks };
-        let verify = &vec![Proposal { token: TokenId(7), confidence: 1.0 }; drafted];
+        let verify = &vec![TokenId(7); drafted];
         let sampler =
             Some(Sampler { sampling: Sampling::GREEDY, key: NoiseKey(0), top_logprobs: 0 });
         let began = Instant::now();

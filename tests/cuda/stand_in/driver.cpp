@@ -156,6 +156,7 @@ CUresult cuInit(unsigned flags) {
 CUresult cuDeviceGetCount(int* count) { return *count = gpus.size(), CUDA_SUCCESS; }
 CUresult cuDeviceGet(CUdevice* device, int ordinal) { return *device = gpus.at(ordinal).device, CUDA_SUCCESS; }
 CUresult cuDeviceGetName(char* name, int len, CUdevice) { return snprintf(name, len, "Stand-in"), CUDA_SUCCESS; }
+CUresult cuDeviceGetUuid_v2(CUuuid* uuid, CUdevice device) { return memset(uuid, 0xf0 + device, sizeof *uuid), CUDA_SUCCESS; }
 CUresult cuDeviceTotalMem(size_t* bytes, CUdevice device) { return *bytes = gpus.at(device).memory, CUDA_SUCCESS; }
 
 CUresult cuDeviceGetAttribute(int* value, CUdevice_attribute attribute, CUdevice device) {

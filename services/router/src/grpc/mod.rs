@@ -1,11 +1,13 @@
 //! The gRPC front: `tandem.v1`, health and reflection.
 
+mod cluster;
 mod gate;
 
 use std::time::Duration;
 
 use futures_util::stream::{self, BoxStream};
-use tandem_proto::v1::cluster_server::{self, Cluster, ClusterServer};
+use tandem_placement::Placement;
+use tandem_proto::v1::cluster_server::{self, ClusterServer};
 use tandem_proto::v1::inference_server::{self, Inference, InferenceServer};
 use tandem_proto::v1::*;
 use tokio::net::TcpListener;
@@ -24,6 +26,7 @@ const CLIENT_SILENCE: Duration = Duration::from_secs(30);
 pub async fn serve(
     listener: TcpListener,
     service: Service,
+    placement: Placement,
 ) -> Result<(), Box<dyn std::error::Error + Send + Sync>> {
     let (reporter, health) = tonic_health::server::health_reporter();
     reporter.set_service_status(cluster_server::SERVICE_NAME, ServingStatus::Serving).await;
@@ -48,7 +51,10 @@ pub async fn serve(
         .into_axum_router()
         .route_layer(axum::middleware::from_fn(gate::admit));
     let routes = Routes::from(gated)
-        .add_service(ClusterServer::new(service.clone()))
+        .add_service(ClusterServer::new(cluster::Keeper {
+            directory: service.directory.clone(),
+            placement,
+        }))
         .add_service(health)
         .add_service(reflection().build_v1()?)
         .add_service(reflection().build_v1alpha()?);
@@ -103,12 +109,5 @@ impl Inference for Service {
 
     async fn detokenize(&self, message: Request<DetokenizeRequest>) -> Reply<DetokenizeResponse> {
         Ok(Response::new(DetokenizeResponse { text: self.detokenize(message.into_inner()).await? }))
-    }
-}
-
-#[tonic::async_trait]
-impl Cluster for Service {
-    async fn status(&self, _: Request<StatusRequest>) -> Reply<StatusResponse> {
-        Ok(Response::new(StatusResponse { nodes: self.directory.statuses() }))
     }
 }

@@ -9,7 +9,7 @@ use tandem_kernels::cuda::{Compiler, Driver};
 
 use super::Section;
 use crate::args::{Device, Hardware};
-use crate::{devices, load};
+use crate::{claim, devices};
 
 pub fn host(section: &mut Section) {
     let wanted = RefreshKind::nothing().with_cpu(CpuRefreshKind::nothing());
@@ -21,7 +21,7 @@ pub fn host(section: &mut Section) {
     section.line("CPU", format!("{brand}, {} usable threads", Cpu::available_threads()));
     let sets: Vec<_> = Isa::available().iter().map(Isa::to_string).collect();
     section.line("instruction sets", sets.join(", "));
-    let [free, total] = [load::host_memory(), system.total_memory()].map(ByteSize);
+    let [free, total] = [claim::host_memory(), system.total_memory()].map(ByteSize);
     section.line("memory", format!("{free} available of {total}"));
     section.line("arithmetic version", ARITHMETIC_VERSION);
 }

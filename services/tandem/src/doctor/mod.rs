@@ -23,8 +23,8 @@ use tandem_node::{Available, promise};
 
 use self::yardstick::Yardstick;
 use crate::args::{Device, Doctor};
+use crate::claim::available;
 use crate::devices::{self, side_by_side};
-use crate::load::available;
 
 /// Lines of the report, and how many of them tell of a problem.
 #[derive(Default)]

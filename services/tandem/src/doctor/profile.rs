@@ -18,7 +18,7 @@ use super::kernels::fill;
 use crate::args::Doctor;
 use crate::devices::{self, Devices};
 use crate::output::Output;
-use crate::{load, progress};
+use crate::{claim, load, progress};
 
 /// Close together where a device's tiles make the cost a staircase.
 const ROWS: [usize; 17] = [1, 2, 3, 4, 5, 6, 7, 8, 10, 12, 16, 24, 32, 64, 128, 256, 512];
@@ -35,8 +35,8 @@ pub async fn run(args: &Doctor, path: &Path) -> anyhow::Result<()> {
     let output = Output::new(path, "--profile")?;
     let devices = devices::open(&args.hardware, 1)?.0;
     let (model, draft) = (args.model.as_deref(), args.draft.as_deref());
-    let overrides = Overrides { quantize: args.precision.weights(), ..Overrides::default() };
-    let models = load::checkpoints(model, draft, &overrides, &progress::reporter()).await?;
+    let overrides = (Overrides::default(), args.precision);
+    let models = load::checkpoints(model, draft, overrides, &progress::reporter()).await?;
     let profile = tokio::task::block_in_place(|| match devices {
         Devices::Cpu(cpu) => measure(cpu, models, args),
         Devices::Gpus(mut gpus) => measure(gpus.remove(0), models, args),
@@ -62,7 +62,7 @@ fn measure<B: Backend>(
     args: &Doctor,
 ) -> anyhow::Result<Profile> {
     let backend = backend.with_kv_dtype(args.precision.kv());
-    let (free, most_rows) = (load::available(&backend)?, ROWS[ROWS.len() - 1]);
+    let (free, most_rows) = (claim::available(&backend)?, ROWS[ROWS.len() - 1]);
     let pool_bytes = |draft| {
         let needs = MemoryNeeds::new(&backend, &target, draft, 1, most_rows);
         let block = [&target]

@@ -1,0 +1,260 @@
+//! The operators' rules: each draft's share of time, and each device's caps.
+
+use std::collections::BTreeMap;
+use std::fmt;
+use std::str::FromStr;
+
+use bytesize::ByteSize;
+use serde::{Deserialize, Serialize};
+use tandem_domain::{DEFAULT_DRAFT_SHARE, NodeId};
+
+use crate::claim::Holders;
+use crate::view::{Change, POLICY};
+use crate::{Claim, View};
+
+const LONGEST_SCOPE: usize = 1024;
+
+/// What a rule is for.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Scope {
+    /// All nodes.
+    Cluster,
+    /// Those that serve a model under this name.
+    Model(String),
+    /// One node, for as long as it lives.
+    Node(NodeId),
+    /// Caps for all nodes on a device.
+    Device(String),
+}
+
+impl fmt::Display for Scope {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Cluster => write!(f, "cluster"),
+            Self::Model(name) => write!(f, "model:{name}"),
+            Self::Node(id) => write!(f, "node:{id}"),
+            Self::Device(id) => write!(f, "device:{id}"),
+        }
+    }
+}
+
+impl FromStr for Scope {
+    type Err = PolicyError;
+
+    fn from_str(text: &str) -> Result<Self, PolicyError> {
+        let is_plain = text.len() <= LONGEST_SCOPE && !text.contains(char::is_control);
+        match text.split_once(':').filter(|(_, name)| is_plain && !name.is_empty()) {
+            None if text == "cluster" => Ok(Self::Cluster),
+            Some(("model", name)) => Ok(Self::Model(name.into())),
+            Some(("node", id)) => Ok(Self::Node(NodeId(id.into()))),
+            Some(("device", id)) => Ok(Self::Device(id.into())),
+            _ => Err(PolicyError::Scope(text.chars().take(100).collect())),
+        }
+    }
+}
+
+/// What is set for one scope.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Rule {
+    /// The draft's part of a node's busy time. For a device, the most that any of its nodes gets.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub draft_time_share: Option<f64>,
+    /// For a device, the bytes that its nodes may claim together.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub memory: Option<u64>,
+}
+
+/// A change of policy that was refused. The policy is as it was.
+#[derive(Clone, Debug, PartialEq, thiserror::Error)]
+#[allow(missing_docs, reason = "the messages say it")]
+pub enum PolicyError {
+    #[error("{0:?} is no scope; give cluster, model:NAME, node:ID or device:ID")]
+    Scope(String),
+    #[error("{0} is no share; give a number from 0 to 1")]
+    Share(f64),
+    #[error("only a device has memory to cap; give device:ID, as `tandem status` names it")]
+    MemoryOfNoDevice,
+    #[error("there is no node {0}; `tandem status` lists them")]
+    NoSuchNode(NodeId),
+    #[error(
+        "a share of {share} for {node} does not fit under a cap of {cap} for its device {device}; raise the \
+         cap, or lower the node's share"
+    )]
+    AboveCap { node: NodeId, share: f64, device: String, cap: f64 },
+    #[error(
+        "{memory} does not fit what is claimed on {device}: {holders}; stop a node first, or give more"
+    )]
+    BelowClaims { device: String, memory: ByteSize, holders: Holders },
+    #[error("{device} has only {capacity}; give no more than that")]
+    AboveCapacity { device: String, capacity: ByteSize },
+}
+
+/// Refuses what is outside 0 to 1, or no number.
+pub fn check_share(share: f64) -> Result<f64, PolicyError> {
+    if (0.0..=1.0).contains(&share) { Ok(share.abs()) } else { Err(PolicyError::Share(share)) }
+}
+
+impl Rule {
+    pub(crate) fn check(self, scope: &Scope) -> Result<(), PolicyError> {
+        self.draft_time_share.map(check_share).transpose()?;
+        let is_misplaced = self.memory.is_some() && !matches!(scope, Scope::Device(_));
+        if is_misplaced { Err(PolicyError::MemoryOfNoDevice) } else { Ok(()) }
+    }
+}
+
+/// All rules.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Policy(pub BTreeMap<Scope, Rule>);
+
+impl Policy {
+    pub(crate) fn rule(&self, scope: &Scope) -> Rule {
+        self.0.get(scope).copied().unwrap_or_default()
+    }
+
+    /// A node's share: that of the narrowest rule, under its device's cap and under its own `flag`.
+    pub(crate) fn share(&self, id: &NodeId, claim: &Claim, flag: Option<f64>) -> f64 {
+        let of = |scope: Scope| self.rule(&scope).draft_time_share;
+        let of_model =
+            claim.names.iter().filter_map(|name| of(Scope::Model(name.clone()))).reduce(f64::min);
+        let given = of(Scope::Node(id.clone())).or(of_model).or(of(Scope::Cluster)).or(flag);
+        let caps = [of(Scope::Device(claim.device.clone())), flag];
+        caps.into_iter().flatten().fold(given.unwrap_or(DEFAULT_DRAFT_SHARE), f64::min)
+    }
+}
+
+impl View {
+    /// Whether a scope is that of a node that is gone.
+    pub fn is_gone(&self, scope: &Scope) -> bool {
+        matches!(scope, Scope::Node(id) if !self.claims.contains_key(id))
+    }
+
+    /// The change that sets a rule, and that clears away those of nodes that are gone.
+    pub(crate) fn set_rule(&self, scope: &Scope, given: Rule) -> Result<Change, PolicyError> {
+        given.check(scope)?;
+        let key = |scope: &Scope| format!("{POLICY}{scope}");
+        let gone = self.policy.0.keys().filter(|other| self.is_gone(other) && *other != scope);
+        // etcd takes 128 operations in a transaction.
+        let mut change = Change {
+            device: None,
+            writes: gone.take(100).map(|scope| (key(scope), None)).collect(),
+        };
+        if given == Rule::default() {
+            change.writes.push((key(scope), None));
+            return Ok(change);
+        }
+        let (old, mut policy) = (self.policy.rule(scope), self.policy.clone());
+        let rule = Rule {
+            draft_time_share: given.draft_time_share.or(old.draft_time_share),
+            memory: given.memory.or(old.memory),
+        };
+        policy.0.insert(scope.clone(), rule);
+        change.put(key(scope), &rule);
+        change.device = match scope {
+            Scope::Node(id) => {
+                Some(&self.claims.get(id).ok_or(PolicyError::NoSuchNode(id.clone()))?.device)
+            }
+            Scope::Device(device) => Some(device),
+            Scope::Cluster | Scope::Model(_) => None,
+        }
+        .cloned();
+        change
+            .device
+            .iter()
+            .try_for_each(|device| self.check_fit(device, &policy, given.memory))?;
+        Ok(change)
+    }
+
+    /// Checks a device's nodes against `policy`, and against a new cap on its `memory`.
+    fn check_fit(
+        &self,
+        device: &str,
+        policy: &Policy,
+        memory: Option<u64>,
+    ) -> Result<(), PolicyError> {
+        let cap = policy.rule(&Scope::Device(device.into())).draft_time_share.unwrap_or(1.0);
+        for (node, claim) in self.claims.iter().filter(|(_, claim)| claim.device == device) {
+            let share = policy.rule(&Scope::Node(node.clone())).draft_time_share.unwrap_or(0.0);
+            if share > cap {
+                return Err(PolicyError::AboveCap {
+                    node: node.clone(),
+                    share,
+                    device: device.into(),
+                    cap,
+                });
+            }
+            if memory > Some(claim.capacity) {
+                return Err(PolicyError::AboveCapacity {
+                    device: device.into(),
+                    capacity: ByteSize(claim.capacity),
+                });
+            }
+        }
+        let holders = self.holders(device);
+        match memory.filter(|memory| *memory < holders.total()).map(ByteSize) {
+            Some(memory) => {
+                Err(PolicyError::BelowClaims { device: device.into(), memory, holders })
+            }
+            None => Ok(()),
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn view(keys: &[(&str, &str)]) -> View {
+        let mut view = View::default();
+        keys.iter().for_each(|(key, value)| view.apply(key, Some(value.as_bytes())));
+        view
+    }
+
+    /// As the first release wrote them.
+    const VERSION_1: [(&str, &str); 4] = [
+        ("policy/cluster", r#"{"draft_time_share":0.5,"version":1}"#),
+        ("policy/model:org/a", r#"{"draft_time_share":0.2,"version":1}"#),
+        ("policy/node:n1", r#"{"draft_time_share":0.1,"version":1}"#),
+        ("policy/device:host/cpu", r#"{"draft_time_share":0.4,"memory":1000,"version":1}"#),
+    ];
+
+    #[test]
+    fn the_narrowest_rule_holds_under_the_devices_cap_and_the_nodes_flag() {
+        let view = view(&VERSION_1);
+        assert_eq!((view.faults.len(), view.room("host/cpu", 5000)), (0, 1000));
+        for (node, model, device, flag, want) in [
+            ("n1", "org/a", "x", None, 0.1),
+            ("n2", "org/a", "x", None, 0.2),
+            ("n2", "b", "x", None, 0.5),
+            ("n2", "b", "host/cpu", None, 0.4),
+            ("n2", "b", "x", Some(0.3), 0.3),
+            ("n1", "b", "x", Some(0.9), 0.1),
+        ] {
+            let claim =
+                Claim { device: device.into(), names: vec![model.into()], ..Claim::default() };
+            assert_eq!(view.policy.share(&NodeId(node.into()), &claim, flag), want);
+        }
+        let without = |flag| Policy::default().share(&NodeId("n".into()), &Claim::default(), flag);
+        assert_eq!([None, Some(0.9)].map(without), [0.35, 0.9]);
+    }
+
+    #[test]
+    fn keys_that_make_no_sense_are_skipped_with_their_reason() {
+        for (key, value, reason) in [
+            ("policy/cluster", r#"{"draft_time_share":1.5,"version":1}"#, "no share"),
+            ("policy/cluster", r#"{"draft_time_share":0.5,"version":2}"#, "version"),
+            ("policy/cluster", r#"{"memory":5,"version":1}"#, "only a device"),
+            ("policy/rack:7", r#"{"version":1}"#, "no scope"),
+            ("policy/cluster", "[", "EOF"),
+            ("claims/n", r#"{"version":1}"#, "missing field"),
+        ] {
+            let view = view(&[(key, value)]);
+            assert!(view.faults[key].contains(reason), "{:?}", view.faults);
+            assert!(view.policy.0.is_empty() && view.claims.is_empty());
+        }
+        let saved = view(&[(
+            "policy/cluster",
+            "\u{feff}{\"version\": 1,\r\n \"draft_time_share\": 1}\r\n",
+        )]);
+        assert_eq!(saved.policy.rule(&Scope::Cluster).draft_time_share, Some(1.0));
+    }
+}

@@ -1,0 +1,66 @@
+//! Which guesses are worth their time.
+
+use tandem_domain::Pass;
+
+use super::costs::Curve;
+
+/// A guess that was made, or could be.
+#[derive(Clone, Copy, Debug)]
+pub struct Candidate {
+    /// Its sequence's place in the plan.
+    pub share: usize,
+    pub position: usize,
+    /// That it stands, and so do those before it.
+    pub chance: f64,
+    /// If it has yet to be made: the pass from now that would make it, and its rows there.
+    pub drafting: Option<(usize, usize)>,
+}
+
+/// What guesses bring and cost.
+pub struct Market<'a> {
+    pub target: &'a Curve,
+    pub draft: &'a Curve,
+    /// The target's pass without any.
+    pub base: Pass,
+    /// The seconds that a token is worth.
+    pub token_value: f64,
+    /// The most guesses, and the most seconds for those yet to be made.
+    pub rows: usize,
+    pub allowance: f64,
+}
+
+impl Market<'_> {
+    /// The likeliest of `candidates`, as many as gain the most, and that gain in seconds. Each
+    /// sequence's come in order.
+    pub fn choose(&self, mut candidates: Vec<Candidate>) -> (Vec<Candidate>, f64) {
+        candidates.sort_by(|a, b| b.chance.total_cmp(&a.chance));
+        let (mut target, mut passes, mut chosen) = (self.base, Vec::<Pass>::new(), Vec::new());
+        let (mut worth, mut guessing, mut best) = (self.target.of(target), 0.0, (0, 0.0));
+        let mut is_spent = false;
+        for candidate in candidates {
+            if chosen.len() == self.rows {
+                break;
+            }
+            if let Some((number, rows)) = candidate.drafting {
+                passes.resize(passes.len().max(number + 1), Pass::default());
+                let mut pass = passes[number];
+                pass.add(candidate.position - rows, rows, 1);
+                let with_it = guessing + self.draft.of(pass) - self.draft.of(passes[number]);
+                is_spent |= with_it > self.allowance;
+                if is_spent {
+                    continue;
+                }
+                (passes[number], guessing) = (pass, with_it);
+            }
+            target.extend(candidate.position);
+            worth += candidate.chance * self.token_value;
+            chosen.push(candidate);
+            let gain = worth - self.target.of(target) - guessing;
+            if gain > best.1 {
+                best = (chosen.len(), gain);
+            }
+        }
+        chosen.truncate(best.0);
+        (chosen, best.1)
+    }
+}

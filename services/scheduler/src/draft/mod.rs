@@ -1,0 +1,222 @@
+//! Speculation: how much to draft and to verify, for whom, and within what budget.
+//!
+//! Nothing here can change a token. A guess only lets the target compute a row sooner.
+
+mod budget;
+mod chances;
+mod choice;
+mod costs;
+mod guessing;
+mod lookup;
+mod outlook;
+mod reading;
+mod rounds;
+
+use std::time::Duration;
+
+use tandem_domain::{Blocks, Digest, Pass};
+
+use self::budget::Budget;
+use self::chances::{Chances, Tally};
+use self::costs::Costs;
+use self::outlook::Outlook;
+pub(crate) use self::rounds::{Drafting, Rounds};
+use crate::sequence::Sequence;
+use crate::{Plan, Scheduler};
+
+/// The most guesses for a sequence in a step, unless the length is fixed.
+const MOST_GUESSES: usize = 16;
+
+/// A model that is not worth running still gets this part of the target's time, to show otherwise.
+const CURIOSITY: f64 = 0.005;
+
+/// A draft model, as the scheduler has to know it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct DraftModel {
+    /// Roots the hashes of its blocks.
+    pub revision: Digest,
+    /// Blocks in its pool.
+    pub blocks: Blocks,
+    /// The most positions that it takes.
+    pub context: usize,
+    /// Whether looking at each guess before the next is free. On a device with a queue it is not.
+    pub is_stepwise: bool,
+}
+
+/// Where guesses come from. With neither source there is no speculation.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Drafter {
+    /// A model with a pool of its own.
+    pub model: Option<DraftModel>,
+    /// Earlier places in the same text. At a fixed length, only if there is no model.
+    pub looks_up: bool,
+}
+
+/// How many tokens are drafted for a sequence in a step.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum DraftLength {
+    /// As many as give the most tokens for the time.
+    Auto,
+    /// So many, as far as the budget allows.
+    Fixed(usize),
+}
+
+/// How a node's draft is doing.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub struct DraftUse {
+    /// The most that it may take of the busy time.
+    pub share: f64,
+    /// What it took of the last ten seconds of that.
+    pub used: f64,
+    /// The tokens that a step can be expected to give a request that has the node to itself.
+    pub accept_length: f64,
+    /// Whether a draft model is in use.
+    pub has_model: bool,
+}
+
+/// What a node has learnt of its models.
+pub(crate) struct Speculator {
+    budget: Budget,
+    target: Costs,
+    draft: Costs,
+    /// For greedy requests, and for sampled ones.
+    chances: [Chances; 2],
+    /// Seconds saved up since the model last guessed.
+    curiosity: f64,
+    /// The rows of the draft's largest pass so far.
+    most_rows: usize,
+    /// Rounds in a row in which the model gave nothing that could be used.
+    failures: usize,
+    /// Guesses in the latest step.
+    verified: usize,
+    steps: u64,
+}
+
+/// What is kept of one sequence from step to step.
+#[derive(Default)]
+pub(crate) struct Record {
+    index: lookup::Index,
+    /// Of the model's guesses.
+    tally: Tally,
+    /// Whether the model's logits were not finite for it.
+    is_spoilt: bool,
+}
+
+impl Speculator {
+    pub fn new(share: f64) -> Self {
+        // Until both are measured, drafting seems cheap, so that it is tried.
+        let (target, draft) = (Costs::new(1.0), Costs::new(1e-4));
+        let (chances, curiosity, most_rows, failures, verified, steps) = Default::default();
+        Self {
+            budget: Budget::new(share),
+            target,
+            draft,
+            chances,
+            curiosity,
+            most_rows,
+            failures,
+            verified,
+            steps,
+        }
+    }
+
+    fn chances(&self, sequence: &Sequence) -> &Chances {
+        &self.chances[usize::from(sequence.is_sampled())]
+    }
+
+    /// For the model's next guess.
+    fn chance(&self, sequence: &Sequence) -> f64 {
+        self.chances(sequence).of_next(sequence.record.tally)
+    }
+
+    /// The seconds of a pass that reads so many rows of one sequence.
+    fn reading(&self, start: usize, rows: usize) -> f64 {
+        let mut pass = Pass::default();
+        pass.add(start, rows, 1);
+        self.draft.curve.of(pass)
+    }
+
+    /// The seconds that the draft may take now, for a sequence of this length or a shorter one.
+    fn allowance(&self, len: usize) -> f64 {
+        self.budget.allowance(self.reading(len, 2))
+    }
+}
+
+impl Scheduler {
+    /// Bounds the draft's part of the busy time from now on.
+    pub fn set_draft_share(&mut self, share: f64) {
+        self.speculator.budget.set_share(share);
+    }
+
+    /// Goes on without the draft model, for good.
+    pub fn drop_draft_model(&mut self) {
+        self.config.drafter.model = None;
+    }
+
+    /// Whether it has one that it has not dropped.
+    pub fn has_draft_model(&self) -> bool {
+        self.config.drafter.model.is_some()
+    }
+
+    pub(crate) fn draft_use(&self) -> DraftUse {
+        let (Speculator { budget, chances, .. }, totals) = (&self.speculator, &self.totals);
+        let accept_length = if self.draft_model().is_some() {
+            let usual = &chances[usize::from(chances[1].trials() > chances[0].trials())];
+            (0..4).fold(1.0, |later, _| 1.0 + usual.of_next(Tally::default()) * later)
+        } else {
+            (totals.generated_tokens as f64 / totals.yields as f64).max(1.0)
+        };
+        let has_model = self.has_draft_model();
+        DraftUse { share: budget.share(), used: budget.used(), accept_length, has_model }
+    }
+
+    /// The model, if it may run at all.
+    fn draft_model(&self) -> Option<DraftModel> {
+        self.config.drafter.model.filter(|_| self.speculator.budget.share() > 0.0)
+    }
+
+    /// For a sequence in a step.
+    fn most_guesses(&self) -> usize {
+        match self.config.draft_length {
+            DraftLength::Auto => MOST_GUESSES,
+            DraftLength::Fixed(tokens) => tokens,
+        }
+    }
+
+    /// The rows to keep for so many answers in a step that prompts would fill.
+    pub(crate) fn rows_for_guesses(&self, answers: usize) -> usize {
+        let is_on = self.draft_model().is_some() || self.looks_up();
+        let likely = if self.is_adaptive() { 2 * self.speculator.verified + 2 } else { usize::MAX };
+        if is_on { likely.min(answers * self.most_guesses()) } else { 0 }
+    }
+
+    fn is_adaptive(&self) -> bool {
+        self.config.draft_length == DraftLength::Auto
+    }
+
+    fn looks_up(&self) -> bool {
+        let is_wanted = self.is_adaptive() || self.config.drafter.model.is_none();
+        self.config.drafter.looks_up && is_wanted && self.speculator.budget.share() > 0.0
+    }
+
+    /// For when all that have been admitted decode, with this mean length.
+    fn outlook(&self, target: &costs::Curve, context: usize) -> Outlook {
+        let (streams, rows) =
+            ((self.sequences.len() - self.waiting.len()).max(1), self.config.max_step_tokens);
+        let curves = (target, self.draft_model().map(|_| &self.speculator.draft.curve));
+        Outlook::new(outlook::Batch { streams, context, rows }, curves, &self.speculator.budget)
+    }
+
+    /// Takes the target's time, which pays for the draft's.
+    pub(crate) fn charge_target(&mut self, plan: &Plan, time: Duration) {
+        let is_adaptive = self.is_adaptive() && self.config.drafter != Drafter::default();
+        let speculator = &mut self.speculator;
+        speculator.budget.earn(time);
+        speculator.curiosity += CURIOSITY * time.as_secs_f64();
+        speculator.verified = plan.shares.iter().map(|share| share.drafting.verified).sum();
+        speculator.steps += 1;
+        if is_adaptive {
+            speculator.target.observe(&[plan.pass], time);
+        }
+    }
+}

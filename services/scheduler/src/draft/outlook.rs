@@ -1,0 +1,82 @@
+//! What speculation could do for a batch, if all its sequences were alike and the draft kept up.
+
+use tandem_domain::Pass;
+
+use super::budget::Budget;
+use super::costs::Curve;
+
+/// How far ahead of its guesses so far a sequence's drafting is planned.
+pub const LOOKAHEAD: usize = 8;
+
+/// One way to run a step.
+#[derive(Debug)]
+struct Way {
+    /// So many guesses for this part of the sequences.
+    depth: usize,
+    part: f64,
+    /// The step's seconds for each sequence.
+    seconds: f64,
+    /// The part of all steps that the budget lets run in this way.
+    affordable: f64,
+}
+
+#[derive(Debug, Default)]
+pub struct Outlook {
+    /// The seconds of a step with no guesses, and the same for each sequence.
+    pub plain_step: f64,
+    plain: f64,
+    ways: Vec<Way>,
+}
+
+/// Sequences that decode.
+#[derive(Clone, Copy)]
+pub struct Batch {
+    pub streams: usize,
+    pub context: usize,
+    /// The most rows in a step.
+    pub rows: usize,
+}
+
+impl Outlook {
+    /// Without a curve for the draft, there is only the plain way.
+    pub fn new(batch: Batch, (target, draft): (&Curve, Option<&Curve>), budget: &Budget) -> Self {
+        let Batch { streams, context, .. } = batch;
+        let pass = |spans: usize, rows: usize, draws| Pass {
+            rows,
+            draws,
+            keys: spans * context,
+            pairs: rows * context,
+        };
+        let plain_step = target.of(pass(streams, streams, streams));
+        let way = |draft: &Curve, (drafting, depth): (usize, usize)| {
+            let rows = streams + drafting * depth;
+            let verifying = target.of(pass(streams, rows, rows));
+            // Sooner or later the draft reads every token, the ones that it did not guess as well.
+            let first = draft.of(pass(drafting, streams + drafting / 2, drafting));
+            let guessing =
+                first + (depth - 1) as f64 * draft.of(pass(drafting, drafting, drafting));
+            let affordable = (budget.earnings(verifying) / guessing).min(1.0);
+            let (part, seconds) =
+                (drafting as f64 / streams as f64, (verifying + guessing) / streams as f64);
+            (rows <= batch.rows).then_some(Way { depth, part, seconds, affordable })
+        };
+        let sizes = [4, 2].map(|part| (streams.div_ceil(part), 1));
+        let sizes = sizes.into_iter().chain((1..=LOOKAHEAD).map(|depth| (streams, depth)));
+        let ways = draft.map(|draft| sizes.filter_map(|size| way(draft, size)).collect());
+        Self { plain_step, plain: plain_step / streams as f64, ways: ways.unwrap_or_default() }
+    }
+
+    /// The seconds that the best way saves on each token, if each guess has this chance.
+    pub fn saving(&self, chance: f64) -> f64 {
+        let saving = |way: &Way| {
+            let standing = (0..way.depth).fold(0.0, |later, _| chance * (1.0 + later));
+            (self.plain - way.seconds / (1.0 + way.part * standing)) * way.affordable
+        };
+        self.ways.iter().map(saving).fold(0.0, f64::max)
+    }
+
+    /// The seconds that a token then takes, which is what one more in this step is worth.
+    pub fn token_value(&self, chance: f64) -> f64 {
+        self.plain - self.saving(chance)
+    }
+}

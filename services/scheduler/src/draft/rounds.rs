@@ -1,0 +1,201 @@
+//! The draft's half of a step, in rounds. Each is one piece of work for the model, planned from what
+//! the rounds before have shown.
+
+use std::time::Duration;
+
+use tandem_domain::{Chunk, DraftWork, Pass, Proposal, Sampled, SeqId, TokenId};
+
+use super::Drafter;
+use super::chances::Hints;
+use super::costs::Curve;
+use super::outlook::Outlook;
+use crate::plan::Share;
+use crate::sequence::Sequence;
+use crate::{Plan, Scheduler};
+
+/// One step in so many is planned with [hopeful](super::costs::Costs::hopeful) costs.
+const HOPE_EVERY: u64 = 16;
+
+/// A model that gives nothing usable so many times in a row is dropped.
+const MOST_FAILURES: usize = 3;
+
+/// Says how many leading guesses for a sequence its grammar allows.
+pub type Viable<'a> = &'a mut dyn FnMut(SeqId, &[TokenId]) -> usize;
+
+/// One sequence's drafting in one step.
+#[derive(Debug, Default)]
+pub struct Drafting {
+    pub(super) guesses: Vec<TokenId>,
+    /// How many of them the target computes.
+    pub(super) verified: usize,
+    /// For each guess, what it rests on, and the chance that it and those before it stand.
+    pub(super) hints: Vec<Hints>,
+    pub(super) chances: Vec<f64>,
+    /// The most guesses.
+    pub(super) room: usize,
+    /// Positions that the model has read, guesses included.
+    pub read: usize,
+    /// Whether the model is to work for it, and whether it then has to guess.
+    pub(super) is_served: bool,
+    pub(super) is_probed: bool,
+    /// Whether the model may still guess for it.
+    pub(super) is_open: bool,
+    /// What the model reads in this round, and how many tokens it then guesses.
+    feed: Vec<TokenId>,
+    propose: usize,
+}
+
+impl Drafting {
+    /// The guesses that the target computes.
+    pub fn verify(&self) -> &[TokenId] {
+        &self.guesses[..self.verified]
+    }
+
+    pub(super) fn chance(&self) -> f64 {
+        self.chances.last().copied().unwrap_or(1.0)
+    }
+
+    pub(super) fn push(&mut self, hints: Hints, (token, chance): (TokenId, f64)) {
+        self.chances.push(self.chance() * chance);
+        self.guesses.push(token);
+        self.hints.push(hints);
+    }
+
+    /// Keeps so many guesses of a sequence of `len` tokens, and makes no more.
+    pub(super) fn cut(&mut self, len: usize, count: usize) {
+        self.guesses.truncate(count);
+        self.chances.truncate(count);
+        self.hints.truncate(count);
+        (self.room, self.read) = (count, self.read.min(len + count));
+    }
+
+    /// Has the model read `rows` more rows in this round, and then make `propose` guesses.
+    pub(super) fn grant(&mut self, sequence: &Sequence, rows: usize, propose: usize) {
+        let known = sequence.tokens.get(self.read..).unwrap_or_default();
+        let guessed = &self.guesses[self.read.saturating_sub(sequence.tokens.len())..];
+        self.feed.extend(known.iter().chain(guessed).take(rows));
+        self.propose = propose;
+    }
+}
+
+/// What the rounds of one step share.
+pub struct Rounds {
+    /// The target's costs, as this step takes them to be.
+    pub(super) target: Curve,
+    /// Seconds.
+    pub(super) token_value: f64,
+    /// Rows that may still go to catching up.
+    pub(super) reading_rows: usize,
+    /// The length of the longest sequence, with its guesses.
+    pub(super) longest: usize,
+}
+
+impl Scheduler {
+    /// Plans the draft's next round, if there is to be one. If not, the rows to verify are now chosen.
+    pub fn next_round(&mut self, plan: &mut Plan, viable: Viable<'_>) -> bool {
+        if self.config.drafter == Drafter::default() {
+            return false;
+        }
+        let mut rounds = plan.rounds.take().unwrap_or_else(|| self.begin(plan));
+        self.look_up(plan, true, viable);
+        if self.grant_guesses(plan, &rounds) || self.grant_reading(plan, &mut rounds) {
+            plan.rounds = Some(rounds);
+            return true;
+        }
+        self.look_up(plan, false, viable);
+        self.choose_rows(plan, &rounds);
+        false
+    }
+
+    fn begin(&mut self, plan: &mut Plan) -> Box<Rounds> {
+        let (costs, count) = (&self.speculator.target, plan.shares.len());
+        let is_hopeful = self.speculator.steps.is_multiple_of(HOPE_EVERY);
+        let target = if is_hopeful { costs.hopeful() } else { costs.curve.clone() };
+        let most = self.most_guesses();
+        let (mut tokens, mut longest, mut chance, looks_up) = (0, 0, 0.0, self.looks_up());
+        for Share { seq, rows, drafting } in &mut plan.shares {
+            let sequence = self.sequences.get_mut(seq).expect("it is running");
+            if sequence.is_decoding() && *rows == 1 {
+                drafting.room = most.min(sequence.room_to_draft()).min(plan.spare_rows);
+            }
+            if looks_up && drafting.room > 0 {
+                sequence.record.index.follow(&sequence.tokens);
+            }
+            (tokens, longest) =
+                (tokens + sequence.tokens.len(), longest.max(sequence.tokens.len()));
+            chance += self.speculator.chance(sequence) / count as f64;
+        }
+        let (mut outlook, mut token_value) = (Outlook::default(), 1e9);
+        if self.is_adaptive() {
+            // Hope may cost a step, but not the reading of prompts.
+            outlook = self.outlook(&self.speculator.target.curve, tokens / count);
+            token_value = outlook.token_value(chance);
+        }
+        self.choose_served(plan, &outlook);
+        let (reading_rows, longest) = (self.config.max_step_tokens, longest + most);
+        Box::new(Rounds { target, token_value, reading_rows, longest })
+    }
+
+    /// The work of the round that was planned last, for the sequences that have any.
+    pub fn draft_work<'a>(&'a self, plan: &'a Plan) -> Vec<DraftWork<'a>> {
+        let work = |Share { seq, drafting, .. }: &'a Share| {
+            let (sequence, Drafting { feed, guesses, .. }) = (&self.sequences[seq], drafting);
+            let blocks = sequence.tables.draft.blocks();
+            let chunk = Chunk { seq: *seq, start: drafting.read, tokens: feed, blocks };
+            DraftWork { chunk, guesses, propose: drafting.propose, sampler: sequence.sampler() }
+        };
+        plan.shares.iter().filter(|share| !share.drafting.feed.is_empty()).map(work).collect()
+    }
+
+    /// Ends a round, given the proposals for each entry of its work, or none if the model failed. The
+    /// step then goes on without it.
+    pub fn end_round(
+        &mut self,
+        plan: &mut Plan,
+        proposals: Option<Vec<Vec<Proposal>>>,
+        time: Duration,
+    ) {
+        plan.draft_time += time;
+        self.speculator.budget.spend(time);
+        let Some(proposals) = proposals else {
+            plan.shares.iter_mut().for_each(|share| share.drafting.feed.clear());
+            self.totals.draft_failures += 1;
+            return self.drop_draft_model();
+        };
+        let passes = Pass::of_draft(&self.draft_work(plan));
+        self.speculator.draft.observe(&passes, time);
+        self.speculator.most_rows = self.speculator.most_rows.max(passes[0].rows);
+        let mut is_usable = None;
+        let working = plan.shares.iter_mut().filter(|share| !share.drafting.feed.is_empty());
+        for (Share { seq, drafting, .. }, proposals) in working.zip(proposals) {
+            assert_eq!(proposals.len(), drafting.propose);
+            drafting.read += std::mem::take(&mut drafting.feed).len();
+            if proposals.iter().any(|proposal| proposal.confidence.is_nan()) {
+                self.sequence(*seq).record.is_spoilt = true;
+                (drafting.is_served, drafting.is_open) = (false, false);
+                self.totals.draft_failures += 1;
+                is_usable.get_or_insert(false);
+            } else if !proposals.is_empty() {
+                self.take_proposals(*seq, drafting, &proposals);
+                is_usable = Some(true);
+            }
+        }
+        if let Some(is_usable) = is_usable {
+            let failures = if is_usable { 0 } else { self.speculator.failures + 1 };
+            (self.speculator.curiosity, self.speculator.failures) = (0.0, failures);
+            if failures == MOST_FAILURES {
+                self.drop_draft_model();
+            }
+        }
+    }
+
+    /// Learns from the tokens that a step gave a sequence.
+    pub(crate) fn review(&mut self, share: &Share, came: &[Sampled]) {
+        let sequence = self.sequences.get_mut(&share.seq).expect("it was planned");
+        let chances = &mut self.speculator.chances[usize::from(sequence.is_sampled())];
+        // That includes the first guess that was not verified, if all before it stood.
+        for (hints, sampled) in share.drafting.hints.iter().zip(came) {
+            chances.learn(hints, sampled.token, &mut sequence.record.tally);
+        }
+    }
+}

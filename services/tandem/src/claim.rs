@@ -1,0 +1,103 @@
+//! Sizes the nodes' memory on a device, and claims it before anything is loaded.
+
+use sysinfo::{ProcessRefreshKind, ProcessesToUpdate, System};
+use tandem_domain::{Blocks, NodeId, Role};
+use tandem_kernels::{Backend, DeviceError};
+use tandem_node::{Available, MemoryError, MemoryNeeds};
+use tandem_placement::{Claim, Placement, PlacementError, Tenancy};
+
+use crate::args::Models;
+
+/// What the nodes on one device have been granted.
+pub struct Grant {
+    /// In each pool.
+    pub blocks: Blocks,
+    pub tenancies: Vec<Tenancy>,
+}
+
+/// Claims for nodes of these roles that serve a model of these names.
+pub async fn claim<B: Backend>(
+    placement: &Placement,
+    (backend, args): (&B, &Models),
+    needs: &MemoryNeeds,
+    (roles, names): (&[Role], &[String]),
+) -> anyhow::Result<Grant> {
+    let (device, capacity) = backend.identity().unwrap_or_else(host);
+    let device = args.device_id.clone().unwrap_or(device);
+    let (free, kv_memory) = (available(backend)?, args.kv_memory.map(|size| size.0));
+    let (most, mut room) =
+        (needs.pool(free, kv_memory)?, placement.read().await?.room(&device, capacity));
+    'sizing: loop {
+        // Others may not have touched all that they claimed. If the rest is too little, the refusal names them.
+        let blocks = needs.pool(free.at_most(room), kv_memory).unwrap_or(most);
+        let mut tenancies = Vec::new();
+        for role in roles {
+            let (id, memory) =
+                (NodeId::new(*role, fastrand::u64(..)), needs.claim(blocks, tenancies.is_empty()));
+            let claim = Claim {
+                device: device.clone(),
+                capacity,
+                names: names.into(),
+                memory,
+                ..Claim::default()
+            };
+            match placement.claim(id, claim, args.draft_time_share).await {
+                Ok(tenancy) => tenancies.push(tenancy),
+                Err(error) => {
+                    Grant { blocks, tenancies }.give_back().await;
+                    let before = std::mem::replace(
+                        &mut room,
+                        placement.read().await?.room(&device, capacity),
+                    );
+                    // Another node came first, and a smaller pool may still fit.
+                    if room < before && kv_memory.is_none() {
+                        continue 'sizing;
+                    }
+                    return Err(error.into());
+                }
+            }
+        }
+        return Ok(Grant { blocks, tenancies });
+    }
+}
+
+impl Grant {
+    pub async fn give_back(self) {
+        for tenancy in self.tenancies {
+            tenancy.leave().await;
+        }
+    }
+}
+
+/// Whether a claim failed for want of memory.
+pub fn lacks_room(error: &anyhow::Error) -> bool {
+    matches!(error.downcast_ref(), Some(PlacementError::Oversubscribed(_)))
+        || matches!(error.downcast_ref(), Some(MemoryError::TooLittle { .. }))
+}
+
+/// The host as a device: its name, and all its memory.
+fn host() -> (String, u64) {
+    let mut system = System::new();
+    system.refresh_memory();
+    (format!("{}/cpu", System::host_name().unwrap_or_default()), system.total_memory())
+}
+
+pub fn available<B: Backend>(backend: &B) -> Result<Available, DeviceError> {
+    Ok(backend.free_memory()?.map_or_else(|| Available::Host(host_memory()), Available::Device))
+}
+
+/// What the machine can spare, or what this process's cgroup still allows if that is less.
+pub fn host_memory() -> u64 {
+    let mut system = System::new();
+    system.refresh_memory();
+    let limits = sysinfo::get_current_pid().ok().and_then(|pid| {
+        let only_this = ProcessesToUpdate::Some(&[pid]);
+        system.refresh_processes_specifics(only_this, false, ProcessRefreshKind::nothing());
+        system.process(pid)?.cgroup_limits()
+    });
+    // Inside a container, its cgroup may be mounted as the root.
+    let limits = limits.or_else(|| system.cgroup_limits());
+    // A cgroup's cached files can be reclaimed, so only its anonymous memory counts as taken.
+    let allowed = limits.map_or(u64::MAX, |limits| limits.total_memory.saturating_sub(limits.rss));
+    system.available_memory().min(allowed)
+}

@@ -1,0 +1,98 @@
+//! `policy`.
+
+use std::io::Write;
+
+use bytesize::ByteSize;
+use clap::{Args, Subcommand};
+use serde_json::json;
+use tandem_domain::DEFAULT_DRAFT_SHARE;
+use tandem_placement::Scope;
+use tandem_proto::v1::cluster_client::ClusterClient;
+use tandem_proto::v1::{GetPolicyRequest, Rule};
+
+use crate::args::{DEFAULT_GRPC, share, size};
+use crate::client::{connect, explain};
+use crate::status::columns;
+
+#[derive(Args)]
+#[command(
+    after_help = "A node's share is that of its own rule, else its model's, else the cluster's. It is \
+                        never above its device's, nor above its own --draft-time-share."
+)]
+pub struct Policy {
+    /// A router's gRPC address
+    #[arg(long, value_name = "URL", default_value = DEFAULT_GRPC, global = true)]
+    router: String,
+    /// Print JSON instead of a table
+    #[arg(long, global = true)]
+    json: bool,
+    #[command(subcommand)]
+    change: Option<Change>,
+}
+
+#[derive(Subcommand)]
+enum Change {
+    /// Set a rule, which nodes apply at once
+    #[command(allow_negative_numbers = true)]
+    Set {
+        /// cluster, model:NAME, node:ID or device:ID, with ids as `tandem status` shows them
+        scope: Scope,
+        /// The most of a node's busy time that its draft takes, from 0 to 1
+        #[arg(value_parser = share, required_unless_present = "memory")]
+        share: Option<f64>,
+        /// For a device, what its nodes may claim together, such as 64GiB
+        #[arg(long, value_name = "SIZE", value_parser = size)]
+        memory: Option<ByteSize>,
+    },
+    /// Remove a rule
+    Clear {
+        /// As for `set`
+        scope: Scope,
+    },
+}
+
+pub async fn run(args: Policy) -> anyhow::Result<()> {
+    let mut client = ClusterClient::new(connect(&args.router).await?);
+    let answer = match args.change {
+        None => client.get_policy(GetPolicyRequest {}).await,
+        Some(Change::Clear { scope }) => {
+            client.set_policy(Rule { scope: scope.to_string(), ..Rule::default() }).await
+        }
+        Some(Change::Set { scope, share, memory }) => {
+            let memory_bytes = memory.map(|size| size.0);
+            client
+                .set_policy(Rule {
+                    scope: scope.to_string(),
+                    draft_time_share: share,
+                    memory_bytes,
+                })
+                .await
+        }
+    };
+    let policy = answer.map_err(|status| explain(&args.router, &status))?.into_inner();
+    for (key, reason) in &policy.skipped {
+        eprintln!("warning: the etcd key {key:?} is skipped: {reason}");
+    }
+    let text = if args.json {
+        let rule = |rule: &Rule| json!({"scope": rule.scope, "draft_time_share": rule.draft_time_share, "memory_bytes": rule.memory_bytes});
+        format!(
+            "{:#}",
+            json!({"rules": Vec::from_iter(policy.rules.iter().map(rule)), "skipped": policy.skipped})
+        )
+    } else if policy.rules.is_empty() {
+        format!(
+            "No rules. Each node's draft share is its --draft-time-share, or {DEFAULT_DRAFT_SHARE}."
+        )
+    } else {
+        let row = |rule: &Rule| {
+            let share = rule.draft_time_share.map_or("-".into(), |share| share.to_string());
+            [
+                rule.scope.clone(),
+                share,
+                rule.memory_bytes.map_or("-".into(), |bytes| ByteSize(bytes).to_string()),
+            ]
+        };
+        columns(["SCOPE", "DRAFT SHARE", "MEMORY"], policy.rules.iter().map(row))
+    };
+    Ok(writeln!(std::io::stdout(), "{text}")?)
+}

@@ -1,0 +1,137 @@
+//! A decode node that is stepped by hand, and a prefill node that serves many of them.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+use std::time::Instant;
+
+use anyhow::{Context, bail};
+use tandem_domain::{Blocks, DEFAULT_DRAFT_SHARE, ModelKind, Request, SeqId, TokenId};
+use tandem_engine::{Draft, Stack};
+use tandem_kernels::cpu::Cpu;
+use tandem_model::Model;
+use tandem_node::{DraftLength, Settings, Stepper};
+use tandem_scheduler::{Handoff, Output};
+
+const SETTINGS: Settings = Settings::untimed(Blocks(2048), 512, 1);
+
+/// Holds the KV of some prompts, for target and draft.
+pub struct Donor {
+    stepper: Stepper<Cpu>,
+    handoffs: BTreeMap<Vec<TokenId>, Handoff>,
+}
+
+impl Donor {
+    pub fn new(stack: &Stack<Cpu>, requests: &[Request]) -> anyhow::Result<Self> {
+        let (mut stepper, mut handoffs) = (Stepper::new(stack, SETTINGS)?, BTreeMap::new());
+        for (request, seq) in requests.iter().zip(0..) {
+            stepper.scheduler.export(SeqId(seq), request.prompt.clone(), seq);
+        }
+        loop {
+            let plan = stepper.scheduler.plan();
+            let mut is_idle = plan.is_none();
+            plan.map(|plan| stepper.run(plan, |_, _, _, _| {})).transpose()?;
+            while let Some((seq, output)) = stepper.scheduler.poll() {
+                is_idle = false;
+                match output {
+                    Output::Ask => stepper.scheduler.grant(seq, true),
+                    Output::Exporting(handoff) => {
+                        _ = handoffs.insert(requests[seq.0 as usize].prompt.clone(), handoff)
+                    }
+                    _ => {}
+                }
+            }
+            if is_idle {
+                return Ok(Self { stepper, handoffs });
+            }
+        }
+    }
+
+    /// Fills a reservation.
+    fn give(
+        &self,
+        prompt: &[TokenId],
+        to: &Stepper<Cpu>,
+        reserved: &Handoff,
+    ) -> anyhow::Result<()> {
+        for model in ModelKind::ALL.into_iter().filter(|model| reserved.goal[*model] > 0) {
+            let pools = self.stepper.engine.kv(model).zip(to.engine.kv(model));
+            let (from, into) = pools.context("both nodes have the model")?;
+            let places = Blocks::filled_by(reserved.computed[model]).0
+                ..Blocks::covering(reserved.goal[model]).0;
+            let mut pages = vec![0; places.len() * from.page_bytes()];
+            for layer in 0..from.shape().layers {
+                from.read(layer, &self.handoffs[prompt].blocks[model][places.clone()], &mut pages)?;
+                into.write(layer, &reserved.blocks[model][places.clone()], &pages)?;
+            }
+        }
+        Ok(())
+    }
+}
+
+pub struct Contender {
+    pub name: String,
+    pub stepper: Stepper<Cpu>,
+    /// The tokens of all its sequences so far, prompts included.
+    pub texts: Vec<Vec<TokenId>>,
+    pub running: Vec<SeqId>,
+    /// Of the steps in which every sequence decoded, with their planning.
+    pub tokens: usize,
+    pub seconds: f64,
+}
+
+impl Contender {
+    pub fn new(
+        name: impl ToString,
+        (cpu, target): (&Cpu, &Arc<Model<Cpu>>),
+        draft: Draft<Arc<Model<Cpu>>>,
+        draft_length: DraftLength,
+    ) -> anyhow::Result<Self> {
+        let settings = Settings { draft_length, draft_share: DEFAULT_DRAFT_SHARE, ..SETTINGS };
+        let stepper = Stepper::new(&Stack::new(cpu.clone(), Arc::clone(target), draft), settings)?;
+        let (texts, running, tokens, seconds) = Default::default();
+        Ok(Self { name: name.to_string(), stepper, texts, running, tokens, seconds })
+    }
+
+    pub fn submit(&mut self, request: &Request, expects_kv: bool) {
+        let seq = SeqId(self.texts.len() as u64);
+        self.texts.push(request.prompt.clone());
+        self.running.push(seq);
+        self.stepper.scheduler.generate(seq, request.clone(), expects_kv);
+        self.stepper.scheduler.reserve(seq);
+    }
+
+    /// Runs a step, if there is one, and then any imports.
+    pub fn step(&mut self, donor: Option<&Donor>) -> anyhow::Result<()> {
+        let (began, before) = (Instant::now(), self.stepper.scheduler.totals());
+        if let Some(plan) = self.stepper.scheduler.plan() {
+            let decodes = plan.pass().rows == plan.pass().draws;
+            self.stepper.run(plan, |_, _, _, _| {})?;
+            if decodes {
+                self.tokens += (self.stepper.scheduler.totals().generated_tokens
+                    - before.generated_tokens) as usize;
+                self.seconds += began.elapsed().as_secs_f64();
+            }
+        }
+        while let Some((seq, output)) = self.stepper.scheduler.poll() {
+            let text = &mut self.texts[seq.0 as usize];
+            match (output, donor) {
+                (Output::Tokens { tokens, finish, .. }, _) => {
+                    text.extend(tokens.iter().map(|sampled| sampled.token));
+                    self.running.retain(|other| *other != seq || finish.is_none());
+                }
+                (Output::Reserved(reserved), Some(donor)) => {
+                    donor.give(text, &self.stepper, &reserved)?;
+                    self.stepper.scheduler.end_import(seq, reserved.goal, Default::default());
+                }
+                (other, _) => bail!("{} gave {other:?}", self.name),
+            }
+        }
+        Ok(())
+    }
+
+    /// Cancels what runs, and returns the tokens a second since the last call.
+    pub fn take_rate(&mut self) -> f64 {
+        self.running.drain(..).for_each(|seq| self.stepper.scheduler.remove(seq));
+        std::mem::take(&mut self.tokens) as f64 / std::mem::take(&mut self.seconds)
+    }
+}

@@ -1,0 +1,128 @@
+//! Kinds of draft: how often they are right, and what they add to each precision of the target.
+
+use std::sync::Arc;
+use std::time::Instant;
+
+use tandem_domain::{
+    BlockId, Blocks, Chunk, NoiseKey, Sampled, Sampler, Sampling, SeqId, TargetWork, TokenId,
+};
+use tandem_engine::{Draft, Engine, Stack};
+use tandem_kernels::cpu::Cpu;
+use tandem_model::Model;
+use tandem_model::Quantize::{Int4, Int8};
+use tandem_node::DraftLength::Auto;
+use tandem_tests::REAL_MODEL as DRAFT;
+
+use super::contender::Contender;
+use super::{default_draft, load, requests, spread};
+use crate::TARGET;
+use crate::report::{Report, Target};
+
+/// A draft is unsure of a guess that it gives less than this.
+const UNSURE: f32 = 0.5;
+
+/// A token of an answer, with the model's two likeliest there.
+type Guess = (TokenId, Sampled);
+
+/// The model's guesses along prompts and their answers, and the seconds of passes of one row.
+fn follow(
+    cpu: &Cpu,
+    model: Arc<Model<Cpu>>,
+    texts: &[(&[TokenId], &[TokenId])],
+) -> anyhow::Result<(Vec<Guess>, Vec<f64>)> {
+    let longest =
+        texts.iter().map(|(prompt, answer)| prompt.len() + answer.len()).fold(1, usize::max);
+    let blocks = &Vec::from_iter((0..Blocks::covering(longest).0 as u32).map(BlockId));
+    let mut engine =
+        Engine::new(&Stack::new(cpu.clone(), model, Draft::None), longest, Blocks(blocks.len()))?;
+    let sampler = Sampler { sampling: Sampling::GREEDY, key: NoiseKey(0), top_logprobs: 0 };
+    let (mut guesses, mut times) = (Vec::new(), Vec::new());
+    for (prompt, answer) in texts {
+        let chunk = Chunk { seq: SeqId(0), start: 0, tokens: prompt, blocks };
+        let work = [TargetWork::new(chunk, answer, Some(Sampler { top_logprobs: 2, ..sampler }))];
+        guesses.extend(answer.iter().copied().zip(engine.verify(&work, &mut |_, _| {})?.remove(0)));
+        for _ in 0..5 {
+            let (chunk, began) =
+                (Chunk { start: prompt.len(), tokens: &answer[..1], ..chunk }, Instant::now());
+            engine.verify(&[TargetWork::new(chunk, &[], Some(sampler))], &mut |_, _| {})?;
+            times.push(began.elapsed().as_secs_f64());
+        }
+    }
+    Ok((guesses, times))
+}
+
+/// Each kind of draft on the target's own greedy answers.
+pub async fn acceptance(cpu: &Cpu, prompts: &[String], report: &mut Report) -> anyhow::Result<()> {
+    let target = load(cpu, TARGET, None, None).await?;
+    let (requests, mut node) = (
+        requests(&target, &spread(prompts, 24))?,
+        Contender::new("", (cpu, &target), Draft::None, Auto)?,
+    );
+    requests.iter().for_each(|request| node.submit(request, false));
+    while !node.running.is_empty() {
+        node.step(None)?;
+    }
+    let texts = Vec::from_iter(
+        node.texts.iter().zip(&requests).map(|(text, request)| text.split_at(request.prompt.len())),
+    );
+    for (name, quantize, logits) in [
+        ("bf16", None, None),
+        ("int8", Some(Int8), None),
+        ("int4", Some(Int4), None),
+        ("int8, 32,768 tokens", Some(Int8), Some(32_768)),
+        ("int8, 16,384 tokens", Some(Int8), Some(16_384)),
+    ] {
+        let (guesses, times) = follow(cpu, load(cpu, DRAFT, quantize, logits).await?, &texts)?;
+        let percent = |rank: usize, below: f32| {
+            let some = guesses.iter().filter(|(_, guess)| guess.logprob.exp() <= below);
+            [100.0
+                * some.clone().filter(|(token, guess)| guess.top[rank].0 == *token).count() as f64
+                / some.count() as f64]
+        };
+        println!("The draft in {name}, on {} tokens", guesses.len());
+        report.line("first choice stands, %", percent(0, 1.0), Target::None);
+        report.line("second choice stands where it is unsure, %", percent(1, UNSURE), Target::None);
+        report.line("pass of one row, ms", times.iter().map(|seconds| seconds * 1e3), Target::None);
+    }
+    Ok(())
+}
+
+/// One stream on each precision, with no draft, with lookup and with the default draft.
+pub async fn stack(
+    cpu: &Cpu,
+    prompts: &[String],
+    rounds: u32,
+    report: &mut Report,
+) -> anyhow::Result<()> {
+    let (draft, mut nodes) = (default_draft(cpu).await?, Vec::new());
+    for (name, quantize) in [("bf16", None), ("int8", Some(Int8)), ("int4", Some(Int4))] {
+        let target = load(cpu, TARGET, quantize, None).await?;
+        for (with, draft) in [
+            ("", Draft::None),
+            (" with lookup", Draft::Lookup),
+            (" with the draft", Draft::Model(draft.clone())),
+        ] {
+            nodes.push(Contender::new(format!("{name}{with}"), (cpu, &target), draft, Auto)?);
+        }
+    }
+    let (mut all, requests) = (Vec::new(), requests(&draft, &spread(prompts, rounds as usize))?);
+    for request in &requests {
+        nodes.iter_mut().for_each(|node| node.submit(request, false));
+        while let Some(node) =
+            nodes.iter_mut().filter(|node| !node.running.is_empty()).min_by_key(|node| node.tokens)
+        {
+            node.step(None)?;
+        }
+        all.push(Vec::from_iter(nodes.iter_mut().map(Contender::take_rate)));
+    }
+    println!("One stream, a round for each of {} prompts", requests.len());
+    for (index, node) in nodes.iter().enumerate() {
+        report.line(
+            &format!("{}, tokens/s", node.name),
+            all.iter().map(|rates| rates[index]),
+            Target::None,
+        );
+        report.line("  over bf16", all.iter().map(|rates| rates[index] / rates[0]), Target::None);
+    }
+    Ok(())
+}

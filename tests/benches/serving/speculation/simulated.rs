@@ -1,0 +1,51 @@
+//! The adaptive draft's margins in the simulator, at every load.
+
+use std::path::Path;
+
+use tandem_tests::margins::{LENGTHS, Margins, profiles};
+
+use super::plot;
+use crate::report::{Report, Target};
+
+pub fn run(plots: Option<&Path>, report: &mut Report) -> anyhow::Result<()> {
+    for profile in profiles() {
+        let streams = (1..=64).chain((80..=512).step_by(16));
+        let all =
+            Vec::from_iter(streams.map(|streams| (streams as f64, Margins::of(&profile, streams))));
+        println!("Simulated, {}: the worst from 1 to 512 streams", profile.device);
+        let worst =
+            |of: fn(&Margins) -> f64| all.iter().map(|(_, margins)| of(margins)).reduce(f64::min);
+        report.line("auto / no draft", worst(|margins| margins.adaptive), Target::AtLeast(0.97));
+        report.line(
+            "auto, never right / no draft",
+            worst(|margins| margins.useless),
+            Target::AtLeast(0.97),
+        );
+        report.line(
+            "auto / the best fixed length",
+            worst(Margins::over_fixed),
+            Target::AtLeast(0.95),
+        );
+        if profile.device == "H100" {
+            let curve = |of: &dyn Fn(&Margins) -> f64| {
+                all.iter().map(|(streams, margins)| (*streams, of(margins))).collect()
+            };
+            let mut curves = vec![
+                ("auto".into(), curve(&|m| m.adaptive)),
+                ("auto, never right".into(), curve(&|m| m.useless)),
+            ];
+            curves.extend(
+                [0, 2, 4].map(|index| {
+                    (format!("fixed at {}", LENGTHS[index]), curve(&|m| m.fixed[index]))
+                }),
+            );
+            plot::write(
+                plots,
+                "speed-up-h100.svg",
+                "Simulated: 8B with a 1B draft on an H100",
+                &curves,
+            )?;
+        }
+    }
+    Ok(())
+}

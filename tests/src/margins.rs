@@ -1,0 +1,121 @@
+//! The adaptive draft against no draft and against fixed lengths, in the simulator.
+
+use std::ops::ControlFlow;
+
+use tandem_domain::{DEFAULT_DRAFT_SHARE, RequestError, RequestStats};
+use tandem_sim::{
+    Costs, Device, Load, Observer, Profile, Segment, Session, Setup, Size, Turn, simulate,
+};
+
+/// The fixed lengths that are tried.
+pub const LENGTHS: [usize; 6] = [1, 2, 3, 4, 5, 8];
+
+/// The chance that a guess of the default draft stands.
+const ACCEPTANCE: f64 = 0.77;
+
+/// A pair like the default one on two cores, whose passes are bound by memory up to `knee` rows.
+fn cpu(knee: usize) -> Profile {
+    let costs = |one_row: f64, knee: usize, kv_bytes_per_token: u64| Costs {
+        model: String::new(),
+        layers: 24,
+        kv_bytes_per_token,
+        passes: vec![(1, one_row), (knee, 1.15 * one_row), (11 * knee, 11.0 * one_row)],
+        draws: vec![(1, 0.0), (11, 0.6 * one_row / knee as f64)],
+        per_key: kv_bytes_per_token as f64 / 35e9,
+        per_pair: kv_bytes_per_token as f64 / knee as f64 / 30e9,
+    };
+    let (target, draft) = (costs(0.09, knee, 196_608), Some(costs(0.005, knee, 23_040)));
+    let device = format!("cpu with a knee at {knee} rows");
+    Profile { device, is_measured: false, context: 8192, kv_memory: [64 << 30; 2], target, draft }
+}
+
+/// Two CPUs, and an H100 with an 8B model and a 1B draft.
+pub fn profiles() -> [Profile; 3] {
+    let h100 = Device { name: "H100".into(), memory: 80e9, bandwidth: 3.35e12, operations: 989e12 };
+    let size = |parameters| Size { parameters, kv_bytes_per_token: None };
+    [cpu(4), cpu(12), Profile::stated(&h100, size(8e9), Some(size(1e9))).unwrap()]
+}
+
+/// Counts tokens until the streams begin to run out.
+#[derive(Default)]
+struct Meter {
+    requests: usize,
+    tokens: usize,
+    seconds: f64,
+}
+
+impl Observer for Meter {
+    fn due(&mut self, now: f64, _: usize, _: usize, _: usize) {
+        (self.requests, self.seconds) = (self.requests - 1, now);
+    }
+
+    fn tokens(&mut self, _: f64, _: usize, count: usize) {
+        self.tokens += if self.requests > 0 { count } else { 0 };
+    }
+
+    fn ended(
+        &mut self,
+        _: f64,
+        _: usize,
+        outcome: Result<RequestStats, RequestError>,
+    ) -> ControlFlow<()> {
+        outcome.unwrap();
+        if self.requests > 0 { ControlFlow::Continue(()) } else { ControlFlow::Break(()) }
+    }
+}
+
+/// Tokens a second, each over those with no draft.
+#[derive(Debug)]
+pub struct Margins {
+    /// With `--draft-tokens auto`.
+    pub adaptive: f64,
+    /// The same, with a draft that is never right.
+    pub useless: f64,
+    /// For each of [`LENGTHS`].
+    pub fixed: [f64; LENGTHS.len()],
+}
+
+impl Margins {
+    /// For so many streams on one node that computes their prompts too, and starts knowing no cost.
+    pub fn of(profile: &Profile, streams: usize) -> Self {
+        let rng = &mut fastrand::Rng::with_seed(1);
+        let session = |id| {
+            let input = vec![Segment { id, len: rng.u32(20..140) }];
+            Session { at: 0.0, turns: vec![Turn { input, output: rng.u32(40..200) }] }
+        };
+        let sessions = &Vec::from_iter((0..40 + 4 * streams as u64).map(session));
+        let rate = |draft_tokens, is_adaptive, acceptance| {
+            let setup = Setup {
+                prefill_nodes: 0,
+                decode_nodes: 1,
+                draft_tokens,
+                is_adaptive,
+                draft_time_share: DEFAULT_DRAFT_SHARE,
+                max_step_tokens: (4 * streams).max(512),
+                acceptance,
+                link_bytes_per_second: 1e9,
+            };
+            let mut meter = Meter { requests: sessions.len(), ..Meter::default() };
+            simulate(
+                profile,
+                setup,
+                Load { sessions, speed: 1.0, concurrency: Some(streams), think: 0.0 },
+                &mut meter,
+            );
+            meter.tokens as f64 / meter.seconds
+        };
+        let plain = rate(0, false, ACCEPTANCE);
+        let [adaptive, useless] =
+            [ACCEPTANCE, 0.0].map(|acceptance| rate(1, true, acceptance) / plain);
+        Self {
+            adaptive,
+            useless,
+            fixed: LENGTHS.map(|length| rate(length, false, ACCEPTANCE) / plain),
+        }
+    }
+
+    /// The adaptive draft's rate over that of the best fixed length.
+    pub fn over_fixed(&self) -> f64 {
+        self.adaptive / self.fixed.into_iter().fold(0.0, f64::max)
+    }
+}

@@ -1,0 +1,91 @@
+//! What a draft may cost, and what becomes of one that is cut down or broken.
+
+use std::path::Path;
+
+use candle_core::Device;
+use fastrand::Rng;
+use tandem_domain::{Blocks, Role};
+use tandem_engine::{Draft, Stack};
+use tandem_model::{Checkpoint, Overrides, Quantize, quiet};
+use tandem_node::promise::{Evidence, embellish, plain, serve, tiny_requests};
+use tandem_node::{DraftLength, Settings};
+use tandem_tests::client::{bits, random_ids, sampled};
+use tandem_tests::cluster::{Cluster, SETTINGS, cpu, open, stack};
+use tandem_tests::margins::{Margins, profiles};
+use tandem_tests::tiny::Tiny;
+
+/// On a simulated clock, so nothing here is timed. The benchmark tries every number of streams.
+#[test]
+fn the_adaptive_draft_keeps_up_with_no_draft_and_with_the_best_fixed_length() {
+    for profile in profiles() {
+        let all = [1, 2, 3, 4, 6, 9, 16, 32, 64, 256]
+            .map(|streams| (streams, Margins::of(&profile, streams)));
+        for (streams, margins) in &all {
+            let is_kept =
+                margins.adaptive >= 0.97 && margins.useless >= 0.97 && margins.over_fixed() >= 0.95;
+            assert!(is_kept, "{} with {streams} streams: {margins:?}", profile.device);
+        }
+        let (idle, busy) = (&all[0].1, &all[all.len() - 1].1);
+        assert!(
+            idle.adaptive > 1.5 && busy.fixed[4] < 0.9,
+            "{}: {idle:?} {busy:?}",
+            profile.device
+        );
+    }
+}
+
+#[tokio::test]
+async fn a_quantized_draft_with_a_trimmed_vocabulary_guesses_and_changes_nothing() {
+    for (seed, quantize) in [(1, Quantize::Int8), (2, Quantize::Int4)] {
+        let (model, rng) =
+            (Tiny { is_tied: seed == 1, ..Tiny::default() }, &mut Rng::with_seed(seed));
+        let (target, draft, mut requests) =
+            (model.write(), model.draft().write(), tiny_requests(rng));
+        requests.iter_mut().step_by(2).for_each(|request| embellish(rng, request));
+        let want = plain(&stack(cpu(), target.path(), Draft::None).await, &requests).unwrap();
+
+        let overrides =
+            Overrides { quantize: Some(quantize), logits: Some(48), ..Overrides::default() };
+        let draft = Checkpoint::open_with(draft.path().to_str().unwrap(), &overrides, &quiet())
+            .await
+            .unwrap();
+        assert_eq!(draft.shapes(1).logits, 48);
+        let stack =
+            Stack::load(cpu(), open(target.path()).await.unwrap(), Draft::Model(draft), &quiet())
+                .unwrap();
+        let mut seen = Evidence::default();
+        for draft_length in [DraftLength::Fixed(3), DraftLength::Auto] {
+            let settings = Settings { draft_length, blocks: Blocks(20), ..SETTINGS };
+            assert!(serve(&stack, settings, (&requests, &[0; 8]), &mut seen).unwrap() == want);
+        }
+        assert!(
+            seen.has("a draft model's token stood") && seen.has("a guess fell under a grammar"),
+            "{seen:?}"
+        );
+    }
+}
+
+fn spoil(folder: &Path) {
+    let file = folder.join("model.safetensors");
+    let mut tensors = candle_core::safetensors::load(&file, &Device::Cpu).unwrap();
+    let norm = tensors.get_mut("model.norm.weight").unwrap();
+    *norm = norm.affine(f64::NAN, 0.0).unwrap();
+    candle_core::safetensors::save(&tensors, file).unwrap();
+}
+
+#[tokio::test]
+async fn a_draft_that_fails_is_switched_off_and_requests_go_on() {
+    let (target, draft) = (Tiny::default().write(), Tiny::default().draft().write());
+    spoil(draft.path());
+    let stack = stack(cpu(), target.path(), Draft::Model(draft.path())).await;
+    let broken = Cluster::of(&stack, SETTINGS, &[Role::Prefill, Role::Decode]).await;
+    let plain = Cluster::plain(target.path(), SETTINGS).await;
+    for seed in 0..5 {
+        let request = sampled(random_ids(40, seed), 30, seed);
+        let (got, want) =
+            (broken.client.generate(request.clone()).await, plain.client.generate(request).await);
+        assert_eq!(bits(&got.tokens), bits(&want.tokens));
+    }
+    let nodes = broken.client.wait_until_idle(5).await;
+    assert!(nodes[0].id.starts_with("decode") && nodes[0].draft == "lookup", "{nodes:?}");
+}
