@@ -72,12 +72,15 @@ pub struct Report {
     pub draft_share: f64,
     /// What that took lately.
     pub draft_share_used: f64,
-    /// Tokens for each step, for a request that has the node to itself.
+    /// Tokens for each step, for a request that has the node to itself. 0 while unknown.
     pub accept_length: f64,
 }
 
 /// The share that a draft needs for a request to get all that it can give.
 const AMPLE_SHARE: f64 = 0.25;
+
+/// A node whose draft is untried counts as better than any other, so that it is tried.
+const UNTRIED: f64 = 6.0;
 
 /// Speed-ups count in steps of this size, so that nodes that are nearly alike take turns.
 const SPEED_STEP: f64 = 0.5;
@@ -99,6 +102,7 @@ impl Entry {
         let (requests, Report { draft_share, draft_share_used, accept_length, .. }) =
             (self.ours + self.others, self.report);
         let spare = draft_share - if requests > 0 { draft_share_used } else { 0.0 };
+        let accept_length = if accept_length == 0.0 { UNTRIED } else { accept_length };
         let is_decode = self.info.role == Role::Decode;
         let gain = if is_decode {
             (accept_length - 1.0).max(0.0) * (spare / AMPLE_SHARE).clamp(0.0, 1.0)

@@ -30,14 +30,32 @@ pub struct Market<'a> {
 }
 
 impl Market<'_> {
-    /// The likeliest of `candidates`, as many as gain the most, and that gain in seconds. Each
+    /// The likeliest of `candidates`, as many as gain the most time. Each
     /// sequence's come in order.
-    pub fn choose(&self, mut candidates: Vec<Candidate>) -> (Vec<Candidate>, f64) {
+    pub fn choose(&self, mut candidates: Vec<Candidate>) -> Vec<Candidate> {
         candidates.sort_by(|a, b| b.chance.total_cmp(&a.chance));
+        // A pass costs much the same for one sequence as for many, so each number of passes is tried.
+        let mut best = self.choose_within(&candidates, 0);
+        for passes in
+            1..=candidates.iter().filter_map(|c| Some(c.drafting?.0 + 1)).fold(0, usize::max)
+        {
+            match self.choose_within(&candidates, passes) {
+                choice if choice.1 > best.1 => best = choice,
+                _ if passes > 1 => break,
+                _ => {}
+            }
+        }
+        best.0
+    }
+
+    /// The same with at most so many passes of the draft, and the gain in seconds.
+    fn choose_within(&self, candidates: &[Candidate], most_passes: usize) -> (Vec<Candidate>, f64) {
         let (mut target, mut passes, mut chosen) = (self.base, Vec::<Pass>::new(), Vec::new());
         let (mut worth, mut guessing, mut best) = (self.target.of(target), 0.0, (0, 0.0));
         let mut is_spent = false;
-        for candidate in candidates {
+        for &candidate in
+            candidates.iter().filter(|c| c.drafting.is_none_or(|(pass, _)| pass < most_passes))
+        {
             if chosen.len() == self.rows {
                 break;
             }

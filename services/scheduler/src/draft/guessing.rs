@@ -131,21 +131,18 @@ impl Scheduler {
         (0..count).map_while(prospect).collect()
     }
 
-    /// Plans a round in which the model guesses, and returns whether there is one.
-    pub(super) fn grant_guesses(&mut self, plan: &mut Plan, rounds: &Rounds) -> bool {
-        let Some(model) = self.draft_model() else { return false };
+    /// Plans a round's guesses. Returns its first pass, and a bound on the seconds of the others.
+    pub(super) fn grant_guesses(&mut self, plan: &mut Plan, rounds: &Rounds) -> (Pass, f64) {
+        let Some(model) = self.draft_model() else { return Default::default() };
         let shares = plan.shares.iter().enumerate();
         let prospects = Vec::from_iter(
             shares.flat_map(|(index, share)| self.prospects(index, share, model.context)),
         );
         if prospects.is_empty() {
-            return false;
+            return Default::default();
         }
-        let (market, known) = (self.market(plan, rounds), self.candidates(plan));
-        let (mut chosen, gain) = market.choose([&known[..], &prospects].concat());
-        if gain <= market.choose(known).1 {
-            chosen.clear();
-        }
+        let market = self.market(plan, rounds);
+        let mut chosen = market.choose([&self.candidates(plan)[..], &prospects].concat());
         if chosen.iter().all(|candidate| candidate.drafting.is_none()) {
             chosen.extend(
                 prospects.iter().find(|candidate| plan.shares[candidate.share].drafting.is_probed),
@@ -179,13 +176,14 @@ impl Scheduler {
                 }
             }
         }
-        first.rows > 0
+        let later = counts.into_iter().fold(1, usize::max) - 1;
+        (first, later as f64 * self.speculator.draft.curve.of(first))
     }
 
     /// Chooses the guesses that the target computes. They take no block that an answer may need next.
     pub(super) fn choose_rows(&mut self, plan: &mut Plan, rounds: &Rounds) {
         let (chosen, spare) =
-            (self.market(plan, rounds).choose(self.candidates(plan)).0, Blocks(self.running.len()));
+            (self.market(plan, rounds).choose(self.candidates(plan)), Blocks(self.running.len()));
         for Candidate { share, position, .. } in chosen {
             let Share { seq, drafting, .. } = &mut plan.shares[share];
             let table = &mut self.sequences.get_mut(seq).expect("it is running").tables.target;

@@ -30,6 +30,9 @@ const MOST_GUESSES: usize = 16;
 /// A model that is not worth running still gets this part of the target's time, to show otherwise.
 const CURIOSITY: f64 = 0.005;
 
+/// A lower load counts only after so many steps, since a client that has an answer often asks again.
+const LULL: u64 = 8;
+
 /// A draft model, as the scheduler has to know it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct DraftModel {
@@ -68,7 +71,8 @@ pub struct DraftUse {
     pub share: f64,
     /// What it took of the last ten seconds of that.
     pub used: f64,
-    /// The tokens that a step can be expected to give a request that has the node to itself.
+    /// The tokens that a step can be expected to give a request that has the node to itself, or 0
+    /// before the first guess.
     pub accept_length: f64,
     /// Whether a draft model is in use.
     pub has_model: bool,
@@ -89,6 +93,8 @@ pub(crate) struct Speculator {
     failures: usize,
     /// Guesses in the latest step.
     verified: usize,
+    /// The most sequences that were admitted lately, and the step that last had so many.
+    peak: (usize, u64),
     steps: u64,
 }
 
@@ -106,7 +112,7 @@ impl Speculator {
     pub fn new(share: f64) -> Self {
         // Until both are measured, drafting seems cheap, so that it is tried.
         let (target, draft) = (Costs::new(1.0), Costs::new(1e-4));
-        let (chances, curiosity, most_rows, failures, verified, steps) = Default::default();
+        let (chances, curiosity, most_rows, failures, verified, peak, steps) = Default::default();
         Self {
             budget: Budget::new(share),
             target,
@@ -116,6 +122,7 @@ impl Speculator {
             most_rows,
             failures,
             verified,
+            peak,
             steps,
         }
     }
@@ -160,11 +167,12 @@ impl Scheduler {
 
     pub(crate) fn draft_use(&self) -> DraftUse {
         let (Speculator { budget, chances, .. }, totals) = (&self.speculator, &self.totals);
-        let accept_length = if self.draft_model().is_some() {
-            let usual = &chances[usize::from(chances[1].trials() > chances[0].trials())];
-            (0..4).fold(1.0, |later, _| 1.0 + usual.of_next(Tally::default()) * later)
-        } else {
-            (totals.generated_tokens as f64 / totals.yields as f64).max(1.0)
+        let usual = &chances[usize::from(chances[1].trials() > chances[0].trials())];
+        let accept_length = match self.draft_model() {
+            Some(_) if usual.trials() == 0.0 => 0.0,
+            Some(_) => (0..4).fold(1.0, |later, _| 1.0 + usual.of_next(Tally::default()) * later),
+            None if self.looks_up() => totals.generated_tokens as f64 / totals.yields.max(1) as f64,
+            None => 1.0,
         };
         let has_model = self.has_draft_model();
         DraftUse { share: budget.share(), used: budget.used(), accept_length, has_model }
@@ -199,10 +207,14 @@ impl Scheduler {
         self.config.drafter.looks_up && is_wanted && self.speculator.budget.share() > 0.0
     }
 
+    fn admitted(&self) -> usize {
+        self.sequences.len() - self.waiting.len()
+    }
+
     /// For when all that have been admitted decode, with this mean length.
     fn outlook(&self, target: &costs::Curve, context: usize) -> Outlook {
         let (streams, rows) =
-            ((self.sequences.len() - self.waiting.len()).max(1), self.config.max_step_tokens);
+            (self.admitted().max(self.speculator.peak.0).max(1), self.config.max_step_tokens);
         let curves = (target, self.draft_model().map(|_| &self.speculator.draft.curve));
         Outlook::new(outlook::Batch { streams, context, rows }, curves, &self.speculator.budget)
     }
@@ -210,7 +222,10 @@ impl Scheduler {
     /// Takes the target's time, which pays for the draft's.
     pub(crate) fn charge_target(&mut self, plan: &Plan, time: Duration) {
         let is_adaptive = self.is_adaptive() && self.config.drafter != Drafter::default();
-        let speculator = &mut self.speculator;
+        let (admitted, speculator) = (self.admitted(), &mut self.speculator);
+        if admitted >= speculator.peak.0 || speculator.steps >= speculator.peak.1 + LULL {
+            speculator.peak = (admitted, speculator.steps);
+        }
         speculator.budget.earn(time);
         speculator.curiosity += CURIOSITY * time.as_secs_f64();
         speculator.verified = plan.shares.iter().map(|share| share.drafting.verified).sum();

@@ -8,6 +8,9 @@ use super::costs::Curve;
 /// How far ahead of its guesses so far a sequence's drafting is planned.
 pub const LOOKAHEAD: usize = 8;
 
+/// The best of several estimates tends to be too good, so this part of a token's time is held back.
+const MARGIN: f64 = 0.03;
+
 /// One way to run a step.
 #[derive(Debug)]
 struct Way {
@@ -70,7 +73,8 @@ impl Outlook {
     pub fn saving(&self, chance: f64) -> f64 {
         let saving = |way: &Way| {
             let standing = (0..way.depth).fold(0.0, |later, _| chance * (1.0 + later));
-            (self.plain - way.seconds / (1.0 + way.part * standing)) * way.affordable
+            (self.plain * (1.0 - MARGIN) - way.seconds / (1.0 + way.part * standing))
+                * way.affordable
         };
         self.ways.iter().map(saving).fold(0.0, f64::max)
     }

@@ -11,7 +11,7 @@ use crate::sequence::{Job, Sequence};
 use crate::{Plan, Scheduler};
 
 /// Catching up has to pay for itself within so many tokens.
-const HORIZON: usize = 256;
+const HORIZON: usize = 128;
 
 /// The seconds that one piece of it is meant to take at most, which bounds what a wrong estimate costs.
 const PIECE: f64 = 0.2;
@@ -71,12 +71,14 @@ impl Scheduler {
         if sequence.tokens.len() - sequence.tables.draft.computed() <= self.near() {
             return saving > 0.0;
         }
-        // An answer goes on while the draft waits for its budget.
-        let (seconds, tokens) =
-            (self.catching_up(sequence), sequence.room_to_draft().min(HORIZON) as f64);
+        // It shares a pass with others' guesses. An answer goes on while the draft waits for its budget.
+        let (seconds, tokens) = (
+            self.catching_up(sequence) - self.speculator.reading(0, 1),
+            sequence.room_to_draft().min(HORIZON) as f64,
+        );
         let owed =
             if sequence.is_decoding() { (seconds - budget.allowance(0.0)).max(0.0) } else { 0.0 };
-        saving * (tokens - owed / budget.earnings(outlook.plain_step)) > seconds
+        saving > 0.0 && saving * (tokens - owed / budget.earnings(outlook.plain_step)) > seconds
     }
 
     /// Decides whom the model works for in this step.
@@ -118,22 +120,29 @@ impl Scheduler {
         }
     }
 
-    /// Plans a round in which the model only reads, and returns whether there is one. Those that lag least
-    /// come first.
-    pub(super) fn grant_reading(&self, plan: &mut Plan, rounds: &mut Rounds) -> bool {
+    /// Adds reading to a round's `first` pass, as far as the budget goes after that and its `later` passes.
+    /// Those that lag least come first.
+    pub(super) fn grant_reading(
+        &self,
+        plan: &mut Plan,
+        rounds: &mut Rounds,
+        (first, later): (Pass, f64),
+    ) -> Pass {
         let (speculator, budget) = (&self.speculator, &self.speculator.budget);
         let lags = plan.shares.iter().map(|share| self.lag(share)).zip(0..);
         let mut lags =
             Vec::from_iter(lags.filter(|(lag, _)| *lag > 0 && self.draft_model().is_some()));
         lags.sort_unstable();
-        let (mut allowance, mut most_rows) =
-            (speculator.allowance(rounds.longest), rounds.reading_rows);
+        let (mut allowance, mut most_rows) = (
+            speculator.allowance(rounds.longest) - later,
+            self.config.max_step_tokens.min(first.rows + rounds.reading_rows),
+        );
         if budget.is_bounded() {
             allowance = allowance.min(PIECE.max(2.0 * speculator.reading(rounds.longest, 1)));
             // Costs are not known far past the largest pass that was timed.
             most_rows = most_rows.min(4 * speculator.most_rows.max(4));
         }
-        let (mut pass, is_flush) = (Pass::default(), allowance >= PIECE.min(budget.cap() / 2.0));
+        let (mut pass, is_flush) = (first, allowance >= PIECE.min(budget.cap() / 2.0));
         for (lag, index) in lags {
             let Share { seq, drafting, .. } = &mut plan.shares[index];
             let with = |rows| {
@@ -141,7 +150,7 @@ impl Scheduler {
                 pass.add(drafting.read, rows, 0);
                 pass
             };
-            let mut fitting = 0..lag.min(most_rows - pass.rows);
+            let mut fitting = 0..lag.min(most_rows.saturating_sub(pass.rows));
             while !fitting.is_empty() {
                 let rows = fitting.start.midpoint(fitting.end) + 1;
                 let fits = speculator.draft.curve.of(with(rows)) <= allowance;
@@ -154,7 +163,7 @@ impl Scheduler {
                 drafting.grant(sequence, rows, 0);
             }
         }
-        rounds.reading_rows -= pass.rows;
-        pass.rows > 0
+        rounds.reading_rows -= pass.rows - first.rows;
+        pass
     }
 }

@@ -98,7 +98,8 @@ impl Scheduler {
         }
         let mut rounds = plan.rounds.take().unwrap_or_else(|| self.begin(plan));
         self.look_up(plan, true, viable);
-        if self.grant_guesses(plan, &rounds) || self.grant_reading(plan, &mut rounds) {
+        let guessing = self.grant_guesses(plan, &rounds);
+        if self.grant_reading(plan, &mut rounds, guessing).rows > 0 {
             plan.rounds = Some(rounds);
             return true;
         }
