@@ -30,6 +30,11 @@ pub trait Queue: Sized + Send + Sync + 'static {
         Ok(())
     }
 
+    /// Waits, and forgets all that was rehearsed. Until then, the buffers of such pieces stay allocated.
+    fn forget_rehearsed(&self) -> Result<(), DeviceError> {
+        Ok(())
+    }
+
     /// Ends a piece, and starts it.
     fn submit(&self) {}
 

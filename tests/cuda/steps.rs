@@ -4,10 +4,12 @@ use std::time::Duration;
 
 use tandem_domain::{BlockId, Blocks, Chunk, DraftWork, ModelKind, NoiseKey, Proposal, Sampler};
 use tandem_domain::{Sampling, SeqId, TargetWork, TokenId};
-use tandem_engine::{Draft, Engine};
-use tandem_kernels::DeviceError;
+use tandem_engine::{Draft, Engine, Stack};
 use tandem_kernels::cuda::Cuda;
-use tandem_tests::cluster::stack;
+use tandem_kernels::{Backend, DeviceError, Queue};
+use tandem_model::{Checkpoint, Overrides, quiet};
+use tandem_tests::cluster::{self, stack};
+use tandem_tests::process::path;
 use tandem_tests::tiny::Tiny;
 
 use crate::machine::{Calls, GPU, Machine, Trace, block_on, break_gpu_here, on, open};
@@ -73,6 +75,45 @@ fn short_steps_are_replayed_and_drafting_waits_once() {
             let before = engine.device_time();
             std::thread::sleep(Duration::from_millis(2));
             assert_eq!(engine.device_time(), before);
+        },
+    );
+}
+
+#[test]
+fn a_trimmed_draft_allocates_nothing_in_its_steps_and_a_dropped_one_frees_its_memory() {
+    on(
+        || Machine::new(GPU),
+        || {
+            let (target, draft) = (Tiny::default().write(), Tiny::default().draft().write());
+            let overrides = Overrides { logits: Some(48), ..Overrides::default() };
+            let draft =
+                block_on(Checkpoint::open_with(path(&draft), &overrides, &quiet())).unwrap();
+            let target = block_on(cluster::open(target.path())).unwrap();
+            let (gpu, weights, blocks) = (open(0), draft.weight_bytes, &[BlockId(0)]);
+            let stack =
+                Stack::load(gpu.fork().unwrap(), target, Draft::Model(draft), &quiet()).unwrap();
+            let (mut engine, mut trace, chunk) =
+                (Engine::new(&stack, 8, Blocks(1)).unwrap(), Trace::here(), chunk(0, 3, blocks));
+            drop(stack);
+            let work = [DraftWork { chunk, guesses: &[], propose: 2, sampler: SAMPLER }];
+            for has_draft in [true, false] {
+                trace.calls();
+                if has_draft {
+                    assert!(
+                        engine.draft(&work, &mut |_, _| {}).unwrap()[0]
+                            .iter()
+                            .all(|guess| guess.token.0 < 48)
+                    );
+                }
+                engine
+                    .verify(&[TargetWork::new(chunk, &[], Some(SAMPLER))], &mut |_, _| {})
+                    .unwrap();
+                let (calls, before) = (trace.calls(), gpu.free_memory().unwrap().unwrap());
+                assert_nothing_is_made(&calls);
+                assert_eq!(calls.count("cuLaunchKernel"), 0);
+                engine.drop_draft().unwrap();
+                assert_eq!(gpu.free_memory().unwrap().unwrap() >= before + weights, has_draft);
+            }
         },
     );
 }

@@ -7,8 +7,9 @@ use futures_util::future::join_all;
 use serde_json::{Value, json};
 use tandem_domain::NodeId;
 use tandem_placement::{Claim, Memory, Placement, PlacementError, Rule, Scope, Tenancy, View};
-use tandem_proto::v1::NodeStatus;
-use tandem_tests::client::{Client, HANG};
+use tandem_proto::v1::generate_event::Event;
+use tandem_proto::v1::{GenerateRequest, NodeStatus};
+use tandem_tests::client::{Client, HANG, random_ids, sampled};
 use tandem_tests::process::{Server, finish};
 use tokio::io::{AsyncBufReadExt, BufReader};
 
@@ -153,7 +154,14 @@ async fn the_draft_gives_way_first_at_the_start_and_after_a_lost_lease_and_then_
     );
     assert_eq!(answers(&client.generate_all(&requests(0)).await), want);
 
-    let _second = site.usurp(&node, (limit, 1)).await;
+    let long = GenerateRequest { ignore_eos: true, ..sampled(random_ids(9, 1), 490, 1) };
+    let mut events = client.stream(long).await;
+    while !matches!(events.message().await.unwrap().unwrap().event, Some(Event::Delta(_))) {}
+    let (_second, mut last) = (site.usurp(&node, (limit, 1)).await, None);
+    while let Some(event) = events.message().await.unwrap() {
+        last = event.event;
+    }
+    assert!(matches!(last, Some(Event::Finished(_))), "{last:?}");
     assert_eq!(
         tokio::time::timeout(HANG, node.child.wait()).await.unwrap().unwrap().code(),
         Some(1)
@@ -172,7 +180,7 @@ async fn policy_applies_live_changes_no_answer_and_stays_when_a_change_is_refuse
     let site = Site::start().await;
     let (router, client) = site.router("default").await;
     let flags = [&FLAGS[..], &["--served-model-name", "m", "--draft-tokens", "3"]].concat();
-    let _nodes = [
+    let nodes = [
         site.node_with("decode", &flags).await,
         site.node_with("prefill", &[&flags[..], &["--draft-time-share", "0.5"]].concat()).await,
     ];
@@ -247,4 +255,9 @@ async fn policy_applies_live_changes_no_answer_and_stays_when_a_change_is_refuse
     shares_become(&client, [0.3, 0.3]).await;
     let (status, _) = succeed(tandem(&["status", "--router", &router.address])).await;
     assert!(status.contains("USED / CLAIMED") && status.contains("% / 30%"), "{status}");
+
+    succeed(policy(&["set", &decode, "0.1"])).await;
+    shares_become(&client, [0.1, 0.3]).await;
+    signal(&nodes[0], "TERM").await;
+    site.wait_for(|view| view.claims.len() == 1 && view.policy.0.len() == 2).await;
 }

@@ -38,7 +38,8 @@ async fn the_openai_package() {
     let (target, draft) = (Tiny::default().write(), Tiny::default().draft().write());
     let real =
         up(REAL_MODEL, &["--served-model-name", "smol,also/smol", "--max-model-len", "600"]).await;
-    let random = up(path(&target), &["--draft", path(&draft)]).await;
+    let always = ["--draft", path(&draft), "--draft-tokens", "5", "--draft-time-share", "1"];
+    let random = up(path(&target), &always).await;
     let mut pytest = tool(
         "clients-python",
         &["-m", "pytest", "-p", "no:cacheprovider", "tests/clients/test_openai.py"],

@@ -172,7 +172,12 @@ async fn serving_goes_on_without_etcd_and_an_emptied_etcd_is_filled_again() {
 async fn status_and_metrics_name_the_transport_of_each_pair() {
     let (site, [http]) = (Site::start().await, free_addresses());
     let (router, client) = site.router("default").await;
-    let _prefill = site.node_with("prefill", &["--http", &http, "--tcp-connections", "2"]).await;
+    let _prefill = site
+        .node_with(
+            "prefill",
+            &["--http", &http, "--tcp-connections", "2", "--draft-time-share", "1"],
+        )
+        .await;
     let _decode = site.node_with("decode", &["--transport", "tcp"]).await;
     client.wait_until("both have joined", |nodes| nodes.len() == 2).await;
     client.generate(sampled(random_ids(33, 1), 2, 1)).await;

@@ -78,6 +78,12 @@ impl Lane {
         Ok(())
     }
 
+    pub fn forget_graphs(&mut self) -> Result<(), DeviceError> {
+        self.wait(0)?;
+        self.graphs.clear();
+        Ok(())
+    }
+
     /// Starts the current piece. It is replayed only if a graph has the very same launches, so a
     /// graph is never stale.
     pub fn submit(&mut self) -> Result<(), DeviceError> {

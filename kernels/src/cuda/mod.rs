@@ -157,6 +157,10 @@ impl Queue for Cuda {
         self.lane.lock().rehearse()
     }
 
+    fn forget_rehearsed(&self) -> Result<(), DeviceError> {
+        self.lane.lock().forget_graphs()
+    }
+
     fn submit(&self) {
         self.defer(self.lane.lock().submit());
     }

@@ -294,13 +294,13 @@ impl Backend for Cuda {
         assert!(step.draws <= logits.len && step.limits.slot <= picks.slots);
         assert!((1..=logits.width).contains(&vocab) && step.limits.given <= vocab);
         let mut lane = self.lane.lock();
-        let kept = picks.shaped.take().filter(|rows| rows.width == vocab);
+        let kept = picks.shaped.take().filter(|rows| rows.width >= vocab);
         let shaped =
             match kept.map_or_else(|| Rows::new(&mut lane, picks.slots, vocab, Dtype::F32), Ok) {
                 Ok(rows) => picks.shaped.insert(rows),
                 Err(error) => return self.defer(Err(error)),
             };
-        let grid = [shaped.resize(step.draws, vocab), threads_for(logits.width, 16)];
+        let grid = [shaped.resize(step.draws, shaped.width), threads_for(logits.width, 16)];
         let (records, raw, stride) = (&step.records, logits.wide(), logits.stride());
         let (shaped, pitch) = (shaped.wide(), shaped.stride());
         let arguments = arguments![records, &step.shapings, raw, stride, vocab, shaped, pitch];

@@ -97,8 +97,12 @@ impl<B: Backend> Engine<B> {
     }
 
     /// Lets go of the draft model's weights and buffers.
-    pub fn drop_draft(&mut self) {
-        self.runners.draft = None;
+    pub fn drop_draft(&mut self) -> Result<(), DeviceError> {
+        let (Some(_), Some(target)) = (self.runners.draft.take(), &mut self.runners.target) else {
+            return Ok(());
+        };
+        self.backend.forget_rehearsed()?;
+        target.rehearse(&self.backend, &mut self.picks)
     }
 
     /// Runs a round of the draft model, and returns each sequence's proposals.

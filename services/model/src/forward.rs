@@ -13,6 +13,8 @@ pub struct Runner<B: Backend> {
     weights: Arc<Weights<B>>,
     /// Ids from here on are never drawn.
     vocab: usize,
+    /// The most in a batch.
+    rows: usize,
     kv: Arc<B::Kv>,
     step: B::Step,
     angles: B::Rows,
@@ -82,15 +84,10 @@ impl<B: Backend> Runner<B> {
             drawn: backend.rows(rows, width)?,
             logits: backend.rows(rows, weights.logits)?,
             vocab: vocab.min(weights.logits),
+            rows,
             weights,
         };
-        for replayed in backend.replayed_rows() {
-            runner.rehearse(backend, rows.min(*replayed), picks)?;
-            if *replayed >= rows {
-                break;
-            }
-        }
-        backend.wait(0)?;
+        runner.rehearse(backend, picks)?;
         Ok(runner)
     }
 
@@ -151,8 +148,18 @@ impl<B: Backend> Runner<B> {
         Ok(reported)
     }
 
-    /// Has the two pieces of a whole pass made ready for replay.
-    fn rehearse(
+    /// Has whole passes of every size made ready for replay.
+    pub fn rehearse(&mut self, backend: &B, picks: &mut B::Picks) -> Result<(), DeviceError> {
+        for replayed in backend.replayed_rows() {
+            self.rehearse_pass(backend, self.rows.min(*replayed), picks)?;
+            if *replayed >= self.rows {
+                break;
+            }
+        }
+        backend.wait(0)
+    }
+
+    fn rehearse_pass(
         &mut self,
         backend: &B,
         rows: usize,

@@ -2,6 +2,7 @@
 
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use std::sync::{Arc, mpsc};
+use std::time::Duration;
 
 use tandem_domain::{Limits, PerModel, Role};
 use tandem_engine::{Draft, Stack};
@@ -13,12 +14,16 @@ use tandem_proto::v1;
 use tandem_transfer::{Pool, Station, TransferError, Transports};
 use tokio::net::TcpListener;
 use tokio::sync::{oneshot, watch};
+use tokio::task::JoinHandle;
 use tokio_util::sync::CancellationToken;
 
 use crate::service::Service;
 use crate::shared::{Mail, Shared};
 use crate::worker::Worker;
 use crate::{Guides, Settings, Stepper, listen, wire};
+
+/// How long a node that has drained waits for routers to read the ends of its answers.
+const LAST_WORDS: Duration = Duration::from_secs(10);
 
 /// Why a node could not start, or stopped by itself.
 #[derive(Debug, thiserror::Error)]
@@ -44,6 +49,7 @@ pub struct Node {
     tenancy: Tenancy,
     station: Arc<Station>,
     ended: oneshot::Receiver<Result<(), DeviceError>>,
+    server: JoinHandle<()>,
     stop: Stop,
 }
 
@@ -102,9 +108,9 @@ impl Node {
         let guides = Arc::new(Guides::new(checkpoint));
         tokio::spawn(keep_to(terms.clone(), Arc::clone(&shared)));
         let service = Service { shared, role, identity, description, guides, snapshots, terms };
-        tokio::spawn(listen::serve(listener, service, stop.server.clone()));
+        let server = tokio::spawn(listen::serve(listener, service, stop.server.clone()));
         tenancy.announce(role, member.address.clone()).await?;
-        Ok(Self { member, tenancy, station, ended, stop })
+        Ok(Self { member, tenancy, station, ended, server, stop })
     }
 
     /// The node as the cluster knows it.
@@ -131,6 +137,10 @@ impl Node {
     /// Leaves the cluster. Requests that are still running fail as unavailable.
     pub async fn stop(self) {
         drop(self.stop);
+        let is_evicted = matches!(self.tenancy.terms().borrow().standing, Standing::Evicted(_));
+        if is_evicted {
+            let _ = tokio::time::timeout(LAST_WORDS, self.server).await;
+        }
         self.tenancy.leave().await;
     }
 }

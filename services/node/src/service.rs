@@ -79,7 +79,7 @@ impl node_server::Node for Service {
     type DecodeStream = Replies<DecodeEvent>;
 
     async fn describe(&self, node: Request<NodeRef>) -> Result<Response<Description>, Status> {
-        self.expect(&node.get_ref().id, self.role)?;
+        self.admit(&node.get_ref().id, self.role)?;
         Ok(Response::new(self.description.clone()))
     }
 
@@ -88,6 +88,9 @@ impl node_server::Node for Service {
         let (identity, shared, terms) =
             (self.identity.clone(), Arc::clone(&self.shared), self.terms.clone());
         let snapshots = WatchStream::new(self.snapshots.clone()).throttle(REPORT_GAP);
+        // The end of the reports tells routers to send no more.
+        let node = Arc::clone(&self.shared);
+        let snapshots = snapshots.take_while(move |_| !node.is_draining.load(Ordering::Relaxed));
         Ok(Response::new(Box::pin(snapshots.map(move |snapshot| {
             let status =
                 wire::status(&identity, snapshot, &terms.borrow().claim, shared.station.bytes());

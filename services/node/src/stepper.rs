@@ -108,7 +108,7 @@ impl<B: Backend> Stepper<B> {
             tracing::warn!(
                 "the draft model gives no usable guesses, and is switched off; serving on"
             );
-            engine.drop_draft();
+            engine.drop_draft()?;
         }
 
         let (work, start) = (scheduler.target_work(&plan), engine.device_time());
@@ -120,9 +120,9 @@ impl<B: Backend> Stepper<B> {
     }
 
     /// Goes on without the draft model, and frees its weights unless another node has them too.
-    pub fn drop_draft(&mut self) {
+    pub fn drop_draft(&mut self) -> Result<(), DeviceError> {
         self.scheduler.drop_draft_model();
-        self.engine.drop_draft();
+        self.engine.drop_draft()
     }
 
     fn poison(&self) -> Result<(), DeviceError> {

@@ -68,7 +68,7 @@ impl<B: Backend> Worker<B> {
                 match mail {
                     Mail::Command(seq, command) => self.apply(seq, command)?,
                     Mail::DraftShare(share) => self.stepper.scheduler.set_draft_share(share),
-                    Mail::DropDraft => self.stepper.drop_draft(),
+                    Mail::DropDraft => self.stepper.drop_draft()?,
                     Mail::Drain => is_draining = true,
                     Mail::Stop => return Ok(()),
                 }

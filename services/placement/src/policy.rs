@@ -21,7 +21,7 @@ pub enum Scope {
     Cluster,
     /// Those that serve a model under this name.
     Model(String),
-    /// One node, for as long as it lives.
+    /// One node. It takes the rule with it when it stops.
     Node(NodeId),
     /// Caps for all nodes on a device.
     Device(String),
@@ -123,24 +123,21 @@ impl Policy {
 }
 
 impl View {
-    /// Whether a scope is that of a node that is gone.
-    pub fn is_gone(&self, scope: &Scope) -> bool {
-        matches!(scope, Scope::Node(id) if !self.claims.contains_key(id))
-    }
-
-    /// The change that sets a rule, and that clears away those of nodes that are gone.
+    /// The change that sets a rule.
     pub(crate) fn set_rule(&self, scope: &Scope, given: Rule) -> Result<Change, PolicyError> {
         given.check(scope)?;
-        let key = |scope: &Scope| format!("{POLICY}{scope}");
-        let gone = self.policy.0.keys().filter(|other| self.is_gone(other) && *other != scope);
-        // etcd takes 128 operations in a transaction.
-        let mut change = Change {
-            device: None,
-            writes: gone.take(100).map(|scope| (key(scope), None)).collect(),
+        let (key, mut change) = (format!("{POLICY}{scope}"), Change::default());
+        change.device = match scope {
+            Scope::Node(id) => self.claims.get(id).map(|claim| claim.device.clone()),
+            Scope::Device(device) => Some(device.clone()),
+            Scope::Cluster | Scope::Model(_) => None,
         };
         if given == Rule::default() {
-            change.writes.push((key(scope), None));
+            change.writes.push((key, None));
             return Ok(change);
+        }
+        if let (Scope::Node(id), None) = (scope, &change.device) {
+            return Err(PolicyError::NoSuchNode(id.clone()));
         }
         let (old, mut policy) = (self.policy.rule(scope), self.policy.clone());
         let rule = Rule {
@@ -148,15 +145,7 @@ impl View {
             memory: given.memory.or(old.memory),
         };
         policy.0.insert(scope.clone(), rule);
-        change.put(key(scope), &rule);
-        change.device = match scope {
-            Scope::Node(id) => {
-                Some(&self.claims.get(id).ok_or(PolicyError::NoSuchNode(id.clone()))?.device)
-            }
-            Scope::Device(device) => Some(device),
-            Scope::Cluster | Scope::Model(_) => None,
-        }
-        .cloned();
+        change.put(key, &rule);
         change
             .device
             .iter()

@@ -11,7 +11,9 @@ use tokio_util::sync::{CancellationToken, DropGuard};
 
 use crate::etcd::{PAUSE, patiently};
 use crate::view::{CLAIMS, Change, MEMBERS, POLICY};
-use crate::{Claim, Member, Memory, Oversubscribed, Placement, PlacementError, Store, View};
+use crate::{
+    Claim, Member, Memory, Oversubscribed, Placement, PlacementError, Rule, Scope, Store, View,
+};
 
 /// What is left of a node's claim. It only ever shrinks.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -67,10 +69,11 @@ impl Placement {
         let (staying, left) = (Arc::clone(&tenant), leaving.clone());
         let task = tokio::spawn(async move {
             left.run_until_cancelled(async {
-                tokio::join!(staying.keep_lease(), staying.follow(policy))
+                tokio::join!(staying.keep_lease(), staying.follow(policy.clone()))
             })
             .await;
-            staying.leave().await;
+            let has_rule = policy.borrow().policy.0.contains_key(&Scope::Node(staying.id.clone()));
+            staying.leave(has_rule).await;
         });
         Ok(Tenancy { tenant, guard: leaving.drop_guard(), task })
     }
@@ -179,7 +182,11 @@ impl Tenant {
         has_draft
     }
 
-    async fn leave(&self) {
+    /// Only here does the node's own rule go, since a lease may lapse while its node lives.
+    async fn leave(&self, has_rule: bool) {
+        if has_rule {
+            let _ = self.placement.set_rule(&Scope::Node(self.id.clone()), Rule::default()).await;
+        }
         match &self.placement.0 {
             Store::Memory(view) => view.send_modify(|view| {
                 view.members.remove(&self.id);

@@ -50,14 +50,12 @@ impl Scheduler {
         self.pools.target.advance(target, &sequence.tokens[..end]);
         self.totals.computed_tokens += share.rows as u64;
         let (draft, end) = (&mut sequence.tables.draft, share.drafting.read.min(len + standing));
-        let has_read = end > draft.computed();
-        if has_read {
+        if end > draft.computed() {
             self.pools.draft.advance(draft, &sequence.tokens[..end]);
         }
 
-        // An export waits for its draft only for as long as that gets on.
-        let is_waiting = has_read && end < sequence.goal();
-        if sequence.is_export() && sequence.missing() == 0 && !is_waiting {
+        // An export does not wait for a draft that lags.
+        if sequence.is_export() && sequence.missing() == 0 {
             sequence.stage = Stage::Sending;
             self.running.retain(|other| *other != seq);
             self.outputs.push_back((seq, Output::Exported(sequence.tables.draft.computed())));

@@ -18,7 +18,7 @@ use crate::quant::{BLOCK, Code, Part, Scheme};
 const LINE: usize = 4 * PANEL;
 
 /// The most blocks that all tiles of a band visit while they stay in the nearest cache.
-const SLAB: usize = 18;
+const SLAB: usize = 16;
 
 /// The streams after the planes.
 const HIGH: usize = PLANES;

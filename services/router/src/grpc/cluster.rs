@@ -37,14 +37,11 @@ impl Cluster for Keeper {
 
     async fn get_policy(&self, _: Request<GetPolicyRequest>) -> Reply<Policy> {
         let view = self.placement.read().await.map_err(refusal)?;
-        let rules =
-            view.policy.0.iter().filter(|(scope, _)| !view.is_gone(scope)).map(|(scope, rule)| {
-                Rule {
-                    scope: scope.to_string(),
-                    draft_time_share: rule.draft_time_share,
-                    memory_bytes: rule.memory,
-                }
-            });
+        let rules = view.policy.0.iter().map(|(scope, rule)| Rule {
+            scope: scope.to_string(),
+            draft_time_share: rule.draft_time_share,
+            memory_bytes: rule.memory,
+        });
         Ok(Response::new(Policy {
             rules: rules.collect(),
             skipped: view.faults.into_iter().collect(),

@@ -96,7 +96,7 @@ mod tests {
 
     use super::*;
 
-    /// Spends whatever it may, in pieces that take up to `overrun` longer than allowed. Returns the
+    /// Spends whatever it may, in pieces that take up to `overrun` longer than the balance. Returns the
     /// draft's and the busy time before each piece and after it.
     fn run(budget: &mut Budget, rng: &mut Rng, overrun: f64) -> Vec<(f64, f64)> {
         let (mut marks, mut draft, mut busy) = (Vec::new(), 0.0, 0.0);
@@ -106,7 +106,9 @@ mod tests {
             budget.earn(Duration::from_secs_f64(target));
             busy += target;
             while budget.allowance(0.0) > 0.0 && rng.u8(..) > 50 {
-                let piece = budget.allowance(0.0) * rng.f64() + overrun * rng.f64().powi(8);
+                let (smallest, error) =
+                    (overrun * rng.f64() / 2.0, overrun * rng.f64().powi(8) / 2.0);
+                let piece = budget.allowance(smallest) * rng.f64() + error;
                 marks.extend([(draft, busy), (draft + piece, busy + piece)]);
                 budget.spend(Duration::from_secs_f64(piece));
                 (draft, busy) = (draft + piece, busy + piece);
