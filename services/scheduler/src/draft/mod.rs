@@ -19,7 +19,7 @@ use tandem_domain::{Blocks, Digest, Pass};
 use self::budget::Budget;
 use self::chances::{Chances, Tally};
 use self::costs::Costs;
-use self::outlook::Outlook;
+use self::outlook::{Company, Outlook};
 pub(crate) use self::rounds::{Drafting, Rounds};
 use crate::sequence::Sequence;
 use crate::{Plan, Scheduler};
@@ -95,6 +95,7 @@ pub(crate) struct Speculator {
     verified: usize,
     /// The most sequences that were admitted lately, and the step that last had so many.
     peak: (usize, u64),
+    company: Company,
     steps: u64,
 }
 
@@ -123,6 +124,7 @@ impl Speculator {
             failures,
             verified,
             peak,
+            company: Company::default(),
             steps,
         }
     }
@@ -216,7 +218,11 @@ impl Scheduler {
         let (streams, rows) =
             (self.admitted().max(self.speculator.peak.0).max(1), self.config.max_step_tokens);
         let curves = (target, self.draft_model().map(|_| &self.speculator.draft.curve));
-        Outlook::new(outlook::Batch { streams, context, rows }, curves, &self.speculator.budget)
+        Outlook::new(
+            outlook::Batch { streams, context, rows, company: self.speculator.company },
+            curves,
+            &self.speculator.budget,
+        )
     }
 
     /// Takes the target's time, which pays for the draft's.
@@ -232,6 +238,11 @@ impl Scheduler {
         speculator.steps += 1;
         if is_adaptive {
             speculator.target.observe(&[plan.pass], time);
+            if plan.shares.first().is_some_and(|share| share.rows == 1) {
+                speculator.company.note(
+                    plan.shares.iter().map(|share| share.rows).filter(|rows| *rows > 1).sum(),
+                );
+            }
         }
     }
 }

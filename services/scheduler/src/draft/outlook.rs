@@ -11,6 +11,9 @@ pub const LOOKAHEAD: usize = 8;
 /// The best of several estimates tends to be too good, so this part of a token's time is held back.
 const MARGIN: f64 = 0.03;
 
+/// How many steps [`Company`] remembers.
+const STEPS: f64 = 32.0;
+
 /// One way to run a step.
 #[derive(Debug)]
 struct Way {
@@ -38,22 +41,55 @@ pub struct Batch {
     pub context: usize,
     /// The most rows in a step.
     pub rows: usize,
+    pub company: Company,
+}
+
+/// How prompts have shared the answers' steps lately. They use up rows that would else be free.
+#[derive(Clone, Copy, Default)]
+pub struct Company {
+    /// The part of those steps that had any, and the mean of their rows over all.
+    often: f64,
+    rows: f64,
+}
+
+impl Company {
+    /// Takes a step of answers that had so many rows of prompts.
+    pub fn note(&mut self, rows: usize) {
+        self.often += (f64::from(rows > 0) - self.often) / STEPS;
+        self.rows += (rows as f64 - self.rows) / STEPS;
+    }
+
+    /// The seconds that `pass` takes on average, without what is the prompts' own. `plain` is the same
+    /// pass with no guesses.
+    fn cost(self, target: &Curve, plain: Pass, pass: Pass) -> f64 {
+        let rows = if self.often > 0.01 { ((self.rows / self.often) as usize).max(2) } else { 2 };
+        let with = |pass: Pass, rows| target.of(Pass { rows: pass.rows + rows, ..pass });
+        let each =
+            ((with(plain, rows) - with(plain, rows / 2)) / (rows - rows / 2) as f64).max(0.0);
+        let own = (with(plain, rows) - each * rows as f64)
+            .max(each * plain.rows as f64)
+            .min(target.of(plain));
+        let shared = own + (with(pass, rows) - with(plain, rows)).max(0.0);
+        target.of(pass) * (1.0 - self.often) + shared * self.often
+    }
 }
 
 impl Outlook {
     /// Without a curve for the draft, there is only the plain way.
     pub fn new(batch: Batch, (target, draft): (&Curve, Option<&Curve>), budget: &Budget) -> Self {
-        let Batch { streams, context, .. } = batch;
+        let Batch { streams, context, company, .. } = batch;
         let pass = |spans: usize, rows: usize, draws| Pass {
             rows,
             draws,
             keys: spans * context,
             pairs: rows * context,
         };
-        let plain_step = target.of(pass(streams, streams, streams));
+        let cost =
+            |rows| company.cost(target, pass(streams, streams, streams), pass(streams, rows, rows));
+        let plain_step = cost(streams);
         let way = |draft: &Curve, (drafting, depth): (usize, usize)| {
             let rows = streams + drafting * depth;
-            let verifying = target.of(pass(streams, rows, rows));
+            let verifying = cost(rows);
             // Sooner or later the draft reads every token, the ones that it did not guess as well.
             let first = draft.of(pass(drafting, streams + drafting / 2, drafting));
             let guessing =
