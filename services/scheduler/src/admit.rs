@@ -56,6 +56,7 @@ impl Scheduler {
                 return;
             }
             self.waiting.pop_front();
+            self.imports += usize::from(to_import);
             self.reserved = self.reserved + if to_import { size } else { Blocks(0) };
             let sequence = self.sequence(seq);
             if to_import {

@@ -106,7 +106,8 @@ pub struct Scheduler {
     pub(crate) sequences: BTreeMap<SeqId, Sequence>,
     pub(crate) unasked: VecDeque<SeqId>,
     pub(crate) waiting: VecDeque<SeqId>,
-    /// The target's blocks that imports hold.
+    /// How many are importing, and the target's blocks that they hold.
+    pub(crate) imports: usize,
     pub(crate) reserved: Blocks,
     /// The tokens of the exports that are asking each decode node for room.
     pub(crate) asked: HashMap<u64, usize>,
@@ -131,6 +132,7 @@ impl Scheduler {
             sequences: BTreeMap::new(),
             unasked: VecDeque::new(),
             waiting: VecDeque::new(),
+            imports: 0,
             reserved: Blocks(0),
             asked: HashMap::new(),
             running: Vec::new(),
@@ -175,6 +177,7 @@ impl Scheduler {
                     self.pools[model].advance(table, tokens);
                 }
                 (sequence.stats.kv_bytes, sequence.stats.transfer_time) = (bytes, time);
+                self.imports -= 1;
                 self.reserved = self.reserved - sequence.tables.target.held();
                 sequence.stage = Stage::Running;
                 self.running.push(seq);
@@ -205,6 +208,7 @@ impl Scheduler {
         self.stop_asking(seq);
         let Some(mut sequence) = self.sequences.remove(&seq) else { return };
         if sequence.stage == Stage::Importing {
+            self.imports -= 1;
             self.reserved = self.reserved - sequence.tables.target.held();
         }
         for model in ModelKind::ALL {

@@ -209,8 +209,9 @@ impl Scheduler {
         self.config.drafter.looks_up && is_wanted && self.speculator.budget.share() > 0.0
     }
 
+    /// Those that hold blocks to decode in. One that waits for a prefill node may do so for long.
     fn admitted(&self) -> usize {
-        self.sequences.len() - self.waiting.len()
+        self.running.len() + self.imports
     }
 
     /// For when all that have been admitted decode, with this mean length.

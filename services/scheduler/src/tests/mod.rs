@@ -1,5 +1,7 @@
 //! The scheduler against a stand-in engine whose KV slots record which tokens they came from.
 
+mod drafts;
+
 use std::collections::{BTreeMap, HashMap};
 use std::time::Duration;
 
@@ -152,6 +154,7 @@ impl Node {
 
     fn assert_idle(&self) {
         assert!(self.scheduler.reserved == Blocks(0) && self.scheduler.asked.is_empty());
+        assert_eq!(self.scheduler.imports, 0);
         let Load { running, waiting, pools, .. } = self.scheduler.load();
         assert_eq!((running, waiting, pools.target.used.0, pools.draft.used.0), (0, 0, 0, 0));
     }
@@ -347,54 +350,4 @@ fn logits_that_are_not_finite_fail_the_request() {
     node.scheduler.commit(plan, vec![vec![broken]], Duration::ZERO);
     assert_eq!(node.settle(), [(SeqId(0), Output::Failed)]);
     assert_eq!(node.scheduler.load().pools.target.free, Blocks(8));
-}
-
-/// The tokens of all answers in `outputs`.
-fn said(outputs: Vec<(SeqId, Output)>) -> Vec<TokenId> {
-    let tokens = |(_, output)| {
-        if let Output::Tokens { tokens, .. } = output { tokens } else { panic!("{output:?}") }
-    };
-    outputs.into_iter().flat_map(tokens).map(|sampled| sampled.token).collect()
-}
-
-#[test]
-fn an_export_does_not_wait_for_a_draft_that_has_no_budget() {
-    for (share, want) in [(0.0, 0..1), (0.01, 10..100), (0.35, 299..300)] {
-        let mut node = Node::new(20, 512, draft_model(20, 999));
-        node.scheduler.set_draft_share(share);
-        node.scheduler.export(SeqId(0), prompt(300, 0), 7);
-        node.settle();
-        node.scheduler.grant(SeqId(0), true);
-        let [_, (_, Output::Exported(draft_tokens))] = node.settle()[..] else { panic!() };
-        assert!(want.contains(&draft_tokens), "{share}: {draft_tokens}");
-    }
-}
-
-#[test]
-fn a_draft_that_keeps_giving_nan_is_dropped_and_the_answers_go_on() {
-    let mut node = Node::new(20, 64, draft_model(20, 999));
-    node.is_draft_broken = true;
-    for seq in 0..4 {
-        assert_eq!(node.scheduler.has_draft_model(), seq < 3);
-        let request = request(prompt(20, seq as u32), 9);
-        node.scheduler.generate(SeqId(seq), request.clone(), false);
-        assert_eq!(said(node.settle()), expected(&request));
-    }
-    assert_eq!(node.scheduler.totals().draft_failures, 3);
-    node.assert_idle();
-}
-
-#[test]
-fn a_round_that_fails_drops_the_draft_and_its_step_goes_on() {
-    let (mut node, request) = (Node::new(20, 64, draft_model(20, 999)), request(prompt(20, 0), 9));
-    node.scheduler.generate(SeqId(0), request.clone(), false);
-    node.step();
-    let (mut plan, viable) =
-        (node.scheduler.plan().unwrap(), &mut |_, guesses: &[TokenId]| guesses.len());
-    assert!(node.scheduler.next_round(&mut plan, viable));
-    node.scheduler.end_round(&mut plan, None, Duration::ZERO);
-    assert!(!node.scheduler.next_round(&mut plan, viable) && !node.scheduler.has_draft_model());
-    node.verify(plan);
-    assert_eq!(said(node.settle()), expected(&request));
-    node.assert_idle();
 }
