@@ -48,6 +48,12 @@ pub trait Queue: Sized + Send + Sync + 'static {
         None
     }
 
+    /// Reads a count that changes while the device works, for devices on which one operation may take
+    /// seconds. It does not keep the device open.
+    fn progress(&self) -> impl Fn() -> u64 + Send + Sync + use<Self> {
+        || 0
+    }
+
     /// Names the ways of dividing work among which the backend chooses. All give the same bits.
     fn ways(&self) -> Vec<String> {
         Vec::new()

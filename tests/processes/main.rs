@@ -6,6 +6,7 @@ mod clients;
 mod commands;
 mod conversions;
 mod etcd;
+mod failover;
 mod hub;
 mod loadtest;
 

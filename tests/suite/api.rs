@@ -1,12 +1,13 @@
 //! `tandem.v1` as a client sees it.
 
-use tandem_domain::Blocks;
+use tandem_domain::{Blocks, Role};
+use tandem_engine::Draft;
 use tandem_node::Settings;
 use tandem_proto::v1::generate_event::Event;
 use tandem_proto::v1::generate_request::Prompt;
 use tandem_proto::v1::{Chat, FinishReason, GenerateRequest, Sampling};
 use tandem_tests::client::{bits, chat, greedy, ids, random_ids, sampled};
-use tandem_tests::cluster::{Cluster, SETTINGS};
+use tandem_tests::cluster::{Cluster, SETTINGS, cpu, port, stack};
 use tandem_tests::tiny::Tiny;
 use tonic::Code;
 
@@ -172,11 +173,15 @@ async fn a_client_that_leaves_frees_its_blocks_on_every_node() {
 }
 
 #[tokio::test]
-async fn a_stream_whose_decode_node_stops_ends_with_an_error() {
+async fn a_stream_whose_revision_has_no_node_left_ends_with_an_error() {
     let mut cluster = Cluster::slow().await;
     let mut stream = cluster.client.stream(greedy(random_ids(20, 1), 29_000)).await;
     while !matches!(stream.message().await.unwrap().unwrap().event, Some(Event::Delta(_))) {}
-    cluster.nodes.pop().unwrap().stop().await;
+    let other = Tiny { context: 30_000, seed: 99, ..Tiny::default() }.write();
+    let other = stack(cpu(), other.path(), Draft::None).await;
+    let settings = Settings { blocks: Blocks(2000), ..SETTINGS };
+    cluster.add(&other, settings, Role::Decode, port().await).await;
+    cluster.nodes.remove(1).stop().await;
     let status = loop {
         match stream.message().await {
             Ok(event) => assert!(matches!(event.unwrap().event, Some(Event::Delta(_)))),
@@ -184,5 +189,6 @@ async fn a_stream_whose_decode_node_stops_ends_with_an_error() {
         }
     };
     assert_eq!(status.code(), Code::Unavailable);
-    cluster.client.wait_until("the node is dropped", |nodes| nodes.len() == 1).await;
+    let nodes = cluster.client.wait_until("the node is dropped", |nodes| nodes.len() == 2).await;
+    assert_eq!(nodes[0].totals.unwrap().requests, 0);
 }

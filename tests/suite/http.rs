@@ -235,8 +235,10 @@ async fn a_stream_that_fails_says_so_and_minus_infinity_is_valid_json() {
     let mut first = step(&[100], FinishReason::Unspecified);
     first.tokens[0].top =
         vec![tandem_proto::v1::Token { logprob: f32::NEG_INFINITY, ..Default::default() }];
-    let script =
-        move |_| stream::iter([Ok(first.clone()), Err(Status::unavailable("it broke"))]).boxed();
+    let script = move |request: tandem_proto::internal::DecodeRequest| {
+        let steps = [Ok(first.clone()), Err(Status::unavailable("it broke"))];
+        stream::iter(steps).skip(request.said.len()).boxed()
+    };
     let (cluster, _node) = Scripted::cluster(assets(None).await, script).await;
     let body = with(&hello(), &json!({"logprobs": true, "top_logprobs": 1}));
     let text = cluster

@@ -123,7 +123,7 @@ async fn small_generated_models_give_the_references_bits_however_they_are_served
                 draft_length: [DraftLength::Auto, DraftLength::Fixed(rng.usize(1..8))]
                     [rng.usize(..2)],
                 draft_share: [0.0, 0.001, 0.05, 0.35, 1.0, 1.0][rng.usize(..6)],
-                poison_kv: true,
+                ..SETTINGS
             };
             let arrivals: Vec<_> = requests.iter().map(|_| rng.usize(..30)).collect();
             let got = serve(&stack, settings, (&requests, &arrivals), &mut seen).unwrap();

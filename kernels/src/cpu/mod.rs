@@ -90,6 +90,11 @@ impl Queue for Cpu {
     fn fork(&self) -> Result<Self, DeviceError> {
         Ok(self.clone())
     }
+
+    fn progress(&self) -> impl Fn() -> u64 + Send + Sync + use<> {
+        let pool = Arc::downgrade(&self.pool);
+        move || pool.upgrade().map_or(0, |pool| pool.progress())
+    }
 }
 
 impl Backend for Cpu {

@@ -56,12 +56,19 @@ pub struct Pool {
     workers: Vec<JoinHandle<()>>,
     /// The next task of each thread's share. The lock admits one loop at a time.
     cursors: Mutex<Vec<Alone<AtomicUsize>>>,
+    /// Tasks that callers have done. Nothing relies on its value, so updates may race.
+    progress: Alone<AtomicU64>,
 }
 
 impl Pool {
     pub fn new(threads: usize) -> Result<Self, DeviceError> {
         let cursors = Mutex::new((0..threads).map(|_| Alone::default()).collect());
-        let mut pool = Self { shared: Arc::default(), workers: Vec::new(), cursors };
+        let mut pool = Self {
+            shared: Arc::default(),
+            workers: Vec::new(),
+            cursors,
+            progress: Alone::default(),
+        };
         for index in 1..threads {
             let shared = Arc::clone(&pool.shared);
             let builder = thread::Builder::new().name(format!("tandem-cpu-{index}"));
@@ -76,6 +83,15 @@ impl Pool {
         self.workers.len() + 1
     }
 
+    /// Changes while tasks get done.
+    pub fn progress(&self) -> u64 {
+        self.progress.0.load(Relaxed)
+    }
+
+    fn note_progress(&self) {
+        self.progress.0.store(self.progress() + 1, Relaxed);
+    }
+
     /// Calls `task` once with each index below `count`.
     ///
     /// Each thread walks a contiguous share in order, so that a task can prefetch for the next,
@@ -83,7 +99,7 @@ impl Pool {
     pub fn for_each(&self, count: usize, task: impl Fn(usize) + Sync) {
         let threads = self.threads().min(count);
         if threads <= 1 {
-            return (0..count).for_each(task);
+            return (0..count).inspect(|_| self.note_progress()).for_each(task);
         }
         let cursors = self.cursors.lock();
         let cursors = &cursors[..threads];
@@ -99,6 +115,9 @@ impl Pool {
                     let run = left.div_ceil(RUNS).min(LONGEST_RUN);
                     let first = cursors[share].0.fetch_add(run, Relaxed);
                     (first..end.min(first + run)).for_each(&task);
+                    if thread == 0 {
+                        self.note_progress();
+                    }
                 }
             }
         });

@@ -5,6 +5,7 @@
 
 mod export;
 mod guides;
+mod health;
 mod import;
 mod listen;
 mod memory;
@@ -17,6 +18,7 @@ mod wire;
 mod worker;
 
 pub use guides::Guides;
+pub use health::Health;
 pub use memory::{Available, MemoryError, MemoryNeeds};
 pub use node::{Node, NodeError};
 pub use stepper::{Settings, Stepper};

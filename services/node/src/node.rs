@@ -1,6 +1,6 @@
 //! Starting and stopping a node.
 
-use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
+use std::sync::atomic::AtomicU64;
 use std::sync::{Arc, mpsc};
 use std::time::Duration;
 
@@ -20,10 +20,10 @@ use tokio_util::sync::CancellationToken;
 use crate::service::Service;
 use crate::shared::{Mail, Shared};
 use crate::worker::Worker;
-use crate::{Guides, Settings, Stepper, listen, wire};
+use crate::{Guides, Health, Settings, Stepper, listen, wire};
 
 /// How long a node that has drained waits for routers to read the ends of its answers.
-const LAST_WORDS: Duration = Duration::from_secs(10);
+const LAST_WORDS: Duration = Duration::from_secs(5);
 
 /// Why a node could not start, or stopped by itself.
 #[derive(Debug, thiserror::Error)]
@@ -47,7 +47,7 @@ pub enum NodeError {
 pub struct Node {
     member: Member,
     tenancy: Tenancy,
-    station: Arc<Station>,
+    shared: Arc<Shared>,
     ended: oneshot::Receiver<Result<(), DeviceError>>,
     server: JoinHandle<()>,
     stop: Stop,
@@ -57,13 +57,14 @@ pub struct Node {
 /// run on a runtime that is shutting down, and the worker would keep its device open.
 struct Stop {
     server: CancellationToken,
-    worker: mpsc::Sender<Mail>,
+    shared: Arc<Shared>,
 }
 
 impl Drop for Stop {
     fn drop(&mut self) {
         self.server.cancel();
-        let _ = self.worker.send(Mail::Stop);
+        self.shared.health.send_modify(|health| health.has_stopped = true);
+        let _ = self.shared.mail.send(Mail::Stop);
     }
 }
 
@@ -92,25 +93,46 @@ impl Node {
         let shared = Arc::new(Shared {
             id,
             limits,
-            station: Arc::clone(&station),
-            mail: mail.clone(),
+            station,
+            mail,
             next_seq,
-            is_draining: AtomicBool::new(false),
+            health: Default::default(),
+            pulse: Default::default(),
         });
 
         let (worker, snapshots) = Worker::new(stepper, Arc::clone(&shared));
         let (report, ended) = oneshot::channel();
         let thread = std::thread::Builder::new().name(format!("tandem-{role}"));
-        thread.spawn(move || drop(report.send(worker.run(mailbox)))).map_err(NodeError::Thread)?;
+        let health = shared.health.clone();
+        let work = move || {
+            let outcome = worker.run(mailbox);
+            health.send_modify(|health| health.has_stopped = true);
+            let _ = report.send(outcome);
+        };
+        thread.spawn(work).map_err(NodeError::Thread)?;
 
-        let stop = Stop { server: CancellationToken::new(), worker: mail };
+        let stop = Stop { server: CancellationToken::new(), shared: Arc::clone(&shared) };
         let (identity, description) = (identity(stack, &member), description(stack, limits));
         let guides = Arc::new(Guides::new(checkpoint));
         tokio::spawn(keep_to(terms.clone(), Arc::clone(&shared)));
-        let service = Service { shared, role, identity, description, guides, snapshots, terms };
+        if let Some(patience) = settings.stall_timeout {
+            let (shared, progress) = (Arc::clone(&shared), stack.backend.progress());
+            tokio::spawn(stop.server.clone().run_until_cancelled_owned(async move {
+                shared.pulse.monitor(progress, patience, &shared.health).await;
+            }));
+        }
+        let service = Service {
+            shared: Arc::clone(&shared),
+            role,
+            identity,
+            description,
+            guides,
+            snapshots,
+            terms,
+        };
         let server = tokio::spawn(listen::serve(listener, service, stop.server.clone()));
         tenancy.announce(role, member.address.clone()).await?;
-        Ok(Self { member, tenancy, station, ended, server, stop })
+        Ok(Self { member, tenancy, shared, ended, server, stop })
     }
 
     /// The node as the cluster knows it.
@@ -120,7 +142,12 @@ impl Node {
 
     /// Its end of all its transfers.
     pub fn station(&self) -> &Arc<Station> {
-        &self.station
+        &self.shared.station
+    }
+
+    /// Kept up to date.
+    pub fn health(&self) -> watch::Receiver<Health> {
+        self.shared.health.subscribe()
     }
 
     /// Completes, once, if the engine fails or the node has drained. The node can then only be stopped.
@@ -134,11 +161,19 @@ impl Node {
         }
     }
 
-    /// Leaves the cluster. Requests that are still running fail as unavailable.
+    /// Takes no new work, and stops once the rest is done. What is still running after `limit` goes
+    /// back to its router, which moves it to another node.
+    pub async fn drain(mut self, limit: Duration) {
+        self.shared.drain();
+        let _ = tokio::time::timeout(limit, &mut self.ended).await;
+        self.shared.health.send_modify(|health| health.is_leaving = true);
+        self.stop().await;
+    }
+
+    /// Leaves the cluster at once. To routers, that is a failure of the requests that are running.
     pub async fn stop(self) {
         drop(self.stop);
-        let is_evicted = matches!(self.tenancy.terms().borrow().standing, Standing::Evicted(_));
-        if is_evicted {
+        if self.shared.health.borrow().is_draining {
             let _ = tokio::time::timeout(LAST_WORDS, self.server).await;
         }
         self.tenancy.leave().await;
@@ -149,14 +184,13 @@ impl Node {
 async fn keep_to(mut terms: watch::Receiver<Terms>, shared: Arc<Shared>) {
     loop {
         let Terms { claim, standing } = terms.borrow_and_update().clone();
-        let is_evicted = matches!(standing, Standing::Evicted(_));
-        shared.is_draining.store(is_evicted, Ordering::Relaxed);
-        let all = [
-            Some(Mail::DraftShare(claim.draft_time_share)),
-            (standing != Standing::Whole).then_some(Mail::DropDraft),
-            is_evicted.then_some(Mail::Drain),
-        ];
-        all.into_iter().flatten().for_each(|mail| drop(shared.mail.send(mail)));
+        let _ = shared.mail.send(Mail::DraftShare(claim.draft_time_share));
+        if standing != Standing::Whole {
+            let _ = shared.mail.send(Mail::DropDraft);
+        }
+        if let Standing::Evicted(_) = standing {
+            shared.drain();
+        }
         if terms.changed().await.is_err() {
             return;
         }

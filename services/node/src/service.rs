@@ -2,7 +2,6 @@
 
 use std::pin::Pin;
 use std::sync::Arc;
-use std::sync::atomic::Ordering;
 use std::task::{Context, Poll};
 use std::time::Duration;
 
@@ -22,7 +21,7 @@ use tonic::{Request, Response, Status};
 
 use crate::shared::{Command, Event, Lease, Shared};
 use crate::worker::Snapshot;
-use crate::{Guides, export, wire};
+use crate::{Guides, Health, export, health, wire};
 
 /// The least time between two reports to one router.
 const REPORT_GAP: Duration = Duration::from_millis(50);
@@ -50,10 +49,13 @@ impl Service {
 
     /// The same, for new work.
     fn admit(&self, id: &str, role: Role) -> Result<(), Status> {
-        if self.shared.is_draining.load(Ordering::Relaxed) {
-            return Err(Status::unavailable(format!("{} is draining", self.shared.id)));
-        }
-        self.expect(id, role)
+        self.expect(id, role)?;
+        self.shared.health.borrow().refusal().map_or(Ok(()), Err)
+    }
+
+    /// Completes when running work has to be given up.
+    fn interruption(&self) -> impl Future<Output = Status> + use<> {
+        health::first(self.shared.health.subscribe(), Health::interruption)
     }
 
     async fn shape(
@@ -88,14 +90,15 @@ impl node_server::Node for Service {
         let (identity, shared, terms) =
             (self.identity.clone(), Arc::clone(&self.shared), self.terms.clone());
         let snapshots = WatchStream::new(self.snapshots.clone()).throttle(REPORT_GAP);
-        // The end of the reports tells routers to send no more.
-        let node = Arc::clone(&self.shared);
-        let snapshots = snapshots.take_while(move |_| !node.is_draining.load(Ordering::Relaxed));
-        Ok(Response::new(Box::pin(snapshots.map(move |snapshot| {
+        let reports = snapshots.map(move |snapshot| {
             let status =
                 wire::status(&identity, snapshot, &terms.borrow().claim, shared.station.bytes());
             Ok(NodeStatus { links: shared.station.links(), ..status })
-        }))))
+        });
+        // The end of the reports tells routers to send no more.
+        let refusal = health::first(self.shared.health.subscribe(), Health::refusal);
+        let end = futures_util::stream::once(refusal).map(Err);
+        Ok(Response::new(Box::pin(reports.merge(end))))
     }
 
     async fn decode(
@@ -114,7 +117,8 @@ impl node_server::Node for Service {
         let lease =
             self.shared.start(|events| Command::Generate { request, shaper, expects_kv, events });
         let ticket = Ticket { node: self.shared.id.0.clone(), seq: lease.seq.0 };
-        let replies = tokio_stream::once(Ok(Reply::Accepted(ticket))).chain(Answer(Some(lease)));
+        let answer = Answer { lease: Some(lease), interruption: Box::pin(self.interruption()) };
+        let replies = tokio_stream::once(Ok(Reply::Accepted(ticket))).chain(answer);
         Ok(Response::new(Box::pin(replies.map(|reply| Ok(DecodeEvent { event: Some(reply?) })))))
     }
 
@@ -125,7 +129,10 @@ impl node_server::Node for Service {
         self.shared.limits.check(&prompt, 0).map_err(invalid)?;
         let exported =
             export::export(&self.shared, prompt, &decode_address, ticket.unwrap_or_default());
-        exported.await.map_err(|error| Status::unavailable(error.to_string()))?;
+        tokio::select! {
+            outcome = exported => outcome.map_err(|error| Status::unavailable(error.to_string()))?,
+            status = self.interruption() => return Err(status),
+        }
         Ok(Response::new(Done {}))
     }
 
@@ -137,14 +144,22 @@ impl node_server::Node for Service {
 }
 
 /// A sequence's tokens. The stream owns the lease, so a router that hangs up frees the blocks.
-struct Answer(Option<Lease>);
+struct Answer {
+    lease: Option<Lease>,
+    interruption: Pin<Box<dyn Future<Output = Status> + Send>>,
+}
 
 impl Stream for Answer {
     type Item = Result<Reply, Status>;
 
     fn poll_next(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Option<Self::Item>> {
-        let Some(lease) = &mut self.0 else { return Poll::Ready(None) };
-        let (reply, is_last) = match std::task::ready!(lease.events.poll_recv(context)) {
+        let Some(lease) = &mut self.lease else { return Poll::Ready(None) };
+        let Poll::Ready(event) = lease.events.poll_recv(context) else {
+            let status = std::task::ready!(self.interruption.as_mut().poll(context));
+            self.lease = None;
+            return Poll::Ready(Some(Err(status)));
+        };
+        let (reply, is_last) = match event {
             Some(Event::Output(Output::Tokens { tokens, stats, finish })) => {
                 (Ok(Reply::Tokens(wire::tokens(tokens, stats, finish))), finish.is_some())
             }
@@ -158,10 +173,13 @@ impl Stream for Answer {
                 let message = "the model computed logits that are not finite; check the checkpoint";
                 (Err(Status::data_loss(message)), true)
             }
-            None => (Err(Status::unavailable("the decode node is stopping")), true),
+            None => {
+                let refusal = lease.shared.health.borrow().refusal();
+                (Err(refusal.unwrap_or_else(|| Status::unavailable("it is stopping"))), true)
+            }
         };
         if is_last {
-            self.0 = None;
+            self.lease = None;
         }
         Poll::Ready(Some(reply))
     }

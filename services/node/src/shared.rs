@@ -1,6 +1,6 @@
 //! What a node's tasks share, and how they talk to its worker thread.
 
-use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
+use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, mpsc};
 
 use tandem_domain::{Limits, ModelKind, NodeId, Request, SeqId, TokenId};
@@ -8,7 +8,9 @@ use tandem_engine::Shaper;
 use tandem_scheduler::Output;
 use tandem_transfer::{Landing, Station};
 use tokio::sync::mpsc::{UnboundedReceiver, UnboundedSender, unbounded_channel};
-use tokio::sync::oneshot;
+use tokio::sync::{oneshot, watch};
+
+use crate::health::{Health, Pulse};
 
 /// Takes effect between two steps.
 pub enum Command {
@@ -63,11 +65,17 @@ pub struct Shared {
     pub station: Arc<Station>,
     pub mail: mpsc::Sender<Mail>,
     pub next_seq: AtomicU64,
-    /// Set once the node takes no new work.
-    pub is_draining: AtomicBool,
+    pub health: watch::Sender<Health>,
+    pub pulse: Pulse,
 }
 
 impl Shared {
+    /// Takes no more work, and has the worker stop when it has none left.
+    pub fn drain(&self) {
+        self.health.send_modify(|health| health.is_draining = true);
+        let _ = self.mail.send(Mail::Drain);
+    }
+
     /// A worker that has stopped drops the command, and with it any sender inside.
     pub fn send(&self, seq: SeqId, command: Command) {
         let _ = self.mail.send(Mail::Command(seq, command));
@@ -86,7 +94,7 @@ impl Shared {
 pub struct Lease {
     pub seq: SeqId,
     pub events: UnboundedReceiver<Event>,
-    shared: Arc<Shared>,
+    pub shared: Arc<Shared>,
 }
 
 impl Drop for Lease {

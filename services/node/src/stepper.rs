@@ -1,5 +1,7 @@
 //! Runs a scheduler's plans on an engine. It has no threads and no I/O.
 
+use std::time::Duration;
+
 use tandem_domain::{Blocks, Chunk, ModelKind, Request, SeqId};
 use tandem_engine::{Draft, Engine, Shaper, Stack};
 use tandem_kernels::{Backend, DeviceError};
@@ -16,6 +18,8 @@ pub struct Settings {
     pub draft_length: DraftLength,
     /// The most that the draft takes of the busy time. In a cluster, the node's terms say.
     pub draft_share: f64,
+    /// How long the engine may have work and do none before the node gives that work up.
+    pub stall_timeout: Option<Duration>,
     /// Before each step, fills every free or rejected KV slot with NaN, so that a read of one
     /// fails its request. It costs time in proportion to the pool, and is meant for tests.
     pub poison_kv: bool,
@@ -25,7 +29,14 @@ impl Settings {
     /// With a draft of a fixed length and no bound, so that no measured time bears on any plan.
     pub const fn untimed(blocks: Blocks, max_step_tokens: usize, draft_tokens: usize) -> Self {
         let draft_length = DraftLength::Fixed(draft_tokens);
-        Self { blocks, max_step_tokens, draft_length, draft_share: 1.0, poison_kv: false }
+        Self {
+            blocks,
+            max_step_tokens,
+            draft_length,
+            draft_share: 1.0,
+            stall_timeout: None,
+            poison_kv: false,
+        }
     }
 }
 
@@ -41,7 +52,8 @@ pub struct Stepper<B: Backend> {
 impl<B: Backend> Stepper<B> {
     /// Allocates pools and buffers on the stack's device.
     pub fn new(stack: &Stack<B>, settings: Settings) -> Result<Self, DeviceError> {
-        let Settings { blocks, max_step_tokens, draft_length, draft_share, poison_kv } = settings;
+        let Settings { blocks, max_step_tokens, draft_length, draft_share, poison_kv, .. } =
+            settings;
         let engine = Engine::new(stack, max_step_tokens, blocks)?;
         let model = stack.draft.model().map(|model| {
             let (revision, context) = (model.revision, model.checkpoint.config.context);

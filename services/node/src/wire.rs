@@ -15,6 +15,7 @@ pub fn request(message: internal::DecodeRequest) -> Request {
     let asked = message.sampling.unwrap_or_default();
     Request {
         prompt: ids(message.prompt),
+        said: ids(message.said),
         max_tokens: message.max_tokens as usize,
         min_tokens: message.min_tokens as usize,
         sampling: Sampling {

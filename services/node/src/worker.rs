@@ -44,11 +44,13 @@ impl<B: Backend> Worker<B> {
     pub fn run(mut self, mailbox: Receiver<Mail>) -> Result<(), DeviceError> {
         let mut is_draining = false;
         loop {
+            self.shared.pulse.beat();
             let plan = self.stepper.scheduler.plan();
             self.deliver();
             let first = match plan {
                 Some(plan) => {
                     self.stepper.run(plan, |seq, model, layer, tokens| {
+                        self.shared.pulse.beat();
                         if let Some(events) = self.exports.get(&seq) {
                             let _ = events.send(Event::Stored { model, layer, tokens });
                         }
@@ -61,7 +63,7 @@ impl<B: Backend> Worker<B> {
                 }
                 None => {
                     self.stepper.engine.rest();
-                    Some(mailbox.recv().unwrap_or(Mail::Stop))
+                    Some(self.shared.pulse.rest(|| mailbox.recv()).unwrap_or(Mail::Stop))
                 }
             };
             for mail in first.into_iter().chain(mailbox.try_iter()) {

@@ -29,7 +29,7 @@ pub struct Answer {
     calls: u32,
     chars: u32,
     /// Tokens passed on so far.
-    pub len: u32,
+    len: u32,
 }
 
 impl Answer {
@@ -87,7 +87,6 @@ impl Answer {
             reason: reason.into(),
             stop: stop.filter(|_| reason == FinishReason::Stop).unwrap_or_default(),
             completion_tokens: self.len,
-            figures: step.figures,
             ..Default::default()
         };
         (delta, Some(finished))

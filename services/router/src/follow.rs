@@ -20,9 +20,9 @@ use tonic::transport::Endpoint;
 use crate::directory::{Directory, Link, Model};
 
 const CONNECT: Duration = Duration::from_secs(3);
-const PING: Duration = Duration::from_secs(2);
+const PING: Duration = Duration::from_secs(1);
 /// A node that leaves a ping unanswered for this long counts as lost.
-const PING_ANSWER: Duration = Duration::from_secs(8);
+const PING_ANSWER: Duration = Duration::from_secs(3);
 const RETRY: Duration = Duration::from_millis(500);
 
 /// Follows every member until this future is dropped.

@@ -5,6 +5,7 @@
 //! thin: a request is a `tandem.v1` message by the time that it is validated.
 
 mod answer;
+mod closing;
 mod conversation;
 mod directory;
 mod follow;
@@ -13,6 +14,7 @@ mod http;
 mod limits;
 mod refusal;
 mod router;
+mod said;
 mod service;
 mod session;
 mod validate;

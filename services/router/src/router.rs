@@ -6,11 +6,16 @@ use std::time::Duration;
 use tandem_placement::Placement;
 use tokio::net::TcpListener;
 use tokio::task::JoinSet;
+use tokio_util::task::AbortOnDropHandle;
 
+use crate::closing::Closing;
 use crate::directory::Directory;
 use crate::follow::follow_all;
 use crate::service::Service;
 use crate::{grpc, http};
+
+/// How long a router that has drained waits for clients to read the ends of their answers.
+const LAST_WORDS: Duration = Duration::from_secs(5);
 
 /// Where a router takes requests.
 pub struct Fronts {
@@ -41,7 +46,9 @@ pub enum Disaggregate {
 /// A running router. Dropping it stops it from taking connections.
 pub struct Router {
     directory: Arc<Directory>,
-    _tasks: JoinSet<()>,
+    closing: Closing,
+    fronts: JoinSet<()>,
+    _follower: AbortOnDropHandle<()>,
 }
 
 impl Router {
@@ -49,7 +56,8 @@ impl Router {
     pub fn start(fronts: Fronts, placement: &Placement, disaggregate: Disaggregate) -> Self {
         let (directory, mut tasks) = (Arc::new(Directory::default()), JoinSet::new());
         let service = Service::new(Arc::clone(&directory), disaggregate);
-        tasks.spawn(follow_all(Arc::clone(&directory), placement.watch_members()));
+        let follower = tokio::spawn(follow_all(Arc::clone(&directory), placement.watch_members()));
+        let closing = service.closing.clone();
         if let Some(listener) = fronts.http {
             tasks.spawn(http::serve(listener, service.clone(), fronts.keep_alive));
         }
@@ -59,7 +67,13 @@ impl Router {
                 tracing::error!("the gRPC server failed: {error}");
             }
         });
-        Self { directory, _tasks: tasks }
+        Self { directory, closing, fronts: tasks, _follower: AbortOnDropHandle::new(follower) }
+    }
+
+    /// Turns new requests away, and stops once the others have ended, or after `limit`.
+    pub async fn drain(self, limit: Duration) {
+        self.closing.close(limit).await;
+        let _ = tokio::time::timeout(LAST_WORDS, self.fronts.join_all()).await;
     }
 
     /// Waits until the router is connected to exactly `count` nodes.

@@ -13,6 +13,7 @@ use tandem_text::TextError;
 use tokio::sync::{Semaphore, mpsc};
 use tonic::Status;
 
+use crate::closing::Closing;
 use crate::directory::Directory;
 use crate::refusal::{self, invalid};
 use crate::session::Session;
@@ -31,6 +32,7 @@ const BACKLOG: usize = 32;
 #[derive(Clone)]
 pub struct Service {
     pub directory: Arc<Directory>,
+    pub closing: Closing,
     disaggregate: bool,
     heavy_turns: Arc<Semaphore>,
     /// A grammar can be costly however short it is.
@@ -53,9 +55,19 @@ impl Service {
             [2, 4].map(|least| Arc::new(Semaphore::new(cores.max(least))));
         Self {
             directory,
+            closing: Closing::default(),
             disaggregate: disaggregate == Disaggregate::Always,
             heavy_turns,
             grammar_turns,
+        }
+    }
+
+    /// Why no request can be served, if none can.
+    pub fn health(&self) -> Result<(), Status> {
+        self.closing.check()?;
+        match self.directory.models().is_empty() {
+            true => Err(Status::unavailable("no decode node is available")),
+            false => Ok(()),
         }
     }
 
@@ -74,6 +86,7 @@ impl Service {
     }
 
     pub async fn generate(&self, message: GenerateRequest) -> Result<Running, Status> {
+        let admitted = self.closing.admit()?;
         let (serving, model) = self.directory.serving(&message.model)?;
         let has_tools = matches!(&message.prompt, Some(generate_request::Prompt::Chat(chat)) if !chat.tools.is_empty());
         let turn = match has_tools || message.structure.is_some() {
@@ -86,7 +99,8 @@ impl Service {
         let ((sender, events), choices) = (mpsc::channel(BACKLOG), valid.choices as usize);
         let (directory, answers) = (Arc::clone(&self.directory), valid.questions.len() * choices);
         tokio::spawn(
-            Session { directory, disaggregate: self.disaggregate, valid, events: sender }.run(),
+            Session { admitted, directory, disaggregate: self.disaggregate, valid, events: sender }
+                .run(),
         );
         Ok(Running { events, answers, choices, unfinished: answers })
     }

@@ -1,6 +1,7 @@
 //! One request's way through the nodes. Dropping the future cancels it on all of them.
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use futures_util::future::try_join;
 use futures_util::{FutureExt, StreamExt, TryStreamExt, stream};
@@ -9,21 +10,27 @@ use tandem_proto::internal::decode_event::Event as Reply;
 use tandem_proto::internal::{DecodeRequest, PrefillRequest, Ticket};
 use tandem_proto::v1::generate_event::Event;
 use tandem_proto::v1::{Delta, GenerateEvent, Sampling, Started, Token};
+use tandem_routing::{Attempts, Setback};
 use tokio::sync::{mpsc, oneshot};
 use tokio::task::yield_now;
+use tokio::time::{Instant, sleep};
 use tonic::{Code, Status};
 
 use crate::answer::{Answer, Scores};
+use crate::closing::Admitted;
 use crate::directory::{Booking, Directory};
 use crate::refusal::invalid;
+use crate::said::Said;
 use crate::validate::{Question, Valid};
 
-/// Decode nodes that one answer may try.
-const ATTEMPTS: usize = 3;
+/// How long an answer that has lost its decode node waits for one, and how often it looks.
+const PATIENCE: Duration = Duration::from_secs(10);
+const PAUSE: Duration = Duration::from_millis(200);
 /// Answers of one request that are on the nodes at a time, unless one prompt has more.
 const AT_ONCE: u32 = 128;
 
 pub struct Session {
+    pub admitted: Admitted,
     pub directory: Arc<Directory>,
     pub disaggregate: bool,
     pub valid: Valid,
@@ -35,13 +42,13 @@ impl Session {
     pub async fn run(self) {
         let prompts = stream::iter(0..self.valid.questions.len()).map(Ok);
         let at_once = (AT_ONCE / self.valid.choices).max(1) as usize;
-        tokio::select! {
-            () = self.events.closed() => {}
-            outcome = prompts.try_for_each_concurrent(at_once, |index| self.serve(index)) => {
-                if let Err(status) = outcome {
-                    let _ = self.events.send(Err(status)).await;
-                }
-            }
+        let outcome = tokio::select! {
+            () = self.events.closed() => Ok(()),
+            status = self.admitted.overdue() => Err(status),
+            outcome = prompts.try_for_each_concurrent(at_once, |index| self.serve(index)) => outcome,
+        };
+        if let Err(status) = outcome {
+            let _ = self.events.send(Err(status)).await;
         }
     }
 
@@ -74,6 +81,7 @@ struct Choice<'a> {
     choice: u32,
     number: u32,
     answer: Answer,
+    said: Said,
     scores: Scores,
     has_started: bool,
     /// Told the node as soon as it has computed the prompt.
@@ -92,6 +100,7 @@ impl<'a> Choice<'a> {
             choice,
             number,
             answer,
+            said: Said::default(),
             scores,
             has_started: false,
             has_prompt: None,
@@ -103,17 +112,17 @@ impl<'a> Choice<'a> {
         self.session.events.send(Ok(event)).await.map_err(|_| Status::cancelled("the client left"))
     }
 
-    /// A decode node that fails before the first token is replaced by another.
-    async fn serve(mut self, mut home: Option<&NodeId>) -> Result<(), Status> {
+    /// If its decode node is lost, another of the same revision goes on from the last token that
+    /// arrived here.
+    async fn serve(mut self, home: Option<&NodeId>) -> Result<(), Status> {
         let Session { directory, valid, events, .. } = self.session;
-        let lengths = (self.question.tokens.len(), self.question.max_tokens);
-        let disaggregate = self.session.disaggregate && !valid.request.scores_prompt;
-        let mut tried = Vec::new();
+        let mut attempts = Attempts::default();
+        let mut nodes = match home.and_then(|id| directory.book_on(id)) {
+            Some(decode) => (decode, None),
+            None => self.book(&[])?,
+        };
         loop {
-            let (decode, prefill) = match home.take().and_then(|id| directory.book_on(id)) {
-                Some(decode) => (decode, None),
-                None => directory.book(&valid.revision, lengths, disaggregate, &tried)?,
-            };
+            let (decode, prefill) = nodes;
             let Err(fault) = self.attempt(&decode, prefill).await else { return Ok(()) };
             // The rest of the request was validated here.
             if fault.code() == Code::InvalidArgument && valid.request.grammar.is_some() {
@@ -123,15 +132,43 @@ impl<'a> Choice<'a> {
             {
                 return Err(Status::new(fault.code(), fault.message()));
             }
-            let message = format!("{} failed: {}", decode.id, fault.message());
-            tracing::warn!("{message}");
-            tried.push(decode.id.clone());
-            if self.answer.len > 0 || tried.len() == ATTEMPTS {
-                return Err(Status::unavailable(format!(
-                    "{message}; send the request again with its seed"
-                )));
+            let message = format!("{} was lost: {}", decode.id, fault.message());
+            let setback =
+                if fault.code() == Code::Aborted { Setback::Left } else { Setback::Failed };
+            let may_go_on = attempts.may_follow(decode.id.clone(), setback);
+            drop(decode);
+            if setback == Setback::Failed {
+                tracing::warn!("{message}");
             }
+            self.said.interrupt();
+            let next = if may_go_on { self.book_again(attempts.lost()).await } else { None };
+            nodes = next.ok_or_else(|| {
+                Status::unavailable(format!("{message}; send the request again with its seed"))
+            })?;
         }
+    }
+
+    /// Once tokens have come, so have all the prompt's scores.
+    fn scores_prompt(&self) -> bool {
+        self.session.valid.request.scores_prompt && self.said.tokens.is_empty()
+    }
+
+    fn book(&self, avoid: &[NodeId]) -> Result<(Booking, Option<Booking>), Status> {
+        let Session { directory, valid, disaggregate, .. } = self.session;
+        let (Question { tokens, max_tokens, .. }, said) = (self.question, self.said.tokens.len());
+        let lengths = (tokens.len() + said, max_tokens.saturating_sub(said));
+        directory.book(&valid.revision, lengths, *disaggregate && !self.scores_prompt(), avoid)
+    }
+
+    /// Books none of the `lost` nodes if it can, and else waits for any. One of them will do if it
+    /// is listed after a pause, since then only its connection was lost, or it has come back.
+    async fn book_again(&self, lost: &[NodeId]) -> Option<(Booking, Option<Booking>)> {
+        let (deadline, mut nodes) = (Instant::now() + PATIENCE, self.book(lost));
+        while nodes.is_err() && Instant::now() < deadline {
+            sleep(PAUSE).await;
+            nodes = self.book(lost).or_else(|_| self.book(&[]));
+        }
+        nodes.ok()
     }
 
     async fn attempt(&mut self, decode: &Booking, prefill: Option<Booking>) -> Result<(), Status> {
@@ -147,10 +184,10 @@ impl<'a> Choice<'a> {
         // Once tokens come, the prefill node is done or of no more use.
         let mut reply = tokio::select! {
             reply = replies.message() => reply?,
-            Err(fault) = hand_off(prefill, decode, &self.question.tokens, ticket) => return Err(fault),
+            Err(fault) = hand_off(prefill, decode, self, ticket) => return Err(fault),
         };
         let (tokenizer, mut scored) = (&self.session.valid.tokenizer, 1);
-        let (delta, mut finished) = loop {
+        let (delta, mut finished, has_imported) = loop {
             match reply.and_then(|reply| reply.event).ok_or_else(cut_short)? {
                 Reply::Accepted(_) => return Err(cut_short()),
                 Reply::Scores(scores) => {
@@ -161,8 +198,10 @@ impl<'a> Choice<'a> {
                 }
                 Reply::Tokens(step) => {
                     self.has_prompt.take().map(|others| others.send(decode.id.clone()));
+                    self.said.note(&step);
+                    let has_imported = step.figures.is_some_and(|figures| figures.kv_bytes > 0);
                     match self.answer.extend(step, tokenizer) {
-                        (delta, Some(finished)) => break (delta, finished),
+                        (delta, Some(finished)) => break (delta, finished, has_imported),
                         (delta, None) => self.emit(Event::Delta(delta)).await?,
                     }
                 }
@@ -170,7 +209,7 @@ impl<'a> Choice<'a> {
             reply = replies.message().await?;
         };
         drop(replies);
-        let has_imported = finished.figures.is_some_and(|figures| figures.kv_bytes > 0);
+        (finished.figures, finished.resumptions) = (self.said.figures(), self.said.resumptions);
         finished.prefill_node = prefill_node.filter(|_| has_imported).unwrap_or_default();
         finished.decode_node = decode.id.0.clone();
         if delta != Delta::default() {
@@ -211,6 +250,7 @@ impl<'a> Choice<'a> {
         DecodeRequest {
             node: node.id.0.clone(),
             prompt: ids(&self.question.tokens),
+            said: self.said.tokens.clone(),
             max_tokens: self.question.max_tokens as u32,
             min_tokens: request.min_tokens as u32,
             sampling: Some(Sampling {
@@ -227,7 +267,7 @@ impl<'a> Choice<'a> {
             seed: request.seed,
             choice: self.choice,
             top_logprobs: request.top_logprobs as u32,
-            scores_prompt: request.scores_prompt,
+            scores_prompt: self.scores_prompt(),
             ignore_eos: request.ignore_eos,
             stop_tokens: ids(&request.stop_tokens),
             expects_kv,
@@ -244,13 +284,13 @@ fn ids(tokens: &[TokenId]) -> Vec<u32> {
 async fn hand_off(
     prefill: Option<Booking>,
     decode: &Booking,
-    prompt: &[TokenId],
+    choice: &Choice<'_>,
     ticket: Ticket,
 ) -> Result<(), Status> {
     let Some(mut prefill) = prefill else { return Ok(()) };
     let (node, decode_address) = (prefill.id.0.clone(), decode.address.clone());
-    let message =
-        PrefillRequest { node, prompt: ids(prompt), decode_address, ticket: Some(ticket.clone()) };
+    let prompt = [&ids(&choice.question.tokens)[..], &choice.said.tokens].concat();
+    let message = PrefillRequest { node, prompt, decode_address, ticket: Some(ticket.clone()) };
     if let Err(fault) = prefill.client.prefill(message).await {
         tracing::warn!(
             "{} failed, so {} computes the prompt: {}",

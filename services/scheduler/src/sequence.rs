@@ -61,7 +61,7 @@ impl Sequence {
         let sampler = Sampler { sampling, key: NoiseKey::new(seed, choice, &prompt), top_logprobs };
         let job = Job::Generate { sampler, max_len: prompt.len() + max_tokens, ends };
         let unscored = 0..if request.scores_prompt { prompt.len() - 1 } else { 0 };
-        Self { unscored, ..Self::new(prompt, job, Stage::Parked) }
+        Self { unscored, ..Self::new([prompt, request.said].concat(), job, Stage::Parked) }
     }
 
     pub fn is_export(&self) -> bool {

@@ -3,21 +3,29 @@
 use std::fmt::Write;
 use std::sync::Arc;
 
+use axum::http::StatusCode;
 use axum::http::header::CONTENT_TYPE;
 use axum::routing::get;
+use tandem_node::Node;
 use tandem_proto::v1::Link;
-use tandem_transfer::Station;
 use tokio::net::TcpListener;
 
 /// Serves for as long as the process runs, which ends with its node.
-pub fn serve(listener: TcpListener, station: Arc<Station>) {
+pub fn serve(listener: TcpListener, node: &Node) {
+    let (station, health) = (Arc::clone(node.station()), node.health());
+    let health = move || {
+        std::future::ready(match health.borrow().refusal() {
+            Some(why) => (StatusCode::SERVICE_UNAVAILABLE, format!("{}\n", why.message())),
+            None => (StatusCode::OK, "ok\n".into()),
+        })
+    };
     let metrics = move || {
         std::future::ready((
             [(CONTENT_TYPE, "text/plain; version=0.0.4")],
             render(&station.links()),
         ))
     };
-    let routes = axum::Router::new().route("/health", get("ok\n")).route("/metrics", get(metrics));
+    let routes = axum::Router::new().route("/health", get(health)).route("/metrics", get(metrics));
     tokio::spawn(async move { axum::serve(listener, routes).await });
 }
 

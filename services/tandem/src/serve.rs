@@ -2,7 +2,7 @@
 
 use std::io::{ErrorKind, Write};
 use std::net::SocketAddr;
-use std::sync::Arc;
+use std::time::Duration;
 
 use anyhow::{anyhow, bail, ensure};
 use tandem_domain::Role;
@@ -85,15 +85,15 @@ pub async fn up(args: args::Up) -> anyhow::Result<()> {
         &roles,
         (args.front.disaggregate.into(), (&args.transport).into()),
     );
-    let (_router, nodes) = cluster.await?;
-    serve_until_stopped(nodes, &ready).await
+    let (router, nodes) = cluster.await?;
+    serve_until_stopped(Some(router), nodes, &ready, args.stopping.drain_timeout).await
 }
 
 pub async fn router(args: args::Router) -> anyhow::Result<()> {
     let (fronts, ready) = bind_fronts(&args.front).await?;
     let placement = Placement::etcd(&args.etcd.etcd, &args.etcd.cluster).await?;
-    let _router = Router::start(fronts, &placement, args.front.disaggregate.into());
-    serve_until_stopped(Vec::new(), &ready).await
+    let router = Router::start(fronts, &placement, args.front.disaggregate.into());
+    serve_until_stopped(Some(router), Vec::new(), &ready, args.stopping.drain_timeout).await
 }
 
 pub async fn node(args: args::Node) -> anyhow::Result<()> {
@@ -113,10 +113,10 @@ pub async fn node(args: args::Node) -> anyhow::Result<()> {
     let nodes =
         load::start(&args.models, devices, seats, (&placement, &(&args.transport).into())).await?;
     if let Some(listener) = http {
-        metrics::serve(listener, Arc::clone(nodes[0].station()));
+        metrics::serve(listener, &nodes[0]);
     }
     let ready = format!("Serving as {} at {}", nodes[0].member().id, nodes[0].member().address);
-    serve_until_stopped(nodes, &ready).await
+    serve_until_stopped(None, nodes, &ready, args.stopping.drain_timeout).await
 }
 
 fn advertised(given: Option<String>, bound: SocketAddr) -> anyhow::Result<String> {
@@ -131,9 +131,14 @@ fn advertised(given: Option<String>, bound: SocketAddr) -> anyhow::Result<String
     }
 }
 
-/// Prints `ready`, and serves until SIGINT or SIGTERM. A node that fails leaves the cluster, and
-/// the process ends once it has no decode node left.
-async fn serve_until_stopped(mut nodes: Vec<Node>, ready: &str) -> anyhow::Result<()> {
+/// Prints `ready`, and serves until SIGINT, or drains on SIGTERM. A node that fails leaves the cluster,
+/// and the process ends once it has no decode node left.
+async fn serve_until_stopped(
+    router: Option<Router>,
+    mut nodes: Vec<Node>,
+    ready: &str,
+    drain_timeout: Duration,
+) -> anyhow::Result<()> {
     let (mut interrupt, mut terminate) =
         (signal(SignalKind::interrupt())?, signal(SignalKind::terminate())?);
     // A server has no reason to stop because nobody reads its output.
@@ -141,7 +146,15 @@ async fn serve_until_stopped(mut nodes: Vec<Node>, ready: &str) -> anyhow::Resul
     let failure = loop {
         let (index, failure) = tokio::select! {
             _ = interrupt.recv() => break None,
-            _ = terminate.recv() => break None,
+            _ = terminate.recv() => {
+                tracing::info!("draining for up to {drain_timeout:?}; another signal ends that");
+                tokio::select! {
+                    () = drain(router, nodes, drain_timeout) => {}
+                    _ = interrupt.recv() => {}
+                    _ = terminate.recv() => {}
+                }
+                return Ok(());
+            }
             failure = first_failure(&mut nodes) => failure,
         };
         let failed = nodes.remove(index);
@@ -156,6 +169,16 @@ async fn serve_until_stopped(mut nodes: Vec<Node>, ready: &str) -> anyhow::Resul
         node.stop().await;
     }
     failure.map_or(Ok(()), |failure| Err(failure.into()))
+}
+
+/// Nodes that share a process with their router serve it to the end.
+async fn drain(router: Option<Router>, nodes: Vec<Node>, mut limit: Duration) {
+    if let Some(router) = router {
+        router.drain(std::mem::take(&mut limit)).await;
+    }
+    for node in nodes {
+        node.drain(limit).await;
+    }
 }
 
 async fn first_failure(nodes: &mut [Node]) -> (usize, NodeError) {

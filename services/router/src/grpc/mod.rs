@@ -32,7 +32,7 @@ pub async fn serve(
     reporter.set_service_status(cluster_server::SERVICE_NAME, ServingStatus::Serving).await;
     let mut changes = service.directory.size.subscribe();
     let report = async || {
-        let can_serve = !service.directory.models().is_empty();
+        let can_serve = service.health().is_ok();
         let status = if can_serve { ServingStatus::Serving } else { ServingStatus::NotServing };
         for name in ["", inference_server::SERVICE_NAME] {
             reporter.set_service_status(name, status).await;
@@ -64,13 +64,19 @@ pub async fn serve(
         // A client may cancel many requests at once without losing its connection.
         .http2_max_pending_accept_reset_streams(Some(4096))
         .add_routes(routes)
-        .serve_with_incoming(TcpIncoming::from(listener).with_nodelay(Some(true)));
+        .serve_with_incoming_shutdown(
+            TcpIncoming::from(listener).with_nodelay(Some(true)),
+            service.closing.ended.cancelled(),
+        );
+    let mut is_closing = false;
     tokio::pin!(server);
     loop {
         tokio::select! {
             outcome = &mut server => return Ok(outcome?),
-            Ok(()) = changes.changed() => report().await,
+            Ok(()) = changes.changed() => {}
+            () = service.closing.began.cancelled(), if !is_closing => is_closing = true,
         }
+        report().await;
     }
 }
 

@@ -40,6 +40,7 @@ struct Front {
 type Outcome = Result<Response, Failure>;
 
 pub async fn serve(listener: TcpListener, service: Service, keep_alive: Duration) {
+    let closed = service.closing.ended.clone().cancelled_owned();
     let generating =
         |api| post(move |State(front): State<Front>, body: Body| generate(front, api, body));
     let routes = axum::Router::new()
@@ -63,7 +64,7 @@ pub async fn serve(listener: TcpListener, service: Service, keep_alive: Duration
         })
         .with_state(Front { service, keep_alive, started: now() });
     let listener = listener.tap_io(|stream| _ = stream.set_nodelay(true));
-    if let Err(error) = axum::serve(listener, routes).await {
+    if let Err(error) = axum::serve(listener, routes).with_graceful_shutdown(closed).await {
         tracing::error!("the HTTP server failed: {error}");
     }
 }
@@ -174,8 +175,6 @@ async fn detokenize(State(front): State<Front>, body: Body) -> Outcome {
 }
 
 async fn health(State(front): State<Front>) -> Outcome {
-    match front.service.directory.models().is_empty() {
-        true => Err(Status::unavailable("no decode node is available").into()),
-        false => Ok(json_response(json!({"status": "ok"}).to_string())),
-    }
+    front.service.health()?;
+    Ok(json_response(json!({"status": "ok"}).to_string()))
 }

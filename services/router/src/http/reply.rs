@@ -83,6 +83,7 @@ pub fn add_ending(choice: &mut Value, finished: Finished, seed: u64) {
         "seed": seed,
         "decode_node": finished.decode_node,
         "prefill_node": unless_empty(finished.prefill_node),
+        "resumptions": finished.resumptions,
         "accept_length": figures.accept_length,
         "drafted_tokens": figures.drafted_tokens,
         "accepted_tokens": figures.accepted_tokens,

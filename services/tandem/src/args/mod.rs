@@ -3,6 +3,7 @@
 mod models;
 
 use std::path::PathBuf;
+use std::time::Duration;
 
 use bytesize::ByteSize;
 use clap::builder::{BoolishValueParser, RangedU64ValueParser};
@@ -56,6 +57,17 @@ pub fn parse() -> Command {
 
 fn count(range: std::ops::RangeInclusive<u64>) -> RangedU64ValueParser<usize> {
     RangedU64ValueParser::new().range(range)
+}
+
+fn time(text: &str) -> Result<Duration, &'static str> {
+    tandem_loadtest::units::seconds(text).map(Duration::from_secs_f64)
+}
+
+#[derive(Args)]
+pub struct Stopping {
+    /// After SIGTERM, how long running requests get to end; a node then has the rest moved
+    #[arg(long, value_name = "TIME", default_value = "20s", value_parser = time)]
+    pub drain_timeout: Duration,
 }
 
 #[derive(Args)]
@@ -128,6 +140,8 @@ pub struct Up {
     #[command(flatten)]
     pub front: Front,
     #[command(flatten)]
+    pub stopping: Stopping,
+    #[command(flatten)]
     pub models: Models,
     #[command(flatten)]
     pub transport: Transport,
@@ -139,6 +153,8 @@ pub struct Router {
     pub etcd: Etcd,
     #[command(flatten)]
     pub front: Front,
+    #[command(flatten)]
+    pub stopping: Stopping,
 }
 
 #[derive(Clone, Copy, ValueEnum)]
@@ -163,6 +179,8 @@ pub struct Node {
     /// Where to serve /health and /metrics [default: nowhere]
     #[arg(long, value_name = "ADDR")]
     pub http: Option<String>,
+    #[command(flatten)]
+    pub stopping: Stopping,
     #[command(flatten)]
     pub models: Models,
     #[command(flatten)]

@@ -1,6 +1,7 @@
 //! The flags for models, their precision and their device.
 
 use std::path::PathBuf;
+use std::time::Duration;
 
 use bytesize::ByteSize;
 use clap::builder::NonEmptyStringValueParser;
@@ -11,7 +12,11 @@ use tandem_model::{Overrides, Quantize};
 use tandem_node::DraftLength;
 use tandem_placement::{Scope, check_share};
 
-use super::count;
+use super::{count, time};
+
+fn stall_timeout(text: &str) -> Result<Duration, &'static str> {
+    Some(time(text)?).filter(|time| time.as_millis() >= 100).ok_or("give 100ms or more")
+}
 
 fn draft_tokens(text: &str) -> Result<DraftLength, &'static str> {
     let fixed = text.parse().ok().filter(|n| (1..=64).contains(n)).map(DraftLength::Fixed);
@@ -170,4 +175,7 @@ pub struct Models {
     /// The most tokens in one step; fewer keep token gaps short while prompts are computed
     #[arg(long, value_name = "N", default_value_t = 512, value_parser = count(1..=65_536))]
     pub max_step_tokens: usize,
+    /// A node whose engine has work and does none for this long counts as dead until it goes on
+    #[arg(long, value_name = "TIME", default_value = "4s", value_parser = stall_timeout)]
+    pub stall_timeout: Duration,
 }

@@ -1,0 +1,56 @@
+//! Whether an answer that has lost its decode node may try again.
+
+use tandem_domain::NodeId;
+
+/// Nodes that may fail under one answer. The answer may be what kills them.
+const FAILURES: usize = 3;
+
+/// Attempts in all, those that ended through nobody's fault included.
+const ATTEMPTS: usize = 16;
+
+/// Why an attempt ended before its answer did.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Setback {
+    /// The node is draining, and turned the answer away or gave it back.
+    Left,
+    /// The node died, froze or hung, or its connection broke.
+    Failed,
+}
+
+/// The setbacks of one answer.
+#[derive(Clone, Debug, Default)]
+pub struct Attempts {
+    lost: Vec<NodeId>,
+    failures: usize,
+}
+
+impl Attempts {
+    /// Notes a setback on `node`, and returns whether another attempt is allowed.
+    pub fn may_follow(&mut self, node: NodeId, setback: Setback) -> bool {
+        self.lost.push(node);
+        self.failures += usize::from(setback == Setback::Failed);
+        self.failures < FAILURES && self.lost.len() < ATTEMPTS
+    }
+
+    /// The nodes to pass over while there are others.
+    pub fn lost(&self) -> &[NodeId] {
+        &self.lost
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn an_answer_outlasts_two_failures_and_a_rollout_but_nothing_goes_on_for_ever() {
+        let allowed = |setbacks: &[Setback]| {
+            let mut attempts = Attempts::default();
+            let all = setbacks.iter().cycle();
+            all.take_while(|setback| attempts.may_follow(NodeId("d".into()), **setback)).count()
+        };
+        assert_eq!(allowed(&[Setback::Failed]), 2);
+        assert_eq!(allowed(&[Setback::Left, Setback::Left, Setback::Failed]), 8);
+        assert_eq!(allowed(&[Setback::Left]), 15);
+    }
+}
