@@ -9,7 +9,7 @@ CARGO = env with-bindgen cargo
 FLAGS = --locked --features tandem/rdma
 PYTHON = tests/fixtures tests/clients docs/examples
 
-.PHONY: run build test lint test-full test-rdma test-arm bench
+.PHONY: run build test lint test-full test-rdma test-arm bench soak
 
 # Streams one answer through a router, a prefill node and a decode node.
 run: build
@@ -32,11 +32,12 @@ lint:
 	env ruff format --no-cache --check $(PYTHON)
 	env mypy --strict --ignore-missing-imports --cache-dir .tools/mypy-cache --exclude /test_ $(PYTHON)
 
-# Also runs RDMA, Arm and real sizes on the emulated GPU, checks that transformers and the quantizers,
-# as they are today, still give the committed fixtures, has lm-evaluation-harness score both
+# Also runs RDMA, Arm, real sizes on the emulated GPU and the long trials of faults, checks that transformers
+# and the quantizers, as they are today, still give the committed fixtures, has lm-evaluation-harness score both
 # transformers and Tandem, and generates with real quantized conversions.
 test-full: test test-rdma test-arm
 	$(CARGO) test --workspace $(FLAGS) --test cuda -- --ignored --show-output
+	$(CARGO) test --workspace $(FLAGS) --test faults --test processes -- --ignored --show-output --skip conversions
 	@scripts/tools.sh lm-eval quantizers llama
 	env torch-python tests/fixtures/make_fixtures.py --check
 	env torch-python tests/fixtures/make_families.py --check
@@ -61,3 +62,8 @@ test-rdma:
 bench:
 	@scripts/tools.sh protoc bindgen etcd llama
 	$(CARGO) bench $(FLAGS) -p tandem --bench serving -- $(BENCH)
+
+# Half an hour of bursts, cancels and kills, after which no block may be held.
+soak:
+	@scripts/tools.sh protoc bindgen etcd
+	$(CARGO) bench $(FLAGS) -p tandem --bench serving -- --only soak $(BENCH)

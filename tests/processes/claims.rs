@@ -13,8 +13,9 @@ use tandem_tests::client::{Client, HANG, random_ids, sampled};
 use tandem_tests::process::{Server, finish};
 use tokio::io::{AsyncBufReadExt, BufReader};
 
-use crate::etcd::{Site, answers, requests, signal};
+use crate::etcd::{Site, answers, requests};
 use crate::{path, refuse, succeed, tandem};
+use tandem_tests::process::signal;
 
 const FLAGS: [&str; 4] = ["--device-id", "shared", "--kv-memory", "1MiB"];
 
@@ -56,7 +57,7 @@ impl Site {
 
     /// Ends a node's lease while it is frozen, and claims all but `left` bytes of a device of `limit`.
     async fn usurp(&self, node: &Server, (limit, left): (u64, u64)) -> Tenancy {
-        signal(node, "STOP").await;
+        signal(&node.child, "STOP").await;
         let (mut raw, prefix) = (self.raw().await, etcd_client::GetOptions::new().with_prefix());
         let members = raw.get("/tandem/default/members/", Some(prefix)).await.unwrap();
         raw.lease_revoke(members.kvs()[0].lease()).await.unwrap();
@@ -64,7 +65,7 @@ impl Site {
         let wanted = limit - left - claimed(&placement.read().await.unwrap());
         let tenancy =
             placement.claim(NodeId(format!("usurper-{left}")), claim(wanted), None).await.unwrap();
-        signal(node, "CONT").await;
+        signal(&node.child, "CONT").await;
         tenancy
     }
 }
@@ -142,7 +143,7 @@ async fn the_draft_gives_way_first_at_the_start_and_after_a_lost_lease_and_then_
     let nodes = client.wait_until("both have joined", |nodes| nodes.len() == 2).await;
     let late = nodes.iter().find(|node| node.address == second.address).unwrap();
     assert_eq!((&*late.draft, late.claimed.unwrap().draft_bytes), ("lookup", 0));
-    signal(&second, "TERM").await;
+    signal(&second.child, "TERM").await;
     site.wait_for(|view| view.claims.len() == 1).await;
 
     let _first = site.usurp(&node, (limit, memory.total() - 1)).await;
@@ -258,6 +259,6 @@ async fn policy_applies_live_changes_no_answer_and_stays_when_a_change_is_refuse
 
     succeed(policy(&["set", &decode, "0.1"])).await;
     shares_become(&client, [0.1, 0.3]).await;
-    signal(&nodes[0], "TERM").await;
+    signal(&nodes[0].child, "TERM").await;
     site.wait_for(|view| view.claims.len() == 1 && view.policy.0.len() == 2).await;
 }

@@ -9,17 +9,17 @@ use tandem_proto::v1::{GenerateRequest, GenerateResponse};
 use tandem_tests::client::{Client, HANG, bits, random_ids, sampled};
 use tandem_tests::etcd::{free_addresses, run_etcd};
 use tandem_tests::http::Http;
-use tandem_tests::process::Server;
+use tandem_tests::process::{Server, signal};
 use tandem_tests::tiny::Tiny;
 use tempfile::TempDir;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
-use tokio::process::{Child, Command};
+use tokio::process::Child;
 
 use crate::{path, succeed, tandem};
 
 /// An etcd with an empty store, and the models that its cluster serves.
 pub struct Site {
-    etcd: Child,
+    pub etcd: Child,
     pub urls: [String; 2],
     data: TempDir,
     pub models: [TempDir; 2],
@@ -53,7 +53,7 @@ impl Site {
     }
 
     /// Waits until etcd lists exactly these nodes.
-    async fn lists(&self, nodes: &[&Server]) {
+    pub async fn lists(&self, nodes: &[&Server]) {
         let want: BTreeSet<_> = nodes.iter().map(|node| &node.address).collect();
         let mut members =
             Placement::etcd(&self.urls[..1], "default").await.unwrap().watch_members();
@@ -81,12 +81,6 @@ async fn served_by(client: &Client, responses: &[GenerateResponse]) -> BTreeSet<
         .filter(|node| ids.contains(&node.id))
         .map(|node| node.address)
         .collect()
-}
-
-pub async fn signal(server: &Server, name: &str) {
-    let mut kill = Command::new("sh");
-    kill.args(["-c", &format!("kill -{name} {}", server.child.id().unwrap())]);
-    succeed(kill).await;
 }
 
 #[tokio::test]
@@ -134,16 +128,16 @@ async fn nodes_that_stop_die_or_freeze_are_dropped_and_requests_go_on() {
     client.wait_until("four nodes have joined", |nodes| nodes.len() == 4).await;
     let want = answers(&client.generate_all(&requests(0)).await);
 
-    signal(&stopped, "TERM").await;
+    signal(&stopped.child, "TERM").await;
     assert!(tokio::time::timeout(HANG, stopped.child.wait()).await.unwrap().unwrap().success());
-    signal(&frozen, "STOP").await;
+    signal(&frozen.child, "STOP").await;
     killed.child.kill().await.unwrap();
     assert_eq!(answers(&client.generate_all(&requests(0)).await), want);
     client.wait_until("one node is left", |nodes| nodes.len() == 1).await;
     client.wait_until_idle(24).await;
     site.lists(&[&survivor]).await;
 
-    signal(&frozen, "CONT").await;
+    signal(&frozen.child, "CONT").await;
     site.lists(&[&survivor, &frozen]).await;
     client.wait_until("the thawed node is back", |nodes| nodes.len() == 2).await;
     client.wait_until_idle(24).await;

@@ -8,7 +8,8 @@ use tandem_tests::process::Server;
 use tandem_tests::tiny::Tiny;
 use tonic::Streaming;
 
-use crate::etcd::{Site, answers, signal};
+use crate::etcd::{Site, answers};
+use tandem_tests::process::signal;
 
 /// Small steps, so that a prompt and an answer both take many.
 const FLAGS: [&str; 6] =
@@ -68,7 +69,7 @@ async fn no_request_notices_a_node_that_is_killed_frozen_or_stopped_at_any_stage
             let requests = load(prompt, answer, salt);
             let streams = join_all(requests.iter().map(|r| client.stream(r.clone()))).await;
             wait_for(&client, &victim, stage).await;
-            signal(&victim, name).await;
+            signal(&victim.child, name).await;
             let (got, resumed): (Vec<_>, Vec<_>) =
                 join_all(streams.into_iter().map(read)).await.into_iter().unzip();
             assert!(got == answers(&client.generate_all(&requests).await), "{name} {role}");
@@ -90,11 +91,12 @@ async fn no_request_notices_a_node_that_is_killed_frozen_or_stopped_at_any_stage
 }
 
 #[tokio::test]
-async fn a_router_ends_its_answers_before_it_stops_and_one_that_dies_leaves_no_blocks_behind() {
+async fn a_router_ends_its_answers_before_it_stops_and_one_that_dies_or_freezes_leaves_no_blocks_behind()
+ {
     let site = site().await;
     let (node, (_router, client)) =
         (site.node_with("decode", &FLAGS).await, site.router("default").await);
-    for name in ["KILL", "TERM"] {
+    for name in ["KILL", "STOP", "TERM"] {
         let (mut router, doomed) = site.router("default").await;
         wait_for(&doomed, &node, |_| true).await;
         let request = GenerateRequest { seed: None, ..sampled(random_ids(40, 1), 2000, 0) };
@@ -104,16 +106,51 @@ async fn a_router_ends_its_answers_before_it_stops_and_one_that_dies_leaves_no_b
         let Some(Event::Delta(begun)) = stream.message().await.unwrap().unwrap().event else {
             panic!()
         };
-        signal(&router, name).await;
+        signal(&router.child, name).await;
         let mut got = bits(&begun.tokens);
         if name == "TERM" {
             got.extend(read(stream).await.0);
             assert_eq!(got.len(), 2000);
             assert_stops_cleanly(&mut router).await;
-        } else {
+        } else if name == "KILL" {
             assert!(client.wait_until_idle(1).await[0].totals.unwrap().generated_tokens < 2000);
         }
         let again = client.generate(GenerateRequest { seed: Some(started.seed), ..request }).await;
         assert!(bits(&again.tokens).starts_with(&got));
+        client.wait_until_idle(0).await;
     }
+}
+
+#[tokio::test]
+#[ignore = "takes over a minute; `make test-full` runs it"]
+async fn no_request_fails_while_etcd_stands_still_for_a_minute_or_after_it_has_compacted() {
+    let site = site().await;
+    let (_router, client) = site.router("default").await;
+    let mut nodes = Vec::new();
+    for role in ["prefill", "decode", "decode"] {
+        nodes.push(site.node_with(role, &FLAGS).await);
+    }
+    client.wait_until("all have joined", |all| all.len() == 3).await;
+    let requests = load(200, 100, 0);
+    let want = answers(&client.generate_all(&requests).await);
+    let serve_for = async |seconds| {
+        let start = std::time::Instant::now();
+        while start.elapsed().as_secs() < seconds {
+            assert!(answers(&client.generate_all(&requests).await) == want);
+        }
+    };
+    signal(&site.etcd, "STOP").await;
+    let mut doomed = nodes.pop().unwrap();
+    tokio::join!(serve_for(60), async {
+        tokio::time::sleep(HANG / 4).await;
+        doomed.child.kill().await.unwrap();
+    });
+    signal(&site.etcd, "CONT").await;
+    let mut etcd = etcd_client::Client::connect(&site.urls[..1], None).await.unwrap();
+    let revision = etcd.put("other", "", None).await.unwrap().header().unwrap().revision();
+    etcd.compact(revision, None).await.unwrap();
+    serve_for(15).await;
+    nodes.push(site.node_with("decode", &FLAGS).await);
+    site.lists(&Vec::from_iter(&nodes)).await;
+    wait_for(&client, &nodes[2], |_| true).await;
 }

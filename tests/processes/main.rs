@@ -9,6 +9,7 @@ mod etcd;
 mod failover;
 mod hub;
 mod loadtest;
+mod security;
 
 use tandem_tests::process::{path, refuse, succeed};
 use tokio::process::Command;

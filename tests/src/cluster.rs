@@ -11,7 +11,7 @@ use tandem_kernels::cpu::{Cpu, Isa};
 use tandem_model::{Checkpoint, ModelError, Overrides, Quantize, quiet};
 use tandem_node::{Node, Settings};
 use tandem_placement::{Claim, Placement, Tenancy};
-use tandem_router::{Disaggregate, Fronts, Router};
+use tandem_router::{Disaggregate, Fronts, Router, Steering};
 use tandem_transfer::Transports;
 use tokio::net::TcpListener;
 
@@ -85,16 +85,18 @@ pub struct Cluster {
 }
 
 impl Cluster {
-    /// A router with no nodes.
+    /// A router with no nodes, which hands every prompt off and never gives up on a link.
     pub async fn empty() -> Self {
+        Self::steered(Steering { link_pause: 0.0, ..Disaggregate::Always.into() }).await
+    }
+
+    /// A router with no nodes, which chooses otherwise.
+    pub async fn steered(steering: Steering) -> Self {
         let ((listener, address), placement) = (port().await, Placement::in_memory());
         let (http_listener, http) = port().await;
-        let fronts = Fronts {
-            grpc: listener,
-            http: Some(http_listener),
-            keep_alive: Duration::from_millis(20),
-        };
-        let router = Router::start(fronts, &placement, Disaggregate::Always);
+        let keep_alive = Duration::from_millis(20);
+        let fronts = Fronts { keep_alive, ..Fronts::new(listener, Some(http_listener)) };
+        let router = Router::start(fronts, (&placement, None), steering);
         Self {
             client: Client::connect(&address).await,
             http: Http::new(&http),

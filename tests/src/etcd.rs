@@ -1,6 +1,9 @@
 //! A real etcd on loopback.
 
+use std::path::PathBuf;
+
 use tandem_placement::Placement;
+use tandem_trust::client_tls;
 use tempfile::TempDir;
 use tokio::process::{Child, Command};
 
@@ -15,8 +18,22 @@ pub fn free_addresses<const N: usize>() -> [String; N] {
 }
 
 /// Starts it with a client URL and a peer URL, and waits until it answers.
-pub async fn run_etcd([client, peer]: &[String; 2], data: &TempDir) -> Child {
+pub async fn run_etcd(urls: &[String; 2], data: &TempDir) -> Child {
+    run_etcd_with(urls, data, None).await
+}
+
+/// The same, with mutual TLS if a CA, a certificate and its key are given.
+pub async fn run_etcd_with(
+    [client, peer]: &[String; 2],
+    data: &TempDir,
+    tls: Option<&[PathBuf; 3]>,
+) -> Child {
     let mut etcd = Command::new("etcd");
+    let tls = tls.map(|[ca, cert, key]| {
+        etcd.arg("--client-cert-auth").arg("--trusted-ca-file").arg(ca);
+        etcd.arg("--cert-file").arg(cert).arg("--key-file").arg(key);
+        client_tls(Some(ca), Some((cert, key))).unwrap()
+    });
     etcd.args(["--data-dir", path(data), "--initial-cluster", &format!("default={peer}")])
         .args(["--listen-client-urls", client, "--advertise-client-urls", client])
         .args(["--listen-peer-urls", peer, "--initial-advertise-peer-urls", peer])
@@ -25,7 +42,8 @@ pub async fn run_etcd([client, peer]: &[String; 2], data: &TempDir) -> Child {
     let child = etcd.stderr(log.reopen().unwrap()).kill_on_drop(true).spawn();
     let child = child.expect("etcd is not on PATH; `make test` provides it");
     for _ in 0..10 {
-        if Placement::etcd(std::slice::from_ref(client), "default").await.is_ok() {
+        if Placement::etcd_with(std::slice::from_ref(client), "default", tls.clone()).await.is_ok()
+        {
             return child;
         }
     }

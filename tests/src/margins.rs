@@ -29,11 +29,16 @@ fn cpu(knee: usize) -> Profile {
     Profile { device, is_measured: false, context: 8192, kv_memory: [64 << 30; 2], target, draft }
 }
 
-/// Two CPUs, and an H100 with an 8B model and a 1B draft.
-pub fn profiles() -> [Profile; 3] {
+/// An H100 with an 8B model, and a draft of so many parameters.
+pub fn h100(draft: Option<f64>) -> Profile {
     let h100 = Device { name: "H100".into(), memory: 80e9, bandwidth: 3.35e12, operations: 989e12 };
     let size = |parameters| Size { parameters, kv_bytes_per_token: None };
-    [cpu(4), cpu(12), Profile::stated(&h100, size(8e9), Some(size(1e9))).unwrap()]
+    Profile::stated(&h100, size(8e9), draft.map(size)).unwrap()
+}
+
+/// Two CPUs, and an H100 with a 1B draft.
+pub fn profiles() -> [Profile; 3] {
+    [cpu(4), cpu(12), h100(Some(1e9))]
 }
 
 /// Counts tokens until the streams begin to run out.

@@ -9,7 +9,7 @@ use tokio::process::{Child, Command};
 use crate::client::HANG;
 
 /// A command for the `tandem` binary at `path`, untouched by the caller's `TANDEM_` variables.
-/// It runs on the CPU, whatever else the machine has, and serves HTTP on any free port.
+/// It runs on the CPU, whatever else the machine has, serves HTTP on any free port, and hands every prompt off.
 pub fn command(path: &str, args: &[&str]) -> Command {
     let mut command = Command::new(path);
     for (name, _) in
@@ -18,6 +18,7 @@ pub fn command(path: &str, args: &[&str]) -> Command {
         command.env_remove(name);
     }
     command.env("TANDEM_DEVICE", "cpu").env("TANDEM_HTTP", "127.0.0.1:0");
+    command.env("TANDEM_DISAGGREGATE", "always");
     command.args(args).stdin(Stdio::null()).kill_on_drop(true);
     command
 }
@@ -35,7 +36,11 @@ pub struct Server {
 impl Server {
     /// Runs `command`, and waits for its first line.
     pub async fn start(mut command: Command) -> Self {
-        let mut child = command.env("TANDEM_LOG", "error").stdout(Stdio::piped()).spawn().unwrap();
+        if !command.as_std().get_envs().any(|(name, value)| name == "TANDEM_LOG" && value.is_some())
+        {
+            command.env("TANDEM_LOG", "error");
+        }
+        let mut child = command.stdout(Stdio::piped()).spawn().unwrap();
         let mut lines = BufReader::new(child.stdout.take().unwrap()).lines();
         let line = tokio::time::timeout(HANG, lines.next_line()).await.unwrap().unwrap();
         let line = line.unwrap_or_else(|| panic!("{command:?} ended before it was ready"));
@@ -46,6 +51,13 @@ impl Server {
             address: line.rsplit(' ').next().unwrap().into(),
         }
     }
+}
+
+/// Sends a process the signal of this name, such as `STOP`.
+pub async fn signal(process: &Child, name: &str) {
+    let mut kill = Command::new("sh");
+    kill.args(["-c", &format!("kill -{name} {}", process.id().unwrap())]);
+    succeed(kill).await;
 }
 
 /// A folder as an argument.

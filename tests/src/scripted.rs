@@ -118,7 +118,8 @@ struct Service {
 
 #[tonic::async_trait]
 impl Node for Service {
-    type WatchStream = BoxStream<'static, Result<NodeStatus, Status>>;
+    type WatchStream = BoxStream<'static, Result<Report, Status>>;
+    type PrefillStream = BoxStream<'static, Result<Done, Status>>;
     type DecodeStream = BoxStream<'static, Result<DecodeEvent, Status>>;
 
     async fn describe(&self, _: Request<NodeRef>) -> Result<Response<Description>, Status> {
@@ -126,7 +127,8 @@ impl Node for Service {
     }
 
     async fn watch(&self, _: Request<NodeRef>) -> Result<Response<Self::WatchStream>, Status> {
-        Ok(Response::new(stream::iter([Ok(self.status.clone())]).chain(stream::pending()).boxed()))
+        let report = Report { status: Some(self.status.clone()), ..Report::default() };
+        Ok(Response::new(stream::iter([Ok(report)]).chain(stream::pending()).boxed()))
     }
 
     async fn decode(
@@ -138,7 +140,10 @@ impl Node for Service {
         Ok(Response::new(events.map(|event| Ok(DecodeEvent { event: Some(event?) })).boxed()))
     }
 
-    async fn prefill(&self, _: Request<PrefillRequest>) -> Result<Response<Done>, Status> {
+    async fn prefill(
+        &self,
+        _: Request<PrefillRequest>,
+    ) -> Result<Response<Self::PrefillStream>, Status> {
         Err(Status::unimplemented("this is a decode node"))
     }
 

@@ -124,8 +124,13 @@ async fn a_client_cannot_tell_where_a_connection_to_a_node_broke() {
                 (json!([answer["choices"], answer["usage"]]), sent, resumed)
             };
             let ((want, sent, _), mut resumptions) = (ask(usize::MAX).await, 0);
-            for part in 0..tries {
-                let (got, _, resumed) = ask(sent * (2 * part + 1) / (2 * tries + 1)).await;
+            // A break loses what was on its way too, which on a busy machine can be all.
+            for part in 0..10 * tries {
+                if part >= tries && resumptions > 0 {
+                    break;
+                }
+                let (got, _, resumed) =
+                    ask(sent * (2 * (part % tries) + 1) / (2 * tries + 1)).await;
                 assert_eq!(got, want);
                 resumptions += resumed;
             }

@@ -63,13 +63,16 @@ async fn all_but_the_last_token_moves_for_target_and_draft_and_nothing_moves_twi
 #[tokio::test]
 async fn a_prompt_cached_on_the_prefill_node_is_sent_without_computing() {
     let stack = twins(1).await;
-    let cluster = Cluster::of(&stack, SETTINGS, &[Role::Prefill, Role::Decode, Role::Decode]).await;
+    let mut cluster = Cluster::of(&stack, SETTINGS, &[Role::Prefill]).await;
     for round in 1..=2 {
+        cluster.add(&stack, SETTINGS, Role::Decode, port().await).await;
         let response = cluster.client.generate(sampled(random_ids(65, 1), 20, 1)).await;
         assert_eq!(figures(&response).kv_bytes, 2 * 4 * BLOCK_BYTES);
         assert_as_if_local(&stack, sampled(random_ids(65, 1), 20, 1), &response).await;
-        let nodes = cluster.client.wait_until_idle(2 * round).await;
-        assert_eq!(nodes[2].totals.unwrap().computed_tokens, 64);
+        let nodes = cluster.client.wait_until_idle(1 + round).await;
+        assert_eq!(nodes[1].totals.unwrap().computed_tokens, 64);
+        cluster.nodes.pop().unwrap().stop().await;
+        cluster.router.wait_for_nodes(1).await;
     }
 }
 

@@ -14,6 +14,7 @@ mod http_errors;
 mod promise;
 mod quantized;
 mod replies;
+mod routing;
 mod shaping;
 mod structured;
 mod templates;

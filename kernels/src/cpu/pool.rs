@@ -99,7 +99,10 @@ impl Pool {
     pub fn for_each(&self, count: usize, task: impl Fn(usize) + Sync) {
         let threads = self.threads().min(count);
         if threads <= 1 {
-            return (0..count).inspect(|_| self.note_progress()).for_each(task);
+            return (0..count).for_each(|index| {
+                task(index);
+                self.note_progress();
+            });
         }
         let cursors = self.cursors.lock();
         let cursors = &cursors[..threads];

@@ -7,8 +7,8 @@ use tandem_proto::v1::inference_client::InferenceClient;
 use tandem_proto::v1::{
     Chat, GenerateRequest, ListModelsRequest, Message, Sampling, generate_request,
 };
+use tandem_trust::{Credentials, Signed};
 use tonic::Status;
-use tonic::transport::{Channel, Endpoint};
 
 use super::{Ask, Client, Ending, OnChunk, Prompt, root_cause};
 use crate::Error;
@@ -19,7 +19,7 @@ use crate::workload::content;
 pub const FIELDS: [&str; 3] = ["temperature", "top_p", "seed"];
 const PATIENCE: Duration = Duration::from_secs(10);
 
-pub struct Grpc(InferenceClient<Channel>);
+pub struct Grpc(InferenceClient<Signed>);
 
 /// A status with a source comes from the connection, not from the server.
 fn failure(status: Status) -> Failure {
@@ -31,14 +31,16 @@ fn failure(status: Status) -> Failure {
 
 impl Grpc {
     /// Also returns the models.
-    pub async fn connect(router: &str) -> Result<(Self, Vec<String>), Error> {
-        let url = if router.contains("://") { router.into() } else { format!("http://{router}") };
+    pub async fn connect(
+        router: &str,
+        credentials: &Credentials,
+    ) -> Result<(Self, Vec<String>), Error> {
         let ask = async {
-            let endpoint = Endpoint::from_shared(url).map_err(|error| root_cause(&error))?;
             // No stream may wait for the window of the connection that they all share.
-            let endpoint = endpoint.initial_connection_window_size(1 << 30);
-            let mut client =
-                InferenceClient::new(endpoint.connect().await.map_err(|error| root_cause(&error))?);
+            let channel =
+                credentials.connect(router, |e| e.initial_connection_window_size(1 << 30));
+            let channel = channel.await.map_err(|error| error.to_string())?;
+            let mut client = InferenceClient::new(channel.map_err(|error| root_cause(&error))?);
             let listed = client
                 .list_models(ListModelsRequest {})
                 .await
@@ -51,7 +53,7 @@ impl Grpc {
         let answer = tokio::time::timeout(PATIENCE, ask)
             .await
             .unwrap_or(Err("it does not answer".to_owned()));
-        answer.map_err(|cause| Error(format!("cannot reach a router at {router}: {cause}; start one with `tandem up`, correct --router, or give --url")))
+        answer.map_err(|cause| Error(format!("cannot reach a router at {router}: {cause}; start one with `tandem up`, correct --router, --api-key or --tls-ca, or give --url")))
     }
 
     pub async fn send(

@@ -5,6 +5,7 @@ mod openai;
 
 use clap::{Args, ValueEnum};
 use serde_json::{Map, Value};
+use tandem_trust::Credentials;
 
 use crate::record::{Failure, Served};
 use crate::workload::Description;
@@ -35,9 +36,9 @@ pub struct Options {
     /// The model's name [default: the server's only one]
     #[arg(long)]
     pub model: Option<String>,
-    /// Sent to --url as a bearer token
-    #[arg(long, value_name = "KEY", hide_env_values = true)]
-    pub api_key: Option<String>,
+    /// What lets the test in
+    #[command(flatten)]
+    pub credentials: Credentials,
     /// How prompts are sent
     #[arg(long, default_value = "auto")]
     pub api: Api,
@@ -102,7 +103,7 @@ impl Client {
     pub async fn connect(options: Options, workload: &Description) -> Result<Self> {
         let (server, protocol, models) = match &options.url {
             Some(url) => {
-                let server = openai::OpenAi::new(url, options.api_key.clone())?;
+                let server = openai::OpenAi::new(url, &options.credentials)?;
                 let models = server.models(options.model.is_none()).await?;
                 (server.shown.clone(), Protocol::OpenAi(server), models)
             }
@@ -114,7 +115,8 @@ impl Client {
                         "the workload sets {field:?}, which is sent over HTTP only; give --url"
                     )));
                 }
-                let (server, models) = grpc::Grpc::connect(&options.router).await?;
+                let (server, models) =
+                    grpc::Grpc::connect(&options.router, &options.credentials).await?;
                 (format!("{} (gRPC)", options.router), Protocol::Grpc(server), models)
             }
         };

@@ -6,6 +6,7 @@ use reqwest::{Method, RequestBuilder, Response, Url};
 use serde::Deserialize;
 use serde::de::IgnoredAny;
 use serde_json::{Value, json};
+use tandem_trust::Credentials;
 
 use super::{Ask, Client, Ending, OnChunk, Prompt, root_cause};
 use crate::Error;
@@ -84,7 +85,8 @@ async fn refusal(response: Response) -> Failure {
 
 impl OpenAi {
     /// `url` may lack its scheme or its `/v1`, may name a route, or may be `unix://` and a socket.
-    pub fn new(url: &str, key: Option<String>) -> Result<Self, Error> {
+    pub fn new(url: &str, credentials: &Credentials) -> Result<Self, Error> {
+        let key = credentials.api_key.clone();
         let wrong = |cause: String| {
             Error(format!("--url is not usable: {cause}; give it as http://HOST:PORT/v1"))
         };
@@ -92,8 +94,7 @@ impl OpenAi {
             (reqwest::Client::builder().no_proxy(), url.strip_prefix("unix://"));
         let full = match socket {
             Some(_) => "http://localhost".into(),
-            None if url.contains("://") => url.into(),
-            None => format!("http://{url}"),
+            None => credentials.url(url),
         };
         let mut base = Url::parse(&full).map_err(|error| wrong(error.to_string()))?;
         let path = base
@@ -108,6 +109,9 @@ impl OpenAi {
         }
         if base.scheme() != "https" {
             builder = builder.tls_certs_only([]);
+        } else if let Some(roots) = credentials.roots().map_err(|error| Error(error.to_string()))? {
+            let roots = reqwest::Certificate::from_pem_bundle(roots.as_bytes());
+            builder = builder.tls_certs_only(roots.map_err(|error| wrong(root_cause(&error)))?);
         }
         let shown = socket
             .map_or_else(|| base.origin().ascii_serialization() + base.path(), |_| url.into());

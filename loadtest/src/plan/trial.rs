@@ -4,7 +4,7 @@ use std::ops::ControlFlow;
 
 use serde::Serialize;
 use tandem_domain::{RequestError, RequestStats};
-use tandem_sim::{Load, Observer, Profile, Setup, Usage, simulate};
+use tandem_sim::{Control, Load, Observer, Profile, Setup, Usage, simulate_with};
 
 use crate::figures::{Figures, Times};
 use crate::record::{Failure, Record, Served, Targets};
@@ -51,6 +51,13 @@ impl Observer for Recorder {
         }
     }
 
+    fn refused(&mut self, now: f64, request: usize) {
+        let record = &mut self.records[request];
+        (record.end, record.failure) =
+            (now, Some(Failure::new("turned away", "the cluster is full")));
+        self.bad += 1;
+    }
+
     fn ended(
         &mut self,
         now: f64,
@@ -86,11 +93,22 @@ impl Trial {
         targets: Targets,
         may_give_up: bool,
     ) -> Option<Self> {
+        Self::run_with(profile, (setup, Control::default()), load, targets, may_give_up)
+    }
+
+    /// The same, with other routing or admission.
+    pub fn run_with(
+        profile: &Profile,
+        (setup, control): (Setup, Control),
+        load: Load<'_>,
+        targets: Targets,
+        may_give_up: bool,
+    ) -> Option<Self> {
         let requests = load.sessions.iter().map(|session| session.turns.len()).sum::<usize>();
         let patience = if may_give_up { requests - targets.needed(requests) } else { usize::MAX };
         let mut recorder =
             Recorder { records: Vec::new(), gaps: Times::default(), targets, patience, bad: 0 };
-        let usage = simulate(profile, setup, load, &mut recorder);
+        let usage = simulate_with(profile, (setup, control), load, &mut recorder);
         let Recorder { mut records, gaps, bad, .. } = recorder;
         if bad > patience {
             return None;
@@ -103,6 +121,11 @@ impl Trial {
         let trial =
             Self { setup, strain, usage, figures: Figures::of(&records, &gaps, &targets), records };
         Some(trial).filter(|trial| !may_give_up || trial.strain <= 1.0)
+    }
+
+    /// Each request.
+    pub fn records(&self) -> &[Record] {
+        &self.records
     }
 
     /// Prefill and decode nodes together.

@@ -2,7 +2,7 @@
 
 use std::fmt;
 
-use crate::TokenId;
+use crate::{BLOCK_TOKENS, TokenId};
 
 /// A BLAKE3 hash.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
@@ -37,15 +37,45 @@ fn token_bytes(tokens: &[TokenId]) -> Vec<u8> {
 pub struct BlockHash(Digest);
 
 impl BlockHash {
-    /// The hash before a sequence's first block, for the model with this identity.
-    pub fn root(model: Digest) -> Self {
-        Self(Digest::of("block root", [model.0]))
+    /// The hash before a sequence's first block, for the model of this revision.
+    pub fn root(revision: &str, salt: Digest) -> Self {
+        Self(Digest::of("block root", [revision.as_bytes(), &salt.0]))
+    }
+
+    /// What routers know a block by, if it is one of those that they follow. It is the `place`th of its sequence.
+    pub fn mark(self, place: usize) -> Option<Mark> {
+        let bits = u64::from_le_bytes(std::array::from_fn(|i| self.0.0[i]));
+        (place < DENSE_MARKS || (place + 1).is_multiple_of(MARK_STRIDE)).then_some(Mark(bits))
+    }
+
+    /// The marks of all that a cache could give for a `prompt` that follows this root.
+    pub fn marks(mut self, prompt: &[TokenId]) -> Vec<Mark> {
+        let blocks = prompt[..prompt.len().saturating_sub(1)].chunks_exact(BLOCK_TOKENS);
+        let marks = blocks.enumerate().filter_map(|(place, block)| {
+            self = self.then(block);
+            self.mark(place)
+        });
+        marks.collect()
     }
 
     /// The hash of the next block, which holds `tokens`.
     pub fn then(self, tokens: &[TokenId]) -> Self {
         Self(Digest(blake3::keyed_hash(&self.0.0, &token_bytes(tokens)).into()))
     }
+}
+
+/// Each of the first so many blocks has a mark, and then one in so many.
+const DENSE_MARKS: usize = 16;
+const MARK_STRIDE: usize = 4;
+
+/// The start of a block's hash. It only guides routing, so a collision costs nothing but time.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Mark(pub u64);
+
+/// The tokens up to the end of the `count`th marked block.
+#[inline]
+pub fn marked_tokens(count: usize) -> usize {
+    (count + count.saturating_sub(DENSE_MARKS) * (MARK_STRIDE - 1)) * BLOCK_TOKENS
 }
 
 /// Selects the noise with which one answer is sampled.
@@ -67,12 +97,13 @@ mod tests {
     use super::*;
 
     #[test]
-    fn a_block_hash_depends_on_the_model_and_on_earlier_blocks() {
+    fn a_block_hash_depends_on_the_model_the_salt_and_earlier_blocks() {
         let [a, b] = [[TokenId(1)], [TokenId(2)]];
-        let root = BlockHash::root(Digest([0; 32]));
+        let root = BlockHash::root("x", Digest([0; 32]));
         assert_eq!(root.then(&a).then(&b), root.then(&a).then(&b));
         assert_ne!(root.then(&a).then(&b), root.then(&b).then(&b));
-        assert_ne!(root.then(&a), BlockHash::root(Digest([1; 32])).then(&a));
+        assert_ne!(root.then(&a), BlockHash::root("x", Digest([1; 32])).then(&a));
+        assert_ne!(root.then(&a), BlockHash::root("y", Digest([0; 32])).then(&a));
     }
 
     #[test]

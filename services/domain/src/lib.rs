@@ -1,15 +1,19 @@
-//! The words that Tandem's other crates share: ids, requests, step plans, events and hashes.
+//! The words that Tandem's other crates share: ids, requests, step plans, costs, events and hashes.
 //!
 //! Internal to Tandem. It knows no I/O, clock, runtime or device.
 
+mod curve;
 mod events;
+mod forecast;
 mod hash;
 mod ids;
 mod request;
 mod step;
 
+pub use curve::{Curve, KNOTS, TERMS};
 pub use events::{FinishReason, RequestStats, Sampled};
-pub use hash::{BlockHash, Digest, NoiseKey};
+pub use forecast::{Forecast, Handling, Pace, Targets, USUAL_ANSWER, Work};
+pub use hash::{BlockHash, Digest, Mark, NoiseKey, marked_tokens};
 pub use ids::{BLOCK_TOKENS, BlockId, Blocks, ModelKind, NodeId, PerModel, Role, SeqId, TokenId};
 pub use request::{Defaults, Limits, MAX_TOP_LOGPROBS, Penalties, Request, RequestError, Sampling};
 pub use step::DEFAULT_DRAFT_SHARE;

@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use crate::TokenId;
+use crate::{Handling, TokenId};
 
 /// The most alternatives that a request may ask for at each position.
 pub const MAX_TOP_LOGPROBS: usize = 20;
@@ -173,7 +173,7 @@ impl Limits {
     }
 }
 
-/// All that decides an answer's tokens.
+/// All that decides an answer's tokens, and how it is to be treated.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Request {
     /// The prompt.
@@ -204,6 +204,8 @@ pub struct Request {
     pub ignore_eos: bool,
     /// Other tokens that end the answer.
     pub stop_tokens: Vec<TokenId>,
+    /// Bears on no token.
+    pub handling: Handling,
 }
 
 impl Request {
@@ -224,6 +226,7 @@ impl Request {
             scores_prompt: false,
             ignore_eos: false,
             stop_tokens: Vec::new(),
+            handling: Handling::default(),
         }
     }
 

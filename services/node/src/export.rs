@@ -2,13 +2,15 @@
 
 use std::hash::{DefaultHasher, Hash, Hasher};
 use std::sync::Arc;
+use std::time::{Duration, Instant};
 
-use tandem_domain::{ModelKind, PerModel, TokenId};
-use tandem_proto::internal::Ticket;
-use tandem_scheduler::{Handoff, Ledger, Output};
+use tandem_domain::{ModelKind, PerModel, TokenId, Work};
+use tandem_proto::internal::{self, Ticket};
+use tandem_scheduler::{Busy, Handoff, Ledger, Output};
 use tandem_transfer::{Outbound, TransferError};
 
 use crate::shared::{Command, Event, Lease, Shared};
+use crate::wire;
 
 #[derive(Debug, thiserror::Error)]
 pub enum ExportError {
@@ -18,24 +20,32 @@ pub enum ExportError {
     Transfer(#[from] TransferError),
 }
 
-/// Computes `prompt` and streams its KV to the decode node at `address`.
+/// Admits a prompt whose KV the node that gave the `ticket` needs.
+pub fn admit(
+    shared: &Arc<Shared>,
+    (prompt, asked): (Vec<TokenId>, &internal::Handling),
+    ticket: &Ticket,
+) -> Result<Lease, Busy> {
+    let (mut peer, handling) = (DefaultHasher::new(), wire::handling(asked));
+    ticket.node.hash(&mut peer);
+    let (work, peer) = (Work::prompt(prompt.len(), handling.cached), peer.finish());
+    shared.start((work, asked), |events| Command::Export { prompt, handling, peer, events })
+}
+
+/// Streams the prompt's KV to the decode node at `address`, as it is computed.
 ///
 /// This future holds the lease and does all the reading, so however it is dropped, no block is
 /// read after its release.
 pub async fn export(
-    shared: &Arc<Shared>,
-    prompt: Vec<TokenId>,
-    address: &str,
+    (admitted, prompt_tokens): (Lease, usize),
+    address: String,
     ticket: Ticket,
 ) -> Result<(), ExportError> {
-    let mut peer = DefaultHasher::new();
-    ticket.node.hash(&mut peer);
-    let prompt_tokens = prompt.len();
-    let mut lease = shared.start(|events| Command::Export { prompt, peer: peer.finish(), events });
+    let (shared, mut lease) = (&Arc::clone(&admitted.shared), admitted);
     let Some(Event::Output(Output::Ask)) = lease.events.recv().await else {
         return Err(ExportError::Stopped);
     };
-    let mut outbound = Outbound::open(&shared.station, address, ticket, prompt_tokens).await?;
+    let mut outbound = Outbound::open(&shared.station, &address, ticket, prompt_tokens).await?;
     let (held, with_draft) = outbound.held();
     // If the decode node has all the target's KV, its own draft catches up sooner than ours would.
     if held.target < prompt_tokens - 1 {
@@ -48,7 +58,8 @@ pub async fn export(
         if let Err(ExportError::Transfer(TransferError::Device(_))) = sent {
             shared.send(lease.seq, Command::CheckDevice);
         }
-        sent?;
+        let seconds = sent?.as_secs_f64();
+        shared.reception.lock().note_transfer(prompt_tokens - 1 - held.target, seconds);
     }
     drop(lease);
     Ok(outbound.finish().await?)
@@ -62,15 +73,15 @@ async fn next(lease: &mut Lease, outbound: &mut Outbound) -> Result<Event, Expor
 }
 
 /// Sends what was cached here, then each layer as it is computed, until the decode node has all, or all
-/// that there will be of the draft's.
+/// that there will be of the draft's. Returns the time that sending took.
 async fn stream(
     shared: &Shared,
     lease: &mut Lease,
     outbound: &mut Outbound,
     handoff: &Handoff,
     held: PerModel<usize>,
-) -> Result<(), ExportError> {
-    let layers = shared.station.layers();
+) -> Result<Duration, ExportError> {
+    let (layers, mut sending) = (shared.station.layers(), Duration::ZERO);
     let mut ledger = Ledger::new(layers, held, handoff.goal);
     let mut cached = ModelKind::ALL.into_iter().flat_map(|model| {
         (0..layers[model]).map(move |layer| Event::Stored {
@@ -86,12 +97,13 @@ async fn stream(
         };
         match event {
             Event::Stored { model, layer, tokens } => {
-                let places = ledger.take_ready(model, layer, tokens);
+                let (places, start) = (ledger.take_ready(model, layer, tokens), Instant::now());
                 outbound.send((model, layer), &handoff.blocks[model], places).await?;
+                sending += start.elapsed();
             }
             Event::Output(Output::Exported(_)) => break,
             _ => {}
         }
     }
-    Ok(())
+    Ok(sending)
 }

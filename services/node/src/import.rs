@@ -4,13 +4,13 @@ use std::sync::Arc;
 
 use tandem_domain::SeqId;
 use tandem_transfer::{Inbound, TransferError};
-use tokio::net::TcpStream;
+use tandem_trust::Stream;
 use tokio::sync::oneshot;
 
 use crate::shared::{Command, Shared};
 
 /// Serves one connection from a prefill node. However it ends, the request goes on.
-pub async fn serve(shared: Arc<Shared>, stream: TcpStream) {
+pub async fn serve(shared: Arc<Shared>, stream: Stream) {
     let mut inbound = match Inbound::accept(&shared.station, stream).await {
         Ok(Some(inbound)) => inbound,
         Ok(None) => return,

@@ -11,6 +11,7 @@ mod listen;
 mod memory;
 mod node;
 pub mod promise;
+mod reception;
 mod service;
 mod shared;
 mod stepper;

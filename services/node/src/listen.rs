@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use tandem_proto::internal::MAX_MESSAGE_BYTES;
 use tandem_proto::internal::node_server::NodeServer;
-use tokio::net::{TcpListener, TcpStream};
+use tandem_trust::{Door, Stream};
 use tokio::sync::mpsc;
 use tokio_stream::wrappers::ReceiverStream;
 use tokio_util::sync::CancellationToken;
@@ -22,7 +22,7 @@ const FIRST_BYTE: Duration = Duration::from_secs(10);
 const ROUTER_SILENCE: Duration = Duration::from_secs(10);
 
 /// Serves until `stop` is cancelled.
-pub async fn serve(listener: TcpListener, service: Service, stop: CancellationToken) {
+pub async fn serve(mut door: Door, service: Service, stop: CancellationToken) {
     let (grpc, connections) = mpsc::channel(16);
     let shared = Arc::clone(&service.shared);
     let server = tonic::transport::Server::builder()
@@ -33,31 +33,22 @@ pub async fn serve(listener: TcpListener, service: Service, stop: CancellationTo
         .add_service(NodeServer::new(service).max_decoding_message_size(MAX_MESSAGE_BYTES))
         .serve_with_incoming_shutdown(ReceiverStream::new(connections), stop.cancelled());
     let accept = async {
-        while let Some(accepted) = stop.run_until_cancelled(listener.accept()).await {
-            match accepted {
-                Ok((stream, _)) => {
-                    let sorted = sort(stream, Arc::clone(&shared), grpc.clone());
-                    tokio::spawn(stop.clone().run_until_cancelled_owned(sorted));
-                }
-                Err(error) => {
-                    tracing::warn!("cannot accept a connection: {error}");
-                    tokio::time::sleep(Duration::from_millis(200)).await;
-                }
-            }
+        while let Some(stream) = stop.run_until_cancelled(door.next()).await {
+            let sorted = sort(stream, Arc::clone(&shared), grpc.clone());
+            tokio::spawn(stop.clone().run_until_cancelled_owned(sorted));
         }
-        drop(listener);
+        drop(door);
     };
     if let (Err(error), ()) = tokio::join!(server, accept) {
         tracing::error!("the gRPC server failed: {error}");
     }
 }
 
-async fn sort(stream: TcpStream, shared: Arc<Shared>, grpc: mpsc::Sender<io::Result<TcpStream>>) {
-    let mut first = [0];
-    let Ok(Ok(1)) = tokio::time::timeout(FIRST_BYTE, stream.peek(&mut first)).await else { return };
-    if tandem_transfer::is_transfer(first[0]) {
+async fn sort(mut stream: Stream, shared: Arc<Shared>, grpc: mpsc::Sender<io::Result<Stream>>) {
+    let Ok(Ok(Some(first))) = tokio::time::timeout(FIRST_BYTE, stream.peek()).await else { return };
+    if tandem_transfer::is_transfer(first) {
         import::serve(shared, stream).await;
-    } else if stream.set_nodelay(true).is_ok() {
+    } else {
         let _ = grpc.send(Ok(stream)).await;
     }
 }

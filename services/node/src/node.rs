@@ -11,12 +11,15 @@ use tandem_model::Checkpoint;
 use tandem_placement::{Member, Oversubscribed, PlacementError, Standing, Tenancy, Terms};
 use tandem_proto::internal::Description;
 use tandem_proto::v1;
+use tandem_scheduler::Desk;
 use tandem_transfer::{Pool, Station, TransferError, Transports};
+use tandem_trust::{Door, Membership};
 use tokio::net::TcpListener;
 use tokio::sync::{oneshot, watch};
 use tokio::task::JoinHandle;
 use tokio_util::sync::CancellationToken;
 
+use crate::reception::Reception;
 use crate::service::Service;
 use crate::shared::{Mail, Shared};
 use crate::worker::Worker;
@@ -98,9 +101,12 @@ impl Node {
             next_seq,
             health: Default::default(),
             pulse: Default::default(),
+            reception: Reception::new(Desk::new(settings.max_queue, stepper.scheduler.census()))
+                .into(),
+            snapshots: watch::Sender::new((stepper.scheduler.load(), stepper.scheduler.totals())),
         });
 
-        let (worker, snapshots) = Worker::new(stepper, Arc::clone(&shared));
+        let worker = Worker::new(stepper, Arc::clone(&shared));
         let (report, ended) = oneshot::channel();
         let thread = std::thread::Builder::new().name(format!("tandem-{role}"));
         let health = shared.health.clone();
@@ -121,16 +127,10 @@ impl Node {
                 shared.pulse.monitor(progress, patience, &shared.health).await;
             }));
         }
-        let service = Service {
-            shared: Arc::clone(&shared),
-            role,
-            identity,
-            description,
-            guides,
-            snapshots,
-            terms,
-        };
-        let server = tokio::spawn(listen::serve(listener, service, stop.server.clone()));
+        let service =
+            Service { shared: Arc::clone(&shared), role, identity, description, guides, terms };
+        let door = Door::new(listener, transports.membership.as_ref().map(Membership::acceptor));
+        let server = tokio::spawn(listen::serve(door, service, stop.server.clone()));
         tenancy.announce(role, member.address.clone()).await?;
         Ok(Self { member, tenancy, shared, ended, server, stop })
     }

@@ -5,22 +5,23 @@ use std::sync::Arc;
 use std::task::{Context, Poll};
 use std::time::Duration;
 
-use tandem_domain::{RequestError, Role, SeqId, TokenId};
+use tandem_domain::{RequestError, Role, SeqId, TokenId, Work};
 use tandem_engine::Shaper;
 use tandem_placement::Terms;
 use tandem_proto::internal::decode_event::Event as Reply;
 use tandem_proto::internal::{DecodeEvent, DecodeRequest, Description, Done, NodeRef};
-use tandem_proto::internal::{PrefillRequest, Ticket, node_server};
+use tandem_proto::internal::{PrefillRequest, Report, Ticket, node_server};
 use tandem_proto::v1::{NodeStatus, PromptLogprobs};
-use tandem_scheduler::Output;
+use tandem_scheduler::{Busy, Output};
 use tandem_text::TextError;
+use tandem_transfer::TransferError;
 use tokio::sync::watch;
 use tokio_stream::wrappers::WatchStream;
 use tokio_stream::{Stream, StreamExt};
 use tonic::{Request, Response, Status};
 
+use crate::export::ExportError;
 use crate::shared::{Command, Event, Lease, Shared};
-use crate::worker::Snapshot;
 use crate::{Guides, Health, export, health, wire};
 
 /// The least time between two reports to one router.
@@ -35,7 +36,6 @@ pub struct Service {
     pub identity: NodeStatus,
     pub description: Description,
     pub guides: Arc<Guides>,
-    pub snapshots: watch::Receiver<Snapshot>,
     pub terms: watch::Receiver<Terms>,
 }
 
@@ -75,9 +75,34 @@ fn invalid(error: RequestError) -> Status {
     Status::invalid_argument(error.to_string())
 }
 
+fn refusal(busy: Busy) -> Status {
+    let mut status = Status::resource_exhausted(busy.to_string());
+    status.metadata_mut().insert("retry-after-ms", ((busy.retry_after * 1e3) as u64).into());
+    status
+}
+
+fn export_fault(error: ExportError) -> Status {
+    match error {
+        ExportError::Stopped | ExportError::Transfer(TransferError::Device(_)) => {
+            Status::unavailable(error.to_string())
+        }
+        ExportError::Transfer(_) => Status::failed_precondition(error.to_string()),
+    }
+}
+
+/// A router that hears what changes, for as long as this is kept.
+struct Watcher(Arc<Shared>, u64);
+
+impl Drop for Watcher {
+    fn drop(&mut self) {
+        self.0.reception.lock().unwatch(self.1);
+    }
+}
+
 #[tonic::async_trait]
 impl node_server::Node for Service {
-    type WatchStream = Replies<NodeStatus>;
+    type WatchStream = Replies<Report>;
+    type PrefillStream = Replies<Done>;
     type DecodeStream = Replies<DecodeEvent>;
 
     async fn describe(&self, node: Request<NodeRef>) -> Result<Response<Description>, Status> {
@@ -87,17 +112,20 @@ impl node_server::Node for Service {
 
     async fn watch(&self, node: Request<NodeRef>) -> Result<Response<Self::WatchStream>, Status> {
         self.expect(&node.get_ref().id, self.role)?;
-        let (identity, shared, terms) =
-            (self.identity.clone(), Arc::clone(&self.shared), self.terms.clone());
-        let snapshots = WatchStream::new(self.snapshots.clone()).throttle(REPORT_GAP);
+        let (identity, terms) = (self.identity.clone(), self.terms.clone());
+        let watcher = Watcher(Arc::clone(&self.shared), node.get_ref().watcher);
+        self.shared.reception.lock().watch(watcher.1);
+        let snapshots = WatchStream::new(self.shared.snapshots.subscribe()).throttle(REPORT_GAP);
         let reports = snapshots.map(move |snapshot| {
+            let Watcher(shared, watcher) = &watcher;
             let status =
                 wire::status(&identity, snapshot, &terms.borrow().claim, shared.station.bytes());
-            Ok(NodeStatus { links: shared.station.links(), ..status })
+            let news = shared.reception.lock().news(*watcher);
+            Ok(wire::report(NodeStatus { links: shared.station.links(), ..status }, news))
         });
         // The end of the reports tells routers to send no more.
-        let refusal = health::first(self.shared.health.subscribe(), Health::refusal);
-        let end = futures_util::stream::once(refusal).map(Err);
+        let end = health::first(self.shared.health.subscribe(), Health::refusal);
+        let end = futures_util::stream::once(end).map(Err);
         Ok(Response::new(Box::pin(reports.merge(end))))
     }
 
@@ -107,33 +135,44 @@ impl node_server::Node for Service {
     ) -> Result<Response<Self::DecodeStream>, Status> {
         let message = message.into_inner();
         self.admit(&message.node, Role::Decode)?;
-        let expects_kv = message.expects_kv;
+        let (expects_kv, asked) =
+            (message.expects_kv, message.handling.clone().unwrap_or_default());
         let request = wire::request(message);
         request.check(&self.shared.limits).map_err(invalid)?;
         let (request, shaper) = match request.shapes_logits() {
             true => self.shape(request).await?,
             false => (request, None),
         };
-        let lease =
-            self.shared.start(|events| Command::Generate { request, shaper, expects_kv, events });
+        let len = request.prompt.len() + request.said.len();
+        let work = Work::request(len, request.handling.cached, expects_kv);
+        let command =
+            |events| Command::Generate { request: request.into(), shaper, expects_kv, events };
+        let lease = self.shared.start((work, &asked), command).map_err(refusal)?;
         let ticket = Ticket { node: self.shared.id.0.clone(), seq: lease.seq.0 };
         let answer = Answer { lease: Some(lease), interruption: Box::pin(self.interruption()) };
         let replies = tokio_stream::once(Ok(Reply::Accepted(ticket))).chain(answer);
         Ok(Response::new(Box::pin(replies.map(|reply| Ok(DecodeEvent { event: Some(reply?) })))))
     }
 
-    async fn prefill(&self, message: Request<PrefillRequest>) -> Result<Response<Done>, Status> {
-        let PrefillRequest { node, prompt, decode_address, ticket } = message.into_inner();
+    async fn prefill(
+        &self,
+        message: Request<PrefillRequest>,
+    ) -> Result<Response<Self::PrefillStream>, Status> {
+        let PrefillRequest { node, prompt, decode_address, ticket, handling } =
+            message.into_inner();
         self.admit(&node, Role::Prefill)?;
         let prompt: Vec<_> = prompt.into_iter().map(TokenId).collect();
         self.shared.limits.check(&prompt, 0).map_err(invalid)?;
-        let exported =
-            export::export(&self.shared, prompt, &decode_address, ticket.unwrap_or_default());
-        tokio::select! {
-            outcome = exported => outcome.map_err(|error| Status::unavailable(error.to_string()))?,
-            status = self.interruption() => return Err(status),
-        }
-        Ok(Response::new(Done {}))
+        let (len, ticket) = (prompt.len(), ticket.unwrap_or_default());
+        let lease = export::admit(&self.shared, (prompt, &handling.unwrap_or_default()), &ticket);
+        let exported = export::export((lease.map_err(refusal)?, len), decode_address, ticket);
+        let interruption = self.interruption();
+        Ok(Response::new(Box::pin(futures_util::stream::once(async {
+            tokio::select! {
+                outcome = exported => outcome.map(|()| Done {}).map_err(export_fault),
+                status = interruption => Err(status),
+            }
+        }))))
     }
 
     async fn end_handoff(&self, ticket: Request<Ticket>) -> Result<Response<Done>, Status> {

@@ -3,25 +3,33 @@
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, mpsc};
 
-use tandem_domain::{Limits, ModelKind, NodeId, Request, SeqId, TokenId};
+use parking_lot::Mutex;
+use tandem_domain::{Handling, Limits, ModelKind, NodeId, Request, SeqId, TokenId, Work};
 use tandem_engine::Shaper;
-use tandem_scheduler::Output;
+use tandem_proto::internal;
+use tandem_scheduler::{Busy, Load, Output, Totals};
 use tandem_transfer::{Landing, Station};
 use tokio::sync::mpsc::{UnboundedReceiver, UnboundedSender, unbounded_channel};
 use tokio::sync::{oneshot, watch};
 
 use crate::health::{Health, Pulse};
+use crate::reception::Reception;
+use crate::wire;
+
+/// The state of the scheduler, for status.
+pub type Snapshot = (Load, Totals);
 
 /// Takes effect between two steps.
 pub enum Command {
     Generate {
-        request: Request,
+        request: Box<Request>,
         shaper: Option<Box<Shaper>>,
         expects_kv: bool,
         events: UnboundedSender<Event>,
     },
     Export {
         prompt: Vec<TokenId>,
+        handling: Handling,
         peer: u64,
         events: UnboundedSender<Event>,
     },
@@ -67,6 +75,9 @@ pub struct Shared {
     pub next_seq: AtomicU64,
     pub health: watch::Sender<Health>,
     pub pulse: Pulse,
+    pub reception: Mutex<Reception>,
+    /// Changes whenever there is something to report.
+    pub snapshots: watch::Sender<Snapshot>,
 }
 
 impl Shared {
@@ -81,12 +92,22 @@ impl Shared {
         let _ = self.mail.send(Mail::Command(seq, command));
     }
 
-    /// Starts a sequence with the command that `first` makes.
-    pub fn start(self: &Arc<Self>, first: impl FnOnce(UnboundedSender<Event>) -> Command) -> Lease {
+    /// Starts a sequence with the command that `first` makes, if the desk admits its `work`.
+    pub fn start(
+        self: &Arc<Self>,
+        (work, handling): (Work, &internal::Handling),
+        first: impl FnOnce(UnboundedSender<Event>) -> Command,
+    ) -> Result<Lease, Busy> {
         let seq = SeqId(self.next_seq.fetch_add(1, Ordering::Relaxed));
         let (sender, events) = unbounded_channel();
+        // The lock keeps the desk's order that of the mail.
+        let mut reception = self.reception.lock();
+        reception.hear(handling.watcher, handling.serial);
+        reception.desk.admit(work, &wire::handling(handling))?;
         self.send(seq, first(sender));
-        Lease { seq, events, shared: Arc::clone(self) }
+        drop(reception);
+        self.snapshots.send_modify(|_| {});
+        Ok(Lease { seq, events, shared: Arc::clone(self) })
     }
 }
 

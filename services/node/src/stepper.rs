@@ -14,6 +14,8 @@ pub struct Settings {
     pub blocks: Blocks,
     /// The most rows in one pass.
     pub max_step_tokens: usize,
+    /// The most requests that wait for their first token before more are turned away.
+    pub max_queue: usize,
     /// Tokens to draft for a sequence in a step.
     pub draft_length: DraftLength,
     /// The most that the draft takes of the busy time. In a cluster, the node's terms say.
@@ -34,6 +36,7 @@ impl Settings {
             max_step_tokens,
             draft_length,
             draft_share: 1.0,
+            max_queue: usize::MAX,
             stall_timeout: None,
             poison_kv: false,
         }

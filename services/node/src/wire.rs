@@ -3,12 +3,13 @@
 use std::time::Duration;
 
 use tandem_domain::{BLOCK_TOKENS, Defaults, FinishReason, Penalties, Request, RequestStats};
-use tandem_domain::{Sampled, Sampling, TokenId};
+use tandem_domain::{Digest, Handling, Sampled, Sampling, Targets, TokenId};
 use tandem_placement::{Claim, Memory};
 use tandem_proto::{internal, v1};
 use tandem_scheduler::PoolUse;
 
-use crate::worker::Snapshot;
+use crate::reception::News;
+use crate::shared::Snapshot;
 
 pub fn request(message: internal::DecodeRequest) -> Request {
     let ids = |ids: Vec<u32>| ids.into_iter().map(TokenId).collect();
@@ -37,6 +38,39 @@ pub fn request(message: internal::DecodeRequest) -> Request {
         scores_prompt: message.scores_prompt,
         ignore_eos: message.ignore_eos,
         stop_tokens: ids(message.stop_tokens),
+        handling: handling(&message.handling.unwrap_or_default()),
+    }
+}
+
+pub fn handling(message: &internal::Handling) -> Handling {
+    Handling {
+        salt: Digest(message.salt[..].try_into().unwrap_or_default()),
+        priority: message.priority,
+        targets: Targets { ttft: message.ttft_seconds, gap: message.gap_seconds },
+        cached: message.cached as usize,
+        is_admitted: message.is_admitted,
+    }
+}
+
+pub fn report(status: v1::NodeStatus, news: News) -> internal::Report {
+    let News { forecast, changes, serial, link_seconds } = news;
+    let [cached, evicted] = [true, false].map(|wanted| {
+        changes
+            .iter()
+            .filter(|(_, is_cached)| **is_cached == wanted)
+            .map(|(mark, _)| mark.0)
+            .collect()
+    });
+    internal::Report {
+        status: Some(status),
+        curve: forecast.curve.map(|curve| curve.0.into()).unwrap_or_default(),
+        work: forecast.work.parts().into(),
+        step_tokens: forecast.step_tokens as u64,
+        free_tokens: forecast.free_tokens as u64,
+        serial,
+        cached,
+        evicted,
+        link_seconds,
     }
 }
 

@@ -7,16 +7,13 @@ use std::time::{Duration, Instant};
 
 use tandem_domain::{PerModel, SeqId};
 use tandem_kernels::{Backend, DeviceError};
-use tandem_scheduler::{Load, Output, Totals};
+use tandem_scheduler::Output;
 use tandem_transfer::Landing;
 use tokio::sync::mpsc::UnboundedSender;
-use tokio::sync::{oneshot, watch};
+use tokio::sync::oneshot;
 
 use crate::Stepper;
 use crate::shared::{Command, Event, Mail, Shared};
-
-/// The state of the scheduler, for status.
-pub type Snapshot = (Load, Totals);
 
 /// Where a sequence's import stands.
 enum Import {
@@ -27,17 +24,15 @@ enum Import {
 pub struct Worker<B: Backend> {
     stepper: Stepper<B>,
     shared: Arc<Shared>,
-    snapshots: watch::Sender<Snapshot>,
     answers: HashMap<SeqId, UnboundedSender<Event>>,
     exports: HashMap<SeqId, UnboundedSender<Event>>,
     imports: HashMap<SeqId, Import>,
 }
 
 impl<B: Backend> Worker<B> {
-    pub fn new(stepper: Stepper<B>, shared: Arc<Shared>) -> (Self, watch::Receiver<Snapshot>) {
-        let (snapshots, receiver) = watch::channel((stepper.scheduler.load(), Totals::default()));
+    pub fn new(stepper: Stepper<B>, shared: Arc<Shared>) -> Self {
         let (answers, exports, imports) = Default::default();
-        (Self { stepper, shared, snapshots, answers, exports, imports }, receiver)
+        Self { stepper, shared, answers, exports, imports }
     }
 
     /// Works until told to stop. With nothing to compute, it sleeps and holds no turn.
@@ -83,11 +78,11 @@ impl<B: Backend> Worker<B> {
         match command {
             Command::Generate { request, shaper, expects_kv, events } => {
                 self.answers.insert(seq, events);
-                self.stepper.generate(seq, (request, shaper.map(|shaper| *shaper)), expects_kv);
+                self.stepper.generate(seq, (*request, shaper.map(|shaper| *shaper)), expects_kv);
             }
-            Command::Export { prompt, peer, events } => {
+            Command::Export { prompt, handling, peer, events } => {
                 self.exports.insert(seq, events);
-                scheduler.export(seq, prompt, peer);
+                scheduler.export(seq, prompt, handling, peer);
             }
             Command::Reserve(answer) => {
                 if scheduler.reserve(seq) {
@@ -126,7 +121,9 @@ impl<B: Backend> Worker<B> {
     /// Passes the scheduler's outputs on, after the snapshot that accounts for them.
     fn deliver(&mut self) {
         let scheduler = &mut self.stepper.scheduler;
-        self.snapshots.send_replace((scheduler.load(), scheduler.totals()));
+        let (census, changes) = (scheduler.census(), scheduler.cache_changes());
+        self.shared.reception.lock().update(census, changes);
+        self.shared.snapshots.send_replace((scheduler.load(), scheduler.totals()));
         while let Some((seq, output)) = scheduler.poll() {
             if let Output::Reserved(handoff) = output {
                 let landing = Arc::new(Landing::new(&self.shared.station, handoff));

@@ -6,7 +6,7 @@ use std::time::Duration;
 use etcd_client::{
     Client, Compare, CompareOp, ConnectOptions, Error, EventType, GetOptions, KeyValue,
 };
-use etcd_client::{PutOptions, Txn, TxnOp, WatchOptions};
+use etcd_client::{PutOptions, TlsOptions, Txn, TxnOp, WatchOptions};
 use tokio::sync::watch;
 use tokio::time::{Instant, sleep, timeout};
 
@@ -53,7 +53,11 @@ pub async fn patiently<T, F: Future<Output = Result<T, PlacementError>>>(
 }
 
 impl Etcd {
-    pub async fn connect(urls: &[String], cluster: &str) -> Result<Self, PlacementError> {
+    pub async fn connect(
+        urls: &[String],
+        cluster: &str,
+        tls: Option<TlsOptions>,
+    ) -> Result<Self, PlacementError> {
         let is_plain = |c: char| c.is_ascii_alphanumeric() || "-_.".contains(c);
         if cluster.is_empty() || !cluster.chars().all(is_plain) {
             return Err(PlacementError::ClusterName(cluster.into()));
@@ -62,6 +66,7 @@ impl Etcd {
         let options = ConnectOptions::new()
             .with_connect_timeout(CALL)
             .with_keep_alive(Duration::from_secs(10), Duration::from_secs(5));
+        let options = tls.into_iter().fold(options, ConnectOptions::with_tls);
         let client = call(Client::connect(urls, Some(options))).await;
         let urls = urls.join(",");
         let client =

@@ -54,7 +54,16 @@ impl Placement {
 
     /// The cluster called `cluster` on the etcd at `urls`, which has to answer now.
     pub async fn etcd(urls: &[String], cluster: &str) -> Result<Self, PlacementError> {
-        Ok(Self(Store::Etcd(Box::new(etcd::Etcd::connect(urls, cluster).await?))))
+        Self::etcd_with(urls, cluster, None).await
+    }
+
+    /// The same, over TLS if that is given.
+    pub async fn etcd_with(
+        urls: &[String],
+        cluster: &str,
+        tls: Option<etcd_client::TlsOptions>,
+    ) -> Result<Self, PlacementError> {
+        Ok(Self(Store::Etcd(Box::new(etcd::Etcd::connect(urls, cluster, tls).await?))))
     }
 
     /// All keys as they are now.

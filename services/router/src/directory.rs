@@ -2,12 +2,14 @@
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
+use std::time::Instant;
 
 use parking_lot::Mutex;
-use tandem_domain::NodeId;
+use tandem_domain::{Curve, Forecast, Handling, Mark, NodeId, Targets, Work};
+use tandem_proto::internal;
 use tandem_proto::internal::node_client::NodeClient;
 use tandem_proto::v1::{self, NodeStatus};
-use tandem_routing::{NodeInfo, Report, RouteError, Serving, Table};
+use tandem_routing::{Job, NodeInfo, Place, Report, RouteError, Serving, Steering, Table};
 use tandem_text::Tokenizer;
 use tokio::sync::watch;
 use tonic::transport::Channel;
@@ -28,17 +30,19 @@ pub struct Link {
     pub client: NodeClient<Channel>,
     pub model: Arc<Model>,
     pub status: NodeStatus,
+    /// Names the call that brings its reports.
+    pub watcher: u64,
 }
 
-#[derive(Default)]
 struct State {
     table: Table,
     /// For exactly the nodes in `table`.
     links: BTreeMap<NodeId, Link>,
 }
 
-#[derive(Default)]
 pub struct Directory {
+    started: Instant,
+    pub targets: Targets,
     state: Mutex<State>,
     /// How many nodes there are.
     pub size: watch::Sender<usize>,
@@ -46,21 +50,46 @@ pub struct Directory {
 
 /// One request's place on one node. The node counts as that much busier until this is dropped.
 pub struct Booking {
-    pub id: NodeId,
+    pub place: Place,
+    watcher: u64,
     pub address: String,
     pub client: NodeClient<Channel>,
     directory: Arc<Directory>,
 }
 
+impl Booking {
+    /// What its node is to be told.
+    pub fn handling(&self, handling: &Handling, is_admitted: bool) -> Option<internal::Handling> {
+        Some(internal::Handling {
+            salt: handling.salt.0.into(),
+            priority: handling.priority,
+            ttft_seconds: self.directory.targets.ttft,
+            gap_seconds: self.directory.targets.gap,
+            cached: self.place.cached as u32,
+            is_admitted,
+            watcher: self.watcher,
+            serial: self.place.serial,
+        })
+    }
+
+    /// This prefill node's KV did not reach `decode`.
+    pub fn note_broken_link(&self, decode: &Booking) {
+        let (now, table) = (self.directory.now(), &mut self.directory.state.lock().table);
+        table.note_broken_link(now, &self.place.node, &decode.place.node);
+    }
+}
+
 impl Drop for Booking {
     fn drop(&mut self) {
-        self.directory.state.lock().table.release(&self.id);
+        self.directory.state.lock().table.release(&self.place);
     }
 }
 
 fn refusal(error: RouteError) -> Status {
     match error {
-        RouteError::NoDecodeNode => Status::unavailable(error.to_string()),
+        RouteError::NoDecodeNode | RouteError::NoPrefillNode => {
+            Status::unavailable(error.to_string())
+        }
         RouteError::UnknownModel { .. } => {
             with_reason(refuse(Code::NotFound, "model", error), "model_not_found")
         }
@@ -68,20 +97,41 @@ fn refusal(error: RouteError) -> Status {
     }
 }
 
-fn report(status: &NodeStatus) -> Report {
-    let requests = status.running as usize + status.waiting as usize;
+fn report(message: internal::Report) -> (Report, NodeStatus) {
+    let status = message.status.unwrap_or_default();
     let [limit, used] =
         [status.claimed, status.used].map(|of| of.unwrap_or_default().draft_time_share);
-    Report {
-        requests,
+    let marks = |marks: Vec<u64>, is_cached| marks.into_iter().map(move |m| (Mark(m), is_cached));
+    let report = Report {
+        forecast: Forecast {
+            curve: message.curve.try_into().ok().map(Curve),
+            step_tokens: message.step_tokens as usize,
+            free_tokens: message.free_tokens as usize,
+            work: Work::from_parts(message.work.try_into().unwrap_or_default()),
+        },
+        serial: message.serial,
+        changes: marks(message.cached, true).chain(marks(message.evicted, false)).collect(),
+        link_seconds: message.link_seconds,
         draft_share: limit,
         draft_share_used: used,
         accept_length: status.expected_accept_length,
-    }
+    };
+    (report, status)
 }
 
 impl Directory {
-    pub fn insert(&self, id: &NodeId, info: NodeInfo, link: Link) {
+    pub fn new(steering: Steering) -> Self {
+        let state =
+            State { table: Table::new(steering, fastrand::u64(..)), links: BTreeMap::new() };
+        let (started, size) = (Instant::now(), watch::Sender::default());
+        Self { started, targets: steering.targets, state: Mutex::new(state), size }
+    }
+
+    fn now(&self) -> f64 {
+        self.started.elapsed().as_secs_f64()
+    }
+
+    pub fn insert(&self, id: &NodeId, info: NodeInfo, link: Link, first: internal::Report) {
         let mut state = self.state.lock();
         let mut known = state.links.values().map(|link| &link.status);
         if let Some(other) =
@@ -93,14 +143,14 @@ impl Directory {
             );
         }
         state.table.insert(id.clone(), info);
-        state.table.report(id, report(&link.status));
+        state.table.report(id, report(first).0);
         state.links.insert(id.clone(), link);
         self.size.send_replace(state.links.len());
     }
 
-    pub fn report(&self, id: &NodeId, status: NodeStatus) {
-        let mut state = self.state.lock();
-        state.table.report(id, report(&status));
+    pub fn report(&self, id: &NodeId, message: internal::Report) {
+        let ((report, status), mut state) = (report(message), self.state.lock());
+        state.table.report(id, report);
         if let Some(link) = state.links.get_mut(id) {
             link.status = status;
         }
@@ -144,28 +194,22 @@ impl Directory {
     }
 
     /// Books a decode node, and a prefill node if there is to be one. See [`Table::route`].
-    pub fn book(
-        self: &Arc<Self>,
-        revision: &str,
-        lengths: (usize, usize),
-        disaggregate: bool,
-        avoid: &[NodeId],
-    ) -> Result<(Booking, Option<Booking>), Status> {
+    pub fn book(self: &Arc<Self>, job: &Job<'_>) -> Result<(Booking, Option<Booking>), Status> {
         let mut state = self.state.lock();
-        let route = state.table.route(revision, lengths, disaggregate, avoid).map_err(refusal)?;
-        let book = |id| self.booking(&state, id);
+        let route = state.table.route(self.now(), job).map_err(refusal)?;
+        let book = |place| self.booking(&state, place);
         Ok((book(route.decode), route.prefill.map(book)))
     }
 
     /// Books this node, if it is still there.
-    pub fn book_on(self: &Arc<Self>, id: &NodeId) -> Option<Booking> {
+    pub fn book_on(self: &Arc<Self>, id: &NodeId, job: &Job<'_>) -> Option<Booking> {
         let mut state = self.state.lock();
-        state.table.claim(id).then(|| self.booking(&state, id.clone()))
+        state.table.claim(id, job).map(|place| self.booking(&state, place))
     }
 
-    fn booking(self: &Arc<Self>, state: &State, id: NodeId) -> Booking {
-        let Link { client, status, .. } = &state.links[&id];
+    fn booking(self: &Arc<Self>, state: &State, place: Place) -> Booking {
+        let Link { client, status, watcher, .. } = &state.links[&place.node];
         let (address, client) = (status.address.clone(), client.clone());
-        Booking { id, address, client, directory: Arc::clone(self) }
+        Booking { place, watcher: *watcher, address, client, directory: Arc::clone(self) }
     }
 }

@@ -12,6 +12,7 @@ use tandem_proto::internal::node_client::NodeClient;
 use tandem_proto::internal::{Description, MAX_MESSAGE_BYTES, NodeRef};
 use tandem_routing::NodeInfo;
 use tandem_text::{TextAssets, Tokenizer};
+use tandem_trust::Membership;
 use tokio::sync::watch;
 use tokio::task::{AbortHandle, JoinSet};
 use tonic::Status;
@@ -26,14 +27,19 @@ const PING_ANSWER: Duration = Duration::from_secs(3);
 const RETRY: Duration = Duration::from_millis(500);
 
 /// Follows every member until this future is dropped.
-pub async fn follow_all(directory: Arc<Directory>, mut members: watch::Receiver<View>) {
+pub async fn follow_all(
+    directory: Arc<Directory>,
+    mut members: watch::Receiver<View>,
+    membership: Option<Membership>,
+) {
     let mut tasks = JoinSet::new();
     let mut followed: HashMap<NodeId, AbortHandle> = HashMap::new();
     loop {
         followed.retain(|_, task| !task.is_finished());
         let current = members.borrow_and_update().members.clone();
         for (id, member) in current {
-            let follow = || follow(Arc::clone(&directory), member, members.clone());
+            let follow =
+                || follow(Arc::clone(&directory), member, members.clone(), membership.clone());
             followed.entry(id).or_insert_with(|| tasks.spawn(follow()));
         }
         tokio::select! {
@@ -44,16 +50,23 @@ pub async fn follow_all(directory: Arc<Directory>, mut members: watch::Receiver<
     }
 }
 
-async fn follow(directory: Arc<Directory>, member: Member, members: watch::Receiver<View>) {
+async fn follow(
+    directory: Arc<Directory>,
+    member: Member,
+    members: watch::Receiver<View>,
+    membership: Option<Membership>,
+) {
     let Member { id, address, .. } = &member;
     let mut is_reported = false;
     while members.borrow().members.contains_key(id) {
-        let Err(fault) = attend(&directory, &member).await;
+        let Err(fault) = attend(&directory, &member, membership.clone()).await;
         if directory.remove(id) {
             tracing::info!("{id} is gone: {}", fault.message());
         } else if !is_reported {
             let cause = fault.message();
-            tracing::warn!("cannot reach {id} at {address} ({cause}); check its --advertise");
+            tracing::warn!(
+                "cannot reach {id} at {address} ({cause}); check its --advertise, and that it has the same --cluster-ca"
+            );
         }
         is_reported = true;
         tokio::time::sleep(RETRY).await;
@@ -61,7 +74,11 @@ async fn follow(directory: Arc<Directory>, member: Member, members: watch::Recei
 }
 
 /// Lists a node in the directory, and keeps its status fresh until it fails or leaves.
-async fn attend(directory: &Directory, member: &Member) -> Result<Infallible, Status> {
+async fn attend(
+    directory: &Directory,
+    member: &Member,
+    membership: Option<Membership>,
+) -> Result<Infallible, Status> {
     let unreachable = |error: tonic::transport::Error| Status::from_error(error.into());
     let endpoint =
         Endpoint::from_shared(format!("http://{}", member.address)).map_err(unreachable)?;
@@ -72,14 +89,16 @@ async fn attend(directory: &Directory, member: &Member) -> Result<Infallible, St
         // Streams whose clients read slowly must not use up the window of the whole connection.
         .initial_stream_window_size(256 << 10)
         .initial_connection_window_size(1 << 30);
-    let channel = endpoint.connect().await.map_err(unreachable)?;
+    let channel = tandem_trust::channel(endpoint, membership).await.map_err(unreachable)?;
     let mut client = NodeClient::new(channel).max_decoding_message_size(MAX_MESSAGE_BYTES);
 
-    let node = NodeRef { id: member.id.0.clone() };
+    let watcher = fastrand::u64(..);
+    let node = NodeRef { id: member.id.0.clone(), watcher };
     let description = client.describe(node.clone()).await?.into_inner();
     let mut reports = client.watch(node).await?.into_inner();
     let mut next = async || reports.message().await?.ok_or_else(|| Status::unavailable("it left"));
-    let status = next().await?;
+    let first = next().await?;
+    let status = first.status.clone().unwrap_or_default();
     let info = NodeInfo {
         role: member.role,
         names: Some(description.names.clone())
@@ -97,7 +116,7 @@ async fn attend(directory: &Directory, member: &Member) -> Result<Infallible, St
         None => Arc::new(build_model(description).await?),
     };
     tracing::info!("{} at {} serves {}", member.id, member.address, status.model);
-    directory.insert(&member.id, info, Link { client, model, status });
+    directory.insert(&member.id, info, Link { client, model, status, watcher }, first);
     loop {
         directory.report(&member.id, next().await?);
     }

@@ -5,11 +5,13 @@
 //! thin: a request is a `tandem.v1` message by the time that it is validated.
 
 mod answer;
+mod choice;
 mod closing;
 mod conversation;
 mod directory;
 mod follow;
 mod grpc;
+mod guard;
 mod http;
 mod limits;
 mod refusal;
@@ -19,4 +21,5 @@ mod service;
 mod session;
 mod validate;
 
-pub use router::{Disaggregate, Fronts, Router};
+pub use router::{Fronts, Router};
+pub use tandem_routing::{Disaggregate, Steering};

@@ -7,6 +7,7 @@ use tonic::{Code, Status};
 
 const PARAM: &str = "tandem-param";
 const REASON: &str = "tandem-reason";
+const RETRY_AFTER: &str = "retry-after-ms";
 
 /// A message may quote what the client sent, and has to fit in a header.
 const MESSAGE_CHARS: usize = 600;
@@ -29,6 +30,25 @@ pub fn invalid(param: &str, message: impl ToString) -> Status {
 /// Adds the code that OpenAI gives such a fault.
 pub fn with_reason(mut status: Status, reason: &'static str) -> Status {
     status.metadata_mut().insert(REASON, MetadataValue::from_static(reason));
+    status
+}
+
+/// How long a refusal says to wait, in milliseconds.
+pub fn retry_after(status: &Status) -> Option<u64> {
+    status.metadata().get(RETRY_AFTER)?.to_str().ok()?.parse().ok()
+}
+
+/// The cluster is full, for about so many milliseconds.
+pub fn overloaded(cause: &str, wait: u64) -> Status {
+    // Clients that were turned away together must not come back together.
+    let wait = wait.clamp(100, 40_000);
+    let wait = wait + fastrand::u64(..wait / 2);
+    let message = format!("the cluster is full ({cause}); try again in {:.1} s", wait as f64 / 1e3);
+    let mut status = with_reason(Status::resource_exhausted(message), "overloaded");
+    // gRPC's own retries heed the second.
+    for key in [RETRY_AFTER, "grpc-retry-pushback-ms"] {
+        status.metadata_mut().insert(key, wait.into());
+    }
     status
 }
 

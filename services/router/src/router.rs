@@ -4,6 +4,8 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use tandem_placement::Placement;
+use tandem_routing::Steering;
+use tandem_trust::{Access, Certificate, Door, Membership};
 use tokio::net::TcpListener;
 use tokio::task::JoinSet;
 use tokio_util::task::AbortOnDropHandle;
@@ -25,22 +27,18 @@ pub struct Fronts {
     pub http: Option<TcpListener>,
     /// An HTTP stream that has nothing to send says so this often.
     pub keep_alive: Duration,
+    /// With it, both take only TLS.
+    pub certificate: Option<Certificate>,
+    /// Who may do what.
+    pub access: Access,
 }
 
 impl Fronts {
-    /// With keep-alives well inside the idle limits of common proxies.
+    /// Open to all, with keep-alives well inside the idle limits of common proxies.
     pub fn new(grpc: TcpListener, http: Option<TcpListener>) -> Self {
-        Self { grpc, http, keep_alive: Duration::from_secs(5) }
+        let (keep_alive, access) = (Duration::from_secs(5), Access::default());
+        Self { grpc, http, keep_alive, certificate: None, access }
     }
-}
-
-/// When a prompt goes to a prefill node. With none alive, decode nodes prefill either way.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Disaggregate {
-    /// Whenever there is one.
-    Always,
-    /// Never.
-    Never,
 }
 
 /// A running router. Dropping it stops it from taking connections.
@@ -52,18 +50,26 @@ pub struct Router {
 }
 
 impl Router {
-    /// Serves on `fronts`, with the nodes that `placement` lists.
-    pub fn start(fronts: Fronts, placement: &Placement, disaggregate: Disaggregate) -> Self {
-        let (directory, mut tasks) = (Arc::new(Directory::default()), JoinSet::new());
-        let service = Service::new(Arc::clone(&directory), disaggregate);
-        let follower = tokio::spawn(follow_all(Arc::clone(&directory), placement.watch_members()));
+    /// Serves on `fronts`, with the nodes that `placement` lists, and that share any `membership`.
+    pub fn start(
+        fronts: Fronts,
+        (placement, membership): (&Placement, Option<Membership>),
+        steering: Steering,
+    ) -> Self {
+        let (directory, mut tasks) = (Arc::new(Directory::new(steering)), JoinSet::new());
+        let service = Service::new(Arc::clone(&directory));
+        let follower =
+            tokio::spawn(follow_all(Arc::clone(&directory), placement.watch_members(), membership));
         let closing = service.closing.clone();
+        let Fronts { keep_alive, certificate, access, .. } = fronts;
+        let [http_tls, grpc_tls] = certificate.map_or([None, None], |c| c.acceptors().map(Some));
         if let Some(listener) = fronts.http {
-            tasks.spawn(http::serve(listener, service.clone(), fronts.keep_alive));
+            let door = (Door::new(listener, http_tls), access.clone());
+            tasks.spawn(http::serve(door, service.clone(), keep_alive));
         }
-        let placement = placement.clone();
+        let (door, placement) = ((Door::new(fronts.grpc, grpc_tls), access), placement.clone());
         tasks.spawn(async {
-            if let Err(error) = grpc::serve(fronts.grpc, service, placement).await {
+            if let Err(error) = grpc::serve(door, service, placement).await {
                 tracing::error!("the gRPC server failed: {error}");
             }
         });

@@ -10,15 +10,16 @@ use tandem_proto::v1::tokenize_request::Prompt;
 use tandem_proto::v1::{DetokenizeRequest, GenerateEvent, GenerateRequest, GenerateResponse};
 use tandem_proto::v1::{TokenizeRequest, TokenizeResponse, ToolCallDelta, generate_request};
 use tandem_text::TextError;
+use tandem_trust::Caller;
 use tokio::sync::{Semaphore, mpsc};
 use tonic::Status;
 
 use crate::closing::Closing;
+use crate::conversation;
 use crate::directory::Directory;
 use crate::refusal::{self, invalid};
 use crate::session::Session;
 use crate::validate::validate;
-use crate::{Disaggregate, conversation};
 
 /// Work on this many bytes or more waits for a turn, so that it cannot take all cores and memory.
 pub const HEAVY_BYTES: usize = 64 << 10;
@@ -26,6 +27,8 @@ pub const HEAVY_BYTES: usize = 64 << 10;
 const MAX_TOKENIZED: usize = 1 << 20;
 /// Tokens, rivals included, in a response that is not streamed.
 const MAX_LISTED: usize = 1 << 21;
+/// Requests that are being tokenized, or wait for that.
+const MAX_VALIDATING: usize = 4096;
 /// Events that wait for the client. Beyond them, tokens wait on the node.
 const BACKLOG: usize = 32;
 
@@ -33,7 +36,7 @@ const BACKLOG: usize = 32;
 pub struct Service {
     pub directory: Arc<Directory>,
     pub closing: Closing,
-    disaggregate: bool,
+    validating: Arc<Semaphore>,
     heavy_turns: Arc<Semaphore>,
     /// A grammar can be costly however short it is.
     grammar_turns: Arc<Semaphore>,
@@ -49,14 +52,14 @@ pub struct Running {
 }
 
 impl Service {
-    pub fn new(directory: Arc<Directory>, disaggregate: Disaggregate) -> Self {
+    pub fn new(directory: Arc<Directory>) -> Self {
         let cores = std::thread::available_parallelism().map_or(1, NonZero::get);
         let [heavy_turns, grammar_turns] =
             [2, 4].map(|least| Arc::new(Semaphore::new(cores.max(least))));
         Self {
             directory,
             closing: Closing::default(),
-            disaggregate: disaggregate == Disaggregate::Always,
+            validating: Arc::new(Semaphore::new(MAX_VALIDATING)),
             heavy_turns,
             grammar_turns,
         }
@@ -85,8 +88,14 @@ impl Service {
         done.map_err(|error| Status::internal(error.to_string()))?
     }
 
-    pub async fn generate(&self, message: GenerateRequest) -> Result<Running, Status> {
+    pub async fn generate(
+        &self,
+        caller: Caller,
+        message: GenerateRequest,
+    ) -> Result<Running, Status> {
         let admitted = self.closing.admit()?;
+        let full = |_| refusal::overloaded("the router has too many prompts to read", 1000);
+        let _queued = self.validating.try_acquire().map_err(full)?;
         let (serving, model) = self.directory.serving(&message.model)?;
         let has_tools = matches!(&message.prompt, Some(generate_request::Prompt::Chat(chat)) if !chat.tools.is_empty());
         let turn = match has_tools || message.structure.is_some() {
@@ -94,14 +103,14 @@ impl Service {
             false => None,
         };
         let valid = self
-            .aside(message.encoded_len(), move || (validate(message, &serving, &model), turn).0)
+            .aside(message.encoded_len(), move || {
+                (validate(message, caller, &serving, &model), turn).0
+            })
             .await?;
         let ((sender, events), choices) = (mpsc::channel(BACKLOG), valid.choices as usize);
         let (directory, answers) = (Arc::clone(&self.directory), valid.questions.len() * choices);
-        tokio::spawn(
-            Session { admitted, directory, disaggregate: self.disaggregate, valid, events: sender }
-                .run(),
-        );
+        let is_taken = Default::default();
+        tokio::spawn(Session { admitted, directory, valid, events: sender, is_taken }.run());
         Ok(Running { events, answers, choices, unfinished: answers })
     }
 

@@ -2,13 +2,14 @@
 
 use std::sync::Arc;
 
-use tandem_domain::{Penalties, Request, Sampling, TokenId};
+use tandem_domain::{BlockHash, Digest, Mark, Penalties, Request, Sampling, TokenId};
 use tandem_proto::v1::generate_request::Prompt;
 use tandem_proto::v1::structure::Form;
 use tandem_proto::v1::{GenerateRequest, batch_item};
 use tandem_routing::Serving;
 use tandem_text::{Demands, Detokenizer, ReplyParser, Specials, StopMatcher, Structure};
 use tandem_text::{Thinking, Tokenizer, ToolFormat};
+use tandem_trust::Caller;
 use tonic::Status;
 
 use crate::answer::Answer;
@@ -39,6 +40,8 @@ pub struct Valid {
 /// One prompt.
 pub struct Question {
     pub tokens: Vec<TokenId>,
+    /// Of its blocks, unless it may use no cache.
+    pub marks: Vec<Mark>,
     pub max_tokens: usize,
     /// Empty unless it is to be echoed.
     pub text: String,
@@ -57,6 +60,7 @@ struct Reading {
 /// Takes time in proportion to the request, so it belongs off the runtime's own threads.
 pub fn validate(
     mut message: GenerateRequest,
+    caller: Caller,
     serving: &Serving,
     model: &Model,
 ) -> Result<Valid, Status> {
@@ -74,6 +78,9 @@ pub fn validate(
         message.structure.take().and_then(|s| Some(structure(s.form?, s.lenient))).transpose()?;
     let (prompts, reading) = prompts(&mut message, tokenizer, choices)?;
     let mut request = settings(&message, model);
+    let salt = Digest::of("salt", [&caller.0.0[..], message.cache_salt.as_bytes()]);
+    (request.handling.salt, request.handling.priority) = (salt, message.priority);
+    let root = BlockHash::root(&serving.info.revision, salt);
     let questions = prompts.into_iter().map(|prompt| {
         let mut question = question(prompt, &message, tokenizer, limits.context)?;
         let room = serving.default_answer(question.tokens.len());
@@ -83,7 +90,8 @@ pub fn validate(
         question.max_tokens = message.max_tokens.map_or(usual, |most| most as usize);
         (request.prompt, request.max_tokens) = (question.tokens, question.max_tokens);
         request.check(limits).map_err(of_request)?;
-        Ok(Question { tokens: std::mem::take(&mut request.prompt), ..question })
+        let marks = if request.scores_prompt { Vec::new() } else { root.marks(&request.prompt) };
+        Ok(Question { marks, tokens: std::mem::take(&mut request.prompt), ..question })
     });
     let questions = questions.collect::<Result<Vec<_>, Status>>()?;
 
@@ -237,5 +245,5 @@ fn question(
     let is_echoed = message.echo && tokens.len() <= context;
     let text =
         if is_echoed { text.unwrap_or_else(|| tokenizer.decode(&tokens)) } else { String::new() };
-    Ok(Question { tokens, max_tokens: 0, text, has_added_start })
+    Ok(Question { tokens, marks: Vec::new(), max_tokens: 0, text, has_added_start })
 }

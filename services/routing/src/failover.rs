@@ -1,9 +1,12 @@
-//! Whether an answer that has lost its decode node may try again.
+//! Whether an answer that has lost a node, or was turned away by one, may try again.
 
 use tandem_domain::NodeId;
 
 /// Nodes that may fail under one answer. The answer may be what kills them.
 const FAILURES: usize = 3;
+
+/// Nodes that are asked to take one request. They come best first, so the rest are likely full too.
+const REFUSALS: usize = 4;
 
 /// Attempts in all, those that ended through nobody's fault included.
 const ATTEMPTS: usize = 16;
@@ -13,6 +16,8 @@ const ATTEMPTS: usize = 16;
 pub enum Setback {
     /// The node is draining, and turned the answer away or gave it back.
     Left,
+    /// The node has no room for it.
+    Busy,
     /// The node died, froze or hung, or its connection broke.
     Failed,
 }
@@ -22,6 +27,7 @@ pub enum Setback {
 pub struct Attempts {
     lost: Vec<NodeId>,
     failures: usize,
+    refusals: usize,
 }
 
 impl Attempts {
@@ -29,7 +35,8 @@ impl Attempts {
     pub fn may_follow(&mut self, node: NodeId, setback: Setback) -> bool {
         self.lost.push(node);
         self.failures += usize::from(setback == Setback::Failed);
-        self.failures < FAILURES && self.lost.len() < ATTEMPTS
+        self.refusals += usize::from(setback == Setback::Busy);
+        self.failures < FAILURES && self.refusals < REFUSALS && self.lost.len() < ATTEMPTS
     }
 
     /// The nodes to pass over while there are others.
@@ -52,5 +59,6 @@ mod tests {
         assert_eq!(allowed(&[Setback::Failed]), 2);
         assert_eq!(allowed(&[Setback::Left, Setback::Left, Setback::Failed]), 8);
         assert_eq!(allowed(&[Setback::Left]), 15);
+        assert_eq!(allowed(&[Setback::Busy]), 3);
     }
 }

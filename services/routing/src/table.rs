@@ -1,52 +1,23 @@
-//! Sends each request to the nodes that can serve it soonest.
+//! The nodes that one router can reach, and the places that it has on them.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeMap;
 
-use tandem_domain::{Limits, NodeId, Role};
+use tandem_domain::{Mark, NodeId, Work, marked_tokens};
 
-/// What a node serves. It never changes while the node lives.
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub struct NodeInfo {
-    /// What it does.
-    pub role: Role,
-    /// What clients call its model. Answers name the first.
-    pub names: Vec<String>,
-    /// Its revision. KV and tokens move only within one.
-    pub revision: String,
-    /// What it has room for.
-    pub limits: Limits,
-}
+use crate::entry::{Entry, Glance};
+use crate::fleet::Fleet;
+use crate::index::Index;
+use crate::{Job, NodeInfo, Report, Serving, Steering};
 
-/// The revision on which a request will run.
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Serving {
-    /// One of its decode nodes, the one with the largest pool.
+/// One request on one node. The node counts it until [`Table::release`].
+#[derive(Debug, PartialEq, Eq)]
+pub struct Place {
+    /// The node.
     pub node: NodeId,
-    /// What that node serves.
-    pub info: NodeInfo,
-    /// The tokens that each of its decode nodes' pools holds.
-    pools: Vec<usize>,
-}
-
-impl Serving {
-    /// The limit on an answer whose request sets none: the rest of the context. If no pool holds
-    /// that, it is what every pool with room for the prompt holds, so that such requests do not
-    /// all go to the largest.
-    pub fn default_answer(&self, prompt: usize) -> usize {
-        let Limits { context, pool_tokens, .. } = self.info.limits;
-        let smallest = self.pools.iter().copied().filter(|pool| *pool > prompt).min();
-        let room = if pool_tokens >= context { context } else { smallest.unwrap_or(0) };
-        room.saturating_sub(prompt).max(1)
-    }
-}
-
-/// Where a request goes. Each node counts it until [`Table::release`].
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Route {
-    /// Generates the answer.
-    pub decode: NodeId,
-    /// Computes the prompt, unless the decode node is to.
-    pub prefill: Option<NodeId>,
+    /// Rises with every place. The node's reports say which it has heard of.
+    pub serial: u64,
+    /// The leading tokens that the node is believed to have cached.
+    pub cached: usize,
 }
 
 /// No node can be chosen.
@@ -57,255 +28,169 @@ pub enum RouteError {
         "no decode node is available; start one with `tandem node --role decode`, or try again"
     )]
     NoDecodeNode,
+    #[error("every prefill node has turned the request away")]
+    NoPrefillNode,
     #[error("the model {asked:?} is not served here; set model to one of: {served}")]
     UnknownModel { asked: String, served: String },
     #[error("this cluster serves several models; set model to one of: {served}")]
     Ambiguous { served: String },
 }
 
-/// What a node says of itself.
-#[derive(Clone, Copy, Debug, Default)]
-pub struct Report {
-    /// From all routers.
-    pub requests: usize,
-    /// The most that its draft may take of its time.
-    pub draft_share: f64,
-    /// What that took lately.
-    pub draft_share_used: f64,
-    /// Tokens for each step, for a request that has the node to itself. 0 while unknown.
-    pub accept_length: f64,
-}
+/// Serials begin above the turns that new nodes are given.
+const FIRST_SERIAL: u64 = 1 << 16;
 
-/// The share that a draft needs for a request to get all that it can give.
-const AMPLE_SHARE: f64 = 0.25;
-
-/// A node whose draft is untried counts as better than any other, so that it is tried.
-const UNTRIED: f64 = 6.0;
-
-/// Speed-ups count in steps of this size, so that nodes that are nearly alike take turns.
-const SPEED_STEP: f64 = 0.5;
-
-struct Entry {
-    info: NodeInfo,
-    /// Requests that this router has there now, which it knows sooner than the node can report.
-    ours: usize,
-    /// Requests from other routers, at the last report.
-    others: usize,
-    report: Report,
-    last_chosen: u64,
-}
-
-impl Entry {
-    /// Lower is better: the requests that would share the node, over the speed-up that its draft has budget
-    /// for. That fades as the node fills. Nodes of equal cost take turns.
-    fn cost(&self) -> (u64, u64) {
-        let (requests, Report { draft_share, draft_share_used, accept_length, .. }) =
-            (self.ours + self.others, self.report);
-        let spare = draft_share - if requests > 0 { draft_share_used } else { 0.0 };
-        let accept_length = if accept_length == 0.0 { UNTRIED } else { accept_length };
-        let is_decode = self.info.role == Role::Decode;
-        let gain = if is_decode {
-            (accept_length - 1.0).max(0.0) * (spare / AMPLE_SHARE).clamp(0.0, 1.0)
-        } else {
-            0.0
-        };
-        let sharing = (requests + 1) as f64;
-        let speed = 1.0 + (gain / sharing / SPEED_STEP).floor() * SPEED_STEP;
-        // Positive floats are in the order of their bits.
-        ((sharing / speed).to_bits(), self.last_chosen)
-    }
-}
-
-/// The nodes that one router can reach.
-#[derive(Default)]
+/// One router's view of the cluster.
 pub struct Table {
-    nodes: BTreeMap<NodeId, Entry>,
-    choices: u64,
+    pub(crate) steering: Steering,
+    seed: u64,
+    pub(crate) slots: BTreeMap<NodeId, usize>,
+    /// Both by slot.
+    entries: Vec<Option<Entry>>,
+    pub(crate) glances: Vec<Glance>,
+    pub(crate) fleets: BTreeMap<String, Fleet>,
+    pub(crate) index: Index,
+    /// Until when each pair of a decode and a prefill node is avoided.
+    pub(crate) broken_links: BTreeMap<(usize, usize), f64>,
+    serial: u64,
 }
 
 impl Table {
+    /// Routers with different seeds take equal nodes in different orders.
+    pub fn new(steering: Steering, seed: u64) -> Self {
+        let (slots, entries, glances, fleets, index, broken_links) = Default::default();
+        let serial = FIRST_SERIAL;
+        Self { steering, seed, slots, entries, glances, fleets, index, broken_links, serial }
+    }
+
     /// Adds a node, unless it is known.
     pub fn insert(&mut self, id: NodeId, info: NodeInfo) {
-        self.nodes.entry(id).or_insert(Entry {
-            info,
-            ours: 0,
-            others: 0,
-            report: Report::default(),
-            last_chosen: 0,
-        });
+        if self.slots.contains_key(&id) {
+            return;
+        }
+        let slot = self.entries.iter().position(Option::is_none).unwrap_or(self.entries.len());
+        self.entries.resize_with(self.entries.len().max(slot + 1), || None);
+        self.glances.resize(self.entries.len(), Glance::default());
+        let revision = info.revision.clone();
+        self.slots.insert(id.clone(), slot);
+        self.entries[slot] = Some(Entry::new(id, info, slot));
+        let bits = self.seed.wrapping_mul(slot as u64 + 1);
+        self.glances[slot].turn = (bits ^ bits >> 32).wrapping_mul(0x9e37_79b9_7f4a_7c15) >> 48;
+        self.regroup(revision);
+        self.refresh(slot);
     }
 
     /// Drops a node that failed or left.
     pub fn remove(&mut self, id: &NodeId) {
-        self.nodes.remove(id);
+        let Some(slot) = self.slots.remove(id) else { return };
+        let entry = self.entries[slot].take().expect("a listed slot is filled");
+        self.broken_links.retain(|pair, _| pair.0 != slot && pair.1 != slot);
+        self.regroup(entry.info.revision.clone());
+        entry.forget(&mut self.index);
     }
 
     /// Takes a node's latest report.
     pub fn report(&mut self, id: &NodeId, report: Report) {
-        if let Some(entry) = self.nodes.get_mut(id) {
-            (entry.others, entry.report) = (report.requests.saturating_sub(entry.ours), report);
+        let Some(&slot) = self.slots.get(id) else { return };
+        let entry = self.entries[slot].as_mut().expect("a listed slot is filled");
+        if let (Some(fleet), Some(curve)) =
+            (self.fleets.get_mut(&entry.info.revision), &report.forecast.curve)
+        {
+            fleet.usual = curve.clone();
+        }
+        entry.take(report, &mut self.index);
+        self.refresh(slot);
+    }
+
+    /// KV could not go from one node to the other, so they are not paired for a while.
+    pub fn note_broken_link(&mut self, now: f64, prefill: &NodeId, decode: &NodeId) {
+        if let (Some(decode), Some(prefill)) = (self.slots.get(decode), self.slots.get(prefill)) {
+            self.broken_links.insert((*decode, *prefill), now + self.steering.link_pause);
         }
     }
 
-    /// A request that [`Self::route`] sent to this node has left it.
-    pub fn release(&mut self, id: &NodeId) {
-        if let Some(entry) = self.nodes.get_mut(id) {
-            entry.ours = entry.ours.saturating_sub(1);
-        }
+    /// Puts a job on this decode node, if it is there.
+    pub fn claim(&mut self, id: &NodeId, job: &Job<'_>) -> Option<Place> {
+        let slot = *self.slots.get(id)?;
+        let depth = self.index.depths(job.marks, self.entries.len())[slot] as usize;
+        let work = Work::request(job.prompt, marked_tokens(depth), false);
+        Some(self.book(slot, work, job.marks, depth))
+    }
+
+    /// The request has left its place.
+    pub fn release(&mut self, place: &Place) {
+        let Some(&slot) = self.slots.get(&place.node) else { return };
+        let entry = self.entries[slot].as_mut().expect("a listed slot is filled");
+        entry.release(place.serial, &mut self.index);
+        self.refresh(slot);
+    }
+
+    /// The places that have not been released.
+    pub fn places(&self) -> usize {
+        self.entries.iter().flatten().map(Entry::places).sum()
     }
 
     /// Each name that some decode node serves, with the shortest context among those.
     pub fn models(&self) -> BTreeMap<&str, usize> {
         let mut models = BTreeMap::new();
-        for Entry { info, .. } in
-            self.nodes.values().filter(|entry| entry.info.role == Role::Decode)
-        {
-            for name in &info.names {
-                let context = models.entry(name.as_str()).or_insert(usize::MAX);
-                *context = info.limits.context.min(*context);
-            }
+        for (name, (context, _)) in self.fleets.values().flat_map(|fleet| &fleet.names) {
+            let shortest = models.entry(name.as_str()).or_insert(usize::MAX);
+            *shortest = *context.min(shortest);
         }
         models
     }
 
-    /// Counts one more request on this node, as [`Self::route`] does. Returns whether it is there.
-    pub fn claim(&mut self, id: &NodeId) -> bool {
-        self.nodes.get_mut(id).map(|entry| entry.ours += 1).is_some()
-    }
-
-    /// Picks the revision for a request to `model`, which may be empty if there is only one.
+    /// Picks the revision for a request to `model`, which may be empty if there is only one. Among
+    /// several, it is that of the node with the fewest answers.
     pub fn serving(&self, model: &str) -> Result<Serving, RouteError> {
-        let decoders = || self.nodes.iter().filter(|(_, entry)| entry.info.role == Role::Decode);
-        let names: BTreeSet<_> = self.models().into_keys().collect();
-        let served = || Vec::from_iter(names.iter().copied()).join(", ");
-        // One checkpoint under two paths is still one model.
-        let revisions: BTreeSet<_> = decoders().map(|(_, entry)| &entry.info.revision).collect();
-        if model.is_empty() && names.len() > 1 && revisions.len() > 1 {
-            return Err(RouteError::Ambiguous { served: served() });
-        }
-        let candidates = decoders().filter(|(_, entry)| {
-            model.is_empty() || entry.info.names.iter().any(|name| name == model)
-        });
-        let Some(best) = candidates.min_by_key(|(_, entry)| entry.cost()) else {
-            return Err(match names.is_empty() {
-                true => RouteError::NoDecodeNode,
-                false => RouteError::UnknownModel {
-                    asked: model.chars().take(200).collect(),
-                    served: served(),
-                },
-            });
+        let served = || Vec::from_iter(self.models().into_keys()).join(", ");
+        let offers = Vec::from_iter(self.fleets.values().filter_map(|fleet| {
+            let any = || fleet.names.values().next().filter(|_| model.is_empty());
+            Some((fleet, &fleet.names.get(model).or_else(any)?.1))
+        }));
+        let least = |fleet: &Fleet| {
+            let nodes = fleet.decode.iter().map(|slot| &self.glances[*slot]);
+            nodes.map(|node| (node.pace.answers as u64, node.turn)).min()
         };
-        let peers = decoders().filter(|(_, entry)| entry.info.revision == best.1.info.revision);
-        let pools = peers.clone().map(|(_, entry)| entry.info.limits.pool_tokens).collect();
-        let (node, roomiest) = peers.max_by_key(|(_, e)| e.info.limits.pool_tokens).unwrap_or(best);
-        let info = NodeInfo { names: best.1.info.names.clone(), ..roomiest.info.clone() };
-        Ok(Serving { node: node.clone(), info, pools })
-    }
-
-    /// Chooses among the nodes of `revision` that are not in `avoid`, for a prompt and an answer
-    /// of these lengths. With no prefill node to be had, the decode node computes the prompt.
-    pub fn route(
-        &mut self,
-        revision: &str,
-        (prompt, answer): (usize, usize),
-        disaggregate: bool,
-        avoid: &[NodeId],
-    ) -> Result<Route, RouteError> {
-        let mut choose = |role: Role, tokens: usize| {
-            let fits = |info: &NodeInfo| {
-                info.role == role && info.revision == revision && info.limits.pool_tokens >= tokens
-            };
-            let candidates =
-                self.nodes.iter_mut().filter(|(id, e)| fits(&e.info) && !avoid.contains(id));
-            let (id, entry) = candidates.min_by_key(|(_, entry)| entry.cost())?;
-            self.choices += 1;
-            (entry.ours, entry.last_chosen) = (entry.ours + 1, self.choices);
-            Some(id.clone())
-        };
-        let decode = choose(Role::Decode, prompt + answer).ok_or(RouteError::NoDecodeNode)?;
-        // The decode node computes the last token, so a prompt of one has no KV to move.
-        let prefill = (disaggregate && prompt > 1).then(|| choose(Role::Prefill, prompt)).flatten();
-        Ok(Route { decode, prefill })
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    fn id(name: &str) -> NodeId {
-        NodeId(name.into())
-    }
-
-    /// Nodes as (id, revision, pool). The first letter of an id is its role.
-    fn table(nodes: &[(&str, &str, usize)]) -> Table {
-        let mut table = Table::default();
-        for (name, revision, pool_tokens) in nodes.iter().copied() {
-            let role = if name.starts_with('p') { Role::Prefill } else { Role::Decode };
-            let limits = Limits { vocab: 9, context: 999, pool_tokens };
-            let names = vec![format!("model-{revision}")];
-            table.insert(id(name), NodeInfo { role, names, revision: revision.into(), limits });
+        match offers[..] {
+            [] if self.models().is_empty() => Err(RouteError::NoDecodeNode),
+            [] => {
+                let asked = model.chars().take(200).collect();
+                Err(RouteError::UnknownModel { asked, served: served() })
+            }
+            // One checkpoint under two paths is still one model.
+            [(_, only)] => Ok(only.clone()),
+            _ if model.is_empty() && self.models().len() > 1 => {
+                Err(RouteError::Ambiguous { served: served() })
+            }
+            _ => {
+                Ok(offers.iter().min_by_key(|offer| least(offer.0)).unwrap_or(&offers[0]).1.clone())
+            }
         }
-        table
     }
 
-    fn decode(table: &mut Table) -> String {
-        table.route("a", (5, 5), true, &[]).unwrap().decode.0
+    /// The node has the first `depth` of the `marks`, and will have the rest.
+    pub(crate) fn book(&mut self, slot: usize, work: Work, marks: &[Mark], depth: usize) -> Place {
+        self.serial += 1;
+        let entry = self.entries[slot].as_mut().expect("a chosen slot is filled");
+        entry.book(self.serial, work, &marks[depth..], &mut self.index);
+        let place =
+            Place { node: entry.id.clone(), serial: self.serial, cached: marked_tokens(depth) };
+        self.glances[slot].turn = self.serial;
+        self.refresh(slot);
+        place
     }
 
-    #[test]
-    fn equal_nodes_take_turns_and_busy_ones_are_passed_over() {
-        let mut table = table(&[("d1", "a", 99), ("d2", "a", 99)]);
-        assert_eq!([(); 3].map(|()| decode(&mut table)), ["d1", "d2", "d1"]);
-        table.release(&id("d1"));
-        table.report(&id("d2"), Report { requests: 4, ..Report::default() });
-        assert_eq!([(); 4].map(|()| decode(&mut table)), ["d1", "d1", "d1", "d2"]);
+    fn refresh(&mut self, slot: usize) {
+        let entry = self.entries[slot].as_ref().expect("it has just changed");
+        let usual = &self.fleets[&entry.info.revision].usual;
+        self.glances[slot] =
+            entry.glance(usual, self.steering.targets.gap, self.glances[slot].turn);
     }
 
-    #[test]
-    fn a_good_draft_with_budget_to_spare_draws_requests_until_the_node_fills() {
-        let good =
-            Report { requests: 0, draft_share: 0.35, draft_share_used: 0.0, accept_length: 3.2 };
-        for worse in [Report { accept_length: 1.2, ..good }, Report { draft_share: 0.02, ..good }] {
-            let mut table = table(&[("d1", "a", 99), ("d2", "a", 99)]);
-            table.report(&id("d1"), worse);
-            table.report(&id("d2"), good);
-            assert_eq!([(); 3].map(|()| decode(&mut table)), ["d2", "d1", "d2"]);
-            let later = Vec::from_iter((0..37).map(|_| decode(&mut table)));
-            assert_eq!(later.iter().filter(|node| *node == "d1").count(), 19);
-        }
-        let mut table = table(&[("d1", "a", 99), ("d2", "a", 99)]);
-        table.report(&id("d1"), Report { requests: 1, draft_share_used: 0.33, ..good });
-        table.report(&id("d2"), Report { requests: 1, draft_share_used: 0.1, ..good });
-        assert_eq!(decode(&mut table), "d2");
-    }
-
-    #[test]
-    fn nodes_must_have_the_revision_and_the_room() {
-        let mut table =
-            table(&[("d1", "a", 20), ("d2", "a", 99), ("p1", "b", 99), ("p2", "a", 30)]);
-        assert_eq!(table.serving("").unwrap().info.limits.pool_tokens, 99);
-        let mut route = |prompt, avoid: &[NodeId]| table.route("a", (prompt, 1), true, avoid);
-        assert_eq!(route(30, &[]), Ok(Route { decode: id("d2"), prefill: Some(id("p2")) }));
-        assert_eq!(route(31, &[]), Ok(Route { decode: id("d2"), prefill: None }));
-        assert_eq!(route(1, &[]), Ok(Route { decode: id("d1"), prefill: None }));
-        assert_eq!(route(31, &[id("d2")]), Err(RouteError::NoDecodeNode));
-    }
-
-    #[test]
-    fn an_answer_with_no_limit_gets_the_context_or_else_what_every_pool_holds() {
-        let small = table(&[("d1", "a", 64), ("d2", "a", 80)]).serving("").unwrap();
-        assert_eq!([10, 70, 90].map(|prompt| small.default_answer(prompt)), [54, 10, 1]);
-        let mixed = table(&[("d1", "a", 64), ("d2", "a", 2000)]).serving("").unwrap();
-        assert_eq!(mixed.default_answer(10), 989);
-    }
-
-    #[test]
-    fn a_model_must_be_named_where_there_are_several() {
-        let table = table(&[("d1", "a", 9), ("d2", "b", 9)]);
-        assert_eq!(table.serving("model-b").unwrap().node, id("d2"));
-        assert!(matches!(table.serving(""), Err(RouteError::Ambiguous { .. })));
-        assert!(table.serving("x").unwrap_err().to_string().ends_with("model-a, model-b"));
-        assert_eq!(Table::default().serving("x"), Err(RouteError::NoDecodeNode));
+    fn regroup(&mut self, revision: String) {
+        let all = self.entries.iter().enumerate().filter_map(|(slot, e)| Some((slot, e.as_ref()?)));
+        let fleet = self.fleets.entry(revision.clone()).or_default();
+        fleet.gather(all.filter(|(_, entry)| entry.info.revision == revision));
+        self.fleets.retain(|_, fleet| fleet.decode.len() + fleet.prefill.len() > 0);
     }
 }

@@ -41,7 +41,7 @@ impl Scheduler {
         if self.waiting.is_empty() {
             return;
         }
-        let mut backlog = self.backlog();
+        let mut backlog = self.backlog(self.waiting[0]);
         while let Some(&seq) = self.waiting.front() {
             let sequence = &self.sequences[&seq];
             let to_import = sequence.stage == Stage::Waiting { to_import: true };
@@ -73,9 +73,11 @@ impl Scheduler {
         }
     }
 
-    /// Rows that running sequences are waiting for.
-    fn backlog(&self) -> usize {
-        self.running.iter().map(|seq| self.sequences[seq].missing()).sum()
+    /// Rows that running sequences are waiting for, ahead of `seq`.
+    fn backlog(&self, seq: SeqId) -> usize {
+        let priority = self.sequences[&seq].handling.priority;
+        let running = self.running.iter().map(|seq| &self.sequences[seq]);
+        running.filter(|s| s.handling.priority <= priority).map(|s| s.missing()).sum()
     }
 
     /// Takes blocks for all of a sequence's tokens or none, and draft blocks if there are any.
@@ -102,7 +104,10 @@ impl Scheduler {
     /// for each decode node apart, so that a full one holds up only its own prompts.
     pub(crate) fn ask(&mut self) {
         let budget = self.config.max_step_tokens;
-        if self.unasked.is_empty() || !self.waiting.is_empty() || self.backlog() >= budget {
+        if self.unasked.is_empty()
+            || !self.waiting.is_empty()
+            || self.backlog(self.unasked[0]) >= budget
+        {
             return;
         }
         self.unasked.retain(|seq| {

@@ -6,16 +6,19 @@
 
 mod admit;
 mod commit;
+mod desk;
 mod draft;
 mod handoff;
 mod idle;
 mod plan;
 mod pool;
+mod priority;
 mod scheduler;
 mod sequence;
 #[cfg(test)]
 mod tests;
 
+pub use desk::{Busy, Census, Desk};
 pub use draft::{DraftLength, DraftModel, DraftUse, Drafter};
 pub use handoff::{Handoff, Ledger, Misplaced};
 pub use plan::Plan;

@@ -48,11 +48,13 @@ impl Plan {
 impl Scheduler {
     /// Plans the next step, or returns `None` if there is nothing to compute before the next input.
     pub fn plan(&mut self) -> Option<Plan> {
+        self.sort_by_priority();
         let has_preempted = self.make_room();
         if !has_preempted || self.running.is_empty() {
             self.admit();
         }
         self.ask();
+        self.sort_by_priority();
 
         let share = |seq: &SeqId| Share { seq: *seq, rows: 0, drafting: Drafting::default() };
         let (mut shares, mut prompts): (Vec<_>, Vec<_>) =
@@ -61,6 +63,7 @@ impl Scheduler {
         for share in &mut shares {
             share.rows = take(&mut rows, 1);
         }
+        rows = self.rows_within_gap(&shares, &prompts, rows).unwrap_or(rows);
         // Drafting is optional, so it may not crowd prompts out: they keep half of what is left.
         let backlog: usize = prompts.iter().map(|s| self.sequences[&s.seq].missing()).sum();
         let kept = self.rows_for_guesses(shares.len()).min(rows - backlog.min(rows.div_ceil(2)));
@@ -79,6 +82,19 @@ impl Scheduler {
         });
         let (spare_rows, rounds, draft_time) = (kept + rows, None, Duration::ZERO);
         (!shares.is_empty()).then_some(Plan { shares, pass, spare_rows, rounds, draft_time })
+    }
+
+    /// How many of `most` further rows leave the step within the answers' tightest limit on gaps, if
+    /// there is one. A prompt always gets one, so that it ends.
+    fn rows_within_gap(&self, answers: &[Share], prompts: &[Share], most: usize) -> Option<usize> {
+        let [answers, prompts] =
+            [answers, prompts].map(|all| all.iter().map(|s| &self.sequences[&s.seq]));
+        let gap = answers.clone().filter_map(|s| s.handling.targets.gap).reduce(f64::min)?;
+        let (mut pass, start) = (Pass::default(), |s: &Sequence| s.tables.target.computed());
+        answers.for_each(|answer| pass.add(start(answer), 1, 1));
+        let (gap, start) = (gap * (1.0 - self.draft_use().used), prompts.map(start).max());
+        let rows = self.speculator.target_curve()?.rows_within(gap, pass, start.unwrap_or(0), most);
+        Some(rows.max(most.min(start.is_some().into())))
     }
 
     /// The target's half of a step, with one entry for each of its sequences.

@@ -5,7 +5,7 @@
 use std::hash::BuildHasher;
 
 use hashbrown::{DefaultHashBuilder, HashTable};
-use tandem_domain::{BLOCK_TOKENS, BlockHash, BlockId, Blocks, Digest, TokenId};
+use tandem_domain::{BLOCK_TOKENS, BlockHash, BlockId, Blocks, Digest, Mark, TokenId};
 
 use crate::idle::Idle;
 
@@ -17,9 +17,14 @@ pub struct Table {
     computed: usize,
     /// The hashes of the sequence's leading blocks. They outlive a release.
     hashes: Vec<BlockHash>,
+    salt: Digest,
 }
 
 impl Table {
+    pub fn new(salt: Digest) -> Self {
+        Self { salt, ..Self::default() }
+    }
+
     pub fn blocks(&self) -> &[BlockId] {
         &self.blocks
     }
@@ -33,9 +38,10 @@ impl Table {
         self.computed
     }
 
-    fn hash_up_to(&mut self, root: BlockHash, tokens: &[TokenId], blocks: Blocks) {
+    fn hash_up_to(&mut self, revision: &str, tokens: &[TokenId], blocks: Blocks) {
         for block in tokens[..blocks.tokens()].chunks(BLOCK_TOKENS).skip(self.hashes.len()) {
-            self.hashes.push(self.hashes.last().unwrap_or(&root).then(block));
+            let root = || BlockHash::root(revision, self.salt);
+            self.hashes.push(self.hashes.last().copied().unwrap_or_else(root).then(block));
         }
     }
 }
@@ -56,10 +62,12 @@ struct Block {
     holders: u32,
     /// Set while the block is in the prefix cache.
     hash: Option<BlockHash>,
+    /// Whether routers have been told of it.
+    is_marked: bool,
 }
 
 pub struct Pool {
-    root: BlockHash,
+    revision: String,
     blocks: Vec<Block>,
     /// A stack, so that memory that is already resident is used again first.
     free: Vec<BlockId>,
@@ -69,17 +77,20 @@ pub struct Pool {
     hasher: DefaultHashBuilder,
     /// Cached blocks that nobody holds.
     idle: Idle,
+    /// The marks that have entered the cache or left it, if anybody follows them.
+    pub changes: Option<Vec<(Mark, bool)>>,
 }
 
 impl Pool {
     pub fn new(size: Blocks, model: Digest) -> Self {
         Self {
-            root: BlockHash::root(model),
+            revision: model.to_string(),
             blocks: vec![Block::default(); size.0],
             free: (0..size.0 as u32).rev().map(BlockId).collect(),
             cache: HashTable::new(),
             hasher: DefaultHashBuilder::default(),
             idle: Idle::new(size),
+            changes: None,
         }
     }
 
@@ -118,7 +129,7 @@ impl Pool {
     ) -> bool {
         debug_assert!(table.blocks.is_empty());
         let reusable = Blocks::filled_by(reused.min(tokens.len() - 1));
-        table.hash_up_to(self.root, tokens, reusable);
+        table.hash_up_to(&self.revision, tokens, reusable);
         let hashes = &table.hashes[..reusable.0];
         let hits: Vec<_> = hashes.iter().map_while(|hash| self.find(*hash)).collect();
         let in_use = hits.iter().filter(|id| self.blocks[id.index()].holders > 0).count();
@@ -151,6 +162,8 @@ impl Pool {
                 let entry =
                     self.cache.find_entry(self.hasher.hash_one(Some(hash)), |other| *other == id);
                 entry.expect("a block with a hash is cached").remove();
+                let mark = hash.mark(0).filter(|_| block.is_marked);
+                self.changes.iter_mut().for_each(|all| all.extend(mark.map(|mark| (mark, false))));
             }
             block.holders = 1;
             table.blocks.push(id);
@@ -163,10 +176,13 @@ impl Pool {
     pub fn advance(&mut self, table: &mut Table, tokens: &[TokenId]) {
         assert!((table.computed..=table.held().tokens()).contains(&tokens.len()));
         let filled = Blocks::filled_by(table.computed).0..Blocks::filled_by(tokens.len()).0;
-        table.hash_up_to(self.root, tokens, Blocks(filled.end));
-        for (hash, id) in table.hashes[filled.clone()].iter().zip(&table.blocks[filled]) {
+        table.hash_up_to(&self.revision, tokens, Blocks(filled.end));
+        for at in filled {
+            let (hash, id) = (&table.hashes[at], &table.blocks[at]);
             if self.find(*hash).is_none() {
-                self.blocks[id.index()].hash = Some(*hash);
+                let (block, mark) = (&mut self.blocks[id.index()], hash.mark(at));
+                (block.hash, block.is_marked) = (Some(*hash), mark.is_some());
+                self.changes.iter_mut().for_each(|all| all.extend(mark.map(|mark| (mark, true))));
                 let place = |id: &BlockId| self.hasher.hash_one(self.blocks[id.index()].hash);
                 self.cache.insert_unique(place(id), *id, place);
             }

@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, HashMap, VecDeque};
 use std::time::Duration;
 
 use tandem_domain::{BLOCK_TOKENS, BlockId, Blocks, Digest, FinishReason, ModelKind, PerModel};
-use tandem_domain::{Request, RequestStats, Sampled, SeqId, StepTimes, TokenId};
+use tandem_domain::{Handling, Mark, Request, RequestStats, Sampled, SeqId, StepTimes, TokenId};
 
 use crate::draft::Speculator;
 use crate::pool::Pool;
@@ -111,8 +111,10 @@ pub struct Scheduler {
     pub(crate) reserved: Blocks,
     /// The tokens of the exports that are asking each decode node for room.
     pub(crate) asked: HashMap<u64, usize>,
-    /// Oldest first.
+    /// Most urgent first, and then oldest first.
     pub(crate) running: Vec<SeqId>,
+    /// Whether any sequence may have a priority but the default.
+    pub(crate) has_priorities: bool,
     pub(crate) outputs: VecDeque<(SeqId, Output)>,
     pub(crate) totals: Totals,
     pub(crate) speculator: Speculator,
@@ -136,6 +138,7 @@ impl Scheduler {
             reserved: Blocks(0),
             asked: HashMap::new(),
             running: Vec::new(),
+            has_priorities: false,
             outputs: VecDeque::new(),
             totals: Totals::default(),
         }
@@ -187,9 +190,9 @@ impl Scheduler {
     }
 
     /// Takes a prompt, checked against the limits, whose KV the decode node `peer` needs.
-    pub fn export(&mut self, seq: SeqId, prompt: Vec<TokenId>, peer: u64) {
+    pub fn export(&mut self, seq: SeqId, prompt: Vec<TokenId>, handling: Handling, peer: u64) {
         let job = Job::Export { peer, wants_draft: false };
-        self.insert(seq, Sequence::new(prompt, job, Stage::Unasked));
+        self.insert(seq, Sequence::new(prompt, handling, job, Stage::Unasked));
         self.unasked.push_back(seq);
     }
 
@@ -242,6 +245,18 @@ impl Scheduler {
         }
     }
 
+    /// The marked blocks that have entered the target's cache or left it since the last call. They
+    /// are kept from the first call on.
+    pub fn cache_changes(&mut self) -> Vec<(Mark, bool)> {
+        self.pools.target.changes.replace(Vec::new()).unwrap_or_default()
+    }
+
+    /// The sequences that hold a block. It takes time in proportion to all that they hold.
+    pub fn holders(&self, model: ModelKind, block: BlockId) -> Vec<SeqId> {
+        let all = self.sequences.iter().filter(|(_, s)| s.tables[model].blocks().contains(&block));
+        all.map(|(seq, _)| *seq).collect()
+    }
+
     /// What the node has done.
     pub fn totals(&self) -> Totals {
         self.totals
@@ -271,6 +286,7 @@ impl Scheduler {
     }
 
     fn insert(&mut self, seq: SeqId, sequence: Sequence) {
+        self.overtake(sequence.handling.priority);
         assert!(self.sequences.insert(seq, sequence).is_none(), "{seq:?} is taken");
         self.totals.requests += 1;
     }

@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 use tandem_domain::{Chunk, FinishReason, ModelKind, NoiseKey, PerModel, Request, RequestStats};
-use tandem_domain::{Sampler, Sampling, Scoring, SeqId, TokenId};
+use tandem_domain::{Handling, Sampler, Sampling, Scoring, SeqId, TokenId};
 
 use crate::Handoff;
 use crate::draft::Record;
@@ -47,12 +47,27 @@ pub struct Sequence {
     /// The positions whose rows have yet to give the log-probability of the prompt's next token.
     pub unscored: Range<usize>,
     pub record: Record,
+    pub handling: Handling,
+    /// By more urgent sequences, since its priority last changed.
+    pub overtaken: u32,
 }
 
 impl Sequence {
-    pub fn new(tokens: Vec<TokenId>, job: Job, stage: Stage) -> Self {
-        let (tables, stats, record) = Default::default();
-        Self { tokens, tables, job, stage, stats, was_preempted: false, unscored: 0..0, record }
+    pub fn new(tokens: Vec<TokenId>, handling: Handling, job: Job, stage: Stage) -> Self {
+        let (stats, record, was_preempted, unscored, overtaken) = Default::default();
+        let tables = PerModel::from_fn(|_| Table::new(handling.salt));
+        Self {
+            tokens,
+            tables,
+            job,
+            stage,
+            stats,
+            was_preempted,
+            unscored,
+            record,
+            handling,
+            overtaken,
+        }
     }
 
     pub fn generating(request: Request, end_tokens: &[TokenId]) -> Self {
@@ -61,7 +76,10 @@ impl Sequence {
         let sampler = Sampler { sampling, key: NoiseKey::new(seed, choice, &prompt), top_logprobs };
         let job = Job::Generate { sampler, max_len: prompt.len() + max_tokens, ends };
         let unscored = 0..if request.scores_prompt { prompt.len() - 1 } else { 0 };
-        Self { unscored, ..Self::new([prompt, request.said].concat(), job, Stage::Parked) }
+        Self {
+            unscored,
+            ..Self::new([prompt, request.said].concat(), request.handling, job, Stage::Parked)
+        }
     }
 
     pub fn is_export(&self) -> bool {

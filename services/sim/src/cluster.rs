@@ -1,4 +1,4 @@
-//! The router and the network: carries requests and messages between nodes, in the order of time.
+//! The network: carries requests and messages between nodes, in the order of time.
 
 use std::cmp::Reverse;
 use std::collections::{BinaryHeap, HashMap};
@@ -7,13 +7,13 @@ use std::time::Duration;
 
 use fastrand::Rng;
 use tandem_domain::{
-    Blocks, Limits, NodeId, PerModel, Request, RequestError, RequestStats, Role, SeqId, TokenId,
+    Blocks, Limits, PerModel, Request, RequestError, RequestStats, SeqId, TokenId,
 };
-use tandem_routing::{NodeInfo, Table};
 use tandem_scheduler::{Handoff, Output};
 
+use crate::front::{Front, Seat};
 use crate::node::{Mail, Node, SAID, blocks};
-use crate::{Load, Observer, Profile, Segment, Setup, Usage};
+use crate::{Control, Load, Observer, Profile, Segment, Setup, Usage};
 
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 enum Event {
@@ -37,8 +37,8 @@ enum Event {
 struct Flight {
     session: usize,
     turn: usize,
-    decode: usize,
-    prefill: Option<usize>,
+    decode: Seat,
+    prefill: Option<Seat>,
     transfer: Transfer,
 }
 
@@ -59,7 +59,7 @@ struct Cluster<'a, O> {
     observer: &'a mut O,
     /// The prefill nodes come first. A node's id is its index.
     nodes: Vec<Node>,
-    table: Table,
+    front: Front,
     limits: Limits,
     flights: HashMap<SeqId, Flight>,
     requests: u64,
@@ -78,19 +78,24 @@ pub fn simulate(
     load: Load<'_>,
     observer: &mut impl Observer,
 ) -> Usage {
+    simulate_with(profile, (setup, Control::default()), load, observer)
+}
+
+/// The same, with other routing or admission.
+pub fn simulate_with(
+    profile: &Profile,
+    (setup, control): (Setup, Control),
+    load: Load<'_>,
+    observer: &mut impl Observer,
+) -> Usage {
     assert!(setup.decode_nodes > 0 && (setup.draft_tokens == 0 || profile.draft.is_some()));
     let pool_tokens = blocks(profile, setup.draft_tokens > 0).tokens();
-    let (limits, mut table) =
-        (Limits { vocab: usize::MAX, context: profile.context, pool_tokens }, Table::default());
-    let nodes = (0..setup.prefill_nodes + setup.decode_nodes).map(|index| {
-        let role = if index < setup.prefill_nodes { Role::Prefill } else { Role::Decode };
-        table.insert(
-            node_id(index),
-            NodeInfo { role, names: Vec::new(), revision: String::new(), limits },
-        );
-        Node::new(profile, &setup)
-    });
-    let nodes = nodes.collect();
+    let limits = Limits { vocab: usize::MAX, context: profile.context, pool_tokens };
+    let counts = [setup.prefill_nodes, setup.decode_nodes];
+    let token_bytes = profile.kv_bytes_per_token(setup.draft_tokens > 0) as f64;
+    let front = Front::new(control, counts, limits, token_bytes / setup.link_bytes_per_second);
+    let node = |_| Node::new(profile, &setup, control.max_queue.unwrap_or(usize::MAX));
+    let nodes = (0..counts.iter().sum()).map(node).collect();
     let (flights, requests, sessions, events, now, link_seconds) = Default::default();
     let rng = Rng::with_seed(1);
     let mut cluster = Cluster {
@@ -99,7 +104,7 @@ pub fn simulate(
         load,
         observer,
         nodes,
-        table,
+        front,
         limits,
         flights,
         requests,
@@ -111,10 +116,6 @@ pub fn simulate(
     };
     let _ = cluster.run();
     cluster.usage()
-}
-
-fn node_id(index: usize) -> NodeId {
-    NodeId(index.to_string())
 }
 
 fn tokens_of(Segment { id, len }: Segment) -> impl Iterator<Item = TokenId> {
@@ -182,14 +183,22 @@ impl<O: Observer> Cluster<'_, O> {
         if let Err(refusal) = request.check(&self.limits) {
             return self.finish(seq, (session, turn), Err(refusal));
         }
-        let route = self.table.route("", (request.prompt.len(), request.max_tokens), true, &[]);
-        let (route, index) =
-            (route.expect("the request fits"), |id: NodeId| id.0.parse().expect("ids are numbers"));
-        let (decode, prefill) = (index(route.decode), route.prefill.map(index));
-        if let Some(prefill) = prefill {
-            self.send(prefill, seq, Mail::Export(request.prompt.clone(), decode as u64));
+        let Some((decode, prefill)) = self.front.admit(self.now, &request, &mut self.nodes) else {
+            if self.load.concurrency.is_some() {
+                self.next_session();
+            }
+            self.observer.refused(self.now, seq.0 as usize);
+            return Continue(());
+        };
+        if let Some(Seat { node, handling, .. }) = prefill {
+            self.send(
+                node,
+                seq,
+                Mail::Export(request.prompt.clone(), handling.into(), decode.node as u64),
+            );
         }
-        self.send(decode, seq, Mail::Generate(Box::new(request), prefill.is_some()));
+        let request = Request { handling: decode.handling, ..request };
+        self.send(decode.node, seq, Mail::Generate(Box::new(request), prefill.is_some()));
         self.flights
             .insert(seq, Flight { session, turn, decode, prefill, transfer: Transfer::default() });
         Continue(())
@@ -215,7 +224,7 @@ impl<O: Observer> Cluster<'_, O> {
         while let Some((seq, output)) = self.nodes[node].scheduler.poll() {
             match output {
                 Output::Ask => {
-                    let decode = self.flight(seq).decode;
+                    let decode = self.flight(seq).decode.node;
                     self.send(decode, seq, Mail::Reserve);
                 }
                 Output::Reserved(handoff) => self.reserved(seq, &handoff),
@@ -228,7 +237,7 @@ impl<O: Observer> Cluster<'_, O> {
                 Output::Tokens { tokens, stats, finish } => {
                     self.observer.tokens(self.now, seq.0 as usize, tokens.len());
                     if let Some(flight) = finish.and_then(|_| self.flights.remove(&seq)) {
-                        self.table.release(&node_id(flight.decode));
+                        self.front.release(&flight.decode);
                         self.finish(seq, (flight.session, flight.turn), Ok(stats))?;
                     }
                 }
@@ -244,7 +253,12 @@ impl<O: Observer> Cluster<'_, O> {
         let now = self.now;
         let flight = self.flight(seq);
         flight.transfer = Transfer { reserved_at: now, held: *computed, ..Transfer::default() };
-        match flight.prefill.filter(|_| computed.target < goal.target) {
+        match flight
+            .prefill
+            .as_ref()
+            .map(|seat| seat.node)
+            .filter(|_| computed.target < goal.target)
+        {
             Some(prefill) => self.send(prefill, seq, Mail::Grant(goal.draft > 0)),
             None => self.at(now, Event::Transferred { seq }),
         }
@@ -259,7 +273,7 @@ impl<O: Observer> Cluster<'_, O> {
         if draft_tokens < transfer.goal.draft {
             transfer.goal.draft = Blocks::filled_by(draft_tokens).tokens();
         }
-        let prefill = prefill.expect("it was exported");
+        let prefill = prefill.as_ref().expect("it was exported").node;
         let Transfer { held, goal, began_at, .. } = *transfer;
         let draft_bytes = profile.draft.as_ref().map_or(0, |draft| draft.kv_bytes_per_token);
         transfer.bytes = (goal.target - held.target) as u64 * profile.target.kv_bytes_per_token
@@ -276,13 +290,14 @@ impl<O: Observer> Cluster<'_, O> {
 
     fn end_transfer(&mut self, seq: SeqId) {
         let now = self.now;
-        let Flight { decode, prefill, ref transfer, .. } = *self.flight(seq);
+        let Flight { decode, prefill, transfer, .. } = self.flight(seq);
+        let (decode, prefill) = (decode.node, prefill.take());
         let cost = (transfer.bytes, Duration::from_secs_f64(now - transfer.reserved_at));
         let mail = Mail::EndImport(transfer.goal, cost);
         self.send(decode, seq, mail);
         if let Some(prefill) = prefill {
-            self.send(prefill, seq, Mail::Remove);
-            self.table.release(&node_id(prefill));
+            self.send(prefill.node, seq, Mail::Remove);
+            self.front.release(&prefill);
         }
     }
 

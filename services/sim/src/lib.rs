@@ -4,6 +4,7 @@
 //! output. Times are seconds from the start.
 
 mod cluster;
+mod front;
 mod node;
 mod profile;
 mod stated;
@@ -12,10 +13,12 @@ mod tests;
 
 use std::ops::ControlFlow;
 
-pub use cluster::simulate;
+pub use cluster::{simulate, simulate_with};
+pub use front::{Control, Rule};
 pub use profile::{Costs, Profile};
 pub use stated::{Device, Size};
 use tandem_domain::{RequestError, RequestStats};
+pub use tandem_routing::{Disaggregate, Steering};
 
 /// A run of a prompt's tokens. Runs with one id begin with the same tokens, and others share none.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -84,6 +87,8 @@ pub trait Observer {
     fn due(&mut self, now: f64, session: usize, turn: usize, prompt_tokens: usize);
     /// More of its answer has come.
     fn tokens(&mut self, now: f64, request: usize, count: usize);
+    /// It was turned away, and does not end otherwise.
+    fn refused(&mut self, _now: f64, _request: usize) {}
     /// It has ended. A break ends the simulation.
     fn ended(
         &mut self,

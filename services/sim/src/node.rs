@@ -4,8 +4,8 @@ use std::time::Duration;
 
 use fastrand::Rng;
 use tandem_domain::{Blocks, Digest, Pass, PerModel, Proposal, Request, Sampled, SeqId};
-use tandem_domain::{TargetWork, TokenId};
-use tandem_scheduler::{Config, DraftLength, DraftModel, Drafter, Plan, Scheduler};
+use tandem_domain::{Handling, TargetWork, TokenId, Work};
+use tandem_scheduler::{Config, Desk, DraftLength, DraftModel, Drafter, Plan, Scheduler};
 
 use crate::{Profile, Setup};
 
@@ -17,7 +17,7 @@ const MAX_BLOCKS: usize = 1 << 22;
 /// What a node's worker is sent. It takes effect between two steps.
 pub enum Mail {
     Generate(Box<Request>, bool),
-    Export(Vec<TokenId>, u64),
+    Export(Vec<TokenId>, Box<Handling>, u64),
     Reserve,
     Grant(bool),
     EndImport(PerModel<usize>, (u64, Duration)),
@@ -33,6 +33,9 @@ struct Step {
 
 pub struct Node {
     pub scheduler: Scheduler,
+    pub desk: Desk,
+    /// Whether anything has happened since its last report.
+    pub has_news: bool,
     pub mailbox: Vec<(SeqId, Mail)>,
     step: Option<Step>,
     /// When all that it has begun to send will have left.
@@ -46,7 +49,7 @@ pub fn blocks(profile: &Profile, drafts: bool) -> Blocks {
 }
 
 impl Node {
-    pub fn new(profile: &Profile, setup: &Setup) -> Self {
+    pub fn new(profile: &Profile, setup: &Setup, max_queue: usize) -> Self {
         let (blocks, context) = (blocks(profile, setup.draft_tokens > 0), profile.context);
         let model = DraftModel {
             revision: Digest([1; 32]),
@@ -69,7 +72,22 @@ impl Node {
             draft_share,
             end_tokens,
         };
-        Self { scheduler: Scheduler::new(config), mailbox: Vec::new(), step: None, link_free: 0.0 }
+        let scheduler = Scheduler::new(config);
+        let (desk, mailbox) = (Desk::new(max_queue, scheduler.census()), Vec::new());
+        Self { scheduler, desk, has_news: true, mailbox, step: None, link_free: 0.0 }
+    }
+
+    /// Those that it has been sent, and that have not ended.
+    pub fn requests(&self) -> usize {
+        let load = self.scheduler.load();
+        load.running + load.waiting + self.mailbox.len()
+    }
+
+    pub fn has_room(&mut self, work: Work, handling: &Handling) -> bool {
+        handling.is_admitted || {
+            self.desk.update(self.scheduler.census());
+            self.desk.check(work, handling).is_ok()
+        }
     }
 
     pub fn is_busy(&self) -> bool {
@@ -79,12 +97,15 @@ impl Node {
     /// Reads the mail and begins a step. Returns how long that takes, if there is one.
     pub fn begin(&mut self, profile: &Profile, acceptance: f64, rng: &mut Rng) -> Option<f64> {
         let scheduler = &mut self.scheduler;
+        self.has_news = true;
         for (seq, mail) in self.mailbox.drain(..) {
             match mail {
                 Mail::Generate(request, expects_kv) => {
                     scheduler.generate(seq, *request, expects_kv)
                 }
-                Mail::Export(prompt, peer) => scheduler.export(seq, prompt, peer),
+                Mail::Export(prompt, handling, peer) => {
+                    scheduler.export(seq, prompt, *handling, peer)
+                }
                 Mail::Reserve => _ = scheduler.reserve(seq),
                 Mail::Grant(with_draft) => scheduler.grant(seq, with_draft),
                 Mail::EndImport(arrived, cost) => scheduler.end_import(seq, arrived, cost),

@@ -12,6 +12,7 @@ use tandem_proto::v1::generate_request::Prompt;
 use tandem_proto::v1::inference_client::InferenceClient;
 use tandem_proto::v1::{Chat, FinishReason, Finished, GenerateRequest, Message, Sampling};
 use tandem_router::{Disaggregate, Fronts};
+use tandem_trust::Credentials;
 
 use crate::args::Generate;
 use crate::client::{connect, explain};
@@ -23,7 +24,7 @@ pub async fn run(args: Generate) -> anyhow::Result<()> {
     let (top_p, min_p) = (args.top_p.unwrap_or(1.0), args.min_p.unwrap_or(0.0));
     tandem_domain::Sampling { temperature: args.temperature, top_k: 0, top_p, min_p }.check()?;
     if let Some(router) = &args.router {
-        return stream(router, request(&args)).await;
+        return stream(router, &args.credentials, request(&args)).await;
     }
     let (listener, address) = bind(ANY_PORT, "--grpc").await?;
     let roles = [Role::Prefill, Role::Decode];
@@ -33,11 +34,11 @@ pub async fn run(args: Generate) -> anyhow::Result<()> {
         Fronts::new(listener, None),
         models,
         &roles,
-        (Disaggregate::Always, Default::default()),
+        (Disaggregate::Always.into(), Default::default()),
     )
     .await?;
     why.inspect(|why| eprintln!("{why}"));
-    stream(&address.to_string(), request(&args)).await
+    stream(&address.to_string(), &Credentials::default(), request(&args)).await
 }
 
 fn request(args: &Generate) -> GenerateRequest {
@@ -66,8 +67,12 @@ fn request(args: &Generate) -> GenerateRequest {
     }
 }
 
-async fn stream(router: &str, request: GenerateRequest) -> anyhow::Result<()> {
-    let mut client = InferenceClient::new(connect(router).await?);
+async fn stream(
+    router: &str,
+    credentials: &Credentials,
+    request: GenerateRequest,
+) -> anyhow::Result<()> {
+    let mut client = InferenceClient::new(connect(router, credentials).await?);
     let is_sampled = request.sampling.is_some_and(|sampling| sampling.temperature() > 0.0);
     let sent = Instant::now();
     let mut events =

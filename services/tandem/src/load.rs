@@ -107,6 +107,7 @@ async fn start_on<B: Backend>(
             max_step_tokens,
             draft_length,
             draft_share: 0.0,
+            max_queue: args.max_queue,
             stall_timeout: Some(args.stall_timeout),
             poison_kv: false,
         };

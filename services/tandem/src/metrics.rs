@@ -3,15 +3,18 @@
 use std::fmt::Write;
 use std::sync::Arc;
 
+use axum::extract::ConnectInfo;
 use axum::http::StatusCode;
 use axum::http::header::CONTENT_TYPE;
 use axum::routing::get;
 use tandem_node::Node;
 use tandem_proto::v1::Link;
+use tandem_trust::{Door, Membership, Visitor};
 use tokio::net::TcpListener;
 
-/// Serves for as long as the process runs, which ends with its node.
-pub fn serve(listener: TcpListener, node: &Node) {
+/// Serves for as long as the process runs, which ends with its node. With a `membership`, only health is
+/// for those who do not share it.
+pub fn serve(listener: TcpListener, membership: Option<&Membership>, node: &Node) {
     let (station, health) = (Arc::clone(node.station()), node.health());
     let health = move || {
         std::future::ready(match health.borrow().refusal() {
@@ -19,14 +22,17 @@ pub fn serve(listener: TcpListener, node: &Node) {
             None => (StatusCode::OK, "ok\n".into()),
         })
     };
-    let metrics = move || {
-        std::future::ready((
-            [(CONTENT_TYPE, "text/plain; version=0.0.4")],
-            render(&station.links()),
-        ))
+    let is_open = membership.is_none();
+    let metrics = move |ConnectInfo(visitor): ConnectInfo<Visitor>| {
+        std::future::ready(match is_open || visitor.is_member {
+            true => Ok(([(CONTENT_TYPE, "text/plain; version=0.0.4")], render(&station.links()))),
+            false => Err((StatusCode::FORBIDDEN, "show a certificate of the cluster\n")),
+        })
     };
     let routes = axum::Router::new().route("/health", get(health)).route("/metrics", get(metrics));
-    tokio::spawn(async move { axum::serve(listener, routes).await });
+    let door = Door::new(listener, membership.map(Membership::lenient_acceptor));
+    let routes = routes.into_make_service_with_connect_info::<Visitor>();
+    tokio::spawn(async move { axum::serve(door, routes).await });
 }
 
 /// In Prometheus's text format.

@@ -9,6 +9,7 @@ use tandem_domain::DEFAULT_DRAFT_SHARE;
 use tandem_placement::Scope;
 use tandem_proto::v1::cluster_client::ClusterClient;
 use tandem_proto::v1::{GetPolicyRequest, Rule};
+use tandem_trust::Credentials;
 
 use crate::args::{DEFAULT_GRPC, share, size};
 use crate::client::{connect, explain};
@@ -26,6 +27,11 @@ pub struct Policy {
     /// Print JSON instead of a table
     #[arg(long, global = true)]
     json: bool,
+    /// Sent in place of --api-key; a router with keys asks for it to change a rule
+    #[arg(long, value_name = "KEY", hide_env_values = true, global = true)]
+    admin_key: Option<String>,
+    #[command(flatten)]
+    credentials: Credentials,
     #[command(subcommand)]
     change: Option<Change>,
 }
@@ -52,7 +58,9 @@ enum Change {
 }
 
 pub async fn run(args: Policy) -> anyhow::Result<()> {
-    let mut client = ClusterClient::new(connect(&args.router).await?);
+    let api_key = args.admin_key.or(args.credentials.api_key);
+    let credentials = Credentials { api_key, ..args.credentials };
+    let mut client = ClusterClient::new(connect(&args.router, &credentials).await?);
     let answer = match args.change {
         None => client.get_policy(GetPolicyRequest {}).await,
         Some(Change::Clear { scope }) => {

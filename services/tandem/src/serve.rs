@@ -5,11 +5,12 @@ use std::net::SocketAddr;
 use std::time::Duration;
 
 use anyhow::{anyhow, bail, ensure};
-use tandem_domain::Role;
+use tandem_domain::{Role, Targets};
 use tandem_node::{Node, NodeError};
 use tandem_placement::Placement;
-use tandem_router::{Disaggregate, Fronts, Router};
+use tandem_router::{Disaggregate, Fronts, Router, Steering};
 use tandem_transfer::Transports;
+use tandem_trust::Membership;
 use tokio::net::TcpListener;
 use tokio::signal::unix::{SignalKind, signal};
 
@@ -36,16 +37,28 @@ async fn bind_fronts(args: &args::Front) -> anyhow::Result<(Fronts, String)> {
     let (grpc, grpc_address) = bind(&args.grpc, "--grpc").await?;
     let (http, http_address) = bind(&args.http, "--http").await?;
     let ready = format!("Serving HTTP at {http_address} and gRPC at {grpc_address}");
-    Ok((Fronts::new(grpc, Some(http)), ready))
+    let (access, certificate) = (args.guard.access()?, args.guard.certificate()?);
+    let is_exposed = [http_address, grpc_address].into_iter().any(is_beyond_loopback);
+    if is_exposed && access.users.is_none() {
+        tracing::warn!("anybody on the network can use this router; give --api-key");
+    } else if is_exposed && certificate.is_none() {
+        tracing::warn!("keys and prompts cross the network in the clear; give --tls-cert");
+    }
+    Ok((Fronts { access, certificate, ..Fronts::new(grpc, Some(http)) }, ready))
 }
 
-impl From<args::Disaggregate> for Disaggregate {
-    fn from(when: args::Disaggregate) -> Self {
-        match when {
-            args::Disaggregate::Always => Self::Always,
-            args::Disaggregate::Never => Self::Never,
-        }
-    }
+fn is_beyond_loopback(address: SocketAddr) -> bool {
+    !address.ip().to_canonical().is_loopback()
+}
+
+fn steering(args: &args::Front) -> Steering {
+    let disaggregate = match args.disaggregate {
+        args::Disaggregate::Auto => Disaggregate::Auto,
+        args::Disaggregate::Always => Disaggregate::Always,
+        args::Disaggregate::Never => Disaggregate::Never,
+    };
+    let targets = Targets { ttft: args.ttft_target, gap: args.gap_target };
+    Steering { targets, ..disaggregate.into() }
 }
 
 /// Opens devices for a server, and logs what `auto` chose.
@@ -61,16 +74,18 @@ pub async fn local_cluster(
     fronts: Fronts,
     (models, devices): (&Models, Devices),
     roles: &[Role],
-    (disaggregate, transports): (Disaggregate, Transports),
+    (steering, transports): (Steering, Transports),
 ) -> anyhow::Result<(Router, Vec<Node>)> {
     let (placement, mut seats) = (Placement::in_memory(), Vec::new());
     for role in roles {
         let (listener, address) = bind(ANY_PORT, "--listen").await?;
         seats.push((*role, (listener, address.to_string())));
     }
-    let transports = Transports { is_one_process: true, ..transports };
+    // Otherwise any user of this machine could pass the keys by, and talk to the nodes.
+    let membership = fronts.access.is_guarded().then(Membership::private).transpose()?;
+    let transports = Transports { is_one_process: true, membership, ..transports };
     let nodes = load::start(models, devices, seats, (&placement, &transports)).await?;
-    let router = Router::start(fronts, &placement, disaggregate);
+    let router = Router::start(fronts, (&placement, transports.membership), steering);
     router.wait_for_nodes(nodes.len()).await;
     Ok((router, nodes))
 }
@@ -79,41 +94,47 @@ pub async fn up(args: args::Up) -> anyhow::Result<()> {
     let (fronts, ready) = bind_fronts(&args.front).await?;
     let roles = [vec![Role::Prefill; args.prefill], vec![Role::Decode; args.decode]].concat();
     let models = (&args.models, open_devices(&args.models, roles.len())?);
-    let cluster = local_cluster(
-        fronts,
-        models,
-        &roles,
-        (args.front.disaggregate.into(), (&args.transport).into()),
-    );
+    let cluster =
+        local_cluster(fronts, models, &roles, (steering(&args.front), (&args.transport).into()));
     let (router, nodes) = cluster.await?;
     serve_until_stopped(Some(router), nodes, &ready, args.stopping.drain_timeout).await
 }
 
 pub async fn router(args: args::Router) -> anyhow::Result<()> {
     let (fronts, ready) = bind_fronts(&args.front).await?;
-    let placement = Placement::etcd(&args.etcd.etcd, &args.etcd.cluster).await?;
-    let router = Router::start(fronts, &placement, args.front.disaggregate.into());
+    let (membership, placement) = (args.joining.membership()?, args.joining.placement().await?);
+    let router = Router::start(fronts, (&placement, membership), steering(&args.front));
     serve_until_stopped(Some(router), Vec::new(), &ready, args.stopping.drain_timeout).await
 }
 
 pub async fn node(args: args::Node) -> anyhow::Result<()> {
-    let (listener, bound) = bind(&args.listen, "--listen").await?;
+    let membership = args.joining.membership()?;
+    let listen = async |address: &str, flag| {
+        let mut resolved = tokio::net::lookup_host(address).await.into_iter().flatten();
+        ensure!(
+            membership.is_some() || args.insecure || !resolved.any(is_beyond_loopback),
+            "{flag} {address} is beyond loopback, and has no TLS; give --cluster-ca, --cluster-cert and \
+             --cluster-key, or --insecure if only trusted machines can reach it"
+        );
+        bind(address, flag).await
+    };
+    let (listener, bound) = listen(&args.listen, "--listen").await?;
     let address = advertised(args.advertise, bound)?;
     let http = match &args.http {
-        Some(address) => Some(bind(address, "--http").await?.0),
+        Some(address) => Some(listen(address, "--http").await?.0),
         None => None,
     };
-    let placement = Placement::etcd(&args.etcd.etcd, &args.etcd.cluster).await?;
+    let placement = args.joining.placement().await?;
     let devices = open_devices(&args.models, 1)?;
     let role = match args.role {
         args::Role::Prefill => Role::Prefill,
         args::Role::Decode => Role::Decode,
     };
     let seats = vec![(role, (listener, address))];
-    let nodes =
-        load::start(&args.models, devices, seats, (&placement, &(&args.transport).into())).await?;
+    let transports = Transports { membership, ..(&args.transport).into() };
+    let nodes = load::start(&args.models, devices, seats, (&placement, &transports)).await?;
     if let Some(listener) = http {
-        metrics::serve(listener, &nodes[0]);
+        metrics::serve(listener, transports.membership.as_ref(), &nodes[0]);
     }
     let ready = format!("Serving as {} at {}", nodes[0].member().id, nodes[0].member().address);
     serve_until_stopped(None, nodes, &ready, args.stopping.drain_timeout).await

@@ -12,7 +12,7 @@ use crate::args::Status;
 use crate::client::{connect, explain};
 
 pub async fn run(args: Status) -> anyhow::Result<()> {
-    let mut client = ClusterClient::new(connect(&args.router).await?);
+    let mut client = ClusterClient::new(connect(&args.router, &args.credentials).await?);
     let response = client.status(StatusRequest {}).await.map_err(|s| explain(&args.router, &s))?;
     let nodes = response.into_inner().nodes;
     let text = match args.json {

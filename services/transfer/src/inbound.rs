@@ -5,7 +5,7 @@ use std::sync::Arc;
 use tandem_domain::{ModelKind, SeqId};
 use tandem_proto::internal::kv_frame::Frame;
 use tandem_proto::internal::{Done, Grant, Join, Layout, Open, Piece, Ticket};
-use tokio::net::TcpStream;
+use tandem_trust::Stream;
 use tokio::time::timeout;
 
 use crate::link::{Link, PATIENCE, PREAMBLE, printable, violation};
@@ -88,10 +88,7 @@ async fn read_opening(station: &Station, link: &mut Link) -> Result<Frame, Trans
 impl Inbound {
     /// Reads what a new connection asks for. A peer that does not match is told the difference.
     /// One that only joins a transfer is handed to that, and gives nothing.
-    pub async fn accept(
-        station: &Station,
-        stream: TcpStream,
-    ) -> Result<Option<Self>, TransferError> {
+    pub async fn accept(station: &Station, stream: Stream) -> Result<Option<Self>, TransferError> {
         let mut link = Link::new(stream)?;
         match read_opening(station, &mut link).await {
             Ok(Frame::Open(mut open)) => {
@@ -115,7 +112,7 @@ impl Inbound {
     }
 
     /// Completes if the sender gives up before the grant.
-    pub async fn interrupted(&self) -> TransferError {
+    pub async fn interrupted(&mut self) -> TransferError {
         self.link.interrupted().await
     }
 

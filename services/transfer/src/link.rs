@@ -6,11 +6,12 @@ use std::time::Duration;
 use prost::Message;
 use tandem_proto::internal::KvFrame;
 use tandem_proto::internal::kv_frame::Frame;
+use tandem_trust::Stream;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
-use tokio::net::{TcpStream, ToSocketAddrs};
+use tokio::net::ToSocketAddrs;
 use tokio::time::timeout;
 
-use crate::TransferError;
+use crate::{Station, TransferError};
 
 /// Opens every connection. The last byte is the protocol's version.
 pub(crate) const PREAMBLE: [u8; 5] = *b"TDKV\x02";
@@ -34,26 +35,31 @@ pub(crate) fn printable(text: &str) -> String {
     text.chars().filter(|c| !c.is_control()).take(300).collect()
 }
 
-pub(crate) struct Link(pub TcpStream);
+pub(crate) struct Link(pub Stream);
 
 impl Link {
-    pub fn new(stream: TcpStream) -> Result<Self, TransferError> {
-        stream.set_nodelay(true)?;
+    pub fn new(stream: Stream) -> Result<Self, TransferError> {
+        stream.socket().set_nodelay(true)?;
         // A wait for blocks or for a layer has no deadline, so the kernel watches for a lost peer.
         let probes =
             socket2::TcpKeepalive::new().with_time(PATIENCE / 3).with_interval(PATIENCE / 15);
-        socket2::SockRef::from(&stream).set_tcp_keepalive(&probes)?;
+        socket2::SockRef::from(stream.socket()).set_tcp_keepalive(&probes)?;
         Ok(Self(stream))
     }
 
     /// Connects, and says which protocol follows.
-    pub async fn connect(address: impl ToSocketAddrs) -> Result<Self, TransferError> {
-        let mut link = Self::new(timeout(PATIENCE / 3, TcpStream::connect(address)).await??)?;
+    pub async fn connect(
+        station: &Station,
+        address: impl ToSocketAddrs,
+    ) -> Result<Self, TransferError> {
+        let stream = tandem_trust::connect(address, station.membership.as_ref());
+        let mut link = Self::new(timeout(PATIENCE / 3, stream).await??)?;
         link.write(&PREAMBLE).await.map(|()| link)
     }
 
     pub async fn write(&mut self, bytes: &[u8]) -> Result<(), TransferError> {
-        Ok(timeout(PATIENCE, self.0.write_all(bytes)).await??)
+        timeout(PATIENCE, self.0.write_all(bytes)).await??;
+        Ok(timeout(PATIENCE, self.0.flush()).await??)
     }
 
     pub async fn read(&mut self, bytes: &mut [u8]) -> Result<(), TransferError> {
@@ -100,10 +106,10 @@ impl Link {
     }
 
     /// Completes when the peer hangs up or speaks, at a time when it should do neither.
-    pub async fn interrupted(&self) -> TransferError {
-        match self.0.peek(&mut [0]).await {
-            Ok(0) => std::io::Error::from(ErrorKind::UnexpectedEof).into(),
-            Ok(_) => violation("a frame out of turn"),
+    pub async fn interrupted(&mut self) -> TransferError {
+        match self.0.peek().await {
+            Ok(None) => std::io::Error::from(ErrorKind::UnexpectedEof).into(),
+            Ok(Some(_)) => violation("a frame out of turn"),
             Err(error) => error.into(),
         }
     }

@@ -38,7 +38,7 @@ impl Outbound {
         ticket: Ticket,
         prompt_tokens: usize,
     ) -> Result<Self, TransferError> {
-        let mut link = Link::connect(address).await?;
+        let mut link = Link::connect(station, address).await?;
         let (own, blocks) = (station.store(ModelKind::Target), Blocks::covering(prompt_tokens).0);
         let bytes = blocks * own.shape().layers * own.page_bytes();
         let connections = station.connections.unwrap_or_else(|| tcp::connections_for(bytes, &link));
@@ -88,7 +88,7 @@ impl Outbound {
             )
         } else {
             // The receiver expects them, whether or not a device copy makes them idle.
-            let lanes = tcp::Lanes::connect(&link, &ticket, connections).await?;
+            let lanes = tcp::Lanes::connect(station, &link, &ticket, connections).await?;
             near.map_or(Carrier::Tcp(lanes), Carrier::Device)
         };
         let opened = Self { carrier, link, ticket, grant, station: Arc::clone(station) };

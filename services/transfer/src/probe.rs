@@ -111,7 +111,7 @@ impl End {
     pub(crate) async fn accept(&self, listener: &TcpListener) -> Result<Inbound, TransferError> {
         loop {
             if let Some(inbound) =
-                Inbound::accept(&self.station, listener.accept().await?.0).await?
+                Inbound::accept(&self.station, listener.accept().await?.0.into()).await?
             {
                 return Ok(inbound);
             }

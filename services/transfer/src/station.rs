@@ -10,6 +10,7 @@ use tandem_domain::{ModelKind, NodeId, PerModel};
 use tandem_kernels::KvStore;
 use tandem_proto::internal::{Layout, Ticket};
 use tandem_proto::v1;
+use tandem_trust::Membership;
 
 use crate::nccl::Exchange;
 use crate::rdma::Card;
@@ -95,6 +96,8 @@ pub struct Transports {
     pub is_one_process: bool,
     /// Shared by all that are made from clones of this.
     pub neighbours: Neighbours,
+    /// With it, every connection to or from them has mutual TLS.
+    pub membership: Option<Membership>,
 }
 
 /// The open landings of a process, by ticket.
@@ -145,6 +148,7 @@ pub struct Station {
     pub(crate) connections: Option<usize>,
     pub(crate) joins: Joins,
     pub(crate) neighbours: Neighbours,
+    pub(crate) membership: Option<Membership>,
     pools: PerModel<Option<Pool>>,
     bytes: AtomicU64,
     /// The latest last.
@@ -175,7 +179,9 @@ impl Station {
             }
             Ok(None)
         }
-        let may_serve = is_auto && !transports.is_one_process;
+        // Their pages would pass TLS by.
+        let has_tls = transports.membership.is_some();
+        let may_serve = is_auto && !transports.is_one_process && !has_tls;
         let wants_rdma = transports.choice == Choice::Rdma || (is_auto && names_a_card);
         let card =
             ready([wants_rdma, may_serve], || Card::open(transports, stores), &mut passed_over)?;
@@ -189,6 +195,11 @@ impl Station {
                 .then(|| "device copy where GPUs share this process".into()),
         );
         chosen.extend((is_auto || chosen.is_empty()).then(|| "TCP".into()));
+        if has_tls && (card.is_some() || exchange.is_some()) {
+            tracing::warn!("RDMA and NCCL do not encrypt KV; keep strangers off their network");
+        } else if has_tls && is_auto && !transports.is_one_process {
+            passed_over.push("RDMA and NCCL have no TLS, so they serve only if named".into());
+        }
         let reasons = String::from_iter(passed_over.iter().map(|why| format!(". {why}")));
         tracing::info!("{id} moves KV by {}{reasons}", chosen.join(", or else by "));
 
@@ -202,6 +213,7 @@ impl Station {
             connections,
             joins,
             neighbours,
+            membership: transports.membership.clone(),
             pools,
             bytes,
             peers,

@@ -1,4 +1,4 @@
-//! Pages on the connection itself. A pool in the host's memory is written to the socket and read
+//! Pages on the connection itself. Without TLS, a pool in the host's memory is written to the socket and read
 //! from it directly. The socket's buffer is the only queue, so a slow link slows only its sender.
 
 use std::collections::HashMap;
@@ -14,7 +14,7 @@ use tokio::time::timeout;
 
 use crate::link::{Link, PATIENCE, violation};
 use crate::piece::Part;
-use crate::{Landing, TransferError};
+use crate::{Landing, Station, TransferError};
 
 /// The most connections for one transfer.
 pub const MOST_CONNECTIONS: usize = 16;
@@ -22,7 +22,7 @@ pub const MOST_CONNECTIONS: usize = 16;
 /// Clouds cap a single flow, and bonded links give it one member. That does not hold on loopback,
 /// and a small transfer is over before more connections would have got up to speed.
 pub fn connections_for(bytes: usize, first: &Link) -> usize {
-    let is_near = first.0.peer_addr().is_ok_and(|peer| peer.ip().is_loopback());
+    let is_near = first.0.socket().peer_addr().is_ok_and(|peer| peer.ip().is_loopback());
     if is_near || bytes < 32 << 20 { 1 } else { 4 }
 }
 
@@ -39,13 +39,14 @@ pub struct Lanes {
 impl Lanes {
     /// The sender's, with `count` connections in all.
     pub async fn connect(
+        station: &Station,
         first: &Link,
         ticket: &Ticket,
         count: usize,
     ) -> Result<Self, TransferError> {
         let mut others = Vec::new();
         for turn in 1..count as u32 {
-            let mut link = Link::connect(first.0.peer_addr()?).await?;
+            let mut link = Link::connect(station, first.0.socket().peer_addr()?).await?;
             link.send(Frame::Join(Join { ticket: Some(ticket.clone()), turn })).await?;
             others.push(link);
         }
@@ -123,18 +124,18 @@ pub async fn send(
     buffer: &mut Vec<u8>,
 ) -> Result<(), TransferError> {
     let (page, mut done) = (store.page_bytes(), 0);
-    if !is_on_host(store) {
+    let Some(socket) = link.0.plain().filter(|_| is_on_host(store)) else {
         buffer.resize(blocks.len() * page, 0);
         store.read(layer, blocks, buffer)?;
         return link.write(buffer).await;
-    }
+    };
     while done < blocks.len() * page {
-        timeout(PATIENCE, link.0.writable()).await??;
+        timeout(PATIENCE, socket.writable()).await??;
         let mut result = Ok(0);
         store.lend(layer, &blocks[done / page..], &mut |pages| {
             let mut slices: Vec<_> = pages.iter().map(|page| IoSlice::new(page)).collect();
             slices[0].advance(done % page);
-            result = link.0.try_write_vectored(&slices);
+            result = socket.try_write_vectored(&slices);
         });
         done += moved(result)?;
     }
@@ -149,20 +150,20 @@ pub async fn receive(
     let (page, in_place) =
         landing.access(part, |store, _| Ok((store.page_bytes(), is_on_host(store))))?;
     let (bytes, mut done) = (part.places.len() * page, 0);
-    if !in_place {
+    let Some(socket) = link.0.plain().filter(|_| in_place) else {
         buffer.resize(bytes, 0);
         link.read(buffer).await?;
         return landing.access(part, |store, blocks| Ok(store.write(part.layer, blocks, buffer)?));
-    }
+    };
     while done < bytes {
-        timeout(PATIENCE, link.0.readable()).await??;
+        timeout(PATIENCE, socket.readable()).await??;
         done += landing.access(part, |store, blocks| {
             let mut result = Ok(0);
             store.lend_mut(part.layer, &blocks[done / page..], &mut |pages| {
                 let mut slices: Vec<_> =
                     pages.iter_mut().map(|page| IoSliceMut::new(page)).collect();
                 slices[0].advance(done % page);
-                result = link.0.try_read_vectored(&mut slices);
+                result = socket.try_read_vectored(&mut slices);
             });
             Ok(moved(result)?)
         })?;

@@ -99,7 +99,7 @@ async fn a_peer_that_does_not_match_is_told_the_difference() {
     assert!(sent.err().unwrap().to_string().contains("not the node that took the request"));
 
     let older = async {
-        let mut link = Link(TcpStream::connect(&address).await.unwrap());
+        let mut link = Link(TcpStream::connect(&address).await.unwrap().into());
         link.write(b"TDKV\x01 and whatever that version sends next").await.unwrap();
         link.receive().await.unwrap_err().to_string()
     };
@@ -111,7 +111,7 @@ async fn a_peer_that_does_not_match_is_told_the_difference() {
 async fn record(sender: &End) -> Vec<u8> {
     let (listener, address) = port().await;
     let record = async {
-        let mut link = Link(listener.accept().await.unwrap().0);
+        let mut link = Link(listener.accept().await.unwrap().0.into());
         link.send(Frame::Grant(Grant::default())).await.unwrap();
         link.send(Frame::End(Default::default())).await.unwrap();
         let mut bytes = Vec::new();

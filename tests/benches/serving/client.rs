@@ -89,13 +89,8 @@ pub async fn run(report: &mut Report) -> anyhow::Result<()> {
 async fn peak_memory(mut command: tokio::process::Command) -> anyhow::Result<(f64, f64)> {
     let (start, mut child, mut peak) =
         (Instant::now(), command.stdout(std::process::Stdio::null()).spawn()?, 0.0);
-    let path = format!("/proc/{}/status", child.id().unwrap_or_default());
     while child.try_wait()?.is_none() {
-        let status = std::fs::read_to_string(&path).unwrap_or_default();
-        let kib = status
-            .split_once("VmHWM:")
-            .and_then(|(_, rest)| rest.split_whitespace().next()?.parse::<f64>().ok());
-        peak = kib.map_or(peak, |kib| kib * 1024.0 / 1e6);
+        peak = crate::site::megabytes(&child, "VmHWM").unwrap_or(peak);
         tokio::time::sleep(Duration::from_millis(10)).await;
     }
     anyhow::ensure!(child.wait().await?.success(), "the file was not read");

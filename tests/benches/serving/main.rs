@@ -4,10 +4,12 @@
 
 mod bare;
 mod client;
+mod cluster;
 mod handoff;
 mod loss;
 mod peers;
 mod planner;
+mod plot;
 mod relay;
 mod report;
 mod router;
@@ -42,6 +44,12 @@ enum Part {
     Loss,
     Simulation,
     Planner,
+    Routing,
+    Goodput,
+    Disaggregation,
+    Overload,
+    Failover,
+    Soak,
     Router,
     Client,
 }
@@ -54,16 +62,22 @@ struct Args {
     /// Use only so many of them, evenly spaced, through the server
     #[arg(long, value_parser = clap::builder::RangedU64ValueParser::<usize>::new().range(1..))]
     most_prompts: Option<usize>,
-    /// A folder for the plots of speed-up against load
+    /// A folder for the plots
     #[arg(long)]
     plots: Option<PathBuf>,
+    /// Traces for the simulated H100s, separated by commas [default: generated chats]
+    #[arg(long, value_delimiter = ',')]
+    traces: Vec<PathBuf>,
+    /// How long the soak takes
+    #[arg(long, default_value_t = 30, value_parser = clap::value_parser!(u32).range(1..))]
+    soak_minutes: u32,
     /// The most tokens in each answer
     #[arg(long, default_value_t = 128)]
     max_tokens: u32,
     /// Rounds of the parts that have them
     #[arg(long, default_value_t = 7, value_parser = clap::value_parser!(u32).range(1..))]
     rounds: u32,
-    /// The parts to run, separated by commas [default: all]
+    /// The parts to run, separated by commas [default: all but the soak]
     #[arg(long, value_delimiter = ',')]
     only: Vec<Part>,
     #[arg(long)]
@@ -194,6 +208,24 @@ async fn main() -> anyhow::Result<ExitCode> {
     }
     if wants(Part::Planner) {
         planner::run(&args.clusters, &mut report).await?;
+    }
+    if wants(Part::Routing) {
+        cluster::routing::run(&args.traces, &mut report)?;
+    }
+    if wants(Part::Goodput) {
+        cluster::disaggregation::simulated(&args.traces, args.plots.as_deref(), &mut report)?;
+    }
+    if wants(Part::Disaggregation) {
+        cluster::disaggregation::measured(args.plots.as_deref(), &mut report).await?;
+    }
+    if wants(Part::Overload) {
+        cluster::overload::run(&mut report).await?;
+    }
+    if wants(Part::Failover) {
+        cluster::resuming::run(args.rounds, &mut report).await?;
+    }
+    if args.only.contains(&Part::Soak) {
+        cluster::overload::soak(args.soak_minutes, &mut report).await?;
     }
     // Last, since they leave this process on one core, where one thread serves them best.
     let pinned = async {

@@ -32,7 +32,9 @@ impl Report {
         let verdict = match target {
             Target::None => None,
             Target::AtLeast(bound) => Some((median >= bound, format!("at least {bound}"))),
-            Target::AtMost(bound) => Some((median <= bound, format!("at most {bound}"))),
+            Target::AtMost(bound) => {
+                Some((median <= bound, format!("at most {}", (bound * 1e3).round() / 1e3)))
+            }
         };
         self.has_missed |= matches!(verdict, Some((false, _)));
         let verdict = verdict

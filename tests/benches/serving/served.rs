@@ -3,7 +3,7 @@
 use std::path::Path;
 use std::time::Instant;
 
-use anyhow::{Context, ensure};
+use anyhow::ensure;
 use tandem_domain::TokenId;
 use tandem_kernels::Backend;
 use tandem_kernels::cpu::probe::BandwidthProbe;
@@ -288,10 +288,6 @@ impl Setup {
             .sum();
         let bound =
             1.15 * (models[0].weight_bytes + models[1].weight_bytes) as f64 + kv as f64 + 300e6;
-        let status =
-            std::fs::read_to_string(format!("/proc/{}/status", server.child.id().unwrap_or(0)));
-        let status = status.context("measuring memory needs Linux")?;
-        let peak = status.split("VmHWM:").nth(1).and_then(|rest| rest.split_whitespace().next());
-        Ok(peak.context("no VmHWM")?.parse::<f64>()? * 1024.0 / bound)
+        Ok(crate::site::megabytes(&server.child, "VmHWM")? * 1e6 / bound)
     }
 }

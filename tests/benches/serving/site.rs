@@ -1,6 +1,6 @@
 //! Processes of the binary on chosen cores, which find each other through an etcd.
 
-use anyhow::ensure;
+use anyhow::{Context, ensure};
 use serde_json::Value;
 use tandem_placement::Placement;
 use tandem_tests::etcd::{free_addresses, run_etcd};
@@ -66,4 +66,12 @@ impl Site {
 /// A number in a result.
 pub fn figure(json: &Value, pointer: &str) -> f64 {
     json.pointer(pointer).and_then(Value::as_f64).unwrap_or(f64::NAN)
+}
+
+/// A size in a running process's status, such as `VmRSS`.
+pub fn megabytes(process: &Child, name: &str) -> anyhow::Result<f64> {
+    let status = std::fs::read_to_string(format!("/proc/{}/status", process.id().unwrap_or(0)));
+    let status = status.context("measuring memory needs Linux")?;
+    let kib = status.split_once(name).and_then(|(_, rest)| rest.split_whitespace().nth(1));
+    Ok(kib.context("the process has ended")?.parse::<f64>()? * 1024.0 / 1e6)
 }

@@ -10,9 +10,8 @@ use tandem_placement::Placement;
 use tandem_proto::v1::cluster_server::{self, ClusterServer};
 use tandem_proto::v1::inference_server::{self, Inference, InferenceServer};
 use tandem_proto::v1::*;
-use tokio::net::TcpListener;
+use tandem_trust::{Access, Caller, Door};
 use tonic::service::Routes;
-use tonic::transport::server::TcpIncoming;
 use tonic::{Request, Response, Status};
 use tonic_health::ServingStatus;
 
@@ -24,7 +23,7 @@ use crate::service::Service;
 const CLIENT_SILENCE: Duration = Duration::from_secs(30);
 
 pub async fn serve(
-    listener: TcpListener,
+    (door, access): (Door, Access),
     service: Service,
     placement: Placement,
 ) -> Result<(), Box<dyn std::error::Error + Send + Sync>> {
@@ -58,16 +57,18 @@ pub async fn serve(
         .add_service(health)
         .add_service(reflection().build_v1()?)
         .add_service(reflection().build_v1alpha()?);
+    let guard = axum::middleware::from_fn_with_state(access, crate::guard::grpc);
+    let routes = Routes::from(routes.into_axum_router().layer(guard));
+    let connections = stream::unfold(door, async |mut door| {
+        Some((Ok::<_, std::io::Error>(door.next().await), door))
+    });
     let server = tonic::transport::Server::builder()
         .http2_keepalive_interval(Some(CLIENT_SILENCE))
         .http2_keepalive_timeout(Some(CLIENT_SILENCE))
         // A client may cancel many requests at once without losing its connection.
         .http2_max_pending_accept_reset_streams(Some(4096))
         .add_routes(routes)
-        .serve_with_incoming_shutdown(
-            TcpIncoming::from(listener).with_nodelay(Some(true)),
-            service.closing.ended.cancelled(),
-        );
+        .serve_with_incoming_shutdown(connections, service.closing.ended.cancelled());
     let mut is_closing = false;
     tokio::pin!(server);
     loop {
@@ -82,12 +83,17 @@ pub async fn serve(
 
 type Reply<T> = Result<Response<T>, Status>;
 
+fn caller<T>(message: &Request<T>) -> Caller {
+    *message.extensions().get().expect("the guard has passed it")
+}
+
 #[tonic::async_trait]
 impl Inference for Service {
     type GenerateStreamStream = BoxStream<'static, Result<GenerateEvent, Status>>;
 
     async fn generate(&self, message: Request<GenerateRequest>) -> Reply<GenerateResponse> {
-        let mut others = self.generate(message.into_inner()).await?.gather(true).await?;
+        let mut others =
+            self.generate(caller(&message), message.into_inner()).await?.gather(true).await?;
         let first = others.remove(0);
         Ok(Response::new(GenerateResponse { others, ..first }))
     }
@@ -97,7 +103,7 @@ impl Inference for Service {
         message: Request<GenerateRequest>,
     ) -> Reply<Self::GenerateStreamStream> {
         let deadline = message.extensions().get::<Deadline>().copied().unwrap_or_default();
-        let running = self.generate(message.into_inner()).await?;
+        let running = self.generate(caller(&message), message.into_inner()).await?;
         let events = stream::try_unfold(running, move |mut running| async move {
             let event = deadline.bound(running.next()).await??;
             Ok(event.map(|event| (event, running)))

@@ -5,7 +5,7 @@ use axum::response::{IntoResponse, Response};
 use serde_json::{Value, json};
 use tonic::{Code, Status};
 
-use crate::refusal::details;
+use crate::refusal::{details, retry_after};
 
 /// What this request called the parameters that have several names.
 #[derive(Clone, Copy)]
@@ -32,11 +32,13 @@ pub struct Failure {
     message: String,
     param: Option<String>,
     code: Option<String>,
+    /// In milliseconds.
+    retry_after: Option<u64>,
 }
 
 impl Failure {
     pub fn new(status: StatusCode, message: String) -> Self {
-        Self { status, message, param: None, code: None }
+        Self { status, message, param: None, code: None, retry_after: None }
     }
 
     /// For a fault of the `tandem.v1` message, whose fields have other names.
@@ -54,8 +56,12 @@ impl Failure {
     }
 
     pub fn body(&self) -> Value {
-        let Self { status, message, param, code } = self;
-        let kind = if status.is_client_error() { "invalid_request_error" } else { "server_error" };
+        let Self { status, message, param, code, .. } = self;
+        let kind = match *status {
+            StatusCode::TOO_MANY_REQUESTS => "rate_limit_error",
+            status if status.is_client_error() => "invalid_request_error",
+            _ => "server_error",
+        };
         json!({"error": {"message": message, "type": kind, "param": param, "code": code}})
     }
 }
@@ -64,21 +70,41 @@ impl From<Status> for Failure {
     fn from(fault: Status) -> Self {
         let status = match fault.code() {
             Code::InvalidArgument => StatusCode::BAD_REQUEST,
+            Code::Unauthenticated => StatusCode::UNAUTHORIZED,
+            Code::PermissionDenied => StatusCode::FORBIDDEN,
             Code::NotFound => StatusCode::NOT_FOUND,
             Code::OutOfRange => StatusCode::PAYLOAD_TOO_LARGE,
+            Code::ResourceExhausted => StatusCode::TOO_MANY_REQUESTS,
             Code::Unavailable => StatusCode::SERVICE_UNAVAILABLE,
             _ => StatusCode::INTERNAL_SERVER_ERROR,
         };
         let [param, code] = details(&fault).map(|detail| detail.map(String::from));
-        Self { status, message: fault.message().into(), param, code }
+        Self {
+            status,
+            message: fault.message().into(),
+            param,
+            code,
+            retry_after: retry_after(&fault),
+        }
     }
 }
 
 impl IntoResponse for Failure {
     fn into_response(self) -> Response {
         // OpenAI's clients heed this header, and would otherwise repeat every 500.
-        let retry = if self.status == StatusCode::SERVICE_UNAVAILABLE { "true" } else { "false" };
-        (self.status, [("x-should-retry", retry)], super::json_response(self.body().to_string()))
+        let may_pass = self.status == StatusCode::SERVICE_UNAVAILABLE || self.retry_after.is_some();
+        let retry = if may_pass { "true" } else { "false" };
+        let wait =
+            self.retry_after.map(|ms| [("retry-after", ms.div_ceil(1000)), ("retry-after-ms", ms)]);
+        let challenge =
+            (self.status == StatusCode::UNAUTHORIZED).then_some([("www-authenticate", "Bearer")]);
+        (
+            self.status,
+            [("x-should-retry", retry)],
+            challenge,
+            wait,
+            super::json_response(self.body().to_string()),
+        )
             .into_response()
     }
 }

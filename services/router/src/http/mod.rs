@@ -10,18 +10,17 @@ mod stream;
 use std::time::{Duration, SystemTime};
 
 use axum::body::Body;
-use axum::extract::{Path, State};
+use axum::extract::{Extension, Path, State};
 use axum::http::header::CONTENT_TYPE;
 use axum::http::{Method, StatusCode, Uri};
 use axum::response::{IntoResponse, Response};
 use axum::routing::{get, post};
-use axum::serve::ListenerExt;
 use serde_json::{Value, json};
 use tandem_proto::v1::{DetokenizeRequest, Model, TokenizeRequest, tokenize_request};
-use tokio::net::TcpListener;
+use tandem_trust::{Access, Caller, Door};
 use tonic::Status;
 
-use self::error::Failure;
+pub use self::error::Failure;
 use self::fields::Fields;
 use self::request::Api;
 use crate::limits::{MAX_REQUEST_BYTES, parse_json, read_body};
@@ -39,10 +38,10 @@ struct Front {
 
 type Outcome = Result<Response, Failure>;
 
-pub async fn serve(listener: TcpListener, service: Service, keep_alive: Duration) {
+pub async fn serve((door, access): (Door, Access), service: Service, keep_alive: Duration) {
     let closed = service.closing.ended.clone().cancelled_owned();
     let generating =
-        |api| post(move |State(front): State<Front>, body: Body| generate(front, api, body));
+        |api| post(move |State(front), Extension(caller), body| generate(front, caller, api, body));
     let routes = axum::Router::new()
         .route("/v1/chat/completions", generating(Api::Chat))
         .route("/v1/completions", generating(Api::Completions))
@@ -62,9 +61,9 @@ pub async fn serve(listener: TcpListener, service: Service, keep_alive: Duration
                 format!("{} does not take {method}", uri.path()),
             )
         })
+        .layer(axum::middleware::from_fn_with_state(access, crate::guard::http))
         .with_state(Front { service, keep_alive, started: now() });
-    let listener = listener.tap_io(|stream| _ = stream.set_nodelay(true));
-    if let Err(error) = axum::serve(listener, routes).with_graceful_shutdown(closed).await {
+    if let Err(error) = axum::serve(door, routes).with_graceful_shutdown(closed).await {
         tracing::error!("the HTTP server failed: {error}");
     }
 }
@@ -107,13 +106,13 @@ impl Front {
     }
 }
 
-async fn generate(front: Front, api: Api, body: Body) -> Outcome {
+async fn generate(front: Front, caller: Caller, api: Api, body: Body) -> Outcome {
     let directory = front.service.directory.clone();
     let (message, options) =
         front.read(body, move |fields| request::read(fields, api, &directory)).await?;
     let (names, rivals) = (options.names, message.top_logprobs as usize);
     let failed = move |status| Failure::renamed(&status, names);
-    let running = front.service.generate(message).await.map_err(failed)?;
+    let running = front.service.generate(caller, message).await.map_err(failed)?;
     if options.streams {
         return stream::respond(running, options, front.keep_alive).await.map_err(failed);
     }

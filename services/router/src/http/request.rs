@@ -120,6 +120,11 @@ fn common(fields: &mut Fields) -> Result<GenerateRequest, Status> {
             frequency_penalty: fields.take("frequency_penalty")?.unwrap_or(0.0),
         }),
         logit_bias: logit_bias(fields)?,
+        cache_salt: fields.take("cache_salt")?.unwrap_or_default(),
+        priority: fields
+            .take::<i64>("priority")?
+            .unwrap_or(0)
+            .clamp(i32::MIN.into(), i32::MAX.into()) as i32,
         seed,
         stop,
         stop_token_ids: fields.take("stop_token_ids")?.unwrap_or_default(),
@@ -207,7 +212,6 @@ fn refuse_what_is_not_offered(fields: &mut Fields, n: u32) -> Result<(), Status>
     [
         ("use_beam_search", json!(false)),
         ("length_penalty", json!(1)),
-        ("priority", json!(0)),
         ("bad_words", json!([])),
         ("return_tokens_as_token_ids", json!(false)),
     ]

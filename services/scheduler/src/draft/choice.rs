@@ -1,8 +1,6 @@
 //! Which guesses are worth their time.
 
-use tandem_domain::Pass;
-
-use super::costs::Curve;
+use tandem_domain::{Curve, Pass};
 
 /// A guess that was made, or could be.
 #[derive(Clone, Copy, Debug)]

@@ -1,51 +1,16 @@
 //! What a model's passes cost, learnt from the passes that it runs.
 //!
-//! A cost is linear between [`KNOTS`] in the rows, plus terms for draws and attention. A Kalman filter
-//! tracks the logarithm of each term. It expects neighbouring knots to be alike and all terms to drift
-//! together, so one measurement corrects the whole curve.
+//! A Kalman filter tracks the logarithm of each term of a [`Curve`]. It expects neighbouring knots to be
+//! alike and all terms to drift together, so one measurement corrects the whole curve.
 
 use std::time::Duration;
 
-use tandem_domain::Pass;
-
-/// Close together where a device's tiles make the cost a staircase.
-const KNOTS: [usize; 22] =
-    [1, 2, 3, 4, 5, 6, 7, 8, 10, 12, 16, 24, 32, 48, 64, 96, 128, 192, 256, 512, 2048, 65_536];
-
-/// The first guess for a draw, a key and a pair, as parts of a pass of one row.
-const EXTRAS: [f64; 3] = [3e-3, 5e-5, 2e-6];
-const TERMS: usize = KNOTS.len() + EXTRAS.len();
-
-/// The first guess is that so many rows double the cost of one.
-const DOUBLING_ROWS: f64 = 32.0;
+use tandem_domain::{Curve, KNOTS, Pass, TERMS};
 
 /// Variances: of a measurement, and what a pass adds to that of all terms together and of each alone.
 const NOISE: f64 = 0.06 * 0.06;
 const DRIFT: f64 = 0.02 * 0.02;
 const OWN_DRIFT: f64 = 0.002 * 0.002;
-
-/// Seconds for each term.
-#[derive(Clone)]
-pub struct Curve([f64; TERMS]);
-
-/// The terms that a pass has, and how often.
-fn terms(Pass { rows, draws, keys, pairs }: Pass) -> [(usize, f64); 5] {
-    let after = KNOTS.partition_point(|knot| *knot < rows).clamp(1, KNOTS.len() - 1);
-    let part = (rows - KNOTS[after - 1]) as f64 / (KNOTS[after] - KNOTS[after - 1]) as f64;
-    let extra = |index: usize, count: usize| (KNOTS.len() + index, count as f64);
-    [(after - 1, 1.0 - part), (after, part), extra(0, draws), extra(1, keys), extra(2, pairs)]
-}
-
-impl Curve {
-    /// In seconds.
-    pub fn of(&self, pass: Pass) -> f64 {
-        if pass.rows == 0 {
-            0.0
-        } else {
-            terms(pass).iter().map(|(term, count)| self.0[*term] * count).sum()
-        }
-    }
-}
 
 pub struct Costs {
     pub curve: Curve,
@@ -58,10 +23,6 @@ pub struct Costs {
 impl Costs {
     /// `one_row` holds until the first measurement.
     pub fn new(one_row: f64) -> Self {
-        let guess = |term: usize| match KNOTS.get(term) {
-            Some(rows) => one_row * (1.0 + *rows as f64 / DOUBLING_ROWS),
-            None => one_row * EXTRAS[term - KNOTS.len()],
-        };
         // The level is unknown. So is the slope, and the curve wanders about it.
         let place = |term: usize| KNOTS.get(term).map_or(0.0, |rows| (*rows as f64).ln());
         let covariance = |i: usize, j: usize| {
@@ -69,18 +30,19 @@ impl Costs {
             4.0 + 0.1 * place(i) * place(j) + 0.1 * place(i).min(place(j)) + own
         };
         let covariance = std::array::from_fn(|i| std::array::from_fn(|j| covariance(i, j)));
-        Self {
-            curve: Curve(std::array::from_fn(guess)),
-            covariance: Box::new(covariance),
-            latest: None,
-        }
+        Self { curve: Curve::guess(one_row), covariance: Box::new(covariance), latest: None }
+    }
+
+    /// The curve, once it rests on a measurement.
+    pub fn measured(&self) -> Option<&Curve> {
+        self.latest.map(|_| &self.curve)
     }
 
     /// Learns that these passes together took so long.
     pub fn observe(&mut self, passes: &[Pass], time: Duration) {
         let mut slopes = [0.0; TERMS];
         for (term, count) in
-            passes.iter().filter(|pass| pass.rows > 0).flat_map(|pass| terms(*pass))
+            passes.iter().filter(|pass| pass.rows > 0).flat_map(|pass| Curve::terms(*pass))
         {
             slopes[term] += self.curve.0[term] * count;
         }

@@ -14,7 +14,7 @@ mod rounds;
 
 use std::time::Duration;
 
-use tandem_domain::{Blocks, Digest, Pass};
+use tandem_domain::{Blocks, Curve, Digest, Pass};
 
 use self::budget::Budget;
 use self::chances::{Chances, Tally};
@@ -129,6 +129,11 @@ impl Speculator {
         }
     }
 
+    /// What the target's passes cost, once one has been timed.
+    pub fn target_curve(&self) -> Option<&Curve> {
+        self.target.measured()
+    }
+
     fn chances(&self, sequence: &Sequence) -> &Chances {
         &self.chances[usize::from(sequence.is_sampled())]
     }
@@ -215,7 +220,7 @@ impl Scheduler {
     }
 
     /// For when all that have been admitted decode, with this mean length.
-    fn outlook(&self, target: &costs::Curve, context: usize) -> Outlook {
+    fn outlook(&self, target: &Curve, context: usize) -> Outlook {
         let (streams, rows) =
             (self.admitted().max(self.speculator.peak.0).max(1), self.config.max_step_tokens);
         let curves = (target, self.draft_model().map(|_| &self.speculator.draft.curve));
@@ -237,13 +242,15 @@ impl Scheduler {
         speculator.curiosity += CURIOSITY * time.as_secs_f64();
         speculator.verified = plan.shares.iter().map(|share| share.drafting.verified).sum();
         speculator.steps += 1;
-        if is_adaptive {
+        // Forecasts need less care than an adaptive draft does.
+        let is_routine = plan.pass.rows == plan.pass.draws && speculator.steps > 64;
+        if is_adaptive || !is_routine || speculator.steps.is_multiple_of(16) {
             speculator.target.observe(&[plan.pass], time);
-            if plan.shares.first().is_some_and(|share| share.rows == 1) {
-                speculator.company.note(
-                    plan.shares.iter().map(|share| share.rows).filter(|rows| *rows > 1).sum(),
-                );
-            }
+        }
+        if is_adaptive && plan.shares.first().is_some_and(|share| share.rows == 1) {
+            speculator
+                .company
+                .note(plan.shares.iter().map(|share| share.rows).filter(|rows| *rows > 1).sum());
         }
     }
 }

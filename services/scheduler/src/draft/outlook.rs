@@ -1,9 +1,8 @@
 //! What speculation could do for a batch, if all its sequences were alike and the draft kept up.
 
-use tandem_domain::Pass;
+use tandem_domain::{Curve, Pass};
 
 use super::budget::Budget;
-use super::costs::Curve;
 
 /// How far ahead of its guesses so far a sequence's drafting is planned.
 pub const LOOKAHEAD: usize = 8;

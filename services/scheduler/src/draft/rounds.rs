@@ -3,11 +3,10 @@
 
 use std::time::Duration;
 
-use tandem_domain::{Chunk, DraftWork, Pass, Proposal, Sampled, SeqId, TokenId};
+use tandem_domain::{Chunk, Curve, DraftWork, Pass, Proposal, Sampled, SeqId, TokenId};
 
 use super::Drafter;
 use super::chances::Hints;
-use super::costs::Curve;
 use super::outlook::Outlook;
 use crate::plan::Share;
 use crate::sequence::Sequence;

@@ -15,7 +15,7 @@ fn an_export_does_not_wait_for_a_draft_that_has_no_budget() {
     for (share, want) in [(0.0, 0..1), (0.01, 10..100), (0.35, 299..300)] {
         let mut node = Node::new(20, 512, draft_model(20, 999));
         node.scheduler.set_draft_share(share);
-        node.scheduler.export(SeqId(0), prompt(300, 0), 7);
+        node.scheduler.export(SeqId(0), prompt(300, 0), Handling::default(), 7);
         node.settle();
         node.scheduler.grant(SeqId(0), true);
         let [_, (_, Output::Exported(draft_tokens))] = node.settle()[..] else { panic!() };

@@ -1,5 +1,6 @@
 //! The scheduler against a stand-in engine whose KV slots record which tokens they came from.
 
+mod admission;
 mod drafts;
 
 use std::collections::{BTreeMap, HashMap};
@@ -211,6 +212,9 @@ fn under_random_arrivals_imports_and_cancels_every_answer_is_right_and_no_block_
                 let mut tokens = prompt(rng.usize(1..60), rng.u32(..2));
                 tokens.extend(prompt(rng.usize(..5), rng.u32(2..) % 1000));
                 let (seq, request) = (SeqId(tick), request(tokens, rng.usize(1..64)));
+                let priority = if seed % 2 == 0 { 0 } else { rng.i32(-1..2) };
+                let request =
+                    Request { handling: Handling { priority, ..request.handling }, ..request };
                 node.scheduler.generate(seq, request.clone(), rng.bool());
                 open.insert(seq, (request, Vec::new()));
             }
@@ -319,7 +323,7 @@ fn requests_wait_without_blocks_and_reservations_take_half_the_pool_at_most() {
 #[test]
 fn an_export_computes_all_but_the_last_token_and_keeps_its_blocks_until_removed() {
     let mut node = Node::new(8, 10, draft_model(8, 100));
-    node.scheduler.export(SeqId(0), prompt(33, 0), 7);
+    node.scheduler.export(SeqId(0), prompt(33, 0), Handling::default(), 7);
     assert_eq!(node.settle(), [(SeqId(0), Output::Ask)]);
     node.scheduler.grant(SeqId(0), true);
     let [(_, Output::Exporting(handoff)), (_, Output::Exported(32))] = &node.settle()[..] else {
@@ -336,7 +340,7 @@ fn an_export_computes_all_but_the_last_token_and_keeps_its_blocks_until_removed(
 fn a_full_decode_node_holds_up_only_its_own_exports() {
     let mut node = Node::new(8, 10, Drafter::default());
     for (seq, peer) in [(0, 7), (1, 7), (2, 8)] {
-        node.scheduler.export(SeqId(seq), prompt(20, 0), peer);
+        node.scheduler.export(SeqId(seq), prompt(20, 0), Handling::default(), peer);
     }
     assert_eq!(node.settle(), [(SeqId(0), Output::Ask), (SeqId(2), Output::Ask)]);
 }

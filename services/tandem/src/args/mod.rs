@@ -1,6 +1,7 @@
 //! The command line.
 
 mod models;
+mod security;
 
 use std::path::PathBuf;
 use std::time::Duration;
@@ -9,8 +10,10 @@ use bytesize::ByteSize;
 use clap::builder::{BoolishValueParser, RangedU64ValueParser};
 use clap::{Arg, ArgAction, Args, CommandFactory, FromArgMatches, Parser, ValueEnum};
 use tandem_transfer::{Choice, MOST_CONNECTIONS, Transports};
+use tandem_trust::Credentials;
 
 pub use self::models::{Device, Hardware, Models, Precision, share, size};
+use self::security::{Guard, Joining};
 
 pub const DEFAULT_GRPC: &str = "127.0.0.1:50051";
 
@@ -63,6 +66,10 @@ fn time(text: &str) -> Result<Duration, &'static str> {
     tandem_loadtest::units::seconds(text).map(Duration::from_secs_f64)
 }
 
+fn target(text: &str) -> Result<f64, &'static str> {
+    Some(time(text)?.as_secs_f64()).filter(|seconds| *seconds > 0.0).ok_or("give a time above zero")
+}
+
 #[derive(Args)]
 pub struct Stopping {
     /// After SIGTERM, how long running requests get to end; a node then has the rest moved
@@ -100,18 +107,9 @@ impl From<&Transport> for Transports {
     }
 }
 
-#[derive(Args)]
-pub struct Etcd {
-    /// etcd's client URLs, separated by commas
-    #[arg(long, value_name = "URLS", required = true, value_delimiter = ',')]
-    pub etcd: Vec<String>,
-    /// Keeps clusters on one etcd apart
-    #[arg(long, value_name = "NAME", default_value = "default")]
-    pub cluster: String,
-}
-
 #[derive(Clone, Copy, ValueEnum)]
 pub enum Disaggregate {
+    Auto,
     Always,
     Never,
 }
@@ -125,8 +123,16 @@ pub struct Front {
     #[arg(long, value_name = "ADDR", default_value = DEFAULT_GRPC)]
     pub grpc: String,
     /// When a prompt goes to a prefill node; with none alive, decode nodes compute prompts
-    #[arg(long, value_name = "WHEN", default_value = "always")]
+    #[arg(long, value_name = "WHEN", default_value = "auto")]
     pub disaggregate: Disaggregate,
+    /// The longest time to a first token, such as 2s; a request that would wait too long gets 429
+    #[arg(long, value_name = "TIME", value_parser = target)]
+    pub ttft_target: Option<f64>,
+    /// The longest pause within an answer; nodes keep their steps shorter, and take no more than that allows
+    #[arg(long, value_name = "TIME", value_parser = target)]
+    pub gap_target: Option<f64>,
+    #[command(flatten)]
+    pub guard: Guard,
 }
 
 #[derive(Args)]
@@ -138,9 +144,9 @@ pub struct Up {
     #[arg(long, value_name = "N", default_value_t = 1, value_parser = count(1..=64))]
     pub decode: usize,
     #[command(flatten)]
-    pub front: Front,
-    #[command(flatten)]
     pub stopping: Stopping,
+    #[command(flatten)]
+    pub front: Front,
     #[command(flatten)]
     pub models: Models,
     #[command(flatten)]
@@ -150,11 +156,11 @@ pub struct Up {
 #[derive(Args)]
 pub struct Router {
     #[command(flatten)]
-    pub etcd: Etcd,
+    pub stopping: Stopping,
     #[command(flatten)]
     pub front: Front,
     #[command(flatten)]
-    pub stopping: Stopping,
+    pub joining: Joining,
 }
 
 #[derive(Clone, Copy, ValueEnum)]
@@ -168,8 +174,6 @@ pub struct Node {
     /// What the node does
     #[arg(long)]
     pub role: Role,
-    #[command(flatten)]
-    pub etcd: Etcd,
     /// Where routers and other nodes connect; port 0 takes any free one
     #[arg(long, value_name = "ADDR", default_value = "127.0.0.1:0")]
     pub listen: String,
@@ -179,8 +183,13 @@ pub struct Node {
     /// Where to serve /health and /metrics [default: nowhere]
     #[arg(long, value_name = "ADDR")]
     pub http: Option<String>,
+    /// Listen beyond loopback without TLS, so that anybody on the network can read and send requests
+    #[arg(long)]
+    pub insecure: bool,
     #[command(flatten)]
     pub stopping: Stopping,
+    #[command(flatten)]
+    pub joining: Joining,
     #[command(flatten)]
     pub models: Models,
     #[command(flatten)]
@@ -223,6 +232,8 @@ pub struct Generate {
     #[arg(long, value_name = "TEXT")]
     pub stop: Vec<String>,
     #[command(flatten)]
+    pub credentials: Credentials,
+    #[command(flatten)]
     pub models: Models,
 }
 
@@ -234,6 +245,8 @@ pub struct Status {
     /// Print JSON instead of a table
     #[arg(long)]
     pub json: bool,
+    #[command(flatten)]
+    pub credentials: Credentials,
 }
 
 #[derive(Args)]

@@ -175,6 +175,9 @@ pub struct Models {
     /// The most tokens in one step; fewer keep token gaps short while prompts are computed
     #[arg(long, value_name = "N", default_value_t = 512, value_parser = count(1..=65_536))]
     pub max_step_tokens: usize,
+    /// The most requests that wait on a node for their first token; more get 429
+    #[arg(long, value_name = "N", default_value_t = 256, value_parser = count(1..=1 << 20))]
+    pub max_queue: usize,
     /// A node whose engine has work and does none for this long counts as dead until it goes on
     #[arg(long, value_name = "TIME", default_value = "4s", value_parser = stall_timeout)]
     pub stall_timeout: Duration,

@@ -153,7 +153,7 @@ impl Writer {
                 return Err(TransferError::Rdma("a write did not complete".into()));
             } else if start.elapsed() < BUSY {
                 tokio::task::yield_now().await;
-            } else if timeout(Duration::from_millis(1), link.0.peek(&mut [0])).await.is_ok() {
+            } else if timeout(Duration::from_millis(1), link.0.peek()).await.is_ok() {
                 timeout(PATIENCE, self.hear(link)).await??;
             }
         }

@@ -24,7 +24,7 @@ impl Donor {
     pub fn new(stack: &Stack<Cpu>, requests: &[Request]) -> anyhow::Result<Self> {
         let (mut stepper, mut handoffs) = (Stepper::new(stack, SETTINGS)?, BTreeMap::new());
         for (request, seq) in requests.iter().zip(0..) {
-            stepper.scheduler.export(SeqId(seq), request.prompt.clone(), seq);
+            stepper.scheduler.export(SeqId(seq), request.prompt.clone(), request.handling, seq);
         }
         loop {
             let plan = stepper.scheduler.plan();

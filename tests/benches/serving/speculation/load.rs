@@ -12,9 +12,9 @@ use tandem_node::DraftLength::{Auto, Fixed};
 use tempfile::TempDir;
 
 use super::contender::{Contender, Donor};
-use super::{default_draft, load, plot, requests, spread};
-use crate::TARGET;
+use super::{AXES, default_draft, load, requests, spread};
 use crate::report::{Report, Target};
+use crate::{TARGET, plot};
 
 const STREAMS: [usize; 4] = [1, 4, 16, 64];
 const LENGTHS: [usize; 3] = [1, 3, 5];
@@ -102,5 +102,5 @@ pub async fn run(
         }
         report.line("auto / the best fixed length", over(1, best.1), Target::AtLeast(0.95));
     }
-    plot::write(plots, "speed-up-cpu.svg", "Measured: SmolLM2-1.7B on a CPU", &curves)
+    plot::write(plots, "speed-up-cpu.svg", ("Measured: SmolLM2-1.7B on a CPU", AXES), &curves)
 }

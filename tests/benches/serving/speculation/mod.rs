@@ -4,7 +4,6 @@
 mod contender;
 pub mod drafts;
 pub mod load;
-mod plot;
 pub mod rival;
 pub mod share;
 pub mod simulated;
@@ -56,3 +55,9 @@ fn requests(model: &Model<Cpu>, prompts: &[String]) -> anyhow::Result<Vec<Reques
     };
     prompts.iter().map(request).collect()
 }
+
+const AXES: crate::plot::Axes = crate::plot::Axes {
+    x: "streams",
+    y: "tokens a second / those with no draft",
+    is_rising: false,
+};

@@ -4,7 +4,8 @@ use std::path::Path;
 
 use tandem_tests::margins::{LENGTHS, Margins, profiles};
 
-use super::plot;
+use super::AXES;
+use crate::plot;
 use crate::report::{Report, Target};
 
 pub fn run(plots: Option<&Path>, report: &mut Report) -> anyhow::Result<()> {
@@ -42,7 +43,7 @@ pub fn run(plots: Option<&Path>, report: &mut Report) -> anyhow::Result<()> {
             plot::write(
                 plots,
                 "speed-up-h100.svg",
-                "Simulated: 8B with a 1B draft on an H100",
+                ("Simulated: 8B with a 1B draft on an H100", AXES),
                 &curves,
             )?;
         }

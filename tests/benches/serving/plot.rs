@@ -1,4 +1,4 @@
-//! Speed-up against load, as SVG.
+//! Curves over a logarithmic axis that starts at 1, as SVG.
 
 use std::path::Path;
 
@@ -13,11 +13,18 @@ const COLOURS: [RGBColor; 5] = [
     RGBColor(213, 94, 0),
 ];
 
+pub struct Axes {
+    pub x: &'static str,
+    pub y: &'static str,
+    /// Whether the curves leave room for the legend below, and not above.
+    pub is_rising: bool,
+}
+
 /// Writes nothing without a `folder`.
 pub fn write(
     folder: Option<&Path>,
     name: &str,
-    title: &str,
+    (title, axes): (&str, Axes),
     curves: &[(String, Vec<(f64, f64)>)],
 ) -> anyhow::Result<()> {
     let Some(file) = folder.map(|folder| crate::from_root(folder).join(name)) else {
@@ -25,7 +32,7 @@ pub fn write(
     };
     let points = curves.iter().flat_map(|(_, points)| points);
     let (right, top) =
-        points.fold((1.0f64, 1.0f64), |(right, top), (x, y)| (right.max(*x), top.max(*y)));
+        points.fold((1.0f64, 0.0f64), |(right, top), (x, y)| (right.max(*x), top.max(*y)));
     let area = SVGBackend::new(&file, (480, 340)).into_drawing_area();
     area.fill(&WHITE)?;
     let mut chart = ChartBuilder::on(&area)
@@ -35,7 +42,7 @@ pub fn write(
         .build_cartesian_2d((1.0..right).log_scale().base(2.0), 0.0..top * 1.1)?;
     let mut mesh = chart.configure_mesh();
     mesh.max_light_lines(0).x_label_formatter(&|x| format!("{x:.0}"));
-    mesh.x_desc("streams").y_desc("tokens a second / those with no draft").draw()?;
+    mesh.x_desc(axes.x).y_desc(axes.y).draw()?;
     for (((name, points), colour), width) in curves.iter().zip(COLOURS).zip([3, 1, 1, 1, 1]) {
         let style = colour.stroke_width(width);
         let legend = move |(x, y)| PathElement::new([(x, y), (x + 16, y)], style);
@@ -43,7 +50,11 @@ pub fn write(
     }
     chart
         .configure_series_labels()
-        .position(SeriesLabelPosition::UpperRight)
+        .position(if axes.is_rising {
+            SeriesLabelPosition::LowerRight
+        } else {
+            SeriesLabelPosition::UpperRight
+        })
         .background_style(WHITE)
         .draw()?;
     Ok(area.present()?)

@@ -1,0 +1,218 @@
+//! Sends a request where it costs least. A cost is in seconds: those that the request will take,
+//! and those that it will add to others.
+
+use std::ops::Range;
+
+use tandem_domain::{Mark, NodeId, Targets, USUAL_ANSWER, Work, marked_tokens};
+
+use crate::entry::Glance;
+use crate::{Place, RouteError, Table};
+
+/// Timings differ this much between nodes that are alike, so only larger differences count.
+const ALIKE: Range<f64> = 1.0 / 1.5..1.5;
+/// The requests yet to come that a prompt's computing is taken to hold up. Those on a decode node
+/// may be short ones, and so count for more.
+const LATER_ON_PREFILL: f64 = 4.0;
+const LATER_ON_DECODE: f64 = 4.5;
+/// The steps of the decode node that a handoff waits for: to reserve, and to take the KV in.
+const HANDOFF_STEPS: f64 = 2.0;
+/// Nodes take turns if their costs differ by less than this part of what computing the prompt costs.
+const TIE: f64 = 0.05;
+/// Added where a target would be missed, so that any other way is better.
+const MISS: f64 = 1e6;
+
+/// When a prompt goes to a prefill node. With none alive, decode nodes prefill in every mode.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Disaggregate {
+    /// When that meets the targets, or costs less.
+    Auto,
+    /// Whenever there is one.
+    Always,
+    /// Never.
+    Never,
+}
+
+/// How a router chooses.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Steering {
+    /// When a prompt goes to a prefill node.
+    pub disaggregate: Disaggregate,
+    /// What requests should see.
+    pub targets: Targets,
+    /// How long two nodes are not paired after their link has failed.
+    pub link_pause: f64,
+}
+
+impl From<Disaggregate> for Steering {
+    fn from(disaggregate: Disaggregate) -> Self {
+        Self { disaggregate, targets: Targets::default(), link_pause: 30.0 }
+    }
+}
+
+/// An answer that needs nodes.
+#[derive(Clone, Copy, Debug)]
+pub struct Job<'a> {
+    /// Only nodes of this one can serve it.
+    pub revision: &'a str,
+    /// The tokens that are known.
+    pub prompt: usize,
+    /// The marks of those that a cache could give.
+    pub marks: &'a [Mark],
+    /// The most that will follow.
+    pub answer: usize,
+    /// Whether its decode node can take KV from another.
+    pub takes_kv: bool,
+    /// Nodes that it has lost, or that have turned it away.
+    pub avoid: &'a [NodeId],
+}
+
+/// Where it goes.
+#[derive(Debug, PartialEq, Eq)]
+pub struct Route {
+    /// Generates the answer.
+    pub decode: Place,
+    /// Computes the prompt, unless the decode node is to.
+    pub prefill: Option<Place>,
+}
+
+/// One way to serve a job, or its prompt.
+#[derive(Clone, Copy)]
+struct Offer {
+    slot: usize,
+    cost: f64,
+    /// The costs that count as equal to it.
+    tie: f64,
+    turn: u64,
+}
+
+fn best(offers: &[Offer]) -> Option<Offer> {
+    let least = offers.iter().reduce(|a, b| if b.cost < a.cost { b } else { a })?;
+    let equals = offers.iter().filter(|offer| offer.cost <= least.cost + least.tie);
+    Some(*equals.min_by_key(|offer| offer.turn).unwrap_or(least))
+}
+
+/// One job against one state of the table.
+struct Weighing<'a> {
+    job: &'a Job<'a>,
+    targets: Targets,
+    glances: &'a [Glance],
+    depths: &'a [u32],
+    /// The mean step of one row among the job's nodes.
+    plain: f64,
+}
+
+impl Weighing<'_> {
+    fn cached(&self, slot: usize) -> usize {
+        marked_tokens(self.depths[slot] as usize)
+    }
+
+    /// Makes a node's times those of the usual one, if it is about as fast.
+    fn scale(&self, node: &Glance) -> f64 {
+        Some(self.plain / node.pace.plain).filter(|scale| ALIKE.contains(scale)).unwrap_or(1.0)
+    }
+
+    /// For a first token after so many seconds.
+    fn miss(&self, seconds: f64) -> f64 {
+        if self.targets.lateness(seconds, 0.0) > 0.0 { MISS + seconds * MISS.sqrt() } else { 0.0 }
+    }
+
+    /// Without the prompt.
+    fn decoding(&self, node: &Glance, work: &Work) -> f64 {
+        let (pace, step) = (&node.pace, node.pace.step(work));
+        let steps = self.job.answer.min(USUAL_ANSWER) as f64 * node.steps_per_token;
+        let is_full = pace.answers > 0.0 && !self.targets.allow_step(step);
+        steps * (step + pace.answers * pace.slowing(work)) * self.scale(node)
+            + if is_full { 1e3 * MISS } else { 0.0 }
+    }
+
+    /// Computing the prompt on a node, which holds up so many `others`.
+    fn reading(&self, slot: usize, others: f64) -> Offer {
+        let (node, work) = (&self.glances[slot], Work::prompt(self.job.prompt, self.cached(slot)));
+        let (time, scale) = (node.pace.wait(&work) + node.pace.reading(&work), self.scale(node));
+        let delay = others * node.pace.busy(&work) * scale;
+        Offer {
+            slot,
+            cost: time * scale + delay + self.miss(time),
+            tie: TIE * delay,
+            turn: node.turn,
+        }
+    }
+
+    /// A decode node that computes the prompt itself.
+    fn alone(&self, slot: usize) -> Offer {
+        let node = &self.glances[slot];
+        let offer = self.reading(slot, LATER_ON_DECODE + node.pace.answers);
+        Offer { cost: offer.cost + self.decoding(node, &Work::answer(self.job.prompt)), ..offer }
+    }
+
+    /// A decode node that is sent the KV by the `prefill` node.
+    fn helped(&self, slot: usize, prefill: &Offer) -> Offer {
+        let (node, len) = (&self.glances[slot], self.job.prompt);
+        let work = Work::request(len, 0, true);
+        let transfer = (len - self.cached(slot)) as f64 * self.glances[prefill.slot].link_seconds;
+        let wait = node.pace.wait(&work) + HANDOFF_STEPS * node.pace.step(&work);
+        // A transfer mostly hides behind its prefill, but it holds the link for all its time.
+        let cost =
+            prefill.cost + transfer + wait * self.scale(node) + self.miss(wait.max(transfer));
+        Offer { slot, cost: cost + self.decoding(node, &work), tie: TIE * wait, turn: node.turn }
+    }
+}
+
+impl Table {
+    /// Chooses a job's nodes, and counts it on them.
+    pub fn route(&mut self, now: f64, job: &Job<'_>) -> Result<Route, RouteError> {
+        self.broken_links.retain(|_, until| *until > now);
+        let depths = self.index.depths(job.marks, self.glances.len());
+        let (decode, prefill) = self.choose(job, &depths)?;
+        let mut book = |slot: usize, work: &dyn Fn(usize) -> Work| {
+            let depth = depths[slot] as usize;
+            self.book(slot, work(marked_tokens(depth)), job.marks, depth)
+        };
+        Ok(Route {
+            decode: book(decode, &|cached| Work::request(job.prompt, cached, prefill.is_some())),
+            prefill: prefill.map(|slot| book(slot, &|cached| Work::prompt(job.prompt, cached))),
+        })
+    }
+
+    fn choose(&self, job: &Job<'_>, depths: &[u32]) -> Result<(usize, Option<usize>), RouteError> {
+        let fleet = self.fleets.get(job.revision).ok_or(RouteError::NoDecodeNode)?;
+        let (glances, mode) = (&self.glances[..], self.steering.disaggregate);
+        let avoided = Vec::from_iter(job.avoid.iter().filter_map(|id| self.slots.get(id).copied()));
+        let usable = |slots: &[usize], tokens| {
+            let fits =
+                |slot: &usize| glances[*slot].pool_tokens >= tokens && !avoided.contains(slot);
+            Vec::from_iter(slots.iter().copied().filter(fits))
+        };
+        let decode = usable(&fleet.decode, job.prompt + job.answer);
+        // The decode node computes the last token, so a prompt of one has no KV to move.
+        let hands_off = mode != Disaggregate::Never && job.takes_kv && job.prompt > 1;
+        let prefill = if hands_off { usable(&fleet.prefill, job.prompt) } else { Vec::new() };
+        let is_refused = prefill.is_empty() && avoided.iter().any(|s| fleet.prefill.contains(s));
+        if mode == Disaggregate::Always && hands_off && is_refused {
+            return Err(RouteError::NoPrefillNode);
+        }
+        let plain =
+            decode.iter().chain(&prefill).map(|slot| glances[*slot].pace.plain).sum::<f64>()
+                / (decode.len() + prefill.len()) as f64;
+        let weighing = Weighing { job, targets: self.steering.targets, glances, depths, plain };
+
+        let readers =
+            Vec::from_iter(prefill.iter().map(|s| weighing.reading(*s, LATER_ON_PREFILL)));
+        let helped = best(&readers).and_then(|first| {
+            let reader = |decode: usize| {
+                let reaches =
+                    |offer: &Offer| !self.broken_links.contains_key(&(decode, offer.slot));
+                let others = || best(&Vec::from_iter(readers.iter().copied().filter(reaches)));
+                Some(first).filter(reaches).or_else(others)
+            };
+            let offers = decode.iter().filter_map(|s| Some(weighing.helped(*s, &reader(*s)?)));
+            best(&Vec::from_iter(offers)).map(|offer| (offer, reader(offer.slot).map(|r| r.slot)))
+        });
+        let alone = || best(&Vec::from_iter(decode.iter().map(|slot| weighing.alone(*slot))));
+        let may_be_alone = mode != Disaggregate::Always || helped.is_none();
+        let ways =
+            may_be_alone.then(alone).flatten().map(|offer| (offer, None)).into_iter().chain(helped);
+        let way = ways.min_by(|a, b| a.0.cost.total_cmp(&b.0.cost));
+        way.map(|(offer, prefill)| (offer.slot, prefill)).ok_or(RouteError::NoDecodeNode)
+    }
+}

@@ -1,0 +1,139 @@
+//! What a router knows of one node: its last report, and what has been sent to it since.
+
+use std::collections::{BTreeMap, VecDeque};
+
+use hashbrown::HashSet;
+use tandem_domain::{Curve, Forecast, Limits, Mark, NodeId, Pace, Role, Work};
+
+use crate::index::Index;
+
+/// The share that a draft needs for a request to get all that it can give.
+const AMPLE_SHARE: f64 = 0.25;
+/// A node whose draft is untried counts as better than any other, so that it is tried.
+const UNTRIED: f64 = 6.0;
+/// Speed-ups count in steps of this size, so that nodes that are nearly alike take turns.
+const SPEED_STEP: f64 = 0.5;
+/// Ended requests whose prompts count as cached until the node reports.
+const LINGERING: usize = 64;
+
+/// What a node serves. It never changes while the node lives.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct NodeInfo {
+    /// What it does.
+    pub role: Role,
+    /// What clients call its model. Answers name the first.
+    pub names: Vec<String>,
+    /// Its revision. KV and tokens move only within one.
+    pub revision: String,
+    /// What it has room for.
+    pub limits: Limits,
+}
+
+/// What a node says of itself.
+#[derive(Clone, Debug, Default)]
+pub struct Report {
+    /// With the work of all routers.
+    pub forecast: Forecast,
+    /// The serial of the latest place of this router's that it has heard of.
+    pub serial: u64,
+    /// The blocks that have entered its cache or left it, since the report before.
+    pub changes: Vec<(Mark, bool)>,
+    /// What it takes to send a token's KV. 0 while unknown.
+    pub link_seconds: f64,
+    /// The most that its draft may take of its time.
+    pub draft_share: f64,
+    /// What that took lately.
+    pub draft_share_used: f64,
+    /// Tokens for each step, for a request that has the node to itself. 0 while unknown.
+    pub accept_length: f64,
+}
+
+/// All that a choice reads of a node.
+#[derive(Clone, Copy, Default)]
+pub struct Glance {
+    pub pace: Pace,
+    /// Steps for each token of one more answer.
+    pub steps_per_token: f64,
+    pub link_seconds: f64,
+    pub pool_tokens: usize,
+    /// When it was last chosen.
+    pub turn: u64,
+}
+
+pub struct Entry {
+    pub id: NodeId,
+    pub info: NodeInfo,
+    slot: usize,
+    /// Its work includes `unheard`.
+    report: Report,
+    unheard: BTreeMap<u64, Work>,
+    cached: HashSet<Mark>,
+    /// What each place is about to add to the cache, and what those that ended lately have added.
+    promised: BTreeMap<u64, Vec<Mark>>,
+    lingering: VecDeque<Vec<Mark>>,
+}
+
+impl Entry {
+    pub fn new(id: NodeId, info: NodeInfo, slot: usize) -> Self {
+        let (report, unheard, cached, promised, lingering) = Default::default();
+        Self { id, info, slot, report, unheard, cached, promised, lingering }
+    }
+
+    pub fn places(&self) -> usize {
+        self.promised.len()
+    }
+
+    pub fn take(&mut self, mut report: Report, index: &mut Index) {
+        for (mark, is_cached) in std::mem::take(&mut report.changes) {
+            if is_cached && self.cached.insert(mark) {
+                index.add(mark, self.slot);
+            } else if !is_cached && self.cached.remove(&mark) {
+                index.remove(mark, self.slot);
+            }
+        }
+        self.lingering.drain(..).flatten().for_each(|mark| index.remove(mark, self.slot));
+        self.unheard.retain(|serial, _| *serial > report.serial);
+        report.forecast.work = self.unheard.values().fold(report.forecast.work, |a, b| a + *b);
+        self.report = report;
+    }
+
+    pub fn book(&mut self, serial: u64, work: Work, marks: &[Mark], index: &mut Index) {
+        self.report.forecast.work = self.report.forecast.work + work;
+        self.unheard.insert(serial, work);
+        marks.iter().for_each(|mark| index.add(*mark, self.slot));
+        self.promised.insert(serial, marks.into());
+    }
+
+    pub fn release(&mut self, serial: u64, index: &mut Index) {
+        let work = self.unheard.remove(&serial).unwrap_or_default();
+        self.report.forecast.work = self.report.forecast.work - work;
+        self.lingering.extend(self.promised.remove(&serial).filter(|marks| !marks.is_empty()));
+        let old = self.lingering.drain(..self.lingering.len().saturating_sub(LINGERING));
+        old.flatten().for_each(|mark| index.remove(mark, self.slot));
+    }
+
+    pub fn forget(self, index: &mut Index) {
+        let unconfirmed = self.promised.into_values().chain(self.lingering).flatten();
+        self.cached.into_iter().chain(unconfirmed).for_each(|mark| index.remove(mark, self.slot));
+    }
+
+    /// `usual` stands in for costs that the node has not measured yet.
+    pub fn glance(&self, usual: &Curve, gap: Option<f64>, turn: u64) -> Glance {
+        let Report {
+            ref forecast, draft_share, draft_share_used, accept_length, link_seconds, ..
+        } = self.report;
+        // The speed-up that its draft has budget for fades as the node fills.
+        let answers = forecast.work.answers;
+        let spare = draft_share - if answers > 0.0 { draft_share_used } else { 0.0 };
+        let accept_length = if accept_length == 0.0 { UNTRIED } else { accept_length };
+        let gain = (accept_length - 1.0).max(0.0) * (spare / AMPLE_SHARE).clamp(0.0, 1.0);
+        let speed = 1.0 + (gain / (answers + 1.0) / SPEED_STEP).floor() * SPEED_STEP;
+        Glance {
+            pace: forecast.pace(forecast.curve.as_ref().unwrap_or(usual), gap),
+            steps_per_token: 1.0 / speed,
+            link_seconds,
+            pool_tokens: self.info.limits.pool_tokens,
+            turn,
+        }
+    }
+}

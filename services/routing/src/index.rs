@@ -1,0 +1,51 @@
+//! Which nodes have which prefixes cached, by the marks of their blocks.
+
+use hashbrown::HashMap;
+use hashbrown::hash_map::Entry;
+use smallvec::SmallVec;
+use tandem_domain::Mark;
+
+/// A node is its slot in the table. It holds a mark as often as it was added.
+#[derive(Default)]
+pub struct Index(HashMap<Mark, SmallVec<[u32; 4]>>);
+
+impl Index {
+    pub fn add(&mut self, mark: Mark, slot: usize) {
+        self.0.entry(mark).or_default().push(slot as u32);
+    }
+
+    pub fn remove(&mut self, mark: Mark, slot: usize) {
+        let Entry::Occupied(mut holders) = self.0.entry(mark) else { return };
+        if let Some(at) = holders.get().iter().rposition(|holder| *holder as usize == slot) {
+            holders.get_mut().swap_remove(at);
+        }
+        if holders.get().is_empty() {
+            holders.remove();
+        }
+    }
+
+    /// For each slot, how many of the leading `marks` it has.
+    ///
+    /// Caches lose the ends of prompts first, so who has a mark has those before it. A prefix that
+    /// all nodes share therefore costs one walk through them, however long it is.
+    pub fn depths(&self, marks: &[Mark], slots: usize) -> Vec<u32> {
+        let known = Vec::from_iter(marks.iter().map_while(|mark| self.0.get(mark)));
+        let (mut depths, mut found) = (vec![0; slots], 0);
+        for (at, holders) in known.iter().enumerate().rev() {
+            if holders.len() <= found {
+                continue;
+            }
+            for slot in holders.iter().map(|slot| *slot as usize) {
+                if depths[slot] == 0 {
+                    (depths[slot], found) = (at as u32 + 1, found + 1);
+                }
+            }
+        }
+        depths
+    }
+
+    #[cfg(test)]
+    pub fn len(&self) -> usize {
+        self.0.len()
+    }
+}

@@ -1,0 +1,211 @@
+//! Choices among nodes whose steps take 10 ms, and 0.3 ms more for each row.
+
+use tandem_domain::{
+    BlockHash, Curve, Digest, Forecast, Limits, Mark, NodeId, Role, Targets, TokenId, Work,
+};
+
+use crate::Disaggregate::{Always, Auto, Never};
+use crate::*;
+
+fn id(name: &str) -> NodeId {
+    NodeId(name.into())
+}
+
+fn busy(work: Work) -> Report {
+    let curve = Some(Curve::guess(0.01));
+    Report {
+        forecast: Forecast { curve, step_tokens: 512, free_tokens: 1 << 20, work },
+        ..Report::default()
+    }
+}
+
+fn answering(answers: usize) -> Report {
+    busy((0..answers).fold(Work::default(), |sum, _| sum + Work::answer(500)))
+}
+
+/// Nodes as (id, revision, pool). The first letter of an id is its role.
+fn table_of(steering: impl Into<Steering>, nodes: &[(&str, &str, usize)]) -> Table {
+    let mut table = Table::new(steering.into(), 0);
+    for (name, revision, pool_tokens) in nodes.iter().copied() {
+        let role = if name.starts_with('p') { Role::Prefill } else { Role::Decode };
+        let limits = Limits { vocab: 9, context: 999, pool_tokens };
+        let names = vec![format!("model-{revision}")];
+        table.insert(id(name), NodeInfo { role, names, revision: revision.into(), limits });
+        table.report(&id(name), answering(0));
+    }
+    table
+}
+
+fn table(steering: impl Into<Steering>, nodes: &str) -> Table {
+    table_of(steering, &Vec::from_iter(nodes.split(' ').map(|name| (name, "a", 1 << 20))))
+}
+
+fn marks(len: usize) -> Vec<Mark> {
+    BlockHash::root("a", Digest::default()).marks(&vec![TokenId(1); len])
+}
+
+fn job(prompt: usize, marks: &[Mark]) -> Job<'_> {
+    Job { revision: "a", prompt, marks, answer: 100, takes_kv: true, avoid: &[] }
+}
+
+fn names(route: &Route) -> String {
+    Vec::from_iter(route.prefill.iter().chain([&route.decode]).map(|place| &*place.node.0))
+        .join(" ")
+}
+
+/// The nodes of a job that stays.
+fn send(table: &mut Table, job: Job<'_>) -> String {
+    names(&table.route(0.0, &job).unwrap())
+}
+
+/// Those of one that leaves at once.
+fn ask(table: &mut Table, now: f64, job: Job<'_>) -> String {
+    let route = table.route(now, &job).unwrap();
+    route.prefill.iter().chain([&route.decode]).for_each(|place| table.release(place));
+    names(&route)
+}
+
+fn caching(marks: &[Mark], is_cached: bool, report: Report) -> Report {
+    Report { changes: marks.iter().map(|mark| (*mark, is_cached)).collect(), ..report }
+}
+
+#[test]
+fn nodes_that_are_about_alike_take_turns_and_busy_full_or_slow_ones_are_passed_over() {
+    let (mut table, job) = (table(Never, "d1 d2"), job(100, &[]));
+    let with = |curve: f64, free_tokens, Report { forecast, .. }| {
+        let forecast = Forecast { curve: Some(Curve::guess(curve)), free_tokens, ..forecast };
+        Report { forecast, ..Report::default() }
+    };
+    table.report(&id("d1"), with(0.012, 1 << 20, answering(0)));
+    assert_eq!([(); 3].map(|()| ask(&mut table, 0.0, job)), ["d1", "d2", "d1"]);
+    table.report(&id("d2"), answering(2));
+    let worse = [
+        answering(4),
+        busy(Work::prompt(9000, 0)),
+        with(0.05, 1 << 20, answering(0)),
+        with(0.01, 0, answering(1)),
+    ];
+    for report in worse {
+        table.report(&id("d1"), report);
+        assert_eq!([(); 2].map(|()| ask(&mut table, 0.0, job)), ["d2"; 2]);
+    }
+}
+
+#[test]
+fn a_router_counts_what_it_has_sent_until_the_node_has_heard_of_it() {
+    let (mut table, short) = (table(Never, "d1 d2"), job(100, &[]));
+    let long = table.route(0.0, &job(9000, &[])).unwrap().decode;
+    table.report(&id("d2"), answering(2));
+    table.report(&long.node, Report { serial: long.serial - 1, ..answering(0) });
+    assert_eq!(ask(&mut table, 0.0, short), "d2");
+    table.report(&long.node, Report { serial: long.serial, ..answering(1) });
+    assert_eq!(ask(&mut table, 0.0, short), "d1");
+}
+
+#[test]
+fn routers_do_not_all_begin_with_the_same_node() {
+    let firsts = (1..=8u64).map(|seed| {
+        let mut table = Table::new(Never.into(), seed.wrapping_mul(0x9e37_79b9_7f4a_7c15));
+        let info = table_of(Never, &[("d", "a", 999)]).serving("").unwrap().info;
+        (0..16).for_each(|node| table.insert(id(&format!("d{node}")), info.clone()));
+        send(&mut table, job(100, &[]))
+    });
+    assert!(std::collections::BTreeSet::from_iter(firsts).len() >= 6);
+}
+
+#[test]
+fn a_prompt_follows_its_longest_cached_prefix_unless_the_queue_there_costs_more() {
+    let (mut table, marks) = (table(Never, "d1 d2 d3"), marks(4001));
+    table.report(&id("d2"), caching(&marks[..30], true, answering(0)));
+    table.report(&id("d3"), caching(&marks, true, answering(2)));
+    assert_eq!(table.route(0.0, &job(4001, &marks)).unwrap().decode.cached, 3968);
+    table.report(&id("d3"), busy(Work::prompt(50_000, 0)));
+    assert_eq!(ask(&mut table, 0.0, job(4001, &marks)), "d2");
+    table.report(&id("d2"), caching(&marks, false, answering(1)));
+    assert_eq!(send(&mut table, job(4001, &marks)), "d1");
+    // Before d1 has reported anything.
+    assert_eq!(send(&mut table, job(4001, &marks)), "d1");
+    ["d1", "d2", "d3"].iter().for_each(|node| table.remove(&id(node)));
+    assert_eq!(table.index.len(), 0);
+}
+
+#[test]
+fn auto_hands_off_long_prompts_but_not_short_cached_or_late_ones() {
+    let (mut table, marks) = (table(Auto, "p1 d1"), marks(4001));
+    table.report(&id("d1"), answering(3));
+    assert_eq!([4000, 10].map(|len| ask(&mut table, 0.0, job(len, &[]))), ["p1 d1", "d1"]);
+    table.report(&id("d1"), caching(&marks, true, answering(3)));
+    assert_eq!(ask(&mut table, 0.0, job(4001, &marks)), "d1");
+    table.report(&id("p1"), Report { link_seconds: 0.01, ..answering(0) });
+    assert_eq!(ask(&mut table, 0.0, job(4000, &[])), "d1");
+
+    for (ttft, nodes) in [(None, "p1 d1"), (Some(3.0), "d1")] {
+        let targets = Targets { ttft, gap: None };
+        let mut table = self::table(Steering { targets, ..Auto.into() }, "p1 d1");
+        table.report(&id("d1"), answering(8));
+        table.report(&id("p1"), busy(Work::prompt(6000, 0)));
+        assert_eq!(ask(&mut table, 0.0, job(4000, &[])), nodes);
+    }
+}
+
+#[test]
+fn a_pair_whose_link_failed_is_avoided_for_a_while() {
+    let (mut table, job) = (table(Always, "p1 p2 d1"), job(100, &[]));
+    table.note_broken_link(0.0, &id("p1"), &id("d1"));
+    assert_eq!([1.0, 2.0].map(|now| ask(&mut table, now, job)), ["p2 d1"; 2]);
+    table.note_broken_link(10.0, &id("p2"), &id("d1"));
+    assert_eq!([29.0, 31.0].map(|now| ask(&mut table, now, job)), ["d1", "p1 d1"]);
+}
+
+#[test]
+fn a_good_draft_with_budget_to_spare_draws_requests_until_the_node_fills() {
+    let drafting = |draft_share, draft_share_used, accept_length, answers| Report {
+        draft_share,
+        draft_share_used,
+        accept_length,
+        ..answering(answers)
+    };
+    let job = job(5, &[]);
+    for worse in [drafting(0.35, 0.0, 1.2, 0), drafting(0.02, 0.0, 3.2, 0)] {
+        let mut table = table(Never, "d1 d2");
+        table.report(&id("d1"), worse);
+        table.report(&id("d2"), drafting(0.35, 0.0, 3.2, 0));
+        let all = Vec::from_iter((0..40).map(|_| send(&mut table, job)));
+        assert_eq!(all[..2], ["d2"; 2]);
+        assert_eq!(all.iter().filter(|node| *node == "d1").count(), 20);
+    }
+    let mut table = table(Never, "d1 d2");
+    table.report(&id("d1"), drafting(0.35, 0.33, 3.2, 1));
+    table.report(&id("d2"), drafting(0.35, 0.1, 3.2, 1));
+    assert_eq!(send(&mut table, job), "d2");
+}
+
+#[test]
+fn nodes_must_have_the_revision_and_the_room() {
+    let nodes = [("d1", "a", 20), ("d2", "a", 99), ("p1", "b", 99), ("p2", "a", 30)];
+    let mut table = table_of(Always, &nodes);
+    assert_eq!(table.serving("").unwrap().info.limits.pool_tokens, 99);
+    let mut route = |prompt, avoid: &[NodeId]| {
+        table.route(0.0, &Job { answer: 1, avoid, ..job(prompt, &[]) }).map(|route| names(&route))
+    };
+    assert_eq!([30, 31, 1].map(|prompt| route(prompt, &[]).unwrap()), ["p2 d2", "d2", "d1"]);
+    assert_eq!(route(31, &[id("d2")]), Err(RouteError::NoDecodeNode));
+    assert_eq!(route(30, &[id("p2")]), Err(RouteError::NoPrefillNode));
+}
+
+#[test]
+fn an_answer_with_no_limit_gets_the_context_or_else_what_every_pool_holds() {
+    let small = table_of(Never, &[("d1", "a", 64), ("d2", "a", 80)]).serving("").unwrap();
+    assert_eq!([10, 70, 90].map(|prompt| small.default_answer(prompt)), [54, 10, 1]);
+    let mixed = table_of(Never, &[("d1", "a", 64), ("d2", "a", 2000)]).serving("").unwrap();
+    assert_eq!(mixed.default_answer(10), 989);
+}
+
+#[test]
+fn a_model_must_be_named_where_there_are_several() {
+    let table = table_of(Never, &[("d1", "a", 9), ("d2", "b", 9)]);
+    assert_eq!(table.serving("model-b").unwrap().node, id("d2"));
+    assert!(matches!(table.serving(""), Err(RouteError::Ambiguous { .. })));
+    assert!(table.serving("x").unwrap_err().to_string().ends_with("model-a, model-b"));
+    assert_eq!(table_of(Never, &[]).serving("x"), Err(RouteError::NoDecodeNode));
+}

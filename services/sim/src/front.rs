@@ -1,0 +1,181 @@
+//! The routers: they hear the nodes' reports, and ask nodes until some take a request.
+
+use fastrand::Rng;
+use tandem_domain::{BlockHash, Digest, Handling, Limits, NodeId, Request, Role, Work};
+use tandem_routing::{
+    Attempts, Disaggregate, Job, NodeInfo, Place, Report, Route, Setback, Steering, Table,
+};
+
+use crate::node::Node;
+
+/// The least time between two reports of a node, as on a real one.
+const REPORT_GAP: f64 = 0.05;
+
+/// How a decode node is chosen.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Rule {
+    /// As Tandem does it.
+    Cost,
+    /// For comparison, with no prefill node: each in turn.
+    RoundRobin,
+    /// The same: the one with the fewest requests, which is known exactly.
+    LeastLoaded,
+}
+
+/// How requests are routed and admitted. By default one router hands every prompt off, and none is turned away.
+#[derive(Clone, Copy, Debug)]
+pub struct Control {
+    /// As the routers' flags.
+    pub steering: Steering,
+    /// As the nodes' flag.
+    pub max_queue: Option<usize>,
+    /// They take requests in turn, and know nothing of each other.
+    pub routers: usize,
+    /// How they choose.
+    pub rule: Rule,
+}
+
+impl Default for Control {
+    fn default() -> Self {
+        Self {
+            steering: Disaggregate::Always.into(),
+            max_queue: None,
+            routers: 1,
+            rule: Rule::Cost,
+        }
+    }
+}
+
+/// A request's place on a node, and what that node is told.
+pub struct Seat {
+    pub node: usize,
+    pub handling: Handling,
+    router: usize,
+    place: Place,
+}
+
+pub struct Front {
+    control: Control,
+    revision: String,
+    tables: Vec<Table>,
+    /// For each node: its id, when it reports next, and the serial that it has heard of from each router.
+    nodes: Vec<(NodeId, f64, Vec<u64>)>,
+    prefill_nodes: usize,
+    link_seconds: f64,
+    requests: usize,
+}
+
+impl Front {
+    /// The prefill nodes come first. A token's KV takes `link_seconds` to send.
+    pub fn new(
+        control: Control,
+        [prefill, decode]: [usize; 2],
+        limits: Limits,
+        link_seconds: f64,
+    ) -> Self {
+        let (revision, mut rng) = (Digest::default().to_string(), Rng::with_seed(1));
+        let node = |index: usize| (NodeId(index.to_string()), 0.0, vec![0; control.routers]);
+        let nodes = Vec::from_iter((0..prefill + decode).map(node));
+        let tables = Vec::from_iter((0..control.routers).map(|router| {
+            let mut table = Table::new(control.steering, if router == 0 { 0 } else { rng.u64(..) });
+            for (index, (id, ..)) in nodes.iter().enumerate() {
+                let role = if index < prefill { Role::Prefill } else { Role::Decode };
+                let (names, revision) = (Vec::new(), revision.clone());
+                table.insert(id.clone(), NodeInfo { role, names, revision, limits });
+            }
+            table
+        }));
+        Self { control, revision, tables, nodes, prefill_nodes: prefill, link_seconds, requests: 0 }
+    }
+
+    /// Reports matter only to choices, so they are made just before one.
+    fn listen(&mut self, now: f64, nodes: &mut [Node]) {
+        for (node, (id, due, serials)) in nodes.iter_mut().zip(&mut self.nodes) {
+            if now < *due || !std::mem::take(&mut node.has_news) {
+                continue;
+            }
+            let load = node.scheduler.load();
+            // A census takes time in proportion to the queue, which may have no bound here.
+            *due = now + REPORT_GAP * (1 + load.waiting / 256) as f64;
+            node.desk.update(node.scheduler.census());
+            let report = Report {
+                forecast: node.desk.forecast(),
+                serial: 0,
+                changes: node.scheduler.cache_changes(),
+                link_seconds: self.link_seconds,
+                draft_share: load.draft.share,
+                draft_share_used: load.draft.used,
+                accept_length: load.draft.accept_length,
+            };
+            for (table, serial) in self.tables.iter_mut().zip(serials) {
+                table.report(id, Report { serial: *serial, ..report.clone() });
+            }
+        }
+    }
+
+    fn choose(&mut self, now: f64, router: usize, job: &Job<'_>, nodes: &[Node]) -> Option<Route> {
+        let count = nodes.len() - self.prefill_nodes;
+        let mut turns = (0..count).map(|turn| self.prefill_nodes + (self.requests + turn) % count);
+        let node = match self.control.rule {
+            Rule::Cost => return self.tables[router].route(now, job).ok(),
+            Rule::RoundRobin => turns.next(),
+            Rule::LeastLoaded => turns.min_by_key(|node| nodes[*node].requests()),
+        };
+        Some(Route { decode: self.tables[router].claim(&self.nodes[node?].0, job)?, prefill: None })
+    }
+
+    /// The decode node and any prefill node that will take a request, unless it is turned away.
+    /// Their desks count it, so it has to be sent to them.
+    pub fn admit(
+        &mut self,
+        now: f64,
+        request: &Request,
+        nodes: &mut [Node],
+    ) -> Option<(Seat, Option<Seat>)> {
+        self.listen(now, nodes);
+        let (router, revision) = (self.requests % self.tables.len(), &self.revision.clone());
+        let (prompt, answer, targets) =
+            (request.prompt.len(), request.max_tokens, self.control.steering.targets);
+        let marks = &BlockHash::root(revision, Digest::default()).marks(&request.prompt);
+        let is_admitted = self.control.max_queue.is_none();
+        let mut attempts = Attempts::default();
+        self.requests += 1;
+        loop {
+            let job =
+                Job { revision, prompt, marks, answer, takes_kv: true, avoid: attempts.lost() };
+            let route = self.choose(now, router, &job, nodes)?;
+            let seat = |place: Place| Seat {
+                node: place.node.0.parse().expect("ids are numbers"),
+                handling: Handling {
+                    targets,
+                    cached: place.cached,
+                    is_admitted,
+                    ..Handling::default()
+                },
+                router,
+                place,
+            };
+            let (decode, prefill) = (seat(route.decode), route.prefill.map(seat));
+            let reading =
+                prefill.iter().map(|seat| (seat, Work::prompt(prompt, seat.handling.cached)));
+            let decoding =
+                (&decode, Work::request(prompt, decode.handling.cached, prefill.is_some()));
+            let asks = Vec::from_iter([decoding].into_iter().chain(reading));
+            let Some((full, _)) =
+                asks.iter().find(|(seat, work)| !nodes[seat.node].has_room(*work, &seat.handling))
+            else {
+                for (seat, work) in asks {
+                    nodes[seat.node].desk.admit(work, &seat.handling).expect("it has room");
+                    self.nodes[seat.node].2[router] = seat.place.serial;
+                }
+                return Some((decode, prefill));
+            };
+            asks.iter().for_each(|(seat, _)| self.release(seat));
+            attempts.may_follow(full.place.node.clone(), Setback::Busy).then_some(())?;
+        }
+    }
+
+    pub fn release(&mut self, seat: &Seat) {
+        self.tables[seat.router].release(&seat.place);
+    }
+}

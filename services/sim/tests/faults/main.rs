@@ -1,0 +1,268 @@
+//! Clusters under crashes, freezes, partitions, delays, drains, restarts and cancels. All that happens in
+//! a run follows from its seed, and `TEST_SEED=N` runs that one alone.
+
+mod model;
+mod net;
+mod node;
+mod router;
+
+use std::collections::BTreeMap;
+use std::hash::{DefaultHasher, Hash, Hasher};
+use std::ops::Range;
+use std::panic::catch_unwind;
+
+use tandem_domain::{Digest, Handling, Request, Role, Targets, TokenId, Work};
+use tandem_routing::{Disaggregate, Steering};
+
+use self::net::{Event, Net, Party};
+use self::node::Node;
+use self::router::{Flight, Outcome, Router};
+
+/// Requests and faults come within these seconds. Routers have found their nodes by then.
+const ACTION: Range<f64> = 1.5..4.5;
+/// A run that is not over by then is stuck.
+const LIMIT: f64 = 300.0;
+
+/// A mistake that the checks have to find.
+#[derive(Clone, Copy, Debug, PartialEq)]
+enum Flaw {
+    ForgetsToRevoke,
+    IgnoresLostRouters,
+    ResumesTooEarly,
+}
+
+struct World {
+    net: Net,
+    flaw: Option<Flaw>,
+    /// `None` once it has died. A node also has the time until which it is frozen.
+    nodes: Vec<Option<(Node, f64)>>,
+    routers: Vec<Option<Router>>,
+    flights: Vec<Flight>,
+    /// A decode node that nothing befalls. No request may then end for want of one.
+    spared: Option<usize>,
+}
+
+/// How often each thing happened.
+type Tally = BTreeMap<String, usize>;
+
+impl World {
+    fn new(seed: u64, flaw: Option<Flaw>) -> Self {
+        let mut net = Net::new(seed);
+        let rng = &mut net.rng;
+        let modes =
+            [Disaggregate::Always, Disaggregate::Always, Disaggregate::Auto, Disaggregate::Never];
+        let targets = Targets {
+            ttft: (rng.u8(..4) == 0).then_some(1.0),
+            gap: (rng.u8(..4) == 0).then_some(0.06),
+        };
+        let steering = Steering { disaggregate: modes[rng.usize(..4)], targets, link_pause: 0.5 };
+        let [prefill, decode, routers, faults] =
+            [0..3, 1..4, 1..3, 0..12].map(|range| rng.usize(range));
+        let ((nodes, flights), spared) = (Default::default(), rng.bool().then_some(prefill));
+        let mut world = Self { net, flaw, nodes, routers: Vec::new(), flights, spared };
+        for router in 0..routers {
+            world.routers.push(Some(Router::new(
+                Party::Router(router),
+                steering,
+                &mut world.net,
+                flaw,
+            )));
+        }
+        [vec![Role::Prefill; prefill], vec![Role::Decode; decode]]
+            .concat()
+            .into_iter()
+            .for_each(|role| world.join(role, 0, 0.0));
+        (0..20).for_each(|_| world.add_request());
+        for _ in 0..faults {
+            let time = world.moment();
+            world.net.at(time, Party::Router(0), Event::Fault);
+        }
+        world
+    }
+
+    fn moment(&mut self) -> f64 {
+        ACTION.start + (ACTION.end - ACTION.start) * self.net.rng.f64()
+    }
+
+    fn add_request(&mut self) {
+        let (time, index, rng) = (self.moment(), self.flights.len(), &mut self.net.rng);
+        let mut prompt = vec![TokenId(rng.u32(1..3)); rng.usize(..50)];
+        prompt.extend((0..rng.usize(1..60)).map(|_| TokenId(rng.u32(1..60))));
+        let (salt, priority) = (Digest([rng.u8(..4) / 3; 32]), rng.i32(-1..4).min(0));
+        let handling = Handling { salt, priority, ..Handling::default() };
+        let request =
+            Request { seed: rng.u64(..), handling, ..Request::new(prompt, rng.usize(1..50)) };
+        let (router, cancel) =
+            (rng.usize(..self.routers.len()), (rng.u8(..6) == 0).then(|| time + 0.5 * rng.f64()));
+        self.flights.push(Flight::new(request, router));
+        self.net.at(time, Party::Router(router), Event::Arrive(index));
+        cancel
+            .into_iter()
+            .for_each(|time| self.net.at(time, Party::Router(router), Event::Cancel(index)));
+    }
+
+    /// Routers learn of it after `delay`.
+    fn join(&mut self, role: Role, revision: u8, delay: f64) {
+        let number = self.nodes.len();
+        self.nodes.push(Some((
+            Node::new(Party::Node(number), (role, revision), &mut self.net, self.flaw),
+            0.0,
+        )));
+        for router in 0..self.routers.len() {
+            self.net.at(self.net.now + delay, Party::Router(router), Event::Watch(number));
+        }
+    }
+
+    fn strike(&mut self) {
+        let rng = &mut self.net.rng;
+        let [victim, other] = [(); 2].map(|()| rng.usize(..self.nodes.len()));
+        let (router, seconds, kind) =
+            (rng.usize(..self.routers.len()), 3.0 * rng.f64(), rng.u8(..16));
+        let (party, successor) =
+            (Party::Node(victim), [None, Some(0), Some(0), Some(0), Some(1)][rng.usize(..5)]);
+        let Some((node, thaw)) = &mut self.nodes[victim] else { return };
+        if self.spared == Some(victim) {
+            return;
+        }
+        let role = node.info.role;
+        match kind {
+            0..4 => {
+                self.nodes[victim] = None;
+                self.net.wall_off((party, None), f64::MAX, 0.05);
+            }
+            4..6 => {
+                node.drain(&mut self.net);
+                self.net.at(self.net.now + seconds / 10.0, party, Event::GiveBack);
+            }
+            6..9 => {
+                *thaw = thaw.max(self.net.now + seconds);
+                return self.net.wall_off((party, None), seconds, 4.0);
+            }
+            9..12 => return self.net.wall_off((party, Some(Party::Router(router))), seconds, 2.0),
+            12..15 => return self.net.wall_off((party, Some(Party::Node(other))), seconds, 2.0),
+            _ => {
+                self.routers[router] = None;
+                self.net.wall_off((Party::Router(router), None), f64::MAX, 2.0);
+                let theirs =
+                    self.flights.iter_mut().filter(|f| f.router == router && f.outcome.is_none());
+                return theirs.for_each(|flight| flight.end(Outcome::RouterDied));
+            }
+        }
+        successor.into_iter().for_each(|revision| self.join(role, revision, seconds));
+    }
+
+    /// Returns a hash of when each event came.
+    fn run(&mut self) -> u64 {
+        let mut history = DefaultHasher::new();
+        while let Some((party, event)) = self.net.pop() {
+            assert!(self.net.now < LIMIT, "it is stuck");
+            self.net.now.to_bits().hash(&mut history);
+            match (party, event) {
+                (_, Event::Fault) => self.strike(),
+                // Its lease has run out.
+                (_, Event::Watch(node)) if self.nodes[node].is_none() => {}
+                (Party::Router(number), event) => {
+                    if let Some(router) = &mut self.routers[number] {
+                        router.handle(event, &mut self.flights, &mut self.net);
+                    }
+                }
+                (Party::Node(number), event) => match &mut self.nodes[number] {
+                    Some((_, thaw)) if *thaw > self.net.now => self.net.at(*thaw, party, event),
+                    Some((node, _)) => node.handle(event, &mut self.net),
+                    None => {}
+                },
+            }
+        }
+        history.finish()
+    }
+
+    fn check(&self) -> Tally {
+        let mut tally = Tally::new();
+        let mut count = |name: &str, times: usize| *tally.entry(name.into()).or_default() += times;
+        for Flight { request, revision, said, outcome, resumptions, .. } in &self.flights {
+            let want = model::reference(u8::from(revision.starts_with("01")), request);
+            let outcome = outcome.expect("a request has no end");
+            assert!(
+                if outcome == Outcome::Whole { *said == want } else { want.starts_with(said) },
+                "wrong tokens"
+            );
+            let is_spared = self.spared.is_some() && !revision.starts_with("01");
+            assert!(!is_spared || outcome != Outcome::NoNode, "a node was there");
+            count(&format!("{outcome:?}"), 1);
+            count("resumptions", *resumptions);
+        }
+        for (node, _) in self.nodes.iter().flatten() {
+            let (load, totals) = (node.scheduler.load(), node.scheduler.totals());
+            let held =
+                load.running + load.waiting + load.pools.target.used.0 + load.pools.draft.used.0;
+            assert!(held == 0 && node.desk.forecast().work == Work::default(), "a leak");
+            count("pieces", node.pieces[0]);
+            count("pieces that came too late", node.pieces[1]);
+            count("preemptions", totals.preemptions as usize);
+            count("cached tokens", totals.cached_tokens as usize);
+            count("accepted guesses", totals.accepted_tokens as usize);
+        }
+        assert!(self.routers.iter().flatten().all(|router| router.table.places() == 0), "a leak");
+        tally
+    }
+}
+
+/// Its history and its tally, or what went wrong.
+fn trial(seed: u64, flaw: Option<Flaw>) -> Result<(u64, Tally), String> {
+    let outcome = catch_unwind(|| {
+        let mut world = World::new(seed, flaw);
+        (world.run(), world.check())
+    });
+    let text = |cause: &(dyn std::any::Any + Send)| {
+        cause
+            .downcast_ref::<String>()
+            .cloned()
+            .or(cause.downcast_ref::<&str>().map(|text| text.to_string()))
+    };
+    outcome.map_err(|cause| text(&*cause).unwrap_or_default())
+}
+
+fn survive(seeds: u64) {
+    let run =
+        |seed| trial(seed, None).unwrap_or_else(|cause| panic!("TEST_SEED={seed}: {cause}")).1;
+    if let Ok(seed) = std::env::var("TEST_SEED") {
+        return println!("{:#?}", run(seed.parse().unwrap()));
+    }
+    let mut tally = Tally::new();
+    (0..seeds).flat_map(run).for_each(|(name, count)| *tally.entry(name).or_default() += count);
+    println!("{tally:#?}");
+    assert!(
+        tally.len() == 12 && tally.values().all(|count| *count > 0),
+        "something never happened"
+    );
+    assert!(tally["Whole"] > 12 * seeds as usize && tally["resumptions"] > seeds as usize / 2);
+}
+
+#[test]
+fn every_request_gets_the_reference_tokens_or_one_error_and_no_block_is_misused() {
+    survive(400);
+}
+
+#[test]
+#[ignore = "takes minutes; `make test-full` runs it"]
+fn that_holds_for_ten_thousand_seeds() {
+    survive(10_000);
+}
+
+#[test]
+fn a_run_repeats_from_its_seed() {
+    (0..20).for_each(|seed| assert_eq!(trial(seed, None), trial(seed, None)));
+}
+
+#[test]
+fn planted_mistakes_are_found_and_their_failures_replay() {
+    for (flaw, sign) in [
+        (Flaw::ForgetsToRevoke, "a write after release"),
+        (Flaw::IgnoresLostRouters, "a leak"),
+        (Flaw::ResumesTooEarly, "wrong tokens"),
+    ] {
+        let fails = |seed: &u64| trial(*seed, Some(flaw)).is_err_and(|cause| cause.contains(sign));
+        let seed = (0..400).find(fails).unwrap_or_else(|| panic!("{flaw:?} went unseen"));
+        assert!(fails(&seed));
+    }
+}

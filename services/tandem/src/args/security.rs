@@ -1,0 +1,105 @@
+//! The flags for keys and certificates.
+
+use std::path::{Path, PathBuf};
+
+use clap::Args;
+use tandem_placement::Placement;
+use tandem_trust::{Access, Certificate, Keys, MEMBER_NAME, Membership, TrustError, client_tls};
+
+#[derive(Args)]
+#[command(next_help_heading = "Guarding the fronts")]
+pub struct Guard {
+    /// A key that may use the models; may be given several times [default: anybody may]
+    #[arg(long, value_name = "KEY", hide_env_values = true)]
+    api_key: Vec<String>,
+    /// More of them, one on each line; changes take effect within a second
+    #[arg(long, value_name = "FILE")]
+    api_key_file: Option<PathBuf>,
+    /// A key that may change policy [default: nobody may if there are API keys, else anybody]
+    #[arg(long, value_name = "KEY", hide_env_values = true)]
+    admin_key: Vec<String>,
+    /// More of them, as for --api-key-file
+    #[arg(long, value_name = "FILE")]
+    admin_key_file: Option<PathBuf>,
+    /// Serve both fronts over TLS, with this certificate and its chain, as PEM
+    #[arg(long, value_name = "FILE", requires = "tls_key")]
+    tls_cert: Option<PathBuf>,
+    /// Its private key
+    #[arg(long, value_name = "FILE", requires = "tls_cert")]
+    tls_key: Option<PathBuf>,
+}
+
+fn pair<'a>(cert: &'a Option<PathBuf>, key: &'a Option<PathBuf>) -> Option<(&'a Path, &'a Path)> {
+    cert.as_deref().zip(key.as_deref())
+}
+
+impl Guard {
+    pub fn access(&self) -> Result<Access, TrustError> {
+        Ok(Access {
+            users: Keys::open("--api-key", &self.api_key, self.api_key_file.as_deref())?,
+            admins: Keys::open("--admin-key", &self.admin_key, self.admin_key_file.as_deref())?,
+        })
+    }
+
+    pub fn certificate(&self) -> Result<Option<Certificate>, TrustError> {
+        pair(&self.tls_cert, &self.tls_key)
+            .map(|(cert, key)| Certificate::open(cert, key))
+            .transpose()
+    }
+}
+
+#[derive(Args)]
+#[command(next_help_heading = "Cluster")]
+pub struct Joining {
+    /// etcd's client URLs, separated by commas
+    #[arg(long, value_name = "URLS", required = true, value_delimiter = ',')]
+    etcd: Vec<String>,
+    /// Keeps clusters on one etcd apart
+    #[arg(long, value_name = "NAME", default_value = "default")]
+    cluster: String,
+    /// Have routers and nodes talk over mutual TLS, and trust this CA, as PEM
+    #[arg(long, value_name = "FILE", requires_all = ["cluster_cert", "cluster_key"])]
+    cluster_ca: Option<PathBuf>,
+    /// This member's certificate, for a server and a client
+    #[arg(long, value_name = "FILE", requires = "cluster_ca")]
+    cluster_cert: Option<PathBuf>,
+    /// Its private key
+    #[arg(long, value_name = "FILE", requires = "cluster_ca")]
+    cluster_key: Option<PathBuf>,
+    /// The DNS name that every member's certificate has
+    #[arg(long, value_name = "NAME", default_value = MEMBER_NAME)]
+    cluster_tls_name: String,
+    /// The CA of an etcd at https:// URLs [default: --cluster-ca, or else the system's]
+    #[arg(long, value_name = "FILE")]
+    etcd_ca: Option<PathBuf>,
+    /// The certificate that it is shown [default: --cluster-cert]
+    #[arg(long, value_name = "FILE", requires = "etcd_key")]
+    etcd_cert: Option<PathBuf>,
+    /// Its private key
+    #[arg(long, value_name = "FILE", requires = "etcd_cert")]
+    etcd_key: Option<PathBuf>,
+}
+
+impl Joining {
+    pub fn membership(&self) -> Result<Option<Membership>, TrustError> {
+        let files = self.cluster_ca.as_deref().zip(pair(&self.cluster_cert, &self.cluster_key));
+        let open = |(ca, (cert, key))| Membership::open([ca, cert, key], &self.cluster_tls_name);
+        files.map(open).transpose()
+    }
+
+    pub async fn placement(&self) -> anyhow::Result<Placement> {
+        let own = pair(&self.etcd_cert, &self.etcd_key);
+        let has_tls = self.etcd.iter().any(|url| url.starts_with("https://"))
+            || self.etcd_ca.is_some()
+            || own.is_some();
+        if self.cluster_ca.is_some() && !has_tls {
+            tracing::warn!(
+                "etcd is reached without TLS; whoever else reaches it can change policy"
+            );
+        }
+        let ca = self.etcd_ca.as_deref().or(self.cluster_ca.as_deref());
+        let own = own.or(pair(&self.cluster_cert, &self.cluster_key));
+        let tls = has_tls.then(|| client_tls(ca, own)).transpose()?;
+        Ok(Placement::etcd_with(&self.etcd, &self.cluster, tls).await?)
+    }
+}
