@@ -15,9 +15,10 @@ const EXTRAS: [f64; 3] = [3e-3, 5e-5, 2e-6];
 /// The first guess is that so many rows double the cost of one.
 const DOUBLING_ROWS: f64 = 32.0;
 
-/// The part of the time between a step and a limit on gaps that more rows may take. The rest is
-/// for the error in their cost.
-const SLACK_USED: f64 = 0.8;
+/// A step is planned to end this part of a limit on gaps early, since its cost is only predicted.
+const MARGIN: f64 = 0.08;
+/// But more rows may always take this part of the time that is left.
+const LEAST_SLACK: f64 = 0.3;
 
 /// Seconds for each term.
 #[derive(Clone, Debug, PartialEq)]
@@ -60,7 +61,8 @@ impl Curve {
     /// than `gap` seconds.
     pub fn rows_within(&self, gap: f64, pass: Pass, start: usize, most: usize) -> usize {
         let plain = self.of(pass);
-        let (limit, mut range) = (plain + SLACK_USED * (gap - plain), 0..most);
+        let (limit, mut range) =
+            ((gap - MARGIN * gap).max(plain + LEAST_SLACK * (gap - plain)), 0..most);
         while !range.is_empty() {
             let (rows, mut larger) = (range.start + range.len().div_ceil(2), pass);
             larger.add(start, rows, 1);

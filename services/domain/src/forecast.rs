@@ -2,7 +2,7 @@
 
 use std::ops::{Add, Sub};
 
-use crate::{Curve, Digest, Pass};
+use crate::{Curve, Digest, Pass, TERMS};
 
 /// The tokens that an answer is expected to have, unless its limit is lower.
 pub const USUAL_ANSWER: usize = 256;
@@ -123,6 +123,8 @@ impl Sub for Work {
 pub struct Forecast {
     /// The target's costs, once a step has been timed.
     pub curve: Option<Curve>,
+    /// For each of its terms, one over the variance of the logarithm. Sizes that have not run have little.
+    pub trust: [f64; TERMS],
     /// The most rows in a step.
     pub step_tokens: usize,
     /// Room in the blocks that no request holds.
@@ -134,8 +136,6 @@ pub struct Forecast {
 /// What one more request would meet on a node.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Pace {
-    /// A step of one row.
-    pub plain: f64,
     /// The answers that are there.
     pub answers: f64,
     /// A step with one more, at no context.
@@ -172,7 +172,6 @@ impl Forecast {
             gap.filter(|_| chunk < spare).map_or(1.0, |gap| gap / (gap - base).max(gap / 50.0));
         let elapsed = [reading(chunk, decoding(0)), pair * stretch];
         Pace {
-            plain: curve.of(Pass { rows: 1, draws: 1, keys: 0, pairs: 0 }),
             answers,
             step,
             per_answer: (later - step).max(0.0) / 7.0,
@@ -191,10 +190,11 @@ impl Forecast {
 }
 
 impl Pace {
-    /// Until the node gets round to `work`, and has room for it.
+    /// Until the node gets round to `work`, and has room for it. An import waits for no prompt.
     #[inline]
     pub fn wait(&self, work: &Work) -> f64 {
-        self.queue.max((work.unplaced - self.room) * self.per_freed)
+        let queue = if work.rows > 0.0 { self.queue } else { 0.0 };
+        queue.max((work.unplaced - self.room) * self.per_freed)
     }
 
     /// From then until its prompt has been computed.

@@ -64,6 +64,7 @@ pub fn report(status: v1::NodeStatus, news: News) -> internal::Report {
     internal::Report {
         status: Some(status),
         curve: forecast.curve.map(|curve| curve.0.into()).unwrap_or_default(),
+        trust: forecast.trust.into(),
         work: forecast.work.parts().into(),
         step_tokens: forecast.step_tokens as u64,
         free_tokens: forecast.free_tokens as u64,

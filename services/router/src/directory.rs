@@ -105,6 +105,7 @@ fn report(message: internal::Report) -> (Report, NodeStatus) {
     let report = Report {
         forecast: Forecast {
             curve: message.curve.try_into().ok().map(Curve),
+            trust: message.trust.try_into().unwrap_or_default(),
             step_tokens: message.step_tokens as usize,
             free_tokens: message.free_tokens as usize,
             work: Work::from_parts(message.work.try_into().unwrap_or_default()),

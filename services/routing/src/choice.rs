@@ -1,23 +1,21 @@
 //! Sends a request where it costs least. A cost is in seconds: those that the request will take,
 //! and those that it will add to others.
 
-use std::ops::Range;
-
 use tandem_domain::{Mark, NodeId, Targets, USUAL_ANSWER, Work, marked_tokens};
 
 use crate::entry::Glance;
 use crate::{Place, RouteError, Table};
 
-/// Timings differ this much between nodes that are alike, so only larger differences count.
-const ALIKE: Range<f64> = 1.0 / 1.5..1.5;
-/// The requests yet to come that a prompt's computing is taken to hold up. Those on a decode node
-/// may be short ones, and so count for more.
-const LATER_ON_PREFILL: f64 = 4.0;
-const LATER_ON_DECODE: f64 = 4.5;
+/// The requests yet to come that a prompt's computing is taken to hold up. It is what keeps a
+/// conversation on the node that has it cached, unless the wait there is far longer than computing it anew.
+const HELD_UP: f64 = 20.0;
+/// On a decode node it holds up the running answers too, and at least this many that are about to begin.
+const LEAST_ANSWERS: f64 = 0.5;
 /// The steps of the decode node that a handoff waits for: to reserve, and to take the KV in.
 const HANDOFF_STEPS: f64 = 2.0;
-/// Nodes take turns if their costs differ by less than this part of what computing the prompt costs.
-const TIE: f64 = 0.05;
+/// Nodes that have as much cached take turns if their costs differ by less than so many times what the
+/// prompt takes. Another router may have sent as much since they reported.
+const TIE: f64 = 1.0;
 /// Added where a target would be missed, so that any other way is better.
 const MISS: f64 = 1e6;
 
@@ -82,12 +80,15 @@ struct Offer {
     cost: f64,
     /// The costs that count as equal to it.
     tie: f64,
+    depth: u32,
     turn: u64,
 }
 
 fn best(offers: &[Offer]) -> Option<Offer> {
     let least = offers.iter().reduce(|a, b| if b.cost < a.cost { b } else { a })?;
-    let equals = offers.iter().filter(|offer| offer.cost <= least.cost + least.tie);
+    let equals = offers
+        .iter()
+        .filter(|offer| offer.cost <= least.cost + least.tie && offer.depth >= least.depth);
     Some(*equals.min_by_key(|offer| offer.turn).unwrap_or(least))
 }
 
@@ -97,18 +98,11 @@ struct Weighing<'a> {
     targets: Targets,
     glances: &'a [Glance],
     depths: &'a [u32],
-    /// The mean step of one row among the job's nodes.
-    plain: f64,
 }
 
 impl Weighing<'_> {
     fn cached(&self, slot: usize) -> usize {
         marked_tokens(self.depths[slot] as usize)
-    }
-
-    /// Makes a node's times those of the usual one, if it is about as fast.
-    fn scale(&self, node: &Glance) -> f64 {
-        Some(self.plain / node.pace.plain).filter(|scale| ALIKE.contains(scale)).unwrap_or(1.0)
     }
 
     /// For a first token after so many seconds.
@@ -121,27 +115,27 @@ impl Weighing<'_> {
         let (pace, step) = (&node.pace, node.pace.step(work));
         let steps = self.job.answer.min(USUAL_ANSWER) as f64 * node.steps_per_token;
         let is_full = pace.answers > 0.0 && !self.targets.allow_step(step);
-        steps * (step + pace.answers * pace.slowing(work)) * self.scale(node)
-            + if is_full { 1e3 * MISS } else { 0.0 }
+        steps * (step + pace.answers * pace.slowing(work)) + if is_full { 1e3 * MISS } else { 0.0 }
     }
 
-    /// Computing the prompt on a node, which holds up so many `others`.
-    fn reading(&self, slot: usize, others: f64) -> Offer {
+    /// The device's time for the prompt.
+    fn busy(&self, slot: usize) -> f64 {
+        self.glances[slot].pace.busy(&Work::prompt(self.job.prompt, self.cached(slot)))
+    }
+
+    /// Computing the prompt on a node.
+    fn reading(&self, slot: usize) -> Offer {
         let (node, work) = (&self.glances[slot], Work::prompt(self.job.prompt, self.cached(slot)));
-        let (time, scale) = (node.pace.wait(&work) + node.pace.reading(&work), self.scale(node));
-        let delay = others * node.pace.busy(&work) * scale;
-        Offer {
-            slot,
-            cost: time * scale + delay + self.miss(time),
-            tie: TIE * delay,
-            turn: node.turn,
-        }
+        let (time, busy) =
+            (node.pace.wait(&work) + node.pace.reading(&work), node.pace.busy(&work));
+        let cost = time + HELD_UP * busy + self.miss(time);
+        Offer { slot, cost, tie: TIE * busy, depth: self.depths[slot], turn: node.turn }
     }
 
     /// A decode node that computes the prompt itself.
     fn alone(&self, slot: usize) -> Offer {
         let node = &self.glances[slot];
-        let offer = self.reading(slot, LATER_ON_DECODE + node.pace.answers);
+        let offer = self.reading(slot);
         Offer { cost: offer.cost + self.decoding(node, &Work::answer(self.job.prompt)), ..offer }
     }
 
@@ -152,9 +146,14 @@ impl Weighing<'_> {
         let transfer = (len - self.cached(slot)) as f64 * self.glances[prefill.slot].link_seconds;
         let wait = node.pace.wait(&work) + HANDOFF_STEPS * node.pace.step(&work);
         // A transfer mostly hides behind its prefill, but it holds the link for all its time.
-        let cost =
-            prefill.cost + transfer + wait * self.scale(node) + self.miss(wait.max(transfer));
-        Offer { slot, cost: cost + self.decoding(node, &work), tie: TIE * wait, turn: node.turn }
+        let cost = prefill.cost + transfer + wait + self.miss(wait.max(transfer));
+        Offer {
+            slot,
+            cost: cost + self.decoding(node, &work),
+            tie: TIE * node.pace.step(&work),
+            depth: self.depths[slot],
+            turn: node.turn,
+        }
     }
 }
 
@@ -191,13 +190,9 @@ impl Table {
         if mode == Disaggregate::Always && hands_off && is_refused {
             return Err(RouteError::NoPrefillNode);
         }
-        let plain =
-            decode.iter().chain(&prefill).map(|slot| glances[*slot].pace.plain).sum::<f64>()
-                / (decode.len() + prefill.len()) as f64;
-        let weighing = Weighing { job, targets: self.steering.targets, glances, depths, plain };
+        let weighing = Weighing { job, targets: self.steering.targets, glances, depths };
 
-        let readers =
-            Vec::from_iter(prefill.iter().map(|s| weighing.reading(*s, LATER_ON_PREFILL)));
+        let readers = Vec::from_iter(prefill.iter().map(|s| weighing.reading(*s)));
         let helped = best(&readers).and_then(|first| {
             let reader = |decode: usize| {
                 let reaches =
@@ -208,7 +203,11 @@ impl Table {
             let offers = decode.iter().filter_map(|s| Some(weighing.helped(*s, &reader(*s)?)));
             best(&Vec::from_iter(offers)).map(|offer| (offer, reader(offer.slot).map(|r| r.slot)))
         });
-        let alone = || best(&Vec::from_iter(decode.iter().map(|slot| weighing.alone(*slot))));
+        let alone = || {
+            let offer = best(&Vec::from_iter(decode.iter().map(|slot| weighing.alone(*slot))))?;
+            let answers = LEAST_ANSWERS + glances[offer.slot].pace.answers;
+            Some(Offer { cost: offer.cost + answers * weighing.busy(offer.slot), ..offer })
+        };
         let may_be_alone = mode != Disaggregate::Always || helped.is_none();
         let ways =
             may_be_alone.then(alone).flatten().map(|offer| (offer, None)).into_iter().chain(helped);

@@ -3,9 +3,10 @@
 use std::collections::{BTreeMap, VecDeque};
 
 use hashbrown::HashSet;
-use tandem_domain::{Curve, Forecast, Limits, Mark, NodeId, Pace, Role, Work};
+use tandem_domain::{Forecast, Limits, Mark, NodeId, Pace, Role, Work};
 
 use crate::index::Index;
+use crate::usual::Usual;
 
 /// The share that a draft needs for a request to get all that it can give.
 const AMPLE_SHARE: f64 = 0.25;
@@ -79,6 +80,10 @@ impl Entry {
         Self { id, info, slot, report, unheard, cached, promised, lingering }
     }
 
+    pub fn forecast(&self) -> &Forecast {
+        &self.report.forecast
+    }
+
     pub fn places(&self) -> usize {
         self.promised.len()
     }
@@ -117,8 +122,7 @@ impl Entry {
         self.cached.into_iter().chain(unconfirmed).for_each(|mark| index.remove(mark, self.slot));
     }
 
-    /// `usual` stands in for costs that the node has not measured yet.
-    pub fn glance(&self, usual: &Curve, gap: Option<f64>, turn: u64) -> Glance {
+    pub fn glance(&self, usual: &Usual, gap: Option<f64>, turn: u64) -> Glance {
         let Report {
             ref forecast, draft_share, draft_share_used, accept_length, link_seconds, ..
         } = self.report;
@@ -129,7 +133,7 @@ impl Entry {
         let gain = (accept_length - 1.0).max(0.0) * (spare / AMPLE_SHARE).clamp(0.0, 1.0);
         let speed = 1.0 + (gain / (answers + 1.0) / SPEED_STEP).floor() * SPEED_STEP;
         Glance {
-            pace: forecast.pace(forecast.curve.as_ref().unwrap_or(usual), gap),
+            pace: forecast.pace(&usual.curve_for(forecast), gap),
             steps_per_token: 1.0 / speed,
             link_seconds,
             pool_tokens: self.info.limits.pool_tokens,

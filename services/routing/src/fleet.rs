@@ -2,9 +2,10 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use tandem_domain::{Curve, Limits, NodeId, Role};
+use tandem_domain::{Limits, NodeId, Role};
 
 use crate::entry::{Entry, NodeInfo};
+use crate::usual::Usual;
 
 /// The revision on which a request will run.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -29,21 +30,14 @@ impl Serving {
     }
 }
 
+#[derive(Default)]
 pub struct Fleet {
     /// Slots in the table.
     pub decode: Vec<usize>,
     pub prefill: Vec<usize>,
     /// For each name of a decode node: the shortest context among those, and how it is served.
     pub names: BTreeMap<String, (usize, Serving)>,
-    /// The costs that one of them reported last.
-    pub usual: Curve,
-}
-
-impl Default for Fleet {
-    fn default() -> Self {
-        let (decode, prefill, names) = Default::default();
-        Self { decode, prefill, names, usual: Curve::guess(0.01) }
-    }
+    pub usual: Usual,
 }
 
 impl Fleet {

@@ -11,6 +11,7 @@ mod index;
 mod table;
 #[cfg(test)]
 mod tests;
+mod usual;
 
 pub use choice::{Disaggregate, Job, Route, Steering};
 pub use entry::{NodeInfo, Report};

@@ -92,13 +92,18 @@ impl Table {
     pub fn report(&mut self, id: &NodeId, report: Report) {
         let Some(&slot) = self.slots.get(id) else { return };
         let entry = self.entries[slot].as_mut().expect("a listed slot is filled");
-        if let (Some(fleet), Some(curve)) =
-            (self.fleets.get_mut(&entry.info.revision), &report.forecast.curve)
-        {
-            fleet.usual = curve.clone();
-        }
         entry.take(report, &mut self.index);
-        self.refresh(slot);
+        let fleet = self.fleets.get_mut(&entry.info.revision).expect("it has this node");
+        let mut changed = vec![slot];
+        if entry.forecast().curve.is_some()
+            && fleet.usual.is_due(fleet.decode.len() + fleet.prefill.len())
+        {
+            changed = [&fleet.decode[..], &fleet.prefill].concat();
+            fleet
+                .usual
+                .renew(changed.iter().flat_map(|slot| &self.entries[*slot]).map(Entry::forecast));
+        }
+        changed.into_iter().for_each(|slot| self.refresh(slot));
     }
 
     /// KV could not go from one node to the other, so they are not paired for a while.

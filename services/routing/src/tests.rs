@@ -14,7 +14,13 @@ fn id(name: &str) -> NodeId {
 fn busy(work: Work) -> Report {
     let curve = Some(Curve::guess(0.01));
     Report {
-        forecast: Forecast { curve, step_tokens: 512, free_tokens: 1 << 20, work },
+        forecast: Forecast {
+            curve,
+            trust: [1.0; tandem_domain::TERMS],
+            step_tokens: 512,
+            free_tokens: 1 << 20,
+            work,
+        },
         ..Report::default()
     }
 }

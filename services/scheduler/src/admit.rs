@@ -5,6 +5,9 @@ use tandem_domain::{Blocks, ModelKind, SeqId};
 use crate::sequence::{Job, Stage};
 use crate::{Output, Scheduler};
 
+/// How many of the queue's prompts an import may pass, which bounds the work of a step.
+const MOST_PASSED: usize = 16;
+
 impl Scheduler {
     /// Gives each running sequence a slot for its newest token, oldest first, and takes the
     /// blocks of the youngest where there is none. The oldest therefore always gets on. Returns
@@ -36,26 +39,28 @@ impl Scheduler {
         self.totals.preemptions += 1;
     }
 
-    /// Admits from the queue in order, while there are blocks and the coming step has rows left.
+    /// Admits from the queue in order, while there are blocks and the coming step has rows left. An
+    /// import needs no rows, so it passes the prompts that wait for them.
     pub(crate) fn admit(&mut self) {
         if self.waiting.is_empty() {
             return;
         }
-        let mut backlog = self.backlog(self.waiting[0]);
-        while let Some(&seq) = self.waiting.front() {
+        let (mut backlog, mut passed) = (self.backlog(self.waiting[0]), 0);
+        while let Some(&seq) = self.waiting.get(passed).filter(|_| passed <= MOST_PASSED) {
             let sequence = &self.sequences[&seq];
             let to_import = sequence.stage == Stage::Waiting { to_import: true };
             let size = Blocks::covering(sequence.tokens.len());
-            let may_start = if to_import {
-                // Slow prefill nodes must not be able to tie up the whole pool.
-                self.reserved == Blocks(0) || (self.reserved + size).0 <= self.config.blocks.0 / 2
-            } else {
-                backlog < self.config.max_step_tokens
-            };
-            if !may_start || !self.open(seq) {
+            if !to_import && backlog >= self.config.max_step_tokens {
+                passed += 1;
+                continue;
+            }
+            // Slow prefill nodes must not be able to tie up the whole pool.
+            let is_too_much =
+                self.reserved != Blocks(0) && (self.reserved + size).0 > self.config.blocks.0 / 2;
+            if (to_import && is_too_much) || !self.open(seq) {
                 return;
             }
-            self.waiting.pop_front();
+            self.waiting.remove(passed);
             self.imports += usize::from(to_import);
             self.reserved = self.reserved + if to_import { size } else { Blocks(0) };
             let sequence = self.sequence(seq);

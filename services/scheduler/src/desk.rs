@@ -42,7 +42,8 @@ impl Scheduler {
             *sum = *sum + work_of(sequence);
         }
         let forecast = Forecast {
-            curve: self.speculator.target_curve().cloned(),
+            curve: self.speculator.target().measured().cloned(),
+            trust: self.speculator.target().trust(),
             step_tokens: self.config.max_step_tokens,
             free_tokens: self.pools.target.available().tokens(),
             work: Work::default(),

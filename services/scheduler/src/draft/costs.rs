@@ -38,6 +38,11 @@ impl Costs {
         self.latest.map(|_| &self.curve)
     }
 
+    /// One over each term's variance.
+    pub fn trust(&self) -> [f64; TERMS] {
+        std::array::from_fn(|term| 1.0 / self.covariance[term][term].max(NOISE))
+    }
+
     /// Learns that these passes together took so long.
     pub fn observe(&mut self, passes: &[Pass], time: Duration) {
         let mut slopes = [0.0; TERMS];

@@ -129,9 +129,8 @@ impl Speculator {
         }
     }
 
-    /// What the target's passes cost, once one has been timed.
-    pub fn target_curve(&self) -> Option<&Curve> {
-        self.target.measured()
+    pub fn target(&self) -> &Costs {
+        &self.target
     }
 
     fn chances(&self, sequence: &Sequence) -> &Chances {

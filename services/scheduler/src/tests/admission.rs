@@ -137,3 +137,14 @@ fn the_desk_admits_what_will_meet_its_targets_and_says_when_to_come_back() {
     let mut desk = Desk::new(1, node.scheduler.census());
     desk.admit(Work::request(99_999, 0, false), &aiming(Some(0.01), Some(0.01))).unwrap();
 }
+
+#[test]
+fn an_import_does_not_wait_behind_prompts_that_wait_for_rows() {
+    let mut node = Node::new(99, 16, Drafter::default());
+    for seq in 0..3 {
+        node.scheduler.generate(SeqId(seq), handled(100, seq as u32, 1, urgent(0)), seq == 2);
+    }
+    node.scheduler.reserve(SeqId(2));
+    node.step();
+    assert!(matches!(node.scheduler.poll(), Some((SeqId(2), Output::Reserved(_)))));
+}

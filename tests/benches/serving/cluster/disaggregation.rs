@@ -68,7 +68,7 @@ fn goodput(
         let load = traffic.at(rate / traffic.rate());
         Trial::run_with(&h100(), (setup(nodes, chunk), control), load, targets, true).is_some()
     };
-    let (mut low, mut high, mut best) = (0.02f64, 80.0, 0.0);
+    let (mut low, mut high, mut best) = (0.04f64, 80.0, 0.0);
     while high / low > 1.02 {
         let rate = (low * high).sqrt();
         if meets(rate) { (low, best) = (rate, rate) } else { high = rate }
@@ -81,7 +81,8 @@ pub fn simulated(
     plots: Option<&Path>,
     report: &mut Report,
 ) -> anyhow::Result<()> {
-    for traffic in Traffic::all(traces)? {
+    // A trace may give many requests the same time, and no lower speed would part those.
+    for traffic in Traffic::all(traces, &["--arrival=poisson", "--rate=1"])? {
         let [ttft, plain] = usual(traffic.alone(1).records());
         println!(
             "Simulated, {} on two H100s: a plain step is {:.1} ms, the first token's limit {:.2} s",
@@ -100,7 +101,7 @@ pub fn simulated(
             };
             let modes = [Disaggregate::Auto, Disaggregate::Always, Disaggregate::Never];
             let mut row = Vec::from(modes.map(|mode| of(([1, 1], 2048), mode, gap)));
-            let fixed = [64, 128, 192, 256, 384, 512, 768, 1024]
+            let fixed = [64, 128, 192, 256, 384, 512, 1024]
                 .map(|chunk| of(([0, 2], chunk), modes[2], None));
             row.extend([fixed.into_iter().fold(0.0, f64::max), of(([0, 2], 2048), modes[2], gap)]);
             (*limit, row)

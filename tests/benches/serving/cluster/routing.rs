@@ -20,7 +20,7 @@ fn hits(trial: &Trial) -> f64 {
 }
 
 pub fn run(traces: &[PathBuf], report: &mut Report) -> anyhow::Result<()> {
-    for traffic in Traffic::all(traces)? {
+    for traffic in Traffic::all(traces, &[])? {
         for nodes in [8, 64] {
             let pooled = traffic.alone(nodes as u64);
             let reading = pooled.figures.ttft.as_ref().map_or(1.0, |ttft| ttft.mean);
@@ -46,7 +46,9 @@ pub fn run(traces: &[PathBuf], report: &mut Report) -> anyhow::Result<()> {
                         Target::AtLeast(0.9),
                         Target::AtMost(p99(&trials[2]).min(p99(&trials[3]))),
                     ];
-                    let [most_hits, soonest] = if at < 2 { targets } else { [Target::None; 2] };
+                    // Least loaded knows every node's state at once, as only a single router can.
+                    let [most_hits, soonest] = [0, 1]
+                        .map(|which| if at + which < 2 { targets[which] } else { Target::None });
                     if hits(&pooled) > 0.0 {
                         report.line(
                             &format!("{name}: hits / pooled"),
@@ -86,6 +88,7 @@ fn time_choices(report: &mut Report) {
             .fold(Work::prompt(rng.usize(..9000), 0), |sum, _| sum + Work::answer(12_000));
         let forecast = Forecast {
             curve: Some(Curve::guess(0.001)),
+            trust: [1.0; tandem_domain::TERMS],
             step_tokens: 2048,
             free_tokens: 200_000,
             work,

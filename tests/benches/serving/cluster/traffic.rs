@@ -37,7 +37,8 @@ pub fn setup([prefill_nodes, decode_nodes]: [usize; 2], max_step_tokens: usize) 
 }
 
 impl Traffic {
-    pub fn all(traces: &[PathBuf]) -> anyhow::Result<Vec<Self>> {
+    /// The traces as a load test with these `flags` sends them.
+    pub fn all(traces: &[PathBuf], flags: &[&str]) -> anyhow::Result<Vec<Self>> {
         let open = |name: String, flags: Vec<String>| {
             let command = Options::augment_args(Command::new("").no_binary_name(true));
             let options = Options::from_arg_matches(&command.try_get_matches_from(flags)?)?;
@@ -51,7 +52,11 @@ impl Traffic {
         }
         let trace = |file: &PathBuf| {
             let name = file.file_stem().unwrap_or_default().to_string_lossy().into();
-            open(name, vec![format!("--workload={}", crate::from_root(file).display())])
+            let flags = flags.iter().map(ToString::to_string);
+            open(
+                name,
+                flags.chain([format!("--workload={}", crate::from_root(file).display())]).collect(),
+            )
         };
         traces.iter().map(trace).collect()
     }
