@@ -307,7 +307,7 @@ async fn only_members_reach_nodes_and_etcd_and_no_log_has_a_prompt_or_a_key() {
     let refused = async |line| refuse(safe.tandem(line), "cannot reach etcd", "--etcd").await;
     tokio::join!(refused(&outsider), refused(&stranger));
 
-    let usual = json!({"messages": [{"role": "user", "content": "sesame ".repeat(9)}], "max_tokens": 4, "cache_salt": "sesame"});
+    let usual = json!({"messages": [{"role": "user", "content": "sesame ~".repeat(9)}], "max_tokens": 4, "cache_salt": "sesame"});
     for (key, more, status) in [
         (KEYS[0], json!({}), 200),
         ("sesame", json!({}), 401),
@@ -328,7 +328,8 @@ async fn only_members_reach_nodes_and_etcd_and_no_log_has_a_prompt_or_a_key() {
     let log = std::fs::read_to_string(safe.file("log")).unwrap();
     assert!(log.contains("TRACE") && log.contains("moves KV by TCP"));
     assert_eq!(
-        log.lines().find(|line| line.contains("sesame") || line.contains("PRIVATE KEY")),
+        log.lines()
+            .find(|line| ["sesame", "'~'", "PRIVATE KEY"].iter().any(|part| line.contains(part))),
         None
     );
     let mut help = safe.tandem("up --help");

@@ -217,6 +217,33 @@ async fn a_node_that_drains_takes_nothing_new_and_its_answers_finish_or_move() {
 }
 
 #[tokio::test]
+async fn the_last_node_of_a_revision_gives_all_of_a_requests_answers_before_it_stops() {
+    let (model, newer) = (Tiny::default().write(), Tiny { seed: 9, ..Tiny::default() }.write());
+    let old = drafting(&model).await;
+    let mut cluster = Cluster::of(&old, ROOMY, &[Role::Decode]).await;
+    let hog = seize(&old);
+    let mut stream = cluster
+        .client
+        .stream(GenerateRequest { n: Some(3), max_tokens: Some(1), ..request() })
+        .await;
+    stream.message().await.unwrap();
+    cluster.add(&drafting(&newer).await, ROOMY, Role::Decode, port().await).await;
+    let id = cluster.nodes[0].member().id.to_string();
+    let draining = tokio::spawn(cluster.nodes.remove(0).drain(HANG));
+    cluster.router.wait_for_nodes(1).await;
+    assert_ne!(cluster.client.generate(request()).await.finished.unwrap().decode_node, id);
+    drop(hog);
+    let mut nodes = Vec::new();
+    while let Some(event) = stream.message().await.unwrap() {
+        if let Some(tandem_proto::v1::generate_event::Event::Finished(finished)) = event.event {
+            nodes.push(finished.decode_node);
+        }
+    }
+    assert_eq!(nodes, [&id[..]; 3]);
+    draining.await.unwrap();
+}
+
+#[tokio::test]
 async fn a_router_that_drains_takes_nothing_new_and_ends_its_answers_whole_or_with_an_error() {
     let model = Tiny::default().write();
     let stack = drafting(&model).await;

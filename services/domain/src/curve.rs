@@ -15,9 +15,7 @@ const EXTRAS: [f64; 3] = [3e-3, 5e-5, 2e-6];
 /// The first guess is that so many rows double the cost of one.
 const DOUBLING_ROWS: f64 = 32.0;
 
-/// A step is planned to end this part of a limit on gaps early, since its cost is only predicted.
-const MARGIN: f64 = 0.08;
-/// But more rows may always take this part of the time that is left.
+/// More rows may take this part of the time that a limit on gaps leaves, whatever the margin.
 const LEAST_SLACK: f64 = 0.3;
 
 /// Seconds for each term.
@@ -58,11 +56,17 @@ impl Curve {
     }
 
     /// How many of `most` rows from position `start` can join `pass`, if that is to take less
-    /// than `gap` seconds.
-    pub fn rows_within(&self, gap: f64, pass: Pass, start: usize, most: usize) -> usize {
+    /// than `gap` seconds, although it may take `overrun` times what is predicted.
+    pub fn rows_within(
+        &self,
+        (gap, overrun): (f64, f64),
+        pass: Pass,
+        start: usize,
+        most: usize,
+    ) -> usize {
         let plain = self.of(pass);
         let (limit, mut range) =
-            ((gap - MARGIN * gap).max(plain + LEAST_SLACK * (gap - plain)), 0..most);
+            ((gap / overrun.max(1.0)).max(plain + LEAST_SLACK * (gap - plain)), 0..most);
         while !range.is_empty() {
             let (rows, mut larger) = (range.start + range.len().div_ceil(2), pass);
             larger.add(start, rows, 1);

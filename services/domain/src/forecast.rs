@@ -125,6 +125,8 @@ pub struct Forecast {
     pub curve: Option<Curve>,
     /// For each of its terms, one over the variance of the logarithm. Sizes that have not run have little.
     pub trust: [f64; TERMS],
+    /// How many times its predicted cost a step has to be allowed.
+    pub overrun: f64,
     /// The most rows in a step.
     pub step_tokens: usize,
     /// Room in the blocks that no request holds.
@@ -167,7 +169,9 @@ impl Forecast {
         let ([base, step, later], [key, pair]) =
             ([0, 1, 8].map(|more| curve.of(decoding(more))), curve.attention());
         let (spare, gap) = (most.saturating_sub(answers as usize), gap.filter(|_| answers >= 1.0));
-        let chunk = gap.map_or(spare, |gap| curve.rows_within(gap, decoding(0), 0, spare)).max(1);
+        let chunk = gap
+            .map_or(spare, |gap| curve.rows_within((gap, self.overrun), decoding(0), 0, spare))
+            .max(1);
         let stretch =
             gap.filter(|_| chunk < spare).map_or(1.0, |gap| gap / (gap - base).max(gap / 50.0));
         let elapsed = [reading(chunk, decoding(0)), pair * stretch];

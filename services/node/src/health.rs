@@ -13,7 +13,7 @@ const LOOKS: u32 = 16;
 /// What keeps a node from serving, if anything.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Health {
-    /// It takes no new work, and will stop.
+    /// Routers choose it for no new request, and it will stop.
     pub(crate) is_draining: bool,
     /// It gives back the work that it still has.
     pub(crate) is_leaving: bool,
@@ -24,19 +24,19 @@ pub struct Health {
 }
 
 impl Health {
-    /// Why new work is turned away. `ABORTED` tells a router that nothing has failed.
+    /// Why it should get no new requests.
     pub fn refusal(self) -> Option<Status> {
         self.interruption().or_else(|| self.is_draining.then(|| Status::aborted("it is draining")))
     }
 
-    /// Why running work is given up.
+    /// Why all work is turned away or given up. `ABORTED` tells a router that nothing has failed.
     pub(crate) fn interruption(self) -> Option<Status> {
         match self {
             Self { is_stalled: true, .. } => Some(Status::unavailable("its engine has stalled")),
-            Self { is_leaving: true, .. } => Some(Status::aborted("it is stopping")),
-            Self { has_stopped: true, is_draining: false, .. } => {
-                Some(Status::unavailable("it has stopped"))
+            Self { is_leaving: true, .. } | Self { has_stopped: true, is_draining: true, .. } => {
+                Some(Status::aborted("it is stopping"))
             }
+            Self { has_stopped: true, .. } => Some(Status::unavailable("it has stopped")),
             _ => None,
         }
     }

@@ -93,6 +93,7 @@ impl Node {
         });
         let (mail, mailbox) = mpsc::channel();
         let (station, next_seq) = (Station::new(id.clone(), pools, transports)?, AtomicU64::new(0));
+        let guides = Arc::new(Guides::new(checkpoint));
         let shared = Arc::new(Shared {
             id,
             limits,
@@ -100,7 +101,7 @@ impl Node {
             mail,
             next_seq,
             health: Default::default(),
-            pulse: Default::default(),
+            pulse: Arc::clone(&guides.pulse),
             reception: Reception::new(Desk::new(settings.max_queue, stepper.scheduler.census()))
                 .into(),
             snapshots: watch::Sender::new((stepper.scheduler.load(), stepper.scheduler.totals())),
@@ -119,7 +120,6 @@ impl Node {
 
         let stop = Stop { server: CancellationToken::new(), shared: Arc::clone(&shared) };
         let (identity, description) = (identity(stack, &member), description(stack, limits));
-        let guides = Arc::new(Guides::new(checkpoint));
         tokio::spawn(keep_to(terms.clone(), Arc::clone(&shared)));
         if let Some(patience) = settings.stall_timeout {
             let (shared, progress) = (Arc::clone(&shared), stack.backend.progress());

@@ -47,10 +47,10 @@ impl Service {
         Err(Status::unavailable(format!("this is {}, not the {role} node {id}", self.shared.id)))
     }
 
-    /// The same, for new work.
+    /// The same, for work. A draining node still takes it, since routers send it only what has to stay with its revision.
     fn admit(&self, id: &str, role: Role) -> Result<(), Status> {
         self.expect(id, role)?;
-        self.shared.health.borrow().refusal().map_or(Ok(()), Err)
+        self.shared.health.borrow().interruption().map_or(Ok(()), Err)
     }
 
     /// Completes when running work has to be given up.
@@ -121,11 +121,11 @@ impl node_server::Node for Service {
             let status =
                 wire::status(&identity, snapshot, &terms.borrow().claim, shared.station.bytes());
             let news = shared.reception.lock().news(*watcher);
-            Ok(wire::report(NodeStatus { links: shared.station.links(), ..status }, news))
+            let report = wire::report(NodeStatus { links: shared.station.links(), ..status }, news);
+            Ok(Report { is_draining: shared.health.borrow().is_draining, ..report })
         });
         // The end of the reports tells routers to send no more.
-        let end = health::first(self.shared.health.subscribe(), Health::refusal);
-        let end = futures_util::stream::once(end).map(Err);
+        let end = futures_util::stream::once(self.interruption()).map(Err);
         Ok(Response::new(Box::pin(reports.merge(end))))
     }
 
@@ -139,12 +139,16 @@ impl node_server::Node for Service {
             (message.expects_kv, message.handling.clone().unwrap_or_default());
         let request = wire::request(message);
         request.check(&self.shared.limits).map_err(invalid)?;
+        let len = request.prompt.len() + request.said.len();
+        let work = Work::request(len, request.handling.cached, expects_kv);
+        if request.grammar.is_some() && !request.handling.is_admitted {
+            // Compiling is costly, and in vain if there is no room.
+            self.shared.reception.lock().desk.check(work, &request.handling).map_err(refusal)?;
+        }
         let (request, shaper) = match request.shapes_logits() {
             true => self.shape(request).await?,
             false => (request, None),
         };
-        let len = request.prompt.len() + request.said.len();
-        let work = Work::request(len, request.handling.cached, expects_kv);
         let command =
             |events| Command::Generate { request: request.into(), shaper, expects_kv, events };
         let lease = self.shared.start((work, &asked), command).map_err(refusal)?;

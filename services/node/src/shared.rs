@@ -74,16 +74,17 @@ pub struct Shared {
     pub mail: mpsc::Sender<Mail>,
     pub next_seq: AtomicU64,
     pub health: watch::Sender<Health>,
-    pub pulse: Pulse,
+    pub pulse: Arc<Pulse>,
     pub reception: Mutex<Reception>,
     /// Changes whenever there is something to report.
     pub snapshots: watch::Sender<Snapshot>,
 }
 
 impl Shared {
-    /// Takes no more work, and has the worker stop when it has none left.
+    /// Tells routers, and has the worker stop when it has no work left.
     pub fn drain(&self) {
         self.health.send_modify(|health| health.is_draining = true);
+        self.snapshots.send_modify(|_| {});
         let _ = self.mail.send(Mail::Drain);
     }
 

@@ -65,6 +65,7 @@ pub fn report(status: v1::NodeStatus, news: News) -> internal::Report {
         status: Some(status),
         curve: forecast.curve.map(|curve| curve.0.into()).unwrap_or_default(),
         trust: forecast.trust.into(),
+        overrun: forecast.overrun,
         work: forecast.work.parts().into(),
         step_tokens: forecast.step_tokens as u64,
         free_tokens: forecast.free_tokens as u64,
@@ -72,6 +73,7 @@ pub fn report(status: v1::NodeStatus, news: News) -> internal::Report {
         cached,
         evicted,
         link_seconds,
+        is_draining: false,
     }
 }
 

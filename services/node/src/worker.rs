@@ -15,6 +15,9 @@ use tokio::sync::oneshot;
 use crate::Stepper;
 use crate::shared::{Command, Event, Mail, Shared};
 
+/// How long a draining node is idle before it stops. A request's next answer may be on its way.
+const LINGER: Duration = Duration::from_millis(500);
+
 /// Where a sequence's import stands.
 enum Import {
     Asked(oneshot::Sender<Arc<Landing>>),
@@ -54,7 +57,13 @@ impl<B: Backend> Worker<B> {
                     None
                 }
                 None if is_draining && self.answers.is_empty() && self.exports.is_empty() => {
-                    return Ok(());
+                    self.stepper.engine.rest();
+                    Some(
+                        self.shared
+                            .pulse
+                            .rest(|| mailbox.recv_timeout(LINGER))
+                            .unwrap_or(Mail::Stop),
+                    )
                 }
                 None => {
                     self.stepper.engine.rest();

@@ -14,7 +14,7 @@ use tonic::{Code, Status, Streaming};
 
 use crate::answer::{Answer, Scores};
 use crate::directory::Booking;
-use crate::refusal::{invalid, overloaded, retry_after};
+use crate::refusal::{POISON, invalid, overloaded, retry_after, with_reason};
 use crate::said::Said;
 use crate::session::Session;
 use crate::validate::{Question, Valid};
@@ -47,6 +47,8 @@ pub struct Choice<'a> {
     said: Said,
     scores: Scores,
     has_started: bool,
+    /// A prefill node has failed under it. It may be the cause, so it gets no other.
+    has_lost_helper: bool,
     /// Told the node as soon as it has computed the prompt.
     has_prompt: Option<oneshot::Sender<NodeId>>,
 }
@@ -71,6 +73,7 @@ impl<'a> Choice<'a> {
             said: Said::default(),
             scores,
             has_started: false,
+            has_lost_helper: false,
             has_prompt,
         }
     }
@@ -120,9 +123,12 @@ impl<'a> Choice<'a> {
                 tracing::warn!("{message}");
             }
             self.said.interrupt();
-            let may_go_on = attempts.may_follow(node, setback);
-            let next = if may_go_on { self.book_again(attempts.lost()).await.ok() } else { None };
-            nodes = next.ok_or_else(|| {
+            attempts.note_length(self.said.tokens.len());
+            if !attempts.may_follow(node, setback) {
+                let message = format!("{message}; too many nodes were lost under this request");
+                return Err(with_reason(Status::unavailable(message), POISON));
+            }
+            nodes = self.book_again(attempts.lost()).await.map_err(|_| {
                 Status::unavailable(format!("{message}; send the request again with its seed"))
             })?;
         }
@@ -141,7 +147,7 @@ impl<'a> Choice<'a> {
             prompt: tokens.len() + said,
             marks,
             answer: max_tokens.saturating_sub(said),
-            takes_kv: !self.scores_prompt(),
+            takes_kv: !self.scores_prompt() && !self.has_lost_helper,
             avoid,
         }
     }
@@ -181,7 +187,7 @@ impl<'a> Choice<'a> {
         // Once tokens come, the prefill node is done or of no more use.
         let first = tokio::select! {
             reply = replies.message() => reply?,
-            Err(fault) = hand_off(handoff, decode, ticket) => return Err(fault.into()),
+            Err(fault) = hand_off(handoff, (decode, ticket), &mut self.has_lost_helper) => return Err(fault.into()),
         };
         Ok(self.relay((first, replies), &decode.place.node, prefill_node).await?)
     }
@@ -307,8 +313,8 @@ fn ids(tokens: &[TokenId]) -> Vec<u32> {
 /// decode node is an error.
 async fn hand_off(
     handoff: Option<(Booking, Result<Streaming<Done>, Status>)>,
-    decode: &Booking,
-    ticket: Ticket,
+    (decode, ticket): (&Booking, Ticket),
+    has_lost_helper: &mut bool,
 ) -> Result<(), Status> {
     let Some((prefill, call)) = handoff else { return Ok(()) };
     let Err(fault) = async { call?.message().await?.ok_or_else(cut_short) }.await else {
@@ -316,8 +322,10 @@ async fn hand_off(
     };
     let (from, to) = (&prefill.place.node, &decode.place.node);
     tracing::warn!("{from} failed, so {to} computes the prompt: {}", fault.message());
-    if fault.code() == Code::FailedPrecondition {
-        prefill.note_broken_link(decode);
+    match fault.code() {
+        Code::FailedPrecondition => prefill.note_broken_link(decode),
+        Code::Aborted => {}
+        _ => *has_lost_helper = true,
     }
     decode.client.clone().end_handoff(ticket).await.map(drop)
 }

@@ -32,6 +32,7 @@ pub struct Link {
     pub status: NodeStatus,
     /// Names the call that brings its reports.
     pub watcher: u64,
+    pub is_draining: bool,
 }
 
 struct State {
@@ -40,11 +41,17 @@ struct State {
     links: BTreeMap<NodeId, Link>,
 }
 
+impl State {
+    fn serving(&self) -> impl Iterator<Item = &Link> {
+        self.links.values().filter(|link| !link.is_draining)
+    }
+}
+
 pub struct Directory {
     started: Instant,
     pub targets: Targets,
     state: Mutex<State>,
-    /// How many nodes there are.
+    /// How many nodes there are that are not draining.
     pub size: watch::Sender<usize>,
 }
 
@@ -106,6 +113,7 @@ fn report(message: internal::Report) -> (Report, NodeStatus) {
         forecast: Forecast {
             curve: message.curve.try_into().ok().map(Curve),
             trust: message.trust.try_into().unwrap_or_default(),
+            overrun: message.overrun,
             step_tokens: message.step_tokens as usize,
             free_tokens: message.free_tokens as usize,
             work: Work::from_parts(message.work.try_into().unwrap_or_default()),
@@ -113,6 +121,7 @@ fn report(message: internal::Report) -> (Report, NodeStatus) {
         serial: message.serial,
         changes: marks(message.cached, true).chain(marks(message.evicted, false)).collect(),
         link_seconds: message.link_seconds,
+        is_draining: message.is_draining,
         draft_share: limit,
         draft_share_used: used,
         accept_length: status.expected_accept_length,
@@ -146,14 +155,17 @@ impl Directory {
         state.table.insert(id.clone(), info);
         state.table.report(id, report(first).0);
         state.links.insert(id.clone(), link);
-        self.size.send_replace(state.links.len());
+        self.size.send_replace(state.serving().count());
     }
 
     pub fn report(&self, id: &NodeId, message: internal::Report) {
         let ((report, status), mut state) = (report(message), self.state.lock());
+        let is_draining = report.is_draining;
         state.table.report(id, report);
-        if let Some(link) = state.links.get_mut(id) {
-            link.status = status;
+        let Some(link) = state.links.get_mut(id) else { return };
+        link.status = status;
+        if std::mem::replace(&mut link.is_draining, is_draining) != is_draining {
+            self.size.send_replace(state.serving().count());
         }
     }
 
@@ -162,12 +174,12 @@ impl Directory {
         let mut state = self.state.lock();
         state.table.remove(id);
         let link = state.links.remove(id);
-        self.size.send_replace(state.links.len());
+        self.size.send_replace(state.serving().count());
         link.is_some()
     }
 
     pub fn statuses(&self) -> Vec<NodeStatus> {
-        self.state.lock().links.values().map(|link| link.status.clone()).collect()
+        self.state.lock().serving().map(|link| link.status.clone()).collect()
     }
 
     /// Each name that can be served, with its context.

@@ -116,7 +116,12 @@ async fn attend(
         None => Arc::new(build_model(description).await?),
     };
     tracing::info!("{} at {} serves {}", member.id, member.address, status.model);
-    directory.insert(&member.id, info, Link { client, model, status, watcher }, first);
+    directory.insert(
+        &member.id,
+        info,
+        Link { client, model, status, watcher, is_draining: first.is_draining },
+        first,
+    );
     loop {
         directory.report(&member.id, next().await?);
     }

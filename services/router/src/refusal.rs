@@ -9,6 +9,9 @@ const PARAM: &str = "tandem-param";
 const REASON: &str = "tandem-reason";
 const RETRY_AFTER: &str = "retry-after-ms";
 
+/// The reason given for a request that may be what kills nodes, so that clients should not repeat it.
+pub const POISON: &str = "too_many_failures";
+
 /// A message may quote what the client sent, and has to fit in a header.
 const MESSAGE_CHARS: usize = 600;
 

@@ -11,7 +11,7 @@ use tandem_proto::v1::{DetokenizeRequest, GenerateEvent, GenerateRequest, Genera
 use tandem_proto::v1::{TokenizeRequest, TokenizeResponse, ToolCallDelta, generate_request};
 use tandem_text::TextError;
 use tandem_trust::Caller;
-use tokio::sync::{Semaphore, mpsc};
+use tokio::sync::{Semaphore, SemaphorePermit, mpsc};
 use tonic::Status;
 
 use crate::closing::Closing;
@@ -27,8 +27,9 @@ pub const HEAVY_BYTES: usize = 64 << 10;
 const MAX_TOKENIZED: usize = 1 << 20;
 /// Tokens, rivals included, in a response that is not streamed.
 const MAX_LISTED: usize = 1 << 21;
-/// Requests that are being tokenized, or wait for that.
-const MAX_VALIDATING: usize = 4096;
+/// The bytes of requests that are being parsed or tokenized, or wait for that, and the least that each counts.
+const INTAKE_BYTES: usize = 512 << 20;
+const LEAST_INTAKE: usize = INTAKE_BYTES / 4096;
 /// Events that wait for the client. Beyond them, tokens wait on the node.
 const BACKLOG: usize = 32;
 
@@ -36,7 +37,7 @@ const BACKLOG: usize = 32;
 pub struct Service {
     pub directory: Arc<Directory>,
     pub closing: Closing,
-    validating: Arc<Semaphore>,
+    intake: Arc<Semaphore>,
     heavy_turns: Arc<Semaphore>,
     /// A grammar can be costly however short it is.
     grammar_turns: Arc<Semaphore>,
@@ -59,7 +60,7 @@ impl Service {
         Self {
             directory,
             closing: Closing::default(),
-            validating: Arc::new(Semaphore::new(MAX_VALIDATING)),
+            intake: Arc::new(Semaphore::new(INTAKE_BYTES)),
             heavy_turns,
             grammar_turns,
         }
@@ -72,6 +73,12 @@ impl Service {
             true => Err(Status::unavailable("no decode node is available")),
             false => Ok(()),
         }
+    }
+
+    /// A place in the queue for a request of this size, unless that is full.
+    pub fn take_in(&self, bytes: usize) -> Result<SemaphorePermit<'_>, Status> {
+        let full = |_| refusal::overloaded("the router has too many prompts to read", 1000);
+        self.intake.try_acquire_many(bytes.max(LEAST_INTAKE) as u32).map_err(full)
     }
 
     /// Does work on `bytes` bytes on a thread that may block.
@@ -94,8 +101,7 @@ impl Service {
         message: GenerateRequest,
     ) -> Result<Running, Status> {
         let admitted = self.closing.admit()?;
-        let full = |_| refusal::overloaded("the router has too many prompts to read", 1000);
-        let _queued = self.validating.try_acquire().map_err(full)?;
+        let _queued = self.take_in(message.encoded_len())?;
         let (serving, model) = self.directory.serving(&message.model)?;
         let has_tools = matches!(&message.prompt, Some(generate_request::Prompt::Chat(chat)) if !chat.tools.is_empty());
         let turn = match has_tools || message.structure.is_some() {
@@ -116,7 +122,8 @@ impl Service {
 
     pub async fn tokenize(&self, message: TokenizeRequest) -> Result<TokenizeResponse, Status> {
         let (serving, model) = self.directory.serving(&message.model)?;
-        let context = serving.info.limits.context;
+        let (context, _queued) =
+            (serving.info.limits.context, self.take_in(message.encoded_len())?);
         let tokenize = self.aside(message.encoded_len(), move || {
             let (text, specials) = match message.prompt {
                 None => {
@@ -157,6 +164,7 @@ impl Service {
                 format!("there are {} tokens; send {most} or fewer", message.ids.len()),
             ));
         }
+        let _queued = self.take_in(size_of_val(&message.ids[..]))?;
         let decode = self.aside(message.ids.len(), move || {
             let tokens = Vec::from_iter(message.ids.into_iter().map(TokenId));
             serving

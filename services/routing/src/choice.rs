@@ -182,7 +182,10 @@ impl Table {
                 |slot: &usize| glances[*slot].pool_tokens >= tokens && !avoided.contains(slot);
             Vec::from_iter(slots.iter().copied().filter(fits))
         };
-        let decode = usable(&fleet.decode, job.prompt + job.answer);
+        let mut decode = usable(&fleet.decode, job.prompt + job.answer);
+        if decode.is_empty() {
+            decode = usable(&fleet.draining, job.prompt + job.answer);
+        }
         // The decode node computes the last token, so a prompt of one has no KV to move.
         let hands_off = mode != Disaggregate::Never && job.takes_kv && job.prompt > 1;
         let prefill = if hands_off { usable(&fleet.prefill, job.prompt) } else { Vec::new() };

@@ -47,6 +47,8 @@ pub struct Report {
     pub draft_share_used: f64,
     /// Tokens for each step, for a request that has the node to itself. 0 while unknown.
     pub accept_length: f64,
+    /// It gets only answers that no other node of its revision can take.
+    pub is_draining: bool,
 }
 
 /// All that a choice reads of a node.
@@ -82,6 +84,10 @@ impl Entry {
 
     pub fn forecast(&self) -> &Forecast {
         &self.report.forecast
+    }
+
+    pub fn is_draining(&self) -> bool {
+        self.report.is_draining
     }
 
     pub fn places(&self) -> usize {

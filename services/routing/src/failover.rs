@@ -5,6 +5,9 @@ use tandem_domain::NodeId;
 /// Nodes that may fail under one answer. The answer may be what kills them.
 const FAILURES: usize = 3;
 
+/// An answer that has grown by so many tokens since was not the cause of earlier failures.
+const PROGRESS: usize = 32;
+
 /// Nodes that are asked to take one request. They come best first, so the rest are likely full too.
 const REFUSALS: usize = 4;
 
@@ -28,6 +31,8 @@ pub struct Attempts {
     lost: Vec<NodeId>,
     failures: usize,
     refusals: usize,
+    /// The answer's length at the first of the failures.
+    since: usize,
 }
 
 impl Attempts {
@@ -37,6 +42,13 @@ impl Attempts {
         self.failures += usize::from(setback == Setback::Failed);
         self.refusals += usize::from(setback == Setback::Busy);
         self.failures < FAILURES && self.refusals < REFUSALS && self.lost.len() < ATTEMPTS
+    }
+
+    /// The answer has `len` tokens now.
+    pub fn note_length(&mut self, len: usize) {
+        if self.failures == 0 || len >= self.since + PROGRESS {
+            (self.failures, self.since) = (0, len);
+        }
     }
 
     /// The nodes to pass over while there are others.
@@ -60,5 +72,18 @@ mod tests {
         assert_eq!(allowed(&[Setback::Left, Setback::Left, Setback::Failed]), 8);
         assert_eq!(allowed(&[Setback::Left]), 15);
         assert_eq!(allowed(&[Setback::Busy]), 3);
+    }
+
+    #[test]
+    fn failures_far_apart_in_an_answer_do_not_add_up() {
+        let allowed = [0, 1, PROGRESS].map(|stride| {
+            let mut attempts = Attempts::default();
+            let all = (1..).take_while(|attempt| {
+                attempts.note_length(attempt * stride);
+                attempts.may_follow(NodeId("d".into()), Setback::Failed)
+            });
+            all.count()
+        });
+        assert_eq!(allowed, [2, 2, 15]);
     }
 }

@@ -35,6 +35,8 @@ pub struct Fleet {
     /// Slots in the table.
     pub decode: Vec<usize>,
     pub prefill: Vec<usize>,
+    /// Decode nodes that are in neither, and serve no name.
+    pub draining: Vec<usize>,
     /// For each name of a decode node: the shortest context among those, and how it is served.
     pub names: BTreeMap<String, (usize, Serving)>,
     pub usual: Usual,
@@ -43,10 +45,12 @@ pub struct Fleet {
 impl Fleet {
     /// Makes it the fleet of these nodes, with their slots.
     pub fn gather<'a>(&mut self, members: impl Iterator<Item = (usize, &'a Entry)>) {
-        let (decode, prefill): (Vec<_>, Vec<_>) =
+        let (mut decode, mut prefill): (Vec<_>, Vec<_>) =
             members.partition(|(_, entry)| entry.info.role == Role::Decode);
-        [self.decode, self.prefill] =
-            [&decode, &prefill].map(|nodes| nodes.iter().map(|(slot, _)| *slot).collect());
+        let draining = Vec::from_iter(decode.extract_if(.., |(_, entry)| entry.is_draining()));
+        prefill.retain(|(_, entry)| !entry.is_draining());
+        [self.decode, self.prefill, self.draining] = [&decode, &prefill, &draining]
+            .map(|nodes| nodes.iter().map(|(slot, _)| *slot).collect());
         self.names.clear();
         let (decode, pool) =
             (decode.iter().map(|(_, e)| *e), |e: &Entry| e.info.limits.pool_tokens);

@@ -92,13 +92,16 @@ impl Table {
     pub fn report(&mut self, id: &NodeId, report: Report) {
         let Some(&slot) = self.slots.get(id) else { return };
         let entry = self.entries[slot].as_mut().expect("a listed slot is filled");
+        let has_changed = entry.is_draining() != report.is_draining;
         entry.take(report, &mut self.index);
-        let fleet = self.fleets.get_mut(&entry.info.revision).expect("it has this node");
+        let (revision, has_costs) = (entry.info.revision.clone(), entry.forecast().curve.is_some());
+        if has_changed {
+            self.regroup(revision.clone());
+        }
+        let fleet = self.fleets.get_mut(&revision).expect("it has this node");
         let mut changed = vec![slot];
-        if entry.forecast().curve.is_some()
-            && fleet.usual.is_due(fleet.decode.len() + fleet.prefill.len())
-        {
-            changed = [&fleet.decode[..], &fleet.prefill].concat();
+        if has_costs && fleet.usual.is_due(fleet.decode.len() + fleet.prefill.len()) {
+            changed = [&fleet.decode[..], &fleet.prefill, &changed].concat();
             fleet
                 .usual
                 .renew(changed.iter().flat_map(|slot| &self.entries[*slot]).map(Entry::forecast));
@@ -194,8 +197,10 @@ impl Table {
 
     fn regroup(&mut self, revision: String) {
         let all = self.entries.iter().enumerate().filter_map(|(slot, e)| Some((slot, e.as_ref()?)));
-        let fleet = self.fleets.entry(revision.clone()).or_default();
-        fleet.gather(all.filter(|(_, entry)| entry.info.revision == revision));
-        self.fleets.retain(|_, fleet| fleet.decode.len() + fleet.prefill.len() > 0);
+        let mut members = all.filter(|(_, entry)| entry.info.revision == revision).peekable();
+        match members.peek() {
+            Some(_) => self.fleets.entry(revision.clone()).or_default().gather(members),
+            None => _ = self.fleets.remove(&revision),
+        }
     }
 }

@@ -17,6 +17,7 @@ fn busy(work: Work) -> Report {
         forecast: Forecast {
             curve,
             trust: [1.0; tandem_domain::TERMS],
+            overrun: 1.1,
             step_tokens: 512,
             free_tokens: 1 << 20,
             work,

@@ -51,6 +51,10 @@ impl Scheduler {
             let to_import = sequence.stage == Stage::Waiting { to_import: true };
             let size = Blocks::covering(sequence.tokens.len());
             if !to_import && backlog >= self.config.max_step_tokens {
+                // If answers take all the rows, more of them would keep the prompt out for good.
+                if self.running.len() + self.imports >= self.config.max_step_tokens {
+                    return;
+                }
                 passed += 1;
                 continue;
             }

@@ -44,6 +44,7 @@ impl Scheduler {
         let forecast = Forecast {
             curve: self.speculator.target().measured().cloned(),
             trust: self.speculator.target().trust(),
+            overrun: self.speculator.target().overrun(),
             step_tokens: self.config.max_step_tokens,
             free_tokens: self.pools.target.available().tokens(),
             work: Work::default(),

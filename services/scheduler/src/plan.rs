@@ -93,8 +93,12 @@ impl Scheduler {
         let (mut pass, start) = (Pass::default(), |s: &Sequence| s.tables.target.computed());
         answers.for_each(|answer| pass.add(start(answer), 1, 1));
         let (gap, start) = (gap * (1.0 - self.draft_use().used), prompts.map(start).max());
-        let rows =
-            self.speculator.target().measured()?.rows_within(gap, pass, start.unwrap_or(0), most);
+        let rows = self.speculator.target().measured()?.rows_within(
+            (gap, self.speculator.target().overrun()),
+            pass,
+            start.unwrap_or(0),
+            most,
+        );
         Some(rows.max(most.min(start.is_some().into())))
     }
 

@@ -101,6 +101,7 @@ impl Front {
             let report = Report {
                 forecast: node.desk.forecast(),
                 serial: 0,
+                is_draining: false,
                 changes: node.scheduler.cache_changes(),
                 link_seconds: self.link_seconds,
                 draft_share: load.draft.share,

@@ -30,12 +30,14 @@ fn main() -> ExitCode {
     // A command that prints a result keeps routine news out of it.
     let is_server = matches!(command, Command::Up(_) | Command::Router(_) | Command::Node(_));
     let default = if is_server { "tandem=info" } else { "tandem=warn" };
-    tracing_subscriber::fmt()
+    let subscriber = tracing_subscriber::fmt()
         .with_env_filter(EnvFilter::try_from_env("TANDEM_LOG").unwrap_or_else(|_| default.into()))
         .with_target(false)
         .with_ansi(std::io::stderr().is_terminal())
         .with_writer(std::io::stderr)
-        .init();
+        .finish();
+    // `init` would also pass on what libraries write to `log`, and the tokenizer writes prompts there.
+    tracing::subscriber::set_global_default(subscriber).expect("it is the first");
 
     match run(command) {
         Ok(code) => code,

@@ -5,7 +5,7 @@ use axum::response::{IntoResponse, Response};
 use serde_json::{Value, json};
 use tonic::{Code, Status};
 
-use crate::refusal::{details, retry_after};
+use crate::refusal::{POISON, details, retry_after};
 
 /// What this request called the parameters that have several names.
 #[derive(Clone, Copy)]
@@ -93,7 +93,7 @@ impl IntoResponse for Failure {
     fn into_response(self) -> Response {
         // OpenAI's clients heed this header, and would otherwise repeat every 500.
         let may_pass = self.status == StatusCode::SERVICE_UNAVAILABLE || self.retry_after.is_some();
-        let retry = if may_pass { "true" } else { "false" };
+        let retry = if may_pass && self.code.as_deref() != Some(POISON) { "true" } else { "false" };
         let wait =
             self.retry_after.map(|ms| [("retry-after", ms.div_ceil(1000)), ("retry-after-ms", ms)]);
         let challenge =

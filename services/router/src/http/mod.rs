@@ -94,6 +94,7 @@ impl Front {
         read: impl FnOnce(&mut Fields) -> Result<T, Status> + Send + 'static,
     ) -> Result<T, Status> {
         let body = read_body(body, MAX_REQUEST_BYTES).await?;
+        let _queued = self.service.take_in(body.len())?;
         let parse = self.work(body.len(), move || {
             let text = body.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&body);
             Fields::whole(parse_json(text, None)?, String::new(), read)

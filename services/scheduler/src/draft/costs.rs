@@ -12,12 +12,18 @@ const NOISE: f64 = 0.06 * 0.06;
 const DRIFT: f64 = 0.02 * 0.02;
 const OWN_DRIFT: f64 = 0.002 * 0.002;
 
+/// Bounds on the logarithm of the overrun that is allowed for, and what each pass with a prompt leaves of it.
+const OVERRUN: [f64; 2] = [0.08, 0.5];
+const OVERRUN_KEPT: f64 = 0.995;
+
 pub struct Costs {
     pub curve: Curve,
     /// Of the logarithms.
     covariance: Box<[[f64; TERMS]; TERMS]>,
     /// The term that the latest pass owed most to, if there has been one.
     latest: Option<usize>,
+    /// The worst recent surprise among passes with a prompt.
+    worst: f64,
 }
 
 impl Costs {
@@ -30,12 +36,22 @@ impl Costs {
             4.0 + 0.1 * place(i) * place(j) + 0.1 * place(i).min(place(j)) + own
         };
         let covariance = std::array::from_fn(|i| std::array::from_fn(|j| covariance(i, j)));
-        Self { curve: Curve::guess(one_row), covariance: Box::new(covariance), latest: None }
+        Self {
+            curve: Curve::guess(one_row),
+            covariance: Box::new(covariance),
+            latest: None,
+            worst: 0.0,
+        }
     }
 
     /// The curve, once it rests on a measurement.
     pub fn measured(&self) -> Option<&Curve> {
         self.latest.map(|_| &self.curve)
+    }
+
+    /// How many times its predicted cost a pass may take, by what has been seen lately.
+    pub fn overrun(&self) -> f64 {
+        self.worst.max(OVERRUN[0]).exp()
     }
 
     /// One over each term's variance.
@@ -64,6 +80,11 @@ impl Costs {
         }
         let dot = |row: &[f64; TERMS]| row.iter().zip(&slopes).map(|(a, b)| a * b).sum::<f64>();
         let shared = self.covariance.each_ref().map(dot);
+        if passes.iter().any(|pass| pass.rows > pass.draws) {
+            // A size that has not run yet says nothing of the machine's noise.
+            let seen = if dot(&shared) < NOISE { surprise.min(OVERRUN[1]) } else { 0.0 };
+            self.worst = seen.max(self.worst * OVERRUN_KEPT);
+        }
         // A pass that was far too slow was likely disturbed, so it counts for less.
         let doubt = surprise * surprise * if surprise > 0.0 { 0.25 } else { 0.02 };
         let variance = dot(&shared) + NOISE + doubt;

@@ -140,6 +140,8 @@ impl World {
             }
             9..12 => return self.net.wall_off((party, Some(Party::Router(router))), seconds, 2.0),
             12..15 => return self.net.wall_off((party, Some(Party::Node(other))), seconds, 2.0),
+            // A router's death ends so many requests that it has to be rare.
+            _ if seconds > 1.0 => return,
             _ => {
                 self.routers[router] = None;
                 self.net.wall_off((Party::Router(router), None), f64::MAX, 2.0);

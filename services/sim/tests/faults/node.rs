@@ -53,6 +53,7 @@ pub struct Node {
     watchers: BTreeMap<Call, (Party, u64)>,
     next_seq: u64,
     is_draining: bool,
+    has_left: bool,
     flaw: Option<Flaw>,
     pub pieces: [usize; 2],
 }
@@ -93,6 +94,7 @@ impl Node {
             watchers: BTreeMap::new(),
             next_seq: 0,
             is_draining: false,
+            has_left: false,
             flaw,
             pieces: [0; 2],
         }
@@ -100,9 +102,7 @@ impl Node {
 
     pub fn drain(&mut self, net: &mut Net) {
         self.is_draining = true;
-        for call in std::mem::take(&mut self.watchers).into_keys() {
-            net.send(call, self.me, Message::End(Ending::Setback(Setback::Left)));
-        }
+        self.deliver(net);
     }
 
     pub fn handle(&mut self, event: Event, net: &mut Net) {
@@ -117,6 +117,10 @@ impl Node {
                 self.deliver(net);
             }
             _ => {
+                self.has_left = true;
+                for call in std::mem::take(&mut self.watchers).into_keys() {
+                    net.send(call, self.me, Message::End(Ending::Setback(Setback::Left)));
+                }
                 for seq in Vec::from_iter(self.leases.keys().copied()) {
                     self.end(seq, Ending::Setback(Setback::Left), net);
                 }
@@ -144,8 +148,8 @@ impl Node {
         net: &mut Net,
     ) -> Option<SeqId> {
         self.watchers.values_mut().filter(|w| w.0 == from).for_each(|w| w.1 = w.1.max(serial));
-        if self.is_draining || self.desk.admit(work, handling).is_err() {
-            let setback = if self.is_draining { Setback::Left } else { Setback::Busy };
+        if self.has_left || self.desk.admit(work, handling).is_err() {
+            let setback = if self.has_left { Setback::Left } else { Setback::Busy };
             net.send(call, self.me, Message::End(Ending::Setback(setback)));
             return None;
         }
@@ -160,7 +164,7 @@ impl Node {
         let own =
             self.leases.iter().find(|(_, lease)| lease.call == call || lease.link == Some(call));
         match (message, own.map(|(seq, _)| *seq)) {
-            (Message::Watch, _) if !self.is_draining => _ = self.watchers.insert(call, (from, 0)),
+            (Message::Watch, _) if !self.has_left => _ = self.watchers.insert(call, (from, 0)),
             (Message::Decode { request, expects_kv, serial }, _) => {
                 let work = Work::request(request.prompt.len() + request.said.len(), 0, expects_kv);
                 let seq = self.admit((call, from, serial), work, &request.handling, net);
@@ -319,6 +323,7 @@ impl Node {
         let report = Report {
             forecast: self.desk.forecast(),
             changes: self.scheduler.cache_changes(),
+            is_draining: self.is_draining,
             ..Report::default()
         };
         for (call, (_, serial)) in &self.watchers {

@@ -255,6 +255,7 @@ impl Router {
             (Message::End(Ending::Setback(setback)), None) => {
                 self.hang_up(flight, true, net);
                 flight.deadline = net.now + PATIENCE;
+                flight.attempts.note_length(flight.said.len());
                 match flight.attempts.may_follow(id(decode), setback) {
                     true => self.resume((index, flight), false, net),
                     false => flight.end(Outcome::TooManySetbacks),

@@ -122,7 +122,7 @@ pub fn simulated(
 /// One load for all, which keeps a prefill node busy for about half of the time. Its goodput is the
 /// requests that meet the targets, over the time in which they came.
 pub async fn measured(plots: Option<&Path>, report: &mut Report) -> anyhow::Result<()> {
-    const REQUESTS: f64 = 24.0;
+    const REQUESTS: f64 = 20.0;
     let site = Site::start().await?;
     let test = async |nodes: usize, flags: &str, load: &str| {
         let (router, _) = super::router(&site, "0,1", flags, nodes).await;

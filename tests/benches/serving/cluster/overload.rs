@@ -41,8 +41,8 @@ pub async fn run(report: &mut Report) -> anyhow::Result<()> {
         let [goodput, good, served] = ["goodput", "good", "succeeded"]
             .map(|name| figure(&result, &format!("/runs/0/figures/{name}")));
         println!(
-            "    at {load} times {capacity:.2} requests/s: {goodput:.2} good a second, {good} of {served} admitted; {}",
-            result["runs"][0]["figures"]["failures"]
+            "    at {load} times {capacity:.2} requests/s: {goodput:.2} good a second, {good} of {served} admitted; misses {}",
+            result["runs"][0]["figures"]["misses"]
         );
         goodputs.push(goodput);
         memory = [early, resident(&[&node, &router])?];

@@ -89,6 +89,7 @@ fn time_choices(report: &mut Report) {
         let forecast = Forecast {
             curve: Some(Curve::guess(0.001)),
             trust: [1.0; tandem_domain::TERMS],
+            overrun: 1.1,
             step_tokens: 2048,
             free_tokens: 200_000,
             work,
