@@ -181,9 +181,9 @@ async fn a_hung_engine_counts_as_dead_until_it_works_again() {
         let mut cluster = Cluster::of(&hung, watched, &[role]).await;
         cluster.add(&sound, ROOMY, Role::Decode, port().await).await;
         let hog = seize(&hung);
-        // Decode nodes take turns, so one of the two requests meets the hung one.
-        let answers: Vec<GenerateResponse> =
-            cluster.client.generate_all(&[request(), request()]).await;
+        // Requests that share no cache take the decode nodes in turn, so one meets the hung one.
+        let apart = ["a", "b"].map(|salt| GenerateRequest { cache_salt: salt.into(), ..request() });
+        let answers: Vec<GenerateResponse> = cluster.client.generate_all(&apart).await;
         for answer in answers {
             assert_eq!(bits(&answer.tokens), undisturbed(&model).await);
         }
