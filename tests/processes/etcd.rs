@@ -13,7 +13,7 @@ use tandem_tests::process::{Server, signal};
 use tandem_tests::tiny::Tiny;
 use tempfile::TempDir;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
-use tokio::process::Child;
+use tokio::process::{Child, Command};
 
 use crate::{path, succeed, tandem};
 
@@ -46,10 +46,14 @@ impl Site {
     }
 
     pub async fn node_with(&self, role: &str, flags: &[&str]) -> Server {
+        Server::start(self.node_command(role, flags)).await
+    }
+
+    pub fn node_command(&self, role: &str, flags: &[&str]) -> Command {
         let mut node = tandem(&["node", "--role", role, "--etcd", &self.urls[0], "--threads", "1"]);
         node.args(["--model", path(&self.models[0]), "--draft", path(&self.models[1])]);
         node.args(flags);
-        Server::start(node).await
+        node
     }
 
     /// Waits until etcd lists exactly these nodes.
@@ -180,10 +184,14 @@ async fn status_and_metrics_name_the_transport_of_each_pair() {
 
     let (table, _) = succeed(tandem(&["status", "--router", &router.address])).await;
     assert!(table.contains(&format!("{prefill} to {decode}: 20.0 KiB by tcp")), "{table}");
+    let own = format!("model=\"{}\",node_id=\"{prefill}\",role=\"prefill\"", nodes[1].model);
     for (route, want) in [
         ("health", "200 OK".into()),
-        ("metrics", format!("tandem_kv_transport{{peer=\"{decode}\",transport=\"tcp\"}} 1\n")),
-        ("metrics", format!("tandem_kv_sent_bytes_total{{peer=\"{decode}\"}} 20480\n")),
+        (
+            "metrics",
+            format!("tandem_kv_transport{{{own},peer=\"{decode}\",transport=\"tcp\"}} 1\n"),
+        ),
+        ("metrics", format!("tandem_kv_sent_bytes_total{{{own},peer=\"{decode}\"}} 20480\n")),
     ] {
         let mut stream = tokio::net::TcpStream::connect(&http).await.unwrap();
         stream.write_all(format!("GET /{route} HTTP/1.0\r\n\r\n").as_bytes()).await.unwrap();

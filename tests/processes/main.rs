@@ -7,9 +7,11 @@ mod commands;
 mod conversions;
 mod etcd;
 mod failover;
+mod help;
 mod hub;
 mod loadtest;
 mod security;
+mod telemetry;
 
 use tandem_tests::process::{path, refuse, succeed};
 use tokio::process::Command;

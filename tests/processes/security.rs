@@ -147,8 +147,8 @@ async fn assert_takes_no_plain_connection(node: &NodeStatus) {
 async fn every_route_but_health_refuses_a_missing_or_wrong_key() {
     let safe = Safe::new();
     let (up, https) = (safe.serve(&format!("up {GUARD}")).await, safe.https(None));
-    let gets =
-        ["v1/models", "v1/models/x", "nowhere", "health/", "health"].map(|route| ("GET", route));
+    let gets = ["v1/models", "v1/models/x", "nowhere", "health/", "health", "live", "metrics"]
+        .map(|route| ("GET", route));
     let posts = ["v1/chat/completions", "v1/completions", "tokenize", "detokenize"]
         .map(|route| ("POST", route));
     for (method, route) in gets.into_iter().chain(posts) {
@@ -160,7 +160,10 @@ async fn every_route_but_health_refuses_a_missing_or_wrong_key() {
             let request = if key.is_empty() { request } else { request.bearer_auth(key) };
             let status = Some(request.send().await.unwrap().status().as_u16())
                 .filter(|s| [401, 403].contains(s));
-            assert_eq!(status, refusal.filter(|_| route != "health"), "{route} with {key:?}");
+            let is_due = |status: &u16| {
+                !matches!((route, status), ("health" | "live", _) | ("metrics", 403))
+            };
+            assert_eq!(status, refusal.filter(is_due), "{route} with {key:?}");
         }
     }
     assert!(https.get(format!("http://{}/health", up.http)).send().await.is_err());

@@ -9,6 +9,7 @@ pub mod fixtures;
 pub mod http;
 pub mod llama;
 pub mod margins;
+pub mod otlp;
 pub mod process;
 pub mod scripted;
 pub mod tiny;

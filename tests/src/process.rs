@@ -4,18 +4,20 @@ use std::process::Stdio;
 
 use tempfile::TempDir;
 use tokio::io::{AsyncBufReadExt, BufReader};
+use tokio::net::TcpStream;
 use tokio::process::{Child, Command};
 
 use crate::client::HANG;
+use crate::http::Http;
 
-/// A command for the `tandem` binary at `path`, untouched by the caller's `TANDEM_` variables.
+/// A command for the `tandem` binary at `path`, untouched by the caller's `TANDEM_` and `OTEL_` variables.
 /// It runs on the CPU, whatever else the machine has, serves HTTP on any free port, and hands every prompt off.
 pub fn command(path: &str, args: &[&str]) -> Command {
     let mut command = Command::new(path);
-    for (name, _) in
-        std::env::vars_os().filter(|(name, _)| name.as_encoded_bytes().starts_with(b"TANDEM_"))
-    {
-        command.env_remove(name);
+    for (name, _) in std::env::vars_os() {
+        if ["TANDEM_", "OTEL_"].iter().any(|start| name.to_string_lossy().starts_with(start)) {
+            command.env_remove(name);
+        }
     }
     command.env("TANDEM_DEVICE", "cpu").env("TANDEM_HTTP", "127.0.0.1:0");
     command.env("TANDEM_DISAGGREGATE", "always");
@@ -34,6 +36,21 @@ pub struct Server {
 }
 
 impl Server {
+    /// Runs `command` on ports of its own, and waits until it is healthy. Its output is left alone.
+    pub async fn start_unheard(mut command: Command) -> Self {
+        let [http, address] = crate::etcd::free_addresses();
+        let child = command.env("TANDEM_HTTP", &http).env("TANDEM_GRPC", &address).spawn().unwrap();
+        let healthy = async {
+            while TcpStream::connect(&http).await.is_err()
+                || Http::new(&http).get("/health").await.0 != 200
+            {
+                tokio::time::sleep(HANG / 5000).await;
+            }
+        };
+        tokio::time::timeout(HANG, healthy).await.unwrap();
+        Self { child, address, http }
+    }
+
     /// Runs `command`, and waits for its first line.
     pub async fn start(mut command: Command) -> Self {
         if !command.as_std().get_envs().any(|(name, value)| name == "TANDEM_LOG" && value.is_some())

@@ -189,8 +189,11 @@ async fn a_hung_engine_counts_as_dead_until_it_works_again() {
         }
         cluster.client.wait_until("it is dropped", |nodes| nodes.len() == 1).await;
         assert!(cluster.nodes[0].health().borrow().refusal().is_some());
+        cluster.nodes[0].report_to(cluster.router.vitals());
+        assert_eq!(cluster.http.get("/live").await.0, 503);
         drop(hog);
         cluster.client.wait_until("it is back", |nodes| nodes.len() == 2).await;
+        assert_eq!(cluster.http.get("/live").await.0, 200);
         cluster.client.wait_until_idle(3).await;
     }
 }
@@ -244,16 +247,20 @@ async fn the_last_node_of_a_revision_gives_all_of_a_requests_answers_before_it_s
 }
 
 #[tokio::test]
-async fn a_router_that_drains_takes_nothing_new_and_ends_its_answers_whole_or_with_an_error() {
+async fn a_router_that_drains_closes_its_ports_and_ends_its_answers_whole_or_with_an_error() {
     let model = Tiny::default().write();
     let stack = drafting(&model).await;
     let cluster = Cluster::of(&stack, ROOMY, &[Role::Decode]).await;
     let hog = seize(&stack);
     let running = send(&cluster).await;
-    let draining = tokio::spawn(cluster.router.drain(HANG));
-    tokio::task::yield_now().await;
-    assert_eq!(cluster.http.get("/health").await.0, 503);
-    assert_eq!(cluster.client.try_generate(request()).await.unwrap_err().code(), Code::Unavailable);
+    let draining = tokio::spawn(cluster.router.drain(Duration::ZERO, HANG));
+    let shut = async {
+        while tokio::net::TcpStream::connect(&cluster.http.address).await.is_ok() {
+            tokio::time::sleep(Duration::from_millis(5)).await;
+        }
+    };
+    tokio::time::timeout(HANG, shut).await.unwrap();
+    assert!(!draining.is_finished());
     drop(hog);
     assert_eq!(running.await.unwrap(), undisturbed(&model).await);
     draining.await.unwrap();
@@ -262,8 +269,27 @@ async fn a_router_that_drains_takes_nothing_new_and_ends_its_answers_whole_or_wi
         Scripted::cluster(assets(None).await, |_| stream::pending().boxed()).await;
     let mut endless = cluster.client.stream(greedy(chat("hi"), 5)).await;
     endless.message().await.unwrap();
-    cluster.router.drain(Duration::ZERO).await;
+    cluster.router.drain(Duration::ZERO, Duration::ZERO).await;
     assert!(endless.message().await.unwrap_err().message().contains("again with its seed"));
+}
+
+#[tokio::test]
+async fn a_router_that_delays_its_drain_serves_on_and_sends_its_clients_elsewhere() {
+    let model = Tiny::default().write();
+    let cluster = Cluster::plain(model.path(), ROOMY).await;
+    let _draining = tokio::spawn(cluster.router.drain(HANG, HANG));
+    tokio::task::yield_now().await;
+    assert_eq!(
+        (cluster.http.get("/health").await.0, cluster.http.get("/live").await.0),
+        (503, 200)
+    );
+    let response =
+        cluster.http.send("/v1/completions", r#"{"prompt": [5, 6], "max_tokens": 2}"#).await;
+    assert_eq!(
+        (response.status().as_u16(), response.headers()["connection"].as_bytes()),
+        (200, &b"close"[..])
+    );
+    cluster.client.try_generate(request()).await.unwrap();
 }
 
 #[tokio::test]

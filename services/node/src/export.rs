@@ -7,9 +7,11 @@ use std::time::{Duration, Instant};
 use tandem_domain::{ModelKind, PerModel, TokenId, Work};
 use tandem_proto::internal::{self, Ticket};
 use tandem_scheduler::{Busy, Handoff, Ledger, Output};
+use tandem_telemetry::{Kind, Span};
 use tandem_transfer::{Outbound, TransferError};
 
 use crate::shared::{Command, Event, Lease, Shared};
+use crate::timelines::Timeline;
 use crate::wire;
 
 #[derive(Debug, thiserror::Error)]
@@ -25,11 +27,19 @@ pub fn admit(
     shared: &Arc<Shared>,
     (prompt, asked): (Vec<TokenId>, &internal::Handling),
     ticket: &Ticket,
+    span: &Span,
 ) -> Result<Lease, Busy> {
     let (mut peer, handling) = (DefaultHasher::new(), wire::handling(asked));
     ticket.node.hash(&mut peer);
     let (work, peer) = (Work::prompt(prompt.len(), handling.cached), peer.finish());
-    shared.start((work, asked), |events| Command::Export { prompt, handling, peer, events })
+    let timeline = Timeline::begin(span, &shared.id);
+    shared.start((work, asked), |events| Command::Export {
+        prompt,
+        handling,
+        peer,
+        timeline,
+        events,
+    })
 }
 
 /// Streams the prompt's KV to the decode node at `address`, as it is computed.
@@ -40,6 +50,7 @@ pub async fn export(
     (admitted, prompt_tokens): (Lease, usize),
     address: String,
     ticket: Ticket,
+    parent: Span,
 ) -> Result<(), ExportError> {
     let (shared, mut lease) = (&Arc::clone(&admitted.shared), admitted);
     let Some(Event::Output(Output::Ask)) = lease.events.recv().await else {
@@ -47,6 +58,10 @@ pub async fn export(
     };
     let mut outbound = Outbound::open(&shared.station, &address, ticket, prompt_tokens).await?;
     let (held, with_draft) = outbound.held();
+    let span = parent.child("transfer", Kind::Server);
+    span.text("tandem.node", &shared.id.0)
+        .text("tandem.transport", &outbound.transport().to_string());
+    span.number("tandem.tokens", (prompt_tokens - 1).saturating_sub(held.target) as u64);
     // If the decode node has all the target's KV, its own draft catches up sooner than ours would.
     if held.target < prompt_tokens - 1 {
         shared.send(lease.seq, Command::Grant { with_draft });
@@ -58,7 +73,8 @@ pub async fn export(
         if let Err(ExportError::Transfer(TransferError::Device(_))) = sent {
             shared.send(lease.seq, Command::CheckDevice);
         }
-        let seconds = sent?.as_secs_f64();
+        let seconds =
+            sent.inspect_err(|error| span.fail("transfer", error.to_string()))?.as_secs_f64();
         shared.reception.lock().note_transfer(prompt_tokens - 1 - held.target, seconds);
     }
     drop(lease);

@@ -9,12 +9,14 @@ mod health;
 mod import;
 mod listen;
 mod memory;
+mod metrics;
 mod node;
 pub mod promise;
 mod reception;
 mod service;
 mod shared;
 mod stepper;
+mod timelines;
 mod wire;
 mod worker;
 

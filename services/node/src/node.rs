@@ -12,6 +12,7 @@ use tandem_placement::{Member, Oversubscribed, PlacementError, Standing, Tenancy
 use tandem_proto::internal::Description;
 use tandem_proto::v1;
 use tandem_scheduler::Desk;
+use tandem_telemetry::Vitals;
 use tandem_transfer::{Pool, Station, TransferError, Transports};
 use tandem_trust::{Door, Membership};
 use tokio::net::TcpListener;
@@ -23,7 +24,7 @@ use crate::reception::Reception;
 use crate::service::Service;
 use crate::shared::{Mail, Shared};
 use crate::worker::Worker;
-use crate::{Guides, Health, Settings, Stepper, listen, wire};
+use crate::{Guides, Health, Settings, Stepper, listen, metrics, wire};
 
 /// How long a node that has drained waits for routers to read the ends of its answers.
 const LAST_WORDS: Duration = Duration::from_secs(5);
@@ -49,6 +50,7 @@ pub enum NodeError {
 /// A running node. Dropping it stops it.
 pub struct Node {
     member: Member,
+    identity: v1::NodeStatus,
     tenancy: Tenancy,
     shared: Arc<Shared>,
     ended: oneshot::Receiver<Result<(), DeviceError>>,
@@ -127,12 +129,18 @@ impl Node {
                 shared.pulse.monitor(progress, patience, &shared.health).await;
             }));
         }
-        let service =
-            Service { shared: Arc::clone(&shared), role, identity, description, guides, terms };
+        let service = Service {
+            shared: Arc::clone(&shared),
+            role,
+            identity: identity.clone(),
+            description,
+            guides,
+            terms,
+        };
         let door = Door::new(listener, transports.membership.as_ref().map(Membership::acceptor));
         let server = tokio::spawn(listen::serve(door, service, stop.server.clone()));
         tenancy.announce(role, member.address.clone()).await?;
-        Ok(Self { member, tenancy, shared, ended, server, stop })
+        Ok(Self { member, identity, tenancy, shared, ended, server, stop })
     }
 
     /// The node as the cluster knows it.
@@ -143,6 +151,15 @@ impl Node {
     /// Its end of all its transfers.
     pub fn station(&self) -> &Arc<Station> {
         &self.shared.station
+    }
+
+    /// Adds its metrics and its signs of life, for as long as it lasts.
+    pub fn report_to(&self, vitals: &Vitals) {
+        let (shared, role, identity) =
+            (Arc::downgrade(&self.shared), self.member.role, self.identity.clone());
+        vitals.consult(move |sheet| {
+            shared.upgrade().inspect(|shared| metrics::describe(shared, (role, &identity), sheet));
+        });
     }
 
     /// Kept up to date.

@@ -21,6 +21,8 @@ pub struct Reception {
     watchers: HashMap<u64, Watcher>,
     /// What sending a token's KV took lately, in seconds.
     link_seconds: f64,
+    /// All transfers, and their seconds.
+    pub sent: (u64, f64),
 }
 
 pub struct News {
@@ -32,7 +34,13 @@ pub struct News {
 
 impl Reception {
     pub fn new(desk: Desk) -> Self {
-        Self { desk, cached: HashSet::new(), watchers: HashMap::new(), link_seconds: 0.0 }
+        Self {
+            desk,
+            cached: HashSet::new(),
+            watchers: HashMap::new(),
+            link_seconds: 0.0,
+            sent: (0, 0.0),
+        }
     }
 
     /// Takes what the scheduler says between two steps.
@@ -53,6 +61,7 @@ impl Reception {
     pub fn note_transfer(&mut self, tokens: usize, seconds: f64) {
         let weight = 1.0 / (tokens as f64 + 2048.0);
         self.link_seconds += weight * (seconds - tokens as f64 * self.link_seconds);
+        self.sent = (self.sent.0 + 1, self.sent.1 + seconds);
     }
 
     /// The first news has the whole cache.

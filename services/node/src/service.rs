@@ -13,6 +13,7 @@ use tandem_proto::internal::{DecodeEvent, DecodeRequest, Description, Done, Node
 use tandem_proto::internal::{PrefillRequest, Report, Ticket, node_server};
 use tandem_proto::v1::{NodeStatus, PromptLogprobs};
 use tandem_scheduler::{Busy, Output};
+use tandem_telemetry::Origin;
 use tandem_text::TextError;
 use tandem_transfer::TransferError;
 use tokio::sync::watch;
@@ -22,6 +23,7 @@ use tonic::{Request, Response, Status};
 
 use crate::export::ExportError;
 use crate::shared::{Command, Event, Lease, Shared};
+use crate::timelines::Timeline;
 use crate::{Guides, Health, export, health, wire};
 
 /// The least time between two reports to one router.
@@ -51,6 +53,19 @@ impl Service {
     fn admit(&self, id: &str, role: Role) -> Result<(), Status> {
         self.expect(id, role)?;
         self.shared.health.borrow().interruption().map_or(Ok(()), Err)
+    }
+
+    /// The request that a call is for.
+    fn hear<T>(&self, call: &Request<T>) -> Origin {
+        let origin = Origin::read(call.metadata().as_ref());
+        let (request_id, node) = (&*origin.id, &self.shared.id);
+        tracing::debug!(
+            request_id,
+            trace_id = origin.span.trace_id(),
+            "{node} is asked to {}",
+            self.role
+        );
+        origin
     }
 
     /// Completes when running work has to be given up.
@@ -133,7 +148,8 @@ impl node_server::Node for Service {
         &self,
         message: Request<DecodeRequest>,
     ) -> Result<Response<Self::DecodeStream>, Status> {
-        let message = message.into_inner();
+        let (origin, message) = (self.hear(&message), message.into_inner());
+        let timeline = Timeline::begin(&origin.span, &self.shared.id);
         self.admit(&message.node, Role::Decode)?;
         let (expects_kv, asked) =
             (message.expects_kv, message.handling.clone().unwrap_or_default());
@@ -149,8 +165,13 @@ impl node_server::Node for Service {
             true => self.shape(request).await?,
             false => (request, None),
         };
-        let command =
-            |events| Command::Generate { request: request.into(), shaper, expects_kv, events };
+        let command = |events| Command::Generate {
+            request: request.into(),
+            shaper,
+            expects_kv,
+            timeline,
+            events,
+        };
         let lease = self.shared.start((work, &asked), command).map_err(refusal)?;
         let ticket = Ticket { node: self.shared.id.0.clone(), seq: lease.seq.0 };
         let answer = Answer { lease: Some(lease), interruption: Box::pin(self.interruption()) };
@@ -162,14 +183,16 @@ impl node_server::Node for Service {
         &self,
         message: Request<PrefillRequest>,
     ) -> Result<Response<Self::PrefillStream>, Status> {
+        let Origin { span, .. } = self.hear(&message);
         let PrefillRequest { node, prompt, decode_address, ticket, handling } =
             message.into_inner();
         self.admit(&node, Role::Prefill)?;
         let prompt: Vec<_> = prompt.into_iter().map(TokenId).collect();
         self.shared.limits.check(&prompt, 0).map_err(invalid)?;
         let (len, ticket) = (prompt.len(), ticket.unwrap_or_default());
-        let lease = export::admit(&self.shared, (prompt, &handling.unwrap_or_default()), &ticket);
-        let exported = export::export((lease.map_err(refusal)?, len), decode_address, ticket);
+        let lease =
+            export::admit(&self.shared, (prompt, &handling.unwrap_or_default()), &ticket, &span);
+        let exported = export::export((lease.map_err(refusal)?, len), decode_address, ticket, span);
         let interruption = self.interruption();
         Ok(Response::new(Box::pin(futures_util::stream::once(async {
             tokio::select! {

@@ -14,6 +14,7 @@ use tokio::sync::{oneshot, watch};
 
 use crate::health::{Health, Pulse};
 use crate::reception::Reception;
+use crate::timelines::Timeline;
 use crate::wire;
 
 /// The state of the scheduler, for status.
@@ -25,12 +26,14 @@ pub enum Command {
         request: Box<Request>,
         shaper: Option<Box<Shaper>>,
         expects_kv: bool,
+        timeline: Option<Box<Timeline>>,
         events: UnboundedSender<Event>,
     },
     Export {
         prompt: Vec<TokenId>,
         handling: Handling,
         peer: u64,
+        timeline: Option<Box<Timeline>>,
         events: UnboundedSender<Event>,
     },
     /// The answer is dropped if the sequence is not waiting for a prefill node.

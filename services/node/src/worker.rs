@@ -14,6 +14,7 @@ use tokio::sync::oneshot;
 
 use crate::Stepper;
 use crate::shared::{Command, Event, Mail, Shared};
+use crate::timelines::{Stage, Timelines};
 
 /// How long a draining node is idle before it stops. A request's next answer may be on its way.
 const LINGER: Duration = Duration::from_millis(500);
@@ -30,12 +31,13 @@ pub struct Worker<B: Backend> {
     answers: HashMap<SeqId, UnboundedSender<Event>>,
     exports: HashMap<SeqId, UnboundedSender<Event>>,
     imports: HashMap<SeqId, Import>,
+    timelines: Timelines,
 }
 
 impl<B: Backend> Worker<B> {
     pub fn new(stepper: Stepper<B>, shared: Arc<Shared>) -> Self {
-        let (answers, exports, imports) = Default::default();
-        Self { stepper, shared, answers, exports, imports }
+        let (answers, exports, imports, timelines) = Default::default();
+        Self { stepper, shared, answers, exports, imports, timelines }
     }
 
     /// Works until told to stop. With nothing to compute, it sleeps and holds no turn.
@@ -47,6 +49,12 @@ impl<B: Backend> Worker<B> {
             self.deliver();
             let first = match plan {
                 Some(plan) => {
+                    for seq in plan.sequences() {
+                        let is_decoding = || self.stepper.scheduler.is_decoding(seq);
+                        self.timelines.enter(seq, || {
+                            if is_decoding() { Stage::Decode } else { Stage::Prefill }
+                        });
+                    }
                     self.stepper.run(plan, |seq, model, layer, tokens| {
                         self.shared.pulse.beat();
                         if let Some(events) = self.exports.get(&seq) {
@@ -85,11 +93,13 @@ impl<B: Backend> Worker<B> {
     fn apply(&mut self, seq: SeqId, command: Command) -> Result<(), DeviceError> {
         let scheduler = &mut self.stepper.scheduler;
         match command {
-            Command::Generate { request, shaper, expects_kv, events } => {
+            Command::Generate { request, shaper, expects_kv, timeline, events } => {
+                self.timelines.insert(seq, timeline);
                 self.answers.insert(seq, events);
                 self.stepper.generate(seq, (*request, shaper.map(|shaper| *shaper)), expects_kv);
             }
-            Command::Export { prompt, handling, peer, events } => {
+            Command::Export { prompt, handling, peer, timeline, events } => {
+                self.timelines.insert(seq, timeline);
                 self.exports.insert(seq, events);
                 scheduler.export(seq, prompt, handling, peer);
             }
@@ -110,6 +120,7 @@ impl<B: Backend> Worker<B> {
                 self.stepper.engine.forget(seq);
                 self.answers.remove(&seq);
                 self.exports.remove(&seq);
+                self.timelines.end(seq);
             }
             Command::CheckDevice => self.stepper.engine.check()?,
         }
@@ -134,7 +145,11 @@ impl<B: Backend> Worker<B> {
         self.shared.reception.lock().update(census, changes);
         self.shared.snapshots.send_replace((scheduler.load(), scheduler.totals()));
         while let Some((seq, output)) = scheduler.poll() {
+            if let Output::Exported(_) | Output::Tokens { finish: Some(_), .. } = output {
+                self.timelines.end(seq);
+            }
             if let Output::Reserved(handoff) = output {
+                self.timelines.enter(seq, || Stage::Receive);
                 let landing = Arc::new(Landing::new(&self.shared.station, handoff));
                 let asked =
                     self.imports.insert(seq, Import::Open(Arc::clone(&landing), Instant::now()));

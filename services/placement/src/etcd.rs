@@ -1,6 +1,9 @@
 //! The keys under `/tandem/<cluster>/` in etcd: listings, guarded writes, leases and watches.
 
 use std::convert::Infallible;
+use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use etcd_client::{
@@ -26,6 +29,8 @@ pub struct Etcd {
     client: Client,
     urls: String,
     prefix: String,
+    /// A watch has failed, and none has started since.
+    pub is_lost: Arc<AtomicBool>,
 }
 
 async fn call<T>(call: impl Future<Output = Result<T, Error>>) -> Result<T, String> {
@@ -71,7 +76,8 @@ impl Etcd {
         let urls = urls.join(",");
         let client =
             client.map_err(|cause| PlacementError::Unreachable { urls: urls.clone(), cause })?;
-        let etcd = Self { client, urls, prefix: format!("/tandem/{cluster}/") };
+        let etcd =
+            Self { client, urls, prefix: format!("/tandem/{cluster}/"), is_lost: Arc::default() };
         patiently(|| etcd.list(GUARDS)).await?;
         Ok(etcd)
     }
@@ -156,6 +162,7 @@ impl Etcd {
             let mut is_reported = false;
             loop {
                 let Err(cause) = self.list_and_watch(folder, &views, &mut is_reported).await;
+                self.is_lost.store(true, Relaxed);
                 if !std::mem::replace(&mut is_reported, true) {
                     tracing::warn!(
                         "lost touch with etcd ({cause}); what is known of {folder} stays in use"
@@ -180,6 +187,7 @@ impl Etcd {
         listed.faults.keys().for_each(|key| self.report(&listed, key));
         views.send_replace(listed);
         *is_reported = false;
+        self.is_lost.store(false, Relaxed);
         let options = WatchOptions::new().with_prefix().with_start_revision(revision + 1);
         let mut changes =
             call(self.client.watch_client().watch(self.prefix.clone() + folder, Some(options)))

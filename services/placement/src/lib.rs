@@ -9,6 +9,8 @@ mod policy;
 mod tenancy;
 mod view;
 
+use std::sync::atomic::Ordering;
+
 use tokio::sync::watch;
 
 pub use self::claim::{Claim, Memory, Oversubscribed};
@@ -64,6 +66,11 @@ impl Placement {
         tls: Option<etcd_client::TlsOptions>,
     ) -> Result<Self, PlacementError> {
         Ok(Self(Store::Etcd(Box::new(etcd::Etcd::connect(urls, cluster, tls).await?))))
+    }
+
+    /// Whether its watches are working.
+    pub fn is_in_touch(&self) -> bool {
+        !matches!(&self.0, Store::Etcd(etcd) if etcd.is_lost.load(Ordering::Relaxed))
     }
 
     /// All keys as they are now.

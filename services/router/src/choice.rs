@@ -8,12 +8,14 @@ use tandem_proto::internal::{DecodeEvent, DecodeRequest, Done, PrefillRequest, T
 use tandem_proto::v1::generate_event::Event;
 use tandem_proto::v1::{Delta, GenerateEvent, Sampling, Started, Token};
 use tandem_routing::{Attempts, Job, Setback};
+use tandem_telemetry::{Kind, Origin};
 use tokio::sync::oneshot;
 use tokio::time::{Instant, sleep};
 use tonic::{Code, Status, Streaming};
 
 use crate::answer::{Answer, Scores};
 use crate::directory::Booking;
+use crate::observation::{Observation, Pace, error_type};
 use crate::refusal::{POISON, invalid, overloaded, retry_after, with_reason};
 use crate::said::Said;
 use crate::session::Session;
@@ -46,6 +48,7 @@ pub struct Choice<'a> {
     answer: Answer,
     said: Said,
     scores: Scores,
+    pace: Pace,
     has_started: bool,
     /// A prefill node has failed under it. It may be the cause, so it gets no other.
     has_lost_helper: bool,
@@ -72,6 +75,7 @@ impl<'a> Choice<'a> {
             answer,
             said: Said::default(),
             scores,
+            pace: None,
             has_started: false,
             has_lost_helper: false,
             has_prompt,
@@ -86,8 +90,8 @@ impl<'a> Choice<'a> {
     /// If its decode node is lost, another of the same revision goes on from the last token that
     /// arrived here.
     pub async fn serve(mut self, home: Option<&NodeId>) -> Result<(), Status> {
-        let Session { directory, valid, events, .. } = self.session;
-        let mut attempts = Attempts::default();
+        let Session { directory, valid, events, observation, .. } = self.session;
+        let (mut attempts, mut origin) = (Attempts::default(), self.begin("attempt"));
         let mut nodes = match home.and_then(|id| directory.book_on(id, &self.job(&[]))) {
             Some(decode) => (decode, None),
             None if self.number == 0 => self.book(&[])?,
@@ -96,12 +100,13 @@ impl<'a> Choice<'a> {
         loop {
             let (decode, prefill) = nodes;
             let helper = prefill.as_ref().map(|prefill| prefill.place.node.clone());
-            let (fault, node) = match self.attempt(&decode, prefill).await {
+            let (fault, node) = match self.attempt(&origin, &decode, prefill).await {
                 Ok(()) => return Ok(()),
                 Err(Fault::Decode(fault)) => (fault, decode.place.node.clone()),
                 Err(Fault::Prefill(fault)) => (fault, helper.expect("it was asked")),
             };
             drop(decode);
+            origin.span.fail(error_type(&fault), fault.code().description());
             // The rest of the request was validated here.
             if fault.code() == Code::InvalidArgument && valid.request.grammar.is_some() {
                 return Err(invalid(valid.grammar_param, fault.message()));
@@ -114,14 +119,19 @@ impl<'a> Choice<'a> {
                 let may_go_on = attempts.may_follow(node, Setback::Busy);
                 let next = may_go_on.then(|| self.book(attempts.lost()).ok()).flatten();
                 nodes = next.ok_or_else(|| overloaded(fault.message(), wait))?;
+                origin = self.begin("attempt");
                 continue;
             }
             let message = format!("{node} was lost: {}", fault.message());
             let setback =
                 if fault.code() == Code::Aborted { Setback::Left } else { Setback::Failed };
             if setback == Setback::Failed {
-                tracing::warn!("{message}");
+                tracing::warn!(request_id = &*origin.id, "{message}");
+                observation.note_failover();
             }
+            origin = self.begin("failover");
+            origin.span.text("tandem.lost_node", &node.0);
+            origin.span.number("tandem.resumed_at", self.said.tokens.len() as u64);
             self.said.interrupt();
             attempts.note_length(self.said.tokens.len());
             if !attempts.may_follow(node, setback) {
@@ -132,6 +142,13 @@ impl<'a> Choice<'a> {
                 Status::unavailable(format!("{message}; send the request again with its seed"))
             })?;
         }
+    }
+
+    /// The span of one attempt, with any wait for its nodes.
+    fn begin(&self, name: &'static str) -> Origin {
+        let origin = self.session.observation.origin.child(name, Kind::Client);
+        origin.span.number("tandem.answer", self.number.into());
+        origin
     }
 
     /// Once tokens have come, so have all the prompt's scores.
@@ -167,8 +184,14 @@ impl<'a> Choice<'a> {
         nodes
     }
 
-    async fn attempt(&mut self, decode: &Booking, prefill: Option<Booking>) -> Result<(), Fault> {
-        let message = self.decode_request(decode, prefill.is_some());
+    async fn attempt(
+        &mut self,
+        origin: &Origin,
+        decode: &Booking,
+        prefill: Option<Booking>,
+    ) -> Result<(), Fault> {
+        origin.span.text("tandem.decode_node", &decode.place.node.0);
+        let message = origin.call(self.decode_request(decode, prefill.is_some()));
         let mut replies = decode.client.clone().decode(message).await?.into_inner();
         let Some(Reply::Accepted(ticket)) = replies.message().await?.and_then(|r| r.event) else {
             return Err(cut_short().into());
@@ -176,7 +199,8 @@ impl<'a> Choice<'a> {
         let prefill_node = prefill.as_ref().map(|prefill| prefill.place.node.0.clone());
         let mut handoff = None;
         if let Some(mut prefill) = prefill {
-            let message = self.prefill_request(&prefill, decode, &ticket);
+            origin.span.text("tandem.prefill_node", &prefill.place.node.0);
+            let message = origin.call(self.prefill_request(&prefill, decode, &ticket));
             match prefill.client.prefill(message).await {
                 Err(fault) if retry_after(&fault).is_some() => return Err(Fault::Prefill(fault)),
                 call => handoff = Some((prefill, call.map(tonic::Response::into_inner))),
@@ -187,9 +211,15 @@ impl<'a> Choice<'a> {
         // Once tokens come, the prefill node is done or of no more use.
         let first = tokio::select! {
             reply = replies.message() => reply?,
-            Err(fault) = hand_off(handoff, (decode, ticket), &mut self.has_lost_helper) => return Err(fault.into()),
+            Err(fault) = hand_off(handoff, (decode, ticket), &self.session.observation, &mut self.has_lost_helper) => return Err(fault.into()),
         };
-        Ok(self.relay((first, replies), &decode.place.node, prefill_node).await?)
+        self.relay((first, replies), &decode.place.node, prefill_node).await?;
+        let figures = self.said.figures().unwrap_or_default();
+        origin.span.number("tandem.cached_tokens", figures.cached_tokens.into());
+        origin.span.number("tandem.kv_bytes", figures.kv_bytes);
+        origin.span.number("tandem.drafted_tokens", figures.drafted_tokens.into());
+        origin.span.number("tandem.accepted_tokens", figures.accepted_tokens.into());
+        Ok(())
     }
 
     /// Passes a decode node's replies on, up to the last.
@@ -213,9 +243,11 @@ impl<'a> Choice<'a> {
                     self.has_prompt.take().map(|others| others.send(decode.clone()));
                     self.said.note(&step);
                     let has_imported = step.figures.is_some_and(|figures| figures.kv_bytes > 0);
-                    match self.answer.extend(step, tokenizer) {
-                        (delta, Some(finished)) => break (delta, finished, has_imported),
-                        (delta, None) => self.emit(Event::Delta(delta)).await?,
+                    let (delta, finished) = self.answer.extend(step, tokenizer);
+                    self.session.observation.note_tokens(&mut self.pace, delta.tokens.len());
+                    match finished {
+                        Some(finished) => break (delta, finished, has_imported),
+                        None => self.emit(Event::Delta(delta)).await?,
                     }
                 }
             }
@@ -228,6 +260,7 @@ impl<'a> Choice<'a> {
         if delta != Delta::default() {
             self.emit(Event::Delta(delta)).await?;
         }
+        self.session.observation.note_finished(self.pace, &finished);
         self.emit(Event::Finished(finished)).await
     }
 
@@ -314,6 +347,7 @@ fn ids(tokens: &[TokenId]) -> Vec<u32> {
 async fn hand_off(
     handoff: Option<(Booking, Result<Streaming<Done>, Status>)>,
     (decode, ticket): (&Booking, Ticket),
+    observation: &Observation,
     has_lost_helper: &mut bool,
 ) -> Result<(), Status> {
     let Some((prefill, call)) = handoff else { return Ok(()) };
@@ -321,7 +355,11 @@ async fn hand_off(
         return Ok(());
     };
     let (from, to) = (&prefill.place.node, &decode.place.node);
-    tracing::warn!("{from} failed, so {to} computes the prompt: {}", fault.message());
+    let request_id = &*observation.origin.id;
+    tracing::warn!(request_id, "{from} failed, so {to} computes the prompt: {}", fault.message());
+    if fault.code() != Code::Aborted {
+        observation.note_failed_handoff();
+    }
     match fault.code() {
         Code::FailedPrecondition => prefill.note_broken_link(decode),
         Code::Aborted => {}

@@ -1,6 +1,5 @@
-//! How a router stops: it takes no more requests, and gives those that it has time to end.
-
-use std::time::Duration;
+//! How a router stops: it says so, closes its fronts, and gives the requests that it has time to end.
+//! It turns away none that has reached it.
 
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
@@ -10,9 +9,11 @@ use tonic::Status;
 #[derive(Clone, Default)]
 pub struct Closing {
     requests: TaskTracker,
-    /// Cancelled when new requests are turned away.
+    /// Cancelled when health checks begin to fail, and clients are asked not to keep their connections.
     pub began: CancellationToken,
-    /// Cancelled when the running ones are cut short, and the fronts close.
+    /// Cancelled when the fronts take no more connections, and close those that are idle.
+    pub shut: CancellationToken,
+    /// Cancelled when the running requests are cut short.
     pub ended: CancellationToken,
 }
 
@@ -34,21 +35,18 @@ impl Admitted {
 impl Closing {
     pub fn check(&self) -> Result<(), Status> {
         match self.began.is_cancelled() {
-            true => Err(Status::unavailable("the router is stopping; send the request again")),
+            true => Err(Status::unavailable("the router is stopping")),
             false => Ok(()),
         }
     }
 
-    pub fn admit(&self) -> Result<Admitted, Status> {
-        let admitted =
-            Admitted { ended: self.ended.child_token(), _counted: self.requests.token() };
-        self.check().map(|()| admitted)
+    pub fn admit(&self) -> Admitted {
+        Admitted { ended: self.ended.child_token(), _counted: self.requests.token() }
     }
 
-    pub async fn close(&self, limit: Duration) {
-        self.began.cancel();
+    /// Completes when no request is running.
+    pub async fn idle(&self) {
         self.requests.close();
-        let _ = tokio::time::timeout(limit, self.requests.wait()).await;
-        self.ended.cancel();
+        self.requests.wait().await;
     }
 }

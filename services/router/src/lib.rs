@@ -14,6 +14,8 @@ mod grpc;
 mod guard;
 mod http;
 mod limits;
+mod meters;
+mod observation;
 mod refusal;
 mod router;
 mod said;

@@ -5,9 +5,11 @@ use std::time::Duration;
 
 use tandem_placement::Placement;
 use tandem_routing::Steering;
+use tandem_telemetry::Vitals;
 use tandem_trust::{Access, Certificate, Door, Membership};
 use tokio::net::TcpListener;
 use tokio::task::JoinSet;
+use tokio::time::{sleep, timeout};
 use tokio_util::task::AbortOnDropHandle;
 
 use crate::closing::Closing;
@@ -18,6 +20,8 @@ use crate::{grpc, http};
 
 /// How long a router that has drained waits for clients to read the ends of their answers.
 const LAST_WORDS: Duration = Duration::from_secs(5);
+/// How long an idle one waits for requests whose bodies are still on their way.
+const STRAGGLERS: Duration = Duration::from_secs(2);
 
 /// Where a router takes requests.
 pub struct Fronts {
@@ -45,6 +49,7 @@ impl Fronts {
 pub struct Router {
     directory: Arc<Directory>,
     closing: Closing,
+    vitals: Vitals,
     fronts: JoinSet<()>,
     _follower: AbortOnDropHandle<()>,
 }
@@ -60,7 +65,7 @@ impl Router {
         let service = Service::new(Arc::clone(&directory));
         let follower =
             tokio::spawn(follow_all(Arc::clone(&directory), placement.watch_members(), membership));
-        let closing = service.closing.clone();
+        let (closing, vitals) = (service.closing.clone(), service.vitals.clone());
         let Fronts { keep_alive, certificate, access, .. } = fronts;
         let [http_tls, grpc_tls] = certificate.map_or([None, None], |c| c.acceptors().map(Some));
         if let Some(listener) = fronts.http {
@@ -73,13 +78,35 @@ impl Router {
                 tracing::error!("the gRPC server failed: {error}");
             }
         });
-        Self { directory, closing, fronts: tasks, _follower: AbortOnDropHandle::new(follower) }
+        Self {
+            directory,
+            closing,
+            vitals,
+            fronts: tasks,
+            _follower: AbortOnDropHandle::new(follower),
+        }
     }
 
-    /// Turns new requests away, and stops once the others have ended, or after `limit`.
-    pub async fn drain(self, limit: Duration) {
-        self.closing.close(limit).await;
-        let _ = tokio::time::timeout(LAST_WORDS, self.fronts.join_all()).await;
+    /// What its `/metrics` and `/live` say. Others in its process may add to them.
+    pub fn vitals(&self) -> &Vitals {
+        &self.vitals
+    }
+
+    /// Fails its health checks and serves on for `delay`. Then it takes no more connections, and stops once
+    /// its requests have ended, or after `limit`.
+    pub async fn drain(mut self, delay: Duration, limit: Duration) {
+        self.closing.began.cancel();
+        sleep(delay).await;
+        self.closing.shut.cancel();
+        let mut closed = async || while self.fronts.join_next().await.is_some() {};
+        let finish = async {
+            self.closing.idle().await;
+            let _ = timeout(STRAGGLERS, closed()).await;
+            self.closing.idle().await;
+        };
+        let _ = timeout(limit, finish).await;
+        self.closing.ended.cancel();
+        let _ = timeout(LAST_WORDS, closed()).await;
     }
 
     /// Waits until the router is connected to exactly `count` nodes.

@@ -9,6 +9,7 @@ use tandem_proto::v1::generate_event::Event;
 use tandem_proto::v1::tokenize_request::Prompt;
 use tandem_proto::v1::{DetokenizeRequest, GenerateEvent, GenerateRequest, GenerateResponse};
 use tandem_proto::v1::{TokenizeRequest, TokenizeResponse, ToolCallDelta, generate_request};
+use tandem_telemetry::{Kind, Vitals};
 use tandem_text::TextError;
 use tandem_trust::Caller;
 use tokio::sync::{Semaphore, SemaphorePermit, mpsc};
@@ -17,9 +18,11 @@ use tonic::Status;
 use crate::closing::Closing;
 use crate::conversation;
 use crate::directory::Directory;
+use crate::meters::Meters;
+use crate::observation::Observation;
 use crate::refusal::{self, invalid};
 use crate::session::Session;
-use crate::validate::validate;
+use crate::validate::{Valid, validate};
 
 /// Work on this many bytes or more waits for a turn, so that it cannot take all cores and memory.
 pub const HEAVY_BYTES: usize = 64 << 10;
@@ -37,6 +40,8 @@ const BACKLOG: usize = 32;
 pub struct Service {
     pub directory: Arc<Directory>,
     pub closing: Closing,
+    pub vitals: Vitals,
+    pub meters: Arc<Meters>,
     intake: Arc<Semaphore>,
     heavy_turns: Arc<Semaphore>,
     /// A grammar can be costly however short it is.
@@ -57,9 +62,15 @@ impl Service {
         let cores = std::thread::available_parallelism().map_or(1, NonZero::get);
         let [heavy_turns, grammar_turns] =
             [2, 4].map(|least| Arc::new(Semaphore::new(cores.max(least))));
+        let vitals = Vitals::default();
+        let meters = Arc::new(Meters::new(&vitals, directory.targets));
+        let (seen, own) = (Arc::clone(&directory), Arc::clone(&meters));
+        vitals.consult(move |sheet| own.describe(&seen, sheet));
         Self {
             directory,
             closing: Closing::default(),
+            vitals,
+            meters,
             intake: Arc::new(Semaphore::new(INTAKE_BYTES)),
             heavy_turns,
             grammar_turns,
@@ -97,27 +108,39 @@ impl Service {
 
     pub async fn generate(
         &self,
-        caller: Caller,
+        (caller, mut observation): (Caller, Observation),
         message: GenerateRequest,
     ) -> Result<Running, Status> {
-        let admitted = self.closing.admit()?;
+        let admitted = self.closing.admit();
+        let valid = self.validate(caller, message, &mut observation).await;
+        let valid = valid.inspect_err(|status| observation.note_fault(status))?;
+        observation.note_valid(&valid);
+        let ((events, receiver), choices) = (mpsc::channel(BACKLOG), valid.choices as usize);
+        let (directory, answers) = (Arc::clone(&self.directory), valid.questions.len() * choices);
+        let is_taken = Default::default();
+        tokio::spawn(Session { observation, admitted, directory, valid, events, is_taken }.run());
+        Ok(Running { events: receiver, answers, choices, unfinished: answers })
+    }
+
+    async fn validate(
+        &self,
+        caller: Caller,
+        message: GenerateRequest,
+        observation: &mut Observation,
+    ) -> Result<Valid, Status> {
+        let _span = observation.origin.span.child("tokenize", Kind::Internal);
         let _queued = self.take_in(message.encoded_len())?;
         let (serving, model) = self.directory.serving(&message.model)?;
+        observation.model.clone_from(&serving.info.names[0]);
         let has_tools = matches!(&message.prompt, Some(generate_request::Prompt::Chat(chat)) if !chat.tools.is_empty());
         let turn = match has_tools || message.structure.is_some() {
             true => Arc::clone(&self.grammar_turns).acquire_owned().await.ok(),
             false => None,
         };
-        let valid = self
-            .aside(message.encoded_len(), move || {
-                (validate(message, caller, &serving, &model), turn).0
-            })
-            .await?;
-        let ((sender, events), choices) = (mpsc::channel(BACKLOG), valid.choices as usize);
-        let (directory, answers) = (Arc::clone(&self.directory), valid.questions.len() * choices);
-        let is_taken = Default::default();
-        tokio::spawn(Session { admitted, directory, valid, events: sender, is_taken }.run());
-        Ok(Running { events, answers, choices, unfinished: answers })
+        self.aside(message.encoded_len(), move || {
+            (validate(message, caller, &serving, &model), turn).0
+        })
+        .await
     }
 
     pub async fn tokenize(&self, message: TokenizeRequest) -> Result<TokenizeResponse, Status> {

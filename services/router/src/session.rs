@@ -12,12 +12,15 @@ use tonic::Status;
 use crate::choice::Choice;
 use crate::closing::Admitted;
 use crate::directory::Directory;
+use crate::observation::Observation;
 use crate::validate::Valid;
 
 /// Answers of one request that are on the nodes at a time, unless one prompt has more.
 const AT_ONCE: u32 = 128;
 
 pub struct Session {
+    /// First, so that it is recorded while a router that is stopping still waits.
+    pub observation: Observation,
     pub admitted: Admitted,
     pub directory: Arc<Directory>,
     pub valid: Valid,
@@ -37,6 +40,7 @@ impl Session {
             outcome = prompts.try_for_each_concurrent(at_once, |index| self.serve(index)) => outcome,
         };
         if let Err(status) = outcome {
+            self.observation.note_fault(&status);
             let _ = self.events.send(Err(status)).await;
         }
     }

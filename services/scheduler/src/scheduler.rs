@@ -235,6 +235,11 @@ impl Scheduler {
         &self.sequences[&seq].tokens
     }
 
+    /// Whether such a sequence's next token takes one row.
+    pub fn is_decoding(&self, seq: SeqId) -> bool {
+        self.sequences[&seq].is_decoding()
+    }
+
     /// What the node is busy with.
     pub fn load(&self) -> Load {
         Load {

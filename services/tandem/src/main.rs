@@ -10,40 +10,31 @@ mod doctor;
 mod generate;
 mod load;
 mod loadtest;
-mod metrics;
+mod logs;
 mod output;
 mod plan;
 mod policy;
+mod probes;
 mod progress;
 mod serve;
+mod signals;
 mod status;
 
-use std::io::IsTerminal;
 use std::process::ExitCode;
 use std::time::Duration;
 
 use args::Command;
-use tracing_subscriber::EnvFilter;
+use tandem_telemetry::Exporting;
 
 fn main() -> ExitCode {
-    let command = args::parse();
-    // A command that prints a result keeps routine news out of it.
-    let is_server = matches!(command, Command::Up(_) | Command::Router(_) | Command::Node(_));
-    let default = if is_server { "tandem=info" } else { "tandem=warn" };
-    let subscriber = tracing_subscriber::fmt()
-        .with_env_filter(EnvFilter::try_from_env("TANDEM_LOG").unwrap_or_else(|_| default.into()))
-        .with_target(false)
-        .with_ansi(std::io::stderr().is_terminal())
-        .with_writer(std::io::stderr)
-        .finish();
-    // `init` would also pass on what libraries write to `log`, and the tokenizer writes prompts there.
-    tracing::subscriber::set_global_default(subscriber).expect("it is the first");
-
+    let (command, warnings) = args::parse();
+    logs::start(command.server().map(|(_, operating)| operating.log_format));
+    warnings.iter().for_each(|warning| tracing::warn!("{warning}"));
     match run(command) {
         Ok(code) => code,
         Err(error) if is_closed_pipe(&error) => ExitCode::SUCCESS,
         Err(error) => {
-            eprintln!("error: {error}");
+            logs::tell_failure(&error);
             ExitCode::FAILURE
         }
     }
@@ -51,6 +42,8 @@ fn main() -> ExitCode {
 
 fn run(command: Command) -> anyhow::Result<ExitCode> {
     let runtime = tokio::runtime::Runtime::new()?;
+    let exporting =
+        command.server().map(|(name, _)| Exporting::start(name, runtime.handle())).transpose()?;
     let outcome = runtime.block_on(async {
         match command {
             Command::Up(args) => serve::up(args).await,
@@ -60,11 +53,13 @@ fn run(command: Command) -> anyhow::Result<ExitCode> {
             Command::Status(args) => status::run(args).await,
             Command::Policy(args) => policy::run(args).await,
             Command::Doctor(args) => doctor::run(args).await,
+            Command::Completions { shell } => args::print_completions(shell),
             Command::Loadtest(args) => return loadtest::run(*args).await,
             Command::Plan(args) => return plan::run(&args),
         }
         .map(|()| ExitCode::SUCCESS)
     });
+    drop(exporting);
     runtime.shutdown_background();
     tandem_kernels::cuda::wait_until_closed(Duration::from_secs(5));
     outcome

@@ -18,7 +18,8 @@ use crate::status::columns;
 #[derive(Args)]
 #[command(
     after_help = "A node's share is that of its own rule, else its model's, else the cluster's. It is \
-                        never above its device's, nor above its own --draft-time-share."
+                        never above its device's, nor above its own --draft-time-share.\n\nExamples:\n  \
+                        tandem policy\n  tandem policy set cluster 0.2"
 )]
 pub struct Policy {
     /// A router's gRPC address

@@ -26,7 +26,7 @@ fn start(job: &str, total: u64) -> ProgressBar {
         .with_message(job.to_owned())
         .with_finish(ProgressFinish::AndClear);
     if bar.is_hidden() {
-        eprintln!("{job} ({})", ByteSize(total));
+        crate::logs::tell(std::io::stderr(), &format!("{job} ({})", ByteSize(total)));
     }
     bar
 }

@@ -1,6 +1,6 @@
 //! `up`, `router` and `node`. Ports and etcd are tried before the slow loading of models.
 
-use std::io::{ErrorKind, Write};
+use std::io::ErrorKind;
 use std::net::SocketAddr;
 use std::time::Duration;
 
@@ -9,14 +9,15 @@ use tandem_domain::{Role, Targets};
 use tandem_node::{Node, NodeError};
 use tandem_placement::Placement;
 use tandem_router::{Disaggregate, Fronts, Router, Steering};
+use tandem_telemetry::Vitals;
 use tandem_transfer::Transports;
 use tandem_trust::Membership;
 use tokio::net::TcpListener;
-use tokio::signal::unix::{SignalKind, signal};
 
 use crate::args::{self, Models};
 use crate::devices::{self, Devices};
-use crate::{load, metrics};
+use crate::signals::Signals;
+use crate::{load, logs, probes};
 
 /// Any free port on loopback.
 pub const ANY_PORT: &str = "127.0.0.1:0";
@@ -86,28 +87,35 @@ pub async fn local_cluster(
     let transports = Transports { is_one_process: true, membership, ..transports };
     let nodes = load::start(models, devices, seats, (&placement, &transports)).await?;
     let router = Router::start(fronts, (&placement, transports.membership), steering);
+    nodes.iter().for_each(|node| node.report_to(router.vitals()));
     router.wait_for_nodes(nodes.len()).await;
     Ok((router, nodes))
 }
 
 pub async fn up(args: args::Up) -> anyhow::Result<()> {
+    let signals = Signals::catch()?;
     let (fronts, ready) = bind_fronts(&args.front).await?;
     let roles = [vec![Role::Prefill; args.prefill], vec![Role::Decode; args.decode]].concat();
     let models = (&args.models, open_devices(&args.models, roles.len())?);
     let cluster =
         local_cluster(fronts, models, &roles, (steering(&args.front), (&args.transport).into()));
     let (router, nodes) = cluster.await?;
-    serve_until_stopped(Some(router), nodes, &ready, args.stopping.drain_timeout).await
+    let router = Some((router, args.front.drain_delay));
+    serve_until_stopped((router, nodes), &ready, signals, args.operating.drain_timeout).await
 }
 
 pub async fn router(args: args::Router) -> anyhow::Result<()> {
+    let signals = Signals::catch()?;
     let (fronts, ready) = bind_fronts(&args.front).await?;
     let (membership, placement) = (args.joining.membership()?, args.joining.placement().await?);
     let router = Router::start(fronts, (&placement, membership), steering(&args.front));
-    serve_until_stopped(Some(router), Vec::new(), &ready, args.stopping.drain_timeout).await
+    report_etcd(router.vitals(), placement);
+    let router = Some((router, args.front.drain_delay));
+    serve_until_stopped((router, Vec::new()), &ready, signals, args.operating.drain_timeout).await
 }
 
 pub async fn node(args: args::Node) -> anyhow::Result<()> {
+    let signals = Signals::catch()?;
     let membership = args.joining.membership()?;
     let listen = async |address: &str, flag| {
         let mut resolved = tokio::net::lookup_host(address).await.into_iter().flatten();
@@ -120,10 +128,11 @@ pub async fn node(args: args::Node) -> anyhow::Result<()> {
     };
     let (listener, bound) = listen(&args.listen, "--listen").await?;
     let address = advertised(args.advertise, bound)?;
-    let http = match &args.http {
-        Some(address) => Some(listen(address, "--http").await?.0),
-        None => None,
-    };
+    let (vitals, started) = (Vitals::default(), probes::Started::default());
+    if let Some(address) = &args.http {
+        let listener = listen(address, "--http").await?.0;
+        probes::serve(listener, membership.as_ref(), vitals.clone(), started.clone());
+    }
     let placement = args.joining.placement().await?;
     let devices = open_devices(&args.models, 1)?;
     let role = match args.role {
@@ -133,11 +142,18 @@ pub async fn node(args: args::Node) -> anyhow::Result<()> {
     let seats = vec![(role, (listener, address))];
     let transports = Transports { membership, ..(&args.transport).into() };
     let nodes = load::start(&args.models, devices, seats, (&placement, &transports)).await?;
-    if let Some(listener) = http {
-        metrics::serve(listener, transports.membership.as_ref(), &nodes[0]);
-    }
+    report_etcd(&vitals, placement);
+    nodes[0].report_to(&vitals);
+    started.get_or_init(|| nodes[0].health());
     let ready = format!("Serving as {} at {}", nodes[0].member().id, nodes[0].member().address);
-    serve_until_stopped(None, nodes, &ready, args.stopping.drain_timeout).await
+    serve_until_stopped((None, nodes), &ready, signals, args.operating.drain_timeout).await
+}
+
+fn report_etcd(vitals: &Vitals, placement: Placement) {
+    vitals.consult(move |sheet| {
+        let help = "1 while this process hears of changes in etcd.";
+        sheet.add("tandem_etcd_reachable", &[], f64::from(placement.is_in_touch()), help);
+    });
 }
 
 fn advertised(given: Option<String>, bound: SocketAddr) -> anyhow::Result<String> {
@@ -152,27 +168,29 @@ fn advertised(given: Option<String>, bound: SocketAddr) -> anyhow::Result<String
     }
 }
 
+/// A router, with its `--drain-delay`.
+type Delayed = (Router, Duration);
+
 /// Prints `ready`, and serves until SIGINT, or drains on SIGTERM. A node that fails leaves the cluster,
 /// and the process ends once it has no decode node left.
 async fn serve_until_stopped(
-    router: Option<Router>,
-    mut nodes: Vec<Node>,
+    (router, mut nodes): (Option<Delayed>, Vec<Node>),
     ready: &str,
+    mut signals: Signals,
     drain_timeout: Duration,
 ) -> anyhow::Result<()> {
-    let (mut interrupt, mut terminate) =
-        (signal(SignalKind::interrupt())?, signal(SignalKind::terminate())?);
-    // A server has no reason to stop because nobody reads its output.
-    let _ = writeln!(std::io::stdout(), "{ready}");
+    signals.take_over();
+    logs::tell(std::io::stdout(), ready);
     let failure = loop {
         let (index, failure) = tokio::select! {
-            _ = interrupt.recv() => break None,
-            _ = terminate.recv() => {
+            may_drain = signals.next() => {
+                if !may_drain {
+                    break None;
+                }
                 tracing::info!("draining for up to {drain_timeout:?}; another signal ends that");
                 tokio::select! {
                     () = drain(router, nodes, drain_timeout) => {}
-                    _ = interrupt.recv() => {}
-                    _ = terminate.recv() => {}
+                    _ = signals.next() => {}
                 }
                 return Ok(());
             }
@@ -193,9 +211,9 @@ async fn serve_until_stopped(
 }
 
 /// Nodes that share a process with their router serve it to the end.
-async fn drain(router: Option<Router>, nodes: Vec<Node>, mut limit: Duration) {
-    if let Some(router) = router {
-        router.drain(std::mem::take(&mut limit)).await;
+async fn drain(router: Option<Delayed>, nodes: Vec<Node>, mut limit: Duration) {
+    if let Some((router, delay)) = router {
+        router.drain(delay, std::mem::take(&mut limit)).await;
     }
     for node in nodes {
         node.drain(limit).await;

@@ -1,7 +1,8 @@
 //! `status`.
 
 use std::collections::BTreeSet;
-use std::io::Write;
+use std::io::{IsTerminal, Write};
+use std::time::Duration;
 
 use bytesize::ByteSize;
 use serde_json::{Value, json};
@@ -11,16 +12,38 @@ use tandem_proto::v1::{KvPool, Link, NodeStatus, Resources, Role, StatusRequest}
 use crate::args::Status;
 use crate::client::{connect, explain};
 
+/// Moves the cursor to the top, and clears the screen.
+const CLEAR: &str = "\x1b[H\x1b[J";
+
 pub async fn run(args: Status) -> anyhow::Result<()> {
     let mut client = ClusterClient::new(connect(&args.router, &args.credentials).await?);
-    let response = client.status(StatusRequest {}).await.map_err(|s| explain(&args.router, &s))?;
-    let nodes = response.into_inner().nodes;
-    let text = match args.json {
-        true => format!("{:#}", json!({"nodes": Value::from_iter(nodes.iter().map(node_json))})),
-        false if nodes.is_empty() => "No nodes. Start one with `tandem node`.".into(),
-        false => table(&nodes),
+    let mut look = async || {
+        let response = client.status(StatusRequest {}).await.map_err(|s| explain(&args.router, &s));
+        anyhow::Ok(response?.into_inner().nodes)
     };
-    Ok(writeln!(std::io::stdout(), "{text}")?)
+    let json =
+        |nodes: &[NodeStatus]| json!({"nodes": Value::from_iter(nodes.iter().map(node_json))});
+    let (nodes, mut out) = (look().await?, std::io::stdout());
+    let Some(pause) = args.watch else {
+        let text = if args.json { format!("{:#}", json(&nodes)) } else { table(&nodes) };
+        return Ok(writeln!(out, "{text}")?);
+    };
+    // A router that has answered once may be away for a while, as in a rollout.
+    let mut seen = anyhow::Ok(nodes);
+    loop {
+        if args.json {
+            let line =
+                seen.map_or_else(|error| json!({"error": error.to_string()}), |nodes| json(&nodes));
+            writeln!(out, "{line}")?;
+        } else {
+            let text = seen.map_or_else(|error| error.to_string(), |nodes| table(&nodes));
+            let (clear, time) =
+                (if out.is_terminal() { CLEAR } else { "" }, chrono::Local::now().format("%T"));
+            writeln!(out, "{clear}{} at {time}\n\n{text}\n", args.router)?;
+        }
+        tokio::time::sleep(Duration::from_secs_f64(pause)).await;
+        seen = look().await;
+    }
 }
 
 fn role(node: &NodeStatus) -> &'static str {
@@ -149,6 +172,9 @@ pub fn columns<const N: usize>(
 
 /// One table for each group of nodes that serve alike, then one of claims.
 fn table(nodes: &[NodeStatus]) -> String {
+    if nodes.is_empty() {
+        return "No nodes. Start one with `tandem node`.".into();
+    }
     let title = |n: &NodeStatus| {
         format!("{} ({}), draft {}, on {}", n.model, n.system_fingerprint, n.draft, n.device)
     };

@@ -17,6 +17,7 @@ mod served;
 mod site;
 mod speculation;
 mod steps;
+mod telemetry;
 
 use std::path::{Path, PathBuf};
 use std::process::ExitCode;
@@ -50,6 +51,7 @@ enum Part {
     Overload,
     Failover,
     Soak,
+    Telemetry,
     Router,
     Client,
 }
@@ -226,6 +228,9 @@ async fn main() -> anyhow::Result<ExitCode> {
     }
     if args.only.contains(&Part::Soak) {
         cluster::overload::soak(args.soak_minutes, &mut report).await?;
+    }
+    if wants(Part::Telemetry) {
+        telemetry::run(args.rounds, &mut report).await?;
     }
     // Last, since they leave this process on one core, where one thread serves them best.
     let pinned = async {

@@ -16,7 +16,9 @@ use tonic::{Request, Response, Status};
 use tonic_health::ServingStatus;
 
 use self::gate::Deadline;
+use crate::guard::Call;
 use crate::limits::MAX_REQUEST_BYTES;
+use crate::observation::Observation;
 use crate::service::Service;
 
 /// A client that misses a ping for this long has its requests cancelled.
@@ -57,10 +59,12 @@ pub async fn serve(
         .add_service(health)
         .add_service(reflection().build_v1()?)
         .add_service(reflection().build_v1alpha()?);
-    let guard = axum::middleware::from_fn_with_state(access, crate::guard::grpc);
+    let guard = axum::middleware::from_fn_with_state((access, service.clone()), crate::guard::grpc);
     let routes = Routes::from(routes.into_axum_router().layer(guard));
+    // The end of these closes the port, and has the server ask its clients to go elsewhere.
+    let shut = &service.closing.shut;
     let connections = stream::unfold(door, async |mut door| {
-        Some((Ok::<_, std::io::Error>(door.next().await), door))
+        Some((Ok::<_, std::io::Error>(shut.run_until_cancelled(door.next()).await?), door))
     });
     let server = tonic::transport::Server::builder()
         .http2_keepalive_interval(Some(CLIENT_SILENCE))
@@ -68,7 +72,7 @@ pub async fn serve(
         // A client may cancel many requests at once without losing its connection.
         .http2_max_pending_accept_reset_streams(Some(4096))
         .add_routes(routes)
-        .serve_with_incoming_shutdown(connections, service.closing.ended.cancelled());
+        .serve_with_incoming_shutdown(connections, std::future::pending());
     let mut is_closing = false;
     tokio::pin!(server);
     loop {
@@ -83,8 +87,12 @@ pub async fn serve(
 
 type Reply<T> = Result<Response<T>, Status>;
 
-fn caller<T>(message: &Request<T>) -> Caller {
-    *message.extensions().get().expect("the guard has passed it")
+impl Service {
+    fn observe(&self, message: &Request<GenerateRequest>) -> (Caller, Observation) {
+        let call: &Call = message.extensions().get().expect("the guard has passed it");
+        let is_chat = matches!(message.get_ref().prompt, Some(generate_request::Prompt::Chat(_)));
+        (call.caller, Observation::begin(&self.meters, call, is_chat))
+    }
 }
 
 #[tonic::async_trait]
@@ -93,7 +101,7 @@ impl Inference for Service {
 
     async fn generate(&self, message: Request<GenerateRequest>) -> Reply<GenerateResponse> {
         let mut others =
-            self.generate(caller(&message), message.into_inner()).await?.gather(true).await?;
+            self.generate(self.observe(&message), message.into_inner()).await?.gather(true).await?;
         let first = others.remove(0);
         Ok(Response::new(GenerateResponse { others, ..first }))
     }
@@ -103,7 +111,7 @@ impl Inference for Service {
         message: Request<GenerateRequest>,
     ) -> Reply<Self::GenerateStreamStream> {
         let deadline = message.extensions().get::<Deadline>().copied().unwrap_or_default();
-        let running = self.generate(caller(&message), message.into_inner()).await?;
+        let running = self.generate(self.observe(&message), message.into_inner()).await?;
         let events = stream::try_unfold(running, move |mut running| async move {
             let event = deadline.bound(running.next()).await??;
             Ok(event.map(|event| (event, running)))

@@ -17,13 +17,16 @@ use axum::response::{IntoResponse, Response};
 use axum::routing::{get, post};
 use serde_json::{Value, json};
 use tandem_proto::v1::{DetokenizeRequest, Model, TokenizeRequest, tokenize_request};
-use tandem_trust::{Access, Caller, Door};
+use tandem_telemetry::METRICS_TYPE;
+use tandem_trust::{Access, Door};
 use tonic::Status;
 
 pub use self::error::Failure;
 use self::fields::Fields;
 use self::request::Api;
+use crate::guard::Call;
 use crate::limits::{MAX_REQUEST_BYTES, parse_json, read_body};
+use crate::observation::Observation;
 use crate::service::{HEAVY_BYTES, Service};
 
 /// About what a token takes in an answer that lists it.
@@ -39,9 +42,9 @@ struct Front {
 type Outcome = Result<Response, Failure>;
 
 pub async fn serve((door, access): (Door, Access), service: Service, keep_alive: Duration) {
-    let closed = service.closing.ended.clone().cancelled_owned();
+    let closed = service.closing.shut.clone().cancelled_owned();
     let generating =
-        |api| post(move |State(front), Extension(caller), body| generate(front, caller, api, body));
+        |api| post(move |State(front), Extension(call), body| generate(front, call, api, body));
     let routes = axum::Router::new()
         .route("/v1/chat/completions", generating(Api::Chat))
         .route("/v1/completions", generating(Api::Completions))
@@ -50,6 +53,8 @@ pub async fn serve((door, access): (Door, Access), service: Service, keep_alive:
         .route("/tokenize", post(tokenize))
         .route("/detokenize", post(detokenize))
         .route("/health", get(health))
+        .route("/live", get(live))
+        .route("/metrics", get(metrics))
         .fallback(async |uri: Uri| {
             let message =
                 format!("there is no route {}; a client's base URL ends in /v1", uri.path());
@@ -61,7 +66,7 @@ pub async fn serve((door, access): (Door, Access), service: Service, keep_alive:
                 format!("{} does not take {method}", uri.path()),
             )
         })
-        .layer(axum::middleware::from_fn_with_state(access, crate::guard::http))
+        .layer(axum::middleware::from_fn_with_state((access, service.clone()), crate::guard::http))
         .with_state(Front { service, keep_alive, started: now() });
     if let Err(error) = axum::serve(door, routes).with_graceful_shutdown(closed).await {
         tracing::error!("the HTTP server failed: {error}");
@@ -107,13 +112,15 @@ impl Front {
     }
 }
 
-async fn generate(front: Front, caller: Caller, api: Api, body: Body) -> Outcome {
+async fn generate(front: Front, call: Call, api: Api, body: Body) -> Outcome {
+    let observation = Observation::begin(&front.service.meters, &call, api == Api::Chat);
     let directory = front.service.directory.clone();
-    let (message, options) =
-        front.read(body, move |fields| request::read(fields, api, &directory)).await?;
+    let read = front.read(body, move |fields| request::read(fields, api, &directory)).await;
+    let (message, options) = read.inspect_err(|status| observation.note_fault(status))?;
     let (names, rivals) = (options.names, message.top_logprobs as usize);
     let failed = move |status| Failure::renamed(&status, names);
-    let running = front.service.generate(caller, message).await.map_err(failed)?;
+    let running =
+        front.service.generate((call.caller, observation), message).await.map_err(failed)?;
     if options.streams {
         return stream::respond(running, options, front.keep_alive).await.map_err(failed);
     }
@@ -177,4 +184,15 @@ async fn detokenize(State(front): State<Front>, body: Body) -> Outcome {
 async fn health(State(front): State<Front>) -> Outcome {
     front.service.health()?;
     Ok(json_response(json!({"status": "ok"}).to_string()))
+}
+
+async fn live(State(front): State<Front>) -> Outcome {
+    match front.service.vitals.fault() {
+        Some(fault) => Err(Status::unavailable(fault).into()),
+        None => Ok(json_response(json!({"status": "ok"}).to_string())),
+    }
+}
+
+async fn metrics(State(front): State<Front>) -> Response {
+    ([(CONTENT_TYPE, METRICS_TYPE)], front.service.vitals.metrics()).into_response()
 }

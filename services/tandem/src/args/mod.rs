@@ -1,14 +1,19 @@
 //! The command line.
 
+mod examples;
 mod models;
 mod security;
+mod variables;
 
+use std::io::Write;
 use std::path::PathBuf;
 use std::time::Duration;
 
 use bytesize::ByteSize;
-use clap::builder::{BoolishValueParser, RangedU64ValueParser};
-use clap::{Arg, ArgAction, Args, CommandFactory, FromArgMatches, Parser, ValueEnum};
+use clap::builder::RangedU64ValueParser;
+use clap::error::ErrorKind;
+use clap::{Args, CommandFactory, FromArgMatches, Parser, ValueEnum};
+use clap_complete::Shell;
 use tandem_transfer::{Choice, MOST_CONNECTIONS, Transports};
 use tandem_trust::Credentials;
 
@@ -20,42 +25,80 @@ pub const DEFAULT_GRPC: &str = "127.0.0.1:50051";
 /// A language-model server. The same request gives the same tokens, whatever the batch, cache or
 /// draft.
 #[derive(Parser)]
-#[command(name = "tandem", version, after_help = "Set TANDEM_LOG=debug for more detailed logs.")]
+#[command(name = "tandem", version, after_help = examples::TANDEM)]
 pub enum Command {
     /// Run a whole cluster in one process, with no etcd
+    #[command(after_help = examples::UP)]
     Up(Up),
     /// Run a router, which finds its nodes through etcd
+    #[command(after_help = examples::CLUSTER)]
     Router(Router),
     /// Run a prefill or decode node, which announces itself in etcd
+    #[command(after_help = examples::CLUSTER)]
     Node(Node),
     /// Stream one answer, from a router or else from a cluster of its own
+    #[command(after_help = examples::GENERATE)]
     Generate(Generate),
     /// Show a cluster's nodes, their load and their claims
+    #[command(after_help = examples::STATUS)]
     Status(Status),
     /// Show or set how much of their nodes' time drafts may take
     Policy(crate::policy::Policy),
     /// Check and time this machine's devices, and print a report
+    #[command(after_help = examples::DOCTOR)]
     Doctor(Doctor),
     /// Measure Tandem, or any OpenAI-compatible server, under load
+    #[command(after_help = examples::LOADTEST)]
     Loadtest(Box<crate::loadtest::Loadtest>),
     /// Recommend a cluster for a workload, by simulation
+    #[command(after_help = examples::PLAN)]
     Plan(Box<crate::plan::Planning>),
+    /// Print a script with which a shell completes commands and flags
+    #[command(after_help = examples::COMPLETIONS)]
+    Completions {
+        /// The shell
+        shell: Shell,
+    },
 }
 
-/// Reads the arguments. Every `--some-flag` falls back on the variable `TANDEM_SOME_FLAG`.
-pub fn parse() -> Command {
-    let with_variable = |arg: Arg| {
-        let Some(flag) = arg.get_long() else { return arg };
-        let variable = format!("TANDEM_{}", flag.to_uppercase().replace('-', "_"));
-        match arg.get_action() {
-            ArgAction::SetTrue => arg.env(variable).value_parser(BoolishValueParser::new()),
-            _ => arg.env(variable),
+impl Command {
+    /// If it is a server, its name in traces and how it is run.
+    pub fn server(&self) -> Option<(&'static str, &Operating)> {
+        match self {
+            Self::Up(up) => Some(("tandem", &up.operating)),
+            Self::Router(router) => Some(("tandem-router", &router.operating)),
+            Self::Node(Node { role: Role::Prefill, operating, .. }) => {
+                Some(("tandem-prefill", operating))
+            }
+            Self::Node(Node { role: Role::Decode, operating, .. }) => {
+                Some(("tandem-decode", operating))
+            }
+            _ => None,
         }
-    };
-    let with_variables = |command: clap::Command| command.mut_args(with_variable);
-    let command = Command::command()
-        .mut_subcommands(|command| with_variables(command).mut_subcommands(with_variables));
-    Command::from_arg_matches(&command.get_matches()).unwrap_or_else(|error| error.exit())
+    }
+}
+
+fn command() -> clap::Command {
+    variables::attach(Command::command())
+}
+
+/// Reads the arguments and the variables. Also returns warnings about the latter.
+pub fn parse() -> (Command, Vec<String>) {
+    let matches = command().try_get_matches();
+    // Help comes first. A mistyped variable comes next, since it may be why a flag is missing.
+    matches.as_ref().err().filter(|error| !error.use_stderr()).map(clap::Error::exit);
+    let set = std::env::vars_os().map(|(name, _)| name.to_string_lossy().into());
+    let warnings = variables::check(&command(), set)
+        .unwrap_or_else(|slip| clap::Error::raw(ErrorKind::UnknownArgument, slip + "\n").exit());
+    let parsed = matches.and_then(|matches| Command::from_arg_matches(&matches));
+    (parsed.unwrap_or_else(|error| error.exit()), warnings)
+}
+
+pub fn print_completions(shell: Shell) -> anyhow::Result<()> {
+    // The library panics if a write fails.
+    let mut script = Vec::new();
+    clap_complete::generate(shell, &mut Command::command(), "tandem", &mut script);
+    Ok(std::io::stdout().write_all(&script)?)
 }
 
 fn count(range: std::ops::RangeInclusive<u64>) -> RangedU64ValueParser<usize> {
@@ -71,10 +114,13 @@ fn target(text: &str) -> Result<f64, &'static str> {
 }
 
 #[derive(Args)]
-pub struct Stopping {
+pub struct Operating {
     /// After SIGTERM, how long running requests get to end; a node then has the rest moved
     #[arg(long, value_name = "TIME", default_value = "20s", value_parser = time)]
     pub drain_timeout: Duration,
+    /// How logs are written to standard error
+    #[arg(long, value_name = "FORMAT", default_value = "text")]
+    pub log_format: crate::logs::Format,
 }
 
 #[derive(Args)]
@@ -131,6 +177,9 @@ pub struct Front {
     /// The longest pause within an answer; nodes keep their steps shorter, and take no more than that allows
     #[arg(long, value_name = "TIME", value_parser = target)]
     pub gap_target: Option<f64>,
+    /// After SIGTERM, fail health checks but serve on for this long, until a load balancer has noticed
+    #[arg(long, value_name = "TIME", default_value = "0s", value_parser = time)]
+    pub drain_delay: Duration,
     #[command(flatten)]
     pub guard: Guard,
 }
@@ -144,7 +193,7 @@ pub struct Up {
     #[arg(long, value_name = "N", default_value_t = 1, value_parser = count(1..=64))]
     pub decode: usize,
     #[command(flatten)]
-    pub stopping: Stopping,
+    pub operating: Operating,
     #[command(flatten)]
     pub front: Front,
     #[command(flatten)]
@@ -156,7 +205,7 @@ pub struct Up {
 #[derive(Args)]
 pub struct Router {
     #[command(flatten)]
-    pub stopping: Stopping,
+    pub operating: Operating,
     #[command(flatten)]
     pub front: Front,
     #[command(flatten)]
@@ -180,14 +229,14 @@ pub struct Node {
     /// The HOST:PORT at which they reach it, if that differs from --listen
     #[arg(long, value_name = "ADDR")]
     pub advertise: Option<String>,
-    /// Where to serve /health and /metrics [default: nowhere]
+    /// Where to serve /health, /live and /metrics [default: nowhere]
     #[arg(long, value_name = "ADDR")]
     pub http: Option<String>,
     /// Listen beyond loopback without TLS, so that anybody on the network can read and send requests
     #[arg(long)]
     pub insecure: bool,
     #[command(flatten)]
-    pub stopping: Stopping,
+    pub operating: Operating,
     #[command(flatten)]
     pub joining: Joining,
     #[command(flatten)]
@@ -245,6 +294,9 @@ pub struct Status {
     /// Print JSON instead of a table
     #[arg(long)]
     pub json: bool,
+    /// Show it again at this interval until interrupted, with --json on one line each time
+    #[arg(long, value_name = "TIME", num_args = 0..=1, default_missing_value = "2s", value_parser = target)]
+    pub watch: Option<f64>,
     #[command(flatten)]
     pub credentials: Credentials,
 }

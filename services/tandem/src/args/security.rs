@@ -1,9 +1,10 @@
 //! The flags for keys and certificates.
 
 use std::path::{Path, PathBuf};
+use std::time::{Duration, Instant};
 
 use clap::Args;
-use tandem_placement::Placement;
+use tandem_placement::{Placement, PlacementError};
 use tandem_trust::{Access, Certificate, Keys, MEMBER_NAME, Membership, TrustError, client_tls};
 
 #[derive(Args)]
@@ -54,6 +55,9 @@ pub struct Joining {
     /// etcd's client URLs, separated by commas
     #[arg(long, value_name = "URLS", required = true, value_delimiter = ',')]
     etcd: Vec<String>,
+    /// At the start, keep trying for this long if etcd does not answer [default: a few seconds]
+    #[arg(long, value_name = "TIME", value_parser = super::time)]
+    etcd_wait: Option<Duration>,
     /// Keeps clusters on one etcd apart
     #[arg(long, value_name = "NAME", default_value = "default")]
     cluster: String,
@@ -100,6 +104,17 @@ impl Joining {
         let ca = self.etcd_ca.as_deref().or(self.cluster_ca.as_deref());
         let own = own.or(pair(&self.cluster_cert, &self.cluster_key));
         let tls = has_tls.then(|| client_tls(ca, own)).transpose()?;
-        Ok(Placement::etcd_with(&self.etcd, &self.cluster, tls).await?)
+        let start = Instant::now();
+        loop {
+            match Placement::etcd_with(&self.etcd, &self.cluster, tls.clone()).await {
+                Err(PlacementError::Unreachable { urls, cause })
+                    if Some(start.elapsed()) < self.etcd_wait =>
+                {
+                    tracing::warn!("waiting for etcd at {urls}: {cause}");
+                    tokio::time::sleep(Duration::from_secs(1)).await;
+                }
+                outcome => return Ok(outcome?),
+            }
+        }
     }
 }

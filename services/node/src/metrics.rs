@@ -1,0 +1,128 @@
+//! A node's metrics. All are read from what it keeps for routers anyway, so its steps do nothing for them.
+
+use tandem_domain::Role;
+use tandem_proto::v1::NodeStatus;
+use tandem_telemetry::Sheet;
+
+use crate::shared::Shared;
+
+/// `identity` has the parts of the node's status that never change.
+pub fn describe(shared: &Shared, (role, identity): (Role, &NodeStatus), sheet: &mut Sheet) {
+    let ((load, totals), health) = (*shared.snapshots.borrow(), *shared.health.borrow());
+    let (queued, (transfers, sending)) = {
+        let reception = shared.reception.lock();
+        (reception.desk.forecast().work.rows, reception.sent)
+    };
+    let role = role.to_string();
+    let own = [("model", &*identity.model), ("node_id", &identity.id), ("role", &role)];
+    let mut add = |name, more: &[(&str, &str)], value, help| {
+        sheet.add(name, &[&own[..], more].concat(), value, help)
+    };
+
+    let info = [
+        ("revision", &*identity.system_fingerprint),
+        ("draft", &identity.draft),
+        ("device", &identity.device),
+    ];
+    add("tandem_node_info", &info, 1.0, "What the node serves, and on what.");
+    let pool = load.pools.target;
+    let has_lost_draft = !load.draft.has_model && !matches!(&*identity.draft, "none" | "lookup");
+    for (name, value, help) in [
+        (
+            "tandem_engine_stalled",
+            f64::from(health.is_stalled),
+            "1 while the engine has work and does none.",
+        ),
+        ("tandem_running_requests", load.running as f64, "Requests that take part in steps."),
+        (
+            "tandem_waiting_requests",
+            load.waiting as f64,
+            "Requests that wait for blocks or for a transfer.",
+        ),
+        (
+            "tandem_queued_tokens",
+            queued,
+            "Prompt tokens that the node has taken and not yet computed.",
+        ),
+        (
+            "tandem_kv_usage_ratio",
+            pool.used.0 as f64 / (pool.used + pool.cached + pool.free).0.max(1) as f64,
+            "The part of the target's KV that requests hold.",
+        ),
+        (
+            "tandem_draft_share_ratio",
+            load.draft.used,
+            "The draft's part of the last 10 s of busy time.",
+        ),
+        ("tandem_draft_share_limit_ratio", load.draft.share, "The most that the policy allows it."),
+        (
+            "tandem_draft_lost",
+            f64::from(has_lost_draft),
+            "1 if the draft model has been switched off.",
+        ),
+        ("tandem_kv_transfer_seconds_total", sending, "Time spent sending KV."),
+    ] {
+        add(name, &[], value, help);
+    }
+    for (name, count, help) in [
+        ("tandem_node_requests_total", totals.requests, "Requests taken in."),
+        (
+            "tandem_computed_tokens_total",
+            totals.computed_tokens,
+            "Known tokens that the target computed.",
+        ),
+        (
+            "tandem_cached_tokens_total",
+            totals.cached_tokens,
+            "Prompt tokens found in the prefix cache.",
+        ),
+        ("tandem_generated_tokens_total", totals.generated_tokens, "Tokens generated."),
+        ("tandem_answer_steps_total", totals.yields, "Times that a step gave an answer tokens."),
+        ("tandem_drafted_tokens_total", totals.drafted_tokens, "Tokens drafted."),
+        ("tandem_accepted_tokens_total", totals.accepted_tokens, "Drafted tokens that stood."),
+        (
+            "tandem_preemptions_total",
+            totals.preemptions,
+            "Times that a request lost its KV to an older one.",
+        ),
+        ("tandem_kv_transfers_total", transfers, "Prompts whose KV was sent."),
+        (
+            "tandem_kv_moved_bytes_total",
+            shared.station.bytes(),
+            "KV that a prefill node sent, or a decode node received.",
+        ),
+    ] {
+        add(name, &[], count as f64, help);
+    }
+    for (part, pool, time) in
+        [("target", pool, totals.times.target), ("draft", load.pools.draft, totals.times.draft)]
+    {
+        add(
+            "tandem_busy_seconds_total",
+            &[("part", part)],
+            time.as_secs_f64(),
+            "Time on the device.",
+        );
+        for (state, blocks) in [("used", pool.used), ("cached", pool.cached), ("free", pool.free)] {
+            add(
+                "tandem_kv_tokens",
+                &[("part", part), ("state", state)],
+                blocks.tokens() as f64,
+                "The room in the KV pools.",
+            );
+        }
+    }
+    for link in shared.station.links() {
+        let labels = [("peer", &*link.peer), ("transport", &link.transport)];
+        add(
+            "tandem_kv_sent_bytes_total",
+            &labels[..1],
+            link.bytes as f64,
+            "KV sent to a decode node.",
+        );
+        add("tandem_kv_transport", &labels, 1.0, "How the latest KV went to a decode node.");
+    }
+    if health.is_stalled {
+        sheet.condemn(format!("the engine of {} has stalled", identity.id));
+    }
+}

@@ -1,0 +1,55 @@
+//! What follows the flags in `--help`.
+
+pub const TANDEM: &str = "\
+To begin (the first run downloads 3.7 GB):
+  tandem generate \"Name three rivers.\"    one answer, with nothing left running
+  tandem up                               a server, with OpenAI's API at http://127.0.0.1:8000/v1
+
+`tandem COMMAND --help` has each command's flags. Every --some-flag can also be set as TANDEM_SOME_FLAG,
+and TANDEM_LOG=debug gives more detailed logs.";
+
+pub const UP: &str = "\
+Examples:
+  tandem up --model HuggingFaceTB/SmolLM2-135M-Instruct
+  tandem up --quantize int8 --http 0.0.0.0:8000 --api-key-file keys.txt
+
+Then ask it:
+  curl 127.0.0.1:8000/v1/chat/completions -d '{\"messages\": [{\"role\": \"user\", \"content\": \"Hello\"}]}'";
+
+pub const CLUSTER: &str = "\
+A cluster is an etcd, a router, and at least one decode node:
+  etcd &
+  tandem router --etcd http://127.0.0.1:2379 &
+  tandem node --role decode --etcd http://127.0.0.1:2379 &
+  tandem node --role prefill --etcd http://127.0.0.1:2379 &";
+
+pub const GENERATE: &str = "\
+Examples:
+  tandem generate \"Name three rivers.\"
+  tandem generate --router 127.0.0.1:50051 --temperature 0.8 --seed 7 \"Write a haiku.\"";
+
+pub const STATUS: &str = "\
+Examples:
+  tandem status --watch
+  tandem status --router https://tandem.example.com:50051 --json";
+
+pub const DOCTOR: &str = "\
+Examples:
+  tandem doctor --quick
+  tandem doctor --profile profile.json --model HuggingFaceTB/SmolLM2-135M-Instruct";
+
+pub const LOADTEST: &str = "\
+Examples, with a server running:
+  tandem loadtest --requests 8
+  tandem loadtest --url http://127.0.0.1:8000/v1 --workload prompts.jsonl --sweep --ttft-target 2s";
+
+pub const PLAN: &str = "\
+Examples:
+  tandem plan --gpu h100 --model-size 8B --rate 40 --ttft-target 500ms --gap-target 40ms
+  tandem plan --profile profile.json --rate 1 --ttft-target 10s";
+
+pub const COMPLETIONS: &str = "\
+Examples:
+  source <(tandem completions bash)
+  tandem completions zsh > \"${fpath[1]}/_tandem\"
+  tandem completions fish > ~/.config/fish/completions/tandem.fish";

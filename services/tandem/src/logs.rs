@@ -1,0 +1,56 @@
+//! Logs go to standard error, as text or as one JSON object on each line.
+
+use std::io::{IsTerminal, Write};
+use std::sync::OnceLock;
+
+use clap::ValueEnum;
+use tracing::subscriber::set_global_default;
+use tracing_subscriber::EnvFilter;
+
+pub const FILTER_VARIABLE: &str = "TANDEM_LOG";
+
+#[derive(Clone, Copy, PartialEq, Eq, ValueEnum)]
+pub enum Format {
+    Text,
+    Json,
+}
+
+static FORMAT: OnceLock<Format> = OnceLock::new();
+
+/// Only a server has a `format`. A command that prints a result keeps routine news out of it.
+pub fn start(format: Option<Format>) {
+    let default = if format.is_some() { "tandem=info" } else { "tandem=warn" };
+    let builder = tracing_subscriber::fmt()
+        .with_env_filter(
+            EnvFilter::try_from_env(FILTER_VARIABLE).unwrap_or_else(|_| default.into()),
+        )
+        .with_target(false)
+        .log_internal_errors(false)
+        .with_writer(std::io::stderr);
+    // `init` would also pass on what libraries write to `log`, and the tokenizer writes prompts there.
+    match FORMAT.get_or_init(|| format.unwrap_or(Format::Text)) {
+        Format::Text => {
+            set_global_default(builder.with_ansi(std::io::stderr().is_terminal()).finish())
+        }
+        Format::Json => set_global_default(builder.json().flatten_event(true).finish()),
+    }
+    .expect("it is the first");
+}
+
+fn is_json() -> bool {
+    FORMAT.get() == Some(&Format::Json)
+}
+
+/// Writes a bare line, unless every line has to be JSON.
+pub fn tell(mut stream: impl Write, news: &str) {
+    if is_json() {
+        return tracing::info!("{news}");
+    }
+    // A server has no reason to stop because nobody reads its output.
+    let _ = writeln!(stream, "{news}");
+}
+
+/// The same, for the error that ends the process.
+pub fn tell_failure(error: &anyhow::Error) {
+    if is_json() { tracing::error!("{error}") } else { eprintln!("error: {error}") }
+}

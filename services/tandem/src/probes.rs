@@ -1,0 +1,52 @@
+//! A node's `/health`, `/live` and `/metrics`, which answer while its models load too.
+
+use std::sync::{Arc, OnceLock};
+
+use axum::extract::ConnectInfo;
+use axum::http::StatusCode;
+use axum::http::header::CONTENT_TYPE;
+use axum::routing::get;
+use tandem_node::Health;
+use tandem_telemetry::{METRICS_TYPE, Vitals};
+use tandem_trust::{Door, Membership, Visitor};
+use tokio::net::TcpListener;
+use tokio::sync::watch;
+
+/// Set once the node has started.
+pub type Started = Arc<OnceLock<watch::Receiver<Health>>>;
+
+fn verdict(fault: Option<String>) -> (StatusCode, String) {
+    match fault {
+        Some(why) => (StatusCode::SERVICE_UNAVAILABLE, why + "\n"),
+        None => (StatusCode::OK, "ok\n".into()),
+    }
+}
+
+/// Serves for as long as the process runs, which ends with its node. With a `membership`, the metrics are
+/// for those who share it.
+pub fn serve(
+    listener: TcpListener,
+    membership: Option<&Membership>,
+    vitals: Vitals,
+    node: Started,
+) {
+    let health = async move || {
+        verdict(match node.get() {
+            Some(health) => health.borrow().refusal().map(|why| why.message().into()),
+            None => Some("it is starting".into()),
+        })
+    };
+    let (is_open, own) = (membership.is_none(), vitals.clone());
+    let live = async move || verdict(own.fault());
+    let metrics = async move |ConnectInfo(visitor): ConnectInfo<Visitor>| match is_open
+        || visitor.is_member
+    {
+        true => Ok(([(CONTENT_TYPE, METRICS_TYPE)], vitals.metrics())),
+        false => Err((StatusCode::FORBIDDEN, "show a certificate of the cluster\n")),
+    };
+    let routes = axum::Router::new().route("/health", get(health)).route("/live", get(live));
+    let routes =
+        routes.route("/metrics", get(metrics)).into_make_service_with_connect_info::<Visitor>();
+    let door = Door::new(listener, membership.map(Membership::lenient_acceptor));
+    tokio::spawn(async move { axum::serve(door, routes).await });
+}
