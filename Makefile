@@ -7,9 +7,10 @@ export RUN_PROMPT := $(value PROMPT)
 
 CARGO = env with-bindgen cargo
 FLAGS = --locked --features tandem/rdma
-PYTHON = tests/fixtures tests/clients docs/examples
+DEBUG_BINARY = "$${CARGO_TARGET_DIR:-target}/debug/tandem"
+PYTHON = tests/fixtures tests/clients tests/deploy docs/examples
 
-.PHONY: run build test lint test-full test-rdma test-arm bench soak
+.PHONY: run build dist test lint test-full test-deploy test-rdma test-arm bench soak
 
 # Streams one answer through a router, a prefill node and a decode node.
 run: build
@@ -19,6 +20,10 @@ run: build
 build:
 	@scripts/tools.sh protoc bindgen
 	$(CARGO) build --release $(FLAGS) -p tandem
+
+# Packs the binary with the manual, the chart and completions, in target/dist/.
+dist: build
+	@scripts/dist.sh
 
 test: lint
 	@scripts/tools.sh etcd cuda clients grpcurl
@@ -30,22 +35,30 @@ lint:
 	$(CARGO) clippy --workspace --all-targets $(FLAGS) -- --deny warnings
 	env ruff check --no-cache $(PYTHON)
 	env ruff format --no-cache --check $(PYTHON)
-	env mypy --strict --ignore-missing-imports --cache-dir .tools/mypy-cache --exclude /test_ $(PYTHON)
+	env mypy --strict --ignore-missing-imports --cache-dir .tools/mypy-cache --exclude '/(test_|conftest)' $(PYTHON)
 
-# Also runs RDMA, Arm, real sizes on the emulated GPU and the long trials of faults, checks that transformers
+# Also runs the chart, RDMA, Arm, real sizes on the emulated GPU and the long trials of faults, checks that transformers
 # and the quantizers, as they are today, still give the committed fixtures, has lm-evaluation-harness score both
 # transformers and Tandem, and generates with real quantized conversions.
-test-full: test test-rdma test-arm
+test-full: test test-deploy test-rdma test-arm
 	$(CARGO) test --workspace $(FLAGS) --test cuda -- --ignored --show-output
 	$(CARGO) test --workspace $(FLAGS) --test faults --test processes -- --ignored --show-output --skip conversions
 	@scripts/tools.sh lm-eval quantizers llama
 	env torch-python tests/fixtures/make_fixtures.py --check
 	env torch-python tests/fixtures/make_families.py --check
 	env torch-python tests/fixtures/make_templates.py --check
-	env torch-python tests/clients/lm_eval_agrees.py "$${CARGO_TARGET_DIR:-target}/debug/tandem"
+	env torch-python tests/clients/lm_eval_agrees.py $(DEBUG_BINARY)
 	env quantizers-python tests/fixtures/make_quantized.py --check
 	env quantizers-python tests/fixtures/make_gguf.py --check
 	$(CARGO) test --workspace $(FLAGS) --test processes conversions -- --ignored --show-output
+
+# Installs the chart on a real API server, runs its pods as local processes, and checks alerts and dashboard.
+# It needs root, for the namespaces. The answer before it fetches the model, since they have no way out.
+test-deploy:
+	@scripts/tools.sh protoc bindgen etcd promtool kubernetes pods
+	$(CARGO) test --workspace $(FLAGS) --test processes --no-run
+	$(DEBUG_BINARY) generate --model HuggingFaceTB/SmolLM2-135M-Instruct --max-tokens 1 Hello
+	env TEST_BINARY=$(DEBUG_BINARY) unshare --net kube-python -m pytest -p no:cacheprovider -rP tests/deploy
 
 # Holds the CPU kernels to the reference and to the pinned bits on aarch64, under QEMU. The cross
 # compiler is a release older than the workspace asks for, which this crate can do with.

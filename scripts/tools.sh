@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
 # Makes the named tools available: protoc, etcd, rust-lints, python-lints, cuda, bindgen, guest,
-# clients, grpcurl, torch, lm-eval, quantizers, llama, arm.
+# clients, grpcurl, torch, lm-eval, quantizers, llama, arm, promtool, kubernetes, pods.
 #
 # A tool on PATH is used as it is. A missing one is unpacked under .tools/, which needs no root
 # and starts no service. The Makefile puts .tools/bin on PATH.
@@ -226,6 +226,34 @@ get_arm() {
   unpack "Install qemu-user." qemu-user
   launcher qemu-arm64 '"$tools/root/usr/bin/qemu-aarch64" -cpu neoverse-n1 -E LD_LIBRARY_PATH="$(echo "$tools"/arm/lib/gcc/aarch64-*/*)" -L "$tools/arm/aarch64-conda-linux-gnu/sysroot"'
   launcher for-arm "env ${target}_RUNNER=qemu-arm64 ${target}_LINKER=$cc CC_aarch64_unknown_linux_gnu=$cc "'RUSTC="$tools/arm/bin/rustc" CARGO_TARGET_DIR="$tools/arm/target"'
+}
+
+get_promtool() {
+  have promtool && return
+  unpack "Install promtool (macOS: brew install prometheus)." prometheus
+  launcher promtool '"$tools/root/usr/bin/promtool"'
+}
+
+# An API server with its clients, and what checks the other deployment files.
+get_kubernetes() {
+  [ -x "$tools/bin/kube-python" ] && return
+  have micromamba || fail "The Kubernetes tests need micromamba, for conda-forge's kube-apiserver and helm."
+  micromamba create --yes --quiet --prefix "$tools/kubernetes" -c conda-forge \
+    kubernetes-server kubernetes-client kubernetes-helm actionlint docker-compose
+  for name in kube-apiserver kubectl helm actionlint docker-compose; do
+    launcher "$name" "\"\$tools/kubernetes/bin/$name\""
+  done
+  pip_install "$tools/kubernetes/python" 'pyyaml~=6.0' pytest
+  launcher kube-python 'env PYTHONPATH="$tools/kubernetes/python" PYTHONDONTWRITEBYTECODE=1 python3'
+}
+
+# What makes the namespaces in which the chart's pods run as local processes.
+get_pods() {
+  [ -x "$tools/bin/bwrap" ] && return
+  unpack "The pod tests need Debian's packages." iproute2 nftables bubblewrap
+  launcher ip '"$(find "$tools/root/bin" "$tools/root/usr/bin" -name ip 2>/dev/null | head -1)"'
+  launcher nft '"$tools/root/usr/sbin/nft"'
+  launcher bwrap '"$tools/root/usr/bin/bwrap"'
 }
 
 for tool in "$@"; do

@@ -1,0 +1,163 @@
+{{/* What every pod has. Takes the root, and the values with its scheduling. */}}
+{{- define "tandem.podBase" -}}
+{{- $root := first . }}{{ $own := last . -}}
+automountServiceAccountToken: false
+# A Service named tandem would set TANDEM_PORT and the like.
+enableServiceLinks: false
+securityContext:
+  runAsNonRoot: true
+  runAsUser: 65532
+  runAsGroup: 65532
+  fsGroup: 65532
+  fsGroupChangePolicy: OnRootMismatch
+  seccompProfile: {type: RuntimeDefault}
+{{- with $root.Values.image.pullSecrets }}
+imagePullSecrets:
+  {{- range . }}
+  - name: {{ quote . }}
+  {{- end }}
+{{- end }}
+{{- range $key, $value := pick $own "nodeSelector" "tolerations" "affinity" "runtimeClassName" }}
+{{- if $value }}
+{{ $key }}: {{ toJson $value }}
+{{- end }}
+{{- end }}
+{{- end }}
+
+{{/* Takes the capabilities to keep. */}}
+{{- define "tandem.confinement" -}}
+securityContext:
+  allowPrivilegeEscalation: false
+  readOnlyRootFilesystem: true
+  capabilities:
+    drop: [ALL]
+    {{- with . }}
+    add: {{ toJson . }}
+    {{- end }}
+{{- end }}
+
+{{/* Takes a pod's labels. */}}
+{{- define "tandem.spread" -}}
+topologySpreadConstraints:
+  - maxSkew: 1
+    topologyKey: kubernetes.io/hostname
+    whenUnsatisfiable: ScheduleAnyway
+    labelSelector:
+      matchLabels:
+        {{- . | nindent 8 }}
+{{- end }}
+
+{{/* The arguments, variables and volumes of a server. Each takes the dict of "tandem.workload". */}}
+{{- define "tandem.args" -}}
+{{- $v := .root.Values }}
+{{- if .hasFront }}
+- {{ ternary "up" "router" .hasModel }}
+- --http=0.0.0.0:8000
+- --grpc=0.0.0.0:50051
+- --drain-delay={{ int $v.router.drainDelaySeconds }}s
+{{- include "tandem.flags" (dict "disaggregate" $v.router.disaggregate "ttft-target" $v.router.ttftTarget "gap-target" $v.router.gapTarget) }}
+{{- if $v.auth.enabled }}
+- --api-key-file=/etc/tandem/keys/api-keys
+- --admin-key-file=/etc/tandem/keys/admin-keys
+{{- end }}
+{{- if $v.tls.front.existingSecret }}
+- --tls-cert=/etc/tandem/front/tls.crt
+- --tls-key=/etc/tandem/front/tls.key
+{{- end }}
+{{- else }}
+- node
+- --role={{ .component }}
+- --listen=$(POD_IP):7000
+- --http=$(POD_IP):8000
+{{- if not $v.tls.cluster.enabled }}
+- --insecure
+{{- end }}
+{{- end }}
+- --drain-timeout={{ int .own.drainSeconds }}s
+{{- if $v.single.enabled }}
+- --prefill={{ int $v.single.prefill }}
+- --decode={{ int $v.single.decode }}
+{{- else }}
+- --etcd-wait=4m
+{{- include "tandem.flags" (dict "etcd" (include "tandem.etcdUrls" .root) "cluster" (print .root.Release.Namespace "." .root.Release.Name)) }}
+{{- if $v.tls.cluster.enabled }}
+- --cluster-ca=/etc/tandem/cluster/ca.crt
+- --cluster-cert=/etc/tandem/cluster/tls.crt
+- --cluster-key=/etc/tandem/cluster/tls.key
+{{- end }}
+{{- if $v.etcd.externalSecret }}
+- --etcd-ca=/etc/tandem/etcd/ca.crt
+- --etcd-cert=/etc/tandem/etcd/tls.crt
+- --etcd-key=/etc/tandem/etcd/tls.key
+{{- end }}
+{{- end }}
+{{- if .hasModel }}
+{{- $m := .model }}
+{{- include "tandem.flags" (dict "model" $m.model "draft" $m.draft "hub-revision" $m.hubRevision "served-model-name" (join "," $m.servedNames) "quantize" $m.quantize "kv-precision" $m.kvPrecision "max-model-len" $m.maxModelLen) }}
+{{- include "tandem.flags" (dict "kv-memory" .own.kvMemory "threads" .own.threads "max-step-tokens" .own.maxStepTokens "transport" (ternary "rdma" .own.transport .own.rdma.enabled)) }}
+{{- if $m.chatTemplate }}
+- --chat-template=/etc/tandem/template/chat.jinja
+{{- end }}
+{{- if .own.gpus }}
+- --device={{ range until (int .own.gpus) }}{{ if . }},{{ end }}cuda:{{ . }}{{ end }}
+{{- else }}
+- --device=cpu
+# A GPU has its UUID. A CPU would go by the pod's host name, and so seem to have the machine to itself.
+- --device-id=$(NODE_NAME)/cpu
+{{- end }}
+{{- end }}
+{{- range concat (ternary $v.router.extraArgs list .hasFront) (ternary (.own.extraArgs) list .hasModel) }}
+- {{ include "tandem.literal" . }}
+{{- end }}
+{{- end }}
+
+{{- define "tandem.env" -}}
+{{- $v := .root.Values }}
+{{- range $name, $field := dict "POD_IP" "status.podIP" "POD_NAME" "metadata.name" "NODE_NAME" "spec.nodeName" }}
+- {name: {{ $name }}, valueFrom: {fieldRef: {fieldPath: {{ $field }}}}}
+{{- end }}
+{{- $env := dict "TANDEM_LOG" $v.telemetry.log "TANDEM_LOG_FORMAT" $v.telemetry.logFormat }}
+{{- if $v.telemetry.otlpEndpoint }}
+- name: OTEL_RESOURCE_ATTRIBUTES
+  value: k8s.namespace.name={{ .root.Release.Namespace }},k8s.pod.name=$(POD_NAME),k8s.node.name=$(NODE_NAME)
+{{- $_ := merge $env (dict "OTEL_EXPORTER_OTLP_ENDPOINT" $v.telemetry.otlpEndpoint "OTEL_EXPORTER_OTLP_PROTOCOL" $v.telemetry.otlpProtocol) }}
+{{- $_ = merge $env (dict "OTEL_TRACES_SAMPLER" "parentbased_traceidratio" "OTEL_TRACES_SAMPLER_ARG" (toJson $v.telemetry.sampleRatio)) }}
+{{- end }}
+{{- if .hasModel }}
+{{- $_ := merge $env (dict "HF_HOME" "/cache/huggingface" "XDG_CACHE_HOME" "/cache" "HF_ENDPOINT" $v.hub.endpoint "HF_HUB_OFFLINE" (ternary "1" "" $v.hub.offline)) }}
+{{- if or $v.hub.token $v.hub.existingSecret }}
+- name: HF_TOKEN
+  valueFrom:
+    secretKeyRef: {name: {{ $v.hub.existingSecret | default (print (include "tandem.name" .root) "-hub") | quote }}, key: token}
+{{- end }}
+{{- end }}
+{{- range $name, $value := $env }}
+{{- if $value }}
+- {name: {{ $name }}, value: {{ include "tandem.literal" $value }}}
+{{- end }}
+{{- end }}
+{{- range concat (ternary $v.router.env list .hasFront) (ternary .own.env list .hasModel) }}
+- {{ toJson . }}
+{{- end }}
+{{- end }}
+
+{{/* As JSON: the source of each volume, by the path at which it is mounted. */}}
+{{- define "tandem.volumes" -}}
+{{- $v := .root.Values }}
+{{- $all := dict "/tmp" (dict "emptyDir" dict) }}
+{{- $secrets := dict "etcd" $v.etcd.externalSecret }}
+{{- if and $v.tls.cluster.enabled (not $v.single.enabled) }}{{ $_ := set $secrets "cluster" (include "tandem.clusterSecret" .root) }}{{ end }}
+{{- if .hasFront }}{{ $_ := set $secrets "front" $v.tls.front.existingSecret }}{{ end }}
+{{- if and .hasFront $v.auth.enabled }}{{ $_ := set $secrets "keys" (include "tandem.keysSecret" .root) }}{{ end }}
+{{- range $folder, $secret := $secrets }}
+{{- if $secret }}{{ $_ := set $all (print "/etc/tandem/" $folder) (dict "secret" (dict "secretName" $secret "defaultMode" 288)) }}{{ end }}
+{{- end }}
+{{- if .hasModel }}
+{{- $claim := $v.cache.existingClaim | default (ternary (print (include "tandem.name" .root) "-cache") "" $v.cache.create) }}
+{{- $_ := set $all "/cache" (ternary (dict "emptyDir" dict) (dict "persistentVolumeClaim" (dict "claimName" $claim)) (empty $claim)) }}
+{{- if .model.chatTemplate }}
+{{- $_ = set $all "/etc/tandem/template" (dict "configMap" (dict "name" (print (include "tandem.name" .root) "-" .modelName "-template"))) }}
+{{- end }}
+{{- end }}
+{{- toJson $all }}
+{{- end }}

@@ -1,0 +1,60 @@
+{{- $v := .Values }}
+{{- if $v.loadtest.enabled }}
+apiVersion: batch/v1
+kind: Job
+metadata:
+  {{- include "tandem.metadata" (list . "loadtest" .Release.Revision) | nindent 2 }}
+spec:
+  # It tries again while the cluster is starting, but not after a wrong flag or a missed target.
+  backoffLimit: 10
+  podFailurePolicy:
+    rules:
+      - action: FailJob
+        onExitCodes: {operator: In, values: [2, 3]}
+  template:
+    metadata:
+      labels:
+        {{- include "tandem.selector" . | nindent 8 }}
+        app.kubernetes.io/component: loadtest
+    spec:
+      {{- include "tandem.podBase" (list . dict) | nindent 6 }}
+      restartPolicy: Never
+      containers:
+        - name: loadtest
+          {{- include "tandem.image" . | nindent 10 }}
+          command: [/usr/local/bin/tandem]
+          args:
+            - loadtest
+            - --router={{ include "tandem.host" . }}:{{ int $v.service.grpcPort }}
+            {{- if $v.tls.front.existingSecret }}
+            - --tls-ca=/etc/tandem/front/ca.crt
+            {{- end }}
+            {{- range $v.loadtest.args }}
+            - {{ include "tandem.literal" . }}
+            {{- end }}
+          {{- if $v.auth.enabled }}
+          env:
+            - name: TANDEM_API_KEY
+              valueFrom:
+                secretKeyRef: {name: {{ include "tandem.keysSecret" . | quote }}, key: client-key}
+          {{- end }}
+          workingDir: /results
+          resources: {{ toJson $v.loadtest.resources }}
+          {{- include "tandem.confinement" list | nindent 10 }}
+          volumeMounts:
+            - {name: results, mountPath: /results}
+            {{- if $v.tls.front.existingSecret }}
+            - {name: front, mountPath: /etc/tandem/front}
+            {{- end }}
+      volumes:
+        - name: results
+          {{- if $v.loadtest.existingClaim }}
+          persistentVolumeClaim: {claimName: {{ quote $v.loadtest.existingClaim }}}
+          {{- else }}
+          emptyDir: {}
+          {{- end }}
+        {{- with $v.tls.front.existingSecret }}
+        - name: front
+          secret: {secretName: {{ quote . }}, items: [{key: ca.crt, path: ca.crt}]}
+        {{- end }}
+{{- end }}

@@ -1,0 +1,22 @@
+{{- include "tandem.check" . }}
+{{- if not .Values.single.enabled }}
+{{- include "tandem.workload" (dict "root" . "component" "router" "own" .Values.router) }}
+{{- end }}
+{{- range $name, $model := include "tandem.models" . | fromJson }}
+{{- range $component := ternary (list "single") (list "prefill" "decode") $.Values.single.enabled }}
+{{- $pool := mergeOverwrite (deepCopy $.Values.nodes) (get $model $component | default dict) }}
+{{- if not $.Values.single.enabled }}
+{{- include "tandem.checkPool" (list (printf "models.%s.%s" $name $component) $component $pool) }}
+{{- end }}
+{{- include "tandem.workload" (dict "root" $ "component" $component "own" $pool "model" $model "modelName" $name) }}
+{{- end }}
+{{- with $model.chatTemplate }}
+---
+apiVersion: v1
+kind: ConfigMap
+metadata:
+  {{- include "tandem.metadata" (list $ $name "template") | nindent 2 }}
+data:
+  chat.jinja: {{ toJson . }}
+{{- end }}
+{{- end }}

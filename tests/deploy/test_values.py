@@ -1,0 +1,183 @@
+"""What the chart makes of its values, and the other deployment files."""
+
+import json
+import re
+import tomllib
+
+import pytest
+import yaml
+from chart import CHART, ROOT, of_kind, render, run, selects, workloads
+from pod import expand
+
+
+def nested(key, value):
+    for part in reversed(key.split(".")):
+        value = {part: value}
+    return value
+
+
+def container(rendered, name):
+    return workloads(rendered)[name]["spec"]["template"]["spec"]["containers"][0]
+
+
+@pytest.mark.parametrize(
+    ("example", "key", "value"),
+    [
+        ("cpu", "routr", {}),
+        ("cpu", "router.replica", 2),
+        ("cpu", "router.replicas", "two"),
+        ("cpu", "router.ttftTarget", "fast"),
+        ("cpu", "router.gapTarget", "0ms"),
+        ("cpu", "models.Big_One", {}),
+        ("cpu", "models.main.quantize", "int3"),
+        ("cpu", "models.main.decode.kvMemory", "lots"),
+        ("cpu", "models.main.decode.replicas", 0),
+        ("cpu", "models.main.decode.gpus", 2),
+        ("cpu", "nodes.resources.limits.memory", "8GB"),
+        ("cpu", "nodes.autoscaling.minReplicas", 9),
+        ("cpu", "nodes.transport", "nccl"),
+        ("cpu", "auth.apiKeys", ["two words"]),
+        ("cpu", "etcd.external", ["etcd:2379"]),
+        ("cpu", "etcd.externalSecret", "mine"),
+        ("cpu", "telemetry.sampleRatio", 2),
+        ("gpu", "cache.existingClaim", "mine"),
+        ("machine", "nodes.gpus", 9),
+    ],
+)
+def test_a_wrong_value_is_refused_by_its_key(example, key, value):
+    with pytest.raises(RuntimeError, match=rf"[/.' ]{key.split('.')[-1]}\b"):
+        render(example, nested(key, value))
+
+
+def test_a_pool_overrides_the_defaults_with_zeros_too():
+    first = {
+        "prefill": {"replicas": 0},
+        "decode": {"gpus": 0, "surge": False},
+        "maxModelLen": 1048576,
+    }
+    rendered = render("gpu", {"models": {"main": first, "other": {"model": "a/b"}}})
+    all_of = workloads(rendered)
+    assert all_of["tandem-main-prefill"]["spec"]["replicas"] == 0
+    assert (
+        all_of["tandem-main-decode"]["spec"]["strategy"]["rollingUpdate"]["maxSurge"]
+        == 0
+    )
+    on_cpu, on_gpu = (
+        container(rendered, "tandem-main-decode"),
+        container(rendered, "tandem-other-decode"),
+    )
+    assert {"--device=cpu", "--max-model-len=1048576"} <= set(on_cpu["args"])
+    assert "nvidia.com/gpu" not in on_cpu["resources"]["limits"]
+    assert (
+        "--device=cuda:0" in on_gpu["args"]
+        and on_gpu["resources"]["limits"]["nvidia.com/gpu"] == 1
+    )
+    assert on_gpu["image"].endswith("-cuda")
+
+
+def test_rdma_pods_get_their_card_network_and_locked_memory():
+    template = workloads(render("rdma"))["tandem-main-prefill"]["spec"]["template"]
+    [node] = template["spec"]["containers"]
+    assert template["metadata"]["annotations"] == {
+        "k8s.v1.cni.cncf.io/networks": "rdma"
+    }
+    assert (
+        node["resources"]["limits"]["rdma/hca"] == 1
+        and "--transport=rdma" in node["args"]
+    )
+    assert node["securityContext"]["capabilities"]["add"] == ["IPC_LOCK"]
+    assert (
+        f"setcap cap_ipc_lock=ep {node['command'][0]}"
+        in (ROOT / "deploy/Dockerfile").read_text()
+    )
+
+
+def test_text_stays_text():
+    text = ' a: "b" #c\n- $(POD_IP) $$ {{ d }}\\ é\n'
+    rendered = render(
+        "cpu",
+        {
+            "models": {"main": {"model": text, "chatTemplate": text}},
+            "nodes": {"extraArgs": [text]},
+        },
+    )
+    args = [
+        expand(arg, {"POD_IP": "1.2.3.4"})
+        for arg in container(rendered, "tandem-main-decode")["args"]
+    ]
+    assert {text, f"--model={text}"} <= set(args)
+    assert of_kind(rendered, "ConfigMap")["tandem-main-template"]["data"] == {
+        "chat.jinja": text
+    }
+
+
+def test_the_network_policies_let_in_only_those_who_need_to():
+    rendered = render(
+        "cpu", {"loadtest": {"enabled": True}, "networkPolicy": {"clients": []}}
+    )
+    pods = [
+        each["spec"]["template"]["metadata"]["labels"]
+        for each in workloads(rendered).values()
+    ]
+    pods = {labels["app.kubernetes.io/component"]: labels for labels in pods} | {
+        "stranger": {}
+    }
+
+    def callers(target, port):
+        policies = [
+            each["spec"] for each in of_kind(rendered, "NetworkPolicy").values()
+        ]
+        [policy] = [
+            each for each in policies if selects(each["podSelector"], pods[target])
+        ]
+        rules = [
+            rule
+            for rule in policy["ingress"]
+            if {"port": port} in rule.get("ports", [{"port": port}])
+        ]
+        peers = [
+            peer["podSelector"]
+            for rule in rules
+            for peer in rule["from"]
+            if "namespaceSelector" not in peer
+        ]
+        return {
+            name
+            for name, labels in pods.items()
+            if any(selects(peer, labels) for peer in peers)
+        }
+
+    members = {"router", "prefill", "decode"}
+    assert callers("router", 50051) == {"loadtest"}
+    assert callers("prefill", 7000) == callers("decode", 7000) == members
+    assert (callers("etcd", 2379), callers("etcd", 2380)) == (
+        members | {"etcd"},
+        {"etcd"},
+    )
+
+
+def test_the_chart_and_the_compose_file_have_the_release_of_the_binary():
+    release = tomllib.loads((ROOT / "Cargo.toml").read_text())["workspace"]["package"][
+        "version"
+    ]
+    compose = json.loads(
+        run(
+            "docker-compose",
+            "-f",
+            ROOT / "deploy/compose.yaml",
+            "config",
+            "--format=json",
+        )
+    )
+    assert yaml.safe_load((CHART / "Chart.yaml").read_text())["appVersion"] == release
+    assert compose["services"]["decode"]["image"] == f"tandem:{release}"
+
+
+def test_the_workflow_is_valid_and_uses_the_workspace_s_rust():
+    workflow = ROOT / ".github/workflows/ci.yaml"
+    run("actionlint", workflow)
+    [rust] = re.findall(r'rust-version = "(.*)"', (ROOT / "Cargo.toml").read_text())
+    assert (
+        f'"{rust}"' in workflow.read_text()
+        and f"rust:{rust}-" in (ROOT / "deploy/Dockerfile").read_text()
+    )
