@@ -18,6 +18,8 @@ const HANDOFF_STEPS: f64 = 2.0;
 const TIE: f64 = 1.0;
 /// Added where a target would be missed, so that any other way is better.
 const MISS: f64 = 1e6;
+/// Added where one might be.
+const RISK: f64 = 1e3;
 
 /// When a prompt goes to a prefill node. With none alive, decode nodes prefill in every mode.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -139,6 +141,14 @@ impl Weighing<'_> {
         Offer { cost: offer.cost + self.decoding(node, &Work::answer(self.job.prompt)), ..offer }
     }
 
+    /// What that does to the answers there, which a handoff would spare them.
+    fn disturbance(&self, slot: usize) -> f64 {
+        let (node, busy) = (&self.glances[slot], self.busy(slot));
+        let is_long = busy > node.pace.step(&Work::default());
+        let is_risky = node.is_unsteady && is_long && node.pace.answers > 0.0;
+        (LEAST_ANSWERS + node.pace.answers) * busy + if is_risky { RISK } else { 0.0 }
+    }
+
     /// A decode node that is sent the KV by the `prefill` node.
     fn helped(&self, slot: usize, prefill: &Offer) -> Offer {
         let (node, len) = (&self.glances[slot], self.job.prompt);
@@ -208,8 +218,7 @@ impl Table {
         });
         let alone = || {
             let offer = best(&Vec::from_iter(decode.iter().map(|slot| weighing.alone(*slot))))?;
-            let answers = LEAST_ANSWERS + glances[offer.slot].pace.answers;
-            Some(Offer { cost: offer.cost + answers * weighing.busy(offer.slot), ..offer })
+            Some(Offer { cost: offer.cost + weighing.disturbance(offer.slot), ..offer })
         };
         let may_be_alone = mode != Disaggregate::Always || helped.is_none();
         let ways =

@@ -14,6 +14,8 @@ const AMPLE_SHARE: f64 = 0.25;
 const UNTRIED: f64 = 6.0;
 /// Speed-ups count in steps of this size, so that nodes that are nearly alike take turns.
 const SPEED_STEP: f64 = 0.5;
+/// The largest overrun of a node whose margin can be relied on.
+const STEADY: f64 = 1.25;
 /// Ended requests whose prompts count as cached until the node reports.
 const LINGERING: usize = 64;
 
@@ -57,6 +59,8 @@ pub struct Glance {
     pub pace: Pace,
     /// Steps for each token of one more answer.
     pub steps_per_token: f64,
+    /// Whether its steps stray so far from predictions that a prompt may break the limit on gaps.
+    pub is_unsteady: bool,
     pub link_seconds: f64,
     pub pool_tokens: usize,
     /// When it was last chosen.
@@ -141,6 +145,7 @@ impl Entry {
         Glance {
             pace: forecast.pace(&usual.curve_for(forecast), gap),
             steps_per_token: 1.0 / speed,
+            is_unsteady: gap.is_some() && forecast.overrun > STEADY,
             link_seconds,
             pool_tokens: self.info.limits.pool_tokens,
             turn,

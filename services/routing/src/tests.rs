@@ -156,6 +156,23 @@ fn auto_hands_off_long_prompts_but_not_short_cached_or_late_ones() {
 }
 
 #[test]
+fn auto_keeps_long_prompts_off_an_unsteady_node_unless_they_would_be_late() {
+    for (overrun, len, ttft, nodes) in [
+        (1.1, 300, 9.0, "d1"),
+        (1.5, 300, 9.0, "p1 d1"),
+        (1.5, 10, 9.0, "d1"),
+        (1.5, 300, 1.0, "d1"),
+    ] {
+        let targets = Targets { ttft: Some(ttft), gap: Some(0.05) };
+        let mut table = table(Steering { targets, ..Auto.into() }, "p1 d1");
+        let forecast = Forecast { overrun, ..answering(3).forecast };
+        table.report(&id("d1"), Report { forecast, ..Report::default() });
+        table.report(&id("p1"), busy(Work::prompt(3000, 0)));
+        assert_eq!(ask(&mut table, 0.0, job(len, &[])), nodes, "{overrun} {len} {ttft}");
+    }
+}
+
+#[test]
 fn a_pair_whose_link_failed_is_avoided_for_a_while() {
     let (mut table, job) = (table(Always, "p1 p2 d1"), job(100, &[]));
     table.note_broken_link(0.0, &id("p1"), &id("d1"));

@@ -13,8 +13,9 @@ const DRIFT: f64 = 0.02 * 0.02;
 const OWN_DRIFT: f64 = 0.002 * 0.002;
 
 /// Bounds on the logarithm of the overrun that is allowed for, and what each pass with a prompt leaves of it.
-const OVERRUN: [f64; 2] = [0.08, 0.5];
-const OVERRUN_KEPT: f64 = 0.995;
+/// It has to be remembered for many answers' length, or a good part of them would meet a larger one.
+const OVERRUN: [f64; 2] = [0.08, 0.7];
+const OVERRUN_KEPT: f64 = 0.999;
 
 pub struct Costs {
     pub curve: Curve,

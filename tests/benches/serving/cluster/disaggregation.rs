@@ -122,7 +122,7 @@ pub fn simulated(
 /// One load for all, which keeps a prefill node busy for about half of the time. Its goodput is the
 /// requests that meet the targets, over the time in which they came.
 pub async fn measured(plots: Option<&Path>, report: &mut Report) -> anyhow::Result<()> {
-    const REQUESTS: f64 = 20.0;
+    const REQUESTS: f64 = 50.0;
     let site = Site::start().await?;
     let test = async |nodes: usize, flags: &str, load: &str| {
         let (router, _) = super::router(&site, "0,1", flags, nodes).await;
@@ -177,8 +177,8 @@ pub async fn measured(plots: Option<&Path>, report: &mut Report) -> anyhow::Resu
                 "--disaggregate {mode} --ttft-target {ttft}s --gap-target {}s",
                 *limit * plain
             );
-            // Nodes keep a target only once they have timed some steps.
-            test(2, "--disaggregate always", "--requests 2 --concurrency 2 --seed 1").await?;
+            // Nodes keep a target only once they have timed steps with prompts and answers in them.
+            test(2, &flags, &format!("--rate {rate} --requests 10 --seed 1")).await?;
             row[at] = good(&test(2, &flags, &load).await?, *limit);
             stop(nodes).await?;
         }

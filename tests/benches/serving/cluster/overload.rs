@@ -9,7 +9,7 @@ use tokio::time::sleep;
 use crate::report::{Report, Target};
 use crate::site::{Site, figure, megabytes};
 
-/// As multiples of what the node completes when it is never idle.
+/// As multiples of the most that the node has completed so far, which grows with its batches.
 const LOADS: [f64; 5] = [0.7, 1.0, 1.5, 3.0, 10.0];
 const SECONDS: u64 = 30;
 const TARGETS: &str = "--ttft-target 2s --gap-target 250ms";
@@ -29,7 +29,7 @@ pub async fn run(report: &mut Report) -> anyhow::Result<()> {
     );
     let flat_out =
         site.json("1", &format!("{test} --concurrency 6 --duration 15s --seed 99")).await?;
-    let (capacity, mut goodputs, mut memory) =
+    let (mut capacity, mut goodputs, mut memory) =
         (figure(&flat_out, "/runs/0/figures/throughput"), Vec::new(), [0.0; 2]);
     for (load, seed) in LOADS.into_iter().zip(0..) {
         let line = format!("{test} --rate {} --duration {SECONDS}s --seed {seed}", load * capacity);
@@ -45,6 +45,7 @@ pub async fn run(report: &mut Report) -> anyhow::Result<()> {
             result["runs"][0]["figures"]["misses"]
         );
         goodputs.push(goodput);
+        capacity = capacity.max(goodput);
         memory = [early, resident(&[&node, &router])?];
     }
     let peak = goodputs.iter().copied().fold(0.0, f64::max);
