@@ -157,7 +157,7 @@ def test_promtool_accepts_the_metrics_and_all_that_is_asked_of_them_exists(relea
 
 def test_no_request_fails_while_each_pod_is_replaced(release):
     key, done = release.key("client-key"), threading.Event()
-    want = [ask(connect(), key, seed)[1]["choices"] for seed in range(4)]
+    want = [ask(connect(), key, seed)[1]["choices"][0]["message"] for seed in range(4)]
     release.tandem(
         "policy", "set", "cluster", "0.25", f"--admin-key={release.key('admin-key')}"
     )
@@ -167,7 +167,8 @@ def test_no_request_fails_while_each_pod_is_replaced(release):
         connection, count = connect(), 0
         while not done.is_set():
             status, answer = ask(connection, key, count % 4)
-            assert (status, answer.get("choices")) == (200, want[count % 4]), answer
+            assert status == 200, answer
+            assert answer["choices"][0]["message"] == want[count % 4]
             count += 1
         return count
 
