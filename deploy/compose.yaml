@@ -25,7 +25,7 @@ x-node: &node
     TANDEM_ETCD: http://etcd:2379
     TANDEM_ETCD_WAIT: 1m
     TANDEM_LISTEN: 0.0.0.0:7000
-    TANDEM_HTTP: 127.0.0.1:8000
+    TANDEM_HTTP: 0.0.0.0:8000
     TANDEM_INSECURE: "true"
     # Both nodes claim from one machine's memory.
     TANDEM_DEVICE_ID: host/cpu

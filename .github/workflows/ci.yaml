@@ -32,4 +32,6 @@ jobs:
       - run: rustup toolchain install "$RUSTUP_TOOLCHAIN" --profile minimal
       - run: brew install protobuf
       - run: make dist
-      - run: target/release/tandem doctor --quick
+      - run: tar -xzf target/dist/*.tar.gz -C "$RUNNER_TEMP" --strip-components 1
+      - run: ./tandem doctor --quick
+        working-directory: ${{ runner.temp }}

@@ -42,6 +42,16 @@ def container(rendered, name):
         ("cpu", "telemetry.sampleRatio", 2),
         ("gpu", "cache.existingClaim", "mine"),
         ("machine", "nodes.gpus", 9),
+        ("machine", "nodes.replicas", 2),
+        ("machine", "nodes.transport", "tcp"),
+        ("cpu", "nodes.resources", {"limits": {"nvidia.com/gpu": 1}}),
+        ("cpu", "nodes.kvMemory", "1.2.3G"),
+        ("cpu", "router.ttftTarget", "1.5.5s"),
+        (
+            "cpu",
+            "models.main.prefill",
+            {"replicas": 0, "autoscaling": {"enabled": True}},
+        ),
     ],
 )
 def test_a_wrong_value_is_refused_by_its_key(example, key, value):
@@ -73,6 +83,25 @@ def test_a_pool_overrides_the_defaults_with_zeros_too():
         and on_gpu["resources"]["limits"]["nvidia.com/gpu"] == 1
     )
     assert on_gpu["image"].endswith("-cuda")
+
+
+def test_a_user_s_variable_replaces_the_chart_s():
+    mine = {"name": "TANDEM_LOG", "value": "debug"}
+    rendered = render("machine", {"nodes": {"env": [mine]}})
+    env = container(rendered, "tandem-single")["env"]
+    assert [each for each in env if each["name"] == "TANDEM_LOG"] == [mine]
+
+
+@pytest.mark.parametrize(
+    ("args", "flags"), [([], ["--model=one"]), (["--model", "two"], ["--model"])]
+)
+def test_the_load_test_names_one_model(args, flags):
+    values = {
+        "models": {"main": {"servedNames": ["one", "two"]}, "other": {"model": "a/b"}},
+        "loadtest": {"enabled": True, "args": args},
+    }
+    given = container(render("cpu", values), "tandem-loadtest-1")["args"]
+    assert [arg for arg in given if arg.startswith("--model")] == flags
 
 
 def test_rdma_pods_get_their_card_network_and_locked_memory():

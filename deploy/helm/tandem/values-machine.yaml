@@ -1,5 +1,6 @@
 # One pod on a machine with eight GPUs. KV moves by device copy, and there is no etcd. An upgrade stops the
-# pod before it starts the next; with a second machine, set nodes.replicas to 2 so that one always serves.
+# pod before it starts the next. With a second machine, set nodes.replicas to 2 so that one always serves,
+# and either cache.accessMode to ReadWriteMany or cache.create to false.
 models:
   main:
     model: Qwen/Qwen3-8B

@@ -22,7 +22,8 @@ models: {}
 #    prefill: {replicas: 2}     # any keys of `nodes`, for this pool alone
 #    decode: {replicas: 4}
 
-# Runs one model as `tandem up` in pods that `nodes` describes, with no etcd and no other pods.
+# Runs one model as `tandem up` in pods that `nodes` describes, with no etcd and no other pods. Of `router`
+# it takes disaggregate, the targets, drainDelaySeconds, extraArgs and env.
 single:
   enabled: false
   prefill: 1
@@ -75,7 +76,7 @@ nodes:
   drainSeconds: 120
   # Start a new pod before an old one stops. Turn it off where no GPU is spare.
   surge: true
-  # Needs an adapter for custom metrics. `replicas` then counts for nothing.
+  # Needs an adapter for custom metrics. `replicas` then counts for nothing, but may not be 0.
   autoscaling:
     enabled: false
     minReplicas: 1
@@ -169,9 +170,11 @@ monitoring:
   # For the first two, so that your Prometheus selects them.
   labels: {}
 
-# A Job that runs `tandem loadtest` after each install or upgrade. Its log has the summary.
+# A Job that runs `tandem loadtest` as soon as a router answers, and so during an upgrade's rollout. To measure
+# a settled cluster, turn it on in an upgrade of its own. Its log has the summary.
 loadtest:
   enabled: false
+  # Without --model, it takes the first of `models`.
   args: [--requests=20, --concurrency=2]
   # Keeps the result and its page, and may hold a workload. It is the working directory.
   existingClaim: ""

@@ -11,18 +11,33 @@
 {{- if gt (len $v.models) 1 }}{{ fail "single.enabled serves one model, but models has more" }}{{ end }}
 {{- if $v.nodes.autoscaling.enabled }}{{ fail "nodes.autoscaling is for pools, and single.enabled has none" }}{{ end }}
 {{- if gt (int $v.nodes.gpus) (add $v.single.prefill $v.single.decode) }}{{ fail "nodes.gpus is more than single.prefill and single.decode can use" }}{{ end }}
+{{- if and (gt (int $v.nodes.replicas) 1) $v.nodes.gpus $v.cache.create (eq $v.cache.accessMode "ReadWriteOnce") }}
+{{- fail "nodes.replicas is above 1, but only one machine can mount the cache; set cache.accessMode to ReadWriteMany, or cache.create to false" }}
+{{- end }}
+{{- if or $v.nodes.rdma.enabled (ne $v.nodes.transport "auto") }}{{ fail "nodes.transport and nodes.rdma.enabled are for pools; single.enabled moves KV within its process" }}{{ end }}
+{{- include "tandem.checkGpus" (list "nodes" $v.nodes) }}
 {{- range $name, $model := $v.models }}
 {{- if or $model.prefill $model.decode }}{{ fail (printf "models.%s has pools, but single.enabled has none; use nodes" $name) }}{{ end }}
 {{- end }}
 {{- end }}
 {{- end }}
 
+{{/* Takes a pool's key and its values. */}}
+{{- define "tandem.checkGpus" -}}
+{{- $pool := last . }}
+{{- if or (get ($pool.resources.limits | default dict) $pool.gpuResource) (get ($pool.resources.requests | default dict) $pool.gpuResource) }}
+{{- fail (printf "%s: resources names %s; set gpus instead, which also chooses the device and the image" (first .) $pool.gpuResource) }}
+{{- end }}
+{{- end }}
+
 {{/* Takes a pool's key, its role and its values. */}}
 {{- define "tandem.checkPool" -}}
 {{- $key := first . }}{{ $pool := last . }}
+{{- include "tandem.checkGpus" . }}
+{{- if and $pool.autoscaling.enabled (not $pool.replicas) }}{{ fail (printf "%s.replicas or nodes.replicas is 0, but autoscaling would start pods; turn it off for this pool" $key) }}{{ end }}
 {{- if gt (int $pool.gpus) 1 }}{{ fail (printf "%s.gpus or nodes.gpus is %v, but a node takes one GPU; raise replicas, or use single" $key $pool.gpus) }}{{ end }}
 {{- if gt (int $pool.autoscaling.minReplicas) (int $pool.autoscaling.maxReplicas) }}{{ fail (printf "%s: autoscaling.minReplicas is above autoscaling.maxReplicas" $key) }}{{ end }}
-{{- if and (eq (index . 1) "decode") (not $pool.replicas) (not $pool.autoscaling.enabled) }}{{ fail (printf "%s.replicas or nodes.replicas is 0, but a model needs a decode node" $key) }}{{ end }}
+{{- if and (eq (index . 1) "decode") (not $pool.replicas) }}{{ fail (printf "%s.replicas or nodes.replicas is 0, but a model needs a decode node" $key) }}{{ end }}
 {{- if and $pool.rdma.enabled (ne $pool.transport "auto") }}{{ fail (printf "%s: rdma.enabled chooses the transport, so leave transport at auto" $key) }}{{ end }}
 {{- if and (eq $pool.transport "nccl") (not $pool.gpus) }}{{ fail (printf "%s: transport nccl needs gpus" $key) }}{{ end }}
 {{- end }}

@@ -111,7 +111,7 @@ topologySpreadConstraints:
 {{- end }}
 {{- end }}
 
-{{- define "tandem.env" -}}
+{{- define "tandem.ownEnv" -}}
 {{- $v := .root.Values }}
 {{- range $name, $field := dict "POD_IP" "status.podIP" "POD_NAME" "metadata.name" "NODE_NAME" "spec.nodeName" }}
 - {name: {{ $name }}, valueFrom: {fieldRef: {fieldPath: {{ $field }}}}}
@@ -136,8 +136,18 @@ topologySpreadConstraints:
 - {name: {{ $name }}, value: {{ include "tandem.literal" $value }}}
 {{- end }}
 {{- end }}
-{{- range concat (ternary $v.router.env list .hasFront) (ternary .own.env list .hasModel) }}
+{{- end }}
+
+{{/* Of several entries with one name, the last stays, so the user's wins. */}}
+{{- define "tandem.env" -}}
+{{- $all := concat (include "tandem.ownEnv" . | fromYamlArray) (ternary .root.Values.router.env list .hasFront) (ternary .own.env list .hasModel) }}
+{{- $latest := dict }}
+{{- range $all }}{{ $_ := set $latest .name . }}{{ end }}
+{{- range $all }}
+{{- with get $latest .name }}
 - {{ toJson . }}
+{{- $_ := unset $latest .name }}
+{{- end }}
 {{- end }}
 {{- end }}
 

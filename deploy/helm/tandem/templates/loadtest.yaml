@@ -29,6 +29,11 @@ spec:
             {{- if $v.tls.front.existingSecret }}
             - --tls-ca=/etc/tandem/front/ca.crt
             {{- end }}
+            {{- if not (regexMatch "(^| )--model[ =]" (join " " $v.loadtest.args)) }}
+            {{- $name := "" }}
+            {{- range $v.models }}{{ $name = $name | default (first (.servedNames | default list)) | default .model }}{{ end }}
+            {{- include "tandem.flags" (dict "model" $name) | nindent 12 }}
+            {{- end }}
             {{- range $v.loadtest.args }}
             - {{ include "tandem.literal" . }}
             {{- end }}
