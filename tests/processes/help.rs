@@ -31,6 +31,19 @@ async fn a_mistyped_flag_or_variable_is_reported_with_the_nearest_right_one() {
 }
 
 #[tokio::test]
+async fn no_log_filter_hides_why_a_server_ends_and_a_wrong_one_is_reported() {
+    for (filter, is_wrong) in [("off", false), ("", false), ("warning", true), ("a=loud", true)] {
+        let mut up = tandem(&["up", "--log-format", "json", "--model", "/no/such/model"]);
+        up.args(["--http", "127.0.0.1:0", "--grpc", "127.0.0.1:0"]).env("TANDEM_LOG", filter);
+        let (code, _, err) = finish(up).await;
+        let last: Value = serde_json::from_str(err.lines().last().unwrap()).unwrap();
+        assert!(code == Some(1) && last["level"] == "ERROR", "{err}");
+        assert!(last["message"].as_str().unwrap().contains("/no/such/model"), "{err}");
+        assert_eq!(err.contains("TANDEM_LOG is"), is_wrong, "{err}");
+    }
+}
+
+#[tokio::test]
 async fn every_example_in_the_help_is_a_command_line_that_parses() {
     let (top, _) = succeed(tandem(&["--help"])).await;
     let listed =

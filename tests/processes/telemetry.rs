@@ -295,6 +295,11 @@ async fn a_collector_that_hangs_holds_up_no_request_and_no_exit_and_a_wrong_sett
     refuse(with("OTEL_EXPORTER_OTLP_PROTOCOL", "http"), "\"http\" is neither", "OTEL_").await;
     refuse(with("OTEL_EXPORTER_OTLP_ENDPOINT", "collector:4318"), "http://", "OTEL_").await;
     refuse(with("OTEL_TRACES_EXPORTER", "zipkin"), "zipkin", "use otlp").await;
+    refuse(with("OTEL_TRACES_SAMPLER", "ratio"), "\"ratio\"", "traceidratio").await;
+    let mut percent = with("OTEL_TRACES_SAMPLER", "parentbased_traceidratio");
+    percent.env("OTEL_TRACES_SAMPLER_ARG", "10%");
+    refuse(percent, "\"10%\"", "from 0 to 1").await;
+    refuse(with("OTEL_EXPORTER_OTLP_CLIENT_KEY", "key.pem"), "CLIENT_CERTIFICATE", "OTEL_").await;
 }
 
 #[tokio::test]

@@ -4,7 +4,8 @@ use std::io::{IsTerminal, Write};
 use std::sync::OnceLock;
 
 use clap::ValueEnum;
-use tracing::subscriber::set_global_default;
+use tracing::level_filters::LevelFilter;
+use tracing::subscriber::{set_global_default, with_default};
 use tracing_subscriber::EnvFilter;
 
 pub const FILTER_VARIABLE: &str = "TANDEM_LOG";
@@ -17,13 +18,24 @@ pub enum Format {
 
 static FORMAT: OnceLock<Format> = OnceLock::new();
 
+/// To the library any bare word names a module, so that `warning` would silence everything.
+fn filter(text: &str) -> Option<EnvFilter> {
+    let is_meant = |part: &&str| {
+        part.contains('=') || part.starts_with("tandem") || part.parse::<LevelFilter>().is_ok()
+    };
+    let parts = Vec::from_iter(text.split(',').map(str::trim).filter(|part| !part.is_empty()));
+    let is_usable = !parts.is_empty() && parts.iter().all(is_meant);
+    EnvFilter::try_new(parts.join(",")).ok().filter(|_| is_usable)
+}
+
 /// Only a server has a `format`. A command that prints a result keeps routine news out of it.
 pub fn start(format: Option<Format>) {
     let default = if format.is_some() { "tandem=info" } else { "tandem=warn" };
+    let asked = std::env::var(FILTER_VARIABLE).unwrap_or_default();
+    let filter = filter(&asked);
+    let is_ignored = filter.is_none() && !asked.trim().is_empty();
     let builder = tracing_subscriber::fmt()
-        .with_env_filter(
-            EnvFilter::try_from_env(FILTER_VARIABLE).unwrap_or_else(|_| default.into()),
-        )
+        .with_env_filter(filter.unwrap_or_else(|| default.into()))
         .with_target(false)
         .log_internal_errors(false)
         .with_writer(std::io::stderr);
@@ -35,6 +47,12 @@ pub fn start(format: Option<Format>) {
         Format::Json => set_global_default(builder.json().flatten_event(true).finish()),
     }
     .expect("it is the first");
+    if is_ignored {
+        tracing::warn!(
+            "{FILTER_VARIABLE} is {asked:?}, which is ignored; give off, error, warn, info, debug \
+             or trace, or MODULE=LEVEL"
+        );
+    }
 }
 
 fn is_json() -> bool {
@@ -50,7 +68,11 @@ pub fn tell(mut stream: impl Write, news: &str) {
     let _ = writeln!(stream, "{news}");
 }
 
-/// The same, for the error that ends the process.
+/// The same, for the error that ends the process. No filter hides it.
 pub fn tell_failure(error: &anyhow::Error) {
-    if is_json() { tracing::error!("{error}") } else { eprintln!("error: {error}") }
+    if !is_json() {
+        return eprintln!("error: {error}");
+    }
+    let unfiltered = tracing_subscriber::fmt().with_target(false).with_writer(std::io::stderr);
+    with_default(unfiltered.json().flatten_event(true).finish(), || tracing::error!("{error}"));
 }

@@ -54,11 +54,31 @@ fn is_wanted() -> Result<bool, ExportError> {
     }
 }
 
+/// The library would sample everything instead, and say nothing.
+fn check_sampler() -> Result<(), ExportError> {
+    let Some(name) = variable("OTEL_TRACES_SAMPLER") else { return Ok(()) };
+    let is_ratio = |text: &str| text.parse().is_ok_and(|ratio: f64| (0.0..=1.0).contains(&ratio));
+    let kind = name.strip_prefix("parentbased_").unwrap_or(&name);
+    match (kind, variable("OTEL_TRACES_SAMPLER_ARG")) {
+        ("traceidratio", Some(ratio)) if !is_ratio(&ratio) => Err(ExportError(format!(
+            "OTEL_TRACES_SAMPLER_ARG is {ratio:?}; give a number from 0 to 1"
+        ))),
+        ("always_on" | "always_off" | "traceidratio", _) => Ok(()),
+        _ => Err(ExportError(format!(
+            "OTEL_TRACES_SAMPLER is {name:?}; use always_on, always_off or traceidratio, \
+             alone or after parentbased_"
+        ))),
+    }
+}
+
 /// The library reads all the variables but those for TLS.
 fn connect() -> Result<Otlp, ExportError> {
     let endpoint = setting("ENDPOINT").unwrap_or_else(|| "http://localhost".into());
     let [ca, cert, key] = ["CERTIFICATE", "CLIENT_CERTIFICATE", "CLIENT_KEY"]
         .map(|name| setting(name).map(PathBuf::from));
+    if cert.is_some() != key.is_some() {
+        return Err(unusable("CLIENT_CERTIFICATE and CLIENT_KEY need each other"));
+    }
     let (own, is_plain) = (cert.as_deref().zip(key.as_deref()), endpoint.starts_with("http://"));
     match setting("PROTOCOL").as_deref().unwrap_or("http/protobuf") {
         "grpc" => {
@@ -127,6 +147,7 @@ impl Exporting {
         if !is_wanted()? {
             return Ok(None);
         }
+        check_sampler()?;
         let _entered = runtime.enter();
         let courier =
             Courier { otlp: connect()?, runtime: runtime.clone(), is_failing: false.into() };

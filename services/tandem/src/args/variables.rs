@@ -53,7 +53,9 @@ pub fn check(
                 "{name:?} is no variable of Tandem's; set {right} instead, or unset it"
             ));
         }
-        let nearest = known.iter().max_by(|a, b| likeness(a).total_cmp(&likeness(b)));
+        let longer = known.iter().filter(|right| right.ends_with(&format!("_{given}")));
+        let nearest = (longer.min_by_key(|right| right.len()))
+            .or_else(|| known.iter().max_by(|a, b| likeness(a).total_cmp(&likeness(b))));
         Ok(format!(
             "{name:?} is no variable of Tandem's, and is ignored; the nearest is {}",
             nearest.expect("there are flags")
@@ -82,6 +84,7 @@ mod tests {
             assert!(refusal.contains(&format!("set TANDEM_{right} instead")), "{refusal}");
         }
         assert!(verdict("TANDEM_THREAD_COUNT").unwrap()[0].ends_with("nearest is TANDEM_THREADS"));
+        assert!(verdict("TANDEM_KEY").unwrap()[0].ends_with("nearest is TANDEM_API_KEY"));
         assert_eq!(verdict("TANDEM_ TANDEM_HOME TANDEM_VERSION TANDEM_PORT").unwrap().len(), 4);
     }
 
