@@ -13,6 +13,8 @@ use crate::site::{Site, figure, megabytes};
 const LOADS: [f64; 5] = [0.7, 1.0, 1.5, 3.0, 10.0];
 const SECONDS: u64 = 30;
 const TARGETS: &str = "--ttft-target 2s --gap-target 250ms";
+/// How a request of the soak may fail.
+const EXPECTED: [&str; 3] = ["timeout", "gRPC ResourceExhausted", "not sent"];
 
 fn resident(servers: &[&Server]) -> anyhow::Result<f64> {
     servers.iter().map(|server| megabytes(&server.child, "VmRSS")).sum()
@@ -75,9 +77,10 @@ pub async fn soak(minutes: u32, report: &mut Report) -> anyhow::Result<()> {
     };
     let nodes = [node("prefill").await, node("decode").await, node("decode").await];
     let (router, client) = super::router(&site, "0,1", "--disaggregate auto", 3).await;
+    // Prompts are made of words, and the tiny model takes a token for each letter.
     let test = format!(
-        "loadtest --router {} --arrival bursty --rate 5 --duration 1m --timeout 1s --turns 2 --prefix-tokens 100 \
-         --prefixes 9 --prompt-tokens 10-300 --output-tokens 1-400 --output result.json",
+        "loadtest --router {} --arrival bursty --burstiness 5 --rate 30 --duration 1m --timeout 100ms --turns 2 \
+         --prefix-tokens 20 --prefixes 9 --prompt-tokens 2-50 --output-tokens 1-400 --output result.json",
         router.address
     );
     let (servers, mut counts, mut memory) = (
@@ -98,6 +101,7 @@ pub async fn soak(minutes: u32, report: &mut Report) -> anyhow::Result<()> {
             tokio::try_join!(site.json("0,1", &line), kill)?.0["runs"][0]["figures"].take();
         *counts.entry("whole".to_owned()).or_insert(0.0) += figure(&figures, "/succeeded");
         for (kind, failures) in figures["failures"].as_object().into_iter().flatten() {
+            anyhow::ensure!(EXPECTED.contains(&kind.as_str()), "{kind}: {failures}");
             *counts.entry(kind.clone()).or_insert(0.0) += figure(failures, "/count");
         }
         memory.push(resident(&servers)?);
@@ -108,6 +112,10 @@ pub async fn soak(minutes: u32, report: &mut Report) -> anyhow::Result<()> {
     let preemptions: u64 =
         statuses.iter().map(|node| node.totals.unwrap_or_default().preemptions).sum();
     println!("    {counts:?}, {preemptions} preemptions; MB by the minute: {memory:.0?}");
+    anyhow::ensure!(
+        preemptions > 0 && EXPECTED.iter().all(|kind| counts.contains_key(*kind)),
+        "the load was too light to cancel, turn away and preempt requests"
+    );
     let held = statuses
         .iter()
         .flat_map(|node| [node.target_kv, node.draft_kv])
