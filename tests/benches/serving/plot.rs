@@ -55,7 +55,7 @@ pub fn write(
         } else {
             SeriesLabelPosition::UpperRight
         })
-        .background_style(WHITE)
+        .background_style(WHITE.mix(0.6))
         .draw()?;
     Ok(area.present()?)
 }
