@@ -84,14 +84,20 @@ struct Offer {
     tie: f64,
     depth: u32,
     turn: u64,
+    /// Whether its node needs work to show that it is no longer slow.
+    is_due: bool,
 }
 
 fn best(offers: &[Offer]) -> Option<Offer> {
     let least = offers.iter().reduce(|a, b| if b.cost < a.cost { b } else { a })?;
-    let equals = offers
-        .iter()
-        .filter(|offer| offer.cost <= least.cost + least.tie && offer.depth >= least.depth);
-    Some(*equals.min_by_key(|offer| offer.turn).unwrap_or(least))
+    let is_tied = |offer: &Offer| offer.cost <= least.cost + least.tie;
+    let equals = offers.iter().filter(|offer| {
+        let is_worth_trying = offer.is_due && offer.cost < least.cost + RISK;
+        (is_tied(offer) || is_worth_trying) && offer.depth >= least.depth
+    });
+    let chosen = equals.min_by_key(|offer| offer.turn).unwrap_or(least);
+    // The cost that a trial is to correct must not decide against a handoff.
+    Some(Offer { cost: if is_tied(chosen) { chosen.cost } else { least.cost }, ..*chosen })
 }
 
 /// One job against one state of the table.
@@ -100,11 +106,19 @@ struct Weighing<'a> {
     targets: Targets,
     glances: &'a [Glance],
     depths: &'a [u32],
+    /// The latest turn that is long ago.
+    stale_turn: u64,
 }
 
 impl Weighing<'_> {
     fn cached(&self, slot: usize) -> usize {
         marked_tokens(self.depths[slot] as usize)
+    }
+
+    fn offer(&self, slot: usize, cost: f64, tie: f64) -> Offer {
+        let Glance { turn, is_idle, .. } = self.glances[slot];
+        let is_due = is_idle && turn <= self.stale_turn;
+        Offer { slot, cost, tie, depth: self.depths[slot], turn, is_due }
     }
 
     /// For a first token after so many seconds.
@@ -130,8 +144,7 @@ impl Weighing<'_> {
         let (node, work) = (&self.glances[slot], Work::prompt(self.job.prompt, self.cached(slot)));
         let (time, busy) =
             (node.pace.wait(&work) + node.pace.reading(&work), node.pace.busy(&work));
-        let cost = time + HELD_UP * busy + self.miss(time);
-        Offer { slot, cost, tie: TIE * busy, depth: self.depths[slot], turn: node.turn }
+        self.offer(slot, time + HELD_UP * busy + self.miss(time), TIE * busy)
     }
 
     /// A decode node that computes the prompt itself.
@@ -157,13 +170,7 @@ impl Weighing<'_> {
         let wait = node.pace.wait(&work) + HANDOFF_STEPS * node.pace.step(&work);
         // A transfer mostly hides behind its prefill, but it holds the link for all its time.
         let cost = prefill.cost + transfer + wait + self.miss(wait.max(transfer));
-        Offer {
-            slot,
-            cost: cost + self.decoding(node, &work),
-            tie: TIE * node.pace.step(&work),
-            depth: self.depths[slot],
-            turn: node.turn,
-        }
+        self.offer(slot, cost + self.decoding(node, &work), TIE * node.pace.step(&work))
     }
 }
 
@@ -203,7 +210,8 @@ impl Table {
         if mode == Disaggregate::Always && hands_off && is_refused {
             return Err(RouteError::NoPrefillNode);
         }
-        let weighing = Weighing { job, targets: self.steering.targets, glances, depths };
+        let (targets, stale_turn) = (self.steering.targets, self.stale_turn());
+        let weighing = Weighing { job, targets, glances, depths, stale_turn };
 
         let readers = Vec::from_iter(prefill.iter().map(|s| weighing.reading(*s)));
         let helped = best(&readers).and_then(|first| {

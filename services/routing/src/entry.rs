@@ -61,6 +61,7 @@ pub struct Glance {
     pub steps_per_token: f64,
     /// Whether its steps stray so far from predictions that a prompt may break the limit on gaps.
     pub is_unsteady: bool,
+    pub is_idle: bool,
     pub link_seconds: f64,
     pub pool_tokens: usize,
     /// When it was last chosen.
@@ -146,6 +147,7 @@ impl Entry {
             pace: forecast.pace(&usual.curve_for(forecast), gap),
             steps_per_token: 1.0 / speed,
             is_unsteady: gap.is_some() && forecast.overrun > STEADY,
+            is_idle: forecast.work == Work::default(),
             link_seconds,
             pool_tokens: self.info.limits.pool_tokens,
             turn,

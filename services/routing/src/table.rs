@@ -38,6 +38,8 @@ pub enum RouteError {
 
 /// Serials begin above the turns that new nodes are given.
 const FIRST_SERIAL: u64 = 1 << 16;
+/// The places for each node after which what is known of one that got none is stale.
+const PATIENCE: u64 = 64;
 
 /// One router's view of the cluster.
 pub struct Table {
@@ -186,6 +188,11 @@ impl Table {
         self.glances[slot].turn = self.serial;
         self.refresh(slot);
         place
+    }
+
+    /// Nodes with a turn up to this one have never been chosen, or not for long.
+    pub(crate) fn stale_turn(&self) -> u64 {
+        self.serial.saturating_sub(PATIENCE * self.slots.len() as u64).max(FIRST_SERIAL)
     }
 
     fn refresh(&mut self, slot: usize) {

@@ -99,6 +99,18 @@ fn nodes_that_are_about_alike_take_turns_and_busy_full_or_slow_ones_are_passed_o
 }
 
 #[test]
+fn an_idle_node_that_seems_slow_is_tried_at_first_and_then_now_and_again() {
+    for (mode, nodes, slow) in [(Never, "d1 d2", "d2"), (Always, "p1 p2 d1", "p2")] {
+        let (mut table, mut report) = (table(mode, nodes), answering(0));
+        report.forecast.curve = Some(Curve::guess(0.05));
+        table.report(&id(slow), report);
+        let tried = (0..300).filter(|_| ask(&mut table, 0.0, job(100, &[])).contains(slow));
+        let tried = Vec::from_iter(tried);
+        assert!(tried[0] < 2 && (3..=4).contains(&tried.len()), "{slow}: {tried:?}");
+    }
+}
+
+#[test]
 fn a_router_counts_what_it_has_sent_until_the_node_has_heard_of_it() {
     let (mut table, short) = (table(Never, "d1 d2"), job(100, &[]));
     let long = table.route(0.0, &job(9000, &[])).unwrap().decode;
@@ -192,6 +204,7 @@ fn a_good_draft_with_budget_to_spare_draws_requests_until_the_node_fills() {
     let job = job(5, &[]);
     for worse in [drafting(0.35, 0.0, 1.2, 0), drafting(0.02, 0.0, 3.2, 0)] {
         let mut table = table(Never, "d1 d2");
+        assert_eq!([(); 2].map(|()| ask(&mut table, 0.0, job)), ["d1", "d2"], "both are tried");
         table.report(&id("d1"), worse);
         table.report(&id("d2"), drafting(0.35, 0.0, 3.2, 0));
         let all = Vec::from_iter((0..40).map(|_| send(&mut table, job)));
