@@ -3,6 +3,7 @@
 use std::str::FromStr;
 
 use tandem_domain::{Digest, TokenId};
+use tokenizers::{OffsetReferential, OffsetType, PreTokenizedString, PreTokenizer};
 
 use crate::chat::Chat;
 use crate::pieces::{Kind, Pieces};
@@ -15,6 +16,12 @@ const TOKENS_A_CUT: usize = 64;
 
 fn failed(error: tokenizers::Error) -> TextError {
     TextError::Tokenizer(error.to_string())
+}
+
+fn splits_words(tokenizer: &tokenizers::Tokenizer) -> bool {
+    let mut text = PreTokenizedString::from("two words");
+    tokenizer.get_pre_tokenizer().is_some_and(|splitter| splitter.pre_tokenize(&mut text).is_ok())
+        && text.get_splits(OffsetReferential::Original, OffsetType::None).len() > 1
 }
 
 /// A model's tokenizer with its chat template.
@@ -34,6 +41,12 @@ impl Tokenizer {
             .map_err(failed)?;
         // Settings left over from training would silently cut or pad prompts.
         inner.with_truncation(None).map_err(failed)?.with_padding(None);
+        // The library keeps 10,000 words on every thread. Here those would be whole prompts.
+        if !splits_words(&inner) {
+            let mut model = inner.get_model().clone();
+            model.resize_cache(0);
+            inner.with_model(model);
+        }
         Ok(Self { pieces: Pieces::new(&inner).map_err(failed)?, chat: Chat::new(assets), inner })
     }
 
