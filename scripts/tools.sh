@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
 # Makes the named tools available: protoc, etcd, rust-lints, python-lints, cuda, bindgen, guest,
-# clients, grpcurl, torch, lm-eval, quantizers, llama, arm, promtool, kubernetes, pods.
+# clients, grpcurl, torch, lm-eval, quantizers, speculators, llama, arm, promtool, kubernetes, pods.
 #
 # A tool on PATH is used as it is. A missing one is unpacked under .tools/, which needs no root
 # and starts no service. The Makefile puts .tools/bin on PATH.
@@ -197,6 +197,21 @@ get_quantizers() {
   else
     pip_install "$tools/quantizers" "${packages[@]}"
     launcher quantizers-python 'env PYTHONPATH="$tools/quantizers:$tools/torch" python3'
+  fi
+}
+
+# The package that writes and runs the EAGLE-3 fixtures, in a folder with the transformers that it asks for.
+get_speculators() {
+  [ -x "$tools/bin/speculators-python" ] && return
+  get_torch
+  local install=(env PIP_ROOT_USER_ACTION=ignore torch-python -m pip install --quiet --target "$tools/speculators")
+  "${install[@]}" 'transformers~=5.19.0' 'datasets~=5.1.0' 'loguru~=0.7.3' openai protobuf psutil pydantic-settings rich
+  # Its own list would bring a second torch, and torch's libraries for images and sound.
+  "${install[@]}" --no-deps 'speculators~=0.9.0' 'hs-connectors~=0.9.0'
+  if [ -x "$tools/torch/bin/python" ]; then
+    launcher speculators-python 'env PYTHONPATH="$tools/speculators" "$tools/torch/bin/python"'
+  else
+    launcher speculators-python 'env PYTHONPATH="$tools/speculators:$tools/torch" python3'
   fi
 }
 

@@ -70,10 +70,15 @@ struct Pick {
   Ranked top[MAX_TOP_LOGPROBS];
 };
 
+// Marks a row that has no cell in a pool of states.
+#define NO_CELL 0xffffffffu
+
 struct Step {
   u32 rows, draws, tasks;
   // In words from the start. The rows follow this header.
   u32 draws_at, tasks_at, blocks_at;
+  // Where each list of cells starts, and where the last ends.
+  u32 cells_at[4];
 
   DEVICE const Row& row(u32 index) const { return ((const Row*)(this + 1))[index]; }
   DEVICE u32 token(u32 index, const Pick* picks) const {
@@ -83,6 +88,9 @@ struct Step {
   DEVICE const Draw& draw(u32 index) const { return ((const Draw*)word(draws_at))[index]; }
   DEVICE const Task& task(u32 index) const { return ((const Task*)word(tasks_at))[index]; }
   DEVICE const u32* table(u32 start) const { return word(blocks_at) + start; }
+  DEVICE u32 cell(u32 list, u32 row) const {
+    return cells_at[list] + row < cells_at[list + 1] ? *word(cells_at[list] + row) : NO_CELL;
+  }
   DEVICE const u32* word(u32 index) const { return (const u32*)this + index; }
 };
 
@@ -100,6 +108,11 @@ struct Pages {
     return values + (((u64)block * heads + head) * 2 * BLOCK_TOKENS + slot) * pitch;
   }
   DEVICE u32 key_to_value() const { return BLOCK_TOKENS * pitch; }
+  // In a pool of states, where a cell's keys and values together hold one row.
+  DEVICE u16* state(u32 cell, u32 column) const {
+    u16* start = key(cell / BLOCK_TOKENS, column / (2 * pitch), cell % BLOCK_TOKENS);
+    return start + column / pitch % 2 * key_to_value() + column % pitch;
+  }
 };
 
 // The same with eight bits: each head's keys and values in `pitch` bytes each, and then the scales

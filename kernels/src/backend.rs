@@ -2,7 +2,7 @@
 
 use tandem_domain::Sampled;
 
-use crate::{Batch, Dtype, HostMatrix, KvDtype, KvShape, KvStore, Queue};
+use crate::{Batch, Cells, Dtype, HostMatrix, KvDtype, KvShape, KvStore, Queue};
 
 /// A device could not do its work.
 #[derive(Clone, Debug, thiserror::Error)]
@@ -133,6 +133,8 @@ pub trait Backend: Queue {
     fn upload(&self, values: &[f32], width: usize) -> Result<Self::Rows, DeviceError>;
     /// Allocates a KV pool.
     fn kv(&self, shape: KvShape) -> Result<Self::Kv, DeviceError>;
+    /// Allocates a pool [of states](KvShape::of_states).
+    fn states(&self, shape: KvShape) -> Result<Self::Kv, DeviceError>;
     /// Allocates room for batches of up to `rows` rows over a pool of this shape, whose sequences
     /// have up to `context` tokens.
     fn step(&self, rows: usize, context: usize, shape: KvShape) -> Result<Self::Step, DeviceError>;
@@ -186,6 +188,22 @@ pub trait Backend: Queue {
     );
     /// Copies the row of each of the step's draws.
     fn gather(&self, x: &Self::Rows, step: &Self::Step, out: &mut Self::Rows);
+    /// Rounds each row that has a [kept](Cells::Kept) cell to bfloat16, into a layer of `states`.
+    fn keep(&self, x: &Self::Rows, step: &Self::Step, states: &Self::Kv, layer: usize);
+    /// Sets each of the step's rows to its cell of `list` in a layer of `states`, or else to zeros.
+    fn recall(
+        &self,
+        states: &Self::Kv,
+        layer: usize,
+        step: &Self::Step,
+        list: Cells,
+        out: &mut Self::Rows,
+    );
+    /// Copies each row into that of `out`, from `column` on.
+    fn paste(&self, x: &Self::Rows, column: usize, out: &mut Self::Rows);
+    /// Sets each column of `out` to the column of `x` that the one row of `columns` names for it,
+    /// or to [`UNLIKELY`](crate::UNLIKELY) where that is negative.
+    fn spread(&self, x: &Self::Rows, columns: &Self::Rows, out: &mut Self::Rows);
     /// Makes each draw from its row of `logits`, among the ids below `vocab`, into its slot.
     fn sample(&self, logits: &Self::Rows, vocab: usize, step: &Self::Step, picks: &mut Self::Picks);
 

@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use tandem_domain::{BLOCK_TOKENS, BlockId, Blocks, Sampled, Sampler, TokenId};
 
-use crate::{Edit, Shaping, Words};
+use crate::{Cell, Cells, Edit, Shaping, Words};
 
 /// Where a row's token comes from.
 #[derive(Clone, Copy, Debug)]
@@ -68,6 +68,7 @@ pub struct Batch {
     draws: Vec<Draw>,
     /// Edits and masks.
     words: Vec<u32>,
+    cells: [Vec<Option<Cell>>; Cells::ALL.len()],
 }
 
 impl Batch {
@@ -78,6 +79,7 @@ impl Batch {
         self.blocks.clear();
         self.draws.clear();
         self.words.clear();
+        self.cells.iter_mut().for_each(Vec::clear);
     }
 
     /// Adds rows for one sequence, the first at position `start`.
@@ -112,6 +114,16 @@ impl Batch {
         let at = self.words.len();
         self.words.extend(words);
         Words { at: at as u32, len: (self.words.len() - at) as u32 }
+    }
+
+    /// Extends a list of cells.
+    pub fn add_cells(&mut self, list: Cells, cells: impl IntoIterator<Item = Option<Cell>>) {
+        self.cells[list as usize].extend(cells);
+    }
+
+    /// A list of cells.
+    pub fn cells(&self, list: Cells) -> &[Option<Cell>] {
+        &self.cells[list as usize]
     }
 
     /// All edits and masks, end to end.

@@ -89,6 +89,22 @@ impl Rows {
         &self.values()[index * self.width..][..self.width]
     }
 
+    /// See [`Backend::paste`](crate::Backend::paste).
+    pub(crate) fn paste(&mut self, from: &Self, column: usize) {
+        for (row, out) in self.resize_rows(from.len).enumerate() {
+            out[column..][..from.width].copy_from_slice(from.row(row));
+        }
+    }
+
+    /// One row of [`Backend::spread`](crate::Backend::spread).
+    pub(crate) fn spread(&self, row: usize, columns: &Self, out: &mut [f32]) {
+        assert_eq!(columns.width, out.len());
+        let row = self.row(row);
+        for (out, column) in out.iter_mut().zip(columns.row(0)) {
+            *out = *row.get(*column as i32 as usize).unwrap_or(&crate::UNLIKELY);
+        }
+    }
+
     /// Becomes a copy of the rows of `from` that `batch` draws from.
     pub(crate) fn gather(&mut self, from: &Self, batch: &crate::Batch) {
         for (out, draw) in self.resize_rows(batch.draws().len()).zip(batch.draws()) {

@@ -22,6 +22,7 @@ pub mod quant;
 mod queue;
 mod reference;
 mod shaping;
+mod states;
 mod weight;
 
 pub use backend::{Backend, DeviceError, Heads};
@@ -30,6 +31,7 @@ pub use kv::{KvDtype, KvShape, KvStore, Pages, Region};
 pub use queue::Queue;
 pub use reference::Reference;
 pub use shaping::{Edit, Shaping, Words};
+pub use states::{Cell, Cells, UNLIKELY};
 pub use weight::{Dtype, Format, HostMatrix};
 
 const _: () = assert!(cfg!(target_endian = "little"), "weights and KV pages are little-endian");

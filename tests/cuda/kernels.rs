@@ -7,9 +7,9 @@ use tandem_kernels::cuda::TOLERANCE;
 use tandem_kernels::{ARITHMETIC_VERSION, Backend, KvDtype, conformance};
 use tandem_model::Quantize;
 use tandem_node::promise;
-use tandem_tests::cluster;
 use tandem_tests::fixtures::{FAMILIES, Family, PUBLISHED, path};
 use tandem_tests::tiny::Tiny;
+use tandem_tests::{cluster, eagle};
 
 use crate::machine::{GPU, Machine, block_on, on, open};
 
@@ -136,6 +136,22 @@ fn log_probabilities_agree_with_the_cpus() {
                     let [found, want] = [found, *bits].map(f32::from_bits);
                     assert!((found - want).abs() < 0.05, "token {token}: {found}, not {want}");
                 }
+            }
+        },
+    );
+}
+
+#[test]
+fn eagle_drafts_match_the_speculators_package() {
+    on(
+        || Machine::new(GPU),
+        || {
+            for name in eagle::DRAFTS {
+                let (target, draft) = (eagle::target(), path(&format!("eagle/{name}")));
+                let gpu = block_on(cluster::stack(open(0), target.path(), Draft::Model(&draft)));
+                let errors = eagle::errors(&gpu, &draft.join("expected.safetensors"));
+                println!("{name}: largest error at each step {errors:.4?}");
+                assert!(errors.iter().all(|e| *e < 2.0 * eagle::TOLERANCE), "{name}: {errors:?}");
             }
         },
     );

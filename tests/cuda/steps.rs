@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use tandem_domain::{BlockId, Blocks, Chunk, DraftWork, ModelKind, NoiseKey, Proposal, Sampler};
-use tandem_domain::{Sampling, SeqId, TargetWork, TokenId};
+use tandem_domain::{Sampling, SeqId, States, TargetWork, TokenId};
 use tandem_engine::{Draft, Engine, Stack};
 use tandem_kernels::cuda::Cuda;
 use tandem_kernels::{Backend, DeviceError, Queue};
@@ -49,7 +49,13 @@ fn short_steps_are_replayed_and_drafting_waits_once() {
             // Any rows, draws and context: none was seen before.
             for (known, drafted) in [(200, 7), (1, 1), (2, 5), (61, 3), (1, 12)] {
                 let chunk = chunk(start, known, &blocks);
-                let work = [DraftWork { chunk, guesses: &[], propose: drafted, sampler: SAMPLER }];
+                let work = [DraftWork {
+                    chunk,
+                    guesses: &[],
+                    propose: drafted,
+                    sampler: SAMPLER,
+                    states: States::default(),
+                }];
                 let before = engine.device_time();
                 let proposals = engine.draft(&work, &mut |_, _| {}).unwrap().remove(0);
                 let verify = &Vec::from_iter(proposals.iter().map(|proposal| proposal.token));
@@ -95,7 +101,13 @@ fn a_trimmed_draft_allocates_nothing_in_its_steps_and_a_dropped_one_frees_its_me
             let (mut engine, mut trace, chunk) =
                 (Engine::new(&stack, 8, Blocks(1)).unwrap(), Trace::here(), chunk(0, 3, blocks));
             drop(stack);
-            let work = [DraftWork { chunk, guesses: &[], propose: 2, sampler: SAMPLER }];
+            let work = [DraftWork {
+                chunk,
+                guesses: &[],
+                propose: 2,
+                sampler: SAMPLER,
+                states: States::default(),
+            }];
             for has_draft in [true, false] {
                 trace.calls();
                 if has_draft {
@@ -128,7 +140,13 @@ fn a_draft_longer_than_the_rings_of_buffers_and_events_is_still_right() {
                 Sampler { sampling: Sampling { temperature: 2.0, ..Sampling::GREEDY }, ..SAMPLER };
             let mut draft = |tokens: &[TokenId], propose| {
                 let chunk = Chunk { tokens, ..chunk(0, 0, &blocks) };
-                let work = [DraftWork { chunk, guesses: &[], propose, sampler }];
+                let work = [DraftWork {
+                    chunk,
+                    guesses: &[],
+                    propose,
+                    sampler,
+                    states: States::default(),
+                }];
                 engine.draft(&work, &mut |_, _| {}).unwrap().remove(0)
             };
             let at_once = draft(&TOKENS[..1], 64);

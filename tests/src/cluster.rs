@@ -72,6 +72,8 @@ pub async fn tenancy(placement: &Placement, role: Role, draft_share: f64) -> Ten
 pub struct Cluster {
     /// Connected to the router.
     pub client: Client,
+    /// Its gRPC address.
+    pub grpc: String,
     /// For its HTTP front.
     pub http: Http,
     /// In the order of their arrival.
@@ -99,6 +101,7 @@ impl Cluster {
         let router = Router::start(fronts, (&placement, None), steering);
         Self {
             client: Client::connect(&address).await,
+            grpc: address,
             http: Http::new(&http),
             nodes: Vec::new(),
             placement,

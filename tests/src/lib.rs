@@ -4,6 +4,7 @@
 
 pub mod client;
 pub mod cluster;
+pub mod eagle;
 pub mod etcd;
 pub mod fixtures;
 pub mod http;

@@ -4,6 +4,7 @@ mod api;
 mod candle;
 mod checkpoints;
 mod drafts;
+mod eagle;
 mod failover;
 mod families;
 mod gguf;

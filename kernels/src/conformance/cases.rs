@@ -23,6 +23,8 @@ pub enum Case {
     Attention(Heads, Option<usize>),
     /// Biases, gating apart from a product, and the norm of heads.
     Switches(Heads),
+    /// Rows of this width, on their way through a pool of states and into wider rows.
+    States(usize),
     /// A later token whose value is not finite.
     Overflow,
     Sampling {
@@ -85,7 +87,7 @@ pub fn quantized_cases(rotates: bool) -> Vec<Case> {
     cases
 }
 
-type Outputs = Result<Vec<Output>, DeviceError>;
+pub type Outputs = Result<Vec<Output>, DeviceError>;
 
 pub fn run<B: Backend>(backend: &B, case: Case) -> Outputs {
     let rng = &mut Rng::with_seed(7);
@@ -96,6 +98,7 @@ pub fn run<B: Backend>(backend: &B, case: Case) -> Outputs {
         Case::Pieces => pieces(backend, rng),
         Case::Attention(heads, window) => attention(backend, rng, heads, window),
         Case::Switches(heads) => switches(backend, rng, heads),
+        Case::States(width) => super::states::run(backend, rng, width),
         Case::Overflow => overflow(backend, rng),
         Case::Sampling { vocab, padding, draws } => sampling(backend, rng, [vocab, padding, draws]),
     }

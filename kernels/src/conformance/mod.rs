@@ -5,6 +5,7 @@
 mod cases;
 mod quantized;
 mod shapes;
+mod states;
 
 use fastrand::Rng;
 
@@ -100,7 +101,9 @@ fn check_case<B: Backend>(backend: &B, case: Case, tolerance: f32) -> Result<(),
 /// attention may differ by that much, relative to a value's size plus the typical size; other
 /// operations by less; and sampled tokens not at all.
 pub fn check<B: Backend>(backend: &B, tolerance: f32) -> Result<(), Failure> {
-    cases().into_iter().try_for_each(|case| check_case(backend, case, tolerance))?;
+    // The cases of states only move values, so they are not among the pinned ones.
+    let mut all = cases().into_iter().chain([5, 300].map(Case::States));
+    all.try_for_each(|case| check_case(backend, case, tolerance))?;
     // Rows long enough for a GPU to split their sums, and a vocabulary that fills its largest block.
     let weights = [
         (Dtype::Bf16, 8192, 19, false),

@@ -12,9 +12,10 @@ use tandem_domain::{BLOCK_TOKENS, BlockId};
 
 use super::simd::Simd;
 use crate::host::{Buffer, Rows};
-use crate::math::{self, BF16_NAN, LANES, to_bf16};
+use crate::math::{self, BF16_NAN, LANES, from_bf16, to_bf16};
 use crate::quant::narrow_head;
-use crate::{DeviceError, Heads, KvDtype, KvShape, KvStore, Region};
+use crate::states::STATE_DIM;
+use crate::{Cell, DeviceError, Heads, KvDtype, KvShape, KvStore, Region};
 
 const _: () = assert!(BLOCK_TOKENS == LANES);
 
@@ -103,6 +104,30 @@ impl Kv {
         let (lock, mut page) = self.locate(layer, block);
         // SAFETY: the guard keeps everyone else off this page.
         RwLockWriteGuard::map(lock.write(), |()| unsafe { page.as_mut() })
+    }
+
+    /// Stores a row in a pool of states.
+    pub(super) fn keep(&self, layer: usize, cell: Cell, row: &[f32]) {
+        let ((block, slot), heads) = (cell.place(), self.shape.heads);
+        let page = &mut *self.page_mut(layer, block);
+        let stored = page.chunks_exact_mut(head_lines(heads, self.dtype));
+        for (stored, part) in stored.zip(row.chunks(2 * STATE_DIM)) {
+            let narrowed = part.iter().map(|x| to_bf16(*x));
+            store(stored, heads, slot, narrowed.clone().take(STATE_DIM), narrowed.skip(STATE_DIM));
+        }
+    }
+
+    /// Reads such a row.
+    pub(super) fn recall(&self, layer: usize, cell: Cell, row: &mut [f32]) {
+        let ((block, slot), heads) = (cell.place(), self.shape.heads);
+        let page = &*self.page(layer, block);
+        let stored = page.chunks_exact(head_lines(heads, self.dtype));
+        for (stored, part) in stored.zip(row.chunks_mut(2 * STATE_DIM)) {
+            let (keys, values) = stored.split_at(STATE_DIM);
+            let values = values[slot * value_lines(heads)..].as_flattened();
+            let stored = keys.iter().map(|line| &line[slot]).chain(values);
+            part.iter_mut().zip(stored).for_each(|(x, stored)| *x = from_bf16(*stored));
+        }
     }
 }
 

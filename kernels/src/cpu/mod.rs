@@ -31,7 +31,7 @@ pub use self::simd::Isa;
 use self::simd::{Dots, Isas, Vectors, vectorised};
 use self::step::Step;
 use crate::host::Rows;
-use crate::{Backend, Batch, DeviceError, Heads, HostMatrix, KvDtype, KvShape, Queue};
+use crate::{Backend, Batch, Cells, DeviceError, Heads, HostMatrix, KvDtype, KvShape, Queue};
 
 /// The most threads that a backend takes.
 pub const MAX_THREADS: usize = 1024;
@@ -143,6 +143,10 @@ impl Backend for Cpu {
 
     fn kv(&self, shape: KvShape) -> Result<Kv, DeviceError> {
         Kv::new(shape, self.kv_dtype)
+    }
+
+    fn states(&self, shape: KvShape) -> Result<Kv, DeviceError> {
+        Kv::new(shape, KvDtype::Bf16)
     }
 
     fn step(&self, _rows: usize, _context: usize, shape: KvShape) -> Result<Step, DeviceError> {
@@ -264,6 +268,29 @@ impl Backend for Cpu {
 
     fn gather(&self, x: &Rows, step: &Step, out: &mut Rows) {
         out.gather(x, &step.batch);
+    }
+
+    fn keep(&self, x: &Rows, step: &Step, states: &Kv, layer: usize) {
+        for (row, cell) in step.batch.cells(Cells::Kept).iter().enumerate() {
+            cell.inspect(|cell| states.keep(layer, *cell, x.row(row)));
+        }
+    }
+
+    fn recall(&self, states: &Kv, layer: usize, step: &Step, list: Cells, out: &mut Rows) {
+        for (row, out) in out.resize_rows(step.batch.feeds().len()).enumerate() {
+            match step.batch.cells(list).get(row) {
+                Some(Some(cell)) => states.recall(layer, *cell, out),
+                _ => out.fill(0.0),
+            }
+        }
+    }
+
+    fn paste(&self, x: &Rows, column: usize, out: &mut Rows) {
+        out.paste(x, column);
+    }
+
+    fn spread(&self, x: &Rows, columns: &Rows, out: &mut Rows) {
+        self.for_rows(out, x.len, |row, out| x.spread(row, columns, out));
     }
 
     fn sample(&self, logits: &Rows, vocab: usize, step: &Step, picks: &mut Vec<Sampled>) {

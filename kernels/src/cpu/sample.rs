@@ -61,7 +61,14 @@ fn leading(logits: &[f32], count: usize) -> Vec<Rank> {
     if count == 0 {
         return Vec::new();
     }
-    let mut ranks: Vec<_> = logits.iter().enumerate().map(|(id, l)| Rank::new(id, *l)).collect();
+    // Each of `count` stretches has a logit that reaches the least of their peaks.
+    let stretch = logits.len() / count;
+    let floor = match stretch {
+        0..64 => f32::NEG_INFINITY,
+        _ => logits.chunks_exact(stretch).map(largest).fold(f32::INFINITY, f32::min),
+    };
+    let contenders = logits.iter().enumerate().filter(|(_, logit)| **logit >= floor);
+    let mut ranks = Vec::from_iter(contenders.map(|(id, logit)| Rank::new(id, *logit)));
     if count < ranks.len() {
         ranks.select_nth_unstable(count);
         ranks.truncate(count);

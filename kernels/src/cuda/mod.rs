@@ -59,7 +59,7 @@ pub struct Cuda {
     device: Arc<Device>,
 }
 
-/// The kernels that are the same for every model.
+/// The kernels that are the same for every model, in the order of their programs.
 struct Common {
     embed: Arc<Kernel>,
     gather: Arc<Kernel>,
@@ -72,6 +72,10 @@ struct Common {
     add_bias: Arc<Kernel>,
     gate: Arc<Kernel>,
     norm_heads: Arc<Kernel>,
+    keep: Arc<Kernel>,
+    recall: Arc<Kernel>,
+    paste: Arc<Kernel>,
+    spread: Arc<Kernel>,
 }
 
 impl Cuda {
@@ -81,20 +85,8 @@ impl Cuda {
     }
 
     fn on(device: Arc<Device>) -> Result<Self, DeviceError> {
-        let kernels = device.kernels(&Program::common())?;
-        let [
-            embed,
-            gather,
-            narrow,
-            norm,
-            rope_store,
-            merge,
-            sample,
-            shape,
-            add_bias,
-            gate,
-            norm_heads,
-        ] = std::array::from_fn(|i| Arc::clone(&kernels[i]));
+        let mut kernels = device.kernels(&Program::common())?.into_iter();
+        let mut next = || kernels.next().expect("each program gives a kernel");
         let mut lane = Lane::new(&device.context)?;
         Ok(Self {
             partials: Memory::new(&device.context, tiling::PARTIAL_BYTES)?,
@@ -103,17 +95,21 @@ impl Cuda {
             forced: Mutex::default(),
             kv_dtype: KvDtype::default(),
             common: Common {
-                embed,
-                gather,
-                narrow,
-                norm,
-                rope_store,
-                merge,
-                sample,
-                shape,
-                add_bias,
-                gate,
-                norm_heads,
+                embed: next(),
+                gather: next(),
+                narrow: next(),
+                norm: next(),
+                rope_store: next(),
+                merge: next(),
+                sample: next(),
+                shape: next(),
+                add_bias: next(),
+                gate: next(),
+                norm_heads: next(),
+                keep: next(),
+                recall: next(),
+                paste: next(),
+                spread: next(),
             },
             device,
         })

@@ -17,7 +17,8 @@ use super::program::Ending;
 use super::rows::{Rows, covered};
 use super::step::{Pick, Room, Spread, Step};
 use super::tiling::{self, Way};
-use crate::{Backend, Batch, DeviceError, Dtype, Heads, HostMatrix, KvDtype, KvShape, KvStore};
+use crate::{Backend, Batch, Cells, DeviceError, Dtype, Heads, HostMatrix};
+use crate::{KvDtype, KvShape, KvStore, UNLIKELY};
 
 /// Blocks of attention that a multiprocessor runs at once.
 const RESIDENT_BLOCKS: usize = 2;
@@ -42,6 +43,30 @@ impl Cuda {
     /// Records a launch with the kernel's usual threads.
     pub(super) fn launch(&self, kernel: &Kernel, blocks: usize, arguments: &[Argument<'_>]) {
         self.lane.lock().record(kernel, [blocks, kernel.threads as usize], arguments);
+    }
+
+    /// Launches a kernel that moves rows to their cells, or from them.
+    fn move_states(
+        &self,
+        kernel: &Kernel,
+        rows: &Rows,
+        (step, list): (&Step, Cells),
+        (states, layer): (&Kv, usize),
+    ) {
+        let KvShape { heads, blocks, .. } = states.shape();
+        assert!(rows.width <= 2 * heads.kv * heads.dim);
+        assert!(step.limits.cells[list as usize] <= blocks.tokens());
+        let arguments = arguments![
+            &step.records,
+            list as usize,
+            rows.wide(),
+            rows.width,
+            rows.stride(),
+            states.layer(layer),
+            heads.kv,
+            heads.dim,
+        ];
+        self.launch(kernel, covered(rows.len), arguments);
     }
 
     fn room(&self, rows: usize, context: usize, heads: Heads) -> Room {
@@ -130,6 +155,10 @@ impl Backend for Cuda {
 
     fn kv(&self, shape: KvShape) -> Result<Kv, DeviceError> {
         Kv::new(&self.device, shape, self.kv_dtype)
+    }
+
+    fn states(&self, shape: KvShape) -> Result<Kv, DeviceError> {
+        Kv::new(&self.device, shape, KvDtype::Bf16)
     }
 
     fn step(&self, rows: usize, context: usize, shape: KvShape) -> Result<Step, DeviceError> {
@@ -288,6 +317,30 @@ impl Backend for Cuda {
         let rows = out.resize(step.draws, x.width);
         let arguments = arguments![&step.records, x.wide(), out.wide(), x.stride()];
         self.launch(&self.common.gather, rows, arguments);
+    }
+
+    fn keep(&self, x: &Rows, step: &Step, states: &Kv, layer: usize) {
+        self.move_states(&self.common.keep, x, (step, Cells::Kept), (states, layer));
+    }
+
+    fn recall(&self, states: &Kv, layer: usize, step: &Step, list: Cells, out: &mut Rows) {
+        out.resize(step.len(), out.width);
+        self.move_states(&self.common.recall, out, (step, list), (states, layer));
+    }
+
+    fn paste(&self, x: &Rows, column: usize, out: &mut Rows) {
+        assert!(column + x.width <= out.width);
+        let rows = out.resize(x.len, out.width);
+        let arguments = arguments![x.wide(), x.width, x.stride(), out.wide(), column, out.stride()];
+        self.launch(&self.common.paste, rows, arguments);
+    }
+
+    fn spread(&self, x: &Rows, columns: &Rows, out: &mut Rows) {
+        let (rows, kernel) = (out.resize(x.len, columns.width), &self.common.spread);
+        let (from, to) = (x.wide(), out.wide());
+        let arguments =
+            arguments![from, x.stride(), columns.wide(), UNLIKELY, to, out.width, out.stride()];
+        self.launch(kernel, rows * out.width.div_ceil(kernel.threads as usize), arguments);
     }
 
     fn sample(&self, logits: &Rows, vocab: usize, step: &Step, picks: &mut Picks) {

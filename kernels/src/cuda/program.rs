@@ -33,18 +33,22 @@ const SOURCES: &[(&str, &str)] = sources![
     "gate.cu",
     "gather.cu",
     "hash_pages.cu",
+    "keep.cu",
     "move_pages.cu",
     "narrow.cu",
     "norm.cu",
     "norm_heads.cu",
+    "paste.cu",
     "product_quantized.cu",
     "product_thin.cu",
     "product_wide.cu",
     "read.cu",
+    "recall.cu",
     "reorder.cu",
     "rope_store.cu",
     "sample.cu",
     "shape.cu",
+    "spread.cu",
     "store_narrow.cu"
 ];
 
@@ -86,7 +90,7 @@ impl Program {
     }
 
     /// Those that do not depend on a model's shape or precision.
-    pub(super) fn common() -> [Self; 11] {
+    pub(super) fn common() -> [Self; 15] {
         [
             ("embed", [256, 0]),
             ("gather", [256, 0]),
@@ -99,6 +103,10 @@ impl Program {
             ("add_bias", [256, 0]),
             ("gate", [256, 0]),
             ("norm_heads", [128, 0]),
+            ("keep", [256, 0]),
+            ("recall", [256, 0]),
+            ("paste", [256, 0]),
+            ("spread", [256, 0]),
         ]
         .map(|(stem, block)| Self::new(stem, "", block, &[]))
     }

@@ -7,7 +7,7 @@ use tandem_domain::{Blocks, MAX_TOP_LOGPROBS, Sampled, TokenId};
 
 use super::driver::{Context, Memory};
 use super::lane::Lane;
-use crate::{Batch, DeviceError, Feed, Heads, KvShape, Shaping, Span};
+use crate::{Batch, Cells, DeviceError, Feed, Heads, KvShape, Shaping, Span};
 
 /// Attention splits a row's keys at multiples of this position.
 pub const SPLIT_KEYS: usize = 256;
@@ -22,7 +22,8 @@ const FEED_IS_PICK: u32 = 1 << 31;
 const NOT_GIVEN: u32 = u32::MAX;
 /// Room for edits and masks at first: enough for every row to have a mask of 256,000 tokens.
 const SHAPING_BYTES_A_ROW: usize = 32 << 10;
-const HEADER_WORDS: usize = 6;
+const HEADER_WORDS: usize = 10;
+const NO_CELL: u32 = u32::MAX;
 
 #[repr(C)]
 #[derive(Clone, Copy, Pod, Zeroable)]
@@ -108,9 +109,10 @@ impl Room {
 
     fn record_bytes(self) -> usize {
         let table = Blocks::covering(self.context).0 * size_of::<u32>();
+        let cells = Cells::ALL.len() * size_of::<u32>();
         let row_tasks = (self.heads.query / self.heads.kv).div_ceil(TASK_QUERIES);
         HEADER_WORDS * size_of::<u32>()
-            + self.rows * (size_of::<Row>() + size_of::<Draw>() + table)
+            + self.rows * (size_of::<Row>() + size_of::<Draw>() + table + cells)
             + (self.rows + self.partials()) * row_tasks * size_of::<Task>()
     }
 
@@ -151,6 +153,7 @@ pub struct Limits {
     pub position: usize,
     pub slot: usize,
     pub given: usize,
+    pub cells: [usize; Cells::ALL.len()],
 }
 
 impl Step {
@@ -200,10 +203,19 @@ impl Step {
         }
         let tasks_at = words.len();
         words.extend(bytemuck::cast_slice::<_, u32>(&self.tasks));
-        let header =
+        let places =
             [self.rows.len(), self.draws, self.tasks.len(), draws_at, tasks_at, words.len()];
-        words[..HEADER_WORDS].copy_from_slice(&header.map(|word| word as u32));
         words.extend(batch.blocks().iter().map(|block| block.0));
+        let cells_at = Cells::ALL.map(|list| {
+            let (at, cells) = (words.len(), batch.cells(list));
+            assert!(cells.len() <= self.rows.len(), "more cells than rows");
+            let ends = cells.iter().flatten().map(|cell| cell.0 as usize + 1);
+            self.limits.cells[list as usize] = ends.fold(0, usize::max);
+            words.extend(cells.iter().map(|cell| cell.map_or(NO_CELL, |cell| cell.0)));
+            at
+        });
+        let header = places.into_iter().chain(cells_at).chain([words.len()]);
+        words.iter_mut().zip(header).for_each(|(word, value)| *word = value as u32);
         lane.write_bytes(&self.records, bytemuck::cast_slice(words))
     }
 

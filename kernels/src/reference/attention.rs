@@ -9,7 +9,7 @@ use super::{lane_sum, largest};
 use crate::host::Rows;
 use crate::math::{self, BF16_NAN, exp, from_bf16, to_bf16};
 use crate::quant::narrow_head;
-use crate::{ATTENTION_SPLIT, Batch, DeviceError, Heads, KvDtype, KvShape, KvStore};
+use crate::{ATTENTION_SPLIT, Batch, Cell, DeviceError, Heads, KvDtype, KvShape, KvStore};
 
 /// For each layer, block and slot: the keys of all heads, then their values, all in bfloat16. With
 /// eight bits, each head's whole numbers are followed by their scale.
@@ -50,6 +50,18 @@ impl Kv {
             (stored[..heads.dim].iter().copied().map(from_bf16).collect(), scale)
         };
         self.values.lock()[range].chunks(head_width(heads, self.dtype)).map(head).collect()
+    }
+
+    pub(super) fn keep(&self, layer: usize, cell: Cell, row: &[f32]) {
+        let (block, slot) = cell.place();
+        let stored = &mut self.values.lock()[self.slots(layer, block, slot..slot + 1)];
+        stored.iter_mut().zip(row).for_each(|(stored, x)| *stored = to_bf16(*x));
+    }
+
+    pub(super) fn recall(&self, layer: usize, cell: Cell, row: &mut [f32]) {
+        let (block, slot) = cell.place();
+        let stored = &self.values.lock()[self.slots(layer, block, slot..slot + 1)];
+        row.iter_mut().zip(stored).for_each(|(x, stored)| *x = from_bf16(*stored));
     }
 
     fn encode(&self, head: &[f32]) -> Vec<u16> {

@@ -9,7 +9,7 @@ use tandem_domain::Sampled;
 use self::matrix::Matrix;
 use crate::host::Rows;
 use crate::math::{self, LANES};
-use crate::{Backend, Batch, DeviceError, Heads, HostMatrix, KvDtype, KvShape, Queue};
+use crate::{Backend, Batch, Cells, DeviceError, Heads, HostMatrix, KvDtype, KvShape, Queue};
 
 /// A slow backend with no vectors, threads or packing.
 #[derive(Clone, Copy, Debug, Default)]
@@ -84,6 +84,10 @@ impl Backend for Reference {
 
     fn kv(&self, shape: KvShape) -> Result<Self::Kv, DeviceError> {
         Ok(attention::Kv::new(shape, self.0))
+    }
+
+    fn states(&self, shape: KvShape) -> Result<Self::Kv, DeviceError> {
+        Ok(attention::Kv::new(shape, KvDtype::Bf16))
     }
 
     fn step(&self, _rows: usize, _context: usize, _shape: KvShape) -> Result<Batch, DeviceError> {
@@ -169,6 +173,29 @@ impl Backend for Reference {
 
     fn gather(&self, x: &Rows, step: &Batch, out: &mut Rows) {
         out.gather(x, step);
+    }
+
+    fn keep(&self, x: &Rows, step: &Batch, states: &Self::Kv, layer: usize) {
+        for (row, cell) in step.cells(Cells::Kept).iter().enumerate() {
+            cell.inspect(|cell| states.keep(layer, *cell, x.row(row)));
+        }
+    }
+
+    fn recall(&self, states: &Self::Kv, layer: usize, step: &Batch, list: Cells, out: &mut Rows) {
+        for (row, out) in out.resize_rows(step.feeds().len()).enumerate() {
+            match step.cells(list).get(row) {
+                Some(Some(cell)) => states.recall(layer, *cell, out),
+                _ => out.fill(0.0),
+            }
+        }
+    }
+
+    fn paste(&self, x: &Rows, column: usize, out: &mut Rows) {
+        out.paste(x, column);
+    }
+
+    fn spread(&self, x: &Rows, columns: &Rows, out: &mut Rows) {
+        out.resize_rows(x.len).enumerate().for_each(|(row, out)| x.spread(row, columns, out));
     }
 
     fn sample(&self, logits: &Rows, vocab: usize, step: &Batch, picks: &mut Vec<Sampled>) {

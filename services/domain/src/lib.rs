@@ -18,5 +18,5 @@ pub use ids::{BLOCK_TOKENS, BlockId, Blocks, ModelKind, NodeId, PerModel, Role, 
 pub use request::{Defaults, Limits, MAX_TOP_LOGPROBS, Penalties, Request, RequestError, Sampling};
 pub use step::DEFAULT_DRAFT_SHARE;
 pub use step::{
-    Chunk, Constraint, DraftWork, Pass, Proposal, Sampler, Scoring, StepTimes, TargetWork,
+    Chunk, Constraint, DraftWork, Pass, Proposal, Sampler, Scoring, States, StepTimes, TargetWork,
 };

@@ -42,6 +42,19 @@ pub struct DraftWork<'a> {
     pub propose: usize,
     /// How the target will sample.
     pub sampler: Sampler,
+    /// What else the model reads.
+    pub states: States<'a>,
+}
+
+/// Where a draft that reads hidden states finds the one that comes before each token of a chunk.
+/// Such a chunk has either tokens of the sequence or one guess.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct States<'a> {
+    /// For each token of the sequence, the target's block with that state, unless it never came.
+    pub blocks: &'a [Option<BlockId>],
+    /// Numbers the place where the draft leaves its own state, which comes before a guess. It is
+    /// below the most rows of a step, and the same in all its rounds.
+    pub seat: usize,
 }
 
 /// A drafted token.

@@ -6,16 +6,18 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use tandem_domain::{
-    Blocks, DraftWork, ModelKind, NoiseKey, PerModel, Proposal, Sampled, Sampler, Sampling, SeqId,
-    TargetWork, TokenId,
+    BlockId, Blocks, DraftWork, ModelKind, NoiseKey, PerModel, Proposal, Sampled, Sampler,
+    Sampling, SeqId, TargetWork, TokenId,
 };
-use tandem_kernels::{Backend, Batch, DeviceError, Feed, KvStore, Shaping};
-use tandem_model::Runner;
+use tandem_kernels::{Backend, Batch, Cells, DeviceError, Feed, KvStore, Shaping};
+use tandem_model::{Link, Model, Runner};
 
+use crate::states;
 use crate::turns::Seat;
 use crate::{Shaper, Stack};
 
-/// Called with each model and layer as soon as the KV of the step's chunks can be read there.
+/// Called with each model and layer as soon as what is [handed over](Engine::handed) for the step's
+/// chunks can be read there.
 pub type LayerHook<'a> = &'a mut dyn FnMut(ModelKind, usize);
 
 /// One node's KV pools and buffers on a device.
@@ -24,6 +26,8 @@ pub struct Engine<B: Backend> {
     backend: B,
     seat: Seat,
     runners: PerModel<Option<Runner<B>>>,
+    /// What the target keeps, under the ids of its blocks.
+    states: Option<Arc<B::Kv>>,
     picks: B::Picks,
     batch: Batch,
     /// For the sequences whose logits are changed.
@@ -35,17 +39,17 @@ impl<B: Backend> Engine<B> {
     pub fn new(stack: &Stack<B>, rows: usize, blocks: Blocks) -> Result<Self, DeviceError> {
         let backend = stack.backend.fork()?;
         let (mut picks, vocab) = (backend.picks(rows)?, stack.target.checkpoint.vocab);
-        let mut runner = |kind| {
-            let weights = stack.model(kind).map(|model| (Arc::clone(&model.weights), vocab));
-            weights
-                .map(|weights| Runner::new(&backend, weights, rows, blocks, &mut picks))
-                .transpose()
+        let mut runner = |model: &Model<B>, link| {
+            let weights = (Arc::clone(&model.weights), vocab);
+            Runner::linked(&backend, weights, link, rows, blocks, &mut picks)
         };
+        let target = runner(&stack.target, Link::Keeps(&stack.taps))?;
+        let states = target.states().cloned();
+        let link = states.clone().map_or(Link::None, Link::Reads);
+        let draft = stack.draft.model().map(|model| runner(model, link)).transpose()?;
         Ok(Self {
-            runners: PerModel {
-                target: runner(ModelKind::Target)?,
-                draft: runner(ModelKind::Draft)?,
-            },
+            runners: PerModel { target: Some(target), draft },
+            states,
             seat: Seat::new(Arc::clone(&stack.turns), B::TURN),
             picks,
             backend,
@@ -57,6 +61,32 @@ impl<B: Backend> Engine<B> {
     /// A model's KV pool, if there is such a model.
     pub fn kv(&self, model: ModelKind) -> Option<Arc<dyn KvStore>> {
         self.runners[model].as_ref().map(|runner| Arc::clone(runner.kv()) as _)
+    }
+
+    /// The pool of the target's hidden states, if any are kept.
+    pub fn states(&self) -> Option<Arc<dyn KvStore>> {
+        self.states.clone().map(|states| states as _)
+    }
+
+    /// What a handoff moves for a model: its KV, or the states that it reads.
+    pub fn handed(&self, model: ModelKind) -> Option<Arc<dyn KvStore>> {
+        self.states().filter(|_| model == ModelKind::Draft).or_else(|| self.kv(model))
+    }
+
+    /// For each tap, the states of a sequence's first `len` positions, which have `width` values each.
+    pub fn read_states(
+        &self,
+        (blocks, len): (&[BlockId], usize),
+        width: usize,
+    ) -> Result<Vec<Vec<f32>>, DeviceError> {
+        let read = |pool: &Arc<B::Kv>| states::read(&self.backend, &**pool, (blocks, len), width);
+        self.states.as_ref().map_or(Ok(Vec::new()), read)
+    }
+
+    /// The draft model's logits in its latest pass that guessed, a row for each guess.
+    pub fn draft_logits(&self) -> Result<Vec<f32>, DeviceError> {
+        let download = |runner: &Runner<B>| self.backend.download(runner.logits());
+        self.runners.draft.as_ref().map_or(Ok(Vec::new()), download)
     }
 
     /// How long this engine has had the device in all, by the device's own clock if it has one.
@@ -126,7 +156,7 @@ impl<B: Backend> Engine<B> {
                 guesses = self.read_picks(counts.clone())?.into_iter().map(known).collect();
             }
             self.batch_draft(work, pass, &guesses);
-            if pass == 0 {
+            if pass == 0 && self.states.is_none() {
                 unreported = self.forward(ModelKind::Draft, stored)?;
             } else {
                 self.forward(ModelKind::Draft, &mut |_, _| {})?;
@@ -143,20 +173,22 @@ impl<B: Backend> Engine<B> {
     fn batch_draft(&mut self, work: &[DraftWork<'_>], pass: usize, seen: &[Vec<TokenId>]) {
         let Self { batch, shapers, runners, .. } = self;
         let vocab = runners.draft.as_ref().expect("only a draft model has rounds").vocab();
+        // A draft that reads states has no row for a sequence's first token.
+        let (lead, mut first_slot) = (usize::from(self.states.is_some()), 0);
         batch.clear();
-        let mut first_slot = 0;
-        for (DraftWork { chunk, guesses, propose, sampler }, seen) in work.iter().zip(seen) {
+        for (work, seen) in work.iter().zip(seen) {
+            let DraftWork { chunk, guesses, propose, sampler, .. } = work;
             let slot = first_slot + pass;
             first_slot += propose;
             if pass == 0 && !chunk.tokens.is_empty() {
-                batch.push(
-                    chunk.start,
-                    chunk.tokens.iter().copied().map(Feed::Token),
-                    chunk.blocks,
-                );
+                let feeds = chunk.tokens.iter().copied().map(Feed::Token);
+                batch.push(chunk.start - lead, feeds, chunk.blocks);
             } else if pass < *propose {
                 let position = chunk.start + chunk.tokens.len() + pass - 1;
-                batch.push(position, [Feed::Pick(slot - 1)], chunk.blocks);
+                batch.push(position - lead, [Feed::Pick(slot - 1)], chunk.blocks);
+            }
+            if lead > 0 {
+                states::locate_for_draft(batch, work, pass);
             }
             if pass < *propose {
                 let shaping = shapers.get_mut(&chunk.seq).map_or(Shaping::NONE, |shaper| {
@@ -169,7 +201,8 @@ impl<B: Backend> Engine<B> {
                     )
                 });
                 let sampler = Sampler { top_logprobs: 0, ..*sampler };
-                batch.draw(sampler, slot..slot + 1)[0].shaping = shaping;
+                let draw = &mut batch.draw(sampler, slot..slot + 1)[0];
+                (draw.shaping, draw.position) = (shaping, draw.position + lead);
             }
         }
     }
@@ -190,6 +223,8 @@ impl<B: Backend> Engine<B> {
         let unreported = self.forward(ModelKind::Target, stored)?;
         let mut picks = self.read_picks(work.iter().map(draws))?;
         unreported.for_each(|layer| stored(ModelKind::Target, layer));
+        let taps = self.states.as_ref().map_or(0, |states| states.shape().layers);
+        (0..taps).for_each(|tap| stored(ModelKind::Draft, tap));
         for (work, picks) in work.iter().zip(&mut picks) {
             if self.shapers.get(&work.chunk.seq).is_some_and(|shaper| shaper.failure().is_some()) {
                 picks.iter_mut().for_each(|pick| pick.logprob = f32::NAN);
@@ -199,13 +234,17 @@ impl<B: Backend> Engine<B> {
     }
 
     fn batch_target(&mut self, work: &TargetWork<'_>, slots: Range<usize>) {
-        let (Self { batch, shapers, .. }, guesses) = (self, work.verify);
+        let (Self { batch, shapers, states, .. }, guesses) = (self, work.verify);
         let TargetWork { chunk, sampler, scoring, .. } = *work;
         batch.push(
             chunk.start,
             chunk.tokens.iter().chain(guesses).copied().map(Feed::Token),
             chunk.blocks,
         );
+        if states.is_some() {
+            let positions = chunk.start..chunk.start + chunk.tokens.len() + guesses.len();
+            batch.add_cells(Cells::Kept, states::cells(chunk.blocks, positions));
+        }
         let mut shapings = Vec::new();
         if let Some(shaper) = shapers.get_mut(&chunk.seq).filter(|_| sampler.is_some()) {
             let shared = shaper.share(batch);

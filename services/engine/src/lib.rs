@@ -5,6 +5,7 @@
 mod engine;
 mod shaper;
 mod stack;
+mod states;
 mod turns;
 
 pub use engine::{Engine, LayerHook};

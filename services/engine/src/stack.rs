@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use tandem_domain::ModelKind;
+use tandem_domain::{Digest, ModelKind};
 use tandem_kernels::Backend;
 use tandem_model::{Checkpoint, Model, ModelError, Progress};
 
@@ -27,6 +27,15 @@ impl<M> Draft<M> {
             Self::None | Self::Lookup => None,
         }
     }
+
+    /// Takes the draft model, if there is one, to its next stage.
+    pub fn try_map<N, E>(self, next: impl FnOnce(M) -> Result<N, E>) -> Result<Draft<N>, E> {
+        Ok(match self {
+            Self::None => Draft::None,
+            Self::Lookup => Draft::Lookup,
+            Self::Model(model) => Draft::Model(next(model)?),
+        })
+    }
 }
 
 /// A device with a target and its draft loaded.
@@ -37,6 +46,8 @@ pub struct Stack<B: Backend> {
     pub target: Arc<Model<B>>,
     /// What guesses them.
     pub draft: Draft<Arc<Model<B>>>,
+    /// The target's layers whose states are kept: those that the draft reads, unless changed.
+    pub taps: Vec<usize>,
     pub(crate) turns: Arc<Turns>,
 }
 
@@ -48,19 +59,27 @@ impl<B: Backend> Stack<B> {
         draft: Draft<Checkpoint>,
         progress: &Progress,
     ) -> Result<Arc<Self>, ModelError> {
-        draft.model().map_or(Ok(()), |draft| draft.check_as_draft_of(&target))?;
+        // Before the long wait for the target.
+        let draft = draft.try_map(|draft| draft.paired_with(&target))?;
         let target = Model::load(&backend, target, progress)?;
-        let draft = match draft {
-            Draft::None => Draft::None,
-            Draft::Lookup => Draft::Lookup,
-            Draft::Model(draft) => Draft::Model(Model::load(&backend, draft, progress)?),
-        };
+        let draft = draft.try_map(|draft| target.load_draft(&backend, draft, progress))?;
         Ok(Arc::new(Self::new(backend, target, draft)))
     }
 
     /// From models that are loaded on `backend`.
     pub fn new(backend: B, target: Arc<Model<B>>, draft: Draft<Arc<Model<B>>>) -> Self {
-        Self { backend, target, draft, turns: Arc::default() }
+        let eagle = draft.model().and_then(|draft| draft.checkpoint.config.switches.eagle.as_ref());
+        let taps = eagle.map(|eagle| eagle.taps.clone()).unwrap_or_default();
+        Self { backend, target, draft, taps, turns: Arc::default() }
+    }
+
+    /// Names what a [handoff moves](crate::Engine::handed) for a model. States are the target's own, so
+    /// drafts that read the same layers share them.
+    pub fn handed_revision(&self, kind: ModelKind) -> Option<Digest> {
+        if kind == ModelKind::Target || self.taps.is_empty() {
+            return self.model(kind).map(|model| model.revision);
+        }
+        Some(Digest::of(&format!("states of {:?}", self.taps), [self.target.revision.0]))
     }
 
     /// The target, or the draft model if there is one.

@@ -6,13 +6,16 @@ use std::path::PathBuf;
 use serde_json::Value;
 use tandem_domain::{Defaults, Digest, TokenId};
 use tandem_kernels::conformance::Shapes;
+use tandem_kernels::{Backend, KvShape};
 use tandem_text::{TextAssets, Tokenizer};
 
 use crate::files::{self, Entries};
 use crate::published::Method;
-use crate::source::{CONFIG, Source, WEIGHT_INDEX, WEIGHTS, damaged, read_json, read_text};
+use crate::source::{CONFIG, PICKLED_WEIGHTS, Source, WEIGHT_INDEX, WEIGHTS};
+use crate::source::{damaged, read_json, read_text};
 use crate::tensors::{Converter, Dialect, Tensors, Wanted};
-use crate::{Config, ModelError, Progress, Quantize, defaults, gguf, layout};
+use crate::{COPIES_EMBEDDINGS, Config, Eagle, ModelError, ORIGIN_KEY, Origin, Progress, Quantize};
+use crate::{defaults, eagle, gguf, layout, pickle};
 
 /// What the operator sets in place of the checkpoint's own.
 #[derive(Clone, Debug, Default)]
@@ -55,7 +58,9 @@ pub struct Checkpoint {
     pub folder: PathBuf,
     /// The model's shape.
     pub config: Config,
-    /// Its tokenizer and chat template.
+    /// As `config.json` has it.
+    pub settings: Value,
+    /// Its tokenizer and chat template. An EAGLE-3 draft has none.
     pub text: TextAssets,
     /// Ids below this have both a token and an embedding. No other is ever sampled.
     pub vocab: usize,
@@ -65,9 +70,14 @@ pub struct Checkpoint {
     pub defaults: Defaults,
     /// The size of the weights once they are loaded.
     pub weight_bytes: u64,
-    /// The ids that it makes logits for, if not all.
+    /// How many ids it makes logits for, if not all.
     pub logits: Option<usize>,
-    vocabulary: Digest,
+    /// Which those are, in an EAGLE-3 draft.
+    pub tokens: Vec<u32>,
+    pub(crate) vocabulary: Digest,
+    /// What a draft says of its target: ours, and those of the speculators package.
+    pub(crate) origin: Option<Origin>,
+    pub(crate) verifier: Option<String>,
     pub(crate) tensors: Tensors,
 }
 
@@ -119,22 +129,36 @@ impl Checkpoint {
             })?;
             text.replace_template(source).map_err(unusable)?;
         }
-        let tokenizer = Tokenizer::new(&text).map_err(|error| damaged(&text_path, error))?;
+        let is_eagle = config.switches.eagle.is_some();
+        let tokenizer = (!is_eagle).then(|| Tokenizer::new(&text)).transpose();
+        let tokenizer = tokenizer.map_err(|error| damaged(&text_path, error))?;
 
         let defaults = defaults::read(&settings[1])
             .map_err(|cause| ModelError::Defaults { model: name.into(), cause })?;
         let mut end_tokens = BTreeSet::from_iter(settings.iter().flat_map(end_ids));
-        end_tokens.extend(text.special_tokens.get("eos_token").and_then(|t| tokenizer.id_of(t)));
-        let vocab = tokenizer.vocab().min(config.embeddings);
+        let named_end = text.special_tokens.get("eos_token");
+        end_tokens.extend(named_end.and_then(|token| tokenizer.as_ref()?.id_of(token)));
+        let vocab = tokenizer.as_ref().map_or(usize::MAX, Tokenizer::vocab).min(config.embeddings);
         end_tokens.retain(|token| (token.0 as usize) < vocab);
 
-        let entries = match entries {
+        let mut entries = match entries {
             Some(entries) => entries,
+            None if is_eagle => eagle::rename(eagle_entries(source).await?),
             None => files::safetensors(&weight_files(source).await?)?,
         };
+        if is_eagle && settings[0][ORIGIN_KEY][COPIES_EMBEDDINGS] == true {
+            entries.remove("model.embed_tokens.weight");
+        }
         let tensors =
             Tensors { model: name.into(), entries, dialect, quantize: overrides.quantize };
-        let logits = overrides.logits.filter(|logits| *logits < vocab);
+        let (mut logits, mut tokens) =
+            (overrides.logits.filter(|logits| *logits < vocab), eagle::tokens(&config, &tensors)?);
+        if is_eagle {
+            let is_kept = |id: &&u32| logits.is_none_or(|logits| (**id as usize) < logits);
+            tokens.truncate(tokens.iter().take_while(is_kept).count().max(1));
+            logits = Some(tokens.len());
+        }
+        let [settings, _] = settings;
         Ok(Self {
             name: name.into(),
             served_names: if overrides.names.is_empty() {
@@ -147,7 +171,13 @@ impl Checkpoint {
             weight_bytes: layout::check(&config, &tensors, logits)?,
             logits,
             vocab,
-            vocabulary: tokenizer.vocabulary_digest(),
+            tokens,
+            vocabulary: tokenizer.as_ref().map(Tokenizer::vocabulary_digest).unwrap_or_default(),
+            origin: Origin::read(&settings).map_err(|flaw| flaw.of(name))?,
+            verifier: settings["speculators_config"]["verifier"]["name_or_path"]
+                .as_str()
+                .map(String::from),
+            settings,
             end_tokens: end_tokens.into_iter().collect(),
             config,
             text,
@@ -155,12 +185,12 @@ impl Checkpoint {
         })
     }
 
-    /// Checks that this model can read and propose every token of `target`.
-    pub fn check_as_draft_of(&self, target: &Self) -> Result<(), ModelError> {
-        if self.vocabulary == target.vocabulary && self.config.embeddings >= target.vocab {
-            return Ok(());
-        }
-        Err(ModelError::DraftVocabulary { draft: self.name.clone(), target: target.name.clone() })
+    /// Bytes for a block of tokens: its KV, and any states that it reads.
+    pub fn block_bytes(&self, backend: &impl Backend) -> u64 {
+        let kv = backend.page_bytes(self.config.heads) * self.config.layers;
+        let states =
+            |eagle: &Eagle| eagle.tap_count() * KvShape::state_page_bytes(eagle.target_width);
+        (kv + self.config.switches.eagle.as_ref().map_or(0, states)) as u64
     }
 
     /// What a backend has to get right to run this model in steps of up to `rows` rows.
@@ -176,11 +206,16 @@ impl Checkpoint {
     /// The weights of a module, such as `model.layers.0.mlp.up_proj`, output by output, as they
     /// would be loaded.
     pub fn decode(&self, module: &str) -> Result<Vec<f32>, ModelError> {
-        let (name, groups) = (format!("{module}.weight"), layout::Groups::new(&self.config, true));
+        self.decode_rows(&format!("{module}.weight"), None)
+    }
+
+    /// The same for a tensor of any kind, or for some of its rows.
+    pub fn decode_rows(&self, name: &str, rows: Option<&[u32]>) -> Result<Vec<f32>, ModelError> {
+        let groups = layout::Groups::new(&self.config, true);
         let wanted: Option<Wanted> = groups.into_all().flatten().find(|wanted| wanted.name == name);
         let lacking = || ModelError::Inconsistent {
             model: self.name.clone(),
-            what: format!("it has no {module}"),
+            what: format!("it has no {name}"),
         };
         let loaded = self.tensors.load(&wanted.ok_or_else(lacking)?, &Converter::default())?;
         let host = loaded.host();
@@ -194,7 +229,17 @@ impl Checkpoint {
                 .for_each(|(input, weight)| weights[*input as usize] = weight);
             weights
         };
-        Ok(host.rows().flat_map(decode).collect())
+        let all = Vec::from_iter(host.rows());
+        Ok(match rows {
+            Some(rows) => rows.iter().flat_map(|row| decode(all[*row as usize])).collect(),
+            None => all.into_iter().flat_map(decode).collect(),
+        })
+    }
+
+    /// The name and the shape of each tensor that it loads.
+    pub fn tensor_shapes(&self) -> Vec<(String, Vec<usize>)> {
+        let groups = layout::Groups::of(&self.config, &self.tensors, None);
+        groups.into_all().flatten().map(|wanted| (wanted.name, wanted.shape)).collect()
     }
 
     pub(crate) fn groups(&self) -> layout::Groups<'_> {
@@ -217,11 +262,23 @@ impl Checkpoint {
 }
 
 async fn read_folder(name: &str, source: &Source) -> Result<Contents, ModelError> {
-    let json = read_json(&source.require(CONFIG).await?)?;
+    let config_path = source.require(CONFIG).await?;
+    let json = read_json(&config_path)?;
     let config = Config::parse(name, &json)?;
     let dialect = Dialect::Safetensors(
         Method::read(&json["quantization_config"]).map_err(|flaw| flaw.of(name))?,
     );
+    if config.switches.eagle.is_some() {
+        let (text, settings) = (TextAssets::default(), [json, Value::Null]);
+        return Ok(Contents {
+            config,
+            text,
+            text_path: config_path,
+            settings,
+            dialect,
+            entries: None,
+        });
+    }
     let text_path = source.require("tokenizer.json").await?;
     let template = source.find("chat_template.jinja").await?;
     let text = TextAssets::new(
@@ -240,6 +297,14 @@ fn end_ids(json: &Value) -> impl Iterator<Item = TokenId> {
     let ids = value.as_array().map_or(std::slice::from_ref(value), Vec::as_slice);
     let is_whole = |id: &f64| f64::from(*id as u32) == *id;
     ids.iter().filter_map(Value::as_f64).filter(is_whole).map(|id| TokenId(id as u32))
+}
+
+/// Drafts in the original layout are often published only as `torch.save` wrote them.
+async fn eagle_entries(source: &Source) -> Result<Entries, ModelError> {
+    match weight_files(source).await {
+        Ok(paths) => files::safetensors(&paths),
+        Err(error) => pickle::entries(&source.find(PICKLED_WEIGHTS).await?.ok_or(error)?),
+    }
 }
 
 async fn weight_files(source: &Source) -> Result<Vec<PathBuf>, ModelError> {

@@ -4,7 +4,7 @@
 use serde_json::Value;
 use tandem_kernels::{Heads, MAX_HEAD_DIM};
 
-use crate::{ModelError, Rope};
+use crate::{Eagle, ModelError, Rope};
 
 /// Above any real dimension, and low enough that no product of two can overflow.
 const MAX_DIMENSION: u64 = 1 << 24;
@@ -47,6 +47,8 @@ pub struct Switches {
     pub head_norms: bool,
     /// The layers that attend only to so many of the latest tokens.
     pub window: Option<(usize, Sliding)>,
+    /// It is a draft that reads its target's hidden states.
+    pub eagle: Option<Eagle>,
 }
 
 /// Which layers have a window.
@@ -70,6 +72,10 @@ enum Family {
 pub enum Flaw {
     Unsupported(String),
     Inconsistent(String),
+    /// Unsupported in a draft that reads hidden states.
+    Draft(String),
+    /// A version of our own format.
+    Later(u64),
 }
 
 impl Flaw {
@@ -77,6 +83,8 @@ impl Flaw {
         match self {
             Self::Unsupported(what) => ModelError::Unsupported { model: model.into(), what },
             Self::Inconsistent(what) => ModelError::Inconsistent { model: model.into(), what },
+            Self::Draft(what) => ModelError::UnsupportedDraft { model: model.into(), what },
+            Self::Later(version) => ModelError::Later { model: model.into(), version },
         }
     }
 
@@ -98,7 +106,7 @@ fn field<T>(
     .map_err(Flaw::Inconsistent)
 }
 
-fn size(json: &Value, name: &str, default: Option<usize>) -> Result<usize, Flaw> {
+pub(crate) fn size(json: &Value, name: &str, default: Option<usize>) -> Result<usize, Flaw> {
     let read =
         |v: &Value| v.as_u64().filter(|n| (1..=MAX_DIMENSION).contains(n)).map(|n| n as usize);
     field((json, name), default, (read, "a whole number from 1 to 2^24"))
@@ -108,17 +116,18 @@ pub(crate) fn positive(json: &Value, name: &str, default: Option<f64>) -> Result
     field((json, name), default, (|v: &Value| v.as_f64().filter(|x| *x > 0.0), "a positive number"))
 }
 
-fn flag(json: &Value, name: &str) -> Result<bool, Flaw> {
+pub(crate) fn flag(json: &Value, name: &str) -> Result<bool, Flaw> {
     field((json, name), Some(false), (Value::as_bool, "true or false"))
 }
 
 impl Config {
     /// Reads the config of the model called `model`. Defaults are those of transformers.
     pub fn parse(model: &str, json: &Value) -> Result<Self, ModelError> {
-        Self::read(json).map_err(|flaw| flaw.of(model))
+        let read = || crate::eagle::config(json)?.map_or_else(|| Self::read(json), Ok);
+        read().map_err(|flaw| flaw.of(model))
     }
 
-    fn read(json: &Value) -> Result<Self, Flaw> {
+    pub(crate) fn read(json: &Value) -> Result<Self, Flaw> {
         let family = family(json)?;
         let size = |name, default| size(json, name, default);
         let (width, query) = (size("hidden_size", None)?, size("num_attention_heads", None)?);
@@ -171,7 +180,8 @@ impl Config {
             [layers, width, inner_width, heads.query, heads.kv, heads.dim, embeddings, context];
         let windows = (0..layers).map(|layer| self.window(layer).unwrap_or(0));
         let numbers = [f64::from(self.norm_eps)].into_iter().chain(self.rope.identity());
-        let sizes = sizes.into_iter().chain(windows).map(|size| size as u64);
+        let eagle = self.switches.eagle.iter().flat_map(Eagle::identity);
+        let sizes = sizes.into_iter().chain(windows).chain(eagle).map(|size| size as u64);
         sizes.chain(numbers.map(f64::to_bits)).flat_map(u64::to_le_bytes).collect()
     }
 }
@@ -212,6 +222,7 @@ fn switches(json: &Value, family: Family, layers: usize) -> Result<Switches, Fla
         mlp_bias: family == Family::Llama && flag(json, "mlp_bias")?,
         head_norms: family == Family::Qwen3,
         window,
+        eagle: None,
     })
 }
 

@@ -48,6 +48,17 @@ pub enum ModelError {
     )]
     DraftVocabulary { draft: String, target: String },
     #[error(
+        "the draft {draft} was not made for {target}: {what}; choose another draft, or make one \
+         with `tandem distill`"
+    )]
+    DraftMismatch { draft: String, target: String, what: String },
+    #[error("{0} is an EAGLE-3 draft, which cannot answer by itself; give it as --draft")]
+    OnlyDraft(String),
+    #[error("{model} is {what}, which is not supported; choose an EAGLE-3 draft or a small model")]
+    UnsupportedDraft { model: String, what: String },
+    #[error("{model} has version {version} of the format of drafts; use a later release of Tandem")]
+    Later { model: String, version: u64 },
+    #[error(
         "generation_config.json of {model} is not usable: {cause}; correct or remove that setting"
     )]
     Defaults { model: String, cause: String },

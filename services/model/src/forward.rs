@@ -3,10 +3,21 @@
 use std::sync::Arc;
 
 use tandem_domain::{BlockId, Blocks, NoiseKey, Sampler, Sampling, TokenId};
-use tandem_kernels::{Backend, Batch, DeviceError, Feed, KvShape};
+use tandem_kernels::{Backend, Batch, Cell, Cells, DeviceError, Feed, KvShape};
 
+use crate::eagle::Reader;
 use crate::weights::Layer;
 use crate::{Config, Weights};
+
+/// How hidden states pass from a target to its draft.
+pub enum Link<'a, B: Backend> {
+    /// They do not.
+    None,
+    /// This model keeps those of these [taps](crate::Eagle::taps), in a pool beside its KV.
+    Keeps(&'a [usize]),
+    /// This model reads them from such a pool.
+    Reads(Arc<B::Kv>),
+}
 
 /// A model with a KV pool and all the buffers of a step, allocated once.
 pub struct Runner<B: Backend> {
@@ -25,6 +36,22 @@ pub struct Runner<B: Backend> {
     inner: Inner<B>,
     drawn: B::Rows,
     logits: B::Rows,
+    taps: Option<Taps<B>>,
+    reader: Option<Reader<B>>,
+}
+
+/// The states that a target keeps.
+struct Taps<B: Backend> {
+    layers: Vec<usize>,
+    states: Arc<B::Kv>,
+}
+
+impl<B: Backend> Taps<B> {
+    fn keep(&self, backend: &B, (step, layer): (&B::Step, usize), residual: &B::Rows) {
+        for (index, _) in self.layers.iter().enumerate().filter(|(_, tap)| **tap == layer) {
+            backend.keep(residual, step, &self.states, index);
+        }
+    }
 }
 
 /// The rows inside a feed-forward network.
@@ -56,7 +83,19 @@ impl<B: Backend> Runner<B> {
     /// below `vocab` into `picks`.
     pub fn new(
         backend: &B,
+        model: (Arc<Weights<B>>, usize),
+        rows: usize,
+        blocks: Blocks,
+        picks: &mut B::Picks,
+    ) -> Result<Self, DeviceError> {
+        Self::linked(backend, model, Link::None, rows, blocks, picks)
+    }
+
+    /// The same, with a `link`. An EAGLE-3 draft cannot do without.
+    pub fn linked(
+        backend: &B,
         (weights, vocab): (Arc<Weights<B>>, usize),
+        link: Link<'_, B>,
         rows: usize,
         blocks: Blocks,
         picks: &mut B::Picks,
@@ -65,7 +104,18 @@ impl<B: Backend> Runner<B> {
         let Config { layers, width, inner_width, heads, .. } = *config;
         let (shape, context) =
             (KvShape { layers, heads, blocks }, config.context.min(blocks.tokens()));
+        assert_eq!(weights.fusion.is_some(), matches!(link, Link::Reads(_)));
+        let (taps, reader) = match link {
+            Link::None | Link::Keeps([]) => (None, None),
+            Link::Keeps(layers) => {
+                let states = backend.states(KvShape::of_states(layers.len(), width, blocks))?;
+                (Some(Taps { layers: layers.into(), states: Arc::new(states) }), None)
+            }
+            Link::Reads(states) => (None, Some(Reader::new(backend, &weights, states, rows)?)),
+        };
         let mut runner = Self {
+            taps,
+            reader,
             kv: Arc::new(backend.kv(shape)?),
             step: backend.step(rows, context, shape)?,
             angles: backend.upload(&config.rope.angles(heads.dim, context), heads.dim)?,
@@ -82,8 +132,8 @@ impl<B: Backend> Runner<B> {
                 activated: backend.operands(rows, inner_width, weights.operands)?,
             },
             drawn: backend.rows(rows, width)?,
-            logits: backend.rows(rows, weights.logits)?,
-            vocab: vocab.min(weights.logits),
+            logits: backend.rows(rows, weights.logits())?,
+            vocab: vocab.min(weights.logits()),
             rows,
             weights,
         };
@@ -96,6 +146,8 @@ impl<B: Backend> Runner<B> {
         let Config { width, inner_width, heads, embeddings, context, .. } = *config;
         let inner = inner_width * if config.switches.mlp_bias { 3 } else { 1 };
         let row = 3 * width + heads.qkv_width() + heads.query * heads.dim + inner + embeddings;
+        let eagle = config.switches.eagle.as_ref();
+        let row = row + eagle.map_or(0, |eagle| Reader::<B>::row_values(config, eagle));
         let padded =
             backend.replayed_rows().iter().find(|padded| **padded >= rows).unwrap_or(&rows);
         (row * padded * size_of::<f32>()) as u64
@@ -110,6 +162,12 @@ impl<B: Backend> Runner<B> {
     /// The KV pool.
     pub fn kv(&self) -> &Arc<B::Kv> {
         &self.kv
+    }
+
+    /// The pool of the states that it keeps, with a layer for each tap. Each pass writes to the
+    /// batch's [kept](Cells::Kept) cells.
+    pub fn states(&self) -> Option<&Arc<B::Kv>> {
+        self.taps.as_ref().map(|taps| &taps.states)
     }
 
     /// Those of the latest pass that drew, a row for each draw.
@@ -171,6 +229,11 @@ impl<B: Backend> Runner<B> {
             batch.push(0, [Feed::Token(TokenId(0))], &[BlockId(0)]);
             batch.draw(sampler, slot..slot + 1);
         }
+        if self.reader.is_some() {
+            self.layers(backend, &batch, picks, |_| Ok(()))?;
+            backend.rehearse()?;
+            batch.add_cells(Cells::Target, [Some(Cell::nth(0))]);
+        }
         self.layers(backend, &batch, picks, |_| Ok(()))?;
         backend.rehearse()?;
         self.draw(backend, picks);
@@ -185,39 +248,61 @@ impl<B: Backend> Runner<B> {
         picks: &B::Picks,
         mut storing: impl FnMut(usize) -> Result<(), DeviceError>,
     ) -> Result<(), DeviceError> {
+        let runs_whole = self.taps_output();
         let Self { weights, kv, step, angles, residual, normed, qkv, attended, inner, .. } = self;
         let Config { norm_eps: eps, heads, .. } = weights.config;
         backend.stage(batch, step);
         backend.embed(&weights.embedding, step, picks, residual);
         for (index, layer) in weights.layers.iter().enumerate() {
-            backend.rms_norm(residual, &layer.attention_norm, eps, normed);
-            layer.qkv.set(backend, normed, qkv);
+            self.taps.iter().for_each(|taps| taps.keep(backend, (step, index), residual));
+            if let (Some(reader), 0) = (&mut self.reader, index) {
+                let reads_target = batch.cells(Cells::Target).iter().any(Option::is_some);
+                reader.begin(backend, step, reads_target, residual);
+                layer.qkv.set(backend, &reader.input, qkv);
+            } else {
+                backend.rms_norm(residual, &layer.attention_norm, eps, normed);
+                layer.qkv.set(backend, normed, qkv);
+            }
             if let Some(norms) = &layer.head_norms {
                 backend.norm_heads(qkv, heads, norms, eps);
             }
             backend.rope_and_store(qkv, angles, step, kv, index);
             storing(index)?;
-            let is_last = index + 1 == weights.layers.len();
-            if is_last && batch.draws().is_empty() {
+            let is_cut = index + 1 == weights.layers.len() && !runs_whole;
+            if is_cut && batch.draws().is_empty() {
                 break;
             }
             backend.attend(qkv, step, kv, index, weights.config.window(index), attended);
             layer.attention_out.add(backend, attended, residual);
-            if !is_last {
+            if !is_cut {
                 inner.feed_forward(backend, (layer, eps), normed, residual);
             }
         }
+        let output = weights.layers.len();
+        self.taps.iter().for_each(|taps| taps.keep(backend, (step, output), residual));
         Ok(())
     }
 
-    /// Only rows that draw need the last layer's feed-forward network, so it runs here.
+    /// Whether the last layer's output is kept, and so needed for every row.
+    fn taps_output(&self) -> bool {
+        self.taps.as_ref().is_some_and(|taps| taps.layers.contains(&self.weights.layers.len()))
+    }
+
+    /// Usually only rows that draw need the last layer's feed-forward network, so it runs here.
     fn draw(&mut self, backend: &B, picks: &mut B::Picks) {
+        let is_finished = self.taps_output();
         let Self { weights, vocab, step, residual, normed, inner, drawn, logits, .. } = self;
         let (last, eps) = (&weights.layers[weights.layers.len() - 1], weights.config.norm_eps);
         backend.gather(residual, step, drawn);
-        inner.feed_forward(backend, (last, eps), normed, drawn);
-        backend.rms_norm(drawn, &weights.final_norm, eps, normed);
-        backend.product(normed, weights.output.as_ref().unwrap_or(&weights.embedding), logits);
+        if !is_finished {
+            inner.feed_forward(backend, (last, eps), normed, drawn);
+        }
+        if let Some(reader) = &mut self.reader {
+            reader.end(backend, step, drawn, logits);
+        } else {
+            backend.rms_norm(drawn, &weights.final_norm, eps, normed);
+            backend.product(normed, weights.output(), logits);
+        }
         backend.sample(logits, *vocab, step, picks);
     }
 }

@@ -11,7 +11,7 @@ use hf_hub::progress::{DownloadEvent, ProgressEvent, ProgressHandler};
 use hf_hub::{HFClient, HFError};
 use tokio::sync::Notify;
 
-use crate::source::{WEIGHT_INDEX, WEIGHTS};
+use crate::source::{PICKLED_WEIGHTS, WEIGHT_INDEX, WEIGHTS};
 use crate::{ModelError, Progress};
 
 /// How long the Hub may take to answer.
@@ -75,7 +75,10 @@ impl Repository {
         {
             repo.commit = commit.to_string_lossy().into();
         }
-        if [WEIGHTS, WEIGHT_INDEX].iter().any(|file| config.with_file_name(file).exists()) {
+        if [WEIGHTS, WEIGHT_INDEX, PICKLED_WEIGHTS]
+            .iter()
+            .any(|file| config.with_file_name(file).exists())
+        {
             repo.client = HFClient::builder().retry_max_attempts(0).build().map_err(failed)?;
             repo.is_cached = true;
         }
@@ -127,8 +130,8 @@ impl Repository {
             moved: Notify::new(),
         });
         // Weights and repairs are always worth the full wait.
-        let is_lookup =
-            origin != Origin::Hub && !file.ends_with(".safetensors") && !file.ends_with(".gguf");
+        let is_weights = [".safetensors", ".gguf", ".bin"].iter().any(|end| file.ends_with(end));
+        let is_lookup = origin != Origin::Hub && !is_weights;
         let answer = if self.is_cached && is_lookup { ANSWER_IF_CACHED } else { ANSWER };
         loop {
             let request = (model.download_file().filename(file).revision(&self.commit))

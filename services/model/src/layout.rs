@@ -7,7 +7,7 @@ use tandem_kernels::conformance::Weight;
 
 use crate::config::Flaw;
 use crate::tensors::{Tensors, Wanted};
-use crate::{Config, ModelError};
+use crate::{Config, Eagle, ModelError};
 
 /// Tensors that become one weight.
 pub type Group = Vec<Wanted>;
@@ -19,29 +19,59 @@ fn tensor(name: &str, shape: &[usize]) -> Wanted {
 /// All of a model's weights.
 pub struct Groups<'a> {
     config: &'a Config,
-    pub embedding: Group,
+    /// Absent in a draft that uses its target's.
+    pub embedding: Option<Group>,
     pub norm: Group,
     pub output: Option<Group>,
+    pub fusion: Option<FusionGroups>,
+}
+
+/// What an EAGLE-3 draft has besides.
+pub struct FusionGroups {
+    pub joint_norm: Option<Group>,
+    pub tap_norms: Vec<Group>,
+    pub matrix: Group,
+    pub state_norm: Group,
+}
+
+impl FusionGroups {
+    fn new(width: usize, eagle: &Eagle) -> Self {
+        let (taps, joined) = (eagle.tap_count(), eagle.tap_count() * eagle.target_width);
+        let tap_norm = |tap| vec![tensor(&format!("fc_norm.{tap}"), &[eagle.target_width])];
+        Self {
+            joint_norm: eagle.norms_together.then(|| vec![tensor("input_norm", &[joined])]),
+            tap_norms: (0..taps).filter(|_| eagle.norms_apart).map(tap_norm).collect(),
+            matrix: vec![tensor("fc", &[width, joined])],
+            state_norm: vec![tensor("model.layers.0.hidden_norm", &[width])],
+        }
+    }
+
+    fn into_all(self) -> impl Iterator<Item = Group> {
+        self.joint_norm.into_iter().chain(self.tap_norms).chain([self.matrix, self.state_norm])
+    }
 }
 
 impl<'a> Groups<'a> {
     pub fn new(config: &'a Config, has_own_output: bool) -> Self {
-        let table = [config.embeddings, config.width];
+        let (table, eagle) = ([config.embeddings, config.width], config.switches.eagle.as_ref());
+        let output = [eagle.map_or(config.embeddings, |eagle| eagle.logits), config.width];
         Self {
             config,
-            embedding: vec![Wanted {
+            embedding: Some(vec![Wanted {
                 gives_logits: config.is_tied,
                 ..tensor("model.embed_tokens", &table)
-            }],
+            }]),
+            fusion: eagle.map(|eagle| FusionGroups::new(config.width, eagle)),
             norm: vec![tensor("model.norm", &[config.width])],
             output: has_own_output
-                .then(|| vec![Wanted { gives_logits: true, ..tensor("lm_head", &table) }]),
+                .then(|| vec![Wanted { gives_logits: true, ..tensor("lm_head", &output) }]),
         }
     }
 
     /// Those of a checkpoint. With fewer `logits`, the output layer is the first rows of its table.
     pub fn of(config: &'a Config, tensors: &Tensors, logits: Option<usize>) -> Self {
         let mut groups = Self::new(config, !config.is_tied || tensors.has("lm_head"));
+        groups.embedding.take_if(|_| groups.fusion.is_some() && !tensors.has("model.embed_tokens"));
         if logits.is_some() {
             let table = || vec![tensor("model.embed_tokens", &[config.embeddings, config.width])];
             let output = &mut groups.output.get_or_insert_with(table)[0];
@@ -57,7 +87,8 @@ impl<'a> Groups<'a> {
     pub fn into_all(self) -> impl Iterator<Item = Group> {
         let layers =
             (0..self.config.layers).flat_map(|layer| layer_groups(self.config, layer).into_all());
-        [self.embedding, self.norm].into_iter().chain(self.output).chain(layers)
+        let fusion = self.fusion.into_iter().flat_map(FusionGroups::into_all);
+        self.embedding.into_iter().chain([self.norm]).chain(self.output).chain(layers).chain(fusion)
     }
 
     /// Each different shape and format among the matrices: a layer's in order, then the rest.
@@ -83,7 +114,8 @@ impl<'a> Groups<'a> {
             add(&gate_up.weight, gate_up.bias.is_none());
             add(&down.weight, false);
         }
-        self.output.iter().chain([&self.embedding]).for_each(|group| add(group, false));
+        let fusion = self.fusion.iter().map(|fusion| &fusion.matrix);
+        self.output.iter().chain(&self.embedding).chain(fusion).for_each(|group| add(group, false));
         shapes
     }
 }
@@ -137,7 +169,11 @@ fn layer_groups(config: &Config, layer: usize) -> LayerGroups {
     let head_norms = ["self_attn.q_norm", "self_attn.k_norm"];
     LayerGroups {
         attention_norm: vec![norm("input_layernorm", width)],
-        qkv: linear(&qkv, width, switches.qkv_bias),
+        qkv: linear(
+            &qkv,
+            width << u8::from(layer == 0 && switches.eagle.is_some()),
+            switches.qkv_bias,
+        ),
         head_norms: switches
             .head_norms
             .then(|| head_norms.map(|name| norm(name, heads.dim)).into()),
@@ -178,7 +214,8 @@ pub fn check(config: &Config, tensors: &Tensors, logits: Option<usize>) -> Resul
         let is_harmless = [".inv_freq", ".k_scale", ".v_scale", ".kv_scale", ".q_scale"]
             .iter()
             .any(|leaf| name.ends_with(leaf));
-        name.starts_with("model.layers.") && !used.contains(*name) && !is_harmless
+        let is_inner = ["model.layers.", "input_norm.", "fc"].iter().any(|n| name.starts_with(n));
+        is_inner && !used.contains(*name) && !is_harmless
     };
     for name in tensors.entries.keys().filter(is_stray).collect::<BTreeSet<_>>() {
         // Some quantizers give every module a bias, which is zero where the model has none.

@@ -28,6 +28,28 @@ impl<B: Backend> Model<B> {
         checkpoint: Checkpoint,
         progress: &Progress,
     ) -> Result<Arc<Self>, ModelError> {
+        if checkpoint.config.switches.eagle.is_some() {
+            return Err(ModelError::OnlyDraft(checkpoint.name));
+        }
+        Self::pack(backend, checkpoint, None, progress)
+    }
+
+    /// The same for a draft of this model.
+    pub fn load_draft(
+        &self,
+        backend: &B,
+        draft: Checkpoint,
+        progress: &Progress,
+    ) -> Result<Arc<Self>, ModelError> {
+        Self::pack(backend, draft.paired_with(&self.checkpoint)?, Some(&self.weights), progress)
+    }
+
+    fn pack(
+        backend: &B,
+        checkpoint: Checkpoint,
+        target: Option<&Weights<B>>,
+        progress: &Progress,
+    ) -> Result<Arc<Self>, ModelError> {
         let (config, mut converter) = (&checkpoint.config, Converter::default());
         converter.rotates = B::ROTATES;
         let groups = checkpoint.groups();
@@ -39,10 +61,11 @@ impl<B: Backend> Model<B> {
             digests: Vec::new(),
             operands: None,
         };
-        let mut weights = Weights::pack(backend, config, &groups, &mut loader)?;
+        let mut weights =
+            Weights::pack(backend, config, &groups, (&checkpoint.tokens, target), &mut loader)?;
         let mut digests = loader.digests;
         // Some tied checkpoints store the table twice.
-        weights.output.take_if(|_| digests[0] == digests[1]);
+        weights.output.take_if(|_| groups.fusion.is_none() && digests[0] == digests[1]);
 
         let arithmetic =
             format!("{} {ARITHMETIC_VERSION}, {:?} KV", backend.kind(), backend.kv_dtype());

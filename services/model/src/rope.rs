@@ -95,7 +95,7 @@ impl Rope {
 
     /// Each position's cosines, then its sines. Frequencies and angles are rounded to fp32 as they
     /// were in training.
-    pub(crate) fn angles(&self, dim: usize, positions: usize) -> Vec<f32> {
+    pub fn angles(&self, dim: usize, positions: usize) -> Vec<f32> {
         let frequencies: Vec<f32> = (0..dim / 2).map(|pair| self.frequency(pair, dim)).collect();
         let gain = if let Stretch::Yarn { gain, .. } = self.stretch { gain as f32 } else { 1.0 };
         let mut table = Vec::with_capacity(positions * dim);

@@ -9,6 +9,7 @@ use crate::{ModelError, Progress};
 
 pub const CONFIG: &str = "config.json";
 pub const WEIGHTS: &str = "model.safetensors";
+pub const PICKLED_WEIGHTS: &str = "pytorch_model.bin";
 pub const WEIGHT_INDEX: &str = "model.safetensors.index.json";
 
 pub enum Source {

@@ -1,10 +1,13 @@
 //! A model's weights, packed on a device.
 
+use std::sync::Arc;
+
 use tandem_kernels::conformance;
 use tandem_kernels::{Backend, DeviceError, Dtype, Format, HostMatrix};
 
 use crate::Config;
-use crate::layout::{Group, Groups, LayerGroups, LinearGroups};
+use crate::eagle::Fusion;
+use crate::layout::{FusionGroups, Group, Groups, LayerGroups, LinearGroups};
 
 pub(crate) struct Linear<B: Backend> {
     pub matrix: B::Matrix,
@@ -39,13 +42,14 @@ pub struct Weights<B: Backend> {
     pub(crate) config: Config,
     /// What the inputs of products are kept in: the precision that all matrices take them in, or else fp32.
     pub(crate) operands: Dtype,
-    pub(crate) embedding: B::Matrix,
+    pub(crate) embedding: Arc<B::Matrix>,
     pub(crate) layers: Vec<Layer<B>>,
     pub(crate) final_norm: B::Rows,
     /// Absent where the embedding table serves.
     pub(crate) output: Option<B::Matrix>,
     /// The outputs of whichever does.
-    pub(crate) logits: usize,
+    pub(crate) outputs: usize,
+    pub(crate) fusion: Option<Fusion<B>>,
 }
 
 /// Where tensors come from.
@@ -90,6 +94,25 @@ pub(crate) trait Supply {
         Ok(Linear { matrix: self.matrix(backend, &groups.weight)?, bias })
     }
 
+    /// For a draft with logits for these `tokens` of a vocabulary.
+    fn fusion<B: Backend>(
+        &mut self,
+        backend: &B,
+        groups: &FusionGroups,
+        (tokens, vocab): (&[u32], usize),
+    ) -> Result<Fusion<B>, Self::Error> {
+        let mut columns = vec![-1.0; vocab];
+        tokens.iter().zip(0..).for_each(|(token, at)| columns[*token as usize] = at as f32);
+        let mut vector = |group| self.vectors(backend, group, 1);
+        Ok(Fusion {
+            joint_norm: groups.joint_norm.as_ref().map(&mut vector).transpose()?,
+            tap_norms: groups.tap_norms.iter().map(&mut vector).collect::<Result<_, _>>()?,
+            state_norm: vector(&groups.state_norm)?,
+            matrix: self.matrix(backend, &groups.matrix)?,
+            columns: backend.upload(&columns, vocab)?,
+        })
+    }
+
     fn layer<B: Backend>(
         &mut self,
         backend: &B,
@@ -115,28 +138,44 @@ pub(crate) trait Supply {
 }
 
 impl<B: Backend> Weights<B> {
-    /// Packs the embedding table, then the output layer, then the rest.
+    /// Packs the embedding table, then the output layer, then the rest. An EAGLE-3 draft needs the
+    /// `tokens` of its logits, and perhaps its target's table.
     pub(crate) fn pack<S: Supply>(
         backend: &B,
         config: &Config,
         groups: &Groups<'_>,
+        (tokens, target): (&[u32], Option<&Self>),
         supply: &mut S,
     ) -> Result<Self, S::Error> {
-        let embedding = supply.matrix(backend, &groups.embedding)?;
+        let embedding = match &groups.embedding {
+            Some(group) => Arc::new(supply.matrix(backend, group)?),
+            None => Arc::clone(&target.expect("a draft is loaded with its target").embedding),
+        };
         let output =
             groups.output.as_ref().map(|group| supply.matrix(backend, group)).transpose()?;
         let final_norm = supply.vectors(backend, &groups.norm, 1)?;
         let layers = groups.layers().map(|layer| supply.layer(backend, layer));
         let layers = layers.collect::<Result<_, _>>()?;
-        let operands = supply.operands();
-        let logits = groups.output.as_ref().unwrap_or(&groups.embedding)[0].rows();
-        Ok(Self { config: config.clone(), operands, embedding, layers, final_norm, output, logits })
+        let fusion = |groups| supply.fusion(backend, groups, (tokens, config.embeddings));
+        let fusion = groups.fusion.as_ref().map(fusion).transpose()?;
+        let (config, operands) = (config.clone(), supply.operands());
+        let outputs = groups.output.as_ref().map_or(config.embeddings, |group| group[0].rows());
+        Ok(Self { config, operands, embedding, layers, final_norm, output, outputs, fusion })
+    }
+
+    pub(crate) fn output(&self) -> &B::Matrix {
+        self.output.as_ref().unwrap_or(&self.embedding)
+    }
+
+    /// Logits in a row that is drawn from.
+    pub(crate) fn logits(&self) -> usize {
+        if self.fusion.is_some() { self.config.embeddings } else { self.outputs }
     }
 
     /// Random bfloat16 weights of a model's shape, for timing.
     pub fn random(backend: &B, config: &Config) -> Result<Self, DeviceError> {
         let groups = Groups::new(config, !config.is_tied);
-        Self::pack(backend, config, &groups, &mut Noise::default())
+        Self::pack(backend, config, &groups, (&[], None), &mut Noise::default())
     }
 }
 

@@ -25,4 +25,4 @@ pub use health::Health;
 pub use memory::{Available, MemoryError, MemoryNeeds};
 pub use node::{Node, NodeError};
 pub use stepper::{Settings, Stepper};
-pub use tandem_scheduler::DraftLength;
+pub use tandem_scheduler::{DraftLength, Output};

@@ -87,9 +87,7 @@ impl MemoryNeeds {
             nodes: nodes as u64,
             weights: each(&|model| model.weight_bytes),
             buffers: each(&|model| Runner::bytes(backend, &model.config, rows)),
-            block: each(&|model| {
-                (backend.page_bytes(model.config.heads) * model.config.layers) as u64
-            }),
+            block: each(&|model| model.block_bytes(backend)),
             context: target.config.context,
         }
     }

@@ -90,8 +90,8 @@ impl Node {
         let (vocab, context) = (checkpoint.vocab, checkpoint.config.context);
         let limits = Limits { vocab, context, pool_tokens: settings.blocks.tokens() };
         let pools = PerModel::from_fn(|model| {
-            let revision = stack.model(model)?.revision.to_string();
-            Some(Pool { revision, store: stepper.engine.kv(model)? })
+            let revision = stack.handed_revision(model)?.to_string();
+            Some(Pool { revision, store: stepper.engine.handed(model)? })
         });
         let (mail, mailbox) = mpsc::channel();
         let (station, next_seq) = (Station::new(id.clone(), pools, transports)?, AtomicU64::new(0));
@@ -230,6 +230,11 @@ fn identity<B: Backend>(stack: &Stack<B>, member: &Member) -> v1::NodeStatus {
             Draft::Lookup => "lookup".into(),
             Draft::Model(model) => model.checkpoint.name.clone(),
         },
+        draft_fingerprint: stack
+            .draft
+            .model()
+            .map(|it| it.revision.to_string())
+            .unwrap_or_default(),
         device: stack.backend.describe(),
         ..Default::default()
     }

@@ -60,7 +60,8 @@ impl<B: Backend> Stepper<B> {
         let engine = Engine::new(stack, max_step_tokens, blocks)?;
         let model = stack.draft.model().map(|model| {
             let (revision, context) = (model.revision, model.checkpoint.config.context);
-            DraftModel { revision, blocks, context, is_stepwise: B::LEAD == 0 }
+            let reads_states = !stack.taps.is_empty();
+            DraftModel { revision, blocks, context, is_stepwise: B::LEAD == 0, reads_states }
         });
         let drafter = Drafter { model, looks_up: !matches!(stack.draft, Draft::None) };
         let (revision, end_tokens) =
@@ -141,8 +142,9 @@ impl<B: Backend> Stepper<B> {
     }
 
     fn poison(&self) -> Result<(), DeviceError> {
-        for model in ModelKind::ALL {
-            if let Some(kv) = self.engine.kv(model) {
+        let pools = ModelKind::ALL.map(|model| (model, self.engine.kv(model)));
+        for (model, pool) in pools.into_iter().chain([(ModelKind::Target, self.engine.states())]) {
+            if let Some(kv) = pool {
                 self.scheduler
                     .dead_slots(model)
                     .try_for_each(|(block, slot)| kv.poison(block, slot))?;

@@ -165,6 +165,11 @@ pub fn status(
     let has_drafter = load.draft.has_model || identity.draft == "none";
     v1::NodeStatus {
         draft: if has_drafter { identity.draft.clone() } else { "lookup".into() },
+        draft_fingerprint: if has_drafter {
+            identity.draft_fingerprint.clone()
+        } else {
+            String::new()
+        },
         device_id: claim.device.clone(),
         claimed: Some(claimed),
         used: Some(used),

@@ -70,13 +70,12 @@ impl Scheduler {
             let sequence = self.sequence(seq);
             if to_import {
                 sequence.stage = Stage::Importing;
-                let handoff = sequence.handoff();
-                self.outputs.push_back((seq, Output::Reserved(handoff)));
+                self.outputs.push_back((seq, Output::Reserved(self.handoff(seq))));
                 continue;
             }
             backlog += sequence.missing();
             sequence.stage = Stage::Running;
-            let handoff = sequence.is_export().then(|| sequence.handoff());
+            let handoff = sequence.is_export().then(|| self.handoff(seq));
             self.outputs.extend(handoff.map(|handoff| (seq, Output::Exporting(handoff))));
             self.running.push(seq);
         }

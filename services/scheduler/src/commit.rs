@@ -49,7 +49,9 @@ impl Scheduler {
         let end = target.computed() + share.rows + standing;
         self.pools.target.advance(target, &sequence.tokens[..end]);
         self.totals.computed_tokens += share.rows as u64;
-        let (draft, end) = (&mut sequence.tables.draft, share.drafting.read.min(len + standing));
+        // A draft that read guesses with its own states reads them again with the target's.
+        let end = share.drafting.read.min(len + if self.has_states { 0 } else { standing });
+        let draft = &mut sequence.tables.draft;
         if end > draft.computed() {
             self.pools.draft.advance(draft, &sequence.tokens[..end]);
         }
@@ -58,7 +60,9 @@ impl Scheduler {
         if sequence.is_export() && sequence.missing() == 0 {
             sequence.stage = Stage::Sending;
             self.running.retain(|other| *other != seq);
-            self.outputs.push_back((seq, Output::Exported(sequence.tables.draft.computed())));
+            let part =
+                if self.has_states { sequence.goal() } else { sequence.tables.draft.computed() };
+            self.outputs.push_back((seq, Output::Exported(part)));
         }
         if kept > 0 || finish.is_some() {
             self.outputs.push_back((seq, Output::Tokens { tokens, stats: sequence.stats, finish }));

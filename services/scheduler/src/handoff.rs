@@ -2,9 +2,15 @@
 
 use std::ops::Range;
 
-use tandem_domain::{BlockId, Blocks, ModelKind, PerModel};
+use tandem_domain::{BLOCK_TOKENS, BlockId, Blocks, ModelKind, PerModel, SeqId};
+
+use crate::Scheduler;
+use crate::sequence::Job;
 
 /// One node's end of a handoff. Its blocks stay pinned until the scheduler is told that it ended.
+///
+/// The draft's part is its KV. For a draft that reads the target's hidden states it is those, which
+/// lie under the ids of the target's blocks.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Handoff {
     /// The sequence's block tables.
@@ -13,6 +19,28 @@ pub struct Handoff {
     pub computed: PerModel<usize>,
     /// Leading tokens that the handoff covers: all but the last, or none for an absent draft.
     pub goal: PerModel<usize>,
+}
+
+impl Scheduler {
+    pub(crate) fn handoff(&self, seq: SeqId) -> Handoff {
+        let sequence = &self.sequences[&seq];
+        let (target, goal) = (&sequence.tables.target, sequence.tokens.len() - 1);
+        let has_part = match sequence.job {
+            _ if !self.has_states => sequence.has_draft_blocks(),
+            // States cannot be made up for later, and they stay in the cache with their blocks.
+            Job::Generate { .. } => self.has_draft_model(),
+            Job::Export { wants_draft, .. } => {
+                let mut starts = (0..target.computed()).step_by(BLOCK_TOKENS);
+                wants_draft && starts.all(|start| self.pools.target.states(target, start).is_some())
+            }
+        };
+        let table = |model| if self.has_states { target } else { &sequence.tables[model] };
+        Handoff {
+            blocks: PerModel::from_fn(|model| table(model).blocks().to_vec()),
+            computed: PerModel::from_fn(|model| table(model).computed()),
+            goal: PerModel { target: goal, draft: if has_part { goal } else { 0 } },
+        }
+    }
 }
 
 /// A piece that is not the next one of its layer, or lies outside the handoff.

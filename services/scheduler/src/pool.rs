@@ -3,6 +3,7 @@
 //! Taking and releasing a block costs O(1).
 
 use std::hash::BuildHasher;
+use std::ops::Range;
 
 use hashbrown::{DefaultHashBuilder, HashTable};
 use tandem_domain::{BLOCK_TOKENS, BlockHash, BlockId, Blocks, Digest, Mark, TokenId};
@@ -33,13 +34,14 @@ impl Table {
         Blocks(self.blocks.len())
     }
 
-    /// How many leading tokens have their KV in the blocks.
+    /// How many leading tokens have their KV in the blocks, or [need none](Pool::with_lead).
     pub fn computed(&self) -> usize {
         self.computed
     }
 
-    fn hash_up_to(&mut self, revision: &str, tokens: &[TokenId], blocks: Blocks) {
-        for block in tokens[..blocks.tokens()].chunks(BLOCK_TOKENS).skip(self.hashes.len()) {
+    fn hash_up_to(&mut self, (revision, lead): (&str, usize), tokens: &[TokenId], blocks: Blocks) {
+        for at in self.hashes.len()..blocks.0 {
+            let block = &tokens[at * BLOCK_TOKENS..][..BLOCK_TOKENS + lead];
             let root = || BlockHash::root(revision, self.salt);
             self.hashes.push(self.hashes.last().copied().unwrap_or_else(root).then(block));
         }
@@ -64,10 +66,13 @@ struct Block {
     hash: Option<BlockHash>,
     /// Whether routers have been told of it.
     is_marked: bool,
+    /// Leading slots whose KV was imported without the hidden states that go with it.
+    stateless: u8,
 }
 
 pub struct Pool {
     revision: String,
+    lead: usize,
     blocks: Vec<Block>,
     /// A stack, so that memory that is already resident is used again first.
     free: Vec<BlockId>,
@@ -85,6 +90,7 @@ impl Pool {
     pub fn new(size: Blocks, model: Digest) -> Self {
         Self {
             revision: model.to_string(),
+            lead: 0,
             blocks: vec![Block::default(); size.0],
             free: (0..size.0 as u32).rev().map(BlockId).collect(),
             cache: HashTable::new(),
@@ -92,6 +98,32 @@ impl Pool {
             idle: Idle::new(size),
             changes: None,
         }
+    }
+
+    /// For a model in which the KV of a slot depends on the next `lead` tokens too. A table's slots
+    /// then trail its tokens by so many.
+    pub fn with_lead(self, lead: usize) -> Self {
+        Self { lead, ..self }
+    }
+
+    /// The slots that hold KV in a table that has computed so many tokens.
+    pub fn slots(&self, tokens: usize) -> usize {
+        tokens.saturating_sub(self.lead)
+    }
+
+    /// Records that these positions of a table, the first at the start of a block, lack their states.
+    pub fn lack_states(&mut self, table: &Table, positions: Range<usize>) {
+        for start in positions.clone().step_by(BLOCK_TOKENS) {
+            let block = &mut self.blocks[table.blocks[start / BLOCK_TOKENS].index()];
+            block.stateless = (positions.end - start).min(BLOCK_TOKENS) as u8;
+        }
+    }
+
+    /// The block with the states of a position that has been computed, unless it lacks them.
+    pub fn states(&self, table: &Table, position: usize) -> Option<BlockId> {
+        debug_assert!(position < table.computed);
+        let id = table.blocks[position / BLOCK_TOKENS];
+        (position % BLOCK_TOKENS >= self.blocks[id.index()].stateless.into()).then_some(id)
     }
 
     pub fn usage(&self) -> PoolUse {
@@ -128,8 +160,8 @@ impl Pool {
         spare: Blocks,
     ) -> bool {
         debug_assert!(table.blocks.is_empty());
-        let reusable = Blocks::filled_by(reused.min(tokens.len() - 1));
-        table.hash_up_to(&self.revision, tokens, reusable);
+        let reusable = Blocks::filled_by(self.slots(reused.min(tokens.len() - 1)));
+        table.hash_up_to((&self.revision, self.lead), tokens, reusable);
         let hashes = &table.hashes[..reusable.0];
         let hits: Vec<_> = hashes.iter().map_while(|hash| self.find(*hash)).collect();
         let in_use = hits.iter().filter(|id| self.blocks[id.index()].holders > 0).count();
@@ -143,7 +175,7 @@ impl Pool {
             }
             block.holders += 1;
         }
-        table.computed = Blocks(hits.len()).tokens();
+        table.computed = Blocks(hits.len()).tokens() + self.lead;
         table.blocks = hits;
         self.grow(table, tokens.len())
     }
@@ -165,7 +197,7 @@ impl Pool {
                 let mark = hash.mark(0).filter(|_| block.is_marked);
                 self.changes.iter_mut().for_each(|all| all.extend(mark.map(|mark| (mark, false))));
             }
-            block.holders = 1;
+            (block.holders, block.stateless) = (1, 0);
             table.blocks.push(id);
         }
         true
@@ -175,8 +207,9 @@ impl Pool {
     /// that this fills.
     pub fn advance(&mut self, table: &mut Table, tokens: &[TokenId]) {
         assert!((table.computed..=table.held().tokens()).contains(&tokens.len()));
-        let filled = Blocks::filled_by(table.computed).0..Blocks::filled_by(tokens.len()).0;
-        table.hash_up_to(&self.revision, tokens, Blocks(filled.end));
+        let full = |tokens| Blocks::filled_by(self.slots(tokens)).0;
+        let filled = full(table.computed)..full(tokens.len());
+        table.hash_up_to((&self.revision, self.lead), tokens, Blocks(filled.end));
         for at in filled {
             let (hash, id) = (&table.hashes[at], &table.blocks[at]);
             if self.find(*hash).is_none() {

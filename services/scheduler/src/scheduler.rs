@@ -54,7 +54,8 @@ pub enum Output {
     Ask,
     /// This export has its blocks, and will be computed in the coming steps.
     Exporting(Handoff),
-    /// This export has the target's KV, and the draft's for as many tokens as its budget allowed.
+    /// This export has the target's KV, and the draft's part for so many tokens: all the states, or as
+    /// much KV as its budget allowed.
     Exported(usize),
 }
 
@@ -115,6 +116,8 @@ pub struct Scheduler {
     pub(crate) running: Vec<SeqId>,
     /// Whether any sequence may have a priority but the default.
     pub(crate) has_priorities: bool,
+    /// Whether the draft reads states, or did until it was dropped. The target keeps them either way.
+    pub(crate) has_states: bool,
     pub(crate) outputs: VecDeque<(SeqId, Output)>,
     pub(crate) totals: Totals,
     pub(crate) speculator: Speculator,
@@ -124,12 +127,15 @@ impl Scheduler {
     /// A scheduler with nothing to do.
     pub fn new(config: Config) -> Self {
         let draft = match config.drafter.model {
-            Some(DraftModel { revision, blocks, .. }) => Pool::new(blocks, revision),
+            Some(DraftModel { revision, blocks, reads_states, .. }) => {
+                Pool::new(blocks, revision).with_lead(reads_states.into())
+            }
             None => Pool::new(Blocks(0), Digest::default()),
         };
         Self {
             pools: PerModel { target: Pool::new(config.blocks, config.revision), draft },
             speculator: Speculator::new(config.draft_share),
+            has_states: config.drafter.model.is_some_and(|model| model.reads_states),
             config,
             sequences: BTreeMap::new(),
             unasked: VecDeque::new(),
@@ -174,6 +180,12 @@ impl Scheduler {
             Stage::Parked => _ = self.enqueue(seq, Stage::Parked, false),
             Stage::Waiting { .. } => sequence.stage = Stage::Waiting { to_import: false },
             Stage::Importing => {
+                let mut arrived = arrived;
+                if self.has_states {
+                    let table = &sequence.tables.target;
+                    let with_states = std::mem::take(&mut arrived.draft).max(table.computed());
+                    self.pools.target.lack_states(table, with_states..arrived.target);
+                }
                 for model in ModelKind::ALL {
                     let table = &mut sequence.tables[model];
                     let tokens = &sequence.tokens[..arrived[model].max(table.computed())];
@@ -274,7 +286,8 @@ impl Scheduler {
         let tails = settled.flat_map(move |sequence| {
             let table = &sequence.tables[model];
             let blocks = table.blocks().iter().zip((0..).step_by(BLOCK_TOKENS));
-            blocks.map(|(block, start)| (*block, table.computed().saturating_sub(start)))
+            let filled = self.pools[model].slots(table.computed());
+            blocks.map(move |(block, start)| (*block, filled.saturating_sub(start)))
         });
         let free = self.pools[model].free_blocks().iter().map(|block| (*block, 0));
         free.chain(tails.filter(|(_, slot)| *slot < BLOCK_TOKENS))

@@ -5,7 +5,6 @@ use std::ops::Range;
 use tandem_domain::{Chunk, FinishReason, ModelKind, NoiseKey, PerModel, Request, RequestStats};
 use tandem_domain::{Handling, Sampler, Sampling, Scoring, SeqId, TokenId};
 
-use crate::Handoff;
 use crate::draft::Record;
 use crate::pool::Table;
 
@@ -158,15 +157,5 @@ impl Sequence {
     pub fn chunk(&self, seq: SeqId, model: ModelKind, rows: usize) -> Chunk<'_> {
         let (start, blocks) = (self.tables[model].computed(), self.tables[model].blocks());
         Chunk { seq, start, tokens: &self.tokens[start..start + rows], blocks }
-    }
-
-    pub fn handoff(&self) -> Handoff {
-        let tables = &self.tables;
-        let goal = self.tokens.len() - 1;
-        Handoff {
-            blocks: PerModel::from_fn(|model| tables[model].blocks().to_vec()),
-            computed: PerModel::from_fn(|model| tables[model].computed()),
-            goal: PerModel { target: goal, draft: if self.has_draft_blocks() { goal } else { 0 } },
-        }
     }
 }

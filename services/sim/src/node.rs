@@ -56,6 +56,7 @@ impl Node {
             blocks,
             context,
             is_stepwise: profile.is_cpu(),
+            reads_states: false,
         };
         // The simulated text is all one token, which lookup would always guess.
         let drafter = Drafter { model: (setup.draft_tokens > 0).then_some(model), looks_up: false };

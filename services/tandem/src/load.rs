@@ -7,7 +7,7 @@ use tandem_domain::{Blocks, Role};
 use tandem_engine::{Draft, Stack};
 use tandem_kernels::conformance::{Failure, check_shapes};
 use tandem_kernels::{Backend, cuda};
-use tandem_model::{Checkpoint, Overrides, Progress, quiet};
+use tandem_model::{Checkpoint, ModelError, Overrides, Progress, quiet};
 use tandem_node::{Available, MemoryNeeds, Node, Settings};
 use tandem_placement::Placement;
 use tandem_transfer::{Choice, Transports};
@@ -136,7 +136,10 @@ pub async fn checkpoints(
         "lookup" => Draft::Lookup,
         name => Draft::Model(Checkpoint::open_with(name, &of_draft, progress).await?),
     };
-    Ok((Checkpoint::open_with(model.unwrap_or(DEFAULT_MODEL), overrides, progress).await?, draft))
+    let target = Checkpoint::open_with(model.unwrap_or(DEFAULT_MODEL), overrides, progress).await?;
+    ensure!(target.config.switches.eagle.is_none(), ModelError::OnlyDraft(target.name));
+    let draft = draft.try_map(|draft| draft.paired_with(&target))?;
+    Ok((target, draft))
 }
 
 /// What each device loads.

@@ -1,6 +1,6 @@
 //! `status`.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::io::{IsTerminal, Write};
 use std::time::Duration;
 
@@ -80,6 +80,7 @@ fn node_json(node: &NodeStatus) -> Value {
         "model": node.model,
         "system_fingerprint": node.system_fingerprint,
         "draft": node.draft,
+        "draft_fingerprint": node.draft_fingerprint,
         "device": node.device,
         "device_id": node.device_id,
         "claimed": resources(node.claimed),
@@ -154,6 +155,62 @@ fn claim_row(node: &NodeStatus) -> [String; 6] {
     ]
 }
 
+/// With the start of its fingerprint, since a new draft may have its forerunner's path.
+fn draft(node: &NodeStatus) -> String {
+    match node.draft_fingerprint.get(..8) {
+        Some(fingerprint) => format!("{} ({fingerprint})", node.draft),
+        None => node.draft.clone(),
+    }
+}
+
+/// What the decode nodes with one draft have done.
+#[derive(Clone, Copy, Default)]
+struct Record {
+    nodes: usize,
+    tokens: u64,
+    steps: f64,
+}
+
+impl Record {
+    fn accept_length(&self) -> Option<f64> {
+        (self.steps > 0.0).then(|| self.tokens as f64 / self.steps)
+    }
+}
+
+/// For each model whose decode nodes have different drafts, a table of those, the best first.
+fn comparisons(nodes: &[NodeStatus]) -> impl Iterator<Item = String> {
+    let mut models = BTreeMap::<_, BTreeMap<_, Record>>::new();
+    for node in nodes.iter().filter(|node| node.role() == Role::Decode) {
+        let drafts = models.entry((&node.model, &node.system_fingerprint)).or_default();
+        let (record, totals) =
+            (drafts.entry(draft(node)).or_default(), node.totals.unwrap_or_default());
+        record.nodes += 1;
+        record.tokens += totals.generated_tokens;
+        record.steps += totals.generated_tokens as f64 / totals.accept_length.max(1.0);
+    }
+    models.into_iter().filter(|(_, drafts)| drafts.len() > 1).map(
+        |((model, fingerprint), drafts)| {
+            let (mut drafts, length) =
+                (Vec::from_iter(drafts), |of: &Record| of.accept_length().unwrap_or(0.0));
+            drafts.sort_by(|a, b| length(&b.1).total_cmp(&length(&a.1)));
+            let best = length(&drafts[0].1);
+            let row = |(draft, record): (String, Record)| {
+                let shown = |length: f64| {
+                    [format!("{length:.2}"), format!("{:.0}%", 100.0 * length / best)]
+                };
+                let [length, share] =
+                    record.accept_length().map_or(["-".into(), "-".into()], shown);
+                [draft, record.nodes.to_string(), record.tokens.to_string(), length, share]
+            };
+            let headings = ["DRAFT", "DECODE NODES", "TOKENS", "ACCEPT", "OF THE BEST"];
+            format!(
+                "Drafts of {model} ({fingerprint})\n{}",
+                columns(headings, drafts.into_iter().map(row))
+            )
+        },
+    )
+}
+
 /// Aligns cells under their headings.
 pub fn columns<const N: usize>(
     headings: [&str; N],
@@ -170,13 +227,13 @@ pub fn columns<const N: usize>(
     Vec::from_iter(rows.iter().map(line)).join("\n")
 }
 
-/// One table for each group of nodes that serve alike, then one of claims.
+/// One table for each group of nodes that serve alike, then those of drafts, and one of claims.
 fn table(nodes: &[NodeStatus]) -> String {
     if nodes.is_empty() {
         return "No nodes. Start one with `tandem node`.".into();
     }
     let title = |n: &NodeStatus| {
-        format!("{} ({}), draft {}, on {}", n.model, n.system_fingerprint, n.draft, n.device)
+        format!("{} ({}), draft {}, on {}", n.model, n.system_fingerprint, draft(n), n.device)
     };
     let group = |heading: String| {
         let members = nodes.iter().filter(|node| title(node) == heading).map(row);
@@ -189,7 +246,45 @@ fn table(nodes: &[NodeStatus]) -> String {
     let links =
         nodes.iter().flat_map(|n| n.links.iter().filter(is_present).map(move |l| link(n, l)));
     let links = Some(Vec::from_iter(links).join("\n")).filter(|links| !links.is_empty());
-    let groups = BTreeSet::from_iter(nodes.iter().map(title)).into_iter().map(group);
+    let groups = BTreeSet::from_iter(nodes.iter().map(title))
+        .into_iter()
+        .map(group)
+        .chain(comparisons(nodes));
     Vec::from_iter(groups.chain([columns(CLAIM_COLUMNS, nodes.iter().map(claim_row))]).chain(links))
         .join("\n\n")
+}
+
+#[cfg(test)]
+mod tests {
+    use tandem_proto::v1::NodeTotals;
+
+    use super::*;
+
+    #[test]
+    fn drafts_are_compared_by_all_the_steps_of_their_decode_nodes() {
+        let node = |role: Role, fingerprint: &str, generated_tokens, accept_length| NodeStatus {
+            role: role.into(),
+            draft: if fingerprint.is_empty() { "lookup" } else { "/draft" }.into(),
+            draft_fingerprint: fingerprint.repeat(32),
+            totals: Some(NodeTotals { generated_tokens, accept_length, ..Default::default() }),
+            ..Default::default()
+        };
+        let nodes = [
+            node(Role::Decode, "a", 100, 1.0),
+            node(Role::Decode, "a", 500, 2.5),
+            node(Role::Prefill, "c", 0, 0.0),
+            node(Role::Decode, "", 0, 0.0),
+            node(Role::Decode, "b", 50, 2.5),
+        ];
+        assert_eq!(comparisons(&nodes[..3]).count(), 0);
+        let table = String::from_iter(comparisons(&nodes));
+        let rows =
+            table.lines().skip(2).map(|row| Vec::from_iter(row.split_whitespace()).join(" "));
+        let wanted = [
+            "/draft (bbbbbbbb) 1 50 2.50 100%",
+            "/draft (aaaaaaaa) 2 600 2.00 80%",
+            "lookup 1 0 - -",
+        ];
+        assert_eq!(Vec::from_iter(rows), wanted);
+    }
 }

@@ -30,7 +30,10 @@ impl Scheduler {
             plan.shares.iter_mut().filter(|share| share.drafting.room > 0)
         {
             let sequence = &self.sequences[seq];
-            while drafting.guesses.len() < drafting.room
+            // A model that reads states needs a pass for each guess, so it cannot skip to a later one.
+            let waits_for_model = only_sure && self.has_states && drafting.is_open;
+            while !waits_for_model
+                && drafting.guesses.len() < drafting.room
                 && (drafting.chance() > HOPELESS || !self.is_adaptive())
             {
                 let hints = self.hints(sequence, drafting, None);

@@ -44,6 +44,9 @@ pub struct DraftModel {
     pub context: usize,
     /// Whether looking at each guess before the next is free. On a device with a queue it is not.
     pub is_stepwise: bool,
+    /// Whether it reads each token together with the target's hidden state before that token. It then
+    /// follows the target by a step, and the first token of a sequence takes no slot.
+    pub reads_states: bool,
 }
 
 /// Where guesses come from. With neither source there is no speculation.

@@ -30,8 +30,8 @@ impl Scheduler {
             (self.sequences.get_mut(&seq).expect("it is live"), &mut self.pools.draft);
         let is_wanted = match sequence.job {
             Job::Generate { .. } => sequence.room_to_draft() > 0 && !sequence.record.is_spoilt,
-            Job::Export { wants_draft, .. } => wants_draft,
-        };
+            Job::Export { wants_draft, .. } => wants_draft && !self.has_states,
+        } && pool.slots(sequence.tokens.len()) > 0;
         let (is_open, table) = (sequence.has_draft_blocks(), &mut sequence.tables.draft);
         let has_blocks = match (is_wanted && sequence.tokens.len() <= context, is_open) {
             (false, _) => false,
@@ -112,7 +112,8 @@ impl Scheduler {
     /// a prompt, and leaves an answer's last token for the pass that guesses.
     fn lag(&self, Share { seq, rows, drafting }: &Share) -> usize {
         let sequence = &self.sequences[seq];
-        let lag = (sequence.tables.target.computed() + rows).saturating_sub(drafting.read);
+        let ahead = if self.has_states { 1 } else { *rows };
+        let lag = (sequence.tables.target.computed() + ahead).saturating_sub(drafting.read);
         match (drafting.is_served, sequence.is_decoding()) {
             (true, false) => lag,
             (true, true) if lag > self.near() => lag - 1,

@@ -3,7 +3,8 @@
 
 use std::time::Duration;
 
-use tandem_domain::{Chunk, Curve, DraftWork, Pass, Proposal, Sampled, SeqId, TokenId};
+use tandem_domain::{BlockId, Chunk, Curve, DraftWork, Pass, Proposal};
+use tandem_domain::{Sampled, SeqId, States, TokenId};
 
 use super::Drafter;
 use super::chances::Hints;
@@ -42,6 +43,8 @@ pub struct Drafting {
     /// What the model reads in this round, and how many tokens it then guesses.
     feed: Vec<TokenId>,
     propose: usize,
+    /// See [`States::blocks`].
+    states: Vec<Option<BlockId>>,
 }
 
 impl Drafting {
@@ -100,11 +103,21 @@ impl Scheduler {
         let guessing = self.grant_guesses(plan, &rounds);
         if self.grant_reading(plan, &mut rounds, guessing).rows > 0 {
             plan.rounds = Some(rounds);
+            self.locate_states(plan);
             return true;
         }
         self.look_up(plan, false, viable);
         self.choose_rows(plan, &rounds);
         false
+    }
+
+    fn locate_states(&self, plan: &mut Plan) {
+        for Share { seq, drafting, .. } in plan.shares.iter_mut().filter(|_| self.has_states) {
+            let (sequence, start) = (&self.sequences[seq], drafting.read);
+            let known = start..sequence.tokens.len().min(start + drafting.feed.len());
+            let locate = |position| self.pools.target.states(&sequence.tables.target, position - 1);
+            drafting.states = known.map(locate).collect();
+        }
     }
 
     fn begin(&mut self, plan: &mut Plan) -> Box<Rounds> {
@@ -138,13 +151,15 @@ impl Scheduler {
 
     /// The work of the round that was planned last, for the sequences that have any.
     pub fn draft_work<'a>(&'a self, plan: &'a Plan) -> Vec<DraftWork<'a>> {
-        let work = |Share { seq, drafting, .. }: &'a Share| {
+        let work = |(Share { seq, drafting, .. }, seat): (&'a Share, usize)| {
             let (sequence, Drafting { feed, guesses, .. }) = (&self.sequences[seq], drafting);
             let blocks = sequence.tables.draft.blocks();
             let chunk = Chunk { seq: *seq, start: drafting.read, tokens: feed, blocks };
-            DraftWork { chunk, guesses, propose: drafting.propose, sampler: sequence.sampler() }
+            let (propose, states) = (drafting.propose, States { blocks: &drafting.states, seat });
+            DraftWork { chunk, guesses, propose, sampler: sequence.sampler(), states }
         };
-        plan.shares.iter().filter(|share| !share.drafting.feed.is_empty()).map(work).collect()
+        let seated = plan.shares.iter().zip(0..);
+        seated.filter(|(share, _)| !share.drafting.feed.is_empty()).map(work).collect()
     }
 
     /// Ends a round, given the proposals for each entry of its work, or none if the model failed. The

@@ -43,6 +43,11 @@ struct Node {
     scheduler: Scheduler,
     /// Each written slot holds a hash of all tokens up to its own.
     kv: PerModel<HashMap<(BlockId, usize), u64>>,
+    /// The same for the target's hidden states, and for the draft's by seat.
+    states: HashMap<(BlockId, usize), u64>,
+    seats: HashMap<usize, u64>,
+    /// How many states the draft has found, and how many were lacking.
+    found: [u64; 2],
     rng: Rng,
     /// Makes the draft's logits NaN.
     is_draft_broken: bool,
@@ -64,6 +69,9 @@ impl Node {
         Self {
             scheduler: Scheduler::new(config),
             kv: PerModel::default(),
+            states: HashMap::new(),
+            seats: HashMap::new(),
+            found: [0; 2],
             rng: Rng::with_seed(1),
             is_draft_broken: false,
         }
@@ -75,24 +83,42 @@ impl Node {
         tokens.iter().chain(guesses).take(chunk.start).enumerate().fold(
             0,
             |state, (position, token)| {
-                let stored = self.kv[model].get(&slot(chunk.blocks, position));
-                assert_eq!(stored, Some(&extend(state, *token)), "{model:?} at {position}");
+                if let Some(at) = position.checked_sub(self.lead(model)) {
+                    let stored = self.kv[model].get(&slot(chunk.blocks, at));
+                    assert_eq!(stored, Some(&extend(state, *token)), "{model:?} at {position}");
+                }
                 extend(state, *token)
             },
         )
     }
 
+    fn lead(&self, model: ModelKind) -> usize {
+        usize::from(model == ModelKind::Draft && self.scheduler.has_states)
+    }
+
     fn draft(&mut self, plan: &mut Plan) {
         let (work, mut proposals) = (self.scheduler.draft_work(plan), Vec::new());
-        for &DraftWork { chunk, guesses: earlier, propose, .. } in &work {
+        let lead = self.lead(ModelKind::Draft);
+        for &DraftWork { chunk, guesses: earlier, propose, states, .. } in &work {
             let (mut state, mut feed) =
                 (self.read(ModelKind::Draft, &chunk, earlier), chunk.tokens.to_vec());
             let (mut guesses, mut fed) = (Vec::new(), 0);
             while fed < feed.len() {
+                let at = chunk.start + fed - lead;
+                match states.blocks.get(fed) {
+                    _ if lead == 0 => {}
+                    Some(Some(block)) => {
+                        assert_eq!(self.states.get(&(*block, at % BLOCK_TOKENS)), Some(&state));
+                        self.found[0] += 1;
+                    }
+                    Some(None) => self.found[1] += 1,
+                    None => assert_eq!(self.seats.get(&states.seat), Some(&state)),
+                }
                 state = extend(state, feed[fed]);
-                self.kv.draft.insert(slot(chunk.blocks, chunk.start + fed), state);
+                self.kv.draft.insert(slot(chunk.blocks, at), state);
                 fed += 1;
                 if fed == feed.len() && guesses.len() < propose {
+                    self.seats.insert(states.seat, state);
                     let token = next_token(state + u64::from(self.rng.u8(..) < 60));
                     guesses.push(Proposal {
                         token,
@@ -114,7 +140,12 @@ impl Node {
         let Some(mut plan) = self.scheduler.plan() else { return false };
         for model in ModelKind::ALL {
             for (block, first) in self.scheduler.dead_slots(model) {
-                (first..BLOCK_TOKENS).for_each(|slot| _ = self.kv[model].remove(&(block, slot)));
+                for slot in first..BLOCK_TOKENS {
+                    self.kv[model].remove(&(block, slot));
+                    if model == ModelKind::Target {
+                        self.states.remove(&(block, slot));
+                    }
+                }
             }
         }
         // As a grammar would, this rules some guesses out.
@@ -137,6 +168,7 @@ impl Node {
                 rows += 1;
                 state = extend(state, token);
                 self.kv.target.insert(slot(chunk.blocks, chunk.start + row), state);
+                self.states.insert(slot(chunk.blocks, chunk.start + row), state);
                 if sampler.is_some() && row + 1 >= chunk.tokens.len() {
                     sampled.push(Sampled { token: next_token(state), ..Sampled::default() });
                 }
@@ -171,6 +203,7 @@ fn draft_model(blocks: usize, context: usize) -> Drafter {
         blocks: Blocks(blocks),
         context,
         is_stepwise: true,
+        reads_states: false,
     };
     Drafter { model: Some(model), looks_up: true }
 }
@@ -184,7 +217,9 @@ fn import(node: &mut Node, request: &Request, handoff: &Handoff, rng: &mut Rng) 
         for (position, token) in request.prompt[..tokens].iter().enumerate() {
             state = extend(state, *token);
             if position >= handoff.computed[model] {
-                node.kv[model].insert(slot(&handoff.blocks[model], position), state);
+                let pool =
+                    if node.lead(model) > 0 { &mut node.states } else { &mut node.kv[model] };
+                pool.insert(slot(&handoff.blocks[model], position), state);
             }
         }
         tokens
@@ -193,11 +228,12 @@ fn import(node: &mut Node, request: &Request, handoff: &Handoff, rng: &mut Rng) 
 
 #[test]
 fn under_random_arrivals_imports_and_cancels_every_answer_is_right_and_no_block_leaks() {
-    let mut seen = Vec::new();
-    for seed in 0..150 {
+    let (mut seen, mut found) = (Vec::new(), [0; 2]);
+    for seed in 0..240 {
         let rng = &mut Rng::with_seed(seed);
-        let drafter = [Drafter::default(), draft_model(rng.usize(1..12), rng.usize(20..150))]
+        let mut drafter = [Drafter::default(), draft_model(rng.usize(1..12), rng.usize(20..150))]
             [rng.usize(..4).min(1)];
+        drafter.model.iter_mut().for_each(|model| model.reads_states = seed >= 150);
         let mut node = Node::new(rng.usize(8..16), rng.usize(1..50), drafter);
         if let Some(model) = node.scheduler.config.drafter.model.filter(|_| rng.bool()) {
             node.scheduler.config.drafter.model =
@@ -253,7 +289,9 @@ fn under_random_arrivals_imports_and_cancels_every_answer_is_right_and_no_block_
         }
         node.assert_idle();
         seen.push(node.scheduler.totals());
+        found = [0, 1].map(|kind| found[kind] + node.found[kind]);
     }
+    assert!(found[0] > 1000 && found[1] > 100, "{found:?}");
     let sum = |field: fn(&Totals) -> u64| seen.iter().map(field).sum::<u64>();
     assert!(sum(|t| t.preemptions) > 100 && sum(|t| t.cached_tokens) > 1000);
     assert!(

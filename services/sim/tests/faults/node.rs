@@ -67,6 +67,7 @@ impl Node {
             blocks: Blocks(blocks.draft),
             context: 999,
             is_stepwise: true,
+            reads_states: false,
         };
         let scheduler = Scheduler::new(Config {
             revision: Digest([revision; 32]),

@@ -8,9 +8,10 @@ use std::time::Instant;
 use tandem_domain::{BLOCK_TOKENS, BlockId, Blocks, NoiseKey, Sampler, Sampling, TokenId};
 use tandem_engine::{Draft, Stack};
 use tandem_kernels::{Backend, Batch, DeviceError, Feed};
+use tandem_kernels::{Cell, Cells, KvShape};
 use tandem_loadtest::stored;
 use tandem_loadtest::units::time;
-use tandem_model::{Checkpoint, Model, Overrides, Runner};
+use tandem_model::{Checkpoint, Link, Model, Overrides, Runner};
 use tandem_node::MemoryNeeds;
 use tandem_sim::{Costs, Profile};
 
@@ -68,7 +69,7 @@ fn measure<B: Backend>(
         let block = [&target]
             .into_iter()
             .chain(draft)
-            .map(|model| block_bytes(&backend, model))
+            .map(|model| model.block_bytes(&backend))
             .sum::<u64>();
         needs.pool(free, args.kv_memory.map(|size| size.0)).map(|blocks| blocks.0 as u64 * block)
     };
@@ -86,10 +87,6 @@ fn measure<B: Backend>(
         target: costs(&stack.target)?,
         draft: stack.draft.model().map(costs).transpose()?,
     })
-}
-
-fn block_bytes<B: Backend>(backend: &B, model: &Checkpoint) -> u64 {
-    (backend.page_bytes(model.config.heads) * model.config.layers) as u64
 }
 
 /// Sequences with blocks of their own, given as the positions of their rows. The last `draws` rows draw.
@@ -134,7 +131,17 @@ fn costs<B: Backend>(backend: &B, model: &Model<B>, rounds: usize) -> Result<Cos
         batches.iter().map(|batch| batch.blocks().len()).fold(0, usize::max),
     );
     let weights = (Arc::clone(&model.weights), checkpoint.vocab);
-    let mut runner = Runner::new(backend, weights, most_rows, Blocks(blocks), &mut picks)?;
+    let mut link = Link::None;
+    if let Some(eagle) = &checkpoint.config.switches.eagle {
+        let shape = KvShape::of_states(eagle.tap_count(), eagle.target_width, Blocks(1));
+        let states = Arc::new(backend.states(shape)?);
+        fill(&*states)?;
+        link = Link::Reads(states);
+        for batch in &mut batches {
+            batch.add_cells(Cells::Target, vec![Some(Cell::nth(0)); batch.feeds().len()]);
+        }
+    }
+    let mut runner = Runner::linked(backend, weights, link, most_rows, Blocks(blocks), &mut picks)?;
     fill(&**runner.kv())?;
     let mut times = vec![0.0; batches.len()];
     // The first passes of the most rows and the most draws meet their buffers cold.
@@ -161,7 +168,7 @@ fn costs<B: Backend>(backend: &B, model: &Model<B>, rounds: usize) -> Result<Cos
     Ok(Costs {
         model: checkpoint.name.clone(),
         layers: checkpoint.config.layers,
-        kv_bytes_per_token: block_bytes(backend, checkpoint) / BLOCK_TOKENS as u64,
+        kv_bytes_per_token: checkpoint.block_bytes(backend) / BLOCK_TOKENS as u64,
         draws: DRAWS.into_iter().zip(draws).map(added).collect(),
         passes,
         per_key: (of_row - per_pair).max(0.0),

@@ -54,7 +54,7 @@ impl Donor {
         reserved: &Handoff,
     ) -> anyhow::Result<()> {
         for model in ModelKind::ALL.into_iter().filter(|model| reserved.goal[*model] > 0) {
-            let pools = self.stepper.engine.kv(model).zip(to.engine.kv(model));
+            let pools = self.stepper.engine.handed(model).zip(to.engine.handed(model));
             let (from, into) = pools.context("both nodes have the model")?;
             let places = Blocks::filled_by(reserved.computed[model]).0
                 ..Blocks::covering(reserved.goal[model]).0;

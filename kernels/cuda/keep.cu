@@ -1,0 +1,13 @@
+// Rounds rows to bfloat16, into their cells of a pool of states. One block a row.
+#include "step.cuh"
+
+extern "C" __global__ void KERNEL(const Step* __restrict__ step, u32 list, const float* __restrict__ x,
+                                  u32 width, u32 stride, u16* pool, u32 heads, u32 dim) {
+  const u32 cell = step->cell(list, blockIdx.x);
+  if (cell == NO_CELL) return;
+  const Pages pages(pool, heads, dim);
+  for (u32 i = threadIdx.x; i < width; i += blockDim.x) {
+    const float value = x[(u64)blockIdx.x * stride + i];
+    *pages.state(cell, i) = (u16)pack_bf16(value, value);
+  }
+}

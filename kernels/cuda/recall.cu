@@ -1,0 +1,12 @@
+// Sets rows to their cells of a pool of states, or to zeros. One block a row.
+#include "step.cuh"
+
+extern "C" __global__ void KERNEL(const Step* __restrict__ step, u32 list, float* __restrict__ out,
+                                  u32 width, u32 stride, u16* pool, u32 heads, u32 dim) {
+  const u32 cell = step->cell(list, blockIdx.x);
+  const Pages pages(pool, heads, dim);
+  for (u32 i = threadIdx.x; i < width; i += blockDim.x) {
+    const u32 stored = cell == NO_CELL ? 0 : *pages.state(cell, i);
+    out[(u64)blockIdx.x * stride + i] = __uint_as_float(stored << 16);
+  }
+}

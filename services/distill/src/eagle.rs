@@ -1,0 +1,135 @@
+//! An EAGLE-3 draft. It trains as it is served: from the second guess on, it reads its own state.
+
+use candle_core::{Result, Tensor};
+use tandem_model::{Checkpoint, Eagle};
+
+use crate::layer::{Layers, Pass, causal, select};
+use crate::loss::{Head, distance, judge};
+use crate::ops::{Norm, rows, values};
+use crate::parts::{FINAL_NORM, HEAD, Linear, Parts};
+use crate::student::{Attempt, Student};
+use crate::teacher::Teacher;
+use crate::{DEPTH, Sample};
+
+/// Against the cross-entropy, the weight of a row's distance from the target's. A whole row teaches more
+/// than the few likely tokens do, which counts when samples are few.
+const LIKENESS: f32 = 10.0;
+
+pub struct EagleDraft {
+    shape: Eagle,
+    /// The token of each logit.
+    tokens: Vec<u32>,
+    embedding: Tensor,
+    tap_norms: Vec<Norm>,
+    joint_norm: Option<Norm>,
+    fusion: Linear,
+    state_norm: Norm,
+    layers: Layers,
+    final_norm: Norm,
+    head: Head,
+    teacher: Teacher,
+    /// Only then do its rows mean what the target's do.
+    shares_head: bool,
+}
+
+impl EagleDraft {
+    /// For samples of up to `longest` tokens, which have the states of `taps`.
+    pub fn read(
+        parts: &mut Parts,
+        (draft, shape): (&Checkpoint, &Eagle),
+        target: &Checkpoint,
+        (taps, longest): (&[usize], usize),
+    ) -> crate::Result<Self> {
+        let (teacher, head) =
+            (Teacher::new(target, &draft.tokens, taps)?, Head::new(parts.frozen(HEAD)?)?);
+        let normed_taps = (0..shape.taps.len()).filter(|_| shape.norms_apart);
+        let tap_norms = normed_taps.map(|tap| parts.norm(&format!("fc_norm.{tap}.weight")));
+        Ok(Self {
+            tap_norms: tap_norms.collect::<crate::Result<_>>()?,
+            joint_norm: shape
+                .norms_together
+                .then(|| parts.norm("input_norm.weight"))
+                .transpose()?,
+            embedding: parts.embeddings(target)?,
+            fusion: parts.linear(&["fc".into()])?,
+            state_norm: parts.norm("model.layers.0.hidden_norm.weight")?,
+            layers: Layers::read(parts, &draft.config, longest)?,
+            final_norm: parts.norm(FINAL_NORM)?,
+            shape: shape.clone(),
+            tokens: draft.tokens.clone(),
+            shares_head: head.is_like(&teacher.head)?,
+            head,
+            teacher,
+        })
+    }
+
+    /// The target's states at a sample's first `count` tokens, as one row for each.
+    fn fuse(&self, sample: &Sample, count: usize) -> Result<Tensor> {
+        let width = self.shape.target_width;
+        let tap = |index: usize| {
+            let states = rows(sample.states[index][..count * width].into(), width)?;
+            self.tap_norms.get(index).map_or(Ok(states.clone()), |norm| norm.apply(&states))
+        };
+        let taps = (0..self.shape.taps.len()).map(tap).collect::<Result<Vec<_>>>()?;
+        let joined = Tensor::cat(&taps, 1)?;
+        let normed = self.joint_norm.as_ref().map(|norm| norm.apply(&joined)).transpose()?;
+        self.fusion.apply(&normed.unwrap_or(joined))
+    }
+
+    /// Returns the states for the next pass, and the rows that give the logits.
+    fn pass(&self, tokens: &[u32], states: Tensor, pass: Pass<'_>) -> Result<(Tensor, Tensor)> {
+        let (embedded, normed) =
+            (select(&self.embedding, tokens)?, self.state_norm.apply(&states)?);
+        let residual = if self.shape.norms_residual { normed.clone() } else { states };
+        let output = self.layers.run((&embedded, Some(&normed)), residual, pass)?;
+        let normed = self.final_norm.apply(&output)?;
+        Ok((if self.shape.norms_output { normed.clone() } else { output }, normed))
+    }
+}
+
+impl Student for EagleDraft {
+    /// Row r joins the state at token r with token r + 1, and guesses token r + 2. Only guesses that
+    /// were right are followed further, since nothing after a wrong one is ever accepted.
+    fn attempt(&self, sample: &Sample, learns: bool) -> Result<Attempt> {
+        let (lesson, answer) = (self.teacher.lesson(sample)?, &sample.tokens[sample.prompt + 1..]);
+        let mut keys = sample.tokens.len() - 2;
+        let (mut states, mut seen) = (self.fuse(sample, keys)?, causal(keys));
+        // For each row that guesses, the place in the answer that it guesses at.
+        let mut places = Vec::from_iter(0..answer.len() as u32);
+        let (mut fed, mut runs) = (sample.tokens[1..=keys].to_vec(), vec![0; answer.len()]);
+        let (mut earlier, mut losses) = (Vec::new(), Vec::new());
+        for depth in 0..DEPTH {
+            let pass = Pass { seen: &seen, needed: places.len(), earlier: &mut earlier };
+            let (output, normed) = self.pass(&fed, states, pass)?;
+            let place = |row: &u32| places[*row as usize] as usize;
+            let wanted = Vec::from_iter(places.iter().map(|place| &lesson.wanted[*place as usize]));
+            let verdict = judge(&normed, &self.head, &wanted, learns)?;
+            losses.push(verdict.loss);
+            if self.shares_head {
+                losses.push(distance(
+                    &normed,
+                    &select(&lesson.normed, &places)?,
+                    LIKENESS / lesson.spread,
+                )?);
+            }
+            let is_right = |row: &u32| {
+                self.tokens[verdict.picks[*row as usize] as usize] == answer[place(row)]
+            };
+            let mut right = Vec::from_iter((0..places.len() as u32).filter(is_right));
+            right.iter().for_each(|row| runs[place(row) - depth] += 1);
+            right.retain(|row| place(row) + 1 < answer.len());
+            if right.is_empty() {
+                break;
+            }
+            let before = seen.split_off(seen.len() - places.len());
+            let follow = |(row, key): (&u32, usize)| before[*row as usize].and_guess(key);
+            seen = right.iter().zip(keys..).map(follow).collect();
+            (states, fed) =
+                (select(&output, &right)?, right.iter().map(|row| answer[place(row)]).collect());
+            (places, keys) =
+                (right.iter().map(|row| place(row) as u32 + 1).collect(), keys + right.len());
+        }
+        let loss = values(&losses[0])?[0];
+        Ok(Attempt { objective: Tensor::cat(&losses, 0)?.sum_all()?, loss, runs })
+    }
+}

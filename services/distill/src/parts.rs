@@ -1,0 +1,147 @@
+//! A draft's tensors, on their way from a checkpoint and back to a file.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use candle_core::Tensor;
+use safetensors::Dtype;
+use tandem_model::{COPIES_EMBEDDINGS, Checkpoint, Config, ORIGIN_KEY};
+
+use crate::Result;
+use crate::files::Stored;
+use crate::matrix::Matrix;
+use crate::ops::{Norm, rows, values};
+
+pub const EMBEDDING: &str = "model.embed_tokens.weight";
+pub const HEAD: &str = "lm_head.weight";
+pub const FINAL_NORM: &str = "model.norm.weight";
+
+/// Matrices that take the same input.
+pub struct Linear {
+    matrix: Arc<Matrix>,
+    bias: Option<Tensor>,
+}
+
+impl Linear {
+    pub fn apply(&self, input: &Tensor) -> candle_core::Result<Tensor> {
+        let product = self.matrix.apply(input)?;
+        self.bias.as_ref().map_or(Ok(product.clone()), |bias| product.broadcast_add(bias))
+    }
+}
+
+/// Only matrices inside the model learn: with little data, a table would forget the tokens that it lacks.
+pub struct Parts {
+    checkpoint: Checkpoint,
+    shapes: BTreeMap<String, Vec<usize>>,
+    is_trained: bool,
+    frozen: BTreeMap<String, Tensor>,
+    /// Each with the tensors that it is made of.
+    learning: Vec<(Arc<Matrix>, Vec<String>)>,
+}
+
+impl Parts {
+    pub fn new(checkpoint: &Checkpoint, is_trained: bool) -> Self {
+        let (shapes, (frozen, learning)) = (checkpoint.tensor_shapes(), Default::default());
+        let (checkpoint, shapes) = (checkpoint.clone(), shapes.into_iter().collect());
+        Self { checkpoint, shapes, is_trained, frozen, learning }
+    }
+
+    pub fn has(&self, name: &str) -> bool {
+        self.shapes.contains_key(name)
+    }
+
+    /// The name of the table that gives the logits.
+    pub fn head(&self) -> &'static str {
+        if self.has(HEAD) { HEAD } else { EMBEDDING }
+    }
+
+    fn read(&self, name: &str) -> Result<Tensor> {
+        let values = self.checkpoint.decode_rows(name, None)?;
+        Ok(rows(values, self.shapes[name][self.shapes[name].len() - 1])?)
+    }
+
+    pub fn frozen(&mut self, name: &str) -> Result<Tensor> {
+        if !self.frozen.contains_key(name) {
+            self.frozen.insert(name.into(), self.read(name)?);
+        }
+        Ok(self.frozen[name].clone())
+    }
+
+    /// The draft's own, or else its target's. Those are saved with it if it keeps a copy.
+    pub fn embeddings(&mut self, target: &Checkpoint) -> Result<Tensor> {
+        if self.has(EMBEDDING) {
+            return self.frozen(EMBEDDING);
+        }
+        let Config { embeddings, width, .. } = self.checkpoint.config;
+        let table = Self::new(target, true).read(EMBEDDING)?.narrow(0, 0, embeddings)?;
+        if copies_embeddings(&self.checkpoint) {
+            self.shapes.insert(EMBEDDING.into(), vec![embeddings, width]);
+            self.frozen.insert(EMBEDDING.into(), table.clone());
+        }
+        Ok(table)
+    }
+
+    pub fn norm(&mut self, name: &str) -> Result<Norm> {
+        let weights = values(&self.frozen(name)?)?.into();
+        Ok(Norm { weights, eps: self.checkpoint.config.norm_eps })
+    }
+
+    pub fn linear(&mut self, modules: &[String]) -> Result<Linear> {
+        let names = |leaf| Vec::from_iter(modules.iter().map(|module| format!("{module}.{leaf}")));
+        let (names, biases) = (names("weight"), names("bias"));
+        let weights = names.iter().map(|name| self.read(name)).collect::<Result<Vec<_>>>()?;
+        let matrix = Arc::new(Matrix::new(Tensor::cat(&weights, 0)?, self.is_trained)?);
+        self.learning.push((Arc::clone(&matrix), names));
+        if !self.has(&biases[0]) {
+            return Ok(Linear { matrix, bias: None });
+        }
+        let biases = biases.iter().map(|name| self.frozen(name)).collect::<Result<Vec<_>>>()?;
+        Ok(Linear { matrix, bias: Some(Tensor::cat(&biases, 1)?) })
+    }
+
+    pub fn matrices(&self) -> Vec<&Matrix> {
+        self.learning.iter().map(|(matrix, _)| &**matrix).collect()
+    }
+
+    /// All that was read, as it is now, in the checkpoint's layout.
+    pub fn stored(&self) -> Result<Vec<Stored>> {
+        let mut all = Vec::new();
+        for (name, tensor) in &self.frozen {
+            all.push(Stored::bf16(name, &self.shapes[name], &values(tensor)?));
+        }
+        for (matrix, names) in &self.learning {
+            let weights = values(&matrix.rows())?;
+            let mut rest = &weights[..];
+            for name in names {
+                let own;
+                (own, rest) = rest.split_at(self.shapes[name].iter().product());
+                all.push(Stored::bf16(name, &self.shapes[name], own));
+            }
+        }
+        let Checkpoint { config, settings, tokens, .. } = &self.checkpoint;
+        if config.switches.eagle.is_some() {
+            let is_original = settings["speculators_model_type"].is_null() && config.layers == 1;
+            let layer = if is_original { "midlayer." } else { "layers.0." };
+            for Stored { name, .. } in &mut all {
+                *name = name.trim_start_matches("model.").replace("layers.0.", layer);
+            }
+            all.extend(vocabulary(tokens, config.embeddings));
+        }
+        Ok(all)
+    }
+}
+
+pub fn copies_embeddings(draft: &Checkpoint) -> bool {
+    draft.settings[ORIGIN_KEY][COPIES_EMBEDDINGS] == true
+}
+
+/// What leads from an EAGLE-3 draft's logits to their `tokens`, and which of `all` have one.
+pub fn vocabulary(tokens: &[u32], all: usize) -> [Stored; 2] {
+    let offsets = tokens.iter().zip(0..).map(|(token, column)| i64::from(*token) - column);
+    let mut marks = vec![0u8; all];
+    tokens.iter().for_each(|token| marks[*token as usize] = 1);
+    [
+        Stored::new("d2t", Dtype::I64, &Vec::from_iter(offsets)),
+        Stored::new("t2d", Dtype::BOOL, &marks),
+    ]
+}

@@ -1,0 +1,185 @@
+//! What is to be trained, and what that takes.
+
+use std::path::Path;
+
+use serde_json::{Map, Value, json};
+use tandem_domain::MAX_TOP_LOGPROBS;
+use tandem_model::{COPIES_EMBEDDINGS, Checkpoint, Config, ORIGIN_KEY, Origin};
+
+use crate::eagle::EagleDraft;
+use crate::parts::{self, Parts};
+use crate::small::Small;
+use crate::student::Student;
+use crate::train::STEP_TOKENS;
+use crate::{DEPTH, Error, Folder, Result, Set, blank};
+
+/// The most tokens in a sample, which bounds the memory of a step.
+const LONGEST: usize = 2048;
+
+/// How fast a kind of draft learns.
+pub(crate) struct Pace {
+    /// The highest [rate](crate::matrix::Step::rate).
+    pub rate: f32,
+    /// The [decay](crate::matrix::Step::decay) for a rate of 1.
+    pub decay: f32,
+    /// Passes over the samples, after which it would only learn them by heart.
+    pub epochs: f64,
+}
+
+/// What is to be trained.
+pub struct Recipe {
+    target: Checkpoint,
+    base: Option<Checkpoint>,
+    vocab: Option<usize>,
+}
+
+impl Recipe {
+    /// Tunes a `base`, or else makes a new draft with logits for `vocab` tokens.
+    pub fn new(
+        target: &Checkpoint,
+        base: Option<Checkpoint>,
+        vocab: Option<usize>,
+    ) -> Result<Self> {
+        let base = base.map(|base| base.paired_with(target)).transpose()?;
+        if let Some(base) = base.as_ref().filter(|base| base.name.to_lowercase().ends_with(".gguf"))
+        {
+            return Err(Error::Gguf(base.name.clone()));
+        }
+        Ok(Self { target: target.clone(), base, vocab })
+    }
+
+    /// The base, if it is a language model in its own right.
+    fn small(&self) -> Option<&Checkpoint> {
+        self.base.as_ref().filter(|base| base.config.switches.eagle.is_none())
+    }
+
+    fn copies_embeddings(&self) -> bool {
+        self.base.as_ref().is_none_or(parts::copies_embeddings)
+    }
+
+    /// The target's layers whose states a sample has: the draft's, and the one that gives the logits.
+    pub fn taps(&self) -> Vec<usize> {
+        let mut taps = match self.base.as_ref().map(|base| &base.config.switches.eagle) {
+            None => blank::taps(&self.target.config),
+            Some(Some(eagle)) => eagle.taps.clone(),
+            Some(None) => return Vec::new(),
+        };
+        let output = self.target.config.layers;
+        taps.extend(Some(output).filter(|output| !taps.contains(output)));
+        taps
+    }
+
+    /// How many of the likeliest tokens a sample has for each place.
+    pub fn top_logprobs(&self) -> usize {
+        self.small().map_or(0, |_| MAX_TOP_LOGPROBS)
+    }
+
+    /// The most tokens in a sample.
+    pub fn longest(&self) -> usize {
+        let contexts = self.small().into_iter().chain([&self.target]);
+        contexts.map(|model| model.config.context).fold(LONGEST, usize::min)
+    }
+
+    pub(crate) fn pace(&self) -> Pace {
+        match (&self.base, self.small()) {
+            (None, _) => Pace { rate: 0.08, decay: 0.03, epochs: 6.0 },
+            (_, None) => Pace { rate: 0.01, decay: 0.0, epochs: 4.0 },
+            _ => Pace { rate: 0.002, decay: 0.0, epochs: 3.0 },
+        }
+    }
+
+    /// The values in the draft's layers, and at most in its tables.
+    fn values(&self) -> (usize, usize) {
+        let Config { width, inner_width, heads, layers, embeddings, .. } = *self.shape();
+        let inner_width =
+            self.base.as_ref().map_or(blank::inner_width(self.shape()), |_| inner_width);
+        let layer = width * (heads.qkv_width() + heads.query * heads.dim + 3 * inner_width);
+        let fusion = width * (heads.qkv_width() + self.taps().len() * width);
+        let copy = if self.copies_embeddings() { embeddings * width } else { 0 };
+        let Some(base) = &self.base else {
+            let logits = self.vocab.unwrap_or(blank::VOCAB_RANGE.1).min(embeddings);
+            return (layer + fusion, width * logits + copy);
+        };
+        let all: usize =
+            base.tensor_shapes().iter().map(|(_, shape)| shape.iter().product::<usize>()).sum();
+        let inner = (layers * layer + self.small().map_or(fusion, |_| 0)).min(all);
+        (inner, all - inner + copy)
+    }
+
+    /// A new draft's layer is no larger than one of the target's.
+    fn shape(&self) -> &Config {
+        &self.base.as_ref().unwrap_or(&self.target).config
+    }
+
+    /// About how much memory training takes, with samples of up to `longest` tokens.
+    pub fn memory_bytes(&self, longest: usize) -> u64 {
+        let (Config { width, inner_width, embeddings, layers, .. }, (inner, tables)) =
+            (self.shape(), self.values());
+        let passes = self.base.as_ref().map_or(1, |_| *layers) * self.small().map_or(DEPTH, |_| 1);
+        let rows = (STEP_TOKENS + longest) * passes * (16 * width + 7 * inner_width);
+        // Weights are kept in two layouts, and saved by way of two narrow copies. Those that learn have moments.
+        (20 * inner + 12 * tables + 4 * (embeddings * width + rows)) as u64
+    }
+
+    pub(crate) fn draft_bytes(&self) -> u64 {
+        let ((inner, tables), text) =
+            (self.values(), self.small().map(|base| base.text.tokenizer.len()));
+        (2 * (inner + tables) + text.unwrap_or(0)) as u64
+    }
+
+    /// What a sample takes on disk for each token.
+    pub(crate) fn token_bytes(&self) -> u64 {
+        (4 + 2 * self.taps().len() * self.target.config.width + 8 * self.top_logprobs()) as u64
+    }
+
+    /// The folders that it reads.
+    pub(crate) fn sources(&self) -> impl Iterator<Item = &Path> {
+        self.base.iter().chain([&self.target]).map(|model| model.folder.as_path())
+    }
+
+    /// By flag, what the samples depend on.
+    pub(crate) fn identity(&self) -> Result<Map<String, Value>> {
+        let weights = |model| Origin::of(model).map(|origin| origin.to_json()["weights"].take());
+        let base = self.base.as_ref().map(weights).transpose()?;
+        let flags = [("--draft", json!([base, self.taps()])), ("--model", weights(&self.target)?)];
+        Ok(flags.into_iter().map(|(flag, value)| (flag.into(), value)).collect())
+    }
+
+    /// Writes the draft as it is before training, unless the folder has one.
+    pub fn begin(&self, folder: &Folder) -> Result<()> {
+        if folder.has_draft() {
+            return Ok(());
+        }
+        if folder.count(Set::Training).min(folder.count(Set::HeldOut)) == 0 {
+            return Err(Error::NoAnswers);
+        }
+        let (mut config, weights) = match &self.base {
+            Some(base) => (base.settings.clone(), self.student(base)?.0.stored()?),
+            None => blank::make(&self.target, folder, self.vocab)?,
+        };
+        if let Some(fields) = config.as_object_mut() {
+            fields.shift_remove("quantization_config");
+            let dtypes = fields
+                .iter_mut()
+                .filter(|(name, _)| ["dtype", "torch_dtype"].contains(&name.as_str()));
+            dtypes.for_each(|(_, dtype)| *dtype = "bfloat16".into());
+            let mut origin = Origin::of(&self.target)?.to_json();
+            origin[COPIES_EMBEDDINGS] = self.copies_embeddings().into();
+            fields.insert(ORIGIN_KEY.into(), origin);
+        }
+        folder.begin(&config, &weights, self.small().map(|base| base.folder.as_path()))
+    }
+
+    pub(crate) fn student(&self, draft: &Checkpoint) -> Result<(Parts, Box<dyn Student>)> {
+        let draft = &draft.clone().paired_with(&self.target)?;
+        let (mut parts, longest) = (Parts::new(draft, self.base.is_some()), self.longest());
+        let student: Box<dyn Student> = match &draft.config.switches.eagle {
+            Some(eagle) => {
+                let samples = (&self.taps()[..], longest);
+                Box::new(EagleDraft::read(&mut parts, (draft, eagle), &self.target, samples)?)
+            }
+            None => Box::new(Small::read(&mut parts, &draft.config, longest)?),
+        };
+        Ok((parts, student))
+    }
+}

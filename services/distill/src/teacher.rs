@@ -1,0 +1,57 @@
+//! What the target would have said, from the last of a sample's states.
+
+use candle_core::{Result, Tensor};
+use tandem_domain::MAX_TOP_LOGPROBS;
+use tandem_model::Checkpoint;
+
+use crate::Sample;
+use crate::loss::{Head, Wanted, in_parts, wanted};
+use crate::ops::{Norm, rows, values};
+use crate::parts::{FINAL_NORM, Parts};
+
+/// The end of the target, for the tokens that a draft has logits for.
+pub struct Teacher {
+    final_norm: Norm,
+    pub head: Head,
+    /// Which of a sample's states it reads.
+    tap: usize,
+}
+
+/// For each of a sample's guesses.
+pub struct Lesson {
+    pub wanted: Vec<Wanted>,
+    /// The rows that gave the target's logits.
+    pub normed: Tensor,
+    /// Their mean squared distance from their mean.
+    pub spread: f32,
+}
+
+impl Teacher {
+    /// For samples that have the states of `taps`.
+    pub fn new(target: &Checkpoint, tokens: &[u32], taps: &[usize]) -> crate::Result<Self> {
+        let mut parts = Parts::new(target, true);
+        let head = rows(target.decode_rows(parts.head(), Some(tokens))?, target.config.width)?;
+        let tap = taps.iter().position(|tap| *tap == target.config.layers);
+        let tap = tap.expect("samples have the last layer's output");
+        Ok(Self { final_norm: parts.norm(FINAL_NORM)?, head: Head::new(head)?, tap })
+    }
+
+    pub fn lesson(&self, sample: &Sample) -> Result<Lesson> {
+        let ((columns, width), mut all) = (self.head.shape()?, Vec::new());
+        let states = rows(sample.states[self.tap][sample.prompt * width..].into(), width)?;
+        let (normed, kept) = (self.final_norm.apply(&states)?, MAX_TOP_LOGPROBS.min(columns));
+        in_parts(&normed, &self.head, |_, logits| {
+            for row in logits.chunks(columns) {
+                let mut top = Vec::from_iter((0..).zip(row.iter().copied()));
+                top.select_nth_unstable_by(kept - 1, |a, b| b.1.total_cmp(&a.1));
+                all.push(wanted(top.into_iter().take(kept)));
+            }
+            Ok(())
+        })?;
+        let apart = normed.broadcast_sub(&normed.mean_keepdim(0)?)?.sqr()?.sum(1)?;
+        let whole = values(&normed.sqr()?.sum(1)?.mean_all()?)?[0];
+        // A few rows, or rows that repeat, say nothing of the spread.
+        let spread = values(&apart.mean_all()?)?[0].max(whole / 10.0);
+        Ok(Lesson { wanted: all, normed, spread })
+    }
+}

@@ -1,0 +1,142 @@
+//! EAGLE-3 drafts, which guess from their target's hidden states: their configs and tensors, in the
+//! original layout and in that of the speculators package.
+//!
+//! Such a draft is a Llama or a Qwen3 whose first layer takes a token's embedding side by side with
+//! a state: the target's at some layers before that token, fused into one, or else its own.
+
+mod reader;
+
+use serde_json::Value;
+
+pub(crate) use self::reader::{Fusion, Reader};
+use crate::config::{Flaw, flag, size};
+use crate::files::Entries;
+use crate::tensors::Tensors;
+use crate::{Config, ModelError, Sliding};
+
+const TAPS: &str = "eagle_aux_hidden_state_layer_ids";
+
+/// What an EAGLE-3 draft has beyond its layers.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Eagle {
+    /// The target's layers whose inputs it reads. One past the last stands for that one's output.
+    /// Empty for the usual ones, until the draft is [paired](crate::Checkpoint::paired_with).
+    pub taps: Vec<usize>,
+    /// Values in each such state.
+    pub target_width: usize,
+    /// The tokens that it has logits for.
+    pub logits: usize,
+    /// The states are normalised as one row before they are fused.
+    pub norms_together: bool,
+    /// Or each is, by itself.
+    pub norms_apart: bool,
+    /// The residual stream starts from the normalised state.
+    pub norms_residual: bool,
+    /// Its own state is taken after its final norm.
+    pub norms_output: bool,
+}
+
+impl Eagle {
+    /// The usual taps of a target with so many layers.
+    pub fn usual_taps(layers: usize) -> Vec<usize> {
+        vec![2, layers / 2, layers.saturating_sub(3)]
+    }
+
+    /// How many states it reads for a token.
+    pub fn tap_count(&self) -> usize {
+        if self.taps.is_empty() { 3 } else { self.taps.len() }
+    }
+
+    /// The fields as numbers, for the revision. The other norms show in the weights.
+    pub(crate) fn identity(&self) -> impl Iterator<Item = usize> {
+        let norms = [self.norms_residual, self.norms_output].map(usize::from);
+        self.taps.iter().copied().chain(norms)
+    }
+}
+
+/// Reads a `config.json`, if it is that of a draft that reads hidden states.
+pub(crate) fn config(json: &Value) -> Result<Option<Config>, Flaw> {
+    let is_named = json["architectures"][0].as_str().is_some_and(|name| name.contains("Eagle3"));
+    let layer = match &json["speculators_model_type"] {
+        Value::Null if is_named || !json["draft_vocab_size"].is_null() => json,
+        Value::Null => return Ok(None),
+        kind if kind == "eagle3" => &json["transformer_layer_config"],
+        kind => return Err(Flaw::Draft(format!("a speculator of the kind {kind}"))),
+    };
+    let mut plain = layer.as_object().cloned().unwrap_or_default();
+    plain.remove("architectures");
+    plain.entry("model_type").or_insert("llama".into());
+    let mut config = Config::read(&plain.into())?;
+    // Here a Llama heeds these too.
+    if let Some(kinds) = layer["layer_types"].as_array().filter(|all| all.len() == config.layers) {
+        let marks = Vec::from_iter(kinds.iter().map(|kind| kind == "sliding_attention"));
+        config.switches.window = match marks.contains(&true) {
+            true => Some((size(layer, "sliding_window", None)?, Sliding::Listed(marks))),
+            false => None,
+        };
+    }
+    if json["eagle_config"]["use_aux_hidden_state"] == false {
+        return Err(Flaw::Draft("a draft with use_aux_hidden_state = false".into()));
+    }
+    if flag(json, "norm_before_fc")? && flag(json, "fc_norm")? {
+        return Err(Flaw::Inconsistent("norm_before_fc and fc_norm are both set".into()));
+    }
+    config.is_tied = false;
+    config.switches.eagle = Some(Eagle {
+        taps: taps(json)?,
+        target_width: size(json, "target_hidden_size", Some(config.width))?,
+        logits: size(json, "draft_vocab_size", Some(config.embeddings))?,
+        norms_together: flag(json, "norm_before_fc")?,
+        norms_apart: flag(json, "fc_norm")?,
+        norms_residual: flag(json, "norm_before_residual")?,
+        norms_output: flag(json, "norm_output")?,
+    });
+    Ok(Some(config))
+}
+
+fn taps(json: &Value) -> Result<Vec<usize>, Flaw> {
+    // The nested list names layers by their outputs, and the other by their inputs.
+    let (listed, shift) = match (&json[TAPS], &json["eagle_config"][TAPS]) {
+        (Value::Null, Value::Null) => return Ok(Vec::new()),
+        (Value::Null, nested) => (nested, 1),
+        (listed, _) => (listed, 0),
+    };
+    let tap = |id: &Value| Some(usize::from(u16::try_from(id.as_u64()?).ok()?) + shift);
+    let taps = listed.as_array().and_then(|ids| ids.iter().map(tap).collect());
+    taps.ok_or_else(|| Flaw::Inconsistent(format!("{TAPS} is {listed}, not a list of layers")))
+}
+
+/// Gives the tensors the names that they have in any other model.
+pub(crate) fn rename(entries: Entries) -> Entries {
+    let usual = |name: &str| {
+        let name = name.strip_prefix("model.").unwrap_or(name).replace("midlayer.", "layers.0.");
+        let is_inner = ["layers.", "norm.", "embed_tokens."].iter().any(|n| name.starts_with(n));
+        if is_inner { format!("model.{name}") } else { name }
+    };
+    entries.into_iter().map(|(name, entry)| (usual(&name), entry)).collect()
+}
+
+/// The token of each logit.
+pub(crate) fn tokens(config: &Config, tensors: &Tensors) -> Result<Vec<u32>, ModelError> {
+    let Some(Eagle { logits, .. }) = config.switches.eagle else { return Ok(Vec::new()) };
+    let blame = |what: String| Flaw::Inconsistent(what).of(&tensors.model);
+    let Some(entry) = tensors.entries.get("d2t") else {
+        let what = format!("it has logits for {logits} tokens, but no tensor d2t that says which");
+        let all = (logits == config.embeddings).then(|| (0..logits as u32).collect());
+        return all.ok_or_else(|| blame(what));
+    };
+    let bytes = entry.map()?;
+    let offsets: Vec<i64> = match &*entry.kind {
+        "I64" => bytes.as_chunks().0.iter().map(|b| i64::from_le_bytes(*b)).collect(),
+        "I32" => bytes.as_chunks().0.iter().map(|b| i32::from_le_bytes(*b).into()).collect(),
+        _ => Vec::new(),
+    };
+    let token = |(column, offset): (i64, i64)| {
+        u32::try_from(column.checked_add(offset)?)
+            .ok()
+            .filter(|id| (*id as usize) < config.embeddings)
+    };
+    let tokens: Option<Vec<_>> = (0..).zip(offsets).map(token).collect();
+    let what = format!("d2t does not lead from {logits} logits to {} tokens", config.embeddings);
+    tokens.filter(|tokens| tokens.len() == logits).ok_or_else(|| blame(what))
+}

@@ -1,0 +1,118 @@
+//! Whether a draft was made for a target.
+
+use serde_json::{Value, json};
+use tandem_domain::Digest;
+use tandem_kernels::math::to_bf16;
+
+use crate::config::Flaw;
+use crate::{Checkpoint, Eagle, ModelError};
+
+/// The key in a `config.json` under which a draft that was trained here has its [`Origin`].
+pub const ORIGIN_KEY: &str = "tandem";
+/// Set there if the draft's embeddings are a copy of its target's, which other programs expect to find.
+/// The copy is not loaded.
+pub const COPIES_EMBEDDINGS: &str = "copies_embeddings";
+const ORIGIN_VERSION: u64 = 1;
+
+/// The target that a draft was trained for.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Origin {
+    name: String,
+    vocabulary: String,
+    /// Of the final norm, which training moves and quantizing leaves alone.
+    weights: String,
+}
+
+impl Origin {
+    /// For drafts of `target`.
+    pub fn of(target: &Checkpoint) -> Result<Self, ModelError> {
+        let norm = target.decode("model.norm")?.into_iter().flat_map(|x| to_bf16(x).to_le_bytes());
+        Ok(Self {
+            name: target.name.clone(),
+            vocabulary: target.vocabulary.to_string(),
+            weights: Digest::of("final norm", [Vec::from_iter(norm)]).to_string(),
+        })
+    }
+
+    /// As a config has it.
+    pub fn to_json(&self) -> Value {
+        let Self { name, vocabulary, weights } = self;
+        json!({"version": ORIGIN_VERSION, "target": name, "vocabulary": vocabulary, "weights": weights})
+    }
+
+    pub(crate) fn read(config: &Value) -> Result<Option<Self>, Flaw> {
+        let json = &config[ORIGIN_KEY];
+        let text = |name: &str| json[name].as_str().map(String::from);
+        match (json["version"].as_u64(), ["target", "vocabulary", "weights"].map(text)) {
+            _ if json.is_null() => Ok(None),
+            (Some(ORIGIN_VERSION), [Some(name), Some(vocabulary), Some(weights)]) => {
+                Ok(Some(Self { name, vocabulary, weights }))
+            }
+            (Some(version @ 2..), _) => Err(Flaw::Later(version)),
+            _ => Err(Flaw::Inconsistent(format!("\"{ORIGIN_KEY}\" in config.json is incomplete"))),
+        }
+    }
+}
+
+impl Checkpoint {
+    /// Checks that this is a draft for `target`, and fills in what it leaves to its target.
+    pub fn paired_with(mut self, target: &Self) -> Result<Self, ModelError> {
+        if target.config.switches.eagle.is_some() {
+            return Err(ModelError::OnlyDraft(target.name.clone()));
+        }
+        let (draft, name) = (self.name.clone(), target.name.clone());
+        let mut mismatch = None;
+        if let Some(eagle) = &mut self.config.switches.eagle {
+            if eagle.taps.is_empty() {
+                eagle.taps = Eagle::usual_taps(target.config.layers);
+            }
+            mismatch = self.misfit(target);
+            // Published ones state the length that they were trained on, and work beyond it.
+            (self.config.context, self.vocab) = (target.config.context, target.vocab);
+        } else if self.vocabulary != target.vocabulary || self.config.embeddings < target.vocab {
+            return Err(ModelError::DraftVocabulary { draft, target: name });
+        }
+        if let (None, Some(made_for)) = (&mismatch, &self.origin) {
+            let (found, was) = (Origin::of(target)?, &made_for.name);
+            if found.vocabulary != made_for.vocabulary {
+                mismatch = Some(format!("it was trained for {was}, which has another tokenizer"));
+            } else if found.weights != made_for.weights {
+                mismatch = Some(format!("it was trained for {was}, which has other weights"));
+            }
+        }
+        if let Some(what) = mismatch {
+            return Err(ModelError::DraftMismatch { draft, target: name, what });
+        }
+        // A name proves nothing, since a model can be copied to any folder.
+        let leaf =
+            |name: &str| name.trim_end_matches('/').rsplit('/').next().map(str::to_lowercase);
+        if let Some(named) = self.verifier.take().filter(|_| self.origin.is_none())
+            && leaf(&named).is_some_and(|leaf| !name.to_lowercase().contains(&leaf))
+        {
+            tracing::warn!(
+                "{draft} was made for {named:?}, and will guess badly unless {name} is that"
+            );
+        }
+        Ok(self)
+    }
+
+    /// Why an EAGLE-3 draft cannot read the states of `target`.
+    fn misfit(&self, target: &Self) -> Option<String> {
+        let (ours, theirs) = (&self.config, &target.config);
+        let Eagle { taps, target_width, .. } = ours.switches.eagle.as_ref()?;
+        if *target_width != theirs.width {
+            Some(format!("it reads states of size {target_width}, not {}", theirs.width))
+        } else if !(target.vocab..=theirs.embeddings).contains(&ours.embeddings) {
+            Some(format!(
+                "its vocabulary has {} tokens, not {}",
+                ours.embeddings, theirs.embeddings
+            ))
+        } else if taps.iter().any(|tap| *tap > theirs.layers) {
+            Some(format!("it reads the layers {taps:?}, and the target has {}", theirs.layers))
+        } else if ours.width != theirs.width && self.groups().embedding.is_none() {
+            Some(format!("it needs embeddings of size {}, not {}", ours.width, theirs.width))
+        } else {
+            None
+        }
+    }
+}
