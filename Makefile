@@ -37,20 +37,21 @@ lint:
 	env ruff format --no-cache --check $(PYTHON)
 	env mypy --strict --ignore-missing-imports --cache-dir .tools/mypy-cache --exclude '/(test_|conftest)' $(PYTHON)
 
-# Also runs the chart, RDMA, Arm, real sizes on the emulated GPU and the long trials of faults, checks that transformers
-# and the quantizers, as they are today, still give the committed fixtures, has lm-evaluation-harness score both
-# transformers and Tandem, and generates with real quantized conversions.
+# Also runs the chart, RDMA, Arm, real sizes on the emulated GPU and the long trials of faults, checks that transformers,
+# the quantizers and speculators, as they are today, still give the committed fixtures, has lm-evaluation-harness score
+# both transformers and Tandem, generates with real quantized conversions, and has speculators run a distilled draft.
 test-full: test test-deploy test-rdma test-arm
 	$(CARGO) test --workspace $(FLAGS) --test cuda -- --ignored --show-output
-	$(CARGO) test --workspace $(FLAGS) --test faults --test processes -- --ignored --show-output --skip conversions
-	@scripts/tools.sh lm-eval quantizers llama
+	$(CARGO) test --workspace $(FLAGS) --test faults --test processes -- --ignored --show-output --skip conversions --skip speculators
+	@scripts/tools.sh lm-eval quantizers speculators llama
 	env torch-python tests/fixtures/make_fixtures.py --check
 	env torch-python tests/fixtures/make_families.py --check
 	env torch-python tests/fixtures/make_templates.py --check
 	env torch-python tests/clients/lm_eval_agrees.py $(DEBUG_BINARY)
 	env quantizers-python tests/fixtures/make_quantized.py --check
 	env quantizers-python tests/fixtures/make_gguf.py --check
-	$(CARGO) test --workspace $(FLAGS) --test processes conversions -- --ignored --show-output
+	env speculators-python tests/fixtures/make_eagle.py --check
+	$(CARGO) test --workspace $(FLAGS) --test processes -- --ignored --show-output conversions speculators
 
 # Installs the chart on a real API server, runs its pods as local processes, and checks alerts and dashboard.
 # It needs root, for the namespaces. The answer before it fetches the model, since they have no way out.

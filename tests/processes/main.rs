@@ -5,6 +5,7 @@ mod claims;
 mod clients;
 mod commands;
 mod conversions;
+mod distill;
 mod etcd;
 mod failover;
 mod help;

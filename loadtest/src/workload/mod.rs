@@ -15,9 +15,8 @@ use serde::{Deserialize, Serialize};
 
 use self::file::File;
 pub use self::options::{Arrival, Options};
-pub(crate) use self::session::content;
 use self::session::hash;
-pub use self::session::{Input, Segment, Session, Turn};
+pub use self::session::{Input, Segment, Session, Turn, content};
 use crate::units::{Length, MAX_TOKENS, number, time};
 use crate::{Error, Result};
 

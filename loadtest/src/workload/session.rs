@@ -62,7 +62,7 @@ pub(crate) fn estimated_tokens(text: &str) -> u32 {
 }
 
 /// The text of a message, whose content may be a list of parts.
-pub(crate) fn content(message: &Value) -> String {
+pub fn content(message: &Value) -> String {
     match &message["content"] {
         Value::Array(parts) => {
             Vec::from_iter(parts.iter().filter_map(|part| part["text"].as_str())).join("\n")

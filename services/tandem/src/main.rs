@@ -6,6 +6,7 @@ mod args;
 mod claim;
 mod client;
 mod devices;
+mod distill;
 mod doctor;
 mod generate;
 mod load;
@@ -28,6 +29,9 @@ use tandem_telemetry::Exporting;
 
 fn main() -> ExitCode {
     let (command, warnings) = args::parse();
+    if let Command::Distill(args) = &command {
+        distill::restart_for_candle(args.threads());
+    }
     logs::start(command.server().map(|(_, operating)| operating.log_format));
     warnings.iter().for_each(|warning| tracing::warn!("{warning}"));
     match run(command) {
@@ -52,6 +56,7 @@ fn run(command: Command) -> anyhow::Result<ExitCode> {
             Command::Generate(args) => generate::run(args).await,
             Command::Status(args) => status::run(args).await,
             Command::Policy(args) => policy::run(args).await,
+            Command::Distill(args) => distill::run(*args).await,
             Command::Doctor(args) => doctor::run(args).await,
             Command::Completions { shell } => args::print_completions(shell),
             Command::Loadtest(args) => return loadtest::run(*args).await,

@@ -37,6 +37,7 @@ enum Part {
     Memory,
     Drafts,
     Stack,
+    Distilled,
     Load,
     Share,
     Margins,
@@ -79,7 +80,7 @@ struct Args {
     /// Rounds of the parts that have them
     #[arg(long, default_value_t = 7, value_parser = clap::value_parser!(u32).range(1..))]
     rounds: u32,
-    /// The parts to run, separated by commas [default: all but the soak]
+    /// The parts to run, separated by commas [default: all but the soak, and `distilled` only with --distilled]
     #[arg(long, value_delimiter = ',')]
     only: Vec<Part>,
     #[arg(long)]
@@ -95,6 +96,8 @@ struct Args {
     clusters: Vec<usize>,
     #[command(flatten)]
     peers: peers::Options,
+    #[command(flatten)]
+    distilled: speculation::distilled::Options,
     /// Cargo passes this
     #[arg(long, hide = true)]
     bench: bool,
@@ -173,6 +176,10 @@ async fn main() -> anyhow::Result<ExitCode> {
     }
     if wants(Part::Stack) {
         speculation::drafts::stack(&cpu()?, &prompts, args.rounds, &mut report).await?;
+    }
+    if wants(Part::Distilled) {
+        speculation::distilled::run(&cpu()?, &args.distilled, (&prompts, args.rounds), &mut report)
+            .await?;
     }
     if wants(Part::Load) {
         speculation::load::run(

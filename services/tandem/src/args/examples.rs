@@ -48,6 +48,11 @@ Examples:
   tandem plan --gpu h100 --model-size 8B --rate 40 --ttft-target 500ms --gap-target 40ms
   tandem plan --profile profile.json --rate 1 --ttft-target 10s";
 
+pub const DISTILL: &str = "\
+Examples:
+  tandem distill --model HuggingFaceTB/SmolLM2-360M-Instruct --prompts prompts.jsonl --out draft
+  tandem distill --draft HuggingFaceTB/SmolLM2-135M-Instruct --prompts prompts.jsonl --out tuned --time 1h";
+
 pub const COMPLETIONS: &str = "\
 Examples:
   source <(tandem completions bash)

@@ -53,6 +53,9 @@ pub enum Command {
     /// Recommend a cluster for a workload, by simulation
     #[command(after_help = examples::PLAN)]
     Plan(Box<crate::plan::Planning>),
+    /// Train a draft for a model, on its answers to your prompts
+    #[command(after_help = examples::DISTILL)]
+    Distill(Box<crate::distill::Distill>),
     /// Print a script with which a shell completes commands and flags
     #[command(after_help = examples::COMPLETIONS)]
     Completions {
@@ -101,11 +104,11 @@ pub fn print_completions(shell: Shell) -> anyhow::Result<()> {
     Ok(std::io::stdout().write_all(&script)?)
 }
 
-fn count(range: std::ops::RangeInclusive<u64>) -> RangedU64ValueParser<usize> {
+pub fn count(range: std::ops::RangeInclusive<u64>) -> RangedU64ValueParser<usize> {
     RangedU64ValueParser::new().range(range)
 }
 
-fn time(text: &str) -> Result<Duration, &'static str> {
+pub fn time(text: &str) -> Result<Duration, &'static str> {
     tandem_loadtest::units::seconds(text).map(Duration::from_secs_f64)
 }
 

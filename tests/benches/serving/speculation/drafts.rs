@@ -14,7 +14,7 @@ use tandem_node::DraftLength::Auto;
 use tandem_tests::REAL_MODEL as DRAFT;
 
 use super::contender::Contender;
-use super::{default_draft, load, requests, spread};
+use super::{default_draft, load, race, requests, spread};
 use crate::TARGET;
 use crate::report::{Report, Target};
 
@@ -107,13 +107,7 @@ pub async fn stack(
     }
     let (mut all, requests) = (Vec::new(), requests(&draft, &spread(prompts, rounds as usize))?);
     for request in &requests {
-        nodes.iter_mut().for_each(|node| node.submit(request, false));
-        while let Some(node) =
-            nodes.iter_mut().filter(|node| !node.running.is_empty()).min_by_key(|node| node.tokens)
-        {
-            node.step(None)?;
-        }
-        all.push(Vec::from_iter(nodes.iter_mut().map(Contender::take_rate)));
+        all.push(race(&mut nodes, request)?);
     }
     println!("One stream, a round for each of {} prompts", requests.len());
     for (index, node) in nodes.iter().enumerate() {

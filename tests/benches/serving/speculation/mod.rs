@@ -2,6 +2,7 @@
 //! drift then slows all of them alike.
 
 mod contender;
+pub mod distilled;
 pub mod drafts;
 pub mod load;
 pub mod rival;
@@ -14,6 +15,8 @@ use tandem_domain::Request;
 use tandem_kernels::cpu::Cpu;
 use tandem_model::{Checkpoint, Model, Overrides, Quantize, quiet};
 use tandem_tests::REAL_MODEL as DRAFT;
+
+use self::contender::Contender;
 
 /// The most tokens in an answer.
 const ANSWER: usize = 128;
@@ -37,6 +40,17 @@ async fn load(
 /// As a node loads it with no flags.
 async fn default_draft(cpu: &Cpu) -> anyhow::Result<Arc<Model<Cpu>>> {
     load(cpu, DRAFT, Some(Quantize::Int8), None).await
+}
+
+/// Each node's tokens a second for one request. The one that is behind takes the next step.
+fn race(nodes: &mut [Contender], request: &Request) -> anyhow::Result<Vec<f64>> {
+    nodes.iter_mut().for_each(|node| node.submit(request, false));
+    while let Some(node) =
+        nodes.iter_mut().filter(|node| !node.running.is_empty()).min_by_key(|node| node.tokens)
+    {
+        node.step(None)?;
+    }
+    Ok(nodes.iter_mut().map(Contender::take_rate).collect())
 }
 
 /// A user's message in SmolLM2's chat template.
