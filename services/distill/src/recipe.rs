@@ -84,7 +84,7 @@ impl Recipe {
         match (&self.base, self.small()) {
             (None, _) => Pace { rate: 0.08, decay: 0.03, epochs: 6.0 },
             (_, None) => Pace { rate: 0.01, decay: 0.0, epochs: 4.0 },
-            _ => Pace { rate: 0.002, decay: 0.0, epochs: 3.0 },
+            _ => Pace { rate: 0.0008, decay: 0.0, epochs: 3.0 },
         }
     }
 

@@ -116,7 +116,8 @@ impl Job {
         })?;
 
         let after = Checkpoint::open_with(&args.out, &args.precision.of_draft(), &quiet()).await?;
-        let until = time.min(folder.seconds() + trial_time);
+        // Removing the samples takes a moment too.
+        let until = (time - trial_time / 20.0).min(folder.seconds() + trial_time);
         let mut stacks = Vec::new();
         for draft in [Draft::None, self.before.clone(), Draft::Model(after)] {
             let draft = draft.try_map(|draft| target.load_draft(&backend, draft, &quiet()))?;
