@@ -9,13 +9,11 @@ use std::time::Instant;
 use bytesize::ByteSize;
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
-use tandem_model::ORIGIN_KEY;
+use tandem_model::{CONFIG, ORIGIN_KEY, WEIGHTS};
 
 use crate::files::{Stored, Writer, at, damaged};
 use crate::{Error, Recipe, Result, Sample};
 
-const CONFIG: &str = "config.json";
-const WEIGHTS: &str = "model.safetensors";
 /// What a tuned model takes over from the one that it began as.
 const TEXT_FILES: [&str; 5] = [
     "tokenizer.json",
@@ -299,4 +297,26 @@ fn require_room(path: &Path, opening: Opening, needed: u64) -> Result<()> {
         return Ok(());
     }
     Err(Error::NoRoom { folder: path.into(), free: ByteSize(free), needed: ByteSize(needed) })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const FIRST: &str = r#"{
+        "version": 1, "job": {"--prompts": "5e"}, "seconds": 61.5, "asked": 9, "samples": [7, 2], "tokens": 300,
+        "training": {"began": 30.0, "seen": 12, "first": 1.0, "best": 2.5, "saved": 2.25}
+    }"#;
+
+    #[test]
+    fn a_record_of_version_1_opens_whole_and_a_later_one_is_refused() {
+        let (folder, first) = (tempfile::tempdir().unwrap(), FIRST.parse::<Value>().unwrap());
+        fs::create_dir(folder.path().join(WORK)).unwrap();
+        let read = |text: &str| {
+            fs::write(folder.path().join("distill-work/run.json"), text).unwrap();
+            read_record(folder.path(), first["job"].as_object().unwrap())
+        };
+        assert_eq!(serde_json::to_value(read(FIRST).unwrap()).unwrap(), first);
+        assert!(matches!(read(r#"{"version": 2}"#), Err(Error::Later { version: 2, .. })));
+    }
 }

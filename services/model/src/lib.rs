@@ -30,6 +30,7 @@ pub use forward::{Link, Runner};
 pub use model::Model;
 pub use pairing::{COPIES_EMBEDDINGS, ORIGIN_KEY, Origin};
 pub use rope::Rope;
+pub use source::{CONFIG, WEIGHTS};
 pub use tensors::Quantize;
 pub use weights::Weights;
 

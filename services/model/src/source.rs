@@ -7,7 +7,9 @@ use serde_json::Value;
 use crate::hub::Repository;
 use crate::{ModelError, Progress};
 
+/// The file that describes a model.
 pub const CONFIG: &str = "config.json";
+/// The file with its weights, unless they are in shards.
 pub const WEIGHTS: &str = "model.safetensors";
 pub const PICKLED_WEIGHTS: &str = "pytorch_model.bin";
 pub const WEIGHT_INDEX: &str = "model.safetensors.index.json";
