@@ -8,7 +8,7 @@ use tandem_model::{Checkpoint, Config};
 
 use crate::files::Stored;
 use crate::ops::dot;
-use crate::parts::{EMBEDDING, FINAL_NORM, HEAD, Parts, vocabulary};
+use crate::parts::{EMBEDDING, FINAL_NORM, HEAD, head_name, vocabulary};
 use crate::{DEPTH, Folder, Result, Set};
 
 /// The share of the answers' tokens that a vocabulary is sized to hold.
@@ -119,7 +119,7 @@ pub fn make(
         .collect();
     // At its full size, the norm makes the first guesses so sure that training has to undo them.
     let final_norm = target.decode_rows(FINAL_NORM, None)?.iter().map(|x| x / 2.0).collect();
-    let head = target.decode_rows(Parts::new(target, true).head(), Some(&tokens))?;
+    let head = target.decode_rows(head_name(target), Some(&tokens))?;
     let matrices = [
         ("fc", taps * width, random(width, taps * width, 1.0)),
         ("layers.0.self_attn.q_proj", 2 * width, q),

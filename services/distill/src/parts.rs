@@ -50,9 +50,9 @@ impl Parts {
         self.shapes.contains_key(name)
     }
 
-    /// The name of the table that gives the logits.
-    pub fn head(&self) -> &'static str {
-        if self.has(HEAD) { HEAD } else { EMBEDDING }
+    /// The table that gives the logits.
+    pub fn head(&mut self) -> Result<Tensor> {
+        self.frozen(head_name(&self.checkpoint))
     }
 
     fn read(&self, name: &str) -> Result<Tensor> {
@@ -129,6 +129,11 @@ impl Parts {
         }
         Ok(all)
     }
+}
+
+/// Of the table that gives a model's logits.
+pub fn head_name(model: &Checkpoint) -> &'static str {
+    if model.tensor_shapes().iter().any(|(name, _)| name == HEAD) { HEAD } else { EMBEDDING }
 }
 
 pub fn copies_embeddings(draft: &Checkpoint) -> bool {

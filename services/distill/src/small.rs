@@ -23,7 +23,7 @@ impl Small {
             embedding: parts.frozen(EMBEDDING)?,
             layers: Layers::read(parts, config, longest)?,
             final_norm: parts.norm(FINAL_NORM)?,
-            head: Head::new(parts.frozen(parts.head())?)?,
+            head: Head::new(parts.head()?)?,
         })
     }
 }

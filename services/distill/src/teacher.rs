@@ -7,7 +7,7 @@ use tandem_model::Checkpoint;
 use crate::Sample;
 use crate::loss::{Head, Wanted, in_parts, wanted};
 use crate::ops::{Norm, rows, values};
-use crate::parts::{FINAL_NORM, Parts};
+use crate::parts::{FINAL_NORM, Parts, head_name};
 
 /// The end of the target, for the tokens that a draft has logits for.
 pub struct Teacher {
@@ -29,11 +29,11 @@ pub struct Lesson {
 impl Teacher {
     /// For samples that have the states of `taps`.
     pub fn new(target: &Checkpoint, tokens: &[u32], taps: &[usize]) -> crate::Result<Self> {
-        let mut parts = Parts::new(target, true);
-        let head = rows(target.decode_rows(parts.head(), Some(tokens))?, target.config.width)?;
+        let head = rows(target.decode_rows(head_name(target), Some(tokens))?, target.config.width)?;
         let tap = taps.iter().position(|tap| *tap == target.config.layers);
         let tap = tap.expect("samples have the last layer's output");
-        Ok(Self { final_norm: parts.norm(FINAL_NORM)?, head: Head::new(head)?, tap })
+        let final_norm = Parts::new(target, true).norm(FINAL_NORM)?;
+        Ok(Self { final_norm, head: Head::new(head)?, tap })
     }
 
     pub fn lesson(&self, sample: &Sample) -> Result<Lesson> {

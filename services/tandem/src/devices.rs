@@ -26,8 +26,7 @@ pub fn open(args: &Hardware, most: usize) -> anyhow::Result<(Devices, Option<Str
 }
 
 pub fn cpu(args: &Hardware) -> Result<Cpu, DeviceError> {
-    let threads = args.threads.unwrap_or_else(Cpu::available_threads);
-    Cpu::new(threads, args.cpu_isa.unwrap_or_else(Isa::best))
+    Cpu::new(args.threads(), args.cpu_isa.unwrap_or_else(Isa::best))
 }
 
 pub fn compiler(args: &Hardware, driver: &Driver) -> Result<Compiler, DeviceError> {

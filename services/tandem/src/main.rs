@@ -30,7 +30,7 @@ use tandem_telemetry::Exporting;
 fn main() -> ExitCode {
     let (command, warnings) = args::parse();
     if let Command::Distill(args) = &command {
-        distill::restart_for_candle(args.threads());
+        distill::restart_for_candle(args.hardware.threads());
     }
     logs::start(command.server().map(|(_, operating)| operating.log_format));
     warnings.iter().for_each(|warning| tracing::warn!("{warning}"));

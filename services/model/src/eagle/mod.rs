@@ -38,7 +38,7 @@ pub struct Eagle {
 
 impl Eagle {
     /// The usual taps of a target with so many layers.
-    pub fn usual_taps(layers: usize) -> Vec<usize> {
+    pub(crate) fn usual_taps(layers: usize) -> Vec<usize> {
         vec![2, layers / 2, layers.saturating_sub(3)]
     }
 

@@ -7,7 +7,7 @@ use bytesize::ByteSize;
 use clap::builder::NonEmptyStringValueParser;
 use clap::{Args, ValueEnum};
 use tandem_kernels::KvDtype;
-use tandem_kernels::cpu::{Isa, MAX_THREADS};
+use tandem_kernels::cpu::{Cpu, Isa, MAX_THREADS};
 use tandem_model::{Overrides, Quantize};
 use tandem_node::DraftLength;
 use tandem_placement::{Scope, check_share};
@@ -129,6 +129,12 @@ pub struct Hardware {
     /// Where compiled GPU kernels are kept [default: ~/.cache/tandem/kernels]
     #[arg(long, value_name = "DIR")]
     pub kernel_cache: Option<PathBuf>,
+}
+
+impl Hardware {
+    pub fn threads(&self) -> usize {
+        self.threads.unwrap_or_else(Cpu::available_threads)
+    }
 }
 
 #[derive(Args)]

@@ -69,9 +69,10 @@ pub fn write<B: Backend>(
     let laps =
         TEMPERATURES.into_iter().flat_map(|heat| prompts.chats().map(move |chat| (chat, heat)));
     let (mut chats, began) = (laps.skip(writer.asked as usize), writer.folder.seconds());
+    let earlier = writer.folder.count(Set::Training);
     while writer.folder.seconds() < until && writer.has_room {
         // A prompt that is begun at the very end would get no answer.
-        let answers = writer.folder.count(Set::Training) as f64;
+        let answers = (writer.folder.count(Set::Training) - earlier) as f64;
         let pause = (writer.folder.seconds() - began) / answers.max(1.0) * STREAMS as f64 / 3.0;
         let is_closing = answers >= STREAMS as f64 && writer.folder.seconds() + pause > until;
         while writer.running.len() < STREAMS && !is_closing {

@@ -7,7 +7,6 @@ use bytesize::ByteSize;
 use clap::builder::NonEmptyStringValueParser;
 use clap::{Args, value_parser};
 use tandem_distill::Opening;
-use tandem_kernels::cpu::Cpu;
 
 use crate::args::{Hardware, Precision, count, size, time};
 
@@ -65,10 +64,6 @@ pub struct Distill {
 }
 
 impl Distill {
-    pub fn threads(&self) -> usize {
-        self.hardware.threads.unwrap_or_else(Cpu::available_threads)
-    }
-
     pub fn opening(&self) -> Opening {
         match (self.resume, self.overwrite) {
             (true, _) => Opening::Resume,

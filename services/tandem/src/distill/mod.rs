@@ -108,7 +108,7 @@ impl Job {
         block_in_place(|| recipe.begin(&folder))?;
 
         let draft = Checkpoint::open(&args.out, &quiet()).await?;
-        let bounds = (time - trial_time, args.threads());
+        let bounds = (time - trial_time, args.hardware.threads());
         let learnt = block_in_place(|| {
             tandem_distill::train((recipe, &draft), &mut folder, bounds, &mut |status| {
                 display.training(status)

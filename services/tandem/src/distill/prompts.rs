@@ -21,7 +21,7 @@ const SHORTEST_ANSWER: usize = 8;
 /// A long file is read in at most so many strides.
 const STRIDES: u64 = 64;
 
-/// Reads a file once, so that a bad row is found at the start. Returns it with its number of chats.
+/// Reads all of a file, so that a bad row is found at the start. Returns it with its number of chats.
 pub fn open(path: &Path, max_tokens: u32) -> anyhow::Result<(Workload, u64)> {
     let unset = Options::augment_args(clap::Command::new("distill")).try_get_matches_from([""])?;
     let options = Options {
