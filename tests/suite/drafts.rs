@@ -86,6 +86,7 @@ async fn a_draft_that_fails_is_switched_off_and_requests_go_on() {
             (broken.client.generate(request.clone()).await, plain.client.generate(request).await);
         assert_eq!(bits(&got.tokens), bits(&want.tokens));
     }
-    let nodes = broken.client.wait_until_idle(5).await;
+    // Both nodes count each request.
+    let nodes = broken.client.wait_until_idle(10).await;
     assert!(nodes[0].id.starts_with("decode") && nodes[0].draft == "lookup", "{nodes:?}");
 }
