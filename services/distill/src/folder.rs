@@ -28,6 +28,8 @@ const RECORD: &str = "run.json";
 const VERSION: u64 = 1;
 /// There has to be room for the samples of so many tokens.
 const LEAST_TOKENS: u64 = 1 << 14;
+/// Samples leave this free too: for headers, norms, the config, the record, and files' last blocks.
+const SPARE_BYTES: u64 = 1 << 20;
 
 /// What to do about what a folder holds.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -126,8 +128,9 @@ impl Folder {
             return Err(Error::Source(path.into()));
         }
         let (reserve, work) = (2 * recipe.draft_bytes(), path.join(WORK));
-        let samples = if opening == Opening::Resume { 0 } else { LEAST_TOKENS };
-        require_room(path, opening, reserve + samples * recipe.token_bytes())?;
+        let samples = LEAST_TOKENS * recipe.token_bytes() + SPARE_BYTES;
+        let samples = if opening == Opening::Resume { 0 } else { samples };
+        require_room(path, opening, reserve + samples)?;
         fs::create_dir_all(path).map_err(at(path))?;
         let _lock = lock(File::open(path).map_err(at(path))?, path)?;
         job.extend(recipe.identity()?);
@@ -178,7 +181,7 @@ impl Folder {
     pub fn add(&mut self, set: Set, sample: &Sample, asked: u64) -> Result<bool> {
         let tensors = sample.stored();
         let bytes: u64 = tensors.iter().map(|tensor| tensor.bytes.len() as u64).sum();
-        if free_bytes(&self.path)? < self.reserve + bytes {
+        if free_bytes(&self.path)? < self.reserve + SPARE_BYTES + bytes {
             return Ok(false);
         }
         if sample.guesses() > 0 {
@@ -290,8 +293,8 @@ fn free_bytes(path: &Path) -> Result<u64> {
 fn require_room(path: &Path, opening: Opening, needed: u64) -> Result<()> {
     let samples = fs::read_dir(path.join(WORK)).into_iter().flatten().flatten();
     let samples = samples.filter(|_| opening == Opening::Overwrite).map(|entry| entry.path());
-    let replaced =
-        samples.chain([path.join(WEIGHTS)]).flat_map(fs::metadata).map(|file| file.len());
+    let replaced = samples.chain(own_files().map(|name| path.join(name)));
+    let replaced = replaced.flat_map(fs::metadata).map(|file| file.len());
     let free = free_bytes(path)? + replaced.sum::<u64>();
     if free >= needed {
         return Ok(());

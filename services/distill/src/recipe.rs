@@ -122,9 +122,11 @@ impl Recipe {
     }
 
     pub(crate) fn draft_bytes(&self) -> u64 {
-        let ((inner, tables), text) =
-            (self.values(), self.small().map(|base| base.text.tokenizer.len()));
-        (2 * (inner + tables) + text.unwrap_or(0)) as u64
+        let (inner, tables) = self.values();
+        // An EAGLE-3 draft maps its tokens to the target's with an i64 each, and back with a flag.
+        let maps = 9 * self.target.config.embeddings;
+        let vocabulary = self.small().map_or(maps, |base| base.text.tokenizer.len());
+        (2 * (inner + tables) + vocabulary) as u64
     }
 
     /// What a sample takes on disk for each token.

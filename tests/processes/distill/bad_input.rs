@@ -1,12 +1,12 @@
-//! What is refused before the long work starts, and what is left alone.
+//! What is refused before the long work starts, what is left alone, and a disk that fills.
 
 use std::fs;
 
 use serde_json::json;
-use tandem_tests::process::finish;
+use tandem_tests::process::{command, finish};
 use tandem_tests::tiny::Tiny;
 
-use super::{Workshop, listing, prompt};
+use super::{Workshop, held_out, listing, prompt};
 use crate::{path, refuse, succeed};
 
 #[tokio::test]
@@ -71,6 +71,25 @@ async fn a_full_disk_is_said_at_once() {
         "make room",
     )
     .await;
+}
+
+#[tokio::test]
+#[ignore = "needs a mount namespace; `make test-full` runs it"]
+async fn a_disk_that_fills_with_answers_still_has_room_for_every_checkpoint() {
+    let workshop = Workshop::new(Tiny::default(), 2000);
+    // The disk lasts as long as the namespace, so the draft is copied off it.
+    let script = r#"mkdir disk && mount -t tmpfs -o size=7m none disk && "$@" && cp -r disk new"#;
+    let mut distill = command("unshare", &["--map-root-user", "--mount", "sh", "-c", script, "sh"]);
+    distill.args([env!("CARGO_BIN_EXE_tandem"), "distill", "--model", path(&workshop.model)]);
+    distill.args(["--prompts", "prompts.jsonl", "--out", "disk/draft", "--threads", "1"]);
+    // With --vocab, the draft is as large as the room that was left for it.
+    distill.args(["--time", "55s", "--max-tokens", "40", "--vocab", "90"]);
+    distill.current_dir(workshop.folder.path());
+    let (summary, progress) = succeed(distill).await;
+    assert!(progress.contains("the disk is nearly full"), "{progress}");
+    let [before, after] = held_out(&summary);
+    assert!(after > before, "{summary}");
+    assert_eq!(listing(&workshop.out()), ["config.json", "model.safetensors"]);
 }
 
 #[tokio::test]
