@@ -18,6 +18,8 @@ use crate::workload::content;
 /// The fields of a workload's requests that are passed on.
 pub const FIELDS: [&str; 3] = ["temperature", "top_p", "seed"];
 const PATIENCE: Duration = Duration::from_secs(10);
+/// Of a request that no server has taken.
+const MOST_SENDS: u32 = 8;
 
 pub struct Grpc(InferenceClient<Signed>);
 
@@ -27,6 +29,19 @@ fn failure(status: Status) -> Failure {
         Some(source) => Failure::new("connection", root_cause(source)),
         None => Failure::new(format!("gRPC {:?}", status.code()), status.message()),
     }
+}
+
+/// Whether a request met a connection that was closing in good order, and so reached no server.
+/// gRPC's own libraries send such a request again; tonic leaves that to its caller.
+fn was_not_taken(status: &Status) -> bool {
+    std::iter::successors(std::error::Error::source(status), |error| error.source()).any(|error| {
+        error.downcast_ref().is_some_and(hyper::Error::is_canceled)
+            || error.downcast_ref().is_some_and(|error: &h2::Error| {
+                error.is_go_away()
+                    && error.is_remote()
+                    && error.reason() == Some(h2::Reason::NO_ERROR)
+            })
+    })
 }
 
 impl Grpc {
@@ -69,7 +84,7 @@ impl Grpc {
         };
         let number = |name: &str| Some(ask.fields.get(name)?.as_f64()? as f32);
         let temperature = number("temperature").or(Some(client.options.temperature));
-        let request = GenerateRequest {
+        let request = || GenerateRequest {
             model: client.model.clone(),
             prompt: Some(match ask.prompt {
                 Prompt::Text(text) => generate_request::Prompt::Text(text.into()),
@@ -84,8 +99,13 @@ impl Grpc {
             ignore_eos: ask.is_exact,
             ..Default::default()
         };
-        let mut events =
-            self.0.clone().generate_stream(request).await.map_err(failure)?.into_inner();
+        let mut sends = 1;
+        let mut events = loop {
+            match self.0.clone().generate_stream(request()).await {
+                Err(status) if sends < MOST_SENDS && was_not_taken(&status) => sends += 1,
+                outcome => break outcome.map_err(failure)?.into_inner(),
+            }
+        };
         let mut ending = Ending::default();
         while let Some(event) = events.message().await.map_err(failure)? {
             match event.event {

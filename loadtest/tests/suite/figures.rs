@@ -258,3 +258,17 @@ async fn a_file_that_vanishes_ends_the_test_with_what_there_is() {
     assert!(outcome.unwrap_err().0.contains("cannot be read"));
     assert!(run.was_interrupted && run.figures.succeeded == 2, "{run:?}");
 }
+
+/// As a router that drains does, the server lets each answer end and then closes its connection.
+#[tokio::test(flavor = "multi_thread", worker_threads = 2)]
+async fn a_connection_that_closes_in_good_order_fails_no_request_and_repeats_none() {
+    let server = Server::with(
+        tonic::transport::Server::builder().max_connection_age(Duration::from_millis(1)),
+    );
+    let rows = file(format!("{}\n", json!({"prompt": "0:1 0:1 0:1"})).repeat(400));
+    let line = format!("{} --workload {} --concurrency 4", server.flags[1], rows.path().display());
+    let report = test(&line, CancellationToken::new()).await;
+    let figures = &report.runs[0].figures;
+    assert_eq!(figures.succeeded, 400, "{:?}", figures.failures);
+    assert_eq!(server.bodies.lock().len(), 400);
+}

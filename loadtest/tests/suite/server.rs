@@ -145,6 +145,7 @@ impl Inference for Scripts {
         let Some(generate_request::Prompt::Chat(chat)) = request.into_inner().prompt else {
             panic!("no chat")
         };
+        self.bodies.lock().push(json!(chat.messages[0].content));
         if chat.messages[0].content == "refuse" {
             return Err(Status::resource_exhausted("<b>busy</b>"));
         }
@@ -195,13 +196,17 @@ impl Inference for Scripts {
 pub struct Server {
     /// The flags that name it, for HTTP and for gRPC.
     pub flags: [String; 2],
-    /// Of the requests over HTTP.
+    /// Of the requests over HTTP, and the scripts of those over gRPC.
     pub bodies: Arc<Mutex<Vec<Value>>>,
     _held: (TempDir, JoinSet<()>),
 }
 
 impl Server {
     pub fn start() -> Self {
+        Self::with(tonic::transport::Server::builder())
+    }
+
+    pub fn with(mut transport: tonic::transport::Server) -> Self {
         let (folder, scripts, mut tasks) =
             (TempDir::new().unwrap(), Scripts::default(), JoinSet::new());
         let paths = ["http", "grpc"].map(|name| folder.path().join(name));
@@ -213,7 +218,7 @@ impl Server {
         let routes =
             routes.route("/v1/chat/completions", answer.clone()).route("/v1/completions", answer);
         tasks.spawn(async { axum::serve(http, routes).await.unwrap() });
-        let server = tonic::transport::Server::builder().add_service(InferenceServer::new(scripts));
+        let server = transport.add_service(InferenceServer::new(scripts));
         tasks.spawn(async {
             server.serve_with_incoming(UnixListenerStream::new(grpc)).await.unwrap()
         });
