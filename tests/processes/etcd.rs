@@ -246,3 +246,16 @@ async fn one_router_serves_several_models_each_with_its_own_names_context_and_te
     let (status, refusal) = http.try_post("/v1/chat/completions", &ask("")).await;
     assert!(status == 400 && refusal["error"]["message"].as_str().unwrap().ends_with("a, b, c"));
 }
+
+#[tokio::test]
+async fn a_starting_node_learns_its_room_though_etcd_misses_a_call() {
+    let site = Site::start().await;
+    let placement = Placement::etcd(&site.urls[..1], "default").await.unwrap();
+    signal(&site.etcd, "STOP").await;
+    let thaw = async {
+        placement.read().await.expect_err("etcd is frozen");
+        signal(&site.etcd, "CONT").await;
+    };
+    let (room, ()) = tokio::join!(placement.room("device", 1000), thaw);
+    assert_eq!(room.unwrap(), 1000);
+}

@@ -81,6 +81,12 @@ impl Placement {
         }
     }
 
+    /// The bytes of a device that nobody has claimed. Like a claim, it tries again for a while:
+    /// as etcd starts, one member may answer and the next not yet.
+    pub async fn room(&self, device: &str, capacity: u64) -> Result<u64, PlacementError> {
+        Ok(etcd::patiently(|| self.read()).await?.room(device, capacity))
+    }
+
     /// A view whose members are kept up to date. While etcd is away they stay as they were.
     pub fn watch_members(&self) -> watch::Receiver<View> {
         self.watch(MEMBERS, View::default())

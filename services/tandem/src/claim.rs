@@ -25,8 +25,7 @@ pub async fn claim<B: Backend>(
     let (device, capacity) = backend.identity().unwrap_or_else(host);
     let device = args.device_id.clone().unwrap_or(device);
     let (free, kv_memory) = (available(backend)?, args.kv_memory.map(|size| size.0));
-    let (most, mut room) =
-        (needs.pool(free, kv_memory)?, placement.read().await?.room(&device, capacity));
+    let (most, mut room) = (needs.pool(free, kv_memory)?, placement.room(&device, capacity).await?);
     'sizing: loop {
         // Others may not have touched all that they claimed. If the rest is too little, the refusal names them.
         let blocks = needs.pool(free.at_most(room), kv_memory).unwrap_or(most);
@@ -45,10 +44,8 @@ pub async fn claim<B: Backend>(
                 Ok(tenancy) => tenancies.push(tenancy),
                 Err(error) => {
                     Grant { blocks, tenancies }.give_back().await;
-                    let before = std::mem::replace(
-                        &mut room,
-                        placement.read().await?.room(&device, capacity),
-                    );
+                    let before =
+                        std::mem::replace(&mut room, placement.room(&device, capacity).await?);
                     // Another node came first, and a smaller pool may still fit.
                     if room < before && kv_memory.is_none() {
                         continue 'sizing;
