@@ -7,7 +7,7 @@ use tandem_proto::v1::inference_client::InferenceClient;
 use tandem_proto::v1::{
     Chat, GenerateRequest, ListModelsRequest, Message, Sampling, generate_request,
 };
-use tandem_trust::{Credentials, Signed};
+use tandem_trust::{Credentials, Signed, resend_until_taken};
 use tonic::Status;
 
 use super::{Ask, Client, Ending, OnChunk, Prompt, root_cause};
@@ -18,8 +18,6 @@ use crate::workload::content;
 /// The fields of a workload's requests that are passed on.
 pub const FIELDS: [&str; 3] = ["temperature", "top_p", "seed"];
 const PATIENCE: Duration = Duration::from_secs(10);
-/// Of a request that no server has taken.
-const MOST_SENDS: u32 = 8;
 
 pub struct Grpc(InferenceClient<Signed>);
 
@@ -29,19 +27,6 @@ fn failure(status: Status) -> Failure {
         Some(source) => Failure::new("connection", root_cause(source)),
         None => Failure::new(format!("gRPC {:?}", status.code()), status.message()),
     }
-}
-
-/// Whether a request met a connection that was closing in good order, and so reached no server.
-/// gRPC's own libraries send such a request again; tonic leaves that to its caller.
-fn was_not_taken(status: &Status) -> bool {
-    std::iter::successors(std::error::Error::source(status), |error| error.source()).any(|error| {
-        error.downcast_ref().is_some_and(hyper::Error::is_canceled)
-            || error.downcast_ref().is_some_and(|error: &h2::Error| {
-                error.is_go_away()
-                    && error.is_remote()
-                    && error.reason() == Some(h2::Reason::NO_ERROR)
-            })
-    })
 }
 
 impl Grpc {
@@ -55,11 +40,10 @@ impl Grpc {
             let channel =
                 credentials.connect(router, |e| e.initial_connection_window_size(1 << 30));
             let channel = channel.await.map_err(|error| error.to_string())?;
-            let mut client = InferenceClient::new(channel.map_err(|error| root_cause(&error))?);
-            let listed = client
-                .list_models(ListModelsRequest {})
-                .await
-                .map_err(|status| failure(status).message)?;
+            let client = InferenceClient::new(channel.map_err(|error| root_cause(&error))?);
+            let list = || async { client.clone().list_models(ListModelsRequest {}).await };
+            let listed =
+                resend_until_taken(list).await.map_err(|status| failure(status).message)?;
             Ok((
                 Self(client),
                 listed.into_inner().models.into_iter().map(|model| model.name).collect(),
@@ -99,13 +83,8 @@ impl Grpc {
             ignore_eos: ask.is_exact,
             ..Default::default()
         };
-        let mut sends = 1;
-        let mut events = loop {
-            match self.0.clone().generate_stream(request()).await {
-                Err(status) if sends < MOST_SENDS && was_not_taken(&status) => sends += 1,
-                outcome => break outcome.map_err(failure)?.into_inner(),
-            }
-        };
+        let generate = || async { self.0.clone().generate_stream(request()).await };
+        let mut events = resend_until_taken(generate).await.map_err(failure)?.into_inner();
         let mut ending = Ending::default();
         while let Some(event) = events.message().await.map_err(failure)? {
             match event.event {

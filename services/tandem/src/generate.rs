@@ -12,7 +12,7 @@ use tandem_proto::v1::generate_request::Prompt;
 use tandem_proto::v1::inference_client::InferenceClient;
 use tandem_proto::v1::{Chat, FinishReason, Finished, GenerateRequest, Message, Sampling};
 use tandem_router::{Disaggregate, Fronts};
-use tandem_trust::Credentials;
+use tandem_trust::{Credentials, resend_until_taken};
 
 use crate::args::Generate;
 use crate::client::{connect, explain};
@@ -72,11 +72,12 @@ async fn stream(
     credentials: &Credentials,
     request: GenerateRequest,
 ) -> anyhow::Result<()> {
-    let mut client = InferenceClient::new(connect(router, credentials).await?);
+    let client = InferenceClient::new(connect(router, credentials).await?);
     let is_sampled = request.sampling.is_some_and(|sampling| sampling.temperature() > 0.0);
     let sent = Instant::now();
-    let mut events =
-        client.generate_stream(request).await.map_err(|s| explain(router, &s))?.into_inner();
+    let generate = || async { client.clone().generate_stream(request.clone()).await };
+    let response = resend_until_taken(generate).await;
+    let mut events = response.map_err(|status| explain(router, &status))?.into_inner();
     let (mut out, mut first, mut seed) = (std::io::stdout(), None, None);
     let mut is_reasoning = false;
     loop {

@@ -9,7 +9,7 @@ use tandem_domain::DEFAULT_DRAFT_SHARE;
 use tandem_placement::Scope;
 use tandem_proto::v1::cluster_client::ClusterClient;
 use tandem_proto::v1::{GetPolicyRequest, Rule};
-use tandem_trust::Credentials;
+use tandem_trust::{Credentials, resend_until_taken};
 
 use crate::args::{DEFAULT_GRPC, share, size};
 use crate::client::{connect, explain};
@@ -61,23 +61,22 @@ enum Change {
 pub async fn run(args: Policy) -> anyhow::Result<()> {
     let api_key = args.admin_key.or(args.credentials.api_key);
     let credentials = Credentials { api_key, ..args.credentials };
-    let mut client = ClusterClient::new(connect(&args.router, &credentials).await?);
-    let answer = match args.change {
-        None => client.get_policy(GetPolicyRequest {}).await,
-        Some(Change::Clear { scope }) => {
-            client.set_policy(Rule { scope: scope.to_string(), ..Rule::default() }).await
-        }
-        Some(Change::Set { scope, share, memory }) => {
-            let memory_bytes = memory.map(|size| size.0);
-            client
-                .set_policy(Rule {
-                    scope: scope.to_string(),
-                    draft_time_share: share,
-                    memory_bytes,
-                })
-                .await
+    let client = ClusterClient::new(connect(&args.router, &credentials).await?);
+    let rule = args.change.map(|change| match change {
+        Change::Clear { scope } => Rule { scope: scope.to_string(), ..Rule::default() },
+        Change::Set { scope, share, memory } => Rule {
+            scope: scope.to_string(),
+            draft_time_share: share,
+            memory_bytes: memory.map(|size| size.0),
+        },
+    });
+    let call = || async {
+        match rule.clone() {
+            Some(rule) => client.clone().set_policy(rule).await,
+            None => client.clone().get_policy(GetPolicyRequest {}).await,
         }
     };
+    let answer = resend_until_taken(call).await;
     let policy = answer.map_err(|status| explain(&args.router, &status))?.into_inner();
     for (key, reason) in &policy.skipped {
         eprintln!("warning: the etcd key {key:?} is skipped: {reason}");

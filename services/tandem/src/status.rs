@@ -8,6 +8,7 @@ use bytesize::ByteSize;
 use serde_json::{Value, json};
 use tandem_proto::v1::cluster_client::ClusterClient;
 use tandem_proto::v1::{KvPool, Link, NodeStatus, Resources, Role, StatusRequest};
+use tandem_trust::resend_until_taken;
 
 use crate::args::Status;
 use crate::client::{connect, explain};
@@ -16,10 +17,11 @@ use crate::client::{connect, explain};
 const CLEAR: &str = "\x1b[H\x1b[J";
 
 pub async fn run(args: Status) -> anyhow::Result<()> {
-    let mut client = ClusterClient::new(connect(&args.router, &args.credentials).await?);
-    let mut look = async || {
-        let response = client.status(StatusRequest {}).await.map_err(|s| explain(&args.router, &s));
-        anyhow::Ok(response?.into_inner().nodes)
+    let client = ClusterClient::new(connect(&args.router, &args.credentials).await?);
+    let look = async || {
+        let ask = || async { client.clone().status(StatusRequest {}).await };
+        let response = resend_until_taken(ask).await;
+        anyhow::Ok(response.map_err(|status| explain(&args.router, &status))?.into_inner().nodes)
     };
     let json =
         |nodes: &[NodeStatus]| json!({"nodes": Value::from_iter(nodes.iter().map(node_json))});

@@ -2,12 +2,18 @@
 
 use std::path::{Path, PathBuf};
 
+use axum::http::Uri;
+use hyper_util::client::legacy::connect::HttpConnector;
+use hyper_util::rt::TokioIo;
+use tokio::net::{TcpStream, UnixStream};
 use tonic::metadata::AsciiMetadataValue;
 use tonic::service::Interceptor;
 use tonic::service::interceptor::InterceptedService;
 use tonic::transport::{Certificate, Channel, ClientTlsConfig, Endpoint, Identity};
 use tonic::{Request, Status};
+use tower::ServiceExt;
 
+use crate::goaway::ReadUntilClosed;
 use crate::watched::read;
 use crate::{TrustError, keys, tls};
 
@@ -86,10 +92,25 @@ impl Credentials {
         let tls = url.starts_with("https://").then(|| client_tls(self.tls_ca.as_deref(), None));
         let tls = tls.transpose()?;
         let connect = async {
-            let endpoint = tune(Endpoint::from_shared(url)?);
+            let endpoint = tune(Endpoint::from_shared(url.clone())?);
             let endpoint = tls.into_iter().try_fold(endpoint, Endpoint::tls_config)?;
-            Ok(InterceptedService::new(endpoint.connect().await?, bearer))
+            Ok(InterceptedService::new(open(&endpoint, &url).await?, bearer))
         };
         Ok(connect.await)
     }
+}
+
+/// As [`Endpoint::connect`], over a socket that is [read until it is closed](ReadUntilClosed).
+async fn open(endpoint: &Endpoint, url: &str) -> Result<Channel, tonic::transport::Error> {
+    if let Some(path) = url.strip_prefix("unix:") {
+        let path = PathBuf::from(path.strip_prefix("//").unwrap_or(path));
+        let unix = tower::service_fn(move |_: Uri| UnixStream::connect(path.clone()));
+        let unix = unix.map_response(|socket| TokioIo::new(ReadUntilClosed(socket)));
+        return endpoint.connect_with_connector(unix).await;
+    }
+    let mut tcp = HttpConnector::new();
+    tcp.enforce_http(false);
+    tcp.set_nodelay(true);
+    let wrap = |socket: TokioIo<TcpStream>| TokioIo::new(ReadUntilClosed(socket.into_inner()));
+    endpoint.connect_with_connector(ServiceExt::<Uri>::map_response(tcp, wrap)).await
 }

@@ -6,6 +6,7 @@
 mod authority;
 mod client;
 mod door;
+mod goaway;
 mod keys;
 mod stream;
 mod tls;
@@ -14,6 +15,7 @@ mod watched;
 pub use authority::{Authority, Issued};
 pub use client::{Credentials, Signed, client_tls};
 pub use door::{Door, Visitor};
+pub use goaway::resend_until_taken;
 pub use keys::{Access, Caller, Keys, Right};
 pub use stream::Stream;
 pub use tls::{Acceptor, Certificate, MEMBER_NAME, Membership, channel, connect};

@@ -17,6 +17,7 @@ use tokio_rustls::rustls::{ClientConfig, RootCertStore, ServerConfig, crypto};
 use tokio_rustls::{TlsAcceptor, TlsConnector};
 use tonic::transport::{Channel, Endpoint};
 
+use crate::goaway::ReadUntilClosed;
 use crate::watched::Watched;
 use crate::{Authority, Stream, TrustError};
 
@@ -222,7 +223,10 @@ pub async fn channel(
 ) -> Result<Channel, tonic::transport::Error> {
     let connector = tower::service_fn(move |uri: axum::http::Uri| {
         let (address, membership) = (uri.authority().map(ToString::to_string), membership.clone());
-        async move { connect(address.unwrap_or_default(), membership.as_ref()).await.map(TokioIo::new) }
+        async move {
+            let stream = connect(address.unwrap_or_default(), membership.as_ref()).await?;
+            io::Result::Ok(TokioIo::new(ReadUntilClosed(stream)))
+        }
     });
     endpoint.connect_with_connector(connector).await
 }
