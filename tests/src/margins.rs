@@ -31,7 +31,13 @@ fn cpu(knee: usize) -> Profile {
 
 /// An H100 with an 8B model, and a draft of so many parameters.
 pub fn h100(draft: Option<f64>) -> Profile {
-    let h100 = Device { name: "H100".into(), memory: 80e9, bandwidth: 3.35e12, operations: 989e12 };
+    let h100 = Device {
+        name: "H100".into(),
+        memory: 80e9,
+        bandwidth: 3.35e12,
+        operations: 989e12,
+        arithmetic_share: Device::SHARE_FROM_HOPPER,
+    };
     let size = |parameters| Size { parameters, kv_bytes_per_token: None };
     Profile::stated(&h100, size(8e9), draft.map(size)).unwrap()
 }

@@ -61,6 +61,8 @@ pub struct Options {
 pub struct Plan {
     /// Always true.
     pub is_simulated: bool,
+    /// Whether the costs of steps were timed on the device, and not estimated from its data sheet.
+    pub has_measured_costs: bool,
     /// The device and the model, and where their costs came from.
     pub profile: String,
     /// What was asked of them.
@@ -186,8 +188,11 @@ impl Plan {
             Some(rate * sweep.failed.and(sweep.passed)?)
         });
 
-        let source =
-            if profile.is_measured { "measured costs" } else { "costs from stated figures" };
+        let source = if profile.is_measured {
+            "measured costs"
+        } else {
+            "unmeasured costs from stated figures"
+        };
         let (description, requests) =
             (workload.describe()?, std::mem::take(&mut recommended.records));
         let run = Run {
@@ -214,6 +219,7 @@ impl Plan {
         };
         Ok(Self {
             is_simulated: true,
+            has_measured_costs: profile.is_measured,
             profile: format!("{} on {}, with {source}", profile.target.model, profile.device),
             workload: description,
             targets,
@@ -285,6 +291,12 @@ impl fmt::Display for Plan {
             (true, false) => "No cluster of this size meets the targets. The best, by simulation",
         };
         writeln!(f, "{verb}: {}.", nodes_in_words(setup))?;
+        if !self.has_measured_costs {
+            writeln!(
+                f,
+                "These costs are unmeasured estimates. `tandem doctor --profile` measures a device."
+            )?;
+        }
         let is_founded = self.meets_targets
             || self
                 .alternative

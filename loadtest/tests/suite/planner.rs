@@ -8,7 +8,13 @@ use crate::flags;
 
 /// A slow device, so that a small load needs several.
 fn plan(line: &str) -> Plan {
-    let device = Device { name: "a card".into(), memory: 3e9, bandwidth: 1e11, operations: 4e12 };
+    let device = Device {
+        name: "a card".into(),
+        memory: 3e9,
+        bandwidth: 1e11,
+        operations: 4e12,
+        arithmetic_share: 0.6,
+    };
     let [target, draft] =
         [1e9, 5e7].map(|parameters| Size { parameters, kv_bytes_per_token: None });
     let flags = flags(&format!("--prompt-tokens 100-400 --output-tokens 30 --requests 150 {line}"));
@@ -59,7 +65,8 @@ fn it_says_when_not_disaggregating_is_better_and_that_it_has_simulated() {
         "Simulated figures",
         "Simulated: Meets",
         "by simulation",
-        "stated figures",
+        "unmeasured costs from stated figures",
+        "These costs are unmeasured",
     ] {
         assert!(text.contains(words), "{text}");
     }

@@ -1,12 +1,11 @@
 //! A profile for a device that is not at hand, from its data sheet.
 //!
 //! A pass takes as long as reading its weights or as doing its arithmetic, whichever is longer, at
-//! the shares of the peaks that `tandem doctor` holds a GPU to.
+//! the shares of the peaks that today's kernels are estimated to reach. None of them is measured.
 
 use crate::{Costs, Profile};
 
 const BANDWIDTH_SHARE: f64 = 0.8;
-const ARITHMETIC_SHARE: f64 = 0.6;
 /// What a layer's kernels take to start.
 const LAYER_SECONDS: f64 = 15e-6;
 /// The part of the memory that weights and KV may have.
@@ -24,6 +23,15 @@ pub struct Device {
     pub bandwidth: f64,
     /// Dense bfloat16 operations a second.
     pub operations: f64,
+    /// The part of those that Tandem's kernels reach.
+    pub arithmetic_share: f64,
+}
+
+impl Device {
+    /// The arithmetic share up to Ada, where `mma.sync` is the fastest instruction.
+    pub const SHARE_BEFORE_HOPPER: f64 = 0.6;
+    /// The arithmetic share from Hopper on, whose peak takes `wgmma`, which the kernels do not use.
+    pub const SHARE_FROM_HOPPER: f64 = 0.35;
 }
 
 /// A model in bfloat16.
@@ -41,7 +49,7 @@ impl Size {
         let layers = (self.parameters / (12.0 * 128.0 * 128.0)).cbrt().round().max(1.0);
         let kv_bytes_per_token = self.kv_bytes_per_token.unwrap_or(layers as u64 * 4096);
         let (read, compute) =
-            (BANDWIDTH_SHARE * device.bandwidth, ARITHMETIC_SHARE * device.operations);
+            (BANDWIDTH_SHARE * device.bandwidth, device.arithmetic_share * device.operations);
         let knee = (compute / read).max(2.0) as usize;
         let pass = |rows: usize| {
             (

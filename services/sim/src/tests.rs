@@ -81,6 +81,23 @@ fn times(setup: Setup, sessions: &[Session]) -> Vec<Vec<u32>> {
 }
 
 #[test]
+fn a_stated_h100_prefills_at_what_mma_sync_can_reach() {
+    let h100 = Device {
+        name: "H100".into(),
+        memory: 80e9,
+        bandwidth: 3.35e12,
+        operations: 989e12,
+        arithmetic_share: Device::SHARE_FROM_HOPPER,
+    };
+    let size = Size { parameters: 8e9, kv_bytes_per_token: None };
+    let costs = Profile::stated(&h100, size, None).unwrap().target;
+    let seconds = |rows| costs.of(tandem_domain::Pass { rows, draws: 1, keys: 0, pairs: 0 });
+    assert!((6.3e-3..7.2e-3).contains(&seconds(1)), "{}", seconds(1));
+    let share = 2.0 * 8e9 * 2048.0 / seconds(2048) / 989e12;
+    assert!((0.34..0.35).contains(&share), "{share}");
+}
+
+#[test]
 fn a_prompt_stalls_its_neighbour_unless_another_node_computes_it() {
     let sessions = [session(0.0, 1, &[(1, 4)]), session(1.5, 2, &[(301, 1)])];
     assert_eq!(times(ONE_NODE, &sessions), [vec![0, 101, 202, 604, 705], vec![150, 604]]);

@@ -38,6 +38,13 @@ impl Gpu {
             Self::L40s => ("L40S", [48.0, 864.0, 362.0]),
         }
     }
+
+    fn arithmetic_share(self) -> f64 {
+        match self {
+            Self::A100 | Self::L40s => Device::SHARE_BEFORE_HOPPER,
+            Self::H100 | Self::H200 => Device::SHARE_FROM_HOPPER,
+        }
+    }
 }
 
 /// A device and a model that are not at hand.
@@ -116,6 +123,8 @@ impl Stated {
             memory: figure(0, "--device-memory")? * 1e9,
             bandwidth: figure(1, "--device-bandwidth")? * 1e9,
             operations: figure(2, "--device-tflops")? * 1e12,
+            // A device that is not listed is likely to be newer, and too low a share is the safer error.
+            arithmetic_share: self.gpu.map_or(Device::SHARE_FROM_HOPPER, Gpu::arithmetic_share),
         };
         let target = Size {
             parameters: self.model_size.ok_or_else(|| missing("--model-size"))?,
