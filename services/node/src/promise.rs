@@ -16,6 +16,8 @@ use tandem_scheduler::Output;
 use crate::{Guides, Settings, Stepper};
 
 const MOST_STEPS: usize = 100_000;
+/// A check goes on with other arrivals until it has seen every event, for so many runs at most.
+const MOST_RUNS: usize = 24;
 
 /// What a check has to have seen, or it proves little.
 const EVENTS: [&str; 9] = [
@@ -108,16 +110,22 @@ pub fn check<B: Backend>(
     let model = || Draft::Model(draft.clone());
     let runs =
         [(model(), 50, 18), (Draft::Lookup, 7, 19), (model(), 300, 30), (Draft::Lookup, 100, 18)];
-    let compared = runs.len() * requests.len();
-    for (draft, max_step_tokens, blocks) in runs {
+    let mut compared = 0;
+    for (index, (draft, max_step_tokens, blocks)) in runs.iter().cycle().take(MOST_RUNS).enumerate()
+    {
+        // What happens in a run depends on the tokens, and so on the device's rounding.
+        if index >= runs.len() && seen.missing(EMBELLISHED_EVENTS).is_none() {
+            break;
+        }
         let settings = Settings {
             poison_kv: true,
-            ..Settings::untimed(Blocks(blocks), max_step_tokens, rng.usize(2..6))
+            ..Settings::untimed(Blocks(*blocks), *max_step_tokens, rng.usize(2..6))
         };
         let arrivals: Vec<_> = requests.iter().map(|_| rng.usize(..10)).collect();
-        if serve(&load(draft)?, settings, (&requests, &arrivals), &mut seen)? != want {
+        if serve(&load(draft.clone())?, settings, (&requests, &arrivals), &mut seen)? != want {
             return Err(Broken::Changed(settings));
         }
+        compared += requests.len();
     }
     seen.missing(EMBELLISHED_EVENTS).map_or(Ok(compared), |event| Err(Broken::Unseen(event.into())))
 }
