@@ -8,9 +8,9 @@ export RUN_PROMPT := $(value PROMPT)
 CARGO = env with-bindgen cargo
 FLAGS = --locked --features tandem/rdma
 DEBUG_BINARY = "$${CARGO_TARGET_DIR:-target}/debug/tandem"
-PYTHON = tests/fixtures tests/clients tests/deploy docs/examples
+PYTHON = tests/fixtures tests/clients tests/deploy tests/gpu_kit docs/examples services/tandem/src/kit
 
-.PHONY: run build dist test lint test-full test-deploy test-rdma test-arm bench soak
+.PHONY: run build dist gpu-kit test lint test-full test-gpu-kit test-deploy test-rdma test-arm bench soak
 
 # Streams one answer through a router, a prefill node and a decode node.
 run: build
@@ -25,6 +25,11 @@ build:
 dist: build
 	@scripts/dist.sh
 
+# Writes target/gpu-kit/, which checks and times Tandem on a machine that has a GPU and nothing else.
+gpu-kit: build
+	@scripts/tools.sh cuda
+	@scripts/gpu-kit.sh
+
 test: lint
 	@scripts/tools.sh etcd cuda clients grpcurl
 	$(CARGO) test --workspace $(FLAGS) --no-fail-fast
@@ -35,12 +40,12 @@ lint:
 	$(CARGO) clippy --workspace --all-targets $(FLAGS) -- --deny warnings
 	env ruff check --no-cache $(PYTHON)
 	env ruff format --no-cache --check $(PYTHON)
-	env mypy --strict --ignore-missing-imports --cache-dir .tools/mypy-cache --exclude '/(test_|conftest)' $(PYTHON)
+	env mypy --strict --ignore-missing-imports --cache-dir .tools/mypy-cache --exclude '/(test_|conftest)' $(filter-out tests/gpu_kit,$(PYTHON))
 
-# Also runs the chart, RDMA, Arm, real sizes on the emulated GPU and the long trials of faults, checks that transformers,
+# Also runs the GPU kit, the chart, RDMA, Arm, real sizes on the emulated GPU and the long trials of faults, checks that transformers,
 # the quantizers and speculators, as they are today, still give the committed fixtures, has lm-evaluation-harness score
 # both transformers and Tandem, generates with real quantized conversions, and has speculators run a distilled draft.
-test-full: test test-deploy test-rdma test-arm
+test-full: test test-gpu-kit test-deploy test-rdma test-arm
 	$(CARGO) test --workspace $(FLAGS) --test cuda -- --ignored --show-output
 	$(CARGO) test --workspace $(FLAGS) --test faults --test processes -- --ignored --show-output --skip conversions --skip speculators
 	@scripts/tools.sh lm-eval quantizers speculators llama
@@ -52,6 +57,11 @@ test-full: test test-deploy test-rdma test-arm
 	env quantizers-python tests/fixtures/make_gguf.py --check
 	env speculators-python tests/fixtures/make_eagle.py --check
 	$(CARGO) test --workspace $(FLAGS) --test processes -- --ignored --show-output conversions speculators
+
+# Rehearses the GPU kit in an empty folder with no network. It needs root, for the namespaces.
+test-gpu-kit: gpu-kit
+	@scripts/tools.sh clients torch pods
+	env TEST_KIT="$${CARGO_TARGET_DIR:-target}/gpu-kit" TEST_PYTHON=torch-python clients-python -m pytest -p no:cacheprovider -rP tests/gpu_kit
 
 # Installs the chart on a real API server, runs its pods as local processes, and checks alerts and dashboard.
 # It needs root, for the namespaces. The answer before it fetches the model, since they have no way out.

@@ -25,6 +25,8 @@ COPY --from=build /tandem /usr/local/bin/tandem
 RUN cp /usr/local/bin/tandem /usr/local/bin/tandem-rdma && setcap cap_ipc_lock=ep /usr/local/bin/tandem-rdma
 USER 65532:65532
 WORKDIR /cache
+# GKE and others mount the GPU driver there.
+ENV LD_LIBRARY_PATH=${LD_LIBRARY_PATH:+$LD_LIBRARY_PATH:}/usr/local/nvidia/lib64
 ENV HF_HOME=/cache/huggingface XDG_CACHE_HOME=/cache
 EXPOSE 8000 50051
 ENTRYPOINT ["/usr/local/bin/tandem"]

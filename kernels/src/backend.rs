@@ -42,6 +42,12 @@ pub struct Heads {
     pub dim: usize,
 }
 
+impl std::fmt::Display for Heads {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        write!(f, "{} query and {} KV heads of {}", self.query, self.kv, self.dim)
+    }
+}
+
 impl Heads {
     /// Values in a row of queries, keys and values.
     pub fn qkv_width(&self) -> usize {

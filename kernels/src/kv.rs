@@ -32,8 +32,17 @@ pub struct KvShape {
 pub struct Region {
     /// Where it starts.
     pub address: usize,
-    /// The PCI address of the GPU whose memory it is, unless it is the host's.
-    pub gpu: Option<String>,
+    /// The GPU whose memory it is, unless it is the host's.
+    pub gpu: Option<GpuIdentity>,
+}
+
+/// Tells one GPU from another.
+#[derive(Clone, Debug)]
+pub struct GpuIdentity {
+    /// As sysfs writes it, such as `0000:3b:00.0`.
+    pub pci_address: String,
+    /// As nvidia-smi writes it.
+    pub uuid: String,
 }
 
 /// A page is one block of one layer, in the backend's own layout.

@@ -27,8 +27,8 @@ mod weight;
 
 pub use backend::{Backend, DeviceError, Heads};
 pub use batch::{Batch, Draw, Feed, Span};
-pub use kv::{KvDtype, KvShape, KvStore, Pages, Region};
-pub use queue::Queue;
+pub use kv::{GpuIdentity, KvDtype, KvShape, KvStore, Pages, Region};
+pub use queue::{LaunchLog, Queue};
 pub use reference::Reference;
 pub use shaping::{Edit, Shaping, Words};
 pub use states::{Cell, Cells, UNLIKELY};

@@ -1,5 +1,6 @@
 //! When a backend's operations run.
 
+use std::collections::BTreeMap;
 use std::time::Duration;
 
 use crate::DeviceError;
@@ -61,4 +62,27 @@ pub trait Queue: Sized + Send + Sync + 'static {
 
     /// Takes one of those ways wherever it applies, or with `None` chooses again. For checks.
     fn force(&self, _way: Option<usize>) {}
+
+    /// How often each kernel has been launched, on any queue of the device. A CPU has no kernels.
+    fn launch_counts(&self) -> BTreeMap<String, u64> {
+        BTreeMap::new()
+    }
+}
+
+/// Tells which kernels a stretch of work launched, so that a report can name them.
+pub struct LaunchLog(BTreeMap<String, u64>);
+
+impl LaunchLog {
+    /// Starts an empty log.
+    pub fn start(queue: &impl Queue) -> Self {
+        Self(queue.launch_counts())
+    }
+
+    /// The kernels that were launched since the start or the last call, by name.
+    pub fn take(&mut self, queue: &impl Queue) -> Vec<String> {
+        let before = std::mem::replace(&mut self.0, queue.launch_counts());
+        let launched =
+            self.0.iter().filter(|(name, count)| **count > *before.get(*name).unwrap_or(&0));
+        launched.map(|(name, _)| name.clone()).collect()
+    }
 }

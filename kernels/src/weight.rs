@@ -1,7 +1,7 @@
 //! Weights as backends are given them.
 
 use crate::math::from_bf16;
-use crate::quant::Scheme;
+use crate::quant::{Scheme, WHOLE_ROW};
 
 /// The precision of weights that are not quantized.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -66,6 +66,23 @@ impl Format {
             Self::Plain(dtype) => row.chunks(dtype.bytes()).map(|w| dtype.weight(w)).collect(),
             Self::Quantized(scheme) => scheme.decode(row, inputs),
         }
+    }
+}
+
+impl std::fmt::Display for Format {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        let name = match self {
+            Self::Plain(dtype) => format!("{dtype:?}"),
+            Self::Quantized(scheme) => {
+                let factors = scheme.parts().map(|(part, factor)| match factor.span {
+                    WHOLE_ROW => format!("{:?} {part:?} per row", factor.number),
+                    span => format!("{:?} {part:?} per {span}", factor.number),
+                });
+                let rotated = if scheme.is_rotated { "rotated " } else { "" };
+                format!("{rotated}{:?} ({})", scheme.code, Vec::from_iter(factors).join(", "))
+            }
+        };
+        f.write_str(&name.to_lowercase())
     }
 }
 

@@ -89,9 +89,18 @@ pub fn read<T: Stored>(path: &Path) -> Result<T> {
     content.check().map(|()| content).map_err(unusable)
 }
 
+fn stamped<T: Stored>(content: &T) -> Stamped<'_, T> {
+    Stamped { format: T::FORMAT, version: T::VERSION, content }
+}
+
 /// Writes the newest version.
 pub fn write<T: Stored>(content: &T, out: impl Write) -> std::io::Result<()> {
     let mut out = BufWriter::new(out);
-    serde_json::to_writer(&mut out, &Stamped { format: T::FORMAT, version: T::VERSION, content })?;
+    serde_json::to_writer(&mut out, &stamped(content))?;
     writeln!(out).and_then(|()| out.flush())
+}
+
+/// Writes the newest version of a small file that people read too.
+pub fn write_indented<T: Stored>(content: &T, mut out: impl Write) -> std::io::Result<()> {
+    writeln!(out, "{}", serde_json::to_string_pretty(&stamped(content))?)
 }

@@ -1,5 +1,6 @@
 //! Each reason that a GPU cannot be used gets one line with its remedy, and `auto` explains itself.
 
+use tandem_tests::fixtures::Family;
 use tandem_tests::process::{path, refuse, succeed};
 use tandem_tests::tiny::Tiny;
 use tempfile::TempDir;
@@ -71,19 +72,20 @@ async fn a_list_of_devices_that_cannot_be_used_together() {
 
 #[tokio::test]
 async fn a_node_whose_kernels_disagree_with_the_reference_does_not_serve() {
-    let broken =
-        Machine::new(GPU).with("STAND_IN_FIND", "-(b * sine)").with("STAND_IN_REPLACE", "b * sine");
-    let model = Tiny::default().write();
-    let up = broken.tandem(&[
-        "up",
-        "--model",
-        path(&model),
-        "--grpc",
-        "127.0.0.1:0",
-        "--device",
-        "cuda:0",
-    ]);
-    refuse(up, "fails the check of its kernels", "tandem doctor").await;
+    let plain = Tiny::default().write();
+    let act_order = Family::in_folder("quantized/gptq-ordered").folder;
+    for (model, find, replace, kernel) in [
+        (&plain, "-(b * sine)", "b * sine", "tandem_rope_store"),
+        (&plain, "stored << 16", "stored << 15", "tandem_recall"),
+        (&act_order, "stride + order[i]]", "stride + i]", "tandem_reorder"),
+    ] {
+        let broken =
+            Machine::new(GPU).with("STAND_IN_FIND", find).with("STAND_IN_REPLACE", replace);
+        let up = ["up", "--model", path(model), "--grpc=127.0.0.1:0", "--device=cuda:0"];
+        let mut up = broken.tandem(&up);
+        up.arg("--max-step-tokens=4");
+        refuse(up, kernel, "tandem doctor").await;
+    }
 }
 
 #[tokio::test]

@@ -1,7 +1,10 @@
 //! `tandem doctor`.
 
+use std::process::Stdio;
+
 use tandem_kernels::cuda::Driver;
 use tandem_tests::process::{command, finish};
+use tokio::io::{AsyncBufReadExt, BufReader};
 
 use crate::machine::{GPU, Machine};
 
@@ -22,9 +25,12 @@ async fn it_checks_and_times_the_cpu_and_a_gpu() {
         ("for CUDA 13.0", 1),
         ("NVRTC", 1),
         ("ok: the reference's bits", 1),
-        ("ok: within tolerance (", 1),
+        ("ok: within tolerance in", 2),
         ("ok: 36 answers", 2),
-        ("and row-invariant", 1),
+        ("shapes of a toy model", 1),
+        ("step, bf16, 16 x 1 at 16", 2),
+        ("step, bf16, int8 KV, 1 x 1 at 320", 2),
+        ("attention, int8 KV", 6),
         ("read bandwidth", 2),
         ("% of cuBLASLt", 4),
         ("prefill / cuBLASLt", 1),
@@ -42,19 +48,9 @@ async fn it_checks_and_times_the_cpu_and_a_gpu() {
 }
 
 #[tokio::test]
-async fn it_fails_and_says_why_if_a_gpu_is_wrong_or_cannot_be_used() {
-    let two = Machine::new(&[GPU; 2].join(",")).with("STAND_IN_BAD_PEERS", "1");
-    let broken = two.with("STAND_IN_FIND", "word / 4 % 2 * 2").with("STAND_IN_REPLACE", "0");
+async fn it_fails_and_says_why_if_a_gpu_cannot_be_used() {
     for (machine, causes) in [
-        (
-            broken,
-            &[
-                "FAILED: embedding of",
-                "from cuda:0 to cuda:1 arrived damaged",
-                "suite, with NCCL 2.27.3",
-            ][..],
-        ),
-        (Machine::new(GPU).without("nvrtc"), &["FAILED: NVRTC (libnvrtc.so)"]),
+        (Machine::new(GPU).without("nvrtc"), &["FAILED: NVRTC (libnvrtc.so)"][..]),
         (Machine::new(GPU).without("cuda"), &["FAILED: no NVIDIA driver"]),
         (Machine::new("75:2:4096"), &["is too old", "FAILED: there is no cuda:1"]),
     ] {
@@ -63,6 +59,36 @@ async fn it_fails_and_says_why_if_a_gpu_is_wrong_or_cannot_be_used() {
         assert!(causes.iter().all(|cause| out.contains(cause)), "{out}{err}");
         assert!(code == Some(1) && !out.contains("bandwidth"), "{out}{err}");
     }
+}
+
+#[tokio::test]
+async fn it_goes_on_after_a_wrong_kernel_and_a_bad_link() {
+    let two = Machine::new(&[GPU; 2].join(",")).with("STAND_IN_BAD_PEERS", "1");
+    let broken = two.with("STAND_IN_FIND", "word / 4 % 2 * 2").with("STAND_IN_REPLACE", "0");
+    let (code, report) =
+        doctor(broken.tandem(&["doctor", "--quick", "--device", "cuda:0,cuda:1"])).await;
+    assert_eq!(code, Some(1));
+    for words in [
+        "FAILED: embedding of GEMMs of 1 rows",
+        "(from tandem_embed)",
+        "cuda:0  same request, same tokens",
+        "cuda:1  sampling, greedy",
+        "from cuda:0 to cuda:1 arrived damaged",
+        "suite, with NCCL 2.27.3",
+    ] {
+        assert!(report.contains(words), "{words}: {report}");
+    }
+}
+
+#[tokio::test]
+async fn what_it_has_found_is_printed_before_a_hang() {
+    let machine = Machine::new(GPU).with("STAND_IN_HANG", "tandem_attention_64_bf16");
+    let wrong = machine.with("STAND_IN_FIND", "word / 4 % 2 * 2").with("STAND_IN_REPLACE", "0");
+    let mut doctor = wrong.tandem(&["doctor", "--quick", "--device", "cuda:0"]);
+    let mut doctor = doctor.stdout(Stdio::piped()).spawn().unwrap();
+    let mut lines = BufReader::new(doctor.stdout.take().unwrap()).lines();
+    let failure = async { while !lines.next_line().await.unwrap().unwrap().contains("FAILED") {} };
+    tokio::time::timeout(5 * tandem_tests::client::HANG, failure).await.unwrap();
 }
 
 #[tokio::test]

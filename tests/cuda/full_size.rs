@@ -6,8 +6,10 @@ use tandem_domain::{BlockId, Blocks, Chunk, NoiseKey, Sampled, Sampler, Sampling
 use tandem_domain::{SeqId, TargetWork, TokenId};
 use tandem_engine::{Draft, Engine};
 use tandem_kernels::conformance::{Shapes, Weight, check_shapes};
+use tandem_kernels::cpu::own_scheme;
 use tandem_kernels::cuda::TOLERANCE;
-use tandem_kernels::{Format, Heads};
+use tandem_kernels::quant::Code;
+use tandem_kernels::{Backend, Format, Heads, KvDtype};
 use tandem_tests::{REAL_MODEL, cluster, fixtures};
 
 use crate::machine::{Machine, block_on, on, open};
@@ -47,15 +49,25 @@ fn smollm2_is_as_close_to_fp32_as_transformers_own_bf16() {
 #[ignore = "slow: `make test-full` runs it"]
 fn the_check_at_the_start_passes_with_an_8b_models_heads_vocabulary_and_row_lengths() {
     on(h100, || {
-        let weights = [(4096, 1024, false), (14_336, 256, false), (4096, 256, true)];
-        let weight = |(inputs, outputs, is_gated)| Weight {
-            format: Format::BF16,
-            inputs,
-            outputs,
-            is_gated,
-        };
-        let (weights, heads) = (weights.map(weight).into(), Heads { query: 32, kv: 8, dim: 128 });
-        let shapes = Shapes { weights, heads, logits: 128_256, vocab: 128_256, rows: 512 };
-        check_shapes(&open(0), &shapes, TOLERANCE).unwrap();
+        let int4 = [Code::U4, Code::U6].map(|code| Format::Quantized(own_scheme(code, false)));
+        for ([format, of_logits], kv) in [([Format::BF16; 2], KvDtype::Bf16), (int4, KvDtype::Int8)]
+        {
+            let weights = vec![
+                Weight::new(format, 4096, 1024),
+                Weight::new(format, 14_336, 256),
+                Weight { is_gated: true, ..Weight::new(format, 4096, 256) },
+                Weight::new(of_logits, 4096, 64),
+            ];
+            let heads = Heads { query: 32, kv: 8, dim: 128 };
+            let shapes = Shapes {
+                weights,
+                heads,
+                hidden_size: 4096,
+                logits: 128_256,
+                vocab: 128_256,
+                rows: 512,
+            };
+            check_shapes(&open(0).with_kv_dtype(kv), &shapes, TOLERANCE).unwrap();
+        }
     });
 }

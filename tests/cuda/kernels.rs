@@ -37,7 +37,7 @@ fn the_arithmetic_version_pins_these_bits() {
                 });
             assert_eq!(
                 (ARITHMETIC_VERSION, &*digests.join(" ")),
-                (1, "edbcea11c37663a132339180b2e7f073 0cec9d9681382d3fcc9b7bd8ba34c272")
+                (1, "33485ef29a585341b9910efd78ba597c d42db4d32f53ea0db18065c907c8ee1d")
             );
         },
     );

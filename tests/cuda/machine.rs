@@ -29,7 +29,7 @@ pub fn toolkit() -> PathBuf {
 }
 
 /// Builds the stand-ins, once for each version of their sources.
-fn libraries() -> &'static Path {
+pub fn libraries() -> &'static Path {
     static BUILT: OnceLock<PathBuf> = OnceLock::new();
     BUILT.get_or_init(|| {
         let sources = repository().join("tests/cuda/stand_in");
@@ -67,6 +67,7 @@ impl Machine {
         let mut variables = vec![
             ("LD_LIBRARY_PATH", std::env::join_paths(path).unwrap()),
             ("STAND_IN_GPUS", gpus.into()),
+            ("STAND_IN_MODULES", libraries().into()),
         ];
         let own = ["STAND_IN_FOLDER", "XDG_CACHE_HOME", "CUDA_HOME"];
         variables.extend(own.map(|name| (name, folder.path().into())));

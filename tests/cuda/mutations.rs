@@ -19,10 +19,14 @@ const VARIES: &str = "in another step";
 
 /// What a GPU node runs before it joins, at small shapes that reach every line with a barrier.
 fn check() {
-    let weights = [(Format::BF16, 4096), (Format::Quantized(schemes()[2]), 320)]
-        .map(|(format, inputs)| Weight { format, inputs, outputs: 17, is_gated: false });
+    let quantized = Weight::new(Format::Quantized(schemes()[2]), 320, 17);
+    let weights = vec![
+        Weight::new(Format::BF16, 4096, 17),
+        quantized,
+        Weight { has_act_order: true, ..quantized },
+    ];
     let heads = Heads { query: 2, kv: 2, dim: 20 };
-    let shapes = Shapes { weights: weights.into(), heads, logits: 1100, vocab: 1000, rows: 1 };
+    let shapes = Shapes { weights, heads, hidden_size: 70, logits: 1100, vocab: 1000, rows: 1 };
     check_shapes(&open(0), &shapes, TOLERANCE).unwrap_or_else(|failure| panic!("{failure}"));
 }
 
@@ -86,6 +90,14 @@ fn breaking_an_index_a_wait_or_an_order_fails() {
         ("split_mix(noise, id)", "split_mix(noise, id + 1)", &[WRONG]),
         ("step->draw(blockIdx.x).row", "blockIdx.x", &[WRONG]),
         ("2 * (bit - 4) + output", "2 * (bit - 4)", &[WRONG]),
+        ("stride + order[i]]", "stride + i]", &[WRONG]),
+        ("2 * i, pair.x, pair.y", "2 * i, pair.y, pair.x", &[VARIES]),
+        ("(u16)pack_bf16(value, value)", "(u16)pack_f16(value, value)", &[WRONG]),
+        ("stored << 16", "stored << 15", &[WRONG]),
+        ("out_stride + column + i]", "out_stride + i]", &[WRONG]),
+        ("columns[i] < 0 ?", "columns[i] <= 0 ?", &[WRONG]),
+        ("blocks[index / page_size]", "blocks[0]", &[WRONG, RACE]),
+        ("(u64)v.w << 32 | v.z", "(u64)v.z", &[WRONG]),
         // Waits.
         ("await_copies<0>();", "await_copies<1>();", &[RACE]),
         (

@@ -60,6 +60,21 @@ async fn transfer(sender: &End, receiver: &End) -> Result<Transport, String> {
 }
 
 #[test]
+fn two_nodes_on_one_gpu_take_tcp_at_once_or_are_told_why_nccl_cannot_join_them() {
+    on(two_gpus, || {
+        let gpu = open(0);
+        let between =
+            |ours, theirs| block_on(transfer(&end(&gpu, ours, 0), &end(&gpu, theirs, RECEIVER)));
+        assert_eq!(between(Choice::Auto, Choice::Auto), Ok(Transport::Tcp));
+        for (ours, theirs) in [(Choice::Nccl, Choice::Auto), (Choice::Auto, Choice::Nccl)] {
+            let error = between(ours, theirs).unwrap_err();
+            assert!(error.contains("both nodes are on one GPU; give each its own"), "{error}");
+        }
+        assert_eq!(Trace::here().calls().count("ncclCommInitRankConfig"), 0);
+    });
+}
+
+#[test]
 fn transfers_at_once_share_a_communicator_and_agree_on_their_order() {
     on(two_gpus, || {
         let ends =

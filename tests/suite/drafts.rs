@@ -49,7 +49,7 @@ async fn a_quantized_draft_with_a_trimmed_vocabulary_guesses_and_changes_nothing
         let draft = Checkpoint::open_with(draft.path().to_str().unwrap(), &overrides, &quiet())
             .await
             .unwrap();
-        assert_eq!(draft.shapes(1).logits, 48);
+        assert_eq!(draft.shapes(1).unwrap().logits, 48);
         let stack =
             Stack::load(cpu(), open(target.path()).await.unwrap(), Draft::Model(draft), &quiet())
                 .unwrap();

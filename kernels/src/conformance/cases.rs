@@ -3,11 +3,15 @@
 use fastrand::Rng;
 use tandem_domain::{BlockId, Blocks, NoiseKey, Sampler, Sampling, TokenId};
 
-use super::{Output, Precision, random_rows, rounded, schemes, stored, values};
+use super::compare::{Output, Precision, Recorder};
+use super::{SEED, random_rows, rounded, schemes, stored, values};
 use crate::cpu::own_scheme;
 use crate::quant::Code;
 use crate::{Backend, Batch, DeviceError, Dtype, Edit, Feed, Format, Heads, HostMatrix};
 use crate::{KvShape, KvStore, Shaping};
+
+/// The inputs of the products that are tried at each small number of rows.
+pub const ROW_SWEEP_INPUTS: usize = 96;
 
 #[derive(Clone, Copy, Debug)]
 pub enum Case {
@@ -25,6 +29,8 @@ pub enum Case {
     Switches(Heads),
     /// Rows of this width, on their way through a pool of states and into wider rows.
     States(usize),
+    /// Pages on their way out of a pool and into another.
+    Pages(Heads),
     /// A later token whose value is not finite.
     Overflow,
     Sampling {
@@ -37,7 +43,7 @@ pub enum Case {
 pub fn cases() -> Vec<Case> {
     let mut cases = Vec::new();
     for dtype in [Dtype::Bf16, Dtype::F16, Dtype::F32] {
-        let heights = (1..=13).map(|rows| (rows, 96, 40));
+        let heights = (1..=13).map(|rows| (rows, ROW_SWEEP_INPUTS, 40));
         let shapes = heights.chain([(3, 1, 1), (5, 37, 17), (25, 2100, 70), (301, 128, 33)]);
         cases.extend(shapes.map(|(rows, inputs, outputs)| Case::Products {
             format: Format::Plain(dtype),
@@ -69,7 +75,7 @@ pub fn quantized_cases(rotates: bool) -> Vec<Case> {
     let mut cases = vec![Case::Pieces, Case::Overflow];
     for format in schemes().into_iter().chain(rotated).map(Format::Quantized) {
         // A GPU has no tile for each height.
-        let heights = (1..=if rotates { 9 } else { 1 }).map(|rows| (rows, 96, 40));
+        let heights = (1..=if rotates { 9 } else { 1 }).map(|rows| (rows, ROW_SWEEP_INPUTS, 40));
         let shapes =
             heights.chain([(5, 37, 17), (3, 1100, 18), (if rotates { 150 } else { 35 }, 64, 33)]);
         let shapes = shapes.chain(rotates.then_some((33, 550, 18)));
@@ -90,7 +96,7 @@ pub fn quantized_cases(rotates: bool) -> Vec<Case> {
 pub type Outputs = Result<Vec<Output>, DeviceError>;
 
 pub fn run<B: Backend>(backend: &B, case: Case) -> Outputs {
-    let rng = &mut Rng::with_seed(7);
+    let rng = &mut Rng::with_seed(SEED);
     match case {
         Case::Products { format, rows, inputs, outputs } => {
             products(backend, rng, format, [rows, inputs, outputs])
@@ -99,6 +105,7 @@ pub fn run<B: Backend>(backend: &B, case: Case) -> Outputs {
         Case::Attention(heads, window) => attention(backend, rng, heads, window),
         Case::Switches(heads) => switches(backend, rng, heads),
         Case::States(width) => super::states::run(backend, rng, width),
+        Case::Pages(heads) => super::pages::run(backend, rng, heads),
         Case::Overflow => overflow(backend, rng),
         Case::Sampling { vocab, padding, draws } => sampling(backend, rng, [vocab, padding, draws]),
     }
@@ -140,23 +147,19 @@ fn products<B: Backend>(backend: &B, rng: &mut Rng, format: Format, shape: [usiz
     let table: Vec<_> = (0..rows as u32).map(BlockId).collect();
     batch.push(0, (0..rows).map(|_| Feed::Token(TokenId(rng.u32(0..2 * outputs as u32)))), &table);
     let (mut embedded, mut normed) = (backend.rows(rows, inputs)?, backend.rows(rows, inputs)?);
-    backend.embed(&stacked, &staged(backend, &batch)?, &backend.picks(0)?, &mut embedded);
-    backend.rms_norm(&x, &backend.upload(&values(rng, inputs), inputs)?, 1e-5, &mut normed);
     let (mut sums, mut activated) =
         (backend.rows(rows, 2 * outputs)?, backend.rows(rows, outputs)?);
+    let mut recorder = Recorder::new(backend);
     backend.product(&x, &stacked, &mut sums);
-    let mut all =
-        vec![Output::new("product", Precision::Sum.with(format), backend.download(&sums)?)];
+    let mut all = vec![recorder.rows("product", Precision::Sum.with(format), &sums)?];
+    backend.embed(&stacked, &staged(backend, &batch)?, &backend.picks(0)?, &mut embedded);
+    all.push(recorder.rows("embedding", Precision::Fp32, &embedded)?);
+    backend.rms_norm(&x, &backend.upload(&values(rng, inputs), inputs)?, 1e-5, &mut normed);
+    all.push(recorder.rows("norm", Precision::Fp32, &normed)?);
     backend.add_product(&embedded, &stacked, &mut sums);
+    all.push(recorder.rows("added product", Precision::Sum.with(format), &sums)?);
     backend.product(&x, &gated, &mut activated);
-    for (name, precision, rows) in [
-        ("embedding", Precision::Fp32, embedded),
-        ("norm", Precision::Fp32, normed),
-        ("added product", Precision::Sum.with(format), sums),
-        ("gated product", Precision::Rounded.with(format), activated),
-    ] {
-        all.push(Output::new(name, precision, backend.download(&rows)?));
-    }
+    all.push(recorder.rows("gated product", Precision::Rounded.with(format), &activated)?);
     Ok(all)
 }
 
@@ -177,25 +180,24 @@ fn pieces<B: Backend>(backend: &B, rng: &mut Rng) -> Outputs {
         HostMatrix::new(Format::BF16, INPUTS, &plain),
     ])?;
     let mut out = backend.rows(3, 3 * 18 + 5)?;
+    let mut recorder = Recorder::new(backend);
     backend.product(&backend.upload(&values(rng, 3 * INPUTS), INPUTS)?, &weight, &mut out);
-    Ok(vec![Output::new("product", Precision::Quantized, backend.download(&out)?)])
+    Ok(vec![recorder.rows("product", Precision::Quantized, &out)?])
 }
 
 fn switches<B: Backend>(backend: &B, rng: &mut Rng, heads: Heads) -> Outputs {
     const ROWS: usize = 19;
     let width = heads.qkv_width();
     let mut x = backend.upload(&values(rng, ROWS * width), width)?;
+    let mut recorder = Recorder::new(backend);
     backend.add_bias(&backend.upload(&values(rng, width), width)?, &mut x);
-    let biased = backend.download(&x)?;
+    let biased = recorder.rows("bias", Precision::Exact, &x)?;
     let mut gated = backend.operands(ROWS, width / 2, Dtype::Bf16)?;
     backend.gate(&x, &mut gated);
+    let gated = recorder.rows("gating", Precision::Rounded, &gated)?;
     let weights = backend.upload(&values(rng, 2 * heads.dim), heads.dim)?;
     backend.norm_heads(&mut x, heads, &weights, 1e-6);
-    Ok(vec![
-        Output::new("bias", Precision::Exact, biased),
-        Output::new("gating", Precision::Rounded, backend.download(&gated)?),
-        Output::new("norm of heads", Precision::Fp32, backend.download(&x)?),
-    ])
+    Ok(vec![biased, gated, recorder.rows("norm of heads", Precision::Fp32, &x)?])
 }
 
 fn attention<B: Backend>(
@@ -217,6 +219,7 @@ fn attention<B: Backend>(
         (backend.step(ROWS, 272, shape)?, backend.rows(ROWS, heads.query * heads.dim)?);
     let (mut starts, mut all) = ([0; 3], Vec::new());
     for counts in STEPS {
+        let mut recorder = Recorder::new(backend);
         let mut batch = Batch::default();
         for ((start, count), table) in starts.iter_mut().zip(counts).zip(blocks.chunks(17)) {
             batch.push(*start, vec![Feed::Token(TokenId(0)); count], table);
@@ -227,17 +230,16 @@ fn attention<B: Backend>(
         let qkv: Vec<_> = qkv.iter().map(|x| x * 4.0).collect();
         let mut qkv = backend.upload(&qkv, heads.qkv_width())?;
         backend.rope_and_store(&mut qkv, &angles, &step, &kv, 1);
-        let rotated = backend.download(&qkv)?;
+        let rotated = recorder.rows("rotation", Precision::Exact, &qkv)?;
         backend.attend(
-            &backend.upload(&rounded(&rotated), heads.qkv_width())?,
+            &backend.upload(&rounded(&rotated.values), heads.qkv_width())?,
             &step,
             &kv,
             1,
             window,
             &mut out,
         );
-        all.push(Output::new("rotation", Precision::Exact, rotated));
-        all.push(Output::new("attention", Precision::Attention, backend.download(&out)?));
+        all.extend([rotated, recorder.rows("attention", Precision::Attention, &out)?]);
 
         // The next step runs on a copy, made as a transfer makes it.
         let (copy, mut pages) = (backend.kv(shape)?, vec![0; blocks.len() * kv.page_bytes()]);
@@ -258,13 +260,14 @@ fn overflow<B: Backend>(backend: &B, rng: &mut Rng) -> Outputs {
     let mut qkv = values(rng, 3 * heads.qkv_width());
     qkv[2 * heads.qkv_width() + heads.value_at(0) + 5] = f32::INFINITY;
     let (mut qkv, mut out) = (backend.upload(&qkv, heads.qkv_width())?, backend.rows(3, 16)?);
+    let mut recorder = Recorder::new(backend);
     backend.rope_and_store(&mut qkv, &angles, &step, &kv, 0);
     backend.attend(&qkv, &step, &kv, 0, None, &mut out);
     let mut earlier = backend.download(&out)?;
     let is_spoilt = earlier.split_off(2 * 16).iter().any(|value| !value.is_finite());
     Ok(vec![
-        Output::new("attention", Precision::Attention, earlier),
-        Output::new("overflow", Precision::Exact, vec![is_spoilt.into()]),
+        recorder.values("attention", Precision::Attention, earlier),
+        recorder.values("overflow", Precision::Exact, vec![is_spoilt.into()]),
     ])
 }
 
@@ -306,8 +309,15 @@ fn sampling<B: Backend>(backend: &B, rng: &mut Rng, shape: [usize; 3]) -> Output
     let width = vocab + padding;
     let logits: Vec<_> = (0..2 * draws * width).map(|_| rng.i32(-24..8) as f32 / 4.0).collect();
     let (mut gathered, mut picks) = (backend.rows(draws, width)?, backend.picks(draws)?);
+    let mut recorder = Recorder::new(backend);
     backend.gather(&backend.upload(&logits, width)?, &step, &mut gathered);
     backend.sample(&gathered, vocab, &step, &mut picks);
+    let sampled = backend.read_picks(&picks, draws)?.into_iter();
+    let reported =
+        sampled.flat_map(|pick| [(pick.token, pick.logprob)].into_iter().chain(pick.top));
+    let (tokens, logprobs) = reported.map(|(token, logprob)| (token.0 as f32, logprob)).unzip();
+    let tokens = recorder.values("tokens", Precision::Exact, tokens);
+    let logprobs = recorder.values("log-probabilities", Precision::Fp32, logprobs);
 
     let mut fed = Batch::default();
     fed.push(0, (0..16).map(Feed::Pick), &[BlockId(0)]);
@@ -315,13 +325,5 @@ fn sampling<B: Backend>(backend: &B, rng: &mut Rng, shape: [usize; 3]) -> Output
     let table = backend.matrix(&[HostMatrix::new(Format::BF16, 2, bytes)])?;
     let mut embedded = backend.rows(16, 2)?;
     backend.embed(&table, &staged(backend, &fed)?, &picks, &mut embedded);
-
-    let picks = backend.read_picks(&picks, draws)?.into_iter();
-    let reported = picks.flat_map(|pick| [(pick.token, pick.logprob)].into_iter().chain(pick.top));
-    let (tokens, logprobs) = reported.map(|(token, logprob)| (token.0 as f32, logprob)).unzip();
-    Ok(vec![
-        Output::new("tokens", Precision::Exact, tokens),
-        Output::new("log-probabilities", Precision::Fp32, logprobs),
-        Output::new("embedding of picks", Precision::Fp32, backend.download(&embedded)?),
-    ])
+    Ok(vec![tokens, logprobs, recorder.rows("embedding of picks", Precision::Fp32, &embedded)?])
 }

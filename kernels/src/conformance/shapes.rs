@@ -8,8 +8,9 @@ use std::ops::Range;
 use fastrand::Rng;
 use tandem_domain::{BlockId, Blocks, TokenId};
 
-use super::cases::{Case, staged};
-use super::{Failure, Output, Precision, check_case, random_rows, rounded, stored, values};
+use super::cases::staged;
+use super::compare::{Error, Output, Precision, Recorder};
+use super::{SEED, random_rows, repeated, rounded, stored, values};
 use crate::{Backend, Batch, DeviceError, Dtype, Feed, Format, Heads, HostMatrix};
 use crate::{KvShape, KvStore, Reference};
 
@@ -19,8 +20,6 @@ const ROW_PERIOD: usize = 5;
 
 /// Rows under a forced way: more than two of the smaller tiles, and no multiple of any.
 const FORCED_ROWS: usize = 70;
-/// More rows take more time and try nothing new.
-const MOST_ROWS: usize = 512;
 
 /// The shape of a weight.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -30,6 +29,24 @@ pub struct Weight {
     pub inputs: usize,
     pub outputs: usize,
     pub is_gated: bool,
+    /// Whether it stores its inputs in an order of its own, as GPTQ can.
+    pub has_act_order: bool,
+}
+
+impl Weight {
+    /// One that is not gated, and has its inputs in order.
+    pub fn new(format: Format, inputs: usize, outputs: usize) -> Self {
+        Self { format, inputs, outputs, is_gated: false, has_act_order: false }
+    }
+}
+
+impl std::fmt::Display for Weight {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        let Self { format, inputs, outputs, .. } = self;
+        let gated = if self.is_gated { " gated" } else { "" };
+        let order = if self.has_act_order { ", act-order" } else { "" };
+        write!(f, "{inputs} inputs, {outputs}{gated} outputs, {format}{order}")
+    }
 }
 
 /// All that a model's kernels depend on.
@@ -39,6 +56,8 @@ pub struct Shapes {
     pub weights: Vec<Weight>,
     /// The attention heads.
     pub heads: Heads,
+    /// Values in a hidden state.
+    pub hidden_size: usize,
     /// Logits in a row.
     pub logits: usize,
     /// How many of those are sampled among.
@@ -47,38 +66,14 @@ pub struct Shapes {
     pub rows: usize,
 }
 
-/// Checks that a backend agrees with the reference at these shapes, as [`check`](super::check)
-/// does, and that a row has the same bits in steps of every size.
-pub fn check_shapes<B: Backend>(
-    backend: &B,
-    shapes: &Shapes,
-    tolerance: f32,
-) -> Result<(), Failure> {
-    // A queue for each, so that what was forced and rehearsed goes away with it.
-    for weight in &shapes.weights {
-        check_weight(&backend.fork()?, *weight, shapes.rows.min(MOST_ROWS), tolerance)?;
-    }
-    check_attention(&backend.fork()?, shapes.heads, tolerance)?;
-    check_case(backend, Case::Switches(shapes.heads), tolerance)?;
-    let (vocab, padding) = (shapes.vocab, shapes.logits - shapes.vocab);
-    check_case(backend, Case::Sampling { vocab, padding, draws: 24 }, tolerance)
-}
-
-/// `count` rows that repeat `rows`.
-fn repeated<T: Copy>(rows: &[T], width: usize, count: usize) -> Vec<T> {
-    let mut all = rows.repeat((count * width).div_ceil(rows.len()));
-    all.truncate(count * width);
-    all
-}
-
-fn same_bits(case: &str, got: &[f32], earlier: &[f32]) -> Result<(), Failure> {
-    let mut pairs = got.iter().zip(earlier.iter().cycle()).enumerate();
-    match pairs.find(|(_, (got, earlier))| got.to_bits() != earlier.to_bits()) {
-        Some((index, (&got, &earlier))) => {
-            Err(Failure::Variant { case: case.into(), index, got, earlier })
-        }
-        None => Ok(()),
-    }
+/// How a product is run.
+#[derive(Clone, Copy, PartialEq)]
+enum Mode {
+    Plain,
+    /// As a graph.
+    Replayed,
+    /// From rows in fp32, as in a model whose weights differ in precision.
+    FromFp32,
 }
 
 /// A weight, and what goes into it.
@@ -91,8 +86,8 @@ struct Product<B: Backend> {
 
 impl<B: Backend> Product<B> {
     fn new(backend: &B, shape: Weight) -> Result<Self, DeviceError> {
-        let Weight { format, inputs, outputs, is_gated } = shape;
-        let (rng, row_bytes) = (&mut Rng::with_seed(7), format.row_bytes(inputs));
+        let Weight { format, inputs, outputs, is_gated, has_act_order } = shape;
+        let (rng, row_bytes) = (&mut Rng::with_seed(SEED), format.row_bytes(inputs));
         let mut period = || {
             let scale = (inputs as f32).sqrt().recip();
             match format {
@@ -106,27 +101,32 @@ impl<B: Backend> Product<B> {
             }
         };
         let periods = [period(), period()];
+        let mut order = Vec::from_iter(0..inputs as u32);
+        order.sort_by_cached_key(|_| rng.u32(..));
+        let order = has_act_order.then_some(&order[..]);
         let matrix = if is_gated {
             let [gate, up] = periods.map(|rows| repeated(&rows, row_bytes, outputs));
-            let [gate, up] = [&gate, &up].map(|bytes| HostMatrix::new(format, inputs, bytes));
+            let [gate, up] = [&gate, &up].map(|bytes| HostMatrix { format, inputs, bytes, order });
             backend.gated_matrix(gate, up)?
         } else {
             let part = |first| &periods[0][..OUTPUT_PERIOD.min(outputs - first) * row_bytes];
             let parts = (0..outputs).step_by(OUTPUT_PERIOD);
-            let parts = parts.map(|first| HostMatrix::new(format, inputs, part(first)));
+            let parts = parts.map(|first| HostMatrix { format, inputs, bytes: part(first), order });
             backend.matrix(&Vec::from_iter(parts))?
         };
         let norm = backend.upload(&values(rng, inputs), inputs)?;
         Ok(Self { shape, matrix, norm, x: values(rng, ROW_PERIOD * inputs) })
     }
 
-    /// A norm and the product, and where that can be, the product added once more. If `replays`,
-    /// they are rehearsed first.
-    fn run(&self, backend: &B, rows: usize, replays: bool) -> Result<Vec<f32>, DeviceError> {
-        let Weight { format, inputs, outputs, is_gated } = self.shape;
+    /// A norm and the product, and where that can be, the product added once more.
+    fn run(&self, backend: &B, name: &str, rows: usize, mode: Mode) -> Result<Output, DeviceError> {
+        let Weight { format, inputs, outputs, is_gated, has_act_order } = self.shape;
         let dtype = format.operands();
         let x = backend.upload(&repeated(&self.x, inputs, rows), inputs)?;
-        let mut normed = backend.operands(rows, inputs, dtype)?;
+        let is_fp32 = has_act_order || mode == Mode::FromFp32;
+        let mut normed =
+            backend.operands(rows, inputs, if is_fp32 { Dtype::F32 } else { dtype })?;
+        let mut recorder = Recorder::new(backend);
         let mut out = backend.operands(rows, outputs, if is_gated { dtype } else { Dtype::F32 })?;
         let mut queue = || {
             backend.rms_norm(&x, &self.norm, 1e-5, &mut normed);
@@ -135,55 +135,53 @@ impl<B: Backend> Product<B> {
                 backend.add_product(&normed, &self.matrix, &mut out);
             }
         };
-        if replays {
+        if mode == Mode::Replayed {
             queue();
             backend.rehearse()?;
         }
         queue();
-        backend.download(&out)
+        recorder.rows(name, Precision::Rounded.with(format), &out)
     }
 
-    fn embed(&self, backend: &B, tokens: [usize; 3]) -> Result<Vec<f32>, DeviceError> {
+    fn embed(&self, backend: &B, tokens: [usize; 3]) -> Result<Output, DeviceError> {
+        let mut recorder = Recorder::new(backend);
         let (mut batch, mut out) = (Batch::default(), backend.rows(3, self.shape.inputs)?);
         batch.push(0, tokens.map(|id| Feed::Token(TokenId(id as u32))), &[BlockId(0)]);
         backend.embed(&self.matrix, &staged(backend, &batch)?, &backend.picks(0)?, &mut out);
-        backend.download(&out)
+        recorder.rows("embedding", Precision::Fp32, &out)
     }
 }
 
-fn check_weight<B: Backend>(
+pub fn check_weight<B: Backend>(
     backend: &B,
     shape: Weight,
     most_rows: usize,
     tolerance: f32,
-) -> Result<(), Failure> {
-    let (case, outputs) = (format!("{shape:?}"), shape.outputs);
+) -> Result<(), Error> {
+    let outputs = shape.outputs;
     let product = Product::new(backend, shape)?;
     let plain = &Reference::default();
     let reference = Product::new(plain, Weight { outputs: OUTPUT_PERIOD, ..shape })?;
-    if !shape.is_gated {
+    if !shape.is_gated && !shape.has_act_order {
         let tokens = [0, outputs / 2, outputs - 1];
         let want = reference.embed(plain, tokens.map(|id| id % OUTPUT_PERIOD))?;
-        let got = product.embed(backend, tokens)?;
-        Output::new("embedding", Precision::Fp32, want).compare(&case, &got, tolerance)?;
+        product.embed(backend, tokens)?.check_against_reference(&want.values, tolerance)?;
     }
-    let want = reference.run(plain, ROW_PERIOD, false)?;
-    let want = want.chunks(OUTPUT_PERIOD).flat_map(|row| repeated(row, 1, outputs)).collect();
-    let first = product.run(backend, ROW_PERIOD, false)?;
-    Output::new("product", Precision::Rounded.with(shape.format), want)
-        .compare(&case, &first, tolerance)?;
+    let want = reference.run(plain, "product", ROW_PERIOD, Mode::Plain)?.values;
+    let want = Vec::from_iter(want.chunks(OUTPUT_PERIOD).flat_map(|row| repeated(row, 1, outputs)));
+    let first = product.run(backend, "product", ROW_PERIOD, Mode::Plain)?;
+    first.check_against_reference(&want, tolerance)?;
 
     let replayed = backend.replayed_rows().iter().filter(|rows| **rows < most_rows);
-    for (rows, replays) in
-        replayed.map(|rows| (*rows, true)).chain([(1, false), (most_rows, false)])
-    {
-        let got = product.run(backend, rows, replays)?;
-        same_bits(&format!("product of {rows} rows with {case}"), &got, &first)?;
+    let others = [(1, Mode::Plain), (ROW_PERIOD, Mode::FromFp32), (most_rows, Mode::Plain)];
+    for (rows, mode) in replayed.map(|rows| (*rows, Mode::Replayed)).chain(others) {
+        let name = format!("product of {rows} rows");
+        product.run(backend, &name, rows, mode)?.check_same_bits(&first)?;
     }
-    for (way, name) in backend.ways().iter().enumerate() {
+    for (way, tiling) in backend.ways().iter().enumerate() {
         backend.force(Some(way));
-        let got = product.run(backend, FORCED_ROWS, false)?;
-        same_bits(&format!("product by {name} with {case}"), &got, &first)?;
+        let name = format!("product of {FORCED_ROWS} rows by {tiling}");
+        product.run(backend, &name, FORCED_ROWS, Mode::Plain)?.check_same_bits(&first)?;
     }
     Ok(())
 }
@@ -209,7 +207,7 @@ struct Attention<B: Backend> {
 
 impl<B: Backend> Attention<B> {
     fn new(backend: &B, heads: Heads) -> Result<Self, DeviceError> {
-        let rng = &mut Rng::with_seed(7);
+        let rng = &mut Rng::with_seed(SEED);
         let shape = KvShape { layers: 1, heads, blocks: Blocks::covering(CONTEXT) };
         let (kv, mut table) =
             (backend.kv(shape)?, Vec::from_iter((0..shape.blocks.0 as u32).map(BlockId)));
@@ -263,21 +261,24 @@ fn rows_of(all: &[f32], width: usize, spans: &[Range<usize>]) -> Vec<f32> {
     spans.iter().flat_map(|span| &all[span.start * width..span.end * width]).copied().collect()
 }
 
-fn check_attention<B: Backend>(backend: &B, heads: Heads, tolerance: f32) -> Result<(), Failure> {
+pub fn check_attention<B: Backend>(backend: &B, heads: Heads, tolerance: f32) -> Result<(), Error> {
     let plain = &Reference(backend.kv_dtype());
     let mut reference = Attention::new(plain, heads)?;
     reference.prefill(plain, &[])?;
     let windows = &[None, Some(WINDOW)];
     let want = reference.run(plain, &PROBES, windows)?.concat();
     let mut attention = Attention::new(backend, heads)?;
-    let first = attention.prefill(backend, windows)?.concat();
-    let case = format!("{heads:?}");
-    Output::new("attention", Precision::Attention, want).compare(&case, &first, tolerance)?;
+    let mut recorder = Recorder::new(backend);
+    let values = attention.prefill(backend, windows)?.concat();
+    let first = recorder.values("prefill", Precision::Attention, values);
+    first.check_against_reference(&want, tolerance)?;
 
     for way in (0..backend.ways().len()).map(Some).chain([None]) {
         backend.force(way);
-        let got = attention.run(backend, &PROBES, windows)?.concat();
-        same_bits(&format!("attention after prefill of {case}"), &got, &first)?;
+        let values = attention.run(backend, &PROBES, windows)?.concat();
+        recorder
+            .values("a step after prefill", Precision::Exact, values)
+            .check_same_bits(&first)?;
     }
     Ok(())
 }

@@ -4,12 +4,14 @@ use fastrand::Rng;
 use tandem_domain::{BlockId, Blocks, TokenId};
 
 use super::cases::{Outputs, staged};
-use super::{Output, Precision, values};
+use super::compare::{Precision, Recorder};
+use super::values;
 use crate::{Backend, Batch, Cell, Cells, Feed, KvShape, KvStore};
 
 const ROWS: usize = 13;
 
 pub fn run<B: Backend>(backend: &B, rng: &mut Rng, width: usize) -> Outputs {
+    let mut recorder = Recorder::new(backend);
     let shape = KvShape::of_states(2, width, Blocks(3));
     let (states, blocks) = (backend.states(shape)?, [0, 1, 2].map(BlockId));
     blocks.iter().try_for_each(|block| states.poison(*block, 0))?;
@@ -34,11 +36,9 @@ pub fn run<B: Backend>(backend: &B, rng: &mut Rng, width: usize) -> Outputs {
         backend.recall(&copy, 1, &step, list, &mut recalled);
         backend.paste(&recalled, column, &mut pair);
     }
+    let states = recorder.rows("states", Precision::Exact, &pair)?;
     let columns = Vec::from_iter((0..700).map(|_| rng.i32(-9..2 * width as i32).max(-1) as f32));
     let mut spread = backend.rows(ROWS, columns.len())?;
     backend.spread(&pair, &backend.upload(&columns, columns.len())?, &mut spread);
-    Ok(vec![
-        Output::new("states", Precision::Exact, backend.download(&pair)?),
-        Output::new("spread logits", Precision::Exact, backend.download(&spread)?),
-    ])
+    Ok(vec![states, recorder.rows("spread logits", Precision::Exact, &spread)?])
 }

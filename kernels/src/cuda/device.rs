@@ -1,6 +1,6 @@
 //! An open GPU: its context, its kernels, and the GPUs that it can copy from.
 
-use std::collections::{HashMap, HashSet};
+use std::collections::{BTreeMap, HashMap, HashSet};
 use std::sync::Arc;
 
 use cudarc::driver::sys;
@@ -54,6 +54,10 @@ impl Device {
             kernels.insert(program.name.clone(), Arc::new(kernel));
         }
         Ok(programs.iter().map(|program| Arc::clone(&kernels[&program.name])).collect())
+    }
+
+    pub fn launch_counts(&self) -> BTreeMap<String, u64> {
+        self.kernels.lock().iter().map(|(name, kernel)| (name.clone(), kernel.launches())).collect()
     }
 
     pub fn reaches(&self, source: &Self) -> bool {

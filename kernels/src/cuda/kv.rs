@@ -13,8 +13,9 @@ use super::driver::Memory;
 use super::launch::{Argument, Kernel};
 use super::parcel::Parcel;
 use super::program::Program;
+use super::system::Gpu;
 use crate::kv::copy_through_host;
-use crate::{DeviceError, Heads, KvDtype, KvShape, KvStore, Pages, Region};
+use crate::{DeviceError, GpuIdentity, Heads, KvDtype, KvShape, KvStore, Pages, Region};
 
 /// One token's key or value for one head, with any scale.
 fn slot_bytes(heads: Heads, dtype: KvDtype) -> usize {
@@ -118,7 +119,8 @@ impl KvStore for Kv {
     }
 
     fn region(&self) -> Option<Region> {
-        let gpu = Some(self.device.gpu.pci_address.clone());
+        let Gpu { pci_address, uuid, .. } = self.device.gpu.clone();
+        let gpu = Some(GpuIdentity { pci_address, uuid });
         Some(Region { address: self.memory.at(0, 0) as usize, gpu })
     }
 

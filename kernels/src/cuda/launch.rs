@@ -6,6 +6,7 @@
 use std::ffi::{CString, c_void};
 use std::ptr::null_mut;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
 
 use cudarc::driver::sys::{self, CUfunction_attribute, CUresult};
 
@@ -22,6 +23,7 @@ pub struct Kernel {
     function: Handle<sys::CUfunc_st>,
     pub threads: u32,
     shared_bytes: u32,
+    launches: AtomicU64,
 }
 
 impl Kernel {
@@ -53,6 +55,7 @@ impl Kernel {
             function: Handle(null_mut()),
             threads,
             shared_bytes,
+            launches: AtomicU64::new(0),
         };
         let name = CString::new(&*program.name).expect("a kernel's name has no NUL");
         // SAFETY: the module is loaded, and it writes one pointer.
@@ -66,6 +69,11 @@ impl Kernel {
             sys::cuFuncSetAttribute(kernel.function.0, limit, shared_bytes as i32)
         })?;
         Ok(kernel)
+    }
+
+    /// How many launches have been made of it.
+    pub fn launches(&self) -> u64 {
+        self.launches.load(Ordering::Relaxed)
     }
 }
 
@@ -130,6 +138,7 @@ impl Launch {
             };
         }
         assert!(blocks <= i32::MAX as usize && threads <= kernel.threads as usize);
+        kernel.launches.fetch_add(1, Ordering::Relaxed);
         Self {
             function: kernel.function.0.expose_provenance(),
             blocks: blocks as u32,

@@ -20,8 +20,21 @@ pub fn candidates(stem: &str) -> impl Iterator<Item = Library> {
     in_toolkit(named).chain(by_name).chain(in_toolkit(usual))
 }
 
+/// Loads the driver from the folder at which GKE and others mount it, if it is there.
+///
+/// An image cannot put that folder in the loader's cache, since it is empty when the image is built,
+/// and the loader ignores `LD_LIBRARY_PATH` for a binary that has a capability. Once a library is
+/// loaded, whoever asks for it by name gets it.
+pub fn load_mounted_driver() {
+    const FOLDER: &str = "/usr/local/nvidia/lib64";
+    // NCCL asks for the second.
+    for name in ["libcuda.so.1", "libnvidia-ml.so.1"] {
+        std::mem::forget(load(Path::new(FOLDER).join(name).into()));
+    }
+}
+
 fn load(file: OsString) -> Option<Library> {
-    // SAFETY: it is a library of a toolkit that the user installed or named.
+    // SAFETY: it is a library of a driver or a toolkit that the user installed or named.
     unsafe { Library::new(file) }.ok()
 }
 

@@ -13,6 +13,7 @@ mod lane;
 mod launch;
 mod library;
 mod matrix;
+pub mod mma_probe;
 mod nvrtc;
 mod operations;
 mod parcel;
@@ -25,6 +26,7 @@ mod step;
 mod system;
 mod tiling;
 
+use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -120,6 +122,11 @@ impl Cuda {
         &self.device.gpu
     }
 
+    /// Compiles and loads programs side by side. Otherwise each waits until an operation needs it.
+    pub fn load(&self, programs: &[Program]) -> Result<(), DeviceError> {
+        self.device.kernels(programs).map(drop)
+    }
+
     /// Lets this GPU's KV pools copy from those of `source`, if a test copy arrives intact.
     pub fn link(&self, source: &Self) -> Result<(), DeviceError> {
         if self.device.reaches(&source.device) {
@@ -175,5 +182,9 @@ impl Queue for Cuda {
 
     fn force(&self, way: Option<usize>) {
         *self.forced.lock() = way.and_then(|index| Way::all().nth(index));
+    }
+
+    fn launch_counts(&self) -> BTreeMap<String, u64> {
+        self.device.launch_counts()
     }
 }

@@ -34,6 +34,7 @@ const SOURCES: &[(&str, &str)] = sources![
     "gather.cu",
     "hash_pages.cu",
     "keep.cu",
+    "mma_probe.cu",
     "move_pages.cu",
     "narrow.cu",
     "norm.cu",
@@ -123,6 +124,10 @@ impl Program {
         Self::new("read", "", [256, 0], &[])
     }
 
+    pub(super) fn mma_probe() -> Self {
+        Self::new("mma_probe", "", [32, 0], &[])
+    }
+
     pub(super) fn store_narrow() -> Self {
         Self::new("store_narrow", "", [128, 0], &[])
     }
@@ -164,6 +169,7 @@ impl Program {
                 Self::move_pages(),
                 Self::hash_pages(),
                 Self::read(),
+                Self::mma_probe(),
                 Self::reorder(),
                 Self::store_narrow(),
             ])

@@ -8,6 +8,7 @@ use cudarc::driver::result::device;
 use cudarc::driver::sys::{self, CUdevice_attribute as Attribute, CUresult};
 
 use super::driver::{Context, explain};
+use super::library;
 use super::program::MAX_SHARED_BYTES;
 use crate::DeviceError;
 
@@ -65,7 +66,11 @@ impl Driver {
     /// Whether the machine has a driver's library at all.
     pub fn is_installed() -> bool {
         // SAFETY: it loads NVIDIA's library, if there is one. Every other call panics without it.
-        unsafe { sys::is_culib_present() }
+        let is_found = || unsafe { sys::is_culib_present() };
+        is_found() || {
+            library::load_mounted_driver();
+            is_found()
+        }
     }
 
     /// Starts the driver, and lists its GPUs.

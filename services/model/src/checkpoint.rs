@@ -6,7 +6,6 @@ use std::path::PathBuf;
 use serde_json::Value;
 use tandem_domain::{Defaults, Digest, TokenId};
 use tandem_kernels::conformance::Shapes;
-use tandem_kernels::{Backend, KvShape};
 use tandem_text::{TextAssets, Tokenizer};
 
 use crate::files::{self, Entries};
@@ -14,7 +13,7 @@ use crate::published::Method;
 use crate::source::{CONFIG, PICKLED_WEIGHTS, Source, WEIGHT_INDEX, WEIGHTS};
 use crate::source::{damaged, read_json, read_text};
 use crate::tensors::{Converter, Dialect, Tensors, Wanted};
-use crate::{COPIES_EMBEDDINGS, Config, Eagle, ModelError, ORIGIN_KEY, Origin, Progress, Quantize};
+use crate::{COPIES_EMBEDDINGS, Config, ModelError, ORIGIN_KEY, Origin, Progress, Quantize};
 use crate::{defaults, eagle, gguf, layout, pickle};
 
 /// What the operator sets in place of the checkpoint's own.
@@ -185,22 +184,12 @@ impl Checkpoint {
         })
     }
 
-    /// Bytes for a block of tokens: its KV, and any states that it reads.
-    pub fn block_bytes(&self, backend: &impl Backend) -> u64 {
-        let kv = backend.page_bytes(self.config.heads) * self.config.layers;
-        let states =
-            |eagle: &Eagle| eagle.tap_count() * KvShape::state_page_bytes(eagle.target_width);
-        (kv + self.config.switches.eagle.as_ref().map_or(0, states)) as u64
-    }
-
     /// What a backend has to get right to run this model in steps of up to `rows` rows.
-    pub fn shapes(&self, rows: usize) -> Shapes {
-        let weights = self.groups().shapes(|wanted| {
-            self.tensors.format(wanted).expect("opening a checkpoint checks its tensors")
-        });
-        let Config { heads, embeddings, .. } = self.config;
+    pub fn shapes(&self, rows: usize) -> Result<Shapes, ModelError> {
+        let weights = self.groups().shapes(&self.tensors)?;
+        let Config { heads, embeddings, width: hidden_size, .. } = self.config;
         let logits = self.logits.unwrap_or(embeddings);
-        Shapes { weights, heads, logits, vocab: self.vocab.min(logits), rows }
+        Ok(Shapes { weights, heads, hidden_size, logits, vocab: self.vocab.min(logits), rows })
     }
 
     /// The weights of a module, such as `model.layers.0.mlp.up_proj`, output by output, as they

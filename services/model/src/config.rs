@@ -2,7 +2,7 @@
 //! arithmetic and that the forward pass lacks is refused, never ignored.
 
 use serde_json::Value;
-use tandem_kernels::{Heads, MAX_HEAD_DIM};
+use tandem_kernels::{Backend, Heads, KvShape, MAX_HEAD_DIM};
 
 use crate::{Eagle, ModelError, Rope};
 
@@ -121,6 +121,14 @@ pub(crate) fn flag(json: &Value, name: &str) -> Result<bool, Flaw> {
 }
 
 impl Config {
+    /// Bytes for a block of tokens: its KV, and any states that it reads.
+    pub fn block_bytes(&self, backend: &impl Backend) -> u64 {
+        let kv = backend.page_bytes(self.heads) * self.layers;
+        let states =
+            |eagle: &Eagle| eagle.tap_count() * KvShape::state_page_bytes(eagle.target_width);
+        (kv + self.switches.eagle.as_ref().map_or(0, states)) as u64
+    }
+
     /// Reads the config of the model called `model`. Defaults are those of transformers.
     pub fn parse(model: &str, json: &Value) -> Result<Self, ModelError> {
         let read = || crate::eagle::config(json)?.map_or_else(|| Self::read(json), Ok);

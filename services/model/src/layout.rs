@@ -2,7 +2,6 @@
 
 use std::collections::{BTreeSet, HashSet};
 
-use tandem_kernels::Format;
 use tandem_kernels::conformance::Weight;
 
 use crate::config::Flaw;
@@ -92,31 +91,40 @@ impl<'a> Groups<'a> {
     }
 
     /// Each different shape and format among the matrices: a layer's in order, then the rest.
-    pub fn shapes(&self, format: impl Fn(&Wanted) -> Format) -> Vec<Weight> {
+    pub fn shapes(&self, tensors: &Tensors) -> Result<Vec<Weight>, ModelError> {
         let mut shapes = Vec::new();
         let mut add = |group: &Group, is_gated: bool| {
-            for alike in group.chunk_by(|a, b| format(a) == format(b)) {
-                let outputs = alike.iter().map(Wanted::rows).sum::<usize>() >> u8::from(is_gated);
+            let mut stored = Vec::new();
+            for wanted in group {
+                stored.push((tensors.format(wanted)?, tensors.order(wanted)?, wanted));
+            }
+            for alike in stored.chunk_by(|a, b| a.0 == b.0 && a.1 == b.1) {
+                let (format, order, first) = &alike[0];
+                let rows = alike.iter().map(|(_, _, wanted)| wanted.rows()).sum::<usize>();
                 let weight = Weight {
-                    format: format(&alike[0]),
-                    inputs: alike[0].shape[1],
-                    outputs,
+                    format: *format,
+                    inputs: first.shape[1],
+                    outputs: rows >> u8::from(is_gated),
                     is_gated,
+                    has_act_order: order.is_some(),
                 };
                 if !shapes.contains(&weight) {
                     shapes.push(weight);
                 }
             }
+            Ok::<_, ModelError>(())
         };
         for LayerGroups { qkv, attention_out, gate_up, down, .. } in self.layers() {
-            add(&qkv.weight, false);
-            add(&attention_out.weight, false);
-            add(&gate_up.weight, gate_up.bias.is_none());
-            add(&down.weight, false);
+            add(&qkv.weight, false)?;
+            add(&attention_out.weight, false)?;
+            add(&gate_up.weight, gate_up.bias.is_none())?;
+            add(&down.weight, false)?;
         }
         let fusion = self.fusion.iter().map(|fusion| &fusion.matrix);
-        self.output.iter().chain(&self.embedding).chain(fusion).for_each(|group| add(group, false));
-        shapes
+        for group in self.output.iter().chain(&self.embedding).chain(fusion) {
+            add(group, false)?;
+        }
+        Ok(shapes)
     }
 }
 

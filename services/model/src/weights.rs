@@ -1,5 +1,6 @@
 //! A model's weights, packed on a device.
 
+use std::collections::HashMap;
 use std::sync::Arc;
 
 use tandem_kernels::conformance;
@@ -172,16 +173,27 @@ impl<B: Backend> Weights<B> {
         if self.fusion.is_some() { self.config.embeddings } else { self.outputs }
     }
 
-    /// Random bfloat16 weights of a model's shape, for timing.
-    pub fn random(backend: &B, config: &Config) -> Result<Self, DeviceError> {
+    /// Random weights of a model's shape, for timing. The output layer has the format `of_logits`, and
+    /// the other matrices `format`. Each is bfloat16 or quantized.
+    pub fn random(
+        backend: &B,
+        config: &Config,
+        format: Format,
+        of_logits: Format,
+    ) -> Result<Self, DeviceError> {
         let groups = Groups::new(config, !config.is_tied);
-        Self::pack(backend, config, &groups, (&[], None), &mut Noise::default())
+        let mut noise = Noise { format, of_logits, rows: HashMap::new() };
+        Self::pack(backend, config, &groups, (&[], None), &mut noise)
     }
 }
 
 /// Small random values, repeated as often as a tensor needs.
-#[derive(Default)]
-struct Noise(Vec<u8>);
+struct Noise {
+    format: Format,
+    of_logits: Format,
+    /// For each format and length of row, as many rows as any tensor has needed.
+    rows: HashMap<(Format, usize), Vec<u8>>,
+}
 
 impl Supply for Noise {
     type Error = DeviceError;
@@ -195,15 +207,25 @@ impl Supply for Noise {
         group: &Group,
         pack: impl FnOnce(&[HostMatrix<'_>]) -> Result<T, DeviceError>,
     ) -> Result<T, DeviceError> {
-        let dtype = Dtype::Bf16;
-        let bytes = |shape: &[usize]| shape.iter().product::<usize>() * dtype.bytes();
-        let longest = group.iter().map(|part| bytes(&part.shape)).fold(0, usize::max);
-        if self.0.len() < longest {
-            self.0 = conformance::noise(longest);
-        }
-        let part = |shape: &[usize]| {
-            HostMatrix::new(Format::Plain(dtype), shape[shape.len() - 1], &self.0[..bytes(shape)])
+        let format = match &group[0] {
+            vector if vector.shape.len() == 1 => Format::BF16,
+            matrix if matrix.gives_logits => self.of_logits,
+            _ => self.format,
         };
-        pack(&Vec::from_iter(group.iter().map(|wanted| part(&wanted.shape))))
+        for wanted in group {
+            let rows = self.rows.entry((format, wanted.inputs())).or_default();
+            if rows.len() < wanted.rows() * format.row_bytes(wanted.inputs()) {
+                *rows = conformance::noise_weight(format, wanted.rows(), wanted.inputs());
+            }
+        }
+        let parts = group.iter().map(|wanted| {
+            let bytes = wanted.rows() * format.row_bytes(wanted.inputs());
+            HostMatrix::new(
+                format,
+                wanted.inputs(),
+                &self.rows[&(format, wanted.inputs())][..bytes],
+            )
+        });
+        pack(&Vec::from_iter(parts))
     }
 }

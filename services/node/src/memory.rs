@@ -3,7 +3,7 @@
 use bytesize::ByteSize;
 use tandem_domain::{BLOCK_TOKENS, Blocks, PerModel};
 use tandem_kernels::Backend;
-use tandem_model::{Checkpoint, Runner};
+use tandem_model::{Checkpoint, Config, Runner};
 use tandem_placement::Memory;
 
 /// Unless told otherwise, the pools take this part of what the weights leave of the host's memory.
@@ -78,18 +78,39 @@ impl MemoryNeeds {
         nodes: usize,
         rows: usize,
     ) -> Self {
-        let each = |bytes: &dyn Fn(&Checkpoint) -> u64| PerModel {
+        let weights = PerModel {
+            target: target.weight_bytes,
+            draft: draft.map_or(0, |draft| draft.weight_bytes),
+        };
+        let draft = draft.map(|draft| &draft.config);
+        Self { weights, ..Self::beside_weights(backend, &target.config, draft, nodes, rows) }
+    }
+
+    /// What such nodes need apart from the weights of their models.
+    pub fn beside_weights<B: Backend>(
+        backend: &B,
+        target: &Config,
+        draft: Option<&Config>,
+        nodes: usize,
+        rows: usize,
+    ) -> Self {
+        let each = |bytes: &dyn Fn(&Config) -> u64| PerModel {
             target: bytes(target),
             draft: draft.map_or(0, bytes),
         };
         Self {
             device: backend.describe(),
             nodes: nodes as u64,
-            weights: each(&|model| model.weight_bytes),
-            buffers: each(&|model| Runner::bytes(backend, &model.config, rows)),
-            block: each(&|model| model.block_bytes(backend)),
-            context: target.config.context,
+            weights: PerModel::default(),
+            buffers: each(&|config| Runner::bytes(backend, config, rows)),
+            block: each(&|config| config.block_bytes(backend)),
+            context: target.context,
         }
+    }
+
+    /// Bytes in a node's pools of `blocks`.
+    pub fn kv_bytes(&self, blocks: Blocks) -> u64 {
+        (self.block.target + self.block.draft) * blocks.0 as u64
     }
 
     /// The same, once the weights are loaded and so no longer part of what is available.

@@ -98,7 +98,7 @@ fn choose(args: &Hardware, most: usize) -> anyhow::Result<(Devices, String)> {
 }
 
 /// Each with its free memory. If there is none, the error is the first GPU's.
-fn usable_gpus(args: &Hardware) -> Result<(Compiler, Vec<(Gpu, u64)>), DeviceError> {
+pub fn usable_gpus(args: &Hardware) -> Result<(Compiler, Vec<(Gpu, u64)>), DeviceError> {
     let driver = Driver::start()?;
     let mut checks: Vec<_> = driver.gpus.iter().map(Gpu::check).collect();
     if checks.iter().all(Result::is_err) {

@@ -224,7 +224,7 @@ fn check_kernels<B: Backend>(
     rows: usize,
     tolerance: f32,
 ) -> anyhow::Result<()> {
-    check_shapes(backend, &model.shapes(rows), tolerance).map_err(|failure| match failure {
+    check_shapes(backend, &model.shapes(rows)?, tolerance).map_err(|failure| match failure {
         Failure::Device(error) => error.into(),
         wrong => anyhow!(
             "{} fails the check of its kernels for {}, so it will not serve: {wrong}; use another \

@@ -9,6 +9,7 @@ mod devices;
 mod distill;
 mod doctor;
 mod generate;
+mod kit;
 mod load;
 mod loadtest;
 mod logs;
@@ -60,6 +61,7 @@ fn run(command: Command) -> anyhow::Result<ExitCode> {
             Command::Doctor(args) => doctor::run(args).await,
             Command::Completions { shell } => args::print_completions(shell),
             Command::Loadtest(args) => return loadtest::run(*args).await,
+            Command::GpuKit(args) => return kit::run(args).await,
             Command::Plan(args) => return plan::run(&args),
         }
         .map(|()| ExitCode::SUCCESS)

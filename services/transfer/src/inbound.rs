@@ -183,9 +183,9 @@ impl Inbound {
         tables: &mut Vec<u8>,
     ) -> Result<Carrier, TransferError> {
         let station = &landing.station;
+        let is_auto = station.choice == Choice::Auto && self.open.required.is_empty();
         let pass_over = |error: TransferError| {
-            let may = station.choice == Choice::Auto && self.open.required.is_empty();
-            if !may || matches!(error, TransferError::Revoked | TransferError::Protocol(_)) {
+            if !is_auto || matches!(error, TransferError::Revoked | TransferError::Protocol(_)) {
                 return Err(error);
             }
             tracing::warn!("this KV comes another way, since {error}");
@@ -200,7 +200,9 @@ impl Inbound {
                 Err(error) => pass_over(error)?,
             }
         }
-        if let (Some(exchange), Some(offer)) = (&station.exchange, &self.open.nccl) {
+        if let (Some(exchange), Some(offer)) = (&station.exchange, &self.open.nccl)
+            && !(is_auto && exchange.shares_gpu(offer))
+        {
             match exchange.accept(station, offer) {
                 Ok(channel) => {
                     grant.nccl = channel.id.into();

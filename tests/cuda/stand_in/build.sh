@@ -12,7 +12,7 @@ library() {
     -shared -isystem "$include" -Wl,-Bsymbolic "-Wl,-soname,lib$name.so" -o "$out/$name/lib$name.so" "$@"
 }
 library nvrtc nvrtc.cpp -ldl &
-library cuda driver.cpp launches.cpp threads.cpp warp.cpp memory.cpp -ldl -pthread
+library cuda driver.cpp launches.cpp threads.cpp warp.cpp tensor_core.cpp memory.cpp -ldl -pthread
 library cublasLt cublaslt.cpp "$out/cuda/libcuda.so"
 library nccl nccl.cpp "$out/cuda/libcuda.so"
 mv "$out/nccl/libnccl.so" "$out/nccl/libnccl.so.2"

@@ -1,7 +1,11 @@
 // The stand-in for libcuda: modules, launches and graphs.
+//
+//   STAND_IN_HANG  the name of a kernel that never ends
 #include <dlfcn.h>
+#include <unistd.h>
 
 #include <cstdio>
+#include <cstdlib>
 #include <cstring>
 
 #include "driver.h"
@@ -38,7 +42,7 @@ CUgraphNode_st describe(const CUDA_KERNEL_NODE_PARAMS& p) {
   REQUIRE(p.sharedMemBytes <= p.func->shared_limit, "shared memory past 48 KiB has been asked for");
   REQUIRE(p.kernelParams && !p.extra, "arguments come one way");
   const KernelInfo* kernel = p.func->kernel;
-  Launch launch = {kernel, current->device, p.gridDimX, p.blockDimX, p.sharedMemBytes, {}};
+  Launch launch = {kernel, current->device, current->capability, p.gridDimX, p.blockDimX, p.sharedMemBytes, {}};
   // The real driver trusts the list. Tandem's has eight bytes for each argument and ends with a null.
   for (unsigned i = 0; i < kernel->parameters; i++) {
     REQUIRE(p.kernelParams[i], "there is an argument for each parameter");
@@ -51,6 +55,7 @@ CUgraphNode_st describe(const CUDA_KERNEL_NODE_PARAMS& p) {
 
 CUresult start(const CUgraphNode_st& node, CUstream stream) {
   return enqueue(stream, [=] {
+    while (node.name == (getenv("STAND_IN_HANG") ?: "")) pause();
     const std::string failure = run_kernel(node.launch);
     if (failure.empty()) return;
     fprintf(stderr, "stand-in: %s faults: %s\n", node.name.c_str(), failure.c_str());

@@ -11,7 +11,7 @@
 
 struct Launch {
   const KernelInfo* kernel;
-  int device;
+  int device, capability;
   unsigned blocks, threads, shared_bytes;
   unsigned long long arguments[32];
 };
@@ -27,7 +27,20 @@ bool is_on_own_stack(const void* address);
 
 // ---- warp.cpp
 
-void run_warp_operation(WarpOperation operation, WarpOperands* const* lanes);
+void run_warp_operation(WarpOperation operation, WarpOperands* const* lanes, int capability);
+
+// ---- tensor_core.cpp
+
+struct MmaOperands {
+  // Of a's columns and b's rows, so many are in use.
+  unsigned depth;
+  // The exponent of subnormal values in the precision of a and b.
+  int subnormal_exponent;
+  float a[16][16], b[16][8], c[16][8];
+};
+
+// c += a b, rounded as by a GPU of this compute capability.
+void multiply_and_add(MmaOperands& mma, int capability);
 
 // ---- memory.cpp
 

@@ -1,23 +1,26 @@
-// A stand-in for NCCL's non-blocking send and receive between two ranks in one process. It ends the
-// process at a call that breaks one of NCCL's documented rules.
+// A stand-in for NCCL's non-blocking send and receive between two ranks, which may be in different
+// processes. It ends the process at a call that breaks one of NCCL's documented rules.
 //
 // As with the real one, a small send completes with no receiver, calls are matched by their order
-// alone, and a rank whose peer is gone waits until it is aborted.
+// alone, a rank whose peer is gone waits until it is aborted, and two ranks cannot share a GPU
+// unless their NCCL_HOSTID differs.
 //
-//   STAND_IN_FOLDER  nothing moves while the file `nccl-stalls` exists there
+//   STAND_IN_FOLDER  a communicator is a folder there, with a file for each rank and for each message
+//                    in flight; nothing moves while the file `nccl-stalls` exists there
 #include <unistd.h>
 
 #include <cstring>
+#include <filesystem>
+#include <fstream>
 #include <memory>
 #include <thread>
 #include <utility>
-#include <vector>
 
 #include "driver.h"
 
 namespace {
 
-constexpr int SUCCESS = 0, INVALID_USAGE = 5, IN_PROGRESS = 7, UINT8 = 1;
+constexpr int SUCCESS = 0, SYSTEM_ERROR = 2, INVALID_USAGE = 5, IN_PROGRESS = 7, UINT8 = 1;
 constexpr size_t BUFFERED_BYTES = 64 << 10;
 
 struct Id {
@@ -30,13 +33,10 @@ struct Config {
   int blocking;
 };
 
-struct Group {
-  int devices[2] = {-1, -1};
-  std::deque<std::vector<char>> in_flight;
-};
+using Path = std::filesystem::path;
 
 struct Communicator {
-  Group* group;
+  Path folder;
   int rank;
   CUcontext context;
   std::thread::id thread = std::this_thread::get_id();
@@ -44,11 +44,25 @@ struct Communicator {
   // A call that has yet to be put on its stream, which takes two polls.
   std::function<void()> pending;
   int polls = 0;
+  unsigned messages = 0;
 };
 
-std::deque<Group>& groups = *new std::deque<Group>;
+Path in_folder(const char* name) { return Path(getenv("STAND_IN_FOLDER")) / name; }
 
-bool stalls() { return access((std::string(getenv("STAND_IN_FOLDER")) + "/nccl-stalls").c_str(), F_OK) == 0; }
+Path rank_file(const Path& folder, int rank) { return folder / ("rank-" + std::to_string(rank)); }
+
+// No reader sees a part of the file.
+void publish(const Path& file, const char* bytes, size_t count) {
+  const Path draft = file.string() + ".draft";
+  std::ofstream(draft).write(bytes, count);
+  rename(draft, file);
+}
+
+// A rank's host and GPU, or nothing before it has joined.
+std::string place_of(const Path& folder, int rank) {
+  std::ifstream file(rank_file(folder, rank));
+  return {std::istreambuf_iterator<char>(file), {}};
+}
 
 #define USE(comm)                                                                  \
   LOCKED;                                                                          \
@@ -62,21 +76,19 @@ int start(const char* call, char* memory, size_t bytes, int type, int peer, Comm
   REQUIRE(current == comm->context && stream->context == current, "the stream is on the communicator's GPU");
   REQUIRE(type == UINT8 && peer == 1 - comm->rank && sends == (comm->rank == 0), "bytes go from rank 0 to rank 1");
   const auto has_begun = std::make_shared<bool>(false);
+  const Path message = comm->folder / std::to_string(comm->messages++);
   auto is_done = [=] {
-    auto& in_flight = comm->group->in_flight;
     if (comm->is_aborted) return true;
-    if (stalls()) return false;
+    if (exists(in_folder("nccl-stalls"))) return false;
     require(is_global(comm->context->device, memory, bytes), call, "its buffer is device memory until it is done");
     if (sends) {
-      if (!*has_begun) in_flight.emplace_back(memory, memory + bytes);
-      *has_begun = true;
-      return bytes <= BUFFERED_BYTES || in_flight.empty();
+      if (!std::exchange(*has_begun, true)) publish(message, memory, bytes);
+      return bytes <= BUFFERED_BYTES || !exists(message);
     }
-    if (in_flight.empty()) return false;
-    require(in_flight.front().size() == bytes, call, "a receive has the size of the send that it meets");
-    memcpy(memory, in_flight.front().data(), bytes);
-    in_flight.pop_front();
-    return true;
+    if (!exists(message)) return false;
+    require(file_size(message) == bytes, call, "a receive has the size of the send that it meets");
+    std::ifstream(message).read(memory, bytes);
+    return remove(message);
   };
   comm->polls = 0;
   comm->pending = [=] { stream->awaited = is_done; };
@@ -90,28 +102,30 @@ int ncclGetVersion(int* version) { return *version = atoi(getenv("STAND_IN_NCCL"
 const char* ncclGetErrorString(int) { return "invalid usage"; }
 
 int ncclGetUniqueId(Id* id) {
-  LOCKED;
-  Group* group = &groups.emplace_back();
-  return memcpy(&(*id = {}), &group, sizeof group), SUCCESS;
+  std::string folder = in_folder("nccl-XXXXXX");
+  if (!mkdtemp(folder.data())) return SYSTEM_ERROR;
+  return strcpy((*id = {}).bytes, Path(folder).filename().c_str()), SUCCESS;
 }
 
 int ncclCommInitRankConfig(Communicator** comm, int ranks, Id id, int rank, Config* config) {
   ENTER_ALWAYS;
   REQUIRE(config && config->size >= sizeof(Config) && config->magic == 0xcafebeef, "the configuration is initialised");
   REQUIRE(config->blocking == 0, "it does not block, since a blocked call cannot be aborted");
-  Group* group;
-  memcpy(&group, &id, sizeof group);
-  REQUIRE(ranks == 2 && (rank == 0 || rank == 1) && group->devices[rank] < 0, "each rank uses an id once");
-  group->devices[rank] = current->device;
-  *comm = new Communicator{group, rank, current, std::this_thread::get_id(), false, false, nullptr, 0};
+  const Path folder = in_folder(id.bytes);
+  REQUIRE(ranks == 2 && (rank == 0 || rank == 1) && place_of(folder, rank).empty(), "each rank uses an id once");
+  const std::string place = std::to_string(current->device) + " on " + (getenv("NCCL_HOSTID") ?: "this host");
+  publish(rank_file(folder, rank), place.data(), place.size());
+  *comm = new Communicator{folder, rank, current, std::this_thread::get_id(), false, false, nullptr, 0, 0};
   return IN_PROGRESS;
 }
 
 int ncclCommGetAsyncError(Communicator* comm, int* state) {
   USE(comm);
-  const int* devices = comm->group->devices;
-  if (devices[0] == devices[1]) return *state = INVALID_USAGE, SUCCESS;
-  comm->is_joined = devices[1 - comm->rank] >= 0;
+  if (!comm->is_joined) {
+    const std::string peer = place_of(comm->folder, 1 - comm->rank);
+    if (peer == place_of(comm->folder, comm->rank)) return *state = INVALID_USAGE, SUCCESS;
+    comm->is_joined = !peer.empty();
+  }
   if (comm->pending && ++comm->polls == 2) std::exchange(comm->pending, nullptr)();
   return *state = comm->is_joined && !comm->pending ? SUCCESS : IN_PROGRESS, SUCCESS;
 }

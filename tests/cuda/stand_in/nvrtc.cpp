@@ -3,6 +3,7 @@
 //
 //   STAND_IN_NVRTC                    the version, such as 13.0
 //   STAND_IN_FIND, STAND_IN_REPLACE   a change to make in the sources first
+//   STAND_IN_MODULES                  the folder for what it builds
 #include <dlfcn.h>
 #include <nvrtc.h>
 #include <spawn.h>
@@ -57,11 +58,12 @@ nvrtcResult nvrtcCreateProgram(nvrtcProgram* result, const char* source, const c
 }
 
 nvrtcResult nvrtcCompileProgram(nvrtcProgram program, int count, const char* const* options) {
-  // The folder above this library's has the stand-in's headers, and the modules built so far.
+  // The folder above this library's has the stand-in's headers.
   Dl_info library;
   dladdr(ARCHITECTURES, &library);
   const auto home = std::filesystem::canonical(library.dli_fname).parent_path().parent_path();
-  std::string folder = home / "building-XXXXXX", defines, architecture;
+  const std::filesystem::path modules = getenv("STAND_IN_MODULES");
+  std::string folder = modules / "building-XXXXXX", defines, architecture;
   if (!mkdtemp(folder.data())) return NVRTC_ERROR_INTERNAL_ERROR;
   for (const auto& [name, text] : program->files) std::ofstream(folder + "/" + name) << text;
   for (int i = 0; i < count; i++) {
@@ -74,23 +76,23 @@ nvrtcResult nvrtcCompileProgram(nvrtcProgram program, int count, const char* con
 
   std::ofstream(folder + "/build.sh") << R"script(
     set -e; cd "$(dirname "$0")"; exec 2> log
-    c++ -std=c++17 -E -P -I.. @defines kernel.cpp -o kernel.ii
+    c++ -std=c++17 -E -P -I"$1" @defines kernel.cpp -o kernel.ii
     module=module-$(sha256sum < kernel.ii | cut -c1-32).so
     printf %s $module > name
     exec 3> ../$module.lock; flock 3
     [ -f ../$module ] && exit
     c++ -std=c++17 -O1 -fPIC -ffp-contract=off -fno-strict-aliasing -fno-exceptions -fno-math-errno \
       -fsanitize=thread,alignment --param tsan-instrument-func-entry-exit=0 -c kernel.ii
-    c++ -shared -Wl,-Bsymbolic kernel.o ../cuda/libcuda.so -o module && mv module ../$module
+    c++ -shared -Wl,-Bsymbolic kernel.o "$1/cuda/libcuda.so" -o module && mv module ../$module
   )script";
   const std::string script = folder + "/build.sh";
-  const char* arguments[] = {"sh", script.c_str(), nullptr};
+  const char* arguments[] = {"sh", script.c_str(), home.c_str(), nullptr};
   pid_t child;
   int status = 1;
   if (posix_spawnp(&child, "sh", nullptr, nullptr, (char**)arguments, environ) == 0) waitpid(child, &status, 0);
 
   program->log = read(folder + "/log");
-  program->cubin = architecture + " " + (home / read(folder + "/name")).string();
+  program->cubin = architecture + " " + (modules / read(folder + "/name")).string();
   std::filesystem::remove_all(folder);
   return status == 0 ? NVRTC_SUCCESS : NVRTC_ERROR_COMPILATION;
 }

@@ -90,7 +90,7 @@ void run_warp(unsigned first) {
     }
     if (waiting == 0) return;
     if (waiting != 32) fault("the lanes of a warp disagree on a warp-wide instruction");
-    run_warp_operation(lanes[0].operation, operands + first);
+    run_warp_operation(lanes[0].operation, operands + first, running->capability);
     for (unsigned i = 0; i < 32; i++) lanes[i].state = RUNNABLE;
   }
 }

@@ -47,45 +47,42 @@ float element(const unsigned* registers, unsigned i) {
   return OPERATION == MMA_BF16 ? from_bits((uint32_t)bits << 16) : gpu_widen_f16(bits);
 }
 
-// The manual leaves the order and rounding of the sum open. This one is not the reference's.
 template <WarpOperation OPERATION>
-void mma(WarpOperands* const* lanes) {
+void mma(WarpOperands* const* lanes, int capability) {
   constexpr unsigned K = OPERATION == MMA_TF32 ? 8 : 16;
-  float a[16][K], b[K][8], products[16][8] = {};
+  MmaOperands matrices;
+  matrices.depth = K;
+  matrices.subnormal_exponent = OPERATION == MMA_F16 ? -14 : -126;
+  const auto c = [&](unsigned lane, unsigned i) -> float& { return matrices.c[lane / 4 + 8 * (i / 2)][lane % 4 * 2 + i % 2]; };
   for (unsigned lane = 0; lane < 32; lane++) {
     const unsigned group = lane / 4, thread = lane % 4;
     for (unsigned i = 0; i < K / 2; i++) {
       const unsigned row = K == 8 ? group + 8 * (i % 2) : group + 8 * (i / 2 % 2);
       const unsigned column = K == 8 ? thread + 4 * (i / 2) : 2 * thread + i % 2 + 8 * (i / 4);
-      a[row][column] = element<OPERATION>(lanes[lane]->a, i);
+      matrices.a[row][column] = element<OPERATION>(lanes[lane]->a, i);
     }
     for (unsigned i = 0; i < K / 4; i++) {
       const unsigned row = K == 8 ? thread + 4 * i : 2 * thread + i % 2 + 8 * (i / 2);
-      b[row][group] = element<OPERATION>(lanes[lane]->b, i);
+      matrices.b[row][group] = element<OPERATION>(lanes[lane]->b, i);
     }
+    for (unsigned i = 0; i < 4; i++) c(lane, i) = lanes[lane]->c[i];
   }
-  for (unsigned row = 0; row < 16; row++) {
-    for (unsigned k = 0; k < K; k++) {
-      for (unsigned column = 0; column < 8; column++) products[row][column] += a[row][k] * b[k][column];
-    }
-  }
+  multiply_and_add(matrices, capability);
   for (unsigned lane = 0; lane < 32; lane++) {
-    for (unsigned i = 0; i < 4; i++) {
-      lanes[lane]->c[i] += products[lane / 4 + 8 * (i / 2)][lane % 4 * 2 + i % 2];
-    }
+    for (unsigned i = 0; i < 4; i++) lanes[lane]->c[i] = c(lane, i);
   }
 }
 
 }  // namespace
 
-void run_warp_operation(WarpOperation operation, WarpOperands* const* lanes) {
+void run_warp_operation(WarpOperation operation, WarpOperands* const* lanes, int capability) {
   switch (operation) {
     case SHUFFLE: return shuffle(lanes);
     case LOAD_MATRICES: return load_matrices(lanes, false);
     case LOAD_TRANSPOSED: return load_matrices(lanes, true);
-    case MMA_BF16: return mma<MMA_BF16>(lanes);
-    case MMA_F16: return mma<MMA_F16>(lanes);
-    case MMA_TF32: return mma<MMA_TF32>(lanes);
+    case MMA_BF16: return mma<MMA_BF16>(lanes, capability);
+    case MMA_F16: return mma<MMA_F16>(lanes, capability);
+    case MMA_TF32: return mma<MMA_TF32>(lanes, capability);
   }
 }
 

@@ -47,6 +47,9 @@ pub enum Command {
     /// Check and time this machine's devices, and print a report
     #[command(after_help = examples::DOCTOR)]
     Doctor(Doctor),
+    /// Check and time Tandem on this machine's GPU, and write a report to send
+    #[command(hide = true, override_usage = "run [--rehearse] [--stage NAME] --out DIR")]
+    GpuKit(crate::kit::Kit),
     /// Measure Tandem, or any OpenAI-compatible server, under load
     #[command(after_help = examples::LOADTEST)]
     Loadtest(Box<crate::loadtest::Loadtest>),
@@ -306,7 +309,7 @@ pub struct Status {
 
 #[derive(Args)]
 pub struct Doctor {
-    /// Run the checks on small, unquantized shapes only, and time a toy model in place of an 8B one
+    /// Check and time small shapes and unquantized weights only, in place of an 8B model's
     #[arg(long)]
     pub quick: bool,
     /// Measure a link instead: wait here for the machine at its other end

@@ -138,7 +138,7 @@ impl Job {
             (MemoryNeeds::new(backend, &self.target, None, 1, ROWS), self.args.kv_memory);
         let plain = needs.pool(available(backend)?, kv_memory.map(|size| size.0))?;
         let states = self.recipe.taps().len() * KvShape::state_page_bytes(self.target.config.width);
-        let kv = self.target.block_bytes(backend) as usize;
+        let kv = self.target.config.block_bytes(backend) as usize;
         let most = Blocks(plain.0 * kv / (kv + states));
         let (longest, enough) = (self.recipe.longest(), answers::STREAMS * self.prompts.longest);
         ensure!(

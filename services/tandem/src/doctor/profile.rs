@@ -1,21 +1,26 @@
-//! `doctor --profile`: times a real model's passes, for the planner.
+//! Times a model's passes, for the planner.
 
 use std::io::Write;
 use std::path::Path;
 use std::sync::Arc;
 use std::time::Instant;
 
+use anyhow::ensure;
 use tandem_domain::{BLOCK_TOKENS, BlockId, Blocks, NoiseKey, Sampler, Sampling, TokenId};
 use tandem_engine::{Draft, Stack};
 use tandem_kernels::{Backend, Batch, DeviceError, Feed};
 use tandem_kernels::{Cell, Cells, KvShape};
 use tandem_loadtest::stored;
 use tandem_loadtest::units::time;
-use tandem_model::{Checkpoint, Link, Model, Overrides, Runner};
+use tandem_model::{Checkpoint, Config, Link, Model, Overrides, Runner, Weights};
 use tandem_node::MemoryNeeds;
 use tandem_sim::{Costs, Profile};
 
-use super::kernels::fill;
+use super::check::Skipped;
+use super::inputs::fill;
+use super::subject::Precision;
+use super::timings::Timings;
+use super::yardstick::Yardstick;
 use crate::args::Doctor;
 use crate::devices::{self, Devices};
 use crate::output::Output;
@@ -23,6 +28,7 @@ use crate::{claim, load, progress};
 
 /// Close together where a device's tiles make the cost a staircase.
 const ROWS: [usize; 17] = [1, 2, 3, 4, 5, 6, 7, 8, 10, 12, 16, 24, 32, 64, 128, 256, 512];
+const MOST_ROWS: usize = ROWS[ROWS.len() - 1];
 const DRAWS: [usize; 5] = [1, 4, 8, 16, 64];
 /// Attention is timed for this many sequences of one row, and for one chunk of so many rows.
 const SEQUENCES: usize = 4;
@@ -63,20 +69,17 @@ fn measure<B: Backend>(
     args: &Doctor,
 ) -> anyhow::Result<Profile> {
     let backend = backend.with_kv_dtype(args.precision.kv());
-    let (free, most_rows) = (claim::available(&backend)?, ROWS[ROWS.len() - 1]);
+    let free = claim::available(&backend)?;
     let pool_bytes = |draft| {
-        let needs = MemoryNeeds::new(&backend, &target, draft, 1, most_rows);
-        let block = [&target]
-            .into_iter()
-            .chain(draft)
-            .map(|model| model.block_bytes(&backend))
-            .sum::<u64>();
-        needs.pool(free, args.kv_memory.map(|size| size.0)).map(|blocks| blocks.0 as u64 * block)
+        let needs = MemoryNeeds::new(&backend, &target, draft, 1, MOST_ROWS);
+        needs.pool(free, args.kv_memory.map(|size| size.0)).map(|blocks| needs.kv_bytes(blocks))
     };
     let kv_memory = [pool_bytes(None)?, pool_bytes(draft.model())?];
     let stack = Stack::load(backend, target, draft, &progress::reporter())?;
     let costs = |model: &Arc<Model<B>>| {
         eprintln!("timing {}", model.checkpoint.name);
+        let Checkpoint { name, config, vocab, .. } = &model.checkpoint;
+        let model = Profiled { name, config, weights: &model.weights, vocab: *vocab };
         costs(&stack.backend.fork()?, model, if args.quick { 1 } else { ROUNDS })
     };
     Ok(Profile {
@@ -87,6 +90,51 @@ fn measure<B: Backend>(
         target: costs(&stack.target)?,
         draft: stack.draft.model().map(costs).transpose()?,
     })
+}
+
+impl<B: Yardstick> Timings<'_, B> {
+    /// The profile of the subject in bf16 with its draft in int8, as a node has them by default.
+    pub fn profile(&self) -> anyhow::Result<Profile> {
+        let backend = self.backend;
+        let target = self.model(Precision::Bf16)?;
+        let is_whole = target.config.layers == self.subject.config.layers;
+        ensure!(
+            is_whole,
+            Skipped(format!("the device has no room for all of {}", self.subject.name))
+        );
+        let pool_bytes = |draft| {
+            let needs = MemoryNeeds::beside_weights(backend, &target.config, draft, 1, MOST_ROWS);
+            anyhow::Ok(needs.kv_bytes(needs.pool(claim::available(backend)?, None)?))
+        };
+        let kv_alone = pool_bytes(None)?;
+        let draft = self.subject.draft();
+        let int8 = Precision::Int8.format::<B>();
+        let draft_weights = Arc::new(Weights::random(backend, &draft, int8, int8)?);
+        let kv_memory = [kv_alone, pool_bytes(Some(&draft))?];
+
+        let rounds = if self.subject.is_large() { ROUNDS } else { 1 };
+        let costs = |name: &str, config: &Config, weights| {
+            let name = &format!("{name} with random weights");
+            let model = Profiled { name, config, weights, vocab: config.embeddings };
+            costs(&backend.fork()?, model, rounds)
+        };
+        Ok(Profile {
+            device: backend.describe(),
+            is_measured: true,
+            context: target.config.context,
+            kv_memory,
+            target: costs(self.subject.name, &target.config, &target.weights)?,
+            draft: Some(costs("a draft", &draft, &draft_weights)?),
+        })
+    }
+}
+
+/// A model that is loaded.
+struct Profiled<'a, B: Backend> {
+    name: &'a str,
+    config: &'a Config,
+    weights: &'a Arc<Weights<B>>,
+    vocab: usize,
 }
 
 /// Sequences with blocks of their own, given as the positions of their rows. The last `draws` rows draw.
@@ -115,9 +163,13 @@ fn batch(spans: impl IntoIterator<Item = std::ops::Range<usize>>, draws: usize) 
     batch
 }
 
-fn costs<B: Backend>(backend: &B, model: &Model<B>, rounds: usize) -> Result<Costs, DeviceError> {
-    let (checkpoint, most_rows) = (&model.checkpoint, ROWS[ROWS.len() - 1]);
-    let context = CONTEXT.min(checkpoint.config.context);
+fn costs<B: Backend>(
+    backend: &B,
+    model: Profiled<'_, B>,
+    rounds: usize,
+) -> Result<Costs, DeviceError> {
+    let config = model.config;
+    let context = CONTEXT.min(config.context);
     let (chunk, short) = (CHUNK.min(context / 2), BLOCK_TOKENS.min(context));
     // Short sequences, so that attention costs next to nothing.
     let fresh = |rows: usize| (0..rows).step_by(short).map(move |first| 0..short.min(rows - first));
@@ -127,12 +179,12 @@ fn costs<B: Backend>(backend: &B, model: &Model<B>, rounds: usize) -> Result<Cos
     batches.extend([chunk, context].map(|end| batch(Some(end - chunk..end), 1)));
 
     let (mut picks, blocks) = (
-        backend.picks(most_rows)?,
+        backend.picks(MOST_ROWS)?,
         batches.iter().map(|batch| batch.blocks().len()).fold(0, usize::max),
     );
-    let weights = (Arc::clone(&model.weights), checkpoint.vocab);
+    let weights = (Arc::clone(model.weights), model.vocab);
     let mut link = Link::None;
-    if let Some(eagle) = &checkpoint.config.switches.eagle {
+    if let Some(eagle) = &config.switches.eagle {
         let shape = KvShape::of_states(eagle.tap_count(), eagle.target_width, Blocks(1));
         let states = Arc::new(backend.states(shape)?);
         fill(&*states)?;
@@ -141,7 +193,7 @@ fn costs<B: Backend>(backend: &B, model: &Model<B>, rounds: usize) -> Result<Cos
             batch.add_cells(Cells::Target, vec![Some(Cell::nth(0)); batch.feeds().len()]);
         }
     }
-    let mut runner = Runner::linked(backend, weights, link, most_rows, Blocks(blocks), &mut picks)?;
+    let mut runner = Runner::linked(backend, weights, link, MOST_ROWS, Blocks(blocks), &mut picks)?;
     fill(&**runner.kv())?;
     let mut times = vec![0.0; batches.len()];
     // The first passes of the most rows and the most draws meet their buffers cold.
@@ -166,9 +218,9 @@ fn costs<B: Backend>(backend: &B, model: &Model<B>, rounds: usize) -> Result<Cos
     let of_chunk = (attention[3] - attention[2]).max(0.0) / (context - chunk) as f64;
     let per_pair = ((of_chunk - of_row) / (chunk - 1).max(1) as f64).max(0.0);
     Ok(Costs {
-        model: checkpoint.name.clone(),
-        layers: checkpoint.config.layers,
-        kv_bytes_per_token: checkpoint.block_bytes(backend) / BLOCK_TOKENS as u64,
+        model: model.name.into(),
+        layers: config.layers,
+        kv_bytes_per_token: config.block_bytes(backend) / BLOCK_TOKENS as u64,
         draws: DRAWS.into_iter().zip(draws).map(added).collect(),
         passes,
         per_key: (of_row - per_pair).max(0.0),

@@ -3,78 +3,168 @@
 use std::sync::Arc;
 use std::time::Instant;
 
-use tandem_domain::{Blocks, Sampling};
-use tandem_kernels::DeviceError;
+use anyhow::ensure;
+use tandem_domain::Sampling;
+use tandem_kernels::{Backend, DeviceError, KvDtype};
 use tandem_model::{Config, Runner, Weights};
 
-use super::kernels::{batch, fill};
+use super::check::{Figure, Record, Skipped, Target};
+use super::inputs::{batch, blocks, fill};
+use super::subject::{Precision, StepShape, kv_name, packed_bytes};
+use super::timings::Timings;
 use super::yardstick::{Yardstick, median};
-use super::{Section, Subject};
 
-/// Tokens before and in a step.
-const CONTEXT: usize = 136;
 /// More layers only take a CPU longer.
 const CPU_LAYERS: usize = 2;
 
-/// `prefill` is the products' speed as a share of the rival's.
-pub fn time<B: Yardstick>(
-    backend: &B,
-    subject: &Subject,
-    (bandwidth, prefill): (f64, Option<f64>),
-    section: &mut Section,
-) -> Result<(), DeviceError> {
-    let sizes = subject
-        .weights()
-        .map(|(_, w)| (w.outputs * w.format.packed_bytes(w.inputs)) << u8::from(w.is_gated));
-    let (layer_bytes, table_bytes) = (sizes[..4].iter().sum::<usize>(), sizes[4]);
-    let fitting =
-        |free: u64| (free as usize * 9 / 10).saturating_sub(2 * table_bytes) / layer_bytes;
-    let layers = backend.free_memory()?.map_or(CPU_LAYERS, fitting).clamp(1, subject.config.layers);
-
-    let config = Config { layers, ..subject.config.clone() };
-    let [one, eight] = steps(&backend.fork()?, &config)?;
-    // On a shared host it drifts, so it is measured again beside the steps.
-    let bandwidth = backend.bandwidth(4 * subject.uncached)?.max(bandwidth);
-    let model = format!("{layers} of the {} layers of {}", subject.config.layers, subject.name);
-    section.line("step of 1 row", format!("{:9.1} us  {model}", one * 1e6));
-    section.line("step of 8 rows", format!("{:9.1} us", eight * 1e6));
-
-    let mut judge = |label: &str, figure: f64, target: Option<(&str, f64, bool)>| {
-        let verdict = target.filter(|_| subject.is_large()).map(|(bound, target, is_met)| {
-            format!("     target {bound} {target}: {}", if is_met { "met" } else { "missed" })
-        });
-        section.line(label, format!("{figure:9.2}{}", verdict.unwrap_or_default()));
-    };
-    let read = (layers * layer_bytes + table_bytes) as f64 / one / bandwidth;
-    judge("decoding / bandwidth", read, Some(("at least", 0.8, read >= 0.8)));
-    // A CPU is bound by arithmetic well before eight rows.
-    let is_gpu = backend.device_time().is_some();
-    judge("8 rows / 1 row", eight / one, is_gpu.then_some(("at most", 1.1, eight <= 1.1 * one)));
-    if let Some(share) = prefill {
-        let target = backend.prefill_target();
-        judge(
-            &format!("prefill / {}", B::RIVAL),
-            share,
-            Some(("at least", target, share >= target)),
-        );
-    }
-    Ok(())
+/// The subject with random weights, and as many of its layers as fit.
+pub struct RandomModel<B: Backend> {
+    pub precision: Precision,
+    pub config: Config,
+    pub weights: Arc<Weights<B>>,
+    /// The weights that a step reads.
+    pub step_bytes: usize,
 }
 
-/// Seconds for a step of one row, and of eight.
-fn steps<B: Yardstick>(backend: &B, config: &Config) -> Result<[f64; 2], DeviceError> {
-    let (weights, mut picks) = (Arc::new(Weights::random(backend, config)?), backend.picks(8)?);
-    let blocks = Blocks::covering(CONTEXT);
-    let mut runner = Runner::new(backend, (weights, config.embeddings), 8, blocks, &mut picks)?;
+impl<B: Backend> Clone for RandomModel<B> {
+    fn clone(&self) -> Self {
+        Self { config: self.config.clone(), weights: Arc::clone(&self.weights), ..*self }
+    }
+}
+
+impl<B: Yardstick> Timings<'_, B> {
+    /// The bytes of one layer's matrices, and of the output layer.
+    fn weight_bytes(&self, precision: Precision) -> (usize, usize) {
+        let [layer @ .., table] =
+            self.subject.weights::<B>(precision).map(|(_, weight)| packed_bytes(weight));
+        (layer.iter().sum(), table)
+    }
+
+    /// How many of the subject's layers the free memory has room for, beside KV and a step's buffers.
+    pub fn fitting_layers(&self, precision: Precision) -> Result<usize, DeviceError> {
+        let (layer_bytes, table_bytes) = self.weight_bytes(precision);
+        let fitting =
+            |free: u64| (free as usize * 4 / 5).saturating_sub(2 * table_bytes) / layer_bytes;
+        let layers = self.backend.free_memory()?.map_or(CPU_LAYERS, fitting);
+        Ok(layers.clamp(1, self.subject.config.layers))
+    }
+
+    pub(super) fn model(&self, precision: Precision) -> Result<RandomModel<B>, DeviceError> {
+        if let Some(kept) = self.model.borrow().as_ref().filter(|kept| kept.precision == precision)
+        {
+            return Ok(kept.clone());
+        }
+        self.drop_model();
+        let layers = self.fitting_layers(precision)?;
+        let config = Config { layers, ..self.subject.config.clone() };
+        let (format, of_logits) = (precision.format::<B>(), precision.logits_format::<B>());
+        let weights = Arc::new(Weights::random(self.backend, &config, format, of_logits)?);
+        let (layer_bytes, table_bytes) = self.weight_bytes(precision);
+        let step_bytes = layers * layer_bytes + table_bytes;
+        let model = RandomModel { precision, config, weights, step_bytes };
+        self.model.replace(Some(model.clone()));
+        Ok(model)
+    }
+
+    pub(super) fn time_steps(
+        &self,
+        precision: Precision,
+        record: Record<'_>,
+    ) -> anyhow::Result<()> {
+        let model = self.model(precision)?;
+        let Config { layers, .. } = self.subject.config;
+        let unit = format!("of the {layers} of {}", self.subject.name);
+        record(Figure::new(
+            format!("layers in a step, {precision}"),
+            model.config.layers as f64,
+            &unit,
+        ));
+        self.measure_bandwidth()?;
+        let mut figures = Vec::new();
+        let name = precision.to_string();
+        let timed =
+            self.time_each(&model, KvDtype::Bf16, &name, &self.subject.steps, &mut |figure| {
+                figures.push(figure.clone());
+                record(figure);
+            });
+        if let ([one, eight, ..], Precision::Bf16) = (&figures[..], precision) {
+            let target = |target| self.subject.is_large().then_some(target);
+            let share = one.share_of_bandwidth.expect("a step of one row has it");
+            record(Figure::ratio("decoding / bandwidth", share, target(Target::AtLeast(0.8))));
+            // A CPU is bound by arithmetic well before eight rows.
+            let on_gpu = self.backend.device_time().and(target(Target::AtMost(1.1)));
+            record(Figure::ratio("8 rows / 1 row", eight.value / one.value, on_gpu));
+        }
+        timed
+    }
+
+    pub(super) fn time_long_steps(&self, kv: KvDtype, record: Record<'_>) -> anyhow::Result<()> {
+        let model = self.model(Precision::Bf16)?;
+        self.time_each(
+            &model,
+            kv,
+            &format!("bf16, {}", kv_name(kv)),
+            &self.subject.long_steps,
+            record,
+        )
+    }
+
+    /// Times those of `shapes` for which there is memory.
+    fn time_each(
+        &self,
+        model: &RandomModel<B>,
+        kv: KvDtype,
+        name: &str,
+        shapes: &[StepShape],
+        record: Record<'_>,
+    ) -> anyhow::Result<()> {
+        let mut too_large = Vec::new();
+        for &shape in shapes {
+            let backend = &self.backend.fork()?.with_kv_dtype(kv);
+            let seconds = match time_step(backend, model, shape) {
+                Err(DeviceError::OutOfMemory { .. }) => {
+                    too_large.push(shape.to_string());
+                    continue;
+                }
+                timed => timed?,
+            };
+            let kv_bytes = blocks(shape).0 * model.config.block_bytes(backend) as usize;
+            let share = self.share_of_bandwidth(model.step_bytes + kv_bytes, seconds)?;
+            record(Figure {
+                share_of_bandwidth: Some(share),
+                tokens_per_second: Some(shape.rows() as f64 / seconds),
+                ..Figure::time(format!("step, {name}, {shape}"), seconds)
+            });
+        }
+        let why = || Skipped(format!("too little memory is free for {}", too_large.join(", ")));
+        ensure!(too_large.is_empty(), why());
+        Ok(())
+    }
+}
+
+fn time_step<B: Backend>(
+    backend: &B,
+    model: &RandomModel<B>,
+    shape: StepShape,
+) -> Result<f64, DeviceError> {
+    let mut picks = backend.picks(shape.rows())?;
+    let weights = (Arc::clone(&model.weights), model.config.embeddings);
+    // A GPU that runs out of memory within a step counts as failed, so this is asked before.
+    let needed = Runner::bytes(backend, &model.config, shape.rows())
+        + blocks(shape).0 as u64 * model.config.block_bytes(backend);
+    if backend.free_memory()?.is_some_and(|free| free < needed) {
+        return Err(DeviceError::OutOfMemory {
+            device: backend.describe(),
+            bytes: needed as usize,
+        });
+    }
+    let mut runner = Runner::new(backend, weights, shape.rows(), blocks(shape), &mut picks)?;
     fill(&**runner.kv())?;
-    let mut step = |rows: usize| {
-        let batch = batch(1, rows, CONTEXT, Sampling::GREEDY);
-        median(|| {
-            let start = Instant::now();
-            runner.forward(backend, &batch, &mut picks, |_| {})?;
-            backend.read_picks(&picks, rows)?;
-            Ok(start.elapsed().as_secs_f64())
-        })
-    };
-    Ok([step(1)?, step(8)?])
+    let batch = batch(shape, Sampling::GREEDY);
+    median(|| {
+        let start = Instant::now();
+        runner.forward(backend, &batch, &mut picks, |_| {})?;
+        backend.read_picks(&picks, batch.draws().len())?;
+        Ok(start.elapsed().as_secs_f64())
+    })
 }

@@ -7,12 +7,14 @@ use tandem_kernels::{Backend, KvStore};
 use tandem_transfer::conformance::{Failure, Suite};
 use tandem_transfer::{Choice, TransferError, Transport, Transports, nccl_version};
 
-use super::Section;
+use super::machine::dotted;
+use super::section::Section;
 use crate::args::Doctor;
 use crate::devices;
 
-pub fn check(args: &Doctor, gpus: &[Cuda]) -> anyhow::Result<Section> {
-    let mut section = Section::default();
+/// Returns the number of problems.
+pub fn check(args: &Doctor, gpus: &[Cuda]) -> anyhow::Result<usize> {
+    let mut section = Section::start("Moving KV", "");
     for to in gpus.iter().filter(|_| gpus.len() > 1) {
         let label = format!("copies to {}", to.gpu().name());
         match gpus.iter().try_for_each(|from| to.link(from)) {
@@ -29,13 +31,14 @@ pub fn check(args: &Doctor, gpus: &[Cuda]) -> anyhow::Result<Section> {
         ),
         [only] => {
             run(&mut section, args, [only; 2], &[Choice::Tcp, Choice::Rdma]);
-            section.line("nccl", "not tried: it needs two GPUs, or two processes with --link-to");
+            section
+                .line("nccl", "not tried: it needs two GPUs, or two processes as in the GPU kit");
         }
         [from, to, ..] => {
             run(&mut section, args, [from, to], &[Choice::Tcp, Choice::Rdma, Choice::Nccl])
         }
     }
-    Ok(section)
+    Ok(section.finish()?)
 }
 
 fn run<B: Backend>(section: &mut Section, args: &Doctor, ends: [&B; 2], choices: &[Choice]) {
@@ -47,8 +50,7 @@ fn run<B: Backend>(section: &mut Section, args: &Doctor, ends: [&B; 2], choices:
         let suite = Suite { transports, pools: [&from, &to], transport };
         let (label, is_named) = (transport.to_string(), args.transport.transport == choice);
         let release = nccl_version().ok().filter(|_| transport == Transport::Nccl);
-        let release =
-            release.map(|n| format!(", with NCCL {}.{}.{}", n / 10_000, n / 100 % 100, n % 100));
+        let release = release.map(|n| format!(", with NCCL {}", dotted(n as usize)));
         match tokio::runtime::Handle::current().block_on(suite.check()) {
             Ok(()) => section.line(
                 &label,

@@ -48,6 +48,9 @@ struct Entry {
 pub struct Exchange {
     nccl: &'static Nccl,
     piece_bytes: usize,
+    gpu_uuid: String,
+    /// The variable `NCCL_HOSTID`, or nothing.
+    host_id: String,
     /// The most recently used last.
     entries: Mutex<VecDeque<Entry>>,
     /// The latest ids that it has joined as a sender. An id serves only once.
@@ -57,15 +60,17 @@ pub struct Exchange {
 impl Exchange {
     pub fn open(pools: PerModel<Option<&dyn KvStore>>) -> Result<Self, TransferError> {
         let stores = || ModelKind::ALL.into_iter().filter_map(|model| pools[model]);
-        if stores().any(|store| store.region().is_none_or(|region| region.gpu.is_none())) {
+        let Some(gpu) = pools.target.and_then(|store| store.region()?.gpu) else {
             return Err(TransferError::Nccl(
                 "it needs a GPU; use --device cuda:N, or another --transport".into(),
             ));
-        }
+        };
         let piece_bytes = stores().map(KvStore::page_bytes).fold(LARGE_PIECE_BYTES, usize::max);
         Ok(Self {
             nccl: Nccl::get().map_err(TransferError::Nccl)?,
             piece_bytes,
+            gpu_uuid: gpu.uuid,
+            host_id: std::env::var("NCCL_HOSTID").unwrap_or_default(),
             entries: Mutex::default(),
             spent: Mutex::default(),
         })
@@ -88,7 +93,17 @@ impl Exchange {
             own.as_ref().is_some_and(|own| own.channel.is_some()) || Self::make_room(entries);
         let lost = own.as_ref().filter(|own| own.channel.is_none()).map(|own| own.id.into());
         entries.extend(own);
-        has_room.then(|| NcclOffer { node: station.id.0.clone(), lost: lost.unwrap_or_default() })
+        has_room.then(|| NcclOffer {
+            node: station.id.0.clone(),
+            lost: lost.unwrap_or_default(),
+            gpu_uuid: self.gpu_uuid.clone(),
+            host_id: self.host_id.clone(),
+        })
+    }
+
+    /// Whether NCCL would take the sender and this node for two ranks on one GPU.
+    pub fn shares_gpu(&self, offer: &NcclOffer) -> bool {
+        offer.gpu_uuid == self.gpu_uuid && offer.host_id == self.host_id
     }
 
     /// The receiver's channel for an offer.
@@ -97,6 +112,11 @@ impl Exchange {
         station: &Station,
         offer: &NcclOffer,
     ) -> Result<Arc<Channel>, TransferError> {
+        if self.shares_gpu(offer) {
+            return Err(TransferError::Nccl(
+                "both nodes are on one GPU; give each its own, or use another --transport".into(),
+            ));
+        }
         let entries = &mut *self.entries.lock();
         let kept = Self::take(entries, &offer.node, 1).filter(|own| own.id[..] != offer.lost);
         let channel = match kept.and_then(|own| own.channel) {

@@ -66,7 +66,8 @@ impl Card {
         pools: PerModel<Option<&dyn KvStore>>,
     ) -> Result<Self, TransferError> {
         let region = pools.target.and_then(KvStore::region);
-        let port = port::choose(transports, region.as_ref().and_then(|r| r.gpu.as_deref()))?;
+        let gpu = region.as_ref().and_then(|region| region.gpu.as_ref());
+        let port = port::choose(transports, gpu.map(|gpu| &*gpu.pci_address))?;
         let domain = port.context.alloc_pd().map_err(failed("making a protection domain"))?;
         let register_pool = |model: ModelKind| {
             let Some((store, region)) =

@@ -1,0 +1,141 @@
+//! The lists of checks. Each check has a name, and runs by itself.
+
+use super::cases::{self, Case, ROW_SWEEP_INPUTS, cases, quantized_cases};
+use super::compare::{Error, Mismatch};
+use super::schemes;
+use super::shapes::{Shapes, Weight, check_attention, check_weight};
+use crate::{Backend, DeviceError, Dtype, Format, Heads, KvDtype, Reference};
+
+/// Why a backend failed a check.
+#[derive(Debug, thiserror::Error)]
+#[allow(missing_docs, reason = "the messages say it")]
+pub enum Failure {
+    #[error("{} of {check}: {mismatch}", mismatch.operation)]
+    Mismatch { check: String, mismatch: Box<Mismatch> },
+    #[error(transparent)]
+    Device(#[from] DeviceError),
+}
+
+/// Some operations at one shape, on inputs that follow from [`SEED`](super::SEED). It is displayed
+/// as its name, which has all its shapes.
+#[derive(Clone, Copy, Debug)]
+pub struct Check {
+    kind: Kind,
+    kv_dtype: KvDtype,
+}
+
+#[derive(Clone, Copy, Debug)]
+enum Kind {
+    Case(Case),
+    /// A weight in steps of up to so many rows, under every tiling.
+    Weight(Weight, usize),
+    /// Attention in prefill and after it, under every tiling.
+    Attention(Heads),
+}
+
+impl Check {
+    /// Runs it. With a `tolerance` of zero the bits must be the reference's. Otherwise attention may
+    /// differ by that much, relative to a value's size plus the typical size; other operations by
+    /// less; and sampled tokens not at all.
+    pub fn run<B: Backend>(&self, backend: &B, tolerance: f32) -> Result<(), Failure> {
+        // A queue of its own, so that its graphs and its forced tiling go away with it.
+        let backend = &backend.fork()?.with_kv_dtype(self.kv_dtype);
+        let outcome = match self.kind {
+            Kind::Case(case) => check_case(backend, case, tolerance),
+            Kind::Weight(weight, rows) => check_weight(backend, weight, rows, tolerance),
+            Kind::Attention(heads) => check_attention(backend, heads, tolerance),
+        };
+        outcome.map_err(|error| match error {
+            Error::Mismatch(mismatch) => Failure::Mismatch { check: self.to_string(), mismatch },
+            Error::Device(error) => Failure::Device(error),
+        })
+    }
+
+    /// Whether it is one of many that differ only in their rows, and launches no kernel of its own.
+    pub fn is_row_sweep(&self) -> bool {
+        matches!(self.kind, Kind::Case(Case::Products { inputs: ROW_SWEEP_INPUTS, .. }))
+    }
+}
+
+impl std::fmt::Display for Check {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        let kv = format!("{:?}", self.kv_dtype).to_lowercase();
+        match self.kind {
+            Kind::Case(Case::Products { format, rows, inputs, outputs }) => {
+                write!(f, "GEMMs of {rows} rows, {inputs} inputs, {outputs} outputs, {format}")
+            }
+            Kind::Case(Case::Pieces) => write!(f, "a GEMM with several formats and act-order"),
+            Kind::Case(Case::Attention(heads, None)) => write!(f, "attention, {heads}, {kv} KV"),
+            Kind::Case(Case::Attention(heads, Some(window))) => {
+                write!(f, "attention, {heads}, window {window}, {kv} KV")
+            }
+            Kind::Case(Case::Switches(heads)) => write!(f, "bias, gating and QK norm, {heads}"),
+            Kind::Case(Case::States(width)) => write!(f, "hidden states of {width} values"),
+            Kind::Case(Case::Pages(heads)) => write!(f, "KV pages, {heads}, {kv} KV"),
+            Kind::Case(Case::Overflow) => write!(f, "attention before an overflow, {kv} KV"),
+            Kind::Case(Case::Sampling { vocab, padding, draws }) => {
+                write!(f, "sampling, {draws} rows, {vocab} of {} logits", vocab + padding)
+            }
+            Kind::Weight(weight, rows) => write!(f, "GEMM tilings up to {rows} rows, {weight}"),
+            Kind::Attention(heads) => write!(f, "attention tilings, {heads}, {kv} KV"),
+        }
+    }
+}
+
+fn check_case<B: Backend>(backend: &B, case: Case, tolerance: f32) -> Result<(), Error> {
+    let wanted = cases::run(&Reference(backend.kv_dtype()), case)?;
+    let mut pairs = cases::run(backend, case)?.into_iter().zip(wanted);
+    pairs.try_for_each(|(got, want)| got.check_against_reference(&want.values, tolerance))
+}
+
+fn of_cases(cases: Vec<Case>, kv_dtype: KvDtype) -> Vec<Check> {
+    cases.into_iter().map(|case| Check { kind: Kind::Case(case), kv_dtype }).collect()
+}
+
+/// The checks of every operation at a model's shapes: against the reference, and for the same bits in
+/// steps of every size.
+pub fn shape_checks(shapes: &Shapes, kv_dtype: KvDtype) -> Vec<Check> {
+    /// More rows take more time and try nothing new.
+    const MOST_ROWS: usize = 512;
+    let Shapes { heads, hidden_size, logits, vocab, .. } = *shapes;
+    let rows = shapes.rows.min(MOST_ROWS);
+    let weights = shapes.weights.iter().map(|weight| Kind::Weight(*weight, rows));
+    let others = [
+        Kind::Attention(heads),
+        Kind::Case(Case::Switches(heads)),
+        Kind::Case(Case::Sampling { vocab, padding: logits - vocab, draws: 24 }),
+        Kind::Case(Case::States(hidden_size)),
+        Kind::Case(Case::Pages(heads)),
+    ];
+    weights.chain(others).map(|kind| Check { kind, kv_dtype }).collect()
+}
+
+/// The checks of plain weights and bf16 KV, at small and awkward shapes.
+pub fn checks() -> Vec<Check> {
+    // Rows long enough for a GPU to split their sums, and a vocabulary that fills its largest block.
+    let weights = vec![
+        Weight::new(Format::BF16, 8192, 19),
+        Weight::new(Format::Plain(Dtype::F16), 4200, 34),
+        Weight::new(Format::Plain(Dtype::F32), 2050, 18),
+        Weight { is_gated: true, ..Weight::new(Format::BF16, 330, 263) },
+    ];
+    let heads = Heads { query: 6, kv: 2, dim: 128 };
+    let shapes =
+        Shapes { weights, heads, hidden_size: 300, logits: 17_000, vocab: 16_901, rows: 70 };
+    [of_cases(cases(), KvDtype::Bf16), shape_checks(&shapes, KvDtype::Bf16)].concat()
+}
+
+/// The checks of quantized weights and int8 KV. `rotates` is the backend's [`Backend::ROTATES`].
+pub fn quantized_checks(rotates: bool) -> Vec<Check> {
+    let weight =
+        |scheme: usize, inputs| Weight::new(Format::Quantized(schemes()[scheme]), inputs, 35);
+    let weights = vec![
+        weight(0, 1200),
+        Weight { is_gated: true, ..weight(5, 330) },
+        Weight { has_act_order: true, ..weight(1, 320) },
+    ];
+    let heads = Heads { query: 2, kv: 1, dim: 128 };
+    let shapes = Shapes { weights, heads, hidden_size: 5, logits: 40, vocab: 40, rows: 70 };
+    [of_cases(quantized_cases(rotates), KvDtype::Int8), shape_checks(&shapes, KvDtype::Int8)]
+        .concat()
+}

@@ -1,0 +1,172 @@
+//! Every operation of [`Backend`] is in the check that a GPU node runs at its start, and in the lists
+//! that the GPU kit runs. The operations are read from the trait's source, so a new one fails here
+//! until a check covers it.
+
+use std::collections::BTreeSet;
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::sync::Arc;
+
+use parking_lot::Mutex;
+use tandem_domain::Sampled;
+use tandem_kernels::conformance::{self, Check, Shapes, Weight};
+use tandem_kernels::cpu::{Cpu, Isa};
+use tandem_kernels::{Backend, Batch, Cells, DeviceError, Dtype, Format, Heads, HostMatrix};
+use tandem_kernels::{KvDtype, KvShape, Queue};
+
+/// The methods that only describe a device, and so compute nothing that could be checked.
+const DESCRIPTIONS: [&str; 8] = [
+    "kv_dtype",
+    "with_kv_dtype",
+    "kind",
+    "describe",
+    "page_bytes",
+    "identity",
+    "free_memory",
+    "step_bytes",
+];
+
+/// Each other method's name, and whether it returns anything.
+fn operations() -> Vec<(&'static str, bool)> {
+    let (_, methods) = include_str!("../src/backend.rs").split_once("pub trait Backend").unwrap();
+    let signatures = methods.split("\n    fn ").skip(1).map(|rest| rest.split([';', '{']).next());
+    let describe =
+        |text: &'static str| (text.split(['(', '<']).next().unwrap(), text.contains("->"));
+    signatures.flatten().map(describe).filter(|(name, _)| !DESCRIPTIONS.contains(name)).collect()
+}
+
+/// A CPU that notes the operations that it is asked for, and does nothing for one of them.
+struct Spy {
+    cpu: Cpu,
+    calls: Arc<Mutex<BTreeSet<&'static str>>>,
+    omitted: &'static str,
+}
+
+impl Queue for Spy {
+    fn fork(&self) -> Result<Self, DeviceError> {
+        Ok(Self { cpu: self.cpu.fork()?, calls: Arc::clone(&self.calls), omitted: self.omitted })
+    }
+}
+
+macro_rules! returning {
+    ($($name:ident($($argument:ident: $type:ty),*) -> $result:ty;)*) => {$(
+        fn $name(&self, $($argument: $type),*) -> Result<$result, DeviceError> {
+            self.calls.lock().insert(stringify!($name));
+            self.cpu.$name($($argument),*)
+        }
+    )*};
+}
+
+macro_rules! queued {
+    ($($name:ident($($argument:ident: $type:ty),*);)*) => {$(
+        fn $name(&self, $($argument: $type),*) {
+            self.calls.lock().insert(stringify!($name));
+            if self.omitted != stringify!($name) {
+                self.cpu.$name($($argument),*);
+            }
+        }
+    )*};
+}
+
+type Matrix = <Cpu as Backend>::Matrix;
+type Rows = <Cpu as Backend>::Rows;
+type Kv = <Cpu as Backend>::Kv;
+type Step = <Cpu as Backend>::Step;
+type Picks = <Cpu as Backend>::Picks;
+
+impl Backend for Spy {
+    type Matrix = Matrix;
+    type Rows = Rows;
+    type Kv = Kv;
+    type Step = Step;
+    type Picks = Picks;
+
+    fn kv_dtype(&self) -> KvDtype {
+        self.cpu.kv_dtype()
+    }
+
+    fn with_kv_dtype(self, dtype: KvDtype) -> Self {
+        Self { cpu: self.cpu.with_kv_dtype(dtype), ..self }
+    }
+
+    fn kind(&self) -> &str {
+        self.cpu.kind()
+    }
+
+    fn describe(&self) -> String {
+        self.cpu.describe()
+    }
+
+    fn page_bytes(&self, heads: Heads) -> usize {
+        self.cpu.page_bytes(heads)
+    }
+
+    returning! {
+        matrix(parts: &[HostMatrix<'_>]) -> Matrix;
+        gated_matrix(gate: HostMatrix<'_>, up: HostMatrix<'_>) -> Matrix;
+        rows(capacity: usize, width: usize) -> Rows;
+        operands(capacity: usize, width: usize, dtype: Dtype) -> Rows;
+        upload(values: &[f32], width: usize) -> Rows;
+        kv(shape: KvShape) -> Kv;
+        states(shape: KvShape) -> Kv;
+        step(rows: usize, context: usize, shape: KvShape) -> Step;
+        picks(slots: usize) -> Picks;
+        read_picks(picks: &Picks, count: usize) -> Vec<Sampled>;
+        download(rows: &Rows) -> Vec<f32>;
+    }
+
+    queued! {
+        stage(batch: &Batch, step: &mut Step);
+        embed(table: &Matrix, step: &Step, picks: &Picks, out: &mut Rows);
+        rms_norm(x: &Rows, weight: &Rows, eps: f32, out: &mut Rows);
+        product(x: &Rows, weight: &Matrix, out: &mut Rows);
+        add_product(x: &Rows, weight: &Matrix, out: &mut Rows);
+        add_bias(bias: &Rows, x: &mut Rows);
+        gate(x: &Rows, out: &mut Rows);
+        norm_heads(qkv: &mut Rows, heads: Heads, weights: &Rows, eps: f32);
+        rope_and_store(qkv: &mut Rows, angles: &Rows, step: &Step, kv: &Kv, layer: usize);
+        attend(qkv: &Rows, step: &Step, kv: &Kv, layer: usize, window: Option<usize>, out: &mut Rows);
+        gather(x: &Rows, step: &Step, out: &mut Rows);
+        keep(x: &Rows, step: &Step, states: &Kv, layer: usize);
+        recall(states: &Kv, layer: usize, step: &Step, list: Cells, out: &mut Rows);
+        paste(x: &Rows, column: usize, out: &mut Rows);
+        spread(x: &Rows, columns: &Rows, out: &mut Rows);
+        sample(logits: &Rows, vocab: usize, step: &Step, picks: &mut Picks);
+    }
+}
+
+/// Runs `checks` without the operation `omitted`. Returns whether they passed, and what they called.
+fn run(checks: &[Check], omitted: &'static str) -> (bool, BTreeSet<&'static str>) {
+    let spy = Spy { cpu: Cpu::new(1, Isa::best()).unwrap(), calls: Arc::default(), omitted };
+    let all_pass = || checks.iter().all(|check| check.run(&spy, 0.0).is_ok());
+    // The next operation may panic at the shape of an output that was never written.
+    let has_passed = catch_unwind(AssertUnwindSafe(all_pass)).unwrap_or(false);
+    (has_passed, spy.calls.lock().clone())
+}
+
+fn assert_covers_every_operation(checks: &[Check]) {
+    let (has_passed, calls) = run(checks, "");
+    assert!(has_passed);
+    assert_eq!(calls, operations().into_iter().map(|(name, _)| name).collect());
+    for (name, _) in operations().into_iter().filter(|(_, returns)| !returns) {
+        assert!(!run(checks, name).0, "the checks pass although {name} does nothing");
+    }
+}
+
+#[test]
+fn a_nodes_check_at_its_start_covers_every_operation() {
+    let linear = Weight::new(Format::BF16, 40, 24);
+    let shapes = Shapes {
+        weights: vec![linear, Weight { is_gated: true, ..linear }],
+        heads: Heads { query: 2, kv: 1, dim: 8 },
+        hidden_size: 40,
+        logits: 24,
+        vocab: 24,
+        rows: 8,
+    };
+    assert_covers_every_operation(&conformance::shape_checks(&shapes, KvDtype::Bf16));
+}
+
+#[test]
+fn the_checks_of_the_gpu_kit_cover_every_operation() {
+    assert_covers_every_operation(&conformance::checks());
+}
