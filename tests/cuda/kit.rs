@@ -10,7 +10,7 @@ use std::time::Duration;
 use serde_json::{Value, json};
 use tandem_kernels::cuda::Program;
 use tandem_tests::client::HANG;
-use tandem_tests::process::{path, refuse, signal, succeed};
+use tandem_tests::process::{finish, path, refuse, signal, succeed};
 use tempfile::TempDir;
 use tokio::process::Command;
 
@@ -130,7 +130,7 @@ async fn a_wrong_kernel_a_hang_and_a_missing_nccl_are_named_and_cost_no_other_re
         "problems",
         &["kernels: ", "the reference gives", "tandem_product_quantized_16_u5_"]
     ));
-    assert!(report.lists("problems", &["tensor-cores: ", "had not ended after 20 s"]));
+    assert!(report.lists("problems", &["tensor-cores: ", "the rounding of mma", "killed", "20s"]));
     assert!(
         report.lists("could_not_run", &["nccl: ", "libnccl.so.2 was not found", "nvidia-nccl"])
     );
@@ -200,6 +200,10 @@ async fn a_wrong_kernel_a_hang_and_a_missing_nccl_are_named_and_cost_no_other_re
     );
     assert!(mismatch["index"].is_u64() && mismatch["got"] != mismatch["want"]);
     let only = ["--stage", "kernels", "--check", name];
+    let mut in_its_folder = rehearsal(&machine, &only);
+    in_its_folder.args(["--out", path(&report.folder)]);
+    let (code, _, err) = finish(in_its_folder).await;
+    assert!(code == Some(1) && err.contains("--check would replace all results"), "{err}");
     let repeated = Report::of(rehearsal(&machine, &only)).await;
     assert_eq!(repeated.checks("kernels")[0]["mismatch"], *mismatch);
     assert_eq!(Report::of(rehearsal(&Machine::new(GPU), &only)).await.code, Some(0));
@@ -218,6 +222,15 @@ async fn a_kernel_that_faults_costs_only_the_checks_that_launch_it() {
     );
     assert_eq!(passed, ["a profile for the planner", "kernels of one row"], "{}", report.printed);
     assert!(report.with_status("timings", "not_run").is_empty());
+}
+
+#[tokio::test]
+async fn a_check_that_hangs_can_be_repeated_too() {
+    let machine = Machine::new(GPU).with("STAND_IN_HANG", "tandem_recall");
+    let only = ["--stage=kernels", "--check=hidden states of 5 values", "--time-limit=kernels=20s"];
+    let report = Report::of(rehearsal(&machine, &only)).await;
+    let repeat = report.with_status("kernels", "timed_out")[0]["repeat"].as_str().unwrap();
+    assert!(repeat.contains("--check 'hidden states of 5 values'"), "{repeat}");
 }
 
 #[tokio::test]
@@ -323,6 +336,8 @@ async fn a_kit_that_is_killed_leaves_its_results_and_no_process() {
     };
     until(|| processes() >= 2).await;
     until(|| read_summary(&out).unwrap()["stages"][0]["checks"][0]["status"] == "running").await;
+    let log = || fs::read_to_string(out.path().join("log.txt")).unwrap_or_default();
+    until(|| log().contains("== serving: router")).await;
     signal(&kit, "KILL").await;
     until(|| processes() == 0).await;
     assert_eq!(read_summary(&out).unwrap()["stages"][1]["status"], "not_run");

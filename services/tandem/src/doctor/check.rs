@@ -13,6 +13,8 @@ type Run<'a> = Box<dyn FnOnce(Record<'_>) -> anyhow::Result<String> + 'a>;
 pub struct Check<'a> {
     pub name: String,
     pub run: Run<'a>,
+    /// Whether it takes a GPU well under a second.
+    pub is_brief: bool,
 }
 
 impl<'a> Check<'a> {
@@ -20,7 +22,7 @@ impl<'a> Check<'a> {
         name: impl Display,
         run: impl FnOnce(Record<'_>) -> anyhow::Result<String> + 'a,
     ) -> Self {
-        Self { name: name.to_string(), run: Box::new(run) }
+        Self { name: name.to_string(), run: Box::new(run), is_brief: false }
     }
 }
 

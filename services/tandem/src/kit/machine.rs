@@ -15,7 +15,7 @@ use crate::doctor::subject::Subject;
 use crate::{claim, devices};
 
 /// The checks at an 8B model's shapes hold its output layer and the logits of a step, several times.
-const HOST_BYTES: u64 = 4 << 30;
+const HOST_BYTES: u64 = 3 << 30;
 /// For a rehearsal, on the host and on the emulated GPU.
 const REHEARSAL_BYTES: u64 = 1 << 30;
 

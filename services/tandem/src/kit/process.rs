@@ -90,10 +90,12 @@ impl Drop for Process {
     }
 }
 
-/// The end of what a process printed, which is where it says why it failed, on one line.
+/// Why a process failed, on one line: Tandem's own error, or else the end of what it printed.
 pub fn last_lines(output: &str) -> String {
     let lines = Vec::from_iter(output.lines().map(str::trim).filter(|line| !line.is_empty()));
-    lines[lines.len().saturating_sub(3)..].join(" | ").chars().take(1000).collect()
+    let error = lines.iter().rfind(|line| line.starts_with("error: ")).map(|line| line.to_string());
+    let end = || lines[lines.len().saturating_sub(3)..].join(" | ");
+    error.unwrap_or_else(end).chars().take(1000).collect()
 }
 
 /// Runs a Python script on `input`, and calls `on_result` with each JSON object that it prints.

@@ -3,6 +3,7 @@
 use std::ffi::OsString;
 use std::path::PathBuf;
 use std::process::Command;
+use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
@@ -19,6 +20,8 @@ pub struct Job {
     pub rehearsal: Option<Rehearsal>,
     /// The GPU to check, then any other of its architecture. Empty on the CPU.
     pub gpus: Vec<usize>,
+    /// How long the runner gives a check.
+    pub check_limit: Duration,
     /// The report's folder.
     pub out: PathBuf,
     /// A folder that lasts for the call.
@@ -83,8 +86,8 @@ pub enum Event {
     Surveyed { facts: Map<String, Value>, gpus: Vec<usize> },
     /// The names of all the stage's checks.
     Planned(Vec<String>),
-    /// The check with this place among them has begun.
-    Started(usize),
+    /// The check with this place among them has begun. `repeat` is for the report, should it fail.
+    Started { index: usize, is_brief: bool, repeat: Option<String> },
     /// The running check has measured this.
     Figure(Value),
     /// The running check has ended.

@@ -4,6 +4,7 @@ use std::collections::BTreeSet;
 use std::io::Write;
 use std::path::Path;
 use std::process::ExitCode;
+use std::time::Duration;
 
 use anyhow::{Context, anyhow, bail, ensure};
 use clap::ValueEnum;
@@ -13,12 +14,27 @@ use tokio::time::Instant;
 use super::Kit;
 use super::environment::{Environment, LIBRARY_PATH};
 use super::folder::{Folder, LOG, SUMMARY};
-use super::process::last_lines;
 use super::protocol::{Event, Job, Task};
 use super::stage::{Limits, SURVEY_LIMIT, Stage};
 use super::summary::{CheckResult, Rehearsal, StageResult, Status, Summary};
 use super::supervised::{Waited, Worker};
 use crate::signals::Signals;
+
+/// How often the log of a running stage is copied to the report.
+const LOG_INTERVAL: Duration = Duration::from_secs(2);
+
+/// How far a worker has come.
+struct Progress {
+    /// The place of the check that has begun and not ended.
+    running: Option<usize>,
+    has_finished_one: bool,
+    /// When that check began, or else when the last one ended.
+    since: Instant,
+    /// How long the worker gets from then on.
+    limit: Duration,
+    /// Why it cannot do its task, if it has said so.
+    inability: Option<String>,
+}
 
 struct Runner {
     job: Job,
@@ -60,11 +76,17 @@ async fn run_stages(args: &Kit, scratch: &Path) -> anyhow::Result<ExitCode> {
     );
     let mut runner = Runner::prepare(args, scratch).await?;
     for stage in &stages {
-        *runner.summary.stage(*stage) = StageResult::new(*stage);
+        let result = runner.summary.stage(*stage);
+        ensure!(
+            args.check.is_none() || result.checks.len() <= 1,
+            "--check would replace all results of {stage} in {}; give --out another folder",
+            args.out.display()
+        );
+        *result = StageResult::new(*stage);
     }
     for stage in &stages {
         let given = args.time_limit.iter().rfind(|(named, _)| named == stage);
-        let given = given.map(|(_, limit)| Limits { stage: *limit, check: *limit });
+        let given = given.map(|(_, limit)| Limits::uniform(*limit));
         runner.run_stage(*stage, given.unwrap_or(stage.limits(args.rehearse)), &args.check).await?;
     }
     runner.print_conclusion();
@@ -88,9 +110,8 @@ async fn survey(
             "the NVIDIA driver did not answer in {SURVEY_LIMIT:?}; check that nvidia-smi works"
         ),
         _ => bail!(
-            "looking at the GPUs ended with {}: {}; check that nvidia-smi works",
-            stopped.status,
-            last_lines(&stopped.output)
+            "the look at the GPUs {}; check that nvidia-smi works",
+            stopped.err().unwrap_or_default()
         ),
     }
 }
@@ -115,6 +136,7 @@ impl Runner {
             task: Task::Survey,
             rehearsal,
             gpus: Vec::new(),
+            check_limit: SURVEY_LIMIT,
             out,
             scratch: scratch.into(),
             python: args.python.clone(),
@@ -170,6 +192,7 @@ impl Runner {
     ) -> anyhow::Result<()> {
         say(format!("\n{stage}, for up to {:?}", limits.stage));
         let start = Instant::now();
+        self.job.check_limit = limits.check;
         self.summary.stage(stage).status = Status::Running;
         self.save()?;
         let mut first_check = 0;
@@ -205,73 +228,103 @@ impl Runner {
     ) -> anyhow::Result<()> {
         let log = self.job.scratch.join("worker.log");
         let mut worker = Worker::start(&self.job, task, &self.environment, &log)?;
-        let mut running = None;
-        let mut has_finished_one = false;
-        let mut since = Instant::now();
-        let mut inability = None;
-        let is_late = loop {
-            let event = match worker.next(stage_end.min(since + limits.check)).await {
-                Waited::Event(event) => event,
-                Waited::Exited => break false,
-                Waited::TimedOut => break true,
-            };
-            let checks = &mut self.summary.stage(stage).checks;
-            match (event, running) {
-                (Event::Planned(names), _) if checks.is_empty() => {
-                    checks.extend(
-                        names
-                            .into_iter()
-                            .map(|name| CheckResult { name, ..CheckResult::default() }),
-                    );
-                }
-                (Event::Started(index), _) => {
-                    checks[index].status = Status::Running;
-                    running = Some(index);
-                    since = Instant::now();
-                }
-                (Event::Figure(figure), Some(index)) => checks[index].figures.push(figure),
-                (Event::Finished(result), Some(index)) => {
-                    self.finish_check(stage, index, *result);
-                    running = None;
-                    has_finished_one = true;
-                    since = Instant::now();
-                }
-                (Event::Unable(why), _) => inability = Some(why),
-                _ => {}
-            }
-            self.save()?;
+        let mut progress = Progress {
+            running: None,
+            has_finished_one: false,
+            since: Instant::now(),
+            limit: limits.check,
+            inability: None,
         };
-        let seconds = since.elapsed().as_secs_f64();
-        let stopped = worker.stop().await;
-        self.log += &stopped.output;
+        let mut log_due = Instant::now() + LOG_INTERVAL;
+        let timeout = loop {
+            let check_end = progress.since + progress.limit;
+            match worker.next(stage_end.min(check_end).min(log_due)).await {
+                Waited::Event(event) => self.take_event(stage, event, &mut progress, limits)?,
+                Waited::Exited => break None,
+                Waited::TimedOut if Instant::now() >= stage_end => {
+                    break Some(format!(
+                        "it was killed at the stage's limit of {:?}",
+                        limits.stage
+                    ));
+                }
+                Waited::TimedOut if Instant::now() >= check_end => {
+                    break Some(format!("it hung, and was killed after {:?}", progress.limit));
+                }
+                Waited::TimedOut => {}
+            }
+            if Instant::now() >= log_due {
+                self.folder.write_text(LOG, &(self.log.clone() + &worker.output()))?;
+                log_due = Instant::now() + LOG_INTERVAL;
+            }
+        };
+        let ended = worker.stop().await;
+        self.log += &worker.output();
         self.folder.write_text(LOG, &self.log)?;
 
-        let (status, message) = if is_late {
-            (Status::TimedOut, format!("it had not ended after {seconds:.0} s, and was killed"))
-        } else {
-            let crash = || {
-                format!(
-                    "its process ended with {}: {}",
-                    stopped.status,
-                    last_lines(&stopped.output)
-                )
-            };
-            (Status::Failed, inability.unwrap_or_else(crash))
+        let (status, message) = match (timeout, progress.inability.take(), ended) {
+            (Some(timeout), ..) => (Status::TimedOut, timeout),
+            (_, Some(inability), _) => (Status::Failed, inability),
+            (_, _, Err(crash)) => (Status::Failed, format!("its process {crash}")),
+            (_, _, Ok(())) if progress.has_finished_one && progress.running.is_none() => {
+                return Ok(());
+            }
+            (_, _, Ok(())) => (Status::Failed, "its process ended with no result".into()),
         };
-        if let Some(index) = running {
-            self.finish_check(
-                stage,
-                index,
-                CheckResult { status, seconds, message, ..CheckResult::default() },
-            );
-        } else if !has_finished_one {
-            let error = self.folder.redactor.apply(&message);
-            say(format!("  {status}: {error}"));
-            let result = self.summary.stage(stage);
-            result.status = status;
-            result.error = Some(error);
+        self.blame(stage, &progress, status, message);
+        self.save()
+    }
+
+    fn take_event(
+        &mut self,
+        stage: Stage,
+        event: Event,
+        progress: &mut Progress,
+        limits: Limits,
+    ) -> anyhow::Result<()> {
+        let checks = &mut self.summary.stage(stage).checks;
+        match (event, progress.running) {
+            (Event::Planned(names), _) if checks.is_empty() => {
+                checks.extend(
+                    names.into_iter().map(|name| CheckResult { name, ..CheckResult::default() }),
+                );
+            }
+            (Event::Started { index, is_brief, repeat }, _) => {
+                checks[index].status = Status::Running;
+                checks[index].repeat = repeat;
+                progress.running = Some(index);
+                progress.since = Instant::now();
+                progress.limit = if is_brief { limits.brief_check } else { limits.check };
+            }
+            (Event::Figure(figure), Some(index)) => checks[index].figures.push(figure),
+            (Event::Finished(result), Some(index)) => {
+                self.finish_check(stage, index, *result);
+                progress.running = None;
+                progress.has_finished_one = true;
+                progress.since = Instant::now();
+                progress.limit = limits.brief_check;
+            }
+            (Event::Unable(why), _) => progress.inability = Some(why),
+            _ => {}
         }
         self.save()
+    }
+
+    /// Puts a worker's bad end down to its running check, or else to the stage.
+    fn blame(&mut self, stage: Stage, progress: &Progress, status: Status, message: String) {
+        if let Some(index) = progress.running {
+            let seconds = progress.since.elapsed().as_secs_f64();
+            let result = CheckResult { status, seconds, message, ..CheckResult::default() };
+            return self.finish_check(stage, index, result);
+        }
+        let error = self.folder.redactor.apply(&message);
+        let result = self.summary.stage(stage);
+        // A worker that has lost its GPU may well end badly, and the next one can still go on.
+        if progress.has_finished_one && result.count(Status::NotRun) > 0 {
+            return;
+        }
+        say(format!("  {status}: outside the checks: {error}"));
+        result.status = status;
+        result.error = Some(error);
     }
 
     fn finish_check(&mut self, stage: Stage, index: usize, result: CheckResult) {
@@ -279,6 +332,7 @@ impl Runner {
         *check = CheckResult {
             name: std::mem::take(&mut check.name),
             figures: std::mem::take(&mut check.figures),
+            repeat: check.repeat.take().filter(|_| result.status.is_problem()),
             message: self.folder.redactor.apply(&result.message),
             ..result
         };

@@ -32,16 +32,24 @@ pub struct Limits {
     pub stage: Duration,
     /// Shorter than the stage's, so that a hang leaves time for the other checks.
     pub check: Duration,
+    /// For a check that takes well under a second. A hanging kernel may be in dozens of those.
+    pub brief_check: Duration,
+}
+
+impl Limits {
+    pub fn uniform(limit: Duration) -> Self {
+        Self { stage: limit, check: limit, brief_check: limit }
+    }
 }
 
 impl Stage {
     pub fn limits(self, is_rehearsal: bool) -> Limits {
         let (stage, check) = match self {
             Self::Kernels => (200, 90),
-            Self::Serving => (180, 80),
+            Self::Serving => (180, 110),
             Self::Nccl => (130, 60),
             Self::Timings => (310, 100),
-            Self::Sanitizer => (180, 70),
+            Self::Sanitizer => (180, 60),
             Self::TensorCores => (25, 25),
         };
         // A rehearsal has the C++ compiler build each kernel, and is on no borrowed machine.
@@ -49,6 +57,7 @@ impl Stage {
         Limits {
             stage: Duration::from_secs(factor * stage),
             check: Duration::from_secs(factor * check),
+            brief_check: Duration::from_secs(factor * 12),
         }
     }
 }

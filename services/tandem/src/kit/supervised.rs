@@ -12,6 +12,7 @@ use tokio::process::Child;
 use tokio::time::{Instant, timeout, timeout_at};
 
 use super::environment::Environment;
+use super::process::last_lines;
 use super::protocol::{Event, Job, Task};
 use super::stage::KILL_LIMIT;
 
@@ -27,14 +28,6 @@ pub enum Waited {
     Event(Event),
     Exited,
     TimedOut,
-}
-
-/// What is known of a worker that has been stopped.
-pub struct Stopped {
-    /// Its exit status or its signal.
-    pub status: String,
-    /// All that it and its children printed.
-    pub output: String,
 }
 
 impl Worker {
@@ -68,17 +61,22 @@ impl Worker {
         }
     }
 
-    /// Kills it with all that it started.
-    pub async fn stop(mut self) -> Stopped {
+    /// All that it and its children have printed.
+    pub fn output(&self) -> String {
+        String::from_utf8_lossy(&std::fs::read(&self.log).unwrap_or_default()).into()
+    }
+
+    /// Kills it with all that it started. Unless it had ended with success, the error says how it ended.
+    pub async fn stop(&mut self) -> Result<(), String> {
         // It has not been waited for, so its id is still its own.
         if let Some(group) = self.child.id().and_then(|id| Pid::from_raw(id as i32)) {
             let _ = kill_process_group(group, Signal::KILL);
         }
         let status = match timeout(KILL_LIMIT, self.child.wait()).await {
+            Ok(Ok(status)) if status.success() => return Ok(()),
             Ok(Ok(status)) => status.to_string(),
             _ => "no status".into(),
         };
-        let output = String::from_utf8_lossy(&std::fs::read(&self.log).unwrap_or_default()).into();
-        Stopped { status, output }
+        Err(format!("ended with {status}: {}", last_lines(&self.output())))
     }
 }

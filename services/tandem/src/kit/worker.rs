@@ -7,7 +7,7 @@ use std::process::ExitCode;
 use std::time::Instant;
 
 use anyhow::{Context, ensure};
-use rustix::process::{Signal, getpid, kill_process_group};
+use rustix::process::{Signal, getpid, kill_process, kill_process_group};
 use tandem_kernels::LaunchLog;
 use tandem_kernels::conformance::Failure;
 use tandem_kernels::cuda::Cuda;
@@ -47,6 +47,14 @@ impl Events {
 pub fn run(job: &Job) -> anyhow::Result<ExitCode> {
     let is_workload = matches!(job.task, Task::SanitizerWorkload | Task::ProfilerWorkload { .. });
     let events = (!is_workload).then(Events::open).transpose()?;
+    if is_workload {
+        // The tool that started it may have given it a process group that the runner does not kill.
+        let limit = job.check_limit;
+        std::thread::spawn(move || {
+            std::thread::sleep(limit);
+            kill_process(getpid(), Signal::KILL)
+        });
+    }
     let outcome = match (&job.task, &events) {
         (Task::Survey, Some(events)) => machine::survey(job).map(|event| events.send(&event)),
         _ => devices::open(&job.hardware(), 1).and_then(|(devices, _)| match devices {
@@ -98,12 +106,10 @@ fn run_on<B: Yardstick>(
     events.send(&Event::Planned(checks.iter().map(|check| check.name.clone()).collect()));
     for (index, check) in checks.into_iter().enumerate().skip(first_check) {
         println!("\n== {stage}: {}", check.name);
-        events.send(&Event::Started(index));
-        let mut result = run_check(backend, check, events);
-        if let Some(gpu) = gpu.filter(|_| stage == Stage::Kernels && result.status.is_problem()) {
-            result.repeat = Some(stages::kernels::repeat_command(gpu.gpu(), &result.name));
-        }
-        events.send(&Event::Finished(Box::new(result)));
+        let repeatable = gpu.filter(|_| stage == Stage::Kernels);
+        let repeat = repeatable.map(|gpu| stages::kernels::repeat_command(gpu.gpu(), &check.name));
+        events.send(&Event::Started { index, is_brief: check.is_brief, repeat });
+        events.send(&Event::Finished(Box::new(run_check(backend, check, events))));
         // A fault lasts for the rest of the process, so the runner starts another.
         if backend.wait(0).is_err() {
             break;
@@ -119,6 +125,8 @@ fn run_check<B: Yardstick>(backend: &B, check: Check<'_>, events: &Events) -> Ch
         println!("{:<44} {figure}", figure.name);
         events.send(&Event::Figure(serde_json::json!(figure)));
     });
+    // A fault may show only now.
+    let outcome = outcome.and_then(|found| Ok(backend.wait(0).map(|()| found)?));
     let mismatch = match outcome.as_ref().err().and_then(anyhow::Error::downcast_ref) {
         Some(Failure::Mismatch { check, mismatch }) => Some(WrongValue::new(check, mismatch)),
         _ => None,

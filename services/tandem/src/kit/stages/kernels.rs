@@ -21,12 +21,13 @@ pub fn checks<'a, B: Yardstick>(
     is_repeat: bool,
 ) -> Vec<Check<'a>> {
     let conformance = |checks: Vec<_>| checks.into_iter().map(|check| conforms(backend, check));
+    let brief = |check| Check { is_brief: true, ..check };
     let mut checks = vec![Check::new("compiling every kernel", move |_| {
         Ok(format!("{} kernels loaded", load_all_kernels(gpu.ok_or_else(needs_gpu)?)?))
     })];
-    checks.extend(conformance(conformance::checks()));
+    checks.extend(conformance(conformance::checks()).map(brief));
     checks.push(promise(backend, None, KvDtype::Bf16));
-    checks.extend(conformance(conformance::quantized_checks(B::ROTATES)));
+    checks.extend(conformance(conformance::quantized_checks(B::ROTATES)).map(brief));
     checks.push(promise(backend, Some(Quantize::Int4), KvDtype::Int8));
 
     // What a node checks at its start.

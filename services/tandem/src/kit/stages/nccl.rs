@@ -45,7 +45,8 @@ fn over_nccl(job: &Job, record: Record<'_>) -> anyhow::Result<String> {
     let has_two_gpus = job.gpus.len() > 1;
     let mut ends = ends(job, "nccl", 2)?;
     for (end, host) in ends.iter_mut().zip(["sender", "receiver"]) {
-        end.env("NCCL_DEBUG", "INFO");
+        // NCCL flushes its log line by line only if that is a named file.
+        end.env("NCCL_DEBUG", "INFO").env("NCCL_DEBUG_FILE", "/dev/stderr");
         if !has_two_gpus {
             end.envs(OVER_SOCKETS).env("NCCL_HOSTID", host);
         }

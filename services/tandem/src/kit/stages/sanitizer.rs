@@ -2,6 +2,7 @@
 
 use std::collections::HashSet;
 use std::process::{Command, ExitStatus};
+use std::time::Instant;
 
 use anyhow::{bail, ensure};
 use serde::Deserialize;
@@ -18,6 +19,8 @@ use crate::kit::stage::Stage;
 use crate::kit::summary::CheckResult;
 
 const PROFILED_KERNELS: usize = 3;
+/// Starts the line with which the workload says that it has left some checks out.
+const OUT_OF_TIME: &str = "there was time for ";
 
 pub fn checks(job: &Job) -> Vec<Check<'_>> {
     vec![
@@ -32,8 +35,9 @@ pub fn checks(job: &Job) -> Vec<Check<'_>> {
 }
 
 /// The conformance checks, each after a line with its name, so that the log shows which one a finding
-/// belongs to and how far a slow tool came.
+/// belongs to. It stops before the runner would kill it, so that a slow tool still gives its verdict.
 pub fn workload<B: Yardstick>(backend: &B, gpu: Option<&Cuda>, job: &Job) -> anyhow::Result<()> {
+    let start = Instant::now();
     let mut checks = [conformance::checks(), conformance::quantized_checks(B::ROTATES)].concat();
     checks.retain(|check| !check.is_row_sweep());
     if job.rehearsal.is_some() {
@@ -41,7 +45,11 @@ pub fn workload<B: Yardstick>(backend: &B, gpu: Option<&Cuda>, job: &Job) -> any
     } else if let Some(gpu) = gpu {
         load_all_kernels(gpu)?;
     }
-    for check in checks {
+    for (done, check) in checks.iter().enumerate() {
+        if start.elapsed() > job.check_limit * 3 / 4 {
+            println!("{OUT_OF_TIME}{done} of {} checks", checks.len());
+            break;
+        }
         println!("{check}");
         match check.run(backend, B::TOLERANCE) {
             // The first stage reports it, and the tool may yet show its cause.
@@ -82,9 +90,14 @@ fn judge_sanitizer(has_succeeded: bool, output: &str) -> anyhow::Result<String> 
     if let Some(line) = findings().find(|line| line.contains("Device not supported")) {
         bail!(Skipped(format!("compute-sanitizer says: {line}")));
     }
-    let summary = findings().rfind(|line| line.contains(" SUMMARY: "));
+    let summary = findings().find(|line| line.contains(" SUMMARY: "));
     match summary.filter(|summary| summary.contains(" SUMMARY: 0 ")) {
-        Some(clean) if has_succeeded => Ok(clean.into()),
+        Some(clean) if has_succeeded => {
+            match output.lines().find(|line| line.starts_with(OUT_OF_TIME)) {
+                Some(cut) => bail!(Skipped(format!("{clean}, but {cut}; raise --time-limit"))),
+                None => Ok(clean.into()),
+            }
+        }
         None if summary.is_some() => {
             let first = findings().filter(|line| *line != "COMPUTE-SANITIZER").take(4);
             bail!(
@@ -149,6 +162,8 @@ fn profile(job: &Job) -> anyhow::Result<String> {
         let (status, output) = run_under("ncu", &flags, job, task)?;
         let forbidden = "ncu may not read the GPU's counters; run the kit as root";
         ensure!(!output.contains("ERR_NVGPUCTRPERM"), Skipped(forbidden.into()));
+        let unsupported = "ncu cannot start its profiler on this machine";
+        ensure!(!output.contains("Failed to initialize the profiler"), Skipped(unsupported.into()));
         ensure!(
             status.success() && output.contains("Duration"),
             "ncu profiled nothing: {}",
@@ -183,6 +198,8 @@ mod tests {
         );
         assert!(judge(false, &["ERROR SUMMARY: 0 errors"]).is_err());
         assert!(judge(true, &[]).is_err());
+        let cut = format!("{OUT_OF_TIME}3 of 60 checks\n========= {no_race}");
+        assert!(judge_sanitizer(true, &cut).unwrap_err().is::<Skipped>());
         let found = [
             "Invalid __global__ read of size 4 bytes",
             "    at tandem_norm+0x70",

@@ -11,7 +11,7 @@ use tandem_model::tiny::{Tiny, VOCAB};
 use crate::doctor::check::{Check, Figure, Record, Skipped};
 use crate::doctor::correctness::save;
 use crate::kit::process::{Process, run_python};
-use crate::kit::protocol::Job;
+use crate::kit::protocol::{Job, Task};
 
 const ANSWER_TOKENS: usize = 24;
 
@@ -138,6 +138,9 @@ fn answers_file(job: &Job) -> PathBuf {
 }
 
 fn disaggregated_answers(job: &Job) -> anyhow::Result<Vec<Answer>> {
+    if let Task::Stage { only: Some(_), .. } = job.task {
+        disaggregated(job, &mut drop)?;
+    }
     let lacking = |_| Skipped("the stage's first check has left no answers to compare".into());
     Ok(serde_json::from_slice(&std::fs::read(answers_file(job)).map_err(lacking)?)?)
 }
