@@ -201,3 +201,54 @@ impl Summary {
         self.could_not_run = self.stages.iter().flat_map(StageResult::could_not_run).collect();
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+    use tandem_loadtest::stored;
+
+    use super::*;
+
+    #[test]
+    fn a_summary_of_version_1_opens_whole() {
+        let check = json!({
+            "name": "hidden states of 5 values",
+            "status": "failed",
+            "seconds": 0.5,
+            "message": "value 3 is NaN",
+            "mismatch": {
+                "operation": "states",
+                "kernels": ["tandem_recall"],
+                "shapes": "hidden states of 5 values",
+                "seed": 7,
+                "index": 3,
+                "got": "NaN (0x7fc00000)",
+                "want": "1e0 (0x3f800000)",
+                "want_from": "the reference",
+            },
+            "repeat": "./run --rehearse",
+            "kernels": ["tandem_keep", "tandem_recall"],
+            "figures": [{"name": "read bandwidth", "value": 1.5, "unit": "GB/s"}],
+        });
+        let saved = json!({
+            "format": "tandem-gpu-kit",
+            "version": 1,
+            "tandem": "0.1.0",
+            "rehearsal": "emulated_gpu",
+            "machine": {"NVRTC": "13.0"},
+            "problems": ["kernels: hidden states of 5 values: value 3 is NaN", "tensor-cores: it hung"],
+            "could_not_run": [],
+            "stages": [
+                {"name": "kernels", "status": "failed", "seconds": 1.5, "checks": [check]},
+                {"name": "tensor-cores", "status": "timed_out", "seconds": 25.0, "error": "it hung", "checks": []},
+            ],
+        });
+        let file = tempfile::NamedTempFile::new().unwrap();
+        std::fs::write(&file, saved.to_string()).unwrap();
+        let mut summary: Summary = stored::read(file.path()).unwrap();
+        summary.refresh();
+        let mut written = Vec::new();
+        stored::write_indented(&summary, &mut written).unwrap();
+        assert_eq!(serde_json::from_slice::<Value>(&written).unwrap(), saved);
+    }
+}
