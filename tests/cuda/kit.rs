@@ -369,6 +369,9 @@ async fn a_machine_that_cannot_run_it_gets_one_line_with_the_remedy() {
     fs::write(&log, "mine").unwrap();
     refuse(kit(&gpu(), path(&out)), "has a log.txt", "an empty folder").await;
     assert_eq!(fs::read_to_string(log).unwrap(), "mine");
+    fs::write(out.path().join("summary.json"), r#"{"format": "tandem-gpu-kit", "version": 2}"#)
+        .unwrap();
+    refuse(kit(&gpu(), path(&out)), "newer than this release", "an empty folder").await;
     let machine = gpu();
     let real = Report::of(machine.tandem(&["gpu-kit", "--stage", "tensor-cores"])).await;
     assert_eq!((real.code, &real.summary["rehearsal"]), (Some(0), &Value::Null));

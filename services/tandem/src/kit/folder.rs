@@ -42,6 +42,7 @@ impl Folder {
         };
         match self.read_summary() {
             Ok(summary) => Ok(Some(summary)),
+            Err(why) if taken == SUMMARY => bail!("{why}, or give --out an empty folder"),
             Err(_) => bail!(
                 "{shown} has a {taken} that this kit cannot add to; give --out an empty folder"
             ),
