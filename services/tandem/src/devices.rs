@@ -65,7 +65,7 @@ fn named_gpus(args: &Hardware, most: usize) -> anyhow::Result<Vec<Cuda>> {
 
 /// The usable GPU with the most free memory, then others of its architecture, or else the CPU.
 fn choose(args: &Hardware, most: usize) -> anyhow::Result<(Devices, String)> {
-    let (compiler, mut usable) = match usable_gpus(args) {
+    let (compiler, usable) = match usable_gpus(args) {
         Ok(found) => found,
         Err(cause) => {
             let cpu = cpu(args)?;
@@ -77,8 +77,6 @@ fn choose(args: &Hardware, most: usize) -> anyhow::Result<(Devices, String)> {
             return Ok((Devices::Cpu(cpu), why));
         }
     };
-    // In whole GiB, so that idle GPUs keep their order.
-    usable.sort_by_key(|(gpu, free)| (Reverse(free.div_ceil(1 << 30)), gpu.ordinal));
     let all = usable.iter().map(|(gpu, _)| gpu);
     let alike = all.filter(|gpu| gpu.capability == usable[0].0.capability);
     // One that another job has mostly taken would only fail the start.
@@ -97,7 +95,7 @@ fn choose(args: &Hardware, most: usize) -> anyhow::Result<(Devices, String)> {
     Ok((Devices::Gpus(open_gpus(&chosen, &compiler)?), why))
 }
 
-/// Each with its free memory. If there is none, the error is the first GPU's.
+/// Each with its free memory, the most first. If there is none, the error is the first GPU's.
 pub fn usable_gpus(args: &Hardware) -> Result<(Compiler, Vec<(Gpu, u64)>), DeviceError> {
     let driver = Driver::start()?;
     let mut checks: Vec<_> = driver.gpus.iter().map(Gpu::check).collect();
@@ -113,7 +111,10 @@ pub fn usable_gpus(args: &Hardware) -> Result<(Compiler, Vec<(Gpu, u64)>), Devic
         tried.swap_remove(0)?;
     }
     let skip = |error: &DeviceError| tracing::warn!("--device auto passes over a GPU: {error}");
-    Ok((compiler, tried.into_iter().filter_map(|gpu| gpu.inspect_err(skip).ok()).collect()))
+    let mut usable = Vec::from_iter(tried.into_iter().filter_map(|gpu| gpu.inspect_err(skip).ok()));
+    // In whole GiB, so that idle GPUs keep their order.
+    usable.sort_by_key(|(gpu, free)| (Reverse(free.div_ceil(1 << 30)), gpu.ordinal));
+    Ok((compiler, usable))
 }
 
 /// Opens GPUs, and lets each copy KV from the others.

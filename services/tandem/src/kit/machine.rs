@@ -1,7 +1,5 @@
 //! The survey before the stages: what the machine has, and whether that is enough.
 
-use std::cmp::Reverse;
-
 use anyhow::ensure;
 use bytesize::ByteSize;
 use serde_json::{Map, Value};
@@ -41,8 +39,7 @@ pub fn survey(job: &Job) -> anyhow::Result<Event> {
 
 /// Returns the GPU with the most free memory, then the others of its architecture that have enough.
 fn survey_gpus(job: &Job, needed: u64, facts: &mut Facts) -> anyhow::Result<Vec<usize>> {
-    let (compiler, mut usable) = devices::usable_gpus(&job.hardware())?;
-    usable.sort_by_key(|(gpu, free)| (Reverse(free.div_ceil(1 << 30)), gpu.ordinal));
+    let (compiler, usable) = devices::usable_gpus(&job.hardware())?;
     let (best, free) = usable[0].clone();
     ensure!(
         free >= needed,

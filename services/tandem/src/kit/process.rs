@@ -78,7 +78,7 @@ impl Process {
         if status.success() { Ok(()) } else { Err(self.failure(status)) }
     }
 
-    pub fn failure(&self, status: ExitStatus) -> anyhow::Error {
+    fn failure(&self, status: ExitStatus) -> anyhow::Error {
         anyhow!("{} ended with {status}: {}", self.name, last_lines(&self.lines.join("\n")))
     }
 }
