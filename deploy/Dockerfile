@@ -30,4 +30,5 @@ ENV LD_LIBRARY_PATH=${LD_LIBRARY_PATH:+$LD_LIBRARY_PATH:}/usr/local/nvidia/lib64
 ENV HF_HOME=/cache/huggingface XDG_CACHE_HOME=/cache
 EXPOSE 8000 50051
 ENTRYPOINT ["/usr/local/bin/tandem"]
-CMD ["up", "--http=0.0.0.0:8000", "--grpc=0.0.0.0:50051"]
+# On these addresses it starts only with TANDEM_API_KEY, TANDEM_API_KEY_FILE or TANDEM_INSECURE.
+CMD ["up", "--http=[::]:8000", "--grpc=[::]:50051"]

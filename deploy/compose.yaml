@@ -47,7 +47,15 @@ services:
   router:
     <<: *tandem
     build: {context: .., dockerfile: deploy/Dockerfile}
-    command: [router, "--etcd=http://etcd:2379", --etcd-wait=1m, "--http=0.0.0.0:8000", "--grpc=0.0.0.0:50051"]
+    command:
+      - router
+      - --etcd=http://etcd:2379
+      - --etcd-wait=1m
+      - --http=[::]:8000
+      - --grpc=[::]:50051
+      - --insecure
+      # Other containers call it by this name. Any further name could be a web page's.
+      - --allowed-host=router,host.docker.internal
     ports: ["127.0.0.1:8000:8000", "127.0.0.1:50051:50051"]
   prefill:
     <<: *node

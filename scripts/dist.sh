@@ -10,7 +10,7 @@ home="$target/dist/$name"
 
 rm -rf "$home"
 mkdir -p "$home/completions"
-cp -R "$binary" LICENSE README.md docs deploy "$home/"
+cp -R "$binary" LICENSE README.md CHANGELOG.md docs deploy "$home/"
 mkdir -p "$home/proto/tandem"
 cp -R proto/tandem/v1 "$home/proto/tandem/"
 # These two build from the source.

@@ -139,7 +139,7 @@ get_guest() {
 # The clients that drive a cluster in the tests.
 get_clients() {
   [ -x "$tools/bin/clients-python" ] && return
-  pip_install "$tools/clients" 'openai~=3.76' 'jsonschema~=4.26' 'grpcio-tools~=1.86' pytest
+  pip_install "$tools/clients" 'openai~=3.76' 'jsonschema~=4.26' 'grpcio-reflection~=1.86' pytest
   launcher clients-python 'env PYTHONPATH="$tools/clients" PYTHONDONTWRITEBYTECODE=1 python3'
 }
 

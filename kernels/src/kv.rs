@@ -62,6 +62,12 @@ pub trait KvStore: Any + Send + Sync {
     /// those slots cannot go unnoticed.
     fn poison(&self, block: BlockId, slot: usize) -> Result<(), DeviceError>;
 
+    /// Fills a block with zeros in every layer.
+    fn clear(&self, block: BlockId) -> Result<(), DeviceError> {
+        let zeros = vec![0; self.page_bytes()];
+        (0..self.shape().layers).try_for_each(|layer| self.write(layer, &[block], &zeros))
+    }
+
     /// A checksum of pages where they lie. Pools of one revision agree on it.
     fn checksum(&self, layer: usize, blocks: &[BlockId]) -> Result<u32, DeviceError> {
         let mut pages = vec![0; blocks.len() * self.page_bytes()];

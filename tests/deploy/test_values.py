@@ -39,6 +39,8 @@ def container(rendered, name):
         ("cpu", "auth.apiKeys", ["two words"]),
         ("cpu", "etcd.external", ["etcd:2379"]),
         ("cpu", "etcd.externalSecret", "mine"),
+        ("cpu", "etcd.userSecret", "mine"),
+        ("cpu", "router.allowedOrigins", ["chat.example.com"]),
         ("cpu", "telemetry.sampleRatio", 2),
         ("gpu", "cache.existingClaim", "mine"),
         ("machine", "nodes.gpus", 9),
@@ -119,6 +121,33 @@ def test_rdma_pods_get_their_card_network_and_locked_memory():
         f"setcap cap_ipc_lock=ep {node['command'][0]}"
         in (ROOT / "deploy/Dockerfile").read_text()
     )
+
+
+@pytest.mark.parametrize(
+    ("example", "name"), [("cpu", "tandem-router"), ("machine", "tandem-single")]
+)
+def test_a_front_listens_on_both_families_and_is_insecure_only_without_keys(
+    example, name
+):
+    values = {
+        "auth": {"apiKeys": ["urgent priority=-2"]},
+        "router": {"allowedOrigins": ["https://a.test", "http://localhost:3000"]},
+    }
+    args = set(container(render(example, values), name)["args"])
+    origins = "--allowed-origin=https://a.test,http://localhost:3000"
+    assert {"--http=[::]:8000", "--grpc=[::]:50051", origins} <= args
+    assert "--insecure" not in args
+    keyless = render(example, {"auth": {"enabled": False}})
+    assert "--insecure" in container(keyless, name)["args"]
+
+
+def test_routers_and_nodes_get_etcd_s_user():
+    etcd = {"external": ["https://etcd:2379"], "userSecret": "login"}
+    rendered = render("cpu", {"etcd": etcd})
+    source = {"secretKeyRef": {"name": "login", "key": "password"}}
+    for name in ("tandem-router", "tandem-main-decode"):
+        env = container(rendered, name)["env"]
+        assert {"name": "TANDEM_ETCD_PASSWORD", "valueFrom": source} in env
 
 
 def test_text_stays_text():

@@ -93,7 +93,10 @@ async fn grpcurl_and_the_python_example() {
     let events = call("tandem.v1.Inference/GenerateStream", request).await;
     let text = String::from_iter(events.iter().filter_map(|event| event["delta"]["text"].as_str()));
     assert!(!text.is_empty() && whole["text"] == text, "{whole}");
-    let example = tool("clients-python", &["docs/examples/client.py", &server.address, "Hi"]);
+    let copy = model.path().join("client.py");
+    std::fs::write(&copy, include_str!("../../docs/examples/client.py")).unwrap();
+    let mut example = tool("clients-python", &["client.py", &server.address, "Hi"]);
+    example.current_dir(&model);
     assert_eq!(succeed(example).await.0, text + "\n");
 
     let endless = json!({"text": "a", "ignore_eos": true, "n": 8}).to_string();

@@ -94,10 +94,16 @@ impl Cluster {
 
     /// A router with no nodes, which chooses otherwise.
     pub async fn steered(steering: Steering) -> Self {
+        Self::fronted(steering, |fronts| fronts).await
+    }
+
+    /// A router with no nodes, whose fronts `change` sets up.
+    pub async fn fronted(steering: Steering, change: impl FnOnce(Fronts) -> Fronts) -> Self {
         let ((listener, address), placement) = (port().await, Placement::in_memory());
         let (http_listener, http) = port().await;
         let keep_alive = Duration::from_millis(20);
-        let fronts = Fronts { keep_alive, ..Fronts::new(listener, Some(http_listener)) };
+        let fronts =
+            change(Fronts { keep_alive, ..Fronts::new(vec![listener], vec![http_listener]) });
         let router = Router::start(fronts, (&placement, None), steering);
         Self {
             client: Client::connect(&address).await,

@@ -2,7 +2,7 @@
 
 use std::path::PathBuf;
 
-use tandem_placement::Placement;
+use tandem_placement::{EtcdAccess, Placement};
 use tandem_trust::client_tls;
 use tempfile::TempDir;
 use tokio::process::{Child, Command};
@@ -41,8 +41,11 @@ pub async fn run_etcd_with(
     let log = tempfile::NamedTempFile::new().unwrap();
     let child = etcd.stderr(log.reopen().unwrap()).kill_on_drop(true).spawn();
     let child = child.expect("etcd is not on PATH; `make test` provides it");
+    let access = EtcdAccess { tls, user: None };
     for _ in 0..10 {
-        if Placement::etcd_with(std::slice::from_ref(client), "default", tls.clone()).await.is_ok()
+        if Placement::etcd_with(std::slice::from_ref(client), "default", access.clone())
+            .await
+            .is_ok()
         {
             return child;
         }

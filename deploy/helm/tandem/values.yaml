@@ -23,7 +23,7 @@ models: {}
 #    decode: {replicas: 4}
 
 # Runs one model as `tandem up` in pods that `nodes` describes, with no etcd and no other pods. Of `router`
-# it takes disaggregate, the targets, drainDelaySeconds, extraArgs and env.
+# it takes disaggregate, the targets, allowedOrigins, drainDelaySeconds, extraArgs and env.
 single:
   enabled: false
   prefill: 1
@@ -35,6 +35,8 @@ router:
   # Times such as 2s or 80ms. They steer routing and admission, and two of the alerts.
   ttftTarget: ""
   gapTarget: ""
+  # Web pages that may call, such as https://chat.example.com.
+  allowedOrigins: []
   # A stopping pod serves on for this long, until the Service has dropped it. Then answers get drainSeconds to end.
   drainDelaySeconds: 5
   drainSeconds: 120
@@ -50,6 +52,8 @@ router:
 
 service:
   type: ClusterIP
+  # The pods listen on IPv4 and IPv6. PreferDualStack gives the Service an address of each.
+  ipFamilyPolicy: ""
   httpPort: 8000
   grpcPort: 50051
   annotations: {}
@@ -112,8 +116,9 @@ hub:
   offline: false
 
 auth:
+  # Without keys, whoever reaches the Service may use the models and change policy.
   enabled: true
-  # One API key and one admin key are made at the first install. These are added.
+  # One API key and one admin key are made at the first install. These are added, as KEY or "KEY priority=-1".
   apiKeys: []
   adminKeys: []
   # With the files `api-keys` and `admin-keys`, and `client-key`: an API key for monitoring and the load test.
@@ -134,6 +139,8 @@ etcd:
   external: []
   # With ca.crt, tls.crt and tls.key, if it does not take the cluster's certificate.
   externalSecret: ""
+  # With `username` and `password`, if it has authentication enabled.
+  userSecret: ""
   image: quay.io/coreos/etcd:v3.5.21
   size: 1Gi
   storageClass: ""

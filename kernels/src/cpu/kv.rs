@@ -4,6 +4,7 @@
 //! so that lanes are tokens when attention scores and dimensions when it mixes. With eight bits,
 //! the scales of the keys follow, then those of the values.
 
+use std::iter::repeat;
 use std::ptr::NonNull;
 
 use parking_lot::{MappedRwLockReadGuard, MappedRwLockWriteGuard};
@@ -239,8 +240,9 @@ pub fn rope_and_store(
     }
 }
 
+/// Writes every byte of the slot, padding included, since a handoff sends them all.
 #[inline(always)]
-fn store<E>(
+fn store<E: Copy + Default>(
     head: &mut [[E; LANES]],
     heads: Heads,
     slot: usize,
@@ -248,10 +250,11 @@ fn store<E>(
     value: impl Iterator<Item = E>,
 ) {
     let (keys, values) = head.split_at_mut(heads.dim);
-    for (line, x) in keys.iter_mut().zip(key) {
+    for (line, x) in keys.iter_mut().zip(key.chain(repeat(E::default()))) {
         line[slot] = x;
     }
-    for (to, x) in values[slot * value_lines(heads)..].as_flattened_mut().iter_mut().zip(value) {
+    let values = &mut values[slot * value_lines(heads)..][..value_lines(heads)];
+    for (to, x) in values.as_flattened_mut().iter_mut().zip(value.chain(repeat(E::default()))) {
         *to = x;
     }
 }

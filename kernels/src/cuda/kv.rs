@@ -148,6 +148,14 @@ impl KvStore for Kv {
         stream.wait()
     }
 
+    fn clear(&self, block: BlockId) -> Result<(), DeviceError> {
+        let stream = &self.parcel.lock().stream;
+        for layer in 0..self.shape.layers {
+            stream.fill((&self.memory, self.offset(layer, block)), self.page_bytes(), 0)?;
+        }
+        stream.wait()
+    }
+
     fn reaches(&self, source: &dyn KvStore) -> bool {
         self.reached(source).is_some()
     }

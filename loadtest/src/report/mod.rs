@@ -79,6 +79,12 @@ impl Report {
             .find(|other| other.rate > run.rate && !other.was_interrupted);
         let text = match (self.is_sweep, self.passes(run), failed) {
             _ if run.was_interrupted => format!("Stopped early. Until then, {share}."),
+            _ if self.targets.each().next().is_none() => format!(
+                "No targets were set. {} of {} requests succeeded, {} a second.",
+                percent(figures.attainment),
+                figures.requests,
+                number(figures.goodput)
+            ),
             (true, true, Some(failed)) => {
                 format!(
                     "Holds {rate} {unit} within the targets, and not {}.{}",

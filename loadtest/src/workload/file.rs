@@ -71,7 +71,7 @@ impl File {
                     .into(),
             ));
         }
-        if let (mut source, Some(table)) = self.start()? {
+        if let (mut source, Some(mut table)) = self.start()? {
             table.survey(&mut source, &mut self.spelling)?;
         }
         let (mut format, mut count, mut range) = ("", 0, None::<(f64, f64)>);
@@ -123,7 +123,8 @@ impl File {
                 Some(b'{' | b']') | None => None,
                 Some(_) => source.line()?,
             };
-            let table = row.as_ref().map(Table::from_header).transpose()?.flatten();
+            let table =
+                row.as_ref().map(|row| Table::from_header(row, &mut source)).transpose()?.flatten();
             match (row, early) {
                 (Some((line, text)), _) if table.is_none() => {
                     (early, source.open_lists) =
@@ -144,9 +145,9 @@ impl File {
     }
 
     fn entries(&self) -> std::result::Result<Entries<'_>, Fault> {
-        let (mut source, table) = self.start()?;
+        let (mut source, mut table) = self.start()?;
         let mut spelling = self.spelling.clone();
-        let mut next = move || match &table {
+        let mut next = move || match &mut table {
             Some(table) => table.next(&mut source, &mut spelling),
             None => json::next(&mut source, &mut spelling),
         };

@@ -4,7 +4,7 @@ use std::io::{self, BufRead, BufReader, Read};
 use std::path::Path;
 
 /// The most in one line or value.
-const MAX_ROW_BYTES: usize = 64 << 20;
+pub const MAX_ROW_BYTES: usize = 64 << 20;
 
 /// What is wrong with a file, and on which line, if one is to blame.
 pub struct Fault(pub Option<u64>, pub String);

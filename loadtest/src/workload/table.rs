@@ -5,13 +5,14 @@ use super::file::Entry;
 use super::json::hashed;
 use super::options::TimeUnit;
 use super::session::hash;
-use super::source::{Fault, Row, Source};
+use super::source::{Fault, MAX_ROW_BYTES, Row, Source};
 use super::{Input, Segment, Session, Turn};
 
 const MEANINGS: [Meaning; 3] = [Meaning::Time, Meaning::Input, Meaning::Output];
 
 /// Which columns count.
 pub struct Table {
+    parser: Parser,
     delimiter: u8,
     header: Vec<String>,
     /// By [`MEANINGS`]. Only the time may be absent.
@@ -20,21 +21,59 @@ pub struct Table {
     hash_ids: Option<usize>,
 }
 
-fn split(line: &[u8], delimiter: u8) -> Vec<String> {
-    let cell = |cell: &[u8]| String::from_utf8_lossy(cell).trim().to_owned();
-    if !line.contains(&b'"') {
-        return line.split(|byte| *byte == delimiter).map(cell).collect();
+/// The most lines that a header's quoted cells may span.
+const MAX_HEADER_LINES: usize = 30;
+
+/// Cuts lines into cells.
+struct Parser {
+    csv: csv_core::Reader,
+    text: Vec<u8>,
+    ends: Vec<usize>,
+}
+
+impl Parser {
+    fn new(delimiter: u8) -> Self {
+        let csv = csv_core::ReaderBuilder::new().delimiter(delimiter).build();
+        Self { csv, text: Vec::new(), ends: Vec::new() }
     }
-    let mut reader =
-        csv::ReaderBuilder::new().has_headers(false).delimiter(delimiter).from_reader(line);
-    reader.byte_records().flatten().next().iter().flatten().map(cell).collect()
+
+    /// Takes a line, and returns the row's cells unless a quoted one goes on in the next.
+    fn read_line(&mut self, line: &[u8]) -> Option<Vec<String>> {
+        let line = [line, b"\n"].concat();
+        let (had_bytes, had_cells) = (self.text.len(), self.ends.len());
+        self.text.resize(had_bytes + line.len(), 0);
+        self.ends.resize(had_cells + line.len(), 0);
+        let (outcome, _, bytes, cells) =
+            self.csv.read_record(&line, &mut self.text[had_bytes..], &mut self.ends[had_cells..]);
+        self.text.truncate(had_bytes + bytes);
+        self.ends.truncate(had_cells + cells);
+        if outcome != csv_core::ReadRecordResult::Record {
+            return None;
+        }
+        let starts = [0].into_iter().chain(self.ends.iter().copied());
+        let cell = |(start, end): (usize, &usize)| {
+            String::from_utf8_lossy(&self.text[start..*end]).trim().to_owned()
+        };
+        let cells = starts.zip(&self.ends).map(cell).collect();
+        self.text.clear();
+        self.ends.clear();
+        Some(cells)
+    }
 }
 
 impl Table {
-    /// Unless the line is no header.
-    pub fn from_header((line, text): &Row) -> Result<Option<Self>, Fault> {
+    /// Unless the line is no header. `source` has the lines after it, in which a quoted cell may go on.
+    pub fn from_header((line, text): &Row, source: &mut Source) -> Result<Option<Self>, Fault> {
+        let mut lines = vec![text.clone()];
         for delimiter in *b",;\t|" {
-            let header = split(text, delimiter);
+            let mut parser = Parser::new(delimiter);
+            let mut header = lines.iter().find_map(|line| parser.read_line(line));
+            while header.is_none() && lines.len() < MAX_HEADER_LINES {
+                let Some((_, next)) = source.line()? else { break };
+                header = parser.read_line(&next);
+                lines.push(next);
+            }
+            let header = header.unwrap_or_default();
             let meanings = Vec::from_iter(header.iter().map(|name| Meaning::of(&plain(name))));
             let columns =
                 MEANINGS.map(|meaning| meanings.iter().position(|one| *one == Some(meaning)));
@@ -53,17 +92,28 @@ impl Table {
                 ));
             }
             let hash_ids = header.iter().position(|name| plain(name) == "hashids");
-            return Ok(Some(Self { delimiter, header, columns, hash_ids }));
+            return Ok(Some(Self { parser, delimiter, header, columns, hash_ids }));
         }
         Ok(None)
     }
 
     /// The next row that is neither blank, nor a comment or a Markdown fence, nor the header again.
-    fn row(&self, source: &mut Source) -> Result<Option<(u64, Vec<String>)>, Fault> {
-        while let Some((line, text)) = source.line()? {
-            let cells = split(&text, self.delimiter);
+    fn row(&mut self, source: &mut Source) -> Result<Option<(u64, Vec<String>)>, Fault> {
+        while let Some((line, mut text)) = source.line()? {
+            if matches!(text[0], b'#' | b'`') {
+                continue;
+            }
+            let cells = loop {
+                if let Some(cells) = self.parser.read_line(&text) {
+                    break cells;
+                }
+                let next = source.line()?.filter(|_| self.parser.text.len() < MAX_ROW_BYTES);
+                let unclosed =
+                    || Fault(Some(line), "a quote in the row is never closed; correct it".into());
+                text = next.ok_or_else(unclosed)?.1;
+            };
             let is_blank = cells.iter().all(|cell| matches!(&**cell, "" | "\u{1a}"));
-            if !is_blank && cells != self.header && !matches!(text[0], b'#' | b'`') {
+            if !is_blank && cells != self.header {
                 return Ok(Some((line, cells)));
             }
         }
@@ -71,7 +121,7 @@ impl Table {
     }
 
     /// Goes through the rows for what they show of their spelling.
-    pub fn survey(&self, source: &mut Source, spelling: &mut Spelling) -> Result<(), Fault> {
+    pub fn survey(&mut self, source: &mut Source, spelling: &mut Spelling) -> Result<(), Fault> {
         while let Some((_, cells)) = self.row(source)? {
             for (meaning, column) in MEANINGS.into_iter().zip(self.columns) {
                 column
@@ -88,7 +138,7 @@ impl Table {
     }
 
     pub fn next(
-        &self,
+        &mut self,
         source: &mut Source,
         spelling: &mut Spelling,
     ) -> Result<Option<Entry>, Fault> {
@@ -103,8 +153,9 @@ impl Table {
             ));
         }
         let cell = |at: usize| cells.get(at).map_or("", String::as_str);
+        let header = &self.header;
         let blame =
-            |at: usize| move |cause| Fault(Some(line), format!("in {}, {cause}", self.header[at]));
+            |at: usize| move |cause| Fault(Some(line), format!("in {}, {cause}", header[at]));
         let count = |column: Option<usize>| {
             column.map_or(Ok(0), |at| spelling.count(cell(at)).map_err(blame(at)))
         };

@@ -27,9 +27,9 @@ pub enum RequestError {
     )]
     Context { context: usize, prompt: usize, answer: usize },
     #[error(
-        "the KV pool holds {pool} tokens, but the request needs {} ({prompt} in the prompt and \
-         {answer} in the answer); shorten the prompt, lower max_tokens or start the nodes with \
-         more --kv-memory", .prompt + .answer
+        "This model's maximum context length is {pool} tokens, which is what the KV pool holds, but \
+         the request needs {} ({prompt} in the prompt and {answer} in the answer); shorten the \
+         prompt, lower max_tokens or start the nodes with more --kv-memory", .prompt + .answer
     )]
     Pool { pool: usize, prompt: usize, answer: usize },
 }
@@ -144,6 +144,11 @@ pub struct Limits {
 }
 
 impl Limits {
+    /// The most tokens that a prompt and its answer can have here.
+    pub fn served_context(&self) -> usize {
+        self.context.min(self.pool_tokens)
+    }
+
     /// Checks that the model has each token of the parameter `name`.
     pub fn check_ids(
         &self,
@@ -163,7 +168,7 @@ impl Limits {
         }
         self.check_ids("prompt", prompt.iter().copied())?;
         let prompt = prompt.len();
-        if prompt + answer > self.context {
+        if prompt + answer > self.context && self.context <= self.pool_tokens {
             return Err(RequestError::Context { context: self.context, prompt, answer });
         }
         if prompt + answer > self.pool_tokens {

@@ -1,16 +1,17 @@
 //! A checkpoint whose files are at hand and agree with each other.
 
 use std::collections::BTreeSet;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use serde_json::Value;
 use tandem_domain::{Defaults, Digest, TokenId};
 use tandem_kernels::conformance::Shapes;
-use tandem_text::{TextAssets, Tokenizer};
+use tandem_text::{TextAssets, Tokenizer, as_transformers_loads};
 
 use crate::files::{self, Entries};
+use crate::hub::{PICKLED_WEIGHTS, WEIGHT_INDEX, WEIGHTS};
 use crate::published::Method;
-use crate::source::{CONFIG, PICKLED_WEIGHTS, Source, WEIGHT_INDEX, WEIGHTS};
+use crate::source::{CONFIG, Source};
 use crate::source::{damaged, read_json, read_text};
 use crate::tensors::{Converter, Dialect, Tensors, Wanted};
 use crate::{COPIES_EMBEDDINGS, Config, ModelError, ORIGIN_KEY, Origin, Progress, Quantize};
@@ -94,14 +95,18 @@ impl Checkpoint {
     ) -> Result<Self, ModelError> {
         let (source, file) =
             Source::open(name, overrides.hub_revision.as_deref(), progress.clone()).await?;
-        let outcome = Self::read(name, overrides, &source, file).await;
-        // A damaged file in the cache would otherwise be found there again on every start.
-        if let (Err(ModelError::Damaged { path, .. }), Source::Hub(hub)) = (&outcome, &source)
-            && hub.repair(path).await
-        {
-            return Self::read(name, overrides, &source, file).await;
+        let mut repaired = BTreeSet::new();
+        loop {
+            // A damaged file in the cache would otherwise be found there again on every start.
+            match (Self::read(name, overrides, &source, file).await, &source) {
+                (Err(ModelError::Damaged { path, .. }), Source::Hub(hub))
+                    if hub.can_repair(&path) && repaired.insert(path.clone()) =>
+                {
+                    hub.repair(&path).await?;
+                }
+                (outcome, _) => return outcome,
+            }
         }
-        outcome
     }
 
     async fn read(
@@ -148,6 +153,9 @@ impl Checkpoint {
         if is_eagle && settings[0][ORIGIN_KEY][COPIES_EMBEDDINGS] == true {
             entries.remove("model.embed_tokens.weight");
         }
+        // A draft for a Qwen2 often has that type in its config, though its layer is a Llama's.
+        config.switches.qkv_bias &=
+            !is_eagle || entries.contains_key("model.layers.0.self_attn.q_proj.bias");
         let tensors =
             Tensors { model: name.into(), entries, dialect, quantize: overrides.quantize };
         let (mut logits, mut tokens) =
@@ -270,14 +278,23 @@ async fn read_folder(name: &str, source: &Source) -> Result<Contents, ModelError
     }
     let text_path = source.require("tokenizer.json").await?;
     let template = source.find("chat_template.jinja").await?;
+    let text_config = source.optional_json("tokenizer_config.json").await?;
     let text = TextAssets::new(
-        read_text(&text_path)?.trim().into(),
-        template.as_deref().map(read_text).transpose()?,
-        &source.optional_json("tokenizer_config.json").await?,
+        as_transformers_loads(read_text(&text_path)?.trim().into(), &text_config, &json),
+        template.as_deref().map(read_template).transpose()?,
+        &text_config,
         &source.optional_json("special_tokens_map.json").await?,
     );
     let settings = [json, source.optional_json("generation_config.json").await?];
     Ok(Contents { config, text, text_path, settings, dialect, entries: None })
+}
+
+/// Any text is a valid template, a server's error page too.
+fn read_template(path: &Path) -> Result<String, ModelError> {
+    let source = read_text(path)?;
+    let is_template =
+        source.trim().is_empty() || source.contains("messages") || source.contains("{%");
+    if is_template { Ok(source) } else { Err(damaged(path, "it is no chat template")) }
 }
 
 /// `eos_token_id` is one id or a list of them.

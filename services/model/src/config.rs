@@ -198,7 +198,9 @@ fn family(json: &Value) -> Result<Family, Flaw> {
     let architecture = json["architectures"].get(0).unwrap_or(&json["model_type"]);
     let family = match architecture.as_str() {
         Some("LlamaForCausalLM" | "llama") => Family::Llama,
-        Some("MistralForCausalLM" | "mistral") => Family::Mistral,
+        Some("MistralForCausalLM" | "mistral" | "MinistralForCausalLM" | "ministral") => {
+            Family::Mistral
+        }
         Some("Qwen2ForCausalLM" | "qwen2") => Family::Qwen2,
         Some("Qwen3ForCausalLM" | "qwen3") => Family::Qwen3,
         _ => return Err(Flaw::Unsupported(format!("the architecture {architecture}"))),

@@ -36,7 +36,7 @@ pub enum ModelError {
     #[error("cannot read {}: {cause}; check its permissions", .path.display())]
     Unreadable { path: PathBuf, cause: std::io::Error },
     #[error(
-        "{model} uses {what}, which is not supported; choose a Llama, Mistral, Qwen2 or Qwen3 \
+        "{model} uses {what}, which is not supported; choose a Llama, Mistral, Ministral, Qwen2 or Qwen3 \
          checkpoint in bf16, f16 or f32, or in a quantized format that docs/quantization.md lists"
     )]
     Unsupported { model: String, what: String },

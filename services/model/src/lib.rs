@@ -27,10 +27,11 @@ pub use config::{Config, Sliding, Switches};
 pub use eagle::Eagle;
 pub use error::ModelError;
 pub use forward::{Link, Runner};
+pub use hub::WEIGHTS;
 pub use model::Model;
 pub use pairing::{COPIES_EMBEDDINGS, ORIGIN_KEY, Origin};
 pub use rope::Rope;
-pub use source::{CONFIG, WEIGHTS};
+pub use source::CONFIG;
 pub use tensors::Quantize;
 pub use weights::Weights;
 

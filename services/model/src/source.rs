@@ -9,10 +9,6 @@ use crate::{ModelError, Progress};
 
 /// The file that describes a model.
 pub const CONFIG: &str = "config.json";
-/// The file with its weights, unless they are in shards.
-pub const WEIGHTS: &str = "model.safetensors";
-pub const PICKLED_WEIGHTS: &str = "pytorch_model.bin";
-pub const WEIGHT_INDEX: &str = "model.safetensors.index.json";
 
 pub enum Source {
     Folder(PathBuf),
@@ -100,20 +96,17 @@ pub fn damaged(path: &Path, cause: impl ToString) -> ModelError {
 pub fn read_text(path: &Path) -> Result<String, ModelError> {
     let bytes =
         std::fs::read(path).map_err(|cause| ModelError::Unreadable { path: path.into(), cause })?;
-    let utf16 = |bytes: &[u8], unit: fn([u8; 2]) -> u16| {
-        let units: Vec<_> = bytes.as_chunks().0.iter().copied().map(unit).collect();
-        String::from_utf16(&units).ok()
-    };
-    let text = match bytes.as_slice() {
-        [0xff, 0xfe, rest @ ..] => utf16(rest, u16::from_le_bytes),
-        [0xfe, 0xff, rest @ ..] => utf16(rest, u16::from_be_bytes),
-        [0xef, 0xbb, 0xbf, rest @ ..] | rest => str::from_utf8(rest).ok().map(String::from),
-    };
-    Ok(text.ok_or_else(|| damaged(path, "it is not UTF-8 text"))?.replace("\r\n", "\n"))
+    match encoding_rs::UTF_8.decode(&bytes) {
+        (text, _, false) => Ok(text.replace("\r\n", "\n")),
+        (_, _, true) => Err(damaged(path, "it is not UTF-8 text")),
+    }
 }
 
 pub fn read_json(path: &Path) -> Result<Value, ModelError> {
     match serde_json::from_str(&read_text(path)?) {
+        Ok(Value::Object(fields)) if fields.contains_key("error") => {
+            Err(damaged(path, "it is a server's error message"))
+        }
         Ok(object @ Value::Object(_)) => Ok(object),
         Ok(_) => Err(damaged(path, "it is not a JSON object")),
         Err(error) => Err(damaged(path, format!("invalid JSON: {error}"))),

@@ -137,7 +137,8 @@ impl Node {
             guides,
             terms,
         };
-        let door = Door::new(listener, transports.membership.as_ref().map(Membership::acceptor));
+        let door =
+            Door::new(vec![listener], transports.membership.as_ref().map(Membership::acceptor));
         let server = tokio::spawn(listen::serve(door, service, stop.server.clone()));
         tenancy.announce(role, member.address.clone()).await?;
         Ok(Self { member, identity, tenancy, shared, ended, server, stop })

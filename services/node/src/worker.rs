@@ -5,10 +5,10 @@ use std::sync::Arc;
 use std::sync::mpsc::Receiver;
 use std::time::{Duration, Instant};
 
-use tandem_domain::{PerModel, SeqId};
+use tandem_domain::{ModelKind, PerModel, SeqId};
 use tandem_kernels::{Backend, DeviceError};
-use tandem_scheduler::Output;
-use tandem_transfer::Landing;
+use tandem_scheduler::{Handoff, Output};
+use tandem_transfer::{Landing, Station};
 use tokio::sync::mpsc::UnboundedSender;
 use tokio::sync::oneshot;
 
@@ -46,7 +46,7 @@ impl<B: Backend> Worker<B> {
         loop {
             self.shared.pulse.beat();
             let plan = self.stepper.scheduler.plan();
-            self.deliver();
+            self.deliver()?;
             let first = match plan {
                 Some(plan) => {
                     for seq in plan.sequences() {
@@ -61,7 +61,7 @@ impl<B: Backend> Worker<B> {
                             let _ = events.send(Event::Stored { model, layer, tokens });
                         }
                     })?;
-                    self.deliver();
+                    self.deliver()?;
                     None
                 }
                 None if is_draining && self.answers.is_empty() && self.exports.is_empty() => {
@@ -139,7 +139,7 @@ impl<B: Backend> Worker<B> {
     }
 
     /// Passes the scheduler's outputs on, after the snapshot that accounts for them.
-    fn deliver(&mut self) {
+    fn deliver(&mut self) -> Result<(), DeviceError> {
         let scheduler = &mut self.stepper.scheduler;
         let (census, changes) = (scheduler.census(), scheduler.cache_changes());
         self.shared.reception.lock().update(census, changes);
@@ -147,6 +147,9 @@ impl<B: Backend> Worker<B> {
         while let Some((seq, output)) = scheduler.poll() {
             if let Output::Exported(_) | Output::Tokens { finish: Some(_), .. } = output {
                 self.timelines.end(seq);
+            }
+            if let Output::Exporting(handoff) = &output {
+                clear_partial_blocks(&self.shared.station, handoff)?;
             }
             if let Output::Reserved(handoff) = output {
                 self.timelines.enter(seq, || Stage::Receive);
@@ -162,5 +165,15 @@ impl<B: Backend> Worker<B> {
                 let _ = events.send(cause.flatten().map_or(Event::Output(output), Event::Stuck));
             }
         }
+        Ok(())
     }
+}
+
+/// Blocks move whole, and the slots behind a prompt's last token hold an earlier request's KV. This
+/// runs before the step that first writes to them.
+fn clear_partial_blocks(station: &Station, handoff: &Handoff) -> Result<(), DeviceError> {
+    for model in ModelKind::ALL {
+        handoff.partial_block(model).map(|block| station.store(model).clear(block)).transpose()?;
+    }
+    Ok(())
 }

@@ -24,6 +24,30 @@ const CALL: Duration = Duration::from_secs(2);
 const PATIENCE: Duration = Duration::from_secs(5);
 pub const PAUSE: Duration = Duration::from_millis(500);
 
+/// How etcd's messages end when it refuses a user, or the lack of one.
+const REFUSALS: [&str; 4] = [
+    "user name is empty",
+    "invalid user ID or password",
+    "permission denied",
+    "authentication is not enabled",
+];
+
+/// What etcd asks of its clients.
+#[derive(Clone, Default)]
+#[allow(missing_docs, reason = "the names say it")]
+pub struct EtcdAccess {
+    pub tls: Option<TlsOptions>,
+    pub user: Option<EtcdUser>,
+}
+
+/// One of etcd's own users.
+#[derive(Clone)]
+#[allow(missing_docs, reason = "the names say it")]
+pub struct EtcdUser {
+    pub name: String,
+    pub password: String,
+}
+
 #[derive(Clone)]
 pub struct Etcd {
     client: Client,
@@ -39,6 +63,13 @@ async fn call<T>(call: impl Future<Output = Result<T, Error>>) -> Result<T, Stri
         Ok(Err(Error::GRpcStatus(status))) => Err(status.message().into()),
         Ok(Err(error)) => Err(error.to_string()),
         Err(_) => Err("no answer".into()),
+    }
+}
+
+fn failure(urls: &str, prefix: &str, cause: String) -> PlacementError {
+    match REFUSALS.iter().any(|refusal| cause.ends_with(refusal)) {
+        true => PlacementError::Denied { urls: urls.into(), cause, prefix: prefix.into() },
+        false => PlacementError::Unreachable { urls: urls.into(), cause },
     }
 }
 
@@ -61,7 +92,7 @@ impl Etcd {
     pub async fn connect(
         urls: &[String],
         cluster: &str,
-        tls: Option<TlsOptions>,
+        access: EtcdAccess,
     ) -> Result<Self, PlacementError> {
         let is_plain = |c: char| c.is_ascii_alphanumeric() || "-_.".contains(c);
         if cluster.is_empty() || !cluster.chars().all(is_plain) {
@@ -70,20 +101,29 @@ impl Etcd {
         // etcd hangs up on clients that ping more often than every five seconds.
         let options = ConnectOptions::new()
             .with_connect_timeout(CALL)
-            .with_keep_alive(Duration::from_secs(10), Duration::from_secs(5));
-        let options = tls.into_iter().fold(options, ConnectOptions::with_tls);
-        let client = call(Client::connect(urls, Some(options))).await;
-        let urls = urls.join(",");
-        let client =
-            client.map_err(|cause| PlacementError::Unreachable { urls: urls.clone(), cause })?;
-        let etcd =
-            Self { client, urls, prefix: format!("/tandem/{cluster}/"), is_lost: Arc::default() };
+            .with_keep_alive(Duration::from_secs(10), Duration::from_secs(5))
+            // A member without a leader would keep a watch open and silent.
+            .with_require_leader(true)
+            .with_auto_token_refresh(true);
+        let options = access.tls.into_iter().fold(options, ConnectOptions::with_tls);
+        let options = access
+            .user
+            .into_iter()
+            .fold(options, |options, user| options.with_user(user.name, user.password));
+        let (listed, prefix) = (urls.join(","), format!("/tandem/{cluster}/"));
+        // With a user, connecting is already a call.
+        let connect = || async {
+            let client = call(Client::connect(urls, Some(options.clone()))).await;
+            client.map_err(|cause| failure(&listed, &prefix, cause))
+        };
+        let client = patiently(connect).await?;
+        let etcd = Self { client, urls: listed, prefix, is_lost: Arc::default() };
         patiently(|| etcd.list(GUARDS)).await?;
         Ok(etcd)
     }
 
-    fn unreachable(&self, cause: String) -> PlacementError {
-        PlacementError::Unreachable { urls: self.urls.clone(), cause }
+    fn failure(&self, cause: String) -> PlacementError {
+        failure(&self.urls, &self.prefix, cause)
     }
 
     fn name(&self, kv: &KeyValue) -> String {
@@ -92,7 +132,7 @@ impl Etcd {
 
     /// The keys in a folder, and the revision at which they were read.
     pub async fn list(&self, folder: &str) -> Result<(View, i64), PlacementError> {
-        self.try_list(folder).await.map_err(|cause| self.unreachable(cause))
+        self.try_list(folder).await.map_err(|cause| self.failure(cause))
     }
 
     async fn try_list(&self, folder: &str) -> Result<(View, i64), String> {
@@ -131,12 +171,12 @@ impl Etcd {
             .chain(guard.iter().map(|guard| TxnOp::put(&**guard, "", None)));
         let txn = Txn::new().when(Vec::from_iter(is_unchanged)).and_then(Vec::from_iter(writes));
         let answer = call(self.client.kv_client().txn(txn)).await;
-        answer.map(|answer| answer.succeeded()).map_err(|cause| self.unreachable(cause))
+        answer.map(|answer| answer.succeeded()).map_err(|cause| self.failure(cause))
     }
 
     pub async fn grant(&self) -> Result<i64, PlacementError> {
         let answer = call(self.client.lease_client().grant(LEASE_SECONDS, None)).await;
-        answer.map(|lease| lease.id()).map_err(|cause| self.unreachable(cause))
+        answer.map(|lease| lease.id()).map_err(|cause| self.failure(cause))
     }
 
     pub async fn renew(&self, lease: i64) -> Result<Infallible, String> {

@@ -14,6 +14,7 @@ use std::sync::atomic::Ordering;
 use tokio::sync::watch;
 
 pub use self::claim::{Claim, Memory, Oversubscribed};
+pub use self::etcd::{EtcdAccess, EtcdUser};
 pub use self::policy::{Policy, PolicyError, Rule, Scope, check_share};
 pub use self::tenancy::{Standing, Tenancy, Terms};
 use self::view::{Change, MEMBERS};
@@ -28,6 +29,11 @@ pub enum PlacementError {
          which needs none"
     )]
     Unreachable { urls: String, cause: String },
+    #[error(
+        "etcd at {urls} refuses access ({cause}); give --etcd-user and --etcd-password of a user \
+         who may read and write the keys under {prefix}"
+    )]
+    Denied { urls: String, cause: String, prefix: String },
     #[error(
         "the cluster name {0:?} is not usable; give --cluster letters, digits, '-', '_' and '.'"
     )]
@@ -56,16 +62,16 @@ impl Placement {
 
     /// The cluster called `cluster` on the etcd at `urls`, which has to answer now.
     pub async fn etcd(urls: &[String], cluster: &str) -> Result<Self, PlacementError> {
-        Self::etcd_with(urls, cluster, None).await
+        Self::etcd_with(urls, cluster, EtcdAccess::default()).await
     }
 
-    /// The same, over TLS if that is given.
+    /// As [`Self::etcd`], for an etcd that has TLS or users.
     pub async fn etcd_with(
         urls: &[String],
         cluster: &str,
-        tls: Option<etcd_client::TlsOptions>,
+        access: EtcdAccess,
     ) -> Result<Self, PlacementError> {
-        Ok(Self(Store::Etcd(Box::new(etcd::Etcd::connect(urls, cluster, tls).await?))))
+        Ok(Self(Store::Etcd(Box::new(etcd::Etcd::connect(urls, cluster, access).await?))))
     }
 
     /// Whether its watches are working.
@@ -87,9 +93,14 @@ impl Placement {
         Ok(etcd::patiently(|| self.read()).await?.room(device, capacity))
     }
 
-    /// A view whose members are kept up to date. While etcd is away they stay as they were.
+    /// A view whose members are kept up to date. While etcd is away they stay as they were. Its
+    /// first change is the first listing.
     pub fn watch_members(&self) -> watch::Receiver<View> {
-        self.watch(MEMBERS, View::default())
+        let mut members = self.watch(MEMBERS, View::default());
+        if let Store::Memory(_) = self.0 {
+            members.mark_changed();
+        }
+        members
     }
 
     /// Sets those fields of a scope's rule that `rule` has. If it has none, removes the rule.

@@ -123,6 +123,16 @@ impl Policy {
 }
 
 impl View {
+    /// Whether a rule for this scope applies to any node now.
+    pub fn has_node_in(&self, scope: &Scope) -> bool {
+        self.claims.iter().any(|(id, claim)| match scope {
+            Scope::Cluster => true,
+            Scope::Model(name) => claim.names.contains(name),
+            Scope::Node(own) => id == own,
+            Scope::Device(device) => claim.device == *device,
+        })
+    }
+
     /// The change that sets a rule.
     pub(crate) fn set_rule(&self, scope: &Scope, given: Rule) -> Result<Change, PolicyError> {
         given.check(scope)?;

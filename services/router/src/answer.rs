@@ -30,6 +30,8 @@ pub struct Answer {
     chars: u32,
     /// Tokens passed on so far.
     len: u32,
+    /// Those of them that were reasoning, with its tags.
+    reasoning_tokens: u32,
 }
 
 impl Answer {
@@ -39,7 +41,6 @@ impl Answer {
         request: &GenerateRequest,
     ) -> Self {
         let (min_tokens, includes_stop) = (request.min_tokens, request.include_stop_text);
-        let (key, calls, chars, len) = Default::default();
         Self {
             detokenizer,
             stops,
@@ -47,10 +48,11 @@ impl Answer {
             format,
             min_tokens,
             includes_stop,
-            key,
-            calls,
-            chars,
-            len,
+            key: NoiseKey::default(),
+            calls: 0,
+            chars: 0,
+            len: 0,
+            reasoning_tokens: 0,
         }
     }
 
@@ -61,14 +63,24 @@ impl Answer {
         let (count, mut text) = (step.tokens.len(), String::new());
         for (mut token, number) in step.tokens.into_iter().zip(1..) {
             text.clear();
-            if number < count || reason != FinishReason::End || self.includes_stop {
+            let is_end_token = number == count && reason == FinishReason::End;
+            if !is_end_token || self.includes_stop {
                 self.detokenizer.push(tokenizer, TokenId(token.id), &mut text);
             }
+            let is_hidden = !is_end_token && self.detokenizer.hides(tokenizer, TokenId(token.id));
             label(&mut token, tokenizer);
             token.offset = self.chars;
             (self.chars, self.len) = (self.chars + text.chars().count() as u32, self.len + 1);
+            let was_reasoning = self.parser.is_reasoning();
+            stop = match is_hidden {
+                true => self.show_hidden(&token.text, &mut delta),
+                false => self.show(&text, &mut delta),
+            };
             delta.tokens.push(token);
-            stop = self.show(&text, &mut delta);
+            // Reasoning comes first, so all tokens up to here are its own or its opening tag's.
+            if was_reasoning || self.parser.is_reasoning() {
+                self.reasoning_tokens = self.len;
+            }
             if stop.is_some() || self.parser.is_over() {
                 reason = FinishReason::End;
                 break;
@@ -87,6 +99,7 @@ impl Answer {
             reason: reason.into(),
             stop: stop.filter(|_| reason == FinishReason::Stop).unwrap_or_default(),
             completion_tokens: self.len,
+            reasoning_tokens: self.reasoning_tokens,
             ..Default::default()
         };
         (delta, Some(finished))
@@ -112,7 +125,18 @@ impl Answer {
             true => self.stops.push(text),
             false => (text.into(), None),
         };
-        let (parts, stop) = (self.parser.push(&safe), stop.map(String::from));
+        let parts = self.parser.push(&safe);
+        self.sort(parts, delta);
+        stop
+    }
+
+    /// Takes a special token that gives no text, but may be part of a stop string.
+    fn show_hidden(&mut self, name: &str, delta: &mut Delta) -> Option<String> {
+        if self.len <= self.min_tokens {
+            return None;
+        }
+        let (safe, stop) = self.stops.push_hidden(name);
+        let parts = self.parser.push(&safe);
         self.sort(parts, delta);
         stop
     }

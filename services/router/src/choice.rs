@@ -277,6 +277,7 @@ impl<'a> Choice<'a> {
             prompt_tokens: prompt.len() as u32,
             prompt_token_ids: ids(if valid.returns_ids { prompt } else { &[] }),
             prompt_text: self.question.text.clone(),
+            unused_parameters: valid.unused.0.clone(),
         };
         self.emit(Event::Started(started)).await?;
         self.score(vec![Token { id: prompt[0].0, ..Token::default() }]).await

@@ -7,7 +7,7 @@ use tandem_proto::v1::{self, ToolChoice};
 use tandem_text::{Calling, Conversation, Message, Tool, ToolCall, ToolFormat, Turn};
 use tonic::Status;
 
-use crate::limits::{MAX_TOOLS, check_together, parse_json, parse_schema};
+use crate::limits::{MAX_SCHEMAS_BYTES, MAX_TOOLS, check_together, parse_json, parse_schema};
 use crate::refusal::invalid;
 
 /// Variables that the request itself sets.
@@ -20,13 +20,29 @@ pub struct Offer {
     tools: Vec<Tool>,
     is_required: bool,
     is_parallel: bool,
+    /// Whether the prompt shows other tools too.
+    is_subset: bool,
 }
 
 impl Offer {
     pub fn calling(&self, format: ToolFormat) -> Option<Calling<'_>> {
-        let Self { ref tools, is_required, is_parallel } = *self;
-        (!tools.is_empty()).then_some(Calling { tools, format, is_required, is_parallel })
+        let Self { ref tools, is_required, is_parallel, is_subset } = *self;
+        (!tools.is_empty()).then_some(Calling {
+            tools,
+            format,
+            is_required,
+            is_parallel,
+            is_subset,
+        })
     }
+}
+
+/// Whether the chat's calls may need a grammar.
+pub fn binds_calls(chat: &v1::Chat) -> bool {
+    chat.tool_choice() == ToolChoice::Required
+        || !chat.required_tool.is_empty()
+        || !chat.allowed_tools.is_empty()
+        || chat.tools.iter().any(|tool| tool.strict)
 }
 
 pub fn read(chat: v1::Chat) -> Result<(Conversation, Offer), Status> {
@@ -36,6 +52,13 @@ pub fn read(chat: v1::Chat) -> Result<(Conversation, Offer), Status> {
     let calls = chat.messages.iter().flat_map(|message| &message.tool_calls);
     check_together(calls.map(|call| &*call.arguments), "messages")?;
     check_together(chat.tools.iter().map(|tool| &*tool.parameters), "tools")?;
+    let schema_bytes: usize = chat.tools.iter().map(|tool| tool.parameters.len()).sum();
+    if binds_calls(&chat) && schema_bytes > MAX_SCHEMAS_BYTES {
+        let message = format!(
+            "the tools' schemas take {schema_bytes} bytes; keep them to {MAX_SCHEMAS_BYTES}"
+        );
+        return Err(invalid("tools", message));
+    }
     let unknown = |param: &str| {
         invalid(param, format!("{param} has a value that this release does not know"))
     };
@@ -47,15 +70,25 @@ pub fn read(chat: v1::Chat) -> Result<(Conversation, Offer), Status> {
     };
     let (mut tools, named) =
         (tools(chat.tools)?, Some(chat.required_tool).filter(|name| !name.is_empty()));
+    let mut allowed = chat.allowed_tools.iter();
+    if let Some(name) = allowed.find(|name| tools.iter().all(|tool| tool.name != **name)) {
+        return Err(invalid(
+            "allowed_tools",
+            format!("{name:?} is allowed to be called; list that function in tools"),
+        ));
+    }
     if choice == ToolChoice::None && named.is_none() {
         tools.clear();
     }
+    let allowed = HashSet::<&String>::from_iter(&chat.allowed_tools);
+    let is_callable = |tool: &&Tool| match &named {
+        Some(name) => tool.name == *name,
+        None => allowed.is_empty() || allowed.contains(&tool.name),
+    };
+    let callable = Vec::from_iter(tools.iter().filter(is_callable).cloned());
     let offer = Offer {
-        tools: tools
-            .iter()
-            .filter(|tool| named.as_ref().is_none_or(|name| tool.name == *name))
-            .cloned()
-            .collect(),
+        is_subset: callable.len() < tools.len(),
+        tools: callable,
         is_required: named.is_some() || choice == ToolChoice::Required,
         is_parallel: named.is_none() && chat.parallel_tool_calls.unwrap_or(true),
     };

@@ -15,6 +15,7 @@ use tandem_text::{TextAssets, Tokenizer};
 use tandem_trust::Membership;
 use tokio::sync::watch;
 use tokio::task::{AbortHandle, JoinSet};
+use tokio_util::sync::{CancellationToken, DropGuard};
 use tonic::Status;
 use tonic::transport::Endpoint;
 
@@ -26,22 +27,37 @@ const PING: Duration = Duration::from_secs(1);
 const PING_ANSWER: Duration = Duration::from_secs(3);
 const RETRY: Duration = Duration::from_millis(500);
 
-/// Follows every member until this future is dropped.
+/// The router is not ready while any copy of this is kept.
+type Unready = Option<Arc<DropGuard>>;
+
+/// Follows every member until this future is dropped. `ready` is cancelled once the first list of
+/// members has come, and each of those has answered or failed.
 pub async fn follow_all(
     directory: Arc<Directory>,
     mut members: watch::Receiver<View>,
     membership: Option<Membership>,
+    ready: CancellationToken,
 ) {
+    let _ = members.changed().await;
+    let mut unready = Some(Arc::new(ready.drop_guard()));
     let mut tasks = JoinSet::new();
     let mut followed: HashMap<NodeId, AbortHandle> = HashMap::new();
     loop {
         followed.retain(|_, task| !task.is_finished());
         let current = members.borrow_and_update().members.clone();
         for (id, member) in current {
-            let follow =
-                || follow(Arc::clone(&directory), member, members.clone(), membership.clone());
+            let follow = || {
+                follow(
+                    Arc::clone(&directory),
+                    member,
+                    members.clone(),
+                    membership.clone(),
+                    unready.clone(),
+                )
+            };
             followed.entry(id).or_insert_with(|| tasks.spawn(follow()));
         }
+        unready = None;
         tokio::select! {
             Ok(()) = members.changed() => {}
             Some(_) = tasks.join_next() => {}
@@ -55,11 +71,12 @@ async fn follow(
     member: Member,
     members: watch::Receiver<View>,
     membership: Option<Membership>,
+    mut unready: Unready,
 ) {
     let Member { id, address, .. } = &member;
     let mut is_reported = false;
     while members.borrow().members.contains_key(id) {
-        let Err(fault) = attend(&directory, &member, membership.clone()).await;
+        let Err(fault) = attend(&directory, &member, membership.clone(), unready.take()).await;
         if directory.remove(id) {
             tracing::info!("{id} is gone: {}", fault.message());
         } else if !is_reported {
@@ -78,6 +95,7 @@ async fn attend(
     directory: &Directory,
     member: &Member,
     membership: Option<Membership>,
+    unready: Unready,
 ) -> Result<Infallible, Status> {
     let unreachable = |error: tonic::transport::Error| Status::from_error(error.into());
     let endpoint =
@@ -122,6 +140,7 @@ async fn attend(
         Link { client, model, status, watcher, is_draining: first.is_draining },
         first,
     );
+    drop(unready);
     loop {
         directory.report(&member.id, next().await?);
     }

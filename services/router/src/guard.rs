@@ -1,16 +1,21 @@
-//! Gives every call its id, and holds it to its key before its body is read. Only health probes need none.
+//! Gives every call its id, and holds it to its origin and its key before its body is read. Only health
+//! probes need no key.
 
+use std::sync::Arc;
 use std::time::Instant;
 
+use axum::body::Body;
 use axum::extract::{Request, State};
-use axum::http::header::{AUTHORIZATION, CONNECTION};
-use axum::http::{HeaderValue, Version};
-use axum::middleware::Next;
+use axum::http::header::{AUTHORIZATION, CONNECTION, CONTENT_TYPE};
+use axum::http::{HeaderValue, StatusCode, Version};
+use axum::middleware::{Next, from_fn_with_state};
 use axum::response::{IntoResponse, Response};
 use tandem_telemetry::Origin;
 use tandem_trust::{Access, Caller, Right};
 use tonic::{Code, Status};
 
+use crate::body::Paced;
+use crate::browsers::Browsers;
 use crate::http::Failure;
 use crate::refusal::with_reason;
 use crate::service::Service;
@@ -23,64 +28,120 @@ pub struct Call {
     pub arrived: Instant,
 }
 
-async fn pass(
-    (access, service): &(Access, Service),
-    right: Option<Right>,
-    (mut request, next): (Request, Next),
-    refuse: fn(Status) -> Response,
-) -> Response {
-    let (origin, arrived) = (Origin::read(request.headers()), Instant::now());
-    let header = request.headers().get(AUTHORIZATION).map(|value| value.as_bytes());
-    let mut response =
-        match right.map_or(Ok(Caller::default()), |right| access.check(header, right)) {
-            Ok(caller) => {
-                request.extensions_mut().insert(Call { caller, origin: origin.clone(), arrived });
-                next.run(request).await
-            }
-            Err(status) => {
-                service.meters.strangers.inc();
-                refuse(status)
-            }
-        };
-    origin.label(response.headers_mut());
-    response
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Protocol {
+    Http,
+    Grpc,
 }
 
-pub async fn http(
-    State(guard): State<(Access, Service)>,
-    request: Request,
-    next: Next,
-) -> Response {
-    let right = match request.uri().path() {
-        "/health" | "/live" => None,
-        "/metrics" => Some(Right::Read),
-        _ => Some(Right::Use),
-    };
-    let refuse = |status: Status| {
-        let is_unknown = status.code() == Code::Unauthenticated;
-        let status = if is_unknown { with_reason(status, "invalid_api_key") } else { status };
-        Failure::from(status).into_response()
-    };
+/// The checks of one front.
+#[derive(Clone)]
+pub struct Guard {
+    pub protocol: Protocol,
+    pub is_loopback: bool,
+    pub access: Access,
+    pub browsers: Browsers,
+    pub service: Service,
+}
+
+impl Guard {
+    pub fn around(self, routes: axum::Router) -> axum::Router {
+        let guard = Arc::new(self);
+        let routes = routes.layer(from_fn_with_state(guard.clone(), check_key));
+        // A preflight request carries no key, and a page has to be able to read a 401.
+        let cors = guard.browsers.cors().filter(|_| guard.protocol == Protocol::Http);
+        let routes = cors.into_iter().fold(routes, axum::Router::layer);
+        routes.layer(from_fn_with_state(guard, check_client))
+    }
+
+    fn right(&self, path: &str) -> Option<Right> {
+        match (self.protocol, path.rsplit_once('/').unwrap_or_default()) {
+            (Protocol::Http, ("", "health" | "live")) => None,
+            (Protocol::Http, ("", "metrics")) => Some(Right::Read),
+            (Protocol::Grpc, ("/grpc.health.v1.Health", _)) => None,
+            (Protocol::Grpc, ("/tandem.v1.Cluster", "Status" | "GetPolicy")) => Some(Right::Read),
+            (Protocol::Grpc, ("/tandem.v1.Cluster", _)) => Some(Right::Govern),
+            (Protocol::Grpc, (service, _)) if service.starts_with("/grpc.reflection.") => {
+                Some(Right::Read)
+            }
+            _ => Some(Right::Use),
+        }
+    }
+
+    fn refuse(&self, status: Status) -> Response {
+        self.service.meters.strangers.inc();
+        match (self.protocol, status.code()) {
+            (Protocol::Grpc, _) => status.into_http(),
+            (Protocol::Http, Code::Unauthenticated) => {
+                Failure::from(with_reason(status, "invalid_api_key")).into_response()
+            }
+            (Protocol::Http, _) => Failure::from(status).into_response(),
+        }
+    }
+
+    /// Tells a client of the other front where it is, in its own protocol.
+    fn wrong_port(&self, request: &Request) -> Option<Response> {
+        let content_type = request.headers().get(CONTENT_TYPE).map(HeaderValue::as_bytes);
+        match (
+            self.protocol,
+            content_type.is_some_and(|name| name.starts_with(b"application/grpc")),
+        ) {
+            (Protocol::Http, true) => {
+                let message = "this is the router's HTTP port; use the address of its --grpc, whose port is 50051 by default";
+                Some(Status::unimplemented(message).into_http())
+            }
+            (Protocol::Grpc, false) => {
+                let message = "this is the router's gRPC port; use the address of its --http, whose port is 8000 by default";
+                Some(
+                    Failure::new(StatusCode::UNSUPPORTED_MEDIA_TYPE, message.into())
+                        .into_response(),
+                )
+            }
+            _ => None,
+        }
+    }
+}
+
+type Shared = State<Arc<Guard>>;
+
+async fn check_client(State(guard): Shared, mut request: Request, next: Next) -> Response {
+    let origin = Origin::read(request.headers());
     let is_http1 = request.version() < Version::HTTP_2;
-    let mut response = pass(&guard, right, (request, next), refuse).await;
+    let admitted = match guard.access.users {
+        Some(_) => Ok(()),
+        None => guard.browsers.check(&request, guard.is_loopback),
+    };
+    let mut response = match (guard.wrong_port(&request), admitted) {
+        (Some(hint), _) => hint,
+        (None, Err(status)) => guard.refuse(status),
+        (None, Ok(())) => {
+            let call =
+                Call { caller: Caller::default(), origin: origin.clone(), arrived: Instant::now() };
+            request.extensions_mut().insert(call);
+            next.run(request).await
+        }
+    };
+    origin.label(response.headers_mut());
     // A load balancer moves only new connections away.
-    if is_http1 && guard.1.closing.began.is_cancelled() {
+    if is_http1 && guard.service.closing.began.is_cancelled() {
         response.headers_mut().insert(CONNECTION, HeaderValue::from_static("close"));
     }
-    response
+    response.map(|body| Body::new(Paced::new(body, guard.service.buffers.clone())))
 }
 
-pub async fn grpc(
-    State(guard): State<(Access, Service)>,
-    request: Request,
-    next: Next,
-) -> Response {
-    let right = match request.uri().path().rsplit_once('/').unwrap_or_default() {
-        ("/grpc.health.v1.Health", _) => None,
-        ("/tandem.v1.Cluster", "Status" | "GetPolicy") => Some(Right::Read),
-        ("/tandem.v1.Cluster", _) => Some(Right::Govern),
-        (service, _) if service.starts_with("/grpc.reflection.") => Some(Right::Read),
-        _ => Some(Right::Use),
-    };
-    pass(&guard, right, (request, next), Status::into_http).await
+async fn check_key(State(guard): Shared, mut request: Request, next: Next) -> Response {
+    if let Some(right) = guard.right(request.uri().path()) {
+        let header = request.headers().get(AUTHORIZATION).map(HeaderValue::as_bytes);
+        match guard.access.check(header, right) {
+            Ok(caller) => {
+                request
+                    .extensions_mut()
+                    .get_mut::<Call>()
+                    .expect("it has been given its id")
+                    .caller = caller
+            }
+            Err(status) => return guard.refuse(status),
+        }
+    }
+    next.run(request).await
 }

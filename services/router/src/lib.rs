@@ -5,6 +5,9 @@
 //! thin: a request is a `tandem.v1` message by the time that it is validated.
 
 mod answer;
+mod body;
+pub mod browsers;
+mod buffers;
 mod choice;
 mod closing;
 mod conversation;
@@ -13,6 +16,7 @@ mod follow;
 mod grpc;
 mod guard;
 mod http;
+mod intake;
 mod limits;
 mod meters;
 mod observation;
@@ -21,7 +25,8 @@ mod router;
 mod said;
 mod service;
 mod session;
+mod unused;
 mod validate;
 
-pub use router::{Fronts, Router};
+pub use router::{Fronts, Router, is_loopback};
 pub use tandem_routing::{Disaggregate, Steering};

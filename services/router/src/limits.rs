@@ -1,10 +1,9 @@
 //! Bounds on what a client sends, checked before the work or the memory that they guard.
 
-use std::time::Duration;
-
-use axum::body::{Body, HttpBody};
-use futures_util::StreamExt;
+use prost::Message;
 use serde_json::Value;
+use tandem_proto::v1::generate_request::Prompt;
+use tandem_proto::v1::{GenerateRequest, batch_item};
 use tonic::{Code, Status};
 
 use crate::refusal::{invalid, refuse};
@@ -18,28 +17,26 @@ pub const MAX_ANSWERS: usize = 2048;
 pub const MAX_TOOLS: usize = 512;
 /// One schema, pattern or list of choices.
 pub const MAX_SCHEMA_BYTES: usize = 256 << 10;
+/// The schemas of all tools that a request's calls are held to.
+pub const MAX_SCHEMAS_BYTES: usize = 1 << 20;
 /// Objects, lists and strings in a request. Parsed, each takes far more than the bytes it came in.
 pub const MAX_PARTS: usize = 1 << 18;
 /// Values of any kind in a JSON text, which is room for a prompt of two million token ids.
 const MAX_VALUES: usize = 1 << 21;
 const MAX_DEPTH: usize = 64;
 
-/// Reads a body of up to `most` bytes.
-pub async fn read_body(body: Body, most: usize) -> Result<Vec<u8>, Status> {
-    let (mut is_too_large, mut bytes) = (body.size_hint().lower() > most as u64, Vec::new());
-    let mut chunks = body.into_data_stream();
-    while !is_too_large {
-        let Some(chunk) = chunks.next().await else { return Ok(bytes) };
-        bytes.extend_from_slice(&chunk.map_err(|error| {
-            Status::invalid_argument(format!("the request was cut off: {error}"))
-        })?);
-        is_too_large = bytes.len() > most;
-    }
-    // Many clients read no answer until they have sent all, so the rest is discarded for a while.
-    let discard = async move { while let Some(Ok(_)) = chunks.next().await {} };
-    tokio::spawn(tokio::time::timeout(Duration::from_secs(5), discard));
-    let message = format!("the request is larger than {} MiB; shorten it", MAX_REQUEST_BYTES >> 20);
-    Err(Status::out_of_range(message))
+/// About what a request takes in memory. A token id may have come in one byte, and takes four.
+pub fn decoded_bytes(request: &GenerateRequest) -> usize {
+    let ids_of = |prompt: &Option<batch_item::Prompt>| match prompt {
+        Some(batch_item::Prompt::TokenIds(tokens)) => tokens.ids.len(),
+        _ => 0,
+    };
+    let ids = match &request.prompt {
+        Some(Prompt::TokenIds(tokens)) => tokens.ids.len(),
+        Some(Prompt::Batch(batch)) => batch.prompts.iter().map(|item| ids_of(&item.prompt)).sum(),
+        _ => 0,
+    };
+    request.encoded_len() + 3 * (ids + request.stop_token_ids.len())
 }
 
 pub fn too_many_parts() -> String {
@@ -104,8 +101,17 @@ pub fn parse_json(text: &[u8], param: Option<&str>) -> Result<Value, Status> {
     let mut size = Size::default();
     size.add(text);
     size.check(param)?;
-    serde_json::from_slice(text)
-        .map_err(|error| fault(Code::InvalidArgument, param, format!("is not valid JSON: {error}")))
+    serde_json::from_slice(text).map_err(|error| {
+        let what = match error.is_eof() {
+            true => "is not valid JSON: it ends too early; send all of it".into(),
+            false => format!(
+                "is not valid JSON at line {}, column {}; correct it",
+                error.line(),
+                error.column()
+            ),
+        };
+        fault(Code::InvalidArgument, param, what)
+    })
 }
 
 /// Holds several JSON texts together to the limits of one.

@@ -12,6 +12,9 @@ const RETRY_AFTER: &str = "retry-after-ms";
 /// The reason given for a request that may be what kills nodes, so that clients should not repeat it.
 pub const POISON: &str = "too_many_failures";
 
+/// The reason given for a request whose body did not arrive in time.
+pub const TOO_SLOW: &str = "request_timeout";
+
 /// A message may quote what the client sent, and has to fit in a header.
 const MESSAGE_CHARS: usize = 600;
 

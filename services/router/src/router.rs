@@ -3,21 +3,27 @@
 use std::sync::Arc;
 use std::time::Duration;
 
+use futures_util::FutureExt;
 use tandem_placement::Placement;
 use tandem_routing::Steering;
 use tandem_telemetry::Vitals;
-use tandem_trust::{Access, Certificate, Door, Membership};
+use tandem_trust::{Access, Certificate, Door, IDLE_TIMEOUT, Membership, serve};
 use tokio::net::TcpListener;
 use tokio::task::JoinSet;
 use tokio::time::{sleep, timeout};
+use tokio_util::sync::CancellationToken;
 use tokio_util::task::AbortOnDropHandle;
 
+use crate::browsers::Browsers;
 use crate::closing::Closing;
 use crate::directory::Directory;
 use crate::follow::follow_all;
+use crate::guard::{Guard, Protocol};
 use crate::service::Service;
 use crate::{grpc, http};
 
+/// How long a router that starts waits for the nodes that are listed.
+const FIRST_CONTACT: Duration = Duration::from_secs(10);
 /// How long a router that has drained waits for clients to read the ends of their answers.
 const LAST_WORDS: Duration = Duration::from_secs(5);
 /// How long an idle one waits for requests whose bodies are still on their way.
@@ -25,24 +31,43 @@ const STRAGGLERS: Duration = Duration::from_secs(2);
 
 /// Where a router takes requests.
 pub struct Fronts {
-    /// For `tandem.v1`.
-    pub grpc: TcpListener,
+    /// For `tandem.v1`. There has to be one.
+    pub grpc: Vec<TcpListener>,
     /// For the OpenAI-style API, if it is wanted.
-    pub http: Option<TcpListener>,
+    pub http: Vec<TcpListener>,
+    /// How long a connection may wait for a request, or for its client to read.
+    pub idle_timeout: Duration,
+    /// How long a request's body may pause.
+    pub body_timeout: Duration,
     /// An HTTP stream that has nothing to send says so this often.
     pub keep_alive: Duration,
     /// With it, both take only TLS.
     pub certificate: Option<Certificate>,
     /// Who may do what.
     pub access: Access,
+    /// Which web pages may.
+    pub browsers: Browsers,
 }
 
 impl Fronts {
-    /// Open to all, with keep-alives well inside the idle limits of common proxies.
-    pub fn new(grpc: TcpListener, http: Option<TcpListener>) -> Self {
-        let (keep_alive, access) = (Duration::from_secs(5), Access::default());
-        Self { grpc, http, keep_alive, certificate: None, access }
+    /// With no keys, and with keep-alives well inside the idle limits of common proxies.
+    pub fn new(grpc: Vec<TcpListener>, http: Vec<TcpListener>) -> Self {
+        Self {
+            grpc,
+            http,
+            idle_timeout: IDLE_TIMEOUT,
+            body_timeout: Duration::from_secs(30),
+            keep_alive: Duration::from_secs(5),
+            certificate: None,
+            access: Access::default(),
+            browsers: Browsers::default(),
+        }
     }
+}
+
+/// Whether only this machine can reach a listener.
+pub fn is_loopback(listener: &TcpListener) -> bool {
+    listener.local_addr().is_ok_and(|address| address.ip().to_canonical().is_loopback())
 }
 
 /// A running router. Dropping it stops it from taking connections.
@@ -50,8 +75,10 @@ pub struct Router {
     directory: Arc<Directory>,
     closing: Closing,
     vitals: Vitals,
+    ready: CancellationToken,
     fronts: JoinSet<()>,
     _follower: AbortOnDropHandle<()>,
+    _health_reports: AbortOnDropHandle<()>,
 }
 
 impl Router {
@@ -62,29 +89,57 @@ impl Router {
         steering: Steering,
     ) -> Self {
         let (directory, mut tasks) = (Arc::new(Directory::new(steering)), JoinSet::new());
-        let service = Service::new(Arc::clone(&directory));
-        let follower =
-            tokio::spawn(follow_all(Arc::clone(&directory), placement.watch_members(), membership));
-        let (closing, vitals) = (service.closing.clone(), service.vitals.clone());
-        let Fronts { keep_alive, certificate, access, .. } = fronts;
-        let [http_tls, grpc_tls] = certificate.map_or([None, None], |c| c.acceptors().map(Some));
-        if let Some(listener) = fronts.http {
-            let door = (Door::new(listener, http_tls), access.clone());
-            tasks.spawn(http::serve(door, service.clone(), keep_alive));
-        }
-        let (door, placement) = ((Door::new(fronts.grpc, grpc_tls), access), placement.clone());
-        tasks.spawn(async {
-            if let Err(error) = grpc::serve(door, service, placement).await {
-                tracing::error!("the gRPC server failed: {error}");
-            }
+        let service = Service::new(Arc::clone(&directory), fronts.body_timeout);
+        let ready = CancellationToken::new();
+        let followed = follow_all(
+            Arc::clone(&directory),
+            placement.watch_members(),
+            membership,
+            ready.clone(),
+        );
+        let follower = tokio::spawn(followed);
+        // One node that is slow to answer must not keep the router from serving the others.
+        let overdue = ready.clone();
+        tokio::spawn(async move {
+            let _ = timeout(FIRST_CONTACT, overdue.cancelled()).await;
+            overdue.cancel();
         });
+        let (closing, vitals) = (service.closing.clone(), service.vitals.clone());
+        let Fronts { idle_timeout, keep_alive, certificate, access, browsers, .. } = fronts;
+        let [http_tls, grpc_tls] = certificate.map_or([None, None], |c| c.acceptors().map(Some));
+        let (grpc_routes, health_reports) = grpc::routes(service.clone(), placement.clone());
+        let http_routes = http::routes(service.clone(), keep_alive);
+        for (protocol, listeners, tls, routes) in [
+            (Protocol::Http, fronts.http, http_tls, http_routes),
+            (Protocol::Grpc, fronts.grpc, grpc_tls, grpc_routes),
+        ] {
+            let Some(first) = listeners.first() else { continue };
+            let guard = Guard {
+                protocol,
+                is_loopback: is_loopback(first),
+                access: access.clone(),
+                browsers: browsers.clone(),
+                service: service.clone(),
+            };
+            let door = Door::new(listeners, tls);
+            let served = serve(door, guard.around(routes), idle_timeout, closing.shut.clone());
+            // Until then connections wait in the kernel, so no client is told that a model is unknown.
+            tasks.spawn(ready.clone().cancelled_owned().then(|()| served));
+        }
         Self {
             directory,
             closing,
             vitals,
+            ready,
             fronts: tasks,
             _follower: AbortOnDropHandle::new(follower),
+            _health_reports: AbortOnDropHandle::new(tokio::spawn(health_reports)),
         }
+    }
+
+    /// Waits until it has tried each node that was listed when it started. It takes no request before.
+    pub async fn ready(&self) {
+        self.ready.cancelled().await;
     }
 
     /// What its `/metrics` and `/live` say. Others in its process may add to them.

@@ -1,8 +1,9 @@
 //! What both fronts offer, in the messages of `tandem.v1`.
 
-use std::num::NonZero;
 use std::sync::Arc;
+use std::time::Duration;
 
+use axum::body::Body;
 use prost::Message;
 use tandem_domain::TokenId;
 use tandem_proto::v1::generate_event::Event;
@@ -12,27 +13,25 @@ use tandem_proto::v1::{TokenizeRequest, TokenizeResponse, ToolCallDelta, generat
 use tandem_telemetry::{Kind, Vitals};
 use tandem_text::TextError;
 use tandem_trust::Caller;
-use tokio::sync::{Semaphore, SemaphorePermit, mpsc};
+use tokio::sync::mpsc;
 use tonic::Status;
 
+use crate::buffers::Buffers;
 use crate::closing::Closing;
-use crate::conversation;
 use crate::directory::Directory;
+use crate::intake::Intake;
+use crate::limits::{MAX_REQUEST_BYTES, decoded_bytes};
 use crate::meters::Meters;
 use crate::observation::Observation;
 use crate::refusal::{self, invalid};
 use crate::session::Session;
 use crate::validate::{Valid, validate};
+use crate::{body, conversation};
 
-/// Work on this many bytes or more waits for a turn, so that it cannot take all cores and memory.
-pub const HEAVY_BYTES: usize = 64 << 10;
 /// A prompt may have this many tokens and still be tokenized, whatever the context.
 const MAX_TOKENIZED: usize = 1 << 20;
 /// Tokens, rivals included, in a response that is not streamed.
 const MAX_LISTED: usize = 1 << 21;
-/// The bytes of requests that are being parsed or tokenized, or wait for that, and the least that each counts.
-const INTAKE_BYTES: usize = 512 << 20;
-const LEAST_INTAKE: usize = INTAKE_BYTES / 4096;
 /// Events that wait for the client. Beyond them, tokens wait on the node.
 const BACKLOG: usize = 32;
 
@@ -42,10 +41,10 @@ pub struct Service {
     pub closing: Closing,
     pub vitals: Vitals,
     pub meters: Arc<Meters>,
-    intake: Arc<Semaphore>,
-    heavy_turns: Arc<Semaphore>,
-    /// A grammar can be costly however short it is.
-    grammar_turns: Arc<Semaphore>,
+    pub buffers: Buffers,
+    pub intake: Arc<Intake>,
+    /// How long a request's body may pause.
+    pub body_timeout: Duration,
 }
 
 /// A request that runs for as long as this is kept.
@@ -58,10 +57,7 @@ pub struct Running {
 }
 
 impl Service {
-    pub fn new(directory: Arc<Directory>) -> Self {
-        let cores = std::thread::available_parallelism().map_or(1, NonZero::get);
-        let [heavy_turns, grammar_turns] =
-            [2, 4].map(|least| Arc::new(Semaphore::new(cores.max(least))));
+    pub fn new(directory: Arc<Directory>, body_timeout: Duration) -> Self {
         let vitals = Vitals::default();
         let meters = Arc::new(Meters::new(&vitals, directory.targets));
         let (seen, own) = (Arc::clone(&directory), Arc::clone(&meters));
@@ -71,9 +67,9 @@ impl Service {
             closing: Closing::default(),
             vitals,
             meters,
-            intake: Arc::new(Semaphore::new(INTAKE_BYTES)),
-            heavy_turns,
-            grammar_turns,
+            buffers: Buffers::default(),
+            intake: Arc::new(Intake::new()),
+            body_timeout,
         }
     }
 
@@ -86,24 +82,9 @@ impl Service {
         }
     }
 
-    /// A place in the queue for a request of this size, unless that is full.
-    pub fn take_in(&self, bytes: usize) -> Result<SemaphorePermit<'_>, Status> {
-        let full = |_| refusal::overloaded("the router has too many prompts to read", 1000);
-        self.intake.try_acquire_many(bytes.max(LEAST_INTAKE) as u32).map_err(full)
-    }
-
-    /// Does work on `bytes` bytes on a thread that may block.
-    pub async fn aside<T: Send + 'static>(
-        &self,
-        bytes: usize,
-        work: impl FnOnce() -> Result<T, Status> + Send + 'static,
-    ) -> Result<T, Status> {
-        let turn = match bytes >= HEAVY_BYTES {
-            true => Arc::clone(&self.heavy_turns).acquire_owned().await.ok(),
-            false => None,
-        };
-        let done = tokio::task::spawn_blocking(move || (work(), turn).0).await;
-        done.map_err(|error| Status::internal(error.to_string()))?
+    /// Reads a body of up to `most` bytes.
+    pub async fn read_body(&self, body: Body, most: usize) -> Result<Vec<u8>, Status> {
+        body::read(body, most, self.body_timeout, &self.buffers).await
     }
 
     pub async fn generate(
@@ -113,12 +94,21 @@ impl Service {
     ) -> Result<Running, Status> {
         let admitted = self.closing.admit();
         let valid = self.validate(caller, message, &mut observation).await;
-        let valid = valid.inspect_err(|status| observation.note_fault(status))?;
+        let valid = valid.and_then(|valid| {
+            let later =
+                valid.questions[1..].iter().map(|q| size_of_val(&q.tokens[..]) + q.text.len());
+            Ok((self.intake.hold_batch(later.sum())?, valid))
+        });
+        let (batch, valid) = valid.inspect_err(|status| observation.note_fault(status))?;
         observation.note_valid(&valid);
         let ((events, receiver), choices) = (mpsc::channel(BACKLOG), valid.choices as usize);
         let (directory, answers) = (Arc::clone(&self.directory), valid.questions.len() * choices);
         let is_taken = Default::default();
-        tokio::spawn(Session { observation, admitted, directory, valid, events, is_taken }.run());
+        let session = Session { observation, admitted, directory, valid, events, is_taken };
+        tokio::spawn(async move {
+            session.run().await;
+            drop(batch);
+        });
         Ok(Running { events: receiver, answers, choices, unfinished: answers })
     }
 
@@ -129,75 +119,74 @@ impl Service {
         observation: &mut Observation,
     ) -> Result<Valid, Status> {
         let _span = observation.origin.span.child("tokenize", Kind::Internal);
-        let _queued = self.take_in(message.encoded_len())?;
+        let bytes = decoded_bytes(&message);
+        let _queued = self.intake.enter(bytes)?;
         let (serving, model) = self.directory.serving(&message.model)?;
         observation.model.clone_from(&serving.info.names[0]);
-        let has_tools = matches!(&message.prompt, Some(generate_request::Prompt::Chat(chat)) if !chat.tools.is_empty());
-        let turn = match has_tools || message.structure.is_some() {
-            true => Arc::clone(&self.grammar_turns).acquire_owned().await.ok(),
+        let binds_calls = matches!(&message.prompt, Some(generate_request::Prompt::Chat(chat)) if conversation::binds_calls(chat));
+        let turn = match binds_calls || message.structure.is_some() {
+            true => self.intake.grammar_turn().await,
             false => None,
         };
-        self.aside(message.encoded_len(), move || {
-            (validate(message, caller, &serving, &model), turn).0
-        })
-        .await
+        self.intake.run(bytes, move || (validate(message, caller, &serving, &model), turn).0).await
     }
 
     pub async fn tokenize(&self, message: TokenizeRequest) -> Result<TokenizeResponse, Status> {
         let (serving, model) = self.directory.serving(&message.model)?;
-        let (context, _queued) =
-            (serving.info.limits.context, self.take_in(message.encoded_len())?);
-        let tokenize = self.aside(message.encoded_len(), move || {
-            let (text, specials) = match message.prompt {
+        let context = serving.info.limits.served_context();
+        let _queued = self.intake.enter(message.encoded_len())?;
+        let tokenize = self.intake.run(message.encoded_len(), move || {
+            let (tokenizer, specials) = (&model.tokenizer, message.add_special_tokens);
+            let most = context.max(MAX_TOKENIZED);
+            let tokens = match message.prompt {
                 None => {
                     return Err(invalid(
                         "prompt",
                         "there is nothing to tokenize; send a prompt or messages",
                     ));
                 }
-                Some(Prompt::Text(text)) => (text, true),
+                Some(Prompt::Text(text)) => tokenizer.encode(&text, specials.unwrap_or(true), most),
                 Some(Prompt::Chat(chat)) => {
-                    let prompt = model.tokenizer.render(&conversation::read(chat)?.0);
-                    (prompt.map_err(|error| invalid("messages", error))?.text, false)
+                    let prompt = tokenizer.render(&conversation::read(chat)?.0);
+                    let prompt = prompt.map_err(|error| invalid("messages", error))?;
+                    tokenizer.encode_chat(&prompt, specials.unwrap_or(false), most)
                 }
             };
-            let specials = message.add_special_tokens.unwrap_or(specials);
-            let tokens = model
-                .tokenizer
-                .encode(&text, specials, context.max(MAX_TOKENIZED))
-                .map_err(|error| match error {
-                    TextError::TooLong { bytes, .. } => TextError::TooLong { context, bytes },
-                    error => error,
-                });
-            Ok(tokens
-                .map_err(|error| refusal::of_text("prompt", error))?
-                .iter()
-                .map(|token| token.0)
-                .collect())
+            let tokens = tokens.map_err(|error| match error {
+                TextError::TooLong { .. } => {
+                    refusal::of_text("prompt", TextError::TooLong { context })
+                }
+                error => refusal::of_text("prompt", error),
+            });
+            Ok(tokens?.into_iter().map(|token| token.0).collect())
         });
         Ok(TokenizeResponse { ids: tokenize.await?, context: context as u32 })
     }
 
     pub async fn detokenize(&self, message: DetokenizeRequest) -> Result<String, Status> {
         let (serving, model) = self.directory.serving(&message.model)?;
-        let most = serving.info.limits.context.max(MAX_TOKENIZED);
+        let most = serving.info.limits.served_context().max(MAX_TOKENIZED);
         if message.ids.len() > most {
             return Err(invalid(
                 "ids",
                 format!("there are {} tokens; send {most} or fewer", message.ids.len()),
             ));
         }
-        let _queued = self.take_in(size_of_val(&message.ids[..]))?;
-        let decode = self.aside(message.ids.len(), move || {
-            let tokens = Vec::from_iter(message.ids.into_iter().map(TokenId));
-            serving
-                .info
-                .limits
-                .check_ids("ids", tokens.iter().copied())
-                .map_err(refusal::of_request)?;
-            Ok(model.tokenizer.decode(&tokens))
-        });
-        decode.await
+        let tokens = Vec::from_iter(message.ids.into_iter().map(TokenId));
+        serving
+            .info
+            .limits
+            .check_ids("ids", tokens.iter().copied())
+            .map_err(refusal::of_request)?;
+        let bytes: usize = tokens.iter().map(|token| model.tokenizer.bytes(*token).len()).sum();
+        if bytes > MAX_REQUEST_BYTES {
+            let message =
+                format!("the tokens spell more than {} MiB; send fewer", MAX_REQUEST_BYTES >> 20);
+            return Err(invalid("ids", message));
+        }
+        let bytes = bytes + size_of_val(&tokens[..]);
+        let _queued = self.intake.enter(bytes)?;
+        self.intake.run(bytes, move || Ok(model.tokenizer.decode(&tokens))).await
     }
 }
 

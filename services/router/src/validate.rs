@@ -5,7 +5,7 @@ use std::sync::Arc;
 use tandem_domain::{BlockHash, Digest, Mark, Penalties, Request, Sampling, TokenId};
 use tandem_proto::v1::generate_request::Prompt;
 use tandem_proto::v1::structure::Form;
-use tandem_proto::v1::{GenerateRequest, batch_item};
+use tandem_proto::v1::{BatchItem, GenerateRequest, batch_item};
 use tandem_routing::Serving;
 use tandem_text::{Demands, Detokenizer, ReplyParser, Specials, StopMatcher, Structure};
 use tandem_text::{Thinking, Tokenizer, ToolFormat};
@@ -17,6 +17,7 @@ use crate::conversation::{self, Offer};
 use crate::directory::Model;
 use crate::limits::{MAX_ANSWERS, MAX_CHOICES, check_schema_size, parse_schema};
 use crate::refusal::{self, invalid, of_request};
+use crate::unused::Unused;
 
 /// A request that an idle decode node of its revision would serve.
 pub struct Valid {
@@ -35,6 +36,8 @@ pub struct Valid {
     pub returns_scores: bool,
     /// The parameter that is at fault if the grammar fails.
     pub grammar_param: &'static str,
+    /// What the request has that does not bear on its answer.
+    pub unused: Unused,
 }
 
 /// One prompt.
@@ -57,6 +60,13 @@ struct Reading {
     offer: Offer,
 }
 
+/// A prompt that is yet to be tokenized.
+enum Source {
+    Text(String),
+    Chat(tandem_text::Prompt),
+    Tokens(Vec<u32>),
+}
+
 /// Takes time in proportion to the request, so it belongs off the runtime's own threads.
 pub fn validate(
     mut message: GenerateRequest,
@@ -76,14 +86,19 @@ pub fn validate(
     }
     let structure =
         message.structure.take().and_then(|s| Some(structure(s.form?, s.lenient))).transpose()?;
-    let (prompts, reading) = prompts(&mut message, tokenizer, choices)?;
+    let mut unused = Unused::default();
+    let (prompts, reading) = prompts(&mut message, tokenizer, choices, &mut unused)?;
     let mut request = settings(&message, model);
-    let salt = Digest::of("salt", [&caller.0.0[..], message.cache_salt.as_bytes()]);
-    (request.handling.salt, request.handling.priority) = (salt, message.priority);
+    let salt = Digest::of("salt", [&caller.key.0[..], message.cache_salt.as_bytes()]);
+    request.handling.salt = salt;
+    request.handling.priority = message.priority.max(caller.min_priority);
+    if ![0, request.handling.priority].contains(&message.priority) {
+        unused.add("priority");
+    }
     let root = BlockHash::root(&serving.info.revision, salt);
     let questions = prompts.into_iter().map(|prompt| {
-        let mut question = question(prompt, &message, tokenizer, limits.context)?;
-        let room = serving.default_answer(question.tokens.len());
+        let mut question = question(prompt, &message, tokenizer, limits.served_context())?;
+        let room = limits.served_context().saturating_sub(question.tokens.len()).max(1);
         let usual = model
             .default_max_tokens
             .map_or(room, |most| room.min(most.max(message.min_tokens) as usize));
@@ -102,9 +117,14 @@ pub fn validate(
     } else {
         "tools"
     };
-    request.grammar = Demands { thinking, structure, calling }
-        .grammar()
-        .map_err(|error| invalid(grammar_param, error))?;
+    let grammar = Demands { thinking, structure, calling }.grammar();
+    if let Some(grammar) = grammar.map_err(|error| invalid(grammar_param, error))? {
+        grammar
+            .unenforced
+            .iter()
+            .for_each(|keyword| unused.add(&format!("{grammar_param}.{keyword}")));
+        request.grammar = Some(grammar.lark);
+    }
     request.check_grammar().map_err(of_request)?;
 
     let reads_marks = request.grammar.is_some() || calling.is_some() || thinking != Thinking::Never;
@@ -130,6 +150,7 @@ pub fn validate(
         returns_ids: message.return_prompt_token_ids,
         returns_scores: message.prompt_logprobs,
         grammar_param,
+        unused,
     })
 }
 
@@ -176,13 +197,13 @@ fn structure(form: Form, is_lenient: bool) -> Result<Structure, Status> {
     }
 }
 
-/// Takes the prompts out of the message, a chat as the text that its template makes of it.
+/// Takes the prompts out of the message, a chat as its template writes it.
 fn prompts(
     message: &mut GenerateRequest,
     tokenizer: &Tokenizer,
     choices: u32,
-) -> Result<(Vec<batch_item::Prompt>, Reading), Status> {
-    use batch_item::Prompt::{Text, TokenIds};
+    unused: &mut Unused,
+) -> Result<(Vec<Source>, Reading), Status> {
     let missing = || invalid("prompt", "the request has no prompt; set text, chat or token_ids");
     let mut reading = Reading {
         is_new_text: false,
@@ -191,8 +212,8 @@ fn prompts(
         offer: Offer::default(),
     };
     let prompts = match message.prompt.take().ok_or_else(missing)? {
-        Prompt::Text(text) => vec![Text(text)],
-        Prompt::TokenIds(ids) => vec![TokenIds(ids)],
+        Prompt::Text(text) => vec![Source::Text(text)],
+        Prompt::TokenIds(tokens) => vec![Source::Tokens(tokens.ids)],
         Prompt::Batch(batch) => {
             let answers = batch.prompts.len() * choices as usize;
             if !(1..=MAX_ANSWERS).contains(&answers) {
@@ -201,11 +222,11 @@ fn prompts(
                 );
                 return Err(invalid("prompt", message));
             }
-            batch
-                .prompts
-                .into_iter()
-                .map(|item| item.prompt.ok_or_else(missing))
-                .collect::<Result<_, _>>()?
+            let source = |item: BatchItem| match item.prompt.ok_or_else(missing)? {
+                batch_item::Prompt::Text(text) => Ok(Source::Text(text)),
+                batch_item::Prompt::TokenIds(tokens) => Ok(Source::Tokens(tokens.ids)),
+            };
+            batch.prompts.into_iter().map(source).collect::<Result<_, Status>>()?
         }
         Prompt::Chat(chat) => {
             let (conversation, offer) = conversation::read(chat)?;
@@ -214,30 +235,36 @@ fn prompts(
             let is_new_text = conversation.turn != tandem_text::Turn::Continued;
             reading =
                 Reading { is_new_text, thinking: prompt.thinking, format: prompt.format, offer };
-            // The template writes the start token, which must not come twice.
-            message.add_special_tokens.get_or_insert(false);
-            vec![Text(prompt.text)]
+            let unread =
+                conversation.variables.keys().filter(|name| !tokenizer.template_reads(name));
+            unread
+                .take(Unused::MAX_NAMES)
+                .for_each(|name| unused.add(&format!("template_variables.{name}")));
+            vec![Source::Chat(prompt)]
         }
     };
     Ok((prompts, reading))
 }
 
 fn question(
-    prompt: batch_item::Prompt,
+    prompt: Source,
     message: &GenerateRequest,
     tokenizer: &Tokenizer,
     context: usize,
 ) -> Result<Question, Status> {
+    let specials = message.add_special_tokens;
     let (tokens, text) = match prompt {
-        batch_item::Prompt::Text(text) => {
-            let tokens =
-                tokenizer.encode(&text, message.add_special_tokens.unwrap_or(true), context);
-            (tokens.map_err(|error| refusal::of_text("prompt", error))?, Some(text))
+        Source::Text(text) => {
+            (tokenizer.encode(&text, specials.unwrap_or(true), context), Some(text))
         }
-        batch_item::Prompt::TokenIds(tokens) => {
-            (tokens.ids.into_iter().map(TokenId).collect(), None)
-        }
+        // The template writes the start token, which must not come twice.
+        Source::Chat(prompt) => (
+            tokenizer.encode_chat(&prompt, specials.unwrap_or(false), context),
+            Some(prompt.text()),
+        ),
+        Source::Tokens(ids) => (Ok(ids.into_iter().map(TokenId).collect()), None),
     };
+    let tokens: Vec<_> = tokens.map_err(|error| refusal::of_text("prompt", error))?;
     let is_added = |(first, text): (&TokenId, &String)| {
         tokenizer.is_special(*first) && !text.as_bytes().starts_with(tokenizer.bytes(*first))
     };

@@ -1,8 +1,8 @@
 //! The nodes of one revision.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeMap;
 
-use tandem_domain::{Limits, NodeId, Role};
+use tandem_domain::{NodeId, Role};
 
 use crate::entry::{Entry, NodeInfo};
 use crate::usual::Usual;
@@ -10,24 +10,10 @@ use crate::usual::Usual;
 /// The revision on which a request will run.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Serving {
-    /// One of its decode nodes, the one with the largest pool.
+    /// One of its decode nodes.
     pub node: NodeId,
-    /// What that node serves.
+    /// What that node serves. Its pool's size is the one that requests are held to.
     pub info: NodeInfo,
-    /// The sizes of its decode nodes' pools, in tokens.
-    pools: BTreeSet<usize>,
-}
-
-impl Serving {
-    /// The limit on an answer whose request sets none: the rest of the context. If no pool holds
-    /// that, it is what every pool with room for the prompt holds, so that such requests do not
-    /// all go to the largest.
-    pub fn default_answer(&self, prompt: usize) -> usize {
-        let Limits { context, pool_tokens, .. } = self.info.limits;
-        let smallest = self.pools.range(prompt + 1..).next().copied();
-        let room = if pool_tokens >= context { context } else { smallest.unwrap_or(0) };
-        room.saturating_sub(prompt).max(1)
-    }
 }
 
 #[derive(Default)]
@@ -37,8 +23,8 @@ pub struct Fleet {
     pub prefill: Vec<usize>,
     /// Decode nodes that are in neither, and serve no name.
     pub draining: Vec<usize>,
-    /// For each name of a decode node: the shortest context among those, and how it is served.
-    pub names: BTreeMap<String, (usize, Serving)>,
+    /// How each name of a decode node is served.
+    pub names: BTreeMap<String, Serving>,
     pub usual: Usual,
 }
 
@@ -52,18 +38,26 @@ impl Fleet {
         [self.decode, self.prefill, self.draining] = [&decode, &prefill, &draining]
             .map(|nodes| nodes.iter().map(|(slot, _)| *slot).collect());
         self.names.clear();
-        let (decode, pool) =
-            (decode.iter().map(|(_, e)| *e), |e: &Entry| e.info.limits.pool_tokens);
-        let Some(roomiest) = decode.clone().max_by_key(|entry| pool(entry)) else { return };
-        let pools = BTreeSet::from_iter(decode.clone().map(pool));
+        let decode = Vec::from_iter(decode.into_iter().map(|(_, entry)| entry));
+        let Some(standard) = standard_node(&decode) else { return };
         for Entry { info, .. } in decode {
             for name in &info.names {
-                let (context, _) = self.names.entry(name.clone()).or_insert_with(|| {
-                    let info = NodeInfo { names: info.names.clone(), ..roomiest.info.clone() };
-                    (usize::MAX, Serving { node: roomiest.id.clone(), info, pools: pools.clone() })
+                self.names.entry(name.clone()).or_insert_with(|| Serving {
+                    node: standard.id.clone(),
+                    info: NodeInfo { names: info.names.clone(), ..standard.info.clone() },
                 });
-                *context = info.limits.context.min(*context);
             }
         }
     }
+}
+
+/// The node whose limits are stated and served: one that holds the whole context, or else the roomiest.
+/// Like machines differ a little in their free memory, and an answer with no limit needs a node that
+/// holds all that is stated. So among pools within an eighth of the largest, the smallest counts.
+fn standard_node<'a>(decode: &[&'a Entry]) -> Option<&'a Entry> {
+    let served = |entry: &&Entry| entry.info.limits.served_context();
+    let roomiest = decode.iter().copied().max_by_key(served)?;
+    let most = served(&roomiest);
+    let least = if most == roomiest.info.limits.context { most } else { most - most / 8 };
+    decode.iter().copied().filter(|entry| served(entry) >= least).min_by_key(served)
 }

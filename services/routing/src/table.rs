@@ -139,12 +139,12 @@ impl Table {
         self.entries.iter().flatten().map(Entry::places).sum()
     }
 
-    /// Each name that some decode node serves, with the shortest context among those.
+    /// Each name that some decode node serves, with its context: the shortest among its revisions.
     pub fn models(&self) -> BTreeMap<&str, usize> {
         let mut models = BTreeMap::new();
-        for (name, (context, _)) in self.fleets.values().flat_map(|fleet| &fleet.names) {
+        for (name, serving) in self.fleets.values().flat_map(|fleet| &fleet.names) {
             let shortest = models.entry(name.as_str()).or_insert(usize::MAX);
-            *shortest = *context.min(shortest);
+            *shortest = serving.info.limits.served_context().min(*shortest);
         }
         models
     }
@@ -155,7 +155,7 @@ impl Table {
         let served = || Vec::from_iter(self.models().into_keys()).join(", ");
         let offers = Vec::from_iter(self.fleets.values().filter_map(|fleet| {
             let any = || fleet.names.values().next().filter(|_| model.is_empty());
-            Some((fleet, &fleet.names.get(model).or_else(any)?.1))
+            Some((fleet, fleet.names.get(model).or_else(any)?))
         }));
         let least = |fleet: &Fleet| {
             let nodes = fleet.decode.iter().map(|slot| &self.glances[*slot]);
@@ -173,7 +173,19 @@ impl Table {
                 Err(RouteError::Ambiguous { served: served() })
             }
             _ => {
-                Ok(offers.iter().min_by_key(|offer| least(offer.0)).unwrap_or(&offers[0]).1.clone())
+                let mut chosen = offers
+                    .iter()
+                    .min_by_key(|offer| least(offer.0))
+                    .unwrap_or(&offers[0])
+                    .1
+                    .clone();
+                // The stated context holds whichever revision answers.
+                for (_, offer) in &offers {
+                    let limits = &mut chosen.info.limits;
+                    limits.context = limits.context.min(offer.info.limits.context);
+                    limits.pool_tokens = limits.pool_tokens.min(offer.info.limits.pool_tokens);
+                }
+                Ok(chosen)
             }
         }
     }

@@ -231,11 +231,12 @@ fn nodes_must_have_the_revision_and_the_room() {
 }
 
 #[test]
-fn an_answer_with_no_limit_gets_the_context_or_else_what_every_pool_holds() {
-    let small = table_of(Never, &[("d1", "a", 64), ("d2", "a", 80)]).serving("").unwrap();
-    assert_eq!([10, 70, 90].map(|prompt| small.default_answer(prompt)), [54, 10, 1]);
-    let mixed = table_of(Never, &[("d1", "a", 64), ("d2", "a", 2000)]).serving("").unwrap();
-    assert_eq!(mixed.default_answer(10), 989);
+fn the_stated_context_is_the_served_one_and_like_pools_all_hold_it() {
+    for (pools, want) in [([64, 80], 80), ([78, 80], 78), ([990, 2000], 999), ([999, 2000], 999)] {
+        let table = table_of(Never, &[("d1", "a", pools[0]), ("d2", "a", pools[1])]);
+        assert_eq!(table.models()["model-a"], want);
+        assert_eq!(table.serving("").unwrap().info.limits.served_context(), want);
+    }
 }
 
 #[test]

@@ -21,6 +21,14 @@ pub struct Handoff {
     pub goal: PerModel<usize>,
 }
 
+impl Handoff {
+    /// The last block that moves, if the handoff ends inside it. It is never shared.
+    pub fn partial_block(&self, model: ModelKind) -> Option<BlockId> {
+        let goal = self.goal[model];
+        (!goal.is_multiple_of(BLOCK_TOKENS)).then(|| self.blocks[model][goal / BLOCK_TOKENS])
+    }
+}
+
 impl Scheduler {
     pub(crate) fn handoff(&self, seq: SeqId) -> Handoff {
         let sequence = &self.sequences[&seq];

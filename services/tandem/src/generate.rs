@@ -17,7 +17,8 @@ use tandem_trust::{Credentials, resend_until_taken};
 use crate::args::Generate;
 use crate::client::{connect, explain};
 use crate::devices;
-use crate::serve::{ANY_PORT, bind, local_cluster};
+use crate::listen::{ANY_PORT, bind};
+use crate::serve::local_cluster;
 
 pub async fn run(args: Generate) -> anyhow::Result<()> {
     // Before any download.
@@ -31,7 +32,7 @@ pub async fn run(args: Generate) -> anyhow::Result<()> {
     let (devices, why) = devices::open(&args.models.hardware, 1)?;
     let models = (&args.models, devices);
     let _cluster = local_cluster(
-        Fronts::new(listener, None),
+        Fronts::new(vec![listener], Vec::new()),
         models,
         &roles,
         (Disaggregate::Always.into(), Default::default()),

@@ -115,6 +115,12 @@ async fn start_on<B: Backend>(
         let (name, device) = (&stack.target.checkpoint.name, stack.backend.describe());
         let (id, tokens) = (&node.member().id, settings.blocks.tokens());
         tracing::info!("{id} has {name} on {device}, with KV for {tokens} tokens");
+        let context = stack.target.checkpoint.config.context;
+        if role == Role::Decode && tokens < context {
+            tracing::info!(
+                "{id} serves {tokens} of the context's {context} tokens; more needs more --kv-memory"
+            );
+        }
         nodes.push(node);
     }
     Ok(nodes)

@@ -52,7 +52,7 @@ pub struct Loadtest {
     /// The result, as JSON with every request [default: loadtest-DATE-TIME.json]
     #[arg(long, value_name = "FILE")]
     output: Option<PathBuf>,
-    /// The page [default: the same, as .html]
+    /// The page [default: the same as .html, with a number if that file exists]
     #[arg(long, value_name = "FILE")]
     report: Option<PathBuf>,
     /// Print JSON instead of the summary
@@ -66,20 +66,13 @@ pub struct Loadtest {
     targets: Targets,
 }
 
-/// A name that no earlier result has.
-fn fresh_path() -> PathBuf {
-    let stamp = chrono::Local::now().format("loadtest-%Y%m%d-%H%M%S").to_string();
-    let name = |count| {
-        PathBuf::from(if count > 1 {
-            format!("{stamp}-{count}.json")
-        } else {
-            format!("{stamp}.json")
-        })
-    };
-    (1..)
-        .map(name)
-        .find(|path| !path.exists() && !path.with_extension("html").exists())
-        .unwrap_or_default()
+fn dated_path() -> PathBuf {
+    chrono::Local::now().format("loadtest-%Y%m%d-%H%M%S.json").to_string().into()
+}
+
+/// The file that `flag` names, or else a new one at or near `usual`.
+fn output(named: Option<&Path>, usual: &Path, flag: &'static str) -> anyhow::Result<Output> {
+    named.map_or_else(|| Output::unnamed(usual, flag), |path| Output::new(path, flag))
 }
 
 /// Refuses to write two things to one file, or over one that is read.
@@ -91,7 +84,8 @@ pub fn keep_apart<'a>(
         path.canonicalize().or_else(|_| std::path::absolute(path)).unwrap_or_default()
     };
     let mut taken = Vec::from_iter(inputs.into_iter().map(|path| real(path)));
-    for path in outputs.iter().map(|output| &output.path).filter(|path| !path.starts_with("/dev")) {
+    let named = outputs.iter().filter(|output| output.is_named()).map(|output| &output.path);
+    for path in named.filter(|path| !path.starts_with("/dev")) {
         ensure!(
             !taken.contains(&real(path)),
             "{} would be overwritten; give --output and --report paths of their own",
@@ -102,20 +96,16 @@ pub fn keep_apart<'a>(
     Ok(())
 }
 
-pub fn write_page(output: &Output, reports: &[Report]) -> anyhow::Result<()> {
+pub fn write_page(output: &Output, reports: &[Report]) -> anyhow::Result<PathBuf> {
     output.write(|mut file| file.write_all(report::page(reports).as_bytes()))
 }
 
 fn compare(args: &Loadtest) -> anyhow::Result<ExitCode> {
     let reports =
         args.compare.iter().map(|path| stored::read(path)).collect::<Result<Vec<Report>, _>>()?;
-    let page = Output::new(
-        &args.report.clone().unwrap_or_else(|| fresh_path().with_extension("html")),
-        "--report",
-    )?;
+    let page = output(args.report.as_deref(), &dated_path().with_extension("html"), "--report")?;
     keep_apart(&[&page], &args.compare)?;
-    write_page(&page, &reports)?;
-    writeln!(std::io::stdout(), "Wrote {}", page.path.display())?;
+    writeln!(std::io::stdout(), "Wrote {}", write_page(&page, &reports)?.display())?;
     Ok(ExitCode::SUCCESS)
 }
 
@@ -146,12 +136,9 @@ pub async fn run(mut args: Loadtest) -> anyhow::Result<ExitCode> {
         !is_sweep || targets.each().next().is_some(),
         "--sweep needs a target to meet; give --ttft-target, --tpot-target or --gap-target"
     );
-    let result = Output::new(&args.output.clone().unwrap_or_else(fresh_path), "--output")?;
-    let beside = if result.path.starts_with("/dev") { fresh_path() } else { result.path.clone() };
-    let page = Output::new(
-        &args.report.clone().unwrap_or_else(|| beside.with_extension("html")),
-        "--report",
-    )?;
+    let result = output(args.output.as_deref(), &dated_path(), "--output")?;
+    let beside = if result.path.starts_with("/dev") { dated_path() } else { result.path.clone() };
+    let page = output(args.report.as_deref(), &beside.with_extension("html"), "--report")?;
     keep_apart(&[&result, &page], &args.workload.workload)?;
     // Each HTTP stream takes a file. A limit that stays too low shows as failures, with a warning.
     let _ = rlimit::increase_nofile_limit(u64::MAX);
@@ -186,17 +173,14 @@ pub async fn run(mut args: Loadtest) -> anyhow::Result<ExitCode> {
     };
 
     // Whichever of the three fails, the others still have the figures.
-    let saved = [
-        result.write(|file| stored::write(&report, file)),
-        write_page(&page, std::slice::from_ref(&report)),
-    ];
+    let result = result.write(|file| stored::write(&report, file));
+    let page = write_page(&page, std::slice::from_ref(&report));
     let printed = if args.json { stored::write(&report, &out) } else { writeln!(out, "{report}") };
-    saved.into_iter().collect::<anyhow::Result<()>>()?;
+    let (result, page) = (result?, page?);
     printed.or_else(|error| {
         if error.kind() == std::io::ErrorKind::BrokenPipe { Ok(()) } else { Err(error) }
     })?;
-    let _ =
-        writeln!(std::io::stderr(), "Wrote {} and {}", result.path.display(), page.path.display());
+    let _ = writeln!(std::io::stderr(), "Wrote {} and {}", result.display(), page.display());
     outcome?;
     Ok(ExitCode::from(match report.best() {
         _ if test.stop.is_cancelled() => INTERRUPTED,

@@ -10,6 +10,7 @@ mod distill;
 mod doctor;
 mod generate;
 mod kit;
+mod listen;
 mod load;
 mod loadtest;
 mod logs;

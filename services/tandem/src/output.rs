@@ -1,5 +1,5 @@
 //! A file that a long job ends with. Its place is tried before the job, and an earlier file is
-//! replaced only by a whole new one.
+//! replaced only if the user named it, and only by a whole new one.
 
 use std::fs::{File, Permissions};
 use std::io;
@@ -12,11 +12,13 @@ use tempfile::{Builder, NamedTempFile};
 pub struct Output {
     pub path: PathBuf,
     flag: &'static str,
+    /// Whether the user gave the path. If not, a file that is there stays, and this one gets a number.
+    is_named: bool,
 }
 
 impl Output {
     pub fn new(path: &Path, flag: &'static str) -> anyhow::Result<Self> {
-        let output = Self { path: path.into(), flag };
+        let output = Self { path: path.into(), flag, is_named: true };
         // The reader of a pipe would take a trial for the whole.
         let tried = if path.metadata().is_ok_and(|file| file.file_type().is_fifo()) {
             Ok(())
@@ -26,6 +28,17 @@ impl Output {
             output.draft().map(drop)
         };
         tried.map_err(|error| output.explain(&error)).map(|()| output)
+    }
+
+    /// At `path`, or at the first of `NAME-2.EXT`, `NAME-3.EXT` and so on that is free when it is written.
+    pub fn unnamed(path: &Path, flag: &'static str) -> anyhow::Result<Self> {
+        let output = Self { path: path.into(), flag, is_named: false };
+        output.draft().map_err(|error| output.explain(&error))?;
+        Ok(output)
+    }
+
+    pub fn is_named(&self) -> bool {
+        self.is_named
     }
 
     /// Such as `/dev/null` or a link, which has to be written to and not replaced.
@@ -48,13 +61,36 @@ impl Output {
         )
     }
 
-    pub fn write(&self, fill: impl FnOnce(&File) -> io::Result<()>) -> anyhow::Result<()> {
-        let written = match self.is_special() {
-            true => File::create(&self.path).and_then(|file| fill(&file)),
-            false => self.draft().and_then(|draft| {
-                fill(draft.as_file()).and_then(|()| Ok(draft.persist(&self.path).map(drop)?))
-            }),
+    /// Returns where it was written.
+    pub fn write(&self, fill: impl FnOnce(&File) -> io::Result<()>) -> anyhow::Result<PathBuf> {
+        let write = || {
+            if self.is_named && self.is_special() {
+                return fill(&File::create(&self.path)?).map(|()| self.path.clone());
+            }
+            let draft = self.draft()?;
+            fill(draft.as_file())?;
+            if !self.is_named {
+                return persist_beside(draft, &self.path);
+            }
+            draft.persist(&self.path)?;
+            Ok(self.path.clone())
         };
-        written.map_err(|error| self.explain(&error))
+        write().map_err(|error| self.explain(&error))
     }
+}
+
+fn persist_beside(mut draft: NamedTempFile, wanted: &Path) -> io::Result<PathBuf> {
+    let mut path = wanted.to_owned();
+    for number in 2.. {
+        match draft.persist_noclobber(&path) {
+            Err(taken) if taken.error.kind() == io::ErrorKind::AlreadyExists => draft = taken.file,
+            outcome => return Ok(outcome.map(|_| path)?),
+        }
+        let mut name = wanted.file_stem().unwrap_or_default().to_owned();
+        name.push(format!("-{number}"));
+        path = wanted
+            .with_file_name(name)
+            .with_added_extension(wanted.extension().unwrap_or_default());
+    }
+    Err(io::ErrorKind::AlreadyExists.into())
 }

@@ -152,8 +152,8 @@ pub fn run(args: &Planning) -> anyhow::Result<ExitCode> {
     )?;
     let workload = Workload::open(args.workload.clone(), USUAL_REQUESTS)?;
     let plan = Plan::make(&args.cluster, &profile, &workload, args.targets)?;
-    result.iter().try_for_each(|result| result.write(|file| stored::write(&plan.report, file)))?;
-    page.iter().try_for_each(|page| write_page(page, std::slice::from_ref(&plan.report)))?;
+    result.map(|result| result.write(|file| stored::write(&plan.report, file))).transpose()?;
+    page.map(|page| write_page(&page, std::slice::from_ref(&plan.report))).transpose()?;
     writeln!(
         std::io::stdout(),
         "{}",

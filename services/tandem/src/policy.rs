@@ -81,11 +81,16 @@ pub async fn run(args: Policy) -> anyhow::Result<()> {
     for (key, reason) in &policy.skipped {
         eprintln!("warning: the etcd key {key:?} is skipped: {reason}");
     }
+    for scope in &policy.unmatched_scopes {
+        eprintln!(
+            "warning: no node is in {scope:?} now, so its rule has no effect; `tandem status` lists models, nodes and devices"
+        );
+    }
     let text = if args.json {
         let rule = |rule: &Rule| json!({"scope": rule.scope, "draft_time_share": rule.draft_time_share, "memory_bytes": rule.memory_bytes});
         format!(
             "{:#}",
-            json!({"rules": Vec::from_iter(policy.rules.iter().map(rule)), "skipped": policy.skipped})
+            json!({"rules": Vec::from_iter(policy.rules.iter().map(rule)), "skipped": policy.skipped, "unmatched_scopes": policy.unmatched_scopes})
         )
     } else if policy.rules.is_empty() {
         format!(

@@ -2,15 +2,16 @@
 
 use std::sync::{Arc, OnceLock};
 
-use axum::extract::ConnectInfo;
+use axum::Extension;
 use axum::http::StatusCode;
 use axum::http::header::CONTENT_TYPE;
 use axum::routing::get;
 use tandem_node::Health;
 use tandem_telemetry::{METRICS_TYPE, Vitals};
-use tandem_trust::{Door, Membership, Visitor};
+use tandem_trust::{Door, IDLE_TIMEOUT, Membership, Visitor};
 use tokio::net::TcpListener;
 use tokio::sync::watch;
+use tokio_util::sync::CancellationToken;
 
 /// Set once the node has started.
 pub type Started = Arc<OnceLock<watch::Receiver<Health>>>;
@@ -38,15 +39,13 @@ pub fn serve(
     };
     let (is_open, own) = (membership.is_none(), vitals.clone());
     let live = async move || verdict(own.fault());
-    let metrics = async move |ConnectInfo(visitor): ConnectInfo<Visitor>| match is_open
-        || visitor.is_member
-    {
-        true => Ok(([(CONTENT_TYPE, METRICS_TYPE)], vitals.metrics())),
-        false => Err((StatusCode::FORBIDDEN, "show a certificate of the cluster\n")),
-    };
+    let metrics =
+        async move |Extension(visitor): Extension<Visitor>| match is_open || visitor.is_member {
+            true => Ok(([(CONTENT_TYPE, METRICS_TYPE)], vitals.metrics())),
+            false => Err((StatusCode::FORBIDDEN, "show a certificate of the cluster\n")),
+        };
     let routes = axum::Router::new().route("/health", get(health)).route("/live", get(live));
-    let routes =
-        routes.route("/metrics", get(metrics)).into_make_service_with_connect_info::<Visitor>();
-    let door = Door::new(listener, membership.map(Membership::lenient_acceptor));
-    tokio::spawn(async move { axum::serve(door, routes).await });
+    let routes = routes.route("/metrics", get(metrics));
+    let door = Door::new(vec![listener], membership.map(Membership::lenient_acceptor));
+    tokio::spawn(tandem_trust::serve(door, routes, IDLE_TIMEOUT, CancellationToken::new()));
 }

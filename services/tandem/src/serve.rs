@@ -1,55 +1,53 @@
 //! `up`, `router` and `node`. Ports and etcd are tried before the slow loading of models.
 
-use std::io::ErrorKind;
 use std::net::SocketAddr;
 use std::time::Duration;
 
-use anyhow::{anyhow, bail, ensure};
+use anyhow::{bail, ensure};
 use tandem_domain::{Role, Targets};
 use tandem_node::{Node, NodeError};
 use tandem_placement::Placement;
-use tandem_router::{Disaggregate, Fronts, Router, Steering};
+use tandem_router::{Disaggregate, Fronts, Router, Steering, browsers};
 use tandem_telemetry::Vitals;
 use tandem_transfer::Transports;
 use tandem_trust::Membership;
-use tokio::net::TcpListener;
 
 use crate::args::{self, Models};
 use crate::devices::{self, Devices};
+use crate::listen::{ANY_PORT, bind, bind_front, is_beyond_loopback, with_brackets};
 use crate::signals::Signals;
 use crate::{load, logs, probes};
 
-/// Any free port on loopback.
-pub const ANY_PORT: &str = "127.0.0.1:0";
-
-pub async fn bind(address: &str, flag: &str) -> anyhow::Result<(TcpListener, SocketAddr)> {
-    let listener = TcpListener::bind(address).await.map_err(|error| match error.kind() {
-        ErrorKind::AddrInUse => {
-            anyhow!("{address} is already in use; stop what is listening there, or choose another {flag}")
-        }
-        _ => anyhow!("cannot listen on {address}: {error}; give {flag} a HOST:PORT of this machine"),
-    })?;
-    let address = listener.local_addr()?;
-    Ok((listener, address))
-}
-
 /// Also returns the line that says where they are.
 async fn bind_fronts(args: &args::Front) -> anyhow::Result<(Fronts, String)> {
-    let (grpc, grpc_address) = bind(&args.grpc, "--grpc").await?;
-    let (http, http_address) = bind(&args.http, "--http").await?;
-    let ready = format!("Serving HTTP at {http_address} and gRPC at {grpc_address}");
-    let (access, certificate) = (args.guard.access()?, args.guard.certificate()?);
-    let is_exposed = [http_address, grpc_address].into_iter().any(is_beyond_loopback);
+    let access = args.guard.access()?;
+    let certificate = args.guard.certificate()?;
+    let mut browsers = args.guard.browsers();
+    let mut is_exposed = false;
+    for (flag, address) in [("--http", &args.http), ("--grpc", &args.grpc)] {
+        let is_beyond = is_beyond_loopback(address).await;
+        ensure!(
+            !is_beyond || access.users.is_some() || args.guard.insecure,
+            "{flag} {address} is beyond loopback, and anybody there could use the models; give \
+             --api-key or --api-key-file, or --insecure if only trusted machines can reach it"
+        );
+        is_exposed |= is_beyond;
+    }
     if is_exposed && access.users.is_none() {
         tracing::warn!("anybody on the network can use this router; give --api-key");
     } else if is_exposed && certificate.is_none() {
         tracing::warn!("keys and prompts cross the network in the clear; give --tls-cert");
+    } else if !is_exposed {
+        browsers
+            .allowed_hosts
+            .extend([&args.http, &args.grpc].into_iter().flat_map(|own| browsers::host(own)));
     }
-    Ok((Fronts { access, certificate, ..Fronts::new(grpc, Some(http)) }, ready))
-}
-
-fn is_beyond_loopback(address: SocketAddr) -> bool {
-    !address.ip().to_canonical().is_loopback()
+    // Each connection takes a file, and the usual limit is 1,024.
+    let _ = rlimit::increase_nofile_limit(u64::MAX);
+    let (grpc, grpc_address) = bind_front(&args.grpc, "--grpc").await?;
+    let (http, http_address) = bind_front(&args.http, "--http").await?;
+    let ready = format!("Serving HTTP at {http_address} and gRPC at {grpc_address}");
+    Ok((Fronts { access, certificate, browsers, ..Fronts::new(grpc, http) }, ready))
 }
 
 fn steering(args: &args::Front) -> Steering {
@@ -110,6 +108,7 @@ pub async fn router(args: args::Router) -> anyhow::Result<()> {
     let (membership, placement) = (args.joining.membership()?, args.joining.placement().await?);
     let router = Router::start(fronts, (&placement, membership), steering(&args.front));
     report_etcd(router.vitals(), placement);
+    router.ready().await;
     let router = Some((router, args.front.drain_delay));
     serve_until_stopped((router, Vec::new()), &ready, signals, args.operating.drain_timeout).await
 }
@@ -118,9 +117,8 @@ pub async fn node(args: args::Node) -> anyhow::Result<()> {
     let signals = Signals::catch()?;
     let membership = args.joining.membership()?;
     let listen = async |address: &str, flag| {
-        let mut resolved = tokio::net::lookup_host(address).await.into_iter().flatten();
         ensure!(
-            membership.is_some() || args.insecure || !resolved.any(is_beyond_loopback),
+            membership.is_some() || args.insecure || !is_beyond_loopback(address).await,
             "{flag} {address} is beyond loopback, and has no TLS; give --cluster-ca, --cluster-cert and \
              --cluster-key, or --insecure if only trusted machines can reach it"
         );
@@ -157,7 +155,7 @@ fn report_etcd(vitals: &Vitals, placement: Placement) {
 }
 
 fn advertised(given: Option<String>, bound: SocketAddr) -> anyhow::Result<String> {
-    let Some(given) = given else {
+    let Some(given) = given.as_deref().map(with_brackets) else {
         let message = "is no address that others can connect to; add --advertise HOST:PORT";
         ensure!(!bound.ip().is_unspecified(), "--listen {bound} {message}");
         return Ok(bound.to_string());

@@ -48,7 +48,7 @@ impl TextAssets {
         if !source.contains("messages") {
             return Err("it never reads `messages`".into());
         }
-        Template::new(&source, &self.special_tokens).check()?;
+        Template::unmarked(&source, &self.special_tokens).check()?;
         (self.chat_template, self.tool_template) = (Some(source), None);
         Ok(())
     }

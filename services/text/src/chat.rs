@@ -1,10 +1,14 @@
 //! A conversation, as the variables of a chat template.
 
+use std::sync::Arc;
+
 use serde_json::{Map, Value, json};
 use tandem_domain::Digest;
+use tokenizers::AddedToken;
 
-use crate::python_json::Style;
-use crate::template::Template;
+use crate::dialect::ThinkTags;
+use crate::markers::Markers;
+use crate::template::{Style, Template};
 use crate::{TextAssets, TextError, Thinking, ToolFormat};
 
 /// Stands at the end of a message that is to be continued, to find that place in the prompt.
@@ -75,17 +79,25 @@ pub struct Conversation {
 }
 
 /// A conversation as text, and how to read the answer to it.
-#[derive(Clone, Debug)]
 pub struct Prompt {
-    /// With all its special tokens.
-    pub text: String,
+    /// With a marker before each of the template's special tokens.
+    pub(crate) marked: String,
+    markers: Arc<Markers>,
     /// Whether reasoning comes first.
     pub thinking: Thinking,
     /// How tools are called.
     pub format: ToolFormat,
 }
 
+impl Prompt {
+    /// With all its special tokens.
+    pub fn text(&self) -> String {
+        self.markers.remove(&self.marked)
+    }
+}
+
 pub(crate) struct Chat {
+    pub markers: Arc<Markers>,
     template: Template,
     for_tools: Option<Template>,
     /// Whether the template shows a system message.
@@ -96,9 +108,26 @@ pub(crate) struct Chat {
     format: Option<ToolFormat>,
 }
 
+/// The added tokens that only a template may write: the special ones, and those between plain turns,
+/// which some tokenizers do not flag as special.
+fn control_tokens(assets: &TextAssets, added: &[AddedToken]) -> Option<Vec<String>> {
+    let template = Template::unmarked(assets.chat_template.as_ref()?, &assets.special_tokens);
+    let render = |roles: &[&str]| {
+        let turns = roles.iter().map(|role| json!({"role": role, "content": "a"}));
+        template.render(&Map::from_iter([("messages".into(), turns.collect())])).unwrap_or_default()
+    };
+    let turns = render(&["system", "user"]) + &render(&["user", "assistant", "user"]);
+    let separates_turns = |text: &str| {
+        text.starts_with(['<', '[']) && turns.contains(text) && !ThinkTags::is_tag(text)
+    };
+    let control = added.iter().filter(|token| token.special || separates_turns(&token.content));
+    Some(control.map(|token| token.content.clone()).collect())
+}
+
 impl Chat {
-    pub fn new(assets: &TextAssets) -> Option<Self> {
-        let build = |source: &String| Template::new(source, &assets.special_tokens);
+    pub fn new(assets: &TextAssets, added: &[AddedToken]) -> Option<Self> {
+        let markers = Arc::new(Markers::new(control_tokens(assets, added)?));
+        let build = |source: &String| Template::new(source, &assets.special_tokens, &markers);
         let (template, for_tools) =
             (build(assets.chat_template.as_ref()?), assets.tool_template.as_ref().map(build));
         let probe = |template: &Template, roles: &[&str], tools: Value| {
@@ -133,7 +162,7 @@ impl Chat {
             tooled.render(&Map::from_iter([("messages".into(), turns.into())])).is_ok()
         };
         let takes_parallel = renders(2) || !renders(1);
-        Some(Self { template, for_tools, has_system, takes_parallel, format })
+        Some(Self { markers, template, for_tools, has_system, takes_parallel, format })
     }
 
     pub fn mentions(&self, word: &str) -> bool {
@@ -141,6 +170,21 @@ impl Chat {
     }
 
     pub fn render(&self, conversation: &Conversation) -> Result<Prompt, TextError> {
+        let rendered = self.render_as_given(conversation);
+        let mut calls = conversation.messages.iter().flat_map(|message| &message.tool_calls);
+        if rendered.is_ok() || calls.all(|call| call.arguments.is_object()) {
+            return rendered;
+        }
+        // A call that was cut off comes back with every later turn, and some templates take only objects.
+        let mut conversation = conversation.clone();
+        let calls = conversation.messages.iter_mut().flat_map(|message| &mut message.tool_calls);
+        for call in calls.filter(|call| !call.arguments.is_object()) {
+            call.arguments = json!({"arguments": call.arguments});
+        }
+        self.render_as_given(&conversation)
+    }
+
+    fn render_as_given(&self, conversation: &Conversation) -> Result<Prompt, TextError> {
         let Conversation { tools, turn, .. } = conversation;
         let has_calls = conversation.messages.iter().any(|message| !message.tool_calls.is_empty());
         let for_tools = self.for_tools.as_ref().filter(|_| has_calls || !tools.is_empty());
@@ -155,7 +199,8 @@ impl Chat {
         }
         let mut tools = Vec::from_iter(tools.iter().map(tool_value));
         if self.format.is_none() {
-            messages = spell_out(messages, &std::mem::take(&mut tools), self.has_system);
+            messages =
+                spell_out(messages, &std::mem::take(&mut tools), self.has_system, &self.markers);
         }
         if !self.takes_parallel {
             messages = messages.into_iter().flat_map(one_call_each).collect();
@@ -183,7 +228,7 @@ impl Chat {
             }
             Turn::New | Turn::Closed => Thinking::after(&template.source, &text),
         };
-        Ok(Prompt { text, thinking, format })
+        Ok(Prompt { marked: text, markers: Arc::clone(&self.markers), thinking, format })
     }
 }
 
@@ -241,19 +286,29 @@ fn message_value(message: Message, format: ToolFormat) -> Value {
 }
 
 /// Writes tools, calls and results into the messages' text, for a template that knows none of them.
-fn spell_out(messages: Vec<Message>, tools: &[Value], has_system: bool) -> Vec<Message> {
+fn spell_out(
+    messages: Vec<Message>,
+    tools: &[Value],
+    has_system: bool,
+    markers: &Markers,
+) -> Vec<Message> {
+    let tags =
+        |name| [format!("<{name}>"), format!("</{name}>")].map(|tag| markers.mark(&tag, &[]));
+    let [open_call, close_call] = tags("tool_call");
+    let [open_response, close_response] = tags("tool_response");
+    let [open_tools, close_tools] = tags("tools");
     let (style, mut plain) = (Style::default(), Vec::<Message>::new());
     let mut follows_result = false;
     for mut message in messages {
         for ToolCall { name, arguments, .. } in std::mem::take(&mut message.tool_calls) {
             let call = style.dumps(&json!({"name": name, "arguments": arguments}));
             let gap = if message.content.is_empty() { "" } else { "\n" };
-            message.content += &format!("{gap}<tool_call>\n{call}\n</tool_call>");
+            message.content += &format!("{gap}{open_call}\n{call}\n{close_call}");
         }
         let is_result = message.role == "tool";
         if is_result {
             message.role = "user".into();
-            message.content = format!("<tool_response>\n{}\n</tool_response>", message.content);
+            message.content = format!("{open_response}\n{}\n{close_response}", message.content);
         }
         match plain.last_mut().filter(|_| is_result && follows_result) {
             Some(last) => last.content += &format!("\n{}", message.content),
@@ -266,9 +321,9 @@ fn spell_out(messages: Vec<Message>, tools: &[Value], has_system: bool) -> Vec<M
     }
     let listed = Vec::from_iter(tools.iter().map(|tool| style.dumps(tool))).join("\n");
     let guide = format!(
-        "You can call these functions:\n<tools>\n{listed}\n</tools>\n\nWhere one of them is needed, \
-         reply with a call in this form:\n<tool_call>\n{{\"name\": \"function_name\", \"arguments\": \
-         {{\"parameter\": \"value\"}}}}\n</tool_call>\nOtherwise reply in plain words."
+        "You can call these functions:\n{open_tools}\n{listed}\n{close_tools}\n\nWhere one of them is needed, \
+         reply with a call in this form:\n{open_call}\n{{\"name\": \"function_name\", \"arguments\": \
+         {{\"parameter\": \"value\"}}}}\n{close_call}\nOtherwise reply in plain words."
     );
     match plain.first_mut() {
         Some(first) if first.role == "system" => first.content += &format!("\n\n{guide}"),

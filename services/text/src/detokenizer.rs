@@ -41,6 +41,11 @@ impl Detokenizer {
         Self { drops_space: tokenizer.pieces.drops_first_space, ..Self::continuing(specials) }
     }
 
+    /// Whether the token is a special one that gives no text here.
+    pub fn hides(&self, tokenizer: &Tokenizer, token: TokenId) -> bool {
+        tokenizer.pieces.get(token).is_some_and(|piece| piece.kind > self.most_special)
+    }
+
     /// Takes a token, and adds to `text` what is complete with it.
     pub fn push(&mut self, tokenizer: &Tokenizer, token: TokenId, text: &mut String) {
         let piece = tokenizer.pieces.get(token).filter(|piece| piece.kind <= self.most_special);

@@ -1,6 +1,29 @@
 //! How a model marks its reasoning and its tool calls, as far as its template shows.
 
-pub(crate) const THOUGHT: [&str; 2] = ["<think>", "</think>"];
+/// What a model writes before and after its reasoning.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct ThinkTags {
+    pub(crate) open: &'static str,
+    pub(crate) close: &'static str,
+}
+
+impl ThinkTags {
+    /// As Qwen and DeepSeek write them.
+    pub const ANGLE: Self = Self { open: "<think>", close: "</think>" };
+    /// As Mistral does.
+    pub const SQUARE: Self = Self { open: "[THINK]", close: "[/THINK]" };
+    const ALL: [Self; 2] = [Self::SQUARE, Self::ANGLE];
+
+    pub(crate) fn is_tag(text: &str) -> bool {
+        Self::ALL.iter().any(|tags| text == tags.open || text == tags.close)
+    }
+
+    fn of(template: &str) -> Option<Self> {
+        Self::ALL
+            .into_iter()
+            .find(|tags| template.contains(tags.open) || template.contains(tags.close))
+    }
+}
 
 /// How a model writes a tool call.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -53,28 +76,27 @@ pub enum Thinking {
     /// It does not.
     #[default]
     Never,
-    /// It does if it begins with `<think>`.
-    Maybe,
+    /// It does if it begins with the opening tag.
+    Maybe(ThinkTags),
     /// The prompt ends inside it.
-    Begun,
+    Begun(ThinkTags),
 }
 
 impl Thinking {
     /// For the answer that continues `message`.
     pub(crate) fn within(template: &str, message: &str) -> Self {
-        let [open, close] = THOUGHT;
-        let is_open = message.trim_start().starts_with(open) && !message.contains(close);
-        if is_open && template.contains(close) { Self::Begun } else { Self::Never }
+        let is_open = |tags: &ThinkTags| {
+            message.trim_start().starts_with(tags.open) && !message.contains(tags.close)
+        };
+        ThinkTags::of(template).filter(is_open).map_or(Self::Never, Self::Begun)
     }
 
     /// For the answer to `prompt`, which `template` wrote.
     pub(crate) fn after(template: &str, prompt: &str) -> Self {
-        let [open, close] = THOUGHT;
-        match prompt.trim_end() {
-            _ if !template.contains(open) && !template.contains(close) => Self::Never,
-            end if end.ends_with(open) => Self::Begun,
-            end if end.ends_with(close) => Self::Never,
-            _ => Self::Maybe,
+        match (ThinkTags::of(template), prompt.trim_end()) {
+            (Some(tags), end) if end.ends_with(tags.open) => Self::Begun(tags),
+            (Some(tags), end) if !end.ends_with(tags.close) => Self::Maybe(tags),
+            _ => Self::Never,
         }
     }
 }

@@ -2,17 +2,17 @@
 //!
 //! A client's text enters it only as a quoted string, an escaped pattern or JSON.
 
+use std::collections::BTreeSet;
 use std::fmt::Write;
 
+use regex_syntax::ast::ErrorKind;
 use serde_json::{Value, json};
 
-use crate::{TextError, Thinking, Tool, ToolFormat};
+use crate::schema::{self, Budget, TOO_LARGE, quoted};
+use crate::{TextError, ThinkTags, Thinking, Tool, ToolFormat};
 
-/// The largest grammar, all its schemas included.
-pub const MAX_GRAMMAR_BYTES: usize = 1 << 20;
-
-/// What may lie between the parts of JSON. With no bound, a model can get lost in it.
-const JSON_GAP: &str = r" |\n[ \t]{0,32}";
+/// The budgets for a request's schemas. The next is tried if llguidance finds a grammar too large.
+const BUDGETS: [usize; 3] = [1_000_000, 100_000, 0];
 
 /// The form of an answer's text.
 #[derive(Clone, Debug)]
@@ -36,6 +36,8 @@ pub struct Calling<'a> {
     pub is_required: bool,
     /// Whether it may make several.
     pub is_parallel: bool,
+    /// Whether the prompt shows other tools, which it must not call.
+    pub is_subset: bool,
 }
 
 /// All that is asked of an answer's form.
@@ -49,54 +51,126 @@ pub struct Demands<'a> {
     pub calling: Option<Calling<'a>>,
 }
 
-fn quoted(text: &str) -> String {
-    // JSON leaves DEL as it is, and Lark does not take it.
-    Value::from(text).to_string().replace('\x7f', r"\u007f")
+/// What holds an answer to its demands.
+#[derive(Debug)]
+pub struct Grammar {
+    /// In llguidance's Lark syntax.
+    pub lark: String,
+    /// The keywords of loose schemas that it does not enforce.
+    pub unenforced: BTreeSet<&'static str>,
+}
+
+/// A grammar under construction.
+struct Writer {
+    rules: String,
+    budget: Budget,
+    unenforced: BTreeSet<&'static str>,
+}
+
+impl Writer {
+    /// Defines `rule` as the JSON that satisfies `schema`, which errors call `subject`.
+    fn json(
+        &mut self,
+        rule: &str,
+        schema: &Value,
+        is_strict: bool,
+        subject: &str,
+    ) -> Result<(), TextError> {
+        let refuse = |cause: String| Err(TextError::Grammar(cause));
+        if !schema.is_object() && !schema.is_boolean() {
+            return refuse(format!("{subject} has to be a JSON object"));
+        }
+        let schema::Compiled { rules, skipped } = schema::compile(schema, rule, &mut self.budget);
+        let remedy = "or set strict to false to have the rest enforced";
+        match rules {
+            None => return refuse(format!("no JSON value satisfies {subject}; correct it")),
+            Some(_) if is_strict && skipped.contains(TOO_LARGE) => {
+                return refuse(format!(
+                    "{subject} is too large to enforce in full; shorten it, {remedy}"
+                ));
+            }
+            Some(_) if is_strict && !skipped.is_empty() => {
+                let keywords = Vec::from_iter(skipped).join(", ");
+                return refuse(format!(
+                    "{subject} has {keywords} in a form that cannot be enforced; remove that, {remedy}"
+                ));
+            }
+            Some(rules) => self.rules += &rules,
+        }
+        self.unenforced.extend(skipped);
+        Ok(())
+    }
 }
 
 impl Demands<'_> {
     /// The grammar, if the answer needs one. It has been compiled once, so it is known to be usable.
-    pub fn grammar(&self) -> Result<Option<String>, TextError> {
-        let mut rules = String::new();
+    pub fn grammar(&self) -> Result<Option<Grammar>, TextError> {
+        let mut failure = None;
+        for budget in BUDGETS {
+            let Some(grammar) = self.write(Budget(budget))? else { return Ok(None) };
+            if failure.as_ref().is_some_and(|(lark, _)| *lark == grammar.lark) {
+                continue;
+            }
+            match crate::matcher::check(&grammar.lark) {
+                Ok(()) => return Ok(Some(grammar)),
+                Err(error) => failure = Some((grammar.lark, error)),
+            }
+        }
+        Err(failure.expect("each budget has failed").1)
+    }
+
+    fn write(&self, budget: Budget) -> Result<Option<Grammar>, TextError> {
+        let mut writer = Writer { rules: String::new(), budget, unenforced: BTreeSet::new() };
         let answer = match (self.calling, self.structure) {
             (Some(calling @ Calling { is_required: true, .. }), _) => {
-                calling.write(&mut rules)?;
+                calling.write(&mut writer)?;
                 // Llama writes its mark only for tools of its own.
                 let is_marked = calling.format != ToolFormat::Llama;
                 if is_marked { "MARK calls" } else { "calls" }
             }
             (Some(Calling { format: ToolFormat::Llama, .. }), Some(_)) => {
-                let cause = "this model's calls are bare JSON, which cannot be told from a form unless tool_choice decides";
+                let cause = "this model's calls are bare JSON, which cannot be told from a form; set tool_choice to none or required";
                 return Err(TextError::Grammar(cause.into()));
             }
             (calling, Some(structure)) => {
-                structure.write(&mut rules)?;
-                calling.map(|calling| calling.write(&mut rules)).transpose()?;
+                structure.write(&mut writer)?;
+                calling.map(|calling| calling.write(&mut writer)).transpose()?;
                 if calling.is_some() { "structure | MARK calls" } else { "structure" }
             }
-            (Some(calling), None) if calling.tools.iter().any(|tool| tool.is_strict) => {
-                calling.write(&mut rules)?;
-                self.write_prose(calling.format, &mut rules)
+            (Some(calling), None)
+                if calling.is_subset || calling.tools.iter().any(|tool| tool.is_strict) =>
+            {
+                calling.write(&mut writer)?;
+                self.write_prose(calling.format, &mut writer.rules)
             }
             _ => return Ok(None),
         };
-        let thought = match self.thinking {
-            Thinking::Never => "",
-            Thinking::Maybe => "(thought GAP?)?",
-            Thinking::Begun => "thought GAP?",
+        let Writer { rules, unenforced, .. } = writer;
+        let thought = |open: &str, close: &str| {
+            format!(
+                "thought[lazy]: /{}(?s:.*){}/\nGAP: /\\n{{1,2}}/",
+                in_regex(open),
+                in_regex(close)
+            )
         };
-        if self.thinking != Thinking::Never {
-            let open = if self.thinking == Thinking::Maybe { "<think>" } else { "" };
-            let _ = writeln!(rules, "thought[lazy]: /{open}(?s:.*)<\\/think>/\nGAP: /\\n{{1,2}}/");
-        }
-        let grammar = format!("start: {thought} ({answer})\n{rules}");
-        crate::matcher::check(&grammar).map(|()| Some(grammar))
+        let start = match self.thinking {
+            Thinking::Never => format!("start: {answer}"),
+            Thinking::Maybe(ThinkTags { open, close }) => {
+                format!("start: (thought GAP?)? ({answer})\n{}", thought(open, close))
+            }
+            Thinking::Begun(tags) => {
+                format!("start: thought GAP? ({answer})\n{}", thought("", tags.close))
+            }
+        };
+        Ok(Some(Grammar { lark: format!("{start}\n{rules}"), unenforced }))
     }
 
     /// Free text, in which the start of a call binds the model to finish it properly.
     fn write_prose(&self, format: ToolFormat, rules: &mut String) -> &'static str {
-        let no_thought =
-            if self.thinking == Thinking::Maybe { r" & ~/\s*<think>(?s:.*)/" } else { "" };
+        let no_thought = match self.thinking {
+            Thinking::Maybe(tags) => format!(r" & ~/\s*{}(?s:.*)/", in_regex(tags.open)),
+            Thinking::Never | Thinking::Begun(_) => String::new(),
+        };
         let is_llama = format == ToolFormat::Llama;
         let no_call = if is_llama { r" & ~/\s*\{(?s:.*)/" } else { "" };
         let _ = writeln!(rules, "PROSE: /(?s:.*)/{no_thought}{no_call}\nmarked[lazy]: PROSE MARK");
@@ -104,44 +178,56 @@ impl Demands<'_> {
     }
 }
 
+/// This very text, inside a Lark regex.
+fn in_regex(text: &str) -> String {
+    llguidance::regex_to_lark(&regex_syntax::escape(text), "")
+}
+
+fn check_regex(pattern: &str) -> Result<(), String> {
+    let parse = |pattern: &str| regex_syntax::ast::parse::Parser::new().parse(pattern);
+    let Err(error) = parse(pattern) else { return Ok(()) };
+    // Python reads `[\w-.]` as three members, and so does the parser once `\w` is written out.
+    let is_class_in_range = *error.kind() == ErrorKind::ClassRangeLiteral;
+    if is_class_in_range && parse(&llguidance::regex_to_lark(pattern, "dw")).is_ok() {
+        return Ok(());
+    }
+    let column = error.span().start.column;
+    Err(match error.kind() {
+        ErrorKind::UnsupportedLookAround | ErrorKind::UnsupportedBackreference => format!(
+            "the pattern has a look-around or a back-reference at character {column}; write it without"
+        ),
+        _ => format!("the pattern is no regular expression from character {column} on; correct it"),
+    })
+}
+
 impl Structure {
-    fn write(&self, rules: &mut String) -> Result<(), TextError> {
+    fn write(&self, writer: &mut Writer) -> Result<(), TextError> {
         let body = match self {
-            Self::Json(schema, is_strict) => json_rule(schema, *is_strict)?,
-            Self::Regex(pattern)
-                if pattern.bytes().rev().take_while(|byte| *byte == b'\\').count() % 2 == 1 =>
-            {
-                return Err(TextError::Grammar("the pattern ends in half an escape".into()));
+            Self::Json(schema, is_strict) => {
+                return writer.json("structure", schema, *is_strict, "the schema");
             }
-            Self::Regex(pattern) => format!("/{}/", llguidance::regex_to_lark(pattern, "dw")),
+            Self::Regex(pattern) => {
+                check_regex(pattern).map_err(TextError::Grammar)?;
+                format!("/{}/", llguidance::regex_to_lark(pattern, "dw"))
+            }
             Self::Choice(choices) if choices.is_empty() => {
-                return Err(TextError::Grammar("there is nothing to choose from".into()));
+                return Err(TextError::Grammar(
+                    "there is nothing to choose from; list a choice".into(),
+                ));
             }
             Self::Choice(choices) => {
                 let quoted = Vec::from_iter(choices.iter().map(|choice| quoted(choice)));
                 format!("CHOICE\nCHOICE: {}", quoted.join(" | "))
             }
         };
-        let _ = writeln!(rules, "structure: {body}");
+        let _ = writeln!(writer.rules, "structure: {body}");
         Ok(())
     }
 }
 
-/// Unless `is_strict`, a keyword that cannot be enforced is passed over.
-fn json_rule(schema: &Value, is_strict: bool) -> Result<String, TextError> {
-    let mut schema = match schema {
-        Value::Object(_) => schema.clone(),
-        Value::Bool(true) => json!({}),
-        _ => return Err(TextError::Grammar("a schema has to be a JSON object".into())),
-    };
-    schema["x-guidance"] =
-        json!({"whitespace_pattern": JSON_GAP, "lenient": !is_strict, "coerce_one_of": !is_strict});
-    Ok(format!("%json {schema}"))
-}
-
 impl Calling<'_> {
     /// Defines `MARK`, and `calls` as what follows it.
-    fn write(&self, rules: &mut String) -> Result<(), TextError> {
+    fn write(&self, writer: &mut Writer) -> Result<(), TextError> {
         let mark = self.format.mark();
         // What comes before the first call, between two, and after the last.
         let [first, between, last] = match self.format {
@@ -153,7 +239,7 @@ impl Calling<'_> {
             ToolFormat::MistralNamed => ["", "MARK", ""],
         };
         let more = if self.is_parallel { format!("({between} call)*") } else { String::new() };
-        let _ = writeln!(rules, "MARK: {}\ncalls: {first} call {more} {last}", quoted(mark));
+        let _ = writeln!(writer.rules, "MARK: {}\ncalls: {first} call {more} {last}", quoted(mark));
 
         let no_parameters = json!({"type": "object", "additionalProperties": false});
         let mut calls = Vec::new();
@@ -164,14 +250,19 @@ impl Calling<'_> {
                 ToolFormat::Llama => object("parameters"),
                 ToolFormat::MistralNamed => (format!("{name}[ARGS]"), ""),
             };
-            calls.push(format!("{} arguments_{index} {tail}", quoted(&head)));
+            calls.push(format!("{} arguments{index} {tail}", quoted(&head)));
             let mut schema = parameters.as_ref().unwrap_or(&no_parameters).clone();
             if let Some(keywords) = schema.as_object_mut() {
                 keywords.insert("type".into(), "object".into());
             }
-            let _ = writeln!(rules, "arguments_{index}: {}", json_rule(&schema, *is_strict)?);
+            writer.json(
+                &format!("arguments{index}"),
+                &schema,
+                *is_strict,
+                &format!("the schema of {name}"),
+            )?;
         }
-        let _ = writeln!(rules, "call: {}", calls.join(" | "));
+        let _ = writeln!(writer.rules, "call: {}", calls.join(" | "));
         Ok(())
     }
 }
@@ -188,7 +279,7 @@ mod tests {
     fn allows(demands: Demands<'_>, text: &str) -> bool {
         let (tokenizer, end) = (tokenizer(""), TokenId(0));
         let grammars = Grammars::new(&tokenizer, tokenizer.vocab(), &[end]).unwrap();
-        let mut place = grammars.start(&demands.grammar().unwrap().unwrap()).unwrap();
+        let mut place = grammars.start(&demands.grammar().unwrap().unwrap().lark).unwrap();
         let mut tokens = tokenizer.encode(text, false, 999).unwrap().into_iter().chain([end]);
         tokens.all(|token| {
             let is_allowed =
@@ -201,13 +292,15 @@ mod tests {
     fn the_form_begins_where_the_reasoning_ends() {
         let structure = Some(&Structure::Json(json!({"type": "integer"}), true));
         for (thinking, text, want) in [
-            (Thinking::Maybe, "12", true),
-            (Thinking::Maybe, "<think>\nA </ b\n</think>\n\n12", true),
-            (Thinking::Maybe, "<think>a</think>b</think>12", false),
-            (Thinking::Maybe, "<think>12", false),
-            (Thinking::Begun, "a</think>12", true),
-            (Thinking::Begun, "12", false),
+            (Thinking::Maybe(ThinkTags::ANGLE), "12", true),
+            (Thinking::Maybe(ThinkTags::ANGLE), "<think>\nA </ b\n</think>\n\n12", true),
+            (Thinking::Maybe(ThinkTags::ANGLE), "<think>a</think>b</think>12", false),
+            (Thinking::Maybe(ThinkTags::ANGLE), "<think>12", false),
+            (Thinking::Begun(ThinkTags::ANGLE), "a</think>12", true),
+            (Thinking::Begun(ThinkTags::ANGLE), "12", false),
             (Thinking::Never, "<think></think>12", false),
+            (Thinking::Maybe(ThinkTags::SQUARE), "[THINK]a</think>[/THINK]12", true),
+            (Thinking::Maybe(ThinkTags::SQUARE), "<think>a</think>12", false),
         ] {
             assert_eq!(
                 allows(Demands { thinking, structure, calling: None }, text),
@@ -232,11 +325,17 @@ mod tests {
             (MistralList, r#"So: [TOOL_CALLS] [{"name": "f", "arguments": {"n": 1}}]"#),
             (MistralNamed, r#"[TOOL_CALLS]f[ARGS]{"n": 1}"#),
         ] {
-            let calling = Some(Calling { tools, format, is_required: false, is_parallel: true });
+            let calling = Some(Calling {
+                tools,
+                format,
+                is_required: false,
+                is_parallel: true,
+                is_subset: false,
+            });
             for (thinking, thought) in [
                 (Thinking::Never, ""),
-                (Thinking::Maybe, ""),
-                (Thinking::Maybe, "<think><tool_call></think>\n\n"),
+                (Thinking::Maybe(ThinkTags::ANGLE), ""),
+                (Thinking::Maybe(ThinkTags::ANGLE), "<think><tool_call></think>\n\n"),
             ] {
                 let allows = |text: &str| {
                     allows(

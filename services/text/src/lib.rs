@@ -8,24 +8,28 @@ mod calls;
 mod chat;
 mod detokenizer;
 mod dialect;
+mod encoder;
 mod grammar;
+mod markers;
 mod matcher;
 mod pieces;
-mod python_json;
 mod reply;
+mod schema;
 mod stop;
 mod template;
 mod tokenizer;
+mod tokenizer_file;
 
 pub use assets::TextAssets;
 pub use chat::{Conversation, Message, Prompt, Tool, ToolCall, Turn};
 pub use detokenizer::{Detokenizer, Specials};
-pub use dialect::{Thinking, ToolFormat};
-pub use grammar::{Calling, Demands, MAX_GRAMMAR_BYTES, Structure};
+pub use dialect::{ThinkTags, Thinking, ToolFormat};
+pub use grammar::{Calling, Demands, Grammar, Structure};
 pub use matcher::Grammars;
 pub use reply::{Part, ReplyParser};
 pub use stop::StopMatcher;
 pub use tokenizer::Tokenizer;
+pub use tokenizer_file::{TEKKEN_PATTERN, as_transformers_loads};
 
 /// Why text could not be handled.
 #[derive(Debug, thiserror::Error)]
@@ -41,16 +45,21 @@ pub enum TextError {
     #[error("the model's chat template failed on these messages: {0}")]
     Template(String),
     #[error(
-        "This model's maximum context length is {context} tokens, which cannot hold a prompt of \
-         {bytes} bytes; shorten the prompt"
+        "This model's maximum context length is {context} tokens, and the prompt has more; shorten \
+         the prompt"
     )]
-    TooLong { context: usize, bytes: usize },
+    TooLong { context: usize },
+    #[error(
+        "the prompt has over {} MiB of one kind of character, such as letters with no space; shorten it",
+        encoder::MAX_RUN_BYTES >> 20
+    )]
+    LongRun,
     #[error(
         "stop takes up to {} strings of 1 to {} bytes each; remove or shorten some",
         stop::MAX_STOPS,
         stop::MAX_STOP_BYTES
     )]
     Stops,
-    #[error("the answer cannot be held to this: {0}; simplify it, or remove what is not supported")]
+    #[error("the answer cannot be held to this form: {0}")]
     Grammar(String),
 }

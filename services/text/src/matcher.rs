@@ -10,49 +10,42 @@ use llguidance::{Matcher, ParserFactory};
 use tandem_domain::{Constraint, TokenId};
 
 use crate::pieces::Kind;
-use crate::{MAX_GRAMMAR_BYTES, TextError, Tokenizer};
+use crate::{TextError, Tokenizer};
 
 /// Compiled grammars that are kept for later requests.
 const KEPT: usize = 16;
 /// Compiling recurses as deep as a grammar nests, which its size bounds.
 const STACK_BYTES: usize = 512 << 20;
-/// A fault is cut to this many characters, since llguidance quotes the grammar.
-const FAULT_CHARS: usize = 300;
 
-fn fault(error: impl ToString) -> String {
-    let text = error.to_string();
-    // Later lines show places in the Lark text, which the client never saw.
-    let is_source = |line: &&str| {
-        line.split_once(" | ").is_some_and(|(number, _)| number.trim().parse::<u32>().is_ok())
-    };
-    let words = text.lines().take_while(|line| !is_source(line)).flat_map(str::split_whitespace);
-    let text = Vec::from_iter(words).join(" ");
-    let place = text.strip_prefix("at ").and_then(|rest| rest.split_once("): "));
-    place.map_or(&*text, |(_, cause)| cause).chars().take(FAULT_CHARS).collect()
-}
+/// llguidance's own errors quote the Lark text and its options, which the client never saw.
+const UNCOMPILABLE: &str = "it is too complex, or has an anchor, a class or a word boundary that is not supported; simplify it";
+const UNFOLLOWABLE: &str = "it is too complex to follow past this point, or allows nothing that the model can write; simplify it";
 
 fn factory(vocabulary: &TokEnv, slices: &[String]) -> Result<ParserFactory, TextError> {
     let factory = ParserFactory::new(vocabulary, InferenceCapabilities::default(), slices);
-    let mut factory = factory.map_err(|error| TextError::Tokenizer(fault(error)))?;
-    factory.quiet().limits_mut().verbose_errors = false;
+    let mut factory = factory.map_err(|error| TextError::Tokenizer(error.to_string()))?;
+    let limits = factory.quiet().limits_mut();
+    limits.verbose_errors = false;
+    // Each optional property that may come next takes two items, and some of the lexer's fuel.
+    limits.max_items_in_row = 6_000;
+    limits.step_max_items = 200_000;
+    limits.step_lexer_fuel = 1_000_000;
+    limits.initial_lexer_fuel = 4_000_000;
     Ok(factory)
 }
 
 fn compile(factory: &ParserFactory, grammar: &str) -> Result<Matcher, TextError> {
-    if grammar.len() > MAX_GRAMMAR_BYTES {
-        return Err(TextError::Grammar(format!("it takes more than {MAX_GRAMMAR_BYTES} bytes")));
-    }
     let compile = || {
         let mut matcher =
             Matcher::new(factory.create_parser(TopLevelGrammar::from_lark(grammar.into())));
-        matcher.compute_mask_or_eos().map(|_| matcher).map_err(fault)
+        matcher.compute_mask_or_eos().ok().map(|_| matcher)
     };
-    let outcome = std::thread::scope(|scope| {
+    let matcher = std::thread::scope(|scope| {
         let thread =
             std::thread::Builder::new().stack_size(STACK_BYTES).spawn_scoped(scope, compile);
-        thread.map_err(fault)?.join().unwrap_or_else(|_| Err("it cannot be compiled".into()))
+        thread.ok()?.join().ok()?
     });
-    outcome.map_err(TextError::Grammar)
+    matcher.ok_or_else(|| TextError::Grammar(UNCOMPILABLE.into()))
 }
 
 /// Compiles a grammar for no model in particular, to find its faults.
@@ -74,7 +67,9 @@ impl Grammars {
     /// For the first `vocab` tokens, of which `ends` end an answer.
     pub fn new(tokenizer: &Tokenizer, vocab: usize, ends: &[TokenId]) -> Result<Self, TextError> {
         let ends = Vec::from_iter(ends.iter().map(|token| token.0));
-        let no_end = || TextError::Grammar("the model has no end token".into());
+        let no_end = || {
+            TextError::Grammar("the model has no end token; give it one, or ask for no form".into())
+        };
         let info = TokRxInfo::new(vocab as u32, *ends.first().ok_or_else(no_end)?);
         let words = tokenizer.pieces.all[..vocab].iter().zip(0..).map(|(piece, id)| {
             let is_text = piece.kind != Kind::Special && !ends.contains(&id);
@@ -135,12 +130,12 @@ impl Place {
 
 impl Constraint for Place {
     fn allowed(&mut self) -> Result<Vec<u32>, String> {
-        let mask = self.mended().compute_mask_or_eos().map_err(fault)?;
+        let mask = self.mended().compute_mask_or_eos().map_err(|_| UNFOLLOWABLE)?;
         Ok(mask.as_slice().to_vec())
     }
 
     fn push(&mut self, token: TokenId) -> Result<(), String> {
-        self.mended().consume_token(token.0).map_err(fault)?;
+        self.mended().consume_token(token.0).map_err(|_| UNFOLLOWABLE)?;
         self.tokens.push(token.0);
         Ok(())
     }

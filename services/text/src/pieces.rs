@@ -5,23 +5,17 @@ use std::collections::HashMap;
 use tandem_domain::TokenId;
 use tokenizers::DecoderWrapper;
 
-/// Special tokens with which models mark their reasoning and their tool calls.
-const MARKS: [&str; 8] = [
-    "<think>",
-    "</think>",
-    "<tool_call>",
-    "</tool_call>",
-    "<|python_tag|>",
-    "[TOOL_CALLS]",
-    "[CALL_ID]",
-    "[ARGS]",
-];
+use crate::ThinkTags;
+
+/// Special tokens with which models mark their tool calls.
+const MARKS: [&str; 6] =
+    ["<tool_call>", "</tool_call>", "<|python_tag|>", "[TOOL_CALLS]", "[CALL_ID]", "[ARGS]"];
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Kind {
     #[default]
     Ordinary,
-    /// One of [`MARKS`].
+    /// One of [`MARKS`], or a tag around reasoning.
     Mark,
     /// Any other special token.
     Special,
@@ -60,7 +54,7 @@ impl Pieces {
         for (token, id) in &entries {
             let kind = match added.get(id).is_some_and(|token| token.special) {
                 false => Kind::Ordinary,
-                true if MARKS.contains(&token.as_str()) => Kind::Mark,
+                true if MARKS.contains(&token.as_str()) || ThinkTags::is_tag(token) => Kind::Mark,
                 true => Kind::Special,
             };
             let known = match (fallback_byte(token).filter(|_| has_bytes), &alphabet) {

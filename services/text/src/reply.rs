@@ -6,8 +6,7 @@
 use std::mem::take;
 
 use crate::calls::{Calls, Step};
-use crate::dialect::THOUGHT;
-use crate::{Calling, Thinking, ToolFormat};
+use crate::{Calling, ThinkTags, Thinking, ToolFormat};
 
 /// A piece of an answer.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -71,8 +70,8 @@ impl Lookout {
 #[derive(Clone)]
 enum State {
     /// Reasoning may yet begin.
-    Opening,
-    Reasoning,
+    Opening(ThinkTags),
+    Reasoning(ThinkTags),
     Content,
     Calls(Box<Calls>),
     /// The one call that was allowed is complete.
@@ -99,14 +98,14 @@ impl ReplyParser {
     pub fn new(thinking: Thinking, calling: Option<Calling<'_>>, structured: bool) -> Self {
         let state = match thinking {
             Thinking::Never => State::Content,
-            Thinking::Maybe => State::Opening,
-            Thinking::Begun => State::Reasoning,
+            Thinking::Maybe(tags) => State::Opening(tags),
+            Thinking::Begun(tags) => State::Reasoning(tags),
         };
         let bare = calling.filter(|c| c.format == ToolFormat::Llama);
         Self {
             state,
             lookout: Lookout::default(),
-            follows_mark: thinking == Thinking::Begun,
+            follows_mark: matches!(thinking, Thinking::Begun(_)),
             format: calling.map(|calling| calling.format),
             is_parallel: calling.is_none_or(|calling| calling.is_parallel),
             is_structured: structured,
@@ -124,6 +123,11 @@ impl ReplyParser {
         parts.0
     }
 
+    /// Whether the text so far ends inside reasoning.
+    pub fn is_reasoning(&self) -> bool {
+        matches!(self.state, State::Reasoning(_))
+    }
+
     /// Whether the answer should end here.
     pub fn is_over(&self) -> bool {
         matches!(self.state, State::Over)
@@ -133,8 +137,8 @@ impl ReplyParser {
     pub fn finish(&mut self) -> Vec<Part> {
         let (mut parts, held) = (Parts::default(), self.lookout.release());
         match &mut self.state {
-            State::Reasoning => parts.add(Part::Reasoning(held)),
-            State::Opening | State::Content => parts.add(Part::Content(held)),
+            State::Reasoning(_) => parts.add(Part::Reasoning(held)),
+            State::Opening(_) | State::Content => parts.add(Part::Content(held)),
             State::Calls(calls) => parts.add(Part::Content(calls.unused())),
             State::Over => {}
         }
@@ -151,16 +155,16 @@ impl ReplyParser {
         }
         self.follows_mark = false;
         match &mut self.state {
-            State::Opening => match self.lookout.push(c, THOUGHT[0]) {
-                (_, true) => self.enter(State::Reasoning),
+            &mut State::Opening(tags) => match self.lookout.push(c, tags.open) {
+                (_, true) => self.enter(State::Reasoning(tags)),
                 (free, false) if free.is_empty() => {}
                 (free, false) => {
                     self.state = State::Content;
                     (free + &self.lookout.release()).chars().for_each(|c| self.read(c, parts));
                 }
             },
-            State::Reasoning => {
-                let (free, is_end) = self.lookout.push(c, THOUGHT[1]);
+            State::Reasoning(tags) => {
+                let (free, is_end) = self.lookout.push(c, tags.close);
                 parts.add(Part::Reasoning(free));
                 if is_end {
                     self.enter(State::Content);

@@ -1,5 +1,6 @@
 //! Stop strings over streamed text.
 
+use std::ops::Range;
 use std::sync::Arc;
 
 use crate::TextError;
@@ -12,6 +13,8 @@ pub(crate) const MAX_STOP_BYTES: usize = 1024;
 pub struct StopMatcher {
     stops: Arc<[String]>,
     held: String,
+    /// The parts of `held` that are the names of hidden special tokens.
+    hidden: Vec<Range<usize>>,
 }
 
 impl StopMatcher {
@@ -21,26 +24,48 @@ impl StopMatcher {
         if stops.len() > MAX_STOPS || !stops.iter().all(fits) {
             return Err(TextError::Stops);
         }
-        Ok(Self { stops: stops.into(), held: String::new() })
+        Ok(Self { stops: stops.into(), held: String::new(), hidden: Vec::new() })
     }
 
     /// Takes more text. Returns what is safe to show, and the stop string if one is now complete.
-    pub fn push(&mut self, text: &str) -> (String, Option<&str>) {
+    pub fn push(&mut self, text: &str) -> (String, Option<String>) {
         self.held.push_str(text);
         let short_enough = self.stops.iter().filter(|stop| stop.len() <= self.held.len());
         let found = short_enough.filter_map(|stop| Some((self.held.find(stop)?, stop))).min();
         if let Some((at, stop)) = found {
-            self.held.truncate(at);
-            return (std::mem::take(&mut self.held), Some(stop));
+            let stop = stop.clone();
+            let shown = self.release(at);
+            self.finish();
+            return (shown, Some(stop));
         }
         let may_start = |at: &usize| self.stops.iter().any(|s| s.starts_with(&self.held[*at..]));
         let safe = self.held.char_indices().map(|(at, _)| at).find(may_start);
-        (self.held.drain(..safe.unwrap_or(self.held.len())).collect(), None)
+        (self.release(safe.unwrap_or(self.held.len())), None)
+    }
+
+    /// Takes a special token that gives no text. It counts for the stop strings that name it.
+    pub fn push_hidden(&mut self, name: &str) -> (String, Option<String>) {
+        if !self.stops.iter().any(|stop| stop.contains(name)) {
+            return (String::new(), None);
+        }
+        self.hidden.push(self.held.len()..self.held.len() + name.len());
+        self.push(name)
     }
 
     /// Returns what is held back, when the answer ends with no stop string.
     pub fn finish(&mut self) -> String {
-        std::mem::take(&mut self.held)
+        self.release(self.held.len())
+    }
+
+    /// Takes the first `len` bytes that are held, and returns those that are not hidden.
+    fn release(&mut self, len: usize) -> String {
+        let mut shown: String = self.held.drain(..len).collect();
+        for range in self.hidden.iter_mut().rev() {
+            shown.drain(range.start.min(len)..range.end.min(len));
+            *range = range.start.saturating_sub(len)..range.end.saturating_sub(len);
+        }
+        self.hidden.retain(|range| !range.is_empty());
+        shown
     }
 }
 
@@ -79,6 +104,17 @@ mod tests {
         let mut matcher = StopMatcher::new(vec!["END".into()]).unwrap();
         assert_eq!(matcher.push("the EN"), ("the ".into(), None));
         assert_eq!(matcher.push("V"), ("ENV".into(), None));
+    }
+
+    #[test]
+    fn a_hidden_special_token_counts_in_a_stop_string_and_is_never_shown() {
+        let mut matcher = StopMatcher::new(vec!["\n<s>user".into()]).unwrap();
+        assert_eq!(matcher.push("a\n"), ("a".into(), None));
+        assert_eq!(matcher.push_hidden("<s>"), (String::new(), None));
+        assert_eq!(matcher.push("usual\n"), ("\nusual".into(), None));
+        assert_eq!(matcher.push_hidden("<pad>"), (String::new(), None));
+        assert_eq!(matcher.push_hidden("<s>"), (String::new(), None));
+        assert_eq!(matcher.push("user"), (String::new(), Some("\n<s>user".into())));
     }
 
     #[test]

@@ -3,20 +3,17 @@
 use std::str::FromStr;
 
 use tandem_domain::{Digest, TokenId};
-use tokenizers::{OffsetReferential, OffsetType, PreTokenizedString, PreTokenizer};
+use tokenizers::{
+    Encoding, OffsetReferential, OffsetType, PreTokenizedString, PreTokenizer, Token,
+};
 
 use crate::chat::Chat;
+use crate::encoder::{ChatEncoder, encode_in_parts, failed};
 use crate::pieces::{Kind, Pieces};
 use crate::{Conversation, Detokenizer, Prompt, Specials, TextAssets, TextError};
 
-/// A longer text is first counted in parts of this many bytes.
-const PART_BYTES: usize = 64 << 10;
-/// More tokens than a cut between two parts can add.
-const TOKENS_A_CUT: usize = 64;
-
-fn failed(error: tokenizers::Error) -> TextError {
-    TextError::Tokenizer(error.to_string())
-}
+/// Stands for a text in what the post-processor is asked to frame.
+const TEXT_ID: u32 = u32::MAX;
 
 fn splits_words(tokenizer: &tokenizers::Tokenizer) -> bool {
     let mut text = PreTokenizedString::from("two words");
@@ -27,7 +24,9 @@ fn splits_words(tokenizer: &tokenizers::Tokenizer) -> bool {
 /// A model's tokenizer with its chat template.
 pub struct Tokenizer {
     inner: tokenizers::Tokenizer,
-    chat: Option<Chat>,
+    chat: Option<(Chat, ChatEncoder)>,
+    /// The tokens that the post-processor adds, around [`TEXT_ID`].
+    frame: Vec<u32>,
     pub(crate) pieces: Pieces,
 }
 
@@ -47,7 +46,17 @@ impl Tokenizer {
             model.resize_cache(0);
             inner.with_model(model);
         }
-        Ok(Self { pieces: Pieces::new(&inner).map_err(failed)?, chat: Chat::new(assets), inner })
+        let text = Encoding::from_tokens(vec![Token::new(TEXT_ID, "a".into(), (0, 1))], 0);
+        let frame = inner.post_process(text, None, true).map_err(failed)?.get_ids().into();
+        let added = Vec::from_iter(inner.get_added_tokens_decoder().into_values());
+        let chat = match Chat::new(assets, &added) {
+            Some(chat) => {
+                let encoder = ChatEncoder::new(&inner, &chat.markers)?;
+                Some((chat, encoder))
+            }
+            None => None,
+        };
+        Ok(Self { pieces: Pieces::new(&inner).map_err(failed)?, chat, frame, inner })
     }
 
     /// One more than the highest token id.
@@ -71,41 +80,52 @@ impl Tokenizer {
         self.inner.token_to_id(token).map(TokenId)
     }
 
+    fn chat(&self) -> Result<&(Chat, ChatEncoder), TextError> {
+        self.chat.as_ref().ok_or(TextError::NoTemplate)
+    }
+
     /// Writes a conversation as the model's template does. That includes any start token, so the
-    /// text is to be encoded without one.
+    /// prompt is to be encoded without one.
     pub fn render(&self, conversation: &Conversation) -> Result<Prompt, TextError> {
-        self.chat.as_ref().ok_or(TextError::NoTemplate)?.render(conversation)
+        self.chat()?.0.render(conversation)
     }
 
     /// Whether the chat template has a use for this variable.
     pub fn template_reads(&self, variable: &str) -> bool {
-        self.chat.as_ref().is_some_and(|chat| chat.mentions(variable))
+        self.chat().is_ok_and(|(chat, _)| chat.mentions(variable))
     }
 
-    /// Tokenizes text, with the start token that the tokenizer adds if `specials`. Text that is far
-    /// too long for `context` tokens is refused after little more work than that many take.
+    /// Tokenizes raw text, in which the name of a special token is that token. The tokenizer adds its
+    /// start token if `specials`. Text that is far too long for `context` tokens is refused after
+    /// little more work than that many take.
     pub fn encode(
         &self,
         text: &str,
         specials: bool,
         context: usize,
     ) -> Result<Vec<TokenId>, TextError> {
-        let (mut rest, mut least) = (text, 0);
-        while rest.len() > PART_BYTES && least + rest.len() > context {
-            let part;
-            (part, rest) = rest.split_at(rest.floor_char_boundary(PART_BYTES));
-            least += self
-                .inner
-                .encode_fast(part, false)
-                .map_err(failed)?
-                .len()
-                .saturating_sub(TOKENS_A_CUT);
-            if least > context {
-                return Err(TextError::TooLong { context, bytes: text.len() });
-            }
-        }
-        let encoding = self.inner.encode_fast(text, specials).map_err(failed)?;
-        Ok(encoding.get_ids().iter().copied().map(TokenId).collect())
+        let encode =
+            |part: &str| Ok(self.inner.encode_fast(part, false).map_err(failed)?.get_ids().into());
+        Ok(self.framed(&encode_in_parts(text, context, encode)?, specials))
+    }
+
+    /// Tokenizes a chat as [`Self::encode`] does text, but only its template's special tokens are such.
+    pub fn encode_chat(
+        &self,
+        prompt: &Prompt,
+        specials: bool,
+        context: usize,
+    ) -> Result<Vec<TokenId>, TextError> {
+        let (_, encoder) = self.chat()?;
+        let encode = |part: &str| encoder.encode(&self.inner, part).map_err(failed);
+        Ok(self.framed(&encode_in_parts(&prompt.marked, context, encode)?, specials))
+    }
+
+    fn framed(&self, ids: &[u32], specials: bool) -> Vec<TokenId> {
+        let frame = if specials { &self.frame[..] } else { &[TEXT_ID] };
+        let parts =
+            frame.iter().map(|id| if *id == TEXT_ID { ids } else { std::slice::from_ref(id) });
+        parts.flatten().copied().map(TokenId).collect()
     }
 
     /// The text of tokens, special ones included.
@@ -166,7 +186,7 @@ pub(crate) mod tests {
 
     #[test]
     fn text_that_cannot_fit_is_refused_before_it_is_all_tokenized() {
-        let (tokenizer, text) = (tokenizer(""), "a".repeat(2 * PART_BYTES));
+        let (tokenizer, text) = (tokenizer(""), "a ".repeat(1 << 16));
         assert!(matches!(tokenizer.encode(&text, false, 1000), Err(TextError::TooLong { .. })));
         assert_eq!(tokenizer.encode(&text, false, text.len()).unwrap().len(), text.len());
     }

@@ -242,7 +242,8 @@ impl Station {
         self.pools[model].as_ref().map_or("", |pool| &pool.revision)
     }
 
-    pub(crate) fn store(&self, model: ModelKind) -> &dyn KvStore {
+    /// The pool whose pages move for a model, which has to have one.
+    pub fn store(&self, model: ModelKind) -> &dyn KvStore {
         &*self.pools[model].as_ref().expect("a model with layers has a pool").store
     }
 

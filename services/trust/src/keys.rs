@@ -1,6 +1,6 @@
 //! API keys, and what each kind allows.
 
-use std::collections::HashSet;
+use std::collections::HashMap;
 use std::path::Path;
 use std::sync::Arc;
 
@@ -8,7 +8,7 @@ use tandem_domain::Digest;
 use tonic::Status;
 
 use crate::TrustError;
-use crate::watched::Watched;
+use crate::watched::{self, Texts, Watched};
 
 /// Keys are compared by their hashes, so that the time of a comparison tells nothing of them.
 fn hash(key: &[u8]) -> Digest {
@@ -23,9 +23,32 @@ pub(crate) fn check<'a>(key: &'a str, place: &str) -> Result<&'a str, TrustError
     }
 }
 
+/// For each key's hash, the lowest `priority` that it may ask for.
+type Table = HashMap<Digest, i32>;
+
+/// Reads `KEY`, then perhaps `priority=N`, then perhaps a comment.
+fn entry(line: &str, place: &str) -> Result<(Digest, i32), TrustError> {
+    let mut words = line.split_whitespace();
+    let key = hash(check(words.next().unwrap_or_default(), place)?.as_bytes());
+    let settings = Vec::from_iter(words.take_while(|word| !word.starts_with('#')));
+    let priority = match settings[..] {
+        [] => Some(0),
+        [setting] => setting.strip_prefix("priority=").and_then(|number| number.parse().ok()),
+        _ => None,
+    };
+    let remedy = "give printable ASCII without spaces, then at most priority=N and a # comment";
+    Ok((key, priority.ok_or_else(|| TrustError(format!("{place} is no key; {remedy}")))?))
+}
+
+fn entries(text: &str, file: &str) -> impl Iterator<Item = Result<(Digest, i32), TrustError>> {
+    let lines = text.lines().flat_map(|line| line.split('\r')).map(str::trim).zip(1..);
+    let filled = lines.filter(|(line, _)| !line.is_empty() && !line.starts_with('#'));
+    filled.map(move |(line, number)| entry(line, &format!("line {number} of {file}")))
+}
+
 /// Keys of one kind.
 #[derive(Clone)]
-pub struct Keys(Arc<Watched<HashSet<Digest>>>);
+pub struct Keys(Arc<Watched<Table>>);
 
 impl Keys {
     /// Those `given` with `flag`, and one from each line of `file`. `None` if there is neither.
@@ -34,24 +57,34 @@ impl Keys {
         given: &[String],
         file: Option<&Path>,
     ) -> Result<Option<Self>, TrustError> {
-        let given = given.iter().map(|key| Ok(hash(check(key, flag)?.as_bytes())));
-        let given = given.collect::<Result<HashSet<_>, TrustError>>()?;
+        let given = given.iter().map(|line| entry(line, flag)).collect::<Result<Table, _>>()?;
         let name = file.map(|file| file.display().to_string()).unwrap_or_default();
-        let none = TrustError(format!("{name} has no key; put one on each line"));
-        let keys = Watched::open(file.as_slice(), move |texts| {
-            let mut keys = given.clone();
-            let lines = texts.iter().flat_map(|text| {
-                text.lines().flat_map(|line| line.split('\r')).map(str::trim).zip(1..)
-            });
-            for (line, number) in lines.filter(|(l, _)| !l.is_empty() && !l.starts_with('#')) {
-                keys.insert(hash(check(line, &format!("line {number} of {name}"))?.as_bytes()));
+        let make = |texts: &[String]| {
+            let listed = texts.iter().flat_map(|text| entries(text, &name));
+            listed.chain(given.clone().into_iter().map(Ok)).collect()
+        };
+        // Only what the file says now lets anybody in, so that no mistake keeps a removed key working.
+        let update = {
+            let (given, name) = (given.clone(), name.clone());
+            move |texts: &Texts, _: &Table| {
+                let texts = watched::all(texts)
+                    .inspect_err(|error| {
+                        tracing::error!("{error}. None of its keys works until then")
+                    })
+                    .unwrap_or_default();
+                let (usable, bad): (Vec<_>, Vec<_>) =
+                    texts.iter().flat_map(|text| entries(text, &name)).partition(Result::is_ok);
+                if let Some(Err(first)) = bad.first() {
+                    tracing::warn!("{first}. Skipping {} such lines", bad.len());
+                }
+                Some(usable.into_iter().flatten().chain(given.clone()).collect())
             }
-            Ok(keys)
-        })?;
+        };
+        let keys = Watched::open(file.as_slice(), make, update)?;
         match (keys.get().is_empty(), file) {
             (false, _) => Ok(Some(Self(keys))),
             (true, None) => Ok(None),
-            (true, Some(_)) => Err(none),
+            (true, Some(_)) => Err(TrustError(format!("{name} has no key; put one on each line"))),
         }
     }
 }
@@ -67,9 +100,14 @@ pub enum Right {
     Govern,
 }
 
-/// Stands for the key that a call came with. It is the same for all calls where none is asked for.
+/// Who a call came from.
 #[derive(Clone, Copy, Default)]
-pub struct Caller(pub Digest);
+pub struct Caller {
+    /// Stands for its key. It is the same for all calls where none is asked for.
+    pub key: Digest,
+    /// The lowest `priority`, and so the most urgent, that it may ask for.
+    pub min_priority: i32,
+}
 
 /// A router's keys. With none, anybody may do anything.
 #[derive(Clone, Default)]
@@ -91,7 +129,9 @@ impl Access {
         let is_open =
             if right == Right::Govern { !self.is_guarded() } else { self.users.is_none() };
         if is_open {
-            return Ok(Caller::default());
+            // With no key of either kind, every caller is an admin.
+            let min_priority = if self.is_guarded() { 0 } else { i32::MIN };
+            return Ok(Caller { min_priority, ..Caller::default() });
         }
         let parts = header.and_then(|header| header.split_at_checked("bearer ".len()));
         let Some((_, key)) = parts.filter(|(scheme, _)| scheme.eq_ignore_ascii_case(b"bearer "))
@@ -100,9 +140,9 @@ impl Access {
             return Err(Status::unauthenticated(message));
         };
         let key = hash(key.trim_ascii());
-        let is_among =
-            |keys: &Option<Keys>| keys.as_ref().is_some_and(|k| k.0.get().contains(&key));
-        match (right, is_among(&self.users), is_among(&self.admins)) {
+        let find = |keys: &Option<Keys>| keys.as_ref()?.0.get().get(&key).copied();
+        let min_priority = find(&self.users);
+        match (right, min_priority.is_some(), find(&self.admins).is_some()) {
             (_, false, false) => Err(Status::unauthenticated("the key is not known; send another")),
             (Right::Use, false, _) => {
                 Err(Status::permission_denied("an admin key cannot use models; send an API key"))
@@ -110,7 +150,7 @@ impl Access {
             (Right::Govern, _, false) => Err(Status::permission_denied(
                 "an API key cannot change policy; send one of the router's --admin-key",
             )),
-            _ => Ok(Caller(key)),
+            _ => Ok(Caller { key, min_priority: min_priority.unwrap_or(0) }),
         }
     }
 }
@@ -142,16 +182,34 @@ mod tests {
     }
 
     #[test]
+    fn a_key_is_only_as_urgent_as_its_line_allows() {
+        let lines =
+            ["plain", "with#mark priority=-5 # on call", "batch priority=3"].map(String::from);
+        let access = Access { users: Keys::open("", &lines, None).unwrap(), admins: None };
+        let limit = |access: &Access, key: &str| {
+            access.check(Some(format!("Bearer {key}").as_bytes()), Right::Use).unwrap().min_priority
+        };
+        assert_eq!(["plain", "with#mark", "batch"].map(|key| limit(&access, key)), [0, -5, 3]);
+        assert_eq!(limit(&Access { users: None, admins: access.users }, ""), 0);
+        assert_eq!(limit(&Access::default(), ""), i32::MIN);
+        for line in ["k priority=high", "k priority=1 priority=2", "k priorty=1"] {
+            assert!(Keys::open("", &[line.into()], None).is_err(), "{line}");
+        }
+    }
+
+    #[test]
     fn a_file_reads_the_same_however_it_was_saved_and_no_error_quotes_it() {
         let file = tempfile::NamedTempFile::new().unwrap();
         let open = |bytes: &[u8]| {
             std::fs::write(&file, bytes).unwrap();
             Keys::open("", &[], Some(file.path())).map(|keys| keys.unwrap().0.get())
         };
-        let (clean, text) =
-            (open(b"one\ntwo\n").unwrap(), "\u{feff}one \r\n\r\n# ops team\r\n\ttwo");
+        let (clean, text) = (
+            open(b"one\ntwo\n").unwrap(),
+            "\u{feff}one \r\n\r\n# ops team\r\n\ttwo\t# Zoë, until May",
+        );
         let wide = Vec::from_iter(text.encode_utf16().flat_map(u16::to_le_bytes));
-        for bytes in [text.as_bytes(), &wide, b"one\rtwo\r"] {
+        for bytes in [text.as_bytes(), &wide, b"one\rtwo\r", b"one # Zo\xeb\ntwo"] {
             assert_eq!(open(bytes).unwrap(), clean);
         }
         let fault = open(b"one\r\nmy secret\r\n").unwrap_err().0;

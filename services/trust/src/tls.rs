@@ -18,7 +18,7 @@ use tokio_rustls::{TlsAcceptor, TlsConnector};
 use tonic::transport::{Channel, Endpoint};
 
 use crate::goaway::ReadUntilClosed;
-use crate::watched::Watched;
+use crate::watched::{self, Texts, Watched};
 use crate::{Authority, Stream, TrustError};
 
 /// The DNS name that a member's certificate has, unless another is chosen. Addresses are not
@@ -76,7 +76,7 @@ pub struct Certificate(Arc<Watched<[Arc<ServerConfig>; 2]>>);
 impl Certificate {
     /// From PEM files, which are read again when they change.
     pub fn open(cert: &Path, key: &Path) -> Result<Self, TrustError> {
-        let configs = Watched::open(&[cert, key], |texts| {
+        let make = |texts: &[String]| {
             let identity = Identity::read(&texts[0], &texts[1], "--tls")?;
             let config = identity.server(WebPkiClientVerifier::no_client_auth())?;
             Ok(["http/1.1", "h2"].map(|protocol| {
@@ -84,8 +84,17 @@ impl Certificate {
                 config.alpn_protocols = vec![protocol.into()];
                 Arc::new(config)
             }))
-        });
-        configs.map(Self)
+        };
+        // A certificate and its key are seldom replaced in the same instant.
+        let update = move |texts: &Texts, _: &_| {
+            let configs = watched::all(texts).and_then(|texts| make(&texts));
+            configs
+                .inspect_err(|error| {
+                    tracing::warn!("{error}. The earlier certificate stays in use")
+                })
+                .ok()
+        };
+        Watched::open(&[cert, key], make, update).map(Self)
     }
 
     /// For the HTTP front and for the gRPC front.
@@ -99,6 +108,37 @@ struct Configs {
     client: Arc<ClientConfig>,
     /// For members only, and for anybody.
     servers: [Arc<ServerConfig>; 2],
+}
+
+/// A member's files, as far as they are usable.
+struct Credentials {
+    /// The last certificate and key that went together.
+    identity: [String; 2],
+    /// Absent while `--cluster-ca` is unusable, or has not signed `identity`.
+    configs: Option<Arc<Configs>>,
+}
+
+impl Credentials {
+    fn new(ca: &str, cert: &str, key: &str, name: &str) -> Result<Self, TrustError> {
+        let configs = Some(Arc::new(Configs::new(ca, cert, key, name)?));
+        Ok(Self { identity: [cert.into(), key.into()], configs })
+    }
+
+    /// An earlier certificate may stay in use, but never an earlier CA, which may have been removed on purpose.
+    fn updated(&self, texts: &Texts, name: &str) -> Self {
+        let error =
+            match watched::all(texts).and_then(|all| Self::new(&all[0], &all[1], &all[2], name)) {
+                Ok(updated) => return updated,
+                Err(error) => error,
+            };
+        let [cert, key] = &self.identity;
+        let earlier = texts[0].as_ref().ok().and_then(|ca| Self::new(ca, cert, key, name).ok());
+        match earlier {
+            Some(_) => tracing::warn!("{error}. The earlier certificate stays in use"),
+            None => tracing::error!("{error}. No new connection is trusted until then"),
+        }
+        earlier.unwrap_or_else(|| Self { identity: self.identity.clone(), configs: None })
+    }
 }
 
 impl Configs {
@@ -141,21 +181,27 @@ impl Configs {
 
 /// What a router or a node shows the other members, and asks of them.
 #[derive(Clone)]
-pub struct Membership(Arc<Watched<Configs>>);
+pub struct Membership(Arc<Watched<Credentials>>);
 
 impl Membership {
     /// From the PEM files of the CA, the certificate and its key, which are read again when they change.
     pub fn open(files: [&Path; 3], name: &str) -> Result<Self, TrustError> {
+        let make = |texts: &[String]| Credentials::new(&texts[0], &texts[1], &texts[2], name);
         let name = name.to_owned();
-        Watched::open(&files, move |texts| Configs::new(&texts[0], &texts[1], &texts[2], &name))
+        Watched::open(&files, make, move |texts, earlier| Some(earlier.updated(texts, &name)))
             .map(Self)
+    }
+
+    fn configs(&self) -> io::Result<Arc<Configs>> {
+        self.0.get().configs.clone().ok_or_else(|| io::Error::other("--cluster-ca is not usable"))
     }
 
     /// For the members of one process. Nobody else can ever have it.
     pub fn private() -> Result<Self, TrustError> {
         let authority = Authority::new()?;
         let (ca, own) = (authority.pem(), authority.issue(&[MEMBER_NAME])?);
-        Watched::open(&[], move |_| Configs::new(&ca, &own.cert, &own.key, MEMBER_NAME)).map(Self)
+        Watched::open(&[], |_| Credentials::new(&ca, &own.cert, &own.key, MEMBER_NAME), |_, _| None)
+            .map(Self)
     }
 
     /// Lets only members in.
@@ -186,7 +232,7 @@ impl Acceptor {
                 let acceptor = TlsAcceptor::from(Arc::clone(&certificate.0.get()[*front]));
                 return Ok(Stream::tls(acceptor.accept(socket).await?, false));
             }
-            Side::Member { membership, is_strict } => (membership.0.get(), *is_strict),
+            Side::Member { membership, is_strict } => (membership.configs()?, *is_strict),
         };
         let config = Arc::clone(&configs.servers[usize::from(!is_strict)]);
         let stream = TlsAcceptor::from(config).accept(socket).await?;
@@ -209,7 +255,7 @@ pub async fn connect(
 ) -> io::Result<Stream> {
     let socket = TcpStream::connect(address).await?;
     socket.set_nodelay(true)?;
-    let Some(configs) = membership.map(|membership| membership.0.get()) else {
+    let Some(configs) = membership.map(Membership::configs).transpose()? else {
         return Ok(socket.into());
     };
     let connector = TlsConnector::from(Arc::clone(&configs.client));

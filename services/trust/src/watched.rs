@@ -6,7 +6,6 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use encoding_rs_io::DecodeReaderBytesBuilder;
 use parking_lot::Mutex;
 
 use crate::TrustError;
@@ -17,59 +16,68 @@ const FRESH: Duration = Duration::from_secs(1);
 
 /// In UTF-8, or in what its byte order mark names.
 pub fn read(path: &Path) -> Result<String, TrustError> {
-    let (mut text, mut decoder) = (String::new(), DecodeReaderBytesBuilder::new());
-    let size = File::open(path).and_then(|file| {
-        decoder.strip_bom(true).build(file).take(MAX_BYTES + 1).read_to_string(&mut text)
-    });
+    let mut bytes = Vec::new();
+    let size = File::open(path).and_then(|file| file.take(MAX_BYTES + 1).read_to_end(&mut bytes));
     let cause = match size {
-        Ok(size) if size as u64 <= MAX_BYTES => return Ok(text),
+        Ok(size) if size as u64 <= MAX_BYTES => {
+            return Ok(encoding_rs::UTF_8.decode(&bytes).0.into());
+        }
         Ok(_) => format!("it is larger than {} MiB", MAX_BYTES >> 20),
         Err(error) => error.to_string(),
     };
     Err(TrustError(format!("cannot read {}: {cause}; name a text file", path.display())))
 }
 
-type Make<T> = dyn Fn(&[String]) -> Result<T, TrustError> + Send + Sync;
+/// The files' texts, or why each cannot be read.
+pub type Texts = [Result<String, TrustError>];
+
+type Update<T> = dyn Fn(&Texts, &T) -> Option<T> + Send + Sync;
 
 pub struct Watched<T> {
     paths: Vec<PathBuf>,
-    make: Box<Make<T>>,
+    update: Box<Update<T>>,
     state: Mutex<State<T>>,
 }
 
 struct State<T> {
     value: Arc<T>,
-    /// The texts that were last seen, usable or not, or why there were none.
-    seen: Result<Vec<String>, String>,
+    /// What was last read, usable or not.
+    seen: Vec<Result<String, TrustError>>,
     at: Instant,
 }
 
+/// All texts, or the first error.
+pub fn all(texts: &Texts) -> Result<Vec<String>, TrustError> {
+    texts.iter().cloned().collect()
+}
+
 impl<T> Watched<T> {
-    /// `make` is given the files' texts.
+    /// `make` is given the files' texts. After a change, `update` is given those and the value so far,
+    /// which stays if it returns `None`.
     pub fn open(
         paths: &[&Path],
-        make: impl Fn(&[String]) -> Result<T, TrustError> + Send + Sync + 'static,
+        make: impl FnOnce(&[String]) -> Result<T, TrustError>,
+        update: impl Fn(&Texts, &T) -> Option<T> + Send + Sync + 'static,
     ) -> Result<Arc<Self>, TrustError> {
-        let texts = paths.iter().map(|path| read(path)).collect::<Result<Vec<_>, _>>()?;
-        let state = State { value: Arc::new(make(&texts)?), seen: Ok(texts), at: Instant::now() };
+        let seen = Vec::from_iter(paths.iter().map(|path| read(path)));
+        let state = State { value: Arc::new(make(&all(&seen)?)?), seen, at: Instant::now() };
         // A pipe can be read only once.
         let can_change = paths.iter().all(|path| path.is_file());
         let paths = paths.iter().filter(|_| can_change).map(PathBuf::from).collect();
-        Ok(Arc::new(Self { paths, make: Box::new(make), state: Mutex::new(state) }))
+        Ok(Arc::new(Self { paths, update: Box::new(update), state: Mutex::new(state) }))
     }
 
-    /// What the files held when they were last usable.
+    /// The value for the files as they are now.
     pub fn get(&self) -> Arc<T> {
         let mut state = self.state.lock();
         if !self.paths.is_empty() && state.at.elapsed() >= FRESH {
-            let now = self.paths.iter().map(|path| read(path).map_err(|error| error.0)).collect();
+            let now = Vec::from_iter(self.paths.iter().map(|path| read(path)));
             state.at = Instant::now();
             if state.seen != now {
-                state.seen = now;
-                match state.seen.clone().map_err(TrustError).and_then(|texts| (self.make)(&texts)) {
-                    Ok(value) => state.value = Arc::new(value),
-                    Err(error) => tracing::warn!("{error}. What was read before stays in use"),
+                if let Some(value) = (self.update)(&now, &state.value) {
+                    state.value = Arc::new(value);
                 }
+                state.seen = now;
             }
         }
         Arc::clone(&state.value)

@@ -125,7 +125,6 @@ fn prompts(file: Option<&Path>) -> anyhow::Result<Vec<String>> {
     let file = file.unwrap_or(Path::new("tests/benches/serving/prompts.jsonl"));
     let text = read(file)?;
     let lines = text
-        .trim_start_matches('\u{feff}')
         .lines()
         .zip(1..)
         .filter(|(line, _)| !line.trim().is_empty());

@@ -2,6 +2,7 @@
 {{- define "tandem.check" -}}
 {{- $v := .Values }}
 {{- if and $v.etcd.externalSecret (not $v.etcd.external) }}{{ fail "etcd.externalSecret is for etcd.external, which is empty" }}{{ end }}
+{{- if and $v.etcd.userSecret (not $v.etcd.external) }}{{ fail "etcd.userSecret is for etcd.external, which is empty" }}{{ end }}
 {{- if and $v.hub.token $v.hub.existingSecret }}{{ fail "hub.token and hub.existingSecret are both set; keep one" }}{{ end }}
 {{- if and $v.cache.create $v.cache.existingClaim }}{{ fail "cache.create and cache.existingClaim are both set; keep one" }}{{ end }}
 {{- if and (or $v.auth.apiKeys $v.auth.adminKeys) (or $v.auth.existingSecret (not $v.auth.enabled)) }}

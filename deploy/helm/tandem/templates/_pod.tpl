@@ -52,13 +52,15 @@ topologySpreadConstraints:
 {{- $v := .root.Values }}
 {{- if .hasFront }}
 - {{ ternary "up" "router" .hasModel }}
-- --http=0.0.0.0:8000
-- --grpc=0.0.0.0:50051
+- --http=[::]:8000
+- --grpc=[::]:50051
 - --drain-delay={{ int $v.router.drainDelaySeconds }}s
-{{- include "tandem.flags" (dict "disaggregate" $v.router.disaggregate "ttft-target" $v.router.ttftTarget "gap-target" $v.router.gapTarget) }}
+{{- include "tandem.flags" (dict "disaggregate" $v.router.disaggregate "ttft-target" $v.router.ttftTarget "gap-target" $v.router.gapTarget "allowed-origin" (join "," $v.router.allowedOrigins)) }}
 {{- if $v.auth.enabled }}
 - --api-key-file=/etc/tandem/keys/api-keys
 - --admin-key-file=/etc/tandem/keys/admin-keys
+{{- else }}
+- --insecure
 {{- end }}
 {{- if $v.tls.front.existingSecret }}
 - --tls-cert=/etc/tandem/front/tls.crt
@@ -122,6 +124,11 @@ topologySpreadConstraints:
   value: k8s.namespace.name={{ .root.Release.Namespace }},k8s.pod.name=$(POD_NAME),k8s.node.name=$(NODE_NAME)
 {{- $_ := merge $env (dict "OTEL_EXPORTER_OTLP_ENDPOINT" $v.telemetry.otlpEndpoint "OTEL_EXPORTER_OTLP_PROTOCOL" $v.telemetry.otlpProtocol) }}
 {{- $_ = merge $env (dict "OTEL_TRACES_SAMPLER" "parentbased_traceidratio" "OTEL_TRACES_SAMPLER_ARG" (toJson $v.telemetry.sampleRatio)) }}
+{{- end }}
+{{- if and $v.etcd.userSecret (not $v.single.enabled) }}
+{{- range $name, $key := dict "TANDEM_ETCD_USER" "username" "TANDEM_ETCD_PASSWORD" "password" }}
+- {name: {{ $name }}, valueFrom: {secretKeyRef: {name: {{ quote $v.etcd.userSecret }}, key: {{ $key }}}}}
+{{- end }}
 {{- end }}
 {{- if .hasModel }}
 {{- $_ := merge $env (dict "HF_HOME" "/cache/huggingface" "XDG_CACHE_HOME" "/cache" "HF_ENDPOINT" $v.hub.endpoint "HF_HUB_OFFLINE" (ternary "1" "" $v.hub.offline)) }}

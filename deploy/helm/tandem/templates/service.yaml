@@ -7,6 +7,9 @@ metadata:
   {{- end }}
 spec:
   type: {{ .Values.service.type }}
+  {{- with .Values.service.ipFamilyPolicy }}
+  ipFamilyPolicy: {{ . }}
+  {{- end }}
   selector:
     {{- include "tandem.selector" . | nindent 4 }}
     app.kubernetes.io/component: {{ ternary "single" "router" .Values.single.enabled }}

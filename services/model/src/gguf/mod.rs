@@ -175,10 +175,14 @@ fn config_json(metadata: &Value, entries: &Entries) -> Result<Value, Flaw> {
         .find(|factor| !factor.is_null());
     let (kind, factor) =
         (get("rope.scaling.type"), factor.filter(|factor| factor.as_f64() != Some(0.0)));
+    // The converter writes this key for `attention_factor`, which is above 1, and also for
+    // `attn_factor`, which is not, and which transformers does not read.
+    let attention_factor =
+        get("rope.scaling.yarn_attn_factor").as_f64().filter(|factor| *factor > 1.0);
     let scaling = json!({
         "rope_type": kind.as_str().unwrap_or("linear"), "factor": factor,
         "original_max_position_embeddings": get("rope.scaling.original_context_length"),
-        "attention_factor": get("rope.scaling.yarn_attn_factor"),
+        "attention_factor": attention_factor,
         "truncate": get("rope.scaling.yarn_truncate"),
         "beta_fast": get("rope.scaling.yarn_beta_fast"), "beta_slow": get("rope.scaling.yarn_beta_slow"),
     });
@@ -197,6 +201,20 @@ fn config_json(metadata: &Value, entries: &Entries) -> Result<Value, Flaw> {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn yarns_attention_factor_is_read_only_where_transformers_would_have_read_it() {
+        for (stored, want) in [(0.878, Value::Null), (1.0, Value::Null), (1.5, json!(1.5))] {
+            let metadata = json!({
+                "general.architecture": "qwen3", "qwen3.block_count": 1, "qwen3.embedding_length": 8,
+                "qwen3.feed_forward_length": 8, "qwen3.attention.head_count": 1,
+                "qwen3.rope.scaling.type": "yarn", "qwen3.rope.scaling.factor": 4.0,
+                "qwen3.rope.scaling.yarn_attn_factor": stored,
+            });
+            let config = config_json(&metadata, &Entries::new()).ok().unwrap();
+            assert_eq!(config["rope_scaling"]["attention_factor"], want);
+        }
+    }
 
     #[test]
     fn linear_scaling_is_read_under_both_of_its_names() {

@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 
 use serde_json::{Map, Value, json};
-use tandem_text::TextAssets;
+use tandem_text::{TEKKEN_PATTERN, TextAssets};
 
 use crate::config::Flaw;
 
@@ -82,23 +82,19 @@ pub fn read(metadata: &Value) -> Result<(TextAssets, Vec<usize>), Flaw> {
 /// begin a text with a start token.
 fn byte_level(name: &Value, merges: &[&str]) -> Result<(Value, bool), Flaw> {
     let bytes = |splits: bool| json!({"type": "ByteLevel", "add_prefix_space": false, "trim_offsets": false, "use_regex": splits});
-    let split = |words: &str, digits: &str, after_marks: &str| {
-        let pattern = format!(
-            r"{words}|\p{{N}}{digits}| ?[^\s\p{{L}}\p{{N}}]+[\r\n{after_marks}]*|\s*[\r\n]+|\s+(?!\S)|\s+"
-        );
-        json!([{"type": "Split", "pattern": {"Regex": pattern}, "behavior": "Isolated", "invert": false}, bytes(false)])
+    let split = |pattern: &str| json!([{"type": "Split", "pattern": {"Regex": pattern}, "behavior": "Isolated", "invert": false}, bytes(false)]);
+    let words = |digits: &str| {
+        let letters = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+";
+        split(&format!(
+            r"{letters}|\p{{N}}{digits}| ?[^\s\p{{L}}\p{{N}}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+        ))
     };
-    let words = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+";
-    let (before, upper, lower) =
-        (r"[^\r\n\p{L}\p{N}]?", r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]");
     let (steps, is_composed, takes_whole_words) = match name.as_str() {
-        Some("llama-bpe" | "llama3" | "llama-v3") => (split(words, "{1,3}", ""), false, true),
-        Some("qwen2" | "deepseek-r1-qwen") => (split(words, "", ""), true, false),
-        Some("tekken") => (
-            split(&format!("{before}{upper}*{lower}+|{before}{upper}+{lower}*"), "", "/"),
-            false,
-            true,
-        ),
+        Some("llama-bpe" | "llama3" | "llama-v3" | "pixtral" | "smaug-bpe") => {
+            (words("{1,3}"), false, true)
+        }
+        Some("qwen2" | "deepseek-r1-qwen") => (words(""), true, false),
+        Some("tekken") => (split(TEKKEN_PATTERN), false, true),
         Some("smollm") => {
             (json!([{"type": "Digits", "individual_digits": true}, bytes(true)]), false, false)
         }
@@ -113,7 +109,8 @@ fn byte_level(name: &Value, merges: &[&str]) -> Result<(Value, bool), Flaw> {
         "decoder": bytes(true),
         "model": {"type": "BPE", "merges": merges, "ignore_merges": takes_whole_words},
     });
-    Ok((file, takes_whole_words))
+    // That name is given to Llama 3's tokenizer without its start token.
+    Ok((file, takes_whole_words && name != "smaug-bpe"))
 }
 
 /// SentencePiece joins the neighbours whose union has the highest score, which is a list of merges.

@@ -42,9 +42,15 @@ impl Cluster for Keeper {
             draft_time_share: rule.draft_time_share,
             memory_bytes: rule.memory,
         });
+        let unmatched = view
+            .policy
+            .0
+            .keys()
+            .filter(|scope| **scope != Scope::Cluster && !view.has_node_in(scope));
         Ok(Response::new(Policy {
             rules: rules.collect(),
-            skipped: view.faults.into_iter().collect(),
+            unmatched_scopes: unmatched.map(Scope::to_string).collect(),
+            skipped: view.faults.clone().into_iter().collect(),
         }))
     }
 

@@ -1,23 +1,35 @@
 //! What a call passes before its message is decoded: its deadline, and the limits on its size.
 
+use std::sync::Arc;
 use std::time::Duration;
 
 use axum::body::Body;
-use axum::extract::Request;
+use axum::extract::{Request, State};
 use axum::middleware::Next;
 use axum::response::Response;
+use http_body_util::BodyExt;
 use prost::encoding::decode_varint;
-use tokio::time::{Instant, timeout_at};
+use tokio::sync::Semaphore;
+use tokio::time::{Instant, timeout, timeout_at};
 use tonic::Status;
 
-use crate::limits::{MAX_PARTS, MAX_REQUEST_BYTES, read_body, too_many_parts};
+use crate::limits::{MAX_PARTS, MAX_REQUEST_BYTES, too_many_parts};
+use crate::refusal::overloaded;
+use crate::service::Service;
 
 /// The flag and the length before a message.
 const PREFIX_BYTES: usize = 5;
 /// How deep the messages of a request nest.
 const DEPTH: usize = 5;
-/// tonic has a timer of its own, which reports a deadline as a cancellation. This one goes first.
-const HEAD_START: Duration = Duration::from_millis(2);
+/// A request to any other service than `Inference`.
+const MAX_OTHER_BYTES: usize = 1 << 20;
+
+#[derive(Clone)]
+pub struct Gate {
+    pub service: Service,
+    /// For health watches and reflection.
+    pub side_streams: Arc<Semaphore>,
+}
 
 /// When the client stops waiting.
 #[derive(Clone, Copy, Default)]
@@ -37,8 +49,7 @@ impl Deadline {
                 "n" => Duration::from_nanos(1),
                 _ => return None,
             };
-            Instant::now()
-                .checked_add(unit.checked_mul(count.parse().ok()?)?.saturating_sub(HEAD_START))
+            Instant::now().checked_add(unit.checked_mul(count.parse().ok()?)?)
         };
         Self(read())
     }
@@ -58,20 +69,48 @@ impl Deadline {
     }
 }
 
-pub async fn admit(request: Request, next: Next) -> Response {
+pub async fn admit(State(gate): State<Gate>, mut request: Request, next: Next) -> Response {
     let deadline = Deadline::of(&request);
-    let (mut head, body) = request.into_parts();
-    head.extensions.insert(deadline);
+    request.extensions_mut().insert(deadline);
+    let path = request.uri().path();
+    let is_side_stream = path.ends_with("/Watch") || path.ends_with("/ServerReflectionInfo");
     let call = async {
-        let body = read_body(body, PREFIX_BYTES + MAX_REQUEST_BYTES).await?;
+        match is_side_stream {
+            true => gate.stream(request, next).await,
+            false => gate.one_message(request, next).await,
+        }
+    };
+    deadline.bound(call).await.flatten().unwrap_or_else(Status::into_http)
+}
+
+impl Gate {
+    async fn stream(&self, request: Request, next: Next) -> Result<Response, Status> {
+        let full = |_| overloaded("the router has too many watches and reflection calls", 1000);
+        let place = Arc::clone(&self.side_streams).try_acquire_owned().map_err(full)?;
+        let late =
+            |_| Status::deadline_exceeded("the request took too long to arrive; send it again");
+        let response = timeout(self.service.body_timeout, next.run(request)).await.map_err(late)?;
+        let keep_place = move |frame| {
+            let _held = &place;
+            frame
+        };
+        Ok(response.map(|body| Body::new(body.map_frame(keep_place))))
+    }
+
+    async fn one_message(&self, request: Request, next: Next) -> Result<Response, Status> {
+        let is_inference = request.uri().path().starts_with("/tandem.v1.Inference/");
+        let most = if is_inference { MAX_REQUEST_BYTES } else { MAX_OTHER_BYTES };
+        let (mut head, body) = request.into_parts();
+        let body = self.service.read_body(body, PREFIX_BYTES + most).await?;
+        // The place lasts until the message has been decoded, and its request is taken apart.
+        head.extensions.insert(Arc::new(self.service.intake.enter(body.len())?));
         let mut parts = 0;
         count_parts(body.get(PREFIX_BYTES..).unwrap_or_default(), DEPTH, &mut parts);
         if parts > MAX_PARTS {
             return Err(Status::out_of_range(format!("the request {}", too_many_parts())));
         }
         Ok(next.run(Request::from_parts(head, Body::from(body))).await)
-    };
-    deadline.bound(call).await.flatten().unwrap_or_else(Status::into_http)
+    }
 }
 
 /// Counts the strings and messages within a message. A string is looked into as if it were one,

@@ -3,17 +3,21 @@
 mod cluster;
 mod gate;
 
-use std::time::Duration;
+use std::sync::Arc;
 
+use axum::middleware::from_fn_with_state;
+use futures_util::FutureExt;
 use futures_util::stream::{self, BoxStream};
 use tandem_placement::Placement;
 use tandem_proto::v1::cluster_server::{self, ClusterServer};
 use tandem_proto::v1::inference_server::{self, Inference, InferenceServer};
 use tandem_proto::v1::*;
-use tandem_trust::{Access, Caller, Door};
+use tandem_trust::Caller;
+use tokio::sync::Semaphore;
 use tonic::service::Routes;
 use tonic::{Request, Response, Status};
 use tonic_health::ServingStatus;
+use tonic_health::server::HealthReporter;
 
 use self::gate::Deadline;
 use crate::guard::Call;
@@ -21,67 +25,59 @@ use crate::limits::MAX_REQUEST_BYTES;
 use crate::observation::Observation;
 use crate::service::Service;
 
-/// A client that misses a ping for this long has its requests cancelled.
-const CLIENT_SILENCE: Duration = Duration::from_secs(30);
+/// Calls that may stay open without generating anything: health watches and reflection.
+const MAX_SIDE_STREAMS: usize = 1024;
+/// One message of such a call.
+const SIDE_MESSAGE_BYTES: usize = 4 << 10;
 
-pub async fn serve(
-    (door, access): (Door, Access),
+/// Also returns what keeps the health service up to date.
+pub fn routes(
     service: Service,
     placement: Placement,
-) -> Result<(), Box<dyn std::error::Error + Send + Sync>> {
+) -> (axum::Router, impl Future<Output = ()> + use<>) {
     let (reporter, health) = tonic_health::server::health_reporter();
-    reporter.set_service_status(cluster_server::SERVICE_NAME, ServingStatus::Serving).await;
-    let mut changes = service.directory.size.subscribe();
-    let report = async || {
-        let can_serve = service.health().is_ok();
-        let status = if can_serve { ServingStatus::Serving } else { ServingStatus::NotServing };
-        for name in ["", inference_server::SERVICE_NAME] {
-            reporter.set_service_status(name, status).await;
-        }
-    };
-    report().await;
+    let mut reports = Box::pin(report_health(service.clone(), reporter));
+    // The library starts as SERVING, which no probe may see. Nobody else has its lock yet, so this does not wait.
+    tokio::task::unconstrained(&mut reports).now_or_never();
     let reflection = || {
         tonic_reflection::server::Builder::configure()
             .register_encoded_file_descriptor_set(FILE_DESCRIPTOR_SET)
             .register_encoded_file_descriptor_set(tonic_health::pb::FILE_DESCRIPTOR_SET)
     };
-    let inference =
-        InferenceServer::new(service.clone()).max_decoding_message_size(MAX_REQUEST_BYTES);
-    // Only what is added before the gate passes it.
-    let gated = Routes::new(inference)
-        .into_axum_router()
-        .route_layer(axum::middleware::from_fn(gate::admit));
-    let routes = Routes::from(gated)
-        .add_service(ClusterServer::new(cluster::Keeper {
-            directory: service.directory.clone(),
-            placement,
-        }))
-        .add_service(health)
-        .add_service(reflection().build_v1()?)
-        .add_service(reflection().build_v1alpha()?);
-    let guard = axum::middleware::from_fn_with_state((access, service.clone()), crate::guard::grpc);
-    let routes = Routes::from(routes.into_axum_router().layer(guard));
-    // The end of these closes the port, and has the server ask its clients to go elsewhere.
-    let shut = &service.closing.shut;
-    let connections = stream::unfold(door, async |mut door| {
-        Some((Ok::<_, std::io::Error>(shut.run_until_cancelled(door.next()).await?), door))
-    });
-    let server = tonic::transport::Server::builder()
-        .http2_keepalive_interval(Some(CLIENT_SILENCE))
-        .http2_keepalive_timeout(Some(CLIENT_SILENCE))
-        // A client may cancel many requests at once without losing its connection.
-        .http2_max_pending_accept_reset_streams(Some(4096))
-        .add_routes(routes)
-        .serve_with_incoming_shutdown(connections, std::future::pending());
-    let mut is_closing = false;
-    tokio::pin!(server);
+    let is_valid = "the descriptors are compiled in";
+    let keeper = cluster::Keeper { directory: service.directory.clone(), placement };
+    let routes = Routes::new(
+        InferenceServer::new(service.clone()).max_decoding_message_size(MAX_REQUEST_BYTES),
+    )
+    .add_service(ClusterServer::new(keeper))
+    .add_service(health.max_decoding_message_size(SIDE_MESSAGE_BYTES))
+    .add_service(
+        reflection().build_v1().expect(is_valid).max_decoding_message_size(SIDE_MESSAGE_BYTES),
+    )
+    .add_service(
+        reflection().build_v1alpha().expect(is_valid).max_decoding_message_size(SIDE_MESSAGE_BYTES),
+    );
+    let gate = gate::Gate { service, side_streams: Arc::new(Semaphore::new(MAX_SIDE_STREAMS)) };
+    (routes.into_axum_router().route_layer(from_fn_with_state(gate, gate::admit)), reports)
+}
+
+async fn report_health(service: Service, reporter: HealthReporter) {
+    reporter.set_service_status(cluster_server::SERVICE_NAME, ServingStatus::Serving).await;
+    let mut changes = service.directory.size.subscribe();
     loop {
-        tokio::select! {
-            outcome = &mut server => return Ok(outcome?),
-            Ok(()) = changes.changed() => {}
-            () = service.closing.began.cancelled(), if !is_closing => is_closing = true,
+        let is_closing = service.closing.began.is_cancelled();
+        let status = if service.health().is_ok() {
+            ServingStatus::Serving
+        } else {
+            ServingStatus::NotServing
+        };
+        for name in ["", inference_server::SERVICE_NAME] {
+            reporter.set_service_status(name, status).await;
         }
-        report().await;
+        tokio::select! {
+            _ = changes.changed() => {}
+            () = service.closing.began.cancelled(), if !is_closing => {}
+        }
     }
 }
 

@@ -6,6 +6,7 @@ use tandem_text::Tokenizer;
 use tonic::Status;
 
 use super::fields::Fields;
+use crate::directory::Directory;
 
 /// JSON that may have come as a value or as a string that holds it.
 pub fn json_text(value: Value) -> String {
@@ -15,20 +16,28 @@ pub fn json_text(value: Value) -> String {
     }
 }
 
-/// `reasoning_effort` is taken only with the model's tokenizer, whose template has to know it.
-pub fn read(fields: &mut Fields, tokenizer: Option<&Tokenizer>) -> Result<Chat, Status> {
+/// Puts `reasoning_effort` as the model's template knows it, if it does.
+fn reasoning_effort(
+    fields: &mut Fields,
+    tokenizer: &Tokenizer,
+    variables: &mut Map<String, Value>,
+) -> Result<(), Status> {
+    const NAME: &str = "reasoning_effort";
+    let effort: String = fields.require(NAME)?;
+    if tokenizer.template_reads(NAME) {
+        variables.insert(NAME.into(), effort.into());
+    } else if tokenizer.template_reads("enable_thinking") && effort == "none" {
+        variables.insert("enable_thinking".into(), false.into());
+    } else {
+        fields.note_unused(NAME);
+    }
+    Ok(())
+}
+
+pub fn read(fields: &mut Fields, model: &str, directory: &Directory) -> Result<Chat, Status> {
     let mut variables: Map<_, _> = fields.take("chat_template_kwargs")?.unwrap_or_default();
-    if let Some(tokenizer) = tokenizer {
-        let effort: String = fields.require("reasoning_effort")?;
-        if tokenizer.template_reads("reasoning_effort") {
-            variables.insert("reasoning_effort".into(), effort.into());
-        } else if tokenizer.template_reads("enable_thinking") && effort == "none" {
-            variables.insert("enable_thinking".into(), false.into());
-        } else if effort != "none" || tokenizer.template_reads("<think>") {
-            return Err(
-                fields.fault("reasoning_effort", "has no such setting in this model; remove it")
-            );
-        }
+    if fields.has("reasoning_effort") {
+        reasoning_effort(fields, &directory.serving(model)?.1.tokenizer, &mut variables)?;
     }
     let turn =
         match (fields.take("continue_final_message")?, fields.take("add_generation_prompt")?) {
@@ -40,15 +49,12 @@ pub fn read(fields: &mut Fields, tokenizer: Option<&Tokenizer>) -> Result<Chat, 
             (_, Some(false)) => Turn::Closed,
             _ => Turn::New,
         };
-    if let Some(name) = ["functions", "function_call"].into_iter().find(|name| fields.has(name)) {
-        return Err(fields.fault(name, "is not supported; use tools and tool_choice"));
-    }
-    let (tool_choice, required_tool) = tool_choice(fields)?;
+    fields.refuse(&["functions", "function_call"], "use tools and tool_choice")?;
+    fields.refuse(&["chat_template"], "start the nodes with --chat-template")?;
+    let choice = tool_choice(fields)?;
     Ok(Chat {
         messages: fields.objects("messages", message)?,
         tools: fields.objects("tools", |tool| function(tool, self::tool))?,
-        tool_choice: tool_choice.into(),
-        required_tool,
         parallel_tool_calls: fields.take("parallel_tool_calls")?,
         template_variables: if variables.is_empty() {
             String::new()
@@ -56,6 +62,7 @@ pub fn read(fields: &mut Fields, tokenizer: Option<&Tokenizer>) -> Result<Chat, 
             Value::from(variables).to_string()
         },
         turn: turn.into(),
+        ..choice
     })
 }
 
@@ -81,31 +88,64 @@ fn tool(function: &mut Fields) -> Result<Tool, Status> {
     })
 }
 
-fn tool_choice(fields: &mut Fields) -> Result<(ToolChoice, String), Status> {
+/// A chat with only the fields that `tool_choice` sets.
+fn tool_choice(fields: &mut Fields) -> Result<Chat, Status> {
     const NAME: &str = "tool_choice";
-    if fields.peek(NAME).is_some_and(Value::is_object) {
-        let name: String = fields
-            .require_object(NAME, |choice| function(choice, |named| named.require("name")))?;
-        return match name.is_empty() {
-            true => Err(fields.fault(NAME, "names no function; give it one of tools")),
-            false => Ok((ToolChoice::Required, name)),
-        };
-    }
-    let choice = match fields.take::<String>(NAME)?.as_deref() {
-        None | Some("auto") => ToolChoice::Auto,
-        Some("none") => ToolChoice::None,
-        Some("required") => ToolChoice::Required,
-        Some(_) => {
-            return Err(fields.fault(NAME, "has to be auto, none, required or a named function"));
+    match fields
+        .peek(NAME)
+        .filter(|choice| choice.is_object())
+        .map(|choice| choice["type"] == "allowed_tools")
+    {
+        Some(true) => fields.require_object(NAME, |choice| {
+            choice.skip(&["type"]);
+            choice.require_object("allowed_tools", allowed_tools)
+        }),
+        Some(false) => {
+            let required_tool = fields.require_object(NAME, function_name)?;
+            Ok(Chat { tool_choice: ToolChoice::Required.into(), required_tool, ..Chat::default() })
         }
+        None => Ok(Chat { tool_choice: mode(fields, NAME)?.into(), ..Chat::default() }),
+    }
+}
+
+fn mode(fields: &mut Fields, name: &'static str) -> Result<ToolChoice, Status> {
+    match fields.take::<String>(name)?.as_deref() {
+        None | Some("auto") => Ok(ToolChoice::Auto),
+        Some("none") => Ok(ToolChoice::None),
+        // The second is Mistral's word.
+        Some("required" | "any") => Ok(ToolChoice::Required),
+        Some(_) => Err(fields.fault(name, "has to be auto, none, required or a named function")),
+    }
+}
+
+fn function_name(fields: &mut Fields) -> Result<String, Status> {
+    function(fields, |named| match named.require::<String>("name")? {
+        name if name.is_empty() => {
+            Err(named.fault("name", "names no function; give it one of tools"))
+        }
+        name => Ok(name),
+    })
+}
+
+fn allowed_tools(fields: &mut Fields) -> Result<Chat, Status> {
+    let allowed_tools = fields.objects("tools", function_name)?;
+    let choice = match mode(fields, "mode")? {
+        ToolChoice::Required if allowed_tools.is_empty() => {
+            return Err(
+                fields.fault("tools", "is empty, though a call is required; list a function")
+            );
+        }
+        _ if allowed_tools.is_empty() => ToolChoice::None,
+        choice => choice,
     };
-    Ok((choice, String::new()))
+    Ok(Chat { tool_choice: choice.into(), allowed_tools, ..Chat::default() })
 }
 
 fn message(fields: &mut Fields) -> Result<Message, Status> {
     // Clients send back what their libraries added to an answer.
     fields.skip(&["annotations", "parsed", "cache_control", "provider_specific_fields", "id"]);
-    fields.only("type", &json!("text"), "remove it")?;
+    fields.skip(&["type"]);
+    fields.refuse(&["function_call"], "use tool_calls")?;
     let role: String = fields.require("role")?;
     let content = match fields.peek("content") {
         Some(Value::Array(_)) => Some(fields.objects("content", part)?.join("\n")),
@@ -129,7 +169,8 @@ fn message(fields: &mut Fields) -> Result<Message, Status> {
 fn part(fields: &mut Fields) -> Result<String, Status> {
     fields.skip(&["cache_control", "id", "index", "annotations"]);
     match &*fields.require::<String>("type")? {
-        kind @ ("text" | "refusal") => fields.require(kind),
+        "text" | "input_text" | "output_text" => fields.require("text"),
+        "refusal" => fields.require("refusal"),
         _ => Err(fields.fault("type", "has to be text, since Tandem's models read nothing else")),
     }
 }

@@ -27,6 +27,22 @@ impl Default for Names {
     }
 }
 
+impl Names {
+    /// What the request called this field of the `tandem.v1` message.
+    pub fn of(self, param: &str) -> &str {
+        match param {
+            "prompt" => self.prompt,
+            "max_tokens" => self.max_tokens,
+            "top_logprobs" => self.top_logprobs,
+            "structure" => self.structure,
+            "template_variables" => "chat_template_kwargs",
+            "allowed_tools" => "tool_choice",
+            "ids" => "tokens",
+            param => param,
+        }
+    }
+}
+
 pub struct Failure {
     status: StatusCode,
     message: String,
@@ -43,15 +59,7 @@ impl Failure {
 
     /// For a fault of the `tandem.v1` message, whose fields have other names.
     pub fn renamed(status: &Status, names: Names) -> Self {
-        let param = details(status)[0].map(|param| match param {
-            "prompt" => names.prompt,
-            "max_tokens" => names.max_tokens,
-            "top_logprobs" => names.top_logprobs,
-            "structure" => names.structure,
-            "template_variables" => "chat_template_kwargs",
-            "ids" => "tokens",
-            param => param,
-        });
+        let param = details(status)[0].map(|param| names.of(param));
         Self { param: param.map(String::from), ..status.clone().into() }
     }
 
@@ -73,6 +81,7 @@ impl From<Status> for Failure {
             Code::Unauthenticated => StatusCode::UNAUTHORIZED,
             Code::PermissionDenied => StatusCode::FORBIDDEN,
             Code::NotFound => StatusCode::NOT_FOUND,
+            Code::DeadlineExceeded => StatusCode::REQUEST_TIMEOUT,
             Code::OutOfRange => StatusCode::PAYLOAD_TOO_LARGE,
             Code::ResourceExhausted => StatusCode::TOO_MANY_REQUESTS,
             Code::Unavailable => StatusCode::SERVICE_UNAVAILABLE,
@@ -92,7 +101,9 @@ impl From<Status> for Failure {
 impl IntoResponse for Failure {
     fn into_response(self) -> Response {
         // OpenAI's clients heed this header, and would otherwise repeat every 500.
-        let may_pass = self.status == StatusCode::SERVICE_UNAVAILABLE || self.retry_after.is_some();
+        let may_pass = [StatusCode::SERVICE_UNAVAILABLE, StatusCode::REQUEST_TIMEOUT]
+            .contains(&self.status)
+            || self.retry_after.is_some();
         let retry = if may_pass && self.code.as_deref() != Some(POISON) { "true" } else { "false" };
         let wait =
             self.retry_after.map(|ms| [("retry-after", ms.div_ceil(1000)), ("retry-after-ms", ms)]);

@@ -1,23 +1,62 @@
-//! A JSON object whose fields are taken one by one. Null means unset, and a field that nobody takes
-//! is refused, so that none can be ignored by accident.
+//! A JSON object whose fields are taken one by one. Null means unset. A field that nobody takes is
+//! recorded as unused, unless it looks like a slip of one that was asked for.
+
+use std::cell::RefCell;
 
 use serde::de::DeserializeOwned;
 use serde_json::{Map, Value};
 use tonic::Status;
 
 use crate::refusal::{invalid, with_reason};
+use crate::unused::Unused;
+
+/// Other servers' fields that are a letter away from one of ours.
+const NO_SLIPS: [&str; 5] = ["min_a", "models", "top_a", "top_n", "top_n_sigma"];
 
 pub struct Fields {
     map: Map<String, Value>,
     /// Where the object is in the request, such as `messages[2]`. Empty for the request itself.
     path: String,
+    /// The names that have been asked for.
+    known: RefCell<Vec<&'static str>>,
+    unused: Unused,
+}
+
+/// Whether `name` is `known` in another case or with other separators, or with a typing error.
+fn is_slip_of(name: &str, known: &str) -> bool {
+    if name.len() > 2 * known.len() || NO_SLIPS.contains(&name) {
+        return false;
+    }
+    let [name, known] = [name, known].map(|text| text.to_lowercase().replace(['_', '-', ' '], ""));
+    let errors = match known.len() {
+        ..4 => 0,
+        4..10 => 1,
+        _ => 2,
+    };
+    strsim::damerau_levenshtein(&name, &known) <= errors
+}
+
+/// `messages[].name` for `messages[2].name`, so that a list's items do not each add a name.
+fn without_indices(path: &str) -> String {
+    let pieces = path.split('[').map(|piece| piece.split_once(']').map_or(piece, |(_, rest)| rest));
+    Vec::from_iter(pieces).join("[]")
 }
 
 impl Fields {
-    /// Reads the object at `path`, and refuses what `read` leaves.
-    pub fn whole<T>(
+    /// Reads a request. Also returns the fields that `read` leaves, at any depth.
+    pub fn request<T>(
+        value: Value,
+        read: impl FnOnce(&mut Self) -> Result<T, Status>,
+    ) -> Result<(T, Unused), Status> {
+        let mut unused = Unused::default();
+        let taken = Self::whole(value, String::new(), &mut unused, read)?;
+        Ok((taken, unused))
+    }
+
+    fn whole<T>(
         value: Value,
         path: String,
+        unused: &mut Unused,
         read: impl FnOnce(&mut Self) -> Result<T, Status>,
     ) -> Result<T, Status> {
         let Value::Object(mut map) = value else {
@@ -27,15 +66,36 @@ impl Fields {
             });
         };
         map.retain(|_, value| !value.is_null());
-        let mut fields = Self { map, path };
+        let mut fields =
+            Self { map, path, known: RefCell::default(), unused: std::mem::take(unused) };
         let taken = read(&mut fields)?;
-        match fields.map.keys().next() {
-            Some(name) => Err(with_reason(
-                fields.fault(name, "is not supported; remove it"),
-                "unsupported_parameter",
-            )),
-            None => Ok(taken),
+        for name in std::mem::take(&mut fields.map).keys() {
+            if let Some(known) = fields.known.borrow().iter().find(|known| is_slip_of(name, known))
+            {
+                let fault =
+                    fields.fault(name, &format!("is no parameter; write {known}, or remove it"));
+                return Err(with_reason(fault, "unsupported_parameter"));
+            }
+            fields.note_unused(name);
         }
+        *unused = fields.unused;
+        Ok(taken)
+    }
+
+    pub fn note_unused(&mut self, name: &str) {
+        let separator = if self.path.is_empty() { "" } else { "." };
+        self.unused.add(&format!("{}{separator}{name}", without_indices(&self.path)));
+    }
+
+    /// Refuses fields that would change the answer, and that Tandem does not offer.
+    pub fn refuse(&self, names: &[&str], remedy: &str) -> Result<(), Status> {
+        let Some(name) = names.iter().find(|name| self.map.contains_key(**name)) else {
+            return Ok(());
+        };
+        Err(with_reason(
+            self.fault(name, &format!("is not supported; {remedy}")),
+            "unsupported_parameter",
+        ))
     }
 
     pub fn path(&self, name: &str) -> String {
@@ -47,17 +107,18 @@ impl Fields {
         invalid(&path, format!("{path} {what}"))
     }
 
-    pub fn has(&self, name: &str) -> bool {
-        self.map.contains_key(name)
+    pub fn has(&self, name: &'static str) -> bool {
+        self.peek(name).is_some()
     }
 
-    pub fn value(&mut self, name: &str) -> Option<Value> {
-        self.map.swap_remove(name)
+    pub fn value(&mut self, name: &'static str) -> Option<Value> {
+        self.known.get_mut().push(name);
+        self.map.shift_remove(name)
     }
 
     /// Drops fields that have no bearing on the answer.
     pub fn skip(&mut self, names: &[&str]) {
-        names.iter().for_each(|name| drop(self.value(name)));
+        names.iter().for_each(|name| drop(self.map.shift_remove(*name)));
     }
 
     pub fn convert<T: DeserializeOwned>(&self, name: &str, value: Value) -> Result<T, Status> {
@@ -68,6 +129,7 @@ impl Fields {
             let cause = error.to_string();
             let plain = [
                 ("u32", "a whole number from 0"),
+                ("u64", "a whole number from 0"),
                 ("i64", "a whole number"),
                 ("f32", "a number"),
                 ("a sequence", "a list"),
@@ -81,16 +143,21 @@ impl Fields {
         })
     }
 
-    pub fn take<T: DeserializeOwned>(&mut self, name: &str) -> Result<Option<T>, Status> {
+    pub fn take<T: DeserializeOwned>(&mut self, name: &'static str) -> Result<Option<T>, Status> {
         self.value(name).map(|value| self.convert(name, value)).transpose()
     }
 
-    pub fn require<T: DeserializeOwned>(&mut self, name: &str) -> Result<T, Status> {
+    pub fn require<T: DeserializeOwned>(&mut self, name: &'static str) -> Result<T, Status> {
         self.take(name)?.ok_or_else(|| self.fault(name, "is missing; set it"))
     }
 
     /// Accepts a field only with the one value that changes nothing.
-    pub fn only(&mut self, name: &str, neutral: &Value, remedy: &str) -> Result<(), Status> {
+    pub fn only(
+        &mut self,
+        name: &'static str,
+        neutral: &Value,
+        remedy: &str,
+    ) -> Result<(), Status> {
         let differs = |value: &Value| {
             value != neutral && (!value.is_number() || value.as_f64() != neutral.as_f64())
         };
@@ -105,15 +172,17 @@ impl Fields {
 
     pub fn object<T>(
         &mut self,
-        name: &str,
+        name: &'static str,
         read: impl FnOnce(&mut Self) -> Result<T, Status>,
     ) -> Result<Option<T>, Status> {
-        self.value(name).map(|value| Self::whole(value, self.path(name), read)).transpose()
+        self.value(name)
+            .map(|value| Self::whole(value, self.path(name), &mut self.unused, read))
+            .transpose()
     }
 
     pub fn require_object<T>(
         &mut self,
-        name: &str,
+        name: &'static str,
         read: impl FnOnce(&mut Self) -> Result<T, Status>,
     ) -> Result<T, Status> {
         self.object(name, read)?.ok_or_else(|| self.fault(name, "is missing; set it"))
@@ -122,7 +191,7 @@ impl Fields {
     /// Reads a list of objects, which is empty if it is unset.
     pub fn objects<T>(
         &mut self,
-        name: &str,
+        name: &'static str,
         read: impl Fn(&mut Self) -> Result<T, Status>,
     ) -> Result<Vec<T>, Status> {
         let items = match self.value(name) {
@@ -130,13 +199,15 @@ impl Fields {
             Some(Value::Array(items)) => items,
             Some(_) => return Err(self.fault(name, "has to be a list")),
         };
-        let item =
-            |(index, item)| Self::whole(item, format!("{}[{index}]", self.path(name)), &read);
+        let item = |(index, item)| {
+            Self::whole(item, format!("{}[{index}]", self.path(name)), &mut self.unused, &read)
+        };
         items.into_iter().enumerate().map(item).collect()
     }
 
     /// Looks at a field without taking it.
-    pub fn peek(&self, name: &str) -> Option<&Value> {
+    pub fn peek(&self, name: &'static str) -> Option<&Value> {
+        self.known.borrow_mut().push(name);
         self.map.get(name)
     }
 }

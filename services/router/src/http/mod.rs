@@ -16,18 +16,22 @@ use axum::http::{Method, StatusCode, Uri};
 use axum::response::{IntoResponse, Response};
 use axum::routing::{get, post};
 use serde_json::{Value, json};
-use tandem_proto::v1::{DetokenizeRequest, Model, TokenizeRequest, tokenize_request};
+use tandem_proto::v1::{
+    DetokenizeRequest, Model, TokenizeRequest, TokenizeResponse, tokenize_request,
+};
 use tandem_telemetry::METRICS_TYPE;
-use tandem_trust::{Access, Door};
 use tonic::Status;
 
 pub use self::error::Failure;
+use self::error::Names;
 use self::fields::Fields;
 use self::request::Api;
 use crate::guard::Call;
-use crate::limits::{MAX_REQUEST_BYTES, parse_json, read_body};
+use crate::intake::SMALL_BYTES;
+use crate::limits::{MAX_REQUEST_BYTES, parse_json};
 use crate::observation::Observation;
-use crate::service::{HEAVY_BYTES, Service};
+use crate::service::Service;
+use crate::unused::Unused;
 
 /// About what a token takes in an answer that lists it.
 const LISTED_TOKEN_BYTES: usize = 100;
@@ -41,11 +45,10 @@ struct Front {
 
 type Outcome = Result<Response, Failure>;
 
-pub async fn serve((door, access): (Door, Access), service: Service, keep_alive: Duration) {
-    let closed = service.closing.shut.clone().cancelled_owned();
+pub fn routes(service: Service, keep_alive: Duration) -> axum::Router {
     let generating =
         |api| post(move |State(front), Extension(call), body| generate(front, call, api, body));
-    let routes = axum::Router::new()
+    axum::Router::new()
         .route("/v1/chat/completions", generating(Api::Chat))
         .route("/v1/completions", generating(Api::Completions))
         .route("/v1/models", get(list_models))
@@ -66,11 +69,7 @@ pub async fn serve((door, access): (Door, Access), service: Service, keep_alive:
                 format!("{} does not take {method}", uri.path()),
             )
         })
-        .layer(axum::middleware::from_fn_with_state((access, service.clone()), crate::guard::http))
-        .with_state(Front { service, keep_alive, started: now() });
-    if let Err(error) = axum::serve(door, routes).with_graceful_shutdown(closed).await {
-        tracing::error!("the HTTP server failed: {error}");
-    }
+        .with_state(Front { service, keep_alive, started: now() })
 }
 
 /// Seconds since 1970.
@@ -89,20 +88,20 @@ impl Front {
         bytes: usize,
         work: impl FnOnce() -> Result<T, Status> + Send + 'static,
     ) -> Result<T, Status> {
-        if bytes < HEAVY_BYTES { work() } else { self.service.aside(bytes, work).await }
+        if bytes < SMALL_BYTES { work() } else { self.service.intake.run(bytes, work).await }
     }
 
-    /// Reads a JSON body, all of whose fields `read` has to take.
+    /// Reads a JSON body. Also returns the fields that `read` leaves.
     async fn read<T: Send + 'static>(
         &self,
         body: Body,
         read: impl FnOnce(&mut Fields) -> Result<T, Status> + Send + 'static,
-    ) -> Result<T, Status> {
-        let body = read_body(body, MAX_REQUEST_BYTES).await?;
-        let _queued = self.service.take_in(body.len())?;
+    ) -> Result<(T, Unused), Status> {
+        let body = self.service.read_body(body, MAX_REQUEST_BYTES).await?;
+        let _queued = self.service.intake.enter(body.len())?;
         let parse = self.work(body.len(), move || {
             let text = body.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&body);
-            Fields::whole(parse_json(text, None)?, String::new(), read)
+            Fields::request(parse_json(text, None)?, read)
         });
         parse.await
     }
@@ -116,13 +115,13 @@ async fn generate(front: Front, call: Call, api: Api, body: Body) -> Outcome {
     let observation = Observation::begin(&front.service.meters, &call, api == Api::Chat);
     let directory = front.service.directory.clone();
     let read = front.read(body, move |fields| request::read(fields, api, &directory)).await;
-    let (message, options) = read.inspect_err(|status| observation.note_fault(status))?;
+    let ((message, options), unused) = read.inspect_err(|status| observation.note_fault(status))?;
     let (names, rivals) = (options.names, message.top_logprobs as usize);
     let failed = move |status| Failure::renamed(&status, names);
     let running =
         front.service.generate((call.caller, observation), message).await.map_err(failed)?;
     if options.streams {
-        return stream::respond(running, options, front.keep_alive).await.map_err(failed);
+        return stream::respond(running, options, &unused, front.keep_alive).await.map_err(failed);
     }
     let choices = running.choices;
     let answers = running.gather(options.has_logprobs || options.has_ids).await.map_err(failed)?;
@@ -131,7 +130,9 @@ async fn generate(front: Front, call: Call, api: Api, body: Body) -> Outcome {
         answer.text.len() + listed * LISTED_TOKEN_BYTES
     });
     Ok(json_response(
-        front.work(bytes.sum(), move || Ok(reply::whole(answers, choices, options))).await?,
+        front
+            .work(bytes.sum(), move || Ok(reply::whole(answers, choices, options, &unused)))
+            .await?,
     ))
 }
 
@@ -141,44 +142,50 @@ async fn list_models(State(front): State<Front>) -> Response {
 }
 
 async fn describe_model(State(front): State<Front>, Path(name): Path<String>) -> Outcome {
-    let context = front.service.directory.serving(&name)?.0.info.limits.context as u32;
+    let context = front.service.directory.serving(&name)?.0.info.limits.served_context() as u32;
     Ok(json_response(front.model_json(Model { name, context }).to_string()))
 }
 
 async fn tokenize(State(front): State<Front>, body: Body) -> Outcome {
-    let message = front.read(body, |fields| {
+    let directory = front.service.directory.clone();
+    let read = front.read(body, move |fields| {
+        let model: String = fields.take("model")?.unwrap_or_default();
         let prompt = match fields.has("messages") {
-            true => tokenize_request::Prompt::Chat(chat::read(fields, None)?),
+            true => tokenize_request::Prompt::Chat(chat::read(fields, &model, &directory)?),
             false => tokenize_request::Prompt::Text(fields.require("prompt")?),
         };
         fields.only("return_token_strs", &json!(false), "use /detokenize")?;
-        let model = fields.take("model")?.unwrap_or_default();
         Ok(TokenizeRequest {
             model,
             prompt: Some(prompt),
             add_special_tokens: fields.take("add_special_tokens")?,
         })
     });
-    let tokenized = front.service.tokenize(message.await?).await;
-    let tokenized = tokenized.map_err(|status| Failure::renamed(&status, Default::default()))?;
-    let text = front.work(tokenized.ids.len(), move || {
-        Ok(json!({"count": tokenized.ids.len(), "max_model_len": tokenized.context, "tokens": tokenized.ids}).to_string())
-    });
-    Ok(json_response(text.await?))
+    let (message, unused) = read.await?;
+    let tokenized = front.service.tokenize(message).await;
+    let TokenizeResponse { ids, context } =
+        tokenized.map_err(|status| Failure::renamed(&status, Names::default()))?;
+    // Not on another thread, for whose turn the ids would wait outside any bound.
+    let tokens = serde_json::to_string(&ids).expect("numbers are JSON");
+    let unused = reply::unused_member(&unused, &[], Names::default());
+    Ok(json_response(format!(
+        r#"{{"count":{},"max_model_len":{context},"tokens":{tokens}{unused}}}"#,
+        ids.len()
+    )))
 }
 
 async fn detokenize(State(front): State<Front>, body: Body) -> Outcome {
-    let message = front.read(body, |fields| {
+    let read = front.read(body, |fields| {
         Ok(DetokenizeRequest {
             model: fields.take("model")?.unwrap_or_default(),
             ids: fields.require("tokens")?,
         })
     });
-    let text = front.service.detokenize(message.await?).await;
-    let text = text.map_err(|status| Failure::renamed(&status, Default::default()))?;
-    Ok(json_response(
-        front.work(text.len(), move || Ok(json!({"prompt": text}).to_string())).await?,
-    ))
+    let (message, unused) = read.await?;
+    let text = front.service.detokenize(message).await;
+    let text = text.map_err(|status| Failure::renamed(&status, Names::default()))?;
+    let unused = reply::unused_member(&unused, &[], Names::default());
+    Ok(json_response(format!(r#"{{"prompt":{}{unused}}}"#, Value::from(text))))
 }
 
 async fn health(State(front): State<Front>) -> Outcome {

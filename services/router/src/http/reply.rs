@@ -3,10 +3,26 @@
 use serde_json::{Map, Value, json};
 use tandem_proto::v1::{FinishReason, Finished, GenerateResponse, Started, Token, ToolCall};
 
+use super::error::Names;
 use super::request::{Api, Options};
+use crate::unused::Unused;
 
 /// What stands for minus infinity, which JSON lacks.
 const LEAST_LOGPROB: f32 = -9999.0;
+
+/// The member that names what the request had in vain, with a comma before it. Empty if it had nothing.
+pub fn unused_member(of_body: &Unused, of_message: &[String], names: Names) -> String {
+    let mut unused = of_body.clone();
+    for name in of_message {
+        let (param, within) = name.split_at(name.find('.').unwrap_or(name.len()));
+        unused.add(&format!("{}{within}", names.of(param)));
+    }
+    if unused.0.is_empty() {
+        String::new()
+    } else {
+        format!(",\"unused_parameters\":{}", Value::from(unused.0))
+    }
+}
 
 /// The start of a response or of each of its chunks, up to the value of `choices`.
 pub fn head(started: &Started, options: Options) -> String {
@@ -34,6 +50,7 @@ pub struct Usage {
     pub prompt: u64,
     pub cached: u64,
     pub completion: u64,
+    pub reasoning: u64,
 }
 
 impl Usage {
@@ -43,6 +60,7 @@ impl Usage {
             "completion_tokens": self.completion,
             "total_tokens": self.prompt + self.completion,
             "prompt_tokens_details": {"cached_tokens": self.cached},
+            "completion_tokens_details": {"reasoning_tokens": self.reasoning},
         })
     }
 }
@@ -158,13 +176,21 @@ pub fn logprobs(runs: &[Run<'_>], options: Options) -> Value {
 }
 
 /// The whole response. There are `choices` answers to each prompt.
-pub fn whole(answers: Vec<GenerateResponse>, choices: usize, options: Options) -> String {
-    let mut text = head(&answers[0].started.clone().unwrap_or_default(), options);
+pub fn whole(
+    answers: Vec<GenerateResponse>,
+    choices: usize,
+    options: Options,
+    unused: &Unused,
+) -> String {
+    let first = answers[0].started.clone().unwrap_or_default();
+    let unused = unused_member(unused, &first.unused_parameters, options.names);
+    let mut text = head(&first, options);
     let mut usage = Usage::default();
     for (index, answer) in answers.into_iter().enumerate() {
         let (started, finished) =
             (answer.started.unwrap_or_default(), answer.finished.unwrap_or_default());
         usage.completion += u64::from(finished.completion_tokens);
+        usage.reasoning += u64::from(finished.reasoning_tokens);
         if index % choices == 0 {
             usage.prompt += u64::from(started.prompt_tokens);
             usage.cached += u64::from(finished.figures.unwrap_or_default().cached_tokens);
@@ -198,5 +224,5 @@ pub fn whole(answers: Vec<GenerateResponse>, choices: usize, options: Options) -
         text += if index == 0 { "[" } else { "," };
         text += &choice.to_string();
     }
-    format!("{text}],\"usage\":{}}}", usage.json())
+    format!("{text}],\"usage\":{}{unused}}}", usage.json())
 }

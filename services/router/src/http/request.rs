@@ -64,7 +64,7 @@ pub fn read(
     };
     let strict =
         fields.peek("response_format").and_then(|format| format.pointer("/json_schema/strict"));
-    let lenient = strict == Some(&Value::Bool(false));
+    let lenient = strict != Some(&Value::Bool(true));
     if let Some((name, form)) = structure(fields)? {
         (names.structure, request.structure) =
             (name, Some(Structure { form: Some(form), lenient }));
@@ -98,15 +98,18 @@ fn common(fields: &mut Fields) -> Result<GenerateRequest, Status> {
     };
     let seed = match fields.peek("seed").is_some_and(Value::is_u64) {
         true => fields.take("seed")?,
-        false => fields.take::<i64>("seed")?.map(i64::cast_unsigned),
+        // As in vLLM and llama.cpp, -1 asks for a new one.
+        false => fields.take::<i64>("seed")?.filter(|seed| *seed != -1).map(i64::cast_unsigned),
     };
-    let stop = match fields.peek("stop").is_some_and(Value::is_string) {
+    let mut stop: Vec<String> = match fields.peek("stop").is_some_and(Value::is_string) {
         true => vec![fields.require("stop")?],
         false => fields.take("stop")?.unwrap_or_default(),
     };
+    // An empty field of a form arrives as an empty string.
+    stop.retain(|text| !text.is_empty());
     Ok(GenerateRequest {
         model: fields.take("model")?.unwrap_or_default(),
-        max_tokens: fields.take("max_tokens")?,
+        max_tokens: length(fields, "max_tokens")?,
         min_tokens: fields.take("min_tokens")?.unwrap_or(0),
         n: fields.take("n")?,
         sampling: Some(Sampling {
@@ -137,6 +140,12 @@ fn common(fields: &mut Fields) -> Result<GenerateRequest, Status> {
     })
 }
 
+/// As in llama.cpp, -1 sets no limit.
+fn length(fields: &mut Fields, name: &'static str) -> Result<Option<u32>, Status> {
+    let value = fields.value(name).filter(|value| *value != -1);
+    value.map(|value| fields.convert(name, value)).transpose()
+}
+
 fn logit_bias(fields: &mut Fields) -> Result<HashMap<u32, f32>, Status> {
     let biases: Map<_, _> = fields.take("logit_bias")?.unwrap_or_default();
     let entries = biases.iter().map(|(id, bias)| Some((id.parse().ok()?, bias.as_f64()? as f32)));
@@ -153,11 +162,8 @@ fn chat_only(
     directory: &Directory,
 ) -> Result<bool, Status> {
     (names.prompt, names.top_logprobs) = ("messages", "top_logprobs");
-    let model =
-        fields.has("reasoning_effort").then(|| directory.serving(&request.model)).transpose()?;
-    request.prompt =
-        Some(Prompt::Chat(chat::read(fields, model.as_ref().map(|(_, model)| &*model.tokenizer))?));
-    if let Some(most) = fields.take("max_completion_tokens")? {
+    request.prompt = Some(Prompt::Chat(chat::read(fields, &request.model, directory)?));
+    if let Some(most) = length(fields, "max_completion_tokens")? {
         (request.max_tokens, names.max_tokens) = (Some(most), "max_completion_tokens");
     }
     let has_logprobs = fields.take("logprobs")?.unwrap_or(false);
@@ -190,7 +196,7 @@ fn completions_only(fields: &mut Fields, request: &mut GenerateRequest) -> Resul
     request.prompt = Some(Prompt::Batch(Batch {
         prompts: prompts.into_iter().map(item).collect::<Option<_>>().ok_or_else(wrong)?,
     }));
-    let most = fields.take("max_completion_tokens")?.or(request.max_tokens);
+    let most = length(fields, "max_completion_tokens")?.or(request.max_tokens);
     request.max_tokens = Some(most.unwrap_or(COMPLETION_TOKENS.max(request.min_tokens)));
     // In this API it is a count, but clients that know the other send a flag.
     let logprobs = match fields.peek("logprobs").is_some_and(Value::is_boolean) {
@@ -209,6 +215,11 @@ fn refuse_what_is_not_offered(fields: &mut Fields, n: u32) -> Result<(), Status>
         fields.skip(&["best_of"]);
     }
     fields.only("best_of", &json!(n), "ask for n answers with logprobs, and choose among them")?;
+    fields.refuse(
+        &["guided_grammar", "grammar", "json_schema"],
+        "use response_format or guided_regex",
+    )?;
+    fields.refuse(&["allowed_token_ids"], "use logit_bias or guided_choice")?;
     [
         ("use_beam_search", json!(false)),
         ("length_penalty", json!(1)),
@@ -223,6 +234,7 @@ fn refuse_what_is_not_offered(fields: &mut Fields, n: u32) -> Result<(), Status>
 fn structure(fields: &mut Fields) -> Result<Option<(&'static str, Form)>, Status> {
     let mut forms = guided(fields, ["guided_json", "guided_regex", "guided_choice"])?;
     let nested = fields.object("structured_outputs", |inner| {
+        inner.refuse(&["grammar", "structural_tag"], "use json, regex or choice")?;
         let mut forms = guided(inner, ["json", "regex", "choice"])?;
         forms.extend((inner.take("json_object")? == Some(true)).then(|| ("", any_object())));
         Ok(forms)
@@ -261,7 +273,8 @@ fn response_format(format: &mut Fields) -> Result<Option<Form>, Status> {
         "text" => Ok(None),
         "json_object" => Ok(Some(any_object())),
         "json_schema" => format.require_object("json_schema", |named| {
-            named.skip(&["name", "description", "strict"]);
+            named.skip(&["name", "description"]);
+            named.take::<bool>("strict")?;
             Ok(Some(Form::JsonSchema(named.require::<Value>("schema")?.to_string())))
         }),
         _ => Err(format.fault("type", "has to be text, json_object or json_schema")),

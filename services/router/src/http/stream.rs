@@ -17,6 +17,7 @@ use super::error::Failure;
 use super::reply::{self, Run, Usage};
 use super::request::{Api, Options};
 use crate::service::Running;
+use crate::unused::Unused;
 
 /// Events that are ready together go out in one write, up to about this size.
 const WRITE_BYTES: usize = 32 << 10;
@@ -25,6 +26,7 @@ const WRITE_BYTES: usize = 32 << 10;
 pub async fn respond(
     mut running: Running,
     options: Options,
+    unused: &Unused,
     keep_alive: Duration,
 ) -> Result<Response, Status> {
     let first = running.next().await?;
@@ -33,6 +35,7 @@ pub async fn respond(
     };
     let mut writer = Writer {
         head: reply::head(started, options),
+        unused: reply::unused_member(unused, &started.unused_parameters, options.names),
         seed: started.seed,
         answers: vec![Progress::default(); running.answers],
         choices: running.choices,
@@ -76,6 +79,8 @@ struct Progress {
 
 struct Writer {
     head: String,
+    /// Goes out with the first chunk.
+    unused: String,
     seed: u64,
     answers: Vec<Progress>,
     choices: usize,
@@ -148,6 +153,7 @@ impl Writer {
             }
             Event::Finished(finished) => {
                 let cached = finished.figures.unwrap_or_default().cached_tokens;
+                self.usage.reasoning += u64::from(finished.reasoning_tokens);
                 self.usage.cached += if counts_prompt { cached.into() } else { 0 };
                 let mut choice = self.choice(index, Delta::default());
                 reply::add_ending(&mut choice, finished, self.seed);
@@ -203,7 +209,7 @@ impl Writer {
 
     /// A chunk with no choice is the one that carries the usage.
     fn chunk(&mut self, choice: Option<Value>) {
-        let Self { out, head, options, usage, .. } = self;
+        let Self { out, head, unused, options, usage, .. } = self;
         let _ = write!(out, "data: {head}");
         let _ = serde_json::to_writer(&mut *out, choice.as_slice());
         if choice.is_none() || options.has_running_usage {
@@ -211,6 +217,7 @@ impl Writer {
         } else if options.has_usage {
             out.extend(b",\"usage\":null");
         }
+        out.extend(std::mem::take(unused).into_bytes());
         out.extend(b"}\n\n");
     }
 }

@@ -4,7 +4,8 @@ use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
 use clap::Args;
-use tandem_placement::{Placement, PlacementError};
+use tandem_placement::{EtcdAccess, EtcdUser, Placement, PlacementError};
+use tandem_router::browsers::{self, Browsers};
 use tandem_trust::{Access, Certificate, Keys, MEMBER_NAME, Membership, TrustError, client_tls};
 
 #[derive(Args)]
@@ -13,7 +14,7 @@ pub struct Guard {
     /// A key that may use the models; may be given several times [default: anybody may]
     #[arg(long, value_name = "KEY", hide_env_values = true)]
     api_key: Vec<String>,
-    /// More of them, one on each line; changes take effect within a second
+    /// More of them, one on each line, with any priority=N that it may ask for; changes take effect within a second
     #[arg(long, value_name = "FILE")]
     api_key_file: Option<PathBuf>,
     /// A key that may change policy [default: nobody may if there are API keys, else anybody]
@@ -22,6 +23,15 @@ pub struct Guard {
     /// More of them, as for --api-key-file
     #[arg(long, value_name = "FILE")]
     admin_key_file: Option<PathBuf>,
+    /// Serve beyond loopback with no API key, so that anybody on the network can use the models
+    #[arg(long)]
+    pub insecure: bool,
+    /// Web pages that may call, such as https://chat.example.com, or * for all; separated by commas
+    #[arg(long, value_name = "ORIGINS", value_delimiter = ',', value_parser = browsers::origin)]
+    allowed_origin: Vec<String>,
+    /// Host names besides localhost that a router with no API key answers to; separated by commas
+    #[arg(long, value_name = "NAMES", value_delimiter = ',', value_parser = browsers::host)]
+    allowed_host: Vec<String>,
     /// Serve both fronts over TLS, with this certificate and its chain, as PEM
     #[arg(long, value_name = "FILE", requires = "tls_key")]
     tls_cert: Option<PathBuf>,
@@ -40,6 +50,13 @@ impl Guard {
             users: Keys::open("--api-key", &self.api_key, self.api_key_file.as_deref())?,
             admins: Keys::open("--admin-key", &self.admin_key, self.admin_key_file.as_deref())?,
         })
+    }
+
+    pub fn browsers(&self) -> Browsers {
+        Browsers {
+            allowed_origins: self.allowed_origin.clone(),
+            allowed_hosts: self.allowed_host.clone(),
+        }
     }
 
     pub fn certificate(&self) -> Result<Option<Certificate>, TrustError> {
@@ -82,6 +99,12 @@ pub struct Joining {
     /// Its private key
     #[arg(long, value_name = "FILE", requires = "etcd_cert")]
     etcd_key: Option<PathBuf>,
+    /// The user of an etcd that has authentication enabled
+    #[arg(long, value_name = "NAME", requires = "etcd_password")]
+    etcd_user: Option<String>,
+    /// That user's password; prefer the variable, since others can see a command line
+    #[arg(long, value_name = "TEXT", requires = "etcd_user", hide_env_values = true)]
+    etcd_password: Option<String>,
 }
 
 impl Joining {
@@ -104,9 +127,12 @@ impl Joining {
         let ca = self.etcd_ca.as_deref().or(self.cluster_ca.as_deref());
         let own = own.or(pair(&self.cluster_cert, &self.cluster_key));
         let tls = has_tls.then(|| client_tls(ca, own)).transpose()?;
+        let login = self.etcd_user.clone().zip(self.etcd_password.clone());
+        let access =
+            EtcdAccess { tls, user: login.map(|(name, password)| EtcdUser { name, password }) };
         let start = Instant::now();
         loop {
-            match Placement::etcd_with(&self.etcd, &self.cluster, tls.clone()).await {
+            match Placement::etcd_with(&self.etcd, &self.cluster, access.clone()).await {
                 Err(PlacementError::Unreachable { urls, cause })
                     if Some(start.elapsed()) < self.etcd_wait =>
                 {

@@ -132,8 +132,8 @@ impl Prompts {
                 chat.so_far.messages.extend(messages.iter().map(message));
                 chat.so_far.tools =
                     list(fields.get("tools").unwrap_or_default()).map(tool).collect();
-                self.tokenizer.encode(
-                    &self.tokenizer.render(&chat.so_far)?.text,
+                self.tokenizer.encode_chat(
+                    &self.tokenizer.render(&chat.so_far)?,
                     false,
                     self.context,
                 )?

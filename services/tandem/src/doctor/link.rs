@@ -12,7 +12,7 @@ use tandem_transfer::probe::{End, RECEIVER};
 
 use crate::args::Doctor;
 use crate::devices::{self, Devices};
-use crate::serve::bind;
+use crate::listen::bind;
 
 const ROUNDS: usize = 5;
 

@@ -58,12 +58,12 @@ impl Folder {
     }
 
     pub fn write_stored(&self, name: &str, content: &impl Stored) -> anyhow::Result<()> {
-        self.output(name)?.write(|file| stored::write_indented(content, file))
+        self.output(name)?.write(|file| stored::write_indented(content, file)).map(drop)
     }
 
     pub fn write_bytes(&self, name: &str, bytes: &[u8]) -> anyhow::Result<()> {
         assert!(bytes.len() <= MAX_FILE_BYTES);
-        self.output(name)?.write(|mut file| file.write_all(bytes))
+        self.output(name)?.write(|mut file| file.write_all(bytes)).map(drop)
     }
 
     /// Redacts the text, and leaves out its middle if it is too long.

@@ -1,0 +1,84 @@
+//! Queues for parsing and tokenizing, which take many times a request's size in memory.
+//!
+//! Small, medium and large requests each have their own, so that none waits behind larger ones.
+
+use std::num::NonZero;
+use std::sync::Arc;
+
+use tokio::sync::{OwnedSemaphorePermit, Semaphore};
+use tonic::Status;
+
+use crate::refusal::overloaded;
+
+/// Work on fewer bytes takes about a millisecond.
+pub const SMALL_BYTES: usize = 64 << 10;
+const MEDIUM_BYTES: usize = 2 << 20;
+/// The bytes of requests in one queue, and the least that each counts.
+const QUEUE_BYTES: usize = 64 << 20;
+const LEAST_BYTES: usize = QUEUE_BYTES / 4096;
+
+struct Queue {
+    bytes: Arc<Semaphore>,
+    workers: Arc<Semaphore>,
+}
+
+pub struct Intake {
+    /// By size.
+    queues: [Queue; 3],
+    /// A grammar can be costly however short it is.
+    grammar_workers: Arc<Semaphore>,
+    /// The bytes of batches' later prompts, which wait here until their first has been served.
+    batches: Arc<Semaphore>,
+}
+
+/// Room in a queue, for as long as this is kept.
+pub type Place = OwnedSemaphorePermit;
+
+fn take(room: &Arc<Semaphore>, bytes: usize) -> Result<Place, Status> {
+    let full = |_| overloaded("the router has too many prompts to read", 1000);
+    Arc::clone(room).try_acquire_many_owned(bytes.min(QUEUE_BYTES) as u32).map_err(full)
+}
+
+impl Intake {
+    pub fn new() -> Self {
+        let cores = std::thread::available_parallelism().map_or(1, NonZero::get).max(2);
+        let semaphore = |permits| Arc::new(Semaphore::new(permits));
+        let queue = |workers| Queue { bytes: semaphore(QUEUE_BYTES), workers: semaphore(workers) };
+        Self {
+            queues: [queue(4 * cores), queue(cores), queue(1 + cores / 8)],
+            grammar_workers: semaphore(cores),
+            batches: semaphore(QUEUE_BYTES),
+        }
+    }
+
+    fn queue(&self, bytes: usize) -> &Queue {
+        &self.queues[[SMALL_BYTES, MEDIUM_BYTES].iter().filter(|limit| bytes >= **limit).count()]
+    }
+
+    /// A place for a request of this size, unless its queue is full.
+    pub fn enter(&self, bytes: usize) -> Result<Place, Status> {
+        take(&self.queue(bytes).bytes, bytes.max(LEAST_BYTES))
+    }
+
+    /// Room for the prompts of a batch, unless there is none.
+    pub fn hold_batch(&self, bytes: usize) -> Result<Place, Status> {
+        take(&self.batches, bytes)
+    }
+
+    /// Waits for one of the turns to compile a grammar.
+    pub async fn grammar_turn(&self) -> Option<Place> {
+        Arc::clone(&self.grammar_workers).acquire_owned().await.ok()
+    }
+
+    /// Does work on `bytes` bytes in its turn, on a thread that may block.
+    pub async fn run<T: Send + 'static>(
+        &self,
+        bytes: usize,
+        work: impl FnOnce() -> Result<T, Status> + Send + 'static,
+    ) -> Result<T, Status> {
+        // The thread keeps the turn, since it goes on if the client hangs up.
+        let turn = Arc::clone(&self.queue(bytes).workers).acquire_owned().await;
+        let done = tokio::task::spawn_blocking(move || (work(), turn).0).await;
+        done.map_err(|error| Status::internal(error.to_string()))?
+    }
+}

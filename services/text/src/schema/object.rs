@@ -1,0 +1,126 @@
+//! Objects: the named properties in the schema's order, then any others.
+
+use std::collections::HashSet;
+
+use serde_json::Value;
+
+use super::branch::{Branch, Count, Reader, allows_all};
+use super::budget::TOO_LARGE;
+use super::cfg::{Rules, Sequence, Symbol};
+use super::members::{MAX_OPTIONAL, Members};
+use super::string::Strings;
+
+/// The budget's steps for a named property.
+const PROPERTY_STEPS: usize = 60;
+
+fn skip_unenforced<'a>(branch: &Branch<'a>, reader: &mut Reader<'a>) {
+    let needs_nothing =
+        |needs: &Value| allows_all(needs) || needs.as_array().is_some_and(Vec::is_empty);
+    for keyword in ["dependencies", "dependentRequired", "dependentSchemas"] {
+        reader.skip_unless(branch, keyword, |all| {
+            all.as_object().is_some_and(|all| all.values().all(needs_nothing))
+        });
+    }
+    let is_closed = branch.parts.iter().all(|part| {
+        part.get("unevaluatedProperties").is_none() || part.get("additionalProperties").is_some()
+    });
+    reader.skip_unless(branch, "unevaluatedProperties", |schema| is_closed || allows_all(schema));
+}
+
+/// About how many keys the objects of a branch may begin with.
+pub fn first_keys(branch: &Branch<'_>) -> usize {
+    let required = branch.all("required").filter_map(Value::as_array).flatten();
+    let required = HashSet::<&str>::from_iter(required.filter_map(Value::as_str));
+    let names = branch.all("properties").filter_map(Value::as_object).flat_map(|all| all.keys());
+    let is_object = branch.all("properties").next().is_some();
+    usize::from(is_object)
+        + names.take(MAX_OPTIONAL).take_while(|name| !required.contains(name.as_str())).count()
+}
+
+pub fn alternatives<'a>(
+    branch: &Branch<'a>,
+    reader: &mut Reader<'a>,
+    rules: &mut Rules<'a>,
+) -> Vec<Sequence> {
+    skip_unenforced(branch, reader);
+    let Some(mut members) = Members::read(branch, PROPERTY_STEPS, reader) else {
+        return alternatives(&Branch::default(), reader, rules);
+    };
+    let colon = rules.colon();
+    let mut unnamed = Vec::new();
+    for (keys, schemas) in members.unnamed(reader) {
+        if let Some(key) = keys.terminal("patternProperties", reader) {
+            unnamed.push(vec![rules.terminal(key), colon, Symbol::Rule(rules.value(schemas))]);
+        }
+    }
+    let surplus = members.take_surplus();
+    if !surplus.is_empty() {
+        reader.skip(TOO_LARGE);
+        let key = Strings::among(&surplus).terminal(TOO_LARGE, reader);
+        unnamed.extend(
+            key.map(|key| vec![rules.terminal(key), colon, Symbol::Rule(rules.value(Vec::new()))]),
+        );
+    }
+    let count = property_count(branch, &members, !unnamed.is_empty(), reader);
+    let unnamed = Symbol::Rule(rules.add(unnamed));
+
+    // For each count of properties so far, the rule for all that may follow. Counts that no limit
+    // tells apart share a rule, but none differs from some in its comma.
+    let top = count.max.unwrap_or(count.min).max(1);
+    let marks = rules.punctuation(['{', '}']);
+    let comma_after = |written: usize| (written > 0).then_some(marks.comma).into_iter();
+    let has_room = |written: usize| count.max.is_none_or(|max| written < max);
+    let another = rules.add(vec![vec![marks.comma, unnamed]]);
+    let mut rests = Vec::from_iter((0..=top).map(|written| {
+        let mut endings = Vec::new();
+        if written >= count.min {
+            endings.push(vec![if written > 0 { marks.close } else { marks.close_empty }]);
+        }
+        if has_room(written) && count.max.is_none_or(|max| count.min <= max) {
+            let min = count.min.saturating_sub(written + 1);
+            let others =
+                Symbol::Repeat { rule: another, min, max: count.max.map(|max| max - written - 1) };
+            endings.push(comma_after(written).chain([unnamed, others, marks.close]).collect());
+        }
+        Symbol::Rule(rules.add(endings))
+    }));
+    for name in members.names.clone().into_iter().rev() {
+        let member = [
+            rules.scalar(&name.into()),
+            colon,
+            Symbol::Rule(rules.value(members.schemas_of(name))),
+        ];
+        rests = Vec::from_iter((0..=top).map(|written| {
+            let rest = rests[top.min(written + 1)];
+            let with = has_room(written)
+                .then(|| comma_after(written).chain(member).chain([rest]).collect());
+            let without = (!members.required.contains(name)).then(|| vec![rests[written]]);
+            Symbol::Rule(rules.add(with.into_iter().chain(without).collect()))
+        }));
+    }
+    vec![vec![marks.open, rests[0]]]
+}
+
+/// The limits on the number of properties that have to be counted for, and can be.
+fn property_count<'a>(
+    branch: &Branch<'a>,
+    members: &Members<'a>,
+    has_unnamed: bool,
+    reader: &mut Reader<'a>,
+) -> Count {
+    let Count { min, max } = reader.count(branch, ["minProperties", "maxProperties"]);
+    let count = Count {
+        min: if min > members.required.len() { min } else { 0 },
+        max: max.filter(|max| has_unnamed || *max < members.names.len()),
+    };
+    // A grammar cannot keep an unnamed key from being written twice.
+    if has_unnamed && count.min > members.required.len() + 1 {
+        reader.skip("minProperties");
+    }
+    let counts = count.max.unwrap_or(count.min).saturating_sub(1);
+    if reader.spend(counts * (1 + members.names.len()) * PROPERTY_STEPS) {
+        count
+    } else {
+        Count::default()
+    }
+}
