@@ -10,7 +10,7 @@ FLAGS = --locked --features tandem/rdma
 DEBUG_BINARY = "$${CARGO_TARGET_DIR:-target}/debug/tandem"
 PYTHON = tests/fixtures tests/clients tests/deploy tests/gpu_kit docs/examples services/tandem/src/kit
 
-.PHONY: run build dist gpu-kit test lint test-full test-gpu-kit test-deploy test-rdma test-arm bench soak
+.PHONY: run build dist gpu-kit test lint test-full test-gpu-kit test-deploy test-rdma test-arm bench bench-schemas soak
 
 # Streams one answer through a router, a prefill node and a decode node.
 run: build
@@ -86,6 +86,11 @@ test-rdma:
 bench:
 	@scripts/tools.sh protoc bindgen etcd llama
 	$(CARGO) bench $(FLAGS) -p tandem --bench serving -- $(BENCH)
+
+# SCHEMAS names a folder of JSON schemas, such as JSONSchemaBench's data.
+bench-schemas: build
+	@scripts/tools.sh clients
+	env clients-python tests/clients/schemas.py "$${CARGO_TARGET_DIR:-target}/release/tandem" "$$SCHEMAS"
 
 # Half an hour of bursts, cancels and kills, after which no block may be held.
 soak:

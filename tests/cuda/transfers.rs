@@ -4,9 +4,12 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use tandem_domain::{Blocks, PerModel};
+use tandem_engine::Draft;
 use tandem_kernels::cuda::Cuda;
 use tandem_kernels::{Backend, Heads, KvShape, KvStore};
-use tandem_tests::cluster::port;
+use tandem_tests::canary;
+use tandem_tests::cluster::{port, stack};
+use tandem_tests::tiny::Tiny;
 use tandem_transfer::conformance::Suite;
 use tandem_transfer::probe::{End, RECEIVER};
 use tandem_transfer::{Choice, Pool, Transport, Transports};
@@ -39,6 +42,28 @@ fn device_copies_pass_it() {
 #[test]
 fn nccl_passes_it() {
     on(two_gpus, || conforms(Choice::Nccl, Transport::Nccl));
+}
+
+#[test]
+fn no_byte_moves_that_the_request_did_not_write() {
+    on(two_gpus, || {
+        let model = Tiny { layers: 1, ..Tiny::default() }.write();
+        let gpus = [open(0), open(1)];
+        gpus[1].link(&gpus[0]).unwrap();
+        block_on(async {
+            let mut stacks = Vec::new();
+            for gpu in gpus {
+                stacks.push(stack(gpu, model.path(), Draft::Model(model.path())).await);
+            }
+            for (choice, name) in
+                [(Choice::Tcp, "tcp"), (Choice::Auto, "device"), (Choice::Nccl, "nccl")]
+            {
+                let transports =
+                    Transports { choice, is_one_process: true, ..Transports::default() };
+                canary::assert_none_arrives(&stacks[0], &stacks[1], &transports, name).await;
+            }
+        });
+    });
 }
 
 /// Its pieces are small enough for NCCL to send with no receiver, and differ in size by model.

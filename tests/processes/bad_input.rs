@@ -75,7 +75,7 @@ async fn a_request_that_could_not_finish_alone() {
     let long = generate(path(&model), &["--max-tokens", "500"]);
     refuse(long, "maximum context length is 512", "lower max_tokens").await;
     let large = generate(path(&model), &["--max-tokens", "100", "--kv-memory", "24KiB"]);
-    refuse(large, "KV pool holds 64 tokens", "more --kv-memory").await;
+    refuse(large, "64 tokens, which is what the KV pool holds", "more --kv-memory").await;
 }
 
 #[tokio::test]

@@ -254,6 +254,10 @@ async fn policy_applies_live_changes_no_answer_and_stays_when_a_change_is_refuse
         "{warnings}"
     );
     shares_become(&client, [0.3, 0.3]).await;
+    assert!(!warnings.contains("no node is in"), "{warnings}");
+    let (_, warnings) = succeed(policy(&["set", "model:typo", "0.2"])).await;
+    assert!(warnings.contains("no node is in \"model:typo\""), "{warnings}");
+    succeed(policy(&["clear", "model:typo"])).await;
     let (status, _) = succeed(tandem(&["status", "--router", &router.address])).await;
     assert!(status.contains("USED / CLAIMED") && status.contains("% / 30%"), "{status}");
 

@@ -52,7 +52,7 @@ async fn hub(folder: &Path) -> (tokio::task::JoinHandle<()>, String) {
     (server, address)
 }
 
-fn generate(model: &str, hub: &str, home: &TempDir) -> tokio::process::Command {
+pub fn generate(model: &str, hub: &str, home: &TempDir) -> tokio::process::Command {
     let mut command = tandem(&["generate", "Hello", "--max-tokens", "20", "--model", model]);
     command.env_clear().env("HF_ENDPOINT", format!("http://{hub}")).env("HF_HOME", home.path());
     command

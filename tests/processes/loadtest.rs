@@ -74,7 +74,7 @@ async fn a_trace_replays_over_both_fronts_with_its_exact_lengths_and_its_sharing
     assert_eq!(
         std::fs::read_to_string(folder.path().join("both.html"))
             .unwrap()
-            .matches("Meets the targets")
+            .matches("No targets were set")
             .count(),
         2
     );
@@ -84,6 +84,27 @@ async fn a_trace_replays_over_both_fronts_with_its_exact_lengths_and_its_sharing
         "paths of their own",
     )
     .await;
+}
+
+#[tokio::test]
+async fn a_page_that_was_not_named_replaces_no_file() {
+    let folder = TempDir::new().unwrap();
+    let model = Tiny::default().write();
+    let server = up(path(&model)).await;
+    let read = |name| std::fs::read_to_string(folder.path().join(name)).unwrap();
+    std::fs::write(folder.path().join("index.html"), "mine").unwrap();
+    let test = format!(
+        "loadtest --router {} --prompt-tokens 9 --output-tokens 4 --requests 1 --output index.json",
+        server.address
+    );
+    for page in ["index-2.html", "index-3.html"] {
+        let (out, err) = succeed(run(&folder, &test)).await;
+        assert!(err.contains(&format!("Wrote index.json and {page}")), "{err}");
+        assert!(!(out + &read(page)).contains("Meets the targets"));
+    }
+    assert_eq!(read("index.html"), "mine");
+    succeed(run(&folder, &format!("{test} --report index.html"))).await;
+    assert!(read("index.html").contains("No targets were set"));
 }
 
 #[tokio::test]

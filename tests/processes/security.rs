@@ -11,7 +11,7 @@ use tandem_proto::v1::cluster_client::ClusterClient;
 use tandem_proto::v1::{NodeStatus, StatusRequest};
 use tandem_tests::client::HANG;
 use tandem_tests::etcd::{free_addresses, run_etcd_with};
-use tandem_tests::http::{read, with};
+use tandem_tests::http::{Http, read, with};
 use tandem_tests::process::Server;
 use tandem_tests::tiny::Tiny;
 use tandem_trust::{Authority, Credentials, client_tls};
@@ -270,6 +270,50 @@ async fn caches_are_private_keys_and_certificates_change_live_and_commands_bring
 }
 
 #[tokio::test]
+async fn a_removed_key_stops_working_whatever_else_is_wrong_with_its_file() {
+    let safe = Safe::new();
+    let up = safe.serve("up --grpc 127.0.0.1:0 --api-key-file keys").await;
+    let http = Http::new(&up.http);
+    let becomes = async |key: &str, want: u16| {
+        let start = Instant::now();
+        while http.request("GET", "/v1/models").bearer_auth(key).send().await.unwrap().status()
+            != want
+        {
+            assert!(start.elapsed() < HANG, "{key} never gets {want}");
+            tokio::time::sleep(HANG / 2000).await;
+        }
+    };
+    becomes(KEYS[0], 200).await;
+    safe.write("keys", &format!("a slip of the hand\n{} # for the web app", KEYS[1]));
+    becomes(KEYS[0], 401).await;
+    becomes(KEYS[1], 200).await;
+    std::fs::remove_file(safe.file("keys")).unwrap();
+    becomes(KEYS[1], 401).await;
+    safe.write("keys", KEYS[0]);
+    becomes(KEYS[0], 200).await;
+}
+
+#[tokio::test]
+async fn a_removed_ca_stops_working_whatever_else_is_wrong_with_its_file() {
+    let safe = Safe::new();
+    let site = crate::etcd::Site::start().await;
+    let joining = format!("--etcd {} {MEMBER}", site.urls[0]);
+    let router = safe.serve(&format!("router {GUARD} {joining}")).await;
+    std::fs::copy(safe.file("ca.pem"), safe.file("own-ca.pem")).unwrap();
+    let node =
+        format!("node --role decode --threads 1 {}", joining.replace("ca.pem", "own-ca.pem"));
+    let _node = safe.serve(&node).await;
+    let node = safe.nodes(&router, 1).await.remove(0);
+    assert!(safe.is_let_in(&node, Some("member")).await);
+    safe.write("own-ca.pem", "not a certificate");
+    let start = Instant::now();
+    while safe.is_let_in(&node, Some("member")).await {
+        assert!(start.elapsed() < HANG);
+        tokio::time::sleep(HANG / 1000).await;
+    }
+}
+
+#[tokio::test]
 async fn only_members_reach_nodes_and_etcd_and_no_log_has_a_prompt_or_a_key() {
     let (safe, data, [client, peer, metrics]) =
         (Safe::new(), TempDir::new().unwrap(), free_addresses());
@@ -350,6 +394,9 @@ async fn a_setting_that_would_let_strangers_in_or_keep_members_out_is_refused_at
     for (line, cause, remedy) in [
         (format!("{node} --listen 0.0.0.0:0"), "beyond loopback", "--insecure"),
         (format!("{node} --http 0.0.0.0:0"), "beyond loopback", "--cluster-ca"),
+        ("up --grpc 127.0.0.1:0 --http 0.0.0.0:0".into(), "beyond loopback", "--insecure"),
+        ("up --grpc [::]:0 --admin-key sesame".into(), "beyond loopback", "--api-key"),
+        (format!("router --etcd {etcd} --grpc 0.0.0.0:0"), "beyond loopback", "--insecure"),
         (
             member("stranger.pem", "stranger.key"),
             "would refuse --cluster-cert",

@@ -93,8 +93,10 @@ async fn a_request_is_one_trace_from_its_caller_through_three_processes_and_a_fa
     let router = traced(router, &collector, "http/protobuf").await;
     let flags = ["--kv-memory", "32MiB", "--served-model-name", "tiny", "--max-step-tokens", "8"];
     let node = async |role| traced(site.node_command(role, &flags), &collector, "grpc").await;
-    let (_prefill, mut decodes) =
-        (node("prefill").await, vec![node("decode").await, node("decode").await]);
+    let mut compressing = site.node_command("prefill", &flags);
+    compressing.env("OTEL_EXPORTER_OTLP_COMPRESSION", "gzip");
+    let _prefill = traced(compressing, &collector, "grpc").await;
+    let mut decodes = [node("decode").await, node("decode").await];
     let client = Client::connect(&router.address).await;
     client.wait_until("all have joined", |nodes| nodes.len() == 3).await;
 

@@ -23,7 +23,7 @@ tests() {
 
   tests 4 tandem_transfer --ignored rdma::
   # The one that is left out is about load, and takes too long without hardware.
-  tests 8 env TEST_TRANSPORT=rdma suite handoff:: --skip far_more
+  tests 10 env TEST_TRANSPORT=rdma suite handoff:: --skip far_more
 
   # Root may lock any amount, so this needs another user.
   echo 'user:x:1000:1000::/tmp:/bin/sh' >/etc/passwd

@@ -24,6 +24,11 @@ impl Http {
         self.client.post(format!("http://{}{path}", self.address)).body(body).send().await.unwrap()
     }
 
+    /// A request that is still to be given its headers and sent.
+    pub fn request(&self, method: &str, path: &str) -> reqwest::RequestBuilder {
+        self.client.request(method.parse().unwrap(), format!("http://{}{path}", self.address))
+    }
+
     /// The status and the JSON of a GET.
     pub async fn get(&self, path: &str) -> (u16, Value) {
         read(self.client.get(format!("http://{}{path}", self.address)).send().await.unwrap()).await

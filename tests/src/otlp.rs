@@ -15,6 +15,7 @@ use opentelemetry_proto::tonic::trace::v1::status::StatusCode;
 use prost::Message;
 use tokio::sync::watch;
 use tokio_util::task::AbortOnDropHandle;
+use tonic::codec::CompressionEncoding;
 use tonic::service::Routes;
 use tonic::transport::server::TcpIncoming;
 use tonic::{Request, Response, Status};
@@ -98,7 +99,9 @@ impl Collector {
         let ((listener, address), store) = (crate::cluster::port().await, Store::default());
         let own = store.clone();
         let take = async move |body: Bytes| own.take(Message::decode(body).unwrap());
-        let routes = Routes::new(TraceServiceServer::new(store.clone())).into_axum_router();
+        let service =
+            TraceServiceServer::new(store.clone()).accept_compressed(CompressionEncoding::Gzip);
+        let routes = Routes::new(service).into_axum_router();
         let routes = Routes::from(routes.route("/v1/traces", axum::routing::post(take)));
         let server = tonic::transport::Server::builder().accept_http1(true).add_routes(routes);
         let server = tokio::spawn(server.serve_with_incoming(TcpIncoming::from(listener)));

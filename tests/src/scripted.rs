@@ -103,7 +103,15 @@ impl Scripted {
         text: TextAssets,
         script: impl Fn(DecodeRequest) -> Steps + Send + Sync + 'static,
     ) -> (Cluster, Self) {
-        let cluster = Cluster::empty().await;
+        Self::join(Cluster::empty().await, text, script).await
+    }
+
+    /// Gives a router that has no nodes one such node.
+    pub async fn join(
+        cluster: Cluster,
+        text: TextAssets,
+        script: impl Fn(DecodeRequest) -> Steps + Send + Sync + 'static,
+    ) -> (Cluster, Self) {
         let node = Self::start(&cluster.placement, text, script).await;
         tokio::time::timeout(crate::client::HANG, cluster.router.wait_for_nodes(1)).await.unwrap();
         (cluster, node)

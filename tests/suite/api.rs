@@ -115,10 +115,10 @@ async fn a_bad_request_is_refused_with_its_cause_and_remedy() {
     let good = || greedy(chat("hi"), 5);
     let with = |sampling| GenerateRequest { sampling: Some(sampling), ..good() };
     for (request, cause, remedy) in [
-        (greedy(random_ids(500, 1), 13), "maximum context length is 512", "lower max_tokens"),
-        (greedy(chat("hi"), u32::MAX), "maximum context length is 512", "lower max_tokens"),
-        (greedy(Prompt::Text("a".repeat(10 << 20)), 1), "maximum context length is 512", "shorten"),
-        (greedy(random_ids(100, 1), 29), "KV pool holds 128", "--kv-memory"),
+        (greedy(random_ids(500, 1), 13), "maximum context length is 128", "lower max_tokens"),
+        (greedy(chat("hi"), u32::MAX), "maximum context length is 128", "lower max_tokens"),
+        (greedy(Prompt::Text("a".repeat(10 << 20)), 1), "maximum context length is 128", "shorten"),
+        (greedy(random_ids(100, 1), 29), "what the KV pool holds", "--kv-memory"),
         (greedy(ids([5, 100]), 1), "token id 100", "below 100"),
         (greedy(ids([]), 1), "empty", "at least one token"),
         (greedy(Prompt::Chat(Chat::default()), 1), "chat", "at least one message"),

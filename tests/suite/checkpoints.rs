@@ -59,6 +59,29 @@ async fn end_tokens_are_gathered_from_every_file_that_names_some() {
 }
 
 #[tokio::test]
+async fn ministral_is_a_mistral_and_an_eagle_draft_may_have_its_targets_type() {
+    let model = Tiny::default();
+    let config_as = async |folder: &Path, architecture: &str, kind: &str| {
+        let names = json!({"architectures": [architecture], "model_type": kind});
+        edit_json(&folder.join("config.json"), &names);
+        format!("{:?}", open(folder).await.unwrap().config)
+    };
+    let folder = model.write();
+    let windows = json!({"sliding_window": 8, "layer_types": ["full_attention", "sliding_attention", "sliding_attention"]});
+    edit_json(&folder.path().join("config.json"), &windows);
+    assert_eq!(
+        config_as(folder.path(), "MinistralForCausalLM", "ministral").await,
+        config_as(folder.path(), "MistralForCausalLM", "mistral").await
+    );
+
+    let draft = tandem_tests::eagle::random(&model, &[0, 1, 2]);
+    assert_eq!(
+        config_as(draft.path(), "Qwen2ForCausalLMEagle3", "qwen2").await,
+        config_as(draft.path(), "LlamaForCausalLMEagle3", "llama").await
+    );
+}
+
+#[tokio::test]
 async fn a_checkpoint_at_odds_with_itself_is_refused_with_the_cause() {
     let table = || Tiny::default().tensors().remove("lm_head.weight");
     let config = |folder: &Path, changes| edit_json(&folder.join("config.json"), &changes);

@@ -5,11 +5,14 @@ use std::sync::Arc;
 use tandem_domain::{Blocks, Role};
 use tandem_engine::{Draft, Stack};
 use tandem_kernels::cpu::Cpu;
+use tandem_kernels::{Backend, KvDtype};
 use tandem_node::Settings;
 use tandem_proto::v1::{Figures, GenerateRequest, GenerateResponse};
 use tandem_tests::client::{bits, random_ids, sampled};
 use tandem_tests::cluster::{Cluster, SETTINGS, cpu, port, stack, transport};
 use tandem_tests::tiny::Tiny;
+use tandem_tests::{canary, eagle};
+use tandem_transfer::Transports;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::{TcpListener, TcpStream};
 
@@ -73,6 +76,23 @@ async fn a_prompt_cached_on_the_prefill_node_is_sent_without_computing() {
         assert_eq!(nodes[1].totals.unwrap().computed_tokens, 64);
         cluster.nodes.pop().unwrap().stop().await;
         cluster.router.wait_for_nodes(1).await;
+    }
+}
+
+#[tokio::test]
+async fn no_byte_moves_that_the_request_did_not_write() {
+    // Heads of 12 leave padding in a page.
+    let model = Tiny { head_dim: 12, ..Tiny::default() };
+    let target = model.write();
+    let transports = Transports { choice: transport().parse().unwrap(), ..Transports::default() };
+    for (draft, dtype) in [
+        (model.draft().write(), KvDtype::Bf16),
+        (model.draft().write(), KvDtype::Int8),
+        (eagle::random(&model, &[0, 1, 2]), KvDtype::Bf16),
+    ] {
+        let backend = cpu().with_kv_dtype(dtype);
+        let stack = stack(backend, target.path(), Draft::Model(draft.path())).await;
+        canary::assert_none_arrives(&stack, &stack, &transports, &transport()).await;
     }
 }
 

@@ -95,7 +95,7 @@ async fn a_chat_stream_adds_up_to_the_whole_answer_and_its_usage() {
             (json!("assistant"), json!("length"))
         );
     }
-    let usage = |cached| json!({"prompt_tokens": 47, "completion_tokens": 90, "total_tokens": 137, "prompt_tokens_details": {"cached_tokens": cached}});
+    let usage = |cached| json!({"prompt_tokens": 47, "completion_tokens": 90, "total_tokens": 137, "prompt_tokens_details": {"cached_tokens": cached}, "completion_tokens_details": {"reasoning_tokens": 0}});
     let (last, others) = chunks.split_last().unwrap();
     assert_eq!(
         [&whole["usage"], &last["usage"], &last["choices"]],

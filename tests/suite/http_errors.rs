@@ -51,7 +51,7 @@ async fn settings() {
             (user(json!("a".repeat(1 << 20))), "messages", CONTEXT),
             (json!({"max_completion_tokens": 999}), "max_completion_tokens", CONTEXT),
             (json!({"max_tokens": 0}), "max_tokens", "1 or more"),
-            (json!({"max_tokens": -1}), "max_tokens", "a whole number"),
+            (json!({"max_tokens": -2}), "max_tokens", "a whole number"),
             (json!({"min_tokens": 6}), "min_tokens", "no more than max_tokens"),
             (json!({"temperature": "hot"}), "temperature", "a number"),
             (json!({"temperature": 1e300}), "temperature", "finite"),
@@ -72,12 +72,19 @@ async fn settings() {
             (json!({"top_logprobs": 2}), "top_logprobs", "needs logprobs"),
             (json!({"logprobs": true, "top_logprobs": 21}), "top_logprobs", "20 or less"),
             (json!({"stream": "yes"}), "stream", "a boolean"),
-            (json!({"stream_options": {"x": 1}}), "stream_options.x", "not supported"),
+            (
+                json!({"stream_options": {"includeUsage": 1}}),
+                "stream_options.includeUsage",
+                "write include_usage",
+            ),
             (json!({"best_of": 3}), "best_of", "can only be 1"),
             (json!({"use_beam_search": true}), "use_beam_search", "can only be false"),
-            (json!({"typical_p": 0.5}), "typical_p", "not supported"),
+            (json!({"temprature": 0}), "temprature", "write temperature"),
+            (json!({"maxTokens": 3}), "maxTokens", "write max_tokens"),
+            (json!({"top-p": 0.5}), "top-p", "write top_p"),
+            (json!({"stpo": "a"}), "stpo", "write stop"),
+            (json!({"guided_grammar": "a"}), "guided_grammar", "not supported"),
             (json!({"chat_template": "{{ 6 * 7 }}"}), "chat_template", "not supported"),
-            (json!({"reasoning_effort": "high"}), "reasoning_effort", "no such setting"),
             (json!({"chat_template_kwargs": {"messages": []}}), "chat_template_kwargs", "messages"),
         ],
     )
@@ -87,7 +94,7 @@ async fn settings() {
 #[tokio::test]
 async fn messages_tools_and_forms() {
     let tool = |function: Value| json!({"type": "function", "function": function});
-    let schema = |schema: Value| json!({"response_format": {"type": "json_schema", "json_schema": {"schema": schema}}});
+    let schema = |schema: Value| json!({"response_format": {"type": "json_schema", "json_schema": {"schema": schema, "strict": true}}});
     let unique =
         json!({"type": "object", "properties": {"a": {"type": "array", "uniqueItems": true}}});
     let chain: Value = (0..4000)
@@ -106,20 +113,22 @@ async fn messages_tools_and_forms() {
         (json!({"tools": vec![tool(json!({"name": "a"})); 513]}), "tools", "512 or fewer"),
         (json!({"tools": [tool(json!({"name": "a", "parameters": unique, "strict": true}))]}), "tools", "uniqueItems"),
         (json!({"tool_choice": "required"}), "tool_choice", "list that function"),
-        (json!({"tool_choice": "any"}), "tool_choice", "auto, none, required"),
+        (json!({"tool_choice": "some"}), "tool_choice", "auto, none, required"),
         (json!({"tools": [tool(json!({"name": "a"}))], "tool_choice": tool(json!({"name": "b"}))}), "tool_choice", "\"b\""),
+        (json!({"tool_choice": {"type": "allowed_tools", "allowed_tools": {"tools": [tool(json!({"name": "b"}))]}}}), "tool_choice", "list that function"),
         (json!({"response_format": {"type": "xml"}}), "response_format.type", "json_schema"),
         (json!({"response_format": {"type": "json_object"}, "guided_regex": "a"}), "response_format", "second form"),
         (json!({"response_format": {"type": "json_object"}, "ignore_eos": true}), "ignore_eos", "has to end"),
         (schema(unique.clone()), "response_format", "uniqueItems"),
-        (schema(json!({"type": "integer", "minimum": 2, "maximum": 1})), "response_format", "nsatisfiable"),
-        (schema(json!({"$ref": "file:///nowhere/schema.json"})), "response_format", "nowhere"),
+        (schema(json!({"type": "integer", "minimum": 2, "maximum": 1})), "response_format", "no JSON value satisfies"),
+        (schema(json!({"$ref": "file:///nowhere/schema.json"})), "response_format", "$ref"),
         (schema(json!({"$ref": "#/$defs/d0", "$defs": chain})), "response_format", "cannot be held"),
         (schema(json!({"description": "a".repeat(256 << 10)})), "response_format", "262144"),
-        (json!({"guided_regex": "(a"}), "guided_regex", "unclosed group"),
+        (json!({"guided_regex": "(a"}), "guided_regex", "no regular expression from character 1 on"),
         (json!({"guided_regex": format!("{}a{}", "(".repeat(9999), ")".repeat(9999))}), "guided_regex", "cannot be held"),
-        (json!({"guided_regex": "a\\"}), "guided_regex", "half an escape"),
-(json!({"guided_choice": []}), "guided_choice", "nothing to choose"),
+        (json!({"guided_regex": "a\\"}), "guided_regex", "no regular expression from character 2 on"),
+        (json!({"guided_regex": "a(?!b)"}), "guided_regex", "look-around"),
+        (json!({"guided_choice": []}), "guided_choice", "nothing to choose"),
     ])
     .await;
 }

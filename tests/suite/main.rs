@@ -1,6 +1,8 @@
 //! Tests of real routers and nodes within one process.
 
 mod api;
+mod bounds;
+mod browsers;
 mod candle;
 mod checkpoints;
 mod drafts;
@@ -12,11 +14,14 @@ mod grpc;
 mod handoff;
 mod http;
 mod http_errors;
+mod ordinary;
 mod promise;
 mod quantized;
 mod replies;
 mod routing;
 mod shaping;
+mod special_tokens;
 mod structured;
 mod templates;
+mod tokenizers;
 mod transformers;

@@ -64,6 +64,22 @@ async fn auto_hands_a_long_prompt_off_unless_it_is_cached_or_no_prefill_node_is_
 }
 
 #[tokio::test]
+async fn the_stated_context_is_served_and_ends_an_answer_on_every_node() {
+    let stack = plain().await;
+    let mut cluster = Cluster::steered(Disaggregate::Never.into()).await;
+    for blocks in [17, 16, 4] {
+        let settings = Settings { blocks: Blocks(blocks), ..ROOMY };
+        cluster.add(&stack, settings, Role::Decode, port().await).await;
+    }
+    assert_eq!(cluster.http.get("/v1/models").await.1["data"][0]["max_model_len"], 256);
+    let unlimited = |salt| GenerateRequest { max_tokens: None, ..greedy(random_ids(20, salt), 0) };
+    let responses = cluster.client.generate_all(&Vec::from_iter((0..8).map(unlimited))).await;
+    assert!(responses.iter().all(|response| response.tokens.len() == 256 - 20));
+    let refusal = cluster.client.try_generate(greedy(random_ids(20, 1), 237)).await.unwrap_err();
+    assert!(refusal.message().contains("maximum context length is 256"), "{refusal}");
+}
+
+#[tokio::test]
 async fn a_pair_whose_link_has_failed_is_not_tried_again() {
     let (stack, mut cluster) = (plain().await, Cluster::steered(Disaggregate::Always.into()).await);
     // The way to the decode node lets calls through, but no KV.

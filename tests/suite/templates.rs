@@ -119,6 +119,17 @@ async fn the_start_token_comes_once_and_stored_padding_and_truncation_are_ignore
 }
 
 #[tokio::test]
+async fn a_call_that_was_cut_off_does_not_block_later_turns() {
+    let source = "{% for m in messages %}{% for call in m.tool_calls or [] %}<tool_call>\
+                  {% for name, value in call.function.arguments.items() %}{{ name }}: {{ value }}\
+                  {% endfor %}{% endfor %}{% endfor %}";
+    let (cluster, _node) = cluster(Some(source.into())).await;
+    let call = json!({"function": {"name": "tide", "arguments": r#"{"port": "Ob"#}});
+    let body = json!({"messages": [{"role": "assistant", "tool_calls": [call]}]});
+    assert_eq!(render(&cluster, &body).await.unwrap(), r#"<tool_call>arguments: {"port": "Ob"#);
+}
+
+#[tokio::test]
 async fn a_template_that_takes_one_call_a_message_gets_them_one_by_one() {
     let source = "{% for m in messages if m.tool_calls %}{{ raise_exception('one') if m.tool_calls[1] }}\
                   <tool_call>{{ m.tool_calls[0].function.name }}{% endfor %}";

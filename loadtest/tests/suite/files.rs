@@ -47,6 +47,15 @@ fn encodings_line_ends_titles_and_blank_rows_change_nothing() {
 }
 
 #[test]
+fn a_quoted_cell_may_span_lines() {
+    let table = "timestamp,\"a\nnote\",input_length,output_length\n0,\"one\r\n\n# two\n9,x,9,9\",374,44\n\
+        4.5,\"say \"\"hi\"\"\",1313,109\n21600,,2000,5\n";
+    assert_eq!(read(table, "--time-unit s").unwrap(), WANT);
+    let unclosed = read(format!("{table}1,\"open,2,3\n1,x,2,3\n"), "").unwrap_err();
+    assert!(unclosed.to_string().contains("never closed"), "{unclosed}");
+}
+
+#[test]
 fn tables_as_spreadsheets_write_them() {
     let table = |delimiter: &str, times: [&str; 3], inputs: [&str; 3]| {
         let rows = (0..3).rev().map(|row| {

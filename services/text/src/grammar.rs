@@ -184,11 +184,11 @@ fn in_regex(text: &str) -> String {
 }
 
 fn check_regex(pattern: &str) -> Result<(), String> {
-    let parse = |pattern: &str| regex_syntax::ast::parse::Parser::new().parse(pattern);
-    let Err(error) = parse(pattern) else { return Ok(()) };
+    let fault = |pattern: &str| regex_syntax::ast::parse::Parser::new().parse(pattern).err();
+    let Some(error) = fault(pattern) else { return Ok(()) };
     // Python reads `[\w-.]` as three members, and so does the parser once `\w` is written out.
     let is_class_in_range = *error.kind() == ErrorKind::ClassRangeLiteral;
-    if is_class_in_range && parse(&llguidance::regex_to_lark(pattern, "dw")).is_ok() {
+    if is_class_in_range && fault(&llguidance::regex_to_lark(pattern, "dw")).is_none() {
         return Ok(());
     }
     let column = error.span().start.column;

@@ -8,7 +8,7 @@ use tokenizers::{
 };
 
 use crate::chat::Chat;
-use crate::encoder::{ChatEncoder, encode_in_parts, failed};
+use crate::encoder::{ChatEncoder, MAX_RUN_BYTES, encode_in_parts, failed};
 use crate::pieces::{Kind, Pieces};
 use crate::{Conversation, Detokenizer, Prompt, Specials, TextAssets, TextError};
 
@@ -106,7 +106,7 @@ impl Tokenizer {
     ) -> Result<Vec<TokenId>, TextError> {
         let encode =
             |part: &str| Ok(self.inner.encode_fast(part, false).map_err(failed)?.get_ids().into());
-        Ok(self.framed(&encode_in_parts(text, context, encode)?, specials))
+        Ok(self.framed(&self.in_parts(text, context, encode)?, specials))
     }
 
     /// Tokenizes a chat as [`Self::encode`] does text, but only its template's special tokens are such.
@@ -118,7 +118,24 @@ impl Tokenizer {
     ) -> Result<Vec<TokenId>, TextError> {
         let (_, encoder) = self.chat()?;
         let encode = |part: &str| encoder.encode(&self.inner, part).map_err(failed);
-        Ok(self.framed(&encode_in_parts(&prompt.marked, context, encode)?, specials))
+        Ok(self.framed(&self.in_parts(&prompt.marked, context, encode)?, specials))
+    }
+
+    fn in_parts(
+        &self,
+        text: &str,
+        context: usize,
+        encode: impl Fn(&str) -> Result<Vec<u32>, TextError>,
+    ) -> Result<Vec<u32>, TextError> {
+        let longest_token =
+            || (0..self.vocab()).map(|id| self.bytes(TokenId(id as u32)).len()).fold(1, usize::max);
+        encode_in_parts(text, context, encode).map_err(|error| match error {
+            // Clients shorten their prompts on this error alone.
+            TextError::LongRun if MAX_RUN_BYTES / longest_token() > context => {
+                TextError::TooLong { context }
+            }
+            error => error,
+        })
     }
 
     fn framed(&self, ids: &[u32], specials: bool) -> Vec<TokenId> {

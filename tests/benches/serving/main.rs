@@ -3,6 +3,7 @@
 //! Exits with 1 if a target is missed.
 
 mod bare;
+mod bounds;
 mod client;
 mod cluster;
 mod handoff;
@@ -53,6 +54,8 @@ enum Part {
     Failover,
     Soak,
     Telemetry,
+    Crowd,
+    Scaling,
     Router,
     Client,
 }
@@ -94,6 +97,9 @@ struct Args {
     /// The planner's clusters by their numbers, from 1 [default: all]
     #[arg(long, value_delimiter = ',')]
     clusters: Vec<usize>,
+    /// A control group that the router of `crowd` joins, such as one with a limit on its memory
+    #[arg(long)]
+    cgroup: Option<PathBuf>,
     #[command(flatten)]
     peers: peers::Options,
     #[command(flatten)]
@@ -109,8 +115,9 @@ fn from_root(file: &Path) -> PathBuf {
 }
 
 fn read(file: &Path) -> anyhow::Result<String> {
-    let text = std::fs::read_to_string(from_root(file));
-    text.with_context(|| format!("cannot read {} as UTF-8", file.display()))
+    let bytes = std::fs::read(from_root(file));
+    let bytes = bytes.with_context(|| format!("cannot read {}", file.display()))?;
+    Ok(encoding_rs::UTF_8.decode(&bytes).0.into())
 }
 
 fn text(file: Option<&Path>) -> anyhow::Result<String> {
@@ -124,10 +131,7 @@ fn text(file: Option<&Path>) -> anyhow::Result<String> {
 fn prompts(file: Option<&Path>) -> anyhow::Result<Vec<String>> {
     let file = file.unwrap_or(Path::new("tests/benches/serving/prompts.jsonl"));
     let text = read(file)?;
-    let lines = text
-        .lines()
-        .zip(1..)
-        .filter(|(line, _)| !line.trim().is_empty());
+    let lines = text.lines().zip(1..).filter(|(line, _)| !line.trim().is_empty());
     let prompts = lines.map(|(line, number)| {
         let json = serde_json::from_str::<serde_json::Value>(line).unwrap_or_default();
         let prompt = json["prompt"].as_str().map(String::from);
@@ -237,6 +241,12 @@ async fn main() -> anyhow::Result<ExitCode> {
     }
     if wants(Part::Telemetry) {
         telemetry::run(args.rounds, &mut report).await?;
+    }
+    if wants(Part::Crowd) {
+        bounds::crowd::run(args.cgroup.as_deref(), &mut report).await?;
+    }
+    if wants(Part::Scaling) {
+        bounds::scaling::run(args.rounds, &mut report).await?;
     }
     // Last, since they leave this process on one core, where one thread serves them best.
     let pinned = async {

@@ -70,7 +70,7 @@ async fn open(address: &str, body: &Value) -> TcpStream {
         with(body, &json!({"stream": true})).to_string(),
     );
     let request = format!(
-        "POST {CHAT} HTTP/1.1\r\nhost: tandem\r\ncontent-length: {}\r\n\r\n{body}",
+        "POST {CHAT} HTTP/1.1\r\nhost: localhost\r\ncontent-length: {}\r\n\r\n{body}",
         body.len()
     );
     socket.write_all(request.as_bytes()).await.unwrap();

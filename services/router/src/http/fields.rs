@@ -22,18 +22,18 @@ pub struct Fields {
     unused: Unused,
 }
 
-/// Whether `name` is `known` in another case or with other separators, or with a typing error.
-fn is_slip_of(name: &str, known: &str) -> bool {
+/// The typing errors that make `name` of `known`, if they are few. Case and separators count for none.
+fn slips(name: &str, known: &str) -> Option<usize> {
     if name.len() > 2 * known.len() || NO_SLIPS.contains(&name) {
-        return false;
+        return None;
     }
     let [name, known] = [name, known].map(|text| text.to_lowercase().replace(['_', '-', ' '], ""));
-    let errors = match known.len() {
+    let most = match known.len() {
         ..4 => 0,
         4..10 => 1,
         _ => 2,
     };
-    strsim::damerau_levenshtein(&name, &known) <= errors
+    Some(strsim::damerau_levenshtein(&name, &known)).filter(|errors| *errors <= most)
 }
 
 /// `messages[].name` for `messages[2].name`, so that a list's items do not each add a name.
@@ -69,9 +69,10 @@ impl Fields {
         let mut fields =
             Self { map, path, known: RefCell::default(), unused: std::mem::take(unused) };
         let taken = read(&mut fields)?;
+        let known = fields.known.take();
         for name in std::mem::take(&mut fields.map).keys() {
-            if let Some(known) = fields.known.borrow().iter().find(|known| is_slip_of(name, known))
-            {
+            let near = known.iter().filter_map(|known| Some((slips(name, known)?, known)));
+            if let Some((_, known)) = near.min() {
                 let fault =
                     fields.fault(name, &format!("is no parameter; write {known}, or remove it"));
                 return Err(with_reason(fault, "unsupported_parameter"));

@@ -20,6 +20,8 @@ mod one_of;
 mod pattern;
 mod refs;
 mod string;
+#[cfg(test)]
+mod tests;
 mod values;
 
 use std::collections::BTreeSet;
