@@ -6,6 +6,7 @@ use std::time::Duration;
 use tandem_proto::v1::{GenerateRequest, GenerateResponse};
 use tandem_tests::client::{Client, HANG, bits, random_ids, sampled};
 use tandem_tests::eagle;
+use tandem_tests::etcd::{free_addresses, run_etcd};
 use tandem_tests::process::{Server, path, succeed};
 use tandem_tests::tiny::Tiny;
 use tempfile::TempDir;
@@ -173,6 +174,25 @@ async fn an_eagle_draft_gets_its_states_from_another_gpu_and_changes_no_token() 
     // One block: three layers of KV, and the states of two.
     let block = 3 * 2048 + 2 * 4096;
     assert_eq!(guesses, [(true, 0), (true, block), (true, block)]);
+}
+
+#[tokio::test]
+async fn a_node_on_loopback_lets_nccl_open_its_ports_only_when_told_to() {
+    let urls = free_addresses().map(|address| format!("http://{address}"));
+    let data = TempDir::new().unwrap();
+    let _etcd = run_etcd(&urls, &data).await;
+    let model = Tiny { layers: 1, ..Tiny::default() }.write();
+    let machine = gpus(1);
+    let node = ["node", "--role", "decode", "--etcd", &urls[0], "--kv-memory", "1MiB"];
+    for (flags, want) in [(&[][..], "moves KV by TCP"), (&["--insecure"], "moves KV by NCCL")] {
+        let log = tempfile::NamedTempFile::new().unwrap();
+        let mut command =
+            machine.tandem(&[&node[..], &["--model", path(&model)], &SMALL, flags].concat());
+        command.env("TANDEM_LOG", "info").stderr(log.reopen().unwrap());
+        let _node = Server::start(command).await;
+        let log = std::fs::read_to_string(log.path()).unwrap();
+        assert!(log.contains(want), "{log}");
+    }
 }
 
 #[tokio::test]

@@ -138,7 +138,8 @@ pub async fn node(args: args::Node) -> anyhow::Result<()> {
         args::Role::Decode => Role::Decode,
     };
     let seats = vec![(role, (listener, address))];
-    let transports = Transports { membership, ..(&args.transport).into() };
+    let is_loopback_only = membership.is_none() && !args.insecure;
+    let transports = Transports { is_loopback_only, membership, ..(&args.transport).into() };
     let nodes = load::start(&args.models, devices, seats, (&placement, &transports)).await?;
     report_etcd(&vitals, placement);
     nodes[0].report_to(&vitals);

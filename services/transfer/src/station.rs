@@ -94,6 +94,8 @@ pub struct Transports {
     pub connections: Option<usize>,
     /// Whether all their peers are in this process, so that `auto` has no use for a card.
     pub is_one_process: bool,
+    /// Whether they listen on loopback alone, so that `auto` may open no port or queue pair on a network.
+    pub is_loopback_only: bool,
     /// Shared by all that are made from clones of this.
     pub neighbours: Neighbours,
     /// With it, every connection to or from them has mutual TLS.
@@ -181,7 +183,8 @@ impl Station {
         }
         // Their pages would pass TLS by.
         let has_tls = transports.membership.is_some();
-        let may_serve = is_auto && !transports.is_one_process && !has_tls;
+        let would_serve = is_auto && !transports.is_one_process;
+        let may_serve = would_serve && !has_tls && !transports.is_loopback_only;
         let wants_rdma = transports.choice == Choice::Rdma || (is_auto && names_a_card);
         let card =
             ready([wants_rdma, may_serve], || Card::open(transports, stores), &mut passed_over)?;
@@ -197,8 +200,10 @@ impl Station {
         chosen.extend((is_auto || chosen.is_empty()).then(|| "TCP".into()));
         if has_tls && (card.is_some() || exchange.is_some()) {
             tracing::warn!("RDMA and NCCL do not encrypt KV; keep strangers off their network");
-        } else if has_tls && is_auto && !transports.is_one_process {
+        } else if would_serve && has_tls {
             passed_over.push("RDMA and NCCL have no TLS, so they serve only if named".into());
+        } else if would_serve && transports.is_loopback_only && card.is_none() {
+            passed_over.push("RDMA and NCCL listen beyond loopback, so they serve only if named or with --insecure".into());
         }
         let reasons = String::from_iter(passed_over.iter().map(|why| format!(". {why}")));
         tracing::info!("{id} moves KV by {}{reasons}", chosen.join(", or else by "));
