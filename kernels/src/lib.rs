@@ -9,6 +9,7 @@
 
 #![allow(unsafe_code, reason = "vector instructions, shared buffers and the CUDA driver")]
 
+pub mod allocator;
 mod backend;
 mod batch;
 pub mod conformance;

@@ -97,7 +97,9 @@ impl Hub {
     fn response(&self, call: &Call, fault: Option<Fault>) -> (String, Vec<u8>) {
         let commit = format!("x-repo-commit: {COMMIT}\r\n");
         let whole = match (fault, std::fs::read(self.folder.join(&call.file))) {
-            (Some(Fault::Page(status)), _) => return (format!("{status} -\r\n"), PAGE.into()),
+            (Some(Fault::Page(status)), _) => {
+                return (format!("{status} -\r\ncontent-type: text/html\r\n"), PAGE.into());
+            }
             (Some(Fault::Limit(wait)), _) => {
                 return (format!("429 -\r\nretry-after: {wait}\r\n"), PAGE.into());
             }
@@ -167,7 +169,10 @@ async fn passing_faults_end_in_a_whole_model() {
         let mut spoiled = std::collections::HashSet::new();
         hub.plan(move |call| {
             let mut faults = vec![Fault::Page(200), Fault::Page(503), Fault::Limit(0)];
-            faults.extend([Fault::Cut, Fault::Short].iter().filter(|_| call.is_download));
+            match call.is_download {
+                true => faults.extend([Fault::Cut, Fault::Short]),
+                false => faults.push(Fault::Page(404)),
+            }
             // The first call of each kind for each file.
             spoiled.insert((call.is_download, call.file.clone())).then(|| rng.choice(faults))?
         });

@@ -9,8 +9,9 @@ use tandem_proto::internal::DecodeRequest;
 use tandem_proto::v1::{FinishReason, GenerateRequest};
 use tandem_router::{Disaggregate, Fronts};
 use tandem_tests::client::{Client, HANG, chat, greedy};
-use tandem_tests::cluster::Cluster;
+use tandem_tests::cluster::{Cluster, SETTINGS};
 use tandem_tests::scripted::{END, Scripted, Steps, assets, step};
+use tandem_tests::tiny::Tiny;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::TcpStream;
 use tokio::time::{sleep, timeout};
@@ -128,8 +129,44 @@ async fn a_client_that_reads_nothing_loses_its_answer() {
     let body =
         json!({"prompt": "hi", "stream": true, "logprobs": 0, "max_tokens": 100_000}).to_string();
     let _unread = send(&cluster.http.address, (head(body.len()) + &body).as_bytes()).await;
-    let dropped = answers.recv().await.unwrap();
+    let dropped = timeout(HANG, answers.recv()).await.unwrap().unwrap();
     timeout(HANG, dropped).await.expect("the node still works on it").unwrap_err();
+}
+
+/// Asks for thousands of responses on one connection, leaves no room for their bodies, and waits for its end.
+async fn pile_up_responses(address: String) {
+    let socket = TcpStream::connect(&address).await.unwrap();
+    let handshake = h2::client::Builder::new().initial_window_size(0).handshake::<_, &[u8]>(socket);
+    let (mut client, connection) = handshake.await.unwrap();
+    let request = || axum::http::Request::get(format!("http://{address}/live")).body(()).unwrap();
+    let mut unread = Vec::new();
+    let ask = async {
+        while unread.len() < 4000
+            && std::future::poll_fn(|context| client.poll_ready(context)).await.is_ok()
+        {
+            unread.extend(client.send_request(request(), true));
+        }
+    };
+    let _ = tokio::join!(connection, ask);
+}
+
+#[tokio::test]
+async fn of_connections_that_pile_up_unread_responses_one_is_closed() {
+    let (cluster, _node) = cluster(10 * HANG, at_once).await;
+    let piles = (0..10).map(|_| pile_up_responses(cluster.http.address.clone()));
+    let mut piles = tokio::task::JoinSet::from_iter(piles);
+    timeout(HANG, piles.join_next()).await.expect("all stay open").unwrap().unwrap();
+    cluster.http.post("/v1/completions", &json!({"prompt": "hi"})).await;
+}
+
+#[tokio::test]
+async fn a_node_closes_a_connection_that_stops_within_its_opening() {
+    let cluster = Cluster::plain(Tiny::default().write().path(), SETTINGS).await;
+    let address = &cluster.nodes[0].member().address;
+    let openings = ["", "P", "PRI * HTTP/2.0\r\n", "T"];
+    let closings =
+        openings.map(async |sent| until_closed(send(address, sent.as_bytes()).await).await);
+    futures_util::future::join_all(closings).await;
 }
 
 #[tokio::test]

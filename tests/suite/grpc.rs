@@ -16,6 +16,20 @@ use tonic_health::pb::health_check_response::ServingStatus;
 use tonic_health::pb::health_client::HealthClient;
 
 #[tokio::test]
+async fn a_message_of_another_type_is_the_clients_fault() {
+    let cluster = Cluster::empty().await;
+    let mut grpc = tonic::client::Grpc::new(cluster.client.0.clone());
+    grpc.ready().await.unwrap();
+    let path = "/tandem.v1.Inference/Generate".parse().unwrap();
+    let codec = tonic_prost::ProstCodec::<u32, ()>::default();
+    let status = grpc.unary(tonic::Request::new(7), path, codec).await.unwrap_err();
+    assert!(
+        status.code() == Code::InvalidArgument && status.message().contains("tandem.proto"),
+        "{status}"
+    );
+}
+
+#[tokio::test]
 async fn a_stream_ends_at_its_deadline_and_lets_go_of_its_node() {
     let held = Arc::new(());
     let weak = Arc::downgrade(&held);

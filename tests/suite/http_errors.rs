@@ -80,7 +80,7 @@ async fn settings() {
             (json!({"best_of": 3}), "best_of", "can only be 1"),
             (json!({"use_beam_search": true}), "use_beam_search", "can only be false"),
             (json!({"temprature": 0}), "temprature", "write temperature"),
-            (json!({"maxTokens": 3}), "maxTokens", "write max_tokens"),
+            (json!({"minTokens": 3}), "minTokens", "write min_tokens"),
             (json!({"top-p": 0.5}), "top-p", "write top_p"),
             (json!({"stpo": "a"}), "stpo", "write stop"),
             (json!({"guided_grammar": "a"}), "guided_grammar", "not supported"),
@@ -106,7 +106,7 @@ async fn messages_tools_and_forms() {
         (json!({"messages": [{"content": "hi"}]}), "messages[0].role", "missing"),
         (user(json!(null)), "messages[0].content", "missing"),
         (user(json!([{"type": "image_url", "image_url": {"url": "x"}}])), "messages[0].content[0].type", "text"),
-        (json!({"functions": []}), "functions", "use tools"),
+        (json!({"functions": [{"name": "a"}]}), "functions", "use tools"),
         (json!({"tools": [{"type": "custom"}]}), "tools[0].type", "function"),
         (json!({"tools": [tool(json!({"name": "a\" b"}))]}), "tools", "letters, digits"),
         (json!({"tools": vec![tool(json!({"name": "a"})); 2]}), "tools", "a name of its own"),
@@ -176,6 +176,7 @@ async fn bodies_routes_and_models() {
             "{status} {answer}"
         );
     }
+    assert_eq!(cluster.http.get("/v1/models/%ff").await.0, 404);
     let (status, answer) = cluster.http.get("/v1/models/gpt").await;
     assert_eq!((status, &answer["error"]["code"]), (404, &json!("model_not_found")));
     assert_eq!(

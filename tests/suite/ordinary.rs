@@ -47,6 +47,10 @@ async fn what_has_no_use_is_named_and_changes_no_token() {
             json!({"session_id": "s", "typical_p": 0.9, "top_a": 1}),
             json!(["session_id", "typical_p", "top_a"]),
         ),
+        (
+            json!({"mode": "chat", "seeds": 2, "functions": []}),
+            json!(["mode", "seeds", "functions"]),
+        ),
         (json!({"reasoning_effort": "high"}), json!(["reasoning_effort"])),
         (json!({"messages": [tagged]}), json!(["messages[].timestamp"])),
         (json!({"stream_options": {"pad": true}}), json!(["stream_options.pad"])),

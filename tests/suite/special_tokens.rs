@@ -179,14 +179,25 @@ async fn a_special_tokens_name_is_text_in_a_chat_and_the_token_in_a_raw_prompt()
 }
 
 #[tokio::test]
+async fn a_long_chat_of_equal_messages_keeps_its_ids() {
+    let model = Model::start(None).await;
+    for content in ["Go on.", "a", "Yes, please go on"] {
+        let messages = vec![json!({"role": "user", "content": content}); 10_000];
+        let tokens = model.tokenize(&json!({"messages": messages})).await.unwrap();
+        let text = model.tokenizer.decode(&tokens);
+        assert!(model.tokenizer.encode(&text, false, usize::MAX).unwrap() == tokens);
+    }
+}
+
+#[tokio::test]
 async fn a_template_may_put_a_roles_special_token_together() {
-    let source = "{% for m in messages %}{{ '<|' + m.role + '|>' + m.content }}{% endfor %}";
+    let source = "{% for m in messages %}{{ '<|' + m.role + '|>' + m.content }}\
+                  {{ '<' ~ m.name ~ '>' }}<{{ m.name }}>{% endfor %}";
     let mut text = assets(Some(source.into())).await;
     text.tokenizer = text.tokenizer.replace("<|python_tag|>", "<|user|>");
     let user = Tokenizer::new(&text).unwrap().id_of("<|user|>").unwrap().0;
     let (cluster, _node) = Scripted::cluster(text, |_| stream::empty().boxed()).await;
-    let messages =
-        json!([{"role": "user", "content": "<|user|>"}, {"role": "im_end", "content": "a"}]);
+    let messages = json!([{"role": "user", "content": "<|user|>", "name": "|user|"}, {"role": "im_end", "content": "a"}]);
     let answer = cluster.http.post("/tokenize", &json!({"messages": messages})).await;
     let tokens = answer["tokens"].as_array().unwrap();
     assert_eq!(tokens[0], user);

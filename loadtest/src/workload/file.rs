@@ -127,8 +127,10 @@ impl File {
                 row.as_ref().map(|row| Table::from_header(row, &mut source)).transpose()?.flatten();
             match (row, early) {
                 (Some((line, text)), _) if table.is_none() => {
-                    (early, source.open_lists) =
-                        (early.or(looks_like_data(&text).then_some(line)), 0);
+                    early = early.or(looks_like_data(&text).then_some(line));
+                    // A quote in the title may have taken the lines after it.
+                    source = Source::open(&self.path)?;
+                    while source.line()?.is_some_and(|(number, _)| number < line) {}
                 }
                 (_, None) => return Ok((source, table)),
                 (_, line) => {

@@ -33,6 +33,7 @@ fn encodings_line_ends_titles_and_blank_rows_change_nothing() {
             format!("\u{feff}{}", clean.replace('\n', "\r\n")),
             clean.replace('\n', "\r"),
             clean.trim().to_uppercase(),
+            format!("Chat trace,\"beta\n{clean}"),
             format!("[Chat trace]\n2023-11-16\n{clean}"),
             format!("Chat trace; November\n\n{}", clean.replace('\n', "\n \n,,\n")),
         ];

@@ -18,6 +18,9 @@ use crate::shared::Shared;
 /// How long a new connection may stay silent.
 const FIRST_BYTE: Duration = Duration::from_secs(10);
 
+/// HTTP/2's opening. Pings find a silent peer only after it.
+const PREFACE_BYTES: usize = 24;
+
 /// A router that misses a ping for this long has its requests released.
 const ROUTER_SILENCE: Duration = Duration::from_secs(10);
 
@@ -48,7 +51,9 @@ async fn sort(mut stream: Stream, shared: Arc<Shared>, grpc: mpsc::Sender<io::Re
     let Ok(Ok(Some(first))) = tokio::time::timeout(FIRST_BYTE, stream.peek()).await else { return };
     if tandem_transfer::is_transfer(first) {
         import::serve(shared, stream).await;
-    } else {
+    } else if let Ok(Ok(())) =
+        tokio::time::timeout(FIRST_BYTE, stream.read_ahead(PREFACE_BYTES)).await
+    {
         let _ = grpc.send(Ok(stream)).await;
     }
 }

@@ -59,9 +59,8 @@ impl Change {
 
 fn decode<T: DeserializeOwned>(bytes: &[u8]) -> Result<T, String> {
     // Someone may have written it from a file that an editor saved.
-    let bytes = bytes.strip_prefix("\u{feff}".as_bytes()).unwrap_or(bytes);
-    let json: serde_json::Value =
-        serde_json::from_slice(bytes).map_err(|error| error.to_string())?;
+    let text = encoding_rs::UTF_8.decode(bytes).0;
+    let json: serde_json::Value = serde_json::from_str(&text).map_err(|error| error.to_string())?;
     if json["version"] != VERSION {
         return Err(format!("it does not have version {VERSION}"));
     }

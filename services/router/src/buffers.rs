@@ -23,7 +23,8 @@ struct Entry {
 
 impl Entry {
     fn size(&self) -> usize {
-        self.bytes.capacity().max(LEAST_BYTES)
+        // The largest responses would otherwise leave no room for any request.
+        self.bytes.capacity().clamp(LEAST_BYTES, CAPACITY_BYTES / 2)
     }
 }
 
@@ -41,7 +42,6 @@ impl Table {
             let now = Instant::now();
             let cost = |entry: &Entry| entry.size() as u128 * (now - entry.since).as_micros();
             let costliest = self.entries.iter().max_by_key(|(_, entry)| cost(entry));
-            // One response may be larger than all the room.
             let Some((&other, _)) = costliest else { break };
             self.remove(other).inspect(|evicted| evicted.evicted.cancel());
         }
@@ -101,8 +101,8 @@ mod tests {
     fn a_full_table_drops_large_old_buffers_and_keeps_small_and_new_ones() {
         let buffers = Buffers::default();
         let large = || buffers.hold(Vec::with_capacity(16 << 20));
-        let small = buffers.hold(vec![1; 100]);
         let stalled = Vec::from_iter((0..120).map(|_| large()));
+        let small = buffers.hold(vec![1; 100]);
         std::thread::sleep(Duration::from_millis(20));
         let quick = large();
         let _next = large();

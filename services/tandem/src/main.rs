@@ -34,6 +34,9 @@ fn main() -> ExitCode {
     if let Command::Distill(args) = &command {
         distill::restart_for_candle(args.hardware.threads());
     }
+    if let Command::Up(_) | Command::Router(_) = &command {
+        tandem_kernels::allocator::limit_retained_memory();
+    }
     logs::start(command.server().map(|(_, operating)| operating.log_format));
     warnings.iter().for_each(|warning| tracing::warn!("{warning}"));
     match run(command) {

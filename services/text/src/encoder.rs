@@ -45,6 +45,7 @@ fn next_cut(
     let end = text.floor_char_boundary(from + MAX_RUN_BYTES);
     let stretch = &text[start..end];
     let mut untried = 0;
+    let mut tries = 0;
     for (before, (offset, after)) in stretch.chars().zip(stretch.char_indices().skip(1)) {
         let at = start + offset;
         if at < untried || !is_boundary(before, after) {
@@ -56,7 +57,9 @@ fn next_cut(
         if both.starts_with(&left) {
             return Ok(Some(Cut { at, context_start, context_tokens: left.len() }));
         }
-        untried = at + CONTEXT_BYTES;
+        // With a fixed stride, every try in a repetitive text could fall inside the same token.
+        tries += 1;
+        untried = at + CONTEXT_BYTES + tries % CONTEXT_BYTES;
     }
     if end < text.len() { Err(TextError::LongRun) } else { Ok(None) }
 }

@@ -11,8 +11,10 @@ use serde_json::{Value, json};
 use crate::schema::{self, Budget, TOO_LARGE, quoted};
 use crate::{TextError, ThinkTags, Thinking, Tool, ToolFormat};
 
-/// The budgets for a request's schemas. The next is tried if llguidance finds a grammar too large.
-const BUDGETS: [usize; 3] = [1_000_000, 100_000, 0];
+/// The steps for a request's strict schemas, and for its loose ones. The next pair is tried if llguidance
+/// finds a grammar too large, so a loose schema never costs a strict one anything.
+const BUDGETS: [[usize; 2]; 4] =
+    [[1_000_000, 1_000_000], [1_000_000, 100_000], [1_000_000, 0], [0, 0]];
 
 /// The form of an answer's text.
 #[derive(Clone, Debug)]
@@ -63,7 +65,8 @@ pub struct Grammar {
 /// A grammar under construction.
 struct Writer {
     rules: String,
-    budget: Budget,
+    strict_budget: Budget,
+    loose_budget: Budget,
     unenforced: BTreeSet<&'static str>,
 }
 
@@ -80,7 +83,8 @@ impl Writer {
         if !schema.is_object() && !schema.is_boolean() {
             return refuse(format!("{subject} has to be a JSON object"));
         }
-        let schema::Compiled { rules, skipped } = schema::compile(schema, rule, &mut self.budget);
+        let budget = if is_strict { &mut self.strict_budget } else { &mut self.loose_budget };
+        let schema::Compiled { rules, skipped } = schema::compile(schema, rule, is_strict, budget);
         let remedy = "or set strict to false to have the rest enforced";
         match rules {
             None => return refuse(format!("no JSON value satisfies {subject}; correct it")),
@@ -106,8 +110,8 @@ impl Demands<'_> {
     /// The grammar, if the answer needs one. It has been compiled once, so it is known to be usable.
     pub fn grammar(&self) -> Result<Option<Grammar>, TextError> {
         let mut failure = None;
-        for budget in BUDGETS {
-            let Some(grammar) = self.write(Budget(budget))? else { return Ok(None) };
+        for budgets in BUDGETS {
+            let Some(grammar) = self.write(budgets.map(Budget))? else { return Ok(None) };
             if failure.as_ref().is_some_and(|(lark, _)| *lark == grammar.lark) {
                 continue;
             }
@@ -119,8 +123,16 @@ impl Demands<'_> {
         Err(failure.expect("each budget has failed").1)
     }
 
-    fn write(&self, budget: Budget) -> Result<Option<Grammar>, TextError> {
-        let mut writer = Writer { rules: String::new(), budget, unenforced: BTreeSet::new() };
+    fn write(
+        &self,
+        [strict_budget, loose_budget]: [Budget; 2],
+    ) -> Result<Option<Grammar>, TextError> {
+        let mut writer = Writer {
+            rules: String::new(),
+            strict_budget,
+            loose_budget,
+            unenforced: BTreeSet::new(),
+        };
         let answer = match (self.calling, self.structure) {
             (Some(calling @ Calling { is_required: true, .. }), _) => {
                 calling.write(&mut writer)?;

@@ -13,7 +13,7 @@ use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 use tower::ServiceExt;
 
-use crate::activity::{Activity, Busy, Connections};
+use crate::activity::{Activity, Busy, Connections, Unsent};
 use crate::{Door, Stream};
 
 /// How long a connection may wait for a request's head, or for its peer to read. Load balancers
@@ -25,6 +25,10 @@ const CLOSE_TIMEOUT: Duration = Duration::from_secs(2);
 const PING_TIMEOUT: Duration = Duration::from_secs(30);
 /// A request's line and headers.
 const MAX_HEAD_BYTES: usize = 32 << 10;
+/// Routes keep count of a larger body themselves.
+const MAX_FRAME_BYTES: usize = 32 << 10;
+/// What an HTTP/2 peer may send before it has been read. Each connection can hold this much.
+const WINDOW_BYTES: u32 = 256 << 10;
 /// Requests on one HTTP/2 connection, and also those that a client may cancel at once.
 const MAX_STREAMS: u32 = 4096;
 
@@ -40,6 +44,20 @@ struct TrackedBody {
     body: Body,
     activity: Arc<Activity>,
     busy: Option<Busy>,
+    /// Until the peer has room for the first frame.
+    unread: Option<Unsent>,
+}
+
+/// A frame's bytes, which the connection drops once it has written them.
+struct TrackedBytes {
+    bytes: Bytes,
+    _unsent: Unsent,
+}
+
+impl AsRef<[u8]> for TrackedBytes {
+    fn as_ref(&self) -> &[u8] {
+        &self.bytes
+    }
 }
 
 impl HttpBody for TrackedBody {
@@ -53,7 +71,11 @@ impl HttpBody for TrackedBody {
         let busy = self.busy.take().unwrap_or_else(|| self.activity.busy());
         let frame = Pin::new(&mut self.body).poll_frame(context);
         self.busy = frame.is_pending().then_some(busy);
-        frame
+        self.unread = None;
+        let track = |bytes: Bytes| {
+            Bytes::from_owner(TrackedBytes { _unsent: self.activity.unsent(bytes.len()), bytes })
+        };
+        frame.map_ok(|frame| frame.map_data(track))
     }
 
     fn is_end_stream(&self) -> bool {
@@ -106,7 +128,16 @@ async fn serve_connection(
         async move {
             let response = response.await;
             drop(busy);
-            response.map(|response| response.map(|body| TrackedBody { body, activity, busy: None }))
+            let track = |body: Body| {
+                let ready_bytes = (body.size_hint().lower() as usize).min(MAX_FRAME_BYTES);
+                TrackedBody {
+                    unread: Some(activity.unsent(ready_bytes)),
+                    body,
+                    activity,
+                    busy: None,
+                }
+            };
+            response.map(|response| response.map(track))
         }
     });
     let mut builder = Builder::new(TokioExecutor::new());
@@ -116,6 +147,8 @@ async fn serve_connection(
         .timer(TokioTimer::new())
         .keep_alive_interval(PING_TIMEOUT)
         .keep_alive_timeout(PING_TIMEOUT)
+        .initial_connection_window_size(WINDOW_BYTES)
+        .initial_stream_window_size(WINDOW_BYTES)
         .max_concurrent_streams(MAX_STREAMS)
         .max_pending_accept_reset_streams(MAX_STREAMS as usize);
     let mut connection = pin!(builder.serve_connection(TokioIo::new(stream), service));

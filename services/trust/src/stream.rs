@@ -4,7 +4,7 @@ use std::io::{self, IoSlice};
 use std::pin::Pin;
 use std::task::{Context, Poll};
 
-use tokio::io::{AsyncBufReadExt, AsyncRead, AsyncWrite, ReadBuf};
+use tokio::io::{AsyncBufReadExt, AsyncRead, AsyncReadExt, AsyncWrite, ReadBuf};
 use tokio::net::TcpStream;
 use tokio_rustls::TlsStream;
 
@@ -13,6 +13,8 @@ pub struct Stream {
     kind: Kind,
     /// Whether the peer has shown a certificate of the cluster.
     pub(crate) is_member: bool,
+    /// What [`Self::read_ahead`] has taken from the socket.
+    ahead: Vec<u8>,
 }
 
 enum Kind {
@@ -25,13 +27,13 @@ impl<T: AsyncRead + AsyncWrite + Unpin> Io for T {}
 
 impl From<TcpStream> for Stream {
     fn from(socket: TcpStream) -> Self {
-        Self { kind: Kind::Plain(socket), is_member: false }
+        Self { kind: Kind::Plain(socket), is_member: false, ahead: Vec::new() }
     }
 }
 
 impl Stream {
     pub(crate) fn tls(stream: impl Into<TlsStream<TcpStream>>, is_member: bool) -> Self {
-        Self { kind: Kind::Tls(Box::new(stream.into())), is_member }
+        Self { kind: Kind::Tls(Box::new(stream.into())), is_member, ahead: Vec::new() }
     }
 
     /// For its addresses and options.
@@ -58,6 +60,14 @@ impl Stream {
         }
     }
 
+    /// Waits until `len` bytes have come. They are still to be read, but not through [`Self::plain`].
+    pub async fn read_ahead(&mut self, len: usize) -> io::Result<()> {
+        let mut bytes = vec![0; len];
+        self.read_exact(&mut bytes).await?;
+        self.ahead = bytes;
+        Ok(())
+    }
+
     fn io(self: Pin<&mut Self>) -> Pin<&mut dyn Io> {
         Pin::new(match &mut self.get_mut().kind {
             Kind::Plain(socket) => socket as &mut dyn Io,
@@ -68,11 +78,16 @@ impl Stream {
 
 impl AsyncRead for Stream {
     fn poll_read(
-        self: Pin<&mut Self>,
+        mut self: Pin<&mut Self>,
         context: &mut Context<'_>,
         buffer: &mut ReadBuf<'_>,
     ) -> Poll<io::Result<()>> {
-        self.io().poll_read(context, buffer)
+        if self.ahead.is_empty() {
+            return self.io().poll_read(context, buffer);
+        }
+        let len = self.ahead.len().min(buffer.remaining());
+        buffer.put_slice(self.ahead.drain(..len).as_slice());
+        Poll::Ready(Ok(()))
     }
 }
 

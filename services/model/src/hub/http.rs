@@ -8,7 +8,7 @@ use std::io::{self, Read, Write};
 use std::path::Path;
 use std::time::Duration;
 
-use reqwest::header::{ACCEPT_ENCODING, CONTENT_LENGTH, ETAG, RANGE, RETRY_AFTER};
+use reqwest::header::{ACCEPT_ENCODING, CONTENT_LENGTH, CONTENT_TYPE, ETAG, RANGE, RETRY_AFTER};
 use reqwest::redirect::Policy;
 use reqwest::{Client, RequestBuilder, Response, StatusCode};
 use sha2::{Digest, Sha256};
@@ -97,7 +97,7 @@ fn token() -> Option<String> {
     let stored = || {
         let path =
             std::env::var_os("HF_TOKEN_PATH").map_or(hf_hub::hf_home().join("token"), Into::into);
-        std::fs::read_to_string(path).ok()
+        Some(encoding_rs::UTF_8.decode(&std::fs::read(path).ok()?).0.into())
     };
     let token = std::env::var("HF_TOKEN").ok().filter(|token| !token.is_empty()).or_else(stored)?;
     Some(token.trim().to_owned())
@@ -152,7 +152,15 @@ impl Http {
         let commit =
             header(&response, "x-repo-commit").filter(|text| is_commit(text)).map(String::from);
         let status = response.status();
-        if status == StatusCode::NOT_FOUND {
+        // Mirrors say nothing with their 404s, and the Hub names a commit or an error code.
+        let is_page =
+            header(&response, CONTENT_TYPE).is_some_and(|kind| kind.starts_with("text/html"));
+        let is_hubs = commit.is_some() || header(&response, "x-error-code").is_some();
+        if status == StatusCode::NOT_FOUND && is_page && !is_hubs {
+            return Err(transient(
+                "the server answered 404 with an error page that is not the Hub's",
+            ));
+        } else if status == StatusCode::NOT_FOUND {
             return Err(Failure::NotFound(commit));
         } else if !status.is_success() && !status.is_redirection() {
             return Err(refusal(&response));

@@ -109,7 +109,14 @@ impl Gate {
         if parts > MAX_PARTS {
             return Err(Status::out_of_range(format!("the request {}", too_many_parts())));
         }
-        Ok(next.run(Request::from_parts(head, Body::from(body))).await)
+        let response = next.run(Request::from_parts(head, Body::from(body))).await;
+        // tonic counts this as the server's fault, and passes prost's words on.
+        let status = Status::from_header_map(response.headers());
+        if status.is_some_and(|status| status.message().starts_with("failed to decode Protobuf")) {
+            let message = "the request is not this call's message; check it against tandem.proto";
+            return Err(Status::invalid_argument(message));
+        }
+        Ok(response)
     }
 }
 

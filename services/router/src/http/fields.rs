@@ -11,14 +11,15 @@ use crate::refusal::{invalid, with_reason};
 use crate::unused::Unused;
 
 /// Other servers' fields that are a letter away from one of ours.
-const NO_SLIPS: [&str; 5] = ["min_a", "models", "top_a", "top_n", "top_n_sigma"];
+const NO_SLIPS: [&str; 8] =
+    ["context", "min_a", "mode", "models", "speed", "top_a", "top_n", "top_n_sigma"];
 
 pub struct Fields {
     map: Map<String, Value>,
     /// Where the object is in the request, such as `messages[2]`. Empty for the request itself.
     path: String,
-    /// The names that have been asked for.
-    known: RefCell<Vec<&'static str>>,
+    /// The names that have been asked for, and that the object lacks.
+    absent: RefCell<Vec<&'static str>>,
     unused: Unused,
 }
 
@@ -67,10 +68,14 @@ impl Fields {
         };
         map.retain(|_, value| !value.is_null());
         let mut fields =
-            Self { map, path, known: RefCell::default(), unused: std::mem::take(unused) };
+            Self { map, path, absent: RefCell::default(), unused: std::mem::take(unused) };
         let taken = read(&mut fields)?;
-        let known = fields.known.take();
+        let known = fields.absent.take();
         for name in std::mem::take(&mut fields.map).keys() {
+            // Looking for slips takes far longer than parsing, so it ends with the list of names.
+            if fields.unused.0.len() == Unused::MAX_NAMES {
+                break;
+            }
             let near = known.iter().filter_map(|known| Some((slips(name, known)?, known)));
             if let Some((_, known)) = near.min() {
                 let fault =
@@ -90,7 +95,9 @@ impl Fields {
 
     /// Refuses fields that would change the answer, and that Tandem does not offer.
     pub fn refuse(&self, names: &[&str], remedy: &str) -> Result<(), Status> {
-        let Some(name) = names.iter().find(|name| self.map.contains_key(**name)) else {
+        let is_empty = |value: &Value| *value == "" || value.as_array().is_some_and(Vec::is_empty);
+        let is_set = |name: &&&str| self.map.get(**name).is_some_and(|value| !is_empty(value));
+        let Some(name) = names.iter().find(is_set) else {
             return Ok(());
         };
         Err(with_reason(
@@ -108,12 +115,16 @@ impl Fields {
         invalid(&path, format!("{path} {what}"))
     }
 
+    pub fn missing(&self, name: &str) -> Status {
+        self.fault(name, "is missing; set it")
+    }
+
     pub fn has(&self, name: &'static str) -> bool {
         self.peek(name).is_some()
     }
 
     pub fn value(&mut self, name: &'static str) -> Option<Value> {
-        self.known.get_mut().push(name);
+        self.peek(name)?;
         self.map.shift_remove(name)
     }
 
@@ -149,7 +160,7 @@ impl Fields {
     }
 
     pub fn require<T: DeserializeOwned>(&mut self, name: &'static str) -> Result<T, Status> {
-        self.take(name)?.ok_or_else(|| self.fault(name, "is missing; set it"))
+        self.take(name)?.ok_or_else(|| self.missing(name))
     }
 
     /// Accepts a field only with the one value that changes nothing.
@@ -186,7 +197,7 @@ impl Fields {
         name: &'static str,
         read: impl FnOnce(&mut Self) -> Result<T, Status>,
     ) -> Result<T, Status> {
-        self.object(name, read)?.ok_or_else(|| self.fault(name, "is missing; set it"))
+        self.object(name, read)?.ok_or_else(|| self.missing(name))
     }
 
     /// Reads a list of objects, which is empty if it is unset.
@@ -208,7 +219,8 @@ impl Fields {
 
     /// Looks at a field without taking it.
     pub fn peek(&self, name: &'static str) -> Option<&Value> {
-        self.known.borrow_mut().push(name);
-        self.map.get(name)
+        let value = self.map.get(name);
+        self.absent.borrow_mut().extend(value.is_none().then_some(name));
+        value
     }
 }

@@ -10,6 +10,7 @@ mod stream;
 use std::time::{Duration, SystemTime};
 
 use axum::body::Body;
+use axum::extract::rejection::PathRejection;
 use axum::extract::{Extension, Path, State};
 use axum::http::header::CONTENT_TYPE;
 use axum::http::{Method, StatusCode, Uri};
@@ -100,8 +101,11 @@ impl Front {
         let body = self.service.read_body(body, MAX_REQUEST_BYTES).await?;
         let _queued = self.service.intake.enter(body.len())?;
         let parse = self.work(body.len(), move || {
-            let text = body.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&body);
-            Fields::request(parse_json(text, None)?, read)
+            let (text, _, false) = encoding_rs::UTF_8.decode(&body) else {
+                let message = "the request is not valid JSON: it is not UTF-8; encode it so";
+                return Err(Status::invalid_argument(message));
+            };
+            Fields::request(parse_json(text.as_bytes(), None)?, read)
         });
         parse.await
     }
@@ -141,7 +145,12 @@ async fn list_models(State(front): State<Front>) -> Response {
     json_response(json!({"object": "list", "data": Value::from_iter(models)}).to_string())
 }
 
-async fn describe_model(State(front): State<Front>, Path(name): Path<String>) -> Outcome {
+async fn describe_model(
+    State(front): State<Front>,
+    name: Result<Path<String>, PathRejection>,
+) -> Outcome {
+    let unreadable = |_| Status::not_found("no model has that name; /v1/models lists them");
+    let Path(name) = name.map_err(unreadable)?;
     let context = front.service.directory.serving(&name)?.0.info.limits.served_context() as u32;
     Ok(json_response(front.model_json(Model { name, context }).to_string()))
 }

@@ -178,7 +178,9 @@ fn chat_only(
 
 /// Returns whether log-probabilities are wanted.
 fn completions_only(fields: &mut Fields, request: &mut GenerateRequest) -> Result<bool, Status> {
-    let prompts = match fields.require("prompt")? {
+    // Not by `require`, which would copy it.
+    let prompt = fields.value("prompt").ok_or_else(|| fields.missing("prompt"))?;
+    let prompts = match prompt {
         Value::Array(items) if items.first().is_some_and(|first| !first.is_number()) => items,
         single => vec![single],
     };

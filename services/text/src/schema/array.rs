@@ -9,7 +9,7 @@ use super::cfg::{Rules, Sequence, Symbol};
 const ITEM_STEPS: usize = 20;
 
 /// A schema's leading items, and the schema of the rest, in the spelling of any draft.
-fn items(schema: &Value) -> (&[Value], Option<&Value>) {
+pub fn items(schema: &Value) -> (&[Value], Option<&Value>) {
     match (&schema["items"], &schema["prefixItems"]) {
         (Value::Array(leading), _) => (leading, schema.get("additionalItems")),
         (_, Value::Array(leading)) => (leading, schema.get("items")),
@@ -17,26 +17,32 @@ fn items(schema: &Value) -> (&[Value], Option<&Value>) {
     }
 }
 
+/// The limits on the number of items. It also records the keywords that are not enforced.
+pub fn length<'a>(branch: &Branch<'a>, reader: &mut Reader<'a>) -> Count {
+    let Count { mut min, max } = reader.count(branch, ["minItems", "maxItems"]);
+    reader
+        .skip_unless(branch, "uniqueItems", |unique| *unique == false || matches!(max, Some(..=1)));
+    reader.skip_unless(branch, "unevaluatedItems", allows_all);
+    for part in branch.parts.iter().filter(|part| part.get("contains").is_some()) {
+        let least = part.get("minContains").map_or(Some(1), Value::as_u64);
+        match (least, part.get("maxContains")) {
+            (Some(0), None) => {}
+            (Some(1), None) if allows_all(&part["contains"]) => min = min.max(1),
+            _ => reader.skip("contains"),
+        }
+    }
+    Count { min, max }
+}
+
 pub fn alternatives<'a>(
     branch: &Branch<'a>,
     reader: &mut Reader<'a>,
     rules: &mut Rules<'a>,
 ) -> Vec<Sequence> {
-    let Count { min, max } = reader.count(branch, ["minItems", "maxItems"]);
+    let Count { min, max } = length(branch, reader);
     if max.is_some_and(|max| max < min) {
         return Vec::new();
     }
-    reader
-        .skip_unless(branch, "uniqueItems", |unique| *unique == false || matches!(max, Some(..=1)));
-    reader.skip_unless(branch, "unevaluatedItems", allows_all);
-    let counts_matches = |part: &&Value| {
-        part.get("contains").is_some()
-            && (part["minContains"] != 0 || part.get("maxContains").is_some())
-    };
-    if branch.parts.iter().any(counts_matches) {
-        reader.skip("contains");
-    }
-
     let mut parts = Vec::from_iter(branch.parts.iter().copied().map(items));
     let longest = parts.iter().map(|(leading, _)| leading.len()).max().unwrap_or(0);
     if !reader.spend(longest * (ITEM_STEPS + parts.len())) {

@@ -16,6 +16,9 @@ const MAX_PRODUCT: usize = 512;
 /// No answer is this long, so a greater limit on a length rules nothing out.
 const MAX_COUNT: usize = 1 << 24;
 
+/// Each of the seven, and some twice.
+const MAX_TYPE_NAMES: usize = 16;
+
 /// A set of JSON types.
 pub type Types = u8;
 pub const NULL: Types = 1;
@@ -41,10 +44,40 @@ pub fn type_of(value: &Value) -> Types {
 }
 
 fn types_named(names: &Value) -> Option<Types> {
-    if let Some(names) = names.as_array() {
-        return names.iter().try_fold(0, |all, name| Some(all | types_named(name)?));
+    match names.as_array() {
+        Some(names) if names.len() > MAX_TYPE_NAMES => None,
+        Some(names) => names.iter().try_fold(0, |all, name| Some(all | type_named(name)?)),
+        None => type_named(names),
     }
-    Some(match names.as_str()? {
+}
+
+/// The types that a `not` rules out, if it says nothing else.
+fn negated_types(schema: &Value) -> Option<Types> {
+    let types = types_named(schema.get("type")?)?;
+    // No rule stands for fractions alone.
+    let splits_numbers = types & (INTEGER | FRACTION) == INTEGER;
+    (schema.as_object()?.len() == 1 && !splits_numbers).then_some(types)
+}
+
+/// The steps for reading a schema's own keywords once, without its subschemas.
+fn weight(schema: &Value) -> usize {
+    let text = |text: &str| 1 + text.len() / 32;
+    let of_keyword = |(keyword, value): (&String, &Value)| match (keyword.as_str(), value) {
+        ("const" | "enum" | "required", _) => 1 + value.to_string().len() / 8,
+        ("$ref" | "pattern", Value::String(source)) => text(source),
+        ("properties" | "patternProperties", Value::Object(all)) => {
+            all.keys().map(|key| text(key)).sum()
+        }
+        ("dependencies" | "dependentRequired" | "dependentSchemas", _) => {
+            value.to_string().len() / 8
+        }
+        _ => 1,
+    };
+    1 + schema.as_object().into_iter().flatten().map(of_keyword).sum::<usize>()
+}
+
+fn type_named(name: &Value) -> Option<Types> {
+    Some(match name.as_str()? {
         "null" => NULL,
         "boolean" => BOOLEAN,
         "integer" => INTEGER,
@@ -98,17 +131,33 @@ pub struct Count {
     pub max: Option<usize>,
 }
 
+impl Count {
+    pub fn contains(self, length: usize) -> bool {
+        self.min <= length && self.max.is_none_or(|max| length <= max)
+    }
+}
+
 /// Reads one document's keywords, and records those that will not be enforced.
 pub struct Reader<'a> {
     refs: Refs<'a>,
     budget: &'a mut Budget,
     patterns: HashMap<&'a str, Option<Rc<Pattern>>>,
+    weights: HashMap<*const Value, usize>,
+    /// Whether a part that no value satisfies is left free.
+    pub relaxes: bool,
     pub skipped: BTreeSet<&'static str>,
 }
 
 impl<'a> Reader<'a> {
     pub fn new(root: &'a Value, budget: &'a mut Budget) -> Self {
-        Self { refs: Refs::new(root), budget, patterns: HashMap::new(), skipped: BTreeSet::new() }
+        Self {
+            refs: Refs::new(root),
+            budget,
+            patterns: HashMap::new(),
+            weights: HashMap::new(),
+            relaxes: false,
+            skipped: BTreeSet::new(),
+        }
     }
 
     pub fn skip(&mut self, keyword: &'static str) {
@@ -120,6 +169,16 @@ impl<'a> Reader<'a> {
         let is_paid = self.budget.spend(steps);
         self.skipped.extend((!is_paid).then_some(TOO_LARGE));
         is_paid
+    }
+
+    fn weight(&mut self, schema: &Value) -> usize {
+        *self.weights.entry(schema).or_insert_with(|| weight(schema))
+    }
+
+    /// The steps for reading or copying these branches once.
+    pub fn weight_of(&mut self, branches: &[Branch<'a>]) -> usize {
+        let parts = branches.iter().flat_map(|branch| &branch.parts);
+        branches.len() + parts.map(|part| self.weight(part)).sum::<usize>()
     }
 
     /// Returns steps that were spent and not needed.
@@ -171,7 +230,11 @@ impl<'a> Reader<'a> {
     }
 
     pub fn types(&mut self, branch: &Branch<'a>) -> Types {
-        self.read(branch, "type", types_named).into_iter().fold(ANY, |all, types| all & types)
+        let others = branch.all("not").filter_map(negated_types).map(|types| ANY & !types);
+        self.read(branch, "type", types_named)
+            .into_iter()
+            .chain(others)
+            .fold(ANY, |all, types| all & types)
     }
 
     /// The values that the branch's `const`, `enum` and `type` leave, if it lists any.
@@ -179,7 +242,8 @@ impl<'a> Reader<'a> {
         let mut lists = self.read(branch, "enum", |values| values.as_array().map(Vec::as_slice));
         lists.extend(branch.all("const").map(std::slice::from_ref));
         let size = |value: &Value| 10 + value.to_string().len() / 4;
-        let has_steps = self.spend(lists.iter().map(|list| list.len()).sum());
+        let weight = self.weight_of(std::slice::from_ref(branch));
+        let has_steps = !lists.is_empty() && self.spend(weight);
         if !has_steps || !self.spend(lists.iter().copied().flatten().map(size).sum()) {
             return None;
         }
@@ -215,7 +279,8 @@ impl<'a> Reader<'a> {
             self.skip("$ref");
             return branches;
         }
-        let is_paid = self.spend(branches.len() * (1 + keywords.len()));
+        let weight = self.weight(schema);
+        let is_paid = self.spend(branches.len() * weight);
         if !is_paid || !keywords.contains_key("properties") {
             branches.iter_mut().for_each(|branch| branch.parts.push(schema));
         }
@@ -249,7 +314,7 @@ impl<'a> Reader<'a> {
                     branches = united;
                 }
                 ("not", _) if allows_all(value) => branches.clear(),
-                ("not", _) if *value == false => {}
+                ("not", _) if *value == false || negated_types(value).is_some() => {}
                 ("if", _)
                     if ["then", "else"]
                         .iter()
@@ -266,7 +331,7 @@ impl<'a> Reader<'a> {
     }
 
     fn can_split(&mut self, branches: &[Branch<'a>], options: usize) -> bool {
-        let size: usize = branches.iter().map(|branch| 1 + branch.parts.len()).sum();
+        let size = self.weight_of(branches);
         (branches.len() <= 1 || branches.len() * options <= MAX_PRODUCT)
             && self.spend(size * options)
     }

@@ -3,6 +3,9 @@
 /// Stands among the skipped keywords when the budget ran out.
 pub(crate) const TOO_LARGE: &str = "size";
 
+/// Stands among them when a part that no value satisfies was left free.
+pub(crate) const CONTRADICTION: &str = "contradiction";
+
 /// Steps of about a microsecond each, llguidance's part included. They are counted and not timed, so
 /// that a request gets the same grammar on every router.
 pub(crate) struct Budget(pub usize);

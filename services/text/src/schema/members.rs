@@ -133,6 +133,11 @@ impl<'a> Members<'a> {
         self.schemas(Some(name), &matched)
     }
 
+    /// Whether no object may have this key.
+    pub fn forbids(&self, name: &str) -> bool {
+        self.schemas_of(name).into_iter().any(|schema| *schema == false)
+    }
+
     /// The keys that are not named, in classes whose values have the same schemas. Call it before
     /// [`Self::schemas_of`], since it may give the patterns up.
     pub fn unnamed(&mut self, reader: &mut Reader<'a>) -> Vec<(Strings, Vec<&'a Value>)> {
@@ -190,18 +195,31 @@ fn property_names<'a>(branch: &Branch<'a>, reader: &mut Reader<'a>) -> Strings {
     let schemas = Vec::from_iter(branch.all("propertyNames"));
     let mut branches = reader.branches(&schemas);
     branches.retain(|branch| reader.types(branch) & STRING != 0);
-    match &branches[..] {
-        [] => Strings::among(&[]),
-        [only] => {
-            let strings = Strings::read(only, reader);
-            let Some(constants) = reader.constants(only) else { return strings };
-            strings.and(&Strings::among(&Vec::from_iter(
-                constants.into_iter().filter_map(Value::as_str),
-            )))
-        }
-        _ => {
-            reader.skip("propertyNames");
-            Strings::default()
+    let weight = reader.weight_of(&branches);
+    if !reader.spend(weight) {
+        return Strings::default();
+    }
+    let mut listed = Vec::new();
+    for branch in &branches {
+        let strings = Strings::read(branch, reader);
+        match reader.constants(branch) {
+            Some(names) => {
+                let is_allowed = strings.matcher("propertyNames", reader);
+                listed.extend(
+                    names.into_iter().filter_map(Value::as_str).filter(|name| is_allowed(name)),
+                );
+            }
+            None if branches.len() == 1 => return strings,
+            None => {
+                reader.skip("propertyNames");
+                return Strings::default();
+            }
         }
     }
+    if listed.iter().collect::<HashSet<_>>().len() < listed.len()
+        && branches.iter().any(|branch| !branch.choices.is_empty())
+    {
+        reader.skip("oneOf");
+    }
+    Strings::among(&listed)
 }

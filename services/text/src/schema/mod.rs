@@ -10,6 +10,7 @@ mod array;
 mod branch;
 mod budget;
 mod cfg;
+mod constants;
 mod ecma;
 mod expression;
 mod formats;
@@ -33,6 +34,7 @@ pub(crate) use self::budget::TOO_LARGE;
 pub(crate) use self::cfg::quoted;
 
 use self::branch::Reader;
+use self::budget::CONTRADICTION;
 use self::cfg::Rules;
 
 /// A schema's grammar.
@@ -43,9 +45,31 @@ pub(crate) struct Compiled {
     pub skipped: BTreeSet<&'static str>,
 }
 
-/// Defines the rule `name`, and others that begin with that name.
-pub(crate) fn compile(schema: &Value, name: &str, budget: &mut Budget) -> Compiled {
+/// Defines the rule `name`, and others that begin with that name. If no value satisfies a loose schema,
+/// the parts that contradict themselves are left free.
+pub(crate) fn compile(
+    schema: &Value,
+    name: &str,
+    is_strict: bool,
+    budget: &mut Budget,
+) -> Compiled {
+    let exact = read(schema, name, Reader::new(schema, budget));
+    if exact.rules.is_some() || is_strict || *schema == false {
+        return exact;
+    }
     let mut reader = Reader::new(schema, budget);
+    reader.relaxes = true;
+    let relaxed = read(schema, name, reader);
+    if relaxed.rules.is_some() {
+        return relaxed;
+    }
+    // Such as an object that requires itself.
+    let root_type = Value::from_iter(schema.get("type").map(|kind| ("type", kind.clone())));
+    let rules = read(&root_type, name, Reader::new(&root_type, budget)).rules;
+    Compiled { rules, skipped: [CONTRADICTION].into() }
+}
+
+fn read<'a>(schema: &'a Value, name: &str, mut reader: Reader<'a>) -> Compiled {
     let mut rules = Rules::default();
     let root = rules.value(vec![schema]);
     // Breadth first, so that a schema that is too large loses its deepest parts.

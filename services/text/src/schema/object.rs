@@ -5,7 +5,7 @@ use std::collections::HashSet;
 use serde_json::Value;
 
 use super::branch::{Branch, Count, Reader, allows_all};
-use super::budget::TOO_LARGE;
+use super::budget::{CONTRADICTION, TOO_LARGE};
 use super::cfg::{Rules, Sequence, Symbol};
 use super::members::{MAX_OPTIONAL, Members};
 use super::string::Strings;
@@ -13,12 +13,17 @@ use super::string::Strings;
 /// The budget's steps for a named property.
 const PROPERTY_STEPS: usize = 60;
 
-fn skip_unenforced<'a>(branch: &Branch<'a>, reader: &mut Reader<'a>) {
-    let needs_nothing =
-        |needs: &Value| allows_all(needs) || needs.as_array().is_some_and(Vec::is_empty);
+pub fn skip_unenforced<'a>(branch: &Branch<'a>, members: &Members<'a>, reader: &mut Reader<'a>) {
+    let is_required =
+        |name: &Value| name.as_str().is_some_and(|name| members.required.contains(name));
+    let always_holds = |(name, needs): (&String, &Value)| {
+        allows_all(needs)
+            || needs.as_array().is_some_and(|names| names.iter().all(is_required))
+            || members.forbids(name)
+    };
     for keyword in ["dependencies", "dependentRequired", "dependentSchemas"] {
         reader.skip_unless(branch, keyword, |all| {
-            all.as_object().is_some_and(|all| all.values().all(needs_nothing))
+            all.as_object().is_some_and(|all| all.iter().all(always_holds))
         });
     }
     let is_closed = branch.parts.iter().all(|part| {
@@ -42,10 +47,10 @@ pub fn alternatives<'a>(
     reader: &mut Reader<'a>,
     rules: &mut Rules<'a>,
 ) -> Vec<Sequence> {
-    skip_unenforced(branch, reader);
     let Some(mut members) = Members::read(branch, PROPERTY_STEPS, reader) else {
         return alternatives(&Branch::default(), reader, rules);
     };
+    skip_unenforced(branch, &members, reader);
     let colon = rules.colon();
     let mut unnamed = Vec::new();
     for (keys, schemas) in members.unnamed(reader) {
@@ -85,11 +90,12 @@ pub fn alternatives<'a>(
         Symbol::Rule(rules.add(endings))
     }));
     for name in members.names.clone().into_iter().rev() {
-        let member = [
-            rules.scalar(&name.into()),
-            colon,
-            Symbol::Rule(rules.value(members.schemas_of(name))),
-        ];
+        let mut schemas = members.schemas_of(name);
+        if reader.relaxes && members.required.contains(name) && members.forbids(name) {
+            reader.skip(CONTRADICTION);
+            schemas.retain(|schema| **schema != false);
+        }
+        let member = [rules.scalar(&name.into()), colon, Symbol::Rule(rules.value(schemas))];
         rests = Vec::from_iter((0..=top).map(|written| {
             let rest = rests[top.min(written + 1)];
             let with = has_room(written)

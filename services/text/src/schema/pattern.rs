@@ -20,11 +20,16 @@ fn look_ahead(hir: &Hir) -> Option<(&Hir, bool)> {
 }
 
 impl Pattern {
-    /// In steps of the budget. A Unicode class or a case-insensitive range takes far longer than its text suggests.
+    /// In steps of the budget. A class takes far more than its text suggests, since each is written out with
+    /// its JSON escapes. A Unicode class takes more still, and a case-insensitive range most of all.
     pub fn cost(source: &str) -> usize {
-        let classes = [r"\p", r"\P"].map(|escape| source.matches(escape).count());
-        let folded = if source.contains("(?i") { source.matches(['[', '\\']).count() } else { 0 };
-        100 + 4 * source.len() + 2000 * (classes[0] + classes[1] + folded)
+        let classes = source.matches(['.', '[', '\\', '"']).count();
+        let unicode_classes = source.matches(r"\p").count() + source.matches(r"\P").count();
+        let sets_i =
+            |rest: &str| rest.chars().take_while(char::is_ascii_alphabetic).any(|c| c == 'i');
+        let ignores_case = source.split("(?").skip(1).any(sets_i);
+        let class_steps = if ignores_case { 20_000 } else { 400 };
+        100 + 10 * source.len() + class_steps * classes + 2000 * unicode_classes
     }
 
     /// `None` if it is no regular expression.

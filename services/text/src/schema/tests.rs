@@ -133,7 +133,10 @@ fn arrays_and_objects() {
 fn references_and_unions() {
     let tagged = |tag: &str, required: &str| json!({"type": "object", "properties": {"k": {"const": tag}}, "required": [required]});
     let tree = json!({"$defs": {"a/b": {"type": "array", "items": {"$ref": "#"}}}, "$ref": "#/$defs/a~1b"});
+    let untyped = |tag: &str| json!({"properties": {"k": {"const": tag}}, "required": ["k"]});
     check(vec![
+        (json!({"oneOf": [untyped("a"), untyped("b")]}), "", &[r#"{"k":"a"}"#], &[r#""a""#]),
+        (json!({"not": {"type": ["null", "number"]}}), "", &["true"], &["null", "1.5"]),
         (tree, "", &["[[],[[]]]"], &["[1]"]),
         (json!({"$ref": "https://example.com/a.json"}), "$ref", &["1"], &[]),
         (json!({"oneOf": [tagged("a", "k"), tagged("b", "k")]}), "", &[r#"{"k":"b"}"#], &["{}"]),
@@ -141,6 +144,97 @@ fn references_and_unions() {
         (json!({"type": "integer", "anyOf": [{"maximum": 1}, {"minimum": 9}]}), "", &["9"], &["5"]),
         (json!({"type": "integer", "not": {"const": 1}}), "not", &["2"], &["null"]),
     ]);
+}
+
+#[test]
+fn limits_that_are_tiny_or_beyond_a_floats_digits() {
+    let number = |more: Value| json!({"type": "number", "allOf": [more]});
+    check(vec![
+        (number(json!({"exclusiveMinimum": f64::MIN_POSITIVE})), "", &["0.001"], &["0", "-1"]),
+        (number(json!({"maximum": 1e-300})), "", &["0", "-1"], &["0.001"]),
+        (
+            number(json!({"minimum": 0, "exclusiveMaximum": 1})),
+            "",
+            &["0", "0.9", "0.999"],
+            &["1", "1.0"],
+        ),
+        (
+            number(json!({"exclusiveMinimum": -2.5, "exclusiveMaximum": 100})),
+            "",
+            &["-2.4", "99", "99.5"],
+            &["-2.5", "100"],
+        ),
+        (number(json!({"multipleOf": 1e-9, "minimum": 0})), "multipleOf", &["0.5"], &["-1"]),
+        (
+            json!({"type": "integer", "multipleOf": 86_400, "minimum": 1}),
+            "",
+            &["172800"],
+            &["0", "86401"],
+        ),
+        (json!({"enum": [1e-10, 2], "multipleOf": 1}), "", &["2"], &["1e-10"]),
+        (json!({"const": (1u64 << 53) + 1, "maximum": 1u64 << 53}), "enum", &[], &["1"]),
+    ]);
+}
+
+#[test]
+fn constants_are_held_to_the_rest_of_their_schema() {
+    let objects = json!([{"a": 1}, {"a": "x"}, {"b": 1}]);
+    check(vec![
+        (
+            json!({"enum": [[1], ["a"], [1, 2]], "items": {"type": "integer"}, "maxItems": 1}),
+            "",
+            &["[1]"],
+            &[r#"["a"]"#, "[1,2]"],
+        ),
+        (
+            json!({"enum": objects, "properties": {"a": {"type": "integer"}}, "required": ["a"]}),
+            "",
+            &[r#"{"a":1}"#],
+            &[r#"{"a":"x"}"#, r#"{"b":1}"#],
+        ),
+        (
+            json!({"enum": objects, "unevaluatedProperties": false}),
+            "unevaluatedProperties",
+            &[],
+            &["{}"],
+        ),
+        (
+            json!({"propertyNames": {"anyOf": [{"const": "a"}, {"const": "b"}]}}),
+            "",
+            &[r#"{"b":1}"#],
+            &[r#"{"c":1}"#],
+        ),
+    ]);
+}
+
+#[test]
+fn a_loose_schema_that_contradicts_itself_keeps_its_other_parts() {
+    let with_a = |a: Value| json!({"properties": {"a": a, "b": {"const": 1}}, "required": ["a", "b"], "type": "object"});
+    let unlisted = json!({"type": "object", "required": ["a"], "additionalProperties": false});
+    check(vec![
+        (
+            with_a(json!({"type": "string", "enum": [1]})),
+            "contradiction",
+            &[r#"{"a":"x","b":1}"#],
+            &[r#"{"a":1,"b":1}"#, r#"{"a":"x","b":2}"#],
+        ),
+        (unlisted, "contradiction", &[r#"{"a":1}"#], &[r#"{"a":1,"b":1}"#]),
+        (with_a(json!({"$ref": "#"})), "contradiction", &["{}"], &["1"]),
+    ]);
+}
+
+#[test]
+fn work_that_a_schema_multiplies_runs_out_of_budget() {
+    let options = vec![json!({}); 3000];
+    for schema in [
+        string(&".".repeat(20_000)),
+        string(&format!("(?si){}", "[ -\u{10ffff}]".repeat(100))),
+        json!({"type": "null", "required": vec!["a"; 3000], "anyOf": options}),
+        json!({"const": "a".repeat(100_000), "anyOf": options}),
+        json!({"pattern": "a".repeat(50_000), "anyOf": options}),
+    ] {
+        assert!(compile(&schema, false).unwrap().unenforced.contains("size"));
+    }
 }
 
 #[test]
@@ -153,6 +247,9 @@ fn a_keyword_that_rules_nothing_out_is_never_refused() {
         json!({"type": "integer", "format": "int32", "x-order": 1, "default": 0, "pattern": "("}),
         json!({"if": {"const": 1}, "not": false, "dependentRequired": {"a": []}}),
         json!({"unevaluatedProperties": true, "unevaluatedItems": {}, "maxLength": i64::MAX}),
+        json!({"type": "string", "not": {"type": "null"}}),
+        json!({"type": "array", "contains": {}, "minItems": 1}),
+        json!({"additionalProperties": false, "dependentRequired": {"a": ["b"]}}),
         json!({"$defs": {"unused": {"uniqueItems": true}}}),
     ] {
         assert!(compile(&schema, true).is_ok(), "{schema}");
@@ -227,11 +324,7 @@ fn no_walk_reaches_a_dead_end() {
     for _ in 0..400 {
         let mut schema = random_schema(rng, 2);
         schema["type"] = json!(["object", "array"]);
-        let grammar = match compile(&schema, false) {
-            Ok(grammar) => grammar,
-            Err(error) if error.to_string().contains("no JSON value satisfies") => continue,
-            Err(error) => panic!("{error}: {schema}"),
-        };
+        let grammar = compile(&schema, false).unwrap_or_else(|error| panic!("{error}: {schema}"));
         let mut answer = || walk(&mut *grammars.start(&grammar.lark).unwrap(), rng, &schema);
         finished += (0..4).filter_map(|_| answer()).count();
     }

@@ -1,52 +1,56 @@
 //! The alternatives of a rule: for each branch, its constants or else one for each type.
 
-use serde_json::Value;
+use std::sync::LazyLock;
+
+use serde_json::{Value, json};
 
 use super::branch::{
-    ARRAY, BOOLEAN, Branch, FRACTION, INTEGER, NULL, OBJECT, Reader, STRING, Types,
+    ANY, ARRAY, BOOLEAN, Branch, FRACTION, INTEGER, NULL, OBJECT, Reader, STRING, Types,
 };
-use super::budget::TOO_LARGE;
+use super::budget::{CONTRADICTION, TOO_LARGE};
 use super::cfg::{Rules, Sequence, quoted};
 use super::members::MAX_OPTIONAL;
 use super::number::Numbers;
 use super::string::Strings;
-use super::{array, object, one_of};
+use super::{array, constants, object, one_of};
 
 /// The budget's steps for a branch, and for each schema in it.
 const BRANCH_STEPS: usize = 10;
 
-/// The keywords that a constant array or object is not checked against.
-const STRUCTURAL: [&str; 15] = [
-    "items",
-    "prefixItems",
-    "minItems",
-    "maxItems",
-    "uniqueItems",
-    "contains",
-    "properties",
-    "required",
-    "additionalProperties",
-    "patternProperties",
-    "propertyNames",
-    "minProperties",
-    "maxProperties",
-    "dependencies",
-    "dependentRequired",
-];
+static ONLY_OBJECTS: LazyLock<Value> = LazyLock::new(|| json!({"type": "object"}));
+
+/// The options of a `oneOf` often describe objects and omit their `type`. Any other value would satisfy
+/// several of them, and so is ruled out.
+fn narrow_to_objects<'a>(branches: &mut [Branch<'a>], reader: &mut Reader<'a>) {
+    let is_untyped_object = |branch: &Branch<'a>| {
+        let describes_object =
+            branch.all("properties").chain(branch.all("required")).next().is_some();
+        let lists_values = branch.all("enum").chain(branch.all("const")).next().is_some();
+        describes_object
+            && !lists_values
+            && !branch.choices.is_empty()
+            && reader.types(branch) == ANY
+    };
+    if branches.len() > 1 && branches.iter().all(is_untyped_object) {
+        branches.iter_mut().for_each(|branch| branch.parts.push(&ONLY_OBJECTS));
+    }
+}
 
 pub fn alternatives<'a>(
     schemas: &[&'a Value],
     reader: &mut Reader<'a>,
     rules: &mut Rules<'a>,
 ) -> Vec<Sequence> {
-    let branches = reader.branches(schemas);
+    let mut branches = reader.branches(schemas);
     let size: usize = branches.iter().map(|branch| 1 + branch.parts.len()).sum();
+    let steps = BRANCH_STEPS * size + reader.weight_of(&branches);
     let is_too_wide = || branches.iter().map(object::first_keys).sum::<usize>() > 2 * MAX_OPTIONAL;
-    if !schemas.is_empty() && (!reader.spend(BRANCH_STEPS * size) || is_too_wide()) {
+    if !schemas.is_empty() && (!reader.spend(steps) || is_too_wide()) {
         reader.skip(TOO_LARGE);
         let types = branches.iter().fold(0, |all, branch| all | reader.types(branch));
         return of_types(types, &Branch::default(), reader, rules);
     }
+    narrow_to_objects(&mut branches, reader);
     if !one_of::are_exclusive(&branches, reader) {
         reader.skip("oneOf");
     }
@@ -58,7 +62,7 @@ pub fn alternatives<'a>(
             alternatives.extend(of_types(reader.types(branch), branch, reader, rules));
             continue;
         };
-        for value in satisfying(constants, branch, reader) {
+        for value in constants::satisfying(constants, branch, reader) {
             match value {
                 Value::Array(_) | Value::Object(_) => alternatives.push(constant(value, rules)),
                 _ => scalars.push(quoted(&value.to_string())),
@@ -67,6 +71,11 @@ pub fn alternatives<'a>(
     }
     if !scalars.is_empty() {
         alternatives.push(vec![rules.terminal(scalars.join(" | "))]);
+    }
+    if alternatives.is_empty() && reader.relaxes && !branches.is_empty() {
+        reader.skip(CONTRADICTION);
+        let types = branches.iter().fold(0, |all, branch| all | reader.types(branch));
+        return of_types(if types == 0 { ANY } else { types }, &Branch::default(), reader, rules);
     }
     alternatives
 }
@@ -96,26 +105,6 @@ fn of_types<'a>(
         alternatives.extend(object::alternatives(branch, reader, rules));
     }
     alternatives
-}
-
-/// Those of a branch's constants that its other keywords allow.
-fn satisfying<'a>(
-    mut constants: Vec<&'a Value>,
-    branch: &Branch<'a>,
-    reader: &mut Reader<'a>,
-) -> Vec<&'a Value> {
-    if constants.iter().any(|value| value.is_number()) {
-        let numbers = Numbers::read(branch, false, reader);
-        constants.retain(|value| value.as_f64().is_none_or(|number| numbers.contains(number)));
-    }
-    if constants.iter().any(|value| value.is_string()) {
-        let is_allowed = Strings::read(branch, reader).matcher("pattern", reader);
-        constants.retain(|value| value.as_str().is_none_or(&is_allowed));
-    }
-    if constants.iter().any(|value| value.is_array() || value.is_object()) {
-        STRUCTURAL.into_iter().for_each(|keyword| reader.skip_unless(branch, keyword, |_| false));
-    }
-    constants
 }
 
 fn constant(value: &Value, rules: &mut Rules<'_>) -> Sequence {

@@ -72,7 +72,10 @@ impl Template {
             Err(error) if error.kind() == ErrorKind::OutOfFuel => {
                 format!("it took more than {FUEL} steps")
             }
-            Err(error) => self.markers.remove(&error.to_string()),
+            Err(error) => {
+                let detail = error.detail().unwrap_or("it has no rule for them");
+                self.markers.remove(&format!("{detail} (line {})", error.line().unwrap_or(1)))
+            }
         };
         Err(TextError::Template(cause))
     }

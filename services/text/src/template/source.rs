@@ -12,6 +12,9 @@ use crate::markers::Markers;
 /// Roles from which a template may assemble a special token without naming them.
 const ROLES: [&str; 5] = ["system", "developer", "user", "assistant", "tool"];
 
+/// The tokens of `~ message['role']`.
+const ROLE_DISTANCE: usize = 4;
+
 /// Methods whose first argument is looked for, and not written.
 const SEARCHES: [&str; 10] = [
     "count",
@@ -49,6 +52,13 @@ fn is_searched_for(before: &[Token<'_>], after: &[Token<'_>]) -> bool {
         || matches!(after, [Token::Eq | Token::Ne | Token::Ident("in" | "not"), ..])
 }
 
+/// Whether a literal may end in the start of a special token. A lone `<` or `[` also opens the tags that
+/// templates write around a client's names, so it counts only before a role.
+fn may_assemble(text: &str, after: &[Token<'_>]) -> bool {
+    let is_role = |token: &Token<'_>| matches!(token, Token::Ident("role") | Token::Str("role"));
+    !text.ends_with(['<', '[']) || after.iter().take(ROLE_DISTANCE).any(is_role)
+}
+
 /// The variables that are given a `namespace()`.
 fn namespaces<'a>(tokens: &[Token<'a>]) -> Vec<&'a str> {
     let assigned = |tokens: &[Token<'a>]| match tokens {
@@ -72,11 +82,13 @@ pub fn rewrite(source: &str, syntax: SyntaxConfig, markers: &Markers) -> Result<
         let span = span.start_offset as usize..span.end_offset as usize;
         let before = &tokens[..index];
         let after = &tokens[index + 1..];
+        let mark =
+            |text| markers.mark(text, if may_assemble(text, after) { &assembled } else { &[] });
         match (before, token) {
             (_, Token::TemplateData(text)) if !text.is_empty() => {
                 // Its span would include the white space that the lexer has trimmed.
                 let start = text.as_ptr().addr() - source.as_ptr().addr();
-                edits.push((start..start + text.len(), markers.mark(text, &assembled)));
+                edits.push((start..start + text.len(), mark(text)));
             }
             // `{% generation %}` marks the assistant's text for training. Like `with`, it is a
             // scope that writes nothing of its own.
@@ -93,7 +105,7 @@ pub fn rewrite(source: &str, syntax: SyntaxConfig, markers: &Markers) -> Result<
                 let Some(text) = literal(token).filter(|_| !is_searched_for(before, after)) else {
                     continue;
                 };
-                let marked = markers.mark(text, &assembled);
+                let marked = mark(text);
                 if marked != text {
                     edits.push((span, serde_json::Value::from(marked).to_string()));
                 }

@@ -54,7 +54,7 @@ fn union(count: usize) -> Value {
     form(json!({"oneOf": Vec::from_iter((0..count).map(option))}))
 }
 
-pub const ALL: [Input; 11] = [
+pub const ALL: [Input; 12] = [
     Input {
         name: "text to tokenize",
         path: "/tokenize",
@@ -66,7 +66,7 @@ pub const ALL: [Input; 11] = [
         name: "one long word",
         path: "/tokenize",
         body: |bytes| json!({"prompt": "a".repeat(bytes)}),
-        usual: 100_000,
+        usual: 1_000,
         largest: 1_000_000,
     },
     Input {
@@ -137,5 +137,14 @@ pub const ALL: [Input; 11] = [
         usual: 1_000,
         largest: 29_000,
     },
-    Input { name: "a union's options", path: CHAT, body: union, usual: 100, largest: 3_500 },
+    Input {
+        name: "a pattern's classes",
+        path: CHAT,
+        body: |count| {
+            form(json!({"type": "string", "pattern": format!("^{}$", ".".repeat(count))}))
+        },
+        usual: 220,
+        largest: 2_300,
+    },
+    Input { name: "a union's options", path: CHAT, body: union, usual: 200, largest: 3_500 },
 ];

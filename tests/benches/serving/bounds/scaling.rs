@@ -36,7 +36,8 @@ async fn cost(site: &Site, input: &Input, size: usize) -> anyhow::Result<Cost> {
     let status = response.status();
     let answer = response.text().await?;
     let milliseconds = start.elapsed().as_secs_f64() * 1e3;
-    ensure!(status == 200 && !answer.contains(".size\""), "{}: {answer}", input.name);
+    let is_in_full = status == 200 && !answer.contains(".size\"");
+    ensure!(is_in_full || size == input.largest, "{}: {answer}", input.name);
     let growth = megabytes(&router.child, "VmHWM")? - before;
     Ok(Cost { milliseconds, megabytes: growth.max(LEAST_MEGABYTES) })
 }
@@ -65,6 +66,13 @@ pub async fn run(rounds: u32, report: &mut Report) -> anyhow::Result<()> {
             LINEAR,
         );
         report.line("memory, as a ratio", pairs().map(|(a, b)| a.megabytes / b.megabytes), LINEAR);
+        let largest = cost(&site, input, input.largest).await?;
+        report.line(
+            &format!("milliseconds at {}", input.largest),
+            [largest.milliseconds],
+            Target::None,
+        );
+        report.line("megabytes there", [largest.megabytes], Target::None);
     }
     Ok(())
 }
