@@ -12,8 +12,9 @@ use crate::site::{Site, megabytes};
 const TIMES: usize = 10;
 /// Costs that grow with the input give ten, and the rest is for noise. With its square they give a hundred.
 const LINEAR: Target = Target::AtMost(12.0);
-/// The allocator takes memory from the system in steps of about this size.
-const LEAST_MEGABYTES: f64 = 1.0;
+/// About this much of a request's memory comes from freed heap that is still resident, and so does not
+/// show. It is where a line through the larger sizes' figures starts.
+const UNSEEN_MEGABYTES: f64 = 1.4;
 
 struct Cost {
     milliseconds: f64,
@@ -39,7 +40,7 @@ async fn cost(site: &Site, input: &Input, size: usize) -> anyhow::Result<Cost> {
     let is_in_full = status == 200 && !answer.contains(".size\"");
     ensure!(is_in_full || size == input.largest, "{}: {answer}", input.name);
     let growth = megabytes(&router.child, "VmHWM")? - before;
-    Ok(Cost { milliseconds, megabytes: growth.max(LEAST_MEGABYTES) })
+    Ok(Cost { milliseconds, megabytes: growth + UNSEEN_MEGABYTES })
 }
 
 pub async fn run(rounds: u32, report: &mut Report) -> anyhow::Result<()> {
