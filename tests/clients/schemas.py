@@ -80,7 +80,8 @@ def outcomes(client: openai.OpenAI, file: Path) -> list[str]:
 
 
 def count(binary: str, files: list[Path]) -> Counter[str]:
-    up = [binary, "up", "--model", MODEL, "--prefill", "0", "--draft", "none"]
+    up = ["env", "TANDEM_LOG=warn", binary, "up", "--model", MODEL]
+    up += ["--prefill", "0", "--draft", "none"]
     ports = ["--http", "127.0.0.1:0", "--grpc", "127.0.0.1:0"]
     with subprocess.Popen([*up, *ports], stdout=subprocess.PIPE, text=True) as server:
         try:

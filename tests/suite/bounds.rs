@@ -8,7 +8,7 @@ use serde_json::json;
 use tandem_proto::internal::DecodeRequest;
 use tandem_proto::v1::{FinishReason, GenerateRequest};
 use tandem_router::{Disaggregate, Fronts};
-use tandem_tests::client::{Client, HANG, chat, greedy};
+use tandem_tests::client::{Client, HANG, chat, greedy, ids};
 use tandem_tests::cluster::{Cluster, SETTINGS};
 use tandem_tests::scripted::{END, Scripted, Steps, assets, step};
 use tandem_tests::tiny::Tiny;
@@ -157,6 +157,14 @@ async fn of_connections_that_pile_up_unread_responses_one_is_closed() {
     let mut piles = tokio::task::JoinSet::from_iter(piles);
     timeout(HANG, piles.join_next()).await.expect("all stay open").unwrap().unwrap();
     cluster.http.post("/v1/completions", &json!({"prompt": "hi"})).await;
+}
+
+#[tokio::test]
+async fn a_burst_of_small_requests_on_one_connection_is_served() {
+    let (cluster, _node) = cluster(10 * HANG, at_once).await;
+    let requests = vec![greedy(ids([5]), 1); 3000];
+    let responses = cluster.client.generate_all(&requests).await;
+    assert!(responses.iter().all(|response| response.finished.is_some()));
 }
 
 #[tokio::test]

@@ -8,7 +8,7 @@ use std::fmt::Write;
 use regex_syntax::ast::ErrorKind;
 use serde_json::{Value, json};
 
-use crate::schema::{self, Budget, TOO_LARGE, quoted};
+use crate::schema::{self, Budget, TOO_LARGE, Terminals, quoted};
 use crate::{TextError, ThinkTags, Thinking, Tool, ToolFormat};
 
 /// The steps for a request's strict schemas, and for its loose ones. The next pair is tried if llguidance
@@ -67,6 +67,7 @@ struct Writer {
     rules: String,
     strict_budget: Budget,
     loose_budget: Budget,
+    terminals: Terminals,
     unenforced: BTreeSet<&'static str>,
 }
 
@@ -84,7 +85,8 @@ impl Writer {
             return refuse(format!("{subject} has to be a JSON object"));
         }
         let budget = if is_strict { &mut self.strict_budget } else { &mut self.loose_budget };
-        let schema::Compiled { rules, skipped } = schema::compile(schema, rule, is_strict, budget);
+        let schema::Compiled { rules, skipped } =
+            schema::compile(schema, rule, is_strict, budget, &mut self.terminals);
         let remedy = "or set strict to false to have the rest enforced";
         match rules {
             None => return refuse(format!("no JSON value satisfies {subject}; correct it")),
@@ -131,6 +133,7 @@ impl Demands<'_> {
             rules: String::new(),
             strict_budget,
             loose_budget,
+            terminals: Terminals::default(),
             unenforced: BTreeSet::new(),
         };
         let answer = match (self.calling, self.structure) {

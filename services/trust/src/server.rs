@@ -27,10 +27,12 @@ const PING_TIMEOUT: Duration = Duration::from_secs(30);
 const MAX_HEAD_BYTES: usize = 32 << 10;
 /// Routes keep count of a larger body themselves.
 const MAX_FRAME_BYTES: usize = 32 << 10;
-/// What an HTTP/2 peer may send before it has been read. Each connection can hold this much.
-const WINDOW_BYTES: u32 = 256 << 10;
+/// What an HTTP/2 peer may send of one request before it has been read.
+const STREAM_WINDOW_BYTES: u32 = 256 << 10;
+/// h2 counts an unread small frame as 256 bytes, and closes a connection once those fill half its window.
+const CONNECTION_WINDOW_BYTES: u32 = 2 * 256 * MAX_STREAMS;
 /// Requests on one HTTP/2 connection, and also those that a client may cancel at once.
-const MAX_STREAMS: u32 = 4096;
+const MAX_STREAMS: u32 = 16_384;
 
 /// What a route learns of its connection, as an extension of the request.
 #[derive(Clone, Copy)]
@@ -147,8 +149,8 @@ async fn serve_connection(
         .timer(TokioTimer::new())
         .keep_alive_interval(PING_TIMEOUT)
         .keep_alive_timeout(PING_TIMEOUT)
-        .initial_connection_window_size(WINDOW_BYTES)
-        .initial_stream_window_size(WINDOW_BYTES)
+        .initial_connection_window_size(CONNECTION_WINDOW_BYTES)
+        .initial_stream_window_size(STREAM_WINDOW_BYTES)
         .max_concurrent_streams(MAX_STREAMS)
         .max_pending_accept_reset_streams(MAX_STREAMS as usize);
     let mut connection = pin!(builder.serve_connection(TokioIo::new(stream), service));

@@ -33,6 +33,25 @@ pub struct Punctuation {
     pub close_empty: Symbol,
 }
 
+/// The terminals of a whole grammar, which its schemas share, by their Lark text.
+#[derive(Default)]
+pub(crate) struct Terminals(HashMap<String, usize>);
+
+impl Terminals {
+    /// Returns its number, and writes its rule if it is new. It needs a rule around it, since llguidance
+    /// makes a new symbol for each mention of a terminal.
+    fn define(&mut self, text: &str, lark: &mut String) -> usize {
+        let number = self.0.len();
+        *self.0.entry(text.into()).or_insert_with(|| {
+            let _ = match text.starts_with("%json") {
+                true => writeln!(lark, "t{number}: {text}"),
+                false => writeln!(lark, "t{number}: T{number}\nT{number}: {text}"),
+            };
+            number
+        })
+    }
+}
+
 #[derive(Default)]
 pub struct Rules<'a> {
     /// Each rule's alternatives.
@@ -117,21 +136,18 @@ impl<'a> Rules<'a> {
     }
 
     /// Defines `name` as `root`, unless no text completes that.
-    pub fn to_lark(&self, root: usize, name: &str) -> Option<String> {
+    pub fn to_lark(&self, root: usize, name: &str, defined: &mut Terminals) -> Option<String> {
         let completable = self.completable();
+        if !completable[root] {
+            return None;
+        }
         let mut terminals = Vec::from_iter(&self.terminals);
         terminals.sort_by_key(|(_, index)| **index);
         let mut lark = format!("{name}: {name}_{root}\n");
-        // A rule around each, since llguidance makes a new symbol for each mention of a terminal.
-        for (text, index) in terminals {
-            let terminal = format!("{}_T{index}", name.to_uppercase());
-            let _ = match text.starts_with("%json") {
-                true => writeln!(lark, "{name}_t{index}: {text}"),
-                false => writeln!(lark, "{name}_t{index}: {terminal}\n{terminal}: {text}"),
-            };
-        }
+        let numbers =
+            Vec::from_iter(terminals.iter().map(|(text, _)| defined.define(text, &mut lark)));
         let word = |symbol: &Symbol| match *symbol {
-            Symbol::Terminal(index) => Some(format!("{name}_t{index}")),
+            Symbol::Terminal(index) => Some(format!("t{}", numbers[index])),
             Symbol::Rule(rule) => Some(format!("{name}_{rule}")),
             Symbol::Repeat { rule, max, .. } if !completable[rule] || max == Some(0) => None,
             Symbol::Repeat { rule, min, max } => {
@@ -146,7 +162,7 @@ impl<'a> Rules<'a> {
                 kept.map(|sequence| Vec::from_iter(sequence.iter().filter_map(word)).join(" "));
             let _ = writeln!(lark, "{name}_{rule}: {}", Vec::from_iter(texts).join(" | "));
         }
-        completable[root].then_some(lark)
+        Some(lark)
     }
 }
 

@@ -31,7 +31,7 @@ use serde_json::Value;
 
 pub(crate) use self::budget::Budget;
 pub(crate) use self::budget::TOO_LARGE;
-pub(crate) use self::cfg::quoted;
+pub(crate) use self::cfg::{Terminals, quoted};
 
 use self::branch::Reader;
 use self::budget::CONTRADICTION;
@@ -52,24 +52,30 @@ pub(crate) fn compile(
     name: &str,
     is_strict: bool,
     budget: &mut Budget,
+    terminals: &mut Terminals,
 ) -> Compiled {
-    let exact = read(schema, name, Reader::new(schema, budget));
+    let exact = read(schema, name, Reader::new(schema, budget), terminals);
     if exact.rules.is_some() || is_strict || *schema == false {
         return exact;
     }
     let mut reader = Reader::new(schema, budget);
     reader.relaxes = true;
-    let relaxed = read(schema, name, reader);
+    let relaxed = read(schema, name, reader, terminals);
     if relaxed.rules.is_some() {
         return relaxed;
     }
     // Such as an object that requires itself.
     let root_type = Value::from_iter(schema.get("type").map(|kind| ("type", kind.clone())));
-    let rules = read(&root_type, name, Reader::new(&root_type, budget)).rules;
+    let rules = read(&root_type, name, Reader::new(&root_type, budget), terminals).rules;
     Compiled { rules, skipped: [CONTRADICTION].into() }
 }
 
-fn read<'a>(schema: &'a Value, name: &str, mut reader: Reader<'a>) -> Compiled {
+fn read<'a>(
+    schema: &'a Value,
+    name: &str,
+    mut reader: Reader<'a>,
+    terminals: &mut Terminals,
+) -> Compiled {
     let mut rules = Rules::default();
     let root = rules.value(vec![schema]);
     // Breadth first, so that a schema that is too large loses its deepest parts.
@@ -77,5 +83,5 @@ fn read<'a>(schema: &'a Value, name: &str, mut reader: Reader<'a>) -> Compiled {
         let alternatives = values::alternatives(&schemas, &mut reader, &mut rules);
         rules.define(rule, alternatives);
     }
-    Compiled { rules: rules.to_lark(root, name), skipped: reader.skipped }
+    Compiled { rules: rules.to_lark(root, name, terminals), skipped: reader.skipped }
 }
