@@ -10,7 +10,9 @@ from chart import ROOT
 from network import require_own_namespace
 from release import BINARY, MODEL
 
-[COMMAND] = re.findall(r"^CMD (.*)", (ROOT / "deploy/Dockerfile").read_text(), re.M)
+[COMMAND] = re.findall(
+    r"^CMD (.*)", (ROOT / "deploy/Dockerfile").read_text(), re.MULTILINE
+)
 SMALL = {"TANDEM_MODEL": MODEL, "TANDEM_KV_MEMORY": "64MiB", "HF_HUB_OFFLINE": "1"}
 
 
