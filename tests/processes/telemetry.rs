@@ -85,6 +85,18 @@ fn named<'a>(spans: &'a [Span], service: &str, name: &str) -> Vec<&'a Span> {
 }
 
 #[tokio::test]
+async fn traces_over_grpc_are_compressed_when_asked() {
+    let model = Tiny::default().write();
+    let collector = Collector::start().await;
+    let mut command = up(&model, &[]);
+    command.env("OTEL_EXPORTER_OTLP_COMPRESSION", "gzip");
+    let server = traced(command, &collector, "grpc").await;
+    complete(&server, prompt(5, 2), &[]).await;
+    let spans = collector.spans(|spans| !spans.is_empty()).await;
+    assert!(spans.iter().all(|span| span.was_compressed));
+}
+
+#[tokio::test]
 async fn a_request_is_one_trace_from_its_caller_through_three_processes_and_a_failover() {
     let (mut site, collector) = (Site::start().await, Collector::start().await);
     let model = Tiny { context: 8192, ..Tiny::default() };
@@ -93,9 +105,7 @@ async fn a_request_is_one_trace_from_its_caller_through_three_processes_and_a_fa
     let router = traced(router, &collector, "http/protobuf").await;
     let flags = ["--kv-memory", "32MiB", "--served-model-name", "tiny", "--max-step-tokens", "8"];
     let node = async |role| traced(site.node_command(role, &flags), &collector, "grpc").await;
-    let mut compressing = site.node_command("prefill", &flags);
-    compressing.env("OTEL_EXPORTER_OTLP_COMPRESSION", "gzip");
-    let _prefill = traced(compressing, &collector, "grpc").await;
+    let _prefill = node("prefill").await;
     let mut decodes = [node("decode").await, node("decode").await];
     let client = Client::connect(&router.address).await;
     client.wait_until("all have joined", |nodes| nodes.len() == 3).await;

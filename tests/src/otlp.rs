@@ -31,6 +31,7 @@ pub struct Span {
     pub id: String,
     pub parent: String,
     pub has_failed: bool,
+    pub was_compressed: bool,
     /// Nanoseconds since 1970.
     pub time: std::ops::Range<u64>,
     /// Its own and its process's.
@@ -54,7 +55,7 @@ fn entry(pair: &KeyValue) -> (String, String) {
 }
 
 impl Store {
-    fn take(&self, request: ExportTraceServiceRequest) {
+    fn take(&self, request: ExportTraceServiceRequest, was_compressed: bool) {
         for process in request.resource_spans {
             let shared = process.resource.unwrap_or_default().attributes;
             let spans =
@@ -68,6 +69,7 @@ impl Store {
                     time: span.start_time_unix_nano..span.end_time_unix_nano,
                     attributes: shared.iter().chain(&span.attributes).map(entry).collect(),
                     name: span.name,
+                    was_compressed,
                 });
             self.0.send_modify(|all| all.extend(spans));
         }
@@ -80,7 +82,8 @@ impl TraceService for Store {
         &self,
         request: Request<ExportTraceServiceRequest>,
     ) -> Result<Response<ExportTraceServiceResponse>, Status> {
-        self.take(request.into_inner());
+        let was_compressed = request.metadata().contains_key("grpc-encoding");
+        self.take(request.into_inner(), was_compressed);
         Ok(Response::new(ExportTraceServiceResponse::default()))
     }
 }
@@ -98,7 +101,7 @@ impl Collector {
     pub async fn start() -> Self {
         let ((listener, address), store) = (crate::cluster::port().await, Store::default());
         let own = store.clone();
-        let take = async move |body: Bytes| own.take(Message::decode(body).unwrap());
+        let take = async move |body: Bytes| own.take(Message::decode(body).unwrap(), false);
         let service =
             TraceServiceServer::new(store.clone()).accept_compressed(CompressionEncoding::Gzip);
         let routes = Routes::new(service).into_axum_router();

@@ -8,7 +8,7 @@ use serde_json::json;
 use tandem_proto::internal::DecodeRequest;
 use tandem_proto::v1::{FinishReason, GenerateRequest};
 use tandem_router::{Disaggregate, Fronts};
-use tandem_tests::client::{Client, HANG, chat, greedy, ids};
+use tandem_tests::client::{Client, HANG, chat, greedy};
 use tandem_tests::cluster::{Cluster, SETTINGS};
 use tandem_tests::scripted::{END, Scripted, Steps, assets, step};
 use tandem_tests::tiny::Tiny;
@@ -162,9 +162,25 @@ async fn of_connections_that_pile_up_unread_responses_one_is_closed() {
 #[tokio::test]
 async fn a_burst_of_small_requests_on_one_connection_is_served() {
     let (cluster, _node) = cluster(10 * HANG, at_once).await;
-    let requests = vec![greedy(ids([5]), 1); 3000];
-    let responses = cluster.client.generate_all(&requests).await;
-    assert!(responses.iter().all(|response| response.finished.is_some()));
+    let socket = TcpStream::connect(&cluster.grpc).await.unwrap();
+    let (mut client, connection) = h2::client::handshake(socket).await.unwrap();
+    tokio::spawn(connection);
+    let url = format!("http://{}/tandem.v1.Inference/ListModels", cluster.grpc);
+    let mut calls = Vec::new();
+    for _ in 0..5000 {
+        client = timeout(HANG, client.ready()).await.expect("it takes no more calls").unwrap();
+        let request = axum::http::Request::post(&url).header("content-type", "application/grpc");
+        calls.push(client.send_request(request.body(()).unwrap(), false).unwrap());
+    }
+    // As tonic does, it sends the message and then the end. Nothing else runs until all are queued.
+    for (_, body) in &mut calls {
+        body.send_data(vec![0; 5].into(), false).unwrap();
+        body.send_data(Default::default(), true).unwrap();
+    }
+    for (response, _) in calls {
+        let response = timeout(HANG, response).await.unwrap().unwrap();
+        assert_eq!(response.headers().get("grpc-status"), None);
+    }
 }
 
 #[tokio::test]
