@@ -4,8 +4,9 @@
 
 // The bounds free enough registers for the loads of eight splits to be in flight together.
 extern "C" __global__ void __launch_bounds__(128, 1)
-    KERNEL(const Step* __restrict__ step, const float2* __restrict__ partials, u32 query_heads,
+    KERNEL(const Step* __restrict__ step, const float2* partials, u32 query_heads,
            u32 dim, u32 window, void* out, u32 stride, u32 dtype) {
+  await_earlier_kernels();
   const u32 pairs = query_heads * dim / 2, row_blocks = (pairs + blockDim.x - 1) / blockDim.x;
   const u32 row = blockIdx.x / row_blocks, pair = blockIdx.x % row_blocks * blockDim.x + threadIdx.x;
   if (row >= step->rows || pair >= pairs) return;

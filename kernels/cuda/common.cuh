@@ -13,6 +13,14 @@ DEVICE u32 lane() { return threadIdx.x % 32; }
 DEVICE u32 warp() { return threadIdx.x / 32; }
 DEVICE float minus_infinity() { return __uint_as_float(0xff800000u); }
 
+// From Hopper on, a kernel starts while the one before it still runs. Until it has called this, it may
+// write nothing, and read only what no kernel writes: weights and the step's records. Only those may be
+// `const __restrict__`, since the compiler moves such loads across the wait.
+DEVICE void await_earlier_kernels() {
+  await_prerequisite();
+  launch_dependents();
+}
+
 // Rows in one of the precisions BF16, F16 and F32. `stride` is a multiple of 64 values, and the
 // values between a row's end and the next row are zero, so whole vectors may be read.
 struct Rows {

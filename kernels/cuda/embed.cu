@@ -4,10 +4,11 @@
 extern "C" __global__ void KERNEL(const Step* __restrict__ step, const Pick* picks,
                                   const u32* __restrict__ table, u32 dtype, u32 slabs, float* out,
                                   u32 stride) {
+  await_earlier_kernels();
   const u32 row = blockIdx.x;
   if (row >= step->rows) return;
   const u32 token = step->token(row, picks);
-  // The inverse of the packing that product.cuh describes.
+  // The inverse of the packing that gemm.cuh describes.
   const u32* first = table + (u64)(token / 16) * slabs * 256 + token % 16 / 2 * 16 + token % 2;
   float* values = out + (u64)row * stride;
   for (u32 word = threadIdx.x; word < slabs * 16; word += blockDim.x) {

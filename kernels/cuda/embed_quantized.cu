@@ -5,15 +5,18 @@
 extern "C" __global__ void KERNEL(const Step* __restrict__ step, const Pick* picks,
                                   const uint4* __restrict__ codes, const unsigned char* __restrict__ factors,
                                   u32 factor_bytes, u32 inputs, float* out, u32 stride) {
+  await_earlier_kernels();
   if (blockIdx.x >= step->rows) return;
   const u32 token = step->token(blockIdx.x, picks);
   const Quantized table = {codes, factors, factor_bytes, (inputs + 31) / 32};
   for (u32 index = threadIdx.x; index < table.blocks; index += blockDim.x) {
     Block block;
     block.load(table, token / 16, token % 16 / 2, index);
-    UNROLL for (u32 i = 0; i < 32; i++) {
-      const float weight = token % 2 ? block.weight(1, i) : block.weight(0, i);
-      if (32 * index + i < inputs) out[(u64)blockIdx.x * stride + 32 * index + i] = weight;
+    float* values = out + (u64)blockIdx.x * stride + 32 * index;
+    UNROLL for (u32 pair = 0; pair < 16; pair++) {
+      const float2 weights = token % 2 ? block.weights(1, pair) : block.weights(0, pair);
+      if (32 * index + 2 * pair < inputs) values[2 * pair] = weights.x;
+      if (32 * index + 2 * pair + 1 < inputs) values[2 * pair + 1] = weights.y;
     }
   }
 }

@@ -4,8 +4,9 @@
 // change to any one of them changes the hash.
 #include "math.cuh"
 
-extern "C" __global__ void KERNEL(const uint4* __restrict__ layer, const u32* __restrict__ blocks,
+extern "C" __global__ void KERNEL(const uint4* layer, const u32* __restrict__ blocks,
                                   u32 page_size, u64* hashes) {
+  await_earlier_kernels();
   const uint4* page = layer + (u64)blocks[blockIdx.x] * page_size;
   u64 sum = 0;
   for (u32 i = threadIdx.x; i < page_size; i += blockDim.x) {

@@ -1,8 +1,9 @@
 // Rounds rows to bfloat16, into their cells of a pool of states. One block a row.
 #include "step.cuh"
 
-extern "C" __global__ void KERNEL(const Step* __restrict__ step, u32 list, const float* __restrict__ x,
+extern "C" __global__ void KERNEL(const Step* __restrict__ step, u32 list, const float* x,
                                   u32 width, u32 stride, u16* pool, u32 heads, u32 dim) {
+  await_earlier_kernels();
   const u32 cell = step->cell(list, blockIdx.x);
   if (cell == NO_CELL) return;
   const Pages pages(pool, heads, dim);

@@ -3,8 +3,9 @@
 // A sample's a is 16 rows of eight words, its b is 8 columns of eight words, and its c is 16 x 8.
 #include "common.cuh"
 
-extern "C" __global__ void KERNEL(const u32* __restrict__ all_a, const u32* __restrict__ all_b,
+extern "C" __global__ void KERNEL(const u32* all_a, const u32* all_b,
                                   float2* all_c, u32 dtype) {
+  await_earlier_kernels();
   const u32 group = lane() / 4, word = lane() % 4;
   const u32* a = all_a + blockIdx.x * 128 + group * 8 + word;
   const u32* b = all_b + blockIdx.x * 64 + group * 8 + word;

@@ -4,6 +4,7 @@
 
 extern "C" __global__ void KERNEL(uint4* layer, const u32* __restrict__ blocks, uint4* parcel,
                                   u32 pages, u32 page_size, u32 unpacks) {
+  await_earlier_kernels();
   const u32 index = blockIdx.x * blockDim.x + threadIdx.x;
   if (index >= pages * page_size) return;
   uint4* in_pool = layer + (u64)blocks[index / page_size] * page_size + index % page_size;

@@ -1,7 +1,8 @@
 // Rounds fp32 rows to a weight's precision, where their producer did not. One block a row.
 #include "common.cuh"
 
-extern "C" __global__ void KERNEL(const float* __restrict__ x, void* out, u32 stride, u32 dtype) {
+extern "C" __global__ void KERNEL(const float* x, void* out, u32 stride, u32 dtype) {
+  await_earlier_kernels();
   const Rows rounded = {out, stride, dtype};
   const float2* pairs = (const float2*)(x + (u64)blockIdx.x * stride);
   for (u32 i = threadIdx.x; i < stride / 2; i += blockDim.x) {

@@ -1,9 +1,12 @@
-// RMS norm, fused with the rounding to the precision of the product that follows. One block a row.
+// RMS norm, fused with the rounding to the precision of the GEMM that follows. One block a row.
 #include "common.cuh"
 
 extern "C" __global__ void __launch_bounds__(1024)
-    KERNEL(const float* __restrict__ x, const float4* __restrict__ weight, u32 width, float eps,
+    KERNEL(const float* x, const float4* __restrict__ weight, u32 width, float eps,
            void* out, u32 stride, u32 dtype) {
+  // The weight comes from far memory, so its load starts first.
+  const float4 first_weight = 4 * threadIdx.x < width ? weight[threadIdx.x] : make_float4(0, 0, 0, 0);
+  await_earlier_kernels();
   const float4* row = (const float4*)(x + (u64)blockIdx.x * stride);
   float squares = 0.0f;
   for (u32 i = threadIdx.x; 4 * i < width; i += blockDim.x) {
@@ -14,7 +17,8 @@ extern "C" __global__ void __launch_bounds__(1024)
 
   const Rows normed = {out, stride, dtype};
   for (u32 i = threadIdx.x; 4 * i < width; i += blockDim.x) {
-    const float4 v = row[i], w = weight[i];
+    const float4 v = row[i];
+    const float4 w = i == threadIdx.x ? first_weight : weight[i];
     // The padding stays zero even where the scale is not finite.
     auto scaled = [&](u32 j, float v, float w) { return 4 * i + j < width ? v * scale * w : 0.0f; };
     normed.store(blockIdx.x, 4 * i, scaled(0, v.x, w.x), scaled(1, v.y, w.y));

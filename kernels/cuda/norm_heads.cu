@@ -3,6 +3,7 @@
 
 extern "C" __global__ void KERNEL(float* qkv, u32 stride, u32 rows, const float* __restrict__ weights,
                                   u32 weight_stride, u32 query_heads, u32 heads, u32 dim, float eps) {
+  await_earlier_kernels();
   const u32 index = blockIdx.x * (blockDim.x / 32) + warp(), head = index % heads;
   if (index / heads >= rows) return;
   float* x = qkv + (u64)(index / heads) * stride + head * dim;

@@ -1,8 +1,9 @@
 // Copies rows into wider ones, from a column on. One block a row.
 #include "common.cuh"
 
-extern "C" __global__ void KERNEL(const float* __restrict__ x, u32 width, u32 stride,
-                                  float* __restrict__ out, u32 column, u32 out_stride) {
+extern "C" __global__ void KERNEL(const float* x, u32 width, u32 stride,
+                                  float* out, u32 column, u32 out_stride) {
+  await_earlier_kernels();
   for (u32 i = threadIdx.x; i < width; i += blockDim.x) {
     out[(u64)blockIdx.x * out_stride + column + i] = x[(u64)blockIdx.x * stride + i];
   }

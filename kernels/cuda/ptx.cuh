@@ -1,5 +1,5 @@
-// All inline PTX, one instruction to a function. The tests replace this file, and no other, to run
-// the kernels on a CPU.
+// Inline PTX, one instruction to a function. The tests replace this file and ptx_hopper.cuh, and no
+// others, to run the kernels on a CPU.
 #pragma once
 
 typedef unsigned short u16;
@@ -10,7 +10,7 @@ typedef unsigned long long u64;
 
 // A block's shared memory, all of which the launch asks for.
 DEVICE uint4* shared_memory() {
-  extern __shared__ uint4 block_memory[];
+  extern __shared__ __align__(1024) uint4 block_memory[];
   return block_memory;
 }
 
@@ -30,10 +30,18 @@ DEVICE void copy_async(uint4* to, const void* from) {
                : "memory");
 }
 
-// The same, or else writes zeros and reads nothing.
+// Starts to copy 16 bytes, or else writes zeros and reads nothing.
 DEVICE void copy_async_or_zero(uint4* to, const void* from, bool copies) {
   asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(shared_address(to)),
                "l"(__cvta_generic_to_global(from)), "r"(copies ? 16 : 0)
+               : "memory");
+}
+
+// Starts to copy 4 or 8 bytes, or else writes zeros and reads nothing.
+template <typename T>
+DEVICE void copy_word_async(T* to, const T* from, bool copies = true) {
+  asm volatile("cp.async.ca.shared.global [%0], [%1], %2, %3;" ::"r"(shared_address(to)),
+               "l"(__cvta_generic_to_global(from)), "n"(sizeof(T)), "r"(copies ? (u32)sizeof(T) : 0)
                : "memory");
 }
 
@@ -101,4 +109,33 @@ DEVICE float widen_f16(u16 bits) {
   float value;
   asm("cvt.f32.f16 %0, %1;" : "=f"(value) : "h"(bits));
   return value;
+}
+
+// a b + c for both halves, each rounded once to bfloat16.
+DEVICE u32 fma_bf16x2(u32 a, u32 b, u32 c) {
+  u32 pair;
+  asm("fma.rn.bf16x2 %0, %1, %2, %3;" : "=r"(pair) : "r"(a), "r"(b), "r"(c));
+  return pair;
+}
+
+// x & mask | bits in one instruction. With two constants the compiler would take two.
+DEVICE u32 and_or(u32 x, u32 mask, u32 bits) {
+  u32 result;
+  asm("lop3.b32 %0, %1, %2, %3, 0xea;" : "=r"(result) : "r"(x), "r"(mask), "r"(bits));
+  return result;
+}
+
+// Programmatic dependent launch: the next kernel of the stream may start once every block of this
+// one has called this or has ended.
+DEVICE void launch_dependents() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.launch_dependents;");
+#endif
+}
+
+// Waits until the kernel before this one has ended, and its writes are visible.
+DEVICE void await_prerequisite() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.wait;" ::: "memory");
+#endif
 }

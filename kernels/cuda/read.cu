@@ -1,7 +1,8 @@
 // Reads memory as fast as it can be read: the yardstick for bandwidth.
 #include "common.cuh"
 
-extern "C" __global__ void KERNEL(const uint4* __restrict__ memory, u32 count, u32* sink) {
+extern "C" __global__ void KERNEL(const uint4* memory, u32 count, u32* sink) {
+  await_earlier_kernels();
   u32 mixed = 0;
   const u32 threads = gridDim.x * blockDim.x;
   _Pragma("unroll 8") for (u32 i = blockIdx.x * blockDim.x + threadIdx.x; i < count; i += threads) {

@@ -1,8 +1,9 @@
 // Sets rows to their cells of a pool of states, or to zeros. One block a row.
 #include "step.cuh"
 
-extern "C" __global__ void KERNEL(const Step* __restrict__ step, u32 list, float* __restrict__ out,
+extern "C" __global__ void KERNEL(const Step* __restrict__ step, u32 list, float* out,
                                   u32 width, u32 stride, u16* pool, u32 heads, u32 dim) {
+  await_earlier_kernels();
   const u32 cell = step->cell(list, blockIdx.x);
   const Pages pages(pool, heads, dim);
   for (u32 i = threadIdx.x; i < width; i += blockDim.x) {

@@ -113,8 +113,9 @@ DEVICE u32 race(const Logits& logits, u32 likeliest, const Draw& draw) {
 }
 
 extern "C" __global__ void __launch_bounds__(1024, 1)
-    KERNEL(const Step* __restrict__ step, const float* __restrict__ all, u32 stride, u32 width,
-           u32 vocab, const float* __restrict__ all_shaped, u32 shaped_stride, Pick* picks) {
+    KERNEL(const Step* __restrict__ step, const float* all, u32 stride, u32 width,
+           u32 vocab, const float* all_shaped, u32 shaped_stride, Pick* picks) {
+  await_earlier_kernels();
   static_assert(sizeof(Shared) <= SHARED_BYTES, "the launch asks for too little");
   if (blockIdx.x >= step->draws) return;
   const Draw& draw = step->draw(blockIdx.x);

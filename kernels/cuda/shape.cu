@@ -6,8 +6,9 @@
 
 extern "C" __global__ void __launch_bounds__(1024)
     KERNEL(const Step* __restrict__ step, const u32* __restrict__ words,
-           const float* __restrict__ all, u32 stride, u32 vocab, float* all_shaped,
+           const float* all, u32 stride, u32 vocab, float* all_shaped,
            u32 shaped_stride) {
+  await_earlier_kernels();
   if (blockIdx.x >= step->draws) return;
   const Shaping& shaping = step->draw(blockIdx.x).shaping;
   if (shaping.is_empty()) return;

@@ -1,8 +1,9 @@
 // Gives the logits of a trimmed vocabulary their places in the whole one. One thread a place.
 #include "common.cuh"
 
-extern "C" __global__ void KERNEL(const float* __restrict__ x, u32 stride, const float* __restrict__ columns,
-                                  float unlikely, float* __restrict__ out, u32 width, u32 out_stride) {
+extern "C" __global__ void KERNEL(const float* x, u32 stride, const float* __restrict__ columns,
+                                  float unlikely, float* out, u32 width, u32 out_stride) {
+  await_earlier_kernels();
   const u32 row_blocks = (width + blockDim.x - 1) / blockDim.x;
   const u32 row = blockIdx.x / row_blocks, i = blockIdx.x % row_blocks * blockDim.x + threadIdx.x;
   if (i >= width) return;

@@ -17,8 +17,9 @@ DEVICE u16 narrow(const float* x, u32 dim, signed char* to, u32 pitch) {
   return (u16)(scale >> 16);
 }
 
-extern "C" __global__ void KERNEL(const Step* __restrict__ step, const float* __restrict__ qkv,
+extern "C" __global__ void KERNEL(const Step* __restrict__ step, const float* qkv,
                                   u32 stride, u16* layer, u32 query_heads, u32 kv_heads, u32 dim) {
+  await_earlier_kernels();
   const u32 index = blockIdx.x * (blockDim.x / 32) + warp(), head = index % kv_heads;
   if (index / kv_heads >= step->rows) return;
   const Row row = step->row(index / kv_heads);

@@ -29,7 +29,7 @@ mod weight;
 pub use backend::{Backend, DeviceError, Heads};
 pub use batch::{Batch, Draw, Feed, Span};
 pub use kv::{GpuIdentity, KvDtype, KvShape, KvStore, Pages, Region};
-pub use queue::{LaunchLog, Queue};
+pub use queue::{LaunchLog, Queue, TiledOperation};
 pub use reference::Reference;
 pub use shaping::{Edit, Shaping, Words};
 pub use states::{Cell, Cells, UNLIKELY};

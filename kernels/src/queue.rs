@@ -3,7 +3,16 @@
 use std::collections::BTreeMap;
 use std::time::Duration;
 
-use crate::DeviceError;
+use crate::{DeviceError, Format};
+
+/// An operation whose work a backend can divide in several ways.
+#[derive(Clone, Copy, Debug)]
+pub enum TiledOperation {
+    /// With weights in this format.
+    Gemm(Format),
+    /// With a sequence's keys in one block, or split among several.
+    Attention,
+}
 
 /// The order and timing of a backend's work. The defaults suit a device on which an operation has
 /// run when it returns.
@@ -55,13 +64,14 @@ pub trait Queue: Sized + Send + Sync + 'static {
         || 0
     }
 
-    /// Names the ways of dividing work among which the backend chooses. All give the same bits.
-    fn ways(&self) -> Vec<String> {
+    /// Names the tilings of an operation among which the backend chooses. All give the same bits.
+    fn tilings(&self, _operation: TiledOperation) -> Vec<String> {
         Vec::new()
     }
 
-    /// Takes one of those ways wherever it applies, or with `None` chooses again. For checks.
-    fn force(&self, _way: Option<usize>) {}
+    /// Makes every operation that has a tiling with this index take it, or with `None` lets the backend
+    /// choose again. For checks.
+    fn force_tiling(&self, _index: Option<usize>) {}
 
     /// How often each kernel has been launched, on any queue of the device. A CPU has no kernels.
     fn launch_counts(&self) -> BTreeMap<String, u64> {

@@ -75,7 +75,7 @@ async fn a_node_whose_kernels_disagree_with_the_reference_does_not_serve() {
     let plain = Tiny::default().write();
     let act_order = Family::in_folder("quantized/gptq-ordered").folder;
     for (model, find, replace, kernel) in [
-        (&plain, "-(b * sine)", "b * sine", "tandem_rope_store"),
+        (&plain, "-(b[n] * sine[n])", "b[n] * sine[n]", "tandem_rope_store"),
         (&plain, "stored << 16", "stored << 15", "tandem_recall"),
         (&act_order, "stride + order[i]]", "stride + i]", "tandem_reorder"),
     ] {

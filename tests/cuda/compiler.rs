@@ -13,7 +13,7 @@ fn reported(log: &str, words: &str) -> usize {
 fn compile_all(capability: u32) {
     let compiler = Compiler::find(Version(13, 0), None).unwrap();
     let mut spilling = Vec::new();
-    for program in Program::all() {
+    for program in Program::all(capability) {
         let compiled = compiler.compile(&program, capability).unwrap();
         let (name, log) = (&program.name, &compiled.log);
         assert!(

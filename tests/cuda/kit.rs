@@ -96,11 +96,11 @@ impl Report {
     }
 }
 
-/// Codes of five and six bits lose their high bits.
+/// A quantized embedding of an odd size loses its last value.
 fn with_wrong_kernel(machine: Machine) -> Machine {
     machine
-        .with("STAND_IN_FIND", "2 * (bit - 4) + output")
-        .with("STAND_IN_REPLACE", "2 * (bit - 4)")
+        .with("STAND_IN_FIND", "2 * pair < inputs")
+        .with("STAND_IN_REPLACE", "2 * pair + 1 < inputs")
 }
 
 #[tokio::test]
@@ -126,10 +126,9 @@ async fn a_wrong_kernel_a_hang_and_a_missing_nccl_are_named_and_cost_no_other_re
         ["tensor-cores", "timed_out"],
     ]);
     assert_eq!(report.statuses(), statuses);
-    assert!(report.lists(
-        "problems",
-        &["kernels: ", "the reference gives", "tandem_product_quantized_16_u5_"]
-    ));
+    assert!(
+        report.lists("problems", &["kernels: ", "the reference gives", "tandem_embed_quantized_"])
+    );
     assert!(report.lists("problems", &["tensor-cores: ", "the rounding of mma", "killed", "20s"]));
     assert!(
         report.lists("could_not_run", &["nccl: ", "libnccl.so.2 was not found", "nvidia-nccl"])
@@ -144,7 +143,7 @@ async fn a_wrong_kernel_a_hang_and_a_missing_nccl_are_named_and_cost_no_other_re
     assert_eq!(wrong.len() + passed.len(), report.checks("kernels").len());
     for check in &wrong {
         let kernels = check["mismatch"]["kernels"].to_string();
-        assert!(kernels.contains("_u5_") || kernels.contains("_u6_"), "{check}");
+        assert!(kernels.contains("tandem_embed_quantized_"), "{check}");
     }
     let [serving, nccl, timings] =
         ["serving", "nccl", "timings"].map(|stage| report.with_status(stage, "passed"));
@@ -180,7 +179,7 @@ async fn a_wrong_kernel_a_hang_and_a_missing_nccl_are_named_and_cost_no_other_re
         .filter(|check| !check["name"].to_string().contains("same request"));
     let launched = launched.flat_map(|check| check["kernels"].as_array()).flatten();
     let launched = BTreeSet::from_iter(launched.map(|kernel| kernel.as_str().unwrap()));
-    let mut unchecked = Program::all();
+    let mut unchecked = Program::all(90);
     unchecked.retain(|program| !launched.contains(&*program.name));
     assert_eq!(
         Vec::from_iter(unchecked.iter().map(|program| &program.name)),

@@ -10,7 +10,9 @@ use tandem_kernels::{Format, Heads};
 use crate::machine::{Machine, inside, on, open, repository};
 
 /// One multiprocessor, so that a block of attention takes one task after another.
-const GPU: &str = "90:1:4096";
+const HOPPER: &str = "90:1:4096";
+/// It multiplies with `mma` where Hopper has `wgmma`.
+const AMPERE: &str = "80:1:4096";
 
 const BOUNDS: &str = "out of bounds";
 const RACE: &str = "race";
@@ -36,12 +38,12 @@ fn sources() -> Vec<String> {
 }
 
 /// Runs `test` with each change. Returns those that did not fail it for one of their reasons.
-fn survivors(test: &str, changes: &[(&str, &str, &[&str])]) -> Vec<String> {
+fn survivors(gpu: &str, test: &str, changes: &[(&str, &str, &[&str])]) -> Vec<String> {
     let sources = sources().concat();
     let survives = |(find, replace, reasons): &(&str, &str, &[&str])| {
         assert_eq!(sources.matches(find).count(), 1, "{find}");
         let machine =
-            Machine::new(GPU).with("STAND_IN_FIND", find).with("STAND_IN_REPLACE", replace);
+            Machine::new(gpu).with("STAND_IN_FIND", find).with("STAND_IN_REPLACE", replace);
         let output = machine.attempt(test);
         let said = String::from_utf8_lossy(&output.stderr);
         let reason = said.lines().find(|line| reasons.iter().any(|reason| line.contains(reason)));
@@ -52,19 +54,35 @@ fn survivors(test: &str, changes: &[(&str, &str, &[&str])]) -> Vec<String> {
 }
 
 #[test]
-fn the_unchanged_kernels_pass() {
-    on(|| Machine::new(GPU), || check());
+fn the_unchanged_kernels_pass_on_hopper() {
+    on(|| Machine::new(HOPPER), || check());
+}
+
+#[test]
+fn the_unchanged_kernels_pass_on_ampere() {
+    on(|| Machine::new(AMPERE), || check());
 }
 
 #[test]
 fn removing_any_barrier_fails() {
     let Some(test) = inside(|| check()) else { return };
-    let sources = sources();
-    let lines = sources.iter().flat_map(|source| source.lines());
-    let barriers = lines.filter(|line| line.contains("__syncthreads()")).map(str::trim);
-    let changes: Vec<_> = barriers.map(|line| (line, "", &[RACE, "unwritten"][..])).collect();
-    assert!(changes.len() >= 15);
-    assert_eq!(survivors(test, &changes), [""; 0]);
+    let barriers = |sources: &[String]| -> Vec<String> {
+        let lines = sources.iter().flat_map(|source| source.lines());
+        lines
+            .filter(|line| line.contains("__syncthreads()"))
+            .map(|line| line.trim().into())
+            .collect()
+    };
+    let (for_hopper, for_ampere): (Vec<_>, Vec<_>) =
+        sources().into_iter().partition(|source| source.contains("wgmma"));
+    for (gpu, lines, least) in
+        [(HOPPER, barriers(&for_hopper), 4), (AMPERE, barriers(&for_ampere), 15)]
+    {
+        let changes =
+            Vec::from_iter(lines.iter().map(|line| (&**line, "", &[RACE, "unwritten"][..])));
+        assert!(changes.len() >= least);
+        assert_eq!(survivors(gpu, test, &changes), [""; 0]);
+    }
 }
 
 #[test]
@@ -79,7 +97,8 @@ fn breaking_an_index_a_wait_or_an_order_fails() {
         ("b[s][i].z, b[s][i].w", "b[s][i].w, b[s][i].z", &[WRONG]),
         ("(float2*)((float*)to.values +", "(float2*)((float*)to.values + 1 +", &["misaligned"]),
         ("(quarter ^ (row / 2 % 4))", "quarter", &["bank conflict"]),
-        ("sine = cosines[half + i]", "sine = cosines[half + i + 1]", &[WRONG]),
+        ("(piece % 8 ^ key % 8)", "piece % 8", &["bank conflict"]),
+        ("sine[n] = cosines[half + i]", "sine[n] = cosines[half + i + 1]", &[WRONG]),
         ("8 * k + 1 > last", "8 * k > last", &[WRONG]),
         ("key < keys && 8", "8", &[WRONG]),
         ("partial_at(first + split,", "partial_at(first,", &[VARIES]),
@@ -89,7 +108,7 @@ fn breaking_an_index_a_wait_or_an_order_fails() {
         ("logit > 0.0f ? logit /", "logit < 0.0f ? logit /", &[WRONG]),
         ("split_mix(noise, id)", "split_mix(noise, id + 1)", &[WRONG]),
         ("step->draw(blockIdx.x).row", "blockIdx.x", &[WRONG]),
-        ("2 * (bit - 4) + output", "2 * (bit - 4)", &[WRONG]),
+        ("2 * output + pair / 8), at", "pair / 8), at", &[WRONG]),
         ("stride + order[i]]", "stride + i]", &[WRONG]),
         ("2 * i, pair.x, pair.y", "2 * i, pair.y, pair.x", &[VARIES]),
         ("(u16)pack_bf16(value, value)", "(u16)pack_f16(value, value)", &[WRONG]),
@@ -99,7 +118,8 @@ fn breaking_an_index_a_wait_or_an_order_fails() {
         ("blocks[index / page_size]", "blocks[0]", &[WRONG, RACE]),
         ("(u64)v.w << 32 | v.z", "(u64)v.z", &[WRONG]),
         // Waits.
-        ("await_copies<0>();", "await_copies<1>();", &[RACE]),
+        ("await_copies<AHEAD - 1>();", "await_copies<AHEAD>();", &[RACE]),
+        ("await_copies<STAGES - 1>();", "await_copies<STAGES>();", &[RACE]),
         (
             "first.multiply_into(sums);\n      await_copies<STAGES - 2>();",
             "first.multiply_into(sums);",
@@ -113,5 +133,29 @@ fn breaking_an_index_a_wait_or_an_order_fails() {
             &[VARIES],
         ),
     ];
-    assert_eq!(survivors(test, changes), [""; 0]);
+    assert_eq!(survivors(AMPERE, test, changes), [""; 0]);
+}
+
+#[test]
+fn removing_a_wait_or_a_fence_of_hoppers_asynchronous_work_fails() {
+    let Some(test) = inside(|| check()) else { return };
+    let changes: &[(&str, &str, &[&str])] = &[
+        // TMA and its mbarriers.
+        ("mbarrier_wait(mbarrier_of(stage), parity);", "", &[RACE]),
+        ("parity ^= stage == 0;", "", &[RACE]),
+        ("fence_async_proxy();  // TMA may use the mbarriers.", "", &["proxy fence"]),
+        ("fence_async_proxy();  // wgmma may read", "//", &["proxy fence"]),
+        // wgmma.
+        ("pin(a);\n  wgmma_fence();", "", &["wgmma fence"]),
+        ("wgmma_wait<1>();", "wgmma_wait<2>();", &[RACE, WRONG, VARIES]),
+        ("wgmma_wait<0>();  // The split is summed.", "", &[RACE, WRONG, VARIES]),
+        ("wgmma_wait<0>();  // The scores are there.", "", &[RACE, WRONG]),
+        ("wgmma_wait<0>();  // The sums are there.", "", &[RACE, WRONG]),
+        ("within % 4 * 2", "within % 4", &[WRONG, VARIES]),
+        // Programmatic dependent launch.
+        ("await_earlier_kernels();\n  const float4* row", "const float4* row", &["kernel before"]),
+        ("await_earlier_kernels();\n  // How many steps", "//", &["kernel before"]),
+        ("await_earlier_kernels();\n    tiles.start", "tiles.start", &["kernel before"]),
+    ];
+    assert_eq!(survivors(HOPPER, test, changes), [""; 0]);
 }

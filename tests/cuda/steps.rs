@@ -62,7 +62,7 @@ fn short_steps_are_replayed_and_drafting_waits_once() {
                 let calls = trace.calls();
                 assert_nothing_is_made(&calls);
                 assert_eq!(
-                    (calls.count("cuGraphLaunch"), calls.count("cuLaunchKernel")),
+                    (calls.count("cuGraphLaunch"), calls.count("cuLaunchKernelEx")),
                     (2 * drafted, 0)
                 );
                 let last_start =
@@ -73,7 +73,7 @@ fn short_steps_are_replayed_and_drafting_waits_once() {
                 assert_eq!(engine.verify(&work, &mut |_, _| {}).unwrap()[0].len(), 1 + drafted);
                 let calls = trace.calls();
                 assert_nothing_is_made(&calls);
-                assert_eq!((calls.count("cuGraphLaunch"), calls.count("cuLaunchKernel")), (2, 0));
+                assert_eq!((calls.count("cuGraphLaunch"), calls.count("cuLaunchKernelEx")), (2, 0));
                 assert!(calls.count("cuEventElapsedTime") == 2 && engine.device_time() > before);
                 start += known;
             }
@@ -122,7 +122,7 @@ fn a_trimmed_draft_allocates_nothing_in_its_steps_and_a_dropped_one_frees_its_me
                     .unwrap();
                 let (calls, before) = (trace.calls(), gpu.free_memory().unwrap().unwrap());
                 assert_nothing_is_made(&calls);
-                assert_eq!(calls.count("cuLaunchKernel"), 0);
+                assert_eq!(calls.count("cuLaunchKernelEx"), 0);
                 engine.drop_draft().unwrap();
                 assert_eq!(gpu.free_memory().unwrap().unwrap() >= before + weights, has_draft);
             }
@@ -174,7 +174,7 @@ fn a_layer_is_exported_on_another_stream_while_the_next_is_on_the_device() {
             let (mut early, mut launched) = (Vec::new(), Vec::new());
             let work = [TargetWork::new(chunk(0, 320, &blocks), &[], None)];
             let mut export = |_, layer| {
-                launched.push(trace.calls().count("cuLaunchKernel"));
+                launched.push(trace.calls().count("cuLaunchKernelEx"));
                 let next = (layer < 2).then(|| read(layer + 1));
                 early.push((read(layer), next));
                 assert_nothing_is_made(&trace.calls());

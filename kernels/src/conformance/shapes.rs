@@ -1,4 +1,4 @@
-//! The same checks at a model's full size, under every way of dividing the work.
+//! The same checks at a model's full size, under every tiling.
 //!
 //! The reference is far too slow for a real weight. So weights and inputs repeat a few random rows,
 //! the reference multiplies those, and every output of the backend is compared.
@@ -12,13 +12,13 @@ use super::cases::staged;
 use super::compare::{Error, Output, Precision, Recorder};
 use super::{SEED, random_rows, repeated, rounded, stored, values};
 use crate::{Backend, Batch, DeviceError, Dtype, Feed, Format, Heads, HostMatrix};
-use crate::{KvShape, KvStore, Reference};
+use crate::{KvShape, KvStore, Reference, TiledOperation};
 
 /// Primes, so that no tile's edge meets them in step.
 const OUTPUT_PERIOD: usize = 61;
 const ROW_PERIOD: usize = 5;
 
-/// Rows under a forced way: more than two of the smaller tiles, and no multiple of any.
+/// Rows under a forced tiling: more than two of the smaller tiles, and no multiple of any.
 const FORCED_ROWS: usize = 70;
 
 /// The shape of a weight.
@@ -178,8 +178,8 @@ pub fn check_weight<B: Backend>(
         let name = format!("product of {rows} rows");
         product.run(backend, &name, rows, mode)?.check_same_bits(&first)?;
     }
-    for (way, tiling) in backend.ways().iter().enumerate() {
-        backend.force(Some(way));
+    for (index, tiling) in backend.tilings(TiledOperation::Gemm(shape.format)).iter().enumerate() {
+        backend.force_tiling(Some(index));
         let name = format!("product of {FORCED_ROWS} rows by {tiling}");
         product.run(backend, &name, FORCED_ROWS, Mode::Plain)?.check_same_bits(&first)?;
     }
@@ -273,8 +273,8 @@ pub fn check_attention<B: Backend>(backend: &B, heads: Heads, tolerance: f32) ->
     let first = recorder.values("prefill", Precision::Attention, values);
     first.check_against_reference(&want, tolerance)?;
 
-    for way in (0..backend.ways().len()).map(Some).chain([None]) {
-        backend.force(way);
+    for index in (0..backend.tilings(TiledOperation::Attention).len()).map(Some).chain([None]) {
+        backend.force_tiling(index);
         let values = attention.run(backend, &PROBES, windows)?.concat();
         recorder
             .values("a step after prefill", Precision::Exact, values)

@@ -129,11 +129,13 @@ pub fn checks() -> Vec<Check> {
 pub fn quantized_checks(rotates: bool) -> Vec<Check> {
     let weight =
         |scheme: usize, inputs| Weight::new(Format::Quantized(schemes()[scheme]), inputs, 35);
-    let weights = vec![
+    let mut weights = vec![
         weight(0, 1200),
         Weight { is_gated: true, ..weight(5, 330) },
         Weight { has_act_order: true, ..weight(1, 320) },
     ];
+    // Each scheme has kernels of its own for each tiling.
+    weights.extend([2, 3, 4, 6, 7].map(|scheme| weight(scheme, 150)));
     let heads = Heads { query: 2, kv: 1, dim: 128 };
     let shapes = Shapes { weights, heads, hidden_size: 5, logits: 40, vocab: 40, rows: 70 };
     [of_cases(quantized_cases(rotates), KvDtype::Int8), shape_checks(&shapes, KvDtype::Int8)]

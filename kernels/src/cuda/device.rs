@@ -42,7 +42,9 @@ impl Device {
     /// Loads these programs, after compiling side by side those that no cache has.
     pub fn kernels(&self, programs: &[Program]) -> Result<Vec<Arc<Kernel>>, DeviceError> {
         let mut kernels = self.kernels.lock();
-        let missing: Vec<_> = programs.iter().filter(|p| !kernels.contains_key(&p.name)).collect();
+        let mut missing: Vec<_> =
+            programs.iter().filter(|p| !kernels.contains_key(&p.name)).collect();
+        missing.dedup_by_key(|program| &program.name);
         let cubins: Vec<_> = std::thread::scope(|scope| {
             let compile =
                 |program| scope.spawn(move || self.compiler.cubin(program, self.gpu.capability));
@@ -50,10 +52,15 @@ impl Device {
             jobs.into_iter().map(|job| job.join().expect("compiling does not panic")).collect()
         });
         for (program, cubin) in missing.into_iter().zip(cubins) {
-            let kernel = Kernel::load(&self.context, program, &cubin?)?;
+            let kernel =
+                Kernel::load(&self.context, program, &cubin?, self.gpu.has_dependent_launch())?;
             kernels.insert(program.name.clone(), Arc::new(kernel));
         }
         Ok(programs.iter().map(|program| Arc::clone(&kernels[&program.name])).collect())
+    }
+
+    pub fn kernel(&self, program: Program) -> Result<Arc<Kernel>, DeviceError> {
+        Ok(self.kernels(&[program])?.remove(0))
     }
 
     pub fn launch_counts(&self) -> BTreeMap<String, u64> {

@@ -48,13 +48,13 @@ impl Kv {
     ) -> Result<Self, DeviceError> {
         let (context, page) = (&device.context, page_bytes(shape.heads, dtype));
         let bytes = (shape.layers * shape.blocks.0).saturating_mul(page);
+        let attention = Program::attention(shape.heads.dim, dtype, device.gpu.capability);
         Ok(Self {
             parcel: Mutex::new(Parcel::new(device, page, shape.blocks)?),
-            attention: device.kernels(&[Program::attention(shape.heads.dim, dtype)])?.remove(0),
+            attention: device.kernel(attention)?,
             store: (dtype == KvDtype::Int8)
-                .then(|| device.kernels(&[Program::store_narrow()]))
-                .transpose()?
-                .and_then(|mut kernels| kernels.pop()),
+                .then(|| device.kernel(Program::store_narrow()))
+                .transpose()?,
             memory: Memory::new(context, bytes)?,
             shape,
             dtype,

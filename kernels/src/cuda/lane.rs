@@ -66,6 +66,7 @@ impl Lane {
         self.recorded.push(Launch::new(kernel, grid, arguments));
         self.named.extend(arguments.iter().filter_map(|argument| match argument {
             Argument::Memory(memory, _) => Some(Arc::clone(memory)),
+            Argument::TensorMap(map) => Some(Arc::clone(&map.memory)),
             Argument::Word(_) => None,
         }));
     }

@@ -12,6 +12,7 @@ use cudarc::driver::sys::{self, CUfunction_attribute, CUresult};
 
 use super::driver::{Context, Handle, Memory, Stream, explain};
 use super::program::Program;
+use super::tensor_map::TensorMap;
 use crate::DeviceError;
 
 const MAX_ARGUMENTS: usize = 14;
@@ -23,6 +24,8 @@ pub struct Kernel {
     function: Handle<sys::CUfunc_st>,
     pub threads: u32,
     shared_bytes: u32,
+    /// Whether it is launched as a programmatic dependent of the kernel before it.
+    starts_early: bool,
     launches: AtomicU64,
 }
 
@@ -31,6 +34,7 @@ impl Kernel {
         context: &Arc<Context>,
         program: &Program,
         cubin: &[u8],
+        starts_early: bool,
     ) -> Result<Self, DeviceError> {
         let mut module = null_mut();
         context.health()?;
@@ -55,6 +59,7 @@ impl Kernel {
             function: Handle(null_mut()),
             threads,
             shared_bytes,
+            starts_early,
             launches: AtomicU64::new(0),
         };
         let name = CString::new(&*program.name).expect("a kernel's name has no NUL");
@@ -90,6 +95,8 @@ pub enum Argument<'a> {
     Word(u32),
     /// An address at this offset.
     Memory(&'a Arc<Memory>, usize),
+    /// Only as the last argument.
+    TensorMap(&'a TensorMap),
 }
 
 impl From<usize> for Argument<'_> {
@@ -126,15 +133,23 @@ pub struct Launch {
     /// The driver reads as many of each one's low bytes as the kernel's parameter has.
     arguments: [u64; MAX_ARGUMENTS],
     count: usize,
+    /// One more argument, after those.
+    tensor_map: Option<[u64; 16]>,
+    starts_early: bool,
 }
 
 impl Launch {
     pub fn new(kernel: &Kernel, [blocks, threads]: [usize; 2], given: &[Argument<'_>]) -> Self {
+        let (given, tensor_map) = match given {
+            [others @ .., Argument::TensorMap(map)] => (others, Some(map.encoded)),
+            _ => (given, None),
+        };
         let mut arguments = [0; MAX_ARGUMENTS];
         for (slot, argument) in arguments[..given.len()].iter_mut().zip(given) {
             *slot = match argument {
                 Argument::Word(word) => u64::from(*word),
                 Argument::Memory(memory, offset) => memory.at(*offset, 0),
+                Argument::TensorMap(_) => panic!("a tensor map is the last argument"),
             };
         }
         assert!(blocks <= i32::MAX as usize && threads <= kernel.threads as usize);
@@ -146,15 +161,20 @@ impl Launch {
             shared_bytes: kernel.shared_bytes,
             arguments,
             count: given.len(),
+            tensor_map,
+            starts_early: kernel.starts_early,
         }
     }
 
     /// Lends the launch in the driver's form. The driver copies the arguments during its call.
     fn with_parameters<R>(&self, call: impl FnOnce(&sys::CUDA_KERNEL_NODE_PARAMS) -> R) -> R {
         // One longer than any list, so that it always ends with a null.
-        let mut pointers = [null_mut::<c_void>(); MAX_ARGUMENTS + 1];
+        let mut pointers = [null_mut::<c_void>(); MAX_ARGUMENTS + 2];
         for (pointer, argument) in pointers.iter_mut().zip(&self.arguments[..self.count]) {
             *pointer = std::ptr::from_ref(argument).cast_mut().cast();
+        }
+        if let Some(map) = &self.tensor_map {
+            pointers[self.count] = map.as_ptr().cast_mut().cast();
         }
         call(&sys::CUDA_KERNEL_NODE_PARAMS {
             func: std::ptr::with_exposed_provenance_mut(self.function),
@@ -173,27 +193,60 @@ impl Launch {
     }
 
     pub fn start(&self, stream: &Stream) -> Result<(), DeviceError> {
-        let Self { blocks, threads, shared_bytes, .. } = *self;
+        let mut starts_early = sys::CUlaunchAttribute {
+            id: sys::CUlaunchAttributeID::CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION,
+            pad: [0; 4],
+            value: sys::CUlaunchAttributeValue { programmaticStreamSerializationAllowed: 1 },
+        };
+        let config = sys::CUlaunchConfig {
+            gridDimX: self.blocks,
+            gridDimY: 1,
+            gridDimZ: 1,
+            blockDimX: self.threads,
+            blockDimY: 1,
+            blockDimZ: 1,
+            sharedMemBytes: self.shared_bytes,
+            hStream: stream.raw.0,
+            attrs: &mut starts_early,
+            numAttrs: self.starts_early.into(),
+        };
         self.with_parameters(|node| {
             // SAFETY: the arguments are the kernel's, and the queue keeps their memory alive.
             stream.context.call("starting a kernel", || unsafe {
-                let (function, arguments, raw) = (node.func, node.kernelParams, stream.raw.0);
-                let extra = null_mut();
-                sys::cuLaunchKernel(
-                    function,
-                    blocks,
-                    1,
-                    1,
-                    threads,
-                    1,
-                    1,
-                    shared_bytes,
-                    raw,
-                    arguments,
-                    extra,
-                )
+                sys::cuLaunchKernelEx(&config, node.func, node.kernelParams, null_mut())
             })
         })
+    }
+
+    /// Adds the launch to a graph that this thread is building, after the node `last` unless that is null.
+    fn add_to_graph(
+        &self,
+        context: &Context,
+        graph: sys::CUgraph,
+        last: sys::CUgraphNode,
+    ) -> Result<sys::CUgraphNode, DeviceError> {
+        let mut node = null_mut();
+        let waits = !last.is_null() && !self.starts_early;
+        let after = if waits { &raw const last } else { std::ptr::null() };
+        self.with_parameters(|parameters| {
+            // SAFETY: the graph is this thread's alone, and `after` has as many nodes as given.
+            context.call("making a graph", || unsafe {
+                sys::cuGraphAddKernelNode_v2(&mut node, graph, after, waits.into(), parameters)
+            })
+        })?;
+        if !last.is_null() && self.starts_early {
+            let edge = sys::CUgraphEdgeData {
+                from_port: sys::CU_GRAPH_KERNEL_NODE_PORT_PROGRAMMATIC as u8,
+                to_port: 0,
+                type_: sys::CUgraphDependencyType::CU_GRAPH_DEPENDENCY_TYPE_PROGRAMMATIC as u8,
+                reserved: [0; 5],
+            };
+            // SAFETY: both nodes are in the graph, and each list has one element.
+            context.call("making a graph", || unsafe {
+                sys::cuGraphAddDependencies_v2(graph, &last, &node, &edge, 1)
+            })?;
+        }
+        Ok(node)
     }
 }
 
@@ -216,17 +269,9 @@ impl Graph {
         let (mut graph, mut executable) = (null_mut(), null_mut());
         // SAFETY: it writes one pointer.
         context.call("making a graph", || unsafe { sys::cuGraphCreate(&mut graph, 0) })?;
-        let chained = launches.iter().try_fold(null_mut(), |last: sys::CUgraphNode, launch| {
-            let (mut node, waits) = (null_mut(), !last.is_null());
-            let after = if waits { &raw const last } else { std::ptr::null() };
-            launch.with_parameters(|parameters| {
-                // SAFETY: the graph is this thread's alone, and `after` has as many nodes as given.
-                context.call("making a graph", || unsafe {
-                    sys::cuGraphAddKernelNode_v2(&mut node, graph, after, waits.into(), parameters)
-                })
-            })?;
-            Ok(node)
-        });
+        let chained = launches
+            .iter()
+            .try_fold(null_mut(), |last, launch| launch.add_to_graph(context, graph, last));
         let made = chained.and_then(|_| {
             // SAFETY: the graph is complete, and it writes one pointer.
             context.allocate((&context.name, size_of_val(&*launches)), || unsafe {

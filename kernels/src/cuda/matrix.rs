@@ -1,13 +1,14 @@
-//! Weights in the layout that `product.cuh` describes.
+//! Weights in the layout that `gemm.cuh` describes.
 
 use std::sync::Arc;
 
 use super::driver::Memory;
 use super::lane::{BUFFER_BYTES, Lane};
 use super::launch::Kernel;
-use super::quantized::Quantized;
+use super::quantized::{self, Quantized};
 use super::rows::stride;
-use super::tiling::{SLAB_BYTES, Size, TILE_OUTPUTS};
+use super::tiling::{SLAB_BYTES, Size, TILE_OUTPUTS, Variant};
+use crate::quant::BLOCK;
 use crate::{DeviceError, Dtype};
 
 const TILE_SLAB_BYTES: usize = TILE_OUTPUTS * SLAB_BYTES;
@@ -17,18 +18,44 @@ const _: () = assert!(BUFFER_BYTES.is_multiple_of(TILE_SLAB_BYTES));
 pub struct Matrix {
     pub(super) inputs: usize,
     pub(super) is_gated: bool,
-    /// Each run of outputs that are stored alike, with their number, which is doubled if gated.
-    pub(super) pieces: Vec<(usize, Piece)>,
+    pub(super) pieces: Vec<Piece>,
 }
 
-pub(super) enum Piece {
+/// A run of outputs that are stored alike.
+pub(super) struct Piece {
+    /// Doubled if the weight is gated.
+    pub(super) outputs: usize,
+    pub(super) values: Values,
+    /// Each variant of the GEMM, with its kernel.
+    pub(super) gemms: Vec<(Variant, Arc<Kernel>)>,
+}
+
+pub(super) enum Values {
     Plain(Plain),
     Quantized(Quantized),
 }
 
 impl Matrix {
     pub(super) fn outputs(&self) -> usize {
-        self.pieces.iter().map(|(outputs, _)| outputs).sum()
+        self.pieces.iter().map(|piece| piece.outputs).sum()
+    }
+
+    /// The size of one piece's GEMM with so many rows.
+    pub(super) fn size(&self, piece: &Piece, rows: usize) -> Size {
+        let outputs = piece.outputs;
+        match &piece.values {
+            Values::Plain(plain) => {
+                let slabs = slabs(self.inputs, plain.dtype);
+                let splits = if self.is_gated { 1 } else { splits(outputs, slabs) };
+                Size { rows, outputs, slabs, splits }
+            }
+            Values::Quantized(_) => Size {
+                rows,
+                outputs,
+                slabs: self.inputs.div_ceil(BLOCK),
+                splits: quantized::SPLITS,
+            },
+        }
     }
 }
 
@@ -36,21 +63,15 @@ impl Matrix {
 pub(super) struct Plain {
     pub(super) memory: Arc<Memory>,
     pub(super) dtype: Dtype,
-    inputs: usize,
-    outputs: usize,
-    is_gated: bool,
-    /// One for each tiling.
-    pub(super) kernels: Vec<Arc<Kernel>>,
 }
 
 impl Plain {
     /// Packs one row for each output, straight into the buffers that go to the device.
     pub(super) fn pack(
         lane: &mut Lane,
-        (dtype, inputs): (Dtype, usize),
+        dtype: Dtype,
+        inputs: usize,
         rows: &[&[u8]],
-        is_gated: bool,
-        kernels: Vec<Arc<Kernel>>,
     ) -> Result<Self, DeviceError> {
         let slabs = slabs(inputs, dtype);
         let bytes = rows.len().div_ceil(TILE_OUTPUTS) * slabs * TILE_SLAB_BYTES;
@@ -61,17 +82,7 @@ impl Plain {
                 pack_slab(&rows[unit / slabs * TILE_OUTPUTS..], unit % slabs * SLAB_BYTES, to);
             }
         })?;
-        Ok(Self { memory, dtype, inputs, outputs: rows.len(), is_gated, kernels })
-    }
-
-    pub(super) fn size(&self, rows: usize) -> Size {
-        let (outputs, slabs) = (self.outputs, slabs(self.inputs, self.dtype));
-        Size {
-            rows,
-            outputs,
-            slabs,
-            splits: if self.is_gated { 1 } else { splits(outputs, slabs) },
-        }
+        Ok(Self { memory, dtype })
     }
 }
 

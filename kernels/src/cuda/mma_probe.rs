@@ -123,7 +123,7 @@ impl Operands {
     pub fn multiply(&self, cuda: &Cuda) -> Result<Vec<u8>, DeviceError> {
         assert_eq!(self.b.len(), self.samples() * COLUMNS * DEPTH_BYTES);
         assert_eq!(self.c.len(), self.samples() * ROWS * COLUMNS * size_of::<f32>());
-        let kernel = cuda.device.kernels(&[Program::mma_probe()])?.remove(0);
+        let kernel = cuda.device.kernel(Program::mma_probe())?;
         let lane = &mut *cuda.lane.lock();
         let mut upload = |bytes: &[u8]| {
             let memory = Memory::new(&cuda.device.context, bytes.len())?;

@@ -8,6 +8,7 @@ mod compile;
 mod conveyor;
 mod device;
 mod driver;
+mod gemm;
 mod kv;
 mod lane;
 mod launch;
@@ -18,13 +19,14 @@ mod nvrtc;
 mod operations;
 mod parcel;
 pub mod probe;
-mod products;
 mod program;
 mod quantized;
 mod rows;
 mod step;
 mod system;
+mod tensor_map;
 mod tiling;
+mod tiling_choice;
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -41,8 +43,8 @@ use self::lane::Lane;
 use self::launch::Kernel;
 pub use self::program::Program;
 pub use self::system::{Driver, Gpu, Version};
-use self::tiling::Way;
-use crate::{DeviceError, KvDtype, Queue};
+use self::tiling::Variant;
+use crate::{DeviceError, KvDtype, Queue, TiledOperation};
 
 /// How far a result may be from the reference's, relative to the size of its kind. Attention is the
 /// furthest: its weights are rounded to bfloat16 for the tensor cores.
@@ -52,9 +54,9 @@ pub const TOLERANCE: f32 = 0.02;
 pub struct Cuda {
     /// First, so that its work is finished before anything else is dropped.
     lane: Mutex<Lane>,
-    forced: Mutex<Option<Way>>,
-    /// For products whose splits have blocks of their own.
-    partials: Arc<Memory>,
+    forced_tiling: Mutex<Option<usize>>,
+    /// Scratch memory of one GEMM: the sums of its splits, or its interleaved rows.
+    workspace: Arc<Memory>,
     arrivals: Arc<Memory>,
     common: Common,
     kv_dtype: KvDtype,
@@ -91,10 +93,10 @@ impl Cuda {
         let mut next = || kernels.next().expect("each program gives a kernel");
         let mut lane = Lane::new(&device.context)?;
         Ok(Self {
-            partials: Memory::new(&device.context, tiling::PARTIAL_BYTES)?,
+            workspace: Memory::new(&device.context, tiling::WORKSPACE_BYTES)?,
             arrivals: lane.zeroed(tiling::ARRIVALS * size_of::<u32>())?,
             lane: Mutex::new(lane),
-            forced: Mutex::default(),
+            forced_tiling: Mutex::default(),
             kv_dtype: KvDtype::default(),
             common: Common {
                 embed: next(),
@@ -176,12 +178,19 @@ impl Queue for Cuda {
         Some(self.lane.lock().time)
     }
 
-    fn ways(&self) -> Vec<String> {
-        Way::all().map(Way::name).collect()
+    fn tilings(&self, operation: TiledOperation) -> Vec<String> {
+        match operation {
+            TiledOperation::Gemm(format) => {
+                Variant::all(format, self.gpu().capability).into_iter().map(Variant::name).collect()
+            }
+            TiledOperation::Attention => {
+                Vec::from(step::FORCED_SPREADS.map(|(name, _)| name.into()))
+            }
+        }
     }
 
-    fn force(&self, way: Option<usize>) {
-        *self.forced.lock() = way.and_then(|index| Way::all().nth(index));
+    fn force_tiling(&self, index: Option<usize>) {
+        *self.forced_tiling.lock() = index;
     }
 
     fn launch_counts(&self) -> BTreeMap<String, u64> {

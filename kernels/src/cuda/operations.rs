@@ -15,8 +15,8 @@ use super::launch::{Argument, Kernel, arguments};
 use super::matrix::Matrix;
 use super::program::Ending;
 use super::rows::{Rows, covered};
-use super::step::{Pick, Room, Spread, Step};
-use super::tiling::{self, Way};
+use super::step::{FORCED_SPREADS, Pick, Room, Spread, Step};
+use super::tiling;
 use crate::{Backend, Batch, Cells, DeviceError, Dtype, Heads, HostMatrix};
 use crate::{KvDtype, KvShape, KvStore, UNLIKELY};
 
@@ -123,12 +123,12 @@ impl Backend for Cuda {
         let angles = context * super::rows::stride(heads.dim) * size_of::<f32>();
         let shaped = covered(rows) * super::rows::stride(vocab) * size_of::<f32>();
         let room = self.room(rows, context, heads).bytes();
-        (room + angles + shaped + tiling::PARTIAL_BYTES + UNSEEN) as u64
+        (room + angles + shaped + tiling::WORKSPACE_BYTES + UNSEEN) as u64
     }
 
     fn matrix(&self, parts: &[HostMatrix<'_>]) -> Result<Matrix, DeviceError> {
         let pack = |alike: &[HostMatrix<'_>]| {
-            self.pack(alike[0], &Vec::from_iter(alike.iter().flat_map(HostMatrix::rows)), false)
+            self.pack(alike[0], &Vec::from_iter(alike.iter().flat_map(HostMatrix::rows)))
         };
         let pieces = parts.chunk_by(HostMatrix::is_like).map(pack).collect::<Result<_, _>>()?;
         Ok(Matrix { inputs: parts[0].inputs, is_gated: false, pieces })
@@ -137,7 +137,7 @@ impl Backend for Cuda {
     fn gated_matrix(&self, gate: HostMatrix, up: HostMatrix) -> Result<Matrix, DeviceError> {
         let pairs = gate.rows().zip(up.rows()).flat_map(|(gate, up)| [gate, up]);
         assert!(gate.is_like(&up));
-        let pieces = vec![self.pack(gate, &Vec::from_iter(pairs), true)?];
+        let pieces = vec![self.pack(gate, &Vec::from_iter(pairs))?];
         Ok(Matrix { inputs: gate.inputs, is_gated: true, pieces })
     }
 
@@ -174,9 +174,8 @@ impl Backend for Cuda {
     }
 
     fn stage(&self, batch: &Batch, step: &mut Step) {
-        let spread = match *self.forced.lock() {
-            Some(Way { is_spread: true, .. }) => Spread::Always,
-            Some(_) => Spread::Never,
+        let spread = match self.forced_tiling.lock().and_then(|index| FORCED_SPREADS.get(index)) {
+            Some((_, forced)) => *forced,
             None => Spread::ToFill(RESIDENT_BLOCKS * self.gpu().multiprocessors),
         };
         self.defer(step.stage(&mut self.lane.lock(), batch, spread));

@@ -40,8 +40,8 @@ impl Parcel {
             pool,
             device: Memory::new(&device.context, bytes)?,
             host: Pinned::new(&device.context, bytes)?,
-            mover: device.kernels(&[Program::move_pages()])?.remove(0),
-            hasher: device.kernels(&[Program::hash_pages()])?.remove(0),
+            mover: device.kernel(Program::move_pages())?,
+            hasher: device.kernel(Program::hash_pages())?,
         })
     }
 

@@ -19,7 +19,7 @@ use crate::{Backend, DeviceError, Dtype, HostMatrix, Queue};
 /// Bytes a second that the GPU reads, at the best of several grids. `bytes` should be far more than
 /// its cache holds.
 pub fn bandwidth(cuda: &Cuda, bytes: usize) -> Result<f64, DeviceError> {
-    let kernel = cuda.device.kernels(&[Program::read()])?.remove(0);
+    let kernel = cuda.device.kernel(Program::read())?;
     let lane = &mut *cuda.lane.lock();
     let (memory, sink) = (Memory::new(&cuda.device.context, bytes)?, lane.zeroed(4)?);
     // Random bytes, as weights are: zeros take less power, and can be faster.
@@ -113,7 +113,7 @@ impl<'a> LibraryProduct<'a> {
         self.operation = lt::create_matmul_desc(compute, cudaDataType::CUDA_R_32F)?;
         self.preference = lt::create_matmul_pref()?;
 
-        let (transposed, room) = (1i32, self.cuda.partials.bytes as u64);
+        let (transposed, room) = (1i32, self.cuda.workspace.bytes as u64);
         let transposes = sys::cublasLtMatmulDescAttributes_t::CUBLASLT_MATMUL_DESC_TRANSA;
         let limit =
             sys::cublasLtMatmulPreferenceAttributes_t::CUBLASLT_MATMUL_PREF_MAX_WORKSPACE_BYTES;
@@ -156,7 +156,7 @@ impl<'a> LibraryProduct<'a> {
     pub fn submit(&self, algorithm: usize, repeats: usize) -> Result<(), DeviceError> {
         let address =
             |memory: &Memory| std::ptr::without_provenance_mut::<c_void>(memory.at(0, 0) as usize);
-        let ([weight, x, out], workspace) = (self.layouts, &self.cuda.partials);
+        let ([weight, x, out], workspace) = (self.layouts, &self.cuda.workspace);
         let (one, zero) = (1f32, 0f32);
         self.cuda.lane.lock().timed(|lane| {
             // SAFETY: the layouts describe this memory, which outlives the work: `drop` waits for it.

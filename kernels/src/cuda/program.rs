@@ -3,11 +3,14 @@
 use tandem_domain::{BLOCK_TOKENS, MAX_TOP_LOGPROBS};
 
 use super::step::SPLIT_KEYS;
-use super::tiling::TILINGS;
-use crate::{Dtype, KvDtype, MAX_HEAD_DIM, conformance};
+use super::tiling::Tiling;
+use crate::{Dtype, Format, KvDtype, MAX_HEAD_DIM, conformance};
 
 /// The shared memory that a block can have on every GPU from Ampere on.
 pub const MAX_SHARED_BYTES: usize = 99 << 10;
+
+/// Hopper's compute capability. No other architecture has `wgmma`.
+pub const HOPPER: u32 = 90;
 
 macro_rules! sources {
     ($($name:literal),*) => { &[$(($name, include_str!(concat!("../../cuda/", $name)))),*] };
@@ -19,7 +22,10 @@ pub const HEADERS: &[(&str, &str)] = sources![
     "common.cuh",
     "math.cuh",
     "step.cuh",
-    "product.cuh",
+    "gemm.cuh",
+    "kv_tiles.cuh",
+    "ptx_hopper.cuh",
+    "wgmma.cuh",
     "attention.cuh",
     "quantized.cuh"
 ];
@@ -32,7 +38,12 @@ const SOURCES: &[(&str, &str)] = sources![
     "embed_quantized.cu",
     "gate.cu",
     "gather.cu",
+    "gemm_quantized.cu",
+    "gemm_skinny.cu",
+    "gemm_tiled.cu",
+    "gemm_wgmma.cu",
     "hash_pages.cu",
+    "interleave_blocks.cu",
     "keep.cu",
     "mma_probe.cu",
     "move_pages.cu",
@@ -40,9 +51,6 @@ const SOURCES: &[(&str, &str)] = sources![
     "norm.cu",
     "norm_heads.cu",
     "paste.cu",
-    "product_quantized.cu",
-    "product_thin.cu",
-    "product_wide.cu",
     "read.cu",
     "recall.cu",
     "reorder.cu",
@@ -53,7 +61,7 @@ const SOURCES: &[(&str, &str)] = sources![
     "store_narrow.cu"
 ];
 
-/// What a product does with its sums.
+/// What a GEMM does with its sums.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Ending {
     Set,
@@ -81,7 +89,6 @@ impl Program {
         [threads, shared_bytes]: [usize; 2],
         defines: &[(&str, usize)],
     ) -> Self {
-        assert!(shared_bytes <= MAX_SHARED_BYTES);
         let found = SOURCES.iter().find(|(file, _)| file.strip_suffix(".cu") == Some(stem));
         let &(file, source) = found.expect("a kernel has a source");
         let (threads, shared_bytes) = (threads as u32, shared_bytes as u32);
@@ -136,35 +143,54 @@ impl Program {
         Self::new("reorder", "", [256, 0], &[])
     }
 
-    /// Attention for heads of this size.
-    pub(super) fn attention(head_dim: usize, dtype: KvDtype) -> Self {
-        let dim = head_dim.next_power_of_two().max(64);
-        let narrow = usize::from(dtype == KvDtype::Int8);
-        // As many as the registers have room for, beside any scales.
-        let (mixed, keys) = (dim.min(128), if dim << narrow > 128 { 32 } else { 64 });
-        // Two stages of keys and values, and 64 queries.
-        let shared_bytes = (2 * keys * (dim + mixed) + 64 * dim) * size_of::<u16>();
-        let shared_bytes = shared_bytes + narrow * 4 * keys * size_of::<f32>();
-        let defines = [("DIM", dim), ("MIXED", mixed), ("KEYS", keys), ("NARROW", narrow)];
-        Self::new(
-            "attention",
-            &format!("_{dim}_{dtype:?}").to_lowercase(),
-            [128, shared_bytes],
-            &defines,
-        )
+    pub(super) fn interleave_blocks() -> Self {
+        Self::new("interleave_blocks", "", [256, 0], &[])
     }
 
-    /// Every kernel that any model can need, with quantized weights in each kind of scheme.
-    pub fn all() -> Vec<Self> {
-        let dtypes = [Dtype::Bf16, Dtype::F16, Dtype::F32];
-        let products = dtypes.into_iter().flat_map(|d| TILINGS.map(|tiling| tiling.program(d)));
-        let attention = [64, 128, MAX_HEAD_DIM]
-            .map(|dim| [KvDtype::Bf16, KvDtype::Int8].map(|dtype| Self::attention(dim, dtype)));
+    /// Attention for heads of this size. `kv_tiles.cuh` has the layout of its shared memory.
+    pub(super) fn attention(head_dim: usize, dtype: KvDtype, capability: u32) -> Self {
+        let dim = head_dim.next_power_of_two().max(64);
+        let is_int8 = dtype == KvDtype::Int8;
+        // As many values and keys as the registers have room for, beside any scales.
+        let mixed = dim.min(128);
+        let keys = if dim << usize::from(is_int8) > 128 { 32 } else { 64 };
+        let tile_values = keys * (dim + mixed);
+        let raw_stages = if dim > 128 { 1 } else { 4 };
+        // Two stages of keys and values, and 64 queries.
+        let mut shared_bytes = (2 * tile_values + 64 * dim) * size_of::<u16>();
+        if is_int8 {
+            shared_bytes += 4 * keys * size_of::<f32>();
+            shared_bytes += raw_stages * (tile_values + 128 * size_of::<u32>());
+        }
+        let defines = [
+            ("DIM", dim),
+            ("MIXED", mixed),
+            ("KEYS", keys),
+            ("NARROW", is_int8.into()),
+            ("RAW_STAGES", raw_stages),
+            ("WGMMA", (capability == HOPPER).into()),
+        ];
+        let variant = format!("_{dim}_{dtype:?}").to_lowercase();
+        Self::new("attention", &variant, [128, shared_bytes], &defines)
+    }
+
+    /// Every kernel that any model can need on a GPU of this compute capability, with quantized weights
+    /// in each kind of scheme.
+    pub fn all(capability: u32) -> Vec<Self> {
+        let schemes = conformance::schemes();
+        let plain = [Dtype::Bf16, Dtype::F16, Dtype::F32].map(Format::Plain);
+        let gemms = plain.into_iter().chain(schemes.map(Format::Quantized)).flat_map(|format| {
+            Tiling::all(format, capability).into_iter().map(move |tiling| tiling.program(format))
+        });
+        let attention = [64, 128, MAX_HEAD_DIM].map(|dim| {
+            [KvDtype::Bf16, KvDtype::Int8].map(|dtype| Self::attention(dim, dtype, capability))
+        });
         Self::common()
             .into_iter()
             .chain(attention.concat())
-            .chain(conformance::schemes().into_iter().flat_map(super::quantized::programs))
-            .chain(products)
+            .chain(schemes.map(super::quantized::embedding_program))
+            .chain(gemms)
+            .chain((capability == HOPPER).then(Self::interleave_blocks))
             .chain([
                 Self::move_pages(),
                 Self::hash_pages(),
@@ -182,9 +208,11 @@ impl Program {
             ("BF16", Dtype::Bf16 as usize),
             ("F16", Dtype::F16 as usize),
             ("F32", Dtype::F32 as usize),
+            ("SET", Ending::Set as usize),
             ("ADD", Ending::Add as usize),
             ("GATE", Ending::Gate as usize),
             ("BLOCK_TOKENS", BLOCK_TOKENS),
+            ("MAX_HEAD_DIM", MAX_HEAD_DIM),
             ("MAX_TOP_LOGPROBS", MAX_TOP_LOGPROBS),
             ("SPLIT_KEYS", SPLIT_KEYS),
             ("SHARED_BYTES", self.shared_bytes as usize),
@@ -195,8 +223,12 @@ impl Program {
             .map(|(name, n)| format!("-D{name}={n}"));
         // A multiply-add that the compiler fused by itself could differ between two kernels.
         let fixed = ["--std=c++17", "--fmad=false", "--ptxas-options=-v"].map(String::from);
-        let named =
-            [format!("--gpu-architecture=sm_{capability}"), format!("-DKERNEL={}", self.name)];
+        // Only the suffix enables the instructions that are Hopper's alone.
+        let suffix = if capability == HOPPER { "a" } else { "" };
+        let named = [
+            format!("--gpu-architecture=sm_{capability}{suffix}"),
+            format!("-DKERNEL={}", self.name),
+        ];
         fixed.into_iter().chain(named).chain(defines).collect()
     }
 }

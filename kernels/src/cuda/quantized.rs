@@ -6,13 +6,13 @@ use super::device::Device;
 use super::driver::Memory;
 use super::lane::Lane;
 use super::launch::Kernel;
-use super::program::Program;
+use super::program::{HOPPER, Program};
 use super::tiling::TILE_OUTPUTS;
-use crate::quant::{BLOCK, Code, Number, Part, Scheme};
+use crate::quant::{BLOCK, Code, Factor, Number, Part, Scheme};
 use crate::{DeviceError, Dtype, HostMatrix};
 
-/// The tiles and the rows that a block takes: for few rows, and for many.
-pub const BLOCKS: [[usize; 2]; 2] = [[1, 16], [2, 64]];
+/// The parts in which every sum is taken.
+pub const SPLITS: usize = 8;
 
 /// Bytes that all lanes have in one piece of a chunk.
 const PIECE_BYTES: usize = 32 * 16;
@@ -25,18 +25,42 @@ pub struct Quantized {
     pub factor_bytes: usize,
     /// With the kernel that applies it.
     pub order: Option<(Arc<Memory>, Arc<Kernel>)>,
-    /// As [`programs`] lists them.
-    pub kernels: Vec<Arc<Kernel>>,
+    pub embedding: Arc<Kernel>,
+    /// What prepares the rows for `wgmma`, on a GPU that has it.
+    pub interleave: Option<Arc<Kernel>>,
 }
 
-/// A product for each of [`BLOCKS`], then the embedding.
-pub fn programs(scheme: Scheme) -> [Program; 3] {
+/// What a kernel has to know of a weight's format.
+pub struct SchemeDefines {
+    /// The end of the kernel's name.
+    pub name: String,
+    pub defines: Vec<(String, usize)>,
+    /// The shared memory that one tile takes in a stage.
+    pub tile_bytes: usize,
+}
+
+fn pieces(bits: usize) -> usize {
+    match bits {
+        8 => 4,
+        4 => 2,
+        _ => 3,
+    }
+}
+
+/// The 32-bit words in which a lane finds the factors of one block of two outputs.
+fn factor_words(scheme: Scheme) -> usize {
+    let words =
+        |factor: Factor| (2 * factor.number.bytes()).div_ceil(4) * BLOCK.div_ceil(factor.span);
+    scheme.parts().map(|(_, factor)| words(factor)).sum()
+}
+
+pub fn defines(scheme: Scheme) -> SchemeDefines {
     const ABSENT: usize = 9;
     let define = |name: String, value: usize| (name.to_uppercase(), value);
     let numbers = [Number::F32, Number::F16, Number::Bf16, Number::I8, Number::E4m3];
     let mut defines =
         Vec::from_iter(numbers.map(|number| define(format!("NUMBER_{number:?}"), number as usize)));
-    let mut variant = format!("_{:?}", scheme.code);
+    let mut variant = format!("{:?}", scheme.code);
     for part in Part::ALL {
         let known = scheme
             .factor(part)
@@ -56,37 +80,37 @@ pub fn programs(scheme: Scheme) -> [Program; 3] {
         ("BITS", scheme.code.bits()),
         ("IS_FLOAT", is_float),
         ("DTYPE", Dtype::Bf16 as usize),
+        ("QUANTIZED", 1),
+        ("QUANTIZED_SPLITS", SPLITS),
+        ("FACTOR_WORDS", factor_words(scheme)),
     ];
-    let defines =
-        Vec::from_iter(defines.iter().map(|(name, value)| (&**name, *value)).chain(common));
-    let variant = variant.to_lowercase();
-    let [few, many] = BLOCKS.map(|[tiles, rows]| {
-        let defines = [&defines[..], &[("TILES", tiles), ("ROW_TILES", rows / 8)]].concat();
-        let shared_bytes = tiles * rows / 8 * 256 * size_of::<[f32; 4]>();
-        Program::new(
-            "product_quantized",
-            &format!("_{rows}{variant}"),
-            [256, shared_bytes],
-            &defines,
-        )
-    });
-    [few, many, Program::new("embed_quantized", &variant, [64, 0], &defines)]
+    defines.extend(common.map(|(name, value)| (name.into(), value)));
+    let tile_bytes = pieces(scheme.code.bits()) * PIECE_BYTES + factor_words(scheme) * 32 * 4;
+    SchemeDefines { name: variant.to_lowercase(), defines, tile_bytes }
+}
+
+pub fn embedding_program(scheme: Scheme) -> Program {
+    let SchemeDefines { name, defines, .. } = defines(scheme);
+    let defines = Vec::from_iter(defines.iter().map(|(name, value)| (&**name, *value)));
+    Program::new("embed_quantized", &format!("_{name}"), [64, 0], &defines)
 }
 
 impl Quantized {
     /// Packs one row for each output.
     pub fn pack(
-        (device, lane): (&Device, &mut Lane),
+        device: &Device,
+        lane: &mut Lane,
         scheme: Scheme,
         like: HostMatrix<'_>,
         rows: &[&[u8]],
     ) -> Result<Self, DeviceError> {
         assert!(!scheme.is_rotated);
-        let (blocks, bits) = (like.inputs.div_ceil(BLOCK), scheme.code.bits());
-        let (chunks, pieces) =
-            (blocks.div_ceil(4), if bits == 8 { 4 } else { 2 + usize::from(bits > 4) });
-        let (tiles, factor_bytes) =
-            (rows.len().div_ceil(TILE_OUTPUTS), scheme.factor_bytes(like.inputs));
+        let blocks = like.inputs.div_ceil(BLOCK);
+        let chunks = blocks.div_ceil(4);
+        let bits = scheme.code.bits();
+        let pieces = pieces(bits);
+        let tiles = rows.len().div_ceil(TILE_OUTPUTS);
+        let factor_bytes = scheme.factor_bytes(like.inputs);
         let bytes = tiles * chunks * pieces * PIECE_BYTES;
         let codes = Memory::new(&device.context, bytes)?;
         lane.write(&codes, bytes, |offset, buffer| {
@@ -118,7 +142,7 @@ impl Quantized {
         let order = like.order.map(|order| {
             Ok::<_, DeviceError>((
                 upload(bytemuck::cast_slice(order))?,
-                device.kernels(&[Program::reorder()])?.remove(0),
+                device.kernel(Program::reorder())?,
             ))
         });
         Ok(Self {
@@ -126,21 +150,28 @@ impl Quantized {
             factors,
             factor_bytes,
             order: order.transpose()?,
-            kernels: device.kernels(&programs(scheme))?,
+            embedding: device.kernel(embedding_program(scheme))?,
+            interleave: (device.gpu.capability == HOPPER)
+                .then(|| device.kernel(Program::interleave_blocks()))
+                .transpose()?,
         })
     }
 }
 
+/// One lane's part of a piece, from its block of each of two outputs.
 fn pack_piece(bits: usize, piece: usize, blocks: [&[u8; BLOCK]; 2]) -> [u8; 16] {
-    let bits_of = |word: usize| {
-        blocks[word % 2]
-            .iter()
-            .rev()
-            .fold(0u32, |all, code| all << 1 | u32::from(code >> (4 + word / 2) & 1))
-    };
-    match (bits, piece) {
-        (8, _) => blocks[piece / 2].as_chunks().0[piece % 2],
-        (_, 2) => bytemuck::cast::<[u32; 4], _>(std::array::from_fn(bits_of)),
-        _ => std::array::from_fn(|at| blocks[piece][2 * at] & 15 | blocks[piece][2 * at + 1] << 4),
-    }
+    let words = std::array::from_fn(|word| match (bits, piece) {
+        (8, _) => pack_word::<4>(&blocks[piece / 2][16 * (piece % 2) + 4 * word..], 0),
+        (_, 2) => pack_word::<16>(&blocks[word / 2][16 * (word % 2)..], 4),
+        _ => pack_word::<8>(&blocks[piece][8 * word..], 0),
+    });
+    bytemuck::cast::<[u32; 4], _>(words)
+}
+
+/// Equal fields of the first `COUNT` codes, from bit `lowest` of each on. Even codes fill the low half.
+fn pack_word<const COUNT: usize>(codes: &[u8], lowest: usize) -> u32 {
+    let bits = 32 / COUNT;
+    let field = |code: u8| u32::from(code >> lowest) & ((1 << bits) - 1);
+    let placed = |(at, code): (usize, &u8)| field(*code) << (at % 2 * 16 + at / 2 * bits);
+    codes[..COUNT].iter().enumerate().map(placed).sum()
 }

@@ -132,6 +132,10 @@ pub enum Spread {
     ToFill(usize),
 }
 
+/// The tilings of attention that a check can force.
+pub const FORCED_SPREADS: [(&str, Spread); 2] =
+    [("whole sequences", Spread::Never), ("split KV", Spread::Always)];
+
 /// A batch on the device.
 pub struct Step {
     pub(super) records: Arc<Memory>,

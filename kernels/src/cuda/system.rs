@@ -9,7 +9,7 @@ use cudarc::driver::sys::{self, CUdevice_attribute as Attribute, CUresult};
 
 use super::driver::{Context, explain};
 use super::library;
-use super::program::MAX_SHARED_BYTES;
+use super::program::{HOPPER, MAX_SHARED_BYTES};
 use crate::DeviceError;
 
 const OLDEST_DRIVER: Version = Version(12, 0);
@@ -171,6 +171,11 @@ impl Gpu {
             ));
         }
         Ok(())
+    }
+
+    /// Whether a kernel can start before the one before it has ended. Graphs can say so since CUDA 12.3.
+    pub(super) fn has_dependent_launch(&self) -> bool {
+        self.capability >= HOPPER && self.driver >= Version(12, 3)
     }
 
     /// Free bytes, after what this process's own context takes.

@@ -1,75 +1,152 @@
-//! How a product's rows and outputs are shared out among blocks. No choice here changes a bit.
-//!
-//! An architecture that wants other instructions or another weight layout gets its own table here,
-//! and its own packing in `matrix.rs`. The revision names the architecture, so its bits may differ.
+//! How a GEMM's rows and outputs are shared out among blocks. No choice here changes a bit.
 
-use super::program::Program;
-use crate::Dtype;
+use super::program::{HOPPER, MAX_SHARED_BYTES, Program};
+use super::quantized::{self, SchemeDefines};
+use crate::{Dtype, Format};
 
 /// Outputs in a tile, and bytes of inputs in a slab: the units of a packed weight.
 pub const TILE_OUTPUTS: usize = 16;
 pub const SLAB_BYTES: usize = 64;
 
-/// Room for the sums of splits that have blocks of their own, and for counting their arrivals.
-pub const PARTIAL_BYTES: usize = 32 << 20;
+/// Room for the sums of splits that have blocks of their own, or for interleaved rows.
+pub const WORKSPACE_BYTES: usize = 32 << 20;
+/// Counters of the splits that have finished, one for each place in the output.
 pub const ARRIVALS: usize = 1024;
 
-#[derive(Clone, Copy, Debug)]
+/// A GEMM kernel with its constants. Each kind is named after its file, such as `gemm_skinny.cu`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Tiling {
-    /// See `product_thin.cu`.
-    Thin { row_tiles: usize, stages: usize },
-    /// See `product_wide.cu`.
-    Wide { across: usize, down: usize, tiles: usize, row_tiles: usize, stages: usize },
+    Skinny { row_tiles: usize, stages: usize },
+    Tiled { across: usize, down: usize, tiles: usize, row_tiles: usize, stages: usize },
+    Quantized { tiles: usize, row_tiles: usize, most_stages: usize },
+    Wgmma { warps: usize, tiles: usize, row_tiles: usize, stages: usize },
 }
 
-pub const TILINGS: [Tiling; 7] = [
-    Tiling::Thin { row_tiles: 1, stages: 4 },
-    Tiling::Thin { row_tiles: 2, stages: 4 },
-    Tiling::Thin { row_tiles: 4, stages: 3 },
-    Tiling::Wide { across: 2, down: 2, tiles: 2, row_tiles: 4, stages: 8 },
-    Tiling::Wide { across: 2, down: 2, tiles: 4, row_tiles: 4, stages: 6 },
-    Tiling::Wide { across: 2, down: 2, tiles: 4, row_tiles: 8, stages: 4 },
-    Tiling::Wide { across: 4, down: 2, tiles: 4, row_tiles: 8, stages: 4 },
+const SKINNY: &[Tiling] = &[
+    Tiling::Skinny { row_tiles: 1, stages: 4 },
+    Tiling::Skinny { row_tiles: 2, stages: 4 },
+    Tiling::Skinny { row_tiles: 4, stages: 3 },
+];
+
+const TILED: &[Tiling] = &[
+    Tiling::Tiled { across: 2, down: 2, tiles: 2, row_tiles: 4, stages: 8 },
+    Tiling::Tiled { across: 2, down: 2, tiles: 4, row_tiles: 4, stages: 6 },
+    Tiling::Tiled { across: 2, down: 2, tiles: 4, row_tiles: 8, stages: 4 },
+    Tiling::Tiled { across: 4, down: 2, tiles: 4, row_tiles: 8, stages: 4 },
+];
+
+const WGMMA: &[Tiling] = &[
+    Tiling::Wgmma { warps: 4, tiles: 1, row_tiles: 4, stages: 9 },
+    Tiling::Wgmma { warps: 4, tiles: 1, row_tiles: 8, stages: 7 },
+    Tiling::Wgmma { warps: 8, tiles: 1, row_tiles: 16, stages: 6 },
+    Tiling::Wgmma { warps: 8, tiles: 1, row_tiles: 32, stages: 4 },
+];
+
+const QUANTIZED_SKINNY: &[Tiling] = &[
+    Tiling::Quantized { tiles: 2, row_tiles: 1, most_stages: 4 },
+    Tiling::Quantized { tiles: 2, row_tiles: 2, most_stages: 4 },
+];
+
+const QUANTIZED_TILED: &[Tiling] = &[Tiling::Quantized { tiles: 2, row_tiles: 8, most_stages: 2 }];
+
+const QUANTIZED_WGMMA: &[Tiling] = &[
+    Tiling::Wgmma { warps: 4, tiles: 1, row_tiles: 4, stages: 5 },
+    Tiling::Wgmma { warps: 8, tiles: 1, row_tiles: 16, stages: 4 },
 ];
 
 impl Tiling {
-    /// A block's outputs and rows.
-    fn block(self) -> [usize; 2] {
-        match self {
-            Self::Thin { row_tiles, .. } => [2 * TILE_OUTPUTS, 8 * row_tiles],
-            Self::Wide { across, down, tiles, row_tiles, .. } => {
-                [across * tiles * TILE_OUTPUTS, down * row_tiles * 8]
-            }
+    /// Those for a weight of this format, on a GPU of this compute capability.
+    pub fn all(format: Format, capability: u32) -> Vec<Self> {
+        match (format, capability) {
+            (Format::Quantized(_), HOPPER) => [QUANTIZED_SKINNY, QUANTIZED_WGMMA].concat(),
+            (Format::Quantized(_), _) => [QUANTIZED_SKINNY, QUANTIZED_TILED].concat(),
+            (Format::Plain(Dtype::Bf16 | Dtype::F16), HOPPER) => [SKINNY, WGMMA].concat(),
+            (Format::Plain(_), _) => [SKINNY, TILED].concat(),
         }
     }
 
-    pub fn program(self, dtype: Dtype) -> Program {
-        let [outputs, rows] = self.block();
-        let variant = format!("_{outputs}x{rows}_{dtype:?}").to_lowercase();
-        let slab = (outputs + rows) * SLAB_BYTES;
-        let dtype = ("DTYPE", dtype as usize);
-        match self {
-            Self::Thin { row_tiles, stages } => {
-                let defines = [dtype, ("ROW_TILES", row_tiles), ("STAGES", stages)];
-                Program::new("product_thin", &variant, [256, stages * 8 * slab], &defines)
+    /// The outputs of a block.
+    pub fn outputs(self) -> usize {
+        TILE_OUTPUTS
+            * match self {
+                Self::Skinny { .. } => 2,
+                Self::Tiled { across, tiles, .. } => across * tiles,
+                Self::Quantized { tiles, .. } => tiles,
+                Self::Wgmma { warps, tiles, .. } => warps * tiles,
             }
-            Self::Wide { across, down, tiles, row_tiles, stages } => {
+    }
+
+    /// The rows of a block.
+    pub fn rows(self) -> usize {
+        8 * match self {
+            Self::Tiled { down, row_tiles, .. } => down * row_tiles,
+            Self::Skinny { row_tiles, .. }
+            | Self::Quantized { row_tiles, .. }
+            | Self::Wgmma { row_tiles, .. } => row_tiles,
+        }
+    }
+
+    /// How many blocks cover the output once.
+    pub fn places(self, size: Size) -> usize {
+        size.outputs.div_ceil(self.outputs()) * size.rows.div_ceil(self.rows())
+    }
+
+    pub fn program(self, format: Format) -> Program {
+        let weights = match format {
+            Format::Plain(dtype) => SchemeDefines {
+                name: format!("{dtype:?}").to_lowercase(),
+                defines: vec![("DTYPE".into(), dtype as usize), ("QUANTIZED".into(), 0)],
+                tile_bytes: 2 * TILE_OUTPUTS * SLAB_BYTES,
+            },
+            Format::Quantized(scheme) => quantized::defines(scheme),
+        };
+        let variant = format!("_{}x{}_{}", self.outputs(), self.rows(), weights.name);
+        let program = |stem, threads, shared_bytes, own: &[(&str, usize)]| {
+            let of_weights = weights.defines.iter().map(|(name, value)| (&**name, *value));
+            let defines = Vec::from_iter(of_weights.chain(own.iter().copied()));
+            Program::new(stem, &variant, [threads, shared_bytes], &defines)
+        };
+        let slab_bytes = (self.outputs() + self.rows()) * SLAB_BYTES;
+        match self {
+            Self::Skinny { row_tiles, stages } => {
+                let defines = [("ROW_TILES", row_tiles), ("STAGES", stages)];
+                program("gemm_skinny", 256, stages * 8 * slab_bytes, &defines)
+            }
+            Self::Tiled { across, down, tiles, row_tiles, stages } => {
                 let defines = [
-                    dtype,
                     ("WARPS_ACROSS", across),
                     ("WARPS_DOWN", down),
                     ("TILES", tiles),
                     ("ROW_TILES", row_tiles),
                     ("STAGES", stages),
                 ];
-                let block = [32 * across * down, stages * slab];
-                Program::new("product_wide", &variant, block, &defines)
+                program("gemm_tiled", 32 * across * down, stages * slab_bytes, &defines)
+            }
+            Self::Quantized { tiles, row_tiles, most_stages } => {
+                let stage_bytes = quantized::SPLITS * tiles * weights.tile_bytes;
+                let stages = most_stages.min(MAX_SHARED_BYTES / stage_bytes);
+                let sums_bytes = tiles * row_tiles * 256 * size_of::<[f32; 4]>();
+                let defines = [("TILES", tiles), ("ROW_TILES", row_tiles), ("STAGES", stages)];
+                program("gemm_quantized", 256, sums_bytes.max(stages * stage_bytes), &defines)
+            }
+            Self::Wgmma { warps, tiles, row_tiles, stages } => {
+                let panels = if matches!(format, Format::Quantized(_)) { 2 } else { 1 };
+                let stage_bytes = panels * self.rows() * 2 * SLAB_BYTES
+                    + warps * tiles * weights.tile_bytes
+                    + size_of::<u64>();
+                let defines = [
+                    ("WARPS", warps),
+                    ("TILES", tiles),
+                    ("ROW_TILES", row_tiles),
+                    ("STAGES", stages),
+                ];
+                program("gemm_wgmma", 32 * warps, stages * stage_bytes, &defines)
             }
         }
     }
 }
 
-/// The size of a product.
+/// The size of a GEMM.
 #[derive(Clone, Copy, Debug)]
 pub struct Size {
     pub rows: usize,
@@ -80,84 +157,31 @@ pub struct Size {
 
 /// A tiling, and whether each split has a block of its own.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Way {
-    pub tiling: usize,
-    pub is_spread: bool,
+pub struct Variant {
+    pub tiling: Tiling,
+    pub is_split_k: bool,
 }
 
-impl Way {
-    pub fn all() -> impl Iterator<Item = Self> {
-        let ways = (0..TILINGS.len())
-            .flat_map(|tiling| [false, true].map(|is_spread| Self { tiling, is_spread }));
-        ways.filter(|way| !way.is_spread || way.is_wide())
-    }
-
-    pub fn is_wide(self) -> bool {
-        matches!(TILINGS[self.tiling], Tiling::Wide { .. })
+impl Variant {
+    pub fn all(format: Format, capability: u32) -> Vec<Self> {
+        let tilings = Tiling::all(format, capability).into_iter();
+        let both =
+            tilings.flat_map(|tiling| [false, true].map(|is_split_k| Self { tiling, is_split_k }));
+        both.filter(|variant| !variant.is_split_k || matches!(variant.tiling, Tiling::Tiled { .. }))
+            .collect()
     }
 
     pub fn name(self) -> String {
-        let [outputs, rows] = TILINGS[self.tiling].block();
-        format!("{outputs}x{rows}{}", if self.is_spread { " spread" } else { "" })
+        let kind = if matches!(self.tiling, Tiling::Wgmma { .. }) { " wgmma" } else { "" };
+        let split = if self.is_split_k { " split-K" } else { "" };
+        format!("{}x{}{kind}{split}", self.tiling.outputs(), self.tiling.rows())
     }
 
     /// Blocks for each place in the output.
-    pub fn spread(self, size: Size) -> usize {
-        let [outputs, rows] = TILINGS[self.tiling].block();
-        let places = self.places(size);
-        let bytes = places * size.splits * outputs * rows * size_of::<f32>();
-        if self.is_spread && places <= ARRIVALS && bytes <= PARTIAL_BYTES { size.splits } else { 1 }
-    }
-
-    pub fn places(self, size: Size) -> usize {
-        let [outputs, rows] = TILINGS[self.tiling].block();
-        size.outputs.div_ceil(outputs) * size.rows.div_ceil(rows)
-    }
-
-    /// The way that should be fastest on a GPU with this many multiprocessors.
-    pub fn choose(size: Size, multiprocessors: usize) -> Self {
-        let fits = |way: &Self| !way.is_wide() && TILINGS[way.tiling].block()[1] >= size.rows;
-        let cheapest = || Self::all().min_by_key(|way| way.cycles(size, multiprocessors));
-        Self::all().find(fits).or_else(cheapest).expect("there are ways")
-    }
-
-    /// An estimate for the busiest multiprocessor, from an A100's rates: 1,024 multiply-adds a
-    /// cycle, and 32 bytes a cycle from the L2 cache.
-    fn cycles(self, size: Size, multiprocessors: usize) -> usize {
-        const ROUND_TRIP: usize = 600;
-        let [outputs, rows] = TILINGS[self.tiling].block();
-        let (multiply, fetch) = (outputs * rows / 32, (outputs + rows) * SLAB_BYTES / 32);
-        let slab = multiply.max(fetch) + multiply.min(fetch) / 4;
-        let spread = self.spread(size);
-        // Trips of a block's sums to memory and back.
-        let trips = match (self.is_wide(), spread) {
-            (false, _) => 1,
-            (true, 1) => size.splits,
-            (true, _) => 3,
-        };
-        let block = size.slabs / spread * slab + trips * (ROUND_TRIP + outputs * rows / 4);
-        (self.places(size) * spread).div_ceil(multiprocessors) * block
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn the_chosen_way_gives_half_the_multiprocessors_or_more_work_at_an_8b_models_shapes() {
-        let weights = [(6144, 128, 2), (4096, 128, 2), (28_672, 128, 1), (4096, 448, 4)];
-        for (outputs, slabs, splits) in weights {
-            for (rows, multiprocessors) in [1, 8, 32, 64, 128, 256, 512, 2048]
-                .into_iter()
-                .flat_map(|rows| [(rows, 108), (rows, 132)])
-            {
-                let size = Size { rows, outputs, slabs, splits };
-                let way = Way::choose(size, multiprocessors);
-                let blocks = way.places(size) * way.spread(size);
-                assert!(2 * blocks >= multiprocessors, "{size:?}: {}", way.name());
-                assert_eq!(way.is_wide(), rows > 32, "{size:?}");
-            }
-        }
+    pub fn blocks_per_place(self, size: Size) -> usize {
+        let places = self.tiling.places(size);
+        let sums = places * size.splits * self.tiling.outputs() * self.tiling.rows();
+        let fits = places <= ARRIVALS && sums * size_of::<f32>() <= WORKSPACE_BYTES;
+        if self.is_split_k && fits { size.splits } else { 1 }
     }
 }

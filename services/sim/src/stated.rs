@@ -30,7 +30,7 @@ pub struct Device {
 impl Device {
     /// The arithmetic share up to Ada, where `mma.sync` is the fastest instruction.
     pub const SHARE_BEFORE_HOPPER: f64 = 0.6;
-    /// The arithmetic share from Hopper on, whose peak takes `wgmma`, which the kernels do not use.
+    /// The arithmetic share from Hopper on, as far as `mma.sync` alone reaches.
     pub const SHARE_FROM_HOPPER: f64 = 0.35;
 }
 

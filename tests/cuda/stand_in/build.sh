@@ -4,7 +4,7 @@ set -eu
 cd "$(dirname "$0")"
 include="$1" out="$2"
 mkdir -p "$out/cuda" "$out/nvrtc" "$out/cublasLt" "$out/nccl"
-cp instructions.h ptx.cuh "$out"
+cp instructions.h ptx.cuh ptx_hopper.cuh "$out"
 library() {
   name="$1"
   shift
@@ -12,7 +12,7 @@ library() {
     -shared -isystem "$include" -Wl,-Bsymbolic "-Wl,-soname,lib$name.so" -o "$out/$name/lib$name.so" "$@"
 }
 library nvrtc nvrtc.cpp -ldl &
-library cuda driver.cpp launches.cpp threads.cpp warp.cpp tensor_core.cpp memory.cpp -ldl -pthread
+library cuda driver.cpp launches.cpp threads.cpp warp.cpp tensor_core.cpp memory.cpp tma.cpp wgmma.cpp -ldl -pthread
 library cublasLt cublaslt.cpp "$out/cuda/libcuda.so"
 library nccl nccl.cpp "$out/cuda/libcuda.so"
 mv "$out/nccl/libnccl.so" "$out/nccl/libnccl.so.2"

@@ -24,6 +24,7 @@ struct CUmod_st {
 struct CUgraphNode_st {
   std::string name;
   Launch launch;
+  bool follows_the_one_before = false;
 };
 
 struct CUgraph_st {
@@ -42,12 +43,13 @@ CUgraphNode_st describe(const CUDA_KERNEL_NODE_PARAMS& p) {
   REQUIRE(p.sharedMemBytes <= p.func->shared_limit, "shared memory past 48 KiB has been asked for");
   REQUIRE(p.kernelParams && !p.extra, "arguments come one way");
   const KernelInfo* kernel = p.func->kernel;
-  Launch launch = {kernel, current->device, current->capability, p.gridDimX, p.blockDimX, p.sharedMemBytes, {}};
+  Launch launch = {kernel, current->device, current->capability, p.gridDimX, p.blockDimX, p.sharedMemBytes, false, {}};
   // The real driver trusts the list. Tandem's has eight bytes for each argument and ends with a null.
   for (unsigned i = 0; i < kernel->parameters; i++) {
     REQUIRE(p.kernelParams[i], "there is an argument for each parameter");
-    memcpy(&launch.arguments[i], p.kernelParams[i], 8);
-    REQUIRE(kernel->sizes[i] == 8 || launch.arguments[i] >> 32 == 0, "an argument fits its parameter");
+    REQUIRE(kernel->sizes[i] <= 8 || i + 1 == kernel->parameters, "a longer argument comes last");
+    memcpy(&launch.arguments[i], p.kernelParams[i], std::max<size_t>(kernel->sizes[i], 8));
+    REQUIRE(kernel->sizes[i] >= 8 || launch.arguments[i] >> 32 == 0, "an argument fits its parameter");
   }
   REQUIRE(!p.kernelParams[kernel->parameters], "there is a parameter for each argument");
   return {p.func->name, launch};
@@ -68,10 +70,11 @@ CUresult start(const CUgraphNode_st& node, CUstream stream) {
 // The image is the line that the stand-in for NVRTC writes.
 CUresult cuModuleLoadData(CUmodule* module, const void* image) {
   ENTER;
-  int capability, read;
-  REQUIRE(sscanf((const char*)image, "sm_%d %n", &capability, &read) == 1, "the image is whole");
+  int capability;
+  const char* path = strchr((const char*)image, ' ');
+  REQUIRE(sscanf((const char*)image, "sm_%d", &capability) == 1 && path, "the image is whole");
   if (capability != current->capability) return CUDA_ERROR_NO_BINARY_FOR_GPU;
-  void* library = dlopen((const char*)image + read, RTLD_NOW);
+  void* library = dlopen(path + 1, RTLD_NOW);
   if (!library) REQUIRE(false, dlerror());
   return adopt(module, new CUmod_st{library, {}});
 }
@@ -101,10 +104,16 @@ CUresult cuFuncSetAttribute(CUfunction function, CUfunction_attribute attribute,
   return function->shared_limit = value, CUDA_SUCCESS;
 }
 
-CUresult cuLaunchKernel(CUfunction function, unsigned grid_x, unsigned grid_y, unsigned grid_z, unsigned x, unsigned y,
-                        unsigned z, unsigned shared_bytes, CUstream stream, void** arguments, void** extra) {
+CUresult cuLaunchKernelEx(const CUlaunchConfig* c, CUfunction function, void** arguments, void** extra) {
   ENTER;
-  return start(describe({function, grid_x, grid_y, grid_z, x, y, z, shared_bytes, arguments, extra, nullptr, nullptr}), stream);
+  CUgraphNode_st node = describe({function, c->gridDimX, c->gridDimY, c->gridDimZ, c->blockDimX, c->blockDimY,
+                                  c->blockDimZ, c->sharedMemBytes, arguments, extra, nullptr, nullptr});
+  for (const CUlaunchAttribute* attribute = c->attrs; attribute < c->attrs + c->numAttrs; attribute++) {
+    REQUIRE(attribute->id == CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION && current->capability >= 90,
+            "the GPU knows the attribute");
+    node.launch.starts_early = attribute->value.programmaticStreamSerializationAllowed;
+  }
+  return start(node, c->hStream);
 }
 
 CUresult cuGraphCreate(CUgraph* graph, unsigned) {
@@ -116,15 +125,33 @@ CUresult cuGraphAddKernelNode(CUgraphNode* node, CUgraph graph, const CUgraphNod
                               const CUDA_KERNEL_NODE_PARAMS* parameters) {
   ENTER;
   OWNED(graph);
-  REQUIRE(graph->nodes.empty() ? count == 0 : count == 1 && *after == &graph->nodes.back(),
-          "each node waits for the one before, without which they could run at once");
+  REQUIRE(count == 0 || (count == 1 && !graph->nodes.empty() && *after == &graph->nodes.back()), "the nodes form a chain");
   *node = &graph->nodes.emplace_back(describe(*parameters));
+  (*node)->follows_the_one_before = count > 0;
+  return CUDA_SUCCESS;
+}
+
+CUresult cuGraphAddDependencies(CUgraph graph, const CUgraphNode* from, const CUgraphNode* to, const CUgraphEdgeData* edge,
+                                size_t count) {
+  ENTER;
+  OWNED(graph);
+  int version;
+  cuDriverGetVersion(&version);
+  REQUIRE(version >= 12030 && current->capability >= 90, "the driver and the GPU have programmatic edges");
+  REQUIRE(count == 1 && graph->nodes.size() > 1 && *from == &graph->nodes.end()[-2] && *to == &graph->nodes.back(),
+          "the nodes form a chain");
+  REQUIRE(edge->type == CU_GRAPH_DEPENDENCY_TYPE_PROGRAMMATIC && edge->from_port == CU_GRAPH_KERNEL_NODE_PORT_PROGRAMMATIC,
+          "the edge is programmatic");
+  (*to)->follows_the_one_before = (*to)->launch.starts_early = true;
   return CUDA_SUCCESS;
 }
 
 CUresult cuGraphInstantiateWithFlags(CUgraphExec* executable, CUgraph graph, unsigned long long) {
   ENTER;
   OWNED(graph);
+  for (size_t i = 1; i < graph->nodes.size(); i++) {
+    REQUIRE(graph->nodes[i].follows_the_one_before, "each node follows the one before, without which they could run at once");
+  }
   return adopt(executable, new CUgraphExec_st{*graph});
 }
 

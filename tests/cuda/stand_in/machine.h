@@ -13,6 +13,8 @@ struct Launch {
   const KernelInfo* kernel;
   int device, capability;
   unsigned blocks, threads, shared_bytes;
+  // Whether it is a programmatic dependent of the kernel before it.
+  bool starts_early;
   unsigned long long arguments[32];
 };
 
@@ -22,12 +24,28 @@ std::string run_kernel(const Launch& launch);
 // The running thread.
 extern ThreadPlace place;
 bool is_on_own_stack(const void* address);
+// Lets every other warp run as far as it can.
+void yield_to_other_warps();
 // Ends the running kernel.
 [[noreturn]] void fault(const char* what);
 
 // ---- warp.cpp
 
 void run_warp_operation(WarpOperation operation, WarpOperands* const* lanes, int capability);
+
+// ---- tma.cpp
+
+void forget_mbarriers();
+
+// Where the 128-byte swizzle puts a byte of shared memory.
+inline size_t swizzled(size_t offset) { return offset ^ (offset >> 7 & 7) << 4; }
+
+// ---- wgmma.cpp
+
+void forget_wgmmas();
+// Computes the running warp's wgmmas, but for those of the latest `pending` groups.
+void finish_wgmmas(unsigned pending, int capability);
+void require_no_wgmma_in_flight();
 
 // ---- tensor_core.cpp
 
@@ -50,7 +68,17 @@ size_t free_global(int device, void* start);
 bool is_global(int device, const void* start, size_t bytes);
 
 void begin_launch(const Launch& launch);
+void end_launch();
 void begin_block();
 void pass_barrier();
 // Checks 16 bytes of shared memory that a whole warp reads.
 void read_for_warp(const void* row);
+// Checks shared memory that a wgmma reads, which ordinary writes reach only through a proxy fence.
+void read_for_wgmma(const void* at, size_t bytes);
+// Checks a thread's access to an mbarrier.
+void access_mbarrier(const void* at, bool initialises);
+// Checks global memory that TMA reads.
+void read_for_tma(const void* at, size_t bytes);
+// Marks shared memory as the target of a TMA copy, and then as written by it.
+void begin_tma_write(void* at, size_t bytes);
+void end_tma_write(void* at, size_t bytes);

@@ -17,6 +17,7 @@ namespace {
 uint64_t epoch = 1, block_epoch;
 uint32_t block_serial, launch_serial;
 Launch launch;
+bool is_running;
 
 void* reserve(size_t bytes) {
   return mmap(nullptr, bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
@@ -24,17 +25,34 @@ void* reserve(size_t bytes) {
 
 // ---- Shared memory
 
-constexpr uint32_t SEVERAL = 0xffff, ATOMICS = 0xfffe;
+constexpr uint32_t SEVERAL = 0xffff, ATOMICS = 0xfffe, TMA = 0xfffd;
 constexpr uint64_t IN_FLIGHT = ~0ull;
 
 // The latest accesses to four bytes.
 struct SharedWord {
   uint64_t written, read;
   uint32_t writer, reader;
+  // How many proxy fences its writer had passed.
+  uint64_t proxy_fences;
 };
 
-alignas(128) char shared[256 << 10];
+alignas(1024) char shared[256 << 10];
 SharedWord shared_words[sizeof shared / 4];
+
+// A copy lands as late as it may: when its thread waits for it.
+struct Copy {
+  char* to;
+  const void* from;
+  unsigned bytes, group;
+};
+
+struct Thread {
+  std::vector<Copy> copies;
+  unsigned groups;
+  bool has_unfenced_write;
+  bool has_awaited_prerequisite;
+  uint64_t fenced, proxy_fences;
+} threads[1024];
 
 bool is_shared(const void* at) { return (size_t)((const char*)at - shared) < sizeof shared; }
 
@@ -43,32 +61,19 @@ void access_shared(const void* at, size_t bytes, uint32_t who, bool writes, uint
   if (!is_shared(at) || offset + bytes > launch.shared_bytes) fault("shared memory out of bounds");
   for (SharedWord* word = shared_words + offset / 4; word < shared_words + (offset + bytes + 3) / 4; word++) {
     if (word->written == IN_FLIGHT) fault("a race with a copy that is still in flight");
-    if (word->written == epoch && word->writer != who) fault("a race after a write to shared memory");
+    if (word->written == epoch && word->writer != who && word->writer != TMA) fault("a race after a write to shared memory");
     if ((!writes || who == ATOMICS) && word->written < block_epoch) fault("a read of unwritten shared memory");
     if (writes) {
       if (word->read == epoch && word->reader != who) fault("a race after a read of shared memory");
       word->written = when;
       word->writer = who;
+      word->proxy_fences = threads[place.thread].proxy_fences;
     } else {
       word->reader = word->read == epoch && word->reader != who ? SEVERAL : who;
       word->read = epoch;
     }
   }
 }
-
-// A copy lands as late as it may: when its thread waits for it.
-struct Copy {
-  char* to;
-  const void* from;
-  unsigned group;
-};
-
-struct Thread {
-  std::vector<Copy> copies;
-  unsigned groups;
-  bool has_unfenced_write;
-  uint64_t fenced;
-} threads[1024];
 
 // ---- Global memory
 
@@ -100,6 +105,7 @@ Allocation* recent[2];
 // used an atomic. Only then may a block that has used an atomic itself read them.
 std::vector<bool> has_published;
 bool has_used_atomic;
+bool has_any_awaited_prerequisite;
 
 Allocation* find(int device, const void* at, size_t bytes) {
   auto after = allocations.upper_bound((const char*)at);
@@ -115,6 +121,8 @@ void access_global(const void* at, size_t bytes, bool writes) {
     if (!recent[0]) fault("global memory out of bounds");
   }
   Allocation& allocation = *recent[0];
+  const bool is_early = launch.starts_early && !threads[place.thread].has_awaited_prerequisite;
+  if (is_early && (writes || allocation.last_writing_block > 0)) fault("a race with the kernel before");
   if (!writes && allocation.last_writing_block <= launch_serial) return;
   const size_t offset = (const char*)at - allocation.start;
   for (Writer* last = allocation.writers + offset / 2; last < allocation.writers + (offset + bytes + 1) / 2; last++) {
@@ -164,21 +172,29 @@ bool is_global(int device, const void* start, size_t bytes) { return find(device
 
 void begin_launch(const Launch& next) {
   // A kernel that faulted may have left copies in flight.
-  for (Thread& thread : threads) {
-    for (const Copy& copy : thread.copies) memset(shared_words + (copy.to - shared) / 4, 0, 4 * sizeof(SharedWord));
-    thread.copies.clear();
+  if (is_running) {
+    memset(shared_words, 0, sizeof shared_words);
+    for (Thread& thread : threads) thread.copies.clear();
   }
+  is_running = true;
+  has_any_awaited_prerequisite = false;
   launch = next;
   launch_serial = block_serial;
   has_published.assign(next.blocks, false);
   recent[0] = recent[1] = nullptr;
 }
 
+void end_launch() {
+  // The next kernel waits for this one alone.
+  if (launch.starts_early && !has_any_awaited_prerequisite) fault("a race between the kernels before and after");
+  is_running = false;
+}
+
 void begin_block() {
   block_serial++;
   block_epoch = ++epoch;
   has_used_atomic = false;
-  for (unsigned i = 0; i < place.threads; i++) threads[i].has_unfenced_write = false;
+  for (unsigned i = 0; i < place.threads; i++) threads[i].has_unfenced_write = threads[i].has_awaited_prerequisite = false;
 }
 
 void pass_barrier() { epoch++; }
@@ -188,14 +204,41 @@ void read_for_warp(const void* row) {
   access_shared(row, 16, SEVERAL, false, epoch);
 }
 
+void read_for_wgmma(const void* at, size_t bytes) {
+  access_shared(at, bytes, SEVERAL, false, epoch);
+  const SharedWord* words = shared_words + ((const char*)at - shared) / 4;
+  for (const SharedWord* word = words; word < words + bytes / 4; word++) {
+    const bool is_visible = word->writer == TMA || threads[word->writer].proxy_fences > word->proxy_fences;
+    if (!is_visible) fault("a race for want of a proxy fence");
+  }
+}
+
+void access_mbarrier(const void* at, bool initialises) {
+  if ((uintptr_t)at % 8) fault("a misaligned mbarrier");
+  if (initialises) return access_shared(at, 8, place.thread, true, epoch);
+  read_for_wgmma(at, 8);
+}
+
+void read_for_tma(const void* at, size_t bytes) { access_global(at, bytes, false); }
+
+void begin_tma_write(void* at, size_t bytes) { access_shared(at, bytes, TMA, true, IN_FLIGHT); }
+
+void end_tma_write(void* at, size_t bytes) {
+  for (size_t i = 0; i < bytes / 4; i++) shared_words[((char*)at - shared) / 4 + i].written = epoch;
+}
+
 void* gpu_shared_memory() { return shared; }
 
-void gpu_copy_async(void* to, const void* from, bool copies) {
-  if (((uintptr_t)to | (uintptr_t)from) % 16) fault("a misaligned copy");
-  access_global(from, 16, false);
-  access_shared(to, 16, place.thread, true, IN_FLIGHT);
+void gpu_await_prerequisite() { has_any_awaited_prerequisite = threads[place.thread].has_awaited_prerequisite = true; }
+
+void gpu_fence_async_proxy() { threads[place.thread].proxy_fences++; }
+
+void gpu_copy_async(void* to, const void* from, unsigned bytes, bool copies) {
+  if (((uintptr_t)to | (uintptr_t)from) % bytes) fault("a misaligned copy");
+  access_global(from, bytes, false);
+  access_shared(to, bytes, place.thread, true, IN_FLIGHT);
   Thread& thread = threads[place.thread];
-  thread.copies.push_back({(char*)to, copies ? from : nullptr, thread.groups});
+  thread.copies.push_back({(char*)to, copies ? from : nullptr, bytes, thread.groups});
 }
 
 void gpu_commit_copies() { threads[place.thread].groups++; }
@@ -204,8 +247,12 @@ void gpu_await_copies(int pending) {
   Thread& thread = threads[place.thread];
   auto copy = thread.copies.begin();
   for (; copy != thread.copies.end() && thread.groups - copy->group > (unsigned)pending; ++copy) {
-    copy->from ? memcpy(copy->to, copy->from, 16) : memset(copy->to, 0, 16);
-    for (unsigned i = 0; i < 4; i++) shared_words[(copy->to - shared) / 4 + i].written = epoch;
+    copy->from ? memcpy(copy->to, copy->from, copy->bytes) : memset(copy->to, 0, copy->bytes);
+    for (unsigned i = 0; i < copy->bytes / 4; i++) {
+      SharedWord& word = shared_words[(copy->to - shared) / 4 + i];
+      word.written = epoch;
+      word.proxy_fences = thread.proxy_fences;
+    }
   }
   thread.copies.erase(thread.copies.begin(), copy);
 }

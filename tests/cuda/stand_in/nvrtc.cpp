@@ -1,5 +1,5 @@
 // A stand-in for NVRTC. It builds the very source and definitions that it is given for the host,
-// with ptx.cuh replaced, and returns the path of that library as the "cubin".
+// with the inline PTX replaced, and returns the path of that library as the "cubin".
 //
 //   STAND_IN_NVRTC                    the version, such as 13.0
 //   STAND_IN_FIND, STAND_IN_REPLACE   a change to make in the sources first
@@ -52,6 +52,7 @@ nvrtcResult nvrtcCreateProgram(nvrtcProgram* result, const char* source, const c
   nvrtcProgram program = *result = new _nvrtcProgram;
   for (int i = 0; i < count; i++) program->files[names[i]] = mutated(headers[i]);
   program->files.erase("ptx.cuh");
+  program->files.erase("ptx_hopper.cuh");
   program->files["kernel.cpp"] =
       mutated(source) + "\nextern \"C\" const KernelInfo kernel_info = describe_kernel<KERNEL>(KERNEL);\n";
   return NVRTC_SUCCESS;

@@ -7,6 +7,7 @@ typedef unsigned int u32;
 typedef unsigned long long u64;
 
 #define __global__
+#define __grid_constant__
 #define __launch_bounds__(...)
 #define DEVICE inline
 
@@ -34,6 +35,12 @@ struct Index { u32 x; };
 inline float __uint_as_float(u32 bits) { return __builtin_bit_cast(float, bits); }
 inline u32 __float_as_uint(float x) { return __builtin_bit_cast(u32, x); }
 inline int __clz(int x) { return x ? __builtin_clz(x) : 32; }
+inline u32 __byte_perm(u32 low, u32 high, u32 selectors) {
+  const u64 bytes = (u64)high << 32 | low;
+  u32 result = 0;
+  for (u32 i = 0; i < 4; i++) result |= (u32)(bytes >> 8 * (selectors >> 4 * i & 7) & 0xff) << 8 * i;
+  return result;
+}
 inline u32 min(u32 a, u32 b) { return a < b ? a : b; }
 inline u32 max(u32 a, u32 b) { return a < b ? b : a; }
 inline float4 __ldcg(const float4* at) { return *at; }
@@ -55,9 +62,12 @@ UNCHECKED T __shfl_xor_sync(u32 lanes, T value, u32 apart) {
 }
 
 inline uint4* shared_memory() { return (uint4*)gpu_shared_memory(); }
+inline u32 shared_address(const void* at) { return (const char*)at - (const char*)gpu_shared_memory(); }
 inline u32 here(u32 x) { return x; }
-inline void copy_async(uint4* to, const void* from) { gpu_copy_async(to, from, true); }
-#define copy_async_or_zero gpu_copy_async
+inline void copy_async(uint4* to, const void* from) { gpu_copy_async(to, from, 16, true); }
+inline void copy_async_or_zero(uint4* to, const void* from, bool copies) { gpu_copy_async(to, from, 16, copies); }
+template <typename T>
+inline void copy_word_async(T* to, const T* from, bool copies = true) { gpu_copy_async(to, from, sizeof(T), copies); }
 #define commit_copies gpu_commit_copies
 template <int PENDING>
 inline void await_copies() { gpu_await_copies(PENDING); }
@@ -89,6 +99,12 @@ inline u32 pack_f16(float low, float high) {
   return gpu_round_to_f16(low) | (u32)gpu_round_to_f16(high) << 16;
 }
 #define widen_f16 gpu_widen_f16
+#define fma_bf16x2 gpu_fma_bf16x2
+inline u32 and_or(u32 x, u32 mask, u32 bits) { return (x & mask) | bits; }
+
+// A dependent is held to start as early as it could, whenever this is called.
+inline void launch_dependents() {}
+#define await_prerequisite gpu_await_prerequisite
 
 template <typename T>
 UNCHECKED T argument(const u64* slot) {
@@ -104,7 +120,7 @@ constexpr KernelInfo describe_kernel(void (*)(Parameters...)) {
     struct Call {
       Call(Parameters... values) { KERNEL_FUNCTION(values...); }
     };
-    // Braces evaluate from left to right.
+    // Braces evaluate from left to right. Only the last argument may be longer than its slot.
     Call{argument<Parameters>(arguments++)...};
   };
   return {sizeof...(Parameters), {sizeof(Parameters)...}, call};

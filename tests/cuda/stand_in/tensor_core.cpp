@@ -108,6 +108,13 @@ void add_products(MmaOperands& mma, unsigned first, unsigned end, int fractional
 }  // namespace
 
 void multiply_and_add(MmaOperands& mma, int capability) {
+  // Warps that only take part in a wgmma multiply zeros, which is worth a short cut.
+  bool adds_nothing = true;
+  for (unsigned k = 0; k < mma.depth && adds_nothing; k++) {
+    for (unsigned i = 0; i < 16; i++) adds_nothing &= mma.a[i][k] == 0 && std::isfinite(mma.b[k][i % 8]);
+  }
+  for (unsigned i = 0; i < 128 && adds_nothing; i++) adds_nothing = __builtin_bit_cast(uint32_t, mma.c[i / 8][i % 8]) == 0;
+  if (adds_nothing) return;
   if (capability >= 90) return add_products(mma, 0, mma.depth, 25);
   add_products(mma, 0, mma.depth / 2, 24);
   add_products(mma, mma.depth / 2, mma.depth, 24);

@@ -14,7 +14,7 @@ constexpr size_t STACK_BYTES = 64 << 10;
 constexpr unsigned MAX_THREADS = 1024;
 constexpr unsigned MOST_BARRIERS = 100000;
 
-enum State { RUNNABLE, AT_WARP_OPERATION, AT_BARRIER, FINISHED };
+enum State { RUNNABLE, AT_WARP_OPERATION, AT_BARRIER, YIELDED, FINISHED };
 
 struct Fibre {
   jmp_buf start, paused;
@@ -55,6 +55,7 @@ void pause(State state) {
 void fibre_main() {
   if (!_setjmp(fibres[made].start)) _longjmp(scheduler, 1);
   running->kernel->call(running->arguments);
+  require_no_wgmma_in_flight();
   gpu_commit_copies();
   gpu_await_copies(0);
   leave(FINISHED);
@@ -78,7 +79,7 @@ void run_lanes(unsigned first) {
   if (!_setjmp(scheduler)) resume_from(first, first + 32);
 }
 
-// Runs a warp until each lane has finished or is at the barrier.
+// Runs a warp until each lane has finished, has yielded or is at the barrier.
 void run_warp(unsigned first) {
   Fibre* lanes = fibres + first;
   while (true) {
@@ -95,8 +96,21 @@ void run_warp(unsigned first) {
   }
 }
 
+// Makes the threads in this state runnable, and returns whether there were any.
+bool wake(State state) {
+  bool is_any = false;
+  for (Fibre* fibre = fibres; fibre < fibres + place.threads; fibre++) {
+    if (fibre->state != state) continue;
+    fibre->state = RUNNABLE;
+    is_any = true;
+  }
+  return is_any;
+}
+
 void run_block() {
   begin_block();
+  forget_mbarriers();
+  forget_wgmmas();
   for (unsigned i = 0; i < place.threads; i++) {
     fibres[i].state = RUNNABLE;
     fibres[i].next = &fibres[i].start;
@@ -104,13 +118,10 @@ void run_block() {
   unsigned barriers = 0;
   for (bool is_alive = true; is_alive; pass_barrier()) {
     if (++barriers > MOST_BARRIERS) fault("a loop that does not end");
-    for (unsigned first = 0; first < place.threads; first += 32) run_warp(first);
-    is_alive = false;
-    for (unsigned i = 0; i < place.threads; i++) {
-      if (fibres[i].state != AT_BARRIER) continue;
-      fibres[i].state = RUNNABLE;
-      is_alive = true;
-    }
+    do {
+      for (unsigned first = 0; first < place.threads; first += 32) run_warp(first);
+    } while (wake(YIELDED));
+    is_alive = wake(AT_BARRIER);
   }
 }
 
@@ -129,12 +140,15 @@ std::string run_kernel(const Launch& launch) {
     place.block = is_reversed ? launch.blocks - 1 - i : i;
     run_block();
   }
+  end_launch();
   return "";
 }
 
 bool is_on_own_stack(const void* address) {
   return (size_t)((const char*)address - stacks) - place.thread * STACK_BYTES < STACK_BYTES;
 }
+
+void yield_to_other_warps() { pause(YIELDED); }
 
 void fault(const char* what) {
   failure = std::string(what) + ", in thread " + std::to_string(place.thread) + " of block " +

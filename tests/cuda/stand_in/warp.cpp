@@ -4,6 +4,7 @@
 // fragment's elements are numbered from the low bits of its first register.
 #include <cmath>
 #include <cstring>
+#include <initializer_list>
 
 #include "machine.h"
 
@@ -83,12 +84,27 @@ void run_warp_operation(WarpOperation operation, WarpOperands* const* lanes, int
     case MMA_BF16: return mma<MMA_BF16>(lanes, capability);
     case MMA_F16: return mma<MMA_F16>(lanes, capability);
     case MMA_TF32: return mma<MMA_TF32>(lanes, capability);
+    case WGMMA_WAIT: return finish_wgmmas(lanes[0]->b[0], capability);
   }
 }
 
 unsigned short gpu_round_to_bf16(float x) {
   const uint32_t bits = __builtin_bit_cast(uint32_t, x);
   return x != x ? 0x7fff : (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
+}
+
+unsigned gpu_fma_bf16x2(unsigned a, unsigned b, unsigned c) {
+  unsigned result = 0;
+  for (unsigned shift : {0, 16}) {
+    const auto half = [=](unsigned pair) { return (double)from_bits(pair >> shift << 16); };
+    const double exact = half(a) * half(b) + half(c);
+    // Rounding to an odd fp32 value keeps the second rounding right.
+    const float nearest = exact;
+    uint32_t bits = __builtin_bit_cast(uint32_t, nearest);
+    if (std::isfinite(nearest) && nearest != exact) bits = (bits - (std::fabs(nearest) > std::fabs(exact))) | 1;
+    result |= (unsigned)gpu_round_to_bf16(from_bits(bits)) << shift;
+  }
+  return result;
 }
 
 unsigned short gpu_round_to_f16(float x) {

@@ -3,7 +3,7 @@
 use tandem_domain::{Blocks, Sampling};
 use tandem_kernels::conformance::{Weight, noise, noise_weight};
 use tandem_kernels::{
-    DeviceError, Dtype, Format, HostMatrix, KvDtype, KvShape, KvStore, LaunchLog,
+    DeviceError, Dtype, Format, HostMatrix, KvDtype, KvShape, KvStore, LaunchLog, TiledOperation,
 };
 use tandem_model::Config;
 
@@ -31,19 +31,20 @@ fn time<B: Yardstick>(
 /// Times `queue` under each tiling, and returns the fastest if it beats `chosen` by a tenth.
 fn faster_tiling<B: Yardstick>(
     backend: &B,
+    format: Format,
     chosen: &Figure,
     calls: usize,
     mut queue: impl FnMut(usize),
 ) -> Result<Option<Alternative>, DeviceError> {
     let mut faster = Vec::new();
-    for (way, name) in backend.ways().into_iter().enumerate() {
-        backend.force(Some(way));
+    for (index, name) in backend.tilings(TiledOperation::Gemm(format)).into_iter().enumerate() {
+        backend.force_tiling(Some(index));
         let microseconds = 1e6 * seconds(backend, calls, &mut queue)?;
         if microseconds < 0.9 * chosen.value {
             faster.push(Alternative { name, microseconds });
         }
     }
-    backend.force(None);
+    backend.force_tiling(None);
     Ok(faster.into_iter().min_by(|a, b| a.microseconds.total_cmp(&b.microseconds)))
 }
 
@@ -119,9 +120,7 @@ impl<B: Yardstick> Timings<'_, B> {
             backend.rms_norm(&random_rows(backend, rows, inputs)?, &norm, 1e-5, &mut x);
             let mut queue = |copy: usize| backend.product(&x, &copies[copy], &mut out);
             let mut figure = time(backend, &label(rows), copies.len(), &mut queue)?;
-            if format == Format::BF16 {
-                figure.faster_tiling = faster_tiling(backend, &figure, copies.len(), queue)?;
-            }
+            figure.faster_tiling = faster_tiling(backend, format, &figure, copies.len(), queue)?;
             if rows < self.subject.prefill_rows {
                 record(self.with_bandwidth(figure, packed_bytes(weight))?);
                 continue;

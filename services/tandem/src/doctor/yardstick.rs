@@ -84,9 +84,9 @@ impl Yardstick for Cuda {
         Ok(Some(best / REPEATS as f64))
     }
 
-    /// From Hopper on, cuBLASLt has instructions that these kernels do not use.
+    /// After Hopper, cuBLASLt has instructions that these kernels do not use.
     fn prefill_target(&self) -> f64 {
-        if self.gpu().capability < 90 { 0.8 } else { 0.6 }
+        if self.gpu().capability <= 90 { 0.8 } else { 0.6 }
     }
 }
 

@@ -23,7 +23,7 @@ fn needs_gpu() -> Skipped {
 
 /// Compiles every kernel, as many at a time as there are cores.
 fn load_all_kernels(gpu: &Cuda) -> anyhow::Result<usize> {
-    let programs = tandem_kernels::cuda::Program::all();
+    let programs = tandem_kernels::cuda::Program::all(gpu.gpu().capability);
     let cores = tandem_kernels::cpu::Cpu::available_threads();
     let outcomes = Vec::from_iter(programs.chunks(cores).map(|programs| gpu.load(programs)));
     outcomes.into_iter().try_for_each(|outcome| outcome)?;

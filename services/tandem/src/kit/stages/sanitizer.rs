@@ -220,9 +220,9 @@ mod tests {
         let figures = vec![
             json!({"name": "a whole step", "value": 9000.0}),
             figure("norm", 2.0, "tandem_norm"),
-            figure("int8", 800.0, "tandem_product_quantized_64_u8"),
-            figure("int4", 900.0, "tandem_product_quantized_64_u4"),
-            figure("bf16", 300.0, "tandem_product_wide_128x128_bf16"),
+            figure("int8", 800.0, "tandem_gemm_quantized_32x64_u8"),
+            figure("int4", 900.0, "tandem_gemm_quantized_32x64_u4"),
+            figure("bf16", 300.0, "tandem_gemm_tiled_128x128_bf16"),
             figure("sampling", 400.0, "tandem_sample"),
         ];
         let chosen = slowest(&[CheckResult { figures, ..CheckResult::default() }]);

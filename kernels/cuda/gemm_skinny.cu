@@ -1,13 +1,13 @@
-// A product of few rows, which is bound by reading the weight.
+// A GEMM of few rows, which is bound by reading the weight.
 //
 // A block takes two tiles and ROW_TILES x 8 rows, so that even a narrow weight has a block for each
 // multiprocessor. All eight warps copy, one slab each for a stage. Two warps for each split multiply.
-#include "product.cuh"
+#include "gemm.cuh"
 
 #define SLOTS 8
 #define SLOT (2 * TILE_SLAB + ROW_TILES * ROWS_SLAB)
 
-extern "C" __global__ void __launch_bounds__(32 * SLOTS, 1) KERNEL(PRODUCT_PARAMETERS) {
+extern "C" __global__ void __launch_bounds__(32 * SLOTS, 1) KERNEL(GEMM_PARAMETERS) {
   const u32 row_blocks = (rows + 8 * ROW_TILES - 1) / (8 * ROW_TILES);
   const u32 first_tile = blockIdx.x / row_blocks * 2;
   const u32 first_row = blockIdx.x % row_blocks * 8 * ROW_TILES;
@@ -15,22 +15,29 @@ extern "C" __global__ void __launch_bounds__(32 * SLOTS, 1) KERNEL(PRODUCT_PARAM
   const u32 share = SLOTS / splits, length = slabs / splits;
   uint4* const stages = shared_memory();
 
-  auto fill = [&](u32 round) {
-    const u32 within = round * share + warp() % share, slab = warp() / share * length + within;
-    uint4* slot = stages + (round % STAGES * SLOTS + warp()) * SLOT;
-    if (within < length) {
-      UNROLL for (u32 i = 0; i < 4; i++) {
-        const uint4* tile = tile_source(weight, outputs, slabs, first_tile + i / 2);
-        copy_async(slot + i * FRAGMENT + lane(), tile + slab * TILE_SLAB + i % 2 * FRAGMENT);
-      }
-      UNROLL for (u32 i = 0; i < ROW_TILES; i++) {
-        copy_async(slot + 2 * TILE_SLAB + quarter_at(8 * i + lane() / 4, lane() % 4),
-                   rows_source(x, x_pitch, rows, first_row + 8 * i) + slab * 4);
-      }
+  auto slot_of = [&](u32 round) { return stages + (round % STAGES * SLOTS + warp()) * SLOT; };
+  auto within_split = [&](u32 round) { return round * share + warp() % share; };
+  auto slab_of = [&](u32 round) { return warp() / share * length + within_split(round); };
+  auto copy_weights = [&](u32 round) {
+    if (within_split(round) >= length) return;
+    UNROLL for (u32 i = 0; i < 4; i++) {
+      const uint4* tile = tile_source(weight, outputs, slabs, first_tile + i / 2);
+      copy_async(slot_of(round) + i * FRAGMENT + lane(), tile + slab_of(round) * TILE_SLAB + i % 2 * FRAGMENT);
     }
-    commit_copies();
   };
-  UNROLL for (u32 round = 0; round < STAGES - 1; round++) fill(round);
+  auto copy_rows = [&](u32 round) {
+    if (within_split(round) >= length) return;
+    UNROLL for (u32 i = 0; i < ROW_TILES; i++) {
+      copy_async(slot_of(round) + 2 * TILE_SLAB + quarter_at(8 * i + lane() / 4, lane() % 4),
+                 rows_source(x, x_pitch, rows, first_row + 8 * i) + slab_of(round) * 4);
+    }
+  };
+  UNROLL for (u32 round = 0; round < STAGES - 1; round++) copy_weights(round);
+  await_earlier_kernels();
+  UNROLL for (u32 round = 0; round < STAGES - 1; round++) {
+    copy_rows(round);
+    commit_copies();
+  }
 
   const u32 tile = warp() % 2, split = warp() / 2;
   const Output output({out, out_stride, out_dtype}, rows, outputs, first_tile + tile, first_row);
@@ -43,7 +50,9 @@ extern "C" __global__ void __launch_bounds__(32 * SLOTS, 1) KERNEL(PRODUCT_PARAM
   ROLLED for (u32 round = 0; round * share < length; round++) {
     await_copies<STAGES - 2>();
     __syncthreads();  // This round's stage has arrived, and the last round's is free.
-    fill(round + STAGES - 1);
+    copy_weights(round + STAGES - 1);
+    copy_rows(round + STAGES - 1);
+    commit_copies();
     const u32 ready = split < splits ? min(share, length - round * share) : 0;
     ROLLED for (u32 pair = 0; pair < ready; pair += 2) {
       const uint4* slots = stages + (round % STAGES * SLOTS + split * share + pair) * SLOT;

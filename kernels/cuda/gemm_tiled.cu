@@ -1,11 +1,11 @@
-// A product of many rows, which is bound by the tensor cores.
+// A GEMM of many rows, which is bound by the tensor cores.
 //
 // A block has WARPS_ACROSS x WARPS_DOWN warps, each with TILES tiles and ROW_TILES x 8 rows. Slabs
 // pass through STAGES stages of shared memory, and half slabs through two sets of registers.
 //
 // With `ways` of 1 a block does all the splits, and adds each to the output. With `ways` equal to
 // `splits` each has a block of its own, and the block that finishes last adds them up.
-#include "product.cuh"
+#include "gemm.cuh"
 
 #define WARPS (WARPS_ACROSS * WARPS_DOWN)
 #define BLOCK_TILES (WARPS_ACROSS * TILES)
@@ -58,7 +58,7 @@ DEVICE bool is_last_to_arrive(const Sums& sums, float4* partials, u32* arrivals,
 }
 
 extern "C" __global__ void __launch_bounds__(32 * WARPS, 1)
-    KERNEL(PRODUCT_PARAMETERS, u32 ways, float4* partials, u32* arrivals) {
+    KERNEL(GEMM_PARAMETERS, u32 ways, float4* partials, u32* arrivals) {
   // Neighbouring blocks share their weights, which so cross the memory bus once.
   const u32 row_blocks = (rows + BLOCK_ROWS - 1) / BLOCK_ROWS, place = blockIdx.x / ways;
   const u32 block_tile = place / row_blocks * BLOCK_TILES, block_row = place % row_blocks * BLOCK_ROWS;
@@ -89,6 +89,7 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS, 1)
     }
     commit_copies();
   };
+  await_earlier_kernels();
   UNROLL for (u32 slab = 0; slab < STAGES - 1; slab++) fill(slab);
   await_copies<STAGES - 2>();
   __syncthreads();  // The first slab has arrived.

@@ -1,4 +1,4 @@
-// What the two product kernels share: the weight's layout, the order of the sum, and the output.
+// What the GEMM kernels share: the weight's layout, the order of the sum, and the output.
 //
 // A weight is cut into tiles of 16 outputs and slabs of 64 bytes of inputs, and lies as
 // [tile][slab][half of the slab][lane]: 16 bytes that are the lane's part of an mma's operand a.
@@ -17,9 +17,9 @@
 #define TILE_SLAB (2 * FRAGMENT)
 #define ROWS_SLAB FRAGMENT
 
-#define PRODUCT_PARAMETERS                                                                       \
+#define GEMM_PARAMETERS                                                                       \
   const uint4 *__restrict__ weight, u32 outputs, u32 slabs, u32 splits,                          \
-      const uint4 *__restrict__ x, u32 x_pitch, u32 rows, void *out, u32 out_stride,             \
+      const uint4 *x, u32 x_pitch, u32 rows, void *out, u32 out_stride,             \
       u32 out_dtype, u32 ending
 
 DEVICE void multiply(float4& sums, uint4 a, u32 b0, u32 b1) {
@@ -44,10 +44,12 @@ DEVICE void multiply(float4& sums, uint4 a, u32 b0, u32 b1) {
 // rows, which ldmatrix reads at once, falls in eight different groups of banks.
 DEVICE u32 quarter_at(u32 row, u32 quarter) { return row * 4 + (quarter ^ (row / 2 % 4)); }
 
-// Where this lane copies from, in a tile's or eight rows' first slab. Past the last tile or row it
-// reads that one again, and the sums are dropped.
+// Past the last tile or row, a kernel reads that one again and drops the sums.
+DEVICE u32 last_tile_or(u32 tile, u32 outputs) { return min(tile, (outputs - 1) / 16); }
+
+// Where this lane copies from, in a tile's or eight rows' first slab.
 DEVICE const uint4* tile_source(const uint4* weight, u32 outputs, u32 slabs, u32 tile) {
-  return weight + (u64)min(tile, (outputs - 1) / 16) * slabs * TILE_SLAB + lane();
+  return weight + (u64)last_tile_or(tile, outputs) * slabs * TILE_SLAB + lane();
 }
 
 DEVICE const uint4* rows_source(const uint4* x, u32 pitch, u32 rows, u32 first_row) {
@@ -94,5 +96,21 @@ struct Output {
   DEVICE void store_gated(int i, int j, float4 sums) const {
     if (has(i, 8 * j)) to.store(row + 8 * j, column / 2 + 8 * i, gated(sums.x, sums.z));
     if (has(i, 8 * j + 1)) to.store(row + 8 * j + 1, column / 2 + 8 * i, gated(sums.y, sums.w));
+  }
+
+  // Sets, adds or gates all of a warp's sums. All loads come before the stores, to be in flight together.
+  template <u32 HEIGHT, u32 WIDTH>
+  DEVICE void finish(float4 (&sums)[HEIGHT][WIDTH], u32 ending) const {
+    if (ending == GATE) {
+      UNROLL for (u32 n = 0; n < HEIGHT * WIDTH; n++) store_gated(n / WIDTH, n % WIDTH, sums[n / WIDTH][n % WIDTH]);
+      return;
+    }
+    if (ending == ADD) {
+      UNROLL for (u32 n = 0; n < HEIGHT * WIDTH; n++) {
+        float4& sum = sums[n / WIDTH][n % WIDTH];
+        sum = add(load(n / WIDTH, n % WIDTH), sum);
+      }
+    }
+    UNROLL for (u32 n = 0; n < HEIGHT * WIDTH; n++) store(n / WIDTH, n % WIDTH, sums[n / WIDTH][n % WIDTH]);
   }
 };

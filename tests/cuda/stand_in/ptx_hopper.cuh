@@ -1,0 +1,30 @@
+// Takes the place of kernels/cuda/ptx_hopper.cuh on the host.
+#pragma once
+#include "ptx.cuh"
+
+struct TensorMap {
+  u64 opaque[16];
+};
+
+#define fence_async_proxy gpu_fence_async_proxy
+#define mbarrier_init gpu_mbarrier_init
+#define mbarrier_arrive_expecting gpu_mbarrier_arrive
+#define mbarrier_wait gpu_mbarrier_wait
+#define tma_copy_bytes gpu_tma_copy_bytes
+inline void tma_copy_box(uint4* to, const TensorMap& map, u32 column, u32 row, u64* mbarrier) {
+  gpu_tma_copy_box(to, &map, column, row, mbarrier);
+}
+
+inline void pin(float4&) {}
+inline void pin(uint4&) {}
+
+#define wgmma_fence gpu_wgmma_fence
+#define wgmma_commit gpu_wgmma_commit
+template <int PENDING>
+inline void wgmma_wait() { gpu_wgmma_wait(PENDING); }
+
+template <u32 PRECISION, u32 COUNT, bool TRANSPOSED = false>
+UNCHECKED void wgmma(float4* c, const uint4& a, u64 b) {
+  const Wgmma operands = {PRECISION == BF16 ? MMA_BF16 : MMA_F16, &c->x, &a.x, b, COUNT, TRANSPOSED};
+  gpu_wgmma(&operands);
+}
