@@ -113,10 +113,10 @@ struct Split {
     UNROLL for (u32 k = 0; k < KEYS / 8; k++) scores[k] = make_float4(0.0f, 0.0f, 0.0f, 0.0f);
     multiply_keys(scores, keys_of(tile));
     if (is_busy) {
-      if (NARROW) rescale_keys(scores, tile, 0);
+      if (INT8_KV) rescale_keys(scores, tile, 0);
       const int first_key = here(threadIdx.x) % 4 * 2;
       UNROLL for (u32 h = 0; h < 2; h++) weigh(scores, h, last[h] - first_key, window, scale);
-      if (NARROW) rescale_keys(scores, tile, 1);
+      if (INT8_KV) rescale_keys(scores, tile, 1);
     }
     multiply_values(values, scores, values_of(tile));
   }

@@ -1,13 +1,13 @@
 // Looks up each row's token in a packed weight. One block a row.
 #include "step.cuh"
 
-extern "C" __global__ void KERNEL(const Step* __restrict__ step, const Pick* picks,
+extern "C" __global__ void KERNEL(const Step* __restrict__ step, const SampledToken* sampled,
                                   const u32* __restrict__ table, u32 dtype, u32 slabs, float* out,
                                   u32 stride) {
   await_earlier_kernels();
   const u32 row = blockIdx.x;
   if (row >= step->rows) return;
-  const u32 token = step->token(row, picks);
+  const u32 token = step->token(row, sampled);
   // The inverse of the packing that gemm.cuh describes.
   const u32* first = table + (u64)(token / 16) * slabs * 256 + token % 16 / 2 * 16 + token % 2;
   float* values = out + (u64)row * stride;

@@ -2,12 +2,12 @@
 #include "quantized.cuh"
 #include "step.cuh"
 
-extern "C" __global__ void KERNEL(const Step* __restrict__ step, const Pick* picks,
+extern "C" __global__ void KERNEL(const Step* __restrict__ step, const SampledToken* sampled,
                                   const uint4* __restrict__ codes, const unsigned char* __restrict__ factors,
                                   u32 factor_bytes, u32 inputs, float* out, u32 stride) {
   await_earlier_kernels();
   if (blockIdx.x >= step->rows) return;
-  const u32 token = step->token(blockIdx.x, picks);
+  const u32 token = step->token(blockIdx.x, sampled);
   const Quantized table = {codes, factors, factor_bytes, (inputs + 31) / 32};
   for (u32 index = threadIdx.x; index < table.blocks; index += blockDim.x) {
     Block block;

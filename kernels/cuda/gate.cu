@@ -1,4 +1,4 @@
-// Gates the second half of each row by the first, where a product cannot. One block a row.
+// Gates the second half of each row by the first, where a GEMM cannot. One block a row.
 #include "math.cuh"
 
 extern "C" __global__ void KERNEL(const float* x, u32 x_stride, u32 width, void* out,

@@ -13,7 +13,7 @@
 #define STAGE (KEYS * (KEY_PITCH + VALUE_PITCH))
 #define STAGE_SCALES (KEYS / 2)
 #define RAW_STAGE (STAGE / 2 + 32)
-#define KV_TILES_END (2 * STAGE + NARROW * (2 * STAGE_SCALES + RAW_STAGES * RAW_STAGE))
+#define KV_TILES_END (2 * STAGE + INT8_KV * (2 * STAGE_SCALES + RAW_STAGES * RAW_STAGE))
 
 // The same 16 bytes of eight neighbouring keys fall in eight different groups of banks.
 DEVICE u32 piece_at(u32 key, u32 piece) { return piece / 8 * PANEL + key * 8 + (piece % 8 ^ key % 8); }
@@ -86,7 +86,7 @@ DEVICE void convert_quarter(uint4* to, const u64* raw) {
 // The tiles of one task.
 struct KvTiles {
   // How many tiles are in flight.
-  static constexpr u32 AHEAD = NARROW ? RAW_STAGES : 1;
+  static constexpr u32 AHEAD = INT8_KV ? RAW_STAGES : 1;
 
   Pages pages;
   const u32* table;
@@ -99,7 +99,7 @@ struct KvTiles {
   // Waits until this thread's part of a tile is in its stage.
   DEVICE void await(u32 tile) const {
     await_copies<AHEAD - 1>();
-    if (!NARROW) return;
+    if (!INT8_KV) return;
     convert_quarter<KEY_PITCH>(keys_of(tile), raw_keys_of(tile));
     convert_quarter<VALUE_PITCH>(values_of(tile), raw_values_of(tile));
     const u32 own = here(lane()) % 16, key = warp() * KEYS / 4 + own;
@@ -114,14 +114,14 @@ struct KvTiles {
     if (tile < end_key) {
       const u32 first = tile + warp() * KEYS / 4, keys = first < end_key ? end_key - first : 0;
       const u32 block = table[min(first, end_key - 1) / BLOCK_TOKENS], slot = first % BLOCK_TOKENS;
-      if (NARROW) {
-        const NarrowPages narrow(pages);
-        copy_raw_quarter<KEY_PITCH>(raw_keys_of(tile), narrow.of(block, kv_head, slot), pages.pitch, 0, keys);
-        copy_raw_quarter<VALUE_PITCH>(raw_values_of(tile), narrow.of(block, kv_head, BLOCK_TOKENS + slot),
+      if (INT8_KV) {
+        const Int8Pages int8(pages);
+        copy_raw_quarter<KEY_PITCH>(raw_keys_of(tile), int8.of(block, kv_head, slot), pages.pitch, 0, keys);
+        copy_raw_quarter<VALUE_PITCH>(raw_values_of(tile), int8.of(block, kv_head, BLOCK_TOKENS + slot),
                                       pages.pitch, first_value / 8, keys);
         // Half the lanes take the keys' scales and half the values', each with its neighbour's.
         const u32 scale = here(lane()) / 16 * BLOCK_TOKENS + slot + here(lane()) % (KEYS / 4) / 2 * 2;
-        copy_word_async(raw_scales_of(tile) + threadIdx.x, (const u32*)narrow.scale(block, kv_head, scale));
+        copy_word_async(raw_scales_of(tile) + threadIdx.x, (const u32*)int8.scale(block, kv_head, scale));
       } else {
         const u16* from = pages.key(block, kv_head, slot);
         copy_quarter<KEY_PITCH>(keys_of(tile), from, pages.pitch, 0, keys);

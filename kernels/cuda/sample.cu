@@ -76,7 +76,7 @@ struct Logits {
 };
 
 // The token with the highest tempered logit plus noise, among those that the cuts keep.
-DEVICE u32 race(const Logits& logits, u32 likeliest, const Draw& draw) {
+DEVICE u32 race(const Logits& logits, u32 likeliest, const SampleRequest& draw) {
   const float best = logits.values[likeliest], temperature = draw.temperature;
   const float lowest = draw.min_p > 0.0f ? logarithm(draw.min_p) : minus_infinity();
   const u64 noise = split_mix((u64)draw.key_high << 32 | draw.key_low, draw.position);
@@ -114,12 +114,12 @@ DEVICE u32 race(const Logits& logits, u32 likeliest, const Draw& draw) {
 
 extern "C" __global__ void __launch_bounds__(1024, 1)
     KERNEL(const Step* __restrict__ step, const float* all, u32 stride, u32 width,
-           u32 vocab, const float* all_shaped, u32 shaped_stride, Pick* picks) {
+           u32 vocab, const float* all_shaped, u32 shaped_stride, SampledToken* sampled) {
   await_earlier_kernels();
   static_assert(sizeof(Shared) <= SHARED_BYTES, "the launch asks for too little");
   if (blockIdx.x >= step->draws) return;
-  const Draw& draw = step->draw(blockIdx.x);
-  Pick& pick = picks[draw.slot];
+  const SampleRequest& draw = step->draw(blockIdx.x);
+  SampledToken& pick = sampled[draw.slot];
   const Logits raw = {all + (u64)blockIdx.x * stride, width}, logits = {raw.values, vocab};
 
   if (threadIdx.x == 0) shared().listed = 0;
@@ -143,7 +143,7 @@ extern "C" __global__ void __launch_bounds__(1024, 1)
   auto report = [&](u32 id) { return Ranked{id, logits.values[id] - peak - log_total}; };
 
   Logits shaped = logits;
-  if (!draw.shaping.is_empty()) {
+  if (!draw.logits_edits.is_empty()) {
     shaped.values = all_shaped + (u64)blockIdx.x * shaped_stride;
     first = NO_RANK;
     shaped.each([&](u32 id, float logit) { first = Least()(first, rank_of(id, logit)); });

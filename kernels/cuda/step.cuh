@@ -6,8 +6,8 @@
 
 #define BF16_NAN 0x7fc0
 
-// Marks a feed that names a slot of the picks, not a token.
-#define FEED_IS_PICK 0x80000000u
+// Marks a feed that names a slot of the sampled tokens, not a token.
+#define FEED_IS_SAMPLED 0x80000000u
 
 struct Row {
   u32 feed;
@@ -23,7 +23,7 @@ struct Words {
   u32 at, len;
 };
 
-struct Shaping {
+struct LogitsEdits {
   float repetition;
   Words edits[2];
   Words mask;
@@ -34,7 +34,7 @@ struct Shaping {
 // Marks a draw that has no token given.
 #define NOT_GIVEN 0xffffffffu
 
-struct Draw {
+struct SampleRequest {
   u32 row;
   u32 slot;
   u32 position;
@@ -45,7 +45,7 @@ struct Draw {
   float min_p;
   u32 top_logprobs;
   u32 given;
-  Shaping shaping;
+  LogitsEdits logits_edits;
 };
 
 // Some queries of one sequence against some of its keys, to be done for each KV head. A sequence's
@@ -64,32 +64,32 @@ struct Ranked {
   float logprob;
 };
 
-struct Pick {
+struct SampledToken {
   Ranked drawn;
   u32 listed;
   Ranked top[MAX_TOP_LOGPROBS];
 };
 
-// Marks a row that has no cell in a pool of states.
-#define NO_CELL 0xffffffffu
+// Marks a row that has no slot in a pool of states.
+#define NO_SLOT 0xffffffffu
 
 struct Step {
   u32 rows, draws, tasks;
   // In words from the start. The rows follow this header.
   u32 draws_at, tasks_at, blocks_at;
-  // Where each list of cells starts, and where the last ends.
-  u32 cells_at[4];
+  // Where each list of slots starts, and where the last ends.
+  u32 slots_at[4];
 
   DEVICE const Row& row(u32 index) const { return ((const Row*)(this + 1))[index]; }
-  DEVICE u32 token(u32 index, const Pick* picks) const {
+  DEVICE u32 token(u32 index, const SampledToken* sampled) const {
     const u32 feed = row(index).feed;
-    return feed & FEED_IS_PICK ? picks[feed & ~FEED_IS_PICK].drawn.token : feed;
+    return feed & FEED_IS_SAMPLED ? sampled[feed & ~FEED_IS_SAMPLED].drawn.token : feed;
   }
-  DEVICE const Draw& draw(u32 index) const { return ((const Draw*)word(draws_at))[index]; }
+  DEVICE const SampleRequest& draw(u32 index) const { return ((const SampleRequest*)word(draws_at))[index]; }
   DEVICE const Task& task(u32 index) const { return ((const Task*)word(tasks_at))[index]; }
   DEVICE const u32* table(u32 start) const { return word(blocks_at) + start; }
-  DEVICE u32 cell(u32 list, u32 row) const {
-    return cells_at[list] + row < cells_at[list + 1] ? *word(cells_at[list] + row) : NO_CELL;
+  DEVICE u32 state_slot(u32 list, u32 row) const {
+    return slots_at[list] + row < slots_at[list + 1] ? *word(slots_at[list] + row) : NO_SLOT;
   }
   DEVICE const u32* word(u32 index) const { return (const u32*)this + index; }
 };
@@ -108,21 +108,21 @@ struct Pages {
     return values + (((u64)block * heads + head) * 2 * BLOCK_TOKENS + slot) * pitch;
   }
   DEVICE u32 key_to_value() const { return BLOCK_TOKENS * pitch; }
-  // In a pool of states, where a cell's keys and values together hold one row.
-  DEVICE u16* state(u32 cell, u32 column) const {
-    u16* start = key(cell / BLOCK_TOKENS, column / (2 * pitch), cell % BLOCK_TOKENS);
+  // In a pool of states, where a slot's keys and values together hold one row.
+  DEVICE u16* state(u32 state_slot, u32 column) const {
+    u16* start = key(state_slot / BLOCK_TOKENS, column / (2 * pitch), state_slot % BLOCK_TOKENS);
     return start + column / pitch % 2 * key_to_value() + column % pitch;
   }
 };
 
 // The same with eight bits: each head's keys and values in `pitch` bytes each, and then the scales
 // of both in bfloat16.
-struct NarrowPages {
+struct Int8Pages {
   signed char* codes;
   u32 heads;
   u32 pitch;
 
-  DEVICE NarrowPages(const Pages& pages)
+  DEVICE Int8Pages(const Pages& pages)
       : codes((signed char*)pages.values), heads(pages.heads), pitch(pages.pitch) {}
 
   DEVICE signed char* start(u32 block, u32 head) const {

@@ -2,7 +2,7 @@
 
 use tandem_domain::Sampled;
 
-use crate::{Batch, Cells, Dtype, HostMatrix, KvDtype, KvShape, KvStore, Queue};
+use crate::{Batch, Dtype, HostMatrix, KvDtype, KvShape, KvStore, Queue, SlotList};
 
 /// A device could not do its work.
 #[derive(Clone, Debug, thiserror::Error)]
@@ -85,9 +85,9 @@ pub trait Backend: Queue {
     /// A [`Batch`] on the device, with whatever the backend plans once for all layers.
     type Step: Send;
     /// Numbered slots for sampled tokens.
-    type Picks: Send;
+    type SampledTokens: Send;
 
-    /// Whether products narrow their inputs to eight bits, and so gain by rotated weights. Other
+    /// Whether GEMMs quantize their inputs to eight bits, and so gain by rotated weights. Other
     /// backends take none.
     const ROTATES: bool = true;
 
@@ -125,8 +125,8 @@ pub trait Backend: Queue {
     ) -> Result<Self::Matrix, DeviceError>;
     /// Allocates room for `capacity` rows of `width` values.
     fn rows(&self, capacity: usize, width: usize) -> Result<Self::Rows, DeviceError>;
-    /// The same, for rows that only products with weights of this precision read. A backend may
-    /// keep them in that precision. A norm, attention or a gated product can write them.
+    /// The same, for rows that only GEMMs with weights of this precision read. A backend may
+    /// keep them in that precision. A norm, attention or a gated GEMM can write them.
     fn operands(
         &self,
         capacity: usize,
@@ -145,7 +145,7 @@ pub trait Backend: Queue {
     /// have up to `context` tokens.
     fn step(&self, rows: usize, context: usize, shape: KvShape) -> Result<Self::Step, DeviceError>;
     /// Allocates `slots` slots for sampled tokens.
-    fn picks(&self, slots: usize) -> Result<Self::Picks, DeviceError>;
+    fn sampled_tokens(&self, slots: usize) -> Result<Self::SampledTokens, DeviceError>;
 
     /// Makes `batch` the content of `step`.
     fn stage(&self, batch: &Batch, step: &mut Self::Step);
@@ -154,19 +154,19 @@ pub trait Backend: Queue {
         &self,
         table: &Self::Matrix,
         step: &Self::Step,
-        picks: &Self::Picks,
+        sampled: &Self::SampledTokens,
         out: &mut Self::Rows,
     );
     /// Scales each row to a root mean square of one, then by `weight`.
     fn rms_norm(&self, x: &Self::Rows, weight: &Self::Rows, eps: f32, out: &mut Self::Rows);
     /// Sets `out` to the product of each row of `x` with `weight`.
-    fn product(&self, x: &Self::Rows, weight: &Self::Matrix, out: &mut Self::Rows);
+    fn gemm(&self, x: &Self::Rows, weight: &Self::Matrix, out: &mut Self::Rows);
     /// Adds that product to `out`. The weight is not gated.
-    fn add_product(&self, x: &Self::Rows, weight: &Self::Matrix, out: &mut Self::Rows);
+    fn add_gemm(&self, x: &Self::Rows, weight: &Self::Matrix, out: &mut Self::Rows);
     /// Adds the one row of `bias` to each row.
     fn add_bias(&self, bias: &Self::Rows, x: &mut Self::Rows);
     /// Sets `out` to `silu(first half of x) * second half`, for weights whose biases come between
-    /// their product and their gating.
+    /// their GEMM and their gating.
     fn gate(&self, x: &Self::Rows, out: &mut Self::Rows);
     /// Normalises each query and key head in place, as [`rms_norm`](Self::rms_norm) does a row.
     /// `weights` has a row for the queries and one for the keys.
@@ -194,27 +194,37 @@ pub trait Backend: Queue {
     );
     /// Copies the row of each of the step's draws.
     fn gather(&self, x: &Self::Rows, step: &Self::Step, out: &mut Self::Rows);
-    /// Rounds each row that has a [kept](Cells::Kept) cell to bfloat16, into a layer of `states`.
-    fn keep(&self, x: &Self::Rows, step: &Self::Step, states: &Self::Kv, layer: usize);
-    /// Sets each of the step's rows to its cell of `list` in a layer of `states`, or else to zeros.
-    fn recall(
+    /// Rounds each row that has a [kept](SlotList::Kept) slot to bfloat16, into a layer of `states`.
+    fn scatter_states(&self, x: &Self::Rows, step: &Self::Step, states: &Self::Kv, layer: usize);
+    /// Sets each of the step's rows to its slot of `list` in a layer of `states`, or else to zeros.
+    fn gather_states(
         &self,
         states: &Self::Kv,
         layer: usize,
         step: &Self::Step,
-        list: Cells,
+        list: SlotList,
         out: &mut Self::Rows,
     );
     /// Copies each row into that of `out`, from `column` on.
-    fn paste(&self, x: &Self::Rows, column: usize, out: &mut Self::Rows);
+    fn copy_columns(&self, x: &Self::Rows, column: usize, out: &mut Self::Rows);
     /// Sets each column of `out` to the column of `x` that the one row of `columns` names for it,
     /// or to [`UNLIKELY`](crate::UNLIKELY) where that is negative.
-    fn spread(&self, x: &Self::Rows, columns: &Self::Rows, out: &mut Self::Rows);
+    fn expand_vocab(&self, x: &Self::Rows, columns: &Self::Rows, out: &mut Self::Rows);
     /// Makes each draw from its row of `logits`, among the ids below `vocab`, into its slot.
-    fn sample(&self, logits: &Self::Rows, vocab: usize, step: &Self::Step, picks: &mut Self::Picks);
+    fn sample(
+        &self,
+        logits: &Self::Rows,
+        vocab: usize,
+        step: &Self::Step,
+        sampled: &mut Self::SampledTokens,
+    );
 
     /// Waits for all queued work, and returns the first `count` slots.
-    fn read_picks(&self, picks: &Self::Picks, count: usize) -> Result<Vec<Sampled>, DeviceError>;
+    fn read_sampled(
+        &self,
+        sampled: &Self::SampledTokens,
+        count: usize,
+    ) -> Result<Vec<Sampled>, DeviceError>;
     /// Waits for all queued work, and returns the rows in use.
     fn download(&self, rows: &Self::Rows) -> Result<Vec<f32>, DeviceError>;
 }

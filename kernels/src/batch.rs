@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use tandem_domain::{BLOCK_TOKENS, BlockId, Blocks, Sampled, Sampler, TokenId};
 
-use crate::{Cell, Cells, Edit, Shaping, Words};
+use crate::{Edit, LogitsEdits, Slot, SlotList, Words};
 
 /// Where a row's token comes from.
 #[derive(Clone, Copy, Debug)]
@@ -12,14 +12,14 @@ pub enum Feed {
     /// The host knows it.
     Token(TokenId),
     /// An earlier pass sampled it into this slot, so that drafting need not return to the host.
-    Pick(usize),
+    Sampled(usize),
 }
 
 impl Feed {
-    pub(crate) fn token(self, picks: &[Sampled]) -> usize {
+    pub(crate) fn token(self, sampled: &[Sampled]) -> usize {
         match self {
             Self::Token(token) => token.0 as usize,
-            Self::Pick(slot) => picks[slot].token.0 as usize,
+            Self::Sampled(slot) => sampled[slot].token.0 as usize,
         }
     }
 }
@@ -44,7 +44,7 @@ impl Span {
 
 /// A token to sample.
 #[derive(Clone, Copy, Debug)]
-pub struct Draw {
+pub struct SampleRequest {
     /// The row whose logits it is drawn from.
     pub row: usize,
     /// The position that the token will have, which selects the noise.
@@ -54,7 +54,7 @@ pub struct Draw {
     /// The slot that receives it.
     pub slot: usize,
     /// How the logits change before it is drawn. What is reported is of the logits as they were.
-    pub shaping: Shaping,
+    pub logits_edits: LogitsEdits,
     /// If set, this token is reported and none is drawn.
     pub given: Option<TokenId>,
 }
@@ -65,10 +65,10 @@ pub struct Batch {
     feeds: Vec<Feed>,
     spans: Vec<Span>,
     blocks: Vec<BlockId>,
-    draws: Vec<Draw>,
+    sample_requests: Vec<SampleRequest>,
     /// Edits and masks.
     words: Vec<u32>,
-    cells: [Vec<Option<Cell>>; Cells::ALL.len()],
+    state_slots: [Vec<Option<Slot>>; SlotList::ALL.len()],
 }
 
 impl Batch {
@@ -77,9 +77,9 @@ impl Batch {
         self.feeds.clear();
         self.spans.clear();
         self.blocks.clear();
-        self.draws.clear();
+        self.sample_requests.clear();
         self.words.clear();
-        self.cells.iter_mut().for_each(Vec::clear);
+        self.state_slots.iter_mut().for_each(Vec::clear);
     }
 
     /// Adds rows for one sequence, the first at position `start`.
@@ -93,18 +93,25 @@ impl Batch {
     }
 
     /// Samples after each of the rows pushed last, as many as there are `slots`.
-    pub fn draw(&mut self, sampler: Sampler, slots: Range<usize>) -> &mut [Draw] {
+    pub fn sample(&mut self, sampler: Sampler, slots: Range<usize>) -> &mut [SampleRequest] {
         let span = self.spans.last().expect("a draw follows its rows");
         assert!(slots.len() <= span.rows.len(), "more draws than rows");
-        let (first, shaping, given) = (self.draws.len(), Shaping::NONE, None);
+        let (first, logits_edits, given) = (self.sample_requests.len(), LogitsEdits::NONE, None);
         for (row, slot) in (span.rows.end - slots.len()..).zip(slots) {
             let position = span.position(row) + 1;
-            self.draws.push(Draw { row, position, sampler, slot, shaping, given });
+            self.sample_requests.push(SampleRequest {
+                row,
+                position,
+                sampler,
+                slot,
+                logits_edits,
+                given,
+            });
         }
-        &mut self.draws[first..]
+        &mut self.sample_requests[first..]
     }
 
-    /// Keeps a list of edits for [`Shaping`]s to name. It has no token twice.
+    /// Keeps a list of edits for [`LogitsEdits`]s to name. It has no token twice.
     pub fn add_edits(&mut self, edits: impl IntoIterator<Item = Edit>) -> Words {
         self.add_words(edits.into_iter().flat_map(Edit::pack))
     }
@@ -116,14 +123,18 @@ impl Batch {
         Words { at: at as u32, len: (self.words.len() - at) as u32 }
     }
 
-    /// Extends a list of cells.
-    pub fn add_cells(&mut self, list: Cells, cells: impl IntoIterator<Item = Option<Cell>>) {
-        self.cells[list as usize].extend(cells);
+    /// Extends a list of slots.
+    pub fn add_slots(
+        &mut self,
+        list: SlotList,
+        state_slots: impl IntoIterator<Item = Option<Slot>>,
+    ) {
+        self.state_slots[list as usize].extend(state_slots);
     }
 
-    /// A list of cells.
-    pub fn cells(&self, list: Cells) -> &[Option<Cell>] {
-        &self.cells[list as usize]
+    /// A list of slots.
+    pub fn state_slots(&self, list: SlotList) -> &[Option<Slot>] {
+        &self.state_slots[list as usize]
     }
 
     /// All edits and masks, end to end.
@@ -147,8 +158,8 @@ impl Batch {
     }
 
     /// The tokens to sample.
-    pub fn draws(&self) -> &[Draw] {
-        &self.draws
+    pub fn sample_requests(&self) -> &[SampleRequest] {
+        &self.sample_requests
     }
 
     /// The block and the slot in it that hold `position` of a span's sequence.

@@ -89,15 +89,15 @@ impl Rows {
         &self.values()[index * self.width..][..self.width]
     }
 
-    /// See [`Backend::paste`](crate::Backend::paste).
-    pub(crate) fn paste(&mut self, from: &Self, column: usize) {
+    /// See [`Backend::copy_columns`](crate::Backend::copy_columns).
+    pub(crate) fn copy_columns(&mut self, from: &Self, column: usize) {
         for (row, out) in self.resize_rows(from.len).enumerate() {
             out[column..][..from.width].copy_from_slice(from.row(row));
         }
     }
 
-    /// One row of [`Backend::spread`](crate::Backend::spread).
-    pub(crate) fn spread(&self, row: usize, columns: &Self, out: &mut [f32]) {
+    /// One row of [`Backend::expand_vocab`](crate::Backend::expand_vocab).
+    pub(crate) fn expand_vocab(&self, row: usize, columns: &Self, out: &mut [f32]) {
         assert_eq!(columns.width, out.len());
         let row = self.row(row);
         for (out, column) in out.iter_mut().zip(columns.row(0)) {
@@ -107,7 +107,9 @@ impl Rows {
 
     /// Becomes a copy of the rows of `from` that `batch` draws from.
     pub(crate) fn gather(&mut self, from: &Self, batch: &crate::Batch) {
-        for (out, draw) in self.resize_rows(batch.draws().len()).zip(batch.draws()) {
+        for (out, draw) in
+            self.resize_rows(batch.sample_requests().len()).zip(batch.sample_requests())
+        {
             out.copy_from_slice(from.row(draw.row));
         }
     }

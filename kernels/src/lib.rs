@@ -17,22 +17,22 @@ pub mod cpu;
 pub mod cuda;
 mod host;
 mod kv;
+mod logits_edits;
 pub mod math;
 pub mod noise;
 pub mod quant;
 mod queue;
 mod reference;
-mod shaping;
 mod states;
 mod weight;
 
 pub use backend::{Backend, DeviceError, Heads};
-pub use batch::{Batch, Draw, Feed, Span};
+pub use batch::{Batch, Feed, SampleRequest, Span};
 pub use kv::{GpuIdentity, KvDtype, KvShape, KvStore, Pages, Region};
+pub use logits_edits::{Edit, LogitsEdits, Words};
 pub use queue::{LaunchLog, Queue, TiledOperation};
 pub use reference::Reference;
-pub use shaping::{Edit, Shaping, Words};
-pub use states::{Cell, Cells, UNLIKELY};
+pub use states::{Slot, SlotList, UNLIKELY};
 pub use weight::{Dtype, Format, HostMatrix};
 
 const _: () = assert!(cfg!(target_endian = "little"), "weights and KV pages are little-endian");

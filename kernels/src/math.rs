@@ -6,7 +6,7 @@ use std::f32::consts::{FRAC_1_SQRT_2, LOG2_E};
 
 use crate::Dtype;
 
-/// Every long sum, other than a product's, runs in this many interleaved lanes.
+/// Every long sum, other than a GEMM's, runs in this many interleaved lanes.
 pub const LANES: usize = 16;
 
 /// A bfloat16 NaN.
@@ -102,7 +102,7 @@ pub fn from_bf16(bits: u16) -> f32 {
     f32::from_bits(u32::from(bits) << 16)
 }
 
-/// The denormal rule: a bfloat16 factor of a product is zero if it is smaller than 2^−50.
+/// The denormal rule: a bfloat16 factor of a GEMM is zero if it is smaller than 2^−50.
 ///
 /// All terms and partial sums are then multiples of 2^−114, so none is denormal, and hardware
 /// that flushes denormals agrees with hardware that keeps them.
@@ -125,7 +125,7 @@ pub fn mass_to_keep(top_p: f32, total: u64) -> u64 {
 }
 
 impl Dtype {
-    /// The value that a stored weight has in a product.
+    /// The value that a stored weight has in a GEMM.
     pub fn weight(self, bytes: &[u8]) -> f32 {
         let low = u16::from_le_bytes([bytes[0], bytes[1]]);
         match self {
@@ -135,7 +135,7 @@ impl Dtype {
         }
     }
 
-    /// The value that an activation has in a product with weights of this precision.
+    /// The value that an activation has in a GEMM with weights of this precision.
     #[inline(always)]
     pub fn activation(self, x: f32) -> f32 {
         if self == Self::Bf16 { from_bf16(flush(to_bf16(x))) } else { x }

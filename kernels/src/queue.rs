@@ -30,18 +30,18 @@ pub trait Queue: Sized + Send + Sync + 'static {
 
     /// The row counts, in rising order, at which a piece can be replayed. A piece is padded to the
     /// next of them.
-    fn replayed_rows(&self) -> &'static [usize] {
+    fn graph_rows(&self) -> &'static [usize] {
         &[]
     }
 
     /// Ends a piece without running it. A later piece of the same operations on the same buffers is
     /// then replayed as a whole.
-    fn rehearse(&self) -> Result<(), DeviceError> {
+    fn build_graph(&self) -> Result<(), DeviceError> {
         Ok(())
     }
 
-    /// Waits, and forgets all that was rehearsed. Until then, the buffers of such pieces stay allocated.
-    fn forget_rehearsed(&self) -> Result<(), DeviceError> {
+    /// Waits, and drops all graphs. Until then, the buffers of such pieces stay allocated.
+    fn drop_graphs(&self) -> Result<(), DeviceError> {
         Ok(())
     }
 

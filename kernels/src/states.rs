@@ -1,7 +1,7 @@
 //! Hidden states in a pool, which a draft that reads them gets from its target.
 //!
 //! A pool of states is a KV pool in bfloat16, so that it is moved, checked and poisoned as one. A
-//! cell's keys and values together hold one row, in an order that is the backend's own.
+//! slot's keys and values together hold one row, in an order that is the backend's own.
 
 use tandem_domain::{BLOCK_TOKENS, BlockId, Blocks};
 
@@ -10,12 +10,12 @@ use crate::{Heads, KvShape};
 /// The size of a head in such a pool.
 pub(crate) const STATE_DIM: usize = 64;
 
-/// What [`spread`](crate::Backend::spread) gives the ids that have no logit. It is finite, so that
+/// What [`expand_vocab`](crate::Backend::expand_vocab) gives the ids that have no logit. It is finite, so that
 /// a mask which leaves only such ids still leaves a token.
 pub const UNLIKELY: f32 = -1e9;
 
 impl KvShape {
-    /// For `layers` rows of `width` values in each cell.
+    /// For `layers` rows of `width` values in each slot.
     pub fn of_states(layers: usize, width: usize, blocks: Blocks) -> Self {
         let heads = width.div_ceil(2 * STATE_DIM);
         Self { layers, heads: Heads { query: heads, kv: heads, dim: STATE_DIM }, blocks }
@@ -29,9 +29,9 @@ impl KvShape {
 
 /// One token's place in a pool.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Cell(pub(crate) u32);
+pub struct Slot(pub(crate) u32);
 
-impl Cell {
+impl Slot {
     /// That of `position`, which lies in `block`.
     pub fn new(block: BlockId, position: usize) -> Self {
         Self(block.0 * BLOCK_TOKENS as u32 + (position % BLOCK_TOKENS) as u32)
@@ -47,9 +47,9 @@ impl Cell {
     }
 }
 
-/// The lists of cells that a batch has. Each goes row by row, and may end early.
+/// The lists of slots that a batch has. Each goes row by row, and may end early.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Cells {
+pub enum SlotList {
     /// Where rows are kept.
     Kept,
     /// Where the target's states are recalled from.
@@ -58,6 +58,6 @@ pub enum Cells {
     Own,
 }
 
-impl Cells {
+impl SlotList {
     pub(crate) const ALL: [Self; 3] = [Self::Kept, Self::Target, Self::Own];
 }

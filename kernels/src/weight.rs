@@ -6,7 +6,7 @@ use crate::quant::{Scheme, WHOLE_ROW};
 /// The precision of weights that are not quantized.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Dtype {
-    /// bfloat16. Activations are rounded to bfloat16 before a product with such weights.
+    /// bfloat16. Activations are rounded to bfloat16 before a GEMM with such weights.
     Bf16,
     /// IEEE half precision.
     F16,
@@ -50,7 +50,7 @@ impl Format {
         }
     }
 
-    /// The precision in which a GPU takes the inputs of a product with such weights.
+    /// The precision in which a GPU takes the inputs of a GEMM with such weights.
     pub fn operands(self) -> Dtype {
         if let Self::Plain(dtype) = self { dtype } else { Dtype::Bf16 }
     }

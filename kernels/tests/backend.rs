@@ -69,7 +69,7 @@ fn quantizing_gives_the_same_bytes_everywhere_and_beats_plain_rounding() {
 }
 
 #[test]
-fn what_is_not_finite_stays_so_when_it_is_narrowed() {
+fn what_is_not_finite_stays_so_when_it_is_quantized() {
     let cpu = Cpu::new(1, Isa::best()).unwrap();
     let schemes = [own_scheme(Code::U4, false), own_scheme(Code::U8, true)];
     for (scheme, bad) in
@@ -81,7 +81,7 @@ fn what_is_not_finite_stays_so_when_it_is_narrowed() {
         let rows = cpu.quantize(host, scheme);
         let weight = cpu.matrix(&[HostMatrix::new(Format::Quantized(scheme), 40, &rows)]).unwrap();
         let mut out = cpu.rows(2, 2).unwrap();
-        cpu.product(&cpu.upload(&values, 40).unwrap(), &weight, &mut out);
+        cpu.gemm(&cpu.upload(&values, 40).unwrap(), &weight, &mut out);
         let finite = cpu.download(&out).unwrap().into_iter().map(f32::is_finite);
         assert!(finite.eq([true, false, false, false]));
     }
@@ -93,16 +93,17 @@ fn draw(logits: &[f32], sampling: Sampling, count: usize) -> Vec<Sampled> {
     let rows = count.min((4_000_000 / logits.len()).min(1000));
     let table: Vec<_> = (0..64).map(BlockId).collect();
     let shape = KvShape { layers: 1, heads: Heads { query: 1, kv: 1, dim: 2 }, blocks: Blocks(64) };
-    let (mut step, mut picks) = (cpu.step(rows, rows, shape).unwrap(), cpu.picks(rows).unwrap());
+    let (mut step, mut sampled) =
+        (cpu.step(rows, rows, shape).unwrap(), cpu.sampled_tokens(rows).unwrap());
     let repeated = cpu.upload(&logits.repeat(rows), logits.len()).unwrap();
     let keys = (0..).map(|seed| NoiseKey::new(seed, 0, &[]));
     let drawn = keys.flat_map(|key| {
         let mut batch = Batch::default();
         batch.push(0, vec![Feed::Token(TokenId(0)); rows], &table);
-        batch.draw(Sampler { sampling, key, top_logprobs: 0 }, 0..rows);
+        batch.sample(Sampler { sampling, key, top_logprobs: 0 }, 0..rows);
         cpu.stage(&batch, &mut step);
-        cpu.sample(&repeated, logits.len(), &step, &mut picks);
-        cpu.read_picks(&picks, rows).unwrap()
+        cpu.sample(&repeated, logits.len(), &step, &mut sampled);
+        cpu.read_sampled(&sampled, rows).unwrap()
     });
     drawn.take(count).collect()
 }
@@ -112,8 +113,8 @@ fn fits(drawn: &[Sampled], weights: &[f64]) -> bool {
     let total: f64 = weights.iter().sum();
     let mut counts = vec![0.0; weights.len()];
     drawn.iter().for_each(|pick| counts[pick.token.0 as usize] += 1.0);
-    let cells = counts.iter().zip(weights).filter(|(count, weight)| **count + **weight > 0.0);
-    let expected = cells.map(|(count, weight)| (count, weight / total * drawn.len() as f64));
+    let state_slots = counts.iter().zip(weights).filter(|(count, weight)| **count + **weight > 0.0);
+    let expected = state_slots.map(|(count, weight)| (count, weight / total * drawn.len() as f64));
     let terms: Vec<f64> = expected.map(|(count, want)| (count - want).powi(2) / want).collect();
     // The Wilson-Hilferty approximation of the chi-square quantile.
     let freedom = (terms.len() - 1) as f64;

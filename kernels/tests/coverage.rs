@@ -10,7 +10,7 @@ use parking_lot::Mutex;
 use tandem_domain::Sampled;
 use tandem_kernels::conformance::{self, Check, Shapes, Weight};
 use tandem_kernels::cpu::{Cpu, Isa};
-use tandem_kernels::{Backend, Batch, Cells, DeviceError, Dtype, Format, Heads, HostMatrix};
+use tandem_kernels::{Backend, Batch, DeviceError, Dtype, Format, Heads, HostMatrix, SlotList};
 use tandem_kernels::{KvDtype, KvShape, Queue};
 
 /// The methods that only describe a device, and so compute nothing that could be checked.
@@ -71,14 +71,14 @@ type Matrix = <Cpu as Backend>::Matrix;
 type Rows = <Cpu as Backend>::Rows;
 type Kv = <Cpu as Backend>::Kv;
 type Step = <Cpu as Backend>::Step;
-type Picks = <Cpu as Backend>::Picks;
+type SampledTokens = <Cpu as Backend>::SampledTokens;
 
 impl Backend for Spy {
     type Matrix = Matrix;
     type Rows = Rows;
     type Kv = Kv;
     type Step = Step;
-    type Picks = Picks;
+    type SampledTokens = SampledTokens;
 
     fn kv_dtype(&self) -> KvDtype {
         self.cpu.kv_dtype()
@@ -109,28 +109,28 @@ impl Backend for Spy {
         kv(shape: KvShape) -> Kv;
         states(shape: KvShape) -> Kv;
         step(rows: usize, context: usize, shape: KvShape) -> Step;
-        picks(slots: usize) -> Picks;
-        read_picks(picks: &Picks, count: usize) -> Vec<Sampled>;
+        sampled_tokens(slots: usize) -> SampledTokens;
+        read_sampled(sampled: &SampledTokens, count: usize) -> Vec<Sampled>;
         download(rows: &Rows) -> Vec<f32>;
     }
 
     queued! {
         stage(batch: &Batch, step: &mut Step);
-        embed(table: &Matrix, step: &Step, picks: &Picks, out: &mut Rows);
+        embed(table: &Matrix, step: &Step, sampled: &SampledTokens, out: &mut Rows);
         rms_norm(x: &Rows, weight: &Rows, eps: f32, out: &mut Rows);
-        product(x: &Rows, weight: &Matrix, out: &mut Rows);
-        add_product(x: &Rows, weight: &Matrix, out: &mut Rows);
+        gemm(x: &Rows, weight: &Matrix, out: &mut Rows);
+        add_gemm(x: &Rows, weight: &Matrix, out: &mut Rows);
         add_bias(bias: &Rows, x: &mut Rows);
         gate(x: &Rows, out: &mut Rows);
         norm_heads(qkv: &mut Rows, heads: Heads, weights: &Rows, eps: f32);
         rope_and_store(qkv: &mut Rows, angles: &Rows, step: &Step, kv: &Kv, layer: usize);
         attend(qkv: &Rows, step: &Step, kv: &Kv, layer: usize, window: Option<usize>, out: &mut Rows);
         gather(x: &Rows, step: &Step, out: &mut Rows);
-        keep(x: &Rows, step: &Step, states: &Kv, layer: usize);
-        recall(states: &Kv, layer: usize, step: &Step, list: Cells, out: &mut Rows);
-        paste(x: &Rows, column: usize, out: &mut Rows);
-        spread(x: &Rows, columns: &Rows, out: &mut Rows);
-        sample(logits: &Rows, vocab: usize, step: &Step, picks: &mut Picks);
+        scatter_states(x: &Rows, step: &Step, states: &Kv, layer: usize);
+        gather_states(states: &Kv, layer: usize, step: &Step, list: SlotList, out: &mut Rows);
+        copy_columns(x: &Rows, column: usize, out: &mut Rows);
+        expand_vocab(x: &Rows, columns: &Rows, out: &mut Rows);
+        sample(logits: &Rows, vocab: usize, step: &Step, sampled: &mut SampledTokens);
     }
 }
 

@@ -76,7 +76,7 @@ async fn a_node_whose_kernels_disagree_with_the_reference_does_not_serve() {
     let act_order = Family::in_folder("quantized/gptq-ordered").folder;
     for (model, find, replace, kernel) in [
         (&plain, "-(b[n] * sine[n])", "b[n] * sine[n]", "tandem_rope_store"),
-        (&plain, "stored << 16", "stored << 15", "tandem_recall"),
+        (&plain, "stored << 16", "stored << 15", "tandem_gather_states"),
         (&act_order, "stride + order[i]]", "stride + i]", "tandem_reorder"),
     ] {
         let broken =

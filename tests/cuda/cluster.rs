@@ -160,7 +160,7 @@ async fn kv_goes_through_pinned_memory_and_tcp_where_device_copies_lose_data() {
 #[tokio::test]
 async fn an_eagle_draft_gets_its_states_from_another_gpu_and_changes_no_token() {
     let (model, draft) = (Tiny::default().write(), eagle::random(&Tiny::default(), &[1, 3]));
-    let (want, mut guesses) = (plainly(&model, &requests(0)).await, Vec::new());
+    let (want, mut draft_tokens) = (plainly(&model, &requests(0)).await, Vec::new());
     for way in [["--prefill", "0"], ["--transport", "auto"], ["--transport", "nccl"]] {
         let flags = ["--draft", path(&draft), "--draft-tokens", "3", "--draft-time-share", "1"];
         let machine = gpus(2);
@@ -169,11 +169,11 @@ async fn an_eagle_draft_gets_its_states_from_another_gpu_and_changes_no_token() 
         assert!(answers(&responses) == want);
         let node = client.wait_until_idle(6).await.remove(0);
         assert_eq!(node.draft, path(&draft));
-        guesses.push((node.totals.unwrap().drafted_tokens > 0, kv_bytes(&responses[2])));
+        draft_tokens.push((node.totals.unwrap().drafted_tokens > 0, kv_bytes(&responses[2])));
     }
     // One block: three layers of KV, and the states of two.
     let block = 3 * 2048 + 2 * 4096;
-    assert_eq!(guesses, [(true, 0), (true, block), (true, block)]);
+    assert_eq!(draft_tokens, [(true, 0), (true, block), (true, block)]);
 }
 
 #[tokio::test]

@@ -4,7 +4,7 @@ use std::path::Path;
 
 use tandem_domain::{BlockId, Blocks, Chunk, NoiseKey, Sampled, Sampler, Sampling};
 use tandem_domain::{SeqId, TargetWork, TokenId};
-use tandem_engine::{Draft, Engine};
+use tandem_engine::{Draft, ModelRunner};
 use tandem_kernels::conformance::{Shapes, Weight, check_shapes};
 use tandem_kernels::cpu::own_scheme;
 use tandem_kernels::cuda::TOLERANCE;
@@ -22,8 +22,8 @@ fn h100() -> Machine {
 #[ignore = "slow: `make test-full` runs it"]
 fn smollm2_is_as_close_to_fp32_as_transformers_own_bf16() {
     on(h100, || {
-        let stack = block_on(cluster::stack(open(0), Path::new(REAL_MODEL), Draft::None));
-        let mut engine = Engine::new(&stack, 128, Blocks(8)).unwrap();
+        let loaded = block_on(cluster::load_models(open(0), Path::new(REAL_MODEL), Draft::None));
+        let mut runner = ModelRunner::new(&loaded, 128, Blocks(8)).unwrap();
         let blocks: Vec<_> = (0..8).map(BlockId).collect();
         let cases = fixtures::cases().into_iter().filter(|case| case.prompt_ids.len() < 90);
         let check = |case: fixtures::Case| {
@@ -35,10 +35,10 @@ fn smollm2_is_as_close_to_fp32_as_transformers_own_bf16() {
             let sampler =
                 Sampler { sampling: Sampling::GREEDY, key: NoiseKey(0), top_logprobs: 20 };
             let work = [TargetWork::new(chunk, verify, Some(sampler))];
-            let picks = engine.verify(&work, &mut |_, _| {}).unwrap().remove(0);
+            let sampled = runner.verify(&work, &mut |_, _| {}).unwrap().remove(0);
             let top =
                 |pick: &Sampled| pick.top.iter().map(|(id, logprob)| (id.0, *logprob)).collect();
-            case.assert_as_close_as_bf16(&Vec::from_iter(picks.iter().map(top)));
+            case.assert_as_close_as_bf16(&Vec::from_iter(sampled.iter().map(top)));
         };
         assert_eq!(cases.map(check).count(), 3);
     });

@@ -6,7 +6,7 @@ use tandem_engine::Draft;
 use tandem_kernels::cuda::TOLERANCE;
 use tandem_kernels::{ARITHMETIC_VERSION, Backend, KvDtype, conformance};
 use tandem_model::Quantize;
-use tandem_node::promise;
+use tandem_node::invariance_check;
 use tandem_tests::fixtures::{FAMILIES, Family, PUBLISHED, path};
 use tandem_tests::tiny::Tiny;
 use tandem_tests::{cluster, eagle};
@@ -51,7 +51,7 @@ fn keeps_it_in(model: Tiny, weights: Option<Quantize>, kv: KvDtype) {
     let folders = [model.write(), model.draft().write()];
     let [target, draft] =
         folders.each_ref().map(|f| block_on(cluster::quantized(f.path(), weights)));
-    assert_eq!(promise::check(&open(0).with_kv_dtype(kv), &target, &draft).unwrap(), 36);
+    assert_eq!(invariance_check::check(&open(0).with_kv_dtype(kv), &target, &draft).unwrap(), 36);
 }
 
 #[test]
@@ -75,9 +75,10 @@ fn every_published_format_matches_transformers() {
             for (model, family) in folders
                 .chain([(path("gguf/types.gguf"), Family::expecting("gguf/types.safetensors"))])
             {
-                let gpu = block_on(cluster::stack(open(0), &model, Draft::None));
+                let gpu = block_on(cluster::load_models(open(0), &model, Draft::None));
                 let error = family.error(
-                    &promise::plain(&gpu, std::slice::from_ref(&family.request)).unwrap()[0],
+                    &invariance_check::plain(&gpu, std::slice::from_ref(&family.request)).unwrap()
+                        [0],
                 );
                 println!("largest error {error:.4}");
                 assert!(error < 2.0 * Family::TOLERANCE, "{model:?}: {error}");
@@ -94,8 +95,8 @@ fn the_same_request_gives_the_same_tokens() {
 #[test]
 fn so_it_does_in_half_precision_with_odd_sizes_and_every_switch_on_a_larger_gpu() {
     let model = Tiny {
-        width: 37,
-        inner_width: 65,
+        hidden_size: 37,
+        intermediate_size: 65,
         heads: 3,
         kv_heads: 1,
         head_dim: 10,
@@ -122,14 +123,14 @@ fn log_probabilities_agree_with_the_cpus() {
 
             let requests = [1, 17, 130, 300].map(|len| {
                 let prompt = (0..len).map(|_| TokenId(rng.u32(2..100))).collect();
-                let request = promise::request(rng, prompt, 1);
+                let request = invariance_check::request(rng, prompt, 1);
                 Request { sampling: Sampling::GREEDY, top_logprobs: 20, ..request }
             });
-            let gpu = block_on(cluster::stack(open(0), folder.path(), Draft::None));
-            let cpu = block_on(cluster::stack(cluster::cpu(), folder.path(), Draft::None));
+            let gpu = block_on(cluster::load_models(open(0), folder.path(), Draft::None));
+            let cpu = block_on(cluster::load_models(cluster::cpu(), folder.path(), Draft::None));
             assert_ne!(gpu.target.revision, cpu.target.revision);
-            let got = promise::plain(&gpu, &requests).unwrap();
-            for (got, want) in got.iter().zip(promise::plain(&cpu, &requests).unwrap()) {
+            let got = invariance_check::plain(&gpu, &requests).unwrap();
+            for (got, want) in got.iter().zip(invariance_check::plain(&cpu, &requests).unwrap()) {
                 // Near ties may change places, so the ten likeliest are looked for among twenty.
                 for (token, bits) in &want[1..=10] {
                     let found = got.iter().find(|other| other.0 == *token).unwrap().1;
@@ -148,7 +149,8 @@ fn eagle_drafts_match_the_speculators_package() {
         || {
             for name in eagle::DRAFTS {
                 let (target, draft) = (eagle::target(), path(&format!("eagle/{name}")));
-                let gpu = block_on(cluster::stack(open(0), target.path(), Draft::Model(&draft)));
+                let gpu =
+                    block_on(cluster::load_models(open(0), target.path(), Draft::Model(&draft)));
                 let errors = eagle::errors(&gpu, &draft.join("expected.safetensors"));
                 println!("{name}: largest error at each step {errors:.4?}");
                 assert!(errors.iter().all(|e| *e < 2.0 * eagle::TOLERANCE), "{name}: {errors:?}");
@@ -164,9 +166,11 @@ fn every_family_matches_transformers() {
         || {
             for name in FAMILIES {
                 let family = Family::read(name);
-                let gpu = block_on(cluster::stack(open(0), family.folder.path(), Draft::None));
+                let gpu =
+                    block_on(cluster::load_models(open(0), family.folder.path(), Draft::None));
                 let error = family.error(
-                    &promise::plain(&gpu, std::slice::from_ref(&family.request)).unwrap()[0],
+                    &invariance_check::plain(&gpu, std::slice::from_ref(&family.request)).unwrap()
+                        [0],
                 );
                 println!("{name}: largest error {error:.4}");
                 // A GPU also rounds queries and attention's weights.

@@ -225,7 +225,7 @@ async fn a_kernel_that_faults_costs_only_the_checks_that_launch_it() {
 
 #[tokio::test]
 async fn a_check_that_hangs_can_be_repeated_too() {
-    let machine = Machine::new(GPU).with("STAND_IN_HANG", "tandem_recall");
+    let machine = Machine::new(GPU).with("STAND_IN_HANG", "tandem_gather_states");
     let only = ["--stage=kernels", "--check=hidden states of 5 values", "--time-limit=kernels=20s"];
     let report = Report::of(rehearsal(&machine, &only)).await;
     let repeat = report.with_status("kernels", "timed_out")[0]["repeat"].as_str().unwrap();

@@ -4,11 +4,11 @@ use std::time::Duration;
 
 use tandem_domain::{BlockId, Blocks, Chunk, DraftWork, ModelKind, NoiseKey, Proposal, Sampler};
 use tandem_domain::{Sampling, SeqId, States, TargetWork, TokenId};
-use tandem_engine::{Draft, Engine, Stack};
+use tandem_engine::{Draft, LoadedModels, ModelRunner};
 use tandem_kernels::cuda::Cuda;
 use tandem_kernels::{Backend, DeviceError, Queue};
 use tandem_model::{Checkpoint, Overrides, quiet};
-use tandem_tests::cluster::{self, stack};
+use tandem_tests::cluster::{self, load_models};
 use tandem_tests::process::path;
 use tandem_tests::tiny::Tiny;
 
@@ -17,10 +17,10 @@ use crate::machine::{Calls, GPU, Machine, Trace, block_on, break_gpu_here, on, o
 const SAMPLER: Sampler = Sampler { sampling: Sampling::GREEDY, key: NoiseKey(0), top_logprobs: 2 };
 const TOKENS: [TokenId; 400] = [TokenId(7); 400];
 
-fn engine() -> (Engine<Cuda>, Vec<BlockId>) {
+fn runner() -> (ModelRunner<Cuda>, Vec<BlockId>) {
     let (target, draft) = (Tiny::default().write(), Tiny::default().draft().write());
-    let stack = block_on(stack(open(0), target.path(), Draft::Model(draft.path())));
-    (Engine::new(&stack, 400, Blocks(32)).unwrap(), (0..32).map(BlockId).collect())
+    let loaded = block_on(load_models(open(0), target.path(), Draft::Model(draft.path())));
+    (ModelRunner::new(&loaded, 400, Blocks(32)).unwrap(), (0..32).map(BlockId).collect())
 }
 
 fn chunk(start: usize, len: usize, blocks: &[BlockId]) -> Chunk<'_> {
@@ -44,20 +44,20 @@ fn short_steps_are_replayed_and_drafting_waits_once() {
     on(
         || Machine::new(GPU),
         || {
-            let ((mut engine, blocks), mut trace, mut start) = (engine(), Trace::here(), 0);
+            let ((mut runner, blocks), mut trace, mut start) = (runner(), Trace::here(), 0);
             trace.calls();
             // Any rows, draws and context: none was seen before.
             for (known, drafted) in [(200, 7), (1, 1), (2, 5), (61, 3), (1, 12)] {
                 let chunk = chunk(start, known, &blocks);
                 let work = [DraftWork {
                     chunk,
-                    guesses: &[],
+                    draft_tokens: &[],
                     propose: drafted,
                     sampler: SAMPLER,
                     states: States::default(),
                 }];
-                let before = engine.device_time();
-                let proposals = engine.draft(&work, &mut |_, _| {}).unwrap().remove(0);
+                let before = runner.device_time();
+                let proposals = runner.draft(&work, &mut |_, _| {}).unwrap().remove(0);
                 let verify = &Vec::from_iter(proposals.iter().map(|proposal| proposal.token));
                 let calls = trace.calls();
                 assert_nothing_is_made(&calls);
@@ -70,17 +70,17 @@ fn short_steps_are_replayed_and_drafting_waits_once() {
                 assert!(last_start < first_wait(&calls) && calls.count("cuMemcpyDtoHAsync") == 1);
 
                 let work = [TargetWork::new(chunk, verify, Some(SAMPLER))];
-                assert_eq!(engine.verify(&work, &mut |_, _| {}).unwrap()[0].len(), 1 + drafted);
+                assert_eq!(runner.verify(&work, &mut |_, _| {}).unwrap()[0].len(), 1 + drafted);
                 let calls = trace.calls();
                 assert_nothing_is_made(&calls);
                 assert_eq!((calls.count("cuGraphLaunch"), calls.count("cuLaunchKernelEx")), (2, 0));
-                assert!(calls.count("cuEventElapsedTime") == 2 && engine.device_time() > before);
+                assert!(calls.count("cuEventElapsedTime") == 2 && runner.device_time() > before);
                 start += known;
             }
             // The device's clock stands still while only the host is busy.
-            let before = engine.device_time();
+            let before = runner.device_time();
             std::thread::sleep(Duration::from_millis(2));
-            assert_eq!(engine.device_time(), before);
+            assert_eq!(runner.device_time(), before);
         },
     );
 }
@@ -96,14 +96,18 @@ fn a_trimmed_draft_allocates_nothing_in_its_steps_and_a_dropped_one_frees_its_me
                 block_on(Checkpoint::open_with(path(&draft), &overrides, &quiet())).unwrap();
             let target = block_on(cluster::open(target.path())).unwrap();
             let (gpu, weights, blocks) = (open(0), draft.weight_bytes, &[BlockId(0)]);
-            let stack =
-                Stack::load(gpu.fork().unwrap(), target, Draft::Model(draft), &quiet()).unwrap();
-            let (mut engine, mut trace, chunk) =
-                (Engine::new(&stack, 8, Blocks(1)).unwrap(), Trace::here(), chunk(0, 3, blocks));
-            drop(stack);
+            let loaded =
+                LoadedModels::load(gpu.fork().unwrap(), target, Draft::Model(draft), &quiet())
+                    .unwrap();
+            let (mut runner, mut trace, chunk) = (
+                ModelRunner::new(&loaded, 8, Blocks(1)).unwrap(),
+                Trace::here(),
+                chunk(0, 3, blocks),
+            );
+            drop(loaded);
             let work = [DraftWork {
                 chunk,
-                guesses: &[],
+                draft_tokens: &[],
                 propose: 2,
                 sampler: SAMPLER,
                 states: States::default(),
@@ -112,18 +116,18 @@ fn a_trimmed_draft_allocates_nothing_in_its_steps_and_a_dropped_one_frees_its_me
                 trace.calls();
                 if has_draft {
                     assert!(
-                        engine.draft(&work, &mut |_, _| {}).unwrap()[0]
+                        runner.draft(&work, &mut |_, _| {}).unwrap()[0]
                             .iter()
-                            .all(|guess| guess.token.0 < 48)
+                            .all(|draft_token| draft_token.token.0 < 48)
                     );
                 }
-                engine
+                runner
                     .verify(&[TargetWork::new(chunk, &[], Some(SAMPLER))], &mut |_, _| {})
                     .unwrap();
                 let (calls, before) = (trace.calls(), gpu.free_memory().unwrap().unwrap());
                 assert_nothing_is_made(&calls);
                 assert_eq!(calls.count("cuLaunchKernelEx"), 0);
-                engine.drop_draft().unwrap();
+                runner.drop_draft().unwrap();
                 assert_eq!(gpu.free_memory().unwrap().unwrap() >= before + weights, has_draft);
             }
         },
@@ -135,19 +139,19 @@ fn a_draft_longer_than_the_rings_of_buffers_and_events_is_still_right() {
     on(
         || Machine::new(GPU),
         || {
-            let (mut engine, blocks) = engine();
+            let (mut runner, blocks) = runner();
             let sampler =
                 Sampler { sampling: Sampling { temperature: 2.0, ..Sampling::GREEDY }, ..SAMPLER };
             let mut draft = |tokens: &[TokenId], propose| {
                 let chunk = Chunk { tokens, ..chunk(0, 0, &blocks) };
                 let work = [DraftWork {
                     chunk,
-                    guesses: &[],
+                    draft_tokens: &[],
                     propose,
                     sampler,
                     states: States::default(),
                 }];
-                engine.draft(&work, &mut |_, _| {}).unwrap().remove(0)
+                runner.draft(&work, &mut |_, _| {}).unwrap().remove(0)
             };
             let at_once = draft(&TOKENS[..1], 64);
             let mut tokens = vec![TOKENS[0]];
@@ -164,8 +168,8 @@ fn a_layer_is_exported_on_another_stream_while_the_next_is_on_the_device() {
     on(
         || Machine::new(GPU),
         || {
-            let ((mut engine, blocks), mut trace) = (engine(), Trace::here());
-            let kv = engine.kv(ModelKind::Target).unwrap();
+            let ((mut runner, blocks), mut trace) = (runner(), Trace::here());
+            let kv = runner.kv(ModelKind::Target).unwrap();
             let read = |layer| {
                 let mut pages = vec![0; 20 * kv.page_bytes()];
                 kv.read(layer, &blocks[..20], &mut pages).map(|()| pages).unwrap()
@@ -179,7 +183,7 @@ fn a_layer_is_exported_on_another_stream_while_the_next_is_on_the_device() {
                 early.push((read(layer), next));
                 assert_nothing_is_made(&trace.calls());
             };
-            engine.verify(&work, &mut export).unwrap();
+            runner.verify(&work, &mut export).unwrap();
             // A layer is nine launches. The next one's KV write was queued before each export.
             assert_eq!(launched, [4 + 9, 9, 0]);
             for (layer, (own, next)) in early.into_iter().enumerate() {
@@ -198,20 +202,20 @@ fn after_a_fault_nothing_is_reported_read_or_sampled() {
     on(
         || Machine::new(GPU),
         || {
-            let (mut engine, blocks) = engine();
-            let kv = engine.kv(ModelKind::Target).unwrap();
+            let (mut runner, blocks) = runner();
+            let kv = runner.kv(ModelKind::Target).unwrap();
             break_gpu_here(0);
             for sampler in [Some(SAMPLER), None] {
                 let work = [TargetWork::new(chunk(0, 5, &blocks), &[], sampler)];
                 let error =
-                    engine.verify(&work, &mut |_, _| panic!("a layer was reported")).unwrap_err();
+                    runner.verify(&work, &mut |_, _| panic!("a layer was reported")).unwrap_err();
                 assert!(
                     matches!(&error, DeviceError::Fault { cause, .. } if cause.contains("ECC")),
                     "{error}"
                 );
             }
             let mut page = vec![0; kv.page_bytes()];
-            assert!(kv.read(0, &blocks[..1], &mut page).is_err() && engine.check().is_err());
+            assert!(kv.read(0, &blocks[..1], &mut page).is_err() && runner.check().is_err());
             assert!(kv.write(0, &blocks[..1], &page).is_err());
         },
     );

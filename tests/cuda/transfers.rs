@@ -8,7 +8,7 @@ use tandem_engine::Draft;
 use tandem_kernels::cuda::Cuda;
 use tandem_kernels::{Backend, Heads, KvShape, KvStore};
 use tandem_tests::canary;
-use tandem_tests::cluster::{port, stack};
+use tandem_tests::cluster::{load_models, port};
 use tandem_tests::tiny::Tiny;
 use tandem_transfer::conformance::Suite;
 use tandem_transfer::probe::{End, RECEIVER};
@@ -51,16 +51,23 @@ fn no_byte_moves_that_the_request_did_not_write() {
         let gpus = [open(0), open(1)];
         gpus[1].link(&gpus[0]).unwrap();
         block_on(async {
-            let mut stacks = Vec::new();
+            let mut loaded_models = Vec::new();
             for gpu in gpus {
-                stacks.push(stack(gpu, model.path(), Draft::Model(model.path())).await);
+                loaded_models
+                    .push(load_models(gpu, model.path(), Draft::Model(model.path())).await);
             }
             for (choice, name) in
                 [(Choice::Tcp, "tcp"), (Choice::Auto, "device"), (Choice::Nccl, "nccl")]
             {
                 let transports =
                     Transports { choice, is_one_process: true, ..Transports::default() };
-                canary::assert_none_arrives(&stacks[0], &stacks[1], &transports, name).await;
+                canary::assert_none_arrives(
+                    &loaded_models[0],
+                    &loaded_models[1],
+                    &transports,
+                    name,
+                )
+                .await;
             }
         });
     });

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use tandem_domain::{BlockId, Blocks, ModelKind, Role};
-use tandem_engine::Stack;
+use tandem_engine::LoadedModels;
 use tandem_kernels::{Backend, KvStore};
 use tandem_node::{Node, Settings};
 use tandem_transfer::Transports;
@@ -16,7 +16,7 @@ const SETTINGS: Settings = Settings::untimed(Blocks(12), 24, 2);
 const PROMPT_TOKENS: [usize; 3] = [2, 32, 33];
 
 fn stores(node: &Node) -> impl Iterator<Item = &dyn KvStore> {
-    ModelKind::ALL.into_iter().map(|model| node.station().store(model))
+    ModelKind::ALL.into_iter().map(|model| node.transfer_engine().store(model))
 }
 
 fn all_blocks(store: &dyn KvStore) -> Vec<BlockId> {
@@ -47,8 +47,8 @@ fn dump(node: &Node) -> Vec<u8> {
 /// Hands the same prompts off from pools that were filled with two different bytes. What is sent lands
 /// in the decode node's pool, so the two of those have to be equal. Both stacks need a draft model.
 pub async fn assert_none_arrives<B: Backend>(
-    prefill: &Arc<Stack<B>>,
-    decode: &Arc<Stack<B>>,
+    prefill: &Arc<LoadedModels<B>>,
+    decode: &Arc<LoadedModels<B>>,
     transports: &Transports,
     transport: &str,
 ) {

@@ -5,13 +5,13 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use tandem_domain::{Blocks, NodeId, Role};
-use tandem_engine::{Draft, Stack};
+use tandem_engine::{Draft, LoadedModels};
 use tandem_kernels::Backend;
 use tandem_kernels::cpu::{Cpu, Isa};
 use tandem_model::{Checkpoint, ModelError, Overrides, Quantize, quiet};
 use tandem_node::{Node, Settings};
 use tandem_placement::{Claim, Placement, Tenancy};
-use tandem_router::{Disaggregate, Fronts, Router, Steering};
+use tandem_router::{Disaggregate, Fronts, Router, RoutingPolicy};
 use tandem_transfer::Transports;
 use tokio::net::TcpListener;
 
@@ -39,13 +39,17 @@ pub async fn quantized(model: &Path, quantize: Option<Quantize>) -> Checkpoint {
 }
 
 /// Loads a target and a draft on `backend`.
-pub async fn stack<B: Backend>(backend: B, target: &Path, draft: Draft<&Path>) -> Arc<Stack<B>> {
+pub async fn load_models<B: Backend>(
+    backend: B,
+    target: &Path,
+    draft: Draft<&Path>,
+) -> Arc<LoadedModels<B>> {
     let draft = match draft {
         Draft::None => Draft::None,
-        Draft::Lookup => Draft::Lookup,
+        Draft::Ngram => Draft::Ngram,
         Draft::Model(draft) => Draft::Model(open(draft).await.unwrap()),
     };
-    Stack::load(backend, open(target).await.unwrap(), draft, &quiet()).unwrap()
+    LoadedModels::load(backend, open(target).await.unwrap(), draft, &quiet()).unwrap()
 }
 
 /// One thread with the best instruction set.
@@ -89,16 +93,16 @@ pub struct Cluster {
 impl Cluster {
     /// A router with no nodes, which hands every prompt off and never gives up on a link.
     pub async fn empty() -> Self {
-        Self::steered(Steering { link_pause: 0.0, ..Disaggregate::Always.into() }).await
+        Self::steered(RoutingPolicy { link_pause: 0.0, ..Disaggregate::Always.into() }).await
     }
 
     /// A router with no nodes, which chooses otherwise.
-    pub async fn steered(steering: Steering) -> Self {
+    pub async fn steered(steering: RoutingPolicy) -> Self {
         Self::fronted(steering, |fronts| fronts).await
     }
 
     /// A router with no nodes, whose fronts `change` sets up.
-    pub async fn fronted(steering: Steering, change: impl FnOnce(Fronts) -> Fronts) -> Self {
+    pub async fn fronted(steering: RoutingPolicy, change: impl FnOnce(Fronts) -> Fronts) -> Self {
         let ((listener, address), placement) = (port().await, Placement::in_memory());
         let (http_listener, http) = port().await;
         let keep_alive = Duration::from_millis(20);
@@ -120,10 +124,14 @@ impl Cluster {
     }
 
     /// A router with nodes of these roles, all alike.
-    pub async fn of<B: Backend>(stack: &Arc<Stack<B>>, settings: Settings, roles: &[Role]) -> Self {
+    pub async fn of<B: Backend>(
+        loaded: &Arc<LoadedModels<B>>,
+        settings: Settings,
+        roles: &[Role],
+    ) -> Self {
         let mut cluster = Self::empty().await;
         for role in roles {
-            cluster.add(stack, settings, *role, port().await).await;
+            cluster.add(loaded, settings, *role, port().await).await;
         }
         cluster
     }
@@ -132,35 +140,35 @@ impl Cluster {
     /// to know it.
     pub async fn add<B: Backend>(
         &mut self,
-        stack: &Arc<Stack<B>>,
+        loaded: &Arc<LoadedModels<B>>,
         settings: Settings,
         role: Role,
         port: (TcpListener, String),
     ) {
         let others = (tenancy(&self.placement, role, settings.draft_share).await, &self.transports);
-        self.nodes.push(Node::start(stack, settings, role, port, others).await.unwrap());
+        self.nodes.push(Node::start(loaded, settings, role, port, others).await.unwrap());
         tokio::time::timeout(HANG, self.router.wait_for_nodes(self.nodes.len())).await.unwrap();
     }
 
     /// A prefill and a decode node on the CPU, whose draft is the model itself, so that accepted
     /// runs are long.
     pub async fn drafting(model: &Path, settings: Settings) -> Self {
-        let stack = stack(cpu(), model, Draft::Model(model)).await;
-        Self::of(&stack, settings, &[Role::Prefill, Role::Decode]).await
+        let loaded = load_models(cpu(), model, Draft::Model(model)).await;
+        Self::of(&loaded, settings, &[Role::Prefill, Role::Decode]).await
     }
 
     /// One decode node on the CPU, with no draft.
     pub async fn plain(model: &Path, settings: Settings) -> Self {
-        Self::of(&stack(cpu(), model, Draft::None).await, settings, &[Role::Decode]).await
+        Self::of(&load_models(cpu(), model, Draft::None).await, settings, &[Role::Decode]).await
     }
 
     /// A cluster on which a long request takes thousands of steps.
     pub async fn slow() -> Self {
         let model = Tiny { context: 30_000, ..Tiny::default() };
         let (target, draft) = (model.write(), model.draft().write());
-        let stack = stack(cpu(), target.path(), Draft::Model(draft.path())).await;
+        let loaded = load_models(cpu(), target.path(), Draft::Model(draft.path())).await;
         let settings =
             Settings { blocks: Blocks(2000), max_step_tokens: 2, poison_kv: false, ..SETTINGS };
-        Self::of(&stack, settings, &[Role::Prefill, Role::Decode]).await
+        Self::of(&loaded, settings, &[Role::Prefill, Role::Decode]).await
     }
 }

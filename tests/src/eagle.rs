@@ -7,7 +7,7 @@ use candle_core::{Device, Tensor};
 use serde_json::json;
 use tandem_domain::{BLOCK_TOKENS, BlockId, Blocks, Chunk, DraftWork, NoiseKey, Sampler, Sampling};
 use tandem_domain::{SeqId, States, TargetWork, TokenId};
-use tandem_engine::{Engine, Stack};
+use tandem_engine::{LoadedModels, ModelRunner};
 use tandem_kernels::{Backend, UNLIKELY};
 use tempfile::TempDir;
 
@@ -29,12 +29,13 @@ pub fn target() -> TempDir {
     folder
 }
 
-/// A random draft in the original layout, which reads these `taps` of `model` and lacks every fourth
-/// token. Its logits are flat, so that it is right mostly where the noise decides.
-pub fn random(model: &Tiny, taps: &[usize]) -> TempDir {
-    let (own, theirs) = (Tiny { layers: 1, seed: 77, is_tied: false, ..*model }, model.width);
+/// A random draft in the original layout, which reads these `aux_hidden_layers` of `model` and
+/// lacks every fourth token. Its logits are flat, so that it is right mostly where the noise
+/// decides.
+pub fn random(model: &Tiny, aux_hidden_layers: &[usize]) -> TempDir {
+    let (own, theirs) = (Tiny { layers: 1, seed: 77, is_tied: false, ..*model }, model.hidden_size);
     let (folder, mut tensors) = (own.write(), HashMap::new());
-    let wide = |times| Tiny { width: times * theirs, ..own }.tensors();
+    let wide = |times| Tiny { hidden_size: times * theirs, ..own }.tensors();
     for (name, tensor) in own.tensors() {
         let is_wide = ["q_proj.weight", "k_proj.weight", "v_proj.weight"]
             .iter()
@@ -43,7 +44,9 @@ pub fn random(model: &Tiny, taps: &[usize]) -> TempDir {
         tensors.insert(name.replace("model.layers.0", "midlayer").replace("model.", ""), tensor);
     }
     tensors.remove("embed_tokens.weight");
-    let fusion = Tiny { width: taps.len() * theirs, inner_width: theirs, ..own }.tensors();
+    let fusion =
+        Tiny { hidden_size: aux_hidden_layers.len() * theirs, intermediate_size: theirs, ..own }
+            .tensors();
     let offsets = Vec::from_iter((0..VOCAB as i64 * 3 / 4).map(|column| column / 3));
     let head = tensors["lm_head.weight"].narrow(0, 0, offsets.len()).unwrap() * 0.1;
     tensors.extend([
@@ -53,8 +56,7 @@ pub fn random(model: &Tiny, taps: &[usize]) -> TempDir {
         ("d2t".into(), Tensor::new(&offsets[..], &Device::Cpu).unwrap()),
     ]);
     candle_core::safetensors::save(&tensors, folder.path().join("model.safetensors")).unwrap();
-    let settings =
-        json!({"draft_vocab_size": offsets.len(), "eagle_aux_hidden_state_layer_ids": taps});
+    let settings = json!({"draft_vocab_size": offsets.len(), "eagle_aux_hidden_state_layer_ids": aux_hidden_layers});
     crate::tiny::edit_json(&folder.path().join("config.json"), &settings);
     folder
 }
@@ -63,17 +65,17 @@ const SAMPLER: Sampler = Sampler { sampling: Sampling::GREEDY, key: NoiseKey(0),
 
 /// An engine whose target has read a text.
 struct Reader<B: Backend> {
-    engine: Engine<B>,
+    runner: ModelRunner<B>,
     blocks: Vec<BlockId>,
 }
 
 impl<B: Backend> Reader<B> {
-    fn new(stack: &Stack<B>, text: &[TokenId]) -> Self {
+    fn new(loaded: &LoadedModels<B>, text: &[TokenId]) -> Self {
         let blocks = Vec::from_iter((0..4).rev().map(BlockId));
-        let mut engine = Engine::new(stack, 64, Blocks(blocks.len())).unwrap();
+        let mut runner = ModelRunner::new(loaded, 64, Blocks(blocks.len())).unwrap();
         let chunk = Chunk { seq: SeqId(0), start: 0, tokens: text, blocks: &blocks };
-        engine.verify(&[TargetWork::new(chunk, &[], None)], &mut |_, _| {}).unwrap();
-        Self { engine, blocks }
+        runner.verify(&[TargetWork::new(chunk, &[], None)], &mut |_, _| {}).unwrap();
+        Self { runner, blocks }
     }
 
     /// Has the draft read `tokens` from `start` on, with the target's states if they are `known`.
@@ -90,26 +92,26 @@ impl<B: Backend> Reader<B> {
         let chunk = Chunk { seq: SeqId(0), start, tokens, blocks: &self.blocks };
         let work = DraftWork {
             chunk,
-            guesses: &[],
+            draft_tokens: &[],
             propose,
             sampler: SAMPLER,
-            states: States { blocks, seat: 3 },
+            states: States { blocks, state_slot: 3 },
         };
-        let proposals = self.engine.draft(&[work], &mut |_, _| {}).unwrap().remove(0);
+        let proposals = self.runner.draft(&[work], &mut |_, _| {}).unwrap().remove(0);
         proposals.iter().map(|proposal| proposal.token).collect()
     }
 }
 
 /// For each of three drafted steps, the largest distance of the draft's logits from those that
 /// `make_eagle.py` wrote to `expected`.
-pub fn errors<B: Backend>(stack: &Stack<B>, expected: &Path) -> [f32; 3] {
+pub fn errors<B: Backend>(loaded: &LoadedModels<B>, expected: &Path) -> [f32; 3] {
     let expected = candle_core::safetensors::load(expected, &Device::Cpu).unwrap();
     let [ids, tokens] = ["ids", "tokens"].map(|name| expected[name].to_vec1::<i64>().unwrap());
     let text = Vec::from_iter(ids.into_iter().map(|id| TokenId(id as u32)));
     let (logits, mut errors) = (expected["logits"].to_vec3::<f32>().unwrap(), [0.0f32; 3]);
-    let (mut reader, mut read) = (Reader::new(stack, &text), 1);
+    let (mut reader, mut read) = (Reader::new(loaded, &text), 1);
     for row in [0, 1, 14, 15, 16, 30, 36] {
-        // Guesses that are made in one round are those that are made one by one.
+        // Draft tokens that are made in one round are those that are made one by one.
         let known = &text[read..row + 2];
         let at_once = reader.draft(read, known, true, 3);
         assert_eq!(reader.draft(read, known, true, 1), at_once[..1]);
@@ -122,7 +124,7 @@ pub fn errors<B: Backend>(stack: &Stack<B>, expected: &Path) -> [f32; 3] {
         for (step, error) in errors.iter_mut().enumerate() {
             let start = if step == 0 { read } else { row + 1 + step };
             reader.draft(start, &text[start..row + 2 + step], step == 0, 1);
-            let mut ours = reader.engine.draft_logits().unwrap();
+            let mut ours = reader.runner.draft_logits().unwrap();
             for (token, theirs) in tokens.iter().zip(&logits[step][row]) {
                 let ours = std::mem::replace(&mut ours[*token as usize], UNLIKELY);
                 *error = std::cmp::max_by(*error, (ours - theirs).abs(), f32::total_cmp);

@@ -3,7 +3,7 @@
 use std::path::PathBuf;
 
 use tandem_placement::{EtcdAccess, Placement};
-use tandem_trust::client_tls;
+use tandem_security::client_tls;
 use tempfile::TempDir;
 use tokio::process::{Child, Command};
 

@@ -120,7 +120,7 @@ impl Family {
     /// The distance, in nats, that KV in bfloat16 accounts for.
     pub const TOLERANCE: f32 = 0.05;
 
-    /// The same with a product's inputs in eight bits.
+    /// The same with a GEMM's inputs in eight bits.
     pub const QUANTIZED_TOLERANCE: f32 = 0.2;
 
     /// Reads one of [`FAMILIES`].

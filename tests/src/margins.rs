@@ -10,7 +10,7 @@ use tandem_sim::{
 /// The fixed lengths that are tried.
 pub const LENGTHS: [usize; 6] = [1, 2, 3, 4, 5, 8];
 
-/// The chance that a guess of the default draft stands.
+/// The chance that a draft token of the default draft is accepted.
 const ACCEPTANCE: f64 = 0.77;
 
 /// A pair like the default one on two cores, whose passes are bound by memory up to `knee` rows.

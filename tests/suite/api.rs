@@ -7,7 +7,7 @@ use tandem_proto::v1::generate_event::Event;
 use tandem_proto::v1::generate_request::Prompt;
 use tandem_proto::v1::{Chat, FinishReason, GenerateRequest, Sampling};
 use tandem_tests::client::{bits, chat, greedy, ids, random_ids, sampled};
-use tandem_tests::cluster::{Cluster, SETTINGS, cpu, port, stack};
+use tandem_tests::cluster::{Cluster, SETTINGS, cpu, load_models, port};
 use tandem_tests::tiny::Tiny;
 use tonic::Code;
 
@@ -178,7 +178,7 @@ async fn a_stream_whose_revision_has_no_node_left_ends_with_an_error() {
     let mut stream = cluster.client.stream(greedy(random_ids(20, 1), 29_000)).await;
     while !matches!(stream.message().await.unwrap().unwrap().event, Some(Event::Delta(_))) {}
     let other = Tiny { context: 30_000, seed: 99, ..Tiny::default() }.write();
-    let other = stack(cpu(), other.path(), Draft::None).await;
+    let other = load_models(cpu(), other.path(), Draft::None).await;
     let settings = Settings { blocks: Blocks(2000), ..SETTINGS };
     cluster.add(&other, settings, Role::Decode, port().await).await;
     cluster.nodes.remove(1).stop().await;

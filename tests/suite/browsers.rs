@@ -5,10 +5,10 @@ use tandem_proto::v1::StatusRequest;
 use tandem_proto::v1::cluster_client::ClusterClient;
 use tandem_router::browsers::Browsers;
 use tandem_router::{Disaggregate, Fronts};
+use tandem_security::{Access, Keys};
 use tandem_tests::client::{Client, chat, greedy};
 use tandem_tests::cluster::Cluster;
 use tandem_tests::http::{Http, read};
-use tandem_trust::{Access, Keys};
 use tonic::Code;
 use tonic::transport::Endpoint;
 

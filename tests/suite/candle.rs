@@ -5,7 +5,7 @@ use tandem_domain::Role;
 use tandem_engine::Draft;
 use tandem_proto::v1::GenerateRequest;
 use tandem_tests::client::{ids, sampled};
-use tandem_tests::cluster::{Cluster, SETTINGS, cpu, stack};
+use tandem_tests::cluster::{Cluster, SETTINGS, cpu, load_models};
 use tandem_tests::tiny::{Tiny, VOCAB};
 
 fn log_softmax(x: &Tensor) -> Result<Tensor> {
@@ -67,11 +67,14 @@ async fn log_probabilities_match_in_every_precision_and_layout() {
         (base, 0.04),
         (Tiny { is_tied: true, kv_heads: 4, shards: 3, ..base }, 0.04),
         (Tiny { dtype: DType::F16, kv_heads: 1, head_dim: 24, ..base }, 0.015),
-        (Tiny { dtype: DType::F32, width: 37, inner_width: 51, shards: 2, ..base }, 0.015),
+        (
+            Tiny { dtype: DType::F32, hidden_size: 37, intermediate_size: 51, shards: 2, ..base },
+            0.015,
+        ),
     ] {
         let folder = model.write();
-        let stack = stack(cpu(), folder.path(), Draft::None).await;
-        let cluster = Cluster::of(&stack, SETTINGS, &[Role::Prefill, Role::Decode]).await;
+        let loaded = load_models(cpu(), folder.path(), Draft::None).await;
+        let cluster = Cluster::of(&loaded, SETTINGS, &[Role::Prefill, Role::Decode]).await;
         let mut tokens: Vec<u32> = (0..120).map(|i| i * i % 97).collect();
         let request = GenerateRequest { top_logprobs: 10, ..sampled(ids(tokens.clone()), 30, 1) };
         let answer = cluster.client.generate(request).await.tokens;

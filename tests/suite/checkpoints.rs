@@ -7,11 +7,11 @@ use candle_core::{DType, Tensor};
 use serde_json::json;
 use tandem_domain::{Digest, TokenId};
 use tandem_engine::Draft;
-use tandem_tests::cluster::{cpu, open, stack};
+use tandem_tests::cluster::{cpu, load_models, open};
 use tandem_tests::tiny::{Tiny, edit_json};
 
 async fn revision(folder: &Path) -> Digest {
-    stack(cpu(), folder, Draft::None).await.target.revision
+    load_models(cpu(), folder, Draft::None).await.target.revision
 }
 
 /// Rewrites the default tiny model's weights with one tensor set or removed.

@@ -5,12 +5,12 @@ use std::path::Path;
 use candle_core::Device;
 use fastrand::Rng;
 use tandem_domain::{Blocks, Role};
-use tandem_engine::{Draft, Stack};
+use tandem_engine::{Draft, LoadedModels};
 use tandem_model::{Checkpoint, Overrides, Quantize, quiet};
-use tandem_node::promise::{Evidence, embellish, plain, serve, tiny_requests};
+use tandem_node::invariance_check::{Evidence, embellish, plain, serve, tiny_requests};
 use tandem_node::{DraftLength, Settings};
 use tandem_tests::client::{bits, random_ids, sampled};
-use tandem_tests::cluster::{Cluster, SETTINGS, cpu, open, stack};
+use tandem_tests::cluster::{Cluster, SETTINGS, cpu, load_models, open};
 use tandem_tests::margins::{Margins, profiles};
 use tandem_tests::tiny::Tiny;
 
@@ -35,14 +35,14 @@ fn the_adaptive_draft_keeps_up_with_no_draft_and_with_the_best_fixed_length() {
 }
 
 #[tokio::test]
-async fn a_quantized_draft_with_a_trimmed_vocabulary_guesses_and_changes_nothing() {
+async fn a_quantized_draft_with_a_trimmed_vocabulary_proposes_and_changes_nothing() {
     for (seed, quantize) in [(1, Quantize::Int8), (2, Quantize::Int4)] {
         let (model, rng) =
             (Tiny { is_tied: seed == 1, ..Tiny::default() }, &mut Rng::with_seed(seed));
         let (target, draft, mut requests) =
             (model.write(), model.draft().write(), tiny_requests(rng));
         requests.iter_mut().step_by(2).for_each(|request| embellish(rng, request));
-        let want = plain(&stack(cpu(), target.path(), Draft::None).await, &requests).unwrap();
+        let want = plain(&load_models(cpu(), target.path(), Draft::None).await, &requests).unwrap();
 
         let overrides =
             Overrides { quantize: Some(quantize), logits: Some(48), ..Overrides::default() };
@@ -50,16 +50,21 @@ async fn a_quantized_draft_with_a_trimmed_vocabulary_guesses_and_changes_nothing
             .await
             .unwrap();
         assert_eq!(draft.shapes(1).unwrap().logits, 48);
-        let stack =
-            Stack::load(cpu(), open(target.path()).await.unwrap(), Draft::Model(draft), &quiet())
-                .unwrap();
+        let loaded = LoadedModels::load(
+            cpu(),
+            open(target.path()).await.unwrap(),
+            Draft::Model(draft),
+            &quiet(),
+        )
+        .unwrap();
         let mut seen = Evidence::default();
         for draft_length in [DraftLength::Fixed(3), DraftLength::Auto] {
             let settings = Settings { draft_length, blocks: Blocks(20), ..SETTINGS };
-            assert!(serve(&stack, settings, (&requests, &[0; 8]), &mut seen).unwrap() == want);
+            assert!(serve(&loaded, settings, (&requests, &[0; 8]), &mut seen).unwrap() == want);
         }
         assert!(
-            seen.has("a draft model's token stood") && seen.has("a guess fell under a grammar"),
+            seen.has("a draft model's token was accepted")
+                && seen.has("a draft token was rejected under a grammar"),
             "{seen:?}"
         );
     }
@@ -77,8 +82,8 @@ fn spoil(folder: &Path) {
 async fn a_draft_that_fails_is_switched_off_and_requests_go_on() {
     let (target, draft) = (Tiny::default().write(), Tiny::default().draft().write());
     spoil(draft.path());
-    let stack = stack(cpu(), target.path(), Draft::Model(draft.path())).await;
-    let broken = Cluster::of(&stack, SETTINGS, &[Role::Prefill, Role::Decode]).await;
+    let loaded = load_models(cpu(), target.path(), Draft::Model(draft.path())).await;
+    let broken = Cluster::of(&loaded, SETTINGS, &[Role::Prefill, Role::Decode]).await;
     let plain = Cluster::plain(target.path(), SETTINGS).await;
     for seed in 0..5 {
         let request = sampled(random_ids(40, seed), 30, seed);

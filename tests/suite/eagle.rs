@@ -5,13 +5,13 @@ use std::path::Path;
 use fastrand::Rng;
 use serde_json::{Value, json};
 use tandem_domain::{Blocks, Role};
-use tandem_engine::{Draft, Stack};
+use tandem_engine::{Draft, LoadedModels};
 use tandem_kernels::Reference;
 use tandem_model::{Model, Origin, Quantize, quiet};
-use tandem_node::promise::{Evidence, embellish, plain, serve, tiny_requests};
+use tandem_node::invariance_check::{Evidence, embellish, plain, serve, tiny_requests};
 use tandem_node::{DraftLength, Settings};
 use tandem_tests::client::{bits, random_ids, sampled};
-use tandem_tests::cluster::{Cluster, SETTINGS, cpu, open, port, quantized, stack};
+use tandem_tests::cluster::{Cluster, SETTINGS, cpu, load_models, open, port, quantized};
 use tandem_tests::eagle::{self, DRAFTS, TOLERANCE};
 use tandem_tests::fixtures::path;
 use tandem_tests::tiny::{Tiny, edit_json};
@@ -22,10 +22,11 @@ async fn three_drafted_steps_give_the_logits_of_the_speculators_package() {
     for name in DRAFTS {
         let folder = path(&format!("eagle/{name}"));
         let (draft, expected) = (Draft::Model(&*folder), folder.join("expected.safetensors"));
-        let errors = eagle::errors(&*stack(cpu(), target.path(), draft.clone()).await, &expected);
+        let errors =
+            eagle::errors(&*load_models(cpu(), target.path(), draft.clone()).await, &expected);
         println!("{name}: largest error at each step {errors:.4?}");
         assert!(errors.iter().all(|error| *error < TOLERANCE), "{name}: {errors:?}");
-        let reference = stack(Reference::default(), target.path(), draft).await;
+        let reference = load_models(Reference::default(), target.path(), draft).await;
         assert_eq!(eagle::errors(&reference, &expected), errors);
     }
 }
@@ -39,10 +40,14 @@ async fn the_same_request_gives_the_same_tokens() {
         let draft = eagle::random(&model, [&[0, 1, 2][..], &[3, 1]][seed as usize % 2]);
         let (target, mut requests) = (model.write(), tiny_requests(rng));
         requests.iter_mut().step_by(2).for_each(|request| embellish(rng, request));
-        let want = plain(&stack(cpu(), target.path(), Draft::None).await, &requests).unwrap();
+        let want = plain(&load_models(cpu(), target.path(), Draft::None).await, &requests).unwrap();
         let draft = quantized(draft.path(), (seed % 3 == 0).then_some(Quantize::Int8)).await;
-        let stack =
-            Stack::load(cpu(), open(target.path()).await.unwrap(), Draft::Model(draft), &quiet());
+        let loaded = LoadedModels::load(
+            cpu(),
+            open(target.path()).await.unwrap(),
+            Draft::Model(draft),
+            &quiet(),
+        );
         for _ in 0..3 {
             let settings = Settings {
                 blocks: Blocks(rng.usize(14..24)),
@@ -53,12 +58,17 @@ async fn the_same_request_gives_the_same_tokens() {
                 ..SETTINGS
             };
             let arrivals = Vec::from_iter(requests.iter().map(|_| rng.usize(..30)));
-            let got = serve(stack.as_ref().unwrap(), settings, (&requests, &arrivals), &mut seen);
+            let got = serve(loaded.as_ref().unwrap(), settings, (&requests, &arrivals), &mut seen);
             assert!(got.unwrap() == want, "seed {seed}, {settings:?}");
         }
     }
-    for event in ["model's token stood", "model's token fell", "cache hit", "preempted", "poisoned"]
-    {
+    for event in [
+        "model's token was accepted",
+        "model's token was rejected",
+        "cache hit",
+        "preempted",
+        "poisoned",
+    ] {
         assert!(seen.has(event), "{event}");
     }
 }
@@ -71,11 +81,11 @@ async fn states_move_with_the_kv_only_to_a_draft_that_reads_the_same_layers() {
         (model.write(), eagle::random(&model, &[1, 2]), eagle::random(&model, &[0, 2]));
     let (small, request) = (model.draft().write(), sampled(random_ids(65, 1), 40, 1));
     let want = Cluster::plain(target.path(), SETTINGS).await.client.generate(request.clone()).await;
-    let decode = stack(cpu(), target.path(), Draft::Model(ours.path())).await;
+    let decode = load_models(cpu(), target.path(), Draft::Model(ours.path())).await;
     let drafts = [(&ours, states), (&other, 0), (&small, 0)];
     let drafts = drafts.map(|(draft, bytes)| (Draft::Model(draft.path()), bytes));
-    for (draft, bytes) in drafts.into_iter().chain([(Draft::Lookup, 0)]) {
-        let prefill = stack(cpu(), target.path(), draft).await;
+    for (draft, bytes) in drafts.into_iter().chain([(Draft::Ngram, 0)]) {
+        let prefill = load_models(cpu(), target.path(), draft).await;
         for (decode, prefill) in [(&decode, &prefill), (&prefill, &decode)] {
             let mut cluster = Cluster::of(decode, SETTINGS, &[Role::Decode]).await;
             cluster.add(prefill, SETTINGS, Role::Prefill, port().await).await;
@@ -99,7 +109,7 @@ async fn a_draft_for_another_target_is_refused_with_the_mismatch() {
     let model = Tiny::default();
     let draft = eagle::random(&model, &[0, 3]);
     for (other, cause) in [
-        (Tiny { width: 40, ..model }, "states of size 48, not 40"),
+        (Tiny { hidden_size: 40, ..model }, "states of size 48, not 40"),
         (Tiny { embeddings: 90, ..model }, "vocabulary has 104 tokens, not 90"),
         (Tiny { layers: 2, ..model }, "layers [0, 3], and the target has 2"),
     ] {

@@ -8,13 +8,13 @@ use std::time::Duration;
 use futures_util::stream::{self, StreamExt};
 use serde_json::{Value, json};
 use tandem_domain::{Blocks, Request, Role, SeqId, TokenId};
-use tandem_engine::{Draft, Stack};
+use tandem_engine::{Draft, LoadedModels};
 use tandem_kernels::cpu::Cpu;
-use tandem_node::promise::{Evidence, embellish, plain, serve, tiny_requests};
-use tandem_node::{Settings, Stepper};
+use tandem_node::invariance_check::{Evidence, embellish, plain, serve, tiny_requests};
+use tandem_node::{EngineCore, Settings};
 use tandem_proto::v1::{GenerateRequest, GenerateResponse};
 use tandem_tests::client::{HANG, bits, chat, greedy, random_ids, sampled};
-use tandem_tests::cluster::{Cluster, SETTINGS, cpu, port, stack};
+use tandem_tests::cluster::{Cluster, SETTINGS, cpu, load_models, port};
 use tandem_tests::fixtures;
 use tandem_tests::http::with;
 use tandem_tests::scripted::{Scripted, assets};
@@ -27,8 +27,8 @@ use tonic::{Code, Status};
 
 const ROOMY: Settings = Settings { blocks: Blocks(512), poison_kv: false, ..SETTINGS };
 
-async fn drafting(model: &TempDir) -> Arc<Stack<Cpu>> {
-    stack(cpu(), model.path(), Draft::Model(model.path())).await
+async fn drafting(model: &TempDir) -> Arc<LoadedModels<Cpu>> {
+    load_models(cpu(), model.path(), Draft::Model(model.path())).await
 }
 
 #[tokio::test]
@@ -39,16 +39,16 @@ async fn an_answer_goes_on_alike_from_any_of_its_tokens() {
         embellish(rng, request);
         (request.scores_prompt, request.top_logprobs) = (false, 0);
     }
-    let answers = plain(&stack(cpu(), model.path(), Draft::None).await, &requests).unwrap();
-    let (stack, mut guided) = (drafting(&model).await, 0);
+    let answers = plain(&load_models(cpu(), model.path(), Draft::None).await, &requests).unwrap();
+    let (loaded, mut guided) = (drafting(&model).await, 0);
     for (request, answer) in requests.iter().zip(answers).filter(|(_, answer)| answer.len() > 1) {
         let from = |at: usize| {
-            let said = answer[..at].iter().map(|(token, _)| TokenId(*token)).collect();
-            (Request { said, ..request.clone() }, answer[at..].to_vec())
+            let output_token_ids = answer[..at].iter().map(|(token, _)| TokenId(*token)).collect();
+            (Request { output_token_ids, ..request.clone() }, answer[at..].to_vec())
         };
         let (resumed, want): (Vec<_>, Vec<_>) = (1..answer.len()).map(from).unzip();
         let all = (&resumed[..], &vec![0; resumed.len()][..]);
-        assert_eq!(serve(&stack, ROOMY, all, &mut Evidence::default()).unwrap(), want);
+        assert_eq!(serve(&loaded, ROOMY, all, &mut Evidence::default()).unwrap(), want);
         guided += usize::from(request.grammar.is_some());
     }
     assert!(guided > 1);
@@ -93,7 +93,7 @@ async fn fused_port(fuse: &Arc<AtomicUsize>) -> (TcpListener, String) {
 async fn a_client_cannot_tell_where_a_connection_to_a_node_broke() {
     let model = Tiny { context: 2048, ..Tiny::default() }.write();
     std::fs::write(model.path().join("chat_template.jinja"), fixtures::template("llama")).unwrap();
-    let (stack, fuse) = (drafting(&model).await, Arc::new(AtomicUsize::new(usize::MAX)));
+    let (loaded, fuse) = (drafting(&model).await, Arc::new(AtomicUsize::new(usize::MAX)));
     let hour = json!({"type": "object", "properties": {"hour": {"enum": [1, 22, "é"]}}, "required": ["hour"], "additionalProperties": false});
     let tools = json!([{"type": "function", "function": {"name": "tide", "parameters": hour}}]);
     let usual = json!({"messages": [{"role": "user", "content": "?"}], "n": 3, "seed": 1, "max_tokens": 90, "logprobs": true, "top_logprobs": 5});
@@ -107,9 +107,9 @@ async fn a_client_cannot_tell_where_a_connection_to_a_node_broke() {
     ];
     // With one decode node, an answer has to wait for the router to reach it again.
     for (decode_nodes, tries) in [(2, 4), (1, 2)] {
-        let mut cluster = Cluster::of(&stack, ROOMY, &[Role::Prefill]).await;
+        let mut cluster = Cluster::of(&loaded, ROOMY, &[Role::Prefill]).await;
         for _ in 0..decode_nodes {
-            cluster.add(&stack, ROOMY, Role::Decode, fused_port(&fuse).await).await;
+            cluster.add(&loaded, ROOMY, Role::Decode, fused_port(&fuse).await).await;
         }
         for (route, body) in &cases {
             let ask = async |bytes: usize| {
@@ -140,9 +140,9 @@ async fn a_client_cannot_tell_where_a_connection_to_a_node_broke() {
     }
 }
 
-/// Has the stack's device to itself until it is dropped, so that the stack's nodes hang.
-fn seize(stack: &Stack<Cpu>) -> Stepper<Cpu> {
-    let mut hog = Stepper::new(stack, ROOMY).unwrap();
+/// Has the models' device to itself until it is dropped, so that its nodes hang.
+fn seize(loaded: &LoadedModels<Cpu>) -> EngineCore<Cpu> {
+    let mut hog = EngineCore::new(loaded, ROOMY).unwrap();
     hog.generate(SeqId(0), (Request::new(vec![TokenId(5)], 1), None), false);
     let plan = hog.scheduler.plan().unwrap();
     hog.run(plan, |_, _, _, _| {}).unwrap();
@@ -249,9 +249,9 @@ async fn the_last_node_of_a_revision_gives_all_of_a_requests_answers_before_it_s
 #[tokio::test]
 async fn a_router_that_drains_closes_its_ports_and_ends_its_answers_whole_or_with_an_error() {
     let model = Tiny::default().write();
-    let stack = drafting(&model).await;
-    let cluster = Cluster::of(&stack, ROOMY, &[Role::Decode]).await;
-    let hog = seize(&stack);
+    let loaded = drafting(&model).await;
+    let cluster = Cluster::of(&loaded, ROOMY, &[Role::Decode]).await;
+    let hog = seize(&loaded);
     let running = send(&cluster).await;
     let draining = tokio::spawn(cluster.router.drain(Duration::ZERO, HANG));
     let shut = async {

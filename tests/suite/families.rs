@@ -3,14 +3,14 @@
 use serde_json::{Value, json};
 use tandem_engine::Draft;
 use tandem_kernels::Reference;
-use tandem_node::promise::{Bits, plain};
-use tandem_tests::cluster::{cpu, stack};
+use tandem_node::invariance_check::{Bits, plain};
+use tandem_tests::cluster::{cpu, load_models};
 use tandem_tests::fixtures::{FAMILIES, Family};
 use tandem_tests::tiny::edit_json;
 
 async fn answer(family: &Family) -> Bits {
-    let stack = stack(cpu(), family.folder.path(), Draft::None).await;
-    plain(&stack, std::slice::from_ref(&family.request)).unwrap().remove(0)
+    let loaded = load_models(cpu(), family.folder.path(), Draft::None).await;
+    plain(&loaded, std::slice::from_ref(&family.request)).unwrap().remove(0)
 }
 
 #[tokio::test]
@@ -19,7 +19,7 @@ async fn every_logit_of_every_family_matches() {
         let family = Family::read(name);
         let (ours, reference) = (
             answer(&family).await,
-            stack(Reference::default(), family.folder.path(), Draft::None).await,
+            load_models(Reference::default(), family.folder.path(), Draft::None).await,
         );
         println!("{name}: largest error {:.4}", family.error(&ours));
         assert!(family.error(&ours) < Family::TOLERANCE, "{name}");

@@ -2,7 +2,7 @@
 
 use serde_json::Value;
 use tandem_domain::TokenId;
-use tandem_engine::{Draft, Stack};
+use tandem_engine::{Draft, LoadedModels};
 use tandem_model::quiet;
 use tandem_tests::cluster::{cpu, open};
 use tandem_tests::fixtures::{Family, path};
@@ -122,11 +122,9 @@ async fn a_file_with_a_damaged_header_is_loaded_or_refused_but_never_panics() {
                 *byte = [0, 1, 0xff, *byte ^ 1 << rng.u32(..8)][rng.usize(..4)];
             }
             std::fs::write(&file, damaged).unwrap();
-            loaded += usize::from(
-                open(&file)
-                    .await
-                    .is_ok_and(|model| Stack::load(cpu(), model, Draft::None, &quiet()).is_ok()),
-            );
+            loaded += usize::from(open(&file).await.is_ok_and(|model| {
+                LoadedModels::load(cpu(), model, Draft::None, &quiet()).is_ok()
+            }));
         }
     }
     assert!((100..1200).contains(&loaded), "{loaded}");

@@ -3,13 +3,13 @@
 use std::sync::Arc;
 
 use tandem_domain::{Blocks, Role};
-use tandem_engine::{Draft, Stack};
+use tandem_engine::{Draft, LoadedModels};
 use tandem_kernels::cpu::Cpu;
 use tandem_kernels::{Backend, KvDtype};
 use tandem_node::Settings;
 use tandem_proto::v1::{Figures, GenerateRequest, GenerateResponse};
 use tandem_tests::client::{bits, random_ids, sampled};
-use tandem_tests::cluster::{Cluster, SETTINGS, cpu, port, stack, transport};
+use tandem_tests::cluster::{Cluster, SETTINGS, cpu, load_models, port, transport};
 use tandem_tests::tiny::Tiny;
 use tandem_tests::{canary, eagle};
 use tandem_transfer::Transports;
@@ -19,10 +19,10 @@ use tokio::net::{TcpListener, TcpStream};
 /// One block of the default tiny model: 3 layers, keys and values, 2 heads of 16, 16 tokens, bf16.
 const BLOCK_BYTES: u64 = 3 * 2 * 2 * 16 * 16 * 2;
 
-/// A model that drafts for itself, so that every drafted token stands if the draft's KV is right.
-async fn twins(seed: u64) -> Arc<Stack<Cpu>> {
+/// A model that drafts for itself, so that every drafted token is accepted if the draft's KV is right.
+async fn twins(seed: u64) -> Arc<LoadedModels<Cpu>> {
     let folder = Tiny { seed, ..Tiny::default() }.write();
-    stack(cpu(), folder.path(), Draft::Model(folder.path())).await
+    load_models(cpu(), folder.path(), Draft::Model(folder.path())).await
 }
 
 fn figures(response: &GenerateResponse) -> Figures {
@@ -30,11 +30,11 @@ fn figures(response: &GenerateResponse) -> Figures {
 }
 
 async fn assert_as_if_local(
-    stack: &Arc<Stack<Cpu>>,
+    loaded: &Arc<LoadedModels<Cpu>>,
     request: GenerateRequest,
     got: &GenerateResponse,
 ) {
-    let local = Cluster::of(stack, SETTINGS, &[Role::Decode]).await.client.generate(request).await;
+    let local = Cluster::of(loaded, SETTINGS, &[Role::Decode]).await.client.generate(request).await;
     assert_eq!(bits(&got.tokens), bits(&local.tokens));
     assert_eq!(
         figures(got).accepted_tokens,
@@ -45,17 +45,17 @@ async fn assert_as_if_local(
 
 #[tokio::test]
 async fn all_but_the_last_token_moves_for_target_and_draft_and_nothing_moves_twice() {
-    let stack = twins(1).await;
+    let loaded = twins(1).await;
     for (len, blocks, blocks_again) in
         [(1, 0, 0), (2, 1, 1), (16, 1, 1), (17, 1, 0), (33, 2, 0), (150, 10, 1)]
     {
-        let cluster = Cluster::of(&stack, SETTINGS, &[Role::Prefill, Role::Decode]).await;
+        let cluster = Cluster::of(&loaded, SETTINGS, &[Role::Prefill, Role::Decode]).await;
         let request = sampled(random_ids(len, 1), 20, 1);
         for blocks in [blocks, blocks_again] {
             let response = cluster.client.generate(request.clone()).await;
             assert_eq!(figures(&response).kv_bytes, 2 * blocks * BLOCK_BYTES, "{len} tokens");
             assert_eq!(response.finished.as_ref().unwrap().prefill_node.is_empty(), blocks == 0);
-            assert_as_if_local(&stack, request.clone(), &response).await;
+            assert_as_if_local(&loaded, request.clone(), &response).await;
         }
         // Twenty tokens take four steps of one known token each, and the prompt takes none.
         let nodes = cluster.client.wait_until_idle(if len == 1 { 2 } else { 4 }).await;
@@ -65,13 +65,13 @@ async fn all_but_the_last_token_moves_for_target_and_draft_and_nothing_moves_twi
 
 #[tokio::test]
 async fn a_prompt_cached_on_the_prefill_node_is_sent_without_computing() {
-    let stack = twins(1).await;
-    let mut cluster = Cluster::of(&stack, SETTINGS, &[Role::Prefill]).await;
+    let loaded = twins(1).await;
+    let mut cluster = Cluster::of(&loaded, SETTINGS, &[Role::Prefill]).await;
     for round in 1..=2 {
-        cluster.add(&stack, SETTINGS, Role::Decode, port().await).await;
+        cluster.add(&loaded, SETTINGS, Role::Decode, port().await).await;
         let response = cluster.client.generate(sampled(random_ids(65, 1), 20, 1)).await;
         assert_eq!(figures(&response).kv_bytes, 2 * 4 * BLOCK_BYTES);
-        assert_as_if_local(&stack, sampled(random_ids(65, 1), 20, 1), &response).await;
+        assert_as_if_local(&loaded, sampled(random_ids(65, 1), 20, 1), &response).await;
         let nodes = cluster.client.wait_until_idle(1 + round).await;
         assert_eq!(nodes[1].totals.unwrap().computed_tokens, 64);
         cluster.nodes.pop().unwrap().stop().await;
@@ -91,8 +91,8 @@ async fn no_byte_moves_that_the_request_did_not_write() {
         (eagle::random(&model, &[0, 1, 2]), KvDtype::Bf16),
     ] {
         let backend = cpu().with_kv_dtype(dtype);
-        let stack = stack(backend, target.path(), Draft::Model(draft.path())).await;
-        canary::assert_none_arrives(&stack, &stack, &transports, &transport()).await;
+        let loaded = load_models(backend, target.path(), Draft::Model(draft.path())).await;
+        canary::assert_none_arrives(&loaded, &loaded, &transports, &transport()).await;
     }
 }
 
@@ -100,7 +100,7 @@ async fn no_byte_moves_that_the_request_did_not_write() {
 async fn kv_moves_only_between_equal_weights() {
     let (ours, target, other) =
         (twins(1).await, Tiny::default().write(), Tiny::default().draft().write());
-    let other_draft = stack(cpu(), target.path(), Draft::Model(other.path())).await;
+    let other_draft = load_models(cpu(), target.path(), Draft::Model(other.path())).await;
     for (prefill, blocks) in [(other_draft, 4), (twins(2).await, 0)] {
         let mut cluster = Cluster::of(&ours, SETTINGS, &[Role::Decode]).await;
         cluster.add(&prefill, SETTINGS, Role::Prefill, port().await).await;
@@ -200,29 +200,29 @@ async fn faulty_link(to: String, fault: Fault, after: u64) -> String {
     address
 }
 
-async fn cluster_with_fault(stack: &Arc<Stack<Cpu>>, fault: Fault, after: u64) -> Cluster {
-    let mut cluster = Cluster::of(stack, SETTINGS, &[Role::Prefill]).await;
+async fn cluster_with_fault(loaded: &Arc<LoadedModels<Cpu>>, fault: Fault, after: u64) -> Cluster {
+    let mut cluster = Cluster::of(loaded, SETTINGS, &[Role::Prefill]).await;
     let (listener, address) = port().await;
     cluster
-        .add(stack, SETTINGS, Role::Decode, (listener, faulty_link(address, fault, after).await))
+        .add(loaded, SETTINGS, Role::Decode, (listener, faulty_link(address, fault, after).await))
         .await;
     cluster
 }
 
 #[tokio::test]
 async fn a_spoiled_transfer_ends_with_the_right_tokens_and_no_leak() {
-    let (stack, whole) = (twins(1).await, 2 * 13 * BLOCK_BYTES);
+    let (loaded, whole) = (twins(1).await, 2 * 13 * BLOCK_BYTES);
     for fault in [Fault::Flip, Fault::Cut] {
         // With RDMA the connection has only the opening and the pieces' headers.
         let is_tcp = transport() == "tcp";
         for after in
             if is_tcp { [2, 20, 3000, whole / 2, whole - 3000] } else { [2, 20, 250, 400, 700] }
         {
-            let cluster = cluster_with_fault(&stack, fault, after).await;
+            let cluster = cluster_with_fault(&loaded, fault, after).await;
             let response = cluster.client.generate(sampled(random_ids(200, 1), 20, 1)).await;
             let most = if is_tcp { after } else { whole - 1 };
             assert!(figures(&response).kv_bytes <= most, "{fault:?} after {after} went unnoticed");
-            assert_as_if_local(&stack, sampled(random_ids(200, 1), 20, 1), &response).await;
+            assert_as_if_local(&loaded, sampled(random_ids(200, 1), 20, 1), &response).await;
             cluster.client.wait_until_idle(2).await;
         }
     }
@@ -230,24 +230,24 @@ async fn a_spoiled_transfer_ends_with_the_right_tokens_and_no_leak() {
 
 #[tokio::test]
 async fn a_stalled_transfer_is_given_up_and_computed_on_the_decode_node() {
-    let stack = twins(1).await;
+    let loaded = twins(1).await;
     let after = if transport() == "tcp" { 60_000 } else { 300 };
-    let cluster = cluster_with_fault(&stack, Fault::Stall, after).await;
+    let cluster = cluster_with_fault(&loaded, Fault::Stall, after).await;
     let response = cluster.client.generate(sampled(random_ids(200, 1), 20, 1)).await;
     assert!((1..60_000).contains(&figures(&response).kv_bytes));
-    assert_as_if_local(&stack, sampled(random_ids(200, 1), 20, 1), &response).await;
+    assert_as_if_local(&loaded, sampled(random_ids(200, 1), 20, 1), &response).await;
     cluster.client.wait_until_idle(2).await;
 }
 
 #[tokio::test]
 async fn the_transport_under_test_gives_the_tokens_that_tcp_gives_and_status_names_it() {
-    let (stack, mut answers) = (twins(1).await, Vec::new());
+    let (loaded, mut answers) = (twins(1).await, Vec::new());
     for name in [transport(), "tcp".into()] {
         let mut cluster = Cluster::empty().await;
         cluster.transports.choice = name.parse().unwrap();
         cluster.transports.connections = Some(3 - 2 * answers.len());
         for role in [Role::Prefill, Role::Decode] {
-            cluster.add(&stack, SETTINGS, role, port().await).await;
+            cluster.add(&loaded, SETTINGS, role, port().await).await;
         }
         let response = cluster.client.generate(sampled(random_ids(100, 1), 20, 1)).await;
         let nodes = cluster.client.wait_until_idle(2).await;
@@ -261,8 +261,8 @@ async fn the_transport_under_test_gives_the_tokens_that_tcp_gives_and_status_nam
 
 #[tokio::test]
 async fn a_decode_node_that_restarts_at_the_same_address_gets_its_kv() {
-    let stack = twins(1).await;
-    let mut cluster = Cluster::of(&stack, SETTINGS, &[Role::Prefill]).await;
+    let loaded = twins(1).await;
+    let mut cluster = Cluster::of(&loaded, SETTINGS, &[Role::Prefill]).await;
     let address = port().await.1;
     for _ in 0..2 {
         let listener = loop {
@@ -271,10 +271,10 @@ async fn a_decode_node_that_restarts_at_the_same_address_gets_its_kv() {
                 Err(_) => tokio::time::sleep(std::time::Duration::from_millis(10)).await,
             }
         };
-        cluster.add(&stack, SETTINGS, Role::Decode, (listener, address.clone())).await;
+        cluster.add(&loaded, SETTINGS, Role::Decode, (listener, address.clone())).await;
         let response = cluster.client.generate(sampled(random_ids(65, 1), 20, 1)).await;
         assert_eq!(figures(&response).kv_bytes, 2 * 4 * BLOCK_BYTES);
-        assert_as_if_local(&stack, sampled(random_ids(65, 1), 20, 1), &response).await;
+        assert_as_if_local(&loaded, sampled(random_ids(65, 1), 20, 1), &response).await;
         cluster.nodes.pop().unwrap().stop().await;
         cluster.client.wait_until("it has left", |nodes| nodes.len() == 1).await;
     }
@@ -284,11 +284,11 @@ async fn a_decode_node_that_restarts_at_the_same_address_gets_its_kv() {
 fn a_node_that_is_dropped_with_its_runtime_lets_go_of_its_device() {
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap();
     let folder = Tiny::default().write();
-    let stack = runtime.block_on(stack(cpu(), folder.path(), Draft::None));
-    drop(runtime.block_on(Cluster::of(&stack, SETTINGS, &[Role::Decode])));
+    let loaded = runtime.block_on(load_models(cpu(), folder.path(), Draft::None));
+    drop(runtime.block_on(Cluster::of(&loaded, SETTINGS, &[Role::Decode])));
     drop(runtime);
     let start = std::time::Instant::now();
-    while std::sync::Arc::strong_count(&stack) > 1 {
+    while std::sync::Arc::strong_count(&loaded) > 1 {
         assert!(start.elapsed() < tandem_tests::client::HANG, "the worker still runs");
         std::thread::yield_now();
     }

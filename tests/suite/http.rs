@@ -237,7 +237,7 @@ async fn a_stream_that_fails_says_so_and_minus_infinity_is_valid_json() {
         vec![tandem_proto::v1::Token { logprob: f32::NEG_INFINITY, ..Default::default() }];
     let script = move |request: tandem_proto::internal::DecodeRequest| {
         let steps = [Ok(first.clone()), Err(Status::unavailable("it broke"))];
-        stream::iter(steps).skip(request.said.len()).boxed()
+        stream::iter(steps).skip(request.output_token_ids.len()).boxed()
     };
     let (cluster, _node) = Scripted::cluster(assets(None).await, script).await;
     let body = with(&hello(), &json!({"logprobs": true, "top_logprobs": 1}));

@@ -7,12 +7,12 @@ use serde_json::{Value, json};
 use tandem_proto::internal::DecodeRequest;
 use tandem_proto::v1::FinishReason;
 use tandem_router::{Disaggregate, Fronts};
+use tandem_security::{Access, Keys};
 use tandem_tests::cluster::{Cluster, SETTINGS};
 use tandem_tests::http::{read, with};
 use tandem_tests::scripted::{END, Scripted, assets, step};
 use tandem_tests::tiny::Tiny;
 use tandem_text::Tokenizer;
-use tandem_trust::{Access, Keys};
 
 const CHAT: &str = "/v1/chat/completions";
 

@@ -5,11 +5,11 @@ use std::path::Path;
 
 use candle_core::{DType, Device, Tensor};
 use serde_json::{Value, json};
-use tandem_engine::{Draft, Stack};
+use tandem_engine::{Draft, LoadedModels};
 use tandem_kernels::cpu::Cpu;
 use tandem_kernels::{Backend, KvDtype, Reference};
 use tandem_model::{Checkpoint, Quantize, quiet};
-use tandem_node::promise::{self, plain, tiny_requests};
+use tandem_node::invariance_check::{self, plain, tiny_requests};
 use tandem_tests::cluster::{cpu, open, quantized};
 use tandem_tests::fixtures::{Family, PUBLISHED, path};
 use tandem_tests::tiny::{Tiny, edit_json};
@@ -36,9 +36,14 @@ pub fn assert_decodes(checkpoint: &Checkpoint, listed: &Path) {
 
 /// The largest distance from transformers. The CPU has to give the reference's bits on the way.
 pub fn error(checkpoint: &Checkpoint, family: &Family) -> f32 {
-    fn answer<B: Backend>(backend: B, checkpoint: &Checkpoint, family: &Family) -> promise::Bits {
-        let stack = Stack::load(backend, checkpoint.clone(), Draft::None, &quiet()).unwrap();
-        plain(&stack, std::slice::from_ref(&family.request)).unwrap().remove(0)
+    fn answer<B: Backend>(
+        backend: B,
+        checkpoint: &Checkpoint,
+        family: &Family,
+    ) -> invariance_check::Bits {
+        let loaded =
+            LoadedModels::load(backend, checkpoint.clone(), Draft::None, &quiet()).unwrap();
+        plain(&loaded, std::slice::from_ref(&family.request)).unwrap().remove(0)
     }
     let ours = answer(cpu(), checkpoint, family);
     assert!(ours == answer(Reference::default(), checkpoint, family), "{}", checkpoint.name);
@@ -143,7 +148,7 @@ async fn tensors_that_would_be_misread_are_refused() {
 
 #[tokio::test]
 async fn each_precision_is_a_revision_of_its_own_that_keeps_the_promise() {
-    let model = Tiny { width: 70, is_tied: true, window: Some(40), ..Tiny::default() };
+    let model = Tiny { hidden_size: 70, is_tied: true, window: Some(40), ..Tiny::default() };
     let (folders, mut revisions, mut sizes) =
         ([model.write(), model.draft().write()], Vec::new(), Vec::new());
     for (weights, kv) in [
@@ -157,19 +162,20 @@ async fn each_precision_is_a_revision_of_its_own_that_keeps_the_promise() {
             quantized(folders[1].path(), weights).await,
         );
         let backend = Cpu::new(3, tandem_kernels::cpu::Isa::best()).unwrap().with_kv_dtype(kv);
-        assert_eq!(promise::check(&backend, &target, &draft).unwrap(), 36);
+        assert_eq!(invariance_check::check(&backend, &target, &draft).unwrap(), 36);
         let requests = &tiny_requests(&mut fastrand::Rng::with_seed(1))[..2];
         let want = plain(
-            &Stack::load(Reference(kv), target.clone(), Draft::None, &quiet()).unwrap(),
+            &LoadedModels::load(Reference(kv), target.clone(), Draft::None, &quiet()).unwrap(),
             requests,
         )
         .unwrap();
         sizes.push(target.weight_bytes);
-        let stack = Stack::load(backend, target, Draft::None, &quiet()).unwrap();
+        let loaded = LoadedModels::load(backend, target, Draft::None, &quiet()).unwrap();
         assert!(
-            plain(&stack, requests).unwrap() == want && !revisions.contains(&stack.target.revision)
+            plain(&loaded, requests).unwrap() == want
+                && !revisions.contains(&loaded.target.revision)
         );
-        revisions.push(stack.target.revision);
+        revisions.push(loaded.target.revision);
     }
     assert!(sizes[1..].is_sorted_by(|a, b| a > b), "{sizes:?}");
 }

@@ -4,26 +4,31 @@ use std::sync::Arc;
 
 use serde_json::json;
 use tandem_domain::{Blocks, Role, Targets};
-use tandem_engine::{Draft, Stack};
+use tandem_engine::{Draft, LoadedModels};
 use tandem_kernels::cpu::Cpu;
 use tandem_node::Settings;
 use tandem_proto::v1::{Batch, BatchItem, Finished, GenerateRequest, batch_item, generate_request};
-use tandem_router::{Disaggregate, Router, Steering};
+use tandem_router::{Disaggregate, Router, RoutingPolicy};
 use tandem_tests::client::{Client, bits, greedy, random_ids};
-use tandem_tests::cluster::{Cluster, SETTINGS, cpu, port, stack};
+use tandem_tests::cluster::{Cluster, SETTINGS, cpu, load_models, port};
 use tandem_tests::tiny::Tiny;
 use tonic::Code;
 
 const ROOMY: Settings = Settings { blocks: Blocks(2000), poison_kv: false, ..SETTINGS };
 
-async fn plain() -> Arc<Stack<Cpu>> {
-    stack(cpu(), Tiny { context: 30_000, ..Tiny::default() }.write().path(), Draft::None).await
+async fn plain() -> Arc<LoadedModels<Cpu>> {
+    load_models(cpu(), Tiny { context: 30_000, ..Tiny::default() }.write().path(), Draft::None)
+        .await
 }
 
-async fn steered(steering: impl Into<Steering>, settings: Settings, roles: &[Role]) -> Cluster {
-    let (stack, mut cluster) = (plain().await, Cluster::steered(steering.into()).await);
+async fn steered(
+    steering: impl Into<RoutingPolicy>,
+    settings: Settings,
+    roles: &[Role],
+) -> Cluster {
+    let (loaded, mut cluster) = (plain().await, Cluster::steered(steering.into()).await);
     for role in roles {
-        cluster.add(&stack, settings, *role, port().await).await;
+        cluster.add(&loaded, settings, *role, port().await).await;
     }
     cluster
 }
@@ -65,11 +70,11 @@ async fn auto_hands_a_long_prompt_off_unless_it_is_cached_or_no_prefill_node_is_
 
 #[tokio::test]
 async fn the_stated_context_is_served_and_ends_an_answer_on_every_node() {
-    let stack = plain().await;
+    let loaded = plain().await;
     let mut cluster = Cluster::steered(Disaggregate::Never.into()).await;
     for blocks in [17, 16, 4] {
         let settings = Settings { blocks: Blocks(blocks), ..ROOMY };
-        cluster.add(&stack, settings, Role::Decode, port().await).await;
+        cluster.add(&loaded, settings, Role::Decode, port().await).await;
     }
     assert_eq!(cluster.http.get("/v1/models").await.1["data"][0]["max_model_len"], 256);
     let unlimited = |salt| GenerateRequest { max_tokens: None, ..greedy(random_ids(20, salt), 0) };
@@ -81,7 +86,8 @@ async fn the_stated_context_is_served_and_ends_an_answer_on_every_node() {
 
 #[tokio::test]
 async fn a_pair_whose_link_has_failed_is_not_tried_again() {
-    let (stack, mut cluster) = (plain().await, Cluster::steered(Disaggregate::Always.into()).await);
+    let (loaded, mut cluster) =
+        (plain().await, Cluster::steered(Disaggregate::Always.into()).await);
     // The way to the decode node lets calls through, but no KV.
     let ((listener, address), (relay, outer)) = (port().await, port().await);
     tokio::spawn(async move {
@@ -95,8 +101,8 @@ async fn a_pair_whose_link_has_failed_is_not_tried_again() {
             }
         }
     });
-    cluster.add(&stack, ROOMY, Role::Decode, (listener, outer)).await;
-    cluster.add(&stack, ROOMY, Role::Prefill, port().await).await;
+    cluster.add(&loaded, ROOMY, Role::Decode, (listener, outer)).await;
+    cluster.add(&loaded, ROOMY, Role::Prefill, port().await).await;
     for salt in 0..3 {
         assert!(end(&cluster.client, 50, salt).await.prefill_node.is_empty());
     }
@@ -145,7 +151,7 @@ async fn a_busy_node_turns_away_what_would_miss_a_target_and_an_idle_one_takes_i
         ("--ttft", Targets { ttft: tiny, gap: None }),
         ("--gap", Targets { ttft: None, gap: tiny }),
     ] {
-        let steering = Steering { targets, ..Disaggregate::Auto.into() };
+        let steering = RoutingPolicy { targets, ..Disaggregate::Auto.into() };
         let cluster =
             steered(steering, Settings { max_step_tokens: 8, ..ROOMY }, &[Role::Decode]).await;
         end(&cluster.client, 20, 1).await;

@@ -27,7 +27,7 @@ impl Pair {
         ])
     }
 
-    /// Twelve answers, on which both have to agree. All drafted tokens have to stand, since the
+    /// Twelve answers, on which both have to agree. All drafted tokens have to be accepted, since the
     /// draft is the model itself and follows the grammar too.
     async fn ask(&self, fields: Value) -> Vec<Value> {
         let body = json!({"messages": [{"role": "user", "content": "?"}], "n": 12, "seed": 1, "max_tokens": 400, "logprobs": true});
@@ -221,7 +221,7 @@ async fn a_grammar_that_the_vocabulary_cannot_finish_fails_the_request_alone() {
 
 /// With a real vocabulary, whose tokens span the parts of JSON.
 #[tokio::test]
-async fn guesses_that_are_taken_back_leave_no_trace_in_a_mask() {
+async fn rejected_draft_tokens_leave_no_trace_in_a_mask() {
     let tokenizer = Tokenizer::new(&assets(None).await).unwrap();
     let grammars = Grammars::new(&tokenizer, tokenizer.vocab(), &[TokenId(END)]).unwrap();
     let encode = |text: &str| tokenizer.encode(text, false, 99).unwrap();
@@ -240,13 +240,15 @@ async fn guesses_that_are_taken_back_leave_no_trace_in_a_mask() {
         place.allowed().unwrap()
     };
     let start = || grammars.start("start: %json {}").unwrap();
-    for (guess, truth) in paths.into_iter().flat_map(|guess| paths.map(|truth| (guess, truth))) {
+    for (draft_token, truth) in
+        paths.into_iter().flat_map(|draft_token| paths.map(|truth| (draft_token, truth)))
+    {
         let mut place = start();
-        follow(&mut *place, guess);
-        place.pop(encode(guess).len());
+        follow(&mut *place, draft_token);
+        place.pop(encode(draft_token).len());
         assert!(
             follow(&mut *place, truth) == follow(&mut *start(), truth),
-            "{truth} after {guess}"
+            "{truth} after {draft_token}"
         );
     }
 }

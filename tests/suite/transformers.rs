@@ -8,7 +8,7 @@ use tandem_node::Settings;
 use tandem_proto::v1::GenerateRequest;
 use tandem_tests::REAL_MODEL;
 use tandem_tests::client::{Client, greedy, ids};
-use tandem_tests::cluster::{Cluster, SETTINGS, cpu, stack};
+use tandem_tests::cluster::{Cluster, SETTINGS, cpu, load_models};
 use tandem_tests::fixtures::{self, Case};
 
 /// Tandem's likeliest tokens along the fixture's continuation.
@@ -27,10 +27,10 @@ async fn measure(case: &Case, client: &Client) -> Vec<Vec<(u32, f32)>> {
 async fn smollm2_is_as_close_to_fp32_as_transformers_own_bf16() {
     let cases = fixtures::cases();
     assert!(cases.iter().any(|case| case.prompt_ids.len() > 2000));
-    let stack = stack(cpu(), Path::new(REAL_MODEL), Draft::None).await;
+    let loaded = load_models(cpu(), Path::new(REAL_MODEL), Draft::None).await;
     let settings =
         Settings { blocks: Blocks(200), max_step_tokens: 512, poison_kv: false, ..SETTINGS };
-    let cluster = Cluster::of(&stack, settings, &[Role::Prefill, Role::Decode]).await;
+    let cluster = Cluster::of(&loaded, settings, &[Role::Prefill, Role::Decode]).await;
     for case in cases {
         let request = GenerateRequest { return_prompt_token_ids: true, ..greedy(case.prompt(), 1) };
         let started = cluster.client.generate(request).await.started.unwrap();

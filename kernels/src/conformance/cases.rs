@@ -8,14 +8,14 @@ use super::{SEED, random_rows, rounded, schemes, stored, values};
 use crate::cpu::own_scheme;
 use crate::quant::Code;
 use crate::{Backend, Batch, DeviceError, Dtype, Edit, Feed, Format, Heads, HostMatrix};
-use crate::{KvShape, KvStore, Shaping};
+use crate::{KvShape, KvStore, LogitsEdits};
 
-/// The inputs of the products that are tried at each small number of rows.
+/// The inputs of the GEMMs that are tried at each small number of rows.
 pub const ROW_SWEEP_INPUTS: usize = 96;
 
 #[derive(Clone, Copy, Debug)]
 pub enum Case {
-    Products {
+    Gemms {
         format: Format,
         rows: usize,
         inputs: usize,
@@ -25,7 +25,7 @@ pub enum Case {
     Pieces,
     /// With a window, if any.
     Attention(Heads, Option<usize>),
-    /// Biases, gating apart from a product, and the norm of heads.
+    /// Biases, gating apart from a GEMM, and the norm of heads.
     Switches(Heads),
     /// Rows of this width, on their way through a pool of states and into wider rows.
     States(usize),
@@ -45,7 +45,7 @@ pub fn cases() -> Vec<Case> {
     for dtype in [Dtype::Bf16, Dtype::F16, Dtype::F32] {
         let heights = (1..=13).map(|rows| (rows, ROW_SWEEP_INPUTS, 40));
         let shapes = heights.chain([(3, 1, 1), (5, 37, 17), (25, 2100, 70), (301, 128, 33)]);
-        cases.extend(shapes.map(|(rows, inputs, outputs)| Case::Products {
+        cases.extend(shapes.map(|(rows, inputs, outputs)| Case::Gemms {
             format: Format::Plain(dtype),
             rows,
             inputs,
@@ -79,7 +79,7 @@ pub fn quantized_cases(rotates: bool) -> Vec<Case> {
         let shapes =
             heights.chain([(5, 37, 17), (3, 1100, 18), (if rotates { 150 } else { 35 }, 64, 33)]);
         let shapes = shapes.chain(rotates.then_some((33, 550, 18)));
-        cases.extend(shapes.map(|(rows, inputs, outputs)| Case::Products {
+        cases.extend(shapes.map(|(rows, inputs, outputs)| Case::Gemms {
             format,
             rows,
             inputs,
@@ -98,8 +98,8 @@ pub type Outputs = Result<Vec<Output>, DeviceError>;
 pub fn run<B: Backend>(backend: &B, case: Case) -> Outputs {
     let rng = &mut Rng::with_seed(SEED);
     match case {
-        Case::Products { format, rows, inputs, outputs } => {
-            products(backend, rng, format, [rows, inputs, outputs])
+        Case::Gemms { format, rows, inputs, outputs } => {
+            gemms(backend, rng, format, [rows, inputs, outputs])
         }
         Case::Pieces => pieces(backend, rng),
         Case::Attention(heads, window) => attention(backend, rng, heads, window),
@@ -120,7 +120,7 @@ pub fn staged<B: Backend>(backend: &B, batch: &Batch) -> Result<B::Step, DeviceE
     Ok(step)
 }
 
-fn products<B: Backend>(backend: &B, rng: &mut Rng, format: Format, shape: [usize; 3]) -> Outputs {
+fn gemms<B: Backend>(backend: &B, rng: &mut Rng, format: Format, shape: [usize; 3]) -> Outputs {
     let [rows, inputs, outputs] = shape;
     let bytes = [1e-20, 1.0].map(|first| match format {
         Format::Quantized(scheme) => random_rows(rng, scheme, [outputs, inputs], 1.0),
@@ -150,16 +150,16 @@ fn products<B: Backend>(backend: &B, rng: &mut Rng, format: Format, shape: [usiz
     let (mut sums, mut activated) =
         (backend.rows(rows, 2 * outputs)?, backend.rows(rows, outputs)?);
     let mut recorder = Recorder::new(backend);
-    backend.product(&x, &stacked, &mut sums);
-    let mut all = vec![recorder.rows("product", Precision::Sum.with(format), &sums)?];
-    backend.embed(&stacked, &staged(backend, &batch)?, &backend.picks(0)?, &mut embedded);
+    backend.gemm(&x, &stacked, &mut sums);
+    let mut all = vec![recorder.rows("GEMM", Precision::Sum.with(format), &sums)?];
+    backend.embed(&stacked, &staged(backend, &batch)?, &backend.sampled_tokens(0)?, &mut embedded);
     all.push(recorder.rows("embedding", Precision::Fp32, &embedded)?);
     backend.rms_norm(&x, &backend.upload(&values(rng, inputs), inputs)?, 1e-5, &mut normed);
     all.push(recorder.rows("norm", Precision::Fp32, &normed)?);
-    backend.add_product(&embedded, &stacked, &mut sums);
-    all.push(recorder.rows("added product", Precision::Sum.with(format), &sums)?);
-    backend.product(&x, &gated, &mut activated);
-    all.push(recorder.rows("gated product", Precision::Rounded.with(format), &activated)?);
+    backend.add_gemm(&embedded, &stacked, &mut sums);
+    all.push(recorder.rows("added GEMM", Precision::Sum.with(format), &sums)?);
+    backend.gemm(&x, &gated, &mut activated);
+    all.push(recorder.rows("gated GEMM", Precision::Rounded.with(format), &activated)?);
     Ok(all)
 }
 
@@ -181,8 +181,8 @@ fn pieces<B: Backend>(backend: &B, rng: &mut Rng) -> Outputs {
     ])?;
     let mut out = backend.rows(3, 3 * 18 + 5)?;
     let mut recorder = Recorder::new(backend);
-    backend.product(&backend.upload(&values(rng, 3 * INPUTS), INPUTS)?, &weight, &mut out);
-    Ok(vec![recorder.rows("product", Precision::Quantized, &out)?])
+    backend.gemm(&backend.upload(&values(rng, 3 * INPUTS), INPUTS)?, &weight, &mut out);
+    Ok(vec![recorder.rows("GEMM", Precision::Quantized, &out)?])
 }
 
 fn switches<B: Backend>(backend: &B, rng: &mut Rng, heads: Heads) -> Outputs {
@@ -272,7 +272,7 @@ fn overflow<B: Backend>(backend: &B, rng: &mut Rng) -> Outputs {
 }
 
 /// Edits that overlap, some of which rule a token out, and perhaps a mask. Token 0 stays possible.
-fn shaping(rng: &mut Rng, batch: &mut Batch, vocab: usize) -> Shaping {
+fn logits_edits(rng: &mut Rng, batch: &mut Batch, vocab: usize) -> LogitsEdits {
     let edits = [2, 3].map(|apart| {
         let count = [0, 5, vocab][rng.u32(..3) as usize];
         batch.add_edits((0..vocab as u32).step_by(apart).take(count).map(|id| {
@@ -283,7 +283,7 @@ fn shaping(rng: &mut Rng, batch: &mut Batch, vocab: usize) -> Shaping {
     });
     let (words, sparse) = (if rng.bool() { vocab.div_ceil(32) } else { 0 }, rng.bool());
     let mask = (0..words).map(|word| if sparse && word > 0 { 0 } else { rng.u32(..) | 1 });
-    Shaping { repetition: 1.3, edits, mask: batch.add_words(mask) }
+    LogitsEdits { repetition: 1.3, edits, mask: batch.add_words(mask) }
 }
 
 fn sampling<B: Backend>(backend: &B, rng: &mut Rng, shape: [usize; 3]) -> Outputs {
@@ -299,31 +299,32 @@ fn sampling<B: Backend>(backend: &B, rng: &mut Rng, shape: [usize; 3]) -> Output
         };
         let sampler = Sampler { sampling, key: NoiseKey(rng.u64(..)), top_logprobs: slot % 4 };
         batch.push(slot % 14, [Feed::Token(TokenId(0)); 2], &[BlockId(0)]);
-        let shaping = if slot % 3 == 1 { shaping(rng, &mut batch, vocab) } else { Shaping::NONE };
-        let draw = &mut batch.draw(sampler, slot..slot + 1)[0];
-        draw.shaping = shaping;
+        let logits_edits =
+            if slot % 3 == 1 { logits_edits(rng, &mut batch, vocab) } else { LogitsEdits::NONE };
+        let draw = &mut batch.sample(sampler, slot..slot + 1)[0];
+        draw.logits_edits = logits_edits;
         draw.given = (slot % 11 == 5).then(|| TokenId(rng.u32(..vocab as u32)));
     }
     let step = staged(backend, &batch)?;
     // Coarse logits, so that there are ties at every cut.
     let width = vocab + padding;
     let logits: Vec<_> = (0..2 * draws * width).map(|_| rng.i32(-24..8) as f32 / 4.0).collect();
-    let (mut gathered, mut picks) = (backend.rows(draws, width)?, backend.picks(draws)?);
+    let (mut gathered, mut sampled) = (backend.rows(draws, width)?, backend.sampled_tokens(draws)?);
     let mut recorder = Recorder::new(backend);
     backend.gather(&backend.upload(&logits, width)?, &step, &mut gathered);
-    backend.sample(&gathered, vocab, &step, &mut picks);
-    let sampled = backend.read_picks(&picks, draws)?.into_iter();
+    backend.sample(&gathered, vocab, &step, &mut sampled);
+    let tokens = backend.read_sampled(&sampled, draws)?.into_iter();
     let reported =
-        sampled.flat_map(|pick| [(pick.token, pick.logprob)].into_iter().chain(pick.top));
+        tokens.flat_map(|sample| [(sample.token, sample.logprob)].into_iter().chain(sample.top));
     let (tokens, logprobs) = reported.map(|(token, logprob)| (token.0 as f32, logprob)).unzip();
     let tokens = recorder.values("tokens", Precision::Exact, tokens);
     let logprobs = recorder.values("log-probabilities", Precision::Fp32, logprobs);
 
     let mut fed = Batch::default();
-    fed.push(0, (0..16).map(Feed::Pick), &[BlockId(0)]);
+    fed.push(0, (0..16).map(Feed::Sampled), &[BlockId(0)]);
     let bytes = &stored(Dtype::Bf16, &values(rng, vocab * 2));
     let table = backend.matrix(&[HostMatrix::new(Format::BF16, 2, bytes)])?;
     let mut embedded = backend.rows(16, 2)?;
-    backend.embed(&table, &staged(backend, &fed)?, &picks, &mut embedded);
+    backend.embed(&table, &staged(backend, &fed)?, &sampled, &mut embedded);
     Ok(vec![tokens, logprobs, recorder.rows("embedding of picks", Precision::Fp32, &embedded)?])
 }

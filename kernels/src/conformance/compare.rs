@@ -67,12 +67,12 @@ pub enum Precision {
     /// A result that was rounded to 16 bits, or a product of two sums.
     Rounded,
     Attention,
-    /// A product whose inputs a CPU narrows to eight bits and a GPU does not.
+    /// A GEMM whose inputs a CPU quantizes to eight bits and a GPU does not.
     Quantized,
 }
 
 impl Precision {
-    /// The same for a product with weights of this format.
+    /// The same for a GEMM with weights of this format.
     pub fn with(self, format: Format) -> Self {
         if let Format::Quantized(_) = format { Self::Quantized } else { self }
     }

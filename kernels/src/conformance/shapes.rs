@@ -66,7 +66,7 @@ pub struct Shapes {
     pub rows: usize,
 }
 
-/// How a product is run.
+/// How a GEMM is run.
 #[derive(Clone, Copy, PartialEq)]
 enum Mode {
     Plain,
@@ -77,14 +77,14 @@ enum Mode {
 }
 
 /// A weight, and what goes into it.
-struct Product<B: Backend> {
+struct Gemm<B: Backend> {
     shape: Weight,
     matrix: B::Matrix,
     norm: B::Rows,
     x: Vec<f32>,
 }
 
-impl<B: Backend> Product<B> {
+impl<B: Backend> Gemm<B> {
     fn new(backend: &B, shape: Weight) -> Result<Self, DeviceError> {
         let Weight { format, inputs, outputs, is_gated, has_act_order } = shape;
         let (rng, row_bytes) = (&mut Rng::with_seed(SEED), format.row_bytes(inputs));
@@ -118,7 +118,7 @@ impl<B: Backend> Product<B> {
         Ok(Self { shape, matrix, norm, x: values(rng, ROW_PERIOD * inputs) })
     }
 
-    /// A norm and the product, and where that can be, the product added once more.
+    /// A norm and the GEMM, and where that can be, the GEMM added once more.
     fn run(&self, backend: &B, name: &str, rows: usize, mode: Mode) -> Result<Output, DeviceError> {
         let Weight { format, inputs, outputs, is_gated, has_act_order } = self.shape;
         let dtype = format.operands();
@@ -130,14 +130,14 @@ impl<B: Backend> Product<B> {
         let mut out = backend.operands(rows, outputs, if is_gated { dtype } else { Dtype::F32 })?;
         let mut queue = || {
             backend.rms_norm(&x, &self.norm, 1e-5, &mut normed);
-            backend.product(&normed, &self.matrix, &mut out);
+            backend.gemm(&normed, &self.matrix, &mut out);
             if !is_gated {
-                backend.add_product(&normed, &self.matrix, &mut out);
+                backend.add_gemm(&normed, &self.matrix, &mut out);
             }
         };
         if mode == Mode::Replayed {
             queue();
-            backend.rehearse()?;
+            backend.build_graph()?;
         }
         queue();
         recorder.rows(name, Precision::Rounded.with(format), &out)
@@ -147,7 +147,12 @@ impl<B: Backend> Product<B> {
         let mut recorder = Recorder::new(backend);
         let (mut batch, mut out) = (Batch::default(), backend.rows(3, self.shape.inputs)?);
         batch.push(0, tokens.map(|id| Feed::Token(TokenId(id as u32))), &[BlockId(0)]);
-        backend.embed(&self.matrix, &staged(backend, &batch)?, &backend.picks(0)?, &mut out);
+        backend.embed(
+            &self.matrix,
+            &staged(backend, &batch)?,
+            &backend.sampled_tokens(0)?,
+            &mut out,
+        );
         recorder.rows("embedding", Precision::Fp32, &out)
     }
 }
@@ -159,29 +164,29 @@ pub fn check_weight<B: Backend>(
     tolerance: f32,
 ) -> Result<(), Error> {
     let outputs = shape.outputs;
-    let product = Product::new(backend, shape)?;
+    let gemm = Gemm::new(backend, shape)?;
     let plain = &Reference::default();
-    let reference = Product::new(plain, Weight { outputs: OUTPUT_PERIOD, ..shape })?;
+    let reference = Gemm::new(plain, Weight { outputs: OUTPUT_PERIOD, ..shape })?;
     if !shape.is_gated && !shape.has_act_order {
         let tokens = [0, outputs / 2, outputs - 1];
         let want = reference.embed(plain, tokens.map(|id| id % OUTPUT_PERIOD))?;
-        product.embed(backend, tokens)?.check_against_reference(&want.values, tolerance)?;
+        gemm.embed(backend, tokens)?.check_against_reference(&want.values, tolerance)?;
     }
-    let want = reference.run(plain, "product", ROW_PERIOD, Mode::Plain)?.values;
+    let want = reference.run(plain, "GEMM", ROW_PERIOD, Mode::Plain)?.values;
     let want = Vec::from_iter(want.chunks(OUTPUT_PERIOD).flat_map(|row| repeated(row, 1, outputs)));
-    let first = product.run(backend, "product", ROW_PERIOD, Mode::Plain)?;
+    let first = gemm.run(backend, "GEMM", ROW_PERIOD, Mode::Plain)?;
     first.check_against_reference(&want, tolerance)?;
 
-    let replayed = backend.replayed_rows().iter().filter(|rows| **rows < most_rows);
+    let replayed = backend.graph_rows().iter().filter(|rows| **rows < most_rows);
     let others = [(1, Mode::Plain), (ROW_PERIOD, Mode::FromFp32), (most_rows, Mode::Plain)];
     for (rows, mode) in replayed.map(|rows| (*rows, Mode::Replayed)).chain(others) {
-        let name = format!("product of {rows} rows");
-        product.run(backend, &name, rows, mode)?.check_same_bits(&first)?;
+        let name = format!("GEMM of {rows} rows");
+        gemm.run(backend, &name, rows, mode)?.check_same_bits(&first)?;
     }
     for (index, tiling) in backend.tilings(TiledOperation::Gemm(shape.format)).iter().enumerate() {
         backend.force_tiling(Some(index));
-        let name = format!("product of {FORCED_ROWS} rows by {tiling}");
-        product.run(backend, &name, FORCED_ROWS, Mode::Plain)?.check_same_bits(&first)?;
+        let name = format!("GEMM of {FORCED_ROWS} rows by {tiling}");
+        gemm.run(backend, &name, FORCED_ROWS, Mode::Plain)?.check_same_bits(&first)?;
     }
     Ok(())
 }

@@ -6,7 +6,7 @@ use tandem_domain::{BlockId, Blocks, TokenId};
 use super::cases::{Outputs, staged};
 use super::compare::{Precision, Recorder};
 use super::values;
-use crate::{Backend, Batch, Cell, Cells, Feed, KvShape, KvStore};
+use crate::{Backend, Batch, Feed, KvShape, KvStore, Slot, SlotList};
 
 const ROWS: usize = 13;
 
@@ -15,16 +15,16 @@ pub fn run<B: Backend>(backend: &B, rng: &mut Rng, width: usize) -> Outputs {
     let shape = KvShape::of_states(2, width, Blocks(3));
     let (states, blocks) = (backend.states(shape)?, [0, 1, 2].map(BlockId));
     blocks.iter().try_for_each(|block| states.poison(*block, 0))?;
-    let cell = |row: usize| (row % 5 != 3).then(|| Cell::nth(row / 2 * 7 + row % 2));
+    let state_slot = |row: usize| (row % 5 != 3).then(|| Slot::nth(row / 2 * 7 + row % 2));
     let mut batch = Batch::default();
     batch.push(0, [Feed::Token(TokenId(0)); ROWS], &blocks);
-    batch.add_cells(Cells::Kept, (0..ROWS).map(cell));
-    batch.add_cells(Cells::Target, (0..ROWS).rev().map(cell));
-    batch.add_cells(Cells::Own, (1..5).map(cell));
+    batch.add_slots(SlotList::Kept, (0..ROWS).map(state_slot));
+    batch.add_slots(SlotList::Target, (0..ROWS).rev().map(state_slot));
+    batch.add_slots(SlotList::Own, (1..5).map(state_slot));
     let step = staged(backend, &batch)?;
     // Devices differ in how they round denormals.
     let x = Vec::from_iter(values(rng, ROWS * width).iter().map(|x| x + 0.001));
-    backend.keep(&backend.upload(&x, width)?, &step, &states, 1);
+    backend.scatter_states(&backend.upload(&x, width)?, &step, &states, 1);
     backend.wait(0)?;
 
     // They are read from a copy, made as a transfer makes it. The slot after the last kept one dies.
@@ -32,13 +32,13 @@ pub fn run<B: Backend>(backend: &B, rng: &mut Rng, width: usize) -> Outputs {
     copy.copy(1, &blocks, (&states, &blocks))?;
     copy.poison(blocks[2], 11)?;
     let (mut recalled, mut pair) = (backend.rows(ROWS, width)?, backend.rows(ROWS, 2 * width)?);
-    for (list, column) in [(Cells::Own, width), (Cells::Target, 0)] {
-        backend.recall(&copy, 1, &step, list, &mut recalled);
-        backend.paste(&recalled, column, &mut pair);
+    for (list, column) in [(SlotList::Own, width), (SlotList::Target, 0)] {
+        backend.gather_states(&copy, 1, &step, list, &mut recalled);
+        backend.copy_columns(&recalled, column, &mut pair);
     }
     let states = recorder.rows("states", Precision::Exact, &pair)?;
     let columns = Vec::from_iter((0..700).map(|_| rng.i32(-9..2 * width as i32).max(-1) as f32));
-    let mut spread = backend.rows(ROWS, columns.len())?;
-    backend.spread(&pair, &backend.upload(&columns, columns.len())?, &mut spread);
-    Ok(vec![states, recorder.rows("spread logits", Precision::Exact, &spread)?])
+    let mut expand_vocab = backend.rows(ROWS, columns.len())?;
+    backend.expand_vocab(&pair, &backend.upload(&columns, columns.len())?, &mut expand_vocab);
+    Ok(vec![states, recorder.rows("spread logits", Precision::Exact, &expand_vocab)?])
 }

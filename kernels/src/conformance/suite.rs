@@ -53,7 +53,7 @@ impl Check {
 
     /// Whether it is one of many that differ only in their rows, and launches no kernel of its own.
     pub fn is_row_sweep(&self) -> bool {
-        matches!(self.kind, Kind::Case(Case::Products { inputs: ROW_SWEEP_INPUTS, .. }))
+        matches!(self.kind, Kind::Case(Case::Gemms { inputs: ROW_SWEEP_INPUTS, .. }))
     }
 }
 
@@ -61,7 +61,7 @@ impl std::fmt::Display for Check {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         let kv = format!("{:?}", self.kv_dtype).to_lowercase();
         match self.kind {
-            Kind::Case(Case::Products { format, rows, inputs, outputs }) => {
+            Kind::Case(Case::Gemms { format, rows, inputs, outputs }) => {
                 write!(f, "GEMMs of {rows} rows, {inputs} inputs, {outputs} outputs, {format}")
             }
             Kind::Case(Case::Pieces) => write!(f, "a GEMM with several formats and act-order"),

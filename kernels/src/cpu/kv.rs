@@ -14,9 +14,9 @@ use tandem_domain::{BLOCK_TOKENS, BlockId};
 use super::simd::Simd;
 use crate::host::{Buffer, Rows};
 use crate::math::{self, BF16_NAN, LANES, from_bf16, to_bf16};
-use crate::quant::narrow_head;
+use crate::quant::quantize_head;
 use crate::states::STATE_DIM;
-use crate::{Cell, DeviceError, Heads, KvDtype, KvShape, KvStore, Region};
+use crate::{DeviceError, Heads, KvDtype, KvShape, KvStore, Region, Slot};
 
 const _: () = assert!(BLOCK_TOKENS == LANES);
 
@@ -108,19 +108,25 @@ impl Kv {
     }
 
     /// Stores a row in a pool of states.
-    pub(super) fn keep(&self, layer: usize, cell: Cell, row: &[f32]) {
-        let ((block, slot), heads) = (cell.place(), self.shape.heads);
+    pub(super) fn scatter_states(&self, layer: usize, state_slot: Slot, row: &[f32]) {
+        let ((block, slot), heads) = (state_slot.place(), self.shape.heads);
         let page = &mut *self.page_mut(layer, block);
         let stored = page.chunks_exact_mut(head_lines(heads, self.dtype));
         for (stored, part) in stored.zip(row.chunks(2 * STATE_DIM)) {
-            let narrowed = part.iter().map(|x| to_bf16(*x));
-            store(stored, heads, slot, narrowed.clone().take(STATE_DIM), narrowed.skip(STATE_DIM));
+            let quantized = part.iter().map(|x| to_bf16(*x));
+            store(
+                stored,
+                heads,
+                slot,
+                quantized.clone().take(STATE_DIM),
+                quantized.skip(STATE_DIM),
+            );
         }
     }
 
     /// Reads such a row.
-    pub(super) fn recall(&self, layer: usize, cell: Cell, row: &mut [f32]) {
-        let ((block, slot), heads) = (cell.place(), self.shape.heads);
+    pub(super) fn gather_states(&self, layer: usize, state_slot: Slot, row: &mut [f32]) {
+        let ((block, slot), heads) = (state_slot.place(), self.shape.heads);
         let page = &*self.page(layer, block);
         let stored = page.chunks_exact(head_lines(heads, self.dtype));
         for (stored, part) in stored.zip(row.chunks_mut(2 * STATE_DIM)) {
@@ -224,7 +230,7 @@ pub fn rope_and_store(
                 &row[heads.value_at(head)..][..heads.dim],
             );
             if let (KvDtype::Int8, [codes @ .., key_scales, value_scales]) = (dtype, &mut *stored) {
-                let (key, value) = (narrow_head(key), narrow_head(value));
+                let (key, value) = (quantize_head(key), quantize_head(value));
                 (key_scales[slot], value_scales[slot]) = (key.1, value.1);
                 store(bytemuck::cast_slice_mut(codes), heads, slot, key.0, value.0);
             } else {

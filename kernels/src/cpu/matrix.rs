@@ -1,4 +1,4 @@
-//! Weights packed for the product, in one piece for each run of outputs that are stored alike.
+//! Weights packed for the GEMM, in one piece for each run of outputs that are stored alike.
 //!
 //! A panel holds 32 outputs, one to a lane. Its inputs are dealt out to four planes, each of which
 //! runs through all panels, because a core draws more from memory along several streams than
@@ -6,9 +6,9 @@
 
 use std::ops::Range;
 
+use super::gemm::Panels;
 use super::plain::Plain;
 use super::pool::Pool;
-use super::product::Panels;
 use super::quantized::Quantized;
 use crate::math::LANES;
 use crate::{DeviceError, Format, HostMatrix};
@@ -16,7 +16,7 @@ use crate::{DeviceError, Format, HostMatrix};
 /// Outputs in a panel.
 pub const PANEL: usize = 2 * LANES;
 
-/// Streams that a product reads side by side.
+/// Streams that a GEMM reads side by side.
 pub const PLANES: usize = 4;
 
 /// A packed weight.

@@ -2,12 +2,12 @@
 
 mod attention;
 mod cores;
+mod gemm;
 mod kv;
 mod matrix;
 mod plain;
 mod pool;
 pub mod probe;
-mod product;
 mod quantize;
 mod quantized;
 mod rowwise;
@@ -22,16 +22,16 @@ use std::sync::Arc;
 use parking_lot::Mutex;
 use tandem_domain::Sampled;
 
+use self::gemm::Gemm;
 use self::kv::Kv;
 use self::matrix::Matrix;
 use self::pool::{Disjoint, Pool};
-use self::product::Product;
 pub use self::quantize::own_scheme;
 pub use self::simd::Isa;
 use self::simd::{Dots, Isas, Vectors, vectorised};
 use self::step::Step;
 use crate::host::Rows;
-use crate::{Backend, Batch, Cells, DeviceError, Heads, HostMatrix, KvDtype, KvShape, Queue};
+use crate::{Backend, Batch, DeviceError, Heads, HostMatrix, KvDtype, KvShape, Queue, SlotList};
 
 /// The most threads that a backend takes.
 pub const MAX_THREADS: usize = 1024;
@@ -47,7 +47,7 @@ pub struct Cpu {
     vectors: Vectors,
     integers: Dots,
     kv_dtype: KvDtype,
-    packed: Arc<Mutex<Vec<product::Line>>>,
+    packed: Arc<Mutex<Vec<gemm::Line>>>,
 }
 
 impl Cpu {
@@ -72,7 +72,7 @@ impl Cpu {
         self.pool.for_chunks(bytes, len, task);
     }
 
-    fn multiply(&self, product: Product<'_>, out: &mut Rows) {
+    fn multiply(&self, product: Gemm<'_>, out: &mut Rows) {
         let isas = Isas { vectors: self.vectors, integers: self.integers };
         product.run(&self.pool, isas, &mut self.packed.lock(), out);
     }
@@ -102,7 +102,7 @@ impl Backend for Cpu {
     type Rows = Rows;
     type Kv = Kv;
     type Step = Step;
-    type Picks = Vec<Sampled>;
+    type SampledTokens = Vec<Sampled>;
 
     fn kv_dtype(&self) -> KvDtype {
         self.kv_dtype
@@ -153,7 +153,7 @@ impl Backend for Cpu {
         Ok(Step::new(shape.heads))
     }
 
-    fn picks(&self, slots: usize) -> Result<Vec<Sampled>, DeviceError> {
+    fn sampled_tokens(&self, slots: usize) -> Result<Vec<Sampled>, DeviceError> {
         Ok(vec![Sampled::default(); slots])
     }
 
@@ -161,9 +161,11 @@ impl Backend for Cpu {
         step.plan(batch);
     }
 
-    fn embed(&self, table: &Matrix, step: &Step, picks: &Vec<Sampled>, out: &mut Rows) {
+    fn embed(&self, table: &Matrix, step: &Step, sampled: &Vec<Sampled>, out: &mut Rows) {
         let feeds = step.batch.feeds();
-        self.for_rows(out, feeds.len(), |row, out| table.unpack_row(feeds[row].token(picks), out));
+        self.for_rows(out, feeds.len(), |row, out| {
+            table.unpack_row(feeds[row].token(sampled), out)
+        });
     }
 
     fn rms_norm(&self, x: &Rows, weight: &Rows, eps: f32, out: &mut Rows) {
@@ -178,13 +180,13 @@ impl Backend for Cpu {
         });
     }
 
-    fn product(&self, x: &Rows, weight: &Matrix, out: &mut Rows) {
-        self.multiply(Product { x, weight, accumulate: false }, out);
+    fn gemm(&self, x: &Rows, weight: &Matrix, out: &mut Rows) {
+        self.multiply(Gemm { x, weight, accumulate: false }, out);
     }
 
-    fn add_product(&self, x: &Rows, weight: &Matrix, out: &mut Rows) {
+    fn add_gemm(&self, x: &Rows, weight: &Matrix, out: &mut Rows) {
         assert_eq!(x.len, out.len);
-        self.multiply(Product { x, weight, accumulate: true }, out);
+        self.multiply(Gemm { x, weight, accumulate: true }, out);
     }
 
     fn add_bias(&self, bias: &Rows, x: &mut Rows) {
@@ -270,41 +272,52 @@ impl Backend for Cpu {
         out.gather(x, &step.batch);
     }
 
-    fn keep(&self, x: &Rows, step: &Step, states: &Kv, layer: usize) {
-        for (row, cell) in step.batch.cells(Cells::Kept).iter().enumerate() {
-            cell.inspect(|cell| states.keep(layer, *cell, x.row(row)));
+    fn scatter_states(&self, x: &Rows, step: &Step, states: &Kv, layer: usize) {
+        for (row, state_slot) in step.batch.state_slots(SlotList::Kept).iter().enumerate() {
+            state_slot.inspect(|state_slot| states.scatter_states(layer, *state_slot, x.row(row)));
         }
     }
 
-    fn recall(&self, states: &Kv, layer: usize, step: &Step, list: Cells, out: &mut Rows) {
+    fn gather_states(
+        &self,
+        states: &Kv,
+        layer: usize,
+        step: &Step,
+        list: SlotList,
+        out: &mut Rows,
+    ) {
         for (row, out) in out.resize_rows(step.batch.feeds().len()).enumerate() {
-            match step.batch.cells(list).get(row) {
-                Some(Some(cell)) => states.recall(layer, *cell, out),
+            match step.batch.state_slots(list).get(row) {
+                Some(Some(state_slot)) => states.gather_states(layer, *state_slot, out),
                 _ => out.fill(0.0),
             }
         }
     }
 
-    fn paste(&self, x: &Rows, column: usize, out: &mut Rows) {
-        out.paste(x, column);
+    fn copy_columns(&self, x: &Rows, column: usize, out: &mut Rows) {
+        out.copy_columns(x, column);
     }
 
-    fn spread(&self, x: &Rows, columns: &Rows, out: &mut Rows) {
-        self.for_rows(out, x.len, |row, out| x.spread(row, columns, out));
+    fn expand_vocab(&self, x: &Rows, columns: &Rows, out: &mut Rows) {
+        self.for_rows(out, x.len, |row, out| x.expand_vocab(row, columns, out));
     }
 
-    fn sample(&self, logits: &Rows, vocab: usize, step: &Step, picks: &mut Vec<Sampled>) {
-        let (draws, words) = (step.batch.draws(), step.batch.words());
-        let picks = Mutex::new(picks);
+    fn sample(&self, logits: &Rows, vocab: usize, step: &Step, sampled: &mut Vec<Sampled>) {
+        let (draws, words) = (step.batch.sample_requests(), step.batch.words());
+        let sampled = Mutex::new(sampled);
         self.pool.for_each(draws.len(), |row| {
             let (logits, draw) = (logits.row(row), &draws[row]);
             let pick = vectorised!(self.vectors, |simd| sample::sample(logits, vocab, draw, words));
-            picks.lock()[draw.slot] = pick;
+            sampled.lock()[draw.slot] = pick;
         });
     }
 
-    fn read_picks(&self, picks: &Vec<Sampled>, count: usize) -> Result<Vec<Sampled>, DeviceError> {
-        Ok(picks[..count].to_vec())
+    fn read_sampled(
+        &self,
+        sampled: &Vec<Sampled>,
+        count: usize,
+    ) -> Result<Vec<Sampled>, DeviceError> {
+        Ok(sampled[..count].to_vec())
     }
 
     fn download(&self, rows: &Rows) -> Result<Vec<f32>, DeviceError> {

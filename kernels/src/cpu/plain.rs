@@ -1,13 +1,13 @@
-//! Weights that are not quantized, packed for the product.
+//! Weights that are not quantized, packed for the GEMM.
 //!
 //! A panel is read pair of inputs by pair of inputs, and the pairs are dealt out to the planes in
 //! turn. In bfloat16 the two inputs of a pair are interleaved, as the dot product wants them.
 
 use std::ops::Range;
 
+use super::gemm::{NEAR, Panels, Tiling};
 use super::matrix::{PANEL, PLANES, Source};
 use super::pool::{Disjoint, Pool};
-use super::product::{NEAR, Panels, Tiling};
 use super::simd::{Isas, Simd, vectorised};
 use super::tile::{self, Lookahead, Sums, Tile};
 use crate::host::Buffer;

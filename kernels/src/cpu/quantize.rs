@@ -118,20 +118,20 @@ fn best_scales(blocks: &Blocks, middle: f32, favours_large: bool) -> [f32; LANES
         for l in 0..LANES {
             gains[l] = -(middle + first - apart * trial as f32) * inverse(peaks[l]);
         }
-        let (mut products, mut squares) = ([0.0f32; LANES], [0.0f32; LANES]);
+        let (mut gemms, mut squares) = ([0.0f32; LANES], [0.0f32; LANES]);
         for (values, counts) in blocks.iter().zip(&counts) {
             for l in 0..LANES {
                 let level = level(values[l] * gains[l], middle);
-                products[l] += level * values[l] * counts[l];
+                gemms[l] += level * values[l] * counts[l];
                 squares[l] += level * level * counts[l];
             }
         }
-        let (products, squares) = std::hint::black_box((products, squares));
+        let (gemms, squares) = std::hint::black_box((gemms, squares));
         for l in 0..LANES {
-            let scale = products[l] * inverse(squares[l]);
-            let is_better = scale * products[l] > best[l];
+            let scale = gemms[l] * inverse(squares[l]);
+            let is_better = scale * gemms[l] > best[l];
             scales[l] = if is_better { scale } else { scales[l] };
-            best[l] = if is_better { scale * products[l] } else { best[l] };
+            best[l] = if is_better { scale * gemms[l] } else { best[l] };
         }
     }
     scales
@@ -141,12 +141,12 @@ fn best_scales(blocks: &Blocks, middle: f32, favours_large: bool) -> [f32; LANES
 /// a block that was rounded to `steps` errs only at right angles to itself.
 #[inline(always)]
 fn unshrunk(blocks: &Blocks, steps: [f32; LANES], middle: f32) -> [f32; LANES] {
-    let (gains, [mut norms, mut products]) = (steps.map(inverse), [[0.0f32; LANES]; 2]);
+    let (gains, [mut norms, mut gemms]) = (steps.map(inverse), [[0.0f32; LANES]; 2]);
     for values in blocks {
         for l in 0..LANES {
             norms[l] += values[l] * values[l];
-            products[l] += values[l] * level(values[l] * gains[l], middle);
+            gemms[l] += values[l] * level(values[l] * gains[l], middle);
         }
     }
-    std::array::from_fn(|l| norms[l] * inverse(products[l]))
+    std::array::from_fn(|l| norms[l] * inverse(gemms[l]))
 }

@@ -4,7 +4,7 @@
 use tandem_domain::{Sampled, Sampling, TokenId};
 
 use super::rowwise::{lane_sum, largest};
-use crate::Draw;
+use crate::SampleRequest;
 use crate::math::{exp, ln, mass, mass_to_keep};
 use crate::noise::{Noise, gumbel, gumbel_bound};
 
@@ -27,7 +27,7 @@ impl Rank {
 }
 
 #[inline(always)]
-pub fn sample(all_logits: &[f32], vocab: usize, draw: &Draw, words: &[u32]) -> Sampled {
+pub fn sample(all_logits: &[f32], vocab: usize, draw: &SampleRequest, words: &[u32]) -> Sampled {
     let peak = largest(all_logits);
     let log_total = ln(lane_sum(
         all_logits,
@@ -38,7 +38,7 @@ pub fn sample(all_logits: &[f32], vocab: usize, draw: &Draw, words: &[u32]) -> S
         return Sampled { logprob: f32::NAN, ..Sampled::default() };
     }
     let logits = &all_logits[..vocab];
-    let shaped = draw.shaping.apply(words, logits);
+    let shaped = draw.logits_edits.apply(words, logits);
     let is_whole = shaped.is_none() && vocab == all_logits.len();
     let shaped = shaped.as_deref().unwrap_or(logits);
     let best = if is_whole { peak } else { largest(shaped) };
@@ -110,7 +110,7 @@ fn last_kept(logits: &[f32], sampling: Sampling, tempered: impl Fn(usize) -> f32
 }
 
 #[inline(always)]
-fn race(logits: &[f32], likeliest: usize, draw: &Draw) -> usize {
+fn race(logits: &[f32], likeliest: usize, draw: &SampleRequest) -> usize {
     let sampling = draw.sampler.sampling;
     let tempered = |id: usize| (logits[id] - logits[likeliest]) / sampling.temperature;
     let last = last_kept(logits, sampling, tempered).unwrap_or(Rank(u64::MAX));

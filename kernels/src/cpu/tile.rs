@@ -1,4 +1,4 @@
-//! The innermost loop of a product: a few rows of activations times a stretch of one panel.
+//! The innermost loop of a GEMM: a few rows of activations times a stretch of one panel.
 
 use std::sync::atomic::{Ordering, compiler_fence};
 

@@ -8,9 +8,9 @@ use parking_lot::Mutex;
 
 use super::compile::Compiler;
 use super::driver::{Context, Memory};
-use super::lane::Lane;
 use super::launch::Kernel;
 use super::program::Program;
+use super::stream_context::StreamContext;
 use super::system::Gpu;
 use crate::DeviceError;
 
@@ -75,8 +75,8 @@ impl Device {
     /// or a PCIe switch in the way, the driver offers direct access that loses data silently.
     pub fn link(
         &self,
-        lane: &mut Lane,
-        (source, source_lane): (&Self, &mut Lane),
+        stream_context: &mut StreamContext,
+        (source, source_stream): (&Self, &mut StreamContext),
     ) -> Result<(), DeviceError> {
         const TEST_BYTES: usize = 1 << 20;
         let (mut is_direct, peer) = (0, &source.context);
@@ -93,10 +93,10 @@ impl Device {
         }
         let (mut sent, mut arrived) = (vec![0; TEST_BYTES], vec![0; TEST_BYTES]);
         fastrand::fill(&mut sent);
-        let (from, to) = (Memory::new(peer, TEST_BYTES)?, lane.zeroed(TEST_BYTES)?);
-        source_lane.write_bytes(&from, &sent)?;
-        lane.stream.fetch(&to, (&source_lane.stream, &from), TEST_BYTES)?;
-        lane.read(&to, &mut arrived)?;
+        let (from, to) = (Memory::new(peer, TEST_BYTES)?, stream_context.zeroed(TEST_BYTES)?);
+        source_stream.write_bytes(&from, &sent)?;
+        stream_context.stream.fetch(&to, (&source_stream.stream, &from), TEST_BYTES)?;
+        stream_context.read(&to, &mut arrived)?;
         if arrived != sent {
             return Err(DeviceError::Unavailable(format!(
                 "a test copy from {} to {} arrived damaged; check the IOMMU and ACS settings",

@@ -44,14 +44,20 @@ impl Cuda {
         let variants = Variant::all(like.format, self.gpu().capability);
         let programs = variants.iter().map(|variant| variant.tiling.program(like.format));
         let kernels = self.device.kernels(&Vec::from_iter(programs))?;
-        let lane = &mut *self.lane.lock();
+        let stream_context = &mut *self.stream_context.lock();
         let values = match like.format {
-            Format::Plain(dtype) => Values::Plain(Plain::pack(lane, dtype, like.inputs, rows)?),
-            Format::Quantized(scheme) => {
-                Values::Quantized(Quantized::pack(&self.device, lane, scheme, like, rows)?)
+            Format::Plain(dtype) => {
+                Values::Plain(Plain::pack(stream_context, dtype, like.inputs, rows)?)
             }
+            Format::Quantized(scheme) => Values::Quantized(Quantized::pack(
+                &self.device,
+                stream_context,
+                scheme,
+                like,
+                rows,
+            )?),
         };
-        lane.wait(0)?;
+        stream_context.wait(0)?;
         Ok(Piece {
             outputs: rows.len(),
             values,
@@ -68,20 +74,20 @@ impl Cuda {
         if x.dtype == dtype && order.is_none() {
             return Ok(&x.memory);
         }
-        let (narrowed, rows) = (x.narrowed(&mut self.lane.lock())?, covered(x.len));
+        let (converted, rows) = (x.converted(&mut self.stream_context.lock())?, covered(x.len));
         match order {
             Some((order, kernel)) => self.launch(
                 kernel,
                 rows,
-                arguments![x.wide(), order, x.width, narrowed, x.stride()],
+                arguments![x.fp32(), order, x.width, converted, x.stride()],
             ),
             None => self.launch(
-                &self.common.narrow,
+                &self.common.convert,
                 rows,
-                arguments![x.wide(), narrowed, x.stride(), dtype as usize],
+                arguments![x.fp32(), converted, x.stride(), dtype as usize],
             ),
         }
-        Ok(narrowed)
+        Ok(converted)
     }
 
     pub(super) fn multiply(&self, x: &Rows, weight: &Matrix, out: &mut Rows, ending: Ending) {
@@ -192,16 +198,22 @@ impl Cuda {
         Ok(())
     }
 
-    /// `fed` are the step's records and the picks.
-    pub(super) fn look_up(&self, table: &Matrix, fed: [&Arc<Memory>; 2], rows: usize, out: &Rows) {
+    /// `fed` are the step's records and the sampled tokens.
+    pub(super) fn launch_embedding(
+        &self,
+        table: &Matrix,
+        fed: [&Arc<Memory>; 2],
+        rows: usize,
+        out: &Rows,
+    ) {
         let [piece] = &table.pieces[..] else { panic!("an embedding table is one piece") };
-        let [records, picks] = fed;
-        let to = out.wide();
+        let [records, sampled] = fed;
+        let to = out.fp32();
         match &piece.values {
             Values::Plain(Plain { memory, dtype }) => {
                 let slabs = table.size(piece, rows).slabs;
                 let arguments =
-                    arguments![records, picks, memory, *dtype as usize, slabs, to, out.stride()];
+                    arguments![records, sampled, memory, *dtype as usize, slabs, to, out.stride()];
                 self.launch(&self.common.embed, rows, arguments);
             }
             Values::Quantized(Quantized {
@@ -210,7 +222,7 @@ impl Cuda {
                 assert!(order.is_none(), "an embedding table has its inputs in order");
                 let arguments = arguments![
                     records,
-                    picks,
+                    sampled,
                     codes,
                     factors,
                     *factor_bytes,

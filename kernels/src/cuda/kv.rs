@@ -11,8 +11,8 @@ use tandem_domain::{BLOCK_TOKENS, BlockId};
 use super::device::Device;
 use super::driver::Memory;
 use super::launch::{Argument, Kernel};
-use super::parcel::Parcel;
 use super::program::Program;
+use super::staging::StagingBuffer;
 use super::system::Gpu;
 use crate::kv::copy_through_host;
 use crate::{DeviceError, GpuIdentity, Heads, KvDtype, KvShape, KvStore, Pages, Region};
@@ -30,7 +30,7 @@ pub fn page_bytes(heads: Heads, dtype: KvDtype) -> usize {
 /// A pool of pages in one allocation. Slots start undefined, and are never read before a write.
 pub struct Kv {
     /// First, so that its copies are waited for before the memory is dropped.
-    pub(super) parcel: Mutex<Parcel>,
+    pub(super) staging: Mutex<StagingBuffer>,
     memory: Arc<Memory>,
     pub(super) attention: Arc<Kernel>,
     /// With eight bits, what writes to the pool.
@@ -50,10 +50,10 @@ impl Kv {
         let bytes = (shape.layers * shape.blocks.0).saturating_mul(page);
         let attention = Program::attention(shape.heads.dim, dtype, device.gpu.capability);
         Ok(Self {
-            parcel: Mutex::new(Parcel::new(device, page, shape.blocks)?),
+            staging: Mutex::new(StagingBuffer::new(device, page, shape.blocks)?),
             attention: device.kernel(attention)?,
             store: (dtype == KvDtype::Int8)
-                .then(|| device.kernel(Program::store_narrow()))
+                .then(|| device.kernel(Program::store_int8()))
                 .transpose()?,
             memory: Memory::new(context, bytes)?,
             shape,
@@ -92,28 +92,28 @@ impl KvStore for Kv {
     }
 
     fn read(&self, layer: usize, blocks: &[BlockId], into: &mut [u8]) -> Result<(), DeviceError> {
-        let parcel = &mut *self.parcel.lock();
-        let mut parts = blocks.chunks(parcel.pages).zip(into.chunks_mut(parcel.bytes()));
+        let staging = &mut *self.staging.lock();
+        let mut parts = blocks.chunks(staging.pages).zip(into.chunks_mut(staging.bytes()));
         parts.try_for_each(|(blocks, into)| {
-            parcel.pack(self.layer(layer), blocks)?;
-            parcel.download(into)
+            staging.pack(self.layer(layer), blocks)?;
+            staging.download(into)
         })
     }
 
     fn write(&self, layer: usize, blocks: &[BlockId], from: &[u8]) -> Result<(), DeviceError> {
-        let parcel = &mut *self.parcel.lock();
-        let mut parts = blocks.chunks(parcel.pages).zip(from.chunks(parcel.bytes()));
+        let staging = &mut *self.staging.lock();
+        let mut parts = blocks.chunks(staging.pages).zip(from.chunks(staging.bytes()));
         parts.try_for_each(|(blocks, from)| {
             assert_eq!(from.len(), blocks.len() * self.page_bytes());
-            parcel.upload(from)?;
-            parcel.unpack(self.layer(layer), blocks)
+            staging.upload(from)?;
+            staging.unpack(self.layer(layer), blocks)
         })
     }
 
     fn checksum(&self, layer: usize, blocks: &[BlockId]) -> Result<u32, DeviceError> {
-        let (parcel, mut hasher) = (&mut *self.parcel.lock(), crc32fast::Hasher::new());
-        for blocks in blocks.chunks(parcel.pages) {
-            hasher.update(&parcel.hash(self.layer(layer), blocks)?);
+        let (staging, mut hasher) = (&mut *self.staging.lock(), crc32fast::Hasher::new());
+        for blocks in blocks.chunks(staging.pages) {
+            hasher.update(&staging.hash(self.layer(layer), blocks)?);
         }
         Ok(hasher.finalize())
     }
@@ -125,7 +125,7 @@ impl KvStore for Kv {
     }
 
     fn poison(&self, block: BlockId, slot: usize) -> Result<(), DeviceError> {
-        let stream = &self.parcel.lock().stream;
+        let stream = &self.staging.lock().stream;
         let (page, slot_bytes) = (self.page_bytes(), slot_bytes(self.shape.heads, self.dtype));
         // Each head ends with a strip for its keys and one for its values, or for their scales.
         let size = if self.dtype == KvDtype::Int8 { size_of::<u16>() } else { slot_bytes };
@@ -149,7 +149,7 @@ impl KvStore for Kv {
     }
 
     fn clear(&self, block: BlockId) -> Result<(), DeviceError> {
-        let stream = &self.parcel.lock().stream;
+        let stream = &self.staging.lock().stream;
         for layer in 0..self.shape.layers {
             stream.fill((&self.memory, self.offset(layer, block)), self.page_bytes(), 0)?;
         }
@@ -167,10 +167,10 @@ impl KvStore for Kv {
         assert_eq!(blocks.len(), from.1.len());
         // In one order, whichever way the pages go.
         let (mut own, mut theirs) = if std::ptr::from_ref(self) < source {
-            (self.parcel.lock(), source.parcel.lock())
+            (self.staging.lock(), source.staging.lock())
         } else {
-            let theirs = source.parcel.lock();
-            (self.parcel.lock(), theirs)
+            let theirs = source.staging.lock();
+            (self.staging.lock(), theirs)
         };
         let pages = own.pages.min(theirs.pages);
         blocks.chunks(pages).zip(from.1.chunks(pages)).try_for_each(|(blocks, source_blocks)| {

@@ -3,10 +3,10 @@
 use std::sync::Arc;
 
 use super::driver::Memory;
-use super::lane::{BUFFER_BYTES, Lane};
 use super::launch::Kernel;
 use super::quantized::{self, Quantized};
 use super::rows::stride;
+use super::stream_context::{BUFFER_BYTES, StreamContext};
 use super::tiling::{SLAB_BYTES, Size, TILE_OUTPUTS, Variant};
 use crate::quant::BLOCK;
 use crate::{DeviceError, Dtype};
@@ -68,15 +68,15 @@ pub(super) struct Plain {
 impl Plain {
     /// Packs one row for each output, straight into the buffers that go to the device.
     pub(super) fn pack(
-        lane: &mut Lane,
+        stream_context: &mut StreamContext,
         dtype: Dtype,
         inputs: usize,
         rows: &[&[u8]],
     ) -> Result<Self, DeviceError> {
         let slabs = slabs(inputs, dtype);
         let bytes = rows.len().div_ceil(TILE_OUTPUTS) * slabs * TILE_SLAB_BYTES;
-        let memory = Memory::new(&lane.stream.context, bytes)?;
-        lane.write(&memory, bytes, |offset, buffer| {
+        let memory = Memory::new(&stream_context.stream.context, bytes)?;
+        stream_context.write(&memory, bytes, |offset, buffer| {
             let units = buffer.as_chunks_mut::<TILE_SLAB_BYTES>().0;
             for (unit, to) in (offset / TILE_SLAB_BYTES..).zip(units) {
                 pack_slab(&rows[unit / slabs * TILE_OUTPUTS..], unit % slabs * SLAB_BYTES, to);
@@ -114,8 +114,8 @@ fn pack_slab(rows: &[&[u8]], start: usize, to: &mut [u8; TILE_SLAB_BYTES]) {
             padded
         });
         for (word, bytes) in slab.as_chunks::<4>().0.iter().enumerate() {
-            let (half, lane) = (word / 8, output / 2 * 4 + word % 4);
-            words[(half * 32 + lane) * 4 + word / 4 % 2 * 2 + output % 2] = *bytes;
+            let (half, stream_context) = (word / 8, output / 2 * 4 + word % 4);
+            words[(half * 32 + stream_context) * 4 + word / 4 % 2 * 2 + output % 2] = *bytes;
         }
     }
 }

@@ -124,15 +124,15 @@ impl Operands {
         assert_eq!(self.b.len(), self.samples() * COLUMNS * DEPTH_BYTES);
         assert_eq!(self.c.len(), self.samples() * ROWS * COLUMNS * size_of::<f32>());
         let kernel = cuda.device.kernel(Program::mma_probe())?;
-        let lane = &mut *cuda.lane.lock();
+        let stream_context = &mut *cuda.stream_context.lock();
         let mut upload = |bytes: &[u8]| {
             let memory = Memory::new(&cuda.device.context, bytes.len())?;
-            lane.write_bytes(&memory, bytes).map(|()| memory)
+            stream_context.write_bytes(&memory, bytes).map(|()| memory)
         };
         let [a, b, c] = [upload(&self.a)?, upload(&self.b)?, upload(&self.c)?];
         let grid = [self.samples(), kernel.threads as usize];
-        lane.record(&kernel, grid, arguments![&a, &b, &c, self.dtype as usize]);
+        stream_context.record(&kernel, grid, arguments![&a, &b, &c, self.dtype as usize]);
         let mut d = vec![0; self.c.len()];
-        lane.read(&c, &mut d).map(|()| d)
+        stream_context.read(&c, &mut d).map(|()| d)
     }
 }

@@ -2,27 +2,27 @@
 //! kernels in `kernels/cuda` are compiled when a model first needs them.
 //!
 //! An operation only records its launches. They start when their piece is submitted, as one graph
-//! if that piece was rehearsed. A failure is kept by the context, and surfaces at the next wait.
+//! if one was built for that piece. A failure is kept by the context, and surfaces at the next wait.
 
 mod compile;
-mod conveyor;
 mod device;
 mod driver;
 mod gemm;
 mod kv;
-mod lane;
 mod launch;
 mod library;
 mod matrix;
 pub mod mma_probe;
+mod nccl_staging;
 mod nvrtc;
 mod operations;
-mod parcel;
 pub mod probe;
 mod program;
 mod quantized;
 mod rows;
+mod staging;
 mod step;
+mod stream_context;
 mod system;
 mod tensor_map;
 mod tiling;
@@ -35,13 +35,13 @@ use std::time::Duration;
 use parking_lot::Mutex;
 
 pub use self::compile::{Compiled, Compiler};
-pub use self::conveyor::Conveyor;
 use self::device::Device;
 use self::driver::Memory;
 pub use self::driver::wait_until_closed;
-use self::lane::Lane;
 use self::launch::Kernel;
+pub use self::nccl_staging::NcclStagingBuffer;
 pub use self::program::Program;
+use self::stream_context::StreamContext;
 pub use self::system::{Driver, Gpu, Version};
 use self::tiling::Variant;
 use crate::{DeviceError, KvDtype, Queue, TiledOperation};
@@ -53,7 +53,7 @@ pub const TOLERANCE: f32 = 0.02;
 /// A queue on a GPU.
 pub struct Cuda {
     /// First, so that its work is finished before anything else is dropped.
-    lane: Mutex<Lane>,
+    stream_context: Mutex<StreamContext>,
     forced_tiling: Mutex<Option<usize>>,
     /// Scratch memory of one GEMM: the sums of its splits, or its interleaved rows.
     workspace: Arc<Memory>,
@@ -67,19 +67,19 @@ pub struct Cuda {
 struct Common {
     embed: Arc<Kernel>,
     gather: Arc<Kernel>,
-    narrow: Arc<Kernel>,
+    convert: Arc<Kernel>,
     norm: Arc<Kernel>,
     rope_store: Arc<Kernel>,
     merge: Arc<Kernel>,
     sample: Arc<Kernel>,
-    shape: Arc<Kernel>,
+    edit_logits: Arc<Kernel>,
     add_bias: Arc<Kernel>,
     gate: Arc<Kernel>,
     norm_heads: Arc<Kernel>,
-    keep: Arc<Kernel>,
-    recall: Arc<Kernel>,
-    paste: Arc<Kernel>,
-    spread: Arc<Kernel>,
+    scatter_states: Arc<Kernel>,
+    gather_states: Arc<Kernel>,
+    copy_columns: Arc<Kernel>,
+    expand_vocab: Arc<Kernel>,
 }
 
 impl Cuda {
@@ -91,29 +91,29 @@ impl Cuda {
     fn on(device: Arc<Device>) -> Result<Self, DeviceError> {
         let mut kernels = device.kernels(&Program::common())?.into_iter();
         let mut next = || kernels.next().expect("each program gives a kernel");
-        let mut lane = Lane::new(&device.context)?;
+        let mut stream_context = StreamContext::new(&device.context)?;
         Ok(Self {
             workspace: Memory::new(&device.context, tiling::WORKSPACE_BYTES)?,
-            arrivals: lane.zeroed(tiling::ARRIVALS * size_of::<u32>())?,
-            lane: Mutex::new(lane),
+            arrivals: stream_context.zeroed(tiling::ARRIVALS * size_of::<u32>())?,
+            stream_context: Mutex::new(stream_context),
             forced_tiling: Mutex::default(),
             kv_dtype: KvDtype::default(),
             common: Common {
                 embed: next(),
                 gather: next(),
-                narrow: next(),
+                convert: next(),
                 norm: next(),
                 rope_store: next(),
                 merge: next(),
                 sample: next(),
-                shape: next(),
+                edit_logits: next(),
                 add_bias: next(),
                 gate: next(),
                 norm_heads: next(),
-                keep: next(),
-                recall: next(),
-                paste: next(),
-                spread: next(),
+                scatter_states: next(),
+                gather_states: next(),
+                copy_columns: next(),
+                expand_vocab: next(),
             },
             device,
         })
@@ -134,8 +134,8 @@ impl Cuda {
         if self.device.reaches(&source.device) {
             return Ok(());
         }
-        let mut source_lane = Lane::new(&source.device.context)?;
-        self.device.link(&mut self.lane.lock(), (&source.device, &mut source_lane))
+        let mut source_stream = StreamContext::new(&source.device.context)?;
+        self.device.link(&mut self.stream_context.lock(), (&source.device, &mut source_stream))
     }
 
     /// Keeps the failure of an operation for the next wait.
@@ -154,28 +154,28 @@ impl Queue for Cuda {
         Ok(Self { kv_dtype: self.kv_dtype, ..Self::on(Arc::clone(&self.device))? })
     }
 
-    fn replayed_rows(&self) -> &'static [usize] {
-        &rows::REPLAYED_ROWS
+    fn graph_rows(&self) -> &'static [usize] {
+        &rows::GRAPH_ROWS
     }
 
-    fn rehearse(&self) -> Result<(), DeviceError> {
-        self.lane.lock().rehearse()
+    fn build_graph(&self) -> Result<(), DeviceError> {
+        self.stream_context.lock().build_graph()
     }
 
-    fn forget_rehearsed(&self) -> Result<(), DeviceError> {
-        self.lane.lock().forget_graphs()
+    fn drop_graphs(&self) -> Result<(), DeviceError> {
+        self.stream_context.lock().forget_graphs()
     }
 
     fn submit(&self) {
-        self.defer(self.lane.lock().submit());
+        self.defer(self.stream_context.lock().submit());
     }
 
     fn wait(&self, unfinished: usize) -> Result<(), DeviceError> {
-        self.lane.lock().wait(unfinished)
+        self.stream_context.lock().wait(unfinished)
     }
 
     fn device_time(&self) -> Option<Duration> {
-        Some(self.lane.lock().time)
+        Some(self.stream_context.lock().time)
     }
 
     fn tilings(&self, operation: TiledOperation) -> Vec<String> {
@@ -184,7 +184,7 @@ impl Queue for Cuda {
                 Variant::all(format, self.gpu().capability).into_iter().map(Variant::name).collect()
             }
             TiledOperation::Attention => {
-                Vec::from(step::FORCED_SPREADS.map(|(name, _)| name.into()))
+                Vec::from(step::FORCED_SPLIT_KV.map(|(name, _)| name.into()))
             }
         }
     }

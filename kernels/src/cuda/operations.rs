@@ -15,9 +15,9 @@ use super::launch::{Argument, Kernel, arguments};
 use super::matrix::Matrix;
 use super::program::Ending;
 use super::rows::{Rows, covered};
-use super::step::{FORCED_SPREADS, Pick, Room, Spread, Step};
+use super::step::{FORCED_SPLIT_KV, Room, SampledToken, SplitKv, Step};
 use super::tiling;
-use crate::{Backend, Batch, Cells, DeviceError, Dtype, Heads, HostMatrix};
+use crate::{Backend, Batch, DeviceError, Dtype, Heads, HostMatrix, SlotList};
 use crate::{KvDtype, KvShape, KvStore, UNLIKELY};
 
 /// Blocks of attention that a multiprocessor runs at once.
@@ -27,7 +27,7 @@ const RESIDENT_BLOCKS: usize = 2;
 const NO_WINDOW: usize = 1 << 30;
 
 /// Slots for sampled tokens.
-pub struct Picks {
+pub struct SampledTokens {
     memory: Arc<Memory>,
     slots: usize,
     /// A row of changed logits for each slot, made for the first draws.
@@ -42,24 +42,24 @@ fn threads_for(width: usize, each: usize) -> usize {
 impl Cuda {
     /// Records a launch with the kernel's usual threads.
     pub(super) fn launch(&self, kernel: &Kernel, blocks: usize, arguments: &[Argument<'_>]) {
-        self.lane.lock().record(kernel, [blocks, kernel.threads as usize], arguments);
+        self.stream_context.lock().record(kernel, [blocks, kernel.threads as usize], arguments);
     }
 
-    /// Launches a kernel that moves rows to their cells, or from them.
+    /// Launches a kernel that moves rows to their slots, or from them.
     fn move_states(
         &self,
         kernel: &Kernel,
         rows: &Rows,
-        (step, list): (&Step, Cells),
+        (step, list): (&Step, SlotList),
         (states, layer): (&Kv, usize),
     ) {
         let KvShape { heads, blocks, .. } = states.shape();
         assert!(rows.width <= 2 * heads.kv * heads.dim);
-        assert!(step.limits.cells[list as usize] <= blocks.tokens());
+        assert!(step.limits.state_slots[list as usize] <= blocks.tokens());
         let arguments = arguments![
             &step.records,
             list as usize,
-            rows.wide(),
+            rows.fp32(),
             rows.width,
             rows.stride(),
             states.layer(layer),
@@ -85,7 +85,7 @@ impl Backend for Cuda {
     type Rows = Rows;
     type Kv = Kv;
     type Step = Step;
-    type Picks = Picks;
+    type SampledTokens = SampledTokens;
 
     const ROTATES: bool = false;
 
@@ -146,11 +146,11 @@ impl Backend for Cuda {
     }
 
     fn operands(&self, capacity: usize, width: usize, dtype: Dtype) -> Result<Rows, DeviceError> {
-        Rows::new(&mut self.lane.lock(), capacity, width, dtype)
+        Rows::new(&mut self.stream_context.lock(), capacity, width, dtype)
     }
 
     fn upload(&self, values: &[f32], width: usize) -> Result<Rows, DeviceError> {
-        Rows::upload(&mut self.lane.lock(), values, width)
+        Rows::upload(&mut self.stream_context.lock(), values, width)
     }
 
     fn kv(&self, shape: KvShape) -> Result<Kv, DeviceError> {
@@ -165,26 +165,27 @@ impl Backend for Cuda {
         Step::new(&self.device.context, self.room(rows, context, shape.heads), shape)
     }
 
-    fn picks(&self, slots: usize) -> Result<Picks, DeviceError> {
-        Ok(Picks {
-            memory: self.lane.lock().zeroed(slots * size_of::<Pick>())?,
+    fn sampled_tokens(&self, slots: usize) -> Result<SampledTokens, DeviceError> {
+        Ok(SampledTokens {
+            memory: self.stream_context.lock().zeroed(slots * size_of::<SampledToken>())?,
             slots,
             shaped: None,
         })
     }
 
     fn stage(&self, batch: &Batch, step: &mut Step) {
-        let spread = match self.forced_tiling.lock().and_then(|index| FORCED_SPREADS.get(index)) {
+        let split_kv = match self.forced_tiling.lock().and_then(|index| FORCED_SPLIT_KV.get(index))
+        {
             Some((_, forced)) => *forced,
-            None => Spread::ToFill(RESIDENT_BLOCKS * self.gpu().multiprocessors),
+            None => SplitKv::ToFill(RESIDENT_BLOCKS * self.gpu().multiprocessors),
         };
-        self.defer(step.stage(&mut self.lane.lock(), batch, spread));
+        self.defer(step.stage(&mut self.stream_context.lock(), batch, split_kv));
     }
 
-    fn embed(&self, table: &Matrix, step: &Step, picks: &Picks, out: &mut Rows) {
-        assert!(step.limits.token <= table.outputs() && step.limits.slot <= picks.slots);
+    fn embed(&self, table: &Matrix, step: &Step, sampled: &SampledTokens, out: &mut Rows) {
+        assert!(step.limits.token <= table.outputs() && step.limits.slot <= sampled.slots);
         let rows = out.resize(step.len(), table.inputs);
-        self.look_up(table, [&step.records, &picks.memory], rows, out);
+        self.launch_embedding(table, [&step.records, &sampled.memory], rows, out);
     }
 
     fn rms_norm(&self, x: &Rows, weight: &Rows, eps: f32, out: &mut Rows) {
@@ -192,29 +193,29 @@ impl Backend for Cuda {
         let grid = [out.resize(x.len, x.width), threads_for(x.width, 4)];
         let dtype = out.dtype as usize;
         let arguments =
-            arguments![x.wide(), weight.wide(), x.width, eps, &out.memory, x.stride(), dtype];
-        self.lane.lock().record(&self.common.norm, grid, arguments);
+            arguments![x.fp32(), weight.fp32(), x.width, eps, &out.memory, x.stride(), dtype];
+        self.stream_context.lock().record(&self.common.norm, grid, arguments);
     }
 
-    fn product(&self, x: &Rows, weight: &Matrix, out: &mut Rows) {
+    fn gemm(&self, x: &Rows, weight: &Matrix, out: &mut Rows) {
         self.multiply(x, weight, out, if weight.is_gated { Ending::Gate } else { Ending::Set });
     }
 
-    fn add_product(&self, x: &Rows, weight: &Matrix, out: &mut Rows) {
+    fn add_gemm(&self, x: &Rows, weight: &Matrix, out: &mut Rows) {
         assert!(x.len == out.len && !weight.is_gated);
         self.multiply(x, weight, out, Ending::Add);
     }
 
     fn add_bias(&self, bias: &Rows, x: &mut Rows) {
         assert!(bias.width == x.width && bias.len > 0);
-        let arguments = arguments![bias.wide(), x.wide(), x.width, x.stride()];
+        let arguments = arguments![bias.fp32(), x.fp32(), x.width, x.stride()];
         self.launch(&self.common.add_bias, covered(x.len), arguments);
     }
 
     fn gate(&self, x: &Rows, out: &mut Rows) {
         let (rows, dtype) = (out.resize(x.len, x.width / 2), out.dtype as usize);
         let arguments =
-            arguments![x.wide(), x.stride(), out.width, &out.memory, out.stride(), dtype];
+            arguments![x.fp32(), x.stride(), out.width, &out.memory, out.stride(), dtype];
         self.launch(&self.common.gate, rows, arguments);
     }
 
@@ -222,10 +223,10 @@ impl Backend for Cuda {
         assert!(qkv.width == heads.qkv_width() && (weights.len, weights.width) == (2, heads.dim));
         let (rows, normed) = (covered(qkv.len), heads.query + heads.kv);
         let arguments = arguments![
-            qkv.wide(),
+            qkv.fp32(),
             qkv.stride(),
             rows,
-            weights.wide(),
+            weights.fp32(),
             weights.stride(),
             heads.query,
             normed,
@@ -242,9 +243,9 @@ impl Backend for Cuda {
         let warps = qkv.resize(step.len(), step.shape.heads.qkv_width()) * (query + kv_heads);
         let arguments = arguments![
             &step.records,
-            qkv.wide(),
+            qkv.fp32(),
             qkv.stride(),
-            angles.wide(),
+            angles.fp32(),
             angles.stride(),
             layer_of(kv, layer, step),
             query,
@@ -257,7 +258,7 @@ impl Backend for Cuda {
         if let Some(kernel) = &kv.store {
             let arguments = arguments![
                 &step.records,
-                qkv.wide(),
+                qkv.fp32(),
                 qkv.stride(),
                 layer_of(kv, layer, step),
                 query,
@@ -288,7 +289,7 @@ impl Backend for Cuda {
         let (records, partials, dtype) = (&step.records, &step.partials, out.dtype as usize);
         let arguments = arguments![
             records,
-            qkv.wide(),
+            qkv.fp32(),
             qkv.stride(),
             layer_of(kv, layer, step),
             query,
@@ -314,61 +315,74 @@ impl Backend for Cuda {
     fn gather(&self, x: &Rows, step: &Step, out: &mut Rows) {
         assert_eq!(x.len, step.len());
         let rows = out.resize(step.draws, x.width);
-        let arguments = arguments![&step.records, x.wide(), out.wide(), x.stride()];
+        let arguments = arguments![&step.records, x.fp32(), out.fp32(), x.stride()];
         self.launch(&self.common.gather, rows, arguments);
     }
 
-    fn keep(&self, x: &Rows, step: &Step, states: &Kv, layer: usize) {
-        self.move_states(&self.common.keep, x, (step, Cells::Kept), (states, layer));
+    fn scatter_states(&self, x: &Rows, step: &Step, states: &Kv, layer: usize) {
+        self.move_states(&self.common.scatter_states, x, (step, SlotList::Kept), (states, layer));
     }
 
-    fn recall(&self, states: &Kv, layer: usize, step: &Step, list: Cells, out: &mut Rows) {
+    fn gather_states(
+        &self,
+        states: &Kv,
+        layer: usize,
+        step: &Step,
+        list: SlotList,
+        out: &mut Rows,
+    ) {
         out.resize(step.len(), out.width);
-        self.move_states(&self.common.recall, out, (step, list), (states, layer));
+        self.move_states(&self.common.gather_states, out, (step, list), (states, layer));
     }
 
-    fn paste(&self, x: &Rows, column: usize, out: &mut Rows) {
+    fn copy_columns(&self, x: &Rows, column: usize, out: &mut Rows) {
         assert!(column + x.width <= out.width);
         let rows = out.resize(x.len, out.width);
-        let arguments = arguments![x.wide(), x.width, x.stride(), out.wide(), column, out.stride()];
-        self.launch(&self.common.paste, rows, arguments);
+        let arguments = arguments![x.fp32(), x.width, x.stride(), out.fp32(), column, out.stride()];
+        self.launch(&self.common.copy_columns, rows, arguments);
     }
 
-    fn spread(&self, x: &Rows, columns: &Rows, out: &mut Rows) {
-        let (rows, kernel) = (out.resize(x.len, columns.width), &self.common.spread);
-        let (from, to) = (x.wide(), out.wide());
+    fn expand_vocab(&self, x: &Rows, columns: &Rows, out: &mut Rows) {
+        let (rows, kernel) = (out.resize(x.len, columns.width), &self.common.expand_vocab);
+        let (from, to) = (x.fp32(), out.fp32());
         let arguments =
-            arguments![from, x.stride(), columns.wide(), UNLIKELY, to, out.width, out.stride()];
+            arguments![from, x.stride(), columns.fp32(), UNLIKELY, to, out.width, out.stride()];
         self.launch(kernel, rows * out.width.div_ceil(kernel.threads as usize), arguments);
     }
 
-    fn sample(&self, logits: &Rows, vocab: usize, step: &Step, picks: &mut Picks) {
-        assert!(step.draws <= logits.len && step.limits.slot <= picks.slots);
+    fn sample(&self, logits: &Rows, vocab: usize, step: &Step, sampled: &mut SampledTokens) {
+        assert!(step.draws <= logits.len && step.limits.slot <= sampled.slots);
         assert!((1..=logits.width).contains(&vocab) && step.limits.given <= vocab);
-        let mut lane = self.lane.lock();
-        let kept = picks.shaped.take().filter(|rows| rows.width >= vocab);
-        let shaped =
-            match kept.map_or_else(|| Rows::new(&mut lane, picks.slots, vocab, Dtype::F32), Ok) {
-                Ok(rows) => picks.shaped.insert(rows),
-                Err(error) => return self.defer(Err(error)),
-            };
+        let mut stream_context = self.stream_context.lock();
+        let kept = sampled.shaped.take().filter(|rows| rows.width >= vocab);
+        let shaped = match kept
+            .map_or_else(|| Rows::new(&mut stream_context, sampled.slots, vocab, Dtype::F32), Ok)
+        {
+            Ok(rows) => sampled.shaped.insert(rows),
+            Err(error) => return self.defer(Err(error)),
+        };
         let grid = [shaped.resize(step.draws, shaped.width), threads_for(logits.width, 16)];
-        let (records, raw, stride) = (&step.records, logits.wide(), logits.stride());
-        let (shaped, pitch) = (shaped.wide(), shaped.stride());
-        let arguments = arguments![records, &step.shapings, raw, stride, vocab, shaped, pitch];
-        lane.record(&self.common.shape, grid, arguments);
+        let (records, raw, stride) = (&step.records, logits.fp32(), logits.stride());
+        let (shaped, pitch) = (shaped.fp32(), shaped.stride());
         let arguments =
-            arguments![records, raw, stride, logits.width, vocab, shaped, pitch, &picks.memory];
-        lane.record(&self.common.sample, grid, arguments);
+            arguments![records, &step.logits_edit_lists, raw, stride, vocab, shaped, pitch];
+        stream_context.record(&self.common.edit_logits, grid, arguments);
+        let arguments =
+            arguments![records, raw, stride, logits.width, vocab, shaped, pitch, &sampled.memory];
+        stream_context.record(&self.common.sample, grid, arguments);
     }
 
-    fn read_picks(&self, picks: &Picks, count: usize) -> Result<Vec<Sampled>, DeviceError> {
-        let mut read = vec![Pick::zeroed(); count];
-        self.lane.lock().read(&picks.memory, bytemuck::cast_slice_mut(&mut read))?;
+    fn read_sampled(
+        &self,
+        sampled: &SampledTokens,
+        count: usize,
+    ) -> Result<Vec<Sampled>, DeviceError> {
+        let mut read = vec![SampledToken::zeroed(); count];
+        self.stream_context.lock().read(&sampled.memory, bytemuck::cast_slice_mut(&mut read))?;
         Ok(read.iter().map(Sampled::from).collect())
     }
 
     fn download(&self, rows: &Rows) -> Result<Vec<f32>, DeviceError> {
-        rows.download(&mut self.lane.lock())
+        rows.download(&mut self.stream_context.lock())
     }
 }

@@ -20,21 +20,21 @@ use crate::{Backend, DeviceError, Dtype, HostMatrix, Queue};
 /// its cache holds.
 pub fn bandwidth(cuda: &Cuda, bytes: usize) -> Result<f64, DeviceError> {
     let kernel = cuda.device.kernel(Program::read())?;
-    let lane = &mut *cuda.lane.lock();
-    let (memory, sink) = (Memory::new(&cuda.device.context, bytes)?, lane.zeroed(4)?);
+    let stream_context = &mut *cuda.stream_context.lock();
+    let (memory, sink) = (Memory::new(&cuda.device.context, bytes)?, stream_context.zeroed(4)?);
     // Random bytes, as weights are: zeros take less power, and can be faster.
-    lane.write(&memory, bytes, |_, buffer| fastrand::fill(buffer))?;
+    stream_context.write(&memory, bytes, |_, buffer| fastrand::fill(buffer))?;
     let mut best = f64::INFINITY;
     for resident in [2, 4, 8, 32] {
         const READS: usize = 8;
-        lane.wait(0)?;
-        let (start, blocks) = (lane.time, resident * cuda.gpu().multiprocessors);
+        stream_context.wait(0)?;
+        let (start, blocks) = (stream_context.time, resident * cuda.gpu().multiprocessors);
         for _ in 0..READS {
             let grid = [blocks, kernel.threads as usize];
-            lane.record(&kernel, grid, arguments![&memory, bytes / 16, &sink]);
+            stream_context.record(&kernel, grid, arguments![&memory, bytes / 16, &sink]);
         }
-        lane.wait(0)?;
-        best = best.min((lane.time - start).as_secs_f64() / READS as f64);
+        stream_context.wait(0)?;
+        best = best.min((stream_context.time - start).as_secs_f64() / READS as f64);
     }
     Ok(bytes as f64 / best)
 }
@@ -47,8 +47,8 @@ pub fn cublaslt_version() -> Option<usize> {
     unsafe { sys::is_culib_present().then(|| sys::cublasLtGetVersion()) }
 }
 
-/// cuBLASLt's product with one bfloat16 weight.
-pub struct LibraryProduct<'a> {
+/// cuBLASLt's GEMM with one bfloat16 weight.
+pub struct CublasLtGemm<'a> {
     cuda: &'a Cuda,
     handle: sys::cublasLtHandle_t,
     operation: sys::cublasLtMatmulDesc_t,
@@ -65,7 +65,7 @@ fn refusal(error: CublasError) -> DeviceError {
     DeviceError::Unavailable(format!("cuBLASLt failed: {:?}", error.0))
 }
 
-impl<'a> LibraryProduct<'a> {
+impl<'a> CublasLtGemm<'a> {
     /// Prepares the product of the operands `x` with `weight`, which may come in parts.
     pub fn new(cuda: &'a Cuda, x: &Rows, weight: &[HostMatrix<'_>]) -> Result<Self, DeviceError> {
         assert!(x.dtype == Dtype::Bf16 && weight[0].format == crate::Format::BF16);
@@ -78,10 +78,10 @@ impl<'a> LibraryProduct<'a> {
         // As a server on cuBLASLt would have it, which is less to write than fp32.
         let mut out = cuda.operands(x.len, outputs, Dtype::Bf16)?;
         out.resize(x.len, outputs);
-        cuda.lane.lock().write_bytes(&weight, &bytes)?;
+        cuda.stream_context.lock().write_bytes(&weight, &bytes)?;
         // This also leaves the context current, which is how cuBLASLt learns its device.
         cuda.wait(0)?;
-        let mut product = Self {
+        let mut gemm = Self {
             cuda,
             handle: null_mut(),
             operation: null_mut(),
@@ -92,8 +92,8 @@ impl<'a> LibraryProduct<'a> {
             x: Arc::clone(&x.memory),
             out,
         };
-        product.describe(x).map_err(refusal)?;
-        Ok(product)
+        gemm.describe(x).map_err(refusal)?;
+        Ok(gemm)
     }
 
     /// In cuBLASLt's column-major terms, the result is the transposed weight times the rows.
@@ -152,13 +152,13 @@ impl<'a> LibraryProduct<'a> {
         self.algorithms.len()
     }
 
-    /// Submits the product `repeats` times with one of those algorithms, as one piece.
+    /// Submits the GEMM `repeats` times with one of those algorithms, as one piece.
     pub fn submit(&self, algorithm: usize, repeats: usize) -> Result<(), DeviceError> {
         let address =
             |memory: &Memory| std::ptr::without_provenance_mut::<c_void>(memory.at(0, 0) as usize);
         let ([weight, x, out], workspace) = (self.layouts, &self.cuda.workspace);
         let (one, zero) = (1f32, 0f32);
-        self.cuda.lane.lock().timed(|lane| {
+        self.cuda.stream_context.lock().timed(|stream_context| {
             // SAFETY: the layouts describe this memory, which outlives the work: `drop` waits for it.
             let multiply = |_| unsafe {
                 lt::matmul(
@@ -177,7 +177,7 @@ impl<'a> LibraryProduct<'a> {
                     &self.algorithms[algorithm],
                     address(workspace),
                     workspace.bytes,
-                    lane.stream.raw.0.cast(),
+                    stream_context.stream.raw.0.cast(),
                 )
             };
             (0..repeats).try_for_each(multiply).map_err(refusal)
@@ -186,11 +186,11 @@ impl<'a> LibraryProduct<'a> {
 
     /// The last result.
     pub fn result(&self) -> Result<Vec<f32>, DeviceError> {
-        self.out.download(&mut self.cuda.lane.lock())
+        self.out.download(&mut self.cuda.stream_context.lock())
     }
 }
 
-impl Drop for LibraryProduct<'_> {
+impl Drop for CublasLtGemm<'_> {
     fn drop(&mut self) {
         let _ = self.cuda.wait(0);
         // SAFETY: each was made by cuBLASLt unless it is null, and is destroyed once.

@@ -44,21 +44,21 @@ const SOURCES: &[(&str, &str)] = sources![
     "gemm_wgmma.cu",
     "hash_pages.cu",
     "interleave_blocks.cu",
-    "keep.cu",
+    "scatter_states.cu",
     "mma_probe.cu",
     "move_pages.cu",
-    "narrow.cu",
+    "convert.cu",
     "norm.cu",
     "norm_heads.cu",
-    "paste.cu",
+    "copy_columns.cu",
     "read.cu",
-    "recall.cu",
+    "gather_states.cu",
     "reorder.cu",
     "rope_store.cu",
     "sample.cu",
-    "shape.cu",
-    "spread.cu",
-    "store_narrow.cu"
+    "edit_logits.cu",
+    "expand_vocab.cu",
+    "store_int8.cu"
 ];
 
 /// What a GEMM does with its sums.
@@ -102,19 +102,19 @@ impl Program {
         [
             ("embed", [256, 0]),
             ("gather", [256, 0]),
-            ("narrow", [256, 0]),
+            ("convert", [256, 0]),
             ("norm", [1024, 256]),
             ("rope_store", [128, 0]),
             ("attention_merge", [128, 0]),
             ("sample", [1024, 2048]),
-            ("shape", [1024, 0]),
+            ("edit_logits", [1024, 0]),
             ("add_bias", [256, 0]),
             ("gate", [256, 0]),
             ("norm_heads", [128, 0]),
-            ("keep", [256, 0]),
-            ("recall", [256, 0]),
-            ("paste", [256, 0]),
-            ("spread", [256, 0]),
+            ("scatter_states", [256, 0]),
+            ("gather_states", [256, 0]),
+            ("copy_columns", [256, 0]),
+            ("expand_vocab", [256, 0]),
         ]
         .map(|(stem, block)| Self::new(stem, "", block, &[]))
     }
@@ -135,8 +135,8 @@ impl Program {
         Self::new("mma_probe", "", [32, 0], &[])
     }
 
-    pub(super) fn store_narrow() -> Self {
-        Self::new("store_narrow", "", [128, 0], &[])
+    pub(super) fn store_int8() -> Self {
+        Self::new("store_int8", "", [128, 0], &[])
     }
 
     pub(super) fn reorder() -> Self {
@@ -166,7 +166,7 @@ impl Program {
             ("DIM", dim),
             ("MIXED", mixed),
             ("KEYS", keys),
-            ("NARROW", is_int8.into()),
+            ("INT8_KV", is_int8.into()),
             ("RAW_STAGES", raw_stages),
             ("WGMMA", (capability == HOPPER).into()),
         ];
@@ -197,7 +197,7 @@ impl Program {
                 Self::read(),
                 Self::mma_probe(),
                 Self::reorder(),
-                Self::store_narrow(),
+                Self::store_int8(),
             ])
             .collect()
     }

@@ -4,9 +4,9 @@ use std::sync::Arc;
 
 use super::device::Device;
 use super::driver::Memory;
-use super::lane::Lane;
 use super::launch::Kernel;
 use super::program::{HOPPER, Program};
+use super::stream_context::StreamContext;
 use super::tiling::TILE_OUTPUTS;
 use crate::quant::{BLOCK, Code, Factor, Number, Part, Scheme};
 use crate::{DeviceError, Dtype, HostMatrix};
@@ -99,7 +99,7 @@ impl Quantized {
     /// Packs one row for each output.
     pub fn pack(
         device: &Device,
-        lane: &mut Lane,
+        stream_context: &mut StreamContext,
         scheme: Scheme,
         like: HostMatrix<'_>,
         rows: &[&[u8]],
@@ -113,13 +113,14 @@ impl Quantized {
         let factor_bytes = scheme.factor_bytes(like.inputs);
         let bytes = tiles * chunks * pieces * PIECE_BYTES;
         let codes = Memory::new(&device.context, bytes)?;
-        lane.write(&codes, bytes, |offset, buffer| {
+        stream_context.write(&codes, bytes, |offset, buffer| {
             for (unit, to) in (offset / 16..).zip(buffer.as_chunks_mut().0) {
-                let (lane, piece, chunk) = (unit % 32, unit / 32 % pieces, unit / 32 / pieces);
-                let block = chunk % chunks * 4 + lane % 4;
+                let (stream_context, piece, chunk) =
+                    (unit % 32, unit / 32 % pieces, unit / 32 / pieces);
+                let block = chunk % chunks * 4 + stream_context % 4;
                 let of_output = |output: usize| {
                     let row = rows
-                        .get(chunk / chunks * TILE_OUTPUTS + lane / 4 * 2 + output)
+                        .get(chunk / chunks * TILE_OUTPUTS + stream_context / 4 * 2 + output)
                         .filter(|_| block < blocks);
                     row.map_or(&[0; BLOCK], |row| &row.as_chunks().0[block])
                 };
@@ -136,7 +137,7 @@ impl Quantized {
         }
         let mut upload = |bytes: &[u8]| {
             let memory = Memory::new(&device.context, bytes.len())?;
-            lane.write_bytes(&memory, bytes).map(|()| memory)
+            stream_context.write_bytes(&memory, bytes).map(|()| memory)
         };
         let factors = upload(&factors)?;
         let order = like.order.map(|order| {

@@ -3,17 +3,17 @@
 use std::sync::{Arc, OnceLock};
 
 use super::driver::Memory;
-use super::lane::Lane;
+use super::stream_context::StreamContext;
 use crate::math::from_bf16;
 use crate::{DeviceError, Dtype};
 
 /// Launches cover the next of these row counts, so that a few graphs serve all short steps.
-pub const REPLAYED_ROWS: [usize; 9] = [1, 4, 8, 16, 32, 64, 128, 192, 256];
+pub const GRAPH_ROWS: [usize; 9] = [1, 4, 8, 16, 32, 64, 128, 192, 256];
 
 /// The rows that launches cover when `rows` are in use. The others hold stale values, which affect
 /// no row in use.
 pub fn covered(rows: usize) -> usize {
-    REPLAYED_ROWS.into_iter().find(|covered| *covered >= rows && rows > 0).unwrap_or(rows)
+    GRAPH_ROWS.into_iter().find(|covered| *covered >= rows && rows > 0).unwrap_or(rows)
 }
 
 /// Values from one row to the next: whole pairs of slabs, in any precision.
@@ -28,42 +28,45 @@ pub struct Rows {
     pub(super) width: usize,
     pub(super) len: usize,
     capacity: usize,
-    /// Room for a 16-bit copy of fp32 rows, made when a product first wants one.
-    narrowed: OnceLock<Arc<Memory>>,
+    /// Room for a 16-bit copy of fp32 rows, made when a GEMM first wants one.
+    converted: OnceLock<Arc<Memory>>,
 }
 
 impl Rows {
     pub(super) fn new(
-        lane: &mut Lane,
+        stream_context: &mut StreamContext,
         capacity: usize,
         width: usize,
         dtype: Dtype,
     ) -> Result<Self, DeviceError> {
-        let memory =
-            lane.zeroed(covered(capacity).saturating_mul(stride(width) * dtype.bytes()))?;
-        Ok(Self { memory, dtype, width, len: 0, capacity, narrowed: OnceLock::new() })
+        let memory = stream_context
+            .zeroed(covered(capacity).saturating_mul(stride(width) * dtype.bytes()))?;
+        Ok(Self { memory, dtype, width, len: 0, capacity, converted: OnceLock::new() })
     }
 
     pub(super) fn upload(
-        lane: &mut Lane,
+        stream_context: &mut StreamContext,
         values: &[f32],
         width: usize,
     ) -> Result<Self, DeviceError> {
-        let mut rows = Self::new(lane, values.len() / width, width, Dtype::F32)?;
+        let mut rows = Self::new(stream_context, values.len() / width, width, Dtype::F32)?;
         rows.len = rows.capacity;
         let mut padded = vec![0.0; rows.len * rows.stride()];
         for (to, row) in padded.chunks_mut(rows.stride()).zip(values.chunks(width)) {
             to[..width].copy_from_slice(row);
         }
-        lane.write_bytes(&rows.memory, bytemuck::cast_slice(&padded))?;
-        lane.wait(0)?;
+        stream_context.write_bytes(&rows.memory, bytemuck::cast_slice(&padded))?;
+        stream_context.wait(0)?;
         Ok(rows)
     }
 
-    pub(super) fn download(&self, lane: &mut Lane) -> Result<Vec<f32>, DeviceError> {
+    pub(super) fn download(
+        &self,
+        stream_context: &mut StreamContext,
+    ) -> Result<Vec<f32>, DeviceError> {
         let (size, pitch) = (self.dtype.bytes(), self.stride() * self.dtype.bytes());
         let mut bytes = vec![0; self.len * pitch];
-        lane.read(&self.memory, &mut bytes)?;
+        stream_context.read(&self.memory, &mut bytes)?;
         let values = bytes.chunks(pitch).flat_map(|row| row[..self.width * size].chunks(size));
         let widen = |value: &[u8]| match self.dtype {
             Dtype::Bf16 => from_bf16(u16::from_le_bytes([value[0], value[1]])),
@@ -84,16 +87,19 @@ impl Rows {
     }
 
     /// The memory of rows that have to be in fp32.
-    pub(super) fn wide(&self) -> &Arc<Memory> {
-        assert_eq!(self.dtype, Dtype::F32, "operands are for products alone");
+    pub(super) fn fp32(&self) -> &Arc<Memory> {
+        assert_eq!(self.dtype, Dtype::F32, "operands are for GEMMs alone");
         &self.memory
     }
 
-    pub(super) fn narrowed(&self, lane: &mut Lane) -> Result<&Arc<Memory>, DeviceError> {
-        if let Some(memory) = self.narrowed.get() {
+    pub(super) fn converted(
+        &self,
+        stream_context: &mut StreamContext,
+    ) -> Result<&Arc<Memory>, DeviceError> {
+        if let Some(memory) = self.converted.get() {
             return Ok(memory);
         }
-        let memory = lane.zeroed(self.memory.bytes / 2)?;
-        Ok(self.narrowed.get_or_init(|| memory))
+        let memory = stream_context.zeroed(self.memory.bytes / 2)?;
+        Ok(self.converted.get_or_init(|| memory))
     }
 }

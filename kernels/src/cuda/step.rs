@@ -6,8 +6,8 @@ use bytemuck::{Pod, Zeroable};
 use tandem_domain::{Blocks, MAX_TOP_LOGPROBS, Sampled, TokenId};
 
 use super::driver::{Context, Memory};
-use super::lane::Lane;
-use crate::{Batch, Cells, DeviceError, Feed, Heads, KvShape, Shaping, Span};
+use super::stream_context::StreamContext;
+use crate::{Batch, DeviceError, Feed, Heads, KvShape, LogitsEdits, SlotList, Span};
 
 /// Attention splits a row's keys at multiples of this position.
 pub const SPLIT_KEYS: usize = 256;
@@ -18,12 +18,12 @@ const TASK_QUERIES: usize = 64;
 /// part of the device's memory. A sequence that finds no room is attended whole, which is slower.
 const PARTIAL_ROWS: usize = 256;
 const PARTIAL_MEMORY_DIVISOR: u64 = 128;
-const FEED_IS_PICK: u32 = 1 << 31;
+const FEED_IS_SAMPLED: u32 = 1 << 31;
 const NOT_GIVEN: u32 = u32::MAX;
 /// Room for edits and masks at first: enough for every row to have a mask of 256,000 tokens.
-const SHAPING_BYTES_A_ROW: usize = 32 << 10;
+const EDIT_BYTES_PER_ROW: usize = 32 << 10;
 const HEADER_WORDS: usize = 10;
-const NO_CELL: u32 = u32::MAX;
+const NO_SLOT: u32 = u32::MAX;
 
 #[repr(C)]
 #[derive(Clone, Copy, Pod, Zeroable)]
@@ -37,7 +37,7 @@ struct Row {
 
 #[repr(C)]
 #[derive(Clone, Copy, Pod, Zeroable)]
-struct Draw {
+struct SampleRequest {
     row: u32,
     slot: u32,
     position: u32,
@@ -48,7 +48,7 @@ struct Draw {
     min_p: f32,
     top_logprobs: u32,
     given: u32,
-    shaping: Shaping,
+    logits_edits: LogitsEdits,
 }
 
 #[repr(C)]
@@ -74,14 +74,14 @@ struct Ranked {
 /// A sampled token as the device leaves it.
 #[repr(C)]
 #[derive(Clone, Copy, Pod, Zeroable)]
-pub struct Pick {
+pub struct SampledToken {
     drawn: Ranked,
     listed: u32,
     top: [Ranked; MAX_TOP_LOGPROBS],
 }
 
-impl From<&Pick> for Sampled {
-    fn from(Pick { drawn, listed, top }: &Pick) -> Self {
+impl From<&SampledToken> for Sampled {
+    fn from(SampledToken { drawn, listed, top }: &SampledToken) -> Self {
         let top = top.iter().take(*listed as usize).map(|top| (TokenId(top.token), top.logprob));
         Self { token: TokenId(drawn.token), logprob: drawn.logprob, top: top.collect() }
     }
@@ -109,23 +109,23 @@ impl Room {
 
     fn record_bytes(self) -> usize {
         let table = Blocks::covering(self.context).0 * size_of::<u32>();
-        let cells = Cells::ALL.len() * size_of::<u32>();
+        let state_slots = SlotList::ALL.len() * size_of::<u32>();
         let row_tasks = (self.heads.query / self.heads.kv).div_ceil(TASK_QUERIES);
         HEADER_WORDS * size_of::<u32>()
-            + self.rows * (size_of::<Row>() + size_of::<Draw>() + table + cells)
+            + self.rows * (size_of::<Row>() + size_of::<SampleRequest>() + table + state_slots)
             + (self.rows + self.partials()) * row_tasks * size_of::<Task>()
     }
 
     pub fn bytes(self) -> usize {
         self.record_bytes()
-            + self.rows * SHAPING_BYTES_A_ROW
+            + self.rows * EDIT_BYTES_PER_ROW
             + self.partials() * self.partial_bytes()
     }
 }
 
 /// When a sequence's splits of attention get blocks of their own.
 #[derive(Clone, Copy)]
-pub enum Spread {
+pub enum SplitKv {
     Always,
     Never,
     /// When one block would take more than twice its share of the work, with so many at once.
@@ -133,14 +133,14 @@ pub enum Spread {
 }
 
 /// The tilings of attention that a check can force.
-pub const FORCED_SPREADS: [(&str, Spread); 2] =
-    [("whole sequences", Spread::Never), ("split KV", Spread::Always)];
+pub const FORCED_SPLIT_KV: [(&str, SplitKv); 2] =
+    [("whole sequences", SplitKv::Never), ("split KV", SplitKv::Always)];
 
 /// A batch on the device.
 pub struct Step {
     pub(super) records: Arc<Memory>,
     pub(super) partials: Arc<Memory>,
-    pub(super) shapings: Arc<Memory>,
+    pub(super) logits_edit_lists: Arc<Memory>,
     pub(super) shape: KvShape,
     rows: Vec<Row>,
     pub(super) draws: usize,
@@ -157,7 +157,7 @@ pub struct Limits {
     pub position: usize,
     pub slot: usize,
     pub given: usize,
-    pub cells: [usize; Cells::ALL.len()],
+    pub state_slots: [usize; SlotList::ALL.len()],
 }
 
 impl Step {
@@ -169,7 +169,7 @@ impl Step {
         Ok(Self {
             records: Memory::new(context, room.record_bytes())?,
             partials: Memory::new(context, room.partials() * room.partial_bytes())?,
-            shapings: Memory::new(context, room.rows * SHAPING_BYTES_A_ROW)?,
+            logits_edit_lists: Memory::new(context, room.rows * EDIT_BYTES_PER_ROW)?,
             shape,
             rows: Vec::new(),
             draws: 0,
@@ -186,50 +186,58 @@ impl Step {
 
     pub(super) fn stage(
         &mut self,
-        lane: &mut Lane,
+        stream_context: &mut StreamContext,
         batch: &Batch,
-        spread: Spread,
+        split_kv: SplitKv,
     ) -> Result<(), DeviceError> {
         self.list_rows(batch);
-        self.plan_attention(batch, spread);
-        self.draws = batch.draws().len();
-        self.stage_shapings(lane, bytemuck::cast_slice(batch.words()))?;
+        self.plan_attention(batch, split_kv);
+        self.draws = batch.sample_requests().len();
+        self.stage_logits_edits(stream_context, bytemuck::cast_slice(batch.words()))?;
 
         let words = &mut self.words;
         words.clear();
         words.extend([0; HEADER_WORDS]);
         words.extend(bytemuck::cast_slice::<_, u32>(&self.rows));
         let draws_at = words.len();
-        for draw in batch.draws() {
+        for draw in batch.sample_requests() {
             self.limits.slot = self.limits.slot.max(draw.slot + 1);
             self.limits.given = self.limits.given.max(draw.given.map_or(0, |t| t.0 as usize + 1));
-            words.extend(bytemuck::cast_slice::<_, u32>(&[Draw::from(draw)]));
+            words.extend(bytemuck::cast_slice::<_, u32>(&[SampleRequest::from(draw)]));
         }
         let tasks_at = words.len();
         words.extend(bytemuck::cast_slice::<_, u32>(&self.tasks));
         let places =
             [self.rows.len(), self.draws, self.tasks.len(), draws_at, tasks_at, words.len()];
         words.extend(batch.blocks().iter().map(|block| block.0));
-        let cells_at = Cells::ALL.map(|list| {
-            let (at, cells) = (words.len(), batch.cells(list));
-            assert!(cells.len() <= self.rows.len(), "more cells than rows");
-            let ends = cells.iter().flatten().map(|cell| cell.0 as usize + 1);
-            self.limits.cells[list as usize] = ends.fold(0, usize::max);
-            words.extend(cells.iter().map(|cell| cell.map_or(NO_CELL, |cell| cell.0)));
+        let slots_at = SlotList::ALL.map(|list| {
+            let (at, state_slots) = (words.len(), batch.state_slots(list));
+            assert!(state_slots.len() <= self.rows.len(), "more cells than rows");
+            let ends = state_slots.iter().flatten().map(|state_slot| state_slot.0 as usize + 1);
+            self.limits.state_slots[list as usize] = ends.fold(0, usize::max);
+            words.extend(
+                state_slots
+                    .iter()
+                    .map(|state_slot| state_slot.map_or(NO_SLOT, |state_slot| state_slot.0)),
+            );
             at
         });
-        let header = places.into_iter().chain(cells_at).chain([words.len()]);
+        let header = places.into_iter().chain(slots_at).chain([words.len()]);
         words.iter_mut().zip(header).for_each(|(word, value)| *word = value as u32);
-        lane.write_bytes(&self.records, bytemuck::cast_slice(words))
+        stream_context.write_bytes(&self.records, bytemuck::cast_slice(words))
     }
 
     /// Many long sequences with penalties can outgrow the room. It then grows, after which the
     /// draws are launched one by one, since their graphs name the old memory.
-    fn stage_shapings(&mut self, lane: &mut Lane, bytes: &[u8]) -> Result<(), DeviceError> {
-        if bytes.len() > self.shapings.bytes {
-            self.shapings = Memory::new(&lane.stream.context, 2 * bytes.len())?;
+    fn stage_logits_edits(
+        &mut self,
+        stream_context: &mut StreamContext,
+        bytes: &[u8],
+    ) -> Result<(), DeviceError> {
+        if bytes.len() > self.logits_edit_lists.bytes {
+            self.logits_edit_lists = Memory::new(&stream_context.stream.context, 2 * bytes.len())?;
         }
-        lane.write_bytes(&self.shapings, bytes)
+        stream_context.write_bytes(&self.logits_edit_lists, bytes)
     }
 
     fn list_rows(&mut self, batch: &Batch) {
@@ -245,9 +253,9 @@ impl Step {
                         limits.token = limits.token.max(token.0 as usize + 1);
                         token.0
                     }
-                    Feed::Pick(slot) => {
+                    Feed::Sampled(slot) => {
                         limits.slot = limits.slot.max(slot + 1);
-                        slot as u32 | FEED_IS_PICK
+                        slot as u32 | FEED_IS_SAMPLED
                     }
                 };
                 let position = span.position(row);
@@ -258,13 +266,13 @@ impl Step {
         self.limits = limits;
     }
 
-    fn plan_attention(&mut self, batch: &Batch, spread: Spread) {
+    fn plan_attention(&mut self, batch: &Batch, split_kv: SplitKv) {
         let Heads { query, kv, .. } = self.room.heads;
         let tasks = |span| whole_tasks(span, query / kv);
-        let longest = match spread {
-            Spread::Always => 0,
-            Spread::Never => usize::MAX,
-            Spread::ToFill(blocks) => {
+        let longest = match split_kv {
+            SplitKv::Always => 0,
+            SplitKv::Never => usize::MAX,
+            SplitKv::ToFill(blocks) => {
                 let keys = batch.spans().iter().flat_map(tasks).map(|task| task.end_key as usize);
                 2 * keys.sum::<usize>() * kv / blocks
             }
@@ -313,8 +321,8 @@ fn whole_tasks(span: &Span, group: usize) -> impl Iterator<Item = Task> {
     })
 }
 
-impl From<&crate::Draw> for Draw {
-    fn from(draw: &crate::Draw) -> Self {
+impl From<&crate::SampleRequest> for SampleRequest {
+    fn from(draw: &crate::SampleRequest) -> Self {
         let tandem_domain::Sampler { sampling, key, top_logprobs } = draw.sampler;
         assert!(top_logprobs <= MAX_TOP_LOGPROBS);
         Self {
@@ -328,7 +336,7 @@ impl From<&crate::Draw> for Draw {
             min_p: sampling.min_p,
             top_logprobs: top_logprobs as u32,
             given: draw.given.map_or(NOT_GIVEN, |token| token.0),
-            shaping: draw.shaping,
+            logits_edits: draw.logits_edits,
         }
     }
 }

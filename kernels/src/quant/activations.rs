@@ -1,4 +1,4 @@
-//! Eight bits for the values that change with every token: a product's inputs, and KV.
+//! Eight bits for the values that change with every token: a GEMM's inputs, and KV.
 
 use super::BLOCK;
 use crate::math::{from_bf16, round_to_byte, to_bf16};
@@ -32,10 +32,10 @@ fn reach(values: &[f32]) -> f32 {
 /// Values that are all smaller than this become zero.
 const SMALLEST: f32 = 1e-30;
 
-/// A block of a product's inputs as whole numbers up to ±127, and their scale. If `in_pairs`,
+/// A block of a GEMM's inputs as whole numbers up to ±127, and their scale. If `in_pairs`,
 /// the sum of each two neighbours stays within ±128 too.
 #[inline(always)]
-pub fn narrow_inputs(block: &[f32; BLOCK], in_pairs: bool) -> ([i8; BLOCK], f32) {
+pub fn quantize_inputs(block: &[f32; BLOCK], in_pairs: bool) -> ([i8; BLOCK], f32) {
     let mut sums = [0.0; BLOCK / 2];
     if in_pairs {
         sums.iter_mut().zip(block.as_chunks().0).for_each(|(sum, [a, b])| *sum = a + b);
@@ -50,7 +50,7 @@ pub fn narrow_inputs(block: &[f32; BLOCK], in_pairs: bool) -> ([i8; BLOCK], f32)
 
 /// The same for a key or a value of one head, with the scale in bfloat16.
 #[inline(always)]
-pub fn narrow_head(values: &[f32]) -> (impl Iterator<Item = i8>, u16) {
+pub fn quantize_head(values: &[f32]) -> (impl Iterator<Item = i8>, u16) {
     let scale = to_bf16(reach(values) / 127.0);
     let gain = if from_bf16(scale) > SMALLEST { 1.0 / from_bf16(scale) } else { 0.0 };
     (values.iter().map(move |x| round_to_byte((x * gain).clamp(-127.0, 127.0))), scale)

@@ -9,7 +9,7 @@ mod code;
 
 use std::ops::Range;
 
-pub use self::activations::{narrow_head, narrow_inputs, rotate, unrotate};
+pub use self::activations::{quantize_head, quantize_inputs, rotate, unrotate};
 pub use self::code::{Code, Number};
 
 /// Inputs that are quantized, and summed as integers, together.
@@ -63,7 +63,7 @@ pub struct Scheme {
     pub code: Code,
     factors: [Option<Factor>; 6],
     /// Whether each block was [`rotate`]d first, so that its inputs have to be as well. They
-    /// then have a third of a bit to spare, and are narrowed in pairs: two products with whole bytes
+    /// then have a third of a bit to spare, and are quantized in pairs: two products with whole bytes
     /// add up within 16 bits, which AVX2 needs for its quickest sum.
     pub is_rotated: bool,
 }

@@ -8,8 +8,8 @@ use tandem_domain::{BLOCK_TOKENS, BlockId};
 use super::{lane_sum, largest};
 use crate::host::Rows;
 use crate::math::{self, BF16_NAN, exp, from_bf16, to_bf16};
-use crate::quant::narrow_head;
-use crate::{ATTENTION_SPLIT, Batch, Cell, DeviceError, Heads, KvDtype, KvShape, KvStore};
+use crate::quant::quantize_head;
+use crate::{ATTENTION_SPLIT, Batch, DeviceError, Heads, KvDtype, KvShape, KvStore, Slot};
 
 /// For each layer, block and slot: the keys of all heads, then their values, all in bfloat16. With
 /// eight bits, each head's whole numbers are followed by their scale.
@@ -52,14 +52,14 @@ impl Kv {
         self.values.lock()[range].chunks(head_width(heads, self.dtype)).map(head).collect()
     }
 
-    pub(super) fn keep(&self, layer: usize, cell: Cell, row: &[f32]) {
-        let (block, slot) = cell.place();
+    pub(super) fn scatter_states(&self, layer: usize, state_slot: Slot, row: &[f32]) {
+        let (block, slot) = state_slot.place();
         let stored = &mut self.values.lock()[self.slots(layer, block, slot..slot + 1)];
         stored.iter_mut().zip(row).for_each(|(stored, x)| *stored = to_bf16(*x));
     }
 
-    pub(super) fn recall(&self, layer: usize, cell: Cell, row: &mut [f32]) {
-        let (block, slot) = cell.place();
+    pub(super) fn gather_states(&self, layer: usize, state_slot: Slot, row: &mut [f32]) {
+        let (block, slot) = state_slot.place();
         let stored = &self.values.lock()[self.slots(layer, block, slot..slot + 1)];
         row.iter_mut().zip(stored).for_each(|(x, stored)| *x = from_bf16(*stored));
     }
@@ -68,7 +68,7 @@ impl Kv {
         if self.dtype == KvDtype::Bf16 {
             return head.iter().copied().map(to_bf16).collect();
         }
-        let (codes, scale) = narrow_head(head);
+        let (codes, scale) = quantize_head(head);
         codes.map(|code| to_bf16(code.into())).chain([scale]).collect()
     }
 }

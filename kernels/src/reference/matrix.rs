@@ -1,6 +1,6 @@
-//! The order of a product's sum.
+//! The order of a GEMM's sum.
 
-use crate::quant::{BLOCK, Code, Scheme, narrow_inputs, unrotate};
+use crate::quant::{BLOCK, Code, Scheme, quantize_inputs, unrotate};
 use crate::{Dtype, Format, HostMatrix, math};
 
 /// The weights of one output.
@@ -68,7 +68,7 @@ impl Row {
         order.fold(0.0, |sum, k| dtype.activation(x[k]).mul_add(self.weights[k], sum))
     }
 
-    /// Each block of inputs is narrowed to eight bits. Each run is then an exact sum of integers,
+    /// Each block of inputs is quantized to eight bits. Each run is then an exact sum of integers,
     /// and what the middle code stands for is added after the block's runs.
     fn in_blocks(&self, scheme: Scheme, x: &[f32]) -> f32 {
         let (code, mut runs, mut sum) = (scheme.code, scheme.runs(&self.bytes, x.len()), 0.0);
@@ -78,7 +78,7 @@ impl Row {
             if scheme.is_rotated {
                 unrotate(&mut block);
             }
-            let ((inputs, scale), mut offset) = (narrow_inputs(&block, scheme.is_rotated), None);
+            let ((inputs, scale), mut offset) = (quantize_inputs(&block, scheme.is_rotated), None);
             for (inputs, (codes, terms)) in inputs.chunks(scheme.run()).zip(&mut runs) {
                 let product =
                     |(x, w): (&i8, &u8)| i32::from(*x) * (code.value(*w) / code.unit()) as i32;

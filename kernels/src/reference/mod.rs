@@ -9,7 +9,7 @@ use tandem_domain::Sampled;
 use self::matrix::Matrix;
 use crate::host::Rows;
 use crate::math::{self, LANES};
-use crate::{Backend, Batch, Cells, DeviceError, Heads, HostMatrix, KvDtype, KvShape, Queue};
+use crate::{Backend, Batch, DeviceError, Heads, HostMatrix, KvDtype, KvShape, Queue, SlotList};
 
 /// A slow backend with no vectors, threads or packing.
 #[derive(Clone, Copy, Debug, Default)]
@@ -44,7 +44,7 @@ impl Backend for Reference {
     type Rows = Rows;
     type Kv = attention::Kv;
     type Step = Batch;
-    type Picks = Vec<Sampled>;
+    type SampledTokens = Vec<Sampled>;
 
     fn kv_dtype(&self) -> KvDtype {
         self.0
@@ -94,7 +94,7 @@ impl Backend for Reference {
         Ok(Batch::default())
     }
 
-    fn picks(&self, slots: usize) -> Result<Vec<Sampled>, DeviceError> {
+    fn sampled_tokens(&self, slots: usize) -> Result<Vec<Sampled>, DeviceError> {
         Ok(vec![Sampled::default(); slots])
     }
 
@@ -102,9 +102,9 @@ impl Backend for Reference {
         step.clone_from(batch);
     }
 
-    fn embed(&self, table: &Matrix, step: &Batch, picks: &Vec<Sampled>, out: &mut Rows) {
+    fn embed(&self, table: &Matrix, step: &Batch, sampled: &Vec<Sampled>, out: &mut Rows) {
         for (out, feed) in out.resize_rows(step.feeds().len()).zip(step.feeds()) {
-            out.copy_from_slice(table.weights(feed.token(picks)));
+            out.copy_from_slice(table.weights(feed.token(sampled)));
         }
     }
 
@@ -115,13 +115,13 @@ impl Backend for Reference {
         }
     }
 
-    fn product(&self, x: &Rows, weight: &Matrix, out: &mut Rows) {
+    fn gemm(&self, x: &Rows, weight: &Matrix, out: &mut Rows) {
         for (row, out) in out.resize_rows(x.len).enumerate() {
             out.iter_mut().enumerate().for_each(|(i, out)| *out = weight.output(i, x.row(row)));
         }
     }
 
-    fn add_product(&self, x: &Rows, weight: &Matrix, out: &mut Rows) {
+    fn add_gemm(&self, x: &Rows, weight: &Matrix, out: &mut Rows) {
         for (row, out) in out.resize_rows(x.len).enumerate() {
             out.iter_mut().enumerate().for_each(|(i, out)| *out += weight.output(i, x.row(row)));
         }
@@ -175,37 +175,48 @@ impl Backend for Reference {
         out.gather(x, step);
     }
 
-    fn keep(&self, x: &Rows, step: &Batch, states: &Self::Kv, layer: usize) {
-        for (row, cell) in step.cells(Cells::Kept).iter().enumerate() {
-            cell.inspect(|cell| states.keep(layer, *cell, x.row(row)));
+    fn scatter_states(&self, x: &Rows, step: &Batch, states: &Self::Kv, layer: usize) {
+        for (row, state_slot) in step.state_slots(SlotList::Kept).iter().enumerate() {
+            state_slot.inspect(|state_slot| states.scatter_states(layer, *state_slot, x.row(row)));
         }
     }
 
-    fn recall(&self, states: &Self::Kv, layer: usize, step: &Batch, list: Cells, out: &mut Rows) {
+    fn gather_states(
+        &self,
+        states: &Self::Kv,
+        layer: usize,
+        step: &Batch,
+        list: SlotList,
+        out: &mut Rows,
+    ) {
         for (row, out) in out.resize_rows(step.feeds().len()).enumerate() {
-            match step.cells(list).get(row) {
-                Some(Some(cell)) => states.recall(layer, *cell, out),
+            match step.state_slots(list).get(row) {
+                Some(Some(state_slot)) => states.gather_states(layer, *state_slot, out),
                 _ => out.fill(0.0),
             }
         }
     }
 
-    fn paste(&self, x: &Rows, column: usize, out: &mut Rows) {
-        out.paste(x, column);
+    fn copy_columns(&self, x: &Rows, column: usize, out: &mut Rows) {
+        out.copy_columns(x, column);
     }
 
-    fn spread(&self, x: &Rows, columns: &Rows, out: &mut Rows) {
-        out.resize_rows(x.len).enumerate().for_each(|(row, out)| x.spread(row, columns, out));
+    fn expand_vocab(&self, x: &Rows, columns: &Rows, out: &mut Rows) {
+        out.resize_rows(x.len).enumerate().for_each(|(row, out)| x.expand_vocab(row, columns, out));
     }
 
-    fn sample(&self, logits: &Rows, vocab: usize, step: &Batch, picks: &mut Vec<Sampled>) {
-        for (row, draw) in step.draws().iter().enumerate() {
-            picks[draw.slot] = sample::sample(logits.row(row), vocab, draw, step.words());
+    fn sample(&self, logits: &Rows, vocab: usize, step: &Batch, sampled: &mut Vec<Sampled>) {
+        for (row, draw) in step.sample_requests().iter().enumerate() {
+            sampled[draw.slot] = sample::sample(logits.row(row), vocab, draw, step.words());
         }
     }
 
-    fn read_picks(&self, picks: &Vec<Sampled>, count: usize) -> Result<Vec<Sampled>, DeviceError> {
-        Ok(picks[..count].to_vec())
+    fn read_sampled(
+        &self,
+        sampled: &Vec<Sampled>,
+        count: usize,
+    ) -> Result<Vec<Sampled>, DeviceError> {
+        Ok(sampled[..count].to_vec())
     }
 
     fn download(&self, rows: &Rows) -> Result<Vec<f32>, DeviceError> {

@@ -3,11 +3,11 @@
 use tandem_domain::{Sampled, TokenId};
 
 use super::{lane_sum, largest};
-use crate::Draw;
+use crate::SampleRequest;
 use crate::math::{exp, ln, mass, mass_to_keep};
 use crate::noise::{Noise, gumbel};
 
-pub(super) fn sample(logits: &[f32], vocab: usize, draw: &Draw, words: &[u32]) -> Sampled {
+pub(super) fn sample(logits: &[f32], vocab: usize, draw: &SampleRequest, words: &[u32]) -> Sampled {
     let peak = largest(logits);
     let log_total = ln(lane_sum(logits.iter().map(|logit| exp(logit - peak))));
     if log_total.is_nan() {
@@ -17,7 +17,7 @@ pub(super) fn sample(logits: &[f32], vocab: usize, draw: &Draw, words: &[u32]) -
 
     let logits = &logits[..vocab];
     let top = ranked(logits).into_iter().take(draw.sampler.top_logprobs).map(report).collect();
-    let shaped = draw.shaping.apply(words, logits);
+    let shaped = draw.logits_edits.apply(words, logits);
     let shaped = shaped.as_deref().unwrap_or(logits);
     let (token, logprob) = report(match draw.given {
         Some(token) => token.0 as usize,
@@ -34,7 +34,7 @@ fn ranked(logits: &[f32]) -> Vec<usize> {
     ranked
 }
 
-fn race(logits: &[f32], mut kept: Vec<usize>, draw: &Draw) -> usize {
+fn race(logits: &[f32], mut kept: Vec<usize>, draw: &SampleRequest) -> usize {
     let sampling = draw.sampler.sampling;
     let best = logits[kept[0]];
     let tempered = |id: usize| (logits[id] - best) / sampling.temperature;

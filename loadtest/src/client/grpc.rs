@@ -7,7 +7,7 @@ use tandem_proto::v1::inference_client::InferenceClient;
 use tandem_proto::v1::{
     Chat, GenerateRequest, ListModelsRequest, Message, Sampling, generate_request,
 };
-use tandem_trust::{Credentials, Signed, resend_until_taken};
+use tandem_security::{Credentials, Signed, resend_until_taken};
 use tonic::Status;
 
 use super::{Ask, Client, Ending, OnChunk, Prompt, root_cause};

@@ -5,7 +5,7 @@ mod openai;
 
 use clap::{Args, ValueEnum};
 use serde_json::{Map, Value};
-use tandem_trust::Credentials;
+use tandem_security::Credentials;
 
 use crate::record::{Failure, Served};
 use crate::workload::Description;

@@ -6,7 +6,7 @@ use reqwest::{Method, RequestBuilder, Response, Url};
 use serde::Deserialize;
 use serde::de::IgnoredAny;
 use serde_json::{Value, json};
-use tandem_trust::Credentials;
+use tandem_security::Credentials;
 
 use super::{Ask, Client, Ending, OnChunk, Prompt, root_cause};
 use crate::Error;

@@ -13,26 +13,26 @@ use crate::ops::{derived, dot, rows, softmax, values};
 pub struct Seen {
     /// Of the known text.
     pub text: Range<usize>,
-    /// Of the guesses that follow it.
-    pub guesses: Vec<usize>,
+    /// Of the draft tokens that follow it.
+    pub draft_tokens: Vec<usize>,
 }
 
 impl Seen {
-    /// What the next guess sees, which is in row `key`.
-    pub fn and_guess(&self, key: usize) -> Self {
-        Self { text: self.text.clone(), guesses: [&self.guesses, &[key][..]].concat() }
+    /// What the next draft token sees, which is in row `key`.
+    pub fn and_draft_token(&self, key: usize) -> Self {
+        Self { text: self.text.clone(), draft_tokens: [&self.draft_tokens, &[key][..]].concat() }
     }
 
     /// No more than the latest `window` of them.
     pub fn within(&self, window: Option<usize>) -> Self {
-        let (Self { text, guesses }, window) = (self, window.unwrap_or(usize::MAX));
-        let first = text.end.saturating_sub(window.saturating_sub(guesses.len()));
-        let guesses = guesses[guesses.len().saturating_sub(window)..].into();
-        Self { text: first.max(text.start)..text.end, guesses }
+        let (Self { text, draft_tokens }, window) = (self, window.unwrap_or(usize::MAX));
+        let first = text.end.saturating_sub(window.saturating_sub(draft_tokens.len()));
+        let draft_tokens = draft_tokens[draft_tokens.len().saturating_sub(window)..].into();
+        Self { text: first.max(text.start)..text.end, draft_tokens }
     }
 
     fn rows(&self) -> impl Iterator<Item = usize> {
-        self.text.clone().chain(self.guesses.iter().copied())
+        self.text.clone().chain(self.draft_tokens.iter().copied())
     }
 }
 
@@ -120,15 +120,17 @@ mod tests {
 
     #[test]
     fn its_derivative_agrees_with_differences() {
-        let seen =
-            [Seen { text: 0..2, guesses: vec![4] }, Seen { text: 1..3, guesses: vec![3, 5] }];
+        let seen = [
+            Seen { text: 0..2, draft_tokens: vec![4] },
+            Seen { text: 1..3, draft_tokens: vec![3, 5] },
+        ];
         let heads = Heads { query: 4, kv: 2, dim: 2 };
         check_slopes(&random(1, 6, 16), |qkv| attend(qkv, heads, seen.clone().into()));
     }
 
     #[test]
-    fn a_window_counts_guesses_too() {
-        let seen = Seen { text: 0..3, guesses: vec![7, 9] };
+    fn a_window_counts_draft_tokens_too() {
+        let seen = Seen { text: 0..3, draft_tokens: vec![7, 9] };
         let within = |window| Vec::from_iter(seen.within(window).rows());
         assert_eq!([None, Some(3), Some(1)].map(within), [&[0, 1, 2, 7, 9][..], &[2, 7, 9], &[9]]);
     }

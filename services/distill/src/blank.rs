@@ -20,35 +20,37 @@ const SHORTEST_WINDOW: usize = 256;
 
 /// The target's layers whose inputs a new draft reads. Late ones are easier to learn from than the usual
 /// ones, and the last one's output has to be kept anyway.
-pub fn taps(target: &Config) -> Vec<usize> {
+pub fn aux_hidden_layers(target: &Config) -> Vec<usize> {
     BTreeSet::from([target.layers / 2, target.layers.saturating_sub(3), target.layers])
         .into_iter()
         .collect()
 }
 
 /// Half of the target's: the time that this saves is worth more than the room.
-pub fn inner_width(target: &Config) -> usize {
-    (target.inner_width / 2).next_multiple_of(32)
+pub fn intermediate_size(target: &Config) -> usize {
+    (target.intermediate_size / 2).next_multiple_of(32)
 }
 
 /// What the training samples are like.
 struct Survey {
     /// How often each token is in a prompt, and in an answer.
     counts: Vec<[u64; 2]>,
-    /// For the embeddings and then each tap, how much of the rows' squared length each place holds.
+    /// For the embeddings and then each auxiliary layer, how much of the rows' squared length each place holds.
     shares: Vec<Vec<f32>>,
     longest: usize,
 }
 
 impl Survey {
     fn new(target: &Checkpoint, folder: &Folder) -> Result<Self> {
-        let (width, taps) = (target.config.width, taps(&target.config).len());
+        let (hidden_size, aux_hidden_layers) =
+            (target.config.hidden_size, aux_hidden_layers(&target.config).len());
         let (mut counts, mut longest) = (vec![[0; 2]; target.vocab], 0);
-        let (mut shares, mut tokens) = (vec![vec![0.0; width]; 1 + taps], Vec::new());
-        let mut add = |tap: usize, rows: &[f32]| {
-            for row in rows.chunks(width) {
+        let (mut shares, mut tokens) =
+            (vec![vec![0.0; hidden_size]; 1 + aux_hidden_layers], Vec::new());
+        let mut add = |aux_layer: usize, rows: &[f32]| {
+            for row in rows.chunks(hidden_size) {
                 let square = dot(row, row).max(f32::MIN_POSITIVE);
-                shares[tap].iter_mut().zip(row).for_each(|(sum, x)| *sum += x * x / square);
+                shares[aux_layer].iter_mut().zip(row).for_each(|(sum, x)| *sum += x * x / square);
             }
         };
         for number in 0..folder.count(Set::Training) {
@@ -58,7 +60,8 @@ impl Survey {
             }
             longest = longest.max(sample.tokens.len());
             if number < MEASURED {
-                (0..taps).for_each(|tap| add(1 + tap, &sample.states[tap]));
+                (0..aux_hidden_layers)
+                    .for_each(|aux_layer| add(1 + aux_layer, &sample.states[aux_layer]));
                 tokens.extend(sample.tokens);
             }
         }
@@ -87,9 +90,9 @@ impl Survey {
     }
 
     /// Norm weights that even out the few places in which a model keeps very large values.
-    fn weights(&self, tap: usize) -> Vec<f32> {
-        let mean = self.shares[tap].iter().sum::<f32>() / self.shares[tap].len() as f32;
-        self.shares[tap].iter().map(|share| (mean / share).sqrt().min(8.0)).collect()
+    fn weights(&self, aux_layer: usize) -> Vec<f32> {
+        let mean = self.shares[aux_layer].iter().sum::<f32>() / self.shares[aux_layer].len() as f32;
+        self.shares[aux_layer].iter().map(|share| (mean / share).sqrt().min(8.0)).collect()
     }
 }
 
@@ -100,10 +103,10 @@ pub fn make(
     vocab: Option<usize>,
 ) -> Result<(Value, Vec<Stored>)> {
     let survey = Survey::new(target, folder)?;
-    let (Config { width, heads, embeddings, .. }, tokens) =
+    let (Config { hidden_size, heads, embeddings, .. }, tokens) =
         (target.config.clone(), survey.tokens(vocab));
-    let inner = inner_width(&target.config);
-    let (queries, keys, taps) =
+    let inner = intermediate_size(&target.config);
+    let (queries, keys, aux_hidden_layers) =
         (heads.query * heads.dim, heads.kv * heads.dim, survey.shares.len() - 1);
     let mut rng = fastrand::Rng::with_seed(0);
     let mut random = |outputs: usize, inputs: usize, gain: f32| {
@@ -112,42 +115,50 @@ pub fn make(
     };
     // Queries begin as their keys. So each row attends to itself, which is the only way for the
     // latest token to reach the residual stream.
-    let k = random(keys, 2 * width, 1.0);
+    let k = random(keys, 2 * hidden_size, 1.0);
     let q = k
-        .chunks(heads.dim * 2 * width)
+        .chunks(heads.dim * 2 * hidden_size)
         .flat_map(|head| head.repeat(heads.query / heads.kv))
         .collect();
-    // At its full size, the norm makes the first guesses so sure that training has to undo them.
+    // At its full size, the norm makes the first draft tokens so sure that training has to undo them.
     let final_norm = target.decode_rows(FINAL_NORM, None)?.iter().map(|x| x / 2.0).collect();
     let head = target.decode_rows(head_name(target), Some(&tokens))?;
     let matrices = [
-        ("fc", taps * width, random(width, taps * width, 1.0)),
-        ("layers.0.self_attn.q_proj", 2 * width, q),
-        ("layers.0.self_attn.k_proj", 2 * width, k),
-        ("layers.0.self_attn.v_proj", 2 * width, random(keys, 2 * width, 1.0)),
-        ("layers.0.self_attn.o_proj", queries, random(width, queries, 2.0)),
-        ("layers.0.mlp.gate_proj", width, random(inner, width, 1.0)),
-        ("layers.0.mlp.up_proj", width, random(inner, width, 1.0)),
-        ("layers.0.mlp.down_proj", inner, random(width, inner, 1.0)),
+        (
+            "fc",
+            aux_hidden_layers * hidden_size,
+            random(hidden_size, aux_hidden_layers * hidden_size, 1.0),
+        ),
+        ("layers.0.self_attn.q_proj", 2 * hidden_size, q),
+        ("layers.0.self_attn.k_proj", 2 * hidden_size, k),
+        ("layers.0.self_attn.v_proj", 2 * hidden_size, random(keys, 2 * hidden_size, 1.0)),
+        ("layers.0.self_attn.o_proj", queries, random(hidden_size, queries, 2.0)),
+        ("layers.0.mlp.gate_proj", hidden_size, random(inner, hidden_size, 1.0)),
+        ("layers.0.mlp.up_proj", hidden_size, random(inner, hidden_size, 1.0)),
+        ("layers.0.mlp.down_proj", inner, random(hidden_size, inner, 1.0)),
     ];
     let matrix = |(name, inputs, values): (&str, usize, Vec<f32>)| {
         Stored::bf16(&format!("{name}.weight"), &[values.len() / inputs, inputs], &values)
     };
-    let norm =
-        |name: &str, values: Vec<f32>| Stored::bf16(&format!("{name}.weight"), &[width], &values);
+    let norm = |name: &str, values: Vec<f32>| {
+        Stored::bf16(&format!("{name}.weight"), &[hidden_size], &values)
+    };
     let mut all = Vec::from(matrices.map(matrix));
-    all.extend((0..taps).map(|tap| norm(&format!("fc_norm.{tap}"), survey.weights(1 + tap))));
+    all.extend(
+        (0..aux_hidden_layers)
+            .map(|aux_layer| norm(&format!("fc_norm.{aux_layer}"), survey.weights(1 + aux_layer))),
+    );
     all.extend([
         norm("layers.0.input_layernorm", survey.weights(0)),
-        norm("layers.0.hidden_norm", vec![1.0; width]),
-        norm("layers.0.post_attention_layernorm", vec![1.0; width]),
+        norm("layers.0.hidden_norm", vec![1.0; hidden_size]),
+        norm("layers.0.post_attention_layernorm", vec![1.0; hidden_size]),
         norm("norm", final_norm),
         Stored::bf16(
             "embed_tokens.weight",
-            &[embeddings, width],
+            &[embeddings, hidden_size],
             &target.decode_rows(EMBEDDING, None)?,
         ),
-        Stored::bf16(HEAD, &[tokens.len(), width], &head),
+        Stored::bf16(HEAD, &[tokens.len(), hidden_size], &head),
     ]);
     all.extend(vocabulary(&tokens, embeddings));
     Ok((config(target, tokens.len(), survey.longest.max(SHORTEST_WINDOW)), all))
@@ -155,7 +166,7 @@ pub fn make(
 
 /// The `window` keeps it to the distances that it was trained on.
 fn config(target: &Checkpoint, logits: usize, window: usize) -> Value {
-    let Config { width, heads, embeddings, context, norm_eps, .. } = target.config;
+    let Config { hidden_size, heads, embeddings, context, norm_eps, .. } = target.config;
     let architectures = &target.settings["architectures"];
     json!({
         "architectures": ["Eagle3DraftModel"],
@@ -171,7 +182,7 @@ fn config(target: &Checkpoint, logits: usize, window: usize) -> Value {
         },
         "dtype": "bfloat16",
         "draft_vocab_size": logits,
-        "eagle_aux_hidden_state_layer_ids": taps(&target.config),
+        "eagle_aux_hidden_state_layer_ids": aux_hidden_layers(&target.config),
         "fc_norm": true,
         "norm_before_fc": false,
         "norm_before_residual": false,
@@ -179,8 +190,8 @@ fn config(target: &Checkpoint, logits: usize, window: usize) -> Value {
         "transformer_layer_config": {
             "model_type": "llama",
             "num_hidden_layers": 1,
-            "hidden_size": width,
-            "intermediate_size": inner_width(&target.config),
+            "hidden_size": hidden_size,
+            "intermediate_size": intermediate_size(&target.config),
             "num_attention_heads": heads.query,
             "num_key_value_heads": heads.kv,
             "head_dim": heads.dim,

@@ -1,4 +1,4 @@
-//! An EAGLE-3 draft. It trains as it is served: from the second guess on, it reads its own state.
+//! An EAGLE-3 draft. It trains as it is served: from the second draft token on, it reads its own state.
 
 use candle_core::{Result, Tensor};
 use tandem_model::{Checkpoint, Eagle};
@@ -33,17 +33,20 @@ pub struct EagleDraft {
 }
 
 impl EagleDraft {
-    /// For samples of up to `longest` tokens, which have the states of `taps`.
+    /// For samples of up to `longest` tokens, which have the states of `aux_hidden_layers`.
     pub fn read(
         parts: &mut Parts,
         (draft, shape): (&Checkpoint, &Eagle),
         target: &Checkpoint,
-        (taps, longest): (&[usize], usize),
+        (aux_hidden_layers, longest): (&[usize], usize),
     ) -> crate::Result<Self> {
-        let (teacher, head) =
-            (Teacher::new(target, &draft.tokens, taps)?, Head::new(parts.frozen(HEAD)?)?);
-        let normed_taps = (0..shape.taps.len()).filter(|_| shape.norms_apart);
-        let tap_norms = normed_taps.map(|tap| parts.norm(&format!("fc_norm.{tap}.weight")));
+        let (teacher, head) = (
+            Teacher::new(target, &draft.tokens, aux_hidden_layers)?,
+            Head::new(parts.frozen(HEAD)?)?,
+        );
+        let normed_aux_states = (0..shape.aux_hidden_layers.len()).filter(|_| shape.norms_apart);
+        let tap_norms =
+            normed_aux_states.map(|aux_layer| parts.norm(&format!("fc_norm.{aux_layer}.weight")));
         Ok(Self {
             tap_norms: tap_norms.collect::<crate::Result<_>>()?,
             joint_norm: shape
@@ -65,13 +68,14 @@ impl EagleDraft {
 
     /// The target's states at a sample's first `count` tokens, as one row for each.
     fn fuse(&self, sample: &Sample, count: usize) -> Result<Tensor> {
-        let width = self.shape.target_width;
-        let tap = |index: usize| {
-            let states = rows(sample.states[index][..count * width].into(), width)?;
+        let hidden_size = self.shape.target_hidden_size;
+        let aux_layer = |index: usize| {
+            let states = rows(sample.states[index][..count * hidden_size].into(), hidden_size)?;
             self.tap_norms.get(index).map_or(Ok(states.clone()), |norm| norm.apply(&states))
         };
-        let taps = (0..self.shape.taps.len()).map(tap).collect::<Result<Vec<_>>>()?;
-        let joined = Tensor::cat(&taps, 1)?;
+        let aux_hidden_layers =
+            (0..self.shape.aux_hidden_layers.len()).map(aux_layer).collect::<Result<Vec<_>>>()?;
+        let joined = Tensor::cat(&aux_hidden_layers, 1)?;
         let normed = self.joint_norm.as_ref().map(|norm| norm.apply(&joined)).transpose()?;
         self.fusion.apply(&normed.unwrap_or(joined))
     }
@@ -88,13 +92,13 @@ impl EagleDraft {
 }
 
 impl Student for EagleDraft {
-    /// Row r joins the state at token r with token r + 1, and guesses token r + 2. Only guesses that
+    /// Row r joins the state at token r with token r + 1, and predicts token r + 2. Only draft tokens that
     /// were right are followed further, since nothing after a wrong one is ever accepted.
     fn attempt(&self, sample: &Sample, learns: bool) -> Result<Attempt> {
         let (lesson, answer) = (self.teacher.lesson(sample)?, &sample.tokens[sample.prompt + 1..]);
         let mut keys = sample.tokens.len() - 2;
         let (mut states, mut seen) = (self.fuse(sample, keys)?, causal(keys));
-        // For each row that guesses, the place in the answer that it guesses at.
+        // For each row that drafts, the position in the answer that it predicts.
         let mut places = Vec::from_iter(0..answer.len() as u32);
         let (mut fed, mut runs) = (sample.tokens[1..=keys].to_vec(), vec![0; answer.len()]);
         let (mut earlier, mut losses) = (Vec::new(), Vec::new());
@@ -113,7 +117,7 @@ impl Student for EagleDraft {
                 )?);
             }
             let is_right = |row: &u32| {
-                self.tokens[verdict.picks[*row as usize] as usize] == answer[place(row)]
+                self.tokens[verdict.sampled[*row as usize] as usize] == answer[place(row)]
             };
             let mut right = Vec::from_iter((0..places.len() as u32).filter(is_right));
             right.iter().for_each(|row| runs[place(row) - depth] += 1);
@@ -122,7 +126,7 @@ impl Student for EagleDraft {
                 break;
             }
             let before = seen.split_off(seen.len() - places.len());
-            let follow = |(row, key): (&u32, usize)| before[*row as usize].and_guess(key);
+            let follow = |(row, key): (&u32, usize)| before[*row as usize].and_draft_token(key);
             seen = right.iter().zip(keys..).map(follow).collect();
             (states, fed) =
                 (select(&output, &right)?, right.iter().map(|row| answer[place(row)]).collect());

@@ -184,7 +184,7 @@ impl Folder {
         if free_bytes(&self.path)? < self.reserve + SPARE_BYTES + bytes {
             return Ok(false);
         }
-        if sample.guesses() > 0 {
+        if sample.draft_tokens() > 0 {
             self.writer.tensors(&self.sample_path(set, self.count(set)), &tensors)?;
             self.record.samples[set as usize] += 1;
             self.record.tokens += (sample.tokens.len() - sample.prompt) as u64;

@@ -87,7 +87,7 @@ impl Layers {
         Pass { seen, needed, earlier }: Pass<'_>,
     ) -> Result<Tensor> {
         let (heads, dim) = (self.heads, self.heads.dim);
-        let position = |seen: &Seen| seen.text.end + seen.guesses.len() - 1;
+        let position = |seen: &Seen| seen.text.end + seen.draft_tokens.len() - 1;
         let angles = seen.iter().flat_map(|seen| &self.angles[position(seen) * dim..][..dim]);
         let angles: Arc<[f32]> = angles.copied().collect();
         earlier.resize(self.all.len(), Vec::new());
@@ -109,7 +109,7 @@ impl Layers {
 
 /// For the first `count` rows of a text.
 pub fn causal(count: usize) -> Vec<Seen> {
-    (1..=count).map(|end| Seen { text: 0..end, guesses: Vec::new() }).collect()
+    (1..=count).map(|end| Seen { text: 0..end, draft_tokens: Vec::new() }).collect()
 }
 
 /// Some rows of a table.

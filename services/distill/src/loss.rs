@@ -44,7 +44,7 @@ pub struct Verdict {
     /// The sum of the rows' cross-entropies.
     pub loss: Tensor,
     /// The column of each row's highest logit.
-    pub picks: Vec<u32>,
+    pub sampled: Vec<u32>,
 }
 
 /// Calls `each` with the number and the logits of some rows at a time.
@@ -62,11 +62,11 @@ pub fn in_parts(
 
 /// Compares the logits of `normed` with what is `wanted`. The loss has a derivative if it `learns`.
 pub fn judge(normed: &Tensor, head: &Head, wanted: &[&Wanted], learns: bool) -> Result<Verdict> {
-    let (mut loss, mut picks, mut back, columns) = (0.0, Vec::new(), Vec::new(), head.shape()?.0);
+    let (mut loss, mut sampled, mut back, columns) = (0.0, Vec::new(), Vec::new(), head.shape()?.0);
     in_parts(normed, head, |first, mut logits| {
         for (row, wanted) in logits.chunks_mut(columns).zip(&wanted[first..]) {
             let best = (0..columns).fold(0, |best, at| if row[at] > row[best] { at } else { best });
-            picks.push(best as u32);
+            sampled.push(best as u32);
             let mean: f32 =
                 wanted.iter().map(|(column, share)| share * row[*column as usize]).sum();
             loss += softmax(row) - mean;
@@ -81,7 +81,7 @@ pub fn judge(normed: &Tensor, head: &Head, wanted: &[&Wanted], learns: bool) -> 
         let slope = values(slope)?[0];
         Ok(back.iter().map(|x| x * slope).collect())
     })?;
-    Ok(Verdict { loss, picks })
+    Ok(Verdict { loss, sampled })
 }
 
 /// The squared distance of `rows` from the `wanted` ones, times `weight`.

@@ -5,8 +5,8 @@ use std::sync::{Arc, Mutex, MutexGuard};
 use candle_core::backend::BackendStorage;
 use candle_core::{CpuStorage, CustomOp2, Layout, Result, Shape, Tensor, Var};
 
-use crate::evening::Evening;
 use crate::ops::{dot, edit, transposed, values};
+use crate::preconditioner::Preconditioner;
 
 /// The share of Adam's two running means that a step keeps.
 const MEMORY: [f32; 2] = [0.9, 0.98];
@@ -23,7 +23,7 @@ pub struct Step {
 }
 
 struct State {
-    /// The weights with a row for each output. Products with a transposed view take half as long again.
+    /// The weights with a row for each output. GEMMs with a transposed view take half as long again.
     rows: Tensor,
     /// Inputs, each with the slope of the loss in its outputs.
     lessons: Vec<(Tensor, Tensor)>,
@@ -40,7 +40,7 @@ pub struct Matrix {
     state: Arc<Mutex<State>>,
     /// For each weight, running means of its slope and of the square.
     moments: Mutex<Vec<[f32; 2]>>,
-    evening: Mutex<Evening>,
+    preconditioner: Mutex<Preconditioner>,
 }
 
 impl Matrix {
@@ -54,7 +54,7 @@ impl Matrix {
             unit: square.sqrt(),
             state: Arc::new(State { rows, lessons: Vec::new() }.into()),
             moments: Mutex::default(),
-            evening: Evening::new(inputs)?.into(),
+            preconditioner: Preconditioner::new(inputs)?.into(),
         })
     }
 
@@ -71,11 +71,12 @@ impl Matrix {
     /// product, so none is ever stored or added up.
     pub fn learn(&self, step: Step) -> Result<()> {
         let (inputs, slopes): (Vec<_>, Vec<_>) = lock(&self.state).lessons.drain(..).unzip();
-        let (inputs, mut evening) = (transposed(&Tensor::cat(&inputs, 0)?)?, lock(&self.evening));
-        evening.follow(&inputs)?;
-        let moves = evening.apply(&inputs)?.matmul(&Tensor::cat(&slopes, 0)?)?;
+        let (inputs, mut preconditioner) =
+            (transposed(&Tensor::cat(&inputs, 0)?)?, lock(&self.preconditioner));
+        preconditioner.follow(&inputs)?;
+        let moves = preconditioner.apply(&inputs)?.matmul(&Tensor::cat(&slopes, 0)?)?;
         edit(&moves, &inputs, |slopes, _| self.adam(slopes, step))?;
-        let moves = evening.apply(&moves)?;
+        let moves = preconditioner.apply(&moves)?;
         let (rate, kept) = (step.rate * self.unit, 1.0 - step.decay);
         edit(&self.weights, &moves, |weights, moves| {
             weights

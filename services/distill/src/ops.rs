@@ -1,5 +1,5 @@
 //! Operations on rows, each with its derivative in one pass. Composed of candle's own, they would take
-//! longer than the products between them.
+//! longer than the GEMMs between them.
 
 use std::sync::{Arc, Mutex};
 

@@ -72,10 +72,10 @@ impl Parts {
         if self.has(EMBEDDING) {
             return self.frozen(EMBEDDING);
         }
-        let Config { embeddings, width, .. } = self.checkpoint.config;
+        let Config { embeddings, hidden_size, .. } = self.checkpoint.config;
         let table = Self::new(target, true).read(EMBEDDING)?.narrow(0, 0, embeddings)?;
         if copies_embeddings(&self.checkpoint) {
-            self.shapes.insert(EMBEDDING.into(), vec![embeddings, width]);
+            self.shapes.insert(EMBEDDING.into(), vec![embeddings, hidden_size]);
             self.frozen.insert(EMBEDDING.into(), table.clone());
         }
         Ok(table)

@@ -58,15 +58,16 @@ impl Recipe {
     }
 
     /// The target's layers whose states a sample has: the draft's, and the one that gives the logits.
-    pub fn taps(&self) -> Vec<usize> {
-        let mut taps = match self.base.as_ref().map(|base| &base.config.switches.eagle) {
-            None => blank::taps(&self.target.config),
-            Some(Some(eagle)) => eagle.taps.clone(),
+    pub fn aux_hidden_layers(&self) -> Vec<usize> {
+        let mut aux_hidden_layers = match self.base.as_ref().map(|base| &base.config.switches.eagle)
+        {
+            None => blank::aux_hidden_layers(&self.target.config),
+            Some(Some(eagle)) => eagle.aux_hidden_layers.clone(),
             Some(None) => return Vec::new(),
         };
         let output = self.target.config.layers;
-        taps.extend(Some(output).filter(|output| !taps.contains(output)));
-        taps
+        aux_hidden_layers.extend(Some(output).filter(|output| !aux_hidden_layers.contains(output)));
+        aux_hidden_layers
     }
 
     /// How many of the likeliest tokens a sample has for each place.
@@ -90,15 +91,20 @@ impl Recipe {
 
     /// The values in the draft's layers, and at most in its tables.
     fn values(&self) -> (usize, usize) {
-        let Config { width, inner_width, heads, layers, embeddings, .. } = *self.shape();
-        let inner_width =
-            self.base.as_ref().map_or(blank::inner_width(self.shape()), |_| inner_width);
-        let layer = width * (heads.qkv_width() + heads.query * heads.dim + 3 * inner_width);
-        let fusion = width * (heads.qkv_width() + self.taps().len() * width);
-        let copy = if self.copies_embeddings() { embeddings * width } else { 0 };
+        let Config { hidden_size, intermediate_size, heads, layers, embeddings, .. } =
+            *self.shape();
+        let intermediate_size = self
+            .base
+            .as_ref()
+            .map_or(blank::intermediate_size(self.shape()), |_| intermediate_size);
+        let layer =
+            hidden_size * (heads.qkv_width() + heads.query * heads.dim + 3 * intermediate_size);
+        let fusion =
+            hidden_size * (heads.qkv_width() + self.aux_hidden_layers().len() * hidden_size);
+        let copy = if self.copies_embeddings() { embeddings * hidden_size } else { 0 };
         let Some(base) = &self.base else {
             let logits = self.vocab.unwrap_or(blank::VOCAB_RANGE.1).min(embeddings);
-            return (layer + fusion, width * logits + copy);
+            return (layer + fusion, hidden_size * logits + copy);
         };
         let all: usize =
             base.tensor_shapes().iter().map(|(_, shape)| shape.iter().product::<usize>()).sum();
@@ -113,12 +119,13 @@ impl Recipe {
 
     /// About how much memory training takes, with samples of up to `longest` tokens.
     pub fn memory_bytes(&self, longest: usize) -> u64 {
-        let (Config { width, inner_width, embeddings, layers, .. }, (inner, tables)) =
+        let (Config { hidden_size, intermediate_size, embeddings, layers, .. }, (inner, tables)) =
             (self.shape(), self.values());
         let passes = self.base.as_ref().map_or(1, |_| *layers) * self.small().map_or(DEPTH, |_| 1);
-        let rows = (STEP_TOKENS + longest) * passes * (16 * width + 7 * inner_width);
-        // Weights are kept in two layouts, and saved by way of two narrow copies. Those that learn have moments.
-        (20 * inner + 12 * tables + 4 * (embeddings * width + rows)) as u64
+        let rows = (STEP_TOKENS + longest) * passes * (16 * hidden_size + 7 * intermediate_size);
+        // Weights are kept in two layouts, and saved by way of two 16-bit copies. Those that learn
+        // have moments.
+        (20 * inner + 12 * tables + 4 * (embeddings * hidden_size + rows)) as u64
     }
 
     pub(crate) fn draft_bytes(&self) -> u64 {
@@ -131,7 +138,8 @@ impl Recipe {
 
     /// What a sample takes on disk for each token.
     pub(crate) fn token_bytes(&self) -> u64 {
-        (4 + 2 * self.taps().len() * self.target.config.width + 8 * self.top_logprobs()) as u64
+        (4 + 2 * self.aux_hidden_layers().len() * self.target.config.hidden_size
+            + 8 * self.top_logprobs()) as u64
     }
 
     /// The folders that it reads.
@@ -143,7 +151,10 @@ impl Recipe {
     pub(crate) fn identity(&self) -> Result<Map<String, Value>> {
         let weights = |model| Origin::of(model).map(|origin| origin.to_json()["weights"].take());
         let base = self.base.as_ref().map(weights).transpose()?;
-        let flags = [("--draft", json!([base, self.taps()])), ("--model", weights(&self.target)?)];
+        let flags = [
+            ("--draft", json!([base, self.aux_hidden_layers()])),
+            ("--model", weights(&self.target)?),
+        ];
         Ok(flags.into_iter().map(|(flag, value)| (flag.into(), value)).collect())
     }
 
@@ -177,7 +188,7 @@ impl Recipe {
         let (mut parts, longest) = (Parts::new(draft, self.base.is_some()), self.longest());
         let student: Box<dyn Student> = match &draft.config.switches.eagle {
             Some(eagle) => {
-                let samples = (&self.taps()[..], longest);
+                let samples = (&self.aux_hidden_layers()[..], longest);
                 Box::new(EagleDraft::read(&mut parts, (draft, eagle), &self.target, samples)?)
             }
             None => Box::new(Small::read(&mut parts, &draft.config, longest)?),

@@ -15,7 +15,7 @@ pub struct Sample {
     pub tokens: Vec<u32>,
     /// How many of them are the prompt's.
     pub prompt: usize,
-    /// For each [tap](crate::Recipe::taps), the state at each token but the last.
+    /// For each [auxiliary layer](crate::Recipe::aux_hidden_layers), the state at each token but the last.
     pub states: Vec<Vec<f32>>,
     /// The [likeliest](crate::Recipe::top_logprobs) tokens at each place in the answer, with their
     /// log-probabilities.
@@ -23,8 +23,8 @@ pub struct Sample {
 }
 
 impl Sample {
-    /// A draft guesses from an answer's second token on.
-    pub fn guesses(&self) -> usize {
+    /// A draft proposes from an answer's second token on.
+    pub fn draft_tokens(&self) -> usize {
         self.tokens.len().saturating_sub(self.prompt + 1)
     }
 
@@ -48,8 +48,9 @@ impl Sample {
             Ok(tensor(name)?.data().as_chunks().0.iter().map(|b| u32::from_le_bytes(*b)).collect())
         };
         let states = tensor("states")?;
-        let widen =
-            |tap: &[[u8; 2]]| tap.iter().map(|b| from_bf16(u16::from_le_bytes(*b))).collect();
+        let widen = |aux_layer: &[[u8; 2]]| {
+            aux_layer.iter().map(|b| from_bf16(u16::from_le_bytes(*b))).collect()
+        };
         let tap_len = states.shape().last().map_or(1, |len| 1.max(*len));
         let logprobs = words("logprobs")?.into_iter().map(f32::from_bits);
         Ok(Self {

@@ -29,9 +29,9 @@ impl Small {
 }
 
 impl Student for Small {
-    /// One pass serves for every depth, since a right guess is the token that the sample has.
+    /// One pass serves for every depth, since a right draft token is the token that the sample has.
     fn attempt(&self, sample: &Sample, learns: bool) -> Result<Attempt> {
-        let (Sample { tokens, prompt, top, .. }, needed) = (sample, sample.guesses());
+        let (Sample { tokens, prompt, top, .. }, needed) = (sample, sample.draft_tokens());
         let embedded = select(&self.embedding, &tokens[..tokens.len() - 1])?;
         let pass = Pass { seen: &causal(tokens.len() - 1), needed, earlier: &mut Vec::new() };
         let output = self.layers.run((&embedded, None), embedded.clone(), pass)?;
@@ -40,7 +40,7 @@ impl Student for Small {
         let normed = self.final_norm.apply(&output)?;
         let verdict = judge(&normed, &self.head, &Vec::from_iter(&wanted), learns)?;
         let run = |at: usize| {
-            let pairs = verdict.picks[at..].iter().zip(&tokens[prompt + 1 + at..]).take(DEPTH);
+            let pairs = verdict.sampled[at..].iter().zip(&tokens[prompt + 1 + at..]).take(DEPTH);
             pairs.take_while(|(pick, token)| pick == token).count()
         };
         let (loss, runs) = (values(&verdict.loss)?[0], (0..needed).map(run).collect());

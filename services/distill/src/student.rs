@@ -11,14 +11,14 @@ pub const DEPTH: usize = 4;
 pub struct Attempt {
     /// What training lowers.
     pub objective: Tensor,
-    /// The sum of the first guesses' cross-entropies.
+    /// The sum of the first draft tokens' cross-entropies.
     pub loss: f32,
-    /// For each of the sample's guesses, how many from there on were right, up to [`DEPTH`].
+    /// For each of the sample's draft tokens, how many from there on were right, up to [`DEPTH`].
     pub runs: Vec<usize>,
 }
 
 impl Attempt {
-    /// The steps that the target would take for the guessed tokens.
+    /// The steps that the target would take for the drafted tokens.
     pub fn steps(&self) -> usize {
         let next = |at: &usize| Some(at + self.runs[*at] + 1).filter(|at| *at < self.runs.len());
         std::iter::successors(Some(0), next).count()

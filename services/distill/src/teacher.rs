@@ -14,10 +14,10 @@ pub struct Teacher {
     final_norm: Norm,
     pub head: Head,
     /// Which of a sample's states it reads.
-    tap: usize,
+    aux_layer: usize,
 }
 
-/// For each of a sample's guesses.
+/// For each of a sample's draft tokens.
 pub struct Lesson {
     pub wanted: Vec<Wanted>,
     /// The rows that gave the target's logits.
@@ -27,18 +27,25 @@ pub struct Lesson {
 }
 
 impl Teacher {
-    /// For samples that have the states of `taps`.
-    pub fn new(target: &Checkpoint, tokens: &[u32], taps: &[usize]) -> crate::Result<Self> {
-        let head = rows(target.decode_rows(head_name(target), Some(tokens))?, target.config.width)?;
-        let tap = taps.iter().position(|tap| *tap == target.config.layers);
-        let tap = tap.expect("samples have the last layer's output");
+    /// For samples that have the states of `aux_hidden_layers`.
+    pub fn new(
+        target: &Checkpoint,
+        tokens: &[u32],
+        aux_hidden_layers: &[usize],
+    ) -> crate::Result<Self> {
+        let head =
+            rows(target.decode_rows(head_name(target), Some(tokens))?, target.config.hidden_size)?;
+        let aux_layer =
+            aux_hidden_layers.iter().position(|aux_layer| *aux_layer == target.config.layers);
+        let aux_layer = aux_layer.expect("samples have the last layer's output");
         let final_norm = Parts::new(target, true).norm(FINAL_NORM)?;
-        Ok(Self { final_norm, head: Head::new(head)?, tap })
+        Ok(Self { final_norm, head: Head::new(head)?, aux_layer })
     }
 
     pub fn lesson(&self, sample: &Sample) -> Result<Lesson> {
-        let ((columns, width), mut all) = (self.head.shape()?, Vec::new());
-        let states = rows(sample.states[self.tap][sample.prompt * width..].into(), width)?;
+        let ((columns, hidden_size), mut all) = (self.head.shape()?, Vec::new());
+        let states =
+            rows(sample.states[self.aux_layer][sample.prompt * hidden_size..].into(), hidden_size)?;
         let (normed, kept) = (self.final_norm.apply(&states)?, MAX_TOP_LOGPROBS.min(columns));
         in_parts(&normed, &self.head, |_, logits| {
             for row in logits.chunks(columns) {

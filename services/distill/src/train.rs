@@ -20,7 +20,7 @@ const NEARLY: f64 = 0.99;
 /// Primes, by one of which an epoch strides through the samples.
 const STRIDES: [u128; 4] = [2_654_435_761, 2_246_822_519, 3_266_489_917, 668_265_263];
 
-/// How training stands.
+/// The progress of training.
 #[derive(Clone, Copy, Debug)]
 pub struct Status {
     /// The share that is done.
@@ -31,7 +31,7 @@ pub struct Status {
     pub loss: f64,
     /// The latest on the held-out samples.
     pub held_out_loss: f64,
-    /// The same, with [`DEPTH`](crate::DEPTH) guesses in a step.
+    /// The same, with [`DEPTH`](crate::DEPTH) draft tokens in a step.
     pub accept_length: f64,
     /// If those have just been measured, whether the draft was then saved.
     pub is_saved: Option<bool>,
@@ -52,7 +52,7 @@ pub struct Outcome {
 #[derive(Clone, Copy, Default)]
 struct Tally {
     loss: f64,
-    guesses: f64,
+    draft_tokens: f64,
     steps: f64,
 }
 
@@ -60,8 +60,8 @@ impl Add for Tally {
     type Output = Self;
 
     fn add(self, other: Self) -> Self {
-        let (loss, guesses) = (self.loss + other.loss, self.guesses + other.guesses);
-        Self { loss, guesses, steps: self.steps + other.steps }
+        let (loss, draft_tokens) = (self.loss + other.loss, self.draft_tokens + other.draft_tokens);
+        Self { loss, draft_tokens, steps: self.steps + other.steps }
     }
 }
 
@@ -97,16 +97,16 @@ fn attempt(student: &dyn Student, sample: &Sample, learns: bool) -> Result<Tally
     if learns {
         attempt.objective.backward()?;
     }
-    let (guesses, steps) = (attempt.runs.len() as f64, attempt.steps() as f64);
-    Ok(Tally { loss: attempt.loss.into(), guesses, steps })
+    let (draft_tokens, steps) = (attempt.runs.len() as f64, attempt.steps() as f64);
+    Ok(Tally { loss: attempt.loss.into(), draft_tokens, steps })
 }
 
 /// The loss and the accept length on the held-out samples.
 fn examine(student: &dyn Student, folder: &Folder) -> Result<(f64, f64)> {
     let each = |number| attempt(student, &folder.sample(Set::HeldOut, number)?, false);
     let all = (0..folder.count(Set::HeldOut)).into_par_iter().map(each);
-    let Tally { loss, guesses, steps } = all.try_reduce(Tally::default, |a, b| Ok(a + b))?;
-    Ok((loss / guesses, guesses / steps))
+    let Tally { loss, draft_tokens, steps } = all.try_reduce(Tally::default, |a, b| Ok(a + b))?;
+    Ok((loss / draft_tokens, draft_tokens / steps))
 }
 
 impl<'a> Trainer<'a> {
@@ -163,19 +163,21 @@ impl<'a> Trainer<'a> {
             self.training.seen += 1;
         }
         self.status.epochs = self.training.seen as f64 / count as f64;
-        batch.sort_by_key(|sample| std::cmp::Reverse(sample.guesses()));
+        batch.sort_by_key(|sample| std::cmp::Reverse(sample.draft_tokens()));
         Ok(batch)
     }
 
     fn step(&mut self, step: Step) -> Result<()> {
         let (batch, student) = (self.batch()?, &*self.student);
         let attempts = batch.iter().par_bridge().map(|sample| attempt(student, sample, true));
-        let Tally { loss, guesses, .. } = attempts.try_reduce(Tally::default, |a, b| Ok(a + b))?;
+        let Tally { loss, draft_tokens, .. } =
+            attempts.try_reduce(Tally::default, |a, b| Ok(a + b))?;
         if !loss.is_finite() {
             return Err(Error::Diverged(self.folder.path().into()));
         }
         self.parts.matrices().into_iter().par_bridge().try_for_each(|matrix| matrix.learn(step))?;
-        self.status.loss += (loss / guesses - self.status.loss) / f64::from(step.number.min(16));
+        self.status.loss +=
+            (loss / draft_tokens - self.status.loss) / f64::from(step.number.min(16));
         self.status.is_saved = None;
         Ok(())
     }

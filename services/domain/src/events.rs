@@ -39,7 +39,7 @@ pub struct RequestStats {
     pub generated: usize,
     /// Tokens drafted.
     pub drafted: usize,
-    /// Drafted tokens that stood.
+    /// Drafted tokens that were accepted.
     pub accepted: usize,
     /// Draft time of the steps in which the request took part.
     pub draft_time: Duration,

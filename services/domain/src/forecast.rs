@@ -2,7 +2,7 @@
 
 use std::ops::{Add, Sub};
 
-use crate::{Curve, Digest, Pass, TERMS};
+use crate::{Digest, LatencyModel, Pass, TERMS};
 
 /// The tokens that an answer is expected to have, unless its limit is lower.
 pub const USUAL_ANSWER: usize = 256;
@@ -122,7 +122,7 @@ impl Sub for Work {
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Forecast {
     /// The target's costs, once a step has been timed.
-    pub curve: Option<Curve>,
+    pub curve: Option<LatencyModel>,
     /// For each of its terms, one over the variance of the logarithm. Sizes that have not run have little.
     pub trust: [f64; TERMS],
     /// How many times its predicted cost a step has to be allowed.
@@ -157,7 +157,7 @@ pub struct Pace {
 
 impl Forecast {
     /// With these costs, and with steps kept within any `gap`.
-    pub fn pace(&self, curve: &Curve, gap: Option<f64>) -> Pace {
+    pub fn pace(&self, curve: &LatencyModel, gap: Option<f64>) -> Pace {
         let (Work { answers, context, unplaced, rows, pairs, .. }, most) =
             (self.work, self.step_tokens.max(1));
         let decoding = |more: usize| {

@@ -103,7 +103,7 @@ impl fmt::Display for Role {
 pub enum ModelKind {
     /// The model whose tokens are served.
     Target,
-    /// The small model that guesses them.
+    /// The small model that drafts them.
     Draft,
 }
 

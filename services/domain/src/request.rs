@@ -184,7 +184,7 @@ pub struct Request {
     /// The prompt.
     pub prompt: Vec<TokenId>,
     /// The start of the answer, if another node has already given it.
-    pub said: Vec<TokenId>,
+    pub output_token_ids: Vec<TokenId>,
     /// The most tokens to generate. It can be zero if the prompt is scored.
     pub max_tokens: usize,
     /// No token that would end the answer is drawn before it has this many.
@@ -218,7 +218,7 @@ impl Request {
     pub fn new(prompt: Vec<TokenId>, max_tokens: usize) -> Self {
         Self {
             prompt,
-            said: Vec::new(),
+            output_token_ids: Vec::new(),
             max_tokens,
             min_tokens: 0,
             sampling: Sampling::GREEDY,
@@ -254,13 +254,14 @@ impl Request {
         limits.check_ids("logit_bias", self.logit_bias.keys().copied())?;
         limits.check_ids("stop_token_ids", self.stop_tokens.iter().copied())?;
         limits.check(&self.prompt, max_tokens)?;
-        limits.check_ids("said", self.said.iter().copied())?;
-        let said = self.said.len();
-        let can_go_on = said == 0 || (said < max_tokens && !self.scores_prompt);
+        limits.check_ids("said", self.output_token_ids.iter().copied())?;
+        let output_token_ids = self.output_token_ids.len();
+        let can_go_on =
+            output_token_ids == 0 || (output_token_ids < max_tokens && !self.scores_prompt);
         require(
             can_go_on,
             "said",
-            said,
+            output_token_ids,
             "fewer tokens than max_tokens, with nothing left to score",
         )?;
         require(min_tokens <= max_tokens, "min_tokens", min_tokens, "no more than max_tokens")

@@ -31,13 +31,13 @@ pub struct Chunk<'a> {
     pub blocks: &'a [BlockId],
 }
 
-/// One round of the draft model, for one sequence: read, then guess.
+/// One round of the draft model, for one sequence: read, then propose.
 #[derive(Clone, Copy, Debug)]
 pub struct DraftWork<'a> {
-    /// What the model reads, which may end in guesses.
+    /// What the model reads, which may end in draft tokens.
     pub chunk: Chunk<'a>,
-    /// All that has been guessed in this step so far.
-    pub guesses: &'a [TokenId],
+    /// All that has been drafted in this step so far.
+    pub draft_tokens: &'a [TokenId],
     /// How many tokens to propose after the chunk.
     pub propose: usize,
     /// How the target will sample.
@@ -47,14 +47,14 @@ pub struct DraftWork<'a> {
 }
 
 /// Where a draft that reads hidden states finds the one that comes before each token of a chunk.
-/// Such a chunk has either tokens of the sequence or one guess.
+/// Such a chunk has either tokens of the sequence or one draft token.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct States<'a> {
     /// For each token of the sequence, the target's block with that state, unless it never came.
     pub blocks: &'a [Option<BlockId>],
-    /// Numbers the place where the draft leaves its own state, which comes before a guess. It is
+    /// Numbers the place where the draft leaves its own state, which comes before a draft token. It is
     /// below the most rows of a step, and the same in all its rounds.
-    pub seat: usize,
+    pub state_slot: usize,
 }
 
 /// A drafted token.
@@ -145,7 +145,7 @@ impl Pass {
         (self.keys, self.pairs) = (self.keys + 1, self.pairs + position + 1);
     }
 
-    /// One pass to read and guess, and one more for each further guess.
+    /// One pass to read and propose, and one more for each further draft token.
     pub fn of_draft(work: &[DraftWork<'_>]) -> Vec<Self> {
         let mut passes =
             vec![Self::default(); work.iter().map(|work| work.propose).fold(1, usize::max)];

@@ -2,12 +2,12 @@
 //!
 //! Internal to Tandem. It keeps no tokens and makes no plans, and knows nothing of the network.
 
-mod engine;
-mod shaper;
-mod stack;
+mod device_arbiter;
+mod loaded_models;
+mod logits_processor;
+mod model_runner;
 mod states;
-mod turns;
 
-pub use engine::{Engine, LayerHook};
-pub use shaper::Shaper;
-pub use stack::{Draft, Stack};
+pub use loaded_models::{Draft, LoadedModels};
+pub use logits_processor::LogitsProcessor;
+pub use model_runner::{LayerHook, ModelRunner};

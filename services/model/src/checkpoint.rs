@@ -195,7 +195,7 @@ impl Checkpoint {
     /// What a backend has to get right to run this model in steps of up to `rows` rows.
     pub fn shapes(&self, rows: usize) -> Result<Shapes, ModelError> {
         let weights = self.groups().shapes(&self.tensors)?;
-        let Config { heads, embeddings, width: hidden_size, .. } = self.config;
+        let Config { heads, embeddings, hidden_size, .. } = self.config;
         let logits = self.logits.unwrap_or(embeddings);
         Ok(Shapes { weights, heads, hidden_size, logits, vocab: self.vocab.min(logits), rows })
     }

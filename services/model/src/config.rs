@@ -15,9 +15,9 @@ pub struct Config {
     /// Transformer layers.
     pub layers: usize,
     /// Values in the residual stream.
-    pub width: usize,
+    pub hidden_size: usize,
     /// Values inside the feed-forward network.
-    pub inner_width: usize,
+    pub intermediate_size: usize,
     /// Attention heads.
     pub heads: Heads,
     /// Rows of the embedding table, which may be padded past the tokenizer.
@@ -124,8 +124,9 @@ impl Config {
     /// Bytes for a block of tokens: its KV, and any states that it reads.
     pub fn block_bytes(&self, backend: &impl Backend) -> u64 {
         let kv = backend.page_bytes(self.heads) * self.layers;
-        let states =
-            |eagle: &Eagle| eagle.tap_count() * KvShape::state_page_bytes(eagle.target_width);
+        let states = |eagle: &Eagle| {
+            eagle.aux_layer_count() * KvShape::state_page_bytes(eagle.target_hidden_size)
+        };
         (kv + self.switches.eagle.as_ref().map_or(0, states)) as u64
     }
 
@@ -138,10 +139,12 @@ impl Config {
     pub(crate) fn read(json: &Value) -> Result<Self, Flaw> {
         let family = family(json)?;
         let size = |name, default| size(json, name, default);
-        let (width, query) = (size("hidden_size", None)?, size("num_attention_heads", None)?);
+        let (hidden_size, query) = (size("hidden_size", None)?, size("num_attention_heads", None)?);
         let kv = size("num_key_value_heads", Some(query))?;
-        let dim =
-            size("head_dim", Some(if family == Family::Qwen3 { 128 } else { width / query }))?;
+        let dim = size(
+            "head_dim",
+            Some(if family == Family::Qwen3 { 128 } else { hidden_size / query }),
+        )?;
         if query % kv != 0 {
             let what = format!("{query} attention heads cannot share {kv} key and value heads");
             return Err(Flaw::Inconsistent(what));
@@ -159,8 +162,8 @@ impl Config {
         let (rope, layers) = (Rope::read(json, context)?, size("num_hidden_layers", None)?);
         Ok(Self {
             layers,
-            width,
-            inner_width: size("intermediate_size", None)?,
+            hidden_size,
+            intermediate_size: size("intermediate_size", None)?,
             heads: Heads { query, kv, dim },
             embeddings: size("vocab_size", None)?,
             context: rope.stretched_context().unwrap_or(0).clamp(context, MAX_DIMENSION as usize),
@@ -183,9 +186,17 @@ impl Config {
 
     /// The fields as bytes, for the revision. The other switches show in the weights.
     pub(crate) fn identity(&self) -> Vec<u8> {
-        let Self { layers, width, inner_width, heads, embeddings, context, .. } = *self;
-        let sizes =
-            [layers, width, inner_width, heads.query, heads.kv, heads.dim, embeddings, context];
+        let Self { layers, hidden_size, intermediate_size, heads, embeddings, context, .. } = *self;
+        let sizes = [
+            layers,
+            hidden_size,
+            intermediate_size,
+            heads.query,
+            heads.kv,
+            heads.dim,
+            embeddings,
+            context,
+        ];
         let windows = (0..layers).map(|layer| self.window(layer).unwrap_or(0));
         let numbers = [f64::from(self.norm_eps)].into_iter().chain(self.rope.identity());
         let eagle = self.switches.eagle.iter().flat_map(Eagle::identity);

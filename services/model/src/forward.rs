@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use tandem_domain::{BlockId, Blocks, NoiseKey, Sampler, Sampling, TokenId};
-use tandem_kernels::{Backend, Batch, Cell, Cells, DeviceError, Feed, KvShape};
+use tandem_kernels::{Backend, Batch, DeviceError, Feed, KvShape, Slot, SlotList};
 
 use crate::eagle::Reader;
 use crate::weights::Layer;
@@ -13,14 +13,15 @@ use crate::{Config, Weights};
 pub enum Link<'a, B: Backend> {
     /// They do not.
     None,
-    /// This model keeps those of these [taps](crate::Eagle::taps), in a pool beside its KV.
+    /// This model keeps those of these [auxiliary layers](crate::Eagle::aux_hidden_layers), in a
+    /// pool beside its KV.
     Keeps(&'a [usize]),
     /// This model reads them from such a pool.
     Reads(Arc<B::Kv>),
 }
 
 /// A model with a KV pool and all the buffers of a step, allocated once.
-pub struct Runner<B: Backend> {
+pub struct Transformer<B: Backend> {
     weights: Arc<Weights<B>>,
     /// Ids from here on are never drawn.
     vocab: usize,
@@ -36,20 +37,22 @@ pub struct Runner<B: Backend> {
     inner: Inner<B>,
     drawn: B::Rows,
     logits: B::Rows,
-    taps: Option<Taps<B>>,
+    aux_hidden_layers: Option<AuxHiddenStates<B>>,
     reader: Option<Reader<B>>,
 }
 
 /// The states that a target keeps.
-struct Taps<B: Backend> {
+struct AuxHiddenStates<B: Backend> {
     layers: Vec<usize>,
     states: Arc<B::Kv>,
 }
 
-impl<B: Backend> Taps<B> {
-    fn keep(&self, backend: &B, (step, layer): (&B::Step, usize), residual: &B::Rows) {
-        for (index, _) in self.layers.iter().enumerate().filter(|(_, tap)| **tap == layer) {
-            backend.keep(residual, step, &self.states, index);
+impl<B: Backend> AuxHiddenStates<B> {
+    fn scatter_states(&self, backend: &B, (step, layer): (&B::Step, usize), residual: &B::Rows) {
+        for (index, _) in
+            self.layers.iter().enumerate().filter(|(_, aux_layer)| **aux_layer == layer)
+        {
+            backend.scatter_states(residual, step, &self.states, index);
         }
     }
 }
@@ -78,17 +81,17 @@ impl<B: Backend> Inner<B> {
     }
 }
 
-impl<B: Backend> Runner<B> {
+impl<B: Backend> Transformer<B> {
     /// Prepares for batches of up to `rows` rows over a pool of `blocks`, which draw among the ids
-    /// below `vocab` into `picks`.
+    /// below `vocab` into `sampled`.
     pub fn new(
         backend: &B,
         model: (Arc<Weights<B>>, usize),
         rows: usize,
         blocks: Blocks,
-        picks: &mut B::Picks,
+        sampled: &mut B::SampledTokens,
     ) -> Result<Self, DeviceError> {
-        Self::linked(backend, model, Link::None, rows, blocks, picks)
+        Self::linked(backend, model, Link::None, rows, blocks, sampled)
     }
 
     /// The same, with a `link`. An EAGLE-3 draft cannot do without.
@@ -98,58 +101,59 @@ impl<B: Backend> Runner<B> {
         link: Link<'_, B>,
         rows: usize,
         blocks: Blocks,
-        picks: &mut B::Picks,
+        sampled: &mut B::SampledTokens,
     ) -> Result<Self, DeviceError> {
         let config = &weights.config;
-        let Config { layers, width, inner_width, heads, .. } = *config;
+        let Config { layers, hidden_size, intermediate_size, heads, .. } = *config;
         let (shape, context) =
             (KvShape { layers, heads, blocks }, config.context.min(blocks.tokens()));
         assert_eq!(weights.fusion.is_some(), matches!(link, Link::Reads(_)));
-        let (taps, reader) = match link {
+        let (aux_hidden_layers, reader) = match link {
             Link::None | Link::Keeps([]) => (None, None),
             Link::Keeps(layers) => {
-                let states = backend.states(KvShape::of_states(layers.len(), width, blocks))?;
-                (Some(Taps { layers: layers.into(), states: Arc::new(states) }), None)
+                let states =
+                    backend.states(KvShape::of_states(layers.len(), hidden_size, blocks))?;
+                (Some(AuxHiddenStates { layers: layers.into(), states: Arc::new(states) }), None)
             }
             Link::Reads(states) => (None, Some(Reader::new(backend, &weights, states, rows)?)),
         };
         let mut runner = Self {
-            taps,
+            aux_hidden_layers,
             reader,
             kv: Arc::new(backend.kv(shape)?),
             step: backend.step(rows, context, shape)?,
             angles: backend.upload(&config.rope.angles(heads.dim, context), heads.dim)?,
-            residual: backend.rows(rows, width)?,
-            normed: backend.operands(rows, width, weights.operands)?,
+            residual: backend.rows(rows, hidden_size)?,
+            normed: backend.operands(rows, hidden_size, weights.operands)?,
             qkv: backend.rows(rows, heads.qkv_width())?,
             attended: backend.operands(rows, heads.query * heads.dim, weights.operands)?,
             inner: Inner {
                 ungated: config
                     .switches
                     .mlp_bias
-                    .then(|| backend.rows(rows, 2 * inner_width))
+                    .then(|| backend.rows(rows, 2 * intermediate_size))
                     .transpose()?,
-                activated: backend.operands(rows, inner_width, weights.operands)?,
+                activated: backend.operands(rows, intermediate_size, weights.operands)?,
             },
-            drawn: backend.rows(rows, width)?,
+            drawn: backend.rows(rows, hidden_size)?,
             logits: backend.rows(rows, weights.logits())?,
             vocab: vocab.min(weights.logits()),
             rows,
             weights,
         };
-        runner.rehearse(backend, picks)?;
+        runner.build_graph(backend, sampled)?;
         Ok(runner)
     }
 
     /// Bytes that a runner takes at most, apart from its pool.
     pub fn bytes(backend: &B, config: &Config, rows: usize) -> u64 {
-        let Config { width, inner_width, heads, embeddings, context, .. } = *config;
-        let inner = inner_width * if config.switches.mlp_bias { 3 } else { 1 };
-        let row = 3 * width + heads.qkv_width() + heads.query * heads.dim + inner + embeddings;
+        let Config { hidden_size, intermediate_size, heads, embeddings, context, .. } = *config;
+        let inner = intermediate_size * if config.switches.mlp_bias { 3 } else { 1 };
+        let row =
+            3 * hidden_size + heads.qkv_width() + heads.query * heads.dim + inner + embeddings;
         let eagle = config.switches.eagle.as_ref();
         let row = row + eagle.map_or(0, |eagle| Reader::<B>::row_values(config, eagle));
-        let padded =
-            backend.replayed_rows().iter().find(|padded| **padded >= rows).unwrap_or(&rows);
+        let padded = backend.graph_rows().iter().find(|padded| **padded >= rows).unwrap_or(&rows);
         (row * padded * size_of::<f32>()) as u64
             + backend.step_bytes(rows, context, heads, embeddings)
     }
@@ -164,10 +168,10 @@ impl<B: Backend> Runner<B> {
         &self.kv
     }
 
-    /// The pool of the states that it keeps, with a layer for each tap. Each pass writes to the
-    /// batch's [kept](Cells::Kept) cells.
+    /// The pool of the states that it keeps, with a layer for each auxiliary layer. Each pass writes to the
+    /// batch's [kept](SlotList::Kept) slots.
     pub fn states(&self) -> Option<&Arc<B::Kv>> {
-        self.taps.as_ref().map(|taps| &taps.states)
+        self.aux_hidden_layers.as_ref().map(|aux_hidden_layers| &aux_hidden_layers.states)
     }
 
     /// Those of the latest pass that drew, a row for each draw.
@@ -184,13 +188,13 @@ impl<B: Backend> Runner<B> {
         &mut self,
         backend: &B,
         batch: &Batch,
-        picks: &mut B::Picks,
+        sampled: &mut B::SampledTokens,
         mut stored: impl FnMut(usize),
     ) -> Result<usize, DeviceError> {
-        let draws = !batch.draws().is_empty();
-        let is_whole = draws && backend.replayed_rows().last() >= Some(&batch.feeds().len());
+        let draws = !batch.sample_requests().is_empty();
+        let is_whole = draws && backend.graph_rows().last() >= Some(&batch.feeds().len());
         let mut reported = 0;
-        self.layers(backend, batch, picks, |layer| {
+        self.layers(backend, batch, sampled, |layer| {
             if !is_whole {
                 backend.wait(B::LEAD)?;
                 (reported..(layer + 1).saturating_sub(B::LEAD)).for_each(&mut stored);
@@ -200,16 +204,20 @@ impl<B: Backend> Runner<B> {
         })?;
         backend.submit();
         if draws {
-            self.draw(backend, picks);
+            self.draw(backend, sampled);
             backend.submit();
         }
         Ok(reported)
     }
 
     /// Has whole passes of every size made ready for replay.
-    pub fn rehearse(&mut self, backend: &B, picks: &mut B::Picks) -> Result<(), DeviceError> {
-        for replayed in backend.replayed_rows() {
-            self.rehearse_pass(backend, self.rows.min(*replayed), picks)?;
+    pub fn build_graph(
+        &mut self,
+        backend: &B,
+        sampled: &mut B::SampledTokens,
+    ) -> Result<(), DeviceError> {
+        for replayed in backend.graph_rows() {
+            self.build_pass_graphs(backend, self.rows.min(*replayed), sampled)?;
             if *replayed >= self.rows {
                 break;
             }
@@ -217,27 +225,27 @@ impl<B: Backend> Runner<B> {
         backend.wait(0)
     }
 
-    fn rehearse_pass(
+    fn build_pass_graphs(
         &mut self,
         backend: &B,
         rows: usize,
-        picks: &mut B::Picks,
+        sampled: &mut B::SampledTokens,
     ) -> Result<(), DeviceError> {
         let sampler = Sampler { sampling: Sampling::GREEDY, key: NoiseKey(0), top_logprobs: 0 };
         let mut batch = Batch::default();
         for slot in 0..rows {
             batch.push(0, [Feed::Token(TokenId(0))], &[BlockId(0)]);
-            batch.draw(sampler, slot..slot + 1);
+            batch.sample(sampler, slot..slot + 1);
         }
         if self.reader.is_some() {
-            self.layers(backend, &batch, picks, |_| Ok(()))?;
-            backend.rehearse()?;
-            batch.add_cells(Cells::Target, [Some(Cell::nth(0))]);
+            self.layers(backend, &batch, sampled, |_| Ok(()))?;
+            backend.build_graph()?;
+            batch.add_slots(SlotList::Target, [Some(Slot::nth(0))]);
         }
-        self.layers(backend, &batch, picks, |_| Ok(()))?;
-        backend.rehearse()?;
-        self.draw(backend, picks);
-        backend.rehearse()
+        self.layers(backend, &batch, sampled, |_| Ok(()))?;
+        backend.build_graph()?;
+        self.draw(backend, sampled);
+        backend.build_graph()
     }
 
     /// `storing` is called with each layer as soon as the write of its KV is queued.
@@ -245,18 +253,20 @@ impl<B: Backend> Runner<B> {
         &mut self,
         backend: &B,
         batch: &Batch,
-        picks: &B::Picks,
+        sampled: &B::SampledTokens,
         mut storing: impl FnMut(usize) -> Result<(), DeviceError>,
     ) -> Result<(), DeviceError> {
-        let runs_whole = self.taps_output();
+        let runs_whole = self.keeps_output();
         let Self { weights, kv, step, angles, residual, normed, qkv, attended, inner, .. } = self;
         let Config { norm_eps: eps, heads, .. } = weights.config;
         backend.stage(batch, step);
-        backend.embed(&weights.embedding, step, picks, residual);
+        backend.embed(&weights.embedding, step, sampled, residual);
         for (index, layer) in weights.layers.iter().enumerate() {
-            self.taps.iter().for_each(|taps| taps.keep(backend, (step, index), residual));
+            self.aux_hidden_layers.iter().for_each(|aux_hidden_layers| {
+                aux_hidden_layers.scatter_states(backend, (step, index), residual)
+            });
             if let (Some(reader), 0) = (&mut self.reader, index) {
-                let reads_target = batch.cells(Cells::Target).iter().any(Option::is_some);
+                let reads_target = batch.state_slots(SlotList::Target).iter().any(Option::is_some);
                 reader.begin(backend, step, reads_target, residual);
                 layer.qkv.set(backend, &reader.input, qkv);
             } else {
@@ -269,7 +279,7 @@ impl<B: Backend> Runner<B> {
             backend.rope_and_store(qkv, angles, step, kv, index);
             storing(index)?;
             let is_cut = index + 1 == weights.layers.len() && !runs_whole;
-            if is_cut && batch.draws().is_empty() {
+            if is_cut && batch.sample_requests().is_empty() {
                 break;
             }
             backend.attend(qkv, step, kv, index, weights.config.window(index), attended);
@@ -279,18 +289,22 @@ impl<B: Backend> Runner<B> {
             }
         }
         let output = weights.layers.len();
-        self.taps.iter().for_each(|taps| taps.keep(backend, (step, output), residual));
+        self.aux_hidden_layers.iter().for_each(|aux_hidden_layers| {
+            aux_hidden_layers.scatter_states(backend, (step, output), residual)
+        });
         Ok(())
     }
 
     /// Whether the last layer's output is kept, and so needed for every row.
-    fn taps_output(&self) -> bool {
-        self.taps.as_ref().is_some_and(|taps| taps.layers.contains(&self.weights.layers.len()))
+    fn keeps_output(&self) -> bool {
+        self.aux_hidden_layers.as_ref().is_some_and(|aux_hidden_layers| {
+            aux_hidden_layers.layers.contains(&self.weights.layers.len())
+        })
     }
 
     /// Usually only rows that draw need the last layer's feed-forward network, so it runs here.
-    fn draw(&mut self, backend: &B, picks: &mut B::Picks) {
-        let is_finished = self.taps_output();
+    fn draw(&mut self, backend: &B, sampled: &mut B::SampledTokens) {
+        let is_finished = self.keeps_output();
         let Self { weights, vocab, step, residual, normed, inner, drawn, logits, .. } = self;
         let (last, eps) = (&weights.layers[weights.layers.len() - 1], weights.config.norm_eps);
         backend.gather(residual, step, drawn);
@@ -301,8 +315,8 @@ impl<B: Backend> Runner<B> {
             reader.end(backend, step, drawn, logits);
         } else {
             backend.rms_norm(drawn, &weights.final_norm, eps, normed);
-            backend.product(normed, weights.output(), logits);
+            backend.gemm(normed, weights.output(), logits);
         }
-        backend.sample(logits, *vocab, step, picks);
+        backend.sample(logits, *vocab, step, sampled);
     }
 }

@@ -34,14 +34,16 @@ pub struct FusionGroups {
 }
 
 impl FusionGroups {
-    fn new(width: usize, eagle: &Eagle) -> Self {
-        let (taps, joined) = (eagle.tap_count(), eagle.tap_count() * eagle.target_width);
-        let tap_norm = |tap| vec![tensor(&format!("fc_norm.{tap}"), &[eagle.target_width])];
+    fn new(hidden_size: usize, eagle: &Eagle) -> Self {
+        let (aux_hidden_layers, joined) =
+            (eagle.aux_layer_count(), eagle.aux_layer_count() * eagle.target_hidden_size);
+        let tap_norm =
+            |aux_layer| vec![tensor(&format!("fc_norm.{aux_layer}"), &[eagle.target_hidden_size])];
         Self {
             joint_norm: eagle.norms_together.then(|| vec![tensor("input_norm", &[joined])]),
-            tap_norms: (0..taps).filter(|_| eagle.norms_apart).map(tap_norm).collect(),
-            matrix: vec![tensor("fc", &[width, joined])],
-            state_norm: vec![tensor("model.layers.0.hidden_norm", &[width])],
+            tap_norms: (0..aux_hidden_layers).filter(|_| eagle.norms_apart).map(tap_norm).collect(),
+            matrix: vec![tensor("fc", &[hidden_size, joined])],
+            state_norm: vec![tensor("model.layers.0.hidden_norm", &[hidden_size])],
         }
     }
 
@@ -52,16 +54,17 @@ impl FusionGroups {
 
 impl<'a> Groups<'a> {
     pub fn new(config: &'a Config, has_own_output: bool) -> Self {
-        let (table, eagle) = ([config.embeddings, config.width], config.switches.eagle.as_ref());
-        let output = [eagle.map_or(config.embeddings, |eagle| eagle.logits), config.width];
+        let (table, eagle) =
+            ([config.embeddings, config.hidden_size], config.switches.eagle.as_ref());
+        let output = [eagle.map_or(config.embeddings, |eagle| eagle.logits), config.hidden_size];
         Self {
             config,
             embedding: Some(vec![Wanted {
                 gives_logits: config.is_tied,
                 ..tensor("model.embed_tokens", &table)
             }]),
-            fusion: eagle.map(|eagle| FusionGroups::new(config.width, eagle)),
-            norm: vec![tensor("model.norm", &[config.width])],
+            fusion: eagle.map(|eagle| FusionGroups::new(config.hidden_size, eagle)),
+            norm: vec![tensor("model.norm", &[config.hidden_size])],
             output: has_own_output
                 .then(|| vec![Wanted { gives_logits: true, ..tensor("lm_head", &output) }]),
         }
@@ -72,7 +75,8 @@ impl<'a> Groups<'a> {
         let mut groups = Self::new(config, !config.is_tied || tensors.has("lm_head"));
         groups.embedding.take_if(|_| groups.fusion.is_some() && !tensors.has("model.embed_tokens"));
         if logits.is_some() {
-            let table = || vec![tensor("model.embed_tokens", &[config.embeddings, config.width])];
+            let table =
+                || vec![tensor("model.embed_tokens", &[config.embeddings, config.hidden_size])];
             let output = &mut groups.output.get_or_insert_with(table)[0];
             (output.gives_logits, output.kept) = (true, logits);
         }
@@ -156,10 +160,10 @@ impl LayerGroups {
 }
 
 fn layer_groups(config: &Config, layer: usize) -> LayerGroups {
-    let Config { width, inner_width, heads, ref switches, .. } = *config;
+    let Config { hidden_size, intermediate_size, heads, ref switches, .. } = *config;
     let (queries, keys) = (heads.query * heads.dim, heads.kv * heads.dim);
     let path = |name: &str| format!("model.layers.{layer}.{name}");
-    let norm = |name: &str, width: usize| tensor(&path(name), &[width]);
+    let norm = |name: &str, size: usize| tensor(&path(name), &[size]);
     let linear = |parts: &[(&str, usize)], inputs: usize, has_bias: bool| {
         let weight = |&(name, outputs)| tensor(&path(name), &[outputs, inputs]);
         let bias = |&(name, outputs)| Wanted {
@@ -173,22 +177,26 @@ fn layer_groups(config: &Config, layer: usize) -> LayerGroups {
     };
     let qkv =
         [("self_attn.q_proj", queries), ("self_attn.k_proj", keys), ("self_attn.v_proj", keys)];
-    let gate_up = [("mlp.gate_proj", inner_width), ("mlp.up_proj", inner_width)];
+    let gate_up = [("mlp.gate_proj", intermediate_size), ("mlp.up_proj", intermediate_size)];
     let head_norms = ["self_attn.q_norm", "self_attn.k_norm"];
     LayerGroups {
-        attention_norm: vec![norm("input_layernorm", width)],
+        attention_norm: vec![norm("input_layernorm", hidden_size)],
         qkv: linear(
             &qkv,
-            width << u8::from(layer == 0 && switches.eagle.is_some()),
+            hidden_size << u8::from(layer == 0 && switches.eagle.is_some()),
             switches.qkv_bias,
         ),
         head_norms: switches
             .head_norms
             .then(|| head_norms.map(|name| norm(name, heads.dim)).into()),
-        attention_out: linear(&[("self_attn.o_proj", width)], queries, switches.attention_out_bias),
-        mlp_norm: vec![norm("post_attention_layernorm", width)],
-        gate_up: linear(&gate_up, width, switches.mlp_bias),
-        down: linear(&[("mlp.down_proj", width)], inner_width, switches.mlp_bias),
+        attention_out: linear(
+            &[("self_attn.o_proj", hidden_size)],
+            queries,
+            switches.attention_out_bias,
+        ),
+        mlp_norm: vec![norm("post_attention_layernorm", hidden_size)],
+        gate_up: linear(&gate_up, hidden_size, switches.mlp_bias),
+        down: linear(&[("mlp.down_proj", hidden_size)], intermediate_size, switches.mlp_bias),
     }
 }
 

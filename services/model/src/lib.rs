@@ -26,7 +26,7 @@ pub use checkpoint::{Checkpoint, Overrides};
 pub use config::{Config, Sliding, Switches};
 pub use eagle::Eagle;
 pub use error::ModelError;
-pub use forward::{Link, Runner};
+pub use forward::{Link, Transformer};
 pub use hub::WEIGHTS;
 pub use model::Model;
 pub use pairing::{COPIES_EMBEDDINGS, ORIGIN_KEY, Origin};

@@ -63,8 +63,8 @@ impl Checkpoint {
         let (draft, name) = (self.name.clone(), target.name.clone());
         let mut mismatch = None;
         if let Some(eagle) = &mut self.config.switches.eagle {
-            if eagle.taps.is_empty() {
-                eagle.taps = Eagle::usual_taps(target.config.layers);
+            if eagle.aux_hidden_layers.is_empty() {
+                eagle.aux_hidden_layers = Eagle::default_aux_hidden_layers(target.config.layers);
             }
             mismatch = self.misfit(target);
             // Published ones state the length that they were trained on, and work beyond it.
@@ -90,7 +90,7 @@ impl Checkpoint {
             && leaf(&named).is_some_and(|leaf| !name.to_lowercase().contains(&leaf))
         {
             tracing::warn!(
-                "{draft} was made for {named:?}, and will guess badly unless {name} is that"
+                "{draft} was made for {named:?}, and will draft badly unless {name} is that"
             );
         }
         Ok(self)
@@ -99,18 +99,27 @@ impl Checkpoint {
     /// Why an EAGLE-3 draft cannot read the states of `target`.
     fn misfit(&self, target: &Self) -> Option<String> {
         let (ours, theirs) = (&self.config, &target.config);
-        let Eagle { taps, target_width, .. } = ours.switches.eagle.as_ref()?;
-        if *target_width != theirs.width {
-            Some(format!("it reads states of size {target_width}, not {}", theirs.width))
+        let Eagle { aux_hidden_layers, target_hidden_size, .. } = ours.switches.eagle.as_ref()?;
+        if *target_hidden_size != theirs.hidden_size {
+            Some(format!(
+                "it reads states of size {target_hidden_size}, not {}",
+                theirs.hidden_size
+            ))
         } else if !(target.vocab..=theirs.embeddings).contains(&ours.embeddings) {
             Some(format!(
                 "its vocabulary has {} tokens, not {}",
                 ours.embeddings, theirs.embeddings
             ))
-        } else if taps.iter().any(|tap| *tap > theirs.layers) {
-            Some(format!("it reads the layers {taps:?}, and the target has {}", theirs.layers))
-        } else if ours.width != theirs.width && self.groups().embedding.is_none() {
-            Some(format!("it needs embeddings of size {}, not {}", ours.width, theirs.width))
+        } else if aux_hidden_layers.iter().any(|aux_layer| *aux_layer > theirs.layers) {
+            Some(format!(
+                "it reads the layers {aux_hidden_layers:?}, and the target has {}",
+                theirs.layers
+            ))
+        } else if ours.hidden_size != theirs.hidden_size && self.groups().embedding.is_none() {
+            Some(format!(
+                "it needs embeddings of size {}, not {}",
+                ours.hidden_size, theirs.hidden_size
+            ))
         } else {
             None
         }

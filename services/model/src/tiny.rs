@@ -19,8 +19,8 @@ pub const VOCAB: usize = 100;
 pub struct Tiny {
     pub seed: u64,
     pub layers: usize,
-    pub width: usize,
-    pub inner_width: usize,
+    pub hidden_size: usize,
+    pub intermediate_size: usize,
     pub heads: usize,
     pub kv_heads: usize,
     pub head_dim: usize,
@@ -38,8 +38,8 @@ impl Default for Tiny {
         Self {
             seed: 1,
             layers: 3,
-            width: 48,
-            inner_width: 100,
+            hidden_size: 48,
+            intermediate_size: 100,
             heads: 4,
             kv_heads: 2,
             head_dim: 16,
@@ -61,25 +61,27 @@ impl Tiny {
 
     /// All tensors by name.
     pub fn tensors(&self) -> BTreeMap<String, Tensor> {
-        let Self { width, inner_width, embeddings, .. } = *self;
+        let Self { hidden_size, intermediate_size, embeddings, .. } = *self;
         let (queries, keys) = (self.heads * self.head_dim, self.kv_heads * self.head_dim);
         // Each tensor's shape, and how much it scales a vector by.
         let mut specs = vec![
-            ("model.embed_tokens".to_owned(), vec![embeddings, width], 3.0),
-            ("model.norm".to_owned(), vec![width], 1.0),
+            ("model.embed_tokens".to_owned(), vec![embeddings, hidden_size], 3.0),
+            ("model.norm".to_owned(), vec![hidden_size], 1.0),
         ];
-        specs.extend((!self.is_tied).then(|| ("lm_head".to_owned(), vec![embeddings, width], 3.0)));
+        specs.extend(
+            (!self.is_tied).then(|| ("lm_head".to_owned(), vec![embeddings, hidden_size], 3.0)),
+        );
         for layer in 0..self.layers {
             let parts = [
-                ("input_layernorm", vec![width], 1.0),
-                ("self_attn.q_proj", vec![queries, width], 1.5),
-                ("self_attn.k_proj", vec![keys, width], 1.5),
-                ("self_attn.v_proj", vec![keys, width], 1.0),
-                ("self_attn.o_proj", vec![width, queries], 0.4),
-                ("post_attention_layernorm", vec![width], 1.0),
-                ("mlp.gate_proj", vec![inner_width, width], 1.0),
-                ("mlp.up_proj", vec![inner_width, width], 1.0),
-                ("mlp.down_proj", vec![width, inner_width], 0.3),
+                ("input_layernorm", vec![hidden_size], 1.0),
+                ("self_attn.q_proj", vec![queries, hidden_size], 1.5),
+                ("self_attn.k_proj", vec![keys, hidden_size], 1.5),
+                ("self_attn.v_proj", vec![keys, hidden_size], 1.0),
+                ("self_attn.o_proj", vec![hidden_size, queries], 0.4),
+                ("post_attention_layernorm", vec![hidden_size], 1.0),
+                ("mlp.gate_proj", vec![intermediate_size, hidden_size], 1.0),
+                ("mlp.up_proj", vec![intermediate_size, hidden_size], 1.0),
+                ("mlp.down_proj", vec![hidden_size, intermediate_size], 0.3),
             ];
             specs.extend(
                 parts.map(|(name, shape, gain)| {
@@ -159,8 +161,8 @@ impl Tiny {
             "architectures": ["LlamaForCausalLM"],
             "model_type": "llama",
             "num_hidden_layers": self.layers,
-            "hidden_size": self.width,
-            "intermediate_size": self.inner_width,
+            "hidden_size": self.hidden_size,
+            "intermediate_size": self.intermediate_size,
             "num_attention_heads": self.heads,
             "num_key_value_heads": self.kv_heads,
             "head_dim": self.head_dim,

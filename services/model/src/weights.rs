@@ -17,12 +17,12 @@ pub(crate) struct Linear<B: Backend> {
 
 impl<B: Backend> Linear<B> {
     pub fn set(&self, backend: &B, x: &B::Rows, out: &mut B::Rows) {
-        backend.product(x, &self.matrix, out);
+        backend.gemm(x, &self.matrix, out);
         self.bias.iter().for_each(|bias| backend.add_bias(bias, out));
     }
 
     pub fn add(&self, backend: &B, x: &B::Rows, out: &mut B::Rows) {
-        backend.add_product(x, &self.matrix, out);
+        backend.add_gemm(x, &self.matrix, out);
         self.bias.iter().for_each(|bias| backend.add_bias(bias, out));
     }
 }
@@ -41,7 +41,7 @@ pub(crate) struct Layer<B: Backend> {
 /// All that a forward pass reads.
 pub struct Weights<B: Backend> {
     pub(crate) config: Config,
-    /// What the inputs of products are kept in: the precision that all matrices take them in, or else fp32.
+    /// What the inputs of GEMMs are kept in: the precision that all matrices take them in, or else fp32.
     pub(crate) operands: Dtype,
     pub(crate) embedding: Arc<B::Matrix>,
     pub(crate) layers: Vec<Layer<B>>,

@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 
 use tandem_domain::{ModelKind, PerModel, TokenId, Work};
 use tandem_proto::internal::{self, Ticket};
-use tandem_scheduler::{Busy, Handoff, Ledger, Output};
+use tandem_scheduler::{Busy, Handoff, Output, TransferProgress};
 use tandem_telemetry::{Kind, Span};
 use tandem_transfer::{Outbound, TransferError};
 
@@ -56,7 +56,8 @@ pub async fn export(
     let Some(Event::Output(Output::Ask)) = lease.events.recv().await else {
         return Err(ExportError::Stopped);
     };
-    let mut outbound = Outbound::open(&shared.station, &address, ticket, prompt_tokens).await?;
+    let mut outbound =
+        Outbound::open(&shared.transfer_engine, &address, ticket, prompt_tokens).await?;
     let (held, with_draft) = outbound.held();
     let span = parent.child("transfer", Kind::Server);
     span.text("tandem.node", &shared.id.0)
@@ -75,7 +76,7 @@ pub async fn export(
         }
         let seconds =
             sent.inspect_err(|error| span.fail("transfer", error.to_string()))?.as_secs_f64();
-        shared.reception.lock().note_transfer(prompt_tokens - 1 - held.target, seconds);
+        shared.publisher.lock().note_transfer(prompt_tokens - 1 - held.target, seconds);
     }
     drop(lease);
     Ok(outbound.finish().await?)
@@ -97,8 +98,8 @@ async fn stream(
     handoff: &Handoff,
     held: PerModel<usize>,
 ) -> Result<Duration, ExportError> {
-    let (layers, mut sending) = (shared.station.layers(), Duration::ZERO);
-    let mut ledger = Ledger::new(layers, held, handoff.goal);
+    let (layers, mut sending) = (shared.transfer_engine.layers(), Duration::ZERO);
+    let mut progress = TransferProgress::new(layers, held, handoff.goal);
     let mut cached = ModelKind::ALL.into_iter().flat_map(|model| {
         (0..layers[model]).map(move |layer| Event::Stored {
             model,
@@ -106,14 +107,14 @@ async fn stream(
             tokens: handoff.computed[model],
         })
     });
-    while !ModelKind::ALL.into_iter().all(|model| ledger.is_complete(model)) {
+    while !ModelKind::ALL.into_iter().all(|model| progress.is_complete(model)) {
         let event = match cached.next() {
             Some(event) => event,
             None => next(lease, outbound).await?,
         };
         match event {
             Event::Stored { model, layer, tokens } => {
-                let (places, start) = (ledger.take_ready(model, layer, tokens), Instant::now());
+                let (places, start) = (progress.take_ready(model, layer, tokens), Instant::now());
                 outbound.send((model, layer), &handoff.blocks[model], places).await?;
                 sending += start.elapsed();
             }

@@ -59,12 +59,12 @@ pub async fn first(
 
 /// The worker's signs of life.
 #[derive(Default)]
-pub struct Pulse {
+pub struct Heartbeat {
     beats: AtomicU64,
     is_resting: AtomicBool,
 }
 
-impl Pulse {
+impl Heartbeat {
     pub fn beat(&self) {
         self.beats.fetch_add(1, Relaxed);
     }
@@ -114,11 +114,11 @@ mod tests {
 
     #[tokio::test]
     async fn a_step_of_any_length_is_no_stall_while_the_device_works() {
-        let (pulse, looks, health) =
-            (Pulse::default(), AtomicU64::new(0), watch::Sender::default());
+        let (heartbeat, looks, health) =
+            (Heartbeat::default(), AtomicU64::new(0), watch::Sender::default());
         let progress = || (looks.fetch_add(1, Relaxed) + 1).min(100);
         tokio::select! {
-            () = pulse.monitor(progress, Duration::from_millis(16), &health) => unreachable!(),
+            () = heartbeat.monitor(progress, Duration::from_millis(16), &health) => unreachable!(),
             _ = first(health.subscribe(), Health::interruption) => {}
         }
         assert_eq!(looks.into_inner(), 100 + u64::from(LOOKS));

@@ -3,15 +3,15 @@
 use std::sync::Arc;
 
 use tandem_domain::SeqId;
+use tandem_security::Stream;
 use tandem_transfer::{Inbound, TransferError};
-use tandem_trust::Stream;
 use tokio::sync::oneshot;
 
 use crate::shared::{Command, Shared};
 
 /// Serves one connection from a prefill node. However it ends, the request goes on.
 pub async fn serve(shared: Arc<Shared>, stream: Stream) {
-    let mut inbound = match Inbound::accept(&shared.station, stream).await {
+    let mut inbound = match Inbound::accept(&shared.transfer_engine, stream).await {
         Ok(Some(inbound)) => inbound,
         Ok(None) => return,
         Err(error) => return tracing::warn!("turned a KV transfer away: {error}"),
@@ -31,9 +31,9 @@ pub async fn serve(shared: Arc<Shared>, stream: Stream) {
 async fn receive(shared: &Shared, seq: SeqId, inbound: &mut Inbound) -> Result<(), TransferError> {
     let (answer, reservation) = oneshot::channel();
     shared.send(seq, Command::Reserve(answer));
-    let landing = tokio::select! {
-        landing = reservation => landing.map_err(|_| TransferError::Revoked)?,
+    let recv_lease = tokio::select! {
+        recv_lease = reservation => recv_lease.map_err(|_| TransferError::Revoked)?,
         error = inbound.interrupted() => return Err(error),
     };
-    inbound.receive(&landing).await
+    inbound.receive(&recv_lease).await
 }

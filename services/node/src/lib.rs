@@ -3,26 +3,26 @@
 //!
 //! Internal to Tandem. It knows tokens, and text only through grammars. It knows of other nodes only what a router tells it.
 
+mod engine_core;
 mod export;
-mod guides;
+mod grammar_compiler;
 mod health;
 mod import;
+pub mod invariance_check;
+mod kv_events;
 mod listen;
 mod memory;
 mod metrics;
 mod node;
-pub mod promise;
-mod reception;
 mod service;
 mod shared;
-mod stepper;
 mod timelines;
 mod wire;
 mod worker;
 
-pub use guides::Guides;
+pub use engine_core::{EngineCore, Settings};
+pub use grammar_compiler::GrammarCompiler;
 pub use health::Health;
 pub use memory::{Available, MemoryError, MemoryNeeds};
 pub use node::{Node, NodeError};
-pub use stepper::{Settings, Stepper};
 pub use tandem_scheduler::{DraftLength, Output};

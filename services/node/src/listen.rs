@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use tandem_proto::internal::MAX_MESSAGE_BYTES;
 use tandem_proto::internal::node_server::NodeServer;
-use tandem_trust::{Door, Stream};
+use tandem_security::{Stream, TlsListener};
 use tokio::sync::mpsc;
 use tokio_stream::wrappers::ReceiverStream;
 use tokio_util::sync::CancellationToken;
@@ -25,7 +25,7 @@ const PREFACE_BYTES: usize = 24;
 const ROUTER_SILENCE: Duration = Duration::from_secs(10);
 
 /// Serves until `stop` is cancelled.
-pub async fn serve(mut door: Door, service: Service, stop: CancellationToken) {
+pub async fn serve(mut listener: TlsListener, service: Service, stop: CancellationToken) {
     let (grpc, connections) = mpsc::channel(16);
     let shared = Arc::clone(&service.shared);
     let server = tonic::transport::Server::builder()
@@ -36,11 +36,11 @@ pub async fn serve(mut door: Door, service: Service, stop: CancellationToken) {
         .add_service(NodeServer::new(service).max_decoding_message_size(MAX_MESSAGE_BYTES))
         .serve_with_incoming_shutdown(ReceiverStream::new(connections), stop.cancelled());
     let accept = async {
-        while let Some(stream) = stop.run_until_cancelled(door.next()).await {
+        while let Some(stream) = stop.run_until_cancelled(listener.next()).await {
             let sorted = sort(stream, Arc::clone(&shared), grpc.clone());
             tokio::spawn(stop.clone().run_until_cancelled_owned(sorted));
         }
-        drop(door);
+        drop(listener);
     };
     if let (Err(error), ()) = tokio::join!(server, accept) {
         tracing::error!("the gRPC server failed: {error}");

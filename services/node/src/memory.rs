@@ -3,7 +3,7 @@
 use bytesize::ByteSize;
 use tandem_domain::{BLOCK_TOKENS, Blocks, PerModel};
 use tandem_kernels::Backend;
-use tandem_model::{Checkpoint, Config, Runner};
+use tandem_model::{Checkpoint, Config, Transformer};
 use tandem_placement::Memory;
 
 /// Unless told otherwise, the pools take this part of what the weights leave of the host's memory.
@@ -102,7 +102,7 @@ impl MemoryNeeds {
             device: backend.describe(),
             nodes: nodes as u64,
             weights: PerModel::default(),
-            buffers: each(&|config| Runner::bytes(backend, config, rows)),
+            buffers: each(&|config| Transformer::bytes(backend, config, rows)),
             block: each(&|config| config.block_bytes(backend)),
             context: target.context,
         }

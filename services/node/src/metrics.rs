@@ -10,8 +10,8 @@ use crate::shared::Shared;
 pub fn describe(shared: &Shared, (role, identity): (Role, &NodeStatus), sheet: &mut Sheet) {
     let ((load, totals), health) = (*shared.snapshots.borrow(), *shared.health.borrow());
     let (queued, (transfers, sending)) = {
-        let reception = shared.reception.lock();
-        (reception.desk.forecast().work.rows, reception.sent)
+        let publisher = shared.publisher.lock();
+        (publisher.admission.forecast().work.rows, publisher.sent)
     };
     let role = role.to_string();
     let own = [("model", &*identity.model), ("node_id", &identity.id), ("role", &role)];
@@ -79,7 +79,11 @@ pub fn describe(shared: &Shared, (role, identity): (Role, &NodeStatus), sheet: &
         ("tandem_generated_tokens_total", totals.generated_tokens, "Tokens generated."),
         ("tandem_answer_steps_total", totals.yields, "Times that a step gave an answer tokens."),
         ("tandem_drafted_tokens_total", totals.drafted_tokens, "Tokens drafted."),
-        ("tandem_accepted_tokens_total", totals.accepted_tokens, "Drafted tokens that stood."),
+        (
+            "tandem_accepted_tokens_total",
+            totals.accepted_tokens,
+            "Draft tokens that were accepted.",
+        ),
         (
             "tandem_preemptions_total",
             totals.preemptions,
@@ -88,7 +92,7 @@ pub fn describe(shared: &Shared, (role, identity): (Role, &NodeStatus), sheet: &
         ("tandem_kv_transfers_total", transfers, "Prompts whose KV was sent."),
         (
             "tandem_kv_moved_bytes_total",
-            shared.station.bytes(),
+            shared.transfer_engine.bytes(),
             "KV that a prefill node sent, or a decode node received.",
         ),
     ] {
@@ -112,7 +116,7 @@ pub fn describe(shared: &Shared, (role, identity): (Role, &NodeStatus), sheet: &
             );
         }
     }
-    for link in shared.station.links() {
+    for link in shared.transfer_engine.links() {
         let labels = [("peer", &*link.peer), ("transport", &link.transport)];
         add(
             "tandem_kv_sent_bytes_total",

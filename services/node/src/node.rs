@@ -5,26 +5,26 @@ use std::sync::{Arc, mpsc};
 use std::time::Duration;
 
 use tandem_domain::{Limits, PerModel, Role};
-use tandem_engine::{Draft, Stack};
+use tandem_engine::{Draft, LoadedModels};
 use tandem_kernels::{Backend, DeviceError};
 use tandem_model::Checkpoint;
 use tandem_placement::{Member, Oversubscribed, PlacementError, Standing, Tenancy, Terms};
 use tandem_proto::internal::Description;
 use tandem_proto::v1;
-use tandem_scheduler::Desk;
+use tandem_scheduler::AdmissionController;
+use tandem_security::{Membership, TlsListener};
 use tandem_telemetry::Vitals;
-use tandem_transfer::{Pool, Station, TransferError, Transports};
-use tandem_trust::{Door, Membership};
+use tandem_transfer::{Pool, TransferEngine, TransferError, Transports};
 use tokio::net::TcpListener;
 use tokio::sync::{oneshot, watch};
 use tokio::task::JoinHandle;
 use tokio_util::sync::CancellationToken;
 
-use crate::reception::Reception;
+use crate::kv_events::KvEventPublisher;
 use crate::service::Service;
 use crate::shared::{Mail, Shared};
 use crate::worker::Worker;
-use crate::{Guides, Health, Settings, Stepper, listen, metrics, wire};
+use crate::{EngineCore, GrammarCompiler, Health, Settings, listen, metrics, wire};
 
 /// How long a node that has drained waits for routers to read the ends of its answers.
 const LAST_WORDS: Duration = Duration::from_secs(5);
@@ -76,7 +76,7 @@ impl Drop for Stop {
 impl Node {
     /// Serves on `listener`, and joins the cluster as the node at `address`, on its tenancy's terms.
     pub async fn start<B: Backend>(
-        stack: &Arc<Stack<B>>,
+        loaded: &Arc<LoadedModels<B>>,
         settings: Settings,
         role: Role,
         (listener, address): (TcpListener, String),
@@ -85,31 +85,38 @@ impl Node {
         let (id, terms) = (tenancy.id().clone(), tenancy.terms());
         let member = Member { id: id.clone(), role, address };
         let draft_share = terms.borrow().claim.draft_time_share;
-        let stepper = Stepper::new(stack, Settings { draft_share, ..settings })?;
-        let checkpoint = &stack.target.checkpoint;
+        let engine_core = EngineCore::new(loaded, Settings { draft_share, ..settings })?;
+        let checkpoint = &loaded.target.checkpoint;
         let (vocab, context) = (checkpoint.vocab, checkpoint.config.context);
         let limits = Limits { vocab, context, pool_tokens: settings.blocks.tokens() };
         let pools = PerModel::from_fn(|model| {
-            let revision = stack.handed_revision(model)?.to_string();
-            Some(Pool { revision, store: stepper.engine.handed(model)? })
+            let revision = loaded.handed_revision(model)?.to_string();
+            Some(Pool { revision, store: engine_core.runner.handed(model)? })
         });
         let (mail, mailbox) = mpsc::channel();
-        let (station, next_seq) = (Station::new(id.clone(), pools, transports)?, AtomicU64::new(0));
-        let guides = Arc::new(Guides::new(checkpoint));
+        let (transfer_engine, next_seq) =
+            (TransferEngine::new(id.clone(), pools, transports)?, AtomicU64::new(0));
+        let grammar_compiler = Arc::new(GrammarCompiler::new(checkpoint));
         let shared = Arc::new(Shared {
             id,
             limits,
-            station,
+            transfer_engine,
             mail,
             next_seq,
             health: Default::default(),
-            pulse: Arc::clone(&guides.pulse),
-            reception: Reception::new(Desk::new(settings.max_queue, stepper.scheduler.census()))
-                .into(),
-            snapshots: watch::Sender::new((stepper.scheduler.load(), stepper.scheduler.totals())),
+            heartbeat: Arc::clone(&grammar_compiler.heartbeat),
+            publisher: KvEventPublisher::new(AdmissionController::new(
+                settings.max_queue,
+                engine_core.scheduler.stats(),
+            ))
+            .into(),
+            snapshots: watch::Sender::new((
+                engine_core.scheduler.load(),
+                engine_core.scheduler.totals(),
+            )),
         });
 
-        let worker = Worker::new(stepper, Arc::clone(&shared));
+        let worker = Worker::new(engine_core, Arc::clone(&shared));
         let (report, ended) = oneshot::channel();
         let thread = std::thread::Builder::new().name(format!("tandem-{role}"));
         let health = shared.health.clone();
@@ -121,12 +128,12 @@ impl Node {
         thread.spawn(work).map_err(NodeError::Thread)?;
 
         let stop = Stop { server: CancellationToken::new(), shared: Arc::clone(&shared) };
-        let (identity, description) = (identity(stack, &member), description(stack, limits));
+        let (identity, description) = (identity(loaded, &member), description(loaded, limits));
         tokio::spawn(keep_to(terms.clone(), Arc::clone(&shared)));
         if let Some(patience) = settings.stall_timeout {
-            let (shared, progress) = (Arc::clone(&shared), stack.backend.progress());
+            let (shared, progress) = (Arc::clone(&shared), loaded.backend.progress());
             tokio::spawn(stop.server.clone().run_until_cancelled_owned(async move {
-                shared.pulse.monitor(progress, patience, &shared.health).await;
+                shared.heartbeat.monitor(progress, patience, &shared.health).await;
             }));
         }
         let service = Service {
@@ -134,12 +141,14 @@ impl Node {
             role,
             identity: identity.clone(),
             description,
-            guides,
+            grammar_compiler,
             terms,
         };
-        let door =
-            Door::new(vec![listener], transports.membership.as_ref().map(Membership::acceptor));
-        let server = tokio::spawn(listen::serve(door, service, stop.server.clone()));
+        let listener = TlsListener::new(
+            vec![listener],
+            transports.membership.as_ref().map(Membership::acceptor),
+        );
+        let server = tokio::spawn(listen::serve(listener, service, stop.server.clone()));
         tenancy.announce(role, member.address.clone()).await?;
         Ok(Self { member, identity, tenancy, shared, ended, server, stop })
     }
@@ -150,8 +159,8 @@ impl Node {
     }
 
     /// Its end of all its transfers.
-    pub fn station(&self) -> &Arc<Station> {
-        &self.shared.station
+    pub fn transfer_engine(&self) -> &Arc<TransferEngine> {
+        &self.shared.transfer_engine
     }
 
     /// Adds its metrics and its signs of life, for as long as it lasts.
@@ -215,7 +224,7 @@ async fn keep_to(mut terms: watch::Receiver<Terms>, shared: Arc<Shared>) {
     }
 }
 
-fn identity<B: Backend>(stack: &Stack<B>, member: &Member) -> v1::NodeStatus {
+fn identity<B: Backend>(loaded: &LoadedModels<B>, member: &Member) -> v1::NodeStatus {
     let role = match member.role {
         Role::Prefill => v1::Role::Prefill,
         Role::Decode => v1::Role::Decode,
@@ -224,25 +233,25 @@ fn identity<B: Backend>(stack: &Stack<B>, member: &Member) -> v1::NodeStatus {
         id: member.id.0.clone(),
         role: role.into(),
         address: member.address.clone(),
-        model: stack.target.checkpoint.served_names[0].clone(),
-        system_fingerprint: stack.target.revision.to_string(),
-        draft: match &stack.draft {
+        model: loaded.target.checkpoint.served_names[0].clone(),
+        system_fingerprint: loaded.target.revision.to_string(),
+        draft: match &loaded.draft {
             Draft::None => "none".into(),
-            Draft::Lookup => "lookup".into(),
+            Draft::Ngram => "lookup".into(),
             Draft::Model(model) => model.checkpoint.name.clone(),
         },
-        draft_fingerprint: stack
+        draft_fingerprint: loaded
             .draft
             .model()
             .map(|it| it.revision.to_string())
             .unwrap_or_default(),
-        device: stack.backend.describe(),
+        device: loaded.backend.describe(),
         ..Default::default()
     }
 }
 
-fn description<B: Backend>(stack: &Stack<B>, limits: Limits) -> Description {
-    let Checkpoint { text, served_names, defaults, .. } = &stack.target.checkpoint;
+fn description<B: Backend>(loaded: &LoadedModels<B>, limits: Limits) -> Description {
+    let Checkpoint { text, served_names, defaults, .. } = &loaded.target.checkpoint;
     let text = text.clone();
     Description {
         vocab: limits.vocab as u64,

@@ -6,7 +6,7 @@ use std::task::{Context, Poll};
 use std::time::Duration;
 
 use tandem_domain::{RequestError, Role, SeqId, TokenId, Work};
-use tandem_engine::Shaper;
+use tandem_engine::LogitsProcessor;
 use tandem_placement::Terms;
 use tandem_proto::internal::decode_event::Event as Reply;
 use tandem_proto::internal::{DecodeEvent, DecodeRequest, Description, Done, NodeRef};
@@ -24,7 +24,7 @@ use tonic::{Request, Response, Status};
 use crate::export::ExportError;
 use crate::shared::{Command, Event, Lease, Shared};
 use crate::timelines::Timeline;
-use crate::{Guides, Health, export, health, wire};
+use crate::{GrammarCompiler, Health, export, health, wire};
 
 /// The least time between two reports to one router.
 const REPORT_GAP: Duration = Duration::from_millis(50);
@@ -37,7 +37,7 @@ pub struct Service {
     /// The parts of the status that never change.
     pub identity: NodeStatus,
     pub description: Description,
-    pub guides: Arc<Guides>,
+    pub grammar_compiler: Arc<GrammarCompiler>,
     pub terms: watch::Receiver<Terms>,
 }
 
@@ -76,11 +76,12 @@ impl Service {
     async fn shape(
         &self,
         request: tandem_domain::Request,
-    ) -> Result<(tandem_domain::Request, Option<Box<Shaper>>), Status> {
-        let guides = Arc::clone(&self.guides);
+    ) -> Result<(tandem_domain::Request, Option<Box<LogitsProcessor>>), Status> {
+        let grammar_compiler = Arc::clone(&self.grammar_compiler);
         let made = tokio::task::spawn_blocking(move || {
-            let shaper = guides.shaper(&request).map_err(Status::invalid_argument)?;
-            Ok((request, shaper.map(Box::new)))
+            let processor =
+                grammar_compiler.processor(&request).map_err(Status::invalid_argument)?;
+            Ok((request, processor.map(Box::new)))
         });
         made.await.map_err(|error| Status::internal(error.to_string()))?
     }
@@ -110,7 +111,7 @@ struct Watcher(Arc<Shared>, u64);
 
 impl Drop for Watcher {
     fn drop(&mut self) {
-        self.0.reception.lock().unwatch(self.1);
+        self.0.publisher.lock().unwatch(self.1);
     }
 }
 
@@ -129,14 +130,21 @@ impl node_server::Node for Service {
         self.expect(&node.get_ref().id, self.role)?;
         let (identity, terms) = (self.identity.clone(), self.terms.clone());
         let watcher = Watcher(Arc::clone(&self.shared), node.get_ref().watcher);
-        self.shared.reception.lock().watch(watcher.1);
+        self.shared.publisher.lock().watch(watcher.1);
         let snapshots = WatchStream::new(self.shared.snapshots.subscribe()).throttle(REPORT_GAP);
         let reports = snapshots.map(move |snapshot| {
             let Watcher(shared, watcher) = &watcher;
-            let status =
-                wire::status(&identity, snapshot, &terms.borrow().claim, shared.station.bytes());
-            let news = shared.reception.lock().news(*watcher);
-            let report = wire::report(NodeStatus { links: shared.station.links(), ..status }, news);
+            let status = wire::status(
+                &identity,
+                snapshot,
+                &terms.borrow().claim,
+                shared.transfer_engine.bytes(),
+            );
+            let update_for = shared.publisher.lock().update_for(*watcher);
+            let report = wire::report(
+                NodeStatus { links: shared.transfer_engine.links(), ..status },
+                update_for,
+            );
             Ok(Report { is_draining: shared.health.borrow().is_draining, ..report })
         });
         // The end of the reports tells routers to send no more.
@@ -155,19 +163,24 @@ impl node_server::Node for Service {
             (message.expects_kv, message.handling.clone().unwrap_or_default());
         let request = wire::request(message);
         request.check(&self.shared.limits).map_err(invalid)?;
-        let len = request.prompt.len() + request.said.len();
+        let len = request.prompt.len() + request.output_token_ids.len();
         let work = Work::request(len, request.handling.cached, expects_kv);
         if request.grammar.is_some() && !request.handling.is_admitted {
             // Compiling is costly, and in vain if there is no room.
-            self.shared.reception.lock().desk.check(work, &request.handling).map_err(refusal)?;
+            self.shared
+                .publisher
+                .lock()
+                .admission
+                .check(work, &request.handling)
+                .map_err(refusal)?;
         }
-        let (request, shaper) = match request.shapes_logits() {
+        let (request, processor) = match request.shapes_logits() {
             true => self.shape(request).await?,
             false => (request, None),
         };
         let command = |events| Command::Generate {
             request: request.into(),
-            shaper,
+            processor,
             expects_kv,
             timeline,
             events,

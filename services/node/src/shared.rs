@@ -5,15 +5,15 @@ use std::sync::{Arc, mpsc};
 
 use parking_lot::Mutex;
 use tandem_domain::{Handling, Limits, ModelKind, NodeId, Request, SeqId, TokenId, Work};
-use tandem_engine::Shaper;
+use tandem_engine::LogitsProcessor;
 use tandem_proto::internal;
 use tandem_scheduler::{Busy, Load, Output, Totals};
-use tandem_transfer::{Landing, Station};
+use tandem_transfer::{RecvLease, TransferEngine};
 use tokio::sync::mpsc::{UnboundedReceiver, UnboundedSender, unbounded_channel};
 use tokio::sync::{oneshot, watch};
 
-use crate::health::{Health, Pulse};
-use crate::reception::Reception;
+use crate::health::{Health, Heartbeat};
+use crate::kv_events::KvEventPublisher;
 use crate::timelines::Timeline;
 use crate::wire;
 
@@ -24,7 +24,7 @@ pub type Snapshot = (Load, Totals);
 pub enum Command {
     Generate {
         request: Box<Request>,
-        shaper: Option<Box<Shaper>>,
+        processor: Option<Box<LogitsProcessor>>,
         expects_kv: bool,
         timeline: Option<Box<Timeline>>,
         events: UnboundedSender<Event>,
@@ -37,7 +37,7 @@ pub enum Command {
         events: UnboundedSender<Event>,
     },
     /// The answer is dropped if the sequence is not waiting for a prefill node.
-    Reserve(oneshot::Sender<Arc<Landing>>),
+    Reserve(oneshot::Sender<Arc<RecvLease>>),
     EndImport,
     Grant {
         with_draft: bool,
@@ -73,12 +73,12 @@ pub enum Mail {
 pub struct Shared {
     pub id: NodeId,
     pub limits: Limits,
-    pub station: Arc<Station>,
+    pub transfer_engine: Arc<TransferEngine>,
     pub mail: mpsc::Sender<Mail>,
     pub next_seq: AtomicU64,
     pub health: watch::Sender<Health>,
-    pub pulse: Arc<Pulse>,
-    pub reception: Mutex<Reception>,
+    pub heartbeat: Arc<Heartbeat>,
+    pub publisher: Mutex<KvEventPublisher>,
     /// Changes whenever there is something to report.
     pub snapshots: watch::Sender<Snapshot>,
 }
@@ -96,7 +96,7 @@ impl Shared {
         let _ = self.mail.send(Mail::Command(seq, command));
     }
 
-    /// Starts a sequence with the command that `first` makes, if the desk admits its `work`.
+    /// Starts a sequence with the command that `first` makes, if the admission controller admits its `work`.
     pub fn start(
         self: &Arc<Self>,
         (work, handling): (Work, &internal::Handling),
@@ -104,12 +104,12 @@ impl Shared {
     ) -> Result<Lease, Busy> {
         let seq = SeqId(self.next_seq.fetch_add(1, Ordering::Relaxed));
         let (sender, events) = unbounded_channel();
-        // The lock keeps the desk's order that of the mail.
-        let mut reception = self.reception.lock();
-        reception.hear(handling.watcher, handling.serial);
-        reception.desk.admit(work, &wire::handling(handling))?;
+        // The lock keeps the order of admissions that of the mail.
+        let mut publisher = self.publisher.lock();
+        publisher.hear(handling.watcher, handling.serial);
+        publisher.admission.admit(work, &wire::handling(handling))?;
         self.send(seq, first(sender));
-        drop(reception);
+        drop(publisher);
         self.snapshots.send_modify(|_| {});
         Ok(Lease { seq, events, shared: Arc::clone(self) })
     }

@@ -8,7 +8,7 @@ use tandem_placement::{Claim, Memory};
 use tandem_proto::{internal, v1};
 use tandem_scheduler::PoolUse;
 
-use crate::reception::News;
+use crate::kv_events::NodeUpdate;
 use crate::shared::Snapshot;
 
 pub fn request(message: internal::DecodeRequest) -> Request {
@@ -16,7 +16,7 @@ pub fn request(message: internal::DecodeRequest) -> Request {
     let asked = message.sampling.unwrap_or_default();
     Request {
         prompt: ids(message.prompt),
-        said: ids(message.said),
+        output_token_ids: ids(message.output_token_ids),
         max_tokens: message.max_tokens as usize,
         min_tokens: message.min_tokens as usize,
         sampling: Sampling {
@@ -52,8 +52,8 @@ pub fn handling(message: &internal::Handling) -> Handling {
     }
 }
 
-pub fn report(status: v1::NodeStatus, news: News) -> internal::Report {
-    let News { forecast, changes, serial, link_seconds } = news;
+pub fn report(status: v1::NodeStatus, update_for: NodeUpdate) -> internal::Report {
+    let NodeUpdate { forecast, changes, serial, link_seconds } = update_for;
     let [cached, evicted] = [true, false].map(|wanted| {
         changes
             .iter()

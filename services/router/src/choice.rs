@@ -7,7 +7,7 @@ use tandem_proto::internal::decode_event::Event as Reply;
 use tandem_proto::internal::{DecodeEvent, DecodeRequest, Done, PrefillRequest, Ticket};
 use tandem_proto::v1::generate_event::Event;
 use tandem_proto::v1::{Delta, GenerateEvent, Sampling, Started, Token};
-use tandem_routing::{Attempts, Job, Setback};
+use tandem_routing::{AttemptFailure, Attempts, Job};
 use tandem_telemetry::{Kind, Origin};
 use tokio::sync::oneshot;
 use tokio::time::{Instant, sleep};
@@ -16,8 +16,8 @@ use tonic::{Code, Status, Streaming};
 use crate::answer::{Answer, Scores};
 use crate::directory::Booking;
 use crate::observation::{Observation, Pace, error_type};
+use crate::output_so_far::OutputSoFar;
 use crate::refusal::{POISON, invalid, overloaded, retry_after, with_reason};
-use crate::said::Said;
 use crate::session::Session;
 use crate::validate::{Question, Valid};
 
@@ -46,7 +46,7 @@ pub struct Choice<'a> {
     choice: u32,
     number: u32,
     answer: Answer,
-    said: Said,
+    output_token_ids: OutputSoFar,
     scores: Scores,
     pace: Pace,
     has_started: bool,
@@ -73,7 +73,7 @@ impl<'a> Choice<'a> {
             choice,
             number,
             answer,
-            said: Said::default(),
+            output_token_ids: OutputSoFar::default(),
             scores,
             pace: None,
             has_started: false,
@@ -116,24 +116,27 @@ impl<'a> Choice<'a> {
                 return Err(Status::new(fault.code(), fault.message()));
             }
             if let Some(wait) = retry_after(&fault) {
-                let may_go_on = attempts.may_follow(node, Setback::Busy);
+                let may_go_on = attempts.may_follow(node, AttemptFailure::Busy);
                 let next = may_go_on.then(|| self.book(attempts.lost()).ok()).flatten();
                 nodes = next.ok_or_else(|| overloaded(fault.message(), wait))?;
                 origin = self.begin("attempt");
                 continue;
             }
             let message = format!("{node} was lost: {}", fault.message());
-            let setback =
-                if fault.code() == Code::Aborted { Setback::Left } else { Setback::Failed };
-            if setback == Setback::Failed {
+            let setback = if fault.code() == Code::Aborted {
+                AttemptFailure::Left
+            } else {
+                AttemptFailure::Failed
+            };
+            if setback == AttemptFailure::Failed {
                 tracing::warn!(request_id = &*origin.id, "{message}");
                 observation.note_failover();
             }
             origin = self.begin("failover");
             origin.span.text("tandem.lost_node", &node.0);
-            origin.span.number("tandem.resumed_at", self.said.tokens.len() as u64);
-            self.said.interrupt();
-            attempts.note_length(self.said.tokens.len());
+            origin.span.number("tandem.resumed_at", self.output_token_ids.tokens.len() as u64);
+            self.output_token_ids.interrupt();
+            attempts.note_length(self.output_token_ids.tokens.len());
             if !attempts.may_follow(node, setback) {
                 let message = format!("{message}; too many nodes were lost under this request");
                 return Err(with_reason(Status::unavailable(message), POISON));
@@ -153,17 +156,17 @@ impl<'a> Choice<'a> {
 
     /// Once tokens have come, so have all the prompt's scores.
     fn scores_prompt(&self) -> bool {
-        self.session.valid.request.scores_prompt && self.said.tokens.is_empty()
+        self.session.valid.request.scores_prompt && self.output_token_ids.tokens.is_empty()
     }
 
     fn job<'b>(&'b self, avoid: &'b [NodeId]) -> Job<'b> {
-        let (Question { tokens, marks, max_tokens, .. }, said) =
-            (self.question, self.said.tokens.len());
+        let (Question { tokens, marks, max_tokens, .. }, output_token_ids) =
+            (self.question, self.output_token_ids.tokens.len());
         Job {
             revision: &self.session.valid.revision,
-            prompt: tokens.len() + said,
+            prompt: tokens.len() + output_token_ids,
             marks,
-            answer: max_tokens.saturating_sub(said),
+            answer: max_tokens.saturating_sub(output_token_ids),
             takes_kv: !self.scores_prompt() && !self.has_lost_helper,
             avoid,
         }
@@ -214,7 +217,7 @@ impl<'a> Choice<'a> {
             Err(fault) = hand_off(handoff, (decode, ticket), &self.session.observation, &mut self.has_lost_helper) => return Err(fault.into()),
         };
         self.relay((first, replies), &decode.place.node, prefill_node).await?;
-        let figures = self.said.figures().unwrap_or_default();
+        let figures = self.output_token_ids.figures().unwrap_or_default();
         origin.span.number("tandem.cached_tokens", figures.cached_tokens.into());
         origin.span.number("tandem.kv_bytes", figures.kv_bytes);
         origin.span.number("tandem.drafted_tokens", figures.drafted_tokens.into());
@@ -241,7 +244,7 @@ impl<'a> Choice<'a> {
                 }
                 Reply::Tokens(step) => {
                     self.has_prompt.take().map(|others| others.send(decode.clone()));
-                    self.said.note(&step);
+                    self.output_token_ids.note(&step);
                     let has_imported = step.figures.is_some_and(|figures| figures.kv_bytes > 0);
                     let (delta, finished) = self.answer.extend(step, tokenizer);
                     self.session.observation.note_tokens(&mut self.pace, delta.tokens.len());
@@ -254,7 +257,8 @@ impl<'a> Choice<'a> {
             reply = replies.message().await?;
         };
         drop(replies);
-        (finished.figures, finished.resumptions) = (self.said.figures(), self.said.resumptions);
+        (finished.figures, finished.resumptions) =
+            (self.output_token_ids.figures(), self.output_token_ids.resumptions);
         finished.prefill_node = prefill_node.filter(|_| has_imported).unwrap_or_default();
         finished.decode_node = decode.0.clone();
         if delta != Delta::default() {
@@ -298,7 +302,7 @@ impl<'a> Choice<'a> {
         DecodeRequest {
             node: node.place.node.0.clone(),
             prompt: ids(&self.question.tokens),
-            said: self.said.tokens.clone(),
+            output_token_ids: self.output_token_ids.tokens.clone(),
             max_tokens: self.question.max_tokens as u32,
             min_tokens: request.min_tokens as u32,
             sampling: Some(Sampling {
@@ -327,7 +331,7 @@ impl<'a> Choice<'a> {
         let Session { valid, is_taken, .. } = self.session;
         PrefillRequest {
             node: node.place.node.0.clone(),
-            prompt: [&ids(&self.question.tokens)[..], &self.said.tokens].concat(),
+            prompt: [&ids(&self.question.tokens)[..], &self.output_token_ids.tokens].concat(),
             decode_address: decode.address.clone(),
             ticket: Some(ticket.clone()),
             handling: node.handling(&valid.request.handling, is_taken.initialized()),

@@ -5,11 +5,11 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use parking_lot::Mutex;
-use tandem_domain::{Curve, Forecast, Handling, Mark, NodeId, Targets, Work};
+use tandem_domain::{Forecast, Handling, LatencyModel, Mark, NodeId, Targets, Work};
 use tandem_proto::internal;
 use tandem_proto::internal::node_client::NodeClient;
 use tandem_proto::v1::{self, NodeStatus};
-use tandem_routing::{Job, NodeInfo, Place, Report, RouteError, Serving, Steering, Table};
+use tandem_routing::{Job, NodeInfo, Place, Report, RouteError, RoutingPolicy, Serving, Table};
 use tandem_text::Tokenizer;
 use tokio::sync::watch;
 use tonic::transport::Channel;
@@ -111,7 +111,7 @@ fn report(message: internal::Report) -> (Report, NodeStatus) {
     let marks = |marks: Vec<u64>, is_cached| marks.into_iter().map(move |m| (Mark(m), is_cached));
     let report = Report {
         forecast: Forecast {
-            curve: message.curve.try_into().ok().map(Curve),
+            curve: message.curve.try_into().ok().map(LatencyModel),
             trust: message.trust.try_into().unwrap_or_default(),
             overrun: message.overrun,
             step_tokens: message.step_tokens as usize,
@@ -130,7 +130,7 @@ fn report(message: internal::Report) -> (Report, NodeStatus) {
 }
 
 impl Directory {
-    pub fn new(steering: Steering) -> Self {
+    pub fn new(steering: RoutingPolicy) -> Self {
         let state =
             State { table: Table::new(steering, fastrand::u64(..)), links: BTreeMap::new() };
         let (started, size) = (Instant::now(), watch::Sender::default());

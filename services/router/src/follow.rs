@@ -11,8 +11,8 @@ use tandem_placement::{Member, View};
 use tandem_proto::internal::node_client::NodeClient;
 use tandem_proto::internal::{Description, MAX_MESSAGE_BYTES, NodeRef};
 use tandem_routing::NodeInfo;
+use tandem_security::Membership;
 use tandem_text::{TextAssets, Tokenizer};
-use tandem_trust::Membership;
 use tokio::sync::watch;
 use tokio::task::{AbortHandle, JoinSet};
 use tokio_util::sync::{CancellationToken, DropGuard};
@@ -107,7 +107,7 @@ async fn attend(
         // Streams whose clients read slowly must not use up the window of the whole connection.
         .initial_stream_window_size(256 << 10)
         .initial_connection_window_size(1 << 30);
-    let channel = tandem_trust::channel(endpoint, membership).await.map_err(unreachable)?;
+    let channel = tandem_security::channel(endpoint, membership).await.map_err(unreachable)?;
     let mut client = NodeClient::new(channel).max_decoding_message_size(MAX_MESSAGE_BYTES);
 
     let watcher = fastrand::u64(..);

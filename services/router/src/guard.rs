@@ -10,8 +10,8 @@ use axum::http::header::{AUTHORIZATION, CONNECTION, CONTENT_TYPE};
 use axum::http::{HeaderValue, StatusCode, Version};
 use axum::middleware::{Next, from_fn_with_state};
 use axum::response::{IntoResponse, Response};
+use tandem_security::{Access, Caller, Right};
 use tandem_telemetry::Origin;
-use tandem_trust::{Access, Caller, Right};
 use tonic::{Code, Status};
 
 use crate::body::Paced;

@@ -20,13 +20,13 @@ mod intake;
 mod limits;
 mod meters;
 mod observation;
+mod output_so_far;
 mod refusal;
 mod router;
-mod said;
 mod service;
 mod session;
 mod unused;
 mod validate;
 
 pub use router::{Fronts, Router, is_loopback};
-pub use tandem_routing::{Disaggregate, Steering};
+pub use tandem_routing::{Disaggregate, RoutingPolicy};

@@ -5,9 +5,9 @@ use std::time::Duration;
 
 use futures_util::FutureExt;
 use tandem_placement::Placement;
-use tandem_routing::Steering;
+use tandem_routing::RoutingPolicy;
+use tandem_security::{Access, Certificate, IDLE_TIMEOUT, Membership, TlsListener, serve};
 use tandem_telemetry::Vitals;
-use tandem_trust::{Access, Certificate, Door, IDLE_TIMEOUT, Membership, serve};
 use tokio::net::TcpListener;
 use tokio::task::JoinSet;
 use tokio::time::{sleep, timeout};
@@ -86,7 +86,7 @@ impl Router {
     pub fn start(
         fronts: Fronts,
         (placement, membership): (&Placement, Option<Membership>),
-        steering: Steering,
+        steering: RoutingPolicy,
     ) -> Self {
         let (directory, mut tasks) = (Arc::new(Directory::new(steering)), JoinSet::new());
         let service = Service::new(Arc::clone(&directory), fronts.body_timeout);
@@ -121,8 +121,8 @@ impl Router {
                 browsers: browsers.clone(),
                 service: service.clone(),
             };
-            let door = Door::new(listeners, tls);
-            let served = serve(door, guard.around(routes), idle_timeout, closing.shut.clone());
+            let listener = TlsListener::new(listeners, tls);
+            let served = serve(listener, guard.around(routes), idle_timeout, closing.shut.clone());
             // Until then connections wait in the kernel, so no client is told that a model is unknown.
             tasks.spawn(ready.clone().cancelled_owned().then(|()| served));
         }

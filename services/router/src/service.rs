@@ -10,9 +10,9 @@ use tandem_proto::v1::generate_event::Event;
 use tandem_proto::v1::tokenize_request::Prompt;
 use tandem_proto::v1::{DetokenizeRequest, GenerateEvent, GenerateRequest, GenerateResponse};
 use tandem_proto::v1::{TokenizeRequest, TokenizeResponse, ToolCallDelta, generate_request};
+use tandem_security::Caller;
 use tandem_telemetry::{Kind, Vitals};
 use tandem_text::TextError;
-use tandem_trust::Caller;
 use tokio::sync::mpsc;
 use tonic::Status;
 

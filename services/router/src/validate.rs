@@ -7,9 +7,9 @@ use tandem_proto::v1::generate_request::Prompt;
 use tandem_proto::v1::structure::Form;
 use tandem_proto::v1::{BatchItem, GenerateRequest, batch_item};
 use tandem_routing::Serving;
+use tandem_security::Caller;
 use tandem_text::{Demands, Detokenizer, ReplyParser, Specials, StopMatcher, Structure};
 use tandem_text::{Thinking, Tokenizer, ToolFormat};
-use tandem_trust::Caller;
 use tonic::Status;
 
 use crate::answer::Answer;

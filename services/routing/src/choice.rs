@@ -3,7 +3,7 @@
 
 use tandem_domain::{Mark, NodeId, Targets, USUAL_ANSWER, Work, marked_tokens};
 
-use crate::entry::Glance;
+use crate::entry::NodeLoad;
 use crate::{Place, RouteError, Table};
 
 /// The requests yet to come that a prompt's computing is taken to hold up. It is what keeps a
@@ -34,7 +34,7 @@ pub enum Disaggregate {
 
 /// How a router chooses.
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub struct Steering {
+pub struct RoutingPolicy {
     /// When a prompt goes to a prefill node.
     pub disaggregate: Disaggregate,
     /// What requests should see.
@@ -43,7 +43,7 @@ pub struct Steering {
     pub link_pause: f64,
 }
 
-impl From<Disaggregate> for Steering {
+impl From<Disaggregate> for RoutingPolicy {
     fn from(disaggregate: Disaggregate) -> Self {
         Self { disaggregate, targets: Targets::default(), link_pause: 30.0 }
     }
@@ -104,7 +104,7 @@ fn best(offers: &[Offer]) -> Option<Offer> {
 struct Weighing<'a> {
     job: &'a Job<'a>,
     targets: Targets,
-    glances: &'a [Glance],
+    glances: &'a [NodeLoad],
     depths: &'a [u32],
     /// The latest turn that is long ago.
     stale_turn: u64,
@@ -116,7 +116,7 @@ impl Weighing<'_> {
     }
 
     fn offer(&self, slot: usize, cost: f64, tie: f64) -> Offer {
-        let Glance { turn, is_idle, .. } = self.glances[slot];
+        let NodeLoad { turn, is_idle, .. } = self.glances[slot];
         let is_due = is_idle && turn <= self.stale_turn;
         Offer { slot, cost, tie, depth: self.depths[slot], turn, is_due }
     }
@@ -127,7 +127,7 @@ impl Weighing<'_> {
     }
 
     /// Without the prompt.
-    fn decoding(&self, node: &Glance, work: &Work) -> f64 {
+    fn decoding(&self, node: &NodeLoad, work: &Work) -> f64 {
         let (pace, step) = (&node.pace, node.pace.step(work));
         let steps = self.job.answer.min(USUAL_ANSWER) as f64 * node.steps_per_token;
         let is_full = pace.answers > 0.0 && !self.targets.allow_step(step);

@@ -5,8 +5,8 @@ use std::collections::{BTreeMap, VecDeque};
 use hashbrown::HashSet;
 use tandem_domain::{Forecast, Limits, Mark, NodeId, Pace, Role, Work};
 
+use crate::fleet_latency::FleetLatencyModel;
 use crate::index::Index;
-use crate::usual::Usual;
 
 /// The share that a draft needs for a request to get all that it can give.
 const AMPLE_SHARE: f64 = 0.25;
@@ -55,7 +55,7 @@ pub struct Report {
 
 /// All that a choice reads of a node.
 #[derive(Clone, Copy, Default)]
-pub struct Glance {
+pub struct NodeLoad {
     pub pace: Pace,
     /// Steps for each token of one more answer.
     pub steps_per_token: f64,
@@ -133,7 +133,7 @@ impl Entry {
         self.cached.into_iter().chain(unconfirmed).for_each(|mark| index.remove(mark, self.slot));
     }
 
-    pub fn glance(&self, usual: &Usual, gap: Option<f64>, turn: u64) -> Glance {
+    pub fn node_load(&self, usual: &FleetLatencyModel, gap: Option<f64>, turn: u64) -> NodeLoad {
         let Report {
             ref forecast, draft_share, draft_share_used, accept_length, link_seconds, ..
         } = self.report;
@@ -143,7 +143,7 @@ impl Entry {
         let accept_length = if accept_length == 0.0 { UNTRIED } else { accept_length };
         let gain = (accept_length - 1.0).max(0.0) * (spare / AMPLE_SHARE).clamp(0.0, 1.0);
         let speed = 1.0 + (gain / (answers + 1.0) / SPEED_STEP).floor() * SPEED_STEP;
-        Glance {
+        NodeLoad {
             pace: forecast.pace(&usual.curve_for(forecast), gap),
             steps_per_token: 1.0 / speed,
             is_unsteady: gap.is_some() && forecast.overrun > STEADY,

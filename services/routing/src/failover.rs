@@ -16,7 +16,7 @@ const ATTEMPTS: usize = 16;
 
 /// Why an attempt ended before its answer did.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Setback {
+pub enum AttemptFailure {
     /// The node is draining, and turned the answer away or gave it back.
     Left,
     /// The node has no room for it.
@@ -37,10 +37,10 @@ pub struct Attempts {
 
 impl Attempts {
     /// Notes a setback on `node`, and returns whether another attempt is allowed.
-    pub fn may_follow(&mut self, node: NodeId, setback: Setback) -> bool {
+    pub fn may_follow(&mut self, node: NodeId, setback: AttemptFailure) -> bool {
         self.lost.push(node);
-        self.failures += usize::from(setback == Setback::Failed);
-        self.refusals += usize::from(setback == Setback::Busy);
+        self.failures += usize::from(setback == AttemptFailure::Failed);
+        self.refusals += usize::from(setback == AttemptFailure::Busy);
         self.failures < FAILURES && self.refusals < REFUSALS && self.lost.len() < ATTEMPTS
     }
 
@@ -63,15 +63,18 @@ mod tests {
 
     #[test]
     fn an_answer_outlasts_two_failures_and_a_rollout_but_nothing_goes_on_for_ever() {
-        let allowed = |setbacks: &[Setback]| {
+        let allowed = |setbacks: &[AttemptFailure]| {
             let mut attempts = Attempts::default();
             let all = setbacks.iter().cycle();
             all.take_while(|setback| attempts.may_follow(NodeId("d".into()), **setback)).count()
         };
-        assert_eq!(allowed(&[Setback::Failed]), 2);
-        assert_eq!(allowed(&[Setback::Left, Setback::Left, Setback::Failed]), 8);
-        assert_eq!(allowed(&[Setback::Left]), 15);
-        assert_eq!(allowed(&[Setback::Busy]), 3);
+        assert_eq!(allowed(&[AttemptFailure::Failed]), 2);
+        assert_eq!(
+            allowed(&[AttemptFailure::Left, AttemptFailure::Left, AttemptFailure::Failed]),
+            8
+        );
+        assert_eq!(allowed(&[AttemptFailure::Left]), 15);
+        assert_eq!(allowed(&[AttemptFailure::Busy]), 3);
     }
 
     #[test]
@@ -80,7 +83,7 @@ mod tests {
             let mut attempts = Attempts::default();
             let all = (1..).take_while(|attempt| {
                 attempts.note_length(attempt * stride);
-                attempts.may_follow(NodeId("d".into()), Setback::Failed)
+                attempts.may_follow(NodeId("d".into()), AttemptFailure::Failed)
             });
             all.count()
         });

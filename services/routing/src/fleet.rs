@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use tandem_domain::{NodeId, Role};
 
 use crate::entry::{Entry, NodeInfo};
-use crate::usual::Usual;
+use crate::fleet_latency::FleetLatencyModel;
 
 /// The revision on which a request will run.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -25,7 +25,7 @@ pub struct Fleet {
     pub draining: Vec<usize>,
     /// How each name of a decode node is served.
     pub names: BTreeMap<String, Serving>,
-    pub usual: Usual,
+    pub usual: FleetLatencyModel,
 }
 
 impl Fleet {

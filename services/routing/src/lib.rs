@@ -7,14 +7,14 @@ mod choice;
 mod entry;
 mod failover;
 mod fleet;
+mod fleet_latency;
 mod index;
 mod table;
 #[cfg(test)]
 mod tests;
-mod usual;
 
-pub use choice::{Disaggregate, Job, Route, Steering};
+pub use choice::{Disaggregate, Job, Route, RoutingPolicy};
 pub use entry::{NodeInfo, Report};
-pub use failover::{Attempts, Setback};
+pub use failover::{AttemptFailure, Attempts};
 pub use fleet::Serving;
 pub use table::{Place, RouteError, Table};

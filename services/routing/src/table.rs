@@ -4,10 +4,10 @@ use std::collections::BTreeMap;
 
 use tandem_domain::{Mark, NodeId, Work, marked_tokens};
 
-use crate::entry::{Entry, Glance};
+use crate::entry::{Entry, NodeLoad};
 use crate::fleet::Fleet;
 use crate::index::Index;
-use crate::{Job, NodeInfo, Report, Serving, Steering};
+use crate::{Job, NodeInfo, Report, RoutingPolicy, Serving};
 
 /// One request on one node. The node counts it until [`Table::release`].
 #[derive(Debug, PartialEq, Eq)]
@@ -43,12 +43,12 @@ const PATIENCE: u64 = 64;
 
 /// One router's view of the cluster.
 pub struct Table {
-    pub(crate) steering: Steering,
+    pub(crate) steering: RoutingPolicy,
     seed: u64,
     pub(crate) slots: BTreeMap<NodeId, usize>,
     /// Both by slot.
     entries: Vec<Option<Entry>>,
-    pub(crate) glances: Vec<Glance>,
+    pub(crate) glances: Vec<NodeLoad>,
     pub(crate) fleets: BTreeMap<String, Fleet>,
     pub(crate) index: Index,
     /// Until when each pair of a decode and a prefill node is avoided.
@@ -58,7 +58,7 @@ pub struct Table {
 
 impl Table {
     /// Routers with different seeds take equal nodes in different orders.
-    pub fn new(steering: Steering, seed: u64) -> Self {
+    pub fn new(steering: RoutingPolicy, seed: u64) -> Self {
         let (slots, entries, glances, fleets, index, broken_links) = Default::default();
         let serial = FIRST_SERIAL;
         Self { steering, seed, slots, entries, glances, fleets, index, broken_links, serial }
@@ -71,7 +71,7 @@ impl Table {
         }
         let slot = self.entries.iter().position(Option::is_none).unwrap_or(self.entries.len());
         self.entries.resize_with(self.entries.len().max(slot + 1), || None);
-        self.glances.resize(self.entries.len(), Glance::default());
+        self.glances.resize(self.entries.len(), NodeLoad::default());
         let revision = info.revision.clone();
         self.slots.insert(id.clone(), slot);
         self.entries[slot] = Some(Entry::new(id, info, slot));
@@ -211,7 +211,7 @@ impl Table {
         let entry = self.entries[slot].as_ref().expect("it has just changed");
         let usual = &self.fleets[&entry.info.revision].usual;
         self.glances[slot] =
-            entry.glance(usual, self.steering.targets.gap, self.glances[slot].turn);
+            entry.node_load(usual, self.steering.targets.gap, self.glances[slot].turn);
     }
 
     fn regroup(&mut self, revision: String) {

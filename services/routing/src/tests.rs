@@ -1,7 +1,7 @@
 //! Choices among nodes whose steps take 10 ms, and 0.3 ms more for each row.
 
 use tandem_domain::{
-    BlockHash, Curve, Digest, Forecast, Limits, Mark, NodeId, Role, Targets, TokenId, Work,
+    BlockHash, Digest, Forecast, LatencyModel, Limits, Mark, NodeId, Role, Targets, TokenId, Work,
 };
 
 use crate::Disaggregate::{Always, Auto, Never};
@@ -12,7 +12,7 @@ fn id(name: &str) -> NodeId {
 }
 
 fn busy(work: Work) -> Report {
-    let curve = Some(Curve::guess(0.01));
+    let curve = Some(LatencyModel::prior(0.01));
     Report {
         forecast: Forecast {
             curve,
@@ -31,7 +31,7 @@ fn answering(answers: usize) -> Report {
 }
 
 /// Nodes as (id, revision, pool). The first letter of an id is its role.
-fn table_of(steering: impl Into<Steering>, nodes: &[(&str, &str, usize)]) -> Table {
+fn table_of(steering: impl Into<RoutingPolicy>, nodes: &[(&str, &str, usize)]) -> Table {
     let mut table = Table::new(steering.into(), 0);
     for (name, revision, pool_tokens) in nodes.iter().copied() {
         let role = if name.starts_with('p') { Role::Prefill } else { Role::Decode };
@@ -43,7 +43,7 @@ fn table_of(steering: impl Into<Steering>, nodes: &[(&str, &str, usize)]) -> Tab
     table
 }
 
-fn table(steering: impl Into<Steering>, nodes: &str) -> Table {
+fn table(steering: impl Into<RoutingPolicy>, nodes: &str) -> Table {
     table_of(steering, &Vec::from_iter(nodes.split(' ').map(|name| (name, "a", 1 << 20))))
 }
 
@@ -80,7 +80,8 @@ fn caching(marks: &[Mark], is_cached: bool, report: Report) -> Report {
 fn nodes_that_are_about_alike_take_turns_and_busy_full_or_slow_ones_are_passed_over() {
     let (mut table, job) = (table(Never, "d1 d2"), job(100, &[]));
     let with = |curve: f64, free_tokens, Report { forecast, .. }| {
-        let forecast = Forecast { curve: Some(Curve::guess(curve)), free_tokens, ..forecast };
+        let forecast =
+            Forecast { curve: Some(LatencyModel::prior(curve)), free_tokens, ..forecast };
         Report { forecast, ..Report::default() }
     };
     table.report(&id("d1"), with(0.012, 1 << 20, answering(0)));
@@ -102,7 +103,7 @@ fn nodes_that_are_about_alike_take_turns_and_busy_full_or_slow_ones_are_passed_o
 fn an_idle_node_that_seems_slow_is_tried_at_first_and_then_now_and_again() {
     for (mode, nodes, slow) in [(Never, "d1 d2", "d2"), (Always, "p1 p2 d1", "p2")] {
         let (mut table, mut report) = (table(mode, nodes), answering(0));
-        report.forecast.curve = Some(Curve::guess(0.05));
+        report.forecast.curve = Some(LatencyModel::prior(0.05));
         table.report(&id(slow), report);
         let tried = (0..300).filter(|_| ask(&mut table, 0.0, job(100, &[])).contains(slow));
         let tried = Vec::from_iter(tried);
@@ -160,7 +161,7 @@ fn auto_hands_off_long_prompts_but_not_short_cached_or_late_ones() {
 
     for (ttft, nodes) in [(None, "p1 d1"), (Some(3.0), "d1")] {
         let targets = Targets { ttft, gap: None };
-        let mut table = self::table(Steering { targets, ..Auto.into() }, "p1 d1");
+        let mut table = self::table(RoutingPolicy { targets, ..Auto.into() }, "p1 d1");
         table.report(&id("d1"), answering(8));
         table.report(&id("p1"), busy(Work::prompt(6000, 0)));
         assert_eq!(ask(&mut table, 0.0, job(4000, &[])), nodes);
@@ -176,7 +177,7 @@ fn auto_keeps_long_prompts_off_an_unsteady_node_unless_they_would_be_late() {
         (1.5, 300, 1.0, "d1"),
     ] {
         let targets = Targets { ttft: Some(ttft), gap: Some(0.05) };
-        let mut table = table(Steering { targets, ..Auto.into() }, "p1 d1");
+        let mut table = table(RoutingPolicy { targets, ..Auto.into() }, "p1 d1");
         let forecast = Forecast { overrun, ..answering(3).forecast };
         table.report(&id("d1"), Report { forecast, ..Report::default() });
         table.report(&id("p1"), busy(Work::prompt(3000, 0)));

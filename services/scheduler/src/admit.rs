@@ -1,4 +1,4 @@
-//! Who gets blocks, and who loses them.
+//! Block allocation and preemption: which sequences get KV blocks, and which lose them.
 
 use tandem_domain::{Blocks, ModelKind, SeqId};
 

@@ -1,10 +1,10 @@
-//! Takes a step's results: which drafted tokens stand, and which KV is now final.
+//! Takes a step's results: which draft tokens are accepted, and which KV is now final.
 
 use std::time::Duration;
 
 use tandem_domain::{FinishReason, Sampled};
 
-use crate::plan::Share;
+use crate::plan::ScheduledSequence;
 use crate::sequence::Stage;
 use crate::{Output, Plan, Scheduler};
 
@@ -22,7 +22,7 @@ impl Scheduler {
         }
     }
 
-    fn commit_share(&mut self, share: &Share, mut tokens: Vec<Sampled>) {
+    fn commit_share(&mut self, share: &ScheduledSequence, mut tokens: Vec<Sampled>) {
         let seq = share.seq;
         let sequence = self.sequence(seq);
         let scores = Vec::from_iter(tokens.drain(..sequence.scoring(share.rows).next.len()));
@@ -44,13 +44,13 @@ impl Scheduler {
 
         // Rows behind the last kept token were computed from tokens that are not the sequence's.
         let sequence = self.sequences.get_mut(&seq).expect("it was planned");
-        let standing = kept.saturating_sub(1);
+        let accepted = kept.saturating_sub(1);
         let target = &mut sequence.tables.target;
-        let end = target.computed() + share.rows + standing;
+        let end = target.computed() + share.rows + accepted;
         self.pools.target.advance(target, &sequence.tokens[..end]);
         self.totals.computed_tokens += share.rows as u64;
-        // A draft that read guesses with its own states reads them again with the target's.
-        let end = share.drafting.read.min(len + if self.has_states { 0 } else { standing });
+        // A draft that read its proposals with its own states reads them again with the target's.
+        let end = share.drafting.read.min(len + if self.has_states { 0 } else { accepted });
         let draft = &mut sequence.tables.draft;
         if end > draft.computed() {
             self.pools.draft.advance(draft, &sequence.tokens[..end]);
@@ -74,30 +74,35 @@ impl Scheduler {
 
     /// Appends the target's tokens one by one, for as long as each was computed from the right
     /// ones before it and the answer goes on. Returns how many that is.
-    fn accept(&mut self, share: &Share, samples: &[Sampled]) -> (usize, Option<FinishReason>) {
+    fn accept(
+        &mut self,
+        share: &ScheduledSequence,
+        samples: &[Sampled],
+    ) -> (usize, Option<FinishReason>) {
         let sequence = self.sequences.get_mut(&share.seq).expect("it was planned");
         if sequence.is_full() {
             return (0, samples.first().map(|_| FinishReason::Length));
         }
-        let (guesses, mut kept, mut accepted, mut finish) = (share.drafting.verify(), 0, 0, None);
+        let (draft_tokens, mut kept, mut accepted, mut finish) =
+            (share.drafting.verify(), 0, 0, None);
         for sampled in samples {
-            let stands = guesses.get(kept) == Some(&sampled.token);
+            let is_accepted = draft_tokens.get(kept) == Some(&sampled.token);
             sequence.tokens.push(sampled.token);
             kept += 1;
-            accepted += usize::from(stands);
+            accepted += usize::from(is_accepted);
             finish = sequence.finish();
-            if finish.is_some() || !stands {
+            if finish.is_some() || !is_accepted {
                 break;
             }
         }
         let (stats, totals) = (&mut sequence.stats, &mut self.totals);
         stats.steps += usize::from(kept > 0);
         stats.generated += kept;
-        stats.drafted += guesses.len();
+        stats.drafted += draft_tokens.len();
         stats.accepted += accepted;
         totals.yields += u64::from(kept > 0);
         totals.generated_tokens += kept as u64;
-        totals.drafted_tokens += guesses.len() as u64;
+        totals.drafted_tokens += draft_tokens.len() as u64;
         totals.accepted_tokens += accepted as u64;
         (kept, finish)
     }

@@ -62,12 +62,12 @@ pub struct Misplaced {
 
 /// For each model and layer, how many leading blocks the decode node has.
 #[derive(Debug)]
-pub struct Ledger {
+pub struct TransferProgress {
     moved: PerModel<Vec<Blocks>>,
     goal: PerModel<usize>,
 }
 
-impl Ledger {
+impl TransferProgress {
     /// Starts with the decode node holding `held` tokens in whole blocks.
     pub fn new(layers: PerModel<usize>, held: PerModel<usize>, goal: PerModel<usize>) -> Self {
         let held = |model| Blocks::filled_by(held[model]).min(Blocks::covering(goal[model]));
@@ -131,26 +131,26 @@ mod tests {
 
     use super::*;
 
-    fn ledger(held: usize, goal: usize) -> Ledger {
+    fn progress(held: usize, goal: usize) -> TransferProgress {
         let target = |target| PerModel { target, draft: 0 };
-        Ledger::new(target(2), target(held), target(goal))
+        TransferProgress::new(target(2), target(held), target(goal))
     }
 
     #[test]
     fn a_partial_block_is_sent_only_at_the_end_and_held_ones_never() {
-        let mut ledger = ledger(16, 50);
-        let sent = [10, 40, 49, 50, 50].map(|tokens| ledger.take_ready(Target, 0, tokens));
+        let mut progress = progress(16, 50);
+        let sent = [10, 40, 49, 50, 50].map(|tokens| progress.take_ready(Target, 0, tokens));
         assert_eq!(sent, [1..1, 1..2, 2..3, 3..4, 4..4]);
     }
 
     #[test]
     fn a_missing_layer_holds_the_count_back() {
-        let mut ledger = ledger(16, 50);
-        ledger.accept(Target, 1, 1..4).unwrap();
-        ledger.accept(Target, 0, 1..2).unwrap();
-        assert_eq!((ledger.tokens().target, ledger.is_complete(Target)), (32, false));
-        ledger.accept(Target, 0, 2..4).unwrap();
-        assert_eq!((ledger.tokens().target, ledger.is_complete(Target)), (50, true));
+        let mut progress = progress(16, 50);
+        progress.accept(Target, 1, 1..4).unwrap();
+        progress.accept(Target, 0, 1..2).unwrap();
+        assert_eq!((progress.tokens().target, progress.is_complete(Target)), (32, false));
+        progress.accept(Target, 0, 2..4).unwrap();
+        assert_eq!((progress.tokens().target, progress.is_complete(Target)), (50, true));
     }
 
     #[test]
@@ -162,7 +162,7 @@ mod tests {
             (Target, 2, 1..2),
             (Draft, 0, 0..1),
         ] {
-            assert!(ledger(16, 50).accept(model, layer, blocks).is_err());
+            assert!(progress(16, 50).accept(model, layer, blocks).is_err());
         }
     }
 }

@@ -4,23 +4,23 @@
 //! Internal to Tandem. It knows no I/O, clock, runtime or model; a driver feeds it inputs, runs
 //! its plans and polls its outputs.
 
+mod admission;
 mod admit;
+mod block_pool;
 mod commit;
-mod desk;
 mod draft;
+mod free_block_queue;
 mod handoff;
-mod idle;
 mod plan;
-mod pool;
 mod priority;
 mod scheduler;
 mod sequence;
 #[cfg(test)]
 mod tests;
 
-pub use desk::{Busy, Census, Desk};
+pub use admission::{AdmissionController, Busy, SchedulerStats};
+pub use block_pool::PoolUse;
 pub use draft::{DraftLength, DraftModel, DraftUse, Drafter};
-pub use handoff::{Handoff, Ledger, Misplaced};
+pub use handoff::{Handoff, Misplaced, TransferProgress};
 pub use plan::Plan;
-pub use pool::PoolUse;
 pub use scheduler::{Config, Load, Output, Scheduler, Totals};

@@ -1,4 +1,5 @@
-//! Divides one step's token budget among decoding, verification and prompts.
+//! Continuous batching with chunked prefill: divides one step's token budget among decoding,
+//! verification and prompts.
 
 use std::time::Duration;
 
@@ -9,14 +10,14 @@ use crate::draft::{Drafting, Rounds};
 use crate::sequence::Sequence;
 
 /// One sequence's part in a step.
-pub(crate) struct Share {
+pub(crate) struct ScheduledSequence {
     pub seq: SeqId,
     /// Known tokens that the target computes.
     pub rows: usize,
     pub drafting: Drafting,
 }
 
-impl Share {
+impl ScheduledSequence {
     pub fn samples(&self, sequence: &Sequence) -> bool {
         !sequence.is_export() && self.rows == sequence.missing()
     }
@@ -25,8 +26,8 @@ impl Share {
 /// One step: the draft's [rounds](Scheduler::next_round), then [the target's work](Scheduler::target_work).
 #[must_use = "a plan has to be run and committed before any other input"]
 pub struct Plan {
-    pub(crate) shares: Vec<Share>,
-    /// The target's pass, and the rows that guesses may add to it.
+    pub(crate) shares: Vec<ScheduledSequence>,
+    /// The target's pass, and the rows that draft tokens may add to it.
     pub(crate) pass: Pass,
     pub(crate) spare_rows: usize,
     pub(crate) rounds: Option<Box<Rounds>>,
@@ -56,7 +57,8 @@ impl Scheduler {
         self.ask();
         self.sort_by_priority();
 
-        let share = |seq: &SeqId| Share { seq: *seq, rows: 0, drafting: Drafting::default() };
+        let share =
+            |seq: &SeqId| ScheduledSequence { seq: *seq, rows: 0, drafting: Drafting::default() };
         let (mut shares, mut prompts): (Vec<_>, Vec<_>) =
             self.running.iter().map(share).partition(|s| self.sequences[&s.seq].is_decoding());
         let mut rows = self.config.max_step_tokens;
@@ -66,7 +68,8 @@ impl Scheduler {
         rows = self.rows_within_gap(&shares, &prompts, rows).unwrap_or(rows);
         // Drafting is optional, so it may not crowd prompts out: they keep half of what is left.
         let backlog: usize = prompts.iter().map(|s| self.sequences[&s.seq].missing()).sum();
-        let kept = self.rows_for_guesses(shares.len()).min(rows - backlog.min(rows.div_ceil(2)));
+        let kept =
+            self.rows_for_draft_tokens(shares.len()).min(rows - backlog.min(rows.div_ceil(2)));
         rows -= kept;
         for share in &mut prompts {
             share.rows = take(&mut rows, self.sequences[&share.seq].missing());
@@ -86,7 +89,12 @@ impl Scheduler {
 
     /// How many of `most` further rows leave the step within the answers' tightest limit on gaps, if
     /// there is one. A prompt always gets one, so that it ends.
-    fn rows_within_gap(&self, answers: &[Share], prompts: &[Share], most: usize) -> Option<usize> {
+    fn rows_within_gap(
+        &self,
+        answers: &[ScheduledSequence],
+        prompts: &[ScheduledSequence],
+        most: usize,
+    ) -> Option<usize> {
         let [answers, prompts] =
             [answers, prompts].map(|all| all.iter().map(|s| &self.sequences[&s.seq]));
         let gap = answers.clone().filter_map(|s| s.handling.targets.gap).reduce(f64::min)?;
@@ -104,7 +112,7 @@ impl Scheduler {
 
     /// The target's half of a step, with one entry for each of its sequences.
     pub fn target_work<'a>(&'a self, plan: &'a Plan) -> Vec<TargetWork<'a>> {
-        let work = |share: &'a Share| {
+        let work = |share: &'a ScheduledSequence| {
             let sequence = &self.sequences[&share.seq];
             TargetWork {
                 chunk: sequence.chunk(share.seq, ModelKind::Target, share.rows),

@@ -6,8 +6,8 @@ use std::time::Duration;
 use tandem_domain::{BLOCK_TOKENS, BlockId, Blocks, Digest, FinishReason, ModelKind, PerModel};
 use tandem_domain::{Handling, Mark, Request, RequestStats, Sampled, SeqId, StepTimes, TokenId};
 
-use crate::draft::Speculator;
-use crate::pool::Pool;
+use crate::block_pool::BlockPool;
+use crate::draft::SpecDecoder;
 use crate::sequence::{Job, Sequence, Stage};
 use crate::{DraftLength, DraftModel, DraftUse, Drafter, Handoff, PoolUse};
 
@@ -74,7 +74,7 @@ pub struct Totals {
     pub yields: u64,
     /// Tokens drafted.
     pub drafted_tokens: u64,
-    /// Drafted tokens that stood.
+    /// Drafted tokens that were accepted.
     pub accepted_tokens: u64,
     /// Times that the draft model failed, or gave a sequence logits that were not finite.
     pub draft_failures: u64,
@@ -103,7 +103,7 @@ pub struct Load {
 /// a sequence that is gone, or that is past the stage in question, is ignored.
 pub struct Scheduler {
     pub(crate) config: Config,
-    pub(crate) pools: PerModel<Pool>,
+    pub(crate) pools: PerModel<BlockPool>,
     pub(crate) sequences: BTreeMap<SeqId, Sequence>,
     pub(crate) unasked: VecDeque<SeqId>,
     pub(crate) waiting: VecDeque<SeqId>,
@@ -120,7 +120,7 @@ pub struct Scheduler {
     pub(crate) has_states: bool,
     pub(crate) outputs: VecDeque<(SeqId, Output)>,
     pub(crate) totals: Totals,
-    pub(crate) speculator: Speculator,
+    pub(crate) speculator: SpecDecoder,
 }
 
 impl Scheduler {
@@ -128,13 +128,13 @@ impl Scheduler {
     pub fn new(config: Config) -> Self {
         let draft = match config.drafter.model {
             Some(DraftModel { revision, blocks, reads_states, .. }) => {
-                Pool::new(blocks, revision).with_lead(reads_states.into())
+                BlockPool::new(blocks, revision).with_lead(reads_states.into())
             }
-            None => Pool::new(Blocks(0), Digest::default()),
+            None => BlockPool::new(Blocks(0), Digest::default()),
         };
         Self {
-            pools: PerModel { target: Pool::new(config.blocks, config.revision), draft },
-            speculator: Speculator::new(config.draft_share),
+            pools: PerModel { target: BlockPool::new(config.blocks, config.revision), draft },
+            speculator: SpecDecoder::new(config.draft_share),
             has_states: config.drafter.model.is_some_and(|model| model.reads_states),
             config,
             sequences: BTreeMap::new(),

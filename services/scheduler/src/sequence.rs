@@ -5,8 +5,8 @@ use std::ops::Range;
 use tandem_domain::{Chunk, FinishReason, ModelKind, NoiseKey, PerModel, Request, RequestStats};
 use tandem_domain::{Handling, Sampler, Sampling, Scoring, SeqId, TokenId};
 
+use crate::block_pool::Table;
 use crate::draft::Record;
-use crate::pool::Table;
 
 /// What a sequence is computed for.
 pub enum Job {
@@ -77,7 +77,12 @@ impl Sequence {
         let unscored = 0..if request.scores_prompt { prompt.len() - 1 } else { 0 };
         Self {
             unscored,
-            ..Self::new([prompt, request.said].concat(), request.handling, job, Stage::Parked)
+            ..Self::new(
+                [prompt, request.output_token_ids].concat(),
+                request.handling,
+                job,
+                Stage::Parked,
+            )
         }
     }
 

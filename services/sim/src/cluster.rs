@@ -11,8 +11,8 @@ use tandem_domain::{
 };
 use tandem_scheduler::{Handoff, Output};
 
-use crate::front::{Front, Seat};
-use crate::node::{Mail, Node, SAID, blocks};
+use crate::front::{Assignment, Front};
+use crate::node::{Mail, Node, OUTPUT_TOKEN_IDS, blocks};
 use crate::{Control, Load, Observer, Profile, Segment, Setup, Usage};
 
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
@@ -37,8 +37,8 @@ enum Event {
 struct Flight {
     session: usize,
     turn: usize,
-    decode: Seat,
-    prefill: Option<Seat>,
+    decode: Assignment,
+    prefill: Option<Assignment>,
     transfer: Transfer,
 }
 
@@ -172,7 +172,7 @@ impl<O: Observer> Cluster<'_, O> {
         for (number, earlier) in turns.iter().enumerate() {
             earlier.input.iter().for_each(|segment| prompt.extend(tokens_of(*segment)));
             prompt.extend(std::iter::repeat_n(
-                SAID,
+                OUTPUT_TOKEN_IDS,
                 if number < turn { earlier.output as usize } else { 0 },
             ));
         }
@@ -190,7 +190,7 @@ impl<O: Observer> Cluster<'_, O> {
             self.observer.refused(self.now, seq.0 as usize);
             return Continue(());
         };
-        if let Some(Seat { node, handling, .. }) = prefill {
+        if let Some(Assignment { node, handling, .. }) = prefill {
             self.send(
                 node,
                 seq,
@@ -256,7 +256,7 @@ impl<O: Observer> Cluster<'_, O> {
         match flight
             .prefill
             .as_ref()
-            .map(|seat| seat.node)
+            .map(|assignment| assignment.node)
             .filter(|_| computed.target < goal.target)
         {
             Some(prefill) => self.send(prefill, seq, Mail::Grant(goal.draft > 0)),

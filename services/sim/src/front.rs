@@ -3,7 +3,8 @@
 use fastrand::Rng;
 use tandem_domain::{BlockHash, Digest, Handling, Limits, NodeId, Request, Role, Work};
 use tandem_routing::{
-    Attempts, Disaggregate, Job, NodeInfo, Place, Report, Route, Setback, Steering, Table,
+    AttemptFailure, Attempts, Disaggregate, Job, NodeInfo, Place, Report, Route, RoutingPolicy,
+    Table,
 };
 
 use crate::node::Node;
@@ -26,7 +27,7 @@ pub enum Rule {
 #[derive(Clone, Copy, Debug)]
 pub struct Control {
     /// As the routers' flags.
-    pub steering: Steering,
+    pub steering: RoutingPolicy,
     /// As the nodes' flag.
     pub max_queue: Option<usize>,
     /// They take requests in turn, and know nothing of each other.
@@ -47,7 +48,7 @@ impl Default for Control {
 }
 
 /// A request's place on a node, and what that node is told.
-pub struct Seat {
+pub struct Assignment {
     pub node: usize,
     pub handling: Handling,
     router: usize,
@@ -97,9 +98,9 @@ impl Front {
             let load = node.scheduler.load();
             // A census takes time in proportion to the queue, which may have no bound here.
             *due = now + REPORT_GAP * (1 + load.waiting / 256) as f64;
-            node.desk.update(node.scheduler.census());
+            node.admission.update(node.scheduler.stats());
             let report = Report {
-                forecast: node.desk.forecast(),
+                forecast: node.admission.forecast(),
                 serial: 0,
                 is_draining: false,
                 changes: node.scheduler.cache_changes(),
@@ -132,7 +133,7 @@ impl Front {
         now: f64,
         request: &Request,
         nodes: &mut [Node],
-    ) -> Option<(Seat, Option<Seat>)> {
+    ) -> Option<(Assignment, Option<Assignment>)> {
         self.listen(now, nodes);
         let (router, revision) = (self.requests % self.tables.len(), &self.revision.clone());
         let (prompt, answer, targets) =
@@ -145,7 +146,7 @@ impl Front {
             let job =
                 Job { revision, prompt, marks, answer, takes_kv: true, avoid: attempts.lost() };
             let route = self.choose(now, router, &job, nodes)?;
-            let seat = |place: Place| Seat {
+            let assignment = |place: Place| Assignment {
                 node: place.node.0.parse().expect("ids are numbers"),
                 handling: Handling {
                     targets,
@@ -156,27 +157,31 @@ impl Front {
                 router,
                 place,
             };
-            let (decode, prefill) = (seat(route.decode), route.prefill.map(seat));
-            let reading =
-                prefill.iter().map(|seat| (seat, Work::prompt(prompt, seat.handling.cached)));
+            let (decode, prefill) = (assignment(route.decode), route.prefill.map(assignment));
+            let reading = prefill
+                .iter()
+                .map(|assignment| (assignment, Work::prompt(prompt, assignment.handling.cached)));
             let decoding =
                 (&decode, Work::request(prompt, decode.handling.cached, prefill.is_some()));
             let asks = Vec::from_iter([decoding].into_iter().chain(reading));
-            let Some((full, _)) =
-                asks.iter().find(|(seat, work)| !nodes[seat.node].has_room(*work, &seat.handling))
-            else {
-                for (seat, work) in asks {
-                    nodes[seat.node].desk.admit(work, &seat.handling).expect("it has room");
-                    self.nodes[seat.node].2[router] = seat.place.serial;
+            let Some((full, _)) = asks.iter().find(|(assignment, work)| {
+                !nodes[assignment.node].has_room(*work, &assignment.handling)
+            }) else {
+                for (assignment, work) in asks {
+                    nodes[assignment.node]
+                        .admission
+                        .admit(work, &assignment.handling)
+                        .expect("it has room");
+                    self.nodes[assignment.node].2[router] = assignment.place.serial;
                 }
                 return Some((decode, prefill));
             };
-            asks.iter().for_each(|(seat, _)| self.release(seat));
-            attempts.may_follow(full.place.node.clone(), Setback::Busy).then_some(())?;
+            asks.iter().for_each(|(assignment, _)| self.release(assignment));
+            attempts.may_follow(full.place.node.clone(), AttemptFailure::Busy).then_some(())?;
         }
     }
 
-    pub fn release(&mut self, seat: &Seat) {
-        self.tables[seat.router].release(&seat.place);
+    pub fn release(&mut self, assignment: &Assignment) {
+        self.tables[assignment.router].release(&assignment.place);
     }
 }

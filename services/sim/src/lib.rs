@@ -18,7 +18,7 @@ pub use front::{Control, Rule};
 pub use profile::{Costs, Profile};
 pub use stated::{Device, Size};
 use tandem_domain::{RequestError, RequestStats};
-pub use tandem_routing::{Disaggregate, Steering};
+pub use tandem_routing::{Disaggregate, RoutingPolicy};
 
 /// A run of a prompt's tokens. Runs with one id begin with the same tokens, and others share none.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -75,7 +75,7 @@ pub struct Setup {
     pub draft_time_share: f64,
     /// As the flag.
     pub max_step_tokens: usize,
-    /// The chance that a drafted token stands, if those before it did.
+    /// The chance that a drafted token is accepted, if those before it were.
     pub acceptance: f64,
     /// What each prefill node can send.
     pub link_bytes_per_second: f64,

@@ -5,12 +5,14 @@ use std::time::Duration;
 use fastrand::Rng;
 use tandem_domain::{Blocks, Digest, Pass, PerModel, Proposal, Request, Sampled, SeqId};
 use tandem_domain::{Handling, TargetWork, TokenId, Work};
-use tandem_scheduler::{Config, Desk, DraftLength, DraftModel, Drafter, Plan, Scheduler};
+use tandem_scheduler::{
+    AdmissionController, Config, DraftLength, DraftModel, Drafter, Plan, Scheduler,
+};
 
 use crate::{Profile, Setup};
 
 /// The one token that the simulated model ever says.
-pub const SAID: TokenId = TokenId(0);
+pub const OUTPUT_TOKEN_IDS: TokenId = TokenId(0);
 /// As on a real node.
 const MAX_BLOCKS: usize = 1 << 22;
 
@@ -33,7 +35,7 @@ struct Step {
 
 pub struct Node {
     pub scheduler: Scheduler,
-    pub desk: Desk,
+    pub admission: AdmissionController,
     /// Whether anything has happened since its last report.
     pub has_news: bool,
     pub mailbox: Vec<(SeqId, Mail)>,
@@ -58,8 +60,9 @@ impl Node {
             is_stepwise: profile.is_cpu(),
             reads_states: false,
         };
-        // The simulated text is all one token, which lookup would always guess.
-        let drafter = Drafter { model: (setup.draft_tokens > 0).then_some(model), looks_up: false };
+        // The simulated text is all one token, which the n-gram proposer would always predict.
+        let drafter =
+            Drafter { model: (setup.draft_tokens > 0).then_some(model), uses_ngram: false };
         let Setup { max_step_tokens, draft_tokens, draft_time_share: draft_share, .. } = *setup;
         let draft_length =
             if setup.is_adaptive { DraftLength::Auto } else { DraftLength::Fixed(draft_tokens) };
@@ -74,8 +77,9 @@ impl Node {
             end_tokens,
         };
         let scheduler = Scheduler::new(config);
-        let (desk, mailbox) = (Desk::new(max_queue, scheduler.census()), Vec::new());
-        Self { scheduler, desk, has_news: true, mailbox, step: None, link_free: 0.0 }
+        let (admission, mailbox) =
+            (AdmissionController::new(max_queue, scheduler.stats()), Vec::new());
+        Self { scheduler, admission, has_news: true, mailbox, step: None, link_free: 0.0 }
     }
 
     /// Those that it has been sent, and that have not ended.
@@ -86,8 +90,8 @@ impl Node {
 
     pub fn has_room(&mut self, work: Work, handling: &Handling) -> bool {
         handling.is_admitted || {
-            self.desk.update(self.scheduler.census());
-            self.desk.check(work, handling).is_ok()
+            self.admission.update(self.scheduler.stats());
+            self.admission.check(work, handling).is_ok()
         }
     }
 
@@ -113,28 +117,29 @@ impl Node {
                 Mail::Remove => scheduler.remove(seq),
             }
         }
-        let (mut plan, mut guessing) = (scheduler.plan()?, 0.0);
-        while scheduler.next_round(&mut plan, &mut |_, guesses| guesses.len()) {
+        let (mut plan, mut draft_seconds) = (scheduler.plan()?, 0.0);
+        while scheduler.next_round(&mut plan, &mut |_, draft_tokens| draft_tokens.len()) {
             let (work, costs) = (scheduler.draft_work(&plan), profile.draft.as_ref()?);
             let seconds: f64 = Pass::of_draft(&work).into_iter().map(|pass| costs.of(pass)).sum();
-            let proposals =
-                work.iter().map(|work| (0..work.propose).map(|_| guess(acceptance, rng)).collect());
+            let proposals = work
+                .iter()
+                .map(|work| (0..work.propose).map(|_| draft_token(acceptance, rng)).collect());
             let proposals = Some(proposals.collect());
             scheduler.end_round(&mut plan, proposals, Duration::from_secs_f64(seconds));
-            guessing += seconds;
+            draft_seconds += seconds;
         }
-        let said = |TargetWork { verify, sampler, .. }: &TargetWork| {
+        let output_token_ids = |TargetWork { verify, sampler, .. }: &TargetWork| {
             vec![
-                Sampled { token: SAID, ..Sampled::default() };
+                Sampled { token: OUTPUT_TOKEN_IDS, ..Sampled::default() };
                 sampler.map_or(0, |_| 1 + verify.len())
             ]
         };
         let (samples, seconds) = (
-            scheduler.target_work(&plan).iter().map(said).collect(),
+            scheduler.target_work(&plan).iter().map(output_token_ids).collect(),
             profile.target.of(plan.pass()),
         );
         self.step = Some(Step { plan, samples, time: Duration::from_secs_f64(seconds) });
-        Some(guessing + seconds)
+        Some(draft_seconds + seconds)
     }
 
     pub fn end(&mut self) {
@@ -143,8 +148,8 @@ impl Node {
     }
 }
 
-/// A guess that stands as often as its confidence says. The mean of that is `acceptance`.
-fn guess(acceptance: f64, rng: &mut Rng) -> Proposal {
+/// A draft token that is accepted as often as its confidence says. The mean of that is `acceptance`.
+fn draft_token(acceptance: f64, rng: &mut Rng) -> Proposal {
     let confidence = rng.f64().powf((1.0 - acceptance) / acceptance);
     Proposal { token: TokenId(u32::from(rng.f64() >= confidence)), confidence: confidence as f32 }
 }

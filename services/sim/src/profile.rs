@@ -16,7 +16,7 @@ pub struct Profile {
     pub kv_memory: [u64; 2],
     /// The model whose tokens are served.
     pub target: Costs,
-    /// The one that guesses them.
+    /// The one that drafts them.
     pub draft: Option<Costs>,
 }
 

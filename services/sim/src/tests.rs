@@ -118,7 +118,7 @@ fn a_transfer_hides_behind_its_prefill_unless_the_link_is_slower() {
 }
 
 #[test]
-fn a_draft_costs_its_passes_and_gives_what_stands() {
+fn a_draft_costs_its_passes_and_gives_what_is_accepted() {
     let drafting = |acceptance| {
         times(Setup { draft_tokens: 2, acceptance, ..ONE_NODE }, &[session(0.0, 1, &[(100, 4)])])
     };

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use anyhow::anyhow;
-use tandem_trust::{Credentials, Signed};
+use tandem_security::{Credentials, Signed};
 use tonic::{Code, Status};
 
 const PATIENCE: Duration = Duration::from_secs(10);

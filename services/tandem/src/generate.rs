@@ -12,7 +12,7 @@ use tandem_proto::v1::generate_request::Prompt;
 use tandem_proto::v1::inference_client::InferenceClient;
 use tandem_proto::v1::{Chat, FinishReason, Finished, GenerateRequest, Message, Sampling};
 use tandem_router::{Disaggregate, Fronts};
-use tandem_trust::{Credentials, resend_until_taken};
+use tandem_security::{Credentials, resend_until_taken};
 
 use crate::args::Generate;
 use crate::client::{connect, explain};

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use anyhow::{anyhow, ensure};
 use tandem_domain::{Blocks, Role};
-use tandem_engine::{Draft, Stack};
+use tandem_engine::{Draft, LoadedModels};
 use tandem_kernels::conformance::{Failure, check_shapes};
 use tandem_kernels::{Backend, cuda};
 use tandem_model::{Checkpoint, ModelError, Overrides, Progress, quiet};
@@ -22,19 +22,21 @@ const DEFAULT_MODEL: &str = "HuggingFaceTB/SmolLM2-1.7B-Instruct";
 const DEFAULT_DRAFT: &str = "HuggingFaceTB/SmolLM2-135M-Instruct";
 
 /// A node to start: its role, its port, and the address that it advertises.
-pub type Seat = (Role, (TcpListener, String));
+pub type NodePort = (Role, (TcpListener, String));
 
 /// Loads the models on each device, and starts the nodes, in equal runs on each. Checkpoints and
 /// kernels are checked, and memory is claimed, before anything is loaded.
 pub async fn start(
     args: &Models,
     devices: Devices,
-    seats: Vec<Seat>,
+    node_ports: Vec<NodePort>,
     others: (&Placement, &Transports),
 ) -> anyhow::Result<Vec<Node>> {
     match devices {
-        Devices::Cpu(cpu) => start_on(args, vec![cpu], None, seats, others).await,
-        Devices::Gpus(gpus) => start_on(args, gpus, Some(cuda::TOLERANCE), seats, others).await,
+        Devices::Cpu(cpu) => start_on(args, vec![cpu], None, node_ports, others).await,
+        Devices::Gpus(gpus) => {
+            start_on(args, gpus, Some(cuda::TOLERANCE), node_ports, others).await
+        }
     }
 }
 
@@ -43,7 +45,7 @@ async fn start_on<B: Backend>(
     args: &Models,
     backends: Vec<B>,
     tolerance: Option<f32>,
-    seats: Vec<Seat>,
+    node_ports: Vec<NodePort>,
     others: (&Placement, &Transports),
 ) -> anyhow::Result<Vec<Node>> {
     let progress = progress::reporter();
@@ -62,11 +64,14 @@ async fn start_on<B: Backend>(
     )
     .await?;
 
-    let homes: Vec<_> = (0..seats.len()).map(|seat| seat * backends.len() / seats.len()).collect();
-    let is_shared = |pair: &[Seat], at: usize| pair[0].0 != pair[1].0 && homes[at] == homes[at + 1];
+    let homes: Vec<_> = (0..node_ports.len())
+        .map(|node_port| node_port * backends.len() / node_ports.len())
+        .collect();
+    let is_shared =
+        |pair: &[NodePort], at: usize| pair[0].0 != pair[1].0 && homes[at] == homes[at + 1];
     ensure!(
         others.1.choice != Choice::Nccl
-            || !seats.windows(2).zip(0..).any(|(pair, at)| is_shared(pair, at)),
+            || !node_ports.windows(2).zip(0..).any(|(pair, at)| is_shared(pair, at)),
         "--transport nccl cannot join a prefill and a decode node on one device; give --device more \
          GPUs, or use another --transport"
     );
@@ -79,18 +84,22 @@ async fn start_on<B: Backend>(
         backends.into_iter().map(|backend| backend.with_kv_dtype(args.precision.kv())),
     );
     let roles_on = |device| {
-        seats.iter().zip(&homes).filter(move |(_, home)| **home == device).map(|(seat, _)| seat.0)
+        node_ports
+            .iter()
+            .zip(&homes)
+            .filter(move |(_, home)| **home == device)
+            .map(|(node_port, _)| node_port.0)
     };
     let roles = Vec::from_iter((0..backends.len()).map(|device| Vec::from_iter(roles_on(device))));
     let mut job = Job { args, target, draft, tolerance };
     let grants = job.claim(others.0, &backends, &roles).await?;
-    let loaded = tokio::task::block_in_place(|| {
+    let outcomes = tokio::task::block_in_place(|| {
         side_by_side(backends.into_iter().zip(&grants).enumerate(), |(index, (backend, grant))| {
             job.load(backend, grant, &if index == 0 { progress.clone() } else { quiet() })
         })
     });
     drop(progress);
-    let loaded = match loaded.into_iter().collect::<anyhow::Result<Vec<_>>>() {
+    let by_device = match outcomes.into_iter().collect::<anyhow::Result<Vec<_>>>() {
         Ok(loaded) => loaded,
         Err(error) => {
             give_back(grants).await;
@@ -99,8 +108,8 @@ async fn start_on<B: Backend>(
     };
 
     let (mut nodes, tenancies) = (Vec::new(), grants.into_iter().flat_map(|grant| grant.tenancies));
-    for (((role, port), home), tenancy) in seats.into_iter().zip(homes).zip(tenancies) {
-        let (stack, blocks) = &loaded[home];
+    for (((role, port), home), tenancy) in node_ports.into_iter().zip(homes).zip(tenancies) {
+        let (loaded, blocks) = &by_device[home];
         let Models { max_step_tokens, draft_tokens: draft_length, .. } = *args;
         let settings = Settings {
             blocks: *blocks,
@@ -111,11 +120,11 @@ async fn start_on<B: Backend>(
             stall_timeout: Some(args.stall_timeout),
             poison_kv: false,
         };
-        let node = Node::start(stack, settings, role, port, (tenancy, others.1)).await?;
-        let (name, device) = (&stack.target.checkpoint.name, stack.backend.describe());
+        let node = Node::start(loaded, settings, role, port, (tenancy, others.1)).await?;
+        let (name, device) = (&loaded.target.checkpoint.name, loaded.backend.describe());
         let (id, tokens) = (&node.member().id, settings.blocks.tokens());
         tracing::info!("{id} has {name} on {device}, with KV for {tokens} tokens");
-        let context = stack.target.checkpoint.config.context;
+        let context = loaded.target.checkpoint.config.context;
         if role == Role::Decode && tokens < context {
             tracing::info!(
                 "{id} serves {tokens} of the context's {context} tokens; more needs more --kv-memory"
@@ -139,7 +148,7 @@ pub async fn checkpoints(
     // The draft comes first, since a fault in it should not wait for the larger download.
     let draft = match draft.unwrap_or(default_draft) {
         "none" => Draft::None,
-        "lookup" => Draft::Lookup,
+        "lookup" => Draft::Ngram,
         name => Draft::Model(Checkpoint::open_with(name, &of_draft, progress).await?),
     };
     let target = Checkpoint::open_with(model.unwrap_or(DEFAULT_MODEL), overrides, progress).await?;
@@ -173,7 +182,8 @@ impl Job<'_> {
         )
     }
 
-    /// Claims on all devices or on none. If only a draft model stands in the way, it gives way to lookup.
+    /// Claims on all devices or on none. If only a draft model stands in the way, it gives way to
+    /// n-gram drafting.
     async fn claim<B: Backend>(
         &mut self,
         placement: &Placement,
@@ -190,7 +200,7 @@ impl Job<'_> {
                     if !lacks_room(&error) || self.draft.model().is_none() {
                         return Err(error);
                     }
-                    (self.draft, pressure) = (Draft::Lookup, Some(error));
+                    (self.draft, pressure) = (Draft::Ngram, Some(error));
                 }
             }
         }
@@ -206,7 +216,7 @@ impl Job<'_> {
         backend: B,
         grant: &Grant,
         progress: &Progress,
-    ) -> anyhow::Result<(Arc<Stack<B>>, Blocks)> {
+    ) -> anyhow::Result<(Arc<LoadedModels<B>>, Blocks)> {
         let Models { max_step_tokens, kv_memory, .. } = *self.args;
         let (target, draft, kv_memory) = (&self.target, &self.draft, kv_memory.map(|size| size.0));
         let (needs, mut blocks) = (self.needs(&backend, grant.tenancies.len()), grant.blocks);
@@ -215,12 +225,12 @@ impl Job<'_> {
                 check_kernels(&backend, model, max_step_tokens, tolerance)?;
             }
         }
-        let stack = Stack::load(backend, target.clone(), draft.clone(), progress)?;
+        let loaded = LoadedModels::load(backend, target.clone(), draft.clone(), progress)?;
         // A device says exactly what padding and code have left.
-        if let free @ Available::Device(_) = available(&stack.backend)? {
+        if let free @ Available::Device(_) = available(&loaded.backend)? {
             blocks = blocks.min(needs.loaded().pool(free, kv_memory)?);
         }
-        Ok((stack, blocks))
+        Ok((loaded, blocks))
     }
 }
 

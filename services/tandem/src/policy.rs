@@ -9,7 +9,7 @@ use tandem_domain::DEFAULT_DRAFT_SHARE;
 use tandem_placement::Scope;
 use tandem_proto::v1::cluster_client::ClusterClient;
 use tandem_proto::v1::{GetPolicyRequest, Rule};
-use tandem_trust::{Credentials, resend_until_taken};
+use tandem_security::{Credentials, resend_until_taken};
 
 use crate::args::{DEFAULT_GRPC, share, size};
 use crate::client::{connect, explain};

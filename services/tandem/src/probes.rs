@@ -7,8 +7,8 @@ use axum::http::StatusCode;
 use axum::http::header::CONTENT_TYPE;
 use axum::routing::get;
 use tandem_node::Health;
+use tandem_security::{IDLE_TIMEOUT, Membership, TlsListener, Visitor};
 use tandem_telemetry::{METRICS_TYPE, Vitals};
-use tandem_trust::{Door, IDLE_TIMEOUT, Membership, Visitor};
 use tokio::net::TcpListener;
 use tokio::sync::watch;
 use tokio_util::sync::CancellationToken;
@@ -46,6 +46,6 @@ pub fn serve(
         };
     let routes = axum::Router::new().route("/health", get(health)).route("/live", get(live));
     let routes = routes.route("/metrics", get(metrics));
-    let door = Door::new(vec![listener], membership.map(Membership::lenient_acceptor));
-    tokio::spawn(tandem_trust::serve(door, routes, IDLE_TIMEOUT, CancellationToken::new()));
+    let listener = TlsListener::new(vec![listener], membership.map(Membership::lenient_acceptor));
+    tokio::spawn(tandem_security::serve(listener, routes, IDLE_TIMEOUT, CancellationToken::new()));
 }

@@ -7,10 +7,10 @@ use anyhow::{bail, ensure};
 use tandem_domain::{Role, Targets};
 use tandem_node::{Node, NodeError};
 use tandem_placement::Placement;
-use tandem_router::{Disaggregate, Fronts, Router, Steering, browsers};
+use tandem_router::{Disaggregate, Fronts, Router, RoutingPolicy, browsers};
+use tandem_security::Membership;
 use tandem_telemetry::Vitals;
 use tandem_transfer::Transports;
-use tandem_trust::Membership;
 
 use crate::args::{self, Models};
 use crate::devices::{self, Devices};
@@ -50,14 +50,14 @@ async fn bind_fronts(args: &args::Front) -> anyhow::Result<(Fronts, String)> {
     Ok((Fronts { access, certificate, browsers, ..Fronts::new(grpc, http) }, ready))
 }
 
-fn steering(args: &args::Front) -> Steering {
+fn steering(args: &args::Front) -> RoutingPolicy {
     let disaggregate = match args.disaggregate {
         args::Disaggregate::Auto => Disaggregate::Auto,
         args::Disaggregate::Always => Disaggregate::Always,
         args::Disaggregate::Never => Disaggregate::Never,
     };
     let targets = Targets { ttft: args.ttft_target, gap: args.gap_target };
-    Steering { targets, ..disaggregate.into() }
+    RoutingPolicy { targets, ..disaggregate.into() }
 }
 
 /// Opens devices for a server, and logs what `auto` chose.
@@ -73,17 +73,17 @@ pub async fn local_cluster(
     fronts: Fronts,
     (models, devices): (&Models, Devices),
     roles: &[Role],
-    (steering, transports): (Steering, Transports),
+    (steering, transports): (RoutingPolicy, Transports),
 ) -> anyhow::Result<(Router, Vec<Node>)> {
-    let (placement, mut seats) = (Placement::in_memory(), Vec::new());
+    let (placement, mut node_ports) = (Placement::in_memory(), Vec::new());
     for role in roles {
         let (listener, address) = bind(ANY_PORT, "--listen").await?;
-        seats.push((*role, (listener, address.to_string())));
+        node_ports.push((*role, (listener, address.to_string())));
     }
     // Otherwise any user of this machine could pass the keys by, and talk to the nodes.
     let membership = fronts.access.is_guarded().then(Membership::private).transpose()?;
     let transports = Transports { is_one_process: true, membership, ..transports };
-    let nodes = load::start(models, devices, seats, (&placement, &transports)).await?;
+    let nodes = load::start(models, devices, node_ports, (&placement, &transports)).await?;
     let router = Router::start(fronts, (&placement, transports.membership), steering);
     nodes.iter().for_each(|node| node.report_to(router.vitals()));
     router.wait_for_nodes(nodes.len()).await;
@@ -137,10 +137,10 @@ pub async fn node(args: args::Node) -> anyhow::Result<()> {
         args::Role::Prefill => Role::Prefill,
         args::Role::Decode => Role::Decode,
     };
-    let seats = vec![(role, (listener, address))];
+    let node_ports = vec![(role, (listener, address))];
     let is_loopback_only = membership.is_none() && !args.insecure;
     let transports = Transports { is_loopback_only, membership, ..(&args.transport).into() };
-    let nodes = load::start(&args.models, devices, seats, (&placement, &transports)).await?;
+    let nodes = load::start(&args.models, devices, node_ports, (&placement, &transports)).await?;
     report_etcd(&vitals, placement);
     nodes[0].report_to(&vitals);
     started.get_or_init(|| nodes[0].health());

@@ -8,7 +8,7 @@ use bytesize::ByteSize;
 use serde_json::{Value, json};
 use tandem_proto::v1::cluster_client::ClusterClient;
 use tandem_proto::v1::{KvPool, Link, NodeStatus, Resources, Role, StatusRequest};
-use tandem_trust::resend_until_taken;
+use tandem_security::resend_until_taken;
 
 use crate::args::Status;
 use crate::client::{connect, explain};

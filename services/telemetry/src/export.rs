@@ -12,7 +12,7 @@ use opentelemetry_sdk::Resource;
 use opentelemetry_sdk::error::OTelSdkResult;
 use opentelemetry_sdk::resource::{EnvResourceDetector, TelemetryResourceDetector};
 use opentelemetry_sdk::trace::{SdkTracerProvider, SpanData, SpanExporter};
-use tandem_trust::Credentials;
+use tandem_security::Credentials;
 use tokio::runtime::Handle;
 
 use crate::span::TRACER;
@@ -83,7 +83,7 @@ fn connect() -> Result<Otlp, ExportError> {
     match setting("PROTOCOL").as_deref().unwrap_or("http/protobuf") {
         "grpc" => {
             let is_plain = is_plain || setting("INSECURE").is_some_and(|value| value == "true");
-            let tls = (!is_plain).then(|| tandem_trust::client_tls(ca.as_deref(), own));
+            let tls = (!is_plain).then(|| tandem_security::client_tls(ca.as_deref(), own));
             let tls = tls.transpose().map_err(unusable)?.into_iter();
             tls.fold(Otlp::builder().with_tonic(), WithTonicConfig::with_tls_config).build()
         }

@@ -54,7 +54,7 @@ struct Pair {
 /// All of an end's pools: for each layer, each block's page.
 fn snapshot(end: &End) -> Result<Vec<Vec<Vec<u8>>>, DeviceError> {
     let layer = |(model, layer)| {
-        let store = end.station.store(model);
+        let store = end.transfer_engine.store(model);
         let mut pages = vec![0; store.shape().blocks.0 * store.page_bytes()];
         store.read(layer, &all_blocks(store), &mut pages)?;
         Ok(pages.chunks(store.page_bytes()).map(Vec::from).collect())
@@ -105,15 +105,16 @@ impl Suite<'_> {
                     want[index][to.index()].clone_from(&sent[index][from.index()]);
                 }
             }
-            let landing = receiver.landing(Blocks(held));
+            let recv_lease = receiver.recv_lease(Blocks(held));
             let ((transport, _), ()) = tokio::try_join!(
                 sender.send(&address),
-                receiver.receive_into(&listener, &landing)
+                receiver.receive_into(&listener, &recv_lease)
             )?;
             ensure(transport == self.transport, "the expected transport carries the pages")?;
             ensure(snapshot(&receiver)? == want, "pages arrive in their blocks and nowhere else")?;
-            let (tokens, bytes) = landing.revoke();
-            let is_whole = tokens == landing.handoff.goal && bytes == sender.station.bytes();
+            let (tokens, bytes) = recv_lease.revoke();
+            let is_whole =
+                tokens == recv_lease.handoff.goal && bytes == sender.transfer_engine.bytes();
             ensure(is_whole, "both ends count all that was sent")?;
         }
         Ok(())
@@ -121,48 +122,54 @@ impl Suite<'_> {
 
     async fn a_lost_layer_is_noticed(&self) -> Result<(), Failure> {
         let Pair { sender, receiver, listener, address } = self.pair(5, false).await?;
-        let landing = receiver.landing(Blocks(1));
+        let recv_lease = receiver.recv_lease(Blocks(1));
         let send = async {
             let mut outbound = sender.open(&address).await?;
             sender.send_layers(&mut outbound, &sender.layers()[1..]).await?;
             outbound.finish().await
         };
-        let (sent, received) = tokio::join!(send, receiver.receive_into(&listener, &landing));
+        let (sent, received) = tokio::join!(send, receiver.receive_into(&listener, &recv_lease));
         let is_told = matches!(sent, Err(TransferError::Refused(why)) if why.contains("missing"));
         ensure(is_told && received.is_err(), "an end with a layer missing is refused")?;
-        ensure(landing.revoke().0.target == Blocks(1).tokens(), "a token counts only in all layers")
+        ensure(
+            recv_lease.revoke().0.target == Blocks(1).tokens(),
+            "a token counts only in all layers",
+        )
     }
 
     async fn a_sender_that_vanishes_is_noticed(&self) -> Result<(), Failure> {
         let Pair { sender, receiver, listener, address } = self.pair(5, false).await?;
-        let (landing, table) = (receiver.landing(Blocks(0)), &sender.tables.target);
+        let (recv_lease, table) = (receiver.recv_lease(Blocks(0)), &sender.tables.target);
         let send = async {
             let mut outbound = sender.open(&address).await?;
             outbound.send((ModelKind::Target, 0), table, 0..5).await?;
             outbound.send((ModelKind::Target, 1), table, 0..3).await
         };
-        let (sent, received) = tokio::join!(send, receiver.receive_into(&listener, &landing));
+        let (sent, received) = tokio::join!(send, receiver.receive_into(&listener, &recv_lease));
         sent?;
         ensure(received.is_err(), "the receiver stops waiting for a sender that is gone")?;
-        ensure(landing.revoke().0.target == Blocks(3).tokens(), "what arrived before still counts")
+        ensure(
+            recv_lease.revoke().0.target == Blocks(3).tokens(),
+            "what arrived before still counts",
+        )
     }
 
     /// The receiver's task never learns of it here, so the revocation alone has to stop the sender.
     async fn nothing_is_written_after_a_revocation(&self) -> Result<(), Failure> {
         let Pair { sender, receiver, listener, address } = self.pair(5, false).await?;
-        let landing = receiver.landing(Blocks(0));
+        let recv_lease = receiver.recv_lease(Blocks(0));
         let accept = receiver.accept(&listener);
         let mut opening = std::pin::pin!(sender.open(&address));
         let mut inbound = tokio::select! {
             inbound = accept => inbound?,
             opened = &mut opening => return Err(opened.err().map_or(Failure::Wrong("a grant waits for blocks"), Into::into)),
         };
-        let mut receiving = std::pin::pin!(receiver.serve(&listener, &mut inbound, &landing));
+        let mut receiving = std::pin::pin!(receiver.serve(&listener, &mut inbound, &recv_lease));
         let mut outbound = tokio::select! {
             opened = opening => opened?,
             ended = &mut receiving => return Err(ended.err().map_or(Failure::Wrong("it waits for pages"), Into::into)),
         };
-        landing.revoke();
+        recv_lease.revoke();
         let before = snapshot(&receiver)?;
         // Whether this fails, waits or leaves its bytes in a buffer depends on the transport.
         let (patience, layers) = (Duration::from_secs(1), sender.layers());
@@ -174,11 +181,11 @@ impl Suite<'_> {
 
     async fn a_flipped_bit_is_noticed(&self) -> Result<(), Failure> {
         let Pair { sender, receiver, listener, address } = self.pair(5, true).await?;
-        let landing = receiver.landing(Blocks(0));
+        let recv_lease = receiver.recv_lease(Blocks(0));
         let (sent, received) =
-            tokio::join!(sender.send(&address), receiver.receive_into(&listener, &landing));
+            tokio::join!(sender.send(&address), receiver.receive_into(&listener, &recv_lease));
         let is_noticed = sent.is_err() && matches!(received, Err(TransferError::Checksum));
-        ensure(is_noticed && landing.revoke().1 == 0, "a flipped bit fails its piece")
+        ensure(is_noticed && recv_lease.revoke().1 == 0, "a flipped bit fails its piece")
     }
 }
 

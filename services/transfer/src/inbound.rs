@@ -5,14 +5,14 @@ use std::sync::Arc;
 use tandem_domain::{ModelKind, SeqId};
 use tandem_proto::internal::kv_frame::Frame;
 use tandem_proto::internal::{Done, Grant, Join, Layout, Open, Piece, Ticket};
-use tandem_trust::Stream;
+use tandem_security::Stream;
 use tokio::time::timeout;
 
 use crate::link::{Link, PATIENCE, PREAMBLE, printable, violation};
 use crate::nccl::{self, Channel};
 use crate::piece::{Part, pages_in_piece};
 use crate::rdma::Reader;
-use crate::{Choice, Landing, Station, TransferError, Transport, tcp};
+use crate::{Choice, RecvLease, TransferEngine, TransferError, Transport, tcp};
 
 enum Carrier {
     Tcp(tcp::Lanes),
@@ -35,8 +35,11 @@ fn describe(Layout { layers, kv_heads, head_dim, page_bytes }: Layout) -> String
     format!("{layers} layers of {kv_heads} heads of {head_dim} in pages of {page_bytes} bytes")
 }
 
-/// The first frame. An `open` or a `join` has to suit this station.
-async fn read_opening(station: &Station, link: &mut Link) -> Result<Frame, TransferError> {
+/// The first frame. An `open` or a `join` has to suit this transfer engine.
+async fn read_opening(
+    transfer_engine: &TransferEngine,
+    link: &mut Link,
+) -> Result<Frame, TransferError> {
     let mut preamble = [0; PREAMBLE.len()];
     link.read(&mut preamble).await?;
     let ([name @ .., theirs], [expected @ .., ours]) = (preamble, PREAMBLE);
@@ -50,25 +53,29 @@ async fn read_opening(station: &Station, link: &mut Link) -> Result<Frame, Trans
     let (Frame::Open(Open { ticket, .. }) | Frame::Join(Join { ticket, .. })) = &frame else {
         return Ok(frame);
     };
-    if ticket.as_ref().is_none_or(|ticket| ticket.node != station.id.0) {
-        return mismatch(format!("this is {}, not the node that took the request", station.id));
+    if ticket.as_ref().is_none_or(|ticket| ticket.node != transfer_engine.id.0) {
+        return mismatch(format!(
+            "this is {}, not the node that took the request",
+            transfer_engine.id
+        ));
     }
     let Frame::Open(open) = &frame else { return Ok(frame) };
     if !(1..=tcp::MOST_CONNECTIONS).contains(&(open.connections as usize)) {
         return Err(violation("an impossible number of connections"));
     }
-    if open.layout != Some(station.layout()) {
-        let [ours, theirs] = [station.layout(), open.layout.unwrap_or_default()].map(describe);
+    if open.layout != Some(transfer_engine.layout()) {
+        let [ours, theirs] =
+            [transfer_engine.layout(), open.layout.unwrap_or_default()].map(describe);
         return mismatch(format!("its KV has {ours}, not {theirs}"));
     }
-    let revision = station.revision(ModelKind::Target);
+    let revision = transfer_engine.revision(ModelKind::Target);
     if open.revision != revision {
         return mismatch(format!("it has revision {revision}, not {}", printable(&open.revision)));
     }
-    let (theirs, ours) = (printable(&open.required), station.choice.required());
+    let (theirs, ours) = (printable(&open.required), transfer_engine.choice.required());
     let is_possible = |transport: &str| match transport {
-        "rdma" => open.rdma.is_some() && station.card.is_some(),
-        "nccl" => open.nccl.is_some() && station.exchange.is_some(),
+        "rdma" => open.rdma.is_some() && transfer_engine.card.is_some(),
+        "nccl" => open.nccl.is_some() && transfer_engine.exchange.is_some(),
         "tcp" => ours.is_none_or(|ours| ours == Transport::Tcp),
         other => other.is_empty(),
     };
@@ -88,14 +95,17 @@ async fn read_opening(station: &Station, link: &mut Link) -> Result<Frame, Trans
 impl Inbound {
     /// Reads what a new connection asks for. A peer that does not match is told the difference.
     /// One that only joins a transfer is handed to that, and gives nothing.
-    pub async fn accept(station: &Station, stream: Stream) -> Result<Option<Self>, TransferError> {
+    pub async fn accept(
+        transfer_engine: &TransferEngine,
+        stream: Stream,
+    ) -> Result<Option<Self>, TransferError> {
         let mut link = Link::new(stream)?;
-        match read_opening(station, &mut link).await {
+        match read_opening(transfer_engine, &mut link).await {
             Ok(Frame::Open(mut open)) => {
                 Ok(Some(Self { link, ticket: open.ticket.take().unwrap_or_default(), open }))
             }
             Ok(Frame::Join(Join { ticket, turn })) => {
-                station.joins.deliver(ticket.unwrap_or_default().seq, turn, link);
+                transfer_engine.joins.deliver(ticket.unwrap_or_default().seq, turn, link);
                 Ok(None)
             }
             Ok(_) => Err(violation("no opening frame")),
@@ -116,33 +126,33 @@ impl Inbound {
         self.link.interrupted().await
     }
 
-    /// Tells the sender to start, and receives until all is there or the landing is revoked. The
+    /// Tells the sender to start, and receives until all is there or the receive lease is revoked. The
     /// caller revokes it afterwards, whatever the outcome.
-    pub async fn receive(&mut self, landing: &Arc<Landing>) -> Result<(), TransferError> {
-        let all = landing.revoked.run_until_cancelled(self.receive_all(landing));
+    pub async fn receive(&mut self, recv_lease: &Arc<RecvLease>) -> Result<(), TransferError> {
+        let all = recv_lease.revoked.run_until_cancelled(self.receive_all(recv_lease));
         all.await.ok_or(TransferError::Revoked)??;
-        if !landing.is_complete() {
+        if !recv_lease.is_complete() {
             return mismatch("the transfer ended with blocks missing".into());
         }
         self.link.send(Frame::End(Done {})).await
     }
 
-    async fn receive_all(&mut self, landing: &Arc<Landing>) -> Result<(), TransferError> {
-        let (station, handoff) = (&landing.station, &landing.handoff);
+    async fn receive_all(&mut self, recv_lease: &Arc<RecvLease>) -> Result<(), TransferError> {
+        let (transfer_engine, handoff) = (&recv_lease.transfer_engine, &recv_lease.handoff);
         if self.open.prompt_tokens != handoff.goal.target as u64 + 1 {
             return mismatch("its prompt has another length".into());
         }
         let wants_draft = handoff.goal.draft > 0
-            && self.open.draft_revision == station.revision(ModelKind::Draft);
+            && self.open.draft_revision == transfer_engine.revision(ModelKind::Draft);
         let mut grant = Grant {
             target_held: handoff.computed.target as u64,
             draft_held: wants_draft.then_some(handoff.computed.draft as u64),
             ..Grant::default()
         };
         let mut tables = Vec::new();
-        let mut carrier = self.choose(landing, &mut grant, &mut tables).await?;
-        let _open = station.neighbours.open(&self.ticket, landing);
-        let awaited = station.joins.expect(self.ticket.seq);
+        let mut carrier = self.choose(recv_lease, &mut grant, &mut tables).await?;
+        let _open = transfer_engine.neighbours.open(&self.ticket, recv_lease);
+        let awaited = transfer_engine.joins.expect(self.ticket.seq);
         self.link.send(Frame::Grant(grant)).await?;
         self.link.write(&tables).await?;
         if let Carrier::Tcp(lanes) = &mut carrier {
@@ -152,21 +162,21 @@ impl Inbound {
         while let Some(piece) = self.next_piece(&mut carrier, wants_draft).await? {
             let part = Part::of(&piece);
             // Nothing is sized by the piece before this has passed.
-            let page_bytes = landing.access(&part, |store, _| Ok(store.page_bytes()))?;
+            let page_bytes = recv_lease.access(&part, |store, _| Ok(store.page_bytes()))?;
             if !(1..=pages_in_piece(page_bytes, true)).contains(&part.places.len()) {
                 return Err(violation("an empty or oversized piece"));
             }
             let link = &mut self.link;
             match &mut carrier {
-                Carrier::Rdma(reader) => reader.land(link, landing, &part).await?,
-                Carrier::Nccl(channel) => nccl::receive(channel, link, (landing, &part)).await?,
+                Carrier::Rdma(reader) => reader.land(link, recv_lease, &part).await?,
+                Carrier::Nccl(channel) => nccl::receive(channel, link, (recv_lease, &part)).await?,
                 Carrier::Tcp(lanes) => {
                     let (link, buffer) = lanes.current(link);
-                    tcp::receive(link, (landing, &part), buffer).await?;
+                    tcp::receive(link, (recv_lease, &part), buffer).await?;
                     lanes.advance();
                 }
             }
-            landing.complete(&part, |store, blocks| {
+            recv_lease.complete(&part, |store, blocks| {
                 let is_intact =
                     part.sealed(&self.ticket, store.checksum(part.layer, blocks)?) == piece;
                 is_intact.then_some(()).ok_or(TransferError::Checksum)
@@ -178,12 +188,12 @@ impl Inbound {
     /// Takes the best transport that is offered and can be set up, and puts it in the grant.
     async fn choose(
         &self,
-        landing: &Landing,
+        recv_lease: &RecvLease,
         grant: &mut Grant,
         tables: &mut Vec<u8>,
     ) -> Result<Carrier, TransferError> {
-        let station = &landing.station;
-        let is_auto = station.choice == Choice::Auto && self.open.required.is_empty();
+        let transfer_engine = &recv_lease.transfer_engine;
+        let is_auto = transfer_engine.choice == Choice::Auto && self.open.required.is_empty();
         let pass_over = |error: TransferError| {
             if !is_auto || matches!(error, TransferError::Revoked | TransferError::Protocol(_)) {
                 return Err(error);
@@ -191,8 +201,8 @@ impl Inbound {
             tracing::warn!("this KV comes another way, since {error}");
             Ok(())
         };
-        if let (Some(card), Some(theirs)) = (&station.card, &self.open.rdma) {
-            match Reader::start(card, theirs, landing, tables).await {
+        if let (Some(card), Some(theirs)) = (&transfer_engine.card, &self.open.rdma) {
+            match Reader::start(card, theirs, recv_lease, tables).await {
                 Ok((reader, granted)) => {
                     grant.rdma = Some(granted);
                     return Ok(Carrier::Rdma(reader));
@@ -200,10 +210,10 @@ impl Inbound {
                 Err(error) => pass_over(error)?,
             }
         }
-        if let (Some(exchange), Some(offer)) = (&station.exchange, &self.open.nccl)
+        if let (Some(exchange), Some(offer)) = (&transfer_engine.exchange, &self.open.nccl)
             && !(is_auto && exchange.shares_gpu(offer))
         {
-            match exchange.accept(station, offer) {
+            match exchange.accept(transfer_engine, offer) {
                 Ok(channel) => {
                     grant.nccl = channel.id.into();
                     return Ok(Carrier::Nccl(channel));

@@ -3,11 +3,10 @@
 //!
 //! Internal to Tandem. Which blocks move is for its caller to say. Each transfer has a TCP
 //! connection for its frames, whatever carries the pages. Pages count only once the receiver has
-//! checked them where they lie, and nothing is written after a [`Landing`] is revoked.
+//! checked them where they lie, and nothing is written after a [`RecvLease`] is revoked.
 
 pub mod conformance;
 mod inbound;
-mod landing;
 mod link;
 mod nccl;
 mod outbound;
@@ -15,18 +14,19 @@ mod piece;
 pub mod probe;
 #[cfg_attr(not(all(feature = "rdma", target_os = "linux")), path = "rdma/absent.rs")]
 mod rdma;
-mod station;
+mod recv_lease;
 mod tcp;
 #[cfg(test)]
 mod tests;
+mod transfer_engine;
 
 pub use inbound::Inbound;
-pub use landing::Landing;
 pub use link::is_transfer;
 pub use nccl::version as nccl_version;
 pub use outbound::Outbound;
-pub use station::{Choice, Neighbours, Pool, Station, Transport, Transports};
+pub use recv_lease::RecvLease;
 pub use tcp::MOST_CONNECTIONS;
+pub use transfer_engine::{Choice, Neighbours, Pool, TransferEngine, Transport, Transports};
 
 /// Why a transfer ended early, or cannot start. The decode node then computes what is missing.
 #[derive(Debug, thiserror::Error)]

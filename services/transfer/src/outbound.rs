@@ -12,13 +12,13 @@ use crate::link::{Link, PATIENCE, violation};
 use crate::nccl::{self, Channel};
 use crate::piece::{Part, pages_in_piece};
 use crate::rdma::Writer;
-use crate::{Choice, Landing, Station, TransferError, Transport, tcp};
+use crate::{Choice, RecvLease, TransferEngine, TransferError, Transport, tcp};
 
 enum Carrier {
     Tcp(tcp::Lanes),
     Rdma(Box<Writer>),
     Nccl(Arc<Channel>),
-    Device(Arc<Landing>),
+    Device(Arc<RecvLease>),
 }
 
 /// Sends one request's KV. No block is read once this has been dropped.
@@ -27,71 +27,82 @@ pub struct Outbound {
     link: Link,
     ticket: Ticket,
     grant: Grant,
-    station: Arc<Station>,
+    transfer_engine: Arc<TransferEngine>,
 }
 
 impl Outbound {
     /// Connects to a decode node, and waits until it has reserved the blocks.
     pub async fn open(
-        station: &Arc<Station>,
+        transfer_engine: &Arc<TransferEngine>,
         address: &str,
         ticket: Ticket,
         prompt_tokens: usize,
     ) -> Result<Self, TransferError> {
-        let mut link = Link::connect(station, address).await?;
-        let (own, blocks) = (station.store(ModelKind::Target), Blocks::covering(prompt_tokens).0);
+        let mut link = Link::connect(transfer_engine, address).await?;
+        let (own, blocks) =
+            (transfer_engine.store(ModelKind::Target), Blocks::covering(prompt_tokens).0);
         let bytes = blocks * own.shape().layers * own.page_bytes();
-        let connections = station.connections.unwrap_or_else(|| tcp::connections_for(bytes, &link));
-        let (peer, required) = (&ticket.node, station.choice.required());
-        let card = station.card.as_ref().filter(|_| station.trusts(peer, Transport::Rdma));
+        let connections =
+            transfer_engine.connections.unwrap_or_else(|| tcp::connections_for(bytes, &link));
+        let (peer, required) = (&ticket.node, transfer_engine.choice.required());
+        let card =
+            transfer_engine.card.as_ref().filter(|_| transfer_engine.trusts(peer, Transport::Rdma));
         let pair = card.map(|card| card.pair()).transpose().or_else(|error| {
-            station.note_failure(peer, Transport::Rdma, &error);
+            transfer_engine.note_failure(peer, Transport::Rdma, &error);
             if required.is_some() { Err(error) } else { Ok(None) }
         })?;
-        let exchange = station.exchange.as_ref().filter(|_| station.trusts(peer, Transport::Nccl));
+        let exchange = transfer_engine
+            .exchange
+            .as_ref()
+            .filter(|_| transfer_engine.trusts(peer, Transport::Nccl));
         let open = Open {
             ticket: Some(ticket.clone()),
-            revision: station.revision(ModelKind::Target).into(),
-            draft_revision: station.revision(ModelKind::Draft).into(),
+            revision: transfer_engine.revision(ModelKind::Target).into(),
+            draft_revision: transfer_engine.revision(ModelKind::Draft).into(),
             prompt_tokens: prompt_tokens as u64,
-            layout: Some(station.layout()),
+            layout: Some(transfer_engine.layout()),
             rdma: pair.as_ref().map(|pair| pair.address()),
-            nccl: exchange.and_then(|exchange| exchange.offer(station, peer)),
+            nccl: exchange.and_then(|exchange| exchange.offer(transfer_engine, peer)),
             connections: connections as u32,
             required: required.map(|transport| transport.to_string()).unwrap_or_default(),
         };
         link.send(Frame::Open(open)).await?;
         let answer = link.receive().await.inspect_err(|error| {
             if matches!(error, TransferError::Refused(why) if why.ends_with("does not offer")) {
-                station.forgive(peer);
+                transfer_engine.forgive(peer);
             }
         });
         let Frame::Grant(mut grant) = answer? else {
             return Err(violation("no grant"));
         };
 
-        let near = station.neighbours.find(&ticket).filter(|landing| {
-            station.choice == Choice::Auto && landing.station.store(ModelKind::Target).reaches(own)
+        let near = transfer_engine.neighbours.find(&ticket).filter(|recv_lease| {
+            transfer_engine.choice == Choice::Auto
+                && recv_lease.transfer_engine.store(ModelKind::Target).reaches(own)
         });
-        let carrier = if let Some(granted) = grant.rdma.take() {
-            let pair = pair.ok_or_else(|| violation("a grant of RDMA, which was not offered"))?;
-            let writer = Writer::start(pair, granted, &mut link, blocks).await;
-            Carrier::Rdma(Box::new(
-                writer.inspect_err(|error| station.note_failure(peer, Transport::Rdma, error))?,
-            ))
-        } else if !grant.nccl.is_empty() {
-            let exchange =
-                exchange.ok_or_else(|| violation("a grant of NCCL, which was not offered"))?;
-            let joined = exchange.join(station, peer, &grant.nccl);
-            Carrier::Nccl(
-                joined.inspect_err(|error| station.note_failure(peer, Transport::Nccl, error))?,
-            )
-        } else {
-            // The receiver expects them, whether or not a device copy makes them idle.
-            let lanes = tcp::Lanes::connect(station, &link, &ticket, connections).await?;
-            near.map_or(Carrier::Tcp(lanes), Carrier::Device)
-        };
-        let opened = Self { carrier, link, ticket, grant, station: Arc::clone(station) };
+        let carrier =
+            if let Some(granted) = grant.rdma.take() {
+                let pair =
+                    pair.ok_or_else(|| violation("a grant of RDMA, which was not offered"))?;
+                let writer = Writer::start(pair, granted, &mut link, blocks).await;
+                Carrier::Rdma(Box::new(writer.inspect_err(|error| {
+                    transfer_engine.note_failure(peer, Transport::Rdma, error)
+                })?))
+            } else if !grant.nccl.is_empty() {
+                let exchange =
+                    exchange.ok_or_else(|| violation("a grant of NCCL, which was not offered"))?;
+                let joined = exchange.join(transfer_engine, peer, &grant.nccl);
+                Carrier::Nccl(joined.inspect_err(|error| {
+                    transfer_engine.note_failure(peer, Transport::Nccl, error)
+                })?)
+            } else {
+                // The receiver expects them, whether or not a device copy makes them idle.
+                let lanes =
+                    tcp::Lanes::connect(transfer_engine, &link, &ticket, connections).await?;
+                near.map_or(Carrier::Tcp(lanes), Carrier::Device)
+            };
+        let opened =
+            Self { carrier, link, ticket, grant, transfer_engine: Arc::clone(transfer_engine) };
         match required {
             Some(required) if required != opened.transport() => Err(violation("another transport")),
             _ => Ok(opened),
@@ -129,7 +140,7 @@ impl Outbound {
     }
 
     fn note(&self, error: &TransferError) {
-        self.station.note_failure(&self.ticket.node, self.transport(), error);
+        self.transfer_engine.note_failure(&self.ticket.node, self.transport(), error);
     }
 
     async fn send_pieces(
@@ -138,15 +149,15 @@ impl Outbound {
         table: &[BlockId],
         places: Range<usize>,
     ) -> Result<(), TransferError> {
-        let (transport, station) = (self.transport(), &Arc::clone(&self.station));
-        let store = station.store(model);
+        let (transport, transfer_engine) = (self.transport(), &Arc::clone(&self.transfer_engine));
+        let store = transfer_engine.store(model);
         let is_large = transport != Transport::Tcp || !tcp::is_on_host(store);
         let step = pages_in_piece(store.page_bytes(), is_large);
         for first in places.clone().step_by(step) {
             let part = Part { model, layer, places: first..places.end.min(first + step) };
             self.send_piece(&part, &table[part.places.clone()]).await?;
             let bytes = (part.places.len() * store.page_bytes()) as u64;
-            station.count_sent(&self.ticket.node, transport, bytes);
+            transfer_engine.count_sent(&self.ticket.node, transport, bytes);
             tokio::task::yield_now().await;
         }
         match &mut self.carrier {
@@ -156,14 +167,13 @@ impl Outbound {
     }
 
     async fn send_piece(&mut self, part: &Part, blocks: &[BlockId]) -> Result<(), TransferError> {
-        let Self { carrier, link, ticket, station, .. } = self;
-        let (store, layer) = (station.store(part.model), part.layer);
+        let Self { carrier, link, ticket, transfer_engine, .. } = self;
+        let (store, layer) = (transfer_engine.store(part.model), part.layer);
         let header =
             || store.checksum(layer, blocks).map(|sum| Frame::Piece(part.sealed(ticket, sum)));
         match carrier {
-            Carrier::Device(landing) => {
-                landing.complete(part, |to, places| Ok(to.copy(layer, places, (store, blocks))?))
-            }
+            Carrier::Device(recv_lease) => recv_lease
+                .complete(part, |to, places| Ok(to.copy(layer, places, (store, blocks))?)),
             Carrier::Tcp(lanes) => {
                 let (link, buffer) = lanes.current(link);
                 link.send(header()?).await?;

@@ -10,7 +10,9 @@ use tandem_scheduler::Handoff;
 use tokio::net::TcpListener;
 
 use crate::link::violation;
-use crate::{Inbound, Landing, Outbound, Pool, Station, TransferError, Transport, Transports};
+use crate::{
+    Inbound, Outbound, Pool, RecvLease, TransferEngine, TransferError, Transport, Transports,
+};
 
 /// The seed of every end that receives.
 pub const RECEIVER: u64 = 1;
@@ -22,7 +24,7 @@ fn id(seed: u64) -> String {
 
 /// One end of a link, with a request that fills half of each of its pools.
 pub struct End {
-    pub(crate) station: Arc<Station>,
+    pub(crate) transfer_engine: Arc<TransferEngine>,
     pub(crate) tables: PerModel<Vec<BlockId>>,
 }
 
@@ -47,14 +49,19 @@ impl End {
             rng.shuffle(&mut runs);
             tables[model] = runs.concat()[..blocks.len() / 2].into();
         }
-        Ok(Self { station: Station::new(NodeId(id(seed)), pools, transports)?, tables })
+        Ok(Self {
+            transfer_engine: TransferEngine::new(NodeId(id(seed)), pools, transports)?,
+            tables,
+        })
     }
 
     /// The KV of the request.
     pub fn bytes(&self) -> usize {
-        let layers = self.station.layers();
+        let layers = self.transfer_engine.layers();
         let models = ModelKind::ALL.into_iter().filter(|model| layers[*model] > 0);
-        models.map(|m| layers[m] * self.tables[m].len() * self.station.store(m).page_bytes()).sum()
+        models
+            .map(|m| layers[m] * self.tables[m].len() * self.transfer_engine.store(m).page_bytes())
+            .sum()
     }
 
     fn goal(&self) -> PerModel<usize> {
@@ -62,20 +69,21 @@ impl End {
     }
 
     /// Reserves the request's blocks, of which the first `held` are there already.
-    pub(crate) fn landing(&self, held: Blocks) -> Arc<Landing> {
+    pub(crate) fn recv_lease(&self, held: Blocks) -> Arc<RecvLease> {
         let (blocks, goal) = (self.tables.clone(), self.goal());
         let computed = PerModel::from_fn(|model| held.tokens().min(goal[model]));
-        Arc::new(Landing::new(&self.station, Handoff { blocks, computed, goal }))
+        Arc::new(RecvLease::new(&self.transfer_engine, Handoff { blocks, computed, goal }))
     }
 
     pub(crate) async fn open(&self, address: &str) -> Result<Outbound, TransferError> {
         let ticket = Ticket { node: id(RECEIVER), seq: 0 };
-        Outbound::open(&self.station, address, ticket, self.goal().target + 1).await
+        Outbound::open(&self.transfer_engine, address, ticket, self.goal().target + 1).await
     }
 
     /// Each model's layers, in the order in which they are sent.
     pub(crate) fn layers(&self) -> Vec<(ModelKind, usize)> {
-        let layers = |model| (0..self.station.layers()[model]).map(move |layer| (model, layer));
+        let layers =
+            |model| (0..self.transfer_engine.layers()[model]).map(move |layer| (model, layer));
         ModelKind::ALL.into_iter().flat_map(layers).collect()
     }
 
@@ -104,14 +112,14 @@ impl End {
 
     /// Takes one transfer.
     pub async fn receive(&self, listener: &TcpListener) -> Result<(), TransferError> {
-        self.receive_into(listener, &self.landing(Blocks(0))).await
+        self.receive_into(listener, &self.recv_lease(Blocks(0))).await
     }
 
     /// Waits for a transfer, and meanwhile hands on the connections that join one.
     pub(crate) async fn accept(&self, listener: &TcpListener) -> Result<Inbound, TransferError> {
         loop {
             if let Some(inbound) =
-                Inbound::accept(&self.station, listener.accept().await?.0.into()).await?
+                Inbound::accept(&self.transfer_engine, listener.accept().await?.0.into()).await?
             {
                 return Ok(inbound);
             }
@@ -122,12 +130,12 @@ impl End {
         &self,
         listener: &TcpListener,
         inbound: &mut Inbound,
-        landing: &Arc<Landing>,
+        recv_lease: &Arc<RecvLease>,
     ) -> Result<(), TransferError> {
         tokio::select! {
             // First, so that the sender's next transfer is left for the next call.
             biased;
-            outcome = inbound.receive(landing) => outcome,
+            outcome = inbound.receive(recv_lease) => outcome,
             other = self.accept(listener) => Err(other.err().unwrap_or_else(|| violation("two transfers at once"))),
         }
     }
@@ -136,11 +144,11 @@ impl End {
     pub(crate) async fn receive_into(
         &self,
         listener: &TcpListener,
-        landing: &Arc<Landing>,
+        recv_lease: &Arc<RecvLease>,
     ) -> Result<(), TransferError> {
         let mut inbound = self.accept(listener).await?;
-        let outcome = self.serve(listener, &mut inbound, landing).await;
-        landing.revoke();
+        let outcome = self.serve(listener, &mut inbound, recv_lease).await;
+        recv_lease.revoke();
         if let Err(error) = &outcome {
             inbound.refuse(error).await;
         }

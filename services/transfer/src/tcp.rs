@@ -14,7 +14,7 @@ use tokio::time::timeout;
 
 use crate::link::{Link, PATIENCE, violation};
 use crate::piece::Part;
-use crate::{Landing, Station, TransferError};
+use crate::{RecvLease, TransferEngine, TransferError};
 
 /// The most connections for one transfer.
 pub const MOST_CONNECTIONS: usize = 16;
@@ -39,14 +39,14 @@ pub struct Lanes {
 impl Lanes {
     /// The sender's, with `count` connections in all.
     pub async fn connect(
-        station: &Station,
+        transfer_engine: &TransferEngine,
         first: &Link,
         ticket: &Ticket,
         count: usize,
     ) -> Result<Self, TransferError> {
         let mut others = Vec::new();
         for turn in 1..count as u32 {
-            let mut link = Link::connect(station, first.0.socket().peer_addr()?).await?;
+            let mut link = Link::connect(transfer_engine, first.0.socket().peer_addr()?).await?;
             link.send(Frame::Join(Join { ticket: Some(ticket.clone()), turn })).await?;
             others.push(link);
         }
@@ -144,20 +144,21 @@ pub async fn send(
 
 pub async fn receive(
     link: &mut Link,
-    (landing, part): (&Landing, &Part),
+    (recv_lease, part): (&RecvLease, &Part),
     buffer: &mut Vec<u8>,
 ) -> Result<(), TransferError> {
     let (page, in_place) =
-        landing.access(part, |store, _| Ok((store.page_bytes(), is_on_host(store))))?;
+        recv_lease.access(part, |store, _| Ok((store.page_bytes(), is_on_host(store))))?;
     let (bytes, mut done) = (part.places.len() * page, 0);
     let Some(socket) = link.0.plain().filter(|_| in_place) else {
         buffer.resize(bytes, 0);
         link.read(buffer).await?;
-        return landing.access(part, |store, blocks| Ok(store.write(part.layer, blocks, buffer)?));
+        return recv_lease
+            .access(part, |store, blocks| Ok(store.write(part.layer, blocks, buffer)?));
     };
     while done < bytes {
         timeout(PATIENCE, socket.readable()).await??;
-        done += landing.access(part, |store, blocks| {
+        done += recv_lease.access(part, |store, blocks| {
             let mut result = Ok(0);
             store.lend_mut(part.layer, &blocks[done / page..], &mut |pages| {
                 let mut slices: Vec<_> =

@@ -93,7 +93,7 @@ async fn a_peer_that_does_not_match_is_told_the_difference() {
     let ((listener, address), sender) = (port().await, tcp_end(0));
     let ticket = Ticket { node: "the node that was here before".into(), seq: 0 };
     let (sent, _) = tokio::join!(
-        Outbound::open(&sender.station, &address, ticket, 33),
+        Outbound::open(&sender.transfer_engine, &address, ticket, 33),
         receiver.receive(&listener)
     );
     assert!(sent.err().unwrap().to_string().contains("not the node that took the request"));
@@ -126,13 +126,13 @@ async fn replay(bytes: &[u8], sender: &End, port: &(TcpListener, String)) -> usi
     let (receiver, mut stream) = (tcp_end(1), TcpStream::connect(&port.1).await.unwrap());
     stream.write_all(bytes).await.unwrap();
     stream.shutdown().await.unwrap();
-    let landing = receiver.landing(Blocks(0));
-    let outcome = receiver.receive_into(&port.0, &landing).await;
-    let blocks = Blocks::filled_by(landing.revoke().0.target).0;
+    let recv_lease = receiver.recv_lease(Blocks(0));
+    let outcome = receiver.receive_into(&port.0, &recv_lease).await;
+    let blocks = Blocks::filled_by(recv_lease.revoke().0.target).0;
     assert!(outcome.is_err() || blocks == 2);
     for (model, layer) in sender.layers() {
         let [sent, arrived] = [sender, &receiver].map(|end| {
-            let store = end.station.store(model);
+            let store = end.transfer_engine.store(model);
             let mut pages = vec![0; blocks * store.page_bytes()];
             store.read(layer, &end.tables[model][..blocks], &mut pages).map(|()| pages).unwrap()
         });
@@ -221,14 +221,14 @@ mod rdma {
     async fn auto_turns_to_tcp_with_a_peer_that_its_writes_do_not_reach() {
         let [sender, receiver] =
             [0, 1].map(|seed| end("a", 2, &transports(Choice::Auto), seed).unwrap());
-        let ((listener, address), landing) = (port().await, receiver.landing(Blocks(0)));
+        let ((listener, address), recv_lease) = (port().await, receiver.recv_lease(Blocks(0)));
         let send = async {
             let mut outbound = sender.open(&address).await?;
             // This destroys the receiver's queue pair and leaves the link open.
-            landing.hold(())?;
+            recv_lease.hold(())?;
             sender.send_layers(&mut outbound, &sender.layers()).await
         };
-        let (sent, _) = tokio::join!(send, receiver.receive_into(&listener, &landing));
+        let (sent, _) = tokio::join!(send, receiver.receive_into(&listener, &recv_lease));
         assert!(matches!(sent, Err(TransferError::Rdma(_))), "{sent:?}");
         assert_eq!(outcome(&sender, &receiver).await, Ok(Transport::Tcp));
     }

@@ -7,7 +7,7 @@ use std::sync::Arc;
 use tandem_domain::{BlockId, Blocks, NoiseKey, Sampled, Sampler, Sampling, TokenId};
 use tandem_kernels::cpu::Cpu;
 use tandem_kernels::{Backend, Batch, Feed};
-use tandem_model::{Checkpoint, Model, Quantize, Runner, quiet};
+use tandem_model::{Checkpoint, Model, Quantize, Transformer, quiet};
 use tandem_tests::cluster::quantized;
 
 /// The most rows in a step, as on a node.
@@ -16,8 +16,8 @@ pub const STEP: usize = 512;
 pub struct Bare {
     pub cpu: Cpu,
     pub checkpoint: Checkpoint,
-    runner: Runner<Cpu>,
-    picks: Vec<Sampled>,
+    runner: Transformer<Cpu>,
+    sampled: Vec<Sampled>,
 }
 
 impl Bare {
@@ -29,10 +29,10 @@ impl Bare {
         tokens: usize,
     ) -> anyhow::Result<Self> {
         let model = Model::load(cpu, quantized(model, weights).await, &quiet())?;
-        let (checkpoint, mut picks) = (model.checkpoint.clone(), cpu.picks(STEP)?);
+        let (checkpoint, mut sampled) = (model.checkpoint.clone(), cpu.sampled_tokens(STEP)?);
         let weights = (Arc::clone(&model.weights), checkpoint.vocab);
-        let runner = Runner::new(cpu, weights, STEP, Blocks::covering(tokens), &mut picks)?;
-        Ok(Self { cpu: cpu.clone(), checkpoint, runner, picks })
+        let runner = Transformer::new(cpu, weights, STEP, Blocks::covering(tokens), &mut sampled)?;
+        Ok(Self { cpu: cpu.clone(), checkpoint, runner, sampled })
     }
 
     /// One pass over the same positions of `streams` copies of `tokens`. Each one's last `draws` rows draw.
@@ -55,9 +55,9 @@ impl Bare {
                 tokens[positions.clone()].iter().copied().map(Feed::Token),
                 &table,
             );
-            batch.draw(sampler, stream * draws..(stream + 1) * draws);
+            batch.sample(sampler, stream * draws..(stream + 1) * draws);
         }
-        self.runner.forward(&self.cpu, &batch, &mut self.picks, |_| {})?;
+        self.runner.forward(&self.cpu, &batch, &mut self.sampled, |_| {})?;
         Ok(())
     }
 

@@ -12,7 +12,7 @@ use tandem_node::Settings;
 use tandem_proto::v1::{NodeStatus, NodeTotals};
 use tandem_tests::REAL_MODEL;
 use tandem_tests::client::{Client, greedy, ids};
-use tandem_tests::cluster::{Cluster, cpu, port, stack};
+use tandem_tests::cluster::{Cluster, cpu, load_models, port};
 use tandem_transfer::probe::{End, RECEIVER};
 use tandem_transfer::{Choice, Pool, Transports};
 use tokio::net::TcpListener;
@@ -156,7 +156,7 @@ async fn listen(client: Client, times: Arc<Mutex<Vec<Instant>>>) {
 
 async fn overlap(rounds: u32, report: &mut Report) -> anyhow::Result<()> {
     let settings = Settings::untimed(Blocks(400), 512, 1);
-    let load = || stack(cpu(), Path::new(REAL_MODEL), Draft::None);
+    let load = || load_models(cpu(), Path::new(REAL_MODEL), Draft::None);
     let (mut cluster, link) =
         (Cluster::of(&load().await, settings, &[Role::Prefill]).await, Arc::default());
     let (listener, address) = port().await;

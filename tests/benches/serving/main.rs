@@ -178,7 +178,7 @@ async fn main() -> anyhow::Result<ExitCode> {
         speculation::drafts::acceptance(&cpu()?, &prompts, &mut report).await?;
     }
     if wants(Part::Stack) {
-        speculation::drafts::stack(&cpu()?, &prompts, args.rounds, &mut report).await?;
+        speculation::drafts::by_precision(&cpu()?, &prompts, args.rounds, &mut report).await?;
     }
     if wants(Part::Distilled) {
         speculation::distilled::run(&cpu()?, &args.distilled, (&prompts, args.rounds), &mut report)

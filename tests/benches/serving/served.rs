@@ -58,7 +58,7 @@ const TEMPERATURES: [(f32, f64); 2] = [(0.0, 2.5), (0.8, 2.2)];
 const RIVAL_EVERY: usize = 3;
 
 impl Pair {
-    /// What the drafted answer's steps would take if they computed only the guesses that stood.
+    /// What the drafted answer's steps would take if they computed only the draft tokens that were accepted.
     fn least_seconds(&self) -> f64 {
         let (length, (target, draft)) = (self.drafted.figures.accept_length, &self.passes);
         let below = (length as usize).min(target.len() - 1);
@@ -108,7 +108,7 @@ fn compare(
     );
     report.line("decoding with the draft / without", [drafted / plain], Target::AtLeast(target));
     let ceiling = sum(|p| p.drafted.decoded * p.passes.0[0]) / sum(Pair::least_seconds);
-    report.line("  its ceiling, with no guess wasted", [ceiling], Target::None);
+    report.line("  its ceiling, with no draft token wasted", [ceiling], Target::None);
     report.line(
         "  prefill included",
         [sum(|p| p.plain.seconds) / sum(|p| p.drafted.seconds)],

@@ -5,7 +5,7 @@ use std::time::Instant;
 
 use tandem_domain::{BlockId, Blocks, Chunk, NoiseKey, Sampler, Sampling, SeqId};
 use tandem_domain::{TargetWork, TokenId};
-use tandem_engine::{Draft, Engine};
+use tandem_engine::{Draft, ModelRunner};
 use tandem_kernels::cpu::Cpu;
 use tandem_kernels::cpu::probe::{BandwidthProbe, arithmetic_peak};
 use tandem_model::Config;
@@ -26,15 +26,15 @@ struct Round {
     prefill: f64,
 }
 
-/// Two for each multiply-add that a prefill needs: the products and causal attention, but only one
+/// Two for each multiply-add that a prefill needs: the GEMMs and causal attention, but only one
 /// row of logits and of the last feed-forward network.
 pub fn prefill_operations(config: &Config) -> f64 {
-    let Config { layers, width, inner_width, heads, embeddings, .. } = *config;
+    let Config { layers, hidden_size, intermediate_size, heads, embeddings, .. } = *config;
     let queries = heads.query * heads.dim;
-    let products = PREFILL * width * (heads.qkv_width() + queries + 3 * inner_width);
+    let products = PREFILL * hidden_size * (heads.qkv_width() + queries + 3 * intermediate_size);
     let attention = PREFILL * (PREFILL + 1) * queries;
-    let unneeded = (PREFILL - 1) * width * 3 * inner_width;
-    2.0 * (layers * (products + attention) - unneeded + width * embeddings) as f64
+    let unneeded = (PREFILL - 1) * hidden_size * 3 * intermediate_size;
+    2.0 * (layers * (products + attention) - unneeded + hidden_size * embeddings) as f64
 }
 
 pub async fn run(
@@ -43,9 +43,9 @@ pub async fn run(
     rounds: u32,
     report: &mut Report,
 ) -> anyhow::Result<()> {
-    let stack = tandem_tests::cluster::stack(cpu, Path::new(TARGET), Draft::None).await;
+    let loaded = tandem_tests::cluster::load_models(cpu, Path::new(TARGET), Draft::None).await;
     let blocks: Vec<_> = (0..Blocks::covering(PREFILL).0 as u32).map(BlockId).collect();
-    let mut engine = Engine::new(&stack, PREFILL, Blocks(blocks.len()))?;
+    let mut engine = ModelRunner::new(&loaded, PREFILL, Blocks(blocks.len()))?;
     let tokens: Vec<_> = (0..PREFILL as u32).map(|i| TokenId(100 + i * 79)).collect();
     // Seconds for `known` tokens and `drafted` ones from position `start`, sampling included.
     let mut time = |start: usize, known: usize, drafted: usize| {
@@ -64,16 +64,16 @@ pub async fn run(
     for _ in 0..rounds {
         let (mut bandwidth, mut one_row, mut six_rows) = (0.0, 0.0, 0.0);
         for _ in 0..STEPS_IN_ROUND {
-            bandwidth += probe.measure(&stack.backend) / STEPS_IN_ROUND as f64;
+            bandwidth += probe.measure(&loaded.backend) / STEPS_IN_ROUND as f64;
             one_row += time(CONTEXT, 1, 0)? / STEPS_IN_ROUND as f64;
             six_rows += time(CONTEXT, 1, 5)? / STEPS_IN_ROUND as f64;
         }
-        let (before, prefill) = (arithmetic_peak(&stack.backend), time(0, PREFILL, 0)?);
-        let peak = before.max(arithmetic_peak(&stack.backend));
+        let (before, prefill) = (arithmetic_peak(&loaded.backend), time(0, PREFILL, 0)?);
+        let peak = before.max(arithmetic_peak(&loaded.backend));
         all.push(Round { bandwidth, one_row, six_rows, peak, prefill });
     }
 
-    let checkpoint = &stack.target.checkpoint;
+    let checkpoint = &loaded.target.checkpoint;
     let (bytes, operations) =
         (checkpoint.weight_bytes as f64, prefill_operations(&checkpoint.config));
     let mut line = |name, figure: &dyn Fn(&Round) -> f64, target| {

@@ -55,7 +55,7 @@ async fn flags_that_make_no_sense_are_refused() {
         assert!(code == Some(2) && err.contains(remedy), "{err}");
     }
     refuse(workshop.distill(&["--kv-memory", "64KiB"]), "KV pool holds", "raise --kv-memory").await;
-    let narrow = tandem_tests::eagle::random(&Tiny { width: 40, ..Tiny::default() }, &[1]);
+    let narrow = tandem_tests::eagle::random(&Tiny { hidden_size: 40, ..Tiny::default() }, &[1]);
     refuse(workshop.distill(&["--draft", path(&narrow)]), "size 40, not 48", "another draft").await;
     assert_eq!(listing(workshop.folder.path()), ["prompts.jsonl"]);
 }

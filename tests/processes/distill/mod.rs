@@ -9,7 +9,7 @@ use std::process::Stdio;
 use serde_json::{Value, json};
 use tandem_engine::Draft;
 use tandem_tests::client::HANG;
-use tandem_tests::cluster::{cpu, stack};
+use tandem_tests::cluster::{cpu, load_models};
 use tandem_tests::eagle;
 use tandem_tests::process::command;
 use tandem_tests::tiny::Tiny;
@@ -70,7 +70,7 @@ fn numbers<const N: usize>(text: &str, label: &str) -> [f64; N] {
 }
 
 fn held_out(summary: &str) -> [f64; 2] {
-    numbers(summary, "guesses a step:")
+    numbers(summary, "draft tokens a step:")
 }
 
 fn listing(folder: &Path) -> Vec<String> {
@@ -98,7 +98,7 @@ async fn a_new_draft_is_accepted_more_than_before_and_serves_well_wherever_it_ru
     assert_eq!(listing(&workshop.out()), ["config.json", "model.safetensors"]);
 
     serving::accepts_as_in_training(&workshop, 150, after).await;
-    serving::guesses_alike_after_a_handoff_a_cache_hit_and_a_failover(&workshop).await;
+    serving::drafts_alike_after_a_handoff_a_cache_hit_and_a_failover(&workshop).await;
     serving::rolls_out_node_by_node(&workshop).await;
     let (other, out) = (Tiny { seed: 2, ..Tiny::default() }.write(), workshop.out());
     let generate =
@@ -188,8 +188,10 @@ async fn the_speculators_package_runs_a_distilled_draft_alike() {
     script.arg(tandem_tests::fixtures::path("make_eagle.py")).arg("--run");
     script.args([&out, workshop.model.path(), &expected]);
     succeed(script).await;
-    let errors =
-        eagle::errors(&*stack(cpu(), workshop.model.path(), Draft::Model(&out)).await, &expected);
+    let errors = eagle::errors(
+        &*load_models(cpu(), workshop.model.path(), Draft::Model(&out)).await,
+        &expected,
+    );
     println!("largest error at each step {errors:.4?}");
     assert!(errors.iter().all(|error| *error < 2.0 * eagle::TOLERANCE), "{errors:?}");
 }

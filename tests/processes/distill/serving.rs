@@ -4,20 +4,20 @@
 use std::sync::Arc;
 
 use tandem_domain::{Blocks, Request, Role, SeqId, TokenId};
-use tandem_engine::{Draft, Stack};
+use tandem_engine::{Draft, LoadedModels};
 use tandem_kernels::cpu::Cpu;
-use tandem_node::{Output, Settings, Stepper};
+use tandem_node::{EngineCore, Output, Settings};
 use tandem_proto::v1::GenerateRequest;
 use tandem_tests::client::{bits, chat, greedy, ids};
-use tandem_tests::cluster::{Cluster, SETTINGS, cpu, port, stack};
+use tandem_tests::cluster::{Cluster, SETTINGS, cpu, load_models, port};
 
 use super::{Workshop, numbers, prompt};
 use crate::{succeed, tandem};
 
 const ROOMY: Settings = Settings { blocks: Blocks(128), ..SETTINGS };
 
-async fn drafting(workshop: &Workshop) -> Arc<Stack<Cpu>> {
-    stack(cpu(), workshop.model.path(), Draft::Model(&workshop.out())).await
+async fn drafting(workshop: &Workshop) -> Arc<LoadedModels<Cpu>> {
+    load_models(cpu(), workshop.model.path(), Draft::Model(&workshop.out())).await
 }
 
 fn request(number: u64) -> GenerateRequest {
@@ -27,20 +27,20 @@ fn request(number: u64) -> GenerateRequest {
 /// The engine and the trainer have a forward pass each, and have to agree.
 pub async fn accepts_as_in_training(workshop: &Workshop, prompts: u64, held_out: f64) {
     let cluster = Cluster::of(&drafting(workshop).await, ROOMY, &[Role::Decode]).await;
-    let (mut guessed, mut steps) = (0.0, 0.0);
+    let (mut drafted, mut steps) = (0.0, 0.0);
     for number in (0..prompts).step_by(10) {
         let request = GenerateRequest { ignore_eos: false, ..greedy(chat(&prompt(number)), 40) };
         let response = cluster.client.generate(request).await;
         let tokens = response.tokens.len() as f64;
         // The first token comes from the prompt.
-        guessed += tokens - 1.0;
+        drafted += tokens - 1.0;
         steps += tokens / response.finished.unwrap().figures.unwrap().accept_length - 1.0;
     }
-    assert!((guessed / steps / held_out - 1.0).abs() < 0.05, "{guessed} / {steps}, not {held_out}");
+    assert!((drafted / steps / held_out - 1.0).abs() < 0.05, "{drafted} / {steps}, not {held_out}");
 }
 
 /// The tokens that each step gives.
-fn steps(node: &mut Stepper<Cpu>, request: Request) -> Vec<Vec<TokenId>> {
+fn steps(node: &mut EngineCore<Cpu>, request: Request) -> Vec<Vec<TokenId>> {
     let (seq, mut steps) = (SeqId(node.scheduler.totals().requests), Vec::new());
     node.generate(seq, (request, None), false);
     while let Some(plan) = node.scheduler.plan() {
@@ -49,17 +49,17 @@ fn steps(node: &mut Stepper<Cpu>, request: Request) -> Vec<Vec<TokenId>> {
             steps.push(tokens.iter().map(|sampled| sampled.token).collect());
         }
     }
-    node.engine.rest();
+    node.runner.rest();
     steps
 }
 
-pub async fn guesses_alike_after_a_handoff_a_cache_hit_and_a_failover(workshop: &Workshop) {
-    let (stack, mut accepted) = (drafting(workshop).await, 0);
+pub async fn drafts_alike_after_a_handoff_a_cache_hit_and_a_failover(workshop: &Workshop) {
+    let (loaded, mut accepted) = (drafting(workshop).await, 0);
     let (tokenizer, fresh) =
-        (tandem_text::Tokenizer::new(&stack.target.checkpoint.text).unwrap(), || {
-            Stepper::new(&stack, ROOMY).unwrap()
+        (tandem_text::Tokenizer::new(&loaded.target.checkpoint.text).unwrap(), || {
+            EngineCore::new(&loaded, ROOMY).unwrap()
         });
-    let cluster = Cluster::of(&stack, ROOMY, &[Role::Prefill, Role::Decode]).await;
+    let cluster = Cluster::of(&loaded, ROOMY, &[Role::Prefill, Role::Decode]).await;
     for number in 0..8 {
         let text = format!("<s>user: {}\nassistant:", prompt(number).repeat(5));
         let asked = Request {
@@ -72,9 +72,9 @@ pub async fn guesses_alike_after_a_handoff_a_cache_hit_and_a_failover(workshop: 
         assert!(node.scheduler.totals().cached_tokens >= 32);
 
         let cut = want.len() / 2;
-        let mut said = want[..cut].concat();
-        said.pop();
-        let resumed = steps(&mut fresh(), Request { said, ..asked.clone() });
+        let mut output_token_ids = want[..cut].concat();
+        output_token_ids.pop();
+        let resumed = steps(&mut fresh(), Request { output_token_ids, ..asked.clone() });
         assert_eq!(resumed[1..], want[cut..]);
 
         // With whole blocks cached, as after a handoff, a node computes only the prompt's last token.
@@ -91,7 +91,7 @@ pub async fn guesses_alike_after_a_handoff_a_cache_hit_and_a_failover(workshop: 
 
 pub async fn rolls_out_node_by_node(workshop: &Workshop) {
     let (model, requests) = (workshop.model.path(), Vec::from_iter((0..24).map(request)));
-    let (old, new) = (stack(cpu(), model, Draft::Lookup).await, drafting(workshop).await);
+    let (old, new) = (load_models(cpu(), model, Draft::Ngram).await, drafting(workshop).await);
     let mut cluster = Cluster::of(&old, ROOMY, &[Role::Decode, Role::Prefill]).await;
     let ask = async |cluster: &Cluster, salt: usize| {
         let salted = |request: &GenerateRequest| GenerateRequest {

@@ -1,11 +1,11 @@
-//! Quantized weights packed for the product.
+//! Quantized weights packed for the GEMM.
 //!
 //! Panels and planes are those of plain weights. Each plane has eight inputs of every block, in
 //! quads: a lane is the codes of four inputs for one output. Codes of up to six bits keep their low
 //! four there, two quads to a word, and each further bit in a stream of its own, eight quads to a
 //! word. E4M3 codes lie input by input. A last stream has the factors of all lanes side by side.
 
-mod product;
+mod gemm;
 mod tile;
 
 use super::matrix::{PANEL, PLANES, Source};

@@ -1,4 +1,4 @@
-//! The innermost loops of a product with quantized weights.
+//! The innermost loops of a GEMM with quantized weights.
 
 #![allow(clippy::needless_range_loop, reason = "indices name the registers of a tile")]
 

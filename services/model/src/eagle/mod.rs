@@ -1,4 +1,4 @@
-//! EAGLE-3 drafts, which guess from their target's hidden states: their configs and tensors, in the
+//! EAGLE-3 drafts, which draft from their target's hidden states: their configs and tensors, in the
 //! original layout and in that of the speculators package.
 //!
 //! Such a draft is a Llama or a Qwen3 whose first layer takes a token's embedding side by side with
@@ -14,16 +14,16 @@ use crate::files::Entries;
 use crate::tensors::Tensors;
 use crate::{Config, ModelError, Sliding};
 
-const TAPS: &str = "eagle_aux_hidden_state_layer_ids";
+const AUX_HIDDEN_LAYERS: &str = "eagle_aux_hidden_state_layer_ids";
 
 /// What an EAGLE-3 draft has beyond its layers.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Eagle {
     /// The target's layers whose inputs it reads. One past the last stands for that one's output.
     /// Empty for the usual ones, until the draft is [paired](crate::Checkpoint::paired_with).
-    pub taps: Vec<usize>,
+    pub aux_hidden_layers: Vec<usize>,
     /// Values in each such state.
-    pub target_width: usize,
+    pub target_hidden_size: usize,
     /// The tokens that it has logits for.
     pub logits: usize,
     /// The states are normalised as one row before they are fused.
@@ -37,20 +37,20 @@ pub struct Eagle {
 }
 
 impl Eagle {
-    /// The usual taps of a target with so many layers.
-    pub(crate) fn usual_taps(layers: usize) -> Vec<usize> {
+    /// The default auxiliary layers of a target with so many layers.
+    pub(crate) fn default_aux_hidden_layers(layers: usize) -> Vec<usize> {
         vec![2, layers / 2, layers.saturating_sub(3)]
     }
 
     /// How many states it reads for a token.
-    pub fn tap_count(&self) -> usize {
-        if self.taps.is_empty() { 3 } else { self.taps.len() }
+    pub fn aux_layer_count(&self) -> usize {
+        if self.aux_hidden_layers.is_empty() { 3 } else { self.aux_hidden_layers.len() }
     }
 
     /// The fields as numbers, for the revision. The other norms show in the weights.
     pub(crate) fn identity(&self) -> impl Iterator<Item = usize> {
         let norms = [self.norms_residual, self.norms_output].map(usize::from);
-        self.taps.iter().copied().chain(norms)
+        self.aux_hidden_layers.iter().copied().chain(norms)
     }
 }
 
@@ -83,8 +83,8 @@ pub(crate) fn config(json: &Value) -> Result<Option<Config>, Flaw> {
     }
     config.is_tied = false;
     config.switches.eagle = Some(Eagle {
-        taps: taps(json)?,
-        target_width: size(json, "target_hidden_size", Some(config.width))?,
+        aux_hidden_layers: aux_hidden_layers(json)?,
+        target_hidden_size: size(json, "target_hidden_size", Some(config.hidden_size))?,
         logits: size(json, "draft_vocab_size", Some(config.embeddings))?,
         norms_together: flag(json, "norm_before_fc")?,
         norms_apart: flag(json, "fc_norm")?,
@@ -94,16 +94,19 @@ pub(crate) fn config(json: &Value) -> Result<Option<Config>, Flaw> {
     Ok(Some(config))
 }
 
-fn taps(json: &Value) -> Result<Vec<usize>, Flaw> {
+fn aux_hidden_layers(json: &Value) -> Result<Vec<usize>, Flaw> {
     // The nested list names layers by their outputs, and the other by their inputs.
-    let (listed, shift) = match (&json[TAPS], &json["eagle_config"][TAPS]) {
+    let (listed, shift) = match (&json[AUX_HIDDEN_LAYERS], &json["eagle_config"][AUX_HIDDEN_LAYERS])
+    {
         (Value::Null, Value::Null) => return Ok(Vec::new()),
         (Value::Null, nested) => (nested, 1),
         (listed, _) => (listed, 0),
     };
-    let tap = |id: &Value| Some(usize::from(u16::try_from(id.as_u64()?).ok()?) + shift);
-    let taps = listed.as_array().and_then(|ids| ids.iter().map(tap).collect());
-    taps.ok_or_else(|| Flaw::Inconsistent(format!("{TAPS} is {listed}, not a list of layers")))
+    let aux_layer = |id: &Value| Some(usize::from(u16::try_from(id.as_u64()?).ok()?) + shift);
+    let aux_hidden_layers = listed.as_array().and_then(|ids| ids.iter().map(aux_layer).collect());
+    aux_hidden_layers.ok_or_else(|| {
+        Flaw::Inconsistent(format!("{AUX_HIDDEN_LAYERS} is {listed}, not a list of layers"))
+    })
 }
 
 /// Gives the tensors the names that they have in any other model.

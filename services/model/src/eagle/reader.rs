@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use tandem_domain::Blocks;
-use tandem_kernels::{Backend, Cells, DeviceError, KvShape};
+use tandem_kernels::{Backend, DeviceError, KvShape, SlotList};
 
 use super::Eagle;
 use crate::{Config, Weights};
@@ -11,7 +11,7 @@ use crate::{Config, Weights};
 /// The weights that such a draft has beside its layers.
 pub struct Fusion<B: Backend> {
     pub joint_norm: Option<B::Rows>,
-    /// One for each tap, or none.
+    /// One for each auxiliary layer, or none.
     pub tap_norms: Vec<B::Rows>,
     pub matrix: B::Matrix,
     pub state_norm: B::Rows,
@@ -23,10 +23,10 @@ pub struct Fusion<B: Backend> {
 pub struct Reader<B: Backend> {
     weights: Arc<Weights<B>>,
     target: Arc<B::Kv>,
-    /// A cell for each seat.
+    /// A slot for each sequence that drafts.
     own: B::Kv,
     /// Each of these pairs holds values before a norm, and after.
-    tap: [B::Rows; 2],
+    aux_layer: [B::Rows; 2],
     joined: [B::Rows; 2],
     state: [B::Rows; 2],
     /// What the first layer makes its queries, keys and values of.
@@ -47,23 +47,25 @@ impl<B: Backend> Reader<B> {
         target: Arc<B::Kv>,
         rows: usize,
     ) -> Result<Self, DeviceError> {
-        let (eagle, width) = (parts(weights).0, weights.config.width);
-        let two = |width| Ok([backend.rows(rows, width)?, backend.rows(rows, width)?]);
+        let (eagle, hidden_size) = (parts(weights).0, weights.config.hidden_size);
+        let two = |size| Ok([backend.rows(rows, size)?, backend.rows(rows, size)?]);
         Ok(Self {
             target,
-            own: backend.states(KvShape::of_states(1, width, Blocks::covering(rows)))?,
-            tap: two(eagle.target_width)?,
-            joined: two(eagle.tap_count() * eagle.target_width)?,
-            state: two(width)?,
-            input: backend.rows(rows, 2 * width)?,
+            own: backend.states(KvShape::of_states(1, hidden_size, Blocks::covering(rows)))?,
+            aux_layer: two(eagle.target_hidden_size)?,
+            joined: two(eagle.aux_layer_count() * eagle.target_hidden_size)?,
+            state: two(hidden_size)?,
+            input: backend.rows(rows, 2 * hidden_size)?,
             trimmed: backend.rows(rows, weights.outputs)?,
             weights: Arc::clone(weights),
         })
     }
 
-    /// Values in all its buffers for one row, with the narrow copies that a device may make.
+    /// Values in all its buffers for one row, with the 16-bit copies that a device may make.
     pub fn row_values(config: &Config, eagle: &Eagle) -> usize {
-        (2 + 3 * eagle.tap_count()) * eagle.target_width + 7 * config.width + eagle.logits
+        (2 + 3 * eagle.aux_layer_count()) * eagle.target_hidden_size
+            + 7 * config.hidden_size
+            + eagle.logits
     }
 
     /// Makes the [input](Self::input), and replaces the embeddings in `residual` with states. The
@@ -75,33 +77,33 @@ impl<B: Backend> Reader<B> {
         reads_target: bool,
         residual: &mut B::Rows,
     ) {
-        backend.recall(&self.own, 0, step, Cells::Own, &mut self.state[0]);
+        backend.gather_states(&self.own, 0, step, SlotList::Own, &mut self.state[0]);
         if reads_target {
             self.add_fused(backend, step);
         }
         let Self { weights, state: [state, normed], input, .. } = self;
         let (eagle, fusion, eps) = parts(weights);
         backend.rms_norm(residual, &weights.layers[0].attention_norm, eps, normed);
-        backend.paste(normed, 0, input);
+        backend.copy_columns(normed, 0, input);
         backend.rms_norm(state, &fusion.state_norm, eps, normed);
-        backend.paste(normed, weights.config.width, input);
-        backend.paste(if eagle.norms_residual { normed } else { state }, 0, residual);
+        backend.copy_columns(normed, weights.config.hidden_size, input);
+        backend.copy_columns(if eagle.norms_residual { normed } else { state }, 0, residual);
     }
 
-    /// A row with no cell gains nothing, since zeros stay zeros all the way.
+    /// A row with no slot gains nothing, since zeros stay zeros all the way.
     fn add_fused(&mut self, backend: &B, step: &B::Step) {
-        let Self { weights, target, tap: [tap, tap_normed], joined, state, .. } = self;
+        let Self { weights, target, aux_layer: [aux_layer, tap_normed], joined, state, .. } = self;
         let ((eagle, fusion, eps), [joined, normed]) = (parts(weights), joined);
-        for index in 0..eagle.tap_count() {
-            backend.recall(target, index, step, Cells::Target, tap);
+        for index in 0..eagle.aux_layer_count() {
+            backend.gather_states(target, index, step, SlotList::Target, aux_layer);
             let norm = fusion.tap_norms.get(index);
-            norm.inspect(|norm| backend.rms_norm(tap, norm, eps, tap_normed));
-            let tap = if norm.is_some() { &*tap_normed } else { &*tap };
-            backend.paste(tap, index * eagle.target_width, joined);
+            norm.inspect(|norm| backend.rms_norm(aux_layer, norm, eps, tap_normed));
+            let aux_layer = if norm.is_some() { &*tap_normed } else { &*aux_layer };
+            backend.copy_columns(aux_layer, index * eagle.target_hidden_size, joined);
         }
         fusion.joint_norm.iter().for_each(|norm| backend.rms_norm(joined, norm, eps, normed));
         let joined = if fusion.joint_norm.is_some() { normed } else { joined };
-        backend.add_product(joined, &fusion.matrix, &mut state[0]);
+        backend.add_gemm(joined, &fusion.matrix, &mut state[0]);
     }
 
     /// Keeps the state of each row that is `drawn` from, and makes its logits.
@@ -109,8 +111,8 @@ impl<B: Backend> Reader<B> {
         let Self { weights, own, state: [_, normed], trimmed, .. } = self;
         let (eagle, fusion, eps) = parts(weights);
         backend.rms_norm(drawn, &weights.final_norm, eps, normed);
-        backend.keep(if eagle.norms_output { normed } else { drawn }, step, own, 0);
-        backend.product(normed, weights.output(), trimmed);
-        backend.spread(trimmed, &fusion.columns, logits);
+        backend.scatter_states(if eagle.norms_output { normed } else { drawn }, step, own, 0);
+        backend.gemm(normed, weights.output(), trimmed);
+        backend.expand_vocab(trimmed, &fusion.columns, logits);
     }
 }

@@ -153,7 +153,7 @@ fn config_json(metadata: &Value, entries: &Entries) -> Result<Value, Flaw> {
     let usual_dim = get(needed[1])
         .as_u64()
         .zip(get(needed[3]).as_u64())
-        .and_then(|(width, heads)| width.checked_div(heads));
+        .and_then(|(hidden_size, heads)| hidden_size.checked_div(heads));
     let dim = json!(get("attention.key_length").as_u64().or(usual_dim));
     let plain = [
         ("rope.dimension_count", &dim),

@@ -16,7 +16,7 @@ use crate::config::Flaw;
 use crate::files::{Entries, Entry};
 use crate::source::damaged;
 
-/// A module's tensors that do not bear on its weights. Inputs are narrowed by our own rule or not at all.
+/// A module's tensors that do not bear on its weights. Inputs are quantized by our own rule or not at all.
 const UNUSED: [&str; 5] =
     ["weight_shape", "input_scale", "input_zero_point", "input_global_scale", "output_scale"];
 

@@ -12,7 +12,7 @@ use tandem_placement::Placement;
 use tandem_proto::v1::cluster_server::{self, ClusterServer};
 use tandem_proto::v1::inference_server::{self, Inference, InferenceServer};
 use tandem_proto::v1::*;
-use tandem_trust::Caller;
+use tandem_security::Caller;
 use tokio::sync::Semaphore;
 use tonic::service::Routes;
 use tonic::{Request, Response, Status};

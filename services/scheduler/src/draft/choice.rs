@@ -1,33 +1,33 @@
-//! Which guesses are worth their time.
+//! Which draft tokens are worth their time.
 
-use tandem_domain::{Curve, Pass};
+use tandem_domain::{LatencyModel, Pass};
 
-/// A guess that was made, or could be.
+/// A draft token that was made, or could be.
 #[derive(Clone, Copy, Debug)]
 pub struct Candidate {
     /// Its sequence's place in the plan.
     pub share: usize,
     pub position: usize,
-    /// That it stands, and so do those before it.
+    /// The chance that it is accepted, along with those before it.
     pub chance: f64,
     /// If it has yet to be made: the pass from now that would make it, and its rows there.
     pub drafting: Option<(usize, usize)>,
 }
 
-/// What guesses bring and cost.
-pub struct Market<'a> {
-    pub target: &'a Curve,
-    pub draft: &'a Curve,
+/// What draft tokens bring and cost.
+pub struct DraftPrices<'a> {
+    pub target: &'a LatencyModel,
+    pub draft: &'a LatencyModel,
     /// The target's pass without any.
     pub base: Pass,
     /// The seconds that a token is worth.
     pub token_value: f64,
-    /// The most guesses, and the most seconds for those yet to be made.
+    /// The most draft tokens, and the most seconds for those yet to be made.
     pub rows: usize,
     pub allowance: f64,
 }
 
-impl Market<'_> {
+impl DraftPrices<'_> {
     /// The likeliest of `candidates`, as many as gain the most time. Each
     /// sequence's come in order.
     pub fn choose(&self, mut candidates: Vec<Candidate>) -> Vec<Candidate> {
@@ -49,7 +49,7 @@ impl Market<'_> {
     /// The same with at most so many passes of the draft, and the gain in seconds.
     fn choose_within(&self, candidates: &[Candidate], most_passes: usize) -> (Vec<Candidate>, f64) {
         let (mut target, mut passes, mut chosen) = (self.base, Vec::<Pass>::new(), Vec::new());
-        let (mut worth, mut guessing, mut best) = (self.target.of(target), 0.0, (0, 0.0));
+        let (mut worth, mut draft_seconds, mut best) = (self.target.of(target), 0.0, (0, 0.0));
         let mut is_spent = false;
         for &candidate in
             candidates.iter().filter(|c| c.drafting.is_none_or(|(pass, _)| pass < most_passes))
@@ -61,17 +61,17 @@ impl Market<'_> {
                 passes.resize(passes.len().max(number + 1), Pass::default());
                 let mut pass = passes[number];
                 pass.add(candidate.position - rows, rows, 1);
-                let with_it = guessing + self.draft.of(pass) - self.draft.of(passes[number]);
+                let with_it = draft_seconds + self.draft.of(pass) - self.draft.of(passes[number]);
                 is_spent |= with_it > self.allowance;
                 if is_spent {
                     continue;
                 }
-                (passes[number], guessing) = (pass, with_it);
+                (passes[number], draft_seconds) = (pass, with_it);
             }
             target.extend(candidate.position);
             worth += candidate.chance * self.token_value;
             chosen.push(candidate);
-            let gain = worth - self.target.of(target) - guessing;
+            let gain = worth - self.target.of(target) - draft_seconds;
             if gain > best.1 {
                 best = (chosen.len(), gain);
             }

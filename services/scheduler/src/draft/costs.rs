@@ -1,11 +1,11 @@
 //! What a model's passes cost, learnt from the passes that it runs.
 //!
-//! A Kalman filter tracks the logarithm of each term of a [`Curve`]. It expects neighbouring knots to be
+//! A Kalman filter tracks the logarithm of each term of a [`LatencyModel`]. It expects neighbouring knots to be
 //! alike and all terms to drift together, so one measurement corrects the whole curve.
 
 use std::time::Duration;
 
-use tandem_domain::{Curve, KNOTS, Pass, TERMS};
+use tandem_domain::{KNOTS, LatencyModel, Pass, TERMS};
 
 /// Variances: of a measurement, and what a pass adds to that of all terms together and of each alone.
 const NOISE: f64 = 0.06 * 0.06;
@@ -17,8 +17,8 @@ const OWN_DRIFT: f64 = 0.002 * 0.002;
 const OVERRUN: [f64; 2] = [0.08, 0.7];
 const OVERRUN_KEPT: f64 = 0.999;
 
-pub struct Costs {
-    pub curve: Curve,
+pub struct LatencyEstimator {
+    pub curve: LatencyModel,
     /// Of the logarithms.
     covariance: Box<[[f64; TERMS]; TERMS]>,
     /// The term that the latest pass owed most to, if there has been one.
@@ -27,7 +27,7 @@ pub struct Costs {
     worst: f64,
 }
 
-impl Costs {
+impl LatencyEstimator {
     /// `one_row` holds until the first measurement.
     pub fn new(one_row: f64) -> Self {
         // The level is unknown. So is the slope, and the curve wanders about it.
@@ -38,7 +38,7 @@ impl Costs {
         };
         let covariance = std::array::from_fn(|i| std::array::from_fn(|j| covariance(i, j)));
         Self {
-            curve: Curve::guess(one_row),
+            curve: LatencyModel::prior(one_row),
             covariance: Box::new(covariance),
             latest: None,
             worst: 0.0,
@@ -46,7 +46,7 @@ impl Costs {
     }
 
     /// The curve, once it rests on a measurement.
-    pub fn measured(&self) -> Option<&Curve> {
+    pub fn measured(&self) -> Option<&LatencyModel> {
         self.latest.map(|_| &self.curve)
     }
 
@@ -64,7 +64,7 @@ impl Costs {
     pub fn observe(&mut self, passes: &[Pass], time: Duration) {
         let mut slopes = [0.0; TERMS];
         for (term, count) in
-            passes.iter().filter(|pass| pass.rows > 0).flat_map(|pass| Curve::terms(*pass))
+            passes.iter().filter(|pass| pass.rows > 0).flat_map(|pass| LatencyModel::terms(*pass))
         {
             slopes[term] += self.curve.0[term] * count;
         }
@@ -99,7 +99,7 @@ impl Costs {
 
     /// The curve with each knot as cheap, beside the latest, as it may yet turn out to be. Planning
     /// with it now and then finds out.
-    pub fn hopeful(&self) -> Curve {
+    pub fn hopeful(&self) -> LatencyModel {
         let (mut curve, covariance, latest) =
             (self.curve.clone(), &self.covariance, self.latest.unwrap_or(0));
         for (i, term) in curve.0[..KNOTS.len()].iter_mut().enumerate() {
@@ -127,7 +127,8 @@ mod tests {
     fn a_knee_and_the_cost_of_context_are_learnt_through_noise_drift_and_stalls() {
         let truth = |pass: Pass| 0.09f64.max(0.018 * pass.rows as f64) + 6e-6 * pass.keys as f64;
         for seed in 0..20 {
-            let (rng, mut costs, mut speed) = (&mut Rng::with_seed(seed), Costs::new(1.0), 1.0);
+            let (rng, mut costs, mut speed) =
+                (&mut Rng::with_seed(seed), LatencyEstimator::new(1.0), 1.0);
             for step in 0..3000 {
                 speed = 1.0 + 0.2 * (f64::from(step) / 200.0).sin();
                 let pass = pass([1, 2, 4, 8, 16, 64][rng.usize(..6)], rng.usize(..8000));
@@ -144,7 +145,7 @@ mod tests {
 
     #[test]
     fn hope_is_kept_for_sizes_that_were_not_tried() {
-        let mut costs = Costs::new(1.0);
+        let mut costs = LatencyEstimator::new(1.0);
         (0..50).for_each(|_| costs.observe(&[pass(1, 0)], Duration::from_millis(90)));
         let hope = |rows| costs.hopeful().of(pass(rows, 0)) / costs.curve.of(pass(rows, 0));
         assert!(hope(1) > 0.99 && hope(4) < 0.5);

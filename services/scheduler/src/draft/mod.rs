@@ -1,31 +1,31 @@
-//! Speculation: how much to draft and to verify, for whom, and within what budget.
+//! Speculative decoding: how much to draft and to verify, for whom, and within what budget.
 //!
-//! Nothing here can change a token. A guess only lets the target compute a row sooner.
+//! Nothing here can change a token. A draft token only lets the target compute a row sooner.
 
+mod acceptance;
 mod budget;
-mod chances;
+mod catch_up;
 mod choice;
 mod costs;
-mod guessing;
-mod lookup;
-mod outlook;
-mod reading;
+mod ngram;
+mod proposing;
 mod rounds;
+mod speedup_model;
 
 use std::time::Duration;
 
-use tandem_domain::{Blocks, Curve, Digest, Pass};
+use tandem_domain::{Blocks, Digest, LatencyModel, Pass};
 
+use self::acceptance::{AcceptanceEstimator, Tally};
 use self::budget::Budget;
-use self::chances::{Chances, Tally};
-use self::costs::Costs;
-use self::outlook::{Company, Outlook};
+use self::costs::LatencyEstimator;
 pub(crate) use self::rounds::{Drafting, Rounds};
+use self::speedup_model::{PrefillOverlap, SpeedupModel};
 use crate::sequence::Sequence;
 use crate::{Plan, Scheduler};
 
-/// The most guesses for a sequence in a step, unless the length is fixed.
-const MOST_GUESSES: usize = 16;
+/// The most draft tokens for a sequence in a step, unless the length is fixed.
+const MAX_DRAFT_TOKENS: usize = 16;
 
 /// A model that is not worth running still gets this part of the target's time, to show otherwise.
 const CURIOSITY: f64 = 0.005;
@@ -42,20 +42,20 @@ pub struct DraftModel {
     pub blocks: Blocks,
     /// The most positions that it takes.
     pub context: usize,
-    /// Whether looking at each guess before the next is free. On a device with a queue it is not.
+    /// Whether looking at each draft token before the next is free. On a device with a queue it is not.
     pub is_stepwise: bool,
     /// Whether it reads each token together with the target's hidden state before that token. It then
     /// follows the target by a step, and the first token of a sequence takes no slot.
     pub reads_states: bool,
 }
 
-/// Where guesses come from. With neither source there is no speculation.
+/// Where draft tokens come from. With neither source there is no speculation.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Drafter {
     /// A model with a pool of its own.
     pub model: Option<DraftModel>,
     /// Earlier places in the same text. At a fixed length, only if there is no model.
-    pub looks_up: bool,
+    pub uses_ngram: bool,
 }
 
 /// How many tokens are drafted for a sequence in a step.
@@ -75,74 +75,75 @@ pub struct DraftUse {
     /// What it took of the last ten seconds of that.
     pub used: f64,
     /// The tokens that a step can be expected to give a request that has the node to itself, or 0
-    /// before the first guess.
+    /// before the first draft token.
     pub accept_length: f64,
     /// Whether a draft model is in use.
     pub has_model: bool,
 }
 
 /// What a node has learnt of its models.
-pub(crate) struct Speculator {
+pub(crate) struct SpecDecoder {
     budget: Budget,
-    target: Costs,
-    draft: Costs,
+    target: LatencyEstimator,
+    draft: LatencyEstimator,
     /// For greedy requests, and for sampled ones.
-    chances: [Chances; 2],
-    /// Seconds saved up since the model last guessed.
+    acceptance: [AcceptanceEstimator; 2],
+    /// Seconds saved up since the model last drafted.
     curiosity: f64,
     /// The rows of the draft's largest pass so far.
     most_rows: usize,
     /// Rounds in a row in which the model gave nothing that could be used.
     failures: usize,
-    /// Guesses in the latest step.
+    /// Draft tokens in the latest step.
     verified: usize,
     /// The most sequences that were admitted lately, and the step that last had so many.
     peak: (usize, u64),
-    company: Company,
+    prefill_overlap: PrefillOverlap,
     steps: u64,
 }
 
 /// What is kept of one sequence from step to step.
 #[derive(Default)]
 pub(crate) struct Record {
-    index: lookup::Index,
-    /// Of the model's guesses.
+    index: ngram::NgramIndex,
+    /// Of the model's draft tokens.
     tally: Tally,
     /// Whether the model's logits were not finite for it.
     is_spoilt: bool,
 }
 
-impl Speculator {
+impl SpecDecoder {
     pub fn new(share: f64) -> Self {
         // Until both are measured, drafting seems cheap, so that it is tried.
-        let (target, draft) = (Costs::new(1.0), Costs::new(1e-4));
-        let (chances, curiosity, most_rows, failures, verified, peak, steps) = Default::default();
+        let (target, draft) = (LatencyEstimator::new(1.0), LatencyEstimator::new(1e-4));
+        let (acceptance, curiosity, most_rows, failures, verified, peak, steps) =
+            Default::default();
         Self {
             budget: Budget::new(share),
             target,
             draft,
-            chances,
+            acceptance,
             curiosity,
             most_rows,
             failures,
             verified,
             peak,
-            company: Company::default(),
+            prefill_overlap: PrefillOverlap::default(),
             steps,
         }
     }
 
-    pub fn target(&self) -> &Costs {
+    pub fn target(&self) -> &LatencyEstimator {
         &self.target
     }
 
-    fn chances(&self, sequence: &Sequence) -> &Chances {
-        &self.chances[usize::from(sequence.is_sampled())]
+    fn acceptance(&self, sequence: &Sequence) -> &AcceptanceEstimator {
+        &self.acceptance[usize::from(sequence.is_sampled())]
     }
 
-    /// For the model's next guess.
+    /// For the model's next draft token.
     fn chance(&self, sequence: &Sequence) -> f64 {
-        self.chances(sequence).of_next(sequence.record.tally)
+        self.acceptance(sequence).of_next(sequence.record.tally)
     }
 
     /// The seconds of a pass that reads so many rows of one sequence.
@@ -175,12 +176,14 @@ impl Scheduler {
     }
 
     pub(crate) fn draft_use(&self) -> DraftUse {
-        let (Speculator { budget, chances, .. }, totals) = (&self.speculator, &self.totals);
-        let usual = &chances[usize::from(chances[1].trials() > chances[0].trials())];
+        let (SpecDecoder { budget, acceptance, .. }, totals) = (&self.speculator, &self.totals);
+        let usual = &acceptance[usize::from(acceptance[1].trials() > acceptance[0].trials())];
         let accept_length = match self.draft_model() {
             Some(_) if usual.trials() == 0.0 => 0.0,
             Some(_) => (0..4).fold(1.0, |later, _| 1.0 + usual.of_next(Tally::default()) * later),
-            None if self.looks_up() => totals.generated_tokens as f64 / totals.yields.max(1) as f64,
+            None if self.uses_ngram() => {
+                totals.generated_tokens as f64 / totals.yields.max(1) as f64
+            }
             None => 1.0,
         };
         let has_model = self.has_draft_model();
@@ -193,27 +196,27 @@ impl Scheduler {
     }
 
     /// For a sequence in a step.
-    fn most_guesses(&self) -> usize {
+    fn max_draft_tokens(&self) -> usize {
         match self.config.draft_length {
-            DraftLength::Auto => MOST_GUESSES,
+            DraftLength::Auto => MAX_DRAFT_TOKENS,
             DraftLength::Fixed(tokens) => tokens,
         }
     }
 
     /// The rows to keep for so many answers in a step that prompts would fill.
-    pub(crate) fn rows_for_guesses(&self, answers: usize) -> usize {
-        let is_on = self.draft_model().is_some() || self.looks_up();
+    pub(crate) fn rows_for_draft_tokens(&self, answers: usize) -> usize {
+        let is_on = self.draft_model().is_some() || self.uses_ngram();
         let likely = if self.is_adaptive() { 2 * self.speculator.verified + 2 } else { usize::MAX };
-        if is_on { likely.min(answers * self.most_guesses()) } else { 0 }
+        if is_on { likely.min(answers * self.max_draft_tokens()) } else { 0 }
     }
 
     fn is_adaptive(&self) -> bool {
         self.config.draft_length == DraftLength::Auto
     }
 
-    fn looks_up(&self) -> bool {
+    fn uses_ngram(&self) -> bool {
         let is_wanted = self.is_adaptive() || self.config.drafter.model.is_none();
-        self.config.drafter.looks_up && is_wanted && self.speculator.budget.share() > 0.0
+        self.config.drafter.uses_ngram && is_wanted && self.speculator.budget.share() > 0.0
     }
 
     /// Those that hold blocks to decode in. One that waits for a prefill node may do so for long.
@@ -222,12 +225,17 @@ impl Scheduler {
     }
 
     /// For when all that have been admitted decode, with this mean length.
-    fn outlook(&self, target: &Curve, context: usize) -> Outlook {
+    fn speedup_model(&self, target: &LatencyModel, context: usize) -> SpeedupModel {
         let (streams, rows) =
             (self.admitted().max(self.speculator.peak.0).max(1), self.config.max_step_tokens);
         let curves = (target, self.draft_model().map(|_| &self.speculator.draft.curve));
-        Outlook::new(
-            outlook::Batch { streams, context, rows, company: self.speculator.company },
+        SpeedupModel::new(
+            speedup_model::Batch {
+                streams,
+                context,
+                rows,
+                prefill_overlap: self.speculator.prefill_overlap,
+            },
             curves,
             &self.speculator.budget,
         )
@@ -251,7 +259,7 @@ impl Scheduler {
         }
         if is_adaptive && plan.shares.first().is_some_and(|share| share.rows == 1) {
             speculator
-                .company
+                .prefill_overlap
                 .note(plan.shares.iter().map(|share| share.rows).filter(|rows| *rows > 1).sum());
         }
     }

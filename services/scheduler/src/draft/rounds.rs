@@ -3,44 +3,44 @@
 
 use std::time::Duration;
 
-use tandem_domain::{BlockId, Chunk, Curve, DraftWork, Pass, Proposal};
+use tandem_domain::{BlockId, Chunk, DraftWork, LatencyModel, Pass, Proposal};
 use tandem_domain::{Sampled, SeqId, States, TokenId};
 
 use super::Drafter;
-use super::chances::Hints;
-use super::outlook::Outlook;
-use crate::plan::Share;
+use super::acceptance::Hints;
+use super::speedup_model::SpeedupModel;
+use crate::plan::ScheduledSequence;
 use crate::sequence::Sequence;
 use crate::{Plan, Scheduler};
 
-/// One step in so many is planned with [hopeful](super::costs::Costs::hopeful) costs.
+/// One step in so many is planned with [hopeful](super::costs::LatencyEstimator::hopeful) costs.
 const HOPE_EVERY: u64 = 16;
 
 /// A model that gives nothing usable so many times in a row is dropped.
 const MOST_FAILURES: usize = 3;
 
-/// Says how many leading guesses for a sequence its grammar allows.
+/// Says how many leading draft tokens for a sequence its grammar allows.
 pub type Viable<'a> = &'a mut dyn FnMut(SeqId, &[TokenId]) -> usize;
 
 /// One sequence's drafting in one step.
 #[derive(Debug, Default)]
 pub struct Drafting {
-    pub(super) guesses: Vec<TokenId>,
+    pub(super) draft_tokens: Vec<TokenId>,
     /// How many of them the target computes.
     pub(super) verified: usize,
-    /// For each guess, what it rests on, and the chance that it and those before it stand.
+    /// For each draft token, what it rests on, and the chance that it and those before it are accepted.
     pub(super) hints: Vec<Hints>,
-    pub(super) chances: Vec<f64>,
-    /// The most guesses.
+    pub(super) acceptance: Vec<f64>,
+    /// The most draft tokens.
     pub(super) room: usize,
-    /// Positions that the model has read, guesses included.
+    /// Positions that the model has read, draft tokens included.
     pub read: usize,
-    /// Whether the model is to work for it, and whether it then has to guess.
+    /// Whether the model is to work for it, and whether it then has to draft.
     pub(super) is_served: bool,
     pub(super) is_probed: bool,
-    /// Whether the model may still guess for it.
+    /// Whether the model may still draft for it.
     pub(super) is_open: bool,
-    /// What the model reads in this round, and how many tokens it then guesses.
+    /// What the model reads in this round, and how many tokens it then drafts.
     feed: Vec<TokenId>,
     propose: usize,
     /// See [`States::blocks`].
@@ -48,34 +48,34 @@ pub struct Drafting {
 }
 
 impl Drafting {
-    /// The guesses that the target computes.
+    /// The draft tokens that the target computes.
     pub fn verify(&self) -> &[TokenId] {
-        &self.guesses[..self.verified]
+        &self.draft_tokens[..self.verified]
     }
 
     pub(super) fn chance(&self) -> f64 {
-        self.chances.last().copied().unwrap_or(1.0)
+        self.acceptance.last().copied().unwrap_or(1.0)
     }
 
     pub(super) fn push(&mut self, hints: Hints, (token, chance): (TokenId, f64)) {
-        self.chances.push(self.chance() * chance);
-        self.guesses.push(token);
+        self.acceptance.push(self.chance() * chance);
+        self.draft_tokens.push(token);
         self.hints.push(hints);
     }
 
-    /// Keeps so many guesses of a sequence of `len` tokens, and makes no more.
+    /// Keeps so many draft tokens of a sequence of `len` tokens, and makes no more.
     pub(super) fn cut(&mut self, len: usize, count: usize) {
-        self.guesses.truncate(count);
-        self.chances.truncate(count);
+        self.draft_tokens.truncate(count);
+        self.acceptance.truncate(count);
         self.hints.truncate(count);
         (self.room, self.read) = (count, self.read.min(len + count));
     }
 
-    /// Has the model read `rows` more rows in this round, and then make `propose` guesses.
+    /// Has the model read `rows` more rows in this round, and then make `propose` draft tokens.
     pub(super) fn grant(&mut self, sequence: &Sequence, rows: usize, propose: usize) {
         let known = sequence.tokens.get(self.read..).unwrap_or_default();
-        let guessed = &self.guesses[self.read.saturating_sub(sequence.tokens.len())..];
-        self.feed.extend(known.iter().chain(guessed).take(rows));
+        let drafted = &self.draft_tokens[self.read.saturating_sub(sequence.tokens.len())..];
+        self.feed.extend(known.iter().chain(drafted).take(rows));
         self.propose = propose;
     }
 }
@@ -83,12 +83,12 @@ impl Drafting {
 /// What the rounds of one step share.
 pub struct Rounds {
     /// The target's costs, as this step takes them to be.
-    pub(super) target: Curve,
+    pub(super) target: LatencyModel,
     /// Seconds.
     pub(super) token_value: f64,
     /// Rows that may still go to catching up.
     pub(super) reading_rows: usize,
-    /// The length of the longest sequence, with its guesses.
+    /// The length of the longest sequence, with its draft tokens.
     pub(super) longest: usize,
 }
 
@@ -100,8 +100,8 @@ impl Scheduler {
         }
         let mut rounds = plan.rounds.take().unwrap_or_else(|| self.begin(plan));
         self.look_up(plan, true, viable);
-        let guessing = self.grant_guesses(plan, &rounds);
-        if self.grant_reading(plan, &mut rounds, guessing).rows > 0 {
+        let drafting = self.grant_draft_tokens(plan, &rounds);
+        if self.grant_reading(plan, &mut rounds, drafting).rows > 0 {
             plan.rounds = Some(rounds);
             self.locate_states(plan);
             return true;
@@ -112,7 +112,9 @@ impl Scheduler {
     }
 
     fn locate_states(&self, plan: &mut Plan) {
-        for Share { seq, drafting, .. } in plan.shares.iter_mut().filter(|_| self.has_states) {
+        for ScheduledSequence { seq, drafting, .. } in
+            plan.shares.iter_mut().filter(|_| self.has_states)
+        {
             let (sequence, start) = (&self.sequences[seq], drafting.read);
             let known = start..sequence.tokens.len().min(start + drafting.feed.len());
             let locate = |position| self.pools.target.states(&sequence.tables.target, position - 1);
@@ -124,42 +126,46 @@ impl Scheduler {
         let (costs, count) = (&self.speculator.target, plan.shares.len());
         let is_hopeful = self.speculator.steps.is_multiple_of(HOPE_EVERY);
         let target = if is_hopeful { costs.hopeful() } else { costs.curve.clone() };
-        let most = self.most_guesses();
-        let (mut tokens, mut longest, mut chance, looks_up) = (0, 0, 0.0, self.looks_up());
-        for Share { seq, rows, drafting } in &mut plan.shares {
+        let most = self.max_draft_tokens();
+        let (mut tokens, mut longest, mut chance, uses_ngram) = (0, 0, 0.0, self.uses_ngram());
+        for ScheduledSequence { seq, rows, drafting } in &mut plan.shares {
             let sequence = self.sequences.get_mut(seq).expect("it is running");
             if sequence.is_decoding() && *rows == 1 {
                 drafting.room = most.min(sequence.room_to_draft()).min(plan.spare_rows);
             }
-            if looks_up && drafting.room > 0 {
+            if uses_ngram && drafting.room > 0 {
                 sequence.record.index.follow(&sequence.tokens);
             }
             (tokens, longest) =
                 (tokens + sequence.tokens.len(), longest.max(sequence.tokens.len()));
             chance += self.speculator.chance(sequence) / count as f64;
         }
-        let (mut outlook, mut token_value) = (Outlook::default(), 1e9);
+        let (mut speedup_model, mut token_value) = (SpeedupModel::default(), 1e9);
         if self.is_adaptive() {
             // Hope may cost a step, but not the reading of prompts.
-            outlook = self.outlook(&self.speculator.target.curve, tokens / count);
-            token_value = outlook.token_value(chance);
+            speedup_model = self.speedup_model(&self.speculator.target.curve, tokens / count);
+            token_value = speedup_model.token_value(chance);
         }
-        self.choose_served(plan, &outlook);
+        self.choose_served(plan, &speedup_model);
         let (reading_rows, longest) = (self.config.max_step_tokens, longest + most);
         Box::new(Rounds { target, token_value, reading_rows, longest })
     }
 
     /// The work of the round that was planned last, for the sequences that have any.
     pub fn draft_work<'a>(&'a self, plan: &'a Plan) -> Vec<DraftWork<'a>> {
-        let work = |(Share { seq, drafting, .. }, seat): (&'a Share, usize)| {
-            let (sequence, Drafting { feed, guesses, .. }) = (&self.sequences[seq], drafting);
+        let work = |(ScheduledSequence { seq, drafting, .. }, state_slot): (
+            &'a ScheduledSequence,
+            usize,
+        )| {
+            let (sequence, Drafting { feed, draft_tokens, .. }) = (&self.sequences[seq], drafting);
             let blocks = sequence.tables.draft.blocks();
             let chunk = Chunk { seq: *seq, start: drafting.read, tokens: feed, blocks };
-            let (propose, states) = (drafting.propose, States { blocks: &drafting.states, seat });
-            DraftWork { chunk, guesses, propose, sampler: sequence.sampler(), states }
+            let (propose, states) =
+                (drafting.propose, States { blocks: &drafting.states, state_slot });
+            DraftWork { chunk, draft_tokens, propose, sampler: sequence.sampler(), states }
         };
-        let seated = plan.shares.iter().zip(0..);
-        seated.filter(|(share, _)| !share.drafting.feed.is_empty()).map(work).collect()
+        let numbered = plan.shares.iter().zip(0..);
+        numbered.filter(|(share, _)| !share.drafting.feed.is_empty()).map(work).collect()
     }
 
     /// Ends a round, given the proposals for each entry of its work, or none if the model failed. The
@@ -182,7 +188,7 @@ impl Scheduler {
         self.speculator.most_rows = self.speculator.most_rows.max(passes[0].rows);
         let mut is_usable = None;
         let working = plan.shares.iter_mut().filter(|share| !share.drafting.feed.is_empty());
-        for (Share { seq, drafting, .. }, proposals) in working.zip(proposals) {
+        for (ScheduledSequence { seq, drafting, .. }, proposals) in working.zip(proposals) {
             assert_eq!(proposals.len(), drafting.propose);
             drafting.read += std::mem::take(&mut drafting.feed).len();
             if proposals.iter().any(|proposal| proposal.confidence.is_nan()) {
@@ -205,12 +211,12 @@ impl Scheduler {
     }
 
     /// Learns from the tokens that a step gave a sequence.
-    pub(crate) fn review(&mut self, share: &Share, came: &[Sampled]) {
+    pub(crate) fn review(&mut self, share: &ScheduledSequence, came: &[Sampled]) {
         let sequence = self.sequences.get_mut(&share.seq).expect("it was planned");
-        let chances = &mut self.speculator.chances[usize::from(sequence.is_sampled())];
-        // That includes the first guess that was not verified, if all before it stood.
+        let acceptance = &mut self.speculator.acceptance[usize::from(sequence.is_sampled())];
+        // That includes the first draft token that was not verified, if all before it were accepted.
         for (hints, sampled) in share.drafting.hints.iter().zip(came) {
-            chances.learn(hints, sampled.token, &mut sequence.record.tally);
+            acceptance.learn(hints, sampled.token, &mut sequence.record.tally);
         }
     }
 }

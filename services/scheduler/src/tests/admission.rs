@@ -1,4 +1,4 @@
-//! Priorities, salts, targets and the desk. A step takes 90 ms, and 2 ms more for each row.
+//! Priorities, salts, targets and the admission controller. A step takes 90 ms, and 2 ms more for each row.
 
 use super::*;
 use crate::priority::OVERTAKINGS;
@@ -103,20 +103,20 @@ fn a_prompt_is_read_in_chunks_that_keep_the_gaps_of_running_answers_within_their
 
 #[test]
 fn a_full_queue_turns_away_all_but_urgent_and_admitted_requests() {
-    let mut desk = Desk::new(2, seasoned().scheduler.census());
-    let mut admits = |handling| desk.admit(Work::request(100, 0, false), &handling).is_ok();
+    let mut admission = AdmissionController::new(2, seasoned().scheduler.stats());
+    let mut admits = |handling| admission.admit(Work::request(100, 0, false), &handling).is_ok();
     let taken = [0, 0, 0, 1, -1, -2, -3].map(|priority| admits(urgent(priority)));
     assert_eq!(taken, [true, true, false, false, true, true, false]);
     assert!(admits(Handling { is_admitted: true, ..urgent(9) }));
 }
 
 #[test]
-fn the_desk_admits_what_will_meet_its_targets_and_says_when_to_come_back() {
+fn admission_takes_what_will_meet_its_targets_and_says_when_to_come_back() {
     let (mut node, handling) = (seasoned(), aiming(Some(5.0), None));
-    let mut desk = Desk::new(999, node.scheduler.census());
+    let mut admission = AdmissionController::new(999, node.scheduler.stats());
     let mut seqs = 0..;
     let busy = loop {
-        let Err(busy) = desk.admit(Work::request(256, 0, false), &handling) else {
+        let Err(busy) = admission.admit(Work::request(256, 0, false), &handling) else {
             let seq = seqs.next().unwrap();
             node.scheduler.generate(SeqId(seq), handled(256, seq as u32, 1, handling), false);
             continue;
@@ -129,13 +129,13 @@ fn the_desk_admits_what_will_meet_its_targets_and_says_when_to_come_back() {
     let last = (node.scheduler.totals().times.target - before).as_secs_f64();
     assert!((3.0..5.0).contains(&last), "{last}");
 
-    desk.update(node.scheduler.census());
+    admission.update(node.scheduler.stats());
     let (answer, handling) = (Work::request(10, 0, true), aiming(None, Some(0.13)));
-    let answers = (0..99).take_while(|_| desk.admit(answer, &handling).is_ok()).count();
+    let answers = (0..99).take_while(|_| admission.admit(answer, &handling).is_ok()).count();
     assert!((10..=20).contains(&answers), "{answers}");
     // However long it takes, an idle node does it.
-    let mut desk = Desk::new(1, node.scheduler.census());
-    desk.admit(Work::request(99_999, 0, false), &aiming(Some(0.01), Some(0.01))).unwrap();
+    let mut admission = AdmissionController::new(1, node.scheduler.stats());
+    admission.admit(Work::request(99_999, 0, false), &aiming(Some(0.01), Some(0.01))).unwrap();
 }
 
 #[test]

@@ -3,7 +3,7 @@
 use super::*;
 
 /// The tokens of all answers in `outputs`.
-fn said(outputs: Vec<(SeqId, Output)>) -> Vec<TokenId> {
+fn output_token_ids(outputs: Vec<(SeqId, Output)>) -> Vec<TokenId> {
     let tokens = |(_, output)| {
         if let Output::Tokens { tokens, .. } = output { tokens } else { panic!("{output:?}") }
     };
@@ -31,7 +31,7 @@ fn a_draft_that_keeps_giving_nan_is_dropped_and_the_answers_go_on() {
         assert_eq!(node.scheduler.has_draft_model(), seq < 3);
         let request = request(prompt(20, seq as u32), 9);
         node.scheduler.generate(SeqId(seq), request.clone(), false);
-        assert_eq!(said(node.settle()), expected(&request));
+        assert_eq!(output_token_ids(node.settle()), expected(&request));
     }
     assert_eq!(node.scheduler.totals().draft_failures, 3);
     node.assert_idle();
@@ -43,12 +43,12 @@ fn a_round_that_fails_drops_the_draft_and_its_step_goes_on() {
     node.scheduler.generate(SeqId(0), request.clone(), false);
     node.step();
     let (mut plan, viable) =
-        (node.scheduler.plan().unwrap(), &mut |_, guesses: &[TokenId]| guesses.len());
+        (node.scheduler.plan().unwrap(), &mut |_, draft_tokens: &[TokenId]| draft_tokens.len());
     assert!(node.scheduler.next_round(&mut plan, viable));
     node.scheduler.end_round(&mut plan, None, Duration::ZERO);
     assert!(!node.scheduler.next_round(&mut plan, viable) && !node.scheduler.has_draft_model());
     node.verify(plan);
-    assert_eq!(said(node.settle()), expected(&request));
+    assert_eq!(output_token_ids(node.settle()), expected(&request));
     node.assert_idle();
 }
 

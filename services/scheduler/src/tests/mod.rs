@@ -43,9 +43,9 @@ struct Node {
     scheduler: Scheduler,
     /// Each written slot holds a hash of all tokens up to its own.
     kv: PerModel<HashMap<(BlockId, usize), u64>>,
-    /// The same for the target's hidden states, and for the draft's by seat.
+    /// The same for the target's hidden states, and for the draft's by state slot.
     states: HashMap<(BlockId, usize), u64>,
-    seats: HashMap<usize, u64>,
+    state_slots: HashMap<usize, u64>,
     /// How many states the draft has found, and how many were lacking.
     found: [u64; 2],
     rng: Rng,
@@ -70,7 +70,7 @@ impl Node {
             scheduler: Scheduler::new(config),
             kv: PerModel::default(),
             states: HashMap::new(),
-            seats: HashMap::new(),
+            state_slots: HashMap::new(),
             found: [0; 2],
             rng: Rng::with_seed(1),
             is_draft_broken: false,
@@ -78,9 +78,9 @@ impl Node {
     }
 
     /// Checks the KV before `chunk` against the sequence, and returns the state there.
-    fn read(&self, model: ModelKind, chunk: &Chunk, guesses: &[TokenId]) -> u64 {
+    fn read(&self, model: ModelKind, chunk: &Chunk, draft_tokens: &[TokenId]) -> u64 {
         let tokens = &self.scheduler.sequences[&chunk.seq].tokens;
-        tokens.iter().chain(guesses).take(chunk.start).enumerate().fold(
+        tokens.iter().chain(draft_tokens).take(chunk.start).enumerate().fold(
             0,
             |state, (position, token)| {
                 if let Some(at) = position.checked_sub(self.lead(model)) {
@@ -99,10 +99,10 @@ impl Node {
     fn draft(&mut self, plan: &mut Plan) {
         let (work, mut proposals) = (self.scheduler.draft_work(plan), Vec::new());
         let lead = self.lead(ModelKind::Draft);
-        for &DraftWork { chunk, guesses: earlier, propose, states, .. } in &work {
+        for &DraftWork { chunk, draft_tokens: earlier, propose, states, .. } in &work {
             let (mut state, mut feed) =
                 (self.read(ModelKind::Draft, &chunk, earlier), chunk.tokens.to_vec());
-            let (mut guesses, mut fed) = (Vec::new(), 0);
+            let (mut draft_tokens, mut fed) = (Vec::new(), 0);
             while fed < feed.len() {
                 let at = chunk.start + fed - lead;
                 match states.blocks.get(fed) {
@@ -112,22 +112,22 @@ impl Node {
                         self.found[0] += 1;
                     }
                     Some(None) => self.found[1] += 1,
-                    None => assert_eq!(self.seats.get(&states.seat), Some(&state)),
+                    None => assert_eq!(self.state_slots.get(&states.state_slot), Some(&state)),
                 }
                 state = extend(state, feed[fed]);
                 self.kv.draft.insert(slot(chunk.blocks, at), state);
                 fed += 1;
-                if fed == feed.len() && guesses.len() < propose {
-                    self.seats.insert(states.seat, state);
+                if fed == feed.len() && draft_tokens.len() < propose {
+                    self.state_slots.insert(states.state_slot, state);
                     let token = next_token(state + u64::from(self.rng.u8(..) < 60));
-                    guesses.push(Proposal {
+                    draft_tokens.push(Proposal {
                         token,
                         confidence: if self.is_draft_broken { f32::NAN } else { 1.0 },
                     });
-                    feed.extend((guesses.len() < propose).then_some(token));
+                    feed.extend((draft_tokens.len() < propose).then_some(token));
                 }
             }
-            proposals.push(guesses);
+            proposals.push(draft_tokens);
         }
         let passes = Pass::of_draft(&work);
         assert!(passes.iter().all(|pass| pass.rows <= self.scheduler.config.max_step_tokens));
@@ -148,9 +148,10 @@ impl Node {
                 }
             }
         }
-        // As a grammar would, this rules some guesses out.
-        let viable =
-            &mut |_, guesses: &[TokenId]| guesses.iter().take_while(|id| id.0 != 60).count();
+        // As a grammar would, this rules some draft tokens out.
+        let viable = &mut |_, draft_tokens: &[TokenId]| {
+            draft_tokens.iter().take_while(|id| id.0 != 60).count()
+        };
         while self.scheduler.next_round(&mut plan, viable) {
             self.draft(&mut plan);
         }
@@ -205,7 +206,7 @@ fn draft_model(blocks: usize, context: usize) -> Drafter {
         is_stepwise: true,
         reads_states: false,
     };
-    Drafter { model: Some(model), looks_up: true }
+    Drafter { model: Some(model), uses_ngram: true }
 }
 
 /// Writes part or all of what a prefill node would send, and returns how much.

@@ -12,7 +12,7 @@ use std::ops::Range;
 use std::panic::catch_unwind;
 
 use tandem_domain::{Digest, Handling, Request, Role, Targets, TokenId, Work};
-use tandem_routing::{Disaggregate, Steering};
+use tandem_routing::{Disaggregate, RoutingPolicy};
 
 use self::net::{Event, Net, Party};
 use self::node::Node;
@@ -55,7 +55,8 @@ impl World {
             ttft: (rng.u8(..4) == 0).then_some(1.0),
             gap: (rng.u8(..4) == 0).then_some(0.06),
         };
-        let steering = Steering { disaggregate: modes[rng.usize(..4)], targets, link_pause: 0.5 };
+        let steering =
+            RoutingPolicy { disaggregate: modes[rng.usize(..4)], targets, link_pause: 0.5 };
         let [prefill, decode, routers, faults] =
             [0..3, 1..4, 1..3, 0..12].map(|range| rng.usize(range));
         let ((nodes, flights), spared) = (Default::default(), rng.bool().then_some(prefill));
@@ -181,11 +182,17 @@ impl World {
     fn check(&self) -> Tally {
         let mut tally = Tally::new();
         let mut count = |name: &str, times: usize| *tally.entry(name.into()).or_default() += times;
-        for Flight { request, revision, said, outcome, resumptions, .. } in &self.flights {
+        for Flight { request, revision, output_token_ids, outcome, resumptions, .. } in
+            &self.flights
+        {
             let want = model::reference(u8::from(revision.starts_with("01")), request);
             let outcome = outcome.expect("a request has no end");
             assert!(
-                if outcome == Outcome::Whole { *said == want } else { want.starts_with(said) },
+                if outcome == Outcome::Whole {
+                    *output_token_ids == want
+                } else {
+                    want.starts_with(output_token_ids)
+                },
                 "wrong tokens"
             );
             let is_spared = self.spared.is_some() && !revision.starts_with("01");
@@ -197,12 +204,12 @@ impl World {
             let (load, totals) = (node.scheduler.load(), node.scheduler.totals());
             let held =
                 load.running + load.waiting + load.pools.target.used.0 + load.pools.draft.used.0;
-            assert!(held == 0 && node.desk.forecast().work == Work::default(), "a leak");
+            assert!(held == 0 && node.admission.forecast().work == Work::default(), "a leak");
             count("pieces", node.pieces[0]);
             count("pieces that came too late", node.pieces[1]);
             count("preemptions", totals.preemptions as usize);
             count("cached tokens", totals.cached_tokens as usize);
-            count("accepted guesses", totals.accepted_tokens as usize);
+            count("accepted draft tokens", totals.accepted_tokens as usize);
         }
         assert!(self.routers.iter().flatten().all(|router| router.table.places() == 0), "a leak");
         tally

@@ -5,7 +5,7 @@ use std::ops::Range;
 
 use fastrand::Rng;
 use tandem_domain::{Handling, ModelKind, PerModel, Request, SeqId, TokenId};
-use tandem_routing::{NodeInfo, Report, Setback};
+use tandem_routing::{AttemptFailure, NodeInfo, Report};
 
 use crate::model::Page;
 
@@ -21,11 +21,11 @@ pub type Call = usize;
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Ending {
     Done,
-    Setback(Setback),
+    AttemptFailure(AttemptFailure),
     LinkFailed,
 }
 
-pub const BROKEN: Ending = Ending::Setback(Setback::Failed);
+pub const BROKEN: Ending = Ending::AttemptFailure(AttemptFailure::Failed);
 
 pub enum Message {
     Watch,

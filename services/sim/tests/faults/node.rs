@@ -1,10 +1,11 @@
-//! A node: the real scheduler, desk and ledgers, behind the calls that a real node takes.
+//! A node: the real scheduler, admission controller and transfer progress, behind the calls that a
+//! real node takes.
 
 use std::collections::BTreeMap;
 use std::time::Duration;
 
 use tandem_domain::*;
-use tandem_routing::{NodeInfo, Report, Setback};
+use tandem_routing::{AttemptFailure, NodeInfo, Report};
 use tandem_scheduler::*;
 
 use crate::Flaw;
@@ -32,7 +33,7 @@ struct Lease {
     /// For an export: its decode node's ticket, and what that node has.
     ticket: Option<(usize, SeqId)>,
     held: PerModel<usize>,
-    sending: Option<(Handoff, Ledger)>,
+    sending: Option<(Handoff, TransferProgress)>,
 }
 
 /// For each sequence and model, the leading tokens that a step has stored.
@@ -42,14 +43,14 @@ pub struct Node {
     me: Party,
     pub info: NodeInfo,
     pub scheduler: Scheduler,
-    pub desk: Desk,
+    pub admission: AdmissionController,
     kv: PerModel<Kv>,
     mail: Vec<(SeqId, Command)>,
     step: Option<(Plan, Vec<Vec<Sampled>>, Duration, Stored)>,
     leases: BTreeMap<SeqId, Lease>,
     /// The sequences that other nodes' calls bring KV for, and the rights to write it.
     inbound: BTreeMap<Call, SeqId>,
-    landings: BTreeMap<SeqId, (Call, Option<(Handoff, Ledger)>)>,
+    recv_leases: BTreeMap<SeqId, (Call, Option<(Handoff, TransferProgress)>)>,
     watchers: BTreeMap<Call, (Party, u64)>,
     next_seq: u64,
     is_draining: bool,
@@ -73,7 +74,7 @@ impl Node {
             revision: Digest([revision; 32]),
             blocks: Blocks(blocks.target),
             max_step_tokens: rng.usize(8..64),
-            drafter: Drafter { model: rng.bool().then_some(model), looks_up: rng.bool() },
+            drafter: Drafter { model: rng.bool().then_some(model), uses_ngram: rng.bool() },
             draft_length: if rng.bool() { DraftLength::Auto } else { DraftLength::Fixed(3) },
             draft_share: [0.1, 0.35, 1.0][rng.usize(..3)],
             end_tokens: vec![END],
@@ -84,14 +85,14 @@ impl Node {
         Self {
             me,
             info: NodeInfo { role, names, revision: name, limits },
-            desk: Desk::new([3, 99, 99][rng.usize(..3)], scheduler.census()),
+            admission: AdmissionController::new([3, 99, 99][rng.usize(..3)], scheduler.stats()),
             scheduler,
             kv: PerModel::from_fn(|model| Kv::new(revision, blocks[model])),
             mail: Vec::new(),
             step: None,
             leases: BTreeMap::new(),
             inbound: BTreeMap::new(),
-            landings: BTreeMap::new(),
+            recv_leases: BTreeMap::new(),
             watchers: BTreeMap::new(),
             next_seq: 0,
             is_draining: false,
@@ -120,10 +121,14 @@ impl Node {
             _ => {
                 self.has_left = true;
                 for call in std::mem::take(&mut self.watchers).into_keys() {
-                    net.send(call, self.me, Message::End(Ending::Setback(Setback::Left)));
+                    net.send(
+                        call,
+                        self.me,
+                        Message::End(Ending::AttemptFailure(AttemptFailure::Left)),
+                    );
                 }
                 for seq in Vec::from_iter(self.leases.keys().copied()) {
-                    self.end(seq, Ending::Setback(Setback::Left), net);
+                    self.end(seq, Ending::AttemptFailure(AttemptFailure::Left), net);
                 }
             }
         }
@@ -149,9 +154,9 @@ impl Node {
         net: &mut Net,
     ) -> Option<SeqId> {
         self.watchers.values_mut().filter(|w| w.0 == from).for_each(|w| w.1 = w.1.max(serial));
-        if self.has_left || self.desk.admit(work, handling).is_err() {
-            let setback = if self.has_left { Setback::Left } else { Setback::Busy };
-            net.send(call, self.me, Message::End(Ending::Setback(setback)));
+        if self.has_left || self.admission.admit(work, handling).is_err() {
+            let setback = if self.has_left { AttemptFailure::Left } else { AttemptFailure::Busy };
+            net.send(call, self.me, Message::End(Ending::AttemptFailure(setback)));
             return None;
         }
         self.next_seq += 1;
@@ -167,7 +172,11 @@ impl Node {
         match (message, own.map(|(seq, _)| *seq)) {
             (Message::Watch, _) if !self.has_left => _ = self.watchers.insert(call, (from, 0)),
             (Message::Decode { request, expects_kv, serial }, _) => {
-                let work = Work::request(request.prompt.len() + request.said.len(), 0, expects_kv);
+                let work = Work::request(
+                    request.prompt.len() + request.output_token_ids.len(),
+                    0,
+                    expects_kv,
+                );
                 let seq = self.admit((call, from, serial), work, &request.handling, net);
                 self.mail.extend(seq.map(|seq| (seq, Command::Generate(request, expects_kv))));
             }
@@ -190,10 +199,10 @@ impl Node {
             }
             (Message::Piece { model, layer, places, pages }, _) => {
                 let Some(&seq) = self.inbound.get(&call) else { return };
-                let Some((_, Some((handoff, ledger)))) = self.landings.get_mut(&seq) else {
+                let Some((_, Some((handoff, progress)))) = self.recv_leases.get_mut(&seq) else {
                     return self.pieces[1] += 1;
                 };
-                ledger.accept(model, layer, places.clone()).unwrap();
+                progress.accept(model, layer, places.clone()).unwrap();
                 for (block, page) in handoff.blocks[model][places].iter().zip(pages) {
                     assert_eq!(
                         self.scheduler.holders(model, *block),
@@ -227,9 +236,9 @@ impl Node {
     }
 
     fn revoke(&mut self, seq: SeqId, net: &mut Net) -> PerModel<usize> {
-        let Some((call, open)) = self.landings.remove(&seq) else { return PerModel::default() };
+        let Some((call, open)) = self.recv_leases.remove(&seq) else { return PerModel::default() };
         net.send(call, self.me, Message::End(BROKEN));
-        open.map(|(_, ledger)| ledger.tokens()).unwrap_or_default()
+        open.map(|(_, progress)| progress.tokens()).unwrap_or_default()
     }
 
     fn apply(&mut self, seq: SeqId, command: Command, net: &mut Net) {
@@ -241,7 +250,7 @@ impl Node {
                 self.scheduler.export(seq, prompt, handling, peer)
             }
             Command::Reserve(call) if self.scheduler.reserve(seq) => {
-                _ = self.landings.insert(seq, (call, None))
+                _ = self.recv_leases.insert(seq, (call, None))
             }
             Command::Reserve(call) => net.send(call, self.me, Message::End(BROKEN)),
             Command::Grant(with_draft) => self.scheduler.grant(seq, with_draft),
@@ -261,21 +270,22 @@ impl Node {
     fn run(&mut self, mut plan: Plan, net: &mut Net) {
         let (Self { scheduler, kv, .. }, mut stored) = (&mut *self, Stored::new());
         let end = |chunk: &Chunk<'_>| chunk.start + chunk.tokens.len();
-        while scheduler.next_round(&mut plan, &mut |_, guesses| guesses.len()) {
-            let guess = |DraftWork { chunk, propose, sampler, .. }: DraftWork<'_>| {
-                let (mut state, mut guesses) = (kv.draft.compute(&chunk), Vec::<Proposal>::new());
+        while scheduler.next_round(&mut plan, &mut |_, draft_tokens| draft_tokens.len()) {
+            let draft_token = |DraftWork { chunk, propose, sampler, .. }: DraftWork<'_>| {
+                let (mut state, mut draft_tokens) =
+                    (kv.draft.compute(&chunk), Vec::<Proposal>::new());
                 stored.push((chunk.seq, ModelKind::Draft, end(&chunk)));
                 for position in end(&chunk)..end(&chunk) + propose {
-                    if let Some(last) = guesses.last() {
+                    if let Some(last) = draft_tokens.last() {
                         kv.draft.write(&mut state, (chunk.blocks, position - 1), last.token);
                     }
                     let token =
                         if net.rng.u8(..4) == 0 { TokenId(1) } else { state.sample(sampler.key) };
-                    guesses.push(Proposal { token, confidence: 0.75 });
+                    draft_tokens.push(Proposal { token, confidence: 0.75 });
                 }
-                guesses
+                draft_tokens
             };
-            let proposals = scheduler.draft_work(&plan).into_iter().map(guess).collect();
+            let proposals = scheduler.draft_work(&plan).into_iter().map(draft_token).collect();
             scheduler.end_round(&mut plan, Some(proposals), Duration::from_millis(2));
         }
         let verify = |TargetWork { chunk, verify, sampler, .. }: TargetWork<'_>| {
@@ -295,13 +305,13 @@ impl Node {
     }
 
     fn send_kv(&mut self, seq: SeqId, model: ModelKind, tokens: usize, net: &mut Net) {
-        let Some(Lease { link: Some(link), sending: Some((handoff, ledger)), .. }) =
+        let Some(Lease { link: Some(link), sending: Some((handoff, progress)), .. }) =
             self.leases.get_mut(&seq)
         else {
             return;
         };
         for layer in 0..LAYERS {
-            let places = ledger.take_ready(model, layer, tokens);
+            let places = progress.take_ready(model, layer, tokens);
             let read = |block: &BlockId| {
                 assert!(
                     self.scheduler.holders(model, *block).contains(&seq),
@@ -314,15 +324,15 @@ impl Node {
                 net.send(*link, self.me, Message::Piece { model, layer, places, pages });
             }
         }
-        if ModelKind::ALL.into_iter().all(|model| ledger.is_complete(model)) {
+        if ModelKind::ALL.into_iter().all(|model| progress.is_complete(model)) {
             self.end(seq, Ending::Done, net);
         }
     }
 
     fn deliver(&mut self, net: &mut Net) {
-        self.desk.update(self.scheduler.census());
+        self.admission.update(self.scheduler.stats());
         let report = Report {
-            forecast: self.desk.forecast(),
+            forecast: self.admission.forecast(),
             changes: self.scheduler.cache_changes(),
             is_draining: self.is_draining,
             ..Report::default()
@@ -334,19 +344,21 @@ impl Node {
         while let Some((seq, output)) = self.scheduler.poll() {
             match (output, self.leases.get_mut(&seq)) {
                 (Output::Reserved(handoff), _) => {
-                    let (call, open) = self.landings.get_mut(&seq).unwrap();
+                    let (call, open) = self.recv_leases.get_mut(&seq).unwrap();
                     let (held, with_draft) = (handoff.computed, handoff.goal.draft > 0);
                     net.send(*call, self.me, Message::Grant { held, with_draft });
-                    let ledger = Ledger::new(ALL_LAYERS, held, handoff.goal);
-                    *open = Some((handoff, ledger));
+                    let progress = TransferProgress::new(ALL_LAYERS, held, handoff.goal);
+                    *open = Some((handoff, progress));
                 }
                 (Output::Ask, Some(Lease { link, ticket: Some((node, ticket)), .. })) => {
                     *link = Some(net.open(self.me, Party::Node(*node), Message::Open(*ticket)));
                 }
                 (Output::Exporting(handoff), Some(lease)) => {
-                    let (ledger, computed) =
-                        (Ledger::new(ALL_LAYERS, lease.held, handoff.goal), handoff.computed);
-                    lease.sending = Some((handoff, ledger));
+                    let (progress, computed) = (
+                        TransferProgress::new(ALL_LAYERS, lease.held, handoff.goal),
+                        handoff.computed,
+                    );
+                    lease.sending = Some((handoff, progress));
                     ModelKind::ALL
                         .into_iter()
                         .for_each(|model| self.send_kv(seq, model, computed[model], net));

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use tandem_domain::{BlockHash, Handling, NodeId, Request, SeqId, TokenId};
-use tandem_routing::{Attempts, Job, Place, Route, Setback, Steering, Table};
+use tandem_routing::{AttemptFailure, Attempts, Job, Place, Route, RoutingPolicy, Table};
 
 use crate::Flaw;
 use crate::net::{BROKEN, Call, Ending, Event, Message, Net, Party};
@@ -27,7 +27,7 @@ pub struct Flight {
     pub request: Request,
     pub router: usize,
     pub revision: String,
-    pub said: Vec<TokenId>,
+    pub output_token_ids: Vec<TokenId>,
     pub outcome: Option<Outcome>,
     pub resumptions: usize,
     is_taken: bool,
@@ -39,13 +39,22 @@ pub struct Flight {
 
 impl Flight {
     pub fn new(request: Request, router: usize) -> Self {
-        let (revision, said, outcome, resumptions, is_taken, attempts, deadline, decode, prefill) =
-            Default::default();
+        let (
+            revision,
+            output_token_ids,
+            outcome,
+            resumptions,
+            is_taken,
+            attempts,
+            deadline,
+            decode,
+            prefill,
+        ) = Default::default();
         Self {
             request,
             router,
             revision,
-            said,
+            output_token_ids,
             outcome,
             resumptions,
             is_taken,
@@ -65,7 +74,7 @@ impl Flight {
 pub struct Router {
     me: Party,
     pub table: Table,
-    steering: Steering,
+    steering: RoutingPolicy,
     watches: BTreeMap<Call, usize>,
     /// The flight of each call that is open.
     calls: BTreeMap<Call, usize>,
@@ -81,7 +90,7 @@ fn number(place: &Place) -> usize {
 }
 
 impl Router {
-    pub fn new(me: Party, steering: Steering, net: &mut Net, flaw: Option<Flaw>) -> Self {
+    pub fn new(me: Party, steering: RoutingPolicy, net: &mut Net, flaw: Option<Flaw>) -> Self {
         let table = Table::new(steering, net.rng.u64(..));
         Self { me, table, steering, watches: BTreeMap::new(), calls: BTreeMap::new(), flaw }
     }
@@ -142,23 +151,23 @@ impl Router {
         avoids: bool,
         net: &mut Net,
     ) -> bool {
-        let Flight { request, revision, said, attempts, .. } = &*flight;
+        let Flight { request, revision, output_token_ids, attempts, .. } = &*flight;
         let job = Job {
             revision,
-            prompt: request.prompt.len() + said.len(),
+            prompt: request.prompt.len() + output_token_ids.len(),
             marks: &BlockHash::root(revision, request.handling.salt).marks(&request.prompt),
-            answer: request.max_tokens - said.len(),
+            answer: request.max_tokens - output_token_ids.len(),
             takes_kv: true,
             avoid: if avoids { attempts.lost() } else { &[] },
         };
         let Ok(Route { decode, prefill }) = self.table.route(net.now, &job) else { return false };
         let mut request = Request {
-            said: said.clone(),
+            output_token_ids: output_token_ids.clone(),
             handling: self.handling(flight, &decode),
             ..request.clone()
         };
         if self.flaw == Some(Flaw::ResumesTooEarly) && prefill.is_none() {
-            request.said.pop();
+            request.output_token_ids.pop();
         }
         let message = Message::Decode {
             request: request.into(),
@@ -176,7 +185,7 @@ impl Router {
         if self.start((index, flight), true, net)
             || (has_paused && self.start((index, flight), false, net))
         {
-            flight.resumptions += usize::from(!flight.said.is_empty());
+            flight.resumptions += usize::from(!flight.output_token_ids.is_empty());
         } else if net.now < flight.deadline {
             net.at(net.now + PAUSE, self.me, Event::Retry(index));
         } else {
@@ -203,8 +212,10 @@ impl Router {
         net: &mut Net,
     ) {
         let Some((None, place)) = &flight.prefill else { return flight.is_taken = true };
-        let (prompt, handling) =
-            ([&flight.request.prompt[..], &flight.said].concat(), self.handling(flight, place));
+        let (prompt, handling) = (
+            [&flight.request.prompt[..], &flight.output_token_ids].concat(),
+            self.handling(flight, place),
+        );
         let message = Message::Prefill { prompt, handling, ticket, serial: place.serial };
         let call = net.open(self.me, Party::Node(number(place)), message);
         self.calls.insert(call, index);
@@ -226,18 +237,18 @@ impl Router {
             (Message::Accepted(seq), None) => self.hand_off((index, flight), (decode, seq), net),
             (Message::Accepted(_), Some(_)) => flight.is_taken = true,
             (Message::Tokens(tokens), _) => {
-                flight.said.extend(tokens);
+                flight.output_token_ids.extend(tokens);
                 flight.is_taken = true;
                 // The last tokens say that they are the last.
-                let is_whole = flight.said.len() >= flight.request.max_tokens
-                    || flight.said.last() == Some(&crate::model::END);
+                let is_whole = flight.output_token_ids.len() >= flight.request.max_tokens
+                    || flight.output_token_ids.last() == Some(&crate::model::END);
                 self.hang_up(flight, is_whole, net);
                 is_whole.then(|| flight.end(Outcome::Whole));
             }
-            (Message::End(Ending::Setback(Setback::Busy)), helper) => {
+            (Message::End(Ending::AttemptFailure(AttemptFailure::Busy)), helper) => {
                 self.hang_up(flight, true, net);
                 let may_go_on =
-                    flight.attempts.may_follow(helper.unwrap_or(id(decode)), Setback::Busy);
+                    flight.attempts.may_follow(helper.unwrap_or(id(decode)), AttemptFailure::Busy);
                 if !may_go_on || !self.start((index, flight), true, net) {
                     flight.end(Outcome::TurnedAway);
                 }
@@ -252,10 +263,10 @@ impl Router {
                     net.send(own, self.me, Message::EndHandoff);
                 }
             }
-            (Message::End(Ending::Setback(setback)), None) => {
+            (Message::End(Ending::AttemptFailure(setback)), None) => {
                 self.hang_up(flight, true, net);
                 flight.deadline = net.now + PATIENCE;
-                flight.attempts.note_length(flight.said.len());
+                flight.attempts.note_length(flight.output_token_ids.len());
                 match flight.attempts.may_follow(id(decode), setback) {
                     true => self.resume((index, flight), false, net),
                     false => flight.end(Outcome::TooManySetbacks),

@@ -14,8 +14,8 @@ use clap::builder::RangedU64ValueParser;
 use clap::error::ErrorKind;
 use clap::{Args, CommandFactory, FromArgMatches, Parser, ValueEnum};
 use clap_complete::Shell;
+use tandem_security::Credentials;
 use tandem_transfer::{Choice, MOST_CONNECTIONS, Transports};
-use tandem_trust::Credentials;
 
 pub use self::models::{Device, Hardware, Models, Precision, share, size};
 use self::security::{Guard, Joining};

@@ -78,7 +78,7 @@ pub struct Precision {
     /// The same as --quantize for the draft, which changes no answer
     #[arg(long, default_value = "int8")]
     draft_quantize: WeightBits,
-    /// Let the draft model guess only among the first N tokens, which are the most frequent [default: all]
+    /// Let the draft model propose only among the first N tokens, which are the most frequent [default: all]
     #[arg(long, value_name = "N", value_parser = count(32..=1 << 24))]
     draft_vocab: Option<usize>,
 }

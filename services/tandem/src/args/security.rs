@@ -6,7 +6,9 @@ use std::time::{Duration, Instant};
 use clap::Args;
 use tandem_placement::{EtcdAccess, EtcdUser, Placement, PlacementError};
 use tandem_router::browsers::{self, Browsers};
-use tandem_trust::{Access, Certificate, Keys, MEMBER_NAME, Membership, TrustError, client_tls};
+use tandem_security::{
+    Access, Certificate, Keys, MEMBER_NAME, Membership, SecurityError, client_tls,
+};
 
 #[derive(Args)]
 #[command(next_help_heading = "Guarding the fronts")]
@@ -45,7 +47,7 @@ fn pair<'a>(cert: &'a Option<PathBuf>, key: &'a Option<PathBuf>) -> Option<(&'a 
 }
 
 impl Guard {
-    pub fn access(&self) -> Result<Access, TrustError> {
+    pub fn access(&self) -> Result<Access, SecurityError> {
         Ok(Access {
             users: Keys::open("--api-key", &self.api_key, self.api_key_file.as_deref())?,
             admins: Keys::open("--admin-key", &self.admin_key, self.admin_key_file.as_deref())?,
@@ -59,7 +61,7 @@ impl Guard {
         }
     }
 
-    pub fn certificate(&self) -> Result<Option<Certificate>, TrustError> {
+    pub fn certificate(&self) -> Result<Option<Certificate>, SecurityError> {
         pair(&self.tls_cert, &self.tls_key)
             .map(|(cert, key)| Certificate::open(cert, key))
             .transpose()
@@ -108,7 +110,7 @@ pub struct Joining {
 }
 
 impl Joining {
-    pub fn membership(&self) -> Result<Option<Membership>, TrustError> {
+    pub fn membership(&self) -> Result<Option<Membership>, SecurityError> {
         let files = self.cluster_ca.as_deref().zip(pair(&self.cluster_cert, &self.cluster_key));
         let open = |(ca, (cert, key))| Membership::open([ca, cert, key], &self.cluster_tls_name);
         files.map(open).transpose()

@@ -5,9 +5,9 @@ use std::collections::BTreeMap;
 use anyhow::bail;
 use tandem_distill::{Folder, Recipe, Sample, Set};
 use tandem_domain::{BlockId, Blocks, Request, SeqId, TokenId};
-use tandem_engine::Stack;
+use tandem_engine::LoadedModels;
 use tandem_kernels::Backend;
-use tandem_node::{Output, Settings, Stepper};
+use tandem_node::{EngineCore, Output, Settings};
 
 use super::ROWS;
 use super::display::Display;
@@ -29,8 +29,8 @@ struct Answer {
 }
 
 struct Writer<'a, B: Backend> {
-    stepper: Stepper<B>,
-    width: usize,
+    engine_core: EngineCore<B>,
+    hidden_size: usize,
     top_logprobs: usize,
     prompts: &'a Prompts,
     folder: &'a mut Folder,
@@ -45,15 +45,15 @@ struct Writer<'a, B: Backend> {
 
 /// Goes on until the prompts, the disk or the time `until` is at an end.
 pub fn write<B: Backend>(
-    (mut stack, blocks): (Stack<B>, Blocks),
+    (mut loaded, blocks): (LoadedModels<B>, Blocks),
     (recipe, prompts): (&Recipe, &Prompts),
     (folder, until): (&mut Folder, f64),
     display: &mut Display,
 ) -> anyhow::Result<()> {
-    stack.taps = recipe.taps();
+    loaded.aux_hidden_layers = recipe.aux_hidden_layers();
     let mut writer = Writer {
-        stepper: Stepper::new(&stack, Settings::untimed(blocks, ROWS, 1))?,
-        width: stack.target.checkpoint.config.width,
+        engine_core: EngineCore::new(&loaded, Settings::untimed(blocks, ROWS, 1))?,
+        hidden_size: loaded.target.checkpoint.config.hidden_size,
         top_logprobs: recipe.top_logprobs(),
         asked: folder.asked(),
         requests: folder.asked(),
@@ -115,7 +115,7 @@ impl<B: Backend> Writer<'_, B> {
         let (seq, tokens) = (SeqId(self.requests), request.prompt.iter().map(|id| id.0).collect());
         let sample = Sample { tokens, prompt: request.prompt.len(), ..Sample::default() };
         self.running.insert(seq, Answer { set, chat, sample, blocks: Vec::new() });
-        self.stepper.generate(
+        self.engine_core.generate(
             seq,
             (Request { top_logprobs: self.top_logprobs, ..request }, None),
             false,
@@ -125,15 +125,15 @@ impl<B: Backend> Writer<'_, B> {
 
     /// Says whether there was anything to do.
     fn step(&mut self) -> anyhow::Result<bool> {
-        let Some(plan) = self.stepper.scheduler.plan() else { return Ok(false) };
+        let Some(plan) = self.engine_core.scheduler.plan() else { return Ok(false) };
         // A sequence that sits a step out may have lost its blocks.
         self.running.values_mut().for_each(|answer| answer.blocks.clear());
-        for work in self.stepper.scheduler.target_work(&plan) {
+        for work in self.engine_core.scheduler.target_work(&plan) {
             let answer = self.running.get_mut(&work.chunk.seq).filter(|_| work.sampler.is_some());
             answer.into_iter().for_each(|answer| answer.blocks.extend(work.chunk.blocks));
         }
-        self.stepper.run(plan, |_, _, _, _| {})?;
-        while let Some((seq, output)) = self.stepper.scheduler.poll() {
+        self.engine_core.run(plan, |_, _, _, _| {})?;
+        while let Some((seq, output)) = self.engine_core.scheduler.poll() {
             let (Output::Tokens { tokens, finish, .. }, Some(answer)) =
                 (output, self.running.get_mut(&seq))
             else {
@@ -162,7 +162,7 @@ impl<B: Backend> Writer<'_, B> {
         let answer = self.running.remove(&seq).filter(|answer| !answer.blocks.is_empty());
         let Some(mut answer) = answer else { return Ok(None) };
         let place = (&answer.blocks[..], answer.sample.tokens.len() - 1);
-        answer.sample.states = self.stepper.engine.read_states(place, self.width)?;
+        answer.sample.states = self.engine_core.runner.read_states(place, self.hidden_size)?;
         self.has_room &= self.folder.add(answer.set, &answer.sample, self.asked)?;
         Ok(Some(answer))
     }

@@ -36,7 +36,7 @@ pub struct Distill {
     /// A small model or an EAGLE-3 draft to tune [default: make a new EAGLE-3 draft]
     #[arg(long, value_parser = model)]
     pub draft: Option<String>,
-    /// Tokens that a new draft can guess [default: enough for 99% of the answers, from 4096 to 16384]
+    /// Tokens that a new draft can propose [default: enough for 99% of the answers, from 4096 to 16384]
     #[arg(long, value_name = "N", conflicts_with = "draft", value_parser = count(32..=1 << 24))]
     pub vocab: Option<usize>,
     /// The most tokens in an answer whose length the file does not give

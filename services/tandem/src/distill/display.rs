@@ -113,6 +113,6 @@ pub fn summary(
     };
     format!(
         "Trained for {epochs:.1} epochs on {training} answers, with {held_out} more held out ({tokens} tokens in all).\n\
-         Held-out accept length at {DEPTH} guesses a step: {before:.2} before, {after:.2} after.\n\n{table}\n\n{advice}"
+         Held-out accept length at {DEPTH} draft tokens a step: {before:.2} before, {after:.2} after.\n\n{table}\n\n{advice}"
     )
 }

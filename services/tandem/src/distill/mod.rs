@@ -16,7 +16,7 @@ use bytesize::ByteSize;
 use serde_json::json;
 use tandem_distill::{Folder, Recipe, Set};
 use tandem_domain::Blocks;
-use tandem_engine::{Draft, Stack};
+use tandem_engine::{Draft, LoadedModels};
 use tandem_kernels::{Backend, KvShape};
 use tandem_model::{Checkpoint, Model, Overrides, quiet};
 use tandem_node::MemoryNeeds;
@@ -94,11 +94,11 @@ impl Job {
             block_in_place(|| Model::load(&backend, self.target.clone(), &progress::reporter()))?;
         let (mut display, trial_time) = (Display::new(time), (time * TRIAL.0).min(TRIAL.1));
         if !folder.has_draft() {
-            let stack = Stack::new(backend.fork()?, Arc::clone(&target), Draft::None);
+            let loaded = LoadedModels::new(backend.fork()?, Arc::clone(&target), Draft::None);
             let until = (time - trial_time) / 2.0;
             block_in_place(|| {
                 answers::write(
-                    (stack, blocks),
+                    (loaded, blocks),
                     (recipe, prompts),
                     (&mut folder, until),
                     &mut display,
@@ -118,13 +118,14 @@ impl Job {
         let after = Checkpoint::open_with(&args.out, &args.precision.of_draft(), &quiet()).await?;
         // Removing the samples takes a moment too.
         let until = (time - trial_time / 20.0).min(folder.seconds() + trial_time);
-        let mut stacks = Vec::new();
+        let mut loaded_models = Vec::new();
         for draft in [Draft::None, self.before.clone(), Draft::Model(after)] {
             let draft = draft.try_map(|draft| target.load_draft(&backend, draft, &quiet()))?;
-            stacks.push(Stack::new(backend.fork()?, Arc::clone(&target), draft));
+            loaded_models.push(LoadedModels::new(backend.fork()?, Arc::clone(&target), draft));
         }
         display.timing();
-        let figures = block_in_place(|| trial::run(&stacks, prompts, || folder.seconds() > until))?;
+        let figures =
+            block_in_place(|| trial::run(&loaded_models, prompts, || folder.seconds() > until))?;
         drop(display);
         let answers = (folder.count(Set::Training), folder.count(Set::HeldOut), folder.tokens());
         let summary = display::summary(args, &self.target.name, answers, learnt, &figures);
@@ -137,7 +138,8 @@ impl Job {
         let (needs, kv_memory) =
             (MemoryNeeds::new(backend, &self.target, None, 1, ROWS), self.args.kv_memory);
         let plain = needs.pool(available(backend)?, kv_memory.map(|size| size.0))?;
-        let states = self.recipe.taps().len() * KvShape::state_page_bytes(self.target.config.width);
+        let states = self.recipe.aux_hidden_layers().len()
+            * KvShape::state_page_bytes(self.target.config.hidden_size);
         let kv = self.target.config.block_bytes(backend) as usize;
         let most = Blocks(plain.0 * kv / (kv + states));
         let (longest, enough) = (self.recipe.longest(), answers::STREAMS * self.prompts.longest);

@@ -1,6 +1,6 @@
 //! candle takes its numbers of threads from the environment alone.
 //!
-//! Without them it reads `/proc/cpuinfo` for every product, heeds neither `--threads` nor a cgroup's
+//! Without them it reads `/proc/cpuinfo` for every GEMM, heeds neither `--threads` nor a cgroup's
 //! quota, and spins on a pool of its own beside the one that trains.
 
 use std::env;

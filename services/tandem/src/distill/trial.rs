@@ -4,9 +4,9 @@
 use std::time::Instant;
 
 use tandem_domain::{Blocks, DEFAULT_DRAFT_SHARE, SeqId};
-use tandem_engine::Stack;
+use tandem_engine::LoadedModels;
 use tandem_kernels::Backend;
-use tandem_node::{DraftLength, Output, Settings, Stepper};
+use tandem_node::{DraftLength, EngineCore, Output, Settings};
 
 use super::prompts::Prompts;
 
@@ -21,21 +21,21 @@ pub struct Figures {
     pub seconds: f64,
 }
 
-struct Runner<B: Backend> {
-    stepper: Stepper<B>,
+struct Candidate<B: Backend> {
+    engine_core: EngineCore<B>,
     figures: Figures,
     /// The tokens of the answer that it is at, until that ends.
     said: Option<usize>,
 }
 
-impl<B: Backend> Runner<B> {
+impl<B: Backend> Candidate<B> {
     fn step(&mut self) -> anyhow::Result<()> {
-        let (Self { stepper, figures, said }, start) = (self, Instant::now());
-        let (before, plan) = (said.take().unwrap_or(0), stepper.scheduler.plan());
+        let (Self { engine_core, figures, said }, start) = (self, Instant::now());
+        let (before, plan) = (said.take().unwrap_or(0), engine_core.scheduler.plan());
         let Some(plan) = plan else { return Ok(()) };
-        stepper.run(plan, |_, _, _, _| {})?;
+        engine_core.run(plan, |_, _, _, _| {})?;
         *said = Some(before);
-        while let Some((_, output)) = stepper.scheduler.poll() {
+        while let Some((_, output)) = engine_core.scheduler.poll() {
             let Output::Tokens { tokens, finish, .. } = output else { continue };
             *said = finish.is_none().then_some(before + tokens.len());
             if before > 0 {
@@ -48,9 +48,9 @@ impl<B: Backend> Runner<B> {
     }
 }
 
-/// Answers the held-out prompts on each stack as a node would, until they are done or it `is_late`.
+/// Answers the held-out prompts with each draft as a node would, until they are done or it `is_late`.
 pub fn run<B: Backend>(
-    stacks: &[Stack<B>],
+    loaded_models: &[LoadedModels<B>],
     prompts: &Prompts,
     is_late: impl Fn() -> bool,
 ) -> anyhow::Result<Vec<Figures>> {
@@ -58,13 +58,13 @@ pub fn run<B: Backend>(
     let settings =
         Settings { draft_length: DraftLength::Auto, draft_share: DEFAULT_DRAFT_SHARE, ..usual };
     let mut runners = Vec::new();
-    for stack in stacks {
-        let stepper = Stepper::new(stack, settings)?;
-        runners.push(Runner { stepper, figures: Figures::default(), said: None });
+    for loaded in loaded_models {
+        let engine_core = EngineCore::new(loaded, settings)?;
+        runners.push(Candidate { engine_core, figures: Figures::default(), said: None });
     }
     for (request, seq) in prompts.held_out.iter().zip(0..).take_while(|_| !is_late()) {
         for runner in &mut runners {
-            runner.stepper.generate(SeqId(seq), (request.clone(), None), false);
+            runner.engine_core.generate(SeqId(seq), (request.clone(), None), false);
             runner.said = Some(0);
         }
         while let Some(last) =

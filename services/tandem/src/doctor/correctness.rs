@@ -4,7 +4,7 @@ use anyhow::{Context, anyhow};
 use tandem_kernels::{KvDtype, conformance};
 use tandem_model::tiny::Tiny;
 use tandem_model::{Checkpoint, Overrides, Quantize, quiet};
-use tandem_node::promise;
+use tandem_node::invariance_check;
 use tempfile::TempDir;
 
 use super::check::Check;
@@ -27,7 +27,11 @@ pub fn save(model: Tiny) -> anyhow::Result<TempDir> {
 }
 
 /// The promise on a small generated model. It has to run where the runtime may be blocked.
-pub fn promise<B: Yardstick>(backend: &B, quantize: Option<Quantize>, kv: KvDtype) -> Check<'_> {
+pub fn invariance_check<B: Yardstick>(
+    backend: &B,
+    quantize: Option<Quantize>,
+    kv: KvDtype,
+) -> Check<'_> {
     let weights = quantize.map_or("bf16".into(), |bits| format!("{bits:?}").to_lowercase());
     Check::new(format!("same request, same tokens: {weights}, {}", kv_name(kv)), move |_| {
         let model = Tiny { window: Some(27), ..Tiny::default() };
@@ -40,7 +44,7 @@ pub fn promise<B: Yardstick>(backend: &B, quantize: Option<Quantize>, kv: KvDtyp
             anyhow::Ok(tokio::runtime::Handle::current().block_on(open)?)
         };
         let backend = backend.fork()?.with_kv_dtype(kv);
-        let answers = promise::check(&backend, &open(&folders[0])?, &open(&folders[1])?)?;
+        let answers = invariance_check::check(&backend, &open(&folders[0])?, &open(&folders[1])?)?;
         Ok(format!("{answers} answers, batched, cached, preempted and drafted"))
     })
 }

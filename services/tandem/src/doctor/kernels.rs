@@ -118,7 +118,7 @@ impl<B: Yardstick> Timings<'_, B> {
             let mut out =
                 backend.operands(rows, outputs, if is_gated { dtype } else { Dtype::F32 })?;
             backend.rms_norm(&random_rows(backend, rows, inputs)?, &norm, 1e-5, &mut x);
-            let mut queue = |copy: usize| backend.product(&x, &copies[copy], &mut out);
+            let mut queue = |copy: usize| backend.gemm(&x, &copies[copy], &mut out);
             let mut figure = time(backend, &label(rows), copies.len(), &mut queue)?;
             figure.faster_tiling = faster_tiling(backend, format, &figure, copies.len(), queue)?;
             if rows < self.subject.prefill_rows {
@@ -128,7 +128,7 @@ impl<B: Yardstick> Timings<'_, B> {
             figure.tflops = Some((2 * rows * parameters(weight)) as f64 / figure.value / 1e6);
             if format == Format::BF16 {
                 let result = (!is_gated).then(|| backend.download(&out)).transpose()?;
-                let best = backend.best_product((&x, rows), &parts, result.as_deref())?;
+                let best = backend.best_gemm((&x, rows), &parts, result.as_deref())?;
                 figure.baseline = best.map(|seconds| Alternative {
                     name: B::RIVAL.into(),
                     microseconds: seconds * 1e6,
@@ -185,13 +185,17 @@ impl<B: Yardstick> Timings<'_, B> {
     /// The kernels that take one row each, at one row, where they are all latency.
     pub(super) fn time_rowwise(&self, record: Record<'_>) -> Result<(), DeviceError> {
         let backend = &self.backend.fork()?;
-        let Config { width, heads, embeddings, .. } = self.subject.config;
+        let Config { hidden_size, heads, embeddings, .. } = self.subject.config;
         let mut step = backend.step(1, 16, KvShape { layers: 1, heads, blocks: Blocks(1) })?;
-        let mut picks = backend.picks(1)?;
-        let table = backend.matrix(&[HostMatrix::new(Format::BF16, width, &noise(2 * width))])?;
-        let x = random_rows(backend, 1, width)?;
+        let mut sampled = backend.sampled_tokens(1)?;
+        let table = backend.matrix(&[HostMatrix::new(
+            Format::BF16,
+            hidden_size,
+            &noise(2 * hidden_size),
+        )])?;
+        let x = random_rows(backend, 1, hidden_size)?;
         let logits = random_rows(backend, 1, embeddings)?;
-        let mut out = backend.rows(1, width)?;
+        let mut out = backend.rows(1, hidden_size)?;
         let mut measure = |name: &str, queue: &mut dyn FnMut(usize)| {
             if self.wants(name) {
                 record(time(backend, name, CALLS, queue)?);
@@ -201,7 +205,7 @@ impl<B: Yardstick> Timings<'_, B> {
 
         let one_row = StepShape::new(1, 1, 1);
         backend.stage(&batch(one_row, Sampling::GREEDY), &mut step);
-        measure("embedding, 1 row", &mut |_| backend.embed(&table, &step, &picks, &mut out))?;
+        measure("embedding, 1 row", &mut |_| backend.embed(&table, &step, &sampled, &mut out))?;
         measure("norm, 1 row", &mut |_| backend.rms_norm(&x, &x, 1e-5, &mut out))?;
         measure("gather, 1 row", &mut |_| backend.gather(&x, &step, &mut out))?;
         let cut = Sampling { temperature: 0.8, top_k: 50, top_p: 0.9, min_p: 0.0 };
@@ -209,7 +213,7 @@ impl<B: Yardstick> Timings<'_, B> {
             [("sampling, greedy", Sampling::GREEDY), ("sampling, top-k and top-p", cut)]
         {
             backend.stage(&batch(one_row, sampling), &mut step);
-            measure(name, &mut |_| backend.sample(&logits, embeddings, &step, &mut picks))?;
+            measure(name, &mut |_| backend.sample(&logits, embeddings, &step, &mut sampled))?;
         }
         Ok(())
     }

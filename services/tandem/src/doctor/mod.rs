@@ -24,7 +24,7 @@ use tandem_kernels::cuda::{Cuda, Driver};
 use tandem_kernels::{Backend, KvDtype, conformance};
 use tandem_node::Available;
 
-use self::correctness::{conforms, promise};
+use self::correctness::{conforms, invariance_check};
 use self::section::Section;
 use self::subject::{Precision, Subject};
 use self::timings::Timings;
@@ -109,7 +109,7 @@ fn examine<B: Yardstick>(backend: &B, is_quick: bool, section: &mut Section) {
     }
     section.check_all("conformance", each(suite));
     if works() {
-        section.check(promise(backend, None, KvDtype::Bf16));
+        section.check(invariance_check(backend, None, KvDtype::Bf16));
     }
     // A CPU's kernels do not vary with the shape, and take long over these.
     if is_gpu {

@@ -7,12 +7,12 @@ use std::time::Instant;
 
 use anyhow::ensure;
 use tandem_domain::{BLOCK_TOKENS, BlockId, Blocks, NoiseKey, Sampler, Sampling, TokenId};
-use tandem_engine::{Draft, Stack};
+use tandem_engine::{Draft, LoadedModels};
 use tandem_kernels::{Backend, Batch, DeviceError, Feed};
-use tandem_kernels::{Cell, Cells, KvShape};
+use tandem_kernels::{KvShape, Slot, SlotList};
 use tandem_loadtest::stored;
 use tandem_loadtest::units::time;
-use tandem_model::{Checkpoint, Config, Link, Model, Overrides, Runner, Weights};
+use tandem_model::{Checkpoint, Config, Link, Model, Overrides, Transformer, Weights};
 use tandem_node::MemoryNeeds;
 use tandem_sim::{Costs, Profile};
 
@@ -75,20 +75,20 @@ fn measure<B: Backend>(
         needs.pool(free, args.kv_memory.map(|size| size.0)).map(|blocks| needs.kv_bytes(blocks))
     };
     let kv_memory = [pool_bytes(None)?, pool_bytes(draft.model())?];
-    let stack = Stack::load(backend, target, draft, &progress::reporter())?;
+    let loaded = LoadedModels::load(backend, target, draft, &progress::reporter())?;
     let costs = |model: &Arc<Model<B>>| {
         eprintln!("timing {}", model.checkpoint.name);
         let Checkpoint { name, config, vocab, .. } = &model.checkpoint;
         let model = Profiled { name, config, weights: &model.weights, vocab: *vocab };
-        costs(&stack.backend.fork()?, model, if args.quick { 1 } else { ROUNDS })
+        costs(&loaded.backend.fork()?, model, if args.quick { 1 } else { ROUNDS })
     };
     Ok(Profile {
-        device: stack.backend.describe(),
+        device: loaded.backend.describe(),
         is_measured: true,
-        context: stack.target.checkpoint.config.context,
+        context: loaded.target.checkpoint.config.context,
         kv_memory,
-        target: costs(&stack.target)?,
-        draft: stack.draft.model().map(costs).transpose()?,
+        target: costs(&loaded.target)?,
+        draft: loaded.draft.model().map(costs).transpose()?,
     })
 }
 
@@ -157,8 +157,8 @@ fn batch(spans: impl IntoIterator<Item = std::ops::Range<usize>>, draws: usize) 
             &table,
         );
         later -= span.len();
-        let first = batch.draws().len();
-        batch.draw(sampler, first..first + draws.saturating_sub(later).min(span.len()));
+        let first = batch.sample_requests().len();
+        batch.sample(sampler, first..first + draws.saturating_sub(later).min(span.len()));
     }
     batch
 }
@@ -178,32 +178,34 @@ fn costs<B: Backend>(
     batches.extend([1, context].map(|end| batch(vec![end - 1..end; SEQUENCES], 1)));
     batches.extend([chunk, context].map(|end| batch(Some(end - chunk..end), 1)));
 
-    let (mut picks, blocks) = (
-        backend.picks(MOST_ROWS)?,
+    let (mut sampled, blocks) = (
+        backend.sampled_tokens(MOST_ROWS)?,
         batches.iter().map(|batch| batch.blocks().len()).fold(0, usize::max),
     );
     let weights = (Arc::clone(model.weights), model.vocab);
     let mut link = Link::None;
     if let Some(eagle) = &config.switches.eagle {
-        let shape = KvShape::of_states(eagle.tap_count(), eagle.target_width, Blocks(1));
+        let shape =
+            KvShape::of_states(eagle.aux_layer_count(), eagle.target_hidden_size, Blocks(1));
         let states = Arc::new(backend.states(shape)?);
         fill(&*states)?;
         link = Link::Reads(states);
         for batch in &mut batches {
-            batch.add_cells(Cells::Target, vec![Some(Cell::nth(0)); batch.feeds().len()]);
+            batch.add_slots(SlotList::Target, vec![Some(Slot::nth(0)); batch.feeds().len()]);
         }
     }
-    let mut runner = Runner::linked(backend, weights, link, MOST_ROWS, Blocks(blocks), &mut picks)?;
+    let mut runner =
+        Transformer::linked(backend, weights, link, MOST_ROWS, Blocks(blocks), &mut sampled)?;
     fill(&**runner.kv())?;
     let mut times = vec![0.0; batches.len()];
     // The first passes of the most rows and the most draws meet their buffers cold.
-    runner.forward(backend, &batches[ROWS.len() - 1], &mut picks, |_| {})?;
-    runner.forward(backend, &batches[ROWS.len() + DRAWS.len() - 1], &mut picks, |_| {})?;
+    runner.forward(backend, &batches[ROWS.len() - 1], &mut sampled, |_| {})?;
+    runner.forward(backend, &batches[ROWS.len() + DRAWS.len() - 1], &mut sampled, |_| {})?;
     backend.wait(0)?;
     for (index, batch) in (0..rounds).flat_map(|_| batches.iter().enumerate()) {
         let start = Instant::now();
-        runner.forward(backend, batch, &mut picks, |_| {})?;
-        backend.read_picks(&picks, batch.draws().len())?;
+        runner.forward(backend, batch, &mut sampled, |_| {})?;
+        backend.read_sampled(&sampled, batch.sample_requests().len())?;
         times[index] += start.elapsed().as_secs_f64() / rounds as f64;
     }
     let (passes, rest) = times.split_at(ROWS.len());

@@ -6,7 +6,7 @@ use std::time::Instant;
 use anyhow::ensure;
 use tandem_domain::Sampling;
 use tandem_kernels::{Backend, DeviceError, KvDtype};
-use tandem_model::{Config, Runner, Weights};
+use tandem_model::{Config, Transformer, Weights};
 
 use super::check::{Figure, Record, Skipped, Target};
 use super::inputs::{batch, blocks, fill};
@@ -147,10 +147,10 @@ fn time_step<B: Backend>(
     model: &RandomModel<B>,
     shape: StepShape,
 ) -> Result<f64, DeviceError> {
-    let mut picks = backend.picks(shape.rows())?;
+    let mut sampled = backend.sampled_tokens(shape.rows())?;
     let weights = (Arc::clone(&model.weights), model.config.embeddings);
     // A GPU that runs out of memory within a step counts as failed, so this is asked before.
-    let needed = Runner::bytes(backend, &model.config, shape.rows())
+    let needed = Transformer::bytes(backend, &model.config, shape.rows())
         + blocks(shape).0 as u64 * model.config.block_bytes(backend);
     if backend.free_memory()?.is_some_and(|free| free < needed) {
         return Err(DeviceError::OutOfMemory {
@@ -158,13 +158,13 @@ fn time_step<B: Backend>(
             bytes: needed as usize,
         });
     }
-    let mut runner = Runner::new(backend, weights, shape.rows(), blocks(shape), &mut picks)?;
+    let mut runner = Transformer::new(backend, weights, shape.rows(), blocks(shape), &mut sampled)?;
     fill(&**runner.kv())?;
     let batch = batch(shape, Sampling::GREEDY);
     median(|| {
         let start = Instant::now();
-        runner.forward(backend, &batch, &mut picks, |_| {})?;
-        backend.read_picks(&picks, batch.draws().len())?;
+        runner.forward(backend, &batch, &mut sampled, |_| {})?;
+        backend.read_sampled(&sampled, batch.sample_requests().len())?;
         Ok(start.elapsed().as_secs_f64())
     })
 }

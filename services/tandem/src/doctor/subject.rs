@@ -117,8 +117,8 @@ impl Subject {
     pub fn llama_8b() -> Self {
         let config = Config {
             layers: 32,
-            width: 4096,
-            inner_width: 14_336,
+            hidden_size: 4096,
+            intermediate_size: 14_336,
             heads: Heads { query: 32, kv: 8, dim: 128 },
             embeddings: 128_256,
             context: 131_072,
@@ -161,8 +161,8 @@ impl Subject {
     pub fn toy() -> Self {
         let config = Config {
             layers: 2,
-            width: 64,
-            inner_width: 96,
+            hidden_size: 64,
+            intermediate_size: 96,
             heads: Heads { query: 2, kv: 1, dim: 32 },
             embeddings: 200,
             context: 320,
@@ -182,16 +182,16 @@ impl Subject {
     }
 
     pub fn is_large(&self) -> bool {
-        self.config.width >= 4096
+        self.config.hidden_size >= 4096
     }
 
     /// A draft for it. For the large model, that has the shape of Llama 3.2 1B.
     pub fn draft(&self) -> Config {
-        let Config { layers, width, heads, .. } = self.config;
+        let Config { layers, hidden_size, heads, .. } = self.config;
         Config {
             layers: layers / 2,
-            width: width / 2,
-            inner_width: 2 * width,
+            hidden_size: hidden_size / 2,
+            intermediate_size: 2 * hidden_size,
             heads: Heads { dim: heads.dim / 2, ..heads },
             is_tied: true,
             ..self.config.clone()
@@ -199,7 +199,7 @@ impl Subject {
     }
 
     pub fn shapes<B: Backend>(&self, precision: Precision) -> Shapes {
-        let Config { heads, embeddings, width: hidden_size, .. } = self.config;
+        let Config { heads, embeddings, hidden_size, .. } = self.config;
         let weights = self.weights::<B>(precision).map(|(_, weight)| weight).into();
         let rows = self.prefill_rows;
         Shapes { weights, heads, hidden_size, logits: embeddings, vocab: embeddings, rows }
@@ -207,14 +207,14 @@ impl Subject {
 
     /// A layer's matrices, then the output layer.
     pub fn weights<B: Backend>(&self, precision: Precision) -> [(&'static str, Weight); 5] {
-        let Config { width, inner_width, heads, embeddings, .. } = self.config;
+        let Config { hidden_size, intermediate_size, heads, embeddings, .. } = self.config;
         let weight = |inputs, outputs| Weight::new(precision.format::<B>(), inputs, outputs);
         [
-            ("qkv", weight(width, heads.qkv_width())),
-            ("attention out", weight(heads.query * heads.dim, width)),
-            ("gate and up", Weight { is_gated: true, ..weight(width, inner_width) }),
-            ("down", weight(inner_width, width)),
-            ("logits", Weight::new(precision.logits_format::<B>(), width, embeddings)),
+            ("qkv", weight(hidden_size, heads.qkv_width())),
+            ("attention out", weight(heads.query * heads.dim, hidden_size)),
+            ("gate and up", Weight { is_gated: true, ..weight(hidden_size, intermediate_size) }),
+            ("down", weight(intermediate_size, hidden_size)),
+            ("logits", Weight::new(precision.logits_format::<B>(), hidden_size, embeddings)),
         ]
     }
 }

@@ -10,15 +10,15 @@ use tandem_kernels::{Backend, DeviceError, HostMatrix};
 pub trait Yardstick: Backend {
     /// How far it may be from the reference.
     const TOLERANCE: f32;
-    /// What [`best_product`](Self::best_product) times.
+    /// What [`best_gemm`](Self::best_gemm) times.
     const RIVAL: &'static str;
 
     /// Bytes a second, over so many bytes.
     fn bandwidth(&self, bytes: usize) -> Result<f64, DeviceError>;
 
-    /// Seconds that the product of `rows` operands `x` with `weight` takes at best, if that can be
+    /// Seconds that the GEMM of `rows` operands `x` with `weight` takes at best, if that can be
     /// told. Where `ours` is given, the rival's result has to agree with it.
-    fn best_product(
+    fn best_gemm(
         &self,
         x: (&Self::Rows, usize),
         weight: &[HostMatrix<'_>],
@@ -37,7 +37,7 @@ impl Yardstick for Cpu {
         Ok(BandwidthProbe::new(bytes)?.measure(self))
     }
 
-    fn best_product(
+    fn best_gemm(
         &self,
         (_, rows): (&Self::Rows, usize),
         weight: &[HostMatrix<'_>],
@@ -60,7 +60,7 @@ impl Yardstick for Cuda {
         probe::bandwidth(self, bytes)
     }
 
-    fn best_product(
+    fn best_gemm(
         &self,
         (x, _): (&Self::Rows, usize),
         weight: &[HostMatrix<'_>],
@@ -70,14 +70,14 @@ impl Yardstick for Cuda {
         if probe::cublaslt_version().is_none() {
             return Ok(None);
         }
-        let product = probe::LibraryProduct::new(self, x, weight)?;
-        let run = |algorithm| median(|| clocked(self, || product.submit(algorithm, REPEATS)));
-        let times = (0..product.algorithms()).map(run).collect::<Result<Vec<_>, _>>()?;
+        let gemm = probe::CublasLtGemm::new(self, x, weight)?;
+        let run = |algorithm| median(|| clocked(self, || gemm.submit(algorithm, REPEATS)));
+        let times = (0..gemm.algorithms()).map(run).collect::<Result<Vec<_>, _>>()?;
         let Some(best) = times.into_iter().reduce(f64::min) else { return Ok(None) };
         if let Some(ours) = ours {
             let largest = ours.iter().fold(0.0, |largest, value| value.abs().max(largest));
             let is_close = |(a, b): (&f32, f32)| (a - b).abs() <= Self::TOLERANCE * largest;
-            if !ours.iter().zip(product.result()?).all(is_close) {
+            if !ours.iter().zip(gemm.result()?).all(is_close) {
                 return Err(DeviceError::Unavailable("cuBLASLt computes another product".into()));
             }
         }
@@ -122,9 +122,9 @@ pub fn seconds<B: Backend>(
     mut queue: impl FnMut(usize),
 ) -> Result<f64, DeviceError> {
     backend.wait(0)?;
-    if !backend.replayed_rows().is_empty() {
+    if !backend.graph_rows().is_empty() {
         (0..calls).for_each(&mut queue);
-        backend.rehearse()?;
+        backend.build_graph()?;
     }
     let all = median(|| {
         clocked(backend, || {

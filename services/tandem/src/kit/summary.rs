@@ -218,7 +218,7 @@ mod tests {
             "message": "value 3 is NaN",
             "mismatch": {
                 "operation": "states",
-                "kernels": ["tandem_recall"],
+                "kernels": ["tandem_gather_states"],
                 "shapes": "hidden states of 5 values",
                 "seed": 7,
                 "index": 3,
@@ -227,7 +227,7 @@ mod tests {
                 "want_from": "the reference",
             },
             "repeat": "./run --rehearse",
-            "kernels": ["tandem_keep", "tandem_recall"],
+            "kernels": ["tandem_scatter_states", "tandem_gather_states"],
             "figures": [{"name": "read bandwidth", "value": 1.5, "unit": "GB/s"}],
         });
         let saved = json!({

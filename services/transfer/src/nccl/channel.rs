@@ -3,7 +3,7 @@
 use std::sync::{Arc, OnceLock, mpsc};
 use std::time::{Duration, Instant};
 
-use tandem_kernels::cuda::Conveyor;
+use tandem_kernels::cuda::NcclStagingBuffer;
 use tokio::sync::{Mutex, MutexGuard, oneshot};
 use tokio_util::sync::CancellationToken;
 
@@ -16,7 +16,7 @@ type Job = Option<(usize, oneshot::Sender<()>)>;
 
 pub struct Channel {
     pub id: Id,
-    pub conveyor: Arc<Conveyor>,
+    pub staging: Arc<NcclStagingBuffer>,
     jobs: Mutex<mpsc::Sender<Job>>,
     /// Once cancelled, the communicator is aborted.
     pub dead: CancellationToken,
@@ -36,22 +36,22 @@ impl Channel {
     /// Starts to join the communicator `id` as this rank.
     pub fn start(
         nccl: &'static Nccl,
-        conveyor: Conveyor,
+        staging: NcclStagingBuffer,
         id: Id,
         rank: usize,
     ) -> Result<Arc<Self>, TransferError> {
-        let (conveyor, dead, (jobs, queue)) =
-            (Arc::new(conveyor), CancellationToken::new(), mpsc::channel());
+        let (staging, dead, (jobs, queue)) =
+            (Arc::new(staging), CancellationToken::new(), mpsc::channel());
         let failure = Arc::default();
         let worker = Worker {
-            conveyor: Arc::clone(&conveyor),
+            staging: Arc::clone(&staging),
             dead: dead.clone(),
             failure: Arc::clone(&failure),
         };
         std::thread::Builder::new()
             .name("tandem-nccl".into())
             .spawn(move || worker.run(nccl, id, rank, queue))?;
-        Ok(Arc::new(Self { id, conveyor, jobs: Mutex::new(jobs), dead, failure }))
+        Ok(Arc::new(Self { id, staging, jobs: Mutex::new(jobs), dead, failure }))
     }
 
     /// Waits for the pieces before this one.
@@ -75,7 +75,7 @@ impl Drop for Channel {
 }
 
 impl Turn<'_> {
-    /// Sends or receives the first bytes of the conveyor.
+    /// Sends or receives the first bytes of the staging buffer.
     pub async fn carry(&self, bytes: usize) -> Result<(), TransferError> {
         let (reply, outcome) = oneshot::channel();
         let _ = self.jobs.send(Some((bytes, reply)));
@@ -97,7 +97,7 @@ impl Drop for Turn<'_> {
 }
 
 struct Worker {
-    conveyor: Arc<Conveyor>,
+    staging: Arc<NcclStagingBuffer>,
     dead: CancellationToken,
     failure: Arc<OnceLock<String>>,
 }
@@ -105,7 +105,7 @@ struct Worker {
 impl Worker {
     fn run(self, nccl: &'static Nccl, id: Id, rank: usize, queue: mpsc::Receiver<Job>) {
         match self.enter(0).and_then(|_| Communicator::start(nccl, id, rank)) {
-            // It is aborted at the end of this arm, before the conveyor waits for its stream.
+            // It is aborted at the end of this arm, before the staging buffer waits for its stream.
             Ok(communicator) => self.serve(&communicator, &queue),
             Err(cause) => self.fail(cause),
         }
@@ -134,15 +134,15 @@ impl Worker {
     }
 
     fn enter(&self, bytes: usize) -> Result<[*mut std::ffi::c_void; 2], String> {
-        self.conveyor.enter(bytes).map_err(|error| error.to_string())
+        self.staging.enter(bytes).map_err(|error| error.to_string())
     }
 
     fn carry(&self, communicator: &Communicator, bytes: usize) -> Result<(), String> {
-        // SAFETY: this worker holds the conveyor until after the communicator is dropped.
+        // SAFETY: this worker holds the staging buffer until after the communicator is dropped.
         unsafe { communicator.start_move(self.enter(bytes)?, bytes) }?;
         // An idle stream means nothing until the call has been put on it.
         self.poll(PATIENCE, || {
-            Ok(communicator.is_ready()? && self.conveyor.is_idle().map_err(|e| e.to_string())?)
+            Ok(communicator.is_ready()? && self.staging.is_idle().map_err(|e| e.to_string())?)
         })
     }
 

@@ -15,7 +15,7 @@ use std::sync::Arc;
 
 use parking_lot::Mutex;
 use tandem_domain::{BlockId, ModelKind, PerModel};
-use tandem_kernels::cuda::Conveyor;
+use tandem_kernels::cuda::NcclStagingBuffer;
 use tandem_kernels::{DeviceError, KvStore};
 use tandem_proto::internal::kv_frame::Frame;
 use tandem_proto::internal::{Done, NcclOffer};
@@ -25,7 +25,7 @@ use self::api::{Id, Nccl};
 pub use self::channel::Channel;
 use crate::link::{Link, PATIENCE, violation};
 use crate::piece::{LARGE_PIECE_BYTES, Part};
-use crate::{Landing, Station, TransferError};
+use crate::{RecvLease, TransferEngine, TransferError};
 
 /// Each takes some 100 MB of device memory.
 const MOST_COMMUNICATORS: usize = 8;
@@ -86,7 +86,7 @@ impl Exchange {
     }
 
     /// What a sender says of itself, unless all its communicators are in use with other peers.
-    pub fn offer(&self, station: &Station, peer: &str) -> Option<NcclOffer> {
+    pub fn offer(&self, transfer_engine: &TransferEngine, peer: &str) -> Option<NcclOffer> {
         let entries = &mut *self.entries.lock();
         let own = Self::take(entries, peer, 0);
         let has_room =
@@ -94,7 +94,7 @@ impl Exchange {
         let lost = own.as_ref().filter(|own| own.channel.is_none()).map(|own| own.id.into());
         entries.extend(own);
         has_room.then(|| NcclOffer {
-            node: station.id.0.clone(),
+            node: transfer_engine.id.0.clone(),
             lost: lost.unwrap_or_default(),
             gpu_uuid: self.gpu_uuid.clone(),
             host_id: self.host_id.clone(),
@@ -109,7 +109,7 @@ impl Exchange {
     /// The receiver's channel for an offer.
     pub fn accept(
         &self,
-        station: &Station,
+        transfer_engine: &TransferEngine,
         offer: &NcclOffer,
     ) -> Result<Arc<Channel>, TransferError> {
         if self.shares_gpu(offer) {
@@ -121,7 +121,7 @@ impl Exchange {
         let kept = Self::take(entries, &offer.node, 1).filter(|own| own.id[..] != offer.lost);
         let channel = match kept.and_then(|own| own.channel) {
             Some(channel) => channel,
-            None => self.start(entries, station, None, 1)?,
+            None => self.start(entries, transfer_engine, None, 1)?,
         };
         Ok(Self::keep(entries, &offer.node, 1, channel))
     }
@@ -129,7 +129,7 @@ impl Exchange {
     /// The sender's channel for the id in a grant.
     pub fn join(
         &self,
-        station: &Station,
+        transfer_engine: &TransferEngine,
         peer: &str,
         id: &[u8],
     ) -> Result<Arc<Channel>, TransferError> {
@@ -144,7 +144,7 @@ impl Exchange {
                 return Err(TransferError::Aborted);
             }
             _ => {
-                let channel = self.start(entries, station, Some(id), 0)?;
+                let channel = self.start(entries, transfer_engine, Some(id), 0)?;
                 spent.truncate(MOST_PEERS);
                 spent.push_front(id);
                 channel
@@ -163,7 +163,7 @@ impl Exchange {
     fn start(
         &self,
         entries: &mut VecDeque<Entry>,
-        station: &Station,
+        transfer_engine: &TransferEngine,
         id: Option<Id>,
         rank: usize,
     ) -> Result<Arc<Channel>, TransferError> {
@@ -172,17 +172,20 @@ impl Exchange {
                 "all {MOST_COMMUNICATORS} communicators are in use"
             )));
         }
-        let conveyor = match Conveyor::new(station.store(ModelKind::Target), self.piece_bytes) {
+        let staging = match NcclStagingBuffer::new(
+            transfer_engine.store(ModelKind::Target),
+            self.piece_bytes,
+        ) {
             Err(error @ DeviceError::OutOfMemory { .. }) => {
                 return Err(TransferError::Nccl(error.to_string()));
             }
             made => made?,
         };
         let id = id.map_or_else(
-            || conveyor.enter(0).map_err(|e| e.to_string()).and_then(|_| self.nccl.new_id()),
+            || staging.enter(0).map_err(|e| e.to_string()).and_then(|_| self.nccl.new_id()),
             Ok,
         );
-        Channel::start(self.nccl, conveyor, id.map_err(TransferError::Nccl)?, rank)
+        Channel::start(self.nccl, staging, id.map_err(TransferError::Nccl)?, rank)
     }
 
     fn keep(
@@ -216,7 +219,7 @@ pub async fn send(
         error = link.last_word() => return Err(error),
         turn = channel.turn() => turn?,
     };
-    channel.conveyor.load(store, layer, blocks)?;
+    channel.staging.load(store, layer, blocks)?;
     link.send(header).await?;
     let consumed = async {
         match link.receive().await? {
@@ -234,16 +237,16 @@ pub async fn send(
 pub async fn receive(
     channel: &Channel,
     link: &mut Link,
-    (landing, part): (&Landing, &Part),
+    (recv_lease, part): (&RecvLease, &Part),
 ) -> Result<(), TransferError> {
-    let bytes = landing.access(part, |store, blocks| Ok(blocks.len() * store.page_bytes()))?;
+    let bytes = recv_lease.access(part, |store, blocks| Ok(blocks.len() * store.page_bytes()))?;
     let turn = channel.turn().await?;
     tokio::select! {
         carried = turn.carry(bytes) => carried?,
         error = link.interrupted() => return Err(error),
     }
-    let unloaded = landing
-        .access(part, |store, blocks| Ok(channel.conveyor.unload(store, part.layer, blocks)?));
+    let unloaded = recv_lease
+        .access(part, |store, blocks| Ok(channel.staging.unload(store, part.layer, blocks)?));
     turn.finish();
     link.send(Frame::Consumed(Done {})).await?;
     unloaded

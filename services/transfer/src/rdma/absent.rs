@@ -6,7 +6,7 @@ use tandem_proto::internal::{QueuePair, RdmaGrant};
 
 use crate::link::Link;
 use crate::piece::Part;
-use crate::{Landing, TransferError, Transports};
+use crate::{RecvLease, TransferError, Transports};
 
 pub enum Card {}
 pub enum Pair {}
@@ -64,13 +64,13 @@ impl Reader {
     pub async fn start(
         card: &Card,
         _: &QueuePair,
-        _: &Landing,
+        _: &RecvLease,
         _: &mut Vec<u8>,
     ) -> Outcome<(Self, RdmaGrant)> {
         match *card {}
     }
 
-    pub async fn land(&mut self, _: &mut Link, _: &Landing, _: &Part) -> Outcome<()> {
+    pub async fn land(&mut self, _: &mut Link, _: &RecvLease, _: &Part) -> Outcome<()> {
         match *self {}
     }
 }

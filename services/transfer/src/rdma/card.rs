@@ -76,8 +76,8 @@ impl Card {
                 return Ok(None);
             };
             let bytes = store.shape().layers * store.shape().blocks.0 * store.page_bytes();
-            // SAFETY: a station keeps its pools until its card is gone, and whatever holds a pair
-            // holds the station.
+            // SAFETY: a transfer engine keeps its pools until its card is gone, and whatever holds a pair
+            // holds the transfer engine.
             unsafe { register(&domain, region.address, bytes) }.map(Some)
         };
         let direct = register_pool(ModelKind::Target)

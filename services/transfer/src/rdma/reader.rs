@@ -11,7 +11,7 @@ use super::card::Memory;
 use super::staging::Slot;
 use crate::link::Link;
 use crate::piece::Part;
-use crate::{Landing, TransferError};
+use crate::{RecvLease, TransferError};
 
 pub struct Reader {
     /// Unless the writes go straight to the pools.
@@ -20,11 +20,11 @@ pub struct Reader {
 }
 
 impl Reader {
-    /// Lets a peer write until the landing is revoked. `tables` gets what has to follow the grant.
+    /// Lets a peer write until the receive lease is revoked. `tables` gets what has to follow the grant.
     pub async fn start(
         card: &Card,
         peer: &QueuePair,
-        landing: &Landing,
+        recv_lease: &RecvLease,
         tables: &mut Vec<u8>,
     ) -> Result<(Self, RdmaGrant), TransferError> {
         let mut pair = card.pair()?;
@@ -35,13 +35,14 @@ impl Reader {
             Memory::Pools(regions) => {
                 [grant.target, grant.draft] = ModelKind::ALL.map(|model| {
                     let (region, table) =
-                        (regions[model].as_ref()?, &landing.handoff.blocks[model]);
-                    let table = &table[..Blocks::covering(landing.handoff.goal[model]).0];
+                        (regions[model].as_ref()?, &recv_lease.handoff.blocks[model]);
+                    let table = &table[..Blocks::covering(recv_lease.handoff.goal[model]).0];
                     tables.extend(table.iter().flat_map(|block| block.0.to_le_bytes()));
                     Some(Window {
                         address: region.get_ptr() as u64,
                         key: region.rkey(),
-                        pool_blocks: landing.station.store(model).shape().blocks.0 as u64,
+                        pool_blocks: recv_lease.transfer_engine.store(model).shape().blocks.0
+                            as u64,
                         table_blocks: table.len() as u32,
                         buffer_bytes: 0,
                     })
@@ -56,7 +57,7 @@ impl Reader {
         }
         grant.checksum = super::seal(&grant, tables);
         // In this order, so that the pair is destroyed before another transfer gets the buffers.
-        landing.hold((pair, slot.clone()))?;
+        recv_lease.hold((pair, slot.clone()))?;
         Ok((Self { slot, pieces: 0 }, grant))
     }
 
@@ -64,11 +65,11 @@ impl Reader {
     pub async fn land(
         &mut self,
         link: &mut Link,
-        landing: &Landing,
+        recv_lease: &RecvLease,
         part: &Part,
     ) -> Result<(), TransferError> {
         let Some(slot) = &self.slot else { return Ok(()) };
-        landing.access(part, |store, blocks| {
+        recv_lease.access(part, |store, blocks| {
             // SAFETY: the sender has finished with this buffer, and takes it again only after the
             // frame below. If it wrote out of turn, the checksum would catch the bytes.
             let pages = unsafe { &*slot.buffer(self.pieces, blocks.len() * store.page_bytes()) };

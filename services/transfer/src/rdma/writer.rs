@@ -144,7 +144,7 @@ impl Writer {
         self.pair.post(&merged(writes), [own_key, their_key])
     }
 
-    /// Waits until the writes have reached the peer. A peer that has revoked its landing says so on
+    /// Waits until the writes have reached the peer. A peer that has revoked its receive lease says so on
     /// the link long before they fail, so a failure here is the fabric's.
     pub async fn complete(&mut self, link: &mut Link) -> Result<(), TransferError> {
         let start = Instant::now();

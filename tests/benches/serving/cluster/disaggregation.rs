@@ -4,7 +4,7 @@ use std::path::{Path, PathBuf};
 
 use tandem_loadtest::plan::Trial;
 use tandem_loadtest::record::{Record, Targets};
-use tandem_sim::{Control, Disaggregate, Steering};
+use tandem_sim::{Control, Disaggregate, RoutingPolicy};
 
 use super::traffic::{NO_TARGETS, Traffic, h100, setup};
 use crate::plot::{self, Axes};
@@ -60,7 +60,7 @@ fn show(
 fn goodput(
     traffic: &Traffic,
     (nodes, chunk): ([usize; 2], usize),
-    steering: Steering,
+    steering: RoutingPolicy,
     targets: Targets,
 ) -> f64 {
     let control = Control { steering, max_queue: Some(256), ..Control::default() };
@@ -93,7 +93,7 @@ pub fn simulated(
         let row = |limit: &f64| {
             let (ttft, gap) = (Some(TTFT * ttft), Some(limit * plain));
             let of = |shape, mode: Disaggregate, gap_target| {
-                let steering = Steering {
+                let steering = RoutingPolicy {
                     targets: tandem_domain::Targets { ttft, gap: gap_target },
                     ..mode.into()
                 };

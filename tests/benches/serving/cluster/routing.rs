@@ -4,9 +4,11 @@ use std::path::PathBuf;
 use std::time::Instant;
 
 use fastrand::Rng;
-use tandem_domain::{Curve, Forecast, Limits, Mark, NodeId, Role, Targets, Work, marked_tokens};
+use tandem_domain::{
+    Forecast, LatencyModel, Limits, Mark, NodeId, Role, Targets, Work, marked_tokens,
+};
 use tandem_loadtest::plan::Trial;
-use tandem_routing::{Disaggregate, Job, NodeInfo, Steering, Table};
+use tandem_routing::{Disaggregate, Job, NodeInfo, RoutingPolicy, Table};
 use tandem_sim::{Control, Rule};
 
 use super::traffic::{Traffic, h100, serve, setup};
@@ -69,7 +71,7 @@ pub fn run(traces: &[PathBuf], report: &mut Report) -> anyhow::Result<()> {
 fn time_choices(report: &mut Report) {
     println!("A choice among 250 prefill and 750 decode nodes");
     let (rng, targets) = (&mut Rng::with_seed(1), Targets { ttft: Some(5.0), gap: Some(0.1) });
-    let mut table = Table::new(Steering { targets, ..Disaggregate::Auto.into() }, 1);
+    let mut table = Table::new(RoutingPolicy { targets, ..Disaggregate::Auto.into() }, 1);
     let marks = |seed: u64, count: usize| {
         let mut rng = Rng::with_seed(seed);
         (0..count).map(move |_| Mark(rng.u64(..)))
@@ -87,7 +89,7 @@ fn time_choices(report: &mut Report) {
         let work = (0..answers)
             .fold(Work::prompt(rng.usize(..9000), 0), |sum, _| sum + Work::answer(12_000));
         let forecast = Forecast {
-            curve: Some(Curve::guess(0.001)),
+            curve: Some(LatencyModel::prior(0.001)),
             trust: [1.0; tandem_domain::TERMS],
             overrun: 1.1,
             step_tokens: 2048,

@@ -6,34 +6,34 @@ use std::time::Instant;
 
 use anyhow::{Context, bail};
 use tandem_domain::{Blocks, DEFAULT_DRAFT_SHARE, ModelKind, Request, SeqId, TokenId};
-use tandem_engine::{Draft, Stack};
+use tandem_engine::{Draft, LoadedModels};
 use tandem_kernels::cpu::Cpu;
 use tandem_model::Model;
-use tandem_node::{DraftLength, Settings, Stepper};
+use tandem_node::{DraftLength, EngineCore, Settings};
 use tandem_scheduler::{Handoff, Output};
 
 const SETTINGS: Settings = Settings::untimed(Blocks(2048), 512, 1);
 
 /// Holds the KV of some prompts, for target and draft.
 pub struct Donor {
-    stepper: Stepper<Cpu>,
+    engine_core: EngineCore<Cpu>,
     handoffs: BTreeMap<Vec<TokenId>, Handoff>,
 }
 
 impl Donor {
-    pub fn new(stack: &Stack<Cpu>, requests: &[Request]) -> anyhow::Result<Self> {
-        let (mut stepper, mut handoffs) = (Stepper::new(stack, SETTINGS)?, BTreeMap::new());
+    pub fn new(loaded: &LoadedModels<Cpu>, requests: &[Request]) -> anyhow::Result<Self> {
+        let (mut engine_core, mut handoffs) = (EngineCore::new(loaded, SETTINGS)?, BTreeMap::new());
         for (request, seq) in requests.iter().zip(0..) {
-            stepper.scheduler.export(SeqId(seq), request.prompt.clone(), request.handling, seq);
+            engine_core.scheduler.export(SeqId(seq), request.prompt.clone(), request.handling, seq);
         }
         loop {
-            let plan = stepper.scheduler.plan();
+            let plan = engine_core.scheduler.plan();
             let mut is_idle = plan.is_none();
-            plan.map(|plan| stepper.run(plan, |_, _, _, _| {})).transpose()?;
-            while let Some((seq, output)) = stepper.scheduler.poll() {
+            plan.map(|plan| engine_core.run(plan, |_, _, _, _| {})).transpose()?;
+            while let Some((seq, output)) = engine_core.scheduler.poll() {
                 is_idle = false;
                 match output {
-                    Output::Ask => stepper.scheduler.grant(seq, true),
+                    Output::Ask => engine_core.scheduler.grant(seq, true),
                     Output::Exporting(handoff) => {
                         _ = handoffs.insert(requests[seq.0 as usize].prompt.clone(), handoff)
                     }
@@ -41,7 +41,7 @@ impl Donor {
                 }
             }
             if is_idle {
-                return Ok(Self { stepper, handoffs });
+                return Ok(Self { engine_core, handoffs });
             }
         }
     }
@@ -50,11 +50,11 @@ impl Donor {
     fn give(
         &self,
         prompt: &[TokenId],
-        to: &Stepper<Cpu>,
+        to: &EngineCore<Cpu>,
         reserved: &Handoff,
     ) -> anyhow::Result<()> {
         for model in ModelKind::ALL.into_iter().filter(|model| reserved.goal[*model] > 0) {
-            let pools = self.stepper.engine.handed(model).zip(to.engine.handed(model));
+            let pools = self.engine_core.runner.handed(model).zip(to.runner.handed(model));
             let (from, into) = pools.context("both nodes have the model")?;
             let places = Blocks::filled_by(reserved.computed[model]).0
                 ..Blocks::covering(reserved.goal[model]).0;
@@ -70,7 +70,7 @@ impl Donor {
 
 pub struct Contender {
     pub name: String,
-    pub stepper: Stepper<Cpu>,
+    pub engine_core: EngineCore<Cpu>,
     /// The tokens of all its sequences so far, prompts included.
     pub texts: Vec<Vec<TokenId>>,
     pub running: Vec<SeqId>,
@@ -87,32 +87,33 @@ impl Contender {
         draft_length: DraftLength,
     ) -> anyhow::Result<Self> {
         let settings = Settings { draft_length, draft_share: DEFAULT_DRAFT_SHARE, ..SETTINGS };
-        let stepper = Stepper::new(&Stack::new(cpu.clone(), Arc::clone(target), draft), settings)?;
+        let engine_core =
+            EngineCore::new(&LoadedModels::new(cpu.clone(), Arc::clone(target), draft), settings)?;
         let (texts, running, tokens, seconds) = Default::default();
-        Ok(Self { name: name.to_string(), stepper, texts, running, tokens, seconds })
+        Ok(Self { name: name.to_string(), engine_core, texts, running, tokens, seconds })
     }
 
     pub fn submit(&mut self, request: &Request, expects_kv: bool) {
         let seq = SeqId(self.texts.len() as u64);
         self.texts.push(request.prompt.clone());
         self.running.push(seq);
-        self.stepper.scheduler.generate(seq, request.clone(), expects_kv);
-        self.stepper.scheduler.reserve(seq);
+        self.engine_core.scheduler.generate(seq, request.clone(), expects_kv);
+        self.engine_core.scheduler.reserve(seq);
     }
 
     /// Runs a step, if there is one, and then any imports.
     pub fn step(&mut self, donor: Option<&Donor>) -> anyhow::Result<()> {
-        let (began, before) = (Instant::now(), self.stepper.scheduler.totals());
-        if let Some(plan) = self.stepper.scheduler.plan() {
+        let (began, before) = (Instant::now(), self.engine_core.scheduler.totals());
+        if let Some(plan) = self.engine_core.scheduler.plan() {
             let decodes = plan.pass().rows == plan.pass().draws;
-            self.stepper.run(plan, |_, _, _, _| {})?;
+            self.engine_core.run(plan, |_, _, _, _| {})?;
             if decodes {
-                self.tokens += (self.stepper.scheduler.totals().generated_tokens
+                self.tokens += (self.engine_core.scheduler.totals().generated_tokens
                     - before.generated_tokens) as usize;
                 self.seconds += began.elapsed().as_secs_f64();
             }
         }
-        while let Some((seq, output)) = self.stepper.scheduler.poll() {
+        while let Some((seq, output)) = self.engine_core.scheduler.poll() {
             let text = &mut self.texts[seq.0 as usize];
             match (output, donor) {
                 (Output::Tokens { tokens, finish, .. }, _) => {
@@ -120,8 +121,8 @@ impl Contender {
                     self.running.retain(|other| *other != seq || finish.is_none());
                 }
                 (Output::Reserved(reserved), Some(donor)) => {
-                    donor.give(text, &self.stepper, &reserved)?;
-                    self.stepper.scheduler.end_import(seq, reserved.goal, Default::default());
+                    donor.give(text, &self.engine_core, &reserved)?;
+                    self.engine_core.scheduler.end_import(seq, reserved.goal, Default::default());
                 }
                 (other, _) => bail!("{} gave {other:?}", self.name),
             }
@@ -131,7 +132,7 @@ impl Contender {
 
     /// Cancels what runs, and returns the tokens a second since the last call.
     pub fn take_rate(&mut self) -> f64 {
-        self.running.drain(..).for_each(|seq| self.stepper.scheduler.remove(seq));
+        self.running.drain(..).for_each(|seq| self.engine_core.scheduler.remove(seq));
         std::mem::take(&mut self.tokens) as f64 / std::mem::take(&mut self.seconds)
     }
 }

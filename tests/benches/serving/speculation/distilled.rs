@@ -27,7 +27,7 @@ pub struct Options {
 }
 
 fn accept_length(node: &Contender) -> f64 {
-    let totals = node.stepper.scheduler.totals();
+    let totals = node.engine_core.scheduler.totals();
     // An answer's first token comes from its prompt.
     (totals.generated_tokens - totals.requests) as f64 / (totals.yields - totals.requests) as f64
 }
@@ -52,7 +52,7 @@ pub async fn run(
     report.line("the target's bytes over the draft's", [lightness], goal(is_eagle, 16.0));
     let drafts = [
         ("no draft", Draft::None),
-        ("lookup", Draft::Lookup),
+        ("lookup", Draft::Ngram),
         ("the 135M model", Draft::Model(default_draft(cpu).await?)),
         ("the distilled draft", Draft::Model(target.load_draft(cpu, draft, &quiet())?)),
     ];
@@ -60,7 +60,7 @@ pub async fn run(
     let (mut lengths, all) = (Vec::new(), requests(&target, prompts)?);
     for (name, draft) in &drafts[2..] {
         let mut node = Contender::new(name, (cpu, &target), draft.clone(), Fixed(4))?;
-        node.stepper.scheduler.set_draft_share(1.0);
+        node.engine_core.scheduler.set_draft_share(1.0);
         all.iter().for_each(|request| node.submit(request, false));
         while !node.running.is_empty() {
             node.step(None)?;

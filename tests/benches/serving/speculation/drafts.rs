@@ -6,7 +6,7 @@ use std::time::Instant;
 use tandem_domain::{
     BlockId, Blocks, Chunk, NoiseKey, Sampled, Sampler, Sampling, SeqId, TargetWork, TokenId,
 };
-use tandem_engine::{Draft, Engine, Stack};
+use tandem_engine::{Draft, LoadedModels, ModelRunner};
 use tandem_kernels::cpu::Cpu;
 use tandem_model::Model;
 use tandem_model::Quantize::{Int4, Int8};
@@ -18,29 +18,33 @@ use super::{default_draft, load, race, requests, spread};
 use crate::TARGET;
 use crate::report::{Report, Target};
 
-/// A draft is unsure of a guess that it gives less than this.
+/// A draft is unsure of a draft token that it gives less than this.
 const UNSURE: f32 = 0.5;
 
 /// A token of an answer, with the model's two likeliest there.
-type Guess = (TokenId, Sampled);
+type DraftToken = (TokenId, Sampled);
 
-/// The model's guesses along prompts and their answers, and the seconds of passes of one row.
+/// The model's draft tokens along prompts and their answers, and the seconds of passes of one row.
 fn follow(
     cpu: &Cpu,
     model: Arc<Model<Cpu>>,
     texts: &[(&[TokenId], &[TokenId])],
-) -> anyhow::Result<(Vec<Guess>, Vec<f64>)> {
+) -> anyhow::Result<(Vec<DraftToken>, Vec<f64>)> {
     let longest =
         texts.iter().map(|(prompt, answer)| prompt.len() + answer.len()).fold(1, usize::max);
     let blocks = &Vec::from_iter((0..Blocks::covering(longest).0 as u32).map(BlockId));
-    let mut engine =
-        Engine::new(&Stack::new(cpu.clone(), model, Draft::None), longest, Blocks(blocks.len()))?;
+    let mut engine = ModelRunner::new(
+        &LoadedModels::new(cpu.clone(), model, Draft::None),
+        longest,
+        Blocks(blocks.len()),
+    )?;
     let sampler = Sampler { sampling: Sampling::GREEDY, key: NoiseKey(0), top_logprobs: 0 };
-    let (mut guesses, mut times) = (Vec::new(), Vec::new());
+    let (mut draft_tokens, mut times) = (Vec::new(), Vec::new());
     for (prompt, answer) in texts {
         let chunk = Chunk { seq: SeqId(0), start: 0, tokens: prompt, blocks };
         let work = [TargetWork::new(chunk, answer, Some(Sampler { top_logprobs: 2, ..sampler }))];
-        guesses.extend(answer.iter().copied().zip(engine.verify(&work, &mut |_, _| {})?.remove(0)));
+        draft_tokens
+            .extend(answer.iter().copied().zip(engine.verify(&work, &mut |_, _| {})?.remove(0)));
         for _ in 0..5 {
             let (chunk, began) =
                 (Chunk { start: prompt.len(), tokens: &answer[..1], ..chunk }, Instant::now());
@@ -48,7 +52,7 @@ fn follow(
             times.push(began.elapsed().as_secs_f64());
         }
     }
-    Ok((guesses, times))
+    Ok((draft_tokens, times))
 }
 
 /// Each kind of draft on the target's own greedy answers.
@@ -72,14 +76,18 @@ pub async fn acceptance(cpu: &Cpu, prompts: &[String], report: &mut Report) -> a
         ("int8, 32,768 tokens", Some(Int8), Some(32_768)),
         ("int8, 16,384 tokens", Some(Int8), Some(16_384)),
     ] {
-        let (guesses, times) = follow(cpu, load(cpu, DRAFT, quantize, logits).await?, &texts)?;
+        let (draft_tokens, times) = follow(cpu, load(cpu, DRAFT, quantize, logits).await?, &texts)?;
         let percent = |rank: usize, below: f32| {
-            let some = guesses.iter().filter(|(_, guess)| guess.logprob.exp() <= below);
+            let some =
+                draft_tokens.iter().filter(|(_, draft_token)| draft_token.logprob.exp() <= below);
             [100.0
-                * some.clone().filter(|(token, guess)| guess.top[rank].0 == *token).count() as f64
+                * some
+                    .clone()
+                    .filter(|(token, draft_token)| draft_token.top[rank].0 == *token)
+                    .count() as f64
                 / some.count() as f64]
         };
-        println!("The draft in {name}, on {} tokens", guesses.len());
+        println!("The draft in {name}, on {} tokens", draft_tokens.len());
         report.line("first choice stands, %", percent(0, 1.0), Target::None);
         report.line("second choice stands where it is unsure, %", percent(1, UNSURE), Target::None);
         report.line("pass of one row, ms", times.iter().map(|seconds| seconds * 1e3), Target::None);
@@ -87,8 +95,8 @@ pub async fn acceptance(cpu: &Cpu, prompts: &[String], report: &mut Report) -> a
     Ok(())
 }
 
-/// One stream on each precision, with no draft, with lookup and with the default draft.
-pub async fn stack(
+/// One stream on each precision, with no draft, with n-gram drafting and with the default draft.
+pub async fn by_precision(
     cpu: &Cpu,
     prompts: &[String],
     rounds: u32,
@@ -99,7 +107,7 @@ pub async fn stack(
         let target = load(cpu, TARGET, quantize, None).await?;
         for (with, draft) in [
             ("", Draft::None),
-            (" with lookup", Draft::Lookup),
+            (" with lookup", Draft::Ngram),
             (" with the draft", Draft::Model(draft.clone())),
         ] {
             nodes.push(Contender::new(format!("{name}{with}"), (cpu, &target), draft, Auto)?);

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use candle_core::{Device, Tensor};
 use tandem_domain::Request;
-use tandem_engine::{Draft, Stack};
+use tandem_engine::{Draft, LoadedModels};
 use tandem_kernels::cpu::Cpu;
 use tandem_model::{Checkpoint, Quantize};
 use tandem_node::DraftLength::{Auto, Fixed};
@@ -70,7 +70,8 @@ pub async fn run(
     let mut requests = requests(&target, &spread(prompts, PROMPTS))?;
     fastrand::Rng::with_seed(1).shuffle(&mut requests);
     let model = || Draft::Model(Arc::clone(&draft));
-    let donor = Donor::new(&Stack::new(cpu.clone(), Arc::clone(&target), model()), &requests)?;
+    let donor =
+        Donor::new(&LoadedModels::new(cpu.clone(), Arc::clone(&target), model()), &requests)?;
     let node = |name: &str, draft, length| Contender::new(name, (cpu, &target), draft, length);
     let mut nodes = vec![
         node("no draft", Draft::None, Auto)?,

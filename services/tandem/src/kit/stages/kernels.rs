@@ -8,7 +8,7 @@ use tandem_model::Quantize;
 
 use super::{load_all_kernels, needs_gpu};
 use crate::doctor::check::Check;
-use crate::doctor::correctness::{conforms, promise};
+use crate::doctor::correctness::{conforms, invariance_check};
 use crate::doctor::subject::{Precision, Subject};
 use crate::doctor::yardstick::Yardstick;
 use crate::kit::protocol::Job;
@@ -26,9 +26,9 @@ pub fn checks<'a, B: Yardstick>(
         Ok(format!("{} kernels loaded", load_all_kernels(gpu.ok_or_else(needs_gpu)?)?))
     })];
     checks.extend(conformance(conformance::checks()).map(brief));
-    checks.push(promise(backend, None, KvDtype::Bf16));
+    checks.push(invariance_check(backend, None, KvDtype::Bf16));
     checks.extend(conformance(conformance::quantized_checks(B::ROTATES)).map(brief));
-    checks.push(promise(backend, Some(Quantize::Int4), KvDtype::Int8));
+    checks.push(invariance_check(backend, Some(Quantize::Int4), KvDtype::Int8));
 
     // What a node checks at its start.
     let mut subjects = vec![super::subject(job)];

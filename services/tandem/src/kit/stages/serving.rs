@@ -32,8 +32,8 @@ fn model(job: &Job) -> Tiny {
     }
     Tiny {
         layers: 6,
-        width: 1024,
-        inner_width: 2816,
+        hidden_size: 1024,
+        intermediate_size: 2816,
         heads: 8,
         head_dim: 128,
         context: 2048,

@@ -33,7 +33,7 @@ fn time_pytorch<B: Yardstick>(
 ) -> anyhow::Result<String> {
     timings.drop_model();
     let subject = &timings.subject;
-    let Config { width, inner_width, heads, embeddings, .. } = subject.config;
+    let Config { hidden_size, intermediate_size, heads, embeddings, .. } = subject.config;
     let gemms = subject.weights::<B>(Precision::Bf16).map(|(name, weight)| {
         json!({"name": name, "inputs": weight.inputs, "outputs": weight.outputs << u8::from(weight.is_gated)})
     });
@@ -53,8 +53,8 @@ fn time_pytorch<B: Yardstick>(
         "device": if job.rehearsal.is_some() { "cpu".into() } else { job.device() },
         "model": {
             "layers": timings.fitting_layers(Precision::Bf16)?,
-            "hidden_size": width,
-            "intermediate_size": inner_width,
+            "hidden_size": hidden_size,
+            "intermediate_size": intermediate_size,
             "heads": heads.query,
             "kv_heads": heads.kv,
             "head_dim": heads.dim,

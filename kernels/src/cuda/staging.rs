@@ -1,0 +1,120 @@
+//! Where pages lie end to end on their way out of a pool or into it. The blocks of a pool that has
+//! been in use are scattered, and a copy for each would cost more than the bytes do.
+
+use std::sync::Arc;
+
+use tandem_domain::{BlockId, Blocks};
+
+use super::device::Device;
+use super::driver::{Memory, Pinned, Stream};
+use super::launch::{Argument, Kernel, Launch, arguments};
+use super::program::Program;
+use crate::DeviceError;
+
+/// The most bytes of pages, unless one page is more.
+const STAGING_BYTES: usize = 8 << 20;
+
+/// The pages, then the list of their blocks, both on the device and in page-locked memory.
+pub struct StagingBuffer {
+    /// First, so that it is waited for before the memory is dropped.
+    pub stream: Stream,
+    /// How many it holds.
+    pub pages: usize,
+    page_bytes: usize,
+    pool: Blocks,
+    pub device: Arc<Memory>,
+    host: Pinned,
+    mover: Arc<Kernel>,
+    hasher: Arc<Kernel>,
+}
+
+impl StagingBuffer {
+    pub fn new(device: &Device, page_bytes: usize, pool: Blocks) -> Result<Self, DeviceError> {
+        let pages = (STAGING_BYTES / page_bytes).min(pool.0).max(1);
+        let bytes = pages * (page_bytes + size_of::<u32>());
+        Ok(Self {
+            // Its short kernels should not queue behind all the blocks of a GEMM.
+            stream: Stream::urgent(&device.context)?,
+            pages,
+            page_bytes,
+            pool,
+            device: Memory::new(&device.context, bytes)?,
+            host: Pinned::new(&device.context, bytes)?,
+            mover: device.kernel(Program::move_pages())?,
+            hasher: device.kernel(Program::hash_pages())?,
+        })
+    }
+
+    /// Bytes of pages when it is full.
+    pub fn bytes(&self) -> usize {
+        self.pages * self.page_bytes
+    }
+
+    /// Starts to take in pages of a layer. `download` or another's `fetch` has to follow.
+    pub fn pack(&mut self, layer: Argument<'_>, blocks: &[BlockId]) -> Result<(), DeviceError> {
+        self.start_moving(layer, blocks, false)
+    }
+
+    /// Puts its pages into a layer, and waits.
+    pub fn unpack(&mut self, layer: Argument<'_>, blocks: &[BlockId]) -> Result<(), DeviceError> {
+        self.start_moving(layer, blocks, true)?;
+        self.stream.wait()
+    }
+
+    fn start_moving(
+        &mut self,
+        layer: Argument<'_>,
+        blocks: &[BlockId],
+        unpacks: bool,
+    ) -> Result<(), DeviceError> {
+        self.list(blocks)?;
+        let list = Argument::Memory(&self.device, self.bytes());
+        let (page_size, threads) = (self.page_bytes / 16, self.mover.threads as usize);
+        let grid = [(blocks.len() * page_size).div_ceil(threads), threads];
+        let arguments =
+            arguments![layer, list, &self.device, blocks.len(), page_size, usize::from(unpacks)];
+        Launch::new(&self.mover, grid, arguments).start(&self.stream)
+    }
+
+    /// Eight bytes for each of a layer's pages, worked out where they lie.
+    pub fn hash(
+        &mut self,
+        layer: Argument<'_>,
+        blocks: &[BlockId],
+    ) -> Result<Vec<u8>, DeviceError> {
+        self.list(blocks)?;
+        let list = Argument::Memory(&self.device, self.bytes());
+        let arguments = arguments![layer, list, self.page_bytes / 16, &self.device];
+        let grid = [blocks.len(), self.hasher.threads as usize];
+        Launch::new(&self.hasher, grid, arguments).start(&self.stream)?;
+        let mut hashes = vec![0; blocks.len() * size_of::<u64>()];
+        self.download(&mut hashes).map(|()| hashes)
+    }
+
+    fn list(&mut self, blocks: &[BlockId]) -> Result<(), DeviceError> {
+        assert!(blocks.len() <= self.pages && blocks.iter().all(|b| b.index() < self.pool.0));
+        let list = self.bytes();
+        let ids = self.host.bytes()[list..].as_chunks_mut().0;
+        ids.iter_mut().zip(blocks).for_each(|(id, block)| *id = block.0.to_le_bytes());
+        self.stream.upload((&self.device, list), (&self.host, list), size_of_val(blocks))
+    }
+
+    /// Waits, and copies its first pages out.
+    pub fn download(&mut self, into: &mut [u8]) -> Result<(), DeviceError> {
+        self.stream.download((&self.host, 0), (&self.device, 0), into.len())?;
+        self.stream.wait()?;
+        into.copy_from_slice(&self.host.bytes()[..into.len()]);
+        Ok(())
+    }
+
+    /// Starts to take in these pages. `unpack` has to follow.
+    pub fn upload(&mut self, from: &[u8]) -> Result<(), DeviceError> {
+        self.host.bytes()[..from.len()].copy_from_slice(from);
+        self.stream.upload((&self.device, 0), (&self.host, 0), from.len())
+    }
+
+    /// Takes in the first pages of a staging buffer that has been packed, on this device or another.
+    pub fn fetch(&mut self, source: &Self, pages: usize) -> Result<(), DeviceError> {
+        self.stream.fetch(&self.device, (&source.stream, &source.device), pages * self.page_bytes)
+    }
+}

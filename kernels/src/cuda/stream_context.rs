@@ -1,0 +1,208 @@
+//! One stream with all that feeds it: recorded launches, graphs, a clock and page-locked buffers.
+//! All of it is allocated at the start.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use super::driver::{Context, Event, Memory, Pinned, Stream};
+use super::launch::{Argument, Graph, Kernel, Launch};
+use crate::DeviceError;
+
+/// Pieces, and copies to the device, that may be unfinished before the host waits for the oldest.
+/// A drafted token takes two pieces and one copy.
+const PIECES: usize = 64;
+const BUFFERS: usize = 32;
+
+/// The most bytes in one copy.
+pub const BUFFER_BYTES: usize = 512 << 10;
+
+pub struct StreamContext {
+    /// First, so that dropping a stream context waits for the stream before it frees anything.
+    pub stream: Stream,
+    recorded: Vec<Launch>,
+    /// What recorded launches use.
+    named: Vec<Arc<Memory>>,
+    /// What unfinished work uses.
+    held: Vec<Arc<Memory>>,
+    graphs: Vec<Graph>,
+    /// The start and end of each piece, in a ring.
+    clocks: Vec<[Event; 2]>,
+    started: usize,
+    finished: usize,
+    pub time: Duration,
+    /// A ring of buffers, each with the end of its last copy.
+    buffers: Pinned,
+    copied: Vec<Event>,
+    copies: usize,
+    /// The copies that are known to be done.
+    settled: usize,
+}
+
+impl StreamContext {
+    pub fn new(context: &Arc<Context>) -> Result<Self, DeviceError> {
+        let clock = |_| Ok([Event::new(context, true)?, Event::new(context, true)?]);
+        Ok(Self {
+            stream: Stream::new(context)?,
+            recorded: Vec::new(),
+            named: Vec::new(),
+            held: Vec::new(),
+            graphs: Vec::new(),
+            clocks: (0..PIECES).map(clock).collect::<Result<_, DeviceError>>()?,
+            started: 0,
+            finished: 0,
+            time: Duration::ZERO,
+            buffers: Pinned::new(context, BUFFERS * BUFFER_BYTES)?,
+            copied: (0..BUFFERS).map(|_| Event::new(context, false)).collect::<Result<_, _>>()?,
+            copies: 0,
+            settled: 0,
+        })
+    }
+
+    /// Adds a launch of `[blocks, threads]` to the current piece, unless it has no blocks.
+    pub fn record(&mut self, kernel: &Kernel, grid: [usize; 2], arguments: &[Argument<'_>]) {
+        if grid[0] == 0 {
+            return;
+        }
+        self.recorded.push(Launch::new(kernel, grid, arguments));
+        self.named.extend(arguments.iter().filter_map(|argument| match argument {
+            Argument::Memory(memory, _) => Some(Arc::clone(memory)),
+            Argument::TensorMap(map) => Some(Arc::clone(&map.memory)),
+            Argument::Word(_) => None,
+        }));
+    }
+
+    /// Makes a graph of the current piece.
+    pub fn build_graph(&mut self) -> Result<(), DeviceError> {
+        let (launches, memory) =
+            (self.recorded.drain(..).collect(), self.named.drain(..).collect());
+        self.graphs.push(Graph::new(&self.stream, launches, memory)?);
+        Ok(())
+    }
+
+    pub fn forget_graphs(&mut self) -> Result<(), DeviceError> {
+        self.wait(0)?;
+        self.graphs.clear();
+        Ok(())
+    }
+
+    /// Starts the current piece. It is replayed only if a graph has the very same launches, so a
+    /// graph is never stale.
+    pub fn submit(&mut self) -> Result<(), DeviceError> {
+        if self.recorded.is_empty() {
+            return Ok(());
+        }
+        let started = self.timed(|stream_context| {
+            match stream_context
+                .graphs
+                .iter()
+                .find(|graph| graph.launches == stream_context.recorded)
+            {
+                Some(graph) => graph.start(&stream_context.stream),
+                None => stream_context
+                    .recorded
+                    .iter()
+                    .try_for_each(|launch| launch.start(&stream_context.stream)),
+            }
+        });
+        self.recorded.clear();
+        self.held.append(&mut self.named);
+        started
+    }
+
+    /// Makes a piece of what `start` puts on the stream.
+    pub fn timed(
+        &mut self,
+        start: impl FnOnce(&Self) -> Result<(), DeviceError>,
+    ) -> Result<(), DeviceError> {
+        self.retire(PIECES - 1)?;
+        let [before, after] = &self.clocks[self.started % PIECES];
+        before.record(&self.stream)?;
+        start(self)?;
+        after.record(&self.stream)?;
+        self.started += 1;
+        Ok(())
+    }
+
+    fn retire(&mut self, unfinished: usize) -> Result<(), DeviceError> {
+        if self.started - self.finished <= unfinished {
+            return Ok(());
+        }
+        let last = self.started - unfinished - 1;
+        self.clocks[last % PIECES][1].wait()?;
+        while self.finished <= last {
+            let [before, after] = &self.clocks[self.finished % PIECES];
+            self.time += after.since(before)?;
+            self.finished += 1;
+        }
+        Ok(())
+    }
+
+    /// Submits, and waits until at most `unfinished` pieces are left; with none, for copies too.
+    pub fn wait(&mut self, unfinished: usize) -> Result<(), DeviceError> {
+        self.submit()?;
+        if unfinished == 0 {
+            self.stream.wait()?;
+            self.settled = self.copies;
+            self.held.clear();
+        }
+        self.retire(unfinished)?;
+        self.stream.context.health()
+    }
+
+    /// The offset of a buffer that no copy uses.
+    fn next_buffer(&mut self) -> Result<usize, DeviceError> {
+        if self.copies - self.settled == BUFFERS {
+            self.copied[self.copies % BUFFERS].wait()?;
+            self.settled += 1;
+        }
+        Ok(self.copies % BUFFERS * BUFFER_BYTES)
+    }
+
+    /// Queues a copy to the first `len` bytes of `to`. `fill` writes each buffer's worth of them,
+    /// given its offset.
+    pub fn write(
+        &mut self,
+        to: &Arc<Memory>,
+        len: usize,
+        mut fill: impl FnMut(usize, &mut [u8]),
+    ) -> Result<(), DeviceError> {
+        self.submit()?;
+        self.held.push(Arc::clone(to));
+        for offset in (0..len).step_by(BUFFER_BYTES) {
+            let (buffer, len) = (self.next_buffer()?, BUFFER_BYTES.min(len - offset));
+            fill(offset, &mut self.buffers.bytes()[buffer..][..len]);
+            self.stream.upload((to, offset), (&self.buffers, buffer), len)?;
+            self.copied[self.copies % BUFFERS].record(&self.stream)?;
+            self.copies += 1;
+        }
+        Ok(())
+    }
+
+    /// As `write`, from a slice.
+    pub fn write_bytes(&mut self, to: &Arc<Memory>, from: &[u8]) -> Result<(), DeviceError> {
+        self.write(to, from.len(), |at, buffer| buffer.copy_from_slice(&from[at..][..buffer.len()]))
+    }
+
+    /// Waits for all work, and copies the first bytes of `from`.
+    pub fn read(&mut self, from: &Memory, into: &mut [u8]) -> Result<(), DeviceError> {
+        self.submit()?;
+        // The stream is done with earlier copies from these buffers before it starts this one.
+        for (index, part) in into.chunks_mut(BUFFERS * BUFFER_BYTES).enumerate() {
+            let offset = index * BUFFERS * BUFFER_BYTES;
+            self.stream.download((&self.buffers, 0), (from, offset), part.len())?;
+            self.stream.wait()?;
+            part.copy_from_slice(&self.buffers.bytes()[..part.len()]);
+        }
+        self.wait(0)
+    }
+
+    /// Memory that is zero for every stream.
+    pub fn zeroed(&mut self, bytes: usize) -> Result<Arc<Memory>, DeviceError> {
+        let memory = Memory::new(&self.stream.context, bytes)?;
+        if bytes > 0 {
+            self.stream.fill((&memory, 0), bytes, 0)?;
+            self.stream.wait()?;
+        }
+        Ok(memory)
+    }
+}

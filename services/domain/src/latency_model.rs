@@ -1,0 +1,78 @@
+//! The latency model of a forward pass: linear between [`KNOTS`] in the rows, plus terms for sampling
+//! and attention.
+
+use crate::Pass;
+
+/// Close together where a device's tiles make the cost a staircase.
+pub const KNOTS: [usize; 22] =
+    [1, 2, 3, 4, 5, 6, 7, 8, 10, 12, 16, 24, 32, 48, 64, 96, 128, 192, 256, 512, 2048, 65_536];
+
+/// The knots, and then a draw, a key and a pair.
+pub const TERMS: usize = KNOTS.len() + 3;
+
+/// The prior for those three, as parts of a pass of one row.
+const EXTRAS: [f64; 3] = [3e-3, 5e-5, 2e-6];
+
+/// The prior is that so many rows double the cost of one.
+const DOUBLING_ROWS: f64 = 32.0;
+
+/// More rows may take this part of the time that a limit on gaps leaves, whatever the margin.
+const LEAST_SLACK: f64 = 0.3;
+
+/// Seconds for each term.
+#[derive(Clone, Debug, PartialEq)]
+pub struct LatencyModel(pub [f64; TERMS]);
+
+impl LatencyModel {
+    /// For a model of which only the cost of about one row is known.
+    pub fn prior(one_row: f64) -> Self {
+        Self(std::array::from_fn(|term| match KNOTS.get(term) {
+            Some(rows) => one_row * (1.0 + *rows as f64 / DOUBLING_ROWS),
+            None => one_row * EXTRAS[term - KNOTS.len()],
+        }))
+    }
+
+    /// The terms that a pass with rows has, and how often.
+    #[inline]
+    pub fn terms(Pass { rows, draws, keys, pairs }: Pass) -> [(usize, f64); 5] {
+        let after = KNOTS.partition_point(|knot| *knot < rows).clamp(1, KNOTS.len() - 1);
+        let part = (rows - KNOTS[after - 1]) as f64 / (KNOTS[after] - KNOTS[after - 1]) as f64;
+        let extra = |index: usize, count: usize| (KNOTS.len() + index, count as f64);
+        [(after - 1, 1.0 - part), (after, part), extra(0, draws), extra(1, keys), extra(2, pairs)]
+    }
+
+    /// In seconds.
+    #[inline]
+    pub fn of(&self, pass: Pass) -> f64 {
+        if pass.rows == 0 {
+            0.0
+        } else {
+            Self::terms(pass).iter().map(|(term, count)| self.0[*term] * count).sum()
+        }
+    }
+
+    /// What a key and a pair cost.
+    pub fn attention(&self) -> [f64; 2] {
+        [self.0[TERMS - 2], self.0[TERMS - 1]]
+    }
+
+    /// How many of `most` rows from position `start` can join `pass`, if that is to take less
+    /// than `gap` seconds, although it may take `overrun` times what is predicted.
+    pub fn rows_within(
+        &self,
+        (gap, overrun): (f64, f64),
+        pass: Pass,
+        start: usize,
+        most: usize,
+    ) -> usize {
+        let plain = self.of(pass);
+        let (limit, mut range) =
+            ((gap / overrun.max(1.0)).max(plain + LEAST_SLACK * (gap - plain)), 0..most);
+        while !range.is_empty() {
+            let (rows, mut larger) = (range.start + range.len().div_ceil(2), pass);
+            larger.add(start, rows, 1);
+            range = if self.of(larger) <= limit { rows..range.end } else { range.start..rows - 1 };
+        }
+        range.start
+    }
+}

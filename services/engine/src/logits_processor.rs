@@ -1,0 +1,214 @@
+//! What a request's penalties, biases, least length and grammar do to each row of its logits.
+//!
+//! Every row is shaped for exactly the tokens before it, drafted ones included. So a run that is
+//! accepted was drawn as it would have been one token at a time.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use tandem_domain::{Constraint, Penalties, Request, TokenId};
+use tandem_kernels::{Batch, Edit, LogitsEdits, Words};
+
+/// What is known of one token of the vocabulary.
+#[derive(Clone, Copy, Default)]
+struct Tally {
+    bias: f32,
+    is_in_prompt: bool,
+    in_answer: u32,
+}
+
+/// One sequence's state.
+pub struct LogitsProcessor {
+    penalties: Penalties,
+    tallies: BTreeMap<TokenId, Tally>,
+    /// How many of the sequence's tokens have been followed.
+    len: usize,
+    min_len: usize,
+    /// Sorted.
+    ends: Vec<TokenId>,
+    vocab: usize,
+    guide: Option<Guide>,
+    /// Why the grammar cannot go on.
+    failure: Option<String>,
+}
+
+impl LogitsProcessor {
+    /// The state at the end of the prompt, unless the request changes no logit. `ends` are the
+    /// sorted tokens that end its answer.
+    pub fn new(
+        request: &Request,
+        (ends, vocab): (Vec<TokenId>, usize),
+        constraint: Option<Box<dyn Constraint>>,
+    ) -> Option<Self> {
+        let Request { penalties, min_tokens, ref prompt, ref logit_bias, .. } = *request;
+        if !request.shapes_logits() {
+            return None;
+        }
+        let mut tallies = BTreeMap::<_, Tally>::new();
+        for (token, bias) in logit_bias {
+            tallies.entry(*token).or_default().bias = *bias;
+        }
+        for token in prompt.iter().filter(|_| penalties.repetition != 1.0) {
+            tallies.entry(*token).or_default().is_in_prompt = true;
+        }
+        let guide = constraint.map(|constraint| Guide {
+            constraint,
+            path: Vec::new(),
+            masks: Vec::new(),
+            has_tripped: false,
+        });
+        let (len, min_len) = (prompt.len(), prompt.len() + min_tokens);
+        Some(Self { penalties, tallies, len, min_len, ends, vocab, guide, failure: None })
+    }
+
+    /// Catches up with the sequence's tokens.
+    pub(crate) fn follow(&mut self, tokens: &[TokenId]) {
+        let new = &tokens[self.len..];
+        self.len = tokens.len();
+        for token in new.iter().filter(|_| self.penalties != Penalties::NONE) {
+            self.tallies.entry(*token).or_default().in_answer += 1;
+        }
+        if let Some(guide) = &mut self.guide {
+            self.failure = self.failure.take().or_else(|| guide.settle(new).err());
+        }
+    }
+
+    /// Whether the draft should know each of its draft tokens before it makes the next.
+    pub(crate) fn is_guided(&self) -> bool {
+        self.guide.is_some()
+    }
+
+    pub(crate) fn failure(&self) -> Option<&str> {
+        self.failure.as_deref()
+    }
+
+    /// How many leading `draft_tokens` could be accepted.
+    pub(crate) fn viable(&mut self, draft_tokens: &[TokenId]) -> usize {
+        let Some(guide) = &mut self.guide else { return draft_tokens.len() };
+        for (index, draft_token) in draft_tokens.iter().enumerate() {
+            if !guide.mask(&draft_tokens[..index]).is_some_and(|mask| has(mask, *draft_token)) {
+                return index;
+            }
+            if self.ends.binary_search(draft_token).is_ok() {
+                return index + 1;
+            }
+            // A draft token whose row cannot be shaped is left for the target to find by itself.
+            if guide.mask(&draft_tokens[..=index]).is_none() {
+                return index;
+            }
+        }
+        draft_tokens.len()
+    }
+
+    /// Adds the edits that all of the sequence's draws in `batch` start from.
+    pub(crate) fn share(&self, batch: &mut Batch) -> Words {
+        batch.add_edits(self.tallies.iter().map(|(token, tally)| self.edit(*token, *tally)))
+    }
+
+    /// For the draw that follows `ahead` drafted tokens, of which the first are `draft_tokens`, by a model
+    /// that draws only among the ids below `reach`.
+    pub(crate) fn shape(
+        &mut self,
+        batch: &mut Batch,
+        shared: Words,
+        (draft_tokens, ahead): (&[TokenId], usize),
+        reach: usize,
+    ) -> LogitsEdits {
+        let has_ended =
+            draft_tokens.iter().any(|draft_token| self.ends.binary_search(draft_token).is_ok());
+        let guide = self.guide.as_mut().filter(|_| !has_ended && self.failure.is_none());
+        let options =
+            |mask: &[u32]| mask.iter().map(|word| word.count_ones() as usize).sum::<usize>();
+        // A mask must leave it a token. Without one, its draft token is dropped later.
+        let is_in_reach = |mask: &&[u32]| {
+            reach >= self.vocab || options(&mask[..mask.len().min(reach / 32)]) > self.ends.len()
+        };
+        let mask = guide.and_then(|guide| guide.mask(draft_tokens)).filter(is_in_reach);
+        // The least length gives way where nothing but an end may come.
+        let endings = self.ends.iter().filter(|end| mask.is_none_or(|mask| has(mask, **end)));
+        let is_early =
+            self.len + ahead < self.min_len && endings.count() < mask.map_or(self.vocab, options);
+        let mask = batch.add_words(mask.unwrap_or_default().iter().copied());
+
+        let banned = if is_early { &self.ends[..] } else { &[] };
+        let edits =
+            BTreeSet::from_iter(draft_tokens.iter().chain(banned)).into_iter().map(|token| {
+                let mut tally = self.tallies.get(token).copied().unwrap_or_default();
+                tally.in_answer +=
+                    draft_tokens.iter().filter(|draft_token| *draft_token == token).count() as u32;
+                if banned.binary_search(token).is_ok() {
+                    tally.bias = f32::NEG_INFINITY;
+                }
+                self.edit(*token, tally)
+            });
+        LogitsEdits {
+            repetition: self.penalties.repetition,
+            edits: [shared, batch.add_edits(edits)],
+            mask,
+        }
+    }
+
+    fn edit(&self, token: TokenId, Tally { bias, is_in_prompt, in_answer }: Tally) -> Edit {
+        let Penalties { presence, frequency, .. } = self.penalties;
+        let penalty = if in_answer > 0 { presence + frequency * in_answer as f32 } else { 0.0 };
+        Edit { token, is_repeated: is_in_prompt || in_answer > 0, bias: bias - penalty }
+    }
+}
+
+fn has(mask: &[u32], token: TokenId) -> bool {
+    mask.get(token.0 as usize / 32).is_some_and(|word| word >> (token.0 % 32) & 1 == 1)
+}
+
+/// A grammar, run ahead along the draft's draft tokens. Draft and target share its masks.
+struct Guide {
+    constraint: Box<dyn Constraint>,
+    /// The draft tokens that the constraint has taken.
+    path: Vec<TokenId>,
+    /// What is allowed after none of them, after one, and so on.
+    masks: Vec<Vec<u32>>,
+    /// Whether the constraint has failed. Mending it is slow, so it takes no more draft tokens.
+    has_tripped: bool,
+}
+
+impl Guide {
+    /// Moves past tokens that are final.
+    fn settle(&mut self, tokens: &[TokenId]) -> Result<(), String> {
+        let shared = self.rewind(tokens);
+        tokens[shared..].iter().try_for_each(|token| self.constraint.push(*token))?;
+        self.path.clear();
+        self.masks.drain(..tokens.len().min(self.masks.len()));
+        if self.masks.is_empty() {
+            let mask = self.constraint.allowed();
+            // Earlier draft tokens may have used up its limits, and they must not fail the answer.
+            self.has_tripped |= mask.is_err();
+            self.masks.push(mask.or_else(|_| self.constraint.allowed())?);
+        }
+        Ok(())
+    }
+
+    /// Takes back the draft tokens that do not begin `tokens`, and returns how many are left.
+    fn rewind(&mut self, tokens: &[TokenId]) -> usize {
+        let shared = self.path.iter().zip(tokens).take_while(|(a, b)| a == b).count();
+        self.constraint.pop(self.path.len() - shared);
+        self.path.truncate(shared);
+        self.masks.truncate(shared + 1);
+        shared
+    }
+
+    /// What is allowed after `draft_tokens`, unless they lead nowhere.
+    fn mask(&mut self, draft_tokens: &[TokenId]) -> Option<&[u32]> {
+        let known = if self.path.starts_with(draft_tokens) {
+            draft_tokens.len()
+        } else {
+            self.rewind(draft_tokens)
+        };
+        for (index, draft_token) in draft_tokens.iter().enumerate().skip(known) {
+            (has(self.masks.get(index)?, *draft_token) && !self.has_tripped).then_some(())?;
+            let taken =
+                self.constraint.push(*draft_token).inspect(|()| self.path.push(*draft_token));
+            let mask = taken.and_then(|()| self.constraint.allowed());
+            self.has_tripped = mask.is_err();
+            self.masks.push(mask.ok()?);
+        }
+        self.masks.get(draft_tokens.len()).map(Vec::as_slice)
+    }
+}

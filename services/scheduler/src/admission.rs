@@ -1,0 +1,130 @@
+//! Which requests a node takes. The admission controller answers at once, in the middle of a step too, from the
+//! scheduler's last census and what it has let in since.
+
+use std::collections::{BTreeMap, VecDeque};
+
+use tandem_domain::{Forecast, Handling, USUAL_ANSWER, Work};
+
+use crate::Scheduler;
+use crate::sequence::{Sequence, Stage};
+
+/// What a scheduler has to do.
+#[derive(Clone, Debug, Default)]
+pub struct SchedulerStats {
+    /// With no work.
+    forecast: Forecast,
+    by_priority: BTreeMap<i32, Work>,
+    /// The sequences that it has ever taken.
+    taken: u64,
+}
+
+fn work_of(sequence: &Sequence) -> Work {
+    let (len, computed) = (sequence.tokens.len(), sequence.tables.target.computed());
+    let prompt = match sequence.stage {
+        Stage::Sending => Work::default(),
+        Stage::Running if sequence.is_decoding() => Work::default(),
+        Stage::Running => Work { unplaced: 0.0, ..Work::prompt(len, computed) },
+        Stage::Importing => Work { unplaced: 0.0, ..Work::prompt(len, len) },
+        Stage::Parked | Stage::Waiting { to_import: true } => Work::prompt(len, len),
+        Stage::Unasked | Stage::Asking | Stage::Waiting { to_import: false } => {
+            Work::prompt(len, sequence.handling.cached)
+        }
+    };
+    if sequence.is_export() { prompt } else { prompt + Work::answer(len) }
+}
+
+impl Scheduler {
+    /// Takes time in proportion to the sequences.
+    pub fn stats(&self) -> SchedulerStats {
+        let mut by_priority = BTreeMap::<_, Work>::new();
+        for sequence in self.sequences.values() {
+            let sum = by_priority.entry(sequence.handling.priority).or_default();
+            *sum = *sum + work_of(sequence);
+        }
+        let forecast = Forecast {
+            curve: self.speculator.target().measured().cloned(),
+            trust: self.speculator.target().trust(),
+            overrun: self.speculator.target().overrun(),
+            step_tokens: self.config.max_step_tokens,
+            free_tokens: self.pools.target.available().tokens(),
+            work: Work::default(),
+        };
+        SchedulerStats { forecast, by_priority, taken: self.totals.requests }
+    }
+}
+
+/// Why a request is turned away.
+#[derive(Clone, Copy, Debug, PartialEq, thiserror::Error)]
+#[error("{cause}")]
+pub struct Busy {
+    cause: &'static str,
+    /// Seconds until there may be room.
+    pub retry_after: f64,
+}
+
+/// Each request that it admits has to reach the scheduler, in the same order.
+pub struct AdmissionController {
+    max_queue: usize,
+    stats: SchedulerStats,
+    /// The priority and the work of those that the census lacks.
+    recent: VecDeque<(i32, Work)>,
+}
+
+impl AdmissionController {
+    /// For a scheduler whose queue may have `max_queue` requests.
+    pub fn new(max_queue: usize, stats: SchedulerStats) -> Self {
+        Self { max_queue, stats, recent: VecDeque::new() }
+    }
+
+    /// Takes a later census.
+    pub fn update(&mut self, stats: SchedulerStats) {
+        self.recent.drain(..(stats.taken - self.stats.taken) as usize);
+        self.stats = stats;
+    }
+
+    /// With all that has been admitted.
+    pub fn forecast(&self) -> Forecast {
+        self.ahead_of(i32::MAX)
+    }
+
+    fn ahead_of(&self, priority: i32) -> Forecast {
+        let counted = self.stats.by_priority.range(..=priority).map(|(_, work)| *work);
+        let recent = self.recent.iter().filter(|(own, _)| *own <= priority).map(|(_, work)| *work);
+        let work = counted.chain(recent).fold(Work::default(), |sum, work| sum + work);
+        Forecast { work, ..self.stats.forecast.clone() }
+    }
+
+    /// A node with nothing to do takes any request, and work that is less urgent does not count.
+    pub fn admit(&mut self, work: Work, handling: &Handling) -> Result<(), Busy> {
+        if !handling.is_admitted {
+            self.check(work, handling)?;
+        }
+        self.recent.push_back((handling.priority, work));
+        Ok(())
+    }
+
+    /// Whether [`Self::admit`] would take a request that no node has taken yet.
+    pub fn check(
+        &self,
+        work: Work,
+        Handling { priority, targets, .. }: &Handling,
+    ) -> Result<(), Busy> {
+        let ahead = self.ahead_of(*priority);
+        let pace = ahead.curve.as_ref().map(|curve| ahead.pace(curve, targets.gap));
+        let most = self.max_queue as f64;
+        // Urgent requests have a second queue's worth, so that the others cannot shut them out.
+        if ahead.work.waiting >= most || self.forecast().work.waiting >= 2.0 * most {
+            let retry_after = pace.map_or(1.0, |pace| pace.wait(&work) / 4.0);
+            return Err(Busy { cause: "its queue is full", retry_after });
+        }
+        let Some(pace) = pace else { return Ok(()) };
+        if work.answers > 0.0 && pace.answers > 0.0 && !targets.allow_step(pace.step(&work)) {
+            let retry_after = USUAL_ANSWER as f64 * pace.step(&work) / (pace.answers + 1.0);
+            return Err(Busy { cause: "more answers would miss --gap-target", retry_after });
+        }
+        match targets.lateness(pace.wait(&work), pace.reading(&work)) {
+            0.0 => Ok(()),
+            retry_after => Err(Busy { cause: "the request would miss --ttft-target", retry_after }),
+        }
+    }
+}

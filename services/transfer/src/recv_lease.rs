@@ -1,0 +1,106 @@
+//! The right to write a reservation's blocks.
+
+use std::any::Any;
+use std::sync::Arc;
+
+use parking_lot::Mutex;
+use tandem_domain::{BlockId, ModelKind, PerModel};
+use tandem_kernels::KvStore;
+use tandem_scheduler::{Handoff, TransferProgress};
+use tokio_util::sync::CancellationToken;
+
+use crate::piece::Part;
+use crate::{TransferEngine, TransferError};
+
+/// The receiver can take this right back at any moment, without the sender's help.
+pub struct RecvLease {
+    /// The host writes only under this lock. It is first, so that a queue pair goes before the pools.
+    state: Mutex<State>,
+    pub(crate) transfer_engine: Arc<TransferEngine>,
+    pub(crate) handoff: Handoff,
+    pub(crate) revoked: CancellationToken,
+}
+
+struct State {
+    progress: TransferProgress,
+    bytes: u64,
+    /// Whatever lets the sender write by itself.
+    opening: Option<Box<dyn Any + Send>>,
+}
+
+impl RecvLease {
+    /// For blocks that have been reserved in the transfer engine's pools.
+    pub fn new(transfer_engine: &Arc<TransferEngine>, handoff: Handoff) -> Self {
+        let progress =
+            TransferProgress::new(transfer_engine.layers(), handoff.computed, handoff.goal);
+        let state = Mutex::new(State { progress, bytes: 0, opening: None });
+        Self {
+            transfer_engine: Arc::clone(transfer_engine),
+            handoff,
+            revoked: CancellationToken::new(),
+            state,
+        }
+    }
+
+    /// Once this returns, nothing more is written. Gives the leading tokens that are complete in
+    /// every layer, and the bytes that arrived.
+    pub fn revoke(&self) -> (PerModel<usize>, u64) {
+        let mut state = self.state.lock();
+        self.revoked.cancel();
+        state.opening = None;
+        (state.progress.tokens(), state.bytes)
+    }
+
+    /// Whether all the target's KV is there.
+    pub(crate) fn is_complete(&self) -> bool {
+        self.state.lock().progress.is_complete(ModelKind::Target)
+    }
+
+    /// Keeps `opening` until the receive lease is revoked. Dropping it has to stop the sender's writes.
+    pub(crate) fn hold(&self, opening: impl Any + Send) -> Result<(), TransferError> {
+        let mut state = self.state.lock();
+        if self.revoked.is_cancelled() {
+            return Err(TransferError::Revoked);
+        }
+        state.opening = Some(Box::new(opening));
+        Ok(())
+    }
+
+    /// Lends the blocks of a part, if it is the next of its layer. They do not count as written.
+    pub(crate) fn access<R>(
+        &self,
+        part: &Part,
+        write: impl FnOnce(&dyn KvStore, &[BlockId]) -> Result<R, TransferError>,
+    ) -> Result<R, TransferError> {
+        self.lend(&self.state.lock(), part, write)
+    }
+
+    /// The same, but they count if `finish` succeeds.
+    pub(crate) fn complete(
+        &self,
+        part: &Part,
+        finish: impl FnOnce(&dyn KvStore, &[BlockId]) -> Result<(), TransferError>,
+    ) -> Result<(), TransferError> {
+        let mut state = self.state.lock();
+        let bytes = self.lend(&state, part, |store, blocks| {
+            finish(store, blocks).map(|()| (blocks.len() * store.page_bytes()) as u64)
+        })?;
+        state.progress.accept(part.model, part.layer, part.places.clone())?;
+        state.bytes += bytes;
+        self.transfer_engine.count(bytes);
+        Ok(())
+    }
+
+    fn lend<R>(
+        &self,
+        state: &State,
+        Part { model, layer, places }: &Part,
+        write: impl FnOnce(&dyn KvStore, &[BlockId]) -> Result<R, TransferError>,
+    ) -> Result<R, TransferError> {
+        if self.revoked.is_cancelled() {
+            return Err(TransferError::Revoked);
+        }
+        state.progress.expect(*model, *layer, places.clone())?;
+        write(self.transfer_engine.store(*model), &self.handoff.blocks[*model][places.clone()])
+    }
+}
