@@ -96,7 +96,9 @@ impl Batch {
     pub fn sample(&mut self, sampler: Sampler, slots: Range<usize>) -> &mut [SampleRequest] {
         let span = self.spans.last().expect("a draw follows its rows");
         assert!(slots.len() <= span.rows.len(), "more draws than rows");
-        let (first, logits_edits, given) = (self.sample_requests.len(), LogitsEdits::NONE, None);
+        let first = self.sample_requests.len();
+        let logits_edits = LogitsEdits::NONE;
+        let given = None;
         for (row, slot) in (span.rows.end - slots.len()..).zip(slots) {
             let position = span.position(row) + 1;
             self.sample_requests.push(SampleRequest {

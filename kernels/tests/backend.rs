@@ -35,7 +35,8 @@ fn the_arithmetic_version_pins_these_bits() {
 /// The same holds for this digest, since the quantizer's bytes are part of a revision.
 #[test]
 fn quantizing_gives_the_same_bytes_everywhere_and_beats_plain_rounding() {
-    let (inputs, rng) = (200, &mut fastrand::Rng::with_seed(1));
+    let inputs = 200;
+    let rng = &mut fastrand::Rng::with_seed(1);
     // About normal, with a row of zeros.
     let normal = |at| {
         if at < inputs { 0.0 } else { (0..12).map(|_| rng.i32(-500..=500) as f32 / 5e4).sum() }
@@ -93,8 +94,8 @@ fn draw(logits: &[f32], sampling: Sampling, count: usize) -> Vec<Sampled> {
     let rows = count.min((4_000_000 / logits.len()).min(1000));
     let table: Vec<_> = (0..64).map(BlockId).collect();
     let shape = KvShape { layers: 1, heads: Heads { query: 1, kv: 1, dim: 2 }, blocks: Blocks(64) };
-    let (mut step, mut sampled) =
-        (cpu.step(rows, rows, shape).unwrap(), cpu.sampled_tokens(rows).unwrap());
+    let mut step = cpu.step(rows, rows, shape).unwrap();
+    let mut sampled = cpu.sampled_tokens(rows).unwrap();
     let repeated = cpu.upload(&logits.repeat(rows), logits.len()).unwrap();
     let keys = (0..).map(|seed| NoiseKey::new(seed, 0, &[]));
     let drawn = keys.flat_map(|key| {

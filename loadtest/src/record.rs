@@ -76,7 +76,8 @@ pub struct Record {
 impl Record {
     /// Notes a chunk, and returns the gap before it, unless it is the first.
     pub(crate) fn chunk(&mut self, now: f64, tokens: u64) -> Option<f64> {
-        (self.chunks, self.output_tokens) = (self.chunks + 1, self.output_tokens + tokens);
+        self.chunks += 1;
+        self.output_tokens += tokens;
         self.first_token.get_or_insert(now);
         self.second_token = self.second_token.or((self.output_tokens > 1).then_some(now));
         let gap = now - self.last_token.replace(now)?;

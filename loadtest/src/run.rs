@@ -91,8 +91,11 @@ impl Test<'_> {
     /// the run ends early, and comes with the cause.
     pub async fn run(&self, rate: Option<f64>, round: u64) -> (Run, Result<()>) {
         let Self { targets, timeout, workload, .. } = *self;
-        let (think, seed) = (workload.options.think_time, workload.options.seed);
-        let (client, stop, tally) = (Arc::clone(&self.client), self.stop.clone(), Mutex::default());
+        let think = workload.options.think_time;
+        let seed = workload.options.seed;
+        let client = Arc::clone(&self.client);
+        let stop = self.stop.clone();
+        let tally = Mutex::default();
         let shared = Arc::new(Shared {
             client,
             start: Instant::now(),
@@ -132,7 +135,8 @@ impl Test<'_> {
 
     /// Starts each session when it is due, however far behind the server is, and waits for them all.
     async fn dispatch(&self, shared: &Arc<Shared>, rate: Option<f64>, round: u64) -> Result<()> {
-        let (mut tasks, most) = (JoinSet::new(), self.workload.concurrency().unwrap_or(usize::MAX));
+        let mut tasks = JoinSet::new();
+        let most = self.workload.concurrency().unwrap_or(usize::MAX);
         for (number, session) in self.workload.sessions(rate, round).enumerate() {
             let session = match session {
                 Ok(session) => session,
@@ -185,7 +189,8 @@ impl Shared {
         Session { turns, .. }: Session,
         mut due: f64,
     ) {
-        let (mut messages, count) = (Vec::<Value>::new(), turns.len());
+        let mut messages = Vec::<Value>::new();
+        let count = turns.len();
         for (number, Turn { input, output, is_exact, fields }) in turns.into_iter().enumerate() {
             let is_chat = match (self.client.options.api, &input) {
                 (Api::Auto, Input::Made(_)) => count > 1,
@@ -208,7 +213,8 @@ impl Shared {
             let mut answer = (number + 1 < count).then(String::new);
             let record = Record { session, turn: number, due, ..Record::default() };
             let record = self.request(ask, record, &mut answer).await;
-            let (end, has_failed) = (record.end, record.failure.is_some());
+            let end = record.end;
+            let has_failed = record.failure.is_some();
             self.note(record, count);
             if has_failed {
                 self.wait_until(due + FAILURE_PAUSE).await;
@@ -229,12 +235,13 @@ impl Shared {
         mut record: Record,
         answer: &mut Option<String>,
     ) -> Record {
-        (record.sent, record.wanted_tokens) =
-            (self.now(), ask.is_exact.then_some(ask.max_tokens.into()));
+        record.sent = self.now();
+        record.wanted_tokens = ask.is_exact.then_some(ask.max_tokens.into());
         self.tally.lock().progress.sent += 1;
         let deadline = self.moment(record.due + self.timeout);
         let mut on_chunk = |tokens, text: &str| {
-            let (gap, mut tally) = (record.chunk(self.now(), tokens), self.tally.lock());
+            let gap = record.chunk(self.now(), tokens);
+            let mut tally = self.tally.lock();
             gap.into_iter().for_each(|gap| tally.gaps.add(gap));
             tally.progress.tokens += tokens;
             answer.iter_mut().for_each(|answer| answer.push_str(text));
@@ -253,13 +260,14 @@ impl Shared {
             }
             Some(Ok(Err(failure))) => record.failure = Some(failure),
             Some(Ok(Ok(ending))) => {
-                (record.prompt_tokens, record.cached_tokens) =
-                    (ending.prompt_tokens, ending.cached_tokens);
-                let (seen, all) =
-                    (record.output_tokens, ending.output_tokens.unwrap_or(record.output_tokens));
+                record.prompt_tokens = ending.prompt_tokens;
+                record.cached_tokens = ending.cached_tokens;
+                let seen = record.output_tokens;
+                let all = ending.output_tokens.unwrap_or(record.output_tokens);
                 // A few tokens, such as the last, have no text of their own.
                 record.second_token = record.second_token.filter(|_| all <= seen + 1 + seen / 10);
-                (record.output_tokens, record.served) = (all, ending.served);
+                record.output_tokens = all;
+                record.served = ending.served;
                 record.failure =
                     (record.chunks == 0).then(|| Failure::new("empty", "the answer had no token"));
             }
@@ -269,7 +277,8 @@ impl Shared {
 
     /// Counts a request of a chat of so many `turns`.
     fn note(&self, record: Record, turns: usize) {
-        let (unsent, mut tally) = (record.unsent(turns), self.tally.lock());
+        let unsent = record.unsent(turns);
+        let mut tally = self.tally.lock();
         tally.progress.ended += 1;
         tally.progress.failed += usize::from(record.failure.is_some());
         tally.progress.good += usize::from(self.targets.strain(&record) <= 1.0);

@@ -34,7 +34,8 @@ mod tests {
             let tried =
                 std::iter::successors(Some(start), |rate| sweep.after(*rate, *rate <= limit))
                     .count();
-            let (low, high) = (sweep.passed.unwrap(), sweep.failed.unwrap());
+            let low = sweep.passed.unwrap();
+            let high = sweep.failed.unwrap();
             assert!(
                 low <= limit && limit < high && high <= CLOSE_ENOUGH * low && tried <= 11,
                 "{sweep:?}"

@@ -15,7 +15,8 @@ fn generate(machine: &Machine, model: &TempDir, flags: &[&str]) -> tokio::proces
 
 #[tokio::test]
 async fn a_named_gpu_that_cannot_work_is_refused_and_auto_takes_the_cpu_and_says_why() {
-    let (model, gpu) = (Tiny::default().write(), || Machine::new(GPU));
+    let model = Tiny::default().write();
+    let gpu = || Machine::new(GPU);
     for (machine, cause, remedy) in [
         (gpu().without("cuda"), "no NVIDIA driver", "install driver 525"),
         (gpu().with("STAND_IN_DRIVER", "11080"), "supports only CUDA 11.8", "install driver 525"),
@@ -34,7 +35,8 @@ async fn a_named_gpu_that_cannot_work_is_refused_and_auto_takes_the_cpu_and_says
 
 #[tokio::test]
 async fn auto_takes_the_usable_gpu_with_the_most_free_memory() {
-    let (machine, model) = (Machine::new("75:2:9000,80:2:2048,86:2:4096"), Tiny::default().write());
+    let machine = Machine::new("75:2:9000,80:2:2048,86:2:4096");
+    let model = Tiny::default().write();
     let (_, err) = succeed(generate(&machine, &model, &[])).await;
     assert!(
         err.contains("chose cuda:2 (Stand-in, sm_86, 4.0 GiB), which has the most free memory"),
@@ -57,7 +59,8 @@ async fn too_little_device_memory() {
 
 #[tokio::test]
 async fn a_list_of_devices_that_cannot_be_used_together() {
-    let (machine, model) = (Machine::new("90:2:4096,90:2:4096,80:2:4096"), Tiny::default().write());
+    let machine = Machine::new("90:2:4096,90:2:4096,80:2:4096");
+    let model = Tiny::default().write();
     for (devices, cause, remedy) in [
         ("cuda:3", "there is no cuda:3", "cuda:0, cuda:1, cuda:2"),
         ("cuda:0,cpu", "lists auto or cpu beside another", "GPUs only"),
@@ -90,7 +93,8 @@ async fn a_node_whose_kernels_disagree_with_the_reference_does_not_serve() {
 
 #[tokio::test]
 async fn nccl_that_cannot_work_is_an_error_at_the_start() {
-    let (model, two) = (Tiny::default().write(), || Machine::new(&[GPU; 2].join(",")));
+    let model = Tiny::default().write();
+    let two = || Machine::new(&[GPU; 2].join(","));
     for (machine, flags, cause, remedy) in [
         (
             two().without("nccl"),

@@ -51,7 +51,8 @@ async fn plainly(model: &TempDir, requests: &[GenerateRequest]) -> Vec<Vec<(u32,
 
 #[tokio::test]
 async fn generate_runs_on_one_gpu_and_compiles_its_kernels_once() {
-    let (machine, model) = (gpus(1), Tiny::default().write());
+    let machine = gpus(1);
+    let model = Tiny::default().write();
     let generate = async |flags: &[&str]| {
         let ask = ["generate", "Hello", "--model", path(&model), "--max-tokens", "20"];
         let (out, err) = succeed(machine.tandem(&[&ask[..], &SMALL, flags].concat())).await;
@@ -85,8 +86,9 @@ async fn generate_runs_on_one_gpu_and_compiles_its_kernels_once() {
 
 #[tokio::test]
 async fn up_spreads_over_four_gpus_copies_kv_between_them_and_outlives_their_faults() {
-    let (machine, model, draft) =
-        (gpus(4), Tiny::default().write(), Tiny::default().draft().write());
+    let machine = gpus(4);
+    let model = Tiny::default().write();
+    let draft = Tiny::default().draft().write();
     let want = plainly(&model, &[requests(0), requests(10), requests(20)].concat()).await;
     let flags = ["--prefill", "2", "--decode", "2", "--draft", path(&draft)];
     let (server, client) = up(&machine, &model, &flags).await;
@@ -143,7 +145,8 @@ async fn up_spreads_over_four_gpus_copies_kv_between_them_and_outlives_their_fau
 
 #[tokio::test]
 async fn kv_goes_through_pinned_memory_and_tcp_where_device_copies_lose_data() {
-    let (machine, model) = (gpus(2).with("STAND_IN_BAD_PEERS", "1"), Tiny::default().write());
+    let machine = gpus(2).with("STAND_IN_BAD_PEERS", "1");
+    let model = Tiny::default().write();
     let (_server, client) = up(&machine, &model, &["--device", "cuda:1,cuda:0"]).await;
     let mut trace = machine.trace();
     trace.calls();
@@ -159,8 +162,10 @@ async fn kv_goes_through_pinned_memory_and_tcp_where_device_copies_lose_data() {
 
 #[tokio::test]
 async fn an_eagle_draft_gets_its_states_from_another_gpu_and_changes_no_token() {
-    let (model, draft) = (Tiny::default().write(), eagle::random(&Tiny::default(), &[1, 3]));
-    let (want, mut draft_tokens) = (plainly(&model, &requests(0)).await, Vec::new());
+    let model = Tiny::default().write();
+    let draft = eagle::random(&Tiny::default(), &[1, 3]);
+    let want = plainly(&model, &requests(0)).await;
+    let mut draft_tokens = Vec::new();
     for way in [["--prefill", "0"], ["--transport", "auto"], ["--transport", "nccl"]] {
         let flags = ["--draft", path(&draft), "--draft-tokens", "3", "--draft-time-share", "1"];
         let machine = gpus(2);
@@ -197,7 +202,8 @@ async fn a_node_on_loopback_lets_nccl_open_its_ports_only_when_told_to() {
 
 #[tokio::test]
 async fn nccl_gives_the_same_tokens_and_leaks_no_block_whatever_stalls_or_is_cancelled() {
-    let (machine, model) = (gpus(2), Tiny::default().write());
+    let machine = gpus(2);
+    let model = Tiny::default().write();
     // One token, whole blocks, and at the second asking all cached.
     let edges = [1, 33].map(|len| sampled(random_ids(len, 99), 4, 1));
     let all = [&requests(0), &edges[..], &requests(10)[3..5]].concat();
@@ -206,7 +212,8 @@ async fn nccl_gives_the_same_tokens_and_leaks_no_block_whatever_stalls_or_is_can
     for _ in 0..2 {
         assert!(answers(&client.generate_all(&all[..8]).await) == want[..8]);
     }
-    let (nodes, calls) = (client.wait_until_idle(16).await, machine.trace().calls());
+    let nodes = client.wait_until_idle(16).await;
+    let calls = machine.trace().calls();
     assert_eq!(nodes[1].links[0].transport, "nccl");
     assert_eq!((calls.gpus("ncclSend"), calls.gpus("ncclRecv")), (vec![0], vec![1]));
 

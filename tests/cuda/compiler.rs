@@ -15,7 +15,8 @@ fn compile_all(capability: u32) {
     let mut spilling = Vec::new();
     for program in Program::all(capability) {
         let compiled = compiler.compile(&program, capability).unwrap();
-        let (name, log) = (&program.name, &compiled.log);
+        let name = &program.name;
+        let log = &compiled.log;
         assert!(
             compiled.cubin.starts_with(b"\x7fELF") && !log.contains("warning"),
             "{name}: {log}"

@@ -114,8 +114,10 @@ fn log_probabilities_agree_with_the_cpus() {
     on(
         || Machine::new(GPU),
         || {
-            let (model, rng) = (Tiny::default(), &mut fastrand::Rng::with_seed(1));
-            let (folder, mut tensors) = (model.write(), model.tensors());
+            let model = Tiny::default();
+            let rng = &mut fastrand::Rng::with_seed(1);
+            let folder = model.write();
+            let mut tensors = model.tensors();
             let output = tensors.get_mut("lm_head.weight").unwrap();
             *output = output.to_dtype(DType::F32).unwrap();
             let file = folder.path().join("model.safetensors");
@@ -148,7 +150,8 @@ fn eagle_drafts_match_the_speculators_package() {
         || Machine::new(GPU),
         || {
             for name in eagle::DRAFTS {
-                let (target, draft) = (eagle::target(), path(&format!("eagle/{name}")));
+                let target = eagle::target();
+                let draft = path(&format!("eagle/{name}"));
                 let gpu =
                     block_on(cluster::load_models(open(0), target.path(), Draft::Model(&draft)));
                 let errors = eagle::errors(&gpu, &draft.join("expected.safetensors"));

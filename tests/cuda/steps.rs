@@ -18,7 +18,8 @@ const SAMPLER: Sampler = Sampler { sampling: Sampling::GREEDY, key: NoiseKey(0),
 const TOKENS: [TokenId; 400] = [TokenId(7); 400];
 
 fn runner() -> (ModelRunner<Cuda>, Vec<BlockId>) {
-    let (target, draft) = (Tiny::default().write(), Tiny::default().draft().write());
+    let target = Tiny::default().write();
+    let draft = Tiny::default().draft().write();
     let loaded = block_on(load_models(open(0), target.path(), Draft::Model(draft.path())));
     (ModelRunner::new(&loaded, 400, Blocks(32)).unwrap(), (0..32).map(BlockId).collect())
 }
@@ -44,7 +45,9 @@ fn short_steps_are_replayed_and_drafting_waits_once() {
     on(
         || Machine::new(GPU),
         || {
-            let ((mut runner, blocks), mut trace, mut start) = (runner(), Trace::here(), 0);
+            let (mut runner, blocks) = runner();
+            let mut trace = Trace::here();
+            let mut start = 0;
             trace.calls();
             // Any rows, draws and context: none was seen before.
             for (known, drafted) in [(200, 7), (1, 1), (2, 5), (61, 3), (1, 12)] {
@@ -90,20 +93,21 @@ fn a_trimmed_draft_allocates_nothing_in_its_steps_and_a_dropped_one_frees_its_me
     on(
         || Machine::new(GPU),
         || {
-            let (target, draft) = (Tiny::default().write(), Tiny::default().draft().write());
+            let target = Tiny::default().write();
+            let draft = Tiny::default().draft().write();
             let overrides = Overrides { logits: Some(48), ..Overrides::default() };
             let draft =
                 block_on(Checkpoint::open_with(path(&draft), &overrides, &quiet())).unwrap();
             let target = block_on(cluster::open(target.path())).unwrap();
-            let (gpu, weights, blocks) = (open(0), draft.weight_bytes, &[BlockId(0)]);
+            let gpu = open(0);
+            let weights = draft.weight_bytes;
+            let blocks = &[BlockId(0)];
             let loaded =
                 LoadedModels::load(gpu.fork().unwrap(), target, Draft::Model(draft), &quiet())
                     .unwrap();
-            let (mut runner, mut trace, chunk) = (
-                ModelRunner::new(&loaded, 8, Blocks(1)).unwrap(),
-                Trace::here(),
-                chunk(0, 3, blocks),
-            );
+            let mut runner = ModelRunner::new(&loaded, 8, Blocks(1)).unwrap();
+            let mut trace = Trace::here();
+            let chunk = chunk(0, 3, blocks);
             drop(loaded);
             let work = [DraftWork {
                 chunk,
@@ -124,7 +128,8 @@ fn a_trimmed_draft_allocates_nothing_in_its_steps_and_a_dropped_one_frees_its_me
                 runner
                     .verify(&[TargetWork::new(chunk, &[], Some(SAMPLER))], &mut |_, _| {})
                     .unwrap();
-                let (calls, before) = (trace.calls(), gpu.free_memory().unwrap().unwrap());
+                let calls = trace.calls();
+                let before = gpu.free_memory().unwrap().unwrap();
                 assert_nothing_is_made(&calls);
                 assert_eq!(calls.count("cuLaunchKernelEx"), 0);
                 runner.drop_draft().unwrap();
@@ -168,14 +173,16 @@ fn a_layer_is_exported_on_another_stream_while_the_next_is_on_the_device() {
     on(
         || Machine::new(GPU),
         || {
-            let ((mut runner, blocks), mut trace) = (runner(), Trace::here());
+            let (mut runner, blocks) = runner();
+            let mut trace = Trace::here();
             let kv = runner.kv(ModelKind::Target).unwrap();
             let read = |layer| {
                 let mut pages = vec![0; 20 * kv.page_bytes()];
                 kv.read(layer, &blocks[..20], &mut pages).map(|()| pages).unwrap()
             };
             trace.calls();
-            let (mut early, mut launched) = (Vec::new(), Vec::new());
+            let mut early = Vec::new();
+            let mut launched = Vec::new();
             let work = [TargetWork::new(chunk(0, 320, &blocks), &[], None)];
             let mut export = |_, layer| {
                 launched.push(trace.calls().count("cuLaunchKernelEx"));

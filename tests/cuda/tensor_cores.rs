@@ -63,7 +63,8 @@ fn replay(file: &Path) {
         assert_eq!(emulated.len(), recorded.len());
         let pairs = emulated.as_chunks::<4>().0.iter().zip(recorded.as_chunks().0);
         for (index, (emulated, recorded)) in pairs.enumerate() {
-            let (sample, element) = (index / (ROWS * COLUMNS), index % (ROWS * COLUMNS));
+            let sample = index / (ROWS * COLUMNS);
+            let element = index % (ROWS * COLUMNS);
             let [emulated, recorded] = [*emulated, *recorded].map(u32::from_le_bytes);
             assert!(
                 emulated == recorded,

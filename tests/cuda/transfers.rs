@@ -128,7 +128,8 @@ fn a_cancel_in_the_middle_of_a_piece_aborts_the_communicator_and_the_next_transf
     on(two_gpus, || {
         let [sender, receiver] =
             [end(&open(0), Choice::Nccl, 0), end(&open(1), Choice::Nccl, RECEIVER)];
-        let (stall, mut trace) = (folder_here().join("nccl-stalls"), Trace::here());
+        let stall = folder_here().join("nccl-stalls");
+        let mut trace = Trace::here();
         block_on(async {
             std::fs::write(&stall, "").unwrap();
             let (listener, address) = port().await;
@@ -168,7 +169,8 @@ fn a_stall_meets_its_deadline_and_auto_then_takes_tcp() {
 #[test]
 fn a_node_keeps_eight_communicators_and_a_peer_that_lost_or_restarted_its_own_gets_another() {
     on(two_gpus, || {
-        let (gpu, receiver) = (open(0), end(&open(1), Choice::Nccl, RECEIVER));
+        let gpu = open(0);
+        let receiver = end(&open(1), Choice::Nccl, RECEIVER);
         let senders: Vec<_> = (10..21).map(|seed| end(&gpu, Choice::Nccl, seed)).collect();
         let restarted = end(&open(1), Choice::Nccl, RECEIVER);
         block_on(async {

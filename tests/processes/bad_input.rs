@@ -37,7 +37,8 @@ async fn an_unsupported_architecture() {
 
 #[tokio::test]
 async fn a_draft_with_another_vocabulary_of_the_same_size() {
-    let (model, draft) = (Tiny::default().write(), Tiny::default().write());
+    let model = Tiny::default().write();
+    let draft = Tiny::default().write();
     let tokenizer = draft.path().join("tokenizer.json");
     std::fs::write(
         &tokenizer,
@@ -101,7 +102,8 @@ async fn an_etcd_or_a_router_that_is_absent_or_never_answers() {
     closed.bind("127.0.0.1:0".parse().unwrap()).unwrap();
     let (_silent, silent) = port().await;
     let check = async |url: String| {
-        let (cause, remedy) = (format!("cannot reach etcd at {url}"), "correct --etcd");
+        let cause = format!("cannot reach etcd at {url}");
+        let remedy = "correct --etcd";
         tokio::join!(
             refuse(tandem(&["router", "--etcd", &url, "--grpc", "127.0.0.1:0"]), &cause, remedy),
             refuse(tandem(&["node", "--role", "prefill", "--etcd", &url]), &cause, remedy),

@@ -58,7 +58,8 @@ impl Site {
     /// Ends a node's lease while it is frozen, and claims all but `left` bytes of a device of `limit`.
     async fn usurp(&self, node: &Server, (limit, left): (u64, u64)) -> Tenancy {
         signal(&node.child, "STOP").await;
-        let (mut raw, prefix) = (self.raw().await, etcd_client::GetOptions::new().with_prefix());
+        let mut raw = self.raw().await;
+        let prefix = etcd_client::GetOptions::new().with_prefix();
         let members = raw.get("/tandem/default/members/", Some(prefix)).await.unwrap();
         raw.lease_revoke(members.kvs()[0].lease()).await.unwrap();
         let placement = self.placement().await;
@@ -81,7 +82,8 @@ async fn claims_that_race_fill_a_device_and_never_pass_it() {
         let race = race.map(|(index, (placement, bytes))| {
             placement.claim(NodeId(format!("n{index}")), claim(bytes), None)
         });
-        let (outcomes, view) = (join_all(race).await, placements[0].read().await.unwrap());
+        let outcomes = join_all(race).await;
+        let view = placements[0].read().await.unwrap();
         assert!(claimed(&view) <= 1 << 30, "{view:?}");
         assert_eq!(outcomes.iter().flatten().count(), view.claims.len());
         for (outcome, bytes) in outcomes.into_iter().zip(sizes) {
@@ -158,7 +160,8 @@ async fn the_draft_gives_way_first_at_the_start_and_after_a_lost_lease_and_then_
     let long = GenerateRequest { ignore_eos: true, ..sampled(random_ids(9, 1), 490, 1) };
     let mut events = client.stream(long).await;
     while !matches!(events.message().await.unwrap().unwrap().event, Some(Event::Delta(_))) {}
-    let (_second, mut last) = (site.usurp(&node, (limit, 1)).await, None);
+    let _second = site.usurp(&node, (limit, 1)).await;
+    let mut last = None;
     while let Some(event) = events.message().await.unwrap() {
         last = event.event;
     }

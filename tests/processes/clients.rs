@@ -35,7 +35,8 @@ fn tool(name: &str, args: &[&str]) -> Command {
 
 #[tokio::test]
 async fn the_openai_package() {
-    let (target, draft) = (Tiny::default().write(), Tiny::default().draft().write());
+    let target = Tiny::default().write();
+    let draft = Tiny::default().draft().write();
     let real =
         up(REAL_MODEL, &["--served-model-name", "smol,also/smol", "--max-model-len", "600"]).await;
     let always = ["--draft", path(&draft), "--draft-tokens", "5", "--draft-time-share", "1"];

@@ -25,7 +25,8 @@ async fn generate_answers_through_a_cluster_of_its_own_and_prints_its_figures() 
 
 #[tokio::test]
 async fn up_serves_generate_and_status_and_takes_flags_from_the_environment() {
-    let (target, draft) = (Tiny::default().write(), Tiny::default().draft().write());
+    let target = Tiny::default().write();
+    let draft = Tiny::default().draft().write();
     let mut up =
         tandem(&["up", "--model", path(&target), "--grpc", "127.0.0.1:0", "--threads", "3"]);
     up.env("TANDEM_DRAFT", path(&draft)).env("TANDEM_DECODE", "2").env("TANDEM_KV_MEMORY", "1MiB");

@@ -33,8 +33,8 @@ async fn so_do_its_conversions_by_other_tools() {
     for kind in ["BF16", "Q8_0", "Q4_0", "Q4_K_M", "Q5_K_M", "Q6_K"] {
         assert_answers(&llama::gguf(REAL_MODEL, kind).await.unwrap(), "").await;
     }
-    let (folder, mut convert) =
-        (tempfile::tempdir().unwrap(), std::process::Command::new("quantizers-python"));
+    let folder = tempfile::tempdir().unwrap();
+    let mut convert = std::process::Command::new("quantizers-python");
     llama::output(
         convert
             .arg(fixtures::path("make_quantized.py"))

@@ -100,8 +100,9 @@ async fn two_prefill_and_two_decode_nodes_serve_concurrent_clients_and_later_nod
     let addresses =
         |nodes: &[Server]| BTreeSet::from_iter(nodes.iter().map(|node| node.address.clone()));
 
-    let (ours, theirs, second) =
-        (requests(0), requests(100), Client::connect(&router.address).await);
+    let ours = requests(0);
+    let theirs = requests(100);
+    let second = Client::connect(&router.address).await;
     let (ours, theirs) = tokio::join!(client.generate_all(&ours), second.generate_all(&theirs));
     let responses = [ours, theirs].concat();
     assert_eq!(served_by(&client, &responses).await, addresses(&nodes));
@@ -127,8 +128,10 @@ async fn two_prefill_and_two_decode_nodes_serve_concurrent_clients_and_later_nod
 async fn nodes_that_stop_die_or_freeze_are_dropped_and_requests_go_on() {
     let site = Site::start().await;
     let (_router, client) = site.router("default").await;
-    let (frozen, mut stopped) = (site.node("prefill").await, site.node("prefill").await);
-    let (mut killed, survivor) = (site.node("decode").await, site.node("decode").await);
+    let frozen = site.node("prefill").await;
+    let mut stopped = site.node("prefill").await;
+    let mut killed = site.node("decode").await;
+    let survivor = site.node("decode").await;
     client.wait_until("four nodes have joined", |nodes| nodes.len() == 4).await;
     let want = answers(&client.generate_all(&requests(0)).await);
 
@@ -168,7 +171,8 @@ async fn serving_goes_on_without_etcd_and_an_emptied_etcd_is_filled_again() {
 
 #[tokio::test]
 async fn status_and_metrics_name_the_transport_of_each_pair() {
-    let (site, [http]) = (Site::start().await, free_addresses());
+    let site = Site::start().await;
+    let [http] = free_addresses();
     let (router, client) = site.router("default").await;
     let _prefill = site
         .node_with(
@@ -180,7 +184,8 @@ async fn status_and_metrics_name_the_transport_of_each_pair() {
     client.wait_until("both have joined", |nodes| nodes.len() == 2).await;
     client.generate(sampled(random_ids(33, 1), 2, 1)).await;
     let nodes = client.wait_until_idle(2).await;
-    let (decode, prefill) = (&nodes[0].id, &nodes[1].id);
+    let decode = &nodes[0].id;
+    let prefill = &nodes[1].id;
 
     let (table, _) = succeed(tandem(&["status", "--router", &router.address])).await;
     assert!(table.contains(&format!("{prefill} to {decode}: 20.0 KiB by tcp")), "{table}");

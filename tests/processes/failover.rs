@@ -16,7 +16,8 @@ const FLAGS: [&str; 6] =
     ["--max-step-tokens", "8", "--kv-memory", "32MiB", "--drain-timeout", "0s"];
 
 async fn site() -> Site {
-    let (mut site, model) = (Site::start().await, Tiny { context: 8192, ..Tiny::default() });
+    let mut site = Site::start().await;
+    let model = Tiny { context: 8192, ..Tiny::default() };
     site.models = [model.write(), model.draft().write()];
     site
 }
@@ -60,7 +61,8 @@ async fn no_request_notices_a_node_that_is_killed_frozen_or_stopped_at_any_stage
         ("decode", is_importing, (1500, 5)),
         ("decode", is_decoding, (40, 800)),
     ];
-    let (mut salt, mut _prefill) = (0, None);
+    let mut salt = 0;
+    let mut _prefill = None;
     for (role, stage, (prompt, answer)) in stages {
         for name in ["KILL", "STOP", "TERM"] {
             let mut victim = site.node_with(role, &FLAGS).await;
@@ -94,8 +96,8 @@ async fn no_request_notices_a_node_that_is_killed_frozen_or_stopped_at_any_stage
 async fn a_router_ends_its_answers_before_it_stops_and_one_that_dies_or_freezes_leaves_no_blocks_behind()
  {
     let site = site().await;
-    let (node, (_router, client)) =
-        (site.node_with("decode", &FLAGS).await, site.router("default").await);
+    let node = site.node_with("decode", &FLAGS).await;
+    let (_router, client) = site.router("default").await;
     for name in ["KILL", "STOP", "TERM"] {
         let (mut router, doomed) = site.router("default").await;
         wait_for(&doomed, &node, |_| true).await;

@@ -78,7 +78,8 @@ async fn bash_completes_a_flag() {
 
 #[tokio::test]
 async fn a_watch_outlasts_its_router() {
-    let (model, [grpc]) = (Tiny::default().write(), tandem_tests::etcd::free_addresses());
+    let model = Tiny::default().write();
+    let [grpc] = tandem_tests::etcd::free_addresses();
     let start = || Server::start(tandem(&["up", "--model", path(&model), "--grpc", &grpc]));
     let mut up = start().await;
     let mut watch = tandem(&["status", "--router", &grpc, "--json", "--watch", "20ms"]);

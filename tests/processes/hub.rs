@@ -18,7 +18,8 @@ const TAGGED_COMMIT: &str = "89abcdef0123456789abcdef0123456789abcdef";
 /// Serves `folder` as `acme/open`, with its subfolder `v1` as that tag, and as `acme/gated` to the
 /// holder of a token. No other model exists.
 async fn answer(stream: TcpStream, folder: PathBuf) -> std::io::Result<()> {
-    let (mut stream, mut head) = (BufReader::new(stream), String::new());
+    let mut stream = BufReader::new(stream);
+    let mut head = String::new();
     while stream.read_line(&mut head).await? > 2 {}
     let (method, target) = head.split_once(" /").unwrap();
     let (model, commit, file) =
@@ -43,7 +44,8 @@ async fn answer(stream: TcpStream, folder: PathBuf) -> std::io::Result<()> {
 }
 
 async fn hub(folder: &Path) -> (tokio::task::JoinHandle<()>, String) {
-    let ((listener, address), folder) = (port().await, folder.to_owned());
+    let (listener, address) = port().await;
+    let folder = folder.to_owned();
     let server = tokio::spawn(async move {
         while let Ok((stream, _)) = listener.accept().await {
             tokio::spawn(answer(stream, folder.clone()));
@@ -60,7 +62,8 @@ pub fn generate(model: &str, hub: &str, home: &TempDir) -> tokio::process::Comma
 
 #[tokio::test]
 async fn a_sharded_model_is_downloaded_then_mended_when_damaged_and_then_needs_no_hub() {
-    let (model, home) = (Tiny { shards: 3, ..Tiny::default() }.write(), TempDir::new().unwrap());
+    let model = Tiny { shards: 3, ..Tiny::default() }.write();
+    let home = TempDir::new().unwrap();
     let (server, address) = hub(model.path()).await;
     let (want, _) = succeed(generate(path(&model), &address, &home)).await;
     assert_eq!(succeed(generate("acme/open", &address, &home)).await.0, want);
@@ -86,11 +89,9 @@ async fn an_unknown_or_gated_model_is_explained() {
 
 #[tokio::test]
 async fn a_token_opens_a_gated_model_at_a_chosen_revision_which_then_works_offline() {
-    let (model, tagged, home) = (
-        Tiny::default().write(),
-        Tiny { seed: 2, ..Tiny::default() }.write(),
-        TempDir::new().unwrap(),
-    );
+    let model = Tiny::default().write();
+    let tagged = Tiny { seed: 2, ..Tiny::default() }.write();
+    let home = TempDir::new().unwrap();
     std::os::unix::fs::symlink(tagged.path(), model.path().join("v1")).unwrap();
     let (_server, address) = hub(model.path()).await;
     let at = |revision: &str, variable: (&str, &str)| {
@@ -98,7 +99,8 @@ async fn a_token_opens_a_gated_model_at_a_chosen_revision_which_then_works_offli
         command.args(["--hub-revision", revision]).env(variable.0, variable.1);
         command
     };
-    let (token, offline) = (("HF_TOKEN", "hf_test"), ("HF_HUB_OFFLINE", "1"));
+    let token = ("HF_TOKEN", "hf_test");
+    let offline = ("HF_HUB_OFFLINE", "1");
     let (want, _) = succeed(generate(path(&tagged), &address, &home)).await;
     refuse(at("v1", offline), "HF_HUB_OFFLINE is set", "give a folder").await;
     assert_eq!(succeed(at("v1", token)).await.0, want);
@@ -113,11 +115,9 @@ async fn a_token_opens_a_gated_model_at_a_chosen_revision_which_then_works_offli
 
 #[tokio::test]
 async fn a_gguf_model_in_two_files_is_downloaded_by_the_first_and_then_needs_no_hub() {
-    let (folder, home, file) = (
-        TempDir::new().unwrap(),
-        TempDir::new().unwrap(),
-        fixtures::path("gguf/tokenizer-spm.gguf"),
-    );
+    let folder = TempDir::new().unwrap();
+    let home = TempDir::new().unwrap();
+    let file = fixtures::path("gguf/tokenizer-spm.gguf");
     // The first lists no tensor and one more key, and the second has all the tensors.
     let whole = std::fs::read(&file).unwrap();
     let count = [&11u64.to_le_bytes()[..], b"split.count", &[2, 0, 0, 0, 2, 0]].concat();

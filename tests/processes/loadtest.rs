@@ -38,7 +38,8 @@ async fn up(model: &str) -> Server {
 
 #[tokio::test]
 async fn a_trace_replays_over_both_fronts_with_its_exact_lengths_and_its_sharing() {
-    let (folder, server) = (TempDir::new().unwrap(), up(REAL_MODEL).await);
+    let folder = TempDir::new().unwrap();
+    let server = up(REAL_MODEL).await;
     let rows = r#"{"timestamp": 0, "input_length": 1100, "output_length": 50, "hash_ids": [0, 1, 2]}
         {"timestamp": 10, "input_length": 700, "output_length": 30, "hash_ids": [0, 3]}"#;
     std::fs::write(folder.path().join("trace.jsonl"), rows).unwrap();
@@ -109,7 +110,8 @@ async fn a_page_that_was_not_named_replaces_no_file() {
 
 #[tokio::test]
 async fn the_exit_status_tells_a_miss_from_an_error_and_a_sweep_goes_both_ways() {
-    let (folder, model) = (TempDir::new().unwrap(), Tiny::default().write());
+    let folder = TempDir::new().unwrap();
+    let model = Tiny::default().write();
     let server = up(path(&model)).await;
     let test = format!(
         "loadtest --router {} --prompt-tokens 9 --output-tokens 4 --requests 3 --output out.json",
@@ -160,7 +162,8 @@ async fn the_exit_status_tells_a_miss_from_an_error_and_a_sweep_goes_both_ways()
 
 #[tokio::test]
 async fn an_interrupt_still_writes_the_result_and_the_page() {
-    let (folder, model) = (TempDir::new().unwrap(), Tiny::default().write());
+    let folder = TempDir::new().unwrap();
+    let model = Tiny::default().write();
     let server = up(path(&model)).await;
     let mut test = run(
         &folder,
@@ -190,8 +193,9 @@ async fn an_interrupt_still_writes_the_result_and_the_page() {
 
 #[tokio::test]
 async fn a_plan_is_made_from_a_measured_profile_or_from_stated_figures() {
-    let (folder, target, draft) =
-        (TempDir::new().unwrap(), Tiny::default().write(), Tiny::default().draft().write());
+    let folder = TempDir::new().unwrap();
+    let target = Tiny::default().write();
+    let draft = Tiny::default().draft().write();
     succeed(run(
         &folder,
         &format!(

@@ -71,8 +71,8 @@ impl Safe {
 
     /// It logs all that it can.
     async fn serve(&self, line: &str) -> Server {
-        let (mut command, log) =
-            (self.tandem(line), File::options().append(true).create(true).open(self.file("log")));
+        let mut command = self.tandem(line);
+        let log = File::options().append(true).create(true).open(self.file("log"));
         command.env("TANDEM_LOG", "trace").stderr(log.unwrap());
         Server::start(command).await
     }
@@ -84,7 +84,8 @@ impl Safe {
     async fn nodes(&self, router: &Server, count: usize) -> Vec<NodeStatus> {
         let channel =
             self.credentials(KEYS[2]).connect(&router.address, |e| e).await.unwrap().unwrap();
-        let (mut client, start) = (ClusterClient::new(channel), Instant::now());
+        let mut client = ClusterClient::new(channel);
+        let start = Instant::now();
         loop {
             let nodes = client.status(StatusRequest {}).await.unwrap().into_inner().nodes;
             if nodes.len() == count {
@@ -136,8 +137,8 @@ async fn assert_takes_no_plain_connection(node: &NodeStatus) {
         !answers(Endpoint::from_shared(format!("http://{}", node.address)).unwrap(), node).await
     );
     // Without TLS, a node would say that it speaks another version.
-    let (mut stream, mut answer) =
-        (tokio::net::TcpStream::connect(&node.address).await.unwrap(), Vec::new());
+    let mut stream = tokio::net::TcpStream::connect(&node.address).await.unwrap();
+    let mut answer = Vec::new();
     stream.write_all(b"TDKV\x63").await.unwrap();
     let _ = stream.read_to_end(&mut answer).await;
     assert!(!String::from_utf8_lossy(&answer).contains("version"));
@@ -146,7 +147,8 @@ async fn assert_takes_no_plain_connection(node: &NodeStatus) {
 #[tokio::test]
 async fn every_route_but_health_refuses_a_missing_or_wrong_key() {
     let safe = Safe::new();
-    let (up, https) = (safe.serve(&format!("up {GUARD}")).await, safe.https(None));
+    let up = safe.serve(&format!("up {GUARD}")).await;
+    let https = safe.https(None);
     let gets = ["v1/models", "v1/models/x", "nowhere", "health/", "health", "live", "metrics"]
         .map(|route| ("GET", route));
     let posts = ["v1/chat/completions", "v1/completions", "tokenize", "detokenize"]
@@ -212,7 +214,8 @@ async fn every_route_but_health_refuses_a_missing_or_wrong_key() {
 #[tokio::test]
 async fn caches_are_private_keys_and_certificates_change_live_and_commands_bring_theirs() {
     let safe = Safe::new();
-    let (up, https) = (safe.serve(&format!("up {GUARD}")).await, safe.https(None));
+    let up = safe.serve(&format!("up {GUARD}")).await;
+    let https = safe.https(None);
     let ask = async |https: &reqwest::Client, key: &str, salt: Option<&str>| {
         let body = with(
             &json!({"prompt": "x".repeat(40), "max_tokens": 3, "seed": 1}),
@@ -261,7 +264,8 @@ async fn caches_are_private_keys_and_certificates_change_live_and_commands_bring
     safe.issue(&authority, "host", "127.0.0.1");
     safe.write("ca.pem", &authority.pem());
     safe.write("keys", "sesame-new");
-    let (https, start) = (safe.https(None), Instant::now());
+    let https = safe.https(None);
+    let start = Instant::now();
     while ask(&https, "sesame-new", None).await.is_none_or(|answer| answer.0 != 200) {
         assert!(start.elapsed() < HANG);
         tokio::time::sleep(HANG / 1000).await;
@@ -315,12 +319,11 @@ async fn a_removed_ca_stops_working_whatever_else_is_wrong_with_its_file() {
 
 #[tokio::test]
 async fn only_members_reach_nodes_and_etcd_and_no_log_has_a_prompt_or_a_key() {
-    let (safe, data, [client, peer, metrics]) =
-        (Safe::new(), TempDir::new().unwrap(), free_addresses());
-    let (urls, files) = (
-        [format!("https://{client}"), format!("http://{peer}")],
-        ["ca.pem", "host.pem", "host.key"].map(|name| safe.file(name)),
-    );
+    let safe = Safe::new();
+    let data = TempDir::new().unwrap();
+    let [client, peer, metrics] = free_addresses();
+    let urls = [format!("https://{client}"), format!("http://{peer}")];
+    let files = ["ca.pem", "host.pem", "host.key"].map(|name| safe.file(name));
     let _etcd = run_etcd_with(&urls, &data, Some(&files)).await;
     let joining = format!("--etcd {} {MEMBER}", urls[0]);
     let router = safe.serve(&format!("router {GUARD} {joining}")).await;
@@ -386,7 +389,8 @@ async fn only_members_reach_nodes_and_etcd_and_no_log_has_a_prompt_or_a_key() {
 
 #[tokio::test]
 async fn a_setting_that_would_let_strangers_in_or_keep_members_out_is_refused_at_the_start() {
-    let (safe, [etcd]) = (Safe::new(), free_addresses());
+    let safe = Safe::new();
+    let [etcd] = free_addresses();
     let node = format!("node --role decode --etcd {etcd}");
     let member = |cert: &str, key: &str| {
         format!("{node} --cluster-ca ca.pem --cluster-cert {cert} --cluster-key {key}")

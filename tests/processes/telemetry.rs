@@ -39,7 +39,8 @@ fn prompt(tokens: u32, answer: u32) -> Value {
 
 /// Waits until a route's status and text are as wanted, and returns the text.
 async fn wait_for(address: &str, route: &str, status: u16, text: &str) -> String {
-    let (mut last, start) = (None, std::time::Instant::now());
+    let mut last = None;
+    let start = std::time::Instant::now();
     while start.elapsed() < HANG {
         if let Ok(response) = http().get(format!("http://{address}/{route}")).send().await {
             let got = last.insert((response.status().as_u16(), response.text().await.unwrap()));
@@ -98,7 +99,8 @@ async fn traces_over_grpc_are_compressed_when_asked() {
 
 #[tokio::test]
 async fn a_request_is_one_trace_from_its_caller_through_three_processes_and_a_failover() {
-    let (mut site, collector) = (Site::start().await, Collector::start().await);
+    let mut site = Site::start().await;
+    let collector = Collector::start().await;
     let model = Tiny { context: 8192, ..Tiny::default() };
     site.models = [model.write(), model.draft().write()];
     let router = tandem(&["router", "--etcd", &site.urls[0], "--grpc", "127.0.0.1:0"]);
@@ -181,8 +183,9 @@ async fn a_request_is_one_trace_from_its_caller_through_three_processes_and_a_fa
 
 #[tokio::test]
 async fn metrics_and_json_logs_account_for_every_request() {
-    let (model, log, collector) =
-        (Tiny::default().write(), NamedTempFile::new().unwrap(), Collector::start().await);
+    let model = Tiny::default().write();
+    let log = NamedTempFile::new().unwrap();
+    let collector = Collector::start().await;
     let mut command =
         up(&model, &["--draft", path(&model), "--draft-tokens", "3", "--draft-time-share", "1"]);
     command
@@ -283,8 +286,8 @@ async fn a_request_that_waits_shows_in_the_gauges_and_one_that_is_given_up_leave
 
 #[tokio::test]
 async fn a_collector_that_hangs_holds_up_no_request_and_no_exit_and_a_wrong_setting_is_refused() {
-    let (model, (_silent, address)) =
-        (Tiny::default().write(), tandem_tests::cluster::port().await);
+    let model = Tiny::default().write();
+    let (_silent, address) = tandem_tests::cluster::port().await;
     let with = |name, value: &str| {
         let mut command = up(&model, &[]);
         command
@@ -316,7 +319,8 @@ async fn a_collector_that_hangs_holds_up_no_request_and_no_exit_and_a_wrong_sett
 
 #[tokio::test]
 async fn a_node_lives_but_is_not_ready_while_it_waits_for_etcd_and_says_when_that_has_gone() {
-    let (mut site, [http]) = (Site::start().await, free_addresses());
+    let mut site = Site::start().await;
+    let [http] = free_addresses();
     signal(&site.etcd, "STOP").await;
     let start =
         || site.node_command("decode", &["--http", &http, "--etcd-wait", "10m"]).spawn().unwrap();

@@ -38,7 +38,8 @@ impl Client {
     /// Sends all requests at once.
     pub async fn generate_all(&self, requests: &[GenerateRequest]) -> Vec<GenerateResponse> {
         let start = |request: &GenerateRequest| {
-            let (client, request) = (self.clone(), request.clone());
+            let client = self.clone();
+            let request = request.clone();
             tokio::spawn(async move { client.generate(request).await })
         };
         let mut responses = Vec::new();

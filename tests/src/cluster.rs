@@ -103,7 +103,8 @@ impl Cluster {
 
     /// A router with no nodes, whose fronts `change` sets up.
     pub async fn fronted(steering: RoutingPolicy, change: impl FnOnce(Fronts) -> Fronts) -> Self {
-        let ((listener, address), placement) = (port().await, Placement::in_memory());
+        let (listener, address) = port().await;
+        let placement = Placement::in_memory();
         let (http_listener, http) = port().await;
         let keep_alive = Duration::from_millis(20);
         let fronts =
@@ -165,7 +166,8 @@ impl Cluster {
     /// A cluster on which a long request takes thousands of steps.
     pub async fn slow() -> Self {
         let model = Tiny { context: 30_000, ..Tiny::default() };
-        let (target, draft) = (model.write(), model.draft().write());
+        let target = model.write();
+        let draft = model.draft().write();
         let loaded = load_models(cpu(), target.path(), Draft::Model(draft.path())).await;
         let settings =
             Settings { blocks: Blocks(2000), max_step_tokens: 2, poison_kv: false, ..SETTINGS };

@@ -33,8 +33,10 @@ pub fn target() -> TempDir {
 /// lacks every fourth token. Its logits are flat, so that it is right mostly where the noise
 /// decides.
 pub fn random(model: &Tiny, aux_hidden_layers: &[usize]) -> TempDir {
-    let (own, theirs) = (Tiny { layers: 1, seed: 77, is_tied: false, ..*model }, model.hidden_size);
-    let (folder, mut tensors) = (own.write(), HashMap::new());
+    let own = Tiny { layers: 1, seed: 77, is_tied: false, ..*model };
+    let theirs = model.hidden_size;
+    let folder = own.write();
+    let mut tensors = HashMap::new();
     let wide = |times| Tiny { hidden_size: times * theirs, ..own }.tensors();
     for (name, tensor) in own.tensors() {
         let is_wide = ["q_proj.weight", "k_proj.weight", "v_proj.weight"]
@@ -108,8 +110,10 @@ pub fn errors<B: Backend>(loaded: &LoadedModels<B>, expected: &Path) -> [f32; 3]
     let expected = candle_core::safetensors::load(expected, &Device::Cpu).unwrap();
     let [ids, tokens] = ["ids", "tokens"].map(|name| expected[name].to_vec1::<i64>().unwrap());
     let text = Vec::from_iter(ids.into_iter().map(|id| TokenId(id as u32)));
-    let (logits, mut errors) = (expected["logits"].to_vec3::<f32>().unwrap(), [0.0f32; 3]);
-    let (mut reader, mut read) = (Reader::new(loaded, &text), 1);
+    let logits = expected["logits"].to_vec3::<f32>().unwrap();
+    let mut errors = [0.0f32; 3];
+    let mut reader = Reader::new(loaded, &text);
+    let mut read = 1;
     for row in [0, 1, 14, 15, 16, 30, 36] {
         // Draft tokens that are made in one round are those that are made one by one.
         let known = &text[read..row + 2];

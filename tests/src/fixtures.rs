@@ -67,7 +67,9 @@ impl Case {
             wanted.iter().map(|id| find(id).expect("a likely token is missing").1).collect()
         };
         let ours = self.error(&Vec::from_iter(self.top_ids.iter().zip(likeliest).map(row)));
-        let (theirs, name, tokens) = (self.error(&self.bf16), &self.name, self.prompt_ids.len());
+        let theirs = self.error(&self.bf16);
+        let name = &self.name;
+        let tokens = self.prompt_ids.len();
         println!(
             "{name}, {tokens} tokens: (mean, max) error {ours:.4?}; transformers' bf16 {theirs:.4?}"
         );

@@ -31,8 +31,8 @@ pub async fn gguf(model: &str, kind: &str) -> anyhow::Result<PathBuf> {
     let file = |kind: &str| home().join(format!("{}-{kind}.gguf", model.replace('/', "--")));
     let unfinished = file("unfinished");
     if !file("BF16").exists() {
-        let (script, folder) =
-            (home().join("convert_hf_to_gguf.py"), open(Path::new(model)).await?.folder);
+        let script = home().join("convert_hf_to_gguf.py");
+        let folder = open(Path::new(model)).await?.folder;
         output(
             Command::new("quantizers-python")
                 .args([&script, &folder])

@@ -24,7 +24,8 @@ fn cpu(knee: usize) -> Profile {
         per_key: kv_bytes_per_token as f64 / 35e9,
         per_pair: kv_bytes_per_token as f64 / knee as f64 / 30e9,
     };
-    let (target, draft) = (costs(0.09, knee, 196_608), Some(costs(0.005, knee, 23_040)));
+    let target = costs(0.09, knee, 196_608);
+    let draft = Some(costs(0.005, knee, 23_040));
     let device = format!("cpu with a knee at {knee} rows");
     Profile { device, is_measured: false, context: 8192, kv_memory: [64 << 30; 2], target, draft }
 }
@@ -57,7 +58,8 @@ struct Meter {
 
 impl Observer for Meter {
     fn due(&mut self, now: f64, _: usize, _: usize, _: usize) {
-        (self.requests, self.seconds) = (self.requests - 1, now);
+        self.requests -= 1;
+        self.seconds = now;
     }
 
     fn tokens(&mut self, _: f64, _: usize, count: usize) {

@@ -99,7 +99,8 @@ pub struct Collector {
 impl Collector {
     /// On a free port.
     pub async fn start() -> Self {
-        let ((listener, address), store) = (crate::cluster::port().await, Store::default());
+        let (listener, address) = crate::cluster::port().await;
+        let store = Store::default();
         let own = store.clone();
         let take = async move |body: Bytes| own.take(Message::decode(body).unwrap(), false);
         let service =

@@ -64,8 +64,8 @@ impl Scripted {
         text: TextAssets,
         script: impl Fn(DecodeRequest) -> Steps + Send + Sync + 'static,
     ) -> Self {
-        let ((listener, address), tenancy) =
-            (port().await, tenancy(placement, Role::Decode, 0.0).await);
+        let (listener, address) = port().await;
+        let tenancy = tenancy(placement, Role::Decode, 0.0).await;
         let id = tenancy.id().to_string();
         let description = Description {
             vocab: 49_161,

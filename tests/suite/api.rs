@@ -35,7 +35,8 @@ async fn chat_text_and_ids_of_one_prompt_give_one_answer_streamed_or_whole() {
         assert_eq!(bits(&same.tokens), bits(&whole.tokens));
     }
 
-    let (mut stream, mut events) = (cluster.client.stream(request).await, Vec::new());
+    let mut stream = cluster.client.stream(request).await;
+    let mut events = Vec::new();
     while let Some(event) = stream.message().await.unwrap() {
         events.extend(event.event);
     }
@@ -46,7 +47,8 @@ async fn chat_text_and_ids_of_one_prompt_give_one_answer_streamed_or_whole() {
         (first, last.reason(), last.completion_tokens),
         (&started, FinishReason::Length, 200)
     );
-    let (mut text, mut tokens) = (String::new(), Vec::new());
+    let mut text = String::new();
+    let mut tokens = Vec::new();
     for event in deltas {
         let Event::Delta(delta) = event else { panic!("{event:?}") };
         text += &delta.text;

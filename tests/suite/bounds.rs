@@ -63,7 +63,8 @@ async fn unfinished_call(client: Client, message: GenerateRequest) -> Status {
 #[tokio::test]
 async fn a_connection_whose_client_has_stopped_is_closed() {
     let (cluster, _node) = cluster(PATIENCE, at_once).await;
-    let (http, grpc) = (&cluster.http.address, &cluster.grpc);
+    let http = &cluster.http.address;
+    let grpc = &cluster.grpc;
     let preface = "PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n\0\0\0\x04\0\0\0\0\0";
     let cases = [
         (http, String::new(), ""),

@@ -15,7 +15,10 @@ fn log_softmax(x: &Tensor) -> Result<Tensor> {
 
 /// The log-probabilities after each of `tokens`.
 fn forward(model: &Tiny, tokens: &[u32]) -> Result<Vec<Vec<f32>>> {
-    let (tensors, device, len, dim) = (model.tensors(), &Device::Cpu, tokens.len(), model.head_dim);
+    let tensors = model.tensors();
+    let device = &Device::Cpu;
+    let len = tokens.len();
+    let dim = model.head_dim;
     let weight = |name: &str| tensors[&format!("{name}.weight")].to_dtype(DType::F32);
     let linear = |x: &Tensor, name: &str| x.matmul(&weight(name)?.t()?);
     let norm = |x: &Tensor, name: &str| {

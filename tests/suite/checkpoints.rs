@@ -129,8 +129,8 @@ async fn a_file_cut_anywhere_is_refused() {
 
 #[tokio::test]
 async fn an_index_cannot_name_files_outside_its_folder() {
-    let (folder, elsewhere) =
-        (Tiny { shards: 2, ..Tiny::default() }.write(), Tiny::default().write());
+    let folder = Tiny { shards: 2, ..Tiny::default() }.write();
+    let elsewhere = Tiny::default().write();
     let map = json!({"weight_map": {"lm_head.weight": elsewhere.path().join("model.safetensors")}});
     edit_json(&folder.path().join("model.safetensors.index.json"), &map);
     assert!(open(folder.path()).await.err().unwrap().to_string().contains("has no /"));

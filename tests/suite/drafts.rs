@@ -25,7 +25,8 @@ fn the_adaptive_draft_keeps_up_with_no_draft_and_with_the_best_fixed_length() {
                 margins.adaptive >= 0.97 && margins.useless >= 0.97 && margins.over_fixed() >= 0.95;
             assert!(is_kept, "{} with {streams} streams: {margins:?}", profile.device);
         }
-        let (idle, busy) = (&all[0].1, &all[all.len() - 1].1);
+        let idle = &all[0].1;
+        let busy = &all[all.len() - 1].1;
         assert!(
             idle.adaptive > 1.5 && busy.fixed[4] < 0.9,
             "{}: {idle:?} {busy:?}",
@@ -37,10 +38,11 @@ fn the_adaptive_draft_keeps_up_with_no_draft_and_with_the_best_fixed_length() {
 #[tokio::test]
 async fn a_quantized_draft_with_a_trimmed_vocabulary_proposes_and_changes_nothing() {
     for (seed, quantize) in [(1, Quantize::Int8), (2, Quantize::Int4)] {
-        let (model, rng) =
-            (Tiny { is_tied: seed == 1, ..Tiny::default() }, &mut Rng::with_seed(seed));
-        let (target, draft, mut requests) =
-            (model.write(), model.draft().write(), tiny_requests(rng));
+        let model = Tiny { is_tied: seed == 1, ..Tiny::default() };
+        let rng = &mut Rng::with_seed(seed);
+        let target = model.write();
+        let draft = model.draft().write();
+        let mut requests = tiny_requests(rng);
         requests.iter_mut().step_by(2).for_each(|request| embellish(rng, request));
         let want = plain(&load_models(cpu(), target.path(), Draft::None).await, &requests).unwrap();
 
@@ -80,15 +82,16 @@ fn spoil(folder: &Path) {
 
 #[tokio::test]
 async fn a_draft_that_fails_is_switched_off_and_requests_go_on() {
-    let (target, draft) = (Tiny::default().write(), Tiny::default().draft().write());
+    let target = Tiny::default().write();
+    let draft = Tiny::default().draft().write();
     spoil(draft.path());
     let loaded = load_models(cpu(), target.path(), Draft::Model(draft.path())).await;
     let broken = Cluster::of(&loaded, SETTINGS, &[Role::Prefill, Role::Decode]).await;
     let plain = Cluster::plain(target.path(), SETTINGS).await;
     for seed in 0..5 {
         let request = sampled(random_ids(40, seed), 30, seed);
-        let (got, want) =
-            (broken.client.generate(request.clone()).await, plain.client.generate(request).await);
+        let got = broken.client.generate(request.clone()).await;
+        let want = plain.client.generate(request).await;
         assert_eq!(bits(&got.tokens), bits(&want.tokens));
     }
     // Both nodes count each request.

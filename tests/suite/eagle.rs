@@ -21,7 +21,8 @@ async fn three_drafted_steps_give_the_logits_of_the_speculators_package() {
     let target = eagle::target();
     for name in DRAFTS {
         let folder = path(&format!("eagle/{name}"));
-        let (draft, expected) = (Draft::Model(&*folder), folder.join("expected.safetensors"));
+        let draft = Draft::Model(&*folder);
+        let expected = folder.join("expected.safetensors");
         let errors =
             eagle::errors(&*load_models(cpu(), target.path(), draft.clone()).await, &expected);
         println!("{name}: largest error at each step {errors:.4?}");
@@ -38,7 +39,8 @@ async fn the_same_request_gives_the_same_tokens() {
         let rng = &mut Rng::with_seed(seed);
         let model = Tiny { seed, window: (seed % 4 == 1).then_some(40), ..Tiny::default() };
         let draft = eagle::random(&model, [&[0, 1, 2][..], &[3, 1]][seed as usize % 2]);
-        let (target, mut requests) = (model.write(), tiny_requests(rng));
+        let target = model.write();
+        let mut requests = tiny_requests(rng);
         requests.iter_mut().step_by(2).for_each(|request| embellish(rng, request));
         let want = plain(&load_models(cpu(), target.path(), Draft::None).await, &requests).unwrap();
         let draft = quantized(draft.path(), (seed % 3 == 0).then_some(Quantize::Int8)).await;
@@ -76,10 +78,14 @@ async fn the_same_request_gives_the_same_tokens() {
 #[tokio::test]
 async fn states_move_with_the_kv_only_to_a_draft_that_reads_the_same_layers() {
     // Three layers of KV, and the states of two, for four blocks.
-    let (model, kv, states) = (Tiny::default(), 4 * 3 * 2048, 4 * 2 * 4096);
-    let (target, ours, other) =
-        (model.write(), eagle::random(&model, &[1, 2]), eagle::random(&model, &[0, 2]));
-    let (small, request) = (model.draft().write(), sampled(random_ids(65, 1), 40, 1));
+    let model = Tiny::default();
+    let kv = 4 * 3 * 2048;
+    let states = 4 * 2 * 4096;
+    let target = model.write();
+    let ours = eagle::random(&model, &[1, 2]);
+    let other = eagle::random(&model, &[0, 2]);
+    let small = model.draft().write();
+    let request = sampled(random_ids(65, 1), 40, 1);
     let want = Cluster::plain(target.path(), SETTINGS).await.client.generate(request.clone()).await;
     let decode = load_models(cpu(), target.path(), Draft::Model(ours.path())).await;
     let drafts = [(&ours, states), (&other, 0), (&small, 0)];
@@ -125,7 +131,8 @@ async fn a_draft_for_another_target_is_refused_with_the_mismatch() {
 async fn version_1_of_a_drafts_origin_is_read_and_a_later_one_is_refused() {
     let origin: Value =
         serde_json::from_str(include_str!("../fixtures/eagle/origin-1.json")).unwrap();
-    let (model, other) = (Tiny::default(), Tiny { seed: 2, ..Tiny::default() }.write());
+    let model = Tiny::default();
+    let other = Tiny { seed: 2, ..Tiny::default() }.write();
     let folder = model.write();
     for quantize in [None, Some(Quantize::Int4)] {
         let target = quantized(folder.path(), quantize).await;
@@ -144,7 +151,8 @@ async fn version_1_of_a_drafts_origin_is_read_and_a_later_one_is_refused() {
 
 #[tokio::test]
 async fn a_damaged_or_unknown_draft_is_refused_by_name() {
-    let (model, target) = (Tiny::default(), Tiny::default().write());
+    let model = Tiny::default();
+    let target = Tiny::default().write();
     for (changes, cause) in [
         (json!({"speculators_model_type": "dflash"}), "dflash"),
         (json!({"draft_vocab_size": 74}), "d2t does not lead from 74 logits"),
@@ -157,7 +165,8 @@ async fn a_damaged_or_unknown_draft_is_refused_by_name() {
         let refusal = refusal(target.path(), draft.path()).await;
         assert!(refusal.contains(cause), "{refusal}");
     }
-    let (folder, rng) = (tempfile::tempdir().unwrap(), &mut Rng::with_seed(1));
+    let folder = tempfile::tempdir().unwrap();
+    let rng = &mut Rng::with_seed(1);
     std::fs::copy(path("eagle/original/config.json"), folder.path().join("config.json")).unwrap();
     let whole = std::fs::read(path("eagle/original/pytorch_model.bin")).unwrap();
     for _ in 0..50 {

@@ -33,14 +33,17 @@ async fn drafting(model: &TempDir) -> Arc<LoadedModels<Cpu>> {
 
 #[tokio::test]
 async fn an_answer_goes_on_alike_from_any_of_its_tokens() {
-    let (model, rng) = (Tiny::default().write(), &mut fastrand::Rng::with_seed(5));
+    let model = Tiny::default().write();
+    let rng = &mut fastrand::Rng::with_seed(5);
     let mut requests = [tiny_requests(rng), tiny_requests(rng)].concat();
     for request in &mut requests {
         embellish(rng, request);
-        (request.scores_prompt, request.top_logprobs) = (false, 0);
+        request.scores_prompt = false;
+        request.top_logprobs = 0;
     }
     let answers = plain(&load_models(cpu(), model.path(), Draft::None).await, &requests).unwrap();
-    let (loaded, mut guided) = (drafting(&model).await, 0);
+    let loaded = drafting(&model).await;
+    let mut guided = 0;
     for (request, answer) in requests.iter().zip(answers).filter(|(_, answer)| answer.len() > 1) {
         let from = |at: usize| {
             let output_token_ids = answer[..at].iter().map(|(token, _)| TokenId(*token)).collect();
@@ -57,13 +60,16 @@ async fn an_answer_goes_on_alike_from_any_of_its_tokens() {
 /// A port for a node, and an address that leads there. When nodes have sent routers the `fuse`'s bytes,
 /// the connection breaks, and the fuse is spent.
 async fn fused_port(fuse: &Arc<AtomicUsize>) -> (TcpListener, String) {
-    let ((listener, inner), (relay, outer), fuse) = (port().await, port().await, Arc::clone(fuse));
+    let (listener, inner) = port().await;
+    let (relay, outer) = port().await;
+    let fuse = Arc::clone(fuse);
     let pass = async |mut near: TcpStream, mut far: TcpStream, fuse: Arc<AtomicUsize>| {
         let mut bytes = [0; 4096];
         near.peek(&mut bytes).await?;
         let is_router = bytes.starts_with(b"PRI");
         [&near, &far].iter().try_for_each(|stream| stream.set_nodelay(true))?;
-        let ((mut asks, mut to_near), (mut answers, mut to_far)) = (near.split(), far.split());
+        let (mut asks, mut to_near) = near.split();
+        let (mut answers, mut to_far) = far.split();
         let answer = async {
             while let len @ 1.. = answers.read(&mut bytes).await? {
                 let burn =
@@ -93,7 +99,8 @@ async fn fused_port(fuse: &Arc<AtomicUsize>) -> (TcpListener, String) {
 async fn a_client_cannot_tell_where_a_connection_to_a_node_broke() {
     let model = Tiny { context: 2048, ..Tiny::default() }.write();
     std::fs::write(model.path().join("chat_template.jinja"), fixtures::template("llama")).unwrap();
-    let (loaded, fuse) = (drafting(&model).await, Arc::new(AtomicUsize::new(usize::MAX)));
+    let loaded = drafting(&model).await;
+    let fuse = Arc::new(AtomicUsize::new(usize::MAX));
     let hour = json!({"type": "object", "properties": {"hour": {"enum": [1, 22, "é"]}}, "required": ["hour"], "additionalProperties": false});
     let tools = json!([{"type": "function", "function": {"name": "tide", "parameters": hour}}]);
     let usual = json!({"messages": [{"role": "user", "content": "?"}], "n": 3, "seed": 1, "max_tokens": 90, "logprobs": true, "top_logprobs": 5});
@@ -123,7 +130,8 @@ async fn a_client_cannot_tell_where_a_connection_to_a_node_broke() {
                 answer["usage"]["prompt_tokens_details"] = Value::Null;
                 (json!([answer["choices"], answer["usage"]]), sent, resumed)
             };
-            let ((want, sent, _), mut resumptions) = (ask(usize::MAX).await, 0);
+            let (want, sent, _) = ask(usize::MAX).await;
+            let mut resumptions = 0;
             // A break loses what was on its way too, which on a busy machine can be all.
             for part in 0..10 * tries {
                 if part >= tries && resumptions > 0 {
@@ -175,7 +183,8 @@ async fn undisturbed(model: &TempDir) -> Vec<(u32, u32)> {
 #[tokio::test]
 async fn a_hung_engine_counts_as_dead_until_it_works_again() {
     let model = Tiny::default().write();
-    let (hung, sound) = (drafting(&model).await, drafting(&model).await);
+    let hung = drafting(&model).await;
+    let sound = drafting(&model).await;
     let watched = Settings { stall_timeout: Some(Duration::from_millis(300)), ..ROOMY };
     for role in [Role::Decode, Role::Prefill] {
         let mut cluster = Cluster::of(&hung, watched, &[role]).await;
@@ -201,7 +210,8 @@ async fn a_hung_engine_counts_as_dead_until_it_works_again() {
 #[tokio::test]
 async fn a_node_that_drains_takes_nothing_new_and_its_answers_finish_or_move() {
     let model = Tiny::default().write();
-    let (old, new) = (drafting(&model).await, drafting(&model).await);
+    let old = drafting(&model).await;
+    let new = drafting(&model).await;
     for limit in [HANG, Duration::ZERO] {
         let mut cluster = Cluster::of(&old, ROOMY, &[Role::Decode]).await;
         let hog = seize(&old);
@@ -221,7 +231,8 @@ async fn a_node_that_drains_takes_nothing_new_and_its_answers_finish_or_move() {
 
 #[tokio::test]
 async fn the_last_node_of_a_revision_gives_all_of_a_requests_answers_before_it_stops() {
-    let (model, newer) = (Tiny::default().write(), Tiny { seed: 9, ..Tiny::default() }.write());
+    let model = Tiny::default().write();
+    let newer = Tiny { seed: 9, ..Tiny::default() }.write();
     let old = drafting(&model).await;
     let mut cluster = Cluster::of(&old, ROOMY, &[Role::Decode]).await;
     let hog = seize(&old);
@@ -294,8 +305,10 @@ async fn a_router_that_delays_its_drain_serves_on_and_sends_its_clients_elsewher
 
 #[tokio::test]
 async fn a_request_that_fails_its_nodes_gets_to_three_and_no_more() {
-    let (cluster, victims) = (Cluster::empty().await, Arc::new(std::sync::Mutex::new(Vec::new())));
-    let (text, mut nodes) = (assets(None).await, Vec::new());
+    let cluster = Cluster::empty().await;
+    let victims = Arc::new(std::sync::Mutex::new(Vec::new()));
+    let text = assets(None).await;
+    let mut nodes = Vec::new();
     for number in 0..5 {
         let victims = Arc::clone(&victims);
         let script = move |_| {

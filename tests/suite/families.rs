@@ -17,10 +17,8 @@ async fn answer(family: &Family) -> Bits {
 async fn every_logit_of_every_family_matches() {
     for name in FAMILIES {
         let family = Family::read(name);
-        let (ours, reference) = (
-            answer(&family).await,
-            load_models(Reference::default(), family.folder.path(), Draft::None).await,
-        );
+        let ours = answer(&family).await;
+        let reference = load_models(Reference::default(), family.folder.path(), Draft::None).await;
         println!("{name}: largest error {:.4}", family.error(&ours));
         assert!(family.error(&ours) < Family::TOLERANCE, "{name}");
         assert!(plain(&reference, &[family.request]).unwrap() == [ours], "{name}");

@@ -46,10 +46,8 @@ async fn the_tokenizer_inside_a_file_encodes_as_the_original_does() {
                 .contains(&tokenizer.id_of(&checkpoint.text.special_tokens["eos_token"]).unwrap())
         );
         for case in cases.as_array().unwrap() {
-            let (text, want) = (
-                case["text"].as_str().unwrap(),
-                serde_json::from_value::<Vec<u32>>(case["ids"].clone()).unwrap(),
-            );
+            let text = case["text"].as_str().unwrap();
+            let want = serde_json::from_value::<Vec<u32>>(case["ids"].clone()).unwrap();
             assert_eq!(
                 tokenizer.encode(text, true, 999).unwrap(),
                 Vec::from_iter(want.into_iter().map(TokenId)),
@@ -68,13 +66,11 @@ fn after(bytes: &[u8], text: &str) -> usize {
 
 #[tokio::test]
 async fn what_is_not_supported_or_lies_about_its_size_is_refused_with_the_cause() {
-    let (whole, folder) =
-        (std::fs::read(path("gguf/qwen2.gguf")).unwrap(), tempfile::tempdir().unwrap());
-    let (file, huge, tensor) = (
-        folder.path().join("A model.GGUF"),
-        &(1u64 << 60).to_le_bytes()[..],
-        after(&whole, "token_embd.weight"),
-    );
+    let whole = std::fs::read(path("gguf/qwen2.gguf")).unwrap();
+    let folder = tempfile::tempdir().unwrap();
+    let file = folder.path().join("A model.GGUF");
+    let huge = &(1u64 << 60).to_le_bytes()[..];
+    let tensor = after(&whole, "token_embd.weight");
     for (at, bytes, cause) in [
         (0, &b"vers"[..], "does not begin with GGUF"),
         (4, &[0, 0, 0, 3], "its version"),
@@ -108,8 +104,9 @@ async fn what_is_not_supported_or_lies_about_its_size_is_refused_with_the_cause(
 
 #[tokio::test]
 async fn a_file_with_a_damaged_header_is_loaded_or_refused_but_never_panics() {
-    let (rng, folder, mut loaded) =
-        (&mut fastrand::Rng::with_seed(1), tempfile::tempdir().unwrap(), 0);
+    let rng = &mut fastrand::Rng::with_seed(1);
+    let folder = tempfile::tempdir().unwrap();
+    let mut loaded = 0;
     let file = folder.path().join("model.gguf");
     for (name, rounds) in [("qwen2", 700), ("llama3", 700), ("types", 300), ("tokenizer-spm", 100)]
     {

@@ -38,8 +38,8 @@ async fn a_stream_ends_at_its_deadline_and_lets_go_of_its_node() {
         stream::pending().inspect(move |_| _ = &held).boxed()
     };
     let (cluster, _node) = Scripted::cluster(assets(None).await, script).await;
-    let (mut client, mut patience) =
-        (InferenceClient::new(cluster.client.0.clone()), Duration::from_millis(200));
+    let mut client = InferenceClient::new(cluster.client.0.clone());
+    let mut patience = Duration::from_millis(200);
     // This client enforces a deadline only until the stream opens, so the rest is the router's doing.
     let mut stream = loop {
         let mut request = tonic::Request::new(greedy(chat("hi"), 5));

@@ -98,8 +98,9 @@ async fn no_byte_moves_that_the_request_did_not_write() {
 
 #[tokio::test]
 async fn kv_moves_only_between_equal_weights() {
-    let (ours, target, other) =
-        (twins(1).await, Tiny::default().write(), Tiny::default().draft().write());
+    let ours = twins(1).await;
+    let target = Tiny::default().write();
+    let other = Tiny::default().draft().write();
     let other_draft = load_models(cpu(), target.path(), Draft::Model(other.path())).await;
     for (prefill, blocks) in [(other_draft, 4), (twins(2).await, 0)] {
         let mut cluster = Cluster::of(&ours, SETTINGS, &[Role::Decode]).await;
@@ -173,8 +174,8 @@ async fn faulty_link(to: String, fault: Fault, after: u64) -> String {
     let relay = move |from: TcpStream, to: TcpStream| async move {
         let mut first = [0];
         from.peek(&mut first).await?;
-        let ((mut sent, mut back), (mut replies, mut onward)) =
-            (from.into_split(), to.into_split());
+        let (mut sent, mut back) = from.into_split();
+        let (mut replies, mut onward) = to.into_split();
         let forward = async {
             if tandem_transfer::is_transfer(first[0]) {
                 tokio::io::copy(&mut (&mut sent).take(after), &mut onward).await?;
@@ -211,7 +212,8 @@ async fn cluster_with_fault(loaded: &Arc<LoadedModels<Cpu>>, fault: Fault, after
 
 #[tokio::test]
 async fn a_spoiled_transfer_ends_with_the_right_tokens_and_no_leak() {
-    let (loaded, whole) = (twins(1).await, 2 * 13 * BLOCK_BYTES);
+    let loaded = twins(1).await;
+    let whole = 2 * 13 * BLOCK_BYTES;
     for fault in [Fault::Flip, Fault::Cut] {
         // With RDMA the connection has only the opening and the pieces' headers.
         let is_tcp = transport() == "tcp";
@@ -241,7 +243,8 @@ async fn a_stalled_transfer_is_given_up_and_computed_on_the_decode_node() {
 
 #[tokio::test]
 async fn the_transport_under_test_gives_the_tokens_that_tcp_gives_and_status_names_it() {
-    let (loaded, mut answers) = (twins(1).await, Vec::new());
+    let loaded = twins(1).await;
+    let mut answers = Vec::new();
     for name in [transport(), "tcp".into()] {
         let mut cluster = Cluster::empty().await;
         cluster.transports.choice = name.parse().unwrap();

@@ -60,7 +60,8 @@ async fn both_fronts_give_one_answer_with_every_setting() {
         logit_bias: [(40, 3.0)].into(),
         ..sampled(chat("hello there, and good morning"), 200, 3)
     };
-    let (want, choice) = (cluster.client.generate(request).await, &answer["choices"][0]);
+    let want = cluster.client.generate(request).await;
+    let choice = &answer["choices"][0];
     assert_eq!(choice["token_ids"], Value::from_iter(want.tokens.iter().map(|token| token.id)));
     assert_eq!(
         (&choice["message"]["content"], &choice["finish_reason"]),
@@ -120,9 +121,10 @@ async fn completions_take_every_kind_of_prompt_and_echo_it_with_its_logprobs() {
         .await["tokens"]
         .take();
     let body = json!({"prompt": ["café au lait, s'il vous plait", "b"], "seed": 1, "echo": true, "logprobs": 2, "logit_bias": {"0": -100, "1": -100, "3": -100, "4": -100}});
-    let (whole, chunks) =
-        (cluster.http.post(TEXT, &body).await, cluster.http.stream(TEXT, &body).await);
-    let (choice, logprobs) = (&whole["choices"][0], &whole["choices"][0]["logprobs"]);
+    let whole = cluster.http.post(TEXT, &body).await;
+    let chunks = cluster.http.stream(TEXT, &body).await;
+    let choice = &whole["choices"][0];
+    let logprobs = &whole["choices"][0]["logprobs"];
     for pointer in [
         "/text",
         "/logprobs/tokens",
@@ -195,8 +197,8 @@ async fn null_neutral_values_and_labels_change_nothing() {
 #[tokio::test]
 async fn health_and_models_follow_the_nodes() {
     let mut cluster = cluster().await;
-    let (listed, name) =
-        (cluster.http.get("/v1/models").await.1, cluster.client.nodes().await.remove(0).model);
+    let listed = cluster.http.get("/v1/models").await.1;
+    let name = cluster.client.nodes().await.remove(0).model;
     assert_eq!(
         (&listed["data"][0]["id"], &listed["data"][0]["max_model_len"]),
         (&json!(name), &json!(512))
@@ -289,7 +291,8 @@ async fn a_reader_that_has_stopped_holds_up_nobody_and_loses_nothing() {
     };
     let (cluster, _node) = Scripted::cluster(assets(None).await, script).await;
     let body = |max_tokens| json!({"prompt": "a", "max_tokens": max_tokens, "logprobs": 0, "stream": true});
-    let (stalled, mut before) = (cluster.http.send(TEXT, body(STEPS).to_string()).await, 0);
+    let stalled = cluster.http.send(TEXT, body(STEPS).to_string()).await;
+    let mut before = 0;
     // Until every buffer on the way is full.
     while before == 0 || before != taken.load(Ordering::Relaxed) {
         before = taken.load(Ordering::Relaxed);

@@ -23,8 +23,8 @@ async fn check(path: &str, good: Value, cases: Vec<(Value, &str, &str)>) {
         for streams in [false, true] {
             let body = with(&with(&good, &json!({"stream": streams})), &changes);
             let (status, answer) = cluster.http.try_post(path, &body).await;
-            let (error, message) =
-                (&answer["error"], answer["error"]["message"].as_str().unwrap_or(""));
+            let error = &answer["error"];
+            let message = answer["error"]["message"].as_str().unwrap_or("");
             assert_eq!(
                 (status, &error["type"], &error["param"]),
                 (400, &json!("invalid_request_error"), &json!(param)),

@@ -31,8 +31,8 @@ fn assert_complete(seen: &Evidence) {
 }
 
 fn message(request: &Request) -> GenerateRequest {
-    let (Sampling { temperature, top_k, top_p, min_p }, penalties) =
-        (request.sampling, request.penalties);
+    let Sampling { temperature, top_k, top_p, min_p } = request.sampling;
+    let penalties = request.penalties;
     let form = |grammar: &String| Form::Regex(grammar.split('/').nth(1).unwrap().into());
     GenerateRequest {
         prompt: Some(ids(request.prompt.iter().map(|token| token.0))),
@@ -89,7 +89,8 @@ async fn disaggregated(
 
 #[tokio::test(flavor = "multi_thread", worker_threads = 2)]
 async fn small_generated_models_give_the_references_bits_however_they_are_served() {
-    let (mut seen, isas) = (Evidence::default(), Isa::available());
+    let mut seen = Evidence::default();
+    let isas = Isa::available();
     for seed in 0..12 {
         let rng = &mut Rng::with_seed(seed);
         let model = Tiny {
@@ -103,8 +104,9 @@ async fn small_generated_models_give_the_references_bits_however_they_are_served
             ..Tiny::default()
         };
         let short_draft = Tiny { context: [100, 512, 512][rng.usize(..3)], ..model.draft() };
-        let (target, draft, mut requests) =
-            (model.write(), short_draft.write(), tiny_requests(rng));
+        let target = model.write();
+        let draft = short_draft.write();
+        let mut requests = tiny_requests(rng);
         requests.iter_mut().step_by(2).for_each(|request| embellish(rng, request));
         let want =
             plain(&load_models(Reference::default(), target.path(), Draft::None).await, &requests)
@@ -146,7 +148,8 @@ async fn small_generated_models_give_the_references_bits_however_they_are_served
 /// forward pass and the noise's key. If this fails, raise `ARITHMETIC_VERSION` with the digest.
 #[tokio::test]
 async fn the_arithmetic_version_pins_whole_answers() {
-    let (folder, requests) = (Tiny::default().write(), tiny_requests(&mut Rng::with_seed(1)));
+    let folder = Tiny::default().write();
+    let requests = tiny_requests(&mut Rng::with_seed(1));
     let answers =
         plain(&load_models(cpu(), folder.path(), Draft::None).await, &requests).unwrap().concat();
     let words = answers.into_iter().flat_map(|(id, bits)| [id, bits]).map(u32::to_le_bytes);
@@ -181,7 +184,8 @@ async fn shortened_real_model() -> tempfile::TempDir {
 
 #[tokio::test(flavor = "multi_thread", worker_threads = 2)]
 async fn the_real_model_gives_the_same_bits_however_it_is_served() {
-    let (target, draft) = (Path::new(REAL_MODEL), shortened_real_model().await);
+    let target = Path::new(REAL_MODEL);
+    let draft = shortened_real_model().await;
     let plainest = load_models(cpu(), target, Draft::None).await;
     let tokenizer = tandem_text::Tokenizer::new(&plainest.target.checkpoint.text).unwrap();
     let stem = "The ferry leaves at nine. The ferry leaves at ten. The bus leaves at nine. The bus";
@@ -194,7 +198,8 @@ async fn the_real_model_gives_the_same_bits_however_it_is_served() {
     requests[0].sampling = Sampling::GREEDY;
     let want = plain(&plainest, &requests).unwrap();
 
-    let (mut seen, mut nodes) = (Evidence::default(), Vec::new());
+    let mut seen = Evidence::default();
+    let mut nodes = Vec::new();
     // Two runs at least, so that both kinds of draft and two thread counts come up.
     for (index, isa) in [Isa::best()].into_iter().chain(Isa::available()).enumerate() {
         let draft = if index < 1 { Draft::Model(draft.path()) } else { Draft::Ngram };

@@ -26,7 +26,8 @@ async fn each_token_is_the_best_after_its_own_penalties_and_biases() {
     // So few tokens that every logit is listed.
     let folder = Tiny { embeddings: 20, ..Tiny::default() }.write();
     let cluster = Cluster::drafting(folder.path(), SETTINGS).await;
-    let (prompt, bias) = ([5, 6, 7, 5], HashMap::from([(3, 1.5), (4, -100.0)]));
+    let prompt = [5, 6, 7, 5];
+    let bias = HashMap::from([(3, 1.5), (4, -100.0)]);
     let ask = async |presence_penalty, frequency_penalty, repetition| {
         let sampling = Sampling {
             temperature: Some(0.0),
@@ -43,7 +44,8 @@ async fn each_token_is_the_best_after_its_own_penalties_and_biases() {
         };
         cluster.client.generate(request).await
     };
-    let (answer, mut counts) = (ask(0.7, 0.3, 1.0).await, [0.0f32; 20]);
+    let answer = ask(0.7, 0.3, 1.0).await;
+    let mut counts = [0.0f32; 20];
     for token in &answer.tokens {
         let score = |rival: &tandem_proto::v1::Token| {
             let count = counts[rival.id as usize];
@@ -181,7 +183,8 @@ async fn a_scored_prompt_has_the_bits_that_generating_it_gave_cached_or_not() {
 
 #[tokio::test]
 async fn unset_settings_come_from_the_generation_config() {
-    let (folder, plain) = (Tiny::default().write(), cluster().await);
+    let folder = Tiny::default().write();
+    let plain = cluster().await;
     let config = json!({"temperature": 0.7, "top_k": 5, "top_p": 0.9, "min_p": 0.01, "repetition_penalty": 1.4, "max_new_tokens": 60});
     std::fs::write(folder.path().join("generation_config.json"), config.to_string()).unwrap();
     let suggesting = Cluster::plain(folder.path(), SETTINGS).await;

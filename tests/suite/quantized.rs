@@ -56,8 +56,8 @@ async fn each_published_format_decodes_to_exactly_what_its_tool_gives() {
         let family = Family::in_folder(&format!("quantized/{name}"));
         let checkpoint = open(family.folder.path()).await.unwrap();
         assert_decodes(&checkpoint, &path(&format!("quantized/{name}/expected.json")));
-        let (error, file) =
-            (error(&checkpoint, &family), family.folder.path().join("model.safetensors"));
+        let error = error(&checkpoint, &family);
+        let file = family.folder.path().join("model.safetensors");
         println!("{name}: largest error {error:.4}");
         assert!(error < Family::QUANTIZED_TOLERANCE, "{name}");
         assert!(
@@ -117,10 +117,8 @@ async fn tensors_that_would_be_misread_are_refused() {
         ("nvfp4-modelopt", "pre_quant_scale", zeros(&[256], DType::BF16), "no place for"),
     ] {
         let folder = Family::in_folder(&format!("quantized/{name}")).folder;
-        let (file, leaf) = (
-            folder.path().join("model.safetensors"),
-            format!("model.layers.0.mlp.down_proj.{leaf}"),
-        );
+        let file = folder.path().join("model.safetensors");
+        let leaf = format!("model.layers.0.mlp.down_proj.{leaf}");
         let bytes = std::fs::read(&file).unwrap();
         let kept = safetensors::SafeTensors::deserialize(&bytes)
             .unwrap()
@@ -149,18 +147,17 @@ async fn tensors_that_would_be_misread_are_refused() {
 #[tokio::test]
 async fn each_precision_is_a_revision_of_its_own_that_keeps_the_promise() {
     let model = Tiny { hidden_size: 70, is_tied: true, window: Some(40), ..Tiny::default() };
-    let (folders, mut revisions, mut sizes) =
-        ([model.write(), model.draft().write()], Vec::new(), Vec::new());
+    let folders = [model.write(), model.draft().write()];
+    let mut revisions = Vec::new();
+    let mut sizes = Vec::new();
     for (weights, kv) in [
         (None, KvDtype::Bf16),
         (None, KvDtype::Int8),
         (Some(Quantize::Int8), KvDtype::Bf16),
         (Some(Quantize::Int4), KvDtype::Int8),
     ] {
-        let (target, draft) = (
-            quantized(folders[0].path(), weights).await,
-            quantized(folders[1].path(), weights).await,
-        );
+        let target = quantized(folders[0].path(), weights).await;
+        let draft = quantized(folders[1].path(), weights).await;
         let backend = Cpu::new(3, tandem_kernels::cpu::Isa::best()).unwrap().with_kv_dtype(kv);
         assert_eq!(invariance_check::check(&backend, &target, &draft).unwrap(), 36);
         let requests = &tiny_requests(&mut fastrand::Rng::with_seed(1))[..2];
@@ -182,7 +179,8 @@ async fn each_precision_is_a_revision_of_its_own_that_keeps_the_promise() {
 
 #[tokio::test]
 async fn a_checkpoint_is_quantized_again_only_to_fewer_bits() {
-    let (family, module) = (Family::in_folder("quantized/gptq-int8"), "model.layers.0.mlp.up_proj");
+    let family = Family::in_folder("quantized/gptq-int8");
+    let module = "model.layers.0.mlp.up_proj";
     let mut decoded = Vec::new();
     for weights in [None, Some(Quantize::Int8), Some(Quantize::Int4)] {
         decoded.push(quantized(family.folder.path(), weights).await.decode(module).unwrap());

@@ -21,7 +21,9 @@ fn reply(content: &str, reasoning: &str, calls: &[(&str, &str)], finish: &str) -
 
 /// Adds up chunks as a client does, and checks their form on the way.
 fn assemble(chunks: &[Value]) -> Value {
-    let (mut content, mut reasoning, mut calls) = (String::new(), String::new(), Vec::new());
+    let mut content = String::new();
+    let mut reasoning = String::new();
+    let mut calls = Vec::new();
     for (number, choice) in chunks.iter().map(|chunk| &chunk["choices"][0]).enumerate() {
         let delta = &choice["delta"];
         assert_eq!(delta["role"] == "assistant", number == 0);
@@ -45,8 +47,8 @@ fn assemble(chunks: &[Value]) -> Value {
 
 async fn whole(http: &Http, body: &Value) -> Value {
     let choice = http.post(CHAT, body).await["choices"][0].take();
-    let (message, text) =
-        (&choice["message"], |value: &Value| value.as_str().unwrap_or("").to_owned());
+    let message = &choice["message"];
+    let text = |value: &Value| value.as_str().unwrap_or("").to_owned();
     let calls = message["tool_calls"].as_array().into_iter().flatten();
     let calls = Vec::from_iter(
         calls.map(|call| [&call["function"]["name"], &call["function"]["arguments"]]),
@@ -57,9 +59,10 @@ async fn whole(http: &Http, body: &Value) -> Value {
 /// Has each text come in its usual tokens and in one token a character, each in two steps cut at
 /// every token, in a step for each token, and whole.
 async fn check(template: &str, cases: &[Case]) {
-    let (text, steps) =
-        (assets(Some(fixtures::template(template))).await, Arc::new(Mutex::new(Vec::new())));
-    let (tokenizer, script) = (Tokenizer::new(&text).unwrap(), Arc::clone(&steps));
+    let text = assets(Some(fixtures::template(template))).await;
+    let steps = Arc::new(Mutex::new(Vec::new()));
+    let tokenizer = Tokenizer::new(&text).unwrap();
+    let script = Arc::clone(&steps);
     let (cluster, _node) = Scripted::cluster(text, move |_| {
         stream::iter(script.lock().unwrap().clone()).map(Ok).boxed()
     })
@@ -70,7 +73,8 @@ async fn check(template: &str, cases: &[Case]) {
     let tools = ["tide", "now"].map(|name| json!({"type": "function", "function": {"name": name}}));
     let request = json!({"messages": [{"role": "user", "content": "?"}], "tools": tools});
     for (text, extra, want) in cases {
-        let (body, usual) = (with(&request, extra), encode(text));
+        let body = with(&request, extra);
+        let usual = encode(text);
         let spelt = Vec::from_iter(text.chars().flat_map(|c| encode(&c.to_string())));
         let mut cuts = Vec::from_iter((1..=usual.len()).map(|at| vec![&usual[..at], &usual[at..]]));
         cuts.extend([&usual, &spelt].map(|ids| Vec::from_iter(ids.chunks(1))));
@@ -102,7 +106,8 @@ async fn tagged_calls() {
         r#"{"name": "tide", "arguments": {"port": "Cádiz 🦀 }\" </tool_call>", "at": [1, {"x": null}]}}"#,
         "\n</tool_call>\n<tool_call>\n{\"name\": \"now\", \"arguments\": {}}\n</tool_call>"
     );
-    let (none, called) = (json!({}), |calls| reply("", "", calls, "tool_calls"));
+    let none = json!({});
+    let called = |calls| reply("", "", calls, "tool_calls");
     let as_text = |text| (text, json!({}), reply(text, "", &[], "stop"));
     check(
         "tagged",
@@ -195,8 +200,8 @@ async fn mistral_calls() {
 
 #[tokio::test]
 async fn reasoning_and_stop_strings() {
-    let (none, variable) =
-        (json!({}), |name: &str, value: bool| json!({"chat_template_kwargs": {name: value}}));
+    let none = json!({});
+    let variable = |name: &str, value: bool| json!({"chat_template_kwargs": {name: value}});
     let thought = "<think>\nIs 1 < 2? <tool_call>\n</think>\n\nYes, é🦀. ";
     check(
         "tagged",

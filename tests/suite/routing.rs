@@ -26,7 +26,8 @@ async fn steered(
     settings: Settings,
     roles: &[Role],
 ) -> Cluster {
-    let (loaded, mut cluster) = (plain().await, Cluster::steered(steering.into()).await);
+    let loaded = plain().await;
+    let mut cluster = Cluster::steered(steering.into()).await;
     for role in roles {
         cluster.add(&loaded, settings, *role, port().await).await;
     }
@@ -86,10 +87,11 @@ async fn the_stated_context_is_served_and_ends_an_answer_on_every_node() {
 
 #[tokio::test]
 async fn a_pair_whose_link_has_failed_is_not_tried_again() {
-    let (loaded, mut cluster) =
-        (plain().await, Cluster::steered(Disaggregate::Always.into()).await);
+    let loaded = plain().await;
+    let mut cluster = Cluster::steered(Disaggregate::Always.into()).await;
     // The way to the decode node lets calls through, but no KV.
-    let ((listener, address), (relay, outer)) = (port().await, port().await);
+    let (listener, address) = port().await;
+    let (relay, outer) = port().await;
     tokio::spawn(async move {
         while let Ok((mut near, _)) = relay.accept().await {
             let mut first = [0];

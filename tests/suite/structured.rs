@@ -146,8 +146,8 @@ fn calls(choice: &Value) -> Vec<&str> {
     let functions =
         choice["message"]["tool_calls"].as_array().unwrap().iter().map(|call| &call["function"]);
     let named = functions.map(|function| {
-        let (name, arguments) =
-            (function["name"].as_str().unwrap(), function["arguments"].as_str().unwrap());
+        let name = function["name"].as_str().unwrap();
+        let arguments = function["arguments"].as_str().unwrap();
         match name {
             "tide" => assert_satisfies_schema(arguments),
             _ => assert_eq!(

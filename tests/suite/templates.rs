@@ -25,7 +25,8 @@ async fn templates_render_as_in_transformers() {
     let folder = std::env::var_os("TEST_TEMPLATES").map_or(fixtures::path("templates"), Into::into);
     let fixture: Value =
         serde_json::from_slice(&std::fs::read(folder.join("rendered.json")).unwrap()).unwrap();
-    let (mut wrong, mut compared) = (0, 0);
+    let mut wrong = 0;
+    let mut compared = 0;
     for (file, rendered) in fixture["rendered"].as_object().unwrap() {
         let (cluster, _node) =
             cluster(Some(std::fs::read_to_string(folder.join(file)).unwrap())).await;
@@ -41,7 +42,8 @@ async fn templates_render_as_in_transformers() {
             if !is_right {
                 println!("{file}\n got: {}\nwant: {want}", json!(got));
             }
-            (wrong, compared) = (wrong + usize::from(!is_right), compared + 1);
+            wrong += usize::from(!is_right);
+            compared += 1;
         }
     }
     assert!(wrong == 0 && compared >= 40, "{wrong} of {compared} differ");
@@ -99,10 +101,8 @@ async fn a_template_that_knows_no_tools_is_told_of_them_in_its_messages() {
 async fn the_start_token_comes_once_and_stored_padding_and_truncation_are_ignored() {
     let mut text = assets(Some("{{ bos_token }}{{ messages[0].content }}".into())).await;
     let mut tokenizer: Value = serde_json::from_str(&text.tokenizer).unwrap();
-    let (start, rest) = (
-        json!({"SpecialToken": {"id": "<s>", "type_id": 0}}),
-        json!({"Sequence": {"id": "A", "type_id": 0}}),
-    );
+    let start = json!({"SpecialToken": {"id": "<s>", "type_id": 0}});
+    let rest = json!({"Sequence": {"id": "A", "type_id": 0}});
     tokenizer["post_processor"] = json!({"type": "TemplateProcessing", "single": [start, rest], "pair": [rest],
         "special_tokens": {"<s>": {"id": "<s>", "ids": [49_152], "tokens": ["<s>"]}}});
     tokenizer["truncation"] =

@@ -132,7 +132,8 @@ fn gemms<B: Backend>(backend: &B, rng: &mut Rng, format: Format, shape: [usize; 
         }
     });
     let [a, b] = [0, 1].map(|i| HostMatrix::new(format, inputs, &bytes[i]));
-    let (stacked, gated) = (backend.matrix(&[a, b])?, backend.gated_matrix(a, b)?);
+    let stacked = backend.matrix(&[a, b])?;
+    let gated = backend.gated_matrix(a, b)?;
     let mut x = values(rng, rows * inputs);
     if rows > 1 && format == Format::BF16 {
         x[..inputs].iter_mut().for_each(|x| *x *= 1e-20);
@@ -146,9 +147,10 @@ fn gemms<B: Backend>(backend: &B, rng: &mut Rng, format: Format, shape: [usize; 
     let mut batch = Batch::default();
     let table: Vec<_> = (0..rows as u32).map(BlockId).collect();
     batch.push(0, (0..rows).map(|_| Feed::Token(TokenId(rng.u32(0..2 * outputs as u32)))), &table);
-    let (mut embedded, mut normed) = (backend.rows(rows, inputs)?, backend.rows(rows, inputs)?);
-    let (mut sums, mut activated) =
-        (backend.rows(rows, 2 * outputs)?, backend.rows(rows, outputs)?);
+    let mut embedded = backend.rows(rows, inputs)?;
+    let mut normed = backend.rows(rows, inputs)?;
+    let mut sums = backend.rows(rows, 2 * outputs)?;
+    let mut activated = backend.rows(rows, outputs)?;
     let mut recorder = Recorder::new(backend);
     backend.gemm(&x, &stacked, &mut sums);
     let mut all = vec![recorder.rows("GEMM", Precision::Sum.with(format), &sums)?];
@@ -165,10 +167,8 @@ fn gemms<B: Backend>(backend: &B, rng: &mut Rng, format: Format, shape: [usize; 
 
 fn pieces<B: Backend>(backend: &B, rng: &mut Rng) -> Outputs {
     const INPUTS: usize = 128;
-    let (schemes, order) = (
-        [1, 1, 4].map(|at| schemes()[at]),
-        Vec::from_iter((0..INPUTS as u32).map(|at| at * 37 % 128)),
-    );
+    let schemes = [1, 1, 4].map(|at| schemes()[at]);
+    let order = Vec::from_iter((0..INPUTS as u32).map(|at| at * 37 % 128));
     let rows = schemes.map(|scheme| random_rows(rng, scheme, [18, INPUTS], 1.0));
     let plain = stored(Dtype::Bf16, &values(rng, 5 * INPUTS));
     let [a, b, c] =
@@ -215,9 +215,10 @@ fn attention<B: Backend>(
     let mut kv = backend.kv(shape)?;
     blocks.iter().try_for_each(|block| kv.poison(*block, 0))?;
     let angles = backend.upload(&values(rng, 272 * heads.dim), heads.dim)?;
-    let (mut step, mut out) =
-        (backend.step(ROWS, 272, shape)?, backend.rows(ROWS, heads.query * heads.dim)?);
-    let (mut starts, mut all) = ([0; 3], Vec::new());
+    let mut step = backend.step(ROWS, 272, shape)?;
+    let mut out = backend.rows(ROWS, heads.query * heads.dim)?;
+    let mut starts = [0; 3];
+    let mut all = Vec::new();
     for counts in STEPS {
         let mut recorder = Recorder::new(backend);
         let mut batch = Batch::default();
@@ -242,7 +243,8 @@ fn attention<B: Backend>(
         all.extend([rotated, recorder.rows("attention", Precision::Attention, &out)?]);
 
         // The next step runs on a copy, made as a transfer makes it.
-        let (copy, mut pages) = (backend.kv(shape)?, vec![0; blocks.len() * kv.page_bytes()]);
+        let copy = backend.kv(shape)?;
+        let mut pages = vec![0; blocks.len() * kv.page_bytes()];
         kv.read(1, &blocks, &mut pages)?;
         copy.write(1, &blocks, &pages)?;
         kv = copy;
@@ -256,10 +258,12 @@ fn overflow<B: Backend>(backend: &B, rng: &mut Rng) -> Outputs {
     let kv = backend.kv(KvShape { layers: 1, heads, blocks: Blocks(1) })?;
     let mut batch = Batch::default();
     batch.push(0, [Feed::Token(TokenId(0)); 3], &[BlockId(0)]);
-    let (step, angles) = (staged(backend, &batch)?, backend.upload(&values(rng, 3 * 16), 16)?);
+    let step = staged(backend, &batch)?;
+    let angles = backend.upload(&values(rng, 3 * 16), 16)?;
     let mut qkv = values(rng, 3 * heads.qkv_width());
     qkv[2 * heads.qkv_width() + heads.value_at(0) + 5] = f32::INFINITY;
-    let (mut qkv, mut out) = (backend.upload(&qkv, heads.qkv_width())?, backend.rows(3, 16)?);
+    let mut qkv = backend.upload(&qkv, heads.qkv_width())?;
+    let mut out = backend.rows(3, 16)?;
     let mut recorder = Recorder::new(backend);
     backend.rope_and_store(&mut qkv, &angles, &step, &kv, 0);
     backend.attend(&qkv, &step, &kv, 0, None, &mut out);
@@ -281,7 +285,8 @@ fn logits_edits(rng: &mut Rng, batch: &mut Batch, vocab: usize) -> LogitsEdits {
             Edit { token: TokenId(id), is_repeated: rng.bool(), bias }
         }))
     });
-    let (words, sparse) = (if rng.bool() { vocab.div_ceil(32) } else { 0 }, rng.bool());
+    let words = if rng.bool() { vocab.div_ceil(32) } else { 0 };
+    let sparse = rng.bool();
     let mask = (0..words).map(|word| if sparse && word > 0 { 0 } else { rng.u32(..) | 1 });
     LogitsEdits { repetition: 1.3, edits, mask: batch.add_words(mask) }
 }
@@ -309,7 +314,8 @@ fn sampling<B: Backend>(backend: &B, rng: &mut Rng, shape: [usize; 3]) -> Output
     // Coarse logits, so that there are ties at every cut.
     let width = vocab + padding;
     let logits: Vec<_> = (0..2 * draws * width).map(|_| rng.i32(-24..8) as f32 / 4.0).collect();
-    let (mut gathered, mut sampled) = (backend.rows(draws, width)?, backend.sampled_tokens(draws)?);
+    let mut gathered = backend.rows(draws, width)?;
+    let mut sampled = backend.sampled_tokens(draws)?;
     let mut recorder = Recorder::new(backend);
     backend.gather(&backend.upload(&logits, width)?, &step, &mut gathered);
     backend.sample(&gathered, vocab, &step, &mut sampled);

@@ -130,7 +130,8 @@ impl Output {
 
     fn mismatch(&self, index: usize, got: f32, want: f32, oracle: Oracle) -> Error {
         let Self { operation, kernels, .. } = self;
-        let (operation, kernels) = (operation.clone(), kernels.clone());
+        let operation = operation.clone();
+        let kernels = kernels.clone();
         Error::Mismatch(Box::new(Mismatch { operation, kernels, index, got, want, oracle }))
     }
 }

@@ -33,7 +33,8 @@ pub fn random_rows(
     [outputs, inputs]: [usize; 2],
     size: f32,
 ) -> Vec<u8> {
-    let (code, mut rows) = (scheme.code, vec![0; outputs * scheme.row_bytes(inputs)]);
+    let code = scheme.code;
+    let mut rows = vec![0; outputs * scheme.row_bytes(inputs)];
     let (highest, step) = match code {
         Code::E4m3 => (0x7e, size / 448.0),
         Code::E2m1 => (7, size / 6.0),

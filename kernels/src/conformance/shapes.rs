@@ -87,7 +87,8 @@ struct Gemm<B: Backend> {
 impl<B: Backend> Gemm<B> {
     fn new(backend: &B, shape: Weight) -> Result<Self, DeviceError> {
         let Weight { format, inputs, outputs, is_gated, has_act_order } = shape;
-        let (rng, row_bytes) = (&mut Rng::with_seed(SEED), format.row_bytes(inputs));
+        let rng = &mut Rng::with_seed(SEED);
+        let row_bytes = format.row_bytes(inputs);
         let mut period = || {
             let scale = (inputs as f32).sqrt().recip();
             match format {
@@ -145,7 +146,8 @@ impl<B: Backend> Gemm<B> {
 
     fn embed(&self, backend: &B, tokens: [usize; 3]) -> Result<Output, DeviceError> {
         let mut recorder = Recorder::new(backend);
-        let (mut batch, mut out) = (Batch::default(), backend.rows(3, self.shape.inputs)?);
+        let mut batch = Batch::default();
+        let mut out = backend.rows(3, self.shape.inputs)?;
         batch.push(0, tokens.map(|id| Feed::Token(TokenId(id as u32))), &[BlockId(0)]);
         backend.embed(
             &self.matrix,
@@ -214,8 +216,8 @@ impl<B: Backend> Attention<B> {
     fn new(backend: &B, heads: Heads) -> Result<Self, DeviceError> {
         let rng = &mut Rng::with_seed(SEED);
         let shape = KvShape { layers: 1, heads, blocks: Blocks::covering(CONTEXT) };
-        let (kv, mut table) =
-            (backend.kv(shape)?, Vec::from_iter((0..shape.blocks.0 as u32).map(BlockId)));
+        let kv = backend.kv(shape)?;
+        let mut table = Vec::from_iter((0..shape.blocks.0 as u32).map(BlockId));
         rng.shuffle(&mut table);
         table.iter().try_for_each(|block| kv.poison(*block, 0))?;
         let qkv = values(rng, CONTEXT * heads.qkv_width()).into_iter().map(|x| 3.0 * x).collect();
@@ -230,7 +232,8 @@ impl<B: Backend> Attention<B> {
         spans: &[Range<usize>],
         windows: &[Option<usize>],
     ) -> Result<Vec<Vec<f32>>, DeviceError> {
-        let (mut batch, width) = (Batch::default(), self.heads.qkv_width());
+        let mut batch = Batch::default();
+        let width = self.heads.qkv_width();
         for span in spans {
             batch.push(span.start, span.clone().map(|_| Feed::Token(TokenId(0))), &self.table);
         }

@@ -13,7 +13,8 @@ const ROWS: usize = 13;
 pub fn run<B: Backend>(backend: &B, rng: &mut Rng, width: usize) -> Outputs {
     let mut recorder = Recorder::new(backend);
     let shape = KvShape::of_states(2, width, Blocks(3));
-    let (states, blocks) = (backend.states(shape)?, [0, 1, 2].map(BlockId));
+    let states = backend.states(shape)?;
+    let blocks = [0, 1, 2].map(BlockId);
     blocks.iter().try_for_each(|block| states.poison(*block, 0))?;
     let state_slot = |row: usize| (row % 5 != 3).then(|| Slot::nth(row / 2 * 7 + row % 2));
     let mut batch = Batch::default();
@@ -31,7 +32,8 @@ pub fn run<B: Backend>(backend: &B, rng: &mut Rng, width: usize) -> Outputs {
     let copy = backend.states(shape)?;
     copy.copy(1, &blocks, (&states, &blocks))?;
     copy.poison(blocks[2], 11)?;
-    let (mut recalled, mut pair) = (backend.rows(ROWS, width)?, backend.rows(ROWS, 2 * width)?);
+    let mut recalled = backend.rows(ROWS, width)?;
+    let mut pair = backend.rows(ROWS, 2 * width)?;
     for (list, column) in [(SlotList::Own, width), (SlotList::Target, 0)] {
         backend.gather_states(&copy, 1, &step, list, &mut recalled);
         backend.copy_columns(&recalled, column, &mut pair);

@@ -123,8 +123,8 @@ impl Task<'_> {
     fn query(&self, index: usize) -> Query<'_> {
         let Heads { query: heads, kv, dim } = self.heads;
         let group = heads / kv;
-        let (row, head) =
-            (self.span.rows.start + index / group, self.kv_head * group + index % group);
+        let row = self.span.rows.start + index / group;
+        let head = self.kv_head * group + index % group;
         let at = (row * heads + head) * dim;
         // SAFETY: this query belongs to this task alone, which asks for it once.
         let out = unsafe { self.out.get(at..at + dim) };
@@ -198,7 +198,8 @@ impl<E: Element> Split<'_, E> {
             || {
                 let queries = &mut queries[..Q];
                 // Both rise from one query to the next.
-                let (mut firsts, mut ends) = ([0; Q], [0; Q]);
+                let mut firsts = [0; Q];
+                let mut ends = [0; Q];
                 for q in 0..Q {
                     firsts[q] = queries[q].visible.start.saturating_sub(self.start);
                     ends[q] = (queries[q].visible.end - self.start).min(ATTENTION_SPLIT);
@@ -239,7 +240,8 @@ impl<E: Element> Split<'_, E> {
         scores: &mut [[Lanes; SPLIT_BLOCKS]],
     ) {
         let dim = self.task.heads.dim;
-        let (first, blocks) = (self.start / BLOCK_TOKENS, keys.div_ceil(BLOCK_TOKENS));
+        let first = self.start / BLOCK_TOKENS;
+        let blocks = keys.div_ceil(BLOCK_TOKENS);
         let mut x = [&[][..]; Q];
         for q in 0..Q {
             x[q] = &queries[q].values[..dim];
@@ -283,8 +285,10 @@ impl<E: Element> Split<'_, E> {
             return;
         }
         let task = self.task;
-        let (first, lines) = (self.start / BLOCK_TOKENS, value_lines(task.heads));
-        let (weights, mixed) = (&weights[..Q], &mut mixed[..Q]);
+        let first = self.start / BLOCK_TOKENS;
+        let lines = value_lines(task.heads);
+        let weights = &weights[..Q];
+        let mixed = &mut mixed[..Q];
         for at in (0..lines).step_by(C) {
             let mut sums = [[simd.splat(0.0); C]; Q];
             for q in 0..Q {
@@ -292,11 +296,12 @@ impl<E: Element> Split<'_, E> {
                     sums[q][c] = simd.load(&mixed[q][at + c]);
                 }
             }
-            let (blocks, mut turn, mut next) =
-                (keys.end.div_ceil(BLOCK_TOKENS), 0, task.heads.dim + at);
+            let blocks = keys.end.div_ceil(BLOCK_TOKENS);
+            let mut turn = 0;
+            let mut next = task.heads.dim + at;
             for block in keys.start / BLOCK_TOKENS..blocks {
-                let (values, base) =
-                    (&self.block(first + block)[task.heads.dim..], block * BLOCK_TOKENS);
+                let values = &self.block(first + block)[task.heads.dim..];
+                let base = block * BLOCK_TOKENS;
                 let slots = keys.start.saturating_sub(base)..(keys.end - base).min(BLOCK_TOKENS);
                 for (slot, token) in
                     slots.clone().zip(values[slots.start * lines..].chunks_exact(lines))
@@ -344,7 +349,8 @@ fn add_products<S: Simd, E: Element, const Q: usize, const C: usize>(
 #[inline(always)]
 fn soften(scores: &mut [Lanes; SPLIT_BLOCKS], keys: Range<usize>, scale: f32) -> (f32, f32) {
     let scores = &mut scores[..keys.end.div_ceil(LANES)];
-    let (first, count) = (keys.start as u32, keys.len() as u32);
+    let first = keys.start as u32;
+    let count = keys.len() as u32;
     for (i, score) in scores.as_flattened_mut().iter_mut().enumerate() {
         let is_seen = (i as u32).wrapping_sub(first) < count;
         *score = if is_seen { *score * scale } else { f32::NEG_INFINITY };
@@ -360,7 +366,8 @@ impl Query<'_> {
     #[inline(always)]
     fn merge(&mut self, (peak, total): (f32, f32), mixed: &[f32]) {
         let merged_peak = math::max(self.peak, peak);
-        let (old, new) = (exp(self.peak - merged_peak), exp(peak - merged_peak));
+        let old = exp(self.peak - merged_peak);
+        let new = exp(peak - merged_peak);
         for (out, sum) in self.out.iter_mut().zip(mixed) {
             *out = sum.mul_add(new, *out * old);
         }

@@ -78,8 +78,10 @@ impl Gemm<'_> {
         let Self { x, weight, .. } = *self;
         assert_eq!((x.width, out.width), (weight.inputs, weight.outputs));
         let out = Disjoint::new(out.resize(x.len));
-        for (outputs, piece) in weight.pieces.iter().filter(|_| x.len > 0) {
-            self.run_piece(pool, isas, scratch, (outputs, &**piece), &out);
+        if x.len > 0 {
+            for (outputs, piece) in weight.pieces.iter() {
+                self.run_piece(pool, isas, scratch, (outputs, &**piece), &out);
+            }
         }
     }
 
@@ -91,7 +93,8 @@ impl Gemm<'_> {
         (outputs, piece): (&Range<usize>, &dyn Panels),
         out: &Disjoint<'_, f32>,
     ) {
-        let (x, tiling) = (self.x, Tiling::new(self.x.len, piece.tile_limits(isas)));
+        let x = self.x;
+        let tiling = Tiling::new(self.x.len, piece.tile_limits(isas));
         let words = x.len * tiling.row_words;
         if scratch.len() * LANES < words {
             scratch.resize(words.div_ceil(LANES), Line::default());
@@ -111,7 +114,8 @@ impl Gemm<'_> {
         let width = if self.weight.is_gated { LANES } else { PANEL };
         let panels = outputs.len().div_ceil(width);
         pool.for_each(x.len.div_ceil(tiling.band_rows) * panels, |task| {
-            let (band, panel) = (tiling.band(task / panels), task % panels);
+            let band = tiling.band(task / panels);
+            let panel = task % panels;
             let packed = &packed[band.start * tiling.row_words..band.end * tiling.row_words];
             let mut sums = std::mem::MaybeUninit::<[Sums; BAND_ROWS]>::uninit();
             assert!(band.len() <= BAND_ROWS);

@@ -109,7 +109,8 @@ impl Kv {
 
     /// Stores a row in a pool of states.
     pub(super) fn scatter_states(&self, layer: usize, state_slot: Slot, row: &[f32]) {
-        let ((block, slot), heads) = (state_slot.place(), self.shape.heads);
+        let (block, slot) = state_slot.place();
+        let heads = self.shape.heads;
         let page = &mut *self.page_mut(layer, block);
         let stored = page.chunks_exact_mut(head_lines(heads, self.dtype));
         for (stored, part) in stored.zip(row.chunks(2 * STATE_DIM)) {
@@ -126,7 +127,8 @@ impl Kv {
 
     /// Reads such a row.
     pub(super) fn gather_states(&self, layer: usize, state_slot: Slot, row: &mut [f32]) {
-        let ((block, slot), heads) = (state_slot.place(), self.shape.heads);
+        let (block, slot) = state_slot.place();
+        let heads = self.shape.heads;
         let page = &*self.page(layer, block);
         let stored = page.chunks_exact(head_lines(heads, self.dtype));
         for (stored, part) in stored.zip(row.chunks_mut(2 * STATE_DIM)) {
@@ -225,13 +227,13 @@ pub fn rope_and_store(
         }
         let slot = position % BLOCK_TOKENS;
         for (head, stored) in page.chunks_exact_mut(head_lines(heads, dtype)).enumerate() {
-            let (key, value) = (
-                &row[heads.key_at(head)..][..heads.dim],
-                &row[heads.value_at(head)..][..heads.dim],
-            );
+            let key = &row[heads.key_at(head)..][..heads.dim];
+            let value = &row[heads.value_at(head)..][..heads.dim];
             if let (KvDtype::Int8, [codes @ .., key_scales, value_scales]) = (dtype, &mut *stored) {
-                let (key, value) = (quantize_head(key), quantize_head(value));
-                (key_scales[slot], value_scales[slot]) = (key.1, value.1);
+                let key = quantize_head(key);
+                let value = quantize_head(value);
+                key_scales[slot] = key.1;
+                value_scales[slot] = value.1;
                 store(bytemuck::cast_slice_mut(codes), heads, slot, key.0, value.0);
             } else {
                 store(

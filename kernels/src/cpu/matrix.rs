@@ -61,10 +61,13 @@ fn pack(
 
 impl Matrix {
     pub(super) fn stack(pool: &Pool, parts: &[HostMatrix<'_>]) -> Result<Self, DeviceError> {
-        let (inputs, mut outputs, mut pieces) = (parts[0].inputs, 0, Vec::new());
+        let inputs = parts[0].inputs;
+        let mut outputs = 0;
+        let mut pieces = Vec::new();
         for alike in parts.chunk_by(HostMatrix::is_like) {
             assert_eq!(alike[0].inputs, inputs);
-            let (rows, first) = (Vec::from_iter(alike.iter().flat_map(HostMatrix::rows)), outputs);
+            let rows = Vec::from_iter(alike.iter().flat_map(HostMatrix::rows));
+            let first = outputs;
             outputs += rows.len();
             pieces.push((first..outputs, pack(pool, alike[0], rows)?));
         }

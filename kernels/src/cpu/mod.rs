@@ -58,7 +58,8 @@ impl Cpu {
             DeviceError::Unavailable(format!("this CPU lacks {isa}; use --cpu-isa {best}"))
         })?;
         let pool = Arc::new(Pool::new(threads.clamp(1, MAX_THREADS))?);
-        let (integers, kv_dtype) = (isa.integers(), KvDtype::default());
+        let integers = isa.integers();
+        let kv_dtype = KvDtype::default();
         Ok(Self { pool, isa, vectors, integers, kv_dtype, packed: Arc::default() })
     }
 
@@ -238,7 +239,8 @@ impl Backend for Cpu {
         window: Option<usize>,
         out: &mut Rows,
     ) {
-        let (Step { heads, batch, reads, .. }, window) = (step, window.unwrap_or(usize::MAX));
+        let Step { heads, batch, reads, .. } = step;
+        let window = window.unwrap_or(usize::MAX);
         assert_eq!((qkv.width, out.width), (heads.qkv_width(), heads.query * heads.dim));
         let guards: Vec<_> = batch.blocks().iter().map(|block| kv.page(layer, *block)).collect();
         let pages: Vec<_> = guards.iter().map(|page| &**page).collect();
@@ -246,7 +248,8 @@ impl Backend for Cpu {
         self.pool.for_each(reads.len(), |index| {
             let read = &reads[index];
             let span = &batch.spans()[read.span];
-            let (kv_head, queries) = (read.kv_head, read.queries.clone());
+            let kv_head = read.kv_head;
+            let queries = read.queries.clone();
             let next = reads.get(index + 1).unwrap_or(read);
             let next = (&pages[batch.spans()[next.span].table.clone()], next.kv_head);
             let pages = &pages[span.table.clone()];
@@ -303,10 +306,12 @@ impl Backend for Cpu {
     }
 
     fn sample(&self, logits: &Rows, vocab: usize, step: &Step, sampled: &mut Vec<Sampled>) {
-        let (draws, words) = (step.batch.sample_requests(), step.batch.words());
+        let draws = step.batch.sample_requests();
+        let words = step.batch.words();
         let sampled = Mutex::new(sampled);
         self.pool.for_each(draws.len(), |row| {
-            let (logits, draw) = (logits.row(row), &draws[row]);
+            let logits = logits.row(row);
+            let draw = &draws[row];
             let pick = vectorised!(self.vectors, |simd| sample::sample(logits, vocab, draw, words));
             sampled.lock()[draw.slot] = pick;
         });

@@ -43,7 +43,8 @@ pub struct Plain {
 impl Plain {
     pub(super) fn new(pool: &Pool, dtype: Dtype, source: &Source<'_>) -> Result<Self, DeviceError> {
         assert!(source.order.is_none());
-        let (inputs, panels) = (source.inputs, source.panels());
+        let inputs = source.inputs;
+        let panels = source.panels();
         let share = inputs.div_ceil(GROUP) * group_bytes(dtype);
         // The planes start a quarter of a page apart, so that they do not compete for cache sets.
         let plane_bytes = (panels * share).next_multiple_of(4096) + 4096 / PLANES;
@@ -121,7 +122,8 @@ impl Plain {
         sums: &mut [Sums],
     ) {
         let words = tile::words_in_group::<S>(self.dtype);
-        let (groups, dtype) = (self.groups(), self.dtype);
+        let groups = self.groups();
+        let dtype = self.dtype;
         let slab_groups =
             groups.div_ceil((groups * PLANES * group_bytes(dtype)).div_ceil(SLAB_BYTES));
         let tiles = sums.len().div_ceil(tiling.tile_rows);
@@ -176,7 +178,8 @@ impl Panels for Plain {
 /// The plane that holds a weight, and its offset in the panel's part of that plane.
 #[inline(always)]
 fn place(dtype: Dtype, input: usize, lane: usize) -> (usize, usize) {
-    let (pair, parity) = (input / 2, input % 2);
+    let pair = input / 2;
+    let parity = input % 2;
     let index = if dtype == Dtype::Bf16 { 2 * lane + parity } else { parity * PANEL + lane };
     (pair % PLANES, pair / PLANES * pair_bytes(dtype) + index * dtype.bytes())
 }

@@ -175,7 +175,8 @@ impl Drop for Pool {
 
 impl Shared {
     fn serve(&self, index: usize) {
-        let (mut last_job, mut moved) = (0, Instant::now());
+        let mut last_job = 0;
+        let mut moved = Instant::now();
         while let Some(state) = self.wait_for_job_after(last_job) {
             let shared_core =
                 cores::current().filter(|core| *core == self.caller_core.load(Relaxed));

@@ -89,7 +89,8 @@ pub fn integer_peak(cpu: &Cpu, are_small: bool) -> f64 {
 
 /// `work` returns the operations that it has done.
 fn rate(cpu: &Cpu, work: impl Fn() -> usize + Sync) -> f64 {
-    let (operations, start) = (AtomicUsize::new(0), Instant::now());
+    let operations = AtomicUsize::new(0);
+    let start = Instant::now();
     cpu.pool.for_each(64 * cpu.pool.threads(), |_| _ = operations.fetch_add(work(), Relaxed));
     operations.into_inner() as f64 / start.elapsed().as_secs_f64()
 }
@@ -100,7 +101,8 @@ fn spin_integers<S: Integers>(simd: S, reach: Reach) -> usize {
     fn chains<S: Integers, const N: usize>(simd: S, reach: Reach) -> usize {
         const ROUNDS: usize = 100_000;
         // Inputs that are read anew keep the compiler from multiplying only once.
-        let (codes, inputs) = (simd.splat(black_box(3)), black_box(&[1; N]));
+        let codes = simd.splat(black_box(3));
+        let inputs = black_box(&[1; N]);
         let mut sums = [codes; N];
         for _ in 0..ROUNDS {
             compiler_fence(SeqCst);

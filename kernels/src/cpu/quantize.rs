@@ -52,7 +52,8 @@ impl Cpu {
 
 #[inline(always)]
 fn fill(scheme: Scheme, blocks: &mut [[f32; BLOCK]], rows: &mut [u8], row_bytes: usize) {
-    let (in_row, middle) = (row_bytes / (BLOCK + 2), f32::from(scheme.code.middle()));
+    let in_row = row_bytes / (BLOCK + 2);
+    let middle = f32::from(scheme.code.middle());
     for (chunk, blocks) in blocks.chunks_mut(LANES).enumerate() {
         let mut lanes: Blocks = [[0.0; LANES]; BLOCK];
         for (lane, block) in blocks.iter_mut().enumerate() {
@@ -67,8 +68,10 @@ fn fill(scheme: Scheme, blocks: &mut [[f32; BLOCK]], rows: &mut [u8], row_bytes:
         let scales = if scheme.is_rotated { steps } else { unshrunk(&lanes, steps, middle) };
         for (lane, block) in blocks.iter().enumerate() {
             let number = chunk * LANES + lane;
-            let (row, at) = (&mut rows[number / in_row * row_bytes..], number % in_row);
-            let (scale, gain) = (f16::from_f32_const(scales[lane]), inverse(steps[lane]));
+            let row = &mut rows[number / in_row * row_bytes..];
+            let at = number % in_row;
+            let scale = f16::from_f32_const(scales[lane]);
+            let gain = inverse(steps[lane]);
             row[in_row * BLOCK + 2 * at..][..2].copy_from_slice(&scale.to_le_bytes());
             for (code, x) in row[at * BLOCK..][..BLOCK].iter_mut().zip(block) {
                 *code = (level(x * gain, middle) + (ROUND + middle)).to_bits() as u8;
@@ -103,13 +106,16 @@ fn best_scales(blocks: &Blocks, middle: f32, favours_large: bool) -> [f32; LANES
         }
     }
     let mut counts: Blocks = [[1.0; LANES]; BLOCK];
-    for (counts, values) in counts.iter_mut().zip(blocks).filter(|_| favours_large) {
-        for l in 0..LANES {
-            counts[l] = norms[l] / BLOCK as f32 + values[l] * values[l];
+    if favours_large {
+        for (counts, values) in counts.iter_mut().zip(blocks) {
+            for l in 0..LANES {
+                counts[l] = norms[l] / BLOCK as f32 + values[l] * values[l];
+            }
         }
     }
     // A weight that is not finite leaves a NaN here, which no trial replaces.
-    let (mut scales, mut best) = (totals, totals);
+    let mut scales = totals;
+    let mut best = totals;
     // With few codes it can pay to clip the largest value. With many, trials differ by luck, and
     // have to lie further apart.
     let (first, apart) = if middle < 16.0 { (0.9, 0.25) } else { (0.4, middle.sqrt() / 18.0) };
@@ -118,7 +124,8 @@ fn best_scales(blocks: &Blocks, middle: f32, favours_large: bool) -> [f32; LANES
         for l in 0..LANES {
             gains[l] = -(middle + first - apart * trial as f32) * inverse(peaks[l]);
         }
-        let (mut gemms, mut squares) = ([0.0f32; LANES], [0.0f32; LANES]);
+        let mut gemms = [0.0f32; LANES];
+        let mut squares = [0.0f32; LANES];
         for (values, counts) in blocks.iter().zip(&counts) {
             for l in 0..LANES {
                 let level = level(values[l] * gains[l], middle);
@@ -141,7 +148,8 @@ fn best_scales(blocks: &Blocks, middle: f32, favours_large: bool) -> [f32; LANES
 /// a block that was rounded to `steps` errs only at right angles to itself.
 #[inline(always)]
 fn unshrunk(blocks: &Blocks, steps: [f32; LANES], middle: f32) -> [f32; LANES] {
-    let (gains, [mut norms, mut gemms]) = (steps.map(inverse), [[0.0f32; LANES]; 2]);
+    let gains = steps.map(inverse);
+    let [mut norms, mut gemms] = [[0.0f32; LANES]; 2];
     for values in blocks {
         for l in 0..LANES {
             norms[l] += values[l] * values[l];

@@ -116,16 +116,19 @@ fn race(logits: &[f32], likeliest: usize, draw: &SampleRequest) -> usize {
     let last = last_kept(logits, sampling, tempered).unwrap_or(Rank(u64::MAX));
     let floor = if sampling.min_p > 0.0 { ln(sampling.min_p) } else { f32::NEG_INFINITY };
     let noise = Noise::new(draw.sampler.key, draw.position);
-    let (mut winner, mut lead) = (likeliest, gumbel(noise.bits(likeliest)));
+    let mut winner = likeliest;
+    let mut lead = gumbel(noise.bits(likeliest));
     for (id, logit) in logits.iter().enumerate() {
-        let (tempered, bits) = (tempered(id), noise.bits(id));
+        let tempered = tempered(id);
+        let bits = noise.bits(id);
         if tempered + gumbel_bound(bits) < lead || tempered < floor || Rank::new(id, *logit) > last
         {
             continue;
         }
         let score = tempered + gumbel(bits);
         if score > lead || (score == lead && id < winner) {
-            (winner, lead) = (id, score);
+            winner = id;
+            lead = score;
         }
     }
     winner

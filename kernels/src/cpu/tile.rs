@@ -104,14 +104,16 @@ fn run<S: Simd, F: Format, const ROWS: usize, const HALVES: usize>(
         #[inline(always)]
         || {
             let words = words_in_group::<S>(F::DTYPE);
-            let (pair_bytes, group_bytes) = (pair_bytes(F::DTYPE), group_bytes(F::DTYPE));
+            let pair_bytes = pair_bytes(F::DTYPE);
+            let group_bytes = group_bytes(F::DTYPE);
             let mut sums = [[simd.splat(0.0); HALVES]; ROWS];
             for (sums, stored) in sums.iter_mut().zip(&*tile.sums) {
                 for (half, sum) in sums.iter_mut().enumerate() {
                     *sum = simd.load(&stored[first + half]);
                 }
             }
-            let (planes, Lookahead { mut offset, pace }) = (tile.weights, tile.lookahead);
+            let planes = tile.weights;
+            let Lookahead { mut offset, pace } = tile.lookahead;
             let groups = planes[0].len() / group_bytes;
             assert!(planes.iter().all(|plane| plane.len() == groups * group_bytes));
             for (group, x) in (0..groups).zip(tile.activations.chunks_exact(ROWS * words)) {

@@ -77,13 +77,15 @@ impl Compiler {
         if self.capabilities.contains(&gpu.capability) {
             return Ok(());
         }
-        let (version, remedy) = (self.version, remedy(gpu.driver));
+        let version = self.version;
+        let remedy = remedy(gpu.driver);
         Err(DeviceError::Unavailable(format!("NVRTC {version} is too old for {gpu}; {remedy}")))
     }
 
     /// A program's machine code, from the cache if it is there and whole.
     pub(super) fn cubin(&self, program: &Program, capability: u32) -> Result<Vec<u8>, DeviceError> {
-        let (version, options) = (self.version.to_string(), program.options(capability));
+        let version = self.version.to_string();
+        let options = program.options(capability);
         let texts = HEADERS.iter().map(|(_, text)| *text).chain([program.source, &version]);
         let key = Digest::of("kernel", texts.chain(options.iter().map(String::as_str)));
         let name = format!("{}-sm_{capability}-{key}", program.name);
@@ -114,7 +116,8 @@ impl Compiler {
     /// Compiles a program for a compute capability, such as 90. It needs no GPU.
     pub fn compile(&self, program: &Program, capability: u32) -> Result<Compiled, DeviceError> {
         let mut log = String::new();
-        let (file, options) = ((program.file, program.source), program.options(capability));
+        let file = (program.file, program.source);
+        let options = program.options(capability);
         let cubin = self.nvrtc.compile(file, HEADERS, &options, &mut log).map_err(|error| {
             let said = log.split_whitespace().collect::<Vec<_>>().join(" ");
             let remedy = match said.contains("libnvrtc-builtins") {

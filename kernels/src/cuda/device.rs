@@ -79,7 +79,8 @@ impl Device {
         (source, source_stream): (&Self, &mut StreamContext),
     ) -> Result<(), DeviceError> {
         const TEST_BYTES: usize = 1 << 20;
-        let (mut is_direct, peer) = (0, &source.context);
+        let mut is_direct = 0;
+        let peer = &source.context;
         // SAFETY: both devices exist, and it writes one number.
         self.context.call("asking for peer access", || unsafe {
             sys::cuDeviceCanAccessPeer(&mut is_direct, self.context.device, peer.device)
@@ -91,9 +92,11 @@ impl Device {
                 own.attempt(|| unsafe { sys::cuCtxEnablePeerAccess(other.raw.0, 0) });
             }
         }
-        let (mut sent, mut arrived) = (vec![0; TEST_BYTES], vec![0; TEST_BYTES]);
+        let mut sent = vec![0; TEST_BYTES];
+        let mut arrived = vec![0; TEST_BYTES];
         fastrand::fill(&mut sent);
-        let (from, to) = (Memory::new(peer, TEST_BYTES)?, stream_context.zeroed(TEST_BYTES)?);
+        let from = Memory::new(peer, TEST_BYTES)?;
+        let to = stream_context.zeroed(TEST_BYTES)?;
         source_stream.write_bytes(&from, &sent)?;
         stream_context.stream.fetch(&to, (&source_stream.stream, &from), TEST_BYTES)?;
         stream_context.read(&to, &mut arrived)?;

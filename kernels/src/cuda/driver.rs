@@ -116,7 +116,8 @@ impl Context {
     }
 
     pub fn free_memory(&self) -> Result<u64, DeviceError> {
-        let (mut free, mut total) = (0, 0);
+        let mut free = 0;
+        let mut total = 0;
         // SAFETY: it writes the two numbers.
         self.call("asking for free memory", || unsafe {
             sys::cuMemGetInfo_v2(&mut free, &mut total)
@@ -225,7 +226,8 @@ impl Stream {
 
     /// The driver clamps the priority to the device's range.
     fn with_priority(context: &Arc<Context>, priority: i32) -> Result<Self, DeviceError> {
-        let (mut raw, flags) = (null_mut(), sys::CUstream_flags::CU_STREAM_NON_BLOCKING as u32);
+        let mut raw = null_mut();
+        let flags = sys::CUstream_flags::CU_STREAM_NON_BLOCKING as u32;
         // SAFETY: it writes one pointer.
         let create = || unsafe { sys::cuStreamCreateWithPriority(&mut raw, flags, priority) };
         context.call("making a stream", create)?;
@@ -277,8 +279,10 @@ impl Stream {
         len: usize,
     ) -> Result<(), DeviceError> {
         other.wait()?;
-        let (target, source) = (to.at(0, len), from.at(0, len));
-        let (own, theirs) = (to.context.raw.0, from.context.raw.0);
+        let target = to.at(0, len);
+        let source = from.at(0, len);
+        let own = to.context.raw.0;
+        let theirs = from.context.raw.0;
         // SAFETY: `at` has checked both ranges, and the memory keeps both contexts alive.
         let started = self.context.attempt(|| unsafe {
             match own == theirs {
@@ -289,7 +293,9 @@ impl Stream {
         self.wait()?;
         other.wait()?;
         if started != CUresult::CUDA_SUCCESS {
-            let (from, to, cause) = (&other.context.name, &self.context.name, explain(started));
+            let from = &other.context.name;
+            let to = &self.context.name;
+            let cause = explain(started);
             return Err(DeviceError::Unavailable(format!(
                 "a copy from {from} to {to} failed: {cause}"
             )));
@@ -320,7 +326,8 @@ impl Event {
     /// Only a timed event can be given to [`since`](Self::since). The others cost less.
     pub fn new(context: &Arc<Context>, is_timed: bool) -> Result<Self, DeviceError> {
         let untimed = sys::CUevent_flags::CU_EVENT_DISABLE_TIMING as u32;
-        let (mut raw, flags) = (null_mut(), if is_timed { 0 } else { untimed });
+        let mut raw = null_mut();
+        let flags = if is_timed { 0 } else { untimed };
         // SAFETY: it writes one pointer.
         context.call("making an event", || unsafe { sys::cuEventCreate(&mut raw, flags) })?;
         Ok(Self { context: Arc::clone(context), raw: Handle(raw) })

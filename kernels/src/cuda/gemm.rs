@@ -74,7 +74,8 @@ impl Cuda {
         if x.dtype == dtype && order.is_none() {
             return Ok(&x.memory);
         }
-        let (converted, rows) = (x.converted(&mut self.stream_context.lock())?, covered(x.len));
+        let converted = x.converted(&mut self.stream_context.lock())?;
+        let rows = covered(x.len);
         match order {
             Some((order, kernel)) => self.launch(
                 kernel,

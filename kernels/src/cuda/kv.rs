@@ -46,7 +46,8 @@ impl Kv {
         shape: KvShape,
         dtype: KvDtype,
     ) -> Result<Self, DeviceError> {
-        let (context, page) = (&device.context, page_bytes(shape.heads, dtype));
+        let context = &device.context;
+        let page = page_bytes(shape.heads, dtype);
         let bytes = (shape.layers * shape.blocks.0).saturating_mul(page);
         let attention = Program::attention(shape.heads.dim, dtype, device.gpu.capability);
         Ok(Self {
@@ -111,7 +112,8 @@ impl KvStore for Kv {
     }
 
     fn checksum(&self, layer: usize, blocks: &[BlockId]) -> Result<u32, DeviceError> {
-        let (staging, mut hasher) = (&mut *self.staging.lock(), crc32fast::Hasher::new());
+        let staging = &mut *self.staging.lock();
+        let mut hasher = crc32fast::Hasher::new();
         for blocks in blocks.chunks(staging.pages) {
             hasher.update(&staging.hash(self.layer(layer), blocks)?);
         }
@@ -126,10 +128,12 @@ impl KvStore for Kv {
 
     fn poison(&self, block: BlockId, slot: usize) -> Result<(), DeviceError> {
         let stream = &self.staging.lock().stream;
-        let (page, slot_bytes) = (self.page_bytes(), slot_bytes(self.shape.heads, self.dtype));
+        let page = self.page_bytes();
+        let slot_bytes = slot_bytes(self.shape.heads, self.dtype);
         // Each head ends with a strip for its keys and one for its values, or for their scales.
         let size = if self.dtype == KvDtype::Int8 { size_of::<u16>() } else { slot_bytes };
-        let (head, strip) = (2 * BLOCK_TOKENS * slot_bytes, BLOCK_TOKENS * size);
+        let head = 2 * BLOCK_TOKENS * slot_bytes;
+        let strip = BLOCK_TOKENS * size;
         for start in (0..self.shape.layers).map(|layer| self.offset(layer, block)) {
             // A bfloat16 of all ones is a NaN.
             if slot == 0 {
@@ -137,12 +141,14 @@ impl KvStore for Kv {
             }
             let ends =
                 (start + head..=start + page).step_by(head).flat_map(|end| [end - strip, end]);
-            for end in ends.filter(|_| (1..BLOCK_TOKENS).contains(&slot)) {
-                stream.fill(
-                    (&self.memory, end - strip + slot * size),
-                    strip - slot * size,
-                    0xff,
-                )?;
+            if (1..BLOCK_TOKENS).contains(&slot) {
+                for end in ends {
+                    stream.fill(
+                        (&self.memory, end - strip + slot * size),
+                        strip - slot * size,
+                        0xff,
+                    )?;
+                }
             }
         }
         stream.wait()

@@ -266,7 +266,8 @@ impl Graph {
         memory: Vec<Arc<Memory>>,
     ) -> Result<Self, DeviceError> {
         let context = &stream.context;
-        let (mut graph, mut executable) = (null_mut(), null_mut());
+        let mut graph = null_mut();
+        let mut executable = null_mut();
         // SAFETY: it writes one pointer.
         context.call("making a graph", || unsafe { sys::cuGraphCreate(&mut graph, 0) })?;
         let chained = launches
@@ -281,7 +282,8 @@ impl Graph {
         // SAFETY: an executable graph does not need the graph that it was made from.
         context.attempt(|| unsafe { sys::cuGraphDestroy(graph) });
         made?;
-        let (context, executable) = (Arc::clone(context), Handle(executable));
+        let context = Arc::clone(context);
+        let executable = Handle(executable);
         let made = Self { context, executable, launches, _memory: memory };
         // Otherwise its first launch would take the device memory that it needs.
         // SAFETY: both are alive.

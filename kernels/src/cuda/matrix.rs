@@ -114,7 +114,8 @@ fn pack_slab(rows: &[&[u8]], start: usize, to: &mut [u8; TILE_SLAB_BYTES]) {
             padded
         });
         for (word, bytes) in slab.as_chunks::<4>().0.iter().enumerate() {
-            let (half, stream_context) = (word / 8, output / 2 * 4 + word % 4);
+            let half = word / 8;
+            let stream_context = output / 2 * 4 + word % 4;
             words[(half * 32 + stream_context) * 4 + word / 4 % 2 * 2 + output % 2] = *bytes;
         }
     }

@@ -45,7 +45,8 @@ impl Nvrtc {
     }
 
     pub fn version(self) -> Result<Version, String> {
-        let (mut major, mut minor) = (0, 0);
+        let mut major = 0;
+        let mut minor = 0;
         // SAFETY: it writes two numbers.
         unsafe { call!(self, nvrtcVersion(&mut major => *mut c_int, &mut minor => *mut c_int)) }?;
         Ok(Version(major as u32, minor as u32))

@@ -213,7 +213,8 @@ impl Backend for Cuda {
     }
 
     fn gate(&self, x: &Rows, out: &mut Rows) {
-        let (rows, dtype) = (out.resize(x.len, x.width / 2), out.dtype as usize);
+        let rows = out.resize(x.len, x.width / 2);
+        let dtype = out.dtype as usize;
         let arguments =
             arguments![x.fp32(), x.stride(), out.width, &out.memory, out.stride(), dtype];
         self.launch(&self.common.gate, rows, arguments);
@@ -221,7 +222,8 @@ impl Backend for Cuda {
 
     fn norm_heads(&self, qkv: &mut Rows, heads: Heads, weights: &Rows, eps: f32) {
         assert!(qkv.width == heads.qkv_width() && (weights.len, weights.width) == (2, heads.dim));
-        let (rows, normed) = (covered(qkv.len), heads.query + heads.kv);
+        let rows = covered(qkv.len);
+        let normed = heads.query + heads.kv;
         let arguments = arguments![
             qkv.fp32(),
             qkv.stride(),
@@ -286,7 +288,9 @@ impl Backend for Cuda {
         let heads @ Heads { query, dim, .. } = step.shape.heads;
         assert!(qkv.width == heads.qkv_width() && qkv.len == step.len());
         let rows = out.resize(step.len(), query * dim);
-        let (records, partials, dtype) = (&step.records, &step.partials, out.dtype as usize);
+        let records = &step.records;
+        let partials = &step.partials;
+        let dtype = out.dtype as usize;
         let arguments = arguments![
             records,
             qkv.fp32(),
@@ -343,8 +347,10 @@ impl Backend for Cuda {
     }
 
     fn expand_vocab(&self, x: &Rows, columns: &Rows, out: &mut Rows) {
-        let (rows, kernel) = (out.resize(x.len, columns.width), &self.common.expand_vocab);
-        let (from, to) = (x.fp32(), out.fp32());
+        let rows = out.resize(x.len, columns.width);
+        let kernel = &self.common.expand_vocab;
+        let from = x.fp32();
+        let to = out.fp32();
         let arguments =
             arguments![from, x.stride(), columns.fp32(), UNLIKELY, to, out.width, out.stride()];
         self.launch(kernel, rows * out.width.div_ceil(kernel.threads as usize), arguments);
@@ -362,8 +368,11 @@ impl Backend for Cuda {
             Err(error) => return self.defer(Err(error)),
         };
         let grid = [shaped.resize(step.draws, shaped.width), threads_for(logits.width, 16)];
-        let (records, raw, stride) = (&step.records, logits.fp32(), logits.stride());
-        let (shaped, pitch) = (shaped.fp32(), shaped.stride());
+        let records = &step.records;
+        let raw = logits.fp32();
+        let stride = logits.stride();
+        let pitch = shaped.stride();
+        let shaped = shaped.fp32();
         let arguments =
             arguments![records, &step.logits_edit_lists, raw, stride, vocab, shaped, pitch];
         stream_context.record(&self.common.edit_logits, grid, arguments);

@@ -21,14 +21,16 @@ use crate::{Backend, DeviceError, Dtype, HostMatrix, Queue};
 pub fn bandwidth(cuda: &Cuda, bytes: usize) -> Result<f64, DeviceError> {
     let kernel = cuda.device.kernel(Program::read())?;
     let stream_context = &mut *cuda.stream_context.lock();
-    let (memory, sink) = (Memory::new(&cuda.device.context, bytes)?, stream_context.zeroed(4)?);
+    let memory = Memory::new(&cuda.device.context, bytes)?;
+    let sink = stream_context.zeroed(4)?;
     // Random bytes, as weights are: zeros take less power, and can be faster.
     stream_context.write(&memory, bytes, |_, buffer| fastrand::fill(buffer))?;
     let mut best = f64::INFINITY;
     for resident in [2, 4, 8, 32] {
         const READS: usize = 8;
         stream_context.wait(0)?;
-        let (start, blocks) = (stream_context.time, resident * cuda.gpu().multiprocessors);
+        let start = stream_context.time;
+        let blocks = resident * cuda.gpu().multiprocessors;
         for _ in 0..READS {
             let grid = [blocks, kernel.threads as usize];
             stream_context.record(&kernel, grid, arguments![&memory, bytes / 16, &sink]);
@@ -98,7 +100,8 @@ impl<'a> CublasLtGemm<'a> {
 
     /// In cuBLASLt's column-major terms, the result is the transposed weight times the rows.
     fn describe(&mut self, x: &Rows) -> Result<(), CublasError> {
-        let (inputs, outputs) = (x.width, self.out.width);
+        let inputs = x.width;
+        let outputs = self.out.width;
         let shapes = [
             [inputs, outputs, inputs],
             [inputs, x.len, x.stride()],
@@ -113,7 +116,8 @@ impl<'a> CublasLtGemm<'a> {
         self.operation = lt::create_matmul_desc(compute, cudaDataType::CUDA_R_32F)?;
         self.preference = lt::create_matmul_pref()?;
 
-        let (transposed, room) = (1i32, self.cuda.workspace.bytes as u64);
+        let transposed = 1i32;
+        let room = self.cuda.workspace.bytes as u64;
         let transposes = sys::cublasLtMatmulDescAttributes_t::CUBLASLT_MATMUL_DESC_TRANSA;
         let limit =
             sys::cublasLtMatmulPreferenceAttributes_t::CUBLASLT_MATMUL_PREF_MAX_WORKSPACE_BYTES;
@@ -128,7 +132,8 @@ impl<'a> CublasLtGemm<'a> {
                 4,
             )?;
             lt::set_matmul_pref_attribute(self.preference, limit, (&raw const room).cast(), 8)?;
-            let (mut results, mut count) = ([std::mem::zeroed(); 4], 0);
+            let mut results = [std::mem::zeroed(); 4];
+            let mut count = 0;
             sys::cublasLtMatmulAlgoGetHeuristic(
                 self.handle,
                 self.operation,
@@ -156,8 +161,10 @@ impl<'a> CublasLtGemm<'a> {
     pub fn submit(&self, algorithm: usize, repeats: usize) -> Result<(), DeviceError> {
         let address =
             |memory: &Memory| std::ptr::without_provenance_mut::<c_void>(memory.at(0, 0) as usize);
-        let ([weight, x, out], workspace) = (self.layouts, &self.cuda.workspace);
-        let (one, zero) = (1f32, 0f32);
+        let [weight, x, out] = self.layouts;
+        let workspace = &self.cuda.workspace;
+        let one = 1f32;
+        let zero = 0f32;
         self.cuda.stream_context.lock().timed(|stream_context| {
             // SAFETY: the layouts describe this memory, which outlives the work: `drop` waits for it.
             let multiply = |_| unsafe {

@@ -91,7 +91,8 @@ impl Program {
     ) -> Self {
         let found = SOURCES.iter().find(|(file, _)| file.strip_suffix(".cu") == Some(stem));
         let &(file, source) = found.expect("a kernel has a source");
-        let (threads, shared_bytes) = (threads as u32, shared_bytes as u32);
+        let threads = threads as u32;
+        let shared_bytes = shared_bytes as u32;
         let name = format!("tandem_{stem}{variant}");
         let defines = defines.iter().map(|(name, value)| (name.to_string(), *value)).collect();
         Self { name, file, source, defines, threads, shared_bytes }

@@ -115,8 +115,9 @@ impl Quantized {
         let codes = Memory::new(&device.context, bytes)?;
         stream_context.write(&codes, bytes, |offset, buffer| {
             for (unit, to) in (offset / 16..).zip(buffer.as_chunks_mut().0) {
-                let (stream_context, piece, chunk) =
-                    (unit % 32, unit / 32 % pieces, unit / 32 / pieces);
+                let stream_context = unit % 32;
+                let piece = unit / 32 % pieces;
+                let chunk = unit / 32 / pieces;
                 let block = chunk % chunks * 4 + stream_context % 4;
                 let of_output = |output: usize| {
                     let row = rows

@@ -64,7 +64,8 @@ impl Rows {
         &self,
         stream_context: &mut StreamContext,
     ) -> Result<Vec<f32>, DeviceError> {
-        let (size, pitch) = (self.dtype.bytes(), self.stride() * self.dtype.bytes());
+        let size = self.dtype.bytes();
+        let pitch = self.stride() * self.dtype.bytes();
         let mut bytes = vec![0; self.len * pitch];
         stream_context.read(&self.memory, &mut bytes)?;
         let values = bytes.chunks(pitch).flat_map(|row| row[..self.width * size].chunks(size));

@@ -69,7 +69,8 @@ impl StagingBuffer {
     ) -> Result<(), DeviceError> {
         self.list(blocks)?;
         let list = Argument::Memory(&self.device, self.bytes());
-        let (page_size, threads) = (self.page_bytes / 16, self.mover.threads as usize);
+        let page_size = self.page_bytes / 16;
+        let threads = self.mover.threads as usize;
         let grid = [(blocks.len() * page_size).div_ceil(threads), threads];
         let arguments =
             arguments![layer, list, &self.device, blocks.len(), page_size, usize::from(unpacks)];

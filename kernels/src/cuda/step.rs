@@ -211,7 +211,8 @@ impl Step {
             [self.rows.len(), self.draws, self.tasks.len(), draws_at, tasks_at, words.len()];
         words.extend(batch.blocks().iter().map(|block| block.0));
         let slots_at = SlotList::ALL.map(|list| {
-            let (at, state_slots) = (words.len(), batch.state_slots(list));
+            let at = words.len();
+            let state_slots = batch.state_slots(list);
             assert!(state_slots.len() <= self.rows.len(), "more cells than rows");
             let ends = state_slots.iter().flatten().map(|state_slot| state_slot.0 as usize + 1);
             self.limits.state_slots[list as usize] = ends.fold(0, usize::max);
@@ -287,8 +288,8 @@ impl Step {
                 continue;
             }
             for row in &mut self.rows[span.rows.clone()] {
-                (row.first_partial, row.splits) =
-                    (used as u32, row.position / SPLIT_KEYS as u32 + 1);
+                row.first_partial = used as u32;
+                row.splits = row.position / SPLIT_KEYS as u32 + 1;
                 used += row.splits as usize;
             }
             self.tasks.extend(tasks(span).flat_map(|task| {

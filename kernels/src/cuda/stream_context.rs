@@ -73,8 +73,8 @@ impl StreamContext {
 
     /// Makes a graph of the current piece.
     pub fn build_graph(&mut self) -> Result<(), DeviceError> {
-        let (launches, memory) =
-            (self.recorded.drain(..).collect(), self.named.drain(..).collect());
+        let launches = self.recorded.drain(..).collect();
+        let memory = self.named.drain(..).collect();
         self.graphs.push(Graph::new(&self.stream, launches, memory)?);
         Ok(())
     }
@@ -169,7 +169,8 @@ impl StreamContext {
         self.submit()?;
         self.held.push(Arc::clone(to));
         for offset in (0..len).step_by(BUFFER_BYTES) {
-            let (buffer, len) = (self.next_buffer()?, BUFFER_BYTES.min(len - offset));
+            let buffer = self.next_buffer()?;
+            let len = BUFFER_BYTES.min(len - offset);
             fill(offset, &mut self.buffers.bytes()[buffer..][..len]);
             self.stream.upload((to, offset), (&self.buffers, buffer), len)?;
             self.copied[self.copies % BUFFERS].record(&self.stream)?;

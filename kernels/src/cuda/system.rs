@@ -164,7 +164,8 @@ impl Gpu {
             ));
         }
         if self.shared_bytes < MAX_SHARED_BYTES {
-            let (has, needed) = (self.shared_bytes, MAX_SHARED_BYTES);
+            let has = self.shared_bytes;
+            let needed = MAX_SHARED_BYTES;
             return unavailable(format!(
                 "{self} gives a block {has} bytes of shared memory, and {needed} are needed; use \
                  another GPU"

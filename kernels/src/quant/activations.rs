@@ -10,8 +10,8 @@ pub fn rotate(block: &mut [f32; BLOCK]) {
     for _ in 0..BLOCK.ilog2() {
         let from = *block;
         for i in 0..BLOCK / 2 {
-            (block[i], block[BLOCK / 2 + i]) =
-                (from[2 * i] + from[2 * i + 1], from[2 * i] - from[2 * i + 1]);
+            block[i] = from[2 * i] + from[2 * i + 1];
+            block[BLOCK / 2 + i] = from[2 * i] - from[2 * i + 1];
         }
     }
 }
@@ -41,7 +41,8 @@ pub fn quantize_inputs(block: &[f32; BLOCK], in_pairs: bool) -> ([i8; BLOCK], f3
         sums.iter_mut().zip(block.as_chunks().0).for_each(|(sum, [a, b])| *sum = a + b);
     }
     let reach = f32::from_bits(reach(block).to_bits().max(reach(&sums).to_bits()));
-    let (mut codes, gain) = ([0; BLOCK], if reach > SMALLEST { 127.0 / reach } else { 0.0 });
+    let mut codes = [0; BLOCK];
+    let gain = if reach > SMALLEST { 127.0 / reach } else { 0.0 };
     for (code, x) in codes.iter_mut().zip(block) {
         *code = round_to_byte(x * gain);
     }

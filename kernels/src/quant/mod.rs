@@ -147,7 +147,8 @@ impl Scheme {
 
     /// Where each part's numbers lie among the factors of a row of so many inputs.
     pub fn columns(&self, inputs: usize) -> [Range<usize>; 6] {
-        let (inputs, mut end) = (inputs.next_multiple_of(BLOCK), 0);
+        let inputs = inputs.next_multiple_of(BLOCK);
+        let mut end = 0;
         self.factors.map(|factor| {
             let start = end;
             end += factor.map_or(0, |factor| inputs.div_ceil(factor.span) * factor.number.bytes());
@@ -187,7 +188,9 @@ impl Scheme {
         inputs: usize,
     ) -> impl Iterator<Item = (&'a [u8], Terms)> + use<'a> {
         let (codes, factors) = row.split_at(inputs.next_multiple_of(BLOCK));
-        let (scheme, columns, run) = (*self, self.columns(inputs), self.run());
+        let scheme = *self;
+        let columns = self.columns(inputs);
+        let run = self.run();
         codes.chunks(run).enumerate().map(move |(index, codes)| {
             let read = |part: Part| {
                 let Factor { number, span } = scheme.factor(part)?;

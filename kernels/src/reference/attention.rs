@@ -44,7 +44,8 @@ impl Kv {
 
     /// The keys and values of one token.
     fn token(&self, layer: usize, (block, slot): (BlockId, usize)) -> Vec<Stored> {
-        let (range, heads) = (self.slots(layer, block, slot..slot + 1), self.shape.heads);
+        let range = self.slots(layer, block, slot..slot + 1);
+        let heads = self.shape.heads;
         let head = |stored: &[u16]| {
             let scale = stored.get(heads.dim).copied().map_or(1.0, from_bf16);
             (stored[..heads.dim].iter().copied().map(from_bf16).collect(), scale)
@@ -164,7 +165,8 @@ fn attend_one(
     scale: f32,
     out: &mut [f32],
 ) {
-    let (mut peak, mut total) = (f32::NEG_INFINITY, 0.0f32);
+    let mut peak = f32::NEG_INFINITY;
+    let mut total = 0.0f32;
     out.fill(0.0);
     for (index, split) in visible.chunks(ATTENTION_SPLIT).enumerate().skip(first / ATTENTION_SPLIT)
     {
@@ -176,7 +178,8 @@ fn attend_one(
         let weights: Vec<f32> = scores.iter().map(|score| exp(score - split_peak)).collect();
 
         let merged_peak = math::max(peak, split_peak);
-        let (old, new) = (exp(peak - merged_peak), exp(split_peak - merged_peak));
+        let old = exp(peak - merged_peak);
+        let new = exp(split_peak - merged_peak);
         for (i, out) in out.iter_mut().enumerate() {
             let terms = weights.iter().zip(split);
             let sum = terms

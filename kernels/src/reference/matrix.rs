@@ -71,14 +71,17 @@ impl Row {
     /// Each block of inputs is quantized to eight bits. Each run is then an exact sum of integers,
     /// and what the middle code stands for is added after the block's runs.
     fn in_blocks(&self, scheme: Scheme, x: &[f32]) -> f32 {
-        let (code, mut runs, mut sum) = (scheme.code, scheme.runs(&self.bytes, x.len()), 0.0);
+        let code = scheme.code;
+        let mut runs = scheme.runs(&self.bytes, x.len());
+        let mut sum = 0.0;
         for values in x.chunks(BLOCK) {
             let mut block = [0.0; BLOCK];
             block[..values.len()].copy_from_slice(values);
             if scheme.is_rotated {
                 unrotate(&mut block);
             }
-            let ((inputs, scale), mut offset) = (quantize_inputs(&block, scheme.is_rotated), None);
+            let (inputs, scale) = quantize_inputs(&block, scheme.is_rotated);
+            let mut offset = None;
             for (inputs, (codes, terms)) in inputs.chunks(scheme.run()).zip(&mut runs) {
                 let product =
                     |(x, w): (&i8, &u8)| i32::from(*x) * (code.value(*w) / code.unit()) as i32;

@@ -76,7 +76,8 @@ async fn body(mut response: Response) -> Vec<u8> {
 }
 
 async fn refusal(response: Response) -> Failure {
-    let (kind, body) = (format!("HTTP {}", response.status().as_u16()), body(response).await);
+    let kind = format!("HTTP {}", response.status().as_u16());
+    let body = body(response).await;
     match serde_json::from_slice::<Value>(&body) {
         Ok(json) => Failure::new(kind, message_of(json.get("error").unwrap_or(&json))),
         Err(_) => Failure::new(kind, String::from_utf8_lossy(&body)),
@@ -90,8 +91,8 @@ impl OpenAi {
         let wrong = |cause: String| {
             Error(format!("--url is not usable: {cause}; give it as http://HOST:PORT/v1"))
         };
-        let (mut builder, socket) =
-            (reqwest::Client::builder().no_proxy(), url.strip_prefix("unix://"));
+        let mut builder = reqwest::Client::builder().no_proxy();
+        let socket = url.strip_prefix("unix://");
         let full = match socket {
             Some(_) => "http://localhost".into(),
             None => credentials.url(url),
@@ -168,7 +169,8 @@ impl OpenAi {
         if !response.status().is_success() {
             return Err(refusal(response).await);
         }
-        let (mut stream, mut line) = (Stream::default(), Vec::new());
+        let mut stream = Stream::default();
+        let mut line = Vec::new();
         while let Some(bytes) = response.chunk().await.map_err(broken)? {
             for piece in bytes.split_inclusive(|byte| *byte == b'\n') {
                 line.extend(piece);
@@ -252,7 +254,8 @@ impl Stream {
         }
         let so_far = usage.as_ref().and_then(|usage| usage.completion_tokens);
         if let Some(usage) = usage {
-            (self.ending.prompt_tokens, self.ending.output_tokens) = (usage.prompt_tokens, so_far);
+            self.ending.prompt_tokens = usage.prompt_tokens;
+            self.ending.output_tokens = so_far;
             self.ending.cached_tokens =
                 usage.prompt_tokens_details.and_then(|details| details.cached_tokens);
         }

@@ -112,8 +112,8 @@ fn variants(options: &Options, profile: &Profile) -> Result<Vec<Setup>> {
     }
     let usual = if options.decode.is_some() { &STEP_SIZES[..1] } else { &STEP_SIZES };
     let steps = options.max_step_tokens.map_or(usual.into(), |tokens| vec![tokens as usize]);
-    let (acceptance, link_bytes_per_second) =
-        (acceptance(options.accept_length), options.link_gbits * 1e9 / 8.0);
+    let acceptance = acceptance(options.accept_length);
+    let link_bytes_per_second = options.link_gbits * 1e9 / 8.0;
     let variant = |draft_tokens, max_step_tokens| Setup {
         prefill_nodes: 0,
         decode_nodes: 1,
@@ -159,15 +159,16 @@ impl Plan {
                     .into(),
             ));
         }
-        let (variants, sessions) = (variants(options, profile)?, sessions(workload)?);
+        let variants = variants(options, profile)?;
+        let sessions = sessions(workload)?;
         let load = Load {
             sessions: &sessions,
             speed: 1.0,
             concurrency: workload.concurrency(),
             think: workload.options.think_time,
         };
-        let (search, most) =
-            (Search { profile, load, targets, variants }, options.max_nodes.into());
+        let search = Search { profile, load, targets, variants };
+        let most = options.max_nodes.into();
         let splitting = |nodes| [search.with(0, nodes), search.split(nodes)];
         let found = match (options.decode, options.nodes) {
             (Some(decode), _) => {
@@ -181,7 +182,8 @@ impl Plan {
         };
         let mut found = Vec::from_iter(found.into_iter().flatten());
         found.sort_by_key(rank);
-        let (mut recommended, alternative) = (found.remove(0), found.pop());
+        let mut recommended = found.remove(0);
+        let alternative = found.pop();
         let seeks_rate = options.decode.is_none() && load.concurrency.is_none();
         let highest_rate = workload.rate().filter(|_| seeks_rate).and_then(|rate| {
             let sweep = search.headroom(&recommended);
@@ -193,8 +195,8 @@ impl Plan {
         } else {
             "unmeasured costs from stated figures"
         };
-        let (description, requests) =
-            (workload.describe()?, std::mem::take(&mut recommended.records));
+        let description = workload.describe()?;
+        let requests = std::mem::take(&mut recommended.records);
         let run = Run {
             rate: workload.rate(),
             was_interrupted: false,

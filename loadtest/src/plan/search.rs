@@ -23,8 +23,9 @@ fn least(
     most: usize,
     mut trial: impl FnMut(usize) -> Option<Trial>,
 ) -> Option<(usize, Trial)> {
-    let (mut failed, mut passed, mut count) =
-        (0, None::<(usize, Trial)>, guess.clamp(1, most.max(1)));
+    let mut failed = 0;
+    let mut passed = None::<(usize, Trial)>;
+    let mut count = guess.clamp(1, most.max(1));
     while count > failed && count <= most {
         match trial(count) {
             Some(trial) => passed = Some((count, trial)),

@@ -53,8 +53,8 @@ impl Observer for Recorder {
 
     fn refused(&mut self, now: f64, request: usize) {
         let record = &mut self.records[request];
-        (record.end, record.failure) =
-            (now, Some(Failure::new("turned away", "the cluster is full")));
+        record.end = now;
+        record.failure = Some(Failure::new("turned away", "the cluster is full"));
         self.bad += 1;
     }
 

@@ -65,8 +65,10 @@ impl Report {
 
     /// The result in a sentence or two.
     pub fn answer(&self) -> String {
-        let (run, mark) = (self.shown(), if self.is_simulated { "Simulated: " } else { "" });
-        let (figures, unit) = (&run.figures, self.unit());
+        let run = self.shown();
+        let mark = if self.is_simulated { "Simulated: " } else { "" };
+        let figures = &run.figures;
+        let unit = self.unit();
         let limit = |run: &Run| {
             run.figures.limit().map(|limit| format!(" The limit is {limit}.")).unwrap_or_default()
         };
@@ -117,14 +119,16 @@ impl Report {
 
     /// What makes the figures say less than they seem to.
     pub fn warnings(&self) -> Vec<String> {
-        let (Run { figures, requests, .. }, mut warnings) = (self.shown(), Vec::new());
+        let Run { figures, requests, .. } = self.shown();
+        let mut warnings = Vec::new();
         let lag = |run: &Run| run.figures.send_lag.as_ref().map_or(0.0, |lag| lag.p99);
         let is_late = |run: &&Run| {
             let typical = run.figures.ttft.as_ref().map_or(0.0, |ttft| ttft.p50);
             lag(run) > (0.1 * typical).max(0.01) || run.client_behind > 0.1
         };
         if let Some(run) = self.runs.iter().find(is_late) {
-            let (lag, behind) = (time(lag(run)), percent(run.client_behind));
+            let lag = time(lag(run));
+            let behind = percent(run.client_behind);
             warnings.push(format!("The client was a bottleneck: it sent requests up to {lag} late, and was behind for {behind} of a run. Give it a core of its own."));
         }
         let mut failures = self.runs.iter().flat_map(|run| run.figures.failures.values());

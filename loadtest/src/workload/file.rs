@@ -74,8 +74,11 @@ impl File {
         if let (mut source, Some(mut table)) = self.start()? {
             table.survey(&mut source, &mut self.spelling)?;
         }
-        let (mut format, mut count, mut range) = ("", 0, None::<(f64, f64)>);
-        let (mut disorder, mut has_text) = (None, false);
+        let mut format = "";
+        let mut count = 0;
+        let mut range = None::<(f64, f64)>;
+        let mut disorder = None;
+        let mut has_text = false;
         for entry in self.entries()? {
             let Entry { line, format: own, session } = entry?;
             if count > 0 && session.at.is_some() != range.is_some() {
@@ -86,13 +89,12 @@ impl File {
             }
             if let Some(at) = session.at {
                 let (earliest, latest) = range.unwrap_or((at, at));
-                (disorder, range) = (
-                    disorder.or((at < latest).then_some(line)),
-                    Some((earliest.min(at), latest.max(at))),
-                );
+                disorder = disorder.or((at < latest).then_some(line));
+                range = Some((earliest.min(at), latest.max(at)));
             }
             has_text |= session.turns.iter().any(|turn| !matches!(turn.input, Input::Made(_)));
-            (format, count) = (if count == 0 { own } else { format }, count + 1);
+            format = if count == 0 { own } else { format };
+            count += 1;
         }
         if count == 0 {
             return Err(Fault(None, "it has no requests; add some".into()));
@@ -109,7 +111,9 @@ impl File {
             sorted.sort_by(|a, b| a.at.unwrap_or(0.0).total_cmp(&b.at.unwrap_or(0.0)));
             self.sorted = Some(sorted);
         }
-        (self.format, self.count, self.earliest) = (format, count, range.unwrap_or_default().0);
+        self.format = format;
+        self.count = count;
+        self.earliest = range.unwrap_or_default().0;
         self.span = range.map(|(earliest, latest)| latest - earliest);
         Ok(())
     }

@@ -88,7 +88,8 @@ fn read(
     let count = |text: Option<String>| {
         text.map(|text| spelling.count(&text).map(|count| count.max(1))).transpose()
     };
-    let (input, exact) = (count(row.cell(Meaning::Input))?, count(row.cell(Meaning::Output))?);
+    let input = count(row.cell(Meaning::Input))?;
+    let exact = count(row.cell(Meaning::Output))?;
     let most =
         count(row.take(&["maxcompletiontokens", "maxtokens", "maxnewtokens"]).as_ref().map(cell))?;
     let turn = |input| Turn::new(input, exact.or(most).unwrap_or(0), exact.is_some());
@@ -189,11 +190,13 @@ fn conversation(entries: Value) -> Result<Vec<Turn>, String> {
     let Value::Array(entries) = entries else {
         return Err("conversations has to be a list; correct it".into());
     };
-    let (mut turns, mut waiting) = (Vec::new(), Vec::<Value>::new());
+    let mut turns = Vec::new();
+    let mut waiting = Vec::<Value>::new();
     let has_question = |waiting: &[Value]| waiting.iter().any(|message| message["role"] == "user");
     for entry in entries {
         let mut entry = Object::new(entry)?;
-        let (speaker, text) = (entry.take(&["from", "role"]), entry.take(&["value", "content"]));
+        let speaker = entry.take(&["from", "role"]);
+        let text = entry.take(&["value", "content"]);
         let (speaker, text) =
             speaker.zip(text).ok_or("an entry lacks from or value; correct it")?;
         let text = content(&json!({"content": text}));

@@ -151,7 +151,8 @@ impl Workload {
             let sessions = self.file.as_ref().map_or_else(|| self.made(), File::sessions);
             sessions.map(move |session| Ok((session?, hash((seed, round, lap)))))
         });
-        let (mut clock, mut rng) = (self.clock(rate), Rng::with_seed(hash((seed, "answers"))));
+        let mut clock = self.clock(rate);
+        let mut rng = Rng::with_seed(hash((seed, "answers")));
         let mut left = requests.unwrap_or(u64::MAX);
         Box::new(laps.map_while(move |session| {
             let (mut session, salt) = match session {
@@ -171,10 +172,8 @@ impl Workload {
 
     fn made(&self) -> Sessions<'_> {
         let Options { seed, prompt_tokens, prefix_tokens, prefixes, turns, .. } = self.options;
-        let (mut rng, length) = (
-            Rng::with_seed(hash((seed, "prompts"))),
-            prompt_tokens.unwrap_or(Length::Even(256, 256)),
-        );
+        let mut rng = Rng::with_seed(hash((seed, "prompts")));
+        let length = prompt_tokens.unwrap_or(Length::Even(256, 256));
         Box::new((0u64..).map(move |number| {
             let mut prefix = prefix_tokens.map(|len| Segment { id: rng.u64(..prefixes), len });
             let mut turn = |turn| {
@@ -193,11 +192,14 @@ impl Workload {
         turn.output =
             scaled(if turn.output > 0 { turn.output } else { output_tokens.draw(rng) }.into());
         if let Input::Made(segments) = &mut turn.input {
-            let (mut unscaled, mut before) = (0, 0);
+            let mut unscaled = 0;
+            let mut before = 0;
             for Segment { id, len } in &mut *segments {
                 unscaled += u64::from(*len);
                 let end = scaled(unscaled).min(max_prompt_tokens.unwrap_or(u32::MAX));
-                (*id, *len, before) = (hash((*id, salt)), end - before, end);
+                *id = hash((*id, salt));
+                *len = end - before;
+                before = end;
             }
             segments.retain(|segment| segment.len > 0);
         }
@@ -221,9 +223,11 @@ impl Workload {
 
     /// Turns each session's time in its file, if any, into the time that it is due.
     fn clock(&self, rate: Option<f64>) -> impl FnMut(Option<f64>) -> Option<f64> + use<> {
-        let (arrival, spread) = (self.arrival, self.options.burstiness.powi(2));
+        let arrival = self.arrival;
+        let spread = self.options.burstiness.powi(2);
         let stretch = self.stretch(rate);
-        let (mut rng, mut next) = (Rng::with_seed(hash((self.options.seed, "arrivals"))), 0.0);
+        let mut rng = Rng::with_seed(hash((self.options.seed, "arrivals")));
+        let mut next = 0.0;
         // Bursts are a mix of short and long pauses that each make up half of the time.
         let short = (1.0 + ((spread - 1.0) / (spread + 1.0)).sqrt()) / 2.0;
         move |recorded| {

@@ -66,11 +66,13 @@ impl Source {
 
     /// The next line that is not empty.
     pub fn line(&mut self) -> Result<Option<Row>, Fault> {
-        let (mut number, mut text) = (self.line, Vec::new());
+        let mut number = self.line;
+        let mut text = Vec::new();
         loop {
             let buffer = self.reader.fill_buf()?;
             let end = memchr::memchr2(b'\n', b'\r', buffer);
-            let (len, ending) = (end.unwrap_or(buffer.len()), end.map(|at| buffer[at]));
+            let len = end.unwrap_or(buffer.len());
+            let ending = end.map(|at| buffer[at]);
             text.extend(&buffer[..len]);
             self.reader.consume(len + usize::from(end.is_some()));
             self.follows_return &= len == 0;
@@ -100,14 +102,17 @@ impl Source {
                 Some(first) => break first,
             }
         };
-        let (start, mut text) = (self.line, Vec::new());
+        let start = self.line;
+        let mut text = Vec::new();
         if first != b'{' {
             return Err(Fault(
                 Some(start),
                 "the row is no JSON object; correct or remove it".into(),
             ));
         }
-        let (mut depth, mut in_string, mut is_escaped) = (0usize, false, false);
+        let mut depth = 0usize;
+        let mut in_string = false;
+        let mut is_escaped = false;
         while text.len() < MAX_ROW_BYTES {
             let buffer = self.reader.fill_buf()?;
             let mut ends = |byte: &u8| {
@@ -124,7 +129,8 @@ impl Source {
                 depth == 0
             };
             let end = buffer.iter().position(&mut ends);
-            let (from, len) = (text.len(), end.map_or(buffer.len(), |at| at + 1));
+            let from = text.len();
+            let len = end.map_or(buffer.len(), |at| at + 1);
             text.extend(&buffer[..len]);
             self.reader.consume(len);
             text[from..].iter().for_each(|byte| self.count(*byte));

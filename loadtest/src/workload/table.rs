@@ -40,7 +40,8 @@ impl Parser {
     /// Takes a line, and returns the row's cells unless a quoted one goes on in the next.
     fn read_line(&mut self, line: &[u8]) -> Option<Vec<String>> {
         let line = [line, b"\n"].concat();
-        let (had_bytes, had_cells) = (self.text.len(), self.ends.len());
+        let had_bytes = self.text.len();
+        let had_cells = self.ends.len();
         self.text.resize(had_bytes + line.len(), 0);
         self.ends.resize(had_cells + line.len(), 0);
         let (outcome, _, bytes, cells) =
@@ -159,12 +160,14 @@ impl Table {
         let count = |column: Option<usize>| {
             column.map_or(Ok(0), |at| spelling.count(cell(at)).map_err(blame(at)))
         };
-        let (input, output) = (count(self.columns[1])?, count(self.columns[2])?);
+        let input = count(self.columns[1])?;
+        let output = count(self.columns[2])?;
         let at = self.columns[0]
             .map(|at| spelling.time(cell(at), TimeUnit::S).map_err(blame(at)))
             .transpose()?;
         // Traces have requests that failed, with no tokens. They still cost a server one.
-        let (input, output) = (input.max(1), output.max(1));
+        let input = input.max(1);
+        let output = output.max(1);
         let (format, segments) = match self.hash_ids {
             None => ("azure", vec![Segment { id: hash(line), len: input }]),
             Some(at) => {

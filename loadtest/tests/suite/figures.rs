@@ -17,15 +17,18 @@ use crate::{file, flags};
 /// Runs a test with a timeout of 100 s, which `stop` can end.
 async fn test(line: &str, stop: CancellationToken) -> Report {
     let flags = flags(line);
-    let (workload, targets) = (Workload::open(flags.workload, 1).unwrap(), flags.targets);
+    let workload = Workload::open(flags.workload, 1).unwrap();
+    let targets = flags.targets;
     let description = workload.describe().unwrap();
     let client = Arc::new(Client::connect(flags.server, &description).await.unwrap());
-    let (server, model) = (client.server.clone(), client.model.clone());
+    let server = client.server.clone();
+    let model = client.model.clone();
     let test =
         Test { client, workload: &workload, targets, timeout: 100.0, stop, progress: &|_| {} };
     let (run, outcome) = test.run(workload.rate(), 0).await;
     outcome.unwrap();
-    let (runs, (label, created)) = (vec![run], Default::default());
+    let runs = vec![run];
+    let (label, created) = Default::default();
     Report {
         label,
         is_simulated: false,
@@ -154,7 +157,8 @@ async fn a_client_that_falls_behind_counts_from_when_a_request_was_due_and_says_
 
 #[tokio::test(start_paused = true)]
 async fn fixed_concurrency_sends_one_for_each_that_ends_until_its_time_is_up() {
-    let (server, prompts) = (Server::start(), file(r#"{"prompt": "10:1"} {"prompt": "3:1"}"#));
+    let server = Server::start();
+    let prompts = file(r#"{"prompt": "10:1"} {"prompt": "3:1"}"#);
     let line = format!(
         "{} --concurrency 2 --duration 14s --workload {}",
         server.flags[0],
@@ -169,7 +173,8 @@ async fn fixed_concurrency_sends_one_for_each_that_ends_until_its_time_is_up() {
 
 #[tokio::test(start_paused = true)]
 async fn a_later_turn_is_due_after_the_pause_and_carries_the_servers_own_answer() {
-    let (server, chat) = (Server::start(), file(r#"{"turns": ["1:1 1:1", "fail", "1:1"]}"#));
+    let server = Server::start();
+    let chat = file(r#"{"turns": ["1:1 1:1", "fail", "1:1"]}"#);
     let line = format!("{} --think-time 7s --workload {}", server.flags[0], chat.path().display());
     let requests = test(&line, CancellationToken::new()).await.runs.remove(0).requests;
     assert_near([requests.len() as f64, requests[1].due], [3.0, 9.0]);
@@ -182,7 +187,8 @@ async fn a_later_turn_is_due_after_the_pause_and_carries_the_servers_own_answer(
 
 #[tokio::test(start_paused = true)]
 async fn a_plain_server_gets_only_openais_fields_and_short_answers_are_noticed() {
-    let (server, prompts) = (Server::start(), file(r#"{"prompt": "1:1 4:4", "output_length": 9}"#));
+    let server = Server::start();
+    let prompts = file(r#"{"prompt": "1:1 4:4", "output_length": 9}"#);
     let report = test(
         &format!("{} --plain-api --workload {}", server.flags[0], prompts.path().display()),
         CancellationToken::new(),
@@ -204,7 +210,8 @@ async fn a_plain_server_gets_only_openais_fields_and_short_answers_are_noticed()
 
 #[tokio::test(start_paused = true)]
 async fn a_test_that_is_stopped_keeps_what_it_has() {
-    let (server, stop) = (Server::start(), CancellationToken::new());
+    let server = Server::start();
+    let stop = CancellationToken::new();
     let stopper = stop.clone();
     tokio::spawn(async move {
         tokio::time::sleep(Duration::from_secs(5)).await;
@@ -218,7 +225,8 @@ async fn a_test_that_is_stopped_keeps_what_it_has() {
 
 #[tokio::test(start_paused = true)]
 async fn errors_that_servers_send_with_status_200_are_failures() {
-    let (server, scripts) = (Server::start(), [(0, "1:1 abort"), (0, "1:1 complain"), (0, "bare")]);
+    let server = Server::start();
+    let scripts = [(0, "1:1 abort"), (0, "1:1 complain"), (0, "bare")];
     let report = scripted(&server.flags[0], &scripts, CancellationToken::new()).await;
     let failures = report.runs[0].requests.iter().flat_map(|record| &record.failure);
     assert_eq!(
@@ -233,7 +241,8 @@ async fn errors_that_servers_send_with_status_200_are_failures() {
 
 #[tokio::test(start_paused = true)]
 async fn fixed_concurrency_does_not_spin_on_refusals_and_repeated_prompts_are_noticed() {
-    let (server, prompts) = (Server::start(), file(r#"{"prompt": "refuse"}"#));
+    let server = Server::start();
+    let prompts = file(r#"{"prompt": "refuse"}"#);
     let line =
         format!("{} --duration 950ms --workload {}", server.flags[0], prompts.path().display());
     let report = test(&line, CancellationToken::new()).await;
@@ -243,13 +252,15 @@ async fn fixed_concurrency_does_not_spin_on_refusals_and_repeated_prompts_are_no
 
 #[tokio::test(start_paused = true)]
 async fn a_file_that_vanishes_ends_the_test_with_what_there_is() {
-    let (server, prompts) = (Server::start(), file(r#"{"prompt": "3:1"}"#));
+    let server = Server::start();
+    let prompts = file(r#"{"prompt": "3:1"}"#);
     let flags =
         flags(&format!("{} --requests 9 --workload {}", server.flags[0], prompts.path().display()));
     let workload = Workload::open(flags.workload, 1).unwrap();
     let client =
         Arc::new(Client::connect(flags.server, &workload.describe().unwrap()).await.unwrap());
-    let (targets, stop) = (flags.targets, CancellationToken::new());
+    let targets = flags.targets;
+    let stop = CancellationToken::new();
     let progress = &|_| drop(std::fs::remove_file(prompts.path()));
     let (run, outcome) =
         Test { client, workload: &workload, targets, timeout: 100.0, stop, progress }

@@ -178,7 +178,8 @@ fn a_bad_row_is_named_by_its_line_and_cause() {
 
 #[test]
 fn a_damaged_file_is_read_or_refused_but_never_panics() {
-    let (mut rng, mut refused) = (fastrand::Rng::with_seed(1), 0);
+    let mut rng = fastrand::Rng::with_seed(1);
+    let mut refused = 0;
     for clean in [TABLE, LINES].repeat(500) {
         let mut bytes = clean.as_bytes().to_vec();
         for _ in 0..rng.usize(1..4) {

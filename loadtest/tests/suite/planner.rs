@@ -52,7 +52,8 @@ fn tight_gaps_call_for_prefill_nodes_and_no_smaller_cluster_would_do() {
 #[test]
 fn it_says_when_not_disaggregating_is_better_and_that_it_has_simulated() {
     let best = plan("--rate 1 --ttft-target 2s --tpot-target 25ms --max-step-tokens 512");
-    let (setup, text) = (best.recommended.setup, best.to_string());
+    let setup = best.recommended.setup;
+    let text = best.to_string();
     // A plain step takes longer than the target, so only a draft can meet it.
     assert!(
         setup.prefill_nodes == 0

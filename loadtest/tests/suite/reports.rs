@@ -18,7 +18,8 @@ fn kept(name: &str) -> PathBuf {
 
 /// Reads a kept file, and checks that writing it again loses nothing.
 fn opens_whole<T: Stored>(name: &str) -> T {
-    let (content, mut again) = (stored::read::<T>(&kept(name)).unwrap(), Vec::new());
+    let content = stored::read::<T>(&kept(name)).unwrap();
+    let mut again = Vec::new();
     stored::write(&content, &mut again).unwrap();
     let [before, after] = [std::fs::read(kept(name)).unwrap(), again]
         .map(|json| serde_json::from_slice::<Value>(&json).unwrap());
@@ -55,7 +56,8 @@ fn a_file_of_another_kind_a_later_version_or_with_bad_figures_is_refused() {
 async fn text_stays_text_on_the_page_and_on_the_terminal() {
     let server = Server::start();
     let mut report = scripted(&server.flags[0], &[(0, "refuse")], CancellationToken::new()).await;
-    (report.label, report.model) = ("</title><b>\"&".into(), "<b>\u{1b}[2J".into());
+    report.label = "</title><b>\"&".into();
+    report.model = "<b>\u{1b}[2J".into();
     let page = page(&[report.clone(), report.clone()]);
     assert!(
         !page.contains("<b>")

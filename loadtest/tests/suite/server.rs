@@ -207,11 +207,13 @@ impl Server {
     }
 
     pub fn with(mut transport: tonic::transport::Server) -> Self {
-        let (folder, scripts, mut tasks) =
-            (TempDir::new().unwrap(), Scripts::default(), JoinSet::new());
+        let folder = TempDir::new().unwrap();
+        let scripts = Scripts::default();
+        let mut tasks = JoinSet::new();
         let paths = ["http", "grpc"].map(|name| folder.path().join(name));
         let [http, grpc] = paths.each_ref().map(|path| UnixListener::bind(path).unwrap());
-        let (bodies, for_http) = (Arc::clone(&scripts.bodies), scripts.clone());
+        let bodies = Arc::clone(&scripts.bodies);
+        let for_http = scripts.clone();
         let answer = post(move |body: Bytes| std::future::ready(for_http.over_http(&body)));
         let routes =
             axum::Router::new().route("/v1/models", get(r#"{"data": [{"id": "scripted"}]}"#));

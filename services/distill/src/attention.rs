@@ -25,7 +25,8 @@ impl Seen {
 
     /// No more than the latest `window` of them.
     pub fn within(&self, window: Option<usize>) -> Self {
-        let (Self { text, draft_tokens }, window) = (self, window.unwrap_or(usize::MAX));
+        let Self { text, draft_tokens } = self;
+        let window = window.unwrap_or(usize::MAX);
         let first = text.end.saturating_sub(window.saturating_sub(draft_tokens.len()));
         let draft_tokens = draft_tokens[draft_tokens.len().saturating_sub(window)..].into();
         Self { text: first.max(text.start)..text.end, draft_tokens }
@@ -54,7 +55,8 @@ impl Head {
     }
 
     fn weights(&self, seen: &[Seen]) -> Result<Tensor> {
-        let ([q, k, _], mut kept) = (&self.parts, Vec::new());
+        let [q, k, _] = &self.parts;
+        let mut kept = Vec::new();
         let mut all = values(&q.matmul(&k.t()?)?)?;
         for (row, seen) in all.chunks_mut(k.dim(0)?).zip(seen) {
             kept.extend(seen.rows().map(|key| row[key] * self.scale));
@@ -67,7 +69,9 @@ impl Head {
 
     /// The slopes in its three parts. The weights are made again, which spares their memory.
     fn back(&self, seen: &[Seen], slope: &Tensor) -> Result<[Tensor; 3]> {
-        let ([q, k, v], weights, keys) = (&self.parts, self.weights(seen)?, self.parts[1].dim(0)?);
+        let [q, k, v] = &self.parts;
+        let weights = self.weights(seen)?;
+        let keys = self.parts[1].dim(0)?;
         let mut scores = values(&slope.matmul(&v.t()?)?)?;
         for (row, weights) in scores.chunks_mut(keys).zip(values(&weights)?.chunks(keys)) {
             let mean = dot(row, weights);

@@ -42,11 +42,12 @@ struct Survey {
 
 impl Survey {
     fn new(target: &Checkpoint, folder: &Folder) -> Result<Self> {
-        let (hidden_size, aux_hidden_layers) =
-            (target.config.hidden_size, aux_hidden_layers(&target.config).len());
-        let (mut counts, mut longest) = (vec![[0; 2]; target.vocab], 0);
-        let (mut shares, mut tokens) =
-            (vec![vec![0.0; hidden_size]; 1 + aux_hidden_layers], Vec::new());
+        let hidden_size = target.config.hidden_size;
+        let aux_hidden_layers = aux_hidden_layers(&target.config).len();
+        let mut counts = vec![[0; 2]; target.vocab];
+        let mut longest = 0;
+        let mut shares = vec![vec![0.0; hidden_size]; 1 + aux_hidden_layers];
+        let mut tokens = Vec::new();
         let mut add = |aux_layer: usize, rows: &[f32]| {
             for row in rows.chunks(hidden_size) {
                 let square = dot(row, row).max(f32::MIN_POSITIVE);
@@ -103,11 +104,12 @@ pub fn make(
     vocab: Option<usize>,
 ) -> Result<(Value, Vec<Stored>)> {
     let survey = Survey::new(target, folder)?;
-    let (Config { hidden_size, heads, embeddings, .. }, tokens) =
-        (target.config.clone(), survey.tokens(vocab));
+    let Config { hidden_size, heads, embeddings, .. } = target.config.clone();
+    let tokens = survey.tokens(vocab);
     let inner = intermediate_size(&target.config);
-    let (queries, keys, aux_hidden_layers) =
-        (heads.query * heads.dim, heads.kv * heads.dim, survey.shares.len() - 1);
+    let queries = heads.query * heads.dim;
+    let keys = heads.kv * heads.dim;
+    let aux_hidden_layers = survey.shares.len() - 1;
     let mut rng = fastrand::Rng::with_seed(0);
     let mut random = |outputs: usize, inputs: usize, gain: f32| {
         let spread = gain * (12.0 / inputs as f32).sqrt();

@@ -40,10 +40,8 @@ impl EagleDraft {
         target: &Checkpoint,
         (aux_hidden_layers, longest): (&[usize], usize),
     ) -> crate::Result<Self> {
-        let (teacher, head) = (
-            Teacher::new(target, &draft.tokens, aux_hidden_layers)?,
-            Head::new(parts.frozen(HEAD)?)?,
-        );
+        let teacher = Teacher::new(target, &draft.tokens, aux_hidden_layers)?;
+        let head = Head::new(parts.frozen(HEAD)?)?;
         let normed_aux_states = (0..shape.aux_hidden_layers.len()).filter(|_| shape.norms_apart);
         let tap_norms =
             normed_aux_states.map(|aux_layer| parts.norm(&format!("fc_norm.{aux_layer}.weight")));
@@ -82,8 +80,8 @@ impl EagleDraft {
 
     /// Returns the states for the next pass, and the rows that give the logits.
     fn pass(&self, tokens: &[u32], states: Tensor, pass: Pass<'_>) -> Result<(Tensor, Tensor)> {
-        let (embedded, normed) =
-            (select(&self.embedding, tokens)?, self.state_norm.apply(&states)?);
+        let embedded = select(&self.embedding, tokens)?;
+        let normed = self.state_norm.apply(&states)?;
         let residual = if self.shape.norms_residual { normed.clone() } else { states };
         let output = self.layers.run((&embedded, Some(&normed)), residual, pass)?;
         let normed = self.final_norm.apply(&output)?;
@@ -95,13 +93,17 @@ impl Student for EagleDraft {
     /// Row r joins the state at token r with token r + 1, and predicts token r + 2. Only draft tokens that
     /// were right are followed further, since nothing after a wrong one is ever accepted.
     fn attempt(&self, sample: &Sample, learns: bool) -> Result<Attempt> {
-        let (lesson, answer) = (self.teacher.lesson(sample)?, &sample.tokens[sample.prompt + 1..]);
+        let lesson = self.teacher.lesson(sample)?;
+        let answer = &sample.tokens[sample.prompt + 1..];
         let mut keys = sample.tokens.len() - 2;
-        let (mut states, mut seen) = (self.fuse(sample, keys)?, causal(keys));
+        let mut states = self.fuse(sample, keys)?;
+        let mut seen = causal(keys);
         // For each row that drafts, the position in the answer that it predicts.
         let mut places = Vec::from_iter(0..answer.len() as u32);
-        let (mut fed, mut runs) = (sample.tokens[1..=keys].to_vec(), vec![0; answer.len()]);
-        let (mut earlier, mut losses) = (Vec::new(), Vec::new());
+        let mut fed = sample.tokens[1..=keys].to_vec();
+        let mut runs = vec![0; answer.len()];
+        let mut earlier = Vec::new();
+        let mut losses = Vec::new();
         for depth in 0..DEPTH {
             let pass = Pass { seen: &seen, needed: places.len(), earlier: &mut earlier };
             let (output, normed) = self.pass(&fed, states, pass)?;
@@ -128,10 +130,10 @@ impl Student for EagleDraft {
             let before = seen.split_off(seen.len() - places.len());
             let follow = |(row, key): (&u32, usize)| before[*row as usize].and_draft_token(key);
             seen = right.iter().zip(keys..).map(follow).collect();
-            (states, fed) =
-                (select(&output, &right)?, right.iter().map(|row| answer[place(row)]).collect());
-            (places, keys) =
-                (right.iter().map(|row| place(row) as u32 + 1).collect(), keys + right.len());
+            states = select(&output, &right)?;
+            fed = right.iter().map(|row| answer[place(row)]).collect();
+            places = right.iter().map(|row| place(row) as u32 + 1).collect();
+            keys += right.len();
         }
         let loss = values(&losses[0])?[0];
         Ok(Attempt { objective: Tensor::cat(&losses, 0)?.sum_all()?, loss, runs })

@@ -127,7 +127,8 @@ impl Folder {
         if recipe.sources().any(|source| real(source).is_some_and(|it| Some(it) == real(path))) {
             return Err(Error::Source(path.into()));
         }
-        let (reserve, work) = (2 * recipe.draft_bytes(), path.join(WORK));
+        let reserve = 2 * recipe.draft_bytes();
+        let work = path.join(WORK);
         let samples = LEAST_TOKENS * recipe.token_bytes() + SPARE_BYTES;
         let samples = if opening == Opening::Resume { 0 } else { samples };
         require_room(path, opening, reserve + samples)?;
@@ -142,7 +143,8 @@ impl Folder {
             DirBuilder::new().mode(0o700).create(&work).map_err(at(&work))?;
             Record { version: VERSION, job, ..Record::default() }
         };
-        let (writer, resumed) = (Writer { scratch: work.join("partial") }, (start, record.seconds));
+        let writer = Writer { scratch: work.join("partial") };
+        let resumed = (start, record.seconds);
         let mut folder = Self { path: path.into(), writer, record, resumed, reserve, _lock };
         folder.note().map(|()| folder)
     }
@@ -313,7 +315,8 @@ mod tests {
 
     #[test]
     fn a_record_of_version_1_opens_whole_and_a_later_one_is_refused() {
-        let (folder, first) = (tempfile::tempdir().unwrap(), FIRST.parse::<Value>().unwrap());
+        let folder = tempfile::tempdir().unwrap();
+        let first = FIRST.parse::<Value>().unwrap();
         fs::create_dir(folder.path().join(WORK)).unwrap();
         let read = |text: &str| {
             fs::write(folder.path().join("distill-work/run.json"), text).unwrap();

@@ -54,7 +54,8 @@ impl Layer {
         let qkv = self.qkv.apply(input)?;
         let Some([of_queries, of_keys]) = &self.head_norms else { return Ok(qkv) };
         let part = |first, heads| qkv.narrow(1, first * dim, heads * dim);
-        let (q, k) = (of_queries.apply(&part(0, query)?)?, of_keys.apply(&part(query, kv)?)?);
+        let q = of_queries.apply(&part(0, query)?)?;
+        let k = of_keys.apply(&part(query, kv)?)?;
         Tensor::cat(&[q, k, part(query + kv, kv)?], 1)
     }
 
@@ -75,7 +76,8 @@ impl Layers {
     /// For samples of up to `longest` tokens.
     pub fn read(parts: &mut Parts, config: &Config, longest: usize) -> crate::Result<Self> {
         let all = (0..config.layers).map(|index| Layer::read(parts, config, index));
-        let (heads, angles) = (config.heads, config.rope.angles(config.heads.dim, longest));
+        let heads = config.heads;
+        let angles = config.rope.angles(config.heads.dim, longest);
         Ok(Self { all: all.collect::<crate::Result<_>>()?, heads, angles })
     }
 
@@ -86,7 +88,8 @@ impl Layers {
         mut residual: Tensor,
         Pass { seen, needed, earlier }: Pass<'_>,
     ) -> Result<Tensor> {
-        let (heads, dim) = (self.heads, self.heads.dim);
+        let heads = self.heads;
+        let dim = self.heads.dim;
         let position = |seen: &Seen| seen.text.end + seen.draft_tokens.len() - 1;
         let angles = seen.iter().flat_map(|seen| &self.angles[position(seen) * dim..][..dim]);
         let angles: Arc<[f32]> = angles.copied().collect();

@@ -30,7 +30,8 @@ impl Head {
 
     /// Whether they are the same, but for rounding and quantization.
     pub fn is_like(&self, other: &Self) -> Result<bool> {
-        let (a, b) = (values(&self.rows)?, values(&other.rows)?);
+        let a = values(&self.rows)?;
+        let b = values(&other.rows)?;
         Ok(a.len() == b.len() && dot(&a, &b) > 0.99 * (dot(&a, &a) * dot(&b, &b)).sqrt())
     }
 
@@ -62,7 +63,10 @@ pub fn in_parts(
 
 /// Compares the logits of `normed` with what is `wanted`. The loss has a derivative if it `learns`.
 pub fn judge(normed: &Tensor, head: &Head, wanted: &[&Wanted], learns: bool) -> Result<Verdict> {
-    let (mut loss, mut sampled, mut back, columns) = (0.0, Vec::new(), Vec::new(), head.shape()?.0);
+    let mut loss = 0.0;
+    let mut sampled = Vec::new();
+    let mut back = Vec::new();
+    let columns = head.shape()?.0;
     in_parts(normed, head, |first, mut logits| {
         for (row, wanted) in logits.chunks_mut(columns).zip(&wanted[first..]) {
             let best = (0..columns).fold(0, |best, at| if row[at] > row[best] { at } else { best });

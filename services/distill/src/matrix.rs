@@ -46,7 +46,8 @@ pub struct Matrix {
 impl Matrix {
     /// From a row for each output. If they were trained before, steps are measured by their size.
     pub fn new(rows: Tensor, is_trained: bool) -> Result<Self> {
-        let (all, inputs) = (values(&rows)?, rows.dim(1)?);
+        let all = values(&rows)?;
+        let inputs = rows.dim(1)?;
         let square =
             if is_trained { dot(&all, &all) / all.len() as f32 } else { (inputs as f32).recip() };
         Ok(Self {
@@ -71,13 +72,14 @@ impl Matrix {
     /// product, so none is ever stored or added up.
     pub fn learn(&self, step: Step) -> Result<()> {
         let (inputs, slopes): (Vec<_>, Vec<_>) = lock(&self.state).lessons.drain(..).unzip();
-        let (inputs, mut preconditioner) =
-            (transposed(&Tensor::cat(&inputs, 0)?)?, lock(&self.preconditioner));
+        let inputs = transposed(&Tensor::cat(&inputs, 0)?)?;
+        let mut preconditioner = lock(&self.preconditioner);
         preconditioner.follow(&inputs)?;
         let moves = preconditioner.apply(&inputs)?.matmul(&Tensor::cat(&slopes, 0)?)?;
         edit(&moves, &inputs, |slopes, _| self.adam(slopes, step))?;
         let moves = preconditioner.apply(&moves)?;
-        let (rate, kept) = (step.rate * self.unit, 1.0 - step.decay);
+        let rate = step.rate * self.unit;
+        let kept = 1.0 - step.decay;
         edit(&self.weights, &moves, |weights, moves| {
             weights
                 .iter_mut()
@@ -116,7 +118,8 @@ impl CustomOp2 for Product {
         weights: &CpuStorage,
         layout: &Layout,
     ) -> Result<(CpuStorage, Shape)> {
-        let ((rows, inputs), outputs) = (input_layout.shape().dims2()?, layout.dim(1)?);
+        let (rows, inputs) = input_layout.shape().dims2()?;
+        let outputs = layout.dim(1)?;
         let product = input.matmul(weights, (1, rows, outputs, inputs), input_layout, layout)?;
         Ok((product, (rows, outputs).into()))
     }

@@ -69,7 +69,9 @@ pub fn exp(x: f32) -> f32 {
 
 /// In lanes, which lets it vectorise.
 pub fn dot(a: &[f32], b: &[f32]) -> f32 {
-    let (mut lanes, (a, a_rest), (b, b_rest)) = ([0.0; 8], a.as_chunks::<8>(), b.as_chunks::<8>());
+    let mut lanes = [0.0; 8];
+    let (a, a_rest) = a.as_chunks::<8>();
+    let (b, b_rest) = b.as_chunks::<8>();
     a.iter().zip(b).for_each(|(a, b)| (0..8).for_each(|lane| lanes[lane] += a[lane] * b[lane]));
     lanes.into_iter().chain(a_rest.iter().zip(b_rest).map(|(a, b)| a * b)).sum()
 }
@@ -130,7 +132,9 @@ impl Norm {
 
     /// Of each run of as many values as it has weights.
     pub fn apply(&self, input: &Tensor) -> Result<Tensor> {
-        let (mut value, norm, len) = (values(input)?, self.clone(), self.weights.len());
+        let mut value = values(input)?;
+        let norm = self.clone();
+        let len = self.weights.len();
         for row in value.chunks_mut(len) {
             let scale = self.scale(row);
             row.iter_mut().zip(&*self.weights).for_each(|(x, weight)| *x *= scale * weight);
@@ -150,7 +154,8 @@ impl Norm {
 
 /// `silu(gate) * up`, of rows that hold the gates and then the rest.
 pub fn gate(input: &Tensor) -> Result<Tensor> {
-    let (both, width) = (values(input)?, input.dim(1)? / 2);
+    let both = values(input)?;
+    let width = input.dim(1)? / 2;
     let gates = both.chunks(width).step_by(2).flatten();
     let open = Vec::from_iter(gates.map(|gate| exp(gate.min(0.0)) / (1.0 + exp(-gate.abs()))));
     let mut value = open.clone();
@@ -159,7 +164,8 @@ pub fn gate(input: &Tensor) -> Result<Tensor> {
         value.iter_mut().zip(gates).zip(ups).for_each(|((x, gate), up)| *x *= gate * up);
     }
     derived(input, (value, width), move |input, slope| {
-        let (mut back, slope) = (values(input)?, values(slope)?);
+        let mut back = values(input)?;
+        let slope = values(slope)?;
         let known = open.chunks(width).zip(slope.chunks(width));
         for (row, (open, slope)) in back.chunks_mut(2 * width).zip(known) {
             let (gates, ups) = row.split_at_mut(width);

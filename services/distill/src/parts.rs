@@ -41,8 +41,10 @@ pub struct Parts {
 
 impl Parts {
     pub fn new(checkpoint: &Checkpoint, is_trained: bool) -> Self {
-        let (shapes, (frozen, learning)) = (checkpoint.tensor_shapes(), Default::default());
-        let (checkpoint, shapes) = (checkpoint.clone(), shapes.into_iter().collect());
+        let shapes = checkpoint.tensor_shapes();
+        let (frozen, learning) = Default::default();
+        let checkpoint = checkpoint.clone();
+        let shapes = shapes.into_iter().collect();
         Self { checkpoint, shapes, is_trained, frozen, learning }
     }
 
@@ -88,7 +90,8 @@ impl Parts {
 
     pub fn linear(&mut self, modules: &[String]) -> Result<Linear> {
         let names = |leaf| Vec::from_iter(modules.iter().map(|module| format!("{module}.{leaf}")));
-        let (names, biases) = (names("weight"), names("bias"));
+        let biases = names("bias");
+        let names = names("weight");
         let weights = names.iter().map(|name| self.read(name)).collect::<Result<Vec<_>>>()?;
         let matrix = Arc::new(Matrix::new(Tensor::cat(&weights, 0)?, self.is_trained)?);
         self.learning.push((Arc::clone(&matrix), names));

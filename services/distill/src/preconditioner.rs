@@ -22,26 +22,31 @@ pub struct Preconditioner {
 
 impl Preconditioner {
     pub fn new(inputs: usize) -> Result<Self> {
-        let (count, mut rng) = ((inputs / 4).clamp(1, DIRECTIONS), fastrand::Rng::with_seed(0));
+        let count = (inputs / 4).clamp(1, DIRECTIONS);
+        let mut rng = fastrand::Rng::with_seed(0);
         let mut directions = Vec::from_iter((0..count * inputs).map(|_| rng.f32() - 0.5));
         orthonormalise(&mut directions, inputs);
-        let (images, directions) = (vec![0.0; directions.len()], rows(directions, inputs)?);
+        let images = vec![0.0; directions.len()];
+        let directions = rows(directions, inputs)?;
         Ok(Self { cuts: transposed(&directions)?.zeros_like()?, images, directions })
     }
 
     /// Takes one step of power iteration, on `inputs` that are columns.
     pub fn follow(&mut self, inputs: &Tensor) -> Result<()> {
-        let (width, along) = (inputs.dim(0)?, self.directions.matmul(inputs)?);
+        let width = inputs.dim(0)?;
+        let along = self.directions.matmul(inputs)?;
         let latest = values(&transposed(&inputs.matmul(&along.t()?)?)?)?;
         self.images.iter_mut().zip(latest).for_each(|(mean, x)| *mean = MEMORY * *mean + x);
         let mut directions = self.images.clone();
         let strengths = orthonormalise(&mut directions, width);
-        let (least, mut cuts) = (strengths[strengths.len() - 1], directions.clone());
+        let least = strengths[strengths.len() - 1];
+        let mut cuts = directions.clone();
         for (row, strength) in cuts.chunks_mut(width).zip(strengths) {
             let cut = 1.0 - (least / strength).min(1.0).sqrt();
             row.iter_mut().for_each(|x| *x *= cut);
         }
-        (self.directions, self.cuts) = (rows(directions, width)?, transposed(&rows(cuts, width)?)?);
+        self.directions = rows(directions, width)?;
+        self.cuts = transposed(&rows(cuts, width)?)?;
         Ok(())
     }
 
@@ -89,8 +94,8 @@ mod tests {
             |columns: &Tensor| values(&columns.sqr().unwrap().mean_all().unwrap()).unwrap()[0];
         let mut preconditioner = Preconditioner::new(16).unwrap();
         (1..20).for_each(|seed| preconditioner.follow(&inputs(seed)).unwrap());
-        let (noise, evened) =
-            (square(&random(1, 16, 500)), square(&preconditioner.apply(&inputs(50)).unwrap()));
+        let noise = square(&random(1, 16, 500));
+        let evened = square(&preconditioner.apply(&inputs(50)).unwrap());
         assert!(
             square(&inputs(50)) > 100.0 * noise && (0.8..1.2).contains(&(evened / noise)),
             "{evened}"

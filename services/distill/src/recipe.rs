@@ -119,8 +119,8 @@ impl Recipe {
 
     /// About how much memory training takes, with samples of up to `longest` tokens.
     pub fn memory_bytes(&self, longest: usize) -> u64 {
-        let (Config { hidden_size, intermediate_size, embeddings, layers, .. }, (inner, tables)) =
-            (self.shape(), self.values());
+        let Config { hidden_size, intermediate_size, embeddings, layers, .. } = self.shape();
+        let (inner, tables) = self.values();
         let passes = self.base.as_ref().map_or(1, |_| *layers) * self.small().map_or(DEPTH, |_| 1);
         let rows = (STEP_TOKENS + longest) * passes * (16 * hidden_size + 7 * intermediate_size);
         // Weights are kept in two layouts, and saved by way of two 16-bit copies. Those that learn
@@ -185,7 +185,8 @@ impl Recipe {
 
     pub(crate) fn student(&self, draft: &Checkpoint) -> Result<(Parts, Box<dyn Student>)> {
         let draft = &draft.clone().paired_with(&self.target)?;
-        let (mut parts, longest) = (Parts::new(draft, self.base.is_some()), self.longest());
+        let mut parts = Parts::new(draft, self.base.is_some());
+        let longest = self.longest();
         let student: Box<dyn Student> = match &draft.config.switches.eagle {
             Some(eagle) => {
                 let samples = (&self.aux_hidden_layers()[..], longest);

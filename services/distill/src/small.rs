@@ -31,7 +31,8 @@ impl Small {
 impl Student for Small {
     /// One pass serves for every depth, since a right draft token is the token that the sample has.
     fn attempt(&self, sample: &Sample, learns: bool) -> Result<Attempt> {
-        let (Sample { tokens, prompt, top, .. }, needed) = (sample, sample.draft_tokens());
+        let Sample { tokens, prompt, top, .. } = sample;
+        let needed = sample.draft_tokens();
         let embedded = select(&self.embedding, &tokens[..tokens.len() - 1])?;
         let pass = Pass { seen: &causal(tokens.len() - 1), needed, earlier: &mut Vec::new() };
         let output = self.layers.run((&embedded, None), embedded.clone(), pass)?;
@@ -43,7 +44,8 @@ impl Student for Small {
             let pairs = verdict.sampled[at..].iter().zip(&tokens[prompt + 1 + at..]).take(DEPTH);
             pairs.take_while(|(pick, token)| pick == token).count()
         };
-        let (loss, runs) = (values(&verdict.loss)?[0], (0..needed).map(run).collect());
+        let loss = values(&verdict.loss)?[0];
+        let runs = (0..needed).map(run).collect();
         Ok(Attempt { objective: verdict.loss, loss, runs })
     }
 }

@@ -43,10 +43,12 @@ impl Teacher {
     }
 
     pub fn lesson(&self, sample: &Sample) -> Result<Lesson> {
-        let ((columns, hidden_size), mut all) = (self.head.shape()?, Vec::new());
+        let (columns, hidden_size) = self.head.shape()?;
+        let mut all = Vec::new();
         let states =
             rows(sample.states[self.aux_layer][sample.prompt * hidden_size..].into(), hidden_size)?;
-        let (normed, kept) = (self.final_norm.apply(&states)?, MAX_TOP_LOGPROBS.min(columns));
+        let normed = self.final_norm.apply(&states)?;
+        let kept = MAX_TOP_LOGPROBS.min(columns);
         in_parts(&normed, &self.head, |_, logits| {
             for row in logits.chunks(columns) {
                 let mut top = Vec::from_iter((0..).zip(row.iter().copied()));

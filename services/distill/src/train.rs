@@ -60,7 +60,8 @@ impl Add for Tally {
     type Output = Self;
 
     fn add(self, other: Self) -> Self {
-        let (loss, draft_tokens) = (self.loss + other.loss, self.draft_tokens + other.draft_tokens);
+        let loss = self.loss + other.loss;
+        let draft_tokens = self.draft_tokens + other.draft_tokens;
         Self { loss, draft_tokens, steps: self.steps + other.steps }
     }
 }
@@ -97,7 +98,8 @@ fn attempt(student: &dyn Student, sample: &Sample, learns: bool) -> Result<Tally
     if learns {
         attempt.objective.backward()?;
     }
-    let (draft_tokens, steps) = (attempt.runs.len() as f64, attempt.steps() as f64);
+    let draft_tokens = attempt.runs.len() as f64;
+    let steps = attempt.steps() as f64;
     Ok(Tally { loss: attempt.loss.into(), draft_tokens, steps })
 }
 
@@ -116,17 +118,22 @@ impl<'a> Trainer<'a> {
         let fresh = Training { began, seen: 0, first, best: first, saved: first };
         let training = folder.training().unwrap_or(fresh);
         let epochs = training.seen as f64 / folder.count(Set::Training) as f64;
-        let (held_out_loss, accept_length, is_saved) = (loss, first, Some(true));
+        let held_out_loss = loss;
+        let accept_length = first;
+        let is_saved = Some(true);
         let status = Status { done: 0.0, epochs, loss, held_out_loss, accept_length, is_saved };
         let checked = began..folder.seconds();
         Ok(Self { folder, parts, student, training, status, checked })
     }
 
     fn run(&mut self, recipe: &Recipe, until: f64, report: &mut dyn FnMut(&Status)) -> Result<()> {
-        let (pace, began, mut step_time) = (recipe.pace(), self.training.began, 0.0);
+        let pace = recipe.pace();
+        let began = self.training.began;
+        let mut step_time = 0.0;
         report(&self.status);
         for number in 1.. {
-            let (now, check_time) = (self.folder.seconds(), self.checked.end - self.checked.start);
+            let now = self.folder.seconds();
+            let check_time = self.checked.end - self.checked.start;
             let time = (until - began - check_time - step_time).max(f64::MIN_POSITIVE);
             self.status.done =
                 ((now - began) / time).max(self.status.epochs / pace.epochs).min(1.0);
@@ -152,11 +159,13 @@ impl<'a> Trainer<'a> {
 
     /// The next samples, the longest first so that the threads end together.
     fn batch(&mut self) -> Result<Vec<Sample>> {
-        let (count, mut batch) = (self.folder.count(Set::Training), Vec::<Sample>::new());
+        let count = self.folder.count(Set::Training);
+        let mut batch = Vec::<Sample>::new();
         let tokens =
             |batch: &[Sample]| batch.iter().map(|sample| sample.tokens.len()).sum::<usize>();
         while tokens(&batch) < STEP_TOKENS {
-            let (epoch, place) = (self.training.seen / count, self.training.seen % count);
+            let epoch = self.training.seen / count;
+            let place = self.training.seen % count;
             let stride = STRIDES[epoch as usize % STRIDES.len()];
             let number = (u128::from(place + epoch) * stride % u128::from(count)) as u64;
             batch.push(self.folder.sample(Set::Training, number)?);
@@ -168,7 +177,8 @@ impl<'a> Trainer<'a> {
     }
 
     fn step(&mut self, step: Step) -> Result<()> {
-        let (batch, student) = (self.batch()?, &*self.student);
+        let batch = self.batch()?;
+        let student = &*self.student;
         let attempts = batch.iter().par_bridge().map(|sample| attempt(student, sample, true));
         let Tally { loss, draft_tokens, .. } =
             attempts.try_reduce(Tally::default, |a, b| Ok(a + b))?;
@@ -191,8 +201,8 @@ impl<'a> Trainer<'a> {
             && status.accept_length >= (NEARLY * training.best).max(training.first);
         if is_good {
             folder.save(&self.parts.stored()?)?;
-            (training.saved, training.best) =
-                (status.accept_length, training.best.max(status.accept_length));
+            training.saved = status.accept_length;
+            training.best = training.best.max(status.accept_length);
         }
         status.is_saved = Some(is_good);
         folder.note_training(*training)?;

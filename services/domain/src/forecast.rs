@@ -77,8 +77,10 @@ impl Work {
     /// Finding blocks for `len` tokens, and computing all but the first `cached`.
     #[inline]
     pub fn prompt(len: usize, cached: usize) -> Self {
-        let (len, cached) = (len as f64, cached.min(len) as f64);
-        let (rows, pairs) = (len - cached, (len * len - cached * cached) / 2.0);
+        let cached = cached.min(len) as f64;
+        let len = len as f64;
+        let rows = len - cached;
+        let pairs = (len * len - cached * cached) / 2.0;
         Self { waiting: 1.0, unplaced: len, rows, pairs, ..Self::default() }
     }
 
@@ -158,17 +160,19 @@ pub struct Pace {
 impl Forecast {
     /// With these costs, and with steps kept within any `gap`.
     pub fn pace(&self, curve: &LatencyModel, gap: Option<f64>) -> Pace {
-        let (Work { answers, context, unplaced, rows, pairs, .. }, most) =
-            (self.work, self.step_tokens.max(1));
+        let Work { answers, context, unplaced, rows, pairs, .. } = self.work;
+        let most = self.step_tokens.max(1);
         let decoding = |more: usize| {
-            let (rows, keys) = (answers as usize + more, context as usize);
+            let rows = answers as usize + more;
+            let keys = context as usize;
             Pass { rows, draws: rows, keys, pairs: keys }
         };
         let reading =
             |rows, pass: Pass| curve.of(Pass { rows: pass.rows + rows, ..pass }) / rows as f64;
-        let ([base, step, later], [key, pair]) =
-            ([0, 1, 8].map(|more| curve.of(decoding(more))), curve.attention());
-        let (spare, gap) = (most.saturating_sub(answers as usize), gap.filter(|_| answers >= 1.0));
+        let [base, step, later] = [0, 1, 8].map(|more| curve.of(decoding(more)));
+        let [key, pair] = curve.attention();
+        let spare = most.saturating_sub(answers as usize);
+        let gap = gap.filter(|_| answers >= 1.0);
         let chunk = gap
             .map_or(spare, |gap| curve.rows_within((gap, self.overrun), decoding(0), 0, spare))
             .max(1);

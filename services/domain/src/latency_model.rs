@@ -66,10 +66,11 @@ impl LatencyModel {
         most: usize,
     ) -> usize {
         let plain = self.of(pass);
-        let (limit, mut range) =
-            ((gap / overrun.max(1.0)).max(plain + LEAST_SLACK * (gap - plain)), 0..most);
+        let limit = (gap / overrun.max(1.0)).max(plain + LEAST_SLACK * (gap - plain));
+        let mut range = 0..most;
         while !range.is_empty() {
-            let (rows, mut larger) = (range.start + range.len().div_ceil(2), pass);
+            let rows = range.start + range.len().div_ceil(2);
+            let mut larger = pass;
             larger.add(start, rows, 1);
             range = if self.of(larger) <= limit { rows..range.end } else { range.start..rows - 1 };
         }

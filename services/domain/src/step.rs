@@ -133,7 +133,8 @@ impl Pass {
     /// Adds `rows` rows of one sequence, from position `start`.
     pub fn add(&mut self, start: usize, rows: usize, draws: usize) {
         if rows > 0 {
-            (self.rows, self.draws) = (self.rows + rows, self.draws + draws);
+            self.rows += rows;
+            self.draws += draws;
             self.keys += start + rows;
             self.pairs += rows * start + rows * (rows + 1) / 2;
         }
@@ -141,8 +142,10 @@ impl Pass {
 
     /// Adds a row that draws, after the rows that its sequence has.
     pub fn extend(&mut self, position: usize) {
-        (self.rows, self.draws) = (self.rows + 1, self.draws + 1);
-        (self.keys, self.pairs) = (self.keys + 1, self.pairs + position + 1);
+        self.rows += 1;
+        self.draws += 1;
+        self.keys += 1;
+        self.pairs = self.pairs + position + 1;
     }
 
     /// One pass to read and propose, and one more for each further draft token.

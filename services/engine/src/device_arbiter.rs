@@ -102,13 +102,14 @@ mod tests {
 
     #[test]
     fn an_engine_with_short_layers_gets_as_much_time_as_one_with_long_layers() {
-        let (arbiter, log) = (Arc::new(DeviceArbiter::default()), Mutex::new(Vec::new()));
+        let arbiter = Arc::new(DeviceArbiter::default());
+        let log = Mutex::new(Vec::new());
         let mut holder = DeviceLease::new(Arc::clone(&arbiter), Duration::ZERO);
         holder.acquire();
         std::thread::scope(|scope| {
             for (layer_seconds, layers) in [(100, 20), (10, 200)] {
-                let (mut lease, log) =
-                    (DeviceLease::new(Arc::clone(&arbiter), Duration::from_millis(20)), &log);
+                let mut lease = DeviceLease::new(Arc::clone(&arbiter), Duration::from_millis(20));
+                let log = &log;
                 scope.spawn(move || {
                     for _ in 0..layers {
                         lease.acquire();

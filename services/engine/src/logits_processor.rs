@@ -47,8 +47,10 @@ impl LogitsProcessor {
         for (token, bias) in logit_bias {
             tallies.entry(*token).or_default().bias = *bias;
         }
-        for token in prompt.iter().filter(|_| penalties.repetition != 1.0) {
-            tallies.entry(*token).or_default().is_in_prompt = true;
+        if penalties.repetition != 1.0 {
+            for token in prompt.iter() {
+                tallies.entry(*token).or_default().is_in_prompt = true;
+            }
         }
         let guide = constraint.map(|constraint| Guide {
             constraint,
@@ -56,7 +58,8 @@ impl LogitsProcessor {
             masks: Vec::new(),
             has_tripped: false,
         });
-        let (len, min_len) = (prompt.len(), prompt.len() + min_tokens);
+        let len = prompt.len();
+        let min_len = prompt.len() + min_tokens;
         Some(Self { penalties, tallies, len, min_len, ends, vocab, guide, failure: None })
     }
 
@@ -64,8 +67,10 @@ impl LogitsProcessor {
     pub(crate) fn follow(&mut self, tokens: &[TokenId]) {
         let new = &tokens[self.len..];
         self.len = tokens.len();
-        for token in new.iter().filter(|_| self.penalties != Penalties::NONE) {
-            self.tallies.entry(*token).or_default().in_answer += 1;
+        if self.penalties != Penalties::NONE {
+            for token in new.iter() {
+                self.tallies.entry(*token).or_default().in_answer += 1;
+            }
         }
         if let Some(guide) = &mut self.guide {
             self.failure = self.failure.take().or_else(|| guide.settle(new).err());

@@ -38,7 +38,8 @@ impl<B: Backend> ModelRunner<B> {
     /// Prepares for steps of up to `rows` rows, with a pool of `blocks` for each model.
     pub fn new(loaded: &LoadedModels<B>, rows: usize, blocks: Blocks) -> Result<Self, DeviceError> {
         let backend = loaded.backend.fork()?;
-        let (mut sampled, vocab) = (backend.sampled_tokens(rows)?, loaded.target.checkpoint.vocab);
+        let mut sampled = backend.sampled_tokens(rows)?;
+        let vocab = loaded.target.checkpoint.vocab;
         let mut transformer = |model: &Model<B>, link| {
             let weights = (Arc::clone(&model.weights), vocab);
             Transformer::linked(&backend, weights, link, rows, blocks, &mut sampled)
@@ -153,7 +154,8 @@ impl<B: Backend> ModelRunner<B> {
             .iter()
             .filter(|w| self.processors.get(&w.chunk.seq).is_some_and(LogitsProcessor::is_guided));
         let guided_passes = guided.map(|work| work.propose).fold(0, usize::max);
-        let (mut unreported, mut draft_tokens) = (0..0, vec![Vec::new(); work.len()]);
+        let mut unreported = 0..0;
+        let mut draft_tokens = vec![Vec::new(); work.len()];
         for pass in 0..counts.clone().fold(1, usize::max) {
             if (1..guided_passes).contains(&pass) {
                 let known =
@@ -180,7 +182,8 @@ impl<B: Backend> ModelRunner<B> {
         let Self { batch, processors, models, .. } = self;
         let vocab = models.draft.as_ref().expect("only a draft model has rounds").vocab();
         // A draft that reads states has no row for a sequence's first token.
-        let (lead, mut first_slot) = (usize::from(self.states.is_some()), 0);
+        let lead = usize::from(self.states.is_some());
+        let mut first_slot = 0;
         batch.clear();
         for (work, seen) in work.iter().zip(seen) {
             let DraftWork { chunk, draft_tokens, propose, sampler, .. } = work;
@@ -209,7 +212,8 @@ impl<B: Backend> ModelRunner<B> {
                     });
                 let sampler = Sampler { top_logprobs: 0, ..*sampler };
                 let draw = &mut batch.sample(sampler, slot..slot + 1)[0];
-                (draw.logits_edits, draw.position) = (logits_edits, draw.position + lead);
+                draw.logits_edits = logits_edits;
+                draw.position += lead;
             }
         }
     }
@@ -245,7 +249,8 @@ impl<B: Backend> ModelRunner<B> {
     }
 
     fn batch_target(&mut self, work: &TargetWork<'_>, slots: Range<usize>) {
-        let (Self { batch, processors, states, .. }, draft_tokens) = (self, work.verify);
+        let Self { batch, processors, states, .. } = self;
+        let draft_tokens = work.verify;
         let TargetWork { chunk, sampler, scoring, .. } = *work;
         batch.push(
             chunk.start,

@@ -15,8 +15,10 @@ pub fn state_slots(
 
 /// Adds the slots of a sequence's rows in one pass of a round.
 pub fn locate_for_draft(batch: &mut Batch, work: &DraftWork<'_>, pass: usize) {
-    let (DraftWork { chunk, states, .. }, own) = (work, Some(Slot::nth(work.states.state_slot)));
-    let (known, draws) = (if pass == 0 { states.blocks } else { &[] }, pass < work.propose);
+    let DraftWork { chunk, states, .. } = work;
+    let own = Some(Slot::nth(work.states.state_slot));
+    let known = if pass == 0 { states.blocks } else { &[] };
+    let draws = pass < work.propose;
     let drafted = if pass == 0 { chunk.tokens.len() - known.len() } else { draws.into() };
     assert!(drafted == 0 || drafted + known.len() == 1, "a draft token needs a pass of its own");
     let before = known.iter().zip(chunk.start - 1..);
@@ -33,7 +35,8 @@ pub fn read<B: Backend>(
     (blocks, len): (&[BlockId], usize),
     hidden_size: usize,
 ) -> Result<Vec<Vec<f32>>, DeviceError> {
-    let (shape, mut batch) = (pool.shape(), Batch::default());
+    let shape = pool.shape();
+    let mut batch = Batch::default();
     // The rows have no position, since only their slots count.
     (0..len).for_each(|_| batch.push(0, [Feed::Token(TokenId(0))], &[BlockId(0)]));
     batch.add_slots(SlotList::Target, state_slots(blocks, 0..len));

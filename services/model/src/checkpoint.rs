@@ -119,7 +119,8 @@ impl Checkpoint {
             Some(file) => gguf::read(name, source, file).await?,
             None => read_folder(name, source).await?,
         };
-        let (asked, context) = (overrides.context.unwrap_or(config.context), config.context);
+        let asked = overrides.context.unwrap_or(config.context);
+        let context = config.context;
         if asked > context {
             return Err(ModelError::Context { model: name.into(), asked, context });
         }
@@ -158,8 +159,8 @@ impl Checkpoint {
             !is_eagle || entries.contains_key("model.layers.0.self_attn.q_proj.bias");
         let tensors =
             Tensors { model: name.into(), entries, dialect, quantize: overrides.quantize };
-        let (mut logits, mut tokens) =
-            (overrides.logits.filter(|logits| *logits < vocab), eagle::tokens(&config, &tensors)?);
+        let mut logits = overrides.logits.filter(|logits| *logits < vocab);
+        let mut tokens = eagle::tokens(&config, &tensors)?;
         if is_eagle {
             let is_kept = |id: &&u32| logits.is_none_or(|logits| (**id as usize) < logits);
             tokens.truncate(tokens.iter().take_while(is_kept).count().max(1));
@@ -248,7 +249,8 @@ impl Checkpoint {
         let TextAssets { tokenizer, chat_template, tool_template, special_tokens } = &self.text;
         let ends: Vec<u8> =
             self.end_tokens.iter().flat_map(|token| token.0.to_le_bytes()).collect();
-        let (config, defaults) = (self.config.identity(), defaults::identity(&self.defaults));
+        let config = self.config.identity();
+        let defaults = defaults::identity(&self.defaults);
         let [chat, tools] =
             [chat_template, tool_template].map(|t| t.as_deref().unwrap_or("").as_bytes());
         let specials =
@@ -266,7 +268,8 @@ async fn read_folder(name: &str, source: &Source) -> Result<Contents, ModelError
         Method::read(&json["quantization_config"]).map_err(|flaw| flaw.of(name))?,
     );
     if config.switches.eagle.is_some() {
-        let (text, settings) = (TextAssets::default(), [json, Value::Null]);
+        let text = TextAssets::default();
+        let settings = [json, Value::Null];
         return Ok(Contents {
             config,
             text,

@@ -139,7 +139,8 @@ impl Config {
     pub(crate) fn read(json: &Value) -> Result<Self, Flaw> {
         let family = family(json)?;
         let size = |name, default| size(json, name, default);
-        let (hidden_size, query) = (size("hidden_size", None)?, size("num_attention_heads", None)?);
+        let hidden_size = size("hidden_size", None)?;
+        let query = size("num_attention_heads", None)?;
         let kv = size("num_key_value_heads", Some(query))?;
         let dim = size(
             "head_dim",
@@ -159,7 +160,8 @@ impl Config {
             Family::Qwen2 | Family::Qwen3 => 32_768,
         };
         let context = size("max_position_embeddings", Some(usual_context))?;
-        let (rope, layers) = (Rope::read(json, context)?, size("num_hidden_layers", None)?);
+        let rope = Rope::read(json, context)?;
+        let layers = size("num_hidden_layers", None)?;
         Ok(Self {
             layers,
             hidden_size,

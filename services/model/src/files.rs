@@ -55,10 +55,8 @@ pub fn safetensors(files: &[PathBuf]) -> Result<Entries, ModelError> {
             SafeTensors::read_metadata(&map(path, None)?).map_err(|error| damaged(path, error))?;
         let start = size_of::<u64>() + header;
         entries.extend(listed.tensors().into_iter().map(|(name, info)| {
-            let (bytes, kind) = (
-                start + info.data_offsets.0..start + info.data_offsets.1,
-                format!("{:?}", info.dtype),
-            );
+            let bytes = start + info.data_offsets.0..start + info.data_offsets.1;
+            let kind = format!("{:?}", info.dtype);
             (name, Entry { path: path.clone(), bytes, kind, shape: info.shape.clone() })
         }));
     }

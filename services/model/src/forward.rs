@@ -105,8 +105,8 @@ impl<B: Backend> Transformer<B> {
     ) -> Result<Self, DeviceError> {
         let config = &weights.config;
         let Config { layers, hidden_size, intermediate_size, heads, .. } = *config;
-        let (shape, context) =
-            (KvShape { layers, heads, blocks }, config.context.min(blocks.tokens()));
+        let shape = KvShape { layers, heads, blocks };
+        let context = config.context.min(blocks.tokens());
         assert_eq!(weights.fusion.is_some(), matches!(link, Link::Reads(_)));
         let (aux_hidden_layers, reader) = match link {
             Link::None | Link::Keeps([]) => (None, None),
@@ -306,7 +306,8 @@ impl<B: Backend> Transformer<B> {
     fn draw(&mut self, backend: &B, sampled: &mut B::SampledTokens) {
         let is_finished = self.keeps_output();
         let Self { weights, vocab, step, residual, normed, inner, drawn, logits, .. } = self;
-        let (last, eps) = (&weights.layers[weights.layers.len() - 1], weights.config.norm_eps);
+        let last = &weights.layers[weights.layers.len() - 1];
+        let eps = weights.config.norm_eps;
         backend.gather(residual, step, drawn);
         if !is_finished {
             inner.feed_forward(backend, (last, eps), normed, drawn);

@@ -35,8 +35,8 @@ pub struct FusionGroups {
 
 impl FusionGroups {
     fn new(hidden_size: usize, eagle: &Eagle) -> Self {
-        let (aux_hidden_layers, joined) =
-            (eagle.aux_layer_count(), eagle.aux_layer_count() * eagle.target_hidden_size);
+        let aux_hidden_layers = eagle.aux_layer_count();
+        let joined = eagle.aux_layer_count() * eagle.target_hidden_size;
         let tap_norm =
             |aux_layer| vec![tensor(&format!("fc_norm.{aux_layer}"), &[eagle.target_hidden_size])];
         Self {
@@ -54,8 +54,8 @@ impl FusionGroups {
 
 impl<'a> Groups<'a> {
     pub fn new(config: &'a Config, has_own_output: bool) -> Self {
-        let (table, eagle) =
-            ([config.embeddings, config.hidden_size], config.switches.eagle.as_ref());
+        let table = [config.embeddings, config.hidden_size];
+        let eagle = config.switches.eagle.as_ref();
         let output = [eagle.map_or(config.embeddings, |eagle| eagle.logits), config.hidden_size];
         Self {
             config,
@@ -78,7 +78,8 @@ impl<'a> Groups<'a> {
             let table =
                 || vec![tensor("model.embed_tokens", &[config.embeddings, config.hidden_size])];
             let output = &mut groups.output.get_or_insert_with(table)[0];
-            (output.gives_logits, output.kept) = (true, logits);
+            output.gives_logits = true;
+            output.kept = logits;
         }
         groups
     }
@@ -161,7 +162,8 @@ impl LayerGroups {
 
 fn layer_groups(config: &Config, layer: usize) -> LayerGroups {
     let Config { hidden_size, intermediate_size, heads, ref switches, .. } = *config;
-    let (queries, keys) = (heads.query * heads.dim, heads.kv * heads.dim);
+    let queries = heads.query * heads.dim;
+    let keys = heads.kv * heads.dim;
     let path = |name: &str| format!("model.layers.{layer}.{name}");
     let norm = |name: &str, size: usize| tensor(&path(name), &[size]);
     let linear = |parts: &[(&str, usize)], inputs: usize, has_bias: bool| {
@@ -202,12 +204,14 @@ fn layer_groups(config: &Config, layer: usize) -> LayerGroups {
 
 /// Checks every tensor against the config, and returns their size in bytes once loaded.
 pub fn check(config: &Config, tensors: &Tensors, logits: Option<usize>) -> Result<u64, ModelError> {
-    let (mut bytes, mut used) = (0, HashSet::new());
+    let mut bytes = 0;
+    let mut used = HashSet::new();
     let unsupported = |what| Err(Flaw::Unsupported(what).of(&tensors.model));
     for group in Groups::of(config, tensors, logits).into_all() {
         let mut ways = Vec::new();
         for wanted @ Wanted { name, .. } in &group {
-            let (format, order) = (tensors.format(wanted)?, tensors.order(wanted)?);
+            let format = tensors.format(wanted)?;
+            let order = tensors.order(wanted)?;
             if order.is_some() && name.contains("embed_tokens") {
                 return unsupported(format!("an order of inputs for {name}"));
             }

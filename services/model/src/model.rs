@@ -50,7 +50,8 @@ impl<B: Backend> Model<B> {
         target: Option<&Weights<B>>,
         progress: &Progress,
     ) -> Result<Arc<Self>, ModelError> {
-        let (config, mut converter) = (&checkpoint.config, Converter::default());
+        let config = &checkpoint.config;
+        let mut converter = Converter::default();
         converter.rotates = B::ROTATES;
         let groups = checkpoint.groups();
         let mut loader = Loader {
@@ -108,10 +109,12 @@ impl Supply for Loader<'_> {
             .iter()
             .map(|part| (part.rows().len() * part.format.packed_bytes(part.inputs)) as u64)
             .sum::<u64>();
-        for (format, order) in ways.into_iter().filter(|_| group[0].shape.len() == 2) {
-            let is_alike =
-                order.is_none() && self.operands.is_none_or(|dtype| dtype == format.operands());
-            self.operands = Some(if is_alike { format.operands() } else { Dtype::F32 });
+        if group[0].shape.len() == 2 {
+            for (format, order) in ways {
+                let is_alike =
+                    order.is_none() && self.operands.is_none_or(|dtype| dtype == format.operands());
+                self.operands = Some(if is_alike { format.operands() } else { Dtype::F32 });
+            }
         }
         let packed = pack(&parts)?;
         (self.progress)(&format!("loading {name}"), self.done, *weight_bytes);

@@ -60,7 +60,8 @@ impl Checkpoint {
         if target.config.switches.eagle.is_some() {
             return Err(ModelError::OnlyDraft(target.name.clone()));
         }
-        let (draft, name) = (self.name.clone(), target.name.clone());
+        let draft = self.name.clone();
+        let name = target.name.clone();
         let mut mismatch = None;
         if let Some(eagle) = &mut self.config.switches.eagle {
             if eagle.aux_hidden_layers.is_empty() {
@@ -68,12 +69,14 @@ impl Checkpoint {
             }
             mismatch = self.misfit(target);
             // Published ones state the length that they were trained on, and work beyond it.
-            (self.config.context, self.vocab) = (target.config.context, target.vocab);
+            self.config.context = target.config.context;
+            self.vocab = target.vocab;
         } else if self.vocabulary != target.vocabulary || self.config.embeddings < target.vocab {
             return Err(ModelError::DraftVocabulary { draft, target: name });
         }
         if let (None, Some(made_for)) = (&mismatch, &self.origin) {
-            let (found, was) = (Origin::of(target)?, &made_for.name);
+            let found = Origin::of(target)?;
+            let was = &made_for.name;
             if found.vocabulary != made_for.vocabulary {
                 mismatch = Some(format!("it was trained for {was}, which has another tokenizer"));
             } else if found.weights != made_for.weights {
@@ -98,7 +101,8 @@ impl Checkpoint {
 
     /// Why an EAGLE-3 draft cannot read the states of `target`.
     fn misfit(&self, target: &Self) -> Option<String> {
-        let (ours, theirs) = (&self.config, &target.config);
+        let ours = &self.config;
+        let theirs = &target.config;
         let Eagle { aux_hidden_layers, target_hidden_size, .. } = ours.switches.eagle.as_ref()?;
         if *target_hidden_size != theirs.hidden_size {
             Some(format!(

@@ -21,15 +21,18 @@ pub fn entries(path: &Path) -> Result<Entries, ModelError> {
 fn list(path: &Path, bytes: &[u8]) -> Result<Entries, Box<dyn Error>> {
     let mut archive = ZipArchive::new(Cursor::new(bytes))?;
     let index = archive.file_names().flatten().find(|name| name.ends_with("/data.pkl"));
-    let (index, mut stack) = (index.ok_or("it has no data.pkl")?.into_owned(), Stack::empty());
+    let index = index.ok_or("it has no data.pkl")?.into_owned();
+    let mut stack = Stack::empty();
     stack.read_loop(&mut BufReader::new(archive.by_name(&index)?))?;
     let Object::Dict(items) = stack.finalize()? else { return Err("it is no state dict".into()) };
-    let (folder, mut entries) = (Path::new(index.trim_end_matches(".pkl")), Entries::new());
+    let folder = Path::new(index.trim_end_matches(".pkl"));
+    let mut entries = Entries::new();
     // Tensors of a type that the parser lacks, such as truth values, are none that a model needs.
     let tensors =
         items.into_iter().filter_map(|(name, item)| item.into_tensor_info(name, folder).ok()?);
     for tensor in tensors {
-        let (stored, layout) = (archive.by_name(&tensor.path)?, &tensor.layout);
+        let stored = archive.by_name(&tensor.path)?;
+        let layout = &tensor.layout;
         let len =
             layout.dims().iter().fold(tensor.dtype.size_in_bytes(), |n, d| n.saturating_mul(*d));
         let is_plain = stored.compression() == CompressionMethod::Stored
@@ -38,7 +41,8 @@ fn list(path: &Path, bytes: &[u8]) -> Result<Entries, Box<dyn Error>> {
         let start = stored.data_start().filter(|_| is_plain);
         let start = start.ok_or(format!("{} is not stored in one piece", tensor.name))? as usize;
         let start = start + layout.start_offset();
-        let (kind, shape) = (format!("{:?}", tensor.dtype), layout.dims().into());
+        let kind = format!("{:?}", tensor.dtype);
+        let shape = layout.dims().into();
         entries.insert(
             tensor.name,
             Entry { path: path.into(), bytes: start..start + len, kind, shape },

@@ -69,8 +69,8 @@ impl Rope {
             None if only_theta => return Ok(Self::plain(theta)),
             Some("linear") => (number("factor", None)?, Stretch::All),
             Some("llama3") => {
-                let (slow, fast) =
-                    (number("low_freq_factor", None)?, number("high_freq_factor", None)?);
+                let slow = number("low_freq_factor", None)?;
+                let fast = number("high_freq_factor", None)?;
                 (number("factor", None)?, Stretch::Llama3 { slow, fast })
             }
             Some("yarn") => {
@@ -118,7 +118,8 @@ impl Rope {
                     dim as f64 / 2.0 * libm::log(self.original / (turns * TAU))
                         / libm::log(self.theta)
                 };
-                let (from, to) = (pair_with(fast), pair_with(slow));
+                let from = pair_with(fast);
+                let to = pair_with(slow);
                 let (from, to) = if truncates { (from.floor(), to.ceil()) } else { (from, to) };
                 ramp(pair as f64, from.max(0.0), to.min(dim as f64 - 1.0))
             }

@@ -190,8 +190,10 @@ impl Tensors {
 
     /// Reads one weight, so that a checkpoint is never resident twice.
     pub fn load(&self, wanted: &Wanted, converter: &Converter) -> Result<Loaded, ModelError> {
-        let (storage, inputs) = (self.storage(wanted)?, wanted.inputs());
-        let (format, order) = (storage.format(), self.order(wanted)?);
+        let storage = self.storage(wanted)?;
+        let inputs = wanted.inputs();
+        let format = storage.format();
+        let order = self.order(wanted)?;
         let bytes = match storage {
             Storage::Plain(entry, _) => Bytes::Mapped(entry.map()?),
             Storage::Blocks(entry, blocks) => {

@@ -62,7 +62,8 @@ impl Tiny {
     /// All tensors by name.
     pub fn tensors(&self) -> BTreeMap<String, Tensor> {
         let Self { hidden_size, intermediate_size, embeddings, .. } = *self;
-        let (queries, keys) = (self.heads * self.head_dim, self.kv_heads * self.head_dim);
+        let queries = self.heads * self.head_dim;
+        let keys = self.kv_heads * self.head_dim;
         // Each tensor's shape, and how much it scales a vector by.
         let mut specs = vec![
             ("model.embed_tokens".to_owned(), vec![embeddings, hidden_size], 3.0),
@@ -141,7 +142,8 @@ impl Tiny {
             1 => "model.safetensors".to_owned(),
             shards => format!("model-{:05}-of-{shards:05}.safetensors", shard % shards + 1),
         };
-        let (mut files, mut index) = (BTreeMap::<_, HashMap<_, _>>::new(), json!({}));
+        let mut files = BTreeMap::<_, HashMap<_, _>>::new();
+        let mut index = json!({});
         for (number, (name, tensor)) in self.tensors().into_iter().enumerate() {
             index[&name] = file(number).into();
             files.entry(file(number)).or_default().insert(name, tensor);

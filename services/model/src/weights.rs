@@ -159,7 +159,8 @@ impl<B: Backend> Weights<B> {
         let layers = layers.collect::<Result<_, _>>()?;
         let fusion = |groups| supply.fusion(backend, groups, (tokens, config.embeddings));
         let fusion = groups.fusion.as_ref().map(fusion).transpose()?;
-        let (config, operands) = (config.clone(), supply.operands());
+        let config = config.clone();
+        let operands = supply.operands();
         let outputs = groups.output.as_ref().map_or(config.embeddings, |group| group[0].rows());
         Ok(Self { config, operands, embedding, layers, final_norm, output, outputs, fusion })
     }

@@ -59,13 +59,14 @@ impl<B: Backend> EngineCore<B> {
             settings;
         let runner = ModelRunner::new(loaded, max_step_tokens, blocks)?;
         let model = loaded.draft.model().map(|model| {
-            let (revision, context) = (model.revision, model.checkpoint.config.context);
+            let revision = model.revision;
+            let context = model.checkpoint.config.context;
             let reads_states = !loaded.aux_hidden_layers.is_empty();
             DraftModel { revision, blocks, context, is_stepwise: B::LEAD == 0, reads_states }
         });
         let drafter = Drafter { model, uses_ngram: !matches!(loaded.draft, Draft::None) };
-        let (revision, end_tokens) =
-            (loaded.target.revision, loaded.target.checkpoint.end_tokens.clone());
+        let revision = loaded.target.revision;
+        let end_tokens = loaded.target.checkpoint.end_tokens.clone();
         let config = Config {
             revision,
             blocks,
@@ -111,7 +112,8 @@ impl<B: Backend> EngineCore<B> {
         while scheduler
             .next_round(&mut plan, &mut |seq, draft_tokens| runner.viable(seq, draft_tokens))
         {
-            let (work, start) = (scheduler.draft_work(&plan), runner.device_time());
+            let work = scheduler.draft_work(&plan);
+            let start = runner.device_time();
             let proposals = runner.draft(&work, &mut |model, layer| {
                 work.iter().for_each(|work| report(&work.chunk, model, layer));
             });
@@ -129,7 +131,8 @@ impl<B: Backend> EngineCore<B> {
             runner.drop_draft()?;
         }
 
-        let (work, start) = (scheduler.target_work(&plan), runner.device_time());
+        let work = scheduler.target_work(&plan);
+        let start = runner.device_time();
         let samples = runner.verify(&work, &mut |model, layer| {
             work.iter().for_each(|work| report(&work.chunk, model, layer));
         })?;

@@ -29,9 +29,11 @@ pub fn admit(
     ticket: &Ticket,
     span: &Span,
 ) -> Result<Lease, Busy> {
-    let (mut peer, handling) = (DefaultHasher::new(), wire::handling(asked));
+    let mut peer = DefaultHasher::new();
+    let handling = wire::handling(asked);
     ticket.node.hash(&mut peer);
-    let (work, peer) = (Work::prompt(prompt.len(), handling.cached), peer.finish());
+    let work = Work::prompt(prompt.len(), handling.cached);
+    let peer = peer.finish();
     let timeline = Timeline::begin(span, &shared.id);
     shared.start((work, asked), |events| Command::Export {
         prompt,
@@ -52,7 +54,8 @@ pub async fn export(
     ticket: Ticket,
     parent: Span,
 ) -> Result<(), ExportError> {
-    let (shared, mut lease) = (&Arc::clone(&admitted.shared), admitted);
+    let shared = &Arc::clone(&admitted.shared);
+    let mut lease = admitted;
     let Some(Event::Output(Output::Ask)) = lease.events.recv().await else {
         return Err(ExportError::Stopped);
     };
@@ -98,7 +101,8 @@ async fn stream(
     handoff: &Handoff,
     held: PerModel<usize>,
 ) -> Result<Duration, ExportError> {
-    let (layers, mut sending) = (shared.transfer_engine.layers(), Duration::ZERO);
+    let layers = shared.transfer_engine.layers();
+    let mut sending = Duration::ZERO;
     let mut progress = TransferProgress::new(layers, held, handoff.goal);
     let mut cached = ModelKind::ALL.into_iter().flat_map(|model| {
         (0..layers[model]).map(move |layer| Event::Stored {
@@ -114,7 +118,8 @@ async fn stream(
         };
         match event {
             Event::Stored { model, layer, tokens } => {
-                let (places, start) = (progress.take_ready(model, layer, tokens), Instant::now());
+                let places = progress.take_ready(model, layer, tokens);
+                let start = Instant::now();
                 outbound.send((model, layer), &handoff.blocks[model], places).await?;
                 sending += start.elapsed();
             }

@@ -42,7 +42,8 @@ pub struct GrammarCompiler {
 impl GrammarCompiler {
     /// For requests to this model.
     pub fn new(checkpoint: &Checkpoint) -> Self {
-        let (text, end_tokens) = (checkpoint.text.clone(), checkpoint.end_tokens.clone());
+        let text = checkpoint.text.clone();
+        let end_tokens = checkpoint.end_tokens.clone();
         Self {
             text,
             vocab: checkpoint.vocab,

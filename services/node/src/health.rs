@@ -85,7 +85,8 @@ impl Heartbeat {
         patience: Duration,
         health: &watch::Sender<Health>,
     ) {
-        let (mut seen, mut still) = ((0, 0), 0u32);
+        let mut seen = (0, 0);
+        let mut still = 0u32;
         loop {
             tokio::time::sleep(patience / LOOKS).await;
             let now = (self.beats.load(Relaxed), progress());
@@ -114,8 +115,9 @@ mod tests {
 
     #[tokio::test]
     async fn a_step_of_any_length_is_no_stall_while_the_device_works() {
-        let (heartbeat, looks, health) =
-            (Heartbeat::default(), AtomicU64::new(0), watch::Sender::default());
+        let heartbeat = Heartbeat::default();
+        let looks = AtomicU64::new(0);
+        let health = watch::Sender::default();
         let progress = || (looks.fetch_add(1, Relaxed) + 1).min(100);
         tokio::select! {
             () = heartbeat.monitor(progress, Duration::from_millis(16), &health) => unreachable!(),

@@ -95,14 +95,16 @@ pub fn check<B: Backend>(
     let load = |draft| {
         Ok::<_, Broken>(LoadedModels::load(backend.fork()?, target.clone(), draft, &quiet())?)
     };
-    let (rng, mut seen) = (&mut Rng::with_seed(1), Evidence::default());
+    let rng = &mut Rng::with_seed(1);
+    let mut seen = Evidence::default();
     let mut requests = tiny_requests(rng);
     // An answer that crosses a split of attention on every backend.
     let long = (0..250).map(|i| TokenId(2 + i % 7)).collect();
     requests.iter_mut().step_by(2).for_each(|request| embellish(rng, request));
     requests.iter_mut().step_by(3).for_each(|request| request.scores_prompt = true);
     // An answer that is long enough to see draft tokens accepted and rejected under a grammar, on any device.
-    let (grammar, sampling) = (Some("start: /[a-p]{70}/".into()), Defaults::default().sampling);
+    let grammar = Some("start: /[a-p]{70}/".into());
+    let sampling = Defaults::default().sampling;
     let penalties = Penalties { frequency: 0.1, ..Penalties::NONE };
     requests[1] = Request { grammar, sampling, penalties, ..Request::new(vec![TokenId(5)], 70) };
     requests.push(Request { ignore_eos: true, ..request(rng, long, 30) });
@@ -148,9 +150,10 @@ pub fn serve<B: Backend>(
     (requests, arrivals): (&[Request], &[usize]),
     seen: &mut Evidence,
 ) -> Result<Vec<Bits>, Broken> {
-    let (mut node, grammar_compiler) =
-        (EngineCore::new(loaded, settings)?, GrammarCompiler::new(&loaded.target.checkpoint));
-    let (mut answers, mut finished) = (vec![Bits::new(); requests.len()], 0);
+    let mut node = EngineCore::new(loaded, settings)?;
+    let grammar_compiler = GrammarCompiler::new(&loaded.target.checkpoint);
+    let mut answers = vec![Bits::new(); requests.len()];
+    let mut finished = 0;
     for step in 0.. {
         for (index, request) in requests.iter().enumerate().filter(|(i, _)| arrivals[*i] == step) {
             let processor = grammar_compiler.processor(request).map_err(Broken::Grammar)?;

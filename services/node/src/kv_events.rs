@@ -80,7 +80,8 @@ impl KvEventPublisher {
 
     pub fn update_for(&mut self, watcher: u64) -> NodeUpdate {
         let Watcher { changes, serial } = self.watchers.entry(watcher).or_default();
-        let (forecast, link_seconds) = (self.admission.forecast(), self.link_seconds);
+        let forecast = self.admission.forecast();
+        let link_seconds = self.link_seconds;
         NodeUpdate { forecast, changes: std::mem::take(changes), serial: *serial, link_seconds }
     }
 }

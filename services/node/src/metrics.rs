@@ -8,7 +8,8 @@ use crate::shared::Shared;
 
 /// `identity` has the parts of the node's status that never change.
 pub fn describe(shared: &Shared, (role, identity): (Role, &NodeStatus), sheet: &mut Sheet) {
-    let ((load, totals), health) = (*shared.snapshots.borrow(), *shared.health.borrow());
+    let (load, totals) = *shared.snapshots.borrow();
+    let health = *shared.health.borrow();
     let (queued, (transfers, sending)) = {
         let publisher = shared.publisher.lock();
         (publisher.admission.forecast().work.rows, publisher.sent)

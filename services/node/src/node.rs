@@ -82,20 +82,22 @@ impl Node {
         (listener, address): (TcpListener, String),
         (tenancy, transports): (Tenancy, &Transports),
     ) -> Result<Self, NodeError> {
-        let (id, terms) = (tenancy.id().clone(), tenancy.terms());
+        let id = tenancy.id().clone();
+        let terms = tenancy.terms();
         let member = Member { id: id.clone(), role, address };
         let draft_share = terms.borrow().claim.draft_time_share;
         let engine_core = EngineCore::new(loaded, Settings { draft_share, ..settings })?;
         let checkpoint = &loaded.target.checkpoint;
-        let (vocab, context) = (checkpoint.vocab, checkpoint.config.context);
+        let vocab = checkpoint.vocab;
+        let context = checkpoint.config.context;
         let limits = Limits { vocab, context, pool_tokens: settings.blocks.tokens() };
         let pools = PerModel::from_fn(|model| {
             let revision = loaded.handed_revision(model)?.to_string();
             Some(Pool { revision, store: engine_core.runner.handed(model)? })
         });
         let (mail, mailbox) = mpsc::channel();
-        let (transfer_engine, next_seq) =
-            (TransferEngine::new(id.clone(), pools, transports)?, AtomicU64::new(0));
+        let transfer_engine = TransferEngine::new(id.clone(), pools, transports)?;
+        let next_seq = AtomicU64::new(0);
         let grammar_compiler = Arc::new(GrammarCompiler::new(checkpoint));
         let shared = Arc::new(Shared {
             id,
@@ -128,10 +130,12 @@ impl Node {
         thread.spawn(work).map_err(NodeError::Thread)?;
 
         let stop = Stop { server: CancellationToken::new(), shared: Arc::clone(&shared) };
-        let (identity, description) = (identity(loaded, &member), description(loaded, limits));
+        let identity = identity(loaded, &member);
+        let description = description(loaded, limits);
         tokio::spawn(keep_to(terms.clone(), Arc::clone(&shared)));
         if let Some(patience) = settings.stall_timeout {
-            let (shared, progress) = (Arc::clone(&shared), loaded.backend.progress());
+            let shared = Arc::clone(&shared);
+            let progress = loaded.backend.progress();
             tokio::spawn(stop.server.clone().run_until_cancelled_owned(async move {
                 shared.heartbeat.monitor(progress, patience, &shared.health).await;
             }));
@@ -165,8 +169,9 @@ impl Node {
 
     /// Adds its metrics and its signs of life, for as long as it lasts.
     pub fn report_to(&self, vitals: &Vitals) {
-        let (shared, role, identity) =
-            (Arc::downgrade(&self.shared), self.member.role, self.identity.clone());
+        let shared = Arc::downgrade(&self.shared);
+        let role = self.member.role;
+        let identity = self.identity.clone();
         vitals.consult(move |sheet| {
             shared.upgrade().inspect(|shared| metrics::describe(shared, (role, &identity), sheet));
         });

@@ -58,7 +58,8 @@ impl Service {
     /// The request that a call is for.
     fn hear<T>(&self, call: &Request<T>) -> Origin {
         let origin = Origin::read(call.metadata().as_ref());
-        let (request_id, node) = (&*origin.id, &self.shared.id);
+        let request_id = &*origin.id;
+        let node = &self.shared.id;
         tracing::debug!(
             request_id,
             trace_id = origin.span.trace_id(),
@@ -128,7 +129,8 @@ impl node_server::Node for Service {
 
     async fn watch(&self, node: Request<NodeRef>) -> Result<Response<Self::WatchStream>, Status> {
         self.expect(&node.get_ref().id, self.role)?;
-        let (identity, terms) = (self.identity.clone(), self.terms.clone());
+        let identity = self.identity.clone();
+        let terms = self.terms.clone();
         let watcher = Watcher(Arc::clone(&self.shared), node.get_ref().watcher);
         self.shared.publisher.lock().watch(watcher.1);
         let snapshots = WatchStream::new(self.shared.snapshots.subscribe()).throttle(REPORT_GAP);
@@ -156,11 +158,12 @@ impl node_server::Node for Service {
         &self,
         message: Request<DecodeRequest>,
     ) -> Result<Response<Self::DecodeStream>, Status> {
-        let (origin, message) = (self.hear(&message), message.into_inner());
+        let origin = self.hear(&message);
+        let message = message.into_inner();
         let timeline = Timeline::begin(&origin.span, &self.shared.id);
         self.admit(&message.node, Role::Decode)?;
-        let (expects_kv, asked) =
-            (message.expects_kv, message.handling.clone().unwrap_or_default());
+        let expects_kv = message.expects_kv;
+        let asked = message.handling.clone().unwrap_or_default();
         let request = wire::request(message);
         request.check(&self.shared.limits).map_err(invalid)?;
         let len = request.prompt.len() + request.output_token_ids.len();
@@ -202,7 +205,8 @@ impl node_server::Node for Service {
         self.admit(&node, Role::Prefill)?;
         let prompt: Vec<_> = prompt.into_iter().map(TokenId).collect();
         self.shared.limits.check(&prompt, 0).map_err(invalid)?;
-        let (len, ticket) = (prompt.len(), ticket.unwrap_or_default());
+        let len = prompt.len();
+        let ticket = ticket.unwrap_or_default();
         let lease =
             export::admit(&self.shared, (prompt, &handling.unwrap_or_default()), &ticket, &span);
         let exported = export::export((lease.map_err(refusal)?, len), decode_address, ticket, span);

@@ -145,7 +145,8 @@ impl<B: Backend> Worker<B> {
     /// Passes the scheduler's outputs on, after the snapshot that accounts for them.
     fn deliver(&mut self) -> Result<(), DeviceError> {
         let scheduler = &mut self.engine_core.scheduler;
-        let (stats, changes) = (scheduler.stats(), scheduler.cache_changes());
+        let stats = scheduler.stats();
+        let changes = scheduler.cache_changes();
         self.shared.publisher.lock().update(stats, changes);
         self.shared.snapshots.send_replace((scheduler.load(), scheduler.totals()));
         while let Some((seq, output)) = scheduler.poll() {

@@ -102,7 +102,8 @@ impl View {
 
     /// Checks that `claim` fits in place of any that the node has.
     pub(crate) fn admit(&self, id: &NodeId, claim: &Claim) -> Result<(), Oversubscribed> {
-        let (mut holders, wanted) = (self.holders(&claim.device), claim.memory.total());
+        let mut holders = self.holders(&claim.device);
+        let wanted = claim.memory.total();
         let held = holders
             .0
             .extract_if(.., |(holder, _)| holder == id)

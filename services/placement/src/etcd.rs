@@ -110,7 +110,8 @@ impl Etcd {
             .user
             .into_iter()
             .fold(options, |options, user| options.with_user(user.name, user.password));
-        let (listed, prefix) = (urls.join(","), format!("/tandem/{cluster}/"));
+        let listed = urls.join(",");
+        let prefix = format!("/tandem/{cluster}/");
         // With a user, connecting is already a call.
         let connect = || async {
             let client = call(Client::connect(urls, Some(options.clone()))).await;
@@ -136,9 +137,10 @@ impl Etcd {
     }
 
     async fn try_list(&self, folder: &str) -> Result<(View, i64), String> {
-        let (mut client, options) = (self.client.kv_client(), GetOptions::new().with_prefix());
-        let (listing, mut view) =
-            (call(client.get(self.prefix.clone() + folder, Some(options))).await?, View::default());
+        let mut client = self.client.kv_client();
+        let options = GetOptions::new().with_prefix();
+        let listing = call(client.get(self.prefix.clone() + folder, Some(options))).await?;
+        let mut view = View::default();
         listing.kvs().iter().for_each(|kv| view.apply(&self.name(kv), Some(kv.value())));
         Ok((view, listing.header().map_or(0, |header| header.revision())))
     }

@@ -136,12 +136,13 @@ impl View {
     /// The change that sets a rule.
     pub(crate) fn set_rule(&self, scope: &Scope, given: Rule) -> Result<Change, PolicyError> {
         given.check(scope)?;
-        let (key, mut change) = (format!("{POLICY}{scope}"), Change::default());
-        change.device = match scope {
+        let key = format!("{POLICY}{scope}");
+        let device = match scope {
             Scope::Node(id) => self.claims.get(id).map(|claim| claim.device.clone()),
             Scope::Device(device) => Some(device.clone()),
             Scope::Cluster | Scope::Model(_) => None,
         };
+        let mut change = Change { device, ..Change::default() };
         if given == Rule::default() {
             change.writes.push((key, None));
             return Ok(change);
@@ -149,7 +150,8 @@ impl View {
         if let (Scope::Node(id), None) = (scope, &change.device) {
             return Err(PolicyError::NoSuchNode(id.clone()));
         }
-        let (old, mut policy) = (self.policy.rule(scope), self.policy.clone());
+        let old = self.policy.rule(scope);
+        let mut policy = self.policy.clone();
         let rule = Rule {
             draft_time_share: given.draft_time_share.or(old.draft_time_share),
             memory: given.memory.or(old.memory),

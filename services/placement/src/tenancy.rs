@@ -65,8 +65,10 @@ impl Placement {
         let tenant =
             Arc::new(Tenant { placement: self.clone(), id, flag, terms, entry: Mutex::default() });
         let view = patiently(|| tenant.enter()).await?;
-        let (leaving, policy) = (CancellationToken::new(), self.watch(POLICY, view));
-        let (staying, left) = (Arc::clone(&tenant), leaving.clone());
+        let leaving = CancellationToken::new();
+        let policy = self.watch(POLICY, view);
+        let staying = Arc::clone(&tenant);
+        let left = leaving.clone();
         let task = tokio::spawn(async move {
             left.run_until_cancelled(async {
                 tokio::join!(staying.keep_lease(), staying.follow(policy.clone()))

@@ -40,7 +40,8 @@ impl Answer {
         format: ToolFormat,
         request: &GenerateRequest,
     ) -> Self {
-        let (min_tokens, includes_stop) = (request.min_tokens, request.include_stop_text);
+        let min_tokens = request.min_tokens;
+        let includes_stop = request.include_stop_text;
         Self {
             detokenizer,
             stops,
@@ -59,8 +60,11 @@ impl Answer {
     /// Takes the tokens of one step, one at a time, so that the answer ends at the same token
     /// however they were grouped. Returns them with their text, and the end if this is it.
     pub fn extend(&mut self, step: Tokens, tokenizer: &Tokenizer) -> (Delta, Option<Finished>) {
-        let (mut reason, mut stop, mut delta) = (step.finish(), None, Delta::default());
-        let (count, mut text) = (step.tokens.len(), String::new());
+        let mut reason = step.finish();
+        let mut stop = None;
+        let mut delta = Delta::default();
+        let count = step.tokens.len();
+        let mut text = String::new();
         for (mut token, number) in step.tokens.into_iter().zip(1..) {
             text.clear();
             let is_end_token = number == count && reason == FinishReason::End;
@@ -70,7 +74,8 @@ impl Answer {
             let is_hidden = !is_end_token && self.detokenizer.hides(tokenizer, TokenId(token.id));
             label(&mut token, tokenizer);
             token.offset = self.chars;
-            (self.chars, self.len) = (self.chars + text.chars().count() as u32, self.len + 1);
+            self.chars += text.chars().count() as u32;
+            self.len += 1;
             let was_reasoning = self.parser.is_reasoning();
             stop = match is_hidden {
                 true => self.show_hidden(&token.text, &mut delta),
@@ -192,7 +197,8 @@ impl Scores {
             }
             label(token, tokenizer);
             token.offset = self.chars;
-            (self.chars, self.len) = (self.chars + text.chars().count() as u32, self.len + 1);
+            self.chars += text.chars().count() as u32;
+            self.len += 1;
         }
         PromptLogprobs { tokens }
     }

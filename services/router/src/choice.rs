@@ -64,9 +64,11 @@ impl<'a> Choice<'a> {
         has_prompt: Option<oneshot::Sender<NodeId>>,
     ) -> Self {
         let Valid { questions, request, choices, tokenizer, .. } = &session.valid;
-        let (question, mut answer) = (&questions[prompt], session.valid.answer.clone());
+        let question = &questions[prompt];
+        let mut answer = session.valid.answer.clone();
         answer.key = NoiseKey::new(request.seed, choice, &question.tokens);
-        let (number, scores) = (prompt as u32 * choices + choice, Scores::new(tokenizer));
+        let number = prompt as u32 * choices + choice;
+        let scores = Scores::new(tokenizer);
         Self {
             session,
             question,
@@ -91,7 +93,8 @@ impl<'a> Choice<'a> {
     /// arrived here.
     pub async fn serve(mut self, home: Option<&NodeId>) -> Result<(), Status> {
         let Session { directory, valid, events, observation, .. } = self.session;
-        let (mut attempts, mut origin) = (Attempts::default(), self.begin("attempt"));
+        let mut attempts = Attempts::default();
+        let mut origin = self.begin("attempt");
         let mut nodes = match home.and_then(|id| directory.book_on(id, &self.job(&[]))) {
             Some(decode) => (decode, None),
             None if self.number == 0 => self.book(&[])?,
@@ -160,8 +163,8 @@ impl<'a> Choice<'a> {
     }
 
     fn job<'b>(&'b self, avoid: &'b [NodeId]) -> Job<'b> {
-        let (Question { tokens, marks, max_tokens, .. }, output_token_ids) =
-            (self.question, self.output_token_ids.tokens.len());
+        let Question { tokens, marks, max_tokens, .. } = self.question;
+        let output_token_ids = self.output_token_ids.tokens.len();
         Job {
             revision: &self.session.valid.revision,
             prompt: tokens.len() + output_token_ids,
@@ -179,7 +182,8 @@ impl<'a> Choice<'a> {
     /// Books none of the `lost` nodes if it can, and else waits for any. One of them will do if it
     /// is listed after a pause, since then only its connection was lost, or it has come back.
     async fn book_again(&self, lost: &[NodeId]) -> Result<(Booking, Option<Booking>), Status> {
-        let (deadline, mut nodes) = (Instant::now() + PATIENCE, self.book(lost));
+        let deadline = Instant::now() + PATIENCE;
+        let mut nodes = self.book(lost);
         while nodes.is_err() && Instant::now() < deadline {
             sleep(PAUSE).await;
             nodes = self.book(lost).or_else(|_| self.book(&[]));
@@ -232,7 +236,8 @@ impl<'a> Choice<'a> {
         decode: &NodeId,
         prefill_node: Option<String>,
     ) -> Result<(), Status> {
-        let (tokenizer, mut scored) = (&self.session.valid.tokenizer, 1);
+        let tokenizer = &self.session.valid.tokenizer;
+        let mut scored = 1;
         let (delta, mut finished, has_imported) = loop {
             match reply.and_then(|reply| reply.event).ok_or_else(cut_short)? {
                 Reply::Accepted(_) => return Err(cut_short()),
@@ -257,8 +262,8 @@ impl<'a> Choice<'a> {
             reply = replies.message().await?;
         };
         drop(replies);
-        (finished.figures, finished.resumptions) =
-            (self.output_token_ids.figures(), self.output_token_ids.resumptions);
+        finished.figures = self.output_token_ids.figures();
+        finished.resumptions = self.output_token_ids.resumptions;
         finished.prefill_node = prefill_node.filter(|_| has_imported).unwrap_or_default();
         finished.decode_node = decode.0.clone();
         if delta != Delta::default() {
@@ -273,7 +278,8 @@ impl<'a> Choice<'a> {
             return Ok(());
         }
         let _ = self.session.is_taken.set(());
-        let (valid, prompt) = (&self.session.valid, &self.question.tokens);
+        let valid = &self.session.valid;
+        let prompt = &self.question.tokens;
         let started = Started {
             model: valid.name.clone(),
             system_fingerprint: valid.revision.clone(),
@@ -298,7 +304,8 @@ impl<'a> Choice<'a> {
 
     fn decode_request(&self, node: &Booking, expects_kv: bool) -> DecodeRequest {
         let request = &self.session.valid.request;
-        let (sampling, penalties) = (request.sampling, request.penalties);
+        let sampling = request.sampling;
+        let penalties = request.penalties;
         DecodeRequest {
             node: node.place.node.0.clone(),
             prompt: ids(&self.question.tokens),
@@ -359,7 +366,8 @@ async fn hand_off(
     let Err(fault) = async { call?.message().await?.ok_or_else(cut_short) }.await else {
         return Ok(());
     };
-    let (from, to) = (&prefill.place.node, &decode.place.node);
+    let from = &prefill.place.node;
+    let to = &decode.place.node;
     let request_id = &*observation.origin.id;
     tracing::warn!(request_id, "{from} failed, so {to} computes the prompt: {}", fault.message());
     if fault.code() != Code::Aborted {

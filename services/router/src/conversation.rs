@@ -68,8 +68,8 @@ pub fn read(chat: v1::Chat) -> Result<(Conversation, Offer), Status> {
         v1::Turn::Continued => Turn::Continued,
         v1::Turn::Closed => Turn::Closed,
     };
-    let (mut tools, named) =
-        (tools(chat.tools)?, Some(chat.required_tool).filter(|name| !name.is_empty()));
+    let mut tools = tools(chat.tools)?;
+    let named = Some(chat.required_tool).filter(|name| !name.is_empty());
     let mut allowed = chat.allowed_tools.iter();
     if let Some(name) = allowed.find(|name| tools.iter().all(|tool| tool.name != **name)) {
         return Err(invalid(

@@ -81,7 +81,8 @@ impl Booking {
 
     /// This prefill node's KV did not reach `decode`.
     pub fn note_broken_link(&self, decode: &Booking) {
-        let (now, table) = (self.directory.now(), &mut self.directory.state.lock().table);
+        let now = self.directory.now();
+        let table = &mut self.directory.state.lock().table;
         table.note_broken_link(now, &self.place.node, &decode.place.node);
     }
 }
@@ -133,7 +134,8 @@ impl Directory {
     pub fn new(steering: RoutingPolicy) -> Self {
         let state =
             State { table: Table::new(steering, fastrand::u64(..)), links: BTreeMap::new() };
-        let (started, size) = (Instant::now(), watch::Sender::default());
+        let started = Instant::now();
+        let size = watch::Sender::default();
         Self { started, targets: steering.targets, state: Mutex::new(state), size }
     }
 
@@ -159,7 +161,8 @@ impl Directory {
     }
 
     pub fn report(&self, id: &NodeId, message: internal::Report) {
-        let ((report, status), mut state) = (report(message), self.state.lock());
+        let (report, status) = report(message);
+        let mut state = self.state.lock();
         let is_draining = report.is_draining;
         state.table.report(id, report);
         let Some(link) = state.links.get_mut(id) else { return };
@@ -222,7 +225,8 @@ impl Directory {
 
     fn booking(self: &Arc<Self>, state: &State, place: Place) -> Booking {
         let Link { client, status, watcher, .. } = &state.links[&place.node];
-        let (address, client) = (status.address.clone(), client.clone());
+        let address = status.address.clone();
+        let client = client.clone();
         Booking { place, watcher: *watcher, address, client, directory: Arc::clone(self) }
     }
 }

@@ -61,7 +61,8 @@ struct Size {
 
 impl Size {
     fn add(&mut self, text: &[u8]) {
-        let (mut bytes, mut depth) = (text.iter(), 0usize);
+        let mut bytes = text.iter();
+        let mut depth = 0usize;
         while let Some(byte) = bytes.next() {
             match byte {
                 b'"' => {
@@ -71,7 +72,8 @@ impl Size {
                     }
                 }
                 b'{' | b'[' => {
-                    (depth, self.parts) = (depth + 1, self.parts + 1);
+                    depth += 1;
+                    self.parts += 1;
                     self.deepest = self.deepest.max(depth);
                 }
                 b'}' | b']' => depth = depth.saturating_sub(1),

@@ -170,7 +170,8 @@ impl Meters {
             self.series("chat", model);
             let having = |role| nodes.iter().filter(move |node| node.role() == role);
             for (role, name) in [(Role::Prefill, "prefill"), (Role::Decode, "decode")] {
-                let (labels, count) = ([("model", &**model), ("role", name)], having(role).count());
+                let labels = [("model", &**model), ("role", name)];
+                let count = having(role).count();
                 sheet.add(
                     "tandem_router_nodes",
                     &labels,

@@ -137,10 +137,8 @@ impl Drop for Observation {
         let Tally { first_token, output_tokens, unfinished, failovers, fault } =
             *self.tally.get_mut();
         let Self { origin: Origin { id, span }, operation, model, prompt_tokens, .. } = &*self;
-        let (fault, seconds) = (
-            fault.or((unfinished > 0).then_some("cancelled")),
-            self.arrived.elapsed().as_secs_f64(),
-        );
+        let fault = fault.or((unfinished > 0).then_some("cancelled"));
+        let seconds = self.arrived.elapsed().as_secs_f64();
         self.meters.note_end(operation, model, fault.unwrap_or_default(), seconds);
         if let Some(series) = &self.series {
             if first_token.is_some() { &series.running } else { &series.waiting }.dec();

@@ -26,7 +26,8 @@ impl OutputSoFar {
     /// The running attempt was cut short.
     pub fn interrupt(&mut self) {
         if let Some(figures) = self.figures() {
-            (self.earlier, self.latest) = (Some((figures, self.tokens.len())), None);
+            self.earlier = Some((figures, self.tokens.len()));
+            self.latest = None;
             self.resumptions += 1;
         }
     }

@@ -88,7 +88,8 @@ impl Router {
         (placement, membership): (&Placement, Option<Membership>),
         steering: RoutingPolicy,
     ) -> Self {
-        let (directory, mut tasks) = (Arc::new(Directory::new(steering)), JoinSet::new());
+        let directory = Arc::new(Directory::new(steering));
+        let mut tasks = JoinSet::new();
         let service = Service::new(Arc::clone(&directory), fronts.body_timeout);
         let ready = CancellationToken::new();
         let followed = follow_all(
@@ -104,7 +105,8 @@ impl Router {
             let _ = timeout(FIRST_CONTACT, overdue.cancelled()).await;
             overdue.cancel();
         });
-        let (closing, vitals) = (service.closing.clone(), service.vitals.clone());
+        let closing = service.closing.clone();
+        let vitals = service.vitals.clone();
         let Fronts { idle_timeout, keep_alive, certificate, access, browsers, .. } = fronts;
         let [http_tls, grpc_tls] = certificate.map_or([None, None], |c| c.acceptors().map(Some));
         let (grpc_routes, health_reports) = grpc::routes(service.clone(), placement.clone());

@@ -60,7 +60,8 @@ impl Service {
     pub fn new(directory: Arc<Directory>, body_timeout: Duration) -> Self {
         let vitals = Vitals::default();
         let meters = Arc::new(Meters::new(&vitals, directory.targets));
-        let (seen, own) = (Arc::clone(&directory), Arc::clone(&meters));
+        let seen = Arc::clone(&directory);
+        let own = Arc::clone(&meters);
         vitals.consult(move |sheet| own.describe(&seen, sheet));
         Self {
             directory,
@@ -101,8 +102,10 @@ impl Service {
         });
         let (batch, valid) = valid.inspect_err(|status| observation.note_fault(status))?;
         observation.note_valid(&valid);
-        let ((events, receiver), choices) = (mpsc::channel(BACKLOG), valid.choices as usize);
-        let (directory, answers) = (Arc::clone(&self.directory), valid.questions.len() * choices);
+        let (events, receiver) = mpsc::channel(BACKLOG);
+        let choices = valid.choices as usize;
+        let directory = Arc::clone(&self.directory);
+        let answers = valid.questions.len() * choices;
         let is_taken = Default::default();
         let session = Session { observation, admitted, directory, valid, events, is_taken };
         tokio::spawn(async move {
@@ -136,7 +139,8 @@ impl Service {
         let context = serving.info.limits.served_context();
         let _queued = self.intake.enter(message.encoded_len())?;
         let tokenize = self.intake.run(message.encoded_len(), move || {
-            let (tokenizer, specials) = (&model.tokenizer, message.add_special_tokens);
+            let tokenizer = &model.tokenizer;
+            let specials = message.add_special_tokens;
             let most = context.max(MAX_TOKENIZED);
             let tokens = match message.prompt {
                 None => {
@@ -207,7 +211,8 @@ impl Running {
 
     /// Waits for all answers. Their tokens are left out unless they are `wanted`.
     pub async fn gather(mut self, wanted: bool) -> Result<Vec<GenerateResponse>, Status> {
-        let (mut answers, mut listed) = (vec![GenerateResponse::default(); self.answers], 0);
+        let mut answers = vec![GenerateResponse::default(); self.answers];
+        let mut listed = 0;
         while let Some(GenerateEvent { event: Some(event), answer }) = self.next().await? {
             let tokens = match &event {
                 Event::PromptLogprobs(scores) => &scores.tokens[..],

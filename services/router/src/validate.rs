@@ -74,7 +74,8 @@ pub fn validate(
     serving: &Serving,
     model: &Model,
 ) -> Result<Valid, Status> {
-    let (tokenizer, limits) = (&model.tokenizer, &serving.info.limits);
+    let tokenizer = &model.tokenizer;
+    let limits = &serving.info.limits;
     let stops = StopMatcher::new(std::mem::take(&mut message.stop))
         .map_err(|error| invalid("stop", error))?;
     let choices = message.n.unwrap_or(1);
@@ -103,7 +104,8 @@ pub fn validate(
             .default_max_tokens
             .map_or(room, |most| room.min(most.max(message.min_tokens) as usize));
         question.max_tokens = message.max_tokens.map_or(usual, |most| most as usize);
-        (request.prompt, request.max_tokens) = (question.tokens, question.max_tokens);
+        request.prompt = question.tokens;
+        request.max_tokens = question.max_tokens;
         request.check(limits).map_err(of_request)?;
         let marks = if request.scores_prompt { Vec::new() } else { root.marks(&request.prompt) };
         Ok(Question { marks, tokens: std::mem::take(&mut request.prompt), ..question })
@@ -111,7 +113,8 @@ pub fn validate(
     let questions = questions.collect::<Result<Vec<_>, Status>>()?;
 
     let Reading { is_new_text, thinking, format, offer } = reading;
-    let (calling, structure) = (offer.calling(format), structure.as_ref());
+    let calling = offer.calling(format);
+    let structure = structure.as_ref();
     let grammar_param = if structure.is_some() && calling.is_none_or(|c| !c.is_required) {
         "structure"
     } else {
@@ -155,7 +158,8 @@ pub fn validate(
 }
 
 fn settings(message: &GenerateRequest, model: &Model) -> Request {
-    let (asked, usual) = (message.sampling.unwrap_or_default(), model.default_sampling);
+    let asked = message.sampling.unwrap_or_default();
+    let usual = model.default_sampling;
     Request {
         min_tokens: message.min_tokens as usize,
         sampling: Sampling {

@@ -128,7 +128,8 @@ impl Weighing<'_> {
 
     /// Without the prompt.
     fn decoding(&self, node: &NodeLoad, work: &Work) -> f64 {
-        let (pace, step) = (&node.pace, node.pace.step(work));
+        let pace = &node.pace;
+        let step = node.pace.step(work);
         let steps = self.job.answer.min(USUAL_ANSWER) as f64 * node.steps_per_token;
         let is_full = pace.answers > 0.0 && !self.targets.allow_step(step);
         steps * (step + pace.answers * pace.slowing(work)) + if is_full { 1e3 * MISS } else { 0.0 }
@@ -141,9 +142,10 @@ impl Weighing<'_> {
 
     /// Computing the prompt on a node.
     fn reading(&self, slot: usize) -> Offer {
-        let (node, work) = (&self.glances[slot], Work::prompt(self.job.prompt, self.cached(slot)));
-        let (time, busy) =
-            (node.pace.wait(&work) + node.pace.reading(&work), node.pace.busy(&work));
+        let node = &self.glances[slot];
+        let work = Work::prompt(self.job.prompt, self.cached(slot));
+        let time = node.pace.wait(&work) + node.pace.reading(&work);
+        let busy = node.pace.busy(&work);
         self.offer(slot, time + HELD_UP * busy + self.miss(time), TIE * busy)
     }
 
@@ -156,7 +158,8 @@ impl Weighing<'_> {
 
     /// What that does to the answers there, which a handoff would spare them.
     fn disturbance(&self, slot: usize) -> f64 {
-        let (node, busy) = (&self.glances[slot], self.busy(slot));
+        let node = &self.glances[slot];
+        let busy = self.busy(slot);
         let is_long = busy > node.pace.step(&Work::default());
         let is_risky = node.is_unsteady && is_long && node.pace.answers > 0.0;
         (LEAST_ANSWERS + node.pace.answers) * busy + if is_risky { RISK } else { 0.0 }
@@ -164,7 +167,8 @@ impl Weighing<'_> {
 
     /// A decode node that is sent the KV by the `prefill` node.
     fn helped(&self, slot: usize, prefill: &Offer) -> Offer {
-        let (node, len) = (&self.glances[slot], self.job.prompt);
+        let node = &self.glances[slot];
+        let len = self.job.prompt;
         let work = Work::request(len, 0, true);
         let transfer = (len - self.cached(slot)) as f64 * self.glances[prefill.slot].link_seconds;
         let wait = node.pace.wait(&work) + HANDOFF_STEPS * node.pace.step(&work);
@@ -192,7 +196,8 @@ impl Table {
 
     fn choose(&self, job: &Job<'_>, depths: &[u32]) -> Result<(usize, Option<usize>), RouteError> {
         let fleet = self.fleets.get(job.revision).ok_or(RouteError::NoDecodeNode)?;
-        let (glances, mode) = (&self.glances[..], self.steering.disaggregate);
+        let glances = &self.glances[..];
+        let mode = self.steering.disaggregate;
         let avoided = Vec::from_iter(job.avoid.iter().filter_map(|id| self.slots.get(id).copied()));
         let usable = |slots: &[usize], tokens| {
             let fits =
@@ -210,7 +215,8 @@ impl Table {
         if mode == Disaggregate::Always && hands_off && is_refused {
             return Err(RouteError::NoPrefillNode);
         }
-        let (targets, stale_turn) = (self.steering.targets, self.stale_turn());
+        let targets = self.steering.targets;
+        let stale_turn = self.stale_turn();
         let weighing = Weighing { job, targets, glances, depths, stale_turn };
 
         let readers = Vec::from_iter(prefill.iter().map(|s| weighing.reading(*s)));

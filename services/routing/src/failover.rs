@@ -47,7 +47,8 @@ impl Attempts {
     /// The answer has `len` tokens now.
     pub fn note_length(&mut self, len: usize) {
         if self.failures == 0 || len >= self.since + PROGRESS {
-            (self.failures, self.since) = (0, len);
+            self.failures = 0;
+            self.since = len;
         }
     }
 

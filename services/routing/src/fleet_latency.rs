@@ -45,7 +45,8 @@ impl FleetLatencyModel {
         }
         let means = sums.map(|[sum, trust]| sum / trust);
         if means.iter().all(|mean| mean.is_finite()) {
-            (self.logarithms, self.curve) = (means, LatencyModel(means.map(f64::exp)));
+            self.logarithms = means;
+            self.curve = LatencyModel(means.map(f64::exp));
         }
     }
 

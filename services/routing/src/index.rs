@@ -30,14 +30,16 @@ impl Index {
     /// all nodes share therefore costs one walk through them, however long it is.
     pub fn depths(&self, marks: &[Mark], slots: usize) -> Vec<u32> {
         let known = Vec::from_iter(marks.iter().map_while(|mark| self.0.get(mark)));
-        let (mut depths, mut found) = (vec![0; slots], 0);
+        let mut depths = vec![0; slots];
+        let mut found = 0;
         for (at, holders) in known.iter().enumerate().rev() {
             if holders.len() <= found {
                 continue;
             }
             for slot in holders.iter().map(|slot| *slot as usize) {
                 if depths[slot] == 0 {
-                    (depths[slot], found) = (at as u32 + 1, found + 1);
+                    depths[slot] = at as u32 + 1;
+                    found += 1;
                 }
             }
         }

@@ -96,7 +96,8 @@ impl Table {
         let entry = self.entries[slot].as_mut().expect("a listed slot is filled");
         let has_changed = entry.is_draining() != report.is_draining;
         entry.take(report, &mut self.index);
-        let (revision, has_costs) = (entry.info.revision.clone(), entry.forecast().curve.is_some());
+        let revision = entry.info.revision.clone();
+        let has_costs = entry.forecast().curve.is_some();
         if has_changed {
             self.regroup(revision.clone());
         }

@@ -78,7 +78,8 @@ fn caching(marks: &[Mark], is_cached: bool, report: Report) -> Report {
 
 #[test]
 fn nodes_that_are_about_alike_take_turns_and_busy_full_or_slow_ones_are_passed_over() {
-    let (mut table, job) = (table(Never, "d1 d2"), job(100, &[]));
+    let mut table = table(Never, "d1 d2");
+    let job = job(100, &[]);
     let with = |curve: f64, free_tokens, Report { forecast, .. }| {
         let forecast =
             Forecast { curve: Some(LatencyModel::prior(curve)), free_tokens, ..forecast };
@@ -102,7 +103,8 @@ fn nodes_that_are_about_alike_take_turns_and_busy_full_or_slow_ones_are_passed_o
 #[test]
 fn an_idle_node_that_seems_slow_is_tried_at_first_and_then_now_and_again() {
     for (mode, nodes, slow) in [(Never, "d1 d2", "d2"), (Always, "p1 p2 d1", "p2")] {
-        let (mut table, mut report) = (table(mode, nodes), answering(0));
+        let mut table = table(mode, nodes);
+        let mut report = answering(0);
         report.forecast.curve = Some(LatencyModel::prior(0.05));
         table.report(&id(slow), report);
         let tried = (0..300).filter(|_| ask(&mut table, 0.0, job(100, &[])).contains(slow));
@@ -113,7 +115,8 @@ fn an_idle_node_that_seems_slow_is_tried_at_first_and_then_now_and_again() {
 
 #[test]
 fn a_router_counts_what_it_has_sent_until_the_node_has_heard_of_it() {
-    let (mut table, short) = (table(Never, "d1 d2"), job(100, &[]));
+    let mut table = table(Never, "d1 d2");
+    let short = job(100, &[]);
     let long = table.route(0.0, &job(9000, &[])).unwrap().decode;
     table.report(&id("d2"), answering(2));
     table.report(&long.node, Report { serial: long.serial - 1, ..answering(0) });
@@ -135,7 +138,8 @@ fn routers_do_not_all_begin_with_the_same_node() {
 
 #[test]
 fn a_prompt_follows_its_longest_cached_prefix_unless_the_queue_there_costs_more() {
-    let (mut table, marks) = (table(Never, "d1 d2 d3"), marks(4001));
+    let mut table = table(Never, "d1 d2 d3");
+    let marks = marks(4001);
     table.report(&id("d2"), caching(&marks[..30], true, answering(0)));
     table.report(&id("d3"), caching(&marks, true, answering(2)));
     assert_eq!(table.route(0.0, &job(4001, &marks)).unwrap().decode.cached, 3968);
@@ -151,7 +155,8 @@ fn a_prompt_follows_its_longest_cached_prefix_unless_the_queue_there_costs_more(
 
 #[test]
 fn auto_hands_off_long_prompts_but_not_short_cached_or_late_ones() {
-    let (mut table, marks) = (table(Auto, "p1 d1"), marks(4001));
+    let mut table = table(Auto, "p1 d1");
+    let marks = marks(4001);
     table.report(&id("d1"), answering(3));
     assert_eq!([4000, 10].map(|len| ask(&mut table, 0.0, job(len, &[]))), ["p1 d1", "d1"]);
     table.report(&id("d1"), caching(&marks, true, answering(3)));
@@ -187,7 +192,8 @@ fn auto_keeps_long_prompts_off_an_unsteady_node_unless_they_would_be_late() {
 
 #[test]
 fn a_pair_whose_link_failed_is_avoided_for_a_while() {
-    let (mut table, job) = (table(Always, "p1 p2 d1"), job(100, &[]));
+    let mut table = table(Always, "p1 p2 d1");
+    let job = job(100, &[]);
     table.note_broken_link(0.0, &id("p1"), &id("d1"));
     assert_eq!([1.0, 2.0].map(|now| ask(&mut table, now, job)), ["p2 d1"; 2]);
     table.note_broken_link(10.0, &id("p2"), &id("d1"));

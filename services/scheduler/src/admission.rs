@@ -19,7 +19,8 @@ pub struct SchedulerStats {
 }
 
 fn work_of(sequence: &Sequence) -> Work {
-    let (len, computed) = (sequence.tokens.len(), sequence.tables.target.computed());
+    let len = sequence.tokens.len();
+    let computed = sequence.tables.target.computed();
     let prompt = match sequence.stage {
         Stage::Sending => Work::default(),
         Stage::Running if sequence.is_decoding() => Work::default(),

@@ -45,7 +45,8 @@ impl Scheduler {
         if self.waiting.is_empty() {
             return;
         }
-        let (mut backlog, mut passed) = (self.backlog(self.waiting[0]), 0);
+        let mut backlog = self.backlog(self.waiting[0]);
+        let mut passed = 0;
         while let Some(&seq) = self.waiting.get(passed).filter(|_| passed <= MOST_PASSED) {
             let sequence = &self.sequences[&seq];
             let to_import = sequence.stage == Stage::Waiting { to_import: true };

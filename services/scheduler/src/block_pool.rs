@@ -127,7 +127,8 @@ impl BlockPool {
     }
 
     pub fn usage(&self) -> PoolUse {
-        let (cached, free) = (Blocks(self.idle.len()), Blocks(self.free.len()));
+        let cached = Blocks(self.idle.len());
+        let free = Blocks(self.free.len());
         PoolUse { used: Blocks(self.blocks.len()) - cached - free, cached, free }
     }
 
@@ -197,7 +198,8 @@ impl BlockPool {
                 let mark = hash.mark(0).filter(|_| block.is_marked);
                 self.changes.iter_mut().for_each(|all| all.extend(mark.map(|mark| (mark, false))));
             }
-            (block.holders, block.stateless) = (1, 0);
+            block.holders = 1;
+            block.stateless = 0;
             table.blocks.push(id);
         }
         true
@@ -211,10 +213,13 @@ impl BlockPool {
         let filled = full(table.computed)..full(tokens.len());
         table.hash_up_to((&self.revision, self.lead), tokens, Blocks(filled.end));
         for at in filled {
-            let (hash, id) = (&table.hashes[at], &table.blocks[at]);
+            let hash = &table.hashes[at];
+            let id = &table.blocks[at];
             if self.find(*hash).is_none() {
-                let (block, mark) = (&mut self.blocks[id.index()], hash.mark(at));
-                (block.hash, block.is_marked) = (Some(*hash), mark.is_some());
+                let block = &mut self.blocks[id.index()];
+                let mark = hash.mark(at);
+                block.hash = Some(*hash);
+                block.is_marked = mark.is_some();
                 self.changes.iter_mut().for_each(|all| all.extend(mark.map(|mark| (mark, true))));
                 let place = |id: &BlockId| self.hasher.hash_one(self.blocks[id.index()].hash);
                 self.cache.insert_unique(place(id), *id, place);

@@ -83,8 +83,10 @@ impl Scheduler {
         if sequence.is_full() {
             return (0, samples.first().map(|_| FinishReason::Length));
         }
-        let (draft_tokens, mut kept, mut accepted, mut finish) =
-            (share.drafting.verify(), 0, 0, None);
+        let draft_tokens = share.drafting.verify();
+        let mut kept = 0;
+        let mut accepted = 0;
+        let mut finish = None;
         for sampled in samples {
             let is_accepted = draft_tokens.get(kept) == Some(&sampled.token);
             sequence.tokens.push(sampled.token);
@@ -95,7 +97,8 @@ impl Scheduler {
                 break;
             }
         }
-        let (stats, totals) = (&mut sequence.stats, &mut self.totals);
+        let stats = &mut sequence.stats;
+        let totals = &mut self.totals;
         stats.steps += usize::from(kept > 0);
         stats.generated += kept;
         stats.drafted += draft_tokens.len();

@@ -32,7 +32,8 @@ impl Handoff {
 impl Scheduler {
     pub(crate) fn handoff(&self, seq: SeqId) -> Handoff {
         let sequence = &self.sequences[&seq];
-        let (target, goal) = (&sequence.tables.target, sequence.tokens.len() - 1);
+        let target = &sequence.tables.target;
+        let goal = sequence.tokens.len() - 1;
         let has_part = match sequence.job {
             _ if !self.has_states => sequence.has_draft_blocks(),
             // States cannot be made up for later, and they stay in the cache with their blocks.

@@ -83,7 +83,9 @@ impl Scheduler {
             // An export that lacks nothing else may still get the draft's KV.
             share.rows > 0 || sequence.missing() == 0
         });
-        let (spare_rows, rounds, draft_time) = (kept + rows, None, Duration::ZERO);
+        let spare_rows = kept + rows;
+        let rounds = None;
+        let draft_time = Duration::ZERO;
         (!shares.is_empty()).then_some(Plan { shares, pass, spare_rows, rounds, draft_time })
     }
 
@@ -98,9 +100,11 @@ impl Scheduler {
         let [answers, prompts] =
             [answers, prompts].map(|all| all.iter().map(|s| &self.sequences[&s.seq]));
         let gap = answers.clone().filter_map(|s| s.handling.targets.gap).reduce(f64::min)?;
-        let (mut pass, start) = (Pass::default(), |s: &Sequence| s.tables.target.computed());
+        let mut pass = Pass::default();
+        let start = |s: &Sequence| s.tables.target.computed();
         answers.for_each(|answer| pass.add(start(answer), 1, 1));
-        let (gap, start) = (gap * (1.0 - self.draft_use().used), prompts.map(start).max());
+        let gap = gap * (1.0 - self.draft_use().used);
+        let start = prompts.map(start).max();
         let rows = self.speculator.target().measured()?.rows_within(
             (gap, self.speculator.target().overrun()),
             pass,

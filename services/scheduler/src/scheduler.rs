@@ -191,7 +191,8 @@ impl Scheduler {
                     let tokens = &sequence.tokens[..arrived[model].max(table.computed())];
                     self.pools[model].advance(table, tokens);
                 }
-                (sequence.stats.kv_bytes, sequence.stats.transfer_time) = (bytes, time);
+                sequence.stats.kv_bytes = bytes;
+                sequence.stats.transfer_time = time;
                 self.imports -= 1;
                 self.reserved = self.reserved - sequence.tables.target.held();
                 sequence.stage = Stage::Running;

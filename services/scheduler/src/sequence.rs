@@ -160,7 +160,8 @@ impl Sequence {
 
     /// The next `rows` tokens that `model` has to compute.
     pub fn chunk(&self, seq: SeqId, model: ModelKind, rows: usize) -> Chunk<'_> {
-        let (start, blocks) = (self.tables[model].computed(), self.tables[model].blocks());
+        let start = self.tables[model].computed();
+        let blocks = self.tables[model].blocks();
         Chunk { seq, start, tokens: &self.tokens[start..start + rows], blocks }
     }
 }

@@ -39,7 +39,8 @@ impl Authority {
     /// For these DNS names and IP addresses.
     pub fn issue(&self, names: &[&str]) -> Result<Issued, SecurityError> {
         let names = Vec::from_iter(names.iter().map(ToString::to_string));
-        let (mut params, key) = (CertificateParams::new(names)?, KeyPair::generate()?);
+        let mut params = CertificateParams::new(names)?;
+        let key = KeyPair::generate()?;
         params.extended_key_usages = vec![ServerAuth, ClientAuth];
         Ok(Issued { cert: params.signed_by(&key, &self.0)?.pem(), key: key.serialize_pem() })
     }

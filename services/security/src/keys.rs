@@ -65,7 +65,8 @@ impl Keys {
         };
         // Only what the file says now lets anybody in, so that no mistake keeps a removed key working.
         let update = {
-            let (given, name) = (given.clone(), name.clone());
+            let given = given.clone();
+            let name = name.clone();
             move |texts: &Texts, _: &Table| {
                 let texts = watched::all(texts)
                     .inspect_err(|error| {
@@ -206,10 +207,8 @@ mod tests {
             std::fs::write(&file, bytes).unwrap();
             Keys::open("", &[], Some(file.path())).map(|keys| keys.unwrap().0.get())
         };
-        let (clean, text) = (
-            open(b"one\ntwo\n").unwrap(),
-            "\u{feff}one \r\n\r\n# ops team\r\n\ttwo\t# Zoë, until May",
-        );
+        let clean = open(b"one\ntwo\n").unwrap();
+        let text = "\u{feff}one \r\n\r\n# ops team\r\n\ttwo\t# Zoë, until May";
         let wide = Vec::from_iter(text.encode_utf16().flat_map(u16::to_le_bytes));
         for bytes in [text.as_bytes(), &wide, b"one\rtwo\r", b"one # Zo\xeb\ntwo"] {
             assert_eq!(open(bytes).unwrap(), clean);

@@ -144,8 +144,8 @@ impl Credentials {
 impl Configs {
     /// Holds its own certificate to what its peers will ask of it.
     fn new(ca: &str, cert: &str, key: &str, name: &str) -> Result<Self, SecurityError> {
-        let (identity, mut roots) =
-            (Identity::read(cert, key, "--cluster")?, RootCertStore::empty());
+        let identity = Identity::read(cert, key, "--cluster")?;
+        let mut roots = RootCertStore::empty();
         roots.add_parsable_certificates(chain(ca, "--cluster-ca")?);
         let no_root =
             |cause| SecurityError(format!("--cluster-ca is not usable ({cause}); give a CA's"));
@@ -164,7 +164,9 @@ impl Configs {
             ))
         };
         let name = ServerName::try_from(name.to_owned()).map_err(|cause| unfit(&cause))?;
-        let (own, rest, now) = (&identity.0[0], &identity.0[1..], UnixTime::now());
+        let own = &identity.0[0];
+        let rest = &identity.0[1..];
+        let now = UnixTime::now();
         servers.verify_server_cert(own, rest, &name, &[], now).map_err(|cause| unfit(&cause))?;
         members.verify_client_cert(own, rest, now).map_err(|cause| unfit(&cause))?;
 
@@ -199,7 +201,8 @@ impl Membership {
     /// For the members of one process. Nobody else can ever have it.
     pub fn private() -> Result<Self, SecurityError> {
         let authority = Authority::new()?;
-        let (ca, own) = (authority.pem(), authority.issue(&[MEMBER_NAME])?);
+        let ca = authority.pem();
+        let own = authority.issue(&[MEMBER_NAME])?;
         Watched::open(&[], |_| Credentials::new(&ca, &own.cert, &own.key, MEMBER_NAME), |_, _| None)
             .map(Self)
     }
@@ -268,7 +271,8 @@ pub async fn channel(
     membership: Option<Membership>,
 ) -> Result<Channel, tonic::transport::Error> {
     let connector = tower::service_fn(move |uri: axum::http::Uri| {
-        let (address, membership) = (uri.authority().map(ToString::to_string), membership.clone());
+        let address = uri.authority().map(ToString::to_string);
+        let membership = membership.clone();
         async move {
             let stream = connect(address.unwrap_or_default(), membership.as_ref()).await?;
             io::Result::Ok(TokioIo::new(ReadUntilClosed(stream)))

@@ -168,7 +168,8 @@ impl<O: Observer> Cluster<'_, O> {
         if turn == 0 && self.load.concurrency.is_none() {
             self.next_session();
         }
-        let (turns, mut prompt) = (&self.load.sessions[session].turns[..=turn], Vec::new());
+        let turns = &self.load.sessions[session].turns[..=turn];
+        let mut prompt = Vec::new();
         for (number, earlier) in turns.iter().enumerate() {
             earlier.input.iter().for_each(|segment| prompt.extend(tokens_of(*segment)));
             prompt.extend(std::iter::repeat_n(
@@ -176,8 +177,8 @@ impl<O: Observer> Cluster<'_, O> {
                 if number < turn { earlier.output as usize } else { 0 },
             ));
         }
-        let (seq, request) =
-            (SeqId(self.requests), Request::new(prompt, turns[turn].output as usize));
+        let seq = SeqId(self.requests);
+        let request = Request::new(prompt, turns[turn].output as usize);
         self.requests += 1;
         self.observer.due(self.now, session, turn, request.prompt.len());
         if let Err(refusal) = request.check(&self.limits) {
@@ -231,7 +232,8 @@ impl<O: Observer> Cluster<'_, O> {
                 Output::Exporting(Handoff { goal, .. }) => {
                     let now = self.now;
                     let transfer = &mut self.flight(seq).transfer;
-                    (transfer.goal, transfer.began_at) = (goal, now);
+                    transfer.goal = goal;
+                    transfer.began_at = now;
                 }
                 Output::Exported(draft_tokens) => self.export(seq, draft_tokens),
                 Output::Tokens { tokens, stats, finish } => {
@@ -278,10 +280,8 @@ impl<O: Observer> Cluster<'_, O> {
         let draft_bytes = profile.draft.as_ref().map_or(0, |draft| draft.kv_bytes_per_token);
         transfer.bytes = (goal.target - held.target) as u64 * profile.target.kv_bytes_per_token
             + goal.draft.saturating_sub(held.draft) as u64 * draft_bytes;
-        let (seconds, link_free) = (
-            transfer.bytes as f64 / setup.link_bytes_per_second,
-            &mut self.nodes[prefill].link_free,
-        );
+        let seconds = transfer.bytes as f64 / setup.link_bytes_per_second;
+        let link_free = &mut self.nodes[prefill].link_free;
         *link_free =
             (link_free.max(began_at) + seconds).max(now + seconds / profile.target.layers as f64);
         self.link_seconds += seconds;
@@ -291,7 +291,8 @@ impl<O: Observer> Cluster<'_, O> {
     fn end_transfer(&mut self, seq: SeqId) {
         let now = self.now;
         let Flight { decode, prefill, transfer, .. } = self.flight(seq);
-        let (decode, prefill) = (decode.node, prefill.take());
+        let decode = decode.node;
+        let prefill = prefill.take();
         let cost = (transfer.bytes, Duration::from_secs_f64(now - transfer.reserved_at));
         let mail = Mail::EndImport(transfer.goal, cost);
         self.send(decode, seq, mail);

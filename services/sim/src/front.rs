@@ -74,14 +74,16 @@ impl Front {
         limits: Limits,
         link_seconds: f64,
     ) -> Self {
-        let (revision, mut rng) = (Digest::default().to_string(), Rng::with_seed(1));
+        let revision = Digest::default().to_string();
+        let mut rng = Rng::with_seed(1);
         let node = |index: usize| (NodeId(index.to_string()), 0.0, vec![0; control.routers]);
         let nodes = Vec::from_iter((0..prefill + decode).map(node));
         let tables = Vec::from_iter((0..control.routers).map(|router| {
             let mut table = Table::new(control.steering, if router == 0 { 0 } else { rng.u64(..) });
             for (index, (id, ..)) in nodes.iter().enumerate() {
                 let role = if index < prefill { Role::Prefill } else { Role::Decode };
-                let (names, revision) = (Vec::new(), revision.clone());
+                let names = Vec::new();
+                let revision = revision.clone();
                 table.insert(id.clone(), NodeInfo { role, names, revision, limits });
             }
             table
@@ -135,9 +137,11 @@ impl Front {
         nodes: &mut [Node],
     ) -> Option<(Assignment, Option<Assignment>)> {
         self.listen(now, nodes);
-        let (router, revision) = (self.requests % self.tables.len(), &self.revision.clone());
-        let (prompt, answer, targets) =
-            (request.prompt.len(), request.max_tokens, self.control.steering.targets);
+        let router = self.requests % self.tables.len();
+        let revision = &self.revision.clone();
+        let prompt = request.prompt.len();
+        let answer = request.max_tokens;
+        let targets = self.control.steering.targets;
         let marks = &BlockHash::root(revision, Digest::default()).marks(&request.prompt);
         let is_admitted = self.control.max_queue.is_none();
         let mut attempts = Attempts::default();
@@ -157,7 +161,8 @@ impl Front {
                 router,
                 place,
             };
-            let (decode, prefill) = (assignment(route.decode), route.prefill.map(assignment));
+            let decode = assignment(route.decode);
+            let prefill = route.prefill.map(assignment);
             let reading = prefill
                 .iter()
                 .map(|assignment| (assignment, Work::prompt(prompt, assignment.handling.cached)));

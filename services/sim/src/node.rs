@@ -52,7 +52,8 @@ pub fn blocks(profile: &Profile, drafts: bool) -> Blocks {
 
 impl Node {
     pub fn new(profile: &Profile, setup: &Setup, max_queue: usize) -> Self {
-        let (blocks, context) = (blocks(profile, setup.draft_tokens > 0), profile.context);
+        let blocks = blocks(profile, setup.draft_tokens > 0);
+        let context = profile.context;
         let model = DraftModel {
             revision: Digest([1; 32]),
             blocks,
@@ -77,8 +78,8 @@ impl Node {
             end_tokens,
         };
         let scheduler = Scheduler::new(config);
-        let (admission, mailbox) =
-            (AdmissionController::new(max_queue, scheduler.stats()), Vec::new());
+        let admission = AdmissionController::new(max_queue, scheduler.stats());
+        let mailbox = Vec::new();
         Self { scheduler, admission, has_news: true, mailbox, step: None, link_free: 0.0 }
     }
 
@@ -117,9 +118,11 @@ impl Node {
                 Mail::Remove => scheduler.remove(seq),
             }
         }
-        let (mut plan, mut draft_seconds) = (scheduler.plan()?, 0.0);
+        let mut plan = scheduler.plan()?;
+        let mut draft_seconds = 0.0;
         while scheduler.next_round(&mut plan, &mut |_, draft_tokens| draft_tokens.len()) {
-            let (work, costs) = (scheduler.draft_work(&plan), profile.draft.as_ref()?);
+            let work = scheduler.draft_work(&plan);
+            let costs = profile.draft.as_ref()?;
             let seconds: f64 = Pass::of_draft(&work).into_iter().map(|pass| costs.of(pass)).sum();
             let proposals = work
                 .iter()
@@ -134,10 +137,8 @@ impl Node {
                 sampler.map_or(0, |_| 1 + verify.len())
             ]
         };
-        let (samples, seconds) = (
-            scheduler.target_work(&plan).iter().map(output_token_ids).collect(),
-            profile.target.of(plan.pass()),
-        );
+        let samples = scheduler.target_work(&plan).iter().map(output_token_ids).collect();
+        let seconds = profile.target.of(plan.pass());
         self.step = Some(Step { plan, samples, time: Duration::from_secs_f64(seconds) });
         Some(draft_seconds + seconds)
     }

@@ -48,8 +48,8 @@ impl Size {
         // A usual model is 128 times as wide as it is deep, with 12 × width² weights in a layer.
         let layers = (self.parameters / (12.0 * 128.0 * 128.0)).cbrt().round().max(1.0);
         let kv_bytes_per_token = self.kv_bytes_per_token.unwrap_or(layers as u64 * 4096);
-        let (read, compute) =
-            (BANDWIDTH_SHARE * device.bandwidth, device.arithmetic_share * device.operations);
+        let read = BANDWIDTH_SHARE * device.bandwidth;
+        let compute = device.arithmetic_share * device.operations;
         let knee = (compute / read).max(2.0) as usize;
         let pass = |rows: usize| {
             (

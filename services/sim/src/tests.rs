@@ -18,7 +18,9 @@ fn profile(pool_tokens: u64) -> Profile {
         per_key: 0.0,
         per_pair: 0.0,
     };
-    let (target, draft, kv_memory) = (costs(1.0), Some(costs(0.1)), [pool_tokens, 2 * pool_tokens]);
+    let target = costs(1.0);
+    let draft = Some(costs(0.1));
+    let kv_memory = [pool_tokens, 2 * pool_tokens];
     Profile { device: String::new(), is_measured: false, context: 4096, kv_memory, target, draft }
 }
 
@@ -154,7 +156,8 @@ fn under_random_loads_every_request_that_fits_gets_all_its_tokens_and_runs_repea
                 .zip(0..)
                 .map(|(turn, at)| session(f64::from(at), rng.u64(..3), &[*turn])),
         );
-        let (profile, concurrency) = (profile(192), rng.bool().then_some(7));
+        let profile = profile(192);
+        let concurrency = rng.bool().then_some(7);
         let (log, usage) = run(&profile, setup, &sessions, concurrency);
         let fitting = lengths
             .iter()

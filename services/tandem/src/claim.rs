@@ -24,15 +24,17 @@ pub async fn claim<B: Backend>(
 ) -> anyhow::Result<Grant> {
     let (device, capacity) = backend.identity().unwrap_or_else(host);
     let device = args.device_id.clone().unwrap_or(device);
-    let (free, kv_memory) = (available(backend)?, args.kv_memory.map(|size| size.0));
-    let (most, mut room) = (needs.pool(free, kv_memory)?, placement.room(&device, capacity).await?);
+    let free = available(backend)?;
+    let kv_memory = args.kv_memory.map(|size| size.0);
+    let most = needs.pool(free, kv_memory)?;
+    let mut room = placement.room(&device, capacity).await?;
     'sizing: loop {
         // Others may not have touched all that they claimed. If the rest is too little, the refusal names them.
         let blocks = needs.pool(free.at_most(room), kv_memory).unwrap_or(most);
         let mut tenancies = Vec::new();
         for role in roles {
-            let (id, memory) =
-                (NodeId::new(*role, fastrand::u64(..)), needs.claim(blocks, tenancies.is_empty()));
+            let id = NodeId::new(*role, fastrand::u64(..));
+            let memory = needs.claim(blocks, tenancies.is_empty());
             let claim = Claim {
                 device: device.clone(),
                 capacity,

@@ -22,7 +22,8 @@ use crate::serve::local_cluster;
 
 pub async fn run(args: Generate) -> anyhow::Result<()> {
     // Before any download.
-    let (top_p, min_p) = (args.top_p.unwrap_or(1.0), args.min_p.unwrap_or(0.0));
+    let top_p = args.top_p.unwrap_or(1.0);
+    let min_p = args.min_p.unwrap_or(0.0);
     tandem_domain::Sampling { temperature: args.temperature, top_k: 0, top_p, min_p }.check()?;
     if let Some(router) = &args.router {
         return stream(router, &args.credentials, request(&args)).await;
@@ -79,7 +80,9 @@ async fn stream(
     let generate = || async { client.clone().generate_stream(request.clone()).await };
     let response = resend_until_taken(generate).await;
     let mut events = response.map_err(|status| explain(router, &status))?.into_inner();
-    let (mut out, mut first, mut seed) = (std::io::stdout(), None, None);
+    let mut out = std::io::stdout();
+    let mut first = None;
+    let mut seed = None;
     let mut is_reasoning = false;
     loop {
         let event = events.message().await;
@@ -118,8 +121,8 @@ fn figures(
     total: Duration,
     seed: Option<u64>,
 ) -> String {
-    let (tokens, figures) =
-        (finished.completion_tokens as usize, finished.figures.unwrap_or_default());
+    let tokens = finished.completion_tokens as usize;
+    let figures = finished.figures.unwrap_or_default();
     let rate = match tokens - first.1 {
         0 => tokens as f64 / total.as_secs_f64(),
         later => later as f64 / (total - first.0).as_secs_f64(),

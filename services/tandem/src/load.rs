@@ -107,7 +107,8 @@ async fn start_on<B: Backend>(
         }
     };
 
-    let (mut nodes, tenancies) = (Vec::new(), grants.into_iter().flat_map(|grant| grant.tenancies));
+    let mut nodes = Vec::new();
+    let tenancies = grants.into_iter().flat_map(|grant| grant.tenancies);
     for (((role, port), home), tenancy) in node_ports.into_iter().zip(homes).zip(tenancies) {
         let (loaded, blocks) = &by_device[home];
         let Models { max_step_tokens, draft_tokens: draft_length, .. } = *args;
@@ -121,8 +122,10 @@ async fn start_on<B: Backend>(
             poison_kv: false,
         };
         let node = Node::start(loaded, settings, role, port, (tenancy, others.1)).await?;
-        let (name, device) = (&loaded.target.checkpoint.name, loaded.backend.describe());
-        let (id, tokens) = (&node.member().id, settings.blocks.tokens());
+        let name = &loaded.target.checkpoint.name;
+        let device = loaded.backend.describe();
+        let id = &node.member().id;
+        let tokens = settings.blocks.tokens();
         tracing::info!("{id} has {name} on {device}, with KV for {tokens} tokens");
         let context = loaded.target.checkpoint.config.context;
         if role == Role::Decode && tokens < context {
@@ -143,8 +146,8 @@ pub async fn checkpoints(
     progress: &Progress,
 ) -> anyhow::Result<(Checkpoint, Draft<Checkpoint>)> {
     let default_draft = if model.is_some() { "lookup" } else { DEFAULT_DRAFT };
-    let (overrides, of_draft) =
-        (&Overrides { quantize: precision.weights(), ..overrides }, precision.of_draft());
+    let overrides = &Overrides { quantize: precision.weights(), ..overrides };
+    let of_draft = precision.of_draft();
     // The draft comes first, since a fault in it should not wait for the larger download.
     let draft = match draft.unwrap_or(default_draft) {
         "none" => Draft::None,
@@ -190,9 +193,11 @@ impl Job<'_> {
         backends: &[B],
         roles: &[Vec<Role>],
     ) -> anyhow::Result<Vec<Grant>> {
-        let (mut grants, mut pressure) = (Vec::new(), None);
+        let mut grants = Vec::new();
+        let mut pressure = None;
         while let Some((backend, roles)) = backends.iter().zip(roles).nth(grants.len()) {
-            let (needs, names) = (self.needs(backend, roles.len()), &self.target.served_names);
+            let needs = self.needs(backend, roles.len());
+            let names = &self.target.served_names;
             match claim(placement, (backend, self.args), &needs, (roles, names)).await {
                 Ok(grant) => grants.push(grant),
                 Err(error) => {
@@ -200,7 +205,8 @@ impl Job<'_> {
                     if !lacks_room(&error) || self.draft.model().is_none() {
                         return Err(error);
                     }
-                    (self.draft, pressure) = (Draft::Ngram, Some(error));
+                    self.draft = Draft::Ngram;
+                    pressure = Some(error);
                 }
             }
         }
@@ -218,8 +224,11 @@ impl Job<'_> {
         progress: &Progress,
     ) -> anyhow::Result<(Arc<LoadedModels<B>>, Blocks)> {
         let Models { max_step_tokens, kv_memory, .. } = *self.args;
-        let (target, draft, kv_memory) = (&self.target, &self.draft, kv_memory.map(|size| size.0));
-        let (needs, mut blocks) = (self.needs(&backend, grant.tenancies.len()), grant.blocks);
+        let target = &self.target;
+        let draft = &self.draft;
+        let kv_memory = kv_memory.map(|size| size.0);
+        let needs = self.needs(&backend, grant.tenancies.len());
+        let mut blocks = grant.blocks;
         if let Some(tolerance) = self.tolerance {
             for model in [target].into_iter().chain(draft.model()) {
                 check_kernels(&backend, model, max_step_tokens, tolerance)?;

@@ -118,7 +118,8 @@ pub async fn run(mut args: Loadtest) -> anyhow::Result<ExitCode> {
         args.workload.rate = Some(1.0);
         workload = Workload::open(args.workload.clone(), USUAL_REQUESTS)?;
     }
-    let (description, mut out) = (workload.describe()?, std::io::stdout());
+    let description = workload.describe()?;
+    let mut out = std::io::stdout();
     if args.dry_run {
         writeln!(
             out,
@@ -142,10 +143,11 @@ pub async fn run(mut args: Loadtest) -> anyhow::Result<ExitCode> {
     keep_apart(&[&result, &page], &args.workload.workload)?;
     // Each HTTP stream takes a file. A limit that stays too low shows as failures, with a warning.
     let _ = rlimit::increase_nofile_limit(u64::MAX);
-    let (client, created) =
-        (Arc::new(Client::connect(args.server.clone(), &description).await?), report::now());
+    let client = Arc::new(Client::connect(args.server.clone(), &description).await?);
+    let created = report::now();
 
-    let (meter, stop) = (Meter::new(description.requests), stop_on_signal()?);
+    let meter = Meter::new(description.requests);
+    let stop = stop_on_signal()?;
     let test = Test {
         client: Arc::clone(&client),
         workload: &workload,
@@ -159,7 +161,8 @@ pub async fn run(mut args: Loadtest) -> anyhow::Result<ExitCode> {
     let label = args
         .label
         .unwrap_or_else(|| result.path.file_stem().unwrap_or_default().to_string_lossy().into());
-    let (server, model) = (client.server.clone(), client.model.clone());
+    let server = client.server.clone();
+    let model = client.model.clone();
     let report = Report {
         label,
         is_simulated: false,
@@ -176,7 +179,8 @@ pub async fn run(mut args: Loadtest) -> anyhow::Result<ExitCode> {
     let result = result.write(|file| stored::write(&report, file));
     let page = write_page(&page, std::slice::from_ref(&report));
     let printed = if args.json { stored::write(&report, &out) } else { writeln!(out, "{report}") };
-    let (result, page) = (result?, page?);
+    let result = result?;
+    let page = page?;
     printed.or_else(|error| {
         if error.kind() == std::io::ErrorKind::BrokenPipe { Ok(()) } else { Err(error) }
     })?;
@@ -191,7 +195,9 @@ pub async fn run(mut args: Loadtest) -> anyhow::Result<ExitCode> {
 
 /// One run, or up to `most` of a sweep.
 async fn run_all(test: &Test<'_>, most: u64) -> (Vec<Run>, tandem_loadtest::Result<()>) {
-    let (mut runs, mut sweep, mut rate) = (Vec::new(), Sweep::default(), test.workload.rate());
+    let mut runs = Vec::new();
+    let mut sweep = Sweep::default();
+    let mut rate = test.workload.rate();
     for round in 0..most {
         let (run, outcome) = test.run(rate, round).await;
         // No rate helps a server that answers nothing.
@@ -213,7 +219,8 @@ fn stop_on_signal() -> std::io::Result<CancellationToken> {
     let has_terminal = std::io::stdout().is_terminal() || std::io::stderr().is_terminal();
     let hangup = has_terminal.then(SignalKind::hangup);
     for kind in [SignalKind::interrupt(), SignalKind::terminate()].into_iter().chain(hangup) {
-        let (mut signals, stop) = (signal(kind)?, stop.clone());
+        let mut signals = signal(kind)?;
+        let stop = stop.clone();
         tokio::spawn(async move { signals.recv().await.map(|()| stop.cancel()) });
     }
     Ok(stop)
@@ -243,7 +250,8 @@ impl Meter {
         } else {
             String::new()
         };
-        let (running, speed) = (sent - ended, tokens as f64 / seconds);
+        let running = sent - ended;
+        let speed = tokens as f64 / seconds;
         let line = format!(
             "{seconds:.0} s{rate}: {ended}{all} ended, {good} good, {failed} failed, {running} running, {speed:.0} tokens/s"
         );

@@ -37,7 +37,8 @@ pub fn serve(
             None => Some("it is starting".into()),
         })
     };
-    let (is_open, own) = (membership.is_none(), vitals.clone());
+    let is_open = membership.is_none();
+    let own = vitals.clone();
     let live = async move || verdict(own.fault());
     let metrics =
         async move |Extension(visitor): Extension<Visitor>| match is_open || visitor.is_member {

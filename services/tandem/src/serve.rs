@@ -75,7 +75,8 @@ pub async fn local_cluster(
     roles: &[Role],
     (steering, transports): (RoutingPolicy, Transports),
 ) -> anyhow::Result<(Router, Vec<Node>)> {
-    let (placement, mut node_ports) = (Placement::in_memory(), Vec::new());
+    let placement = Placement::in_memory();
+    let mut node_ports = Vec::new();
     for role in roles {
         let (listener, address) = bind(ANY_PORT, "--listen").await?;
         node_ports.push((*role, (listener, address.to_string())));
@@ -105,7 +106,8 @@ pub async fn up(args: args::Up) -> anyhow::Result<()> {
 pub async fn router(args: args::Router) -> anyhow::Result<()> {
     let signals = Signals::catch()?;
     let (fronts, ready) = bind_fronts(&args.front).await?;
-    let (membership, placement) = (args.joining.membership()?, args.joining.placement().await?);
+    let membership = args.joining.membership()?;
+    let placement = args.joining.placement().await?;
     let router = Router::start(fronts, (&placement, membership), steering(&args.front));
     report_etcd(router.vitals(), placement);
     router.ready().await;
@@ -126,7 +128,8 @@ pub async fn node(args: args::Node) -> anyhow::Result<()> {
     };
     let (listener, bound) = listen(&args.listen, "--listen").await?;
     let address = advertised(args.advertise, bound)?;
-    let (vitals, started) = (Vitals::default(), probes::Started::default());
+    let vitals = Vitals::default();
+    let started = probes::Started::default();
     if let Some(address) = &args.http {
         let listener = listen(address, "--http").await?.0;
         probes::serve(listener, membership.as_ref(), vitals.clone(), started.clone());

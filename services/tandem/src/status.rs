@@ -25,7 +25,8 @@ pub async fn run(args: Status) -> anyhow::Result<()> {
     };
     let json =
         |nodes: &[NodeStatus]| json!({"nodes": Value::from_iter(nodes.iter().map(node_json))});
-    let (nodes, mut out) = (look().await?, std::io::stdout());
+    let nodes = look().await?;
+    let mut out = std::io::stdout();
     let Some(pause) = args.watch else {
         let text = if args.json { format!("{:#}", json(&nodes)) } else { table(&nodes) };
         return Ok(writeln!(out, "{text}")?);
@@ -39,8 +40,8 @@ pub async fn run(args: Status) -> anyhow::Result<()> {
             writeln!(out, "{line}")?;
         } else {
             let text = seen.map_or_else(|error| error.to_string(), |nodes| table(&nodes));
-            let (clear, time) =
-                (if out.is_terminal() { CLEAR } else { "" }, chrono::Local::now().format("%T"));
+            let clear = if out.is_terminal() { CLEAR } else { "" };
+            let time = chrono::Local::now().format("%T");
             writeln!(out, "{clear}{} at {time}\n\n{text}\n", args.router)?;
         }
         tokio::time::sleep(Duration::from_secs_f64(pause)).await;
@@ -122,7 +123,8 @@ const COLUMNS: [&str; 9] = [
 ];
 
 fn row(node: &NodeStatus) -> [String; 9] {
-    let (totals, pool) = (node.totals.unwrap_or_default(), node.target_kv.unwrap_or_default());
+    let totals = node.totals.unwrap_or_default();
+    let pool = node.target_kv.unwrap_or_default();
     [
         node.id.clone(),
         node.address.clone(),
@@ -184,16 +186,16 @@ fn comparisons(nodes: &[NodeStatus]) -> impl Iterator<Item = String> {
     let mut models = BTreeMap::<_, BTreeMap<_, Record>>::new();
     for node in nodes.iter().filter(|node| node.role() == Role::Decode) {
         let drafts = models.entry((&node.model, &node.system_fingerprint)).or_default();
-        let (record, totals) =
-            (drafts.entry(draft(node)).or_default(), node.totals.unwrap_or_default());
+        let record = drafts.entry(draft(node)).or_default();
+        let totals = node.totals.unwrap_or_default();
         record.nodes += 1;
         record.tokens += totals.generated_tokens;
         record.steps += totals.generated_tokens as f64 / totals.accept_length.max(1.0);
     }
     models.into_iter().filter(|(_, drafts)| drafts.len() > 1).map(
         |((model, fingerprint), drafts)| {
-            let (mut drafts, length) =
-                (Vec::from_iter(drafts), |of: &Record| of.accept_length().unwrap_or(0.0));
+            let mut drafts = Vec::from_iter(drafts);
+            let length = |of: &Record| of.accept_length().unwrap_or(0.0);
             drafts.sort_by(|a, b| length(&b.1).total_cmp(&length(&a.1)));
             let best = length(&drafts[0].1);
             let row = |(draft, record): (String, Record)| {

@@ -79,7 +79,8 @@ fn connect() -> Result<Otlp, ExportError> {
     if cert.is_some() != key.is_some() {
         return Err(unusable("CLIENT_CERTIFICATE and CLIENT_KEY need each other"));
     }
-    let (own, is_plain) = (cert.as_deref().zip(key.as_deref()), endpoint.starts_with("http://"));
+    let own = cert.as_deref().zip(key.as_deref());
+    let is_plain = endpoint.starts_with("http://");
     match setting("PROTOCOL").as_deref().unwrap_or("http/protobuf") {
         "grpc" => {
             let is_plain = is_plain || setting("INSECURE").is_some_and(|value| value == "true");

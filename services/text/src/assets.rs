@@ -49,7 +49,8 @@ impl TextAssets {
             return Err("it never reads `messages`".into());
         }
         Template::unmarked(&source, &self.special_tokens).check()?;
-        (self.chat_template, self.tool_template) = (Some(source), None);
+        self.chat_template = Some(source);
+        self.tool_template = None;
         Ok(())
     }
 }

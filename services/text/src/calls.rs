@@ -174,7 +174,8 @@ impl Calls {
                 return self.read_arguments(Nesting::default(), Some(object), c, parts);
             }
             (true, ',' | '}') => {
-                let (key, value) = (object.key.take(), take(&mut object.text));
+                let key = object.key.take();
+                let value = take(&mut object.text);
                 // Some models write the arguments as a string that holds JSON.
                 let unquoted = serde_json::from_str::<String>(&value).ok();
                 if is_arguments {

@@ -128,8 +128,8 @@ impl Chat {
     pub fn new(assets: &TextAssets, added: &[AddedToken]) -> Option<Self> {
         let markers = Arc::new(Markers::new(control_tokens(assets, added)?));
         let build = |source: &String| Template::new(source, &assets.special_tokens, &markers);
-        let (template, for_tools) =
-            (build(assets.chat_template.as_ref()?), assets.tool_template.as_ref().map(build));
+        let template = build(assets.chat_template.as_ref()?);
+        let for_tools = assets.tool_template.as_ref().map(build);
         let probe = |template: &Template, roles: &[&str], tools: Value| {
             let turns =
                 roles.iter().map(|role| json!({"role": role, "content": format!("{role} speaks")}));
@@ -188,8 +188,8 @@ impl Chat {
         let Conversation { tools, turn, .. } = conversation;
         let has_calls = conversation.messages.iter().any(|message| !message.tool_calls.is_empty());
         let for_tools = self.for_tools.as_ref().filter(|_| has_calls || !tools.is_empty());
-        let (template, format) =
-            (for_tools.unwrap_or(&self.template), self.format.unwrap_or(ToolFormat::Tagged));
+        let template = for_tools.unwrap_or(&self.template);
+        let format = self.format.unwrap_or(ToolFormat::Tagged);
 
         let mut messages = conversation.messages.clone();
         for message in messages.iter_mut().filter(|message| message.role == "developer") {
@@ -297,7 +297,8 @@ fn spell_out(
     let [open_call, close_call] = tags("tool_call");
     let [open_response, close_response] = tags("tool_response");
     let [open_tools, close_tools] = tags("tools");
-    let (style, mut plain) = (Style::default(), Vec::<Message>::new());
+    let style = Style::default();
+    let mut plain = Vec::<Message>::new();
     let mut follows_result = false;
     for mut message in messages {
         for ToolCall { name, arguments, .. } in std::mem::take(&mut message.tool_calls) {

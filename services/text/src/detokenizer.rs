@@ -52,7 +52,8 @@ impl Detokenizer {
         let Some(piece) = piece else { return };
         let is_dropped = std::mem::take(&mut self.drops_space) && piece.bytes.starts_with(b" ");
         self.held.extend(&piece.bytes[usize::from(is_dropped)..]);
-        let (mut chunks, mut kept) = (self.held.utf8_chunks().peekable(), 0);
+        let mut chunks = self.held.utf8_chunks().peekable();
+        let mut kept = 0;
         while let Some(chunk) = chunks.next() {
             text.push_str(chunk.valid());
             match str::from_utf8(chunk.invalid()) {
@@ -78,7 +79,8 @@ mod tests {
     use crate::tokenizer::tests::tokenizer;
 
     fn stream(mut detokenizer: Detokenizer, tokens: &[TokenId]) -> Vec<String> {
-        let (tokenizer, mut texts) = (tokenizer(""), vec![String::new(); tokens.len() + 1]);
+        let tokenizer = tokenizer("");
+        let mut texts = vec![String::new(); tokens.len() + 1];
         tokens
             .iter()
             .zip(&mut texts)

@@ -292,7 +292,8 @@ mod tests {
 
     /// Whether the grammar lets the model write `text` and then end.
     fn allows(demands: Demands<'_>, text: &str) -> bool {
-        let (tokenizer, end) = (tokenizer(""), TokenId(0));
+        let tokenizer = tokenizer("");
+        let end = TokenId(0);
         let grammars = Grammars::new(&tokenizer, tokenizer.vocab(), &[end]).unwrap();
         let mut place = grammars.start(&demands.grammar().unwrap().unwrap().lark).unwrap();
         let mut tokens = tokenizer.encode(text, false, 999).unwrap().into_iter().chain([end]);

@@ -135,7 +135,8 @@ impl ReplyParser {
 
     /// Returns what is still held back at the end.
     pub fn finish(&mut self) -> Vec<Part> {
-        let (mut parts, held) = (Parts::default(), self.lookout.release());
+        let mut parts = Parts::default();
+        let held = self.lookout.release();
         match &mut self.state {
             State::Reasoning(_) => parts.add(Part::Reasoning(held)),
             State::Opening(_) | State::Content => parts.add(Part::Content(held)),
@@ -146,7 +147,9 @@ impl ReplyParser {
     }
 
     fn enter(&mut self, state: State) {
-        (self.state, self.lookout, self.follows_mark) = (state, Lookout::default(), true);
+        self.state = state;
+        self.lookout = Lookout::default();
+        self.follows_mark = true;
     }
 
     fn read(&mut self, c: char, parts: &mut Parts) {

@@ -83,7 +83,8 @@ mod tests {
         for _ in 0..2000 {
             let stops = vec![text(6), text(6)];
             let mut matcher = StopMatcher::new(stops.clone()).unwrap();
-            let (mut seen, mut shown) = (String::new(), String::new());
+            let mut seen = String::new();
+            let mut shown = String::new();
             let hit = (0..5).any(|_| {
                 let piece = text(3);
                 seen += &piece;

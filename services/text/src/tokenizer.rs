@@ -147,8 +147,8 @@ impl Tokenizer {
 
     /// The text of tokens, special ones included.
     pub fn decode(&self, tokens: &[TokenId]) -> String {
-        let (mut detokenizer, mut text) =
-            (Detokenizer::beginning(self, Specials::Shown), String::new());
+        let mut detokenizer = Detokenizer::beginning(self, Specials::Shown);
+        let mut text = String::new();
         tokens.iter().for_each(|token| detokenizer.push(self, *token, &mut text));
         detokenizer.finish(&mut text);
         text
@@ -203,7 +203,8 @@ pub(crate) mod tests {
 
     #[test]
     fn text_that_cannot_fit_is_refused_before_it_is_all_tokenized() {
-        let (tokenizer, text) = (tokenizer(""), "a ".repeat(1 << 16));
+        let tokenizer = tokenizer("");
+        let text = "a ".repeat(1 << 16);
         assert!(matches!(tokenizer.encode(&text, false, 1000), Err(TextError::TooLong { .. })));
         assert_eq!(tokenizer.encode(&text, false, text.len()).unwrap().len(), text.len());
     }

@@ -80,7 +80,8 @@ impl Suite<'_> {
     async fn pair(&self, blocks: usize, spoils: bool) -> Result<Pair, Failure> {
         let end = |side: usize| -> Result<End, Failure> {
             let pool = |layers, kv| {
-                let (heads, blocks) = (Heads { query: kv, kv, dim: 16 }, Blocks(2 * blocks + side));
+                let heads = Heads { query: kv, kv, dim: 16 };
+                let blocks = Blocks(2 * blocks + side);
                 let store = self.pools[side](KvShape { layers, heads, blocks })?;
                 let store = if spoils && side == 1 { Arc::new(Spoiling(store)) } else { store };
                 Ok::<_, DeviceError>(Some(Pool { revision: "probe".into(), store }))
@@ -97,7 +98,8 @@ impl Suite<'_> {
         // One block, and then more pieces in a layer than a receiver has buffers.
         for (blocks, held) in [(1, 0), (600, 2)] {
             let Pair { sender, receiver, listener, address } = self.pair(blocks, false).await?;
-            let (sent, mut want) = (snapshot(&sender)?, snapshot(&receiver)?);
+            let sent = snapshot(&sender)?;
+            let mut want = snapshot(&receiver)?;
             for (index, (model, _)) in sender.layers().into_iter().enumerate() {
                 for (from, to) in
                     sender.tables[model].iter().zip(&receiver.tables[model]).skip(held)
@@ -139,7 +141,8 @@ impl Suite<'_> {
 
     async fn a_sender_that_vanishes_is_noticed(&self) -> Result<(), Failure> {
         let Pair { sender, receiver, listener, address } = self.pair(5, false).await?;
-        let (recv_lease, table) = (receiver.recv_lease(Blocks(0)), &sender.tables.target);
+        let recv_lease = receiver.recv_lease(Blocks(0));
+        let table = &sender.tables.target;
         let send = async {
             let mut outbound = sender.open(&address).await?;
             outbound.send((ModelKind::Target, 0), table, 0..5).await?;
@@ -172,7 +175,8 @@ impl Suite<'_> {
         recv_lease.revoke();
         let before = snapshot(&receiver)?;
         // Whether this fails, waits or leaves its bytes in a buffer depends on the transport.
-        let (patience, layers) = (Duration::from_secs(1), sender.layers());
+        let patience = Duration::from_secs(1);
+        let layers = sender.layers();
         let _ =
             tokio::time::timeout(patience, sender.send_layers(&mut outbound, &layers[..1])).await;
         ensure(matches!(receiving.await, Err(TransferError::Revoked)), "a revocation ends it")?;
@@ -214,7 +218,8 @@ impl KvStore for Spoiling {
     }
 
     fn checksum(&self, layer: usize, blocks: &[BlockId]) -> Result<u32, DeviceError> {
-        let (last, mut page) = (&blocks[blocks.len() - 1..], vec![0; self.page_bytes()]);
+        let last = &blocks[blocks.len() - 1..];
+        let mut page = vec![0; self.page_bytes()];
         self.read(layer, last, &mut page)?;
         page[self.page_bytes() - 3] ^= 0x10;
         self.write(layer, last, &page)?;

@@ -42,7 +42,8 @@ async fn read_opening(
 ) -> Result<Frame, TransferError> {
     let mut preamble = [0; PREAMBLE.len()];
     link.read(&mut preamble).await?;
-    let ([name @ .., theirs], [expected @ .., ours]) = (preamble, PREAMBLE);
+    let [name @ .., theirs] = preamble;
+    let [expected @ .., ours] = PREAMBLE;
     if name != expected {
         return Err(violation("another protocol"));
     }
@@ -72,7 +73,8 @@ async fn read_opening(
     if open.revision != revision {
         return mismatch(format!("it has revision {revision}, not {}", printable(&open.revision)));
     }
-    let (theirs, ours) = (printable(&open.required), transfer_engine.choice.required());
+    let theirs = printable(&open.required);
+    let ours = transfer_engine.choice.required();
     let is_possible = |transport: &str| match transport {
         "rdma" => open.rdma.is_some() && transfer_engine.card.is_some(),
         "nccl" => open.nccl.is_some() && transfer_engine.exchange.is_some(),
@@ -138,7 +140,8 @@ impl Inbound {
     }
 
     async fn receive_all(&mut self, recv_lease: &Arc<RecvLease>) -> Result<(), TransferError> {
-        let (transfer_engine, handoff) = (&recv_lease.transfer_engine, &recv_lease.handoff);
+        let transfer_engine = &recv_lease.transfer_engine;
+        let handoff = &recv_lease.handoff;
         if self.open.prompt_tokens != handoff.goal.target as u64 + 1 {
             return mismatch("its prompt has another length".into());
         }

@@ -39,12 +39,13 @@ impl Outbound {
         prompt_tokens: usize,
     ) -> Result<Self, TransferError> {
         let mut link = Link::connect(transfer_engine, address).await?;
-        let (own, blocks) =
-            (transfer_engine.store(ModelKind::Target), Blocks::covering(prompt_tokens).0);
+        let own = transfer_engine.store(ModelKind::Target);
+        let blocks = Blocks::covering(prompt_tokens).0;
         let bytes = blocks * own.shape().layers * own.page_bytes();
         let connections =
             transfer_engine.connections.unwrap_or_else(|| tcp::connections_for(bytes, &link));
-        let (peer, required) = (&ticket.node, transfer_engine.choice.required());
+        let peer = &ticket.node;
+        let required = transfer_engine.choice.required();
         let card =
             transfer_engine.card.as_ref().filter(|_| transfer_engine.trusts(peer, Transport::Rdma));
         let pair = card.map(|card| card.pair()).transpose().or_else(|error| {
@@ -149,7 +150,8 @@ impl Outbound {
         table: &[BlockId],
         places: Range<usize>,
     ) -> Result<(), TransferError> {
-        let (transport, transfer_engine) = (self.transport(), &Arc::clone(&self.transfer_engine));
+        let transport = self.transport();
+        let transfer_engine = &Arc::clone(&self.transfer_engine);
         let store = transfer_engine.store(model);
         let is_large = transport != Transport::Tcp || !tcp::is_on_host(store);
         let step = pages_in_piece(store.page_bytes(), is_large);
@@ -168,7 +170,8 @@ impl Outbound {
 
     async fn send_piece(&mut self, part: &Part, blocks: &[BlockId]) -> Result<(), TransferError> {
         let Self { carrier, link, ticket, transfer_engine, .. } = self;
-        let (store, layer) = (transfer_engine.store(part.model), part.layer);
+        let store = transfer_engine.store(part.model);
+        let layer = part.layer;
         let header =
             || store.checksum(layer, blocks).map(|sum| Frame::Piece(part.sealed(ticket, sum)));
         match carrier {

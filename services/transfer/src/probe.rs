@@ -36,7 +36,8 @@ impl End {
         transports: &Transports,
         seed: u64,
     ) -> Result<Self, TransferError> {
-        let (mut rng, mut tables) = (fastrand::Rng::with_seed(seed), PerModel::<Vec<_>>::default());
+        let mut rng = fastrand::Rng::with_seed(seed);
+        let mut tables = PerModel::<Vec<_>>::default();
         for model in ModelKind::ALL {
             let Some(Pool { store, .. }) = &pools[model] else { continue };
             let blocks = all_blocks(&**store);
@@ -70,7 +71,8 @@ impl End {
 
     /// Reserves the request's blocks, of which the first `held` are there already.
     pub(crate) fn recv_lease(&self, held: Blocks) -> Arc<RecvLease> {
-        let (blocks, goal) = (self.tables.clone(), self.goal());
+        let blocks = self.tables.clone();
+        let goal = self.goal();
         let computed = PerModel::from_fn(|model| held.tokens().min(goal[model]));
         Arc::new(RecvLease::new(&self.transfer_engine, Handoff { blocks, computed, goal }))
     }
@@ -94,7 +96,8 @@ impl End {
         layers: &[(ModelKind, usize)],
     ) -> Result<(), TransferError> {
         for &(model, layer) in layers {
-            let (table, held) = (&self.tables[model], Blocks::filled_by(outbound.held().0[model]));
+            let table = &self.tables[model];
+            let held = Blocks::filled_by(outbound.held().0[model]);
             outbound.send((model, layer), table, held.0..table.len()).await?;
         }
         Ok(())

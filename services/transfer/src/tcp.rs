@@ -123,7 +123,8 @@ pub async fn send(
     (store, layer, blocks): (&dyn KvStore, usize, &[BlockId]),
     buffer: &mut Vec<u8>,
 ) -> Result<(), TransferError> {
-    let (page, mut done) = (store.page_bytes(), 0);
+    let page = store.page_bytes();
+    let mut done = 0;
     let Some(socket) = link.0.plain().filter(|_| is_on_host(store)) else {
         buffer.resize(blocks.len() * page, 0);
         store.read(layer, blocks, buffer)?;
@@ -149,7 +150,8 @@ pub async fn receive(
 ) -> Result<(), TransferError> {
     let (page, in_place) =
         recv_lease.access(part, |store, _| Ok((store.page_bytes(), is_on_host(store))))?;
-    let (bytes, mut done) = (part.places.len() * page, 0);
+    let bytes = part.places.len() * page;
+    let mut done = 0;
     let Some(socket) = link.0.plain().filter(|_| in_place) else {
         buffer.resize(bytes, 0);
         link.read(buffer).await?;

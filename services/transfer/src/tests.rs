@@ -81,7 +81,8 @@ async fn outcome(sender: &End, receiver: &End) -> Result<Transport, String> {
 
 #[tokio::test]
 async fn a_peer_that_does_not_match_is_told_the_difference() {
-    let (receiver, tcp) = (tcp_end(1), &transports(Choice::Tcp));
+    let receiver = tcp_end(1);
+    let tcp = &transports(Choice::Tcp);
     for (sender, difference) in [
         (end("b", 2, tcp, 0), "revision a, not b"),
         (end("b", 4, tcp, 0), "heads of 2 in pages of 576 bytes, not 2 layers of 1 heads of 4"),
@@ -90,7 +91,8 @@ async fn a_peer_that_does_not_match_is_told_the_difference() {
         assert!(told.contains(difference), "{told}");
     }
 
-    let ((listener, address), sender) = (port().await, tcp_end(0));
+    let (listener, address) = port().await;
+    let sender = tcp_end(0);
     let ticket = Ticket { node: "the node that was here before".into(), seq: 0 };
     let (sent, _) = tokio::join!(
         Outbound::open(&sender.transfer_engine, &address, ticket, 33),
@@ -123,7 +125,8 @@ async fn record(sender: &End) -> Vec<u8> {
 
 /// Plays bytes to a receiver. Every token that it then counts has to be the sender's.
 async fn replay(bytes: &[u8], sender: &End, port: &(TcpListener, String)) -> usize {
-    let (receiver, mut stream) = (tcp_end(1), TcpStream::connect(&port.1).await.unwrap());
+    let receiver = tcp_end(1);
+    let mut stream = TcpStream::connect(&port.1).await.unwrap();
     stream.write_all(bytes).await.unwrap();
     stream.shutdown().await.unwrap();
     let recv_lease = receiver.recv_lease(Blocks(0));
@@ -143,7 +146,9 @@ async fn replay(bytes: &[u8], sender: &End, port: &(TcpListener, String)) -> usi
 
 #[tokio::test]
 async fn no_flipped_bit_or_cut_passes_for_a_whole_transfer() {
-    let (sender, port, mut rng) = (tcp_end(0), port().await, fastrand::Rng::with_seed(1));
+    let sender = tcp_end(0);
+    let port = port().await;
+    let mut rng = fastrand::Rng::with_seed(1);
     let recording = record(&sender).await;
     assert_eq!(replay(&recording, &sender, &port).await, 1);
     for at in 0..recording.len() {
@@ -157,8 +162,11 @@ async fn no_flipped_bit_or_cut_passes_for_a_whole_transfer() {
 /// A buffer sized by one of the huge numbers here would end the process.
 #[tokio::test]
 async fn a_fuzzed_stream_causes_no_panic_and_no_wrong_page() {
-    let (sender, port, mut rng) = (tcp_end(0), port().await, fastrand::Rng::with_seed(2));
-    let (recording, mut refused) = (record(&sender).await, 0);
+    let sender = tcp_end(0);
+    let port = port().await;
+    let mut rng = fastrand::Rng::with_seed(2);
+    let recording = record(&sender).await;
+    let mut refused = 0;
     // Where the frames are, between the pages.
     let marks: Vec<_> =
         (0..recording.len()).filter(|at| recording[*at..].starts_with(b"probe")).collect();
@@ -169,8 +177,8 @@ async fn a_fuzzed_stream_causes_no_panic_and_no_wrong_page() {
             let at = (marks[rng.usize(..marks.len())] + rng.usize(..40))
                 .saturating_sub(12)
                 .min(bytes.len());
-            let (removed, from) =
-                (at..bytes.len().min(at + rng.usize(..6)), rng.usize(..recording.len() - 30));
+            let removed = at..bytes.len().min(at + rng.usize(..6));
+            let from = rng.usize(..recording.len() - 30);
             let inserted = match rng.u8(..3) {
                 0 => extremes[rng.usize(..4)].to_vec(),
                 1 => recording[from..from + rng.usize(..30)].to_vec(),
@@ -221,7 +229,8 @@ mod rdma {
     async fn auto_turns_to_tcp_with_a_peer_that_its_writes_do_not_reach() {
         let [sender, receiver] =
             [0, 1].map(|seed| end("a", 2, &transports(Choice::Auto), seed).unwrap());
-        let ((listener, address), recv_lease) = (port().await, receiver.recv_lease(Blocks(0)));
+        let (listener, address) = port().await;
+        let recv_lease = receiver.recv_lease(Blocks(0));
         let send = async {
             let mut outbound = sender.open(&address).await?;
             // This destroys the receiver's queue pair and leaves the link open.

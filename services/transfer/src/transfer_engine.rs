@@ -208,8 +208,10 @@ impl TransferEngine {
         let reasons = String::from_iter(passed_over.iter().map(|why| format!(". {why}")));
         tracing::info!("{id} moves KV by {}{reasons}", chosen.join(", or else by "));
 
-        let (choice, neighbours) = (transports.choice, transports.neighbours.clone());
-        let (connections, (bytes, peers, joins)) = (transports.connections, Default::default());
+        let choice = transports.choice;
+        let neighbours = transports.neighbours.clone();
+        let connections = transports.connections;
+        let (bytes, peers, joins) = Default::default();
         Ok(Arc::new(Self {
             card,
             exchange,
@@ -254,7 +256,8 @@ impl TransferEngine {
 
     pub(crate) fn layout(&self) -> Layout {
         let store = self.store(ModelKind::Target);
-        let (shape, page_bytes) = (store.shape(), store.page_bytes() as u64);
+        let shape = store.shape();
+        let page_bytes = store.page_bytes() as u64;
         let [layers, kv_heads, head_dim] =
             [shape.layers, shape.heads.kv, shape.heads.dim].map(|n| n as u32);
         Layout { layers, kv_heads, head_dim, page_bytes }

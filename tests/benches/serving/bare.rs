@@ -29,7 +29,8 @@ impl Bare {
         tokens: usize,
     ) -> anyhow::Result<Self> {
         let model = Model::load(cpu, quantized(model, weights).await, &quiet())?;
-        let (checkpoint, mut sampled) = (model.checkpoint.clone(), cpu.sampled_tokens(STEP)?);
+        let checkpoint = model.checkpoint.clone();
+        let mut sampled = cpu.sampled_tokens(STEP)?;
         let weights = (Arc::clone(&model.weights), checkpoint.vocab);
         let runner = Transformer::new(cpu, weights, STEP, Blocks::covering(tokens), &mut sampled)?;
         Ok(Self { cpu: cpu.clone(), checkpoint, runner, sampled })
@@ -42,7 +43,8 @@ impl Bare {
         positions: Range<usize>,
         [streams, draws]: [usize; 2],
     ) -> anyhow::Result<()> {
-        let (mut batch, blocks) = (Batch::default(), Blocks::covering(tokens.len()).0);
+        let mut batch = Batch::default();
+        let blocks = Blocks::covering(tokens.len()).0;
         let sampler = Sampler { sampling: Sampling::GREEDY, key: NoiseKey(0), top_logprobs: 0 };
         for stream in 0..streams {
             let table = Vec::from_iter(

@@ -87,8 +87,9 @@ pub async fn run(report: &mut Report) -> anyhow::Result<()> {
 
 /// A command's largest resident memory in MB, and its seconds.
 async fn peak_memory(mut command: tokio::process::Command) -> anyhow::Result<(f64, f64)> {
-    let (start, mut child, mut peak) =
-        (Instant::now(), command.stdout(std::process::Stdio::null()).spawn()?, 0.0);
+    let start = Instant::now();
+    let mut child = command.stdout(std::process::Stdio::null()).spawn()?;
+    let mut peak = 0.0;
     while child.try_wait()?.is_none() {
         peak = crate::site::megabytes(&child, "VmHWM").unwrap_or(peak);
         tokio::time::sleep(Duration::from_millis(10)).await;

@@ -31,7 +31,8 @@ pub async fn run(rounds: u32, report: &mut Report) -> anyhow::Result<()> {
 
 /// An 8B model's KV, in so many blocks.
 fn end(blocks: usize, connections: usize, seed: u64) -> anyhow::Result<Arc<End>> {
-    let (heads, blocks) = (Heads { query: 32, kv: 8, dim: 128 }, Blocks(2 * blocks));
+    let heads = Heads { query: 32, kv: 8, dim: 128 };
+    let blocks = Blocks(2 * blocks);
     let store = Arc::new(cpu().kv(KvShape { layers: 32, heads, blocks })?);
     let pools = PerModel { target: Some(Pool { revision: String::new(), store }), draft: None };
     let transports =
@@ -45,8 +46,10 @@ async fn rate(
     listener: &Arc<TcpListener>,
     address: &str,
 ) -> anyhow::Result<f64> {
-    let (to, listener, sender, address) =
-        (Arc::clone(to), Arc::clone(listener), Arc::clone(from), address.to_owned());
+    let to = Arc::clone(to);
+    let listener = Arc::clone(listener);
+    let sender = Arc::clone(from);
+    let address = address.to_owned();
     let received = tokio::spawn(async move { to.receive(&listener).await });
     let (_, time) = tokio::spawn(async move { sender.send(&address).await }).await??;
     received.await??;
@@ -55,7 +58,8 @@ async fn rate(
 
 /// Bytes a second from one buffer to another, through a blocking socket with a thread at each end.
 fn plain_rate(from: &[u8], to: &mut [u8]) -> anyhow::Result<f64> {
-    let (listener, start) = (std::net::TcpListener::bind("127.0.0.1:0")?, Instant::now());
+    let listener = std::net::TcpListener::bind("127.0.0.1:0")?;
+    let start = Instant::now();
     let mut sender = std::net::TcpStream::connect(listener.local_addr()?)?;
     std::thread::scope(|scope| {
         scope.spawn(move || sender.write_all(from));
@@ -66,7 +70,8 @@ fn plain_rate(from: &[u8], to: &mut [u8]) -> anyhow::Result<f64> {
 
 async fn rates(rounds: u32, report: &mut Report) -> anyhow::Result<()> {
     let (listener, address) = port().await;
-    let (listener, ends) = (Arc::new(listener), [end(256, 1, 0)?, end(256, 1, RECEIVER)?]);
+    let listener = Arc::new(listener);
+    let ends = [end(256, 1, 0)?, end(256, 1, RECEIVER)?];
     let [from, mut to] = [1, 2].map(|byte| vec![byte; ends[0].bytes()]);
     let mut all = Vec::new();
     for _ in 0..3 * rounds {
@@ -78,7 +83,8 @@ async fn rates(rounds: u32, report: &mut Report) -> anyhow::Result<()> {
     report.line("KV / plain socket", all.iter().map(|pair| pair.1 / pair.0), Target::AtLeast(0.8));
 
     let capped = Arc::new(Mutex::new(State { rate: Some(50e6), ..State::default() }));
-    let (address, to) = (relay::start(address, capped).await, end(32, 1, RECEIVER)?);
+    let address = relay::start(address, capped).await;
+    let to = end(32, 1, RECEIVER)?;
     let one = rate([&end(32, 1, 0)?, &to], &listener, &address).await?;
     let four = rate([&end(32, 4, 0)?, &to], &listener, &address).await?;
     report.line("4 connections / 1, each capped at 50 MB/s", [four / one], Target::None);
@@ -132,7 +138,8 @@ impl Bench {
         tokio::time::sleep(2 * CALM).await;
         let before = Instant::now();
         self.first_token(Some(rate), bytes).await;
-        let (after, State { released, passed, .. }) = (Instant::now(), *self.link.lock().unwrap());
+        let after = Instant::now();
+        let State { released, passed, .. } = *self.link.lock().unwrap();
         tokio::time::sleep(CALM).await;
         neighbour.abort();
         let gap = |from: Instant, to: Instant| {
@@ -157,8 +164,8 @@ async fn listen(client: Client, times: Arc<Mutex<Vec<Instant>>>) {
 async fn overlap(rounds: u32, report: &mut Report) -> anyhow::Result<()> {
     let settings = Settings::untimed(Blocks(400), 512, 1);
     let load = || load_models(cpu(), Path::new(REAL_MODEL), Draft::None);
-    let (mut cluster, link) =
-        (Cluster::of(&load().await, settings, &[Role::Prefill]).await, Arc::default());
+    let mut cluster = Cluster::of(&load().await, settings, &[Role::Prefill]).await;
+    let link = Arc::default();
     let (listener, address) = port().await;
     let address = relay::start(address, Arc::clone(&link)).await;
     cluster.add(&load().await, settings, Role::Decode, (listener, address)).await;
@@ -167,10 +174,11 @@ async fn overlap(rounds: u32, report: &mut Report) -> anyhow::Result<()> {
     let mut all = Vec::new();
     for _ in 0..rounds {
         let fast = bench.first_token(None, 0).await;
-        let (transfer, bytes) = ((fast.seconds - fast.beyond_prefill) / 2.0, fast.bytes);
+        let transfer = (fast.seconds - fast.beyond_prefill) / 2.0;
+        let bytes = fast.bytes;
         let rate = bytes as f64 / transfer;
-        let (on, off) =
-            (bench.first_token(Some(rate), 0).await, bench.first_token(Some(rate), bytes).await);
+        let on = bench.first_token(Some(rate), 0).await;
+        let off = bench.first_token(Some(rate), bytes).await;
         let hidden =
             |slow: &FirstToken| 1.0 - (slow.beyond_prefill - fast.beyond_prefill) / transfer;
         let gaps = bench.disturbance(rate, bytes).await;

@@ -57,8 +57,8 @@ pub async fn run(
 
     // The mean KL divergence in thousandths of a nat, and the megabytes of weights.
     let measure = async |file: &Path, weights, kv| {
-        let (mut model, mut sum) =
-            (Bare::load(&cpu.clone().with_kv_dtype(kv), file, weights, STEP).await?, 0.0);
+        let mut model = Bare::load(&cpu.clone().with_kv_dtype(kv), file, weights, STEP).await?;
+        let mut sum = 0.0;
         for (window, wanted) in windows().zip(&wanted) {
             let got = logprobs(&mut model, window)?;
             sum += wanted.iter().zip(got).map(|(p, q)| f64::from(p.exp() * (p - q))).sum::<f64>();

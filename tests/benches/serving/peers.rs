@@ -89,7 +89,8 @@ fn ours(model: &mut Bare, [streams, prompt, answer]: [usize; 3]) -> anyhow::Resu
         let end = prompt.min(start + STEP / streams);
         model.step(&tokens, start..end, [streams, usize::from(end == prompt)])?;
     }
-    let (prefill, began) = (began.elapsed().as_secs_f64(), Instant::now());
+    let prefill = began.elapsed().as_secs_f64();
+    let began = Instant::now();
     (prompt..prompt + answer).try_for_each(|at| model.step(&tokens, at..at + 1, [streams, 1]))?;
     Ok([
         (streams * prompt) as f64 / prefill,
@@ -98,8 +99,8 @@ fn ours(model: &mut Bare, [streams, prompt, answer]: [usize; 3]) -> anyhow::Resu
 }
 
 fn theirs(peer: &str, file: &Path, [streams, prompt, answer]: [usize; 3]) -> anyhow::Result<Rates> {
-    let (threads, context) =
-        (Cpu::available_threads(), streams * (prompt + answer).next_multiple_of(256));
+    let threads = Cpu::available_threads();
+    let context = streams * (prompt + answer).next_multiple_of(256);
     let flags = format!(
         "{peer} -t {threads} -tb {threads} -c {context} -npl {streams} -npp {prompt} -ntg {answer} -m"
     );
@@ -166,7 +167,9 @@ pub async fn run(
                         },
                     )
                 };
-                let (before, ours, after) = (limits(), ours(&mut model, case.size())?, limits());
+                let before = limits();
+                let ours = ours(&mut model, case.size())?;
+                let after = limits();
                 let theirs = rivals
                     .iter()
                     .map(|(_, peer, file)| theirs(peer, file, case.size()))
@@ -240,7 +243,8 @@ fn against_limits(
     (case, precision): (Case, Precision),
     report: &mut Report,
 ) {
-    let (config, weights) = (&model.checkpoint.config, model.checkpoint.weight_bytes as f64);
+    let config = &model.checkpoint.config;
+    let weights = model.checkpoint.weight_bytes as f64;
     if case == Case::Prefill {
         let share =
             |round: &Round| prefill_operations(config) * round.ours[0] / STEP as f64 / round.peak;

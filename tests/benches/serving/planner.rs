@@ -76,7 +76,8 @@ async fn predict(
         anyhow::Ok(())
     };
     profile().await?;
-    let (router, mut nodes) = (site.serve("0,1", "router --grpc 127.0.0.1:0").await, Vec::new());
+    let router = site.serve("0,1", "router --grpc 127.0.0.1:0").await;
+    let mut nodes = Vec::new();
     for (role, cores) in roles {
         nodes.push(
             site.serve(cores, &format!("node --role {role} --draft-tokens 5 {models}")).await,
@@ -89,8 +90,8 @@ async fn predict(
     let test = format!("loadtest --router {} {LENGTHS}", router.address);
     // Other words than the test's. It also gives the accept length, which a profile cannot know.
     let warm = site.json("0,1", &format!("{test} --requests 12 --concurrency 2 --seed 1")).await?;
-    let (accept_length, drafted) =
-        (figure(&warm, "/runs/0/figures/accept_length"), if draft == "none" { 0 } else { 5 });
+    let accept_length = figure(&warm, "/runs/0/figures/accept_length");
+    let drafted = if draft == "none" { 0 } else { 5 };
 
     let prefill = roles.iter().filter(|(role, _)| *role == "prefill").count();
     let plan = format!(

@@ -44,7 +44,8 @@ async fn forward(
     if !tandem_transfer::is_transfer(first[0]) {
         return tokio::io::copy_bidirectional(&mut from, &mut to).await.map(drop);
     }
-    let ((sent, mut back), (mut replies, onward)) = (from.into_split(), to.into_split());
+    let (sent, mut back) = from.into_split();
+    let (mut replies, onward) = to.into_split();
     let (queue, queued) = mpsc::channel(QUEUED);
     tokio::try_join!(
         take(sent, queue, &state),
@@ -63,7 +64,9 @@ async fn take(
     queue: mpsc::Sender<Vec<u8>>,
     state: &Mutex<State>,
 ) -> std::io::Result<()> {
-    let (mut held, mut total, holds_back) = (Vec::new(), 0, state.lock().unwrap().holds_back);
+    let mut held = Vec::new();
+    let mut total = 0;
+    let holds_back = state.lock().unwrap().holds_back;
     loop {
         let mut bytes = Vec::with_capacity(READ);
         if from.read_buf(&mut bytes).await? == 0 {
@@ -90,7 +93,8 @@ async fn pass(
 ) -> std::io::Result<()> {
     // The timer's grain. An idle link saves up no more than this.
     const SLACK: Duration = Duration::from_millis(3);
-    let (rate, mut free) = (state.lock().unwrap().rate, Instant::now());
+    let rate = state.lock().unwrap().rate;
+    let mut free = Instant::now();
     while let Some(bytes) = queued.recv().await {
         if let Some(rate) = rate {
             free = free.max(Instant::now() - SLACK)

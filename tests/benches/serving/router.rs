@@ -65,10 +65,8 @@ async fn time(mut call: impl AsyncFnMut()) -> Vec<f64> {
 
 /// Sends a request for a stream, on a connection of its own.
 async fn open(address: &str, body: &Value) -> TcpStream {
-    let (mut socket, body) = (
-        TcpStream::connect(address).await.unwrap(),
-        with(body, &json!({"stream": true})).to_string(),
-    );
+    let mut socket = TcpStream::connect(address).await.unwrap();
+    let body = with(body, &json!({"stream": true})).to_string();
     let request = format!(
         "POST {CHAT} HTTP/1.1\r\nhost: localhost\r\ncontent-length: {}\r\n\r\n{body}",
         body.len()
@@ -89,7 +87,8 @@ pub async fn run(rounds: u32, report: &mut Report) -> anyhow::Result<()> {
     let site = Site::start().await?;
     let _node = Scripted::start(&site.placement().await?, assets(None).await, script).await;
     let router = site.serve("0", "router --grpc 127.0.0.1:0").await;
-    let (client, http) = (Client::connect(&router.address).await, Http::new(&router.http));
+    let client = Client::connect(&router.address).await;
+    let http = Http::new(&router.http);
     let node = client.wait_until("the node has joined", |nodes| nodes.len() == 1).await.remove(0);
 
     let bench = Bench { router, client, http, rounds };
@@ -131,7 +130,8 @@ impl Bench {
     async fn streams(&self, report: &mut Report) {
         for (pause, pace) in [(0, "flat out"), (16, "offered 62.5")] {
             for front in ["HTTP", "gRPC"] {
-                let (tokens, mut readers) = (Arc::new(AtomicU64::new(0)), JoinSet::new());
+                let tokens = Arc::new(AtomicU64::new(0));
+                let mut readers = JoinSet::new();
                 for _ in 0..STREAMS {
                     let tokens = Arc::clone(&tokens);
                     match front {
@@ -149,7 +149,8 @@ impl Bench {
                 let mut rates = Vec::new();
                 // The first windows fill the buffers.
                 for _ in 0..2 + self.rounds {
-                    let (before, start) = (tokens.load(Ordering::Relaxed), Instant::now());
+                    let before = tokens.load(Ordering::Relaxed);
+                    let start = Instant::now();
                     tokio::time::sleep(WINDOW).await;
                     rates.push(
                         (tokens.load(Ordering::Relaxed) - before) as f64

@@ -60,7 +60,8 @@ const RIVAL_EVERY: usize = 3;
 impl Pair {
     /// What the drafted answer's steps would take if they computed only the draft tokens that were accepted.
     fn least_seconds(&self) -> f64 {
-        let (length, (target, draft)) = (self.drafted.figures.accept_length, &self.passes);
+        let length = self.drafted.figures.accept_length;
+        let (target, draft) = &self.passes;
         let below = (length as usize).min(target.len() - 1);
         let verifying =
             target[below - 1] + (length - below as f64) * (target[below] - target[below - 1]);
@@ -87,8 +88,8 @@ fn compare(
     report: &mut Report,
 ) -> anyhow::Result<()> {
     let sum = |figure: fn(&Pair) -> f64| pairs.iter().map(figure).sum::<f64>();
-    let (plain, drafted) =
-        (rate(pairs.iter().map(|p| &p.plain)), rate(pairs.iter().map(|p| &p.drafted)));
+    let plain = rate(pairs.iter().map(|p| &p.plain));
+    let drafted = rate(pairs.iter().map(|p| &p.drafted));
     let steps = sum(|p| p.drafted.tokens.len() as f64 / p.drafted.figures.accept_length);
     let read = |p: &Pair| weight_bytes as f64 * p.plain.decoded / p.plain.decoding / p.bandwidth;
     let decoded = pairs.iter().filter(|pair| pair.plain.decoded > 0.0);
@@ -128,18 +129,21 @@ impl Setup {
             Bare::load(&self.cpu, Path::new(TARGET), None, 2 * CONTEXT).await?,
             Bare::load(&self.cpu, Path::new(DRAFT), Some(Quantize::Int8), 2 * CONTEXT).await?,
         ];
-        let (models, began) = (bare.each_ref().map(|bare| bare.checkpoint.clone()), Instant::now());
+        let models = bare.each_ref().map(|bare| bare.checkpoint.clone());
+        let began = Instant::now();
         let (server, drafted) = self.start(&[]).await;
         let start_seconds = began.elapsed().as_secs_f64();
         let at_start = self.memory(&server, &drafted, &models).await?;
         let (_plain_server, plain) = self.start(&["--draft", "none"]).await;
 
-        let (mut at_worst, mut rivals) = (at_start, [[0.0; 2]; rival::SETTINGS.len()]);
+        let mut at_worst = at_start;
+        let mut rivals = [[0.0; 2]; rival::SETTINGS.len()];
         for (temperature, target) in TEMPERATURES {
-            let (mut pairs, with_rival) = (Vec::new(), with_rival && temperature == 0.0);
+            let mut pairs = Vec::new();
+            let with_rival = with_rival && temperature == 0.0;
             for (index, prompt) in prompts.iter().enumerate() {
-                let (plain, bandwidth) =
-                    (self.ask(&plain, prompt, temperature).await?, self.probe.measure(&self.cpu));
+                let plain = self.ask(&plain, prompt, temperature).await?;
+                let bandwidth = self.probe.measure(&self.cpu);
                 let drafted_answer = self.ask(&drafted, prompt, temperature).await?;
                 ensure!(
                     bits(&plain.tokens) == bits(&drafted_answer.tokens),
@@ -165,12 +169,14 @@ impl Setup {
                 pairs.len()
             );
             compare(&pairs, target, models[0].weight_bytes, report)?;
-            for rows in [1, 2, 3, 4, 5, 6, 8].into_iter().filter(|_| temperature == 0.0) {
-                report.line(
-                    &format!("a pass of {rows} rows, ms"),
-                    pairs.iter().map(|p| p.passes.0[rows - 1] * 1e3),
-                    Target::None,
-                );
+            if temperature == 0.0 {
+                for rows in [1, 2, 3, 4, 5, 6, 8] {
+                    report.line(
+                        &format!("a pass of {rows} rows, ms"),
+                        pairs.iter().map(|p| p.passes.0[rows - 1] * 1e3),
+                        Target::None,
+                    );
+                }
             }
             if with_rival {
                 let rates =
@@ -181,10 +187,8 @@ impl Setup {
                             Target::None,
                         )
                     });
-                let (best, ours) = (
-                    rates.fold(0.0, f64::max),
-                    rate(pairs.iter().step_by(RIVAL_EVERY).map(|p| &p.drafted)),
-                );
+                let best = rates.fold(0.0, f64::max);
+                let ours = rate(pairs.iter().step_by(RIVAL_EVERY).map(|p| &p.drafted));
                 report.line(
                     "Tandem / the best of them, on their prompts",
                     [ours / best],
@@ -242,15 +246,17 @@ impl Setup {
     }
 
     async fn ask(&self, client: &Client, prompt: &str, temperature: f32) -> anyhow::Result<Answer> {
-        let (sampling, seed) =
-            (Some(Sampling { temperature: Some(temperature), ..Sampling::default() }), Some(1));
+        let sampling = Some(Sampling { temperature: Some(temperature), ..Sampling::default() });
+        let seed = Some(1);
         let request = GenerateRequest {
             ignore_eos: false,
             sampling,
             seed,
             ..greedy(chat(prompt), self.max_tokens)
         };
-        let (sent, mut first, mut answer) = (Instant::now(), None::<Instant>, Answer::default());
+        let sent = Instant::now();
+        let mut first = None::<Instant>;
+        let mut answer = Answer::default();
         let mut events = client.stream(request).await;
         while let Some(event) = events.message().await? {
             match event.event {

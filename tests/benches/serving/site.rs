@@ -26,8 +26,8 @@ pub struct Site {
 
 impl Site {
     pub async fn start() -> anyhow::Result<Self> {
-        let (urls, data) =
-            (free_addresses().map(|address| format!("http://{address}")), TempDir::new()?);
+        let urls = free_addresses().map(|address| format!("http://{address}"));
+        let data = TempDir::new()?;
         Ok(Self {
             folder: TempDir::new()?,
             url: urls[0].clone(),

@@ -62,20 +62,23 @@ pub async fn run(
     time(0, PREFILL, 0)?;
     let mut all = Vec::new();
     for _ in 0..rounds {
-        let (mut bandwidth, mut one_row, mut six_rows) = (0.0, 0.0, 0.0);
+        let mut bandwidth = 0.0;
+        let mut one_row = 0.0;
+        let mut six_rows = 0.0;
         for _ in 0..STEPS_IN_ROUND {
             bandwidth += probe.measure(&loaded.backend) / STEPS_IN_ROUND as f64;
             one_row += time(CONTEXT, 1, 0)? / STEPS_IN_ROUND as f64;
             six_rows += time(CONTEXT, 1, 5)? / STEPS_IN_ROUND as f64;
         }
-        let (before, prefill) = (arithmetic_peak(&loaded.backend), time(0, PREFILL, 0)?);
+        let before = arithmetic_peak(&loaded.backend);
+        let prefill = time(0, PREFILL, 0)?;
         let peak = before.max(arithmetic_peak(&loaded.backend));
         all.push(Round { bandwidth, one_row, six_rows, peak, prefill });
     }
 
     let checkpoint = &loaded.target.checkpoint;
-    let (bytes, operations) =
-        (checkpoint.weight_bytes as f64, prefill_operations(&checkpoint.config));
+    let bytes = checkpoint.weight_bytes as f64;
+    let operations = prefill_operations(&checkpoint.config);
     let mut line = |name, figure: &dyn Fn(&Round) -> f64, target| {
         report.line(name, all.iter().map(figure), target)
     };

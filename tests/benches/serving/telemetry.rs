@@ -51,7 +51,8 @@ impl Contender {
 
     /// Seconds of the clock and of the processor for each request.
     async fn serve(&self, requests: u64, round: u64) -> anyhow::Result<[f64; 2]> {
-        let (start, before) = (Instant::now(), self.processor_time()?);
+        let start = Instant::now();
+        let before = self.processor_time()?;
         let load = stream::iter(0..requests).for_each_concurrent(STREAMS, async |number| {
             self.client.generate(greedy(random_ids(32, round * requests + number), 32)).await;
         });
@@ -79,9 +80,10 @@ impl Contender {
 
 /// For each round: with no telemetry, with a collector, and with one that never answers.
 async fn take_turns(model: &str, requests: u64, rounds: u32) -> anyhow::Result<Vec<[[f64; 2]; 3]>> {
-    let (collector, (_silent, dead)) =
-        (Collector::start().await, tandem_tests::cluster::port().await);
-    let (mut contenders, mut times) = (Vec::new(), Vec::new());
+    let collector = Collector::start().await;
+    let (_silent, dead) = tandem_tests::cluster::port().await;
+    let mut contenders = Vec::new();
+    let mut times = Vec::new();
     for url in [None, Some(&*collector.url), Some(&format!("http://{dead}"))] {
         contenders.push(Contender::start(model, url).await?);
     }

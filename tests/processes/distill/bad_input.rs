@@ -95,7 +95,8 @@ async fn a_disk_that_fills_with_answers_still_has_room_for_every_checkpoint() {
 #[tokio::test]
 async fn a_folder_is_overwritten_only_if_asked_and_only_where_a_run_wrote_to_it() {
     let workshop = Workshop::new(Tiny::default(), 32);
-    let (out, model) = (workshop.out(), path(&workshop.model));
+    let out = workshop.out();
+    let model = path(&workshop.model);
     let run = |flags: &[&str]| workshop.distill(&[flags, &["--max-tokens", "8"]].concat());
     fs::create_dir_all(&out).unwrap();
     fs::write(out.join("notes.txt"), "mine").unwrap();

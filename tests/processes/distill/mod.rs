@@ -100,7 +100,8 @@ async fn a_new_draft_is_accepted_more_than_before_and_serves_well_wherever_it_ru
     serving::accepts_as_in_training(&workshop, 150, after).await;
     serving::drafts_alike_after_a_handoff_a_cache_hit_and_a_failover(&workshop).await;
     serving::rolls_out_node_by_node(&workshop).await;
-    let (other, out) = (Tiny { seed: 2, ..Tiny::default() }.write(), workshop.out());
+    let other = Tiny { seed: 2, ..Tiny::default() }.write();
+    let out = workshop.out();
     let generate =
         tandem(&["generate", "Hi", "--model", path(&other), "--draft", out.to_str().unwrap()]);
     refuse(generate, "which has other weights", "tandem distill").await;
@@ -109,8 +110,8 @@ async fn a_new_draft_is_accepted_more_than_before_and_serves_well_wherever_it_ru
 #[tokio::test]
 async fn a_small_model_with_every_switch_is_tuned_and_stays_a_model() {
     let model = Tiny { window: Some(30), is_tied: false, ..Tiny::default() };
-    let (workshop, small) =
-        (Workshop::new(model, 150), Tiny { layers: 1, shards: 2, ..model.draft() }.write());
+    let workshop = Workshop::new(model, 150);
+    let small = Tiny { layers: 1, shards: 2, ..model.draft() }.write();
     let (summary, _) = succeed(workshop.distill(&["--draft", path(&small)])).await;
     let [before, after] = held_out(&summary);
     assert!(after > before, "{summary}");
@@ -123,14 +124,16 @@ async fn a_small_model_with_every_switch_is_tuned_and_stays_a_model() {
 #[tokio::test]
 async fn an_eagle_draft_is_tuned_in_its_own_layout_on_chats() {
     let model = Tiny { window: Some(30), ..Tiny::default() };
-    let (workshop, base) = (Workshop::new(model, 0), eagle::random(&model, &[0, 2]));
+    let workshop = Workshop::new(model, 0);
+    let base = eagle::random(&model, &[0, 2]);
     let said = |from, number| json!({"from": from, "value": prompt(number).repeat(10)});
     let asked = |number| json!({"from": "human", "value": prompt(number)});
     let chat =
         |n| json!({"conversations": [asked(n), said("gpt", n), asked(n + 99), said("gpt", n)]});
     workshop.set_prompts((0..60).map(chat));
     let (summary, _) = succeed(workshop.distill(&["--draft", path(&base)])).await;
-    let ([before, after], [_, answers]) = (held_out(&summary), numbers(&summary, "Trained for"));
+    let [before, after] = held_out(&summary);
+    let [_, answers] = numbers(&summary, "Trained for");
     // Two turns of 54 chats, four times over.
     assert!(after > before && (400.0..=432.0).contains(&answers), "{summary}");
     let weights = std::fs::read(workshop.out().join("model.safetensors")).unwrap();
@@ -140,8 +143,8 @@ async fn an_eagle_draft_is_tuned_in_its_own_layout_on_chats() {
 /// Kills a run once `is_due` holds, which is asked after each line of its progress and often between.
 async fn kill_when(mut distill: Command, is_due: impl Fn(&str) -> bool) {
     let mut child = distill.stderr(Stdio::piped()).stdout(Stdio::null()).spawn().unwrap();
-    let (mut lines, mut said) =
-        (BufReader::new(child.stderr.take().unwrap()).lines(), String::new());
+    let mut lines = BufReader::new(child.stderr.take().unwrap()).lines();
+    let mut said = String::new();
     while !is_due(&said) {
         if let Ok(line) = tokio::time::timeout(HANG / 20_000, lines.next_line()).await {
             said += &line.unwrap().unwrap_or_else(|| panic!("it has ended: {said}"));
@@ -153,7 +156,8 @@ async fn kill_when(mut distill: Command, is_due: impl Fn(&str) -> bool) {
 #[tokio::test]
 async fn a_killed_run_leaves_a_draft_and_goes_on_where_it_was() {
     let workshop = Workshop::new(Tiny::default(), 300);
-    let (out, work) = (workshop.out(), workshop.out().join("distill-work"));
+    let out = workshop.out();
+    let work = workshop.out().join("distill-work");
     let record =
         || serde_json::from_slice::<Value>(&std::fs::read(work.join("run.json")).unwrap()).unwrap();
     let run = |flags: &[&str]| workshop.distill(&[flags, &["--time", "100s"]].concat());
@@ -172,7 +176,8 @@ async fn a_killed_run_leaves_a_draft_and_goes_on_where_it_was() {
     let saved = record()["training"]["saved"].as_f64().unwrap();
 
     let (summary, progress) = succeed(run(&["--resume"])).await;
-    let ([before, after], [_, resumed]) = (held_out(&summary), numbers(&progress, "held out:"));
+    let [before, after] = held_out(&summary);
+    let [_, resumed] = numbers(&progress, "held out:");
     assert!(!progress.contains("answered") && (resumed - saved).abs() < 0.1, "{saved}: {progress}");
     assert!(before < saved && after >= 0.98 * saved && !work.exists(), "{saved}: {summary}");
     refuse(run(&["--resume"]), "holds no run", "--draft").await;
@@ -183,7 +188,8 @@ async fn a_killed_run_leaves_a_draft_and_goes_on_where_it_was() {
 async fn the_speculators_package_runs_a_distilled_draft_alike() {
     let workshop = Workshop::new(Tiny::default(), 40);
     succeed(workshop.distill(&["--vocab", "64"])).await;
-    let (out, expected) = (workshop.out(), workshop.folder.path().join("expected.safetensors"));
+    let out = workshop.out();
+    let expected = workshop.folder.path().join("expected.safetensors");
     let mut script = command("speculators-python", &[]);
     script.arg(tandem_tests::fixtures::path("make_eagle.py")).arg("--run");
     script.args([&out, workshop.model.path(), &expected]);

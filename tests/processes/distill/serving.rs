@@ -27,7 +27,8 @@ fn request(number: u64) -> GenerateRequest {
 /// The engine and the trainer have a forward pass each, and have to agree.
 pub async fn accepts_as_in_training(workshop: &Workshop, prompts: u64, held_out: f64) {
     let cluster = Cluster::of(&drafting(workshop).await, ROOMY, &[Role::Decode]).await;
-    let (mut drafted, mut steps) = (0.0, 0.0);
+    let mut drafted = 0.0;
+    let mut steps = 0.0;
     for number in (0..prompts).step_by(10) {
         let request = GenerateRequest { ignore_eos: false, ..greedy(chat(&prompt(number)), 40) };
         let response = cluster.client.generate(request).await;
@@ -41,7 +42,8 @@ pub async fn accepts_as_in_training(workshop: &Workshop, prompts: u64, held_out:
 
 /// The tokens that each step gives.
 fn steps(node: &mut EngineCore<Cpu>, request: Request) -> Vec<Vec<TokenId>> {
-    let (seq, mut steps) = (SeqId(node.scheduler.totals().requests), Vec::new());
+    let seq = SeqId(node.scheduler.totals().requests);
+    let mut steps = Vec::new();
     node.generate(seq, (request, None), false);
     while let Some(plan) = node.scheduler.plan() {
         node.run(plan, |_, _, _, _| {}).unwrap();
@@ -54,11 +56,10 @@ fn steps(node: &mut EngineCore<Cpu>, request: Request) -> Vec<Vec<TokenId>> {
 }
 
 pub async fn drafts_alike_after_a_handoff_a_cache_hit_and_a_failover(workshop: &Workshop) {
-    let (loaded, mut accepted) = (drafting(workshop).await, 0);
-    let (tokenizer, fresh) =
-        (tandem_text::Tokenizer::new(&loaded.target.checkpoint.text).unwrap(), || {
-            EngineCore::new(&loaded, ROOMY).unwrap()
-        });
+    let loaded = drafting(workshop).await;
+    let mut accepted = 0;
+    let tokenizer = tandem_text::Tokenizer::new(&loaded.target.checkpoint.text).unwrap();
+    let fresh = || EngineCore::new(&loaded, ROOMY).unwrap();
     let cluster = Cluster::of(&loaded, ROOMY, &[Role::Prefill, Role::Decode]).await;
     for number in 0..8 {
         let text = format!("<s>user: {}\nassistant:", prompt(number).repeat(5));
@@ -90,8 +91,10 @@ pub async fn drafts_alike_after_a_handoff_a_cache_hit_and_a_failover(workshop: &
 }
 
 pub async fn rolls_out_node_by_node(workshop: &Workshop) {
-    let (model, requests) = (workshop.model.path(), Vec::from_iter((0..24).map(request)));
-    let (old, new) = (load_models(cpu(), model, Draft::Ngram).await, drafting(workshop).await);
+    let model = workshop.model.path();
+    let requests = Vec::from_iter((0..24).map(request));
+    let old = load_models(cpu(), model, Draft::Ngram).await;
+    let new = drafting(workshop).await;
     let mut cluster = Cluster::of(&old, ROOMY, &[Role::Decode, Role::Prefill]).await;
     let ask = async |cluster: &Cluster, salt: usize| {
         let salted = |request: &GenerateRequest| GenerateRequest {

@@ -46,13 +46,16 @@ impl Quantized {
     /// Lays out a tile's rows as [`Tile::inputs`] describes.
     #[inline(always)]
     fn quantize(&self, x: &[f32], packed: &mut [f32]) {
-        let (code, height) = (self.scheme.code, x.len() / self.inputs);
-        let (words, middle) = (tile::words(code), -i32::from(code.middle()));
+        let code = self.scheme.code;
+        let height = x.len() / self.inputs;
+        let words = tile::words(code);
+        let middle = -i32::from(code.middle());
         let is_halved = self.scheme.run() < BLOCK;
         for (row, x) in x.chunks(self.inputs).enumerate() {
             for (block, to) in packed.chunks_mut(height * words).enumerate() {
-                let (to, start, mut values) =
-                    (&mut to[row * words..][..words], block * BLOCK, [0.0; BLOCK]);
+                let to = &mut to[row * words..][..words];
+                let start = block * BLOCK;
+                let mut values = [0.0; BLOCK];
                 match (&self.order, x[start..].first_chunk()) {
                     (None, Some(whole)) => values = *whole,
                     (None, None) => values[..x.len() - start].copy_from_slice(&x[start..]),
@@ -94,19 +97,22 @@ impl Quantized {
         panel: usize,
         sums: &mut [Sums],
     ) {
-        let (scheme, streams) = (&self.scheme, self.panel(panel));
-        let (blocks, words) = (self.inputs.div_ceil(BLOCK), tile::words(scheme.code));
-        let (runs, (plane, high)) =
-            (if scheme.run() < BLOCK { 2 } else { 1 }, block_bytes(scheme.code));
+        let scheme = &self.scheme;
+        let streams = self.panel(panel);
+        let blocks = self.inputs.div_ceil(BLOCK);
+        let words = tile::words(scheme.code);
+        let runs = if scheme.run() < BLOCK { 2 } else { 1 };
+        let (plane, high) = block_bytes(scheme.code);
         let tiles =
             if sums.len() == tiling.tile_rows { 1 } else { sums.len().div_ceil(tiling.tile_rows) };
         let passes = tiles * tile::passes::<S>(tiling.tile_rows);
         let pace = if passes == 1 { plane } else { plane.div_ceil(passes) };
         let factors = Factors { simd: simd.floats(), weight: self, bytes: streams[FACTORS] };
-        let (mut scales, mut offsets) =
-            ([MaybeUninit::uninit(); 2 * SLAB], [MaybeUninit::uninit(); SLAB]);
+        let mut scales = [MaybeUninit::uninit(); 2 * SLAB];
+        let mut offsets = [MaybeUninit::uninit(); SLAB];
         let is_widened = scheme.code == Code::U4 && tiles >= MANY_TILES && !S::F::WIDE;
-        let (mut widened, mut first) = (Widened([[MaybeUninit::uninit(); SLAB]; PLANES]), 0);
+        let mut widened = Widened([[MaybeUninit::uninit(); SLAB]; PLANES]);
+        let mut first = 0;
         while first < blocks {
             let count = self.slab.min(blocks - first);
             let scales = factors.scales(first * BLOCK, &mut scales[..count * runs]);
@@ -116,7 +122,8 @@ impl Quantized {
                 std::array::from_fn(|index| &streams[index][first * plane..][..count * plane]);
             let planes = if is_widened { widened.fill(stored) } else { stored };
             let high = &streams[HIGH][first * high..][..count * high];
-            let (mut rest, mut packed) = (&mut *sums, packed);
+            let mut rest = &mut *sums;
+            let mut packed = packed;
             let mut offset = if passes == 1 { NEAR } else { count * plane };
             while !rest.is_empty() {
                 let sums;
@@ -155,7 +162,8 @@ impl Widened {
             for (to, line) in room.iter_mut().zip(lines) {
                 let mut quads = [[0; LINE]; 2];
                 for i in 0..LINE {
-                    (quads[0][i], quads[1][i]) = (line[i] & 15, line[i] >> 4);
+                    quads[0][i] = line[i] & 15;
+                    quads[1][i] = line[i] >> 4;
                 }
                 to.write(quads);
             }
@@ -216,9 +224,10 @@ impl<S: Simd> Factors<'_, S> {
         if room.is_empty() {
             return &[];
         }
-        let (scheme, place) = (&self.weight.scheme, (first, BLOCK));
-        let (middle, has_zero) =
-            (f32::from(scheme.code.middle()), scheme.factor(Part::Zero).is_some());
+        let scheme = &self.weight.scheme;
+        let place = (first, BLOCK);
+        let middle = f32::from(scheme.code.middle());
+        let has_zero = scheme.factor(Part::Zero).is_some();
         self.each(
             if has_zero { Part::Zero } else { Part::Minimum },
             place,
@@ -263,7 +272,8 @@ impl<S: Simd> Factors<'_, S> {
         macro_rules! with {
             (|$from:ident| $load:expr) => {
                 for (index, to) in all.iter_mut().enumerate() {
-                    let (size, mut values) = (PANEL * number.bytes(), [[0.0; LANES]; 2]);
+                    let size = PANEL * number.bytes();
+                    let mut values = [[0.0; LANES]; 2];
                     let at = ((first + index * step) >> span.trailing_zeros()) * size;
                     let bytes = &column[at..at + size];
                     (0..size).step_by(64).for_each(|at| {

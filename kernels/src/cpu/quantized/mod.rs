@@ -52,8 +52,11 @@ impl Quantized {
         let has = |part| scheme.factor(part).is_some();
         assert!(!scheme.has_offset() || scheme.run() == BLOCK);
         assert!(!(has(Part::Zero) && has(Part::Minimum)));
-        let (inputs, panels, mut end) = (source.inputs, source.panels(), 0usize);
-        let (blocks, (plane, high)) = (inputs.div_ceil(BLOCK), block_bytes(scheme.code));
+        let inputs = source.inputs;
+        let panels = source.panels();
+        let mut end = 0usize;
+        let blocks = inputs.div_ceil(BLOCK);
+        let (plane, high) = block_bytes(scheme.code);
         let streams = std::array::from_fn(|stream| {
             let share = match stream {
                 HIGH => blocks * high,
@@ -105,10 +108,14 @@ impl Quantized {
 
     fn unpack(&self, output: usize, into: &mut [f32]) {
         assert!(self.order.is_none());
-        let (Self { scheme, inputs, .. }, lane) = (self, output % PANEL);
-        let (streams, (plane, high)) = (self.panel(output / PANEL), block_bytes(scheme.code));
+        let Self { scheme, inputs, .. } = self;
+        let lane = output % PANEL;
+        let streams = self.panel(output / PANEL);
+        let (plane, high) = block_bytes(scheme.code);
         let code = |input: usize| {
-            let (block, quad, byte) = (input / BLOCK, input % BLOCK / 4, 4 * lane + input % 4);
+            let block = input / BLOCK;
+            let quad = input % BLOCK / 4;
+            let byte = 4 * lane + input % 4;
             let low = &streams[quad / 2][block * plane..];
             match scheme.code {
                 Code::E4m3 => low[input % 8 * PANEL + lane],

@@ -124,14 +124,17 @@ fn run<S: Integers, K: Kind, const ROWS: usize, const HALVES: usize>(
     simd.enable(
         #[inline(always)]
         || {
-            let ((plane, high), floats) = (block_bytes(K::CODE), simd.floats());
+            let (plane, high) = block_bytes(K::CODE);
+            let floats = simd.floats();
             let Tile { inputs, planes, high: highs, scales, offsets, lookahead, .. } = *tile;
-            let (mut ahead, count) = (lookahead.offset, scales.len() / K::RUNS);
+            let mut ahead = lookahead.offset;
+            let count = scales.len() / K::RUNS;
             assert!(
                 planes.iter().all(|bytes| bytes.len() == count * plane)
                     && highs.len() == count * high
             );
-            let (sums, first) = (&mut tile.sums[..ROWS], if HALVES == 2 { 0 } else { first & 1 });
+            let sums = &mut tile.sums[..ROWS];
+            let first = if HALVES == 2 { 0 } else { first & 1 };
             let blocks =
                 inputs.chunks_exact(ROWS * words(K::CODE)).zip(scales.chunks_exact(K::RUNS));
             for (index, (x, scales)) in blocks.enumerate() {
@@ -224,10 +227,8 @@ impl<const HALVES: usize> Block<'_, HALVES> {
             let scale = floats.load(&self.scales[run][self.first + half]);
             for row in 0..ROWS {
                 let dot = simd.end(K::REACH, dots[row][half], x[row].corrections[run]);
-                let (scale, sum) = (
-                    floats.mul(scale, floats.splat(x[row].scale)),
-                    &mut sums[row][self.first + half],
-                );
+                let scale = floats.mul(scale, floats.splat(x[row].scale));
+                let sum = &mut sums[row][self.first + half];
                 floats.store(floats.fma(dot, scale, floats.load(sum)), sum);
             }
         }
@@ -258,7 +259,8 @@ impl<const HALVES: usize> Block<'_, HALVES> {
     /// One fused multiply-add for each input, in order.
     #[inline(always)]
     fn add_floats<S: Simd, const ROWS: usize>(&self, simd: S, x: &[f32], stored: &mut [Sums]) {
-        let (mut scales, mut sums) = ([simd.splat(0.0); HALVES], [[simd.splat(0.0); HALVES]; ROWS]);
+        let mut scales = [simd.splat(0.0); HALVES];
+        let mut sums = [[simd.splat(0.0); HALVES]; ROWS];
         for half in 0..HALVES {
             scales[half] = simd
                 .mul(simd.load(&self.scales[0][self.first + half]), simd.splat(Number::E4M3_GAIN));

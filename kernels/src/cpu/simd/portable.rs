@@ -105,7 +105,8 @@ mod tests {
     #[test]
     fn every_half_precision_value_widens_exactly() {
         for bits in 0..=u16::MAX {
-            let (got, want) = (Portable.load_f16(&[bits; LANES])[0], half::f16::from_bits(bits));
+            let got = Portable.load_f16(&[bits; LANES])[0];
+            let want = half::f16::from_bits(bits);
             assert!(got.to_bits() == want.to_f32().to_bits() || got.is_nan() && want.is_nan());
         }
     }

@@ -47,7 +47,8 @@ impl<B: Backend> Reader<B> {
         target: Arc<B::Kv>,
         rows: usize,
     ) -> Result<Self, DeviceError> {
-        let (eagle, hidden_size) = (parts(weights).0, weights.config.hidden_size);
+        let eagle = parts(weights).0;
+        let hidden_size = weights.config.hidden_size;
         let two = |size| Ok([backend.rows(rows, size)?, backend.rows(rows, size)?]);
         Ok(Self {
             target,
@@ -93,7 +94,8 @@ impl<B: Backend> Reader<B> {
     /// A row with no slot gains nothing, since zeros stay zeros all the way.
     fn add_fused(&mut self, backend: &B, step: &B::Step) {
         let Self { weights, target, aux_layer: [aux_layer, tap_normed], joined, state, .. } = self;
-        let ((eagle, fusion, eps), [joined, normed]) = (parts(weights), joined);
+        let (eagle, fusion, eps) = parts(weights);
+        let [joined, normed] = joined;
         for index in 0..eagle.aux_layer_count() {
             backend.gather_states(target, index, step, SlotList::Target, aux_layer);
             let norm = fusion.tap_norms.get(index);

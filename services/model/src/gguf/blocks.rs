@@ -75,8 +75,10 @@ impl Blocks {
     /// A tensor's rows in the [`scheme`](Self::scheme). `inputs` are whole blocks.
     pub fn rows(self, cpu: &Cpu, stored: &[u8], inputs: usize) -> Vec<u8> {
         const ROWS: usize = 32;
-        let (scheme, [weights, bytes]) = (self.scheme(), self.size());
-        let (from_bytes, row_bytes) = (inputs / weights * bytes, scheme.row_bytes(inputs));
+        let scheme = self.scheme();
+        let [weights, bytes] = self.size();
+        let from_bytes = inputs / weights * bytes;
+        let row_bytes = scheme.row_bytes(inputs);
         let mut all = vec![0; stored.len() / from_bytes * row_bytes];
         cpu.for_chunks(&mut all, ROWS * row_bytes, |chunk, rows| {
             for (row, from) in
@@ -122,7 +124,8 @@ impl Blocks {
                 put(Part::Scale, &block[192..208]);
                 put(Part::Multiplier, &block[208..]);
                 for (i, to) in each {
-                    let (half, within) = (i / 128, i % 128);
+                    let half = i / 128;
+                    let within = i % 128;
                     let low = block[64 * half + within % 64] >> (within / 64 * 4) & 15;
                     *to =
                         low | (block[128 + 32 * half + within % 32] >> (within / 32 * 2) & 3) << 4;
@@ -142,7 +145,8 @@ impl Blocks {
                     put(small, &std::array::from_fn::<_, 8, _>(|j| six(of, j)));
                     put(whole, &block[2 * of..2 * of + 2]);
                 }
-                let (low, fifth) = (&block[block.len() - 128..], u8::from(code == Code::U5));
+                let low = &block[block.len() - 128..];
+                let fifth = u8::from(code == Code::U5);
                 for (i, to) in each {
                     *to = low[i / 64 * 32 + i % 32] >> (i / 32 % 2 * 4) & 15
                         | (block[16 + i % 32] >> (i / 32) & fifth) << 4;
@@ -154,7 +158,8 @@ impl Blocks {
 
 /// Puts the first of each rotated pair of rows in the first half of its head, and the second in the other.
 pub fn unpermute(bytes: &[u8], rows: usize, dim: usize) -> Vec<u8> {
-    let (size, half) = (bytes.len() / rows, dim / 2);
+    let size = bytes.len() / rows;
+    let half = dim / 2;
     let source = |row: usize| row - row % dim + row % half * 2 + row % dim / half;
     Vec::from_iter((0..rows).map(|row| &bytes[source(row) * size..][..size])).concat()
 }

@@ -72,8 +72,8 @@ impl Reader<'_> {
             7 => (self.bytes()? != [0]).into(),
             8 => self.string()?.into(),
             9 if depth < 4 => {
-                let (kind, count) =
-                    (self.word()?, self.count("values in a list", self.values_left)?);
+                let kind = self.word()?;
+                let count = self.count("values in a list", self.values_left)?;
                 (0..count).map(|_| self.value(kind, depth + 1)).collect::<Read<_>>()?
             }
             10 => self.size()?.into(),
@@ -84,7 +84,8 @@ impl Reader<'_> {
     }
 
     fn tensor(&mut self) -> Read<Listed> {
-        let (name, rank) = (self.string()?, self.word()?);
+        let name = self.string()?;
+        let rank = self.word()?;
         if rank > 4 {
             return Err(format!("{name:?} claims {rank} dimensions"));
         }
@@ -104,11 +105,12 @@ pub fn read(file: &[u8]) -> Read<Header> {
     if !(2..=3).contains(&version) {
         return Err(format!("its version is {version}, and not 2 or 3 in little-endian order"));
     }
-    let (tensors, keys) =
-        (reader.count("tensors", MAX_TENSORS)?, reader.count("keys", MAX_TENSORS)?);
+    let tensors = reader.count("tensors", MAX_TENSORS)?;
+    let keys = reader.count("keys", MAX_TENSORS)?;
     let mut metadata = Map::new();
     for _ in 0..keys {
-        let (key, kind) = (reader.string()?, reader.word()?);
+        let key = reader.string()?;
+        let kind = reader.word()?;
         metadata.insert(key, reader.value(kind, 0)?);
     }
     let mut tensors = (0..tensors).map(|_| reader.tensor()).collect::<Read<Vec<_>>>()?;

@@ -63,8 +63,8 @@ fn read_file(model: &str, path: &Path, entries: &mut Entries) -> Result<Value, M
     }
     let mut next = None;
     for Listed { name, shape, kind, offset } in header.tensors {
-        let (kind, unsupported) =
-            (blocks::type_name(kind), |what| Flaw::Unsupported(what).of(model));
+        let kind = blocks::type_name(kind);
+        let unsupported = |what| Flaw::Unsupported(what).of(model);
         let [weights, bytes] =
             blocks::block_size(&kind).ok_or_else(|| unsupported(format!("{kind} for {name:?}")))?;
         let usual = usual_name(&name).ok_or_else(|| unsupported(format!("the tensor {name:?}")))?;
@@ -89,8 +89,9 @@ fn read_file(model: &str, path: &Path, entries: &mut Entries) -> Result<Value, M
 
 /// `file` is the only one, or the first of several whose names end as `-00001-of-00003.gguf` does.
 pub async fn read(model: &str, source: &Source, file: &str) -> Result<Contents, ModelError> {
-    let (path, mut entries, blame) =
-        (source.require(file).await?, Entries::new(), |flaw: Flaw| flaw.of(model));
+    let path = source.require(file).await?;
+    let mut entries = Entries::new();
+    let blame = |flaw: Flaw| flaw.of(model);
     let metadata = read_file(model, &path, &mut entries)?;
     let count = metadata["split.count"].as_u64().unwrap_or(1);
     for number in 2..=count {
@@ -173,8 +174,8 @@ fn config_json(metadata: &Value, entries: &Entries) -> Result<Value, Flaw> {
         .map(get)
         .into_iter()
         .find(|factor| !factor.is_null());
-    let (kind, factor) =
-        (get("rope.scaling.type"), factor.filter(|factor| factor.as_f64() != Some(0.0)));
+    let kind = get("rope.scaling.type");
+    let factor = factor.filter(|factor| factor.as_f64() != Some(0.0));
     // The converter writes this key for `attention_factor`, which is above 1, and also for
     // `attn_factor`, which is not, and which transformers does not read.
     let attention_factor =

@@ -28,7 +28,8 @@ pub fn read(metadata: &Value) -> Result<(TextAssets, Vec<usize>), Flaw> {
             .and_then(|all| all.iter().map(Value::as_str).collect::<Option<Vec<_>>>());
         all.ok_or_else(|| Flaw::Inconsistent(format!("it lacks tokenizer.ggml.{name}")))
     };
-    let (mut tokens, kinds) = (strings("tokens")?, get("token_type"));
+    let mut tokens = strings("tokens")?;
+    let kinds = get("token_type");
     // Embeddings past the tokenizer are filled with these.
     tokens.truncate((0..tokens.len()).rfind(|id| kinds[id] != UNUSED).map_or(0, |last| last + 1));
     let named = |name: &str| {
@@ -56,10 +57,8 @@ pub fn read(metadata: &Value) -> Result<(TextAssets, Vec<usize>), Flaw> {
     if let Some((id, token)) =
         named("bos").filter(|_| get("add_bos_token").as_bool().unwrap_or(usually_starts))
     {
-        let (start, text) = (
-            json!({"SpecialToken": {"id": token, "type_id": 0}}),
-            json!({"Sequence": {"id": "A", "type_id": 0}}),
-        );
+        let start = json!({"SpecialToken": {"id": token, "type_id": 0}});
+        let text = json!({"Sequence": {"id": "A", "type_id": 0}});
         file["post_processor"] = json!({"type": "TemplateProcessing", "single": [start, text], "pair": [text],
             "special_tokens": {token: {"id": token, "ids": [id], "tokens": [token]}}});
     }
@@ -126,14 +125,11 @@ fn sentence_piece(tokens: &[&str], scores: &Value, adds_space: bool) -> Value {
     }
     merges.sort_by(|a, b| b.0.total_cmp(&a.0));
     let replace = |from: &str, to: &str| json!({"type": "Replace", "pattern": {"String": from}, "content": to});
-    let (prepend, strip) = (
-        json!({"type": "Prepend", "prepend": "▁"}),
-        json!({"type": "Strip", "content": " ", "start": 1, "stop": 0}),
-    );
-    let (normalizers, decoders) = (
-        [prepend, replace(" ", "▁")],
-        [replace("▁", " "), json!({"type": "ByteFallback"}), json!({"type": "Fuse"}), strip],
-    );
+    let prepend = json!({"type": "Prepend", "prepend": "▁"});
+    let strip = json!({"type": "Strip", "content": " ", "start": 1, "stop": 0});
+    let normalizers = [prepend, replace(" ", "▁")];
+    let decoders =
+        [replace("▁", " "), json!({"type": "ByteFallback"}), json!({"type": "Fuse"}), strip];
     json!({
         "normalizer": {"type": "Sequence", "normalizers": normalizers[usize::from(!adds_space)..]},
         "decoder": {"type": "Sequence", "decoders": decoders[..3 + usize::from(adds_space)]},

@@ -241,7 +241,8 @@ impl Repository {
             return Ok(self.cache.link(commit, file, etag)?);
         }
         let label = format!("downloading {}/{file}", self.id);
-        let (report, total) = (Arc::clone(&self.progress), size.unwrap_or(0));
+        let report = Arc::clone(&self.progress);
+        let total = size.unwrap_or(0);
         let progress = move |done| report(&label, done, total);
         if *has_xet && !is_set("HF_HUB_DISABLE_XET") {
             match xet::download(&self.id, commit, file, progress.clone()).await {

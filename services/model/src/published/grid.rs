@@ -51,10 +51,8 @@ impl<'a> Grid<'a> {
         is_transposed: bool,
         counts: [usize; 2],
     ) -> Result<Self, Flaw> {
-        let (element, [rows, columns]) = (
-            element_bits(&entry.kind),
-            if is_transposed { [counts[1], counts[0]] } else { counts },
-        );
+        let element = element_bits(&entry.kind);
+        let [rows, columns] = if is_transposed { [counts[1], counts[0]] } else { counts };
         let (bits, shape) = match packing {
             Packing::None => (element, [rows, columns]),
             Packing::Along(bits) => (bits, [rows, columns.div_ceil(element / bits)]),

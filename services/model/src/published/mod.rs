@@ -202,7 +202,8 @@ impl Recipe<'_> {
 
     /// The rows in the recipe's scheme.
     pub fn rows(&self, cpu: &Cpu, order: Option<&[u32]>) -> Result<Vec<u8>, ModelError> {
-        let ([outputs, inputs], scheme) = (self.shape, self.scheme);
+        let [outputs, inputs] = self.shape;
+        let scheme = self.scheme;
         let map = |grid: &Grid<'_>| {
             let bytes = grid.entry.map()?;
             let has_nan = grid.entry.kind == "F8_E4M3"
@@ -213,10 +214,9 @@ impl Recipe<'_> {
                 Ok(bytes)
             }
         };
-        let (codes, factors) = (
-            map(&self.codes)?,
-            self.factors.iter().map(|(_, grid)| map(grid)).collect::<Result<Vec<_>, _>>()?,
-        );
+        let codes = map(&self.codes)?;
+        let factors =
+            self.factors.iter().map(|(_, grid)| map(grid)).collect::<Result<Vec<_>, _>>()?;
         let row_bytes = scheme.row_bytes(inputs);
         let mut all = vec![0; outputs * row_bytes];
         cpu.for_chunks(&mut all, SQUARE * row_bytes, |chunk, rows| {

@@ -120,7 +120,8 @@ async fn generate(front: Front, call: Call, api: Api, body: Body) -> Outcome {
     let directory = front.service.directory.clone();
     let read = front.read(body, move |fields| request::read(fields, api, &directory)).await;
     let ((message, options), unused) = read.inspect_err(|status| observation.note_fault(status))?;
-    let (names, rivals) = (options.names, message.top_logprobs as usize);
+    let names = options.names;
+    let rivals = message.top_logprobs as usize;
     let failed = move |status| Failure::renamed(&status, names);
     let running =
         front.service.generate((call.caller, observation), message).await.map_err(failed)?;

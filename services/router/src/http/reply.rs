@@ -93,9 +93,8 @@ pub fn add_ending(choice: &mut Value, finished: Finished, seed: u64) {
         FinishReason::End | FinishReason::Stop | FinishReason::Unspecified => "stop",
     }
     .into();
-    let (figures, unless_empty) = (finished.figures.unwrap_or_default(), |text: String| {
-        Some(text).filter(|text| !text.is_empty())
-    });
+    let figures = finished.figures.unwrap_or_default();
+    let unless_empty = |text: String| Some(text).filter(|text| !text.is_empty());
     choice["stop_reason"] = unless_empty(finished.stop).into();
     choice["tandem"] = json!({
         "seed": seed,
@@ -187,8 +186,8 @@ pub fn whole(
     let mut text = head(&first, options);
     let mut usage = Usage::default();
     for (index, answer) in answers.into_iter().enumerate() {
-        let (started, finished) =
-            (answer.started.unwrap_or_default(), answer.finished.unwrap_or_default());
+        let started = answer.started.unwrap_or_default();
+        let finished = answer.finished.unwrap_or_default();
         usage.completion += u64::from(finished.completion_tokens);
         usage.reasoning += u64::from(finished.reasoning_tokens);
         if index % choices == 0 {

@@ -66,8 +66,8 @@ pub fn read(
         fields.peek("response_format").and_then(|format| format.pointer("/json_schema/strict"));
     let lenient = strict != Some(&Value::Bool(true));
     if let Some((name, form)) = structure(fields)? {
-        (names.structure, request.structure) =
-            (name, Some(Structure { form: Some(form), lenient }));
+        names.structure = name;
+        request.structure = Some(Structure { form: Some(form), lenient });
     }
     refuse_what_is_not_offered(fields, request.n.unwrap_or(1))?;
     let usage = fields.object("stream_options", |options| {
@@ -161,10 +161,12 @@ fn chat_only(
     names: &mut Names,
     directory: &Directory,
 ) -> Result<bool, Status> {
-    (names.prompt, names.top_logprobs) = ("messages", "top_logprobs");
+    names.prompt = "messages";
+    names.top_logprobs = "top_logprobs";
     request.prompt = Some(Prompt::Chat(chat::read(fields, &request.model, directory)?));
     if let Some(most) = length(fields, "max_completion_tokens")? {
-        (request.max_tokens, names.max_tokens) = (Some(most), "max_completion_tokens");
+        request.max_tokens = Some(most);
+        names.max_tokens = "max_completion_tokens";
     }
     let has_logprobs = fields.take("logprobs")?.unwrap_or(false);
     request.top_logprobs = fields.take("top_logprobs")?.unwrap_or(0);

@@ -132,8 +132,8 @@ impl Writer {
         if self.options.api == Api::Chat && index > 0 && matches!(event, Event::Delta(_)) {
             self.open_choices_up_to(index);
         }
-        let (progress, counts_prompt) =
-            (&mut self.answers[index], index.is_multiple_of(self.choices));
+        let progress = &mut self.answers[index];
+        let counts_prompt = index.is_multiple_of(self.choices);
         let choice = match event {
             Event::Started(started) => {
                 self.usage.prompt += if counts_prompt { started.prompt_tokens.into() } else { 0 };
@@ -169,7 +169,8 @@ impl Writer {
         Delta { text, tokens, reasoning, tool_calls }: Delta,
     ) -> Value {
         let Progress { unsent, echoed_chars, has_role } = &mut self.answers[index];
-        let (mut started, mut choice) = (unsent.take(), json!({"index": index}));
+        let mut started = unsent.take();
+        let mut choice = json!({"index": index});
         if self.options.api == Api::Chat {
             let mut delta = if std::mem::replace(has_role, true) {
                 json!({})

@@ -96,8 +96,8 @@ impl AcceptanceEstimator {
     /// Learns which token came where there were these hints.
     pub fn learn(&mut self, hints: &Hints, token: TokenId, own: &mut Tally) {
         if let Some(proposal) = hints.model {
-            let ((class, ngram), is_accepted) =
-                (hints.model_class(proposal), proposal.token == token);
+            let (class, ngram) = hints.model_class(proposal);
+            let is_accepted = proposal.token == token;
             self.by_confidence[class][ngram].add(is_accepted, LONG);
             self.model.add(is_accepted, SHORT);
             own.add(is_accepted, SHORT);
@@ -125,8 +125,8 @@ mod tests {
     #[test]
     fn the_source_that_has_been_right_is_believed_whatever_the_other_claims() {
         let model = Some(Proposal { token: TokenId(1), confidence: 0.99 });
-        let (hints, mut acceptance) =
-            (Hints { model, ngram: Some((TokenId(2), 3)) }, AcceptanceEstimator::default());
+        let hints = Hints { model, ngram: Some((TokenId(2), 3)) };
+        let mut acceptance = AcceptanceEstimator::default();
         assert_eq!(acceptance.best(&hints).unwrap().0, TokenId(1));
         let mut own = Tally::default();
         (0..100).for_each(|_| acceptance.learn(&hints, TokenId(2), &mut own));

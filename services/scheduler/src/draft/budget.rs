@@ -99,19 +99,22 @@ mod tests {
     /// Spends whatever it may, in pieces that take up to `overrun` longer than the balance. Returns the
     /// draft's and the busy time before each piece and after it.
     fn run(budget: &mut Budget, rng: &mut Rng, overrun: f64) -> Vec<(f64, f64)> {
-        let (mut marks, mut draft, mut busy) = (Vec::new(), 0.0, 0.0);
+        let mut marks = Vec::new();
+        let mut draft = 0.0;
+        let mut busy = 0.0;
         let longest = [0.01, 0.3, 20.0][rng.usize(..3)];
         for _ in 0..300 {
             let target = rng.f64().powi(3) * longest;
             budget.earn(Duration::from_secs_f64(target));
             busy += target;
             while budget.allowance(0.0) > 0.0 && rng.u8(..) > 50 {
-                let (smallest, error) =
-                    (overrun * rng.f64() / 2.0, overrun * rng.f64().powi(8) / 2.0);
+                let smallest = overrun * rng.f64() / 2.0;
+                let error = overrun * rng.f64().powi(8) / 2.0;
                 let piece = budget.allowance(smallest) * rng.f64() + error;
                 marks.extend([(draft, busy), (draft + piece, busy + piece)]);
                 budget.spend(Duration::from_secs_f64(piece));
-                (draft, busy) = (draft + piece, busy + piece);
+                draft += piece;
+                busy += piece;
             }
         }
         marks
@@ -122,15 +125,18 @@ mod tests {
         let mut closest = 0.0f64;
         for seed in 0..100 {
             let rng = &mut Rng::with_seed(seed);
-            let (mut budget, overrun) = (Budget::new(rng.f64()), [0.0, 0.01, 3.0][rng.usize(..3)]);
+            let mut budget = Budget::new(rng.f64());
+            let overrun = [0.0, 0.01, 3.0][rng.usize(..3)];
             for share in [rng.f64(), [0.0, 0.05, 0.35][rng.usize(..3)]] {
                 budget.set_share(share);
                 let marks = run(&mut budget, rng, overrun);
                 assert!(share > 0.0 || marks.is_empty());
                 for (index, from) in marks.iter().enumerate() {
                     for to in &marks[index..] {
-                        let (draft, busy) = (to.0 - from.0, to.1 - from.1);
-                        let (slack, window) = (overrun + 1e-6, WINDOW.as_secs_f64());
+                        let draft = to.0 - from.0;
+                        let busy = to.1 - from.1;
+                        let slack = overrun + 1e-6;
+                        let window = WINDOW.as_secs_f64();
                         assert!(draft <= share * busy + budget.cap() + slack, "seed {seed}");
                         if busy <= window {
                             assert!(draft <= share * window + slack, "seed {seed}");

@@ -26,13 +26,14 @@ impl Scheduler {
     /// not it drops out, and it never takes anything from a target.
     fn hold_draft_blocks(&mut self, seq: SeqId, spare: Blocks) -> bool {
         let context = self.draft_model().map_or(0, |model| model.context);
-        let (sequence, pool) =
-            (self.sequences.get_mut(&seq).expect("it is live"), &mut self.pools.draft);
+        let sequence = self.sequences.get_mut(&seq).expect("it is live");
+        let pool = &mut self.pools.draft;
         let is_wanted = match sequence.job {
             Job::Generate { .. } => sequence.room_to_draft() > 0 && !sequence.record.is_spoilt,
             Job::Export { wants_draft, .. } => wants_draft && !self.has_states,
         } && pool.slots(sequence.tokens.len()) > 0;
-        let (is_open, table) = (sequence.has_draft_blocks(), &mut sequence.tables.draft);
+        let is_open = sequence.has_draft_blocks();
+        let table = &mut sequence.tables.draft;
         let has_blocks = match (is_wanted && sequence.tokens.len() <= context, is_open) {
             (false, _) => false,
             (true, true) => pool.grow(table, sequence.tokens.len()),
@@ -66,16 +67,14 @@ impl Scheduler {
     }
 
     fn is_worth_reading(&self, sequence: &Sequence, speedup_model: &SpeedupModel) -> bool {
-        let (saving, budget) =
-            (speedup_model.saving(self.speculator.chance(sequence)), &self.speculator.budget);
+        let saving = speedup_model.saving(self.speculator.chance(sequence));
+        let budget = &self.speculator.budget;
         if sequence.tokens.len() - sequence.tables.draft.computed() <= self.near() {
             return saving > 0.0;
         }
         // It shares a pass with others' draft tokens. An answer goes on while the draft waits for its budget.
-        let (seconds, tokens) = (
-            self.catching_up(sequence) - self.speculator.reading(0, 1),
-            sequence.room_to_draft().min(HORIZON) as f64,
-        );
+        let seconds = self.catching_up(sequence) - self.speculator.reading(0, 1);
+        let tokens = sequence.room_to_draft().min(HORIZON) as f64;
         let owed =
             if sequence.is_decoding() { (seconds - budget.allowance(0.0)).max(0.0) } else { 0.0 };
         saving > 0.0
@@ -105,7 +104,9 @@ impl Scheduler {
         }
         if let Some(index) = cheapest.1.filter(|_| self.is_adaptive()) {
             let drafting = &mut plan.shares[index].drafting;
-            (drafting.is_served, drafting.is_open, drafting.is_probed) = (true, true, true);
+            drafting.is_served = true;
+            drafting.is_open = true;
+            drafting.is_probed = true;
         }
     }
 
@@ -130,21 +131,21 @@ impl Scheduler {
         rounds: &mut Rounds,
         (first, later): (Pass, f64),
     ) -> Pass {
-        let (speculator, budget) = (&self.speculator, &self.speculator.budget);
+        let speculator = &self.speculator;
+        let budget = &self.speculator.budget;
         let lags = plan.shares.iter().map(|share| self.lag(share)).zip(0..);
         let mut lags =
             Vec::from_iter(lags.filter(|(lag, _)| *lag > 0 && self.draft_model().is_some()));
         lags.sort_unstable();
-        let (mut allowance, mut most_rows) = (
-            speculator.allowance(rounds.longest) - later,
-            self.config.max_step_tokens.min(first.rows + rounds.reading_rows),
-        );
+        let mut allowance = speculator.allowance(rounds.longest) - later;
+        let mut most_rows = self.config.max_step_tokens.min(first.rows + rounds.reading_rows);
         if budget.is_bounded() {
             allowance = allowance.min(PIECE.max(2.0 * speculator.reading(rounds.longest, 1)));
             // Costs are not known far past the largest pass that was timed.
             most_rows = most_rows.min(4 * speculator.most_rows.max(4));
         }
-        let (mut pass, is_flush) = (first, allowance >= PIECE.min(budget.cap() / 2.0));
+        let mut pass = first;
+        let is_flush = allowance >= PIECE.min(budget.cap() / 2.0);
         for (lag, index) in lags {
             let ScheduledSequence { seq, drafting, .. } = &mut plan.shares[index];
             let with = |rows| {
@@ -159,7 +160,8 @@ impl Scheduler {
                 fitting = if fits { rows..fitting.end } else { fitting.start..rows - 1 };
             }
             // Small passes are dear, so an answer saves up. A prompt's step refills the bucket anyway.
-            let (rows, sequence) = (fitting.start, &self.sequences[seq]);
+            let rows = fitting.start;
+            let sequence = &self.sequences[seq];
             if rows == lag || is_flush || !sequence.is_decoding() {
                 pass = with(rows);
                 drafting.grant(sequence, rows, 0);

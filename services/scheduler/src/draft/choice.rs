@@ -48,8 +48,12 @@ impl DraftPrices<'_> {
 
     /// The same with at most so many passes of the draft, and the gain in seconds.
     fn choose_within(&self, candidates: &[Candidate], most_passes: usize) -> (Vec<Candidate>, f64) {
-        let (mut target, mut passes, mut chosen) = (self.base, Vec::<Pass>::new(), Vec::new());
-        let (mut worth, mut draft_seconds, mut best) = (self.target.of(target), 0.0, (0, 0.0));
+        let mut target = self.base;
+        let mut passes = Vec::<Pass>::new();
+        let mut chosen = Vec::new();
+        let mut worth = self.target.of(target);
+        let mut draft_seconds = 0.0;
+        let mut best = (0, 0.0);
         let mut is_spent = false;
         for &candidate in
             candidates.iter().filter(|c| c.drafting.is_none_or(|(pass, _)| pass < most_passes))
@@ -66,7 +70,8 @@ impl DraftPrices<'_> {
                 if is_spent {
                     continue;
                 }
-                (passes[number], draft_seconds) = (pass, with_it);
+                passes[number] = pass;
+                draft_seconds = with_it;
             }
             target.extend(candidate.position);
             worth += candidate.chance * self.token_value;

@@ -100,8 +100,9 @@ impl LatencyEstimator {
     /// The curve with each knot as cheap, beside the latest, as it may yet turn out to be. Planning
     /// with it now and then finds out.
     pub fn hopeful(&self) -> LatencyModel {
-        let (mut curve, covariance, latest) =
-            (self.curve.clone(), &self.covariance, self.latest.unwrap_or(0));
+        let mut curve = self.curve.clone();
+        let covariance = &self.covariance;
+        let latest = self.latest.unwrap_or(0);
         for (i, term) in curve.0[..KNOTS.len()].iter_mut().enumerate() {
             let variance =
                 covariance[i][i] + covariance[latest][latest] - 2.0 * covariance[i][latest];
@@ -127,8 +128,9 @@ mod tests {
     fn a_knee_and_the_cost_of_context_are_learnt_through_noise_drift_and_stalls() {
         let truth = |pass: Pass| 0.09f64.max(0.018 * pass.rows as f64) + 6e-6 * pass.keys as f64;
         for seed in 0..20 {
-            let (rng, mut costs, mut speed) =
-                (&mut Rng::with_seed(seed), LatencyEstimator::new(1.0), 1.0);
+            let rng = &mut Rng::with_seed(seed);
+            let mut costs = LatencyEstimator::new(1.0);
+            let mut speed = 1.0;
             for step in 0..3000 {
                 speed = 1.0 + 0.2 * (f64::from(step) / 200.0).sin();
                 let pass = pass([1, 2, 4, 8, 16, 64][rng.usize(..6)], rng.usize(..8000));

@@ -115,7 +115,8 @@ pub(crate) struct Record {
 impl SpecDecoder {
     pub fn new(share: f64) -> Self {
         // Until both are measured, drafting seems cheap, so that it is tried.
-        let (target, draft) = (LatencyEstimator::new(1.0), LatencyEstimator::new(1e-4));
+        let target = LatencyEstimator::new(1.0);
+        let draft = LatencyEstimator::new(1e-4);
         let (acceptance, curiosity, most_rows, failures, verified, peak, steps) =
             Default::default();
         Self {
@@ -176,7 +177,8 @@ impl Scheduler {
     }
 
     pub(crate) fn draft_use(&self) -> DraftUse {
-        let (SpecDecoder { budget, acceptance, .. }, totals) = (&self.speculator, &self.totals);
+        let SpecDecoder { budget, acceptance, .. } = &self.speculator;
+        let totals = &self.totals;
         let usual = &acceptance[usize::from(acceptance[1].trials() > acceptance[0].trials())];
         let accept_length = match self.draft_model() {
             Some(_) if usual.trials() == 0.0 => 0.0,
@@ -226,8 +228,8 @@ impl Scheduler {
 
     /// For when all that have been admitted decode, with this mean length.
     fn speedup_model(&self, target: &LatencyModel, context: usize) -> SpeedupModel {
-        let (streams, rows) =
-            (self.admitted().max(self.speculator.peak.0).max(1), self.config.max_step_tokens);
+        let streams = self.admitted().max(self.speculator.peak.0).max(1);
+        let rows = self.config.max_step_tokens;
         let curves = (target, self.draft_model().map(|_| &self.speculator.draft.curve));
         SpeedupModel::new(
             speedup_model::Batch {
@@ -244,7 +246,8 @@ impl Scheduler {
     /// Takes the target's time, which pays for the draft's.
     pub(crate) fn charge_target(&mut self, plan: &Plan, time: Duration) {
         let is_adaptive = self.is_adaptive() && self.config.drafter != Drafter::default();
-        let (admitted, speculator) = (self.admitted(), &mut self.speculator);
+        let admitted = self.admitted();
+        let speculator = &mut self.speculator;
         if admitted >= speculator.peak.0 || speculator.steps >= speculator.peak.1 + LULL {
             speculator.peak = (admitted, speculator.steps);
         }

@@ -65,7 +65,8 @@ mod tests {
             ("a", ""),
         ] {
             let tokens = Vec::from_iter(text.chars().map(|c| TokenId(c.into())));
-            let (mut index, mut draft_tokens) = (NgramIndex::default(), Vec::new());
+            let mut index = NgramIndex::default();
+            let mut draft_tokens = Vec::new();
             index.follow(&tokens[..1]);
             index.follow(&tokens);
             for _ in 0..3 {

@@ -121,7 +121,8 @@ impl Scheduler {
         // The model never reads its last draft token.
         let count =
             (drafting.room - drafting.draft_tokens.len()).min((context + 1).saturating_sub(next));
-        let (each, is_adaptive) = (self.speculator.chance(sequence), self.is_adaptive());
+        let each = self.speculator.chance(sequence);
+        let is_adaptive = self.is_adaptive();
         let prospect = |pass: usize| {
             // Rows that it lags by have to be read at some time, so they hardly count against now.
             let rows = if pass == 0 { (next - drafting.read).min(2) } else { 1 };
@@ -154,8 +155,10 @@ impl Scheduler {
                 prospects.iter().find(|candidate| plan.shares[candidate.share].drafting.is_probed),
             );
         }
-        let (allowance, is_stepwise) = (prices.allowance, model.is_stepwise && self.is_adaptive());
-        let (mut counts, mut order) = (vec![0; plan.shares.len()], Vec::new());
+        let allowance = prices.allowance;
+        let is_stepwise = model.is_stepwise && self.is_adaptive();
+        let mut counts = vec![0; plan.shares.len()];
+        let mut order = Vec::new();
         for Candidate { share, drafting, .. } in chosen {
             if let Some((pass, _)) = drafting {
                 order.extend((pass == 0).then_some(share));
@@ -165,11 +168,11 @@ impl Scheduler {
 
         let mut first = Pass::default();
         for index in order {
-            let (ScheduledSequence { seq, drafting, .. }, mut pass) =
-                (&mut plan.shares[index], first);
+            let ScheduledSequence { seq, drafting, .. } = &mut plan.shares[index];
+            let mut pass = first;
             let sequence = self.sequences.get_mut(seq).expect("it is running");
-            let (next, count) =
-                (sequence.tokens.len() + drafting.draft_tokens.len(), counts[index]);
+            let next = sequence.tokens.len() + drafting.draft_tokens.len();
+            let count = counts[index];
             pass.add(drafting.read, next - drafting.read, 1);
             if pass.rows <= self.config.max_step_tokens
                 && self.speculator.draft.curve.of(pass) <= allowance
@@ -177,7 +180,8 @@ impl Scheduler {
                 let table = &mut sequence.tables.draft;
                 self.pools.draft.grow(table, next + count - 1);
                 let count = count.min((table.held().tokens() + 1).saturating_sub(next));
-                (drafting.is_open, drafting.is_probed) = (is_stepwise && count > 0, false);
+                drafting.is_open = is_stepwise && count > 0;
+                drafting.is_probed = false;
                 if count > 0 {
                     drafting.grant(sequence, next - drafting.read, count);
                     first = pass;
@@ -190,8 +194,8 @@ impl Scheduler {
 
     /// Chooses the draft tokens that the target computes. They take no block that an answer may need next.
     pub(super) fn choose_rows(&mut self, plan: &mut Plan, rounds: &Rounds) {
-        let (chosen, spare) =
-            (self.prices(plan, rounds).choose(self.candidates(plan)), Blocks(self.running.len()));
+        let chosen = self.prices(plan, rounds).choose(self.candidates(plan));
+        let spare = Blocks(self.running.len());
         for Candidate { share, position, .. } in chosen {
             let ScheduledSequence { seq, drafting, .. } = &mut plan.shares[share];
             let table = &mut self.sequences.get_mut(seq).expect("it is running").tables.target;

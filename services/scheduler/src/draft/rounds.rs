@@ -68,7 +68,8 @@ impl Drafting {
         self.draft_tokens.truncate(count);
         self.acceptance.truncate(count);
         self.hints.truncate(count);
-        (self.room, self.read) = (count, self.read.min(len + count));
+        self.room = count;
+        self.read = self.read.min(len + count);
     }
 
     /// Has the model read `rows` more rows in this round, and then make `propose` draft tokens.
@@ -115,7 +116,8 @@ impl Scheduler {
         for ScheduledSequence { seq, drafting, .. } in
             plan.shares.iter_mut().filter(|_| self.has_states)
         {
-            let (sequence, start) = (&self.sequences[seq], drafting.read);
+            let sequence = &self.sequences[seq];
+            let start = drafting.read;
             let known = start..sequence.tokens.len().min(start + drafting.feed.len());
             let locate = |position| self.pools.target.states(&sequence.tables.target, position - 1);
             drafting.states = known.map(locate).collect();
@@ -123,11 +125,15 @@ impl Scheduler {
     }
 
     fn begin(&mut self, plan: &mut Plan) -> Box<Rounds> {
-        let (costs, count) = (&self.speculator.target, plan.shares.len());
+        let costs = &self.speculator.target;
+        let count = plan.shares.len();
         let is_hopeful = self.speculator.steps.is_multiple_of(HOPE_EVERY);
         let target = if is_hopeful { costs.hopeful() } else { costs.curve.clone() };
         let most = self.max_draft_tokens();
-        let (mut tokens, mut longest, mut chance, uses_ngram) = (0, 0, 0.0, self.uses_ngram());
+        let mut tokens = 0;
+        let mut longest = 0;
+        let mut chance = 0.0;
+        let uses_ngram = self.uses_ngram();
         for ScheduledSequence { seq, rows, drafting } in &mut plan.shares {
             let sequence = self.sequences.get_mut(seq).expect("it is running");
             if sequence.is_decoding() && *rows == 1 {
@@ -136,18 +142,20 @@ impl Scheduler {
             if uses_ngram && drafting.room > 0 {
                 sequence.record.index.follow(&sequence.tokens);
             }
-            (tokens, longest) =
-                (tokens + sequence.tokens.len(), longest.max(sequence.tokens.len()));
+            tokens += sequence.tokens.len();
+            longest = longest.max(sequence.tokens.len());
             chance += self.speculator.chance(sequence) / count as f64;
         }
-        let (mut speedup_model, mut token_value) = (SpeedupModel::default(), 1e9);
+        let mut speedup_model = SpeedupModel::default();
+        let mut token_value = 1e9;
         if self.is_adaptive() {
             // Hope may cost a step, but not the reading of prompts.
             speedup_model = self.speedup_model(&self.speculator.target.curve, tokens / count);
             token_value = speedup_model.token_value(chance);
         }
         self.choose_served(plan, &speedup_model);
-        let (reading_rows, longest) = (self.config.max_step_tokens, longest + most);
+        let reading_rows = self.config.max_step_tokens;
+        let longest = longest + most;
         Box::new(Rounds { target, token_value, reading_rows, longest })
     }
 
@@ -157,11 +165,12 @@ impl Scheduler {
             &'a ScheduledSequence,
             usize,
         )| {
-            let (sequence, Drafting { feed, draft_tokens, .. }) = (&self.sequences[seq], drafting);
+            let sequence = &self.sequences[seq];
+            let Drafting { feed, draft_tokens, .. } = drafting;
             let blocks = sequence.tables.draft.blocks();
             let chunk = Chunk { seq: *seq, start: drafting.read, tokens: feed, blocks };
-            let (propose, states) =
-                (drafting.propose, States { blocks: &drafting.states, state_slot });
+            let propose = drafting.propose;
+            let states = States { blocks: &drafting.states, state_slot };
             DraftWork { chunk, draft_tokens, propose, sampler: sequence.sampler(), states }
         };
         let numbered = plan.shares.iter().zip(0..);
@@ -193,7 +202,8 @@ impl Scheduler {
             drafting.read += std::mem::take(&mut drafting.feed).len();
             if proposals.iter().any(|proposal| proposal.confidence.is_nan()) {
                 self.sequence(*seq).record.is_spoilt = true;
-                (drafting.is_served, drafting.is_open) = (false, false);
+                drafting.is_served = false;
+                drafting.is_open = false;
                 self.totals.draft_failures += 1;
                 is_usable.get_or_insert(false);
             } else if !proposals.is_empty() {
@@ -203,7 +213,8 @@ impl Scheduler {
         }
         if let Some(is_usable) = is_usable {
             let failures = if is_usable { 0 } else { self.speculator.failures + 1 };
-            (self.speculator.curiosity, self.speculator.failures) = (0.0, failures);
+            self.speculator.curiosity = 0.0;
+            self.speculator.failures = failures;
             if failures == MOST_FAILURES {
                 self.drop_draft_model();
             }

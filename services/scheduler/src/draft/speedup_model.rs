@@ -99,8 +99,8 @@ impl SpeedupModel {
             let draft_seconds =
                 first + (depth - 1) as f64 * draft.of(pass(drafting, drafting, drafting));
             let affordable = (budget.earnings(verifying) / draft_seconds).min(1.0);
-            let (part, seconds) =
-                (drafting as f64 / streams as f64, (verifying + draft_seconds) / streams as f64);
+            let part = drafting as f64 / streams as f64;
+            let seconds = (verifying + draft_seconds) / streams as f64;
             (rows <= batch.rows).then_some(Way { depth, part, seconds, affordable })
         };
         let sizes = [4, 2].map(|part| (streams.div_ceil(part), 1));

@@ -64,7 +64,8 @@ fn an_endless_run_of_urgent_requests_starves_nobody() {
 
 #[test]
 fn blocks_are_shared_within_a_salt_only_and_routers_can_name_those_that_come_and_go() {
-    let (mut node, mut known) = (Node::new(30, 64, Drafter::default()), Vec::new());
+    let mut node = Node::new(30, 64, Drafter::default());
+    let mut known = Vec::new();
     node.scheduler.cache_changes();
     for (seq, (salt, cached)) in (0..).zip([(1, 0), (1, 400), (2, 0)]) {
         let handling = Handling { salt: Digest([salt; 32]), ..Handling::default() };
@@ -112,7 +113,8 @@ fn a_full_queue_turns_away_all_but_urgent_and_admitted_requests() {
 
 #[test]
 fn admission_takes_what_will_meet_its_targets_and_says_when_to_come_back() {
-    let (mut node, handling) = (seasoned(), aiming(Some(5.0), None));
+    let mut node = seasoned();
+    let handling = aiming(Some(5.0), None);
     let mut admission = AdmissionController::new(999, node.scheduler.stats());
     let mut seqs = 0..;
     let busy = loop {
@@ -130,7 +132,8 @@ fn admission_takes_what_will_meet_its_targets_and_says_when_to_come_back() {
     assert!((3.0..5.0).contains(&last), "{last}");
 
     admission.update(node.scheduler.stats());
-    let (answer, handling) = (Work::request(10, 0, true), aiming(None, Some(0.13)));
+    let answer = Work::request(10, 0, true);
+    let handling = aiming(None, Some(0.13));
     let answers = (0..99).take_while(|_| admission.admit(answer, &handling).is_ok()).count();
     assert!((10..=20).contains(&answers), "{answers}");
     // However long it takes, an idle node does it.

@@ -39,7 +39,8 @@ fn a_draft_that_keeps_giving_nan_is_dropped_and_the_answers_go_on() {
 
 #[test]
 fn a_round_that_fails_drops_the_draft_and_its_step_goes_on() {
-    let (mut node, request) = (Node::new(20, 64, draft_model(20, 999)), request(prompt(20, 0), 9));
+    let mut node = Node::new(20, 64, draft_model(20, 999));
+    let request = request(prompt(20, 0), 9);
     node.scheduler.generate(SeqId(0), request.clone(), false);
     node.step();
     let (mut plan, viable) =

@@ -55,8 +55,11 @@ struct Node {
 
 impl Node {
     fn new(blocks: usize, max_step_tokens: usize, drafter: Drafter) -> Self {
-        let (revision, blocks, end_tokens) = (Digest::default(), Blocks(blocks), vec![END]);
-        let (draft_length, draft_share) = (DraftLength::Fixed(4), 1.0);
+        let revision = Digest::default();
+        let blocks = Blocks(blocks);
+        let end_tokens = vec![END];
+        let draft_length = DraftLength::Fixed(4);
+        let draft_share = 1.0;
         let config = Config {
             revision,
             blocks,
@@ -97,12 +100,14 @@ impl Node {
     }
 
     fn draft(&mut self, plan: &mut Plan) {
-        let (work, mut proposals) = (self.scheduler.draft_work(plan), Vec::new());
+        let work = self.scheduler.draft_work(plan);
+        let mut proposals = Vec::new();
         let lead = self.lead(ModelKind::Draft);
         for &DraftWork { chunk, draft_tokens: earlier, propose, states, .. } in &work {
-            let (mut state, mut feed) =
-                (self.read(ModelKind::Draft, &chunk, earlier), chunk.tokens.to_vec());
-            let (mut draft_tokens, mut fed) = (Vec::new(), 0);
+            let mut state = self.read(ModelKind::Draft, &chunk, earlier);
+            let mut feed = chunk.tokens.to_vec();
+            let mut draft_tokens = Vec::new();
+            let mut fed = 0;
             while fed < feed.len() {
                 let at = chunk.start + fed - lead;
                 match states.blocks.get(fed) {
@@ -160,7 +165,8 @@ impl Node {
     }
 
     fn verify(&mut self, plan: Plan) {
-        let (mut samples, mut rows) = (Vec::new(), 0);
+        let mut samples = Vec::new();
+        let mut rows = 0;
         for TargetWork { chunk, verify, sampler, .. } in self.scheduler.target_work(&plan) {
             let mut state = self.read(ModelKind::Target, &chunk, &[]);
             let feed = chunk.tokens.iter().copied().chain(verify.iter().copied());
@@ -229,7 +235,8 @@ fn import(node: &mut Node, request: &Request, handoff: &Handoff, rng: &mut Rng) 
 
 #[test]
 fn under_random_arrivals_imports_and_cancels_every_answer_is_right_and_no_block_leaks() {
-    let (mut seen, mut found) = (Vec::new(), [0; 2]);
+    let mut seen = Vec::new();
+    let mut found = [0; 2];
     for seed in 0..240 {
         let rng = &mut Rng::with_seed(seed);
         let mut drafter = [Drafter::default(), draft_model(rng.usize(1..12), rng.usize(20..150))]
@@ -248,7 +255,8 @@ fn under_random_arrivals_imports_and_cancels_every_answer_is_right_and_no_block_
             if tick < 40 && rng.bool() {
                 let mut tokens = prompt(rng.usize(1..60), rng.u32(..2));
                 tokens.extend(prompt(rng.usize(..5), rng.u32(2..) % 1000));
-                let (seq, request) = (SeqId(tick), request(tokens, rng.usize(1..64)));
+                let seq = SeqId(tick);
+                let request = request(tokens, rng.usize(1..64));
                 let priority = if seed % 2 == 0 { 0 } else { rng.i32(-1..2) };
                 let request =
                     Request { handling: Handling { priority, ..request.handling }, ..request };

@@ -59,7 +59,8 @@ impl World {
             RoutingPolicy { disaggregate: modes[rng.usize(..4)], targets, link_pause: 0.5 };
         let [prefill, decode, routers, faults] =
             [0..3, 1..4, 1..3, 0..12].map(|range| rng.usize(range));
-        let ((nodes, flights), spared) = (Default::default(), rng.bool().then_some(prefill));
+        let (nodes, flights) = Default::default();
+        let spared = rng.bool().then_some(prefill);
         let mut world = Self { net, flaw, nodes, routers: Vec::new(), flights, spared };
         for router in 0..routers {
             world.routers.push(Some(Router::new(
@@ -86,15 +87,18 @@ impl World {
     }
 
     fn add_request(&mut self) {
-        let (time, index, rng) = (self.moment(), self.flights.len(), &mut self.net.rng);
+        let time = self.moment();
+        let index = self.flights.len();
+        let rng = &mut self.net.rng;
         let mut prompt = vec![TokenId(rng.u32(1..3)); rng.usize(..50)];
         prompt.extend((0..rng.usize(1..60)).map(|_| TokenId(rng.u32(1..60))));
-        let (salt, priority) = (Digest([rng.u8(..4) / 3; 32]), rng.i32(-1..4).min(0));
+        let salt = Digest([rng.u8(..4) / 3; 32]);
+        let priority = rng.i32(-1..4).min(0);
         let handling = Handling { salt, priority, ..Handling::default() };
         let request =
             Request { seed: rng.u64(..), handling, ..Request::new(prompt, rng.usize(1..50)) };
-        let (router, cancel) =
-            (rng.usize(..self.routers.len()), (rng.u8(..6) == 0).then(|| time + 0.5 * rng.f64()));
+        let router = rng.usize(..self.routers.len());
+        let cancel = (rng.u8(..6) == 0).then(|| time + 0.5 * rng.f64());
         self.flights.push(Flight::new(request, router));
         self.net.at(time, Party::Router(router), Event::Arrive(index));
         cancel
@@ -117,10 +121,11 @@ impl World {
     fn strike(&mut self) {
         let rng = &mut self.net.rng;
         let [victim, other] = [(); 2].map(|()| rng.usize(..self.nodes.len()));
-        let (router, seconds, kind) =
-            (rng.usize(..self.routers.len()), 3.0 * rng.f64(), rng.u8(..16));
-        let (party, successor) =
-            (Party::Node(victim), [None, Some(0), Some(0), Some(0), Some(1)][rng.usize(..5)]);
+        let router = rng.usize(..self.routers.len());
+        let seconds = 3.0 * rng.f64();
+        let kind = rng.u8(..16);
+        let party = Party::Node(victim);
+        let successor = [None, Some(0), Some(0), Some(0), Some(1)][rng.usize(..5)];
         let Some((node, thaw)) = &mut self.nodes[victim] else { return };
         if self.spared == Some(victim) {
             return;
@@ -201,7 +206,8 @@ impl World {
             count("resumptions", *resumptions);
         }
         for (node, _) in self.nodes.iter().flatten() {
-            let (load, totals) = (node.scheduler.load(), node.scheduler.totals());
+            let load = node.scheduler.load();
+            let totals = node.scheduler.totals();
             let held =
                 load.running + load.waiting + load.pools.target.used.0 + load.pools.draft.used.0;
             assert!(held == 0 && node.admission.forecast().work == Work::default(), "a leak");

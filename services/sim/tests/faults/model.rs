@@ -34,7 +34,8 @@ impl State {
 
 /// The answer with no cache, batch, draft or fault.
 pub fn reference(revision: u8, request: &Request) -> Vec<TokenId> {
-    let (mut state, mut answer) = (State(revision.into()), Vec::new());
+    let mut state = State(revision.into());
+    let mut answer = Vec::new();
     let key = NoiseKey::new(request.seed, request.choice, &request.prompt);
     request.prompt.iter().for_each(|token| _ = state.read(*token));
     while answer.len() < request.max_tokens && answer.last() != Some(&END) {

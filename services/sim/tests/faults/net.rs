@@ -88,7 +88,8 @@ impl Net {
     }
 
     pub fn open(&mut self, from: Party, to: Party, first: Message) -> Call {
-        let (call, ends) = (self.wires.len(), [from, to]);
+        let call = self.wires.len();
+        let ends = [from, to];
         self.wires.push(Wire { ends, clocks: [0.0; 2], is_cut: false });
         match self.walls.iter().any(|wall| wall.2 > self.now && divides((wall.0, wall.1), ends)) {
             true => self.cut(call, 1.0),
@@ -99,7 +100,8 @@ impl Net {
 
     pub fn send(&mut self, call: Call, from: Party, message: Message) {
         let scale = if self.rng.u8(..50) == 0 { 0.5 } else { 0.005 };
-        let (delay, wire) = (scale * self.rng.f64(), &self.wires[call]);
+        let delay = scale * self.rng.f64();
+        let wire = &self.wires[call];
         if !wire.is_cut {
             self.deliver(call, usize::from(wire.ends[0] == from), delay, message);
         }
@@ -108,7 +110,9 @@ impl Net {
     fn deliver(&mut self, call: Call, end: usize, delay: f64, message: Message) {
         let wire = &mut self.wires[call];
         wire.clocks[end] = wire.clocks[end].max(self.now + delay);
-        let (time, to, from) = (wire.clocks[end], wire.ends[end], wire.ends[1 - end]);
+        let time = wire.clocks[end];
+        let to = wire.ends[end];
+        let from = wire.ends[1 - end];
         self.at(time, to, Event::Message(call, from, message));
     }
 

@@ -81,7 +81,8 @@ impl Node {
         });
         let limits =
             Limits { vocab: 99, context: 999, pool_tokens: Blocks(blocks.target).tokens() };
-        let (names, name) = (vec!["model".into()], Digest([revision; 32]).to_string());
+        let names = vec!["model".into()];
+        let name = Digest([revision; 32]).to_string();
         Self {
             me,
             info: NodeInfo { role, names, revision: name, limits },
@@ -268,12 +269,13 @@ impl Node {
     }
 
     fn run(&mut self, mut plan: Plan, net: &mut Net) {
-        let (Self { scheduler, kv, .. }, mut stored) = (&mut *self, Stored::new());
+        let Self { scheduler, kv, .. } = &mut *self;
+        let mut stored = Stored::new();
         let end = |chunk: &Chunk<'_>| chunk.start + chunk.tokens.len();
         while scheduler.next_round(&mut plan, &mut |_, draft_tokens| draft_tokens.len()) {
             let draft_token = |DraftWork { chunk, propose, sampler, .. }: DraftWork<'_>| {
-                let (mut state, mut draft_tokens) =
-                    (kv.draft.compute(&chunk), Vec::<Proposal>::new());
+                let mut state = kv.draft.compute(&chunk);
+                let mut draft_tokens = Vec::<Proposal>::new();
                 stored.push((chunk.seq, ModelKind::Draft, end(&chunk)));
                 for position in end(&chunk)..end(&chunk) + propose {
                     if let Some(last) = draft_tokens.last() {
@@ -345,7 +347,8 @@ impl Node {
             match (output, self.leases.get_mut(&seq)) {
                 (Output::Reserved(handoff), _) => {
                     let (call, open) = self.recv_leases.get_mut(&seq).unwrap();
-                    let (held, with_draft) = (handoff.computed, handoff.goal.draft > 0);
+                    let held = handoff.computed;
+                    let with_draft = handoff.goal.draft > 0;
                     net.send(*call, self.me, Message::Grant { held, with_draft });
                     let progress = TransferProgress::new(ALL_LAYERS, held, handoff.goal);
                     *open = Some((handoff, progress));
@@ -354,10 +357,8 @@ impl Node {
                     *link = Some(net.open(self.me, Party::Node(*node), Message::Open(*ticket)));
                 }
                 (Output::Exporting(handoff), Some(lease)) => {
-                    let (progress, computed) = (
-                        TransferProgress::new(ALL_LAYERS, lease.held, handoff.goal),
-                        handoff.computed,
-                    );
+                    let progress = TransferProgress::new(ALL_LAYERS, lease.held, handoff.goal);
+                    let computed = handoff.computed;
                     lease.sending = Some((handoff, progress));
                     ModelKind::ALL
                         .into_iter()

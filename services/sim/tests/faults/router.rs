@@ -176,8 +176,8 @@ impl Router {
         };
         let call = net.open(self.me, Party::Node(number(&decode)), message);
         self.calls.insert(call, index);
-        (flight.decode, flight.prefill) =
-            (Some((call, decode)), prefill.map(|place| (None, place)));
+        flight.decode = Some((call, decode));
+        flight.prefill = prefill.map(|place| (None, place));
         true
     }
 
@@ -212,10 +212,8 @@ impl Router {
         net: &mut Net,
     ) {
         let Some((None, place)) = &flight.prefill else { return flight.is_taken = true };
-        let (prompt, handling) = (
-            [&flight.request.prompt[..], &flight.output_token_ids].concat(),
-            self.handling(flight, place),
-        );
+        let prompt = [&flight.request.prompt[..], &flight.output_token_ids].concat();
+        let handling = self.handling(flight, place);
         let message = Message::Prefill { prompt, handling, ticket, serial: place.serial };
         let call = net.open(self.me, Party::Node(number(place)), message);
         self.calls.insert(call, index);

@@ -148,7 +148,8 @@ pub struct Transport {
 
 impl From<&Transport> for Transports {
     fn from(args: &Transport) -> Self {
-        let (card, gid) = (args.rdma_device.clone(), args.rdma_gid);
+        let card = args.rdma_device.clone();
+        let gid = args.rdma_gid;
         Self {
             choice: args.transport,
             card,

@@ -68,7 +68,8 @@ pub fn write<B: Backend>(
     let mut held_out = unanswered.cloned();
     let laps =
         TEMPERATURES.into_iter().flat_map(|heat| prompts.chats().map(move |chat| (chat, heat)));
-    let (mut chats, began) = (laps.skip(writer.asked as usize), writer.folder.seconds());
+    let mut chats = laps.skip(writer.asked as usize);
+    let began = writer.folder.seconds();
     let earlier = writer.folder.count(Set::Training);
     while writer.folder.seconds() < until && writer.has_room {
         // A prompt that is begun at the very end would get no answer.
@@ -103,7 +104,8 @@ impl<B: Backend> Writer<'_, B> {
         match self.prompts.next(&mut chat) {
             Ok(request) if self.prompts.is_held_out(&request) => {}
             Ok(mut request) => {
-                (request.sampling.temperature, request.seed) = (temperature, self.requests);
+                request.sampling.temperature = temperature;
+                request.seed = self.requests;
                 self.submit(request, Set::Training, Some((chat, temperature)));
             }
             Err(_) if temperature > 0.0 => {}
@@ -112,7 +114,8 @@ impl<B: Backend> Writer<'_, B> {
     }
 
     fn submit(&mut self, request: Request, set: Set, chat: Option<(Chat, f32)>) {
-        let (seq, tokens) = (SeqId(self.requests), request.prompt.iter().map(|id| id.0).collect());
+        let seq = SeqId(self.requests);
+        let tokens = request.prompt.iter().map(|id| id.0).collect();
         let sample = Sample { tokens, prompt: request.prompt.len(), ..Sample::default() };
         self.running.insert(seq, Answer { set, chat, sample, blocks: Vec::new() });
         self.engine_core.generate(

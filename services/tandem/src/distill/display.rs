@@ -86,7 +86,8 @@ pub fn summary(
     Outcome { before, after, epochs }: Outcome,
     figures: &[Figures],
 ) -> String {
-    let (out, base) = (&args.out, args.draft.as_deref().unwrap_or("lookup"));
+    let out = &args.out;
+    let base = args.draft.as_deref().unwrap_or("lookup");
     let speed = |figures: &Figures| figures.tokens as f64 / figures.seconds;
     let row = |(name, own): (String, &Figures)| {
         let accept = own.tokens as f64 / own.steps as f64;

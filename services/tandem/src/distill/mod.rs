@@ -49,14 +49,15 @@ struct Job {
 pub async fn run(args: Distill) -> anyhow::Result<()> {
     let _signals = Signals::catch()?;
     Folder::check(args.out.as_ref(), args.opening())?;
-    let (workload, progress) =
-        (prompts::open(&args.prompts, args.max_tokens)?, progress::reporter());
+    let workload = prompts::open(&args.prompts, args.max_tokens)?;
+    let progress = progress::reporter();
     let overrides = Overrides {
         hub_revision: args.hub_revision.clone(),
         chat_template: args.chat_template.clone(),
         ..Overrides::default()
     };
-    let (model, draft) = (args.model.as_deref(), args.draft.as_deref().or(Some("lookup")));
+    let model = args.model.as_deref();
+    let draft = args.draft.as_deref().or(Some("lookup"));
     let (target, before) =
         load::checkpoints(model, draft, (overrides, args.precision), &progress).await?;
     // Training starts from the draft's own precision, not from the one that it is served at.
@@ -65,9 +66,11 @@ pub async fn run(args: Distill) -> anyhow::Result<()> {
         None => None,
     };
     drop(progress);
-    let (start, recipe) = (Instant::now(), Recipe::new(&target, base, args.vocab)?);
+    let start = Instant::now();
+    let recipe = Recipe::new(&target, base, args.vocab)?;
     let prompts = Prompts::survey(workload, &target, recipe.longest())?;
-    let (needed, free) = (recipe.memory_bytes(prompts.longest), host_memory());
+    let needed = recipe.memory_bytes(prompts.longest);
+    let free = host_memory();
     ensure!(
         needed <= free,
         "training takes about {}, but only {} of memory is available; free some, or train with the \
@@ -84,7 +87,8 @@ pub async fn run(args: Distill) -> anyhow::Result<()> {
 
 impl Job {
     async fn run<B: Backend>(&self, backend: B) -> anyhow::Result<()> {
-        let (Self { args, recipe, prompts, .. }, time) = (self, self.args.time.as_secs_f64());
+        let Self { args, recipe, prompts, .. } = self;
+        let time = self.args.time.as_secs_f64();
         let backend = backend.with_kv_dtype(args.precision.kv());
         let blocks = self.blocks(&backend)?;
         let job = [("--prompts".into(), json!(prompts.identity()))].into_iter().collect();
@@ -92,7 +96,8 @@ impl Job {
             Folder::open((args.out.as_ref(), args.opening()), recipe, job, self.start)?;
         let target =
             block_in_place(|| Model::load(&backend, self.target.clone(), &progress::reporter()))?;
-        let (mut display, trial_time) = (Display::new(time), (time * TRIAL.0).min(TRIAL.1));
+        let mut display = Display::new(time);
+        let trial_time = (time * TRIAL.0).min(TRIAL.1);
         if !folder.has_draft() {
             let loaded = LoadedModels::new(backend.fork()?, Arc::clone(&target), Draft::None);
             let until = (time - trial_time) / 2.0;
@@ -135,14 +140,15 @@ impl Job {
 
     /// For the pool in which answers are written.
     fn blocks(&self, backend: &impl Backend) -> anyhow::Result<Blocks> {
-        let (needs, kv_memory) =
-            (MemoryNeeds::new(backend, &self.target, None, 1, ROWS), self.args.kv_memory);
+        let needs = MemoryNeeds::new(backend, &self.target, None, 1, ROWS);
+        let kv_memory = self.args.kv_memory;
         let plain = needs.pool(available(backend)?, kv_memory.map(|size| size.0))?;
         let states = self.recipe.aux_hidden_layers().len()
             * KvShape::state_page_bytes(self.target.config.hidden_size);
         let kv = self.target.config.block_bytes(backend) as usize;
         let most = Blocks(plain.0 * kv / (kv + states));
-        let (longest, enough) = (self.recipe.longest(), answers::STREAMS * self.prompts.longest);
+        let longest = self.recipe.longest();
+        let enough = answers::STREAMS * self.prompts.longest;
         ensure!(
             most.tokens() >= longest,
             "the KV pool holds {} tokens, and a prompt with its answer may have {longest}; raise --kv-memory",

@@ -31,7 +31,8 @@ pub fn open(path: &Path, max_tokens: u32) -> anyhow::Result<(Workload, u64)> {
         ..Options::from_arg_matches(&unset)?
     };
     let workload = Workload::open(options, 0)?;
-    let (all, path) = (workload.describe()?, path.display());
+    let all = workload.describe()?;
+    let path = path.display();
     ensure!(
         !all.has_random_text,
         "{path} has lengths in place of text; give --prompts real prompts"
@@ -78,7 +79,10 @@ impl Prompts {
         let tokenizer = Tokenizer::new(&target.text)?;
         let mut prompts =
             Self { workload, count, tokenizer, context, longest: 0, held_out: Vec::new() };
-        let (mut met, mut held_out, mut longest, mut fault) = (HashSet::new(), Vec::new(), 0, None);
+        let mut met = HashSet::new();
+        let mut held_out = Vec::new();
+        let mut longest = 0;
+        let mut fault = None;
         for chat in prompts.chats() {
             match prompts.next(&mut chat?) {
                 Ok(request) if met.insert(request.prompt.clone()) => {
@@ -99,7 +103,8 @@ impl Prompts {
                 met.len()
             );
         }
-        (prompts.held_out, prompts.longest) = (held_out, longest);
+        prompts.held_out = held_out;
+        prompts.longest = longest;
         Ok(prompts)
     }
 
@@ -155,7 +160,8 @@ impl Prompts {
     pub fn hear(&self, chat: &mut Chat, answer: &[TokenId]) {
         let words =
             Vec::from_iter(answer.iter().copied().filter(|id| !self.tokenizer.is_special(*id)));
-        let (role, content) = ("assistant".into(), self.tokenizer.decode(&words));
+        let role = "assistant".into();
+        let content = self.tokenizer.decode(&words);
         chat.so_far.messages.push(Message { role, content, ..Message::default() });
     }
 }
@@ -170,7 +176,8 @@ fn list(value: &Value) -> impl Iterator<Item = &Value> {
 
 fn message(json: &Value) -> Message {
     let call = |call: &Value| {
-        let (name, given) = (text(&call["function"]["name"]), &call["function"]["arguments"]);
+        let name = text(&call["function"]["name"]);
+        let given = &call["function"]["arguments"];
         let arguments = serde_json::from_str(&text(given)).unwrap_or_else(|_| given.clone());
         ToolCall { id: text(&call["id"]), name, arguments }
     };

@@ -30,8 +30,10 @@ struct Candidate<B: Backend> {
 
 impl<B: Backend> Candidate<B> {
     fn step(&mut self) -> anyhow::Result<()> {
-        let (Self { engine_core, figures, said }, start) = (self, Instant::now());
-        let (before, plan) = (said.take().unwrap_or(0), engine_core.scheduler.plan());
+        let Self { engine_core, figures, said } = self;
+        let start = Instant::now();
+        let before = said.take().unwrap_or(0);
+        let plan = engine_core.scheduler.plan();
         let Some(plan) = plan else { return Ok(()) };
         engine_core.run(plan, |_, _, _, _| {})?;
         *said = Some(before);

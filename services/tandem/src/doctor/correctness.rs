@@ -39,7 +39,8 @@ pub fn invariance_check<B: Yardstick>(
         let open = |folder: &TempDir| {
             let name =
                 folder.path().to_str().context("TMPDIR is not UTF-8; set it to another folder")?;
-            let (overrides, progress) = (Overrides { quantize, ..Overrides::default() }, quiet());
+            let overrides = Overrides { quantize, ..Overrides::default() };
+            let progress = quiet();
             let open = Checkpoint::open_with(name, &overrides, &progress);
             anyhow::Ok(tokio::runtime::Handle::current().block_on(open)?)
         };

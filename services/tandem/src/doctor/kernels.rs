@@ -64,7 +64,8 @@ impl<B: Yardstick> Timings<'_, B> {
         record: Record<'_>,
     ) -> Result<(), DeviceError> {
         // Microseconds of a layer's GEMMs in prefill.
-        let (mut ours, mut baseline) = (0.0, 0.0);
+        let mut ours = 0.0;
+        let mut baseline = 0.0;
         let mut outcome = Ok(());
         for (name, weight) in self.subject.weights::<B>(precision) {
             // Only the rows that sample get logits.

@@ -18,7 +18,8 @@ const ROUNDS: usize = 5;
 
 /// The KV of 2,048 tokens of an 8B model, or with `--quick` of 32.
 fn end<B: Backend>(backend: &B, args: &Doctor) -> anyhow::Result<End> {
-    let (heads, blocks) = (Heads { query: 32, kv: 8, dim: 128 }, if args.quick { 4 } else { 256 });
+    let heads = Heads { query: 32, kv: 8, dim: 128 };
+    let blocks = if args.quick { 4 } else { 256 };
     let store = Arc::new(backend.kv(KvShape { layers: 32, heads, blocks: Blocks(blocks) })?);
     let target = Some(Pool { revision: backend.kind().into(), store });
     let seed = if args.link_listen.is_some() { RECEIVER } else { 0 };
@@ -39,7 +40,8 @@ pub async fn run(args: &Doctor) -> anyhow::Result<()> {
         }
         return Ok(writeln!(out, "All {ROUNDS} transfers arrived intact.")?);
     }
-    let (address, mut rounds) = (args.link_to.as_deref().unwrap_or_default(), Vec::new());
+    let address = args.link_to.as_deref().unwrap_or_default();
+    let mut rounds = Vec::new();
     for _ in 0..ROUNDS {
         rounds.push(end.send(address).await.map_err(|error| {
             anyhow!(
@@ -50,7 +52,8 @@ pub async fn run(args: &Doctor) -> anyhow::Result<()> {
     rounds.sort_by_key(|(_, time)| *time);
     let [fastest, median, slowest] = [0, ROUNDS / 2, ROUNDS - 1]
         .map(|round| end.bytes() as f64 / rounds[round].1.as_secs_f64() / 1e9);
-    let (bytes, transport) = (ByteSize(end.bytes() as u64), rounds[ROUNDS / 2].0);
+    let bytes = ByteSize(end.bytes() as u64);
+    let transport = rounds[ROUNDS / 2].0;
     Ok(writeln!(
         out,
         "{bytes} of KV by {transport}, checksums included: {median:.2} GB/s \

@@ -41,7 +41,8 @@ const ROUNDS: usize = 5;
 pub async fn run(args: &Doctor, path: &Path) -> anyhow::Result<()> {
     let output = Output::new(path, "--profile")?;
     let devices = devices::open(&args.hardware, 1)?.0;
-    let (model, draft) = (args.model.as_deref(), args.draft.as_deref());
+    let model = args.model.as_deref();
+    let draft = args.draft.as_deref();
     let overrides = (Overrides::default(), args.precision);
     let models = load::checkpoints(model, draft, overrides, &progress::reporter()).await?;
     let profile = tokio::task::block_in_place(|| match devices {
@@ -51,7 +52,8 @@ pub async fn run(args: &Doctor, path: &Path) -> anyhow::Result<()> {
     output.write(|file| stored::write(&profile, file))?;
     let mut out = std::io::stdout();
     for Costs { model, passes, .. } in [&profile.target].into_iter().chain(&profile.draft) {
-        let ((_, one), (rows, many)) = (passes[0], passes[passes.len() - 1]);
+        let (_, one) = passes[0];
+        let (rows, many) = passes[passes.len() - 1];
         writeln!(
             out,
             "{model} on {}: 1 row in {}, {rows} in {}",
@@ -139,12 +141,10 @@ struct Profiled<'a, B: Backend> {
 
 /// Sequences with blocks of their own, given as the positions of their rows. The last `draws` rows draw.
 fn batch(spans: impl IntoIterator<Item = std::ops::Range<usize>>, draws: usize) -> Batch {
-    let (spans, sampler) = (
-        Vec::from_iter(spans),
-        Sampler { sampling: Sampling::GREEDY, key: NoiseKey(0), top_logprobs: 0 },
-    );
-    let (mut batch, mut later) =
-        (Batch::default(), spans.iter().map(|span| span.len()).sum::<usize>());
+    let spans = Vec::from_iter(spans);
+    let sampler = Sampler { sampling: Sampling::GREEDY, key: NoiseKey(0), top_logprobs: 0 };
+    let mut batch = Batch::default();
+    let mut later = spans.iter().map(|span| span.len()).sum::<usize>();
     for span in spans {
         let table = Vec::from_iter(
             (batch.blocks().len()..)
@@ -170,7 +170,8 @@ fn costs<B: Backend>(
 ) -> Result<Costs, DeviceError> {
     let config = model.config;
     let context = CONTEXT.min(config.context);
-    let (chunk, short) = (CHUNK.min(context / 2), BLOCK_TOKENS.min(context));
+    let chunk = CHUNK.min(context / 2);
+    let short = BLOCK_TOKENS.min(context);
     // Short sequences, so that attention costs next to nothing.
     let fresh = |rows: usize| (0..rows).step_by(short).map(move |first| 0..short.min(rows - first));
     let mut batches = Vec::from_iter(ROWS.map(|rows| batch(fresh(rows), 1)));
@@ -178,10 +179,8 @@ fn costs<B: Backend>(
     batches.extend([1, context].map(|end| batch(vec![end - 1..end; SEQUENCES], 1)));
     batches.extend([chunk, context].map(|end| batch(Some(end - chunk..end), 1)));
 
-    let (mut sampled, blocks) = (
-        backend.sampled_tokens(MOST_ROWS)?,
-        batches.iter().map(|batch| batch.blocks().len()).fold(0, usize::max),
-    );
+    let mut sampled = backend.sampled_tokens(MOST_ROWS)?;
+    let blocks = batches.iter().map(|batch| batch.blocks().len()).fold(0, usize::max);
     let weights = (Arc::clone(model.weights), model.vocab);
     let mut link = Link::None;
     if let Some(eagle) = &config.switches.eagle {

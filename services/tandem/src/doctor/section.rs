@@ -61,7 +61,8 @@ impl Section {
             }
         }
         if let Some(found) = findings.first() {
-            let (count, time) = (findings.len(), start.elapsed());
+            let count = findings.len();
+            let time = start.elapsed();
             self.line(label, format!("ok: {found} in {count} checks ({time:.1?})"));
         }
     }

@@ -57,7 +57,8 @@ impl<B: Yardstick> Timings<'_, B> {
         self.drop_model();
         let layers = self.fitting_layers(precision)?;
         let config = Config { layers, ..self.subject.config.clone() };
-        let (format, of_logits) = (precision.format::<B>(), precision.logits_format::<B>());
+        let format = precision.format::<B>();
+        let of_logits = precision.logits_format::<B>();
         let weights = Arc::new(Weights::random(self.backend, &config, format, of_logits)?);
         let (layer_bytes, table_bytes) = self.weight_bytes(precision);
         let step_bytes = layers * layer_bytes + table_bytes;

@@ -15,11 +15,15 @@ use crate::devices;
 /// Returns the number of problems.
 pub fn check(args: &Doctor, gpus: &[Cuda]) -> anyhow::Result<usize> {
     let mut section = Section::start("Moving KV", "");
-    for to in gpus.iter().filter(|_| gpus.len() > 1) {
-        let label = format!("copies to {}", to.gpu().name());
-        match gpus.iter().try_for_each(|from| to.link(from)) {
-            Ok(()) => section.line(&label, "ok: a test copy from each other GPU arrived intact"),
-            Err(error) => section.problem(&label, error),
+    if gpus.len() > 1 {
+        for to in gpus.iter() {
+            let label = format!("copies to {}", to.gpu().name());
+            match gpus.iter().try_for_each(|from| to.link(from)) {
+                Ok(()) => {
+                    section.line(&label, "ok: a test copy from each other GPU arrived intact")
+                }
+                Err(error) => section.problem(&label, error),
+            }
         }
     }
     match gpus {
@@ -48,7 +52,8 @@ fn run<B: Backend>(section: &mut Section, args: &Doctor, ends: [&B; 2], choices:
     {
         let transports = &Transports { choice, ..(&args.transport).into() };
         let suite = Suite { transports, pools: [&from, &to], transport };
-        let (label, is_named) = (transport.to_string(), args.transport.transport == choice);
+        let label = transport.to_string();
+        let is_named = args.transport.transport == choice;
         let release = nccl_version().ok().filter(|_| transport == Transport::Nccl);
         let release = release.map(|n| format!(", with NCCL {}", dotted(n as usize)));
         match tokio::runtime::Handle::current().block_on(suite.check()) {

@@ -95,7 +95,8 @@ fn clocked<B: Backend>(
     backend: &B,
     work: impl FnOnce() -> Result<(), DeviceError>,
 ) -> Result<f64, DeviceError> {
-    let (start, before) = (Instant::now(), backend.device_time());
+    let start = Instant::now();
+    let before = backend.device_time();
     work()?;
     backend.wait(0)?;
     let spent = backend.device_time().zip(before).map(|(after, before)| after - before);
@@ -106,7 +107,8 @@ fn clocked<B: Backend>(
 pub fn median(mut time: impl FnMut() -> Result<f64, DeviceError>) -> Result<f64, DeviceError> {
     const PATIENCE: Duration = Duration::from_millis(200);
     time()?;
-    let (start, mut times) = (Instant::now(), vec![time()?]);
+    let start = Instant::now();
+    let mut times = vec![time()?];
     while times.len() < 9 && start.elapsed() < PATIENCE {
         times.push(time()?);
     }

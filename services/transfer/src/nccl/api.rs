@@ -121,7 +121,8 @@ impl Communicator {
             netName: std::ptr::null(),
             splitShare: UNSET,
         };
-        let (mut made, id) = (Self { nccl, raw: null_mut(), rank }, id.map(|byte| byte as c_char));
+        let mut made = Self { nccl, raw: null_mut(), rank };
+        let id = id.map(|byte| byte as c_char);
         // SAFETY: it writes one pointer, and copies the configuration.
         let result = unsafe {
             (nccl.init)(&mut made.raw, 2, ncclUniqueId { internal: id }, rank as c_int, &mut config)
@@ -146,7 +147,8 @@ impl Communicator {
         [memory, stream]: [*mut c_void; 2],
         bytes: usize,
     ) -> Result<(), String> {
-        let (start, peer) = (self.nccl.moves[self.rank], 1 - self.rank as c_int);
+        let start = self.nccl.moves[self.rank];
+        let peer = 1 - self.rank as c_int;
         // SAFETY: the communicator is alive, and the caller vouches for the rest.
         self.nccl
             .judge(unsafe {

@@ -40,8 +40,9 @@ impl Channel {
         id: Id,
         rank: usize,
     ) -> Result<Arc<Self>, TransferError> {
-        let (staging, dead, (jobs, queue)) =
-            (Arc::new(staging), CancellationToken::new(), mpsc::channel());
+        let staging = Arc::new(staging);
+        let dead = CancellationToken::new();
+        let (jobs, queue) = mpsc::channel();
         let failure = Arc::default();
         let worker = Worker {
             staging: Arc::clone(&staging),

@@ -65,8 +65,8 @@ fn shared_hops(a: &Path, b: &Path) -> usize {
 }
 
 fn active_port(context: Arc<DeviceContext>, index: Option<u8>) -> Result<Port, TransferError> {
-    let (card, ports) =
-        (context.name(), context.query_device().map_err(failed("asking the card"))?);
+    let card = context.name();
+    let ports = context.query_device().map_err(failed("asking the card"))?;
     let active = (1..=ports.phys_port_cnt()).find_map(|number| {
         let port = context.query_port(number).ok()?;
         matches!(port.port_state(), PortState::Active).then_some((number, port))

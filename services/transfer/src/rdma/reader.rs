@@ -29,13 +29,13 @@ impl Reader {
     ) -> Result<(Self, RdmaGrant), TransferError> {
         let mut pair = card.pair()?;
         pair.connect(peer, true)?;
-        let (mut grant, mut slot) =
-            (RdmaGrant { pair: Some(pair.address()), ..Default::default() }, None);
+        let mut grant = RdmaGrant { pair: Some(pair.address()), ..Default::default() };
+        let mut slot = None;
         match &card.memory {
             Memory::Pools(regions) => {
                 [grant.target, grant.draft] = ModelKind::ALL.map(|model| {
-                    let (region, table) =
-                        (regions[model].as_ref()?, &recv_lease.handoff.blocks[model]);
+                    let region = regions[model].as_ref()?;
+                    let table = &recv_lease.handoff.blocks[model];
                     let table = &table[..Blocks::covering(recv_lease.handoff.goal[model]).0];
                     tables.extend(table.iter().flat_map(|block| block.0.to_le_bytes()));
                     Some(Window {
@@ -50,7 +50,8 @@ impl Reader {
             }
             Memory::Staged(staging) => {
                 let taken = slot.insert(Arc::new(staging.slot().await?));
-                let (address, key) = (taken.buffer(0, 0).addr() as u64, staging.region.rkey());
+                let address = taken.buffer(0, 0).addr() as u64;
+                let key = staging.region.rkey();
                 let buffer_bytes = taken.buffer_bytes() as u64;
                 grant.staging = Some(Window { address, key, buffer_bytes, ..Window::default() });
             }

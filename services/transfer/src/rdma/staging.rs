@@ -41,7 +41,8 @@ impl Staging {
         // SAFETY: the memory is dropped after the region.
         let region =
             unsafe { register(domain, memory.as_ptr().expose_provenance(), memory.len()) }?;
-        let (free, waiting) = (Mutex::new((0..SLOTS).collect()), Arc::new(Semaphore::new(SLOTS)));
+        let free = Mutex::new((0..SLOTS).collect());
+        let waiting = Arc::new(Semaphore::new(SLOTS));
         Ok(Arc::new(Self { region, memory, free, waiting }))
     }
 

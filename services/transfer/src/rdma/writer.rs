@@ -95,8 +95,9 @@ impl Writer {
         while self.staged - self.consumed == BUFFERS {
             timeout(PATIENCE, self.hear(link)).await??;
         }
-        let (page, layer, places) =
-            (store.page_bytes() as u64, part.layer as u64, 0..blocks.len() as u64);
+        let page = store.page_bytes() as u64;
+        let layer = part.layer as u64;
+        let places = 0..blocks.len() as u64;
         // Each end as its key, its address, and the pages' numbers from there.
         let (own_key, from, sources): (_, _, Vec<_>) = match (&self.slot, &self.pair.card.memory) {
             (Some(slot), _) => {

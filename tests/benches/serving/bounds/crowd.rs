@@ -28,7 +28,8 @@ const GIB_IN_MEGABYTES: f64 = (1u64 << 30) as f64 / 1e6;
 fn add_slow_clients(crowd: &mut JoinSet<()>, router: &Server) {
     let filler = slow::filler();
     for (slow, seed) in Slow::MIX.into_iter().cycle().take(SLOW_CLIENTS).zip(0..) {
-        let (http, grpc) = (router.http.clone(), router.address.clone());
+        let http = router.http.clone();
+        let grpc = router.address.clone();
         let filler = filler.clone();
         crowd.spawn(async move {
             let mut rng = fastrand::Rng::with_seed(seed);

@@ -68,7 +68,9 @@ fn goodput(
         let load = traffic.at(rate / traffic.rate());
         Trial::run_with(&h100(), (setup(nodes, chunk), control), load, targets, true).is_some()
     };
-    let (mut low, mut high, mut best) = (0.04f64, 80.0, 0.0);
+    let mut low = 0.04f64;
+    let mut high = 80.0;
+    let mut best = 0.0;
     while high / low > 1.02 {
         let rate = (low * high).sqrt();
         if meets(rate) { (low, best) = (rate, rate) } else { high = rate }
@@ -91,7 +93,8 @@ pub fn simulated(
             TTFT * ttft
         );
         let row = |limit: &f64| {
-            let (ttft, gap) = (Some(TTFT * ttft), Some(limit * plain));
+            let ttft = Some(TTFT * ttft);
+            let gap = Some(limit * plain);
             let of = |shape, mode: Disaggregate, gap_target| {
                 let steering = RoutingPolicy {
                     targets: tandem_domain::Targets { ttft, gap: gap_target },
@@ -112,8 +115,8 @@ pub fn simulated(
                 .map(|limit| scope.spawn(|| row(limit)))
                 .map(|run| run.join().expect("it has run"))
         });
-        let (file, title) =
-            (format!("goodput-{}.svg", traffic.name), format!("Simulated: {}", traffic.name));
+        let file = format!("goodput-{}.svg", traffic.name);
+        let title = format!("Simulated: {}", traffic.name);
         show(&rows, (plots, &file, &title), report)?;
     }
     Ok(())
@@ -155,7 +158,8 @@ pub async fn measured(plots: Option<&Path>, report: &mut Report) -> anyhow::Resu
     let ([ttft, _], mean) =
         (usual(&alone), alone.iter().filter_map(Record::ttft).sum::<f64>() / 10.0);
     let plain = alone.iter().filter_map(Record::tpot).sum::<f64>() / 10.0;
-    let (rate, ttft) = (0.5 / mean, TTFT * ttft);
+    let rate = 0.5 / mean;
+    let ttft = TTFT * ttft;
     println!(
         "SmolLM2-135M, one core a node, {rate:.2} requests/s: a plain step is {:.1} ms, the first token's limit {ttft:.1} s",
         plain * 1e3

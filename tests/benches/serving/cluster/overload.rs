@@ -31,8 +31,9 @@ pub async fn run(report: &mut Report) -> anyhow::Result<()> {
     );
     let flat_out =
         site.json("1", &format!("{test} --concurrency 6 --duration 15s --seed 99")).await?;
-    let (mut capacity, mut goodputs, mut memory) =
-        (figure(&flat_out, "/runs/0/figures/throughput"), Vec::new(), [0.0; 2]);
+    let mut capacity = figure(&flat_out, "/runs/0/figures/throughput");
+    let mut goodputs = Vec::new();
+    let mut memory = [0.0; 2];
     for (load, seed) in LOADS.into_iter().zip(0..) {
         let line = format!("{test} --rate {} --duration {SECONDS}s --seed {seed}", load * capacity);
         let early = async {
@@ -69,8 +70,10 @@ pub async fn run(report: &mut Report) -> anyhow::Result<()> {
 /// killed every minute.
 pub async fn soak(minutes: u32, report: &mut Report) -> anyhow::Result<()> {
     println!("A soak of {minutes} minutes");
-    let (site, model) = (Site::start().await?, Tiny { context: 2048, ..Tiny::default() });
-    let (target, draft) = (model.write(), model.draft().write());
+    let site = Site::start().await?;
+    let model = Tiny { context: 2048, ..Tiny::default() };
+    let target = model.write();
+    let draft = model.draft().write();
     let node = async |role: &str| {
         let models = format!("--model {} --draft {}", path(&target), path(&draft));
         site.serve("0,1", &format!("node --role {role} {models} --threads 1 --kv-memory 1MiB --max-queue 4 --max-step-tokens 64")).await
@@ -83,16 +86,12 @@ pub async fn soak(minutes: u32, report: &mut Report) -> anyhow::Result<()> {
          --prefix-tokens 20 --prefixes 9 --prompt-tokens 2-50 --output-tokens 1-400 --output result.json",
         router.address
     );
-    let (servers, mut counts, mut memory) = (
-        Vec::from_iter(nodes.iter().chain([&router])),
-        std::collections::BTreeMap::new(),
-        Vec::new(),
-    );
+    let servers = Vec::from_iter(nodes.iter().chain([&router]));
+    let mut counts = std::collections::BTreeMap::new();
+    let mut memory = Vec::new();
     for minute in 0..minutes {
-        let (line, mut victim) = (
-            format!("{test} --seed {minute}"),
-            node(["decode", "prefill"][minute as usize % 2]).await,
-        );
+        let line = format!("{test} --seed {minute}");
+        let mut victim = node(["decode", "prefill"][minute as usize % 2]).await;
         let kill = async {
             sleep(Duration::from_secs(30)).await;
             Ok(victim.child.kill().await?)

@@ -16,12 +16,14 @@ const SAID: usize = 30;
 
 pub async fn run(rounds: u32, report: &mut Report) -> anyhow::Result<()> {
     println!("A stream of SmolLM2-135M that loses its node");
-    let (site, mut salt) = (Site::start().await?, 0);
+    let site = Site::start().await?;
+    let mut salt = 0;
     let (_router, client) = super::router(&site, "0,1", "", 0).await;
     let start = async |core| super::node(&site, "decode", core, "--kv-memory 64MiB").await;
     let mut node = start(0).await;
     for (name, limit) in [("KILL", 1.0), ("STOP", 5.0)] {
-        let (mut pauses, mut recomputes) = (Vec::new(), Vec::new());
+        let mut pauses = Vec::new();
+        let mut recomputes = Vec::new();
         for _ in 0..rounds {
             salt += 2;
             client.wait_until("one node is there", |nodes| nodes.len() == 1).await;
@@ -29,8 +31,10 @@ pub async fn run(rounds: u32, report: &mut Report) -> anyhow::Result<()> {
             let heir = start(salt as usize / 2 % 2).await;
             client.wait_until("two are there", |nodes| nodes.len() == 2).await;
             let mut stream = client.stream(request.clone()).await;
-            let (mut nodes, mut tokens, mut last, mut pause) =
-                (vec![node, heir], Vec::new(), Instant::now(), 0.0f64);
+            let mut nodes = vec![node, heir];
+            let mut tokens = Vec::new();
+            let mut last = Instant::now();
+            let mut pause = 0.0f64;
             let mut victim = None;
             while let Some(event) = stream.message().await? {
                 let Some(Event::Delta(delta)) = event.event else { continue };

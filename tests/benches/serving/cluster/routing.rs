@@ -70,7 +70,8 @@ pub fn run(traces: &[PathBuf], report: &mut Report) -> anyhow::Result<()> {
 /// Every node has a system prompt cached, and 30 conversations of 12,000 tokens.
 fn time_choices(report: &mut Report) {
     println!("A choice among 250 prefill and 750 decode nodes");
-    let (rng, targets) = (&mut Rng::with_seed(1), Targets { ttft: Some(5.0), gap: Some(0.1) });
+    let rng = &mut Rng::with_seed(1);
+    let targets = Targets { ttft: Some(5.0), gap: Some(0.1) };
     let mut table = Table::new(RoutingPolicy { targets, ..Disaggregate::Auto.into() }, 1);
     let marks = |seed: u64, count: usize| {
         let mut rng = Rng::with_seed(seed);
@@ -78,8 +79,8 @@ fn time_choices(report: &mut Report) {
     };
     let prompt = |seed, count| Vec::from_iter(marks(u64::MAX, 40).chain(marks(seed, count)));
     for node in 0..1000 {
-        let (id, role) =
-            (NodeId(node.to_string()), if node < 250 { Role::Prefill } else { Role::Decode });
+        let id = NodeId(node.to_string());
+        let role = if node < 250 { Role::Prefill } else { Role::Decode };
         let limits = Limits { vocab: 1, context: 1 << 17, pool_tokens: 400_000 };
         table.insert(
             id.clone(),

@@ -22,7 +22,8 @@ pub struct Donor {
 
 impl Donor {
     pub fn new(loaded: &LoadedModels<Cpu>, requests: &[Request]) -> anyhow::Result<Self> {
-        let (mut engine_core, mut handoffs) = (EngineCore::new(loaded, SETTINGS)?, BTreeMap::new());
+        let mut engine_core = EngineCore::new(loaded, SETTINGS)?;
+        let mut handoffs = BTreeMap::new();
         for (request, seq) in requests.iter().zip(0..) {
             engine_core.scheduler.export(SeqId(seq), request.prompt.clone(), request.handling, seq);
         }
@@ -103,7 +104,8 @@ impl Contender {
 
     /// Runs a step, if there is one, and then any imports.
     pub fn step(&mut self, donor: Option<&Donor>) -> anyhow::Result<()> {
-        let (began, before) = (Instant::now(), self.engine_core.scheduler.totals());
+        let began = Instant::now();
+        let before = self.engine_core.scheduler.totals();
         if let Some(plan) = self.engine_core.scheduler.plan() {
             let decodes = plan.pass().rows == plan.pass().draws;
             self.engine_core.run(plan, |_, _, _, _| {})?;

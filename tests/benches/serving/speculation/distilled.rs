@@ -57,7 +57,8 @@ pub async fn run(
         ("the distilled draft", Draft::Model(target.load_draft(cpu, draft, &quiet())?)),
     ];
 
-    let (mut lengths, all) = (Vec::new(), requests(&target, prompts)?);
+    let mut lengths = Vec::new();
+    let all = requests(&target, prompts)?;
     for (name, draft) in &drafts[2..] {
         let mut node = Contender::new(name, (cpu, &target), draft.clone(), Fixed(4))?;
         node.engine_core.scheduler.set_draft_share(1.0);
@@ -74,8 +75,8 @@ pub async fn run(
     report.line("  over the 135M model", [lengths[1] / lengths[0]], goal(!is_eagle, 1.1));
 
     let nodes = drafts.map(|(name, draft)| Contender::new(name, (cpu, &target), draft, Auto));
-    let (mut nodes, mut rates) =
-        (nodes.into_iter().collect::<anyhow::Result<Vec<_>>>()?, Vec::new());
+    let mut nodes = nodes.into_iter().collect::<anyhow::Result<Vec<_>>>()?;
+    let mut rates = Vec::new();
     for request in spread(&all, rounds as usize) {
         rates.push(super::race(&mut nodes, &request)?);
         anyhow::ensure!(

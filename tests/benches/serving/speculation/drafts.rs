@@ -39,15 +39,16 @@ fn follow(
         Blocks(blocks.len()),
     )?;
     let sampler = Sampler { sampling: Sampling::GREEDY, key: NoiseKey(0), top_logprobs: 0 };
-    let (mut draft_tokens, mut times) = (Vec::new(), Vec::new());
+    let mut draft_tokens = Vec::new();
+    let mut times = Vec::new();
     for (prompt, answer) in texts {
         let chunk = Chunk { seq: SeqId(0), start: 0, tokens: prompt, blocks };
         let work = [TargetWork::new(chunk, answer, Some(Sampler { top_logprobs: 2, ..sampler }))];
         draft_tokens
             .extend(answer.iter().copied().zip(engine.verify(&work, &mut |_, _| {})?.remove(0)));
         for _ in 0..5 {
-            let (chunk, began) =
-                (Chunk { start: prompt.len(), tokens: &answer[..1], ..chunk }, Instant::now());
+            let chunk = Chunk { start: prompt.len(), tokens: &answer[..1], ..chunk };
+            let began = Instant::now();
             engine.verify(&[TargetWork::new(chunk, &[], Some(sampler))], &mut |_, _| {})?;
             times.push(began.elapsed().as_secs_f64());
         }
@@ -58,10 +59,8 @@ fn follow(
 /// Each kind of draft on the target's own greedy answers.
 pub async fn acceptance(cpu: &Cpu, prompts: &[String], report: &mut Report) -> anyhow::Result<()> {
     let target = load(cpu, TARGET, None, None).await?;
-    let (requests, mut node) = (
-        requests(&target, &spread(prompts, 24))?,
-        Contender::new("", (cpu, &target), Draft::None, Auto)?,
-    );
+    let requests = requests(&target, &spread(prompts, 24))?;
+    let mut node = Contender::new("", (cpu, &target), Draft::None, Auto)?;
     requests.iter().for_each(|request| node.submit(request, false));
     while !node.running.is_empty() {
         node.step(None)?;
@@ -102,7 +101,8 @@ pub async fn by_precision(
     rounds: u32,
     report: &mut Report,
 ) -> anyhow::Result<()> {
-    let (draft, mut nodes) = (default_draft(cpu).await?, Vec::new());
+    let draft = default_draft(cpu).await?;
+    let mut nodes = Vec::new();
     for (name, quantize) in [("bf16", None), ("int8", Some(Int8)), ("int4", Some(Int4))] {
         let target = load(cpu, TARGET, quantize, None).await?;
         for (with, draft) in [
@@ -113,7 +113,8 @@ pub async fn by_precision(
             nodes.push(Contender::new(format!("{name}{with}"), (cpu, &target), draft, Auto)?);
         }
     }
-    let (mut all, requests) = (Vec::new(), requests(&draft, &spread(prompts, rounds as usize))?);
+    let mut all = Vec::new();
+    let requests = requests(&draft, &spread(prompts, rounds as usize))?;
     for request in &requests {
         all.push(race(&mut nodes, request)?);
     }

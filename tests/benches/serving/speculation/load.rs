@@ -64,7 +64,8 @@ pub async fn run(
     (rounds, plots): (u32, Option<&Path>),
     report: &mut Report,
 ) -> anyhow::Result<()> {
-    let (target, draft) = (load(cpu, TARGET, None, None).await?, default_draft(cpu).await?);
+    let target = load(cpu, TARGET, None, None).await?;
+    let draft = default_draft(cpu).await?;
     let folder = with_random_weights(&draft.checkpoint)?;
     let random = load(cpu, &folder.path().to_string_lossy(), Some(Quantize::Int8), None).await?;
     let mut requests = requests(&target, &spread(prompts, PROMPTS))?;
@@ -92,8 +93,8 @@ pub async fn run(
         let all = (0..rounds).map(&mut round).collect::<Result<Vec<_>, _>>()?;
         println!("A decode node with {streams} streams, {rounds} rounds");
         report.line("no draft, tokens/s", all.iter().map(|rates| rates[0]), Target::None);
-        let (mut best, over) =
-            ((0.0, 0), |a: usize, b: usize| all.iter().map(move |rates| rates[a] / rates[b]));
+        let mut best = (0.0, 0);
+        let over = |a: usize, b: usize| all.iter().map(move |rates| rates[a] / rates[b]);
         for ((name, curve), index) in curves.iter_mut().zip(1..) {
             let is_fixed = name.starts_with("fixed");
             let target = if is_fixed { Target::None } else { Target::AtLeast(0.97) };

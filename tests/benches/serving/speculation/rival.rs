@@ -19,7 +19,8 @@ pub async fn ask(
     max_tokens: u32,
     (length, confidence): (&str, &str),
 ) -> anyhow::Result<[f64; 2]> {
-    let (threads, max_tokens) = (Cpu::available_threads().to_string(), max_tokens.to_string());
+    let threads = Cpu::available_threads().to_string();
+    let max_tokens = max_tokens.to_string();
     let mut command = Command::new(home().join("build/bin/llama-speculative-simple"));
     command.arg("-m").arg(gguf(TARGET, "BF16").await?).arg("-md").arg(gguf(DRAFT, "Q8_0").await?);
     command.args([

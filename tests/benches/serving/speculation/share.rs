@@ -33,10 +33,11 @@ fn worst_window(drafting: &[(f64, f64)]) -> f64 {
 }
 
 pub async fn run(cpu: &Cpu, prompts: &[String], report: &mut Report) -> anyhow::Result<()> {
-    let (target, draft) = (load(cpu, TARGET, None, None).await?, default_draft(cpu).await?);
+    let target = load(cpu, TARGET, None, None).await?;
+    let draft = default_draft(cpu).await?;
     let requests = requests(&target, prompts)?;
-    let (mut short, mut words) =
-        (requests.iter().cycle(), requests.iter().rev().flat_map(|r| r.prompt.clone()).cycle());
+    let mut short = requests.iter().cycle();
+    let mut words = requests.iter().rev().flat_map(|r| r.prompt.clone()).cycle();
     // The longest draft wants more than any share gives, so that the bound is what holds it.
     for (name, length) in [("auto", DraftLength::Auto), ("fixed at 16", DraftLength::Fixed(16))] {
         let mut node = Contender::new(name, (cpu, &target), Draft::Model(draft.clone()), length)?;
@@ -47,7 +48,8 @@ pub async fn run(cpu: &Cpu, prompts: &[String], report: &mut Report) -> anyhow::
         };
         for share in SHARES {
             node.engine_core.scheduler.set_draft_share(share);
-            let (began, mut drafting) = (times(&node).0, Vec::new());
+            let began = times(&node).0;
+            let mut drafting = Vec::new();
             let mut due = began + BETWEEN / 2.0;
             while let (busy, drafted) = times(&node)
                 && busy < began + PHASE
