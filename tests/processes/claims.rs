@@ -56,7 +56,7 @@ impl Site {
     }
 
     /// Ends a node's lease while it is frozen, and claims all but `left` bytes of a device of `limit`.
-    async fn usurp(&self, node: &Server, (limit, left): (u64, u64)) -> Tenancy {
+    async fn usurp(&self, node: &Server, limit: u64, left: u64) -> Tenancy {
         signal(&node.child, "STOP").await;
         let mut raw = self.raw().await;
         let prefix = etcd_client::GetOptions::new().with_prefix();
@@ -148,7 +148,7 @@ async fn the_draft_gives_way_first_at_the_start_and_after_a_lost_lease_and_then_
     signal(&second.child, "TERM").await;
     site.wait_for(|view| view.claims.len() == 1).await;
 
-    let _first = site.usurp(&node, (limit, memory.total() - 1)).await;
+    let _first = site.usurp(&node, limit, memory.total() - 1).await;
     let is_bare = |nodes: &[NodeStatus]| matches!(nodes, [node] if node.draft == "lookup" && node.used.unwrap().draft_bytes == 0);
     client.wait_until("it has dropped its draft", is_bare).await;
     assert_eq!(
@@ -160,7 +160,7 @@ async fn the_draft_gives_way_first_at_the_start_and_after_a_lost_lease_and_then_
     let long = GenerateRequest { ignore_eos: true, ..sampled(random_ids(9, 1), 490, 1) };
     let mut events = client.stream(long).await;
     while !matches!(events.message().await.unwrap().unwrap().event, Some(Event::Delta(_))) {}
-    let _second = site.usurp(&node, (limit, 1)).await;
+    let _second = site.usurp(&node, limit, 1).await;
     let mut last = None;
     while let Some(event) = events.message().await.unwrap() {
         last = event.event;

@@ -109,7 +109,7 @@ impl Cluster {
         let keep_alive = Duration::from_millis(20);
         let fronts =
             change(Fronts { keep_alive, ..Fronts::new(vec![listener], vec![http_listener]) });
-        let router = Router::start(fronts, (&placement, None), steering);
+        let router = Router::start(fronts, &placement, None, steering);
         Self {
             client: Client::connect(&address).await,
             grpc: address,
@@ -146,8 +146,11 @@ impl Cluster {
         role: Role,
         port: (TcpListener, String),
     ) {
-        let others = (tenancy(&self.placement, role, settings.draft_share).await, &self.transports);
-        self.nodes.push(Node::start(loaded, settings, role, port, others).await.unwrap());
+        let tenancy = tenancy(&self.placement, role, settings.draft_share).await;
+        let (listener, address) = port;
+        let node =
+            Node::start(loaded, settings, role, listener, address, tenancy, &self.transports);
+        self.nodes.push(node.await.unwrap());
         tokio::time::timeout(HANG, self.router.wait_for_nodes(self.nodes.len())).await.unwrap();
     }
 

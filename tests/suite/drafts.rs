@@ -62,7 +62,7 @@ async fn a_quantized_draft_with_a_trimmed_vocabulary_proposes_and_changes_nothin
         let mut seen = Evidence::default();
         for draft_length in [DraftLength::Fixed(3), DraftLength::Auto] {
             let settings = Settings { draft_length, blocks: Blocks(20), ..SETTINGS };
-            assert!(serve(&loaded, settings, (&requests, &[0; 8]), &mut seen).unwrap() == want);
+            assert!(serve(&loaded, settings, &requests, &[0; 8], &mut seen).unwrap() == want);
         }
         assert!(
             seen.has("a draft model's token was accepted")

@@ -60,7 +60,7 @@ async fn the_same_request_gives_the_same_tokens() {
                 ..SETTINGS
             };
             let arrivals = Vec::from_iter(requests.iter().map(|_| rng.usize(..30)));
-            let got = serve(loaded.as_ref().unwrap(), settings, (&requests, &arrivals), &mut seen);
+            let got = serve(loaded.as_ref().unwrap(), settings, &requests, &arrivals, &mut seen);
             assert!(got.unwrap() == want, "seed {seed}, {settings:?}");
         }
     }

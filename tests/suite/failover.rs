@@ -50,8 +50,11 @@ async fn an_answer_goes_on_alike_from_any_of_its_tokens() {
             (Request { output_token_ids, ..request.clone() }, answer[at..].to_vec())
         };
         let (resumed, want): (Vec<_>, Vec<_>) = (1..answer.len()).map(from).unzip();
-        let all = (&resumed[..], &vec![0; resumed.len()][..]);
-        assert_eq!(serve(&loaded, ROOMY, all, &mut Evidence::default()).unwrap(), want);
+        let arrivals = vec![0; resumed.len()];
+        assert_eq!(
+            serve(&loaded, ROOMY, &resumed, &arrivals, &mut Evidence::default()).unwrap(),
+            want
+        );
         guided += usize::from(request.grammar.is_some());
     }
     assert!(guided > 1);
@@ -151,7 +154,7 @@ async fn a_client_cannot_tell_where_a_connection_to_a_node_broke() {
 /// Has the models' device to itself until it is dropped, so that its nodes hang.
 fn seize(loaded: &LoadedModels<Cpu>) -> EngineCore<Cpu> {
     let mut hog = EngineCore::new(loaded, ROOMY).unwrap();
-    hog.generate(SeqId(0), (Request::new(vec![TokenId(5)], 1), None), false);
+    hog.generate(SeqId(0), Request::new(vec![TokenId(5)], 1), None, false);
     let plan = hog.scheduler.plan().unwrap();
     hog.run(plan, |_, _, _, _| {}).unwrap();
     hog

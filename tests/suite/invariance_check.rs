@@ -129,7 +129,7 @@ async fn small_generated_models_give_the_references_bits_however_they_are_served
                 ..SETTINGS
             };
             let arrivals: Vec<_> = requests.iter().map(|_| rng.usize(..30)).collect();
-            let got = serve(&loaded, settings, (&requests, &arrivals), &mut seen).unwrap();
+            let got = serve(&loaded, settings, &requests, &arrivals, &mut seen).unwrap();
             assert!(got == want, "seed {seed}, {}, {settings:?}", loaded.backend.describe());
             nodes.push((loaded, settings));
         }
@@ -207,7 +207,7 @@ async fn the_real_model_gives_the_same_bits_however_it_is_served() {
             load_models(Cpu::new([3, 1, 2][index.min(2)], isa).unwrap(), target, draft).await;
         let settings = Settings { blocks: Blocks(4), max_step_tokens: 11 + index, ..SETTINGS };
         assert!(
-            serve(&loaded, settings, (&requests, &[0, 0, 1, 5]), &mut seen).unwrap() == want,
+            serve(&loaded, settings, &requests, &[0, 0, 1, 5], &mut seen).unwrap() == want,
             "{isa}"
         );
         nodes.push((loaded, settings));

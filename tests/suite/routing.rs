@@ -46,7 +46,7 @@ async fn a_prompt_goes_where_its_prefix_is_cached_even_from_a_router_that_came_l
     cluster.client.wait_until_idle(6).await;
     let (listener, address) = port().await;
     let fronts = tandem_router::Fronts::new(vec![listener], Vec::new());
-    let later = Router::start(fronts, (&cluster.placement, None), Disaggregate::Never.into());
+    let later = Router::start(fronts, &cluster.placement, None, Disaggregate::Never.into());
     later.wait_for_nodes(3).await;
     for client in [&cluster.client, &Client::connect(&address).await] {
         for (first, salt) in firsts.iter().zip(0..) {

@@ -41,7 +41,7 @@ pub struct Tiling {
 }
 
 impl Tiling {
-    fn new(rows: usize, (max_height, row_words): (usize, usize)) -> Self {
+    fn new(rows: usize, max_height: usize, row_words: usize) -> Self {
         let tiles = rows.div_ceil(max_height);
         let tile_rows = rows.div_ceil(tiles);
         let bands = tiles.div_ceil(BAND_ROWS / tile_rows);
@@ -80,7 +80,7 @@ impl Gemm<'_> {
         let out = Disjoint::new(out.resize(x.len));
         if x.len > 0 {
             for (outputs, piece) in weight.pieces.iter() {
-                self.run_piece(pool, isas, scratch, (outputs, &**piece), &out);
+                self.run_piece(pool, isas, scratch, outputs, &**piece, &out);
             }
         }
     }
@@ -90,11 +90,13 @@ impl Gemm<'_> {
         pool: &Pool,
         isas: Isas,
         scratch: &mut Vec<Line>,
-        (outputs, piece): (&Range<usize>, &dyn Panels),
+        outputs: &Range<usize>,
+        piece: &dyn Panels,
         out: &Disjoint<'_, f32>,
     ) {
         let x = self.x;
-        let tiling = Tiling::new(self.x.len, piece.tile_limits(isas));
+        let (max_height, row_words) = piece.tile_limits(isas);
+        let tiling = Tiling::new(self.x.len, max_height, row_words);
         let words = x.len * tiling.row_words;
         if scratch.len() * LANES < words {
             scratch.resize(words.div_ceil(LANES), Line::default());

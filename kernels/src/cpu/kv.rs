@@ -213,7 +213,8 @@ pub fn rope_and_store(
     rows: &mut [f32],
     position: usize,
     angles: &Rows,
-    (heads, dtype): (Heads, KvDtype),
+    heads: Heads,
+    dtype: KvDtype,
     page: &mut [Line],
 ) {
     let half = heads.dim / 2;

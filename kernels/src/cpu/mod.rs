@@ -225,7 +225,7 @@ impl Backend for Cpu {
             let rows = unsafe { qkv.get(write.rows.start * width..write.rows.end * width) };
             let page = &mut *kv.page_mut(layer, write.block);
             vectorised!(self.vectors, |simd| {
-                kv::rope_and_store(rows, write.position, angles, (step.heads, kv.dtype), page);
+                kv::rope_and_store(rows, write.position, angles, step.heads, kv.dtype, page);
             });
         });
     }

@@ -116,9 +116,11 @@ impl Compiler {
     /// Compiles a program for a compute capability, such as 90. It needs no GPU.
     pub fn compile(&self, program: &Program, capability: u32) -> Result<Compiled, DeviceError> {
         let mut log = String::new();
-        let file = (program.file, program.source);
         let options = program.options(capability);
-        let cubin = self.nvrtc.compile(file, HEADERS, &options, &mut log).map_err(|error| {
+        let cubin = self
+            .nvrtc
+            .compile(program.file, program.source, HEADERS, &options, &mut log)
+            .map_err(|error| {
             let said = log.split_whitespace().collect::<Vec<_>>().join(" ");
             let remedy = match said.contains("libnvrtc-builtins") {
                 true => "add NVRTC's folder to LD_LIBRARY_PATH",

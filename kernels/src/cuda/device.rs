@@ -76,7 +76,8 @@ impl Device {
     pub fn link(
         &self,
         stream_context: &mut StreamContext,
-        (source, source_stream): (&Self, &mut StreamContext),
+        source: &Self,
+        source_stream: &mut StreamContext,
     ) -> Result<(), DeviceError> {
         const TEST_BYTES: usize = 1 << 20;
         let mut is_direct = 0;
@@ -98,7 +99,7 @@ impl Device {
         let from = Memory::new(peer, TEST_BYTES)?;
         let to = stream_context.zeroed(TEST_BYTES)?;
         source_stream.write_bytes(&from, &sent)?;
-        stream_context.stream.fetch(&to, (&source_stream.stream, &from), TEST_BYTES)?;
+        stream_context.stream.fetch(&to, &source_stream.stream, &from, TEST_BYTES)?;
         stream_context.read(&to, &mut arrived)?;
         if arrived != sent {
             return Err(DeviceError::Unavailable(format!(

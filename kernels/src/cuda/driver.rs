@@ -94,7 +94,8 @@ impl Context {
     /// As `call`, for one that takes memory. Finding none harms nothing.
     pub fn allocate(
         &self,
-        (owner, bytes): (&str, usize),
+        owner: &str,
+        bytes: usize,
         call: impl FnOnce() -> CUresult,
     ) -> Result<(), DeviceError> {
         self.health()?;
@@ -147,7 +148,7 @@ impl Memory {
     pub fn new(context: &Arc<Context>, bytes: usize) -> Result<Arc<Self>, DeviceError> {
         let mut address = 0;
         // SAFETY: it writes one address. The driver refuses a size of zero.
-        context.allocate((&context.name, bytes), || unsafe {
+        context.allocate(&context.name, bytes, || unsafe {
             sys::cuMemAlloc_v2(&mut address, bytes.max(1))
         })?;
         Ok(Arc::new(Self { context: Arc::clone(context), address, bytes }))
@@ -178,7 +179,7 @@ impl Pinned {
     pub fn new(context: &Arc<Context>, bytes: usize) -> Result<Self, DeviceError> {
         let mut start = null_mut();
         // SAFETY: it writes one address.
-        context.allocate(("the host's page-locked pool", bytes), || unsafe {
+        context.allocate("the host's page-locked pool", bytes, || unsafe {
             sys::cuMemHostAlloc(&mut start, bytes.max(1), 0)
         })?;
         // SAFETY: that many bytes were allocated.
@@ -275,7 +276,8 @@ impl Stream {
     pub fn fetch(
         &self,
         to: &Memory,
-        (other, from): (&Self, &Memory),
+        other: &Self,
+        from: &Memory,
         len: usize,
     ) -> Result<(), DeviceError> {
         other.wait()?;

@@ -275,7 +275,7 @@ impl Graph {
             .try_fold(null_mut(), |last, launch| launch.add_to_graph(context, graph, last));
         let made = chained.and_then(|_| {
             // SAFETY: the graph is complete, and it writes one pointer.
-            context.allocate((&context.name, size_of_val(&*launches)), || unsafe {
+            context.allocate(&context.name, size_of_val(&*launches), || unsafe {
                 sys::cuGraphInstantiateWithFlags(&mut executable, graph, 0)
             })
         });

@@ -135,7 +135,7 @@ impl Cuda {
             return Ok(());
         }
         let mut source_stream = StreamContext::new(&source.device.context)?;
-        self.device.link(&mut self.stream_context.lock(), (&source.device, &mut source_stream))
+        self.device.link(&mut self.stream_context.lock(), &source.device, &mut source_stream)
     }
 
     /// Keeps the failure of an operation for the next wait.

@@ -43,7 +43,8 @@ impl NcclStagingBuffer {
         staging.pack(kv.layer(layer), blocks)?;
         self.stream.fetch(
             &self.memory,
-            (&staging.stream, &staging.device),
+            &staging.stream,
+            &staging.device,
             blocks.len() * kv.page_bytes(),
         )
     }
@@ -59,7 +60,8 @@ impl NcclStagingBuffer {
         let staging = &mut *kv.staging.lock();
         staging.stream.fetch(
             &staging.device,
-            (&self.stream, &self.memory),
+            &self.stream,
+            &self.memory,
             blocks.len() * kv.page_bytes(),
         )?;
         staging.unpack(kv.layer(layer), blocks)

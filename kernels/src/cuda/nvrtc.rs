@@ -66,7 +66,8 @@ impl Nvrtc {
     /// Compiles a file, given like the headers as its name and text. `log` gets what NVRTC said.
     pub fn compile(
         self,
-        (file, source): (&str, &str),
+        file: &str,
+        source: &str,
         headers: &[(&str, &str)],
         options: &[String],
         log: &mut String,

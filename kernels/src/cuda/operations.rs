@@ -50,8 +50,10 @@ impl Cuda {
         &self,
         kernel: &Kernel,
         rows: &Rows,
-        (step, list): (&Step, SlotList),
-        (states, layer): (&Kv, usize),
+        step: &Step,
+        list: SlotList,
+        states: &Kv,
+        layer: usize,
     ) {
         let KvShape { heads, blocks, .. } = states.shape();
         assert!(rows.width <= 2 * heads.kv * heads.dim);
@@ -324,7 +326,7 @@ impl Backend for Cuda {
     }
 
     fn scatter_states(&self, x: &Rows, step: &Step, states: &Kv, layer: usize) {
-        self.move_states(&self.common.scatter_states, x, (step, SlotList::Kept), (states, layer));
+        self.move_states(&self.common.scatter_states, x, step, SlotList::Kept, states, layer);
     }
 
     fn gather_states(
@@ -336,7 +338,7 @@ impl Backend for Cuda {
         out: &mut Rows,
     ) {
         out.resize(step.len(), out.width);
-        self.move_states(&self.common.gather_states, out, (step, list), (states, layer));
+        self.move_states(&self.common.gather_states, out, step, list, states, layer);
     }
 
     fn copy_columns(&self, x: &Rows, column: usize, out: &mut Rows) {

@@ -116,6 +116,6 @@ impl StagingBuffer {
 
     /// Takes in the first pages of a staging buffer that has been packed, on this device or another.
     pub fn fetch(&mut self, source: &Self, pages: usize) -> Result<(), DeviceError> {
-        self.stream.fetch(&self.device, (&source.stream, &source.device), pages * self.page_bytes)
+        self.stream.fetch(&self.device, &source.stream, &source.device, pages * self.page_bytes)
     }
 }

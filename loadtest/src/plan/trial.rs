@@ -93,13 +93,14 @@ impl Trial {
         targets: Targets,
         may_give_up: bool,
     ) -> Option<Self> {
-        Self::run_with(profile, (setup, Control::default()), load, targets, may_give_up)
+        Self::run_with(profile, setup, Control::default(), load, targets, may_give_up)
     }
 
     /// The same, with other routing or admission.
     pub fn run_with(
         profile: &Profile,
-        (setup, control): (Setup, Control),
+        setup: Setup,
+        control: Control,
         load: Load<'_>,
         targets: Targets,
         may_give_up: bool,
@@ -108,7 +109,7 @@ impl Trial {
         let patience = if may_give_up { requests - targets.needed(requests) } else { usize::MAX };
         let mut recorder =
             Recorder { records: Vec::new(), gaps: Times::default(), targets, patience, bad: 0 };
-        let usage = simulate_with(profile, (setup, control), load, &mut recorder);
+        let usage = simulate_with(profile, setup, control, load, &mut recorder);
         let Recorder { mut records, gaps, bad, .. } = recorder;
         if bad > patience {
             return None;

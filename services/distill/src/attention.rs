@@ -85,7 +85,7 @@ impl Head {
 }
 
 /// Adds `part` to the last rows of `all`, from `column` on.
-fn add_at((all, width): (&mut [f32], usize), column: usize, part: &Tensor) -> Result<()> {
+fn add_at(all: &mut [f32], width: usize, column: usize, part: &Tensor) -> Result<()> {
     for (row, part) in all.rchunks_mut(width).zip(values(part)?.rchunks(part.dim(1)?)) {
         row[column..].iter_mut().zip(part).for_each(|(sum, x)| *sum += x);
     }
@@ -98,19 +98,15 @@ pub fn attend(qkv: &Tensor, heads: Heads, seen: Arc<[Seen]>) -> Result<Tensor> {
     let mut value = vec![0.0; seen.len() * width];
     for index in 0..heads.query {
         let head = Head::new(&qkv.detach(), heads, index, seen.len())?;
-        add_at(
-            (&mut value, width),
-            head.columns[0],
-            &head.weights(&seen)?.matmul(&head.parts[2])?,
-        )?;
+        add_at(&mut value, width, head.columns[0], &head.weights(&seen)?.matmul(&head.parts[2])?)?;
     }
-    derived(qkv, (value, width), move |qkv, slope| {
+    derived(qkv, value, width, move |qkv, slope| {
         let mut back = vec![0.0; qkv.elem_count()];
         for index in 0..heads.query {
             let head = Head::new(qkv, heads, index, seen.len())?;
             let slopes = head.back(&seen, &slope.narrow(1, head.columns[0], heads.dim)?)?;
             for (column, slope) in head.columns.into_iter().zip(slopes) {
-                add_at((&mut back, heads.qkv_width()), column, &slope)?;
+                add_at(&mut back, heads.qkv_width(), column, &slope)?;
             }
         }
         Ok(back)

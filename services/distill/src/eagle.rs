@@ -36,9 +36,11 @@ impl EagleDraft {
     /// For samples of up to `longest` tokens, which have the states of `aux_hidden_layers`.
     pub fn read(
         parts: &mut Parts,
-        (draft, shape): (&Checkpoint, &Eagle),
+        draft: &Checkpoint,
+        shape: &Eagle,
         target: &Checkpoint,
-        (aux_hidden_layers, longest): (&[usize], usize),
+        aux_hidden_layers: &[usize],
+        longest: usize,
     ) -> crate::Result<Self> {
         let teacher = Teacher::new(target, &draft.tokens, aux_hidden_layers)?;
         let head = Head::new(parts.frozen(HEAD)?)?;
@@ -83,7 +85,7 @@ impl EagleDraft {
         let embedded = select(&self.embedding, tokens)?;
         let normed = self.state_norm.apply(&states)?;
         let residual = if self.shape.norms_residual { normed.clone() } else { states };
-        let output = self.layers.run((&embedded, Some(&normed)), residual, pass)?;
+        let output = self.layers.run(&embedded, Some(&normed), residual, pass)?;
         let normed = self.final_norm.apply(&output)?;
         Ok((if self.shape.norms_output { normed.clone() } else { output }, normed))
     }

@@ -117,7 +117,8 @@ impl Folder {
     /// Opens it for a run that began at `start`. `job` holds, by flag, what a resumed run has to have
     /// in common with this one, apart from its models.
     pub fn open(
-        (path, opening): (&Path, Opening),
+        path: &Path,
+        opening: Opening,
         recipe: &Recipe,
         mut job: Map<String, Value>,
         start: Instant,

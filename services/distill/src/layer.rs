@@ -84,7 +84,8 @@ impl Layers {
     /// The first layer attends from the `embedded` tokens, with an EAGLE-3 draft's state `beside` them.
     pub fn run(
         &self,
-        (embedded, beside): (&Tensor, Option<&Tensor>),
+        embedded: &Tensor,
+        beside: Option<&Tensor>,
         mut residual: Tensor,
         Pass { seen, needed, earlier }: Pass<'_>,
     ) -> Result<Tensor> {

@@ -81,7 +81,7 @@ pub fn judge(normed: &Tensor, head: &Head, wanted: &[&Wanted], learns: bool) -> 
         }
         Ok(())
     })?;
-    let loss = derived(normed, (vec![loss], 1), move |_, slope| {
+    let loss = derived(normed, vec![loss], 1, move |_, slope| {
         let slope = values(slope)?[0];
         Ok(back.iter().map(|x| x * slope).collect())
     })?;
@@ -91,7 +91,7 @@ pub fn judge(normed: &Tensor, head: &Head, wanted: &[&Wanted], learns: bool) -> 
 /// The squared distance of `rows` from the `wanted` ones, times `weight`.
 pub fn distance(rows: &Tensor, wanted: &Tensor, weight: f32) -> Result<Tensor> {
     let apart = values(&(rows.detach() - wanted)?)?;
-    derived(rows, (vec![weight * dot(&apart, &apart)], 1), move |_, slope| {
+    derived(rows, vec![weight * dot(&apart, &apart)], 1, move |_, slope| {
         let slope = 2.0 * weight * values(slope)?[0];
         Ok(apart.iter().map(|x| x * slope).collect())
     })

@@ -112,7 +112,8 @@ impl<F: Fn(&Tensor, &Tensor) -> Result<Vec<f32>>> CustomOp1 for Derived<F> {
 /// rows, `back` makes its slope in the input.
 pub fn derived(
     input: &Tensor,
-    (value, width): (Vec<f32>, usize),
+    value: Vec<f32>,
+    width: usize,
     back: impl Fn(&Tensor, &Tensor) -> Result<Vec<f32>> + Send + Sync + 'static,
 ) -> Result<Tensor> {
     input.apply_op1(Derived { value: value.into(), width, back })
@@ -139,7 +140,7 @@ impl Norm {
             let scale = self.scale(row);
             row.iter_mut().zip(&*self.weights).for_each(|(x, weight)| *x *= scale * weight);
         }
-        derived(input, (value, input.dim(1)?), move |input, slope| {
+        derived(input, value, input.dim(1)?, move |input, slope| {
             let mut back = values(slope)?;
             for (back, row) in back.chunks_mut(len).zip(values(input)?.chunks(len)) {
                 let scale = norm.scale(row);
@@ -163,7 +164,7 @@ pub fn gate(input: &Tensor) -> Result<Tensor> {
         let (gates, ups) = row.split_at(width);
         value.iter_mut().zip(gates).zip(ups).for_each(|((x, gate), up)| *x *= gate * up);
     }
-    derived(input, (value, width), move |input, slope| {
+    derived(input, value, width, move |input, slope| {
         let mut back = values(input)?;
         let slope = values(slope)?;
         let known = open.chunks(width).zip(slope.chunks(width));
@@ -192,7 +193,7 @@ pub fn rope(qkv: &Tensor, heads: Heads, angles: Arc<[f32]>) -> Result<Tensor> {
         }
         Ok(all)
     };
-    derived(qkv, (turn(qkv, 1.0)?, heads.qkv_width()), move |_, slope| turn(slope, -1.0))
+    derived(qkv, turn(qkv, 1.0)?, heads.qkv_width(), move |_, slope| turn(slope, -1.0))
 }
 
 #[cfg(test)]

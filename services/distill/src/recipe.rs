@@ -188,10 +188,14 @@ impl Recipe {
         let mut parts = Parts::new(draft, self.base.is_some());
         let longest = self.longest();
         let student: Box<dyn Student> = match &draft.config.switches.eagle {
-            Some(eagle) => {
-                let samples = (&self.aux_hidden_layers()[..], longest);
-                Box::new(EagleDraft::read(&mut parts, (draft, eagle), &self.target, samples)?)
-            }
+            Some(eagle) => Box::new(EagleDraft::read(
+                &mut parts,
+                draft,
+                eagle,
+                &self.target,
+                &self.aux_hidden_layers()[..],
+                longest,
+            )?),
             None => Box::new(Small::read(&mut parts, &draft.config, longest)?),
         };
         Ok((parts, student))

@@ -35,7 +35,7 @@ impl Student for Small {
         let needed = sample.draft_tokens();
         let embedded = select(&self.embedding, &tokens[..tokens.len() - 1])?;
         let pass = Pass { seen: &causal(tokens.len() - 1), needed, earlier: &mut Vec::new() };
-        let output = self.layers.run((&embedded, None), embedded.clone(), pass)?;
+        let output = self.layers.run(&embedded, None, embedded.clone(), pass)?;
         let places = top.chunks(top.len() / (needed + 1)).skip(1);
         let wanted = Vec::from_iter(places.map(|top| wanted(top.iter().copied())));
         let normed = self.final_norm.apply(&output)?;

@@ -79,9 +79,11 @@ struct Trainer<'a> {
 /// Trains `draft`, which is the one in `folder`, until the run's clock shows `until` or more would
 /// not help. The folder always holds the best draft so far.
 pub fn train(
-    (recipe, draft): (&Recipe, &Checkpoint),
+    recipe: &Recipe,
+    draft: &Checkpoint,
     folder: &mut Folder,
-    (until, threads): (f64, usize),
+    until: f64,
+    threads: usize,
     report: &mut (dyn FnMut(&Status) + Send),
 ) -> Result<Outcome> {
     rayon::ThreadPoolBuilder::new().num_threads(threads).build()?.install(|| {

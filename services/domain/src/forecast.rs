@@ -174,7 +174,7 @@ impl Forecast {
         let spare = most.saturating_sub(answers as usize);
         let gap = gap.filter(|_| answers >= 1.0);
         let chunk = gap
-            .map_or(spare, |gap| curve.rows_within((gap, self.overrun), decoding(0), 0, spare))
+            .map_or(spare, |gap| curve.rows_within(gap, self.overrun, decoding(0), 0, spare))
             .max(1);
         let stretch =
             gap.filter(|_| chunk < spare).map_or(1.0, |gap| gap / (gap - base).max(gap / 50.0));

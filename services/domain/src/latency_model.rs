@@ -60,7 +60,8 @@ impl LatencyModel {
     /// than `gap` seconds, although it may take `overrun` times what is predicted.
     pub fn rows_within(
         &self,
-        (gap, overrun): (f64, f64),
+        gap: f64,
+        overrun: f64,
         pass: Pass,
         start: usize,
         most: usize,

@@ -36,7 +36,8 @@ impl LogitsProcessor {
     /// sorted tokens that end its answer.
     pub fn new(
         request: &Request,
-        (ends, vocab): (Vec<TokenId>, usize),
+        ends: Vec<TokenId>,
+        vocab: usize,
         constraint: Option<Box<dyn Constraint>>,
     ) -> Option<Self> {
         let Request { penalties, min_tokens, ref prompt, ref logit_bias, .. } = *request;
@@ -115,7 +116,8 @@ impl LogitsProcessor {
         &mut self,
         batch: &mut Batch,
         shared: Words,
-        (draft_tokens, ahead): (&[TokenId], usize),
+        draft_tokens: &[TokenId],
+        ahead: usize,
         reach: usize,
     ) -> LogitsEdits {
         let has_ended =

@@ -41,8 +41,8 @@ impl<B: Backend> ModelRunner<B> {
         let mut sampled = backend.sampled_tokens(rows)?;
         let vocab = loaded.target.checkpoint.vocab;
         let mut transformer = |model: &Model<B>, link| {
-            let weights = (Arc::clone(&model.weights), vocab);
-            Transformer::linked(&backend, weights, link, rows, blocks, &mut sampled)
+            let weights = Arc::clone(&model.weights);
+            Transformer::linked(&backend, weights, vocab, link, rows, blocks, &mut sampled)
         };
         let target = transformer(&loaded.target, Link::Keeps(&loaded.aux_hidden_layers))?;
         let states = target.states().cloned();
@@ -78,11 +78,12 @@ impl<B: Backend> ModelRunner<B> {
     /// `hidden_size` values each.
     pub fn read_states(
         &self,
-        (blocks, len): (&[BlockId], usize),
+        blocks: &[BlockId],
+        len: usize,
         hidden_size: usize,
     ) -> Result<Vec<Vec<f32>>, DeviceError> {
         let read =
-            |pool: &Arc<B::Kv>| states::read(&self.backend, &**pool, (blocks, len), hidden_size);
+            |pool: &Arc<B::Kv>| states::read(&self.backend, &**pool, blocks, len, hidden_size);
         self.states.as_ref().map_or(Ok(Vec::new()), read)
     }
 
@@ -206,7 +207,8 @@ impl<B: Backend> ModelRunner<B> {
                         processor.shape(
                             batch,
                             shared,
-                            (&[*draft_tokens, seen].concat(), draft_tokens.len() + pass),
+                            &[*draft_tokens, seen].concat(),
+                            draft_tokens.len() + pass,
                             vocab,
                         )
                     });
@@ -265,7 +267,7 @@ impl<B: Backend> ModelRunner<B> {
         if let Some(processor) = processors.get_mut(&chunk.seq).filter(|_| sampler.is_some()) {
             let shared = processor.share(batch);
             let shape =
-                |ahead| processor.shape(batch, shared, (&draft_tokens[..ahead], ahead), usize::MAX);
+                |ahead| processor.shape(batch, shared, &draft_tokens[..ahead], ahead, usize::MAX);
             logits_edit_lists.extend((0..=draft_tokens.len()).map(shape));
         }
         let scorer = Sampler {

@@ -32,7 +32,8 @@ pub fn locate_for_draft(batch: &mut Batch, work: &DraftWork<'_>, pass: usize) {
 pub fn read<B: Backend>(
     backend: &B,
     pool: &B::Kv,
-    (blocks, len): (&[BlockId], usize),
+    blocks: &[BlockId],
+    len: usize,
     hidden_size: usize,
 ) -> Result<Vec<Vec<f32>>, DeviceError> {
     let shape = pool.shape();

@@ -95,9 +95,11 @@ impl Flaw {
 
 /// A field that is null or absent takes the default, if it has one.
 fn field<T>(
-    (json, name): (&Value, &str),
+    json: &Value,
+    name: &str,
     default: Option<T>,
-    (read, wanted): (impl Fn(&Value) -> Option<T>, &str),
+    read: impl Fn(&Value) -> Option<T>,
+    wanted: &str,
 ) -> Result<T, Flaw> {
     match &json[name] {
         Value::Null => default.ok_or_else(|| format!("config.json lacks {name}")),
@@ -109,15 +111,15 @@ fn field<T>(
 pub(crate) fn size(json: &Value, name: &str, default: Option<usize>) -> Result<usize, Flaw> {
     let read =
         |v: &Value| v.as_u64().filter(|n| (1..=MAX_DIMENSION).contains(n)).map(|n| n as usize);
-    field((json, name), default, (read, "a whole number from 1 to 2^24"))
+    field(json, name, default, read, "a whole number from 1 to 2^24")
 }
 
 pub(crate) fn positive(json: &Value, name: &str, default: Option<f64>) -> Result<f64, Flaw> {
-    field((json, name), default, (|v: &Value| v.as_f64().filter(|x| *x > 0.0), "a positive number"))
+    field(json, name, default, |v: &Value| v.as_f64().filter(|x| *x > 0.0), "a positive number")
 }
 
 pub(crate) fn flag(json: &Value, name: &str) -> Result<bool, Flaw> {
-    field((json, name), Some(false), (Value::as_bool, "true or false"))
+    field(json, name, Some(false), Value::as_bool, "true or false")
 }
 
 impl Config {
@@ -252,7 +254,7 @@ fn switches(json: &Value, family: Family, layers: usize) -> Result<Switches, Fla
 fn sliding(json: &Value, is_qwen: bool, layers: usize) -> Result<Sliding, Flaw> {
     let count = |value: &Value| value.as_u64().map(|first| first as usize);
     let first = match is_qwen {
-        true => field((json, "max_window_layers"), Some(28), (count, "a whole number"))?,
+        true => field(json, "max_window_layers", Some(28), count, "a whole number")?,
         false => 0,
     };
     let slides = |kind: &Value| match kind.as_str()? {
@@ -265,7 +267,7 @@ fn sliding(json: &Value, is_qwen: bool, layers: usize) -> Result<Sliding, Flaw> 
         kinds.iter().map(slides).collect::<Option<_>>().map(Sliding::Listed)
     };
     let wanted = "full_attention or sliding_attention for each layer";
-    field((json, "layer_types"), Some(Sliding::From(first)), (list, wanted))
+    field(json, "layer_types", Some(Sliding::From(first)), list, wanted)
 }
 
 #[cfg(test)]

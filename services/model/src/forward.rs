@@ -48,7 +48,7 @@ struct AuxHiddenStates<B: Backend> {
 }
 
 impl<B: Backend> AuxHiddenStates<B> {
-    fn scatter_states(&self, backend: &B, (step, layer): (&B::Step, usize), residual: &B::Rows) {
+    fn scatter_states(&self, backend: &B, step: &B::Step, layer: usize, residual: &B::Rows) {
         for (index, _) in
             self.layers.iter().enumerate().filter(|(_, aux_layer)| **aux_layer == layer)
         {
@@ -68,7 +68,8 @@ impl<B: Backend> Inner<B> {
     fn feed_forward(
         &mut self,
         backend: &B,
-        (layer, eps): (&Layer<B>, f32),
+        layer: &Layer<B>,
+        eps: f32,
         normed: &mut B::Rows,
         residual: &mut B::Rows,
     ) {
@@ -86,18 +87,20 @@ impl<B: Backend> Transformer<B> {
     /// below `vocab` into `sampled`.
     pub fn new(
         backend: &B,
-        model: (Arc<Weights<B>>, usize),
+        weights: Arc<Weights<B>>,
+        vocab: usize,
         rows: usize,
         blocks: Blocks,
         sampled: &mut B::SampledTokens,
     ) -> Result<Self, DeviceError> {
-        Self::linked(backend, model, Link::None, rows, blocks, sampled)
+        Self::linked(backend, weights, vocab, Link::None, rows, blocks, sampled)
     }
 
     /// The same, with a `link`. An EAGLE-3 draft cannot do without.
     pub fn linked(
         backend: &B,
-        (weights, vocab): (Arc<Weights<B>>, usize),
+        weights: Arc<Weights<B>>,
+        vocab: usize,
         link: Link<'_, B>,
         rows: usize,
         blocks: Blocks,
@@ -263,7 +266,7 @@ impl<B: Backend> Transformer<B> {
         backend.embed(&weights.embedding, step, sampled, residual);
         for (index, layer) in weights.layers.iter().enumerate() {
             self.aux_hidden_layers.iter().for_each(|aux_hidden_layers| {
-                aux_hidden_layers.scatter_states(backend, (step, index), residual)
+                aux_hidden_layers.scatter_states(backend, step, index, residual)
             });
             if let (Some(reader), 0) = (&mut self.reader, index) {
                 let reads_target = batch.state_slots(SlotList::Target).iter().any(Option::is_some);
@@ -285,12 +288,12 @@ impl<B: Backend> Transformer<B> {
             backend.attend(qkv, step, kv, index, weights.config.window(index), attended);
             layer.attention_out.add(backend, attended, residual);
             if !is_cut {
-                inner.feed_forward(backend, (layer, eps), normed, residual);
+                inner.feed_forward(backend, layer, eps, normed, residual);
             }
         }
         let output = weights.layers.len();
         self.aux_hidden_layers.iter().for_each(|aux_hidden_layers| {
-            aux_hidden_layers.scatter_states(backend, (step, output), residual)
+            aux_hidden_layers.scatter_states(backend, step, output, residual)
         });
         Ok(())
     }
@@ -310,7 +313,7 @@ impl<B: Backend> Transformer<B> {
         let eps = weights.config.norm_eps;
         backend.gather(residual, step, drawn);
         if !is_finished {
-            inner.feed_forward(backend, (last, eps), normed, drawn);
+            inner.feed_forward(backend, last, eps, normed, drawn);
         }
         if let Some(reader) = &mut self.reader {
             reader.end(backend, step, drawn, logits);

@@ -63,7 +63,7 @@ impl<B: Backend> Model<B> {
             operands: None,
         };
         let mut weights =
-            Weights::pack(backend, config, &groups, (&checkpoint.tokens, target), &mut loader)?;
+            Weights::pack(backend, config, &groups, &checkpoint.tokens, target, &mut loader)?;
         let mut digests = loader.digests;
         // Some tied checkpoints store the table twice.
         weights.output.take_if(|_| groups.fusion.is_none() && digests[0] == digests[1]);

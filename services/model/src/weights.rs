@@ -100,7 +100,8 @@ pub(crate) trait Supply {
         &mut self,
         backend: &B,
         groups: &FusionGroups,
-        (tokens, vocab): (&[u32], usize),
+        tokens: &[u32],
+        vocab: usize,
     ) -> Result<Fusion<B>, Self::Error> {
         let mut columns = vec![-1.0; vocab];
         tokens.iter().zip(0..).for_each(|(token, at)| columns[*token as usize] = at as f32);
@@ -145,7 +146,8 @@ impl<B: Backend> Weights<B> {
         backend: &B,
         config: &Config,
         groups: &Groups<'_>,
-        (tokens, target): (&[u32], Option<&Self>),
+        tokens: &[u32],
+        target: Option<&Self>,
         supply: &mut S,
     ) -> Result<Self, S::Error> {
         let embedding = match &groups.embedding {
@@ -157,7 +159,7 @@ impl<B: Backend> Weights<B> {
         let final_norm = supply.vectors(backend, &groups.norm, 1)?;
         let layers = groups.layers().map(|layer| supply.layer(backend, layer));
         let layers = layers.collect::<Result<_, _>>()?;
-        let fusion = |groups| supply.fusion(backend, groups, (tokens, config.embeddings));
+        let fusion = |groups| supply.fusion(backend, groups, tokens, config.embeddings);
         let fusion = groups.fusion.as_ref().map(fusion).transpose()?;
         let config = config.clone();
         let operands = supply.operands();
@@ -184,7 +186,7 @@ impl<B: Backend> Weights<B> {
     ) -> Result<Self, DeviceError> {
         let groups = Groups::new(config, !config.is_tied);
         let mut noise = Noise { format, of_logits, rows: HashMap::new() };
-        Self::pack(backend, config, &groups, (&[], None), &mut noise)
+        Self::pack(backend, config, &groups, &[], None, &mut noise)
     }
 }
 

@@ -83,7 +83,8 @@ impl<B: Backend> EngineCore<B> {
     pub fn generate(
         &mut self,
         seq: SeqId,
-        (request, processor): (Request, Option<LogitsProcessor>),
+        request: Request,
+        processor: Option<LogitsProcessor>,
         expects_kv: bool,
     ) {
         assert_eq!(processor.is_some(), request.shapes_logits());

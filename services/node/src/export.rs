@@ -25,7 +25,8 @@ pub enum ExportError {
 /// Admits a prompt whose KV the node that gave the `ticket` needs.
 pub fn admit(
     shared: &Arc<Shared>,
-    (prompt, asked): (Vec<TokenId>, &internal::Handling),
+    prompt: Vec<TokenId>,
+    asked: &internal::Handling,
     ticket: &Ticket,
     span: &Span,
 ) -> Result<Lease, Busy> {
@@ -35,13 +36,7 @@ pub fn admit(
     let work = Work::prompt(prompt.len(), handling.cached);
     let peer = peer.finish();
     let timeline = Timeline::begin(span, &shared.id);
-    shared.start((work, asked), |events| Command::Export {
-        prompt,
-        handling,
-        peer,
-        timeline,
-        events,
-    })
+    shared.start(work, asked, |events| Command::Export { prompt, handling, peer, timeline, events })
 }
 
 /// Streams the prompt's KV to the decode node at `address`, as it is computed.
@@ -49,7 +44,8 @@ pub fn admit(
 /// This future holds the lease and does all the reading, so however it is dropped, no block is
 /// read after its release.
 pub async fn export(
-    (admitted, prompt_tokens): (Lease, usize),
+    admitted: Lease,
+    prompt_tokens: usize,
     address: String,
     ticket: Ticket,
     parent: Span,
@@ -120,7 +116,7 @@ async fn stream(
             Event::Stored { model, layer, tokens } => {
                 let places = progress.take_ready(model, layer, tokens);
                 let start = Instant::now();
-                outbound.send((model, layer), &handoff.blocks[model], places).await?;
+                outbound.send(model, layer, &handoff.blocks[model], places).await?;
                 sending += start.elapsed();
             }
             Event::Output(Output::Exported(_)) => break,

@@ -67,6 +67,6 @@ impl GrammarCompiler {
         let constraint = request.grammar.as_ref().map(start).transpose()?;
         let constraint = constraint
             .map(|inner| Box::new(HeartbeatConstraint(inner, Arc::clone(&self.heartbeat))) as _);
-        Ok(LogitsProcessor::new(request, (request.ends(&self.end_tokens), self.vocab), constraint))
+        Ok(LogitsProcessor::new(request, request.ends(&self.end_tokens), self.vocab, constraint))
     }
 }

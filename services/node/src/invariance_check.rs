@@ -125,7 +125,7 @@ pub fn check<B: Backend>(
             ..Settings::untimed(Blocks(*blocks), *max_step_tokens, rng.usize(2..6))
         };
         let arrivals: Vec<_> = requests.iter().map(|_| rng.usize(..10)).collect();
-        if serve(&load(draft.clone())?, settings, (&requests, &arrivals), &mut seen)? != want {
+        if serve(&load(draft.clone())?, settings, &requests, &arrivals, &mut seen)? != want {
             return Err(Broken::Changed(settings));
         }
         compared += requests.len();
@@ -139,7 +139,7 @@ pub fn plain<B: Backend>(
     requests: &[Request],
 ) -> Result<Vec<Bits>, Broken> {
     let settings = Settings::untimed(Blocks(64), 512, 1);
-    let alone = |request| serve(loaded, settings, (request, &[0]), &mut Evidence::default());
+    let alone = |request| serve(loaded, settings, request, &[0], &mut Evidence::default());
     Ok(requests.chunks(1).map(alone).collect::<Result<Vec<_>, _>>()?.concat())
 }
 
@@ -147,7 +147,8 @@ pub fn plain<B: Backend>(
 pub fn serve<B: Backend>(
     loaded: &Arc<LoadedModels<B>>,
     settings: Settings,
-    (requests, arrivals): (&[Request], &[usize]),
+    requests: &[Request],
+    arrivals: &[usize],
     seen: &mut Evidence,
 ) -> Result<Vec<Bits>, Broken> {
     let mut node = EngineCore::new(loaded, settings)?;
@@ -157,7 +158,7 @@ pub fn serve<B: Backend>(
     for step in 0.. {
         for (index, request) in requests.iter().enumerate().filter(|(i, _)| arrivals[*i] == step) {
             let processor = grammar_compiler.processor(request).map_err(Broken::Grammar)?;
-            node.generate(SeqId(index as u64), (request.clone(), processor), false);
+            node.generate(SeqId(index as u64), request.clone(), processor, false);
         }
         if let Some(plan) = node.scheduler.plan() {
             let work = node.scheduler.target_work(&plan);

@@ -7,7 +7,7 @@ use tandem_telemetry::Sheet;
 use crate::shared::Shared;
 
 /// `identity` has the parts of the node's status that never change.
-pub fn describe(shared: &Shared, (role, identity): (Role, &NodeStatus), sheet: &mut Sheet) {
+pub fn describe(shared: &Shared, role: Role, identity: &NodeStatus, sheet: &mut Sheet) {
     let (load, totals) = *shared.snapshots.borrow();
     let health = *shared.health.borrow();
     let (queued, (transfers, sending)) = {

@@ -79,8 +79,10 @@ impl Node {
         loaded: &Arc<LoadedModels<B>>,
         settings: Settings,
         role: Role,
-        (listener, address): (TcpListener, String),
-        (tenancy, transports): (Tenancy, &Transports),
+        listener: TcpListener,
+        address: String,
+        tenancy: Tenancy,
+        transports: &Transports,
     ) -> Result<Self, NodeError> {
         let id = tenancy.id().clone();
         let terms = tenancy.terms();
@@ -173,7 +175,7 @@ impl Node {
         let role = self.member.role;
         let identity = self.identity.clone();
         vitals.consult(move |sheet| {
-            shared.upgrade().inspect(|shared| metrics::describe(shared, (role, &identity), sheet));
+            shared.upgrade().inspect(|shared| metrics::describe(shared, role, &identity, sheet));
         });
     }
 

@@ -188,7 +188,7 @@ impl node_server::Node for Service {
             timeline,
             events,
         };
-        let lease = self.shared.start((work, &asked), command).map_err(refusal)?;
+        let lease = self.shared.start(work, &asked, command).map_err(refusal)?;
         let ticket = Ticket { node: self.shared.id.0.clone(), seq: lease.seq.0 };
         let answer = Answer { lease: Some(lease), interruption: Box::pin(self.interruption()) };
         let replies = tokio_stream::once(Ok(Reply::Accepted(ticket))).chain(answer);
@@ -208,8 +208,8 @@ impl node_server::Node for Service {
         let len = prompt.len();
         let ticket = ticket.unwrap_or_default();
         let lease =
-            export::admit(&self.shared, (prompt, &handling.unwrap_or_default()), &ticket, &span);
-        let exported = export::export((lease.map_err(refusal)?, len), decode_address, ticket, span);
+            export::admit(&self.shared, prompt, &handling.unwrap_or_default(), &ticket, &span);
+        let exported = export::export(lease.map_err(refusal)?, len, decode_address, ticket, span);
         let interruption = self.interruption();
         Ok(Response::new(Box::pin(futures_util::stream::once(async {
             tokio::select! {

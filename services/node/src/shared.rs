@@ -99,7 +99,8 @@ impl Shared {
     /// Starts a sequence with the command that `first` makes, if the admission controller admits its `work`.
     pub fn start(
         self: &Arc<Self>,
-        (work, handling): (Work, &internal::Handling),
+        work: Work,
+        handling: &internal::Handling,
         first: impl FnOnce(UnboundedSender<Event>) -> Command,
     ) -> Result<Lease, Busy> {
         let seq = SeqId(self.next_seq.fetch_add(1, Ordering::Relaxed));

@@ -98,7 +98,8 @@ impl<B: Backend> Worker<B> {
                 self.answers.insert(seq, events);
                 self.engine_core.generate(
                     seq,
-                    (*request, processor.map(|processor| *processor)),
+                    *request,
+                    processor.map(|processor| *processor),
                     expects_kv,
                 );
             }

@@ -36,7 +36,9 @@ pub struct Answer {
 
 impl Answer {
     pub fn new(
-        (detokenizer, stops, parser): (Detokenizer, StopMatcher, ReplyParser),
+        detokenizer: Detokenizer,
+        stops: StopMatcher,
+        parser: ReplyParser,
         format: ToolFormat,
         request: &GenerateRequest,
     ) -> Self {

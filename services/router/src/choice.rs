@@ -218,9 +218,9 @@ impl<'a> Choice<'a> {
         // Once tokens come, the prefill node is done or of no more use.
         let first = tokio::select! {
             reply = replies.message() => reply?,
-            Err(fault) = hand_off(handoff, (decode, ticket), &self.session.observation, &mut self.has_lost_helper) => return Err(fault.into()),
+            Err(fault) = hand_off(handoff, decode, ticket, &self.session.observation, &mut self.has_lost_helper) => return Err(fault.into()),
         };
-        self.relay((first, replies), &decode.place.node, prefill_node).await?;
+        self.relay(first, replies, &decode.place.node, prefill_node).await?;
         let figures = self.output_token_ids.figures().unwrap_or_default();
         origin.span.number("tandem.cached_tokens", figures.cached_tokens.into());
         origin.span.number("tandem.kv_bytes", figures.kv_bytes);
@@ -232,7 +232,8 @@ impl<'a> Choice<'a> {
     /// Passes a decode node's replies on, up to the last.
     async fn relay(
         &mut self,
-        (mut reply, mut replies): (Option<DecodeEvent>, Streaming<DecodeEvent>),
+        mut reply: Option<DecodeEvent>,
+        mut replies: Streaming<DecodeEvent>,
         decode: &NodeId,
         prefill_node: Option<String>,
     ) -> Result<(), Status> {
@@ -358,7 +359,8 @@ fn ids(tokens: &[TokenId]) -> Vec<u32> {
 /// decode node is an error.
 async fn hand_off(
     handoff: Option<(Booking, Result<Streaming<Done>, Status>)>,
-    (decode, ticket): (&Booking, Ticket),
+    decode: &Booking,
+    ticket: Ticket,
     observation: &Observation,
     has_lost_helper: &mut bool,
 ) -> Result<(), Status> {

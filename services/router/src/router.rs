@@ -85,7 +85,8 @@ impl Router {
     /// Serves on `fronts`, with the nodes that `placement` lists, and that share any `membership`.
     pub fn start(
         fronts: Fronts,
-        (placement, membership): (&Placement, Option<Membership>),
+        placement: &Placement,
+        membership: Option<Membership>,
         steering: RoutingPolicy,
     ) -> Self {
         let directory = Arc::new(Directory::new(steering));

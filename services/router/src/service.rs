@@ -90,7 +90,8 @@ impl Service {
 
     pub async fn generate(
         &self,
-        (caller, mut observation): (Caller, Observation),
+        caller: Caller,
+        mut observation: Observation,
         message: GenerateRequest,
     ) -> Result<Running, Status> {
         let admitted = self.closing.admit();

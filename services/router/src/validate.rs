@@ -146,7 +146,7 @@ pub fn validate(
         name: serving.info.names[0].clone(),
         revision: serving.info.revision.clone(),
         tokenizer: Arc::clone(tokenizer),
-        answer: Answer::new((detokenizer, stops, parser), format, &message),
+        answer: Answer::new(detokenizer, stops, parser, format, &message),
         request,
         questions,
         choices,

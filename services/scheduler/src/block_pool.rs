@@ -39,7 +39,7 @@ impl Table {
         self.computed
     }
 
-    fn hash_up_to(&mut self, (revision, lead): (&str, usize), tokens: &[TokenId], blocks: Blocks) {
+    fn hash_up_to(&mut self, revision: &str, lead: usize, tokens: &[TokenId], blocks: Blocks) {
         for at in self.hashes.len()..blocks.0 {
             let block = &tokens[at * BLOCK_TOKENS..][..BLOCK_TOKENS + lead];
             let root = || BlockHash::root(revision, self.salt);
@@ -162,7 +162,7 @@ impl BlockPool {
     ) -> bool {
         debug_assert!(table.blocks.is_empty());
         let reusable = Blocks::filled_by(self.slots(reused.min(tokens.len() - 1)));
-        table.hash_up_to((&self.revision, self.lead), tokens, reusable);
+        table.hash_up_to(&self.revision, self.lead, tokens, reusable);
         let hashes = &table.hashes[..reusable.0];
         let hits: Vec<_> = hashes.iter().map_while(|hash| self.find(*hash)).collect();
         let in_use = hits.iter().filter(|id| self.blocks[id.index()].holders > 0).count();
@@ -211,7 +211,7 @@ impl BlockPool {
         assert!((table.computed..=table.held().tokens()).contains(&tokens.len()));
         let full = |tokens| Blocks::filled_by(self.slots(tokens)).0;
         let filled = full(table.computed)..full(tokens.len());
-        table.hash_up_to((&self.revision, self.lead), tokens, Blocks(filled.end));
+        table.hash_up_to(&self.revision, self.lead, tokens, Blocks(filled.end));
         for at in filled {
             let hash = &table.hashes[at];
             let id = &table.blocks[at];

@@ -106,7 +106,8 @@ impl Scheduler {
         let gap = gap * (1.0 - self.draft_use().used);
         let start = prompts.map(start).max();
         let rows = self.speculator.target().measured()?.rows_within(
-            (gap, self.speculator.target().overrun()),
+            gap,
+            self.speculator.target().overrun(),
             pass,
             start.unwrap_or(0),
             most,

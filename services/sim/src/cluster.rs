@@ -78,13 +78,14 @@ pub fn simulate(
     load: Load<'_>,
     observer: &mut impl Observer,
 ) -> Usage {
-    simulate_with(profile, (setup, Control::default()), load, observer)
+    simulate_with(profile, setup, Control::default(), load, observer)
 }
 
 /// The same, with other routing or admission.
 pub fn simulate_with(
     profile: &Profile,
-    (setup, control): (Setup, Control),
+    setup: Setup,
+    control: Control,
     load: Load<'_>,
     observer: &mut impl Observer,
 ) -> Usage {
@@ -182,7 +183,7 @@ impl<O: Observer> Cluster<'_, O> {
         self.requests += 1;
         self.observer.due(self.now, session, turn, request.prompt.len());
         if let Err(refusal) = request.check(&self.limits) {
-            return self.finish(seq, (session, turn), Err(refusal));
+            return self.finish(seq, session, turn, Err(refusal));
         }
         let Some((decode, prefill)) = self.front.admit(self.now, &request, &mut self.nodes) else {
             if self.load.concurrency.is_some() {
@@ -240,7 +241,7 @@ impl<O: Observer> Cluster<'_, O> {
                     self.observer.tokens(self.now, seq.0 as usize, tokens.len());
                     if let Some(flight) = finish.and_then(|_| self.flights.remove(&seq)) {
                         self.front.release(&flight.decode);
-                        self.finish(seq, (flight.session, flight.turn), Ok(stats))?;
+                        self.finish(seq, flight.session, flight.turn, Ok(stats))?;
                     }
                 }
                 Output::Scores(_) | Output::Failed => {
@@ -306,7 +307,8 @@ impl<O: Observer> Cluster<'_, O> {
     fn finish(
         &mut self,
         seq: SeqId,
-        (session, turn): (usize, usize),
+        session: usize,
+        turn: usize,
         outcome: Result<RequestStats, RequestError>,
     ) -> ControlFlow<()> {
         if outcome.is_ok() && turn + 1 < self.load.sessions[session].turns.len() {

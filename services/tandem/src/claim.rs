@@ -18,9 +18,11 @@ pub struct Grant {
 /// Claims for nodes of these roles that serve a model of these names.
 pub async fn claim<B: Backend>(
     placement: &Placement,
-    (backend, args): (&B, &Models),
+    backend: &B,
+    args: &Models,
     needs: &MemoryNeeds,
-    (roles, names): (&[Role], &[String]),
+    roles: &[Role],
+    names: &[String],
 ) -> anyhow::Result<Grant> {
     let (device, capacity) = backend.identity().unwrap_or_else(host);
     let device = args.device_id.clone().unwrap_or(device);

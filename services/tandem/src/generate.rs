@@ -31,12 +31,13 @@ pub async fn run(args: Generate) -> anyhow::Result<()> {
     let (listener, address) = bind(ANY_PORT, "--grpc").await?;
     let roles = [Role::Prefill, Role::Decode];
     let (devices, why) = devices::open(&args.models.hardware, 1)?;
-    let models = (&args.models, devices);
     let _cluster = local_cluster(
         Fronts::new(vec![listener], Vec::new()),
-        models,
+        &args.models,
+        devices,
         &roles,
-        (Disaggregate::Always.into(), Default::default()),
+        Disaggregate::Always.into(),
+        Default::default(),
     )
     .await?;
     why.inspect(|why| eprintln!("{why}"));

@@ -30,12 +30,15 @@ pub async fn start(
     args: &Models,
     devices: Devices,
     node_ports: Vec<NodePort>,
-    others: (&Placement, &Transports),
+    placement: &Placement,
+    transports: &Transports,
 ) -> anyhow::Result<Vec<Node>> {
     match devices {
-        Devices::Cpu(cpu) => start_on(args, vec![cpu], None, node_ports, others).await,
+        Devices::Cpu(cpu) => {
+            start_on(args, vec![cpu], None, node_ports, placement, transports).await
+        }
         Devices::Gpus(gpus) => {
-            start_on(args, gpus, Some(cuda::TOLERANCE), node_ports, others).await
+            start_on(args, gpus, Some(cuda::TOLERANCE), node_ports, placement, transports).await
         }
     }
 }
@@ -46,7 +49,8 @@ async fn start_on<B: Backend>(
     backends: Vec<B>,
     tolerance: Option<f32>,
     node_ports: Vec<NodePort>,
-    others: (&Placement, &Transports),
+    placement: &Placement,
+    transports: &Transports,
 ) -> anyhow::Result<Vec<Node>> {
     let progress = progress::reporter();
     let overrides = Overrides {
@@ -59,7 +63,8 @@ async fn start_on<B: Backend>(
     let (target, draft) = checkpoints(
         args.model.as_deref(),
         args.draft.as_deref(),
-        (overrides, args.precision),
+        overrides,
+        args.precision,
         &progress,
     )
     .await?;
@@ -70,7 +75,7 @@ async fn start_on<B: Backend>(
     let is_shared =
         |pair: &[NodePort], at: usize| pair[0].0 != pair[1].0 && homes[at] == homes[at + 1];
     ensure!(
-        others.1.choice != Choice::Nccl
+        transports.choice != Choice::Nccl
             || !node_ports.windows(2).zip(0..).any(|(pair, at)| is_shared(pair, at)),
         "--transport nccl cannot join a prefill and a decode node on one device; give --device more \
          GPUs, or use another --transport"
@@ -92,7 +97,7 @@ async fn start_on<B: Backend>(
     };
     let roles = Vec::from_iter((0..backends.len()).map(|device| Vec::from_iter(roles_on(device))));
     let mut job = Job { args, target, draft, tolerance };
-    let grants = job.claim(others.0, &backends, &roles).await?;
+    let grants = job.claim(placement, &backends, &roles).await?;
     let outcomes = tokio::task::block_in_place(|| {
         side_by_side(backends.into_iter().zip(&grants).enumerate(), |(index, (backend, grant))| {
             job.load(backend, grant, &if index == 0 { progress.clone() } else { quiet() })
@@ -109,7 +114,9 @@ async fn start_on<B: Backend>(
 
     let mut nodes = Vec::new();
     let tenancies = grants.into_iter().flat_map(|grant| grant.tenancies);
-    for (((role, port), home), tenancy) in node_ports.into_iter().zip(homes).zip(tenancies) {
+    for (((role, (listener, address)), home), tenancy) in
+        node_ports.into_iter().zip(homes).zip(tenancies)
+    {
         let (loaded, blocks) = &by_device[home];
         let Models { max_step_tokens, draft_tokens: draft_length, .. } = *args;
         let settings = Settings {
@@ -121,7 +128,8 @@ async fn start_on<B: Backend>(
             stall_timeout: Some(args.stall_timeout),
             poison_kv: false,
         };
-        let node = Node::start(loaded, settings, role, port, (tenancy, others.1)).await?;
+        let node =
+            Node::start(loaded, settings, role, listener, address, tenancy, transports).await?;
         let name = &loaded.target.checkpoint.name;
         let device = loaded.backend.describe();
         let id = &node.member().id;
@@ -142,7 +150,8 @@ async fn start_on<B: Backend>(
 pub async fn checkpoints(
     model: Option<&str>,
     draft: Option<&str>,
-    (overrides, precision): (Overrides, Precision),
+    overrides: Overrides,
+    precision: Precision,
     progress: &Progress,
 ) -> anyhow::Result<(Checkpoint, Draft<Checkpoint>)> {
     let default_draft = if model.is_some() { "lookup" } else { DEFAULT_DRAFT };
@@ -198,7 +207,7 @@ impl Job<'_> {
         while let Some((backend, roles)) = backends.iter().zip(roles).nth(grants.len()) {
             let needs = self.needs(backend, roles.len());
             let names = &self.target.served_names;
-            match claim(placement, (backend, self.args), &needs, (roles, names)).await {
+            match claim(placement, backend, self.args, &needs, roles, names).await {
                 Ok(grant) => grants.push(grant),
                 Err(error) => {
                     give_back(std::mem::take(&mut grants)).await;

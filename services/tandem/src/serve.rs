@@ -71,9 +71,11 @@ fn open_devices(models: &Models, most: usize) -> anyhow::Result<Devices> {
 /// ready to use them. They are the nodes and the router of any cluster, and talk over loopback.
 pub async fn local_cluster(
     fronts: Fronts,
-    (models, devices): (&Models, Devices),
+    models: &Models,
+    devices: Devices,
     roles: &[Role],
-    (steering, transports): (RoutingPolicy, Transports),
+    steering: RoutingPolicy,
+    transports: Transports,
 ) -> anyhow::Result<(Router, Vec<Node>)> {
     let placement = Placement::in_memory();
     let mut node_ports = Vec::new();
@@ -84,8 +86,8 @@ pub async fn local_cluster(
     // Otherwise any user of this machine could pass the keys by, and talk to the nodes.
     let membership = fronts.access.is_guarded().then(Membership::private).transpose()?;
     let transports = Transports { is_one_process: true, membership, ..transports };
-    let nodes = load::start(models, devices, node_ports, (&placement, &transports)).await?;
-    let router = Router::start(fronts, (&placement, transports.membership), steering);
+    let nodes = load::start(models, devices, node_ports, &placement, &transports).await?;
+    let router = Router::start(fronts, &placement, transports.membership, steering);
     nodes.iter().for_each(|node| node.report_to(router.vitals()));
     router.wait_for_nodes(nodes.len()).await;
     Ok((router, nodes))
@@ -95,12 +97,18 @@ pub async fn up(args: args::Up) -> anyhow::Result<()> {
     let signals = Signals::catch()?;
     let (fronts, ready) = bind_fronts(&args.front).await?;
     let roles = [vec![Role::Prefill; args.prefill], vec![Role::Decode; args.decode]].concat();
-    let models = (&args.models, open_devices(&args.models, roles.len())?);
-    let cluster =
-        local_cluster(fronts, models, &roles, (steering(&args.front), (&args.transport).into()));
+    let devices = open_devices(&args.models, roles.len())?;
+    let cluster = local_cluster(
+        fronts,
+        &args.models,
+        devices,
+        &roles,
+        steering(&args.front),
+        (&args.transport).into(),
+    );
     let (router, nodes) = cluster.await?;
     let router = Some((router, args.front.drain_delay));
-    serve_until_stopped((router, nodes), &ready, signals, args.operating.drain_timeout).await
+    serve_until_stopped(router, nodes, &ready, signals, args.operating.drain_timeout).await
 }
 
 pub async fn router(args: args::Router) -> anyhow::Result<()> {
@@ -108,11 +116,11 @@ pub async fn router(args: args::Router) -> anyhow::Result<()> {
     let (fronts, ready) = bind_fronts(&args.front).await?;
     let membership = args.joining.membership()?;
     let placement = args.joining.placement().await?;
-    let router = Router::start(fronts, (&placement, membership), steering(&args.front));
+    let router = Router::start(fronts, &placement, membership, steering(&args.front));
     report_etcd(router.vitals(), placement);
     router.ready().await;
     let router = Some((router, args.front.drain_delay));
-    serve_until_stopped((router, Vec::new()), &ready, signals, args.operating.drain_timeout).await
+    serve_until_stopped(router, Vec::new(), &ready, signals, args.operating.drain_timeout).await
 }
 
 pub async fn node(args: args::Node) -> anyhow::Result<()> {
@@ -143,12 +151,12 @@ pub async fn node(args: args::Node) -> anyhow::Result<()> {
     let node_ports = vec![(role, (listener, address))];
     let is_loopback_only = membership.is_none() && !args.insecure;
     let transports = Transports { is_loopback_only, membership, ..(&args.transport).into() };
-    let nodes = load::start(&args.models, devices, node_ports, (&placement, &transports)).await?;
+    let nodes = load::start(&args.models, devices, node_ports, &placement, &transports).await?;
     report_etcd(&vitals, placement);
     nodes[0].report_to(&vitals);
     started.get_or_init(|| nodes[0].health());
     let ready = format!("Serving as {} at {}", nodes[0].member().id, nodes[0].member().address);
-    serve_until_stopped((None, nodes), &ready, signals, args.operating.drain_timeout).await
+    serve_until_stopped(None, nodes, &ready, signals, args.operating.drain_timeout).await
 }
 
 fn report_etcd(vitals: &Vitals, placement: Placement) {
@@ -176,7 +184,8 @@ type Delayed = (Router, Duration);
 /// Prints `ready`, and serves until SIGINT, or drains on SIGTERM. A node that fails leaves the cluster,
 /// and the process ends once it has no decode node left.
 async fn serve_until_stopped(
-    (router, mut nodes): (Option<Delayed>, Vec<Node>),
+    router: Option<Delayed>,
+    mut nodes: Vec<Node>,
     ready: &str,
     mut signals: Signals,
     drain_timeout: Duration,

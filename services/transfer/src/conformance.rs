@@ -145,8 +145,8 @@ impl Suite<'_> {
         let table = &sender.tables.target;
         let send = async {
             let mut outbound = sender.open(&address).await?;
-            outbound.send((ModelKind::Target, 0), table, 0..5).await?;
-            outbound.send((ModelKind::Target, 1), table, 0..3).await
+            outbound.send(ModelKind::Target, 0, table, 0..5).await?;
+            outbound.send(ModelKind::Target, 1, table, 0..3).await
         };
         let (sent, received) = tokio::join!(send, receiver.receive_into(&listener, &recv_lease));
         sent?;

@@ -172,10 +172,10 @@ impl Inbound {
             let link = &mut self.link;
             match &mut carrier {
                 Carrier::Rdma(reader) => reader.land(link, recv_lease, &part).await?,
-                Carrier::Nccl(channel) => nccl::receive(channel, link, (recv_lease, &part)).await?,
+                Carrier::Nccl(channel) => nccl::receive(channel, link, recv_lease, &part).await?,
                 Carrier::Tcp(lanes) => {
                     let (link, buffer) = lanes.current(link);
-                    tcp::receive(link, (recv_lease, &part), buffer).await?;
+                    tcp::receive(link, recv_lease, &part, buffer).await?;
                     lanes.advance();
                 }
             }

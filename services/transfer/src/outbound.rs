@@ -132,11 +132,12 @@ impl Outbound {
     /// nothing else.
     pub async fn send(
         &mut self,
-        (model, layer): (ModelKind, usize),
+        model: ModelKind,
+        layer: usize,
         table: &[BlockId],
         places: Range<usize>,
     ) -> Result<(), TransferError> {
-        let sent = self.send_pieces((model, layer), table, places).await;
+        let sent = self.send_pieces(model, layer, table, places).await;
         sent.inspect_err(|error| self.note(error))
     }
 
@@ -146,7 +147,8 @@ impl Outbound {
 
     async fn send_pieces(
         &mut self,
-        (model, layer): (ModelKind, usize),
+        model: ModelKind,
+        layer: usize,
         table: &[BlockId],
         places: Range<usize>,
     ) -> Result<(), TransferError> {
@@ -180,13 +182,13 @@ impl Outbound {
             Carrier::Tcp(lanes) => {
                 let (link, buffer) = lanes.current(link);
                 link.send(header()?).await?;
-                tcp::send(link, (store, layer, blocks), buffer).await.map(|()| lanes.advance())
+                tcp::send(link, store, layer, blocks, buffer).await.map(|()| lanes.advance())
             }
             Carrier::Nccl(channel) => {
-                nccl::send(channel, link, header()?, (store, layer, blocks)).await
+                nccl::send(channel, link, header()?, store, layer, blocks).await
             }
             Carrier::Rdma(writer) => {
-                writer.post(link, part, (store, blocks)).await?;
+                writer.post(link, part, store, blocks).await?;
                 let header = header()?;
                 writer.complete(link).await?;
                 link.send(header).await

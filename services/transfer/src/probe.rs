@@ -98,7 +98,7 @@ impl End {
         for &(model, layer) in layers {
             let table = &self.tables[model];
             let held = Blocks::filled_by(outbound.held().0[model]);
-            outbound.send((model, layer), table, held.0..table.len()).await?;
+            outbound.send(model, layer, table, held.0..table.len()).await?;
         }
         Ok(())
     }

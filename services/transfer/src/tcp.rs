@@ -120,7 +120,9 @@ fn moved(result: io::Result<usize>) -> io::Result<usize> {
 
 pub async fn send(
     link: &mut Link,
-    (store, layer, blocks): (&dyn KvStore, usize, &[BlockId]),
+    store: &dyn KvStore,
+    layer: usize,
+    blocks: &[BlockId],
     buffer: &mut Vec<u8>,
 ) -> Result<(), TransferError> {
     let page = store.page_bytes();
@@ -145,7 +147,8 @@ pub async fn send(
 
 pub async fn receive(
     link: &mut Link,
-    (recv_lease, part): (&RecvLease, &Part),
+    recv_lease: &RecvLease,
+    part: &Part,
     buffer: &mut Vec<u8>,
 ) -> Result<(), TransferError> {
     let (page, in_place) =

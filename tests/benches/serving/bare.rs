@@ -31,8 +31,10 @@ impl Bare {
         let model = Model::load(cpu, quantized(model, weights).await, &quiet())?;
         let checkpoint = model.checkpoint.clone();
         let mut sampled = cpu.sampled_tokens(STEP)?;
-        let weights = (Arc::clone(&model.weights), checkpoint.vocab);
-        let runner = Transformer::new(cpu, weights, STEP, Blocks::covering(tokens), &mut sampled)?;
+        let weights = Arc::clone(&model.weights);
+        let vocab = checkpoint.vocab;
+        let runner =
+            Transformer::new(cpu, weights, vocab, STEP, Blocks::covering(tokens), &mut sampled)?;
         Ok(Self { cpu: cpu.clone(), checkpoint, runner, sampled })
     }
 

@@ -181,17 +181,12 @@ async fn main() -> anyhow::Result<ExitCode> {
         speculation::drafts::by_precision(&cpu()?, &prompts, args.rounds, &mut report).await?;
     }
     if wants(Part::Distilled) {
-        speculation::distilled::run(&cpu()?, &args.distilled, (&prompts, args.rounds), &mut report)
+        speculation::distilled::run(&cpu()?, &args.distilled, &prompts, args.rounds, &mut report)
             .await?;
     }
     if wants(Part::Load) {
-        speculation::load::run(
-            &cpu()?,
-            &prompts,
-            (args.rounds, args.plots.as_deref()),
-            &mut report,
-        )
-        .await?;
+        speculation::load::run(&cpu()?, &prompts, args.rounds, args.plots.as_deref(), &mut report)
+            .await?;
     }
     if wants(Part::Share) {
         speculation::share::run(&cpu()?, &prompts, &mut report).await?;

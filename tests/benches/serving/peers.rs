@@ -186,10 +186,11 @@ pub async fn run(
             compare(
                 &all,
                 &Vec::from_iter(rivals.into_iter().map(|rival| rival.0)),
-                (case, precision),
+                case,
+                precision,
                 report,
             );
-            against_limits(&all, &model, (case, precision), report);
+            against_limits(&all, &model, case, precision, report);
             loaded = Some(model);
         }
     }
@@ -199,7 +200,8 @@ pub async fn run(
 fn compare(
     all: &[Round],
     rivals: &[String],
-    (case, precision): (Case, Precision),
+    case: Case,
+    precision: Precision,
     report: &mut Report,
 ) {
     let is_plain = precision == Precision::Bf16;
@@ -240,7 +242,8 @@ fn compare(
 fn against_limits(
     all: &[Round],
     model: &Bare,
-    (case, precision): (Case, Precision),
+    case: Case,
+    precision: Precision,
     report: &mut Report,
 ) {
     let config = &model.checkpoint.config;

@@ -24,7 +24,8 @@ pub struct Axes {
 pub fn write(
     folder: Option<&Path>,
     name: &str,
-    (title, axes): (&str, Axes),
+    title: &str,
+    axes: Axes,
     curves: &[(String, Vec<(f64, f64)>)],
 ) -> anyhow::Result<()> {
     let Some(file) = folder.map(|folder| crate::from_root(folder).join(name)) else {

@@ -44,7 +44,7 @@ pub async fn accepts_as_in_training(workshop: &Workshop, prompts: u64, held_out:
 fn steps(node: &mut EngineCore<Cpu>, request: Request) -> Vec<Vec<TokenId>> {
     let seq = SeqId(node.scheduler.totals().requests);
     let mut steps = Vec::new();
-    node.generate(seq, (request, None), false);
+    node.generate(seq, request, None, false);
     while let Some(plan) = node.scheduler.plan() {
         node.run(plan, |_, _, _, _| {}).unwrap();
         while let Some((_, Output::Tokens { tokens, .. })) = node.scheduler.poll() {

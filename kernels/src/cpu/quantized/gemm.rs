@@ -186,10 +186,11 @@ impl<S: Simd> Factors<'_, S> {
     /// The scale of each run from input `first` on.
     #[inline(always)]
     fn scales<'a>(&self, first: usize, room: &'a mut [MaybeUninit<Sums>]) -> &'a [Sums] {
-        let place = (first, self.weight.scheme.run());
+        let step = self.weight.scheme.run();
         self.each(
             Part::Scale,
-            place,
+            first,
+            step,
             room,
             #[inline(always)]
             |to, scales| _ = to.write(scales),
@@ -198,14 +199,16 @@ impl<S: Simd> Factors<'_, S> {
         let scales = unsafe { room.assume_init_mut() };
         self.each(
             Part::Multiplier,
-            place,
+            first,
+            step,
             scales,
             #[inline(always)]
             |to, by| combine(to, &by, |x, by| x * by),
         );
         self.each(
             Part::Divisor,
-            place,
+            first,
+            step,
             scales,
             #[inline(always)]
             |to, by| combine(to, &by, |x, by| x / by),
@@ -225,12 +228,13 @@ impl<S: Simd> Factors<'_, S> {
             return &[];
         }
         let scheme = &self.weight.scheme;
-        let place = (first, BLOCK);
+        let step = BLOCK;
         let middle = f32::from(scheme.code.middle());
         let has_zero = scheme.factor(Part::Zero).is_some();
         self.each(
             if has_zero { Part::Zero } else { Part::Minimum },
-            place,
+            first,
+            step,
             room,
             #[inline(always)]
             |to, values| _ = to.write(values),
@@ -239,7 +243,8 @@ impl<S: Simd> Factors<'_, S> {
         let offsets = unsafe { room.assume_init_mut() };
         self.each(
             Part::MinimumMultiplier,
-            place,
+            first,
+            step,
             offsets,
             #[inline(always)]
             |to, by| combine(to, &by, |x, by| x * by),
@@ -260,7 +265,8 @@ impl<S: Simd> Factors<'_, S> {
     fn each<T>(
         &self,
         part: Part,
-        (first, step): (usize, usize),
+        first: usize,
+        step: usize,
         all: &mut [T],
         take: impl Fn(&mut T, Sums),
     ) {

@@ -79,7 +79,7 @@ impl Quantized {
             scheme.interleave(&rows, inputs, to[FACTORS]);
             for block in 0..blocks {
                 for (lane, row) in rows.iter().enumerate().filter(|(_, row)| !row.is_empty()) {
-                    pack_block(scheme.code, &row[block * BLOCK..][..BLOCK], (block, lane), &mut to);
+                    pack_block(scheme.code, &row[block * BLOCK..][..BLOCK], block, lane, &mut to);
                 }
             }
         });
@@ -134,7 +134,7 @@ impl Quantized {
     }
 }
 
-fn pack_block(code: Code, codes: &[u8], (block, lane): (usize, usize), to: &mut [&mut [u8]]) {
+fn pack_block(code: Code, codes: &[u8], block: usize, lane: usize, to: &mut [&mut [u8]]) {
     let (plane, high) = block_bytes(code);
     if code == Code::E4m3 {
         for (input, code) in codes.iter().enumerate() {

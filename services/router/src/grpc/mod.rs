@@ -96,8 +96,9 @@ impl Inference for Service {
     type GenerateStreamStream = BoxStream<'static, Result<GenerateEvent, Status>>;
 
     async fn generate(&self, message: Request<GenerateRequest>) -> Reply<GenerateResponse> {
+        let (caller, observation) = self.observe(&message);
         let mut others =
-            self.generate(self.observe(&message), message.into_inner()).await?.gather(true).await?;
+            self.generate(caller, observation, message.into_inner()).await?.gather(true).await?;
         let first = others.remove(0);
         Ok(Response::new(GenerateResponse { others, ..first }))
     }
@@ -107,7 +108,8 @@ impl Inference for Service {
         message: Request<GenerateRequest>,
     ) -> Reply<Self::GenerateStreamStream> {
         let deadline = message.extensions().get::<Deadline>().copied().unwrap_or_default();
-        let running = self.generate(self.observe(&message), message.into_inner()).await?;
+        let (caller, observation) = self.observe(&message);
+        let running = self.generate(caller, observation, message.into_inner()).await?;
         let events = stream::try_unfold(running, move |mut running| async move {
             let event = deadline.bound(running.next()).await??;
             Ok(event.map(|event| (event, running)))

@@ -124,7 +124,7 @@ async fn generate(front: Front, call: Call, api: Api, body: Body) -> Outcome {
     let rivals = message.top_logprobs as usize;
     let failed = move |status| Failure::renamed(&status, names);
     let running =
-        front.service.generate((call.caller, observation), message).await.map_err(failed)?;
+        front.service.generate(call.caller, observation, message).await.map_err(failed)?;
     if options.streams {
         return stream::respond(running, options, &unused, front.keep_alive).await.map_err(failed);
     }

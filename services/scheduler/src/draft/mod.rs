@@ -230,7 +230,7 @@ impl Scheduler {
     fn speedup_model(&self, target: &LatencyModel, context: usize) -> SpeedupModel {
         let streams = self.admitted().max(self.speculator.peak.0).max(1);
         let rows = self.config.max_step_tokens;
-        let curves = (target, self.draft_model().map(|_| &self.speculator.draft.curve));
+        let draft = self.draft_model().map(|_| &self.speculator.draft.curve);
         SpeedupModel::new(
             speedup_model::Batch {
                 streams,
@@ -238,7 +238,8 @@ impl Scheduler {
                 rows,
                 prefill_overlap: self.speculator.prefill_overlap,
             },
-            curves,
+            target,
+            draft,
             &self.speculator.budget,
         )
     }

@@ -77,7 +77,8 @@ impl SpeedupModel {
     /// Without a curve for the draft, there is only the plain way.
     pub fn new(
         batch: Batch,
-        (target, draft): (&LatencyModel, Option<&LatencyModel>),
+        target: &LatencyModel,
+        draft: Option<&LatencyModel>,
         budget: &Budget,
     ) -> Self {
         let Batch { streams, context, prefill_overlap, .. } = batch;

@@ -110,7 +110,7 @@ impl World {
     fn join(&mut self, role: Role, revision: u8, delay: f64) {
         let number = self.nodes.len();
         self.nodes.push(Some((
-            Node::new(Party::Node(number), (role, revision), &mut self.net, self.flaw),
+            Node::new(Party::Node(number), role, revision, &mut self.net, self.flaw),
             0.0,
         )));
         for router in 0..self.routers.len() {

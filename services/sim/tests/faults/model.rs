@@ -67,7 +67,7 @@ impl Kv {
             (0..LAYERS).for_each(|layer| _ = state.take(*self.cell(chunk.blocks, position, layer)));
         }
         for (token, position) in chunk.tokens.iter().zip(chunk.start..) {
-            self.write(&mut state, (chunk.blocks, position), *token);
+            self.write(&mut state, chunk.blocks, position, *token);
         }
         state
     }
@@ -75,7 +75,8 @@ impl Kv {
     pub fn write(
         &mut self,
         state: &mut State,
-        (blocks, position): (&[BlockId], usize),
+        blocks: &[BlockId],
+        position: usize,
         token: TokenId,
     ) {
         for (layer, cell) in state.read(token).into_iter().enumerate() {

@@ -91,7 +91,7 @@ impl Net {
         let call = self.wires.len();
         let ends = [from, to];
         self.wires.push(Wire { ends, clocks: [0.0; 2], is_cut: false });
-        match self.walls.iter().any(|wall| wall.2 > self.now && divides((wall.0, wall.1), ends)) {
+        match self.walls.iter().any(|wall| wall.2 > self.now && divides(wall.0, wall.1, ends)) {
             true => self.cut(call, 1.0),
             false => self.send(call, from, first),
         }
@@ -129,13 +129,13 @@ impl Net {
     pub fn wall_off(&mut self, parties: (Party, Option<Party>), seconds: f64, notice: f64) {
         self.walls.push((parties.0, parties.1, self.now + seconds));
         for call in 0..self.wires.len() {
-            if divides(parties, self.wires[call].ends) {
+            if divides(parties.0, parties.1, self.wires[call].ends) {
                 self.cut(call, notice);
             }
         }
     }
 }
 
-fn divides((one, other): (Party, Option<Party>), ends: [Party; 2]) -> bool {
+fn divides(one: Party, other: Option<Party>, ends: [Party; 2]) -> bool {
     ends.contains(&one) && other.is_none_or(|other| ends.contains(&other))
 }

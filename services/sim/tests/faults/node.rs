@@ -60,7 +60,7 @@ pub struct Node {
 }
 
 impl Node {
-    pub fn new(me: Party, (role, revision): (Role, u8), net: &mut Net, flaw: Option<Flaw>) -> Self {
+    pub fn new(me: Party, role: Role, revision: u8, net: &mut Net, flaw: Option<Flaw>) -> Self {
         let rng = &mut net.rng;
         let blocks = PerModel { target: rng.usize(10..24), draft: rng.usize(2..24) };
         let model = DraftModel {
@@ -110,7 +110,7 @@ impl Node {
 
     pub fn handle(&mut self, event: Event, net: &mut Net) {
         match event {
-            Event::Message(call, from, message) => self.receive((call, from), message, net),
+            Event::Message(call, from, message) => self.receive(call, from, message, net),
             Event::StepEnds => {
                 let (plan, samples, time, stored) = self.step.take().unwrap();
                 stored
@@ -149,7 +149,9 @@ impl Node {
 
     fn admit(
         &mut self,
-        (call, from, serial): (Call, Party, u64),
+        call: Call,
+        from: Party,
+        serial: u64,
         work: Work,
         handling: &Handling,
         net: &mut Net,
@@ -167,7 +169,7 @@ impl Node {
         Some(seq)
     }
 
-    fn receive(&mut self, (call, from): (Call, Party), message: Message, net: &mut Net) {
+    fn receive(&mut self, call: Call, from: Party, message: Message, net: &mut Net) {
         let own =
             self.leases.iter().find(|(_, lease)| lease.call == call || lease.link == Some(call));
         match (message, own.map(|(seq, _)| *seq)) {
@@ -178,12 +180,12 @@ impl Node {
                     0,
                     expects_kv,
                 );
-                let seq = self.admit((call, from, serial), work, &request.handling, net);
+                let seq = self.admit(call, from, serial, work, &request.handling, net);
                 self.mail.extend(seq.map(|seq| (seq, Command::Generate(request, expects_kv))));
             }
             (Message::Prefill { prompt, handling, ticket, serial }, _) => {
                 let work = Work::prompt(prompt.len(), 0);
-                let Some(seq) = self.admit((call, from, serial), work, &handling, net) else {
+                let Some(seq) = self.admit(call, from, serial, work, &handling, net) else {
                     return;
                 };
                 self.leases.get_mut(&seq).unwrap().ticket = Some(ticket);
@@ -279,7 +281,7 @@ impl Node {
                 stored.push((chunk.seq, ModelKind::Draft, end(&chunk)));
                 for position in end(&chunk)..end(&chunk) + propose {
                     if let Some(last) = draft_tokens.last() {
-                        kv.draft.write(&mut state, (chunk.blocks, position - 1), last.token);
+                        kv.draft.write(&mut state, chunk.blocks, position - 1, last.token);
                     }
                     let token =
                         if net.rng.u8(..4) == 0 { TokenId(1) } else { state.sample(sampler.key) };
@@ -295,7 +297,7 @@ impl Node {
             stored.push((chunk.seq, ModelKind::Target, end(&chunk)));
             for (token, position) in verify.iter().zip(end(&chunk)..) {
                 states.push(states[states.len() - 1]);
-                kv.target.write(states.last_mut().unwrap(), (chunk.blocks, position), *token);
+                kv.target.write(states.last_mut().unwrap(), chunk.blocks, position, *token);
             }
             let tokens = states.into_iter().filter_map(|state| Some(state.sample(sampler?.key)));
             tokens.map(|token| Sampled { token, ..Sampled::default() }).collect()

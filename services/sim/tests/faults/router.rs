@@ -114,19 +114,19 @@ impl Router {
             }
             Event::Message(call, _, message) => {
                 if let Some(&index) = self.calls.get(&call) {
-                    self.receive((index, &mut flights[index]), call, message, net);
+                    self.receive(index, &mut flights[index], call, message, net);
                 }
             }
             Event::Arrive(index) => {
                 let flight = &mut flights[index];
                 flight.revision =
                     self.table.serving("").map(|s| s.info.revision).unwrap_or_default();
-                if !self.start((index, flight), true, net) {
+                if !self.start(index, flight, true, net) {
                     flight.end(Outcome::NoNode);
                 }
             }
             Event::Retry(index) if flights[index].outcome.is_none() => {
-                self.resume((index, &mut flights[index]), true, net)
+                self.resume(index, &mut flights[index], true, net)
             }
             Event::Cancel(index) if flights[index].outcome.is_none() => {
                 self.hang_up(&mut flights[index], true, net);
@@ -145,12 +145,7 @@ impl Router {
         }
     }
 
-    fn start(
-        &mut self,
-        (index, flight): (usize, &mut Flight),
-        avoids: bool,
-        net: &mut Net,
-    ) -> bool {
+    fn start(&mut self, index: usize, flight: &mut Flight, avoids: bool, net: &mut Net) -> bool {
         let Flight { request, revision, output_token_ids, attempts, .. } = &*flight;
         let job = Job {
             revision,
@@ -181,9 +176,9 @@ impl Router {
         true
     }
 
-    fn resume(&mut self, (index, flight): (usize, &mut Flight), has_paused: bool, net: &mut Net) {
-        if self.start((index, flight), true, net)
-            || (has_paused && self.start((index, flight), false, net))
+    fn resume(&mut self, index: usize, flight: &mut Flight, has_paused: bool, net: &mut Net) {
+        if self.start(index, flight, true, net)
+            || (has_paused && self.start(index, flight, false, net))
         {
             flight.resumptions += usize::from(!flight.output_token_ids.is_empty());
         } else if net.now < flight.deadline {
@@ -207,7 +202,8 @@ impl Router {
 
     fn hand_off(
         &mut self,
-        (index, flight): (usize, &mut Flight),
+        index: usize,
+        flight: &mut Flight,
         ticket: (usize, SeqId),
         net: &mut Net,
     ) {
@@ -222,7 +218,8 @@ impl Router {
 
     fn receive(
         &mut self,
-        (index, flight): (usize, &mut Flight),
+        index: usize,
+        flight: &mut Flight,
         call: Call,
         message: Message,
         net: &mut Net,
@@ -232,7 +229,7 @@ impl Router {
         let helper =
             flight.prefill.as_ref().filter(|_| call != own).map(|(_, place)| place.node.clone());
         match (message, helper) {
-            (Message::Accepted(seq), None) => self.hand_off((index, flight), (decode, seq), net),
+            (Message::Accepted(seq), None) => self.hand_off(index, flight, (decode, seq), net),
             (Message::Accepted(_), Some(_)) => flight.is_taken = true,
             (Message::Tokens(tokens), _) => {
                 flight.output_token_ids.extend(tokens);
@@ -247,7 +244,7 @@ impl Router {
                 self.hang_up(flight, true, net);
                 let may_go_on =
                     flight.attempts.may_follow(helper.unwrap_or(id(decode)), AttemptFailure::Busy);
-                if !may_go_on || !self.start((index, flight), true, net) {
+                if !may_go_on || !self.start(index, flight, true, net) {
                     flight.end(Outcome::TurnedAway);
                 }
             }
@@ -266,7 +263,7 @@ impl Router {
                 flight.deadline = net.now + PATIENCE;
                 flight.attempts.note_length(flight.output_token_ids.len());
                 match flight.attempts.may_follow(id(decode), setback) {
-                    true => self.resume((index, flight), false, net),
+                    true => self.resume(index, flight, false, net),
                     false => flight.end(Outcome::TooManySetbacks),
                 }
             }

@@ -45,9 +45,12 @@ struct Writer<'a, B: Backend> {
 
 /// Goes on until the prompts, the disk or the time `until` is at an end.
 pub fn write<B: Backend>(
-    (mut loaded, blocks): (LoadedModels<B>, Blocks),
-    (recipe, prompts): (&Recipe, &Prompts),
-    (folder, until): (&mut Folder, f64),
+    mut loaded: LoadedModels<B>,
+    blocks: Blocks,
+    recipe: &Recipe,
+    prompts: &Prompts,
+    folder: &mut Folder,
+    until: f64,
     display: &mut Display,
 ) -> anyhow::Result<()> {
     loaded.aux_hidden_layers = recipe.aux_hidden_layers();
@@ -120,7 +123,8 @@ impl<B: Backend> Writer<'_, B> {
         self.running.insert(seq, Answer { set, chat, sample, blocks: Vec::new() });
         self.engine_core.generate(
             seq,
-            (Request { top_logprobs: self.top_logprobs, ..request }, None),
+            Request { top_logprobs: self.top_logprobs, ..request },
+            None,
             false,
         );
         self.requests += 1;
@@ -164,8 +168,10 @@ impl<B: Backend> Writer<'_, B> {
     fn keep(&mut self, seq: SeqId) -> anyhow::Result<Option<Answer>> {
         let answer = self.running.remove(&seq).filter(|answer| !answer.blocks.is_empty());
         let Some(mut answer) = answer else { return Ok(None) };
-        let place = (&answer.blocks[..], answer.sample.tokens.len() - 1);
-        answer.sample.states = self.engine_core.runner.read_states(place, self.hidden_size)?;
+        let blocks = &answer.blocks[..];
+        let len = answer.sample.tokens.len() - 1;
+        answer.sample.states =
+            self.engine_core.runner.read_states(blocks, len, self.hidden_size)?;
         self.has_room &= self.folder.add(answer.set, &answer.sample, self.asked)?;
         Ok(Some(answer))
     }

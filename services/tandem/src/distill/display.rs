@@ -82,7 +82,9 @@ fn answers(folder: &Folder) -> String {
 pub fn summary(
     args: &Distill,
     target: &str,
-    (training, held_out, tokens): (u64, u64, u64),
+    training: u64,
+    held_out: u64,
+    tokens: u64,
     Outcome { before, after, epochs }: Outcome,
     figures: &[Figures],
 ) -> String {

@@ -59,7 +59,7 @@ pub async fn run(args: Distill) -> anyhow::Result<()> {
     let model = args.model.as_deref();
     let draft = args.draft.as_deref().or(Some("lookup"));
     let (target, before) =
-        load::checkpoints(model, draft, (overrides, args.precision), &progress).await?;
+        load::checkpoints(model, draft, overrides, args.precision, &progress).await?;
     // Training starts from the draft's own precision, not from the one that it is served at.
     let base = match before.model() {
         Some(draft) => Some(Checkpoint::open(&draft.name, &progress).await?),
@@ -92,8 +92,7 @@ impl Job {
         let backend = backend.with_kv_dtype(args.precision.kv());
         let blocks = self.blocks(&backend)?;
         let job = [("--prompts".into(), json!(prompts.identity()))].into_iter().collect();
-        let mut folder =
-            Folder::open((args.out.as_ref(), args.opening()), recipe, job, self.start)?;
+        let mut folder = Folder::open(args.out.as_ref(), args.opening(), recipe, job, self.start)?;
         let target =
             block_in_place(|| Model::load(&backend, self.target.clone(), &progress::reporter()))?;
         let mut display = Display::new(time);
@@ -102,20 +101,16 @@ impl Job {
             let loaded = LoadedModels::new(backend.fork()?, Arc::clone(&target), Draft::None);
             let until = (time - trial_time) / 2.0;
             block_in_place(|| {
-                answers::write(
-                    (loaded, blocks),
-                    (recipe, prompts),
-                    (&mut folder, until),
-                    &mut display,
-                )
+                answers::write(loaded, blocks, recipe, prompts, &mut folder, until, &mut display)
             })?;
         }
         block_in_place(|| recipe.begin(&folder))?;
 
         let draft = Checkpoint::open(&args.out, &quiet()).await?;
-        let bounds = (time - trial_time, args.hardware.threads());
+        let until = time - trial_time;
+        let threads = args.hardware.threads();
         let learnt = block_in_place(|| {
-            tandem_distill::train((recipe, &draft), &mut folder, bounds, &mut |status| {
+            tandem_distill::train(recipe, &draft, &mut folder, until, threads, &mut |status| {
                 display.training(status)
             })
         })?;
@@ -132,8 +127,11 @@ impl Job {
         let figures =
             block_in_place(|| trial::run(&loaded_models, prompts, || folder.seconds() > until))?;
         drop(display);
-        let answers = (folder.count(Set::Training), folder.count(Set::HeldOut), folder.tokens());
-        let summary = display::summary(args, &self.target.name, answers, learnt, &figures);
+        let training = folder.count(Set::Training);
+        let held_out = folder.count(Set::HeldOut);
+        let tokens = folder.tokens();
+        let summary =
+            display::summary(args, &self.target.name, training, held_out, tokens, learnt, &figures);
         folder.finish()?;
         Ok(writeln!(std::io::stdout(), "{summary}")?)
     }

@@ -66,7 +66,7 @@ pub fn run<B: Backend>(
     }
     for (request, seq) in prompts.held_out.iter().zip(0..).take_while(|_| !is_late()) {
         for runner in &mut runners {
-            runner.engine_core.generate(SeqId(seq), (request.clone(), None), false);
+            runner.engine_core.generate(SeqId(seq), request.clone(), None, false);
             runner.said = Some(0);
         }
         while let Some(last) =

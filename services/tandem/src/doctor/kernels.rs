@@ -129,7 +129,7 @@ impl<B: Yardstick> Timings<'_, B> {
             figure.tflops = Some((2 * rows * parameters(weight)) as f64 / figure.value / 1e6);
             if format == Format::BF16 {
                 let result = (!is_gated).then(|| backend.download(&out)).transpose()?;
-                let best = backend.best_gemm((&x, rows), &parts, result.as_deref())?;
+                let best = backend.best_gemm(&x, rows, &parts, result.as_deref())?;
                 figure.baseline = best.map(|seconds| Alternative {
                     name: B::RIVAL.into(),
                     microseconds: seconds * 1e6,

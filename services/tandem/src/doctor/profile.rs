@@ -43,8 +43,14 @@ pub async fn run(args: &Doctor, path: &Path) -> anyhow::Result<()> {
     let devices = devices::open(&args.hardware, 1)?.0;
     let model = args.model.as_deref();
     let draft = args.draft.as_deref();
-    let overrides = (Overrides::default(), args.precision);
-    let models = load::checkpoints(model, draft, overrides, &progress::reporter()).await?;
+    let models = load::checkpoints(
+        model,
+        draft,
+        Overrides::default(),
+        args.precision,
+        &progress::reporter(),
+    )
+    .await?;
     let profile = tokio::task::block_in_place(|| match devices {
         Devices::Cpu(cpu) => measure(cpu, models, args),
         Devices::Gpus(mut gpus) => measure(gpus.remove(0), models, args),
@@ -181,7 +187,8 @@ fn costs<B: Backend>(
 
     let mut sampled = backend.sampled_tokens(MOST_ROWS)?;
     let blocks = batches.iter().map(|batch| batch.blocks().len()).fold(0, usize::max);
-    let weights = (Arc::clone(model.weights), model.vocab);
+    let weights = Arc::clone(model.weights);
+    let vocab = model.vocab;
     let mut link = Link::None;
     if let Some(eagle) = &config.switches.eagle {
         let shape =
@@ -193,8 +200,15 @@ fn costs<B: Backend>(
             batch.add_slots(SlotList::Target, vec![Some(Slot::nth(0)); batch.feeds().len()]);
         }
     }
-    let mut runner =
-        Transformer::linked(backend, weights, link, MOST_ROWS, Blocks(blocks), &mut sampled)?;
+    let mut runner = Transformer::linked(
+        backend,
+        weights,
+        vocab,
+        link,
+        MOST_ROWS,
+        Blocks(blocks),
+        &mut sampled,
+    )?;
     fill(&**runner.kv())?;
     let mut times = vec![0.0; batches.len()];
     // The first passes of the most rows and the most draws meet their buffers cold.

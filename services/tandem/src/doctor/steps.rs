@@ -149,7 +149,8 @@ fn time_step<B: Backend>(
     shape: StepShape,
 ) -> Result<f64, DeviceError> {
     let mut sampled = backend.sampled_tokens(shape.rows())?;
-    let weights = (Arc::clone(&model.weights), model.config.embeddings);
+    let weights = Arc::clone(&model.weights);
+    let vocab = model.config.embeddings;
     // A GPU that runs out of memory within a step counts as failed, so this is asked before.
     let needed = Transformer::bytes(backend, &model.config, shape.rows())
         + blocks(shape).0 as u64 * model.config.block_bytes(backend);
@@ -159,7 +160,8 @@ fn time_step<B: Backend>(
             bytes: needed as usize,
         });
     }
-    let mut runner = Transformer::new(backend, weights, shape.rows(), blocks(shape), &mut sampled)?;
+    let mut runner =
+        Transformer::new(backend, weights, vocab, shape.rows(), blocks(shape), &mut sampled)?;
     fill(&**runner.kv())?;
     let batch = batch(shape, Sampling::GREEDY);
     median(|| {

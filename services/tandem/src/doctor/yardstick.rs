@@ -20,7 +20,8 @@ pub trait Yardstick: Backend {
     /// told. Where `ours` is given, the rival's result has to agree with it.
     fn best_gemm(
         &self,
-        x: (&Self::Rows, usize),
+        x: &Self::Rows,
+        rows: usize,
         weight: &[HostMatrix<'_>],
         ours: Option<&[f32]>,
     ) -> Result<Option<f64>, DeviceError>;
@@ -39,7 +40,8 @@ impl Yardstick for Cpu {
 
     fn best_gemm(
         &self,
-        (_, rows): (&Self::Rows, usize),
+        _: &Self::Rows,
+        rows: usize,
         weight: &[HostMatrix<'_>],
         _: Option<&[f32]>,
     ) -> Result<Option<f64>, DeviceError> {
@@ -62,7 +64,8 @@ impl Yardstick for Cuda {
 
     fn best_gemm(
         &self,
-        (x, _): (&Self::Rows, usize),
+        x: &Self::Rows,
+        _: usize,
         weight: &[HostMatrix<'_>],
         ours: Option<&[f32]>,
     ) -> Result<Option<f64>, DeviceError> {

@@ -211,7 +211,9 @@ pub async fn send(
     channel: &Channel,
     link: &mut Link,
     header: Frame,
-    (store, layer, blocks): (&dyn KvStore, usize, &[BlockId]),
+    store: &dyn KvStore,
+    layer: usize,
+    blocks: &[BlockId],
 ) -> Result<(), TransferError> {
     // A receiver that has given up already must not cost the others their communicator.
     let turn = tokio::select! {
@@ -237,7 +239,8 @@ pub async fn send(
 pub async fn receive(
     channel: &Channel,
     link: &mut Link,
-    (recv_lease, part): (&RecvLease, &Part),
+    recv_lease: &RecvLease,
+    part: &Part,
 ) -> Result<(), TransferError> {
     let bytes = recv_lease.access(part, |store, blocks| Ok(blocks.len() * store.page_bytes()))?;
     let turn = channel.turn().await?;

@@ -46,7 +46,8 @@ impl Writer {
         &mut self,
         _: &mut Link,
         _: &Part,
-        _: (&dyn KvStore, &[BlockId]),
+        _: &dyn KvStore,
+        _: &[BlockId],
     ) -> Outcome<()> {
         match *self {}
     }

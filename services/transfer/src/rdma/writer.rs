@@ -90,7 +90,8 @@ impl Writer {
         &mut self,
         link: &mut Link,
         part: &Part,
-        (store, blocks): (&dyn KvStore, &[BlockId]),
+        store: &dyn KvStore,
+        blocks: &[BlockId],
     ) -> Result<(), TransferError> {
         while self.staged - self.consumed == BUFFERS {
             timeout(PATIENCE, self.hear(link)).await??;

@@ -38,7 +38,9 @@ fn usual(records: &[Record]) -> [f64; 2] {
 /// `rows` has each limit with the goodputs in the order of [`NAMES`].
 fn show(
     rows: &[(f64, Vec<f64>)],
-    (plots, file, title): (Option<&Path>, &str, &str),
+    plots: Option<&Path>,
+    file: &str,
+    title: &str,
     report: &mut Report,
 ) -> anyhow::Result<()> {
     println!("    {NAMES:?}");
@@ -53,7 +55,7 @@ fn show(
     let curve = |(at, name): (usize, &&str)| {
         (name.to_string(), rows.iter().map(|(x, y)| (*x, y[at])).collect())
     };
-    plot::write(plots, file, (title, AXES), &Vec::from_iter(NAMES.iter().enumerate().map(curve)))
+    plot::write(plots, file, title, AXES, &Vec::from_iter(NAMES.iter().enumerate().map(curve)))
 }
 
 /// The highest rate, to 2%, at which nine of ten requests meet the targets.
@@ -66,7 +68,7 @@ fn goodput(
     let control = Control { steering, max_queue: Some(256), ..Control::default() };
     let meets = |rate: f64| {
         let load = traffic.at(rate / traffic.rate());
-        Trial::run_with(&h100(), (setup(nodes, chunk), control), load, targets, true).is_some()
+        Trial::run_with(&h100(), setup(nodes, chunk), control, load, targets, true).is_some()
     };
     let mut low = 0.04f64;
     let mut high = 80.0;
@@ -117,7 +119,7 @@ pub fn simulated(
         });
         let file = format!("goodput-{}.svg", traffic.name);
         let title = format!("Simulated: {}", traffic.name);
-        show(&rows, (plots, &file, &title), report)?;
+        show(&rows, plots, &file, &title, report)?;
     }
     Ok(())
 }
@@ -193,5 +195,5 @@ pub async fn measured(plots: Option<&Path>, report: &mut Report) -> anyhow::Resu
         rows.iter_mut().for_each(|(limit, row)| row[3] = good(&records, *limit).max(row[3]));
         stop(nodes).await?;
     }
-    show(&rows, (plots, "goodput-cpu.svg", "SmolLM2-135M on two cores"), report)
+    show(&rows, plots, "goodput-cpu.svg", "SmolLM2-135M on two cores", report)
 }

@@ -83,5 +83,6 @@ impl Traffic {
 }
 
 pub fn serve(profile: &Profile, cluster: (Setup, Control), load: Load<'_>) -> Trial {
-    Trial::run_with(profile, cluster, load, NO_TARGETS, false).expect("it does not give up")
+    let (setup, control) = cluster;
+    Trial::run_with(profile, setup, control, load, NO_TARGETS, false).expect("it does not give up")
 }

@@ -83,7 +83,8 @@ pub struct Contender {
 impl Contender {
     pub fn new(
         name: impl ToString,
-        (cpu, target): (&Cpu, &Arc<Model<Cpu>>),
+        cpu: &Cpu,
+        target: &Arc<Model<Cpu>>,
         draft: Draft<Arc<Model<Cpu>>>,
         draft_length: DraftLength,
     ) -> anyhow::Result<Self> {

@@ -36,7 +36,8 @@ fn accept_length(node: &Contender) -> f64 {
 pub async fn run(
     cpu: &Cpu,
     options: &Options,
-    (prompts, rounds): (&[String], u32),
+    prompts: &[String],
+    rounds: u32,
     report: &mut Report,
 ) -> anyhow::Result<()> {
     let Some(folder) = options.distilled.as_deref().map(crate::from_root) else { return Ok(()) };
@@ -60,7 +61,7 @@ pub async fn run(
     let mut lengths = Vec::new();
     let all = requests(&target, prompts)?;
     for (name, draft) in &drafts[2..] {
-        let mut node = Contender::new(name, (cpu, &target), draft.clone(), Fixed(4))?;
+        let mut node = Contender::new(name, cpu, &target, draft.clone(), Fixed(4))?;
         node.engine_core.scheduler.set_draft_share(1.0);
         all.iter().for_each(|request| node.submit(request, false));
         while !node.running.is_empty() {
@@ -74,7 +75,7 @@ pub async fn run(
     }
     report.line("  over the 135M model", [lengths[1] / lengths[0]], goal(!is_eagle, 1.1));
 
-    let nodes = drafts.map(|(name, draft)| Contender::new(name, (cpu, &target), draft, Auto));
+    let nodes = drafts.map(|(name, draft)| Contender::new(name, cpu, &target, draft, Auto));
     let mut nodes = nodes.into_iter().collect::<anyhow::Result<Vec<_>>>()?;
     let mut rates = Vec::new();
     for request in spread(&all, rounds as usize) {

@@ -60,7 +60,7 @@ fn follow(
 pub async fn acceptance(cpu: &Cpu, prompts: &[String], report: &mut Report) -> anyhow::Result<()> {
     let target = load(cpu, TARGET, None, None).await?;
     let requests = requests(&target, &spread(prompts, 24))?;
-    let mut node = Contender::new("", (cpu, &target), Draft::None, Auto)?;
+    let mut node = Contender::new("", cpu, &target, Draft::None, Auto)?;
     requests.iter().for_each(|request| node.submit(request, false));
     while !node.running.is_empty() {
         node.step(None)?;
@@ -110,7 +110,7 @@ pub async fn by_precision(
             (" with lookup", Draft::Ngram),
             (" with the draft", Draft::Model(draft.clone())),
         ] {
-            nodes.push(Contender::new(format!("{name}{with}"), (cpu, &target), draft, Auto)?);
+            nodes.push(Contender::new(format!("{name}{with}"), cpu, &target, draft, Auto)?);
         }
     }
     let mut all = Vec::new();

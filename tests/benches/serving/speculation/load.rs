@@ -61,7 +61,8 @@ fn race(
 pub async fn run(
     cpu: &Cpu,
     prompts: &[String],
-    (rounds, plots): (u32, Option<&Path>),
+    rounds: u32,
+    plots: Option<&Path>,
     report: &mut Report,
 ) -> anyhow::Result<()> {
     let target = load(cpu, TARGET, None, None).await?;
@@ -73,7 +74,7 @@ pub async fn run(
     let model = || Draft::Model(Arc::clone(&draft));
     let donor =
         Donor::new(&LoadedModels::new(cpu.clone(), Arc::clone(&target), model()), &requests)?;
-    let node = |name: &str, draft, length| Contender::new(name, (cpu, &target), draft, length);
+    let node = |name: &str, draft, length| Contender::new(name, cpu, &target, draft, length);
     let mut nodes = vec![
         node("no draft", Draft::None, Auto)?,
         node("auto", model(), Auto)?,
@@ -104,5 +105,5 @@ pub async fn run(
         }
         report.line("auto / the best fixed length", over(1, best.1), Target::AtLeast(0.95));
     }
-    plot::write(plots, "speed-up-cpu.svg", ("Measured: SmolLM2-1.7B on a CPU", AXES), &curves)
+    plot::write(plots, "speed-up-cpu.svg", "Measured: SmolLM2-1.7B on a CPU", AXES, &curves)
 }

@@ -40,7 +40,7 @@ pub async fn run(cpu: &Cpu, prompts: &[String], report: &mut Report) -> anyhow::
     let mut words = requests.iter().rev().flat_map(|r| r.prompt.clone()).cycle();
     // The longest draft wants more than any share gives, so that the bound is what holds it.
     for (name, length) in [("auto", DraftLength::Auto), ("fixed at 16", DraftLength::Fixed(16))] {
-        let mut node = Contender::new(name, (cpu, &target), Draft::Model(draft.clone()), length)?;
+        let mut node = Contender::new(name, cpu, &target, Draft::Model(draft.clone()), length)?;
         println!("The draft's share of one node's time, {name}");
         let times = |node: &Contender| {
             let StepTimes { draft, target } = node.engine_core.scheduler.totals().times;

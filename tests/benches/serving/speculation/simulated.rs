@@ -43,7 +43,8 @@ pub fn run(plots: Option<&Path>, report: &mut Report) -> anyhow::Result<()> {
             plot::write(
                 plots,
                 "speed-up-h100.svg",
-                ("Simulated: 8B with a 1B draft on an H100", AXES),
+                "Simulated: 8B with a 1B draft on an H100",
+                AXES,
                 &curves,
             )?;
         }
