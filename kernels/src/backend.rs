@@ -32,7 +32,7 @@ pub enum DeviceError {
 }
 
 /// The attention heads of a layer. A row of projections holds all queries, then keys, then values.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, serde::Serialize)]
 pub struct Heads {
     /// Query heads, a multiple of `kv`.
     pub query: usize,

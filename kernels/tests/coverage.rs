@@ -8,10 +8,11 @@ use std::sync::Arc;
 
 use parking_lot::Mutex;
 use tandem_domain::Sampled;
-use tandem_kernels::conformance::{self, Check, Shapes, Weight};
+use tandem_kernels::conformance::{self, Check};
 use tandem_kernels::cpu::{Cpu, Isa};
 use tandem_kernels::{Backend, Batch, DeviceError, Dtype, Format, Heads, HostMatrix, SlotList};
 use tandem_kernels::{KvDtype, KvShape, Queue};
+use tandem_kernels::{Shapes, Weight};
 
 /// The methods that only describe a device, and so compute nothing that could be checked.
 const DESCRIPTIONS: [&str; 8] = [

@@ -5,11 +5,12 @@ use std::path::Path;
 use tandem_domain::{BlockId, Blocks, Chunk, NoiseKey, Sampled, Sampler, Sampling};
 use tandem_domain::{SeqId, TargetWork, TokenId};
 use tandem_engine::{Draft, ModelRunner};
-use tandem_kernels::conformance::{Shapes, Weight, check_shapes};
+use tandem_kernels::conformance::check_shapes;
 use tandem_kernels::cpu::own_scheme;
 use tandem_kernels::cuda::TOLERANCE;
 use tandem_kernels::quant::Code;
 use tandem_kernels::{Backend, Format, Heads, KvDtype};
+use tandem_kernels::{Shapes, Weight};
 use tandem_tests::{REAL_MODEL, cluster, fixtures};
 
 use crate::machine::{Machine, block_on, on, open};

@@ -1,11 +1,11 @@
 //! The kernels' sources on the emulated GPU.
 
 use candle_core::DType;
+use tandem_checkpoint::Quantize;
 use tandem_domain::{Digest, Request, Sampling, TokenId};
 use tandem_engine::Draft;
 use tandem_kernels::cuda::TOLERANCE;
 use tandem_kernels::{ARITHMETIC_VERSION, Backend, KvDtype, conformance};
-use tandem_model::Quantize;
 use tandem_node::invariance_check;
 use tandem_tests::fixtures::{FAMILIES, Family, PUBLISHED, path};
 use tandem_tests::tiny::Tiny;

@@ -3,9 +3,10 @@
 
 #![allow(clippy::redundant_closure, reason = "a closure's type names its test")]
 
-use tandem_kernels::conformance::{Shapes, Weight, check_shapes, schemes};
+use tandem_kernels::conformance::{check_shapes, schemes};
 use tandem_kernels::cuda::TOLERANCE;
 use tandem_kernels::{Format, Heads};
+use tandem_kernels::{Shapes, Weight};
 
 use crate::machine::{Machine, inside, on, open, repository};
 

@@ -2,12 +2,12 @@
 
 use std::time::Duration;
 
+use tandem_checkpoint::{Checkpoint, Overrides, quiet};
 use tandem_domain::{BlockId, Blocks, Chunk, DraftWork, ModelKind, NoiseKey, Proposal, Sampler};
 use tandem_domain::{Sampling, SeqId, States, TargetWork, TokenId};
 use tandem_engine::{Draft, LoadedModels, ModelRunner};
 use tandem_kernels::cuda::Cuda;
 use tandem_kernels::{Backend, DeviceError, Queue};
-use tandem_model::{Checkpoint, Overrides, quiet};
 use tandem_tests::cluster::{self, load_models};
 use tandem_tests::process::path;
 use tandem_tests::tiny::Tiny;

@@ -4,11 +4,11 @@ use std::path::Path;
 use std::sync::Arc;
 use std::time::Duration;
 
+use tandem_checkpoint::{Checkpoint, ModelError, Overrides, Quantize, quiet};
 use tandem_domain::{Blocks, NodeId, Role};
 use tandem_engine::{Draft, LoadedModels};
 use tandem_kernels::Backend;
 use tandem_kernels::cpu::{Cpu, Isa};
-use tandem_model::{Checkpoint, ModelError, Overrides, Quantize, quiet};
 use tandem_node::{Node, Settings};
 use tandem_placement::{Claim, Placement, Tenancy};
 use tandem_router::{Disaggregate, Fronts, Router, RoutingPolicy};

@@ -3,7 +3,7 @@
 use std::path::Path;
 
 use serde_json::Value;
-pub use tandem_model::tiny::{Tiny, VOCAB};
+pub use tandem_checkpoint::tiny::{Tiny, VOCAB};
 
 /// Sets fields of a JSON file.
 pub fn edit_json(path: &Path, changes: &Value) {

@@ -64,7 +64,7 @@ async fn ministral_is_a_mistral_and_an_eagle_draft_may_have_its_targets_type() {
     let config_as = async |folder: &Path, architecture: &str, kind: &str| {
         let names = json!({"architectures": [architecture], "model_type": kind});
         edit_json(&folder.join("config.json"), &names);
-        format!("{:?}", open(folder).await.unwrap().config)
+        format!("{:?}", open(folder).await.unwrap().spec)
     };
     let folder = model.write();
     let windows = json!({"sliding_window": 8, "layer_types": ["full_attention", "sliding_attention", "sliding_attention"]});
@@ -94,7 +94,7 @@ async fn a_checkpoint_at_odds_with_itself_is_refused_with_the_cause() {
         ("no place for the tensor model.layers.0.mlp.up_proj.bias", &|f| {
             with_tensor(f, "model.layers.0.mlp.up_proj.bias", table())
         }),
-        ("no tensor model.layers.3.", &|f| config(f, json!({"num_hidden_layers": 16_000_000}))),
+        ("no tensor model.layers.3.", &|f| config(f, json!({"num_hidden_layers": 4000}))),
         ("[104, 48], but its config makes it [104, 64]", &|f| {
             config(f, json!({"hidden_size": 64}))
         }),

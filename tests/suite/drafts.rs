@@ -4,9 +4,9 @@ use std::path::Path;
 
 use candle_core::Device;
 use fastrand::Rng;
+use tandem_checkpoint::{Checkpoint, Overrides, Quantize, quiet};
 use tandem_domain::{Blocks, Role};
 use tandem_engine::{Draft, LoadedModels};
-use tandem_model::{Checkpoint, Overrides, Quantize, quiet};
 use tandem_node::invariance_check::{Evidence, embellish, plain, serve, tiny_requests};
 use tandem_node::{DraftLength, Settings};
 use tandem_tests::client::{bits, random_ids, sampled};

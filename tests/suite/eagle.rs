@@ -4,10 +4,11 @@ use std::path::Path;
 
 use fastrand::Rng;
 use serde_json::{Value, json};
+use tandem_checkpoint::{Origin, Quantize, quiet};
 use tandem_domain::{Blocks, Role};
 use tandem_engine::{Draft, LoadedModels};
 use tandem_kernels::Reference;
-use tandem_model::{Model, Origin, Quantize, quiet};
+use tandem_model::Model;
 use tandem_node::invariance_check::{Evidence, embellish, plain, serve, tiny_requests};
 use tandem_node::{DraftLength, Settings};
 use tandem_tests::client::{bits, random_ids, sampled};

@@ -1,9 +1,9 @@
 //! GGUF files that the gguf package wrote, whole and damaged.
 
 use serde_json::Value;
+use tandem_checkpoint::quiet;
 use tandem_domain::TokenId;
 use tandem_engine::{Draft, LoadedModels};
-use tandem_model::quiet;
 use tandem_tests::cluster::{cpu, open};
 use tandem_tests::fixtures::{Family, path};
 use tandem_text::Tokenizer;

@@ -5,10 +5,10 @@ use std::path::Path;
 
 use candle_core::{DType, Device, Tensor};
 use serde_json::{Value, json};
+use tandem_checkpoint::{Checkpoint, Quantize, quiet};
 use tandem_engine::{Draft, LoadedModels};
 use tandem_kernels::cpu::Cpu;
 use tandem_kernels::{Backend, KvDtype, Reference};
-use tandem_model::{Checkpoint, Quantize, quiet};
 use tandem_node::invariance_check::{self, plain, tiny_requests};
 use tandem_tests::cluster::{cpu, open, quantized};
 use tandem_tests::fixtures::{Family, PUBLISHED, path};

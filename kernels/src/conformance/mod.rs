@@ -15,10 +15,9 @@ use fastrand::Rng;
 use self::cases::{Case, cases, quantized_cases, run};
 pub use self::compare::{Mismatch, Oracle};
 pub use self::quantized::{random_rows, schemes};
-pub use self::shapes::{Shapes, Weight};
 pub use self::suite::{Check, Failure, checks, quantized_checks, shape_checks};
 use crate::math::{from_bf16, to_bf16};
-use crate::{Backend, DeviceError, Dtype, Format, KvDtype};
+use crate::{Backend, DeviceError, Dtype, Format, KvDtype, Shapes};
 
 /// The seed of every check's inputs.
 pub const SEED: u64 = 7;

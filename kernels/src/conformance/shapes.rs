@@ -12,7 +12,7 @@ use super::cases::staged;
 use super::compare::{Error, Output, Precision, Recorder};
 use super::{SEED, random_rows, repeated, rounded, stored, values};
 use crate::{Backend, Batch, DeviceError, Dtype, Feed, Format, Heads, HostMatrix};
-use crate::{KvShape, KvStore, Reference, TiledOperation};
+use crate::{KvShape, KvStore, Reference, TiledOperation, Weight};
 
 /// Primes, so that no tile's edge meets them in step.
 const OUTPUT_PERIOD: usize = 61;
@@ -20,51 +20,6 @@ const ROW_PERIOD: usize = 5;
 
 /// Rows under a forced tiling: more than two of the smaller tiles, and no multiple of any.
 const FORCED_ROWS: usize = 70;
-
-/// The shape of a weight.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[allow(missing_docs, reason = "the names say it")]
-pub struct Weight {
-    pub format: Format,
-    pub inputs: usize,
-    pub outputs: usize,
-    pub is_gated: bool,
-    /// Whether it stores its inputs in an order of its own, as GPTQ can.
-    pub has_act_order: bool,
-}
-
-impl Weight {
-    /// One that is not gated, and has its inputs in order.
-    pub fn new(format: Format, inputs: usize, outputs: usize) -> Self {
-        Self { format, inputs, outputs, is_gated: false, has_act_order: false }
-    }
-}
-
-impl std::fmt::Display for Weight {
-    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        let Self { format, inputs, outputs, .. } = self;
-        let gated = if self.is_gated { " gated" } else { "" };
-        let order = if self.has_act_order { ", act-order" } else { "" };
-        write!(f, "{inputs} inputs, {outputs}{gated} outputs, {format}{order}")
-    }
-}
-
-/// All that a model's kernels depend on.
-#[derive(Clone, Debug)]
-pub struct Shapes {
-    /// Each different weight.
-    pub weights: Vec<Weight>,
-    /// The attention heads.
-    pub heads: Heads,
-    /// Values in a hidden state.
-    pub hidden_size: usize,
-    /// Logits in a row.
-    pub logits: usize,
-    /// How many of those are sampled among.
-    pub vocab: usize,
-    /// The most rows in a step.
-    pub rows: usize,
-}
 
 /// How a GEMM is run.
 #[derive(Clone, Copy, PartialEq)]

@@ -3,8 +3,8 @@
 use super::cases::{self, Case, ROW_SWEEP_INPUTS, cases, quantized_cases};
 use super::compare::{Error, Mismatch};
 use super::schemes;
-use super::shapes::{Shapes, Weight, check_attention, check_weight};
-use crate::{Backend, DeviceError, Dtype, Format, Heads, KvDtype, Reference};
+use super::shapes::{check_attention, check_weight};
+use crate::{Backend, DeviceError, Dtype, Format, Heads, KvDtype, Reference, Shapes, Weight};
 
 /// Why a backend failed a check.
 #[derive(Debug, thiserror::Error)]

@@ -4,7 +4,7 @@ use std::cmp::Reverse;
 use std::collections::BTreeSet;
 
 use serde_json::{Value, json};
-use tandem_model::{Checkpoint, Config};
+use tandem_checkpoint::{Checkpoint, ModelSpec};
 
 use crate::files::Stored;
 use crate::ops::dot;
@@ -20,15 +20,14 @@ const SHORTEST_WINDOW: usize = 256;
 
 /// The target's layers whose inputs a new draft reads. Late ones are easier to learn from than the usual
 /// ones, and the last one's output has to be kept anyway.
-pub fn aux_hidden_layers(target: &Config) -> Vec<usize> {
-    BTreeSet::from([target.layers / 2, target.layers.saturating_sub(3), target.layers])
-        .into_iter()
-        .collect()
+pub fn aux_hidden_layers(target: &ModelSpec) -> Vec<usize> {
+    let layers = target.layers.len();
+    BTreeSet::from([layers / 2, layers.saturating_sub(3), layers]).into_iter().collect()
 }
 
 /// Half of the target's: the time that this saves is worth more than the room.
-pub fn intermediate_size(target: &Config) -> usize {
-    (target.intermediate_size / 2).next_multiple_of(32)
+pub fn intermediate_size(target: &ModelSpec) -> usize {
+    (target.dense().intermediate_size / 2).next_multiple_of(32)
 }
 
 /// What the training samples are like.
@@ -42,8 +41,8 @@ struct Survey {
 
 impl Survey {
     fn new(target: &Checkpoint, folder: &Folder) -> Result<Self> {
-        let hidden_size = target.config.hidden_size;
-        let aux_hidden_layers = aux_hidden_layers(&target.config).len();
+        let hidden_size = target.spec.hidden_size;
+        let aux_hidden_layers = aux_hidden_layers(&target.spec).len();
         let mut counts = vec![[0; 2]; target.vocab];
         let mut longest = 0;
         let mut shares = vec![vec![0.0; hidden_size]; 1 + aux_hidden_layers];
@@ -104,9 +103,11 @@ pub fn make(
     vocab: Option<usize>,
 ) -> Result<(Value, Vec<Stored>)> {
     let survey = Survey::new(target, folder)?;
-    let Config { hidden_size, heads, embeddings, .. } = target.config.clone();
+    let hidden_size = target.spec.hidden_size;
+    let heads = target.spec.heads();
+    let embeddings = target.spec.vocab_size;
     let tokens = survey.tokens(vocab);
-    let inner = intermediate_size(&target.config);
+    let inner = intermediate_size(&target.spec);
     let queries = heads.query * heads.dim;
     let keys = heads.kv * heads.dim;
     let aux_hidden_layers = survey.shares.len() - 1;
@@ -168,7 +169,11 @@ pub fn make(
 
 /// The `window` keeps it to the distances that it was trained on.
 fn config(target: &Checkpoint, logits: usize, window: usize) -> Value {
-    let Config { hidden_size, heads, embeddings, context, norm_eps, .. } = target.config;
+    let hidden_size = target.spec.hidden_size;
+    let heads = target.spec.heads();
+    let embeddings = target.spec.vocab_size;
+    let context = target.spec.context;
+    let norm_eps = target.spec.norm_eps;
     let architectures = &target.settings["architectures"];
     json!({
         "architectures": ["Eagle3DraftModel"],
@@ -184,7 +189,7 @@ fn config(target: &Checkpoint, logits: usize, window: usize) -> Value {
         },
         "dtype": "bfloat16",
         "draft_vocab_size": logits,
-        "eagle_aux_hidden_state_layer_ids": aux_hidden_layers(&target.config),
+        "eagle_aux_hidden_state_layer_ids": aux_hidden_layers(&target.spec),
         "fc_norm": true,
         "norm_before_fc": false,
         "norm_before_residual": false,
@@ -193,7 +198,7 @@ fn config(target: &Checkpoint, logits: usize, window: usize) -> Value {
             "model_type": "llama",
             "num_hidden_layers": 1,
             "hidden_size": hidden_size,
-            "intermediate_size": intermediate_size(&target.config),
+            "intermediate_size": intermediate_size(&target.spec),
             "num_attention_heads": heads.query,
             "num_key_value_heads": heads.kv,
             "head_dim": heads.dim,

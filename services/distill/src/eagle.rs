@@ -1,7 +1,7 @@
 //! An EAGLE-3 draft. It trains as it is served: from the second draft token on, it reads its own state.
 
 use candle_core::{Result, Tensor};
-use tandem_model::{Checkpoint, Eagle};
+use tandem_checkpoint::{Checkpoint, EagleSpec};
 
 use crate::layer::{Layers, Pass, causal, select};
 use crate::loss::{Head, distance, judge};
@@ -16,7 +16,7 @@ use crate::{DEPTH, Sample};
 const LIKENESS: f32 = 10.0;
 
 pub struct EagleDraft {
-    shape: Eagle,
+    shape: EagleSpec,
     /// The token of each logit.
     tokens: Vec<u32>,
     embedding: Tensor,
@@ -37,7 +37,7 @@ impl EagleDraft {
     pub fn read(
         parts: &mut Parts,
         draft: &Checkpoint,
-        shape: &Eagle,
+        shape: &EagleSpec,
         target: &Checkpoint,
         aux_hidden_layers: &[usize],
         longest: usize,
@@ -56,7 +56,7 @@ impl EagleDraft {
             embedding: parts.embeddings(target)?,
             fusion: parts.linear(&["fc".into()])?,
             state_norm: parts.norm("model.layers.0.hidden_norm.weight")?,
-            layers: Layers::read(parts, &draft.config, longest)?,
+            layers: Layers::read(parts, &draft.spec, longest)?,
             final_norm: parts.norm(FINAL_NORM)?,
             shape: shape.clone(),
             tokens: draft.tokens.clone(),

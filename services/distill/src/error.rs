@@ -4,7 +4,7 @@ use std::io;
 use std::path::PathBuf;
 
 use bytesize::ByteSize;
-use tandem_model::ModelError;
+use tandem_checkpoint::ModelError;
 
 /// Why a run cannot begin or go on.
 #[derive(Debug, thiserror::Error)]

@@ -9,7 +9,7 @@ use std::time::Instant;
 use bytesize::ByteSize;
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
-use tandem_model::{CONFIG, ORIGIN_KEY, WEIGHTS};
+use tandem_checkpoint::{CONFIG, ORIGIN_KEY, WEIGHTS};
 
 use crate::files::{Stored, Writer, at, damaged};
 use crate::{Error, Recipe, Result, Sample};

@@ -3,8 +3,8 @@
 use std::sync::Arc;
 
 use candle_core::{Result, Tensor};
+use tandem_checkpoint::ModelSpec;
 use tandem_kernels::Heads;
-use tandem_model::Config;
 
 use crate::attention::{Seen, attend};
 use crate::ops::{Norm, gate, rope};
@@ -31,13 +31,14 @@ struct Layer {
 }
 
 impl Layer {
-    fn read(parts: &mut Parts, config: &Config, index: usize) -> crate::Result<Self> {
+    fn read(parts: &mut Parts, spec: &ModelSpec, index: usize) -> crate::Result<Self> {
+        let attention = spec.layers[index].attention();
         let path = |name: &str| format!("model.layers.{index}.{name}");
         let mut norm = |name| parts.norm(&(path(name) + ".weight"));
         Ok(Self {
             attention_norm: norm("input_layernorm")?,
             mlp_norm: norm("post_attention_layernorm")?,
-            head_norms: match config.switches.head_norms {
+            head_norms: match attention.qk_norm {
                 true => Some([norm("self_attn.q_norm")?, norm("self_attn.k_norm")?]),
                 false => None,
             },
@@ -46,7 +47,7 @@ impl Layer {
             attention_out: parts.linear(&[path("self_attn.o_proj")])?,
             gate_up: parts.linear(&["mlp.gate_proj", "mlp.up_proj"].map(path))?,
             down: parts.linear(&[path("mlp.down_proj")])?,
-            window: config.window(index),
+            window: attention.sliding_window,
         })
     }
 
@@ -74,10 +75,10 @@ pub struct Layers {
 
 impl Layers {
     /// For samples of up to `longest` tokens.
-    pub fn read(parts: &mut Parts, config: &Config, longest: usize) -> crate::Result<Self> {
-        let all = (0..config.layers).map(|index| Layer::read(parts, config, index));
-        let heads = config.heads;
-        let angles = config.rope.angles(config.heads.dim, longest);
+    pub fn read(parts: &mut Parts, spec: &ModelSpec, longest: usize) -> crate::Result<Self> {
+        let all = (0..spec.layers.len()).map(|index| Layer::read(parts, spec, index));
+        let heads = spec.heads();
+        let angles = spec.rope.angles(spec.heads().dim, longest);
         Ok(Self { all: all.collect::<crate::Result<_>>()?, heads, angles })
     }
 

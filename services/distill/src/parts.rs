@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use candle_core::Tensor;
 use safetensors::Dtype;
-use tandem_model::{COPIES_EMBEDDINGS, Checkpoint, Config, ORIGIN_KEY};
+use tandem_checkpoint::{COPIES_EMBEDDINGS, Checkpoint, ORIGIN_KEY};
 
 use crate::Result;
 use crate::files::Stored;
@@ -74,7 +74,8 @@ impl Parts {
         if self.has(EMBEDDING) {
             return self.frozen(EMBEDDING);
         }
-        let Config { embeddings, hidden_size, .. } = self.checkpoint.config;
+        let embeddings = self.checkpoint.spec.vocab_size;
+        let hidden_size = self.checkpoint.spec.hidden_size;
         let table = Self::new(target, true).read(EMBEDDING)?.narrow(0, 0, embeddings)?;
         if copies_embeddings(&self.checkpoint) {
             self.shapes.insert(EMBEDDING.into(), vec![embeddings, hidden_size]);
@@ -85,7 +86,7 @@ impl Parts {
 
     pub fn norm(&mut self, name: &str) -> Result<Norm> {
         let weights = values(&self.frozen(name)?)?.into();
-        Ok(Norm { weights, eps: self.checkpoint.config.norm_eps })
+        Ok(Norm { weights, eps: self.checkpoint.spec.norm_eps })
     }
 
     pub fn linear(&mut self, modules: &[String]) -> Result<Linear> {
@@ -121,14 +122,15 @@ impl Parts {
                 all.push(Stored::bf16(name, &self.shapes[name], own));
             }
         }
-        let Checkpoint { config, settings, tokens, .. } = &self.checkpoint;
-        if config.switches.eagle.is_some() {
-            let is_original = settings["speculators_model_type"].is_null() && config.layers == 1;
+        let Checkpoint { spec, settings, tokens, .. } = &self.checkpoint;
+        if spec.eagle.is_some() {
+            let is_original =
+                settings["speculators_model_type"].is_null() && spec.layers.len() == 1;
             let layer = if is_original { "midlayer." } else { "layers.0." };
             for Stored { name, .. } in &mut all {
                 *name = name.trim_start_matches("model.").replace("layers.0.", layer);
             }
-            all.extend(vocabulary(tokens, config.embeddings));
+            all.extend(vocabulary(tokens, spec.vocab_size));
         }
         Ok(all)
     }

@@ -3,8 +3,8 @@
 use std::path::Path;
 
 use serde_json::{Map, Value, json};
+use tandem_checkpoint::{COPIES_EMBEDDINGS, Checkpoint, ModelSpec, ORIGIN_KEY, Origin};
 use tandem_domain::MAX_TOP_LOGPROBS;
-use tandem_model::{COPIES_EMBEDDINGS, Checkpoint, Config, ORIGIN_KEY, Origin};
 
 use crate::eagle::EagleDraft;
 use crate::parts::{self, Parts};
@@ -50,7 +50,7 @@ impl Recipe {
 
     /// The base, if it is a language model in its own right.
     fn small(&self) -> Option<&Checkpoint> {
-        self.base.as_ref().filter(|base| base.config.switches.eagle.is_none())
+        self.base.as_ref().filter(|base| base.spec.eagle.is_none())
     }
 
     fn copies_embeddings(&self) -> bool {
@@ -59,13 +59,12 @@ impl Recipe {
 
     /// The target's layers whose states a sample has: the draft's, and the one that gives the logits.
     pub fn aux_hidden_layers(&self) -> Vec<usize> {
-        let mut aux_hidden_layers = match self.base.as_ref().map(|base| &base.config.switches.eagle)
-        {
-            None => blank::aux_hidden_layers(&self.target.config),
+        let mut aux_hidden_layers = match self.base.as_ref().map(|base| &base.spec.eagle) {
+            None => blank::aux_hidden_layers(&self.target.spec),
             Some(Some(eagle)) => eagle.aux_hidden_layers.clone(),
             Some(None) => return Vec::new(),
         };
-        let output = self.target.config.layers;
+        let output = self.target.spec.layers.len();
         aux_hidden_layers.extend(Some(output).filter(|output| !aux_hidden_layers.contains(output)));
         aux_hidden_layers
     }
@@ -78,7 +77,7 @@ impl Recipe {
     /// The most tokens in a sample.
     pub fn longest(&self) -> usize {
         let contexts = self.small().into_iter().chain([&self.target]);
-        contexts.map(|model| model.config.context).fold(LONGEST, usize::min)
+        contexts.map(|model| model.spec.context).fold(LONGEST, usize::min)
     }
 
     pub(crate) fn pace(&self) -> Pace {
@@ -91,8 +90,11 @@ impl Recipe {
 
     /// The values in the draft's layers, and at most in its tables.
     fn values(&self) -> (usize, usize) {
-        let Config { hidden_size, intermediate_size, heads, layers, embeddings, .. } =
-            *self.shape();
+        let hidden_size = self.shape().hidden_size;
+        let intermediate_size = self.shape().dense().intermediate_size;
+        let heads = self.shape().heads();
+        let layers = self.shape().layers.len();
+        let embeddings = self.shape().vocab_size;
         let intermediate_size = self
             .base
             .as_ref()
@@ -113,15 +115,18 @@ impl Recipe {
     }
 
     /// A new draft's layer is no larger than one of the target's.
-    fn shape(&self) -> &Config {
-        &self.base.as_ref().unwrap_or(&self.target).config
+    fn shape(&self) -> &ModelSpec {
+        &self.base.as_ref().unwrap_or(&self.target).spec
     }
 
     /// About how much memory training takes, with samples of up to `longest` tokens.
     pub fn memory_bytes(&self, longest: usize) -> u64 {
-        let Config { hidden_size, intermediate_size, embeddings, layers, .. } = self.shape();
+        let hidden_size = self.shape().hidden_size;
+        let intermediate_size = self.shape().dense().intermediate_size;
+        let embeddings = self.shape().vocab_size;
+        let layers = self.shape().layers.len();
         let (inner, tables) = self.values();
-        let passes = self.base.as_ref().map_or(1, |_| *layers) * self.small().map_or(DEPTH, |_| 1);
+        let passes = self.base.as_ref().map_or(1, |_| layers) * self.small().map_or(DEPTH, |_| 1);
         let rows = (STEP_TOKENS + longest) * passes * (16 * hidden_size + 7 * intermediate_size);
         // Weights are kept in two layouts, and saved by way of two 16-bit copies. Those that learn
         // have moments.
@@ -131,14 +136,14 @@ impl Recipe {
     pub(crate) fn draft_bytes(&self) -> u64 {
         let (inner, tables) = self.values();
         // An EAGLE-3 draft maps its tokens to the target's with an i64 each, and back with a flag.
-        let maps = 9 * self.target.config.embeddings;
+        let maps = 9 * self.target.spec.vocab_size;
         let vocabulary = self.small().map_or(maps, |base| base.text.tokenizer.len());
         (2 * (inner + tables) + vocabulary) as u64
     }
 
     /// What a sample takes on disk for each token.
     pub(crate) fn token_bytes(&self) -> u64 {
-        (4 + 2 * self.aux_hidden_layers().len() * self.target.config.hidden_size
+        (4 + 2 * self.aux_hidden_layers().len() * self.target.spec.hidden_size
             + 8 * self.top_logprobs()) as u64
     }
 
@@ -187,7 +192,7 @@ impl Recipe {
         let draft = &draft.clone().paired_with(&self.target)?;
         let mut parts = Parts::new(draft, self.base.is_some());
         let longest = self.longest();
-        let student: Box<dyn Student> = match &draft.config.switches.eagle {
+        let student: Box<dyn Student> = match &draft.spec.eagle {
             Some(eagle) => Box::new(EagleDraft::read(
                 &mut parts,
                 draft,
@@ -196,7 +201,7 @@ impl Recipe {
                 &self.aux_hidden_layers()[..],
                 longest,
             )?),
-            None => Box::new(Small::read(&mut parts, &draft.config, longest)?),
+            None => Box::new(Small::read(&mut parts, &draft.spec, longest)?),
         };
         Ok((parts, student))
     }

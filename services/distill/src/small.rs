@@ -1,7 +1,7 @@
 //! A small language model as the draft.
 
 use candle_core::{Result, Tensor};
-use tandem_model::Config;
+use tandem_checkpoint::ModelSpec;
 
 use crate::layer::{Layers, Pass, causal, select};
 use crate::loss::{Head, judge, wanted};
@@ -18,10 +18,10 @@ pub struct Small {
 }
 
 impl Small {
-    pub fn read(parts: &mut Parts, config: &Config, longest: usize) -> crate::Result<Self> {
+    pub fn read(parts: &mut Parts, spec: &ModelSpec, longest: usize) -> crate::Result<Self> {
         Ok(Self {
             embedding: parts.frozen(EMBEDDING)?,
-            layers: Layers::read(parts, config, longest)?,
+            layers: Layers::read(parts, spec, longest)?,
             final_norm: parts.norm(FINAL_NORM)?,
             head: Head::new(parts.head()?)?,
         })

@@ -1,8 +1,8 @@
 //! What the target would have said, from the last of a sample's states.
 
 use candle_core::{Result, Tensor};
+use tandem_checkpoint::Checkpoint;
 use tandem_domain::MAX_TOP_LOGPROBS;
-use tandem_model::Checkpoint;
 
 use crate::Sample;
 use crate::loss::{Head, Wanted, in_parts, wanted};
@@ -34,9 +34,9 @@ impl Teacher {
         aux_hidden_layers: &[usize],
     ) -> crate::Result<Self> {
         let head =
-            rows(target.decode_rows(head_name(target), Some(tokens))?, target.config.hidden_size)?;
+            rows(target.decode_rows(head_name(target), Some(tokens))?, target.spec.hidden_size)?;
         let aux_layer =
-            aux_hidden_layers.iter().position(|aux_layer| *aux_layer == target.config.layers);
+            aux_hidden_layers.iter().position(|aux_layer| *aux_layer == target.spec.layers.len());
         let aux_layer = aux_layer.expect("samples have the last layer's output");
         let final_norm = Parts::new(target, true).norm(FINAL_NORM)?;
         Ok(Self { final_norm, head: Head::new(head)?, aux_layer })

@@ -3,7 +3,7 @@
 use std::ops::{Add, Range};
 
 use rayon::prelude::*;
-use tandem_model::Checkpoint;
+use tandem_checkpoint::Checkpoint;
 
 use crate::folder::Training;
 use crate::matrix::Step;

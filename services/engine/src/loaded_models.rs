@@ -2,9 +2,10 @@
 
 use std::sync::Arc;
 
+use tandem_checkpoint::{Checkpoint, ModelError, Progress};
 use tandem_domain::{Digest, ModelKind};
 use tandem_kernels::Backend;
-use tandem_model::{Checkpoint, Model, ModelError, Progress};
+use tandem_model::Model;
 
 use crate::device_arbiter::DeviceArbiter;
 
@@ -68,7 +69,7 @@ impl<B: Backend> LoadedModels<B> {
 
     /// From models that are loaded on `backend`.
     pub fn new(backend: B, target: Arc<Model<B>>, draft: Draft<Arc<Model<B>>>) -> Self {
-        let eagle = draft.model().and_then(|draft| draft.checkpoint.config.switches.eagle.as_ref());
+        let eagle = draft.model().and_then(|draft| draft.checkpoint.spec.eagle.as_ref());
         let aux_hidden_layers =
             eagle.map(|eagle| eagle.aux_hidden_layers.clone()).unwrap_or_default();
         Self { backend, target, draft, aux_hidden_layers, arbiter: Arc::default() }

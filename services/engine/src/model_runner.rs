@@ -138,7 +138,7 @@ impl<B: Backend> ModelRunner<B> {
             return Ok(());
         };
         self.backend.drop_graphs()?;
-        target.build_graph(&self.backend, &mut self.sampled)
+        target.build_graphs(&self.backend, &mut self.sampled)
     }
 
     /// Runs a round of the draft model, and returns each sequence's proposals.

@@ -2,19 +2,18 @@
 
 use std::sync::Arc;
 
+use tandem_checkpoint::layout::Group;
+use tandem_checkpoint::{Checkpoint, Converter, Loaded, ModelError, Progress};
 use tandem_domain::Digest;
 use tandem_kernels::{ARITHMETIC_VERSION, Backend, DeviceError, Dtype, HostMatrix};
 
-use crate::layout::Group;
-use crate::tensors::{Converter, Loaded};
-use crate::weights::Supply;
-use crate::{Checkpoint, ModelError, Progress, Weights};
+use crate::weights::{Supply, Weights};
 
 /// A model on a device. Nodes on one device share it.
 pub struct Model<B: Backend> {
     /// What was loaded.
     pub checkpoint: Checkpoint,
-    /// Names the weights, config, tokenizer, precisions, device kind and arithmetic. Equal revisions give
+    /// Names the weights, spec, tokenizer, precisions, device kind and arithmetic. Equal revisions give
     /// equal tokens and equal KV.
     pub revision: Digest,
     /// The packed weights.
@@ -28,13 +27,13 @@ impl<B: Backend> Model<B> {
         checkpoint: Checkpoint,
         progress: &Progress,
     ) -> Result<Arc<Self>, ModelError> {
-        if checkpoint.config.switches.eagle.is_some() {
+        if checkpoint.spec.eagle.is_some() {
             return Err(ModelError::OnlyDraft(checkpoint.name));
         }
         Self::pack(backend, checkpoint, None, progress)
     }
 
-    /// The same for a draft of this model.
+    /// Loads a draft of this model, which may share its embedding table.
     pub fn load_draft(
         &self,
         backend: &B,
@@ -50,7 +49,7 @@ impl<B: Backend> Model<B> {
         target: Option<&Weights<B>>,
         progress: &Progress,
     ) -> Result<Arc<Self>, ModelError> {
-        let config = &checkpoint.config;
+        let spec = &checkpoint.spec;
         let mut converter = Converter::default();
         converter.rotates = B::ROTATES;
         let groups = checkpoint.groups();
@@ -63,7 +62,7 @@ impl<B: Backend> Model<B> {
             operands: None,
         };
         let mut weights =
-            Weights::pack(backend, config, &groups, &checkpoint.tokens, target, &mut loader)?;
+            Weights::pack(backend, spec, &groups, &checkpoint.tokens, target, &mut loader)?;
         let mut digests = loader.digests;
         // Some tied checkpoints store the table twice.
         weights.output.take_if(|_| groups.fusion.is_none() && digests[0] == digests[1]);
@@ -97,10 +96,10 @@ impl Supply for Loader<'_> {
         group: &Group,
         pack: impl FnOnce(&[HostMatrix<'_>]) -> Result<T, DeviceError>,
     ) -> Result<T, ModelError> {
-        let Checkpoint { name, tensors, weight_bytes, .. } = self.checkpoint;
+        let Checkpoint { name, weight_bytes, .. } = self.checkpoint;
         let loaded = group
             .iter()
-            .map(|wanted| tensors.load(wanted, &self.converter))
+            .map(|wanted| self.checkpoint.load(wanted, &self.converter))
             .collect::<Result<Vec<_>, _>>()?;
         let parts = Vec::from_iter(loaded.iter().map(Loaded::host));
         let ways = Vec::from_iter(parts.iter().map(|part| (part.format, part.order)));

@@ -60,7 +60,7 @@ impl<B: Backend> EngineCore<B> {
         let runner = ModelRunner::new(loaded, max_step_tokens, blocks)?;
         let model = loaded.draft.model().map(|model| {
             let revision = model.revision;
-            let context = model.checkpoint.config.context;
+            let context = model.checkpoint.spec.context;
             let reads_states = !loaded.aux_hidden_layers.is_empty();
             DraftModel { revision, blocks, context, is_stepwise: B::LEAD == 0, reads_states }
         });

@@ -2,9 +2,9 @@
 
 use std::sync::{Arc, OnceLock};
 
+use tandem_checkpoint::Checkpoint;
 use tandem_domain::{Constraint, Request, TokenId};
 use tandem_engine::LogitsProcessor;
-use tandem_model::Checkpoint;
 use tandem_text::{Grammars, TextAssets, Tokenizer};
 
 use crate::health::Heartbeat;

@@ -4,13 +4,13 @@ use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use fastrand::Rng;
+use tandem_checkpoint::tiny::VOCAB;
+use tandem_checkpoint::{Checkpoint, ModelError, quiet};
 use tandem_domain::{
     Blocks, Defaults, ModelKind, Penalties, Request, Sampled, Sampling, SeqId, TokenId,
 };
 use tandem_engine::{Draft, LoadedModels};
 use tandem_kernels::{Backend, DeviceError};
-use tandem_model::tiny::VOCAB;
-use tandem_model::{Checkpoint, ModelError, quiet};
 use tandem_scheduler::Output;
 
 use crate::{EngineCore, GrammarCompiler, Settings};
@@ -85,7 +85,7 @@ impl Evidence {
     }
 }
 
-/// Holds a backend to the promise on a [tiny](tandem_model::tiny) model and its draft. Returns how
+/// Holds a backend to the promise on a [tiny](tandem_checkpoint::tiny) model and its draft. Returns how
 /// many answers were compared.
 pub fn check<B: Backend>(
     backend: &B,

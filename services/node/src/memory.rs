@@ -1,9 +1,10 @@
 //! Divides memory between weights, buffers and KV pools, before anything is loaded.
 
 use bytesize::ByteSize;
+use tandem_checkpoint::{Checkpoint, ModelSpec};
 use tandem_domain::{BLOCK_TOKENS, Blocks, PerModel};
 use tandem_kernels::Backend;
-use tandem_model::{Checkpoint, Config, Transformer};
+use tandem_model::Transformer;
 use tandem_placement::Memory;
 
 /// Unless told otherwise, the pools take this part of what the weights leave of the host's memory.
@@ -82,19 +83,19 @@ impl MemoryNeeds {
             target: target.weight_bytes,
             draft: draft.map_or(0, |draft| draft.weight_bytes),
         };
-        let draft = draft.map(|draft| &draft.config);
-        Self { weights, ..Self::beside_weights(backend, &target.config, draft, nodes, rows) }
+        let draft = draft.map(|draft| &draft.spec);
+        Self { weights, ..Self::beside_weights(backend, &target.spec, draft, nodes, rows) }
     }
 
     /// What such nodes need apart from the weights of their models.
     pub fn beside_weights<B: Backend>(
         backend: &B,
-        target: &Config,
-        draft: Option<&Config>,
+        target: &ModelSpec,
+        draft: Option<&ModelSpec>,
         nodes: usize,
         rows: usize,
     ) -> Self {
-        let each = |bytes: &dyn Fn(&Config) -> u64| PerModel {
+        let each = |bytes: &dyn Fn(&ModelSpec) -> u64| PerModel {
             target: bytes(target),
             draft: draft.map_or(0, bytes),
         };
@@ -102,8 +103,8 @@ impl MemoryNeeds {
             device: backend.describe(),
             nodes: nodes as u64,
             weights: PerModel::default(),
-            buffers: each(&|config| Transformer::bytes(backend, config, rows)),
-            block: each(&|config| config.block_bytes(backend)),
+            buffers: each(&|spec| Transformer::bytes(backend, spec, rows)),
+            block: each(&|spec| spec.block_bytes(backend)),
             context: target.context,
         }
     }

@@ -4,10 +4,10 @@ use std::sync::atomic::AtomicU64;
 use std::sync::{Arc, mpsc};
 use std::time::Duration;
 
+use tandem_checkpoint::Checkpoint;
 use tandem_domain::{Limits, PerModel, Role};
 use tandem_engine::{Draft, LoadedModels};
 use tandem_kernels::{Backend, DeviceError};
-use tandem_model::Checkpoint;
 use tandem_placement::{Member, Oversubscribed, PlacementError, Standing, Tenancy, Terms};
 use tandem_proto::internal::Description;
 use tandem_proto::v1;
@@ -91,7 +91,7 @@ impl Node {
         let engine_core = EngineCore::new(loaded, Settings { draft_share, ..settings })?;
         let checkpoint = &loaded.target.checkpoint;
         let vocab = checkpoint.vocab;
-        let context = checkpoint.config.context;
+        let context = checkpoint.spec.context;
         let limits = Limits { vocab, context, pool_tokens: settings.blocks.tokens() };
         let pools = PerModel::from_fn(|model| {
             let revision = loaded.handed_revision(model)?.to_string();

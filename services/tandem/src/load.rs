@@ -3,11 +3,11 @@
 use std::sync::Arc;
 
 use anyhow::{anyhow, ensure};
+use tandem_checkpoint::{Checkpoint, ModelError, Overrides, Progress, quiet};
 use tandem_domain::{Blocks, Role};
 use tandem_engine::{Draft, LoadedModels};
 use tandem_kernels::conformance::{Failure, check_shapes};
 use tandem_kernels::{Backend, cuda};
-use tandem_model::{Checkpoint, ModelError, Overrides, Progress, quiet};
 use tandem_node::{Available, MemoryNeeds, Node, Settings};
 use tandem_placement::Placement;
 use tandem_transfer::{Choice, Transports};
@@ -135,7 +135,7 @@ async fn start_on<B: Backend>(
         let id = &node.member().id;
         let tokens = settings.blocks.tokens();
         tracing::info!("{id} has {name} on {device}, with KV for {tokens} tokens");
-        let context = loaded.target.checkpoint.config.context;
+        let context = loaded.target.checkpoint.spec.context;
         if role == Role::Decode && tokens < context {
             tracing::info!(
                 "{id} serves {tokens} of the context's {context} tokens; more needs more --kv-memory"
@@ -164,7 +164,7 @@ pub async fn checkpoints(
         name => Draft::Model(Checkpoint::open_with(name, &of_draft, progress).await?),
     };
     let target = Checkpoint::open_with(model.unwrap_or(DEFAULT_MODEL), overrides, progress).await?;
-    ensure!(target.config.switches.eagle.is_none(), ModelError::OnlyDraft(target.name));
+    ensure!(target.spec.eagle.is_none(), ModelError::OnlyDraft(target.name));
     let draft = draft.try_map(|draft| draft.paired_with(&target))?;
     Ok((target, draft))
 }

@@ -4,7 +4,7 @@ use std::sync::{Arc, Mutex};
 
 use bytesize::ByteSize;
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
-use tandem_model::Progress;
+use tandem_checkpoint::Progress;
 
 /// Smaller jobs are over before a bar could be read.
 const WORTH_SHOWING: u64 = 8 << 20;

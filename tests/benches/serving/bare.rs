@@ -4,10 +4,11 @@ use std::ops::Range;
 use std::path::Path;
 use std::sync::Arc;
 
+use tandem_checkpoint::{Checkpoint, Quantize, quiet};
 use tandem_domain::{BlockId, Blocks, NoiseKey, Sampled, Sampler, Sampling, TokenId};
 use tandem_kernels::cpu::Cpu;
 use tandem_kernels::{Backend, Batch, Feed};
-use tandem_model::{Checkpoint, Model, Quantize, Transformer, quiet};
+use tandem_model::{Model, Transformer};
 use tandem_tests::cluster::quantized;
 
 /// The most rows in a step, as on a node.

@@ -3,10 +3,10 @@
 use std::path::Path;
 
 use anyhow::ensure;
+use tandem_checkpoint::Quantize;
 use tandem_domain::TokenId;
 use tandem_kernels::cpu::Cpu;
 use tandem_kernels::{Backend, KvDtype};
-use tandem_model::Quantize;
 use tandem_text::Tokenizer;
 
 use crate::bare::{Bare, STEP};
@@ -21,7 +21,7 @@ const WINDOWS: usize = 20;
 fn logprobs(model: &mut Bare, window: &[TokenId]) -> anyhow::Result<Vec<f32>> {
     model.step(window, 0..STEP, [1, STEP])?;
     let mut logits = model.logits()?;
-    for row in logits.chunks_mut(model.checkpoint.config.embeddings) {
+    for row in logits.chunks_mut(model.checkpoint.spec.vocab_size) {
         let peak = row.iter().copied().fold(f32::MIN, f32::max);
         let total =
             row.iter().map(|logit| f64::from((logit - peak).exp())).sum::<f64>().ln() as f32;

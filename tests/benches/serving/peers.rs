@@ -6,11 +6,11 @@ use std::time::Instant;
 
 use anyhow::Context;
 use clap::ValueEnum;
+use tandem_checkpoint::Quantize;
 use tandem_domain::TokenId;
 use tandem_kernels::Backend;
 use tandem_kernels::cpu::Cpu;
 use tandem_kernels::cpu::probe::{BandwidthProbe, arithmetic_peak, integer_peak};
-use tandem_model::Quantize;
 use tandem_tests::REAL_MODEL;
 
 use crate::TARGET;
@@ -246,11 +246,11 @@ fn against_limits(
     precision: Precision,
     report: &mut Report,
 ) {
-    let config = &model.checkpoint.config;
+    let spec = &model.checkpoint.spec;
     let weights = model.checkpoint.weight_bytes as f64;
     if case == Case::Prefill {
         let share =
-            |round: &Round| prefill_operations(config) * round.ours[0] / STEP as f64 / round.peak;
+            |round: &Round| prefill_operations(spec) * round.ours[0] / STEP as f64 / round.peak;
         report.line("peak, G operations/s", all.iter().map(|round| round.peak / 1e9), Target::None);
         report.line(
             "prefill / peak",
@@ -265,7 +265,7 @@ fn against_limits(
         (Case::Decode, Precision::Bf16) => Target::AtLeast(0.9),
         _ => Target::AtLeast(0.8),
     };
-    let kv = (model.cpu.page_bytes(config.heads) * config.layers * case.size()[1]
+    let kv = (model.cpu.page_bytes(spec.heads()) * spec.layers.len() * case.size()[1]
         / tandem_domain::BLOCK_TOKENS) as f64;
     report.line(
         "read bandwidth, GB/s",

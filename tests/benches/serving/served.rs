@@ -4,11 +4,11 @@ use std::path::Path;
 use std::time::Instant;
 
 use anyhow::ensure;
+use tandem_checkpoint::{Checkpoint, Quantize};
 use tandem_domain::TokenId;
 use tandem_kernels::Backend;
 use tandem_kernels::cpu::probe::BandwidthProbe;
 use tandem_kernels::cpu::{Cpu, Isa};
-use tandem_model::{Checkpoint, Quantize};
 use tandem_proto::v1::generate_event::Event;
 use tandem_proto::v1::{Figures, GenerateRequest, KvPool, Sampling, Token};
 use tandem_tests::REAL_MODEL as DRAFT;
@@ -284,7 +284,7 @@ impl Setup {
         models: &[Checkpoint; 2],
     ) -> anyhow::Result<f64> {
         let kv_bytes = |pool: Option<KvPool>, model: &Checkpoint| {
-            let block = self.cpu.page_bytes(model.config.heads) * model.config.layers;
+            let block = self.cpu.page_bytes(model.spec.heads()) * model.spec.layers.len();
             pool.map_or(0, |pool| pool.used + pool.cached) * block as u64
         };
         let nodes = client.wait_until_idle(0).await;

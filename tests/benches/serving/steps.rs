@@ -3,12 +3,12 @@
 use std::path::Path;
 use std::time::Instant;
 
+use tandem_checkpoint::ModelSpec;
 use tandem_domain::{BlockId, Blocks, Chunk, NoiseKey, Sampler, Sampling, SeqId};
 use tandem_domain::{TargetWork, TokenId};
 use tandem_engine::{Draft, ModelRunner};
 use tandem_kernels::cpu::Cpu;
 use tandem_kernels::cpu::probe::{BandwidthProbe, arithmetic_peak};
-use tandem_model::Config;
 
 use crate::TARGET;
 use crate::report::{Report, Target};
@@ -28,8 +28,12 @@ struct Round {
 
 /// Two for each multiply-add that a prefill needs: the GEMMs and causal attention, but only one
 /// row of logits and of the last feed-forward network.
-pub fn prefill_operations(config: &Config) -> f64 {
-    let Config { layers, hidden_size, intermediate_size, heads, embeddings, .. } = *config;
+pub fn prefill_operations(spec: &ModelSpec) -> f64 {
+    let layers = spec.layers.len();
+    let hidden_size = spec.hidden_size;
+    let intermediate_size = spec.dense().intermediate_size;
+    let heads = spec.heads();
+    let embeddings = spec.vocab_size;
     let queries = heads.query * heads.dim;
     let products = PREFILL * hidden_size * (heads.qkv_width() + queries + 3 * intermediate_size);
     let attention = PREFILL * (PREFILL + 1) * queries;
@@ -78,7 +82,7 @@ pub async fn run(
 
     let checkpoint = &loaded.target.checkpoint;
     let bytes = checkpoint.weight_bytes as f64;
-    let operations = prefill_operations(&checkpoint.config);
+    let operations = prefill_operations(&checkpoint.spec);
     let mut line = |name, figure: &dyn Fn(&Round) -> f64, target| {
         report.line(name, all.iter().map(figure), target)
     };

@@ -6,9 +6,9 @@ use std::time::Duration;
 use bytesize::ByteSize;
 use clap::builder::NonEmptyStringValueParser;
 use clap::{Args, ValueEnum};
+use tandem_checkpoint::{Overrides, Quantize};
 use tandem_kernels::KvDtype;
 use tandem_kernels::cpu::{Cpu, Isa, MAX_THREADS};
-use tandem_model::{Overrides, Quantize};
 use tandem_node::DraftLength;
 use tandem_placement::{Scope, check_share};
 

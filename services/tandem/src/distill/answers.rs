@@ -56,7 +56,7 @@ pub fn write<B: Backend>(
     loaded.aux_hidden_layers = recipe.aux_hidden_layers();
     let mut writer = Writer {
         engine_core: EngineCore::new(&loaded, Settings::untimed(blocks, ROWS, 1))?,
-        hidden_size: loaded.target.checkpoint.config.hidden_size,
+        hidden_size: loaded.target.checkpoint.spec.hidden_size,
         top_logprobs: recipe.top_logprobs(),
         asked: folder.asked(),
         requests: folder.asked(),

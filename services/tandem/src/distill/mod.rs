@@ -14,11 +14,12 @@ use std::time::Instant;
 use anyhow::ensure;
 use bytesize::ByteSize;
 use serde_json::json;
+use tandem_checkpoint::{Checkpoint, Overrides, quiet};
 use tandem_distill::{Folder, Recipe, Set};
 use tandem_domain::Blocks;
 use tandem_engine::{Draft, LoadedModels};
 use tandem_kernels::{Backend, KvShape};
-use tandem_model::{Checkpoint, Model, Overrides, quiet};
+use tandem_model::Model;
 use tandem_node::MemoryNeeds;
 use tokio::task::block_in_place;
 
@@ -142,8 +143,8 @@ impl Job {
         let kv_memory = self.args.kv_memory;
         let plain = needs.pool(available(backend)?, kv_memory.map(|size| size.0))?;
         let states = self.recipe.aux_hidden_layers().len()
-            * KvShape::state_page_bytes(self.target.config.hidden_size);
-        let kv = self.target.config.block_bytes(backend) as usize;
+            * KvShape::state_page_bytes(self.target.spec.hidden_size);
+        let kv = self.target.spec.block_bytes(backend) as usize;
         let most = Blocks(plain.0 * kv / (kv + states));
         let longest = self.recipe.longest();
         let enough = answers::STREAMS * self.prompts.longest;

@@ -6,10 +6,10 @@ use std::path::Path;
 use anyhow::{anyhow, bail, ensure};
 use clap::{Args, FromArgMatches};
 use serde_json::Value;
+use tandem_checkpoint::Checkpoint;
 use tandem_domain::{Digest, Request, TokenId};
 use tandem_loadtest::units::Length;
 use tandem_loadtest::workload::{Arrival, Input, Options, Turn, Workload, content};
-use tandem_model::Checkpoint;
 use tandem_text::{Conversation, Message, Tokenizer, Tool, ToolCall};
 
 /// Different prompts that a file has to have.

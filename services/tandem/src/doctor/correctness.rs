@@ -1,9 +1,9 @@
 //! The checks that a device computes rightly.
 
 use anyhow::{Context, anyhow};
+use tandem_checkpoint::tiny::Tiny;
+use tandem_checkpoint::{Checkpoint, Overrides, Quantize, quiet};
 use tandem_kernels::{KvDtype, conformance};
-use tandem_model::tiny::Tiny;
-use tandem_model::{Checkpoint, Overrides, Quantize, quiet};
 use tandem_node::invariance_check;
 use tempfile::TempDir;
 

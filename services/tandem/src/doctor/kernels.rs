@@ -1,11 +1,11 @@
 //! Times each kernel alone, on random values.
 
 use tandem_domain::{Blocks, Sampling};
-use tandem_kernels::conformance::{Weight, noise, noise_weight};
+use tandem_kernels::Weight;
+use tandem_kernels::conformance::{noise, noise_weight};
 use tandem_kernels::{
     DeviceError, Dtype, Format, HostMatrix, KvDtype, KvShape, KvStore, LaunchLog, TiledOperation,
 };
-use tandem_model::Config;
 
 use super::check::{Alternative, Figure, Record, Target};
 use super::inputs::{batch, blocks, fill, random_rows};
@@ -145,7 +145,7 @@ impl<B: Yardstick> Timings<'_, B> {
         dtype: KvDtype,
         record: Record<'_>,
     ) -> Result<(), DeviceError> {
-        let heads = self.subject.config.heads;
+        let heads = self.subject.spec.heads();
         let queries = heads.query * heads.dim;
         for &shape in &self.subject.attention {
             let backend = &self.backend.fork()?.with_kv_dtype(dtype);
@@ -186,7 +186,9 @@ impl<B: Yardstick> Timings<'_, B> {
     /// The kernels that take one row each, at one row, where they are all latency.
     pub(super) fn time_rowwise(&self, record: Record<'_>) -> Result<(), DeviceError> {
         let backend = &self.backend.fork()?;
-        let Config { hidden_size, heads, embeddings, .. } = self.subject.config;
+        let hidden_size = self.subject.spec.hidden_size;
+        let heads = self.subject.spec.heads();
+        let embeddings = self.subject.spec.vocab_size;
         let mut step = backend.step(1, 16, KvShape { layers: 1, heads, blocks: Blocks(1) })?;
         let mut sampled = backend.sampled_tokens(1)?;
         let table = backend.matrix(&[HostMatrix::new(

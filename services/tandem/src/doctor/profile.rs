@@ -6,13 +6,15 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use anyhow::ensure;
+use tandem_checkpoint::{Checkpoint, ModelSpec, Overrides};
 use tandem_domain::{BLOCK_TOKENS, BlockId, Blocks, NoiseKey, Sampler, Sampling, TokenId};
 use tandem_engine::{Draft, LoadedModels};
+use tandem_kernels::conformance::noise_weight;
 use tandem_kernels::{Backend, Batch, DeviceError, Feed};
 use tandem_kernels::{KvShape, Slot, SlotList};
 use tandem_loadtest::stored;
 use tandem_loadtest::units::time;
-use tandem_model::{Checkpoint, Config, Link, Model, Overrides, Transformer, Weights};
+use tandem_model::{Link, Model, Transformer, Weights};
 use tandem_node::MemoryNeeds;
 use tandem_sim::{Costs, Profile};
 
@@ -86,14 +88,14 @@ fn measure<B: Backend>(
     let loaded = LoadedModels::load(backend, target, draft, &progress::reporter())?;
     let costs = |model: &Arc<Model<B>>| {
         eprintln!("timing {}", model.checkpoint.name);
-        let Checkpoint { name, config, vocab, .. } = &model.checkpoint;
-        let model = Profiled { name, config, weights: &model.weights, vocab: *vocab };
+        let Checkpoint { name, spec, vocab, .. } = &model.checkpoint;
+        let model = Profiled { name, spec, weights: &model.weights, vocab: *vocab };
         costs(&loaded.backend.fork()?, model, if args.quick { 1 } else { ROUNDS })
     };
     Ok(Profile {
         device: loaded.backend.describe(),
         is_measured: true,
-        context: loaded.target.checkpoint.config.context,
+        context: loaded.target.checkpoint.spec.context,
         kv_memory,
         target: costs(&loaded.target)?,
         draft: loaded.draft.model().map(costs).transpose()?,
@@ -105,33 +107,33 @@ impl<B: Yardstick> Timings<'_, B> {
     pub fn profile(&self) -> anyhow::Result<Profile> {
         let backend = self.backend;
         let target = self.model(Precision::Bf16)?;
-        let is_whole = target.config.layers == self.subject.config.layers;
+        let is_whole = target.spec.layers.len() == self.subject.spec.layers.len();
         ensure!(
             is_whole,
             Skipped(format!("the device has no room for all of {}", self.subject.name))
         );
         let pool_bytes = |draft| {
-            let needs = MemoryNeeds::beside_weights(backend, &target.config, draft, 1, MOST_ROWS);
+            let needs = MemoryNeeds::beside_weights(backend, &target.spec, draft, 1, MOST_ROWS);
             anyhow::Ok(needs.kv_bytes(needs.pool(claim::available(backend)?, None)?))
         };
         let kv_alone = pool_bytes(None)?;
         let draft = self.subject.draft();
         let int8 = Precision::Int8.format::<B>();
-        let draft_weights = Arc::new(Weights::random(backend, &draft, int8, int8)?);
+        let draft_weights = Arc::new(Weights::random(backend, &draft, int8, int8, noise_weight)?);
         let kv_memory = [kv_alone, pool_bytes(Some(&draft))?];
 
         let rounds = if self.subject.is_large() { ROUNDS } else { 1 };
-        let costs = |name: &str, config: &Config, weights| {
+        let costs = |name: &str, spec: &ModelSpec, weights| {
             let name = &format!("{name} with random weights");
-            let model = Profiled { name, config, weights, vocab: config.embeddings };
+            let model = Profiled { name, spec, weights, vocab: spec.vocab_size };
             costs(&backend.fork()?, model, rounds)
         };
         Ok(Profile {
             device: backend.describe(),
             is_measured: true,
-            context: target.config.context,
+            context: target.spec.context,
             kv_memory,
-            target: costs(self.subject.name, &target.config, &target.weights)?,
+            target: costs(self.subject.name, &target.spec, &target.weights)?,
             draft: Some(costs("a draft", &draft, &draft_weights)?),
         })
     }
@@ -140,7 +142,7 @@ impl<B: Yardstick> Timings<'_, B> {
 /// A model that is loaded.
 struct Profiled<'a, B: Backend> {
     name: &'a str,
-    config: &'a Config,
+    spec: &'a ModelSpec,
     weights: &'a Arc<Weights<B>>,
     vocab: usize,
 }
@@ -174,8 +176,8 @@ fn costs<B: Backend>(
     model: Profiled<'_, B>,
     rounds: usize,
 ) -> Result<Costs, DeviceError> {
-    let config = model.config;
-    let context = CONTEXT.min(config.context);
+    let spec = model.spec;
+    let context = CONTEXT.min(spec.context);
     let chunk = CHUNK.min(context / 2);
     let short = BLOCK_TOKENS.min(context);
     // Short sequences, so that attention costs next to nothing.
@@ -190,7 +192,7 @@ fn costs<B: Backend>(
     let weights = Arc::clone(model.weights);
     let vocab = model.vocab;
     let mut link = Link::None;
-    if let Some(eagle) = &config.switches.eagle {
+    if let Some(eagle) = &spec.eagle {
         let shape =
             KvShape::of_states(eagle.aux_layer_count(), eagle.target_hidden_size, Blocks(1));
         let states = Arc::new(backend.states(shape)?);
@@ -234,8 +236,8 @@ fn costs<B: Backend>(
     let per_pair = ((of_chunk - of_row) / (chunk - 1).max(1) as f64).max(0.0);
     Ok(Costs {
         model: model.name.into(),
-        layers: config.layers,
-        kv_bytes_per_token: config.block_bytes(backend) / BLOCK_TOKENS as u64,
+        layers: spec.layers.len(),
+        kv_bytes_per_token: spec.block_bytes(backend) / BLOCK_TOKENS as u64,
         draws: DRAWS.into_iter().zip(draws).map(added).collect(),
         passes,
         per_key: (of_row - per_pair).max(0.0),

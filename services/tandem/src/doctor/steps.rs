@@ -4,9 +4,11 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use anyhow::ensure;
+use tandem_checkpoint::ModelSpec;
 use tandem_domain::Sampling;
+use tandem_kernels::conformance::noise_weight;
 use tandem_kernels::{Backend, DeviceError, KvDtype};
-use tandem_model::{Config, Transformer, Weights};
+use tandem_model::{Transformer, Weights};
 
 use super::check::{Figure, Record, Skipped, Target};
 use super::inputs::{batch, blocks, fill};
@@ -20,7 +22,7 @@ const CPU_LAYERS: usize = 2;
 /// The subject with random weights, and as many of its layers as fit.
 pub struct RandomModel<B: Backend> {
     pub precision: Precision,
-    pub config: Config,
+    pub spec: ModelSpec,
     pub weights: Arc<Weights<B>>,
     /// The weights that a step reads.
     pub step_bytes: usize,
@@ -28,7 +30,7 @@ pub struct RandomModel<B: Backend> {
 
 impl<B: Backend> Clone for RandomModel<B> {
     fn clone(&self) -> Self {
-        Self { config: self.config.clone(), weights: Arc::clone(&self.weights), ..*self }
+        Self { spec: self.spec.clone(), weights: Arc::clone(&self.weights), ..*self }
     }
 }
 
@@ -46,7 +48,7 @@ impl<B: Yardstick> Timings<'_, B> {
         let fitting =
             |free: u64| (free as usize * 4 / 5).saturating_sub(2 * table_bytes) / layer_bytes;
         let layers = self.backend.free_memory()?.map_or(CPU_LAYERS, fitting);
-        Ok(layers.clamp(1, self.subject.config.layers))
+        Ok(layers.clamp(1, self.subject.spec.layers.len()))
     }
 
     pub(super) fn model(&self, precision: Precision) -> Result<RandomModel<B>, DeviceError> {
@@ -56,13 +58,15 @@ impl<B: Yardstick> Timings<'_, B> {
         }
         self.drop_model();
         let layers = self.fitting_layers(precision)?;
-        let config = Config { layers, ..self.subject.config.clone() };
+        let mut spec = self.subject.spec.clone();
+        spec.layers.truncate(layers);
         let format = precision.format::<B>();
         let of_logits = precision.logits_format::<B>();
-        let weights = Arc::new(Weights::random(self.backend, &config, format, of_logits)?);
+        let weights =
+            Arc::new(Weights::random(self.backend, &spec, format, of_logits, noise_weight)?);
         let (layer_bytes, table_bytes) = self.weight_bytes(precision);
         let step_bytes = layers * layer_bytes + table_bytes;
-        let model = RandomModel { precision, config, weights, step_bytes };
+        let model = RandomModel { precision, spec, weights, step_bytes };
         self.model.replace(Some(model.clone()));
         Ok(model)
     }
@@ -73,11 +77,11 @@ impl<B: Yardstick> Timings<'_, B> {
         record: Record<'_>,
     ) -> anyhow::Result<()> {
         let model = self.model(precision)?;
-        let Config { layers, .. } = self.subject.config;
+        let layers = self.subject.spec.layers.len();
         let unit = format!("of the {layers} of {}", self.subject.name);
         record(Figure::new(
             format!("layers in a step, {precision}"),
-            model.config.layers as f64,
+            model.spec.layers.len() as f64,
             &unit,
         ));
         self.measure_bandwidth()?;
@@ -129,7 +133,7 @@ impl<B: Yardstick> Timings<'_, B> {
                 }
                 timed => timed?,
             };
-            let kv_bytes = blocks(shape).0 * model.config.block_bytes(backend) as usize;
+            let kv_bytes = blocks(shape).0 * model.spec.block_bytes(backend) as usize;
             let share = self.share_of_bandwidth(model.step_bytes + kv_bytes, seconds)?;
             record(Figure {
                 share_of_bandwidth: Some(share),
@@ -150,10 +154,10 @@ fn time_step<B: Backend>(
 ) -> Result<f64, DeviceError> {
     let mut sampled = backend.sampled_tokens(shape.rows())?;
     let weights = Arc::clone(&model.weights);
-    let vocab = model.config.embeddings;
+    let vocab = model.spec.vocab_size;
     // A GPU that runs out of memory within a step counts as failed, so this is asked before.
-    let needed = Transformer::bytes(backend, &model.config, shape.rows())
-        + blocks(shape).0 as u64 * model.config.block_bytes(backend);
+    let needed = Transformer::bytes(backend, &model.spec, shape.rows())
+        + blocks(shape).0 as u64 * model.spec.block_bytes(backend);
     if backend.free_memory()?.is_some_and(|free| free < needed) {
         return Err(DeviceError::OutOfMemory {
             device: backend.describe(),

@@ -1,10 +1,10 @@
 //! The model whose shapes are checked and timed, and the precisions of its weights.
 
-use tandem_kernels::conformance::{Shapes, Weight};
+use tandem_checkpoint::{LayerSpec, ModelSpec, Rope};
 use tandem_kernels::cpu::own_scheme;
 use tandem_kernels::quant::{Code, Number, Part, Scheme, WHOLE_ROW};
 use tandem_kernels::{Backend, Format, Heads, KvDtype};
-use tandem_model::{Config, Rope, Switches};
+use tandem_kernels::{Shapes, Weight};
 
 /// A precision of weights.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -94,7 +94,7 @@ impl std::fmt::Display for StepShape {
 /// A model's shape, and the sizes at which it is timed.
 pub struct Subject {
     pub name: &'static str,
-    pub config: Config,
+    pub spec: ModelSpec,
     /// Rows in a step of prefill.
     pub prefill_rows: usize,
     /// Bytes that no cache holds.
@@ -115,17 +115,15 @@ impl Subject {
 
     /// The shape of Llama 3.1 8B.
     pub fn llama_8b() -> Self {
-        let config = Config {
-            layers: 32,
+        let spec = ModelSpec {
+            layers: vec![LayerSpec::plain(Heads { query: 32, kv: 8, dim: 128 }, 14_336); 32],
             hidden_size: 4096,
-            intermediate_size: 14_336,
-            heads: Heads { query: 32, kv: 8, dim: 128 },
-            embeddings: 128_256,
+            vocab_size: 128_256,
             context: 131_072,
             norm_eps: 1e-5,
             rope: Rope::plain(500_000.0),
             is_tied: false,
-            switches: Switches::default(),
+            eagle: None,
         };
         let shape = StepShape::new;
         let decoding =
@@ -133,7 +131,7 @@ impl Subject {
         let prefill = [shape(1, 512, 512), shape(1, 2048, 2048)];
         Self {
             name: "an 8B model",
-            config,
+            spec,
             prefill_rows: 512,
             uncached_bytes: 256 << 20,
             gemm_rows: vec![1, 8, 64, 512],
@@ -159,19 +157,17 @@ impl Subject {
     }
 
     pub fn toy() -> Self {
-        let config = Config {
-            layers: 2,
+        let spec = ModelSpec {
+            layers: vec![LayerSpec::plain(Heads { query: 2, kv: 1, dim: 32 }, 96); 2],
             hidden_size: 64,
-            intermediate_size: 96,
-            heads: Heads { query: 2, kv: 1, dim: 32 },
-            embeddings: 200,
+            vocab_size: 200,
             context: 320,
-            ..Self::llama_8b().config
+            ..Self::llama_8b().spec
         };
         let shape = StepShape::new;
         Self {
             name: "a toy model",
-            config,
+            spec,
             prefill_rows: 48,
             uncached_bytes: 16 << 10,
             gemm_rows: vec![1, 48],
@@ -182,24 +178,26 @@ impl Subject {
     }
 
     pub fn is_large(&self) -> bool {
-        self.config.hidden_size >= 4096
+        self.spec.hidden_size >= 4096
     }
 
     /// A draft for it. For the large model, that has the shape of Llama 3.2 1B.
-    pub fn draft(&self) -> Config {
-        let Config { layers, hidden_size, heads, .. } = self.config;
-        Config {
-            layers: layers / 2,
+    pub fn draft(&self) -> ModelSpec {
+        let hidden_size = self.spec.hidden_size;
+        let heads = self.spec.heads();
+        let layer = LayerSpec::plain(Heads { dim: heads.dim / 2, ..heads }, 2 * hidden_size);
+        ModelSpec {
+            layers: vec![layer; self.spec.layers.len() / 2],
             hidden_size: hidden_size / 2,
-            intermediate_size: 2 * hidden_size,
-            heads: Heads { dim: heads.dim / 2, ..heads },
             is_tied: true,
-            ..self.config.clone()
+            ..self.spec.clone()
         }
     }
 
     pub fn shapes<B: Backend>(&self, precision: Precision) -> Shapes {
-        let Config { heads, embeddings, hidden_size, .. } = self.config;
+        let heads = self.spec.heads();
+        let embeddings = self.spec.vocab_size;
+        let hidden_size = self.spec.hidden_size;
         let weights = self.weights::<B>(precision).map(|(_, weight)| weight).into();
         let rows = self.prefill_rows;
         Shapes { weights, heads, hidden_size, logits: embeddings, vocab: embeddings, rows }
@@ -207,7 +205,10 @@ impl Subject {
 
     /// A layer's matrices, then the output layer.
     pub fn weights<B: Backend>(&self, precision: Precision) -> [(&'static str, Weight); 5] {
-        let Config { hidden_size, intermediate_size, heads, embeddings, .. } = self.config;
+        let hidden_size = self.spec.hidden_size;
+        let intermediate_size = self.spec.dense().intermediate_size;
+        let heads = self.spec.heads();
+        let embeddings = self.spec.vocab_size;
         let weight = |inputs, outputs| Weight::new(precision.format::<B>(), inputs, outputs);
         [
             ("qkv", weight(hidden_size, heads.qkv_width())),

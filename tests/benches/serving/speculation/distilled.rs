@@ -3,9 +3,9 @@
 use std::path::PathBuf;
 
 use clap::Args;
+use tandem_checkpoint::{Checkpoint, Overrides, Quantize, quiet};
 use tandem_engine::Draft;
 use tandem_kernels::cpu::Cpu;
-use tandem_model::{Checkpoint, Overrides, Quantize, quiet};
 use tandem_node::DraftLength::{Auto, Fixed};
 
 use super::contender::Contender;
@@ -44,7 +44,7 @@ pub async fn run(
     let target = load(cpu, &options.distilled_for, None, None).await?;
     let overrides = Overrides { quantize: Some(Quantize::Int8), ..Overrides::default() };
     let draft = Checkpoint::open_with(&folder.to_string_lossy(), &overrides, &quiet()).await?;
-    let is_eagle = draft.config.switches.eagle.is_some();
+    let is_eagle = draft.spec.eagle.is_some();
     let goal = |is_due: bool, least| {
         if is_due && !options.unlike { Target::AtLeast(least) } else { Target::None }
     };

@@ -3,13 +3,13 @@
 use std::sync::Arc;
 use std::time::Instant;
 
+use tandem_checkpoint::Quantize::{Int4, Int8};
 use tandem_domain::{
     BlockId, Blocks, Chunk, NoiseKey, Sampled, Sampler, Sampling, SeqId, TargetWork, TokenId,
 };
 use tandem_engine::{Draft, LoadedModels, ModelRunner};
 use tandem_kernels::cpu::Cpu;
 use tandem_model::Model;
-use tandem_model::Quantize::{Int4, Int8};
 use tandem_node::DraftLength::Auto;
 use tandem_tests::REAL_MODEL as DRAFT;
 

@@ -4,10 +4,10 @@ use std::path::Path;
 use std::sync::Arc;
 
 use candle_core::{Device, Tensor};
+use tandem_checkpoint::{Checkpoint, Quantize};
 use tandem_domain::Request;
 use tandem_engine::{Draft, LoadedModels};
 use tandem_kernels::cpu::Cpu;
-use tandem_model::{Checkpoint, Quantize};
 use tandem_node::DraftLength::{Auto, Fixed};
 use tempfile::TempDir;
 

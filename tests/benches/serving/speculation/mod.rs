@@ -11,9 +11,10 @@ pub mod simulated;
 
 use std::sync::Arc;
 
+use tandem_checkpoint::{Checkpoint, Overrides, Quantize, quiet};
 use tandem_domain::Request;
 use tandem_kernels::cpu::Cpu;
-use tandem_model::{Checkpoint, Model, Overrides, Quantize, quiet};
+use tandem_model::Model;
 use tandem_tests::REAL_MODEL as DRAFT;
 
 use self::contender::Contender;

@@ -2,9 +2,9 @@
 
 use std::collections::HashSet;
 
+use tandem_checkpoint::Quantize;
 use tandem_kernels::cuda::{Cuda, Gpu};
 use tandem_kernels::{KvDtype, conformance};
-use tandem_model::Quantize;
 
 use super::{load_all_kernels, needs_gpu};
 use crate::doctor::check::Check;

@@ -6,7 +6,7 @@ use std::path::PathBuf;
 use anyhow::{Context, anyhow, bail, ensure};
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
-use tandem_model::tiny::{Tiny, VOCAB};
+use tandem_checkpoint::tiny::{Tiny, VOCAB};
 
 use crate::doctor::check::{Check, Figure, Record, Skipped};
 use crate::doctor::correctness::save;

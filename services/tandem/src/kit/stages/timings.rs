@@ -1,7 +1,6 @@
 //! Timings at an 8B model's shape, beside the read bandwidth, cuBLASLt and PyTorch.
 
 use serde_json::json;
-use tandem_model::Config;
 
 use crate::doctor::check::{Check, Figure, Record};
 use crate::doctor::subject::{Precision, StepShape};
@@ -33,7 +32,10 @@ fn time_pytorch<B: Yardstick>(
 ) -> anyhow::Result<String> {
     timings.drop_model();
     let subject = &timings.subject;
-    let Config { hidden_size, intermediate_size, heads, embeddings, .. } = subject.config;
+    let hidden_size = subject.spec.hidden_size;
+    let intermediate_size = subject.spec.dense().intermediate_size;
+    let heads = subject.spec.heads();
+    let embeddings = subject.spec.vocab_size;
     let gemms = subject.weights::<B>(Precision::Bf16).map(|(name, weight)| {
         json!({"name": name, "inputs": weight.inputs, "outputs": weight.outputs << u8::from(weight.is_gated)})
     });

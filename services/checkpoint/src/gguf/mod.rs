@@ -16,7 +16,7 @@ use crate::config::Flaw;
 use crate::files::{self, Entries, Entry};
 use crate::source::{Source, damaged};
 use crate::tensors::Dialect;
-use crate::{Config, ModelError};
+use crate::{ModelError, families};
 
 /// What each rotary frequency is divided by, which is how Llama 3's stretching is stored.
 const DIVISORS: &str = "rope_freqs.weight";
@@ -107,16 +107,16 @@ pub async fn read(model: &str, source: &Source, file: &str) -> Result<Contents, 
             &mut entries,
         )?;
     }
-    let mut config = Config::parse(model, &config_json(&metadata, &entries).map_err(blame)?)?;
+    let mut spec =
+        config_json(&metadata, &entries).and_then(|json| families::read(&json)).map_err(blame)?;
     if let Some(entry) = entries.remove(DIVISORS) {
-        if entry.kind != "F32" || entry.shape != [config.heads.dim / 2] {
+        if entry.kind != "F32" || entry.shape != [spec.heads().dim / 2] {
             return Err(blame(Flaw::Inconsistent(format!(
                 "{DIVISORS} is {} {:?}",
                 entry.kind, entry.shape
             ))));
         }
-        config.rope.divisors =
-            Format::Plain(Dtype::F32).decode(&entry.map()?, config.heads.dim / 2);
+        spec.rope.divisors = Format::Plain(Dtype::F32).decode(&entry.map()?, spec.heads().dim / 2);
     }
     let (text, ends) = tokenizer::read(&metadata).map_err(blame)?;
     let sampling = |name: &str| &metadata[format!("general.sampling.{name}")];
@@ -125,9 +125,9 @@ pub async fn read(model: &str, source: &Source, file: &str) -> Result<Contents, 
         "min_p": sampling("min_p"), "repetition_penalty": sampling("penalty_repeat"),
     });
     let dialect =
-        Dialect::Gguf((metadata["general.architecture"] == "llama").then_some(config.heads.dim));
+        Dialect::Gguf((metadata["general.architecture"] == "llama").then_some(spec.heads().dim));
     Ok(Contents {
-        config,
+        spec,
         text,
         text_path: path,
         settings: [Value::Null, generation],

@@ -4,12 +4,13 @@
 
 use std::f64::consts::TAU;
 
+use serde::Serialize;
 use serde_json::Value;
 
 use crate::config::{Flaw, positive};
 
 /// How far each pair of a head's values turns with each position.
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq, Serialize)]
 pub struct Rope {
     /// The base of the frequencies.
     theta: f64,
@@ -23,7 +24,7 @@ pub struct Rope {
 }
 
 /// Which frequencies count as slow. Bounds are in turns over the original context.
-#[derive(Clone, Copy, Debug, PartialEq)]
+#[derive(Clone, Copy, Debug, PartialEq, Serialize)]
 enum Stretch {
     All,
     /// A blend that is linear in the turns.
@@ -126,20 +127,6 @@ impl Rope {
         };
         (plain * (1.0 - slowness) + plain / self.factor * slowness) as f32
             / self.divisors.get(pair).unwrap_or(&1.0)
-    }
-
-    /// The settings as numbers, for the revision.
-    pub(crate) fn identity(&self) -> Vec<f64> {
-        let mut numbers = vec![self.theta, self.factor, self.original];
-        match self.stretch {
-            Stretch::All => {}
-            Stretch::Llama3 { slow, fast } => numbers.extend([slow, fast]),
-            Stretch::Yarn { slow, fast, truncates, gain } => {
-                numbers.extend([slow, fast, truncates.into(), gain]);
-            }
-        }
-        numbers.extend(self.divisors.iter().copied().map(f64::from));
-        numbers
     }
 }
 

@@ -24,7 +24,9 @@ pub enum Quantize {
 
 /// A tensor that the config calls for.
 pub struct Wanted {
+    /// As transformers names it.
     pub name: String,
+    /// Outputs, then inputs.
     pub shape: Vec<usize>,
     /// Whether logits are made with it.
     pub gives_logits: bool,
@@ -38,6 +40,7 @@ impl Wanted {
         self.kept.unwrap_or(self.shape.iter().product::<usize>() / self.inputs())
     }
 
+    /// Values in a row.
     pub fn inputs(&self) -> usize {
         self.shape[self.shape.len() - 1]
     }
@@ -83,6 +86,7 @@ enum Bytes {
 }
 
 impl Loaded {
+    /// Its rows, as a backend packs them.
     pub fn host(&self) -> HostMatrix<'_> {
         let bytes = match &self.bytes {
             Bytes::Mapped(map) => &map[..],
@@ -154,7 +158,7 @@ impl Tensors {
     }
 
     /// The codes that a weight is to be given, unless it is as small already.
-    fn narrowed(&self, wanted: &Wanted, stored: Format) -> Option<Code> {
+    fn target_code(&self, wanted: &Wanted, stored: Format) -> Option<Code> {
         let code = match self.quantize.filter(|_| wanted.shape.len() == 2)? {
             Quantize::Int8 => Code::U8,
             Quantize::Int4 if wanted.gives_logits => Code::U6,
@@ -168,7 +172,7 @@ impl Tensors {
     pub fn format(&self, wanted: &Wanted) -> Result<Format, ModelError> {
         let stored = self.storage(wanted)?.format();
         Ok(self
-            .narrowed(wanted, stored)
+            .target_code(wanted, stored)
             .map_or(stored, |code| Format::Quantized(own_scheme(code, false))))
     }
 
@@ -209,7 +213,7 @@ impl Tensors {
         {
             loaded.bytes = Bytes::Made(unpermute(loaded.host().bytes, wanted.shape[0], dim));
         }
-        if let Some(code) = self.narrowed(wanted, format) {
+        if let Some(code) = self.target_code(wanted, format) {
             // With fewer bits, rotation loses more on a block's largest weights than it gains on inputs.
             let scheme = own_scheme(code, converter.rotates && code == Code::U8);
             loaded.bytes = Bytes::Made(converter.cpu()?.quantize(loaded.host(), scheme));

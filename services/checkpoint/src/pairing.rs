@@ -5,7 +5,7 @@ use tandem_domain::Digest;
 use tandem_kernels::math::to_bf16;
 
 use crate::config::Flaw;
-use crate::{Checkpoint, Eagle, ModelError};
+use crate::{Checkpoint, EagleSpec, ModelError};
 
 /// The key in a `config.json` under which a draft that was trained here has its [`Origin`].
 pub const ORIGIN_KEY: &str = "tandem";
@@ -57,21 +57,22 @@ impl Origin {
 impl Checkpoint {
     /// Checks that this is a draft for `target`, and fills in what it leaves to its target.
     pub fn paired_with(mut self, target: &Self) -> Result<Self, ModelError> {
-        if target.config.switches.eagle.is_some() {
+        if target.spec.eagle.is_some() {
             return Err(ModelError::OnlyDraft(target.name.clone()));
         }
         let draft = self.name.clone();
         let name = target.name.clone();
         let mut mismatch = None;
-        if let Some(eagle) = &mut self.config.switches.eagle {
+        if let Some(eagle) = &mut self.spec.eagle {
             if eagle.aux_hidden_layers.is_empty() {
-                eagle.aux_hidden_layers = Eagle::default_aux_hidden_layers(target.config.layers);
+                eagle.aux_hidden_layers =
+                    EagleSpec::default_aux_hidden_layers(target.spec.layers.len());
             }
             mismatch = self.misfit(target);
             // Published ones state the length that they were trained on, and work beyond it.
-            self.config.context = target.config.context;
+            self.spec.context = target.spec.context;
             self.vocab = target.vocab;
-        } else if self.vocabulary != target.vocabulary || self.config.embeddings < target.vocab {
+        } else if self.vocabulary != target.vocabulary || self.spec.vocab_size < target.vocab {
             return Err(ModelError::DraftVocabulary { draft, target: name });
         }
         if let (None, Some(made_for)) = (&mismatch, &self.origin) {
@@ -101,23 +102,23 @@ impl Checkpoint {
 
     /// Why an EAGLE-3 draft cannot read the states of `target`.
     fn misfit(&self, target: &Self) -> Option<String> {
-        let ours = &self.config;
-        let theirs = &target.config;
-        let Eagle { aux_hidden_layers, target_hidden_size, .. } = ours.switches.eagle.as_ref()?;
+        let ours = &self.spec;
+        let theirs = &target.spec;
+        let EagleSpec { aux_hidden_layers, target_hidden_size, .. } = ours.eagle.as_ref()?;
         if *target_hidden_size != theirs.hidden_size {
             Some(format!(
                 "it reads states of size {target_hidden_size}, not {}",
                 theirs.hidden_size
             ))
-        } else if !(target.vocab..=theirs.embeddings).contains(&ours.embeddings) {
+        } else if !(target.vocab..=theirs.vocab_size).contains(&ours.vocab_size) {
             Some(format!(
                 "its vocabulary has {} tokens, not {}",
-                ours.embeddings, theirs.embeddings
+                ours.vocab_size, theirs.vocab_size
             ))
-        } else if aux_hidden_layers.iter().any(|aux_layer| *aux_layer > theirs.layers) {
+        } else if aux_hidden_layers.iter().any(|aux_layer| *aux_layer > theirs.layers.len()) {
             Some(format!(
                 "it reads the layers {aux_hidden_layers:?}, and the target has {}",
-                theirs.layers
+                theirs.layers.len()
             ))
         } else if ours.hidden_size != theirs.hidden_size && self.groups().embedding.is_none() {
             Some(format!(

@@ -5,17 +5,18 @@ use std::path::{Path, PathBuf};
 
 use serde_json::Value;
 use tandem_domain::{Defaults, Digest, TokenId};
-use tandem_kernels::conformance::Shapes;
+use tandem_kernels::Shapes;
 use tandem_text::{TextAssets, Tokenizer, as_transformers_loads};
 
+use crate::config::Flaw;
 use crate::files::{self, Entries};
 use crate::hub::{PICKLED_WEIGHTS, WEIGHT_INDEX, WEIGHTS};
 use crate::published::Method;
 use crate::source::{CONFIG, Source};
 use crate::source::{damaged, read_json, read_text};
-use crate::tensors::{Converter, Dialect, Tensors, Wanted};
-use crate::{COPIES_EMBEDDINGS, Config, ModelError, ORIGIN_KEY, Origin, Progress, Quantize};
-use crate::{defaults, eagle, gguf, layout, pickle};
+use crate::tensors::{Converter, Dialect, Loaded, Tensors, Wanted};
+use crate::{COPIES_EMBEDDINGS, ModelError, ModelSpec, ORIGIN_KEY, Origin, Progress, Quantize};
+use crate::{defaults, eagle, families, gguf, layout, pickle};
 
 /// What the operator sets in place of the checkpoint's own.
 #[derive(Clone, Debug, Default)]
@@ -36,7 +37,7 @@ pub struct Overrides {
 
 /// What a checkpoint's files say, whatever their format.
 pub(crate) struct Contents {
-    pub config: Config,
+    pub spec: ModelSpec,
     pub text: TextAssets,
     /// The file with the tokenizer.
     pub text_path: PathBuf,
@@ -56,8 +57,8 @@ pub struct Checkpoint {
     pub served_names: Vec<String>,
     /// Where its files are.
     pub folder: PathBuf,
-    /// The model's shape.
-    pub config: Config,
+    /// The model's architecture.
+    pub spec: ModelSpec,
     /// As `config.json` has it.
     pub settings: Value,
     /// Its tokenizer and chat template. An EAGLE-3 draft has none.
@@ -115,16 +116,16 @@ impl Checkpoint {
         source: &Source,
         gguf: Option<&str>,
     ) -> Result<Self, ModelError> {
-        let Contents { mut config, mut text, text_path, settings, dialect, entries } = match gguf {
+        let Contents { mut spec, mut text, text_path, settings, dialect, entries } = match gguf {
             Some(file) => gguf::read(name, source, file).await?,
             None => read_folder(name, source).await?,
         };
-        let asked = overrides.context.unwrap_or(config.context);
-        let context = config.context;
+        let asked = overrides.context.unwrap_or(spec.context);
+        let context = spec.context;
         if asked > context {
             return Err(ModelError::Context { model: name.into(), asked, context });
         }
-        config.context = asked;
+        spec.context = asked;
 
         if let Some(path) = &overrides.chat_template {
             let unusable = |cause: String| ModelError::Template { path: path.clone(), cause };
@@ -134,7 +135,7 @@ impl Checkpoint {
             })?;
             text.replace_template(source).map_err(unusable)?;
         }
-        let is_eagle = config.switches.eagle.is_some();
+        let is_eagle = spec.eagle.is_some();
         let tokenizer = (!is_eagle).then(|| Tokenizer::new(&text)).transpose();
         let tokenizer = tokenizer.map_err(|error| damaged(&text_path, error))?;
 
@@ -143,7 +144,7 @@ impl Checkpoint {
         let mut end_tokens = BTreeSet::from_iter(settings.iter().flat_map(end_ids));
         let named_end = text.special_tokens.get("eos_token");
         end_tokens.extend(named_end.and_then(|token| tokenizer.as_ref()?.id_of(token)));
-        let vocab = tokenizer.as_ref().map_or(usize::MAX, Tokenizer::vocab).min(config.embeddings);
+        let vocab = tokenizer.as_ref().map_or(usize::MAX, Tokenizer::vocab).min(spec.vocab_size);
         end_tokens.retain(|token| (token.0 as usize) < vocab);
 
         let mut entries = match entries {
@@ -155,12 +156,13 @@ impl Checkpoint {
             entries.remove("model.embed_tokens.weight");
         }
         // A draft for a Qwen2 often has that type in its config, though its layer is a Llama's.
-        config.switches.qkv_bias &=
-            !is_eagle || entries.contains_key("model.layers.0.self_attn.q_proj.bias");
+        if is_eagle && !entries.contains_key("model.layers.0.self_attn.q_proj.bias") {
+            spec.layers.iter_mut().for_each(|layer| layer.attention_mut().qkv_bias = false);
+        }
         let tensors =
             Tensors { model: name.into(), entries, dialect, quantize: overrides.quantize };
         let mut logits = overrides.logits.filter(|logits| *logits < vocab);
-        let mut tokens = eagle::tokens(&config, &tensors)?;
+        let mut tokens = eagle::tokens(&spec, &tensors)?;
         if is_eagle {
             let is_kept = |id: &&u32| logits.is_none_or(|logits| (**id as usize) < logits);
             tokens.truncate(tokens.iter().take_while(is_kept).count().max(1));
@@ -176,7 +178,7 @@ impl Checkpoint {
             },
             defaults,
             folder: text_path.with_file_name(""),
-            weight_bytes: layout::check(&config, &tensors, logits)?,
+            weight_bytes: layout::check(&spec, &tensors, logits)?,
             logits,
             vocab,
             tokens,
@@ -187,7 +189,7 @@ impl Checkpoint {
                 .map(String::from),
             settings,
             end_tokens: end_tokens.into_iter().collect(),
-            config,
+            spec,
             text,
             tensors,
         })
@@ -196,8 +198,9 @@ impl Checkpoint {
     /// What a backend has to get right to run this model in steps of up to `rows` rows.
     pub fn shapes(&self, rows: usize) -> Result<Shapes, ModelError> {
         let weights = self.groups().shapes(&self.tensors)?;
-        let Config { heads, embeddings, hidden_size, .. } = self.config;
-        let logits = self.logits.unwrap_or(embeddings);
+        let heads = self.spec.heads();
+        let hidden_size = self.spec.hidden_size;
+        let logits = self.logits.unwrap_or(self.spec.vocab_size);
         Ok(Shapes { weights, heads, hidden_size, logits, vocab: self.vocab.min(logits), rows })
     }
 
@@ -209,7 +212,7 @@ impl Checkpoint {
 
     /// The same for a tensor of any kind, or for some of its rows.
     pub fn decode_rows(&self, name: &str, rows: Option<&[u32]>) -> Result<Vec<f32>, ModelError> {
-        let groups = layout::Groups::new(&self.config, true);
+        let groups = layout::Groups::new(&self.spec, true);
         let wanted: Option<Wanted> = groups.into_all().flatten().find(|wanted| wanted.name == name);
         let lacking = || ModelError::Inconsistent {
             model: self.name.clone(),
@@ -236,26 +239,32 @@ impl Checkpoint {
 
     /// The name and the shape of each tensor that it loads.
     pub fn tensor_shapes(&self) -> Vec<(String, Vec<usize>)> {
-        let groups = layout::Groups::of(&self.config, &self.tensors, None);
+        let groups = layout::Groups::of(&self.spec, &self.tensors, None);
         groups.into_all().flatten().map(|wanted| (wanted.name, wanted.shape)).collect()
     }
 
-    pub(crate) fn groups(&self) -> layout::Groups<'_> {
-        layout::Groups::of(&self.config, &self.tensors, self.logits)
+    /// The tensors that make up each weight.
+    pub fn groups(&self) -> layout::Groups<'_> {
+        layout::Groups::of(&self.spec, &self.tensors, self.logits)
+    }
+
+    /// Reads one tensor of a [group](Self::groups), in the precision that it is served in.
+    pub fn load(&self, wanted: &Wanted, converter: &Converter) -> Result<Loaded, ModelError> {
+        self.tensors.load(wanted, converter)
     }
 
     /// Names all that bears on the output, apart from the weights.
-    pub(crate) fn digest(&self) -> Digest {
+    pub fn digest(&self) -> Digest {
         let TextAssets { tokenizer, chat_template, tool_template, special_tokens } = &self.text;
         let ends: Vec<u8> =
             self.end_tokens.iter().flat_map(|token| token.0.to_le_bytes()).collect();
-        let config = self.config.identity();
+        let spec = self.spec.identity();
         let defaults = defaults::identity(&self.defaults);
         let [chat, tools] =
             [chat_template, tool_template].map(|t| t.as_deref().unwrap_or("").as_bytes());
         let specials =
             special_tokens.iter().flat_map(|(name, text)| [name.as_bytes(), text.as_bytes()]);
-        let parts = [&config, &defaults, &ends, tokenizer.as_bytes(), chat, tools];
+        let parts = [spec.as_bytes(), &defaults, &ends, tokenizer.as_bytes(), chat, tools];
         Digest::of("checkpoint", parts.into_iter().chain(specials))
     }
 }
@@ -263,15 +272,15 @@ impl Checkpoint {
 async fn read_folder(name: &str, source: &Source) -> Result<Contents, ModelError> {
     let config_path = source.require(CONFIG).await?;
     let json = read_json(&config_path)?;
-    let config = Config::parse(name, &json)?;
+    let spec = read_spec(&json).map_err(|flaw| flaw.of(name))?;
     let dialect = Dialect::Safetensors(
         Method::read(&json["quantization_config"]).map_err(|flaw| flaw.of(name))?,
     );
-    if config.switches.eagle.is_some() {
+    if spec.eagle.is_some() {
         let text = TextAssets::default();
         let settings = [json, Value::Null];
         return Ok(Contents {
-            config,
+            spec,
             text,
             text_path: config_path,
             settings,
@@ -289,7 +298,11 @@ async fn read_folder(name: &str, source: &Source) -> Result<Contents, ModelError
         &source.optional_json("special_tokens_map.json").await?,
     );
     let settings = [json, source.optional_json("generation_config.json").await?];
-    Ok(Contents { config, text, text_path, settings, dialect, entries: None })
+    Ok(Contents { spec, text, text_path, settings, dialect, entries: None })
+}
+
+fn read_spec(json: &Value) -> Result<ModelSpec, Flaw> {
+    eagle::spec(json)?.map_or_else(|| families::read(json), Ok)
 }
 
 /// Any text is a valid template, a server's error page too.

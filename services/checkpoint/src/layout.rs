@@ -1,12 +1,14 @@
-//! Which tensors a model has.
+//! Which tensors a model has, by the names that transformers gives them.
+
+#![allow(missing_docs, reason = "the fields are named after the weights that they become")]
 
 use std::collections::{BTreeSet, HashSet};
 
-use tandem_kernels::conformance::Weight;
+use tandem_kernels::Weight;
 
 use crate::config::Flaw;
 use crate::tensors::{Tensors, Wanted};
-use crate::{Config, Eagle, ModelError};
+use crate::{EagleSpec, Ffn, LayerSpec, Mixer, ModelError, ModelSpec};
 
 /// Tensors that become one weight.
 pub type Group = Vec<Wanted>;
@@ -17,7 +19,7 @@ fn tensor(name: &str, shape: &[usize]) -> Wanted {
 
 /// All of a model's weights.
 pub struct Groups<'a> {
-    config: &'a Config,
+    spec: &'a ModelSpec,
     /// Absent in a draft that uses its target's.
     pub embedding: Option<Group>,
     pub norm: Group,
@@ -28,55 +30,54 @@ pub struct Groups<'a> {
 /// What an EAGLE-3 draft has besides.
 pub struct FusionGroups {
     pub joint_norm: Option<Group>,
-    pub tap_norms: Vec<Group>,
+    pub aux_norms: Vec<Group>,
     pub matrix: Group,
     pub state_norm: Group,
 }
 
 impl FusionGroups {
-    fn new(hidden_size: usize, eagle: &Eagle) -> Self {
+    fn new(hidden_size: usize, eagle: &EagleSpec) -> Self {
         let aux_hidden_layers = eagle.aux_layer_count();
         let joined = eagle.aux_layer_count() * eagle.target_hidden_size;
-        let tap_norm =
+        let aux_norm =
             |aux_layer| vec![tensor(&format!("fc_norm.{aux_layer}"), &[eagle.target_hidden_size])];
         Self {
             joint_norm: eagle.norms_together.then(|| vec![tensor("input_norm", &[joined])]),
-            tap_norms: (0..aux_hidden_layers).filter(|_| eagle.norms_apart).map(tap_norm).collect(),
+            aux_norms: (0..aux_hidden_layers).filter(|_| eagle.norms_apart).map(aux_norm).collect(),
             matrix: vec![tensor("fc", &[hidden_size, joined])],
             state_norm: vec![tensor("model.layers.0.hidden_norm", &[hidden_size])],
         }
     }
 
     fn into_all(self) -> impl Iterator<Item = Group> {
-        self.joint_norm.into_iter().chain(self.tap_norms).chain([self.matrix, self.state_norm])
+        self.joint_norm.into_iter().chain(self.aux_norms).chain([self.matrix, self.state_norm])
     }
 }
 
 impl<'a> Groups<'a> {
-    pub fn new(config: &'a Config, has_own_output: bool) -> Self {
-        let table = [config.embeddings, config.hidden_size];
-        let eagle = config.switches.eagle.as_ref();
-        let output = [eagle.map_or(config.embeddings, |eagle| eagle.logits), config.hidden_size];
+    pub fn new(spec: &'a ModelSpec, has_own_output: bool) -> Self {
+        let table = [spec.vocab_size, spec.hidden_size];
+        let eagle = spec.eagle.as_ref();
+        let output = [eagle.map_or(spec.vocab_size, |eagle| eagle.logits), spec.hidden_size];
         Self {
-            config,
+            spec,
             embedding: Some(vec![Wanted {
-                gives_logits: config.is_tied,
+                gives_logits: spec.is_tied,
                 ..tensor("model.embed_tokens", &table)
             }]),
-            fusion: eagle.map(|eagle| FusionGroups::new(config.hidden_size, eagle)),
-            norm: vec![tensor("model.norm", &[config.hidden_size])],
+            fusion: eagle.map(|eagle| FusionGroups::new(spec.hidden_size, eagle)),
+            norm: vec![tensor("model.norm", &[spec.hidden_size])],
             output: has_own_output
                 .then(|| vec![Wanted { gives_logits: true, ..tensor("lm_head", &output) }]),
         }
     }
 
     /// Those of a checkpoint. With fewer `logits`, the output layer is the first rows of its table.
-    pub fn of(config: &'a Config, tensors: &Tensors, logits: Option<usize>) -> Self {
-        let mut groups = Self::new(config, !config.is_tied || tensors.has("lm_head"));
+    pub(crate) fn of(spec: &'a ModelSpec, tensors: &Tensors, logits: Option<usize>) -> Self {
+        let mut groups = Self::new(spec, !spec.is_tied || tensors.has("lm_head"));
         groups.embedding.take_if(|_| groups.fusion.is_some() && !tensors.has("model.embed_tokens"));
         if logits.is_some() {
-            let table =
-                || vec![tensor("model.embed_tokens", &[config.embeddings, config.hidden_size])];
+            let table = || vec![tensor("model.embed_tokens", &[spec.vocab_size, spec.hidden_size])];
             let output = &mut groups.output.get_or_insert_with(table)[0];
             output.gives_logits = true;
             output.kept = logits;
@@ -85,18 +86,18 @@ impl<'a> Groups<'a> {
     }
 
     pub fn layers(&self) -> impl Iterator<Item = LayerGroups> {
-        (0..self.config.layers).map(|layer| layer_groups(self.config, layer))
+        (0..self.spec.layers.len()).map(|layer| layer_groups(self.spec, layer))
     }
 
     pub fn into_all(self) -> impl Iterator<Item = Group> {
         let layers =
-            (0..self.config.layers).flat_map(|layer| layer_groups(self.config, layer).into_all());
+            (0..self.spec.layers.len()).flat_map(|layer| layer_groups(self.spec, layer).into_all());
         let fusion = self.fusion.into_iter().flat_map(FusionGroups::into_all);
         self.embedding.into_iter().chain([self.norm]).chain(self.output).chain(layers).chain(fusion)
     }
 
     /// Each different shape and format among the matrices: a layer's in order, then the rest.
-    pub fn shapes(&self, tensors: &Tensors) -> Result<Vec<Weight>, ModelError> {
+    pub(crate) fn shapes(&self, tensors: &Tensors) -> Result<Vec<Weight>, ModelError> {
         let mut shapes = Vec::new();
         let mut add = |group: &Group, is_gated: bool| {
             let mut stored = Vec::new();
@@ -160,8 +161,13 @@ impl LayerGroups {
     }
 }
 
-fn layer_groups(config: &Config, layer: usize) -> LayerGroups {
-    let Config { hidden_size, intermediate_size, heads, ref switches, .. } = *config;
+fn layer_groups(spec: &ModelSpec, layer: usize) -> LayerGroups {
+    let hidden_size = spec.hidden_size;
+    let LayerSpec { mixer: Mixer::Attention(attention), ffn: Ffn::Dense(mlp) } = spec.layers[layer];
+    let heads = attention.heads;
+    let intermediate_size = mlp.intermediate_size;
+    // An EAGLE-3 draft's first layer takes an embedding and a state side by side.
+    let qkv_inputs = if layer == 0 && spec.eagle.is_some() { 2 * hidden_size } else { hidden_size };
     let queries = heads.query * heads.dim;
     let keys = heads.kv * heads.dim;
     let path = |name: &str| format!("model.layers.{layer}.{name}");
@@ -183,31 +189,25 @@ fn layer_groups(config: &Config, layer: usize) -> LayerGroups {
     let head_norms = ["self_attn.q_norm", "self_attn.k_norm"];
     LayerGroups {
         attention_norm: vec![norm("input_layernorm", hidden_size)],
-        qkv: linear(
-            &qkv,
-            hidden_size << u8::from(layer == 0 && switches.eagle.is_some()),
-            switches.qkv_bias,
-        ),
-        head_norms: switches
-            .head_norms
-            .then(|| head_norms.map(|name| norm(name, heads.dim)).into()),
-        attention_out: linear(
-            &[("self_attn.o_proj", hidden_size)],
-            queries,
-            switches.attention_out_bias,
-        ),
+        qkv: linear(&qkv, qkv_inputs, attention.qkv_bias),
+        head_norms: attention.qk_norm.then(|| head_norms.map(|name| norm(name, heads.dim)).into()),
+        attention_out: linear(&[("self_attn.o_proj", hidden_size)], queries, attention.output_bias),
         mlp_norm: vec![norm("post_attention_layernorm", hidden_size)],
-        gate_up: linear(&gate_up, hidden_size, switches.mlp_bias),
-        down: linear(&[("mlp.down_proj", hidden_size)], intermediate_size, switches.mlp_bias),
+        gate_up: linear(&gate_up, hidden_size, mlp.bias),
+        down: linear(&[("mlp.down_proj", hidden_size)], intermediate_size, mlp.bias),
     }
 }
 
 /// Checks every tensor against the config, and returns their size in bytes once loaded.
-pub fn check(config: &Config, tensors: &Tensors, logits: Option<usize>) -> Result<u64, ModelError> {
+pub(crate) fn check(
+    spec: &ModelSpec,
+    tensors: &Tensors,
+    logits: Option<usize>,
+) -> Result<u64, ModelError> {
     let mut bytes = 0;
     let mut used = HashSet::new();
     let unsupported = |what| Err(Flaw::Unsupported(what).of(&tensors.model));
-    for group in Groups::of(config, tensors, logits).into_all() {
+    for group in Groups::of(spec, tensors, logits).into_all() {
         let mut ways = Vec::new();
         for wanted @ Wanted { name, .. } in &group {
             let format = tensors.format(wanted)?;

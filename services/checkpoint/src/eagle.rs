@@ -4,58 +4,17 @@
 //! Such a draft is a Llama or a Qwen3 whose first layer takes a token's embedding side by side with
 //! a state: the target's at some layers before that token, fused into one, or else its own.
 
-mod reader;
-
 use serde_json::Value;
 
-pub(crate) use self::reader::{Fusion, Reader};
 use crate::config::{Flaw, flag, size};
 use crate::files::Entries;
 use crate::tensors::Tensors;
-use crate::{Config, ModelError, Sliding};
+use crate::{EagleSpec, ModelError, ModelSpec, families};
 
 const AUX_HIDDEN_LAYERS: &str = "eagle_aux_hidden_state_layer_ids";
 
-/// What an EAGLE-3 draft has beyond its layers.
-#[derive(Clone, Debug, PartialEq)]
-pub struct Eagle {
-    /// The target's layers whose inputs it reads. One past the last stands for that one's output.
-    /// Empty for the usual ones, until the draft is [paired](crate::Checkpoint::paired_with).
-    pub aux_hidden_layers: Vec<usize>,
-    /// Values in each such state.
-    pub target_hidden_size: usize,
-    /// The tokens that it has logits for.
-    pub logits: usize,
-    /// The states are normalised as one row before they are fused.
-    pub norms_together: bool,
-    /// Or each is, by itself.
-    pub norms_apart: bool,
-    /// The residual stream starts from the normalised state.
-    pub norms_residual: bool,
-    /// Its own state is taken after its final norm.
-    pub norms_output: bool,
-}
-
-impl Eagle {
-    /// The default auxiliary layers of a target with so many layers.
-    pub(crate) fn default_aux_hidden_layers(layers: usize) -> Vec<usize> {
-        vec![2, layers / 2, layers.saturating_sub(3)]
-    }
-
-    /// How many states it reads for a token.
-    pub fn aux_layer_count(&self) -> usize {
-        if self.aux_hidden_layers.is_empty() { 3 } else { self.aux_hidden_layers.len() }
-    }
-
-    /// The fields as numbers, for the revision. The other norms show in the weights.
-    pub(crate) fn identity(&self) -> impl Iterator<Item = usize> {
-        let norms = [self.norms_residual, self.norms_output].map(usize::from);
-        self.aux_hidden_layers.iter().copied().chain(norms)
-    }
-}
-
 /// Reads a `config.json`, if it is that of a draft that reads hidden states.
-pub(crate) fn config(json: &Value) -> Result<Option<Config>, Flaw> {
+pub(crate) fn spec(json: &Value) -> Result<Option<ModelSpec>, Flaw> {
     let is_named = json["architectures"][0].as_str().is_some_and(|name| name.contains("Eagle3"));
     let layer = match &json["speculators_model_type"] {
         Value::Null if is_named || !json["draft_vocab_size"].is_null() => json,
@@ -66,14 +25,15 @@ pub(crate) fn config(json: &Value) -> Result<Option<Config>, Flaw> {
     let mut plain = layer.as_object().cloned().unwrap_or_default();
     plain.remove("architectures");
     plain.entry("model_type").or_insert("llama".into());
-    let mut config = Config::read(&plain.into())?;
+    let mut spec = families::read(&plain.into())?;
     // Here a Llama heeds these too.
-    if let Some(kinds) = layer["layer_types"].as_array().filter(|all| all.len() == config.layers) {
-        let marks = Vec::from_iter(kinds.iter().map(|kind| kind == "sliding_attention"));
-        config.switches.window = match marks.contains(&true) {
-            true => Some((size(layer, "sliding_window", None)?, Sliding::Listed(marks))),
-            false => None,
-        };
+    if let Some(kinds) =
+        layer["layer_types"].as_array().filter(|all| all.len() == spec.layers.len())
+    {
+        for (layer_spec, kind) in spec.layers.iter_mut().zip(kinds) {
+            let window = (kind == "sliding_attention").then(|| size(layer, "sliding_window", None));
+            layer_spec.attention_mut().sliding_window = window.transpose()?;
+        }
     }
     if json["eagle_config"]["use_aux_hidden_state"] == false {
         return Err(Flaw::Draft("a draft with use_aux_hidden_state = false".into()));
@@ -81,17 +41,17 @@ pub(crate) fn config(json: &Value) -> Result<Option<Config>, Flaw> {
     if flag(json, "norm_before_fc")? && flag(json, "fc_norm")? {
         return Err(Flaw::Inconsistent("norm_before_fc and fc_norm are both set".into()));
     }
-    config.is_tied = false;
-    config.switches.eagle = Some(Eagle {
+    spec.is_tied = false;
+    spec.eagle = Some(EagleSpec {
         aux_hidden_layers: aux_hidden_layers(json)?,
-        target_hidden_size: size(json, "target_hidden_size", Some(config.hidden_size))?,
-        logits: size(json, "draft_vocab_size", Some(config.embeddings))?,
+        target_hidden_size: size(json, "target_hidden_size", Some(spec.hidden_size))?,
+        logits: size(json, "draft_vocab_size", Some(spec.vocab_size))?,
         norms_together: flag(json, "norm_before_fc")?,
         norms_apart: flag(json, "fc_norm")?,
         norms_residual: flag(json, "norm_before_residual")?,
         norms_output: flag(json, "norm_output")?,
     });
-    Ok(Some(config))
+    Ok(Some(spec))
 }
 
 fn aux_hidden_layers(json: &Value) -> Result<Vec<usize>, Flaw> {
@@ -120,12 +80,12 @@ pub(crate) fn rename(entries: Entries) -> Entries {
 }
 
 /// The token of each logit.
-pub(crate) fn tokens(config: &Config, tensors: &Tensors) -> Result<Vec<u32>, ModelError> {
-    let Some(Eagle { logits, .. }) = config.switches.eagle else { return Ok(Vec::new()) };
+pub(crate) fn tokens(spec: &ModelSpec, tensors: &Tensors) -> Result<Vec<u32>, ModelError> {
+    let Some(EagleSpec { logits, .. }) = spec.eagle else { return Ok(Vec::new()) };
     let blame = |what: String| Flaw::Inconsistent(what).of(&tensors.model);
     let Some(entry) = tensors.entries.get("d2t") else {
         let what = format!("it has logits for {logits} tokens, but no tensor d2t that says which");
-        let all = (logits == config.embeddings).then(|| (0..logits as u32).collect());
+        let all = (logits == spec.vocab_size).then(|| (0..logits as u32).collect());
         return all.ok_or_else(|| blame(what));
     };
     let bytes = entry.map()?;
@@ -137,9 +97,9 @@ pub(crate) fn tokens(config: &Config, tensors: &Tensors) -> Result<Vec<u32>, Mod
     let token = |(column, offset): (i64, i64)| {
         u32::try_from(column.checked_add(offset)?)
             .ok()
-            .filter(|id| (*id as usize) < config.embeddings)
+            .filter(|id| (*id as usize) < spec.vocab_size)
     };
     let tokens: Option<Vec<_>> = (0..).zip(offsets).map(token).collect();
-    let what = format!("d2t does not lead from {logits} logits to {} tokens", config.embeddings);
+    let what = format!("d2t does not lead from {logits} logits to {} tokens", spec.vocab_size);
     tokens.filter(|tokens| tokens.len() == logits).ok_or_else(|| blame(what))
 }

@@ -1,0 +1,34 @@
+//! Finds and reads checkpoints: the Hub, safetensors, GGUF and quantized formats. Each family's config
+//! becomes a [`ModelSpec`].
+//!
+//! Internal to Tandem. It knows no forward pass, and nothing of requests or scheduling.
+
+mod checkpoint;
+mod config;
+mod defaults;
+mod eagle;
+mod error;
+mod families;
+mod files;
+mod gguf;
+mod hub;
+pub mod layout;
+mod pairing;
+mod pickle;
+mod progress;
+mod published;
+mod rope;
+mod source;
+mod spec;
+mod tensors;
+pub mod tiny;
+
+pub use checkpoint::{Checkpoint, Overrides};
+pub use error::ModelError;
+pub use hub::WEIGHTS;
+pub use pairing::{COPIES_EMBEDDINGS, ORIGIN_KEY, Origin};
+pub use progress::{Progress, quiet};
+pub use rope::Rope;
+pub use source::CONFIG;
+pub use spec::{AttentionSpec, DenseSpec, EagleSpec, Ffn, LayerSpec, Mixer, ModelSpec};
+pub use tensors::{Converter, Loaded, Quantize, Wanted};

@@ -1,0 +1,219 @@
+//! A model's architecture as plain data. The revision hashes all of it, so no setting can miss it.
+
+use serde::Serialize;
+use serde_json::Value;
+use tandem_kernels::{Backend, Heads, KvShape};
+
+use crate::rope::Rope;
+
+/// All that the forward pass has to know of a model, apart from its weights.
+#[derive(Clone, Debug, PartialEq, Serialize)]
+pub struct ModelSpec {
+    /// The decoder layers. There is at least one.
+    pub layers: Vec<LayerSpec>,
+    /// Values in the residual stream.
+    pub hidden_size: usize,
+    /// Rows of the embedding table, which may be padded past the tokenizer.
+    pub vocab_size: usize,
+    /// The most positions.
+    pub context: usize,
+    /// Added to the mean square in each norm.
+    pub norm_eps: f32,
+    /// The rotary frequencies.
+    pub rope: Rope,
+    /// Whether the embedding table also serves as the output layer.
+    pub is_tied: bool,
+    /// Set in a draft that reads its target's hidden states.
+    pub eagle: Option<EagleSpec>,
+}
+
+/// One decoder layer.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize)]
+pub struct LayerSpec {
+    /// What mixes a token with earlier ones.
+    pub mixer: Mixer,
+    /// The feed-forward network.
+    pub ffn: Ffn,
+}
+
+/// The kinds of token mixer.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize)]
+pub enum Mixer {
+    /// Grouped-query attention.
+    Attention(AttentionSpec),
+}
+
+/// The kinds of feed-forward network.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize)]
+pub enum Ffn {
+    /// One SwiGLU MLP.
+    Dense(DenseSpec),
+}
+
+/// The settings of one layer's attention.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize)]
+pub struct AttentionSpec {
+    /// The numbers and the size of its heads.
+    pub heads: Heads,
+    /// Whether the projections to queries, keys and values have biases.
+    pub qkv_bias: bool,
+    /// Whether the output projection has a bias.
+    pub output_bias: bool,
+    /// Whether each query and key head is normalised.
+    pub qk_norm: bool,
+    /// How many of the latest tokens it attends to, if not all.
+    pub sliding_window: Option<usize>,
+}
+
+impl AttentionSpec {
+    /// Attention over all earlier tokens, with no bias and no norm.
+    pub fn plain(heads: Heads) -> Self {
+        Self { heads, qkv_bias: false, output_bias: false, qk_norm: false, sliding_window: None }
+    }
+}
+
+/// The settings of one layer's MLP.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize)]
+pub struct DenseSpec {
+    /// Values between its gate and its down projection.
+    pub intermediate_size: usize,
+    /// Whether its three projections have biases.
+    pub bias: bool,
+}
+
+impl LayerSpec {
+    /// A Llama's layer with no bias.
+    pub fn plain(heads: Heads, intermediate_size: usize) -> Self {
+        Self {
+            mixer: Mixer::Attention(AttentionSpec::plain(heads)),
+            ffn: Ffn::Dense(DenseSpec { intermediate_size, bias: false }),
+        }
+    }
+
+    /// The settings of its attention.
+    pub fn attention(&self) -> &AttentionSpec {
+        let Mixer::Attention(attention) = &self.mixer;
+        attention
+    }
+
+    pub(crate) fn attention_mut(&mut self) -> &mut AttentionSpec {
+        let Mixer::Attention(attention) = &mut self.mixer;
+        attention
+    }
+
+    /// The settings of its MLP.
+    pub fn dense(&self) -> &DenseSpec {
+        let Ffn::Dense(dense) = &self.ffn;
+        dense
+    }
+}
+
+/// What an EAGLE-3 draft has beyond its layers.
+#[derive(Clone, Debug, PartialEq, Serialize)]
+pub struct EagleSpec {
+    /// The target's layers whose inputs it reads. One past the last stands for that one's output.
+    /// Empty for the usual ones, until the draft is [paired](crate::Checkpoint::paired_with).
+    pub aux_hidden_layers: Vec<usize>,
+    /// Values in each such state.
+    pub target_hidden_size: usize,
+    /// The tokens that it has logits for.
+    pub logits: usize,
+    /// The states are normalised as one row before they are fused.
+    pub norms_together: bool,
+    /// Or each is, by itself.
+    pub norms_apart: bool,
+    /// The residual stream starts from the normalised state.
+    pub norms_residual: bool,
+    /// Its own state is taken after its final norm.
+    pub norms_output: bool,
+}
+
+impl EagleSpec {
+    /// The default auxiliary layers of a target with so many layers.
+    pub(crate) fn default_aux_hidden_layers(layers: usize) -> Vec<usize> {
+        vec![2, layers / 2, layers.saturating_sub(3)]
+    }
+
+    /// How many states it reads for a token.
+    pub fn aux_layer_count(&self) -> usize {
+        if self.aux_hidden_layers.is_empty() { 3 } else { self.aux_hidden_layers.len() }
+    }
+}
+
+impl ModelSpec {
+    /// The attention heads, which all layers have alike since they share one KV pool.
+    pub fn heads(&self) -> Heads {
+        self.shared(|layer| layer.attention().heads)
+    }
+
+    /// The MLP, which all layers have alike since they share its buffers.
+    pub fn dense(&self) -> DenseSpec {
+        self.shared(|layer| *layer.dense())
+    }
+
+    fn shared<T: PartialEq>(&self, of: impl Fn(&LayerSpec) -> T) -> T {
+        let first = of(&self.layers[0]);
+        assert!(self.layers.iter().all(|layer| of(layer) == first), "the layers differ");
+        first
+    }
+
+    /// Bytes for a block of tokens: its KV, and any states that it reads.
+    pub fn block_bytes(&self, backend: &impl Backend) -> u64 {
+        let kv: usize =
+            self.layers.iter().map(|layer| backend.page_bytes(layer.attention().heads)).sum();
+        let states = self.eagle.as_ref().map_or(0, |eagle| {
+            eagle.aux_layer_count() * KvShape::state_page_bytes(eagle.target_hidden_size)
+        });
+        (kv + states) as u64
+    }
+
+    /// The spec as text, for the revision. Settings that are off are left out, so adding one does not
+    /// change the revision of a model that lacks it. Renaming one does.
+    pub(crate) fn identity(&self) -> String {
+        let mut json = serde_json::to_value(self).expect("a spec is plain data");
+        remove_unset(&mut json);
+        json.sort_all_objects();
+        json.to_string()
+    }
+}
+
+fn remove_unset(json: &mut Value) {
+    match json {
+        Value::Object(fields) => {
+            fields.retain(|_, value| !matches!(value, Value::Null | Value::Bool(false)));
+            fields.values_mut().for_each(remove_unset);
+        }
+        Value::Array(items) => items.iter_mut().for_each(remove_unset),
+        _ => {}
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// If this fails, every model's fingerprint has changed, which needs a line in the changelog.
+    #[test]
+    fn the_identity_has_each_setting_that_is_on_and_no_other() {
+        let mut layer = LayerSpec::plain(Heads { query: 4, kv: 2, dim: 8 }, 48);
+        layer.attention_mut().sliding_window = Some(9);
+        layer.attention_mut().qk_norm = true;
+        let spec = ModelSpec {
+            layers: vec![layer],
+            hidden_size: 32,
+            vocab_size: 100,
+            context: 64,
+            norm_eps: 0.5,
+            rope: Rope::plain(10.0),
+            is_tied: false,
+            eagle: None,
+        };
+        let identity = concat!(
+            r#"{"context":64,"hidden_size":32,"layers":[{"ffn":{"Dense":{"intermediate_size":48}},"#,
+            r#""mixer":{"Attention":{"heads":{"dim":8,"kv":2,"query":4},"qk_norm":true,"#,
+            r#""sliding_window":9}}}],"norm_eps":0.5,"rope":{"divisors":[],"factor":1.0,"#,
+            r#""original":0.0,"stretch":"All","theta":10.0},"vocab_size":100}"#
+        );
+        assert_eq!(spec.identity(), identity);
+    }
+}

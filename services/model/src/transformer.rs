@@ -1,0 +1,260 @@
+//! The forward pass over a batch: embedding, decoder layers, logits and sampling.
+
+use std::sync::Arc;
+
+use tandem_checkpoint::ModelSpec;
+use tandem_domain::{BlockId, Blocks, NoiseKey, Sampler, Sampling, TokenId};
+use tandem_kernels::{Backend, Batch, DeviceError, Feed, KvShape, Slot, SlotList};
+
+use crate::Weights;
+use crate::decoder::{Buffers, Pass};
+use crate::eagle::{AuxHiddenStates, EagleDraft};
+
+/// How hidden states pass from a target to its draft.
+pub enum Link<'a, B: Backend> {
+    /// They do not.
+    None,
+    /// This model keeps those of these [auxiliary layers](tandem_checkpoint::EagleSpec::aux_hidden_layers), in a
+    /// pool beside its KV.
+    Keeps(&'a [usize]),
+    /// This model reads them from such a pool.
+    Reads(Arc<B::Kv>),
+}
+
+/// A model with a KV pool and all the buffers of a step, allocated once.
+pub struct Transformer<B: Backend> {
+    weights: Arc<Weights<B>>,
+    /// Ids from here on are never sampled.
+    vocab: usize,
+    /// The most rows in a batch.
+    rows: usize,
+    kv: Arc<B::Kv>,
+    step: B::Step,
+    angles: B::Rows,
+    hidden: B::Rows,
+    buffers: Buffers<B>,
+    /// The hidden states of the rows that sample.
+    sampled_hidden: B::Rows,
+    logits: B::Rows,
+    aux_states: Option<AuxHiddenStates<B>>,
+    eagle: Option<EagleDraft<B>>,
+}
+
+impl<B: Backend> Transformer<B> {
+    /// Prepares for batches of up to `rows` rows over a pool of `blocks`, which sample among the ids
+    /// below `vocab` into `sampled`.
+    pub fn new(
+        backend: &B,
+        weights: Arc<Weights<B>>,
+        vocab: usize,
+        rows: usize,
+        blocks: Blocks,
+        sampled: &mut B::SampledTokens,
+    ) -> Result<Self, DeviceError> {
+        Self::linked(backend, weights, vocab, Link::None, rows, blocks, sampled)
+    }
+
+    /// Prepares a model that records hidden states or reads them. An EAGLE-3 draft has to read.
+    pub fn linked(
+        backend: &B,
+        weights: Arc<Weights<B>>,
+        vocab: usize,
+        link: Link<'_, B>,
+        rows: usize,
+        blocks: Blocks,
+        sampled: &mut B::SampledTokens,
+    ) -> Result<Self, DeviceError> {
+        let spec = &weights.spec;
+        let shape = KvShape { layers: spec.layers.len(), heads: spec.heads(), blocks };
+        let context = spec.context.min(blocks.tokens());
+        let mut aux_states = None;
+        let mut eagle = None;
+        match (link, &weights.eagle) {
+            (Link::None | Link::Keeps([]), None) => {}
+            (Link::Keeps(layers), None) => {
+                let shape = KvShape::of_states(layers.len(), spec.hidden_size, blocks);
+                let pool = Arc::new(backend.states(shape)?);
+                aux_states = Some(AuxHiddenStates { layers: layers.into(), pool });
+            }
+            (Link::Reads(states), Some(own)) => {
+                let own = Arc::clone(own);
+                eagle = Some(EagleDraft::new(backend, own, states, rows, weights.outputs)?);
+            }
+            _ => panic!("EAGLE-3 drafts read states, and no other model does"),
+        }
+        let mut transformer = Self {
+            aux_states,
+            eagle,
+            kv: Arc::new(backend.kv(shape)?),
+            step: backend.step(rows, context, shape)?,
+            angles: backend.upload(&spec.rope.angles(shape.heads.dim, context), shape.heads.dim)?,
+            hidden: backend.rows(rows, spec.hidden_size)?,
+            buffers: Buffers::new(backend, spec, rows, weights.operands)?,
+            sampled_hidden: backend.rows(rows, spec.hidden_size)?,
+            logits: backend.rows(rows, weights.logits())?,
+            vocab: vocab.min(weights.logits()),
+            rows,
+            weights,
+        };
+        transformer.build_graphs(backend, sampled)?;
+        Ok(transformer)
+    }
+
+    /// Bytes that a model's buffers take at most, apart from its pool.
+    pub fn bytes(backend: &B, spec: &ModelSpec, rows: usize) -> u64 {
+        let own = 2 * spec.hidden_size + spec.vocab_size;
+        let row = own + Buffers::<B>::row_values(spec) + EagleDraft::<B>::row_values(spec);
+        let padded = backend.graph_rows().iter().find(|padded| **padded >= rows).unwrap_or(&rows);
+        (row * padded * size_of::<f32>()) as u64
+            + backend.step_bytes(rows, spec.context, spec.heads(), spec.vocab_size)
+    }
+
+    /// It samples among the ids below this.
+    pub fn vocab(&self) -> usize {
+        self.vocab
+    }
+
+    /// The KV pool.
+    pub fn kv(&self) -> &Arc<B::Kv> {
+        &self.kv
+    }
+
+    /// The pool of the states that it keeps, with a layer for each auxiliary layer. Each pass writes to the
+    /// batch's [kept](SlotList::Kept) slots.
+    pub fn states(&self) -> Option<&Arc<B::Kv>> {
+        self.aux_states.as_ref().map(|states| &states.pool)
+    }
+
+    /// The logits of the latest pass that sampled, a row for each sampled token.
+    pub fn logits(&self) -> &B::Rows {
+        &self.logits
+    }
+
+    /// Starts one pass over `batch`, and its sampling.
+    ///
+    /// A pass that is short and samples goes to the device whole. Any other goes a layer at a time,
+    /// and `stored` is called with each layer once its KV is in the pool, while later ones compute.
+    /// Returns how many layers were reported. The others are stored once the device has finished.
+    pub fn forward(
+        &mut self,
+        backend: &B,
+        batch: &Batch,
+        sampled: &mut B::SampledTokens,
+        mut stored: impl FnMut(usize),
+    ) -> Result<usize, DeviceError> {
+        let samples = !batch.sample_requests().is_empty();
+        let is_whole = samples && backend.graph_rows().last() >= Some(&batch.feeds().len());
+        let mut reported = 0;
+        self.layers(backend, batch, sampled, |layer| {
+            if !is_whole {
+                backend.wait(B::LEAD)?;
+                (reported..(layer + 1).saturating_sub(B::LEAD)).for_each(&mut stored);
+                reported = (layer + 1).saturating_sub(B::LEAD);
+            }
+            Ok(())
+        })?;
+        backend.submit();
+        if samples {
+            self.sample(backend, sampled);
+            backend.submit();
+        }
+        Ok(reported)
+    }
+
+    /// Builds a CUDA graph for whole passes of every size, on a backend that has graphs.
+    pub fn build_graphs(
+        &mut self,
+        backend: &B,
+        sampled: &mut B::SampledTokens,
+    ) -> Result<(), DeviceError> {
+        for replayed in backend.graph_rows() {
+            self.build_pass_graphs(backend, self.rows.min(*replayed), sampled)?;
+            if *replayed >= self.rows {
+                break;
+            }
+        }
+        backend.wait(0)
+    }
+
+    fn build_pass_graphs(
+        &mut self,
+        backend: &B,
+        rows: usize,
+        sampled: &mut B::SampledTokens,
+    ) -> Result<(), DeviceError> {
+        let sampler = Sampler { sampling: Sampling::GREEDY, key: NoiseKey(0), top_logprobs: 0 };
+        let mut batch = Batch::default();
+        for slot in 0..rows {
+            batch.push(0, [Feed::Token(TokenId(0))], &[BlockId(0)]);
+            batch.sample(sampler, slot..slot + 1);
+        }
+        if self.eagle.is_some() {
+            self.layers(backend, &batch, sampled, |_| Ok(()))?;
+            backend.build_graph()?;
+            batch.add_slots(SlotList::Target, [Some(Slot::nth(0))]);
+        }
+        self.layers(backend, &batch, sampled, |_| Ok(()))?;
+        backend.build_graph()?;
+        self.sample(backend, sampled);
+        backend.build_graph()
+    }
+
+    /// `on_kv_write` is called with each layer as soon as the write of its KV is queued.
+    fn layers(
+        &mut self,
+        backend: &B,
+        batch: &Batch,
+        sampled: &B::SampledTokens,
+        mut on_kv_write: impl FnMut(usize) -> Result<(), DeviceError>,
+    ) -> Result<(), DeviceError> {
+        let shortened_layer = self.shortened_layer();
+        let Self { weights, kv, step, angles, hidden, buffers, aux_states, eagle, .. } = self;
+        backend.stage(batch, step);
+        backend.embed(&weights.embedding, step, sampled, hidden);
+        if let Some(eagle) = eagle {
+            let reads_target = batch.state_slots(SlotList::Target).iter().any(Option::is_some);
+            eagle.load_states(backend, step, reads_target);
+        }
+        let record = |layer, hidden: &B::Rows| {
+            aux_states.iter().for_each(|states| states.record(backend, step, layer, hidden));
+        };
+        let kv_only_layer = shortened_layer.filter(|_| batch.sample_requests().is_empty());
+        let on_kv_write = &mut on_kv_write;
+        let pass = &mut Pass { backend, step, kv: &**kv, angles, kv_only_layer, on_kv_write };
+        for (index, layer) in weights.layers.iter().enumerate() {
+            record(index, hidden);
+            match eagle {
+                Some(eagle) if index == 0 => eagle.attention_block(layer, pass, buffers, hidden)?,
+                _ => layer.attention_block(pass, buffers, hidden)?,
+            }
+            if shortened_layer != Some(index) {
+                layer.mlp_block(backend, buffers, hidden);
+            }
+        }
+        record(weights.layers.len(), hidden);
+        Ok(())
+    }
+
+    /// The last layer, if only the rows that sample need its output. Its MLP then runs on those alone.
+    fn shortened_layer(&self) -> Option<usize> {
+        let layers = self.weights.layers.len();
+        let records_output = self.aux_states.iter().any(|states| states.layers.contains(&layers));
+        (!records_output).then_some(layers - 1)
+    }
+
+    fn sample(&mut self, backend: &B, sampled: &mut B::SampledTokens) {
+        let shortened_layer = self.shortened_layer();
+        let Self { weights, vocab, step, buffers, sampled_hidden: hidden, logits, .. } = self;
+        backend.gather(&self.hidden, step, hidden);
+        if let Some(index) = shortened_layer {
+            weights.layers[index].mlp_block(backend, buffers, hidden);
+        }
+        if let Some(eagle) = &mut self.eagle {
+            eagle.logits(backend, step, &weights.final_norm, weights.lm_head(), hidden, logits);
+        } else {
+            let normed = weights.final_norm.forward(backend, hidden, &mut buffers.normed);
+            backend.gemm(normed, weights.lm_head(), logits);
+        }
+        backend.sample(logits, *vocab, step, sampled);
+    }
+}
