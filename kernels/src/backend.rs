@@ -93,7 +93,7 @@ pub trait Backend: Queue {
 
     /// The precision of the KV pools that it makes.
     fn kv_dtype(&self) -> KvDtype;
-    /// The same device with another, which its forks inherit.
+    /// The same device with another KV precision, which its forks inherit.
     fn with_kv_dtype(self, dtype: KvDtype) -> Self;
     /// Names the arithmetic and the KV layout. Devices of one kind give the same bits.
     fn kind(&self) -> &str;
@@ -125,7 +125,7 @@ pub trait Backend: Queue {
     ) -> Result<Self::Matrix, DeviceError>;
     /// Allocates room for `capacity` rows of `width` values.
     fn rows(&self, capacity: usize, width: usize) -> Result<Self::Rows, DeviceError>;
-    /// The same, for rows that only GEMMs with weights of this precision read. A backend may
+    /// Allocates rows that only GEMMs with weights of this precision read. A backend may
     /// keep them in that precision. A norm, attention or a gated GEMM can write them.
     fn operands(
         &self,

@@ -118,7 +118,7 @@ impl Batch {
         self.add_words(edits.into_iter().flat_map(Edit::pack))
     }
 
-    /// The same for a mask.
+    /// Keeps a mask for [`LogitsEdits`] to name.
     pub fn add_words(&mut self, words: impl IntoIterator<Item = u32>) -> Words {
         let at = self.words.len();
         self.words.extend(words);

@@ -87,7 +87,7 @@ pub trait KvStore: Any + Send + Sync {
     /// Calls `read` with the pages themselves, if the host can reach them. It must not block.
     fn lend(&self, _layer: usize, _blocks: &[BlockId], _read: &mut dyn FnMut(&[&[u8]])) {}
 
-    /// The same, for writing. The blocks are all different.
+    /// Lends the pages themselves for writing, if the host can reach them. The blocks are all different.
     fn lend_mut(
         &self,
         _layer: usize,

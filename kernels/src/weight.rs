@@ -42,7 +42,7 @@ impl Format {
         }
     }
 
-    /// The same on a device, but for padding.
+    /// Bytes in a row on a device, but for padding.
     pub fn packed_bytes(self, inputs: usize) -> usize {
         match self {
             Self::Plain(_) => self.row_bytes(inputs),

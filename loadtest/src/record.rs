@@ -49,9 +49,9 @@ pub struct Record {
     pub sent: f64,
     /// When the chunk with its first token came.
     pub first_token: Option<f64>,
-    /// The same for its second, unless the chunks held more tokens than they said.
+    /// When its second token came, unless the chunks held more tokens than they said.
     pub second_token: Option<f64>,
-    /// The same for its last.
+    /// When its last token came.
     pub last_token: Option<f64>,
     /// When it ended or failed.
     pub end: f64,

@@ -32,7 +32,7 @@ pub async fn open(model: &Path) -> Result<Checkpoint, ModelError> {
     Checkpoint::open(model.to_str().unwrap(), &quiet()).await
 }
 
-/// The same, with a precision to load it in.
+/// Opens a checkpoint, with a precision to load it in.
 pub async fn quantized(model: &Path, quantize: Option<Quantize>) -> Checkpoint {
     let overrides = Overrides { quantize, ..Overrides::default() };
     Checkpoint::open_with(model.to_str().unwrap(), &overrides, &quiet()).await.unwrap()

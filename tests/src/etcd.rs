@@ -22,7 +22,7 @@ pub async fn run_etcd(urls: &[String; 2], data: &TempDir) -> Child {
     run_etcd_with(urls, data, None).await
 }
 
-/// The same, with mutual TLS if a CA, a certificate and its key are given.
+/// Starts etcd, with mutual TLS if a CA, a certificate and its key are given.
 pub async fn run_etcd_with(
     [client, peer]: &[String; 2],
     data: &TempDir,

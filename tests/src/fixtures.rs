@@ -122,7 +122,7 @@ impl Family {
     /// The distance, in nats, that KV in bfloat16 accounts for.
     pub const TOLERANCE: f32 = 0.05;
 
-    /// The same with a GEMM's inputs in eight bits.
+    /// The tolerance with a GEMM's inputs in eight bits.
     pub const QUANTIZED_TOLERANCE: f32 = 0.2;
 
     /// Reads one of [`FAMILIES`].

@@ -82,7 +82,7 @@ impl Observer for Meter {
 pub struct Margins {
     /// With `--draft-tokens auto`.
     pub adaptive: f64,
-    /// The same, with a draft that is never right.
+    /// The ratio to no draft, with a draft that is never right.
     pub useless: f64,
     /// For each of [`LENGTHS`].
     pub fixed: [f64; LENGTHS.len()],

@@ -72,7 +72,7 @@ pub enum Precision {
 }
 
 impl Precision {
-    /// The same for a GEMM with weights of this format.
+    /// This precision, for a GEMM with weights of `format`.
     pub fn with(self, format: Format) -> Self {
         if let Format::Quantized(_) = format { Self::Quantized } else { self }
     }

@@ -50,7 +50,7 @@ pub fn outputs<B: Backend>(backend: &B) -> Result<Vec<f32>, DeviceError> {
     outputs_of(backend, cases())
 }
 
-/// The same for those of [`check_quantized`].
+/// All outputs of the small cases of [`check_quantized`].
 pub fn quantized_outputs<B: Backend>(backend: &B) -> Result<Vec<f32>, DeviceError> {
     outputs_of(&backend.fork()?.with_kv_dtype(KvDtype::Int8), quantized_cases(B::ROTATES))
 }

@@ -75,7 +75,7 @@ pub fn arithmetic_peak(cpu: &Cpu) -> f64 {
     rate(false).max(rate(true))
 }
 
-/// The same for products of bytes that are summed exactly: one instruction with VNNI. Without it
+/// The peak for products of bytes that are summed exactly: one instruction with VNNI. Without it
 /// there are three, or two if the weights `are_small` enough for sums of 16 bits.
 pub fn integer_peak(cpu: &Cpu, are_small: bool) -> f64 {
     rate(cpu, || {

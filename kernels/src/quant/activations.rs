@@ -49,7 +49,7 @@ pub fn quantize_inputs(block: &[f32; BLOCK], in_pairs: bool) -> ([i8; BLOCK], f3
     (codes, if reach < SMALLEST { 0.0 } else { reach / 127.0 })
 }
 
-/// The same for a key or a value of one head, with the scale in bfloat16.
+/// Quantizes a key or a value of one head to int8, with the scale in bfloat16.
 #[inline(always)]
 pub fn quantize_head(values: &[f32]) -> (impl Iterator<Item = i8>, u16) {
     let scale = to_bf16(reach(values) / 127.0);

@@ -7,11 +7,11 @@ use crate::math::from_bf16;
 pub enum Code {
     /// A whole number from −8, stored with 8 added.
     U4,
-    /// The same from −16.
+    /// A whole number from −16, stored with 16 added.
     U5,
-    /// The same from −32.
+    /// A whole number from −32, stored with 32 added.
     U6,
-    /// The same from −128.
+    /// A whole number from −128, stored with 128 added.
     U8,
     /// A float of four bits.
     E2m1,

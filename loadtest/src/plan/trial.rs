@@ -96,7 +96,7 @@ impl Trial {
         Self::run_with(profile, setup, Control::default(), load, targets, may_give_up)
     }
 
-    /// The same, with other routing or admission.
+    /// Simulates one run with other routing or admission than Tandem's.
     pub fn run_with(
         profile: &Profile,
         setup: Setup,

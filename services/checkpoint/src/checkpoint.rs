@@ -88,7 +88,7 @@ impl Checkpoint {
         Self::open_with(name, &Overrides::default(), progress).await
     }
 
-    /// The same, with overrides.
+    /// Opens a checkpoint as [`open`](Self::open) does, with the operator's overrides.
     pub async fn open_with(
         name: &str,
         overrides: &Overrides,
@@ -210,7 +210,7 @@ impl Checkpoint {
         self.decode_rows(&format!("{module}.weight"), None)
     }
 
-    /// The same for a tensor of any kind, or for some of its rows.
+    /// The values of a tensor of any kind as they would be loaded, or those of some of its rows.
     pub fn decode_rows(&self, name: &str, rows: Option<&[u32]>) -> Result<Vec<f32>, ModelError> {
         let groups = layout::Groups::new(&self.spec, true);
         let wanted: Option<Wanted> = groups.into_all().flatten().find(|wanted| wanted.name == name);

@@ -120,7 +120,7 @@ pub struct EagleSpec {
     pub logits: usize,
     /// The states are normalised as one row before they are fused.
     pub norms_together: bool,
-    /// Or each is, by itself.
+    /// Each state is normalised by itself before they are fused.
     pub norms_apart: bool,
     /// The residual stream starts from the normalised state.
     pub norms_residual: bool,

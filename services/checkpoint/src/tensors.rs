@@ -18,7 +18,7 @@ use crate::published::{Method, Recipe};
 pub enum Quantize {
     /// Eight bits for each weight, and a scale for each 32.
     Int8,
-    /// The same with four, but with six for the output layer.
+    /// Four bits for each weight, or six in the output layer, and a scale for each 32.
     Int4,
 }
 

@@ -31,7 +31,7 @@ pub struct Status {
     pub loss: f64,
     /// The latest on the held-out samples.
     pub held_out_loss: f64,
-    /// The same, with [`DEPTH`](crate::DEPTH) draft tokens in a step.
+    /// The accept length on the held-out samples, with [`DEPTH`](crate::DEPTH) draft tokens in a step.
     pub accept_length: f64,
     /// If those have just been measured, whether the draft was then saved.
     pub is_saved: Option<bool>,

@@ -96,7 +96,7 @@ pub struct Penalties {
     pub repetition: f32,
     /// Is then taken from the logit of each token of the answer.
     pub presence: f32,
-    /// The same, once for each time that it occurred.
+    /// Is taken from a token's logit once for each time that it occurred in the answer.
     pub frequency: f32,
 }
 

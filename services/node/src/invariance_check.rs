@@ -32,7 +32,7 @@ const EVENTS: [&str; 9] = [
     "an n-gram token was rejected",
 ];
 
-/// The same, for [embellished](embellish) requests.
+/// What also has to be seen with [embellished](embellish) requests.
 pub const EMBELLISHED_EVENTS: [&str; 4] = [
     "a draft token was accepted under a grammar",
     "a draft token was rejected under a grammar",

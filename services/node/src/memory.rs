@@ -114,7 +114,7 @@ impl MemoryNeeds {
         (self.block.target + self.block.draft) * blocks.0 as u64
     }
 
-    /// The same, once the weights are loaded and so no longer part of what is available.
+    /// The needs that are left once the weights are loaded and so no longer part of what is available.
     pub fn loaded(self) -> Self {
         Self { weights: PerModel::default(), ..self }
     }

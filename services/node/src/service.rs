@@ -49,7 +49,7 @@ impl Service {
         Err(Status::unavailable(format!("this is {}, not the {role} node {id}", self.shared.id)))
     }
 
-    /// The same, for work. A draining node still takes it, since routers send it only what has to stay with its revision.
+    /// Checks a call that brings work. A draining node still takes it, since routers send it only what has to stay with its revision.
     fn admit(&self, id: &str, role: Role) -> Result<(), Status> {
         self.expect(id, role)?;
         self.shared.health.borrow().interruption().map_or(Ok(()), Err)

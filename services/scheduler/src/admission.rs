@@ -43,9 +43,9 @@ impl Scheduler {
             *sum = *sum + work_of(sequence);
         }
         let forecast = Forecast {
-            curve: self.speculator.target().measured().cloned(),
-            trust: self.speculator.target().trust(),
-            overrun: self.speculator.target().overrun(),
+            curve: self.spec_decoder.target().measured().cloned(),
+            trust: self.spec_decoder.target().trust(),
+            overrun: self.spec_decoder.target().overrun(),
             step_tokens: self.config.max_step_tokens,
             free_tokens: self.pools.target.available().tokens(),
             work: Work::default(),

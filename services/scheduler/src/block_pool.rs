@@ -152,7 +152,7 @@ impl BlockPool {
         self.open_reusing(table, tokens, tokens.len() - 1, spare)
     }
 
-    /// The same, with no more than `reused` tokens from the cache.
+    /// Opens a block table with no more than `reused` tokens from the cache.
     pub fn open_reusing(
         &mut self,
         table: &mut Table,

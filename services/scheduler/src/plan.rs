@@ -105,9 +105,9 @@ impl Scheduler {
         answers.for_each(|answer| pass.add(start(answer), 1, 1));
         let gap = gap * (1.0 - self.draft_use().used);
         let start = prompts.map(start).max();
-        let rows = self.speculator.target().measured()?.rows_within(
+        let rows = self.spec_decoder.target().measured()?.rows_within(
             gap,
-            self.speculator.target().overrun(),
+            self.spec_decoder.target().overrun(),
             pass,
             start.unwrap_or(0),
             most,

@@ -120,7 +120,7 @@ pub struct Scheduler {
     pub(crate) has_states: bool,
     pub(crate) outputs: VecDeque<(SeqId, Output)>,
     pub(crate) totals: Totals,
-    pub(crate) speculator: SpecDecoder,
+    pub(crate) spec_decoder: SpecDecoder,
 }
 
 impl Scheduler {
@@ -134,7 +134,7 @@ impl Scheduler {
         };
         Self {
             pools: PerModel { target: BlockPool::new(config.blocks, config.revision), draft },
-            speculator: SpecDecoder::new(config.draft_share),
+            spec_decoder: SpecDecoder::new(config.draft_share),
             has_states: config.drafter.model.is_some_and(|model| model.reads_states),
             config,
             sequences: BTreeMap::new(),

@@ -265,7 +265,7 @@ pub async fn connect(
     Ok(Stream::tls(connector.connect(configs.name.clone(), socket).await?, true))
 }
 
-/// The same for gRPC. The endpoint's scheme is `http` either way.
+/// Connects a gRPC channel. The endpoint's scheme is `http` either way.
 pub async fn channel(
     endpoint: Endpoint,
     membership: Option<Membership>,

@@ -81,7 +81,7 @@ pub fn simulate(
     simulate_with(profile, setup, Control::default(), load, observer)
 }
 
-/// The same, with other routing or admission.
+/// Simulates a cluster with other routing or admission than Tandem's.
 pub fn simulate_with(
     profile: &Profile,
     setup: Setup,

@@ -19,7 +19,7 @@ pub enum Rule {
     Cost,
     /// For comparison, with no prefill node: each in turn.
     RoundRobin,
-    /// The same: the one with the fewest requests, which is known exactly.
+    /// For comparison, with no prefill node: the one with the fewest requests, which is known exactly.
     LeastLoaded,
 }
 

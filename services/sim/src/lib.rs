@@ -103,9 +103,9 @@ pub trait Observer {
 pub struct Usage {
     /// The part of the run in which a prefill node was in a step.
     pub prefill_busy: f64,
-    /// The same for a decode node.
+    /// The part of the run in which a decode node was in a step.
     pub decode_busy: f64,
-    /// The same for a prefill node's link.
+    /// The part of the run in which a prefill node's link was sending.
     pub link_busy: f64,
     /// The draft's part of the decode nodes' steps.
     pub draft_share: f64,

@@ -68,7 +68,7 @@ pub fn tell(mut stream: impl Write, news: &str) {
     let _ = writeln!(stream, "{news}");
 }
 
-/// The same, for the error that ends the process. No filter hides it.
+/// Reports the error that ends the process. No filter hides it.
 pub fn tell_failure(error: &anyhow::Error) {
     if !is_json() {
         return eprintln!("error: {error}");

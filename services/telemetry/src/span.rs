@@ -52,7 +52,7 @@ impl Span {
         self.record(|span| span.set_attribute(KeyValue::new(key, value.to_owned())))
     }
 
-    /// The same, with a count.
+    /// Sets an attribute to a count.
     pub fn number(&self, key: &'static str, value: u64) -> &Self {
         self.record(|span| span.set_attribute(KeyValue::new(key, value as i64)))
     }

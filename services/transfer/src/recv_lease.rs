@@ -75,7 +75,7 @@ impl RecvLease {
         self.lend(&self.state.lock(), part, write)
     }
 
-    /// The same, but they count if `finish` succeeds.
+    /// Lends a part's blocks, which count as arrived if `finish` succeeds.
     pub(crate) fn complete(
         &self,
         part: &Part,

@@ -23,7 +23,7 @@ pub const WEIGHT_INDEX: &str = "model.safetensors.index.json";
 
 /// How long the Hub may take to say whether it has a file.
 const ANSWER: Duration = Duration::from_secs(30);
-/// The same for a model that is already downloaded, whose start should not wait for the network.
+/// The wait for the Hub's answer about a model that is already downloaded, whose start should not wait for the network.
 const ANSWER_IF_CACHED: Duration = Duration::from_secs(2);
 /// Attempts in a row that may bring nothing. The pause between two doubles each time.
 const ATTEMPTS: u32 = 6;

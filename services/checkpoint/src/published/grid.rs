@@ -11,7 +11,7 @@ pub enum Packing {
     None,
     /// So many bits each, along the last dimension.
     Along(usize),
-    /// The same along the first, in 32-bit words.
+    /// So many bits each, along the first dimension, in 32-bit words.
     Down(usize),
     /// AWQ's: four bits each along the last, the even ones of a word before the odd.
     Interleaved,

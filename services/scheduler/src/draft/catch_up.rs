@@ -52,7 +52,7 @@ impl Scheduler {
             let sequence = &self.sequences[&seq];
             if !self.is_worth_reading(
                 sequence,
-                &self.speedup_model(&self.speculator.target.curve, sequence.tokens.len()),
+                &self.speedup_model(&self.spec_decoder.target.curve, sequence.tokens.len()),
             ) {
                 self.pools
                     .draft
@@ -63,17 +63,17 @@ impl Scheduler {
 
     fn catching_up(&self, sequence: &Sequence) -> f64 {
         let read = sequence.tables.draft.computed();
-        self.speculator.reading(read, sequence.tokens.len() - read)
+        self.spec_decoder.reading(read, sequence.tokens.len() - read)
     }
 
     fn is_worth_reading(&self, sequence: &Sequence, speedup_model: &SpeedupModel) -> bool {
-        let saving = speedup_model.saving(self.speculator.chance(sequence));
-        let budget = &self.speculator.budget;
+        let saving = speedup_model.saving(self.spec_decoder.chance(sequence));
+        let budget = &self.spec_decoder.budget;
         if sequence.tokens.len() - sequence.tables.draft.computed() <= self.near() {
             return saving > 0.0;
         }
         // It shares a pass with others' draft tokens. An answer goes on while the draft waits for its budget.
-        let seconds = self.catching_up(sequence) - self.speculator.reading(0, 1);
+        let seconds = self.catching_up(sequence) - self.spec_decoder.reading(0, 1);
         let tokens = sequence.room_to_draft().min(HORIZON) as f64;
         let owed =
             if sequence.is_decoding() { (seconds - budget.allowance(0.0)).max(0.0) } else { 0.0 };
@@ -83,7 +83,7 @@ impl Scheduler {
 
     /// Decides whom the model works for in this step.
     pub(super) fn choose_served(&mut self, plan: &mut Plan, speedup_model: &SpeedupModel) {
-        let mut cheapest = (self.speculator.curiosity, None);
+        let mut cheapest = (self.spec_decoder.probe_seconds, None);
         for (index, ScheduledSequence { seq, drafting, .. }) in plan.shares.iter_mut().enumerate() {
             // An export's blocks are named in its handoff, and stay as they are.
             if !self.sequences[seq].is_export() {
@@ -131,18 +131,18 @@ impl Scheduler {
         rounds: &mut Rounds,
         (first, later): (Pass, f64),
     ) -> Pass {
-        let speculator = &self.speculator;
-        let budget = &self.speculator.budget;
+        let spec_decoder = &self.spec_decoder;
+        let budget = &self.spec_decoder.budget;
         let lags = plan.shares.iter().map(|share| self.lag(share)).zip(0..);
         let mut lags =
             Vec::from_iter(lags.filter(|(lag, _)| *lag > 0 && self.draft_model().is_some()));
         lags.sort_unstable();
-        let mut allowance = speculator.allowance(rounds.longest) - later;
+        let mut allowance = spec_decoder.allowance(rounds.longest) - later;
         let mut most_rows = self.config.max_step_tokens.min(first.rows + rounds.reading_rows);
         if budget.is_bounded() {
-            allowance = allowance.min(PIECE.max(2.0 * speculator.reading(rounds.longest, 1)));
+            allowance = allowance.min(PIECE.max(2.0 * spec_decoder.reading(rounds.longest, 1)));
             // Costs are not known far past the largest pass that was timed.
-            most_rows = most_rows.min(4 * speculator.most_rows.max(4));
+            most_rows = most_rows.min(4 * spec_decoder.most_rows.max(4));
         }
         let mut pass = first;
         let is_flush = allowance >= PIECE.min(budget.cap() / 2.0);
@@ -156,7 +156,7 @@ impl Scheduler {
             let mut fitting = 0..lag.min(most_rows.saturating_sub(pass.rows));
             while !fitting.is_empty() {
                 let rows = fitting.start.midpoint(fitting.end) + 1;
-                let fits = speculator.draft.curve.of(with(rows)) <= allowance;
+                let fits = spec_decoder.draft.curve.of(with(rows)) <= allowance;
                 fitting = if fits { rows..fitting.end } else { fitting.start..rows - 1 };
             }
             // Small passes are dear, so an answer saves up. A prompt's step refills the bucket anyway.

@@ -46,7 +46,7 @@ impl DraftPrices<'_> {
         best.0
     }
 
-    /// The same with at most so many passes of the draft, and the gain in seconds.
+    /// The best choice with at most so many passes of the draft, and its gain in seconds.
     fn choose_within(&self, candidates: &[Candidate], most_passes: usize) -> (Vec<Candidate>, f64) {
         let mut target = self.base;
         let mut passes = Vec::<Pass>::new();

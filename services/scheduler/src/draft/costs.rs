@@ -99,7 +99,7 @@ impl LatencyEstimator {
 
     /// The curve with each knot as cheap, beside the latest, as it may yet turn out to be. Planning
     /// with it now and then finds out.
-    pub fn hopeful(&self) -> LatencyModel {
+    pub fn optimistic(&self) -> LatencyModel {
         let mut curve = self.curve.clone();
         let covariance = &self.covariance;
         let latest = self.latest.unwrap_or(0);
@@ -149,7 +149,7 @@ mod tests {
     fn hope_is_kept_for_sizes_that_were_not_tried() {
         let mut costs = LatencyEstimator::new(1.0);
         (0..50).for_each(|_| costs.observe(&[pass(1, 0)], Duration::from_millis(90)));
-        let hope = |rows| costs.hopeful().of(pass(rows, 0)) / costs.curve.of(pass(rows, 0));
-        assert!(hope(1) > 0.99 && hope(4) < 0.5);
+        let optimism = |rows| costs.optimistic().of(pass(rows, 0)) / costs.curve.of(pass(rows, 0));
+        assert!(optimism(1) > 0.99 && optimism(4) < 0.5);
     }
 }

@@ -28,7 +28,7 @@ use crate::{Plan, Scheduler};
 const MAX_DRAFT_TOKENS: usize = 16;
 
 /// A model that is not worth running still gets this part of the target's time, to show otherwise.
-const CURIOSITY: f64 = 0.005;
+const PROBE_SHARE: f64 = 0.005;
 
 /// A lower load counts only after so many steps, since a client that has an answer often asks again.
 const LULL: u64 = 8;
@@ -88,8 +88,8 @@ pub(crate) struct SpecDecoder {
     draft: LatencyEstimator,
     /// For greedy requests, and for sampled ones.
     acceptance: [AcceptanceEstimator; 2],
-    /// Seconds saved up since the model last drafted.
-    curiosity: f64,
+    /// Seconds for probing a model that seems not worth running, saved up since it last drafted.
+    probe_seconds: f64,
     /// The rows of the draft's largest pass so far.
     most_rows: usize,
     /// Rounds in a row in which the model gave nothing that could be used.
@@ -117,20 +117,18 @@ impl SpecDecoder {
         // Until both are measured, drafting seems cheap, so that it is tried.
         let target = LatencyEstimator::new(1.0);
         let draft = LatencyEstimator::new(1e-4);
-        let (acceptance, curiosity, most_rows, failures, verified, peak, steps) =
-            Default::default();
         Self {
             budget: Budget::new(share),
             target,
             draft,
-            acceptance,
-            curiosity,
-            most_rows,
-            failures,
-            verified,
-            peak,
+            acceptance: Default::default(),
+            probe_seconds: 0.0,
+            most_rows: 0,
+            failures: 0,
+            verified: 0,
+            peak: (0, 0),
             prefill_overlap: PrefillOverlap::default(),
-            steps,
+            steps: 0,
         }
     }
 
@@ -163,7 +161,7 @@ impl SpecDecoder {
 impl Scheduler {
     /// Bounds the draft's part of the busy time from now on.
     pub fn set_draft_share(&mut self, share: f64) {
-        self.speculator.budget.set_share(share);
+        self.spec_decoder.budget.set_share(share);
     }
 
     /// Goes on without the draft model, for good.
@@ -177,7 +175,7 @@ impl Scheduler {
     }
 
     pub(crate) fn draft_use(&self) -> DraftUse {
-        let SpecDecoder { budget, acceptance, .. } = &self.speculator;
+        let SpecDecoder { budget, acceptance, .. } = &self.spec_decoder;
         let totals = &self.totals;
         let usual = &acceptance[usize::from(acceptance[1].trials() > acceptance[0].trials())];
         let accept_length = match self.draft_model() {
@@ -194,7 +192,7 @@ impl Scheduler {
 
     /// The model, if it may run at all.
     fn draft_model(&self) -> Option<DraftModel> {
-        self.config.drafter.model.filter(|_| self.speculator.budget.share() > 0.0)
+        self.config.drafter.model.filter(|_| self.spec_decoder.budget.share() > 0.0)
     }
 
     /// For a sequence in a step.
@@ -208,7 +206,8 @@ impl Scheduler {
     /// The rows to keep for so many answers in a step that prompts would fill.
     pub(crate) fn rows_for_draft_tokens(&self, answers: usize) -> usize {
         let is_on = self.draft_model().is_some() || self.uses_ngram();
-        let likely = if self.is_adaptive() { 2 * self.speculator.verified + 2 } else { usize::MAX };
+        let likely =
+            if self.is_adaptive() { 2 * self.spec_decoder.verified + 2 } else { usize::MAX };
         if is_on { likely.min(answers * self.max_draft_tokens()) } else { 0 }
     }
 
@@ -218,7 +217,7 @@ impl Scheduler {
 
     fn uses_ngram(&self) -> bool {
         let is_wanted = self.is_adaptive() || self.config.drafter.model.is_none();
-        self.config.drafter.uses_ngram && is_wanted && self.speculator.budget.share() > 0.0
+        self.config.drafter.uses_ngram && is_wanted && self.spec_decoder.budget.share() > 0.0
     }
 
     /// Those that hold blocks to decode in. One that waits for a prefill node may do so for long.
@@ -228,19 +227,19 @@ impl Scheduler {
 
     /// For when all that have been admitted decode, with this mean length.
     fn speedup_model(&self, target: &LatencyModel, context: usize) -> SpeedupModel {
-        let streams = self.admitted().max(self.speculator.peak.0).max(1);
+        let streams = self.admitted().max(self.spec_decoder.peak.0).max(1);
         let rows = self.config.max_step_tokens;
-        let draft = self.draft_model().map(|_| &self.speculator.draft.curve);
+        let draft = self.draft_model().map(|_| &self.spec_decoder.draft.curve);
         SpeedupModel::new(
             speedup_model::Batch {
                 streams,
                 context,
                 rows,
-                prefill_overlap: self.speculator.prefill_overlap,
+                prefill_overlap: self.spec_decoder.prefill_overlap,
             },
             target,
             draft,
-            &self.speculator.budget,
+            &self.spec_decoder.budget,
         )
     }
 
@@ -248,21 +247,21 @@ impl Scheduler {
     pub(crate) fn charge_target(&mut self, plan: &Plan, time: Duration) {
         let is_adaptive = self.is_adaptive() && self.config.drafter != Drafter::default();
         let admitted = self.admitted();
-        let speculator = &mut self.speculator;
-        if admitted >= speculator.peak.0 || speculator.steps >= speculator.peak.1 + LULL {
-            speculator.peak = (admitted, speculator.steps);
+        let spec_decoder = &mut self.spec_decoder;
+        if admitted >= spec_decoder.peak.0 || spec_decoder.steps >= spec_decoder.peak.1 + LULL {
+            spec_decoder.peak = (admitted, spec_decoder.steps);
         }
-        speculator.budget.earn(time);
-        speculator.curiosity += CURIOSITY * time.as_secs_f64();
-        speculator.verified = plan.shares.iter().map(|share| share.drafting.verified).sum();
-        speculator.steps += 1;
+        spec_decoder.budget.earn(time);
+        spec_decoder.probe_seconds += PROBE_SHARE * time.as_secs_f64();
+        spec_decoder.verified = plan.shares.iter().map(|share| share.drafting.verified).sum();
+        spec_decoder.steps += 1;
         // Forecasts need less care than an adaptive draft does.
-        let is_routine = plan.pass.rows == plan.pass.draws && speculator.steps > 64;
-        if is_adaptive || !is_routine || speculator.steps.is_multiple_of(16) {
-            speculator.target.observe(&[plan.pass], time);
+        let is_routine = plan.pass.rows == plan.pass.draws && spec_decoder.steps > 64;
+        if is_adaptive || !is_routine || spec_decoder.steps.is_multiple_of(16) {
+            spec_decoder.target.observe(&[plan.pass], time);
         }
         if is_adaptive && plan.shares.first().is_some_and(|share| share.rows == 1) {
-            speculator
+            spec_decoder
                 .prefill_overlap
                 .note(plan.shares.iter().map(|share| share.rows).filter(|rows| *rows > 1).sum());
         }

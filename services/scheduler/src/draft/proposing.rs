@@ -37,7 +37,7 @@ impl Scheduler {
                 && (drafting.chance() > HOPELESS || !self.is_adaptive())
             {
                 let hints = self.hints(sequence, drafting, None);
-                match self.speculator.acceptance(sequence).best(&hints) {
+                match self.spec_decoder.acceptance(sequence).best(&hints) {
                     Some(draft_token) if draft_token.1 >= SURE || !only_sure => {
                         drafting.push(hints, draft_token)
                     }
@@ -69,7 +69,7 @@ impl Scheduler {
             drafting.read += usize::from(index > 0);
             let hints = self.hints(sequence, drafting, Some(*proposal));
             let draft_token =
-                self.speculator.acceptance(sequence).best(&hints).expect("the model has hinted");
+                self.spec_decoder.acceptance(sequence).best(&hints).expect("the model has hinted");
             drafting.push(hints, draft_token);
             if draft_token.0 != proposal.token {
                 break;
@@ -80,11 +80,11 @@ impl Scheduler {
     fn prices<'a>(&'a self, plan: &Plan, rounds: &'a Rounds) -> DraftPrices<'a> {
         DraftPrices {
             target: &rounds.target,
-            draft: &self.speculator.draft.curve,
+            draft: &self.spec_decoder.draft.curve,
             base: plan.pass,
             token_value: rounds.token_value,
             rows: plan.spare_rows,
-            allowance: self.speculator.allowance(rounds.longest),
+            allowance: self.spec_decoder.allowance(rounds.longest),
         }
     }
 
@@ -121,7 +121,7 @@ impl Scheduler {
         // The model never reads its last draft token.
         let count =
             (drafting.room - drafting.draft_tokens.len()).min((context + 1).saturating_sub(next));
-        let each = self.speculator.chance(sequence);
+        let each = self.spec_decoder.chance(sequence);
         let is_adaptive = self.is_adaptive();
         let prospect = |pass: usize| {
             // Rows that it lags by have to be read at some time, so they hardly count against now.
@@ -175,7 +175,7 @@ impl Scheduler {
             let count = counts[index];
             pass.add(drafting.read, next - drafting.read, 1);
             if pass.rows <= self.config.max_step_tokens
-                && self.speculator.draft.curve.of(pass) <= allowance
+                && self.spec_decoder.draft.curve.of(pass) <= allowance
             {
                 let table = &mut sequence.tables.draft;
                 self.pools.draft.grow(table, next + count - 1);
@@ -189,7 +189,7 @@ impl Scheduler {
             }
         }
         let later = counts.into_iter().fold(1, usize::max) - 1;
-        (first, later as f64 * self.speculator.draft.curve.of(first))
+        (first, later as f64 * self.spec_decoder.draft.curve.of(first))
     }
 
     /// Chooses the draft tokens that the target computes. They take no block that an answer may need next.

@@ -13,8 +13,8 @@ use crate::plan::ScheduledSequence;
 use crate::sequence::Sequence;
 use crate::{Plan, Scheduler};
 
-/// One step in so many is planned with [hopeful](super::costs::LatencyEstimator::hopeful) costs.
-const HOPE_EVERY: u64 = 16;
+/// One step in so many is planned with [optimistic](super::costs::LatencyEstimator::optimistic) costs.
+const OPTIMISTIC_EVERY: u64 = 16;
 
 /// A model that gives nothing usable so many times in a row is dropped.
 const MOST_FAILURES: usize = 3;
@@ -125,10 +125,10 @@ impl Scheduler {
     }
 
     fn begin(&mut self, plan: &mut Plan) -> Box<Rounds> {
-        let costs = &self.speculator.target;
+        let costs = &self.spec_decoder.target;
         let count = plan.shares.len();
-        let is_hopeful = self.speculator.steps.is_multiple_of(HOPE_EVERY);
-        let target = if is_hopeful { costs.hopeful() } else { costs.curve.clone() };
+        let is_optimistic = self.spec_decoder.steps.is_multiple_of(OPTIMISTIC_EVERY);
+        let target = if is_optimistic { costs.optimistic() } else { costs.curve.clone() };
         let most = self.max_draft_tokens();
         let mut tokens = 0;
         let mut longest = 0;
@@ -144,13 +144,14 @@ impl Scheduler {
             }
             tokens += sequence.tokens.len();
             longest = longest.max(sequence.tokens.len());
-            chance += self.speculator.chance(sequence) / count as f64;
+            chance += self.spec_decoder.chance(sequence) / count as f64;
         }
         let mut speedup_model = SpeedupModel::default();
         let mut token_value = 1e9;
         if self.is_adaptive() {
-            // Hope may cost a step, but not the reading of prompts.
-            speedup_model = self.speedup_model(&self.speculator.target.curve, tokens / count);
+            // Optimistic costs only explore the draft length. Catch-up uses measured costs, since a wrong
+            // choice there lasts many steps.
+            speedup_model = self.speedup_model(&self.spec_decoder.target.curve, tokens / count);
             token_value = speedup_model.token_value(chance);
         }
         self.choose_served(plan, &speedup_model);
@@ -186,15 +187,15 @@ impl Scheduler {
         time: Duration,
     ) {
         plan.draft_time += time;
-        self.speculator.budget.spend(time);
+        self.spec_decoder.budget.spend(time);
         let Some(proposals) = proposals else {
             plan.shares.iter_mut().for_each(|share| share.drafting.feed.clear());
             self.totals.draft_failures += 1;
             return self.drop_draft_model();
         };
         let passes = Pass::of_draft(&self.draft_work(plan));
-        self.speculator.draft.observe(&passes, time);
-        self.speculator.most_rows = self.speculator.most_rows.max(passes[0].rows);
+        self.spec_decoder.draft.observe(&passes, time);
+        self.spec_decoder.most_rows = self.spec_decoder.most_rows.max(passes[0].rows);
         let mut is_usable = None;
         let working = plan.shares.iter_mut().filter(|share| !share.drafting.feed.is_empty());
         for (ScheduledSequence { seq, drafting, .. }, proposals) in working.zip(proposals) {
@@ -212,9 +213,9 @@ impl Scheduler {
             }
         }
         if let Some(is_usable) = is_usable {
-            let failures = if is_usable { 0 } else { self.speculator.failures + 1 };
-            self.speculator.curiosity = 0.0;
-            self.speculator.failures = failures;
+            let failures = if is_usable { 0 } else { self.spec_decoder.failures + 1 };
+            self.spec_decoder.probe_seconds = 0.0;
+            self.spec_decoder.failures = failures;
             if failures == MOST_FAILURES {
                 self.drop_draft_model();
             }
@@ -224,7 +225,7 @@ impl Scheduler {
     /// Learns from the tokens that a step gave a sequence.
     pub(crate) fn review(&mut self, share: &ScheduledSequence, came: &[Sampled]) {
         let sequence = self.sequences.get_mut(&share.seq).expect("it was planned");
-        let acceptance = &mut self.speculator.acceptance[usize::from(sequence.is_sampled())];
+        let acceptance = &mut self.spec_decoder.acceptance[usize::from(sequence.is_sampled())];
         // That includes the first draft token that was not verified, if all before it were accepted.
         for (hints, sampled) in share.drafting.hints.iter().zip(came) {
             acceptance.learn(hints, sampled.token, &mut sequence.record.tally);

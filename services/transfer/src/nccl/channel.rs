@@ -26,7 +26,7 @@ pub struct Channel {
 
 /// The sole use of a channel for one piece. Unless it is finished, the two ends may disagree on
 /// what comes next, so dropping it then kills the channel.
-pub struct Turn<'a> {
+pub struct ChannelGuard<'a> {
     jobs: MutexGuard<'a, mpsc::Sender<Job>>,
     channel: &'a Channel,
     is_finished: bool,
@@ -56,12 +56,12 @@ impl Channel {
     }
 
     /// Waits for the pieces before this one.
-    pub async fn turn(&self) -> Result<Turn<'_>, TransferError> {
+    pub async fn lock(&self) -> Result<ChannelGuard<'_>, TransferError> {
         let jobs = self.jobs.lock().await;
         if self.dead.is_cancelled() {
             return Err(self.cause_of_death());
         }
-        Ok(Turn { jobs, channel: self, is_finished: false })
+        Ok(ChannelGuard { jobs, channel: self, is_finished: false })
     }
 
     fn cause_of_death(&self) -> TransferError {
@@ -75,7 +75,7 @@ impl Drop for Channel {
     }
 }
 
-impl Turn<'_> {
+impl ChannelGuard<'_> {
     /// Sends or receives the first bytes of the staging buffer.
     pub async fn carry(&self, bytes: usize) -> Result<(), TransferError> {
         let (reply, outcome) = oneshot::channel();
@@ -88,7 +88,7 @@ impl Turn<'_> {
     }
 }
 
-impl Drop for Turn<'_> {
+impl Drop for ChannelGuard<'_> {
     fn drop(&mut self) {
         if !self.is_finished {
             self.channel.dead.cancel();

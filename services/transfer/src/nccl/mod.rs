@@ -216,10 +216,10 @@ pub async fn send(
     blocks: &[BlockId],
 ) -> Result<(), TransferError> {
     // A receiver that has given up already must not cost the others their communicator.
-    let turn = tokio::select! {
+    let guard = tokio::select! {
         biased;
         error = link.last_word() => return Err(error),
-        turn = channel.turn() => turn?,
+        guard = channel.lock() => guard?,
     };
     channel.staging.load(store, layer, blocks)?;
     link.send(header).await?;
@@ -229,10 +229,10 @@ pub async fn send(
             _ => Err(violation("a frame out of turn")),
         }
     };
-    let both = async { tokio::try_join!(turn.carry(blocks.len() * store.page_bytes()), consumed) };
+    let both = async { tokio::try_join!(guard.carry(blocks.len() * store.page_bytes()), consumed) };
     // Longer than the channel's own deadlines, which say more.
     timeout(6 * PATIENCE, both).await??;
-    turn.finish();
+    guard.finish();
     Ok(())
 }
 
@@ -243,14 +243,14 @@ pub async fn receive(
     part: &Part,
 ) -> Result<(), TransferError> {
     let bytes = recv_lease.access(part, |store, blocks| Ok(blocks.len() * store.page_bytes()))?;
-    let turn = channel.turn().await?;
+    let guard = channel.lock().await?;
     tokio::select! {
-        carried = turn.carry(bytes) => carried?,
+        carried = guard.carry(bytes) => carried?,
         error = link.interrupted() => return Err(error),
     }
     let unloaded = recv_lease
         .access(part, |store, blocks| Ok(channel.staging.unload(store, part.layer, blocks)?));
-    turn.finish();
+    guard.finish();
     link.send(Frame::Consumed(Done {})).await?;
     unloaded
 }
