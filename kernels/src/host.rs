@@ -89,14 +89,14 @@ impl Rows {
         &self.values()[index * self.width..][..self.width]
     }
 
-    /// See [`Backend::copy_columns`](crate::Backend::copy_columns).
+    /// See [`Ops::copy_columns`](crate::Ops::copy_columns).
     pub(crate) fn copy_columns(&mut self, from: &Self, column: usize) {
         for (row, out) in self.resize_rows(from.len).enumerate() {
             out[column..][..from.width].copy_from_slice(from.row(row));
         }
     }
 
-    /// One row of [`Backend::expand_vocab`](crate::Backend::expand_vocab).
+    /// One row of [`Ops::expand_vocab`](crate::Ops::expand_vocab).
     pub(crate) fn expand_vocab(&self, row: usize, columns: &Self, out: &mut [f32]) {
         assert_eq!(columns.width, out.len());
         let row = self.row(row);

@@ -1,5 +1,5 @@
-//! The arithmetic of a forward pass: the [`Backend`] trait, a plain [`Reference`], the tuned
-//! [`cpu`] and [`cuda`] backends, and the [`conformance`] suite that holds them to the reference.
+//! The arithmetic of a forward pass: the [`Device`] and [`Ops`] traits, which each backend implements,
+//! a plain [`Reference`], the tuned [`cpu`] and [`cuda`] backends, and the [`conformance`] suite that holds them to the reference.
 //!
 //! Internal to Tandem. It knows nothing of checkpoints, requests or scheduling.
 //!
@@ -10,28 +10,34 @@
 #![allow(unsafe_code, reason = "vector instructions, shared buffers and the CUDA driver")]
 
 pub mod allocator;
-mod backend;
 mod batch;
 pub mod conformance;
 pub mod cpu;
 pub mod cuda;
+mod device;
+mod error;
+mod heads;
 mod host;
 mod kv;
 mod logits_edits;
 pub mod math;
 mod model_shapes;
 pub mod noise;
+mod ops;
 pub mod quant;
 mod queue;
 mod reference;
 mod states;
 mod weight;
 
-pub use backend::{Backend, DeviceError, Heads};
 pub use batch::{Batch, Feed, SampleRequest, Span};
+pub use device::Device;
+pub use error::DeviceError;
+pub use heads::Heads;
 pub use kv::{GpuIdentity, KvDtype, KvShape, KvStore, Pages, Region};
 pub use logits_edits::{Edit, LogitsEdits, Words};
 pub use model_shapes::{Shapes, Weight};
+pub use ops::Ops;
 pub use queue::{LaunchLog, Queue, TiledOperation};
 pub use reference::Reference;
 pub use states::{Slot, SlotList, UNLIKELY};

@@ -10,7 +10,7 @@ use crate::{Heads, KvShape};
 /// The size of a head in such a pool.
 pub(crate) const STATE_DIM: usize = 64;
 
-/// What [`expand_vocab`](crate::Backend::expand_vocab) gives the ids that have no logit. It is finite, so that
+/// What [`expand_vocab`](crate::Ops::expand_vocab) gives the ids that have no logit. It is finite, so that
 /// a mask which leaves only such ids still leaves a token.
 pub const UNLIKELY: f32 = -1e9;
 

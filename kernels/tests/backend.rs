@@ -3,8 +3,8 @@
 use tandem_domain::{BlockId, Blocks, Digest, NoiseKey, Sampled, Sampler, Sampling, TokenId};
 use tandem_kernels::cpu::{Cpu, Isa, own_scheme};
 use tandem_kernels::quant::Code;
-use tandem_kernels::{ARITHMETIC_VERSION, Backend, Batch, Feed, Heads, KvShape, conformance};
-use tandem_kernels::{Dtype, Format, HostMatrix};
+use tandem_kernels::{ARITHMETIC_VERSION, Batch, Device, Dtype, Feed, Format, Heads, HostMatrix};
+use tandem_kernels::{KvShape, Ops, conformance};
 
 #[test]
 fn every_instruction_set_and_thread_count_equals_the_reference_bit_for_bit() {

@@ -1,4 +1,4 @@
-//! Every operation of [`Backend`] is in the check that a GPU node runs at its start, and in the lists
+//! Every operation of [`Ops`] is in the check that a GPU node runs at its start, and in the lists
 //! that the GPU kit runs. The operations are read from the trait's source, so a new one fails here
 //! until a check covers it.
 
@@ -10,9 +10,8 @@ use parking_lot::Mutex;
 use tandem_domain::Sampled;
 use tandem_kernels::conformance::{self, Check};
 use tandem_kernels::cpu::{Cpu, Isa};
-use tandem_kernels::{Backend, Batch, DeviceError, Dtype, Format, Heads, HostMatrix, SlotList};
-use tandem_kernels::{KvDtype, KvShape, Queue};
-use tandem_kernels::{Shapes, Weight};
+use tandem_kernels::{Batch, Device, DeviceError, Dtype, Format, Heads, HostMatrix, Ops};
+use tandem_kernels::{KvDtype, KvShape, Queue, Shapes, SlotList, Weight};
 
 /// The methods that only describe a device, and so compute nothing that could be checked.
 const DESCRIPTIONS: [&str; 8] = [
@@ -28,7 +27,7 @@ const DESCRIPTIONS: [&str; 8] = [
 
 /// Each other method's name, and whether it returns anything.
 fn operations() -> Vec<(&'static str, bool)> {
-    let (_, methods) = include_str!("../src/backend.rs").split_once("pub trait Backend").unwrap();
+    let methods = concat!(include_str!("../src/device.rs"), include_str!("../src/ops.rs"));
     let signatures = methods.split("\n    fn ").skip(1).map(|rest| rest.split([';', '{']).next());
     let describe =
         |text: &'static str| (text.split(['(', '<']).next().unwrap(), text.contains("->"));
@@ -68,13 +67,13 @@ macro_rules! queued {
     )*};
 }
 
-type Matrix = <Cpu as Backend>::Matrix;
-type Rows = <Cpu as Backend>::Rows;
-type Kv = <Cpu as Backend>::Kv;
-type Step = <Cpu as Backend>::Step;
-type SampledTokens = <Cpu as Backend>::SampledTokens;
+type Matrix = <Cpu as Device>::Matrix;
+type Rows = <Cpu as Device>::Rows;
+type Kv = <Cpu as Device>::Kv;
+type Step = <Cpu as Device>::Step;
+type SampledTokens = <Cpu as Device>::SampledTokens;
 
-impl Backend for Spy {
+impl Device for Spy {
     type Matrix = Matrix;
     type Rows = Rows;
     type Kv = Kv;
@@ -114,7 +113,9 @@ impl Backend for Spy {
         read_sampled(sampled: &SampledTokens, count: usize) -> Vec<Sampled>;
         download(rows: &Rows) -> Vec<f32>;
     }
+}
 
+impl Ops for Spy {
     queued! {
         stage(batch: &Batch, step: &mut Step);
         embed(table: &Matrix, step: &Step, sampled: &SampledTokens, out: &mut Rows);

@@ -2,15 +2,14 @@
 
 use std::path::Path;
 
-use tandem_domain::{BlockId, Blocks, Chunk, NoiseKey, Sampled, Sampler, Sampling};
-use tandem_domain::{SeqId, TargetWork, TokenId};
+use tandem_domain::{BlockId, Blocks, Chunk, NoiseKey, Sampled, Sampler, Sampling, SeqId};
+use tandem_domain::{TargetWork, TokenId};
 use tandem_engine::{Draft, ModelRunner};
 use tandem_kernels::conformance::check_shapes;
 use tandem_kernels::cpu::own_scheme;
 use tandem_kernels::cuda::TOLERANCE;
 use tandem_kernels::quant::Code;
-use tandem_kernels::{Backend, Format, Heads, KvDtype};
-use tandem_kernels::{Shapes, Weight};
+use tandem_kernels::{Device, Format, Heads, KvDtype, Shapes, Weight};
 use tandem_tests::{REAL_MODEL, cluster, fixtures};
 
 use crate::machine::{Machine, block_on, on, open};

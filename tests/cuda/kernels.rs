@@ -5,7 +5,7 @@ use tandem_checkpoint::Quantize;
 use tandem_domain::{Digest, Request, Sampling, TokenId};
 use tandem_engine::Draft;
 use tandem_kernels::cuda::TOLERANCE;
-use tandem_kernels::{ARITHMETIC_VERSION, Backend, KvDtype, conformance};
+use tandem_kernels::{ARITHMETIC_VERSION, Device, KvDtype, conformance};
 use tandem_node::invariance_check;
 use tandem_tests::fixtures::{FAMILIES, Family, PUBLISHED, path};
 use tandem_tests::tiny::Tiny;

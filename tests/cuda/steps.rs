@@ -7,7 +7,7 @@ use tandem_domain::{BlockId, Blocks, Chunk, DraftWork, ModelKind, NoiseKey, Prop
 use tandem_domain::{Sampling, SeqId, States, TargetWork, TokenId};
 use tandem_engine::{Draft, LoadedModels, ModelRunner};
 use tandem_kernels::cuda::Cuda;
-use tandem_kernels::{Backend, DeviceError, Queue};
+use tandem_kernels::{Device, DeviceError, Queue};
 use tandem_tests::cluster::{self, load_models};
 use tandem_tests::process::path;
 use tandem_tests::tiny::Tiny;

@@ -6,7 +6,7 @@ use std::time::Duration;
 use tandem_domain::{Blocks, PerModel};
 use tandem_engine::Draft;
 use tandem_kernels::cuda::Cuda;
-use tandem_kernels::{Backend, Heads, KvShape, KvStore};
+use tandem_kernels::{Device, Heads, KvShape, KvStore};
 use tandem_tests::canary;
 use tandem_tests::cluster::{load_models, port};
 use tandem_tests::tiny::Tiny;

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use tandem_domain::{BlockId, Blocks, ModelKind, Role};
 use tandem_engine::LoadedModels;
-use tandem_kernels::{Backend, KvStore};
+use tandem_kernels::{KvStore, Ops};
 use tandem_node::{Node, Settings};
 use tandem_transfer::Transports;
 
@@ -46,7 +46,7 @@ fn dump(node: &Node) -> Vec<u8> {
 
 /// Hands the same prompts off from pools that were filled with two different bytes. What is sent lands
 /// in the decode node's pool, so the two of those have to be equal. Both stacks need a draft model.
-pub async fn assert_none_arrives<B: Backend>(
+pub async fn assert_none_arrives<B: Ops>(
     prefill: &Arc<LoadedModels<B>>,
     decode: &Arc<LoadedModels<B>>,
     transports: &Transports,

@@ -7,7 +7,7 @@ use std::time::Duration;
 use tandem_checkpoint::{Checkpoint, ModelError, Overrides, Quantize, quiet};
 use tandem_domain::{Blocks, NodeId, Role};
 use tandem_engine::{Draft, LoadedModels};
-use tandem_kernels::Backend;
+use tandem_kernels::Ops;
 use tandem_kernels::cpu::{Cpu, Isa};
 use tandem_node::{Node, Settings};
 use tandem_placement::{Claim, Placement, Tenancy};
@@ -39,7 +39,7 @@ pub async fn quantized(model: &Path, quantize: Option<Quantize>) -> Checkpoint {
 }
 
 /// Loads a target and a draft on `backend`.
-pub async fn load_models<B: Backend>(
+pub async fn load_models<B: Ops>(
     backend: B,
     target: &Path,
     draft: Draft<&Path>,
@@ -125,7 +125,7 @@ impl Cluster {
     }
 
     /// A router with nodes of these roles, all alike.
-    pub async fn of<B: Backend>(
+    pub async fn of<B: Ops>(
         loaded: &Arc<LoadedModels<B>>,
         settings: Settings,
         roles: &[Role],
@@ -139,7 +139,7 @@ impl Cluster {
 
     /// Starts a node that listens on a port and advertises an address, and waits for the router
     /// to know it.
-    pub async fn add<B: Backend>(
+    pub async fn add<B: Ops>(
         &mut self,
         loaded: &Arc<LoadedModels<B>>,
         settings: Settings,

@@ -8,7 +8,7 @@ use serde_json::json;
 use tandem_domain::{BLOCK_TOKENS, BlockId, Blocks, Chunk, DraftWork, NoiseKey, Sampler, Sampling};
 use tandem_domain::{SeqId, States, TargetWork, TokenId};
 use tandem_engine::{LoadedModels, ModelRunner};
-use tandem_kernels::{Backend, UNLIKELY};
+use tandem_kernels::{Ops, UNLIKELY};
 use tempfile::TempDir;
 
 use crate::fixtures::path;
@@ -66,12 +66,12 @@ pub fn random(model: &Tiny, aux_hidden_layers: &[usize]) -> TempDir {
 const SAMPLER: Sampler = Sampler { sampling: Sampling::GREEDY, key: NoiseKey(0), top_logprobs: 0 };
 
 /// An engine whose target has read a text.
-struct Reader<B: Backend> {
+struct Reader<B: Ops> {
     runner: ModelRunner<B>,
     blocks: Vec<BlockId>,
 }
 
-impl<B: Backend> Reader<B> {
+impl<B: Ops> Reader<B> {
     fn new(loaded: &LoadedModels<B>, text: &[TokenId]) -> Self {
         let blocks = Vec::from_iter((0..4).rev().map(BlockId));
         let mut runner = ModelRunner::new(loaded, 64, Blocks(blocks.len())).unwrap();
@@ -106,7 +106,7 @@ impl<B: Backend> Reader<B> {
 
 /// For each of three drafted steps, the largest distance of the draft's logits from those that
 /// `make_eagle.py` wrote to `expected`.
-pub fn errors<B: Backend>(loaded: &LoadedModels<B>, expected: &Path) -> [f32; 3] {
+pub fn errors<B: Ops>(loaded: &LoadedModels<B>, expected: &Path) -> [f32; 3] {
     let expected = candle_core::safetensors::load(expected, &Device::Cpu).unwrap();
     let [ids, tokens] = ["ids", "tokens"].map(|name| expected[name].to_vec1::<i64>().unwrap());
     let text = Vec::from_iter(ids.into_iter().map(|id| TokenId(id as u32)));

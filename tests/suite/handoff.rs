@@ -5,7 +5,7 @@ use std::sync::Arc;
 use tandem_domain::{Blocks, Role};
 use tandem_engine::{Draft, LoadedModels};
 use tandem_kernels::cpu::Cpu;
-use tandem_kernels::{Backend, KvDtype};
+use tandem_kernels::{Device, KvDtype};
 use tandem_node::Settings;
 use tandem_proto::v1::{Figures, GenerateRequest, GenerateResponse};
 use tandem_tests::client::{bits, random_ids, sampled};

@@ -8,10 +8,11 @@ use fastrand::Rng;
 use tandem_domain::{BlockId, Blocks, ModelKind, Request, Role, Sampling, SeqId, TokenId};
 use tandem_engine::{Draft, LoadedModels};
 use tandem_kernels::cpu::{Cpu, Isa};
-use tandem_kernels::{Backend, Reference};
+use tandem_kernels::{Device, Reference};
 use tandem_node::invariance_check::{
-    Bits, EMBELLISHED_EVENTS, Evidence, embellish, plain, request, serve, tiny_requests,
+    Bits, EMBELLISHED_EVENTS, Evidence, embellish, plain, request,
 };
+use tandem_node::invariance_check::{serve, tiny_requests};
 use tandem_node::{DraftLength, EngineCore, Settings};
 use tandem_proto::v1::structure::Form;
 use tandem_proto::v1::{self, GenerateRequest};

@@ -8,7 +8,7 @@ use serde_json::{Value, json};
 use tandem_checkpoint::{Checkpoint, Quantize, quiet};
 use tandem_engine::{Draft, LoadedModels};
 use tandem_kernels::cpu::Cpu;
-use tandem_kernels::{Backend, KvDtype, Reference};
+use tandem_kernels::{Device as _, KvDtype, Ops, Reference};
 use tandem_node::invariance_check::{self, plain, tiny_requests};
 use tandem_tests::cluster::{cpu, open, quantized};
 use tandem_tests::fixtures::{Family, PUBLISHED, path};
@@ -36,7 +36,7 @@ pub fn assert_decodes(checkpoint: &Checkpoint, listed: &Path) {
 
 /// The largest distance from transformers. The CPU has to give the reference's bits on the way.
 pub fn error(checkpoint: &Checkpoint, family: &Family) -> f32 {
-    fn answer<B: Backend>(
+    fn answer<B: Ops>(
         backend: B,
         checkpoint: &Checkpoint,
         family: &Family,

@@ -7,7 +7,7 @@ use super::compare::{Output, Precision, Recorder};
 use super::{SEED, random_rows, rounded, schemes, stored, values};
 use crate::cpu::own_scheme;
 use crate::quant::Code;
-use crate::{Backend, Batch, DeviceError, Dtype, Edit, Feed, Format, Heads, HostMatrix};
+use crate::{Batch, DeviceError, Dtype, Edit, Feed, Format, Heads, HostMatrix, Ops};
 use crate::{KvShape, KvStore, LogitsEdits};
 
 /// The inputs of the GEMMs that are tried at each small number of rows.
@@ -95,7 +95,7 @@ pub fn quantized_cases(rotates: bool) -> Vec<Case> {
 
 pub type Outputs = Result<Vec<Output>, DeviceError>;
 
-pub fn run<B: Backend>(backend: &B, case: Case) -> Outputs {
+pub fn run<B: Ops>(backend: &B, case: Case) -> Outputs {
     let rng = &mut Rng::with_seed(SEED);
     match case {
         Case::Gemms { format, rows, inputs, outputs } => {
@@ -112,7 +112,7 @@ pub fn run<B: Backend>(backend: &B, case: Case) -> Outputs {
 }
 
 /// A step of `batch`, for the operations that use no KV.
-pub fn staged<B: Backend>(backend: &B, batch: &Batch) -> Result<B::Step, DeviceError> {
+pub fn staged<B: Ops>(backend: &B, batch: &Batch) -> Result<B::Step, DeviceError> {
     let heads = Heads { query: 1, kv: 1, dim: 16 };
     let shape = KvShape { layers: 1, heads, blocks: Blocks(batch.blocks().len()) };
     let mut step = backend.step(batch.feeds().len(), shape.blocks.tokens(), shape)?;
@@ -120,7 +120,7 @@ pub fn staged<B: Backend>(backend: &B, batch: &Batch) -> Result<B::Step, DeviceE
     Ok(step)
 }
 
-fn gemms<B: Backend>(backend: &B, rng: &mut Rng, format: Format, shape: [usize; 3]) -> Outputs {
+fn gemms<B: Ops>(backend: &B, rng: &mut Rng, format: Format, shape: [usize; 3]) -> Outputs {
     let [rows, inputs, outputs] = shape;
     let bytes = [1e-20, 1.0].map(|first| match format {
         Format::Quantized(scheme) => random_rows(rng, scheme, [outputs, inputs], 1.0),
@@ -165,7 +165,7 @@ fn gemms<B: Backend>(backend: &B, rng: &mut Rng, format: Format, shape: [usize; 
     Ok(all)
 }
 
-fn pieces<B: Backend>(backend: &B, rng: &mut Rng) -> Outputs {
+fn pieces<B: Ops>(backend: &B, rng: &mut Rng) -> Outputs {
     const INPUTS: usize = 128;
     let schemes = [1, 1, 4].map(|at| schemes()[at]);
     let order = Vec::from_iter((0..INPUTS as u32).map(|at| at * 37 % 128));
@@ -185,7 +185,7 @@ fn pieces<B: Backend>(backend: &B, rng: &mut Rng) -> Outputs {
     Ok(vec![recorder.rows("GEMM", Precision::Quantized, &out)?])
 }
 
-fn switches<B: Backend>(backend: &B, rng: &mut Rng, heads: Heads) -> Outputs {
+fn switches<B: Ops>(backend: &B, rng: &mut Rng, heads: Heads) -> Outputs {
     const ROWS: usize = 19;
     let width = heads.qkv_width();
     let mut x = backend.upload(&values(rng, ROWS * width), width)?;
@@ -200,12 +200,7 @@ fn switches<B: Backend>(backend: &B, rng: &mut Rng, heads: Heads) -> Outputs {
     Ok(vec![biased, gated, recorder.rows("norm of heads", Precision::Fp32, &x)?])
 }
 
-fn attention<B: Backend>(
-    backend: &B,
-    rng: &mut Rng,
-    heads: Heads,
-    window: Option<usize>,
-) -> Outputs {
+fn attention<B: Ops>(backend: &B, rng: &mut Rng, heads: Heads, window: Option<usize>) -> Outputs {
     // Each step's rows for three sequences. They cross the edges of blocks and of splits.
     const STEPS: [[usize; 3]; 5] = [[127, 1, 14], [1, 1, 2], [1, 6, 3], [140, 1, 1], [1, 9, 5]];
     const ROWS: usize = 142;
@@ -253,7 +248,7 @@ fn attention<B: Backend>(
 }
 
 /// A drafted token may overflow where the tokens before it do not. It must spoil itself alone.
-fn overflow<B: Backend>(backend: &B, rng: &mut Rng) -> Outputs {
+fn overflow<B: Ops>(backend: &B, rng: &mut Rng) -> Outputs {
     let heads = Heads { query: 1, kv: 1, dim: 16 };
     let kv = backend.kv(KvShape { layers: 1, heads, blocks: Blocks(1) })?;
     let mut batch = Batch::default();
@@ -291,7 +286,7 @@ fn logits_edits(rng: &mut Rng, batch: &mut Batch, vocab: usize) -> LogitsEdits {
     LogitsEdits { repetition: 1.3, edits, mask: batch.add_words(mask) }
 }
 
-fn sampling<B: Backend>(backend: &B, rng: &mut Rng, shape: [usize; 3]) -> Outputs {
+fn sampling<B: Ops>(backend: &B, rng: &mut Rng, shape: [usize; 3]) -> Outputs {
     let [vocab, padding, draws] = shape;
     let mut batch = Batch::default();
     for slot in (0..draws).rev() {

@@ -1,6 +1,6 @@
 //! What operations gave, and the first value in which that differs from what was wanted.
 
-use crate::{Backend, DeviceError, Format, LaunchLog};
+use crate::{DeviceError, Format, LaunchLog, Ops};
 
 /// Where a wanted value comes from.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -143,7 +143,7 @@ pub struct Recorder<'a, B> {
     kernels: Vec<String>,
 }
 
-impl<'a, B: Backend> Recorder<'a, B> {
+impl<'a, B: Ops> Recorder<'a, B> {
     pub fn new(backend: &'a B) -> Self {
         Self { backend, launches: LaunchLog::start(backend), kernels: Vec::new() }
     }

@@ -17,45 +17,41 @@ pub use self::compare::{Mismatch, Oracle};
 pub use self::quantized::{random_rows, schemes};
 pub use self::suite::{Check, Failure, checks, quantized_checks, shape_checks};
 use crate::math::{from_bf16, to_bf16};
-use crate::{Backend, DeviceError, Dtype, Format, KvDtype, Shapes};
+use crate::{DeviceError, Dtype, Format, KvDtype, Ops, Shapes};
 
 /// The seed of every check's inputs.
 pub const SEED: u64 = 7;
 
-fn run_all<B: Backend>(backend: &B, checks: &[Check], tolerance: f32) -> Result<(), Failure> {
+fn run_all<B: Ops>(backend: &B, checks: &[Check], tolerance: f32) -> Result<(), Failure> {
     checks.iter().try_for_each(|check| check.run(backend, tolerance))
 }
 
 /// Runs the [`checks`] of plain weights and bf16 KV, up to the first that fails.
-pub fn check<B: Backend>(backend: &B, tolerance: f32) -> Result<(), Failure> {
+pub fn check<B: Ops>(backend: &B, tolerance: f32) -> Result<(), Failure> {
     run_all(backend, &checks(), tolerance)
 }
 
 /// Runs the [`quantized_checks`], up to the first that fails.
-pub fn check_quantized<B: Backend>(backend: &B, tolerance: f32) -> Result<(), Failure> {
+pub fn check_quantized<B: Ops>(backend: &B, tolerance: f32) -> Result<(), Failure> {
     run_all(backend, &quantized_checks(B::ROTATES), tolerance)
 }
 
 /// Runs a model's [`shape_checks`], up to the first that fails. A GPU node does so before it joins.
-pub fn check_shapes<B: Backend>(
-    backend: &B,
-    shapes: &Shapes,
-    tolerance: f32,
-) -> Result<(), Failure> {
+pub fn check_shapes<B: Ops>(backend: &B, shapes: &Shapes, tolerance: f32) -> Result<(), Failure> {
     run_all(backend, &shape_checks(shapes, backend.kv_dtype()), tolerance)
 }
 
 /// All outputs of the small cases, for pinning the arithmetic.
-pub fn outputs<B: Backend>(backend: &B) -> Result<Vec<f32>, DeviceError> {
+pub fn outputs<B: Ops>(backend: &B) -> Result<Vec<f32>, DeviceError> {
     outputs_of(backend, cases())
 }
 
 /// All outputs of the small cases of [`check_quantized`].
-pub fn quantized_outputs<B: Backend>(backend: &B) -> Result<Vec<f32>, DeviceError> {
+pub fn quantized_outputs<B: Ops>(backend: &B) -> Result<Vec<f32>, DeviceError> {
     outputs_of(&backend.fork()?.with_kv_dtype(KvDtype::Int8), quantized_cases(B::ROTATES))
 }
 
-fn outputs_of<B: Backend>(backend: &B, cases: Vec<Case>) -> Result<Vec<f32>, DeviceError> {
+fn outputs_of<B: Ops>(backend: &B, cases: Vec<Case>) -> Result<Vec<f32>, DeviceError> {
     let outputs: Result<Vec<_>, _> = cases.into_iter().map(|case| run(backend, case)).collect();
     Ok(outputs?.into_iter().flatten().flat_map(|output| output.values).collect())
 }

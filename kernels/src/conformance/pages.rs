@@ -5,7 +5,7 @@ use tandem_domain::{BlockId, Blocks};
 
 use super::cases::Outputs;
 use super::compare::{Precision, Recorder};
-use crate::{Backend, DeviceError, Heads, KvShape, KvStore};
+use crate::{DeviceError, Heads, KvShape, KvStore, Ops};
 
 const LAYER: usize = 1;
 
@@ -24,7 +24,7 @@ fn wrong_bytes(
     blocks.iter().zip(pages.chunks(kv.page_bytes())).map(count).collect()
 }
 
-pub fn run<B: Backend>(backend: &B, rng: &mut Rng, heads: Heads) -> Outputs {
+pub fn run<B: Ops>(backend: &B, rng: &mut Rng, heads: Heads) -> Outputs {
     let mut recorder = Recorder::new(backend);
     let shape = KvShape { layers: LAYER + 1, heads, blocks: Blocks(5) };
     let [source, copy] = [backend.kv(shape)?, backend.kv(shape)?];

@@ -11,7 +11,7 @@ use tandem_domain::{BlockId, Blocks, TokenId};
 use super::cases::staged;
 use super::compare::{Error, Output, Precision, Recorder};
 use super::{SEED, random_rows, repeated, rounded, stored, values};
-use crate::{Backend, Batch, DeviceError, Dtype, Feed, Format, Heads, HostMatrix};
+use crate::{Batch, DeviceError, Dtype, Feed, Format, Heads, HostMatrix, Ops};
 use crate::{KvShape, KvStore, Reference, TiledOperation, Weight};
 
 /// Primes, so that no tile's edge meets them in step.
@@ -32,14 +32,14 @@ enum Mode {
 }
 
 /// A weight, and what goes into it.
-struct Gemm<B: Backend> {
+struct Gemm<B: Ops> {
     shape: Weight,
     matrix: B::Matrix,
     norm: B::Rows,
     x: Vec<f32>,
 }
 
-impl<B: Backend> Gemm<B> {
+impl<B: Ops> Gemm<B> {
     fn new(backend: &B, shape: Weight) -> Result<Self, DeviceError> {
         let Weight { format, inputs, outputs, is_gated, has_act_order } = shape;
         let rng = &mut Rng::with_seed(SEED);
@@ -114,7 +114,7 @@ impl<B: Backend> Gemm<B> {
     }
 }
 
-pub fn check_weight<B: Backend>(
+pub fn check_weight<B: Ops>(
     backend: &B,
     shape: Weight,
     most_rows: usize,
@@ -158,7 +158,7 @@ const PROBES: [Range<usize>; 5] = [0..1, 16..17, 253..259, 512..513, 580..CONTEX
 const WINDOW: usize = 75;
 
 /// One sequence's projections, and a pool for them.
-struct Attention<B: Backend> {
+struct Attention<B: Ops> {
     heads: Heads,
     qkv: Vec<f32>,
     table: Vec<BlockId>,
@@ -167,7 +167,7 @@ struct Attention<B: Backend> {
     step: B::Step,
 }
 
-impl<B: Backend> Attention<B> {
+impl<B: Ops> Attention<B> {
     fn new(backend: &B, heads: Heads) -> Result<Self, DeviceError> {
         let rng = &mut Rng::with_seed(SEED);
         let shape = KvShape { layers: 1, heads, blocks: Blocks::covering(CONTEXT) };
@@ -224,7 +224,7 @@ fn rows_of(all: &[f32], width: usize, spans: &[Range<usize>]) -> Vec<f32> {
     spans.iter().flat_map(|span| &all[span.start * width..span.end * width]).copied().collect()
 }
 
-pub fn check_attention<B: Backend>(backend: &B, heads: Heads, tolerance: f32) -> Result<(), Error> {
+pub fn check_attention<B: Ops>(backend: &B, heads: Heads, tolerance: f32) -> Result<(), Error> {
     let plain = &Reference(backend.kv_dtype());
     let mut reference = Attention::new(plain, heads)?;
     reference.prefill(plain, &[])?;

@@ -6,11 +6,11 @@ use tandem_domain::{BlockId, Blocks, TokenId};
 use super::cases::{Outputs, staged};
 use super::compare::{Precision, Recorder};
 use super::values;
-use crate::{Backend, Batch, Feed, KvShape, KvStore, Slot, SlotList};
+use crate::{Batch, Feed, KvShape, KvStore, Ops, Slot, SlotList};
 
 const ROWS: usize = 13;
 
-pub fn run<B: Backend>(backend: &B, rng: &mut Rng, width: usize) -> Outputs {
+pub fn run<B: Ops>(backend: &B, rng: &mut Rng, width: usize) -> Outputs {
     let mut recorder = Recorder::new(backend);
     let shape = KvShape::of_states(2, width, Blocks(3));
     let states = backend.states(shape)?;

@@ -4,7 +4,7 @@ use super::cases::{self, Case, ROW_SWEEP_INPUTS, cases, quantized_cases};
 use super::compare::{Error, Mismatch};
 use super::schemes;
 use super::shapes::{check_attention, check_weight};
-use crate::{Backend, DeviceError, Dtype, Format, Heads, KvDtype, Reference, Shapes, Weight};
+use crate::{DeviceError, Dtype, Format, Heads, KvDtype, Ops, Reference, Shapes, Weight};
 
 /// Why a backend failed a check.
 #[derive(Debug, thiserror::Error)]
@@ -37,7 +37,7 @@ impl Check {
     /// Runs it. With a `tolerance` of zero the bits must be the reference's. Otherwise attention may
     /// differ by that much, relative to a value's size plus the typical size; other operations by
     /// less; and sampled tokens not at all.
-    pub fn run<B: Backend>(&self, backend: &B, tolerance: f32) -> Result<(), Failure> {
+    pub fn run<B: Ops>(&self, backend: &B, tolerance: f32) -> Result<(), Failure> {
         // A queue of its own, so that its graphs and its forced tiling go away with it.
         let backend = &backend.fork()?.with_kv_dtype(self.kv_dtype);
         let outcome = match self.kind {
@@ -82,7 +82,7 @@ impl std::fmt::Display for Check {
     }
 }
 
-fn check_case<B: Backend>(backend: &B, case: Case, tolerance: f32) -> Result<(), Error> {
+fn check_case<B: Ops>(backend: &B, case: Case, tolerance: f32) -> Result<(), Error> {
     let wanted = cases::run(&Reference(backend.kv_dtype()), case)?;
     let mut pairs = cases::run(backend, case)?.into_iter().zip(wanted);
     pairs.try_for_each(|(got, want)| got.check_against_reference(&want.values, tolerance))
@@ -125,7 +125,7 @@ pub fn checks() -> Vec<Check> {
     [of_cases(cases(), KvDtype::Bf16), shape_checks(&shapes, KvDtype::Bf16)].concat()
 }
 
-/// The checks of quantized weights and int8 KV. `rotates` is the backend's [`Backend::ROTATES`].
+/// The checks of quantized weights and int8 KV. `rotates` is the backend's [`Ops::ROTATES`].
 pub fn quantized_checks(rotates: bool) -> Vec<Check> {
     let weight =
         |scheme: usize, inputs| Weight::new(Format::Quantized(schemes()[scheme]), inputs, 35);

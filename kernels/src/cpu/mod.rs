@@ -30,8 +30,9 @@ pub use self::quantize::own_scheme;
 pub use self::simd::Isa;
 use self::simd::{Dots, Isas, Vectors, vectorised};
 use self::step::Step;
+use crate::SlotList;
 use crate::host::Rows;
-use crate::{Backend, Batch, DeviceError, Heads, HostMatrix, KvDtype, KvShape, Queue, SlotList};
+use crate::{Batch, Device, DeviceError, Heads, HostMatrix, KvDtype, KvShape, Ops, Queue};
 
 /// The most threads that a backend takes.
 pub const MAX_THREADS: usize = 1024;
@@ -98,7 +99,7 @@ impl Queue for Cpu {
     }
 }
 
-impl Backend for Cpu {
+impl Device for Cpu {
     type Matrix = Matrix;
     type Rows = Rows;
     type Kv = Kv;
@@ -158,6 +159,20 @@ impl Backend for Cpu {
         Ok(vec![Sampled::default(); slots])
     }
 
+    fn read_sampled(
+        &self,
+        sampled: &Vec<Sampled>,
+        count: usize,
+    ) -> Result<Vec<Sampled>, DeviceError> {
+        Ok(sampled[..count].to_vec())
+    }
+
+    fn download(&self, rows: &Rows) -> Result<Vec<f32>, DeviceError> {
+        Ok(rows.values().to_vec())
+    }
+}
+
+impl Ops for Cpu {
     fn stage(&self, batch: &Batch, step: &mut Step) {
         step.plan(batch);
     }
@@ -315,17 +330,5 @@ impl Backend for Cpu {
             let pick = vectorised!(self.vectors, |simd| sample::sample(logits, vocab, draw, words));
             sampled.lock()[draw.slot] = pick;
         });
-    }
-
-    fn read_sampled(
-        &self,
-        sampled: &Vec<Sampled>,
-        count: usize,
-    ) -> Result<Vec<Sampled>, DeviceError> {
-        Ok(sampled[..count].to_vec())
-    }
-
-    fn download(&self, rows: &Rows) -> Result<Vec<f32>, DeviceError> {
-        Ok(rows.values().to_vec())
     }
 }

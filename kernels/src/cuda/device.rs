@@ -14,7 +14,7 @@ use super::stream_context::StreamContext;
 use super::system::Gpu;
 use crate::DeviceError;
 
-pub struct Device {
+pub struct DeviceContext {
     pub gpu: Gpu,
     pub kind: String,
     pub context: Arc<Context>,
@@ -25,7 +25,7 @@ pub struct Device {
     sources: Mutex<HashSet<usize>>,
 }
 
-impl Device {
+impl DeviceContext {
     pub fn open(gpu: &Gpu, compiler: &Compiler) -> Result<Arc<Self>, DeviceError> {
         gpu.check()?;
         compiler.check(gpu)?;

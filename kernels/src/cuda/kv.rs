@@ -8,7 +8,7 @@ use std::sync::Arc;
 use parking_lot::Mutex;
 use tandem_domain::{BLOCK_TOKENS, BlockId};
 
-use super::device::Device;
+use super::device::DeviceContext;
 use super::driver::Memory;
 use super::launch::{Argument, Kernel};
 use super::program::Program;
@@ -37,12 +37,12 @@ pub struct Kv {
     pub(super) store: Option<Arc<Kernel>>,
     shape: KvShape,
     dtype: KvDtype,
-    device: Arc<Device>,
+    device: Arc<DeviceContext>,
 }
 
 impl Kv {
     pub(super) fn new(
-        device: &Arc<Device>,
+        device: &Arc<DeviceContext>,
         shape: KvShape,
         dtype: KvDtype,
     ) -> Result<Self, DeviceError> {

@@ -35,7 +35,7 @@ use std::time::Duration;
 use parking_lot::Mutex;
 
 pub use self::compile::{Compiled, Compiler};
-use self::device::Device;
+use self::device::DeviceContext;
 use self::driver::Memory;
 pub use self::driver::wait_until_closed;
 use self::launch::Kernel;
@@ -60,7 +60,7 @@ pub struct Cuda {
     arrivals: Arc<Memory>,
     common: Common,
     kv_dtype: KvDtype,
-    device: Arc<Device>,
+    device: Arc<DeviceContext>,
 }
 
 /// The kernels that are the same for every model, in the order of their programs.
@@ -85,10 +85,10 @@ struct Common {
 impl Cuda {
     /// Opens a GPU.
     pub fn open(gpu: &Gpu, compiler: &Compiler) -> Result<Self, DeviceError> {
-        Self::on(Device::open(gpu, compiler)?)
+        Self::on(DeviceContext::open(gpu, compiler)?)
     }
 
-    fn on(device: Arc<Device>) -> Result<Self, DeviceError> {
+    fn on(device: Arc<DeviceContext>) -> Result<Self, DeviceError> {
         let mut kernels = device.kernels(&Program::common())?.into_iter();
         let mut next = || kernels.next().expect("each program gives a kernel");
         let mut stream_context = StreamContext::new(&device.context)?;

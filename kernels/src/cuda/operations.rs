@@ -1,4 +1,4 @@
-//! The [`Backend`] operations as launches. Each argument list is that of its kernel.
+//! The [`Ops`] operations as launches. Each argument list is that of its kernel.
 //!
 //! Grids and arguments depend on the rows covered and on nothing else that varies between steps,
 //! which is what lets one graph serve many steps.
@@ -8,7 +8,6 @@ use std::sync::Arc;
 use bytemuck::Zeroable;
 use tandem_domain::Sampled;
 
-use super::Cuda;
 use super::driver::Memory;
 use super::kv::{self, Kv};
 use super::launch::{Argument, Kernel, arguments};
@@ -16,9 +15,9 @@ use super::matrix::Matrix;
 use super::program::Ending;
 use super::rows::{Rows, covered};
 use super::step::{FORCED_SPLIT_KV, Room, SampledToken, SplitKv, Step};
-use super::tiling;
-use crate::{Backend, Batch, DeviceError, Dtype, Heads, HostMatrix, SlotList};
-use crate::{KvDtype, KvShape, KvStore, UNLIKELY};
+use super::{Cuda, tiling};
+use crate::{Batch, Device, DeviceError, Dtype, Heads, HostMatrix, KvDtype, KvShape, Ops};
+use crate::{KvStore, SlotList, UNLIKELY};
 
 /// Blocks of attention that a multiprocessor runs at once.
 const RESIDENT_BLOCKS: usize = 2;
@@ -82,7 +81,7 @@ fn layer_of<'a>(kv: &'a Kv, layer: usize, step: &Step) -> Argument<'a> {
     kv.layer(layer)
 }
 
-impl Backend for Cuda {
+impl Device for Cuda {
     type Matrix = Matrix;
     type Rows = Rows;
     type Kv = Kv;
@@ -175,6 +174,22 @@ impl Backend for Cuda {
         })
     }
 
+    fn read_sampled(
+        &self,
+        sampled: &SampledTokens,
+        count: usize,
+    ) -> Result<Vec<Sampled>, DeviceError> {
+        let mut read = vec![SampledToken::zeroed(); count];
+        self.stream_context.lock().read(&sampled.memory, bytemuck::cast_slice_mut(&mut read))?;
+        Ok(read.iter().map(Sampled::from).collect())
+    }
+
+    fn download(&self, rows: &Rows) -> Result<Vec<f32>, DeviceError> {
+        rows.download(&mut self.stream_context.lock())
+    }
+}
+
+impl Ops for Cuda {
     fn stage(&self, batch: &Batch, step: &mut Step) {
         let split_kv = match self.forced_tiling.lock().and_then(|index| FORCED_SPLIT_KV.get(index))
         {
@@ -381,19 +396,5 @@ impl Backend for Cuda {
         let arguments =
             arguments![records, raw, stride, logits.width, vocab, shaped, pitch, &sampled.memory];
         stream_context.record(&self.common.sample, grid, arguments);
-    }
-
-    fn read_sampled(
-        &self,
-        sampled: &SampledTokens,
-        count: usize,
-    ) -> Result<Vec<Sampled>, DeviceError> {
-        let mut read = vec![SampledToken::zeroed(); count];
-        self.stream_context.lock().read(&sampled.memory, bytemuck::cast_slice_mut(&mut read))?;
-        Ok(read.iter().map(Sampled::from).collect())
-    }
-
-    fn download(&self, rows: &Rows) -> Result<Vec<f32>, DeviceError> {
-        rows.download(&mut self.stream_context.lock())
     }
 }

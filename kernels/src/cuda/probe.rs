@@ -6,7 +6,8 @@ use std::ffi::c_void;
 use std::ptr::null_mut;
 use std::sync::Arc;
 
-use cudarc::cublaslt::result::{self as lt, CublasError};
+use cudarc::cublaslt::result as lt;
+use cudarc::cublaslt::result::CublasError;
 use cudarc::cublaslt::sys::{self, cudaDataType};
 
 use super::driver::Memory;
@@ -14,7 +15,7 @@ use super::launch::arguments;
 use super::program::Program;
 use super::rows::Rows;
 use super::{Cuda, library};
-use crate::{Backend, DeviceError, Dtype, HostMatrix, Queue};
+use crate::{Device, DeviceError, Dtype, HostMatrix, Queue};
 
 /// Bytes a second that the GPU reads, at the best of several grids. `bytes` should be far more than
 /// its cache holds.

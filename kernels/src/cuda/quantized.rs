@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use super::device::Device;
+use super::device::DeviceContext;
 use super::driver::Memory;
 use super::launch::Kernel;
 use super::program::{HOPPER, Program};
@@ -98,7 +98,7 @@ pub fn embedding_program(scheme: Scheme) -> Program {
 impl Quantized {
     /// Packs one row for each output.
     pub fn pack(
-        device: &Device,
+        device: &DeviceContext,
         stream_context: &mut StreamContext,
         scheme: Scheme,
         like: HostMatrix<'_>,

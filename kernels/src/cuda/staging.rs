@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use tandem_domain::{BlockId, Blocks};
 
-use super::device::Device;
+use super::device::DeviceContext;
 use super::driver::{Memory, Pinned, Stream};
 use super::launch::{Argument, Kernel, Launch, arguments};
 use super::program::Program;
@@ -29,7 +29,11 @@ pub struct StagingBuffer {
 }
 
 impl StagingBuffer {
-    pub fn new(device: &Device, page_bytes: usize, pool: Blocks) -> Result<Self, DeviceError> {
+    pub fn new(
+        device: &DeviceContext,
+        page_bytes: usize,
+        pool: Blocks,
+    ) -> Result<Self, DeviceError> {
         let pages = (STAGING_BYTES / page_bytes).min(pool.0).max(1);
         let bytes = pages * (page_bytes + size_of::<u32>());
         Ok(Self {

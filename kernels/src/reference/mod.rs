@@ -7,9 +7,10 @@ mod sample;
 use tandem_domain::Sampled;
 
 use self::matrix::Matrix;
+use crate::SlotList;
 use crate::host::Rows;
 use crate::math::{self, LANES};
-use crate::{Backend, Batch, DeviceError, Heads, HostMatrix, KvDtype, KvShape, Queue, SlotList};
+use crate::{Batch, Device, DeviceError, Heads, HostMatrix, KvDtype, KvShape, Ops, Queue};
 
 /// A slow backend with no vectors, threads or packing.
 #[derive(Clone, Copy, Debug, Default)]
@@ -39,7 +40,7 @@ impl Queue for Reference {
     }
 }
 
-impl Backend for Reference {
+impl Device for Reference {
     type Matrix = Matrix;
     type Rows = Rows;
     type Kv = attention::Kv;
@@ -98,6 +99,20 @@ impl Backend for Reference {
         Ok(vec![Sampled::default(); slots])
     }
 
+    fn read_sampled(
+        &self,
+        sampled: &Vec<Sampled>,
+        count: usize,
+    ) -> Result<Vec<Sampled>, DeviceError> {
+        Ok(sampled[..count].to_vec())
+    }
+
+    fn download(&self, rows: &Rows) -> Result<Vec<f32>, DeviceError> {
+        Ok(rows.values().to_vec())
+    }
+}
+
+impl Ops for Reference {
     fn stage(&self, batch: &Batch, step: &mut Batch) {
         step.clone_from(batch);
     }
@@ -209,17 +224,5 @@ impl Backend for Reference {
         for (row, draw) in step.sample_requests().iter().enumerate() {
             sampled[draw.slot] = sample::sample(logits.row(row), vocab, draw, step.words());
         }
-    }
-
-    fn read_sampled(
-        &self,
-        sampled: &Vec<Sampled>,
-        count: usize,
-    ) -> Result<Vec<Sampled>, DeviceError> {
-        Ok(sampled[..count].to_vec())
-    }
-
-    fn download(&self, rows: &Rows) -> Result<Vec<f32>, DeviceError> {
-        Ok(rows.values().to_vec())
     }
 }

@@ -2,7 +2,7 @@
 
 use serde::Serialize;
 use serde_json::Value;
-use tandem_kernels::{Backend, Heads, KvShape};
+use tandem_kernels::{Heads, KvShape, Ops};
 
 use crate::rope::Rope;
 
@@ -158,7 +158,7 @@ impl ModelSpec {
     }
 
     /// Bytes for a block of tokens: its KV, and any states that it reads.
-    pub fn block_bytes(&self, backend: &impl Backend) -> u64 {
+    pub fn block_bytes(&self, backend: &impl Ops) -> u64 {
         let kv: usize =
             self.layers.iter().map(|layer| backend.page_bytes(layer.attention().heads)).sum();
         let states = self.eagle.as_ref().map_or(0, |eagle| {

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use tandem_checkpoint::{Checkpoint, ModelError, Progress};
 use tandem_domain::{Digest, ModelKind};
-use tandem_kernels::Backend;
+use tandem_kernels::Ops;
 use tandem_model::Model;
 
 use crate::device_arbiter::DeviceArbiter;
@@ -40,7 +40,7 @@ impl<M> Draft<M> {
 }
 
 /// A device with a target and its draft loaded.
-pub struct LoadedModels<B: Backend> {
+pub struct LoadedModels<B: Ops> {
     /// The device.
     pub backend: B,
     /// The model whose tokens are served.
@@ -52,7 +52,7 @@ pub struct LoadedModels<B: Backend> {
     pub(crate) arbiter: Arc<DeviceArbiter>,
 }
 
-impl<B: Backend> LoadedModels<B> {
+impl<B: Ops> LoadedModels<B> {
     /// Loads both models on `backend`.
     pub fn load(
         backend: B,

@@ -9,7 +9,7 @@ use tandem_domain::{
     BlockId, Blocks, DraftWork, ModelKind, NoiseKey, PerModel, Proposal, Sampled, Sampler,
     Sampling, SeqId, TargetWork, TokenId,
 };
-use tandem_kernels::{Backend, Batch, DeviceError, Feed, KvStore, LogitsEdits, SlotList};
+use tandem_kernels::{Batch, DeviceError, Feed, KvStore, LogitsEdits, Ops, SlotList};
 use tandem_model::{Link, Model, Transformer};
 
 use crate::device_arbiter::DeviceLease;
@@ -21,7 +21,7 @@ use crate::{LoadedModels, LogitsProcessor};
 pub type LayerHook<'a> = &'a mut dyn FnMut(ModelKind, usize);
 
 /// One node's KV pools and buffers on a device.
-pub struct ModelRunner<B: Backend> {
+pub struct ModelRunner<B: Ops> {
     /// This engine's own queue on the models' device.
     backend: B,
     lease: DeviceLease,
@@ -34,7 +34,7 @@ pub struct ModelRunner<B: Backend> {
     processors: HashMap<SeqId, LogitsProcessor>,
 }
 
-impl<B: Backend> ModelRunner<B> {
+impl<B: Ops> ModelRunner<B> {
     /// Prepares for steps of up to `rows` rows, with a pool of `blocks` for each model.
     pub fn new(loaded: &LoadedModels<B>, rows: usize, blocks: Blocks) -> Result<Self, DeviceError> {
         let backend = loaded.backend.fork()?;

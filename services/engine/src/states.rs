@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 use tandem_domain::{BLOCK_TOKENS, BlockId, Blocks, DraftWork, TokenId};
-use tandem_kernels::{Backend, Batch, DeviceError, Feed, KvShape, KvStore, Slot, SlotList};
+use tandem_kernels::{Batch, DeviceError, Feed, KvShape, KvStore, Ops, Slot, SlotList};
 
 /// Those of some positions of a sequence.
 pub fn state_slots(
@@ -29,7 +29,7 @@ pub fn locate_for_draft(batch: &mut Batch, work: &DraftWork<'_>, pass: usize) {
 }
 
 /// See [`ModelRunner::read_states`](crate::ModelRunner::read_states).
-pub fn read<B: Backend>(
+pub fn read<B: Ops>(
     backend: &B,
     pool: &B::Kv,
     blocks: &[BlockId],

@@ -1,18 +1,18 @@
 //! The decoder layer: `h += attention(norm(h))`, then `h += mlp(norm(h))`.
 
 use tandem_checkpoint::{AttentionSpec, DenseSpec, ModelSpec};
-use tandem_kernels::{Backend, DeviceError, Dtype};
+use tandem_kernels::{DeviceError, Dtype, Ops};
 
 use crate::layers::{Linear, RmsNorm};
 
-pub struct DecoderLayer<B: Backend> {
+pub struct DecoderLayer<B: Ops> {
     pub input_norm: RmsNorm<B>,
     pub attention: Attention<B>,
     pub post_attention_norm: RmsNorm<B>,
     pub mlp: Mlp<B>,
 }
 
-impl<B: Backend> DecoderLayer<B> {
+impl<B: Ops> DecoderLayer<B> {
     pub fn attention_block(
         &self,
         pass: &mut Pass<'_, B>,
@@ -30,7 +30,7 @@ impl<B: Backend> DecoderLayer<B> {
 }
 
 /// What the layers of one forward pass share.
-pub struct Pass<'a, B: Backend> {
+pub struct Pass<'a, B: Ops> {
     pub backend: &'a B,
     pub step: &'a B::Step,
     pub kv: &'a B::Kv,
@@ -41,7 +41,7 @@ pub struct Pass<'a, B: Backend> {
     pub on_kv_write: &'a mut dyn FnMut(usize) -> Result<(), DeviceError>,
 }
 
-pub struct Attention<B: Backend> {
+pub struct Attention<B: Ops> {
     pub spec: AttentionSpec,
     /// Its layer in the KV pool.
     pub layer: usize,
@@ -51,7 +51,7 @@ pub struct Attention<B: Backend> {
     pub output: Linear<B>,
 }
 
-impl<B: Backend> Attention<B> {
+impl<B: Ops> Attention<B> {
     pub fn forward_add(
         &self,
         pass: &mut Pass<'_, B>,
@@ -75,13 +75,13 @@ impl<B: Backend> Attention<B> {
     }
 }
 
-pub struct Mlp<B: Backend> {
+pub struct Mlp<B: Ops> {
     /// Its GEMM also gates, unless it has biases, which have to come first.
     pub gate_up: Linear<B>,
     pub down: Linear<B>,
 }
 
-impl<B: Backend> Mlp<B> {
+impl<B: Ops> Mlp<B> {
     fn forward_add(
         &self,
         backend: &B,
@@ -102,24 +102,24 @@ impl<B: Backend> Mlp<B> {
 }
 
 /// The activations inside a layer. All layers use the same ones.
-pub struct Buffers<B: Backend> {
+pub struct Buffers<B: Ops> {
     pub normed: B::Rows,
     pub attention: AttentionBuffers<B>,
     mlp: MlpBuffers<B>,
 }
 
-pub struct AttentionBuffers<B: Backend> {
+pub struct AttentionBuffers<B: Ops> {
     qkv: B::Rows,
     attended: B::Rows,
 }
 
-struct MlpBuffers<B: Backend> {
+struct MlpBuffers<B: Ops> {
     /// Only where the MLP has biases.
     ungated: Option<B::Rows>,
     activated: B::Rows,
 }
 
-impl<B: Backend> Buffers<B> {
+impl<B: Ops> Buffers<B> {
     /// For up to `rows` rows. The inputs of GEMMs are kept in the precision `operands`.
     pub fn new(
         backend: &B,

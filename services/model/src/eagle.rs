@@ -5,19 +5,19 @@ use std::sync::Arc;
 
 use tandem_checkpoint::{EagleSpec, ModelSpec};
 use tandem_domain::Blocks;
-use tandem_kernels::{Backend, DeviceError, KvShape, SlotList};
+use tandem_kernels::{DeviceError, KvShape, Ops, SlotList};
 
 use crate::decoder::{Buffers, DecoderLayer, Pass};
 use crate::layers::RmsNorm;
 
 /// The hidden states that a target records for its draft.
-pub struct AuxHiddenStates<B: Backend> {
+pub struct AuxHiddenStates<B: Ops> {
     /// The layers whose inputs are recorded. One past the last stands for that one's output.
     pub layers: Vec<usize>,
     pub pool: Arc<B::Kv>,
 }
 
-impl<B: Backend> AuxHiddenStates<B> {
+impl<B: Ops> AuxHiddenStates<B> {
     /// Records `hidden`, which is the input of `layer`, if that layer is wanted.
     pub fn record(&self, backend: &B, step: &B::Step, layer: usize, hidden: &B::Rows) {
         for (index, wanted) in self.layers.iter().enumerate() {
@@ -29,7 +29,7 @@ impl<B: Backend> AuxHiddenStates<B> {
 }
 
 /// The weights that a draft has beside its layers.
-pub struct EagleWeights<B: Backend> {
+pub struct EagleWeights<B: Ops> {
     pub spec: EagleSpec,
     pub hidden_size: usize,
     pub joint_norm: Option<RmsNorm<B>>,
@@ -43,12 +43,12 @@ pub struct EagleWeights<B: Backend> {
 }
 
 /// Rows before a norm, and after it.
-struct NormBuffers<B: Backend> {
+struct NormBuffers<B: Ops> {
     raw: B::Rows,
     normed: B::Rows,
 }
 
-impl<B: Backend> NormBuffers<B> {
+impl<B: Ops> NormBuffers<B> {
     fn new(backend: &B, rows: usize, size: usize) -> Result<Self, DeviceError> {
         Ok(Self { raw: backend.rows(rows, size)?, normed: backend.rows(rows, size)? })
     }
@@ -63,7 +63,7 @@ impl<B: Backend> NormBuffers<B> {
 }
 
 /// A draft's pools of states and its buffers.
-pub struct EagleDraft<B: Backend> {
+pub struct EagleDraft<B: Ops> {
     weights: Arc<EagleWeights<B>>,
     target_states: Arc<B::Kv>,
     /// A slot for each sequence that drafts.
@@ -76,7 +76,7 @@ pub struct EagleDraft<B: Backend> {
     trimmed_logits: B::Rows,
 }
 
-impl<B: Backend> EagleDraft<B> {
+impl<B: Ops> EagleDraft<B> {
     /// For up to `rows` rows, and an output layer with so many `outputs`.
     pub fn new(
         backend: &B,

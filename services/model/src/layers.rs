@@ -1,13 +1,13 @@
 //! The parts that layers are made of.
 
-use tandem_kernels::Backend;
+use tandem_kernels::Ops;
 
-pub struct Linear<B: Backend> {
+pub struct Linear<B: Ops> {
     pub matrix: B::Matrix,
     pub bias: Option<B::Rows>,
 }
 
-impl<B: Backend> Linear<B> {
+impl<B: Ops> Linear<B> {
     pub fn forward(&self, backend: &B, x: &B::Rows, out: &mut B::Rows) {
         backend.gemm(x, &self.matrix, out);
         self.add_bias(backend, out);
@@ -26,12 +26,12 @@ impl<B: Backend> Linear<B> {
     }
 }
 
-pub struct RmsNorm<B: Backend> {
+pub struct RmsNorm<B: Ops> {
     pub weight: B::Rows,
     pub eps: f32,
 }
 
-impl<B: Backend> RmsNorm<B> {
+impl<B: Ops> RmsNorm<B> {
     /// Writes the normalised `x` to `out`, and returns that.
     pub fn forward<'a>(&self, backend: &B, x: &B::Rows, out: &'a mut B::Rows) -> &'a B::Rows {
         backend.rms_norm(x, &self.weight, self.eps, out);

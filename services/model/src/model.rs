@@ -5,12 +5,12 @@ use std::sync::Arc;
 use tandem_checkpoint::layout::Group;
 use tandem_checkpoint::{Checkpoint, Converter, Loaded, ModelError, Progress};
 use tandem_domain::Digest;
-use tandem_kernels::{ARITHMETIC_VERSION, Backend, DeviceError, Dtype, HostMatrix};
+use tandem_kernels::{ARITHMETIC_VERSION, DeviceError, Dtype, HostMatrix, Ops};
 
 use crate::weights::{Supply, Weights};
 
 /// A model on a device. Nodes on one device share it.
-pub struct Model<B: Backend> {
+pub struct Model<B: Ops> {
     /// What was loaded.
     pub checkpoint: Checkpoint,
     /// Names the weights, spec, tokenizer, precisions, device kind and arithmetic. Equal revisions give
@@ -20,7 +20,7 @@ pub struct Model<B: Backend> {
     pub weights: Arc<Weights<B>>,
 }
 
-impl<B: Backend> Model<B> {
+impl<B: Ops> Model<B> {
     /// Packs the checkpoint's weights on `backend`, and hashes them on the way.
     pub fn load(
         backend: &B,

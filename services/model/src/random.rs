@@ -4,14 +4,14 @@ use std::collections::HashMap;
 
 use tandem_checkpoint::ModelSpec;
 use tandem_checkpoint::layout::{Group, Groups};
-use tandem_kernels::{Backend, DeviceError, Dtype, Format, HostMatrix};
+use tandem_kernels::{DeviceError, Dtype, Format, HostMatrix, Ops};
 
 use crate::weights::{Supply, Weights};
 
 /// Makes a weight in a format, with so many outputs and inputs.
 type MakeWeight = fn(Format, usize, usize) -> Vec<u8>;
 
-impl<B: Backend> Weights<B> {
+impl<B: Ops> Weights<B> {
     /// Weights that `make` fills. The output layer has the format `of_logits`, and the other matrices
     /// `format`. Each is bfloat16 or quantized.
     pub fn random(

@@ -4,14 +4,14 @@ use std::sync::Arc;
 
 use tandem_checkpoint::ModelSpec;
 use tandem_domain::{BlockId, Blocks, NoiseKey, Sampler, Sampling, TokenId};
-use tandem_kernels::{Backend, Batch, DeviceError, Feed, KvShape, Slot, SlotList};
+use tandem_kernels::{Batch, DeviceError, Feed, KvShape, Ops, Slot, SlotList};
 
 use crate::Weights;
 use crate::decoder::{Buffers, Pass};
 use crate::eagle::{AuxHiddenStates, EagleDraft};
 
 /// How hidden states pass from a target to its draft.
-pub enum Link<'a, B: Backend> {
+pub enum Link<'a, B: Ops> {
     /// They do not.
     None,
     /// This model keeps those of these [auxiliary layers](tandem_checkpoint::EagleSpec::aux_hidden_layers), in a
@@ -22,7 +22,7 @@ pub enum Link<'a, B: Backend> {
 }
 
 /// A model with a KV pool and all the buffers of a step, allocated once.
-pub struct Transformer<B: Backend> {
+pub struct Transformer<B: Ops> {
     weights: Arc<Weights<B>>,
     /// Ids from here on are never sampled.
     vocab: usize,
@@ -40,7 +40,7 @@ pub struct Transformer<B: Backend> {
     eagle: Option<EagleDraft<B>>,
 }
 
-impl<B: Backend> Transformer<B> {
+impl<B: Ops> Transformer<B> {
     /// Prepares for batches of up to `rows` rows over a pool of `blocks`, which sample among the ids
     /// below `vocab` into `sampled`.
     pub fn new(

@@ -4,14 +4,14 @@ use std::sync::Arc;
 
 use tandem_checkpoint::layout::{FusionGroups, Group, Groups, LayerGroups, LinearGroups};
 use tandem_checkpoint::{Ffn, LayerSpec, Mixer, ModelSpec};
-use tandem_kernels::{Backend, DeviceError, Dtype, HostMatrix};
+use tandem_kernels::{DeviceError, Dtype, HostMatrix, Ops};
 
 use crate::decoder::{Attention, DecoderLayer, Mlp};
 use crate::eagle::EagleWeights;
 use crate::layers::{Linear, RmsNorm};
 
 /// All that a forward pass reads.
-pub struct Weights<B: Backend> {
+pub struct Weights<B: Ops> {
     pub(crate) spec: ModelSpec,
     /// What the inputs of GEMMs are kept in: the precision that all matrices take them in, or else fp32.
     pub(crate) operands: Dtype,
@@ -39,12 +39,12 @@ pub(crate) trait Supply {
         pack: impl FnOnce(&[HostMatrix<'_>]) -> Result<T, DeviceError>,
     ) -> Result<T, Self::Error>;
 
-    fn matrix<B: Backend>(&mut self, backend: &B, group: &Group) -> Result<B::Matrix, Self::Error> {
+    fn matrix<B: Ops>(&mut self, backend: &B, group: &Group) -> Result<B::Matrix, Self::Error> {
         self.lend(group, |parts| backend.matrix(parts))
     }
 
     /// A group's vectors, end to end, divided into `rows` rows.
-    fn vectors<B: Backend>(
+    fn vectors<B: Ops>(
         &mut self,
         backend: &B,
         group: &Group,
@@ -58,7 +58,7 @@ pub(crate) trait Supply {
         })
     }
 
-    fn linear<B: Backend>(
+    fn linear<B: Ops>(
         &mut self,
         backend: &B,
         groups: &LinearGroups,
@@ -67,7 +67,7 @@ pub(crate) trait Supply {
         Ok(Linear { matrix: self.matrix(backend, &groups.weight)?, bias })
     }
 
-    fn norm<B: Backend>(
+    fn norm<B: Ops>(
         &mut self,
         backend: &B,
         spec: &ModelSpec,
@@ -77,7 +77,7 @@ pub(crate) trait Supply {
     }
 
     /// For a draft with logits for these `tokens` of the vocabulary.
-    fn eagle<B: Backend>(
+    fn eagle<B: Ops>(
         &mut self,
         backend: &B,
         spec: &ModelSpec,
@@ -98,7 +98,7 @@ pub(crate) trait Supply {
         })
     }
 
-    fn layer<B: Backend>(
+    fn layer<B: Ops>(
         &mut self,
         backend: &B,
         spec: &ModelSpec,
@@ -134,7 +134,7 @@ pub(crate) trait Supply {
     }
 }
 
-impl<B: Backend> Weights<B> {
+impl<B: Ops> Weights<B> {
     /// Packs the embedding table, then the output layer, then the rest. An EAGLE-3 draft needs the
     /// `tokens` of its logits, and perhaps its target's table.
     pub(crate) fn pack<S: Supply>(

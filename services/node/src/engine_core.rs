@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use tandem_domain::{Blocks, Chunk, ModelKind, Request, SeqId};
 use tandem_engine::{Draft, LoadedModels, LogitsProcessor, ModelRunner};
-use tandem_kernels::{Backend, DeviceError};
+use tandem_kernels::{DeviceError, Ops};
 use tandem_scheduler::{Config, DraftLength, DraftModel, Drafter, Plan, Scheduler};
 
 /// How a node works. None of it bears on any token.
@@ -44,7 +44,7 @@ impl Settings {
 }
 
 /// A scheduler and the engine that it plans for.
-pub struct EngineCore<B: Backend> {
+pub struct EngineCore<B: Ops> {
     /// Takes inputs and makes plans.
     pub scheduler: Scheduler,
     /// Holds the KV.
@@ -52,7 +52,7 @@ pub struct EngineCore<B: Backend> {
     poison_kv: bool,
 }
 
-impl<B: Backend> EngineCore<B> {
+impl<B: Ops> EngineCore<B> {
     /// Allocates pools and buffers on the models' device.
     pub fn new(loaded: &LoadedModels<B>, settings: Settings) -> Result<Self, DeviceError> {
         let Settings { blocks, max_step_tokens, draft_length, draft_share, poison_kv, .. } =

@@ -10,7 +10,7 @@ use tandem_domain::{
     Blocks, Defaults, ModelKind, Penalties, Request, Sampled, Sampling, SeqId, TokenId,
 };
 use tandem_engine::{Draft, LoadedModels};
-use tandem_kernels::{Backend, DeviceError};
+use tandem_kernels::{DeviceError, Ops};
 use tandem_scheduler::Output;
 
 use crate::{EngineCore, GrammarCompiler, Settings};
@@ -87,7 +87,7 @@ impl Evidence {
 
 /// Holds a backend to the promise on a [tiny](tandem_checkpoint::tiny) model and its draft. Returns how
 /// many answers were compared.
-pub fn check<B: Backend>(
+pub fn check<B: Ops>(
     backend: &B,
     target: &Checkpoint,
     draft: &Checkpoint,
@@ -134,7 +134,7 @@ pub fn check<B: Backend>(
 }
 
 /// Each request alone on a fresh node, in one chunk, with the loaded draft, which should be none.
-pub fn plain<B: Backend>(
+pub fn plain<B: Ops>(
     loaded: &Arc<LoadedModels<B>>,
     requests: &[Request],
 ) -> Result<Vec<Bits>, Broken> {
@@ -144,7 +144,7 @@ pub fn plain<B: Backend>(
 }
 
 /// Steps a node by hand, so that a seed fixes every batch. Request `i` arrives at step `arrivals[i]`.
-pub fn serve<B: Backend>(
+pub fn serve<B: Ops>(
     loaded: &Arc<LoadedModels<B>>,
     settings: Settings,
     requests: &[Request],

@@ -3,7 +3,7 @@
 use bytesize::ByteSize;
 use tandem_checkpoint::{Checkpoint, ModelSpec};
 use tandem_domain::{BLOCK_TOKENS, Blocks, PerModel};
-use tandem_kernels::Backend;
+use tandem_kernels::Ops;
 use tandem_model::Transformer;
 use tandem_placement::Memory;
 
@@ -72,7 +72,7 @@ pub struct MemoryNeeds {
 
 impl MemoryNeeds {
     /// For `nodes` nodes on `backend` with steps of up to `rows` rows.
-    pub fn new<B: Backend>(
+    pub fn new<B: Ops>(
         backend: &B,
         target: &Checkpoint,
         draft: Option<&Checkpoint>,
@@ -88,7 +88,7 @@ impl MemoryNeeds {
     }
 
     /// What such nodes need apart from the weights of their models.
-    pub fn beside_weights<B: Backend>(
+    pub fn beside_weights<B: Ops>(
         backend: &B,
         target: &ModelSpec,
         draft: Option<&ModelSpec>,

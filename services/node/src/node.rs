@@ -7,7 +7,7 @@ use std::time::Duration;
 use tandem_checkpoint::Checkpoint;
 use tandem_domain::{Limits, PerModel, Role};
 use tandem_engine::{Draft, LoadedModels};
-use tandem_kernels::{Backend, DeviceError};
+use tandem_kernels::{DeviceError, Ops};
 use tandem_placement::{Member, Oversubscribed, PlacementError, Standing, Tenancy, Terms};
 use tandem_proto::internal::Description;
 use tandem_proto::v1;
@@ -75,7 +75,7 @@ impl Drop for Stop {
 
 impl Node {
     /// Serves on `listener`, and joins the cluster as the node at `address`, on its tenancy's terms.
-    pub async fn start<B: Backend>(
+    pub async fn start<B: Ops>(
         loaded: &Arc<LoadedModels<B>>,
         settings: Settings,
         role: Role,
@@ -231,7 +231,7 @@ async fn keep_to(mut terms: watch::Receiver<Terms>, shared: Arc<Shared>) {
     }
 }
 
-fn identity<B: Backend>(loaded: &LoadedModels<B>, member: &Member) -> v1::NodeStatus {
+fn identity<B: Ops>(loaded: &LoadedModels<B>, member: &Member) -> v1::NodeStatus {
     let role = match member.role {
         Role::Prefill => v1::Role::Prefill,
         Role::Decode => v1::Role::Decode,
@@ -257,7 +257,7 @@ fn identity<B: Backend>(loaded: &LoadedModels<B>, member: &Member) -> v1::NodeSt
     }
 }
 
-fn description<B: Backend>(loaded: &LoadedModels<B>, limits: Limits) -> Description {
+fn description<B: Ops>(loaded: &LoadedModels<B>, limits: Limits) -> Description {
     let Checkpoint { text, served_names, defaults, .. } = &loaded.target.checkpoint;
     let text = text.clone();
     Description {

@@ -6,7 +6,7 @@ use std::sync::mpsc::Receiver;
 use std::time::{Duration, Instant};
 
 use tandem_domain::{ModelKind, PerModel, SeqId};
-use tandem_kernels::{Backend, DeviceError};
+use tandem_kernels::{DeviceError, Ops};
 use tandem_scheduler::{Handoff, Output};
 use tandem_transfer::{RecvLease, TransferEngine};
 use tokio::sync::mpsc::UnboundedSender;
@@ -25,7 +25,7 @@ enum Import {
     Open(Arc<RecvLease>, Instant),
 }
 
-pub struct Worker<B: Backend> {
+pub struct Worker<B: Ops> {
     engine_core: EngineCore<B>,
     shared: Arc<Shared>,
     answers: HashMap<SeqId, UnboundedSender<Event>>,
@@ -34,7 +34,7 @@ pub struct Worker<B: Backend> {
     timelines: Timelines,
 }
 
-impl<B: Backend> Worker<B> {
+impl<B: Ops> Worker<B> {
     pub fn new(engine_core: EngineCore<B>, shared: Arc<Shared>) -> Self {
         let (answers, exports, imports, timelines) = Default::default();
         Self { engine_core, shared, answers, exports, imports, timelines }

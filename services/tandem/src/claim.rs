@@ -2,7 +2,7 @@
 
 use sysinfo::{ProcessRefreshKind, ProcessesToUpdate, System};
 use tandem_domain::{Blocks, NodeId, Role};
-use tandem_kernels::{Backend, DeviceError};
+use tandem_kernels::{DeviceError, Ops};
 use tandem_node::{Available, MemoryError, MemoryNeeds};
 use tandem_placement::{Claim, Placement, PlacementError, Tenancy};
 
@@ -16,7 +16,7 @@ pub struct Grant {
 }
 
 /// Claims for nodes of these roles that serve a model of these names.
-pub async fn claim<B: Backend>(
+pub async fn claim<B: Ops>(
     placement: &Placement,
     backend: &B,
     args: &Models,
@@ -83,7 +83,7 @@ fn host() -> (String, u64) {
     (format!("{}/cpu", System::host_name().unwrap_or_default()), system.total_memory())
 }
 
-pub fn available<B: Backend>(backend: &B) -> Result<Available, DeviceError> {
+pub fn available<B: Ops>(backend: &B) -> Result<Available, DeviceError> {
     Ok(backend.free_memory()?.map_or_else(|| Available::Host(host_memory()), Available::Device))
 }
 

@@ -6,9 +6,9 @@ use std::path::PathBuf;
 use anyhow::{anyhow, bail, ensure};
 use tandem_kernels::cpu::{Cpu, Isa};
 use tandem_kernels::cuda::{Compiler, Cuda, Driver, Gpu};
-use tandem_kernels::{Backend, DeviceError};
+use tandem_kernels::{Device, DeviceError};
 
-use crate::args::{Device, Hardware};
+use crate::args::{DeviceArg, Hardware};
 
 /// Devices of one kind, so that they all give the same tokens.
 pub enum Devices {
@@ -19,8 +19,8 @@ pub enum Devices {
 /// Opens at most `most` devices. For `auto` it also says which it chose and why.
 pub fn open(args: &Hardware, most: usize) -> anyhow::Result<(Devices, Option<String>)> {
     match args.device[..] {
-        [Device::Auto] => choose(args, most).map(|(devices, why)| (devices, Some(why))),
-        [Device::Cpu] => Ok((Devices::Cpu(cpu(args)?), None)),
+        [DeviceArg::Auto] => choose(args, most).map(|(devices, why)| (devices, Some(why))),
+        [DeviceArg::Cpu] => Ok((Devices::Cpu(cpu(args)?), None)),
         _ => Ok((Devices::Gpus(named_gpus(args, most)?), None)),
     }
 }
@@ -39,7 +39,7 @@ pub fn compiler(args: &Hardware, driver: &Driver) -> Result<Compiler, DeviceErro
 fn named_gpus(args: &Hardware, most: usize) -> anyhow::Result<Vec<Cuda>> {
     let mut ordinals = Vec::new();
     for device in &args.device {
-        let Device::Cuda(ordinal) = *device else {
+        let DeviceArg::Cuda(ordinal) = *device else {
             bail!(
                 "--device lists auto or cpu beside another; a list takes GPUs only, as cuda:0,cuda:1"
             );

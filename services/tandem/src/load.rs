@@ -7,7 +7,7 @@ use tandem_checkpoint::{Checkpoint, ModelError, Overrides, Progress, quiet};
 use tandem_domain::{Blocks, Role};
 use tandem_engine::{Draft, LoadedModels};
 use tandem_kernels::conformance::{Failure, check_shapes};
-use tandem_kernels::{Backend, cuda};
+use tandem_kernels::{Ops, cuda};
 use tandem_node::{Available, MemoryNeeds, Node, Settings};
 use tandem_placement::Placement;
 use tandem_transfer::{Choice, Transports};
@@ -44,7 +44,7 @@ pub async fn start(
 }
 
 /// With a `tolerance`, each device's kernels are first held to the reference.
-async fn start_on<B: Backend>(
+async fn start_on<B: Ops>(
     args: &Models,
     backends: Vec<B>,
     tolerance: Option<f32>,
@@ -184,7 +184,7 @@ async fn give_back(grants: Vec<Grant>) {
 }
 
 impl Job<'_> {
-    fn needs<B: Backend>(&self, backend: &B, nodes: usize) -> MemoryNeeds {
+    fn needs<B: Ops>(&self, backend: &B, nodes: usize) -> MemoryNeeds {
         MemoryNeeds::new(
             backend,
             &self.target,
@@ -196,7 +196,7 @@ impl Job<'_> {
 
     /// Claims on all devices or on none. If only a draft model stands in the way, it gives way to
     /// n-gram drafting.
-    async fn claim<B: Backend>(
+    async fn claim<B: Ops>(
         &mut self,
         placement: &Placement,
         backends: &[B],
@@ -226,7 +226,7 @@ impl Job<'_> {
     }
 
     /// Also returns the blocks in each pool.
-    fn load<B: Backend>(
+    fn load<B: Ops>(
         &self,
         backend: B,
         grant: &Grant,
@@ -252,7 +252,7 @@ impl Job<'_> {
     }
 }
 
-fn check_kernels<B: Backend>(
+fn check_kernels<B: Ops>(
     backend: &B,
     model: &Checkpoint,
     rows: usize,

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use tandem_domain::{Blocks, PerModel};
 use tandem_kernels::cpu::{Cpu, Isa};
-use tandem_kernels::{Backend, DeviceError, Heads, KvShape, KvStore, Reference};
+use tandem_kernels::{Device, DeviceError, Heads, KvShape, KvStore, Reference};
 use tandem_proto::internal::kv_frame::Frame;
 use tandem_proto::internal::{Grant, Ticket};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};

@@ -7,7 +7,7 @@ use std::sync::Arc;
 use tandem_checkpoint::{Checkpoint, Quantize, quiet};
 use tandem_domain::{BlockId, Blocks, NoiseKey, Sampled, Sampler, Sampling, TokenId};
 use tandem_kernels::cpu::Cpu;
-use tandem_kernels::{Backend, Batch, Feed};
+use tandem_kernels::{Batch, Device, Feed};
 use tandem_model::{Model, Transformer};
 use tandem_tests::cluster::quantized;
 

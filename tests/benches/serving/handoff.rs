@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 
 use tandem_domain::{Blocks, PerModel, Role};
 use tandem_engine::Draft;
-use tandem_kernels::{Backend, Heads, KvShape};
+use tandem_kernels::{Device, Heads, KvShape};
 use tandem_node::Settings;
 use tandem_proto::v1::{NodeStatus, NodeTotals};
 use tandem_tests::REAL_MODEL;

@@ -6,13 +6,13 @@ use anyhow::ensure;
 use tandem_checkpoint::Quantize;
 use tandem_domain::TokenId;
 use tandem_kernels::cpu::Cpu;
-use tandem_kernels::{Backend, KvDtype};
+use tandem_kernels::{Device, KvDtype};
+use tandem_tests::llama::gguf;
 use tandem_text::Tokenizer;
 
 use crate::bare::{Bare, STEP};
 use crate::peers::Precision;
 use crate::report::{Report, Target};
-use tandem_tests::llama::gguf;
 
 /// The text is scored in this many windows of a step each.
 const WINDOWS: usize = 20;

@@ -8,16 +8,16 @@ use anyhow::Context;
 use clap::ValueEnum;
 use tandem_checkpoint::Quantize;
 use tandem_domain::TokenId;
-use tandem_kernels::Backend;
+use tandem_kernels::Device;
 use tandem_kernels::cpu::Cpu;
 use tandem_kernels::cpu::probe::{BandwidthProbe, arithmetic_peak, integer_peak};
 use tandem_tests::REAL_MODEL;
+use tandem_tests::llama::{gguf, home, output};
 
 use crate::TARGET;
 use crate::bare::{Bare, STEP};
 use crate::report::{Report, Target};
 use crate::steps::prefill_operations;
-use tandem_tests::llama::{gguf, home, output};
 
 #[derive(Clone, Copy, Debug, PartialEq, ValueEnum)]
 pub enum Precision {

@@ -6,7 +6,7 @@ use std::time::Instant;
 use anyhow::ensure;
 use tandem_checkpoint::{Checkpoint, Quantize};
 use tandem_domain::TokenId;
-use tandem_kernels::Backend;
+use tandem_kernels::Device;
 use tandem_kernels::cpu::probe::BandwidthProbe;
 use tandem_kernels::cpu::{Cpu, Isa};
 use tandem_proto::v1::generate_event::Event;

@@ -17,7 +17,7 @@ use clap_complete::Shell;
 use tandem_security::Credentials;
 use tandem_transfer::{Choice, MOST_CONNECTIONS, Transports};
 
-pub use self::models::{Device, Hardware, Models, Precision, share, size};
+pub use self::models::{DeviceArg, Hardware, Models, Precision, share, size};
 use self::security::{Guard, Joining};
 
 pub const DEFAULT_GRPC: &str = "127.0.0.1:50051";

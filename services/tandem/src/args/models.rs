@@ -37,18 +37,18 @@ pub fn size(text: &str) -> Result<ByteSize, &'static str> {
     text.parse().map_err(|_| "give a size such as 512MiB or 8GiB")
 }
 
-fn device(text: &str) -> Result<Device, &'static str> {
+fn device(text: &str) -> Result<DeviceArg, &'static str> {
     match text.trim() {
-        "auto" => Some(Device::Auto),
-        "cpu" => Some(Device::Cpu),
-        "cuda" => Some(Device::Cuda(0)),
-        other => other.strip_prefix("cuda:").and_then(|n| n.parse().ok()).map(Device::Cuda),
+        "auto" => Some(DeviceArg::Auto),
+        "cpu" => Some(DeviceArg::Cpu),
+        "cuda" => Some(DeviceArg::Cuda(0)),
+        other => other.strip_prefix("cuda:").and_then(|n| n.parse().ok()).map(DeviceArg::Cuda),
     }
     .ok_or("use auto, cpu, or cuda:N with N from 0")
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Device {
+pub enum DeviceArg {
     Auto,
     Cpu,
     Cuda(usize),
@@ -119,7 +119,7 @@ pub struct Hardware {
     /// Where to run; `up` and `doctor` take a list, such as cuda:0,cuda:1
     #[arg(long, value_name = "auto|cpu|cuda:N", default_value = "auto")]
     #[arg(value_parser = device, value_delimiter = ',')]
-    pub device: Vec<Device>,
+    pub device: Vec<DeviceArg>,
     /// CPU threads [default: the cores that affinity and cgroup quota allow]
     #[arg(long, value_name = "N", value_parser = count(1..=MAX_THREADS as u64))]
     pub threads: Option<usize>,

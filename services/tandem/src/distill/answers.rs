@@ -6,7 +6,7 @@ use anyhow::bail;
 use tandem_distill::{Folder, Recipe, Sample, Set};
 use tandem_domain::{BlockId, Blocks, Request, SeqId, TokenId};
 use tandem_engine::LoadedModels;
-use tandem_kernels::Backend;
+use tandem_kernels::Ops;
 use tandem_node::{EngineCore, Output, Settings};
 
 use super::ROWS;
@@ -28,7 +28,7 @@ struct Answer {
     blocks: Vec<BlockId>,
 }
 
-struct Writer<'a, B: Backend> {
+struct Writer<'a, B: Ops> {
     engine_core: EngineCore<B>,
     hidden_size: usize,
     top_logprobs: usize,
@@ -44,7 +44,7 @@ struct Writer<'a, B: Backend> {
 }
 
 /// Goes on until the prompts, the disk or the time `until` is at an end.
-pub fn write<B: Backend>(
+pub fn write<B: Ops>(
     mut loaded: LoadedModels<B>,
     blocks: Blocks,
     recipe: &Recipe,
@@ -101,7 +101,7 @@ pub fn write<B: Backend>(
     writer.close(display)
 }
 
-impl<B: Backend> Writer<'_, B> {
+impl<B: Ops> Writer<'_, B> {
     /// Begins a chat's next turn.
     fn ask(&mut self, mut chat: Chat, temperature: f32) {
         match self.prompts.next(&mut chat) {

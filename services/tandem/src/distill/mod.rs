@@ -18,7 +18,7 @@ use tandem_checkpoint::{Checkpoint, Overrides, quiet};
 use tandem_distill::{Folder, Recipe, Set};
 use tandem_domain::Blocks;
 use tandem_engine::{Draft, LoadedModels};
-use tandem_kernels::{Backend, KvShape};
+use tandem_kernels::{KvShape, Ops};
 use tandem_model::Model;
 use tandem_node::MemoryNeeds;
 use tokio::task::block_in_place;
@@ -87,7 +87,7 @@ pub async fn run(args: Distill) -> anyhow::Result<()> {
 }
 
 impl Job {
-    async fn run<B: Backend>(&self, backend: B) -> anyhow::Result<()> {
+    async fn run<B: Ops>(&self, backend: B) -> anyhow::Result<()> {
         let Self { args, recipe, prompts, .. } = self;
         let time = self.args.time.as_secs_f64();
         let backend = backend.with_kv_dtype(args.precision.kv());
@@ -138,7 +138,7 @@ impl Job {
     }
 
     /// For the pool in which answers are written.
-    fn blocks(&self, backend: &impl Backend) -> anyhow::Result<Blocks> {
+    fn blocks(&self, backend: &impl Ops) -> anyhow::Result<Blocks> {
         let needs = MemoryNeeds::new(backend, &self.target, None, 1, ROWS);
         let kv_memory = self.args.kv_memory;
         let plain = needs.pool(available(backend)?, kv_memory.map(|size| size.0))?;

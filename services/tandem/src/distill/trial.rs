@@ -5,7 +5,7 @@ use std::time::Instant;
 
 use tandem_domain::{Blocks, DEFAULT_DRAFT_SHARE, SeqId};
 use tandem_engine::LoadedModels;
-use tandem_kernels::Backend;
+use tandem_kernels::Ops;
 use tandem_node::{DraftLength, EngineCore, Output, Settings};
 
 use super::prompts::Prompts;
@@ -21,14 +21,14 @@ pub struct Figures {
     pub seconds: f64,
 }
 
-struct Candidate<B: Backend> {
+struct Candidate<B: Ops> {
     engine_core: EngineCore<B>,
     figures: Figures,
     /// The tokens of the answer that it is at, until that ends.
     said: Option<usize>,
 }
 
-impl<B: Backend> Candidate<B> {
+impl<B: Ops> Candidate<B> {
     fn step(&mut self) -> anyhow::Result<()> {
         let Self { engine_core, figures, said } = self;
         let start = Instant::now();
@@ -51,7 +51,7 @@ impl<B: Backend> Candidate<B> {
 }
 
 /// Answers the held-out prompts with each draft as a node would, until they are done or it `is_late`.
-pub fn run<B: Backend>(
+pub fn run<B: Ops>(
     loaded_models: &[LoadedModels<B>],
     prompts: &Prompts,
     is_late: impl Fn() -> bool,

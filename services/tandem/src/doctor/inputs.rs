@@ -2,15 +2,11 @@
 
 use tandem_domain::{BlockId, Blocks, NoiseKey, Sampler, Sampling, TokenId};
 use tandem_kernels::conformance::noise;
-use tandem_kernels::{Backend, Batch, DeviceError, Dtype, Feed, KvStore};
+use tandem_kernels::{Batch, DeviceError, Dtype, Feed, KvStore, Ops};
 
 use super::subject::StepShape;
 
-pub fn random_rows<B: Backend>(
-    backend: &B,
-    rows: usize,
-    width: usize,
-) -> Result<B::Rows, DeviceError> {
+pub fn random_rows<B: Ops>(backend: &B, rows: usize, width: usize) -> Result<B::Rows, DeviceError> {
     let values = noise(rows * width * Dtype::Bf16.bytes());
     let values = values.chunks(2).map(|value| 32.0 * Dtype::Bf16.weight(value));
     backend.upload(&Vec::from_iter(values), width)

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use anyhow::anyhow;
 use bytesize::ByteSize;
 use tandem_domain::{Blocks, PerModel};
-use tandem_kernels::{Backend, Heads, KvShape};
+use tandem_kernels::{Heads, KvShape, Ops};
 use tandem_transfer::Pool;
 use tandem_transfer::probe::{End, RECEIVER};
 
@@ -17,7 +17,7 @@ use crate::listen::bind;
 const ROUNDS: usize = 5;
 
 /// The KV of 2,048 tokens of an 8B model, or with `--quick` of 32.
-fn end<B: Backend>(backend: &B, args: &Doctor) -> anyhow::Result<End> {
+fn end<B: Ops>(backend: &B, args: &Doctor) -> anyhow::Result<End> {
     let heads = Heads { query: 32, kv: 8, dim: 128 };
     let blocks = if args.quick { 4 } else { 256 };
     let store = Arc::new(backend.kv(KvShape { layers: 32, heads, blocks: Blocks(blocks) })?);

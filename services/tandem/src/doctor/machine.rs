@@ -8,7 +8,7 @@ use tandem_kernels::cuda::probe::cublaslt_version;
 use tandem_kernels::cuda::{Compiler, Driver};
 
 use super::section::Section;
-use crate::args::{Device, Hardware};
+use crate::args::{DeviceArg, Hardware};
 use crate::{claim, devices};
 
 /// Each has its label.
@@ -59,10 +59,10 @@ pub fn dotted(version: usize) -> String {
 /// a GPU was asked for.
 pub fn cuda(args: &Hardware, section: &mut Section) -> Option<(Driver, Compiler)> {
     let named = args.device.iter().filter_map(|device| match device {
-        Device::Cuda(ordinal) => Some(*ordinal),
-        Device::Auto | Device::Cpu => None,
+        DeviceArg::Cuda(ordinal) => Some(*ordinal),
+        DeviceArg::Auto | DeviceArg::Cpu => None,
     });
-    if args.device.iter().all(|device| *device == Device::Cpu) {
+    if args.device.iter().all(|device| *device == DeviceArg::Cpu) {
         return None;
     }
     if !Driver::is_installed() && named.clone().count() == 0 {

@@ -21,7 +21,7 @@ use std::time::Instant;
 
 use anyhow::bail;
 use tandem_kernels::cuda::{Cuda, Driver};
-use tandem_kernels::{Backend, KvDtype, conformance};
+use tandem_kernels::{Device, KvDtype, conformance};
 use tandem_node::Available;
 
 use self::correctness::{conforms, invariance_check};
@@ -29,7 +29,7 @@ use self::section::Section;
 use self::subject::{Precision, Subject};
 use self::timings::Timings;
 use self::yardstick::Yardstick;
-use crate::args::{Device, Doctor};
+use crate::args::{DeviceArg, Doctor};
 use crate::claim::available;
 use crate::devices::{self, side_by_side};
 
@@ -51,14 +51,14 @@ pub async fn run(args: Doctor) -> anyhow::Result<()> {
 /// Returns the number of problems.
 fn examine_all(args: &Doctor) -> anyhow::Result<usize> {
     let named = &args.hardware.device;
-    let is_wanted = |device| named.contains(&Device::Auto) || named.contains(&device);
+    let is_wanted = |device| named.contains(&DeviceArg::Auto) || named.contains(&device);
     writeln!(std::io::stdout(), "tandem {} doctor", env!("CARGO_PKG_VERSION"))?;
     let mut section = Section::start("Machine", "");
     section.lines(machine::host());
     let cuda = machine::cuda(&args.hardware, &mut section);
     let mut problems = section.finish()?;
 
-    if is_wanted(Device::Cpu) {
+    if is_wanted(DeviceArg::Cpu) {
         let cpu = devices::cpu(&args.hardware)?;
         let mut section = Section::start(cpu.describe(), "");
         examine(&cpu, args.quick, &mut section);
@@ -67,7 +67,7 @@ fn examine_all(args: &Doctor) -> anyhow::Result<usize> {
     let Some((Driver { gpus, .. }, compiler)) = cuda else {
         return Ok(problems + transports::check(args, &[])?);
     };
-    let gpus: Vec<_> = gpus.iter().filter(|gpu| is_wanted(Device::Cuda(gpu.ordinal))).collect();
+    let gpus: Vec<_> = gpus.iter().filter(|gpu| is_wanted(DeviceArg::Cuda(gpu.ordinal))).collect();
     let sections = gpus.iter().map(|gpu| {
         let prefix = if gpus.len() > 1 { format!("{}  ", gpu.name()) } else { String::new() };
         (gpu, Section::start(gpu, &prefix))

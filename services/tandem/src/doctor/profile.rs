@@ -10,7 +10,7 @@ use tandem_checkpoint::{Checkpoint, ModelSpec, Overrides};
 use tandem_domain::{BLOCK_TOKENS, BlockId, Blocks, NoiseKey, Sampler, Sampling, TokenId};
 use tandem_engine::{Draft, LoadedModels};
 use tandem_kernels::conformance::noise_weight;
-use tandem_kernels::{Backend, Batch, DeviceError, Feed};
+use tandem_kernels::{Batch, DeviceError, Feed, Ops};
 use tandem_kernels::{KvShape, Slot, SlotList};
 use tandem_loadtest::stored;
 use tandem_loadtest::units::time;
@@ -73,7 +73,7 @@ pub async fn run(args: &Doctor, path: &Path) -> anyhow::Result<()> {
     Ok(writeln!(out, "Wrote {}", path.display())?)
 }
 
-fn measure<B: Backend>(
+fn measure<B: Ops>(
     backend: B,
     (target, draft): (Checkpoint, Draft<Checkpoint>),
     args: &Doctor,
@@ -140,7 +140,7 @@ impl<B: Yardstick> Timings<'_, B> {
 }
 
 /// A model that is loaded.
-struct Profiled<'a, B: Backend> {
+struct Profiled<'a, B: Ops> {
     name: &'a str,
     spec: &'a ModelSpec,
     weights: &'a Arc<Weights<B>>,
@@ -171,11 +171,7 @@ fn batch(spans: impl IntoIterator<Item = std::ops::Range<usize>>, draws: usize) 
     batch
 }
 
-fn costs<B: Backend>(
-    backend: &B,
-    model: Profiled<'_, B>,
-    rounds: usize,
-) -> Result<Costs, DeviceError> {
+fn costs<B: Ops>(backend: &B, model: Profiled<'_, B>, rounds: usize) -> Result<Costs, DeviceError> {
     let spec = model.spec;
     let context = CONTEXT.min(spec.context);
     let chunk = CHUNK.min(context / 2);

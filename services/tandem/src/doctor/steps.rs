@@ -7,7 +7,7 @@ use anyhow::ensure;
 use tandem_checkpoint::ModelSpec;
 use tandem_domain::Sampling;
 use tandem_kernels::conformance::noise_weight;
-use tandem_kernels::{Backend, DeviceError, KvDtype};
+use tandem_kernels::{DeviceError, KvDtype, Ops};
 use tandem_model::{Transformer, Weights};
 
 use super::check::{Figure, Record, Skipped, Target};
@@ -20,7 +20,7 @@ use super::yardstick::{Yardstick, median};
 const CPU_LAYERS: usize = 2;
 
 /// The subject with random weights, and as many of its layers as fit.
-pub struct RandomModel<B: Backend> {
+pub struct RandomModel<B: Ops> {
     pub precision: Precision,
     pub spec: ModelSpec,
     pub weights: Arc<Weights<B>>,
@@ -28,7 +28,7 @@ pub struct RandomModel<B: Backend> {
     pub step_bytes: usize,
 }
 
-impl<B: Backend> Clone for RandomModel<B> {
+impl<B: Ops> Clone for RandomModel<B> {
     fn clone(&self) -> Self {
         Self { spec: self.spec.clone(), weights: Arc::clone(&self.weights), ..*self }
     }
@@ -147,7 +147,7 @@ impl<B: Yardstick> Timings<'_, B> {
     }
 }
 
-fn time_step<B: Backend>(
+fn time_step<B: Ops>(
     backend: &B,
     model: &RandomModel<B>,
     shape: StepShape,

@@ -3,7 +3,7 @@
 use tandem_checkpoint::{LayerSpec, ModelSpec, Rope};
 use tandem_kernels::cpu::own_scheme;
 use tandem_kernels::quant::{Code, Number, Part, Scheme, WHOLE_ROW};
-use tandem_kernels::{Backend, Format, Heads, KvDtype};
+use tandem_kernels::{Format, Heads, KvDtype, Ops};
 use tandem_kernels::{Shapes, Weight};
 
 /// A precision of weights.
@@ -24,7 +24,7 @@ impl Precision {
     pub const QUANTIZED: [Self; 4] = [Self::Int4, Self::Int8, Self::Fp8, Self::Nvfp4];
 
     /// The format of a layer's matrices.
-    pub fn format<B: Backend>(self) -> Format {
+    pub fn format<B: Ops>(self) -> Format {
         Format::Quantized(match self {
             Self::Bf16 => return Format::BF16,
             Self::Int8 => own_scheme(Code::U8, B::ROTATES),
@@ -39,7 +39,7 @@ impl Precision {
     }
 
     /// The format of the output layer.
-    pub fn logits_format<B: Backend>(self) -> Format {
+    pub fn logits_format<B: Ops>(self) -> Format {
         match self {
             Self::Int8 => self.format::<B>(),
             Self::Int4 => Format::Quantized(own_scheme(Code::U6, false)),
@@ -194,7 +194,7 @@ impl Subject {
         }
     }
 
-    pub fn shapes<B: Backend>(&self, precision: Precision) -> Shapes {
+    pub fn shapes<B: Ops>(&self, precision: Precision) -> Shapes {
         let heads = self.spec.heads();
         let embeddings = self.spec.vocab_size;
         let hidden_size = self.spec.hidden_size;
@@ -204,7 +204,7 @@ impl Subject {
     }
 
     /// A layer's matrices, then the output layer.
-    pub fn weights<B: Backend>(&self, precision: Precision) -> [(&'static str, Weight); 5] {
+    pub fn weights<B: Ops>(&self, precision: Precision) -> [(&'static str, Weight); 5] {
         let hidden_size = self.spec.hidden_size;
         let intermediate_size = self.spec.dense().intermediate_size;
         let heads = self.spec.heads();

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use tandem_kernels::cuda::Cuda;
-use tandem_kernels::{Backend, KvStore};
+use tandem_kernels::{KvStore, Ops};
 use tandem_transfer::conformance::{Failure, Suite};
 use tandem_transfer::{Choice, TransferError, Transport, Transports, nccl_version};
 
@@ -45,7 +45,7 @@ pub fn check(args: &Doctor, gpus: &[Cuda]) -> anyhow::Result<usize> {
     Ok(section.finish()?)
 }
 
-fn run<B: Backend>(section: &mut Section, args: &Doctor, ends: [&B; 2], choices: &[Choice]) {
+fn run<B: Ops>(section: &mut Section, args: &Doctor, ends: [&B; 2], choices: &[Choice]) {
     let [from, to] = ends.map(|end| |shape| Ok(Arc::new(end.kv(shape)?) as Arc<dyn KvStore>));
     for (choice, transport) in
         choices.iter().filter_map(|choice| Some((*choice, choice.required()?)))

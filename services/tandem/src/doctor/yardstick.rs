@@ -5,9 +5,9 @@ use std::time::{Duration, Instant};
 use tandem_kernels::cpu::Cpu;
 use tandem_kernels::cpu::probe::{BandwidthProbe, arithmetic_peak};
 use tandem_kernels::cuda::{self, Cuda, probe};
-use tandem_kernels::{Backend, DeviceError, HostMatrix};
+use tandem_kernels::{DeviceError, HostMatrix, Ops};
 
-pub trait Yardstick: Backend {
+pub trait Yardstick: Ops {
     /// How far it may be from the reference.
     const TOLERANCE: f32;
     /// What [`best_gemm`](Self::best_gemm) times.
@@ -94,7 +94,7 @@ impl Yardstick for Cuda {
 }
 
 /// Seconds that the work takes, by the device's clock if it has one.
-fn clocked<B: Backend>(
+fn clocked<B: Ops>(
     backend: &B,
     work: impl FnOnce() -> Result<(), DeviceError>,
 ) -> Result<f64, DeviceError> {
@@ -121,7 +121,7 @@ pub fn median(mut time: impl FnMut() -> Result<f64, DeviceError>) -> Result<f64,
 
 /// Seconds for one call of `queue`, which is given its number among `calls` in a row. They are
 /// replayed as one piece where the backend can.
-pub fn seconds<B: Backend>(
+pub fn seconds<B: Ops>(
     backend: &B,
     calls: usize,
     mut queue: impl FnMut(usize),

@@ -11,7 +11,7 @@ use serde_json::{Map, Value};
 use super::folder::Folder;
 use super::stage::Stage;
 use super::summary::{CheckResult, Rehearsal};
-use crate::args::{Device, Hardware};
+use crate::args::{DeviceArg, Hardware};
 
 /// A worker's argument.
 #[derive(Clone, Serialize, Deserialize)]
@@ -58,7 +58,7 @@ impl Job {
     }
 
     pub fn hardware(&self) -> Hardware {
-        let device = self.gpus.first().map_or(Device::Cpu, |ordinal| Device::Cuda(*ordinal));
+        let device = self.gpus.first().map_or(DeviceArg::Cpu, |ordinal| DeviceArg::Cuda(*ordinal));
         let kernel_cache = Some(self.kernel_cache());
         Hardware { device: vec![device], threads: None, cpu_isa: None, kernel_cache }
     }

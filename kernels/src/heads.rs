@@ -1,0 +1,40 @@
+//! The attention heads of a layer.
+
+/// The attention heads of a layer. A row of projections holds all queries, then keys, then values.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, serde::Serialize)]
+pub struct Heads {
+    /// Query heads, a multiple of `kv`.
+    pub query: usize,
+    /// Key and value heads.
+    pub kv: usize,
+    /// Values in one head: even, and at most [`crate::MAX_HEAD_DIM`].
+    pub dim: usize,
+}
+
+impl std::fmt::Display for Heads {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        write!(f, "{} query and {} KV heads of {}", self.query, self.kv, self.dim)
+    }
+}
+
+impl Heads {
+    /// Values in a row of queries, keys and values.
+    pub fn qkv_width(&self) -> usize {
+        (self.query + 2 * self.kv) * self.dim
+    }
+
+    /// Where in such a row the key of `head` starts.
+    pub fn key_at(&self, head: usize) -> usize {
+        (self.query + head) * self.dim
+    }
+
+    /// Where in such a row the value of `head` starts.
+    pub fn value_at(&self, head: usize) -> usize {
+        (self.query + self.kv + head) * self.dim
+    }
+
+    /// What scores are multiplied by.
+    pub fn scale(&self) -> f32 {
+        1.0 / (self.dim as f32).sqrt()
+    }
+}
