@@ -10,7 +10,7 @@ use tandem_kernels::cpu::own_scheme;
 use tandem_kernels::cuda::TOLERANCE;
 use tandem_kernels::quant::Code;
 use tandem_kernels::{Device, Format, Heads, KvDtype, Shapes, Weight};
-use tandem_tests::{REAL_MODEL, cluster, fixtures};
+use tandem_tests::{REAL_MODEL, cluster, fixtures, runner};
 
 use crate::machine::{Machine, block_on, on, open};
 
@@ -35,7 +35,7 @@ fn smollm2_is_as_close_to_fp32_as_transformers_own_bf16() {
             let sampler =
                 Sampler { sampling: Sampling::GREEDY, key: NoiseKey(0), top_logprobs: 20 };
             let work = [TargetWork::new(chunk, verify, Some(sampler))];
-            let sampled = runner.verify(&work, &mut |_, _| {}).unwrap().remove(0);
+            let sampled = runner::verify(&mut runner, &work);
             let top =
                 |pick: &Sampled| pick.top.iter().map(|(id, logprob)| (id.0, *logprob)).collect();
             case.assert_as_close_as_bf16(&Vec::from_iter(sampled.iter().map(top)));

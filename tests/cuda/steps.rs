@@ -3,13 +3,15 @@
 use std::time::Duration;
 
 use tandem_checkpoint::{Checkpoint, Overrides, quiet};
-use tandem_domain::{BlockId, Blocks, Chunk, DraftWork, ModelKind, NoiseKey, Proposal, Sampler};
-use tandem_domain::{Sampling, SeqId, States, TargetWork, TokenId};
+use tandem_core::Executor;
+use tandem_domain::{BlockId, Blocks, Chunk, DraftWork, GroupId, NoiseKey, Sampler, Sampling};
+use tandem_domain::{SeqId, States, TargetWork, TokenId};
 use tandem_engine::{Draft, LoadedModels, ModelRunner};
 use tandem_kernels::cuda::Cuda;
 use tandem_kernels::{Device, DeviceError, Queue};
 use tandem_tests::cluster::{self, load_models};
 use tandem_tests::process::path;
+use tandem_tests::runner;
 use tandem_tests::tiny::Tiny;
 
 use crate::machine::{Calls, GPU, Machine, Trace, block_on, break_gpu_here, on, open};
@@ -60,8 +62,8 @@ fn short_steps_are_replayed_and_drafting_waits_once() {
                     states: States::default(),
                 }];
                 let before = runner.device_time();
-                let proposals = runner.draft(&work, &mut |_, _| {}).unwrap().remove(0);
-                let verify = &Vec::from_iter(proposals.iter().map(|proposal| proposal.token));
+                let proposals = runner::propose(&mut runner, &work);
+                let verify = proposals.tokens();
                 let calls = trace.calls();
                 assert_nothing_is_made(&calls);
                 assert_eq!(
@@ -73,7 +75,7 @@ fn short_steps_are_replayed_and_drafting_waits_once() {
                 assert!(last_start < first_wait(&calls) && calls.count("cuMemcpyDtoHAsync") == 1);
 
                 let work = [TargetWork::new(chunk, verify, Some(SAMPLER))];
-                assert_eq!(runner.verify(&work, &mut |_, _| {}).unwrap()[0].len(), 1 + drafted);
+                assert_eq!(runner::verify(&mut runner, &work).len(), 1 + drafted);
                 let calls = trace.calls();
                 assert_nothing_is_made(&calls);
                 assert_eq!((calls.count("cuGraphLaunch"), calls.count("cuLaunchKernelEx")), (2, 0));
@@ -120,19 +122,18 @@ fn a_trimmed_draft_allocates_nothing_in_its_steps_and_a_dropped_one_frees_its_me
                 trace.calls();
                 if has_draft {
                     assert!(
-                        runner.draft(&work, &mut |_, _| {}).unwrap()[0]
+                        runner::propose(&mut runner, &work)
+                            .tokens()
                             .iter()
-                            .all(|draft_token| draft_token.token.0 < 48)
+                            .all(|token| token.0 < 48)
                     );
                 }
-                runner
-                    .verify(&[TargetWork::new(chunk, &[], Some(SAMPLER))], &mut |_, _| {})
-                    .unwrap();
+                runner::verify(&mut runner, &[TargetWork::new(chunk, &[], Some(SAMPLER))]);
                 let calls = trace.calls();
                 let before = gpu.free_memory().unwrap().unwrap();
                 assert_nothing_is_made(&calls);
                 assert_eq!(calls.count("cuLaunchKernelEx"), 0);
-                runner.drop_draft().unwrap();
+                runner.drop_proposer().unwrap();
                 assert_eq!(gpu.free_memory().unwrap().unwrap() >= before + weights, has_draft);
             }
         },
@@ -156,13 +157,16 @@ fn a_draft_longer_than_the_rings_of_buffers_and_events_is_still_right() {
                     sampler,
                     states: States::default(),
                 }];
-                runner.draft(&work, &mut |_, _| {}).unwrap().remove(0)
+                let tree = runner::propose(&mut runner, &work);
+                Vec::from_iter(
+                    (0..tree.len()).map(|node| (tree.tokens()[node], tree.probability(node))),
+                )
             };
             let at_once = draft(&TOKENS[..1], 64);
             let mut tokens = vec![TOKENS[0]];
             for part in at_once.chunks(8) {
                 assert_eq!(draft(&tokens, 8), part);
-                tokens.extend(part.iter().map(|proposal: &Proposal| proposal.token));
+                tokens.extend(part.iter().map(|(token, _)| token));
             }
         },
     );
@@ -175,7 +179,7 @@ fn a_layer_is_exported_on_another_stream_while_the_next_is_on_the_device() {
         || {
             let (mut runner, blocks) = runner();
             let mut trace = Trace::here();
-            let kv = runner.kv(ModelKind::Target).unwrap();
+            let kv = runner.pool(GroupId::PRIMARY).unwrap();
             let read = |layer| {
                 let mut pages = vec![0; 20 * kv.page_bytes()];
                 kv.read(layer, &blocks[..20], &mut pages).map(|()| pages).unwrap()
@@ -190,7 +194,7 @@ fn a_layer_is_exported_on_another_stream_while_the_next_is_on_the_device() {
                 early.push((read(layer), next));
                 assert_nothing_is_made(&trace.calls());
             };
-            runner.verify(&work, &mut export).unwrap();
+            runner::try_verify(&mut runner, &work, &mut export).unwrap();
             // A layer is nine launches. The next one's KV write was queued before each export.
             assert_eq!(launched, [4 + 9, 9, 0]);
             for (layer, (own, next)) in early.into_iter().enumerate() {
@@ -210,12 +214,14 @@ fn after_a_fault_nothing_is_reported_read_or_sampled() {
         || Machine::new(GPU),
         || {
             let (mut runner, blocks) = runner();
-            let kv = runner.kv(ModelKind::Target).unwrap();
+            let kv = runner.pool(GroupId::PRIMARY).unwrap();
             break_gpu_here(0);
             for sampler in [Some(SAMPLER), None] {
                 let work = [TargetWork::new(chunk(0, 5, &blocks), &[], sampler)];
-                let error =
-                    runner.verify(&work, &mut |_, _| panic!("a layer was reported")).unwrap_err();
+                let error = runner::try_verify(&mut runner, &work, &mut |_, _| {
+                    panic!("a layer was reported")
+                })
+                .unwrap_err();
                 assert!(
                     matches!(&error, DeviceError::Fault { cause, .. } if cause.contains("ECC")),
                     "{error}"

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use tandem_domain::{Blocks, PerModel};
+use tandem_domain::{Blocks, PerGroup};
 use tandem_engine::Draft;
 use tandem_kernels::cuda::Cuda;
 use tandem_kernels::{Device, Heads, KvShape, KvStore};
@@ -75,13 +75,13 @@ fn no_byte_moves_that_the_request_did_not_write() {
 
 /// Its pieces are small enough for NCCL to send with no receiver, and differ in size by model.
 fn end(gpu: &Cuda, choice: Choice, seed: u64) -> End {
-    let pool = |kv| {
+    let pool = |kv, is_required| {
         let shape =
             KvShape { layers: 4, heads: Heads { query: kv, kv, dim: 8 }, blocks: Blocks(6) };
-        Some(Pool { revision: "a".into(), store: Arc::new(gpu.kv(shape).unwrap()) })
+        Pool { revision: "a".into(), store: Arc::new(gpu.kv(shape).unwrap()), is_required }
     };
     let transports = Transports { choice, ..Transports::default() };
-    End::new(PerModel { target: pool(2), draft: pool(1) }, &transports, seed).unwrap()
+    End::new(PerGroup(vec![pool(2, true), pool(1, false)]), &transports, seed).unwrap()
 }
 
 async fn transfer(sender: &End, receiver: &End) -> Result<Transport, String> {

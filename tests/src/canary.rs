@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use tandem_domain::{BlockId, Blocks, ModelKind, Role};
+use tandem_domain::{BlockId, Blocks, Role};
 use tandem_engine::LoadedModels;
 use tandem_kernels::{KvStore, Ops};
 use tandem_node::{Node, Settings};
@@ -16,7 +16,7 @@ const SETTINGS: Settings = Settings::untimed(Blocks(12), 24, 2);
 const PROMPT_TOKENS: [usize; 3] = [2, 32, 33];
 
 fn stores(node: &Node) -> impl Iterator<Item = &dyn KvStore> {
-    ModelKind::ALL.into_iter().map(|model| node.transfer_engine().store(model))
+    node.transfer_engine().layers().ids().map(|group| node.transfer_engine().store(group))
 }
 
 fn all_blocks(store: &dyn KvStore) -> Vec<BlockId> {

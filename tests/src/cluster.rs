@@ -97,19 +97,19 @@ impl Cluster {
     }
 
     /// A router with no nodes, which chooses otherwise.
-    pub async fn steered(steering: RoutingPolicy) -> Self {
-        Self::fronted(steering, |fronts| fronts).await
+    pub async fn steered(policy: RoutingPolicy) -> Self {
+        Self::fronted(policy, |fronts| fronts).await
     }
 
     /// A router with no nodes, whose fronts `change` sets up.
-    pub async fn fronted(steering: RoutingPolicy, change: impl FnOnce(Fronts) -> Fronts) -> Self {
+    pub async fn fronted(policy: RoutingPolicy, change: impl FnOnce(Fronts) -> Fronts) -> Self {
         let (listener, address) = port().await;
         let placement = Placement::in_memory();
         let (http_listener, http) = port().await;
         let keep_alive = Duration::from_millis(20);
         let fronts =
             change(Fronts { keep_alive, ..Fronts::new(vec![listener], vec![http_listener]) });
-        let router = Router::start(fronts, &placement, None, steering);
+        let router = Router::start(fronts, &placement, None, policy);
         Self {
             client: Client::connect(&address).await,
             grpc: address,

@@ -12,6 +12,7 @@ use tandem_kernels::{Ops, UNLIKELY};
 use tempfile::TempDir;
 
 use crate::fixtures::path;
+use crate::runner;
 use crate::tiny::{Tiny, VOCAB};
 
 /// The drafts under `tests/fixtures/eagle`.
@@ -76,7 +77,7 @@ impl<B: Ops> Reader<B> {
         let blocks = Vec::from_iter((0..4).rev().map(BlockId));
         let mut runner = ModelRunner::new(loaded, 64, Blocks(blocks.len())).unwrap();
         let chunk = Chunk { seq: SeqId(0), start: 0, tokens: text, blocks: &blocks };
-        runner.verify(&[TargetWork::new(chunk, &[], None)], &mut |_, _| {}).unwrap();
+        runner::verify(&mut runner, &[TargetWork::new(chunk, &[], None)]);
         Self { runner, blocks }
     }
 
@@ -99,8 +100,8 @@ impl<B: Ops> Reader<B> {
             sampler: SAMPLER,
             states: States { blocks, state_slot: 3 },
         };
-        let proposals = self.runner.draft(&[work], &mut |_, _| {}).unwrap().remove(0);
-        proposals.iter().map(|proposal| proposal.token).collect()
+        let proposals = runner::propose(&mut self.runner, &[work]);
+        proposals.tokens().to_vec()
     }
 }
 

@@ -13,6 +13,7 @@ pub mod llama;
 pub mod margins;
 pub mod otlp;
 pub mod process;
+pub mod runner;
 pub mod scripted;
 pub mod tiny;
 

@@ -11,7 +11,7 @@ use tandem_domain::{Blocks, Request, Role, SeqId, TokenId};
 use tandem_engine::{Draft, LoadedModels};
 use tandem_kernels::cpu::Cpu;
 use tandem_node::invariance_check::{Evidence, embellish, plain, serve, tiny_requests};
-use tandem_node::{EngineCore, Settings};
+use tandem_node::{Engine, Settings};
 use tandem_proto::v1::{GenerateRequest, GenerateResponse};
 use tandem_tests::client::{HANG, bits, chat, greedy, random_ids, sampled};
 use tandem_tests::cluster::{Cluster, SETTINGS, cpu, load_models, port};
@@ -152,11 +152,11 @@ async fn a_client_cannot_tell_where_a_connection_to_a_node_broke() {
 }
 
 /// Has the models' device to itself until it is dropped, so that its nodes hang.
-fn seize(loaded: &LoadedModels<Cpu>) -> EngineCore<Cpu> {
-    let mut hog = EngineCore::new(loaded, ROOMY).unwrap();
+fn seize(loaded: &LoadedModels<Cpu>) -> Engine<Cpu> {
+    let mut hog = ROOMY.engine(loaded).unwrap();
     hog.generate(SeqId(0), Request::new(vec![TokenId(5)], 1), None, false);
-    let plan = hog.scheduler.plan().unwrap();
-    hog.run(plan, |_, _, _, _| {}).unwrap();
+    let plan = hog.scheduler.schedule().unwrap();
+    hog.run(plan).unwrap();
     hog
 }
 

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use candle_core::DType;
 use fastrand::Rng;
-use tandem_domain::{BlockId, Blocks, ModelKind, Request, Role, Sampling, SeqId, TokenId};
+use tandem_domain::{BlockId, Blocks, Failure, GroupId, Request, Role, Sampling, SeqId, TokenId};
 use tandem_engine::{Draft, LoadedModels};
 use tandem_kernels::cpu::{Cpu, Isa};
 use tandem_kernels::{Device, Reference};
@@ -13,7 +13,7 @@ use tandem_node::invariance_check::{
     Bits, EMBELLISHED_EVENTS, Evidence, embellish, plain, request,
 };
 use tandem_node::invariance_check::{serve, tiny_requests};
-use tandem_node::{DraftLength, EngineCore, Settings};
+use tandem_node::{DraftLength, Settings};
 use tandem_proto::v1::structure::Form;
 use tandem_proto::v1::{self, GenerateRequest};
 use tandem_scheduler::Output;
@@ -221,16 +221,15 @@ async fn the_real_model_gives_the_same_bits_however_it_is_served() {
 #[tokio::test]
 async fn poison_in_a_live_slot_does_not_go_unnoticed() {
     let folder = Tiny::default().write();
-    let mut node =
-        EngineCore::new(&*load_models(cpu(), folder.path(), Draft::None).await, SETTINGS).unwrap();
+    let mut node = SETTINGS.engine(&*load_models(cpu(), folder.path(), Draft::None).await).unwrap();
     let request =
         Request { ignore_eos: true, ..request(&mut Rng::with_seed(1), vec![TokenId(5); 9], 5) };
     node.scheduler.generate(SeqId(0), request, false);
     let outputs = [(); 2].map(|()| {
-        let plan = node.scheduler.plan().unwrap();
-        node.run(plan, |_, _, _, _| {}).unwrap();
-        node.runner.kv(ModelKind::Target).unwrap().poison(BlockId(0), 8).unwrap();
+        let plan = node.scheduler.schedule().unwrap();
+        node.run(plan).unwrap();
+        node.executor.pool(GroupId::PRIMARY).unwrap().poison(BlockId(0), 8).unwrap();
         node.scheduler.poll().unwrap().1
     });
-    assert!(matches!(outputs, [Output::Tokens { .. }, Output::Failed]));
+    assert!(matches!(outputs, [Output::Tokens { .. }, Output::Failed(Failure::NonFiniteLogits)]));
 }

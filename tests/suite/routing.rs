@@ -21,13 +21,9 @@ async fn plain() -> Arc<LoadedModels<Cpu>> {
         .await
 }
 
-async fn steered(
-    steering: impl Into<RoutingPolicy>,
-    settings: Settings,
-    roles: &[Role],
-) -> Cluster {
+async fn steered(policy: impl Into<RoutingPolicy>, settings: Settings, roles: &[Role]) -> Cluster {
     let loaded = plain().await;
-    let mut cluster = Cluster::steered(steering.into()).await;
+    let mut cluster = Cluster::steered(policy.into()).await;
     for role in roles {
         cluster.add(&loaded, settings, *role, port().await).await;
     }
@@ -153,9 +149,9 @@ async fn a_busy_node_turns_away_what_would_miss_a_target_and_an_idle_one_takes_i
         ("--ttft", Targets { ttft: tiny, gap: None }),
         ("--gap", Targets { ttft: None, gap: tiny }),
     ] {
-        let steering = RoutingPolicy { targets, ..Disaggregate::Auto.into() };
+        let policy = RoutingPolicy { targets, ..Disaggregate::Auto.into() };
         let cluster =
-            steered(steering, Settings { max_step_tokens: 8, ..ROOMY }, &[Role::Decode]).await;
+            steered(policy, Settings { max_step_tokens: 8, ..ROOMY }, &[Role::Decode]).await;
         end(&cluster.client, 20, 1).await;
         let mut long = cluster.client.stream(greedy(random_ids(25_000, 2), 1)).await;
         long.message().await.unwrap();

@@ -24,6 +24,15 @@ pub enum FinishReason {
     Length,
 }
 
+/// Why a sequence cannot go on. Another node would fail in the same way.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Failure {
+    /// The target's logits were not finite.
+    NonFiniteLogits,
+    /// Its grammar has a dead end or is too costly, for this reason.
+    Grammar(String),
+}
+
 /// How a decode node has served one request so far.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub struct RequestStats {

@@ -12,7 +12,7 @@ pub const BLOCK_TOKENS: usize = 16;
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct TokenId(pub u32);
 
-/// A block of one model's KV pool on one node.
+/// A block of one cache group's pool on one node.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct BlockId(pub u32);
 
@@ -98,51 +98,56 @@ impl fmt::Display for Role {
     }
 }
 
-/// One of a node's two models.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub enum ModelKind {
-    /// The model whose tokens are served.
-    Target,
-    /// The small model that drafts them.
-    Draft,
+/// A cache group of one node: layers that keep the same kind of data for a sequence.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct GroupId(pub usize);
+
+impl GroupId {
+    /// Every node has this group and every sequence needs it. Routers follow its prefix cache.
+    pub const PRIMARY: Self = Self(0);
 }
 
-impl ModelKind {
-    /// Both models.
-    pub const ALL: [Self; 2] = [Self::Target, Self::Draft];
-}
+/// A value for each cache group, in the order of their ids.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct PerGroup<T>(pub Vec<T>);
 
-/// A value for the target and one for the draft.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub struct PerModel<T> {
-    /// The target's value.
-    pub target: T,
-    /// The draft's value.
-    pub draft: T,
-}
+impl<T> PerGroup<T> {
+    /// The groups that have a value.
+    pub fn ids(&self) -> impl Iterator<Item = GroupId> + Clone + use<T> {
+        (0..self.0.len()).map(GroupId)
+    }
 
-impl<T> PerModel<T> {
-    /// Makes each model's value.
-    pub fn from_fn(mut make: impl FnMut(ModelKind) -> T) -> Self {
-        Self { target: make(ModelKind::Target), draft: make(ModelKind::Draft) }
+    /// Each group with its value.
+    pub fn iter(&self) -> impl Iterator<Item = (GroupId, &T)> {
+        self.ids().zip(&self.0)
+    }
+
+    /// The value of a group that may be absent.
+    pub fn get(&self, group: GroupId) -> Option<&T> {
+        self.0.get(group.0)
+    }
+
+    /// Makes another value for each group.
+    pub fn map<U>(&self, mut make: impl FnMut(GroupId, &T) -> U) -> PerGroup<U> {
+        self.iter().map(|(group, value)| make(group, value)).collect()
     }
 }
 
-impl<T> Index<ModelKind> for PerModel<T> {
+impl<T> FromIterator<T> for PerGroup<T> {
+    fn from_iter<I: IntoIterator<Item = T>>(values: I) -> Self {
+        Self(values.into_iter().collect())
+    }
+}
+
+impl<T> Index<GroupId> for PerGroup<T> {
     type Output = T;
-    fn index(&self, model: ModelKind) -> &T {
-        match model {
-            ModelKind::Target => &self.target,
-            ModelKind::Draft => &self.draft,
-        }
+    fn index(&self, group: GroupId) -> &T {
+        &self.0[group.0]
     }
 }
 
-impl<T> IndexMut<ModelKind> for PerModel<T> {
-    fn index_mut(&mut self, model: ModelKind) -> &mut T {
-        match model {
-            ModelKind::Target => &mut self.target,
-            ModelKind::Draft => &mut self.draft,
-        }
+impl<T> IndexMut<GroupId> for PerGroup<T> {
+    fn index_mut(&mut self, group: GroupId) -> &mut T {
+        &mut self.0[group.0]
     }
 }

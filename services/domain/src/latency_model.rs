@@ -1,8 +1,6 @@
 //! The latency model of a forward pass: linear between [`KNOTS`] in the rows, plus terms for sampling
 //! and attention.
 
-use crate::Pass;
-
 /// Close together where a device's tiles make the cost a staircase.
 pub const KNOTS: [usize; 22] =
     [1, 2, 3, 4, 5, 6, 7, 8, 10, 12, 16, 24, 32, 48, 64, 96, 128, 192, 256, 512, 2048, 65_536];
@@ -76,5 +74,38 @@ impl LatencyModel {
             range = if self.of(larger) <= limit { rows..range.end } else { range.start..rows - 1 };
         }
         range.start
+    }
+}
+
+/// The size of a forward pass, on which its latency depends.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Pass {
+    /// Tokens that are computed.
+    pub rows: usize,
+    /// Tokens that are sampled.
+    pub draws: usize,
+    /// Tokens whose KV is read.
+    pub keys: usize,
+    /// Times that a row attends to one of them.
+    pub pairs: usize,
+}
+
+impl Pass {
+    /// Adds `rows` rows of one sequence, from position `start`.
+    pub fn add(&mut self, start: usize, rows: usize, draws: usize) {
+        if rows > 0 {
+            self.rows += rows;
+            self.draws += draws;
+            self.keys += start + rows;
+            self.pairs += rows * start + rows * (rows + 1) / 2;
+        }
+    }
+
+    /// Adds a row that draws, after the rows that its sequence has.
+    pub fn extend(&mut self, position: usize) {
+        self.rows += 1;
+        self.draws += 1;
+        self.keys += 1;
+        self.pairs = self.pairs + position + 1;
     }
 }

@@ -2,6 +2,7 @@
 //!
 //! Internal to Tandem. It knows no I/O, clock, runtime or device.
 
+mod draft_tree;
 mod events;
 mod forecast;
 mod hash;
@@ -10,13 +11,15 @@ mod latency_model;
 mod request;
 mod step;
 
-pub use events::{FinishReason, RequestStats, Sampled};
+pub use draft_tree::DraftTree;
+pub use events::{Failure, FinishReason, RequestStats, Sampled};
 pub use forecast::{Forecast, Handling, Pace, Targets, USUAL_ANSWER, Work};
 pub use hash::{BlockHash, Digest, Mark, NoiseKey, marked_tokens};
-pub use ids::{BLOCK_TOKENS, BlockId, Blocks, ModelKind, NodeId, PerModel, Role, SeqId, TokenId};
+pub use ids::{BLOCK_TOKENS, BlockId, Blocks, GroupId, NodeId, PerGroup, Role, SeqId, TokenId};
+pub use latency_model::Pass;
 pub use latency_model::{KNOTS, LatencyModel, TERMS};
 pub use request::{Defaults, Limits, MAX_TOP_LOGPROBS, Penalties, Request, RequestError, Sampling};
 pub use step::DEFAULT_DRAFT_SHARE;
-pub use step::{
-    Chunk, Constraint, DraftWork, Pass, Proposal, Sampler, Scoring, States, StepTimes, TargetWork,
-};
+pub use step::TargetWork;
+pub use step::{Chunk, Constraint, DraftWork, Proposal, Sampler, Scoring, States, StepTimes};
+pub use step::{NonFiniteLogits, TargetOutput};

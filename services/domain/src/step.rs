@@ -2,7 +2,8 @@
 
 use std::time::Duration;
 
-use crate::{BlockId, NoiseKey, Sampling, SeqId, TokenId};
+use crate::latency_model::Pass;
+use crate::{BlockId, DraftTree, Failure, NoiseKey, Sampled, Sampling, SeqId, TokenId};
 
 /// The most of a node's busy time that its draft takes, unless a flag or a rule says otherwise.
 pub const DEFAULT_DRAFT_SHARE: f64 = 0.35;
@@ -27,11 +28,18 @@ pub struct Chunk<'a> {
     pub start: usize,
     /// The tokens.
     pub tokens: &'a [TokenId],
-    /// The sequence's block table in that model's pool, with room for all that the step writes.
+    /// The sequence's block table in that model's cache group, with room for all that the step writes.
     pub blocks: &'a [BlockId],
 }
 
-/// One round of the draft model, for one sequence: read, then propose.
+impl Chunk<'_> {
+    /// The position after its last token.
+    pub fn end(&self) -> usize {
+        self.start + self.tokens.len()
+    }
+}
+
+/// One round of the proposer, for one sequence: read, then propose.
 #[derive(Clone, Copy, Debug)]
 pub struct DraftWork<'a> {
     /// What the model reads, which may end in draft tokens.
@@ -57,14 +65,15 @@ pub struct States<'a> {
     pub state_slot: usize,
 }
 
-/// A drafted token.
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub struct Proposal {
-    /// The token.
-    pub token: TokenId,
-    /// Its probability under the draft, or NaN if the draft's logits were not finite.
-    pub confidence: f32,
-}
+/// A proposer's answer for one sequence in one round.
+pub type Proposal = Result<DraftTree, NonFiniteLogits>;
+
+/// The draft's logits for a sequence were not finite, so it proposes nothing for that sequence.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct NonFiniteLogits;
+
+/// What the target scored and sampled for one sequence in one step.
+pub type TargetOutput = Result<Vec<Sampled>, Failure>;
 
 /// The rows that the target computes for one sequence.
 #[derive(Clone, Copy, Debug)]
@@ -116,47 +125,14 @@ pub struct StepTimes {
     pub target: Duration,
 }
 
-/// The size of a forward pass, on which its cost depends.
-#[derive(Clone, Copy, Debug, Default)]
-pub struct Pass {
-    /// Tokens that are computed.
-    pub rows: usize,
-    /// Tokens that are sampled.
-    pub draws: usize,
-    /// Tokens whose KV is read.
-    pub keys: usize,
-    /// Times that a row attends to one of them.
-    pub pairs: usize,
-}
-
-impl Pass {
-    /// Adds `rows` rows of one sequence, from position `start`.
-    pub fn add(&mut self, start: usize, rows: usize, draws: usize) {
-        if rows > 0 {
-            self.rows += rows;
-            self.draws += draws;
-            self.keys += start + rows;
-            self.pairs += rows * start + rows * (rows + 1) / 2;
-        }
-    }
-
-    /// Adds a row that draws, after the rows that its sequence has.
-    pub fn extend(&mut self, position: usize) {
-        self.rows += 1;
-        self.draws += 1;
-        self.keys += 1;
-        self.pairs = self.pairs + position + 1;
-    }
-
-    /// One pass to read and propose, and one more for each further draft token.
-    pub fn of_draft(work: &[DraftWork<'_>]) -> Vec<Self> {
-        let mut passes =
-            vec![Self::default(); work.iter().map(|work| work.propose).fold(1, usize::max)];
-        for DraftWork { chunk, propose, .. } in work {
+impl DraftWork<'_> {
+    /// The passes of a round: one to read and propose, and one more for each further draft token.
+    pub fn passes(round: &[Self]) -> Vec<Pass> {
+        let count = round.iter().map(|work| work.propose).fold(1, usize::max);
+        let mut passes = vec![Pass::default(); count];
+        for DraftWork { chunk, propose, .. } in round {
             passes[0].add(chunk.start, chunk.tokens.len(), usize::from(*propose > 0));
-            for (position, pass) in
-                (chunk.start + chunk.tokens.len()..).zip(passes.iter_mut().take(*propose).skip(1))
-            {
+            for (position, pass) in (chunk.end()..).zip(passes.iter_mut().take(*propose).skip(1)) {
                 pass.add(position, 1, 1);
             }
         }

@@ -1,13 +1,15 @@
-//! Runs a planned step on a device: draft, verify, sample.
+//! The model runner, which executes a scheduled step on a device, with its proposers and logits processors.
 //!
-//! Internal to Tandem. It keeps no tokens and makes no plans, and knows nothing of the network.
+//! Internal to Tandem. It keeps no sequences and makes no plans, and knows nothing of the network.
 
 mod device_arbiter;
+mod hidden_states;
 mod loaded_models;
 mod logits_processor;
 mod model_runner;
-mod states;
+mod proposer;
+mod step_context;
 
 pub use loaded_models::{Draft, LoadedModels};
 pub use logits_processor::LogitsProcessor;
-pub use model_runner::{LayerHook, ModelRunner};
+pub use model_runner::ModelRunner;

@@ -3,7 +3,6 @@
 use std::sync::Arc;
 
 use tandem_checkpoint::{Checkpoint, ModelError, Progress};
-use tandem_domain::{Digest, ModelKind};
 use tandem_kernels::Ops;
 use tandem_model::Model;
 
@@ -73,25 +72,5 @@ impl<B: Ops> LoadedModels<B> {
         let aux_hidden_layers =
             eagle.map(|eagle| eagle.aux_hidden_layers.clone()).unwrap_or_default();
         Self { backend, target, draft, aux_hidden_layers, arbiter: Arc::default() }
-    }
-
-    /// Names what a [handoff moves](crate::ModelRunner::handed) for a model. States are the target's own, so
-    /// drafts that read the same layers share them.
-    pub fn handed_revision(&self, kind: ModelKind) -> Option<Digest> {
-        if kind == ModelKind::Target || self.aux_hidden_layers.is_empty() {
-            return self.model(kind).map(|model| model.revision);
-        }
-        Some(Digest::of(
-            &format!("states of {:?}", self.aux_hidden_layers),
-            [self.target.revision.0],
-        ))
-    }
-
-    /// The target, or the draft model if there is one.
-    pub fn model(&self, kind: ModelKind) -> Option<&Arc<Model<B>>> {
-        match kind {
-            ModelKind::Target => Some(&self.target),
-            ModelKind::Draft => self.draft.model(),
-        }
     }
 }

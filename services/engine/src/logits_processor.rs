@@ -1,7 +1,7 @@
-//! What a request's penalties, biases, least length and grammar do to each row of its logits.
+//! What a request's penalties, biases, minimum length and grammar do to each row of its logits.
 //!
-//! Every row is shaped for exactly the tokens before it, drafted ones included. So a run that is
-//! accepted was drawn as it would have been one token at a time.
+//! Every row is edited for exactly the tokens before it, drafted ones included. So a run that is
+//! accepted was sampled as it would have been one token at a time.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -26,7 +26,7 @@ pub struct LogitsProcessor {
     /// Sorted.
     ends: Vec<TokenId>,
     vocab: usize,
-    guide: Option<Guide>,
+    grammar: Option<GrammarState>,
     /// Why the grammar cannot go on.
     failure: Option<String>,
 }
@@ -53,19 +53,19 @@ impl LogitsProcessor {
                 tallies.entry(*token).or_default().is_in_prompt = true;
             }
         }
-        let guide = constraint.map(|constraint| Guide {
+        let grammar = constraint.map(|constraint| GrammarState {
             constraint,
             path: Vec::new(),
             masks: Vec::new(),
-            has_tripped: false,
+            has_failed: false,
         });
         let len = prompt.len();
         let min_len = prompt.len() + min_tokens;
-        Some(Self { penalties, tallies, len, min_len, ends, vocab, guide, failure: None })
+        Some(Self { penalties, tallies, len, min_len, ends, vocab, grammar, failure: None })
     }
 
     /// Catches up with the sequence's tokens.
-    pub(crate) fn follow(&mut self, tokens: &[TokenId]) {
+    pub(crate) fn update_tokens(&mut self, tokens: &[TokenId]) {
         let new = &tokens[self.len..];
         self.len = tokens.len();
         if self.penalties != Penalties::NONE {
@@ -73,14 +73,14 @@ impl LogitsProcessor {
                 self.tallies.entry(*token).or_default().in_answer += 1;
             }
         }
-        if let Some(guide) = &mut self.guide {
-            self.failure = self.failure.take().or_else(|| guide.settle(new).err());
+        if let Some(grammar) = &mut self.grammar {
+            self.failure = self.failure.take().or_else(|| grammar.commit(new).err());
         }
     }
 
     /// Whether the draft should know each of its draft tokens before it makes the next.
-    pub(crate) fn is_guided(&self) -> bool {
-        self.guide.is_some()
+    pub(crate) fn has_grammar(&self) -> bool {
+        self.grammar.is_some()
     }
 
     pub(crate) fn failure(&self) -> Option<&str> {
@@ -89,30 +89,30 @@ impl LogitsProcessor {
 
     /// How many leading `draft_tokens` could be accepted.
     pub(crate) fn viable(&mut self, draft_tokens: &[TokenId]) -> usize {
-        let Some(guide) = &mut self.guide else { return draft_tokens.len() };
+        let Some(grammar) = &mut self.grammar else { return draft_tokens.len() };
         for (index, draft_token) in draft_tokens.iter().enumerate() {
-            if !guide.mask(&draft_tokens[..index]).is_some_and(|mask| has(mask, *draft_token)) {
+            if !grammar.mask(&draft_tokens[..index]).is_some_and(|mask| has(mask, *draft_token)) {
                 return index;
             }
             if self.ends.binary_search(draft_token).is_ok() {
                 return index + 1;
             }
-            // A draft token whose row cannot be shaped is left for the target to find by itself.
-            if guide.mask(&draft_tokens[..=index]).is_none() {
+            // A draft token whose row has no mask is left for the target to find by itself.
+            if grammar.mask(&draft_tokens[..=index]).is_none() {
                 return index;
             }
         }
         draft_tokens.len()
     }
 
-    /// Adds the edits that all of the sequence's draws in `batch` start from.
-    pub(crate) fn share(&self, batch: &mut Batch) -> Words {
+    /// Adds the edits that all of the sequence's rows in `batch` start from.
+    pub(crate) fn shared_edits(&self, batch: &mut Batch) -> Words {
         batch.add_edits(self.tallies.iter().map(|(token, tally)| self.edit(*token, *tally)))
     }
 
-    /// For the draw that follows `ahead` drafted tokens, of which the first are `draft_tokens`, by a model
-    /// that draws only among the ids below `reach`.
-    pub(crate) fn shape(
+    /// For the row that follows `ahead` drafted tokens, of which the first are `draft_tokens`, by a model
+    /// that samples only among the ids below `reach`.
+    pub(crate) fn edits_for_row(
         &mut self,
         batch: &mut Batch,
         shared: Words,
@@ -122,14 +122,14 @@ impl LogitsProcessor {
     ) -> LogitsEdits {
         let has_ended =
             draft_tokens.iter().any(|draft_token| self.ends.binary_search(draft_token).is_ok());
-        let guide = self.guide.as_mut().filter(|_| !has_ended && self.failure.is_none());
+        let grammar = self.grammar.as_mut().filter(|_| !has_ended && self.failure.is_none());
         let options =
             |mask: &[u32]| mask.iter().map(|word| word.count_ones() as usize).sum::<usize>();
         // A mask must leave it a token. Without one, its draft token is dropped later.
         let is_in_reach = |mask: &&[u32]| {
             reach >= self.vocab || options(&mask[..mask.len().min(reach / 32)]) > self.ends.len()
         };
-        let mask = guide.and_then(|guide| guide.mask(draft_tokens)).filter(is_in_reach);
+        let mask = grammar.and_then(|grammar| grammar.mask(draft_tokens)).filter(is_in_reach);
         // The least length gives way where nothing but an end may come.
         let endings = self.ends.iter().filter(|end| mask.is_none_or(|mask| has(mask, **end)));
         let is_early =
@@ -165,20 +165,20 @@ fn has(mask: &[u32], token: TokenId) -> bool {
     mask.get(token.0 as usize / 32).is_some_and(|word| word >> (token.0 % 32) & 1 == 1)
 }
 
-/// A grammar, run ahead along the draft's draft tokens. Draft and target share its masks.
-struct Guide {
+/// A grammar, run ahead along the draft tokens. Draft and target shared_edits its masks.
+struct GrammarState {
     constraint: Box<dyn Constraint>,
     /// The draft tokens that the constraint has taken.
     path: Vec<TokenId>,
     /// What is allowed after none of them, after one, and so on.
     masks: Vec<Vec<u32>>,
     /// Whether the constraint has failed. Mending it is slow, so it takes no more draft tokens.
-    has_tripped: bool,
+    has_failed: bool,
 }
 
-impl Guide {
+impl GrammarState {
     /// Moves past tokens that are final.
-    fn settle(&mut self, tokens: &[TokenId]) -> Result<(), String> {
+    fn commit(&mut self, tokens: &[TokenId]) -> Result<(), String> {
         let shared = self.rewind(tokens);
         tokens[shared..].iter().try_for_each(|token| self.constraint.push(*token))?;
         self.path.clear();
@@ -186,7 +186,7 @@ impl Guide {
         if self.masks.is_empty() {
             let mask = self.constraint.allowed();
             // Earlier draft tokens may have used up its limits, and they must not fail the answer.
-            self.has_tripped |= mask.is_err();
+            self.has_failed |= mask.is_err();
             self.masks.push(mask.or_else(|_| self.constraint.allowed())?);
         }
         Ok(())
@@ -209,11 +209,11 @@ impl Guide {
             self.rewind(draft_tokens)
         };
         for (index, draft_token) in draft_tokens.iter().enumerate().skip(known) {
-            (has(self.masks.get(index)?, *draft_token) && !self.has_tripped).then_some(())?;
+            (has(self.masks.get(index)?, *draft_token) && !self.has_failed).then_some(())?;
             let taken =
                 self.constraint.push(*draft_token).inspect(|()| self.path.push(*draft_token));
             let mask = taken.and_then(|()| self.constraint.allowed());
-            self.has_tripped = mask.is_err();
+            self.has_failed = mask.is_err();
             self.masks.push(mask.ok()?);
         }
         self.masks.get(draft_tokens.len()).map(Vec::as_slice)

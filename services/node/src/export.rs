@@ -1,127 +1,74 @@
-//! A prefill node's side of a handoff.
+//! Carries out an export's actions on a connection to its decode node.
 
-use std::hash::{DefaultHasher, Hash, Hasher};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use tandem_domain::{ModelKind, PerModel, TokenId, Work};
-use tandem_proto::internal::{self, Ticket};
-use tandem_scheduler::{Busy, Handoff, Output, TransferProgress};
+use tandem_core::{ExportAction, Input};
+use tandem_domain::GroupId;
+use tandem_proto::internal::Ticket;
 use tandem_telemetry::{Kind, Span};
 use tandem_transfer::{Outbound, TransferError};
+use tokio::sync::mpsc::UnboundedReceiver;
 
-use crate::shared::{Command, Event, Lease, Shared};
-use crate::timelines::Timeline;
-use crate::wire;
+use crate::shared::{Lease, Mail};
 
-#[derive(Debug, thiserror::Error)]
-pub enum ExportError {
-    #[error("the node is stopping")]
-    Stopped,
-    #[error(transparent)]
-    Transfer(#[from] TransferError),
+/// An admitted export. Its future holds the lease and does all the reading, so however that is dropped,
+/// no block is read after its release.
+pub struct Export {
+    pub lease: Lease,
+    pub actions: UnboundedReceiver<ExportAction>,
+    pub prompt_tokens: usize,
+    /// The decode node, and the request there.
+    pub address: String,
+    pub ticket: Ticket,
 }
 
-/// Admits a prompt whose KV the node that gave the `ticket` needs.
-pub fn admit(
-    shared: &Arc<Shared>,
-    prompt: Vec<TokenId>,
-    asked: &internal::Handling,
-    ticket: &Ticket,
-    span: &Span,
-) -> Result<Lease, Busy> {
-    let mut peer = DefaultHasher::new();
-    let handling = wire::handling(asked);
-    ticket.node.hash(&mut peer);
-    let work = Work::prompt(prompt.len(), handling.cached);
-    let peer = peer.finish();
-    let timeline = Timeline::begin(span, &shared.id);
-    shared.start(work, asked, |events| Command::Export { prompt, handling, peer, timeline, events })
-}
-
-/// Streams the prompt's KV to the decode node at `address`, as it is computed.
-///
-/// This future holds the lease and does all the reading, so however it is dropped, no block is
-/// read after its release.
-pub async fn export(
-    admitted: Lease,
-    prompt_tokens: usize,
-    address: String,
-    ticket: Ticket,
-    parent: Span,
-) -> Result<(), ExportError> {
-    let shared = &Arc::clone(&admitted.shared);
-    let mut lease = admitted;
-    let Some(Event::Output(Output::Ask)) = lease.events.recv().await else {
-        return Err(ExportError::Stopped);
-    };
-    let mut outbound =
-        Outbound::open(&shared.transfer_engine, &address, ticket, prompt_tokens).await?;
-    let (held, with_draft) = outbound.held();
-    let span = parent.child("transfer", Kind::Server);
-    span.text("tandem.node", &shared.id.0)
-        .text("tandem.transport", &outbound.transport().to_string());
-    span.number("tandem.tokens", (prompt_tokens - 1).saturating_sub(held.target) as u64);
-    // If the decode node has all the target's KV, its own draft catches up sooner than ours would.
-    if held.target < prompt_tokens - 1 {
-        shared.send(lease.seq, Command::Grant { with_draft });
-        let Event::Output(Output::Exporting(handoff)) = next(&mut lease, &mut outbound).await?
-        else {
-            return Err(ExportError::Stopped);
+impl Export {
+    /// Streams the prompt's KV as it is computed.
+    pub async fn run(self, parent: Span) -> Result<(), TransferError> {
+        let Self { lease, mut actions, prompt_tokens, address, ticket } = self;
+        let shared = Arc::clone(&lease.shared);
+        let Some(ExportAction::Connect) = actions.recv().await else {
+            unreachable!("an export connects first, and its channel lasts as long as its lease");
         };
-        let sent = stream(shared, &mut lease, &mut outbound, &handoff, held).await;
-        if let Err(ExportError::Transfer(TransferError::Device(_))) = sent {
-            shared.send(lease.seq, Command::CheckDevice);
+        let mut outbound =
+            Outbound::open(&shared.transfer_engine, &address, ticket, prompt_tokens).await?;
+        let held = outbound.held();
+        let missing = (prompt_tokens - 1).saturating_sub(held[GroupId::PRIMARY].unwrap_or(0));
+        let span = parent.child("transfer", Kind::Server);
+        span.text("tandem.node", &shared.id.0);
+        span.text("tandem.transport", &outbound.transport().to_string());
+        span.number("tandem.tokens", missing as u64);
+        shared.handle(lease.seq, Input::Granted(held));
+
+        let sent = send(&mut actions, &mut outbound).await;
+        if let Err(TransferError::Device(_)) = sent {
+            shared.send(Mail::CheckDevice);
         }
-        let seconds =
-            sent.inspect_err(|error| span.fail("transfer", error.to_string()))?.as_secs_f64();
-        shared.publisher.lock().note_transfer(prompt_tokens - 1 - held.target, seconds);
-    }
-    drop(lease);
-    Ok(outbound.finish().await?)
-}
-
-async fn next(lease: &mut Lease, outbound: &mut Outbound) -> Result<Event, ExportError> {
-    tokio::select! {
-        event = lease.events.recv() => event.ok_or(ExportError::Stopped),
-        error = outbound.interrupted() => Err(error.into()),
+        let time = sent.inspect_err(|error| span.fail("transfer", error.to_string()))?;
+        shared.handle(lease.seq, Input::Sent(time));
+        drop(lease);
+        outbound.finish().await
     }
 }
 
-/// Sends what was cached here, then each layer as it is computed, until the decode node has all, or all
-/// that there will be of the draft's. Returns the time that sending took.
-async fn stream(
-    shared: &Shared,
-    lease: &mut Lease,
+/// Sends blocks until the core says that there are no more. Returns the time that sending took.
+async fn send(
+    actions: &mut UnboundedReceiver<ExportAction>,
     outbound: &mut Outbound,
-    handoff: &Handoff,
-    held: PerModel<usize>,
-) -> Result<Duration, ExportError> {
-    let layers = shared.transfer_engine.layers();
+) -> Result<Duration, TransferError> {
     let mut sending = Duration::ZERO;
-    let mut progress = TransferProgress::new(layers, held, handoff.goal);
-    let mut cached = ModelKind::ALL.into_iter().flat_map(|model| {
-        (0..layers[model]).map(move |layer| Event::Stored {
-            model,
-            layer,
-            tokens: handoff.computed[model],
-        })
-    });
-    while !ModelKind::ALL.into_iter().all(|model| progress.is_complete(model)) {
-        let event = match cached.next() {
-            Some(event) => event,
-            None => next(lease, outbound).await?,
+    loop {
+        let action = tokio::select! {
+            biased;
+            action = actions.recv() => action,
+            error = outbound.interrupted() => return Err(error),
         };
-        match event {
-            Event::Stored { model, layer, tokens } => {
-                let places = progress.take_ready(model, layer, tokens);
-                let start = Instant::now();
-                outbound.send(model, layer, &handoff.blocks[model], places).await?;
-                sending += start.elapsed();
-            }
-            Event::Output(Output::Exported(_)) => break,
-            _ => {}
-        }
+        let Some(ExportAction::Send { group, layer, first, blocks }) = action else {
+            return Ok(sending);
+        };
+        let start = Instant::now();
+        outbound.send(group, layer, first, &blocks).await?;
+        sending += start.elapsed();
     }
-    Ok(sending)
 }

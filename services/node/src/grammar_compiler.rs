@@ -7,7 +7,7 @@ use tandem_domain::{Constraint, Request, TokenId};
 use tandem_engine::LogitsProcessor;
 use tandem_text::{Grammars, TextAssets, Tokenizer};
 
-use crate::health::Heartbeat;
+use crate::heartbeat::Heartbeat;
 
 /// A step's masks may take seconds together, which is no stall.
 struct HeartbeatConstraint(Box<dyn Constraint>, Arc<Heartbeat>);
@@ -55,7 +55,7 @@ impl GrammarCompiler {
 
     /// The request's logits processor if it needs one, or what is wrong with its grammar. With a grammar or a
     /// long prompt it takes a while, so it belongs on a thread that may block.
-    pub fn processor(&self, request: &Request) -> Result<Option<LogitsProcessor>, String> {
+    pub fn processor(&self, request: &Request) -> Result<Option<Box<LogitsProcessor>>, String> {
         let start = |grammar: &String| {
             let grammars = self.grammars.get_or_init(|| {
                 let tokenizer = Tokenizer::new(&self.text).map_err(|error| error.to_string())?;
@@ -67,6 +67,7 @@ impl GrammarCompiler {
         let constraint = request.grammar.as_ref().map(start).transpose()?;
         let constraint = constraint
             .map(|inner| Box::new(HeartbeatConstraint(inner, Arc::clone(&self.heartbeat))) as _);
-        Ok(LogitsProcessor::new(request, request.ends(&self.end_tokens), self.vocab, constraint))
+        let ends = request.ends(&self.end_tokens);
+        Ok(LogitsProcessor::new(request, ends, self.vocab, constraint).map(Box::new))
     }
 }

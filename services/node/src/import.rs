@@ -1,13 +1,13 @@
-//! A decode node's side of a handoff.
+//! Receives a prefill node's KV into the blocks that the node core grants it.
 
 use std::sync::Arc;
 
-use tandem_domain::SeqId;
+use tandem_core::Input;
 use tandem_security::Stream;
-use tandem_transfer::{Inbound, TransferError};
+use tandem_transfer::{Inbound, RecvLease, TransferError};
 use tokio::sync::oneshot;
 
-use crate::shared::{Command, Shared};
+use crate::shared::Shared;
 
 /// Serves one connection from a prefill node. However it ends, the request goes on.
 pub async fn serve(shared: Arc<Shared>, stream: Stream) {
@@ -17,8 +17,11 @@ pub async fn serve(shared: Arc<Shared>, stream: Stream) {
         Err(error) => return tracing::warn!("turned a KV transfer away: {error}"),
     };
     let seq = inbound.seq();
-    let outcome = receive(&shared, seq, &mut inbound).await;
-    shared.send(seq, Command::EndImport);
+    let Some(granted) = shared.open_import(seq) else {
+        return inbound.refuse(&TransferError::Revoked).await;
+    };
+    let outcome = receive(granted, &mut inbound).await;
+    shared.handle(seq, Input::HandoffEnded);
     if let Err(error) = outcome {
         // A sender that hangs up is routine: its request was cancelled, or the router reports it.
         if !matches!(error, TransferError::Revoked | TransferError::Io(_)) {
@@ -28,11 +31,12 @@ pub async fn serve(shared: Arc<Shared>, stream: Stream) {
     }
 }
 
-async fn receive(shared: &Shared, seq: SeqId, inbound: &mut Inbound) -> Result<(), TransferError> {
-    let (answer, reservation) = oneshot::channel();
-    shared.send(seq, Command::Reserve(answer));
+async fn receive(
+    granted: oneshot::Receiver<Arc<RecvLease>>,
+    inbound: &mut Inbound,
+) -> Result<(), TransferError> {
     let recv_lease = tokio::select! {
-        recv_lease = reservation => recv_lease.map_err(|_| TransferError::Revoked)?,
+        recv_lease = granted => recv_lease.map_err(|_| TransferError::Revoked)?,
         error = inbound.interrupted() => return Err(error),
     };
     inbound.receive(&recv_lease).await

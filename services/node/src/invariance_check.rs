@@ -6,14 +6,13 @@ use std::sync::Arc;
 use fastrand::Rng;
 use tandem_checkpoint::tiny::VOCAB;
 use tandem_checkpoint::{Checkpoint, ModelError, quiet};
-use tandem_domain::{
-    Blocks, Defaults, ModelKind, Penalties, Request, Sampled, Sampling, SeqId, TokenId,
-};
+use tandem_domain::{Blocks, Defaults, Failure, GroupId, Penalties, Request, Sampled, Sampling};
+use tandem_domain::{SeqId, TokenId};
 use tandem_engine::{Draft, LoadedModels};
 use tandem_kernels::{DeviceError, Ops};
 use tandem_scheduler::Output;
 
-use crate::{EngineCore, GrammarCompiler, Settings};
+use crate::{GrammarCompiler, Settings};
 
 const MOST_STEPS: usize = 100_000;
 /// A check goes on with other arrivals until it has seen every event, for so many runs at most.
@@ -151,7 +150,7 @@ pub fn serve<B: Ops>(
     arrivals: &[usize],
     seen: &mut Evidence,
 ) -> Result<Vec<Bits>, Broken> {
-    let mut node = EngineCore::new(loaded, settings)?;
+    let mut node = settings.engine(loaded)?;
     let grammar_compiler = GrammarCompiler::new(&loaded.target.checkpoint);
     let mut answers = vec![Bits::new(); requests.len()];
     let mut finished = 0;
@@ -160,7 +159,7 @@ pub fn serve<B: Ops>(
             let processor = grammar_compiler.processor(request).map_err(Broken::Grammar)?;
             node.generate(SeqId(index as u64), request.clone(), processor, false);
         }
-        if let Some(plan) = node.scheduler.plan() {
+        if let Some(plan) = node.scheduler.schedule() {
             let work = node.scheduler.target_work(&plan);
             let decodes =
                 work.iter().any(|w| w.chunk.start >= requests[w.chunk.seq.0 as usize].prompt.len());
@@ -169,9 +168,10 @@ pub fn serve<B: Ops>(
                 "a prompt and an answer shared a step",
             );
             seen.note(work.iter().any(|w| w.sampler.is_none()), "a prompt was cut into chunks");
-            let has_tail = node.scheduler.dead_slots(ModelKind::Target).any(|(_, slot)| slot > 0);
+            let has_tail =
+                node.scheduler.dead_slots(GroupId::PRIMARY).iter().any(|(_, slot)| *slot > 0);
             seen.note(settings.poison_kv && has_tail, "dead slots were poisoned");
-            node.run(plan, |_, _, _, _| {})?;
+            node.run(plan)?;
         }
         while let Some((seq, output)) = node.scheduler.poll() {
             let request = &requests[seq.0 as usize];
@@ -200,9 +200,8 @@ pub fn serve<B: Ops>(
                     );
                     (scores, None)
                 }
-                _ => {
-                    return Err(node.runner.forget(seq).map_or(Broken::NotFinite, Broken::Grammar));
-                }
+                Output::Failed(Failure::Grammar(cause)) => return Err(Broken::Grammar(cause)),
+                _ => return Err(Broken::NotFinite),
             };
             let all = tokens
                 .into_iter()

@@ -1,28 +1,28 @@
-//! A prefill or decode node: a thread that runs the scheduler and the engine, with gRPC and KV
-//! transfers around it.
+//! A prefill or decode node: the tokio driver of `tandem-core`. One thread runs the engine core, and gRPC
+//! calls and KV transfers feed the node core.
 //!
-//! Internal to Tandem. It knows tokens, and text only through grammars. It knows of other nodes only what a router tells it.
+//! Internal to Tandem. It makes no decision about a request. It knows text only through grammars, and of
+//! other nodes only what a router tells it.
 
-mod engine_core;
 mod export;
 mod grammar_compiler;
-mod health;
+mod heartbeat;
 mod import;
 pub mod invariance_check;
-mod kv_events;
 mod listen;
 mod memory;
 mod metrics;
 mod node;
 mod service;
+mod settings;
 mod shared;
 mod timelines;
 mod wire;
 mod worker;
 
-pub use engine_core::{EngineCore, Settings};
 pub use grammar_compiler::GrammarCompiler;
-pub use health::Health;
 pub use memory::{Available, MemoryError, MemoryNeeds};
 pub use node::{Node, NodeError};
+pub use settings::{Engine, Settings};
+pub use tandem_core::Health;
 pub use tandem_scheduler::{DraftLength, Output};

@@ -2,7 +2,7 @@
 
 use bytesize::ByteSize;
 use tandem_checkpoint::{Checkpoint, ModelSpec};
-use tandem_domain::{BLOCK_TOKENS, Blocks, PerModel};
+use tandem_domain::{BLOCK_TOKENS, Blocks};
 use tandem_kernels::Ops;
 use tandem_model::Transformer;
 use tandem_placement::Memory;
@@ -57,16 +57,23 @@ impl Available {
     }
 }
 
+/// Bytes for the target and for the draft, which a claim states apart.
+#[derive(Clone, Copy, Debug, Default)]
+struct Bytes {
+    target: u64,
+    draft: u64,
+}
+
 /// What some nodes that share their weights need, in bytes.
 #[derive(Clone, Debug)]
 pub struct MemoryNeeds {
     device: String,
     nodes: u64,
-    weights: PerModel<u64>,
+    weights: Bytes,
     /// For each node.
-    buffers: PerModel<u64>,
+    buffers: Bytes,
     /// For one block.
-    block: PerModel<u64>,
+    block: Bytes,
     context: usize,
 }
 
@@ -79,7 +86,7 @@ impl MemoryNeeds {
         nodes: usize,
         rows: usize,
     ) -> Self {
-        let weights = PerModel {
+        let weights = Bytes {
             target: target.weight_bytes,
             draft: draft.map_or(0, |draft| draft.weight_bytes),
         };
@@ -95,14 +102,14 @@ impl MemoryNeeds {
         nodes: usize,
         rows: usize,
     ) -> Self {
-        let each = |bytes: &dyn Fn(&ModelSpec) -> u64| PerModel {
+        let each = |bytes: &dyn Fn(&ModelSpec) -> u64| Bytes {
             target: bytes(target),
             draft: draft.map_or(0, bytes),
         };
         Self {
             device: backend.describe(),
             nodes: nodes as u64,
-            weights: PerModel::default(),
+            weights: Bytes::default(),
             buffers: each(&|spec| Transformer::bytes(backend, spec, rows)),
             block: each(&|spec| spec.block_bytes(backend)),
             context: target.context,
@@ -116,20 +123,17 @@ impl MemoryNeeds {
 
     /// The needs that are left once the weights are loaded and so no longer part of what is available.
     pub fn loaded(self) -> Self {
-        Self { weights: PerModel::default(), ..self }
+        Self { weights: Bytes::default(), ..self }
     }
 
     /// What a node with pools of `blocks` claims. The first of them claims the weights for all.
     pub fn claim(&self, blocks: Blocks, is_first: bool) -> Memory {
-        let model = PerModel::from_fn(|model| {
-            self.buffers[model] + if is_first { self.weights[model] } else { 0 }
-        });
-        let kv = PerModel::from_fn(|model| self.block[model] * blocks.0 as u64);
+        let weights = if is_first { self.weights } else { Bytes::default() };
         Memory {
-            target: model.target,
-            target_kv: kv.target,
-            draft: model.draft,
-            draft_kv: kv.draft,
+            target: self.buffers.target + weights.target,
+            target_kv: self.block.target * blocks.0 as u64,
+            draft: self.buffers.draft + weights.draft,
+            draft_kv: self.block.draft * blocks.0 as u64,
         }
     }
 
@@ -171,8 +175,7 @@ mod tests {
     #[test]
     fn pools_are_sized_from_what_the_weights_leave() {
         let device = String::new();
-        let [weights, buffers, block] =
-            [100, 5, 1].map(|draft| PerModel { target: 9 * draft, draft });
+        let [weights, buffers, block] = [100, 5, 1].map(|draft| Bytes { target: 9 * draft, draft });
         let needs = MemoryNeeds { device, nodes: 2, weights, buffers, block, context: 160 };
         let claims = [true, false].map(|is_first| needs.claim(Blocks(20), is_first));
         assert_eq!(claims[0], Memory { target: 945, target_kv: 180, draft: 105, draft_kv: 20 });

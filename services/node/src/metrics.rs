@@ -10,10 +10,8 @@ use crate::shared::Shared;
 pub fn describe(shared: &Shared, role: Role, identity: &NodeStatus, sheet: &mut Sheet) {
     let (load, totals) = *shared.snapshots.borrow();
     let health = *shared.health.borrow();
-    let (queued, (transfers, sending)) = {
-        let publisher = shared.publisher.lock();
-        (publisher.admission.forecast().work.rows, publisher.sent)
-    };
+    let queued = shared.with_core(|core| core.forecast().work.rows);
+    let (transfers, sending) = shared.with_core(|core| core.transfers());
     let role = role.to_string();
     let own = [("model", &*identity.model), ("node_id", &identity.id), ("role", &role)];
     let mut add = |name, more: &[(&str, &str)], value, help| {
@@ -26,7 +24,7 @@ pub fn describe(shared: &Shared, role: Role, identity: &NodeStatus, sheet: &mut 
         ("device", &identity.device),
     ];
     add("tandem_node_info", &info, 1.0, "What the node serves, and on what.");
-    let pool = load.pools.target;
+    let pool = load.kv;
     let has_lost_draft = !load.draft.has_model && !matches!(&*identity.draft, "none" | "lookup");
     for (name, value, help) in [
         (
@@ -47,7 +45,7 @@ pub fn describe(shared: &Shared, role: Role, identity: &NodeStatus, sheet: &mut 
         ),
         (
             "tandem_kv_usage_ratio",
-            pool.used.0 as f64 / (pool.used + pool.cached + pool.free).0.max(1) as f64,
+            pool.used.0 as f64 / pool.size().0.max(1) as f64,
             "The part of the target's KV that requests hold.",
         ),
         (
@@ -61,7 +59,7 @@ pub fn describe(shared: &Shared, role: Role, identity: &NodeStatus, sheet: &mut 
             f64::from(has_lost_draft),
             "1 if the draft model has been switched off.",
         ),
-        ("tandem_kv_transfer_seconds_total", sending, "Time spent sending KV."),
+        ("tandem_kv_transfer_seconds_total", sending.as_secs_f64(), "Time spent sending KV."),
     ] {
         add(name, &[], value, help);
     }
@@ -100,7 +98,7 @@ pub fn describe(shared: &Shared, role: Role, identity: &NodeStatus, sheet: &mut 
         add(name, &[], count as f64, help);
     }
     for (part, pool, time) in
-        [("target", pool, totals.times.target), ("draft", load.pools.draft, totals.times.draft)]
+        [("target", pool, totals.times.target), ("draft", load.draft.kv, totals.times.draft)]
     {
         add(
             "tandem_busy_seconds_total",

@@ -1,17 +1,16 @@
 //! Starting and stopping a node.
 
-use std::sync::atomic::AtomicU64;
 use std::sync::{Arc, mpsc};
 use std::time::Duration;
 
 use tandem_checkpoint::Checkpoint;
-use tandem_domain::{Limits, PerModel, Role};
+use tandem_core::NodeCore;
+use tandem_domain::{Limits, Role};
 use tandem_engine::{Draft, LoadedModels};
 use tandem_kernels::{DeviceError, Ops};
 use tandem_placement::{Member, Oversubscribed, PlacementError, Standing, Tenancy, Terms};
 use tandem_proto::internal::Description;
 use tandem_proto::v1;
-use tandem_scheduler::AdmissionController;
 use tandem_security::{Membership, TlsListener};
 use tandem_telemetry::Vitals;
 use tandem_transfer::{Pool, TransferEngine, TransferError, Transports};
@@ -20,14 +19,13 @@ use tokio::sync::{oneshot, watch};
 use tokio::task::JoinHandle;
 use tokio_util::sync::CancellationToken;
 
-use crate::kv_events::KvEventPublisher;
 use crate::service::Service;
 use crate::shared::{Mail, Shared};
 use crate::worker::Worker;
-use crate::{EngineCore, GrammarCompiler, Health, Settings, listen, metrics, wire};
+use crate::{GrammarCompiler, Health, Settings, listen, metrics, wire};
 
 /// How long a node that has drained waits for routers to read the ends of its answers.
-const LAST_WORDS: Duration = Duration::from_secs(5);
+const FLUSH_TIMEOUT: Duration = Duration::from_secs(5);
 
 /// Why a node could not start, or stopped by itself.
 #[derive(Debug, thiserror::Error)]
@@ -68,8 +66,8 @@ struct Stop {
 impl Drop for Stop {
     fn drop(&mut self) {
         self.server.cancel();
-        self.shared.health.send_modify(|health| health.has_stopped = true);
-        let _ = self.shared.mail.send(Mail::Stop);
+        self.shared.change_health(|health| health.has_stopped = true);
+        self.shared.send(Mail::Stop);
     }
 }
 
@@ -88,58 +86,43 @@ impl Node {
         let terms = tenancy.terms();
         let member = Member { id: id.clone(), role, address };
         let draft_share = terms.borrow().claim.draft_time_share;
-        let engine_core = EngineCore::new(loaded, Settings { draft_share, ..settings })?;
+        let engine = Settings { draft_share, ..settings }.engine(loaded)?;
         let checkpoint = &loaded.target.checkpoint;
         let vocab = checkpoint.vocab;
         let context = checkpoint.spec.context;
         let limits = Limits { vocab, context, pool_tokens: settings.blocks.tokens() };
-        let pools = PerModel::from_fn(|model| {
-            let revision = loaded.handed_revision(model)?.to_string();
-            Some(Pool { revision, store: engine_core.runner.handed(model)? })
+        let transferable =
+            engine.scheduler.groups().iter().filter(|(_, group)| group.is_transferable());
+        let pools = transferable.map(|(id, group)| Pool {
+            revision: group.revision.to_string(),
+            store: engine.executor.pool(id).expect("a new engine has all its pools"),
+            is_required: group.is_required(),
         });
-        let (mail, mailbox) = mpsc::channel();
-        let transfer_engine = TransferEngine::new(id.clone(), pools, transports)?;
-        let next_seq = AtomicU64::new(0);
+        let transfer_engine = TransferEngine::new(id.clone(), pools.collect(), transports)?;
+        let core = NodeCore::new(&engine.scheduler, settings.max_queue, transfer_engine.layers());
         let grammar_compiler = Arc::new(GrammarCompiler::new(checkpoint));
-        let shared = Arc::new(Shared {
-            id,
-            limits,
-            transfer_engine,
-            mail,
-            next_seq,
-            health: Default::default(),
-            heartbeat: Arc::clone(&grammar_compiler.heartbeat),
-            publisher: KvEventPublisher::new(AdmissionController::new(
-                settings.max_queue,
-                engine_core.scheduler.stats(),
-            ))
-            .into(),
-            snapshots: watch::Sender::new((
-                engine_core.scheduler.load(),
-                engine_core.scheduler.totals(),
-            )),
-        });
+        let heartbeat = Arc::clone(&grammar_compiler.heartbeat);
+        let (mail, mailbox) = mpsc::channel();
+        let shared = Arc::new(Shared::new(id, limits, core, transfer_engine, heartbeat, mail));
+        shared.snapshots.send_replace((engine.scheduler.load(), engine.scheduler.totals()));
 
-        let worker = Worker::new(engine_core, Arc::clone(&shared));
+        let worker = Worker::new(engine, Arc::clone(&shared));
         let (report, ended) = oneshot::channel();
         let thread = std::thread::Builder::new().name(format!("tandem-{role}"));
-        let health = shared.health.clone();
-        let work = move || {
-            let outcome = worker.run(mailbox);
-            health.send_modify(|health| health.has_stopped = true);
-            let _ = report.send(outcome);
-        };
+        let work = move || _ = report.send(worker.run(mailbox));
         thread.spawn(work).map_err(NodeError::Thread)?;
 
         let stop = Stop { server: CancellationToken::new(), shared: Arc::clone(&shared) };
         let identity = identity(loaded, &member);
         let description = description(loaded, limits);
-        tokio::spawn(keep_to(terms.clone(), Arc::clone(&shared)));
+        tokio::spawn(follow_terms(terms.clone(), Arc::clone(&shared)));
         if let Some(patience) = settings.stall_timeout {
             let shared = Arc::clone(&shared);
             let progress = loaded.backend.progress();
             tokio::spawn(stop.server.clone().run_until_cancelled_owned(async move {
-                shared.heartbeat.monitor(progress, patience, &shared.health).await;
+                let set_stalled =
+                    |is_stalled| shared.change_health(|health| health.is_stalled = is_stalled);
+                shared.heartbeat.monitor(progress, patience, set_stalled).await;
             }));
         }
         let service = Service {
@@ -198,9 +181,9 @@ impl Node {
     /// Takes no new work, and stops once the rest is done. What is still running after `limit` goes
     /// back to its router, which moves it to another node.
     pub async fn drain(mut self, limit: Duration) {
-        self.shared.drain();
+        self.shared.change_health(|health| health.is_draining = true);
         let _ = tokio::time::timeout(limit, &mut self.ended).await;
-        self.shared.health.send_modify(|health| health.is_leaving = true);
+        self.shared.change_health(|health| health.is_leaving = true);
         self.stop().await;
     }
 
@@ -208,22 +191,22 @@ impl Node {
     pub async fn stop(self) {
         drop(self.stop);
         if self.shared.health.borrow().is_draining {
-            let _ = tokio::time::timeout(LAST_WORDS, self.server).await;
+            let _ = tokio::time::timeout(FLUSH_TIMEOUT, self.server).await;
         }
         self.tenancy.leave().await;
     }
 }
 
 /// Passes changes of the terms on to the worker, for as long as the tenancy lasts.
-async fn keep_to(mut terms: watch::Receiver<Terms>, shared: Arc<Shared>) {
+async fn follow_terms(mut terms: watch::Receiver<Terms>, shared: Arc<Shared>) {
     loop {
         let Terms { claim, standing } = terms.borrow_and_update().clone();
-        let _ = shared.mail.send(Mail::DraftShare(claim.draft_time_share));
+        shared.send(Mail::DraftShare(claim.draft_time_share));
         if standing != Standing::Whole {
-            let _ = shared.mail.send(Mail::DropDraft);
+            shared.send(Mail::DropDraft);
         }
         if let Standing::Evicted(_) = standing {
-            shared.drain();
+            shared.change_health(|health| health.is_draining = true);
         }
         if terms.changed().await.is_err() {
             return;

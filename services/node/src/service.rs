@@ -1,30 +1,33 @@
 //! The gRPC service that routers call.
 
+use std::hash::{DefaultHasher, Hash, Hasher};
 use std::pin::Pin;
 use std::sync::Arc;
 use std::task::{Context, Poll};
 use std::time::Duration;
 
-use tandem_domain::{RequestError, Role, SeqId, TokenId, Work};
+use tandem_core::{Input, Refusal, Unavailable};
+use tandem_domain::{Failure, RequestError, Role, SeqId, TokenId};
 use tandem_engine::LogitsProcessor;
 use tandem_placement::Terms;
 use tandem_proto::internal::decode_event::Event as Reply;
 use tandem_proto::internal::{DecodeEvent, DecodeRequest, Description, Done, NodeRef};
 use tandem_proto::internal::{PrefillRequest, Report, Ticket, node_server};
 use tandem_proto::v1::{NodeStatus, PromptLogprobs};
-use tandem_scheduler::{Busy, Output};
+use tandem_scheduler::Output;
 use tandem_telemetry::Origin;
 use tandem_text::TextError;
 use tandem_transfer::TransferError;
-use tokio::sync::watch;
+use tokio::sync::mpsc::{UnboundedReceiver, unbounded_channel};
+use tokio::sync::{oneshot, watch};
 use tokio_stream::wrappers::WatchStream;
 use tokio_stream::{Stream, StreamExt};
 use tonic::{Request, Response, Status};
 
-use crate::export::ExportError;
-use crate::shared::{Command, Event, Lease, Shared};
+use crate::export::Export;
+use crate::shared::{Lease, Shared, TaskSender};
 use crate::timelines::Timeline;
-use crate::{GrammarCompiler, Health, export, health, wire};
+use crate::{GrammarCompiler, wire};
 
 /// The least time between two reports to one router.
 const REPORT_GAP: Duration = Duration::from_millis(50);
@@ -49,14 +52,14 @@ impl Service {
         Err(Status::unavailable(format!("this is {}, not the {role} node {id}", self.shared.id)))
     }
 
-    /// Checks a call that brings work. A draining node still takes it, since routers send it only what has to stay with its revision.
-    fn admit(&self, id: &str, role: Role) -> Result<(), Status> {
+    /// Checks that a call is for this node, and that the node still serves.
+    fn expect_serving(&self, id: &str, role: Role) -> Result<(), Status> {
         self.expect(id, role)?;
-        self.shared.health.borrow().interruption().map_or(Ok(()), Err)
+        self.shared.health.borrow().interruption().map_or(Ok(()), |cause| Err(unavailable(cause)))
     }
 
     /// The request that a call is for.
-    fn hear<T>(&self, call: &Request<T>) -> Origin {
+    fn origin_of<T>(&self, call: &Request<T>) -> Origin {
         let origin = Origin::read(call.metadata().as_ref());
         let request_id = &*origin.id;
         let node = &self.shared.id;
@@ -71,10 +74,15 @@ impl Service {
 
     /// Completes when running work has to be given up.
     fn interruption(&self) -> impl Future<Output = Status> + use<> {
-        health::first(self.shared.health.subscribe(), Health::interruption)
+        let mut health = self.shared.health.subscribe();
+        async move {
+            let changed = health.wait_for(|health| health.interruption().is_some()).await;
+            let cause = changed.ok().and_then(|health| health.interruption());
+            unavailable(cause.unwrap_or(Unavailable::Stopped))
+        }
     }
 
-    async fn shape(
+    async fn compile(
         &self,
         request: tandem_domain::Request,
     ) -> Result<(tandem_domain::Request, Option<Box<LogitsProcessor>>), Status> {
@@ -82,7 +90,7 @@ impl Service {
         let made = tokio::task::spawn_blocking(move || {
             let processor =
                 grammar_compiler.processor(&request).map_err(Status::invalid_argument)?;
-            Ok((request, processor.map(Box::new)))
+            Ok((request, processor))
         });
         made.await.map_err(|error| Status::internal(error.to_string()))?
     }
@@ -92,18 +100,31 @@ fn invalid(error: RequestError) -> Status {
     Status::invalid_argument(error.to_string())
 }
 
-fn refusal(busy: Busy) -> Status {
-    let mut status = Status::resource_exhausted(busy.to_string());
-    status.metadata_mut().insert("retry-after-ms", ((busy.retry_after * 1e3) as u64).into());
-    status
+/// `ABORTED` tells a router that nothing has failed.
+fn unavailable(cause: Unavailable) -> Status {
+    if cause.is_failure() {
+        Status::unavailable(cause.to_string())
+    } else {
+        Status::aborted(cause.to_string())
+    }
 }
 
-fn export_fault(error: ExportError) -> Status {
-    match error {
-        ExportError::Stopped | ExportError::Transfer(TransferError::Device(_)) => {
-            Status::unavailable(error.to_string())
+fn refusal(refusal: Refusal) -> Status {
+    match refusal {
+        Refusal::Unavailable(cause) => unavailable(cause),
+        Refusal::Busy(busy) => {
+            let mut status = Status::resource_exhausted(busy.to_string());
+            let wait = (busy.retry_after * 1e3) as u64;
+            status.metadata_mut().insert("retry-after-ms", wait.into());
+            status
         }
-        ExportError::Transfer(_) => Status::failed_precondition(error.to_string()),
+    }
+}
+
+fn export_fault(error: TransferError) -> Status {
+    match error {
+        TransferError::Device(_) => Status::unavailable(error.to_string()),
+        _ => Status::failed_precondition(error.to_string()),
     }
 }
 
@@ -112,7 +133,7 @@ struct Watcher(Arc<Shared>, u64);
 
 impl Drop for Watcher {
     fn drop(&mut self) {
-        self.0.publisher.lock().unwatch(self.1);
+        self.0.with_core(|core| core.unwatch(self.1));
     }
 }
 
@@ -123,7 +144,7 @@ impl node_server::Node for Service {
     type DecodeStream = Replies<DecodeEvent>;
 
     async fn describe(&self, node: Request<NodeRef>) -> Result<Response<Description>, Status> {
-        self.admit(&node.get_ref().id, self.role)?;
+        self.expect_serving(&node.get_ref().id, self.role)?;
         Ok(Response::new(self.description.clone()))
     }
 
@@ -132,7 +153,7 @@ impl node_server::Node for Service {
         let identity = self.identity.clone();
         let terms = self.terms.clone();
         let watcher = Watcher(Arc::clone(&self.shared), node.get_ref().watcher);
-        self.shared.publisher.lock().watch(watcher.1);
+        self.shared.with_core(|core| core.watch(watcher.1));
         let snapshots = WatchStream::new(self.shared.snapshots.subscribe()).throttle(REPORT_GAP);
         let reports = snapshots.map(move |snapshot| {
             let Watcher(shared, watcher) = &watcher;
@@ -142,12 +163,8 @@ impl node_server::Node for Service {
                 &terms.borrow().claim,
                 shared.transfer_engine.bytes(),
             );
-            let update_for = shared.publisher.lock().update_for(*watcher);
-            let report = wire::report(
-                NodeStatus { links: shared.transfer_engine.links(), ..status },
-                update_for,
-            );
-            Ok(Report { is_draining: shared.health.borrow().is_draining, ..report })
+            let update = shared.with_core(|core| core.report(*watcher));
+            Ok(wire::report(NodeStatus { links: shared.transfer_engine.links(), ..status }, update))
         });
         // The end of the reports tells routers to send no more.
         let end = futures_util::stream::once(self.interruption()).map(Err);
@@ -158,39 +175,28 @@ impl node_server::Node for Service {
         &self,
         message: Request<DecodeRequest>,
     ) -> Result<Response<Self::DecodeStream>, Status> {
-        let origin = self.hear(&message);
+        let origin = self.origin_of(&message);
         let message = message.into_inner();
         let timeline = Timeline::begin(&origin.span, &self.shared.id);
-        self.admit(&message.node, Role::Decode)?;
+        self.expect_serving(&message.node, Role::Decode)?;
         let expects_kv = message.expects_kv;
-        let asked = message.handling.clone().unwrap_or_default();
+        let caller = message.handling.as_ref().map(wire::caller).unwrap_or_default();
         let request = wire::request(message);
         request.check(&self.shared.limits).map_err(invalid)?;
-        let len = request.prompt.len() + request.output_token_ids.len();
-        let work = Work::request(len, request.handling.cached, expects_kv);
-        if request.grammar.is_some() && !request.handling.is_admitted {
-            // Compiling is costly, and in vain if there is no room.
-            self.shared
-                .publisher
-                .lock()
-                .admission
-                .check(work, &request.handling)
-                .map_err(refusal)?;
+        if request.grammar.is_some() {
+            self.shared.with_core(|core| core.check_room(&request, expects_kv)).map_err(refusal)?;
         }
         let (request, processor) = match request.shapes_logits() {
-            true => self.shape(request).await?,
+            true => self.compile(request).await?,
             false => (request, None),
         };
-        let command = |events| Command::Generate {
-            request: request.into(),
-            processor,
-            expects_kv,
-            timeline,
-            events,
-        };
-        let lease = self.shared.start(work, &asked, command).map_err(refusal)?;
+        let (sender, outputs) = unbounded_channel();
+        let started = self.shared.start(TaskSender::Answer(sender), timeline, |core| {
+            core.admit_answer(caller, request, processor, expects_kv)
+        });
+        let (lease, aborted) = started.map_err(refusal)?;
         let ticket = Ticket { node: self.shared.id.0.clone(), seq: lease.seq.0 };
-        let answer = Answer { lease: Some(lease), interruption: Box::pin(self.interruption()) };
+        let answer = Answer { lease: Some(lease), outputs, aborted };
         let replies = tokio_stream::once(Ok(Reply::Accepted(ticket))).chain(answer);
         Ok(Response::new(Box::pin(replies.map(|reply| Ok(DecodeEvent { event: Some(reply?) })))))
     }
@@ -199,29 +205,40 @@ impl node_server::Node for Service {
         &self,
         message: Request<PrefillRequest>,
     ) -> Result<Response<Self::PrefillStream>, Status> {
-        let Origin { span, .. } = self.hear(&message);
+        let Origin { span, .. } = self.origin_of(&message);
         let PrefillRequest { node, prompt, decode_address, ticket, handling } =
             message.into_inner();
-        self.admit(&node, Role::Prefill)?;
+        self.expect_serving(&node, Role::Prefill)?;
         let prompt: Vec<_> = prompt.into_iter().map(TokenId).collect();
         self.shared.limits.check(&prompt, 0).map_err(invalid)?;
-        let len = prompt.len();
+        let prompt_tokens = prompt.len();
         let ticket = ticket.unwrap_or_default();
-        let lease =
-            export::admit(&self.shared, prompt, &handling.unwrap_or_default(), &ticket, &span);
-        let exported = export::export(lease.map_err(refusal)?, len, decode_address, ticket, span);
-        let interruption = self.interruption();
+        let handling = handling.unwrap_or_default();
+        let mut peer = DefaultHasher::new();
+        ticket.node.hash(&mut peer);
+        let (sender, actions) = unbounded_channel();
+        let timeline = Timeline::begin(&span, &self.shared.id);
+        let started = self.shared.start(TaskSender::Export(sender), timeline, |core| {
+            core.admit_export(
+                wire::caller(&handling),
+                prompt,
+                wire::handling(&handling),
+                peer.finish(),
+            )
+        });
+        let (lease, aborted) = started.map_err(refusal)?;
+        let export = Export { lease, actions, prompt_tokens, address: decode_address, ticket };
         Ok(Response::new(Box::pin(futures_util::stream::once(async {
             tokio::select! {
-                outcome = exported => outcome.map(|()| Done {}).map_err(export_fault),
-                status = interruption => Err(status),
+                outcome = export.run(span) => outcome.map(|()| Done {}).map_err(export_fault),
+                Ok(cause) = aborted => Err(unavailable(cause)),
             }
         }))))
     }
 
     async fn end_handoff(&self, ticket: Request<Ticket>) -> Result<Response<Done>, Status> {
         self.expect(&ticket.get_ref().node, Role::Decode)?;
-        self.shared.send(SeqId(ticket.get_ref().seq), Command::EndImport);
+        self.shared.handle(SeqId(ticket.get_ref().seq), Input::HandoffEnded);
         Ok(Response::new(Done {}))
     }
 }
@@ -229,37 +246,37 @@ impl node_server::Node for Service {
 /// A sequence's tokens. The stream owns the lease, so a router that hangs up frees the blocks.
 struct Answer {
     lease: Option<Lease>,
-    interruption: Pin<Box<dyn Future<Output = Status> + Send>>,
+    outputs: UnboundedReceiver<Output>,
+    aborted: oneshot::Receiver<Unavailable>,
 }
 
 impl Stream for Answer {
     type Item = Result<Reply, Status>;
 
     fn poll_next(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Option<Self::Item>> {
-        let Some(lease) = &mut self.lease else { return Poll::Ready(None) };
-        let Poll::Ready(event) = lease.events.poll_recv(context) else {
-            let status = std::task::ready!(self.interruption.as_mut().poll(context));
+        if self.lease.is_none() {
+            return Poll::Ready(None);
+        }
+        let Poll::Ready(Some(output)) = self.outputs.poll_recv(context) else {
+            let cause = std::task::ready!(Pin::new(&mut self.aborted).poll(context));
             self.lease = None;
-            return Poll::Ready(Some(Err(status)));
+            return Poll::Ready(Some(Err(unavailable(cause.unwrap_or(Unavailable::Stopped)))));
         };
-        let (reply, is_last) = match event {
-            Some(Event::Output(Output::Tokens { tokens, stats, finish })) => {
+        let (reply, is_last) = match output {
+            Output::Tokens { tokens, stats, finish } => {
                 (Ok(Reply::Tokens(wire::tokens(tokens, stats, finish))), finish.is_some())
             }
-            Some(Event::Output(Output::Scores(scores))) => {
+            Output::Scores(scores) => {
                 (Ok(Reply::Scores(PromptLogprobs { tokens: wire::bare_tokens(scores) })), false)
             }
-            Some(Event::Stuck(cause)) => {
+            Output::Failed(Failure::Grammar(cause)) => {
                 (Err(Status::invalid_argument(TextError::Grammar(cause).to_string())), true)
             }
-            Some(_) => {
+            Output::Failed(Failure::NonFiniteLogits) => {
                 let message = "the model computed logits that are not finite; check the checkpoint";
                 (Err(Status::data_loss(message)), true)
             }
-            None => {
-                let refusal = lease.shared.health.borrow().refusal();
-                (Err(refusal.unwrap_or_else(|| Status::unavailable("it is stopping"))), true)
-            }
+            _ => unreachable!("the node core keeps a handoff's outputs to itself"),
         };
         if is_last {
             self.lease = None;

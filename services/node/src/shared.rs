@@ -1,130 +1,202 @@
-//! What a node's tasks share, and how they talk to its worker thread.
+//! The node core behind a lock, and the channels that carry its effects to the worker and to tasks.
 
-use std::sync::atomic::{AtomicU64, Ordering};
+use std::collections::HashMap;
 use std::sync::{Arc, mpsc};
+use std::time::Instant;
 
 use parking_lot::Mutex;
-use tandem_domain::{Handling, Limits, ModelKind, NodeId, Request, SeqId, TokenId, Work};
+use tandem_core::{
+    Command, Effect, ExportAction, Health, ImportAction, Input, NodeCore, Refusal, Unavailable,
+};
+use tandem_domain::{Limits, NodeId, SeqId};
 use tandem_engine::LogitsProcessor;
-use tandem_proto::internal;
-use tandem_scheduler::{Busy, Load, Output, Totals};
+use tandem_scheduler::{Load, Output, Totals};
 use tandem_transfer::{RecvLease, TransferEngine};
-use tokio::sync::mpsc::{UnboundedReceiver, UnboundedSender, unbounded_channel};
+use tokio::sync::mpsc::UnboundedSender;
 use tokio::sync::{oneshot, watch};
 
-use crate::health::{Health, Heartbeat};
-use crate::kv_events::KvEventPublisher;
+use crate::heartbeat::Heartbeat;
 use crate::timelines::Timeline;
-use crate::wire;
+
+pub type Core = NodeCore<Box<LogitsProcessor>>;
 
 /// The state of the scheduler, for status.
 pub type Snapshot = (Load, Totals);
 
-/// Takes effect between two steps.
-pub enum Command {
-    Generate {
-        request: Box<Request>,
-        processor: Option<Box<LogitsProcessor>>,
-        expects_kv: bool,
-        timeline: Option<Box<Timeline>>,
-        events: UnboundedSender<Event>,
-    },
-    Export {
-        prompt: Vec<TokenId>,
-        handling: Handling,
-        peer: u64,
-        timeline: Option<Box<Timeline>>,
-        events: UnboundedSender<Event>,
-    },
-    /// The answer is dropped if the sequence is not waiting for a prefill node.
-    Reserve(oneshot::Sender<Arc<RecvLease>>),
-    EndImport,
-    Grant {
-        with_draft: bool,
-    },
-    Remove,
+/// For the worker thread, which reads it between two steps.
+pub enum Mail {
+    Command(SeqId, Command<Box<LogitsProcessor>>),
+    Trace(SeqId, Box<Timeline>),
+    /// Revoking may wait for a copy or a network card, so it does not happen under the lock.
+    Revoke(SeqId, Arc<RecvLease>),
     /// A copy failed. If the device is at fault the worker stops, even if it is idle.
     CheckDevice,
-}
-
-/// What the worker tells a sequence's task. There are at most as many as the sequence has tokens
-/// times layers, so their queue needs no bound, and the worker never waits for a reader.
-pub enum Event {
-    Output(Output),
-    /// The answer's grammar cannot go on, for this reason.
-    Stuck(String),
-    /// An export's layer now holds this many leading tokens.
-    Stored {
-        model: ModelKind,
-        layer: usize,
-        tokens: usize,
-    },
-}
-
-pub enum Mail {
-    Command(SeqId, Command),
     DraftShare(f64),
     DropDraft,
-    /// Stop once the last sequence has gone.
-    Drain,
+    /// The node's health has changed.
+    Wake,
     Stop,
+}
+
+/// Reaches the task of a router's call. A sequence has at most as many messages as tokens times layers,
+/// so the queue needs no bound, and the worker never waits for a reader.
+pub enum TaskSender {
+    Answer(UnboundedSender<Output>),
+    Export(UnboundedSender<ExportAction>),
+}
+
+/// The channels of one sequence.
+struct Task {
+    sender: TaskSender,
+    abort: Option<oneshot::Sender<Unavailable>>,
+    /// A prefill node's connection that waits for its grant, and then the grant.
+    waiting_import: Option<oneshot::Sender<Arc<RecvLease>>>,
+    recv_lease: Option<Arc<RecvLease>>,
+}
+
+struct Driver {
+    core: Core,
+    tasks: HashMap<SeqId, Task>,
 }
 
 pub struct Shared {
     pub id: NodeId,
     pub limits: Limits,
     pub transfer_engine: Arc<TransferEngine>,
-    pub mail: mpsc::Sender<Mail>,
-    pub next_seq: AtomicU64,
-    pub health: watch::Sender<Health>,
     pub heartbeat: Arc<Heartbeat>,
-    pub publisher: Mutex<KvEventPublisher>,
+    /// A copy of the core's.
+    pub health: watch::Sender<Health>,
     /// Changes whenever there is something to report.
     pub snapshots: watch::Sender<Snapshot>,
+    /// The core's times count from here.
+    pub epoch: Instant,
+    mail: mpsc::Sender<Mail>,
+    driver: Mutex<Driver>,
 }
 
 impl Shared {
-    /// Tells routers, and has the worker stop when it has no work left.
-    pub fn drain(&self) {
-        self.health.send_modify(|health| health.is_draining = true);
+    pub fn new(
+        id: NodeId,
+        limits: Limits,
+        core: Core,
+        transfer_engine: Arc<TransferEngine>,
+        heartbeat: Arc<Heartbeat>,
+        mail: mpsc::Sender<Mail>,
+    ) -> Self {
+        Self {
+            id,
+            limits,
+            transfer_engine,
+            heartbeat,
+            health: watch::Sender::default(),
+            snapshots: watch::Sender::default(),
+            epoch: Instant::now(),
+            mail,
+            driver: Mutex::new(Driver { core, tasks: HashMap::new() }),
+        }
+    }
+
+    /// A worker that has stopped drops the mail.
+    pub fn send(&self, mail: Mail) {
+        let _ = self.mail.send(mail);
+    }
+
+    /// Calls the core, and carries out the effects.
+    pub fn with_core<R>(&self, call: impl FnOnce(&mut Core) -> R) -> R {
+        let mut driver = self.driver.lock();
+        let result = call(&mut driver.core);
+        self.dispatch(&mut driver);
+        result
+    }
+
+    pub fn handle(&self, seq: SeqId, input: Input) {
+        self.with_core(|core| core.handle(self.epoch.elapsed(), seq, input));
+    }
+
+    pub fn change_health(&self, change: impl FnOnce(&mut Health)) {
+        self.with_core(|core| {
+            core.change_health(change);
+            self.health.send_replace(core.health());
+        });
         self.snapshots.send_modify(|_| {});
-        let _ = self.mail.send(Mail::Drain);
+        self.send(Mail::Wake);
     }
 
-    /// A worker that has stopped drops the command, and with it any sender inside.
-    pub fn send(&self, seq: SeqId, command: Command) {
-        let _ = self.mail.send(Mail::Command(seq, command));
-    }
-
-    /// Starts a sequence with the command that `first` makes, if the admission controller admits its `work`.
+    /// Starts the sequence that `admit` admits.
     pub fn start(
         self: &Arc<Self>,
-        work: Work,
-        handling: &internal::Handling,
-        first: impl FnOnce(UnboundedSender<Event>) -> Command,
-    ) -> Result<Lease, Busy> {
-        let seq = SeqId(self.next_seq.fetch_add(1, Ordering::Relaxed));
-        let (sender, events) = unbounded_channel();
-        // The lock keeps the order of admissions that of the mail.
-        let mut publisher = self.publisher.lock();
-        publisher.hear(handling.watcher, handling.serial);
-        publisher.admission.admit(work, &wire::handling(handling))?;
-        self.send(seq, first(sender));
-        drop(publisher);
+        sender: TaskSender,
+        timeline: Option<Box<Timeline>>,
+        admit: impl FnOnce(&mut Core) -> Result<SeqId, Refusal>,
+    ) -> Result<(Lease, oneshot::Receiver<Unavailable>), Refusal> {
+        let mut driver = self.driver.lock();
+        let seq = admit(&mut driver.core)?;
+        let (abort, aborted) = oneshot::channel();
+        driver.tasks.insert(
+            seq,
+            Task { sender, abort: Some(abort), waiting_import: None, recv_lease: None },
+        );
+        if let Some(timeline) = timeline {
+            self.send(Mail::Trace(seq, timeline));
+        }
+        self.dispatch(&mut driver);
+        drop(driver);
         self.snapshots.send_modify(|_| {});
-        Ok(Lease { seq, events, shared: Arc::clone(self) })
+        Ok((Lease { seq, shared: Arc::clone(self) }, aborted))
+    }
+
+    /// Asks for the right to write a sequence's blocks, if it expects a prefill node.
+    pub fn open_import(&self, seq: SeqId) -> Option<oneshot::Receiver<Arc<RecvLease>>> {
+        let mut driver = self.driver.lock();
+        if !driver.core.open_import(seq) {
+            return None;
+        }
+        let (grant, granted) = oneshot::channel();
+        driver.tasks.get_mut(&seq)?.waiting_import = Some(grant);
+        self.dispatch(&mut driver);
+        Some(granted)
+    }
+
+    /// It runs under the lock, so the worker gets commands in the order in which the core gave them.
+    fn dispatch(&self, Driver { core, tasks }: &mut Driver) {
+        while let Some((seq, effect)) = core.poll() {
+            let task = tasks.get_mut(&seq).expect("a sequence has its task until it is removed");
+            match (effect, &task.sender) {
+                (Effect::Engine(command), _) => {
+                    if let Command::Remove = command {
+                        tasks.remove(&seq);
+                    }
+                    self.send(Mail::Command(seq, command));
+                }
+                (Effect::Reply(output), TaskSender::Answer(sender)) => _ = sender.send(output),
+                (Effect::Export(action), TaskSender::Export(sender)) => _ = sender.send(action),
+                (Effect::Reply(_) | Effect::Export(_), _) => {
+                    unreachable!("an effect for the other role")
+                }
+                (Effect::Abort(cause), _) => _ = task.abort.take().map(|abort| abort.send(cause)),
+                (Effect::Import(ImportAction::Grant(handoff)), _) => {
+                    let recv_lease = Arc::new(RecvLease::new(&self.transfer_engine, handoff));
+                    task.recv_lease = Some(Arc::clone(&recv_lease));
+                    task.waiting_import.take().map(|import| import.send(recv_lease));
+                }
+                (Effect::Import(ImportAction::Refuse), _) => task.waiting_import = None,
+                (Effect::Import(ImportAction::Revoke), _) => {
+                    let recv_lease = task.recv_lease.take().expect("it was granted");
+                    self.send(Mail::Revoke(seq, recv_lease));
+                }
+            }
+        }
     }
 }
 
 /// A sequence on this node. Dropping it releases all that the sequence holds.
 pub struct Lease {
     pub seq: SeqId,
-    pub events: UnboundedReceiver<Event>,
     pub shared: Arc<Shared>,
 }
 
 impl Drop for Lease {
     fn drop(&mut self) {
-        self.shared.send(self.seq, Command::Remove);
+        self.shared.handle(self.seq, Input::Closed);
     }
 }

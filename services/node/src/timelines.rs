@@ -53,8 +53,8 @@ impl Timeline {
 pub struct Timelines(HashMap<SeqId, Box<Timeline>>);
 
 impl Timelines {
-    pub fn insert(&mut self, seq: SeqId, timeline: Option<Box<Timeline>>) {
-        self.0.extend(timeline.map(|timeline| (seq, timeline)));
+    pub fn insert(&mut self, seq: SeqId, timeline: Box<Timeline>) {
+        self.0.insert(seq, timeline);
     }
 
     /// The `stage` is asked for only if the sequence is traced.

@@ -2,13 +2,13 @@
 
 use std::time::Duration;
 
-use tandem_domain::{BLOCK_TOKENS, Defaults, FinishReason, Penalties, Request, RequestStats};
-use tandem_domain::{Digest, Handling, Sampled, Sampling, Targets, TokenId};
+use tandem_core::{Caller, NodeUpdate};
+use tandem_domain::{BLOCK_TOKENS, Defaults, Digest, FinishReason, Handling, Penalties, Request};
+use tandem_domain::{RequestStats, Sampled, Sampling, Targets, TokenId};
+use tandem_kv_cache::PoolUse;
 use tandem_placement::{Claim, Memory};
 use tandem_proto::{internal, v1};
-use tandem_scheduler::PoolUse;
 
-use crate::kv_events::NodeUpdate;
 use crate::shared::Snapshot;
 
 pub fn request(message: internal::DecodeRequest) -> Request {
@@ -52,8 +52,12 @@ pub fn handling(message: &internal::Handling) -> Handling {
     }
 }
 
-pub fn report(status: v1::NodeStatus, update_for: NodeUpdate) -> internal::Report {
-    let NodeUpdate { forecast, changes, serial, link_seconds } = update_for;
+pub fn caller(message: &internal::Handling) -> Caller {
+    Caller { watcher: message.watcher, serial: message.serial }
+}
+
+pub fn report(status: v1::NodeStatus, update: NodeUpdate) -> internal::Report {
+    let NodeUpdate { forecast, changes, serial, link_seconds, is_draining } = update;
     let [cached, evicted] = [true, false].map(|wanted| {
         changes
             .iter()
@@ -73,7 +77,7 @@ pub fn report(status: v1::NodeStatus, update_for: NodeUpdate) -> internal::Repor
         cached,
         evicted,
         link_seconds,
-        is_draining: false,
+        is_draining,
     }
 }
 
@@ -157,9 +161,9 @@ pub fn status(
     };
     let used = v1::Resources {
         target_bytes: target,
-        target_kv_bytes: filled(target_kv, load.pools.target),
+        target_kv_bytes: filled(target_kv, load.kv),
         draft_bytes: if load.draft.has_model { draft } else { 0 },
-        draft_kv_bytes: filled(draft_kv, load.pools.draft),
+        draft_kv_bytes: filled(draft_kv, load.draft.kv),
         draft_time_share: load.draft.used,
     };
     let has_drafter = load.draft.has_model || identity.draft == "none";
@@ -176,8 +180,8 @@ pub fn status(
         expected_accept_length: load.draft.accept_length,
         running: load.running as u32,
         waiting: load.waiting as u32,
-        target_kv: pool(load.pools.target),
-        draft_kv: pool(load.pools.draft),
+        target_kv: pool(load.kv),
+        draft_kv: pool(load.draft.kv),
         totals: Some(v1::NodeTotals {
             requests: totals.requests,
             computed_tokens: totals.computed_tokens,

@@ -6,7 +6,7 @@ use tandem_proto::v1::{Delta, FinishReason, Finished, GenerateRequest, PromptLog
 use tandem_proto::v1::{ToolCall, ToolCallDelta};
 use tandem_text::{Detokenizer, Part, ReplyParser, Specials, StopMatcher, Tokenizer, ToolFormat};
 
-use crate::validate::Question;
+use crate::prompt::TokenizedPrompt;
 
 /// Gives a token, and its rivals, their text.
 fn label(token: &mut Token, tokenizer: &Tokenizer) {
@@ -189,12 +189,12 @@ impl Scores {
     pub fn extend(
         &mut self,
         mut tokens: Vec<Token>,
-        question: &Question,
+        prompt: &TokenizedPrompt,
         tokenizer: &Tokenizer,
     ) -> PromptLogprobs {
         for token in &mut tokens {
             let mut text = String::new();
-            if self.len > 0 || !question.has_added_start {
+            if self.len > 0 || !prompt.has_added_start {
                 self.detokenizer.push(tokenizer, TokenId(token.id), &mut text);
             }
             label(token, tokenizer);

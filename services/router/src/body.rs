@@ -8,10 +8,9 @@ use axum::body::{Body, BodyDataStream, Bytes, HttpBody};
 use futures_util::StreamExt;
 use hyper::body::{Frame, SizeHint};
 use tokio::time::{Instant, timeout, timeout_at};
-use tonic::Status;
 
 use crate::buffers::{Buffer, Buffers};
-use crate::refusal::{TOO_SLOW, overloaded, with_reason};
+use crate::error::{ErrorKind, RouterError, overloaded};
 
 /// A whole body may take this many times the longest pause within it.
 const PAUSES_IN_ALL: u32 = 10;
@@ -24,7 +23,7 @@ pub async fn read(
     most: usize,
     patience: Duration,
     buffers: &Buffers,
-) -> Result<Vec<u8>, Status> {
+) -> Result<Vec<u8>, RouterError> {
     let declared = body.size_hint().lower();
     let mut chunks = body.into_data_stream();
     let outcome = match declared > most as u64 {
@@ -39,8 +38,8 @@ pub async fn read(
     outcome
 }
 
-fn too_large(most: usize) -> Status {
-    Status::out_of_range(format!("the request is larger than {} MiB; shorten it", most >> 20))
+fn too_large(most: usize) -> RouterError {
+    ErrorKind::TooLarge.error(format!("the request is larger than {} MiB; shorten it", most >> 20))
 }
 
 async fn collect(
@@ -48,11 +47,11 @@ async fn collect(
     most: usize,
     patience: Duration,
     buffer: &Buffer,
-) -> Result<Vec<u8>, Status> {
+) -> Result<Vec<u8>, RouterError> {
     let evicted = || overloaded("the router has too many requests that are still arriving", 1000);
     let too_slow = |_| {
         let message = "the request took too long to arrive; send it again";
-        with_reason(Status::deadline_exceeded(message), TOO_SLOW)
+        ErrorKind::BodyTimeout.error(message)
     };
     let deadline = Instant::now() + patience * PAUSES_IN_ALL;
     loop {
@@ -62,7 +61,7 @@ async fn collect(
             return buffer.with(std::mem::take).ok_or_else(evicted);
         };
         let chunk = chunk
-            .map_err(|_| Status::invalid_argument("the request was cut off; send it again"))?;
+            .map_err(|_| ErrorKind::Invalid.error("the request was cut off; send it again"))?;
         let append = |bytes: &mut Vec<u8>| {
             let len = bytes.len() + chunk.len();
             if len > most {

@@ -10,8 +10,9 @@ use axum::extract::Request;
 use axum::http::header::{HOST, ORIGIN};
 use axum::http::uri::Authority;
 use axum::http::{HeaderName, Method, Uri};
-use tonic::Status;
 use tower_http::cors::{AllowHeaders, AllowOrigin, CorsLayer};
+
+use crate::error::{ErrorKind, RouterError};
 
 const ALL: &str = "*";
 /// The response headers that a page may read, besides the usual ones.
@@ -58,12 +59,12 @@ fn is_listed(list: &[String], name: &[u8]) -> bool {
 
 impl Browsers {
     /// For a front that needs no key. Beyond loopback its names are not known, unless some are listed.
-    pub(crate) fn check(&self, request: &Request, is_loopback: bool) -> Result<(), Status> {
+    pub(crate) fn check(&self, request: &Request, is_loopback: bool) -> Result<(), RouterError> {
         let origin = request.headers().get(ORIGIN);
         if origin.is_some_and(|origin| !is_listed(&self.allowed_origins, origin.as_bytes())) {
             let message =
                 "this web page may not call the router; name its origin with --allowed-origin";
-            return Err(Status::permission_denied(message));
+            return Err(ErrorKind::Forbidden.error(message));
         }
         let header = request.headers().get(HOST).map(|value| value.to_str().unwrap_or_default());
         let mut names = request.uri().host().into_iter().chain(header);
@@ -72,7 +73,7 @@ impl Browsers {
         {
             let message =
                 "the router does not answer to this host name; name it with --allowed-host";
-            return Err(Status::permission_denied(message));
+            return Err(ErrorKind::Forbidden.error(message));
         }
         Ok(())
     }

@@ -4,7 +4,8 @@
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 use tokio_util::task::task_tracker::TaskTrackerToken;
-use tonic::Status;
+
+use crate::error::{ErrorKind, RouterError};
 
 #[derive(Clone, Default)]
 pub struct Closing {
@@ -26,16 +27,16 @@ pub struct Admitted {
 
 impl Admitted {
     /// Completes when the router can wait no longer.
-    pub async fn overdue(&self) -> Status {
+    pub async fn overdue(&self) -> RouterError {
         self.ended.cancelled().await;
-        Status::unavailable("the router has stopped; send the request again with its seed")
+        ErrorKind::Unavailable.error("the router has stopped; send the request again with its seed")
     }
 }
 
 impl Closing {
-    pub fn check(&self) -> Result<(), Status> {
+    pub fn check(&self) -> Result<(), RouterError> {
         match self.began.is_cancelled() {
-            true => Err(Status::unavailable("the router is stopping")),
+            true => Err(ErrorKind::Unavailable.error("the router is stopping")),
             false => Ok(()),
         }
     }

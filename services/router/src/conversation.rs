@@ -5,10 +5,9 @@ use std::collections::HashSet;
 use serde_json::{Map, Value};
 use tandem_proto::v1::{self, ToolChoice};
 use tandem_text::{Calling, Conversation, Message, Tool, ToolCall, ToolFormat, Turn};
-use tonic::Status;
 
+use crate::error::{RouterError, invalid};
 use crate::limits::{MAX_SCHEMAS_BYTES, MAX_TOOLS, check_together, parse_json, parse_schema};
-use crate::refusal::invalid;
 
 /// Variables that the request itself sets.
 const RESERVED: [&str; 4] =
@@ -45,7 +44,7 @@ pub fn binds_calls(chat: &v1::Chat) -> bool {
         || chat.tools.iter().any(|tool| tool.strict)
 }
 
-pub fn read(chat: v1::Chat) -> Result<(Conversation, Offer), Status> {
+pub fn read(chat: v1::Chat) -> Result<(Conversation, Offer), RouterError> {
     if chat.messages.is_empty() || chat.messages.iter().any(|message| message.role.is_empty()) {
         return Err(invalid("messages", "a chat needs at least one message, and a role for each"));
     }
@@ -106,7 +105,7 @@ pub fn read(chat: v1::Chat) -> Result<(Conversation, Offer), Status> {
     ))
 }
 
-fn variables(text: &str) -> Result<Map<String, Value>, Status> {
+fn variables(text: &str) -> Result<Map<String, Value>, RouterError> {
     const PARAM: &str = "template_variables";
     if text.is_empty() {
         return Ok(Map::new());
@@ -123,7 +122,7 @@ fn variables(text: &str) -> Result<Map<String, Value>, Status> {
     }
 }
 
-fn tools(tools: Vec<v1::Tool>) -> Result<Vec<Tool>, Status> {
+fn tools(tools: Vec<v1::Tool>) -> Result<Vec<Tool>, RouterError> {
     if tools.len() > MAX_TOOLS {
         return Err(invalid(
             "tools",

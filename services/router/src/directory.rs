@@ -9,13 +9,12 @@ use tandem_domain::{Forecast, Handling, LatencyModel, Mark, NodeId, Targets, Wor
 use tandem_proto::internal;
 use tandem_proto::internal::node_client::NodeClient;
 use tandem_proto::v1::{self, NodeStatus};
-use tandem_routing::{Job, NodeInfo, Place, Report, RouteError, RoutingPolicy, Serving, Table};
+use tandem_routing::{Assignment, Job, NodeInfo, Report, RoutingPolicy, Serving, Table};
 use tandem_text::Tokenizer;
 use tokio::sync::watch;
 use tonic::transport::Channel;
-use tonic::{Code, Status};
 
-use crate::refusal::{invalid, refuse, with_reason};
+use crate::error::RouterError;
 
 /// What all nodes of one revision have in common.
 pub struct Model {
@@ -55,16 +54,16 @@ pub struct Directory {
     pub size: watch::Sender<usize>,
 }
 
-/// One request's place on one node. The node counts as that much busier until this is dropped.
-pub struct Booking {
-    pub place: Place,
+/// One request's assignment to one node. The node counts as that much busier until this is dropped.
+pub struct NodeLease {
+    pub assignment: Assignment,
     watcher: u64,
     pub address: String,
     pub client: NodeClient<Channel>,
     directory: Arc<Directory>,
 }
 
-impl Booking {
+impl NodeLease {
     /// What its node is to be told.
     pub fn handling(&self, handling: &Handling, is_admitted: bool) -> Option<internal::Handling> {
         Some(internal::Handling {
@@ -72,36 +71,24 @@ impl Booking {
             priority: handling.priority,
             ttft_seconds: self.directory.targets.ttft,
             gap_seconds: self.directory.targets.gap,
-            cached: self.place.cached as u32,
+            cached: self.assignment.cached as u32,
             is_admitted,
             watcher: self.watcher,
-            serial: self.place.serial,
+            serial: self.assignment.serial,
         })
     }
 
     /// This prefill node's KV did not reach `decode`.
-    pub fn note_broken_link(&self, decode: &Booking) {
+    pub fn note_broken_link(&self, decode: &NodeLease) {
         let now = self.directory.now();
         let table = &mut self.directory.state.lock().table;
-        table.note_broken_link(now, &self.place.node, &decode.place.node);
+        table.note_broken_link(now, &self.assignment.node, &decode.assignment.node);
     }
 }
 
-impl Drop for Booking {
+impl Drop for NodeLease {
     fn drop(&mut self) {
-        self.directory.state.lock().table.release(&self.place);
-    }
-}
-
-fn refusal(error: RouteError) -> Status {
-    match error {
-        RouteError::NoDecodeNode | RouteError::NoPrefillNode => {
-            Status::unavailable(error.to_string())
-        }
-        RouteError::UnknownModel { .. } => {
-            with_reason(refuse(Code::NotFound, "model", error), "model_not_found")
-        }
-        RouteError::Ambiguous { .. } => invalid("model", error),
+        self.directory.state.lock().table.release(&self.assignment);
     }
 }
 
@@ -131,15 +118,15 @@ fn report(message: internal::Report) -> (Report, NodeStatus) {
 }
 
 impl Directory {
-    pub fn new(steering: RoutingPolicy) -> Self {
-        let state =
-            State { table: Table::new(steering, fastrand::u64(..)), links: BTreeMap::new() };
+    pub fn new(policy: RoutingPolicy) -> Self {
+        let state = State { table: Table::new(policy, fastrand::u64(..)), links: BTreeMap::new() };
         let started = Instant::now();
         let size = watch::Sender::default();
-        Self { started, targets: steering.targets, state: Mutex::new(state), size }
+        Self { started, targets: policy.targets, state: Mutex::new(state), size }
     }
 
-    fn now(&self) -> f64 {
+    /// Seconds since the router started.
+    pub fn now(&self) -> f64 {
         self.started.elapsed().as_secs_f64()
     }
 
@@ -202,31 +189,34 @@ impl Directory {
     }
 
     /// The revision on which a request to `model` will run.
-    pub fn serving(&self, model: &str) -> Result<(Serving, Arc<Model>), Status> {
+    pub fn serving(&self, model: &str) -> Result<(Serving, Arc<Model>), RouterError> {
         let state = self.state.lock();
-        let serving = state.table.serving(model).map_err(refusal)?;
+        let serving = state.table.serving(model)?;
         let model = Arc::clone(&state.links[&serving.node].model);
         Ok((serving, model))
     }
 
-    /// Books a decode node, and a prefill node if there is to be one. See [`Table::route`].
-    pub fn book(self: &Arc<Self>, job: &Job<'_>) -> Result<(Booking, Option<Booking>), Status> {
+    /// Assigns a decode node, and a prefill node if there is to be one. See [`Table::route`].
+    pub fn assign(
+        self: &Arc<Self>,
+        job: &Job<'_>,
+    ) -> Result<(NodeLease, Option<NodeLease>), RouterError> {
         let mut state = self.state.lock();
-        let route = state.table.route(self.now(), job).map_err(refusal)?;
-        let book = |place| self.booking(&state, place);
-        Ok((book(route.decode), route.prefill.map(book)))
+        let route = state.table.route(self.now(), job)?;
+        let assign = |assignment| self.lease(&state, assignment);
+        Ok((assign(route.decode), route.prefill.map(assign)))
     }
 
-    /// Books this node, if it is still there.
-    pub fn book_on(self: &Arc<Self>, id: &NodeId, job: &Job<'_>) -> Option<Booking> {
+    /// Assigns this node, if it is still there.
+    pub fn assign_to(self: &Arc<Self>, id: &NodeId, job: &Job<'_>) -> Option<NodeLease> {
         let mut state = self.state.lock();
-        state.table.claim(id, job).map(|place| self.booking(&state, place))
+        state.table.claim(id, job).map(|assignment| self.lease(&state, assignment))
     }
 
-    fn booking(self: &Arc<Self>, state: &State, place: Place) -> Booking {
-        let Link { client, status, watcher, .. } = &state.links[&place.node];
+    fn lease(self: &Arc<Self>, state: &State, assignment: Assignment) -> NodeLease {
+        let Link { client, status, watcher, .. } = &state.links[&assignment.node];
         let address = status.address.clone();
         let client = client.clone();
-        Booking { place, watcher: *watcher, address, client, directory: Arc::clone(self) }
+        NodeLease { assignment, watcher: *watcher, address, client, directory: Arc::clone(self) }
     }
 }

@@ -12,21 +12,14 @@ use axum::middleware::{Next, from_fn_with_state};
 use axum::response::{IntoResponse, Response};
 use tandem_security::{Access, Caller, Right};
 use tandem_telemetry::Origin;
-use tonic::{Code, Status};
+use tonic::Status;
 
 use crate::body::Paced;
 use crate::browsers::Browsers;
+use crate::call::Call;
+use crate::error::RouterError;
 use crate::http::Failure;
-use crate::refusal::with_reason;
 use crate::service::Service;
-
-/// What the routes learn of a call that has passed.
-#[derive(Clone)]
-pub struct Call {
-    pub caller: Caller,
-    pub origin: Origin,
-    pub arrived: Instant,
-}
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Protocol {
@@ -68,14 +61,11 @@ impl Guard {
         }
     }
 
-    fn refuse(&self, status: Status) -> Response {
+    fn refuse(&self, error: RouterError) -> Response {
         self.service.meters.strangers.inc();
-        match (self.protocol, status.code()) {
-            (Protocol::Grpc, _) => status.into_http(),
-            (Protocol::Http, Code::Unauthenticated) => {
-                Failure::from(with_reason(status, "invalid_api_key")).into_response()
-            }
-            (Protocol::Http, _) => Failure::from(status).into_response(),
+        match self.protocol {
+            Protocol::Grpc => Status::from(error).into_http(),
+            Protocol::Http => Failure::from(error).into_response(),
         }
     }
 
@@ -113,7 +103,7 @@ async fn check_client(State(guard): Shared, mut request: Request, next: Next) ->
     };
     let mut response = match (guard.wrong_port(&request), admitted) {
         (Some(hint), _) => hint,
-        (None, Err(status)) => guard.refuse(status),
+        (None, Err(error)) => guard.refuse(error),
         (None, Ok(())) => {
             let call =
                 Call { caller: Caller::default(), origin: origin.clone(), arrived: Instant::now() };
@@ -140,7 +130,7 @@ async fn check_key(State(guard): Shared, mut request: Request, next: Next) -> Re
                     .expect("it has been given its id")
                     .caller = caller
             }
-            Err(status) => return guard.refuse(status),
+            Err(denied) => return guard.refuse(denied.into()),
         }
     }
     next.run(request).await

@@ -6,9 +6,8 @@ use std::num::NonZero;
 use std::sync::Arc;
 
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
-use tonic::Status;
 
-use crate::refusal::overloaded;
+use crate::error::{ErrorKind, RouterError, overloaded};
 
 /// Work on fewer bytes takes about a millisecond.
 pub const SMALL_BYTES: usize = 64 << 10;
@@ -32,9 +31,9 @@ pub struct Intake {
 }
 
 /// Room in a queue, for as long as this is kept.
-pub type Place = OwnedSemaphorePermit;
+pub type Permit = OwnedSemaphorePermit;
 
-fn take(room: &Arc<Semaphore>, bytes: usize) -> Result<Place, Status> {
+fn take(room: &Arc<Semaphore>, bytes: usize) -> Result<Permit, RouterError> {
     let full = |_| overloaded("the router has too many prompts to read", 1000);
     Arc::clone(room).try_acquire_many_owned(bytes.min(QUEUE_BYTES) as u32).map_err(full)
 }
@@ -56,17 +55,17 @@ impl Intake {
     }
 
     /// A place for a request of this size, unless its queue is full.
-    pub fn enter(&self, bytes: usize) -> Result<Place, Status> {
+    pub fn enter(&self, bytes: usize) -> Result<Permit, RouterError> {
         take(&self.queue(bytes).bytes, bytes.max(LEAST_BYTES))
     }
 
     /// Room for the prompts of a batch, unless there is none.
-    pub fn hold_batch(&self, bytes: usize) -> Result<Place, Status> {
+    pub fn hold_batch(&self, bytes: usize) -> Result<Permit, RouterError> {
         take(&self.batches, bytes)
     }
 
     /// Waits for one of the turns to compile a grammar.
-    pub async fn grammar_turn(&self) -> Option<Place> {
+    pub async fn grammar_turn(&self) -> Option<Permit> {
         Arc::clone(&self.grammar_workers).acquire_owned().await.ok()
     }
 
@@ -74,11 +73,11 @@ impl Intake {
     pub async fn run<T: Send + 'static>(
         &self,
         bytes: usize,
-        work: impl FnOnce() -> Result<T, Status> + Send + 'static,
-    ) -> Result<T, Status> {
+        work: impl FnOnce() -> Result<T, RouterError> + Send + 'static,
+    ) -> Result<T, RouterError> {
         // The thread keeps the turn, since it goes on if the client hangs up.
         let turn = Arc::clone(&self.queue(bytes).workers).acquire_owned().await;
         let done = tokio::task::spawn_blocking(move || (work(), turn).0).await;
-        done.map_err(|error| Status::internal(error.to_string()))?
+        done.map_err(|error| ErrorKind::Internal.error(error.to_string()))?
     }
 }

@@ -4,9 +4,8 @@ use prost::Message;
 use serde_json::Value;
 use tandem_proto::v1::generate_request::Prompt;
 use tandem_proto::v1::{GenerateRequest, batch_item};
-use tonic::{Code, Status};
 
-use crate::refusal::{invalid, refuse};
+use crate::error::{ErrorKind, RouterError, invalid};
 
 /// A request's body.
 pub const MAX_REQUEST_BYTES: usize = 16 << 20;
@@ -44,10 +43,10 @@ pub fn too_many_parts() -> String {
 }
 
 /// Names the parameter `param`, or with `None` a whole body.
-fn fault(code: Code, param: Option<&str>, what: String) -> Status {
+fn fault(kind: ErrorKind, param: Option<&str>, what: String) -> RouterError {
     match param {
-        Some(param) => refuse(code, param, format!("{param} {what}")),
-        None => Status::new(code, format!("the request {what}")),
+        Some(param) => kind.at(param, format!("{param} {what}")),
+        None => kind.error(format!("the request {what}")),
     }
 }
 
@@ -83,23 +82,23 @@ impl Size {
         }
     }
 
-    fn check(&self, param: Option<&str>) -> Result<(), Status> {
-        let (code, what) = match *self {
+    fn check(&self, param: Option<&str>) -> Result<(), RouterError> {
+        let (kind, what) = match *self {
             Self { deepest, .. } if deepest > MAX_DEPTH => {
-                (Code::InvalidArgument, format!("nests deeper than {MAX_DEPTH}; flatten it"))
+                (ErrorKind::Invalid, format!("nests deeper than {MAX_DEPTH}; flatten it"))
             }
-            Self { parts, .. } if parts > MAX_PARTS => (Code::OutOfRange, too_many_parts()),
+            Self { parts, .. } if parts > MAX_PARTS => (ErrorKind::TooLarge, too_many_parts()),
             Self { values, .. } if values > MAX_VALUES => {
-                (Code::OutOfRange, format!("has more than {MAX_VALUES} values; shorten it"))
+                (ErrorKind::TooLarge, format!("has more than {MAX_VALUES} values; shorten it"))
             }
             _ => return Ok(()),
         };
-        Err(fault(code, param, what))
+        Err(fault(kind, param, what))
     }
 }
 
 /// Parses the JSON text of the parameter `param`, or with `None` of a whole body.
-pub fn parse_json(text: &[u8], param: Option<&str>) -> Result<Value, Status> {
+pub fn parse_json(text: &[u8], param: Option<&str>) -> Result<Value, RouterError> {
     let mut size = Size::default();
     size.add(text);
     size.check(param)?;
@@ -112,25 +111,28 @@ pub fn parse_json(text: &[u8], param: Option<&str>) -> Result<Value, Status> {
                 error.column()
             ),
         };
-        fault(Code::InvalidArgument, param, what)
+        fault(ErrorKind::Invalid, param, what)
     })
 }
 
 /// Holds several JSON texts together to the limits of one.
-pub fn check_together<'a>(texts: impl Iterator<Item = &'a str>, param: &str) -> Result<(), Status> {
+pub fn check_together<'a>(
+    texts: impl Iterator<Item = &'a str>,
+    param: &str,
+) -> Result<(), RouterError> {
     let mut size = Size::default();
     texts.for_each(|text| size.add(text.as_bytes()));
     size.check(Some(param))
 }
 
-pub fn check_schema_size(bytes: usize, param: &str) -> Result<(), Status> {
+pub fn check_schema_size(bytes: usize, param: &str) -> Result<(), RouterError> {
     let message = || {
         format!("a schema, pattern or choice takes {bytes} bytes; keep it to {MAX_SCHEMA_BYTES}")
     };
     if bytes > MAX_SCHEMA_BYTES { Err(invalid(param, message())) } else { Ok(()) }
 }
 
-pub fn parse_schema(text: &str, param: &str) -> Result<Value, Status> {
+pub fn parse_schema(text: &str, param: &str) -> Result<Value, RouterError> {
     check_schema_size(text.len(), param)?;
     parse_json(text.as_bytes(), Some(param))
 }

@@ -3,8 +3,8 @@
 
 use std::collections::BTreeMap;
 
-use prometheus::{Histogram, HistogramOpts, HistogramVec, IntCounter, IntCounterVec};
-use prometheus::{IntGauge, IntGaugeVec, Opts};
+use prometheus::{Histogram, HistogramOpts, HistogramVec, IntCounter, IntCounterVec, IntGauge};
+use prometheus::{IntGaugeVec, Opts};
 use tandem_domain::Targets;
 use tandem_proto::v1::{NodeStatus, Role};
 use tandem_telemetry::{Sheet, Vitals};

@@ -7,12 +7,11 @@ use std::time::Instant;
 use parking_lot::Mutex;
 use tandem_proto::v1::Finished;
 use tandem_telemetry::{Kind, Origin};
-use tonic::{Code, Status};
 
-use crate::guard::Call;
+use crate::call::Call;
+use crate::error::RouterError;
 use crate::meters::{Meters, PROVIDER, Series};
-use crate::refusal::details;
-use crate::validate::Valid;
+use crate::validate::ValidRequest;
 
 /// All is recorded when this is dropped. A request that has neither ended nor failed by then was cancelled.
 pub struct Observation {
@@ -41,18 +40,6 @@ struct Tally {
 /// When an answer's first tokens came, and its latest.
 pub type Pace = Option<(Instant, Instant)>;
 
-/// One of few words for what went wrong.
-pub fn error_type(status: &Status) -> &'static str {
-    match status.code() {
-        Code::ResourceExhausted if details(status)[1] == Some("overloaded") => "overloaded",
-        Code::InvalidArgument | Code::OutOfRange | Code::ResourceExhausted => "invalid_request",
-        Code::NotFound => "model_not_found",
-        Code::Cancelled | Code::DeadlineExceeded => "cancelled",
-        Code::Unavailable | Code::Aborted => "unavailable",
-        _ => "internal",
-    }
-}
-
 impl Observation {
     pub fn begin(meters: &Arc<Meters>, call: &Call, is_chat: bool) -> Self {
         let operation = if is_chat { "chat" } else { "text_completion" };
@@ -71,15 +58,14 @@ impl Observation {
         }
     }
 
-    pub fn note_valid(&mut self, valid: &Valid) {
+    pub fn note_valid(&mut self, valid: &ValidRequest) {
         self.origin
             .span
             .text("gen_ai.response.model", &valid.name)
             .text("tandem.revision", &valid.revision);
         self.origin.span.number("gen_ai.request.choice.count", valid.choices.into());
-        self.prompt_tokens =
-            valid.questions.iter().map(|question| question.tokens.len() as u64).sum();
-        self.tally.get_mut().unfinished = valid.questions.len() * valid.choices as usize;
+        self.prompt_tokens = valid.prompts.iter().map(|prompt| prompt.tokens.len() as u64).sum();
+        self.tally.get_mut().unfinished = valid.prompts.len() * valid.choices as usize;
         self.series.insert(self.meters.series(self.operation, &self.model)).waiting.inc();
     }
 
@@ -127,8 +113,8 @@ impl Observation {
         self.series.iter().for_each(|series| series.failed_handoffs.inc());
     }
 
-    pub fn note_fault(&self, status: &Status) {
-        self.tally.lock().fault = Some(error_type(status));
+    pub fn note_fault(&self, error: &RouterError) {
+        self.tally.lock().fault = Some(error.kind.label());
     }
 }
 

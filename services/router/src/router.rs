@@ -87,9 +87,9 @@ impl Router {
         fronts: Fronts,
         placement: &Placement,
         membership: Option<Membership>,
-        steering: RoutingPolicy,
+        policy: RoutingPolicy,
     ) -> Self {
-        let directory = Arc::new(Directory::new(steering));
+        let directory = Arc::new(Directory::new(policy));
         let mut tasks = JoinSet::new();
         let service = Service::new(Arc::clone(&directory), fronts.body_timeout);
         let ready = CancellationToken::new();

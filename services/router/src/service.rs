@@ -14,18 +14,17 @@ use tandem_security::Caller;
 use tandem_telemetry::{Kind, Vitals};
 use tandem_text::TextError;
 use tokio::sync::mpsc;
-use tonic::Status;
 
 use crate::buffers::Buffers;
 use crate::closing::Closing;
 use crate::directory::Directory;
+use crate::error::{self, ErrorKind, RouterError, invalid};
 use crate::intake::Intake;
 use crate::limits::{MAX_REQUEST_BYTES, decoded_bytes};
 use crate::meters::Meters;
 use crate::observation::Observation;
-use crate::refusal::{self, invalid};
 use crate::session::Session;
-use crate::validate::{Valid, validate};
+use crate::validate::{ValidRequest, validate};
 use crate::{body, conversation};
 
 /// A prompt may have this many tokens and still be tokenized, whatever the context.
@@ -49,7 +48,7 @@ pub struct Service {
 
 /// A request that runs for as long as this is kept.
 pub struct Running {
-    events: mpsc::Receiver<Result<GenerateEvent, Status>>,
+    events: mpsc::Receiver<Result<GenerateEvent, RouterError>>,
     /// Answers in all, and to each prompt.
     pub answers: usize,
     pub choices: usize,
@@ -75,16 +74,16 @@ impl Service {
     }
 
     /// Why no request can be served, if none can.
-    pub fn health(&self) -> Result<(), Status> {
+    pub fn health(&self) -> Result<(), RouterError> {
         self.closing.check()?;
         match self.directory.models().is_empty() {
-            true => Err(Status::unavailable("no decode node is available")),
+            true => Err(ErrorKind::Unavailable.error("no decode node is available")),
             false => Ok(()),
         }
     }
 
     /// Reads a body of up to `most` bytes.
-    pub async fn read_body(&self, body: Body, most: usize) -> Result<Vec<u8>, Status> {
+    pub async fn read_body(&self, body: Body, most: usize) -> Result<Vec<u8>, RouterError> {
         body::read(body, most, self.body_timeout, &self.buffers).await
     }
 
@@ -93,20 +92,20 @@ impl Service {
         caller: Caller,
         mut observation: Observation,
         message: GenerateRequest,
-    ) -> Result<Running, Status> {
+    ) -> Result<Running, RouterError> {
         let admitted = self.closing.admit();
         let valid = self.validate(caller, message, &mut observation).await;
         let valid = valid.and_then(|valid| {
             let later =
-                valid.questions[1..].iter().map(|q| size_of_val(&q.tokens[..]) + q.text.len());
+                valid.prompts[1..].iter().map(|q| size_of_val(&q.tokens[..]) + q.text.len());
             Ok((self.intake.hold_batch(later.sum())?, valid))
         });
-        let (batch, valid) = valid.inspect_err(|status| observation.note_fault(status))?;
+        let (batch, valid) = valid.inspect_err(|error| observation.note_fault(error))?;
         observation.note_valid(&valid);
         let (events, receiver) = mpsc::channel(BACKLOG);
         let choices = valid.choices as usize;
         let directory = Arc::clone(&self.directory);
-        let answers = valid.questions.len() * choices;
+        let answers = valid.prompts.len() * choices;
         let is_taken = Default::default();
         let session = Session { observation, admitted, directory, valid, events, is_taken };
         tokio::spawn(async move {
@@ -121,7 +120,7 @@ impl Service {
         caller: Caller,
         message: GenerateRequest,
         observation: &mut Observation,
-    ) -> Result<Valid, Status> {
+    ) -> Result<ValidRequest, RouterError> {
         let _span = observation.origin.span.child("tokenize", Kind::Internal);
         let bytes = decoded_bytes(&message);
         let _queued = self.intake.enter(bytes)?;
@@ -135,7 +134,10 @@ impl Service {
         self.intake.run(bytes, move || (validate(message, caller, &serving, &model), turn).0).await
     }
 
-    pub async fn tokenize(&self, message: TokenizeRequest) -> Result<TokenizeResponse, Status> {
+    pub async fn tokenize(
+        &self,
+        message: TokenizeRequest,
+    ) -> Result<TokenizeResponse, RouterError> {
         let (serving, model) = self.directory.serving(&message.model)?;
         let context = serving.info.limits.served_context();
         let _queued = self.intake.enter(message.encoded_len())?;
@@ -159,16 +161,16 @@ impl Service {
             };
             let tokens = tokens.map_err(|error| match error {
                 TextError::TooLong { .. } => {
-                    refusal::of_text("prompt", TextError::TooLong { context })
+                    error::of_text("prompt", TextError::TooLong { context })
                 }
-                error => refusal::of_text("prompt", error),
+                error => error::of_text("prompt", error),
             });
             Ok(tokens?.into_iter().map(|token| token.0).collect())
         });
         Ok(TokenizeResponse { ids: tokenize.await?, context: context as u32 })
     }
 
-    pub async fn detokenize(&self, message: DetokenizeRequest) -> Result<String, Status> {
+    pub async fn detokenize(&self, message: DetokenizeRequest) -> Result<String, RouterError> {
         let (serving, model) = self.directory.serving(&message.model)?;
         let most = serving.info.limits.served_context().max(MAX_TOKENIZED);
         if message.ids.len() > most {
@@ -178,11 +180,7 @@ impl Service {
             ));
         }
         let tokens = Vec::from_iter(message.ids.into_iter().map(TokenId));
-        serving
-            .info
-            .limits
-            .check_ids("ids", tokens.iter().copied())
-            .map_err(refusal::of_request)?;
+        serving.info.limits.check_ids("ids", tokens.iter().copied()).map_err(RouterError::from)?;
         let bytes: usize = tokens.iter().map(|token| model.tokenizer.bytes(*token).len()).sum();
         if bytes > MAX_REQUEST_BYTES {
             let message =
@@ -197,7 +195,7 @@ impl Service {
 
 impl Running {
     /// The next event, or `None` once every answer has finished. An error is the last.
-    pub async fn next(&mut self) -> Result<Option<GenerateEvent>, Status> {
+    pub async fn next(&mut self) -> Result<Option<GenerateEvent>, RouterError> {
         if self.unfinished == 0 {
             return Ok(None);
         }
@@ -205,13 +203,13 @@ impl Running {
             .events
             .recv()
             .await
-            .ok_or_else(|| Status::unavailable("the router is stopping"))??;
+            .ok_or_else(|| ErrorKind::Unavailable.error("the router is stopping"))??;
         self.unfinished -= usize::from(matches!(event.event, Some(Event::Finished(_))));
         Ok(Some(event))
     }
 
     /// Waits for all answers. Their tokens are left out unless they are `wanted`.
-    pub async fn gather(mut self, wanted: bool) -> Result<Vec<GenerateResponse>, Status> {
+    pub async fn gather(mut self, wanted: bool) -> Result<Vec<GenerateResponse>, RouterError> {
         let mut answers = vec![GenerateResponse::default(); self.answers];
         let mut listed = 0;
         while let Some(GenerateEvent { event: Some(event), answer }) = self.next().await? {
@@ -225,7 +223,7 @@ impl Running {
                 let message = format!(
                     "the response would list more than {MAX_LISTED} tokens; stream it, or ask for less"
                 );
-                return Err(Status::out_of_range(message));
+                return Err(ErrorKind::TooLarge.error(message));
             }
             let answer = &mut answers[answer as usize];
             match event {

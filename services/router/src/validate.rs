@@ -2,32 +2,32 @@
 
 use std::sync::Arc;
 
-use tandem_domain::{BlockHash, Digest, Mark, Penalties, Request, Sampling, TokenId};
+use tandem_domain::{BlockHash, Digest, Penalties, Request, Sampling, TokenId};
 use tandem_proto::v1::generate_request::Prompt;
 use tandem_proto::v1::structure::Form;
 use tandem_proto::v1::{BatchItem, GenerateRequest, batch_item};
 use tandem_routing::Serving;
 use tandem_security::Caller;
-use tandem_text::{Demands, Detokenizer, ReplyParser, Specials, StopMatcher, Structure};
-use tandem_text::{Thinking, Tokenizer, ToolFormat};
-use tonic::Status;
+use tandem_text::{Demands, Detokenizer, ReplyParser, Specials, StopMatcher, Structure, Thinking};
+use tandem_text::{Tokenizer, ToolFormat};
 
 use crate::answer::Answer;
 use crate::conversation::{self, Offer};
 use crate::directory::Model;
+use crate::error::{self, RouterError, invalid};
 use crate::limits::{MAX_ANSWERS, MAX_CHOICES, check_schema_size, parse_schema};
-use crate::refusal::{self, invalid, of_request};
+use crate::prompt::TokenizedPrompt;
 use crate::unused::Unused;
 
 /// A request that an idle decode node of its revision would serve.
-pub struct Valid {
+pub struct ValidRequest {
     /// The model's name.
     pub name: String,
     pub revision: String,
     pub tokenizer: Arc<Tokenizer>,
-    /// All but the prompt and the length, which each question has for itself.
+    /// All but the prompt and the length, which each tokenize_prompt has for itself.
     pub request: Request,
-    pub questions: Vec<Question>,
+    pub prompts: Vec<TokenizedPrompt>,
     /// Answers to each.
     pub choices: u32,
     /// One that has not begun.
@@ -38,18 +38,6 @@ pub struct Valid {
     pub grammar_param: &'static str,
     /// What the request has that does not bear on its answer.
     pub unused: Unused,
-}
-
-/// One prompt.
-pub struct Question {
-    pub tokens: Vec<TokenId>,
-    /// Of its blocks, unless it may use no cache.
-    pub marks: Vec<Mark>,
-    pub max_tokens: usize,
-    /// Empty unless it is to be echoed.
-    pub text: String,
-    /// Whether the first token is the tokenizer's addition, and so no part of the text.
-    pub has_added_start: bool,
 }
 
 /// How the answers to a request's prompts are to be read.
@@ -73,7 +61,7 @@ pub fn validate(
     caller: Caller,
     serving: &Serving,
     model: &Model,
-) -> Result<Valid, Status> {
+) -> Result<ValidRequest, RouterError> {
     let tokenizer = &model.tokenizer;
     let limits = &serving.info.limits;
     let stops = StopMatcher::new(std::mem::take(&mut message.stop))
@@ -97,20 +85,25 @@ pub fn validate(
         unused.add("priority");
     }
     let root = BlockHash::root(&serving.info.revision, salt);
-    let questions = prompts.into_iter().map(|prompt| {
-        let mut question = question(prompt, &message, tokenizer, limits.served_context())?;
-        let room = limits.served_context().saturating_sub(question.tokens.len()).max(1);
+    let prompts = prompts.into_iter().map(|prompt| {
+        let mut tokenize_prompt =
+            tokenize_prompt(prompt, &message, tokenizer, limits.served_context())?;
+        let room = limits.served_context().saturating_sub(tokenize_prompt.tokens.len()).max(1);
         let usual = model
             .default_max_tokens
             .map_or(room, |most| room.min(most.max(message.min_tokens) as usize));
-        question.max_tokens = message.max_tokens.map_or(usual, |most| most as usize);
-        request.prompt = question.tokens;
-        request.max_tokens = question.max_tokens;
-        request.check(limits).map_err(of_request)?;
+        tokenize_prompt.max_tokens = message.max_tokens.map_or(usual, |most| most as usize);
+        request.prompt = tokenize_prompt.tokens;
+        request.max_tokens = tokenize_prompt.max_tokens;
+        request.check(limits).map_err(RouterError::from)?;
         let marks = if request.scores_prompt { Vec::new() } else { root.marks(&request.prompt) };
-        Ok(Question { marks, tokens: std::mem::take(&mut request.prompt), ..question })
+        Ok(TokenizedPrompt {
+            marks,
+            tokens: std::mem::take(&mut request.prompt),
+            ..tokenize_prompt
+        })
     });
-    let questions = questions.collect::<Result<Vec<_>, Status>>()?;
+    let prompts = prompts.collect::<Result<Vec<_>, RouterError>>()?;
 
     let Reading { is_new_text, thinking, format, offer } = reading;
     let calling = offer.calling(format);
@@ -128,7 +121,7 @@ pub fn validate(
             .for_each(|keyword| unused.add(&format!("{grammar_param}.{keyword}")));
         request.grammar = Some(grammar.lark);
     }
-    request.check_grammar().map_err(of_request)?;
+    request.check_grammar().map_err(RouterError::from)?;
 
     let reads_marks = request.grammar.is_some() || calling.is_some() || thinking != Thinking::Never;
     let specials = match (message.keep_special_tokens, reads_marks) {
@@ -142,13 +135,13 @@ pub fn validate(
         false => Detokenizer::continuing(specials),
     };
     let parser = ReplyParser::new(thinking, calling, structure.is_some());
-    Ok(Valid {
+    Ok(ValidRequest {
         name: serving.info.names[0].clone(),
         revision: serving.info.revision.clone(),
         tokenizer: Arc::clone(tokenizer),
         answer: Answer::new(detokenizer, stops, parser, format, &message),
         request,
-        questions,
+        prompts,
         choices,
         returns_ids: message.return_prompt_token_ids,
         returns_scores: message.prompt_logprobs,
@@ -185,7 +178,7 @@ fn settings(message: &GenerateRequest, model: &Model) -> Request {
     }
 }
 
-fn structure(form: Form, is_lenient: bool) -> Result<Structure, Status> {
+fn structure(form: Form, is_lenient: bool) -> Result<Structure, RouterError> {
     const PARAM: &str = "structure";
     match form {
         Form::JsonSchema(text) => {
@@ -207,7 +200,7 @@ fn prompts(
     tokenizer: &Tokenizer,
     choices: u32,
     unused: &mut Unused,
-) -> Result<(Vec<Source>, Reading), Status> {
+) -> Result<(Vec<Source>, Reading), RouterError> {
     let missing = || invalid("prompt", "the request has no prompt; set text, chat or token_ids");
     let mut reading = Reading {
         is_new_text: false,
@@ -230,7 +223,7 @@ fn prompts(
                 batch_item::Prompt::Text(text) => Ok(Source::Text(text)),
                 batch_item::Prompt::TokenIds(tokens) => Ok(Source::Tokens(tokens.ids)),
             };
-            batch.prompts.into_iter().map(source).collect::<Result<_, Status>>()?
+            batch.prompts.into_iter().map(source).collect::<Result<_, RouterError>>()?
         }
         Prompt::Chat(chat) => {
             let (conversation, offer) = conversation::read(chat)?;
@@ -250,12 +243,12 @@ fn prompts(
     Ok((prompts, reading))
 }
 
-fn question(
+fn tokenize_prompt(
     prompt: Source,
     message: &GenerateRequest,
     tokenizer: &Tokenizer,
     context: usize,
-) -> Result<Question, Status> {
+) -> Result<TokenizedPrompt, RouterError> {
     let specials = message.add_special_tokens;
     let (tokens, text) = match prompt {
         Source::Text(text) => {
@@ -268,7 +261,7 @@ fn question(
         ),
         Source::Tokens(ids) => (Ok(ids.into_iter().map(TokenId).collect()), None),
     };
-    let tokens: Vec<_> = tokens.map_err(|error| refusal::of_text("prompt", error))?;
+    let tokens: Vec<_> = tokens.map_err(|error| error::of_text("prompt", error))?;
     let is_added = |(first, text): (&TokenId, &String)| {
         tokenizer.is_special(*first) && !text.as_bytes().starts_with(tokenizer.bytes(*first))
     };
@@ -276,5 +269,5 @@ fn question(
     let is_echoed = message.echo && tokens.len() <= context;
     let text =
         if is_echoed { text.unwrap_or_else(|| tokenizer.decode(&tokens)) } else { String::new() };
-    Ok(Question { tokens, marks: Vec::new(), max_tokens: 0, text, has_added_start })
+    Ok(TokenizedPrompt { tokens, marks: Vec::new(), max_tokens: 0, text, has_added_start })
 }

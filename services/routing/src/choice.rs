@@ -1,10 +1,11 @@
 //! Sends a request where it costs least. A cost is in seconds: those that the request will take,
 //! and those that it will add to others.
 
-use tandem_domain::{Mark, NodeId, Targets, USUAL_ANSWER, Work, marked_tokens};
+use tandem_domain::{Targets, USUAL_ANSWER, Work, marked_tokens};
 
 use crate::entry::NodeLoad;
-use crate::{Place, RouteError, Table};
+use crate::job::{Disaggregate, Job};
+use crate::{Assignment, RouteError, Table};
 
 /// The requests yet to come that a prompt's computing is taken to hold up. It is what keeps a
 /// conversation on the node that has it cached, unless the wait there is far longer than computing it anew.
@@ -21,58 +22,13 @@ const MISS: f64 = 1e6;
 /// Added where one might be.
 const RISK: f64 = 1e3;
 
-/// When a prompt goes to a prefill node. With none alive, decode nodes prefill in every mode.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Disaggregate {
-    /// When that meets the targets, or costs less.
-    Auto,
-    /// Whenever there is one.
-    Always,
-    /// Never.
-    Never,
-}
-
-/// How a router chooses.
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub struct RoutingPolicy {
-    /// When a prompt goes to a prefill node.
-    pub disaggregate: Disaggregate,
-    /// What requests should see.
-    pub targets: Targets,
-    /// How long two nodes are not paired after their link has failed.
-    pub link_pause: f64,
-}
-
-impl From<Disaggregate> for RoutingPolicy {
-    fn from(disaggregate: Disaggregate) -> Self {
-        Self { disaggregate, targets: Targets::default(), link_pause: 30.0 }
-    }
-}
-
-/// An answer that needs nodes.
-#[derive(Clone, Copy, Debug)]
-pub struct Job<'a> {
-    /// Only nodes of this one can serve it.
-    pub revision: &'a str,
-    /// The tokens that are known.
-    pub prompt: usize,
-    /// The marks of those that a cache could give.
-    pub marks: &'a [Mark],
-    /// The most that will follow.
-    pub answer: usize,
-    /// Whether its decode node can take KV from another.
-    pub takes_kv: bool,
-    /// Nodes that it has lost, or that have turned it away.
-    pub avoid: &'a [NodeId],
-}
-
 /// Where it goes.
 #[derive(Debug, PartialEq, Eq)]
 pub struct Route {
     /// Generates the answer.
-    pub decode: Place,
+    pub decode: Assignment,
     /// Computes the prompt, unless the decode node is to.
-    pub prefill: Option<Place>,
+    pub prefill: Option<Assignment>,
 }
 
 /// One way to serve a job, or its prompt.
@@ -104,7 +60,7 @@ fn best(offers: &[Offer]) -> Option<Offer> {
 struct Weighing<'a> {
     job: &'a Job<'a>,
     targets: Targets,
-    glances: &'a [NodeLoad],
+    loads: &'a [NodeLoad],
     depths: &'a [u32],
     /// The latest turn that is long ago.
     stale_turn: u64,
@@ -116,7 +72,7 @@ impl Weighing<'_> {
     }
 
     fn offer(&self, slot: usize, cost: f64, tie: f64) -> Offer {
-        let NodeLoad { turn, is_idle, .. } = self.glances[slot];
+        let NodeLoad { turn, is_idle, .. } = self.loads[slot];
         let is_due = is_idle && turn <= self.stale_turn;
         Offer { slot, cost, tie, depth: self.depths[slot], turn, is_due }
     }
@@ -137,12 +93,12 @@ impl Weighing<'_> {
 
     /// The device's time for the prompt.
     fn busy(&self, slot: usize) -> f64 {
-        self.glances[slot].pace.busy(&Work::prompt(self.job.prompt, self.cached(slot)))
+        self.loads[slot].pace.busy(&Work::prompt(self.job.prompt, self.cached(slot)))
     }
 
     /// Computing the prompt on a node.
     fn reading(&self, slot: usize) -> Offer {
-        let node = &self.glances[slot];
+        let node = &self.loads[slot];
         let work = Work::prompt(self.job.prompt, self.cached(slot));
         let time = node.pace.wait(&work) + node.pace.reading(&work);
         let busy = node.pace.busy(&work);
@@ -151,14 +107,14 @@ impl Weighing<'_> {
 
     /// A decode node that computes the prompt itself.
     fn alone(&self, slot: usize) -> Offer {
-        let node = &self.glances[slot];
+        let node = &self.loads[slot];
         let offer = self.reading(slot);
         Offer { cost: offer.cost + self.decoding(node, &Work::answer(self.job.prompt)), ..offer }
     }
 
     /// What that does to the answers there, which a handoff would spare them.
     fn disturbance(&self, slot: usize) -> f64 {
-        let node = &self.glances[slot];
+        let node = &self.loads[slot];
         let busy = self.busy(slot);
         let is_long = busy > node.pace.step(&Work::default());
         let is_risky = node.is_unsteady && is_long && node.pace.answers > 0.0;
@@ -167,10 +123,10 @@ impl Weighing<'_> {
 
     /// A decode node that is sent the KV by the `prefill` node.
     fn helped(&self, slot: usize, prefill: &Offer) -> Offer {
-        let node = &self.glances[slot];
+        let node = &self.loads[slot];
         let len = self.job.prompt;
         let work = Work::request(len, 0, true);
-        let transfer = (len - self.cached(slot)) as f64 * self.glances[prefill.slot].link_seconds;
+        let transfer = (len - self.cached(slot)) as f64 * self.loads[prefill.slot].link_seconds;
         let wait = node.pace.wait(&work) + HANDOFF_STEPS * node.pace.step(&work);
         // A transfer mostly hides behind its prefill, but it holds the link for all its time.
         let cost = prefill.cost + transfer + wait + self.miss(wait.max(transfer));
@@ -182,7 +138,7 @@ impl Table {
     /// Chooses a job's nodes, and counts it on them.
     pub fn route(&mut self, now: f64, job: &Job<'_>) -> Result<Route, RouteError> {
         self.broken_links.retain(|_, until| *until > now);
-        let depths = self.index.depths(job.marks, self.glances.len());
+        let depths = self.index.depths(job.marks, self.loads.len());
         let (decode, prefill) = self.choose(job, &depths)?;
         let mut book = |slot: usize, work: &dyn Fn(usize) -> Work| {
             let depth = depths[slot] as usize;
@@ -196,12 +152,11 @@ impl Table {
 
     fn choose(&self, job: &Job<'_>, depths: &[u32]) -> Result<(usize, Option<usize>), RouteError> {
         let fleet = self.fleets.get(job.revision).ok_or(RouteError::NoDecodeNode)?;
-        let glances = &self.glances[..];
-        let mode = self.steering.disaggregate;
+        let loads = &self.loads[..];
+        let mode = self.policy.disaggregate;
         let avoided = Vec::from_iter(job.avoid.iter().filter_map(|id| self.slots.get(id).copied()));
         let usable = |slots: &[usize], tokens| {
-            let fits =
-                |slot: &usize| glances[*slot].pool_tokens >= tokens && !avoided.contains(slot);
+            let fits = |slot: &usize| loads[*slot].pool_tokens >= tokens && !avoided.contains(slot);
             Vec::from_iter(slots.iter().copied().filter(fits))
         };
         let mut decode = usable(&fleet.decode, job.prompt + job.answer);
@@ -215,9 +170,9 @@ impl Table {
         if mode == Disaggregate::Always && hands_off && is_refused {
             return Err(RouteError::NoPrefillNode);
         }
-        let targets = self.steering.targets;
+        let targets = self.policy.targets;
         let stale_turn = self.stale_turn();
-        let weighing = Weighing { job, targets, glances, depths, stale_turn };
+        let weighing = Weighing { job, targets, loads, depths, stale_turn };
 
         let readers = Vec::from_iter(prefill.iter().map(|s| weighing.reading(*s)));
         let helped = best(&readers).and_then(|first| {

@@ -37,7 +37,7 @@ pub struct NodeInfo {
 pub struct Report {
     /// With the work of all routers.
     pub forecast: Forecast,
-    /// The serial of the latest place of this router's that it has heard of.
+    /// The serial of the latest assignment of this router's that it has heard of.
     pub serial: u64,
     /// The blocks that have entered its cache or left it, since the report before.
     pub changes: Vec<(Mark, bool)>,
@@ -76,7 +76,7 @@ pub struct Entry {
     report: Report,
     unheard: BTreeMap<u64, Work>,
     cached: HashSet<Mark>,
-    /// What each place is about to add to the cache, and what those that ended lately have added.
+    /// What each assignment is about to add to the cache, and what those that ended lately have added.
     promised: BTreeMap<u64, Vec<Mark>>,
     lingering: VecDeque<Vec<Mark>>,
 }
@@ -95,7 +95,7 @@ impl Entry {
         self.report.is_draining
     }
 
-    pub fn places(&self) -> usize {
+    pub fn assignments(&self) -> usize {
         self.promised.len()
     }
 

@@ -14,18 +14,22 @@ const REFUSALS: usize = 4;
 /// Attempts in all, those that ended through nobody's fault included.
 const ATTEMPTS: usize = 16;
 
-/// Why an attempt ended before its answer did.
+/// Why a call to a node ended early.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum AttemptFailure {
+pub enum CallFailure {
     /// The node is draining, and turned the answer away or gave it back.
     Left,
     /// The node has no room for it.
     Busy,
+    /// The request is at fault, and would fail on any node.
+    Rejected,
+    /// A prefill node could not get its KV to the decode node.
+    LinkFailed,
     /// The node died, froze or hung, or its connection broke.
     Failed,
 }
 
-/// The setbacks of one answer.
+/// The failures of one answer.
 #[derive(Clone, Debug, Default)]
 pub struct Attempts {
     lost: Vec<NodeId>,
@@ -36,11 +40,11 @@ pub struct Attempts {
 }
 
 impl Attempts {
-    /// Notes a setback on `node`, and returns whether another attempt is allowed.
-    pub fn may_follow(&mut self, node: NodeId, setback: AttemptFailure) -> bool {
+    /// Notes a failure on `node`, and returns whether another attempt is allowed.
+    pub fn may_retry(&mut self, node: NodeId, failure: CallFailure) -> bool {
         self.lost.push(node);
-        self.failures += usize::from(setback == AttemptFailure::Failed);
-        self.refusals += usize::from(setback == AttemptFailure::Busy);
+        self.failures += usize::from(!matches!(failure, CallFailure::Left | CallFailure::Busy));
+        self.refusals += usize::from(failure == CallFailure::Busy);
         self.failures < FAILURES && self.refusals < REFUSALS && self.lost.len() < ATTEMPTS
     }
 
@@ -64,18 +68,15 @@ mod tests {
 
     #[test]
     fn an_answer_outlasts_two_failures_and_a_rollout_but_nothing_goes_on_for_ever() {
-        let allowed = |setbacks: &[AttemptFailure]| {
+        let allowed = |failures: &[CallFailure]| {
             let mut attempts = Attempts::default();
-            let all = setbacks.iter().cycle();
-            all.take_while(|setback| attempts.may_follow(NodeId("d".into()), **setback)).count()
+            let all = failures.iter().cycle();
+            all.take_while(|failure| attempts.may_retry(NodeId("d".into()), **failure)).count()
         };
-        assert_eq!(allowed(&[AttemptFailure::Failed]), 2);
-        assert_eq!(
-            allowed(&[AttemptFailure::Left, AttemptFailure::Left, AttemptFailure::Failed]),
-            8
-        );
-        assert_eq!(allowed(&[AttemptFailure::Left]), 15);
-        assert_eq!(allowed(&[AttemptFailure::Busy]), 3);
+        assert_eq!(allowed(&[CallFailure::Failed]), 2);
+        assert_eq!(allowed(&[CallFailure::Left, CallFailure::Left, CallFailure::Failed]), 8);
+        assert_eq!(allowed(&[CallFailure::Left]), 15);
+        assert_eq!(allowed(&[CallFailure::Busy]), 3);
     }
 
     #[test]
@@ -84,7 +85,7 @@ mod tests {
             let mut attempts = Attempts::default();
             let all = (1..).take_while(|attempt| {
                 attempts.note_length(attempt * stride);
-                attempts.may_follow(NodeId("d".into()), AttemptFailure::Failed)
+                attempts.may_retry(NodeId("d".into()), CallFailure::Failed)
             });
             all.count()
         });

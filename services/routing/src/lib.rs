@@ -1,20 +1,24 @@
-//! The table of nodes, what they have cached, the choice of nodes for a request, and how often it
-//! may try again.
+//! The table of nodes, what they have cached, the choice of nodes for a request, and [`Dispatch`], which
+//! takes an answer through its handoff and its failovers.
 //!
 //! Internal to Tandem. It knows no I/O, clock or runtime. Times are seconds.
 
 mod choice;
+mod dispatch;
 mod entry;
 mod failover;
 mod fleet;
 mod fleet_latency;
 mod index;
+mod job;
 mod table;
 #[cfg(test)]
 mod tests;
 
-pub use choice::{Disaggregate, Job, Route, RoutingPolicy};
+pub use choice::Route;
+pub use dispatch::{Dispatch, Effect, GiveUp, Input, Pick, Start};
 pub use entry::{NodeInfo, Report};
-pub use failover::{AttemptFailure, Attempts};
+pub use failover::{Attempts, CallFailure};
 pub use fleet::Serving;
-pub use table::{Place, RouteError, Table};
+pub use job::{Disaggregate, Job, RoutingPolicy};
+pub use table::{Assignment, RouteError, Table};

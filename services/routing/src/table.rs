@@ -1,4 +1,4 @@
-//! The nodes that one router can reach, and the places that it has on them.
+//! The nodes that one router can reach, and the assignments that it has on them.
 
 use std::collections::BTreeMap;
 
@@ -11,10 +11,10 @@ use crate::{Job, NodeInfo, Report, RoutingPolicy, Serving};
 
 /// One request on one node. The node counts it until [`Table::release`].
 #[derive(Debug, PartialEq, Eq)]
-pub struct Place {
+pub struct Assignment {
     /// The node.
     pub node: NodeId,
-    /// Rises with every place. The node's reports say which it has heard of.
+    /// Rises with every assignment. The node's reports say which it has heard of.
     pub serial: u64,
     /// The leading tokens that the node is believed to have cached.
     pub cached: usize,
@@ -38,17 +38,17 @@ pub enum RouteError {
 
 /// Serials begin above the turns that new nodes are given.
 const FIRST_SERIAL: u64 = 1 << 16;
-/// The places for each node after which what is known of one that got none is stale.
+/// The assignments for each node after which what is known of one that got none is stale.
 const PATIENCE: u64 = 64;
 
 /// One router's view of the cluster.
 pub struct Table {
-    pub(crate) steering: RoutingPolicy,
+    pub(crate) policy: RoutingPolicy,
     seed: u64,
     pub(crate) slots: BTreeMap<NodeId, usize>,
     /// Both by slot.
     entries: Vec<Option<Entry>>,
-    pub(crate) glances: Vec<NodeLoad>,
+    pub(crate) loads: Vec<NodeLoad>,
     pub(crate) fleets: BTreeMap<String, Fleet>,
     pub(crate) index: Index,
     /// Until when each pair of a decode and a prefill node is avoided.
@@ -58,10 +58,10 @@ pub struct Table {
 
 impl Table {
     /// Routers with different seeds take equal nodes in different orders.
-    pub fn new(steering: RoutingPolicy, seed: u64) -> Self {
-        let (slots, entries, glances, fleets, index, broken_links) = Default::default();
+    pub fn new(policy: RoutingPolicy, seed: u64) -> Self {
+        let (slots, entries, loads, fleets, index, broken_links) = Default::default();
         let serial = FIRST_SERIAL;
-        Self { steering, seed, slots, entries, glances, fleets, index, broken_links, serial }
+        Self { policy, seed, slots, entries, loads, fleets, index, broken_links, serial }
     }
 
     /// Adds a node, unless it is known.
@@ -71,12 +71,12 @@ impl Table {
         }
         let slot = self.entries.iter().position(Option::is_none).unwrap_or(self.entries.len());
         self.entries.resize_with(self.entries.len().max(slot + 1), || None);
-        self.glances.resize(self.entries.len(), NodeLoad::default());
+        self.loads.resize(self.entries.len(), NodeLoad::default());
         let revision = info.revision.clone();
         self.slots.insert(id.clone(), slot);
         self.entries[slot] = Some(Entry::new(id, info, slot));
         let bits = self.seed.wrapping_mul(slot as u64 + 1);
-        self.glances[slot].turn = (bits ^ bits >> 32).wrapping_mul(0x9e37_79b9_7f4a_7c15) >> 48;
+        self.loads[slot].turn = (bits ^ bits >> 32).wrapping_mul(0x9e37_79b9_7f4a_7c15) >> 48;
         self.regroup(revision);
         self.refresh(slot);
     }
@@ -115,29 +115,29 @@ impl Table {
     /// KV could not go from one node to the other, so they are not paired for a while.
     pub fn note_broken_link(&mut self, now: f64, prefill: &NodeId, decode: &NodeId) {
         if let (Some(decode), Some(prefill)) = (self.slots.get(decode), self.slots.get(prefill)) {
-            self.broken_links.insert((*decode, *prefill), now + self.steering.link_pause);
+            self.broken_links.insert((*decode, *prefill), now + self.policy.link_pause);
         }
     }
 
     /// Puts a job on this decode node, if it is there.
-    pub fn claim(&mut self, id: &NodeId, job: &Job<'_>) -> Option<Place> {
+    pub fn claim(&mut self, id: &NodeId, job: &Job<'_>) -> Option<Assignment> {
         let slot = *self.slots.get(id)?;
         let depth = self.index.depths(job.marks, self.entries.len())[slot] as usize;
         let work = Work::request(job.prompt, marked_tokens(depth), false);
         Some(self.book(slot, work, job.marks, depth))
     }
 
-    /// The request has left its place.
-    pub fn release(&mut self, place: &Place) {
-        let Some(&slot) = self.slots.get(&place.node) else { return };
+    /// The request has left its assignment.
+    pub fn release(&mut self, assignment: &Assignment) {
+        let Some(&slot) = self.slots.get(&assignment.node) else { return };
         let entry = self.entries[slot].as_mut().expect("a listed slot is filled");
-        entry.release(place.serial, &mut self.index);
+        entry.release(assignment.serial, &mut self.index);
         self.refresh(slot);
     }
 
-    /// The places that have not been released.
-    pub fn places(&self) -> usize {
-        self.entries.iter().flatten().map(Entry::places).sum()
+    /// The assignments that have not been released.
+    pub fn assignments(&self) -> usize {
+        self.entries.iter().flatten().map(Entry::assignments).sum()
     }
 
     /// Each name that some decode node serves, with its context: the shortest among its revisions.
@@ -159,7 +159,7 @@ impl Table {
             Some((fleet, fleet.names.get(model).or_else(any)?))
         }));
         let least = |fleet: &Fleet| {
-            let nodes = fleet.decode.iter().map(|slot| &self.glances[*slot]);
+            let nodes = fleet.decode.iter().map(|slot| &self.loads[*slot]);
             nodes.map(|node| (node.pace.answers as u64, node.turn)).min()
         };
         match offers[..] {
@@ -192,15 +192,24 @@ impl Table {
     }
 
     /// The node has the first `depth` of the `marks`, and will have the rest.
-    pub(crate) fn book(&mut self, slot: usize, work: Work, marks: &[Mark], depth: usize) -> Place {
+    pub(crate) fn book(
+        &mut self,
+        slot: usize,
+        work: Work,
+        marks: &[Mark],
+        depth: usize,
+    ) -> Assignment {
         self.serial += 1;
         let entry = self.entries[slot].as_mut().expect("a chosen slot is filled");
         entry.book(self.serial, work, &marks[depth..], &mut self.index);
-        let place =
-            Place { node: entry.id.clone(), serial: self.serial, cached: marked_tokens(depth) };
-        self.glances[slot].turn = self.serial;
+        let assignment = Assignment {
+            node: entry.id.clone(),
+            serial: self.serial,
+            cached: marked_tokens(depth),
+        };
+        self.loads[slot].turn = self.serial;
         self.refresh(slot);
-        place
+        assignment
     }
 
     /// Nodes with a turn up to this one have never been chosen, or not for long.
@@ -211,8 +220,7 @@ impl Table {
     fn refresh(&mut self, slot: usize) {
         let entry = self.entries[slot].as_ref().expect("it has just changed");
         let usual = &self.fleets[&entry.info.revision].usual;
-        self.glances[slot] =
-            entry.node_load(usual, self.steering.targets.gap, self.glances[slot].turn);
+        self.loads[slot] = entry.node_load(usual, self.policy.targets.gap, self.loads[slot].turn);
     }
 
     fn regroup(&mut self, revision: String) {

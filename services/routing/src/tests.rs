@@ -31,8 +31,8 @@ fn answering(answers: usize) -> Report {
 }
 
 /// Nodes as (id, revision, pool). The first letter of an id is its role.
-fn table_of(steering: impl Into<RoutingPolicy>, nodes: &[(&str, &str, usize)]) -> Table {
-    let mut table = Table::new(steering.into(), 0);
+fn table_of(policy: impl Into<RoutingPolicy>, nodes: &[(&str, &str, usize)]) -> Table {
+    let mut table = Table::new(policy.into(), 0);
     for (name, revision, pool_tokens) in nodes.iter().copied() {
         let role = if name.starts_with('p') { Role::Prefill } else { Role::Decode };
         let limits = Limits { vocab: 9, context: 999, pool_tokens };
@@ -43,8 +43,8 @@ fn table_of(steering: impl Into<RoutingPolicy>, nodes: &[(&str, &str, usize)]) -
     table
 }
 
-fn table(steering: impl Into<RoutingPolicy>, nodes: &str) -> Table {
-    table_of(steering, &Vec::from_iter(nodes.split(' ').map(|name| (name, "a", 1 << 20))))
+fn table(policy: impl Into<RoutingPolicy>, nodes: &str) -> Table {
+    table_of(policy, &Vec::from_iter(nodes.split(' ').map(|name| (name, "a", 1 << 20))))
 }
 
 fn marks(len: usize) -> Vec<Mark> {
@@ -56,8 +56,10 @@ fn job(prompt: usize, marks: &[Mark]) -> Job<'_> {
 }
 
 fn names(route: &Route) -> String {
-    Vec::from_iter(route.prefill.iter().chain([&route.decode]).map(|place| &*place.node.0))
-        .join(" ")
+    Vec::from_iter(
+        route.prefill.iter().chain([&route.decode]).map(|assignment| &*assignment.node.0),
+    )
+    .join(" ")
 }
 
 /// The nodes of a job that stays.
@@ -68,7 +70,7 @@ fn send(table: &mut Table, job: Job<'_>) -> String {
 /// Those of one that leaves at once.
 fn ask(table: &mut Table, now: f64, job: Job<'_>) -> String {
     let route = table.route(now, &job).unwrap();
-    route.prefill.iter().chain([&route.decode]).for_each(|place| table.release(place));
+    route.prefill.iter().chain([&route.decode]).for_each(|assignment| table.release(assignment));
     names(&route)
 }
 

@@ -1,5 +1,5 @@
 //! Which requests a node takes. The admission controller answers at once, in the middle of a step too, from the
-//! scheduler's last census and what it has let in since.
+//! scheduler's last stats and what it has let in since.
 
 use std::collections::{BTreeMap, VecDeque};
 
@@ -20,9 +20,9 @@ pub struct SchedulerStats {
 
 fn work_of(sequence: &Sequence) -> Work {
     let len = sequence.tokens.len();
-    let computed = sequence.tables.target.computed();
+    let computed = sequence.blocks.computed();
     let prompt = match sequence.stage {
-        Stage::Sending => Work::default(),
+        Stage::Finished => Work::default(),
         Stage::Running if sequence.is_decoding() => Work::default(),
         Stage::Running => Work { unplaced: 0.0, ..Work::prompt(len, computed) },
         Stage::Importing => Work { unplaced: 0.0, ..Work::prompt(len, len) },
@@ -47,7 +47,7 @@ impl Scheduler {
             trust: self.spec_decoder.target().trust(),
             overrun: self.spec_decoder.target().overrun(),
             step_tokens: self.config.max_step_tokens,
-            free_tokens: self.pools.target.available().tokens(),
+            free_tokens: self.cache.available().tokens(),
             work: Work::default(),
         };
         SchedulerStats { forecast, by_priority, taken: self.totals.requests }
@@ -67,7 +67,7 @@ pub struct Busy {
 pub struct AdmissionController {
     max_queue: usize,
     stats: SchedulerStats,
-    /// The priority and the work of those that the census lacks.
+    /// The priority and the work of those that the stats lack.
     recent: VecDeque<(i32, Work)>,
 }
 
@@ -77,7 +77,7 @@ impl AdmissionController {
         Self { max_queue, stats, recent: VecDeque::new() }
     }
 
-    /// Takes a later census.
+    /// Takes later stats.
     pub fn update(&mut self, stats: SchedulerStats) {
         self.recent.drain(..(stats.taken - self.stats.taken) as usize);
         self.stats = stats;

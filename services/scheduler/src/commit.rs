@@ -1,112 +1,115 @@
-//! Takes a step's results: which draft tokens are accepted, and which KV is now final.
+//! Takes a step's results: verifies draft tokens, and caches the KV that is now final.
 
 use std::time::Duration;
 
-use tandem_domain::{FinishReason, Sampled};
+use tandem_domain::{Failure, FinishReason, Sampled, SeqId, TargetOutput};
 
 use crate::plan::ScheduledSequence;
 use crate::sequence::Stage;
 use crate::{Output, Plan, Scheduler};
 
 impl Scheduler {
-    /// Ends a step, given what the target scored and sampled for each of its sequences, and in what time.
-    pub fn commit(&mut self, plan: Plan, samples: Vec<Vec<Sampled>>, time: Duration) {
+    /// Ends a step, given the target's output for each of its sequences and the target's time.
+    pub fn commit(&mut self, plan: Plan, outputs: Vec<TargetOutput>, time: Duration) {
         self.totals.times.draft += plan.draft_time;
         self.totals.times.target += time;
-        self.charge_target(&plan, time);
-        for (share, samples) in plan.shares.iter().zip(samples) {
-            let stats = &mut self.sequence(share.seq).stats;
+        let admitted = self.running.len() + self.cache.reservations();
+        self.spec_decoder.observe_target(&plan, admitted, time);
+        for (entry, output) in plan.scheduled.iter().zip(outputs) {
+            let stats = &mut self.sequence(entry.seq).stats;
             stats.draft_time += plan.draft_time;
             stats.target_time += time;
-            self.commit_share(share, samples);
+            if let Err(failure) = output.and_then(|sampled| self.commit_sequence(entry, sampled)) {
+                self.remove(entry.seq);
+                self.outputs.push_back((entry.seq, Output::Failed(failure)));
+            }
         }
     }
 
-    fn commit_share(&mut self, share: &ScheduledSequence, mut tokens: Vec<Sampled>) {
-        let seq = share.seq;
+    fn commit_sequence(
+        &mut self,
+        entry: &ScheduledSequence,
+        mut sampled: Vec<Sampled>,
+    ) -> Result<(), Failure> {
+        let seq = entry.seq;
         let sequence = self.sequence(seq);
-        let scores = Vec::from_iter(tokens.drain(..sequence.scoring(share.rows).next.len()));
+        let scores = Vec::from_iter(sampled.drain(..sequence.scoring(entry.rows).next.len()));
         sequence.unscored.start += scores.len();
         let len = sequence.tokens.len();
-        let (kept, finish) = self.accept(share, &tokens);
-        tokens.truncate(kept);
+        let (tokens, finish) = self.verify_draft(entry, sampled);
         if tokens.iter().any(|sampled| !sampled.logprob.is_finite())
             || scores.iter().any(|scored| scored.logprob.is_nan())
         {
-            self.remove(seq);
-            return self.outputs.push_back((seq, Output::Failed));
+            return Err(Failure::NonFiniteLogits);
         }
         if !scores.is_empty() {
             self.outputs.push_back((seq, Output::Scores(scores)));
         }
-
-        self.review(share, &tokens);
+        self.speculation().commit(entry, len, &tokens);
 
         // Rows behind the last kept token were computed from tokens that are not the sequence's.
-        let sequence = self.sequences.get_mut(&seq).expect("it was planned");
-        let accepted = kept.saturating_sub(1);
-        let target = &mut sequence.tables.target;
-        let end = target.computed() + share.rows + accepted;
-        self.pools.target.advance(target, &sequence.tokens[..end]);
-        self.totals.computed_tokens += share.rows as u64;
-        // A draft that read its proposals with its own states reads them again with the target's.
-        let end = share.drafting.read.min(len + if self.has_states { 0 } else { accepted });
-        let draft = &mut sequence.tables.draft;
-        if end > draft.computed() {
-            self.pools.draft.advance(draft, &sequence.tokens[..end]);
-        }
+        let sequence = self.sequences.get_mut(&seq).expect("it was scheduled");
+        let end = sequence.blocks.computed() + entry.rows + tokens.len().saturating_sub(1);
+        self.cache.cache_blocks(&mut sequence.blocks, &sequence.tokens[..end]);
+        self.totals.computed_tokens += entry.rows as u64;
 
-        // An export does not wait for a draft that lags.
-        if sequence.is_export() && sequence.missing() == 0 {
-            sequence.stage = Stage::Sending;
-            self.running.retain(|other| *other != seq);
-            let part =
-                if self.has_states { sequence.goal() } else { sequence.tables.draft.computed() };
-            self.outputs.push_back((seq, Output::Exported(part)));
-        }
-        if kept > 0 || finish.is_some() {
+        if !tokens.is_empty() || finish.is_some() {
             self.outputs.push_back((seq, Output::Tokens { tokens, stats: sequence.stats, finish }));
         }
-        if finish.is_some() {
+        if sequence.is_export() && sequence.missing() == 0 {
+            let groups = self.cache.groups();
+            let computed =
+                groups.map(|group, _| self.cache.table(&sequence.blocks, group).computed());
+            self.outputs.push_back((seq, Output::Exported(computed)));
+            self.pin(seq);
+        } else if finish.is_some() && self.config.keeps_finished {
+            self.pin(seq);
+        } else if finish.is_some() {
             self.remove(seq);
         }
+        Ok(())
     }
 
-    /// Appends the target's tokens one by one, for as long as each was computed from the right
-    /// ones before it and the answer goes on. Returns how many that is.
-    fn accept(
+    /// Takes a sequence out of the steps, and leaves it its blocks.
+    fn pin(&mut self, seq: SeqId) {
+        self.sequence(seq).stage = Stage::Finished;
+        self.running.retain(|other| *other != seq);
+    }
+
+    /// Appends the target's tokens to the sequence and returns them. `sampled` has the token after the
+    /// sequence, then the one after each verified draft token. A draft token is accepted only if it is the
+    /// token that the target sampled there, so no draft can change an answer.
+    fn verify_draft(
         &mut self,
-        share: &ScheduledSequence,
-        samples: &[Sampled],
-    ) -> (usize, Option<FinishReason>) {
-        let sequence = self.sequences.get_mut(&share.seq).expect("it was planned");
-        if sequence.is_full() {
-            return (0, samples.first().map(|_| FinishReason::Length));
+        entry: &ScheduledSequence,
+        mut sampled: Vec<Sampled>,
+    ) -> (Vec<Sampled>, Option<FinishReason>) {
+        let sequence = self.sequences.get_mut(&entry.seq).expect("it was scheduled");
+        if sampled.is_empty() || sequence.is_full() {
+            return (Vec::new(), sampled.first().map(|_| FinishReason::Length));
         }
-        let draft_tokens = share.drafting.verify();
-        let mut kept = 0;
+        let drafted = entry.drafting.verify().len();
+        let mut tokens = Vec::new();
         let mut accepted = 0;
-        let mut finish = None;
-        for sampled in samples {
-            let is_accepted = draft_tokens.get(kept) == Some(&sampled.token);
-            sequence.tokens.push(sampled.token);
-            kept += 1;
-            accepted += usize::from(is_accepted);
-            finish = sequence.finish();
-            if finish.is_some() || !is_accepted {
-                break;
+        let mut node = None;
+        let finish = loop {
+            let next = std::mem::take(&mut sampled[node.map_or(0, |node| node + 1)]);
+            node = entry.drafting.tree.child(node, next.token).filter(|node| *node < drafted);
+            accepted += usize::from(node.is_some());
+            sequence.tokens.push(next.token);
+            tokens.push(next);
+            if node.is_none() || sequence.finish().is_some() {
+                break sequence.finish();
             }
-        }
-        let stats = &mut sequence.stats;
-        let totals = &mut self.totals;
-        stats.steps += usize::from(kept > 0);
-        stats.generated += kept;
-        stats.drafted += draft_tokens.len();
-        stats.accepted += accepted;
-        totals.yields += u64::from(kept > 0);
-        totals.generated_tokens += kept as u64;
-        totals.drafted_tokens += draft_tokens.len() as u64;
-        totals.accepted_tokens += accepted as u64;
-        (kept, finish)
+        };
+        sequence.stats.steps += 1;
+        sequence.stats.generated += tokens.len();
+        sequence.stats.drafted += drafted;
+        sequence.stats.accepted += accepted;
+        self.totals.yields += 1;
+        self.totals.generated_tokens += tokens.len() as u64;
+        self.totals.drafted_tokens += drafted as u64;
+        self.totals.accepted_tokens += accepted as u64;
+        (tokens, finish)
     }
 }

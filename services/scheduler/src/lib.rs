@@ -1,26 +1,29 @@
-//! Decides what each step computes: block pools, the prefix cache, step plans, speculation
-//! and its budget, and both ends of a KV handoff. One scheduler serves every role.
+//! Decides what each step computes: continuous batching, chunked prefill, preemption, admission, and how
+//! much speculative decoding pays. One scheduler serves every role.
 //!
-//! Internal to Tandem. It knows no I/O, clock, runtime or model; a driver feeds it inputs, runs
-//! its plans and polls its outputs.
+//! Internal to Tandem. It knows cache groups and not which model owns one, and of a draft model only its
+//! [`ProposerSpec`]. It knows no I/O, clock or device.
 
+mod acceptance;
 mod admission;
-mod admit;
-mod block_pool;
+mod allocation;
 mod commit;
-mod draft;
-mod free_block_queue;
-mod handoff;
+mod config;
+mod drafting;
+mod ngram;
+mod output;
 mod plan;
 mod priority;
+mod schedule;
 mod scheduler;
 mod sequence;
+mod spec_decode;
 #[cfg(test)]
 mod tests;
 
 pub use admission::{AdmissionController, Busy, SchedulerStats};
-pub use block_pool::PoolUse;
-pub use draft::{DraftLength, DraftModel, DraftUse, Drafter};
-pub use handoff::{Handoff, Misplaced, TransferProgress};
+pub use config::{Config, DraftLength, ProposerSpec};
+pub use output::{DraftUse, Imported, Load, Output, Totals};
 pub use plan::Plan;
-pub use scheduler::{Config, Load, Output, Scheduler, Totals};
+pub use scheduler::Scheduler;
+pub use spec_decode::Speculation;

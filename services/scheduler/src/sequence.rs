@@ -2,19 +2,21 @@
 
 use std::ops::Range;
 
-use tandem_domain::{Chunk, FinishReason, ModelKind, NoiseKey, PerModel, Request, RequestStats};
-use tandem_domain::{Handling, Sampler, Sampling, Scoring, SeqId, TokenId};
+use tandem_domain::{Chunk, FinishReason, GroupId, Handling, NoiseKey, Request, RequestStats};
+use tandem_domain::{Sampler, Sampling, Scoring, SeqId, TokenId};
+use tandem_kv_cache::SequenceBlocks;
 
-use crate::block_pool::Table;
-use crate::draft::Record;
+use crate::acceptance::Tally;
+use crate::ngram::NgramProposer;
 
 /// What a sequence is computed for.
 pub enum Job {
     /// An answer, which ends at one of the sorted `ends` or at a length of `max_len` tokens, prompt
     /// included.
     Generate { sampler: Sampler, max_len: usize, ends: Vec<TokenId> },
-    /// The KV of all but the last token, for the decode node that the driver calls `peer`.
-    Export { peer: u64, wants_draft: bool },
+    /// The KV of all but the last token, for the decode node that the driver calls `peer`, in the cache
+    /// groups that it has `wanted`.
+    Export { peer: u64, wanted: Vec<GroupId> },
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -31,59 +33,62 @@ pub enum Stage {
     Importing,
     /// Takes part in steps.
     Running,
-    /// A computed export, whose blocks stay pinned until the driver removes it.
-    Sending,
+    /// Computed to its end. Its blocks stay pinned until the driver removes it.
+    Finished,
 }
 
 pub struct Sequence {
     /// The prompt, then the accepted tokens. Drafted ones are never here.
     pub tokens: Vec<TokenId>,
-    pub tables: PerModel<Table>,
+    pub blocks: SequenceBlocks,
     pub job: Job,
     pub stage: Stage,
     pub stats: RequestStats,
     pub was_preempted: bool,
     /// The positions whose rows have yet to give the log-probability of the prompt's next token.
     pub unscored: Range<usize>,
-    pub record: Record,
+    pub ngrams: NgramProposer,
+    /// How the proposer's draft tokens have fared.
+    pub tally: Tally,
+    /// Whether the proposer's logits were not finite for it.
+    pub has_bad_logits: bool,
     pub handling: Handling,
-    /// By more urgent sequences, since its priority last changed.
+    /// How many more urgent sequences have passed it since its priority last changed.
     pub overtaken: u32,
 }
 
 impl Sequence {
-    pub fn new(tokens: Vec<TokenId>, handling: Handling, job: Job, stage: Stage) -> Self {
-        let (stats, record, was_preempted, unscored, overtaken) = Default::default();
-        let tables = PerModel::from_fn(|_| Table::new(handling.salt));
+    pub fn new(
+        tokens: Vec<TokenId>,
+        blocks: SequenceBlocks,
+        handling: Handling,
+        job: Job,
+        stage: Stage,
+    ) -> Self {
         Self {
             tokens,
-            tables,
+            blocks,
             job,
             stage,
-            stats,
-            was_preempted,
-            unscored,
-            record,
+            stats: RequestStats::default(),
+            was_preempted: false,
+            unscored: 0..0,
+            ngrams: NgramProposer::default(),
+            tally: Tally::default(),
+            has_bad_logits: false,
             handling,
-            overtaken,
+            overtaken: 0,
         }
     }
 
-    pub fn generating(request: Request, end_tokens: &[TokenId]) -> Self {
+    pub fn generating(request: Request, blocks: SequenceBlocks, end_tokens: &[TokenId]) -> Self {
         let ends = request.ends(end_tokens);
         let Request { prompt, max_tokens, sampling, seed, choice, top_logprobs, .. } = request;
         let sampler = Sampler { sampling, key: NoiseKey::new(seed, choice, &prompt), top_logprobs };
         let job = Job::Generate { sampler, max_len: prompt.len() + max_tokens, ends };
         let unscored = 0..if request.scores_prompt { prompt.len() - 1 } else { 0 };
-        Self {
-            unscored,
-            ..Self::new(
-                [prompt, request.output_token_ids].concat(),
-                request.handling,
-                job,
-                Stage::Parked,
-            )
-        }
+        let tokens = [prompt, request.output_token_ids].concat();
+        Self { unscored, ..Self::new(tokens, blocks, request.handling, job, Stage::Parked) }
     }
 
     pub fn is_export(&self) -> bool {
@@ -97,7 +102,7 @@ impl Sequence {
 
     /// The target's rows that are still to be computed.
     pub fn missing(&self) -> usize {
-        self.goal() - self.tables.target.computed()
+        self.goal() - self.blocks.computed()
     }
 
     /// Whether its answer's next token takes one row.
@@ -117,8 +122,8 @@ impl Sequence {
         }
     }
 
-    pub fn has_draft_blocks(&self) -> bool {
-        !self.tables.draft.blocks().is_empty()
+    pub fn has_blocks_in(&self, group: GroupId) -> bool {
+        !self.blocks.table(group).blocks().is_empty()
     }
 
     pub fn sampler(&self) -> Sampler {
@@ -151,17 +156,17 @@ impl Sequence {
     /// Those of the target's next `rows` rows that score the prompt.
     pub fn scoring(&self, rows: usize) -> Scoring<'_> {
         let Range { start, end } = self.unscored;
-        let end = end.min(self.tables.target.computed() + rows).max(start);
+        let end = end.min(self.blocks.computed() + rows).max(start);
         Scoring {
             next: &self.tokens[start + 1..end + 1],
             top_logprobs: self.sampler().top_logprobs,
         }
     }
 
-    /// The next `rows` tokens that `model` has to compute.
-    pub fn chunk(&self, seq: SeqId, model: ModelKind, rows: usize) -> Chunk<'_> {
-        let start = self.tables[model].computed();
-        let blocks = self.tables[model].blocks();
+    /// The next `rows` tokens that the target has to compute.
+    pub fn chunk(&self, seq: SeqId, rows: usize) -> Chunk<'_> {
+        let start = self.blocks.computed();
+        let blocks = self.blocks.table(GroupId::PRIMARY).blocks();
         Chunk { seq, start, tokens: &self.tokens[start..start + rows], blocks }
     }
 }

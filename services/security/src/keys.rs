@@ -5,7 +5,6 @@ use std::path::Path;
 use std::sync::Arc;
 
 use tandem_domain::Digest;
-use tonic::Status;
 
 use crate::SecurityError;
 use crate::watched::{self, Texts, Watched};
@@ -121,6 +120,15 @@ pub struct Access {
     pub admins: Option<Keys>,
 }
 
+/// Why a call is not let in, with what to tell its client.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Denied {
+    /// It has no key, or one that is not known.
+    Unauthenticated(&'static str),
+    /// Its key lacks the right.
+    Forbidden(&'static str),
+}
+
 impl Access {
     /// Whether there is any key.
     pub fn is_guarded(&self) -> bool {
@@ -128,7 +136,7 @@ impl Access {
     }
 
     /// Checks the value of an `authorization` header.
-    pub fn check(&self, header: Option<&[u8]>, right: Right) -> Result<Caller, Status> {
+    pub fn check(&self, header: Option<&[u8]>, right: Right) -> Result<Caller, Denied> {
         let is_open =
             if right == Right::Govern { !self.is_guarded() } else { self.users.is_none() };
         if is_open {
@@ -140,17 +148,17 @@ impl Access {
         let Some((_, key)) = parts.filter(|(scheme, _)| scheme.eq_ignore_ascii_case(b"bearer "))
         else {
             let message = "a key is needed; send it as `Authorization: Bearer KEY`";
-            return Err(Status::unauthenticated(message));
+            return Err(Denied::Unauthenticated(message));
         };
         let key = hash(key.trim_ascii());
         let find = |keys: &Option<Keys>| keys.as_ref()?.0.get().get(&key).copied();
         let min_priority = find(&self.users);
         match (right, min_priority.is_some(), find(&self.admins).is_some()) {
-            (_, false, false) => Err(Status::unauthenticated("the key is not known; send another")),
+            (_, false, false) => Err(Denied::Unauthenticated("the key is not known; send another")),
             (Right::Use, false, _) => {
-                Err(Status::permission_denied("an admin key cannot use models; send an API key"))
+                Err(Denied::Forbidden("an admin key cannot use models; send an API key"))
             }
-            (Right::Govern, _, false) => Err(Status::permission_denied(
+            (Right::Govern, _, false) => Err(Denied::Forbidden(
                 "an API key cannot change policy; send one of the router's --admin-key",
             )),
             _ => Ok(Caller { key, min_priority: min_priority.unwrap_or(0) }),
@@ -160,26 +168,29 @@ impl Access {
 
 #[cfg(test)]
 mod tests {
-    use tonic::Code::{self, Ok as Yes, PermissionDenied as Denied, Unauthenticated as Unknown};
+    use tonic::Code::{self, Ok as Yes, PermissionDenied as Forbidden, Unauthenticated as Unknown};
 
     use super::*;
 
     fn codes(access: &Access, header: &str) -> [Code; 3] {
-        [Right::Use, Right::Read, Right::Govern].map(|right| {
-            access.check(Some(header.as_bytes()), right).map_or_else(|s| s.code(), |_| Yes)
-        })
+        let code = |denied| match denied {
+            Denied::Unauthenticated(_) => Unknown,
+            Denied::Forbidden(_) => Forbidden,
+        };
+        [Right::Use, Right::Read, Right::Govern]
+            .map(|right| access.check(Some(header.as_bytes()), right).map_or_else(code, |_| Yes))
     }
 
     #[test]
     fn each_kind_of_key_has_its_own_rights() {
         let [users, admins] = ["u", "a"].map(|key| Keys::open("", &[key.into()], None).unwrap());
         let both = Access { users: users.clone(), admins: admins.clone() };
-        assert_eq!(codes(&both, "bearer  u"), [Yes, Yes, Denied]);
-        assert_eq!(codes(&both, "Bearer a"), [Denied, Yes, Yes]);
+        assert_eq!(codes(&both, "bearer  u"), [Yes, Yes, Forbidden]);
+        assert_eq!(codes(&both, "Bearer a"), [Forbidden, Yes, Yes]);
         for header in ["", "u", "Bearer ", "Bearer uu", "Basic  u"] {
             assert_eq!(codes(&both, header), [Unknown; 3]);
         }
-        assert_eq!(codes(&Access { users, admins: None }, "Bearer u"), [Yes, Yes, Denied]);
+        assert_eq!(codes(&Access { users, admins: None }, "Bearer u"), [Yes, Yes, Forbidden]);
         assert_eq!(codes(&Access { users: None, admins }, ""), [Yes, Yes, Unknown]);
         assert_eq!(codes(&Access::default(), ""), [Yes; 3]);
     }

@@ -2,17 +2,22 @@
 
 use std::cmp::Reverse;
 use std::collections::{BinaryHeap, HashMap};
+use std::convert::Infallible;
 use std::ops::ControlFlow::{self, Continue};
 use std::time::Duration;
 
 use fastrand::Rng;
+use tandem_core::Command;
+use tandem_domain::TokenId;
 use tandem_domain::{
-    Blocks, Limits, PerModel, Request, RequestError, RequestStats, SeqId, TokenId,
+    Blocks, GroupId, Limits, PerGroup, Request, RequestError, RequestStats, SeqId,
 };
-use tandem_scheduler::{Handoff, Output};
+use tandem_kv_cache::Handoff;
+use tandem_scheduler::{Imported, Output};
 
-use crate::front::{Assignment, Front};
-use crate::node::{Mail, Node, OUTPUT_TOKEN_IDS, blocks};
+use crate::executor::OUTPUT_TOKEN;
+use crate::front::{Front, Placement};
+use crate::node::{Node, blocks};
 use crate::{Control, Load, Observer, Profile, Segment, Setup, Usage};
 
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
@@ -27,7 +32,7 @@ enum Event {
     Transferred {
         seq: SeqId,
     },
-    /// A node that is idle has mail. It comes last, so that what is due together starts together.
+    /// A node that is idle has command. It comes last, so that what is due together starts together.
     Wake {
         node: usize,
     },
@@ -37,8 +42,8 @@ enum Event {
 struct Flight {
     session: usize,
     turn: usize,
-    decode: Assignment,
-    prefill: Option<Assignment>,
+    decode: Placement,
+    prefill: Option<Placement>,
     transfer: Transfer,
 }
 
@@ -46,8 +51,8 @@ struct Flight {
 struct Transfer {
     reserved_at: f64,
     /// What the decode node has, and what it will have.
-    held: PerModel<usize>,
-    goal: PerModel<usize>,
+    held: PerGroup<usize>,
+    goal: PerGroup<usize>,
     began_at: f64,
     bytes: u64,
 }
@@ -58,7 +63,7 @@ struct Cluster<'a, O> {
     load: Load<'a>,
     observer: &'a mut O,
     /// The prefill nodes come first. A node's id is its index.
-    nodes: Vec<Node>,
+    nodes: Vec<Node<'a>>,
     front: Front,
     limits: Limits,
     flights: HashMap<SeqId, Flight>,
@@ -68,7 +73,6 @@ struct Cluster<'a, O> {
     events: BinaryHeap<Reverse<(u64, Event)>>,
     now: f64,
     link_seconds: f64,
-    rng: Rng,
 }
 
 /// Serves the whole load, unless the observer ends it sooner.
@@ -95,10 +99,11 @@ pub fn simulate_with(
     let counts = [setup.prefill_nodes, setup.decode_nodes];
     let token_bytes = profile.kv_bytes_per_token(setup.draft_tokens > 0) as f64;
     let front = Front::new(control, counts, limits, token_bytes / setup.link_bytes_per_second);
-    let node = |_| Node::new(profile, &setup, control.max_queue.unwrap_or(usize::MAX));
+    let max_queue = control.max_queue.unwrap_or(usize::MAX);
+    let mut rng = Rng::with_seed(1);
+    let node = |_| Node::new(profile, &setup, max_queue, rng.fork());
     let nodes = (0..counts.iter().sum()).map(node).collect();
     let (flights, requests, sessions, events, now, link_seconds) = Default::default();
-    let rng = Rng::with_seed(1);
     let mut cluster = Cluster {
         profile,
         setup,
@@ -113,7 +118,6 @@ pub fn simulate_with(
         events,
         now,
         link_seconds,
-        rng,
     };
     let _ = cluster.run();
     cluster.usage()
@@ -135,7 +139,7 @@ impl<O: Observer> Cluster<'_, O> {
                 Event::Transferred { seq } => self.end_transfer(seq),
                 Event::Wake { node } => self.work(node)?,
                 Event::StepEnds { node } => {
-                    self.nodes[node].end();
+                    self.nodes[node].collect();
                     self.deliver(node)?;
                     self.work(node)?;
                 }
@@ -158,11 +162,11 @@ impl<O: Observer> Cluster<'_, O> {
         }
     }
 
-    fn send(&mut self, node: usize, seq: SeqId, mail: Mail) {
-        if self.nodes[node].mailbox.is_empty() && !self.nodes[node].is_busy() {
+    fn send(&mut self, node: usize, seq: SeqId, command: Command<Infallible>) {
+        if self.nodes[node].mailbox.is_empty() && !self.nodes[node].engine.is_busy() {
             self.at(self.now, Event::Wake { node });
         }
-        self.nodes[node].mailbox.push((seq, mail));
+        self.nodes[node].mailbox.push((seq, command));
     }
 
     fn arrive(&mut self, session: usize, turn: usize) -> ControlFlow<()> {
@@ -174,7 +178,7 @@ impl<O: Observer> Cluster<'_, O> {
         for (number, earlier) in turns.iter().enumerate() {
             earlier.input.iter().for_each(|segment| prompt.extend(tokens_of(*segment)));
             prompt.extend(std::iter::repeat_n(
-                OUTPUT_TOKEN_IDS,
+                OUTPUT_TOKEN,
                 if number < turn { earlier.output as usize } else { 0 },
             ));
         }
@@ -192,27 +196,37 @@ impl<O: Observer> Cluster<'_, O> {
             self.observer.refused(self.now, seq.0 as usize);
             return Continue(());
         };
-        if let Some(Assignment { node, handling, .. }) = prefill {
+        if let Some(Placement { node, handling, .. }) = prefill {
             self.send(
                 node,
                 seq,
-                Mail::Export(request.prompt.clone(), handling.into(), decode.node as u64),
+                Command::Export {
+                    prompt: request.prompt.clone(),
+                    handling,
+                    peer: decode.node as u64,
+                },
             );
         }
         let request = Request { handling: decode.handling, ..request };
-        self.send(decode.node, seq, Mail::Generate(Box::new(request), prefill.is_some()));
+        self.send(
+            decode.node,
+            seq,
+            Command::Generate {
+                request: request.into(),
+                processor: None,
+                expects_kv: prefill.is_some(),
+            },
+        );
         self.flights
             .insert(seq, Flight { session, turn, decode, prefill, transfer: Transfer::default() });
         Continue(())
     }
 
     fn work(&mut self, node: usize) -> ControlFlow<()> {
-        if self.nodes[node].is_busy() {
+        if self.nodes[node].engine.is_busy() {
             return Continue(());
         }
-        if let Some(seconds) =
-            self.nodes[node].begin(self.profile, self.setup.acceptance, &mut self.rng)
-        {
+        if let Some(seconds) = self.nodes[node].submit() {
             self.at(self.now + seconds, Event::StepEnds { node });
         }
         self.deliver(node)
@@ -223,11 +237,11 @@ impl<O: Observer> Cluster<'_, O> {
     }
 
     fn deliver(&mut self, node: usize) -> ControlFlow<()> {
-        while let Some((seq, output)) = self.nodes[node].scheduler.poll() {
+        while let Some((seq, output)) = self.nodes[node].engine.scheduler.poll() {
             match output {
-                Output::Ask => {
+                Output::NeedsReservation => {
                     let decode = self.flight(seq).decode.node;
-                    self.send(decode, seq, Mail::Reserve);
+                    self.send(decode, seq, Command::Reserve);
                 }
                 Output::Reserved(handoff) => self.reserved(seq, &handoff),
                 Output::Exporting(Handoff { goal, .. }) => {
@@ -236,7 +250,7 @@ impl<O: Observer> Cluster<'_, O> {
                     transfer.goal = goal;
                     transfer.began_at = now;
                 }
-                Output::Exported(draft_tokens) => self.export(seq, draft_tokens),
+                Output::Exported(computed) => self.export(seq, &computed),
                 Output::Tokens { tokens, stats, finish } => {
                     self.observer.tokens(self.now, seq.0 as usize, tokens.len());
                     if let Some(flight) = finish.and_then(|_| self.flights.remove(&seq)) {
@@ -244,7 +258,7 @@ impl<O: Observer> Cluster<'_, O> {
                         self.finish(seq, flight.session, flight.turn, Ok(stats))?;
                     }
                 }
-                Output::Scores(_) | Output::Failed => {
+                Output::Scores(_) | Output::Failed(_) => {
                     unreachable!("nothing is scored, and no step fails")
                 }
             }
@@ -255,32 +269,40 @@ impl<O: Observer> Cluster<'_, O> {
     fn reserved(&mut self, seq: SeqId, Handoff { computed, goal, .. }: &Handoff) {
         let now = self.now;
         let flight = self.flight(seq);
-        flight.transfer = Transfer { reserved_at: now, held: *computed, ..Transfer::default() };
+        flight.transfer =
+            Transfer { reserved_at: now, held: computed.clone(), ..Transfer::default() };
         match flight
             .prefill
             .as_ref()
             .map(|assignment| assignment.node)
-            .filter(|_| computed.target < goal.target)
+            .filter(|_| computed[GroupId::PRIMARY] < goal[GroupId::PRIMARY])
         {
-            Some(prefill) => self.send(prefill, seq, Mail::Grant(goal.draft > 0)),
+            Some(prefill) => self.send(
+                prefill,
+                seq,
+                Command::Grant(goal.ids().filter(|group| goal[*group] > 0).collect()),
+            ),
             None => self.at(now, Event::Transferred { seq }),
         }
     }
 
     /// An export has been computed. Its KV left meanwhile, if the link was free, so
     /// that only the last layer has to follow.
-    fn export(&mut self, seq: SeqId, draft_tokens: usize) {
+    fn export(&mut self, seq: SeqId, computed: &PerGroup<usize>) {
         let Self { profile, setup, now, .. } = *self;
         let Flight { transfer, prefill, .. } =
             self.flights.get_mut(&seq).expect("it is on its way");
-        if draft_tokens < transfer.goal.draft {
-            transfer.goal.draft = Blocks::filled_by(draft_tokens).tokens();
+        let models = [&profile.target].into_iter().chain(&profile.draft);
+        for (group, costs) in transfer.goal.ids().zip(models) {
+            let goal = &mut transfer.goal[group];
+            if computed[group] < *goal {
+                *goal = Blocks::filled_by(computed[group]).tokens();
+            }
+            transfer.bytes +=
+                goal.saturating_sub(transfer.held[group]) as u64 * costs.kv_bytes_per_token;
         }
         let prefill = prefill.as_ref().expect("it was exported").node;
-        let Transfer { held, goal, began_at, .. } = *transfer;
-        let draft_bytes = profile.draft.as_ref().map_or(0, |draft| draft.kv_bytes_per_token);
-        transfer.bytes = (goal.target - held.target) as u64 * profile.target.kv_bytes_per_token
-            + goal.draft.saturating_sub(held.draft) as u64 * draft_bytes;
+        let began_at = transfer.began_at;
         let seconds = transfer.bytes as f64 / setup.link_bytes_per_second;
         let link_free = &mut self.nodes[prefill].link_free;
         *link_free =
@@ -294,11 +316,12 @@ impl<O: Observer> Cluster<'_, O> {
         let Flight { decode, prefill, transfer, .. } = self.flight(seq);
         let decode = decode.node;
         let prefill = prefill.take();
-        let cost = (transfer.bytes, Duration::from_secs_f64(now - transfer.reserved_at));
-        let mail = Mail::EndImport(transfer.goal, cost);
-        self.send(decode, seq, mail);
+        let time = Duration::from_secs_f64(now - transfer.reserved_at);
+        let tokens = transfer.goal.clone();
+        let command = Command::EndImport(Imported { tokens, bytes: transfer.bytes, time });
+        self.send(decode, seq, command);
         if let Some(prefill) = prefill {
-            self.send(prefill.node, seq, Mail::Remove);
+            self.send(prefill.node, seq, Command::Remove);
             self.front.release(&prefill);
         }
     }
@@ -322,7 +345,7 @@ impl<O: Observer> Cluster<'_, O> {
     fn usage(&self) -> Usage {
         let (prefill, decode) = self.nodes.split_at(self.setup.prefill_nodes);
         let seconds = |nodes: &[Node]| {
-            let times = nodes.iter().map(|node| node.scheduler.totals().times);
+            let times = nodes.iter().map(|node| node.engine.scheduler.totals().times);
             times.fold([0.0; 2], |[all, draft], t| {
                 [all + (t.draft + t.target).as_secs_f64(), draft + t.draft.as_secs_f64()]
             })
@@ -334,7 +357,7 @@ impl<O: Observer> Cluster<'_, O> {
             decode_busy: share(busy, self.now * decode.len() as f64),
             link_busy: share(self.link_seconds, self.now * prefill.len() as f64),
             draft_share: share(drafting, busy),
-            preemptions: decode.iter().map(|node| node.scheduler.totals().preemptions).sum(),
+            preemptions: decode.iter().map(|node| node.engine.scheduler.totals().preemptions).sum(),
         }
     }
 }

@@ -3,7 +3,7 @@
 use fastrand::Rng;
 use tandem_domain::{BlockHash, Digest, Handling, Limits, NodeId, Request, Role, Work};
 use tandem_routing::{
-    AttemptFailure, Attempts, Disaggregate, Job, NodeInfo, Place, Report, Route, RoutingPolicy,
+    Assignment, Attempts, CallFailure, Disaggregate, Job, NodeInfo, Report, Route, RoutingPolicy,
     Table,
 };
 
@@ -27,7 +27,7 @@ pub enum Rule {
 #[derive(Clone, Copy, Debug)]
 pub struct Control {
     /// As the routers' flags.
-    pub steering: RoutingPolicy,
+    pub policy: RoutingPolicy,
     /// As the nodes' flag.
     pub max_queue: Option<usize>,
     /// They take requests in turn, and know nothing of each other.
@@ -38,21 +38,16 @@ pub struct Control {
 
 impl Default for Control {
     fn default() -> Self {
-        Self {
-            steering: Disaggregate::Always.into(),
-            max_queue: None,
-            routers: 1,
-            rule: Rule::Cost,
-        }
+        Self { policy: Disaggregate::Always.into(), max_queue: None, routers: 1, rule: Rule::Cost }
     }
 }
 
-/// A request's place on a node, and what that node is told.
-pub struct Assignment {
+/// A request's assignment to a node, and what that node is told.
+pub struct Placement {
     pub node: usize,
     pub handling: Handling,
     router: usize,
-    place: Place,
+    assignment: Assignment,
 }
 
 pub struct Front {
@@ -79,7 +74,7 @@ impl Front {
         let node = |index: usize| (NodeId(index.to_string()), 0.0, vec![0; control.routers]);
         let nodes = Vec::from_iter((0..prefill + decode).map(node));
         let tables = Vec::from_iter((0..control.routers).map(|router| {
-            let mut table = Table::new(control.steering, if router == 0 { 0 } else { rng.u64(..) });
+            let mut table = Table::new(control.policy, if router == 0 { 0 } else { rng.u64(..) });
             for (index, (id, ..)) in nodes.iter().enumerate() {
                 let role = if index < prefill { Role::Prefill } else { Role::Decode };
                 let names = Vec::new();
@@ -97,15 +92,15 @@ impl Front {
             if now < *due || !std::mem::take(&mut node.has_news) {
                 continue;
             }
-            let load = node.scheduler.load();
-            // A census takes time in proportion to the queue, which may have no bound here.
+            let load = node.engine.scheduler.load();
+            // Stats take time in proportion to the queue, which may have no bound here.
             *due = now + REPORT_GAP * (1 + load.waiting / 256) as f64;
-            node.admission.update(node.scheduler.stats());
+            node.admission.update(node.engine.scheduler.stats());
             let report = Report {
                 forecast: node.admission.forecast(),
                 serial: 0,
                 is_draining: false,
-                changes: node.scheduler.cache_changes(),
+                changes: node.engine.scheduler.take_kv_events(),
                 link_seconds: self.link_seconds,
                 draft_share: load.draft.share,
                 draft_share_used: load.draft.used,
@@ -129,19 +124,19 @@ impl Front {
     }
 
     /// The decode node and any prefill node that will take a request, unless it is turned away.
-    /// Their desks count it, so it has to be sent to them.
+    /// Their admission controllers count it, so it has to be sent to them.
     pub fn admit(
         &mut self,
         now: f64,
         request: &Request,
         nodes: &mut [Node],
-    ) -> Option<(Assignment, Option<Assignment>)> {
+    ) -> Option<(Placement, Option<Placement>)> {
         self.listen(now, nodes);
         let router = self.requests % self.tables.len();
         let revision = &self.revision.clone();
         let prompt = request.prompt.len();
         let answer = request.max_tokens;
-        let targets = self.control.steering.targets;
+        let targets = self.control.policy.targets;
         let marks = &BlockHash::root(revision, Digest::default()).marks(&request.prompt);
         let is_admitted = self.control.max_queue.is_none();
         let mut attempts = Attempts::default();
@@ -150,43 +145,43 @@ impl Front {
             let job =
                 Job { revision, prompt, marks, answer, takes_kv: true, avoid: attempts.lost() };
             let route = self.choose(now, router, &job, nodes)?;
-            let assignment = |place: Place| Assignment {
-                node: place.node.0.parse().expect("ids are numbers"),
+            let placement = |assignment: Assignment| Placement {
+                node: assignment.node.0.parse().expect("ids are numbers"),
                 handling: Handling {
                     targets,
-                    cached: place.cached,
+                    cached: assignment.cached,
                     is_admitted,
                     ..Handling::default()
                 },
                 router,
-                place,
+                assignment,
             };
-            let decode = assignment(route.decode);
-            let prefill = route.prefill.map(assignment);
+            let decode = placement(route.decode);
+            let prefill = route.prefill.map(placement);
             let reading = prefill
                 .iter()
-                .map(|assignment| (assignment, Work::prompt(prompt, assignment.handling.cached)));
+                .map(|placement| (placement, Work::prompt(prompt, placement.handling.cached)));
             let decoding =
                 (&decode, Work::request(prompt, decode.handling.cached, prefill.is_some()));
             let asks = Vec::from_iter([decoding].into_iter().chain(reading));
-            let Some((full, _)) = asks.iter().find(|(assignment, work)| {
-                !nodes[assignment.node].has_room(*work, &assignment.handling)
+            let Some((full, _)) = asks.iter().find(|(placement, work)| {
+                !nodes[placement.node].has_room(*work, &placement.handling)
             }) else {
-                for (assignment, work) in asks {
-                    nodes[assignment.node]
+                for (placement, work) in asks {
+                    nodes[placement.node]
                         .admission
-                        .admit(work, &assignment.handling)
+                        .admit(work, &placement.handling)
                         .expect("it has room");
-                    self.nodes[assignment.node].2[router] = assignment.place.serial;
+                    self.nodes[placement.node].2[router] = placement.assignment.serial;
                 }
                 return Some((decode, prefill));
             };
-            asks.iter().for_each(|(assignment, _)| self.release(assignment));
-            attempts.may_follow(full.place.node.clone(), AttemptFailure::Busy).then_some(())?;
+            asks.iter().for_each(|(placement, _)| self.release(placement));
+            attempts.may_retry(full.assignment.node.clone(), CallFailure::Busy).then_some(())?;
         }
     }
 
-    pub fn release(&mut self, assignment: &Assignment) {
-        self.tables[assignment.router].release(&assignment.place);
+    pub fn release(&mut self, placement: &Placement) {
+        self.tables[placement.router].release(&placement.assignment);
     }
 }

@@ -4,6 +4,7 @@
 //! output. Times are seconds from the start.
 
 mod cluster;
+mod executor;
 mod front;
 mod node;
 mod profile;

@@ -127,6 +127,7 @@ async fn start_on<B: Ops>(
             max_queue: args.max_queue,
             stall_timeout: Some(args.stall_timeout),
             poison_kv: false,
+            keeps_finished: false,
         };
         let node =
             Node::start(loaded, settings, role, listener, address, tenancy, transports).await?;

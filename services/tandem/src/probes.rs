@@ -33,7 +33,7 @@ pub fn serve(
 ) {
     let health = async move || {
         verdict(match node.get() {
-            Some(health) => health.borrow().refusal().map(|why| why.message().into()),
+            Some(health) => health.borrow().refusal().map(|why| why.to_string()),
             None => Some("it is starting".into()),
         })
     };

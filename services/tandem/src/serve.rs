@@ -50,7 +50,7 @@ async fn bind_fronts(args: &args::Front) -> anyhow::Result<(Fronts, String)> {
     Ok((Fronts { access, certificate, browsers, ..Fronts::new(grpc, http) }, ready))
 }
 
-fn steering(args: &args::Front) -> RoutingPolicy {
+fn policy(args: &args::Front) -> RoutingPolicy {
     let disaggregate = match args.disaggregate {
         args::Disaggregate::Auto => Disaggregate::Auto,
         args::Disaggregate::Always => Disaggregate::Always,
@@ -74,7 +74,7 @@ pub async fn local_cluster(
     models: &Models,
     devices: Devices,
     roles: &[Role],
-    steering: RoutingPolicy,
+    policy: RoutingPolicy,
     transports: Transports,
 ) -> anyhow::Result<(Router, Vec<Node>)> {
     let placement = Placement::in_memory();
@@ -87,7 +87,7 @@ pub async fn local_cluster(
     let membership = fronts.access.is_guarded().then(Membership::private).transpose()?;
     let transports = Transports { is_one_process: true, membership, ..transports };
     let nodes = load::start(models, devices, node_ports, &placement, &transports).await?;
-    let router = Router::start(fronts, &placement, transports.membership, steering);
+    let router = Router::start(fronts, &placement, transports.membership, policy);
     nodes.iter().for_each(|node| node.report_to(router.vitals()));
     router.wait_for_nodes(nodes.len()).await;
     Ok((router, nodes))
@@ -103,7 +103,7 @@ pub async fn up(args: args::Up) -> anyhow::Result<()> {
         &args.models,
         devices,
         &roles,
-        steering(&args.front),
+        policy(&args.front),
         (&args.transport).into(),
     );
     let (router, nodes) = cluster.await?;
@@ -116,7 +116,7 @@ pub async fn router(args: args::Router) -> anyhow::Result<()> {
     let (fronts, ready) = bind_fronts(&args.front).await?;
     let membership = args.joining.membership()?;
     let placement = args.joining.placement().await?;
-    let router = Router::start(fronts, &placement, membership, steering(&args.front));
+    let router = Router::start(fronts, &placement, membership, policy(&args.front));
     report_etcd(router.vitals(), placement);
     router.ready().await;
     let router = Some((router, args.front.drain_delay));

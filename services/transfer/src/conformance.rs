@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use tandem_domain::{BlockId, Blocks, ModelKind, PerModel};
+use tandem_domain::{BlockId, Blocks, GroupId, PerGroup};
 use tandem_kernels::{DeviceError, Heads, KvShape, KvStore, Region};
 use tokio::net::TcpListener;
 
@@ -53,8 +53,8 @@ struct Pair {
 
 /// All of an end's pools: for each layer, each block's page.
 fn snapshot(end: &End) -> Result<Vec<Vec<Vec<u8>>>, DeviceError> {
-    let layer = |(model, layer)| {
-        let store = end.transfer_engine.store(model);
+    let layer = |(group, layer)| {
+        let store = end.transfer_engine.store(group);
         let mut pages = vec![0; store.shape().blocks.0 * store.page_bytes()];
         store.read(layer, &all_blocks(store), &mut pages)?;
         Ok(pages.chunks(store.page_bytes()).map(Vec::from).collect())
@@ -76,17 +76,17 @@ impl Suite<'_> {
         Ok(())
     }
 
-    /// The request has `blocks` blocks. The ends' pools differ in size, and the models' pages too.
+    /// The request has `blocks` blocks. The ends' pools differ in size, and the groups' pages too.
     async fn pair(&self, blocks: usize, spoils: bool) -> Result<Pair, Failure> {
         let end = |side: usize| -> Result<End, Failure> {
-            let pool = |layers, kv| {
+            let pool = |layers, kv, is_required| {
                 let heads = Heads { query: kv, kv, dim: 16 };
                 let blocks = Blocks(2 * blocks + side);
                 let store = self.pools[side](KvShape { layers, heads, blocks })?;
                 let store = if spoils && side == 1 { Arc::new(Spoiling(store)) } else { store };
-                Ok::<_, DeviceError>(Some(Pool { revision: "probe".into(), store }))
+                Ok::<_, DeviceError>(Pool { revision: "probe".into(), store, is_required })
             };
-            let pools = PerModel { target: pool(2, 3)?, draft: pool(1, 1)? };
+            let pools = PerGroup(vec![pool(2, 3, true)?, pool(1, 1, false)?]);
             End::new(pools, self.transports, side as u64).map_err(Failure::Unavailable)
         };
         let listener = TcpListener::bind("127.0.0.1:0").await?;
@@ -100,9 +100,9 @@ impl Suite<'_> {
             let Pair { sender, receiver, listener, address } = self.pair(blocks, false).await?;
             let sent = snapshot(&sender)?;
             let mut want = snapshot(&receiver)?;
-            for (index, (model, _)) in sender.layers().into_iter().enumerate() {
+            for (index, (group, _)) in sender.layers().into_iter().enumerate() {
                 for (from, to) in
-                    sender.tables[model].iter().zip(&receiver.tables[model]).skip(held)
+                    sender.tables[group].iter().zip(&receiver.tables[group]).skip(held)
                 {
                     want[index][to.index()].clone_from(&sent[index][from.index()]);
                 }
@@ -134,7 +134,7 @@ impl Suite<'_> {
         let is_told = matches!(sent, Err(TransferError::Refused(why)) if why.contains("missing"));
         ensure(is_told && received.is_err(), "an end with a layer missing is refused")?;
         ensure(
-            recv_lease.revoke().0.target == Blocks(1).tokens(),
+            recv_lease.revoke().0[GroupId::PRIMARY] == Blocks(1).tokens(),
             "a token counts only in all layers",
         )
     }
@@ -142,17 +142,17 @@ impl Suite<'_> {
     async fn a_sender_that_vanishes_is_noticed(&self) -> Result<(), Failure> {
         let Pair { sender, receiver, listener, address } = self.pair(5, false).await?;
         let recv_lease = receiver.recv_lease(Blocks(0));
-        let table = &sender.tables.target;
+        let table = &sender.tables[GroupId::PRIMARY];
         let send = async {
             let mut outbound = sender.open(&address).await?;
-            outbound.send(ModelKind::Target, 0, table, 0..5).await?;
-            outbound.send(ModelKind::Target, 1, table, 0..3).await
+            outbound.send(GroupId::PRIMARY, 0, 0, &table[..5]).await?;
+            outbound.send(GroupId::PRIMARY, 1, 0, &table[..3]).await
         };
         let (sent, received) = tokio::join!(send, receiver.receive_into(&listener, &recv_lease));
         sent?;
         ensure(received.is_err(), "the receiver stops waiting for a sender that is gone")?;
         ensure(
-            recv_lease.revoke().0.target == Blocks(3).tokens(),
+            recv_lease.revoke().0[GroupId::PRIMARY] == Blocks(3).tokens(),
             "what arrived before still counts",
         )
     }

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use tandem_domain::{ModelKind, SeqId};
+use tandem_domain::{GroupId, SeqId};
 use tandem_proto::internal::kv_frame::Frame;
 use tandem_proto::internal::{Done, Grant, Join, Layout, Open, Piece, Ticket};
 use tandem_security::Stream;
@@ -64,14 +64,17 @@ async fn read_opening(
     if !(1..=tcp::MOST_CONNECTIONS).contains(&(open.connections as usize)) {
         return Err(violation("an impossible number of connections"));
     }
-    if open.layout != Some(transfer_engine.layout()) {
-        let [ours, theirs] =
-            [transfer_engine.layout(), open.layout.unwrap_or_default()].map(describe);
-        return mismatch(format!("its KV has {ours}, not {theirs}"));
-    }
-    let revision = transfer_engine.revision(ModelKind::Target);
-    if open.revision != revision {
-        return mismatch(format!("it has revision {revision}, not {}", printable(&open.revision)));
+    for (group, pool) in transfer_engine.pools.iter().filter(|(_, pool)| pool.is_required) {
+        let ours = pool.describe();
+        let theirs = open.groups.get(group.0).cloned().unwrap_or_default();
+        if theirs.layout != ours.layout {
+            let [ours, theirs] = [ours, theirs].map(|end| describe(end.layout.unwrap_or_default()));
+            return mismatch(format!("its KV has {ours}, not {theirs}"));
+        }
+        if theirs.revision != ours.revision {
+            let theirs = printable(&theirs.revision);
+            return mismatch(format!("it has revision {}, not {theirs}", ours.revision));
+        }
     }
     let theirs = printable(&open.required);
     let ours = transfer_engine.choice.required();
@@ -142,16 +145,15 @@ impl Inbound {
     async fn receive_all(&mut self, recv_lease: &Arc<RecvLease>) -> Result<(), TransferError> {
         let transfer_engine = &recv_lease.transfer_engine;
         let handoff = &recv_lease.handoff;
-        if self.open.prompt_tokens != handoff.goal.target as u64 + 1 {
+        if self.open.prompt_tokens != handoff.goal[GroupId::PRIMARY] as u64 + 1 {
             return mismatch("its prompt has another length".into());
         }
-        let wants_draft = handoff.goal.draft > 0
-            && self.open.draft_revision == transfer_engine.revision(ModelKind::Draft);
-        let mut grant = Grant {
-            target_held: handoff.computed.target as u64,
-            draft_held: wants_draft.then_some(handoff.computed.draft as u64),
-            ..Grant::default()
-        };
+        let held = handoff.held(|group| {
+            self.open.groups.get(group.0) == Some(&transfer_engine.pools[group].describe())
+        });
+        let wanted =
+            held.iter().filter_map(|(group, held)| Some((group.0 as u32, (*held)? as u64)));
+        let mut grant = Grant { held: wanted.collect(), ..Grant::default() };
         let mut tables = Vec::new();
         let mut carrier = self.choose(recv_lease, &mut grant, &mut tables).await?;
         let _open = transfer_engine.neighbours.open(&self.ticket, recv_lease);
@@ -162,8 +164,11 @@ impl Inbound {
             *lanes = awaited.lanes(self.open.connections as usize).await?;
         }
 
-        while let Some(piece) = self.next_piece(&mut carrier, wants_draft).await? {
+        while let Some(piece) = self.next_piece(&mut carrier).await? {
             let part = Part::of(&piece);
+            if held.get(part.group).is_none_or(Option::is_none) {
+                return mismatch(format!("it did not ask for cache group {}", part.group.0));
+            }
             // Nothing is sized by the piece before this has passed.
             let page_bytes = recv_lease.access(&part, |store, _| Ok(store.page_bytes()))?;
             if !(1..=pages_in_piece(page_bytes, true)).contains(&part.places.len()) {
@@ -227,19 +232,12 @@ impl Inbound {
         Ok(Carrier::Tcp(tcp::Lanes::default()))
     }
 
-    async fn next_piece(
-        &mut self,
-        carrier: &mut Carrier,
-        wants_draft: bool,
-    ) -> Result<Option<Piece>, TransferError> {
+    async fn next_piece(&mut self, carrier: &mut Carrier) -> Result<Option<Piece>, TransferError> {
         let link = match carrier {
             Carrier::Tcp(lanes) => lanes.current(&mut self.link).0,
             _ => &mut self.link,
         };
         match link.receive().await? {
-            Frame::Piece(piece) if piece.is_draft && !wants_draft => {
-                mismatch("it asked for no draft KV".into())
-            }
             Frame::Piece(piece) if piece.ticket.as_ref() == Some(&self.ticket) => Ok(Some(piece)),
             Frame::End(_) => Ok(None),
             _ => Err(violation("a frame that is no piece of this request")),

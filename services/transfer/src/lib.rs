@@ -53,7 +53,7 @@ pub enum TransferError {
     #[error("the communicator was aborted along with another transfer")]
     Aborted,
     #[error(transparent)]
-    Misplaced(#[from] tandem_scheduler::Misplaced),
+    Misplaced(#[from] tandem_kv_cache::Misplaced),
     #[error(transparent)]
     Device(#[from] tandem_kernels::DeviceError),
 }

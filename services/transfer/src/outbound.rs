@@ -1,9 +1,8 @@
 //! The prefill node's end.
 
-use std::ops::Range;
 use std::sync::Arc;
 
-use tandem_domain::{BlockId, Blocks, ModelKind, PerModel};
+use tandem_domain::{BlockId, Blocks, GroupId, PerGroup};
 use tandem_proto::internal::kv_frame::Frame;
 use tandem_proto::internal::{Done, Grant, Open, Ticket};
 use tokio::time::timeout;
@@ -12,7 +11,7 @@ use crate::link::{Link, PATIENCE, violation};
 use crate::nccl::{self, Channel};
 use crate::piece::{Part, pages_in_piece};
 use crate::rdma::Writer;
-use crate::{Choice, RecvLease, TransferEngine, TransferError, Transport, tcp};
+use crate::{Choice, Pool, RecvLease, TransferEngine, TransferError, Transport, tcp};
 
 enum Carrier {
     Tcp(tcp::Lanes),
@@ -39,7 +38,7 @@ impl Outbound {
         prompt_tokens: usize,
     ) -> Result<Self, TransferError> {
         let mut link = Link::connect(transfer_engine, address).await?;
-        let own = transfer_engine.store(ModelKind::Target);
+        let own = transfer_engine.store(GroupId::PRIMARY);
         let blocks = Blocks::covering(prompt_tokens).0;
         let bytes = blocks * own.shape().layers * own.page_bytes();
         let connections =
@@ -58,10 +57,8 @@ impl Outbound {
             .filter(|_| transfer_engine.trusts(peer, Transport::Nccl));
         let open = Open {
             ticket: Some(ticket.clone()),
-            revision: transfer_engine.revision(ModelKind::Target).into(),
-            draft_revision: transfer_engine.revision(ModelKind::Draft).into(),
+            groups: transfer_engine.pools.0.iter().map(Pool::describe).collect(),
             prompt_tokens: prompt_tokens as u64,
-            layout: Some(transfer_engine.layout()),
             rdma: pair.as_ref().map(|pair| pair.address()),
             nccl: exchange.and_then(|exchange| exchange.offer(transfer_engine, peer)),
             connections: connections as u32,
@@ -79,7 +76,7 @@ impl Outbound {
 
         let near = transfer_engine.neighbours.find(&ticket).filter(|recv_lease| {
             transfer_engine.choice == Choice::Auto
-                && recv_lease.transfer_engine.store(ModelKind::Target).reaches(own)
+                && recv_lease.transfer_engine.store(GroupId::PRIMARY).reaches(own)
         });
         let carrier =
             if let Some(granted) = grant.rdma.take() {
@@ -110,12 +107,10 @@ impl Outbound {
         }
     }
 
-    /// The leading tokens that the decode node has already, and whether it wants the draft's KV.
-    pub fn held(&self) -> (PerModel<usize>, bool) {
-        let Grant { target_held, draft_held, .. } = self.grant;
-        let held =
-            PerModel { target: target_held as usize, draft: draft_held.unwrap_or(0) as usize };
-        (held, draft_held.is_some())
+    /// For each cache group that the decode node wants, the leading tokens that it has already.
+    pub fn held(&self) -> PerGroup<Option<usize>> {
+        let held = |group: GroupId| self.grant.held.get(&(group.0 as u32));
+        self.transfer_engine.pools.map(|group, _| held(group).map(|tokens| *tokens as usize))
     }
 
     /// What carries the pages.
@@ -128,16 +123,16 @@ impl Outbound {
         }
     }
 
-    /// Sends the blocks at `places` in `table` for one layer. A slow link slows this call and
-    /// nothing else.
+    /// Sends one layer of `blocks`, which start at `first` in the request's block table. A slow link slows
+    /// this call and nothing else.
     pub async fn send(
         &mut self,
-        model: ModelKind,
+        group: GroupId,
         layer: usize,
-        table: &[BlockId],
-        places: Range<usize>,
+        first: usize,
+        blocks: &[BlockId],
     ) -> Result<(), TransferError> {
-        let sent = self.send_pieces(model, layer, table, places).await;
+        let sent = self.send_pieces(group, layer, first, blocks).await;
         sent.inspect_err(|error| self.note(error))
     }
 
@@ -147,19 +142,19 @@ impl Outbound {
 
     async fn send_pieces(
         &mut self,
-        model: ModelKind,
+        group: GroupId,
         layer: usize,
-        table: &[BlockId],
-        places: Range<usize>,
+        first: usize,
+        blocks: &[BlockId],
     ) -> Result<(), TransferError> {
         let transport = self.transport();
         let transfer_engine = &Arc::clone(&self.transfer_engine);
-        let store = transfer_engine.store(model);
+        let store = transfer_engine.store(group);
         let is_large = transport != Transport::Tcp || !tcp::is_on_host(store);
         let step = pages_in_piece(store.page_bytes(), is_large);
-        for first in places.clone().step_by(step) {
-            let part = Part { model, layer, places: first..places.end.min(first + step) };
-            self.send_piece(&part, &table[part.places.clone()]).await?;
+        for (first, blocks) in (first..).step_by(step).zip(blocks.chunks(step)) {
+            let part = Part { group, layer, places: first..first + blocks.len() };
+            self.send_piece(&part, blocks).await?;
             let bytes = (part.places.len() * store.page_bytes()) as u64;
             transfer_engine.count_sent(&self.ticket.node, transport, bytes);
             tokio::task::yield_now().await;
@@ -172,7 +167,7 @@ impl Outbound {
 
     async fn send_piece(&mut self, part: &Part, blocks: &[BlockId]) -> Result<(), TransferError> {
         let Self { carrier, link, ticket, transfer_engine, .. } = self;
-        let store = transfer_engine.store(part.model);
+        let store = transfer_engine.store(part.group);
         let layer = part.layer;
         let header =
             || store.checksum(layer, blocks).map(|sum| Frame::Piece(part.sealed(ticket, sum)));

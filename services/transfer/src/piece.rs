@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 use prost::Message;
-use tandem_domain::ModelKind;
+use tandem_domain::GroupId;
 use tandem_proto::internal::{Piece, Ticket};
 
 /// Small enough to be still in the cache when it is checked.
@@ -21,7 +21,7 @@ pub fn pages_in_piece(page_bytes: usize, is_large: bool) -> usize {
 /// Consecutive blocks of one layer of a request.
 #[derive(Clone, Debug)]
 pub struct Part {
-    pub model: ModelKind,
+    pub group: GroupId,
     pub layer: usize,
     /// In the request's block table.
     pub places: Range<usize>,
@@ -29,16 +29,16 @@ pub struct Part {
 
 impl Part {
     pub fn of(piece: &Piece) -> Self {
-        let model = if piece.is_draft { ModelKind::Draft } else { ModelKind::Target };
+        let group = GroupId(piece.group as usize);
         let first = piece.first_block as usize;
-        Self { model, layer: piece.layer as usize, places: first..first + piece.blocks as usize }
+        Self { group, layer: piece.layer as usize, places: first..first + piece.blocks as usize }
     }
 
     /// The header for these pages, given their pool's checksum of them.
     pub fn sealed(&self, ticket: &Ticket, checksum: u32) -> Piece {
         let piece = Piece {
             ticket: Some(ticket.clone()),
-            is_draft: self.model == ModelKind::Draft,
+            group: self.group.0 as u32,
             layer: self.layer as u32,
             first_block: self.places.start as u32,
             blocks: self.places.len() as u32,

@@ -3,10 +3,10 @@
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use tandem_domain::{BlockId, Blocks, ModelKind, NodeId, PerModel};
+use tandem_domain::{BlockId, Blocks, GroupId, NodeId, PerGroup};
 use tandem_kernels::KvStore;
+use tandem_kv_cache::Handoff;
 use tandem_proto::internal::Ticket;
-use tandem_scheduler::Handoff;
 use tokio::net::TcpListener;
 
 use crate::link::violation;
@@ -25,21 +25,20 @@ fn id(seed: u64) -> String {
 /// One end of a link, with a request that fills half of each of its pools.
 pub struct End {
     pub(crate) transfer_engine: Arc<TransferEngine>,
-    pub(crate) tables: PerModel<Vec<BlockId>>,
+    pub(crate) tables: PerGroup<Vec<BlockId>>,
 }
 
 impl End {
     /// Fills the pools with bytes that follow from `seed`, and scatters the request over them in
     /// short runs, as in a pool that has been in use.
     pub fn new(
-        pools: PerModel<Option<Pool>>,
+        pools: PerGroup<Pool>,
         transports: &Transports,
         seed: u64,
     ) -> Result<Self, TransferError> {
         let mut rng = fastrand::Rng::with_seed(seed);
-        let mut tables = PerModel::<Vec<_>>::default();
-        for model in ModelKind::ALL {
-            let Some(Pool { store, .. }) = &pools[model] else { continue };
+        let mut tables = PerGroup::<Vec<_>>::default();
+        for Pool { store, .. } in &pools.0 {
             let blocks = all_blocks(&**store);
             let mut pages = vec![0; blocks.len() * store.page_bytes()];
             for layer in 0..store.shape().layers {
@@ -48,7 +47,7 @@ impl End {
             }
             let mut runs: Vec<_> = blocks.chunks(3).collect();
             rng.shuffle(&mut runs);
-            tables[model] = runs.concat()[..blocks.len() / 2].into();
+            tables.0.push(runs.concat()[..blocks.len() / 2].into());
         }
         Ok(Self {
             transfer_engine: TransferEngine::new(NodeId(id(seed)), pools, transports)?,
@@ -58,47 +57,46 @@ impl End {
 
     /// The KV of the request.
     pub fn bytes(&self) -> usize {
-        let layers = self.transfer_engine.layers();
-        let models = ModelKind::ALL.into_iter().filter(|model| layers[*model] > 0);
-        models
-            .map(|m| layers[m] * self.tables[m].len() * self.transfer_engine.store(m).page_bytes())
-            .sum()
+        let layer_bytes =
+            |(group, _)| self.tables[group].len() * self.transfer_engine.store(group).page_bytes();
+        self.layers().into_iter().map(layer_bytes).sum()
     }
 
-    fn goal(&self) -> PerModel<usize> {
-        PerModel::from_fn(|model| Blocks(self.tables[model].len()).tokens())
+    fn goal(&self) -> PerGroup<usize> {
+        self.tables.map(|_, table| Blocks(table.len()).tokens())
     }
 
     /// Reserves the request's blocks, of which the first `held` are there already.
     pub(crate) fn recv_lease(&self, held: Blocks) -> Arc<RecvLease> {
         let blocks = self.tables.clone();
         let goal = self.goal();
-        let computed = PerModel::from_fn(|model| held.tokens().min(goal[model]));
+        let computed = goal.map(|_, goal| held.tokens().min(*goal));
         Arc::new(RecvLease::new(&self.transfer_engine, Handoff { blocks, computed, goal }))
     }
 
     pub(crate) async fn open(&self, address: &str) -> Result<Outbound, TransferError> {
         let ticket = Ticket { node: id(RECEIVER), seq: 0 };
-        Outbound::open(&self.transfer_engine, address, ticket, self.goal().target + 1).await
+        Outbound::open(&self.transfer_engine, address, ticket, self.goal()[GroupId::PRIMARY] + 1)
+            .await
     }
 
-    /// Each model's layers, in the order in which they are sent.
-    pub(crate) fn layers(&self) -> Vec<(ModelKind, usize)> {
+    /// Each group's layers, in the order in which they are sent.
+    pub(crate) fn layers(&self) -> Vec<(GroupId, usize)> {
         let layers =
-            |model| (0..self.transfer_engine.layers()[model]).map(move |layer| (model, layer));
-        ModelKind::ALL.into_iter().flat_map(layers).collect()
+            |group| (0..self.transfer_engine.layers()[group]).map(move |layer| (group, layer));
+        self.tables.ids().flat_map(layers).collect()
     }
 
     /// Sends what the peer lacks of these layers.
     pub(crate) async fn send_layers(
         &self,
         outbound: &mut Outbound,
-        layers: &[(ModelKind, usize)],
+        layers: &[(GroupId, usize)],
     ) -> Result<(), TransferError> {
-        for &(model, layer) in layers {
-            let table = &self.tables[model];
-            let held = Blocks::filled_by(outbound.held().0[model]);
-            outbound.send(model, layer, table, held.0..table.len()).await?;
+        for &(group, layer) in layers {
+            let table = &self.tables[group];
+            let held = Blocks::filled_by(outbound.held()[group].unwrap_or(0));
+            outbound.send(group, layer, held.0, &table[held.0..]).await?;
         }
         Ok(())
     }

@@ -4,9 +4,9 @@ use std::any::Any;
 use std::sync::Arc;
 
 use parking_lot::Mutex;
-use tandem_domain::{BlockId, ModelKind, PerModel};
+use tandem_domain::{BlockId, PerGroup};
 use tandem_kernels::KvStore;
-use tandem_scheduler::{Handoff, TransferProgress};
+use tandem_kv_cache::{Handoff, TransferProgress};
 use tokio_util::sync::CancellationToken;
 
 use crate::piece::Part;
@@ -32,7 +32,7 @@ impl RecvLease {
     /// For blocks that have been reserved in the transfer engine's pools.
     pub fn new(transfer_engine: &Arc<TransferEngine>, handoff: Handoff) -> Self {
         let progress =
-            TransferProgress::new(transfer_engine.layers(), handoff.computed, handoff.goal);
+            TransferProgress::new(&transfer_engine.layers(), &handoff.computed, &handoff.goal);
         let state = Mutex::new(State { progress, bytes: 0, opening: None });
         Self {
             transfer_engine: Arc::clone(transfer_engine),
@@ -44,19 +44,22 @@ impl RecvLease {
 
     /// Once this returns, nothing more is written. Gives the leading tokens that are complete in
     /// every layer, and the bytes that arrived.
-    pub fn revoke(&self) -> (PerModel<usize>, u64) {
+    pub fn revoke(&self) -> (PerGroup<usize>, u64) {
         let mut state = self.state.lock();
         self.revoked.cancel();
         state.opening = None;
         (state.progress.tokens(), state.bytes)
     }
 
-    /// Whether all the target's KV is there.
+    /// Whether every required group is there.
     pub(crate) fn is_complete(&self) -> bool {
-        self.state.lock().progress.is_complete(ModelKind::Target)
+        let state = self.state.lock();
+        let mut pools = self.transfer_engine.pools.iter();
+        pools.all(|(group, pool)| !pool.is_required || state.progress.is_complete(group))
     }
 
     /// Keeps `opening` until the receive lease is revoked. Dropping it has to stop the sender's writes.
+    #[cfg(all(feature = "rdma", target_os = "linux"))]
     pub(crate) fn hold(&self, opening: impl Any + Send) -> Result<(), TransferError> {
         let mut state = self.state.lock();
         if self.revoked.is_cancelled() {
@@ -85,7 +88,7 @@ impl RecvLease {
         let bytes = self.lend(&state, part, |store, blocks| {
             finish(store, blocks).map(|()| (blocks.len() * store.page_bytes()) as u64)
         })?;
-        state.progress.accept(part.model, part.layer, part.places.clone())?;
+        state.progress.accept(part.group, part.layer, part.places.clone())?;
         state.bytes += bytes;
         self.transfer_engine.count(bytes);
         Ok(())
@@ -94,13 +97,13 @@ impl RecvLease {
     fn lend<R>(
         &self,
         state: &State,
-        Part { model, layer, places }: &Part,
+        Part { group, layer, places }: &Part,
         write: impl FnOnce(&dyn KvStore, &[BlockId]) -> Result<R, TransferError>,
     ) -> Result<R, TransferError> {
         if self.revoked.is_cancelled() {
             return Err(TransferError::Revoked);
         }
-        state.progress.expect(*model, *layer, places.clone())?;
-        write(self.transfer_engine.store(*model), &self.handoff.blocks[*model][places.clone()])
+        state.progress.expect(*group, *layer, places.clone())?;
+        write(self.transfer_engine.store(*group), &self.handoff.blocks[*group][places.clone()])
     }
 }

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use tandem_domain::{Blocks, PerModel};
+use tandem_domain::{Blocks, GroupId, PerGroup};
 use tandem_kernels::cpu::{Cpu, Isa};
 use tandem_kernels::{Device, DeviceError, Heads, KvShape, KvStore, Reference};
 use tandem_proto::internal::kv_frame::Frame;
@@ -58,8 +58,8 @@ fn end(
     seed: u64,
 ) -> Result<End, TransferError> {
     let shape = KvShape { layers: 2, heads: Heads { query: 1, kv: 1, dim }, blocks: Blocks(4) };
-    let target = Some(Pool { revision: revision.into(), store: open_pool(shape)? });
-    End::new(PerModel { target, draft: None }, transports, seed)
+    let target = Pool { revision: revision.into(), store: open_pool(shape)?, is_required: true };
+    End::new(PerGroup(vec![target]), transports, seed)
 }
 
 fn tcp_end(seed: u64) -> End {
@@ -106,7 +106,7 @@ async fn a_peer_that_does_not_match_is_told_the_difference() {
         link.receive().await.unwrap_err().to_string()
     };
     let (told, _) = tokio::join!(older, receiver.receive(&listener));
-    assert!(told.contains("version 2 of the KV protocol, not 1"), "{told}");
+    assert!(told.contains("version 3 of the KV protocol, not 1"), "{told}");
 }
 
 /// All that a sender writes in one transfer.
@@ -131,13 +131,13 @@ async fn replay(bytes: &[u8], sender: &End, port: &(TcpListener, String)) -> usi
     stream.shutdown().await.unwrap();
     let recv_lease = receiver.recv_lease(Blocks(0));
     let outcome = receiver.receive_into(&port.0, &recv_lease).await;
-    let blocks = Blocks::filled_by(recv_lease.revoke().0.target).0;
+    let blocks = Blocks::filled_by(recv_lease.revoke().0[GroupId::PRIMARY]).0;
     assert!(outcome.is_err() || blocks == 2);
-    for (model, layer) in sender.layers() {
+    for (group, layer) in sender.layers() {
         let [sent, arrived] = [sender, &receiver].map(|end| {
-            let store = end.transfer_engine.store(model);
+            let store = end.transfer_engine.store(group);
             let mut pages = vec![0; blocks * store.page_bytes()];
-            store.read(layer, &end.tables[model][..blocks], &mut pages).map(|()| pages).unwrap()
+            store.read(layer, &end.tables[group][..blocks], &mut pages).map(|()| pages).unwrap()
         });
         assert!(sent == arrived);
     }

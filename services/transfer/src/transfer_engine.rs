@@ -6,9 +6,9 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
-use tandem_domain::{ModelKind, NodeId, PerModel};
+use tandem_domain::{GroupId, NodeId, PerGroup};
 use tandem_kernels::KvStore;
-use tandem_proto::internal::{Layout, Ticket};
+use tandem_proto::internal::{Group, Layout, Ticket};
 use tandem_proto::v1;
 use tandem_security::Membership;
 
@@ -126,13 +126,29 @@ impl Drop for Opening {
     }
 }
 
-/// One model's KV.
+/// The pages of one cache group.
 #[derive(Clone)]
 pub struct Pool {
     /// KV moves only between pools of one revision.
     pub revision: String,
     /// The pages.
     pub store: Arc<dyn KvStore>,
+    /// Whether a transfer is of no use without this group.
+    pub is_required: bool,
+}
+
+impl Pool {
+    /// The pool as a peer is told of it.
+    pub(crate) fn describe(&self) -> Group {
+        let shape = self.store.shape();
+        let page_bytes = self.store.page_bytes() as u64;
+        let [layers, kv_heads, head_dim] =
+            [shape.layers, shape.heads.kv, shape.heads.dim].map(|n| n as u32);
+        Group {
+            revision: self.revision.clone(),
+            layout: Some(Layout { layers, kv_heads, head_dim, page_bytes }),
+        }
+    }
 }
 
 struct Peer {
@@ -151,7 +167,7 @@ pub struct TransferEngine {
     pub(crate) joins: Joins,
     pub(crate) neighbours: Neighbours,
     pub(crate) membership: Option<Membership>,
-    pools: PerModel<Option<Pool>>,
+    pub(crate) pools: PerGroup<Pool>,
     bytes: AtomicU64,
     /// The latest last.
     peers: Mutex<VecDeque<Peer>>,
@@ -162,10 +178,10 @@ impl TransferEngine {
     /// it chose.
     pub fn new(
         id: NodeId,
-        pools: PerModel<Option<Pool>>,
+        pools: PerGroup<Pool>,
         transports: &Transports,
     ) -> Result<Arc<Self>, TransferError> {
-        let stores = PerModel::from_fn(|model| pools[model].as_ref().map(|pool| &*pool.store));
+        let stores = &PerGroup::from_iter(pools.0.iter().map(|pool| &*pool.store));
         let names_a_card = transports.card.is_some() || transports.gid.is_some();
         let is_auto = transports.choice == Choice::Auto;
         let mut passed_over = Vec::new();
@@ -227,9 +243,9 @@ impl TransferEngine {
         }))
     }
 
-    /// Each model's layers; none for a model that the node lacks.
-    pub fn layers(&self) -> PerModel<usize> {
-        PerModel::from_fn(|model| self.pools[model].as_ref().map_or(0, |p| p.store.shape().layers))
+    /// How many layers each cache group has.
+    pub fn layers(&self) -> PerGroup<usize> {
+        self.pools.map(|_, pool| pool.store.shape().layers)
     }
 
     /// KV sent or received.
@@ -244,23 +260,9 @@ impl TransferEngine {
         links
     }
 
-    /// Empty for a model that the node lacks.
-    pub(crate) fn revision(&self, model: ModelKind) -> &str {
-        self.pools[model].as_ref().map_or("", |pool| &pool.revision)
-    }
-
-    /// The pool whose pages move for a model, which has to have one.
-    pub fn store(&self, model: ModelKind) -> &dyn KvStore {
-        &*self.pools[model].as_ref().expect("a model with layers has a pool").store
-    }
-
-    pub(crate) fn layout(&self) -> Layout {
-        let store = self.store(ModelKind::Target);
-        let shape = store.shape();
-        let page_bytes = store.page_bytes() as u64;
-        let [layers, kv_heads, head_dim] =
-            [shape.layers, shape.heads.kv, shape.heads.dim].map(|n| n as u32);
-        Layout { layers, kv_heads, head_dim, page_bytes }
+    /// The pages of a cache group.
+    pub fn store(&self, group: GroupId) -> &dyn KvStore {
+        &*self.pools[group].store
     }
 
     pub(crate) fn count(&self, bytes: u64) {

@@ -5,7 +5,7 @@ use std::path::Path;
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
-use tandem_domain::{Blocks, PerModel, Role};
+use tandem_domain::{Blocks, PerGroup, Role};
 use tandem_engine::Draft;
 use tandem_kernels::{Device, Heads, KvShape};
 use tandem_node::Settings;
@@ -34,7 +34,7 @@ fn end(blocks: usize, connections: usize, seed: u64) -> anyhow::Result<Arc<End>>
     let heads = Heads { query: 32, kv: 8, dim: 128 };
     let blocks = Blocks(2 * blocks);
     let store = Arc::new(cpu().kv(KvShape { layers: 32, heads, blocks })?);
-    let pools = PerModel { target: Some(Pool { revision: String::new(), store }), draft: None };
+    let pools = PerGroup(vec![Pool { revision: String::new(), store, is_required: true }]);
     let transports =
         Transports { choice: Choice::Tcp, connections: Some(connections), ..Default::default() };
     Ok(Arc::new(End::new(pools, &transports, seed)?))

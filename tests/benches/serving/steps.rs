@@ -4,11 +4,12 @@ use std::path::Path;
 use std::time::Instant;
 
 use tandem_checkpoint::ModelSpec;
-use tandem_domain::{BlockId, Blocks, Chunk, NoiseKey, Sampler, Sampling, SeqId};
-use tandem_domain::{TargetWork, TokenId};
+use tandem_domain::TokenId;
+use tandem_domain::{BlockId, Blocks, Chunk, NoiseKey, Sampler, Sampling, SeqId, TargetWork};
 use tandem_engine::{Draft, ModelRunner};
 use tandem_kernels::cpu::Cpu;
 use tandem_kernels::cpu::probe::{BandwidthProbe, arithmetic_peak};
+use tandem_tests::runner;
 
 use crate::TARGET;
 use crate::report::{Report, Target};
@@ -59,7 +60,7 @@ pub async fn run(
         let sampler =
             Some(Sampler { sampling: Sampling::GREEDY, key: NoiseKey(0), top_logprobs: 0 });
         let began = Instant::now();
-        engine.verify(&[TargetWork::new(chunk, verify, sampler)], &mut |_, _| {})?;
+        runner::verify(&mut engine, &[TargetWork::new(chunk, verify, sampler)]);
         anyhow::Ok(began.elapsed().as_secs_f64())
     };
 

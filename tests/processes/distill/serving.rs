@@ -6,7 +6,7 @@ use std::sync::Arc;
 use tandem_domain::{Blocks, Request, Role, SeqId, TokenId};
 use tandem_engine::{Draft, LoadedModels};
 use tandem_kernels::cpu::Cpu;
-use tandem_node::{EngineCore, Output, Settings};
+use tandem_node::{Engine, Output, Settings};
 use tandem_proto::v1::GenerateRequest;
 use tandem_tests::client::{bits, chat, greedy, ids};
 use tandem_tests::cluster::{Cluster, SETTINGS, cpu, load_models, port};
@@ -41,17 +41,17 @@ pub async fn accepts_as_in_training(workshop: &Workshop, prompts: u64, held_out:
 }
 
 /// The tokens that each step gives.
-fn steps(node: &mut EngineCore<Cpu>, request: Request) -> Vec<Vec<TokenId>> {
+fn steps(node: &mut Engine<Cpu>, request: Request) -> Vec<Vec<TokenId>> {
     let seq = SeqId(node.scheduler.totals().requests);
     let mut steps = Vec::new();
     node.generate(seq, request, None, false);
-    while let Some(plan) = node.scheduler.plan() {
-        node.run(plan, |_, _, _, _| {}).unwrap();
+    while let Some(plan) = node.scheduler.schedule() {
+        node.run(plan).unwrap();
         while let Some((_, Output::Tokens { tokens, .. })) = node.scheduler.poll() {
             steps.push(tokens.iter().map(|sampled| sampled.token).collect());
         }
     }
-    node.runner.rest();
+    node.executor.release_device();
     steps
 }
 
@@ -59,7 +59,7 @@ pub async fn drafts_alike_after_a_handoff_a_cache_hit_and_a_failover(workshop: &
     let loaded = drafting(workshop).await;
     let mut accepted = 0;
     let tokenizer = tandem_text::Tokenizer::new(&loaded.target.checkpoint.text).unwrap();
-    let fresh = || EngineCore::new(&loaded, ROOMY).unwrap();
+    let fresh = || ROOMY.engine(&loaded).unwrap();
     let cluster = Cluster::of(&loaded, ROOMY, &[Role::Prefill, Role::Decode]).await;
     for number in 0..8 {
         let text = format!("<s>user: {}\nassistant:", prompt(number).repeat(5));

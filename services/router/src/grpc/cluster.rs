@@ -7,11 +7,11 @@ use tandem_proto::v1::cluster_server::Cluster;
 use tandem_proto::v1::{GetPolicyRequest, Policy, Rule, StatusRequest, StatusResponse};
 use tonic::{Request, Response, Status};
 
-use super::Reply;
+use super::error::Reply;
 use crate::directory::Directory;
-use crate::refusal::invalid;
+use crate::error::invalid;
 
-pub struct Keeper {
+pub struct ClusterService {
     pub directory: Arc<Directory>,
     pub placement: Placement,
 }
@@ -19,9 +19,9 @@ pub struct Keeper {
 fn refusal(error: impl Into<PlacementError>) -> Status {
     match error.into() {
         PlacementError::Policy(error) => match error {
-            PolicyError::Scope(_) => invalid("scope", error),
-            PolicyError::Share(_) => invalid("draft_time_share", error),
-            PolicyError::MemoryOfNoDevice => invalid("memory_bytes", error),
+            PolicyError::Scope(_) => invalid("scope", error).into(),
+            PolicyError::Share(_) => invalid("draft_time_share", error).into(),
+            PolicyError::MemoryOfNoDevice => invalid("memory_bytes", error).into(),
             PolicyError::NoSuchNode(_) => Status::not_found(error.to_string()),
             _ => Status::failed_precondition(error.to_string()),
         },
@@ -30,7 +30,7 @@ fn refusal(error: impl Into<PlacementError>) -> Status {
 }
 
 #[tonic::async_trait]
-impl Cluster for Keeper {
+impl Cluster for ClusterService {
     async fn status(&self, _: Request<StatusRequest>) -> Reply<StatusResponse> {
         Ok(Response::new(StatusResponse { nodes: self.directory.statuses() }))
     }

@@ -13,8 +13,8 @@ use tokio::sync::Semaphore;
 use tokio::time::{Instant, timeout, timeout_at};
 use tonic::Status;
 
+use crate::error::overloaded;
 use crate::limits::{MAX_PARTS, MAX_REQUEST_BYTES, too_many_parts};
-use crate::refusal::overloaded;
 use crate::service::Service;
 
 /// The flag and the length before a message.

@@ -1,6 +1,7 @@
 //! The gRPC front: `tandem.v1`, health and reflection.
 
 mod cluster;
+mod error;
 mod gate;
 
 use std::sync::Arc;
@@ -19,8 +20,9 @@ use tonic::{Request, Response, Status};
 use tonic_health::ServingStatus;
 use tonic_health::server::HealthReporter;
 
+use self::error::Reply;
 use self::gate::Deadline;
-use crate::guard::Call;
+use crate::call::Call;
 use crate::limits::MAX_REQUEST_BYTES;
 use crate::observation::Observation;
 use crate::service::Service;
@@ -45,11 +47,11 @@ pub fn routes(
             .register_encoded_file_descriptor_set(tonic_health::pb::FILE_DESCRIPTOR_SET)
     };
     let is_valid = "the descriptors are compiled in";
-    let keeper = cluster::Keeper { directory: service.directory.clone(), placement };
+    let cluster = cluster::ClusterService { directory: service.directory.clone(), placement };
     let routes = Routes::new(
         InferenceServer::new(service.clone()).max_decoding_message_size(MAX_REQUEST_BYTES),
     )
-    .add_service(ClusterServer::new(keeper))
+    .add_service(ClusterServer::new(cluster))
     .add_service(health.max_decoding_message_size(SIDE_MESSAGE_BYTES))
     .add_service(
         reflection().build_v1().expect(is_valid).max_decoding_message_size(SIDE_MESSAGE_BYTES),
@@ -80,8 +82,6 @@ async fn report_health(service: Service, reporter: HealthReporter) {
         }
     }
 }
-
-type Reply<T> = Result<Response<T>, Status>;
 
 impl Service {
     fn observe(&self, message: &Request<GenerateRequest>) -> (Caller, Observation) {
@@ -122,7 +122,7 @@ impl Inference for Service {
     }
 
     async fn tokenize(&self, message: Request<TokenizeRequest>) -> Reply<TokenizeResponse> {
-        self.tokenize(message.into_inner()).await.map(Response::new)
+        Ok(Response::new(self.tokenize(message.into_inner()).await?))
     }
 
     async fn detokenize(&self, message: Request<DetokenizeRequest>) -> Reply<DetokenizeResponse> {

@@ -3,10 +3,10 @@
 use serde_json::{Map, Value, json};
 use tandem_proto::v1::{Chat, Message, Tool, ToolCall, ToolChoice, Turn};
 use tandem_text::Tokenizer;
-use tonic::Status;
 
 use super::fields::Fields;
 use crate::directory::Directory;
+use crate::error::RouterError;
 
 /// JSON that may have come as a value or as a string that holds it.
 pub fn json_text(value: Value) -> String {
@@ -21,7 +21,7 @@ fn reasoning_effort(
     fields: &mut Fields,
     tokenizer: &Tokenizer,
     variables: &mut Map<String, Value>,
-) -> Result<(), Status> {
+) -> Result<(), RouterError> {
     const NAME: &str = "reasoning_effort";
     let effort: String = fields.require(NAME)?;
     if tokenizer.template_reads(NAME) {
@@ -34,7 +34,7 @@ fn reasoning_effort(
     Ok(())
 }
 
-pub fn read(fields: &mut Fields, model: &str, directory: &Directory) -> Result<Chat, Status> {
+pub fn read(fields: &mut Fields, model: &str, directory: &Directory) -> Result<Chat, RouterError> {
     let mut variables: Map<_, _> = fields.take("chat_template_kwargs")?.unwrap_or_default();
     if fields.has("reasoning_effort") {
         reasoning_effort(fields, &directory.serving(model)?.1.tokenizer, &mut variables)?;
@@ -69,14 +69,14 @@ pub fn read(fields: &mut Fields, model: &str, directory: &Directory) -> Result<C
 /// Reads `{"type": "function", "function": …}`.
 fn function<T>(
     fields: &mut Fields,
-    read: impl FnOnce(&mut Fields) -> Result<T, Status>,
-) -> Result<T, Status> {
+    read: impl FnOnce(&mut Fields) -> Result<T, RouterError>,
+) -> Result<T, RouterError> {
     fields.only("type", &json!("function"), "Tandem has no other kind of tool")?;
     fields.skip(&["cache_control"]);
     fields.require_object("function", read)
 }
 
-fn tool(function: &mut Fields) -> Result<Tool, Status> {
+fn tool(function: &mut Fields) -> Result<Tool, RouterError> {
     Ok(Tool {
         name: function.require("name")?,
         description: function.take("description")?,
@@ -89,7 +89,7 @@ fn tool(function: &mut Fields) -> Result<Tool, Status> {
 }
 
 /// A chat with only the fields that `tool_choice` sets.
-fn tool_choice(fields: &mut Fields) -> Result<Chat, Status> {
+fn tool_choice(fields: &mut Fields) -> Result<Chat, RouterError> {
     const NAME: &str = "tool_choice";
     match fields
         .peek(NAME)
@@ -108,7 +108,7 @@ fn tool_choice(fields: &mut Fields) -> Result<Chat, Status> {
     }
 }
 
-fn mode(fields: &mut Fields, name: &'static str) -> Result<ToolChoice, Status> {
+fn mode(fields: &mut Fields, name: &'static str) -> Result<ToolChoice, RouterError> {
     match fields.take::<String>(name)?.as_deref() {
         None | Some("auto") => Ok(ToolChoice::Auto),
         Some("none") => Ok(ToolChoice::None),
@@ -118,7 +118,7 @@ fn mode(fields: &mut Fields, name: &'static str) -> Result<ToolChoice, Status> {
     }
 }
 
-fn function_name(fields: &mut Fields) -> Result<String, Status> {
+fn function_name(fields: &mut Fields) -> Result<String, RouterError> {
     function(fields, |named| match named.require::<String>("name")? {
         name if name.is_empty() => {
             Err(named.fault("name", "names no function; give it one of tools"))
@@ -127,7 +127,7 @@ fn function_name(fields: &mut Fields) -> Result<String, Status> {
     })
 }
 
-fn allowed_tools(fields: &mut Fields) -> Result<Chat, Status> {
+fn allowed_tools(fields: &mut Fields) -> Result<Chat, RouterError> {
     let allowed_tools = fields.objects("tools", function_name)?;
     let choice = match mode(fields, "mode")? {
         ToolChoice::Required if allowed_tools.is_empty() => {
@@ -141,7 +141,7 @@ fn allowed_tools(fields: &mut Fields) -> Result<Chat, Status> {
     Ok(Chat { tool_choice: choice.into(), allowed_tools, ..Chat::default() })
 }
 
-fn message(fields: &mut Fields) -> Result<Message, Status> {
+fn message(fields: &mut Fields) -> Result<Message, RouterError> {
     // Clients send back what their libraries added to an answer.
     fields.skip(&["annotations", "parsed", "cache_control", "provider_specific_fields", "id"]);
     fields.skip(&["type"]);
@@ -166,7 +166,7 @@ fn message(fields: &mut Fields) -> Result<Message, Status> {
     })
 }
 
-fn part(fields: &mut Fields) -> Result<String, Status> {
+fn part(fields: &mut Fields) -> Result<String, RouterError> {
     fields.skip(&["cache_control", "id", "index", "annotations"]);
     match &*fields.require::<String>("type")? {
         "text" | "input_text" | "output_text" => fields.require("text"),
@@ -175,7 +175,7 @@ fn part(fields: &mut Fields) -> Result<String, Status> {
     }
 }
 
-fn call(fields: &mut Fields) -> Result<ToolCall, Status> {
+fn call(fields: &mut Fields) -> Result<ToolCall, RouterError> {
     fields.skip(&["index"]);
     let id = fields.take("id")?.unwrap_or_default();
     function(fields, |called| {

@@ -3,9 +3,8 @@
 use axum::http::StatusCode;
 use axum::response::{IntoResponse, Response};
 use serde_json::{Value, json};
-use tonic::{Code, Status};
 
-use crate::refusal::{POISON, details, retry_after};
+use crate::error::{ErrorKind, RouterError};
 
 /// What this request called the parameters that have several names.
 #[derive(Clone, Copy)]
@@ -43,29 +42,28 @@ impl Names {
     }
 }
 
+/// An error as HTTP has it.
 pub struct Failure {
     status: StatusCode,
-    message: String,
-    param: Option<String>,
-    code: Option<String>,
-    /// In milliseconds.
-    retry_after: Option<u64>,
+    error: RouterError,
 }
 
 impl Failure {
+    /// For a request that reached no route.
     pub fn new(status: StatusCode, message: String) -> Self {
-        Self { status, message, param: None, code: None, retry_after: None }
+        Self { status, error: ErrorKind::Invalid.error(message) }
     }
 
     /// For a fault of the `tandem.v1` message, whose fields have other names.
-    pub fn renamed(status: &Status, names: Names) -> Self {
-        let param = details(status)[0].map(|param| names.of(param));
-        Self { param: param.map(String::from), ..status.clone().into() }
+    pub fn renamed(error: &RouterError, names: Names) -> Self {
+        let param = error.param.as_deref().map(|param| names.of(param).into());
+        RouterError { param, ..error.clone() }.into()
     }
 
     pub fn body(&self) -> Value {
-        let Self { status, message, param, code, .. } = self;
-        let kind = match *status {
+        let RouterError { kind, message, param } = &self.error;
+        let code = kind.code();
+        let kind = match self.status {
             StatusCode::TOO_MANY_REQUESTS => "rate_limit_error",
             status if status.is_client_error() => "invalid_request_error",
             _ => "server_error",
@@ -74,48 +72,45 @@ impl Failure {
     }
 }
 
-impl From<Status> for Failure {
-    fn from(fault: Status) -> Self {
-        let status = match fault.code() {
-            Code::InvalidArgument => StatusCode::BAD_REQUEST,
-            Code::Unauthenticated => StatusCode::UNAUTHORIZED,
-            Code::PermissionDenied => StatusCode::FORBIDDEN,
-            Code::NotFound => StatusCode::NOT_FOUND,
-            Code::DeadlineExceeded => StatusCode::REQUEST_TIMEOUT,
-            Code::OutOfRange => StatusCode::PAYLOAD_TOO_LARGE,
-            Code::ResourceExhausted => StatusCode::TOO_MANY_REQUESTS,
-            Code::Unavailable => StatusCode::SERVICE_UNAVAILABLE,
-            _ => StatusCode::INTERNAL_SERVER_ERROR,
+impl From<RouterError> for Failure {
+    fn from(error: RouterError) -> Self {
+        let status = match error.kind {
+            ErrorKind::Invalid
+            | ErrorKind::UnsupportedParameter
+            | ErrorKind::UnsupportedValue
+            | ErrorKind::ContextLengthExceeded => StatusCode::BAD_REQUEST,
+            ErrorKind::TooLarge => StatusCode::PAYLOAD_TOO_LARGE,
+            ErrorKind::ModelNotFound => StatusCode::NOT_FOUND,
+            ErrorKind::Unauthenticated => StatusCode::UNAUTHORIZED,
+            ErrorKind::Forbidden => StatusCode::FORBIDDEN,
+            ErrorKind::Overloaded { .. } => StatusCode::TOO_MANY_REQUESTS,
+            ErrorKind::Unavailable | ErrorKind::TooManyFailures => StatusCode::SERVICE_UNAVAILABLE,
+            ErrorKind::BodyTimeout => StatusCode::REQUEST_TIMEOUT,
+            ErrorKind::NonFiniteLogits | ErrorKind::Cancelled | ErrorKind::Internal => {
+                StatusCode::INTERNAL_SERVER_ERROR
+            }
         };
-        let [param, code] = details(&fault).map(|detail| detail.map(String::from));
-        Self {
-            status,
-            message: fault.message().into(),
-            param,
-            code,
-            retry_after: retry_after(&fault),
-        }
+        Self { status, error }
     }
 }
 
 impl IntoResponse for Failure {
     fn into_response(self) -> Response {
+        let kind = self.error.kind;
         // OpenAI's clients heed this header, and would otherwise repeat every 500.
-        let may_pass = [StatusCode::SERVICE_UNAVAILABLE, StatusCode::REQUEST_TIMEOUT]
-            .contains(&self.status)
-            || self.retry_after.is_some();
-        let retry = if may_pass && self.code.as_deref() != Some(POISON) { "true" } else { "false" };
-        let wait =
-            self.retry_after.map(|ms| [("retry-after", ms.div_ceil(1000)), ("retry-after-ms", ms)]);
+        let may_pass = matches!(
+            kind,
+            ErrorKind::Overloaded { .. } | ErrorKind::Unavailable | ErrorKind::BodyTimeout
+        );
+        let headers =
+            [("x-should-retry", may_pass.to_string()), ("content-type", "application/json".into())];
+        let wait = match kind {
+            ErrorKind::Overloaded { retry_after } => Some(retry_after.as_millis() as u64),
+            _ => None,
+        };
+        let wait = wait.map(|ms| [("retry-after", ms.div_ceil(1000)), ("retry-after-ms", ms)]);
         let challenge =
-            (self.status == StatusCode::UNAUTHORIZED).then_some([("www-authenticate", "Bearer")]);
-        (
-            self.status,
-            [("x-should-retry", retry)],
-            challenge,
-            wait,
-            super::json_response(self.body().to_string()),
-        )
-            .into_response()
+            (kind == ErrorKind::Unauthenticated).then_some([("www-authenticate", "Bearer")]);
+        (self.status, headers, challenge, wait, self.body().to_string()).into_response()
     }
 }

@@ -5,9 +5,8 @@ use std::cell::RefCell;
 
 use serde::de::DeserializeOwned;
 use serde_json::{Map, Value};
-use tonic::Status;
 
-use crate::refusal::{invalid, with_reason};
+use crate::error::{ErrorKind, RouterError, invalid};
 use crate::unused::Unused;
 
 /// Other servers' fields that are a letter away from one of ours.
@@ -47,8 +46,8 @@ impl Fields {
     /// Reads a request. Also returns the fields that `read` leaves, at any depth.
     pub fn request<T>(
         value: Value,
-        read: impl FnOnce(&mut Self) -> Result<T, Status>,
-    ) -> Result<(T, Unused), Status> {
+        read: impl FnOnce(&mut Self) -> Result<T, RouterError>,
+    ) -> Result<(T, Unused), RouterError> {
         let mut unused = Unused::default();
         let taken = Self::whole(value, String::new(), &mut unused, read)?;
         Ok((taken, unused))
@@ -58,11 +57,11 @@ impl Fields {
         value: Value,
         path: String,
         unused: &mut Unused,
-        read: impl FnOnce(&mut Self) -> Result<T, Status>,
-    ) -> Result<T, Status> {
+        read: impl FnOnce(&mut Self) -> Result<T, RouterError>,
+    ) -> Result<T, RouterError> {
         let Value::Object(mut map) = value else {
             return Err(match &*path {
-                "" => Status::invalid_argument("the request has to be a JSON object"),
+                "" => ErrorKind::Invalid.error("the request has to be a JSON object"),
                 path => invalid(path, format!("{path} has to be an object")),
             });
         };
@@ -80,7 +79,7 @@ impl Fields {
             if let Some((_, known)) = near.min() {
                 let fault =
                     fields.fault(name, &format!("is no parameter; write {known}, or remove it"));
-                return Err(with_reason(fault, "unsupported_parameter"));
+                return Err(unsupported(fault));
             }
             fields.note_unused(name);
         }
@@ -94,28 +93,25 @@ impl Fields {
     }
 
     /// Refuses fields that would change the answer, and that Tandem does not offer.
-    pub fn refuse(&self, names: &[&str], remedy: &str) -> Result<(), Status> {
+    pub fn refuse(&self, names: &[&str], remedy: &str) -> Result<(), RouterError> {
         let is_empty = |value: &Value| *value == "" || value.as_array().is_some_and(Vec::is_empty);
         let is_set = |name: &&&str| self.map.get(**name).is_some_and(|value| !is_empty(value));
         let Some(name) = names.iter().find(is_set) else {
             return Ok(());
         };
-        Err(with_reason(
-            self.fault(name, &format!("is not supported; {remedy}")),
-            "unsupported_parameter",
-        ))
+        Err(unsupported(self.fault(name, &format!("is not supported; {remedy}"))))
     }
 
     pub fn path(&self, name: &str) -> String {
         if self.path.is_empty() { name.into() } else { format!("{}.{name}", self.path) }
     }
 
-    pub fn fault(&self, name: &str, what: &str) -> Status {
+    pub fn fault(&self, name: &str, what: &str) -> RouterError {
         let path = self.path(&name.chars().take(100).collect::<String>());
         invalid(&path, format!("{path} {what}"))
     }
 
-    pub fn missing(&self, name: &str) -> Status {
+    pub fn missing(&self, name: &str) -> RouterError {
         self.fault(name, "is missing; set it")
     }
 
@@ -133,7 +129,7 @@ impl Fields {
         names.iter().for_each(|name| drop(self.map.shift_remove(*name)));
     }
 
-    pub fn convert<T: DeserializeOwned>(&self, name: &str, value: Value) -> Result<T, Status> {
+    pub fn convert<T: DeserializeOwned>(&self, name: &str, value: Value) -> Result<T, RouterError> {
         // Some clients write every number with a fraction.
         let whole = value.as_f64().filter(|x| value.is_f64() && x.fract() == 0.0 && x.abs() < 9e15);
         let value = whole.map_or(value, |x| (x as i64).into());
@@ -155,11 +151,14 @@ impl Fields {
         })
     }
 
-    pub fn take<T: DeserializeOwned>(&mut self, name: &'static str) -> Result<Option<T>, Status> {
+    pub fn take<T: DeserializeOwned>(
+        &mut self,
+        name: &'static str,
+    ) -> Result<Option<T>, RouterError> {
         self.value(name).map(|value| self.convert(name, value)).transpose()
     }
 
-    pub fn require<T: DeserializeOwned>(&mut self, name: &'static str) -> Result<T, Status> {
+    pub fn require<T: DeserializeOwned>(&mut self, name: &'static str) -> Result<T, RouterError> {
         self.take(name)?.ok_or_else(|| self.missing(name))
     }
 
@@ -169,15 +168,15 @@ impl Fields {
         name: &'static str,
         neutral: &Value,
         remedy: &str,
-    ) -> Result<(), Status> {
+    ) -> Result<(), RouterError> {
         let differs = |value: &Value| {
             value != neutral && (!value.is_number() || value.as_f64() != neutral.as_f64())
         };
         match self.value(name).filter(differs) {
-            Some(_) => Err(with_reason(
-                self.fault(name, &format!("can only be {neutral} here; {remedy}")),
-                "unsupported_value",
-            )),
+            Some(_) => Err(RouterError {
+                kind: ErrorKind::UnsupportedValue,
+                ..self.fault(name, &format!("can only be {neutral} here; {remedy}"))
+            }),
             None => Ok(()),
         }
     }
@@ -185,8 +184,8 @@ impl Fields {
     pub fn object<T>(
         &mut self,
         name: &'static str,
-        read: impl FnOnce(&mut Self) -> Result<T, Status>,
-    ) -> Result<Option<T>, Status> {
+        read: impl FnOnce(&mut Self) -> Result<T, RouterError>,
+    ) -> Result<Option<T>, RouterError> {
         self.value(name)
             .map(|value| Self::whole(value, self.path(name), &mut self.unused, read))
             .transpose()
@@ -195,8 +194,8 @@ impl Fields {
     pub fn require_object<T>(
         &mut self,
         name: &'static str,
-        read: impl FnOnce(&mut Self) -> Result<T, Status>,
-    ) -> Result<T, Status> {
+        read: impl FnOnce(&mut Self) -> Result<T, RouterError>,
+    ) -> Result<T, RouterError> {
         self.object(name, read)?.ok_or_else(|| self.missing(name))
     }
 
@@ -204,8 +203,8 @@ impl Fields {
     pub fn objects<T>(
         &mut self,
         name: &'static str,
-        read: impl Fn(&mut Self) -> Result<T, Status>,
-    ) -> Result<Vec<T>, Status> {
+        read: impl Fn(&mut Self) -> Result<T, RouterError>,
+    ) -> Result<Vec<T>, RouterError> {
         let items = match self.value(name) {
             None => Vec::new(),
             Some(Value::Array(items)) => items,
@@ -223,4 +222,8 @@ impl Fields {
         self.absent.borrow_mut().extend(value.is_none().then_some(name));
         value
     }
+}
+
+fn unsupported(error: RouterError) -> RouterError {
+    RouterError { kind: ErrorKind::UnsupportedParameter, ..error }
 }

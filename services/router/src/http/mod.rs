@@ -7,7 +7,7 @@ mod reply;
 mod request;
 mod stream;
 
-use std::time::{Duration, SystemTime};
+use std::time::Duration;
 
 use axum::body::Body;
 use axum::extract::rejection::PathRejection;
@@ -17,17 +17,17 @@ use axum::http::{Method, StatusCode, Uri};
 use axum::response::{IntoResponse, Response};
 use axum::routing::{get, post};
 use serde_json::{Value, json};
-use tandem_proto::v1::{
-    DetokenizeRequest, Model, TokenizeRequest, TokenizeResponse, tokenize_request,
-};
+use tandem_proto::v1::tokenize_request;
+use tandem_proto::v1::{DetokenizeRequest, Model, TokenizeRequest, TokenizeResponse};
 use tandem_telemetry::METRICS_TYPE;
-use tonic::Status;
 
 pub use self::error::Failure;
 use self::error::Names;
 use self::fields::Fields;
+use self::reply::now;
 use self::request::Api;
-use crate::guard::Call;
+use crate::call::Call;
+use crate::error::{ErrorKind, RouterError};
 use crate::intake::SMALL_BYTES;
 use crate::limits::{MAX_REQUEST_BYTES, parse_json};
 use crate::observation::Observation;
@@ -73,11 +73,6 @@ pub fn routes(service: Service, keep_alive: Duration) -> axum::Router {
         .with_state(Front { service, keep_alive, started: now() })
 }
 
-/// Seconds since 1970.
-fn now() -> u64 {
-    SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_secs()
-}
-
 fn json_response(text: String) -> Response {
     ([(CONTENT_TYPE, "application/json")], text).into_response()
 }
@@ -87,8 +82,8 @@ impl Front {
     async fn work<T: Send + 'static>(
         &self,
         bytes: usize,
-        work: impl FnOnce() -> Result<T, Status> + Send + 'static,
-    ) -> Result<T, Status> {
+        work: impl FnOnce() -> Result<T, RouterError> + Send + 'static,
+    ) -> Result<T, RouterError> {
         if bytes < SMALL_BYTES { work() } else { self.service.intake.run(bytes, work).await }
     }
 
@@ -96,14 +91,14 @@ impl Front {
     async fn read<T: Send + 'static>(
         &self,
         body: Body,
-        read: impl FnOnce(&mut Fields) -> Result<T, Status> + Send + 'static,
-    ) -> Result<(T, Unused), Status> {
+        read: impl FnOnce(&mut Fields) -> Result<T, RouterError> + Send + 'static,
+    ) -> Result<(T, Unused), RouterError> {
         let body = self.service.read_body(body, MAX_REQUEST_BYTES).await?;
         let _queued = self.service.intake.enter(body.len())?;
         let parse = self.work(body.len(), move || {
             let (text, _, false) = encoding_rs::UTF_8.decode(&body) else {
                 let message = "the request is not valid JSON: it is not UTF-8; encode it so";
-                return Err(Status::invalid_argument(message));
+                return Err(ErrorKind::Invalid.error(message));
             };
             Fields::request(parse_json(text.as_bytes(), None)?, read)
         });
@@ -119,10 +114,10 @@ async fn generate(front: Front, call: Call, api: Api, body: Body) -> Outcome {
     let observation = Observation::begin(&front.service.meters, &call, api == Api::Chat);
     let directory = front.service.directory.clone();
     let read = front.read(body, move |fields| request::read(fields, api, &directory)).await;
-    let ((message, options), unused) = read.inspect_err(|status| observation.note_fault(status))?;
+    let ((message, options), unused) = read.inspect_err(|error| observation.note_fault(error))?;
     let names = options.names;
     let rivals = message.top_logprobs as usize;
-    let failed = move |status| Failure::renamed(&status, names);
+    let failed = move |error| Failure::renamed(&error, names);
     let running =
         front.service.generate(call.caller, observation, message).await.map_err(failed)?;
     if options.streams {
@@ -150,7 +145,8 @@ async fn describe_model(
     State(front): State<Front>,
     name: Result<Path<String>, PathRejection>,
 ) -> Outcome {
-    let unreadable = |_| Status::not_found("no model has that name; /v1/models lists them");
+    let unreadable =
+        |_| ErrorKind::ModelNotFound.error("no model has that name; /v1/models lists them");
     let Path(name) = name.map_err(unreadable)?;
     let context = front.service.directory.serving(&name)?.0.info.limits.served_context() as u32;
     Ok(json_response(front.model_json(Model { name, context }).to_string()))
@@ -174,7 +170,7 @@ async fn tokenize(State(front): State<Front>, body: Body) -> Outcome {
     let (message, unused) = read.await?;
     let tokenized = front.service.tokenize(message).await;
     let TokenizeResponse { ids, context } =
-        tokenized.map_err(|status| Failure::renamed(&status, Names::default()))?;
+        tokenized.map_err(|error| Failure::renamed(&error, Names::default()))?;
     // Not on another thread, for whose turn the ids would wait outside any bound.
     let tokens = serde_json::to_string(&ids).expect("numbers are JSON");
     let unused = reply::unused_member(&unused, &[], Names::default());
@@ -193,7 +189,7 @@ async fn detokenize(State(front): State<Front>, body: Body) -> Outcome {
     });
     let (message, unused) = read.await?;
     let text = front.service.detokenize(message).await;
-    let text = text.map_err(|status| Failure::renamed(&status, Names::default()))?;
+    let text = text.map_err(|error| Failure::renamed(&error, Names::default()))?;
     let unused = reply::unused_member(&unused, &[], Names::default());
     Ok(json_response(format!(r#"{{"prompt":{}{unused}}}"#, Value::from(text))))
 }
@@ -205,7 +201,7 @@ async fn health(State(front): State<Front>) -> Outcome {
 
 async fn live(State(front): State<Front>) -> Outcome {
     match front.service.vitals.fault() {
-        Some(fault) => Err(Status::unavailable(fault).into()),
+        Some(fault) => Err(ErrorKind::Unavailable.error(fault).into()),
         None => Ok(json_response(json!({"status": "ok"}).to_string())),
     }
 }

@@ -1,5 +1,7 @@
 //! Answers as OpenAI writes them, whole or in chunks.
 
+use std::time::SystemTime;
+
 use serde_json::{Map, Value, json};
 use tandem_proto::v1::{FinishReason, Finished, GenerateResponse, Started, Token, ToolCall};
 
@@ -224,4 +226,9 @@ pub fn whole(
         text += &choice.to_string();
     }
     format!("{text}],\"usage\":{}{unused}}}", usage.json())
+}
+
+/// Seconds since 1970.
+pub(crate) fn now() -> u64 {
+    SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_secs()
 }

@@ -3,17 +3,16 @@
 use std::collections::HashMap;
 
 use serde_json::{Map, Value, json};
+use tandem_proto::v1::batch_item;
 use tandem_proto::v1::generate_request::Prompt;
 use tandem_proto::v1::structure::Form;
-use tandem_proto::v1::{
-    Batch, BatchItem, Choices, GenerateRequest, Sampling, Structure, TokenIds, batch_item,
-};
-use tonic::Status;
+use tandem_proto::v1::{Batch, BatchItem, Choices, GenerateRequest, Sampling, Structure, TokenIds};
 
 use super::chat;
 use super::error::Names;
 use super::fields::Fields;
 use crate::directory::Directory;
+use crate::error::RouterError;
 
 /// What `/v1/completions` generates unless it is told.
 const COMPLETION_TOKENS: u32 = 16;
@@ -55,7 +54,7 @@ pub fn read(
     fields: &mut Fields,
     api: Api,
     directory: &Directory,
-) -> Result<(GenerateRequest, Options), Status> {
+) -> Result<(GenerateRequest, Options), RouterError> {
     let mut names = Names::default();
     let mut request = common(fields)?;
     let has_logprobs = match api {
@@ -87,7 +86,7 @@ pub fn read(
     Ok((request, options))
 }
 
-fn common(fields: &mut Fields) -> Result<GenerateRequest, Status> {
+fn common(fields: &mut Fields) -> Result<GenerateRequest, RouterError> {
     fields.skip(&IDLE);
     let top_k = match fields.take::<i64>("top_k")? {
         Some(..-1) => {
@@ -141,12 +140,12 @@ fn common(fields: &mut Fields) -> Result<GenerateRequest, Status> {
 }
 
 /// As in llama.cpp, -1 sets no limit.
-fn length(fields: &mut Fields, name: &'static str) -> Result<Option<u32>, Status> {
+fn length(fields: &mut Fields, name: &'static str) -> Result<Option<u32>, RouterError> {
     let value = fields.value(name).filter(|value| *value != -1);
     value.map(|value| fields.convert(name, value)).transpose()
 }
 
-fn logit_bias(fields: &mut Fields) -> Result<HashMap<u32, f32>, Status> {
+fn logit_bias(fields: &mut Fields) -> Result<HashMap<u32, f32>, RouterError> {
     let biases: Map<_, _> = fields.take("logit_bias")?.unwrap_or_default();
     let entries = biases.iter().map(|(id, bias)| Some((id.parse().ok()?, bias.as_f64()? as f32)));
     entries
@@ -160,7 +159,7 @@ fn chat_only(
     request: &mut GenerateRequest,
     names: &mut Names,
     directory: &Directory,
-) -> Result<bool, Status> {
+) -> Result<bool, RouterError> {
     names.prompt = "messages";
     names.top_logprobs = "top_logprobs";
     request.prompt = Some(Prompt::Chat(chat::read(fields, &request.model, directory)?));
@@ -179,7 +178,10 @@ fn chat_only(
 }
 
 /// Returns whether log-probabilities are wanted.
-fn completions_only(fields: &mut Fields, request: &mut GenerateRequest) -> Result<bool, Status> {
+fn completions_only(
+    fields: &mut Fields,
+    request: &mut GenerateRequest,
+) -> Result<bool, RouterError> {
     // Not by `require`, which would copy it.
     let prompt = fields.value("prompt").ok_or_else(|| fields.missing("prompt"))?;
     let prompts = match prompt {
@@ -214,7 +216,7 @@ fn completions_only(fields: &mut Fields, request: &mut GenerateRequest) -> Resul
     Ok(logprobs.is_some())
 }
 
-fn refuse_what_is_not_offered(fields: &mut Fields, n: u32) -> Result<(), Status> {
+fn refuse_what_is_not_offered(fields: &mut Fields, n: u32) -> Result<(), RouterError> {
     if fields.peek("best_of") == Some(&json!(1)) {
         fields.skip(&["best_of"]);
     }
@@ -235,7 +237,7 @@ fn refuse_what_is_not_offered(fields: &mut Fields, n: u32) -> Result<(), Status>
 }
 
 /// The one field that gives the answer a form, under OpenAI's name or either of vLLM's.
-fn structure(fields: &mut Fields) -> Result<Option<(&'static str, Form)>, Status> {
+fn structure(fields: &mut Fields) -> Result<Option<(&'static str, Form)>, RouterError> {
     let mut forms = guided(fields, ["guided_json", "guided_regex", "guided_choice"])?;
     let nested = fields.object("structured_outputs", |inner| {
         inner.refuse(&["grammar", "structural_tag"], "use json, regex or choice")?;
@@ -263,7 +265,7 @@ fn any_object() -> Form {
 fn guided(
     fields: &mut Fields,
     [json, regex, choice]: [&'static str; 3],
-) -> Result<Vec<(&'static str, Form)>, Status> {
+) -> Result<Vec<(&'static str, Form)>, RouterError> {
     let forms = [
         (json, fields.value(json).map(chat::json_text).map(Form::JsonSchema)),
         (regex, fields.take(regex)?.map(Form::Regex)),
@@ -272,7 +274,7 @@ fn guided(
     Ok(forms.into_iter().filter_map(|(name, form)| Some((name, form?))).collect())
 }
 
-fn response_format(format: &mut Fields) -> Result<Option<Form>, Status> {
+fn response_format(format: &mut Fields) -> Result<Option<Form>, RouterError> {
     match &*format.require::<String>("type")? {
         "text" => Ok(None),
         "json_object" => Ok(Some(any_object())),

@@ -11,27 +11,27 @@ use futures_util::{FutureExt, stream};
 use serde_json::{Value, json};
 use tandem_proto::v1::generate_event::Event;
 use tandem_proto::v1::{Delta, GenerateEvent, Started, ToolCallDelta};
-use tonic::Status;
 
 use super::error::Failure;
 use super::reply::{self, Run, Usage};
 use super::request::{Api, Options};
+use crate::error::{ErrorKind, RouterError};
 use crate::service::Running;
 use crate::unused::Unused;
 
 /// Events that are ready together go out in one write, up to about this size.
 const WRITE_BYTES: usize = 32 << 10;
 
-/// Waits until a node has taken the request, so that a refusal still has its own status code.
+/// Waits until a node has taken the request, so that a refusal still has its own error code.
 pub async fn respond(
     mut running: Running,
     options: Options,
     unused: &Unused,
     keep_alive: Duration,
-) -> Result<Response, Status> {
+) -> Result<Response, RouterError> {
     let first = running.next().await?;
     let Some(GenerateEvent { event: Some(Event::Started(started)), .. }) = &first else {
-        return Err(Status::internal("the answer has no start"));
+        return Err(ErrorKind::Internal.error("the answer has no start"));
     };
     let mut writer = Writer {
         head: reply::head(started, options),
@@ -92,7 +92,7 @@ struct Writer {
 
 impl Writer {
     /// A stream that fails ends with the error, and without `[DONE]`.
-    fn take(&mut self, event: Result<Option<GenerateEvent>, Status>) {
+    fn take(&mut self, event: Result<Option<GenerateEvent>, RouterError>) {
         self.is_over = !matches!(event, Ok(Some(_)));
         match event {
             Ok(Some(GenerateEvent { event: Some(event), answer })) => {
@@ -105,11 +105,11 @@ impl Writer {
                 }
                 self.out.extend(b"data: [DONE]\n\n");
             }
-            Err(status) => {
+            Err(error) => {
                 _ = write!(
                     self.out,
                     "data: {}\n\n",
-                    Failure::renamed(&status, self.options.names).body()
+                    Failure::renamed(&error, self.options.names).body()
                 )
             }
         }

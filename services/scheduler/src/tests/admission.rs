@@ -17,7 +17,7 @@ fn aiming(ttft: Option<f64>, gap: Option<f64>) -> Handling {
 
 /// One that has timed steps of many sizes.
 fn seasoned() -> Node {
-    let mut node = Node::new(400, 256, Drafter::default());
+    let mut node = Node::new(400, 256, None);
     for (seq, len) in (1000..).zip([10, 30, 60, 100, 250].repeat(3)) {
         node.scheduler.generate(SeqId(seq), handled(len, seq as u32, 4, urgent(0)), false);
         node.settle();
@@ -27,7 +27,7 @@ fn seasoned() -> Node {
 
 #[test]
 fn an_urgent_prompt_goes_before_those_that_wait_and_one_that_has_begun() {
-    let mut node = Node::new(99, 16, Drafter::default());
+    let mut node = Node::new(99, 16, None);
     for (seq, priority) in (0..).zip([0, 1, 0, -1]) {
         node.scheduler.generate(SeqId(seq), handled(100, seq as u32, 1, urgent(priority)), false);
         node.step();
@@ -37,7 +37,7 @@ fn an_urgent_prompt_goes_before_those_that_wait_and_one_that_has_begun() {
 
 #[test]
 fn the_least_urgent_answer_is_preempted_though_it_is_the_oldest() {
-    let mut node = Node::new(8, 64, Drafter::default());
+    let mut node = Node::new(8, 64, None);
     for seq in 0..2 {
         node.scheduler.generate(
             SeqId(seq),
@@ -52,7 +52,7 @@ fn the_least_urgent_answer_is_preempted_though_it_is_the_oldest() {
 
 #[test]
 fn an_endless_run_of_urgent_requests_starves_nobody() {
-    let mut node = Node::new(99, 16, Drafter::default());
+    let mut node = Node::new(99, 16, None);
     node.scheduler.generate(SeqId(0), handled(16, 0, 1, urgent(5)), false);
     let served = (1..1000).find(|seq| {
         node.scheduler.generate(SeqId(*seq), handled(16, *seq as u32, 1, urgent(0)), false);
@@ -64,15 +64,15 @@ fn an_endless_run_of_urgent_requests_starves_nobody() {
 
 #[test]
 fn blocks_are_shared_within_a_salt_only_and_routers_can_name_those_that_come_and_go() {
-    let mut node = Node::new(30, 64, Drafter::default());
+    let mut node = Node::new(30, 64, None);
     let mut known = Vec::new();
-    node.scheduler.cache_changes();
+    node.scheduler.take_kv_events();
     for (seq, (salt, cached)) in (0..).zip([(1, 0), (1, 400), (2, 0)]) {
         let handling = Handling { salt: Digest([salt; 32]), ..Handling::default() };
         node.scheduler.generate(SeqId(seq), handled(401, 0, 1, handling), false);
         let [(_, Output::Tokens { stats, .. })] = node.settle()[..] else { panic!() };
         assert_eq!(stats.cached_tokens, cached);
-        for (mark, is_cached) in node.scheduler.cache_changes() {
+        for (mark, is_cached) in node.scheduler.take_kv_events() {
             known.retain(|other| *other != mark);
             known.extend(is_cached.then_some(mark));
         }
@@ -143,7 +143,7 @@ fn admission_takes_what_will_meet_its_targets_and_says_when_to_come_back() {
 
 #[test]
 fn an_import_does_not_wait_behind_prompts_that_wait_for_rows() {
-    let mut node = Node::new(99, 16, Drafter::default());
+    let mut node = Node::new(99, 16, None);
     for seq in 0..3 {
         node.scheduler.generate(SeqId(seq), handled(100, seq as u32, 1, urgent(0)), seq == 2);
     }

@@ -17,8 +17,9 @@ fn an_export_does_not_wait_for_a_draft_that_has_no_budget() {
         node.scheduler.set_draft_share(share);
         node.scheduler.export(SeqId(0), prompt(300, 0), Handling::default(), 7);
         node.settle();
-        node.scheduler.grant(SeqId(0), true);
-        let [_, (_, Output::Exported(draft_tokens))] = node.settle()[..] else { panic!() };
+        node.scheduler.grant(SeqId(0), vec![TARGET, GroupId(1)]);
+        let [_, (_, Output::Exported(computed))] = &node.settle()[..] else { panic!() };
+        let draft_tokens = computed[GroupId(1)];
         assert!(want.contains(&draft_tokens), "{share}: {draft_tokens}");
     }
 }
@@ -28,7 +29,7 @@ fn a_draft_that_keeps_giving_nan_is_dropped_and_the_answers_go_on() {
     let mut node = Node::new(20, 64, draft_model(20, 999));
     node.is_draft_broken = true;
     for seq in 0..4 {
-        assert_eq!(node.scheduler.has_draft_model(), seq < 3);
+        assert_eq!(node.scheduler.has_proposer(), seq < 3);
         let request = request(prompt(20, seq as u32), 9);
         node.scheduler.generate(SeqId(seq), request.clone(), false);
         assert_eq!(output_token_ids(node.settle()), expected(&request));
@@ -44,10 +45,13 @@ fn a_round_that_fails_drops_the_draft_and_its_step_goes_on() {
     node.scheduler.generate(SeqId(0), request.clone(), false);
     node.step();
     let (mut plan, viable) =
-        (node.scheduler.plan().unwrap(), &mut |_, draft_tokens: &[TokenId]| draft_tokens.len());
-    assert!(node.scheduler.next_round(&mut plan, viable));
-    node.scheduler.end_round(&mut plan, None, Duration::ZERO);
-    assert!(!node.scheduler.next_round(&mut plan, viable) && !node.scheduler.has_draft_model());
+        (node.scheduler.schedule().unwrap(), &mut |_, draft_tokens: &[TokenId]| draft_tokens.len());
+    assert!(node.scheduler.speculation().next_round(&mut plan, viable));
+    node.scheduler.speculation().end_round(&mut plan, None, Duration::ZERO);
+    assert!(
+        !node.scheduler.speculation().next_round(&mut plan, viable)
+            && !node.scheduler.has_proposer()
+    );
     node.verify(plan);
     assert_eq!(output_token_ids(node.settle()), expected(&request));
     node.assert_idle();
@@ -55,8 +59,8 @@ fn a_round_that_fails_drops_the_draft_and_its_step_goes_on() {
 
 #[test]
 fn drafting_fades_out_under_load_and_returns_whatever_waits_for_a_prefill_node() {
-    let mut node = Node::new(900, 512, draft_model(900, 999));
-    node.scheduler.config.draft_length = DraftLength::Auto;
+    let drafter = draft_model(900, 999).map(|fixed| Drafter { length: DraftLength::Auto, ..fixed });
+    let mut node = Node::new(900, 512, drafter);
     let endless = |salt| Request { ignore_eos: true, ..request(prompt(4, salt), 900) };
     let drafted_for_each = |node: &mut Node| {
         (0..20).for_each(|_| assert!(node.step()));

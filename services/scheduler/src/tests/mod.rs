@@ -8,6 +8,7 @@ use std::time::Duration;
 
 use fastrand::Rng;
 use tandem_domain::*;
+use tandem_kv_cache::{CacheGroup, CacheLayout, Handoff, Retention};
 
 use crate::*;
 
@@ -39,12 +40,23 @@ fn expected(request: &Request) -> Vec<TokenId> {
     answer
 }
 
+const TARGET: GroupId = GroupId::PRIMARY;
+
+/// A node's proposer.
+#[derive(Clone, Copy)]
+struct Drafter {
+    blocks: usize,
+    context: usize,
+    is_stepwise: bool,
+    reads_states: bool,
+    length: DraftLength,
+}
+
 struct Node {
     scheduler: Scheduler,
-    /// Each written slot holds a hash of all tokens up to its own.
-    kv: PerModel<HashMap<(BlockId, usize), u64>>,
-    /// The same for the target's hidden states, and for the draft's by state slot.
-    states: HashMap<(BlockId, usize), u64>,
+    /// For each cache group, the slots that were written. Each holds a hash of all tokens up to its own.
+    kv: PerGroup<HashMap<(BlockId, usize), u64>>,
+    /// The same hashes as the proposer's own hidden states, by state slot.
     state_slots: HashMap<usize, u64>,
     /// How many states the draft has found, and how many were lacking.
     found: [u64; 2],
@@ -54,25 +66,41 @@ struct Node {
 }
 
 impl Node {
-    fn new(blocks: usize, max_step_tokens: usize, drafter: Drafter) -> Self {
+    fn new(blocks: usize, max_step_tokens: usize, drafter: Option<Drafter>) -> Self {
         let revision = Digest::default();
-        let blocks = Blocks(blocks);
-        let end_tokens = vec![END];
-        let draft_length = DraftLength::Fixed(4);
-        let draft_share = 1.0;
-        let config = Config {
-            revision,
-            blocks,
-            max_step_tokens,
-            drafter,
-            draft_length,
-            draft_share,
-            end_tokens,
-        };
+        let mut groups = vec![CacheGroup::required_kv(revision, Blocks(blocks))];
+        let proposer =
+            drafter.map(|Drafter { blocks, context, is_stepwise, reads_states, .. }| {
+                let mut layout = CacheLayout::Kv;
+                if reads_states {
+                    let retention = Retention::Alongside(TARGET);
+                    groups.push(CacheGroup {
+                        layout: CacheLayout::HiddenStates,
+                        retention,
+                        revision,
+                    });
+                    layout = CacheLayout::ShiftedKv;
+                }
+                groups.push(CacheGroup {
+                    layout,
+                    retention: Retention::BestEffort(Blocks(blocks)),
+                    revision,
+                });
+                let input_group = reads_states.then_some(GroupId(1));
+                ProposerSpec { group: GroupId(groups.len() - 1), input_group, context, is_stepwise }
+            });
         Self {
-            scheduler: Scheduler::new(config),
-            kv: PerModel::default(),
-            states: HashMap::new(),
+            kv: groups.iter().map(|_| HashMap::new()).collect(),
+            scheduler: Scheduler::new(Config {
+                groups: PerGroup(groups),
+                max_step_tokens,
+                proposer,
+                uses_ngram: drafter.is_some(),
+                draft_length: drafter.map_or(DraftLength::Fixed(4), |drafter| drafter.length),
+                draft_share: 1.0,
+                end_tokens: vec![END],
+                keeps_finished: false,
+            }),
             state_slots: HashMap::new(),
             found: [0; 2],
             rng: Rng::with_seed(1),
@@ -80,76 +108,66 @@ impl Node {
         }
     }
 
-    /// Checks the KV before `chunk` against the sequence, and returns the state there.
-    fn read(&self, model: ModelKind, chunk: &Chunk, draft_tokens: &[TokenId]) -> u64 {
-        let tokens = &self.scheduler.sequences[&chunk.seq].tokens;
-        tokens.iter().chain(draft_tokens).take(chunk.start).enumerate().fold(
-            0,
-            |state, (position, token)| {
-                if let Some(at) = position.checked_sub(self.lead(model)) {
-                    let stored = self.kv[model].get(&slot(chunk.blocks, at));
-                    assert_eq!(stored, Some(&extend(state, *token)), "{model:?} at {position}");
-                }
-                extend(state, *token)
-            },
-        )
-    }
-
-    fn lead(&self, model: ModelKind) -> usize {
-        usize::from(model == ModelKind::Draft && self.scheduler.has_states)
-    }
-
     fn draft(&mut self, plan: &mut Plan) {
-        let work = self.scheduler.draft_work(plan);
+        let ProposerSpec { group, input_group, .. } = self.scheduler.config.proposer.unwrap();
+        let shift = self.scheduler.groups()[group].shift();
+        let all_tokens = BTreeMap::from_iter(
+            plan.sequences().map(|seq| (seq, self.scheduler.tokens(seq).to_vec())),
+        );
+        let max_rows = self.scheduler.config.max_step_tokens;
+        let mut speculation = self.scheduler.speculation();
+        let work = speculation.draft_work(plan);
         let mut proposals = Vec::new();
-        let lead = self.lead(ModelKind::Draft);
         for &DraftWork { chunk, draft_tokens: earlier, propose, states, .. } in &work {
-            let mut state = self.read(ModelKind::Draft, &chunk, earlier);
+            let mut state =
+                read(&self.kv[group], shift, &chunk, &[&all_tokens[&chunk.seq], earlier].concat());
             let mut feed = chunk.tokens.to_vec();
             let mut draft_tokens = Vec::new();
             let mut fed = 0;
             while fed < feed.len() {
-                let at = chunk.start + fed - lead;
+                let at = chunk.start + fed - shift;
                 match states.blocks.get(fed) {
-                    _ if lead == 0 => {}
+                    _ if input_group.is_none() => {}
                     Some(Some(block)) => {
-                        assert_eq!(self.states.get(&(*block, at % BLOCK_TOKENS)), Some(&state));
+                        assert_eq!(
+                            self.kv[input_group.unwrap()].get(&(*block, at % BLOCK_TOKENS)),
+                            Some(&state)
+                        );
                         self.found[0] += 1;
                     }
                     Some(None) => self.found[1] += 1,
                     None => assert_eq!(self.state_slots.get(&states.state_slot), Some(&state)),
                 }
                 state = extend(state, feed[fed]);
-                self.kv.draft.insert(slot(chunk.blocks, at), state);
+                self.kv[group].insert(slot(chunk.blocks, at), state);
                 fed += 1;
                 if fed == feed.len() && draft_tokens.len() < propose {
                     self.state_slots.insert(states.state_slot, state);
                     let token = next_token(state + u64::from(self.rng.u8(..) < 60));
-                    draft_tokens.push(Proposal {
-                        token,
-                        confidence: if self.is_draft_broken { f32::NAN } else { 1.0 },
-                    });
+                    draft_tokens.push((token, 1.0));
                     feed.extend((draft_tokens.len() < propose).then_some(token));
                 }
             }
-            proposals.push(draft_tokens);
+            let is_broken = self.is_draft_broken && propose > 0;
+            proposals.push(if is_broken {
+                Err(NonFiniteLogits)
+            } else {
+                Ok(DraftTree::chain(draft_tokens))
+            });
         }
-        let passes = Pass::of_draft(&work);
-        assert!(passes.iter().all(|pass| pass.rows <= self.scheduler.config.max_step_tokens));
+        let passes = DraftWork::passes(&work);
+        assert!(passes.iter().all(|pass| pass.rows <= max_rows));
         let time = passes.iter().map(|pass| Duration::from_millis(4 + pass.rows as u64)).sum();
-        self.scheduler.end_round(plan, Some(proposals), time);
+        speculation.end_round(plan, Some(proposals), time);
     }
 
     /// Runs one step, if there is one.
     fn step(&mut self) -> bool {
-        let Some(mut plan) = self.scheduler.plan() else { return false };
-        for model in ModelKind::ALL {
-            for (block, first) in self.scheduler.dead_slots(model) {
+        let Some(mut plan) = self.scheduler.schedule() else { return false };
+        for group in self.kv.ids() {
+            for (block, first) in self.scheduler.dead_slots(group) {
                 for slot in first..BLOCK_TOKENS {
-                    self.kv[model].remove(&(block, slot));
-                    if model == ModelKind::Target {
-                        self.states.remove(&(block, slot));
-                    }
+                    self.kv[group].remove(&(block, slot));
                 }
             }
         }
@@ -157,7 +175,7 @@ impl Node {
         let viable = &mut |_, draft_tokens: &[TokenId]| {
             draft_tokens.iter().take_while(|id| id.0 != 60).count()
         };
-        while self.scheduler.next_round(&mut plan, viable) {
+        while self.scheduler.speculation().next_round(&mut plan, viable) {
             self.draft(&mut plan);
         }
         self.verify(plan);
@@ -168,19 +186,21 @@ impl Node {
         let mut samples = Vec::new();
         let mut rows = 0;
         for TargetWork { chunk, verify, sampler, .. } in self.scheduler.target_work(&plan) {
-            let mut state = self.read(ModelKind::Target, &chunk, &[]);
+            let mut state = read(&self.kv[TARGET], 0, &chunk, self.scheduler.tokens(chunk.seq));
             let feed = chunk.tokens.iter().copied().chain(verify.iter().copied());
             let mut sampled = Vec::new();
             for (row, token) in feed.enumerate() {
                 rows += 1;
                 state = extend(state, token);
-                self.kv.target.insert(slot(chunk.blocks, chunk.start + row), state);
-                self.states.insert(slot(chunk.blocks, chunk.start + row), state);
+                let states = self.scheduler.config.proposer.and_then(|spec| spec.input_group);
+                for group in states.into_iter().chain([TARGET]) {
+                    self.kv[group].insert(slot(chunk.blocks, chunk.start + row), state);
+                }
                 if sampler.is_some() && row + 1 >= chunk.tokens.len() {
                     sampled.push(Sampled { token: next_token(state), ..Sampled::default() });
                 }
             }
-            samples.push(sampled);
+            samples.push(Ok(sampled));
         }
         assert!(rows <= self.scheduler.config.max_step_tokens);
         self.scheduler.commit(plan, samples, Duration::from_millis(90 + 2 * rows as u64));
@@ -193,40 +213,52 @@ impl Node {
     }
 
     fn assert_idle(&self) {
-        assert!(self.scheduler.reserved == Blocks(0) && self.scheduler.asked.is_empty());
-        assert_eq!(self.scheduler.imports, 0);
-        let Load { running, waiting, pools, .. } = self.scheduler.load();
-        assert_eq!((running, waiting, pools.target.used.0, pools.draft.used.0), (0, 0, 0, 0));
+        assert!(self.scheduler.cache.reservations() == 0 && self.scheduler.asked.is_empty());
+        let Load { running, waiting, kv, draft } = self.scheduler.load();
+        assert_eq!((running, waiting, kv.used.0, draft.kv.used.0), (0, 0, 0, 0));
     }
+}
+
+/// Checks the KV before `chunk` against a sequence's `tokens`, and returns the state there.
+fn read(
+    kv: &HashMap<(BlockId, usize), u64>,
+    shift: usize,
+    chunk: &Chunk,
+    tokens: &[TokenId],
+) -> u64 {
+    let mut state = 0;
+    for (position, token) in tokens[..chunk.start].iter().enumerate() {
+        state = extend(state, *token);
+        if let Some(at) = position.checked_sub(shift) {
+            assert_eq!(kv.get(&slot(chunk.blocks, at)), Some(&state), "at {position}");
+        }
+    }
+    state
 }
 
 fn slot(blocks: &[BlockId], position: usize) -> (BlockId, usize) {
     (blocks[position / BLOCK_TOKENS], position % BLOCK_TOKENS)
 }
 
-fn draft_model(blocks: usize, context: usize) -> Drafter {
-    let model = DraftModel {
-        revision: Digest([1; 32]),
-        blocks: Blocks(blocks),
+fn draft_model(blocks: usize, context: usize) -> Option<Drafter> {
+    Some(Drafter {
+        blocks,
         context,
         is_stepwise: true,
         reads_states: false,
-    };
-    Drafter { model: Some(model), uses_ngram: true }
+        length: DraftLength::Fixed(4),
+    })
 }
 
 /// Writes part or all of what a prefill node would send, and returns how much.
-fn import(node: &mut Node, request: &Request, handoff: &Handoff, rng: &mut Rng) -> PerModel<usize> {
-    PerModel::from_fn(|model| {
-        let goal = handoff.goal[model];
+fn import(node: &mut Node, request: &Request, handoff: &Handoff, rng: &mut Rng) -> PerGroup<usize> {
+    handoff.goal.map(|group, &goal| {
         let tokens = if rng.bool() { goal } else { Blocks::filled_by(rng.usize(..=goal)).tokens() };
         let mut state = 0;
         for (position, token) in request.prompt[..tokens].iter().enumerate() {
             state = extend(state, *token);
-            if position >= handoff.computed[model] {
-                let pool =
-                    if node.lead(model) > 0 { &mut node.states } else { &mut node.kv[model] };
-                pool.insert(slot(&handoff.blocks[model], position), state);
+            if position >= handoff.computed[group] {
+                node.kv[group].insert(slot(&handoff.blocks[group], position), state);
             }
         }
         tokens
@@ -239,15 +271,16 @@ fn under_random_arrivals_imports_and_cancels_every_answer_is_right_and_no_block_
     let mut found = [0; 2];
     for seed in 0..240 {
         let rng = &mut Rng::with_seed(seed);
-        let mut drafter = [Drafter::default(), draft_model(rng.usize(1..12), rng.usize(20..150))]
-            [rng.usize(..4).min(1)];
-        drafter.model.iter_mut().for_each(|model| model.reads_states = seed >= 150);
-        let mut node = Node::new(rng.usize(8..16), rng.usize(1..50), drafter);
-        if let Some(model) = node.scheduler.config.drafter.model.filter(|_| rng.bool()) {
-            node.scheduler.config.drafter.model =
-                Some(DraftModel { is_stepwise: rng.bool(), ..model });
-            node.scheduler.config.draft_length = DraftLength::Auto;
+        let mut drafter =
+            draft_model(rng.usize(1..12), rng.usize(20..150)).filter(|_| rng.u8(..4) > 0);
+        if let Some(drafter) = &mut drafter {
+            drafter.reads_states = seed >= 150;
+            if rng.bool() {
+                drafter.is_stepwise = rng.bool();
+                drafter.length = DraftLength::Auto;
+            }
         }
+        let mut node = Node::new(rng.usize(8..16), rng.usize(1..50), drafter);
         let mut open: BTreeMap<SeqId, (Request, Vec<TokenId>)> = BTreeMap::new();
         let mut reserved: BTreeMap<SeqId, Handoff> = BTreeMap::new();
         for tick in 0.. {
@@ -275,7 +308,8 @@ fn under_random_arrivals_imports_and_cancels_every_answer_is_right_and_no_block_
                 _ => {
                     let arrived =
                         reserved.remove(&seq).map(|h| import(&mut node, &open[&seq].0, &h, rng));
-                    node.scheduler.end_import(seq, arrived.unwrap_or_default(), Default::default());
+                    let tokens = arrived.unwrap_or_default();
+                    node.scheduler.end_import(seq, &Imported { tokens, ..Imported::default() });
                 }
             }
             if rng.u8(..20) == 0 {
@@ -310,7 +344,7 @@ fn under_random_arrivals_imports_and_cancels_every_answer_is_right_and_no_block_
 
 #[test]
 fn a_wholly_cached_prompt_recomputes_its_last_block_only() {
-    let mut node = Node::new(8, 64, Drafter::default());
+    let mut node = Node::new(8, 64, None);
     for seq in 0..2 {
         node.scheduler.generate(SeqId(seq), request(prompt(48, 0), 1), false);
         node.settle();
@@ -321,7 +355,7 @@ fn a_wholly_cached_prompt_recomputes_its_last_block_only() {
 
 #[test]
 fn eviction_takes_the_end_of_the_least_recent_prompt_first() {
-    let mut node = Node::new(7, 64, Drafter::default());
+    let mut node = Node::new(7, 64, None);
     let cached =
         [(49, 0), (33, 1), (33, 2), (49, 0)].into_iter().zip(0..).map(|((len, salt), seq)| {
             node.scheduler.generate(SeqId(seq), request(prompt(len, salt), 1), false);
@@ -333,7 +367,7 @@ fn eviction_takes_the_end_of_the_least_recent_prompt_first() {
 
 #[test]
 fn a_long_prompt_does_not_stall_a_running_answer() {
-    let mut node = Node::new(40, 16, Drafter::default());
+    let mut node = Node::new(40, 16, None);
     node.scheduler.generate(
         SeqId(0),
         Request { ignore_eos: true, ..request(prompt(4, 0), 50) },
@@ -358,47 +392,52 @@ fn drafting_does_not_starve_a_prompt() {
 
 #[test]
 fn requests_wait_without_blocks_and_reservations_take_half_the_pool_at_most() {
-    let mut node = Node::new(12, 64, Drafter::default());
+    let mut node = Node::new(12, 64, None);
     for seq in 0..4 {
         node.scheduler.generate(SeqId(seq), request(prompt(40, seq as u32), 1), true);
     }
-    assert_eq!((node.settle().len(), node.scheduler.load().pools.target.used), (0, Blocks(0)));
+    assert_eq!((node.settle().len(), node.scheduler.load().kv.used), (0, Blocks(0)));
     (0..4).for_each(|seq| assert!(node.scheduler.reserve(SeqId(seq))));
-    assert_eq!((node.settle().len(), node.scheduler.load().pools.target.used), (2, Blocks(6)));
+    assert_eq!((node.settle().len(), node.scheduler.load().kv.used), (2, Blocks(6)));
 }
 
 #[test]
 fn an_export_computes_all_but_the_last_token_and_keeps_its_blocks_until_removed() {
     let mut node = Node::new(8, 10, draft_model(8, 100));
     node.scheduler.export(SeqId(0), prompt(33, 0), Handling::default(), 7);
-    assert_eq!(node.settle(), [(SeqId(0), Output::Ask)]);
-    node.scheduler.grant(SeqId(0), true);
-    let [(_, Output::Exporting(handoff)), (_, Output::Exported(32))] = &node.settle()[..] else {
+    assert_eq!(node.settle(), [(SeqId(0), Output::NeedsReservation)]);
+    node.scheduler.grant(SeqId(0), vec![TARGET, GroupId(1)]);
+    let [(_, Output::Exporting(handoff)), (_, Output::Exported(computed))] = &node.settle()[..]
+    else {
         panic!()
     };
-    assert_eq!(handoff.goal, PerModel { target: 32, draft: 32 });
-    assert_eq!((node.kv.target.len(), node.kv.draft.len()), (32, 32));
-    assert_eq!(node.scheduler.load().pools.target.used, Blocks(3));
+    for tokens in [&handoff.goal, computed, &node.kv.map(|_, slots| slots.len())] {
+        assert_eq!(tokens.0, [32, 32]);
+    }
+    assert_eq!(node.scheduler.load().kv.used, Blocks(3));
     node.scheduler.remove(SeqId(0));
     node.assert_idle();
 }
 
 #[test]
 fn a_full_decode_node_holds_up_only_its_own_exports() {
-    let mut node = Node::new(8, 10, Drafter::default());
+    let mut node = Node::new(8, 10, None);
     for (seq, peer) in [(0, 7), (1, 7), (2, 8)] {
         node.scheduler.export(SeqId(seq), prompt(20, 0), Handling::default(), peer);
     }
-    assert_eq!(node.settle(), [(SeqId(0), Output::Ask), (SeqId(2), Output::Ask)]);
+    assert_eq!(
+        node.settle(),
+        [(SeqId(0), Output::NeedsReservation), (SeqId(2), Output::NeedsReservation)]
+    );
 }
 
 #[test]
 fn logits_that_are_not_finite_fail_the_request() {
-    let mut node = Node::new(8, 64, Drafter::default());
+    let mut node = Node::new(8, 64, None);
     node.scheduler.generate(SeqId(0), request(prompt(20, 0), 5), false);
-    let plan = node.scheduler.plan().unwrap();
+    let plan = node.scheduler.schedule().unwrap();
     let broken = Sampled { logprob: f32::NAN, ..Sampled::default() };
-    node.scheduler.commit(plan, vec![vec![broken]], Duration::ZERO);
-    assert_eq!(node.settle(), [(SeqId(0), Output::Failed)]);
-    assert_eq!(node.scheduler.load().pools.target.free, Blocks(8));
+    node.scheduler.commit(plan, vec![Ok(vec![broken])], Duration::ZERO);
+    assert_eq!(node.settle(), [(SeqId(0), Output::Failed(Failure::NonFiniteLogits))]);
+    assert_eq!(node.scheduler.load().kv.free, Blocks(8));
 }

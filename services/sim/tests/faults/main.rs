@@ -1,6 +1,8 @@
-//! Clusters under crashes, freezes, partitions, delays, drains, restarts and cancels. All that happens in
-//! a run follows from its seed, and `TEST_SEED=N` runs that one alone.
+//! The shipped state machines under crashes, freezes, stalls, partitions, delays, drains, restarts and cancels.
+//! All that happens in a run follows from its seed, and `TEST_SEED=N` runs that one alone.
 
+mod executor;
+mod flaws;
 mod model;
 mod net;
 mod node;
@@ -12,7 +14,7 @@ use std::ops::Range;
 use std::panic::catch_unwind;
 
 use tandem_domain::{Digest, Handling, Request, Role, Targets, TokenId, Work};
-use tandem_routing::{Disaggregate, RoutingPolicy};
+use tandem_routing::{Disaggregate, GiveUp, RoutingPolicy};
 
 use self::net::{Event, Net, Party};
 use self::node::Node;
@@ -23,17 +25,8 @@ const ACTION: Range<f64> = 1.5..4.5;
 /// A run that is not over by then is stuck.
 const LIMIT: f64 = 300.0;
 
-/// A mistake that the checks have to find.
-#[derive(Clone, Copy, Debug, PartialEq)]
-enum Flaw {
-    ForgetsToRevoke,
-    IgnoresLostRouters,
-    ResumesTooEarly,
-}
-
 struct World {
     net: Net,
-    flaw: Option<Flaw>,
     /// `None` once it has died. A node also has the time until which it is frozen.
     nodes: Vec<Option<(Node, f64)>>,
     routers: Vec<Option<Router>>,
@@ -46,7 +39,7 @@ struct World {
 type Tally = BTreeMap<String, usize>;
 
 impl World {
-    fn new(seed: u64, flaw: Option<Flaw>) -> Self {
+    fn new(seed: u64) -> Self {
         let mut net = Net::new(seed);
         let rng = &mut net.rng;
         let modes =
@@ -55,20 +48,15 @@ impl World {
             ttft: (rng.u8(..4) == 0).then_some(1.0),
             gap: (rng.u8(..4) == 0).then_some(0.06),
         };
-        let steering =
+        let policy =
             RoutingPolicy { disaggregate: modes[rng.usize(..4)], targets, link_pause: 0.5 };
         let [prefill, decode, routers, faults] =
             [0..3, 1..4, 1..3, 0..12].map(|range| rng.usize(range));
-        let (nodes, flights) = Default::default();
         let spared = rng.bool().then_some(prefill);
-        let mut world = Self { net, flaw, nodes, routers: Vec::new(), flights, spared };
+        let mut world =
+            Self { net, nodes: Vec::new(), routers: Vec::new(), flights: Vec::new(), spared };
         for router in 0..routers {
-            world.routers.push(Some(Router::new(
-                Party::Router(router),
-                steering,
-                &mut world.net,
-                flaw,
-            )));
+            world.routers.push(Some(Router::new(Party::Router(router), policy, &mut world.net)));
         }
         [vec![Role::Prefill; prefill], vec![Role::Decode; decode]]
             .concat()
@@ -99,7 +87,7 @@ impl World {
             Request { seed: rng.u64(..), handling, ..Request::new(prompt, rng.usize(1..50)) };
         let router = rng.usize(..self.routers.len());
         let cancel = (rng.u8(..6) == 0).then(|| time + 0.5 * rng.f64());
-        self.flights.push(Flight::new(request, router));
+        self.flights.push(Flight::new(request, router, time));
         self.net.at(time, Party::Router(router), Event::Arrive(index));
         cancel
             .into_iter()
@@ -109,21 +97,18 @@ impl World {
     /// Routers learn of it after `delay`.
     fn join(&mut self, role: Role, revision: u8, delay: f64) {
         let number = self.nodes.len();
-        self.nodes.push(Some((
-            Node::new(Party::Node(number), role, revision, &mut self.net, self.flaw),
-            0.0,
-        )));
+        self.nodes.push(Some((Node::new(Party::Node(number), role, revision, &mut self.net), 0.0)));
         for router in 0..self.routers.len() {
             self.net.at(self.net.now + delay, Party::Router(router), Event::Watch(number));
         }
     }
 
-    fn strike(&mut self) {
+    fn inject_fault(&mut self) {
         let rng = &mut self.net.rng;
         let [victim, other] = [(); 2].map(|()| rng.usize(..self.nodes.len()));
         let router = rng.usize(..self.routers.len());
         let seconds = 3.0 * rng.f64();
-        let kind = rng.u8(..16);
+        let kind = rng.u8(..17);
         let party = Party::Node(victim);
         let successor = [None, Some(0), Some(0), Some(0), Some(1)][rng.usize(..5)];
         let Some((node, thaw)) = &mut self.nodes[victim] else { return };
@@ -134,23 +119,27 @@ impl World {
         match kind {
             0..4 => {
                 self.nodes[victim] = None;
-                self.net.wall_off((party, None), f64::MAX, 0.05);
+                self.net.partition(party, None, f64::MAX, 0.05);
             }
             4..6 => {
-                node.drain(&mut self.net);
-                self.net.at(self.net.now + seconds / 10.0, party, Event::GiveBack);
+                node.change_health(|health| health.is_draining = true, &mut self.net);
+                self.net.at(self.net.now + seconds / 10.0, party, Event::Leave);
             }
             6..9 => {
                 *thaw = thaw.max(self.net.now + seconds);
-                return self.net.wall_off((party, None), seconds, 4.0);
+                return self.net.partition(party, None, seconds, 4.0);
             }
-            9..12 => return self.net.wall_off((party, Some(Party::Router(router))), seconds, 2.0),
-            12..15 => return self.net.wall_off((party, Some(Party::Node(other))), seconds, 2.0),
+            9..12 => return self.net.partition(party, Some(Party::Router(router)), seconds, 2.0),
+            12..15 => return self.net.partition(party, Some(Party::Node(other)), seconds, 2.0),
+            15 => {
+                node.change_health(|health| health.is_stalled = true, &mut self.net);
+                return self.net.at(self.net.now + seconds, party, Event::Recover);
+            }
             // A router's death ends so many requests that it has to be rare.
             _ if seconds > 1.0 => return,
             _ => {
                 self.routers[router] = None;
-                self.net.wall_off((Party::Router(router), None), f64::MAX, 2.0);
+                self.net.partition(Party::Router(router), None, f64::MAX, 2.0);
                 let theirs =
                     self.flights.iter_mut().filter(|f| f.router == router && f.outcome.is_none());
                 return theirs.for_each(|flight| flight.end(Outcome::RouterDied));
@@ -166,7 +155,7 @@ impl World {
             assert!(self.net.now < LIMIT, "it is stuck");
             self.net.now.to_bits().hash(&mut history);
             match (party, event) {
-                (_, Event::Fault) => self.strike(),
+                (_, Event::Fault) => self.inject_fault(),
                 // Its lease has run out.
                 (_, Event::Watch(node)) if self.nodes[node].is_none() => {}
                 (Party::Router(number), event) => {
@@ -187,45 +176,46 @@ impl World {
     fn check(&self) -> Tally {
         let mut tally = Tally::new();
         let mut count = |name: &str, times: usize| *tally.entry(name.into()).or_default() += times;
-        for Flight { request, revision, output_token_ids, outcome, resumptions, .. } in
-            &self.flights
-        {
+        for Flight { request, revision, tokens, outcome, resumptions, .. } in &self.flights {
             let want = model::reference(u8::from(revision.starts_with("01")), request);
             let outcome = outcome.expect("a request has no end");
             assert!(
-                if outcome == Outcome::Whole {
-                    *output_token_ids == want
-                } else {
-                    want.starts_with(output_token_ids)
-                },
+                if outcome == Outcome::Whole { *tokens == want } else { want.starts_with(tokens) },
                 "wrong tokens"
             );
             let is_spared = self.spared.is_some() && !revision.starts_with("01");
-            assert!(!is_spared || outcome != Outcome::NoNode, "a node was there");
+            assert!(!is_spared || outcome != Outcome::GaveUp(GiveUp::NoNode), "a node was there");
             count(&format!("{outcome:?}"), 1);
             count("resumptions", *resumptions);
         }
         for (node, _) in self.nodes.iter().flatten() {
-            let load = node.scheduler.load();
-            let totals = node.scheduler.totals();
-            let held =
-                load.running + load.waiting + load.pools.target.used.0 + load.pools.draft.used.0;
-            assert!(held == 0 && node.admission.forecast().work == Work::default(), "a leak");
-            count("pieces", node.pieces[0]);
-            count("pieces that came too late", node.pieces[1]);
+            let load = node.engine.scheduler.load();
+            let totals = node.engine.scheduler.totals();
+            let held = load.running + load.waiting + load.kv.used.0 + load.draft.kv.used.0;
+            assert!(
+                held == 0 && node.core.is_idle() && node.core.forecast().work == Work::default(),
+                "a leak"
+            );
+            count("pieces", node.pieces);
+            count("pieces that came too late", node.late_pieces);
+            count("hidden states read", node.engine.executor.states_read);
+            count("hidden states missing", node.engine.executor.states_missing);
             count("preemptions", totals.preemptions as usize);
             count("cached tokens", totals.cached_tokens as usize);
             count("accepted draft tokens", totals.accepted_tokens as usize);
         }
-        assert!(self.routers.iter().flatten().all(|router| router.table.places() == 0), "a leak");
+        assert!(
+            self.routers.iter().flatten().all(|router| router.table.assignments() == 0),
+            "a leak"
+        );
         tally
     }
 }
 
 /// Its history and its tally, or what went wrong.
-fn trial(seed: u64, flaw: Option<Flaw>) -> Result<(u64, Tally), String> {
+fn trial(seed: u64) -> Result<(u64, Tally), String> {
     let outcome = catch_unwind(|| {
-        let mut world = World::new(seed, flaw);
+        let mut world = World::new(seed);
         (world.run(), world.check())
     });
     let text = |cause: &(dyn std::any::Any + Send)| {
@@ -238,8 +228,7 @@ fn trial(seed: u64, flaw: Option<Flaw>) -> Result<(u64, Tally), String> {
 }
 
 fn survive(seeds: u64) {
-    let run =
-        |seed| trial(seed, None).unwrap_or_else(|cause| panic!("TEST_SEED={seed}: {cause}")).1;
+    let run = |seed| trial(seed).unwrap_or_else(|cause| panic!("TEST_SEED={seed}: {cause}")).1;
     if let Ok(seed) = std::env::var("TEST_SEED") {
         return println!("{:#?}", run(seed.parse().unwrap()));
     }
@@ -247,7 +236,7 @@ fn survive(seeds: u64) {
     (0..seeds).flat_map(run).for_each(|(name, count)| *tally.entry(name).or_default() += count);
     println!("{tally:#?}");
     assert!(
-        tally.len() == 12 && tally.values().all(|count| *count > 0),
+        tally.len() == 14 && tally.values().all(|count| *count > 0),
         "something never happened"
     );
     assert!(tally["Whole"] > 12 * seeds as usize && tally["resumptions"] > seeds as usize / 2);
@@ -260,24 +249,11 @@ fn every_request_gets_the_reference_tokens_or_one_error_and_no_block_is_misused(
 
 #[test]
 #[ignore = "takes minutes; `make test-full` runs it"]
-fn that_holds_for_ten_thousand_seeds() {
+fn ten_thousand_seeds_pass() {
     survive(10_000);
 }
 
 #[test]
 fn a_run_repeats_from_its_seed() {
-    (0..20).for_each(|seed| assert_eq!(trial(seed, None), trial(seed, None)));
-}
-
-#[test]
-fn planted_mistakes_are_found_and_their_failures_replay() {
-    for (flaw, sign) in [
-        (Flaw::ForgetsToRevoke, "a write after release"),
-        (Flaw::IgnoresLostRouters, "a leak"),
-        (Flaw::ResumesTooEarly, "wrong tokens"),
-    ] {
-        let fails = |seed: &u64| trial(*seed, Some(flaw)).is_err_and(|cause| cause.contains(sign));
-        let seed = (0..400).find(fails).unwrap_or_else(|| panic!("{flaw:?} went unseen"));
-        assert!(fails(&seed));
-    }
+    (0..20).for_each(|seed| assert_eq!(trial(seed), trial(seed)));
 }

@@ -1,7 +1,7 @@
-//! A model so small that a run takes milliseconds. Every token depends on every KV cell before it,
-//! so one wrong cell gives a wrong answer.
+//! A model so small that a run takes milliseconds. Every token depends on every KV slot before it,
+//! so one wrong slot gives a wrong answer.
 
-use tandem_domain::{BLOCK_TOKENS, BlockId, Chunk, NoiseKey, Request, TokenId};
+use tandem_domain::{BLOCK_TOKENS, BlockId, NoiseKey, Request, TokenId};
 
 pub const LAYERS: usize = 2;
 pub const END: TokenId = TokenId(0);
@@ -12,18 +12,18 @@ fn mix(a: u64, b: u64) -> u64 {
     (a.rotate_left(23) ^ b).wrapping_add(1).wrapping_mul(0x9e37_79b9_7f4a_7c15)
 }
 
-/// All cells so far, folded.
-#[derive(Clone, Copy)]
-pub struct State(u64);
+/// All slots so far, folded.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct State(pub u64);
 
 impl State {
-    fn take(&mut self, cell: u64) -> u64 {
-        self.0 = mix(self.0, cell);
-        cell
+    pub fn take(&mut self, value: u64) -> u64 {
+        self.0 = mix(self.0, value);
+        value
     }
 
-    /// Returns the token's cell in each layer.
-    fn read(&mut self, token: TokenId) -> [u64; LAYERS] {
+    /// Returns the token's KV in each layer.
+    pub fn read(&mut self, token: TokenId) -> [u64; LAYERS] {
         [(); LAYERS].map(|()| self.take(mix(self.0, token.0.into())))
     }
 
@@ -45,42 +45,19 @@ pub fn reference(revision: u8, request: &Request) -> Vec<TokenId> {
     answer
 }
 
-/// One model's pool.
-pub struct Kv {
-    revision: u8,
-    pub pages: Vec<[Page; LAYERS]>,
-}
+/// One cache group's pages, by block and layer.
+pub struct Pool(pub Vec<Vec<Page>>);
 
-impl Kv {
-    pub fn new(revision: u8, blocks: usize) -> Self {
-        Self { revision, pages: vec![Default::default(); blocks] }
+impl Pool {
+    pub fn new(blocks: usize, layers: usize) -> Self {
+        Self(vec![vec![Page::default(); layers]; blocks])
     }
 
-    fn cell(&mut self, blocks: &[BlockId], position: usize, layer: usize) -> &mut u64 {
-        &mut self.pages[blocks[position / BLOCK_TOKENS].index()][layer][position % BLOCK_TOKENS]
+    pub fn layers(&self) -> usize {
+        self.0[0].len()
     }
 
-    /// Computes a chunk from the cells before it, and returns the state after it.
-    pub fn compute(&mut self, chunk: &Chunk<'_>) -> State {
-        let mut state = State(self.revision.into());
-        for position in 0..chunk.start {
-            (0..LAYERS).for_each(|layer| _ = state.take(*self.cell(chunk.blocks, position, layer)));
-        }
-        for (token, position) in chunk.tokens.iter().zip(chunk.start..) {
-            self.write(&mut state, chunk.blocks, position, *token);
-        }
-        state
-    }
-
-    pub fn write(
-        &mut self,
-        state: &mut State,
-        blocks: &[BlockId],
-        position: usize,
-        token: TokenId,
-    ) {
-        for (layer, cell) in state.read(token).into_iter().enumerate() {
-            *self.cell(blocks, position, layer) = cell;
-        }
+    pub fn slot(&mut self, blocks: &[BlockId], position: usize, layer: usize) -> &mut u64 {
+        &mut self.0[blocks[position / BLOCK_TOKENS].index()][layer][position % BLOCK_TOKENS]
     }
 }

@@ -1,11 +1,11 @@
 //! The clock and the network. A call keeps its order in each direction, and calls overtake each other.
 
 use std::collections::BTreeMap;
-use std::ops::Range;
 
 use fastrand::Rng;
-use tandem_domain::{Handling, ModelKind, PerModel, Request, SeqId, TokenId};
-use tandem_routing::{AttemptFailure, NodeInfo, Report};
+use tandem_core::Caller;
+use tandem_domain::{Digest, GroupId, Handling, PerGroup, Request, SeqId, TokenId};
+use tandem_routing::{CallFailure, NodeInfo, Report};
 
 use crate::model::Page;
 
@@ -18,41 +18,42 @@ pub enum Party {
 
 pub type Call = usize;
 
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub enum Ending {
-    Done,
-    AttemptFailure(AttemptFailure),
-    LinkFailed,
-}
+/// How a call ends.
+pub type Ending = Result<(), CallFailure>;
 
-pub const BROKEN: Ending = Ending::AttemptFailure(AttemptFailure::Failed);
+pub const BROKEN: Ending = Err(CallFailure::Failed);
 
 pub enum Message {
-    Watch,
+    // Between a router and a node.
+    Watch(u64),
     Report(Box<(NodeInfo, Report)>),
-    Decode { request: Box<Request>, expects_kv: bool, serial: u64 },
-    Prefill { prompt: Vec<TokenId>, handling: Handling, ticket: (usize, SeqId), serial: u64 },
+    Decode { caller: Caller, request: Box<Request>, expects_kv: bool },
+    Prefill { caller: Caller, prompt: Vec<TokenId>, handling: Handling, ticket: (usize, SeqId) },
     Accepted(SeqId),
-    Tokens(Vec<TokenId>),
-    EndHandoff,
-    Open(SeqId),
-    Grant { held: PerModel<usize>, with_draft: bool },
-    Piece { model: ModelKind, layer: usize, places: Range<usize>, pages: Vec<Page> },
+    Tokens { tokens: Vec<TokenId>, is_last: bool },
+    EndHandoff(SeqId),
+    // Between a prefill node and a decode node.
+    Open { seq: SeqId, revisions: PerGroup<Digest> },
+    Grant(PerGroup<Option<usize>>),
+    Piece { group: GroupId, layer: usize, first: usize, pages: Vec<Page> },
     End(Ending),
 }
 
 pub enum Event {
-    Message(Call, Party, Message),
+    Message(Call, Message),
     StepEnds,
-    GiveBack,
+    /// A draining node gives its work back.
+    Leave,
+    /// A stalled node works again.
+    Recover,
     Watch(usize),
     Arrive(usize),
     Cancel(usize),
-    Retry(usize),
+    Wake(usize),
     Fault,
 }
 
-struct Wire {
+struct Connection {
     ends: [Party; 2],
     /// When the last message to each end arrives.
     clocks: [f64; 2],
@@ -65,15 +66,21 @@ pub struct Net {
     /// By the bits of their time, and then in the order of their making.
     events: BTreeMap<(u64, u64), (Party, Event)>,
     made: u64,
-    wires: Vec<Wire>,
+    connections: Vec<Connection>,
     /// Who cannot reach whom, or anybody, and until when.
-    walls: Vec<(Party, Option<Party>, f64)>,
+    partitions: Vec<(Party, Option<Party>, f64)>,
 }
 
 impl Net {
     pub fn new(seed: u64) -> Self {
-        let (now, events, made, wires, walls) = Default::default();
-        Self { now, rng: Rng::with_seed(seed), events, made, wires, walls }
+        Self {
+            now: 0.0,
+            rng: Rng::with_seed(seed),
+            events: BTreeMap::new(),
+            made: 0,
+            connections: Vec::new(),
+            partitions: Vec::new(),
+        }
     }
 
     pub fn at(&mut self, time: f64, party: Party, event: Event) {
@@ -88,10 +95,14 @@ impl Net {
     }
 
     pub fn open(&mut self, from: Party, to: Party, first: Message) -> Call {
-        let call = self.wires.len();
+        let call = self.connections.len();
         let ends = [from, to];
-        self.wires.push(Wire { ends, clocks: [0.0; 2], is_cut: false });
-        match self.walls.iter().any(|wall| wall.2 > self.now && divides(wall.0, wall.1, ends)) {
+        self.connections.push(Connection { ends, clocks: [0.0; 2], is_cut: false });
+        match self
+            .partitions
+            .iter()
+            .any(|partition| partition.2 > self.now && divides(partition.0, partition.1, ends))
+        {
             true => self.cut(call, 1.0),
             false => self.send(call, from, first),
         }
@@ -101,24 +112,23 @@ impl Net {
     pub fn send(&mut self, call: Call, from: Party, message: Message) {
         let scale = if self.rng.u8(..50) == 0 { 0.5 } else { 0.005 };
         let delay = scale * self.rng.f64();
-        let wire = &self.wires[call];
-        if !wire.is_cut {
-            self.deliver(call, usize::from(wire.ends[0] == from), delay, message);
+        let connection = &self.connections[call];
+        if !connection.is_cut {
+            self.deliver(call, usize::from(connection.ends[0] == from), delay, message);
         }
     }
 
     fn deliver(&mut self, call: Call, end: usize, delay: f64, message: Message) {
-        let wire = &mut self.wires[call];
-        wire.clocks[end] = wire.clocks[end].max(self.now + delay);
-        let time = wire.clocks[end];
-        let to = wire.ends[end];
-        let from = wire.ends[1 - end];
-        self.at(time, to, Event::Message(call, from, message));
+        let connection = &mut self.connections[call];
+        connection.clocks[end] = connection.clocks[end].max(self.now + delay);
+        let time = connection.clocks[end];
+        let to = connection.ends[end];
+        self.at(time, to, Event::Message(call, message));
     }
 
     /// Each end finds out by itself, within `notice`.
     fn cut(&mut self, call: Call, notice: f64) {
-        if !std::mem::replace(&mut self.wires[call].is_cut, true) {
+        if !std::mem::replace(&mut self.connections[call].is_cut, true) {
             for end in 0..2 {
                 let delay = notice * self.rng.f64();
                 self.deliver(call, end, delay, Message::End(BROKEN));
@@ -126,10 +136,10 @@ impl Net {
         }
     }
 
-    pub fn wall_off(&mut self, parties: (Party, Option<Party>), seconds: f64, notice: f64) {
-        self.walls.push((parties.0, parties.1, self.now + seconds));
-        for call in 0..self.wires.len() {
-            if divides(parties.0, parties.1, self.wires[call].ends) {
+    pub fn partition(&mut self, one: Party, other: Option<Party>, seconds: f64, notice: f64) {
+        self.partitions.push((one, other, self.now + seconds));
+        for call in 0..self.connections.len() {
+            if divides(one, other, self.connections[call].ends) {
                 self.cut(call, notice);
             }
         }

@@ -4,10 +4,11 @@ use std::collections::BTreeMap;
 
 use anyhow::bail;
 use tandem_distill::{Folder, Recipe, Sample, Set};
-use tandem_domain::{BlockId, Blocks, Request, SeqId, TokenId};
+use tandem_domain::{Blocks, GroupId, Request, SeqId, TokenId};
 use tandem_engine::LoadedModels;
 use tandem_kernels::Ops;
-use tandem_node::{EngineCore, Output, Settings};
+use tandem_kv_cache::BlockTable;
+use tandem_node::{Engine, Output, Settings};
 
 use super::ROWS;
 use super::display::Display;
@@ -24,12 +25,10 @@ struct Answer {
     /// With the temperature for its further turns.
     chat: Option<(Chat, f32)>,
     sample: Sample,
-    /// Where its states are, as of its latest step.
-    blocks: Vec<BlockId>,
 }
 
 struct Writer<'a, B: Ops> {
-    engine_core: EngineCore<B>,
+    engine: Engine<B>,
     hidden_size: usize,
     top_logprobs: usize,
     prompts: &'a Prompts,
@@ -55,7 +54,8 @@ pub fn write<B: Ops>(
 ) -> anyhow::Result<()> {
     loaded.aux_hidden_layers = recipe.aux_hidden_layers();
     let mut writer = Writer {
-        engine_core: EngineCore::new(&loaded, Settings::untimed(blocks, ROWS, 1))?,
+        engine: Settings { keeps_finished: true, ..Settings::untimed(blocks, ROWS, 1) }
+            .engine(&loaded)?,
         hidden_size: loaded.target.checkpoint.spec.hidden_size,
         top_logprobs: recipe.top_logprobs(),
         asked: folder.asked(),
@@ -120,8 +120,8 @@ impl<B: Ops> Writer<'_, B> {
         let seq = SeqId(self.requests);
         let tokens = request.prompt.iter().map(|id| id.0).collect();
         let sample = Sample { tokens, prompt: request.prompt.len(), ..Sample::default() };
-        self.running.insert(seq, Answer { set, chat, sample, blocks: Vec::new() });
-        self.engine_core.generate(
+        self.running.insert(seq, Answer { set, chat, sample });
+        self.engine.generate(
             seq,
             Request { top_logprobs: self.top_logprobs, ..request },
             None,
@@ -132,15 +132,9 @@ impl<B: Ops> Writer<'_, B> {
 
     /// Says whether there was anything to do.
     fn step(&mut self) -> anyhow::Result<bool> {
-        let Some(plan) = self.engine_core.scheduler.plan() else { return Ok(false) };
-        // A sequence that sits a step out may have lost its blocks.
-        self.running.values_mut().for_each(|answer| answer.blocks.clear());
-        for work in self.engine_core.scheduler.target_work(&plan) {
-            let answer = self.running.get_mut(&work.chunk.seq).filter(|_| work.sampler.is_some());
-            answer.into_iter().for_each(|answer| answer.blocks.extend(work.chunk.blocks));
-        }
-        self.engine_core.run(plan, |_, _, _, _| {})?;
-        while let Some((seq, output)) = self.engine_core.scheduler.poll() {
+        let Some(plan) = self.engine.scheduler.schedule() else { return Ok(false) };
+        self.engine.run(plan)?;
+        while let Some((seq, output)) = self.engine.scheduler.poll() {
             let (Output::Tokens { tokens, finish, .. }, Some(answer)) =
                 (output, self.running.get_mut(&seq))
             else {
@@ -164,14 +158,17 @@ impl<B: Ops> Writer<'_, B> {
         Ok(true)
     }
 
-    /// Stores an answer. Its blocks hold its states until the next step, even if it has ended.
+    /// Stores an answer with its hidden states, and only then frees its blocks.
     fn keep(&mut self, seq: SeqId) -> anyhow::Result<Option<Answer>> {
-        let answer = self.running.remove(&seq).filter(|answer| !answer.blocks.is_empty());
-        let Some(mut answer) = answer else { return Ok(None) };
-        let blocks = &answer.blocks[..];
-        let len = answer.sample.tokens.len() - 1;
-        answer.sample.states =
-            self.engine_core.runner.read_states(blocks, len, self.hidden_size)?;
+        let Some(mut answer) = self.running.remove(&seq) else { return Ok(None) };
+        let Sample { tokens, prompt, states, .. } = &mut answer.sample;
+        let table = self.engine.scheduler.block_table(seq, GroupId::PRIMARY);
+        // An unfinished answer may not have begun, or may have been preempted.
+        let is_whole =
+            |table: &&BlockTable| tokens.len() > *prompt && table.computed() == tokens.len() - 1;
+        let Some(table) = table.filter(is_whole) else { return Ok(None) };
+        *states = self.engine.executor.read_states(table, self.hidden_size)?;
+        self.engine.scheduler.remove(seq);
         self.has_room &= self.folder.add(answer.set, &answer.sample, self.asked)?;
         Ok(Some(answer))
     }

@@ -6,7 +6,7 @@ use std::time::Instant;
 use tandem_domain::{Blocks, DEFAULT_DRAFT_SHARE, SeqId};
 use tandem_engine::LoadedModels;
 use tandem_kernels::Ops;
-use tandem_node::{DraftLength, EngineCore, Output, Settings};
+use tandem_node::{DraftLength, Engine, Output, Settings};
 
 use super::prompts::Prompts;
 
@@ -22,7 +22,7 @@ pub struct Figures {
 }
 
 struct Candidate<B: Ops> {
-    engine_core: EngineCore<B>,
+    engine: Engine<B>,
     figures: Figures,
     /// The tokens of the answer that it is at, until that ends.
     said: Option<usize>,
@@ -30,14 +30,14 @@ struct Candidate<B: Ops> {
 
 impl<B: Ops> Candidate<B> {
     fn step(&mut self) -> anyhow::Result<()> {
-        let Self { engine_core, figures, said } = self;
+        let Self { engine, figures, said } = self;
         let start = Instant::now();
         let before = said.take().unwrap_or(0);
-        let plan = engine_core.scheduler.plan();
+        let plan = engine.scheduler.schedule();
         let Some(plan) = plan else { return Ok(()) };
-        engine_core.run(plan, |_, _, _, _| {})?;
+        engine.run(plan)?;
         *said = Some(before);
-        while let Some((_, output)) = engine_core.scheduler.poll() {
+        while let Some((_, output)) = engine.scheduler.poll() {
             let Output::Tokens { tokens, finish, .. } = output else { continue };
             *said = finish.is_none().then_some(before + tokens.len());
             if before > 0 {
@@ -61,12 +61,12 @@ pub fn run<B: Ops>(
         Settings { draft_length: DraftLength::Auto, draft_share: DEFAULT_DRAFT_SHARE, ..usual };
     let mut runners = Vec::new();
     for loaded in loaded_models {
-        let engine_core = EngineCore::new(loaded, settings)?;
-        runners.push(Candidate { engine_core, figures: Figures::default(), said: None });
+        let engine = settings.engine(loaded)?;
+        runners.push(Candidate { engine, figures: Figures::default(), said: None });
     }
     for (request, seq) in prompts.held_out.iter().zip(0..).take_while(|_| !is_late()) {
         for runner in &mut runners {
-            runner.engine_core.generate(SeqId(seq), request.clone(), None, false);
+            runner.engine.generate(SeqId(seq), request.clone(), None, false);
             runner.said = Some(0);
         }
         while let Some(last) =

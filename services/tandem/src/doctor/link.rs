@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use anyhow::anyhow;
 use bytesize::ByteSize;
-use tandem_domain::{Blocks, PerModel};
+use tandem_domain::{Blocks, PerGroup};
 use tandem_kernels::{Heads, KvShape, Ops};
 use tandem_transfer::Pool;
 use tandem_transfer::probe::{End, RECEIVER};
@@ -21,9 +21,9 @@ fn end<B: Ops>(backend: &B, args: &Doctor) -> anyhow::Result<End> {
     let heads = Heads { query: 32, kv: 8, dim: 128 };
     let blocks = if args.quick { 4 } else { 256 };
     let store = Arc::new(backend.kv(KvShape { layers: 32, heads, blocks: Blocks(blocks) })?);
-    let target = Some(Pool { revision: backend.kind().into(), store });
+    let target = Pool { revision: backend.kind().into(), store, is_required: true };
     let seed = if args.link_listen.is_some() { RECEIVER } else { 0 };
-    Ok(End::new(PerModel { target, draft: None }, &(&args.transport).into(), seed)?)
+    Ok(End::new(PerGroup(vec![target]), &(&args.transport).into(), seed)?)
 }
 
 pub async fn run(args: &Doctor) -> anyhow::Result<()> {

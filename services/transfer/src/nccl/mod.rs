@@ -14,7 +14,7 @@ use std::collections::VecDeque;
 use std::sync::Arc;
 
 use parking_lot::Mutex;
-use tandem_domain::{BlockId, ModelKind, PerModel};
+use tandem_domain::{BlockId, GroupId, PerGroup};
 use tandem_kernels::cuda::NcclStagingBuffer;
 use tandem_kernels::{DeviceError, KvStore};
 use tandem_proto::internal::kv_frame::Frame;
@@ -58,14 +58,14 @@ pub struct Exchange {
 }
 
 impl Exchange {
-    pub fn open(pools: PerModel<Option<&dyn KvStore>>) -> Result<Self, TransferError> {
-        let stores = || ModelKind::ALL.into_iter().filter_map(|model| pools[model]);
-        let Some(gpu) = pools.target.and_then(|store| store.region()?.gpu) else {
+    pub fn open(pools: &PerGroup<&dyn KvStore>) -> Result<Self, TransferError> {
+        let Some(gpu) = pools[GroupId::PRIMARY].region().and_then(|region| region.gpu) else {
             return Err(TransferError::Nccl(
                 "it needs a GPU; use --device cuda:N, or another --transport".into(),
             ));
         };
-        let piece_bytes = stores().map(KvStore::page_bytes).fold(LARGE_PIECE_BYTES, usize::max);
+        let piece_bytes =
+            pools.0.iter().map(|store| store.page_bytes()).fold(LARGE_PIECE_BYTES, usize::max);
         Ok(Self {
             nccl: Nccl::get().map_err(TransferError::Nccl)?,
             piece_bytes,
@@ -172,15 +172,14 @@ impl Exchange {
                 "all {MOST_COMMUNICATORS} communicators are in use"
             )));
         }
-        let staging = match NcclStagingBuffer::new(
-            transfer_engine.store(ModelKind::Target),
-            self.piece_bytes,
-        ) {
-            Err(error @ DeviceError::OutOfMemory { .. }) => {
-                return Err(TransferError::Nccl(error.to_string()));
-            }
-            made => made?,
-        };
+        let staging =
+            match NcclStagingBuffer::new(transfer_engine.store(GroupId::PRIMARY), self.piece_bytes)
+            {
+                Err(error @ DeviceError::OutOfMemory { .. }) => {
+                    return Err(TransferError::Nccl(error.to_string()));
+                }
+                made => made?,
+            };
         let id = id.map_or_else(
             || staging.enter(0).map_err(|e| e.to_string()).and_then(|_| self.nccl.new_id()),
             Ok,

@@ -1,6 +1,6 @@
 //! RDMA in a build without it: there is no card, and so nothing that is made from one.
 
-use tandem_domain::{BlockId, PerModel};
+use tandem_domain::{BlockId, PerGroup};
 use tandem_kernels::KvStore;
 use tandem_proto::internal::{QueuePair, RdmaGrant};
 
@@ -16,7 +16,7 @@ pub enum Reader {}
 type Outcome<T> = Result<T, TransferError>;
 
 impl Card {
-    pub fn open(_: &Transports, _: PerModel<Option<&dyn KvStore>>) -> Outcome<Self> {
+    pub fn open(_: &Transports, _: &PerGroup<&dyn KvStore>) -> Outcome<Self> {
         Err(TransferError::Rdma("this build lacks it; build on Linux with --features rdma".into()))
     }
 

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use sideway::ibverbs::AccessFlags;
 use sideway::ibverbs::memory_region::MemoryRegion;
 use sideway::ibverbs::protection_domain::ProtectionDomain;
-use tandem_domain::{ModelKind, PerModel};
+use tandem_domain::{GroupId, PerGroup};
 use tandem_kernels::KvStore;
 
 use super::failed;
@@ -18,7 +18,7 @@ use crate::{TransferError, Transports};
 #[derive(Clone)]
 pub enum Memory {
     /// The pools themselves.
-    Pools(PerModel<Option<Arc<MemoryRegion>>>),
+    Pools(PerGroup<Arc<MemoryRegion>>),
     /// Buffers in the host's memory, where the system does not let the card reach a GPU's.
     Staged(Arc<Staging>),
 }
@@ -63,31 +63,26 @@ impl Card {
     /// The pools have to outlive the card and all its pairs.
     pub fn open(
         transports: &Transports,
-        pools: PerModel<Option<&dyn KvStore>>,
+        pools: &PerGroup<&dyn KvStore>,
     ) -> Result<Self, TransferError> {
-        let region = pools.target.and_then(KvStore::region);
+        let region = pools[GroupId::PRIMARY].region();
         let gpu = region.as_ref().and_then(|region| region.gpu.as_ref());
         let port = port::choose(transports, gpu.map(|gpu| &*gpu.pci_address))?;
         let domain = port.context.alloc_pd().map_err(failed("making a protection domain"))?;
-        let register_pool = |model: ModelKind| {
-            let Some((store, region)) =
-                pools[model].and_then(|store| Some((store, store.region()?)))
-            else {
-                return Ok(None);
-            };
+        let register_pool = |store: &&dyn KvStore| {
+            let region = store.region()?;
             let bytes = store.shape().layers * store.shape().blocks.0 * store.page_bytes();
             // SAFETY: a transfer engine keeps its pools until its card is gone, and whatever holds a pair
             // holds the transfer engine.
-            unsafe { register(&domain, region.address, bytes) }.map(Some)
+            let registered = unsafe { register(&domain, region.address, bytes) };
+            Some(registered)
         };
-        let direct = register_pool(ModelKind::Target)
-            .and_then(|target| Ok(PerModel { target, draft: register_pool(ModelKind::Draft)? }));
-        let memory = match (direct, region) {
-            (Ok(regions), Some(_)) => Memory::Pools(regions),
-            (Err(error), Some(region)) if region.gpu.is_none() => return Err(error),
+        let direct: Option<Result<_, _>> = pools.0.iter().map(register_pool).collect();
+        let memory = match direct {
+            Some(Ok(regions)) => Memory::Pools(regions),
+            Some(Err(error)) if gpu.is_none() => return Err(error),
             _ => {
-                let pages = ModelKind::ALL.into_iter().filter_map(|model| pools[model]);
-                let largest = pages.map(KvStore::page_bytes).fold(0, usize::max);
+                let largest = pools.0.iter().map(|store| store.page_bytes()).fold(0, usize::max);
                 Memory::Staged(Staging::new(&domain, largest)?)
             }
         };

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use tandem_domain::{Blocks, ModelKind};
+use tandem_domain::Blocks;
 use tandem_proto::internal::kv_frame::Frame;
 use tandem_proto::internal::{Done, QueuePair, RdmaGrant, Window};
 
@@ -33,20 +33,19 @@ impl Reader {
         let mut slot = None;
         match &card.memory {
             Memory::Pools(regions) => {
-                [grant.target, grant.draft] = ModelKind::ALL.map(|model| {
-                    let region = regions[model].as_ref()?;
-                    let table = &recv_lease.handoff.blocks[model];
-                    let table = &table[..Blocks::covering(recv_lease.handoff.goal[model]).0];
+                for (group, region) in regions.iter() {
+                    let table = &recv_lease.handoff.blocks[group];
+                    let table = &table[..Blocks::covering(recv_lease.handoff.goal[group]).0];
                     tables.extend(table.iter().flat_map(|block| block.0.to_le_bytes()));
-                    Some(Window {
+                    grant.pools.push(Window {
                         address: region.get_ptr() as u64,
                         key: region.rkey(),
-                        pool_blocks: recv_lease.transfer_engine.store(model).shape().blocks.0
+                        pool_blocks: recv_lease.transfer_engine.store(group).shape().blocks.0
                             as u64,
                         table_blocks: table.len() as u32,
                         buffer_bytes: 0,
-                    })
-                });
+                    });
+                }
             }
             Memory::Staged(staging) => {
                 let taken = slot.insert(Arc::new(staging.slot().await?));

@@ -2,7 +2,7 @@
 
 use std::time::{Duration, Instant};
 
-use tandem_domain::{BlockId, PerModel};
+use tandem_domain::{BlockId, PerGroup};
 use tandem_kernels::KvStore;
 use tandem_proto::internal::kv_frame::Frame;
 use tandem_proto::internal::{RdmaGrant, Window};
@@ -20,7 +20,7 @@ const BUSY: Duration = Duration::from_micros(500);
 
 enum Destination {
     /// Each pool, with the request's blocks in it.
-    Pools(PerModel<Option<(Window, Vec<u32>)>>),
+    Pools(PerGroup<(Window, Vec<u32>)>),
     Staged(Window),
 }
 
@@ -60,7 +60,7 @@ impl Writer {
         longest: usize,
     ) -> Result<Self, TransferError> {
         let mut tables = Vec::new();
-        for window in [grant.target, grant.draft].into_iter().flatten() {
+        for window in &grant.pools {
             if window.table_blocks as usize > longest {
                 return Err(violation("a block table longer than the prompt"));
             }
@@ -71,12 +71,10 @@ impl Writer {
             return Err(TransferError::Checksum);
         }
         let mut ids = tables.as_chunks().0.iter().copied().map(u32::from_le_bytes);
-        let [target, draft] = [grant.target, grant.draft].map(|window| {
-            window.map(|window| (window, ids.by_ref().take(window.table_blocks as usize).collect()))
-        });
-        let destination = grant
-            .staging
-            .map_or(Destination::Pools(PerModel { target, draft }), Destination::Staged);
+        let with_table =
+            |window: &Window| (*window, ids.by_ref().take(window.table_blocks as usize).collect());
+        let pools = grant.pools.iter().map(with_table).collect();
+        let destination = grant.staging.map_or(Destination::Pools(pools), Destination::Staged);
         pair.connect(&grant.pair.unwrap_or_default(), false)?;
         let slot = match &pair.card.memory {
             Memory::Staged(staging) => Some(staging.slot().await?),
@@ -108,7 +106,7 @@ impl Writer {
                 (slot.staging.region.lkey(), buffer.addr(), places.clone().collect())
             }
             (None, Memory::Pools(regions)) => {
-                let region = regions[part.model].as_ref().expect("every pool is registered");
+                let region = &regions[part.group];
                 let first = layer * store.shape().blocks.0 as u64;
                 (
                     region.lkey(),
@@ -125,8 +123,8 @@ impl Writer {
                 (window.key, window.address.wrapping_add(buffer), places.collect())
             }
             Destination::Pools(pools) => {
-                let found = pools[part.model]
-                    .as_ref()
+                let found = pools
+                    .get(part.group)
                     .and_then(|(window, table)| Some((window, table.get(part.places.clone())?)));
                 let (window, table) = found.ok_or_else(|| violation("too short a block table"))?;
                 let first = layer.wrapping_mul(window.pool_blocks);

@@ -62,10 +62,10 @@ fn show(
 fn goodput(
     traffic: &Traffic,
     (nodes, chunk): ([usize; 2], usize),
-    steering: RoutingPolicy,
+    policy: RoutingPolicy,
     targets: Targets,
 ) -> f64 {
-    let control = Control { steering, max_queue: Some(256), ..Control::default() };
+    let control = Control { policy, max_queue: Some(256), ..Control::default() };
     let meets = |rate: f64| {
         let load = traffic.at(rate / traffic.rate());
         Trial::run_with(&h100(), setup(nodes, chunk), control, load, targets, true).is_some()
@@ -98,11 +98,11 @@ pub fn simulated(
             let ttft = Some(TTFT * ttft);
             let gap = Some(limit * plain);
             let of = |shape, mode: Disaggregate, gap_target| {
-                let steering = RoutingPolicy {
+                let policy = RoutingPolicy {
                     targets: tandem_domain::Targets { ttft, gap: gap_target },
                     ..mode.into()
                 };
-                goodput(&traffic, shape, steering, Targets { ttft, gap, ..NO_TARGETS })
+                goodput(&traffic, shape, policy, Targets { ttft, gap, ..NO_TARGETS })
             };
             let modes = [Disaggregate::Auto, Disaggregate::Always, Disaggregate::Never];
             let mut row = Vec::from(modes.map(|mode| of(([1, 1], 2048), mode, gap)));

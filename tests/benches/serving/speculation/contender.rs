@@ -5,36 +5,46 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use anyhow::{Context, bail};
-use tandem_domain::{Blocks, DEFAULT_DRAFT_SHARE, ModelKind, Request, SeqId, TokenId};
+use tandem_domain::{Blocks, DEFAULT_DRAFT_SHARE, Request, SeqId, TokenId};
 use tandem_engine::{Draft, LoadedModels};
 use tandem_kernels::cpu::Cpu;
+use tandem_kv_cache::Handoff;
 use tandem_model::Model;
-use tandem_node::{DraftLength, EngineCore, Settings};
-use tandem_scheduler::{Handoff, Output};
+use tandem_node::{DraftLength, Engine, Settings};
+use tandem_scheduler::{Imported, Output};
 
 const SETTINGS: Settings = Settings::untimed(Blocks(2048), 512, 1);
 
 /// Holds the KV of some prompts, for target and draft.
 pub struct Donor {
-    engine_core: EngineCore<Cpu>,
+    engine: Engine<Cpu>,
     handoffs: BTreeMap<Vec<TokenId>, Handoff>,
 }
 
 impl Donor {
     pub fn new(loaded: &LoadedModels<Cpu>, requests: &[Request]) -> anyhow::Result<Self> {
-        let mut engine_core = EngineCore::new(loaded, SETTINGS)?;
+        let mut engine = SETTINGS.engine(loaded)?;
         let mut handoffs = BTreeMap::new();
         for (request, seq) in requests.iter().zip(0..) {
-            engine_core.scheduler.export(SeqId(seq), request.prompt.clone(), request.handling, seq);
+            engine.scheduler.export(SeqId(seq), request.prompt.clone(), request.handling, seq);
         }
         loop {
-            let plan = engine_core.scheduler.plan();
+            let plan = engine.scheduler.schedule();
             let mut is_idle = plan.is_none();
-            plan.map(|plan| engine_core.run(plan, |_, _, _, _| {})).transpose()?;
-            while let Some((seq, output)) = engine_core.scheduler.poll() {
+            plan.map(|plan| engine.run(plan)).transpose()?;
+            while let Some((seq, output)) = engine.scheduler.poll() {
                 is_idle = false;
                 match output {
-                    Output::Ask => engine_core.scheduler.grant(seq, true),
+                    Output::NeedsReservation => {
+                        let groups = engine
+                            .scheduler
+                            .groups()
+                            .iter()
+                            .filter(|(_, group)| group.is_transferable())
+                            .map(|(id, _)| id)
+                            .collect();
+                        engine.scheduler.grant(seq, groups);
+                    }
                     Output::Exporting(handoff) => {
                         _ = handoffs.insert(requests[seq.0 as usize].prompt.clone(), handoff)
                     }
@@ -42,27 +52,22 @@ impl Donor {
                 }
             }
             if is_idle {
-                return Ok(Self { engine_core, handoffs });
+                return Ok(Self { engine, handoffs });
             }
         }
     }
 
     /// Fills a reservation.
-    fn give(
-        &self,
-        prompt: &[TokenId],
-        to: &EngineCore<Cpu>,
-        reserved: &Handoff,
-    ) -> anyhow::Result<()> {
-        for model in ModelKind::ALL.into_iter().filter(|model| reserved.goal[*model] > 0) {
-            let pools = self.engine_core.runner.handed(model).zip(to.runner.handed(model));
-            let (from, into) = pools.context("both nodes have the model")?;
-            let places = Blocks::filled_by(reserved.computed[model]).0
-                ..Blocks::covering(reserved.goal[model]).0;
+    fn give(&self, prompt: &[TokenId], to: &Engine<Cpu>, reserved: &Handoff) -> anyhow::Result<()> {
+        for group in reserved.goal.ids().filter(|group| reserved.goal[*group] > 0) {
+            let pools = self.engine.executor.pool(group).zip(to.executor.pool(group));
+            let (from, into) = pools.context("both nodes have the group")?;
+            let places = Blocks::filled_by(reserved.computed[group]).0
+                ..Blocks::covering(reserved.goal[group]).0;
             let mut pages = vec![0; places.len() * from.page_bytes()];
             for layer in 0..from.shape().layers {
-                from.read(layer, &self.handoffs[prompt].blocks[model][places.clone()], &mut pages)?;
-                into.write(layer, &reserved.blocks[model][places.clone()], &pages)?;
+                from.read(layer, &self.handoffs[prompt].blocks[group][places.clone()], &mut pages)?;
+                into.write(layer, &reserved.blocks[group][places.clone()], &pages)?;
             }
         }
         Ok(())
@@ -71,7 +76,7 @@ impl Donor {
 
 pub struct Contender {
     pub name: String,
-    pub engine_core: EngineCore<Cpu>,
+    pub engine: Engine<Cpu>,
     /// The tokens of all its sequences so far, prompts included.
     pub texts: Vec<Vec<TokenId>>,
     pub running: Vec<SeqId>,
@@ -89,34 +94,33 @@ impl Contender {
         draft_length: DraftLength,
     ) -> anyhow::Result<Self> {
         let settings = Settings { draft_length, draft_share: DEFAULT_DRAFT_SHARE, ..SETTINGS };
-        let engine_core =
-            EngineCore::new(&LoadedModels::new(cpu.clone(), Arc::clone(target), draft), settings)?;
+        let engine = settings.engine(&LoadedModels::new(cpu.clone(), Arc::clone(target), draft))?;
         let (texts, running, tokens, seconds) = Default::default();
-        Ok(Self { name: name.to_string(), engine_core, texts, running, tokens, seconds })
+        Ok(Self { name: name.to_string(), engine, texts, running, tokens, seconds })
     }
 
     pub fn submit(&mut self, request: &Request, expects_kv: bool) {
         let seq = SeqId(self.texts.len() as u64);
         self.texts.push(request.prompt.clone());
         self.running.push(seq);
-        self.engine_core.scheduler.generate(seq, request.clone(), expects_kv);
-        self.engine_core.scheduler.reserve(seq);
+        self.engine.scheduler.generate(seq, request.clone(), expects_kv);
+        self.engine.scheduler.reserve(seq);
     }
 
     /// Runs a step, if there is one, and then any imports.
     pub fn step(&mut self, donor: Option<&Donor>) -> anyhow::Result<()> {
         let began = Instant::now();
-        let before = self.engine_core.scheduler.totals();
-        if let Some(plan) = self.engine_core.scheduler.plan() {
+        let before = self.engine.scheduler.totals();
+        if let Some(plan) = self.engine.scheduler.schedule() {
             let decodes = plan.pass().rows == plan.pass().draws;
-            self.engine_core.run(plan, |_, _, _, _| {})?;
+            self.engine.run(plan)?;
             if decodes {
-                self.tokens += (self.engine_core.scheduler.totals().generated_tokens
+                self.tokens += (self.engine.scheduler.totals().generated_tokens
                     - before.generated_tokens) as usize;
                 self.seconds += began.elapsed().as_secs_f64();
             }
         }
-        while let Some((seq, output)) = self.engine_core.scheduler.poll() {
+        while let Some((seq, output)) = self.engine.scheduler.poll() {
             let text = &mut self.texts[seq.0 as usize];
             match (output, donor) {
                 (Output::Tokens { tokens, finish, .. }, _) => {
@@ -124,8 +128,11 @@ impl Contender {
                     self.running.retain(|other| *other != seq || finish.is_none());
                 }
                 (Output::Reserved(reserved), Some(donor)) => {
-                    donor.give(text, &self.engine_core, &reserved)?;
-                    self.engine_core.scheduler.end_import(seq, reserved.goal, Default::default());
+                    donor.give(text, &self.engine, &reserved)?;
+                    self.engine.scheduler.end_import(
+                        seq,
+                        &Imported { tokens: reserved.goal, ..Imported::default() },
+                    );
                 }
                 (other, _) => bail!("{} gave {other:?}", self.name),
             }
@@ -135,7 +142,7 @@ impl Contender {
 
     /// Cancels what runs, and returns the tokens a second since the last call.
     pub fn take_rate(&mut self) -> f64 {
-        self.running.drain(..).for_each(|seq| self.engine_core.scheduler.remove(seq));
+        self.running.drain(..).for_each(|seq| self.engine.scheduler.remove(seq));
         std::mem::take(&mut self.tokens) as f64 / std::mem::take(&mut self.seconds)
     }
 }

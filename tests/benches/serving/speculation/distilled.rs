@@ -27,7 +27,7 @@ pub struct Options {
 }
 
 fn accept_length(node: &Contender) -> f64 {
-    let totals = node.engine_core.scheduler.totals();
+    let totals = node.engine.scheduler.totals();
     // An answer's first token comes from its prompt.
     (totals.generated_tokens - totals.requests) as f64 / (totals.yields - totals.requests) as f64
 }
@@ -62,7 +62,7 @@ pub async fn run(
     let all = requests(&target, prompts)?;
     for (name, draft) in &drafts[2..] {
         let mut node = Contender::new(name, cpu, &target, draft.clone(), Fixed(4))?;
-        node.engine_core.scheduler.set_draft_share(1.0);
+        node.engine.scheduler.set_draft_share(1.0);
         all.iter().for_each(|request| node.submit(request, false));
         while !node.running.is_empty() {
             node.step(None)?;

@@ -4,14 +4,13 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use tandem_checkpoint::Quantize::{Int4, Int8};
-use tandem_domain::{
-    BlockId, Blocks, Chunk, NoiseKey, Sampled, Sampler, Sampling, SeqId, TargetWork, TokenId,
-};
+use tandem_domain::{BlockId, Blocks, Chunk, NoiseKey, Sampled, Sampler, Sampling, SeqId};
+use tandem_domain::{TargetWork, TokenId};
 use tandem_engine::{Draft, LoadedModels, ModelRunner};
 use tandem_kernels::cpu::Cpu;
 use tandem_model::Model;
 use tandem_node::DraftLength::Auto;
-use tandem_tests::REAL_MODEL as DRAFT;
+use tandem_tests::{REAL_MODEL as DRAFT, runner};
 
 use super::contender::Contender;
 use super::{default_draft, load, race, requests, spread};
@@ -44,12 +43,11 @@ fn follow(
     for (prompt, answer) in texts {
         let chunk = Chunk { seq: SeqId(0), start: 0, tokens: prompt, blocks };
         let work = [TargetWork::new(chunk, answer, Some(Sampler { top_logprobs: 2, ..sampler }))];
-        draft_tokens
-            .extend(answer.iter().copied().zip(engine.verify(&work, &mut |_, _| {})?.remove(0)));
+        draft_tokens.extend(answer.iter().copied().zip(runner::verify(&mut engine, &work)));
         for _ in 0..5 {
             let chunk = Chunk { start: prompt.len(), tokens: &answer[..1], ..chunk };
             let began = Instant::now();
-            engine.verify(&[TargetWork::new(chunk, &[], Some(sampler))], &mut |_, _| {})?;
+            runner::verify(&mut engine, &[TargetWork::new(chunk, &[], Some(sampler))]);
             times.push(began.elapsed().as_secs_f64());
         }
     }

@@ -43,11 +43,11 @@ pub async fn run(cpu: &Cpu, prompts: &[String], report: &mut Report) -> anyhow::
         let mut node = Contender::new(name, cpu, &target, Draft::Model(draft.clone()), length)?;
         println!("The draft's share of one node's time, {name}");
         let times = |node: &Contender| {
-            let StepTimes { draft, target } = node.engine_core.scheduler.totals().times;
+            let StepTimes { draft, target } = node.engine.scheduler.totals().times;
             ((draft + target).as_secs_f64(), draft.as_secs_f64())
         };
         for share in SHARES {
-            node.engine_core.scheduler.set_draft_share(share);
+            node.engine.scheduler.set_draft_share(share);
             let began = times(&node).0;
             let mut drafting = Vec::new();
             let mut due = began + BETWEEN / 2.0;

@@ -1,0 +1,66 @@
+//! What the engine core needs of whatever runs the models.
+
+use std::time::Duration;
+
+use tandem_domain::{
+    BlockId, DraftWork, GroupId, Proposal, SeqId, TargetOutput, TargetWork, TokenId,
+};
+
+/// Called with a cache group and one of its layers, as soon as the chunks of a pass can be read there.
+pub type LayerHook<'a> = &'a mut dyn FnMut(GroupId, usize);
+
+/// Runs forward passes, and holds the data of the cache groups.
+pub trait Executor {
+    /// Why the device could not do its work.
+    type Error: std::fmt::Display;
+    /// Changes one sequence's logits. It is made before the sequence reaches the engine.
+    type LogitsProcessor;
+
+    /// Runs a round of the proposer to its end, since the next round is planned from its result.
+    fn propose(
+        &mut self,
+        work: &[DraftWork<'_>],
+        on_layer: LayerHook<'_>,
+    ) -> Result<Vec<Proposal>, Self::Error>;
+
+    /// Starts the target's pass. A device with a queue is still at work when this returns.
+    fn submit(
+        &mut self,
+        work: &[TargetWork<'_>],
+        on_layer: LayerHook<'_>,
+    ) -> Result<(), Self::Error>;
+
+    /// Waits for the submitted pass. For each sequence it returns the prompt's tokens that were scored, and
+    /// if there is a sampler, the token sampled after its chunk and after each draft token.
+    fn collect(&mut self, on_layer: LayerHook<'_>) -> Result<Vec<TargetOutput>, Self::Error>;
+
+    /// How long the finished passes have had the device in all.
+    fn device_time(&self) -> Duration;
+
+    /// Fails if the device has had a fault.
+    fn check(&self) -> Result<(), Self::Error> {
+        Ok(())
+    }
+
+    /// Frees the proposer's weights and buffers.
+    fn drop_proposer(&mut self) -> Result<(), Self::Error> {
+        Ok(())
+    }
+
+    /// Fills a block with zeros.
+    fn clear_block(&mut self, group: GroupId, block: BlockId) -> Result<(), Self::Error>;
+
+    /// Spoils a block from `slot` on, so that a read of those slots cannot go unnoticed.
+    fn poison(&mut self, group: GroupId, block: BlockId, slot: usize) -> Result<(), Self::Error>;
+
+    /// Gives a sequence its logits processor, or with `None` takes it away.
+    fn set_processor(&mut self, _seq: SeqId, _processor: Option<Self::LogitsProcessor>) {}
+
+    /// Takes all of a sequence's tokens, before a step that the sequence is in.
+    fn update_tokens(&mut self, _seq: SeqId, _tokens: &[TokenId]) {}
+
+    /// How many leading draft tokens for a sequence its grammar allows.
+    fn viable(&mut self, _seq: SeqId, draft_tokens: &[TokenId]) -> usize {
+        draft_tokens.len()
+    }
+}

@@ -1,0 +1,70 @@
+//! EAGLE-3: reads each token with the hidden state before it. That is the target's for a token of the
+//! sequence, and its own for a draft token. A sequence's first token therefore has no row.
+
+use tandem_core::LayerHook;
+use tandem_domain::{DraftWork, Proposal};
+use tandem_kernels::{Batch, DeviceError, Ops, Slot, SlotList};
+use tandem_kv_cache::{CacheGroup, CacheLayout};
+use tandem_model::{Link, Transformer};
+use tandem_scheduler::ProposerSpec;
+
+use super::autoregressive::Autoregressive;
+use super::interface::{Proposer, Setup};
+use crate::step_context::StepContext;
+
+pub struct EagleProposer<B: Ops> {
+    spec: ProposerSpec,
+    cache_group: CacheGroup,
+    drafter: Autoregressive<B>,
+}
+
+impl<B: Ops> EagleProposer<B> {
+    pub fn new(context: &mut StepContext<B>, setup: &Setup<'_, B>) -> Result<Self, DeviceError> {
+        let (input_group, states) =
+            setup.target_states.clone().expect("the target keeps its draft's inputs");
+        let model = setup.transformer(context, Link::Reads(states))?;
+        let cache_group = setup.cache_group(CacheLayout::ShiftedKv);
+        let drafter =
+            Autoregressive { model, shift: cache_group.shift(), add_inputs: add_state_slots };
+        Ok(Self { spec: setup.spec(Some(input_group)), cache_group, drafter })
+    }
+}
+
+impl<B: Ops> Proposer<B> for EagleProposer<B> {
+    fn spec(&self) -> ProposerSpec {
+        self.spec
+    }
+
+    fn cache_group(&self) -> CacheGroup {
+        self.cache_group
+    }
+
+    fn model(&self) -> &Transformer<B> {
+        &self.drafter.model
+    }
+
+    fn propose(
+        &mut self,
+        context: &mut StepContext<B>,
+        work: &[DraftWork<'_>],
+        _: LayerHook<'_>,
+    ) -> Result<Vec<Proposal>, DeviceError> {
+        // No handoff moves its KV.
+        self.drafter.propose(context, work, |_| {})
+    }
+}
+
+/// Adds the slots of a sequence's rows in one pass of a round.
+fn add_state_slots(batch: &mut Batch, work: &DraftWork<'_>, pass: usize) {
+    let DraftWork { chunk, states, .. } = work;
+    let own = Some(Slot::nth(work.states.state_slot));
+    let known = if pass == 0 { states.blocks } else { &[] };
+    let samples = pass < work.propose;
+    let drafted = if pass == 0 { chunk.tokens.len() - known.len() } else { samples.into() };
+    assert!(drafted == 0 || drafted + known.len() == 1, "a draft token needs a pass of its own");
+    let before = known.iter().zip(chunk.start - 1..);
+    let before = before.map(|(block, position)| block.map(|block| Slot::new(block, position)));
+    batch.add_slots(SlotList::Target, before.chain(vec![None; drafted]));
+    batch.add_slots(SlotList::Own, known.iter().map(|_| None).chain(vec![own; drafted]));
+    batch.add_slots(SlotList::Kept, samples.then_some(own));
+}

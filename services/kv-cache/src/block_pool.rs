@@ -1,0 +1,253 @@
+//! One cache group's pool of blocks, with its prefix cache.
+//!
+//! Taking and releasing a block costs O(1).
+
+use std::hash::BuildHasher;
+use std::ops::Range;
+
+use hashbrown::{DefaultHashBuilder, HashTable};
+use tandem_domain::{BLOCK_TOKENS, BlockHash, BlockId, Blocks, Digest, Mark, TokenId};
+
+use crate::free_block_queue::FreeBlockQueue;
+
+/// The blocks that one sequence holds in one pool. Only the manager can fill or free a table, and a table
+/// cannot be cloned, so each block is freed once, and not while the table is borrowed.
+#[derive(Debug)]
+pub struct BlockTable {
+    blocks: Vec<BlockId>,
+    computed: usize,
+    /// The hashes of the sequence's leading blocks. They stay when the blocks are freed.
+    hashes: Vec<BlockHash>,
+    salt: Digest,
+}
+
+impl BlockTable {
+    pub(crate) fn new(salt: Digest) -> Self {
+        Self { blocks: Vec::new(), computed: 0, hashes: Vec::new(), salt }
+    }
+
+    /// The block ids, in the order of the tokens.
+    pub fn blocks(&self) -> &[BlockId] {
+        &self.blocks
+    }
+
+    /// How many blocks it has.
+    pub fn held(&self) -> Blocks {
+        Blocks(self.blocks.len())
+    }
+
+    /// How many leading tokens have their data in the blocks, or need none because of a shift.
+    pub fn computed(&self) -> usize {
+        self.computed
+    }
+
+    fn hash_up_to(&mut self, revision: &str, shift: usize, tokens: &[TokenId], blocks: Blocks) {
+        for at in self.hashes.len()..blocks.0 {
+            let block = &tokens[at * BLOCK_TOKENS..][..BLOCK_TOKENS + shift];
+            let root = || BlockHash::root(revision, self.salt);
+            self.hashes.push(self.hashes.last().copied().unwrap_or_else(root).then(block));
+        }
+    }
+}
+
+/// How a pool's blocks are used.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct PoolUse {
+    /// Held by sequences.
+    pub used: Blocks,
+    /// Held by none, and kept for later prompts until the room is needed.
+    pub cached: Blocks,
+    /// Empty.
+    pub free: Blocks,
+}
+
+impl PoolUse {
+    /// All of the pool's blocks.
+    pub fn size(&self) -> Blocks {
+        self.used + self.cached + self.free
+    }
+}
+
+#[derive(Clone, Copy, Default)]
+struct Block {
+    ref_count: u32,
+    /// Set while the block is in the prefix cache.
+    hash: Option<BlockHash>,
+    /// Whether routers have been told of it.
+    is_marked: bool,
+    /// Leading slots that were imported without the groups that are kept alongside.
+    missing_slots: u8,
+}
+
+pub struct BlockPool {
+    revision: String,
+    /// How many later tokens a slot depends on.
+    shift: usize,
+    blocks: Vec<Block>,
+    /// A stack, so that memory that is already resident is used again first.
+    free: Vec<BlockId>,
+    /// The blocks that have a hash, by that hash. With ids alone it is small enough to stay in the
+    /// processor's caches.
+    cache: HashTable<BlockId>,
+    hasher: DefaultHashBuilder,
+    /// Cached blocks that nobody holds.
+    evictable: FreeBlockQueue,
+    /// The marks that have entered the cache or left it, if anybody follows them.
+    pub changes: Option<Vec<(Mark, bool)>>,
+}
+
+impl BlockPool {
+    pub fn new(size: Blocks, revision: Digest, shift: usize) -> Self {
+        Self {
+            revision: revision.to_string(),
+            shift,
+            blocks: vec![Block::default(); size.0],
+            free: (0..size.0 as u32).rev().map(BlockId).collect(),
+            cache: HashTable::new(),
+            hasher: DefaultHashBuilder::default(),
+            evictable: FreeBlockQueue::new(size),
+            changes: None,
+        }
+    }
+
+    /// The slots that hold KV in a table that has computed so many tokens.
+    pub fn slots(&self, tokens: usize) -> usize {
+        tokens.saturating_sub(self.shift)
+    }
+
+    /// Records that these positions of a table, the first at the start of a block, lack the
+    /// groups that are kept alongside.
+    pub fn mark_missing(&mut self, table: &BlockTable, positions: Range<usize>) {
+        for start in positions.clone().step_by(BLOCK_TOKENS) {
+            let block = &mut self.blocks[table.blocks[start / BLOCK_TOKENS].index()];
+            block.missing_slots = (positions.end - start).min(BLOCK_TOKENS) as u8;
+        }
+    }
+
+    /// The block of a computed position, unless it was [marked missing](Self::mark_missing).
+    pub fn complete_block(&self, table: &BlockTable, position: usize) -> Option<BlockId> {
+        debug_assert!(position < table.computed);
+        let id = table.blocks[position / BLOCK_TOKENS];
+        (position % BLOCK_TOKENS >= self.blocks[id.index()].missing_slots.into()).then_some(id)
+    }
+
+    pub fn usage(&self) -> PoolUse {
+        let cached = Blocks(self.evictable.len());
+        let free = Blocks(self.free.len());
+        PoolUse { used: Blocks(self.blocks.len()) - cached - free, cached, free }
+    }
+
+    pub fn free_blocks(&self) -> &[BlockId] {
+        &self.free
+    }
+
+    fn find(&self, hash: BlockHash) -> Option<BlockId> {
+        let has_it = |id: &BlockId| self.blocks[id.index()].hash == Some(hash);
+        self.cache.find(self.hasher.hash_one(Some(hash)), has_it).copied()
+    }
+
+    pub fn available(&self) -> Blocks {
+        Blocks(self.free.len() + self.evictable.len())
+    }
+
+    /// The cached blocks of the longest prefix of `tokens` that has at most `max_tokens`. The last token
+    /// is never among them, since its row has to be computed for its logits, and so shared blocks are
+    /// never written.
+    pub fn find_prefix(
+        &self,
+        table: &mut BlockTable,
+        tokens: &[TokenId],
+        max_tokens: usize,
+    ) -> Vec<BlockId> {
+        let reusable = Blocks::filled_by(self.slots(max_tokens.min(tokens.len() - 1)));
+        table.hash_up_to(&self.revision, self.shift, tokens, reusable);
+        table.hashes[..reusable.0].iter().map_while(|hash| self.find(*hash)).collect()
+    }
+
+    /// Whether a sequence of `len` tokens that starts with the cached `hits` would leave `watermark` blocks.
+    pub fn fits(&self, hits: &[BlockId], len: usize, watermark: Blocks) -> bool {
+        let in_use = hits.iter().filter(|id| self.blocks[id.index()].ref_count > 0).count();
+        Blocks::covering(len) - Blocks(in_use) + watermark <= self.available()
+    }
+
+    /// Fills an empty table for a sequence that [fits](Self::fits).
+    pub fn allocate(&mut self, table: &mut BlockTable, hits: Vec<BlockId>, len: usize) {
+        debug_assert!(table.blocks.is_empty());
+        for id in &hits {
+            let block = &mut self.blocks[id.index()];
+            if block.ref_count == 0 {
+                self.evictable.remove(*id);
+            }
+            block.ref_count += 1;
+        }
+        table.computed = Blocks(hits.len()).tokens() + self.shift;
+        table.blocks = hits;
+        self.grow(table, len);
+    }
+
+    /// Whether a table could be extended to `len` tokens, and leave `watermark` blocks if it took any.
+    pub fn can_grow(&self, table: &BlockTable, len: usize, watermark: Blocks) -> bool {
+        let wanted = Blocks::covering(len);
+        wanted <= table.held() || wanted + watermark <= table.held() + self.available()
+    }
+
+    /// Extends a table that [can grow](Self::can_grow). It evicts cached blocks when none is free.
+    pub fn grow(&mut self, table: &mut BlockTable, len: usize) {
+        while table.held() < Blocks::covering(len) {
+            let id = self.free.pop().or_else(|| self.evictable.take_oldest());
+            let id = id.expect("a block is available");
+            let block = &mut self.blocks[id.index()];
+            if let Some(hash) = block.hash.take() {
+                let entry =
+                    self.cache.find_entry(self.hasher.hash_one(Some(hash)), |other| *other == id);
+                entry.expect("a block with a hash is cached").remove();
+                let mark = hash.mark(0).filter(|_| block.is_marked);
+                self.changes.iter_mut().for_each(|all| all.extend(mark.map(|mark| (mark, false))));
+            }
+            block.ref_count = 1;
+            block.missing_slots = 0;
+            table.blocks.push(id);
+        }
+    }
+
+    /// Records that the table holds the KV of `tokens`, all of them final, and caches the blocks
+    /// that this fills.
+    pub fn cache_blocks(&mut self, table: &mut BlockTable, tokens: &[TokenId]) {
+        assert!((table.computed..=table.held().tokens()).contains(&tokens.len()));
+        let full = |tokens| Blocks::filled_by(self.slots(tokens)).0;
+        let filled = full(table.computed)..full(tokens.len());
+        table.hash_up_to(&self.revision, self.shift, tokens, Blocks(filled.end));
+        for at in filled {
+            let hash = &table.hashes[at];
+            let id = &table.blocks[at];
+            if self.find(*hash).is_none() {
+                let block = &mut self.blocks[id.index()];
+                let mark = hash.mark(at);
+                block.hash = Some(*hash);
+                block.is_marked = mark.is_some();
+                self.changes.iter_mut().for_each(|all| all.extend(mark.map(|mark| (mark, true))));
+                let place = |id: &BlockId| self.hasher.hash_one(self.blocks[id.index()].hash);
+                self.cache.insert_unique(place(id), *id, place);
+            }
+        }
+        table.computed = tokens.len();
+    }
+
+    /// Frees a table's blocks. Its last blocks are evicted first, since a block is of no use without
+    /// those before it.
+    pub fn free(&mut self, table: &mut BlockTable) {
+        table.computed = 0;
+        for id in table.blocks.drain(..).rev() {
+            let block = &mut self.blocks[id.index()];
+            block.ref_count -= 1;
+            if block.ref_count > 0 {
+                continue;
+            }
+            if block.hash.is_some() {
+                self.evictable.push(id);
+            } else {
+                self.free.push(id);
+            }
+        }
+    }
+}

@@ -1,0 +1,18 @@
+//! The KV cache manager: cache groups, their block pools, prefix caching, reservations for imports,
+//! and the progress of a handoff.
+//!
+//! Internal to Tandem. It holds block ids and no data. It does not know which model owns a group, and
+//! knows no I/O, clock or device.
+
+mod block_pool;
+mod free_block_queue;
+mod group;
+mod handoff;
+mod manager;
+#[cfg(test)]
+mod tests;
+
+pub use block_pool::{BlockTable, PoolUse};
+pub use group::{CacheGroup, CacheLayout, Retention};
+pub use handoff::{Handoff, Misplaced, TransferProgress};
+pub use manager::{KvCacheManager, SequenceBlocks};

@@ -1,0 +1,320 @@
+//! Allocates, caches and frees the blocks of all cache groups.
+
+use tandem_domain::{BLOCK_TOKENS, BlockId, Blocks, Digest, GroupId, Mark, PerGroup, TokenId};
+
+use crate::block_pool::BlockPool;
+use crate::{BlockTable, CacheGroup, Handoff, PoolUse, Retention};
+
+/// One sequence's block tables.
+#[derive(Debug)]
+pub struct SequenceBlocks {
+    /// That of a group that is kept alongside another stays empty.
+    tables: PerGroup<BlockTable>,
+    /// Whether a prefill node may be writing to them.
+    is_reserved: bool,
+}
+
+impl SequenceBlocks {
+    /// The table of a group that has a pool.
+    pub fn table(&self, group: GroupId) -> &BlockTable {
+        &self.tables[group]
+    }
+
+    /// How many leading tokens are computed in every required group.
+    pub fn computed(&self) -> usize {
+        self.tables[GroupId::PRIMARY].computed()
+    }
+}
+
+/// The block pools of one node. A sequence gets and loses the blocks of all required groups together, and
+/// those of each best-effort group apart.
+pub struct KvCacheManager {
+    groups: PerGroup<CacheGroup>,
+    pools: PerGroup<BlockPool>,
+    /// The required groups are the first so many.
+    required: usize,
+    /// The reservations that are not yet filled, and their blocks in the primary group.
+    reservations: usize,
+    reserved: Blocks,
+}
+
+impl KvCacheManager {
+    /// Required groups come first, and groups that no handoff moves come last.
+    pub fn new(groups: PerGroup<CacheGroup>) -> Self {
+        assert!(groups[GroupId::PRIMARY].is_required());
+        assert!(groups.0.is_sorted_by_key(|group| !group.is_required()));
+        assert!(groups.0.is_sorted_by_key(|group| !group.is_transferable()));
+        let pools = groups.map(|_, group| {
+            let size = match group.retention {
+                Retention::Required(size) | Retention::BestEffort(size) => size,
+                Retention::Alongside(_) => Blocks(0),
+            };
+            BlockPool::new(size, group.revision, group.shift())
+        });
+        let required = groups.0.iter().filter(|group| group.is_required()).count();
+        Self { groups, pools, required, reservations: 0, reserved: Blocks(0) }
+    }
+
+    /// The groups that it was made for.
+    pub fn groups(&self) -> &PerGroup<CacheGroup> {
+        &self.groups
+    }
+
+    /// Empty tables for a new sequence. Only sequences with the same `salt` share cached blocks.
+    pub fn empty_blocks(&self, salt: Digest) -> SequenceBlocks {
+        SequenceBlocks { tables: self.groups.map(|_, _| BlockTable::new(salt)), is_reserved: false }
+    }
+
+    /// Gives a sequence blocks for all its `tokens` in every required group, or none unless `watermark`
+    /// blocks would be left. At most `max_cached` tokens come from the prefix cache.
+    pub fn allocate(
+        &mut self,
+        blocks: &mut SequenceBlocks,
+        tokens: &[TokenId],
+        max_cached: usize,
+        watermark: Blocks,
+    ) -> bool {
+        self.allocate_together(self.required(), blocks, tokens, max_cached, watermark)
+    }
+
+    /// Extends the required groups to `len` tokens, or none of them unless `watermark` blocks would be left.
+    pub fn grow(&mut self, blocks: &mut SequenceBlocks, len: usize, watermark: Blocks) -> bool {
+        let can_grow = |group| self.pools[group].can_grow(&blocks.tables[group], len, watermark);
+        if !self.required().all(can_grow) {
+            return false;
+        }
+        for group in self.required() {
+            self.pools[group].grow(&mut blocks.tables[group], len);
+        }
+        true
+    }
+
+    /// Gives a sequence blocks for all its `tokens` in a best-effort group, cached ones first.
+    pub fn allocate_group(
+        &mut self,
+        group: GroupId,
+        blocks: &mut SequenceBlocks,
+        tokens: &[TokenId],
+        watermark: Blocks,
+    ) -> bool {
+        self.allocate_together(std::iter::once(group), blocks, tokens, usize::MAX, watermark)
+    }
+
+    /// Extends a best-effort group to `len` tokens, or leaves it as it is.
+    pub fn grow_group(&mut self, group: GroupId, blocks: &mut SequenceBlocks, len: usize) -> bool {
+        let table = &mut blocks.tables[group];
+        let can_grow = self.pools[group].can_grow(table, len, Blocks(0));
+        if can_grow {
+            self.pools[group].grow(table, len);
+        }
+        can_grow
+    }
+
+    /// Records that the required groups hold `tokens`, all of them final. Blocks that this fills enter the
+    /// prefix cache.
+    pub fn cache_blocks(&mut self, blocks: &mut SequenceBlocks, tokens: &[TokenId]) {
+        for group in self.required() {
+            self.cache_group_blocks(group, blocks, tokens);
+        }
+    }
+
+    /// Records that one group holds `tokens`, unless it is known to hold more.
+    pub fn cache_group_blocks(
+        &mut self,
+        group: GroupId,
+        blocks: &mut SequenceBlocks,
+        tokens: &[TokenId],
+    ) {
+        let table = &mut blocks.tables[group];
+        if tokens.len() > table.computed() {
+            self.pools[group].cache_blocks(table, tokens);
+        }
+    }
+
+    /// Frees all of a sequence's blocks. Cached ones stay in the prefix cache until they are evicted.
+    pub fn free(&mut self, blocks: &mut SequenceBlocks) {
+        self.end_reservation(blocks);
+        for group in self.groups.ids() {
+            self.free_group(group, blocks);
+        }
+    }
+
+    /// Frees a sequence's blocks in one group.
+    pub fn free_group(&mut self, group: GroupId, blocks: &mut SequenceBlocks) {
+        self.pools[group].free(&mut blocks.tables[group]);
+    }
+
+    /// Whether `len` more tokens may be reserved. Slow prefill nodes must not be able to tie up a whole pool,
+    /// so reservations take at most half of it, unless there is only one.
+    pub fn may_reserve(&self, len: usize) -> bool {
+        let size = self.pools[GroupId::PRIMARY].usage().size();
+        self.reservations == 0 || (self.reserved + Blocks::covering(len)).0 <= size.0 / 2
+    }
+
+    /// Counts allocated blocks as a reservation that a prefill node will fill.
+    pub fn reserve(&mut self, blocks: &mut SequenceBlocks) {
+        blocks.is_reserved = true;
+        self.reservations += 1;
+        self.reserved = self.reserved + blocks.tables[GroupId::PRIMARY].held();
+    }
+
+    /// The reservations that are not yet filled.
+    pub fn reservations(&self) -> usize {
+        self.reservations
+    }
+
+    /// Ends a reservation in which each group got so many leading `tokens`. A group that is left out got none.
+    pub fn end_import(
+        &mut self,
+        blocks: &mut SequenceBlocks,
+        tokens: &[TokenId],
+        arrived: &PerGroup<usize>,
+    ) {
+        self.end_reservation(blocks);
+        let arrived = |group| arrived.get(group).copied().unwrap_or(0);
+        let cached = blocks.computed();
+        let computed = self.required().map(arrived).fold(usize::MAX, usize::min);
+        for group in self.groups.ids() {
+            match self.groups[group].retention {
+                Retention::Required(_) => {
+                    self.cache_group_blocks(group, blocks, &tokens[..computed])
+                }
+                Retention::BestEffort(_) => {
+                    self.cache_group_blocks(group, blocks, &tokens[..arrived(group)])
+                }
+                Retention::Alongside(owner) => {
+                    let missing = arrived(group).max(cached)..computed;
+                    self.pools[owner].mark_missing(&blocks.tables[owner], missing);
+                }
+            }
+        }
+    }
+
+    /// This node's end of a handoff of `goal` leading tokens. A group that is not required moves if it
+    /// `is_wanted` and the sequence has blocks for it.
+    pub fn handoff(
+        &self,
+        blocks: &SequenceBlocks,
+        goal: usize,
+        is_wanted: impl Fn(GroupId) -> bool,
+    ) -> Handoff {
+        let transferable = self.groups.ids().filter(|group| self.groups[*group].is_transferable());
+        let tables: PerGroup<_> = transferable.map(|group| self.table(blocks, group)).collect();
+        let goal = tables.map(|group, table| {
+            let moves = self.groups[group].is_required() || is_wanted(group);
+            if moves && !table.blocks().is_empty() { goal } else { 0 }
+        });
+        Handoff {
+            blocks: tables.map(|_, table| table.blocks().to_vec()),
+            computed: tables.map(|_, table| table.computed()),
+            goal,
+        }
+    }
+
+    /// The table that locates a group's data: its own, or that of the group that it is kept alongside.
+    pub fn table<'a>(&self, blocks: &'a SequenceBlocks, group: GroupId) -> &'a BlockTable {
+        &blocks.tables[self.owner(group)]
+    }
+
+    /// The block in which a group has a computed position, unless an import left it out.
+    pub fn locate(
+        &self,
+        blocks: &SequenceBlocks,
+        group: GroupId,
+        position: usize,
+    ) -> Option<BlockId> {
+        let owner = self.owner(group);
+        let table = &blocks.tables[owner];
+        if owner == group {
+            return Some(table.blocks()[position / BLOCK_TOKENS]);
+        }
+        self.pools[owner].complete_block(table, position)
+    }
+
+    /// Whether a group has data for all the positions that count as computed.
+    pub fn has_no_gaps(&self, blocks: &SequenceBlocks, group: GroupId) -> bool {
+        let mut block_starts = (0..self.table(blocks, group).computed()).step_by(BLOCK_TOKENS);
+        block_starts.all(|position| self.locate(blocks, group, position).is_some())
+    }
+
+    /// The blocks that every required group could still give out.
+    pub fn available(&self) -> Blocks {
+        self.required().map(|group| self.pools[group].available()).min().unwrap_or_default()
+    }
+
+    /// How a group's blocks are used.
+    pub fn usage(&self, group: GroupId) -> PoolUse {
+        self.pools[self.owner(group)].usage()
+    }
+
+    /// The marked blocks that have entered the primary group's prefix cache or left it since the last call.
+    /// They are recorded from the first call on.
+    pub fn take_events(&mut self) -> Vec<(Mark, bool)> {
+        self.pools[GroupId::PRIMARY].changes.replace(Vec::new()).unwrap_or_default()
+    }
+
+    /// Each block of a group whose content nothing may rely on, with its first such slot, given the blocks
+    /// of all sequences. Reserved blocks are left out.
+    pub fn dead_slots<'a>(
+        &self,
+        group: GroupId,
+        sequences: impl Iterator<Item = &'a SequenceBlocks>,
+    ) -> Vec<(BlockId, usize)> {
+        let pool = &self.pools[self.owner(group)];
+        let mut dead = Vec::from_iter(pool.free_blocks().iter().map(|block| (*block, 0)));
+        for blocks in sequences.filter(|blocks| !blocks.is_reserved) {
+            let table = self.table(blocks, group);
+            let filled = pool.slots(table.computed());
+            for (index, block) in table.blocks().iter().enumerate().skip(filled / BLOCK_TOKENS) {
+                dead.push((*block, filled.saturating_sub(index * BLOCK_TOKENS)));
+            }
+        }
+        dead
+    }
+
+    fn required(&self) -> impl Iterator<Item = GroupId> + Clone + use<> {
+        (0..self.required).map(GroupId)
+    }
+
+    /// The group whose pool numbers this group's blocks.
+    fn owner(&self, group: GroupId) -> GroupId {
+        match self.groups[group].retention {
+            Retention::Alongside(owner) => owner,
+            Retention::Required(_) | Retention::BestEffort(_) => group,
+        }
+    }
+
+    /// A prefix counts as cached only as far as all of the `groups` have it.
+    fn allocate_together(
+        &mut self,
+        groups: impl Iterator<Item = GroupId>,
+        blocks: &mut SequenceBlocks,
+        tokens: &[TokenId],
+        max_cached: usize,
+        watermark: Blocks,
+    ) -> bool {
+        let mut prefixes = Vec::new();
+        for group in groups {
+            let hits = self.pools[group].find_prefix(&mut blocks.tables[group], tokens, max_cached);
+            prefixes.push((group, hits));
+        }
+        let common = prefixes.iter().map(|(_, hits)| hits.len()).min().unwrap_or(0);
+        for (group, hits) in &mut prefixes {
+            hits.truncate(common);
+            if !self.pools[*group].fits(hits, tokens.len(), watermark) {
+                return false;
+            }
+        }
+        for (group, hits) in prefixes {
+            self.pools[group].allocate(&mut blocks.tables[group], hits, tokens.len());
+        }
+        true
+    }
+
+    fn end_reservation(&mut self, blocks: &mut SequenceBlocks) {
+        if std::mem::take(&mut blocks.is_reserved) {
+            self.reservations -= 1;
+            self.reserved = self.reserved - blocks.tables[GroupId::PRIMARY].held();
+        }
+    }
+}

@@ -1,0 +1,69 @@
+//! How a node works, and the engine core that follows from that.
+
+use std::time::Duration;
+
+use tandem_core::EngineCore;
+use tandem_domain::Blocks;
+use tandem_engine::{Draft, LoadedModels, ModelRunner};
+use tandem_kernels::{DeviceError, Ops};
+use tandem_scheduler::{Config, DraftLength};
+
+/// The engine core of a real device.
+pub type Engine<B> = EngineCore<ModelRunner<B>>;
+
+/// How a node works. None of it bears on any token.
+#[derive(Clone, Copy, Debug)]
+pub struct Settings {
+    /// Blocks in the pool of each cache group.
+    pub blocks: Blocks,
+    /// The most rows in one pass.
+    pub max_step_tokens: usize,
+    /// The most requests that wait for their first token before more are turned away.
+    pub max_queue: usize,
+    /// Tokens to draft for a sequence in a step.
+    pub draft_length: DraftLength,
+    /// The most that the draft takes of the busy time. In a cluster, the node's terms say.
+    pub draft_share: f64,
+    /// How long the engine may have work and do none before the node gives that work up.
+    pub stall_timeout: Option<Duration>,
+    /// Before each step, fills every free or rejected KV slot with NaN, so that a read of one
+    /// fails its request. It costs time in proportion to the pool, and is meant for tests.
+    pub poison_kv: bool,
+    /// See [`Config::keeps_finished`].
+    pub keeps_finished: bool,
+}
+
+impl Settings {
+    /// With a draft of a fixed length and no bound, so that no measured time bears on any plan.
+    pub const fn untimed(blocks: Blocks, max_step_tokens: usize, draft_tokens: usize) -> Self {
+        let draft_length = DraftLength::Fixed(draft_tokens);
+        Self {
+            blocks,
+            max_step_tokens,
+            draft_length,
+            draft_share: 1.0,
+            max_queue: usize::MAX,
+            stall_timeout: None,
+            poison_kv: false,
+            keeps_finished: false,
+        }
+    }
+
+    /// Allocates pools and buffers on the models' device.
+    pub fn engine<B: Ops>(self, loaded: &LoadedModels<B>) -> Result<Engine<B>, DeviceError> {
+        let runner = ModelRunner::new(loaded, self.max_step_tokens, self.blocks)?;
+        let config = Config {
+            groups: runner.groups().clone(),
+            max_step_tokens: self.max_step_tokens,
+            proposer: runner.proposer_spec(),
+            uses_ngram: !matches!(loaded.draft, Draft::None),
+            draft_length: self.draft_length,
+            draft_share: self.draft_share,
+            end_tokens: loaded.target.checkpoint.end_tokens.clone(),
+            keeps_finished: self.keeps_finished,
+        };
+        let mut engine = EngineCore::new(config, runner);
+        engine.poisons_kv = self.poison_kv;
+        Ok(engine)
+    }
+}

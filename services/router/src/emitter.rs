@@ -1,0 +1,109 @@
+//! Turns one answer's tokens into the events that its client gets.
+
+use tandem_domain::{NodeId, NoiseKey};
+use tandem_proto::internal::Tokens;
+use tandem_proto::v1::generate_event::Event;
+use tandem_proto::v1::{Delta, Finished, GenerateEvent, Started, Token};
+
+use crate::answer::{Answer, Scores};
+use crate::error::{ErrorKind, RouterError};
+use crate::figures::FigureTotals;
+use crate::node_calls::ids;
+use crate::observation::Pace;
+use crate::prompt::TokenizedPrompt;
+use crate::session::Session;
+use crate::validate::ValidRequest;
+
+pub struct Emitter<'a> {
+    session: &'a Session,
+    prompt: &'a TokenizedPrompt,
+    /// The answer's place among all of its request.
+    pub number: u32,
+    pub figures: FigureTotals,
+    answer: Answer,
+    scores: Scores,
+    pace: Pace,
+}
+
+impl<'a> Emitter<'a> {
+    /// For the `choice`th answer to the request's `index`th prompt.
+    pub fn new(session: &'a Session, index: usize, choice: u32) -> Self {
+        let ValidRequest { prompts, request, choices, tokenizer, .. } = &session.valid;
+        let prompt = &prompts[index];
+        let mut answer = session.valid.answer.clone();
+        answer.key = NoiseKey::new(request.seed, choice, &prompt.tokens);
+        Self {
+            session,
+            prompt,
+            number: index as u32 * choices + choice,
+            figures: FigureTotals::default(),
+            answer,
+            scores: Scores::new(tokenizer),
+            pace: None,
+        }
+    }
+
+    pub async fn start(&mut self) -> Result<(), RouterError> {
+        let valid = &self.session.valid;
+        let tokens = &self.prompt.tokens;
+        let started = Started {
+            model: valid.name.clone(),
+            system_fingerprint: valid.revision.clone(),
+            seed: valid.request.seed,
+            prompt_tokens: tokens.len() as u32,
+            prompt_token_ids: ids(if valid.returns_ids { tokens } else { &[] }),
+            prompt_text: self.prompt.text.clone(),
+            unused_parameters: valid.unused.0.clone(),
+        };
+        self.emit(Event::Started(started)).await?;
+        self.score(0, vec![Token { id: tokens[0].0, ..Token::default() }]).await
+    }
+
+    /// Takes the prompt's scores from position `first` on. An earlier attempt may have given some of them.
+    pub async fn score(&mut self, first: usize, tokens: Vec<Token>) -> Result<(), RouterError> {
+        let ValidRequest { returns_scores, tokenizer, .. } = &self.session.valid;
+        let tokens = Vec::from_iter(tokens.into_iter().skip(self.scores.len.saturating_sub(first)));
+        if !returns_scores || tokens.is_empty() {
+            return Ok(());
+        }
+        let scores = self.scores.extend(tokens, self.prompt, tokenizer);
+        self.emit(Event::PromptLogprobs(scores)).await
+    }
+
+    /// Takes a step's tokens, and returns the answer's last events if it has ended. Those wait until the
+    /// nodes have been released, so that a client's next request finds them free.
+    pub async fn extend(
+        &mut self,
+        step: Tokens,
+        decode: &NodeId,
+        prefill: Option<&NodeId>,
+    ) -> Result<Option<(Delta, Finished)>, RouterError> {
+        self.figures.note(&step);
+        let has_imported = step.figures.is_some_and(|figures| figures.kv_bytes > 0);
+        let (delta, finished) = self.answer.extend(step, &self.session.valid.tokenizer);
+        self.session.observation.note_tokens(&mut self.pace, delta.tokens.len());
+        let Some(mut finished) = finished else {
+            return self.emit(Event::Delta(delta)).await.map(|()| None);
+        };
+        finished.figures = self.figures.figures();
+        finished.resumptions = self.figures.resumptions;
+        finished.prefill_node =
+            prefill.filter(|_| has_imported).map(|node| node.0.clone()).unwrap_or_default();
+        finished.decode_node = decode.0.clone();
+        Ok(Some((delta, finished)))
+    }
+
+    pub async fn finish(&mut self, delta: Delta, finished: Finished) -> Result<(), RouterError> {
+        if delta != Delta::default() {
+            self.emit(Event::Delta(delta)).await?;
+        }
+        self.session.observation.note_finished(self.pace, &finished);
+        self.emit(Event::Finished(finished)).await
+    }
+
+    async fn emit(&self, event: Event) -> Result<(), RouterError> {
+        let event = GenerateEvent { event: Some(event), answer: self.number };
+        let sent = self.session.events.send(Ok(event)).await;
+        sent.map_err(|_| ErrorKind::Cancelled.error("the client left"))
+    }
+}

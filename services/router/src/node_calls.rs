@@ -1,0 +1,109 @@
+//! An attempt's gRPC calls to its nodes. Dropping a call cancels it there.
+
+use futures_util::stream::{self, BoxStream};
+use futures_util::{StreamExt, TryFutureExt, TryStreamExt};
+use tandem_domain::{Request, TokenId};
+use tandem_proto::internal::decode_event::Event as Reply;
+use tandem_proto::internal::{DecodeRequest, PrefillRequest, Ticket};
+use tandem_proto::v1::Sampling;
+use tandem_routing::CallFailure;
+use tonic::{Code, Response, Status};
+
+use crate::directory::NodeLease;
+
+/// What a call brings. Its last event is an end or a failure.
+pub enum CallEvent {
+    Decode(Reply),
+    DecodeFailed(Status),
+    PrefillAccepted,
+    PrefillEnded(Result<(), Status>),
+}
+
+pub type NodeCall = BoxStream<'static, CallEvent>;
+
+/// A call that brings nothing.
+pub fn closed() -> NodeCall {
+    stream::pending().boxed()
+}
+
+pub fn decode(node: &NodeLease, message: tonic::Request<DecodeRequest>) -> NodeCall {
+    let mut client = node.client.clone();
+    let replies = async move { client.decode(message).await.map(Response::into_inner) };
+    let replies =
+        replies.try_flatten_stream().and_then(async |reply| reply.event.ok_or_else(cut_short));
+    let replies = replies.chain(stream::once(async { Err(cut_short()) }));
+    replies.map(|reply| reply.map_or_else(CallEvent::DecodeFailed, CallEvent::Decode)).boxed()
+}
+
+pub fn prefill(node: &NodeLease, message: tonic::Request<PrefillRequest>) -> NodeCall {
+    let mut client = node.client.clone();
+    let events = stream::once(async move {
+        let mut replies = match client.prefill(message).await {
+            Ok(response) => response.into_inner(),
+            Err(status) => return stream::iter([CallEvent::PrefillEnded(Err(status))]).boxed(),
+        };
+        let end = async move { replies.message().await?.map(drop).ok_or_else(cut_short) };
+        stream::iter([CallEvent::PrefillAccepted])
+            .chain(stream::once(end).map(CallEvent::PrefillEnded))
+            .boxed()
+    });
+    events.flatten().boxed()
+}
+
+/// Brings an event only if it fails.
+pub fn end_handoff(decode: &NodeLease, ticket: Ticket) -> NodeCall {
+    let mut client = decode.client.clone();
+    let outcome = stream::once(async move { client.end_handoff(ticket).await });
+    outcome
+        .filter_map(async |outcome| outcome.err().map(CallEvent::DecodeFailed))
+        .chain(closed())
+        .boxed()
+}
+
+pub fn cut_short() -> Status {
+    Status::unavailable("its stream ended early")
+}
+
+/// What a node means by a status.
+pub fn failure(status: &Status) -> CallFailure {
+    match status.code() {
+        _ if retry_after(status).is_some() => CallFailure::Busy,
+        Code::Aborted => CallFailure::Left,
+        Code::InvalidArgument | Code::DataLoss => CallFailure::Rejected,
+        Code::FailedPrecondition => CallFailure::LinkFailed,
+        _ => CallFailure::Failed,
+    }
+}
+
+/// How long a node that is full says to wait, in milliseconds.
+pub fn retry_after(status: &Status) -> Option<u64> {
+    status.metadata().get("retry-after-ms")?.to_str().ok()?.parse().ok()
+}
+
+pub fn ids(tokens: &[TokenId]) -> Vec<u32> {
+    tokens.iter().map(|token| token.0).collect()
+}
+
+/// The fields that all of a request's answers share.
+pub fn decode_request(request: &Request) -> DecodeRequest {
+    let Request { sampling, penalties, .. } = *request;
+    DecodeRequest {
+        min_tokens: request.min_tokens as u32,
+        sampling: Some(Sampling {
+            temperature: Some(sampling.temperature),
+            top_k: Some(sampling.top_k),
+            top_p: Some(sampling.top_p),
+            min_p: Some(sampling.min_p),
+            repetition_penalty: Some(penalties.repetition),
+            presence_penalty: penalties.presence,
+            frequency_penalty: penalties.frequency,
+        }),
+        logit_bias: request.logit_bias.iter().map(|(token, bias)| (token.0, *bias)).collect(),
+        grammar: request.grammar.clone(),
+        seed: request.seed,
+        top_logprobs: request.top_logprobs as u32,
+        ignore_eos: request.ignore_eos,
+        stop_tokens: ids(&request.stop_tokens),
+        ..DecodeRequest::default()
+    }
+}

@@ -1,0 +1,271 @@
+//! The router's side of one answer, as a state machine: routing, the handoff, retries and failover.
+
+use std::collections::VecDeque;
+
+use tandem_domain::{NodeId, TokenId};
+
+use crate::failover::Attempts;
+use crate::{CallFailure, Job};
+
+/// The seconds for which an answer that has been promised waits for a decode node, and between its looks.
+const ROUTE_TIMEOUT: f64 = 10.0;
+const ROUTE_INTERVAL: f64 = 0.2;
+
+/// Where an answer stands among those of its request.
+#[derive(Clone, Debug)]
+pub enum Start {
+    /// It is the first. With no node for it, the request fails at once.
+    First,
+    /// An earlier one has been admitted, so this one waits for a node.
+    Later,
+    /// The same, and this node has the prompt in its prefix cache.
+    Beside(NodeId),
+}
+
+/// Something that happened to the answer.
+#[derive(Debug)]
+pub enum Input {
+    /// The answer to [`Effect::Route`]: these nodes have been assigned.
+    #[allow(missing_docs, reason = "the names say it")]
+    Routed { decode: NodeId, prefill: Option<NodeId> },
+    /// The answer to [`Effect::Route`] if there is no such node.
+    NoRoute,
+    /// The time of [`Effect::Wait`] has passed.
+    Woke,
+    /// The decode node has admitted the request, and given its ticket.
+    DecodeAccepted,
+    /// The decode node has sent these tokens.
+    Tokens(Vec<TokenId>),
+    /// The decode node's call ended before the answer did.
+    DecodeFailed(CallFailure),
+    /// The prefill node has admitted the prompt.
+    PrefillAccepted,
+    /// The prefill node's call has ended.
+    PrefillEnded(Result<(), CallFailure>),
+}
+
+/// Which nodes an attempt may get.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Pick {
+    /// This decode node, with no prefill node.
+    Node(NodeId),
+    /// The best apart from these.
+    Avoiding(Vec<NodeId>),
+}
+
+/// Something for the driver to do, in the order given.
+#[derive(Clone, Debug, PartialEq)]
+pub enum Effect {
+    /// Assign nodes to [the job](Dispatch::job).
+    Route(Pick),
+    /// Let so many seconds pass.
+    Wait(f64),
+    /// Send the decode node the request, with [the tokens so far](Dispatch::output_token_ids).
+    CallDecode,
+    /// Send the prefill node the prompt and those tokens, with the decode node's ticket.
+    CallPrefill,
+    /// The answer is promised from now on, and no node may turn it away. This comes once.
+    Admitted,
+    /// Close the prefill node's call, and release its assignment.
+    ClosePrefill,
+    /// Do not pair the attempt's two nodes for a while.
+    AvoidLink,
+    /// Release the prefill node, which failed in this way, and tell the decode node to compute what it lacks.
+    EndHandoff(CallFailure),
+    /// Close both calls and release both assignments, since this node ended the attempt.
+    EndAttempt(NodeId, CallFailure),
+    /// The answer fails. Nothing follows.
+    GiveUp(GiveUp),
+}
+
+/// Why an answer fails.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum GiveUp {
+    /// No decode node can take it.
+    NoNode,
+    /// The nodes that were asked have no room.
+    Overloaded,
+    /// A node found the request at fault.
+    Rejected,
+    /// So many nodes were lost under it that it may be the cause.
+    TooManyFailures,
+}
+
+/// What follows if routing finds no node.
+#[derive(Clone, Copy, Debug)]
+enum OnMiss {
+    GiveUp(GiveUp),
+    /// Try the nodes that it has not lost.
+    TryOthers,
+    /// Try those that it has lost too. If one is listed after a pause, only its connection was lost.
+    TryAll,
+    Wait,
+}
+
+#[derive(Debug)]
+enum State {
+    Routing(OnMiss),
+    /// With the prefill node for as long as the answer depends on it.
+    Attempt {
+        decode: NodeId,
+        prefill: Option<NodeId>,
+    },
+    Failed,
+}
+
+/// One answer's way through the nodes. If its decode node is lost, another of the same revision goes on
+/// from the last token that arrived here. The driver ends an answer that is complete or cancelled by
+/// closing its calls. Times are seconds.
+#[derive(Debug)]
+pub struct Dispatch {
+    state: State,
+    effects: VecDeque<Effect>,
+    attempts: Attempts,
+    output_token_ids: Vec<TokenId>,
+    wants_scores: bool,
+    is_admitted: bool,
+    /// A prefill node has failed under it. The prompt may be the cause, so it gets no other.
+    has_lost_prefill: bool,
+    /// Until when it waits for a node.
+    deadline: f64,
+}
+
+impl Dispatch {
+    /// Begins an answer, which first scores its prompt if it `wants_scores`.
+    pub fn new(now: f64, start: Start, wants_scores: bool) -> Self {
+        let (pick, on_miss) = match start {
+            Start::First => (Pick::Avoiding(Vec::new()), OnMiss::GiveUp(GiveUp::NoNode)),
+            Start::Later => (Pick::Avoiding(Vec::new()), OnMiss::Wait),
+            Start::Beside(node) => (Pick::Node(node), OnMiss::TryOthers),
+        };
+        Self {
+            state: State::Routing(on_miss),
+            effects: [Effect::Route(pick)].into(),
+            attempts: Attempts::default(),
+            output_token_ids: Vec::new(),
+            wants_scores,
+            is_admitted: false,
+            has_lost_prefill: false,
+            deadline: now + ROUTE_TIMEOUT,
+        }
+    }
+
+    /// The tokens that all attempts have given.
+    pub fn output_token_ids(&self) -> &[TokenId] {
+        &self.output_token_ids
+    }
+
+    /// Whether the next attempt has to score the prompt. Once tokens have come, so have all the scores.
+    pub fn scores_prompt(&self) -> bool {
+        self.wants_scores && self.output_token_ids.is_empty()
+    }
+
+    /// What is left of the `whole` job.
+    pub fn job<'a>(&self, whole: Job<'a>) -> Job<'a> {
+        let done = self.output_token_ids.len();
+        Job {
+            prompt: whole.prompt + done,
+            answer: whole.answer.saturating_sub(done),
+            takes_kv: whole.takes_kv && !self.scores_prompt() && !self.has_lost_prefill,
+            ..whole
+        }
+    }
+
+    /// The next thing to do. Poll it dry at the start and after every input.
+    pub fn poll(&mut self) -> Option<Effect> {
+        self.effects.pop_front()
+    }
+
+    /// Takes an input. None may come from a call that has been closed.
+    pub fn handle(&mut self, now: f64, input: Input) {
+        match (input, &mut self.state) {
+            (Input::Routed { decode, prefill }, State::Routing(_)) => {
+                self.state = State::Attempt { decode, prefill };
+                self.effects.push_back(Effect::CallDecode);
+            }
+            (Input::NoRoute, &mut State::Routing(on_miss)) => self.miss(now, on_miss),
+            (Input::Woke, State::Routing(_)) => self.route(OnMiss::TryAll),
+            (Input::DecodeAccepted, State::Attempt { prefill: Some(_), .. }) => {
+                self.effects.push_back(Effect::CallPrefill);
+            }
+            (Input::DecodeAccepted | Input::PrefillAccepted, State::Attempt { .. }) => self.admit(),
+            (Input::Tokens(tokens), State::Attempt { prefill, .. }) => {
+                // The prefill node is done, or of no more use.
+                self.effects.extend(prefill.take().map(|_| Effect::ClosePrefill));
+                self.admit();
+                self.output_token_ids.extend(tokens);
+            }
+            (Input::DecodeFailed(failure), State::Attempt { decode, .. }) => {
+                let node = decode.clone();
+                self.end_attempt(now, node, failure);
+            }
+            (Input::PrefillEnded(outcome), State::Attempt { prefill, .. }) => {
+                let node = prefill.take().expect("its call was open");
+                match outcome {
+                    Ok(()) => self.effects.push_back(Effect::ClosePrefill),
+                    Err(CallFailure::Busy) => self.end_attempt(now, node, CallFailure::Busy),
+                    Err(failure) => self.end_handoff(failure),
+                }
+            }
+            (input, state) => panic!("{input:?} in the state {state:?}"),
+        }
+    }
+
+    fn admit(&mut self) {
+        if !std::mem::replace(&mut self.is_admitted, true) {
+            self.effects.push_back(Effect::Admitted);
+        }
+    }
+
+    /// The attempt goes on without its prefill node.
+    fn end_handoff(&mut self, failure: CallFailure) {
+        self.admit();
+        match failure {
+            CallFailure::LinkFailed => self.effects.push_back(Effect::AvoidLink),
+            CallFailure::Left => {}
+            _ => self.has_lost_prefill = true,
+        }
+        self.effects.push_back(Effect::EndHandoff(failure));
+    }
+
+    fn end_attempt(&mut self, now: f64, node: NodeId, failure: CallFailure) {
+        self.effects.push_back(Effect::EndAttempt(node.clone(), failure));
+        self.attempts.note_length(self.output_token_ids.len());
+        match (failure, self.attempts.may_retry(node, failure)) {
+            (CallFailure::Rejected, _) => self.give_up(GiveUp::Rejected),
+            (CallFailure::Busy, true) => self.route(OnMiss::GiveUp(GiveUp::Overloaded)),
+            (CallFailure::Busy, false) => self.give_up(GiveUp::Overloaded),
+            (_, true) => {
+                self.deadline = now + ROUTE_TIMEOUT;
+                self.route(OnMiss::Wait);
+            }
+            (_, false) => self.give_up(GiveUp::TooManyFailures),
+        }
+    }
+
+    /// Asks for nodes that it has not lost.
+    fn route(&mut self, on_miss: OnMiss) {
+        self.state = State::Routing(on_miss);
+        self.effects.push_back(Effect::Route(Pick::Avoiding(self.attempts.lost().to_vec())));
+    }
+
+    fn miss(&mut self, now: f64, on_miss: OnMiss) {
+        match on_miss {
+            OnMiss::GiveUp(cause) => self.give_up(cause),
+            OnMiss::TryOthers => self.route(OnMiss::Wait),
+            OnMiss::TryAll => {
+                self.state = State::Routing(OnMiss::Wait);
+                self.effects.push_back(Effect::Route(Pick::Avoiding(Vec::new())));
+            }
+            OnMiss::Wait if now < self.deadline => {
+                self.effects.push_back(Effect::Wait(ROUTE_INTERVAL))
+            }
+            OnMiss::Wait => self.give_up(GiveUp::NoNode),
+        }
+    }
+
+    fn give_up(&mut self, cause: GiveUp) {
+        self.state = State::Failed;
+        self.effects.push_back(Effect::GiveUp(cause));
+    }
+}

@@ -1,0 +1,142 @@
+//! Block allocation and preemption: which sequences get KV blocks, and which lose them.
+
+use tandem_domain::{Blocks, SeqId};
+use tandem_kv_cache::Handoff;
+
+use crate::sequence::{Job, Stage};
+use crate::{Output, Scheduler};
+
+/// How many of the queue's prompts an import may pass, which bounds the work of a step.
+const MOST_PASSED: usize = 16;
+
+impl Scheduler {
+    /// Gives each running sequence a slot for its newest token, oldest first, and takes the
+    /// blocks of the youngest where there is none. The oldest therefore always gets on. Returns
+    /// whether anybody was preempted.
+    pub(crate) fn grow_or_preempt(&mut self) -> bool {
+        let before = self.totals.preemptions;
+        let mut index = 0;
+        while let Some(sequence) = self.running.get(index).and_then(|s| self.sequences.get_mut(s)) {
+            if self.cache.grow(&mut sequence.blocks, sequence.tokens.len(), Blocks(0)) {
+                index += 1;
+                continue;
+            }
+            // An export has all its blocks from the start, so the one that lacks a block is none.
+            let youngest = self.running.iter().rposition(|seq| !self.sequences[seq].is_export());
+            let victim = self.running.remove(youngest.expect("a growing sequence is running"));
+            self.preempt(victim);
+        }
+        self.totals.preemptions > before
+    }
+
+    fn preempt(&mut self, seq: SeqId) {
+        let sequence = self.sequences.get_mut(&seq).expect("it was running");
+        self.cache.free(&mut sequence.blocks);
+        sequence.stage = Stage::Waiting { to_import: false };
+        sequence.was_preempted = true;
+        self.waiting.push_front(seq);
+        self.totals.preemptions += 1;
+    }
+
+    /// Admits from the queue in order, while there are blocks and the coming step has rows left. An
+    /// import needs no rows, so it passes the prompts that wait for them.
+    pub(crate) fn admit_waiting(&mut self) {
+        if self.waiting.is_empty() {
+            return;
+        }
+        let mut backlog = self.backlog(self.waiting[0]);
+        let mut passed = 0;
+        while let Some(&seq) = self.waiting.get(passed).filter(|_| passed <= MOST_PASSED) {
+            let sequence = &self.sequences[&seq];
+            let to_import = sequence.stage == Stage::Waiting { to_import: true };
+            if !to_import && backlog >= self.config.max_step_tokens {
+                // If answers take all the rows, more of them would keep the prompt out for good.
+                if self.running.len() + self.cache.reservations() >= self.config.max_step_tokens {
+                    return;
+                }
+                passed += 1;
+                continue;
+            }
+            if (to_import && !self.cache.may_reserve(sequence.tokens.len())) || !self.allocate(seq)
+            {
+                return;
+            }
+            self.waiting.remove(passed);
+            let sequence = self.sequences.get_mut(&seq).expect("it is waiting");
+            if to_import {
+                self.cache.reserve(&mut sequence.blocks);
+                sequence.stage = Stage::Importing;
+                self.outputs.push_back((seq, Output::Reserved(self.handoff(seq))));
+                continue;
+            }
+            backlog += sequence.missing();
+            sequence.stage = Stage::Running;
+            let handoff = sequence.is_export().then(|| self.handoff(seq));
+            self.outputs.extend(handoff.map(|handoff| (seq, Output::Exporting(handoff))));
+            self.running.push(seq);
+        }
+    }
+
+    /// Rows that running sequences are waiting for, ahead of `seq`.
+    fn backlog(&self, seq: SeqId) -> usize {
+        let priority = self.sequences[&seq].handling.priority;
+        let running = self.running.iter().map(|seq| &self.sequences[seq]);
+        running.filter(|s| s.handling.priority <= priority).map(|s| s.missing()).sum()
+    }
+
+    /// Takes blocks for all of a sequence's tokens or none, and the proposer's if there are any.
+    fn allocate(&mut self, seq: SeqId) -> bool {
+        let sequence = self.sequences.get_mut(&seq).expect("it is waiting");
+        // A block to grow into for each running answer keeps a newcomer from being preempted at once.
+        let watermark = Blocks(if sequence.is_export() { 0 } else { self.running.len() });
+        let max_cached =
+            if sequence.unscored.is_empty() { usize::MAX } else { sequence.unscored.start };
+        if !self.cache.allocate(&mut sequence.blocks, &sequence.tokens, max_cached, watermark) {
+            return false;
+        }
+        if !sequence.was_preempted {
+            sequence.stats.cached_tokens = sequence.blocks.computed();
+            self.totals.cached_tokens += sequence.stats.cached_tokens as u64;
+        }
+        let to_import = sequence.stage == Stage::Waiting { to_import: true };
+        self.speculation().allocate(seq, to_import);
+        true
+    }
+
+    /// This node's end of the handoff of all but a sequence's last token.
+    fn handoff(&self, seq: SeqId) -> Handoff {
+        let sequence = &self.sequences[&seq];
+        let is_wanted = |group| match &sequence.job {
+            // Only the proposer reads the groups that are not required.
+            Job::Generate { .. } => self.has_proposer(),
+            Job::Export { wanted, .. } => {
+                wanted.contains(&group) && self.cache.has_no_gaps(&sequence.blocks, group)
+            }
+        };
+        self.cache.handoff(&sequence.blocks, sequence.tokens.len() - 1, is_wanted)
+    }
+
+    /// Lets exports ask for room once less than a step's work is ahead of them. Asks are limited
+    /// for each decode node apart, so that a full one holds up only its own prompts.
+    pub(crate) fn request_reservations(&mut self) {
+        let budget = self.config.max_step_tokens;
+        if self.unasked.is_empty()
+            || !self.waiting.is_empty()
+            || self.backlog(self.unasked[0]) >= budget
+        {
+            return;
+        }
+        self.unasked.retain(|seq| {
+            let sequence = self.sequences.get_mut(seq).expect("it is queued");
+            let Job::Export { peer, .. } = sequence.job else { return true };
+            let asked = self.asked.entry(peer).or_default();
+            if *asked >= budget {
+                return true;
+            }
+            *asked += sequence.tokens.len();
+            sequence.stage = Stage::Asking;
+            self.outputs.push_back((*seq, Output::NeedsReservation));
+            false
+        });
+    }
+}

@@ -1,0 +1,87 @@
+//! Which draft tokens are worth their time.
+
+use tandem_domain::{LatencyModel, Pass};
+
+/// A draft token that was made, or could be.
+#[derive(Clone, Copy, Debug)]
+pub struct Candidate {
+    /// Its sequence's place in the plan.
+    pub entry: usize,
+    pub position: usize,
+    /// The chance that it is accepted, along with those before it.
+    pub chance: f64,
+    /// If it has yet to be made: the pass from now that would make it, and its rows there.
+    pub drafting: Option<(usize, usize)>,
+}
+
+/// What draft tokens bring and cost.
+pub struct DraftPrices<'a> {
+    pub target: &'a LatencyModel,
+    pub draft: &'a LatencyModel,
+    /// The target's pass without any.
+    pub base: Pass,
+    /// The seconds that a token is worth.
+    pub token_value: f64,
+    /// The most draft tokens, and the most seconds for those yet to be made.
+    pub rows: usize,
+    pub allowance: f64,
+}
+
+impl DraftPrices<'_> {
+    /// The likeliest of `candidates`, as many as gain the most time. Each
+    /// sequence's come in order.
+    pub fn choose(&self, mut candidates: Vec<Candidate>) -> Vec<Candidate> {
+        candidates.sort_by(|a, b| b.chance.total_cmp(&a.chance));
+        // A pass costs much the same for one sequence as for many, so each number of passes is tried.
+        let mut best = self.choose_within(&candidates, 0);
+        for passes in
+            1..=candidates.iter().filter_map(|c| Some(c.drafting?.0 + 1)).fold(0, usize::max)
+        {
+            match self.choose_within(&candidates, passes) {
+                choice if choice.1 > best.1 => best = choice,
+                _ if passes > 1 => break,
+                _ => {}
+            }
+        }
+        best.0
+    }
+
+    /// The best choice with at most so many passes of the draft, and its gain in seconds.
+    fn choose_within(&self, candidates: &[Candidate], most_passes: usize) -> (Vec<Candidate>, f64) {
+        let mut target = self.base;
+        let mut passes = Vec::<Pass>::new();
+        let mut chosen = Vec::new();
+        let mut worth = self.target.of(target);
+        let mut draft_seconds = 0.0;
+        let mut best = (0, 0.0);
+        let mut is_spent = false;
+        for &candidate in
+            candidates.iter().filter(|c| c.drafting.is_none_or(|(pass, _)| pass < most_passes))
+        {
+            if chosen.len() == self.rows {
+                break;
+            }
+            if let Some((number, rows)) = candidate.drafting {
+                passes.resize(passes.len().max(number + 1), Pass::default());
+                let mut pass = passes[number];
+                pass.add(candidate.position - rows, rows, 1);
+                let with_it = draft_seconds + self.draft.of(pass) - self.draft.of(passes[number]);
+                is_spent |= with_it > self.allowance;
+                if is_spent {
+                    continue;
+                }
+                passes[number] = pass;
+                draft_seconds = with_it;
+            }
+            target.extend(candidate.position);
+            worth += candidate.chance * self.token_value;
+            chosen.push(candidate);
+            let gain = worth - self.target.of(target) - draft_seconds;
+            if gain > best.1 {
+                best = (chosen.len(), gain);
+            }
+        }
+        chosen.truncate(best.0);
+        (chosen, best.1)
+    }
+}

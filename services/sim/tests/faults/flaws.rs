@@ -1,0 +1,126 @@
+//! Flaws that the simulator has to find. Each is planted in a copy of the shipped source.
+
+use std::fs;
+use std::path::Path;
+use std::process::Command;
+
+struct Flaw {
+    name: &'static str,
+    /// Under `services/`.
+    file: &'static str,
+    right: &'static str,
+    wrong: &'static str,
+    /// Part of the failure that it has to cause.
+    sign: &'static str,
+}
+
+const FLAWS: [Flaw; 9] = [
+    Flaw {
+        name: "frees blocks before their import is revoked",
+        file: "core/src/import.rs",
+        right: "*self = Self::Revoking { since };\n                effects.push(Effect::Import(ImportAction::Revoke));",
+        wrong: "*self = Self::Over;\neffects.push(Effect::Engine(Command::EndImport(Imported::default())));",
+        sign: "a write after release",
+    },
+    Flaw {
+        name: "ignores a router that is lost",
+        file: "core/src/node_core.rs",
+        right: "*is_closed |= matches!(input, Input::Closed);",
+        wrong: "",
+        sign: "a leak",
+    },
+    Flaw {
+        name: "keeps an export's blocks",
+        file: "core/src/node_core.rs",
+        right: "let is_closed = matches!(input, Input::Closed);",
+        wrong: "let is_closed = false;",
+        sign: "a leak",
+    },
+    Flaw {
+        name: "resumes a token too early",
+        file: "routing/src/dispatch.rs",
+        right: "self.attempts.note_length(self.output_token_ids.len());",
+        wrong: "self.output_token_ids.pop();",
+        sign: "wrong tokens",
+    },
+    Flaw {
+        name: "lets a decode node wait for a prefill node that failed",
+        file: "routing/src/dispatch.rs",
+        right: "self.effects.push_back(Effect::EndHandoff(failure));",
+        wrong: "self.effects.push_back(Effect::ClosePrefill);",
+        sign: "a request has no end",
+    },
+    Flaw {
+        name: "sends a block that later chunks add to",
+        file: "kv-cache/src/handoff.rs",
+        right: "else { Blocks::filled_by(tokens) }",
+        wrong: "else { Blocks::covering(tokens) }",
+        sign: "wrong",
+    },
+    Flaw {
+        name: "trusts hidden states that never arrived",
+        file: "kv-cache/src/manager.rs",
+        right: "let missing = arrived(group).max(cached)..computed;",
+        wrong: "let missing = computed..computed;",
+        sign: "a wrong hidden state",
+    },
+    Flaw {
+        name: "caches the KV of rejected draft tokens",
+        file: "scheduler/src/spec_decode/rounds.rs",
+        right: "entry.drafting.read.min(len + accepted)",
+        wrong: "entry.drafting.read.min(len + came.len())",
+        sign: "wrong KV in the draft",
+    },
+    Flaw {
+        name: "accepts any draft token",
+        file: "domain/src/draft_tree.rs",
+        right: " && self.tokens[*node] == token",
+        wrong: "",
+        sign: "wrong",
+    },
+];
+
+fn workspace() -> &'static Path {
+    Path::new(env!("CARGO_MANIFEST_DIR")).ancestors().nth(2).unwrap()
+}
+
+#[test]
+fn each_flaw_has_one_place_in_the_shipped_source() {
+    for Flaw { name, file, right, .. } in FLAWS {
+        let source = fs::read_to_string(workspace().join("services").join(file)).unwrap();
+        assert_eq!(source.matches(right).count(), 1, "{name}");
+    }
+}
+
+#[test]
+#[ignore = "builds the simulator once for each flaw; `make test-full` runs it"]
+fn each_planted_flaw_is_found() {
+    let copy = Path::new(env!("CARGO_TARGET_TMPDIR")).join("flaws");
+    fs::create_dir_all(&copy).unwrap();
+    let parts = ["Cargo.toml", "Cargo.lock", "kernels", "loadtest", "proto", "services", "tests"];
+    let copied =
+        Command::new("cp").arg("-r").args(parts).arg(&copy).current_dir(workspace()).status();
+    assert!(copied.unwrap().success());
+    let simulate = || {
+        let mut cargo = Command::new(env!("CARGO"));
+        cargo.args(["test", "--offline", "-p", "tandem-sim", "--test", "faults", "every_request"]);
+        let output =
+            cargo.current_dir(&copy).env("CARGO_TARGET_DIR", copy.join("target")).output().unwrap();
+        (
+            output.status.success(),
+            String::from_utf8([output.stdout, output.stderr].concat()).unwrap(),
+        )
+    };
+    let (has_passed, log) = simulate();
+    assert!(has_passed, "{log}");
+    for Flaw { name, file, right, wrong, sign } in FLAWS {
+        let path = copy.join("services").join(file);
+        let source = fs::read_to_string(&path).unwrap();
+        fs::write(&path, source.replace(right, wrong)).unwrap();
+        let (_, log) = simulate();
+        fs::write(&path, source).unwrap();
+        let failure =
+            log.lines().find(|line| line.starts_with("TEST_SEED=") && line.contains(sign));
+        println!("{name}: {}", failure.unwrap_or_else(|| panic!("`{name}` went unseen:\n{log}")));
+    }
+}
