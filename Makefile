@@ -8,9 +8,11 @@ export RUN_PROMPT := $(value PROMPT)
 CARGO = env with-bindgen cargo
 FLAGS = --locked --features tandem/rdma
 DEBUG_BINARY = "$${CARGO_TARGET_DIR:-target}/debug/tandem"
-PYTHON = tests/fixtures tests/clients tests/deploy tests/gpu_kit docs/examples services/tandem/src/kit
+# The commit of the latest release.
+PREVIOUS = 4ad24a9
+PYTHON = scripts tests/fixtures tests/clients tests/deploy tests/gpu_kit docs/examples services/doctor/src/kit
 
-.PHONY: run build dist gpu-kit test lint test-full test-gpu-kit test-deploy test-rdma test-arm bench bench-schemas soak
+.PHONY: run build dist gpu-kit test lint test-full test-upgrade test-gpu-kit test-deploy test-rdma test-arm bench bench-schemas soak
 
 # Streams one answer through a router, a prefill node and a decode node.
 run: build
@@ -38,6 +40,7 @@ lint:
 	@scripts/tools.sh protoc bindgen rust-lints python-lints
 	cargo fmt --all --check
 	$(CARGO) clippy --workspace --all-targets $(FLAGS) -- --deny warnings
+	env python3 scripts/import_cycles.py
 	env ruff check --no-cache $(PYTHON)
 	env ruff format --no-cache --check $(PYTHON)
 	env mypy --strict --ignore-missing-imports --cache-dir .tools/mypy-cache --exclude '/(test_|conftest)' $(filter-out tests/gpu_kit,$(PYTHON))
@@ -45,9 +48,9 @@ lint:
 # Also runs the GPU kit, the chart, RDMA, Arm, real sizes on the emulated GPU and the long trials of faults, checks that transformers,
 # the quantizers and speculators, as they are today, still give the committed fixtures, has lm-evaluation-harness score
 # both transformers and Tandem, generates with real quantized conversions, and has speculators run a distilled draft.
-test-full: test test-gpu-kit test-deploy test-rdma test-arm
+test-full: test test-upgrade test-gpu-kit test-deploy test-rdma test-arm
 	$(CARGO) test --workspace $(FLAGS) --test cuda -- --ignored --show-output
-	$(CARGO) test --workspace $(FLAGS) --test faults --test processes -- --ignored --show-output --skip conversions --skip speculators
+	$(CARGO) test --workspace $(FLAGS) --test faults --test processes -- --ignored --show-output --skip conversions --skip speculators --skip upgrade
 	@scripts/tools.sh lm-eval quantizers speculators llama
 	env torch-python tests/fixtures/make_fixtures.py --check
 	env torch-python tests/fixtures/make_families.py --check
@@ -57,6 +60,14 @@ test-full: test test-gpu-kit test-deploy test-rdma test-arm
 	env quantizers-python tests/fixtures/make_gguf.py --check
 	env speculators-python tests/fixtures/make_eagle.py --check
 	$(CARGO) test --workspace $(FLAGS) --test processes -- --ignored --show-output conversions speculators
+
+# Builds the latest release from the history, and rolls a cluster from it to this tree under load.
+test-upgrade:
+	@scripts/tools.sh protoc bindgen etcd
+	rm -rf target/previous/source && mkdir -p target/previous/source
+	git archive $(PREVIOUS) | tar --extract --touch --directory target/previous/source
+	cd target/previous/source && $(CARGO) build $(FLAGS) -p tandem --target-dir ..
+	env TEST_PREVIOUS="$(CURDIR)/target/previous/debug/tandem" $(CARGO) test --workspace $(FLAGS) --test processes -- --ignored --show-output upgrade
 
 # Rehearses the GPU kit in an empty folder with no network. It needs root, for the namespaces.
 test-gpu-kit: gpu-kit

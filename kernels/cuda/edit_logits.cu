@@ -1,5 +1,5 @@
-// Writes the logits of each draw that has edits or a mask, as shaping.rs changes them. One block a
-// draw.
+// Writes the logits of each sample request that has edits or a mask, as shaping.rs changes them. One block a
+// sample request.
 #include "step.cuh"
 
 #define IS_REPEATED 0x80000000u
@@ -9,8 +9,8 @@ extern "C" __global__ void __launch_bounds__(1024)
            const float* all, u32 stride, u32 vocab, float* all_shaped,
            u32 shaped_stride) {
   await_earlier_kernels();
-  if (blockIdx.x >= step->draws) return;
-  const LogitsEdits& logits_edits = step->draw(blockIdx.x).logits_edits;
+  if (blockIdx.x >= step->requests) return;
+  const LogitsEdits& logits_edits = step->request(blockIdx.x).logits_edits;
   if (logits_edits.is_empty()) return;
   const float* raw = all + (u64)blockIdx.x * stride;
   float* shaped = all_shaped + (u64)blockIdx.x * shaped_stride;

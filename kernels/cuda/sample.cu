@@ -1,4 +1,4 @@
-// Draws one token a block. It gives the reference's token, and sorts nothing.
+// Samples one token a block. It gives the reference's token, and sorts nothing.
 #include "math.cuh"
 #include "step.cuh"
 
@@ -76,10 +76,10 @@ struct Logits {
 };
 
 // The token with the highest tempered logit plus noise, among those that the cuts keep.
-DEVICE u32 race(const Logits& logits, u32 likeliest, const SampleRequest& draw) {
-  const float best = logits.values[likeliest], temperature = draw.temperature;
-  const float lowest = draw.min_p > 0.0f ? logarithm(draw.min_p) : minus_infinity();
-  const u64 noise = split_mix((u64)draw.key_high << 32 | draw.key_low, draw.position);
+DEVICE u32 race(const Logits& logits, u32 likeliest, const SampleRequest& request) {
+  const float best = logits.values[likeliest], temperature = request.temperature;
+  const float lowest = request.min_p > 0.0f ? logarithm(request.min_p) : minus_infinity();
+  const u64 noise = split_mix((u64)request.key_high << 32 | request.key_low, request.position);
   auto bits_of = [&](u32 id) { return (u32)(split_mix(noise, id) >> 32); };
   auto mass_up_to = [&](u64 last) {
     u64 sum = 0;
@@ -89,8 +89,8 @@ DEVICE u32 race(const Logits& logits, u32 likeliest, const SampleRequest& draw) 
     return reduce_block(sum, 0ull, Sum());
   };
 
-  u64 last = draw.top_k > 0 ? logits.cut(draw.top_k) : NO_RANK;
-  const u64 wanted = draw.top_p < 1.0f ? mass_to_keep(draw.top_p, mass_up_to(last)) : 0;
+  u64 last = request.top_k > 0 ? logits.cut(request.top_k) : NO_RANK;
+  const u64 wanted = request.top_p < 1.0f ? mass_to_keep(request.top_p, mass_up_to(last)) : 0;
   // Top-p needs no cut of its own. If the winner among more tokens is kept, it is the winner among
   // those kept. If not, neither is any less likely token, and the rest race again.
   while (true) {
@@ -106,7 +106,7 @@ DEVICE u32 race(const Logits& logits, u32 likeliest, const SampleRequest& draw) 
       lead = fmaxf(lead, score);
     });
     const u32 winner = (u32)reduce_block(leader, NO_RANK, Least());
-    if (draw.top_p >= 1.0f || winner == likeliest) return winner;
+    if (request.top_p >= 1.0f || winner == likeliest) return winner;
     last = rank_of(winner, logits.values[winner]) - 1;
     if (mass_up_to(last) < wanted) return winner;
   }
@@ -117,9 +117,9 @@ extern "C" __global__ void __launch_bounds__(1024, 1)
            u32 vocab, const float* all_shaped, u32 shaped_stride, SampledToken* sampled) {
   await_earlier_kernels();
   static_assert(sizeof(Shared) <= SHARED_BYTES, "the launch asks for too little");
-  if (blockIdx.x >= step->draws) return;
-  const SampleRequest& draw = step->draw(blockIdx.x);
-  SampledToken& pick = sampled[draw.slot];
+  if (blockIdx.x >= step->requests) return;
+  const SampleRequest& request = step->request(blockIdx.x);
+  SampledToken& pick = sampled[request.slot];
   const Logits raw = {all + (u64)blockIdx.x * stride, width}, logits = {raw.values, vocab};
 
   if (threadIdx.x == 0) shared().listed = 0;
@@ -134,7 +134,7 @@ extern "C" __global__ void __launch_bounds__(1024, 1)
   total = reduce_block(total, 0.0f, Sum());
   if (total != total) {
     if (threadIdx.x == 0) {
-      pick.drawn = Ranked{0, total};
+      pick.chosen = Ranked{0, total};
       pick.listed = 0;
     }
     return;
@@ -143,18 +143,18 @@ extern "C" __global__ void __launch_bounds__(1024, 1)
   auto report = [&](u32 id) { return Ranked{id, logits.values[id] - peak - log_total}; };
 
   Logits shaped = logits;
-  if (!draw.logits_edits.is_empty()) {
+  if (!request.logits_edits.is_empty()) {
     shaped.values = all_shaped + (u64)blockIdx.x * shaped_stride;
     first = NO_RANK;
     shaped.each([&](u32 id, float logit) { first = Least()(first, rank_of(id, logit)); });
   }
   const u32 likeliest = (u32)reduce_block(first, NO_RANK, Least());
-  const u32 winner = draw.given != NOT_GIVEN    ? draw.given
-                     : draw.temperature == 0.0f ? likeliest
-                                                : race(shaped, likeliest, draw);
-  const u32 listed = min(draw.top_logprobs, vocab);
+  const u32 winner = request.given != NOT_GIVEN    ? request.given
+                     : request.temperature == 0.0f ? likeliest
+                                                : race(shaped, likeliest, request);
+  const u32 listed = min(request.top_logprobs, vocab);
   if (threadIdx.x == 0) {
-    pick.drawn = report(winner);
+    pick.chosen = report(winner);
     pick.listed = listed;
   }
   if (listed == 0) return;

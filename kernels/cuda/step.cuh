@@ -31,7 +31,7 @@ struct LogitsEdits {
   DEVICE bool is_empty() const { return edits[0].len + edits[1].len + mask.len == 0; }
 };
 
-// Marks a draw that has no token given.
+// Marks a sample request that has no token given.
 #define NOT_GIVEN 0xffffffffu
 
 struct SampleRequest {
@@ -65,7 +65,7 @@ struct Ranked {
 };
 
 struct SampledToken {
-  Ranked drawn;
+  Ranked chosen;
   u32 listed;
   Ranked top[MAX_TOP_LOGPROBS];
 };
@@ -74,18 +74,18 @@ struct SampledToken {
 #define NO_SLOT 0xffffffffu
 
 struct Step {
-  u32 rows, draws, tasks;
+  u32 rows, requests, tasks;
   // In words from the start. The rows follow this header.
-  u32 draws_at, tasks_at, blocks_at;
+  u32 requests_at, tasks_at, blocks_at;
   // Where each list of slots starts, and where the last ends.
   u32 slots_at[4];
 
   DEVICE const Row& row(u32 index) const { return ((const Row*)(this + 1))[index]; }
   DEVICE u32 token(u32 index, const SampledToken* sampled) const {
     const u32 feed = row(index).feed;
-    return feed & FEED_IS_SAMPLED ? sampled[feed & ~FEED_IS_SAMPLED].drawn.token : feed;
+    return feed & FEED_IS_SAMPLED ? sampled[feed & ~FEED_IS_SAMPLED].chosen.token : feed;
   }
-  DEVICE const SampleRequest& draw(u32 index) const { return ((const SampleRequest*)word(draws_at))[index]; }
+  DEVICE const SampleRequest& request(u32 index) const { return ((const SampleRequest*)word(requests_at))[index]; }
   DEVICE const Task& task(u32 index) const { return ((const Task*)word(tasks_at))[index]; }
   DEVICE const u32* table(u32 start) const { return word(blocks_at) + start; }
   DEVICE u32 state_slot(u32 list, u32 row) const {

@@ -45,7 +45,7 @@ impl Span {
 /// A token to sample.
 #[derive(Clone, Copy, Debug)]
 pub struct SampleRequest {
-    /// The row whose logits it is drawn from.
+    /// The row whose logits it is sampled from.
     pub row: usize,
     /// The position that the token will have, which selects the noise.
     pub position: usize,
@@ -53,9 +53,9 @@ pub struct SampleRequest {
     pub sampler: Sampler,
     /// The slot that receives it.
     pub slot: usize,
-    /// How the logits change before it is drawn. What is reported is of the logits as they were.
+    /// How the logits change before it is sampled. What is reported is of the logits as they were.
     pub logits_edits: LogitsEdits,
-    /// If set, this token is reported and none is drawn.
+    /// If set, this token is reported and none is sampled.
     pub given: Option<TokenId>,
 }
 

@@ -107,10 +107,10 @@ impl Rows {
 
     /// Becomes a copy of the rows of `from` that `batch` draws from.
     pub(crate) fn gather(&mut self, from: &Self, batch: &crate::Batch) {
-        for (out, draw) in
+        for (out, request) in
             self.resize_rows(batch.sample_requests().len()).zip(batch.sample_requests())
         {
-            out.copy_from_slice(from.row(draw.row));
+            out.copy_from_slice(from.row(request.row));
         }
     }
 }

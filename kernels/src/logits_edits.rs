@@ -1,4 +1,4 @@
-//! Changes to a row of logits before a token is drawn from it: penalties, biases and masks.
+//! Changes to a row of logits before a token is sampled from it: penalties, biases and masks.
 
 use bytemuck::{Pod, Zeroable};
 use tandem_domain::TokenId;

@@ -4,8 +4,6 @@
 
 use std::f32::consts::{FRAC_1_SQRT_2, LOG2_E};
 
-use crate::Dtype;
-
 /// Every long sum, other than a GEMM's, runs in this many interleaved lanes.
 pub const LANES: usize = 16;
 
@@ -122,24 +120,6 @@ pub fn mass(tempered: f32) -> u64 {
 /// The weight that top-p keeps, at least, out of `total`.
 pub fn mass_to_keep(top_p: f32, total: u64) -> u64 {
     (f64::from(top_p) * total as f64).ceil() as u64
-}
-
-impl Dtype {
-    /// The value that a stored weight has in a GEMM.
-    pub fn weight(self, bytes: &[u8]) -> f32 {
-        let low = u16::from_le_bytes([bytes[0], bytes[1]]);
-        match self {
-            Self::Bf16 => from_bf16(flush(low)),
-            Self::F16 => half::f16::from_bits(low).to_f32(),
-            Self::F32 => f32::from_le_bytes([bytes[0], bytes[1], bytes[2], bytes[3]]),
-        }
-    }
-
-    /// The value that an activation has in a GEMM with weights of this precision.
-    #[inline(always)]
-    pub fn activation(self, x: f32) -> f32 {
-        if self == Self::Bf16 { from_bf16(flush(to_bf16(x))) } else { x }
-    }
 }
 
 #[cfg(test)]

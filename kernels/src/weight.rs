@@ -1,6 +1,6 @@
 //! Weights as backends are given them.
 
-use crate::math::from_bf16;
+use crate::math::{flush, from_bf16, to_bf16};
 use crate::quant::{Scheme, WHOLE_ROW};
 
 /// The precision of weights that are not quantized.
@@ -59,9 +59,9 @@ impl Format {
     pub fn decode(self, row: &[u8], inputs: usize) -> Vec<f32> {
         match self {
             Self::BF16 => {
-                let widen =
+                let to_f32 =
                     |bits: &[u8; 2]| from_bf16(crate::math::flush(u16::from_le_bytes(*bits)));
-                row.as_chunks().0.iter().map(widen).collect()
+                row.as_chunks().0.iter().map(to_f32).collect()
             }
             Self::Plain(dtype) => row.chunks(dtype.bytes()).map(|w| dtype.weight(w)).collect(),
             Self::Quantized(scheme) => scheme.decode(row, inputs),
@@ -113,5 +113,23 @@ impl<'a> HostMatrix<'a> {
     /// Whether the rows of both can be packed as one weight.
     pub fn is_like(&self, other: &Self) -> bool {
         (self.format, self.inputs, self.order) == (other.format, other.inputs, other.order)
+    }
+}
+
+impl Dtype {
+    /// The value that a stored weight has in a GEMM.
+    pub fn weight(self, bytes: &[u8]) -> f32 {
+        let low = u16::from_le_bytes([bytes[0], bytes[1]]);
+        match self {
+            Self::Bf16 => from_bf16(flush(low)),
+            Self::F16 => half::f16::from_bits(low).to_f32(),
+            Self::F32 => f32::from_le_bytes([bytes[0], bytes[1], bytes[2], bytes[3]]),
+        }
+    }
+
+    /// The value that an activation has in a GEMM with weights of this precision.
+    #[inline(always)]
+    pub fn activation(self, x: f32) -> f32 {
+        if self == Self::Bf16 { from_bf16(flush(to_bf16(x))) } else { x }
     }
 }

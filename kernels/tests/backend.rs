@@ -89,7 +89,7 @@ fn what_is_not_finite_stays_so_when_it_is_quantized() {
 }
 
 /// Draws `count` tokens from `logits`, a thousand positions at most to each key.
-fn draw(logits: &[f32], sampling: Sampling, count: usize) -> Vec<Sampled> {
+fn sample_many(logits: &[f32], sampling: Sampling, count: usize) -> Vec<Sampled> {
     let cpu = Cpu::new(2, Isa::best()).unwrap();
     let rows = count.min((4_000_000 / logits.len()).min(1000));
     let table: Vec<_> = (0..64).map(BlockId).collect();
@@ -98,7 +98,7 @@ fn draw(logits: &[f32], sampling: Sampling, count: usize) -> Vec<Sampled> {
     let mut sampled = cpu.sampled_tokens(rows).unwrap();
     let repeated = cpu.upload(&logits.repeat(rows), logits.len()).unwrap();
     let keys = (0..).map(|seed| NoiseKey::new(seed, 0, &[]));
-    let drawn = keys.flat_map(|key| {
+    let sampled = keys.flat_map(|key| {
         let mut batch = Batch::default();
         batch.push(0, vec![Feed::Token(TokenId(0)); rows], &table);
         batch.sample(Sampler { sampling, key, top_logprobs: 0 }, 0..rows);
@@ -106,16 +106,17 @@ fn draw(logits: &[f32], sampling: Sampling, count: usize) -> Vec<Sampled> {
         cpu.sample(&repeated, logits.len(), &step, &mut sampled);
         cpu.read_sampled(&sampled, rows).unwrap()
     });
-    drawn.take(count).collect()
+    sampled.take(count).collect()
 }
 
 /// Whether the counts pass Pearson's test against `weights` at a significance of 0.001.
-fn fits(drawn: &[Sampled], weights: &[f64]) -> bool {
+fn fits(sampled: &[Sampled], weights: &[f64]) -> bool {
     let total: f64 = weights.iter().sum();
     let mut counts = vec![0.0; weights.len()];
-    drawn.iter().for_each(|pick| counts[pick.token.0 as usize] += 1.0);
+    sampled.iter().for_each(|pick| counts[pick.token.0 as usize] += 1.0);
     let state_slots = counts.iter().zip(weights).filter(|(count, weight)| **count + **weight > 0.0);
-    let expected = state_slots.map(|(count, weight)| (count, weight / total * drawn.len() as f64));
+    let expected =
+        state_slots.map(|(count, weight)| (count, weight / total * sampled.len() as f64));
     let terms: Vec<f64> = expected.map(|(count, want)| (count - want).powi(2) / want).collect();
     // The Wilson-Hilferty approximation of the chi-square quantile.
     let freedom = (terms.len() - 1) as f64;
@@ -140,10 +141,10 @@ fn sampled_tokens_pass_a_chi_square_test_against_the_softmax() {
         (Sampling { min_p: 0.25, ..plain }, 14),
         (Sampling { temperature: 2.0, top_k: 20, top_p: 0.5, min_p: 0.1 }, 8),
     ] {
-        let drawn = draw(&logits, sampling, 200_000);
+        let sampled = sample_many(&logits, sampling, 200_000);
         let temperature = f64::from(sampling.temperature);
-        assert!(fits(&drawn, &softmax(temperature, kept)), "{sampling:?}");
-        assert!(!fits(&drawn, &softmax(temperature * 1.5, kept)), "the test has no power");
+        assert!(fits(&sampled, &softmax(temperature, kept)), "{sampling:?}");
+        assert!(!fits(&sampled, &softmax(temperature * 1.5, kept)), "the test has no power");
     }
 }
 
@@ -153,16 +154,17 @@ fn a_large_vocabulary_gives_its_tail_the_right_share_and_never_an_impossible_tok
     let rare = (0.1f32 / 0.9 / 24_576.0).ln();
     let logit = |id: usize| if id == 0 { 0.0 } else { [-60.0, rare][id % 2] };
     let logits: Vec<f32> = (0..49_152).map(logit).collect();
-    let mut drawn = draw(&logits, Sampling { temperature: 1.0, ..Sampling::GREEDY }, 10_000);
-    for pick in &mut drawn {
+    let mut sampled =
+        sample_many(&logits, Sampling { temperature: 1.0, ..Sampling::GREEDY }, 10_000);
+    for pick in &mut sampled {
         pick.token.0 = if pick.token.0 == 0 { 0 } else { 2 - pick.token.0 % 2 };
     }
-    assert!(fits(&drawn, &[0.9, 0.1, 0.0]));
+    assert!(fits(&sampled, &[0.9, 0.1, 0.0]));
 }
 
 #[test]
 fn logits_that_are_not_finite_are_reported_instead_of_sampled() {
     for bad in [f32::NAN, f32::INFINITY] {
-        assert!(draw(&[1.0, bad, 0.0], Sampling::GREEDY, 1)[0].logprob.is_nan());
+        assert!(sample_many(&[1.0, bad, 0.0], Sampling::GREEDY, 1)[0].logprob.is_nan());
     }
 }

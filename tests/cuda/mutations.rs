@@ -108,7 +108,7 @@ fn breaking_an_index_a_wait_or_an_order_fails() {
         ("head < query_heads ? 0", "head <= query_heads ? 0", &[WRONG]),
         ("logit > 0.0f ? logit /", "logit < 0.0f ? logit /", &[WRONG]),
         ("split_mix(noise, id)", "split_mix(noise, id + 1)", &[WRONG]),
-        ("step->draw(blockIdx.x).row", "blockIdx.x", &[WRONG]),
+        ("step->request(blockIdx.x).row", "blockIdx.x", &[WRONG]),
         ("2 * output + pair / 8), at", "pair / 8), at", &[WRONG]),
         ("stride + order[i]]", "stride + i]", &[WRONG]),
         ("2 * i, pair.x, pair.y", "2 * i, pair.y, pair.x", &[VARIES]),

@@ -6,7 +6,7 @@ use std::time::Duration;
 use futures_util::future::join_all;
 use serde_json::{Value, json};
 use tandem_domain::NodeId;
-use tandem_placement::{Claim, Memory, Placement, PlacementError, Rule, Scope, Tenancy, View};
+use tandem_placement::{Claim, ClaimLease, Memory, Placement, PlacementError, Rule, Scope, View};
 use tandem_proto::v1::generate_event::Event;
 use tandem_proto::v1::{GenerateRequest, NodeStatus};
 use tandem_tests::client::{Client, HANG, random_ids, sampled};
@@ -56,7 +56,7 @@ impl Site {
     }
 
     /// Ends a node's lease while it is frozen, and claims all but `left` bytes of a device of `limit`.
-    async fn usurp(&self, node: &Server, limit: u64, left: u64) -> Tenancy {
+    async fn usurp(&self, node: &Server, limit: u64, left: u64) -> ClaimLease {
         signal(&node.child, "STOP").await;
         let mut raw = self.raw().await;
         let prefix = etcd_client::GetOptions::new().with_prefix();
@@ -64,10 +64,10 @@ impl Site {
         raw.lease_revoke(members.kvs()[0].lease()).await.unwrap();
         let placement = self.placement().await;
         let wanted = limit - left - claimed(&placement.read().await.unwrap());
-        let tenancy =
+        let claim_lease =
             placement.claim(NodeId(format!("usurper-{left}")), claim(wanted), None).await.unwrap();
         signal(&node.child, "CONT").await;
-        tenancy
+        claim_lease
     }
 }
 
@@ -88,7 +88,7 @@ async fn claims_that_race_fill_a_device_and_never_pass_it() {
         assert_eq!(outcomes.iter().flatten().count(), view.claims.len());
         for (outcome, bytes) in outcomes.into_iter().zip(sizes) {
             match outcome {
-                Ok(tenancy) => tenancy.leave().await,
+                Ok(claim_lease) => claim_lease.leave().await,
                 Err(PlacementError::Oversubscribed(_)) => assert!(claimed(&view) + bytes > 1 << 30),
                 Err(other) => panic!("{other}"),
             }

@@ -16,6 +16,7 @@ mod listening;
 mod loadtest;
 mod security;
 mod telemetry;
+mod upgrade;
 
 use tandem_tests::process::{path, refuse, succeed};
 use tokio::process::Command;

@@ -10,7 +10,7 @@ use tandem_engine::{Draft, LoadedModels};
 use tandem_kernels::Ops;
 use tandem_kernels::cpu::{Cpu, Isa};
 use tandem_node::{Node, Settings};
-use tandem_placement::{Claim, Placement, Tenancy};
+use tandem_placement::{Claim, ClaimLease, Placement};
 use tandem_router::{Disaggregate, Fronts, Router, RoutingPolicy};
 use tandem_transfer::Transports;
 use tokio::net::TcpListener;
@@ -65,7 +65,7 @@ pub async fn port() -> (TcpListener, String) {
 }
 
 /// A place for a node that claims no memory.
-pub async fn tenancy(placement: &Placement, role: Role, draft_share: f64) -> Tenancy {
+pub async fn claim_lease(placement: &Placement, role: Role, draft_share: f64) -> ClaimLease {
     placement
         .claim(NodeId::new(role, fastrand::u64(..)), Claim::default(), Some(draft_share))
         .await
@@ -146,10 +146,10 @@ impl Cluster {
         role: Role,
         port: (TcpListener, String),
     ) {
-        let tenancy = tenancy(&self.placement, role, settings.draft_share).await;
+        let claim_lease = claim_lease(&self.placement, role, settings.draft_share).await;
         let (listener, address) = port;
         let node =
-            Node::start(loaded, settings, role, listener, address, tenancy, &self.transports);
+            Node::start(loaded, settings, role, listener, address, claim_lease, &self.transports);
         self.nodes.push(node.await.unwrap());
         tokio::time::timeout(HANG, self.router.wait_for_nodes(self.nodes.len())).await.unwrap();
     }

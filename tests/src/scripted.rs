@@ -6,7 +6,7 @@ use std::sync::Arc;
 use futures_util::stream::{self, BoxStream, StreamExt};
 use serde_json::{Value, json};
 use tandem_domain::Role;
-use tandem_placement::{Placement, Tenancy};
+use tandem_placement::{ClaimLease, Placement};
 use tandem_proto::internal::decode_event::Event;
 use tandem_proto::internal::node_server::{Node, NodeServer};
 use tandem_proto::internal::*;
@@ -16,7 +16,7 @@ use tokio_util::task::AbortOnDropHandle;
 use tonic::transport::server::TcpIncoming;
 use tonic::{Request, Response, Status};
 
-use crate::cluster::{Cluster, open, port, tenancy};
+use crate::cluster::{Cluster, claim_lease, open, port};
 
 /// The steps of an answer.
 pub type Steps = BoxStream<'static, Result<Tokens, Status>>;
@@ -54,7 +54,7 @@ pub fn step(ids: &[u32], finish: FinishReason) -> Tokens {
 
 /// A running node. Dropping it stops it.
 pub struct Scripted(
-    #[expect(dead_code, reason = "held for its drop")] (Tenancy, AbortOnDropHandle<()>),
+    #[expect(dead_code, reason = "held for its drop")] (ClaimLease, AbortOnDropHandle<()>),
 );
 
 impl Scripted {
@@ -65,8 +65,8 @@ impl Scripted {
         script: impl Fn(DecodeRequest) -> Steps + Send + Sync + 'static,
     ) -> Self {
         let (listener, address) = port().await;
-        let tenancy = tenancy(placement, Role::Decode, 0.0).await;
-        let id = tenancy.id().to_string();
+        let claim_lease = claim_lease(placement, Role::Decode, 0.0).await;
+        let id = claim_lease.id().to_string();
         let description = Description {
             vocab: 49_161,
             context: 1 << 17,
@@ -94,8 +94,8 @@ impl Scripted {
             .http2_max_pending_accept_reset_streams(Some(1 << 16));
         let server = server.add_service(service).serve_with_incoming(incoming);
         let server = AbortOnDropHandle::new(tokio::spawn(async { server.await.unwrap() }));
-        tenancy.announce(Role::Decode, address).await.unwrap();
-        Self((tenancy, server))
+        claim_lease.announce(Role::Decode, address).await.unwrap();
+        Self((claim_lease, server))
     }
 
     /// A router with one such node.

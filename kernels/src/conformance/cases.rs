@@ -3,12 +3,13 @@
 use fastrand::Rng;
 use tandem_domain::{BlockId, Blocks, NoiseKey, Sampler, Sampling, TokenId};
 
-use super::compare::{Output, Precision, Recorder};
-use super::{SEED, random_rows, rounded, schemes, stored, values};
+use super::compare::{Precision, Recorder};
+use super::inputs::{Outputs, SEED, rounded, staged, stored, values};
+use super::{random_rows, schemes};
+use crate::Ops;
 use crate::cpu::own_scheme;
 use crate::quant::Code;
-use crate::{Batch, DeviceError, Dtype, Edit, Feed, Format, Heads, HostMatrix, Ops};
-use crate::{KvShape, KvStore, LogitsEdits};
+use crate::{Batch, Dtype, Edit, Feed, Format, Heads, HostMatrix, KvShape, KvStore, LogitsEdits};
 
 /// The inputs of the GEMMs that are tried at each small number of rows.
 pub const ROW_SWEEP_INPUTS: usize = 96;
@@ -36,7 +37,7 @@ pub enum Case {
     Sampling {
         vocab: usize,
         padding: usize,
-        draws: usize,
+        requests: usize,
     },
 }
 
@@ -64,7 +65,7 @@ pub fn cases() -> Vec<Case> {
     cases.extend(vocabularies.map(|(vocab, padding)| Case::Sampling {
         vocab,
         padding,
-        draws: 300,
+        requests: 300,
     }));
     cases
 }
@@ -93,8 +94,6 @@ pub fn quantized_cases(rotates: bool) -> Vec<Case> {
     cases
 }
 
-pub type Outputs = Result<Vec<Output>, DeviceError>;
-
 pub fn run<B: Ops>(backend: &B, case: Case) -> Outputs {
     let rng = &mut Rng::with_seed(SEED);
     match case {
@@ -107,17 +106,10 @@ pub fn run<B: Ops>(backend: &B, case: Case) -> Outputs {
         Case::States(width) => super::states::run(backend, rng, width),
         Case::Pages(heads) => super::pages::run(backend, rng, heads),
         Case::Overflow => overflow(backend, rng),
-        Case::Sampling { vocab, padding, draws } => sampling(backend, rng, [vocab, padding, draws]),
+        Case::Sampling { vocab, padding, requests } => {
+            sampling(backend, rng, [vocab, padding, requests])
+        }
     }
-}
-
-/// A step of `batch`, for the operations that use no KV.
-pub fn staged<B: Ops>(backend: &B, batch: &Batch) -> Result<B::Step, DeviceError> {
-    let heads = Heads { query: 1, kv: 1, dim: 16 };
-    let shape = KvShape { layers: 1, heads, blocks: Blocks(batch.blocks().len()) };
-    let mut step = backend.step(batch.feeds().len(), shape.blocks.tokens(), shape)?;
-    backend.stage(batch, &mut step);
-    Ok(step)
 }
 
 fn gemms<B: Ops>(backend: &B, rng: &mut Rng, format: Format, shape: [usize; 3]) -> Outputs {
@@ -287,9 +279,9 @@ fn logits_edits(rng: &mut Rng, batch: &mut Batch, vocab: usize) -> LogitsEdits {
 }
 
 fn sampling<B: Ops>(backend: &B, rng: &mut Rng, shape: [usize; 3]) -> Outputs {
-    let [vocab, padding, draws] = shape;
+    let [vocab, padding, requests] = shape;
     let mut batch = Batch::default();
-    for slot in (0..draws).rev() {
+    for slot in (0..requests).rev() {
         let mut one_of = |choices: [f32; 4]| choices[rng.u32(0..4) as usize];
         let sampling = Sampling {
             temperature: one_of([0.0, 1e-30, 0.8, 5.0]),
@@ -301,20 +293,20 @@ fn sampling<B: Ops>(backend: &B, rng: &mut Rng, shape: [usize; 3]) -> Outputs {
         batch.push(slot % 14, [Feed::Token(TokenId(0)); 2], &[BlockId(0)]);
         let logits_edits =
             if slot % 3 == 1 { logits_edits(rng, &mut batch, vocab) } else { LogitsEdits::NONE };
-        let draw = &mut batch.sample(sampler, slot..slot + 1)[0];
-        draw.logits_edits = logits_edits;
-        draw.given = (slot % 11 == 5).then(|| TokenId(rng.u32(..vocab as u32)));
+        let request = &mut batch.sample(sampler, slot..slot + 1)[0];
+        request.logits_edits = logits_edits;
+        request.given = (slot % 11 == 5).then(|| TokenId(rng.u32(..vocab as u32)));
     }
     let step = staged(backend, &batch)?;
     // Coarse logits, so that there are ties at every cut.
     let width = vocab + padding;
-    let logits: Vec<_> = (0..2 * draws * width).map(|_| rng.i32(-24..8) as f32 / 4.0).collect();
-    let mut gathered = backend.rows(draws, width)?;
-    let mut sampled = backend.sampled_tokens(draws)?;
+    let logits: Vec<_> = (0..2 * requests * width).map(|_| rng.i32(-24..8) as f32 / 4.0).collect();
+    let mut gathered = backend.rows(requests, width)?;
+    let mut sampled = backend.sampled_tokens(requests)?;
     let mut recorder = Recorder::new(backend);
     backend.gather(&backend.upload(&logits, width)?, &step, &mut gathered);
     backend.sample(&gathered, vocab, &step, &mut sampled);
-    let tokens = backend.read_sampled(&sampled, draws)?.into_iter();
+    let tokens = backend.read_sampled(&sampled, requests)?.into_iter();
     let reported =
         tokens.flat_map(|sample| [(sample.token, sample.logprob)].into_iter().chain(sample.top));
     let (tokens, logprobs) = reported.map(|(token, logprob)| (token.0 as f32, logprob)).unzip();

@@ -3,8 +3,8 @@
 use fastrand::Rng;
 use tandem_domain::{BlockId, Blocks};
 
-use super::cases::Outputs;
 use super::compare::{Precision, Recorder};
+use super::inputs::Outputs;
 use crate::{DeviceError, Heads, KvShape, KvStore, Ops};
 
 const LAYER: usize = 1;

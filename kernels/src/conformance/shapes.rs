@@ -8,11 +8,11 @@ use std::ops::Range;
 use fastrand::Rng;
 use tandem_domain::{BlockId, Blocks, TokenId};
 
-use super::cases::staged;
 use super::compare::{Error, Output, Precision, Recorder};
-use super::{SEED, random_rows, repeated, rounded, stored, values};
-use crate::{Batch, DeviceError, Dtype, Feed, Format, Heads, HostMatrix, Ops};
-use crate::{KvShape, KvStore, Reference, TiledOperation, Weight};
+use super::inputs::{SEED, repeated, rounded, staged, stored, values};
+use super::random_rows;
+use crate::{Batch, DeviceError, Dtype, Feed, Format, Heads, HostMatrix, KvShape, KvStore, Ops};
+use crate::{Reference, TiledOperation, Weight};
 
 /// Primes, so that no tile's edge meets them in step.
 const OUTPUT_PERIOD: usize = 61;

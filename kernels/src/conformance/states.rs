@@ -3,9 +3,8 @@
 use fastrand::Rng;
 use tandem_domain::{BlockId, Blocks, TokenId};
 
-use super::cases::{Outputs, staged};
 use super::compare::{Precision, Recorder};
-use super::values;
+use super::inputs::{Outputs, staged, values};
 use crate::{Batch, Feed, KvShape, KvStore, Ops, Slot, SlotList};
 
 const ROWS: usize = 13;

@@ -73,8 +73,8 @@ impl std::fmt::Display for Check {
             Kind::Case(Case::States(width)) => write!(f, "hidden states of {width} values"),
             Kind::Case(Case::Pages(heads)) => write!(f, "KV pages, {heads}, {kv} KV"),
             Kind::Case(Case::Overflow) => write!(f, "attention before an overflow, {kv} KV"),
-            Kind::Case(Case::Sampling { vocab, padding, draws }) => {
-                write!(f, "sampling, {draws} rows, {vocab} of {} logits", vocab + padding)
+            Kind::Case(Case::Sampling { vocab, padding, requests }) => {
+                write!(f, "sampling, {requests} rows, {vocab} of {} logits", vocab + padding)
             }
             Kind::Weight(weight, rows) => write!(f, "GEMM tilings up to {rows} rows, {weight}"),
             Kind::Attention(heads) => write!(f, "attention tilings, {heads}, {kv} KV"),
@@ -103,7 +103,7 @@ pub fn shape_checks(shapes: &Shapes, kv_dtype: KvDtype) -> Vec<Check> {
     let others = [
         Kind::Attention(heads),
         Kind::Case(Case::Switches(heads)),
-        Kind::Case(Case::Sampling { vocab, padding: logits - vocab, draws: 24 }),
+        Kind::Case(Case::Sampling { vocab, padding: logits - vocab, requests: 24 }),
         Kind::Case(Case::States(hidden_size)),
         Kind::Case(Case::Pages(heads)),
     ];

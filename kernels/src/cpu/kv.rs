@@ -7,8 +7,8 @@
 use std::iter::repeat;
 use std::ptr::NonNull;
 
-use parking_lot::{MappedRwLockReadGuard, MappedRwLockWriteGuard};
-use parking_lot::{RwLock, RwLockReadGuard, RwLockWriteGuard};
+use parking_lot::RwLockWriteGuard;
+use parking_lot::{MappedRwLockReadGuard, MappedRwLockWriteGuard, RwLock, RwLockReadGuard};
 use tandem_domain::{BLOCK_TOKENS, BlockId};
 
 use super::simd::Simd;

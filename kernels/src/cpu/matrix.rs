@@ -6,18 +6,13 @@
 
 use std::ops::Range;
 
-use super::gemm::Panels;
+use super::layout::{PANEL, Source};
+use super::panels::Panels;
 use super::plain::Plain;
 use super::pool::Pool;
 use super::quantized::Quantized;
 use crate::math::LANES;
 use crate::{DeviceError, Format, HostMatrix};
-
-/// Outputs in a panel.
-pub const PANEL: usize = 2 * LANES;
-
-/// Streams that a GEMM reads side by side.
-pub const PLANES: usize = 4;
 
 /// A packed weight.
 pub struct Matrix {
@@ -27,24 +22,6 @@ pub struct Matrix {
     pub(super) is_gated: bool,
     /// Each with the outputs that it gives.
     pub(super) pieces: Vec<(Range<usize>, Box<dyn Panels>)>,
-}
-
-/// What a piece is packed from.
-pub(super) struct Source<'a> {
-    pub inputs: usize,
-    pub order: Option<&'a [u32]>,
-    /// One for each lane of each panel. Those that no output uses are empty or absent.
-    rows: Vec<&'a [u8]>,
-}
-
-impl<'a> Source<'a> {
-    pub fn panels(&self) -> usize {
-        self.rows.len().div_ceil(PANEL)
-    }
-
-    pub fn panel(&self, panel: usize) -> [&'a [u8]; PANEL] {
-        std::array::from_fn(|lane| self.rows.get(panel * PANEL + lane).copied().unwrap_or_default())
-    }
 }
 
 fn pack(

@@ -4,7 +4,9 @@ mod attention;
 mod cores;
 mod gemm;
 mod kv;
+mod layout;
 mod matrix;
+mod panels;
 mod plain;
 mod pool;
 pub mod probe;
@@ -321,14 +323,15 @@ impl Ops for Cpu {
     }
 
     fn sample(&self, logits: &Rows, vocab: usize, step: &Step, sampled: &mut Vec<Sampled>) {
-        let draws = step.batch.sample_requests();
+        let requests = step.batch.sample_requests();
         let words = step.batch.words();
         let sampled = Mutex::new(sampled);
-        self.pool.for_each(draws.len(), |row| {
+        self.pool.for_each(requests.len(), |row| {
             let logits = logits.row(row);
-            let draw = &draws[row];
-            let pick = vectorised!(self.vectors, |simd| sample::sample(logits, vocab, draw, words));
-            sampled.lock()[draw.slot] = pick;
+            let request = &requests[row];
+            let pick =
+                vectorised!(self.vectors, |simd| sample::sample(logits, vocab, request, words));
+            sampled.lock()[request.slot] = pick;
         });
     }
 }

@@ -5,8 +5,8 @@
 
 use std::ops::Range;
 
-use super::gemm::{NEAR, Panels, Tiling};
-use super::matrix::{PANEL, PLANES, Source};
+use super::layout::{GROUP, PANEL, PLANES, Source, group_bytes, pair_bytes};
+use super::panels::{NEAR, Panels, Tiling};
 use super::pool::{Disjoint, Pool};
 use super::simd::{Isas, Simd, vectorised};
 use super::tile::{self, Lookahead, Sums, Tile};
@@ -14,22 +14,9 @@ use crate::host::Buffer;
 use crate::math::{self, flush};
 use crate::{DeviceError, Dtype};
 
-/// Inputs are padded with zeros to a multiple of this.
-pub const GROUP: usize = 32;
-
 /// A panel is read in slabs of at most this size, so that the slab in use and the one being
 /// prefetched stay in the second-level cache while all tiles of a band visit them.
 const SLAB_BYTES: usize = 64 << 10;
-
-/// Bytes that a panel has for one pair of inputs.
-pub const fn pair_bytes(dtype: Dtype) -> usize {
-    2 * PANEL * dtype.bytes()
-}
-
-/// Bytes that a panel has for one group of inputs in one plane.
-pub const fn group_bytes(dtype: Dtype) -> usize {
-    GROUP / 2 / PLANES * pair_bytes(dtype)
-}
 
 /// Outputs of one precision.
 pub struct Plain {

@@ -38,7 +38,7 @@ type Job<'a> = &'a (dyn Fn(usize) + Sync);
 /// Keeps a value off its neighbours' cache lines.
 #[derive(Default)]
 #[repr(align(128))]
-struct Alone<T>(T);
+struct CacheAligned<T>(T);
 
 #[derive(Default)]
 struct Shared {
@@ -55,19 +55,19 @@ pub struct Pool {
     shared: Arc<Shared>,
     workers: Vec<JoinHandle<()>>,
     /// The next task of each thread's share. The lock admits one loop at a time.
-    cursors: Mutex<Vec<Alone<AtomicUsize>>>,
+    cursors: Mutex<Vec<CacheAligned<AtomicUsize>>>,
     /// Tasks that callers have done. Nothing relies on its value, so updates may race.
-    progress: Alone<AtomicU64>,
+    progress: CacheAligned<AtomicU64>,
 }
 
 impl Pool {
     pub fn new(threads: usize) -> Result<Self, DeviceError> {
-        let cursors = Mutex::new((0..threads).map(|_| Alone::default()).collect());
+        let cursors = Mutex::new((0..threads).map(|_| CacheAligned::default()).collect());
         let mut pool = Self {
             shared: Arc::default(),
             workers: Vec::new(),
             cursors,
-            progress: Alone::default(),
+            progress: CacheAligned::default(),
         };
         for index in 1..threads {
             let shared = Arc::clone(&pool.shared);

@@ -27,7 +27,7 @@ impl Rank {
 }
 
 #[inline(always)]
-pub fn sample(all_logits: &[f32], vocab: usize, draw: &SampleRequest, words: &[u32]) -> Sampled {
+pub fn sample(all_logits: &[f32], vocab: usize, request: &SampleRequest, words: &[u32]) -> Sampled {
     let peak = largest(all_logits);
     let log_total = ln(lane_sum(
         all_logits,
@@ -38,19 +38,19 @@ pub fn sample(all_logits: &[f32], vocab: usize, draw: &SampleRequest, words: &[u
         return Sampled { logprob: f32::NAN, ..Sampled::default() };
     }
     let logits = &all_logits[..vocab];
-    let shaped = draw.logits_edits.apply(words, logits);
+    let shaped = request.logits_edits.apply(words, logits);
     let is_whole = shaped.is_none() && vocab == all_logits.len();
     let shaped = shaped.as_deref().unwrap_or(logits);
     let best = if is_whole { peak } else { largest(shaped) };
     let likeliest = shaped.iter().position(|logit| *logit == best).expect("some logit is no NaN");
-    let winner = match draw.given {
+    let winner = match request.given {
         Some(token) => token.0 as usize,
-        None if draw.sampler.sampling.temperature == 0.0 => likeliest,
-        None => race(shaped, likeliest, draw),
+        None if request.sampler.sampling.temperature == 0.0 => likeliest,
+        None => race(shaped, likeliest, request),
     };
 
     let report = |id: usize| (TokenId(id as u32), logits[id] - peak - log_total);
-    let mut top = leading(logits, draw.sampler.top_logprobs);
+    let mut top = leading(logits, request.sampler.top_logprobs);
     top.sort_unstable();
     let (token, logprob) = report(winner);
     Sampled { token, logprob, top: top.iter().map(|rank| report(rank.id())).collect() }
@@ -110,12 +110,12 @@ fn last_kept(logits: &[f32], sampling: Sampling, tempered: impl Fn(usize) -> f32
 }
 
 #[inline(always)]
-fn race(logits: &[f32], likeliest: usize, draw: &SampleRequest) -> usize {
-    let sampling = draw.sampler.sampling;
+fn race(logits: &[f32], likeliest: usize, request: &SampleRequest) -> usize {
+    let sampling = request.sampler.sampling;
     let tempered = |id: usize| (logits[id] - logits[likeliest]) / sampling.temperature;
     let last = last_kept(logits, sampling, tempered).unwrap_or(Rank(u64::MAX));
     let floor = if sampling.min_p > 0.0 { ln(sampling.min_p) } else { f32::NEG_INFINITY };
-    let noise = Noise::new(draw.sampler.key, draw.position);
+    let noise = Noise::new(request.sampler.key, request.position);
     let mut winner = likeliest;
     let mut lead = gumbel(noise.bits(likeliest));
     for (id, logit) in logits.iter().enumerate() {

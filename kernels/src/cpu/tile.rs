@@ -2,8 +2,7 @@
 
 use std::sync::atomic::{Ordering, compiler_fence};
 
-use super::matrix::PLANES;
-use super::plain::{GROUP, group_bytes, pair_bytes};
+use super::layout::{GROUP, PLANES, group_bytes, pair_bytes};
 use super::simd::{Simd, prefetch};
 use crate::Dtype;
 use crate::math::LANES;

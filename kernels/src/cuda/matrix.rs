@@ -4,10 +4,11 @@ use std::sync::Arc;
 
 use super::driver::Memory;
 use super::launch::Kernel;
+use super::limits::TILE_OUTPUTS;
 use super::quantized::{self, Quantized};
 use super::rows::stride;
 use super::stream_context::{BUFFER_BYTES, StreamContext};
-use super::tiling::{SLAB_BYTES, Size, TILE_OUTPUTS, Variant};
+use super::tiling::{SLAB_BYTES, Size, Variant};
 use crate::quant::BLOCK;
 use crate::{DeviceError, Dtype};
 

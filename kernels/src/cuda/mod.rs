@@ -4,6 +4,7 @@
 //! An operation only records its launches. They start when their piece is submitted, as one graph
 //! if one was built for that piece. A failure is kept by the context, and surfaces at the next wait.
 
+mod catalog;
 mod compile;
 mod device;
 mod driver;
@@ -11,6 +12,7 @@ mod gemm;
 mod kv;
 mod launch;
 mod library;
+mod limits;
 mod matrix;
 pub mod mma_probe;
 mod nccl_staging;

@@ -29,7 +29,7 @@ const NO_WINDOW: usize = 1 << 30;
 pub struct SampledTokens {
     memory: Arc<Memory>,
     slots: usize,
-    /// A row of changed logits for each slot, made for the first draws.
+    /// A row of changed logits for each slot, made for the first sample requests.
     shaped: Option<Rows>,
 }
 
@@ -335,7 +335,7 @@ impl Ops for Cuda {
 
     fn gather(&self, x: &Rows, step: &Step, out: &mut Rows) {
         assert_eq!(x.len, step.len());
-        let rows = out.resize(step.draws, x.width);
+        let rows = out.resize(step.requests, x.width);
         let arguments = arguments![&step.records, x.fp32(), out.fp32(), x.stride()];
         self.launch(&self.common.gather, rows, arguments);
     }
@@ -374,7 +374,7 @@ impl Ops for Cuda {
     }
 
     fn sample(&self, logits: &Rows, vocab: usize, step: &Step, sampled: &mut SampledTokens) {
-        assert!(step.draws <= logits.len && step.limits.slot <= sampled.slots);
+        assert!(step.requests <= logits.len && step.limits.slot <= sampled.slots);
         assert!((1..=logits.width).contains(&vocab) && step.limits.given <= vocab);
         let mut stream_context = self.stream_context.lock();
         let kept = sampled.shaped.take().filter(|rows| rows.width >= vocab);
@@ -384,7 +384,7 @@ impl Ops for Cuda {
             Ok(rows) => sampled.shaped.insert(rows),
             Err(error) => return self.defer(Err(error)),
         };
-        let grid = [shaped.resize(step.draws, shaped.width), threads_for(logits.width, 16)];
+        let grid = [shaped.resize(step.requests, shaped.width), threads_for(logits.width, 16)];
         let records = &step.records;
         let raw = logits.fp32();
         let stride = logits.stride();

@@ -2,15 +2,8 @@
 
 use tandem_domain::{BLOCK_TOKENS, MAX_TOP_LOGPROBS};
 
-use super::step::SPLIT_KEYS;
-use super::tiling::Tiling;
-use crate::{Dtype, Format, KvDtype, MAX_HEAD_DIM, conformance};
-
-/// The shared memory that a block can have on every GPU from Ampere on.
-pub const MAX_SHARED_BYTES: usize = 99 << 10;
-
-/// Hopper's compute capability. No other architecture has `wgmma`.
-pub const HOPPER: u32 = 90;
+use super::limits::{HOPPER, MAX_SHARED_BYTES, SPLIT_KEYS};
+use crate::{Dtype, KvDtype, MAX_HEAD_DIM};
 
 macro_rules! sources {
     ($($name:literal),*) => { &[$(($name, include_str!(concat!("../../cuda/", $name)))),*] };
@@ -91,6 +84,11 @@ impl Program {
     ) -> Self {
         let found = SOURCES.iter().find(|(file, _)| file.strip_suffix(".cu") == Some(stem));
         let &(file, source) = found.expect("a kernel has a source");
+        // Only kernels that run on Hopper alone may take more than every GPU has.
+        assert!(
+            shared_bytes <= MAX_SHARED_BYTES || stem == "gemm_wgmma",
+            "{stem}{variant} takes too much shared memory"
+        );
         let threads = threads as u32;
         let shared_bytes = shared_bytes as u32;
         let name = format!("tandem_{stem}{variant}");
@@ -173,34 +171,6 @@ impl Program {
         ];
         let variant = format!("_{dim}_{dtype:?}").to_lowercase();
         Self::new("attention", &variant, [128, shared_bytes], &defines)
-    }
-
-    /// Every kernel that any model can need on a GPU of this compute capability, with quantized weights
-    /// in each kind of scheme.
-    pub fn all(capability: u32) -> Vec<Self> {
-        let schemes = conformance::schemes();
-        let plain = [Dtype::Bf16, Dtype::F16, Dtype::F32].map(Format::Plain);
-        let gemms = plain.into_iter().chain(schemes.map(Format::Quantized)).flat_map(|format| {
-            Tiling::all(format, capability).into_iter().map(move |tiling| tiling.program(format))
-        });
-        let attention = [64, 128, MAX_HEAD_DIM].map(|dim| {
-            [KvDtype::Bf16, KvDtype::Int8].map(|dtype| Self::attention(dim, dtype, capability))
-        });
-        Self::common()
-            .into_iter()
-            .chain(attention.concat())
-            .chain(schemes.map(super::quantized::embedding_program))
-            .chain(gemms)
-            .chain((capability == HOPPER).then(Self::interleave_blocks))
-            .chain([
-                Self::move_pages(),
-                Self::hash_pages(),
-                Self::read(),
-                Self::mma_probe(),
-                Self::reorder(),
-                Self::store_int8(),
-            ])
-            .collect()
     }
 
     /// NVRTC's options for a GPU of this compute capability, such as 90.

@@ -5,9 +5,9 @@ use std::sync::Arc;
 use super::device::DeviceContext;
 use super::driver::Memory;
 use super::launch::Kernel;
-use super::program::{HOPPER, Program};
+use super::limits::{HOPPER, TILE_OUTPUTS};
+use super::program::Program;
 use super::stream_context::StreamContext;
-use super::tiling::TILE_OUTPUTS;
 use crate::quant::{BLOCK, Code, Factor, Number, Part, Scheme};
 use crate::{DeviceError, Dtype, HostMatrix};
 

@@ -69,11 +69,11 @@ impl Rows {
         let mut bytes = vec![0; self.len * pitch];
         stream_context.read(&self.memory, &mut bytes)?;
         let values = bytes.chunks(pitch).flat_map(|row| row[..self.width * size].chunks(size));
-        let widen = |value: &[u8]| match self.dtype {
+        let to_f32 = |value: &[u8]| match self.dtype {
             Dtype::Bf16 => from_bf16(u16::from_le_bytes([value[0], value[1]])),
             dtype => dtype.weight(value),
         };
-        Ok(values.map(widen).collect())
+        Ok(values.map(to_f32).collect())
     }
 
     pub(super) fn stride(&self) -> usize {

@@ -6,11 +6,9 @@ use bytemuck::{Pod, Zeroable};
 use tandem_domain::{Blocks, MAX_TOP_LOGPROBS, Sampled, TokenId};
 
 use super::driver::{Context, Memory};
+use super::limits::SPLIT_KEYS;
 use super::stream_context::StreamContext;
 use crate::{Batch, DeviceError, Feed, Heads, KvShape, LogitsEdits, SlotList, Span};
-
-/// Attention splits a row's keys at multiples of this position.
-pub const SPLIT_KEYS: usize = 256;
 
 /// Queries in a task.
 const TASK_QUERIES: usize = 64;
@@ -75,15 +73,15 @@ struct Ranked {
 #[repr(C)]
 #[derive(Clone, Copy, Pod, Zeroable)]
 pub struct SampledToken {
-    drawn: Ranked,
+    chosen: Ranked,
     listed: u32,
     top: [Ranked; MAX_TOP_LOGPROBS],
 }
 
 impl From<&SampledToken> for Sampled {
-    fn from(SampledToken { drawn, listed, top }: &SampledToken) -> Self {
+    fn from(SampledToken { chosen, listed, top }: &SampledToken) -> Self {
         let top = top.iter().take(*listed as usize).map(|top| (TokenId(top.token), top.logprob));
-        Self { token: TokenId(drawn.token), logprob: drawn.logprob, top: top.collect() }
+        Self { token: TokenId(chosen.token), logprob: chosen.logprob, top: top.collect() }
     }
 }
 
@@ -143,7 +141,7 @@ pub struct Step {
     pub(super) logits_edit_lists: Arc<Memory>,
     pub(super) shape: KvShape,
     rows: Vec<Row>,
-    pub(super) draws: usize,
+    pub(super) requests: usize,
     /// One more than the highest that the batch names. Kernels do not check them.
     pub(super) limits: Limits,
     room: Room,
@@ -172,7 +170,7 @@ impl Step {
             logits_edit_lists: Memory::new(context, room.rows * EDIT_BYTES_PER_ROW)?,
             shape,
             rows: Vec::new(),
-            draws: 0,
+            requests: 0,
             limits: Limits::default(),
             room,
             tasks: Vec::new(),
@@ -192,23 +190,24 @@ impl Step {
     ) -> Result<(), DeviceError> {
         self.list_rows(batch);
         self.plan_attention(batch, split_kv);
-        self.draws = batch.sample_requests().len();
+        self.requests = batch.sample_requests().len();
         self.stage_logits_edits(stream_context, bytemuck::cast_slice(batch.words()))?;
 
         let words = &mut self.words;
         words.clear();
         words.extend([0; HEADER_WORDS]);
         words.extend(bytemuck::cast_slice::<_, u32>(&self.rows));
-        let draws_at = words.len();
-        for draw in batch.sample_requests() {
-            self.limits.slot = self.limits.slot.max(draw.slot + 1);
-            self.limits.given = self.limits.given.max(draw.given.map_or(0, |t| t.0 as usize + 1));
-            words.extend(bytemuck::cast_slice::<_, u32>(&[SampleRequest::from(draw)]));
+        let requests_at = words.len();
+        for request in batch.sample_requests() {
+            self.limits.slot = self.limits.slot.max(request.slot + 1);
+            self.limits.given =
+                self.limits.given.max(request.given.map_or(0, |t| t.0 as usize + 1));
+            words.extend(bytemuck::cast_slice::<_, u32>(&[SampleRequest::from(request)]));
         }
         let tasks_at = words.len();
         words.extend(bytemuck::cast_slice::<_, u32>(&self.tasks));
         let places =
-            [self.rows.len(), self.draws, self.tasks.len(), draws_at, tasks_at, words.len()];
+            [self.rows.len(), self.requests, self.tasks.len(), requests_at, tasks_at, words.len()];
         words.extend(batch.blocks().iter().map(|block| block.0));
         let slots_at = SlotList::ALL.map(|list| {
             let at = words.len();
@@ -323,21 +322,21 @@ fn whole_tasks(span: &Span, group: usize) -> impl Iterator<Item = Task> {
 }
 
 impl From<&crate::SampleRequest> for SampleRequest {
-    fn from(draw: &crate::SampleRequest) -> Self {
-        let tandem_domain::Sampler { sampling, key, top_logprobs } = draw.sampler;
+    fn from(request: &crate::SampleRequest) -> Self {
+        let tandem_domain::Sampler { sampling, key, top_logprobs } = request.sampler;
         assert!(top_logprobs <= MAX_TOP_LOGPROBS);
         Self {
-            row: draw.row as u32,
-            slot: draw.slot as u32,
-            position: draw.position as u32,
+            row: request.row as u32,
+            slot: request.slot as u32,
+            position: request.position as u32,
             key: [key.0 as u32, (key.0 >> 32) as u32],
             temperature: sampling.temperature,
             top_k: sampling.top_k,
             top_p: sampling.top_p,
             min_p: sampling.min_p,
             top_logprobs: top_logprobs as u32,
-            given: draw.given.map_or(NOT_GIVEN, |token| token.0),
-            logits_edits: draw.logits_edits,
+            given: request.given.map_or(NOT_GIVEN, |token| token.0),
+            logits_edits: request.logits_edits,
         }
     }
 }

@@ -9,7 +9,7 @@ use cudarc::driver::sys::{self, CUdevice_attribute as Attribute, CUresult};
 
 use super::driver::{Context, explain};
 use super::library;
-use super::program::{HOPPER, MAX_SHARED_BYTES};
+use super::limits::{HOPPER, MAX_SHARED_BYTES};
 use crate::DeviceError;
 
 const OLDEST_DRIVER: Version = Version(12, 0);

@@ -1,11 +1,10 @@
 //! How a GEMM's rows and outputs are shared out among blocks. No choice here changes a bit.
 
-use super::program::{HOPPER, MAX_SHARED_BYTES, Program};
+use super::limits::{HOPPER, MAX_SHARED_BYTES, TILE_OUTPUTS};
+use super::program::Program;
 use super::quantized::{self, SchemeDefines};
 use crate::{Dtype, Format};
 
-/// Outputs in a tile, and bytes of inputs in a slab: the units of a packed weight.
-pub const TILE_OUTPUTS: usize = 16;
 pub const SLAB_BYTES: usize = 64;
 
 /// Room for the sums of splits that have blocks of their own, or for interleaved rows.

@@ -1,6 +1,5 @@
 //! Eight bits for the values that change with every token: a GEMM's inputs, and KV.
 
-use super::BLOCK;
 use crate::math::{from_bf16, round_to_byte, to_bf16};
 
 /// The Hadamard transform. It spreads an outlier over its block, so that one scale suits all of it.
@@ -56,3 +55,6 @@ pub fn quantize_head(values: &[f32]) -> (impl Iterator<Item = i8>, u16) {
     let gain = if from_bf16(scale) > SMALLEST { 1.0 / from_bf16(scale) } else { 0.0 };
     (values.iter().map(move |x| round_to_byte((x * gain).clamp(-127.0, 127.0))), scale)
 }
+
+/// Inputs that are quantized, and summed as integers, together.
+pub const BLOCK: usize = 32;

@@ -7,13 +7,10 @@
 mod activations;
 mod code;
 
-use std::ops::Range;
-
+pub use self::activations::BLOCK;
 pub use self::activations::{quantize_head, quantize_inputs, rotate, unrotate};
 pub use self::code::{Code, Number};
-
-/// Inputs that are quantized, and summed as integers, together.
-pub const BLOCK: usize = 32;
+use std::ops::Range;
 
 /// The span of a factor that a row has only one of.
 pub const WHOLE_ROW: usize = 1 << 30;

@@ -5,7 +5,7 @@ use std::ops::Range;
 use parking_lot::Mutex;
 use tandem_domain::{BLOCK_TOKENS, BlockId};
 
-use super::{lane_sum, largest};
+use super::sums::{lane_sum, largest};
 use crate::host::Rows;
 use crate::math::{self, BF16_NAN, exp, from_bf16, to_bf16};
 use crate::quant::quantize_head;

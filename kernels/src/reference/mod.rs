@@ -3,31 +3,21 @@
 mod attention;
 mod matrix;
 mod sample;
+mod sums;
 
 use tandem_domain::Sampled;
 
 use self::matrix::Matrix;
-use crate::SlotList;
+use self::sums::lane_sum;
 use crate::host::Rows;
-use crate::math::{self, LANES};
-use crate::{Batch, Device, DeviceError, Heads, HostMatrix, KvDtype, KvShape, Ops, Queue};
+use crate::math;
+use crate::{
+    Batch, Device, DeviceError, Heads, HostMatrix, KvDtype, KvShape, Ops, Queue, SlotList,
+};
 
 /// A slow backend with no vectors, threads or packing.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Reference(pub KvDtype);
-
-/// Term `i` goes to lane `i mod 16`, and the lanes are folded at the end.
-fn lane_sum(terms: impl IntoIterator<Item = f32>) -> f32 {
-    let mut lanes = [0.0; LANES];
-    for (i, term) in terms.into_iter().enumerate() {
-        lanes[i % LANES] += term;
-    }
-    math::fold(lanes)
-}
-
-fn largest(values: &[f32]) -> f32 {
-    values.iter().copied().fold(f32::NEG_INFINITY, math::max)
-}
 
 fn normalise(x: &mut [f32], weight: &[f32], eps: f32) {
     let scale = 1.0 / (lane_sum(x.iter().map(|x| x * x)) / x.len() as f32 + eps).sqrt();
@@ -221,8 +211,8 @@ impl Ops for Reference {
     }
 
     fn sample(&self, logits: &Rows, vocab: usize, step: &Batch, sampled: &mut Vec<Sampled>) {
-        for (row, draw) in step.sample_requests().iter().enumerate() {
-            sampled[draw.slot] = sample::sample(logits.row(row), vocab, draw, step.words());
+        for (row, request) in step.sample_requests().iter().enumerate() {
+            sampled[request.slot] = sample::sample(logits.row(row), vocab, request, step.words());
         }
     }
 }

@@ -2,12 +2,17 @@
 
 use tandem_domain::{Sampled, TokenId};
 
-use super::{lane_sum, largest};
+use super::sums::{lane_sum, largest};
 use crate::SampleRequest;
 use crate::math::{exp, ln, mass, mass_to_keep};
 use crate::noise::{Noise, gumbel};
 
-pub(super) fn sample(logits: &[f32], vocab: usize, draw: &SampleRequest, words: &[u32]) -> Sampled {
+pub(super) fn sample(
+    logits: &[f32],
+    vocab: usize,
+    request: &SampleRequest,
+    words: &[u32],
+) -> Sampled {
     let peak = largest(logits);
     let log_total = ln(lane_sum(logits.iter().map(|logit| exp(logit - peak))));
     if log_total.is_nan() {
@@ -16,13 +21,13 @@ pub(super) fn sample(logits: &[f32], vocab: usize, draw: &SampleRequest, words: 
     let report = |id: usize| (TokenId(id as u32), logits[id] - peak - log_total);
 
     let logits = &logits[..vocab];
-    let top = ranked(logits).into_iter().take(draw.sampler.top_logprobs).map(report).collect();
-    let shaped = draw.logits_edits.apply(words, logits);
+    let top = ranked(logits).into_iter().take(request.sampler.top_logprobs).map(report).collect();
+    let shaped = request.logits_edits.apply(words, logits);
     let shaped = shaped.as_deref().unwrap_or(logits);
-    let (token, logprob) = report(match draw.given {
+    let (token, logprob) = report(match request.given {
         Some(token) => token.0 as usize,
-        None if draw.sampler.sampling.temperature == 0.0 => ranked(shaped)[0],
-        None => race(shaped, ranked(shaped), draw),
+        None if request.sampler.sampling.temperature == 0.0 => ranked(shaped)[0],
+        None => race(shaped, ranked(shaped), request),
     });
     Sampled { token, logprob, top }
 }
@@ -34,8 +39,8 @@ fn ranked(logits: &[f32]) -> Vec<usize> {
     ranked
 }
 
-fn race(logits: &[f32], mut kept: Vec<usize>, draw: &SampleRequest) -> usize {
-    let sampling = draw.sampler.sampling;
+fn race(logits: &[f32], mut kept: Vec<usize>, request: &SampleRequest) -> usize {
+    let sampling = request.sampler.sampling;
     let best = logits[kept[0]];
     let tempered = |id: usize| (logits[id] - best) / sampling.temperature;
     if sampling.top_k > 0 {
@@ -53,7 +58,7 @@ fn race(logits: &[f32], mut kept: Vec<usize>, draw: &SampleRequest) -> usize {
     if sampling.min_p > 0.0 {
         kept.retain(|id| tempered(*id) >= ln(sampling.min_p));
     }
-    let noise = Noise::new(draw.sampler.key, draw.position);
+    let noise = Noise::new(request.sampler.key, request.position);
     let score = |id: usize| tempered(id) + gumbel(noise.bits(id));
     kept.sort_unstable();
     let winner = kept.into_iter().reduce(|a, b| if score(b) > score(a) { b } else { a });

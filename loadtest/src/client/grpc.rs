@@ -3,14 +3,13 @@
 use std::time::Duration;
 
 use tandem_proto::v1::generate_event::Event;
+use tandem_proto::v1::generate_request;
 use tandem_proto::v1::inference_client::InferenceClient;
-use tandem_proto::v1::{
-    Chat, GenerateRequest, ListModelsRequest, Message, Sampling, generate_request,
-};
+use tandem_proto::v1::{Chat, GenerateRequest, ListModelsRequest, Message, Sampling};
 use tandem_security::{Credentials, Signed, resend_until_taken};
 use tonic::Status;
 
-use super::{Ask, Client, Ending, OnChunk, Prompt, root_cause};
+use super::request::{Ask, Ending, OnChunk, Options, Prompt, root_cause};
 use crate::Error;
 use crate::record::{Failure, Served};
 use crate::workload::content;
@@ -57,7 +56,8 @@ impl Grpc {
 
     pub async fn send(
         &self,
-        client: &Client,
+        options: &Options,
+        model: &str,
         ask: Ask<'_>,
         on_chunk: OnChunk<'_>,
     ) -> Result<Ending, Failure> {
@@ -67,9 +67,9 @@ impl Grpc {
             ..Default::default()
         };
         let number = |name: &str| Some(ask.fields.get(name)?.as_f64()? as f32);
-        let temperature = number("temperature").or(Some(client.options.temperature));
+        let temperature = number("temperature").or(Some(options.temperature));
         let request = || GenerateRequest {
-            model: client.model.clone(),
+            model: model.into(),
             prompt: Some(match ask.prompt {
                 Prompt::Text(text) => generate_request::Prompt::Text(text.into()),
                 Prompt::Messages(all) => generate_request::Prompt::Chat(Chat {

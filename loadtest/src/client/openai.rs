@@ -8,7 +8,7 @@ use serde::de::IgnoredAny;
 use serde_json::{Value, json};
 use tandem_security::Credentials;
 
-use super::{Ask, Client, Ending, OnChunk, Prompt, root_cause};
+use super::request::{Ask, Ending, OnChunk, Options, Prompt, root_cause};
 use crate::Error;
 use crate::record::{Failure, Served};
 
@@ -159,11 +159,12 @@ impl OpenAi {
 
     pub async fn send(
         &self,
-        client: &Client,
+        options: &Options,
+        model: &str,
         ask: Ask<'_>,
         on_chunk: OnChunk<'_>,
     ) -> Result<Ending, Failure> {
-        let (route, body) = request_body(client, ask);
+        let (route, body) = request_body(options, model, ask);
         let request = self.request(Method::POST, route).header("content-type", "application/json");
         let mut response = request.body(body).send().await.map_err(broken)?;
         if !response.status().is_success() {
@@ -195,16 +196,16 @@ impl OpenAi {
     }
 }
 
-fn request_body(client: &Client, ask: Ask<'_>) -> (&'static str, String) {
+fn request_body(options: &Options, model: &str, ask: Ask<'_>) -> (&'static str, String) {
     let mut body = json!({
-        "model": client.model,
+        "model": model,
         "max_tokens": ask.max_tokens,
-        "temperature": client.options.temperature,
+        "temperature": options.temperature,
         "seed": ask.seed,
         "stream": true,
         "stream_options": {"include_usage": true},
     });
-    if !client.options.plain_api {
+    if !options.plain_api {
         // With it, each chunk tells how many tokens it has.
         body["stream_options"]["continuous_usage_stats"] = true.into();
         body["ignore_eos"] = ask.is_exact.into();

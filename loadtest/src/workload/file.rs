@@ -3,20 +3,15 @@
 use std::path::{Path, PathBuf};
 
 use super::cells::Spelling;
+use super::entry::Entry;
+use super::session::Sessions;
 use super::source::{Fault, Source};
 use super::table::Table;
-use super::{Input, Options, Session, Sessions, json};
+use super::{Input, Options, Session, json};
 use crate::{Error, Result};
 
 /// Lines that may come before the data.
 const MOST_TITLE_LINES: usize = 30;
-
-/// A session, with its format and its line. Its time is from the file's own origin.
-pub struct Entry {
-    pub line: u64,
-    pub format: &'static str,
-    pub session: Session,
-}
 
 type Entries<'a> = Box<dyn Iterator<Item = std::result::Result<Entry, Fault>> + Send + 'a>;
 

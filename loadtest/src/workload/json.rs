@@ -3,7 +3,7 @@
 use serde_json::{Value, json};
 
 use super::cells::{Meaning, Spelling, plain, time_unit};
-use super::file::Entry;
+use super::entry::Entry;
 use super::options::TimeUnit;
 use super::session::{content, estimated_tokens, hash};
 use super::source::{Fault, Source};

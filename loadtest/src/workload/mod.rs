@@ -1,6 +1,7 @@
 //! What is sent, and when. A file is read as it is needed, and never held whole.
 
 mod cells;
+mod entry;
 mod file;
 mod json;
 mod options;
@@ -8,6 +9,7 @@ mod session;
 mod source;
 mod table;
 
+pub use self::session::Sessions;
 use std::collections::BTreeSet;
 
 use fastrand::Rng;
@@ -15,16 +17,10 @@ use serde::{Deserialize, Serialize};
 
 use self::file::File;
 pub use self::options::{Arrival, Options};
-use self::session::hash;
 pub use self::session::{Input, Segment, Session, Turn, content};
+use self::session::{MAX_REQUESTS, hash};
 use crate::units::{Length, MAX_TOKENS, number, time};
 use crate::{Error, Result};
-
-/// In one run.
-const MAX_REQUESTS: u64 = 100_000_000;
-
-/// Sessions in the order of their times.
-pub type Sessions<'a> = Box<dyn Iterator<Item = Result<Session>> + Send + 'a>;
 
 /// A workload whose file, if it has one, has been checked.
 pub struct Workload {

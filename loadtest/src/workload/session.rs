@@ -5,6 +5,8 @@ use std::sync::LazyLock;
 
 use fastrand::Rng;
 use serde_json::{Map, Value};
+
+use crate::Result;
 pub use tandem_sim::Segment;
 
 /// Each of these is one token, with the space before it, in the common tokenizers.
@@ -104,3 +106,9 @@ impl Input {
         }
     }
 }
+
+/// In one run.
+pub(crate) const MAX_REQUESTS: u64 = 100_000_000;
+
+/// Sessions in the order of their times.
+pub type Sessions<'a> = Box<dyn Iterator<Item = Result<Session>> + Send + 'a>;

@@ -1,7 +1,7 @@
 //! A table of times and token counts, as Azure's traces are.
 
 use super::cells::{Meaning, Spelling, plain, time_unit};
-use super::file::Entry;
+use super::entry::Entry;
 use super::json::hashed;
 use super::options::TimeUnit;
 use super::session::hash;

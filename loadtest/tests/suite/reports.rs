@@ -28,6 +28,13 @@ fn opens_whole<T: Stored>(name: &str) -> T {
 }
 
 #[test]
+fn what_the_previous_release_wrote_opens_whole() {
+    opens_whole::<Profile>("profile-4ad24a9.json");
+    let report = opens_whole::<Report>("result-4ad24a9.json");
+    assert!(page(&[report]).contains("<svg"));
+}
+
+#[test]
 fn version_1_of_results_and_profiles_opens_whole() {
     assert!(opens_whole::<Profile>("profile-1.json").draft.is_some());
     let report = opens_whole::<Report>("result-1.json");

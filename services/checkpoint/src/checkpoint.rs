@@ -9,11 +9,11 @@ use tandem_kernels::Shapes;
 use tandem_text::{TextAssets, Tokenizer, as_transformers_loads};
 
 use crate::config::Flaw;
+use crate::contents::Contents;
 use crate::files::{self, Entries};
 use crate::hub::{PICKLED_WEIGHTS, WEIGHT_INDEX, WEIGHTS};
 use crate::published::Method;
-use crate::source::{CONFIG, Source};
-use crate::source::{damaged, read_json, read_text};
+use crate::source::{CONFIG, Source, damaged, read_json, read_text};
 use crate::tensors::{Converter, Dialect, Loaded, Tensors, Wanted};
 use crate::{COPIES_EMBEDDINGS, ModelError, ModelSpec, ORIGIN_KEY, Origin, Progress, Quantize};
 use crate::{defaults, eagle, families, gguf, layout, pickle};
@@ -33,19 +33,6 @@ pub struct Overrides {
     pub quantize: Option<Quantize>,
     /// For a draft: make logits only for the ids below this, which are the most frequent.
     pub logits: Option<usize>,
-}
-
-/// What a checkpoint's files say, whatever their format.
-pub(crate) struct Contents {
-    pub spec: ModelSpec,
-    pub text: TextAssets,
-    /// The file with the tokenizer.
-    pub text_path: PathBuf,
-    /// As `config.json` and `generation_config.json` have them.
-    pub settings: [Value; 2],
-    pub dialect: Dialect,
-    /// Absent if the weights have files of their own, which are fetched last.
-    pub entries: Option<Entries>,
 }
 
 /// All of a model but its loaded weights.

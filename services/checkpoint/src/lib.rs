@@ -5,6 +5,7 @@
 
 mod checkpoint;
 mod config;
+mod contents;
 mod defaults;
 mod eagle;
 mod error;
@@ -13,6 +14,7 @@ mod files;
 mod gguf;
 mod hub;
 pub mod layout;
+mod origin;
 mod pairing;
 mod pickle;
 mod progress;
@@ -26,7 +28,7 @@ pub mod tiny;
 pub use checkpoint::{Checkpoint, Overrides};
 pub use error::ModelError;
 pub use hub::WEIGHTS;
-pub use pairing::{COPIES_EMBEDDINGS, ORIGIN_KEY, Origin};
+pub use origin::{COPIES_EMBEDDINGS, ORIGIN_KEY, Origin};
 pub use progress::{Progress, quiet};
 pub use rope::Rope;
 pub use source::CONFIG;

@@ -1,27 +1,10 @@
 //! Whether a draft was made for a target.
 
-use serde_json::{Value, json};
 use tandem_domain::Digest;
 use tandem_kernels::math::to_bf16;
 
-use crate::config::Flaw;
+use crate::origin::Origin;
 use crate::{Checkpoint, EagleSpec, ModelError};
-
-/// The key in a `config.json` under which a draft that was trained here has its [`Origin`].
-pub const ORIGIN_KEY: &str = "tandem";
-/// Set there if the draft's embeddings are a copy of its target's, which other programs expect to find.
-/// The copy is not loaded.
-pub const COPIES_EMBEDDINGS: &str = "copies_embeddings";
-const ORIGIN_VERSION: u64 = 1;
-
-/// The target that a draft was trained for.
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Origin {
-    name: String,
-    vocabulary: String,
-    /// Of the final norm, which training moves and quantizing leaves alone.
-    weights: String,
-}
 
 impl Origin {
     /// For drafts of `target`.
@@ -32,25 +15,6 @@ impl Origin {
             vocabulary: target.vocabulary.to_string(),
             weights: Digest::of("final norm", [Vec::from_iter(norm)]).to_string(),
         })
-    }
-
-    /// As a config has it.
-    pub fn to_json(&self) -> Value {
-        let Self { name, vocabulary, weights } = self;
-        json!({"version": ORIGIN_VERSION, "target": name, "vocabulary": vocabulary, "weights": weights})
-    }
-
-    pub(crate) fn read(config: &Value) -> Result<Option<Self>, Flaw> {
-        let json = &config[ORIGIN_KEY];
-        let text = |name: &str| json[name].as_str().map(String::from);
-        match (json["version"].as_u64(), ["target", "vocabulary", "weights"].map(text)) {
-            _ if json.is_null() => Ok(None),
-            (Some(ORIGIN_VERSION), [Some(name), Some(vocabulary), Some(weights)]) => {
-                Ok(Some(Self { name, vocabulary, weights }))
-            }
-            (Some(version @ 2..), _) => Err(Flaw::Later(version)),
-            _ => Err(Flaw::Inconsistent(format!("\"{ORIGIN_KEY}\" in config.json is incomplete"))),
-        }
     }
 }
 

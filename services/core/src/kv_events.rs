@@ -2,7 +2,7 @@
 
 use std::collections::{HashMap, HashSet};
 
-use tandem_domain::{Forecast, Mark};
+use tandem_domain::{Forecast, PrefixHash};
 
 /// The router that a request comes from.
 #[derive(Clone, Copy, Debug, Default)]
@@ -18,7 +18,7 @@ pub struct NodeUpdate {
     /// With all that has been admitted.
     pub forecast: Forecast,
     /// The blocks that have entered the prefix cache or left it since that router's last update.
-    pub changes: HashMap<Mark, bool>,
+    pub changes: HashMap<PrefixHash, bool>,
     /// The highest [`Caller::serial`] that has come from that router.
     pub serial: u64,
     /// What sending a token's KV took lately, in seconds.
@@ -31,24 +31,28 @@ pub struct NodeUpdate {
 /// router reads.
 #[derive(Default)]
 struct Watcher {
-    changes: HashMap<Mark, bool>,
+    changes: HashMap<PrefixHash, bool>,
     serial: u64,
 }
 
 #[derive(Default)]
 pub struct KvEventPublisher {
-    cached: HashSet<Mark>,
+    cached: HashSet<PrefixHash>,
     watchers: HashMap<u64, Watcher>,
 }
 
 impl KvEventPublisher {
-    pub fn publish(&mut self, events: Vec<(Mark, bool)>) {
-        for (mark, is_cached) in events {
-            let _ = if is_cached { self.cached.insert(mark) } else { self.cached.remove(&mark) };
+    pub fn publish(&mut self, events: Vec<(PrefixHash, bool)>) {
+        for (prefix_hash, is_cached) in events {
+            let _ = if is_cached {
+                self.cached.insert(prefix_hash)
+            } else {
+                self.cached.remove(&prefix_hash)
+            };
             for watcher in self.watchers.values_mut() {
                 // A block that comes and goes between two updates is left out of both.
-                if watcher.changes.remove(&mark).is_none() {
-                    watcher.changes.insert(mark, is_cached);
+                if watcher.changes.remove(&prefix_hash).is_none() {
+                    watcher.changes.insert(prefix_hash, is_cached);
                 }
             }
         }
@@ -56,7 +60,7 @@ impl KvEventPublisher {
 
     /// A watcher's first update has the whole cache.
     pub fn watch(&mut self, watcher: u64) {
-        let changes = self.cached.iter().map(|mark| (*mark, true)).collect();
+        let changes = self.cached.iter().map(|prefix_hash| (*prefix_hash, true)).collect();
         self.watchers.insert(watcher, Watcher { changes, serial: 0 });
     }
 
@@ -69,7 +73,7 @@ impl KvEventPublisher {
     }
 
     /// The changes that a watcher has not been told, and its latest serial.
-    pub fn take(&mut self, watcher: u64) -> (HashMap<Mark, bool>, u64) {
+    pub fn take(&mut self, watcher: u64) -> (HashMap<PrefixHash, bool>, u64) {
         let Watcher { changes, serial } = self.watchers.entry(watcher).or_default();
         (std::mem::take(changes), *serial)
     }

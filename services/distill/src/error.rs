@@ -53,3 +53,5 @@ pub enum Error {
     #[error("training failed: {0}; please report this")]
     Tensor(#[from] candle_core::Error),
 }
+
+pub type Result<T, E = Error> = std::result::Result<T, E>;

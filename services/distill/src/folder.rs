@@ -12,7 +12,7 @@ use serde_json::{Map, Value};
 use tandem_checkpoint::{CONFIG, ORIGIN_KEY, WEIGHTS};
 
 use crate::files::{Stored, Writer, at, damaged};
-use crate::{Error, Recipe, Result, Sample};
+use crate::{Error, Result, Sample};
 
 /// What a tuned model takes over from the one that it began as.
 const TEXT_FILES: [&str; 5] = [
@@ -114,28 +114,23 @@ impl Folder {
         }
     }
 
-    /// Opens it for a run that began at `start`. `job` holds, by flag, what a resumed run has to have
-    /// in common with this one, apart from its models.
-    pub fn open(
+    /// Opens it for a run that began at `start`, whose draft takes `draft_bytes` and whose samples take
+    /// `token_bytes` a token. `job` holds, by flag, what a resumed run has to have in common with this one.
+    pub(crate) fn open(
         path: &Path,
         opening: Opening,
-        recipe: &Recipe,
-        mut job: Map<String, Value>,
+        job: Map<String, Value>,
+        draft_bytes: u64,
+        token_bytes: u64,
         start: Instant,
     ) -> Result<Self> {
-        Self::check(path, opening)?;
-        let real = |path: &Path| path.canonicalize().ok();
-        if recipe.sources().any(|source| real(source).is_some_and(|it| Some(it) == real(path))) {
-            return Err(Error::Source(path.into()));
-        }
-        let reserve = 2 * recipe.draft_bytes();
+        let reserve = 2 * draft_bytes;
         let work = path.join(WORK);
-        let samples = LEAST_TOKENS * recipe.token_bytes() + SPARE_BYTES;
+        let samples = LEAST_TOKENS * token_bytes + SPARE_BYTES;
         let samples = if opening == Opening::Resume { 0 } else { samples };
         require_room(path, opening, reserve + samples)?;
         fs::create_dir_all(path).map_err(at(path))?;
         let _lock = lock(File::open(path).map_err(at(path))?, path)?;
-        job.extend(recipe.identity()?);
         let record = if opening == Opening::Resume {
             read_record(path, &job)?
         } else {

@@ -22,10 +22,9 @@ mod teacher;
 mod train;
 
 pub use error::Error;
+use error::Result;
 pub use folder::{Folder, Opening, Set};
 pub use recipe::Recipe;
 pub use sample::Sample;
 pub use student::DEPTH;
 pub use train::{Outcome, Status, train};
-
-type Result<T, E = Error> = std::result::Result<T, E>;

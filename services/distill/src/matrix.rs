@@ -65,7 +65,7 @@ impl Matrix {
     }
 
     pub fn apply(&self, input: &Tensor) -> Result<Tensor> {
-        input.apply_op2(&self.weights, Product(Arc::clone(&self.state)))
+        input.apply_op2(&self.weights, Gemm(Arc::clone(&self.state)))
     }
 
     /// Learns from all backward passes since the last time. Their slopes in the weights are one
@@ -104,9 +104,9 @@ impl Matrix {
     }
 }
 
-struct Product(Arc<Mutex<State>>);
+struct Gemm(Arc<Mutex<State>>);
 
-impl CustomOp2 for Product {
+impl CustomOp2 for Gemm {
     fn name(&self) -> &'static str {
         "product"
     }

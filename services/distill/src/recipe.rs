@@ -1,6 +1,7 @@
 //! What is to be trained, and what that takes.
 
 use std::path::Path;
+use std::time::Instant;
 
 use serde_json::{Map, Value, json};
 use tandem_checkpoint::{COPIES_EMBEDDINGS, Checkpoint, ModelSpec, ORIGIN_KEY, Origin};
@@ -9,9 +10,8 @@ use tandem_domain::MAX_TOP_LOGPROBS;
 use crate::eagle::EagleDraft;
 use crate::parts::{self, Parts};
 use crate::small::Small;
-use crate::student::Student;
-use crate::train::STEP_TOKENS;
-use crate::{DEPTH, Error, Folder, Result, Set, blank};
+use crate::student::{STEP_TOKENS, Student};
+use crate::{DEPTH, Error, Folder, Opening, Result, Set, blank};
 
 /// The most tokens in a sample, which bounds the memory of a step.
 const LONGEST: usize = 2048;
@@ -204,5 +204,23 @@ impl Recipe {
             None => Box::new(Small::read(&mut parts, &draft.spec, longest)?),
         };
         Ok((parts, student))
+    }
+
+    /// Opens the folder of a run that began at `start`. `job` holds, by flag, what a resumed run has to have
+    /// in common with this one, apart from its models.
+    pub fn open_folder(
+        &self,
+        path: &Path,
+        opening: Opening,
+        mut job: Map<String, Value>,
+        start: Instant,
+    ) -> Result<Folder> {
+        Folder::check(path, opening)?;
+        let real = |path: &Path| path.canonicalize().ok();
+        if self.sources().any(|source| real(source).is_some_and(|it| Some(it) == real(path))) {
+            return Err(Error::Source(path.into()));
+        }
+        job.extend(self.identity()?);
+        Folder::open(path, opening, job, self.draft_bytes(), self.token_bytes(), start)
     }
 }

@@ -48,15 +48,15 @@ impl Sample {
             Ok(tensor(name)?.data().as_chunks().0.iter().map(|b| u32::from_le_bytes(*b)).collect())
         };
         let states = tensor("states")?;
-        let widen = |aux_layer: &[[u8; 2]]| {
+        let to_f32 = |aux_layer: &[[u8; 2]]| {
             aux_layer.iter().map(|b| from_bf16(u16::from_le_bytes(*b))).collect()
         };
-        let tap_len = states.shape().last().map_or(1, |len| 1.max(*len));
+        let layer_len = states.shape().last().map_or(1, |len| 1.max(*len));
         let logprobs = words("logprobs")?.into_iter().map(f32::from_bits);
         Ok(Self {
             tokens: words("tokens")?,
             prompt: words("prompt")?.first().map_or(0, |len| *len as usize),
-            states: states.data().as_chunks().0.chunks(tap_len).map(widen).collect(),
+            states: states.data().as_chunks().0.chunks(layer_len).map(to_f32).collect(),
             top: words("top")?.into_iter().zip(logprobs).collect(),
         })
     }

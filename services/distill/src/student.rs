@@ -29,3 +29,6 @@ pub trait Student: Sync {
     /// The objective has a derivative only if it `learns`.
     fn attempt(&self, sample: &Sample, learns: bool) -> candle_core::Result<Attempt>;
 }
+
+/// A step takes samples until they have so many tokens.
+pub(crate) const STEP_TOKENS: usize = 640;

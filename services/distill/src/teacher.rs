@@ -18,7 +18,7 @@ pub struct Teacher {
 }
 
 /// For each of a sample's draft tokens.
-pub struct Lesson {
+pub struct TeacherOutput {
     pub wanted: Vec<Wanted>,
     /// The rows that gave the target's logits.
     pub normed: Tensor,
@@ -42,7 +42,7 @@ impl Teacher {
         Ok(Self { final_norm, head: Head::new(head)?, aux_layer })
     }
 
-    pub fn lesson(&self, sample: &Sample) -> Result<Lesson> {
+    pub fn lesson(&self, sample: &Sample) -> Result<TeacherOutput> {
         let (columns, hidden_size) = self.head.shape()?;
         let mut all = Vec::new();
         let states =
@@ -61,6 +61,6 @@ impl Teacher {
         let whole = values(&normed.sqr()?.sum(1)?.mean_all()?)?[0];
         // A few rows, or rows that repeat, say nothing of the spread.
         let spread = values(&apart.mean_all()?)?[0].max(whole / 10.0);
-        Ok(Lesson { wanted: all, normed, spread })
+        Ok(TeacherOutput { wanted: all, normed, spread })
     }
 }

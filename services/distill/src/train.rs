@@ -8,11 +8,9 @@ use tandem_checkpoint::Checkpoint;
 use crate::folder::Training;
 use crate::matrix::Step;
 use crate::parts::Parts;
-use crate::student::Student;
+use crate::student::{STEP_TOKENS, Student};
 use crate::{Error, Folder, Recipe, Result, Sample, Set};
 
-/// A step takes samples until they have so many tokens.
-pub(crate) const STEP_TOKENS: usize = 640;
 /// The rate rises over so many steps, while the moments fill.
 const WARM_UP: f64 = 16.0;
 /// A later draft is kept unless it is this far below the best, since the measure is noisy.

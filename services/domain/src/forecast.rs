@@ -124,9 +124,9 @@ impl Sub for Work {
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Forecast {
     /// The target's costs, once a step has been timed.
-    pub curve: Option<LatencyModel>,
+    pub latency: Option<LatencyModel>,
     /// For each of its terms, one over the variance of the logarithm. Sizes that have not run have little.
-    pub trust: [f64; TERMS],
+    pub precision: [f64; TERMS],
     /// How many times its predicted cost a step has to be allowed.
     pub overrun: f64,
     /// The most rows in a step.
@@ -159,22 +159,22 @@ pub struct Pace {
 
 impl Forecast {
     /// With these costs, and with steps kept within any `gap`.
-    pub fn pace(&self, curve: &LatencyModel, gap: Option<f64>) -> Pace {
+    pub fn pace(&self, latency: &LatencyModel, gap: Option<f64>) -> Pace {
         let Work { answers, context, unplaced, rows, pairs, .. } = self.work;
         let most = self.step_tokens.max(1);
         let decoding = |more: usize| {
             let rows = answers as usize + more;
             let keys = context as usize;
-            Pass { rows, draws: rows, keys, pairs: keys }
+            Pass { rows, samples: rows, keys, pairs: keys }
         };
         let reading =
-            |rows, pass: Pass| curve.of(Pass { rows: pass.rows + rows, ..pass }) / rows as f64;
-        let [base, step, later] = [0, 1, 8].map(|more| curve.of(decoding(more)));
-        let [key, pair] = curve.attention();
+            |rows, pass: Pass| latency.of(Pass { rows: pass.rows + rows, ..pass }) / rows as f64;
+        let [base, step, later] = [0, 1, 8].map(|more| latency.of(decoding(more)));
+        let [key, pair] = latency.attention();
         let spare = most.saturating_sub(answers as usize);
         let gap = gap.filter(|_| answers >= 1.0);
         let chunk = gap
-            .map_or(spare, |gap| curve.rows_within(gap, self.overrun, decoding(0), 0, spare))
+            .map_or(spare, |gap| latency.rows_within(gap, self.overrun, decoding(0), 0, spare))
             .max(1);
         let stretch =
             gap.filter(|_| chunk < spare).map_or(1.0, |gap| gap / (gap - base).max(gap / 50.0));

@@ -43,19 +43,20 @@ impl BlockHash {
     }
 
     /// What routers know a block by, if it is one of those that they follow. It is the `place`th of its sequence.
-    pub fn mark(self, place: usize) -> Option<Mark> {
+    pub fn prefix_hash(self, place: usize) -> Option<PrefixHash> {
         let bits = u64::from_le_bytes(std::array::from_fn(|i| self.0.0[i]));
-        (place < DENSE_MARKS || (place + 1).is_multiple_of(MARK_STRIDE)).then_some(Mark(bits))
+        (place < DENSE_HASHES || (place + 1).is_multiple_of(HASH_STRIDE))
+            .then_some(PrefixHash(bits))
     }
 
-    /// The marks of all that a cache could give for a `prompt` that follows this root.
-    pub fn marks(mut self, prompt: &[TokenId]) -> Vec<Mark> {
+    /// The prefix hashes of all that a cache could give for a `prompt` that follows this root.
+    pub fn prefix_hashes(mut self, prompt: &[TokenId]) -> Vec<PrefixHash> {
         let blocks = prompt[..prompt.len().saturating_sub(1)].chunks_exact(BLOCK_TOKENS);
-        let marks = blocks.enumerate().filter_map(|(place, block)| {
+        let prefix_hashes = blocks.enumerate().filter_map(|(place, block)| {
             self = self.then(block);
-            self.mark(place)
+            self.prefix_hash(place)
         });
-        marks.collect()
+        prefix_hashes.collect()
     }
 
     /// The hash of the next block, which holds `tokens`.
@@ -64,18 +65,18 @@ impl BlockHash {
     }
 }
 
-/// Each of the first so many blocks has a mark, and then one in so many.
-const DENSE_MARKS: usize = 16;
-const MARK_STRIDE: usize = 4;
+/// Each of the first so many blocks has a prefix hash, and then one in so many.
+const DENSE_HASHES: usize = 16;
+const HASH_STRIDE: usize = 4;
 
 /// The start of a block's hash. It only guides routing, so a collision costs nothing but time.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub struct Mark(pub u64);
+pub struct PrefixHash(pub u64);
 
-/// The tokens up to the end of the `count`th marked block.
+/// The tokens up to the end of the `count`th block that has a prefix hash.
 #[inline]
-pub fn marked_tokens(count: usize) -> usize {
-    (count + count.saturating_sub(DENSE_MARKS) * (MARK_STRIDE - 1)) * BLOCK_TOKENS
+pub fn hashed_tokens(count: usize) -> usize {
+    (count + count.saturating_sub(DENSE_HASHES) * (HASH_STRIDE - 1)) * BLOCK_TOKENS
 }
 
 /// Selects the noise with which one answer is sampled.

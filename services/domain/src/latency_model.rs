@@ -32,11 +32,11 @@ impl LatencyModel {
 
     /// The terms that a pass with rows has, and how often.
     #[inline]
-    pub fn terms(Pass { rows, draws, keys, pairs }: Pass) -> [(usize, f64); 5] {
+    pub fn terms(Pass { rows, samples, keys, pairs }: Pass) -> [(usize, f64); 5] {
         let after = KNOTS.partition_point(|knot| *knot < rows).clamp(1, KNOTS.len() - 1);
         let part = (rows - KNOTS[after - 1]) as f64 / (KNOTS[after] - KNOTS[after - 1]) as f64;
         let extra = |index: usize, count: usize| (KNOTS.len() + index, count as f64);
-        [(after - 1, 1.0 - part), (after, part), extra(0, draws), extra(1, keys), extra(2, pairs)]
+        [(after - 1, 1.0 - part), (after, part), extra(0, samples), extra(1, keys), extra(2, pairs)]
     }
 
     /// In seconds.
@@ -83,7 +83,7 @@ pub struct Pass {
     /// Tokens that are computed.
     pub rows: usize,
     /// Tokens that are sampled.
-    pub draws: usize,
+    pub samples: usize,
     /// Tokens whose KV is read.
     pub keys: usize,
     /// Times that a row attends to one of them.
@@ -92,19 +92,19 @@ pub struct Pass {
 
 impl Pass {
     /// Adds `rows` rows of one sequence, from position `start`.
-    pub fn add(&mut self, start: usize, rows: usize, draws: usize) {
+    pub fn add(&mut self, start: usize, rows: usize, samples: usize) {
         if rows > 0 {
             self.rows += rows;
-            self.draws += draws;
+            self.samples += samples;
             self.keys += start + rows;
             self.pairs += rows * start + rows * (rows + 1) / 2;
         }
     }
 
-    /// Adds a row that draws, after the rows that its sequence has.
+    /// Adds a row that samples, after the rows that its sequence has.
     pub fn extend(&mut self, position: usize) {
         self.rows += 1;
-        self.draws += 1;
+        self.samples += 1;
         self.keys += 1;
         self.pairs = self.pairs + position + 1;
     }

@@ -14,7 +14,7 @@ mod step;
 pub use draft_tree::DraftTree;
 pub use events::{Failure, FinishReason, RequestStats, Sampled};
 pub use forecast::{Forecast, Handling, Pace, Targets, USUAL_ANSWER, Work};
-pub use hash::{BlockHash, Digest, Mark, NoiseKey, marked_tokens};
+pub use hash::{BlockHash, Digest, NoiseKey, PrefixHash, hashed_tokens};
 pub use ids::{BLOCK_TOKENS, BlockId, Blocks, GroupId, NodeId, PerGroup, Role, SeqId, TokenId};
 pub use latency_model::Pass;
 pub use latency_model::{KNOTS, LatencyModel, TERMS};

@@ -6,7 +6,7 @@ use std::hash::BuildHasher;
 use std::ops::Range;
 
 use hashbrown::{DefaultHashBuilder, HashTable};
-use tandem_domain::{BLOCK_TOKENS, BlockHash, BlockId, Blocks, Digest, Mark, TokenId};
+use tandem_domain::{BLOCK_TOKENS, BlockHash, BlockId, Blocks, Digest, PrefixHash, TokenId};
 
 use crate::free_block_queue::FreeBlockQueue;
 
@@ -74,7 +74,7 @@ struct Block {
     /// Set while the block is in the prefix cache.
     hash: Option<BlockHash>,
     /// Whether routers have been told of it.
-    is_marked: bool,
+    is_published: bool,
     /// Leading slots that were imported without the groups that are kept alongside.
     missing_slots: u8,
 }
@@ -92,8 +92,8 @@ pub struct BlockPool {
     hasher: DefaultHashBuilder,
     /// Cached blocks that nobody holds.
     evictable: FreeBlockQueue,
-    /// The marks that have entered the cache or left it, if anybody follows them.
-    pub changes: Option<Vec<(Mark, bool)>>,
+    /// The prefix hashes that have entered the cache or left it, if anybody follows them.
+    pub changes: Option<Vec<(PrefixHash, bool)>>,
 }
 
 impl BlockPool {
@@ -201,8 +201,10 @@ impl BlockPool {
                 let entry =
                     self.cache.find_entry(self.hasher.hash_one(Some(hash)), |other| *other == id);
                 entry.expect("a block with a hash is cached").remove();
-                let mark = hash.mark(0).filter(|_| block.is_marked);
-                self.changes.iter_mut().for_each(|all| all.extend(mark.map(|mark| (mark, false))));
+                let prefix_hash = hash.prefix_hash(0).filter(|_| block.is_published);
+                self.changes.iter_mut().for_each(|all| {
+                    all.extend(prefix_hash.map(|prefix_hash| (prefix_hash, false)))
+                });
             }
             block.ref_count = 1;
             block.missing_slots = 0;
@@ -222,10 +224,12 @@ impl BlockPool {
             let id = &table.blocks[at];
             if self.find(*hash).is_none() {
                 let block = &mut self.blocks[id.index()];
-                let mark = hash.mark(at);
+                let prefix_hash = hash.prefix_hash(at);
                 block.hash = Some(*hash);
-                block.is_marked = mark.is_some();
-                self.changes.iter_mut().for_each(|all| all.extend(mark.map(|mark| (mark, true))));
+                block.is_published = prefix_hash.is_some();
+                self.changes
+                    .iter_mut()
+                    .for_each(|all| all.extend(prefix_hash.map(|prefix_hash| (prefix_hash, true))));
                 let place = |id: &BlockId| self.hasher.hash_one(self.blocks[id.index()].hash);
                 self.cache.insert_unique(place(id), *id, place);
             }

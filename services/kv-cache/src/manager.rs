@@ -1,6 +1,8 @@
 //! Allocates, caches and frees the blocks of all cache groups.
 
-use tandem_domain::{BLOCK_TOKENS, BlockId, Blocks, Digest, GroupId, Mark, PerGroup, TokenId};
+use tandem_domain::{
+    BLOCK_TOKENS, BlockId, Blocks, Digest, GroupId, PerGroup, PrefixHash, TokenId,
+};
 
 use crate::block_pool::BlockPool;
 use crate::{BlockTable, CacheGroup, Handoff, PoolUse, Retention};
@@ -247,9 +249,9 @@ impl KvCacheManager {
         self.pools[self.owner(group)].usage()
     }
 
-    /// The marked blocks that have entered the primary group's prefix cache or left it since the last call.
+    /// The published blocks that have entered the primary group's prefix cache or left it since the last call.
     /// They are recorded from the first call on.
-    pub fn take_events(&mut self) -> Vec<(Mark, bool)> {
+    pub fn take_events(&mut self) -> Vec<(PrefixHash, bool)> {
         self.pools[GroupId::PRIMARY].changes.replace(Vec::new()).unwrap_or_default()
     }
 

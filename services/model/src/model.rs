@@ -7,7 +7,7 @@ use tandem_checkpoint::{Checkpoint, Converter, Loaded, ModelError, Progress};
 use tandem_domain::Digest;
 use tandem_kernels::{ARITHMETIC_VERSION, DeviceError, Dtype, HostMatrix, Ops};
 
-use crate::weights::{Supply, Weights};
+use crate::weights::{TensorSource, Weights};
 
 /// A model on a device. Nodes on one device share it.
 pub struct Model<B: Ops> {
@@ -84,7 +84,7 @@ struct Loader<'a> {
     digests: Vec<Digest>,
 }
 
-impl Supply for Loader<'_> {
+impl TensorSource for Loader<'_> {
     type Error = ModelError;
 
     fn operands(&self) -> Dtype {

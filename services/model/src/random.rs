@@ -6,7 +6,7 @@ use tandem_checkpoint::ModelSpec;
 use tandem_checkpoint::layout::{Group, Groups};
 use tandem_kernels::{DeviceError, Dtype, Format, HostMatrix, Ops};
 
-use crate::weights::{Supply, Weights};
+use crate::weights::{TensorSource, Weights};
 
 /// Makes a weight in a format, with so many outputs and inputs.
 type MakeWeight = fn(Format, usize, usize) -> Vec<u8>;
@@ -36,7 +36,7 @@ struct Noise {
     rows: HashMap<(Format, usize), Vec<u8>>,
 }
 
-impl Supply for Noise {
+impl TensorSource for Noise {
     type Error = DeviceError;
 
     fn operands(&self) -> Dtype {

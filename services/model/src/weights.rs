@@ -26,7 +26,7 @@ pub struct Weights<B: Ops> {
 }
 
 /// Where tensors come from.
-pub(crate) trait Supply {
+pub(crate) trait TensorSource {
     type Error: From<DeviceError>;
 
     /// See [`Weights::operands`]. It is asked last.
@@ -137,7 +137,7 @@ pub(crate) trait Supply {
 impl<B: Ops> Weights<B> {
     /// Packs the embedding table, then the output layer, then the rest. An EAGLE-3 draft needs the
     /// `tokens` of its logits, and perhaps its target's table.
-    pub(crate) fn pack<S: Supply>(
+    pub(crate) fn pack<S: TensorSource>(
         backend: &B,
         spec: &ModelSpec,
         groups: &Groups<'_>,

@@ -8,7 +8,7 @@ use tandem_core::NodeCore;
 use tandem_domain::{Limits, Role};
 use tandem_engine::{Draft, LoadedModels};
 use tandem_kernels::{DeviceError, Ops};
-use tandem_placement::{Member, Oversubscribed, PlacementError, Standing, Tenancy, Terms};
+use tandem_placement::{ClaimLease, ClaimStatus, Member, Oversubscribed, PlacementError, Terms};
 use tandem_proto::internal::Description;
 use tandem_proto::v1;
 use tandem_security::{Membership, TlsListener};
@@ -49,7 +49,7 @@ pub enum NodeError {
 pub struct Node {
     member: Member,
     identity: v1::NodeStatus,
-    tenancy: Tenancy,
+    claim_lease: ClaimLease,
     shared: Arc<Shared>,
     ended: oneshot::Receiver<Result<(), DeviceError>>,
     server: JoinHandle<()>,
@@ -72,18 +72,18 @@ impl Drop for Stop {
 }
 
 impl Node {
-    /// Serves on `listener`, and joins the cluster as the node at `address`, on its tenancy's terms.
+    /// Serves on `listener`, and joins the cluster as the node at `address`, on its lease's terms.
     pub async fn start<B: Ops>(
         loaded: &Arc<LoadedModels<B>>,
         settings: Settings,
         role: Role,
         listener: TcpListener,
         address: String,
-        tenancy: Tenancy,
+        claim_lease: ClaimLease,
         transports: &Transports,
     ) -> Result<Self, NodeError> {
-        let id = tenancy.id().clone();
-        let terms = tenancy.terms();
+        let id = claim_lease.id().clone();
+        let terms = claim_lease.terms();
         let member = Member { id: id.clone(), role, address };
         let draft_share = terms.borrow().claim.draft_time_share;
         let engine = Settings { draft_share, ..settings }.engine(loaded)?;
@@ -138,8 +138,8 @@ impl Node {
             transports.membership.as_ref().map(Membership::acceptor),
         );
         let server = tokio::spawn(listen::serve(listener, service, stop.server.clone()));
-        tenancy.announce(role, member.address.clone()).await?;
-        Ok(Self { member, identity, tenancy, shared, ended, server, stop })
+        claim_lease.announce(role, member.address.clone()).await?;
+        Ok(Self { member, identity, claim_lease, shared, ended, server, stop })
     }
 
     /// The node as the cluster knows it.
@@ -171,8 +171,8 @@ impl Node {
     pub async fn failure(&mut self) -> NodeError {
         match (&mut self.ended).await {
             Ok(Err(error)) => error.into(),
-            Ok(Ok(())) | Err(_) => match &self.tenancy.terms().borrow().standing {
-                Standing::Evicted(refusal) => NodeError::Evicted(refusal.clone()),
+            Ok(Ok(())) | Err(_) => match &self.claim_lease.terms().borrow().standing {
+                ClaimStatus::Evicted(refusal) => NodeError::Evicted(refusal.clone()),
                 _ => NodeError::Crashed,
             },
         }
@@ -193,19 +193,19 @@ impl Node {
         if self.shared.health.borrow().is_draining {
             let _ = tokio::time::timeout(FLUSH_TIMEOUT, self.server).await;
         }
-        self.tenancy.leave().await;
+        self.claim_lease.leave().await;
     }
 }
 
-/// Passes changes of the terms on to the worker, for as long as the tenancy lasts.
+/// Passes changes of the terms on to the worker, for as long as the lease lasts.
 async fn follow_terms(mut terms: watch::Receiver<Terms>, shared: Arc<Shared>) {
     loop {
         let Terms { claim, standing } = terms.borrow_and_update().clone();
         shared.send(Mail::DraftShare(claim.draft_time_share));
-        if standing != Standing::Whole {
+        if standing != ClaimStatus::Whole {
             shared.send(Mail::DropDraft);
         }
-        if let Standing::Evicted(_) = standing {
+        if let ClaimStatus::Evicted(_) = standing {
             shared.change_health(|health| health.is_draining = true);
         }
         if terms.changed().await.is_err() {

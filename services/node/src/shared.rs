@@ -175,7 +175,7 @@ impl Shared {
                 }
                 (Effect::Abort(cause), _) => _ = task.abort.take().map(|abort| abort.send(cause)),
                 (Effect::Import(ImportAction::Grant(handoff)), _) => {
-                    let recv_lease = Arc::new(RecvLease::new(&self.transfer_engine, handoff));
+                    let recv_lease = self.transfer_engine.recv_lease(handoff);
                     task.recv_lease = Some(Arc::clone(&recv_lease));
                     task.waiting_import.take().map(|import| import.send(recv_lease));
                 }

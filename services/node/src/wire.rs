@@ -62,13 +62,13 @@ pub fn report(status: v1::NodeStatus, update: NodeUpdate) -> internal::Report {
         changes
             .iter()
             .filter(|(_, is_cached)| **is_cached == wanted)
-            .map(|(mark, _)| mark.0)
+            .map(|(prefix_hash, _)| prefix_hash.0)
             .collect()
     });
     internal::Report {
         status: Some(status),
-        curve: forecast.curve.map(|curve| curve.0.into()).unwrap_or_default(),
-        trust: forecast.trust.into(),
+        latency: forecast.latency.map(|latency| latency.0.into()).unwrap_or_default(),
+        precision: forecast.precision.into(),
         overrun: forecast.overrun,
         work: forecast.work.parts().into(),
         step_tokens: forecast.step_tokens as u64,

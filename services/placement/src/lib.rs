@@ -4,45 +4,26 @@
 //! Internal to Tandem. It holds only what changes slowly, and no request waits on it.
 
 mod claim;
+mod claim_lease;
+mod claiming;
+mod error;
 mod etcd;
 mod policy;
-mod tenancy;
+mod rule_changes;
 mod view;
 
+pub use error::PlacementError;
 use std::sync::atomic::Ordering;
 
 use tokio::sync::watch;
 
-pub use self::claim::{Claim, Memory, Oversubscribed};
+pub use self::claim::{Claim, Memory};
+pub use self::claim_lease::{ClaimLease, ClaimStatus, Terms};
 pub use self::etcd::{EtcdAccess, EtcdUser};
 pub use self::policy::{Policy, PolicyError, Rule, Scope, check_share};
-pub use self::tenancy::{Standing, Tenancy, Terms};
 use self::view::{Change, MEMBERS};
 pub use self::view::{Member, View};
-
-/// The cluster could not be joined, or its policy not changed.
-#[derive(Debug, thiserror::Error)]
-#[allow(missing_docs, reason = "the messages say it")]
-pub enum PlacementError {
-    #[error(
-        "cannot reach etcd at {urls}: {cause}; start etcd or correct --etcd, or use `tandem up`, \
-         which needs none"
-    )]
-    Unreachable { urls: String, cause: String },
-    #[error(
-        "etcd at {urls} refuses access ({cause}); give --etcd-user and --etcd-password of a user \
-         who may read and write the keys under {prefix}"
-    )]
-    Denied { urls: String, cause: String, prefix: String },
-    #[error(
-        "the cluster name {0:?} is not usable; give --cluster letters, digits, '-', '_' and '.'"
-    )]
-    ClusterName(String),
-    #[error(transparent)]
-    Oversubscribed(#[from] Oversubscribed),
-    #[error(transparent)]
-    Policy(#[from] PolicyError),
-}
+pub use claiming::Oversubscribed;
 
 /// A handle on the cluster's keys.
 #[derive(Clone)]

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use parking_lot::Mutex;
-use tandem_domain::{Forecast, Handling, LatencyModel, Mark, NodeId, Targets, Work};
+use tandem_domain::{Forecast, Handling, LatencyModel, NodeId, PrefixHash, Targets, Work};
 use tandem_proto::internal;
 use tandem_proto::internal::node_client::NodeClient;
 use tandem_proto::v1::{self, NodeStatus};
@@ -96,18 +96,22 @@ fn report(message: internal::Report) -> (Report, NodeStatus) {
     let status = message.status.unwrap_or_default();
     let [limit, used] =
         [status.claimed, status.used].map(|of| of.unwrap_or_default().draft_time_share);
-    let marks = |marks: Vec<u64>, is_cached| marks.into_iter().map(move |m| (Mark(m), is_cached));
+    let prefix_hashes = |prefix_hashes: Vec<u64>, is_cached| {
+        prefix_hashes.into_iter().map(move |m| (PrefixHash(m), is_cached))
+    };
     let report = Report {
         forecast: Forecast {
-            curve: message.curve.try_into().ok().map(LatencyModel),
-            trust: message.trust.try_into().unwrap_or_default(),
+            latency: message.latency.try_into().ok().map(LatencyModel),
+            precision: message.precision.try_into().unwrap_or_default(),
             overrun: message.overrun,
             step_tokens: message.step_tokens as usize,
             free_tokens: message.free_tokens as usize,
             work: Work::from_parts(message.work.try_into().unwrap_or_default()),
         },
         serial: message.serial,
-        changes: marks(message.cached, true).chain(marks(message.evicted, false)).collect(),
+        changes: prefix_hashes(message.cached, true)
+            .chain(prefix_hashes(message.evicted, false))
+            .collect(),
         link_seconds: message.link_seconds,
         is_draining: message.is_draining,
         draft_share: limit,

@@ -188,7 +188,7 @@ impl<'a> Dispatcher<'a> {
         let job = self.dispatch.job(Job {
             revision: &valid.revision,
             prompt: self.prompt.tokens.len(),
-            marks: &self.prompt.marks,
+            prefix_hashes: &self.prompt.prefix_hashes,
             answer: self.prompt.max_tokens,
             takes_kv: true,
             avoid: &[],

@@ -1,12 +1,12 @@
 //! One prompt of a request.
 
-use tandem_domain::{Mark, TokenId};
+use tandem_domain::{PrefixHash, TokenId};
 
 /// One prompt.
 pub struct TokenizedPrompt {
     pub tokens: Vec<TokenId>,
     /// Of its blocks, unless it may use no cache.
-    pub marks: Vec<Mark>,
+    pub prefix_hashes: Vec<PrefixHash>,
     pub max_tokens: usize,
     /// Empty unless it is to be echoed.
     pub text: String,

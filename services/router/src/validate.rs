@@ -96,9 +96,10 @@ pub fn validate(
         request.prompt = tokenize_prompt.tokens;
         request.max_tokens = tokenize_prompt.max_tokens;
         request.check(limits).map_err(RouterError::from)?;
-        let marks = if request.scores_prompt { Vec::new() } else { root.marks(&request.prompt) };
+        let prefix_hashes =
+            if request.scores_prompt { Vec::new() } else { root.prefix_hashes(&request.prompt) };
         Ok(TokenizedPrompt {
-            marks,
+            prefix_hashes,
             tokens: std::mem::take(&mut request.prompt),
             ..tokenize_prompt
         })
@@ -269,5 +270,5 @@ fn tokenize_prompt(
     let is_echoed = message.echo && tokens.len() <= context;
     let text =
         if is_echoed { text.unwrap_or_else(|| tokenizer.decode(&tokens)) } else { String::new() };
-    Ok(TokenizedPrompt { tokens, marks: Vec::new(), max_tokens: 0, text, has_added_start })
+    Ok(TokenizedPrompt { tokens, prefix_hashes: Vec::new(), max_tokens: 0, text, has_added_start })
 }

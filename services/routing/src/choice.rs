@@ -1,7 +1,7 @@
 //! Sends a request where it costs least. A cost is in seconds: those that the request will take,
 //! and those that it will add to others.
 
-use tandem_domain::{Targets, USUAL_ANSWER, Work, marked_tokens};
+use tandem_domain::{Targets, USUAL_ANSWER, Work, hashed_tokens};
 
 use crate::entry::NodeLoad;
 use crate::job::{Disaggregate, Job};
@@ -57,7 +57,7 @@ fn best(offers: &[Offer]) -> Option<Offer> {
 }
 
 /// One job against one state of the table.
-struct Weighing<'a> {
+struct CostFunction<'a> {
     job: &'a Job<'a>,
     targets: Targets,
     loads: &'a [NodeLoad],
@@ -66,9 +66,9 @@ struct Weighing<'a> {
     stale_turn: u64,
 }
 
-impl Weighing<'_> {
+impl CostFunction<'_> {
     fn cached(&self, slot: usize) -> usize {
-        marked_tokens(self.depths[slot] as usize)
+        hashed_tokens(self.depths[slot] as usize)
     }
 
     fn offer(&self, slot: usize, cost: f64, tie: f64) -> Offer {
@@ -138,11 +138,11 @@ impl Table {
     /// Chooses a job's nodes, and counts it on them.
     pub fn route(&mut self, now: f64, job: &Job<'_>) -> Result<Route, RouteError> {
         self.broken_links.retain(|_, until| *until > now);
-        let depths = self.index.depths(job.marks, self.loads.len());
+        let depths = self.index.depths(job.prefix_hashes, self.loads.len());
         let (decode, prefill) = self.choose(job, &depths)?;
         let mut book = |slot: usize, work: &dyn Fn(usize) -> Work| {
             let depth = depths[slot] as usize;
-            self.book(slot, work(marked_tokens(depth)), job.marks, depth)
+            self.book(slot, work(hashed_tokens(depth)), job.prefix_hashes, depth)
         };
         Ok(Route {
             decode: book(decode, &|cached| Work::request(job.prompt, cached, prefill.is_some())),
@@ -172,9 +172,9 @@ impl Table {
         }
         let targets = self.policy.targets;
         let stale_turn = self.stale_turn();
-        let weighing = Weighing { job, targets, loads, depths, stale_turn };
+        let costs = CostFunction { job, targets, loads, depths, stale_turn };
 
-        let readers = Vec::from_iter(prefill.iter().map(|s| weighing.reading(*s)));
+        let readers = Vec::from_iter(prefill.iter().map(|s| costs.reading(*s)));
         let helped = best(&readers).and_then(|first| {
             let reader = |decode: usize| {
                 let reaches =
@@ -182,12 +182,12 @@ impl Table {
                 let others = || best(&Vec::from_iter(readers.iter().copied().filter(reaches)));
                 Some(first).filter(reaches).or_else(others)
             };
-            let offers = decode.iter().filter_map(|s| Some(weighing.helped(*s, &reader(*s)?)));
+            let offers = decode.iter().filter_map(|s| Some(costs.helped(*s, &reader(*s)?)));
             best(&Vec::from_iter(offers)).map(|offer| (offer, reader(offer.slot).map(|r| r.slot)))
         });
         let alone = || {
-            let offer = best(&Vec::from_iter(decode.iter().map(|slot| weighing.alone(*slot))))?;
-            Some(Offer { cost: offer.cost + weighing.disturbance(offer.slot), ..offer })
+            let offer = best(&Vec::from_iter(decode.iter().map(|slot| costs.alone(*slot))))?;
+            Some(Offer { cost: offer.cost + costs.disturbance(offer.slot), ..offer })
         };
         let may_be_alone = mode != Disaggregate::Always || helped.is_none();
         let ways =

@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, VecDeque};
 
 use hashbrown::HashSet;
-use tandem_domain::{Forecast, Limits, Mark, NodeId, Pace, Role, Work};
+use tandem_domain::{Forecast, Limits, NodeId, Pace, PrefixHash, Role, Work};
 
 use crate::fleet_latency::FleetLatencyModel;
 use crate::index::Index;
@@ -40,7 +40,7 @@ pub struct Report {
     /// The serial of the latest assignment of this router's that it has heard of.
     pub serial: u64,
     /// The blocks that have entered its cache or left it, since the report before.
-    pub changes: Vec<(Mark, bool)>,
+    pub changes: Vec<(PrefixHash, bool)>,
     /// What it takes to send a token's KV. 0 while unknown.
     pub link_seconds: f64,
     /// The most that its draft may take of its time.
@@ -75,10 +75,10 @@ pub struct Entry {
     /// Its work includes `unheard`.
     report: Report,
     unheard: BTreeMap<u64, Work>,
-    cached: HashSet<Mark>,
+    cached: HashSet<PrefixHash>,
     /// What each assignment is about to add to the cache, and what those that ended lately have added.
-    promised: BTreeMap<u64, Vec<Mark>>,
-    lingering: VecDeque<Vec<Mark>>,
+    promised: BTreeMap<u64, Vec<PrefixHash>>,
+    lingering: VecDeque<Vec<PrefixHash>>,
 }
 
 impl Entry {
@@ -100,37 +100,51 @@ impl Entry {
     }
 
     pub fn take(&mut self, mut report: Report, index: &mut Index) {
-        for (mark, is_cached) in std::mem::take(&mut report.changes) {
-            if is_cached && self.cached.insert(mark) {
-                index.add(mark, self.slot);
-            } else if !is_cached && self.cached.remove(&mark) {
-                index.remove(mark, self.slot);
+        for (prefix_hash, is_cached) in std::mem::take(&mut report.changes) {
+            if is_cached && self.cached.insert(prefix_hash) {
+                index.add(prefix_hash, self.slot);
+            } else if !is_cached && self.cached.remove(&prefix_hash) {
+                index.remove(prefix_hash, self.slot);
             }
         }
-        self.lingering.drain(..).flatten().for_each(|mark| index.remove(mark, self.slot));
+        self.lingering
+            .drain(..)
+            .flatten()
+            .for_each(|prefix_hash| index.remove(prefix_hash, self.slot));
         self.unheard.retain(|serial, _| *serial > report.serial);
         report.forecast.work = self.unheard.values().fold(report.forecast.work, |a, b| a + *b);
         self.report = report;
     }
 
-    pub fn book(&mut self, serial: u64, work: Work, marks: &[Mark], index: &mut Index) {
+    pub fn book(
+        &mut self,
+        serial: u64,
+        work: Work,
+        prefix_hashes: &[PrefixHash],
+        index: &mut Index,
+    ) {
         self.report.forecast.work = self.report.forecast.work + work;
         self.unheard.insert(serial, work);
-        marks.iter().for_each(|mark| index.add(*mark, self.slot));
-        self.promised.insert(serial, marks.into());
+        prefix_hashes.iter().for_each(|prefix_hash| index.add(*prefix_hash, self.slot));
+        self.promised.insert(serial, prefix_hashes.into());
     }
 
     pub fn release(&mut self, serial: u64, index: &mut Index) {
         let work = self.unheard.remove(&serial).unwrap_or_default();
         self.report.forecast.work = self.report.forecast.work - work;
-        self.lingering.extend(self.promised.remove(&serial).filter(|marks| !marks.is_empty()));
+        self.lingering.extend(
+            self.promised.remove(&serial).filter(|prefix_hashes| !prefix_hashes.is_empty()),
+        );
         let old = self.lingering.drain(..self.lingering.len().saturating_sub(LINGERING));
-        old.flatten().for_each(|mark| index.remove(mark, self.slot));
+        old.flatten().for_each(|prefix_hash| index.remove(prefix_hash, self.slot));
     }
 
     pub fn forget(self, index: &mut Index) {
         let unconfirmed = self.promised.into_values().chain(self.lingering).flatten();
-        self.cached.into_iter().chain(unconfirmed).for_each(|mark| index.remove(mark, self.slot));
+        self.cached
+            .into_iter()
+            .chain(unconfirmed)
+            .for_each(|prefix_hash| index.remove(prefix_hash, self.slot));
     }
 
     pub fn node_load(&self, usual: &FleetLatencyModel, gap: Option<f64>, turn: u64) -> NodeLoad {
@@ -144,7 +158,7 @@ impl Entry {
         let gain = (accept_length - 1.0).max(0.0) * (spare / AMPLE_SHARE).clamp(0.0, 1.0);
         let speed = 1.0 + (gain / (answers + 1.0) / SPEED_STEP).floor() * SPEED_STEP;
         NodeLoad {
-            pace: forecast.pace(&usual.curve_for(forecast), gap),
+            pace: forecast.pace(&usual.latency_for(forecast), gap),
             steps_per_token: 1.0 / speed,
             is_unsteady: gap.is_some() && forecast.overrun > STEADY,
             is_idle: forecast.work == Work::default(),

@@ -12,7 +12,7 @@ const ALIKE: Range<f64> = 1.0 / 1.5..1.5;
 
 pub struct FleetLatencyModel {
     logarithms: [f64; TERMS],
-    curve: LatencyModel,
+    latency: LatencyModel,
     /// The reports with costs so far, and their number when it is next made anew.
     reports: usize,
     due: usize,
@@ -20,8 +20,8 @@ pub struct FleetLatencyModel {
 
 impl Default for FleetLatencyModel {
     fn default() -> Self {
-        let curve = LatencyModel::prior(0.01);
-        Self { logarithms: curve.0.map(f64::ln), curve, reports: 0, due: 1 }
+        let latency = LatencyModel::prior(0.01);
+        Self { logarithms: latency.0.map(f64::ln), latency, reports: 0, due: 1 }
     }
 }
 
@@ -38,24 +38,28 @@ impl FleetLatencyModel {
     /// Each term becomes the mean of the nodes', as far as each trusts its own.
     pub fn renew<'a>(&mut self, nodes: impl Iterator<Item = &'a Forecast>) {
         let mut sums = [[0.0; 2]; TERMS];
-        for (curve, trust) in nodes.filter_map(|node| Some((node.curve.as_ref()?, &node.trust))) {
-            for (sum, (term, trust)) in sums.iter_mut().zip(curve.0.iter().zip(trust)) {
-                *sum = [sum[0] + trust * term.ln(), sum[1] + trust];
+        for (latency, precision) in
+            nodes.filter_map(|node| Some((node.latency.as_ref()?, &node.precision)))
+        {
+            for (sum, (term, precision)) in sums.iter_mut().zip(latency.0.iter().zip(precision)) {
+                *sum = [sum[0] + precision * term.ln(), sum[1] + precision];
             }
         }
-        let means = sums.map(|[sum, trust]| sum / trust);
+        let means = sums.map(|[sum, precision]| sum / precision);
         if means.iter().all(|mean| mean.is_finite()) {
             self.logarithms = means;
-            self.curve = LatencyModel(means.map(f64::exp));
+            self.latency = LatencyModel(means.map(f64::exp));
         }
     }
 
     /// The costs by which to weigh a node: the usual ones, at its own speed if that clearly differs.
-    pub fn curve_for(&self, node: &Forecast) -> LatencyModel {
-        let Some(own) = &node.curve else { return self.curve.clone() };
-        let excess = |term: usize| node.trust[term] * (own.0[term].ln() - self.logarithms[term]);
-        let factor = ((0..TERMS).map(excess).sum::<f64>() / node.trust.iter().sum::<f64>()).exp();
+    pub fn latency_for(&self, node: &Forecast) -> LatencyModel {
+        let Some(own) = &node.latency else { return self.latency.clone() };
+        let excess =
+            |term: usize| node.precision[term] * (own.0[term].ln() - self.logarithms[term]);
+        let factor =
+            ((0..TERMS).map(excess).sum::<f64>() / node.precision.iter().sum::<f64>()).exp();
         let factor = if ALIKE.contains(&factor) || !factor.is_finite() { 1.0 } else { factor };
-        LatencyModel(self.curve.0.map(|term| term * factor))
+        LatencyModel(self.latency.0.map(|term| term * factor))
     }
 }

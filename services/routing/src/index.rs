@@ -1,21 +1,21 @@
-//! Which nodes have which prefixes cached, by the marks of their blocks.
+//! Which nodes have which prefixes cached, by the prefix hashes of their blocks.
 
 use hashbrown::HashMap;
 use hashbrown::hash_map::Entry;
 use smallvec::SmallVec;
-use tandem_domain::Mark;
+use tandem_domain::PrefixHash;
 
-/// A node is its slot in the table. It holds a mark as often as it was added.
+/// A node is its slot in the table. It holds a prefix hash as often as it was added.
 #[derive(Default)]
-pub struct Index(HashMap<Mark, SmallVec<[u32; 4]>>);
+pub struct Index(HashMap<PrefixHash, SmallVec<[u32; 4]>>);
 
 impl Index {
-    pub fn add(&mut self, mark: Mark, slot: usize) {
-        self.0.entry(mark).or_default().push(slot as u32);
+    pub fn add(&mut self, prefix_hash: PrefixHash, slot: usize) {
+        self.0.entry(prefix_hash).or_default().push(slot as u32);
     }
 
-    pub fn remove(&mut self, mark: Mark, slot: usize) {
-        let Entry::Occupied(mut holders) = self.0.entry(mark) else { return };
+    pub fn remove(&mut self, prefix_hash: PrefixHash, slot: usize) {
+        let Entry::Occupied(mut holders) = self.0.entry(prefix_hash) else { return };
         if let Some(at) = holders.get().iter().rposition(|holder| *holder as usize == slot) {
             holders.get_mut().swap_remove(at);
         }
@@ -24,12 +24,13 @@ impl Index {
         }
     }
 
-    /// For each slot, how many of the leading `marks` it has.
+    /// For each slot, how many of the leading `prefix hashes` it has.
     ///
-    /// Caches lose the ends of prompts first, so who has a mark has those before it. A prefix that
+    /// Caches lose the ends of prompts first, so who has a prefix hash has those before it. A prefix that
     /// all nodes share therefore costs one walk through them, however long it is.
-    pub fn depths(&self, marks: &[Mark], slots: usize) -> Vec<u32> {
-        let known = Vec::from_iter(marks.iter().map_while(|mark| self.0.get(mark)));
+    pub fn depths(&self, prefix_hashes: &[PrefixHash], slots: usize) -> Vec<u32> {
+        let known =
+            Vec::from_iter(prefix_hashes.iter().map_while(|prefix_hash| self.0.get(prefix_hash)));
         let mut depths = vec![0; slots];
         let mut found = 0;
         for (at, holders) in known.iter().enumerate().rev() {

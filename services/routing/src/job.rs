@@ -1,6 +1,6 @@
 //! What is to be routed, and the policy that applies.
 
-use tandem_domain::{Mark, NodeId, Targets};
+use tandem_domain::{NodeId, PrefixHash, Targets};
 
 /// When a prompt goes to a prefill node. With none alive, decode nodes prefill in every mode.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -37,8 +37,8 @@ pub struct Job<'a> {
     pub revision: &'a str,
     /// The tokens that are known.
     pub prompt: usize,
-    /// The marks of those that a cache could give.
-    pub marks: &'a [Mark],
+    /// The prefix hashes of those that a cache could give.
+    pub prefix_hashes: &'a [PrefixHash],
     /// The most that will follow.
     pub answer: usize,
     /// Whether its decode node can take KV from another.

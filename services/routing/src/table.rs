@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use tandem_domain::{Mark, NodeId, Work, marked_tokens};
+use tandem_domain::{NodeId, PrefixHash, Work, hashed_tokens};
 
 use crate::entry::{Entry, NodeLoad};
 use crate::fleet::Fleet;
@@ -97,7 +97,7 @@ impl Table {
         let has_changed = entry.is_draining() != report.is_draining;
         entry.take(report, &mut self.index);
         let revision = entry.info.revision.clone();
-        let has_costs = entry.forecast().curve.is_some();
+        let has_costs = entry.forecast().latency.is_some();
         if has_changed {
             self.regroup(revision.clone());
         }
@@ -122,9 +122,9 @@ impl Table {
     /// Puts a job on this decode node, if it is there.
     pub fn claim(&mut self, id: &NodeId, job: &Job<'_>) -> Option<Assignment> {
         let slot = *self.slots.get(id)?;
-        let depth = self.index.depths(job.marks, self.entries.len())[slot] as usize;
-        let work = Work::request(job.prompt, marked_tokens(depth), false);
-        Some(self.book(slot, work, job.marks, depth))
+        let depth = self.index.depths(job.prefix_hashes, self.entries.len())[slot] as usize;
+        let work = Work::request(job.prompt, hashed_tokens(depth), false);
+        Some(self.book(slot, work, job.prefix_hashes, depth))
     }
 
     /// The request has left its assignment.
@@ -191,21 +191,21 @@ impl Table {
         }
     }
 
-    /// The node has the first `depth` of the `marks`, and will have the rest.
+    /// The node has the first `depth` of the `prefix hashes`, and will have the rest.
     pub(crate) fn book(
         &mut self,
         slot: usize,
         work: Work,
-        marks: &[Mark],
+        prefix_hashes: &[PrefixHash],
         depth: usize,
     ) -> Assignment {
         self.serial += 1;
         let entry = self.entries[slot].as_mut().expect("a chosen slot is filled");
-        entry.book(self.serial, work, &marks[depth..], &mut self.index);
+        entry.book(self.serial, work, &prefix_hashes[depth..], &mut self.index);
         let assignment = Assignment {
             node: entry.id.clone(),
             serial: self.serial,
-            cached: marked_tokens(depth),
+            cached: hashed_tokens(depth),
         };
         self.loads[slot].turn = self.serial;
         self.refresh(slot);

@@ -1,7 +1,8 @@
 //! Choices among nodes whose steps take 10 ms, and 0.3 ms more for each row.
 
 use tandem_domain::{
-    BlockHash, Digest, Forecast, LatencyModel, Limits, Mark, NodeId, Role, Targets, TokenId, Work,
+    BlockHash, Digest, Forecast, LatencyModel, Limits, NodeId, PrefixHash, Role, Targets, TokenId,
+    Work,
 };
 
 use crate::Disaggregate::{Always, Auto, Never};
@@ -12,11 +13,11 @@ fn id(name: &str) -> NodeId {
 }
 
 fn busy(work: Work) -> Report {
-    let curve = Some(LatencyModel::prior(0.01));
+    let latency = Some(LatencyModel::prior(0.01));
     Report {
         forecast: Forecast {
-            curve,
-            trust: [1.0; tandem_domain::TERMS],
+            latency,
+            precision: [1.0; tandem_domain::TERMS],
             overrun: 1.1,
             step_tokens: 512,
             free_tokens: 1 << 20,
@@ -47,12 +48,12 @@ fn table(policy: impl Into<RoutingPolicy>, nodes: &str) -> Table {
     table_of(policy, &Vec::from_iter(nodes.split(' ').map(|name| (name, "a", 1 << 20))))
 }
 
-fn marks(len: usize) -> Vec<Mark> {
-    BlockHash::root("a", Digest::default()).marks(&vec![TokenId(1); len])
+fn prefix_hashes(len: usize) -> Vec<PrefixHash> {
+    BlockHash::root("a", Digest::default()).prefix_hashes(&vec![TokenId(1); len])
 }
 
-fn job(prompt: usize, marks: &[Mark]) -> Job<'_> {
-    Job { revision: "a", prompt, marks, answer: 100, takes_kv: true, avoid: &[] }
+fn job(prompt: usize, prefix_hashes: &[PrefixHash]) -> Job<'_> {
+    Job { revision: "a", prompt, prefix_hashes, answer: 100, takes_kv: true, avoid: &[] }
 }
 
 fn names(route: &Route) -> String {
@@ -74,17 +75,20 @@ fn ask(table: &mut Table, now: f64, job: Job<'_>) -> String {
     names(&route)
 }
 
-fn caching(marks: &[Mark], is_cached: bool, report: Report) -> Report {
-    Report { changes: marks.iter().map(|mark| (*mark, is_cached)).collect(), ..report }
+fn caching(prefix_hashes: &[PrefixHash], is_cached: bool, report: Report) -> Report {
+    Report {
+        changes: prefix_hashes.iter().map(|prefix_hash| (*prefix_hash, is_cached)).collect(),
+        ..report
+    }
 }
 
 #[test]
 fn nodes_that_are_about_alike_take_turns_and_busy_full_or_slow_ones_are_passed_over() {
     let mut table = table(Never, "d1 d2");
     let job = job(100, &[]);
-    let with = |curve: f64, free_tokens, Report { forecast, .. }| {
+    let with = |latency: f64, free_tokens, Report { forecast, .. }| {
         let forecast =
-            Forecast { curve: Some(LatencyModel::prior(curve)), free_tokens, ..forecast };
+            Forecast { latency: Some(LatencyModel::prior(latency)), free_tokens, ..forecast };
         Report { forecast, ..Report::default() }
     };
     table.report(&id("d1"), with(0.012, 1 << 20, answering(0)));
@@ -107,7 +111,7 @@ fn an_idle_node_that_seems_slow_is_tried_at_first_and_then_now_and_again() {
     for (mode, nodes, slow) in [(Never, "d1 d2", "d2"), (Always, "p1 p2 d1", "p2")] {
         let mut table = table(mode, nodes);
         let mut report = answering(0);
-        report.forecast.curve = Some(LatencyModel::prior(0.05));
+        report.forecast.latency = Some(LatencyModel::prior(0.05));
         table.report(&id(slow), report);
         let tried = (0..300).filter(|_| ask(&mut table, 0.0, job(100, &[])).contains(slow));
         let tried = Vec::from_iter(tried);
@@ -141,16 +145,16 @@ fn routers_do_not_all_begin_with_the_same_node() {
 #[test]
 fn a_prompt_follows_its_longest_cached_prefix_unless_the_queue_there_costs_more() {
     let mut table = table(Never, "d1 d2 d3");
-    let marks = marks(4001);
-    table.report(&id("d2"), caching(&marks[..30], true, answering(0)));
-    table.report(&id("d3"), caching(&marks, true, answering(2)));
-    assert_eq!(table.route(0.0, &job(4001, &marks)).unwrap().decode.cached, 3968);
+    let prefix_hashes = prefix_hashes(4001);
+    table.report(&id("d2"), caching(&prefix_hashes[..30], true, answering(0)));
+    table.report(&id("d3"), caching(&prefix_hashes, true, answering(2)));
+    assert_eq!(table.route(0.0, &job(4001, &prefix_hashes)).unwrap().decode.cached, 3968);
     table.report(&id("d3"), busy(Work::prompt(50_000, 0)));
-    assert_eq!(ask(&mut table, 0.0, job(4001, &marks)), "d2");
-    table.report(&id("d2"), caching(&marks, false, answering(1)));
-    assert_eq!(send(&mut table, job(4001, &marks)), "d1");
+    assert_eq!(ask(&mut table, 0.0, job(4001, &prefix_hashes)), "d2");
+    table.report(&id("d2"), caching(&prefix_hashes, false, answering(1)));
+    assert_eq!(send(&mut table, job(4001, &prefix_hashes)), "d1");
     // Before d1 has reported anything.
-    assert_eq!(send(&mut table, job(4001, &marks)), "d1");
+    assert_eq!(send(&mut table, job(4001, &prefix_hashes)), "d1");
     ["d1", "d2", "d3"].iter().for_each(|node| table.remove(&id(node)));
     assert_eq!(table.index.len(), 0);
 }
@@ -158,11 +162,11 @@ fn a_prompt_follows_its_longest_cached_prefix_unless_the_queue_there_costs_more(
 #[test]
 fn auto_hands_off_long_prompts_but_not_short_cached_or_late_ones() {
     let mut table = table(Auto, "p1 d1");
-    let marks = marks(4001);
+    let prefix_hashes = prefix_hashes(4001);
     table.report(&id("d1"), answering(3));
     assert_eq!([4000, 10].map(|len| ask(&mut table, 0.0, job(len, &[]))), ["p1 d1", "d1"]);
-    table.report(&id("d1"), caching(&marks, true, answering(3)));
-    assert_eq!(ask(&mut table, 0.0, job(4001, &marks)), "d1");
+    table.report(&id("d1"), caching(&prefix_hashes, true, answering(3)));
+    assert_eq!(ask(&mut table, 0.0, job(4001, &prefix_hashes)), "d1");
     table.report(&id("p1"), Report { link_seconds: 0.01, ..answering(0) });
     assert_eq!(ask(&mut table, 0.0, job(4000, &[])), "d1");
 

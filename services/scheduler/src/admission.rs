@@ -43,8 +43,8 @@ impl Scheduler {
             *sum = *sum + work_of(sequence);
         }
         let forecast = Forecast {
-            curve: self.spec_decoder.target().measured().cloned(),
-            trust: self.spec_decoder.target().trust(),
+            latency: self.spec_decoder.target().measured().cloned(),
+            precision: self.spec_decoder.target().precision(),
             overrun: self.spec_decoder.target().overrun(),
             step_tokens: self.config.max_step_tokens,
             free_tokens: self.cache.available().tokens(),
@@ -111,7 +111,7 @@ impl AdmissionController {
         Handling { priority, targets, .. }: &Handling,
     ) -> Result<(), Busy> {
         let ahead = self.ahead_of(*priority);
-        let pace = ahead.curve.as_ref().map(|curve| ahead.pace(curve, targets.gap));
+        let pace = ahead.latency.as_ref().map(|latency| ahead.pace(latency, targets.gap));
         let most = self.max_queue as f64;
         // Urgent requests have a second queue's worth, so that the others cannot shut them out.
         if ahead.work.waiting >= most || self.forecast().work.waiting >= 2.0 * most {

@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, HashMap, VecDeque};
 
-use tandem_domain::{BlockId, GroupId, Handling, Mark, PerGroup, Request, SeqId, TokenId};
+use tandem_domain::{BlockId, GroupId, Handling, PerGroup, PrefixHash, Request, SeqId, TokenId};
 use tandem_kv_cache::{BlockTable, CacheGroup, KvCacheManager};
 
 use crate::sequence::{Job, Sequence, Stage};
@@ -151,7 +151,7 @@ impl Scheduler {
     }
 
     /// See [`KvCacheManager::take_events`].
-    pub fn take_kv_events(&mut self) -> Vec<(Mark, bool)> {
+    pub fn take_kv_events(&mut self) -> Vec<(PrefixHash, bool)> {
         self.cache.take_events()
     }
 

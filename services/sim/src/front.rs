@@ -137,13 +137,20 @@ impl Front {
         let prompt = request.prompt.len();
         let answer = request.max_tokens;
         let targets = self.control.policy.targets;
-        let marks = &BlockHash::root(revision, Digest::default()).marks(&request.prompt);
+        let prefix_hashes =
+            &BlockHash::root(revision, Digest::default()).prefix_hashes(&request.prompt);
         let is_admitted = self.control.max_queue.is_none();
         let mut attempts = Attempts::default();
         self.requests += 1;
         loop {
-            let job =
-                Job { revision, prompt, marks, answer, takes_kv: true, avoid: attempts.lost() };
+            let job = Job {
+                revision,
+                prompt,
+                prefix_hashes,
+                answer,
+                takes_kv: true,
+                avoid: attempts.lost(),
+            };
             let route = self.choose(now, router, &job, nodes)?;
             let placement = |assignment: Assignment| Placement {
                 node: assignment.node.0.parse().expect("ids are numbers"),

@@ -53,12 +53,12 @@ fn interpolate(table: &[(usize, f64)], count: usize) -> f64 {
 }
 
 impl Costs {
-    pub(crate) fn of(&self, Pass { rows, draws, keys, pairs }: Pass) -> f64 {
+    pub(crate) fn of(&self, Pass { rows, samples, keys, pairs }: Pass) -> f64 {
         if rows == 0 {
             return 0.0;
         }
         let attention = keys as f64 * self.per_key + pairs as f64 * self.per_pair;
-        interpolate(&self.passes, rows) + interpolate(&self.draws, draws) + attention
+        interpolate(&self.passes, rows) + interpolate(&self.draws, samples) + attention
     }
 
     fn check(&self) -> Result<(), String> {

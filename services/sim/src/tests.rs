@@ -93,7 +93,7 @@ fn a_stated_h100_prefills_at_what_mma_sync_can_reach() {
     };
     let size = Size { parameters: 8e9, kv_bytes_per_token: None };
     let costs = Profile::stated(&h100, size, None).unwrap().target;
-    let seconds = |rows| costs.of(tandem_domain::Pass { rows, draws: 1, keys: 0, pairs: 0 });
+    let seconds = |rows| costs.of(tandem_domain::Pass { rows, samples: 1, keys: 0, pairs: 0 });
     assert!((6.3e-3..7.2e-3).contains(&seconds(1)), "{}", seconds(1));
     let share = 2.0 * 8e9 * 2048.0 / seconds(2048) / 989e12;
     assert!((0.34..0.35).contains(&share), "{share}");

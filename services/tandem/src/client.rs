@@ -36,3 +36,5 @@ pub fn explain(router: &str, status: &Status) -> anyhow::Error {
         None => anyhow!("{}", status.message()),
     }
 }
+
+pub const DEFAULT_GRPC: &str = "127.0.0.1:50051";

@@ -7,6 +7,8 @@ use std::time::{Duration, Instant};
 use anyhow::bail;
 use bytesize::ByteSize;
 use tandem_domain::Role;
+use tandem_launch::devices;
+use tandem_launch::listen::{ANY_PORT, bind};
 use tandem_proto::v1::generate_event::Event;
 use tandem_proto::v1::generate_request::Prompt;
 use tandem_proto::v1::inference_client::InferenceClient;
@@ -16,8 +18,6 @@ use tandem_security::{Credentials, resend_until_taken};
 
 use crate::args::Generate;
 use crate::client::{connect, explain};
-use crate::devices;
-use crate::listen::{ANY_PORT, bind};
 use crate::serve::local_cluster;
 
 pub async fn run(args: Generate) -> anyhow::Result<()> {

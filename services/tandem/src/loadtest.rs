@@ -9,6 +9,7 @@ use std::sync::{Arc, Mutex};
 use anyhow::ensure;
 use clap::{Args, value_parser};
 use indicatif::{ProgressBar, ProgressStyle};
+use tandem_launch::output::Output;
 use tandem_loadtest::client::{self, Client};
 use tandem_loadtest::record::Targets;
 use tandem_loadtest::report::{self, Report};
@@ -19,8 +20,6 @@ use tandem_loadtest::units::{number, seconds};
 use tandem_loadtest::workload::{self, Workload};
 use tokio::signal::unix::{SignalKind, signal};
 use tokio_util::sync::CancellationToken;
-
-use crate::output::Output;
 
 /// The exit status when the targets are missed. 1 is an error, and 2 a wrong flag.
 pub const MISSED: u8 = 3;

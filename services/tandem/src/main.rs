@@ -3,30 +3,21 @@
 //! Internal to Tandem, apart from the command line itself.
 
 mod args;
-mod claim;
 mod client;
-mod devices;
 mod distill;
-mod doctor;
 mod generate;
-mod kit;
-mod listen;
-mod load;
 mod loadtest;
-mod logs;
-mod output;
 mod plan;
 mod policy;
 mod probes;
-mod progress;
 mod serve;
-mod signals;
 mod status;
 
 use std::process::ExitCode;
 use std::time::Duration;
 
 use args::Command;
+use tandem_launch::logs;
 use tandem_telemetry::Exporting;
 
 fn main() -> ExitCode {
@@ -62,10 +53,10 @@ fn run(command: Command) -> anyhow::Result<ExitCode> {
             Command::Status(args) => status::run(args).await,
             Command::Policy(args) => policy::run(args).await,
             Command::Distill(args) => distill::run(*args).await,
-            Command::Doctor(args) => doctor::run(args).await,
+            Command::Doctor(args) => tandem_doctor::run(args).await,
             Command::Completions { shell } => args::print_completions(shell),
             Command::Loadtest(args) => return loadtest::run(*args).await,
-            Command::GpuKit(args) => return kit::run(args).await,
+            Command::GpuKit(args) => return tandem_doctor::run_kit(args).await,
             Command::Plan(args) => return plan::run(&args),
         }
         .map(|()| ExitCode::SUCCESS)

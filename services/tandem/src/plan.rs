@@ -7,6 +7,8 @@ use std::process::ExitCode;
 use anyhow::{Context, anyhow};
 use bytesize::ByteSize;
 use clap::{Args, ValueEnum};
+use tandem_launch::flags::size;
+use tandem_launch::output::Output;
 use tandem_loadtest::plan::{self, Plan};
 use tandem_loadtest::record::Targets;
 use tandem_loadtest::stored;
@@ -14,9 +16,7 @@ use tandem_loadtest::units::{count, positive};
 use tandem_loadtest::workload::{self, Workload};
 use tandem_sim::{Device, Profile, Size};
 
-use crate::args::size;
 use crate::loadtest::{MISSED, keep_apart, write_page};
-use crate::output::Output;
 
 const USUAL_REQUESTS: u64 = 2000;
 

@@ -6,13 +6,13 @@ use bytesize::ByteSize;
 use clap::{Args, Subcommand};
 use serde_json::json;
 use tandem_domain::DEFAULT_DRAFT_SHARE;
+use tandem_launch::flags::{share, size};
 use tandem_placement::Scope;
 use tandem_proto::v1::cluster_client::ClusterClient;
 use tandem_proto::v1::{GetPolicyRequest, Rule};
 use tandem_security::{Credentials, resend_until_taken};
 
-use crate::args::{DEFAULT_GRPC, share, size};
-use crate::client::{connect, explain};
+use crate::client::{DEFAULT_GRPC, connect, explain};
 use crate::status::columns;
 
 #[derive(Args)]

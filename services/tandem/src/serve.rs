@@ -5,6 +5,11 @@ use std::time::Duration;
 
 use anyhow::{bail, ensure};
 use tandem_domain::{Role, Targets};
+use tandem_launch::devices::{self, Devices};
+use tandem_launch::flags::Models;
+use tandem_launch::listen::{ANY_PORT, bind, bind_front, is_beyond_loopback, with_brackets};
+use tandem_launch::signals::Signals;
+use tandem_launch::{load, logs};
 use tandem_node::{Node, NodeError};
 use tandem_placement::Placement;
 use tandem_router::{Disaggregate, Fronts, Router, RoutingPolicy, browsers};
@@ -12,11 +17,7 @@ use tandem_security::Membership;
 use tandem_telemetry::Vitals;
 use tandem_transfer::Transports;
 
-use crate::args::{self, Models};
-use crate::devices::{self, Devices};
-use crate::listen::{ANY_PORT, bind, bind_front, is_beyond_loopback, with_brackets};
-use crate::signals::Signals;
-use crate::{load, logs, probes};
+use crate::{args, probes};
 
 /// Also returns the line that says where they are.
 async fn bind_fronts(args: &args::Front) -> anyhow::Result<(Fronts, String)> {

@@ -5,13 +5,14 @@ use std::io::{IsTerminal, Write};
 use std::time::Duration;
 
 use bytesize::ByteSize;
+use clap::Args;
 use serde_json::{Value, json};
+use tandem_launch::flags::positive_seconds;
 use tandem_proto::v1::cluster_client::ClusterClient;
 use tandem_proto::v1::{KvPool, Link, NodeStatus, Resources, Role, StatusRequest};
-use tandem_security::resend_until_taken;
+use tandem_security::{Credentials, resend_until_taken};
 
-use crate::args::Status;
-use crate::client::{connect, explain};
+use crate::client::{DEFAULT_GRPC, connect, explain};
 
 /// Moves the cursor to the top, and clears the screen.
 const CLEAR: &str = "\x1b[H\x1b[J";
@@ -256,6 +257,21 @@ fn table(nodes: &[NodeStatus]) -> String {
         .chain(comparisons(nodes));
     Vec::from_iter(groups.chain([columns(CLAIM_COLUMNS, nodes.iter().map(claim_row))]).chain(links))
         .join("\n\n")
+}
+
+#[derive(Args)]
+pub struct Status {
+    /// A router's gRPC address
+    #[arg(long, value_name = "URL", default_value = DEFAULT_GRPC)]
+    pub router: String,
+    /// Print JSON instead of a table
+    #[arg(long)]
+    pub json: bool,
+    /// Show it again at this interval until interrupted, with --json on one line each time
+    #[arg(long, value_name = "TIME", num_args = 0..=1, default_missing_value = "2s", value_parser = positive_seconds)]
+    pub watch: Option<f64>,
+    #[command(flatten)]
+    pub credentials: Credentials,
 }
 
 #[cfg(test)]

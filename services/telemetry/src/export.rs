@@ -115,13 +115,13 @@ fn connect() -> Result<Otlp, ExportError> {
 
 /// Runs on the library's own thread, which has no runtime, and whose queue drops what does not fit.
 #[derive(Debug)]
-struct Courier {
+struct SpanSender {
     otlp: Otlp,
     runtime: Handle,
     is_failing: AtomicBool,
 }
 
-impl SpanExporter for Courier {
+impl SpanExporter for SpanSender {
     async fn export(&self, batch: Vec<SpanData>) -> OTelSdkResult {
         let outcome = self.runtime.block_on(self.otlp.export(batch));
         match (&outcome, self.is_failing.swap(outcome.is_err(), Relaxed)) {
@@ -151,7 +151,7 @@ impl Exporting {
         check_sampler()?;
         let _entered = runtime.enter();
         let courier =
-            Courier { otlp: connect()?, runtime: runtime.clone(), is_failing: false.into() };
+            SpanSender { otlp: connect()?, runtime: runtime.clone(), is_failing: false.into() };
         let resource = Resource::builder_empty()
             .with_service_name(service.to_owned())
             .with_attribute(KeyValue::new("service.version", env!("CARGO_PKG_VERSION")))

@@ -3,7 +3,7 @@
 use std::mem::take;
 
 use crate::ToolFormat;
-use crate::reply::{Part, Parts};
+use crate::parts::{Part, Parts};
 
 const CLOSING_TAG: &str = "</tool_call>";
 const ARGUMENT_KEYS: [&str; 2] = ["\"arguments\"", "\"parameters\""];

@@ -73,6 +73,17 @@ impl Detokenizer {
     }
 }
 
+impl Tokenizer {
+    /// The text of tokens, special ones included.
+    pub fn decode(&self, tokens: &[TokenId]) -> String {
+        let mut detokenizer = Detokenizer::beginning(self, Specials::Shown);
+        let mut text = String::new();
+        tokens.iter().for_each(|token| detokenizer.push(self, *token, &mut text));
+        detokenizer.finish(&mut text);
+        text
+    }
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;

@@ -6,14 +6,13 @@ use std::sync::Mutex;
 use tokenizers::{AddedToken, AddedVocabulary, Model, OffsetReferential, OffsetType, PreTokenizer};
 
 use crate::TextError;
+use crate::error::MAX_RUN_BYTES;
 use crate::markers::Markers;
 
 /// A text is cut after about this many bytes.
 const PART_BYTES: usize = 64 << 10;
 /// How much text on each side of a cut is read to see that no token crosses it.
 const CONTEXT_BYTES: usize = 256;
-/// The longest stretch of text that has no place for a cut, such as one letter repeated.
-pub(crate) const MAX_RUN_BYTES: usize = 1 << 20;
 
 pub(crate) fn failed(error: tokenizers::Error) -> TextError {
     TextError::Tokenizer(error.to_string())

@@ -114,7 +114,7 @@ struct Place {
 }
 
 impl Place {
-    /// A matcher never recovers from an error, and guesses use up its limits. So it is made anew,
+    /// A matcher never recovers from an error, and draft tokens use up its limits. So it is made anew,
     /// by the very steps that an answer with no draft takes.
     fn mended(&mut self) -> &mut Matcher {
         if self.matcher.is_error() {

@@ -6,46 +6,17 @@
 use std::mem::take;
 
 use crate::calls::{Calls, Step};
+use crate::parts::{Part, Parts};
 use crate::{Calling, ThinkTags, Thinking, ToolFormat};
-
-/// A piece of an answer.
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub enum Part {
-    /// What the model thinks before it answers.
-    Reasoning(String),
-    /// What it says.
-    Content(String),
-    /// A call to the function of this name begins.
-    Call(String),
-    /// More of the latest call's arguments, as JSON text.
-    Arguments(String),
-}
-
-/// Collects parts, joining neighbours of one kind.
-#[derive(Default)]
-pub(crate) struct Parts(Vec<Part>);
-
-impl Parts {
-    pub fn add(&mut self, part: Part) {
-        use Part::{Arguments, Content, Reasoning};
-        match (self.0.last_mut(), part) {
-            (_, Reasoning(text) | Content(text) | Arguments(text)) if text.is_empty() => {}
-            (Some(Reasoning(all)), Reasoning(text))
-            | (Some(Content(all)), Content(text))
-            | (Some(Arguments(all)), Arguments(text)) => all.push_str(&text),
-            (_, part) => self.0.push(part),
-        }
-    }
-}
 
 /// Looks for a mark whose first character occurs in it once, and holds back the space before it.
 #[derive(Clone, Default)]
-struct Lookout {
+struct TagMatcher {
     spaces: String,
     matched: String,
 }
 
-impl Lookout {
+impl TagMatcher {
     /// Returns the text that is now known to be no part of the mark or its space, and whether the
     /// mark is complete.
     fn push(&mut self, c: char, mark: &str) -> (String, bool) {
@@ -82,7 +53,7 @@ enum State {
 #[derive(Clone)]
 pub struct ReplyParser {
     state: State,
-    lookout: Lookout,
+    matcher: TagMatcher,
     /// Whether no text has come since the latest mark, so that newlines are dropped.
     follows_mark: bool,
     format: Option<ToolFormat>,
@@ -104,7 +75,7 @@ impl ReplyParser {
         let bare = calling.filter(|c| c.format == ToolFormat::Llama);
         Self {
             state,
-            lookout: Lookout::default(),
+            matcher: TagMatcher::default(),
             follows_mark: matches!(thinking, Thinking::Begun(_)),
             format: calling.map(|calling| calling.format),
             is_parallel: calling.is_none_or(|calling| calling.is_parallel),
@@ -136,7 +107,7 @@ impl ReplyParser {
     /// Returns what is still held back at the end.
     pub fn finish(&mut self) -> Vec<Part> {
         let mut parts = Parts::default();
-        let held = self.lookout.release();
+        let held = self.matcher.release();
         match &mut self.state {
             State::Reasoning(_) => parts.add(Part::Reasoning(held)),
             State::Opening(_) | State::Content => parts.add(Part::Content(held)),
@@ -148,7 +119,7 @@ impl ReplyParser {
 
     fn enter(&mut self, state: State) {
         self.state = state;
-        self.lookout = Lookout::default();
+        self.matcher = TagMatcher::default();
         self.follows_mark = true;
     }
 
@@ -158,16 +129,16 @@ impl ReplyParser {
         }
         self.follows_mark = false;
         match &mut self.state {
-            &mut State::Opening(tags) => match self.lookout.push(c, tags.open) {
+            &mut State::Opening(tags) => match self.matcher.push(c, tags.open) {
                 (_, true) => self.enter(State::Reasoning(tags)),
                 (free, false) if free.is_empty() => {}
                 (free, false) => {
                     self.state = State::Content;
-                    (free + &self.lookout.release()).chars().for_each(|c| self.read(c, parts));
+                    (free + &self.matcher.release()).chars().for_each(|c| self.read(c, parts));
                 }
             },
             State::Reasoning(tags) => {
-                let (free, is_end) = self.lookout.push(c, tags.close);
+                let (free, is_end) = self.matcher.push(c, tags.close);
                 parts.add(Part::Reasoning(free));
                 if is_end {
                     self.enter(State::Content);
@@ -193,22 +164,22 @@ impl ReplyParser {
 
     fn read_content(&mut self, c: char, parts: &mut Parts) {
         let Some(format) = self.format else { return parts.add(Part::Content(c.into())) };
-        if c == '{' && !self.bare.is_empty() && self.lookout.matched.is_empty() {
-            let calls = Calls::new(format, self.lookout.release(), Some(take(&mut self.bare)));
+        if c == '{' && !self.bare.is_empty() && self.matcher.matched.is_empty() {
+            let calls = Calls::new(format, self.matcher.release(), Some(take(&mut self.bare)));
             self.state = State::Calls(Box::new(calls));
             return self.read(c, parts);
         }
-        let (free, is_marked) = self.lookout.push(c, format.mark());
+        let (free, is_marked) = self.matcher.push(c, format.mark());
         if is_marked || !free.is_empty() {
             self.bare.clear();
         }
         if self.is_structured && !free.is_empty() {
             self.format = None;
-            return parts.add(Part::Content(free + &self.lookout.release()));
+            return parts.add(Part::Content(free + &self.matcher.release()));
         }
         parts.add(Part::Content(free));
         if is_marked {
-            self.state = State::Calls(Box::new(Calls::new(format, self.lookout.release(), None)));
+            self.state = State::Calls(Box::new(Calls::new(format, self.matcher.release(), None)));
         }
     }
 }

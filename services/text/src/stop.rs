@@ -4,9 +4,7 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use crate::TextError;
-
-pub(crate) const MAX_STOPS: usize = 64;
-pub(crate) const MAX_STOP_BYTES: usize = 1024;
+use crate::error::{MAX_STOP_BYTES, MAX_STOPS};
 
 /// Passes text on up to the first stop string, holding back whatever may be the start of one.
 #[derive(Clone, Debug)]

@@ -8,9 +8,10 @@ use tokenizers::{
 };
 
 use crate::chat::Chat;
-use crate::encoder::{ChatEncoder, MAX_RUN_BYTES, encode_in_parts, failed};
+use crate::encoder::{ChatEncoder, encode_in_parts, failed};
+use crate::error::MAX_RUN_BYTES;
 use crate::pieces::{Kind, Pieces};
-use crate::{Conversation, Detokenizer, Prompt, Specials, TextAssets, TextError};
+use crate::{Conversation, Prompt, TextAssets, TextError};
 
 /// Stands for a text in what the post-processor is asked to frame.
 const TEXT_ID: u32 = u32::MAX;
@@ -143,15 +144,6 @@ impl Tokenizer {
         let parts =
             frame.iter().map(|id| if *id == TEXT_ID { ids } else { std::slice::from_ref(id) });
         parts.flatten().copied().map(TokenId).collect()
-    }
-
-    /// The text of tokens, special ones included.
-    pub fn decode(&self, tokens: &[TokenId]) -> String {
-        let mut detokenizer = Detokenizer::beginning(self, Specials::Shown);
-        let mut text = String::new();
-        tokens.iter().for_each(|token| detokenizer.push(self, *token, &mut text));
-        detokenizer.finish(&mut text);
-        text
     }
 
     /// What a token stands for, special or not. It may be part of a character.

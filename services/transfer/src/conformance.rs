@@ -83,7 +83,8 @@ impl Suite<'_> {
                 let heads = Heads { query: kv, kv, dim: 16 };
                 let blocks = Blocks(2 * blocks + side);
                 let store = self.pools[side](KvShape { layers, heads, blocks })?;
-                let store = if spoils && side == 1 { Arc::new(Spoiling(store)) } else { store };
+                let store =
+                    if spoils && side == 1 { Arc::new(CorruptingPool(store)) } else { store };
                 Ok::<_, DeviceError>(Pool { revision: "probe".into(), store, is_required })
             };
             let pools = PerGroup(vec![pool(2, 3, true)?, pool(1, 1, false)?]);
@@ -194,9 +195,9 @@ impl Suite<'_> {
 }
 
 /// A pool in which one bit of each piece turns over between its arrival and its check.
-struct Spoiling(Arc<dyn KvStore>);
+struct CorruptingPool(Arc<dyn KvStore>);
 
-impl KvStore for Spoiling {
+impl KvStore for CorruptingPool {
     fn shape(&self) -> KvShape {
         self.0.shape()
     }

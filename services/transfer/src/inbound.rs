@@ -15,13 +15,14 @@ use crate::rdma::Reader;
 use crate::{Choice, RecvLease, TransferEngine, TransferError, Transport, tcp};
 
 enum Carrier {
-    Tcp(tcp::Lanes),
+    Tcp(tcp::Connections),
     Rdma(Reader),
     Nccl(Arc<Channel>),
 }
 
 /// Receives one request's KV.
 pub struct Inbound {
+    transfer_engine: Arc<TransferEngine>,
     link: Link,
     open: Open,
     ticket: Ticket,
@@ -101,13 +102,19 @@ impl Inbound {
     /// Reads what a new connection asks for. A peer that does not match is told the difference.
     /// One that only joins a transfer is handed to that, and gives nothing.
     pub async fn accept(
-        transfer_engine: &TransferEngine,
+        transfer_engine: &Arc<TransferEngine>,
         stream: Stream,
     ) -> Result<Option<Self>, TransferError> {
         let mut link = Link::new(stream)?;
         match read_opening(transfer_engine, &mut link).await {
             Ok(Frame::Open(mut open)) => {
-                Ok(Some(Self { link, ticket: open.ticket.take().unwrap_or_default(), open }))
+                let transfer_engine = Arc::clone(transfer_engine);
+                Ok(Some(Self {
+                    transfer_engine,
+                    link,
+                    ticket: open.ticket.take().unwrap_or_default(),
+                    open,
+                }))
             }
             Ok(Frame::Join(Join { ticket, turn })) => {
                 transfer_engine.joins.deliver(ticket.unwrap_or_default().seq, turn, link);
@@ -143,7 +150,7 @@ impl Inbound {
     }
 
     async fn receive_all(&mut self, recv_lease: &Arc<RecvLease>) -> Result<(), TransferError> {
-        let transfer_engine = &recv_lease.transfer_engine;
+        let transfer_engine = &Arc::clone(&self.transfer_engine);
         let handoff = &recv_lease.handoff;
         if self.open.prompt_tokens != handoff.goal[GroupId::PRIMARY] as u64 + 1 {
             return mismatch("its prompt has another length".into());
@@ -160,8 +167,8 @@ impl Inbound {
         let awaited = transfer_engine.joins.expect(self.ticket.seq);
         self.link.send(Frame::Grant(grant)).await?;
         self.link.write(&tables).await?;
-        if let Carrier::Tcp(lanes) = &mut carrier {
-            *lanes = awaited.lanes(self.open.connections as usize).await?;
+        if let Carrier::Tcp(tcp_connections) = &mut carrier {
+            *tcp_connections = awaited.tcp_connections(self.open.connections as usize).await?;
         }
 
         while let Some(piece) = self.next_piece(&mut carrier).await? {
@@ -178,10 +185,10 @@ impl Inbound {
             match &mut carrier {
                 Carrier::Rdma(reader) => reader.land(link, recv_lease, &part).await?,
                 Carrier::Nccl(channel) => nccl::receive(channel, link, recv_lease, &part).await?,
-                Carrier::Tcp(lanes) => {
-                    let (link, buffer) = lanes.current(link);
+                Carrier::Tcp(tcp_connections) => {
+                    let (link, buffer) = tcp_connections.current(link);
                     tcp::receive(link, recv_lease, &part, buffer).await?;
-                    lanes.advance();
+                    tcp_connections.advance();
                 }
             }
             recv_lease.complete(&part, |store, blocks| {
@@ -200,7 +207,7 @@ impl Inbound {
         grant: &mut Grant,
         tables: &mut Vec<u8>,
     ) -> Result<Carrier, TransferError> {
-        let transfer_engine = &recv_lease.transfer_engine;
+        let transfer_engine = &Arc::clone(&self.transfer_engine);
         let is_auto = transfer_engine.choice == Choice::Auto && self.open.required.is_empty();
         let pass_over = |error: TransferError| {
             if !is_auto || matches!(error, TransferError::Revoked | TransferError::Protocol(_)) {
@@ -221,7 +228,7 @@ impl Inbound {
         if let (Some(exchange), Some(offer)) = (&transfer_engine.exchange, &self.open.nccl)
             && !(is_auto && exchange.shares_gpu(offer))
         {
-            match exchange.accept(transfer_engine, offer) {
+            match exchange.accept(offer) {
                 Ok(channel) => {
                     grant.nccl = channel.id.into();
                     return Ok(Carrier::Nccl(channel));
@@ -229,12 +236,12 @@ impl Inbound {
                 Err(error) => pass_over(error)?,
             }
         }
-        Ok(Carrier::Tcp(tcp::Lanes::default()))
+        Ok(Carrier::Tcp(tcp::Connections::default()))
     }
 
     async fn next_piece(&mut self, carrier: &mut Carrier) -> Result<Option<Piece>, TransferError> {
         let link = match carrier {
-            Carrier::Tcp(lanes) => lanes.current(&mut self.link).0,
+            Carrier::Tcp(tcp_connections) => tcp_connections.current(&mut self.link).0,
             _ => &mut self.link,
         };
         match link.receive().await? {

@@ -9,8 +9,10 @@ pub mod conformance;
 mod inbound;
 mod link;
 mod nccl;
+mod neighbours;
 mod outbound;
 mod piece;
+mod pool;
 pub mod probe;
 #[cfg_attr(not(all(feature = "rdma", target_os = "linux")), path = "rdma/absent.rs")]
 mod rdma;
@@ -19,14 +21,18 @@ mod tcp;
 #[cfg(test)]
 mod tests;
 mod transfer_engine;
+mod transports;
 
 pub use inbound::Inbound;
 pub use link::is_transfer;
 pub use nccl::version as nccl_version;
+pub use neighbours::Neighbours;
 pub use outbound::Outbound;
+pub use pool::Pool;
 pub use recv_lease::RecvLease;
 pub use tcp::MOST_CONNECTIONS;
-pub use transfer_engine::{Choice, Neighbours, Pool, TransferEngine, Transport, Transports};
+pub use transfer_engine::TransferEngine;
+pub use transports::{Choice, Transport, Transports};
 
 /// Why a transfer ended early, or cannot start. The decode node then computes what is missing.
 #[derive(Debug, thiserror::Error)]

@@ -6,12 +6,12 @@ use std::time::Duration;
 use prost::Message;
 use tandem_proto::internal::KvFrame;
 use tandem_proto::internal::kv_frame::Frame;
-use tandem_security::Stream;
+use tandem_security::{Membership, Stream};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::ToSocketAddrs;
 use tokio::time::timeout;
 
-use crate::{TransferEngine, TransferError};
+use crate::TransferError;
 
 /// Opens every connection. The last byte is the protocol's version.
 pub(crate) const PREAMBLE: [u8; 5] = *b"TDKV\x03";
@@ -49,10 +49,10 @@ impl Link {
 
     /// Connects, and says which protocol follows.
     pub async fn connect(
-        transfer_engine: &TransferEngine,
+        membership: Option<&Membership>,
         address: impl ToSocketAddrs,
     ) -> Result<Self, TransferError> {
-        let stream = tandem_security::connect(address, transfer_engine.membership.as_ref());
+        let stream = tandem_security::connect(address, membership);
         let mut link = Self::new(timeout(PATIENCE / 3, stream).await??)?;
         link.write(&PREAMBLE).await.map(|()| link)
     }

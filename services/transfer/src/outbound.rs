@@ -14,7 +14,7 @@ use crate::rdma::Writer;
 use crate::{Choice, Pool, RecvLease, TransferEngine, TransferError, Transport, tcp};
 
 enum Carrier {
-    Tcp(tcp::Lanes),
+    Tcp(tcp::Connections),
     Rdma(Box<Writer>),
     Nccl(Arc<Channel>),
     Device(Arc<RecvLease>),
@@ -37,7 +37,7 @@ impl Outbound {
         ticket: Ticket,
         prompt_tokens: usize,
     ) -> Result<Self, TransferError> {
-        let mut link = Link::connect(transfer_engine, address).await?;
+        let mut link = Link::connect(transfer_engine.membership.as_ref(), address).await?;
         let own = transfer_engine.store(GroupId::PRIMARY);
         let blocks = Blocks::covering(prompt_tokens).0;
         let bytes = blocks * own.shape().layers * own.page_bytes();
@@ -60,7 +60,7 @@ impl Outbound {
             groups: transfer_engine.pools.0.iter().map(Pool::describe).collect(),
             prompt_tokens: prompt_tokens as u64,
             rdma: pair.as_ref().map(|pair| pair.address()),
-            nccl: exchange.and_then(|exchange| exchange.offer(transfer_engine, peer)),
+            nccl: exchange.and_then(|exchange| exchange.offer(peer)),
             connections: connections as u32,
             required: required.map(|transport| transport.to_string()).unwrap_or_default(),
         };
@@ -76,7 +76,7 @@ impl Outbound {
 
         let near = transfer_engine.neighbours.find(&ticket).filter(|recv_lease| {
             transfer_engine.choice == Choice::Auto
-                && recv_lease.transfer_engine.store(GroupId::PRIMARY).reaches(own)
+                && recv_lease.pools[GroupId::PRIMARY].store.reaches(own)
         });
         let carrier =
             if let Some(granted) = grant.rdma.take() {
@@ -89,15 +89,20 @@ impl Outbound {
             } else if !grant.nccl.is_empty() {
                 let exchange =
                     exchange.ok_or_else(|| violation("a grant of NCCL, which was not offered"))?;
-                let joined = exchange.join(transfer_engine, peer, &grant.nccl);
+                let joined = exchange.join(peer, &grant.nccl);
                 Carrier::Nccl(joined.inspect_err(|error| {
                     transfer_engine.note_failure(peer, Transport::Nccl, error)
                 })?)
             } else {
                 // The receiver expects them, whether or not a device copy makes them idle.
-                let lanes =
-                    tcp::Lanes::connect(transfer_engine, &link, &ticket, connections).await?;
-                near.map_or(Carrier::Tcp(lanes), Carrier::Device)
+                let tcp_connections = tcp::Connections::connect(
+                    transfer_engine.membership.as_ref(),
+                    &link,
+                    &ticket,
+                    connections,
+                )
+                .await?;
+                near.map_or(Carrier::Tcp(tcp_connections), Carrier::Device)
             };
         let opened =
             Self { carrier, link, ticket, grant, transfer_engine: Arc::clone(transfer_engine) };
@@ -174,10 +179,12 @@ impl Outbound {
         match carrier {
             Carrier::Device(recv_lease) => recv_lease
                 .complete(part, |to, places| Ok(to.copy(layer, places, (store, blocks))?)),
-            Carrier::Tcp(lanes) => {
-                let (link, buffer) = lanes.current(link);
+            Carrier::Tcp(tcp_connections) => {
+                let (link, buffer) = tcp_connections.current(link);
                 link.send(header()?).await?;
-                tcp::send(link, store, layer, blocks, buffer).await.map(|()| lanes.advance())
+                tcp::send(link, store, layer, blocks, buffer)
+                    .await
+                    .map(|()| tcp_connections.advance())
             }
             Carrier::Nccl(channel) => {
                 nccl::send(channel, link, header()?, store, layer, blocks).await
@@ -201,7 +208,7 @@ impl Outbound {
     /// Says that all is sent, and waits for the decode node to confirm that all arrived.
     pub async fn finish(mut self) -> Result<(), TransferError> {
         let link = match &mut self.carrier {
-            Carrier::Tcp(lanes) => lanes.current(&mut self.link).0,
+            Carrier::Tcp(tcp_connections) => tcp_connections.current(&mut self.link).0,
             _ => &mut self.link,
         };
         link.send(Frame::End(Done {})).await?;

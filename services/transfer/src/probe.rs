@@ -71,7 +71,7 @@ impl End {
         let blocks = self.tables.clone();
         let goal = self.goal();
         let computed = goal.map(|_, goal| held.tokens().min(*goal));
-        Arc::new(RecvLease::new(&self.transfer_engine, Handoff { blocks, computed, goal }))
+        self.transfer_engine.recv_lease(Handoff { blocks, computed, goal })
     }
 
     pub(crate) async fn open(&self, address: &str) -> Result<Outbound, TransferError> {

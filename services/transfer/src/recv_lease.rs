@@ -2,6 +2,7 @@
 
 use std::any::Any;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
 
 use parking_lot::Mutex;
 use tandem_domain::{BlockId, PerGroup};
@@ -10,13 +11,15 @@ use tandem_kv_cache::{Handoff, TransferProgress};
 use tokio_util::sync::CancellationToken;
 
 use crate::piece::Part;
-use crate::{TransferEngine, TransferError};
+use crate::{Pool, TransferError};
 
 /// The receiver can take this right back at any moment, without the sender's help.
 pub struct RecvLease {
     /// The host writes only under this lock. It is first, so that a queue pair goes before the pools.
     state: Mutex<State>,
-    pub(crate) transfer_engine: Arc<TransferEngine>,
+    pub(crate) pools: PerGroup<Pool>,
+    /// Counts what all of the node's transfers move.
+    node_bytes: Arc<AtomicU64>,
     pub(crate) handoff: Handoff,
     pub(crate) revoked: CancellationToken,
 }
@@ -29,17 +32,11 @@ struct State {
 }
 
 impl RecvLease {
-    /// For blocks that have been reserved in the transfer engine's pools.
-    pub fn new(transfer_engine: &Arc<TransferEngine>, handoff: Handoff) -> Self {
-        let progress =
-            TransferProgress::new(&transfer_engine.layers(), &handoff.computed, &handoff.goal);
+    pub(crate) fn new(pools: PerGroup<Pool>, node_bytes: Arc<AtomicU64>, handoff: Handoff) -> Self {
+        let layers = pools.map(|_, pool| pool.store.shape().layers);
+        let progress = TransferProgress::new(&layers, &handoff.computed, &handoff.goal);
         let state = Mutex::new(State { progress, bytes: 0, opening: None });
-        Self {
-            transfer_engine: Arc::clone(transfer_engine),
-            handoff,
-            revoked: CancellationToken::new(),
-            state,
-        }
+        Self { pools, node_bytes, handoff, revoked: CancellationToken::new(), state }
     }
 
     /// Once this returns, nothing more is written. Gives the leading tokens that are complete in
@@ -54,7 +51,7 @@ impl RecvLease {
     /// Whether every required group is there.
     pub(crate) fn is_complete(&self) -> bool {
         let state = self.state.lock();
-        let mut pools = self.transfer_engine.pools.iter();
+        let mut pools = self.pools.iter();
         pools.all(|(group, pool)| !pool.is_required || state.progress.is_complete(group))
     }
 
@@ -90,7 +87,7 @@ impl RecvLease {
         })?;
         state.progress.accept(part.group, part.layer, part.places.clone())?;
         state.bytes += bytes;
-        self.transfer_engine.count(bytes);
+        self.node_bytes.fetch_add(bytes, Ordering::Relaxed);
         Ok(())
     }
 
@@ -104,6 +101,6 @@ impl RecvLease {
             return Err(TransferError::Revoked);
         }
         state.progress.expect(*group, *layer, places.clone())?;
-        write(self.transfer_engine.store(*group), &self.handoff.blocks[*group][places.clone()])
+        write(&*self.pools[*group].store, &self.handoff.blocks[*group][places.clone()])
     }
 }

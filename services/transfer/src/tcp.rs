@@ -9,12 +9,13 @@ use tandem_domain::BlockId;
 use tandem_kernels::KvStore;
 use tandem_proto::internal::kv_frame::Frame;
 use tandem_proto::internal::{Join, Ticket};
+use tandem_security::Membership;
 use tokio::sync::mpsc;
 use tokio::time::timeout;
 
 use crate::link::{Link, PATIENCE, violation};
 use crate::piece::Part;
-use crate::{RecvLease, TransferEngine, TransferError};
+use crate::{RecvLease, TransferError};
 
 /// The most connections for one transfer.
 pub const MOST_CONNECTIONS: usize = 16;
@@ -29,24 +30,24 @@ pub fn connections_for(bytes: usize, first: &Link) -> usize {
 /// The connections of a transfer after its first. Pieces take all in turn, and their buffers keep
 /// them all busy.
 #[derive(Default)]
-pub struct Lanes {
+pub struct Connections {
     others: Vec<Link>,
     turn: usize,
     /// For a pool that sockets cannot reach.
     buffer: Vec<u8>,
 }
 
-impl Lanes {
+impl Connections {
     /// The sender's, with `count` connections in all.
     pub async fn connect(
-        transfer_engine: &TransferEngine,
+        membership: Option<&Membership>,
         first: &Link,
         ticket: &Ticket,
         count: usize,
     ) -> Result<Self, TransferError> {
         let mut others = Vec::new();
         for turn in 1..count as u32 {
-            let mut link = Link::connect(transfer_engine, first.0.socket().peer_addr()?).await?;
+            let mut link = Link::connect(membership, first.0.socket().peer_addr()?).await?;
             link.send(Frame::Join(Join { ticket: Some(ticket.clone()), turn })).await?;
             others.push(link);
         }
@@ -85,8 +86,8 @@ impl Joins {
 }
 
 impl Awaited<'_> {
-    /// The receiver's lanes, with `count` connections in all.
-    pub async fn lanes(mut self, count: usize) -> Result<Lanes, TransferError> {
+    /// The receiver's tcp_connections, with `count` connections in all.
+    pub async fn tcp_connections(mut self, count: usize) -> Result<Connections, TransferError> {
         let mut joined = Vec::new();
         for _ in 1..count {
             joined.extend(timeout(PATIENCE / 3, self.2.recv()).await?);
@@ -95,7 +96,10 @@ impl Awaited<'_> {
         if !joined.iter().map(|(turn, _)| *turn as usize).eq(1..count) {
             return Err(violation("connections out of turn"));
         }
-        Ok(Lanes { others: joined.into_iter().map(|(_, link)| link).collect(), ..Lanes::default() })
+        Ok(Connections {
+            others: joined.into_iter().map(|(_, link)| link).collect(),
+            ..Connections::default()
+        })
     }
 }
 

@@ -1,6 +1,6 @@
 //! A node's end of all its transfers: its pools, its card, and what it knows of its peers.
 
-use std::collections::{HashMap, VecDeque};
+use std::collections::VecDeque;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::{Duration, Instant};
@@ -8,148 +8,22 @@ use std::time::{Duration, Instant};
 use parking_lot::Mutex;
 use tandem_domain::{GroupId, NodeId, PerGroup};
 use tandem_kernels::KvStore;
-use tandem_proto::internal::{Group, Layout, Ticket};
+use tandem_kv_cache::Handoff;
 use tandem_proto::v1;
 use tandem_security::Membership;
 
-use crate::nccl::Exchange;
+use crate::nccl::Communicators;
+use crate::neighbours::Neighbours;
+use crate::pool::Pool;
 use crate::rdma::Card;
 use crate::tcp::Joins;
+use crate::transports::{Choice, Transport, Transports};
 use crate::{RecvLease, TransferError};
 
 /// Peers that are remembered.
 const PEERS: usize = 256;
 /// How long `auto` does without a transport that has failed with a peer.
 const PAUSE: Duration = Duration::from_secs(300);
-
-/// What `--transport` asks for.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub enum Choice {
-    /// The best that works for each pair of nodes.
-    #[default]
-    Auto,
-    /// TCP alone.
-    Tcp,
-    /// RDMA alone.
-    Rdma,
-    /// NCCL alone.
-    Nccl,
-}
-
-impl Choice {
-    /// The one transport that it allows, if it names one.
-    pub fn required(self) -> Option<Transport> {
-        match self {
-            Self::Auto => None,
-            Self::Tcp => Some(Transport::Tcp),
-            Self::Rdma => Some(Transport::Rdma),
-            Self::Nccl => Some(Transport::Nccl),
-        }
-    }
-}
-
-impl std::str::FromStr for Choice {
-    type Err = &'static str;
-
-    fn from_str(text: &str) -> Result<Self, Self::Err> {
-        match text {
-            "auto" => Ok(Self::Auto),
-            "tcp" => Ok(Self::Tcp),
-            "rdma" => Ok(Self::Rdma),
-            "nccl" => Ok(Self::Nccl),
-            _ => Err("use auto, tcp, rdma or nccl"),
-        }
-    }
-}
-
-/// What carries a transfer's pages.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Transport {
-    /// The connection that has its frames.
-    Tcp,
-    /// One-sided writes.
-    Rdma,
-    /// NCCL's send and receive.
-    Nccl,
-    /// Copies between GPUs of one process.
-    Device,
-}
-
-impl std::fmt::Display for Transport {
-    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        f.write_str(&format!("{self:?}").to_lowercase())
-    }
-}
-
-/// How the nodes of a process move KV.
-#[derive(Clone, Default)]
-pub struct Transports {
-    /// Which transports they may use.
-    pub choice: Choice,
-    /// The RDMA card, if not the nearest.
-    pub card: Option<String>,
-    /// Its GID index, if not the likeliest.
-    pub gid: Option<u8>,
-    /// TCP connections for one transfer, if not as its size and its peer suggest.
-    pub connections: Option<usize>,
-    /// Whether all their peers are in this process, so that `auto` has no use for a card.
-    pub is_one_process: bool,
-    /// Whether they listen on loopback alone, so that `auto` may open no port or queue pair on a network.
-    pub is_loopback_only: bool,
-    /// Shared by all that are made from clones of this.
-    pub neighbours: Neighbours,
-    /// With it, every connection to or from them has mutual TLS.
-    pub membership: Option<Membership>,
-}
-
-/// The open receive leases of a process, by ticket.
-#[derive(Clone, Default)]
-pub struct Neighbours(Arc<Mutex<HashMap<Ticket, Arc<RecvLease>>>>);
-
-/// Keeps a receive lease open to the neighbours.
-pub(crate) struct Opening(Neighbours, Ticket);
-
-impl Neighbours {
-    pub(crate) fn open(&self, ticket: &Ticket, recv_lease: &Arc<RecvLease>) -> Opening {
-        self.0.lock().insert(ticket.clone(), Arc::clone(recv_lease));
-        Opening(self.clone(), ticket.clone())
-    }
-
-    pub(crate) fn find(&self, ticket: &Ticket) -> Option<Arc<RecvLease>> {
-        self.0.lock().get(ticket).cloned()
-    }
-}
-
-impl Drop for Opening {
-    fn drop(&mut self) {
-        self.0.0.lock().remove(&self.1);
-    }
-}
-
-/// The pages of one cache group.
-#[derive(Clone)]
-pub struct Pool {
-    /// KV moves only between pools of one revision.
-    pub revision: String,
-    /// The pages.
-    pub store: Arc<dyn KvStore>,
-    /// Whether a transfer is of no use without this group.
-    pub is_required: bool,
-}
-
-impl Pool {
-    /// The pool as a peer is told of it.
-    pub(crate) fn describe(&self) -> Group {
-        let shape = self.store.shape();
-        let page_bytes = self.store.page_bytes() as u64;
-        let [layers, kv_heads, head_dim] =
-            [shape.layers, shape.heads.kv, shape.heads.dim].map(|n| n as u32);
-        Group {
-            revision: self.revision.clone(),
-            layout: Some(Layout { layers, kv_heads, head_dim, page_bytes }),
-        }
-    }
-}
 
 struct Peer {
     link: v1::Link,
@@ -160,7 +34,7 @@ struct Peer {
 pub struct TransferEngine {
     /// First, so that the pools are deregistered before they are freed.
     pub(crate) card: Option<Card>,
-    pub(crate) exchange: Option<Exchange>,
+    pub(crate) exchange: Option<Communicators>,
     pub(crate) id: NodeId,
     pub(crate) choice: Choice,
     pub(crate) connections: Option<usize>,
@@ -168,7 +42,7 @@ pub struct TransferEngine {
     pub(crate) neighbours: Neighbours,
     pub(crate) membership: Option<Membership>,
     pub(crate) pools: PerGroup<Pool>,
-    bytes: AtomicU64,
+    bytes: Arc<AtomicU64>,
     /// The latest last.
     peers: Mutex<VecDeque<Peer>>,
 }
@@ -202,10 +76,14 @@ impl TransferEngine {
         let would_serve = is_auto && !transports.is_one_process;
         let may_serve = would_serve && !has_tls && !transports.is_loopback_only;
         let wants_rdma = transports.choice == Choice::Rdma || (is_auto && names_a_card);
-        let card =
-            ready([wants_rdma, may_serve], || Card::open(transports, stores), &mut passed_over)?;
+        let card = ready(
+            [wants_rdma, may_serve],
+            || Card::open(transports.card.as_deref(), transports.gid, stores),
+            &mut passed_over,
+        )?;
         let wants_nccl = transports.choice == Choice::Nccl;
-        let exchange = ready([wants_nccl, may_serve], || Exchange::open(stores), &mut passed_over)?;
+        let exchange =
+            ready([wants_nccl, may_serve], || Communicators::open(&id, &pools), &mut passed_over)?;
 
         let mut chosen = Vec::from_iter(card.as_ref().map(|card| format!("RDMA on {card}")));
         chosen.extend(exchange.as_ref().map(|_| "NCCL".into()));
@@ -265,12 +143,13 @@ impl TransferEngine {
         &*self.pools[group].store
     }
 
-    pub(crate) fn count(&self, bytes: u64) {
-        self.bytes.fetch_add(bytes, Ordering::Relaxed);
+    /// The right to write blocks that have been reserved in its pools.
+    pub fn recv_lease(&self, handoff: Handoff) -> Arc<RecvLease> {
+        Arc::new(RecvLease::new(self.pools.clone(), Arc::clone(&self.bytes), handoff))
     }
 
     pub(crate) fn count_sent(&self, peer: &str, transport: Transport, bytes: u64) {
-        self.count(bytes);
+        self.bytes.fetch_add(bytes, Ordering::Relaxed);
         self.update(peer, |peer| {
             peer.link.transport = transport.to_string();
             peer.link.bytes += bytes;

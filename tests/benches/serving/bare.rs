@@ -39,12 +39,12 @@ impl Bare {
         Ok(Self { cpu: cpu.clone(), checkpoint, runner, sampled })
     }
 
-    /// One pass over the same positions of `streams` copies of `tokens`. Each one's last `draws` rows draw.
+    /// One pass over the same positions of `streams` copies of `tokens`. Each one's last `samples` rows sample.
     pub fn step(
         &mut self,
         tokens: &[TokenId],
         positions: Range<usize>,
-        [streams, draws]: [usize; 2],
+        [streams, samples]: [usize; 2],
     ) -> anyhow::Result<()> {
         let mut batch = Batch::default();
         let blocks = Blocks::covering(tokens.len()).0;
@@ -60,13 +60,13 @@ impl Bare {
                 tokens[positions.clone()].iter().copied().map(Feed::Token),
                 &table,
             );
-            batch.sample(sampler, stream * draws..(stream + 1) * draws);
+            batch.sample(sampler, stream * samples..(stream + 1) * samples);
         }
         self.runner.forward(&self.cpu, &batch, &mut self.sampled, |_| {})?;
         Ok(())
     }
 
-    /// Those of the latest step's draws, one row after another.
+    /// Those of the latest step's samples, one row after another.
     pub fn logits(&self) -> anyhow::Result<Vec<f32>> {
         Ok(self.cpu.download(self.runner.logits())?)
     }

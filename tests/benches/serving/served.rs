@@ -69,7 +69,7 @@ impl Pair {
     }
 }
 
-/// The seconds of a pass of so many rows, each of which draws.
+/// The seconds of a pass of so many rows, each of which samples.
 fn time_pass(model: &mut Bare, rows: usize) -> anyhow::Result<f64> {
     let began = Instant::now();
     model.step(&[TokenId(100); CONTEXT + 8], CONTEXT..CONTEXT + rows, [1, rows])?;

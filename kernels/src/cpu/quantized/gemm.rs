@@ -6,8 +6,8 @@ use std::mem::MaybeUninit;
 
 use super::tile::{self, Inputs, Tile};
 use super::{FACTORS, HIGH, LINE, Quantized, SLAB, block_bytes};
-use crate::cpu::gemm::{NEAR, Panels, Tiling};
-use crate::cpu::matrix::{PANEL, PLANES};
+use crate::cpu::layout::{PANEL, PLANES};
+use crate::cpu::panels::{NEAR, Panels, Tiling};
 use crate::cpu::simd::{Integers, Isas, Simd, prefetch, vectorised, with_integers};
 use crate::cpu::tile::{Lookahead, Sums, vector};
 use crate::math::LANES;
@@ -111,7 +111,7 @@ impl Quantized {
         let mut scales = [MaybeUninit::uninit(); 2 * SLAB];
         let mut offsets = [MaybeUninit::uninit(); SLAB];
         let is_widened = scheme.code == Code::U4 && tiles >= MANY_TILES && !S::F::WIDE;
-        let mut widened = Widened([[MaybeUninit::uninit(); SLAB]; PLANES]);
+        let mut widened = UnpackedSlab([[MaybeUninit::uninit(); SLAB]; PLANES]);
         let mut first = 0;
         while first < blocks {
             let count = self.slab.min(blocks - first);
@@ -150,9 +150,9 @@ impl Quantized {
 
 /// A slab of four-bit codes, laid out as eight-bit ones are.
 #[repr(align(64))]
-struct Widened([[MaybeUninit<[[u8; LINE]; 2]>; SLAB]; PLANES]);
+struct UnpackedSlab([[MaybeUninit<[[u8; LINE]; 2]>; SLAB]; PLANES]);
 
-impl Widened {
+impl UnpackedSlab {
     #[inline(always)]
     fn fill(&mut self, stored: [&[u8]; PLANES]) -> [&[u8]; PLANES] {
         let mut planes = [&[][..]; PLANES];

@@ -8,7 +8,7 @@
 mod gemm;
 mod tile;
 
-use super::matrix::{PANEL, PLANES, Source};
+use super::layout::{PANEL, PLANES, Source};
 use super::pool::{Disjoint, Pool};
 use crate::DeviceError;
 use crate::host::Buffer;

@@ -7,7 +7,7 @@ use std::sync::atomic::{Ordering, compiler_fence};
 use bytemuck::{Pod, Zeroable};
 
 use super::{LINE, block_bytes};
-use crate::cpu::matrix::PLANES;
+use crate::cpu::layout::PLANES;
 use crate::cpu::simd::{Integers, Reach, Simd, prefetch};
 use crate::cpu::tile::{Lookahead, Sums, vector};
 use crate::quant::{BLOCK, Code, Number, Scheme};

@@ -1,7 +1,8 @@
 //! Sixteen lanes of four bytes, whose dot products are exact on each instruction set.
 
+use super::Portable;
+use super::floats::Simd;
 use super::portable::lanes;
-use super::{Portable, Simd};
 use crate::math::LANES;
 
 /// How large a weight's codes are, which decides the instructions where there is no dot product.

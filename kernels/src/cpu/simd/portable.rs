@@ -1,6 +1,6 @@
 //! Lanes as arrays, for the compiler to vectorise.
 
-use super::Simd;
+use super::floats::Simd;
 use crate::math::{LANES, from_bf16};
 use crate::quant::Number;
 

@@ -3,7 +3,7 @@
 use std::arch::x86_64::*;
 use std::mem::transmute;
 
-use super::Simd;
+use super::floats::Simd;
 use crate::math::LANES;
 
 /// Defines operations whose bodies are intrinsics.

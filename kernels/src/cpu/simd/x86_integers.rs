@@ -92,7 +92,7 @@ impl<const VNNI: bool> Integers for Ymm<VNNI> {
     #[inline(always)]
     fn enable<R>(self, work: impl FnOnce() -> R) -> R {
         // SAFETY: `detect` saw these features.
-        if VNNI { unsafe { with_vnni(work) } } else { super::Simd::enable(self.0, work) }
+        if VNNI { unsafe { with_vnni(work) } } else { super::floats::Simd::enable(self.0, work) }
     }
 
     intrinsics! {

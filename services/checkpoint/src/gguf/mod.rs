@@ -11,8 +11,8 @@ use tandem_kernels::{Dtype, Format};
 
 pub use self::blocks::{Blocks, unpermute};
 use self::header::Listed;
-use crate::checkpoint::Contents;
 use crate::config::Flaw;
+use crate::contents::Contents;
 use crate::files::{self, Entries, Entry};
 use crate::source::{Source, damaged};
 use crate::tensors::Dialect;

@@ -236,3 +236,9 @@ impl Http {
         Ok(file.sync_data()?)
     }
 }
+
+/// Reads a switch as the Hub's own clients do.
+pub(crate) fn is_set(variable: &str) -> bool {
+    let value = std::env::var(variable).unwrap_or_default().to_lowercase();
+    ["1", "on", "yes", "true"].contains(&value.as_str())
+}

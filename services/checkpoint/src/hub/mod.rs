@@ -13,7 +13,7 @@ use std::time::Duration;
 use serde_json::Value;
 
 use self::cache::Cache;
-use self::http::{Failure, Http, Metadata};
+use self::http::{Failure, Http, Metadata, is_set};
 use crate::{ModelError, Progress};
 
 /// The file with a model's weights, unless they are in shards.
@@ -30,12 +30,6 @@ const ATTEMPTS: u32 = 6;
 const FIRST_PAUSE: Duration = Duration::from_millis(100);
 /// The longest that the Hub may ask a client to wait. Its limits are for five minutes at a time.
 const LONGEST_WAIT: Duration = Duration::from_secs(330);
-
-/// Reads a switch as the Hub's own clients do.
-fn is_set(variable: &str) -> bool {
-    let value = std::env::var(variable).unwrap_or_default().to_lowercase();
-    ["1", "on", "yes", "true"].contains(&value.as_str())
-}
 
 /// Whether a snapshot has all of its weights, and not only their index.
 fn has_all_weights(snapshot: &Path) -> bool {

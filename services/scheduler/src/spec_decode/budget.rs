@@ -99,7 +99,7 @@ mod tests {
     /// Spends whatever it may, in pieces that take up to `overrun` longer than the balance. Returns the
     /// draft's and the busy time before each piece and after it.
     fn run(budget: &mut Budget, rng: &mut Rng, overrun: f64) -> Vec<(f64, f64)> {
-        let mut marks = Vec::new();
+        let mut prefix_hashes = Vec::new();
         let mut draft = 0.0;
         let mut busy = 0.0;
         let longest = [0.01, 0.3, 20.0][rng.usize(..3)];
@@ -111,13 +111,13 @@ mod tests {
                 let smallest = overrun * rng.f64() / 2.0;
                 let error = overrun * rng.f64().powi(8) / 2.0;
                 let piece = budget.allowance(smallest) * rng.f64() + error;
-                marks.extend([(draft, busy), (draft + piece, busy + piece)]);
+                prefix_hashes.extend([(draft, busy), (draft + piece, busy + piece)]);
                 budget.spend(Duration::from_secs_f64(piece));
                 draft += piece;
                 busy += piece;
             }
         }
-        marks
+        prefix_hashes
     }
 
     #[test]
@@ -129,10 +129,10 @@ mod tests {
             let overrun = [0.0, 0.01, 3.0][rng.usize(..3)];
             for share in [rng.f64(), [0.0, 0.05, 0.35][rng.usize(..3)]] {
                 budget.set_share(share);
-                let marks = run(&mut budget, rng, overrun);
-                assert!(share > 0.0 || marks.is_empty());
-                for (index, from) in marks.iter().enumerate() {
-                    for to in &marks[index..] {
+                let prefix_hashes = run(&mut budget, rng, overrun);
+                assert!(share > 0.0 || prefix_hashes.is_empty());
+                for (index, from) in prefix_hashes.iter().enumerate() {
+                    for to in &prefix_hashes[index..] {
                         let draft = to.0 - from.0;
                         let busy = to.1 - from.1;
                         let slack = overrun + 1e-6;

@@ -180,7 +180,7 @@ impl Speculation<'_> {
             let mut fitting = 0..lag.min(most_rows.saturating_sub(pass.rows));
             while !fitting.is_empty() {
                 let rows = fitting.start.midpoint(fitting.end) + 1;
-                let fits = decoder.draft.curve.of(with(rows)) <= allowance;
+                let fits = decoder.draft.latency.of(with(rows)) <= allowance;
                 fitting = if fits { rows..fitting.end } else { fitting.start..rows - 1 };
             }
             // Small passes are dear, so an answer saves up. A prompt's step refills the bucket anyway.

@@ -136,7 +136,7 @@ impl SpecDecoder {
     pub(super) fn reading(&self, start: usize, rows: usize) -> f64 {
         let mut pass = Pass::default();
         pass.add(start, rows, 1);
-        self.draft.curve.of(pass)
+        self.draft.latency.of(pass)
     }
 
     /// The seconds that the proposer may take now, for a sequence of this length or a shorter one.
@@ -174,8 +174,8 @@ impl SpecDecoder {
     ) -> SpeedupModel {
         let streams = admitted.max(self.peak_load).max(1);
         let batch = Batch { streams, context, rows, prefill_overlap: self.prefill_overlap };
-        let draft = self.active_proposer().map(|_| &self.draft.curve);
-        SpeedupModel::new(batch, &self.target.curve, draft, &self.budget)
+        let draft = self.active_proposer().map(|_| &self.draft.latency);
+        SpeedupModel::new(batch, &self.target.latency, draft, &self.budget)
     }
 
     /// Takes the target's time for a step, which pays for the proposer's.
@@ -190,7 +190,7 @@ impl SpecDecoder {
         self.verified = plan.scheduled.iter().map(|entry| entry.drafting.verified).sum();
         self.steps += 1;
         // Forecasts need less care than an adaptive draft does.
-        let is_routine = plan.pass.rows == plan.pass.draws && self.steps > 64;
+        let is_routine = plan.pass.rows == plan.pass.samples && self.steps > 64;
         if is_adaptive || !is_routine || self.steps.is_multiple_of(16) {
             self.target.observe(&[plan.pass], time);
         }

@@ -1,7 +1,7 @@
 //! What a model's passes cost, learnt from the passes that it runs.
 //!
 //! A Kalman filter tracks the logarithm of each term of a [`LatencyModel`]. It expects neighbouring knots to be
-//! alike and all terms to drift together, so one measurement corrects the whole curve.
+//! alike and all terms to drift together, so one measurement corrects the whole latency model.
 
 use std::time::Duration;
 
@@ -18,7 +18,7 @@ const OVERRUN: [f64; 2] = [0.08, 0.7];
 const OVERRUN_KEPT: f64 = 0.999;
 
 pub struct LatencyEstimator {
-    pub curve: LatencyModel,
+    pub latency: LatencyModel,
     /// Of the logarithms.
     covariance: Box<[[f64; TERMS]; TERMS]>,
     /// The term that the latest pass owed most to, if there has been one.
@@ -30,7 +30,7 @@ pub struct LatencyEstimator {
 impl LatencyEstimator {
     /// `one_row` holds until the first measurement.
     pub fn new(one_row: f64) -> Self {
-        // The level is unknown. So is the slope, and the curve wanders about it.
+        // The level is unknown. So is the slope, and the latency model wanders about it.
         let place = |term: usize| KNOTS.get(term).map_or(0.0, |rows| (*rows as f64).ln());
         let covariance = |i: usize, j: usize| {
             let own = if i == j && i >= KNOTS.len() { 1.0 } else { 0.0 };
@@ -38,16 +38,16 @@ impl LatencyEstimator {
         };
         let covariance = std::array::from_fn(|i| std::array::from_fn(|j| covariance(i, j)));
         Self {
-            curve: LatencyModel::prior(one_row),
+            latency: LatencyModel::prior(one_row),
             covariance: Box::new(covariance),
             latest: None,
             worst: 0.0,
         }
     }
 
-    /// The curve, once it rests on a measurement.
+    /// The latency model, once it rests on a measurement.
     pub fn measured(&self) -> Option<&LatencyModel> {
-        self.latest.map(|_| &self.curve)
+        self.latest.map(|_| &self.latency)
     }
 
     /// How many times its predicted cost a pass may take, by what has been seen lately.
@@ -56,7 +56,7 @@ impl LatencyEstimator {
     }
 
     /// One over each term's variance.
-    pub fn trust(&self) -> [f64; TERMS] {
+    pub fn precision(&self) -> [f64; TERMS] {
         std::array::from_fn(|term| 1.0 / self.covariance[term][term].max(NOISE))
     }
 
@@ -66,7 +66,7 @@ impl LatencyEstimator {
         for (term, count) in
             passes.iter().filter(|pass| pass.rows > 0).flat_map(|pass| LatencyModel::terms(*pass))
         {
-            slopes[term] += self.curve.0[term] * count;
+            slopes[term] += self.latency.0[term] * count;
         }
         let expected: f64 = slopes.iter().sum();
         if expected == 0.0 || time.is_zero() {
@@ -76,12 +76,12 @@ impl LatencyEstimator {
         let mut surprise = (time.as_secs_f64() / expected).ln();
         let largest = (0..KNOTS.len()).max_by(|a, b| slopes[*a].total_cmp(&slopes[*b]));
         if std::mem::replace(&mut self.latest, largest).is_none() {
-            self.curve.0.iter_mut().for_each(|term| *term *= surprise.exp());
+            self.latency.0.iter_mut().for_each(|term| *term *= surprise.exp());
             surprise = 0.0;
         }
         let dot = |row: &[f64; TERMS]| row.iter().zip(&slopes).map(|(a, b)| a * b).sum::<f64>();
         let shared = self.covariance.each_ref().map(dot);
-        if passes.iter().any(|pass| pass.rows > pass.draws) {
+        if passes.iter().any(|pass| pass.rows > pass.samples) {
             // A size that has not run yet says nothing of the machine's noise.
             let seen = if dot(&shared) < NOISE { surprise.min(OVERRUN[1]) } else { 0.0 };
             self.worst = seen.max(self.worst * OVERRUN_KEPT);
@@ -91,24 +91,24 @@ impl LatencyEstimator {
         let variance = dot(&shared) + NOISE + doubt;
         for (i, row) in self.covariance.iter_mut().enumerate() {
             let gain = shared[i] / variance;
-            self.curve.0[i] *= (gain * surprise).exp();
+            self.latency.0[i] *= (gain * surprise).exp();
             row.iter_mut().zip(&shared).for_each(|(entry, shared)| *entry += DRIFT - gain * shared);
             row[i] += if row[i] < 1.0 { OWN_DRIFT } else { 0.0 };
         }
     }
 
-    /// The curve with each knot as cheap, beside the latest, as it may yet turn out to be. Planning
+    /// The latency model with each knot as cheap, beside the latest, as it may yet turn out to be. Planning
     /// with it now and then finds out.
     pub fn optimistic(&self) -> LatencyModel {
-        let mut curve = self.curve.clone();
+        let mut latency = self.latency.clone();
         let covariance = &self.covariance;
         let latest = self.latest.unwrap_or(0);
-        for (i, term) in curve.0[..KNOTS.len()].iter_mut().enumerate() {
+        for (i, term) in latency.0[..KNOTS.len()].iter_mut().enumerate() {
             let variance =
                 covariance[i][i] + covariance[latest][latest] - 2.0 * covariance[i][latest];
             *term *= (-2.0 * variance.max(0.0).sqrt()).exp();
         }
-        curve
+        latency
     }
 }
 
@@ -139,7 +139,7 @@ mod tests {
                 costs.observe(&[pass], Duration::from_secs_f64(seconds));
             }
             for pass in [pass(1, 100), pass(1, 8000), pass(4, 100), pass(8, 4000), pass(64, 100)] {
-                let error = costs.curve.of(pass) / (truth(pass) * speed) - 1.0;
+                let error = costs.latency.of(pass) / (truth(pass) * speed) - 1.0;
                 assert!(error.abs() < 0.12, "seed {seed}: {pass:?} is off by {error}");
             }
         }
@@ -149,7 +149,8 @@ mod tests {
     fn hope_is_kept_for_sizes_that_were_not_tried() {
         let mut costs = LatencyEstimator::new(1.0);
         (0..50).for_each(|_| costs.observe(&[pass(1, 0)], Duration::from_millis(90)));
-        let optimism = |rows| costs.optimistic().of(pass(rows, 0)) / costs.curve.of(pass(rows, 0));
+        let optimism =
+            |rows| costs.optimistic().of(pass(rows, 0)) / costs.latency.of(pass(rows, 0));
         assert!(optimism(1) > 0.99 && optimism(4) < 0.5);
     }
 }

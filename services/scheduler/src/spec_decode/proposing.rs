@@ -86,7 +86,7 @@ impl Speculation<'_> {
     fn prices<'a>(&'a self, plan: &Plan, rounds: &'a Rounds) -> DraftPrices<'a> {
         DraftPrices {
             target: &rounds.target,
-            draft: &self.decoder.draft.curve,
+            draft: &self.decoder.draft.latency,
             base: plan.pass,
             token_value: rounds.token_value,
             rows: plan.spare_rows,
@@ -182,7 +182,7 @@ impl Speculation<'_> {
             let count = counts[index];
             pass.add(drafting.read, next - drafting.read, 1);
             if pass.rows <= self.config.max_step_tokens
-                && self.decoder.draft.curve.of(pass) <= allowance
+                && self.decoder.draft.latency.of(pass) <= allowance
             {
                 self.cache.grow_group(spec.group, &mut sequence.blocks, next + count - 1);
                 let held = sequence.blocks.table(spec.group).held();
@@ -196,7 +196,7 @@ impl Speculation<'_> {
             }
         }
         let later = counts.into_iter().fold(1, usize::max) - 1;
-        (first, later as f64 * self.decoder.draft.curve.of(first))
+        (first, later as f64 * self.decoder.draft.latency.of(first))
     }
 
     /// Chooses the draft tokens that the target computes. They take no block that an answer may need next.

@@ -52,7 +52,7 @@ impl Speculation<'_> {
         let costs = &self.decoder.target;
         let count = plan.scheduled.len();
         let is_optimistic = self.decoder.steps.is_multiple_of(OPTIMISTIC_EVERY);
-        let target = if is_optimistic { costs.optimistic() } else { costs.curve.clone() };
+        let target = if is_optimistic { costs.optimistic() } else { costs.latency.clone() };
         let most = self.decoder.max_draft_tokens();
         let mut tokens = 0;
         let mut longest = 0;

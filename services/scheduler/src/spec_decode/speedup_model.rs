@@ -15,7 +15,7 @@ const STEPS: f64 = 32.0;
 
 /// One way to run a step.
 #[derive(Debug)]
-struct Way {
+struct StepOption {
     /// So many draft tokens for this part of the sequences.
     depth: usize,
     part: f64,
@@ -30,7 +30,7 @@ pub struct SpeedupModel {
     /// The seconds of a step with no draft tokens, and the same for each sequence.
     pub plain_step: f64,
     plain: f64,
-    ways: Vec<Way>,
+    options: Vec<StepOption>,
 }
 
 /// Sequences that decode.
@@ -74,7 +74,7 @@ impl PrefillOverlap {
 }
 
 impl SpeedupModel {
-    /// Without a curve for the draft, there is only the plain way.
+    /// Without a latency model for the draft, there is only the plain way.
     pub fn new(
         batch: Batch,
         target: &LatencyModel,
@@ -82,9 +82,9 @@ impl SpeedupModel {
         budget: &Budget,
     ) -> Self {
         let Batch { streams, context, prefill_overlap, .. } = batch;
-        let pass = |spans: usize, rows: usize, draws| Pass {
+        let pass = |spans: usize, rows: usize, samples| Pass {
             rows,
-            draws,
+            samples,
             keys: spans * context,
             pairs: rows * context,
         };
@@ -102,22 +102,26 @@ impl SpeedupModel {
             let affordable = (budget.earnings(verifying) / draft_seconds).min(1.0);
             let part = drafting as f64 / streams as f64;
             let seconds = (verifying + draft_seconds) / streams as f64;
-            (rows <= batch.rows).then_some(Way { depth, part, seconds, affordable })
+            (rows <= batch.rows).then_some(StepOption { depth, part, seconds, affordable })
         };
         let sizes = [4, 2].map(|part| (streams.div_ceil(part), 1));
         let sizes = sizes.into_iter().chain((1..=LOOKAHEAD).map(|depth| (streams, depth)));
-        let ways = draft.map(|draft| sizes.filter_map(|size| way(draft, size)).collect());
-        Self { plain_step, plain: plain_step / streams as f64, ways: ways.unwrap_or_default() }
+        let options = draft.map(|draft| sizes.filter_map(|size| way(draft, size)).collect());
+        Self {
+            plain_step,
+            plain: plain_step / streams as f64,
+            options: options.unwrap_or_default(),
+        }
     }
 
     /// The seconds that the best way saves on each token, if each draft token has this chance.
     pub fn saving(&self, chance: f64) -> f64 {
-        let saving = |way: &Way| {
+        let saving = |way: &StepOption| {
             let accepted = (0..way.depth).fold(0.0, |later, _| chance * (1.0 + later));
             (self.plain * (1.0 - MARGIN) - way.seconds / (1.0 + way.part * accepted))
                 * way.affordable
         };
-        self.ways.iter().map(saving).fold(0.0, f64::max)
+        self.options.iter().map(saving).fold(0.0, f64::max)
     }
 
     /// The seconds that a token then takes, which is what one more in this step is worth.

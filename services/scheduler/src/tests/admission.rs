@@ -72,13 +72,13 @@ fn blocks_are_shared_within_a_salt_only_and_routers_can_name_those_that_come_and
         node.scheduler.generate(SeqId(seq), handled(401, 0, 1, handling), false);
         let [(_, Output::Tokens { stats, .. })] = node.settle()[..] else { panic!() };
         assert_eq!(stats.cached_tokens, cached);
-        for (mark, is_cached) in node.scheduler.take_kv_events() {
-            known.retain(|other| *other != mark);
-            known.extend(is_cached.then_some(mark));
+        for (prefix_hash, is_cached) in node.scheduler.take_kv_events() {
+            known.retain(|other| *other != prefix_hash);
+            known.extend(is_cached.then_some(prefix_hash));
         }
         let root = BlockHash::root(&Digest::default().to_string(), handling.salt);
-        let marks = root.marks(&prompt(401, 0));
-        assert!(known.ends_with(&marks) && marked_tokens(marks.len()) == 384);
+        let prefix_hashes = root.prefix_hashes(&prompt(401, 0));
+        assert!(known.ends_with(&prefix_hashes) && hashed_tokens(prefix_hashes.len()) == 384);
     }
     // Four blocks of the first prompt still have room.
     assert_eq!(known.len(), 18 + 4);

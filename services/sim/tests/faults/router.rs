@@ -213,11 +213,12 @@ impl Router {
     fn route(&mut self, flight: &mut Flight, pick: &Pick, now: f64) {
         let Pick::Avoiding(avoid) = pick else { unreachable!("each request has one answer") };
         let Flight { request, revision, dispatch, .. } = flight;
-        let marks = &BlockHash::root(revision, request.handling.salt).marks(&request.prompt);
+        let prefix_hashes =
+            &BlockHash::root(revision, request.handling.salt).prefix_hashes(&request.prompt);
         let job = Job {
             revision,
             prompt: request.prompt.len(),
-            marks,
+            prefix_hashes,
             answer: request.max_tokens,
             takes_kv: true,
             avoid,

@@ -1,26 +1,23 @@
 //! The command line.
 
 mod examples;
-mod models;
 mod security;
 mod variables;
 
 use std::io::Write;
-use std::path::PathBuf;
 use std::time::Duration;
 
-use bytesize::ByteSize;
-use clap::builder::RangedU64ValueParser;
 use clap::error::ErrorKind;
 use clap::{Args, CommandFactory, FromArgMatches, Parser, ValueEnum};
 use clap_complete::Shell;
+use tandem_distill_run::Distill;
+use tandem_doctor::{Doctor, Kit};
+use tandem_launch::flags::{Models, Transport, count, positive_seconds, time};
 use tandem_security::Credentials;
-use tandem_transfer::{Choice, MOST_CONNECTIONS, Transports};
 
-pub use self::models::{DeviceArg, Hardware, Models, Precision, share, size};
 use self::security::{Guard, Joining};
-
-pub const DEFAULT_GRPC: &str = "127.0.0.1:50051";
+use crate::client::DEFAULT_GRPC;
+use crate::status::Status;
 
 /// A language-model server. The same request gives the same tokens, whatever the batch, cache or
 /// draft.
@@ -49,7 +46,7 @@ pub enum Command {
     Doctor(Doctor),
     /// Check and time Tandem on this machine's GPU, and write a report to send
     #[command(hide = true, override_usage = "run [--rehearse] [--stage NAME] --out DIR")]
-    GpuKit(crate::kit::Kit),
+    GpuKit(Kit),
     /// Measure Tandem, or any OpenAI-compatible server, under load
     #[command(after_help = examples::LOADTEST)]
     Loadtest(Box<crate::loadtest::Loadtest>),
@@ -58,7 +55,7 @@ pub enum Command {
     Plan(Box<crate::plan::Planning>),
     /// Train a draft for a model, on its answers to your prompts
     #[command(after_help = examples::DISTILL)]
-    Distill(Box<crate::distill::Distill>),
+    Distill(Box<Distill>),
     /// Print a script with which a shell completes commands and flags
     #[command(after_help = examples::COMPLETIONS)]
     Completions {
@@ -107,18 +104,6 @@ pub fn print_completions(shell: Shell) -> anyhow::Result<()> {
     Ok(std::io::stdout().write_all(&script)?)
 }
 
-pub fn count(range: std::ops::RangeInclusive<u64>) -> RangedU64ValueParser<usize> {
-    RangedU64ValueParser::new().range(range)
-}
-
-pub fn time(text: &str) -> Result<Duration, &'static str> {
-    tandem_loadtest::units::seconds(text).map(Duration::from_secs_f64)
-}
-
-fn target(text: &str) -> Result<f64, &'static str> {
-    Some(time(text)?.as_secs_f64()).filter(|seconds| *seconds > 0.0).ok_or("give a time above zero")
-}
-
 #[derive(Args)]
 pub struct Operating {
     /// After SIGTERM, how long running requests get to end; a node then has the rest moved
@@ -126,38 +111,7 @@ pub struct Operating {
     pub drain_timeout: Duration,
     /// How logs are written to standard error
     #[arg(long, value_name = "FORMAT", default_value = "text")]
-    pub log_format: crate::logs::Format,
-}
-
-#[derive(Args)]
-#[command(next_help_heading = "Moving KV")]
-pub struct Transport {
-    /// How KV goes from prefill to decode nodes; one that is named has to work
-    #[arg(long, value_name = "auto|tcp|rdma|nccl", default_value = "auto")]
-    pub transport: Choice,
-    /// The RDMA card, such as mlx5_0 [default: the active one nearest the GPU]
-    #[arg(long, value_name = "NAME")]
-    pub rdma_device: Option<String>,
-    /// Its GID index [default: on RoCE, that of version 2 with an IPv4 address]
-    #[arg(long, value_name = "N")]
-    pub rdma_gid: Option<u8>,
-    /// TCP connections for one transfer [default: 4 for 32 MiB or more to another machine, else 1]
-    #[arg(long, value_name = "N", value_parser = count(1..=MOST_CONNECTIONS as u64))]
-    pub tcp_connections: Option<usize>,
-}
-
-impl From<&Transport> for Transports {
-    fn from(args: &Transport) -> Self {
-        let card = args.rdma_device.clone();
-        let gid = args.rdma_gid;
-        Self {
-            choice: args.transport,
-            card,
-            gid,
-            connections: args.tcp_connections,
-            ..Self::default()
-        }
-    }
+    pub log_format: tandem_launch::logs::Format,
 }
 
 #[derive(Clone, Copy, ValueEnum)]
@@ -179,10 +133,10 @@ pub struct Front {
     #[arg(long, value_name = "WHEN", default_value = "auto")]
     pub disaggregate: Disaggregate,
     /// The longest time to a first token, such as 2s; a request that would wait too long gets 429
-    #[arg(long, value_name = "TIME", value_parser = target)]
+    #[arg(long, value_name = "TIME", value_parser = positive_seconds)]
     pub ttft_target: Option<f64>,
     /// The longest pause within an answer; nodes keep their steps shorter, and take no more than that allows
-    #[arg(long, value_name = "TIME", value_parser = target)]
+    #[arg(long, value_name = "TIME", value_parser = positive_seconds)]
     pub gap_target: Option<f64>,
     /// After SIGTERM, fail health checks but serve on for this long, until a load balancer has noticed
     #[arg(long, value_name = "TIME", default_value = "0s", value_parser = time)]
@@ -291,50 +245,4 @@ pub struct Generate {
     pub credentials: Credentials,
     #[command(flatten)]
     pub models: Models,
-}
-
-#[derive(Args)]
-pub struct Status {
-    /// A router's gRPC address
-    #[arg(long, value_name = "URL", default_value = DEFAULT_GRPC)]
-    pub router: String,
-    /// Print JSON instead of a table
-    #[arg(long)]
-    pub json: bool,
-    /// Show it again at this interval until interrupted, with --json on one line each time
-    #[arg(long, value_name = "TIME", num_args = 0..=1, default_missing_value = "2s", value_parser = target)]
-    pub watch: Option<f64>,
-    #[command(flatten)]
-    pub credentials: Credentials,
-}
-
-#[derive(Args)]
-pub struct Doctor {
-    /// Check and time small shapes and unquantized weights only, in place of an 8B model's
-    #[arg(long)]
-    pub quick: bool,
-    /// Measure a link instead: wait here for the machine at its other end
-    #[arg(long, value_name = "ADDR", conflicts_with = "link_to")]
-    pub link_listen: Option<String>,
-    /// Measure the link to the machine that waits there
-    #[arg(long, value_name = "ADDR")]
-    pub link_to: Option<String>,
-    /// Time a model's steps instead, and write them to this file for `tandem plan`
-    #[arg(long, value_name = "FILE", conflicts_with_all = ["link_listen", "link_to"])]
-    pub profile: Option<PathBuf>,
-    /// For --profile, as on a node
-    #[arg(long)]
-    pub model: Option<String>,
-    /// For --profile, as on a node
-    #[arg(long)]
-    pub draft: Option<String>,
-    /// For --profile, as on a node
-    #[arg(long, value_name = "SIZE", value_parser = size)]
-    pub kv_memory: Option<ByteSize>,
-    #[command(flatten)]
-    pub precision: Precision,
-    #[command(flatten)]
-    pub hardware: Hardware,
-    #[command(flatten)]
-    pub transport: Transport,
 }

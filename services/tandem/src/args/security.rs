@@ -4,11 +4,11 @@ use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
 use clap::Args;
+use tandem_launch::flags::time;
 use tandem_placement::{EtcdAccess, EtcdUser, Placement, PlacementError};
 use tandem_router::browsers::{self, Browsers};
-use tandem_security::{
-    Access, Certificate, Keys, MEMBER_NAME, Membership, SecurityError, client_tls,
-};
+use tandem_security::client_tls;
+use tandem_security::{Access, Certificate, Keys, MEMBER_NAME, Membership, SecurityError};
 
 #[derive(Args)]
 #[command(next_help_heading = "Guarding the fronts")]
@@ -75,7 +75,7 @@ pub struct Joining {
     #[arg(long, value_name = "URLS", required = true, value_delimiter = ',')]
     etcd: Vec<String>,
     /// At the start, keep trying for this long if etcd does not answer [default: a few seconds]
-    #[arg(long, value_name = "TIME", value_parser = super::time)]
+    #[arg(long, value_name = "TIME", value_parser = time)]
     etcd_wait: Option<Duration>,
     /// Keeps clusters on one etcd apart
     #[arg(long, value_name = "NAME", default_value = "default")]

@@ -41,7 +41,7 @@ pub fn check(
 ) -> Result<Vec<String>, String> {
     let set = BTreeSet::from_iter(set.into_iter().filter(|name| name.starts_with(PREFIX)));
     let mut known = known(command);
-    known.insert(crate::logs::FILTER_VARIABLE.into());
+    known.insert(tandem_launch::logs::FILTER_VARIABLE.into());
     let judge = |name: &String| {
         let given = name[PREFIX.len()..].chars().take(100).collect::<String>().to_uppercase();
         let slips = |right: &&String| strsim::damerau_levenshtein(&given, &right[PREFIX.len()..]);

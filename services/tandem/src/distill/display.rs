@@ -4,9 +4,8 @@ use std::time::{Duration, Instant};
 
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 use tandem_distill::{DEPTH, Folder, Outcome, Set, Status};
+use tandem_distill_run::{Distill, Figures, Observer, Report};
 
-use super::Distill;
-use super::trial::Figures;
 use crate::status::columns;
 
 /// Between lines about answers, where there is no bar.
@@ -28,15 +27,17 @@ impl Display {
     }
 
     fn tell(&mut self, line: &str) {
-        self.bar.suspend(|| crate::logs::tell(std::io::stderr(), line));
+        self.bar.suspend(|| tandem_launch::logs::tell(std::io::stderr(), line));
         self.told = Instant::now();
     }
+}
 
-    pub fn warn(&mut self, warning: &str) {
+impl Observer for Display {
+    fn warn(&mut self, warning: &str) {
         self.tell(&format!("warning: {warning}"));
     }
 
-    pub fn answering(&mut self, folder: &Folder) {
+    fn answering(&mut self, folder: &Folder) {
         let line = format!("answering: {}", answers(folder));
         if self.bar.is_hidden() && self.told.elapsed() > PAUSE {
             self.tell(&line);
@@ -45,11 +46,11 @@ impl Display {
         self.bar.set_position(folder.seconds() as u64);
     }
 
-    pub fn answered(&mut self, folder: &Folder) {
+    fn answered(&mut self, folder: &Folder) {
         self.tell(&format!("answered: {}", answers(folder)));
     }
 
-    pub fn training(&mut self, status: &Status) {
+    fn training(&mut self, status: &Status) {
         let Status { done, epochs, loss, held_out_loss, accept_length, is_saved } = *status;
         let line = format!(
             "training: {:3.0}%, epoch {epochs:.1}, loss {loss:.2}; held out: loss {held_out_loss:.2}, \
@@ -67,7 +68,7 @@ impl Display {
         self.bar.set_position((1000.0 * done) as u64);
     }
 
-    pub fn timing(&mut self) {
+    fn timing(&mut self) {
         self.bar.finish_and_clear();
         self.tell("timing the drafts on the held-out prompts");
     }
@@ -78,16 +79,9 @@ fn answers(folder: &Folder) -> String {
     format!("{count} answers with {} tokens in {:.0} s", folder.tokens(), folder.seconds())
 }
 
-/// `figures` are those without a draft, before and after.
-pub fn summary(
-    args: &Distill,
-    target: &str,
-    training: u64,
-    held_out: u64,
-    tokens: u64,
-    Outcome { before, after, epochs }: Outcome,
-    figures: &[Figures],
-) -> String {
+pub fn summary(args: &Distill, report: &Report) -> String {
+    let Report { target, training, held_out, tokens, outcome, figures } = report;
+    let Outcome { before, after, epochs } = *outcome;
     let out = &args.out;
     let base = args.draft.as_deref().unwrap_or("lookup");
     let speed = |figures: &Figures| figures.tokens as f64 / figures.seconds;

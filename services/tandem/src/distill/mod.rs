@@ -1,158 +1,16 @@
-//! `distill`: the target answers some prompts, a draft learns from that, and both are timed.
+//! `distill`: shows a run's progress, and prints its summary.
 
-mod answers;
-mod args;
 mod display;
-mod prompts;
 mod threads;
-mod trial;
 
 use std::io::Write;
-use std::sync::Arc;
-use std::time::Instant;
 
-use anyhow::ensure;
-use bytesize::ByteSize;
-use serde_json::json;
-use tandem_checkpoint::{Checkpoint, Overrides, quiet};
-use tandem_distill::{Folder, Recipe, Set};
-use tandem_domain::Blocks;
-use tandem_engine::{Draft, LoadedModels};
-use tandem_kernels::{KvShape, Ops};
-use tandem_model::Model;
-use tandem_node::MemoryNeeds;
-use tokio::task::block_in_place;
+use tandem_distill_run::Distill;
 
-pub use self::args::Distill;
 use self::display::Display;
-use self::prompts::Prompts;
 pub use self::threads::restart_for_candle;
-use crate::claim::{available, host_memory};
-use crate::devices::{self, Devices};
-use crate::signals::Signals;
-use crate::{load, progress};
-
-/// The most rows in a step of the target.
-const ROWS: usize = 512;
-/// The closing trial takes this share of the time, up to so many seconds.
-const TRIAL: (f64, f64) = (0.08, 90.0);
-
-struct Job {
-    args: Distill,
-    target: Checkpoint,
-    /// What a node would draft with so far.
-    before: Draft<Checkpoint>,
-    recipe: Recipe,
-    prompts: Prompts,
-    start: Instant,
-}
 
 pub async fn run(args: Distill) -> anyhow::Result<()> {
-    let _signals = Signals::catch()?;
-    Folder::check(args.out.as_ref(), args.opening())?;
-    let workload = prompts::open(&args.prompts, args.max_tokens)?;
-    let progress = progress::reporter();
-    let overrides = Overrides {
-        hub_revision: args.hub_revision.clone(),
-        chat_template: args.chat_template.clone(),
-        ..Overrides::default()
-    };
-    let model = args.model.as_deref();
-    let draft = args.draft.as_deref().or(Some("lookup"));
-    let (target, before) =
-        load::checkpoints(model, draft, overrides, args.precision, &progress).await?;
-    // Training starts from the draft's own precision, not from the one that it is served at.
-    let base = match before.model() {
-        Some(draft) => Some(Checkpoint::open(&draft.name, &progress).await?),
-        None => None,
-    };
-    drop(progress);
-    let start = Instant::now();
-    let recipe = Recipe::new(&target, base, args.vocab)?;
-    let prompts = Prompts::survey(workload, &target, recipe.longest())?;
-    let needed = recipe.memory_bytes(prompts.longest);
-    let free = host_memory();
-    ensure!(
-        needed <= free,
-        "training takes about {}, but only {} of memory is available; free some, or train with the \
-         speculators package as docs/distill.md shows",
-        ByteSize(needed),
-        ByteSize(free)
-    );
-    let job = Job { args, target, before, recipe, prompts, start };
-    match devices::open(&job.args.hardware, 1)?.0 {
-        Devices::Cpu(cpu) => job.run(cpu).await,
-        Devices::Gpus(mut gpus) => job.run(gpus.swap_remove(0)).await,
-    }
-}
-
-impl Job {
-    async fn run<B: Ops>(&self, backend: B) -> anyhow::Result<()> {
-        let Self { args, recipe, prompts, .. } = self;
-        let time = self.args.time.as_secs_f64();
-        let backend = backend.with_kv_dtype(args.precision.kv());
-        let blocks = self.blocks(&backend)?;
-        let job = [("--prompts".into(), json!(prompts.identity()))].into_iter().collect();
-        let mut folder = Folder::open(args.out.as_ref(), args.opening(), recipe, job, self.start)?;
-        let target =
-            block_in_place(|| Model::load(&backend, self.target.clone(), &progress::reporter()))?;
-        let mut display = Display::new(time);
-        let trial_time = (time * TRIAL.0).min(TRIAL.1);
-        if !folder.has_draft() {
-            let loaded = LoadedModels::new(backend.fork()?, Arc::clone(&target), Draft::None);
-            let until = (time - trial_time) / 2.0;
-            block_in_place(|| {
-                answers::write(loaded, blocks, recipe, prompts, &mut folder, until, &mut display)
-            })?;
-        }
-        block_in_place(|| recipe.begin(&folder))?;
-
-        let draft = Checkpoint::open(&args.out, &quiet()).await?;
-        let until = time - trial_time;
-        let threads = args.hardware.threads();
-        let learnt = block_in_place(|| {
-            tandem_distill::train(recipe, &draft, &mut folder, until, threads, &mut |status| {
-                display.training(status)
-            })
-        })?;
-
-        let after = Checkpoint::open_with(&args.out, &args.precision.of_draft(), &quiet()).await?;
-        // Removing the samples takes a moment too.
-        let until = (time - trial_time / 20.0).min(folder.seconds() + trial_time);
-        let mut loaded_models = Vec::new();
-        for draft in [Draft::None, self.before.clone(), Draft::Model(after)] {
-            let draft = draft.try_map(|draft| target.load_draft(&backend, draft, &quiet()))?;
-            loaded_models.push(LoadedModels::new(backend.fork()?, Arc::clone(&target), draft));
-        }
-        display.timing();
-        let figures =
-            block_in_place(|| trial::run(&loaded_models, prompts, || folder.seconds() > until))?;
-        drop(display);
-        let training = folder.count(Set::Training);
-        let held_out = folder.count(Set::HeldOut);
-        let tokens = folder.tokens();
-        let summary =
-            display::summary(args, &self.target.name, training, held_out, tokens, learnt, &figures);
-        folder.finish()?;
-        Ok(writeln!(std::io::stdout(), "{summary}")?)
-    }
-
-    /// For the pool in which answers are written.
-    fn blocks(&self, backend: &impl Ops) -> anyhow::Result<Blocks> {
-        let needs = MemoryNeeds::new(backend, &self.target, None, 1, ROWS);
-        let kv_memory = self.args.kv_memory;
-        let plain = needs.pool(available(backend)?, kv_memory.map(|size| size.0))?;
-        let states = self.recipe.aux_hidden_layers().len()
-            * KvShape::state_page_bytes(self.target.spec.hidden_size);
-        let kv = self.target.spec.block_bytes(backend) as usize;
-        let most = Blocks(plain.0 * kv / (kv + states));
-        let longest = self.recipe.longest();
-        let enough = answers::STREAMS * self.prompts.longest;
-        ensure!(
-            most.tokens() >= longest,
-            "the KV pool holds {} tokens, and a prompt with its answer may have {longest}; raise --kv-memory",
-            most.tokens()
-        );
-        Ok(most.min(Blocks::covering(enough.max(longest))))
-    }
+    let report = tandem_distill_run::run(&args, || Display::new(args.time.as_secs_f64())).await?;
+    Ok(writeln!(std::io::stdout(), "{}", display::summary(&args, &report))?)
 }

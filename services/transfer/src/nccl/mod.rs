@@ -14,7 +14,7 @@ use std::collections::VecDeque;
 use std::sync::Arc;
 
 use parking_lot::Mutex;
-use tandem_domain::{BlockId, GroupId, PerGroup};
+use tandem_domain::{BlockId, GroupId, NodeId, PerGroup};
 use tandem_kernels::cuda::NcclStagingBuffer;
 use tandem_kernels::{DeviceError, KvStore};
 use tandem_proto::internal::kv_frame::Frame;
@@ -25,7 +25,7 @@ use self::api::{Id, Nccl};
 pub use self::channel::Channel;
 use crate::link::{Link, PATIENCE, violation};
 use crate::piece::{LARGE_PIECE_BYTES, Part};
-use crate::{RecvLease, TransferEngine, TransferError};
+use crate::{Pool, RecvLease, TransferError};
 
 /// Each takes some 100 MB of device memory.
 const MOST_COMMUNICATORS: usize = 8;
@@ -45,7 +45,7 @@ struct Entry {
 }
 
 /// A node's communicators.
-pub struct Exchange {
+pub struct Communicators {
     nccl: &'static Nccl,
     piece_bytes: usize,
     gpu_uuid: String,
@@ -53,21 +53,27 @@ pub struct Exchange {
     host_id: String,
     /// The most recently used last.
     entries: Mutex<VecDeque<Entry>>,
+    node: NodeId,
+    /// A pool on the GPU that the staging buffers go to.
+    store: Arc<dyn KvStore>,
     /// The latest ids that it has joined as a sender. An id serves only once.
     spent: Mutex<VecDeque<Id>>,
 }
 
-impl Exchange {
-    pub fn open(pools: &PerGroup<&dyn KvStore>) -> Result<Self, TransferError> {
-        let Some(gpu) = pools[GroupId::PRIMARY].region().and_then(|region| region.gpu) else {
+impl Communicators {
+    pub fn open(node: &NodeId, pools: &PerGroup<Pool>) -> Result<Self, TransferError> {
+        let store = Arc::clone(&pools[GroupId::PRIMARY].store);
+        let Some(gpu) = store.region().and_then(|region| region.gpu) else {
             return Err(TransferError::Nccl(
                 "it needs a GPU; use --device cuda:N, or another --transport".into(),
             ));
         };
         let piece_bytes =
-            pools.0.iter().map(|store| store.page_bytes()).fold(LARGE_PIECE_BYTES, usize::max);
+            pools.0.iter().map(|pool| pool.store.page_bytes()).fold(LARGE_PIECE_BYTES, usize::max);
         Ok(Self {
             nccl: Nccl::get().map_err(TransferError::Nccl)?,
+            node: node.clone(),
+            store,
             piece_bytes,
             gpu_uuid: gpu.uuid,
             host_id: std::env::var("NCCL_HOSTID").unwrap_or_default(),
@@ -86,7 +92,7 @@ impl Exchange {
     }
 
     /// What a sender says of itself, unless all its communicators are in use with other peers.
-    pub fn offer(&self, transfer_engine: &TransferEngine, peer: &str) -> Option<NcclOffer> {
+    pub fn offer(&self, peer: &str) -> Option<NcclOffer> {
         let entries = &mut *self.entries.lock();
         let own = Self::take(entries, peer, 0);
         let has_room =
@@ -94,7 +100,7 @@ impl Exchange {
         let lost = own.as_ref().filter(|own| own.channel.is_none()).map(|own| own.id.into());
         entries.extend(own);
         has_room.then(|| NcclOffer {
-            node: transfer_engine.id.0.clone(),
+            node: self.node.0.clone(),
             lost: lost.unwrap_or_default(),
             gpu_uuid: self.gpu_uuid.clone(),
             host_id: self.host_id.clone(),
@@ -107,11 +113,7 @@ impl Exchange {
     }
 
     /// The receiver's channel for an offer.
-    pub fn accept(
-        &self,
-        transfer_engine: &TransferEngine,
-        offer: &NcclOffer,
-    ) -> Result<Arc<Channel>, TransferError> {
+    pub fn accept(&self, offer: &NcclOffer) -> Result<Arc<Channel>, TransferError> {
         if self.shares_gpu(offer) {
             return Err(TransferError::Nccl(
                 "both nodes are on one GPU; give each its own, or use another --transport".into(),
@@ -121,18 +123,13 @@ impl Exchange {
         let kept = Self::take(entries, &offer.node, 1).filter(|own| own.id[..] != offer.lost);
         let channel = match kept.and_then(|own| own.channel) {
             Some(channel) => channel,
-            None => self.start(entries, transfer_engine, None, 1)?,
+            None => self.start(entries, None, 1)?,
         };
         Ok(Self::keep(entries, &offer.node, 1, channel))
     }
 
     /// The sender's channel for the id in a grant.
-    pub fn join(
-        &self,
-        transfer_engine: &TransferEngine,
-        peer: &str,
-        id: &[u8],
-    ) -> Result<Arc<Channel>, TransferError> {
+    pub fn join(&self, peer: &str, id: &[u8]) -> Result<Arc<Channel>, TransferError> {
         let id = Id::try_from(id).map_err(|_| violation("an impossible communicator"))?;
         let entries = &mut *self.entries.lock();
         let spent = &mut *self.spent.lock();
@@ -144,7 +141,7 @@ impl Exchange {
                 return Err(TransferError::Aborted);
             }
             _ => {
-                let channel = self.start(entries, transfer_engine, Some(id), 0)?;
+                let channel = self.start(entries, Some(id), 0)?;
                 spent.truncate(MOST_PEERS);
                 spent.push_front(id);
                 channel
@@ -163,7 +160,6 @@ impl Exchange {
     fn start(
         &self,
         entries: &mut VecDeque<Entry>,
-        transfer_engine: &TransferEngine,
         id: Option<Id>,
         rank: usize,
     ) -> Result<Arc<Channel>, TransferError> {
@@ -172,14 +168,12 @@ impl Exchange {
                 "all {MOST_COMMUNICATORS} communicators are in use"
             )));
         }
-        let staging =
-            match NcclStagingBuffer::new(transfer_engine.store(GroupId::PRIMARY), self.piece_bytes)
-            {
-                Err(error @ DeviceError::OutOfMemory { .. }) => {
-                    return Err(TransferError::Nccl(error.to_string()));
-                }
-                made => made?,
-            };
+        let staging = match NcclStagingBuffer::new(&*self.store, self.piece_bytes) {
+            Err(error @ DeviceError::OutOfMemory { .. }) => {
+                return Err(TransferError::Nccl(error.to_string()));
+            }
+            made => made?,
+        };
         let id = id.map_or_else(
             || staging.enter(0).map_err(|e| e.to_string()).and_then(|_| self.nccl.new_id()),
             Ok,

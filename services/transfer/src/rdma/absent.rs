@@ -6,7 +6,7 @@ use tandem_proto::internal::{QueuePair, RdmaGrant};
 
 use crate::link::Link;
 use crate::piece::Part;
-use crate::{RecvLease, TransferError, Transports};
+use crate::{RecvLease, TransferError};
 
 pub enum Card {}
 pub enum Pair {}
@@ -16,7 +16,7 @@ pub enum Reader {}
 type Outcome<T> = Result<T, TransferError>;
 
 impl Card {
-    pub fn open(_: &Transports, _: &PerGroup<&dyn KvStore>) -> Outcome<Self> {
+    pub fn open(_: Option<&str>, _: Option<u8>, _: &PerGroup<&dyn KvStore>) -> Outcome<Self> {
         Err(TransferError::Rdma("this build lacks it; build on Linux with --features rdma".into()))
     }
 

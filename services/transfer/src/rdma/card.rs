@@ -2,17 +2,16 @@
 
 use std::sync::Arc;
 
-use sideway::ibverbs::AccessFlags;
 use sideway::ibverbs::memory_region::MemoryRegion;
 use sideway::ibverbs::protection_domain::ProtectionDomain;
 use tandem_domain::{GroupId, PerGroup};
 use tandem_kernels::KvStore;
 
 use super::failed;
-use super::pair::Pair;
 use super::port::{self, Port};
+use super::registration::register;
 use super::staging::Staging;
-use crate::{TransferError, Transports};
+use crate::TransferError;
 
 /// What the card reads and writes.
 #[derive(Clone)]
@@ -30,50 +29,22 @@ pub struct Card {
     pub(super) memory: Memory,
 }
 
-/// Registers host memory, which locks it.
-///
-/// # Safety
-/// The memory has to outlive the result.
-pub unsafe fn register(
-    domain: &Arc<ProtectionDomain>,
-    address: usize,
-    bytes: usize,
-) -> Result<Arc<MemoryRegion>, TransferError> {
-    // SAFETY: the caller vouches for the memory.
-    let region = unsafe {
-        domain.reg_mr(address, bytes, AccessFlags::LocalWrite | AccessFlags::RemoteWrite)
-    };
-    region.map_err(|error| match locked_memory_limit() {
-        Some(limit) => TransferError::Rdma(format!(
-            "it has to lock {bytes} more bytes of memory, and the limit is {limit}; raise it with \
-             `ulimit -l unlimited`, LimitMEMLOCK=infinity or the capability IPC_LOCK, or lower \
-             --kv-memory"
-        )),
-        None => failed("registering memory")(error),
-    })
-}
-
-/// Nothing if there is no limit.
-fn locked_memory_limit() -> Option<u64> {
-    let limits = std::fs::read_to_string("/proc/self/limits").ok()?;
-    limits.split_once("Max locked memory")?.1.split_whitespace().next()?.parse().ok()
-}
-
 impl Card {
     /// The pools have to outlive the card and all its pairs.
     pub fn open(
-        transports: &Transports,
+        name: Option<&str>,
+        gid: Option<u8>,
         pools: &PerGroup<&dyn KvStore>,
     ) -> Result<Self, TransferError> {
         let region = pools[GroupId::PRIMARY].region();
         let gpu = region.as_ref().and_then(|region| region.gpu.as_ref());
-        let port = port::choose(transports, gpu.map(|gpu| &*gpu.pci_address))?;
+        let port = port::choose(name, gid, gpu.map(|gpu| &*gpu.pci_address))?;
         let domain = port.context.alloc_pd().map_err(failed("making a protection domain"))?;
         let register_pool = |store: &&dyn KvStore| {
             let region = store.region()?;
             let bytes = store.shape().layers * store.shape().blocks.0 * store.page_bytes();
             // SAFETY: a transfer engine keeps its pools until its card is gone, and whatever holds a pair
-            // holds the transfer engine.
+            // holds the pools too.
             let registered = unsafe { register(&domain, region.address, bytes) };
             Some(registered)
         };
@@ -90,11 +61,6 @@ impl Card {
         // A pair takes locked memory too, and its lack should show now.
         card.pair()?;
         Ok(card)
-    }
-
-    /// A new queue pair, not yet connected.
-    pub fn pair(&self) -> Result<Pair, TransferError> {
-        Pair::new(self)
     }
 }
 

@@ -9,6 +9,7 @@ mod card;
 mod pair;
 mod port;
 mod reader;
+mod registration;
 mod staging;
 mod writer;
 

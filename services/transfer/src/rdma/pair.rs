@@ -5,9 +5,8 @@ use std::sync::Arc;
 
 use sideway::ibverbs::AccessFlags;
 use sideway::ibverbs::address::AddressHandleAttribute;
-use sideway::ibverbs::completion::{
-    BasicCompletionQueue, PollCompletionQueueError, WorkCompletionStatus,
-};
+use sideway::ibverbs::completion::WorkCompletionStatus;
+use sideway::ibverbs::completion::{BasicCompletionQueue, PollCompletionQueueError};
 use sideway::ibverbs::queue_pair::{BasicQueuePair, PostSendGuard, QueuePair, QueuePairAttribute};
 use sideway::ibverbs::queue_pair::{QueuePairState, SetScatterGatherEntry, WorkRequestFlags};
 use tandem_proto::internal;
@@ -148,5 +147,12 @@ impl Pair {
                 Err(TransferError::Rdma(format!("a write ended with {status:?}")))
             }
         }
+    }
+}
+
+impl Card {
+    /// A new queue pair, not yet connected.
+    pub fn pair(&self) -> Result<Pair, TransferError> {
+        Pair::new(self)
     }
 }

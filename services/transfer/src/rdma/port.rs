@@ -9,7 +9,7 @@ use sideway::ibverbs::device::{DeviceInfo, DeviceList};
 use sideway::ibverbs::device_context::{DeviceContext, LinkLayer, PortState};
 
 use super::failed;
-use crate::{TransferError, Transports};
+use crate::TransferError;
 
 /// An active port, and the address that it sends from.
 pub struct Port {
@@ -23,7 +23,11 @@ pub struct Port {
 }
 
 /// The active port nearest the GPU at this PCI address, among those that the flags allow.
-pub fn choose(transports: &Transports, gpu: Option<&str>) -> Result<Port, TransferError> {
+pub fn choose(
+    named_card: Option<&str>,
+    named_gid: Option<u8>,
+    gpu: Option<&str>,
+) -> Result<Port, TransferError> {
     let refuse = |cause: String| Err(TransferError::Rdma(cause));
     let list = DeviceList::new().ok().filter(|list| !list.is_empty());
     let Some(list) = list else {
@@ -33,8 +37,7 @@ pub fn choose(transports: &Transports, gpu: Option<&str>) -> Result<Port, Transf
                 .into(),
         );
     };
-    let named =
-        list.iter().filter(|card| transports.card.as_ref().is_none_or(|name| *name == card.name()));
+    let named = list.iter().filter(|card| named_card.is_none_or(|name| name == card.name()));
     let mut cards: Vec<_> = named.collect();
     let place = |path: String| std::fs::canonicalize(path).unwrap_or_default();
     let gpu = place(format!("/sys/bus/pci/devices/{}", gpu.unwrap_or("none")));
@@ -45,7 +48,7 @@ pub fn choose(transports: &Transports, gpu: Option<&str>) -> Result<Port, Transf
     let mut first_failure = None;
     for card in cards {
         let opened = card.open().map_err(failed("opening the card"));
-        match opened.and_then(|context| active_port(context, transports.gid)) {
+        match opened.and_then(|context| active_port(context, named_gid)) {
             Ok(port) => return Ok(port),
             Err(error) => _ = first_failure.get_or_insert(error),
         }

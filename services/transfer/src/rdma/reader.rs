@@ -40,8 +40,7 @@ impl Reader {
                     grant.pools.push(Window {
                         address: region.get_ptr() as u64,
                         key: region.rkey(),
-                        pool_blocks: recv_lease.transfer_engine.store(group).shape().blocks.0
-                            as u64,
+                        pool_blocks: recv_lease.pools[group].store.shape().blocks.0 as u64,
                         table_blocks: table.len() as u32,
                         buffer_bytes: 0,
                     });

@@ -8,7 +8,7 @@ use sideway::ibverbs::memory_region::MemoryRegion;
 use sideway::ibverbs::protection_domain::ProtectionDomain;
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 
-use super::card::register;
+use super::registration::register;
 use crate::TransferError;
 use crate::link::PATIENCE;
 use crate::piece::LARGE_PIECE_BYTES;

@@ -5,7 +5,7 @@ use std::time::Instant;
 
 use fastrand::Rng;
 use tandem_domain::{
-    Forecast, LatencyModel, Limits, Mark, NodeId, Role, Targets, Work, marked_tokens,
+    Forecast, LatencyModel, Limits, NodeId, PrefixHash, Role, Targets, Work, hashed_tokens,
 };
 use tandem_loadtest::plan::Trial;
 use tandem_routing::{Disaggregate, Job, NodeInfo, RoutingPolicy, Table};
@@ -73,11 +73,12 @@ fn time_choices(report: &mut Report) {
     let rng = &mut Rng::with_seed(1);
     let targets = Targets { ttft: Some(5.0), gap: Some(0.1) };
     let mut table = Table::new(RoutingPolicy { targets, ..Disaggregate::Auto.into() }, 1);
-    let marks = |seed: u64, count: usize| {
+    let prefix_hashes = |seed: u64, count: usize| {
         let mut rng = Rng::with_seed(seed);
-        (0..count).map(move |_| Mark(rng.u64(..)))
+        (0..count).map(move |_| PrefixHash(rng.u64(..)))
     };
-    let prompt = |seed, count| Vec::from_iter(marks(u64::MAX, 40).chain(marks(seed, count)));
+    let prompt =
+        |seed, count| Vec::from_iter(prefix_hashes(u64::MAX, 40).chain(prefix_hashes(seed, count)));
     for node in 0..1000 {
         let id = NodeId(node.to_string());
         let role = if node < 250 { Role::Prefill } else { Role::Decode };
@@ -90,8 +91,8 @@ fn time_choices(report: &mut Report) {
         let work = (0..answers)
             .fold(Work::prompt(rng.usize(..9000), 0), |sum, _| sum + Work::answer(12_000));
         let forecast = Forecast {
-            curve: Some(LatencyModel::prior(0.001)),
-            trust: [1.0; tandem_domain::TERMS],
+            latency: Some(LatencyModel::prior(0.001)),
+            precision: [1.0; tandem_domain::TERMS],
             overrun: 1.1,
             step_tokens: 2048,
             free_tokens: 200_000,
@@ -104,13 +105,13 @@ fn time_choices(report: &mut Report) {
         table.report(&id, tandem_routing::Report { forecast, changes, ..Default::default() });
     }
     let mut times = Vec::from_iter((0..20_000).map(|_| {
-        let marks = &prompt(rng.u64(..60_000), 180);
+        let prefix_hashes = &prompt(rng.u64(..60_000), 180);
         let start = Instant::now();
         let revision = &table.serving("m").expect("it is served").info.revision;
         let job = Job {
             revision,
-            prompt: marked_tokens(marks.len()) + 9,
-            marks,
+            prompt: hashed_tokens(prefix_hashes.len()) + 9,
+            prefix_hashes,
             answer: 300,
             takes_kv: true,
             avoid: &[],

@@ -112,7 +112,7 @@ impl Contender {
         let began = Instant::now();
         let before = self.engine.scheduler.totals();
         if let Some(plan) = self.engine.scheduler.schedule() {
-            let decodes = plan.pass().rows == plan.pass().draws;
+            let decodes = plan.pass().rows == plan.pass().samples;
             self.engine.run(plan)?;
             if decodes {
                 self.tokens += (self.engine.scheduler.totals().generated_tokens

@@ -1,0 +1,36 @@
+//! The list of all kernels.
+
+use super::limits::HOPPER;
+use super::program::Program;
+use super::tiling::Tiling;
+use crate::{Dtype, Format, KvDtype, MAX_HEAD_DIM, conformance};
+
+impl Program {
+    /// Every kernel that any model can need on a GPU of this compute capability, with quantized weights
+    /// in each kind of scheme.
+    pub fn all(capability: u32) -> Vec<Self> {
+        let schemes = conformance::schemes();
+        let plain = [Dtype::Bf16, Dtype::F16, Dtype::F32].map(Format::Plain);
+        let gemms = plain.into_iter().chain(schemes.map(Format::Quantized)).flat_map(|format| {
+            Tiling::all(format, capability).into_iter().map(move |tiling| tiling.program(format))
+        });
+        let attention = [64, 128, MAX_HEAD_DIM].map(|dim| {
+            [KvDtype::Bf16, KvDtype::Int8].map(|dtype| Self::attention(dim, dtype, capability))
+        });
+        Self::common()
+            .into_iter()
+            .chain(attention.concat())
+            .chain(schemes.map(super::quantized::embedding_program))
+            .chain(gemms)
+            .chain((capability == HOPPER).then(Self::interleave_blocks))
+            .chain([
+                Self::move_pages(),
+                Self::hash_pages(),
+                Self::read(),
+                Self::mma_probe(),
+                Self::reorder(),
+                Self::store_int8(),
+            ])
+            .collect()
+    }
+}

@@ -1,0 +1,51 @@
+//! The checks that a device computes rightly.
+
+use anyhow::{Context, anyhow};
+use tandem_checkpoint::tiny::Tiny;
+use tandem_checkpoint::{Checkpoint, Overrides, Quantize, quiet};
+use tandem_kernels::{KvDtype, conformance};
+use tandem_node::invariance_check;
+use tempfile::TempDir;
+
+use crate::baseline::Baseline;
+use crate::check::Check;
+use crate::subject::kv_name;
+
+/// One check of the conformance suite.
+pub fn conforms<B: Baseline>(backend: &B, check: conformance::Check) -> Check<'_> {
+    Check::new(check, move |_| {
+        check.run(backend, B::TOLERANCE)?;
+        Ok(if B::TOLERANCE == 0.0 { "the reference's bits" } else { "within tolerance" }.into())
+    })
+}
+
+/// Writes a random checkpoint to a temporary folder.
+pub fn save(model: Tiny) -> anyhow::Result<TempDir> {
+    let explain =
+        |error| anyhow!("cannot write a test model: {error}; set TMPDIR to a writable folder");
+    model.save().map_err(explain)
+}
+
+/// The promise on a small generated model. It has to run where the runtime may be blocked.
+pub fn invariance_check<B: Baseline>(
+    backend: &B,
+    quantize: Option<Quantize>,
+    kv: KvDtype,
+) -> Check<'_> {
+    let weights = quantize.map_or("bf16".into(), |bits| format!("{bits:?}").to_lowercase());
+    Check::new(format!("same request, same tokens: {weights}, {}", kv_name(kv)), move |_| {
+        let model = Tiny { window: Some(27), ..Tiny::default() };
+        let folders = [save(model)?, save(model.draft())?];
+        let open = |folder: &TempDir| {
+            let name =
+                folder.path().to_str().context("TMPDIR is not UTF-8; set it to another folder")?;
+            let overrides = Overrides { quantize, ..Overrides::default() };
+            let progress = quiet();
+            let open = Checkpoint::open_with(name, &overrides, &progress);
+            anyhow::Ok(tokio::runtime::Handle::current().block_on(open)?)
+        };
+        let backend = backend.fork()?.with_kv_dtype(kv);
+        let answers = invariance_check::check(&backend, &open(&folders[0])?, &open(&folders[1])?)?;
+        Ok(format!("{answers} answers, batched, cached, preempted and drafted"))
+    })
+}

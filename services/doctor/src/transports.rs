@@ -1,0 +1,72 @@
+//! Runs the transports' conformance suite on whatever this machine has.
+
+use std::sync::Arc;
+
+use tandem_kernels::cuda::Cuda;
+use tandem_kernels::{KvStore, Ops};
+use tandem_launch::devices;
+use tandem_transfer::conformance::{Failure, Suite};
+use tandem_transfer::{Choice, TransferError, Transport, Transports, nccl_version};
+
+use crate::Doctor;
+use crate::machine::dotted;
+use crate::section::Section;
+
+/// Returns the number of problems.
+pub fn check(args: &Doctor, gpus: &[Cuda]) -> anyhow::Result<usize> {
+    let mut section = Section::start("Moving KV", "");
+    if gpus.len() > 1 {
+        for to in gpus.iter() {
+            let label = format!("copies to {}", to.gpu().name());
+            match gpus.iter().try_for_each(|from| to.link(from)) {
+                Ok(()) => {
+                    section.line(&label, "ok: a test copy from each other GPU arrived intact")
+                }
+                Err(error) => section.problem(&label, error),
+            }
+        }
+    }
+    match gpus {
+        [] => run(
+            &mut section,
+            args,
+            [&devices::cpu(&args.hardware)?; 2],
+            &[Choice::Tcp, Choice::Rdma],
+        ),
+        [only] => {
+            run(&mut section, args, [only; 2], &[Choice::Tcp, Choice::Rdma]);
+            section
+                .line("nccl", "not tried: it needs two GPUs, or two processes as in the GPU kit");
+        }
+        [from, to, ..] => {
+            run(&mut section, args, [from, to], &[Choice::Tcp, Choice::Rdma, Choice::Nccl])
+        }
+    }
+    Ok(section.finish()?)
+}
+
+fn run<B: Ops>(section: &mut Section, args: &Doctor, ends: [&B; 2], choices: &[Choice]) {
+    let [from, to] = ends.map(|end| |shape| Ok(Arc::new(end.kv(shape)?) as Arc<dyn KvStore>));
+    for (choice, transport) in
+        choices.iter().filter_map(|choice| Some((*choice, choice.required()?)))
+    {
+        let transports = &Transports { choice, ..(&args.transport).into() };
+        let suite = Suite { transports, pools: [&from, &to], transport };
+        let label = transport.to_string();
+        let is_named = args.transport.transport == choice;
+        let release = nccl_version().ok().filter(|_| transport == Transport::Nccl);
+        let release = release.map(|n| format!(", with NCCL {}", dotted(n as usize)));
+        match tokio::runtime::Handle::current().block_on(suite.check()) {
+            Ok(()) => section.line(
+                &label,
+                format!("ok: passes the conformance suite{}", release.unwrap_or_default()),
+            ),
+            Err(Failure::Unavailable(why @ (TransferError::Rdma(_) | TransferError::Nccl(_))))
+                if !is_named =>
+            {
+                section.line(&label, format!("not tried: {why}"));
+            }
+            Err(failure) => section.problem(&label, failure),
+        }
+    }
+}

@@ -1,0 +1,107 @@
+//! Sizes the nodes' memory on a device, and claims it before anything is loaded.
+
+use sysinfo::{ProcessRefreshKind, ProcessesToUpdate, System};
+use tandem_domain::{Blocks, NodeId, Role};
+use tandem_kernels::{DeviceError, Ops};
+use tandem_node::{Available, MemoryError, MemoryNeeds};
+use tandem_placement::{Claim, ClaimLease, Placement, PlacementError};
+
+use crate::flags::Models;
+
+/// What the nodes on one device have been granted.
+pub struct Grant {
+    /// In each pool.
+    pub blocks: Blocks,
+    /// One for each node.
+    pub claim_leases: Vec<ClaimLease>,
+}
+
+/// Claims for nodes of these roles that serve a model of these names.
+pub async fn claim<B: Ops>(
+    placement: &Placement,
+    backend: &B,
+    args: &Models,
+    needs: &MemoryNeeds,
+    roles: &[Role],
+    names: &[String],
+) -> anyhow::Result<Grant> {
+    let (device, capacity) = backend.identity().unwrap_or_else(host);
+    let device = args.device_id.clone().unwrap_or(device);
+    let free = available(backend)?;
+    let kv_memory = args.kv_memory.map(|size| size.0);
+    let most = needs.pool(free, kv_memory)?;
+    let mut room = placement.room(&device, capacity).await?;
+    'sizing: loop {
+        // Others may not have touched all that they claimed. If the rest is too little, the refusal names them.
+        let blocks = needs.pool(free.at_most(room), kv_memory).unwrap_or(most);
+        let mut claim_leases = Vec::new();
+        for role in roles {
+            let id = NodeId::new(*role, fastrand::u64(..));
+            let memory = needs.claim(blocks, claim_leases.is_empty());
+            let claim = Claim {
+                device: device.clone(),
+                capacity,
+                names: names.into(),
+                memory,
+                ..Claim::default()
+            };
+            match placement.claim(id, claim, args.draft_time_share).await {
+                Ok(claim_lease) => claim_leases.push(claim_lease),
+                Err(error) => {
+                    Grant { blocks, claim_leases }.give_back().await;
+                    let before =
+                        std::mem::replace(&mut room, placement.room(&device, capacity).await?);
+                    // Another node came first, and a smaller pool may still fit.
+                    if room < before && kv_memory.is_none() {
+                        continue 'sizing;
+                    }
+                    return Err(error.into());
+                }
+            }
+        }
+        return Ok(Grant { blocks, claim_leases });
+    }
+}
+
+impl Grant {
+    /// Withdraws all the claims.
+    pub async fn give_back(self) {
+        for claim_lease in self.claim_leases {
+            claim_lease.leave().await;
+        }
+    }
+}
+
+/// Whether a claim failed for want of memory.
+pub fn lacks_room(error: &anyhow::Error) -> bool {
+    matches!(error.downcast_ref(), Some(PlacementError::Oversubscribed(_)))
+        || matches!(error.downcast_ref(), Some(MemoryError::TooLittle { .. }))
+}
+
+/// The host as a device: its name, and all its memory.
+fn host() -> (String, u64) {
+    let mut system = System::new();
+    system.refresh_memory();
+    (format!("{}/cpu", System::host_name().unwrap_or_default()), system.total_memory())
+}
+
+/// The free memory of a device, or the host's if it has none of its own.
+pub fn available<B: Ops>(backend: &B) -> Result<Available, DeviceError> {
+    Ok(backend.free_memory()?.map_or_else(|| Available::Host(host_memory()), Available::Device))
+}
+
+/// What the machine can spare, or what this process's cgroup still allows if that is less.
+pub fn host_memory() -> u64 {
+    let mut system = System::new();
+    system.refresh_memory();
+    let limits = sysinfo::get_current_pid().ok().and_then(|pid| {
+        let only_this = ProcessesToUpdate::Some(&[pid]);
+        system.refresh_processes_specifics(only_this, false, ProcessRefreshKind::nothing());
+        system.process(pid)?.cgroup_limits()
+    });
+    // Inside a container, its cgroup may be mounted as the root.
+    let limits = limits.or_else(|| system.cgroup_limits());
+    // A cgroup's cached files can be reclaimed, so only its anonymous memory counts as taken.
+    let allowed = limits.map_or(u64::MAX, |limits| limits.total_memory.saturating_sub(limits.rss));
+    system.available_memory().min(allowed)
+}

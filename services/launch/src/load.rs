@@ -1,0 +1,271 @@
+//! From the model flags to running nodes.
+
+use std::sync::Arc;
+
+use anyhow::{anyhow, ensure};
+use tandem_checkpoint::{Checkpoint, ModelError, Overrides, Progress, quiet};
+use tandem_domain::{Blocks, Role};
+use tandem_engine::{Draft, LoadedModels};
+use tandem_kernels::conformance::{Failure, check_shapes};
+use tandem_kernels::{Ops, cuda};
+use tandem_node::{Available, MemoryNeeds, Node, Settings};
+use tandem_placement::Placement;
+use tandem_transfer::{Choice, Transports};
+use tokio::net::TcpListener;
+
+use crate::claim::{Grant, available, claim, lacks_room};
+use crate::devices::{Devices, side_by_side};
+use crate::flags::{Models, Precision};
+use crate::progress;
+
+const DEFAULT_MODEL: &str = "HuggingFaceTB/SmolLM2-1.7B-Instruct";
+const DEFAULT_DRAFT: &str = "HuggingFaceTB/SmolLM2-135M-Instruct";
+
+/// A node to start: its role, its port, and the address that it advertises.
+pub type NodePort = (Role, (TcpListener, String));
+
+/// Loads the models on each device, and starts the nodes, in equal runs on each. Checkpoints and
+/// kernels are checked, and memory is claimed, before anything is loaded.
+pub async fn start(
+    args: &Models,
+    devices: Devices,
+    node_ports: Vec<NodePort>,
+    placement: &Placement,
+    transports: &Transports,
+) -> anyhow::Result<Vec<Node>> {
+    match devices {
+        Devices::Cpu(cpu) => {
+            start_on(args, vec![cpu], None, node_ports, placement, transports).await
+        }
+        Devices::Gpus(gpus) => {
+            start_on(args, gpus, Some(cuda::TOLERANCE), node_ports, placement, transports).await
+        }
+    }
+}
+
+/// With a `tolerance`, each device's kernels are first held to the reference.
+async fn start_on<B: Ops>(
+    args: &Models,
+    backends: Vec<B>,
+    tolerance: Option<f32>,
+    node_ports: Vec<NodePort>,
+    placement: &Placement,
+    transports: &Transports,
+) -> anyhow::Result<Vec<Node>> {
+    let progress = progress::reporter();
+    let overrides = Overrides {
+        hub_revision: args.hub_revision.clone(),
+        chat_template: args.chat_template.clone(),
+        context: args.max_model_len,
+        names: args.served_model_name.clone(),
+        ..Overrides::default()
+    };
+    let (target, draft) = checkpoints(
+        args.model.as_deref(),
+        args.draft.as_deref(),
+        overrides,
+        args.precision,
+        &progress,
+    )
+    .await?;
+
+    let homes: Vec<_> = (0..node_ports.len())
+        .map(|node_port| node_port * backends.len() / node_ports.len())
+        .collect();
+    let is_shared =
+        |pair: &[NodePort], at: usize| pair[0].0 != pair[1].0 && homes[at] == homes[at + 1];
+    ensure!(
+        transports.choice != Choice::Nccl
+            || !node_ports.windows(2).zip(0..).any(|(pair, at)| is_shared(pair, at)),
+        "--transport nccl cannot join a prefill and a decode node on one device; give --device more \
+         GPUs, or use another --transport"
+    );
+    ensure!(
+        args.device_id.is_none() || backends.len() == 1,
+        "--device-id names one device, but there are {}; leave it out",
+        backends.len()
+    );
+    let backends = Vec::from_iter(
+        backends.into_iter().map(|backend| backend.with_kv_dtype(args.precision.kv())),
+    );
+    let roles_on = |device| {
+        node_ports
+            .iter()
+            .zip(&homes)
+            .filter(move |(_, home)| **home == device)
+            .map(|(node_port, _)| node_port.0)
+    };
+    let roles = Vec::from_iter((0..backends.len()).map(|device| Vec::from_iter(roles_on(device))));
+    let mut job = Job { args, target, draft, tolerance };
+    let grants = job.claim(placement, &backends, &roles).await?;
+    let outcomes = tokio::task::block_in_place(|| {
+        side_by_side(backends.into_iter().zip(&grants).enumerate(), |(index, (backend, grant))| {
+            job.load(backend, grant, &if index == 0 { progress.clone() } else { quiet() })
+        })
+    });
+    drop(progress);
+    let by_device = match outcomes.into_iter().collect::<anyhow::Result<Vec<_>>>() {
+        Ok(loaded) => loaded,
+        Err(error) => {
+            give_back(grants).await;
+            return Err(error);
+        }
+    };
+
+    let mut nodes = Vec::new();
+    let claim_leases = grants.into_iter().flat_map(|grant| grant.claim_leases);
+    for (((role, (listener, address)), home), claim_lease) in
+        node_ports.into_iter().zip(homes).zip(claim_leases)
+    {
+        let (loaded, blocks) = &by_device[home];
+        let Models { max_step_tokens, draft_tokens: draft_length, .. } = *args;
+        let settings = Settings {
+            blocks: *blocks,
+            max_step_tokens,
+            draft_length,
+            draft_share: 0.0,
+            max_queue: args.max_queue,
+            stall_timeout: Some(args.stall_timeout),
+            poison_kv: false,
+            keeps_finished: false,
+        };
+        let node =
+            Node::start(loaded, settings, role, listener, address, claim_lease, transports).await?;
+        let name = &loaded.target.checkpoint.name;
+        let device = loaded.backend.describe();
+        let id = &node.member().id;
+        let tokens = settings.blocks.tokens();
+        tracing::info!("{id} has {name} on {device}, with KV for {tokens} tokens");
+        let context = loaded.target.checkpoint.spec.context;
+        if role == Role::Decode && tokens < context {
+            tracing::info!(
+                "{id} serves {tokens} of the context's {context} tokens; more needs more --kv-memory"
+            );
+        }
+        nodes.push(node);
+    }
+    Ok(nodes)
+}
+
+/// Opens `--model` and `--draft`, or their defaults.
+pub async fn checkpoints(
+    model: Option<&str>,
+    draft: Option<&str>,
+    overrides: Overrides,
+    precision: Precision,
+    progress: &Progress,
+) -> anyhow::Result<(Checkpoint, Draft<Checkpoint>)> {
+    let default_draft = if model.is_some() { "lookup" } else { DEFAULT_DRAFT };
+    let overrides = &Overrides { quantize: precision.weights(), ..overrides };
+    let of_draft = precision.of_draft();
+    // The draft comes first, since a fault in it should not wait for the larger download.
+    let draft = match draft.unwrap_or(default_draft) {
+        "none" => Draft::None,
+        "lookup" => Draft::Ngram,
+        name => Draft::Model(Checkpoint::open_with(name, &of_draft, progress).await?),
+    };
+    let target = Checkpoint::open_with(model.unwrap_or(DEFAULT_MODEL), overrides, progress).await?;
+    ensure!(target.spec.eagle.is_none(), ModelError::OnlyDraft(target.name));
+    let draft = draft.try_map(|draft| draft.paired_with(&target))?;
+    Ok((target, draft))
+}
+
+/// What each device loads.
+struct Job<'a> {
+    args: &'a Models,
+    target: Checkpoint,
+    draft: Draft<Checkpoint>,
+    tolerance: Option<f32>,
+}
+
+async fn give_back(grants: Vec<Grant>) {
+    for grant in grants {
+        grant.give_back().await;
+    }
+}
+
+impl Job<'_> {
+    fn needs<B: Ops>(&self, backend: &B, nodes: usize) -> MemoryNeeds {
+        MemoryNeeds::new(
+            backend,
+            &self.target,
+            self.draft.model(),
+            nodes,
+            self.args.max_step_tokens,
+        )
+    }
+
+    /// Claims on all devices or on none. If only a draft model stands in the way, it gives way to
+    /// n-gram drafting.
+    async fn claim<B: Ops>(
+        &mut self,
+        placement: &Placement,
+        backends: &[B],
+        roles: &[Vec<Role>],
+    ) -> anyhow::Result<Vec<Grant>> {
+        let mut grants = Vec::new();
+        let mut pressure = None;
+        while let Some((backend, roles)) = backends.iter().zip(roles).nth(grants.len()) {
+            let needs = self.needs(backend, roles.len());
+            let names = &self.target.served_names;
+            match claim(placement, backend, self.args, &needs, roles, names).await {
+                Ok(grant) => grants.push(grant),
+                Err(error) => {
+                    give_back(std::mem::take(&mut grants)).await;
+                    if !lacks_room(&error) || self.draft.model().is_none() {
+                        return Err(error);
+                    }
+                    self.draft = Draft::Ngram;
+                    pressure = Some(error);
+                }
+            }
+        }
+        pressure.inspect(|error| {
+            tracing::warn!("drafting by lookup alone, since with the draft model {error}")
+        });
+        Ok(grants)
+    }
+
+    /// Also returns the blocks in each pool.
+    fn load<B: Ops>(
+        &self,
+        backend: B,
+        grant: &Grant,
+        progress: &Progress,
+    ) -> anyhow::Result<(Arc<LoadedModels<B>>, Blocks)> {
+        let Models { max_step_tokens, kv_memory, .. } = *self.args;
+        let target = &self.target;
+        let draft = &self.draft;
+        let kv_memory = kv_memory.map(|size| size.0);
+        let needs = self.needs(&backend, grant.claim_leases.len());
+        let mut blocks = grant.blocks;
+        if let Some(tolerance) = self.tolerance {
+            for model in [target].into_iter().chain(draft.model()) {
+                check_kernels(&backend, model, max_step_tokens, tolerance)?;
+            }
+        }
+        let loaded = LoadedModels::load(backend, target.clone(), draft.clone(), progress)?;
+        // A device says exactly what padding and code have left.
+        if let free @ Available::Device(_) = available(&loaded.backend)? {
+            blocks = blocks.min(needs.loaded().pool(free, kv_memory)?);
+        }
+        Ok((loaded, blocks))
+    }
+}
+
+fn check_kernels<B: Ops>(
+    backend: &B,
+    model: &Checkpoint,
+    rows: usize,
+    tolerance: f32,
+) -> anyhow::Result<()> {
+    check_shapes(backend, &model.shapes(rows)?, tolerance).map_err(|failure| match failure {
+        Failure::Device(error) => error.into(),
+        wrong => anyhow!(
+            "{} fails the check of its kernels for {}, so it will not serve: {wrong}; use another \
+             --device, and please report this with the output of `tandem doctor`",
+            backend.describe(),
+            model.name
+        ),
+    })
+}

@@ -1,0 +1,44 @@
+//! SIGINT and SIGTERM. They are caught from the start, since the first process of a container would
+//! otherwise ignore them until its models had loaded.
+
+use tokio::signal::unix::{Signal, SignalKind, signal};
+use tokio::task::JoinHandle;
+
+/// The signals that ask this process to stop.
+pub struct Signals {
+    own: [Signal; 2],
+    /// Ends the process at a signal.
+    guard: JoinHandle<()>,
+}
+
+fn listen() -> std::io::Result<[Signal; 2]> {
+    Ok([signal(SignalKind::interrupt())?, signal(SignalKind::terminate())?])
+}
+
+/// Whether the next one is SIGTERM.
+async fn next([interrupt, terminate]: &mut [Signal; 2]) -> bool {
+    tokio::select! {
+        _ = interrupt.recv() => false,
+        _ = terminate.recv() => true,
+    }
+}
+
+impl Signals {
+    /// Either signal ends the process at once, as it would if it were not caught.
+    pub fn catch() -> std::io::Result<Self> {
+        let mut early = listen()?;
+        let exit =
+            async move { std::process::exit(if next(&mut early).await { 143 } else { 130 }) };
+        Ok(Self { own: listen()?, guard: tokio::spawn(exit) })
+    }
+
+    /// From now on, they wait for [`Self::next`].
+    pub fn take_over(&self) {
+        self.guard.abort();
+    }
+
+    /// Whether the next one is SIGTERM.
+    pub async fn next(&mut self) -> bool {
+        next(&mut self.own).await
+    }
+}
