@@ -8,7 +8,7 @@ use tandem_scheduler::{Config, Imported, Output, Plan, Scheduler};
 
 use crate::Executor;
 
-/// A change to one sequence. Each variant is the [`Scheduler`] method of the same name.
+/// A change to one sequence. Each variant calls the [`Scheduler`] method of the same name.
 #[allow(missing_docs, reason = "the scheduler's methods say it")]
 pub enum Command<P> {
     Generate { request: Box<Request>, processor: Option<P>, expects_kv: bool },

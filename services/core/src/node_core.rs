@@ -205,7 +205,8 @@ impl<P> NodeCore<P> {
         self.health
     }
 
-    /// Changes the node's health. An [interruption](Health::interruption) aborts every sequence.
+    /// Changes the node's health. An [interruption](Health::interruption) aborts every sequence even if
+    /// it then passes.
     pub fn change_health(&mut self, change: impl FnOnce(&mut Health)) {
         change(&mut self.health);
         if let Some(cause) = self.health.interruption() {

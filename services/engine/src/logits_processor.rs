@@ -165,7 +165,7 @@ fn has(mask: &[u32], token: TokenId) -> bool {
     mask.get(token.0 as usize / 32).is_some_and(|word| word >> (token.0 % 32) & 1 == 1)
 }
 
-/// A grammar, run ahead along the draft tokens. Draft and target shared_edits its masks.
+/// A grammar, run ahead along the draft tokens. Draft and target share its masks.
 struct GrammarState {
     constraint: Box<dyn Constraint>,
     /// The draft tokens that the constraint has taken.

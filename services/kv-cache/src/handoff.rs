@@ -1,4 +1,4 @@
-//! Which blocks of a handoff has moved, kept alike at both ends.
+//! Which blocks of a handoff have moved, kept alike at both ends.
 
 use std::ops::Range;
 

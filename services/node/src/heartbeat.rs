@@ -27,9 +27,8 @@ impl Heartbeat {
         woken
     }
 
-    /// Tells `set_stalled` when the worker and its device's `progress` stop, and when they go on.
-    /// It counts looks and not
-    /// seconds, so a process that was frozen as a whole does not wake to find itself stalled.
+    /// Tells `set_stalled` when the worker and its device's `progress` stop, and when they go on. It counts
+    /// looks and not seconds, so a process that was frozen as a whole does not wake to find itself stalled.
     pub async fn monitor(
         &self,
         progress: impl Fn() -> u64,

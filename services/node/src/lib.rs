@@ -1,8 +1,8 @@
 //! A prefill or decode node: the tokio driver of `tandem-core`. One thread runs the engine core, and gRPC
 //! calls and KV transfers feed the node core.
 //!
-//! Internal to Tandem. It makes no decision about a request. It knows text only through grammars, and of
-//! other nodes only what a router tells it.
+//! Internal to Tandem. It does not know how a request is scheduled or handed off. It knows text only through
+//! grammars, and of other nodes only what a router tells it.
 
 mod export;
 mod grammar_compiler;

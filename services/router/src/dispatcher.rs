@@ -43,6 +43,8 @@ pub struct Dispatcher<'a> {
     attempt: Option<Attempt>,
     /// The span of the attempt, with any wait for its nodes.
     origin: Origin,
+    /// Whether the next attempt needs a span of its own.
+    is_span_over: bool,
     /// How the latest call failed.
     status: Status,
     /// What the client is told if no node is found.
@@ -73,6 +75,7 @@ impl<'a> Dispatcher<'a> {
             origin: begin_span(session, "attempt", emitter.number),
             emitter,
             attempt: None,
+            is_span_over: false,
             status: Status::ok(""),
             no_node: None,
             has_prompt,
@@ -167,7 +170,7 @@ impl<'a> Dispatcher<'a> {
                     let _ = self.session.is_taken.set(());
                     self.emitter.start().await?;
                 }
-                Effect::ClosePrefill => {
+                Effect::CloseHandoff => {
                     self.attempt().handoff_call = node_calls::closed();
                     self.attempt().prefill = None;
                 }
@@ -201,6 +204,9 @@ impl<'a> Dispatcher<'a> {
             }
         };
         let Some((decode, prefill)) = nodes else { return self.handle(Input::NoRoute) };
+        if std::mem::take(&mut self.is_span_over) {
+            self.origin = begin_span(self.session, "attempt", self.emitter.number);
+        }
         let prefill_node = prefill.as_ref().map(|prefill| prefill.assignment.node.clone());
         self.handle(Input::Routed {
             decode: decode.assignment.node.clone(),
@@ -283,9 +289,7 @@ impl<'a> Dispatcher<'a> {
         self.origin.span.fail(kind.label(), self.status.code().description());
         match failure {
             CallFailure::Rejected => {}
-            CallFailure::Busy => {
-                self.origin = begin_span(self.session, "attempt", self.emitter.number)
-            }
+            CallFailure::Busy => self.is_span_over = true,
             _ => self.begin_failover(node, failure),
         }
     }

@@ -25,7 +25,7 @@ pub struct ValidRequest {
     pub name: String,
     pub revision: String,
     pub tokenizer: Arc<Tokenizer>,
-    /// All but the prompt and the length, which each tokenize_prompt has for itself.
+    /// All but the prompt and the length, which each prompt has for itself.
     pub request: Request,
     pub prompts: Vec<TokenizedPrompt>,
     /// Answers to each.

@@ -66,8 +66,8 @@ pub enum Effect {
     CallPrefill,
     /// The answer is promised from now on, and no node may turn it away. This comes once.
     Admitted,
-    /// Close the prefill node's call, and release its assignment.
-    ClosePrefill,
+    /// Close the prefill node's call or that of [`Self::EndHandoff`], and release the prefill node.
+    CloseHandoff,
     /// Do not pair the attempt's two nodes for a while.
     AvoidLink,
     /// Release the prefill node, which failed in this way, and tell the decode node to compute what it lacks.
@@ -105,7 +105,7 @@ enum OnMiss {
 #[derive(Debug)]
 enum State {
     Routing(OnMiss),
-    /// With the prefill node for as long as the answer depends on it.
+    /// With the prefill node until its call ends.
     Attempt {
         decode: NodeId,
         prefill: Option<NodeId>,
@@ -126,6 +126,8 @@ pub struct Dispatch {
     is_admitted: bool,
     /// A prefill node has failed under it. The prompt may be the cause, so it gets no other.
     has_lost_prefill: bool,
+    /// Whether the decode node is being told that its prefill node has failed.
+    is_ending_handoff: bool,
     /// Until when it waits for a node.
     deadline: f64,
 }
@@ -146,6 +148,7 @@ impl Dispatch {
             wants_scores,
             is_admitted: false,
             has_lost_prefill: false,
+            is_ending_handoff: false,
             deadline: now + ROUTE_TIMEOUT,
         }
     }
@@ -190,8 +193,10 @@ impl Dispatch {
             }
             (Input::DecodeAccepted | Input::PrefillAccepted, State::Attempt { .. }) => self.admit(),
             (Input::Tokens(tokens), State::Attempt { prefill, .. }) => {
-                // The prefill node is done, or of no more use.
-                self.effects.extend(prefill.take().map(|_| Effect::ClosePrefill));
+                // The handoff is done, or of no more use.
+                if prefill.take().is_some() | std::mem::take(&mut self.is_ending_handoff) {
+                    self.effects.push_back(Effect::CloseHandoff);
+                }
                 self.admit();
                 self.output_token_ids.extend(tokens);
             }
@@ -202,7 +207,7 @@ impl Dispatch {
             (Input::PrefillEnded(outcome), State::Attempt { prefill, .. }) => {
                 let node = prefill.take().expect("its call was open");
                 match outcome {
-                    Ok(()) => self.effects.push_back(Effect::ClosePrefill),
+                    Ok(()) => self.effects.push_back(Effect::CloseHandoff),
                     Err(CallFailure::Busy) => self.end_attempt(now, node, CallFailure::Busy),
                     Err(failure) => self.end_handoff(failure),
                 }
@@ -225,6 +230,7 @@ impl Dispatch {
             CallFailure::Left => {}
             _ => self.has_lost_prefill = true,
         }
+        self.is_ending_handoff = true;
         self.effects.push_back(Effect::EndHandoff(failure));
     }
 

@@ -24,7 +24,7 @@ impl Index {
         }
     }
 
-    /// For each slot, how many of the leading `prefix hashes` it has.
+    /// For each slot, how many of the leading `prefix_hashes` it has.
     ///
     /// Caches lose the ends of prompts first, so who has a prefix hash has those before it. A prefix that
     /// all nodes share therefore costs one walk through them, however long it is.

@@ -191,7 +191,7 @@ impl Table {
         }
     }
 
-    /// The node has the first `depth` of the `prefix hashes`, and will have the rest.
+    /// The node has the first `depth` of the `prefix_hashes`, and will have the rest.
     pub(crate) fn book(
         &mut self,
         slot: usize,

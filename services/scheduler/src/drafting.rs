@@ -64,7 +64,7 @@ impl Drafting {
     }
 }
 
-/// What the rounds of one step entry.
+/// What the rounds of one step share.
 pub struct Rounds {
     /// The target's costs, as this step takes them to be.
     pub target: LatencyModel,

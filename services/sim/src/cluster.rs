@@ -32,7 +32,7 @@ enum Event {
     Transferred {
         seq: SeqId,
     },
-    /// A node that is idle has command. It comes last, so that what is due together starts together.
+    /// A node that is idle has mail. It comes last, so that what is due together starts together.
     Wake {
         node: usize,
     },

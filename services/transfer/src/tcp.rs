@@ -86,7 +86,7 @@ impl Joins {
 }
 
 impl Awaited<'_> {
-    /// The receiver's tcp_connections, with `count` connections in all.
+    /// The receiver's connections, with `count` connections in all.
     pub async fn tcp_connections(mut self, count: usize) -> Result<Connections, TransferError> {
         let mut joined = Vec::new();
         for _ in 1..count {

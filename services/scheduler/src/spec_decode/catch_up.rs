@@ -90,7 +90,7 @@ impl Speculation<'_> {
         if sequence.tokens.len() - self.proposer_computed(sequence) <= self.max_catch_up_rows() {
             return saving > 0.0;
         }
-        // It scheduled a pass with others' draft tokens. An answer goes on while the draft waits for its budget.
+        // It shares a pass with others' draft tokens. An answer goes on while the draft waits for its budget.
         let seconds = self.catch_up_seconds(sequence) - self.decoder.reading(0, 1);
         let tokens = sequence.room_to_draft().min(HORIZON) as f64;
         let owed =

@@ -34,7 +34,7 @@ const FLAWS: [Flaw; 9] = [
         file: "core/src/node_core.rs",
         right: "let is_closed = matches!(input, Input::Closed);",
         wrong: "let is_closed = false;",
-        sign: "a leak",
+        sign: "a request has no end",
     },
     Flaw {
         name: "resumes a token too early",
@@ -47,7 +47,7 @@ const FLAWS: [Flaw; 9] = [
         name: "lets a decode node wait for a prefill node that failed",
         file: "routing/src/dispatch.rs",
         right: "self.effects.push_back(Effect::EndHandoff(failure));",
-        wrong: "self.effects.push_back(Effect::ClosePrefill);",
+        wrong: "self.effects.push_back(Effect::CloseHandoff);",
         sign: "a request has no end",
     },
     Flaw {

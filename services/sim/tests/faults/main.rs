@@ -25,10 +25,18 @@ const ACTION: Range<f64> = 1.5..4.5;
 /// A run that is not over by then is stuck.
 const LIMIT: f64 = 300.0;
 
+/// A node that may be frozen.
+struct Process {
+    node: Node,
+    frozen_until: f64,
+    /// What has come meanwhile, in order.
+    backlog: Vec<Event>,
+}
+
 struct World {
     net: Net,
-    /// `None` once it has died. A node also has the time until which it is frozen.
-    nodes: Vec<Option<(Node, f64)>>,
+    /// `None` once it has died.
+    nodes: Vec<Option<Process>>,
     routers: Vec<Option<Router>>,
     flights: Vec<Flight>,
     /// A decode node that nothing befalls. No request may then end for want of one.
@@ -97,7 +105,8 @@ impl World {
     /// Routers learn of it after `delay`.
     fn join(&mut self, role: Role, revision: u8, delay: f64) {
         let number = self.nodes.len();
-        self.nodes.push(Some((Node::new(Party::Node(number), role, revision, &mut self.net), 0.0)));
+        let node = Node::new(Party::Node(number), role, revision, &mut self.net);
+        self.nodes.push(Some(Process { node, frozen_until: 0.0, backlog: Vec::new() }));
         for router in 0..self.routers.len() {
             self.net.at(self.net.now + delay, Party::Router(router), Event::Watch(number));
         }
@@ -111,7 +120,7 @@ impl World {
         let kind = rng.u8(..17);
         let party = Party::Node(victim);
         let successor = [None, Some(0), Some(0), Some(0), Some(1)][rng.usize(..5)];
-        let Some((node, thaw)) = &mut self.nodes[victim] else { return };
+        let Some(Process { node, frozen_until, .. }) = &mut self.nodes[victim] else { return };
         if self.spared == Some(victim) {
             return;
         }
@@ -126,7 +135,8 @@ impl World {
                 self.net.at(self.net.now + seconds / 10.0, party, Event::Leave);
             }
             6..9 => {
-                *thaw = thaw.max(self.net.now + seconds);
+                *frozen_until = frozen_until.max(self.net.now + seconds);
+                self.net.at(*frozen_until, party, Event::Thaw);
                 return self.net.partition(party, None, seconds, 4.0);
             }
             9..12 => return self.net.partition(party, Some(Party::Router(router)), seconds, 2.0),
@@ -163,11 +173,16 @@ impl World {
                         router.handle(event, &mut self.flights, &mut self.net);
                     }
                 }
-                (Party::Node(number), event) => match &mut self.nodes[number] {
-                    Some((_, thaw)) if *thaw > self.net.now => self.net.at(*thaw, party, event),
-                    Some((node, _)) => node.handle(event, &mut self.net),
-                    None => {}
-                },
+                (Party::Node(number), event) => {
+                    let Some(Process { node, frozen_until, backlog }) = &mut self.nodes[number]
+                    else {
+                        continue;
+                    };
+                    backlog.push(event);
+                    if *frozen_until <= self.net.now {
+                        backlog.drain(..).for_each(|event| node.handle(event, &mut self.net));
+                    }
+                }
             }
         }
         history.finish()
@@ -188,7 +203,7 @@ impl World {
             count(&format!("{outcome:?}"), 1);
             count("resumptions", *resumptions);
         }
-        for (node, _) in self.nodes.iter().flatten() {
+        for Process { node, .. } in self.nodes.iter().flatten() {
             let load = node.engine.scheduler.load();
             let totals = node.engine.scheduler.totals();
             let held = load.running + load.waiting + load.kv.used.0 + load.draft.kv.used.0;

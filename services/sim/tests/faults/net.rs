@@ -46,6 +46,8 @@ pub enum Event {
     Leave,
     /// A stalled node works again.
     Recover,
+    /// A frozen node may run again.
+    Thaw,
     Watch(usize),
     Arrive(usize),
     Cancel(usize),

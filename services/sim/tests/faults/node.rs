@@ -139,6 +139,7 @@ impl Node {
             }
             Event::Leave => self.change_health(|health| health.is_leaving = true, net),
             Event::Recover => self.change_health(|health| health.is_stalled = false, net),
+            Event::Thaw => {}
             _ => unreachable!("an event for a router"),
         }
         self.work(net);

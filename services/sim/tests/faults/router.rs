@@ -191,7 +191,7 @@ impl Router {
                 self.call(index, flight.prefill.as_mut().unwrap(), message, net);
             }
             Effect::Admitted => flight.is_admitted = true,
-            Effect::ClosePrefill => self.close(flight.prefill.take(), net),
+            Effect::CloseHandoff => self.close(flight.prefill.take(), net),
             Effect::AvoidLink => {
                 let [prefill, decode] = [&flight.prefill, &flight.decode]
                     .map(|leg| &leg.as_ref().unwrap().assignment.node);

@@ -18,6 +18,9 @@ use crate::piece::Part;
 /// A write is polled for this long, which a piece seldom outlasts, and after that once a millisecond.
 const BUSY: Duration = Duration::from_micros(500);
 
+/// Bounds the block tables that a peer can have this node allocate.
+const MOST_POOLS: usize = 16;
+
 enum Destination {
     /// Each pool, with the request's blocks in it.
     Pools(PerGroup<(Window, Vec<u32>)>),
@@ -59,6 +62,9 @@ impl Writer {
         link: &mut Link,
         longest: usize,
     ) -> Result<Self, TransferError> {
+        if grant.pools.len() > MOST_POOLS {
+            return Err(violation("more pools than any node has"));
+        }
         let mut tables = Vec::new();
         for window in &grant.pools {
             if window.table_blocks as usize > longest {
