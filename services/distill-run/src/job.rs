@@ -43,7 +43,7 @@ pub async fn run<O: Observer>(
 ) -> anyhow::Result<Report> {
     let _signals = Signals::catch()?;
     Folder::check(args.out.as_ref(), args.opening())?;
-    let workload = prompts::open(&args.prompts, args.max_tokens)?;
+    let (workload, count) = prompts::open(&args.prompts, args.max_tokens)?;
     let progress = progress::reporter();
     let overrides = Overrides {
         hub_revision: args.hub_revision.clone(),
@@ -62,7 +62,7 @@ pub async fn run<O: Observer>(
     drop(progress);
     let start = Instant::now();
     let recipe = Recipe::new(&target, base, args.vocab)?;
-    let prompts = Prompts::survey(workload, &target, recipe.longest())?;
+    let prompts = Prompts::survey(workload, count, &target, recipe.longest())?;
     let needed = recipe.memory_bytes(prompts.longest);
     let free = host_memory();
     ensure!(

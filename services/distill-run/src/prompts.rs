@@ -72,7 +72,8 @@ pub struct Prompts {
 
 impl Prompts {
     pub fn survey(
-        (workload, count): (Workload, u64),
+        workload: Workload,
+        count: u64,
         target: &Checkpoint,
         context: usize,
     ) -> anyhow::Result<Self> {

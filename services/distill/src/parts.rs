@@ -42,10 +42,15 @@ pub struct Parts {
 impl Parts {
     pub fn new(checkpoint: &Checkpoint, is_trained: bool) -> Self {
         let shapes = checkpoint.tensor_shapes();
-        let (frozen, learning) = Default::default();
         let checkpoint = checkpoint.clone();
         let shapes = shapes.into_iter().collect();
-        Self { checkpoint, shapes, is_trained, frozen, learning }
+        Self {
+            checkpoint,
+            shapes,
+            is_trained,
+            frozen: Default::default(),
+            learning: Default::default(),
+        }
     }
 
     pub fn has(&self, name: &str) -> bool {

@@ -44,7 +44,7 @@ pub async fn run(args: &Doctor, path: &Path) -> anyhow::Result<()> {
     let devices = devices::open(&args.hardware, 1)?.0;
     let model = args.model.as_deref();
     let draft = args.draft.as_deref();
-    let models = load::checkpoints(
+    let (target, draft) = load::checkpoints(
         model,
         draft,
         Overrides::default(),
@@ -53,8 +53,8 @@ pub async fn run(args: &Doctor, path: &Path) -> anyhow::Result<()> {
     )
     .await?;
     let profile = tokio::task::block_in_place(|| match devices {
-        Devices::Cpu(cpu) => measure(cpu, models, args),
-        Devices::Gpus(mut gpus) => measure(gpus.remove(0), models, args),
+        Devices::Cpu(cpu) => measure(cpu, target, draft, args),
+        Devices::Gpus(mut gpus) => measure(gpus.remove(0), target, draft, args),
     })?;
     output.write(|file| stored::write(&profile, file))?;
     let mut out = std::io::stdout();
@@ -74,7 +74,8 @@ pub async fn run(args: &Doctor, path: &Path) -> anyhow::Result<()> {
 
 fn measure<B: Ops>(
     backend: B,
-    (target, draft): (Checkpoint, Draft<Checkpoint>),
+    target: Checkpoint,
+    draft: Draft<Checkpoint>,
     args: &Doctor,
 ) -> anyhow::Result<Profile> {
     let backend = backend.with_kv_dtype(args.precision.kv());

@@ -275,3 +275,44 @@ impl Dispatch {
         self.effects.push_back(Effect::GiveUp(cause));
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn node(name: &str) -> NodeId {
+        NodeId(name.into())
+    }
+
+    fn effects(
+        dispatch: &mut Dispatch,
+        now: f64,
+        inputs: impl IntoIterator<Item = Input>,
+    ) -> Vec<Effect> {
+        while dispatch.poll().is_some() {}
+        inputs.into_iter().for_each(|input| dispatch.handle(now, input));
+        std::iter::from_fn(|| dispatch.poll()).collect()
+    }
+
+    #[test]
+    fn a_later_answer_whose_node_has_gone_waits_for_another_until_its_deadline() {
+        let dispatch = &mut Dispatch::new(0.0, Start::Beside(node("home")), false);
+        assert_eq!(dispatch.poll(), Some(Effect::Route(Pick::Node(node("home")))));
+        let anywhere = Effect::Route(Pick::Avoiding(Vec::new()));
+        let missed = effects(dispatch, 0.0, [Input::NoRoute, Input::NoRoute]);
+        assert_eq!(missed, [anywhere, Effect::Wait(ROUTE_INTERVAL)]);
+        let late = effects(dispatch, ROUTE_TIMEOUT, [Input::Woke, Input::NoRoute, Input::NoRoute]);
+        assert_eq!(late.last(), Some(&Effect::GiveUp(GiveUp::NoNode)));
+    }
+
+    #[test]
+    fn the_first_tokens_close_a_pending_end_of_the_handoff() {
+        let dispatch = &mut Dispatch::new(0.0, Start::First, false);
+        let routed = Input::Routed { decode: node("decode"), prefill: Some(node("prefill")) };
+        let lost = Input::PrefillEnded(Err(CallFailure::Failed));
+        let ended = effects(dispatch, 0.0, [routed, Input::DecodeAccepted, lost]);
+        assert_eq!(ended.last(), Some(&Effect::EndHandoff(CallFailure::Failed)));
+        let tokens = || Input::Tokens(vec![TokenId(1)]);
+        assert_eq!(effects(dispatch, 0.0, [tokens(), tokens()]), [Effect::CloseHandoff]);
+    }
+}

@@ -83,8 +83,16 @@ pub struct Entry {
 
 impl Entry {
     pub fn new(id: NodeId, info: NodeInfo, slot: usize) -> Self {
-        let (report, unheard, cached, promised, lingering) = Default::default();
-        Self { id, info, slot, report, unheard, cached, promised, lingering }
+        Self {
+            id,
+            info,
+            slot,
+            report: Default::default(),
+            unheard: Default::default(),
+            cached: Default::default(),
+            promised: Default::default(),
+            lingering: Default::default(),
+        }
     }
 
     pub fn forecast(&self) -> &Forecast {

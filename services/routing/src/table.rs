@@ -59,9 +59,18 @@ pub struct Table {
 impl Table {
     /// Routers with different seeds take equal nodes in different orders.
     pub fn new(policy: RoutingPolicy, seed: u64) -> Self {
-        let (slots, entries, loads, fleets, index, broken_links) = Default::default();
         let serial = FIRST_SERIAL;
-        Self { policy, seed, slots, entries, loads, fleets, index, broken_links, serial }
+        Self {
+            policy,
+            seed,
+            slots: Default::default(),
+            entries: Default::default(),
+            loads: Default::default(),
+            fleets: Default::default(),
+            index: Default::default(),
+            broken_links: Default::default(),
+            serial,
+        }
     }
 
     /// Adds a node, unless it is known.

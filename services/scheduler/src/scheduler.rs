@@ -160,7 +160,16 @@ impl Scheduler {
         self.cache.groups()
     }
 
-    /// The blocks of a live sequence in one group. None of them can be freed while the table is borrowed.
+    /// The blocks of a live sequence in one group. None of them can be freed while the table is borrowed:
+    ///
+    /// ```compile_fail,E0502
+    /// # use tandem_domain::{GroupId, SeqId};
+    /// fn read_after_release(scheduler: &mut tandem_scheduler::Scheduler, seq: SeqId) -> usize {
+    ///     let table = scheduler.block_table(seq, GroupId::PRIMARY).unwrap();
+    ///     scheduler.remove(seq);
+    ///     table.blocks().len()
+    /// }
+    /// ```
     pub fn block_table(&self, seq: SeqId, group: GroupId) -> Option<&BlockTable> {
         Some(self.cache.table(&self.sequences.get(&seq)?.blocks, group))
     }

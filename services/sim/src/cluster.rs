@@ -96,14 +96,18 @@ pub fn simulate_with(
     assert!(setup.decode_nodes > 0 && (setup.draft_tokens == 0 || profile.draft.is_some()));
     let pool_tokens = blocks(profile, setup.draft_tokens > 0).tokens();
     let limits = Limits { vocab: usize::MAX, context: profile.context, pool_tokens };
-    let counts = [setup.prefill_nodes, setup.decode_nodes];
     let token_bytes = profile.kv_bytes_per_token(setup.draft_tokens > 0) as f64;
-    let front = Front::new(control, counts, limits, token_bytes / setup.link_bytes_per_second);
+    let front = Front::new(
+        control,
+        setup.prefill_nodes,
+        setup.decode_nodes,
+        limits,
+        token_bytes / setup.link_bytes_per_second,
+    );
     let max_queue = control.max_queue.unwrap_or(usize::MAX);
     let mut rng = Rng::with_seed(1);
     let node = |_| Node::new(profile, &setup, max_queue, rng.fork());
-    let nodes = (0..counts.iter().sum()).map(node).collect();
-    let (flights, requests, sessions, events, now, link_seconds) = Default::default();
+    let nodes = (0..setup.prefill_nodes + setup.decode_nodes).map(node).collect();
     let mut cluster = Cluster {
         profile,
         setup,
@@ -112,12 +116,12 @@ pub fn simulate_with(
         nodes,
         front,
         limits,
-        flights,
-        requests,
-        sessions,
-        events,
-        now,
-        link_seconds,
+        flights: Default::default(),
+        requests: Default::default(),
+        sessions: Default::default(),
+        events: Default::default(),
+        now: Default::default(),
+        link_seconds: Default::default(),
     };
     let _ = cluster.run();
     cluster.usage()

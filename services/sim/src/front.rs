@@ -65,7 +65,8 @@ impl Front {
     /// The prefill nodes come first. A token's KV takes `link_seconds` to send.
     pub fn new(
         control: Control,
-        [prefill, decode]: [usize; 2],
+        prefill: usize,
+        decode: usize,
         limits: Limits,
         link_seconds: f64,
     ) -> Self {

@@ -81,7 +81,7 @@ async fn read_opening(
     let ours = transfer_engine.choice.required();
     let is_possible = |transport: &str| match transport {
         "rdma" => open.rdma.is_some() && transfer_engine.card.is_some(),
-        "nccl" => open.nccl.is_some() && transfer_engine.exchange.is_some(),
+        "nccl" => open.nccl.is_some() && transfer_engine.communicators.is_some(),
         "tcp" => ours.is_none_or(|ours| ours == Transport::Tcp),
         other => other.is_empty(),
     };
@@ -225,10 +225,11 @@ impl Inbound {
                 Err(error) => pass_over(error)?,
             }
         }
-        if let (Some(exchange), Some(offer)) = (&transfer_engine.exchange, &self.open.nccl)
-            && !(is_auto && exchange.shares_gpu(offer))
+        if let (Some(communicators), Some(offer)) =
+            (&transfer_engine.communicators, &self.open.nccl)
+            && !(is_auto && communicators.shares_gpu(offer))
         {
-            match exchange.accept(offer) {
+            match communicators.accept(offer) {
                 Ok(channel) => {
                     grant.nccl = channel.id.into();
                     return Ok(Carrier::Nccl(channel));

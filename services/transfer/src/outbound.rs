@@ -51,8 +51,8 @@ impl Outbound {
             transfer_engine.note_failure(peer, Transport::Rdma, &error);
             if required.is_some() { Err(error) } else { Ok(None) }
         })?;
-        let exchange = transfer_engine
-            .exchange
+        let communicators = transfer_engine
+            .communicators
             .as_ref()
             .filter(|_| transfer_engine.trusts(peer, Transport::Nccl));
         let open = Open {
@@ -60,7 +60,7 @@ impl Outbound {
             groups: transfer_engine.pools.0.iter().map(Pool::describe).collect(),
             prompt_tokens: prompt_tokens as u64,
             rdma: pair.as_ref().map(|pair| pair.address()),
-            nccl: exchange.and_then(|exchange| exchange.offer(peer)),
+            nccl: communicators.and_then(|communicators| communicators.offer(peer)),
             connections: connections as u32,
             required: required.map(|transport| transport.to_string()).unwrap_or_default(),
         };
@@ -87,9 +87,9 @@ impl Outbound {
                     transfer_engine.note_failure(peer, Transport::Rdma, error)
                 })?))
             } else if !grant.nccl.is_empty() {
-                let exchange =
-                    exchange.ok_or_else(|| violation("a grant of NCCL, which was not offered"))?;
-                let joined = exchange.join(peer, &grant.nccl);
+                let communicators = communicators
+                    .ok_or_else(|| violation("a grant of NCCL, which was not offered"))?;
+                let joined = communicators.join(peer, &grant.nccl);
                 Carrier::Nccl(joined.inspect_err(|error| {
                     transfer_engine.note_failure(peer, Transport::Nccl, error)
                 })?)

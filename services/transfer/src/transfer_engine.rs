@@ -34,7 +34,7 @@ struct Peer {
 pub struct TransferEngine {
     /// First, so that the pools are deregistered before they are freed.
     pub(crate) card: Option<Card>,
-    pub(crate) exchange: Option<Communicators>,
+    pub(crate) communicators: Option<Communicators>,
     pub(crate) id: NodeId,
     pub(crate) choice: Choice,
     pub(crate) connections: Option<usize>,
@@ -61,7 +61,8 @@ impl TransferEngine {
         let mut passed_over = Vec::new();
         // Only a transport that was named has to work.
         fn ready<T>(
-            [is_named, may_serve]: [bool; 2],
+            is_named: bool,
+            may_serve: bool,
             open: impl FnOnce() -> Result<T, TransferError>,
             passed_over: &mut Vec<String>,
         ) -> Result<Option<T>, TransferError> {
@@ -77,22 +78,23 @@ impl TransferEngine {
         let may_serve = would_serve && !has_tls && !transports.is_loopback_only;
         let wants_rdma = transports.choice == Choice::Rdma || (is_auto && names_a_card);
         let card = ready(
-            [wants_rdma, may_serve],
+            wants_rdma,
+            may_serve,
             || Card::open(transports.card.as_deref(), transports.gid, stores),
             &mut passed_over,
         )?;
         let wants_nccl = transports.choice == Choice::Nccl;
-        let exchange =
-            ready([wants_nccl, may_serve], || Communicators::open(&id, &pools), &mut passed_over)?;
+        let communicators =
+            ready(wants_nccl, may_serve, || Communicators::open(&id, &pools), &mut passed_over)?;
 
         let mut chosen = Vec::from_iter(card.as_ref().map(|card| format!("RDMA on {card}")));
-        chosen.extend(exchange.as_ref().map(|_| "NCCL".into()));
+        chosen.extend(communicators.as_ref().map(|_| "NCCL".into()));
         chosen.extend(
             (is_auto && transports.is_one_process)
                 .then(|| "device copy where GPUs share this process".into()),
         );
         chosen.extend((is_auto || chosen.is_empty()).then(|| "TCP".into()));
-        if has_tls && (card.is_some() || exchange.is_some()) {
+        if has_tls && (card.is_some() || communicators.is_some()) {
             tracing::warn!("RDMA and NCCL do not encrypt KV; keep strangers off their network");
         } else if would_serve && has_tls {
             passed_over.push("RDMA and NCCL have no TLS, so they serve only if named".into());
@@ -105,19 +107,18 @@ impl TransferEngine {
         let choice = transports.choice;
         let neighbours = transports.neighbours.clone();
         let connections = transports.connections;
-        let (bytes, peers, joins) = Default::default();
         Ok(Arc::new(Self {
             card,
-            exchange,
+            communicators,
             id,
             choice,
             connections,
-            joins,
+            joins: Default::default(),
             neighbours,
             membership: transports.membership.clone(),
             pools,
-            bytes,
-            peers,
+            bytes: Default::default(),
+            peers: Default::default(),
         }))
     }
 

@@ -26,8 +26,13 @@ pub struct Budget {
 impl Budget {
     /// It starts full.
     pub fn new(share: f64) -> Self {
-        let (busy, pieces, in_window) = Default::default();
-        Self { share, balance: share * BURST.as_secs_f64(), busy, pieces, in_window }
+        Self {
+            share,
+            balance: share * BURST.as_secs_f64(),
+            busy: Default::default(),
+            pieces: Default::default(),
+            in_window: Default::default(),
+        }
     }
 
     pub fn share(&self) -> f64 {
