@@ -3,10 +3,9 @@
 
 #![allow(clippy::redundant_closure, reason = "a closure's type names its test")]
 
-use tandem_kernels::conformance::{check_shapes, schemes};
+use tandem_kernels::conformance::{schemes, shape_checks};
 use tandem_kernels::cuda::TOLERANCE;
-use tandem_kernels::{Format, Heads};
-use tandem_kernels::{Shapes, Weight};
+use tandem_kernels::{Format, Heads, KvDtype, Shapes, Weight};
 
 use crate::machine::{Machine, inside, on, open, repository};
 
@@ -20,6 +19,15 @@ const RACE: &str = "race";
 const WRONG: &str = "the reference gives";
 const VARIES: &str = "in another step";
 
+/// The start of the name of each check that comes after the GEMMs, with its kernels.
+const CHECKS_OF_FILES: [(&str, &[&str]); 5] = [
+    ("attention", &["attention", "attention_merge", "rope_store"]),
+    ("bias", &["add_bias", "gate", "norm_heads"]),
+    ("sampling", &["edit_logits", "gather", "sample"]),
+    ("hidden states", &["copy_columns", "expand_vocab", "gather_states", "scatter_states"]),
+    ("KV pages", &["hash_pages", "move_pages"]),
+];
+
 /// What a GPU node runs before it joins, at small shapes that reach every line with a barrier.
 fn check() {
     let quantized = Weight::new(Format::Quantized(schemes()[2]), 320, 17);
@@ -30,7 +38,25 @@ fn check() {
     ];
     let heads = Heads { query: 2, kv: 2, dim: 20 };
     let shapes = Shapes { weights, heads, hidden_size: 70, logits: 1100, vocab: 1000, rows: 1 };
-    check_shapes(&open(0), &shapes, TOLERANCE).unwrap_or_else(|failure| panic!("{failure}"));
+    let mut checks = shape_checks(&shapes, KvDtype::Bf16);
+    if let Some(name) = likeliest_check() {
+        checks.sort_by_key(|check| !check.to_string().starts_with(name));
+    }
+    let gpu = open(0);
+    for check in checks {
+        check.run(&gpu, TOLERANCE).unwrap_or_else(|failure| panic!("{failure}"));
+    }
+}
+
+/// The check that runs the changed file's kernel. It goes first, which saves the time of the others.
+fn likeliest_check() -> Option<&'static str> {
+    let find = std::env::var("STAND_IN_FIND").ok()?;
+    let is_changed = |file: &&str| {
+        let path = repository().join(format!("kernels/cuda/{file}.cu"));
+        std::fs::read_to_string(path).unwrap().contains(&find)
+    };
+    let mut checks = CHECKS_OF_FILES.into_iter();
+    checks.find(|(_, files)| files.iter().any(is_changed)).map(|(name, _)| name)
 }
 
 fn sources() -> Vec<String> {
