@@ -31,13 +31,15 @@ impl Session {
 
     /// The first answer to a prompt goes ahead. The others follow it to its node once that has the
     /// prompt's KV, and find it in the prefix cache.
+    ///
+    /// An answer's future is large, so it is boxed and not copied into those around it.
     async fn serve(&self, prompt: usize) -> Result<(), RouterError> {
         if prompt > 0 {
             self.is_taken.wait().await;
         }
         let start = if prompt == 0 { Start::First } else { Start::Later };
         let (has_prompt, home) = oneshot::channel();
-        let first = Dispatcher::new(self, prompt, 0, start, Some(has_prompt)).run();
+        let first = Box::pin(Dispatcher::new(self, prompt, 0, start, Some(has_prompt)).run());
         let others = async {
             let Ok(home) = home.await else { return Ok(()) };
             // Each copies the prompt, so other work goes between them.

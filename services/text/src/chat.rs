@@ -198,7 +198,8 @@ impl Chat {
             }
         }
         let mut tools = Vec::from_iter(tools.iter().map(tool_value));
-        if self.format.is_none() {
+        let has_results = messages.iter().any(|message| message.role == "tool");
+        if self.format.is_none() && (has_calls || has_results || !tools.is_empty()) {
             messages =
                 spell_out(messages, &std::mem::take(&mut tools), self.has_system, &self.markers);
         }
