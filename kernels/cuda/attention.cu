@@ -180,8 +180,8 @@ struct Query {
 
 extern "C" __global__ void __launch_bounds__(128, 1)
     KERNEL(const Step* __restrict__ step, const float* qkv, u32 qkv_stride, u16* layer,
-           u32 query_heads, u32 kv_heads, u32 dim, u32 window, float scale, void* out,
-           u32 out_stride, u32 out_dtype, float2* partials) {
+           u32 query_heads, u32 kv_heads, u32 dim, u32 window, float scale,
+           const float* __restrict__ sinks, void* out, u32 out_stride, u32 out_dtype, float2* partials) {
   const Pages pages(layer, kv_heads, dim);
   const Rows attended = {out, out_stride, out_dtype};
   for (u32 index = blockIdx.x; index < step->tasks * kv_heads * SLICES; index += gridDim.x) {
@@ -210,6 +210,7 @@ extern "C" __global__ void __launch_bounds__(128, 1)
     }
 
     Merged merged[2];
+    UNROLL for (u32 h = 0; h < 2; h++) merged[h].start(sinks, query(h).head);
     Split split;
     float4 values[MIXED / 8];
     UNROLL for (u32 i = 0; i < MIXED / 8; i++) values[i] = make_float4(0.0f, 0.0f, 0.0f, 0.0f);

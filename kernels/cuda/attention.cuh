@@ -19,6 +19,13 @@ struct Merged {
   float peak = minus_infinity();
   float total = 0.0f;
 
+  // An attention sink is a score with no value, which comes before the first split.
+  DEVICE void start(const float* sinks, u32 head) {
+    if (!sinks) return;
+    peak = sinks[head] * LOG2_E;
+    total = 1.0f;
+  }
+
   DEVICE Blend take(float split_peak, float split_total) {
     const float higher = fmaxf(peak, split_peak);
     const Blend blend = {weight_of(peak - higher), weight_of(split_peak - higher)};

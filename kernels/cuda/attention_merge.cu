@@ -5,7 +5,7 @@
 // The bounds free enough registers for the loads of eight splits to be in flight together.
 extern "C" __global__ void __launch_bounds__(128, 1)
     KERNEL(const Step* __restrict__ step, const float2* partials, u32 query_heads,
-           u32 dim, u32 window, void* out, u32 stride, u32 dtype) {
+           u32 dim, u32 window, const float* __restrict__ sinks, void* out, u32 stride, u32 dtype) {
   await_earlier_kernels();
   const u32 pairs = query_heads * dim / 2, row_blocks = (pairs + blockDim.x - 1) / blockDim.x;
   const u32 row = blockIdx.x / row_blocks, pair = blockIdx.x % row_blocks * blockDim.x + threadIdx.x;
@@ -14,6 +14,7 @@ extern "C" __global__ void __launch_bounds__(128, 1)
   if (splits == 0) return;
 
   Merged merged;
+  merged.start(sinks, pair / (dim / 2));
   float even = 0.0f, odd = 0.0f;
   const u32 first_split = first_seen(step->row(row).position, window) / SPLIT_KEYS;
   _Pragma("unroll 8") for (u32 split = first_split; split < splits; split++) {

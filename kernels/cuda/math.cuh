@@ -1,5 +1,5 @@
 // Functions built from IEEE operations alone, so that no bit depends on the compiler's version.
-// All but `weight_of` repeat those of math.rs and noise.rs, operation for operation.
+// All but `weight_of` repeat those of math.rs, experts.rs and noise.rs, operation for operation.
 #pragma once
 #include "common.cuh"
 
@@ -37,6 +37,14 @@ DEVICE float logarithm(float x) {
 }
 
 DEVICE float gated(float gate, float up) { return gate / (1.0f + exponential(-gate)) * up; }
+
+DEVICE float clamped_gated(float gate, float up, float alpha, float limit) {
+  gate = gate > limit ? limit : gate;
+  up = up > limit ? limit : up < -limit ? -limit : up;
+  return gate / (1.0f + exponential(-(alpha * gate))) * (up + 1.0f);
+}
+
+DEVICE float sigmoid(float x) { return 1.0f / (1.0f + exponential(-x)); }
 
 // 2^x for x up to 0, to five digits, which is ample for a weight that is rounded to bfloat16.
 // It is exactly 1 at 0 and exactly 0 from -127 down, so a masked key changes no bit.

@@ -119,6 +119,7 @@ struct Block {
       if (number == NUMBER_BF16) return widen_bf16x2(bits);
       const u32 bytes = bits >> pair % 2 * 16;
       if (number == NUMBER_E4M3) return times(widen_e4m3x2(__byte_perm(bytes, 0, 0x1100)), make_float2(256.0f, 256.0f));
+      if (number == NUMBER_E8M0) return make_float2(__uint_as_float((bytes & 0xff) << 23), __uint_as_float((bytes & 0xff00) << 15));
       if (number == NUMBER_I8) return make_float2((float)(signed char)bytes, (float)(signed char)(bytes >> 8));
       return make_float2((float)(bytes & 0xff), (float)(bytes >> 8 & 0xff));
     };

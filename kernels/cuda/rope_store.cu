@@ -1,5 +1,5 @@
-// Rotates queries and keys, and if it `stores` writes keys and values to a bfloat16 pool. One warp
-// for each row and each query head or KV head.
+// Rotates the first `rotated` values of each query and key, and if it `stores` writes keys and values to
+// a bfloat16 pool. One warp for each row and each query head or KV head.
 #include "step.cuh"
 
 // Visits this lane's share of `count` indices, where `i` is its `n`th. `most` bounds `count`.
@@ -8,8 +8,8 @@
 
 extern "C" __global__ void KERNEL(const Step* __restrict__ step, float* qkv, u32 stride,
                                   const float* __restrict__ angles, u32 angle_stride, u16* layer,
-                                  u32 query_heads, u32 kv_heads, u32 dim, u32 stores) {
-  const u32 heads = query_heads + kv_heads, half = dim / 2;
+                                  u32 query_heads, u32 kv_heads, u32 dim, u32 rotated, u32 stores) {
+  const u32 heads = query_heads + kv_heads, half = rotated / 2;
   const u32 index = blockIdx.x * (blockDim.x / 32) + warp(), head = index % heads;
   const bool exists = index / heads < step->rows;
   const Row row = exists ? step->row(index / heads) : Row{};
@@ -58,5 +58,8 @@ extern "C" __global__ void KERNEL(const Step* __restrict__ step, float* qkv, u32
       key[i] = is_spoilt ? BF16_NAN : (u16)pair;
       key[half + i] = (u16)(pair >> 16);
     }
+  }
+  for (u32 i = rotated + lane(); is_key && i < dim; i += 32) {
+    key[i] = is_spoilt ? BF16_NAN : (u16)pack_bf16(x[i], 0.0f);
   }
 }

@@ -65,6 +65,8 @@ pub struct Batch {
     feeds: Vec<Feed>,
     spans: Vec<Span>,
     blocks: Vec<BlockId>,
+    /// The tables of the pool that keeps only windows, laid out as `blocks` is.
+    window_blocks: Vec<BlockId>,
     sample_requests: Vec<SampleRequest>,
     /// Edits and masks.
     words: Vec<u32>,
@@ -77,6 +79,7 @@ impl Batch {
         self.feeds.clear();
         self.spans.clear();
         self.blocks.clear();
+        self.window_blocks.clear();
         self.sample_requests.clear();
         self.words.clear();
         self.state_slots.iter_mut().for_each(Vec::clear);
@@ -90,6 +93,22 @@ impl Batch {
         let first_block = self.blocks.len();
         self.blocks.extend(&table[..Blocks::covering(start + rows.len()).0]);
         self.spans.push(Span { rows, start, table: first_block..self.blocks.len() });
+    }
+
+    /// Gives the sequence that was pushed last its table in the pool that keeps only windows.
+    pub fn push_window_table(&mut self, table: &[BlockId]) {
+        let span = self.spans.last().expect("a table follows its rows");
+        assert_eq!(self.window_blocks.len(), span.table.start, "every sequence has one table");
+        self.window_blocks.extend(&table[..span.table.len()]);
+    }
+
+    /// Becomes the rows of `batch` over its [window tables](Self::push_window_table).
+    pub fn set_to_windows_of(&mut self, batch: &Self) {
+        assert_eq!(batch.window_blocks.len(), batch.blocks.len(), "every sequence has one table");
+        self.clear();
+        self.feeds.extend(&batch.feeds);
+        self.spans.extend_from_slice(&batch.spans);
+        self.blocks.extend(&batch.window_blocks);
     }
 
     /// Samples after each of the rows pushed last, as many as there are `slots`.

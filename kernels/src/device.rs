@@ -4,13 +4,17 @@ use tandem_domain::Sampled;
 
 use crate::error::DeviceError;
 use crate::heads::Heads;
-use crate::{Dtype, HostMatrix, KvDtype, KvShape, KvStore, Queue};
+use crate::{Dtype, HostMatrix, KvDtype, KvShape, KvStore, Queue, Router, Weight};
 
 /// The memory of a device, with the [`Queue`] that orders its work. Buffers are allocated once, before
 /// the first step. [`Ops`](crate::Ops) computes on them.
 pub trait Device: Queue {
     /// A packed weight.
     type Matrix: Send + Sync;
+    /// The packed weights of all of a layer's experts, which have one shape and format.
+    type Experts: Send + Sync;
+    /// Each row's experts and their weights, and each expert's rows.
+    type Routing: Send;
     /// Rows of values, in fp32 unless allocated as [`operands`](Self::operands).
     type Rows: Send + Sync;
     /// A paged KV pool.
@@ -56,6 +60,18 @@ pub trait Device: Queue {
         gate: HostMatrix<'_>,
         up: HostMatrix<'_>,
     ) -> Result<Self::Matrix, DeviceError>;
+    /// Allocates room for `count` experts with a weight of this shape each.
+    fn experts(&self, count: usize, weight: Weight) -> Result<Self::Experts, DeviceError>;
+    /// Packs the weight of one expert, so that the host never holds a whole layer's. `parts` is one
+    /// matrix, or a gate and what it gates.
+    fn pack_expert(
+        &self,
+        experts: &mut Self::Experts,
+        index: usize,
+        parts: &[HostMatrix<'_>],
+    ) -> Result<(), DeviceError>;
+    /// Allocates room for what `router` makes of up to `rows` rows.
+    fn routing(&self, rows: usize, router: Router) -> Result<Self::Routing, DeviceError>;
     /// Allocates room for `capacity` rows of `width` values.
     fn rows(&self, capacity: usize, width: usize) -> Result<Self::Rows, DeviceError>;
     /// Allocates rows that only GEMMs with weights of this precision read. A backend may

@@ -1,4 +1,4 @@
-//! The attention heads of a layer.
+//! The attention heads of a layer, and how they weigh their keys.
 
 /// The attention heads of a layer. A row of projections holds all queries, then keys, then values.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, serde::Serialize)]
@@ -33,8 +33,25 @@ impl Heads {
         (self.query + self.kv + head) * self.dim
     }
 
-    /// What scores are multiplied by.
+    /// What scores are multiplied by, unless a model says otherwise.
     pub fn scale(&self) -> f32 {
         1.0 / (self.dim as f32).sqrt()
+    }
+}
+
+/// How a layer's attention turns scores into weights.
+pub struct Softmax<'a, Rows> {
+    /// What scores are multiplied by. It is positive.
+    pub scale: f32,
+    /// How many of the latest keys a query sees, if not all.
+    pub window: Option<usize>,
+    /// One row with an attention sink for each query head: a scaled score that has no value.
+    pub sinks: Option<&'a Rows>,
+}
+
+impl<Rows> Softmax<'_, Rows> {
+    /// With the usual scale, over all earlier keys.
+    pub fn plain(heads: Heads) -> Self {
+        Self { scale: heads.scale(), window: None, sinks: None }
     }
 }

@@ -80,6 +80,12 @@ pub fn gated(gate: f32, up: f32) -> f32 {
     gate / (1.0 + exp(-gate)) * up
 }
 
+/// The logistic function.
+#[inline(always)]
+pub fn sigmoid(x: f32) -> f32 {
+    1.0 / (1.0 + exp(-x))
+}
+
 /// Turns the pair `(a, b)` by an angle.
 #[inline(always)]
 pub fn rotate(a: f32, b: f32, cos: f32, sin: f32) -> (f32, f32) {

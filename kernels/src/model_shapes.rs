@@ -1,6 +1,6 @@
 //! The shapes at which a model uses a backend's kernels.
 
-use crate::{Format, Heads};
+use crate::{Format, Heads, HostMatrix, Router};
 
 /// The shape of a weight.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -19,6 +19,16 @@ impl Weight {
     pub fn new(format: Format, inputs: usize, outputs: usize) -> Self {
         Self { format, inputs, outputs, is_gated: false, has_act_order: false }
     }
+
+    /// Panics unless `parts` are one such matrix, or a gate and what it gates.
+    pub(crate) fn assert_describes(&self, parts: &[HostMatrix<'_>]) {
+        assert_eq!(parts.len(), 1 + usize::from(self.is_gated));
+        for part in parts {
+            assert!(part.is_like(&parts[0]) && part.rows().len() == self.outputs);
+            assert!(part.format == self.format && part.inputs == self.inputs);
+            assert!(part.order.is_none() || self.has_act_order);
+        }
+    }
 }
 
 impl std::fmt::Display for Weight {
@@ -30,11 +40,22 @@ impl std::fmt::Display for Weight {
     }
 }
 
+/// The shape of a layer's experts.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct ExpertsShape {
+    /// How rows choose among them.
+    pub router: Router,
+    /// Each one's weight.
+    pub weight: Weight,
+}
+
 /// All that a model's kernels depend on.
 #[derive(Clone, Debug)]
 pub struct Shapes {
     /// Each different weight.
     pub weights: Vec<Weight>,
+    /// Each different weight of experts.
+    pub experts: Vec<ExpertsShape>,
     /// The attention heads.
     pub heads: Heads,
     /// Values in a hidden state.

@@ -1,6 +1,6 @@
 //! The operations of a forward pass.
 
-use crate::{Batch, Device, Heads, SlotList};
+use crate::{Batch, Device, Epilogue, Heads, RowSet, SlotList, Softmax};
 
 /// The operations on a [`Device`]'s buffers. Each has a [reference](crate::Reference) and
 /// [conformance](crate::conformance) cases.
@@ -27,6 +27,10 @@ pub trait Ops: Device {
     fn add_gemm(&self, x: &Self::Rows, weight: &Self::Matrix, out: &mut Self::Rows);
     /// Adds the one row of `bias` to each row.
     fn add_bias(&self, bias: &Self::Rows, x: &mut Self::Rows);
+    /// Multiplies each value by `factor`.
+    fn scale(&self, factor: f32, x: &mut Self::Rows);
+    /// Adds `factor` times each row of `x` to that of `out`.
+    fn add_scaled(&self, x: &Self::Rows, factor: f32, out: &mut Self::Rows);
     /// Sets `out` to `silu(first half of x) * second half`, for weights whose biases come between
     /// their GEMM and their gating.
     fn gate(&self, x: &Self::Rows, out: &mut Self::Rows);
@@ -34,26 +38,49 @@ pub trait Ops: Device {
     /// `weights` has a row for the queries and one for the keys.
     fn norm_heads(&self, qkv: &mut Self::Rows, heads: Heads, weights: &Self::Rows, eps: f32);
     /// Rotates queries and keys in place, and writes keys and values to the pool. Row `p` of
-    /// `angles` holds the cosines of position `p`, then the sines.
+    /// `angles` holds the cosines of position `p`, then the sines. Only as many leading values of a
+    /// head are rotated as such a row has, and without `angles` none are.
     fn rope_and_store(
         &self,
         qkv: &mut Self::Rows,
-        angles: &Self::Rows,
+        angles: Option<&Self::Rows>,
         step: &Self::Step,
         kv: &Self::Kv,
         layer: usize,
     );
-    /// Attends each row's queries to the stored keys and values up to its own position; with a
-    /// `window`, to the last that many of them.
+    /// Attends each row's queries to the stored keys and values up to its own position. Blocks that
+    /// lie wholly before a row's window may be read, but only have to hold finite values.
     fn attend(
         &self,
         qkv: &Self::Rows,
         step: &Self::Step,
         kv: &Self::Kv,
         layer: usize,
-        window: Option<usize>,
+        softmax: &Softmax<'_, Self::Rows>,
         out: &mut Self::Rows,
     );
+    /// Chooses the experts of each row of router `logits`, which are the step's `rows`. The one row of
+    /// `selection_bias` is added to what experts are ranked by, and does not reach their weights.
+    fn route(
+        &self,
+        logits: &Self::Rows,
+        selection_bias: Option<&Self::Rows>,
+        step: &Self::Step,
+        rows: RowSet,
+        routing: &mut Self::Routing,
+    );
+    /// Sets each assignment's row of `out` to a product with its expert's weight, and reads no other
+    /// expert. Gated weights take the row of `x` that was routed, and others the assignment's row of `x`.
+    fn grouped_gemm(
+        &self,
+        x: &Self::Rows,
+        experts: &Self::Experts,
+        epilogue: &Epilogue<'_, Self::Rows>,
+        routing: &Self::Routing,
+        out: &mut Self::Rows,
+    );
+    /// Adds to each row of `out` the weighted sum of its assignments' rows of `x`, in their order.
+    fn combine(&self, x: &Self::Rows, routing: &Self::Routing, out: &mut Self::Rows);
     /// Copies the row of each of the step's sample requests.
     fn gather(&self, x: &Self::Rows, step: &Self::Step, out: &mut Self::Rows);
     /// Rounds each row that has a [kept](SlotList::Kept) slot to bfloat16, into a layer of `states`.

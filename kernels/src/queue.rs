@@ -10,6 +10,8 @@ use crate::{DeviceError, Format};
 pub enum TiledOperation {
     /// With weights in this format.
     Gemm(Format),
+    /// With few or many of an expert's rows in a block. The tiling is chosen when the rows are routed.
+    GroupedGemm,
     /// With a sequence's keys in one block, or split among several.
     Attention,
 }

@@ -23,7 +23,7 @@ fn every_instruction_set_and_thread_count_equals_the_reference_bit_for_bit() {
 fn the_arithmetic_version_pins_these_bits() {
     let cpu = Cpu::new(2, Isa::best()).unwrap();
     let digests =
-        [conformance::outputs(&cpu), conformance::quantized_outputs(&cpu)].map(|outputs| {
+        [conformance::outputs, conformance::quantized_outputs, conformance::expert_outputs].map(|outputs| outputs(&cpu)).map(|outputs| {
             Digest::of("golden", outputs.unwrap().iter().map(|x| x.to_le_bytes())).to_string()
         });
     assert_eq!(

@@ -10,8 +10,9 @@ use parking_lot::Mutex;
 use tandem_domain::Sampled;
 use tandem_kernels::conformance::{self, Check};
 use tandem_kernels::cpu::{Cpu, Isa};
-use tandem_kernels::{Batch, Device, DeviceError, Dtype, Format, Heads, HostMatrix, Ops};
-use tandem_kernels::{KvDtype, KvShape, Queue, Shapes, SlotList, Weight};
+use tandem_kernels::{Batch, Device, DeviceError, Dtype, Epilogue, ExpertsShape, Format, Heads};
+use tandem_kernels::{HostMatrix, KvDtype, KvShape, Ops, Queue, Router, RowSet, Shapes, SlotList};
+use tandem_kernels::{Softmax, Weight};
 
 /// The methods that only describe a device, and so compute nothing that could be checked.
 const DESCRIPTIONS: [&str; 8] = [
@@ -68,6 +69,8 @@ macro_rules! queued {
 }
 
 type Matrix = <Cpu as Device>::Matrix;
+type Experts = <Cpu as Device>::Experts;
+type Routing = <Cpu as Device>::Routing;
 type Rows = <Cpu as Device>::Rows;
 type Kv = <Cpu as Device>::Kv;
 type Step = <Cpu as Device>::Step;
@@ -75,6 +78,8 @@ type SampledTokens = <Cpu as Device>::SampledTokens;
 
 impl Device for Spy {
     type Matrix = Matrix;
+    type Experts = Experts;
+    type Routing = Routing;
     type Rows = Rows;
     type Kv = Kv;
     type Step = Step;
@@ -103,6 +108,9 @@ impl Device for Spy {
     returning! {
         matrix(parts: &[HostMatrix<'_>]) -> Matrix;
         gated_matrix(gate: HostMatrix<'_>, up: HostMatrix<'_>) -> Matrix;
+        experts(count: usize, weight: Weight) -> Experts;
+        pack_expert(experts: &mut Experts, index: usize, parts: &[HostMatrix<'_>]) -> ();
+        routing(rows: usize, router: Router) -> Routing;
         rows(capacity: usize, width: usize) -> Rows;
         operands(capacity: usize, width: usize, dtype: Dtype) -> Rows;
         upload(values: &[f32], width: usize) -> Rows;
@@ -125,8 +133,13 @@ impl Ops for Spy {
         add_bias(bias: &Rows, x: &mut Rows);
         gate(x: &Rows, out: &mut Rows);
         norm_heads(qkv: &mut Rows, heads: Heads, weights: &Rows, eps: f32);
-        rope_and_store(qkv: &mut Rows, angles: &Rows, step: &Step, kv: &Kv, layer: usize);
-        attend(qkv: &Rows, step: &Step, kv: &Kv, layer: usize, window: Option<usize>, out: &mut Rows);
+        rope_and_store(qkv: &mut Rows, angles: Option<&Rows>, step: &Step, kv: &Kv, layer: usize);
+        attend(qkv: &Rows, step: &Step, kv: &Kv, layer: usize, softmax: &Softmax<'_, Rows>, out: &mut Rows);
+        scale(factor: f32, x: &mut Rows);
+        add_scaled(x: &Rows, factor: f32, out: &mut Rows);
+        route(logits: &Rows, bias: Option<&Rows>, step: &Step, rows: RowSet, routing: &mut Routing);
+        grouped_gemm(x: &Rows, experts: &Experts, epilogue: &Epilogue<'_, Rows>, routing: &Routing, out: &mut Rows);
+        combine(x: &Rows, routing: &Routing, out: &mut Rows);
         gather(x: &Rows, step: &Step, out: &mut Rows);
         scatter_states(x: &Rows, step: &Step, states: &Kv, layer: usize);
         gather_states(states: &Kv, layer: usize, step: &Step, list: SlotList, out: &mut Rows);
@@ -159,6 +172,7 @@ fn a_nodes_check_at_its_start_covers_every_operation() {
     let linear = Weight::new(Format::BF16, 40, 24);
     let shapes = Shapes {
         weights: vec![linear, Weight { is_gated: true, ..linear }],
+        experts: vec![ExpertsShape { router: Router::top_k(4, 2), weight: linear }],
         heads: Heads { query: 2, kv: 1, dim: 8 },
         hidden_size: 40,
         logits: 24,

@@ -5,11 +5,11 @@ use std::path::Path;
 use tandem_domain::{BlockId, Blocks, Chunk, NoiseKey, Sampled, Sampler, Sampling, SeqId};
 use tandem_domain::{TargetWork, TokenId};
 use tandem_engine::{Draft, ModelRunner};
+use tandem_kernels::{Device, ExpertsShape, Format, Heads, KvDtype, Router, Shapes, Weight};
 use tandem_kernels::conformance::check_shapes;
 use tandem_kernels::cpu::own_scheme;
 use tandem_kernels::cuda::TOLERANCE;
 use tandem_kernels::quant::Code;
-use tandem_kernels::{Device, Format, Heads, KvDtype, Shapes, Weight};
 use tandem_tests::{REAL_MODEL, cluster, fixtures, runner};
 
 use crate::machine::{Machine, block_on, on, open};
@@ -31,7 +31,7 @@ fn smollm2_is_as_close_to_fp32_as_transformers_own_bf16() {
             let verify = &Vec::from_iter(
                 case.continuation[..case.positions() - 1].iter().copied().map(TokenId),
             );
-            let chunk = Chunk { seq: SeqId(0), start: 0, tokens, blocks: &blocks };
+            let chunk = Chunk::new(SeqId(0), 0, tokens, &blocks);
             let sampler =
                 Sampler { sampling: Sampling::GREEDY, key: NoiseKey(0), top_logprobs: 20 };
             let work = [TargetWork::new(chunk, verify, Some(sampler))];
@@ -61,6 +61,7 @@ fn the_check_at_the_start_passes_with_an_8b_models_heads_vocabulary_and_row_leng
             let heads = Heads { query: 32, kv: 8, dim: 128 };
             let shapes = Shapes {
                 weights,
+                experts: Vec::new(),
                 heads,
                 hidden_size: 4096,
                 logits: 128_256,
@@ -80,7 +81,29 @@ fn quantized_rows_that_outgrow_the_workspace_pass_through_it_in_batches() {
         let weight = Weight::new(Format::Quantized(own_scheme(Code::U4, false)), 40_000, 16);
         let heads = Heads { query: 1, kv: 1, dim: 16 };
         let weights = vec![weight];
-        let shapes = Shapes { weights, heads, hidden_size: 16, logits: 16, vocab: 16, rows: 300 };
+        let shapes = Shapes { weights, experts: Vec::new(), heads, hidden_size: 16, logits: 16, vocab: 16, rows: 300 };
         check_shapes(&open(0), &shapes, TOLERANCE).unwrap();
+    });
+}
+
+#[test]
+#[ignore = "slow: `make test-full` runs it"]
+fn the_check_at_the_start_passes_with_the_router_and_row_lengths_of_qwen3_30b_a3b() {
+    on(h100, || {
+        let router = Router::top_k(128, 8);
+        for format in [Format::BF16, Format::Quantized(own_scheme(Code::U4, false))] {
+            let gated = Weight { is_gated: true, ..Weight::new(format, 2048, 48) };
+            let experts = [gated, Weight::new(format, 768, 80)];
+            let shapes = Shapes {
+                weights: Vec::new(),
+                experts: experts.map(|weight| ExpertsShape { router, weight }).into(),
+                heads: Heads { query: 1, kv: 1, dim: 16 },
+                hidden_size: 2048,
+                logits: 16,
+                vocab: 16,
+                rows: 200,
+            };
+            check_shapes(&open(0), &shapes, TOLERANCE).unwrap();
+        }
     });
 }

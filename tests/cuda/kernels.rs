@@ -30,7 +30,7 @@ fn the_arithmetic_version_pins_these_bits() {
     on(
         || Machine::new(GPU),
         || {
-            let digests = [conformance::outputs, conformance::quantized_outputs]
+            let digests = [conformance::outputs, conformance::quantized_outputs, conformance::expert_outputs]
                 .map(|outputs| outputs(&open(0)).unwrap())
                 .map(|outputs| {
                     Digest::of("golden", outputs.iter().map(|x| x.to_le_bytes())).to_string()
@@ -61,6 +61,13 @@ fn quantized_weights_and_kv_keep_the_promise() {
         || Machine::new(GPU),
         || keeps_it_in(Tiny { layers: 2, ..Tiny::default() }, Some(Quantize::Int4), KvDtype::Int8),
     );
+}
+
+#[test]
+#[ignore = "slow on the emulated GPU: make test-full"]
+fn experts_and_freed_windows_keep_the_promise() {
+    let model = Tiny { intermediate_size: 40, experts: Some(6), window: Some(27), ..Tiny::default() };
+    on(|| Machine::new(GPU), || keeps_the_promise(model));
 }
 
 #[test]

@@ -3,9 +3,9 @@
 
 #![allow(clippy::redundant_closure, reason = "a closure's type names its test")]
 
+use tandem_kernels::{ExpertsShape, Format, Heads, KvDtype, Router, Shapes, Weight};
 use tandem_kernels::conformance::{schemes, shape_checks};
 use tandem_kernels::cuda::TOLERANCE;
-use tandem_kernels::{Format, Heads, KvDtype, Shapes, Weight};
 
 use crate::machine::{Machine, inside, on, open, repository};
 
@@ -37,7 +37,9 @@ fn check() {
         Weight { has_act_order: true, ..quantized },
     ];
     let heads = Heads { query: 2, kv: 2, dim: 20 };
-    let shapes = Shapes { weights, heads, hidden_size: 70, logits: 1100, vocab: 1000, rows: 1 };
+    let weight = Weight { is_gated: true, ..Weight::new(Format::BF16, 320, 17) };
+    let experts = vec![ExpertsShape { router: Router::top_k(5, 2), weight }];
+    let shapes = Shapes { weights, experts, heads, hidden_size: 70, logits: 1100, vocab: 1000, rows: 1 };
     let mut checks = shape_checks(&shapes, KvDtype::Bf16);
     if let Some(name) = likeliest_check() {
         checks.sort_by_key(|check| !check.to_string().starts_with(name));
@@ -91,6 +93,7 @@ fn the_unchanged_kernels_pass_on_ampere() {
 }
 
 #[test]
+#[ignore = "slow on the emulated GPU: make test-full"]
 fn removing_any_barrier_fails() {
     let Some(test) = inside(|| check()) else { return };
     let barriers = |sources: &[String]| -> Vec<String> {
@@ -113,6 +116,7 @@ fn removing_any_barrier_fails() {
 }
 
 #[test]
+#[ignore = "slow on the emulated GPU: make test-full"]
 fn breaking_an_index_a_wait_or_an_order_fails() {
     let Some(test) = inside(|| check()) else { return };
     let changes: &[(&str, &str, &[&str])] = &[
@@ -164,6 +168,7 @@ fn breaking_an_index_a_wait_or_an_order_fails() {
 }
 
 #[test]
+#[ignore = "slow on the emulated GPU: make test-full"]
 fn removing_a_wait_or_a_fence_of_hoppers_asynchronous_work_fails() {
     let Some(test) = inside(|| check()) else { return };
     let changes: &[(&str, &str, &[&str])] = &[

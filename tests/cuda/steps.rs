@@ -27,7 +27,7 @@ fn runner() -> (ModelRunner<Cuda>, Vec<BlockId>) {
 }
 
 fn chunk(start: usize, len: usize, blocks: &[BlockId]) -> Chunk<'_> {
-    Chunk { seq: SeqId(0), start, tokens: &TOKENS[..len], blocks }
+    Chunk::new(SeqId(0), start, &TOKENS[..len], blocks)
 }
 
 fn assert_nothing_is_made(calls: &Calls) {

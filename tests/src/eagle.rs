@@ -76,7 +76,7 @@ impl<B: Ops> Reader<B> {
     fn new(loaded: &LoadedModels<B>, text: &[TokenId]) -> Self {
         let blocks = Vec::from_iter((0..4).rev().map(BlockId));
         let mut runner = ModelRunner::new(loaded, 64, Blocks(blocks.len())).unwrap();
-        let chunk = Chunk { seq: SeqId(0), start: 0, tokens: text, blocks: &blocks };
+        let chunk = Chunk::new(SeqId(0), 0, text, &blocks);
         runner::verify(&mut runner, &[TargetWork::new(chunk, &[], None)]);
         Self { runner, blocks }
     }
@@ -92,7 +92,7 @@ impl<B: Ops> Reader<B> {
         let before = (start - 1..).take(if known { tokens.len() } else { 0 });
         let blocks =
             &Vec::from_iter(before.map(|position| Some(self.blocks[position / BLOCK_TOKENS])));
-        let chunk = Chunk { seq: SeqId(0), start, tokens, blocks: &self.blocks };
+        let chunk = Chunk::new(SeqId(0), start, tokens, &self.blocks);
         let work = DraftWork {
             chunk,
             draft_tokens: &[],

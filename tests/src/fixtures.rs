@@ -88,11 +88,25 @@ pub fn template(name: &str) -> String {
 }
 
 /// The families of which transformers has saved a small checkpoint.
-pub const FAMILIES: [&str; 4] = ["llama", "mistral", "qwen2", "qwen3"];
+pub const FAMILIES: [&str; 13] = [
+    "llama", "mistral", "qwen2", "qwen3", "granite", "smollm3", "granitemoe", "mixtral", "qwen2_moe", "qwen3_moe", "qwen3_moe-fused", "glm4_moe", "gpt_oss",
+];
+
+/// Larger ones, with other sizes and switches, and with an embedding for each token of a tiny model.
+pub const LARGE_FAMILIES: [&str; 8] = [
+    "granite-large", "smollm3-large", "granitemoe-large", "mixtral-large", "qwen2_moe-large", "qwen3_moe-large", "glm4_moe-large", "gpt_oss-large",
+];
 
 /// The quantized formats in which their own tools have saved one.
-pub const PUBLISHED: [&str; 15] = [
+pub const PUBLISHED: [&str; 22] = [
     "awq",
+    "experts-awq",
+    "experts-fp8-block",
+    "experts-gptq",
+    "experts-gptq-ordered",
+    "experts-int4-group",
+    "experts-mxfp4",
+    "experts-nvfp4",
     "fp8-block",
     "fp8-channel",
     "fp8-inverse",

@@ -2,10 +2,9 @@
 
 use std::ops::ControlFlow;
 
-use tandem_domain::{DEFAULT_DRAFT_SHARE, RequestError, RequestStats};
-use tandem_sim::{
-    Costs, Device, Load, Observer, Profile, Segment, Session, Setup, Size, Turn, simulate,
-};
+use tandem_domain::{DEFAULT_DRAFT_SHARE, ExpertLoad, KNOTS, RequestError, RequestStats};
+use tandem_sim::{Costs, Device, Load, Observer, Profile, Segment, Session, Setup, Size, Turn};
+use tandem_sim::simulate;
 
 /// The fixed lengths that are tried.
 pub const LENGTHS: [usize; 6] = [1, 2, 3, 4, 5, 8];
@@ -23,11 +22,24 @@ fn cpu(knee: usize) -> Profile {
         draws: vec![(1, 0.0), (11, 0.6 * one_row / knee as f64)],
         per_key: kv_bytes_per_token as f64 / 35e9,
         per_pair: kv_bytes_per_token as f64 / knee as f64 / 30e9,
+        experts: None,
     };
     let target = costs(0.09, knee, 196_608);
     let draft = Some(costs(0.005, knee, 23_040));
     let device = format!("cpu with a knee at {knee} rows");
     Profile { device, is_measured: false, context: 8192, kv_memory: [64 << 30; 2], target, draft }
+}
+
+/// The same machine with a mixture of experts, whose passes read more with each row until all are woken.
+fn cpu_with_experts(experts: usize, active: usize) -> Profile {
+    let load = ExpertLoad { experts, active, share: 0.7 };
+    let mut profile = cpu(4);
+    let (_, one_row) = profile.target.passes[0];
+    let pass = |rows: usize| (rows, one_row * load.weights_read(rows).max(0.75 + rows as f64 / 4.0));
+    profile.target.passes = KNOTS.map(pass).into();
+    profile.target.experts = Some(load);
+    profile.device = format!("cpu with {active} of {experts} experts");
+    profile
 }
 
 /// An H100 with an 8B model, and a draft of so many parameters.
@@ -43,9 +55,9 @@ pub fn h100(draft: Option<f64>) -> Profile {
     Profile::stated(&h100, size(8e9), draft.map(size)).unwrap()
 }
 
-/// Two CPUs, and an H100 with a 1B draft.
-pub fn profiles() -> [Profile; 3] {
-    [cpu(4), cpu(12), h100(Some(1e9))]
+/// Two CPUs, an H100 with a 1B draft, and a CPU with the experts of Granite and of Qwen3-30B-A3B.
+pub fn profiles() -> [Profile; 5] {
+    [cpu(4), cpu(12), h100(Some(1e9)), cpu_with_experts(32, 8), cpu_with_experts(128, 8)]
 }
 
 /// Counts tokens until the streams begin to run out.

@@ -62,7 +62,7 @@ async fn an_answer_goes_on_alike_from_any_of_its_tokens() {
 
 /// A port for a node, and an address that leads there. When nodes have sent routers the `fuse`'s bytes,
 /// the connection breaks, and the fuse is spent.
-async fn fused_port(fuse: &Arc<AtomicUsize>) -> (TcpListener, String) {
+pub async fn fused_port(fuse: &Arc<AtomicUsize>) -> (TcpListener, String) {
     let (listener, inner) = port().await;
     let (relay, outer) = port().await;
     let fuse = Arc::clone(fuse);

@@ -5,7 +5,7 @@ use tandem_engine::Draft;
 use tandem_kernels::Reference;
 use tandem_node::invariance_check::{Bits, plain};
 use tandem_tests::cluster::{cpu, load_models};
-use tandem_tests::fixtures::{FAMILIES, Family};
+use tandem_tests::fixtures::{FAMILIES, Family, LARGE_FAMILIES};
 use tandem_tests::tiny::edit_json;
 
 async fn answer(family: &Family) -> Bits {
@@ -15,7 +15,7 @@ async fn answer(family: &Family) -> Bits {
 
 #[tokio::test]
 async fn every_logit_of_every_family_matches() {
-    for name in FAMILIES {
+    for name in FAMILIES.into_iter().chain(LARGE_FAMILIES) {
         let family = Family::read(name);
         let ours = answer(&family).await;
         let reference = load_models(Reference::default(), family.folder.path(), Draft::None).await;
@@ -49,6 +49,16 @@ async fn the_comparison_notices_a_switch_that_is_slightly_wrong() {
         ("qwen2", json!({"layer_types": null}), true),
         ("qwen2", json!({"layer_types": null, "max_window_layers": 0}), false),
         ("qwen3", json!({"use_sliding_window": false}), false),
+        ("granite", json!({"attention_multiplier": 1}), false),
+        ("granitemoe", json!({"residual_multiplier": 1}), false),
+        ("granitemoe", json!({"num_experts_per_tok": 3}), false),
+        ("smollm3", json!({"no_rope_layers": [1, 1]}), false),
+        ("qwen2_moe", json!({"norm_topk_prob": true}), false),
+        ("qwen3_moe", json!({"norm_topk_prob": false}), false),
+        ("glm4_moe", json!({"topk_group": 4}), false),
+        ("glm4_moe", json!({"routed_scaling_factor": 2}), false),
+        ("gpt_oss", json!({"swiglu_limit": 7}), false),
+        ("gpt_oss", json!({"sliding_window": 20}), false),
     ] {
         let family = Family::read(name);
         edit_json(&family.folder.path().join("config.json"), &changes);

@@ -17,12 +17,14 @@ async fn every_tensor_type_decodes_to_exactly_what_the_gguf_package_gives() {
 
 #[tokio::test]
 async fn every_family_matches_the_model_that_it_was_converted_from() {
-    for name in ["types", "llama3", "qwen2", "qwen3"] {
+    let plain = ["llama3", "qwen2", "qwen3", "granite", "smollm3", "granitemoe", "mixtral", "qwen2moe", "glm4moe"];
+    let quantized = ["types", "qwen3moe", "gpt-oss"];
+    for name in plain.into_iter().chain(quantized) {
         let checkpoint = open(&path(&format!("gguf/{name}.gguf"))).await.unwrap();
         let error = error(&checkpoint, &Family::expecting(&format!("gguf/{name}.safetensors")));
         println!("{name}: largest error {error:.4}");
         assert!(
-            error < if name == "types" { Family::QUANTIZED_TOLERANCE } else { Family::TOLERANCE },
+            error < if quantized.contains(&name) { Family::QUANTIZED_TOLERANCE } else { Family::TOLERANCE },
             "{name}"
         );
     }
@@ -32,7 +34,7 @@ async fn every_family_matches_the_model_that_it_was_converted_from() {
 async fn the_tokenizer_inside_a_file_encodes_as_the_original_does() {
     let cases: Value =
         serde_json::from_slice(&std::fs::read(path("gguf/tokenizers.json")).unwrap()).unwrap();
-    assert_eq!(cases.as_object().unwrap().len(), 3);
+    assert_eq!(cases.as_object().unwrap().len(), 6);
     for (file, cases) in cases.as_object().unwrap() {
         let checkpoint = open(&path(&format!("gguf/{file}"))).await.unwrap();
         let tokenizer = Tokenizer::new(&checkpoint.text).unwrap();

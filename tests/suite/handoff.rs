@@ -94,6 +94,9 @@ async fn no_byte_moves_that_the_request_did_not_write() {
         let loaded = load_models(backend, target.path(), Draft::Model(draft.path())).await;
         canary::assert_none_arrives(&loaded, &loaded, &transports, &transport()).await;
     }
+    let windowed = Tiny { window: Some(9), ..model }.write();
+    let loaded = load_models(cpu(), windowed.path(), Draft::Model(windowed.path())).await;
+    canary::assert_none_arrives(&loaded, &loaded, &transports, &transport()).await;
 }
 
 #[tokio::test]

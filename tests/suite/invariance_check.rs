@@ -22,7 +22,7 @@ use tandem_tests::client::{bits, ids};
 use tandem_tests::cluster::{Cluster, SETTINGS, cpu, load_models, port};
 use tandem_tests::tiny::Tiny;
 
-fn assert_complete(seen: &Evidence) {
+pub fn assert_complete(seen: &Evidence) {
     let own =
         ["KV crossed TCP", "a decode node drafted after an import", "1 thread)", "3 threads)"];
     let sets = Isa::available().into_iter().map(|isa| format!("({isa},"));
@@ -31,7 +31,7 @@ fn assert_complete(seen: &Evidence) {
     println!("seen: {seen:#?}");
 }
 
-fn message(request: &Request) -> GenerateRequest {
+pub fn message(request: &Request) -> GenerateRequest {
     let Sampling { temperature, top_k, top_p, min_p } = request.sampling;
     let penalties = request.penalties;
     let form = |grammar: &String| Form::Regex(grammar.split('/').nth(1).unwrap().into());
@@ -61,7 +61,7 @@ fn message(request: &Request) -> GenerateRequest {
 }
 
 /// All requests at once through a router, a prefill node and a decode node.
-async fn disaggregated(
+pub async fn disaggregated(
     nodes: [(&Arc<LoadedModels<Cpu>>, Settings); 2],
     requests: &[Request],
     seen: &mut Evidence,
@@ -102,6 +102,7 @@ async fn small_generated_models_give_the_references_bits_however_they_are_served
             is_tied: seed % 3 == 2,
             dtype: [DType::BF16, DType::BF16, DType::F16, DType::F32][seed as usize % 4],
             window: (seed % 2 == 1).then(|| rng.usize(1..140)),
+            experts: (seed >= 8).then(|| rng.usize(2..9)),
             ..Tiny::default()
         };
         let short_draft = Tiny { context: [100, 512, 512][rng.usize(..3)], ..model.draft() };

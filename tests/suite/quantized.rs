@@ -91,7 +91,7 @@ async fn a_scheme_that_is_not_supported_is_refused_by_name() {
             "sparse-24-bitmask",
         ),
         ("int4-group", json!({"transform_config": {"config_groups": {}}}), "transform_config"),
-        ("nvfp4", json!({"format": "mxfp4-pack-quantized"}), "mxfp4"),
+        ("nvfp4", json!({"format": "mxfp8-quantized"}), "mxfp8"),
         ("nvfp4-modelopt", json!({"quant_algo": "W4A8_AWQ"}), "W4A8_AWQ"),
     ] {
         let folder = Family::in_folder(&format!("quantized/{name}")).folder;

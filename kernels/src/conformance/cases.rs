@@ -4,12 +4,13 @@ use fastrand::Rng;
 use tandem_domain::{BlockId, Blocks, NoiseKey, Sampler, Sampling, TokenId};
 
 use super::compare::{Precision, Recorder};
+use super::experts::{self, ExpertsCase};
 use super::inputs::{Outputs, SEED, rounded, staged, stored, values};
 use super::{random_rows, schemes};
-use crate::Ops;
 use crate::cpu::own_scheme;
-use crate::quant::Code;
+use crate::quant::{Code, Scheme};
 use crate::{Batch, Dtype, Edit, Feed, Format, Heads, HostMatrix, KvShape, KvStore, LogitsEdits};
+use crate::{Ops, Router, Softmax};
 
 /// The inputs of the GEMMs that are tried at each small number of rows.
 pub const ROW_SWEEP_INPUTS: usize = 96;
@@ -28,6 +29,11 @@ pub enum Case {
     Attention(Heads, Option<usize>),
     /// Biases, gating apart from a GEMM, and the norm of heads.
     Switches(Heads),
+    /// Sinks, another scale, partial RoPE or none, and multipliers.
+    Variants(Heads),
+    /// Routing among experts of one value each, and the sum of their outputs.
+    Routing(Router),
+    Experts(ExpertsCase),
     /// Rows of this width, on their way through a pool of states and into wider rows.
     States(usize),
     /// Pages on their way out of a pool and into another.
@@ -70,6 +76,24 @@ pub fn cases() -> Vec<Case> {
     cases
 }
 
+/// What mixtures of experts and their families add, with plain weights.
+pub fn expert_cases() -> Vec<Case> {
+    let heads = [(4, 2, 12), (2, 1, 128)].map(|(query, kv, dim)| Heads { query, kv, dim });
+    let variants = heads.map(Case::Variants).into_iter();
+    let gemms = experts::plain_cases().into_iter().map(Case::Experts);
+    variants.chain(experts::routers().map(Case::Routing)).chain(gemms).collect()
+}
+
+/// The same for quantized weights, on a backend whose KV has eight bits.
+pub fn quantized_expert_cases(rotates: bool) -> Vec<Case> {
+    let format = Format::Quantized(Scheme::MXFP4);
+    let others = [
+        Case::Variants(Heads { query: 4, kv: 2, dim: 12 }),
+        Case::Gemms { format, rows: 5, inputs: 165, outputs: 17 },
+    ];
+    experts::quantized_cases(rotates).into_iter().map(Case::Experts).chain(others).collect()
+}
+
 /// For a backend whose KV has eight bits.
 pub fn quantized_cases(rotates: bool) -> Vec<Case> {
     let rotated = rotates.then(|| own_scheme(Code::U8, true));
@@ -103,6 +127,9 @@ pub fn run<B: Ops>(backend: &B, case: Case) -> Outputs {
         Case::Pieces => pieces(backend, rng),
         Case::Attention(heads, window) => attention(backend, rng, heads, window),
         Case::Switches(heads) => switches(backend, rng, heads),
+        Case::Variants(heads) => super::variants::run(backend, rng, heads),
+        Case::Routing(router) => experts::routing(backend, rng, router),
+        Case::Experts(case) => experts::grouped_gemms(backend, rng, case),
         Case::States(width) => super::states::run(backend, rng, width),
         Case::Pages(heads) => super::pages::run(backend, rng, heads),
         Case::Overflow => overflow(backend, rng),
@@ -217,14 +244,14 @@ fn attention<B: Ops>(backend: &B, rng: &mut Rng, heads: Heads, window: Option<us
         let qkv = values(rng, batch.feeds().len() * heads.qkv_width());
         let qkv: Vec<_> = qkv.iter().map(|x| x * 4.0).collect();
         let mut qkv = backend.upload(&qkv, heads.qkv_width())?;
-        backend.rope_and_store(&mut qkv, &angles, &step, &kv, 1);
+        backend.rope_and_store(&mut qkv, Some(&angles), &step, &kv, 1);
         let rotated = recorder.rows("rotation", Precision::Exact, &qkv)?;
         backend.attend(
             &backend.upload(&rounded(&rotated.values), heads.qkv_width())?,
             &step,
             &kv,
             1,
-            window,
+            &Softmax { window, ..Softmax::plain(heads) },
             &mut out,
         );
         all.extend([rotated, recorder.rows("attention", Precision::Attention, &out)?]);
@@ -252,8 +279,8 @@ fn overflow<B: Ops>(backend: &B, rng: &mut Rng) -> Outputs {
     let mut qkv = backend.upload(&qkv, heads.qkv_width())?;
     let mut out = backend.rows(3, 16)?;
     let mut recorder = Recorder::new(backend);
-    backend.rope_and_store(&mut qkv, &angles, &step, &kv, 0);
-    backend.attend(&qkv, &step, &kv, 0, None, &mut out);
+    backend.rope_and_store(&mut qkv, Some(&angles), &step, &kv, 0);
+    backend.attend(&qkv, &step, &kv, 0, &Softmax::plain(heads), &mut out);
     let mut earlier = backend.download(&out)?;
     let is_spoilt = earlier.split_off(2 * 16).iter().any(|value| !value.is_finite());
     Ok(vec![

@@ -21,6 +21,23 @@ pub(crate) fn values(rng: &mut Rng, count: usize) -> Vec<f32> {
     (0..count).map(|_| value()).collect()
 }
 
+/// A random weight whose sums are about as large as one of their inputs.
+pub(crate) fn random_weight(
+    rng: &mut Rng,
+    format: Format,
+    outputs: usize,
+    inputs: usize,
+) -> Vec<u8> {
+    let scale = (inputs as f32).sqrt().recip();
+    match format {
+        Format::Quantized(scheme) => random_rows(rng, scheme, [outputs, inputs], scale),
+        Format::Plain(dtype) => {
+            let rows = values(rng, outputs * inputs);
+            stored(dtype, &Vec::from_iter(rows.into_iter().map(|w| w * scale)))
+        }
+    }
+}
+
 /// So many bytes of small random bfloat16 values, made quickly. For timing: zeros take less power
 /// than real weights, and can be faster.
 pub fn noise(bytes: usize) -> Vec<u8> {

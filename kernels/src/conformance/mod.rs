@@ -4,14 +4,17 @@
 
 mod cases;
 mod compare;
+mod expert_shapes;
+mod experts;
 mod inputs;
 mod pages;
 mod quantized;
 mod shapes;
 mod states;
 mod suite;
+mod variants;
 
-use self::cases::{Case, cases, quantized_cases, run};
+use self::cases::{Case, cases, expert_cases, quantized_cases, quantized_expert_cases, run};
 pub use self::compare::{Mismatch, Oracle};
 pub use self::inputs::{SEED, noise, noise_weight};
 pub use self::quantized::{random_rows, schemes};
@@ -45,6 +48,13 @@ pub fn outputs<B: Ops>(backend: &B) -> Result<Vec<f32>, DeviceError> {
 /// All outputs of the small cases of [`check_quantized`].
 pub fn quantized_outputs<B: Ops>(backend: &B) -> Result<Vec<f32>, DeviceError> {
     outputs_of(&backend.fork()?.with_kv_dtype(KvDtype::Int8), quantized_cases(B::ROTATES))
+}
+
+/// All outputs of the small cases for mixtures of experts and their families.
+pub fn expert_outputs<B: Ops>(backend: &B) -> Result<Vec<f32>, DeviceError> {
+    let int8_kv = &backend.fork()?.with_kv_dtype(KvDtype::Int8);
+    let quantized = outputs_of(int8_kv, quantized_expert_cases(B::ROTATES))?;
+    Ok([outputs_of(backend, expert_cases())?, quantized].concat())
 }
 
 fn outputs_of<B: Ops>(backend: &B, cases: Vec<Case>) -> Result<Vec<f32>, DeviceError> {

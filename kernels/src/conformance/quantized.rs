@@ -68,6 +68,7 @@ pub fn random_rows(
                     Number::Bf16 => to.copy_from_slice(&to_bf16(x).to_le_bytes()),
                     Number::U8 => to[0] = rng.u8(16..40),
                     Number::I8 => to[0] = (rng.i8(16..40) * if rng.bool() { 1 } else { -1 }) as u8,
+                    Number::E8m0 => to[0] = (x.to_bits() >> 23) as u8 - rng.u8(..2),
                     Number::E4m3 => to[0] = rng.u8(0x58..0x62),
                 }
             }

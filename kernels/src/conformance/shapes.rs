@@ -9,21 +9,20 @@ use fastrand::Rng;
 use tandem_domain::{BlockId, Blocks, TokenId};
 
 use super::compare::{Error, Output, Precision, Recorder};
-use super::inputs::{SEED, repeated, rounded, staged, stored, values};
-use super::random_rows;
-use crate::{Batch, DeviceError, Dtype, Feed, Format, Heads, HostMatrix, KvShape, KvStore, Ops};
-use crate::{Reference, TiledOperation, Weight};
+use super::inputs::{SEED, random_weight, repeated, rounded, staged, values};
+use crate::{Batch, DeviceError, Dtype, Feed, Heads, HostMatrix, KvShape, KvStore, Ops, Reference};
+use crate::{Softmax, TiledOperation, Weight};
 
 /// Primes, so that no tile's edge meets them in step.
-const OUTPUT_PERIOD: usize = 61;
-const ROW_PERIOD: usize = 5;
+pub const OUTPUT_PERIOD: usize = 61;
+pub const ROW_PERIOD: usize = 5;
 
 /// Rows under a forced tiling: more than two of the smaller tiles, and no multiple of any.
-const FORCED_ROWS: usize = 70;
+pub const FORCED_ROWS: usize = 70;
 
 /// How a GEMM is run.
 #[derive(Clone, Copy, PartialEq)]
-enum Mode {
+pub enum Mode {
     Plain,
     /// As a graph.
     Replayed,
@@ -44,19 +43,7 @@ impl<B: Ops> Gemm<B> {
         let Weight { format, inputs, outputs, is_gated, has_act_order } = shape;
         let rng = &mut Rng::with_seed(SEED);
         let row_bytes = format.row_bytes(inputs);
-        let mut period = || {
-            let scale = (inputs as f32).sqrt().recip();
-            match format {
-                Format::Quantized(scheme) => {
-                    random_rows(rng, scheme, [OUTPUT_PERIOD, inputs], scale)
-                }
-                Format::Plain(dtype) => {
-                    let rows = values(rng, OUTPUT_PERIOD * inputs);
-                    stored(dtype, &Vec::from_iter(rows.into_iter().map(|w| w * scale)))
-                }
-            }
-        };
-        let periods = [period(), period()];
+        let periods = [(); 2].map(|()| random_weight(rng, format, OUTPUT_PERIOD, inputs));
         let mut order = Vec::from_iter(0..inputs as u32);
         order.sort_by_cached_key(|_| rng.u32(..));
         let order = has_act_order.then_some(&order[..]);
@@ -154,7 +141,7 @@ const CHUNK: usize = 150;
 /// Positions at the edges of blocks and splits, as a step of several sequences.
 const PROBES: [Range<usize>; 5] = [0..1, 16..17, 253..259, 512..513, 580..CONTEXT];
 
-/// The probes see their keys through this window too. Its edge lies before, in and between splits.
+/// The probes see their keys through this window too, with sinks. Its edge lies before, in and between splits.
 const WINDOW: usize = 75;
 
 /// One sequence's projections, and a pool for them.
@@ -163,6 +150,7 @@ struct Attention<B: Ops> {
     qkv: Vec<f32>,
     table: Vec<BlockId>,
     angles: B::Rows,
+    sinks: B::Rows,
     kv: B::Kv,
     step: B::Step,
 }
@@ -177,7 +165,10 @@ impl<B: Ops> Attention<B> {
         table.iter().try_for_each(|block| kv.poison(*block, 0))?;
         let qkv = values(rng, CONTEXT * heads.qkv_width()).into_iter().map(|x| 3.0 * x).collect();
         let angles = backend.upload(&values(rng, CONTEXT * heads.dim), heads.dim)?;
-        Ok(Self { heads, qkv, table, angles, kv, step: backend.step(CHUNK, CONTEXT, shape)? })
+        let sinks = Vec::from_iter(values(rng, heads.query).into_iter().map(|sink| 6.0 + sink));
+        let sinks = backend.upload(&sinks, heads.query)?;
+        let step = backend.step(CHUNK, CONTEXT, shape)?;
+        Ok(Self { heads, qkv, table, angles, sinks, kv, step })
     }
 
     /// Stores the KV of these positions, and returns their attention through each of `windows`.
@@ -195,10 +186,12 @@ impl<B: Ops> Attention<B> {
         let mut qkv = backend.upload(&rows_of(&self.qkv, width, spans), width)?;
         let mut out = backend.operands(CHUNK, self.heads.query * self.heads.dim, Dtype::Bf16)?;
         backend.stage(&batch, &mut self.step);
-        backend.rope_and_store(&mut qkv, &self.angles, &self.step, &self.kv, 0);
+        backend.rope_and_store(&mut qkv, Some(&self.angles), &self.step, &self.kv, 0);
         let qkv = backend.upload(&rounded(&backend.download(&qkv)?), width)?;
         let attend = |window: &Option<usize>| {
-            backend.attend(&qkv, &self.step, &self.kv, 0, *window, &mut out);
+            let sinks = window.and(Some(&self.sinks));
+            let softmax = Softmax { window: *window, sinks, ..Softmax::plain(self.heads) };
+            backend.attend(&qkv, &self.step, &self.kv, 0, &softmax, &mut out);
             backend.download(&out)
         };
         windows.iter().map(attend).collect()

@@ -1,10 +1,14 @@
 //! The lists of checks. Each check has a name, and runs by itself.
 
-use super::cases::{self, Case, ROW_SWEEP_INPUTS, cases, quantized_cases};
+use super::cases::quantized_expert_cases;
+use super::cases::{self, Case, ROW_SWEEP_INPUTS, cases, expert_cases, quantized_cases};
 use super::compare::{Error, Mismatch};
+use super::expert_shapes::check_experts;
 use super::schemes;
 use super::shapes::{check_attention, check_weight};
-use crate::{DeviceError, Dtype, Format, Heads, KvDtype, Ops, Reference, Shapes, Weight};
+use crate::quant::Scheme;
+use crate::{DeviceError, Dtype, ExpertsShape, Format, Heads, KvDtype, Ops, Reference, Router};
+use crate::{Shapes, Weight};
 
 /// Why a backend failed a check.
 #[derive(Debug, thiserror::Error)]
@@ -29,6 +33,8 @@ enum Kind {
     Case(Case),
     /// A weight in steps of up to so many rows, under every tiling.
     Weight(Weight, usize),
+    /// A grouped GEMM in steps of up to so many rows, under every tiling.
+    Experts(ExpertsShape, usize),
     /// Attention in prefill and after it, under every tiling.
     Attention(Heads),
 }
@@ -43,6 +49,7 @@ impl Check {
         let outcome = match self.kind {
             Kind::Case(case) => check_case(backend, case, tolerance),
             Kind::Weight(weight, rows) => check_weight(backend, weight, rows, tolerance),
+            Kind::Experts(shape, rows) => check_experts(backend, shape, rows, tolerance),
             Kind::Attention(heads) => check_attention(backend, heads, tolerance),
         };
         outcome.map_err(|error| match error {
@@ -70,6 +77,18 @@ impl std::fmt::Display for Check {
                 write!(f, "attention, {heads}, window {window}, {kv} KV")
             }
             Kind::Case(Case::Switches(heads)) => write!(f, "bias, gating and QK norm, {heads}"),
+            Kind::Case(Case::Variants(heads)) => {
+                write!(f, "sinks, partial RoPE and multipliers, {heads}, {kv} KV")
+            }
+            Kind::Case(Case::Routing(router)) => write!(f, "routing to {router}"),
+            Kind::Case(Case::Experts(case)) => write!(f, "{case}"),
+            Kind::Experts(ExpertsShape { router, weight }, rows) => {
+                write!(
+                    f,
+                    "grouped GEMM tilings up to {rows} rows, {} active, {weight}",
+                    router.active
+                )
+            }
             Kind::Case(Case::States(width)) => write!(f, "hidden states of {width} values"),
             Kind::Case(Case::Pages(heads)) => write!(f, "KV pages, {heads}, {kv} KV"),
             Kind::Case(Case::Overflow) => write!(f, "attention before an overflow, {kv} KV"),
@@ -100,14 +119,22 @@ pub fn shape_checks(shapes: &Shapes, kv_dtype: KvDtype) -> Vec<Check> {
     let Shapes { heads, hidden_size, logits, vocab, .. } = *shapes;
     let rows = shapes.rows.min(MOST_ROWS);
     let weights = shapes.weights.iter().map(|weight| Kind::Weight(*weight, rows));
+    let experts = shapes.experts.iter().map(|shape| Kind::Experts(*shape, rows));
+    let routing = shapes.experts.first().map(|shape| Kind::Case(Case::Routing(shape.router)));
     let others = [
         Kind::Attention(heads),
         Kind::Case(Case::Switches(heads)),
+        Kind::Case(Case::Variants(heads)),
         Kind::Case(Case::Sampling { vocab, padding: logits - vocab, requests: 24 }),
         Kind::Case(Case::States(hidden_size)),
         Kind::Case(Case::Pages(heads)),
     ];
-    weights.chain(others).map(|kind| Check { kind, kv_dtype }).collect()
+    weights
+        .chain(routing)
+        .chain(experts)
+        .chain(others)
+        .map(|kind| Check { kind, kv_dtype })
+        .collect()
 }
 
 /// The checks of plain weights and bf16 KV, at small and awkward shapes.
@@ -120,9 +147,19 @@ pub fn checks() -> Vec<Check> {
         Weight { is_gated: true, ..Weight::new(Format::BF16, 330, 263) },
     ];
     let heads = Heads { query: 6, kv: 2, dim: 128 };
-    let shapes =
-        Shapes { weights, heads, hidden_size: 300, logits: 17_000, vocab: 16_901, rows: 70 };
-    [of_cases(cases(), KvDtype::Bf16), shape_checks(&shapes, KvDtype::Bf16)].concat()
+    let weight = Weight { is_gated: true, ..Weight::new(Format::BF16, 130, 21) };
+    let experts = vec![ExpertsShape { router: Router::top_k(4, 2), weight }];
+    let shapes = Shapes {
+        weights,
+        experts,
+        heads,
+        hidden_size: 300,
+        logits: 17_000,
+        vocab: 16_901,
+        rows: 70,
+    };
+    let cases = [cases(), expert_cases()].concat();
+    [of_cases(cases, KvDtype::Bf16), shape_checks(&shapes, KvDtype::Bf16)].concat()
 }
 
 /// The checks of quantized weights and int8 KV. `rotates` is the backend's [`Ops::ROTATES`].
@@ -137,7 +174,10 @@ pub fn quantized_checks(rotates: bool) -> Vec<Check> {
     // Each scheme has kernels of its own for each tiling.
     weights.extend([2, 3, 4, 6, 7].map(|scheme| weight(scheme, 150)));
     let heads = Heads { query: 2, kv: 1, dim: 128 };
-    let shapes = Shapes { weights, heads, hidden_size: 5, logits: 40, vocab: 40, rows: 70 };
-    [of_cases(quantized_cases(rotates), KvDtype::Int8), shape_checks(&shapes, KvDtype::Int8)]
-        .concat()
+    let weight = Weight::new(Format::Quantized(Scheme::MXFP4), 96, 19);
+    let experts = vec![ExpertsShape { router: Router::top_k(5, 2), weight }];
+    let shapes =
+        Shapes { weights, experts, heads, hidden_size: 5, logits: 40, vocab: 40, rows: 70 };
+    let cases = [quantized_cases(rotates), quantized_expert_cases(rotates)].concat();
+    [of_cases(cases, KvDtype::Int8), shape_checks(&shapes, KvDtype::Int8)].concat()
 }

@@ -12,7 +12,7 @@ use super::pool::Disjoint;
 use super::simd::{Simd, prefetch};
 use crate::host::Rows;
 use crate::math::{self, LANES, exp};
-use crate::{ATTENTION_SPLIT, Heads, KvDtype, MAX_HEAD_DIM, Span};
+use crate::{ATTENTION_SPLIT, Heads, KvDtype, MAX_HEAD_DIM, Softmax, Span};
 
 /// Queries in a task. They all visit a split while it is in the nearest cache.
 pub const TASK_QUERIES: usize = 48;
@@ -31,8 +31,7 @@ pub struct Task<'a> {
     pub kv_head: usize,
     pub queries: Range<usize>,
     pub span: &'a Span,
-    /// The most keys that a query sees.
-    pub window: usize,
+    pub softmax: &'a Softmax<'a, Rows>,
     /// The sequence's pages in this layer.
     pub pages: &'a [&'a [Line]],
     /// The pages and the KV head of the task that its thread is likely to take next.
@@ -131,8 +130,11 @@ impl Task<'_> {
         out.fill(0.0);
         let values = &self.qkv.row(row)[head * dim..][..dim];
         let end = self.span.position(row) + 1;
-        let visible = end.saturating_sub(self.window)..end;
-        Query { values, out, visible, peak: f32::NEG_INFINITY, total: 0.0 }
+        let visible = end.saturating_sub(self.softmax.window.unwrap_or(usize::MAX))..end;
+        match self.softmax.sinks {
+            Some(sinks) => Query { values, out, visible, peak: sinks.row(0)[head], total: 1.0 },
+            None => Query { values, out, visible, peak: f32::NEG_INFINITY, total: 0.0 },
+        }
     }
 }
 
@@ -209,7 +211,7 @@ impl<E: Element> Split<'_, E> {
                 self.rescale(simd, ends[Q - 1], false, &mut weights[..Q]);
                 let mut softened = [(0.0, 0.0); Q];
                 for q in 0..Q {
-                    let scale = self.task.heads.scale();
+                    let scale = self.task.softmax.scale;
                     softened[q] = soften(&mut weights[q], firsts[q]..ends[q], scale);
                     mixed[q][..value_lines(self.task.heads)].fill([0.0; LANES]);
                 }

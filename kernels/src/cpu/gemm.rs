@@ -4,9 +4,9 @@
 
 use std::ops::Range;
 
-use super::layout::PANEL;
-use super::matrix::Matrix;
-use super::panels::{BAND_ROWS, Panels, Tiling};
+use super::layout::panel_outputs;
+use super::matrix::{Matrix, Piece};
+use super::panels::{Tiling, with_sums};
 use super::pool::{Disjoint, Pool};
 use super::simd::{Isas, vectorised};
 use super::tile::Sums;
@@ -14,7 +14,7 @@ use crate::host::Rows;
 use crate::math::{self, LANES};
 
 /// Below this many values, packing on one thread is quicker than sharing it out.
-const PACK_ALONE: usize = 32 << 10;
+pub const PACK_ALONE: usize = 32 << 10;
 
 /// Room for packed activations, aligned to cache lines.
 #[derive(Clone, Copy, Default)]
@@ -25,6 +25,14 @@ pub struct Line([f32; LANES]);
 unsafe impl bytemuck::Zeroable for Line {}
 // SAFETY: as above.
 unsafe impl bytemuck::Pod for Line {}
+
+/// The first so many `words` of the scratch memory, which grows to hold them.
+pub fn room(scratch: &mut Vec<Line>, words: usize) -> &mut [f32] {
+    if scratch.len() * LANES < words {
+        scratch.resize(words.div_ceil(LANES), Line::default());
+    }
+    &mut bytemuck::cast_slice_mut(scratch)[..words]
+}
 
 /// One GEMM, with all that its tasks share.
 pub struct Gemm<'a> {
@@ -40,8 +48,8 @@ impl Gemm<'_> {
         assert_eq!((x.width, out.width), (weight.inputs, weight.outputs));
         let out = Disjoint::new(out.resize(x.len));
         if x.len > 0 {
-            for (outputs, piece) in weight.pieces.iter() {
-                self.run_piece(pool, isas, scratch, outputs, &**piece, &out);
+            for piece in &weight.pieces {
+                self.run_piece(pool, isas, scratch, piece, &out);
             }
         }
     }
@@ -51,22 +59,18 @@ impl Gemm<'_> {
         pool: &Pool,
         isas: Isas,
         scratch: &mut Vec<Line>,
-        outputs: &Range<usize>,
-        piece: &dyn Panels,
+        piece: &Piece,
         out: &Disjoint<'_, f32>,
     ) {
         let x = self.x;
-        let (max_height, row_words) = piece.tile_limits(isas);
-        let tiling = Tiling::new(self.x.len, max_height, row_words);
-        let words = x.len * tiling.row_words;
-        if scratch.len() * LANES < words {
-            scratch.resize(words.div_ceil(LANES), Line::default());
-        }
-        let packed = &mut bytemuck::cast_slice_mut(scratch)[..words];
+        let Piece { outputs, panels: weights, order } = piece;
+        let tiling = Tiling::new(x.len, weights.tile_layout(isas));
+        let packed = room(scratch, x.len * tiling.row_words);
         let tile_words = tiling.tile_rows * tiling.row_words;
         let pack = |tile: usize, packed: &mut [f32]| {
             let rows = &x.values()[tile * tiling.tile_rows * x.width..];
-            piece.pack(isas, &rows[..packed.len() / tiling.row_words * x.width], packed);
+            let rows = &rows[..packed.len() / tiling.row_words * x.width];
+            weights.pack(isas, rows, order.as_deref(), packed);
         };
         if x.values().len() < PACK_ALONE {
             packed.chunks_mut(tile_words).enumerate().for_each(|(tile, packed)| pack(tile, packed));
@@ -74,25 +78,18 @@ impl Gemm<'_> {
             pool.for_chunks(packed, tile_words, pack);
         }
 
-        let width = if self.weight.is_gated { LANES } else { PANEL };
+        let width = panel_outputs(self.weight.is_gated);
         let panels = outputs.len().div_ceil(width);
-        pool.for_each(x.len.div_ceil(tiling.band_rows) * panels, |task| {
+        pool.for_each(tiling.bands() * panels, |task| {
             let band = tiling.band(task / panels);
             let panel = task % panels;
             let packed = &packed[band.start * tiling.row_words..band.end * tiling.row_words];
-            let mut sums = std::mem::MaybeUninit::<[Sums; BAND_ROWS]>::uninit();
-            assert!(band.len() <= BAND_ROWS);
-            // SAFETY: the band fits in the array, and zero bits are valid floats. Clearing only
-            // the rows in use matters when there is one.
-            let sums = unsafe {
-                let first = sums.as_mut_ptr().cast::<Sums>();
-                first.write_bytes(0, band.len());
-                std::slice::from_raw_parts_mut(first, band.len())
-            };
-            piece.multiply(isas, tiling, packed, panel, sums);
             let first = outputs.start + panel * width;
             let columns = first..outputs.end.min(first + width);
-            vectorised!(isas.vectors, |simd| self.deliver(sums, band.start, columns, out));
+            with_sums(band.len(), |sums| {
+                weights.multiply(isas, tiling, packed, panel, sums);
+                vectorised!(isas.vectors, |simd| self.deliver(sums, band.start, columns, out));
+            });
         });
     }
 

@@ -212,14 +212,14 @@ pub fn page_bytes(heads: Heads, dtype: KvDtype) -> usize {
 pub fn rope_and_store(
     rows: &mut [f32],
     position: usize,
-    angles: &Rows,
+    angles: Option<&Rows>,
     heads: Heads,
     dtype: KvDtype,
     page: &mut [Line],
 ) {
-    let half = heads.dim / 2;
+    let half = angles.map_or(0, |angles| angles.width / 2);
     for (position, row) in (position..).zip(rows.chunks_exact_mut(heads.qkv_width())) {
-        let (cos, sin) = angles.row(position).split_at(half);
+        let (cos, sin) = angles.map_or(&[][..], |all| all.row(position)).split_at(half);
         for head in row[..heads.value_at(0)].chunks_exact_mut(heads.dim) {
             let (low, high) = head.split_at_mut(half);
             for ((a, b), (cos, sin)) in low.iter_mut().zip(high).zip(cos.iter().zip(sin)) {

@@ -6,12 +6,11 @@
 
 use std::ops::Range;
 
-use super::layout::{PANEL, Source};
+use super::layout::Source;
 use super::panels::Panels;
 use super::plain::Plain;
 use super::pool::Pool;
 use super::quantized::Quantized;
-use crate::math::LANES;
 use crate::{DeviceError, Format, HostMatrix};
 
 /// A packed weight.
@@ -20,20 +19,40 @@ pub struct Matrix {
     pub(super) outputs: usize,
     /// Whether each panel holds 16 gate outputs, then the 16 outputs that they gate.
     pub(super) is_gated: bool,
-    /// Each with the outputs that it gives.
-    pub(super) pieces: Vec<(Range<usize>, Box<dyn Panels>)>,
+    pub(super) pieces: Vec<Piece>,
 }
 
-fn pack(
-    pool: &Pool,
-    like: HostMatrix<'_>,
-    rows: Vec<&[u8]>,
+/// A run of outputs that are stored alike.
+pub(super) struct Piece {
+    pub outputs: Range<usize>,
+    pub panels: Box<dyn Panels>,
+    /// The input that each weight of a row belongs to, unless they are in order.
+    pub order: Option<Vec<u32>>,
+}
+
+/// Room for so many panels of a format.
+pub(super) fn allocate(
+    format: Format,
+    inputs: usize,
+    panels: usize,
 ) -> Result<Box<dyn Panels>, DeviceError> {
-    let source = &Source { inputs: like.inputs, order: like.order, rows };
-    Ok(match like.format {
-        Format::Plain(dtype) => Box::new(Plain::new(pool, dtype, source)?),
-        Format::Quantized(scheme) => Box::new(Quantized::new(pool, scheme, source)?),
+    Ok(match format {
+        Format::Plain(dtype) => Box::new(Plain::new(dtype, inputs, panels)?),
+        Format::Quantized(scheme) => Box::new(Quantized::new(scheme, inputs, panels)?),
     })
+}
+
+impl Piece {
+    fn new(
+        pool: &Pool,
+        like: HostMatrix<'_>,
+        source: &Source<'_>,
+        outputs: Range<usize>,
+    ) -> Result<Self, DeviceError> {
+        let mut panels = allocate(like.format, like.inputs, source.panels())?;
+        panels.fill(pool, 0, source);
+        Ok(Self { outputs, panels, order: like.order.map(Vec::from) })
+    }
 }
 
 impl Matrix {
@@ -43,31 +62,29 @@ impl Matrix {
         let mut pieces = Vec::new();
         for alike in parts.chunk_by(HostMatrix::is_like) {
             assert_eq!(alike[0].inputs, inputs);
-            let rows = Vec::from_iter(alike.iter().flat_map(HostMatrix::rows));
             let first = outputs;
-            outputs += rows.len();
-            pieces.push((first..outputs, pack(pool, alike[0], rows)?));
+            outputs += alike.iter().map(|part| part.rows().len()).sum::<usize>();
+            pieces.push(Piece::new(pool, alike[0], &Source::stacked(alike), first..outputs)?);
         }
         Ok(Self { inputs, outputs, is_gated: false, pieces })
     }
 
-    pub(super) fn gated(pool: &Pool, parts: [HostMatrix<'_>; 2]) -> Result<Self, DeviceError> {
-        let outputs = parts[0].rows().len();
-        assert!(parts[0].is_like(&parts[1]) && outputs == parts[1].rows().len());
-        let row = |column: usize| {
-            parts[column / LANES % 2].rows().nth(column / PANEL * LANES + column % LANES)
-        };
-        let rows =
-            (0..outputs.div_ceil(LANES) * PANEL).map(|column| row(column).unwrap_or_default());
-        let pieces = vec![(0..outputs, pack(pool, parts[0], rows.collect())?)];
-        Ok(Self { inputs: parts[0].inputs, outputs, is_gated: true, pieces })
+    pub(super) fn gated(
+        pool: &Pool,
+        gate: HostMatrix<'_>,
+        up: HostMatrix<'_>,
+    ) -> Result<Self, DeviceError> {
+        let outputs = gate.rows().len();
+        let pieces = vec![Piece::new(pool, gate, &Source::gated(gate, up), 0..outputs)?];
+        Ok(Self { inputs: gate.inputs, outputs, is_gated: true, pieces })
     }
 
     /// Unpacks the weights of one output, so that tied embeddings need no second copy.
     pub(super) fn unpack_row(&self, output: usize, into: &mut [f32]) {
         assert!(!self.is_gated && into.len() == self.inputs);
-        let piece = self.pieces.iter().find(|(outputs, _)| outputs.contains(&output));
-        let (outputs, piece) = piece.expect("the weight has that output");
-        piece.unpack_row(output - outputs.start, into);
+        let piece = self.pieces.iter().find(|piece| piece.outputs.contains(&output));
+        let piece = piece.expect("the weight has that output");
+        assert!(piece.order.is_none());
+        piece.panels.unpack_row(output - piece.outputs.start, into);
     }
 }

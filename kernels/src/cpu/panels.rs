@@ -2,6 +2,8 @@
 
 use std::ops::Range;
 
+use super::layout::Source;
+use super::pool::Pool;
 use super::simd::Isas;
 use super::tile::Sums;
 
@@ -22,11 +24,16 @@ pub struct Tiling {
 }
 
 impl Tiling {
-    pub fn new(rows: usize, max_height: usize, row_words: usize) -> Self {
-        let tiles = rows.div_ceil(max_height);
+    pub fn new(rows: usize, layout: TileLayout) -> Self {
+        let row_words = layout.row_words();
+        let tiles = rows.div_ceil(layout.max_height);
         let tile_rows = rows.div_ceil(tiles);
         let bands = tiles.div_ceil(BAND_ROWS / tile_rows);
         Self { rows, tile_rows, band_rows: tiles.div_ceil(bands) * tile_rows, row_words }
+    }
+
+    pub fn bands(&self) -> usize {
+        self.rows.div_ceil(self.band_rows)
     }
 
     pub fn band(&self, index: usize) -> Range<usize> {
@@ -34,12 +41,43 @@ impl Tiling {
     }
 }
 
+/// A packed tile holds, for each block of inputs and each of its rows, `block_words` words.
+#[derive(Clone, Copy)]
+pub struct TileLayout {
+    /// The most rows in a tile.
+    pub max_height: usize,
+    pub blocks: usize,
+    pub block_words: usize,
+}
+
+impl TileLayout {
+    pub fn row_words(self) -> usize {
+        self.blocks * self.block_words
+    }
+}
+
+/// Calls `work` with cleared sums for a band of so many `rows`.
+#[inline(always)]
+pub fn with_sums(rows: usize, work: impl FnOnce(&mut [Sums])) {
+    let mut sums = std::mem::MaybeUninit::<[Sums; BAND_ROWS]>::uninit();
+    assert!(rows <= BAND_ROWS);
+    // SAFETY: the band fits in the array, and zero bits are valid floats. Clearing only
+    // the rows in use matters when there is one.
+    work(unsafe {
+        let first = sums.as_mut_ptr().cast::<Sums>();
+        first.write_bytes(0, rows);
+        std::slice::from_raw_parts_mut(first, rows)
+    });
+}
+
 /// What a format of weights has to do for a GEMM.
 pub(super) trait Panels: Send + Sync {
-    /// The most rows in a tile, and the words of packed activations for each row.
-    fn tile_limits(&self, isas: Isas) -> (usize, usize);
-    /// Packs the rows of one tile.
-    fn pack(&self, isas: Isas, x: &[f32], packed: &mut [f32]);
+    /// Packs `source` into the panels from `first` on.
+    fn fill(&mut self, pool: &Pool, first: usize, source: &Source<'_>);
+    /// How it takes its activations.
+    fn tile_layout(&self, isas: Isas) -> TileLayout;
+    /// Packs the rows of one tile, with their inputs in `order` if there is one.
+    fn pack(&self, isas: Isas, x: &[f32], order: Option<&[u32]>, packed: &mut [f32]);
     /// Adds the products of a band's tiles with one panel to their sums.
     fn multiply(&self, isas: Isas, tiling: Tiling, packed: &[f32], panel: usize, sums: &mut [Sums]);
     /// The weights of one output.

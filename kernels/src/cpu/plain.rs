@@ -6,7 +6,7 @@
 use std::ops::Range;
 
 use super::layout::{GROUP, PANEL, PLANES, Source, group_bytes, pair_bytes};
-use super::panels::{NEAR, Panels, Tiling};
+use super::panels::{NEAR, Panels, TileLayout, Tiling};
 use super::pool::{Disjoint, Pool};
 use super::simd::{Isas, Simd, vectorised};
 use super::tile::{self, Lookahead, Sums, Tile};
@@ -28,29 +28,12 @@ pub struct Plain {
 }
 
 impl Plain {
-    pub(super) fn new(pool: &Pool, dtype: Dtype, source: &Source<'_>) -> Result<Self, DeviceError> {
-        assert!(source.order.is_none());
-        let inputs = source.inputs;
-        let panels = source.panels();
+    /// Room for so many panels.
+    pub(super) fn new(dtype: Dtype, inputs: usize, panels: usize) -> Result<Self, DeviceError> {
         let share = inputs.div_ceil(GROUP) * group_bytes(dtype);
         // The planes start a quarter of a page apart, so that they do not compete for cache sets.
         let plane_bytes = (panels * share).next_multiple_of(4096) + 4096 / PLANES;
-        let mut bytes = Buffer::huge(PLANES * plane_bytes)?;
-        let all = Disjoint::new(&mut bytes);
-        pool.for_each(panels, |panel| {
-            let mut planes: [_; PLANES] = std::array::from_fn(|plane| {
-                let start = plane * plane_bytes + panel * share;
-                // SAFETY: each panel has its own stretch of each plane, and one task.
-                unsafe { all.get(start..start + share) }
-            });
-            let rows = source.panel(panel);
-            match dtype {
-                Dtype::Bf16 => transpose::<4>(dtype, &rows, &mut planes),
-                Dtype::F16 => transpose::<2>(dtype, &rows, &mut planes),
-                Dtype::F32 => transpose::<4>(dtype, &rows, &mut planes),
-            }
-        });
-        Ok(Self { dtype, inputs, plane_bytes, bytes })
+        Ok(Self { dtype, inputs, plane_bytes, bytes: Buffer::huge(PLANES * plane_bytes)? })
     }
 
     /// Groups of inputs in a panel.
@@ -131,14 +114,36 @@ impl Plain {
 }
 
 impl Panels for Plain {
-    fn tile_limits(&self, isas: Isas) -> (usize, usize) {
-        fn limits<S: Simd>(_simd: S, weight: &Plain) -> (usize, usize) {
-            (tile::max_height::<S>(), weight.groups() * tile::words_in_group::<S>(weight.dtype))
-        }
-        vectorised!(isas.vectors, |simd| limits(simd, self))
+    fn fill(&mut self, pool: &Pool, first: usize, source: &Source<'_>) {
+        let Self { dtype, plane_bytes, .. } = *self;
+        let share = self.groups() * group_bytes(dtype);
+        assert!((first + source.panels()) * share <= plane_bytes);
+        let all = Disjoint::new(&mut self.bytes);
+        pool.for_each(source.panels(), |panel| {
+            let mut planes: [_; PLANES] = std::array::from_fn(|plane| {
+                let start = plane * plane_bytes + (first + panel) * share;
+                // SAFETY: each panel has its own stretch of each plane, and one task.
+                unsafe { all.get(start..start + share) }
+            });
+            let rows = source.panel(panel);
+            match dtype {
+                Dtype::Bf16 => transpose::<4>(dtype, &rows, &mut planes),
+                Dtype::F16 => transpose::<2>(dtype, &rows, &mut planes),
+                Dtype::F32 => transpose::<4>(dtype, &rows, &mut planes),
+            }
+        });
     }
 
-    fn pack(&self, isas: Isas, x: &[f32], packed: &mut [f32]) {
+    fn tile_layout(&self, isas: Isas) -> TileLayout {
+        fn layout<S: Simd>(_simd: S, weight: &Plain) -> TileLayout {
+            let block_words = tile::words_in_group::<S>(weight.dtype);
+            TileLayout { max_height: tile::max_height::<S>(), blocks: weight.groups(), block_words }
+        }
+        vectorised!(isas.vectors, |simd| layout(simd, self))
+    }
+
+    fn pack(&self, isas: Isas, x: &[f32], order: Option<&[u32]>, packed: &mut [f32]) {
+        assert!(order.is_none(), "only quantized weights have an order of their own");
         vectorised!(isas.vectors, |simd| self.lay_out(simd, x, packed));
     }
 

@@ -1,17 +1,22 @@
 //! The list of all kernels.
 
+use super::grouped_gemm::GROUPED_TILINGS;
 use super::limits::HOPPER;
 use super::program::Program;
 use super::tiling::Tiling;
+use crate::quant::Scheme;
 use crate::{Dtype, Format, KvDtype, MAX_HEAD_DIM, conformance};
 
 impl Program {
     /// Every kernel that any model can need on a GPU of this compute capability, with quantized weights
     /// in each kind of scheme.
     pub fn all(capability: u32) -> Vec<Self> {
-        let schemes = conformance::schemes();
+        let schemes = conformance::schemes().into_iter().chain([Scheme::MXFP4]);
         let plain = [Dtype::Bf16, Dtype::F16, Dtype::F32].map(Format::Plain);
-        let gemms = plain.into_iter().chain(schemes.map(Format::Quantized)).flat_map(|format| {
+        let formats = plain.into_iter().chain(schemes.clone().map(Format::Quantized));
+        let grouped_gemms =
+            formats.clone().flat_map(|format| GROUPED_TILINGS.map(|tiling| tiling.program(format)));
+        let gemms = formats.flat_map(|format| {
             Tiling::all(format, capability).into_iter().map(move |tiling| tiling.program(format))
         });
         let attention = [64, 128, MAX_HEAD_DIM].map(|dim| {
@@ -22,8 +27,11 @@ impl Program {
             .chain(attention.concat())
             .chain(schemes.map(super::quantized::embedding_program))
             .chain(gemms)
+            .chain(Self::routing())
+            .chain(grouped_gemms)
             .chain((capability == HOPPER).then(Self::interleave_blocks))
             .chain([
+                Self::gather_assignments(),
                 Self::move_pages(),
                 Self::hash_pages(),
                 Self::read(),

@@ -5,9 +5,10 @@ use std::sync::Arc;
 use super::Cuda;
 use super::driver::Memory;
 use super::launch::{Argument, Kernel, arguments};
+use super::limits::TILE_OUTPUTS;
 use super::matrix::{Matrix, Piece, Plain, Values};
 use super::program::Ending;
-use super::quantized::Quantized;
+use super::quantized::{Quantized, QuantizedTiles};
 use super::rows::{Rows, covered};
 use super::tensor_map::{DenseRows, TensorMap};
 use super::tiling::{Size, Tiling, Variant, WORKSPACE_BYTES};
@@ -47,7 +48,10 @@ impl Cuda {
         let stream_context = &mut *self.stream_context.lock();
         let values = match like.format {
             Format::Plain(dtype) => {
-                Values::Plain(Plain::pack(stream_context, dtype, like.inputs, rows)?)
+                let tiles = rows.len().div_ceil(TILE_OUTPUTS);
+                let plain = Plain::new(&self.device.context, dtype, like.inputs, tiles)?;
+                plain.fill(stream_context, 0, rows)?;
+                Values::Plain(plain)
             }
             Format::Quantized(scheme) => Values::Quantized(Quantized::pack(
                 &self.device,
@@ -156,7 +160,8 @@ impl Cuda {
     fn launch_quantized(&self, gemm: &Gemm<'_>, weight: &Quantized) -> Result<(), DeviceError> {
         let Size { rows, outputs, slabs: blocks, .. } = gemm.size;
         let tiling = gemm.variant.tiling;
-        let of_weight = arguments![&weight.codes, &weight.factors, weight.factor_bytes, blocks];
+        let QuantizedTiles { codes, factors, factor_bytes, .. } = &weight.tiles;
+        let of_weight = arguments![codes, factors, *factor_bytes, blocks];
         let (Tiling::Wgmma { .. }, Some(interleave)) = (tiling, &weight.interleave) else {
             let of_rows = arguments![outputs, gemm.x, gemm.x_stride / 8, rows];
             let arguments = [*of_weight, *of_rows, gemm.output(0)].concat();
@@ -211,15 +216,13 @@ impl Cuda {
         let [records, sampled] = fed;
         let to = out.fp32();
         match &piece.values {
-            Values::Plain(Plain { memory, dtype }) => {
-                let slabs = table.size(piece, rows).slabs;
+            Values::Plain(Plain { memory, dtype, slabs }) => {
                 let arguments =
-                    arguments![records, sampled, memory, *dtype as usize, slabs, to, out.stride()];
+                    arguments![records, sampled, memory, *dtype as usize, *slabs, to, out.stride()];
                 self.launch(&self.common.embed, rows, arguments);
             }
-            Values::Quantized(Quantized {
-                codes, factors, factor_bytes, order, embedding, ..
-            }) => {
+            Values::Quantized(Quantized { tiles, order, embedding, .. }) => {
+                let QuantizedTiles { codes, factors, factor_bytes, .. } = tiles;
                 assert!(order.is_none(), "an embedding table has its inputs in order");
                 let arguments = arguments![
                     records,

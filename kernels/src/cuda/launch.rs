@@ -15,7 +15,7 @@ use super::program::Program;
 use super::tensor_map::TensorMap;
 use crate::DeviceError;
 
-const MAX_ARGUMENTS: usize = 14;
+const MAX_ARGUMENTS: usize = 18;
 
 /// A program on a device.
 pub struct Kernel {
@@ -114,6 +114,13 @@ impl From<f32> for Argument<'_> {
 impl<'a> From<&'a Arc<Memory>> for Argument<'a> {
     fn from(memory: &'a Arc<Memory>) -> Self {
         Self::Memory(memory, 0)
+    }
+}
+
+/// Memory that is absent is a null pointer.
+impl<'a> From<Option<&'a Arc<Memory>>> for Argument<'a> {
+    fn from(memory: Option<&'a Arc<Memory>>) -> Self {
+        memory.map_or(Self::Word(0), Self::from)
     }
 }
 

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use super::driver::Memory;
+use super::driver::{Context, Memory};
 use super::launch::Kernel;
 use super::limits::TILE_OUTPUTS;
 use super::quantized::{self, Quantized};
@@ -10,7 +10,7 @@ use super::rows::stride;
 use super::stream_context::{BUFFER_BYTES, StreamContext};
 use super::tiling::{SLAB_BYTES, Size, Variant};
 use crate::quant::BLOCK;
-use crate::{DeviceError, Dtype};
+use crate::{DeviceError, Dtype, HostMatrix};
 
 const TILE_SLAB_BYTES: usize = TILE_OUTPUTS * SLAB_BYTES;
 const _: () = assert!(BUFFER_BYTES.is_multiple_of(TILE_SLAB_BYTES));
@@ -20,6 +20,12 @@ pub struct Matrix {
     pub(super) inputs: usize,
     pub(super) is_gated: bool,
     pub(super) pieces: Vec<Piece>,
+}
+
+/// The rows of a weight in the order of its packed outputs. Each gate comes just before what it gates.
+pub(super) fn gated_rows<'a>(gate: HostMatrix<'a>, up: HostMatrix<'a>) -> Vec<&'a [u8]> {
+    assert!(gate.is_like(&up));
+    gate.rows().zip(up.rows()).flat_map(|(gate, up)| [gate, up]).collect()
 }
 
 /// A run of outputs that are stored alike.
@@ -46,7 +52,7 @@ impl Matrix {
         let outputs = piece.outputs;
         match &piece.values {
             Values::Plain(plain) => {
-                let slabs = slabs(self.inputs, plain.dtype);
+                let slabs = plain.slabs;
                 let splits = if self.is_gated { 1 } else { splits(outputs, slabs) };
                 Size { rows, outputs, slabs, splits }
             }
@@ -64,26 +70,38 @@ impl Matrix {
 pub(super) struct Plain {
     pub(super) memory: Arc<Memory>,
     pub(super) dtype: Dtype,
+    /// In each tile.
+    pub(super) slabs: usize,
 }
 
 impl Plain {
-    /// Packs one row for each output, straight into the buffers that go to the device.
-    pub(super) fn pack(
-        stream_context: &mut StreamContext,
+    /// Room for so many tiles.
+    pub(super) fn new(
+        context: &Arc<Context>,
         dtype: Dtype,
         inputs: usize,
-        rows: &[&[u8]],
+        tiles: usize,
     ) -> Result<Self, DeviceError> {
         let slabs = slabs(inputs, dtype);
-        let bytes = rows.len().div_ceil(TILE_OUTPUTS) * slabs * TILE_SLAB_BYTES;
-        let memory = Memory::new(&stream_context.stream.context, bytes)?;
-        stream_context.write(&memory, bytes, |offset, buffer| {
+        Ok(Self { memory: Memory::new(context, tiles * slabs * TILE_SLAB_BYTES)?, dtype, slabs })
+    }
+
+    /// Packs one row for each output from `first_tile` on, straight into the buffers that go to the device.
+    pub(super) fn fill(
+        &self,
+        stream_context: &mut StreamContext,
+        first_tile: usize,
+        rows: &[&[u8]],
+    ) -> Result<(), DeviceError> {
+        let slabs = self.slabs;
+        let end_tile = first_tile + rows.len().div_ceil(TILE_OUTPUTS);
+        let bytes = first_tile * slabs * TILE_SLAB_BYTES..end_tile * slabs * TILE_SLAB_BYTES;
+        stream_context.write(&self.memory, bytes, |offset, buffer| {
             let units = buffer.as_chunks_mut::<TILE_SLAB_BYTES>().0;
             for (unit, to) in (offset / TILE_SLAB_BYTES..).zip(units) {
                 pack_slab(&rows[unit / slabs * TILE_OUTPUTS..], unit % slabs * SLAB_BYTES, to);
             }
-        })?;
-        Ok(Self { memory, dtype })
+        })
     }
 }
 
@@ -116,8 +134,8 @@ fn pack_slab(rows: &[&[u8]], start: usize, to: &mut [u8; TILE_SLAB_BYTES]) {
         });
         for (word, bytes) in slab.as_chunks::<4>().0.iter().enumerate() {
             let half = word / 8;
-            let stream_context = output / 2 * 4 + word % 4;
-            words[(half * 32 + stream_context) * 4 + word / 4 % 2 * 2 + output % 2] = *bytes;
+            let lane = output / 2 * 4 + word % 4;
+            words[(half * 32 + lane) * 4 + word / 4 % 2 * 2 + output % 2] = *bytes;
         }
     }
 }

@@ -4,11 +4,13 @@
 //! An operation only records its launches. They start when their piece is submitted, as one graph
 //! if one was built for that piece. A failure is kept by the context, and surfaces at the next wait.
 
+mod buffers;
 mod catalog;
 mod compile;
 mod device;
 mod driver;
 mod gemm;
+mod grouped_gemm;
 mod kv;
 mod launch;
 mod library;
@@ -21,6 +23,7 @@ mod operations;
 pub mod probe;
 mod program;
 mod quantized;
+mod routing;
 mod rows;
 mod staging;
 mod step;
@@ -40,6 +43,7 @@ pub use self::compile::{Compiled, Compiler};
 use self::device::DeviceContext;
 use self::driver::Memory;
 pub use self::driver::wait_until_closed;
+use self::grouped_gemm::{GROUPED_TILINGS, GroupedTiling};
 use self::launch::Kernel;
 pub use self::nccl_staging::NcclStagingBuffer;
 pub use self::program::Program;
@@ -82,6 +86,8 @@ struct Common {
     gather_states: Arc<Kernel>,
     copy_columns: Arc<Kernel>,
     expand_vocab: Arc<Kernel>,
+    scale: Arc<Kernel>,
+    add_scaled: Arc<Kernel>,
 }
 
 impl Cuda {
@@ -116,6 +122,8 @@ impl Cuda {
                 gather_states: next(),
                 copy_columns: next(),
                 expand_vocab: next(),
+                scale: next(),
+                add_scaled: next(),
             },
             device,
         })
@@ -185,6 +193,7 @@ impl Queue for Cuda {
             TiledOperation::Gemm(format) => {
                 Variant::all(format, self.gpu().capability).into_iter().map(Variant::name).collect()
             }
+            TiledOperation::GroupedGemm => GROUPED_TILINGS.map(GroupedTiling::name).into(),
             TiledOperation::Attention => {
                 Vec::from(step::FORCED_SPLIT_KV.map(|(name, _)| name.into()))
             }

@@ -3,35 +3,24 @@
 //! Grids and arguments depend on the rows covered and on nothing else that varies between steps,
 //! which is what lets one graph serve many steps.
 
-use std::sync::Arc;
-
-use bytemuck::Zeroable;
-use tandem_domain::Sampled;
-
-use super::driver::Memory;
-use super::kv::{self, Kv};
+use super::Cuda;
+use super::buffers::SampledTokens;
+use super::grouped_gemm::Experts;
+use super::kv::Kv;
 use super::launch::{Argument, Kernel, arguments};
 use super::matrix::Matrix;
 use super::program::Ending;
+use super::routing::Routing;
 use super::rows::{Rows, covered};
-use super::step::{FORCED_SPLIT_KV, Room, SampledToken, SplitKv, Step};
-use super::{Cuda, tiling};
-use crate::{Batch, Device, DeviceError, Dtype, Heads, HostMatrix, KvDtype, KvShape, Ops};
-use crate::{KvStore, SlotList, UNLIKELY};
+use super::step::{FORCED_SPLIT_KV, SplitKv, Step};
+use crate::UNLIKELY;
+use crate::{Batch, Dtype, Epilogue, Heads, KvShape, KvStore, Ops, RowSet, SlotList, Softmax};
 
 /// Blocks of attention that a multiprocessor runs at once.
 const RESIDENT_BLOCKS: usize = 2;
 
 /// More keys than any sequence has.
 const NO_WINDOW: usize = 1 << 30;
-
-/// Slots for sampled tokens.
-pub struct SampledTokens {
-    memory: Arc<Memory>,
-    slots: usize,
-    /// A row of changed logits for each slot, made for the first sample requests.
-    shaped: Option<Rows>,
-}
 
 /// Threads for a row of `width` values, at `each` a thread. It fixes the order of the row's sums.
 fn threads_for(width: usize, each: usize) -> usize {
@@ -69,124 +58,12 @@ impl Cuda {
         ];
         self.launch(kernel, covered(rows.len), arguments);
     }
-
-    fn room(&self, rows: usize, context: usize, heads: Heads) -> Room {
-        Room { rows, context, heads, device_memory: self.gpu().memory }
-    }
 }
 
 /// One layer of a pool that the step was made for.
 fn layer_of<'a>(kv: &'a Kv, layer: usize, step: &Step) -> Argument<'a> {
     assert!(kv.shape().heads == step.shape.heads && kv.shape().blocks == step.shape.blocks);
     kv.layer(layer)
-}
-
-impl Device for Cuda {
-    type Matrix = Matrix;
-    type Rows = Rows;
-    type Kv = Kv;
-    type Step = Step;
-    type SampledTokens = SampledTokens;
-
-    const ROTATES: bool = false;
-
-    fn kv_dtype(&self) -> KvDtype {
-        self.kv_dtype
-    }
-
-    fn with_kv_dtype(self, kv_dtype: KvDtype) -> Self {
-        Self { kv_dtype, ..self }
-    }
-
-    fn kind(&self) -> &str {
-        &self.device.kind
-    }
-
-    fn describe(&self) -> String {
-        self.gpu().to_string()
-    }
-
-    fn page_bytes(&self, heads: Heads) -> usize {
-        kv::page_bytes(heads, self.kv_dtype)
-    }
-
-    fn identity(&self) -> Option<(String, u64)> {
-        Some((self.gpu().uuid.clone(), self.gpu().memory))
-    }
-
-    fn free_memory(&self) -> Result<Option<u64>, DeviceError> {
-        self.device.context.free_memory().map(Some)
-    }
-
-    fn step_bytes(&self, rows: usize, context: usize, heads: Heads, vocab: usize) -> u64 {
-        // For graphs, code, and the rounding of allocations.
-        const UNSEEN: usize = 64 << 20;
-        let angles = context * super::rows::stride(heads.dim) * size_of::<f32>();
-        let shaped = covered(rows) * super::rows::stride(vocab) * size_of::<f32>();
-        let room = self.room(rows, context, heads).bytes();
-        (room + angles + shaped + tiling::WORKSPACE_BYTES + UNSEEN) as u64
-    }
-
-    fn matrix(&self, parts: &[HostMatrix<'_>]) -> Result<Matrix, DeviceError> {
-        let pack = |alike: &[HostMatrix<'_>]| {
-            self.pack(alike[0], &Vec::from_iter(alike.iter().flat_map(HostMatrix::rows)))
-        };
-        let pieces = parts.chunk_by(HostMatrix::is_like).map(pack).collect::<Result<_, _>>()?;
-        Ok(Matrix { inputs: parts[0].inputs, is_gated: false, pieces })
-    }
-
-    fn gated_matrix(&self, gate: HostMatrix, up: HostMatrix) -> Result<Matrix, DeviceError> {
-        let pairs = gate.rows().zip(up.rows()).flat_map(|(gate, up)| [gate, up]);
-        assert!(gate.is_like(&up));
-        let pieces = vec![self.pack(gate, &Vec::from_iter(pairs))?];
-        Ok(Matrix { inputs: gate.inputs, is_gated: true, pieces })
-    }
-
-    fn rows(&self, capacity: usize, width: usize) -> Result<Rows, DeviceError> {
-        self.operands(capacity, width, Dtype::F32)
-    }
-
-    fn operands(&self, capacity: usize, width: usize, dtype: Dtype) -> Result<Rows, DeviceError> {
-        Rows::new(&mut self.stream_context.lock(), capacity, width, dtype)
-    }
-
-    fn upload(&self, values: &[f32], width: usize) -> Result<Rows, DeviceError> {
-        Rows::upload(&mut self.stream_context.lock(), values, width)
-    }
-
-    fn kv(&self, shape: KvShape) -> Result<Kv, DeviceError> {
-        Kv::new(&self.device, shape, self.kv_dtype)
-    }
-
-    fn states(&self, shape: KvShape) -> Result<Kv, DeviceError> {
-        Kv::new(&self.device, shape, KvDtype::Bf16)
-    }
-
-    fn step(&self, rows: usize, context: usize, shape: KvShape) -> Result<Step, DeviceError> {
-        Step::new(&self.device.context, self.room(rows, context, shape.heads), shape)
-    }
-
-    fn sampled_tokens(&self, slots: usize) -> Result<SampledTokens, DeviceError> {
-        Ok(SampledTokens {
-            memory: self.stream_context.lock().zeroed(slots * size_of::<SampledToken>())?,
-            slots,
-            shaped: None,
-        })
-    }
-
-    fn read_sampled(
-        &self,
-        sampled: &SampledTokens,
-        count: usize,
-    ) -> Result<Vec<Sampled>, DeviceError> {
-        let mut read = vec![SampledToken::zeroed(); count];
-        self.stream_context.lock().read(&sampled.memory, bytemuck::cast_slice_mut(&mut read))?;
-        Ok(read.iter().map(Sampled::from).collect())
-    }
-
-    fn download(&self, rows: &Rows) -> Result<Vec<f32>, DeviceError> {
-        rows.download(&mut self.stream_context.lock())
-    }
 }
 
 impl Ops for Cuda {
@@ -229,6 +106,17 @@ impl Ops for Cuda {
         self.launch(&self.common.add_bias, covered(x.len), arguments);
     }
 
+    fn scale(&self, factor: f32, x: &mut Rows) {
+        let arguments = arguments![factor, x.fp32(), x.width, x.stride()];
+        self.launch(&self.common.scale, covered(x.len), arguments);
+    }
+
+    fn add_scaled(&self, x: &Rows, factor: f32, out: &mut Rows) {
+        assert_eq!((x.len, x.width), (out.len, out.width));
+        let arguments = arguments![x.fp32(), factor, out.fp32(), x.width, x.stride()];
+        self.launch(&self.common.add_scaled, covered(x.len), arguments);
+    }
+
     fn gate(&self, x: &Rows, out: &mut Rows) {
         let rows = out.resize(x.len, x.width / 2);
         let dtype = out.dtype as usize;
@@ -256,20 +144,28 @@ impl Ops for Cuda {
         self.launch(kernel, (rows * normed).div_ceil(kernel.threads as usize / 32), arguments);
     }
 
-    fn rope_and_store(&self, qkv: &mut Rows, angles: &Rows, step: &Step, kv: &Kv, layer: usize) {
+    fn rope_and_store(
+        &self,
+        qkv: &mut Rows,
+        angles: Option<&Rows>,
+        step: &Step,
+        kv: &Kv,
+        layer: usize,
+    ) {
         let Heads { query, kv: kv_heads, dim } = step.shape.heads;
-        assert!(angles.width == dim && step.limits.position <= angles.len);
+        assert!(angles.is_none_or(|all| all.width <= dim && step.limits.position <= all.len));
         let warps = qkv.resize(step.len(), step.shape.heads.qkv_width()) * (query + kv_heads);
         let arguments = arguments![
             &step.records,
             qkv.fp32(),
             qkv.stride(),
-            angles.fp32(),
-            angles.stride(),
+            angles.map(Rows::fp32),
+            angles.map_or(0, Rows::stride),
             layer_of(kv, layer, step),
             query,
             kv_heads,
             dim,
+            angles.map_or(0, |angles| angles.width),
             usize::from(kv.store.is_none()),
         ];
         let kernel = &self.common.rope_store;
@@ -298,13 +194,15 @@ impl Ops for Cuda {
         step: &Step,
         kv: &Kv,
         layer: usize,
-        window: Option<usize>,
+        softmax: &Softmax<'_, Rows>,
         out: &mut Rows,
     ) {
-        let window = window.unwrap_or(usize::MAX).min(NO_WINDOW);
+        let window = softmax.window.unwrap_or(usize::MAX).min(NO_WINDOW);
         let heads @ Heads { query, dim, .. } = step.shape.heads;
         assert!(qkv.width == heads.qkv_width() && qkv.len == step.len());
         let rows = out.resize(step.len(), query * dim);
+        assert!(softmax.sinks.is_none_or(|sinks| sinks.width == query && sinks.len > 0));
+        let sinks = softmax.sinks.map(Rows::fp32);
         let records = &step.records;
         let partials = &step.partials;
         let dtype = out.dtype as usize;
@@ -317,7 +215,8 @@ impl Ops for Cuda {
             heads.kv,
             dim,
             window,
-            heads.scale() * std::f32::consts::LOG2_E,
+            softmax.scale * std::f32::consts::LOG2_E,
+            sinks,
             &out.memory,
             out.stride(),
             dtype,
@@ -328,9 +227,44 @@ impl Ops for Cuda {
         self.launch(&kv.attention, blocks, arguments);
 
         let row_blocks = (query * dim / 2).div_ceil(self.common.merge.threads as usize);
-        let arguments =
-            arguments![records, partials, query, dim, window, &out.memory, out.stride(), dtype];
+        let arguments = arguments![
+            records,
+            partials,
+            query,
+            dim,
+            window,
+            sinks,
+            &out.memory,
+            out.stride(),
+            dtype
+        ];
         self.launch(&self.common.merge, rows * row_blocks, arguments);
+    }
+
+    fn route(
+        &self,
+        logits: &Rows,
+        selection_bias: Option<&Rows>,
+        step: &Step,
+        rows: RowSet,
+        routing: &mut Routing,
+    ) {
+        self.launch_routing(logits, selection_bias, step, rows, routing);
+    }
+
+    fn grouped_gemm(
+        &self,
+        x: &Rows,
+        experts: &Experts,
+        epilogue: &Epilogue<'_, Rows>,
+        routing: &Routing,
+        out: &mut Rows,
+    ) {
+        self.defer(self.launch_grouped_gemm(x, experts, epilogue, routing, out));
+    }
+
+    fn combine(&self, x: &Rows, routing: &Routing, out: &mut Rows) {
+        self.launch_combine(x, routing, out);
     }
 
     fn gather(&self, x: &Rows, step: &Step, out: &mut Rows) {

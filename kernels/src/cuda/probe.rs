@@ -25,7 +25,7 @@ pub fn bandwidth(cuda: &Cuda, bytes: usize) -> Result<f64, DeviceError> {
     let memory = Memory::new(&cuda.device.context, bytes)?;
     let sink = stream_context.zeroed(4)?;
     // Random bytes, as weights are: zeros take less power, and can be faster.
-    stream_context.write(&memory, bytes, |_, buffer| fastrand::fill(buffer))?;
+    stream_context.write(&memory, 0..bytes, |_, buffer| fastrand::fill(buffer))?;
     let mut best = f64::INFINITY;
     for resident in [2, 4, 8, 32] {
         const READS: usize = 8;

@@ -3,7 +3,7 @@
 use tandem_domain::{BLOCK_TOKENS, MAX_TOP_LOGPROBS};
 
 use super::limits::{HOPPER, MAX_SHARED_BYTES, SPLIT_KEYS};
-use crate::{Dtype, KvDtype, MAX_HEAD_DIM};
+use crate::{Dtype, KvDtype, MAX_EXPERTS, MAX_HEAD_DIM};
 
 macro_rules! sources {
     ($($name:literal),*) => { &[$(($name, include_str!(concat!("../../cuda/", $name)))),*] };
@@ -20,12 +20,20 @@ pub const HEADERS: &[(&str, &str)] = sources![
     "ptx_hopper.cuh",
     "wgmma.cuh",
     "attention.cuh",
+    "routing.cuh",
     "quantized.cuh"
 ];
 
 const SOURCES: &[(&str, &str)] = sources![
     "add_bias.cu",
+    "add_scaled.cu",
     "attention.cu",
+    "combine.cu",
+    "gather_assignments.cu",
+    "gemm_grouped.cu",
+    "route.cu",
+    "scale.cu",
+    "sort_by_expert.cu",
     "attention_merge.cu",
     "embed.cu",
     "embed_quantized.cu",
@@ -97,7 +105,7 @@ impl Program {
     }
 
     /// Those that do not depend on a model's shape or precision.
-    pub(super) fn common() -> [Self; 15] {
+    pub(super) fn common() -> [Self; 17] {
         [
             ("embed", [256, 0]),
             ("gather", [256, 0]),
@@ -114,8 +122,23 @@ impl Program {
             ("gather_states", [256, 0]),
             ("copy_columns", [256, 0]),
             ("expand_vocab", [256, 0]),
+            ("scale", [256, 0]),
+            ("add_scaled", [256, 0]),
         ]
         .map(|(stem, block)| Self::new(stem, "", block, &[]))
+    }
+
+    /// Those that every mixture of experts needs, in the order in which a layer runs them.
+    pub(super) fn routing() -> [Self; 3] {
+        [
+            Self::new("route", "", [128, 0], &[]),
+            Self::new("sort_by_expert", "", [MAX_EXPERTS, 2 * MAX_EXPERTS * size_of::<u32>()], &[]),
+            Self::new("combine", "", [256, 0], &[]),
+        ]
+    }
+
+    pub(super) fn gather_assignments() -> Self {
+        Self::new("gather_assignments", "", [256, 0], &[])
     }
 
     pub(super) fn move_pages() -> Self {
@@ -183,6 +206,7 @@ impl Program {
             ("ADD", Ending::Add as usize),
             ("GATE", Ending::Gate as usize),
             ("BLOCK_TOKENS", BLOCK_TOKENS),
+            ("MAX_EXPERTS", MAX_EXPERTS),
             ("MAX_HEAD_DIM", MAX_HEAD_DIM),
             ("MAX_TOP_LOGPROBS", MAX_TOP_LOGPROBS),
             ("SPLIT_KEYS", SPLIT_KEYS),

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use super::device::DeviceContext;
-use super::driver::Memory;
+use super::driver::{Context, Memory};
 use super::launch::Kernel;
 use super::limits::{HOPPER, TILE_OUTPUTS};
 use super::program::Program;
@@ -19,10 +19,7 @@ const PIECE_BYTES: usize = 32 * 16;
 
 /// Outputs of one scheme.
 pub struct Quantized {
-    pub codes: Arc<Memory>,
-    pub factors: Arc<Memory>,
-    /// In one row.
-    pub factor_bytes: usize,
+    pub tiles: QuantizedTiles,
     /// With the kernel that applies it.
     pub order: Option<(Arc<Memory>, Arc<Kernel>)>,
     pub embedding: Arc<Kernel>,
@@ -57,7 +54,7 @@ fn factor_words(scheme: Scheme) -> usize {
 pub fn defines(scheme: Scheme) -> SchemeDefines {
     const ABSENT: usize = 9;
     let define = |name: String, value: usize| (name.to_uppercase(), value);
-    let numbers = [Number::F32, Number::F16, Number::Bf16, Number::I8, Number::E4m3];
+    let numbers = [Number::F32, Number::F16, Number::Bf16, Number::I8, Number::E4m3, Number::E8m0];
     let mut defines =
         Vec::from_iter(numbers.map(|number| define(format!("NUMBER_{number:?}"), number as usize)));
     let mut variant = format!("{:?}", scheme.code);
@@ -95,6 +92,76 @@ pub fn embedding_program(scheme: Scheme) -> Program {
     Program::new("embed_quantized", &format!("_{name}"), [64, 0], &defines)
 }
 
+/// The codes and the factors of some tiles.
+pub struct QuantizedTiles {
+    pub codes: Arc<Memory>,
+    pub factors: Arc<Memory>,
+    /// In one row.
+    pub factor_bytes: usize,
+    scheme: Scheme,
+    inputs: usize,
+}
+
+impl QuantizedTiles {
+    /// Room for so many tiles.
+    pub fn new(
+        context: &Arc<Context>,
+        scheme: Scheme,
+        inputs: usize,
+        tiles: usize,
+    ) -> Result<Self, DeviceError> {
+        assert!(!scheme.is_rotated);
+        let factor_bytes = scheme.factor_bytes(inputs);
+        let codes = Memory::new(context, tiles * Self::code_bytes(scheme, inputs))?;
+        let factors = Memory::new(context, tiles * TILE_OUTPUTS * factor_bytes)?;
+        Ok(Self { codes, factors, factor_bytes, scheme, inputs })
+    }
+
+    /// In one tile.
+    fn code_bytes(scheme: Scheme, inputs: usize) -> usize {
+        inputs.div_ceil(4 * BLOCK) * pieces(scheme.code.bits()) * PIECE_BYTES
+    }
+
+    /// Packs one row for each output from `first_tile` on.
+    pub fn fill(
+        &self,
+        stream_context: &mut StreamContext,
+        first_tile: usize,
+        rows: &[&[u8]],
+    ) -> Result<(), DeviceError> {
+        let Self { scheme, inputs, .. } = *self;
+        let blocks = inputs.div_ceil(BLOCK);
+        let chunks = blocks.div_ceil(4);
+        let bits = scheme.code.bits();
+        let pieces = pieces(bits);
+        let tiles = rows.len().div_ceil(TILE_OUTPUTS);
+        let code_bytes = Self::code_bytes(scheme, inputs);
+        let bytes = first_tile * code_bytes..(first_tile + tiles) * code_bytes;
+        stream_context.write(&self.codes, bytes, |offset, buffer| {
+            for (unit, to) in (offset / 16..).zip(buffer.as_chunks_mut().0) {
+                let lane = unit % 32;
+                let piece = unit / 32 % pieces;
+                let chunk = unit / 32 / pieces;
+                let block = chunk % chunks * 4 + lane % 4;
+                let of_output = |output: usize| {
+                    let row = rows.get(chunk / chunks * TILE_OUTPUTS + lane / 4 * 2 + output);
+                    row.filter(|_| block < blocks)
+                        .map_or(&[0; BLOCK], |row| &row.as_chunks().0[block])
+                };
+                *to = pack_piece(bits, piece, [0, 1].map(of_output));
+            }
+        })?;
+        let tile_factor_bytes = TILE_OUTPUTS * self.factor_bytes;
+        let mut factors = vec![0; tiles * tile_factor_bytes];
+        for (rows, to) in rows.chunks(TILE_OUTPUTS).zip(factors.chunks_mut(tile_factor_bytes)) {
+            let rows: [_; TILE_OUTPUTS] =
+                std::array::from_fn(|at| rows.get(at).copied().unwrap_or_default());
+            scheme.interleave(&rows, inputs, to);
+        }
+        stream_context.write_bytes_at(&self.factors, first_tile * tile_factor_bytes, &factors)
+    }
+}
+
 impl Quantized {
     /// Packs one row for each output.
     pub fn pack(
@@ -104,43 +171,13 @@ impl Quantized {
         like: HostMatrix<'_>,
         rows: &[&[u8]],
     ) -> Result<Self, DeviceError> {
-        assert!(!scheme.is_rotated);
-        let blocks = like.inputs.div_ceil(BLOCK);
-        let chunks = blocks.div_ceil(4);
-        let bits = scheme.code.bits();
-        let pieces = pieces(bits);
-        let tiles = rows.len().div_ceil(TILE_OUTPUTS);
-        let factor_bytes = scheme.factor_bytes(like.inputs);
-        let bytes = tiles * chunks * pieces * PIECE_BYTES;
-        let codes = Memory::new(&device.context, bytes)?;
-        stream_context.write(&codes, bytes, |offset, buffer| {
-            for (unit, to) in (offset / 16..).zip(buffer.as_chunks_mut().0) {
-                let stream_context = unit % 32;
-                let piece = unit / 32 % pieces;
-                let chunk = unit / 32 / pieces;
-                let block = chunk % chunks * 4 + stream_context % 4;
-                let of_output = |output: usize| {
-                    let row = rows
-                        .get(chunk / chunks * TILE_OUTPUTS + stream_context / 4 * 2 + output)
-                        .filter(|_| block < blocks);
-                    row.map_or(&[0; BLOCK], |row| &row.as_chunks().0[block])
-                };
-                *to = pack_piece(bits, piece, [0, 1].map(of_output));
-            }
-        })?;
-        let mut factors = vec![0; tiles * TILE_OUTPUTS * factor_bytes];
-        for (rows, to) in
-            rows.chunks(TILE_OUTPUTS).zip(factors.chunks_mut(TILE_OUTPUTS * factor_bytes))
-        {
-            let rows: [_; TILE_OUTPUTS] =
-                std::array::from_fn(|at| rows.get(at).copied().unwrap_or_default());
-            scheme.interleave(&rows, like.inputs, to);
-        }
+        let count = rows.len().div_ceil(TILE_OUTPUTS);
+        let tiles = QuantizedTiles::new(&device.context, scheme, like.inputs, count)?;
+        tiles.fill(stream_context, 0, rows)?;
         let mut upload = |bytes: &[u8]| {
             let memory = Memory::new(&device.context, bytes.len())?;
             stream_context.write_bytes(&memory, bytes).map(|()| memory)
         };
-        let factors = upload(&factors)?;
         let order = like.order.map(|order| {
             Ok::<_, DeviceError>((
                 upload(bytemuck::cast_slice(order))?,
@@ -148,9 +185,7 @@ impl Quantized {
             ))
         });
         Ok(Self {
-            codes,
-            factors,
-            factor_bytes,
+            tiles,
             order: order.transpose()?,
             embedding: device.kernel(embedding_program(scheme))?,
             interleave: (device.gpu.capability == HOPPER)

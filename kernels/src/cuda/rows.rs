@@ -30,6 +30,8 @@ pub struct Rows {
     capacity: usize,
     /// Room for a 16-bit copy of fp32 rows, made when a GEMM first wants one.
     converted: OnceLock<Arc<Memory>>,
+    /// Room for a 16-bit input for each of these rows, made when a grouped GEMM first wants one.
+    gathered: OnceLock<Arc<Memory>>,
 }
 
 impl Rows {
@@ -41,7 +43,8 @@ impl Rows {
     ) -> Result<Self, DeviceError> {
         let memory = stream_context
             .zeroed(covered(capacity).saturating_mul(stride(width) * dtype.bytes()))?;
-        Ok(Self { memory, dtype, width, len: 0, capacity, converted: OnceLock::new() })
+        let converted = OnceLock::new();
+        Ok(Self { memory, dtype, width, len: 0, capacity, converted, gathered: OnceLock::new() })
     }
 
     pub(super) fn upload(
@@ -91,6 +94,21 @@ impl Rows {
     pub(super) fn fp32(&self) -> &Arc<Memory> {
         assert_eq!(self.dtype, Dtype::F32, "operands are for GEMMs alone");
         &self.memory
+    }
+
+    /// The inputs have this `stride` in every GEMM that writes these rows.
+    pub(super) fn gathered(
+        &self,
+        stream_context: &mut StreamContext,
+        stride: usize,
+    ) -> Result<&Arc<Memory>, DeviceError> {
+        let bytes = self.capacity * stride * size_of::<u16>();
+        if let Some(memory) = self.gathered.get() {
+            assert_eq!(memory.bytes, bytes);
+            return Ok(memory);
+        }
+        let memory = stream_context.zeroed(bytes)?;
+        Ok(self.gathered.get_or_init(|| memory))
     }
 
     pub(super) fn converted(

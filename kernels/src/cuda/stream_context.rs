@@ -1,6 +1,7 @@
 //! One stream with all that feeds it: recorded launches, graphs, a clock and page-locked buffers.
 //! All of it is allocated at the start.
 
+use std::ops::Range;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -158,30 +159,42 @@ impl StreamContext {
         Ok(self.copies % BUFFERS * BUFFER_BYTES)
     }
 
-    /// Queues a copy to the first `len` bytes of `to`. `fill` writes each buffer's worth of them,
-    /// given its offset.
+    /// Queues a copy to some `bytes` of `to`. `fill` writes each buffer's worth of them, given its
+    /// offset among them.
     pub fn write(
         &mut self,
         to: &Arc<Memory>,
-        len: usize,
+        bytes: Range<usize>,
         mut fill: impl FnMut(usize, &mut [u8]),
     ) -> Result<(), DeviceError> {
         self.submit()?;
         self.held.push(Arc::clone(to));
-        for offset in (0..len).step_by(BUFFER_BYTES) {
+        for offset in (0..bytes.len()).step_by(BUFFER_BYTES) {
             let buffer = self.next_buffer()?;
-            let len = BUFFER_BYTES.min(len - offset);
+            let len = BUFFER_BYTES.min(bytes.len() - offset);
             fill(offset, &mut self.buffers.bytes()[buffer..][..len]);
-            self.stream.upload((to, offset), (&self.buffers, buffer), len)?;
+            self.stream.upload((to, bytes.start + offset), (&self.buffers, buffer), len)?;
             self.copied[self.copies % BUFFERS].record(&self.stream)?;
             self.copies += 1;
         }
         Ok(())
     }
 
-    /// As `write`, from a slice.
+    /// Queues a copy of a slice to the start of `to`.
     pub fn write_bytes(&mut self, to: &Arc<Memory>, from: &[u8]) -> Result<(), DeviceError> {
-        self.write(to, from.len(), |at, buffer| buffer.copy_from_slice(&from[at..][..buffer.len()]))
+        self.write_bytes_at(to, 0, from)
+    }
+
+    /// Queues a copy of a slice to `to`, from byte `start` on.
+    pub fn write_bytes_at(
+        &mut self,
+        to: &Arc<Memory>,
+        start: usize,
+        from: &[u8],
+    ) -> Result<(), DeviceError> {
+        self.write(to, start..start + from.len(), |at, buffer| {
+            buffer.copy_from_slice(&from[at..][..buffer.len()]);
+        })
     }
 
     /// Waits for all work, and copies the first bytes of `from`.

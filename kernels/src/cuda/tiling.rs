@@ -91,14 +91,7 @@ impl Tiling {
     }
 
     pub fn program(self, format: Format) -> Program {
-        let weights = match format {
-            Format::Plain(dtype) => SchemeDefines {
-                name: format!("{dtype:?}").to_lowercase(),
-                defines: vec![("DTYPE".into(), dtype as usize), ("QUANTIZED".into(), 0)],
-                tile_bytes: 2 * TILE_OUTPUTS * SLAB_BYTES,
-            },
-            Format::Quantized(scheme) => quantized::defines(scheme),
-        };
+        let weights = format_defines(format);
         let variant = format!("_{}x{}_{}", self.outputs(), self.rows(), weights.name);
         let program = |stem, threads, shared_bytes, own: &[(&str, usize)]| {
             let of_weights = weights.defines.iter().map(|(name, value)| (&**name, *value));
@@ -142,6 +135,18 @@ impl Tiling {
                 program("gemm_wgmma", 32 * warps, stages * stage_bytes, &defines)
             }
         }
+    }
+}
+
+/// What a GEMM kernel has to know of a format. A plain tile's stage is two slabs.
+pub fn format_defines(format: Format) -> SchemeDefines {
+    match format {
+        Format::Plain(dtype) => SchemeDefines {
+            name: format!("{dtype:?}").to_lowercase(),
+            defines: vec![("DTYPE".into(), dtype as usize), ("QUANTIZED".into(), 0)],
+            tile_bytes: 2 * TILE_OUTPUTS * SLAB_BYTES,
+        },
+        Format::Quantized(scheme) => quantized::defines(scheme),
     }
 }
 

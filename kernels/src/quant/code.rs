@@ -67,6 +67,8 @@ pub enum Number {
     U8,
     I8,
     E4m3,
+    /// A power of two, as MXFP4 has for its scales.
+    E8m0,
 }
 
 impl Number {
@@ -76,7 +78,7 @@ impl Number {
         match self {
             Self::F32 => 4,
             Self::F16 | Self::Bf16 => 2,
-            Self::U8 | Self::I8 | Self::E4m3 => 1,
+            Self::U8 | Self::I8 | Self::E4m3 | Self::E8m0 => 1,
         }
     }
 
@@ -89,10 +91,17 @@ impl Number {
             Self::Bf16 => from_bf16(half()),
             Self::U8 => bytes[0].into(),
             Self::I8 => (bytes[0] as i8).into(),
+            Self::E8m0 => Self::e8m0_as_f32(bytes[0]),
             Self::E4m3 => {
                 half::f16::from_bits(Self::e4m3_as_f16(bytes[0])).to_f32() * Self::E4M3_GAIN
             }
         }
+    }
+
+    /// The smallest, 2^−127, counts as zero. The NaN reads as infinity, so loaders have to refuse it.
+    #[inline(always)]
+    pub(crate) fn e8m0_as_f32(bits: u8) -> f32 {
+        f32::from_bits(u32::from(bits) << 23)
     }
 
     /// An E4M3 value over the half-precision one with the same fields.

@@ -107,6 +107,9 @@ impl Terms {
 }
 
 impl Scheme {
+    /// The OCP microscaling format of four bits.
+    pub const MXFP4: Self = Self::new(Code::E2m1, Number::E8m0, BLOCK);
+
     /// With only a scale.
     pub const fn new(code: Code, number: Number, span: usize) -> Self {
         Self { code, factors: [None; 6], is_rotated: false }.with(Part::Scale, number, span)
@@ -134,6 +137,10 @@ impl Scheme {
 
     /// Inputs whose products are summed as integers before a scale is applied.
     pub fn run(&self) -> usize {
+        // A whole block of E2M1 products would not fit in the 16 bits that AVX2 sums them in.
+        if self.code == Code::E2m1 {
+            return BLOCK / 2;
+        }
         self.factor(Part::Scale).map_or(BLOCK, |scale| scale.span.min(BLOCK))
     }
 

@@ -9,7 +9,7 @@ use super::sums::{lane_sum, largest};
 use crate::host::Rows;
 use crate::math::{self, BF16_NAN, exp, from_bf16, to_bf16};
 use crate::quant::quantize_head;
-use crate::{ATTENTION_SPLIT, Batch, DeviceError, Heads, KvDtype, KvShape, KvStore, Slot};
+use crate::{ATTENTION_SPLIT, Batch, DeviceError, Heads, KvDtype, KvShape, KvStore, Slot, Softmax};
 
 /// For each layer, block and slot: the keys of all heads, then their values, all in bfloat16. With
 /// eight bits, each head's whole numbers are followed by their scale.
@@ -107,13 +107,19 @@ impl KvStore for Kv {
     }
 }
 
-pub(super) fn rope_and_store(qkv: &mut Rows, angles: &Rows, batch: &Batch, kv: &Kv, layer: usize) {
+pub(super) fn rope_and_store(
+    qkv: &mut Rows,
+    angles: Option<&Rows>,
+    batch: &Batch,
+    kv: &Kv,
+    layer: usize,
+) {
     let heads = kv.shape.heads;
-    let half = heads.dim / 2;
+    let half = angles.map_or(0, |angles| angles.width / 2);
     let mut rows = qkv.resize_rows(qkv.len);
     for span in batch.spans() {
         for (position, row) in (span.start..span.start + span.rows.len()).zip(&mut rows) {
-            let (cos, sin) = angles.row(position).split_at(half);
+            let (cos, sin) = angles.map_or(&[][..], |all| all.row(position)).split_at(half);
             for head in row[..heads.value_at(0)].chunks_mut(heads.dim) {
                 for i in 0..half {
                     (head[i], head[half + i]) =
@@ -133,7 +139,7 @@ pub(super) fn attend(
     batch: &Batch,
     kv: &Kv,
     layer: usize,
-    window: Option<usize>,
+    softmax: &Softmax<'_, Rows>,
     out: &mut Rows,
 ) {
     let heads = kv.shape.heads;
@@ -149,24 +155,27 @@ pub(super) fn attend(
                     .map(|token| (&token[key_at], &token[heads.kv + key_at]))
                     .collect();
                 let query = &qkv.row(row)[head * heads.dim..][..heads.dim];
-                let first = visible.len().saturating_sub(window.unwrap_or(usize::MAX));
-                attend_one(query, &visible, first, heads.scale(), out);
+                let first = visible.len().saturating_sub(softmax.window.unwrap_or(usize::MAX));
+                let sink = softmax.sinks.map(|sinks| sinks.row(0)[head]);
+                attend_one(query, &visible, first, softmax.scale, sink, out);
             }
         }
     }
 }
 
 /// Each split of the keys is summed from nothing, and the splits are merged in order. Keys before
-/// position `first` take no part, and the others keep their splits and their lanes.
+/// position `first` take no part, and the others keep their splits and their lanes. A `sink` comes
+/// before the first split.
 fn attend_one(
     query: &[f32],
     visible: &[(&Stored, &Stored)],
     first: usize,
     scale: f32,
+    sink: Option<f32>,
     out: &mut [f32],
 ) {
-    let mut peak = f32::NEG_INFINITY;
-    let mut total = 0.0f32;
+    let mut peak = sink.unwrap_or(f32::NEG_INFINITY);
+    let mut total = f32::from(sink.is_some());
     out.fill(0.0);
     for (index, split) in visible.chunks(ATTENTION_SPLIT).enumerate().skip(first / ATTENTION_SPLIT)
     {

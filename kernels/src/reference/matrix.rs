@@ -15,7 +15,7 @@ struct Row {
 pub struct Matrix {
     rows: Vec<Row>,
     /// Whether the first half of the rows gates the second.
-    is_gated: bool,
+    pub(super) is_gated: bool,
 }
 
 impl Matrix {
@@ -35,6 +35,11 @@ impl Matrix {
 
     pub(super) fn weights(&self, output: usize) -> &[f32] {
         &self.rows[output].weights
+    }
+
+    /// The product with one stored row, before any gating.
+    pub(super) fn dot(&self, row: usize, x: &[f32]) -> f32 {
+        self.rows[row].dot(x)
     }
 
     pub(super) fn output(&self, index: usize, x: &[f32]) -> f32 {

@@ -1,19 +1,21 @@
 //! The arithmetic, stated as plainly as possible. The CPU backend equals it bit for bit.
 
 mod attention;
+mod experts;
 mod matrix;
 mod sample;
 mod sums;
 
 use tandem_domain::Sampled;
 
+use self::experts::Routing;
 use self::matrix::Matrix;
 use self::sums::lane_sum;
 use crate::host::Rows;
-use crate::math;
 use crate::{
-    Batch, Device, DeviceError, Heads, HostMatrix, KvDtype, KvShape, Ops, Queue, SlotList,
+    Batch, Device, DeviceError, Epilogue, Heads, HostMatrix, KvDtype, KvShape, Ops, Queue,
 };
+use crate::{Router, RowSet, SlotList, Softmax, Weight, math};
 
 /// A slow backend with no vectors, threads or packing.
 #[derive(Clone, Copy, Debug, Default)]
@@ -32,6 +34,8 @@ impl Queue for Reference {
 
 impl Device for Reference {
     type Matrix = Matrix;
+    type Experts = Vec<Matrix>;
+    type Routing = Routing;
     type Rows = Rows;
     type Kv = attention::Kv;
     type Step = Batch;
@@ -63,6 +67,24 @@ impl Device for Reference {
 
     fn gated_matrix(&self, gate: HostMatrix, up: HostMatrix) -> Result<Matrix, DeviceError> {
         Ok(Matrix::new(&[gate, up], true))
+    }
+
+    fn experts(&self, count: usize, weight: Weight) -> Result<Vec<Matrix>, DeviceError> {
+        Ok((0..count).map(|_| Matrix::new(&[], weight.is_gated)).collect())
+    }
+
+    fn pack_expert(
+        &self,
+        experts: &mut Vec<Matrix>,
+        index: usize,
+        parts: &[HostMatrix<'_>],
+    ) -> Result<(), DeviceError> {
+        experts[index] = Matrix::new(parts, experts[index].is_gated);
+        Ok(())
+    }
+
+    fn routing(&self, _rows: usize, router: Router) -> Result<Routing, DeviceError> {
+        Ok(Routing::new(router))
     }
 
     fn rows(&self, capacity: usize, width: usize) -> Result<Rows, DeviceError> {
@@ -138,6 +160,14 @@ impl Ops for Reference {
         }
     }
 
+    fn scale(&self, factor: f32, x: &mut Rows) {
+        x.resize(x.len).iter_mut().for_each(|x| *x *= factor);
+    }
+
+    fn add_scaled(&self, x: &Rows, factor: f32, out: &mut Rows) {
+        out.resize(x.len).iter_mut().zip(x.values()).for_each(|(out, x)| *out += x * factor);
+    }
+
     fn gate(&self, x: &Rows, out: &mut Rows) {
         for (row, out) in out.resize_rows(x.len).enumerate() {
             let (gate, up) = x.row(row).split_at(out.len());
@@ -156,7 +186,7 @@ impl Ops for Reference {
     fn rope_and_store(
         &self,
         qkv: &mut Rows,
-        angles: &Rows,
+        angles: Option<&Rows>,
         step: &Batch,
         kv: &Self::Kv,
         layer: usize,
@@ -170,10 +200,36 @@ impl Ops for Reference {
         step: &Batch,
         kv: &Self::Kv,
         layer: usize,
-        window: Option<usize>,
+        softmax: &Softmax<'_, Rows>,
         out: &mut Rows,
     ) {
-        attention::attend(qkv, step, kv, layer, window, out);
+        attention::attend(qkv, step, kv, layer, softmax, out);
+    }
+
+    fn route(
+        &self,
+        logits: &Rows,
+        selection_bias: Option<&Rows>,
+        _step: &Batch,
+        _rows: RowSet,
+        routing: &mut Routing,
+    ) {
+        routing.route(logits, selection_bias);
+    }
+
+    fn grouped_gemm(
+        &self,
+        x: &Rows,
+        experts: &Vec<Matrix>,
+        epilogue: &Epilogue<'_, Rows>,
+        routing: &Routing,
+        out: &mut Rows,
+    ) {
+        routing.grouped_gemm(x, experts, epilogue, out);
+    }
+
+    fn combine(&self, x: &Rows, routing: &Routing, out: &mut Rows) {
+        routing.combine(x, out);
     }
 
     fn gather(&self, x: &Rows, step: &Batch, out: &mut Rows) {

@@ -5,11 +5,12 @@ use std::path::{Path, PathBuf};
 
 use serde_json::Value;
 use tandem_domain::{Defaults, Digest, TokenId};
-use tandem_kernels::Shapes;
+use tandem_kernels::{Shapes, Weight};
 use tandem_text::{TextAssets, Tokenizer, as_transformers_loads};
 
 use crate::config::Flaw;
 use crate::contents::Contents;
+use crate::expert_tensors::{self, ExpertNames};
 use crate::files::{self, Entries};
 use crate::hub::{PICKLED_WEIGHTS, WEIGHT_INDEX, WEIGHTS};
 use crate::published::Method;
@@ -129,8 +130,11 @@ impl Checkpoint {
         let defaults = defaults::read(&settings[1])
             .map_err(|cause| ModelError::Defaults { model: name.into(), cause })?;
         let mut end_tokens = BTreeSet::from_iter(settings.iter().flat_map(end_ids));
-        let named_end = text.special_tokens.get("eos_token");
-        end_tokens.extend(named_end.and_then(|token| tokenizer.as_ref()?.id_of(token)));
+        let named_end = text.special_tokens.get("eos_token").map(String::as_str);
+        // Some of gpt-oss's configs lack the token that ends a tool call.
+        let call_end = (settings[0]["model_type"] == "gpt_oss").then_some("<|call|>");
+        let named_ends = named_end.into_iter().chain(call_end);
+        end_tokens.extend(named_ends.filter_map(|token| tokenizer.as_ref()?.id_of(token)));
         let vocab = tokenizer.as_ref().map_or(usize::MAX, Tokenizer::vocab).min(spec.vocab_size);
         end_tokens.retain(|token| (token.0 as usize) < vocab);
 
@@ -146,8 +150,10 @@ impl Checkpoint {
         if is_eagle && !entries.contains_key("model.layers.0.self_attn.q_proj.bias") {
             spec.layers.iter_mut().for_each(|layer| layer.attention_mut().qkv_bias = false);
         }
-        let tensors =
-            Tensors { model: name.into(), entries, dialect, quantize: overrides.quantize };
+        let entries = expert_tensors::separate(entries, &spec).map_err(|flaw| flaw.of(name))?;
+        let expert_names = ExpertNames::of(&entries);
+        let quantize = overrides.quantize;
+        let tensors = Tensors { model: name.into(), entries, dialect, quantize, expert_names };
         let mut logits = overrides.logits.filter(|logits| *logits < vocab);
         let mut tokens = eagle::tokens(&spec, &tensors)?;
         if is_eagle {
@@ -156,6 +162,8 @@ impl Checkpoint {
             logits = Some(tokens.len());
         }
         let [settings, _] = settings;
+        let groups = layout::Groups::of(&spec, &tensors, logits);
+        let weight_bytes = layout::check(&tensors, groups.layers(), groups.into_all())?;
         Ok(Self {
             name: name.into(),
             served_names: if overrides.names.is_empty() {
@@ -165,7 +173,7 @@ impl Checkpoint {
             },
             defaults,
             folder: text_path.with_file_name(""),
-            weight_bytes: layout::check(&spec, &tensors, logits)?,
+            weight_bytes,
             logits,
             vocab,
             tokens,
@@ -184,11 +192,23 @@ impl Checkpoint {
 
     /// What a backend has to get right to run this model in steps of up to `rows` rows.
     pub fn shapes(&self, rows: usize) -> Result<Shapes, ModelError> {
-        let weights = self.groups().shapes(&self.tensors)?;
+        let groups = self.groups();
+        let fusion = groups.fusion.iter().map(|fusion| &fusion.matrix);
+        let others = groups.output.iter().chain(&groups.embedding).chain(fusion);
+        let (weights, experts) =
+            layout::weight_shapes(&self.spec, &self.tensors, groups.layers(), others)?;
         let heads = self.spec.heads();
         let hidden_size = self.spec.hidden_size;
         let logits = self.logits.unwrap_or(self.spec.vocab_size);
-        Ok(Shapes { weights, heads, hidden_size, logits, vocab: self.vocab.min(logits), rows })
+        Ok(Shapes {
+            weights,
+            experts,
+            heads,
+            hidden_size,
+            logits,
+            vocab: self.vocab.min(logits),
+            rows,
+        })
     }
 
     /// The weights of a module, such as `model.layers.0.mlp.up_proj`, output by output, as they
@@ -199,28 +219,16 @@ impl Checkpoint {
 
     /// The values of a tensor of any kind as they would be loaded, or those of some of its rows.
     pub fn decode_rows(&self, name: &str, rows: Option<&[u32]>) -> Result<Vec<f32>, ModelError> {
-        let groups = layout::Groups::new(&self.spec, true);
-        let wanted: Option<Wanted> = groups.into_all().flatten().find(|wanted| wanted.name == name);
+        let groups = layout::Groups::of(&self.spec, &self.tensors, None);
+        let wanted = groups.into_all().flatten().find(|wanted| wanted.name == name);
         let lacking = || ModelError::Inconsistent {
             model: self.name.clone(),
             what: format!("it has no {name}"),
         };
         let loaded = self.tensors.load(&wanted.ok_or_else(lacking)?, &Converter::default())?;
-        let host = loaded.host();
-        let decode = |row| {
-            let stored = host.format.decode(row, host.inputs);
-            let mut weights = stored.clone();
-            host.order
-                .into_iter()
-                .flatten()
-                .zip(stored)
-                .for_each(|(input, weight)| weights[*input as usize] = weight);
-            weights
-        };
-        let all = Vec::from_iter(host.rows());
         Ok(match rows {
-            Some(rows) => rows.iter().flat_map(|row| decode(all[*row as usize])).collect(),
-            None => all.into_iter().flat_map(decode).collect(),
+            Some(rows) => rows.iter().flat_map(|row| loaded.decode(*row as usize)).collect(),
+            None => (0..loaded.host().rows().len()).flat_map(|row| loaded.decode(row)).collect(),
         })
     }
 
@@ -238,6 +246,15 @@ impl Checkpoint {
     /// Reads one tensor of a [group](Self::groups), in the precision that it is served in.
     pub fn load(&self, wanted: &Wanted, converter: &Converter) -> Result<Loaded, ModelError> {
         self.tensors.load(wanted, converter)
+    }
+
+    /// The shape that a projection of a layer's experts has once `converter` has loaded it.
+    pub fn experts_weight(
+        &self,
+        linears: &layout::ExpertLinears,
+        converter: &Converter,
+    ) -> Result<Weight, ModelError> {
+        layout::experts_weight(&self.tensors, linears, converter.rotates)
     }
 
     /// Names all that bears on the output, apart from the weights.
@@ -259,10 +276,8 @@ impl Checkpoint {
 async fn read_folder(name: &str, source: &Source) -> Result<Contents, ModelError> {
     let config_path = source.require(CONFIG).await?;
     let json = read_json(&config_path)?;
-    let spec = read_spec(&json).map_err(|flaw| flaw.of(name))?;
-    let dialect = Dialect::Safetensors(
-        Method::read(&json["quantization_config"]).map_err(|flaw| flaw.of(name))?,
-    );
+    let (spec, method) = read_config(&json).map_err(|flaw| flaw.of(name))?;
+    let dialect = Dialect::Safetensors(method);
     if spec.eagle.is_some() {
         let text = TextAssets::default();
         let settings = [json, Value::Null];
@@ -288,8 +303,10 @@ async fn read_folder(name: &str, source: &Source) -> Result<Contents, ModelError
     Ok(Contents { spec, text, text_path, settings, dialect, entries: None })
 }
 
-fn read_spec(json: &Value) -> Result<ModelSpec, Flaw> {
-    eagle::spec(json)?.map_or_else(|| families::read(json), Ok)
+/// All that a `config.json` says of the forward pass and of the weights.
+pub(crate) fn read_config(json: &Value) -> Result<(ModelSpec, Method), Flaw> {
+    let spec = eagle::spec(json)?.map_or_else(|| families::read(json), Ok)?;
+    Ok((spec, Method::read(&json["quantization_config"])?))
 }
 
 /// Any text is a valid template, a server's error page too.

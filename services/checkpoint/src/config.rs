@@ -60,3 +60,23 @@ pub(crate) fn positive(json: &Value, name: &str, default: Option<f64>) -> Result
 pub(crate) fn flag(json: &Value, name: &str) -> Result<bool, Flaw> {
     field(json, name, Some(false), Value::as_bool, "true or false")
 }
+
+/// A whole number that may be zero.
+pub(crate) fn count(json: &Value, name: &str, default: usize) -> Result<usize, Flaw> {
+    let read = |v: &Value| v.as_u64().filter(|n| *n <= MAX_DIMENSION).map(|n| n as usize);
+    field(json, name, Some(default), read, "a whole number")
+}
+
+/// A list of whole numbers, which is empty by default.
+pub(crate) fn counts(json: &Value, name: &str) -> Result<Vec<usize>, Flaw> {
+    let read = |v: &Value| v.as_array()?.iter().map(|n| Some(n.as_u64()? as usize)).collect();
+    field(json, name, Some(Vec::new()), read, "a list of whole numbers")
+}
+
+/// The config with each of the `defaults` that it does not mention.
+pub(crate) fn with_defaults(json: &Value, mut defaults: Value) -> Value {
+    for (name, value) in json.as_object().into_iter().flatten() {
+        defaults[name] = value.clone();
+    }
+    defaults
+}

@@ -36,8 +36,7 @@ pub enum ModelError {
     #[error("cannot read {}: {cause}; check its permissions", .path.display())]
     Unreadable { path: PathBuf, cause: std::io::Error },
     #[error(
-        "{model} uses {what}, which is not supported; choose a Llama, Mistral, Ministral, Qwen2 or Qwen3 \
-         checkpoint in bf16, f16 or f32, or in a quantized format that docs/quantization.md lists"
+        "{model} uses {what}, which is not supported; choose a family that docs/models.md lists, in bf16, f16 or f32, or in a quantized format that docs/quantization.md lists"
     )]
     Unsupported { model: String, what: String },
     #[error("{model} is inconsistent: {what}; check that all its files come from one checkpoint")]
@@ -72,6 +71,11 @@ pub enum ModelError {
         "{model} has no revision {revision:?} on the Hub; give --hub-revision a branch, tag or commit of a Hub id"
     )]
     Revision { model: String, revision: String },
+    #[error(
+        "{0} is no file here, and a GGUF file has no config apart from its weights; name the model that \
+         it was converted from, or download it first"
+    )]
+    RemoteGguf(String),
     #[error(transparent)]
     Device(#[from] DeviceError),
 }

@@ -20,6 +20,65 @@ pub struct Entry {
     pub kind: String,
     /// The slowest dimension first.
     pub shape: Vec<usize>,
+    /// Set if its bytes are not its rows, one after the other.
+    pub view: Option<View>,
+}
+
+/// Where a tensor's rows lie in bytes that it shares with another.
+#[derive(Clone, Copy)]
+pub struct View {
+    /// Whether its rows are stored as columns.
+    pub is_transposed: bool,
+    /// Its first row among the stored ones, and how far apart its rows are.
+    pub first: usize,
+    pub step: usize,
+}
+
+impl View {
+    fn rows(self, stored: &[u8], shape: &[usize]) -> Vec<u8> {
+        let row_bytes = stored.len() / (shape[0] * self.step);
+        if !self.is_transposed {
+            let rows = stored.chunks(row_bytes).skip(self.first).step_by(self.step);
+            return Vec::from_iter(rows).concat();
+        }
+        match row_bytes / shape[1] {
+            4 => self.transpose::<4>(stored, shape[1]),
+            _ => self.transpose::<2>(stored, shape[1]),
+        }
+    }
+
+    /// It reads a few stored rows at a time, which stay in the cache meanwhile.
+    fn transpose<const BYTES: usize>(self, stored: &[u8], inputs: usize) -> Vec<u8> {
+        const STRIP: usize = 32;
+        let stored = stored.as_chunks::<BYTES>().0;
+        let columns = stored.len() / inputs;
+        let mut rows = vec![[0; BYTES]; stored.len() / self.step];
+        for start in (0..inputs).step_by(STRIP) {
+            for (row, column) in rows.chunks_mut(inputs).zip((self.first..).step_by(self.step)) {
+                for input in start..inputs.min(start + STRIP) {
+                    row[input] = stored[input * columns + column];
+                }
+            }
+        }
+        rows.into_flattened()
+    }
+}
+
+/// A tensor's bytes in the host's memory.
+pub enum Bytes {
+    Mapped(Mmap),
+    Made(Vec<u8>),
+}
+
+impl std::ops::Deref for Bytes {
+    type Target = [u8];
+
+    fn deref(&self) -> &[u8] {
+        match self {
+            Self::Mapped(map) => map,
+            Self::Made(bytes) => bytes,
+        }
+    }
 }
 
 /// By name.
@@ -42,8 +101,18 @@ pub fn map(path: &Path, bytes: Option<Range<usize>>) -> Result<Mmap, ModelError>
 }
 
 impl Entry {
-    pub fn map(&self) -> Result<Mmap, ModelError> {
-        map(&self.path, Some(self.bytes.clone()))
+    /// A tensor that has these bytes to itself.
+    pub fn new(path: &Path, bytes: Range<usize>, kind: String, shape: Vec<usize>) -> Self {
+        Self { path: path.into(), bytes, kind, shape, view: None }
+    }
+
+    /// Its rows, one after the other.
+    pub fn map(&self) -> Result<Bytes, ModelError> {
+        let stored = map(&self.path, Some(self.bytes.clone()))?;
+        Ok(match self.view {
+            Some(view) => Bytes::Made(view.rows(&stored, &self.shape)),
+            None => Bytes::Mapped(stored),
+        })
     }
 }
 
@@ -57,7 +126,7 @@ pub fn safetensors(files: &[PathBuf]) -> Result<Entries, ModelError> {
         entries.extend(listed.tensors().into_iter().map(|(name, info)| {
             let bytes = start + info.data_offsets.0..start + info.data_offsets.1;
             let kind = format!("{:?}", info.dtype);
-            (name, Entry { path: path.clone(), bytes, kind, shape: info.shape.clone() })
+            (name, Entry::new(path, bytes, kind, info.shape.clone()))
         }));
     }
     Ok(entries)

@@ -43,10 +43,7 @@ fn list(path: &Path, bytes: &[u8]) -> Result<Entries, Box<dyn Error>> {
         let start = start + layout.start_offset();
         let kind = format!("{:?}", tensor.dtype);
         let shape = layout.dims().into();
-        entries.insert(
-            tensor.name,
-            Entry { path: path.into(), bytes: start..start + len, kind, shape },
-        );
+        entries.insert(tensor.name, Entry::new(path, start..start + len, kind, shape));
     }
     Ok(entries)
 }

@@ -21,6 +21,8 @@ pub struct Rope {
     stretch: Stretch,
     /// What each frequency is divided by besides, where a checkpoint lists that.
     pub(crate) divisors: Vec<f32>,
+    /// The leading values of a head that turn, if not all do.
+    pub(crate) partial_dim: Option<usize>,
 }
 
 /// Which frequencies count as slow. Bounds are in turns over the original context.
@@ -44,27 +46,46 @@ enum Stretch {
 impl Rope {
     /// With no stretching.
     pub const fn plain(theta: f64) -> Self {
-        Self { theta, factor: 1.0, original: 0.0, stretch: Stretch::All, divisors: Vec::new() }
+        Self {
+            theta,
+            factor: 1.0,
+            original: 0.0,
+            stretch: Stretch::All,
+            divisors: Vec::new(),
+            partial_dim: None,
+        }
     }
 
-    /// Reads a config whose `max_position_embeddings` is `context`.
-    pub(crate) fn read(json: &Value, context: usize) -> Result<Self, Flaw> {
-        let places = [&json["rope_scaling"], &json["rope_parameters"], json];
-        let anywhere = |name: &str| places.into_iter().find(|place| !place[name].is_null());
-        let theta = positive(anywhere("rope_theta").unwrap_or(json), "rope_theta", Some(10_000.0))?;
-        if let Some(place) = anywhere("partial_rotary_factor")
-            && place["partial_rotary_factor"] != 1.0
-        {
-            return Err(Flaw::setting(place, "partial_rotary_factor"));
+    /// Reads a config whose `max_position_embeddings` is `context`, and whose heads have size `dim`.
+    pub(crate) fn read(json: &Value, context: usize, dim: usize) -> Result<Self, Flaw> {
+        let name = "partial_rotary_factor";
+        let factor = positive(place_of(json, name), name, Some(1.0))?;
+        let rotated = (dim as f64 * factor) as usize;
+        if !(2..=dim).contains(&rotated) || !rotated.is_multiple_of(2) {
+            let what = format!(
+                "{name} = {factor} turns {rotated} of a head's {dim} values, not whole pairs"
+            );
+            return Err(Flaw::Inconsistent(what));
         }
+        Ok(Self {
+            partial_dim: (rotated < dim).then_some(rotated),
+            ..Self::frequencies(json, context)?
+        })
+    }
+
+    fn frequencies(json: &Value, context: usize) -> Result<Self, Flaw> {
+        let places = [&json["rope_scaling"], &json["rope_parameters"]];
+        let theta = positive(place_of(json, "rope_theta"), "rope_theta", Some(10_000.0))?;
         let is_set =
             |place: &&&Value| !place.is_null() && place.as_object().is_none_or(|o| !o.is_empty());
-        let Some(rope) = places[..2].iter().find(is_set) else { return Ok(Self::plain(theta)) };
+        let Some(rope) = places.iter().find(is_set) else { return Ok(Self::plain(theta)) };
         let kind = rope.get("rope_type").or(rope.get("type")).filter(|kind| !kind.is_null());
         let number = |name, default| positive(rope, name, default);
         let name = "original_max_position_embeddings";
         let original = positive(json, name, Some(number(name, Some(context as f64))?))?;
-        let only_theta = rope.as_object().is_some_and(|o| o.keys().all(|key| key == "rope_theta"));
+        let only_theta = rope.as_object().is_some_and(|o| {
+            o.keys().all(|key| key == "rope_theta" || key == "partial_rotary_factor")
+        });
         let (factor, stretch) = match kind.and_then(Value::as_str) {
             Some("default") => return Ok(Self::plain(theta)),
             None if only_theta => return Ok(Self::plain(theta)),
@@ -85,7 +106,7 @@ impl Rope {
                 )));
             }
         };
-        Ok(Self { theta, factor, original, stretch, divisors: Vec::new() })
+        Ok(Self { theta, factor, original, stretch, divisors: Vec::new(), partial_dim: None })
     }
 
     /// The context that YaRN gives. Its users add it to a config and leave the old length there.
@@ -128,6 +149,12 @@ impl Rope {
         (plain * (1.0 - slowness) + plain / self.factor * slowness) as f32
             / self.divisors.get(pair).unwrap_or(&1.0)
     }
+}
+
+/// The object that has a setting: one of those for RoPE, or else the config itself.
+pub(crate) fn place_of<'a>(json: &'a Value, name: &str) -> &'a Value {
+    let places = [&json["rope_scaling"], &json["rope_parameters"]];
+    places.into_iter().find(|place| !place[name].is_null()).unwrap_or(json)
 }
 
 fn yarn(rope: &Value, factor: f64) -> Result<Stretch, Flaw> {

@@ -2,7 +2,7 @@
 
 use serde::Serialize;
 use serde_json::Value;
-use tandem_kernels::{Heads, KvShape, Ops};
+use tandem_kernels::{Activation, Heads, KvShape, Ops, Router};
 
 use crate::rope::Rope;
 
@@ -23,8 +23,23 @@ pub struct ModelSpec {
     pub rope: Rope,
     /// Whether the embedding table also serves as the output layer.
     pub is_tied: bool,
+    /// Set if the model scales its embeddings, its residual branches or its logits.
+    pub multipliers: Option<Multipliers>,
+    /// Layers for multi-token prediction that the checkpoint may store after the last. They are not loaded.
+    pub mtp_layers: Option<usize>,
     /// Set in a draft that reads its target's hidden states.
     pub eagle: Option<EagleSpec>,
+}
+
+/// Constant factors in the forward pass.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize)]
+pub struct Multipliers {
+    /// Multiplies each embedding.
+    pub embedding: f32,
+    /// Multiplies what attention and the feed-forward network add to the residual stream.
+    pub residual: f32,
+    /// Divides the logits.
+    pub logits_divisor: f32,
 }
 
 /// One decoder layer.
@@ -48,6 +63,8 @@ pub enum Mixer {
 pub enum Ffn {
     /// One SwiGLU MLP.
     Dense(DenseSpec),
+    /// A mixture of experts.
+    Experts(ExpertsSpec),
 }
 
 /// The settings of one layer's attention.
@@ -63,12 +80,27 @@ pub struct AttentionSpec {
     pub qk_norm: bool,
     /// How many of the latest tokens it attends to, if not all.
     pub sliding_window: Option<usize>,
+    /// What scores are multiplied by, if not one over the root of a head's size.
+    pub scale: Option<f32>,
+    /// Whether each query head has a learned attention sink.
+    pub has_sinks: bool,
+    /// Whether its queries and keys stay unrotated.
+    pub lacks_rope: bool,
 }
 
 impl AttentionSpec {
     /// Attention over all earlier tokens, with no bias and no norm.
     pub fn plain(heads: Heads) -> Self {
-        Self { heads, qkv_bias: false, output_bias: false, qk_norm: false, sliding_window: None }
+        Self {
+            heads,
+            qkv_bias: false,
+            output_bias: false,
+            qk_norm: false,
+            sliding_window: None,
+            scale: None,
+            has_sinks: false,
+            lacks_rope: false,
+        }
     }
 }
 
@@ -79,6 +111,64 @@ pub struct DenseSpec {
     pub intermediate_size: usize,
     /// Whether its three projections have biases.
     pub bias: bool,
+}
+
+/// The settings of one layer's mixture of experts.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize)]
+pub struct ExpertsSpec {
+    /// How a row chooses and weighs its experts.
+    pub router: Router,
+    /// Whether a learned bias takes part in the choice, though not in the weights.
+    pub has_selection_bias: bool,
+    /// Values between each expert's gate and its down projection.
+    pub intermediate_size: usize,
+    /// How each expert gates.
+    pub activation: Activation,
+    /// Whether the router and each expert's three projections have biases.
+    pub bias: bool,
+    /// An MLP that every row uses as well.
+    pub shared: Option<DenseSpec>,
+    /// Whether the sigmoid of a projection of the row weighs that shared expert.
+    pub gates_shared: bool,
+}
+
+impl ExpertsSpec {
+    /// SwiGLU experts with no bias, and no shared expert.
+    pub fn plain(router: Router, intermediate_size: usize) -> Self {
+        Self {
+            router,
+            has_selection_bias: false,
+            intermediate_size,
+            activation: Activation::SwiGlu,
+            bias: false,
+            shared: None,
+            gates_shared: false,
+        }
+    }
+}
+
+impl Ffn {
+    /// The MLP that every row uses: the only one, or the shared expert.
+    pub fn dense(&self) -> Option<DenseSpec> {
+        match self {
+            Self::Dense(dense) => Some(*dense),
+            Self::Experts(experts) => experts.shared,
+        }
+    }
+
+    /// Its experts, if it has any.
+    pub fn experts(&self) -> Option<ExpertsSpec> {
+        match self {
+            Self::Dense(_) => None,
+            Self::Experts(experts) => Some(*experts),
+        }
+    }
+
+    /// The intermediate values that one row has in all the MLPs that it uses.
+    pub fn active_intermediate_size(&self) -> usize {
+        let routed = self.experts().map_or(0, |all| all.router.active * all.intermediate_size);
+        routed + self.dense().map_or(0, |dense| dense.intermediate_size)
+    }
 }
 
 impl LayerSpec {
@@ -99,12 +189,6 @@ impl LayerSpec {
     pub(crate) fn attention_mut(&mut self) -> &mut AttentionSpec {
         let Mixer::Attention(attention) = &mut self.mixer;
         attention
-    }
-
-    /// The settings of its MLP.
-    pub fn dense(&self) -> &DenseSpec {
-        let Ffn::Dense(dense) = &self.ffn;
-        dense
     }
 }
 
@@ -141,20 +225,44 @@ impl EagleSpec {
 }
 
 impl ModelSpec {
-    /// The attention heads, which all layers have alike since they share one KV pool.
+    /// The attention heads, which all layers have alike since they share their buffers.
     pub fn heads(&self) -> Heads {
-        self.shared(|layer| layer.attention().heads)
+        alike(self.layers.iter().map(|layer| layer.attention().heads)).expect("there is a layer")
     }
 
-    /// The MLP, which all layers have alike since they share its buffers.
-    pub fn dense(&self) -> DenseSpec {
-        self.shared(|layer| *layer.dense())
+    /// The experts, which are alike in all layers that have any, since those share their buffers.
+    pub fn experts(&self) -> Option<ExpertsSpec> {
+        alike(self.layers.iter().filter_map(|layer| layer.ffn.experts()))
     }
 
-    fn shared<T: PartialEq>(&self, of: impl Fn(&LayerSpec) -> T) -> T {
-        let first = of(&self.layers[0]);
-        assert!(self.layers.iter().all(|layer| of(layer) == first), "the layers differ");
-        first
+    /// The largest [active size](Ffn::active_intermediate_size) of any layer.
+    pub fn active_intermediate_size(&self) -> usize {
+        self.layers.iter().map(|layer| layer.ffn.active_intermediate_size()).fold(0, usize::max)
+    }
+
+    /// The leading values of each head that RoPE turns.
+    pub fn rotary_dim(&self) -> usize {
+        self.rope.partial_dim.unwrap_or(self.heads().dim)
+    }
+
+    /// What the logits are divided by.
+    pub fn logits_divisor(&self) -> f32 {
+        self.multipliers.map_or(1.0, |multipliers| multipliers.logits_divisor)
+    }
+
+    /// For each layer, whether a target frees its KV behind its sliding window. If all layers have
+    /// windows, the first keeps all the same, since prefixes and hidden states are found by its blocks.
+    pub fn freed_layers(&self) -> Vec<bool> {
+        let has_window = |layer: &LayerSpec| layer.attention().sliding_window.is_some();
+        let mut freed = Vec::from_iter(self.layers.iter().map(has_window));
+        freed[0] &= freed.contains(&false);
+        freed
+    }
+
+    /// The longest window among the [freed layers](Self::freed_layers), if there are any.
+    pub fn freed_window(&self) -> Option<usize> {
+        let freed = self.layers.iter().zip(self.freed_layers()).filter(|(_, is_freed)| *is_freed);
+        freed.filter_map(|(layer, _)| layer.attention().sliding_window).max()
     }
 
     /// Bytes for a block of tokens: its KV, and any states that it reads.
@@ -175,6 +283,12 @@ impl ModelSpec {
         json.sort_all_objects();
         json.to_string()
     }
+}
+
+fn alike<T: PartialEq>(mut all: impl Iterator<Item = T>) -> Option<T> {
+    let first = all.next()?;
+    assert!(all.all(|other| other == first), "the layers differ");
+    Some(first)
 }
 
 fn remove_unset(json: &mut Value) {
@@ -206,6 +320,8 @@ mod tests {
             norm_eps: 0.5,
             rope: Rope::plain(10.0),
             is_tied: false,
+            multipliers: None,
+            mtp_layers: None,
             eagle: None,
         };
         let identity = concat!(

@@ -2,16 +2,17 @@
 
 use std::sync::OnceLock;
 
-use memmap2::Mmap;
 use tandem_kernels::cpu::{Cpu, Isa, own_scheme};
 use tandem_kernels::quant::Code;
 use tandem_kernels::{Dtype, Format, HostMatrix};
 
 use crate::ModelError;
 use crate::config::Flaw;
-use crate::files::{Entries, Entry};
+use crate::expert_tensors::ExpertNames;
+use crate::files::{Bytes, Entries, Entry};
 use crate::gguf::{Blocks, unpermute};
 use crate::published::{Method, Recipe};
+use crate::source::damaged;
 
 /// A precision that weights are brought to while they load.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -22,14 +23,43 @@ pub enum Quantize {
     Int4,
 }
 
+/// The uses of a tensor that bear on its precision.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Purpose {
+    /// Logits are made with it.
+    Logits,
+    /// It chooses or weighs experts, and is never quantized.
+    Router,
+    /// It belongs to an expert that only some rows use.
+    Expert,
+    /// Any other.
+    Other,
+}
+
+impl Quantize {
+    /// The codes that a weight is to be given, unless it is as small already.
+    pub(crate) fn code(self, wanted: &Wanted, stored: Format) -> Option<Code> {
+        let code = match (self, wanted.purpose) {
+            _ if wanted.shape.len() != 2 => return None,
+            (_, Purpose::Router) => return None,
+            (Self::Int8, _) => Code::U8,
+            (Self::Int4, Purpose::Logits) => Code::U6,
+            (Self::Int4, _) => Code::U4,
+        };
+        let is_small =
+            matches!(stored, Format::Quantized(scheme) if scheme.code.bits() <= code.bits());
+        (!is_small).then_some(code)
+    }
+}
+
 /// A tensor that the config calls for.
 pub struct Wanted {
     /// As transformers names it.
     pub name: String,
     /// Outputs, then inputs.
     pub shape: Vec<usize>,
-    /// Whether logits are made with it.
-    pub gives_logits: bool,
+    /// What it is for, where that bears on its precision.
+    pub purpose: Purpose,
     /// The leading rows that are kept, if not all.
     pub kept: Option<usize>,
 }
@@ -69,6 +99,13 @@ impl Storage<'_> {
             Self::Published(recipe) => Format::Quantized(recipe.scheme),
         }
     }
+
+    fn order(&self, model: &str) -> Result<Option<Vec<u32>>, ModelError> {
+        match self {
+            Self::Published(recipe) => recipe.order(model),
+            Self::Plain(..) | Self::Blocks(..) => Ok(None),
+        }
+    }
 }
 
 /// A weight in the host's memory.
@@ -80,20 +117,28 @@ pub struct Loaded {
     order: Option<Vec<u32>>,
 }
 
-enum Bytes {
-    Mapped(Mmap),
-    Made(Vec<u8>),
-}
-
 impl Loaded {
     /// Its rows, as a backend packs them.
     pub fn host(&self) -> HostMatrix<'_> {
-        let bytes = match &self.bytes {
-            Bytes::Mapped(map) => &map[..],
-            Bytes::Made(bytes) => bytes,
-        };
-        let bytes = &bytes[..self.rows * self.format.row_bytes(self.inputs)];
+        let bytes = &self.bytes[..self.rows * self.format.row_bytes(self.inputs)];
         HostMatrix { format: self.format, inputs: self.inputs, bytes, order: self.order.as_deref() }
+    }
+
+    /// The values of one row, with the inputs in their own order.
+    pub(crate) fn decode(&self, row: usize) -> Vec<f32> {
+        let row = self.host().rows().nth(row).expect("the weight has that row");
+        let stored = self.format.decode(row, self.inputs);
+        let mut weights = stored.clone();
+        for (input, weight) in self.order.iter().flatten().zip(stored) {
+            weights[*input as usize] = weight;
+        }
+        weights
+    }
+
+    fn dequantized(&self) -> Self {
+        let values = (0..self.rows).flat_map(|row| self.decode(row));
+        let bytes = Bytes::Made(values.flat_map(f32::to_le_bytes).collect());
+        Self { format: Format::Plain(Dtype::F32), bytes, order: None, ..*self }
     }
 }
 
@@ -122,6 +167,7 @@ pub struct Tensors {
     pub entries: Entries,
     pub dialect: Dialect,
     pub quantize: Option<Quantize>,
+    pub expert_names: ExpertNames,
 }
 
 impl Tensors {
@@ -157,31 +203,24 @@ impl Tensors {
         if entry.shape == *shape { Ok(storage) } else { Err(blame(Flaw::Inconsistent(what()))) }
     }
 
-    /// The codes that a weight is to be given, unless it is as small already.
-    fn target_code(&self, wanted: &Wanted, stored: Format) -> Option<Code> {
-        let code = match self.quantize.filter(|_| wanted.shape.len() == 2)? {
-            Quantize::Int8 => Code::U8,
-            Quantize::Int4 if wanted.gives_logits => Code::U6,
-            Quantize::Int4 => Code::U4,
-        };
-        (!matches!(stored, Format::Quantized(scheme) if scheme.code.bits() <= code.bits()))
-            .then_some(code)
-    }
-
-    /// The format that a weight will have, but for any rotation.
-    pub fn format(&self, wanted: &Wanted) -> Result<Format, ModelError> {
+    /// The format that a weight will have. It `rotates` as a [`Converter`] does.
+    pub fn format(&self, wanted: &Wanted, rotates: bool) -> Result<Format, ModelError> {
         let stored = self.storage(wanted)?.format();
-        Ok(self
-            .target_code(wanted, stored)
-            .map_or(stored, |code| Format::Quantized(own_scheme(code, false))))
+        if wanted.purpose == Purpose::Router && matches!(stored, Format::Quantized(_)) {
+            return Ok(Format::Plain(Dtype::F32));
+        }
+        let code = self.quantize.and_then(|quantize| quantize.code(wanted, stored));
+        // With fewer bits, rotation loses more on a block's largest weights than it gains on inputs.
+        let own = |code| Format::Quantized(own_scheme(code, rotates && code == Code::U8));
+        Ok(code.map_or(stored, own))
     }
 
-    /// The order of a weight's inputs, if it has one of its own.
+    /// The order that a weight's inputs will have, if it is one of its own.
     pub fn order(&self, wanted: &Wanted) -> Result<Option<Vec<u32>>, ModelError> {
-        match self.storage(wanted)? {
-            Storage::Published(recipe) => recipe.order(&self.model),
-            _ => Ok(None),
+        if wanted.purpose == Purpose::Router {
+            return Ok(None);
         }
+        self.storage(wanted)?.order(&self.model)
     }
 
     /// The tensors that a weight accounts for.
@@ -197,11 +236,15 @@ impl Tensors {
         let storage = self.storage(wanted)?;
         let inputs = wanted.inputs();
         let format = storage.format();
-        let order = self.order(wanted)?;
+        let order = storage.order(&self.model)?;
         let bytes = match storage {
-            Storage::Plain(entry, _) => Bytes::Mapped(entry.map()?),
+            Storage::Plain(entry, _) => entry.map()?,
             Storage::Blocks(entry, blocks) => {
-                Bytes::Made(blocks.rows(converter.cpu()?, &entry.map()?, inputs))
+                let stored = entry.map()?;
+                if blocks.has_nan(&stored) {
+                    return Err(damaged(&entry.path, format!("{} has a NaN", wanted.name)));
+                }
+                Bytes::Made(blocks.rows(converter.cpu()?, &stored, inputs))
             }
             Storage::Published(recipe) => {
                 Bytes::Made(recipe.rows(converter.cpu()?, order.as_deref())?)
@@ -213,11 +256,13 @@ impl Tensors {
         {
             loaded.bytes = Bytes::Made(unpermute(loaded.host().bytes, wanted.shape[0], dim));
         }
-        if let Some(code) = self.target_code(wanted, format) {
-            // With fewer bits, rotation loses more on a block's largest weights than it gains on inputs.
-            let scheme = own_scheme(code, converter.rotates && code == Code::U8);
-            loaded.bytes = Bytes::Made(converter.cpu()?.quantize(loaded.host(), scheme));
-            loaded.format = Format::Quantized(scheme);
+        match self.format(wanted, converter.rotates)? {
+            same if same == format => {}
+            Format::Plain(_) => loaded = loaded.dequantized(),
+            Format::Quantized(scheme) => {
+                loaded.bytes = Bytes::Made(converter.cpu()?.quantize(loaded.host(), scheme));
+                loaded.format = Format::Quantized(scheme);
+            }
         }
         Ok(loaded)
     }

@@ -31,11 +31,19 @@ pub struct Tiny {
     pub shards: usize,
     /// A Qwen3 with biases, YaRN and this window in all layers but the first, in place of a Llama.
     pub window: Option<usize>,
+    /// A Mixtral with so many experts, of which a token uses two. Its window is in all layers.
+    pub experts: Option<usize>,
 }
 
 impl Default for Tiny {
     fn default() -> Self {
-        Self {
+        Self::DEFAULT
+    }
+}
+
+impl Tiny {
+    /// The usual recipe.
+    pub const DEFAULT: Self = Self {
             seed: 1,
             layers: 3,
             hidden_size: 48,
@@ -49,11 +57,9 @@ impl Default for Tiny {
             dtype: DType::BF16,
             shards: 1,
             window: None,
-        }
-    }
-}
+            experts: None,
+        };
 
-impl Tiny {
     /// A draft that is often right about this model.
     pub fn draft(self) -> Self {
         Self { layers: self.layers - 1, embeddings: VOCAB + 28, ..self }
@@ -61,7 +67,7 @@ impl Tiny {
 
     /// All tensors by name.
     pub fn tensors(&self) -> BTreeMap<String, Tensor> {
-        let Self { hidden_size, intermediate_size, embeddings, .. } = *self;
+        let Self { hidden_size, embeddings, .. } = *self;
         let queries = self.heads * self.head_dim;
         let keys = self.kv_heads * self.head_dim;
         // Each tensor's shape, and how much it scales a vector by.
@@ -80,19 +86,18 @@ impl Tiny {
                 ("self_attn.v_proj", vec![keys, hidden_size], 1.0),
                 ("self_attn.o_proj", vec![hidden_size, queries], 0.4),
                 ("post_attention_layernorm", vec![hidden_size], 1.0),
-                ("mlp.gate_proj", vec![intermediate_size, hidden_size], 1.0),
-                ("mlp.up_proj", vec![intermediate_size, hidden_size], 1.0),
-                ("mlp.down_proj", vec![hidden_size, intermediate_size], 0.3),
             ];
+            let parts = parts.map(|(name, shape, gain)| (name.to_owned(), shape, gain));
             specs.extend(
-                parts.map(|(name, shape, gain)| {
+                parts.into_iter().chain(self.ffn()).map(|(name, shape, gain)| {
                     (format!("model.layers.{layer}.{name}"), shape, gain)
                 }),
             );
         }
         let mut tensors = BTreeMap::new();
         for (name, shape, gain) in specs {
-            if let (Some((layer, matrix)), Some(_)) = (name.split_once("self_attn."), self.window) {
+            if let (Some((layer, matrix)), true) = (name.split_once("self_attn."), self.is_qwen3())
+            {
                 let bias = format!("{name}.bias");
                 tensors.insert(bias.clone(), self.random(&bias, vec![shape[0]], 0.0));
                 if let "q_proj" | "k_proj" = matrix {
@@ -103,6 +108,28 @@ impl Tiny {
             tensors.insert(format!("{name}.weight"), self.random(&name, shape, gain));
         }
         tensors
+    }
+
+    fn is_qwen3(&self) -> bool {
+        self.window.is_some() && self.experts.is_none()
+    }
+
+    /// The name, shape and gain of each matrix in a layer's feed-forward network.
+    fn ffn(&self) -> Vec<(String, Vec<usize>, f32)> {
+        let Self { hidden_size, intermediate_size, .. } = *self;
+        let mlp = |module: &str, [gate, up, down]: [&str; 3]| {
+            [
+                (format!("{module}.{gate}"), vec![intermediate_size, hidden_size], 1.0),
+                (format!("{module}.{up}"), vec![intermediate_size, hidden_size], 1.0),
+                (format!("{module}.{down}"), vec![hidden_size, intermediate_size], 0.3),
+            ]
+        };
+        let Some(experts) = self.experts else {
+            return mlp("mlp", ["gate_proj", "up_proj", "down_proj"]).into();
+        };
+        let expert = |index| mlp(&format!("block_sparse_moe.experts.{index}"), ["w1", "w3", "w2"]);
+        let router = ("block_sparse_moe.gate".to_owned(), vec![experts, hidden_size], 2.0);
+        (0..experts).flat_map(expert).chain([router]).collect()
     }
 
     fn random(&self, name: &str, shape: Vec<usize>, gain: f32) -> Tensor {
@@ -175,7 +202,13 @@ impl Tiny {
             "rope_theta": 5000.0,
             "eos_token_id": 1,
         });
-        if let Some(window) = self.window {
+        if let Some(experts) = self.experts {
+            config["architectures"] = json!(["MixtralForCausalLM"]);
+            config["model_type"] = json!("mixtral");
+            config["num_local_experts"] = json!(experts);
+            config["num_experts_per_tok"] = json!(2);
+            config["sliding_window"] = json!(self.window);
+        } else if let Some(window) = self.window {
             let yarn = json!({"type": "yarn", "original_max_position_embeddings": 64});
             for (name, value) in [
                 ("architectures", json!(["Qwen3ForCausalLM"])),

@@ -27,7 +27,7 @@ pub fn aux_hidden_layers(target: &ModelSpec) -> Vec<usize> {
 
 /// Half of the target's: the time that this saves is worth more than the room.
 pub fn intermediate_size(target: &ModelSpec) -> usize {
-    (target.dense().intermediate_size / 2).next_multiple_of(32)
+    (target.active_intermediate_size() / 2).next_multiple_of(32)
 }
 
 /// What the training samples are like.
@@ -124,7 +124,8 @@ pub fn make(
         .flat_map(|head| head.repeat(heads.query / heads.kv))
         .collect();
     // At its full size, the norm makes the first draft tokens so sure that training has to undo them.
-    let final_norm = target.decode_rows(FINAL_NORM, None)?.iter().map(|x| x / 2.0).collect();
+    let divisor = 2.0 * target.spec.logits_divisor();
+    let final_norm = target.decode_rows(FINAL_NORM, None)?.iter().map(|x| x / divisor).collect();
     let head = target.decode_rows(head_name(target), Some(&tokens))?;
     let matrices = [
         (

@@ -40,6 +40,8 @@ pub enum Error {
     Damaged { path: PathBuf, cause: String },
     #[error("{0} is a GGUF file, which cannot be trained; give --draft its safetensors version")]
     Gguf(String),
+    #[error("{name} has {part}, which cannot be trained; leave out --draft to train a new one")]
+    Untrainable { name: String, part: &'static str },
     #[error(
         "too few answers were written to train on; give more --time, or prompts that get answers"
     )]

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use candle_core::{Result, Tensor};
-use tandem_checkpoint::ModelSpec;
+use tandem_checkpoint::{AttentionSpec, LayerSpec, ModelSpec};
 use tandem_kernels::Heads;
 
 use crate::attention::{Seen, attend};
@@ -120,4 +120,19 @@ pub fn causal(count: usize) -> Vec<Seen> {
 /// Some rows of a table.
 pub fn select(table: &Tensor, rows: &[u32]) -> Result<Tensor> {
     table.index_select(&Tensor::new(rows, table.device())?, 0)
+}
+
+/// A part of a model that these layers do not compute.
+pub fn untrainable_part(spec: &ModelSpec) -> Option<&'static str> {
+    let any =
+        |has: fn(&AttentionSpec) -> bool| spec.layers.iter().map(LayerSpec::attention).any(has);
+    let parts = [
+        (spec.experts().is_some(), "experts"),
+        (spec.multipliers.is_some(), "multipliers"),
+        (spec.rotary_dim() < spec.heads().dim, "partial RoPE"),
+        (any(|attention| attention.lacks_rope), "layers without RoPE"),
+        (any(|attention| attention.has_sinks), "attention sinks"),
+        (any(|attention| attention.scale.is_some()), "an attention scale of its own"),
+    ];
+    parts.into_iter().find(|(has, _)| *has).map(|(_, part)| part)
 }

@@ -8,6 +8,7 @@ use tandem_checkpoint::{COPIES_EMBEDDINGS, Checkpoint, ModelSpec, ORIGIN_KEY, Or
 use tandem_domain::MAX_TOP_LOGPROBS;
 
 use crate::eagle::EagleDraft;
+use crate::layer::untrainable_part;
 use crate::parts::{self, Parts};
 use crate::small::Small;
 use crate::student::{STEP_TOKENS, Student};
@@ -44,6 +45,11 @@ impl Recipe {
         if let Some(base) = base.as_ref().filter(|base| base.name.to_lowercase().ends_with(".gguf"))
         {
             return Err(Error::Gguf(base.name.clone()));
+        }
+        if let Some(base) = &base
+            && let Some(part) = untrainable_part(&base.spec)
+        {
+            return Err(Error::Untrainable { name: base.name.clone(), part });
         }
         Ok(Self { target: target.clone(), base, vocab })
     }
@@ -91,7 +97,7 @@ impl Recipe {
     /// The values in the draft's layers, and at most in its tables.
     fn values(&self) -> (usize, usize) {
         let hidden_size = self.shape().hidden_size;
-        let intermediate_size = self.shape().dense().intermediate_size;
+        let intermediate_size = self.shape().active_intermediate_size();
         let heads = self.shape().heads();
         let layers = self.shape().layers.len();
         let embeddings = self.shape().vocab_size;
@@ -122,7 +128,7 @@ impl Recipe {
     /// About how much memory training takes, with samples of up to `longest` tokens.
     pub fn memory_bytes(&self, longest: usize) -> u64 {
         let hidden_size = self.shape().hidden_size;
-        let intermediate_size = self.shape().dense().intermediate_size;
+        let intermediate_size = self.shape().active_intermediate_size();
         let embeddings = self.shape().vocab_size;
         let layers = self.shape().layers.len();
         let (inner, tables) = self.values();

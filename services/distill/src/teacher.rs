@@ -38,7 +38,9 @@ impl Teacher {
         let aux_layer =
             aux_hidden_layers.iter().position(|aux_layer| *aux_layer == target.spec.layers.len());
         let aux_layer = aux_layer.expect("samples have the last layer's output");
-        let final_norm = Parts::new(target, true).norm(FINAL_NORM)?;
+        let mut final_norm = Parts::new(target, true).norm(FINAL_NORM)?;
+        let divisor = target.spec.logits_divisor();
+        final_norm.weights = final_norm.weights.iter().map(|weight| weight / divisor).collect();
         Ok(Self { final_norm, head: Head::new(head)?, aux_layer })
     }
 

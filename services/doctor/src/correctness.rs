@@ -29,12 +29,15 @@ pub fn save(model: Tiny) -> anyhow::Result<TempDir> {
 /// The promise on a small generated model. It has to run where the runtime may be blocked.
 pub fn invariance_check<B: Baseline>(
     backend: &B,
+    experts: Option<usize>,
     quantize: Option<Quantize>,
     kv: KvDtype,
 ) -> Check<'_> {
     let weights = quantize.map_or("bf16".into(), |bits| format!("{bits:?}").to_lowercase());
-    Check::new(format!("same request, same tokens: {weights}, {}", kv_name(kv)), move |_| {
-        let model = Tiny { window: Some(27), ..Tiny::default() };
+    let kind = experts.map_or("", |_| " experts");
+    let name = format!("same request, same tokens: {weights}{kind}, {}", kv_name(kv));
+    Check::new(name, move |_| {
+        let model = Tiny { window: Some(27), experts, ..Tiny::default() };
         let folders = [save(model)?, save(model.draft())?];
         let open = |folder: &TempDir| {
             let name =

@@ -18,7 +18,7 @@ use crate::correctness::{conforms, invariance_check};
 use crate::section::Section;
 use crate::subject::{ModelShape, Precision};
 use crate::timings::Timings;
-use crate::{Doctor, link, machine, profile, transports};
+use crate::{Doctor, link, machine, model, profile, transports};
 
 /// Runs `tandem doctor`.
 pub async fn run(args: Doctor) -> anyhow::Result<()> {
@@ -27,6 +27,9 @@ pub async fn run(args: Doctor) -> anyhow::Result<()> {
     }
     if let Some(path) = &args.profile {
         return profile::run(&args, path).await;
+    }
+    if let Some(name) = &args.model {
+        return model::run(name).await;
     }
     let start = Instant::now();
     match tokio::task::block_in_place(|| examine_all(&args))? {
@@ -97,7 +100,7 @@ fn examine<B: Baseline>(backend: &B, is_quick: bool, section: &mut Section) {
     }
     section.check_all("conformance", each(suite));
     if works() {
-        section.check(invariance_check(backend, None, KvDtype::Bf16));
+        section.check(invariance_check(backend, None, None, KvDtype::Bf16));
     }
     // A CPU's kernels do not vary with the shape, and take long over these.
     if is_gpu {
@@ -114,6 +117,7 @@ fn examine<B: Baseline>(backend: &B, is_quick: bool, section: &mut Section) {
     let mut checks = timings.bf16_steps();
     checks.extend(timings.bf16_kernels());
     checks.extend(quantized.flat_map(|precision| timings.quantized(precision)));
+    checks.extend(timings.experts(&[Precision::Bf16]));
     checks.into_iter().take_while(|_| works()).for_each(|check| section.check(check));
     if !works() {
         section.line("note", "this process has lost the GPU; the GPU kit goes on in a new one");

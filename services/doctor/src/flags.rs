@@ -21,7 +21,7 @@ pub struct Doctor {
     /// Time a model's steps instead, and write them to this file for `tandem plan`
     #[arg(long, value_name = "FILE", conflicts_with_all = ["link_listen", "link_to"])]
     pub profile: Option<PathBuf>,
-    /// For --profile, as on a node
+    /// Say from its config alone whether this model is served, and in how much memory; or, with --profile, time it
     #[arg(long)]
     pub model: Option<String>,
     /// For --profile, as on a node

@@ -5,7 +5,7 @@ use tandem_kernels::conformance::{noise, noise_weight};
 use tandem_kernels::{
     DeviceError, Dtype, Format, HostMatrix, KvDtype, KvShape, KvStore, LaunchLog,
 };
-use tandem_kernels::{TiledOperation, Weight};
+use tandem_kernels::{Softmax, TiledOperation, Weight};
 
 use crate::baseline::{Baseline, seconds};
 use crate::check::{Alternative, Figure, Record, Target};
@@ -14,10 +14,15 @@ use crate::subject::{Precision, StepShape, kv_name, packed_bytes, parameters};
 use crate::timings::Timings;
 
 /// Calls in a row of a kernel that takes microseconds.
-const CALLS: usize = 8;
+pub(super) const CALLS: usize = 8;
+
+/// The name of a figure that is taken at so many rows.
+pub(super) fn with_rows(name: &str, rows: usize) -> String {
+    format!("{name}, {rows} row{}", if rows == 1 { "" } else { "s" })
+}
 
 /// The figure for one of `calls` calls of `queue`, with the kernels that it launches.
-fn time<B: Baseline>(
+pub(super) fn time<B: Baseline>(
     backend: &B,
     name: &str,
     calls: usize,
@@ -29,15 +34,15 @@ fn time<B: Baseline>(
 }
 
 /// Times `queue` under each tiling, and returns the fastest if it beats `chosen` by a tenth.
-fn faster_tiling<B: Baseline>(
+pub(super) fn faster_tiling<B: Baseline>(
     backend: &B,
-    format: Format,
+    operation: TiledOperation,
     chosen: &Figure,
     calls: usize,
     mut queue: impl FnMut(usize),
 ) -> Result<Option<Alternative>, DeviceError> {
     let mut faster = Vec::new();
-    for (index, name) in backend.tilings(TiledOperation::Gemm(format)).into_iter().enumerate() {
+    for (index, name) in backend.tilings(operation).into_iter().enumerate() {
         backend.force_tiling(Some(index));
         let microseconds = 1e6 * seconds(backend, calls, &mut queue)?;
         if microseconds < 0.9 * chosen.value {
@@ -49,11 +54,15 @@ fn faster_tiling<B: Baseline>(
 }
 
 impl<B: Baseline> Timings<'_, B> {
-    fn wants(&self, figure: &str) -> bool {
+    pub(super) fn wants(&self, figure: &str) -> bool {
         self.only_figure.as_ref().is_none_or(|only| only == figure)
     }
 
-    fn with_bandwidth(&self, figure: Figure, bytes: usize) -> Result<Figure, DeviceError> {
+    pub(super) fn with_bandwidth(
+        &self,
+        figure: Figure,
+        bytes: usize,
+    ) -> Result<Figure, DeviceError> {
         let share = self.share_of_bandwidth(bytes, figure.value / 1e6)?;
         Ok(Figure { share_of_bandwidth: Some(share), ..figure })
     }
@@ -95,7 +104,7 @@ impl<B: Baseline> Timings<'_, B> {
         most_rows: usize,
         record: Record<'_>,
     ) -> Result<(), DeviceError> {
-        let label = |rows: usize| format!("{name}, {rows} row{}", if rows == 1 { "" } else { "s" });
+        let label = |rows: usize| with_rows(name, rows);
         let mut row_counts = self.subject.gemm_rows.clone();
         row_counts.retain(|rows| *rows <= most_rows && self.wants(&label(*rows)));
         if row_counts.is_empty() {
@@ -121,7 +130,8 @@ impl<B: Baseline> Timings<'_, B> {
             backend.rms_norm(&random_rows(backend, rows, inputs)?, &norm, 1e-5, &mut x);
             let mut queue = |copy: usize| backend.gemm(&x, &copies[copy], &mut out);
             let mut figure = time(backend, &label(rows), copies.len(), &mut queue)?;
-            figure.faster_tiling = faster_tiling(backend, format, &figure, copies.len(), queue)?;
+            let gemm = TiledOperation::Gemm(format);
+            figure.faster_tiling = faster_tiling(backend, gemm, &figure, copies.len(), queue)?;
             if rows < self.subject.prefill_rows {
                 record(self.with_bandwidth(figure, packed_bytes(weight))?);
                 continue;
@@ -161,7 +171,8 @@ impl<B: Baseline> Timings<'_, B> {
             backend.stage(&batch(shape, Sampling::GREEDY), &mut step);
 
             let name = format!("attention, {}, {shape}", kv_name(dtype));
-            let attend = |layer| backend.attend(&qkv, &step, &kv, layer, None, &mut out);
+            let softmax = Softmax::plain(heads);
+            let attend = |layer| backend.attend(&qkv, &step, &kv, layer, &softmax, &mut out);
             if self.wants(&name) && shape.rows_each == 1 {
                 let figure = time(backend, &name, kv.shape().layers, attend)?;
                 record(self.with_bandwidth(figure, layer_bytes)?);
@@ -176,7 +187,7 @@ impl<B: Baseline> Timings<'_, B> {
             let name = format!("RoPE and KV write, {}, {} rows", kv_name(dtype), shape.rows());
             if self.wants(&name) && shape.rows_each > 1 {
                 let angles = random_rows(backend, shape.context, heads.dim)?;
-                let store = |_| backend.rope_and_store(&mut qkv, &angles, &step, &kv, 0);
+                let store = |_| backend.rope_and_store(&mut qkv, Some(&angles), &step, &kv, 0);
                 record(time(backend, &name, CALLS, store)?);
             }
         }

@@ -1,6 +1,7 @@
 //! Times a model's passes, for the planner.
 
 use std::io::Write;
+use std::ops::Range;
 use std::path::Path;
 use std::sync::Arc;
 use std::time::Instant;
@@ -16,7 +17,7 @@ use tandem_launch::output::Output;
 use tandem_launch::{claim, load, progress};
 use tandem_loadtest::stored;
 use tandem_loadtest::units::time;
-use tandem_model::{Link, Model, Transformer, Weights};
+use tandem_model::{KvBlocks, Link, Model, Transformer, Weights};
 use tandem_node::MemoryNeeds;
 use tandem_sim::{Costs, Profile};
 
@@ -148,7 +149,9 @@ struct Profiled<'a, B: Ops> {
 }
 
 /// Sequences with blocks of their own, given as the positions of their rows. The last `draws` rows draw.
-fn batch(spans: impl IntoIterator<Item = std::ops::Range<usize>>, draws: usize) -> Batch {
+/// Tokens are random, since equal rows would all wake the same experts.
+fn batch(spans: impl IntoIterator<Item = Range<usize>>, draws: usize, vocab: usize) -> Batch {
+    let mut rng = fastrand::Rng::with_seed(0);
     let spans = Vec::from_iter(spans);
     let sampler = Sampler { sampling: Sampling::GREEDY, key: NoiseKey(0), top_logprobs: 0 };
     let mut batch = Batch::default();
@@ -161,7 +164,7 @@ fn batch(spans: impl IntoIterator<Item = std::ops::Range<usize>>, draws: usize) 
         );
         batch.push(
             span.start,
-            span.clone().map(|row| Feed::Token(TokenId(row as u32 % 16))),
+            span.clone().map(|_| Feed::Token(TokenId(rng.u32(..vocab as u32)))),
             &table,
         );
         later -= span.len();
@@ -172,21 +175,20 @@ fn batch(spans: impl IntoIterator<Item = std::ops::Range<usize>>, draws: usize) 
 }
 
 fn costs<B: Ops>(backend: &B, model: Profiled<'_, B>, rounds: usize) -> Result<Costs, DeviceError> {
-    let spec = model.spec;
+    let Profiled { spec, vocab, .. } = model;
     let context = CONTEXT.min(spec.context);
     let chunk = CHUNK.min(context / 2);
     let short = BLOCK_TOKENS.min(context);
     // Short sequences, so that attention costs next to nothing.
     let fresh = |rows: usize| (0..rows).step_by(short).map(move |first| 0..short.min(rows - first));
-    let mut batches = Vec::from_iter(ROWS.map(|rows| batch(fresh(rows), 1)));
-    batches.extend(DRAWS.map(|draws| batch(fresh(draws), draws)));
-    batches.extend([1, context].map(|end| batch(vec![end - 1..end; SEQUENCES], 1)));
-    batches.extend([chunk, context].map(|end| batch(Some(end - chunk..end), 1)));
+    let mut batches = Vec::from_iter(ROWS.map(|rows| batch(fresh(rows), 1, vocab)));
+    batches.extend(DRAWS.map(|draws| batch(fresh(draws), draws, vocab)));
+    batches.extend([1, context].map(|end| batch(vec![end - 1..end; SEQUENCES], 1, vocab)));
+    batches.extend([chunk, context].map(|end| batch(Some(end - chunk..end), 1, vocab)));
 
     let mut sampled = backend.sampled_tokens(MOST_ROWS)?;
     let blocks = batches.iter().map(|batch| batch.blocks().len()).fold(0, usize::max);
     let weights = Arc::clone(model.weights);
-    let vocab = model.vocab;
     let mut link = Link::None;
     if let Some(eagle) = &spec.eagle {
         let shape =
@@ -204,7 +206,7 @@ fn costs<B: Ops>(backend: &B, model: Profiled<'_, B>, rounds: usize) -> Result<C
         vocab,
         link,
         MOST_ROWS,
-        Blocks(blocks),
+        KvBlocks::whole(Blocks(blocks)),
         &mut sampled,
     )?;
     fill(&**runner.kv())?;
@@ -238,5 +240,6 @@ fn costs<B: Ops>(backend: &B, model: Profiled<'_, B>, rounds: usize) -> Result<C
         passes,
         per_key: (of_row - per_pair).max(0.0),
         per_pair,
+        experts: spec.expert_load(),
     })
 }

@@ -3,8 +3,7 @@
 use tandem_checkpoint::{LayerSpec, ModelSpec, Rope};
 use tandem_kernels::cpu::own_scheme;
 use tandem_kernels::quant::{Code, Number, Part, Scheme, WHOLE_ROW};
-use tandem_kernels::{Format, Heads, KvDtype, Ops};
-use tandem_kernels::{Shapes, Weight};
+use tandem_kernels::{ExpertsShape, Format, Heads, KvDtype, Ops, Router, Shapes, Weight};
 
 /// A precision of weights.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -91,10 +90,32 @@ impl std::fmt::Display for StepShape {
     }
 }
 
+/// The shape of a layer of experts.
+#[derive(Clone, Copy)]
+pub struct MoeShape {
+    pub name: &'static str,
+    pub router: Router,
+    pub hidden_size: usize,
+    pub intermediate_size: usize,
+}
+
+impl MoeShape {
+    /// The gated projection of its experts, and the one down.
+    pub fn projections(&self, format: Format) -> [ExpertsShape; 2] {
+        let Self { router, hidden_size, intermediate_size, .. } = *self;
+        let gated =
+            Weight { is_gated: true, ..Weight::new(format, hidden_size, intermediate_size) };
+        let down = Weight::new(format, intermediate_size, hidden_size);
+        [gated, down].map(|weight| ExpertsShape { router, weight })
+    }
+}
+
 /// A model's shape, and the sizes at which it is timed.
 pub struct ModelShape {
     pub name: &'static str,
     pub spec: ModelSpec,
+    /// The experts that are checked and timed beside it.
+    pub moe: MoeShape,
     /// Rows in a step of prefill.
     pub prefill_rows: usize,
     /// Bytes that no cache holds.
@@ -123,6 +144,8 @@ impl ModelShape {
             norm_eps: 1e-5,
             rope: Rope::plain(500_000.0),
             is_tied: false,
+            multipliers: None,
+            mtp_layers: None,
             eagle: None,
         };
         let shape = StepShape::new;
@@ -132,6 +155,12 @@ impl ModelShape {
         Self {
             name: "an 8B model",
             spec,
+            moe: MoeShape {
+                name: "Qwen3-30B-A3B",
+                router: Router::top_k(128, 8),
+                hidden_size: 2048,
+                intermediate_size: 768,
+            },
             prefill_rows: 512,
             uncached_bytes: 256 << 20,
             gemm_rows: vec![1, 8, 64, 512],
@@ -168,6 +197,12 @@ impl ModelShape {
         Self {
             name: "a toy model",
             spec,
+            moe: MoeShape {
+                name: "a toy model",
+                router: Router::top_k(4, 2),
+                hidden_size: 64,
+                intermediate_size: 32,
+            },
             prefill_rows: 48,
             uncached_bytes: 16 << 10,
             gemm_rows: vec![1, 48],
@@ -200,13 +235,14 @@ impl ModelShape {
         let hidden_size = self.spec.hidden_size;
         let weights = self.weights::<B>(precision).map(|(_, weight)| weight).into();
         let rows = self.prefill_rows;
-        Shapes { weights, heads, hidden_size, logits: embeddings, vocab: embeddings, rows }
+        let experts = self.moe.projections(precision.format::<B>()).into();
+        Shapes { weights, experts, heads, hidden_size, logits: embeddings, vocab: embeddings, rows }
     }
 
     /// A layer's matrices, then the output layer.
     pub fn weights<B: Ops>(&self, precision: Precision) -> [(&'static str, Weight); 5] {
         let hidden_size = self.spec.hidden_size;
-        let intermediate_size = self.spec.dense().intermediate_size;
+        let intermediate_size = self.spec.active_intermediate_size();
         let heads = self.spec.heads();
         let embeddings = self.spec.vocab_size;
         let weight = |inputs, outputs| Weight::new(precision.format::<B>(), inputs, outputs);

@@ -92,6 +92,20 @@ impl<'a, B: Baseline> Timings<'a, B> {
         vec![self.steps(precision), self.gemms(precision)]
     }
 
+    /// The kernels of a layer of experts, with weights of each of these precisions.
+    pub fn experts(&self, precisions: &[Precision]) -> Vec<Check<'_>> {
+        let model = self.subject.moe.name;
+        let gemms = precisions.iter().map(|&precision| {
+            self.check(format!("experts of {model}, {precision}"), move |record| {
+                self.drop_model();
+                Ok(self.time_grouped_gemms(precision, record)?)
+            })
+        });
+        let routing =
+            self.check(format!("routing of {model}"), |record| Ok(self.time_routing(record)?));
+        gemms.chain([routing]).collect()
+    }
+
     fn steps(&self, precision: Precision) -> Check<'_> {
         self.check(format!("steps, {precision}"), move |record| self.time_steps(precision, record))
     }

@@ -17,6 +17,26 @@ const DOUBLING_ROWS: f64 = 32.0;
 /// More rows may take this part of the time that a limit on gaps leaves, whatever the margin.
 const LEAST_SLACK: f64 = 0.3;
 
+/// How a target's experts make a pass dearer with each row, until all of them are read.
+#[derive(Clone, Copy, Debug, PartialEq, serde::Serialize, serde::Deserialize)]
+pub struct ExpertLoad {
+    /// Experts in a layer.
+    pub experts: usize,
+    /// Those that each row uses.
+    pub active: usize,
+    /// The part of one row's weights that is in those.
+    pub share: f64,
+}
+
+impl ExpertLoad {
+    /// The weights that so many rows read over those that one row reads, if rows choose independently.
+    pub fn weights_read(&self, rows: usize) -> f64 {
+        let chance = self.active as f64 / self.experts as f64;
+        let woken = 1.0 - (1.0 - chance).powi(rows as i32);
+        1.0 - self.share + self.share * woken / chance
+    }
+}
+
 /// Seconds for each term.
 #[derive(Clone, Debug, PartialEq)]
 pub struct LatencyModel(pub [f64; TERMS]);
@@ -28,6 +48,15 @@ impl LatencyModel {
             Some(rows) => one_row * (1.0 + *rows as f64 / DOUBLING_ROWS),
             None => one_row * EXTRAS[term - KNOTS.len()],
         }))
+    }
+
+    /// The prior for a model with `experts`, in which a draft token's row may wake more of them.
+    pub fn prior_with_experts(one_row: f64, experts: ExpertLoad) -> Self {
+        let mut latency = Self::prior(one_row);
+        for (term, rows) in latency.0.iter_mut().zip(KNOTS) {
+            *term += one_row * (experts.weights_read(rows) - 1.0);
+        }
+        latency
     }
 
     /// The terms that a pass with rows has, and how often.

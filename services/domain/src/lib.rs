@@ -17,7 +17,7 @@ pub use forecast::{Forecast, Handling, Pace, Targets, USUAL_ANSWER, Work};
 pub use hash::{BlockHash, Digest, NoiseKey, PrefixHash, hashed_tokens};
 pub use ids::{BLOCK_TOKENS, BlockId, Blocks, GroupId, NodeId, PerGroup, Role, SeqId, TokenId};
 pub use latency_model::Pass;
-pub use latency_model::{KNOTS, LatencyModel, TERMS};
+pub use latency_model::{ExpertLoad, KNOTS, LatencyModel, TERMS};
 pub use request::{Defaults, Limits, MAX_TOP_LOGPROBS, Penalties, Request, RequestError, Sampling};
 pub use step::DEFAULT_DRAFT_SHARE;
 pub use step::TargetWork;

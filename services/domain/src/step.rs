@@ -30,9 +30,16 @@ pub struct Chunk<'a> {
     pub tokens: &'a [TokenId],
     /// The sequence's block table in that model's cache group, with room for all that the step writes.
     pub blocks: &'a [BlockId],
+    /// Its table in the group that keeps only a sliding window, or nothing if the model has no such group.
+    pub window_blocks: &'a [BlockId],
 }
 
-impl Chunk<'_> {
+impl<'a> Chunk<'a> {
+    /// For a model that keeps all its KV in one group.
+    pub fn new(seq: SeqId, start: usize, tokens: &'a [TokenId], blocks: &'a [BlockId]) -> Self {
+        Self { seq, start, tokens, blocks, window_blocks: &[] }
+    }
+
     /// The position after its last token.
     pub fn end(&self) -> usize {
         self.start + self.tokens.len()

@@ -7,8 +7,10 @@ mod hidden_states;
 mod loaded_models;
 mod logits_processor;
 mod model_runner;
+mod pool_sizes;
 mod proposer;
 mod step_context;
+mod target_groups;
 
 pub use loaded_models::{Draft, LoadedModels};
 pub use logits_processor::LogitsProcessor;

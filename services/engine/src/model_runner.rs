@@ -6,20 +6,18 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use tandem_core::{Executor, LayerHook};
-use tandem_domain::{BlockId, Blocks, Digest, DraftWork, Failure, GroupId, NoiseKey, PerGroup};
-use tandem_domain::{Proposal, Sampler, Sampling, SeqId, TargetOutput, TargetWork, TokenId};
+use tandem_domain::{BlockId, Blocks, DraftWork, Failure, GroupId, NoiseKey, PerGroup, Proposal};
+use tandem_domain::{Sampler, Sampling, SeqId, TargetOutput, TargetWork, TokenId};
 use tandem_kernels::{Batch, DeviceError, Feed, KvStore, Ops, SlotList};
-use tandem_kv_cache::{BlockTable, CacheGroup, CacheLayout, Retention};
+use tandem_kv_cache::{BlockTable, CacheGroup, Retention, null_block};
 use tandem_model::{Link, Transformer};
 use tandem_scheduler::ProposerSpec;
 
 use crate::device_arbiter::DeviceLease;
 use crate::proposer::{self, Proposer, Setup};
 use crate::step_context::StepContext;
+use crate::target_groups::{report, target_groups};
 use crate::{LoadedModels, LogitsProcessor, hidden_states};
-
-/// The group of the target's hidden states, on a runner that keeps any.
-const HIDDEN_STATES: GroupId = GroupId(1);
 
 /// The target's pass between its submission and its collection.
 #[derive(Default)]
@@ -36,19 +34,26 @@ pub struct ModelRunner<B: Ops> {
     target: Transformer<B>,
     proposer: Option<Box<dyn Proposer<B>>>,
     groups: PerGroup<CacheGroup>,
+    /// The group of the target's hidden states, if it keeps any.
+    states_group: GroupId,
     in_flight: InFlight,
 }
 
 impl<B: Ops> ModelRunner<B> {
-    /// Prepares for steps of up to `rows` rows, with `blocks` in each cache group.
+    /// Prepares for steps of up to `rows` rows, in the memory of `blocks` for each cache group.
     pub fn new(loaded: &LoadedModels<B>, rows: usize, blocks: Blocks) -> Result<Self, DeviceError> {
         let backend = loaded.backend.fork()?;
         let mut sampled = backend.sampled_tokens(rows)?;
         let vocab = loaded.target.checkpoint.vocab;
         let weights = Arc::clone(&loaded.target.weights);
         let link = Link::Keeps(&loaded.aux_hidden_layers);
+        let (sizes, mut groups) = target_groups(loaded, rows, blocks);
+        let states_group = GroupId(groups.len() - 1);
         let target =
-            Transformer::linked(&backend, weights, vocab, link, rows, blocks, &mut sampled)?;
+            Transformer::linked(&backend, weights, vocab, link, rows, sizes, &mut sampled)?;
+        if let Some(pool) = target.window_kv() {
+            pool.clear(null_block(pool.shape().blocks - Blocks(1)))?;
+        }
         let mut context = StepContext {
             lease: DeviceLease::new(Arc::clone(&loaded.arbiter), B::TURN),
             backend,
@@ -57,19 +62,9 @@ impl<B: Ops> ModelRunner<B> {
             processors: HashMap::new(),
         };
 
-        let mut groups = vec![CacheGroup::required_kv(loaded.target.revision, blocks)];
-        if target.states().is_some() {
-            // They are the target's own, so drafts that read the same layers share them.
-            let purpose = format!("states of {:?}", loaded.aux_hidden_layers);
-            groups.push(CacheGroup {
-                layout: CacheLayout::HiddenStates,
-                retention: Retention::Alongside(GroupId::PRIMARY),
-                revision: Digest::of(&purpose, [loaded.target.revision.0]),
-            });
-        }
         let proposer = loaded.draft.model().map(|model| {
             let group = GroupId(groups.len());
-            let target_states = target.states().map(|pool| (HIDDEN_STATES, Arc::clone(pool)));
+            let target_states = target.states().map(|pool| (states_group, Arc::clone(pool)));
             proposer::new(&mut context, &Setup { model, vocab, rows, group, blocks, target_states })
         });
         let proposer = proposer.transpose()?;
@@ -79,6 +74,7 @@ impl<B: Ops> ModelRunner<B> {
             target,
             proposer,
             groups: PerGroup(groups),
+            states_group,
             in_flight: InFlight::default(),
         })
     }
@@ -97,6 +93,7 @@ impl<B: Ops> ModelRunner<B> {
     pub fn pool(&self, group: GroupId) -> Option<Arc<dyn KvStore>> {
         let pool = match self.groups[group].retention {
             Retention::Required(_) => self.target.kv(),
+            Retention::Window(..) => self.target.window_kv()?,
             Retention::Alongside(_) => self.target.states()?,
             Retention::BestEffort(_) => self.proposer.as_ref()?.model().kv(),
         };
@@ -137,6 +134,9 @@ impl<B: Ops> ModelRunner<B> {
         let TargetWork { chunk, verify: draft_tokens, sampler, scoring } = *work;
         let tokens = chunk.tokens.iter().chain(draft_tokens);
         batch.push(chunk.start, tokens.copied().map(Feed::Token), chunk.blocks);
+        if self.target.window_kv().is_some() {
+            batch.push_window_table(chunk.window_blocks);
+        }
         if self.target.states().is_some() {
             let positions = chunk.start..chunk.end() + draft_tokens.len();
             batch.add_slots(SlotList::Kept, hidden_states::state_slots(chunk.blocks, positions));
@@ -199,8 +199,9 @@ impl<B: Ops> Executor for ModelRunner<B> {
                 self.add_to_batch(work, slots.clone());
             }
         }
+        let kv_layers = self.target.kv_layers().to_vec();
         let unreported =
-            self.context.forward(&mut self.target, |layer| on_layer(GroupId::PRIMARY, layer))?;
+            self.context.forward(&mut self.target, |layer| report(on_layer, kv_layers[layer]))?;
         self.in_flight = InFlight { samples, unreported };
         Ok(())
     }
@@ -208,9 +209,9 @@ impl<B: Ops> Executor for ModelRunner<B> {
     fn collect(&mut self, on_layer: LayerHook<'_>) -> Result<Vec<TargetOutput>, DeviceError> {
         let InFlight { samples, unreported } = std::mem::take(&mut self.in_flight);
         let sampled = self.context.read_sampled(samples.iter().map(|(_, count)| *count))?;
-        unreported.for_each(|layer| on_layer(GroupId::PRIMARY, layer));
+        unreported.for_each(|layer| report(on_layer, self.target.kv_layers()[layer]));
         let aux_layers = self.target.states().map_or(0, |pool| pool.shape().layers);
-        (0..aux_layers).for_each(|layer| on_layer(HIDDEN_STATES, layer));
+        (0..aux_layers).for_each(|layer| on_layer(self.states_group, layer));
         let outputs = samples.iter().zip(sampled).map(|((seq, _), sampled)| {
             match self.context.processors.get(seq).and_then(LogitsProcessor::failure) {
                 Some(cause) if !sampled.is_empty() => Err(Failure::Grammar(cause.into())),

@@ -4,7 +4,7 @@ use std::collections::HashMap;
 use std::ops::Range;
 
 use tandem_domain::{Sampled, SeqId};
-use tandem_kernels::{Batch, DeviceError, KvStore, Ops};
+use tandem_kernels::{Batch, DeviceError, Ops};
 use tandem_model::Transformer;
 
 use crate::LogitsProcessor;
@@ -37,7 +37,7 @@ impl<B: Ops> StepContext<B> {
             on_layer(layer);
             lease.acquire();
         })?;
-        Ok(reported..model.kv().shape().layers)
+        Ok(reported..model.kv_layers().len())
     }
 
     /// Waits for the device, and divides the sampled tokens into runs of these lengths.

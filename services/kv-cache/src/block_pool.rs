@@ -9,13 +9,14 @@ use hashbrown::{DefaultHashBuilder, HashTable};
 use tandem_domain::{BLOCK_TOKENS, BlockHash, BlockId, Blocks, Digest, PrefixHash, TokenId};
 
 use crate::free_block_queue::FreeBlockQueue;
+use crate::group::null_block;
 
 /// The blocks that one sequence holds in one pool. Only the manager can fill or free a table, and a table
 /// cannot be cloned, so each block is freed once, and not while the table is borrowed.
 #[derive(Debug)]
 pub struct BlockTable {
-    blocks: Vec<BlockId>,
-    computed: usize,
+    pub(crate) blocks: Vec<BlockId>,
+    pub(crate) computed: usize,
     /// The hashes of the sequence's leading blocks. They stay when the blocks are freed.
     hashes: Vec<BlockHash>,
     salt: Digest,
@@ -26,12 +27,12 @@ impl BlockTable {
         Self { blocks: Vec::new(), computed: 0, hashes: Vec::new(), salt }
     }
 
-    /// The block ids, in the order of the tokens.
+    /// The block ids, in the order of the tokens. Outside a sliding window they are the pool's null block.
     pub fn blocks(&self) -> &[BlockId] {
         &self.blocks
     }
 
-    /// How many blocks it has.
+    /// How many places it has.
     pub fn held(&self) -> Blocks {
         Blocks(self.blocks.len())
     }
@@ -77,6 +78,14 @@ struct Block {
     is_published: bool,
     /// Leading slots that were imported without the groups that are kept alongside.
     missing_slots: u8,
+}
+
+/// How soon a cached block is evicted once nobody holds it.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Eviction {
+    LeastRecentlyUsed,
+    /// Before all others, since a hit on it is unlikely.
+    First,
 }
 
 pub struct BlockPool {
@@ -164,25 +173,48 @@ impl BlockPool {
         table.hashes[..reusable.0].iter().map_while(|hash| self.find(*hash)).collect()
     }
 
-    /// Whether a sequence of `len` tokens that starts with the cached `hits` would leave `watermark` blocks.
-    pub fn fits(&self, hits: &[BlockId], len: usize, watermark: Blocks) -> bool {
-        let in_use = hits.iter().filter(|id| self.blocks[id.index()].ref_count > 0).count();
-        Blocks::covering(len) - Blocks(in_use) + watermark <= self.available()
+    /// The cached block for one place of a table, which `tokens` fill.
+    pub fn find_block(
+        &self,
+        table: &mut BlockTable,
+        tokens: &[TokenId],
+        at: usize,
+    ) -> Option<BlockId> {
+        table.hash_up_to(&self.revision, self.shift, tokens, Blocks(at + 1));
+        self.find(table.hashes[at])
+    }
+
+    /// Whether taking the cached `hits` and so many `fresh` blocks would leave `watermark` blocks.
+    pub fn fits(&self, hits: &[BlockId], fresh: Blocks, watermark: Blocks) -> bool {
+        let unheld = hits.iter().filter(|id| self.blocks[id.index()].ref_count == 0).count();
+        fresh + Blocks(unheld) + watermark <= self.available()
     }
 
     /// Fills an empty table for a sequence that [fits](Self::fits).
     pub fn allocate(&mut self, table: &mut BlockTable, hits: Vec<BlockId>, len: usize) {
         debug_assert!(table.blocks.is_empty());
-        for id in &hits {
-            let block = &mut self.blocks[id.index()];
-            if block.ref_count == 0 {
-                self.evictable.remove(*id);
-            }
-            block.ref_count += 1;
-        }
+        hits.iter().for_each(|id| self.hold(*id));
         table.computed = Blocks(hits.len()).tokens() + self.shift;
         table.blocks = hits;
         self.grow(table, len);
+    }
+
+    /// Adds a holder to a cached block.
+    pub fn hold(&mut self, id: BlockId) {
+        let block = &mut self.blocks[id.index()];
+        if block.ref_count == 0 {
+            self.evictable.remove(id);
+        }
+        block.ref_count += 1;
+    }
+
+    pub fn null_block(&self) -> BlockId {
+        null_block(Blocks(self.blocks.len()))
+    }
+
+    /// The blocks that a table holds.
+    pub fn blocks_in(&self, table: &BlockTable) -> Blocks {
+        Blocks(table.blocks.iter().filter(|id| **id != self.null_block()).count())
     }
 
     /// Whether a table could be extended to `len` tokens, and leave `watermark` blocks if it took any.
@@ -191,50 +223,71 @@ impl BlockPool {
         wanted <= table.held() || wanted + watermark <= table.held() + self.available()
     }
 
-    /// Extends a table that [can grow](Self::can_grow). It evicts cached blocks when none is free.
+    /// Extends a table that [can grow](Self::can_grow).
     pub fn grow(&mut self, table: &mut BlockTable, len: usize) {
         while table.held() < Blocks::covering(len) {
-            let id = self.free.pop().or_else(|| self.evictable.take_oldest());
-            let id = id.expect("a block is available");
-            let block = &mut self.blocks[id.index()];
-            if let Some(hash) = block.hash.take() {
-                let entry =
-                    self.cache.find_entry(self.hasher.hash_one(Some(hash)), |other| *other == id);
-                entry.expect("a block with a hash is cached").remove();
-                let prefix_hash = hash.prefix_hash(0).filter(|_| block.is_published);
-                self.changes.iter_mut().for_each(|all| {
-                    all.extend(prefix_hash.map(|prefix_hash| (prefix_hash, false)))
-                });
-            }
-            block.ref_count = 1;
-            block.missing_slots = 0;
-            table.blocks.push(id);
+            table.blocks.push(self.take());
         }
     }
 
-    /// Records that the table holds the KV of `tokens`, all of them final, and caches the blocks
-    /// that this fills.
-    pub fn cache_blocks(&mut self, table: &mut BlockTable, tokens: &[TokenId]) {
-        assert!((table.computed..=table.held().tokens()).contains(&tokens.len()));
-        let full = |tokens| Blocks::filled_by(self.slots(tokens)).0;
-        let filled = full(table.computed)..full(tokens.len());
-        table.hash_up_to(&self.revision, self.shift, tokens, Blocks(filled.end));
-        for at in filled {
-            let hash = &table.hashes[at];
-            let id = &table.blocks[at];
-            if self.find(*hash).is_none() {
-                let block = &mut self.blocks[id.index()];
-                let prefix_hash = hash.prefix_hash(at);
-                block.hash = Some(*hash);
-                block.is_published = prefix_hash.is_some();
-                self.changes
-                    .iter_mut()
-                    .for_each(|all| all.extend(prefix_hash.map(|prefix_hash| (prefix_hash, true))));
-                let place = |id: &BlockId| self.hasher.hash_one(self.blocks[id.index()].hash);
-                self.cache.insert_unique(place(id), *id, place);
+    /// Takes an available block. It evicts a cached one when none is free.
+    pub fn take(&mut self) -> BlockId {
+        let id = self.free.pop().or_else(|| self.evictable.take_oldest());
+        let id = id.expect("a block is available");
+        let block = &mut self.blocks[id.index()];
+        if let Some(hash) = block.hash.take() {
+            let entry =
+                self.cache.find_entry(self.hasher.hash_one(Some(hash)), |other| *other == id);
+            entry.expect("a block with a hash is cached").remove();
+            let prefix_hash = hash.prefix_hash(0).filter(|_| block.is_published);
+            if let Some(changes) = &mut self.changes {
+                changes.extend(prefix_hash.map(|prefix_hash| (prefix_hash, false)));
             }
         }
+        block.ref_count = 1;
+        block.missing_slots = 0;
+        id
+    }
+
+    /// Records that the table holds the KV of `tokens`, all of them final, and caches the blocks
+    /// that this fills, from place `first` on.
+    pub fn cache_blocks(&mut self, table: &mut BlockTable, tokens: &[TokenId], first: usize) {
+        assert!((table.computed..=table.held().tokens()).contains(&tokens.len()));
+        let full = |tokens| Blocks::filled_by(self.slots(tokens)).0;
+        let filled = full(table.computed).max(first)..full(tokens.len());
+        table.hash_up_to(&self.revision, self.shift, tokens, Blocks(filled.end));
+        filled.for_each(|at| self.cache_block(table, at));
         table.computed = tokens.len();
+    }
+
+    /// Caches a table's block that is full of final tokens, unless another block has the same.
+    pub fn cache_block(&mut self, table: &BlockTable, at: usize) {
+        let hash = table.hashes[at];
+        let id = table.blocks[at];
+        if self.find(hash).is_some() {
+            return;
+        }
+        let block = &mut self.blocks[id.index()];
+        let prefix_hash = hash.prefix_hash(at);
+        block.hash = Some(hash);
+        block.is_published = prefix_hash.is_some();
+        if let Some(changes) = &mut self.changes {
+            changes.extend(prefix_hash.map(|prefix_hash| (prefix_hash, true)));
+        }
+        let place = |id: &BlockId| self.hasher.hash_one(self.blocks[id.index()].hash);
+        self.cache.insert_unique(place(&id), id, place);
+    }
+
+    /// Takes a holder from a block. The null block has none.
+    pub fn release(&mut self, id: BlockId, eviction: Eviction) {
+        let Some(block) = self.blocks.get_mut(id.index()) else { return };
+        block.ref_count -= 1;
+        match (block.ref_count, block.hash, eviction) {
+            (0, None, _) => self.free.push(id),
+            (0, Some(_), Eviction::LeastRecentlyUsed) => self.evictable.push(id),
+            (0, Some(_), Eviction::First) => self.evictable.push_oldest(id),
+            _ => {}
+        }
     }
 
     /// Frees a table's blocks. Its last blocks are evicted first, since a block is of no use without
@@ -242,16 +295,7 @@ impl BlockPool {
     pub fn free(&mut self, table: &mut BlockTable) {
         table.computed = 0;
         for id in table.blocks.drain(..).rev() {
-            let block = &mut self.blocks[id.index()];
-            block.ref_count -= 1;
-            if block.ref_count > 0 {
-                continue;
-            }
-            if block.hash.is_some() {
-                self.evictable.push(id);
-            } else {
-                self.free.push(id);
-            }
+            self.release(id, Eviction::LeastRecentlyUsed);
         }
     }
 }

@@ -27,6 +27,15 @@ impl FreeBlockQueue {
         self.len += 1;
     }
 
+    /// Makes `id`, which is not in the ring, the next to be taken.
+    pub fn push_oldest(&mut self, id: BlockId) {
+        let head = self.links.len() - 1;
+        let oldest = std::mem::replace(&mut self.links[head][1], id.0);
+        self.links[oldest as usize][0] = id.0;
+        self.links[id.index()] = [head as u32, oldest];
+        self.len += 1;
+    }
+
     /// `id` is in the ring.
     pub fn remove(&mut self, id: BlockId) {
         let [before, after] = self.links[id.index()];

@@ -1,6 +1,6 @@
 //! What a cache group keeps, and for how long.
 
-use tandem_domain::{Blocks, Digest, GroupId};
+use tandem_domain::{BLOCK_TOKENS, BlockId, Blocks, Digest, GroupId};
 
 /// Layers that keep the same kind of data for each token of a sequence.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -30,10 +30,54 @@ pub enum CacheLayout {
 pub enum Retention {
     /// For all its tokens, from a pool of this size. Without them it waits or is preempted.
     Required(Blocks),
+    /// As `Required`, but only for its latest tokens. The pool has one more block, the [null block](null_block).
+    Window(Blocks, SlidingWindow),
     /// While a pool of this size has room. Without them it runs on, and it preempts nobody for them.
     BestEffort(Blocks),
     /// Under the block ids of a required group, and for as long as it has those.
     Alongside(GroupId),
+}
+
+/// What a table has in place of a block that it does not hold, in a pool of this `size`. It stays zero.
+pub fn null_block(size: Blocks) -> BlockId {
+    BlockId(size.0 as u32)
+}
+
+/// How far back the layers of a group attend. Blocks are counted by their place in a table.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct SlidingWindow {
+    /// The keys that a row sees, its own included.
+    pub tokens: usize,
+    /// The most rows that a sequence has in one step.
+    pub step_tokens: usize,
+}
+
+impl SlidingWindow {
+    /// The first block that the row at `position` reads.
+    pub(crate) fn first_read(self, position: usize) -> usize {
+        (position + 1).saturating_sub(self.tokens) / BLOCK_TOKENS
+    }
+
+    /// The first block that a sequence holds once it has `computed` so many tokens. That is enough for a
+    /// later prompt to hit at its last whole block, or at the one before, where chat templates often fork.
+    pub(crate) fn first_kept(self, computed: usize) -> usize {
+        self.first_read(Blocks::filled_by(computed).tokens()).saturating_sub(1)
+    }
+
+    /// The most blocks that are kept before the one that is being filled.
+    pub fn span(self) -> Blocks {
+        Blocks::covering(self.tokens - 1) + Blocks(1)
+    }
+
+    /// The blocks in which a sequence can compute a prompt of any length, a step at a time.
+    pub(crate) fn working_blocks(self) -> Blocks {
+        self.span() + Blocks::covering(BLOCK_TOKENS - 1 + self.step_tokens)
+    }
+
+    /// The most blocks that one sequence holds: a cached window, working blocks, and its prompt's last window.
+    pub fn most_blocks(self) -> Blocks {
+        self.span() + self.working_blocks() + self.span() + Blocks(1)
+    }
 }
 
 impl CacheGroup {
@@ -44,7 +88,7 @@ impl CacheGroup {
 
     /// Whether a sequence cannot run without it.
     pub fn is_required(&self) -> bool {
-        matches!(self.retention, Retention::Required(_))
+        matches!(self.retention, Retention::Required(_) | Retention::Window(..))
     }
 
     /// Whether a handoff may move it. Shifted KV is computed again from the hidden states that move.

@@ -11,7 +11,7 @@ use tandem_domain::{BLOCK_TOKENS, BlockId, Blocks, GroupId, PerGroup};
 pub struct Handoff {
     /// The sequence's block tables.
     pub blocks: PerGroup<Vec<BlockId>>,
-    /// Leading tokens whose KV this node already has.
+    /// Leading tokens whose KV this node already has, or on a decode node will never read.
     pub computed: PerGroup<usize>,
     /// Leading tokens that the handoff covers: all but the last, or none for a group that does not move.
     pub goal: PerGroup<usize>,

@@ -11,8 +11,11 @@ mod handoff;
 mod manager;
 #[cfg(test)]
 mod tests;
+mod window;
+#[cfg(test)]
+mod window_tests;
 
 pub use block_pool::{BlockTable, PoolUse};
-pub use group::{CacheGroup, CacheLayout, Retention};
+pub use group::{CacheGroup, CacheLayout, Retention, SlidingWindow, null_block};
 pub use handoff::{Handoff, Misplaced, TransferProgress};
 pub use manager::{KvCacheManager, SequenceBlocks};

@@ -5,13 +5,16 @@ use tandem_domain::{
 };
 
 use crate::block_pool::BlockPool;
-use crate::{BlockTable, CacheGroup, Handoff, PoolUse, Retention};
+use crate::window::WindowCursor;
+use crate::{BlockTable, CacheGroup, Handoff, PoolUse, Retention, SlidingWindow};
 
 /// One sequence's block tables.
 #[derive(Debug)]
 pub struct SequenceBlocks {
     /// That of a group that is kept alongside another stays empty.
     tables: PerGroup<BlockTable>,
+    /// Set while it has blocks in a group that keeps only a window.
+    window: Option<(GroupId, WindowCursor)>,
     /// Whether a prefill node may be writing to them.
     is_reserved: bool,
 }
@@ -20,6 +23,11 @@ impl SequenceBlocks {
     /// The table of a group that has a pool.
     pub fn table(&self, group: GroupId) -> &BlockTable {
         &self.tables[group]
+    }
+
+    /// Its blocks in the group that keeps only a window, or nothing if there is no such group.
+    pub fn window_blocks(&self) -> &[BlockId] {
+        self.window.as_ref().map_or(&[], |(group, _)| self.tables[*group].blocks())
     }
 
     /// How many leading tokens are computed in every required group.
@@ -35,26 +43,37 @@ pub struct KvCacheManager {
     pools: PerGroup<BlockPool>,
     /// The required groups are the first so many.
     required: usize,
-    /// The reservations that are not yet filled, and their blocks in the primary group.
+    /// The last of those, if it keeps only a window.
+    window: Option<(GroupId, SlidingWindow)>,
+    /// The reservations that are not yet filled, and their blocks in each group.
     reservations: usize,
-    reserved: Blocks,
+    reserved: PerGroup<Blocks>,
 }
 
 impl KvCacheManager {
-    /// Required groups come first, and groups that no handoff moves come last.
+    /// Groups that keep all tokens come first, then one that keeps a window, then those that are not
+    /// required. Groups that no handoff moves come last.
     pub fn new(groups: PerGroup<CacheGroup>) -> Self {
-        assert!(groups[GroupId::PRIMARY].is_required());
+        assert!(matches!(groups[GroupId::PRIMARY].retention, Retention::Required(_)));
         assert!(groups.0.is_sorted_by_key(|group| !group.is_required()));
         assert!(groups.0.is_sorted_by_key(|group| !group.is_transferable()));
         let pools = groups.map(|_, group| {
             let size = match group.retention {
-                Retention::Required(size) | Retention::BestEffort(size) => size,
+                Retention::Required(size)
+                | Retention::Window(size, _)
+                | Retention::BestEffort(size) => size,
                 Retention::Alongside(_) => Blocks(0),
             };
             BlockPool::new(size, group.revision, group.shift())
         });
         let required = groups.0.iter().filter(|group| group.is_required()).count();
-        Self { groups, pools, required, reservations: 0, reserved: Blocks(0) }
+        let window = groups.iter().find_map(|(id, group)| match group.retention {
+            Retention::Window(_, window) => Some((id, window)),
+            _ => None,
+        });
+        assert!(window.is_none_or(|(id, _)| id.0 + 1 == required));
+        let reserved = groups.map(|_, _| Blocks(0));
+        Self { groups, pools, required, window, reservations: 0, reserved }
     }
 
     /// The groups that it was made for.
@@ -64,7 +83,8 @@ impl KvCacheManager {
 
     /// Empty tables for a new sequence. Only sequences with the same `salt` share cached blocks.
     pub fn empty_blocks(&self, salt: Digest) -> SequenceBlocks {
-        SequenceBlocks { tables: self.groups.map(|_, _| BlockTable::new(salt)), is_reserved: false }
+        let tables = self.groups.map(|_, _| BlockTable::new(salt));
+        SequenceBlocks { tables, window: None, is_reserved: false }
     }
 
     /// Gives a sequence blocks for all its `tokens` in every required group, or none unless `watermark`
@@ -115,6 +135,7 @@ impl KvCacheManager {
     /// Records that the required groups hold `tokens`, all of them final. Blocks that this fills enter the
     /// prefix cache.
     pub fn cache_blocks(&mut self, blocks: &mut SequenceBlocks, tokens: &[TokenId]) {
+        assert!(tokens.len() >= blocks.computed());
         for group in self.required() {
             self.cache_group_blocks(group, blocks, tokens);
         }
@@ -128,14 +149,18 @@ impl KvCacheManager {
         tokens: &[TokenId],
     ) {
         let table = &mut blocks.tables[group];
-        if tokens.len() > table.computed() {
-            self.pools[group].cache_blocks(table, tokens);
+        let pool = &mut self.pools[group];
+        match &mut blocks.window {
+            _ if tokens.len() <= table.computed() => {}
+            Some((id, cursor)) if *id == group => cursor.advance(pool, table, tokens),
+            _ => pool.cache_blocks(table, tokens, 0),
         }
     }
 
     /// Frees all of a sequence's blocks. Cached ones stay in the prefix cache until they are evicted.
     pub fn free(&mut self, blocks: &mut SequenceBlocks) {
         self.end_reservation(blocks);
+        blocks.window = None;
         for group in self.groups.ids() {
             self.free_group(group, blocks);
         }
@@ -149,15 +174,24 @@ impl KvCacheManager {
     /// Whether `len` more tokens may be reserved. Slow prefill nodes must not be able to tie up a whole pool,
     /// so reservations take at most half of it, unless there is only one.
     pub fn may_reserve(&self, len: usize) -> bool {
-        let size = self.pools[GroupId::PRIMARY].usage().size();
-        self.reservations == 0 || (self.reserved + Blocks::covering(len)).0 <= size.0 / 2
+        let has_room = |group: GroupId| {
+            let needed = match self.groups[group].retention {
+                Retention::Window(_, window) => Blocks::covering(len).min(window.most_blocks()),
+                _ => Blocks::covering(len),
+            };
+            (self.reserved[group] + needed).0 <= self.pools[group].usage().size().0 / 2
+        };
+        self.reservations == 0 || self.required().all(has_room)
     }
 
     /// Counts allocated blocks as a reservation that a prefill node will fill.
     pub fn reserve(&mut self, blocks: &mut SequenceBlocks) {
         blocks.is_reserved = true;
         self.reservations += 1;
-        self.reserved = self.reserved + blocks.tables[GroupId::PRIMARY].held();
+        for group in self.required() {
+            self.reserved[group] =
+                self.reserved[group] + self.pools[group].blocks_in(&blocks.tables[group]);
+        }
     }
 
     /// The reservations that are not yet filled.
@@ -175,10 +209,15 @@ impl KvCacheManager {
         self.end_reservation(blocks);
         let arrived = |group| arrived.get(group).copied().unwrap_or(0);
         let cached = blocks.computed();
-        let computed = self.required().map(arrived).fold(usize::MAX, usize::min);
+        let mut computed = self.required().map(arrived).fold(usize::MAX, usize::min);
+        if let Some((group, cursor)) = &mut blocks.window
+            && !cursor.accept_import(&mut self.pools[*group], &mut blocks.tables[*group], computed)
+        {
+            computed = cached;
+        }
         for group in self.groups.ids() {
             match self.groups[group].retention {
-                Retention::Required(_) => {
+                Retention::Required(_) | Retention::Window(..) => {
                     self.cache_group_blocks(group, blocks, &tokens[..computed])
                 }
                 Retention::BestEffort(_) => {
@@ -206,11 +245,20 @@ impl KvCacheManager {
             let moves = self.groups[group].is_required() || is_wanted(group);
             if moves && !table.blocks().is_empty() { goal } else { 0 }
         });
-        Handoff {
+        let mut handoff = Handoff {
             blocks: tables.map(|_, table| table.blocks().to_vec()),
             computed: tables.map(|_, table| table.computed()),
             goal,
+        };
+        if let Some((group, cursor)) = &blocks.window {
+            // Blocks before the tail change hands during the handoff, so no transfer may know them.
+            let unmoved = cursor.unmoved();
+            handoff.blocks[*group][..unmoved.0].fill(self.pools[*group].null_block());
+            if blocks.is_reserved {
+                handoff.computed[*group] = handoff.computed[*group].max(unmoved.tokens());
+            }
         }
+        handoff
     }
 
     /// The table that locates a group's data: its own, or that of the group that it is kept alongside.
@@ -239,9 +287,10 @@ impl KvCacheManager {
         block_starts.all(|position| self.locate(blocks, group, position).is_some())
     }
 
-    /// The blocks that every required group could still give out.
+    /// The blocks that every group which keeps all tokens could still give out.
     pub fn available(&self) -> Blocks {
-        self.required().map(|group| self.pools[group].available()).min().unwrap_or_default()
+        let whole = self.required().filter(|group| self.window.is_none_or(|(id, _)| id != *group));
+        whole.map(|group| self.pools[group].available()).min().unwrap_or_default()
     }
 
     /// How a group's blocks are used.
@@ -271,6 +320,7 @@ impl KvCacheManager {
                 dead.push((*block, filled.saturating_sub(index * BLOCK_TOKENS)));
             }
         }
+        dead.retain(|(block, _)| *block != pool.null_block());
         dead
     }
 
@@ -282,7 +332,7 @@ impl KvCacheManager {
     fn owner(&self, group: GroupId) -> GroupId {
         match self.groups[group].retention {
             Retention::Alongside(owner) => owner,
-            Retention::Required(_) | Retention::BestEffort(_) => group,
+            Retention::Required(_) | Retention::Window(..) | Retention::BestEffort(_) => group,
         }
     }
 
@@ -296,19 +346,41 @@ impl KvCacheManager {
         watermark: Blocks,
     ) -> bool {
         let mut prefixes = Vec::new();
+        let mut window = None;
         for group in groups {
-            let hits = self.pools[group].find_prefix(&mut blocks.tables[group], tokens, max_cached);
-            prefixes.push((group, hits));
+            let table = &mut blocks.tables[group];
+            match self.groups[group].retention {
+                Retention::Window(_, sliding) => window = Some((group, sliding)),
+                _ => {
+                    prefixes.push((group, self.pools[group].find_prefix(table, tokens, max_cached)))
+                }
+            }
         }
-        let common = prefixes.iter().map(|(_, hits)| hits.len()).min().unwrap_or(0);
+        let mut common = prefixes.iter().map(|(_, hits)| hits.len()).min().unwrap_or(0);
+        let mut planned = None;
+        if let Some((group, sliding)) = window {
+            let pool = &self.pools[group];
+            let (cursor, hits) =
+                WindowCursor::plan(sliding, pool, &mut blocks.tables[group], tokens, common);
+            if !pool.fits(&hits, cursor.fresh(), watermark) {
+                return false;
+            }
+            common = cursor.cached();
+            planned = Some((group, cursor, hits));
+        }
+        let fresh = Blocks::covering(tokens.len()) - Blocks(common);
         for (group, hits) in &mut prefixes {
             hits.truncate(common);
-            if !self.pools[*group].fits(hits, tokens.len(), watermark) {
+            if !self.pools[*group].fits(hits, fresh, watermark) {
                 return false;
             }
         }
         for (group, hits) in prefixes {
             self.pools[group].allocate(&mut blocks.tables[group], hits, tokens.len());
+        }
+        if let Some((group, cursor, hits)) = planned {
+            cursor.allocate(&mut self.pools[group], &mut blocks.tables[group], hits);
+            blocks.window = Some((group, cursor));
         }
         true
     }
@@ -316,7 +388,10 @@ impl KvCacheManager {
     fn end_reservation(&mut self, blocks: &mut SequenceBlocks) {
         if std::mem::take(&mut blocks.is_reserved) {
             self.reservations -= 1;
-            self.reserved = self.reserved - blocks.tables[GroupId::PRIMARY].held();
+            for group in self.required() {
+                self.reserved[group] =
+                    self.reserved[group] - self.pools[group].blocks_in(&blocks.tables[group]);
+            }
         }
     }
 }

@@ -134,7 +134,7 @@ async fn start_on<B: Ops>(
         let name = &loaded.target.checkpoint.name;
         let device = loaded.backend.describe();
         let id = &node.member().id;
-        let tokens = settings.blocks.tokens();
+        let tokens = node.pool_tokens();
         tracing::info!("{id} has {name} on {device}, with KV for {tokens} tokens");
         let context = loaded.target.checkpoint.spec.context;
         if role == Role::Decode && tokens < context {

@@ -1,15 +1,17 @@
-//! The decoder layer: `h += attention(norm(h))`, then `h += mlp(norm(h))`.
+//! The decoder layer: `h += attention(norm(h))`, then `h += ffn(norm(h))`.
 
-use tandem_checkpoint::{AttentionSpec, DenseSpec, ModelSpec};
-use tandem_kernels::{DeviceError, Dtype, Ops};
+use tandem_checkpoint::{AttentionSpec, ModelSpec};
+use tandem_kernels::{DeviceError, Dtype, Ops, Softmax};
 
-use crate::layers::{Linear, RmsNorm};
+use crate::ffn::{Ffn, FfnBuffers, FfnPass};
+use crate::kv_pools::{KvPool, KvPools};
+use crate::layers::{Linear, ResidualAdd, RmsNorm};
 
 pub struct DecoderLayer<B: Ops> {
     pub input_norm: RmsNorm<B>,
     pub attention: Attention<B>,
     pub post_attention_norm: RmsNorm<B>,
-    pub mlp: Mlp<B>,
+    pub ffn: Ffn<B>,
 }
 
 impl<B: Ops> DecoderLayer<B> {
@@ -23,17 +25,16 @@ impl<B: Ops> DecoderLayer<B> {
         self.attention.forward_add(pass, &mut buffers.attention, normed, hidden)
     }
 
-    pub fn mlp_block(&self, backend: &B, buffers: &mut Buffers<B>, hidden: &mut B::Rows) {
-        let normed = self.post_attention_norm.forward(backend, hidden, &mut buffers.normed);
-        self.mlp.forward_add(backend, &mut buffers.mlp, normed, hidden);
+    pub fn ffn_block(&self, pass: &FfnPass<'_, B>, buffers: &mut Buffers<B>, hidden: &mut B::Rows) {
+        let normed = self.post_attention_norm.forward(pass.backend, hidden, &mut buffers.normed);
+        self.ffn.forward_add(pass, &mut buffers.ffn, normed, hidden);
     }
 }
 
 /// What the layers of one forward pass share.
 pub struct Pass<'a, B: Ops> {
     pub backend: &'a B,
-    pub step: &'a B::Step,
-    pub kv: &'a B::Kv,
+    pub pools: &'a KvPools<B>,
     pub angles: &'a B::Rows,
     /// A layer whose output nothing reads, so that it only has to write its KV.
     pub kv_only_layer: Option<usize>,
@@ -43,11 +44,12 @@ pub struct Pass<'a, B: Ops> {
 
 pub struct Attention<B: Ops> {
     pub spec: AttentionSpec,
-    /// Its layer in the KV pool.
+    /// Its layer in the model.
     pub layer: usize,
     pub qkv: Linear<B>,
     /// A row for the queries and one for the keys.
     pub qk_norm: Option<RmsNorm<B>>,
+    pub sinks: Option<B::Rows>,
     pub output: Linear<B>,
 }
 
@@ -59,45 +61,25 @@ impl<B: Ops> Attention<B> {
         x: &B::Rows,
         residual: &mut B::Rows,
     ) -> Result<(), DeviceError> {
-        let Pass { backend, step, kv, angles, .. } = *pass;
-        let AttentionBuffers { qkv, attended } = buffers;
+        let Pass { backend, pools, angles, .. } = *pass;
+        let (KvPool { kv, step }, kv_layer) = pools.of_layer(self.layer);
+        let AttentionBuffers { qkv, attended, residual_add } = buffers;
         self.qkv.forward(backend, x, qkv);
         if let Some(norm) = &self.qk_norm {
             backend.norm_heads(qkv, self.spec.heads, &norm.weight, norm.eps);
         }
-        backend.rope_and_store(qkv, angles, step, kv, self.layer);
+        backend.rope_and_store(qkv, (!self.spec.lacks_rope).then_some(angles), step, kv, kv_layer);
         (pass.on_kv_write)(self.layer)?;
         if pass.kv_only_layer != Some(self.layer) {
-            backend.attend(qkv, step, kv, self.layer, self.spec.sliding_window, attended);
-            self.output.forward_add(backend, attended, residual);
+            backend.attend(qkv, step, kv, kv_layer, &self.softmax(), attended);
+            residual_add.apply(backend, &self.output, attended, residual);
         }
         Ok(())
     }
-}
 
-pub struct Mlp<B: Ops> {
-    /// Its GEMM also gates, unless it has biases, which have to come first.
-    pub gate_up: Linear<B>,
-    pub down: Linear<B>,
-}
-
-impl<B: Ops> Mlp<B> {
-    fn forward_add(
-        &self,
-        backend: &B,
-        buffers: &mut MlpBuffers<B>,
-        x: &B::Rows,
-        residual: &mut B::Rows,
-    ) {
-        let MlpBuffers { ungated, activated } = buffers;
-        match ungated {
-            Some(ungated) => {
-                self.gate_up.forward(backend, x, ungated);
-                backend.gate(ungated, activated);
-            }
-            None => self.gate_up.forward(backend, x, activated),
-        }
-        self.down.forward_add(backend, activated, residual);
+    fn softmax(&self) -> Softmax<'_, B::Rows> {
+        let AttentionSpec { heads, scale, sliding_window: window, .. } = self.spec;
+        Softmax { scale: scale.unwrap_or(heads.scale()), window, sinks: self.sinks.as_ref() }
     }
 }
 
@@ -105,18 +87,13 @@ impl<B: Ops> Mlp<B> {
 pub struct Buffers<B: Ops> {
     pub normed: B::Rows,
     pub attention: AttentionBuffers<B>,
-    mlp: MlpBuffers<B>,
+    ffn: FfnBuffers<B>,
 }
 
 pub struct AttentionBuffers<B: Ops> {
     qkv: B::Rows,
     attended: B::Rows,
-}
-
-struct MlpBuffers<B: Ops> {
-    /// Only where the MLP has biases.
-    ungated: Option<B::Rows>,
-    activated: B::Rows,
+    residual_add: ResidualAdd<B>,
 }
 
 impl<B: Ops> Buffers<B> {
@@ -128,25 +105,22 @@ impl<B: Ops> Buffers<B> {
         operands: Dtype,
     ) -> Result<Self, DeviceError> {
         let heads = spec.heads();
-        let DenseSpec { intermediate_size, bias } = spec.dense();
         Ok(Self {
             normed: backend.operands(rows, spec.hidden_size, operands)?,
             attention: AttentionBuffers {
                 qkv: backend.rows(rows, heads.qkv_width())?,
                 attended: backend.operands(rows, heads.query * heads.dim, operands)?,
+                residual_add: ResidualAdd::new(backend, spec, rows)?,
             },
-            mlp: MlpBuffers {
-                ungated: bias.then(|| backend.rows(rows, 2 * intermediate_size)).transpose()?,
-                activated: backend.operands(rows, intermediate_size, operands)?,
-            },
+            ffn: FfnBuffers::new(backend, spec, rows, operands)?,
         })
     }
 
     /// Values in all the buffers for one row.
     pub fn row_values(spec: &ModelSpec) -> usize {
         let heads = spec.heads();
-        let DenseSpec { intermediate_size, bias } = spec.dense();
-        let mlp = intermediate_size * if bias { 3 } else { 1 };
-        spec.hidden_size + heads.qkv_width() + heads.query * heads.dim + mlp
+        let branches = spec.multipliers.map_or(0, |_| 2 * spec.hidden_size);
+        let attention = heads.qkv_width() + heads.query * heads.dim;
+        spec.hidden_size + attention + branches + FfnBuffers::<B>::row_values(spec)
     }
 }

@@ -4,12 +4,15 @@
 
 mod decoder;
 mod eagle;
+mod ffn;
+mod kv_pools;
 mod layers;
 mod model;
 mod random;
 mod transformer;
 mod weights;
 
+pub use kv_pools::{KvBlocks, KvLayer};
 pub use model::Model;
 pub use transformer::{Link, Transformer};
 pub use weights::Weights;

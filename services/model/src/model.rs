@@ -2,10 +2,10 @@
 
 use std::sync::Arc;
 
-use tandem_checkpoint::layout::Group;
+use tandem_checkpoint::layout::{ExpertLinears, Group};
 use tandem_checkpoint::{Checkpoint, Converter, Loaded, ModelError, Progress};
 use tandem_domain::Digest;
-use tandem_kernels::{ARITHMETIC_VERSION, DeviceError, Dtype, HostMatrix, Ops};
+use tandem_kernels::{ARITHMETIC_VERSION, DeviceError, Dtype, HostMatrix, Ops, Weight};
 
 use crate::weights::{TensorSource, Weights};
 
@@ -89,6 +89,10 @@ impl TensorSource for Loader<'_> {
 
     fn operands(&self) -> Dtype {
         self.operands.unwrap_or(Dtype::F32)
+    }
+
+    fn experts_weight(&self, linears: &ExpertLinears) -> Result<Weight, ModelError> {
+        self.checkpoint.experts_weight(linears, &self.converter)
     }
 
     fn lend<T>(

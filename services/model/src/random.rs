@@ -2,9 +2,9 @@
 
 use std::collections::HashMap;
 
-use tandem_checkpoint::ModelSpec;
-use tandem_checkpoint::layout::{Group, Groups};
-use tandem_kernels::{DeviceError, Dtype, Format, HostMatrix, Ops};
+use tandem_checkpoint::layout::{ExpertLinears, Group, Groups};
+use tandem_checkpoint::{ModelSpec, Purpose};
+use tandem_kernels::{DeviceError, Dtype, Format, HostMatrix, Ops, Weight};
 
 use crate::weights::{TensorSource, Weights};
 
@@ -43,6 +43,12 @@ impl TensorSource for Noise {
         Dtype::Bf16
     }
 
+    fn experts_weight(&self, linears: &ExpertLinears) -> Result<Weight, DeviceError> {
+        let first = &linears.weights[0];
+        let weight = Weight::new(self.format, first[0].inputs(), first[0].rows());
+        Ok(Weight { is_gated: first.len() == 2, ..weight })
+    }
+
     fn lend<T>(
         &mut self,
         group: &Group,
@@ -50,7 +56,8 @@ impl TensorSource for Noise {
     ) -> Result<T, DeviceError> {
         let format = match &group[0] {
             vector if vector.shape.len() == 1 => Format::BF16,
-            matrix if matrix.gives_logits => self.of_logits,
+            matrix if matrix.purpose == Purpose::Router => Format::BF16,
+            matrix if matrix.purpose == Purpose::Logits => self.of_logits,
             _ => self.format,
         };
         for wanted in group {

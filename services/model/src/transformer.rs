@@ -4,11 +4,13 @@ use std::sync::Arc;
 
 use tandem_checkpoint::ModelSpec;
 use tandem_domain::{BlockId, Blocks, NoiseKey, Sampler, Sampling, TokenId};
-use tandem_kernels::{Batch, DeviceError, Feed, KvShape, Ops, Slot, SlotList};
+use tandem_kernels::{Batch, DeviceError, Feed, KvShape, Ops, RowSet, Slot, SlotList};
 
 use crate::Weights;
 use crate::decoder::{Buffers, Pass};
 use crate::eagle::{AuxHiddenStates, EagleDraft};
+use crate::ffn::FfnPass;
+use crate::kv_pools::{KvBlocks, KvLayer, KvPools};
 
 /// How hidden states pass from a target to its draft.
 pub enum Link<'a, B: Ops> {
@@ -28,8 +30,7 @@ pub struct Transformer<B: Ops> {
     vocab: usize,
     /// The most rows in a batch.
     rows: usize,
-    kv: Arc<B::Kv>,
-    step: B::Step,
+    pools: KvPools<B>,
     angles: B::Rows,
     hidden: B::Rows,
     buffers: Buffers<B>,
@@ -51,7 +52,7 @@ impl<B: Ops> Transformer<B> {
         blocks: Blocks,
         sampled: &mut B::SampledTokens,
     ) -> Result<Self, DeviceError> {
-        Self::linked(backend, weights, vocab, Link::None, rows, blocks, sampled)
+        Self::linked(backend, weights, vocab, Link::None, rows, KvBlocks::whole(blocks), sampled)
     }
 
     /// Prepares a model that records hidden states or reads them. An EAGLE-3 draft has to read.
@@ -61,18 +62,18 @@ impl<B: Ops> Transformer<B> {
         vocab: usize,
         link: Link<'_, B>,
         rows: usize,
-        blocks: Blocks,
+        blocks: KvBlocks,
         sampled: &mut B::SampledTokens,
     ) -> Result<Self, DeviceError> {
         let spec = &weights.spec;
-        let shape = KvShape { layers: spec.layers.len(), heads: spec.heads(), blocks };
-        let context = spec.context.min(blocks.tokens());
+        let context = spec.context.min(blocks.whole.tokens());
+        let rotary_dim = spec.rotary_dim();
         let mut aux_states = None;
         let mut eagle = None;
         match (link, &weights.eagle) {
             (Link::None | Link::Keeps([]), None) => {}
             (Link::Keeps(layers), None) => {
-                let shape = KvShape::of_states(layers.len(), spec.hidden_size, blocks);
+                let shape = KvShape::of_states(layers.len(), spec.hidden_size, blocks.whole);
                 let pool = Arc::new(backend.states(shape)?);
                 aux_states = Some(AuxHiddenStates { layers: layers.into(), pool });
             }
@@ -85,9 +86,8 @@ impl<B: Ops> Transformer<B> {
         let mut transformer = Self {
             aux_states,
             eagle,
-            kv: Arc::new(backend.kv(shape)?),
-            step: backend.step(rows, context, shape)?,
-            angles: backend.upload(&spec.rope.angles(shape.heads.dim, context), shape.heads.dim)?,
+            pools: KvPools::new(backend, spec, blocks, rows, context)?,
+            angles: backend.upload(&spec.rope.angles(rotary_dim, context), rotary_dim)?,
             hidden: backend.rows(rows, spec.hidden_size)?,
             buffers: Buffers::new(backend, spec, rows, weights.operands)?,
             sampled_hidden: backend.rows(rows, spec.hidden_size)?,
@@ -105,8 +105,11 @@ impl<B: Ops> Transformer<B> {
         let own = 2 * spec.hidden_size + spec.vocab_size;
         let row = own + Buffers::<B>::row_values(spec) + EagleDraft::<B>::row_values(spec);
         let padded = backend.graph_rows().iter().find(|padded| **padded >= rows).unwrap_or(&rows);
-        (row * padded * size_of::<f32>()) as u64
-            + backend.step_bytes(rows, spec.context, spec.heads(), spec.vocab_size)
+        let step_bytes = |vocab| backend.step_bytes(rows, spec.context, spec.heads(), vocab);
+        // A pool of windows has a step of its own, and a null block.
+        let of_windows =
+            spec.freed_window().map_or(0, |_| step_bytes(0) + spec.block_bytes(backend));
+        (row * padded * size_of::<f32>()) as u64 + step_bytes(spec.vocab_size) + of_windows
     }
 
     /// It samples among the ids below this.
@@ -114,9 +117,19 @@ impl<B: Ops> Transformer<B> {
         self.vocab
     }
 
-    /// The KV pool.
+    /// The KV pool that keeps all tokens.
     pub fn kv(&self) -> &Arc<B::Kv> {
-        &self.kv
+        &self.pools.whole.kv
+    }
+
+    /// The KV pool that keeps only windows. With one, each sequence of a batch needs a table in it.
+    pub fn window_kv(&self) -> Option<&Arc<B::Kv>> {
+        self.pools.windows.as_ref().map(|pool| &pool.kv)
+    }
+
+    /// Where each decoder layer keeps its KV.
+    pub fn kv_layers(&self) -> &[KvLayer] {
+        &self.pools.layers
     }
 
     /// The pool of the states that it keeps, with a layer for each auxiliary layer. Each pass writes to the
@@ -186,6 +199,7 @@ impl<B: Ops> Transformer<B> {
         let mut batch = Batch::default();
         for slot in 0..rows {
             batch.push(0, [Feed::Token(TokenId(0))], &[BlockId(0)]);
+            batch.push_window_table(&[BlockId(0)]);
             batch.sample(sampler, slot..slot + 1);
         }
         if self.eagle.is_some() {
@@ -208,9 +222,13 @@ impl<B: Ops> Transformer<B> {
         mut on_kv_write: impl FnMut(usize) -> Result<(), DeviceError>,
     ) -> Result<(), DeviceError> {
         let shortened_layer = self.shortened_layer();
-        let Self { weights, kv, step, angles, hidden, buffers, aux_states, eagle, .. } = self;
-        backend.stage(batch, step);
+        let Self { weights, pools, angles, hidden, buffers, aux_states, eagle, .. } = self;
+        pools.stage(backend, batch);
+        let step = &pools.whole.step;
         backend.embed(&weights.embedding, step, sampled, hidden);
+        if let Some(multipliers) = weights.spec.multipliers {
+            backend.scale(multipliers.embedding, hidden);
+        }
         if let Some(eagle) = eagle {
             let reads_target = batch.state_slots(SlotList::Target).iter().any(Option::is_some);
             eagle.load_states(backend, step, reads_target);
@@ -220,7 +238,8 @@ impl<B: Ops> Transformer<B> {
         };
         let kv_only_layer = shortened_layer.filter(|_| batch.sample_requests().is_empty());
         let on_kv_write = &mut on_kv_write;
-        let pass = &mut Pass { backend, step, kv: &**kv, angles, kv_only_layer, on_kv_write };
+        let pass = &mut Pass { backend, pools, angles, kv_only_layer, on_kv_write };
+        let ffn_pass = &FfnPass { backend, step, rows: RowSet::All };
         for (index, layer) in weights.layers.iter().enumerate() {
             record(index, hidden);
             match eagle {
@@ -228,14 +247,14 @@ impl<B: Ops> Transformer<B> {
                 _ => layer.attention_block(pass, buffers, hidden)?,
             }
             if shortened_layer != Some(index) {
-                layer.mlp_block(backend, buffers, hidden);
+                layer.ffn_block(ffn_pass, buffers, hidden);
             }
         }
         record(weights.layers.len(), hidden);
         Ok(())
     }
 
-    /// The last layer, if only the rows that sample need its output. Its MLP then runs on those alone.
+    /// The last layer, if only the rows that sample need its output. Its feed-forward network then runs on those alone.
     fn shortened_layer(&self) -> Option<usize> {
         let layers = self.weights.layers.len();
         let records_output = self.aux_states.iter().any(|states| states.layers.contains(&layers));
@@ -244,10 +263,12 @@ impl<B: Ops> Transformer<B> {
 
     fn sample(&mut self, backend: &B, sampled: &mut B::SampledTokens) {
         let shortened_layer = self.shortened_layer();
-        let Self { weights, vocab, step, buffers, sampled_hidden: hidden, logits, .. } = self;
+        let Self { weights, vocab, pools, buffers, sampled_hidden: hidden, logits, .. } = self;
+        let step = &pools.whole.step;
         backend.gather(&self.hidden, step, hidden);
         if let Some(index) = shortened_layer {
-            weights.layers[index].mlp_block(backend, buffers, hidden);
+            let pass = &FfnPass { backend, step, rows: RowSet::Sampled };
+            weights.layers[index].ffn_block(pass, buffers, hidden);
         }
         if let Some(eagle) = &mut self.eagle {
             eagle.logits(backend, step, &weights.final_norm, weights.lm_head(), hidden, logits);

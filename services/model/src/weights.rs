@@ -2,12 +2,14 @@
 
 use std::sync::Arc;
 
-use tandem_checkpoint::layout::{FusionGroups, Group, Groups, LayerGroups, LinearGroups};
-use tandem_checkpoint::{Ffn, LayerSpec, Mixer, ModelSpec};
-use tandem_kernels::{DeviceError, Dtype, HostMatrix, Ops};
+use tandem_checkpoint::layout::{ExpertLinears, FusionGroups, Group, Groups, LayerGroups};
+use tandem_checkpoint::layout::{LinearGroups, MlpGroups};
+use tandem_checkpoint::{DenseSpec, LayerSpec, ModelSpec};
+use tandem_kernels::{Activation, DeviceError, Dtype, HostMatrix, Ops, Weight};
 
-use crate::decoder::{Attention, DecoderLayer, Mlp};
+use crate::decoder::{Attention, DecoderLayer};
 use crate::eagle::EagleWeights;
+use crate::ffn::{Experts, Ffn, GroupedLinear, Mlp};
 use crate::layers::{Linear, RmsNorm};
 
 /// All that a forward pass reads.
@@ -39,6 +41,9 @@ pub(crate) trait TensorSource {
         pack: impl FnOnce(&[HostMatrix<'_>]) -> Result<T, DeviceError>,
     ) -> Result<T, Self::Error>;
 
+    /// The shape that [`lend`](Self::lend) gives each expert's part of `linears`.
+    fn experts_weight(&self, linears: &ExpertLinears) -> Result<Weight, Self::Error>;
+
     fn matrix<B: Ops>(&mut self, backend: &B, group: &Group) -> Result<B::Matrix, Self::Error> {
         self.lend(group, |parts| backend.matrix(parts))
     }
@@ -50,12 +55,22 @@ pub(crate) trait TensorSource {
         group: &Group,
         rows: usize,
     ) -> Result<B::Rows, Self::Error> {
-        self.lend(group, |parts| {
-            let values = Vec::from_iter(
-                parts.iter().flat_map(|part| part.format.decode(part.bytes, part.inputs)),
-            );
-            backend.upload(&values, values.len() / rows)
-        })
+        let values = self.values(group)?;
+        Ok(backend.upload(&values, values.len() / rows)?)
+    }
+
+    /// The values of a group's vectors, end to end.
+    fn values(&mut self, group: &Group) -> Result<Vec<f32>, Self::Error> {
+        let decode = |part: &HostMatrix<'_>| part.format.decode(part.bytes, part.inputs);
+        self.lend(group, |parts| Ok(parts.iter().flat_map(decode).collect()))
+    }
+
+    fn optional_vector<B: Ops>(
+        &mut self,
+        backend: &B,
+        group: Option<&Group>,
+    ) -> Result<Option<B::Rows>, Self::Error> {
+        group.map(|group| self.vectors(backend, group, 1)).transpose()
     }
 
     fn linear<B: Ops>(
@@ -63,7 +78,7 @@ pub(crate) trait TensorSource {
         backend: &B,
         groups: &LinearGroups,
     ) -> Result<Linear<B>, Self::Error> {
-        let bias = groups.bias.as_ref().map(|bias| self.vectors(backend, bias, 1)).transpose()?;
+        let bias = self.optional_vector(backend, groups.bias.as_ref())?;
         Ok(Linear { matrix: self.matrix(backend, &groups.weight)?, bias })
     }
 
@@ -98,39 +113,93 @@ pub(crate) trait TensorSource {
         })
     }
 
+    fn mlp<B: Ops>(
+        &mut self,
+        backend: &B,
+        spec: DenseSpec,
+        groups: &MlpGroups,
+    ) -> Result<Mlp<B>, Self::Error> {
+        let gated = |parts: &[HostMatrix<'_>]| backend.gated_matrix(parts[0], parts[1]);
+        let gate_up = match spec.bias {
+            true => self.linear(backend, &groups.gate_up)?,
+            false => Linear { matrix: self.lend(&groups.gate_up.weight, gated)?, bias: None },
+        };
+        Ok(Mlp { spec, gate_up, down: self.linear(backend, &groups.down)? })
+    }
+
+    fn grouped_linear<B: Ops>(
+        &mut self,
+        backend: &B,
+        activation: Activation,
+        linears: &ExpertLinears,
+    ) -> Result<GroupedLinear<B>, Self::Error> {
+        let count = linears.weights.len();
+        let mut weights = backend.experts(count, self.experts_weight(linears)?)?;
+        for (index, group) in linears.weights.iter().enumerate() {
+            self.lend(group, |parts| backend.pack_expert(&mut weights, index, parts))?;
+        }
+        let bias =
+            (!linears.biases.is_empty()).then(|| self.vectors(backend, &linears.biases, count));
+        Ok(GroupedLinear { weights, bias: bias.transpose()?, activation })
+    }
+
+    fn ffn<B: Ops>(
+        &mut self,
+        backend: &B,
+        spec: &LayerSpec,
+        groups: &LayerGroups,
+    ) -> Result<Ffn<B>, Self::Error> {
+        let mlp = spec.ffn.dense().zip(groups.mlp.as_ref());
+        let mlp = mlp.map(|(spec, groups)| self.mlp(backend, spec, groups)).transpose()?;
+        let Some((spec, groups)) = spec.ffn.experts().zip(groups.experts.as_ref()) else {
+            return Ok(Ffn { experts: None, mlp, shared_gate: None });
+        };
+        let experts = Some(Experts {
+            router: self.linear(backend, &groups.router)?,
+            selection_bias: self.optional_vector(backend, groups.selection_bias.as_ref())?,
+            gate_up: self.grouped_linear(backend, spec.activation, &groups.gate_up)?,
+            down: self.grouped_linear(backend, spec.activation, &groups.down)?,
+        });
+        let shared_gate = groups.shared_gate.as_ref().map(|gate| self.linear(backend, gate));
+        Ok(Ffn { experts, mlp, shared_gate: shared_gate.transpose()? })
+    }
+
     fn layer<B: Ops>(
         &mut self,
         backend: &B,
         spec: &ModelSpec,
         index: usize,
-        groups: LayerGroups,
+        groups: &LayerGroups,
     ) -> Result<DecoderLayer<B>, Self::Error> {
-        let LayerSpec { mixer: Mixer::Attention(attention), ffn: Ffn::Dense(mlp) } =
-            spec.layers[index];
-        let gated = |parts: &[HostMatrix<'_>]| backend.gated_matrix(parts[0], parts[1]);
         Ok(DecoderLayer {
             input_norm: self.norm(backend, spec, &groups.attention_norm)?,
             attention: Attention {
-                spec: attention,
+                spec: *spec.layers[index].attention(),
                 layer: index,
                 qkv: self.linear(backend, &groups.qkv)?,
                 qk_norm: groups
                     .head_norms
-                    .map(|group| self.norm(backend, spec, &group))
+                    .as_ref()
+                    .map(|group| self.norm(backend, spec, group))
                     .transpose()?,
+                sinks: self.optional_vector(backend, groups.sinks.as_ref())?,
                 output: self.linear(backend, &groups.attention_out)?,
             },
             post_attention_norm: self.norm(backend, spec, &groups.mlp_norm)?,
-            mlp: Mlp {
-                gate_up: match mlp.bias {
-                    true => self.linear(backend, &groups.gate_up)?,
-                    false => {
-                        Linear { matrix: self.lend(&groups.gate_up.weight, gated)?, bias: None }
-                    }
-                },
-                down: self.linear(backend, &groups.down)?,
-            },
+            ffn: self.ffn(backend, &spec.layers[index], groups)?,
         })
+    }
+
+    /// It also divides by what the logits are divided by, which saves a pass over those.
+    fn final_norm<B: Ops>(
+        &mut self,
+        backend: &B,
+        spec: &ModelSpec,
+        group: &Group,
+    ) -> Result<RmsNorm<B>, Self::Error> {
+        let mut weight = self.values(group)?;
+        weight.iter_mut().for_each(|weight| *weight /= spec.logits_divisor());
+        Ok(RmsNorm { weight: backend.upload(&weight, spec.hidden_size)?, eps: spec.norm_eps })
     }
 }
 
@@ -151,9 +220,9 @@ impl<B: Ops> Weights<B> {
         };
         let output =
             groups.output.as_ref().map(|group| supply.matrix(backend, group)).transpose()?;
-        let final_norm = supply.norm(backend, spec, &groups.norm)?;
+        let final_norm = supply.final_norm(backend, spec, &groups.norm)?;
         let layers = groups.layers().enumerate();
-        let layers = layers.map(|(index, groups)| supply.layer(backend, spec, index, groups));
+        let layers = layers.map(|(index, groups)| supply.layer(backend, spec, index, &groups));
         let layers = layers.collect::<Result<_, _>>()?;
         let eagle = |groups| supply.eagle(backend, spec, groups, tokens).map(Arc::new);
         let eagle = groups.fusion.as_ref().map(eagle).transpose()?;

@@ -90,7 +90,8 @@ impl Node {
         let checkpoint = &loaded.target.checkpoint;
         let vocab = checkpoint.vocab;
         let context = checkpoint.spec.context;
-        let limits = Limits { vocab, context, pool_tokens: settings.blocks.tokens() };
+        let pool_tokens = engine.scheduler.load().kv.size().tokens();
+        let limits = Limits { vocab, context, pool_tokens };
         let transferable =
             engine.scheduler.groups().iter().filter(|(_, group)| group.is_transferable());
         let pools = transferable.map(|(id, group)| Pool {
@@ -140,6 +141,11 @@ impl Node {
         let server = tokio::spawn(listen::serve(listener, service, stop.server.clone()));
         claim_lease.announce(role, member.address.clone()).await?;
         Ok(Self { member, identity, claim_lease, shared, ended, server, stop })
+    }
+
+    /// The most tokens that its KV cache holds.
+    pub fn pool_tokens(&self) -> usize {
+        self.shared.limits.pool_tokens
     }
 
     /// The node as the cluster knows it.

@@ -14,7 +14,7 @@ pub type Engine<B> = EngineCore<ModelRunner<B>>;
 /// How a node works. None of it bears on any token.
 #[derive(Clone, Copy, Debug)]
 pub struct Settings {
-    /// Blocks in the pool of each cache group.
+    /// Blocks in the pool of each cache group. Layers that keep only a window give some of theirs to the others.
     pub blocks: Blocks,
     /// The most rows in one pass.
     pub max_step_tokens: usize,
@@ -55,6 +55,7 @@ impl Settings {
         let config = Config {
             groups: runner.groups().clone(),
             max_step_tokens: self.max_step_tokens,
+            experts: loaded.target.checkpoint.spec.expert_load(),
             proposer: runner.proposer_spec(),
             uses_ngram: !matches!(loaded.draft, Draft::None),
             draft_length: self.draft_length,

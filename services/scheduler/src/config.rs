@@ -1,6 +1,6 @@
 //! A scheduler's fixed settings.
 
-use tandem_domain::{GroupId, PerGroup, TokenId};
+use tandem_domain::{ExpertLoad, GroupId, PerGroup, TokenId};
 use tandem_kv_cache::CacheGroup;
 
 /// A scheduler's fixed settings.
@@ -10,6 +10,8 @@ pub struct Config {
     pub groups: PerGroup<CacheGroup>,
     /// The most rows in one forward pass.
     pub max_step_tokens: usize,
+    /// The target's experts, if it has any.
+    pub experts: Option<ExpertLoad>,
     /// The proposer that runs on the device, if there is one.
     pub proposer: Option<ProposerSpec>,
     /// Whether n-grams of the same text propose tokens. At a fixed length, only if there is no other proposer.

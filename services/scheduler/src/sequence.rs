@@ -167,6 +167,7 @@ impl Sequence {
     pub fn chunk(&self, seq: SeqId, rows: usize) -> Chunk<'_> {
         let start = self.blocks.computed();
         let blocks = self.blocks.table(GroupId::PRIMARY).blocks();
-        Chunk { seq, start, tokens: &self.tokens[start..start + rows], blocks }
+        let window_blocks = self.blocks.window_blocks();
+        Chunk { seq, start, tokens: &self.tokens[start..start + rows], blocks, window_blocks }
     }
 }

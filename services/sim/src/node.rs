@@ -61,6 +61,7 @@ impl<'a> Node<'a> {
             uses_ngram: false,
             draft_length: if setup.is_adaptive { DraftLength::Auto } else { fixed },
             draft_share: setup.draft_time_share,
+            experts: profile.target.experts,
             end_tokens: Vec::new(),
             keeps_finished: false,
         };

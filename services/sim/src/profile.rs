@@ -1,7 +1,7 @@
 //! What steps cost on one device with one model. Users keep it as a file.
 
 use serde::{Deserialize, Serialize};
-use tandem_domain::Pass;
+use tandem_domain::{ExpertLoad, Pass};
 
 /// A device with a model on it.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -38,6 +38,9 @@ pub struct Costs {
     pub per_key: f64,
     /// What each of its rows then adds for each token that it attends to.
     pub per_pair: f64,
+    /// Set for a mixture of experts. `passes` has their cost, and this is what a scheduler starts from.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub experts: Option<ExpertLoad>,
 }
 
 fn interpolate(table: &[(usize, f64)], count: usize) -> f64 {
@@ -72,6 +75,10 @@ impl Costs {
             }
         }
         let is_whole = self.layers > 0 && (1..1 << 40).contains(&self.kv_bytes_per_token);
+        let is_load = |ExpertLoad { experts, active, share }| {
+            (1..=experts).contains(&active) && (0.0..=1.0).contains(&share)
+        };
+        let is_whole = is_whole && self.experts.is_none_or(is_load);
         let is_usable = is_whole && is_time(&self.per_key) && is_time(&self.per_pair);
         is_usable
             .then_some(())

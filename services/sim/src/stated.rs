@@ -66,6 +66,7 @@ impl Size {
             draws: vec![(1, 0.0), (2, 0.0)],
             per_key: kv_bytes_per_token as f64 / read,
             per_pair: 4.0 * layers * (128.0 * layers) / compute,
+            experts: None,
         }
     }
 }

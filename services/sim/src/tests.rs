@@ -17,6 +17,7 @@ fn profile(pool_tokens: u64) -> Profile {
         draws: vec![(1, 0.0), (2, 0.0)],
         per_key: 0.0,
         per_pair: 0.0,
+        experts: None,
     };
     let target = costs(1.0);
     let draft = Some(costs(0.1));

@@ -32,7 +32,7 @@ struct Round {
 pub fn prefill_operations(spec: &ModelSpec) -> f64 {
     let layers = spec.layers.len();
     let hidden_size = spec.hidden_size;
-    let intermediate_size = spec.dense().intermediate_size;
+    let intermediate_size = spec.active_intermediate_size();
     let heads = spec.heads();
     let embeddings = spec.vocab_size;
     let queries = heads.query * heads.dim;
@@ -54,8 +54,7 @@ pub async fn run(
     let tokens: Vec<_> = (0..PREFILL as u32).map(|i| TokenId(100 + i * 79)).collect();
     // Seconds for `known` tokens and `drafted` ones from position `start`, sampling included.
     let mut time = |start: usize, known: usize, drafted: usize| {
-        let chunk =
-            Chunk { seq: SeqId(0), start, tokens: &tokens[start..start + known], blocks: &blocks };
+        let chunk = Chunk::new(SeqId(0), start, &tokens[start..start + known], &blocks);
         let verify = &vec![TokenId(7); drafted];
         let sampler =
             Some(Sampler { sampling: Sampling::GREEDY, key: NoiseKey(0), top_logprobs: 0 });

@@ -6,8 +6,9 @@ use std::mem::MaybeUninit;
 
 use super::tile::{self, Inputs, Tile};
 use super::{FACTORS, HIGH, LINE, Quantized, SLAB, block_bytes};
-use crate::cpu::layout::{PANEL, PLANES};
-use crate::cpu::panels::{NEAR, Panels, Tiling};
+use crate::cpu::layout::{PANEL, PLANES, Source};
+use crate::cpu::panels::{NEAR, Panels, TileLayout, Tiling};
+use crate::cpu::pool::Pool;
 use crate::cpu::simd::{Integers, Isas, Simd, prefetch, vectorised, with_integers};
 use crate::cpu::tile::{Lookahead, Sums, vector};
 use crate::math::LANES;
@@ -17,13 +18,20 @@ use crate::quant::{BLOCK, Code, Factor, Number, Part, quantize_inputs, unrotate}
 const MANY_TILES: usize = 8;
 
 impl Panels for Quantized {
-    fn tile_limits(&self, isas: Isas) -> (usize, usize) {
-        let height = with_integers!(isas.integers, |simd| tile::max_height(simd));
-        (height, self.inputs.div_ceil(BLOCK) * tile::words(self.scheme.code))
+    fn fill(&mut self, pool: &Pool, first: usize, source: &Source<'_>) {
+        self.fill_panels(pool, first, source);
     }
 
-    fn pack(&self, isas: Isas, x: &[f32], packed: &mut [f32]) {
-        vectorised!(isas.vectors, |simd| self.quantize(x, packed));
+    fn tile_layout(&self, isas: Isas) -> TileLayout {
+        TileLayout {
+            max_height: with_integers!(isas.integers, |simd| tile::max_height(simd)),
+            blocks: self.inputs.div_ceil(BLOCK),
+            block_words: tile::words(self.scheme.code),
+        }
+    }
+
+    fn pack(&self, isas: Isas, x: &[f32], order: Option<&[u32]>, packed: &mut [f32]) {
+        vectorised!(isas.vectors, |simd| self.quantize(x, order, packed));
     }
 
     fn multiply(
@@ -45,7 +53,7 @@ impl Panels for Quantized {
 impl Quantized {
     /// Lays out a tile's rows as [`Tile::inputs`] describes.
     #[inline(always)]
-    fn quantize(&self, x: &[f32], packed: &mut [f32]) {
+    fn quantize(&self, x: &[f32], order: Option<&[u32]>, packed: &mut [f32]) {
         let code = self.scheme.code;
         let height = x.len() / self.inputs;
         let words = tile::words(code);
@@ -56,7 +64,7 @@ impl Quantized {
                 let to = &mut to[row * words..][..words];
                 let start = block * BLOCK;
                 let mut values = [0.0; BLOCK];
-                match (&self.order, x[start..].first_chunk()) {
+                match (order, x[start..].first_chunk()) {
                     (None, Some(whole)) => values = *whole,
                     (None, None) => values[..x.len() - start].copy_from_slice(&x[start..]),
                     (Some(order), _) => {
@@ -299,11 +307,21 @@ impl<S: Simd> Factors<'_, S> {
             Number::Bf16 => with!(|from| simd.load_bf16(from)),
             Number::I8 => with!(|from| simd.load_i8(from)),
             Number::U8 => with!(|from| simd.load_u8(from)),
+            Number::E8m0 => with!(|from| simd.load(&powers_of_two(from))),
             Number::E4m3 => {
                 with!(|from| simd.mul(simd.load_e4m3(from), simd.splat(Number::E4M3_GAIN)))
             }
         }
     }
+}
+
+#[inline(always)]
+fn powers_of_two(exponents: &[u8; LANES]) -> [f32; LANES] {
+    let mut powers = [0.0; LANES];
+    for lane in 0..LANES {
+        powers[lane] = Number::e8m0_as_f32(exponents[lane]);
+    }
+    powers
 }
 
 #[inline(always)]

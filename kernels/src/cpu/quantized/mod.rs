@@ -33,7 +33,6 @@ const fn block_bytes(code: Code) -> (usize, usize) {
 pub struct Quantized {
     scheme: Scheme,
     inputs: usize,
-    order: Option<Vec<u32>>,
     /// For each stream, where it starts and the bytes that a panel has in it.
     streams: [(usize, usize); FACTORS + 1],
     /// Where each part starts among a row's factors.
@@ -44,16 +43,11 @@ pub struct Quantized {
 }
 
 impl Quantized {
-    pub(super) fn new(
-        pool: &Pool,
-        scheme: Scheme,
-        source: &Source<'_>,
-    ) -> Result<Self, DeviceError> {
+    /// Room for so many panels.
+    pub(super) fn new(scheme: Scheme, inputs: usize, panels: usize) -> Result<Self, DeviceError> {
         let has = |part| scheme.factor(part).is_some();
         assert!(!scheme.has_offset() || scheme.run() == BLOCK);
         assert!(!(has(Part::Zero) && has(Part::Minimum)));
-        let inputs = source.inputs;
-        let panels = source.panels();
         let mut end = 0usize;
         let blocks = inputs.div_ceil(BLOCK);
         let (plane, high) = block_bytes(scheme.code);
@@ -68,32 +62,28 @@ impl Quantized {
             end = start + panels * share;
             (start, share)
         });
-        let mut bytes = Buffer::huge(end)?;
-        let all = Disjoint::new(&mut bytes);
-        pool.for_each(panels, |panel| {
+        let slab = blocks.div_ceil(blocks.div_ceil(SLAB));
+        let starts = scheme.columns(inputs).map(|column| column.start);
+        Ok(Self { scheme, inputs, streams, starts, slab, bytes: Buffer::huge(end)? })
+    }
+
+    fn fill_panels(&mut self, pool: &Pool, first: usize, source: &Source<'_>) {
+        let Self { scheme, inputs, streams, .. } = *self;
+        let all = Disjoint::new(&mut self.bytes);
+        pool.for_each(source.panels(), |panel| {
+            let at = first + panel;
             // SAFETY: each panel has its own stretch of each stream, and one task.
             let mut to = streams.map(|(start, share)| unsafe {
-                all.get(start + panel * share..start + (panel + 1) * share)
+                all.get(start + at * share..start + (at + 1) * share)
             });
             let rows = source.panel(panel);
             scheme.interleave(&rows, inputs, to[FACTORS]);
-            for block in 0..blocks {
+            for block in 0..inputs.div_ceil(BLOCK) {
                 for (lane, row) in rows.iter().enumerate().filter(|(_, row)| !row.is_empty()) {
                     pack_block(scheme.code, &row[block * BLOCK..][..BLOCK], block, lane, &mut to);
                 }
             }
         });
-        let slab = blocks.div_ceil(blocks.div_ceil(SLAB));
-        let starts = scheme.columns(inputs).map(|column| column.start);
-        Ok(Self {
-            scheme,
-            inputs,
-            order: source.order.map(Vec::from),
-            streams,
-            starts,
-            slab,
-            bytes,
-        })
     }
 
     /// A panel's part of each stream.
@@ -107,7 +97,6 @@ impl Quantized {
     }
 
     fn unpack(&self, output: usize, into: &mut [f32]) {
-        assert!(self.order.is_none());
         let Self { scheme, inputs, .. } = self;
         let lane = output % PANEL;
         let streams = self.panel(output / PANEL);

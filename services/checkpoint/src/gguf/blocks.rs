@@ -28,11 +28,14 @@ pub enum Blocks {
     Short { code: Code, has_offset: bool },
     /// Of 256, with small scales under one of half precision.
     Long(Code),
+    /// Of 32 four-bit floats, with a power of two for their scale.
+    Mxfp4,
 }
 
 impl Blocks {
     pub fn named(name: &str) -> Option<Self> {
         let code = match name.get(..3)? {
+            _ if name == "MXFP4" => return Some(Self::Mxfp4),
             "Q4_" => Code::U4,
             "Q5_" => Code::U5,
             "Q6_" => Code::U6,
@@ -52,6 +55,7 @@ impl Blocks {
             Self::Short { code, has_offset } => {
                 [32, 2 + 2 * usize::from(has_offset) + 4 * code.bits()]
             }
+            Self::Mxfp4 => [32, 17],
             Self::Long(Code::U6) => [256, 210],
             Self::Long(code) => [256, 16 + 32 * code.bits()],
         }
@@ -64,12 +68,19 @@ impl Blocks {
             Self::Short { code, has_offset: true } => {
                 Scheme::new(code, F16, 32).with(Part::Minimum, F16, 32)
             }
+            Self::Mxfp4 => Scheme::MXFP4,
             Self::Long(Code::U6) => Scheme::new(Code::U6, I8, 16).with(Part::Multiplier, F16, 256),
             Self::Long(code) => {
                 let scaled = Scheme::new(code, U8, 32).with(Part::Multiplier, F16, 256);
                 scaled.with(Part::Minimum, U8, 32).with(Part::MinimumMultiplier, F16, 256)
             }
         }
+    }
+
+    /// Whether a scale is a NaN that the [`scheme`](Self::scheme) would read as a number.
+    pub fn has_nan(self, stored: &[u8]) -> bool {
+        matches!(self, Self::Mxfp4)
+            && stored.iter().step_by(self.size()[1]).any(|scale| *scale == 0xff)
     }
 
     /// A tensor's rows in the [`scheme`](Self::scheme). `inputs` are whole blocks.
@@ -119,6 +130,10 @@ impl Blocks {
                     }
                     _ => each.for_each(|(i, to)| *to = low(i)),
                 }
+            }
+            Self::Mxfp4 => {
+                put(Part::Scale, &block[..1]);
+                each.for_each(|(i, to)| *to = block[1 + i % 16] >> (i / 16 * 4) & 15);
             }
             Self::Long(Code::U6) => {
                 put(Part::Scale, &block[192..208]);

@@ -13,8 +13,15 @@ const USER_DEFINED: u64 = 4;
 const UNUSED: u64 = 5;
 
 /// Control tokens that end an answer, whether or not the file says so.
-const ENDS: [&str; 5] =
-    ["<|eot_id|>", "<|eom_id|>", "<|end_of_text|>", "<|im_end|>", "<|endoftext|>"];
+const ENDS: [&str; 7] = [
+    "<|eot_id|>",
+    "<|eom_id|>",
+    "<|end_of_text|>",
+    "<|im_end|>",
+    "<|endoftext|>",
+    "<|return|>",
+    "<|call|>",
+];
 
 /// Longer pieces take no part in merges, which bounds the work of finding those.
 const MAX_PIECE_BYTES: usize = 256;
@@ -89,15 +96,17 @@ fn byte_level(name: &Value, merges: &[&str]) -> Result<(Value, bool), Flaw> {
         ))
     };
     let (steps, is_composed, takes_whole_words) = match name.as_str() {
-        Some("llama-bpe" | "llama3" | "llama-v3" | "pixtral" | "smaug-bpe") => {
+        Some("llama-bpe" | "llama3" | "llama-v3" | "pixtral" | "smaug-bpe" | "glm4") => {
             (words("{1,3}"), false, true)
         }
         Some("qwen2" | "deepseek-r1-qwen") => (words(""), true, false),
         Some("tekken") => (split(TEKKEN_PATTERN), false, true),
+        Some("gpt-4o") => (split(&cased_words()), false, true),
         Some("smollm") => {
             (json!([{"type": "Digits", "individual_digits": true}, bytes(true)]), false, false)
         }
-        Some("gpt-2") => (json!([bytes(true)]), false, false),
+        // Granite's files say refact, and its own tokenizer.json does not split off digits.
+        Some("gpt-2" | "refact") => (json!([bytes(true)]), false, false),
         _ => return Err(Flaw::Unsupported(format!("the pre-tokenizer {name}"))),
     };
     let merges =
@@ -108,8 +117,18 @@ fn byte_level(name: &Value, merges: &[&str]) -> Result<(Value, bool), Flaw> {
         "decoder": bytes(true),
         "model": {"type": "BPE", "merges": merges, "ignore_merges": takes_whole_words},
     });
-    // That name is given to Llama 3's tokenizer without its start token.
-    Ok((file, takes_whole_words && name != "smaug-bpe"))
+    let lacks_start = ["smaug-bpe", "glm4", "gpt-4o"].iter().any(|other| name == other);
+    Ok((file, takes_whole_words && !lacks_start))
+}
+
+/// Splits words where their case changes, and leaves an English contraction with its word.
+fn cased_words() -> String {
+    let lead = r"[^\r\n\p{L}\p{N}]?";
+    let upper = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]";
+    let lower = r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]";
+    let contraction = "(?i:'s|'t|'re|'ve|'m|'ll|'d)?";
+    let others = r"\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n/]*|\s*[\r\n]+|\s+(?!\S)|\s+";
+    format!("{lead}{upper}*{lower}+{contraction}|{lead}{upper}+{lower}*{contraction}|{others}")
 }
 
 /// SentencePiece joins the neighbours whose union has the highest score, which is a list of merges.

@@ -1,4 +1,4 @@
-//! Quantized safetensors checkpoints: FP8, NVFP4, compressed-tensors, AWQ and GPTQ.
+//! Quantized safetensors checkpoints: FP8, NVFP4, MXFP4, compressed-tensors, AWQ and GPTQ.
 //!
 //! A module's own tensors say how it is stored, since checkpoints mix schemes. The config is read
 //! for what they cannot say, and for what has to be refused.
@@ -7,10 +7,10 @@ mod grid;
 mod method;
 
 use tandem_kernels::cpu::Cpu;
-use tandem_kernels::quant::{Code, Number, Part, Scheme, WHOLE_ROW};
+use tandem_kernels::quant::{BLOCK, Code, Number, Part, Scheme, WHOLE_ROW};
 
 use self::grid::{Grid, Packing};
-pub use self::method::Method;
+pub use self::method::{Method, nominal_format};
 use crate::ModelError;
 use crate::config::Flaw;
 use crate::files::{Entries, Entry};
@@ -123,6 +123,10 @@ impl Method {
             &["weight_scale", "weight_scale_inv"]
         })?;
         let (grid, span) = Grid::of_factors(&scale, transposed, module.shape)?;
+        if code == Code::E2m1 && ["U8", "F8_E8M0"].contains(&&*scale.1.kind) {
+            let grid = Grid::new(&scale, Packing::None, false, [outputs, inputs.div_ceil(BLOCK)])?;
+            return Ok((Scheme::MXFP4, vec![(Part::Scale, grid)]));
+        }
         let is_fit = match code {
             Code::E2m1 => span == 16 || inputs <= 16,
             _ => span >= 32,
@@ -206,9 +210,10 @@ impl Recipe<'_> {
         let scheme = self.scheme;
         let map = |grid: &Grid<'_>| {
             let bytes = grid.entry.map()?;
-            let has_nan = grid.entry.kind == "F8_E4M3"
-                && bytes.iter().fold(false, |has, byte| has | (byte & 0x7f == 0x7f));
-            if has_nan {
+            let has_all =
+                |bits: u8| bytes.iter().fold(false, |has, byte| has | (byte & bits == bits));
+            let is_e8m0 = scheme == Scheme::MXFP4 && !std::ptr::eq(grid.entry, self.codes.entry);
+            if (grid.entry.kind == "F8_E4M3" && has_all(0x7f)) || (is_e8m0 && has_all(0xff)) {
                 Err(damaged(&grid.entry.path, format!("{} has a NaN", self.names[0])))
             } else {
                 Ok(bytes)

@@ -6,7 +6,7 @@ use tandem_core::LayerHook;
 use tandem_domain::{Blocks, DraftWork, GroupId, Proposal};
 use tandem_kernels::{DeviceError, Ops};
 use tandem_kv_cache::{CacheGroup, CacheLayout, Retention};
-use tandem_model::{Link, Model, Transformer};
+use tandem_model::{KvBlocks, Link, Model, Transformer};
 use tandem_scheduler::ProposerSpec;
 
 use crate::step_context::StepContext;
@@ -50,7 +50,8 @@ impl<B: Ops> Setup<'_, B> {
     ) -> Result<Transformer<B>, DeviceError> {
         let StepContext { backend, sampled, .. } = context;
         let weights = Arc::clone(&self.model.weights);
-        Transformer::linked(backend, weights, self.vocab, link, self.rows, self.blocks, sampled)
+        let blocks = KvBlocks::whole(self.blocks);
+        Transformer::linked(backend, weights, self.vocab, link, self.rows, blocks, sampled)
     }
 
     pub fn spec(&self, input_group: Option<GroupId>) -> ProposerSpec {

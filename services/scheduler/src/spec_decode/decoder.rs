@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use tandem_domain::Pass;
+use tandem_domain::{LatencyModel, Pass};
 
 use super::budget::Budget;
 use super::latency_estimator::LatencyEstimator;
@@ -48,14 +48,18 @@ pub struct SpecDecoder {
 
 impl SpecDecoder {
     pub fn new(config: &Config) -> Self {
+        let target_prior = match config.experts {
+            Some(experts) => LatencyModel::prior_with_experts(1.0, experts),
+            None => LatencyModel::prior(1.0),
+        };
         Self {
             proposer: config.proposer,
             has_ngram: config.uses_ngram,
             draft_length: config.draft_length,
             budget: Budget::new(config.draft_share),
             // Until both are measured, drafting seems cheap, so that it is tried.
-            target: LatencyEstimator::new(1.0),
-            draft: LatencyEstimator::new(1e-4),
+            target: LatencyEstimator::new(target_prior),
+            draft: LatencyEstimator::new(LatencyModel::prior(1e-4)),
             acceptance: Default::default(),
             probe_seconds: 0.0,
             most_rows: 0,

@@ -28,8 +28,8 @@ pub struct LatencyEstimator {
 }
 
 impl LatencyEstimator {
-    /// `one_row` holds until the first measurement.
-    pub fn new(one_row: f64) -> Self {
+    /// The `prior` holds until the first measurement, which scales it as a whole.
+    pub fn new(prior: LatencyModel) -> Self {
         // The level is unknown. So is the slope, and the latency model wanders about it.
         let place = |term: usize| KNOTS.get(term).map_or(0.0, |rows| (*rows as f64).ln());
         let covariance = |i: usize, j: usize| {
@@ -37,12 +37,7 @@ impl LatencyEstimator {
             4.0 + 0.1 * place(i) * place(j) + 0.1 * place(i).min(place(j)) + own
         };
         let covariance = std::array::from_fn(|i| std::array::from_fn(|j| covariance(i, j)));
-        Self {
-            latency: LatencyModel::prior(one_row),
-            covariance: Box::new(covariance),
-            latest: None,
-            worst: 0.0,
-        }
+        Self { latency: prior, covariance: Box::new(covariance), latest: None, worst: 0.0 }
     }
 
     /// The latency model, once it rests on a measurement.
@@ -129,7 +124,7 @@ mod tests {
         let truth = |pass: Pass| 0.09f64.max(0.018 * pass.rows as f64) + 6e-6 * pass.keys as f64;
         for seed in 0..20 {
             let rng = &mut Rng::with_seed(seed);
-            let mut costs = LatencyEstimator::new(1.0);
+            let mut costs = LatencyEstimator::new(LatencyModel::prior(1.0));
             let mut speed = 1.0;
             for step in 0..3000 {
                 speed = 1.0 + 0.2 * (f64::from(step) / 200.0).sin();
@@ -147,7 +142,7 @@ mod tests {
 
     #[test]
     fn hope_is_kept_for_sizes_that_were_not_tried() {
-        let mut costs = LatencyEstimator::new(1.0);
+        let mut costs = LatencyEstimator::new(LatencyModel::prior(1.0));
         (0..50).for_each(|_| costs.observe(&[pass(1, 0)], Duration::from_millis(90)));
         let optimism =
             |rows| costs.optimistic().of(pass(rows, 0)) / costs.latency.of(pass(rows, 0));

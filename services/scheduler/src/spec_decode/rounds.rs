@@ -98,7 +98,7 @@ impl Speculation<'_> {
             let sequence = &self.sequences[seq];
             let blocks = sequence.blocks.table(group).blocks();
             work.push(DraftWork {
-                chunk: Chunk { seq: *seq, start: *read, tokens: feed, blocks },
+                chunk: Chunk::new(*seq, *read, feed, blocks),
                 draft_tokens: tree.tokens(),
                 propose: *propose,
                 sampler: sequence.sampler(),

@@ -100,6 +100,7 @@ impl Node {
                 draft_share: 1.0,
                 end_tokens: vec![END],
                 keeps_finished: false,
+                experts: None,
             }),
             state_slots: HashMap::new(),
             found: [0; 2],

@@ -101,6 +101,7 @@ impl Node {
             draft_share: [0.1, 0.35, 1.0][rng.usize(..3)],
             end_tokens: vec![END],
             keeps_finished: false,
+            experts: None,
         };
         let mut engine = EngineCore::new(
             config,

@@ -36,6 +36,7 @@ Examples:
 pub const DOCTOR: &str = "\
 Examples:
   tandem doctor --quick
+  tandem doctor --model ibm-granite/granite-3.1-1b-a400m-instruct
   tandem doctor --profile profile.json --model HuggingFaceTB/SmolLM2-135M-Instruct";
 
 pub const LOADTEST: &str = "\

@@ -8,7 +8,8 @@ use std::io::Write;
 use std::time::Duration;
 
 use clap::error::ErrorKind;
-use clap::{Args, CommandFactory, FromArgMatches, Parser, ValueEnum};
+use clap::parser::ValueSource;
+use clap::{ArgMatches, Args, CommandFactory, FromArgMatches, Parser, ValueEnum};
 use clap_complete::Shell;
 use tandem_distill_run::Distill;
 use tandem_doctor::{Doctor, Kit};
@@ -93,8 +94,19 @@ pub fn parse() -> (Command, Vec<String>) {
     let set = std::env::vars_os().map(|(name, _)| name.to_string_lossy().into());
     let warnings = variables::check(&command(), set)
         .unwrap_or_else(|slip| clap::Error::raw(ErrorKind::UnknownArgument, slip + "\n").exit());
-    let parsed = matches.and_then(|matches| Command::from_arg_matches(&matches));
-    (parsed.unwrap_or_else(|error| error.exit()), warnings)
+    (matches.and_then(read).unwrap_or_else(|error| error.exit()), warnings)
+}
+
+fn read(matches: ArgMatches) -> Result<Command, clap::Error> {
+    let mut command = Command::from_arg_matches(&matches)?;
+    // A node's environment names its model, and `doctor` has to check the machine there too.
+    if let (Command::Doctor(doctor), Some((_, flags))) = (&mut command, matches.subcommand())
+        && doctor.profile.is_none()
+        && flags.value_source("model") != Some(ValueSource::CommandLine)
+    {
+        doctor.model = None;
+    }
+    Ok(command)
 }
 
 pub fn print_completions(shell: Shell) -> anyhow::Result<()> {

@@ -41,7 +41,7 @@ fn follow(
     let mut draft_tokens = Vec::new();
     let mut times = Vec::new();
     for (prompt, answer) in texts {
-        let chunk = Chunk { seq: SeqId(0), start: 0, tokens: prompt, blocks };
+        let chunk = Chunk::new(SeqId(0), 0, prompt, blocks);
         let work = [TargetWork::new(chunk, answer, Some(Sampler { top_logprobs: 2, ..sampler }))];
         draft_tokens.extend(answer.iter().copied().zip(runner::verify(&mut engine, &work)));
         for _ in 0..5 {

@@ -26,9 +26,10 @@ pub fn checks<'a, B: Baseline>(
         Ok(format!("{} kernels loaded", load_all_kernels(gpu.ok_or_else(needs_gpu)?)?))
     })];
     checks.extend(conformance(conformance::checks()).map(brief));
-    checks.push(invariance_check(backend, None, KvDtype::Bf16));
+    checks.push(invariance_check(backend, None, None, KvDtype::Bf16));
     checks.extend(conformance(conformance::quantized_checks(B::ROTATES)).map(brief));
-    checks.push(invariance_check(backend, Some(Quantize::Int4), KvDtype::Int8));
+    checks.push(invariance_check(backend, None, Some(Quantize::Int4), KvDtype::Int8));
+    checks.push(invariance_check(backend, Some(6), None, KvDtype::Bf16));
 
     // What a node checks at its start.
     let mut subjects = vec![super::subject(job)];

@@ -1,4 +1,4 @@
-//! Timings at an 8B model's shape, beside the read bandwidth, cuBLASLt and PyTorch.
+//! Timings at an 8B model's shape and of Qwen3-30B-A3B's experts, beside the read bandwidth, cuBLASLt and PyTorch.
 
 use serde_json::json;
 
@@ -21,6 +21,7 @@ pub fn checks<'a, B: Baseline>(timings: &'a Timings<'_, B>, job: &'a Job) -> Vec
     checks.extend(
         Precision::QUANTIZED.into_iter().flat_map(|precision| timings.quantized(precision)),
     );
+    checks.extend(timings.experts(&[Precision::Bf16, Precision::Int4, Precision::Fp8]));
     checks
 }
 
@@ -33,7 +34,7 @@ fn time_pytorch<B: Baseline>(
     timings.drop_model();
     let subject = &timings.subject;
     let hidden_size = subject.spec.hidden_size;
-    let intermediate_size = subject.spec.dense().intermediate_size;
+    let intermediate_size = subject.spec.active_intermediate_size();
     let heads = subject.spec.heads();
     let embeddings = subject.spec.vocab_size;
     let gemms = subject.weights::<B>(Precision::Bf16).map(|(name, weight)| {

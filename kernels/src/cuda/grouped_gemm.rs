@@ -1,0 +1,207 @@
+//! A layer's experts on the device, and the launches of their grouped GEMM.
+
+use std::sync::Arc;
+
+use super::Cuda;
+use super::driver::Memory;
+use super::launch::{Argument, Kernel, arguments};
+use super::limits::{GROUPED_TILE_ROWS, MAX_SHARED_BYTES, TILE_OUTPUTS};
+use super::matrix::{Plain, gated_rows};
+use super::program::{Ending, Program};
+use super::quantized::QuantizedTiles;
+use super::routing::{Routing, most_tiles};
+use super::rows::{Rows, covered};
+use super::tiling::format_defines;
+use crate::quant::BLOCK;
+use crate::{Activation, DeviceError, Dtype, Epilogue, Format, HostMatrix, Weight};
+
+/// The constants of one kernel from `gemm_grouped.cu`.
+#[derive(Clone, Copy)]
+pub struct GroupedTiling {
+    warps: usize,
+    /// For each warp.
+    tiles: usize,
+    rows: usize,
+    most_stages: usize,
+}
+
+/// With few rows, small blocks give every multiprocessor work and deep pipelines keep the memory busy.
+pub const GROUPED_TILINGS: [GroupedTiling; 2] = [
+    GroupedTiling { warps: 2, tiles: 1, rows: GROUPED_TILE_ROWS[0], most_stages: 6 },
+    GroupedTiling { warps: 4, tiles: 2, rows: GROUPED_TILE_ROWS[1], most_stages: 3 },
+];
+
+impl GroupedTiling {
+    fn outputs(self) -> usize {
+        self.warps * self.tiles * TILE_OUTPUTS
+    }
+
+    pub fn name(self) -> String {
+        format!("{}x{}", self.outputs(), self.rows)
+    }
+
+    pub fn program(self, format: Format) -> Program {
+        let weights = format_defines(format);
+        let row_bytes = if let Format::Quantized(_) = format { 256 } else { 128 };
+        let stage_bytes = self.warps * self.tiles * weights.tile_bytes + self.rows * row_bytes;
+        let stages = self.most_stages.min(MAX_SHARED_BYTES / stage_bytes);
+        let own = [
+            ("WARPS", self.warps),
+            ("TILES", self.tiles),
+            ("ROW_TILES", self.rows / 8),
+            ("STAGES", stages),
+        ];
+        let of_weights = weights.defines.iter().map(|(name, value)| (&**name, *value));
+        let variant = format!("_{}_{}", self.name(), weights.name);
+        let defines = Vec::from_iter(of_weights.chain(own));
+        Program::new("gemm_grouped", &variant, [32 * self.warps, stages * stage_bytes], &defines)
+    }
+}
+
+enum Tiles {
+    Plain(Plain),
+    Quantized(QuantizedTiles),
+}
+
+/// A layer's experts, one after the other in one allocation.
+pub struct Experts {
+    count: usize,
+    weight: Weight,
+    tiles: Tiles,
+    /// For each expert, the input that each of its weights belongs to.
+    orders: Option<Arc<Memory>>,
+    /// One for each of [`GROUPED_TILINGS`].
+    gemms: Vec<Arc<Kernel>>,
+    gather: Arc<Kernel>,
+}
+
+/// The packed outputs of one expert.
+fn stored_outputs(weight: Weight) -> usize {
+    weight.outputs << u8::from(weight.is_gated)
+}
+
+impl Cuda {
+    pub(super) fn new_experts(&self, count: usize, weight: Weight) -> Result<Experts, DeviceError> {
+        let Weight { format, inputs, .. } = weight;
+        let context = &self.device.context;
+        let tiles = count * stored_outputs(weight).div_ceil(TILE_OUTPUTS);
+        let tiles = match format {
+            Format::Plain(dtype) => Tiles::Plain(Plain::new(context, dtype, inputs, tiles)?),
+            Format::Quantized(scheme) => {
+                Tiles::Quantized(QuantizedTiles::new(context, scheme, inputs, tiles)?)
+            }
+        };
+        let orders =
+            weight.has_act_order.then(|| Memory::new(context, count * inputs * size_of::<u32>()));
+        Ok(Experts {
+            count,
+            weight,
+            tiles,
+            orders: orders.transpose()?,
+            gemms: self.device.kernels(&GROUPED_TILINGS.map(|tiling| tiling.program(format)))?,
+            gather: self.device.kernel(Program::gather_assignments())?,
+        })
+    }
+
+    pub(super) fn fill_expert(
+        &self,
+        experts: &Experts,
+        index: usize,
+        parts: &[HostMatrix<'_>],
+    ) -> Result<(), DeviceError> {
+        experts.weight.assert_describes(parts);
+        assert!(index < experts.count);
+        let rows = match *parts {
+            [gate, up] => gated_rows(gate, up),
+            _ => parts[0].rows().collect(),
+        };
+        let first_tile = index * rows.len().div_ceil(TILE_OUTPUTS);
+        let stream_context = &mut *self.stream_context.lock();
+        match &experts.tiles {
+            Tiles::Plain(plain) => plain.fill(stream_context, first_tile, &rows)?,
+            Tiles::Quantized(quantized) => quantized.fill(stream_context, first_tile, &rows)?,
+        }
+        if let Some(orders) = &experts.orders {
+            let in_order = || (0..experts.weight.inputs as u32).collect();
+            let order = parts[0].order.map_or_else(in_order, Vec::from);
+            let bytes: &[u8] = bytemuck::cast_slice(&order);
+            stream_context.write_bytes_at(orders, index * bytes.len(), bytes)?;
+        }
+        stream_context.wait(0)
+    }
+
+    pub(super) fn launch_grouped_gemm(
+        &self,
+        x: &Rows,
+        experts: &Experts,
+        epilogue: &Epilogue<'_, Rows>,
+        routing: &Routing,
+        out: &mut Rows,
+    ) -> Result<(), DeviceError> {
+        let weight = experts.weight;
+        let outputs = stored_outputs(weight);
+        let active = routing.router.active;
+        let mut uses = if weight.is_gated { active } else { 1 };
+        assert!(x.width == weight.inputs && x.len * uses == routing.rows * active);
+        assert!(
+            routing.router.experts == experts.count && (weight.is_gated || out.dtype == Dtype::F32)
+        );
+        assert!(
+            epilogue.bias.is_none_or(|bias| (bias.len, bias.width) == (experts.count, outputs))
+        );
+        out.resize(routing.rows * active, weight.outputs);
+        let rows = covered(routing.rows);
+
+        let dtype = weight.format.operands();
+        let mut operand = &x.memory;
+        if x.dtype != dtype || experts.orders.is_some() {
+            operand = out.gathered(&mut self.stream_context.lock(), x.stride())?;
+            let arguments = arguments![
+                &routing.plan,
+                &routing.assignments,
+                active,
+                x.fp32(),
+                uses,
+                experts.orders.as_ref(),
+                x.width,
+                operand,
+                x.stride(),
+                dtype as usize,
+            ];
+            self.launch(&experts.gather, rows * active, arguments);
+            uses = 1;
+        }
+
+        let of_weight = match &experts.tiles {
+            Tiles::Plain(plain) => *arguments![&plain.memory, Argument::Word(0), 0, plain.slabs],
+            Tiles::Quantized(QuantizedTiles { codes, factors, factor_bytes, .. }) => {
+                *arguments![codes, factors, *factor_bytes, weight.inputs.div_ceil(BLOCK)]
+            }
+        };
+        let (alpha, limit) = match epilogue.activation {
+            Activation::SwiGlu => (0.0, 0.0),
+            Activation::ClampedSwiGlu { alpha, limit } => (alpha, limit),
+        };
+        let others = arguments![
+            outputs,
+            &routing.plan,
+            &routing.sorted,
+            operand,
+            x.stride() * dtype.bytes() / 16,
+            uses,
+            epilogue.bias.map(Rows::fp32),
+            epilogue.bias.map_or(0, Rows::stride),
+            &out.memory,
+            out.stride(),
+            out.dtype as usize,
+            (if weight.is_gated { Ending::Gate } else { Ending::Set }) as usize,
+            alpha,
+            limit,
+        ];
+        let tiling = GROUPED_TILINGS[routing.tiling];
+        let blocks =
+            most_tiles(&routing.router, rows, tiling.rows) * outputs.div_ceil(tiling.outputs());
+        self.launch(&experts.gemms[routing.tiling], blocks, &[&of_weight[..], others].concat());
+        Ok(())
+    }
+}

@@ -1,0 +1,136 @@
+//! Routing on the device, in the records that `routing.cuh` declares. The host never learns its result.
+
+use std::sync::Arc;
+
+use super::Cuda;
+use super::driver::Memory;
+use super::launch::{Kernel, arguments};
+use super::limits::GROUPED_TILE_ROWS;
+use super::program::Program;
+use super::rows::{Rows, covered};
+use super::step::Step;
+use crate::{DeviceError, ExpertGroups, MAX_ACTIVE_EXPERTS, MAX_EXPERTS, Router, RowSet, Scoring};
+
+const ASSIGNMENT_BYTES: usize = 8;
+const PLAN_BYTES: usize = 8;
+const ROW_TILE_BYTES: usize = 12;
+
+/// Up to this mean of assignments for each expert, reading the weights is all that takes time.
+const FEW_ROWS: usize = 4;
+
+/// A step's assignments, and the tiles in which they are multiplied.
+pub struct Routing {
+    pub(super) router: Router,
+    pub(super) assignments: Arc<Memory>,
+    pub(super) plan: Arc<Memory>,
+    pub(super) sorted: Arc<Memory>,
+    /// Those that were routed last.
+    pub(super) rows: usize,
+    /// The index in [`GROUPED_TILE_ROWS`] that the plan was made for.
+    pub(super) tiling: usize,
+    capacity: usize,
+    route: Arc<Kernel>,
+    sort: Arc<Kernel>,
+    combine: Arc<Kernel>,
+}
+
+/// The most tiles that so many rows can need, however they choose.
+pub(super) fn most_tiles(router: &Router, rows: usize, tile_rows: usize) -> usize {
+    let assignments = rows * router.active;
+    let woken = assignments.min(router.experts);
+    woken + (assignments - woken) / tile_rows
+}
+
+impl Cuda {
+    pub(super) fn new_routing(
+        &self,
+        capacity: usize,
+        router: Router,
+    ) -> Result<Routing, DeviceError> {
+        assert!(router.experts <= MAX_EXPERTS && router.active <= MAX_ACTIVE_EXPERTS);
+        let kernels = self.device.kernels(&Program::routing())?;
+        let [route, sort, combine] = std::array::from_fn(|index| Arc::clone(&kernels[index]));
+        let assignments = capacity * router.active;
+        let tiles = most_tiles(&router, capacity, GROUPED_TILE_ROWS[0]);
+        let stream_context = &mut *self.stream_context.lock();
+        Ok(Routing {
+            router,
+            assignments: stream_context.zeroed(assignments * ASSIGNMENT_BYTES)?,
+            plan: stream_context.zeroed(PLAN_BYTES + tiles * ROW_TILE_BYTES)?,
+            sorted: stream_context.zeroed(assignments * size_of::<u32>())?,
+            rows: 0,
+            tiling: 0,
+            capacity,
+            route,
+            sort,
+            combine,
+        })
+    }
+
+    pub(super) fn launch_routing(
+        &self,
+        logits: &Rows,
+        selection_bias: Option<&Rows>,
+        step: &Step,
+        row_set: RowSet,
+        routing: &mut Routing,
+    ) {
+        let Router { experts, active, scoring, renormalizes, groups, scale } = routing.router;
+        let takes_sampled = row_set == RowSet::Sampled;
+        assert_eq!(logits.len, if takes_sampled { step.requests } else { step.len() });
+        assert!(logits.width == experts && logits.len <= routing.capacity);
+        assert!(selection_bias.is_none_or(|bias| bias.width == experts && bias.len > 0));
+        let rows = covered(logits.len);
+        let has_few_rows = rows <= GROUPED_TILE_ROWS[0] || rows * active <= FEW_ROWS * experts;
+        let forced = self.forced_tiling.lock().filter(|index| *index < GROUPED_TILE_ROWS.len());
+        routing.rows = logits.len;
+        routing.tiling = forced.unwrap_or(usize::from(!has_few_rows));
+
+        let groups = groups.unwrap_or(ExpertGroups { count: 1, kept: 1 });
+        let arguments = arguments![
+            &step.records,
+            usize::from(takes_sampled),
+            logits.fp32(),
+            logits.stride(),
+            selection_bias.map(Rows::fp32),
+            experts,
+            active,
+            usize::from(scoring == Scoring::Softmax),
+            usize::from(renormalizes),
+            groups.count,
+            groups.kept,
+            scale,
+            &routing.assignments,
+        ];
+        self.launch(&routing.route, rows.div_ceil(routing.route.threads as usize / 32), arguments);
+        let arguments = arguments![
+            &step.records,
+            usize::from(takes_sampled),
+            &routing.assignments,
+            experts,
+            active,
+            GROUPED_TILE_ROWS[routing.tiling],
+            &routing.plan,
+            &routing.sorted,
+        ];
+        // A thread for each expert, and at least four warps for the assignments.
+        let threads = experts.next_multiple_of(32).max(128);
+        self.stream_context.lock().record(&routing.sort, [rows.min(1), threads], arguments);
+    }
+
+    pub(super) fn launch_combine(&self, x: &Rows, routing: &Routing, out: &Rows) {
+        let Routing { router, plan, assignments, rows, combine, .. } = routing;
+        assert!(x.len == rows * router.active && out.len == *rows && x.width == out.width);
+        let blocks = covered(*rows) * out.width.div_ceil(combine.threads as usize);
+        let arguments = arguments![
+            plan,
+            assignments,
+            router.active,
+            x.fp32(),
+            out.fp32(),
+            out.width,
+            out.stride()
+        ];
+        self.launch(combine, blocks, arguments);
+    }
+}

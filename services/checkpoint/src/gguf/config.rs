@@ -1,0 +1,198 @@
+//! A GGUF file's metadata, as the `config.json` that it was converted from.
+
+use serde_json::{Value, json};
+
+use crate::config::{Flaw, with_defaults};
+use crate::files::Entries;
+
+/// Each architecture's name in GGUF, and its `model_type`.
+const ARCHITECTURES: [(&str, &str); 10] = [
+    ("llama", "llama"),
+    ("qwen2", "qwen2"),
+    ("qwen3", "qwen3"),
+    ("granite", "granite"),
+    ("smollm3", "smollm3"),
+    ("granitemoe", "granitemoe"),
+    ("qwen2moe", "qwen2_moe"),
+    ("qwen3moe", "qwen3_moe"),
+    ("glm4moe", "glm4_moe"),
+    ("gpt-oss", "gpt_oss"),
+];
+
+/// The file's entry in [`ARCHITECTURES`].
+pub fn architecture(metadata: &Value) -> Result<(&'static str, &'static str), Flaw> {
+    let name = &metadata["general.architecture"];
+    let known = ARCHITECTURES.into_iter().find(|(known, _)| name == known);
+    known.ok_or_else(|| Flaw::Unsupported(format!("the architecture {name}")))
+}
+
+/// Whether the converter has put the two rows of each rotated pair side by side.
+pub fn has_paired_rope(metadata: &Value) -> bool {
+    ["llama", "granite", "granitemoe", "smollm3"]
+        .iter()
+        .any(|name| metadata["general.architecture"] == *name)
+}
+
+/// One architecture's metadata.
+struct Settings<'a> {
+    metadata: &'a Value,
+    family: &'static str,
+}
+
+impl<'a> Settings<'a> {
+    fn get(&self, name: &str) -> &'a Value {
+        &self.metadata[format!("{}.{name}", self.family)]
+    }
+
+    /// Refuses the first setting that is neither absent nor its given value.
+    fn require(&self, supported: &[(&str, Value)]) -> Result<(), Flaw> {
+        let differs =
+            |(name, value): &&(&str, Value)| !self.get(name).is_null() && self.get(name) != value;
+        let refusal =
+            |name| Flaw::Unsupported(format!("{}.{name} = {}", self.family, self.get(name)));
+        supported.iter().find(differs).map_or(Ok(()), |(name, _)| Err(refusal(name)))
+    }
+
+    fn rope_scaling(&self) -> Value {
+        let get = |name: &str| self.get(name);
+        // The second is the older name, and zero means none.
+        let factors = ["rope.scaling.factor", "rope.scale_linear"].map(get);
+        let factor = factors.into_iter().find(|factor| !factor.is_null());
+        let factor = factor.filter(|factor| factor.as_f64() != Some(0.0));
+        let kind = get("rope.scaling.type");
+        if kind == "none" || factor.is_none() {
+            return json!({"rope_type": "default"});
+        }
+        // The converter writes this key for `attention_factor`, which is above 1, and also for
+        // `attn_factor`, which is not, and which transformers does not read.
+        let attention_factor =
+            get("rope.scaling.yarn_attn_factor").as_f64().filter(|factor| *factor > 1.0);
+        // Older files lack the key, and gpt-oss was published without truncation.
+        let truncate =
+            get("rope.scaling.yarn_truncate").as_bool().unwrap_or(self.family != "gpt-oss");
+        json!({
+            "rope_type": kind.as_str().unwrap_or("linear"), "factor": factor,
+            "original_max_position_embeddings": get("rope.scaling.original_context_length"),
+            "attention_factor": attention_factor, "truncate": truncate,
+            "beta_fast": get("rope.scaling.yarn_beta_fast"), "beta_slow": get("rope.scaling.yarn_beta_slow"),
+        })
+    }
+
+    /// What the family has beyond a Llama. `has` says whether there is a tensor.
+    fn of_family(&self, dim: f64, has: impl Fn(&str) -> bool) -> Value {
+        let get = |name: &str| self.get(name);
+        let layers = get("block_count").as_u64().unwrap_or(0);
+        let has_mlp = |layer: &u64| has(&format!("model.layers.{layer}.mlp.down_proj.weight"));
+        let mlp_only_layers = || Vec::from_iter((0..layers.min(u16::MAX.into())).filter(has_mlp));
+        let has_qkv_bias = has("model.layers.0.self_attn.q_proj.bias");
+        match self.family {
+            "llama" if get("expert_count").as_u64() > Some(0) => json!({"model_type": "mixtral"}),
+            "granite" | "granitemoe" => json!({
+                "attention_multiplier": get("attention.scale"), "embedding_multiplier": get("embedding_scale"),
+                "residual_multiplier": get("residual_scale"), "logits_scaling": get("logit_scale"),
+            }),
+            "qwen2moe" | "qwen3moe" => json!({
+                "norm_topk_prob": get("expert_weights_norm").as_bool().unwrap_or(self.family == "qwen3moe"),
+                "shared_expert_intermediate_size": get("expert_shared_feed_forward_length"),
+                "mlp_only_layers": mlp_only_layers(), "qkv_bias": has_qkv_bias,
+            }),
+            "glm4moe" => {
+                let mtp_layers = get("nextn_predict_layers").as_u64().unwrap_or(0);
+                json!({
+                    "num_hidden_layers": layers.saturating_sub(mtp_layers), "num_nextn_predict_layers": mtp_layers,
+                    "partial_rotary_factor": get("rope.dimension_count").as_f64().map_or(0.5, |rotated| rotated / dim),
+                    "first_k_dense_replace": get("leading_dense_block_count").as_u64().unwrap_or(0),
+                    "n_shared_experts": get("expert_shared_count"), "norm_topk_prob": get("expert_weights_norm"),
+                    "n_group": get("expert_group_count"), "topk_group": get("expert_group_used_count"),
+                    "attention_bias": has_qkv_bias, "use_qk_norm": has("model.layers.0.self_attn.q_norm.weight"),
+                })
+            }
+            "gpt-oss" => {
+                json!({"sliding_window": get("attention.sliding_window").as_u64().unwrap_or(128)})
+            }
+            _ => json!({}),
+        }
+    }
+}
+
+/// What `config.json` would say.
+pub fn config_json(metadata: &Value, entries: &Entries) -> Result<Value, Flaw> {
+    let (family, model_type) = architecture(metadata)?;
+    let settings = Settings { metadata, family };
+    let get = |name: &str| settings.get(name);
+    let has = |name: &str| entries.contains_key(name);
+    let needed = ["block_count", "embedding_length", "feed_forward_length", "attention.head_count"];
+    if let Some(name) = needed.into_iter().find(|name| get(name).is_null()) {
+        return Err(Flaw::Inconsistent(format!("it lacks {family}.{name}")));
+    }
+    let hidden_size = get("embedding_length").as_u64();
+    let usual_dim = hidden_size
+        .zip(get("attention.head_count").as_u64())
+        .and_then(|(all, heads)| all.checked_div(heads));
+    let dim = json!(get("attention.key_length").as_u64().or(usual_dim));
+    settings.require(&[
+        ("attention.value_length", dim.clone()),
+        ("rope.scaling.attn_factor", json!(1.0)),
+        ("rope.scaling.yarn_log_multiplier", json!(0.0)),
+        ("rope.dimension_sections", Value::Null),
+        ("attention.causal", json!(true)),
+        // One stands for softmax, and two for sigmoid.
+        ("expert_gating_func", json!(if family == "glm4moe" { 2 } else { 1 })),
+    ])?;
+    if family != "glm4moe" {
+        settings.require(&[("rope.dimension_count", dim.clone())])?;
+    }
+    if ["qwen2", "qwen3", "granite", "smollm3"].contains(&family) {
+        settings.require(&[("expert_count", json!(0))])?;
+    }
+    let common = json!({
+        "model_type": model_type, "num_hidden_layers": get("block_count"), "hidden_size": hidden_size,
+        "intermediate_size": get("feed_forward_length"), "num_attention_heads": get("attention.head_count"),
+        "num_key_value_heads": get("attention.head_count_kv"), "head_dim": dim,
+        "vocab_size": entries.get("model.embed_tokens.weight").and_then(|table| table.shape.first()).unwrap_or(&1),
+        "max_position_embeddings": get("context_length"), "rms_norm_eps": get("attention.layer_norm_rms_epsilon"),
+        "rope_theta": get("rope.freq_base"), "rope_scaling": settings.rope_scaling(),
+        "tie_word_embeddings": !has("lm_head.weight"),
+        "attention_bias": has("model.layers.0.self_attn.o_proj.bias"),
+        "mlp_bias": has("model.layers.0.mlp.up_proj.bias").then_some(true),
+        "num_experts": get("expert_count"), "num_experts_per_tok": get("expert_used_count"),
+        "moe_intermediate_size": get("expert_feed_forward_length"), "routed_scaling_factor": get("expert_weights_scale"),
+    });
+    Ok(with_defaults(&settings.of_family(dim.as_f64().unwrap_or(1.0), has), common))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn yarns_attention_factor_is_read_only_where_transformers_would_have_read_it() {
+        for (stored, want) in [(0.878, Value::Null), (1.0, Value::Null), (1.5, json!(1.5))] {
+            let metadata = json!({
+                "general.architecture": "qwen3", "qwen3.block_count": 1, "qwen3.embedding_length": 8,
+                "qwen3.feed_forward_length": 8, "qwen3.attention.head_count": 1,
+                "qwen3.rope.scaling.type": "yarn", "qwen3.rope.scaling.factor": 4.0,
+                "qwen3.rope.scaling.yarn_attn_factor": stored,
+            });
+            let config = config_json(&metadata, &Entries::new()).ok().unwrap();
+            assert_eq!(config["rope_scaling"]["attention_factor"], want);
+        }
+    }
+
+    #[test]
+    fn linear_scaling_is_read_under_both_of_its_names() {
+        for (name, value, factor) in [
+            ("scaling.factor", 4.0, json!(4.0)),
+            ("scale_linear", 4.0, json!(4.0)),
+            ("scaling.factor", 0.0, Value::Null),
+        ] {
+            let metadata = json!({
+                "general.architecture": "llama", "llama.block_count": 1, "llama.embedding_length": 8,
+                "llama.feed_forward_length": 8, "llama.attention.head_count": 1,
+                format!("llama.rope.{name}"): value,
+            });
+            let config = config_json(&metadata, &Entries::new()).ok().unwrap();
+            assert_eq!(config["rope_scaling"]["factor"], factor);
+        }
+    }
+}

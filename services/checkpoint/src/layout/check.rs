@@ -1,0 +1,147 @@
+//! Holds a checkpoint's tensors to its config, and finds the shapes that its kernels will run at.
+
+use std::collections::{BTreeSet, HashSet};
+
+use tandem_kernels::{ExpertsShape, Weight};
+
+use super::layer::{ExpertLinears, Group, LayerGroups};
+use crate::config::Flaw;
+use crate::tensors::{Tensors, Wanted};
+use crate::{ModelError, ModelSpec};
+
+/// A gate and what it gates are computed side by side, so they have to be stored alike.
+fn check_gated(tensors: &Tensors, group: &Group) -> Result<(), ModelError> {
+    let [gate, up] = &group[..] else { return Ok(()) };
+    let way =
+        |wanted| Ok::<_, ModelError>((tensors.format(wanted, false)?, tensors.order(wanted)?));
+    if way(gate)? == way(up)? {
+        return Ok(());
+    }
+    let what =
+        format!("different precisions or orders of inputs for {} and {}", gate.name, up.name);
+    Err(Flaw::Unsupported(what).of(&tensors.model))
+}
+
+/// The one shape that a projection of all of a layer's experts has. It `rotates` as a converter does.
+pub(crate) fn experts_weight(
+    tensors: &Tensors,
+    linears: &ExpertLinears,
+    rotates: bool,
+) -> Result<Weight, ModelError> {
+    let first = &linears.weights[0][0];
+    let mut weight = Weight::new(tensors.format(first, rotates)?, first.inputs(), first.rows());
+    weight.is_gated = linears.weights[0].len() == 2;
+    for group in &linears.weights {
+        check_gated(tensors, group)?;
+        if tensors.format(&group[0], rotates)? != weight.format {
+            let what = format!("different precisions for {} and {}", first.name, group[0].name);
+            return Err(Flaw::Unsupported(what).of(&tensors.model));
+        }
+        weight.has_act_order |= tensors.order(&group[0])?.is_some();
+    }
+    Ok(weight)
+}
+
+/// Each different shape and format among the matrices of the `layers` and the `others`, in that order,
+/// and among the experts.
+pub(crate) fn weight_shapes<'a>(
+    spec: &ModelSpec,
+    tensors: &Tensors,
+    layers: impl Iterator<Item = LayerGroups>,
+    others: impl Iterator<Item = &'a Group>,
+) -> Result<(Vec<Weight>, Vec<ExpertsShape>), ModelError> {
+    let mut weights = Vec::new();
+    let mut add = |group: &Group, is_gated: bool| {
+        let mut stored = Vec::new();
+        for wanted in group {
+            stored.push((tensors.format(wanted, false)?, tensors.order(wanted)?, wanted));
+        }
+        for alike in stored.chunk_by(|a, b| a.0 == b.0 && a.1 == b.1) {
+            let (format, order, first) = &alike[0];
+            let rows = alike.iter().map(|(_, _, wanted)| wanted.rows()).sum::<usize>();
+            let weight = Weight {
+                format: *format,
+                inputs: first.shape[1],
+                outputs: rows >> u8::from(is_gated),
+                is_gated,
+                has_act_order: order.is_some(),
+            };
+            if !weights.contains(&weight) {
+                weights.push(weight);
+            }
+        }
+        Ok::<_, ModelError>(())
+    };
+    let mut expert_shapes = Vec::new();
+    let router = spec.experts().map(|experts| experts.router);
+    for LayerGroups { qkv, attention_out, mlp, experts, .. } in layers {
+        add(&qkv.weight, false)?;
+        add(&attention_out.weight, false)?;
+        if let Some(mlp) = mlp {
+            add(&mlp.gate_up.weight, mlp.gate_up.bias.is_none())?;
+            add(&mlp.down.weight, false)?;
+        }
+        let (Some(experts), Some(router)) = (experts, router) else { continue };
+        for linear in [&experts.router].into_iter().chain(&experts.shared_gate) {
+            add(&linear.weight, false)?;
+        }
+        for linears in [&experts.gate_up, &experts.down] {
+            let shape = ExpertsShape { router, weight: experts_weight(tensors, linears, false)? };
+            if !expert_shapes.contains(&shape) {
+                expert_shapes.push(shape);
+            }
+        }
+    }
+    for group in others {
+        add(group, false)?;
+    }
+    Ok((weights, expert_shapes))
+}
+
+/// Checks the tensors of `all` groups, among which are those of the `layers`. Returns their size in bytes
+/// once loaded.
+pub(crate) fn check(
+    tensors: &Tensors,
+    layers: impl Iterator<Item = LayerGroups>,
+    all: impl Iterator<Item = Group>,
+) -> Result<u64, ModelError> {
+    let mut bytes = 0;
+    let mut used = HashSet::new();
+    for wanted in all.flatten() {
+        let wanted @ Wanted { name, .. } = &wanted;
+        let format = tensors.format(wanted, false)?;
+        if tensors.order(wanted)?.is_some() && name.contains("embed_tokens") {
+            return Err(
+                Flaw::Unsupported(format!("an order of inputs for {name}")).of(&tensors.model)
+            );
+        }
+        bytes += (wanted.rows() * format.packed_bytes(wanted.inputs())) as u64;
+        used.extend(tensors.names(wanted)?);
+    }
+    for LayerGroups { mlp, experts, .. } in layers {
+        mlp.iter().try_for_each(|mlp| check_gated(tensors, &mlp.gate_up.weight))?;
+        for linears in experts.iter().flat_map(|experts| [&experts.gate_up, &experts.down]) {
+            experts_weight(tensors, linears, false)?;
+        }
+    }
+    refuse_strays(tensors, &used).map(|()| bytes)
+}
+
+/// A layer's tensor that went unused would mean wrong answers.
+fn refuse_strays(tensors: &Tensors, used: &HashSet<String>) -> Result<(), ModelError> {
+    // Old checkpoints store the rotary frequencies, which follow from the config, and quantized ones
+    // scales for a KV cache that is not ours.
+    let harmless = [".inv_freq", ".k_scale", ".v_scale", ".kv_scale", ".q_scale"];
+    let is_stray = |name: &&String| {
+        let is_inner = ["model.layers.", "input_norm.", "fc"].iter().any(|n| name.starts_with(n));
+        is_inner && !used.contains(*name) && !harmless.iter().any(|leaf| name.ends_with(leaf))
+    };
+    for name in tensors.entries.keys().filter(is_stray).collect::<BTreeSet<_>>() {
+        // Some quantizers give every module a bias, which is zero where the model has none.
+        if !name.ends_with(".bias") || tensors.entries[name].map()?.iter().any(|byte| *byte != 0) {
+            let what = format!("its config has no place for the tensor {name}");
+            return Err(Flaw::Inconsistent(what).of(&tensors.model));
+        }
+    }
+    Ok(())
+}

@@ -1,0 +1,71 @@
+//! `doctor --model`: whether a model is served and in how much memory, from its config alone.
+
+use bytesize::ByteSize;
+use tandem_checkpoint::{ModelSpec, Outline, Quantize};
+use tandem_domain::{BLOCK_TOKENS, Blocks};
+use tandem_kernels::{Device, KvDtype, Reference};
+use tandem_launch::progress;
+
+use crate::section::Section;
+use crate::subject::kv_name;
+
+/// A model that is not served gets the error that a node would end with, which names the missing part.
+pub async fn run(name: &str) -> anyhow::Result<()> {
+    let outline = Outline::open(name, &progress::reporter()).await?;
+    let spec = &outline.spec;
+    let mut section = Section::start(format!("{name} is served"), "");
+    section.lines(architecture(spec));
+    section.finish()?;
+
+    let mut section = Section::start("Memory", "");
+    for (label, quantize) in [
+        ("weights as stored", None),
+        ("weights with --quantize int8", Some(Quantize::Int8)),
+        ("weights with --quantize int4", Some(Quantize::Int4)),
+    ] {
+        section.line(label, ByteSize(outline.weight_bytes(quantize)?));
+    }
+    for dtype in [KvDtype::Bf16, KvDtype::Int8] {
+        section.line(&kv_name(dtype), kv_memory(spec, dtype));
+    }
+    section.finish()?;
+    Ok(())
+}
+
+fn architecture(spec: &ModelSpec) -> Vec<(&'static str, String)> {
+    let parameters = spec.parameters();
+    let mut lines = vec![
+        ("layers", spec.layers.len().to_string()),
+        ("context", format!("{} tokens", spec.context)),
+        ("parameters", count(parameters.total)),
+    ];
+    if let Some(experts) = spec.experts() {
+        let router = experts.router;
+        let shared = experts.shared.map_or("", |_| " and a shared one");
+        lines.push(("parameters that a token uses", count(parameters.active)));
+        let used = format!("{}, of which a token uses {}{shared}", router.experts, router.active);
+        lines.push(("experts", used));
+    }
+    if let Some(window) = spec.freed_window() {
+        let layers = spec.freed_layers().into_iter().filter(|is_freed| *is_freed).count();
+        lines.push(("layers that keep only a window", format!("{layers}, of {window} tokens")));
+    }
+    lines
+}
+
+fn count(parameters: u64) -> String {
+    match parameters {
+        1_000_000_000.. => format!("{:.2} billion", parameters as f64 / 1e9),
+        1_000_000.. => format!("{:.0} million", parameters as f64 / 1e6),
+        _ => parameters.to_string(),
+    }
+}
+
+fn kv_memory(spec: &ModelSpec, dtype: KvDtype) -> String {
+    let page = Reference::default().with_kv_dtype(dtype).page_bytes(spec.heads());
+    let window = spec.freed_window().map_or(spec.context, |window| window.min(spec.context));
+    let kept = |is_freed| Blocks::covering(if is_freed { window } else { spec.context }).0;
+    let pages: usize = spec.freed_layers().into_iter().map(kept).sum();
+    let token = ByteSize((spec.layers.len() * page / BLOCK_TOKENS) as u64);
+    format!("{token} for a token, {} for a whole context", ByteSize((pages * page) as u64))
+}

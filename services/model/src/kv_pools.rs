@@ -1,0 +1,91 @@
+//! A model's KV pools: one that keeps all tokens, and perhaps one for layers that keep only a window.
+
+use std::sync::Arc;
+
+use tandem_checkpoint::ModelSpec;
+use tandem_domain::Blocks;
+use tandem_kernels::{Batch, DeviceError, KvShape, Ops};
+
+/// The sizes of those pools.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct KvBlocks {
+    /// Of the pool that keeps all tokens.
+    pub whole: Blocks,
+    /// Of the pool of the [freed layers](ModelSpec::freed_layers). Without it they keep all tokens too.
+    pub windows: Option<Blocks>,
+}
+
+impl KvBlocks {
+    /// One pool for all layers.
+    pub fn whole(whole: Blocks) -> Self {
+        Self { whole, windows: None }
+    }
+}
+
+/// Where a decoder layer keeps its KV.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct KvLayer {
+    /// Whether that is the pool of windows.
+    pub is_windowed: bool,
+    /// Its layer in that pool.
+    pub index: usize,
+}
+
+/// A pool, and the current batch over its block tables.
+pub struct KvPool<B: Ops> {
+    pub kv: Arc<B::Kv>,
+    pub step: B::Step,
+}
+
+pub struct KvPools<B: Ops> {
+    pub whole: KvPool<B>,
+    pub windows: Option<KvPool<B>>,
+    /// For each decoder layer.
+    pub layers: Vec<KvLayer>,
+    window_batch: Batch,
+}
+
+impl<B: Ops> KvPools<B> {
+    /// For batches of up to `rows` rows, whose sequences have up to `context` tokens.
+    pub fn new(
+        backend: &B,
+        spec: &ModelSpec,
+        blocks: KvBlocks,
+        rows: usize,
+        context: usize,
+    ) -> Result<Self, DeviceError> {
+        let mut counts = [0; 2];
+        let mut layers = Vec::new();
+        for is_freed in spec.freed_layers() {
+            let is_windowed = is_freed && blocks.windows.is_some();
+            let count = &mut counts[usize::from(is_windowed)];
+            layers.push(KvLayer { is_windowed, index: *count });
+            *count += 1;
+        }
+        let pool = |layers, blocks| {
+            let shape = KvShape { layers, heads: spec.heads(), blocks };
+            let kv = Arc::new(backend.kv(shape)?);
+            Ok::<_, DeviceError>(KvPool { kv, step: backend.step(rows, context, shape)? })
+        };
+        Ok(Self {
+            whole: pool(counts[0], blocks.whole)?,
+            windows: blocks.windows.map(|blocks| pool(counts[1], blocks)).transpose()?,
+            layers,
+            window_batch: Batch::default(),
+        })
+    }
+
+    pub fn stage(&mut self, backend: &B, batch: &Batch) {
+        backend.stage(batch, &mut self.whole.step);
+        if let Some(windows) = &mut self.windows {
+            self.window_batch.set_to_windows_of(batch);
+            backend.stage(&self.window_batch, &mut windows.step);
+        }
+    }
+
+    /// The pool of a decoder layer, and its layer there.
+    pub fn of_layer(&self, layer: usize) -> (&KvPool<B>, usize) {
+        let KvLayer { is_windowed, index } = self.layers[layer];
+        (self.windows.as_ref().filter(|_| is_windowed).unwrap_or(&self.whole), index)
+    }
+}
