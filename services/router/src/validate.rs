@@ -9,7 +9,7 @@ use tandem_proto::v1::{BatchItem, GenerateRequest, batch_item};
 use tandem_routing::Serving;
 use tandem_security::Caller;
 use tandem_text::{Demands, Detokenizer, ReplyParser, Specials, StopMatcher, Structure, Thinking};
-use tandem_text::{Tokenizer, ToolFormat};
+use tandem_text::{OutputProcessor, Stops, Tokenizer, ToolFormat};
 
 use crate::answer::Answer;
 use crate::conversation::{self, Offer};
@@ -136,11 +136,16 @@ pub fn validate(
         false => Detokenizer::continuing(specials),
     };
     let parser = ReplyParser::new(thinking, calling, structure.is_some());
+    let stops = Stops {
+        matcher: stops,
+        min_tokens: message.min_tokens,
+        includes_stop: message.include_stop_text,
+    };
     Ok(ValidRequest {
         name: serving.info.names[0].clone(),
         revision: serving.info.revision.clone(),
         tokenizer: Arc::clone(tokenizer),
-        answer: Answer::new(detokenizer, stops, parser, format, &message),
+        answer: Answer::new(OutputProcessor::new(detokenizer, stops, parser), format),
         request,
         prompts,
         choices,

@@ -1,4 +1,4 @@
-//! Reads the tool calls that follow a mark, one character at a time.
+//! Reads the JSON tool calls that follow a mark, one character at a time.
 
 use std::mem::take;
 
@@ -14,6 +14,8 @@ pub enum Step {
     More,
     /// A call is complete.
     Called,
+    /// A call is complete with its closing tag, and this text follows it.
+    Completed(String),
     /// The calls have ended, and this text follows them.
     Closed(String),
     /// This character belongs to no call, nor does what [`Calls::unused`] returns.
@@ -22,14 +24,14 @@ pub enum Step {
 
 /// Finds the ends of JSON values without checking them.
 #[derive(Clone, Default)]
-struct Nesting {
+pub struct Nesting {
     depth: usize,
-    in_string: bool,
+    pub in_string: bool,
     is_escaped: bool,
 }
 
 impl Nesting {
-    fn read(&mut self, c: char) {
+    pub fn read(&mut self, c: char) {
         match (self.in_string, take(&mut self.is_escaped), c) {
             (_, true, _) => {}
             (true, _, '\\') => self.is_escaped = true,
@@ -101,7 +103,7 @@ impl Calls {
         match step {
             Step::Called => (self.unused, self.has_called) = (String::new(), true),
             Step::More => self.unused.push(c),
-            Step::Closed(_) | Step::Stray => {}
+            Step::Completed(_) | Step::Closed(_) | Step::Stray => {}
         }
         step
     }
@@ -116,7 +118,7 @@ impl Calls {
             return Step::More;
         }
         if c == '{' && is_named {
-            let head = word.strip_prefix(self.format.mark()).unwrap_or(&word);
+            let head = word.strip_prefix(self.format.marks()[0]).unwrap_or(&word);
             parts.add(Part::Call(head.split('[').next().unwrap_or_default().into()));
             return self.read_arguments(Nesting::default(), None, c, parts);
         }
@@ -124,9 +126,11 @@ impl Calls {
             return Step::More;
         }
         let goes_on = match self.format {
-            ToolFormat::Tagged => self.has_called && CLOSING_TAG[word.len()..].starts_with(c),
+            ToolFormat::Tagged | ToolFormat::Granite => {
+                self.has_called && CLOSING_TAG[word.len()..].starts_with(c)
+            }
             ToolFormat::MistralNamed => !c.is_whitespace() && word.len() < LONGEST_HEAD,
-            ToolFormat::Llama | ToolFormat::MistralList => false,
+            _ => false,
         };
         if !goes_on {
             return if self.has_called { Step::Closed(format!("{word}{c}")) } else { Step::Stray };

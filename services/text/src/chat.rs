@@ -7,76 +7,15 @@ use tandem_domain::Digest;
 use tokenizers::AddedToken;
 
 use crate::dialect::ThinkTags;
+use crate::harmony;
+use crate::history::{one_call_each, spell_out, write_calls_into_content};
 use crate::markers::Markers;
-use crate::template::{Style, Template};
+use crate::template::Template;
+use crate::{Conversation, Message, Tool, ToolCall, Turn};
 use crate::{TextAssets, TextError, Thinking, ToolFormat};
 
 /// Stands at the end of a message that is to be continued, to find that place in the prompt.
 const CONTINUE_HERE: &str = "TANDEM_CONTINUES_HERE ";
-
-/// One turn of a conversation.
-#[derive(Clone, Debug, Default)]
-pub struct Message {
-    /// Who speaks: `system`, `user`, `assistant` or `tool`.
-    pub role: String,
-    /// What they say.
-    pub content: String,
-    /// What they are called, if anything.
-    pub name: String,
-    /// What the assistant thought first.
-    pub reasoning: String,
-    /// What it asked of tools.
-    pub tool_calls: Vec<ToolCall>,
-    /// The call that a tool answers.
-    pub tool_call_id: String,
-}
-
-/// A call that the assistant made.
-#[derive(Clone, Debug)]
-#[allow(missing_docs, reason = "the names say it")]
-pub struct ToolCall {
-    pub id: String,
-    pub name: String,
-    pub arguments: Value,
-}
-
-/// A function that the model may call.
-#[derive(Clone, Debug, Default)]
-pub struct Tool {
-    /// Its name.
-    pub name: String,
-    /// What it does.
-    pub description: Option<String>,
-    /// The JSON schema of its arguments.
-    pub parameters: Option<Value>,
-    /// Whether every call has to satisfy that schema.
-    pub is_strict: bool,
-}
-
-/// Where a prompt leaves the model.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub enum Turn {
-    /// At the start of the assistant's turn.
-    #[default]
-    New,
-    /// Inside the last message.
-    Continued,
-    /// After the last message.
-    Closed,
-}
-
-/// All that a template is given.
-#[derive(Clone, Debug, Default)]
-pub struct Conversation {
-    /// The turns so far.
-    pub messages: Vec<Message>,
-    /// What the model may call.
-    pub tools: Vec<Tool>,
-    /// Further variables. They cannot replace the messages or the tools.
-    pub variables: Map<String, Value>,
-    /// What comes next.
-    pub turn: Turn,
-}
 
 /// A conversation as text, and how to read the answer to it.
 pub struct Prompt {
@@ -104,6 +43,8 @@ pub(crate) struct Chat {
     has_system: bool,
     /// Whether it takes several calls in one message. Llama's do not.
     takes_parallel: bool,
+    /// Whether it leaves a message's calls out, as Granite's and SmolLM3's do.
+    drops_calls: bool,
     /// How the model calls tools, unless its template knows none.
     format: Option<ToolFormat>,
 }
@@ -147,11 +88,13 @@ impl Chat {
         let parameters = Some(json!({"type": "object", "properties": {}}));
         let tool =
             Tool { name: "f".into(), description: Some("f".into()), parameters, is_strict: false };
-        let shows_tools = probe(tooled, &["user"], json!([tool_value(&tool)]))
+        let shows_tools = probe(tooled, &["user"], json!([tool_value(&tool, ToolFormat::Tagged)]))
             != probe(tooled, &["user"], Value::Null);
         // Bare JSON is the likeliest way for a model whose template names no known one.
-        let format = ToolFormat::of(&tooled.source).or(shows_tools.then_some(ToolFormat::Llama));
-        let renders = |calls: usize| {
+        let is_special = |name: &str| added.iter().any(|t| t.special && t.content == name);
+        let format = ToolFormat::of(&tooled.source, harmony::tokens::are_all_in(is_special))
+            .or(shows_tools.then_some(ToolFormat::Llama));
+        let with_calls = |calls: usize| {
             let call = ToolCall { id: "a".repeat(9), name: "f".into(), arguments: json!({}) };
             let turns = [("user", 0), ("assistant", calls)].map(|(role, calls)| Message {
                 role: role.into(),
@@ -159,14 +102,19 @@ impl Chat {
                 ..Message::default()
             });
             let turns = turns.map(|turn| message_value(turn, ToolFormat::Tagged));
-            tooled.render(&Map::from_iter([("messages".into(), turns.into())])).is_ok()
+            tooled.render(&Map::from_iter([("messages".into(), turns.into())])).ok()
         };
-        let takes_parallel = renders(2) || !renders(1);
-        Some(Self { markers, template, for_tools, has_system, takes_parallel, format })
+        let takes_parallel = with_calls(2).is_some() || with_calls(1).is_none();
+        let drops_calls = with_calls(1).is_some_and(|text| Some(text) == with_calls(0));
+        Some(Self { markers, template, for_tools, has_system, takes_parallel, drops_calls, format })
     }
 
     pub fn mentions(&self, word: &str) -> bool {
-        self.template.source.contains(word)
+        self.template.reads(word)
+    }
+
+    pub fn reasoning_efforts(&self) -> Option<&'static [&'static str]> {
+        (self.format == Some(ToolFormat::Harmony)).then_some(&harmony::REASONING_EFFORTS)
     }
 
     pub fn render(&self, conversation: &Conversation) -> Result<Prompt, TextError> {
@@ -197,15 +145,13 @@ impl Chat {
                 message.role = "system".into();
             }
         }
-        let mut tools = Vec::from_iter(tools.iter().map(tool_value));
+        let mut tools = Vec::from_iter(tools.iter().map(|tool| tool_value(tool, format)));
         let has_results = messages.iter().any(|message| message.role == "tool");
         if self.format.is_none() && (has_calls || has_results || !tools.is_empty()) {
             messages =
                 spell_out(messages, &std::mem::take(&mut tools), self.has_system, &self.markers);
         }
-        if !self.takes_parallel {
-            messages = messages.into_iter().flat_map(one_call_each).collect();
-        }
+        let mut messages = self.adapt_calls(messages, template);
         if let (Turn::Continued, Some(last)) = (turn, messages.last_mut()) {
             last.content += CONTINUE_HERE;
         }
@@ -219,17 +165,42 @@ impl Chat {
         variables.insert("tools".into(), Some(tools).filter(|tools| !tools.is_empty()).into());
         variables.insert("add_generation_prompt".into(), (*turn == Turn::New).into());
         let mut text = template.render(&variables)?;
+        if format == ToolFormat::Harmony {
+            text = harmony::history::restore_developer_role(&text, &self.markers);
+        }
+        if *turn == Turn::Continued {
+            cut_at_continuation(&mut text)?;
+        }
         let thinking = match turn {
-            Turn::Continued => {
-                cut_at_continuation(&mut text)?;
-                Thinking::within(
-                    &template.source,
-                    conversation.messages.last().map_or("", |last| &last.content),
-                )
-            }
+            _ if format == ToolFormat::Harmony => Thinking::Harmony(*turn),
+            Turn::Continued => Thinking::within(
+                &template.source,
+                conversation.messages.last().map_or("", |last| &last.content),
+            ),
             Turn::New | Turn::Closed => Thinking::after(&template.source, &text),
         };
         Ok(Prompt { marked: text, markers: Arc::clone(&self.markers), thinking, format })
+    }
+
+    /// Puts calls and results as the template takes them.
+    fn adapt_calls(&self, mut messages: Vec<Message>, template: &Template) -> Vec<Message> {
+        // Granite 3.0 has a role of its own for results, and leaves other roles out.
+        if self.format == Some(ToolFormat::Granite) && template.source.contains("'tool_response'") {
+            for result in messages.iter_mut().filter(|message| message.role == "tool") {
+                result.role = "tool_response".into();
+            }
+        }
+        match self.format {
+            Some(ToolFormat::Harmony) => harmony::history::adapt(messages, &self.markers),
+            Some(format @ (ToolFormat::Tagged | ToolFormat::Granite)) if self.drops_calls => {
+                for message in &mut messages {
+                    write_calls_into_content(message, format, &self.markers);
+                }
+                messages
+            }
+            _ if !self.takes_parallel => messages.into_iter().flat_map(one_call_each).collect(),
+            _ => messages,
+        }
     }
 }
 
@@ -242,16 +213,12 @@ fn cut_at_continuation(text: &mut String) -> Result<(), TextError> {
     Ok(())
 }
 
-fn one_call_each(mut message: Message) -> impl Iterator<Item = Message> {
-    let later = message.tool_calls.split_off(message.tool_calls.len().min(1));
-    let alone =
-        |call| Message { role: "assistant".into(), tool_calls: vec![call], ..Message::default() };
-    [message].into_iter().chain(later.into_iter().map(alone))
-}
-
-fn tool_value(tool: &Tool) -> Value {
+fn tool_value(tool: &Tool, format: ToolFormat) -> Value {
+    // gpt-oss's template fails on a tool that has no description.
+    let blank = (format == ToolFormat::Harmony).then(String::new);
+    let description = tool.description.clone().or(blank);
     let mut function = Map::from_iter([("name".into(), tool.name.clone().into())]);
-    function.extend(tool.description.clone().map(|text| ("description".into(), text.into())));
+    function.extend(description.map(|text| ("description".into(), text.into())));
     function.extend(tool.parameters.clone().map(|schema| ("parameters".into(), schema)));
     json!({"type": "function", "function": function})
 }
@@ -284,55 +251,4 @@ fn message_value(message: Message, format: ToolFormat) -> Value {
         value["tool_calls"] = tool_calls.into_iter().map(call).collect();
     }
     value
-}
-
-/// Writes tools, calls and results into the messages' text, for a template that knows none of them.
-fn spell_out(
-    messages: Vec<Message>,
-    tools: &[Value],
-    has_system: bool,
-    markers: &Markers,
-) -> Vec<Message> {
-    let tags =
-        |name| [format!("<{name}>"), format!("</{name}>")].map(|tag| markers.mark(&tag, &[]));
-    let [open_call, close_call] = tags("tool_call");
-    let [open_response, close_response] = tags("tool_response");
-    let [open_tools, close_tools] = tags("tools");
-    let style = Style::default();
-    let mut plain = Vec::<Message>::new();
-    let mut follows_result = false;
-    for mut message in messages {
-        for ToolCall { name, arguments, .. } in std::mem::take(&mut message.tool_calls) {
-            let call = style.dumps(&json!({"name": name, "arguments": arguments}));
-            let gap = if message.content.is_empty() { "" } else { "\n" };
-            message.content += &format!("{gap}{open_call}\n{call}\n{close_call}");
-        }
-        let is_result = message.role == "tool";
-        if is_result {
-            message.role = "user".into();
-            message.content = format!("{open_response}\n{}\n{close_response}", message.content);
-        }
-        match plain.last_mut().filter(|_| is_result && follows_result) {
-            Some(last) => last.content += &format!("\n{}", message.content),
-            None => plain.push(message),
-        }
-        follows_result = is_result;
-    }
-    if tools.is_empty() {
-        return plain;
-    }
-    let listed = Vec::from_iter(tools.iter().map(|tool| style.dumps(tool))).join("\n");
-    let guide = format!(
-        "You can call these functions:\n{open_tools}\n{listed}\n{close_tools}\n\nWhere one of them is needed, \
-         reply with a call in this form:\n{open_call}\n{{\"name\": \"function_name\", \"arguments\": \
-         {{\"parameter\": \"value\"}}}}\n{close_call}\nOtherwise reply in plain words."
-    );
-    match plain.first_mut() {
-        Some(first) if first.role == "system" => first.content += &format!("\n\n{guide}"),
-        Some(first) if !has_system => first.content.insert_str(0, &format!("{guide}\n\n")),
-        _ => {
-            plain.insert(0, Message { role: "system".into(), content: guide, ..Message::default() })
-        }
-    }
-    plain
 }

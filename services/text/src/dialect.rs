@@ -1,27 +1,66 @@
 //! How a model marks its reasoning and its tool calls, as far as its template shows.
 
+use crate::Turn;
+use crate::harmony::tokens::CHANNEL;
+
+/// What Granite 3.3 writes around the content that follows its reasoning.
+pub(crate) const RESPONSE_OPEN: &str = "<response>";
+pub(crate) const RESPONSE_CLOSE: &str = "</response>";
+
+/// Occurs in the templates of Granite alone.
+const GRANITE_ROLE: &str = "<|start_of_role|>";
+/// Occurs in the templates that teach GLM's calls.
+const GLM_KEY: &str = "<arg_key>";
+
 /// What a model writes before and after its reasoning.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct ThinkTags {
     pub(crate) open: &'static str,
     pub(crate) close: &'static str,
+    /// The characters that may follow a tag, and belong to no text.
+    pub(crate) gap: &'static str,
+    /// Whether the model begins its answer with a newline, since the prompt ends in none.
+    pub(crate) follows_newline: bool,
+    /// Whether the content comes between [`RESPONSE_OPEN`] and [`RESPONSE_CLOSE`].
+    pub(crate) wraps_response: bool,
 }
 
 impl ThinkTags {
-    /// As Qwen and DeepSeek write them.
-    pub const ANGLE: Self = Self { open: "<think>", close: "</think>" };
+    /// As Qwen, SmolLM3 and DeepSeek write them.
+    pub const ANGLE: Self = Self {
+        open: "<think>",
+        close: "</think>",
+        gap: "\n",
+        follows_newline: false,
+        wraps_response: false,
+    };
     /// As Mistral does.
-    pub const SQUARE: Self = Self { open: "[THINK]", close: "[/THINK]" };
-    const ALL: [Self; 2] = [Self::SQUARE, Self::ANGLE];
+    pub const SQUARE: Self = Self { open: "[THINK]", close: "[/THINK]", ..Self::ANGLE };
+    const GLM: Self = Self { follows_newline: true, ..Self::ANGLE };
+    const GRANITE_3_2: Self = Self {
+        open: "Here is my thought process:",
+        close: "Here is my response:",
+        gap: " \n",
+        ..Self::ANGLE
+    };
+    const GRANITE_3_3: Self = Self { wraps_response: true, ..Self::ANGLE };
+    /// Those that a vocabulary may have as tokens.
+    const TOKENS: [Self; 2] = [Self::SQUARE, Self::ANGLE];
 
     pub(crate) fn is_tag(text: &str) -> bool {
-        Self::ALL.iter().any(|tags| text == tags.open || text == tags.close)
+        Self::TOKENS.iter().any(|tags| text == tags.open || text == tags.close)
     }
 
     fn of(template: &str) -> Option<Self> {
-        Self::ALL
-            .into_iter()
-            .find(|tags| template.contains(tags.open) || template.contains(tags.close))
+        let has = |text| template.contains(text);
+        if has(GRANITE_ROLE) && has(Self::GRANITE_3_2.open) {
+            return Some(Self::GRANITE_3_2);
+        }
+        match Self::TOKENS.into_iter().find(|tags| has(tags.open) || has(tags.close))? {
+            Self::ANGLE if has(GRANITE_ROLE) && has(RESPONSE_OPEN) => Some(Self::GRANITE_3_3),
+            Self::ANGLE if has(GLM_KEY) => Some(Self::GLM),
+            tags => Some(tags),
+        }
     }
 }
 
@@ -36,13 +75,25 @@ pub enum ToolFormat {
     MistralList,
     /// `[TOOL_CALLS]name[ARGS]{…}`.
     MistralNamed,
+    /// `<|tool_call|>[{"name": …, "arguments": …}]`. Granite also writes `<tool_call>`, or no mark.
+    Granite,
+    /// `<tool_call>name<arg_key>…</arg_key><arg_value>…</arg_value></tool_call>`.
+    Glm,
+    /// A message to `functions.name`, as gpt-oss writes it.
+    Harmony,
 }
 
 impl ToolFormat {
     /// The format that a template teaches, if it is a known one.
-    pub(crate) fn of(template: &str) -> Option<Self> {
+    pub(crate) fn of(template: &str, has_harmony_tokens: bool) -> Option<Self> {
         let has = |text| template.contains(text);
-        if has("[TOOL_CALLS]") {
+        if has_harmony_tokens && has(CHANNEL) {
+            Some(Self::Harmony)
+        } else if has(GRANITE_ROLE) && has("<|tool_call|>") {
+            Some(Self::Granite)
+        } else if has("<tool_call>") && has(GLM_KEY) {
+            Some(Self::Glm)
+        } else if has("[TOOL_CALLS]") {
             Some(if has("[ARGS]") { Self::MistralNamed } else { Self::MistralList })
         } else if has("<tool_call>") {
             Some(Self::Tagged)
@@ -51,12 +102,23 @@ impl ToolFormat {
         }
     }
 
-    /// What announces a call.
-    pub(crate) fn mark(self) -> &'static str {
+    /// The texts that announce a call, the usual one first. Harmony has a header instead.
+    pub(crate) fn marks(self) -> &'static [&'static str] {
         match self {
-            Self::Tagged => "<tool_call>",
-            Self::Llama => "<|python_tag|>",
-            Self::MistralList | Self::MistralNamed => "[TOOL_CALLS]",
+            Self::Tagged | Self::Glm => &["<tool_call>"],
+            Self::Llama => &["<|python_tag|>"],
+            Self::MistralList | Self::MistralNamed => &["[TOOL_CALLS]"],
+            Self::Granite => &["<|tool_call|>", "<tool_call>"],
+            Self::Harmony => &[],
+        }
+    }
+
+    /// How an answer begins that is a call with no mark, if the model writes such.
+    pub(crate) fn bare_start(self) -> Option<char> {
+        match self {
+            Self::Llama => Some('{'),
+            Self::Granite => Some('['),
+            _ => None,
         }
     }
 
@@ -65,7 +127,7 @@ impl ToolFormat {
         let digits = digest.to_string();
         match self {
             Self::MistralList | Self::MistralNamed => digits[..9].into(),
-            Self::Tagged | Self::Llama => format!("call_{}", &digits[..24]),
+            _ => format!("call_{}", &digits[..24]),
         }
     }
 }
@@ -80,6 +142,10 @@ pub enum Thinking {
     Maybe(ThinkTags),
     /// The prompt ends inside it.
     Begun(ThinkTags),
+    /// The prompt ends in its closing tag, so the answer may begin with the newline after that.
+    Ended,
+    /// Each of its messages names a channel, and one channel is for reasoning.
+    Harmony(Turn),
 }
 
 impl Thinking {
@@ -96,7 +162,17 @@ impl Thinking {
         match (ThinkTags::of(template), prompt.trim_end()) {
             (Some(tags), end) if end.ends_with(tags.open) => Self::Begun(tags),
             (Some(tags), end) if !end.ends_with(tags.close) => Self::Maybe(tags),
+            (Some(tags), _) if tags.follows_newline => Self::Ended,
             _ => Self::Never,
         }
     }
+}
+
+/// What a grammar lets follow the reasoning.
+#[derive(Clone, Copy)]
+pub(crate) enum Ending {
+    Call,
+    Structure,
+    StructureOrCall,
+    TextOrCall,
 }

@@ -9,6 +9,7 @@ use llguidance::toktrie::{ApproximateTokEnv, InferenceCapabilities, TokEnv, TokR
 use llguidance::{Matcher, ParserFactory};
 use tandem_domain::{Constraint, TokenId};
 
+use crate::harmony::tokens::DELIMITERS;
 use crate::pieces::Kind;
 use crate::{TextError, Tokenizer};
 
@@ -48,10 +49,20 @@ fn compile(factory: &ParserFactory, grammar: &str) -> Result<Matcher, TextError>
     matcher.ok_or_else(|| TextError::Grammar(UNCOMPILABLE.into()))
 }
 
+/// llguidance's word for a token that no text matches, and that a grammar may name.
+fn special_token(name: &str) -> Vec<u8> {
+    [&[TokTrie::SPECIAL_TOKEN_MARKER], name.as_bytes()].concat()
+}
+
 /// Compiles a grammar for no model in particular, to find its faults.
 pub(crate) fn check(grammar: &str) -> Result<(), TextError> {
     static BYTES: LazyLock<ParserFactory> = LazyLock::new(|| {
-        factory(&ApproximateTokEnv::single_byte_env(), &[]).expect("it has no slices to fail")
+        let bytes = (0..=u8::MAX).map(|byte| vec![byte]);
+        let specials = DELIMITERS.into_iter().chain(["<eos>"]).map(special_token);
+        let words = Vec::from_iter(bytes.chain(specials));
+        let info = TokRxInfo::new(words.len() as u32, words.len() as u32 - 1);
+        let vocabulary: TokEnv = Arc::new(ApproximateTokEnv::new(TokTrie::from(&info, &words)));
+        factory(&vocabulary, &[]).expect("it has no slices to fail")
     });
     compile(&BYTES, grammar).map(drop)
 }
@@ -73,9 +84,12 @@ impl Grammars {
         let info = TokRxInfo::new(vocab as u32, *ends.first().ok_or_else(no_end)?);
         let words = tokenizer.pieces.all[..vocab].iter().zip(0..).map(|(piece, id)| {
             let is_text = piece.kind != Kind::Special && !ends.contains(&id);
-            match is_text && !piece.bytes.starts_with(&[TokTrie::SPECIAL_TOKEN_MARKER]) {
-                true => piece.bytes.to_vec(),
-                false => [&[TokTrie::SPECIAL_TOKEN_MARKER], format!("<{id}>").as_bytes()].concat(),
+            if is_text && !piece.bytes.starts_with(&[TokTrie::SPECIAL_TOKEN_MARKER]) {
+                return piece.bytes.to_vec();
+            }
+            match DELIMITERS.iter().find(|name| name.as_bytes() == &*piece.bytes) {
+                Some(name) => special_token(name),
+                None => special_token(&format!("<{id}>")),
             }
         });
         let trie = TokTrie::from(&info, &Vec::from_iter(words)).with_eos_tokens(&ends);

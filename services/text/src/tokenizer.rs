@@ -96,6 +96,11 @@ impl Tokenizer {
         self.chat().is_ok_and(|(chat, _)| chat.mentions(variable))
     }
 
+    /// The values of `reasoning_effort` that the model was trained on, where they are known.
+    pub fn reasoning_efforts(&self) -> Option<&'static [&'static str]> {
+        self.chat().ok()?.0.reasoning_efforts()
+    }
+
     /// Tokenizes raw text, in which the name of a special token is that token. The tokenizer adds its
     /// start token if `specials`. Text that is far too long for `context` tokens is refused after
     /// little more work than that many take.

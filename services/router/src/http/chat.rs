@@ -24,6 +24,10 @@ fn reasoning_effort(
 ) -> Result<(), RouterError> {
     const NAME: &str = "reasoning_effort";
     let effort: String = fields.require(NAME)?;
+    if let Some(known) = tokenizer.reasoning_efforts().filter(|known| !known.contains(&&*effort)) {
+        let what = format!("has to be one of {} for this model", known.join(", "));
+        return Err(fields.fault(NAME, &what));
+    }
     if tokenizer.template_reads(NAME) {
         variables.insert(NAME.into(), effort.into());
     } else if tokenizer.template_reads("enable_thinking") && effort == "none" {

@@ -157,6 +157,18 @@ impl Condition {
         }
     }
 
+    /// In Lark, over the string's own characters.
+    pub fn unquoted_lark(&self) -> String {
+        match self {
+            Self::Matches(expression) => {
+                format!("/(?:{})/", llguidance::regex_to_lark(&expression.plain, ""))
+            }
+            Self::Fails(all) => {
+                format!("~({})", Vec::from_iter(all.iter().map(Self::unquoted_lark)).join(" & "))
+            }
+        }
+    }
+
     pub fn size(&self) -> usize {
         match self {
             Self::Matches(expression) => expression.json.len(),

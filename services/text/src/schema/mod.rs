@@ -6,6 +6,7 @@
 //!
 //! A keyword is either enforced, so that every answer satisfies it, or recorded as skipped.
 
+mod argument_types;
 mod array;
 mod branch;
 mod budget;
@@ -24,18 +25,29 @@ mod string;
 #[cfg(test)]
 mod tests;
 mod values;
+pub(crate) mod xml;
 
 use std::collections::BTreeSet;
 
 use serde_json::Value;
 
+pub(crate) use self::argument_types::{ToolTypes, ValueTypes};
 pub(crate) use self::budget::Budget;
 pub(crate) use self::budget::TOO_LARGE;
 pub(crate) use self::cfg::{Terminals, quoted};
 
+use self::argument_types::ArgumentTypes;
 use self::branch::Reader;
 use self::budget::CONTRADICTION;
 use self::cfg::Rules;
+
+/// How the value that a schema describes is written.
+#[derive(Clone, Copy)]
+pub(crate) enum Notation<'a> {
+    Json,
+    /// As the arguments of [an XML call](xml), with the tag that ends the call.
+    XmlArguments(&'a ArgumentTypes),
+}
 
 /// A schema's grammar.
 pub(crate) struct Compiled {
@@ -50,34 +62,42 @@ pub(crate) struct Compiled {
 pub(crate) fn compile(
     schema: &Value,
     name: &str,
+    notation: Notation<'_>,
     is_strict: bool,
     budget: &mut Budget,
     terminals: &mut Terminals,
 ) -> Compiled {
-    let exact = read(schema, name, Reader::new(schema, budget), terminals);
+    let exact = read(schema, name, notation, Reader::new(schema, budget), terminals);
     if exact.rules.is_some() || is_strict || *schema == false {
         return exact;
     }
     let mut reader = Reader::new(schema, budget);
     reader.relaxes = true;
-    let relaxed = read(schema, name, reader, terminals);
+    let relaxed = read(schema, name, notation, reader, terminals);
     if relaxed.rules.is_some() {
         return relaxed;
     }
     // Such as an object that requires itself.
     let root_type = Value::from_iter(schema.get("type").map(|kind| ("type", kind.clone())));
-    let rules = read(&root_type, name, Reader::new(&root_type, budget), terminals).rules;
+    let rules = read(&root_type, name, notation, Reader::new(&root_type, budget), terminals).rules;
     Compiled { rules, skipped: [CONTRADICTION].into() }
 }
 
 fn read<'a>(
     schema: &'a Value,
     name: &str,
+    notation: Notation<'_>,
     mut reader: Reader<'a>,
     terminals: &mut Terminals,
 ) -> Compiled {
     let mut rules = Rules::default();
-    let root = rules.value(vec![schema]);
+    let root = match notation {
+        Notation::Json => rules.value(vec![schema]),
+        Notation::XmlArguments(types) => {
+            let alternatives = xml::alternatives(schema, types, &mut reader, &mut rules);
+            rules.add(alternatives)
+        }
+    };
     // Breadth first, so that a schema that is too large loses its deepest parts.
     while let Some((rule, schemas)) = rules.next_undefined() {
         let alternatives = values::alternatives(&schemas, &mut reader, &mut rules);

@@ -6,12 +6,71 @@ use serde_json::Value;
 
 use super::branch::{Branch, Count, Reader, allows_all};
 use super::budget::{CONTRADICTION, TOO_LARGE};
-use super::cfg::{Rules, Sequence, Symbol};
+use super::cfg::{Punctuation, Rules, Sequence, Symbol, quoted};
 use super::members::{MAX_OPTIONAL, Members};
 use super::string::Strings;
 
 /// The budget's steps for a named property.
 const PROPERTY_STEPS: usize = 60;
+
+/// How an object's properties are written.
+pub trait Syntax {
+    fn punctuation(&self, rules: &mut Rules<'_>) -> Punctuation;
+
+    /// What lies between a key and its value.
+    fn colon(&self, rules: &mut Rules<'_>) -> Symbol;
+
+    /// The Lark terminal for one key.
+    fn named_key(&self, name: &str) -> String;
+
+    /// The Lark terminal for any of `keys`, unless there is none. If it is too complex, `keyword` is skipped.
+    fn keys(&self, keys: Strings, keyword: &'static str, reader: &mut Reader<'_>)
+    -> Option<String>;
+
+    /// A value that satisfies `schemas`, of the property `name` or of an unnamed one.
+    fn value<'a>(
+        &self,
+        name: Option<&str>,
+        schemas: Vec<&'a Value>,
+        reader: &mut Reader<'a>,
+        rules: &mut Rules<'a>,
+    ) -> Symbol;
+}
+
+pub struct Json;
+
+impl Syntax for Json {
+    fn punctuation(&self, rules: &mut Rules<'_>) -> Punctuation {
+        rules.punctuation(['{', '}'])
+    }
+
+    fn colon(&self, rules: &mut Rules<'_>) -> Symbol {
+        rules.colon()
+    }
+
+    fn named_key(&self, name: &str) -> String {
+        quoted(&Value::from(name).to_string())
+    }
+
+    fn keys(
+        &self,
+        keys: Strings,
+        keyword: &'static str,
+        reader: &mut Reader<'_>,
+    ) -> Option<String> {
+        keys.terminal(keyword, reader)
+    }
+
+    fn value<'a>(
+        &self,
+        _: Option<&str>,
+        schemas: Vec<&'a Value>,
+        _: &mut Reader<'a>,
+        rules: &mut Rules<'a>,
+    ) -> Symbol {
+        Symbol::Rule(rules.value(schemas))
+    }
+}
 
 pub fn skip_unenforced<'a>(branch: &Branch<'a>, members: &Members<'a>, reader: &mut Reader<'a>) {
     let is_required =
@@ -44,27 +103,32 @@ pub fn first_keys(branch: &Branch<'_>) -> usize {
 
 pub fn alternatives<'a>(
     branch: &Branch<'a>,
+    syntax: &impl Syntax,
     reader: &mut Reader<'a>,
     rules: &mut Rules<'a>,
 ) -> Vec<Sequence> {
     let Some(mut members) = Members::read(branch, PROPERTY_STEPS, reader) else {
-        return alternatives(&Branch::default(), reader, rules);
+        return alternatives(&Branch::default(), syntax, reader, rules);
     };
     skip_unenforced(branch, &members, reader);
-    let colon = rules.colon();
+    let colon = syntax.colon(rules);
     let mut unnamed = Vec::new();
     for (keys, schemas) in members.unnamed(reader) {
-        if let Some(key) = keys.terminal("patternProperties", reader) {
-            unnamed.push(vec![rules.terminal(key), colon, Symbol::Rule(rules.value(schemas))]);
+        if let Some(key) = syntax.keys(keys, "patternProperties", reader) {
+            unnamed.push(vec![
+                rules.terminal(key),
+                colon,
+                syntax.value(None, schemas, reader, rules),
+            ]);
         }
     }
     let surplus = members.take_surplus();
     if !surplus.is_empty() {
         reader.skip(TOO_LARGE);
-        let key = Strings::among(&surplus).terminal(TOO_LARGE, reader);
-        unnamed.extend(
-            key.map(|key| vec![rules.terminal(key), colon, Symbol::Rule(rules.value(Vec::new()))]),
-        );
+        let key = syntax.keys(Strings::among(&surplus), TOO_LARGE, reader);
+        unnamed.extend(key.map(|key| {
+            vec![rules.terminal(key), colon, syntax.value(None, Vec::new(), reader, rules)]
+        }));
     }
     let count = property_count(branch, &members, !unnamed.is_empty(), reader);
     let unnamed = Symbol::Rule(rules.add(unnamed));
@@ -72,7 +136,7 @@ pub fn alternatives<'a>(
     // For each count of properties so far, the rule for all that may follow. Counts that no limit
     // tells apart share a rule, but none differs from some in its comma.
     let top = count.max.unwrap_or(count.min).max(1);
-    let marks = rules.punctuation(['{', '}']);
+    let marks = syntax.punctuation(rules);
     let comma_after = |written: usize| (written > 0).then_some(marks.comma).into_iter();
     let has_room = |written: usize| count.max.is_none_or(|max| written < max);
     let another = rules.add(vec![vec![marks.comma, unnamed]]);
@@ -95,7 +159,8 @@ pub fn alternatives<'a>(
             reader.skip(CONTRADICTION);
             schemas.retain(|schema| **schema != false);
         }
-        let member = [rules.scalar(&name.into()), colon, Symbol::Rule(rules.value(schemas))];
+        let key = rules.terminal(syntax.named_key(name));
+        let member = [key, colon, syntax.value(Some(name), schemas, reader, rules)];
         rests = Vec::from_iter((0..=top).map(|written| {
             let rest = rests[top.min(written + 1)];
             let with = has_room(written)

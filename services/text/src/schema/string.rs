@@ -144,7 +144,26 @@ impl Strings {
     }
 
     /// In Lark, unless it is empty. If it is too complex, `keyword` is skipped and conditions are left out.
-    pub fn terminal(mut self, keyword: &'static str, reader: &mut Reader<'_>) -> Option<String> {
+    pub fn terminal(self, keyword: &'static str, reader: &mut Reader<'_>) -> Option<String> {
+        let conditions = self.enforceable_conditions(keyword, reader)?;
+        Some(Vec::from_iter(conditions.iter().map(Condition::lark)).join(" & "))
+    }
+
+    /// As [`Self::terminal`], but for strings that are written with no quotes or escapes.
+    pub fn unquoted_terminal(
+        self,
+        keyword: &'static str,
+        reader: &mut Reader<'_>,
+    ) -> Option<String> {
+        let conditions = self.enforceable_conditions(keyword, reader)?;
+        Some(Vec::from_iter(conditions.iter().map(Condition::unquoted_lark)).join(" & "))
+    }
+
+    fn enforceable_conditions(
+        mut self,
+        keyword: &'static str,
+        reader: &mut Reader<'_>,
+    ) -> Option<Vec<Condition>> {
         if self.length.max.is_some() && self.conditions.iter().any(Condition::counts_runs) {
             reader.skip("maxLength");
             self.length.max = None;
@@ -161,6 +180,6 @@ impl Strings {
                 self.conditions.pop();
             }
         }
-        Some(Vec::from_iter(self.all_conditions().iter().map(Condition::lark)).join(" & "))
+        Some(self.all_conditions())
     }
 }

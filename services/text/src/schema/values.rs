@@ -102,7 +102,7 @@ fn of_types<'a>(
         alternatives.extend(array::alternatives(branch, reader, rules));
     }
     if has(OBJECT) {
-        alternatives.extend(object::alternatives(branch, reader, rules));
+        alternatives.extend(object::alternatives(branch, &object::Json, reader, rules));
     }
     alternatives
 }

@@ -2,7 +2,8 @@
 
 use std::fmt::Write;
 
-use minijinja::value::{Kwargs, ValueKind};
+use chrono::{DateTime, NaiveDate, NaiveTime, Utc};
+use minijinja::value::{Kwargs, Rest, ValueKind};
 use minijinja::{Environment, Error, ErrorKind, State, Value};
 
 use super::python_json::{MAX_BYTES, Style};
@@ -11,11 +12,14 @@ use super::python_json::{MAX_BYTES, Style};
 pub const DICT_METHODS: [&str; 3] = ["items", "keys", "values"];
 /// The method that stands for such an attribute in the rewritten source.
 pub const ATTRIBUTE_METHOD: &str = "jinja2_attribute";
+pub const STRFTIME_NOW: &str = "strftime_now";
+/// The variable that pins the date. The rewritten source passes it to each call of [`STRFTIME_NOW`].
+pub const DATE_VARIABLE: &str = "template_date";
 
 pub fn install(environment: &mut Environment<'_>) {
     environment.set_unknown_method_callback(call_method);
     environment.add_function("raise_exception", |message: String| Err::<(), _>(invalid(message)));
-    environment.add_function("strftime_now", strftime_now);
+    environment.add_function(STRFTIME_NOW, strftime_now);
     environment.add_filter("tojson", to_json);
     environment.add_filter("indent", indent);
     environment.add_test("iterable", is_iterable);
@@ -41,11 +45,27 @@ fn is_iterable(value: &Value) -> bool {
     !value.is_none() && value.try_iter().is_ok()
 }
 
-/// In UTC, so that all routers of a cluster write the same prompt.
-fn strftime_now(format: &str) -> Result<String, Error> {
+/// The start of the pinned day, or else the present. In UTC, so that all routers of a cluster write the
+/// same prompt.
+fn now(pinned: &Value) -> Result<DateTime<Utc>, Error> {
+    if pinned.is_undefined() || pinned.is_none() {
+        return Ok(Utc::now());
+    }
+    let date = pinned.as_str().and_then(|text| text.parse::<NaiveDate>().ok());
+    let fault = || invalid(format!("{DATE_VARIABLE} has to be a date such as \"2025-01-31\""));
+    Ok(date.ok_or_else(fault)?.and_time(NaiveTime::MIN).and_utc())
+}
+
+fn strftime_now(arguments: Rest<Value>) -> Result<String, Error> {
+    let (now, format) = match &arguments[..] {
+        [pinned, format] => (now(pinned)?, format),
+        [format] => (Utc::now(), format),
+        _ => return Err(invalid("strftime_now takes one format")),
+    };
+    let bad_format = || invalid("bad time format");
     let mut text = String::new();
-    write!(text, "{}", chrono::Utc::now().format(format))
-        .map_err(|_| invalid("bad time format"))?;
+    write!(text, "{}", now.format(format.as_str().ok_or_else(bad_format)?))
+        .map_err(|_| bad_format())?;
     Ok(text)
 }
 

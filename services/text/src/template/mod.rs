@@ -50,6 +50,12 @@ impl Template {
         Self::new(source, special_tokens, &Arc::new(Markers::new(Vec::new())))
     }
 
+    /// Whether the template has a use for this variable.
+    pub fn reads(&self, variable: &str) -> bool {
+        self.source.contains(variable)
+            || (variable == jinja2::DATE_VARIABLE && self.source.contains(jinja2::STRFTIME_NOW))
+    }
+
     pub fn check(&self) -> Result<(), String> {
         self.compiled.as_ref().map(drop).map_err(String::clone)
     }

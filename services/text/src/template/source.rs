@@ -6,7 +6,7 @@ use minijinja::Error;
 use minijinja::machinery::{Token, tokenize};
 use minijinja::syntax::SyntaxConfig;
 
-use super::jinja2::{ATTRIBUTE_METHOD, DICT_METHODS};
+use super::jinja2::{ATTRIBUTE_METHOD, DATE_VARIABLE, DICT_METHODS, STRFTIME_NOW};
 use crate::markers::Markers;
 
 /// Roles from which a template may assemble a special token without naming them.
@@ -94,6 +94,10 @@ pub fn rewrite(source: &str, syntax: SyntaxConfig, markers: &Markers) -> Result<
             // scope that writes nothing of its own.
             ([.., Token::BlockStart], Token::Ident(tag @ ("generation" | "endgeneration"))) => {
                 edits.push((span, tag.replace("generation", "with")));
+            }
+            // A macro sees only those of the template's own variables that it names.
+            ([.., Token::Ident(STRFTIME_NOW)], Token::ParenOpen) => {
+                edits.push((span, format!("({DATE_VARIABLE}, ")));
             }
             ([.., Token::Ident(owner), Token::Dot], _) if namespaces.contains(owner) => {}
             ([.., Token::Dot], Token::Ident(name))

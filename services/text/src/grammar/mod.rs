@@ -2,14 +2,21 @@
 //!
 //! A client's text enters it only as a quoted string, an escaped pattern or JSON.
 
+mod calling;
+mod writer;
+
 use std::collections::BTreeSet;
 use std::fmt::Write;
 
 use regex_syntax::ast::ErrorKind;
-use serde_json::{Value, json};
+use serde_json::Value;
 
-use crate::schema::{self, Budget, TOO_LARGE, Terminals, quoted};
-use crate::{TextError, ThinkTags, Thinking, Tool, ToolFormat};
+pub use self::calling::Calling;
+use self::writer::Writer;
+use crate::dialect::Ending;
+use crate::harmony;
+use crate::schema::{Budget, Notation, Terminals, quoted};
+use crate::{TextError, ThinkTags, Thinking, ToolFormat};
 
 /// The steps for a request's strict schemas, and for its loose ones. The next pair is tried if llguidance
 /// finds a grammar too large, so a loose schema never costs a strict one anything.
@@ -25,21 +32,6 @@ pub enum Structure {
     Regex(String),
     /// One of some strings.
     Choice(Vec<String>),
-}
-
-/// The calls that an answer may make.
-#[derive(Clone, Copy, Debug)]
-pub struct Calling<'a> {
-    /// At least one.
-    pub tools: &'a [Tool],
-    /// How they are written.
-    pub format: ToolFormat,
-    /// Whether it has to make one.
-    pub is_required: bool,
-    /// Whether it may make several.
-    pub is_parallel: bool,
-    /// Whether the prompt shows other tools, which it must not call.
-    pub is_subset: bool,
 }
 
 /// All that is asked of an answer's form.
@@ -60,52 +52,6 @@ pub struct Grammar {
     pub lark: String,
     /// The keywords of loose schemas that it does not enforce.
     pub unenforced: BTreeSet<&'static str>,
-}
-
-/// A grammar under construction.
-struct Writer {
-    rules: String,
-    strict_budget: Budget,
-    loose_budget: Budget,
-    terminals: Terminals,
-    unenforced: BTreeSet<&'static str>,
-}
-
-impl Writer {
-    /// Defines `rule` as the JSON that satisfies `schema`, which errors call `subject`.
-    fn json(
-        &mut self,
-        rule: &str,
-        schema: &Value,
-        is_strict: bool,
-        subject: &str,
-    ) -> Result<(), TextError> {
-        let refuse = |cause: String| Err(TextError::Grammar(cause));
-        if !schema.is_object() && !schema.is_boolean() {
-            return refuse(format!("{subject} has to be a JSON object"));
-        }
-        let budget = if is_strict { &mut self.strict_budget } else { &mut self.loose_budget };
-        let schema::Compiled { rules, skipped } =
-            schema::compile(schema, rule, is_strict, budget, &mut self.terminals);
-        let remedy = "or set strict to false to have the rest enforced";
-        match rules {
-            None => return refuse(format!("no JSON value satisfies {subject}; correct it")),
-            Some(_) if is_strict && skipped.contains(TOO_LARGE) => {
-                return refuse(format!(
-                    "{subject} is too large to enforce in full; shorten it, {remedy}"
-                ));
-            }
-            Some(_) if is_strict && !skipped.is_empty() => {
-                let keywords = Vec::from_iter(skipped).join(", ");
-                return refuse(format!(
-                    "{subject} has {keywords} in a form that cannot be enforced; remove that, {remedy}"
-                ));
-            }
-            Some(rules) => self.rules += &rules,
-        }
-        self.unenforced.extend(skipped);
-        Ok(())
-    }
 }
 
 impl Demands<'_> {
@@ -136,12 +82,10 @@ impl Demands<'_> {
             terminals: Terminals::default(),
             unenforced: BTreeSet::new(),
         };
-        let answer = match (self.calling, self.structure) {
+        let ending = match (self.calling, self.structure) {
             (Some(calling @ Calling { is_required: true, .. }), _) => {
                 calling.write(&mut writer)?;
-                // Llama writes its mark only for tools of its own.
-                let is_marked = calling.format != ToolFormat::Llama;
-                if is_marked { "MARK calls" } else { "calls" }
+                Ending::Call
             }
             (Some(Calling { format: ToolFormat::Llama, .. }), Some(_)) => {
                 let cause = "this model's calls are bare JSON, which cannot be told from a form; set tool_choice to none or required";
@@ -150,47 +94,71 @@ impl Demands<'_> {
             (calling, Some(structure)) => {
                 structure.write(&mut writer)?;
                 calling.map(|calling| calling.write(&mut writer)).transpose()?;
-                if calling.is_some() { "structure | MARK calls" } else { "structure" }
+                if calling.is_some() { Ending::StructureOrCall } else { Ending::Structure }
             }
             (Some(calling), None)
                 if calling.is_subset || calling.tools.iter().any(|tool| tool.is_strict) =>
             {
                 calling.write(&mut writer)?;
-                self.write_prose(calling.format, &mut writer.rules)
+                Ending::TextOrCall
             }
             _ => return Ok(None),
         };
-        let Writer { rules, unenforced, .. } = writer;
-        let thought = |open: &str, close: &str| {
-            format!(
-                "thought[lazy]: /{}(?s:.*){}/\nGAP: /\\n{{1,2}}/",
-                in_regex(open),
-                in_regex(close)
-            )
-        };
+        let Writer { mut rules, unenforced, .. } = writer;
         let start = match self.thinking {
-            Thinking::Never => format!("start: {answer}"),
-            Thinking::Maybe(ThinkTags { open, close }) => {
-                format!("start: (thought GAP?)? ({answer})\n{}", thought(open, close))
+            Thinking::Harmony(turn) => harmony::grammar::start(turn, ending),
+            Thinking::Never => format!("start: {}", self.answer(ending, &mut rules)),
+            Thinking::Ended => {
+                format!("start: \"\\n\"? ({})", self.answer(ending, &mut rules))
+            }
+            Thinking::Maybe(tags) => {
+                let answer = self.answer(ending, &mut rules);
+                let newline = if tags.follows_newline { r"\n?" } else { "" };
+                let open = format!("{newline}{}", in_regex(tags.open));
+                format!("start: (thought GAP?)? ({answer})\n{}", thought(&open, tags))
             }
             Thinking::Begun(tags) => {
-                format!("start: thought GAP? ({answer})\n{}", thought("", tags.close))
+                let answer = self.answer(ending, &mut rules);
+                format!("start: thought GAP? ({answer})\n{}", thought("", tags))
             }
         };
         Ok(Some(Grammar { lark: format!("{start}\n{rules}"), unenforced }))
     }
 
+    /// What follows the reasoning, in a format whose calls follow a mark.
+    fn answer(&self, ending: Ending, rules: &mut String) -> &'static str {
+        let format = self.calling.map(|calling| calling.format);
+        match ending {
+            // Llama writes its mark only for tools of its own.
+            Ending::Call if format == Some(ToolFormat::Llama) => "calls",
+            Ending::Call => "MARK calls",
+            Ending::Structure => "structure",
+            Ending::StructureOrCall => "structure | MARK calls",
+            Ending::TextOrCall => self.write_prose(format, rules),
+        }
+    }
+
     /// Free text, in which the start of a call binds the model to finish it properly.
-    fn write_prose(&self, format: ToolFormat, rules: &mut String) -> &'static str {
+    fn write_prose(&self, format: Option<ToolFormat>, rules: &mut String) -> &'static str {
         let no_thought = match self.thinking {
             Thinking::Maybe(tags) => format!(r" & ~/\s*{}(?s:.*)/", in_regex(tags.open)),
-            Thinking::Never | Thinking::Begun(_) => String::new(),
+            _ => String::new(),
         };
-        let is_llama = format == ToolFormat::Llama;
-        let no_call = if is_llama { r" & ~/\s*\{(?s:.*)/" } else { "" };
+        let no_call = match format {
+            Some(ToolFormat::Llama) => r" & ~/\s*\{(?s:.*)/",
+            Some(ToolFormat::Granite) => r" & ~/\s*\[[\s,;\[\]]*\{(?s:.*)/",
+            _ => "",
+        };
         let _ = writeln!(rules, "PROSE: /(?s:.*)/{no_thought}{no_call}\nmarked[lazy]: PROSE MARK");
-        if is_llama { "PROSE | marked? calls" } else { "PROSE | marked calls" }
+        if no_call.is_empty() { "PROSE | marked calls" } else { "PROSE | marked? calls" }
     }
+}
+
+/// Defines `thought`, which begins with the regex `open`, and the `GAP` after it.
+fn thought(open: &str, tags: ThinkTags) -> String {
+    let close = in_regex(tags.close);
+    let gap = in_regex(tags.gap);
+    format!("thought[lazy]: /{open}(?s:.*){close}/\nGAP: /[{gap}]{{1,2}}/")
 }
 
 /// This very text, inside a Lark regex.
@@ -219,7 +187,13 @@ impl Structure {
     fn write(&self, writer: &mut Writer) -> Result<(), TextError> {
         let body = match self {
             Self::Json(schema, is_strict) => {
-                return writer.json("structure", schema, *is_strict, "the schema");
+                return writer.schema(
+                    "structure",
+                    schema,
+                    Notation::Json,
+                    *is_strict,
+                    "the schema",
+                );
             }
             Self::Regex(pattern) => {
                 check_regex(pattern).map_err(TextError::Grammar)?;
@@ -240,55 +214,14 @@ impl Structure {
     }
 }
 
-impl Calling<'_> {
-    /// Defines `MARK`, and `calls` as what follows it.
-    fn write(&self, writer: &mut Writer) -> Result<(), TextError> {
-        let mark = self.format.mark();
-        // What comes before the first call, between two, and after the last.
-        let [first, between, last] = match self.format {
-            ToolFormat::Tagged => {
-                ["\"\\n\"", "\"\\n</tool_call>\" \"\\n<tool_call>\\n\"", "\"\\n</tool_call>\""]
-            }
-            ToolFormat::Llama => ["", "\"; \"", ""],
-            ToolFormat::MistralList => ["/ ?\\[/", "\", \"", "\"]\""],
-            ToolFormat::MistralNamed => ["", "MARK", ""],
-        };
-        let more = if self.is_parallel { format!("({between} call)*") } else { String::new() };
-        let _ = writeln!(writer.rules, "MARK: {}\ncalls: {first} call {more} {last}", quoted(mark));
-
-        let no_parameters = json!({"type": "object", "additionalProperties": false});
-        let mut calls = Vec::new();
-        for (index, Tool { name, parameters, is_strict, .. }) in self.tools.iter().enumerate() {
-            let object = |key| (format!("{{\"name\": {}, \"{key}\": ", quoted(name)), "\"}\"");
-            let (head, tail) = match self.format {
-                ToolFormat::Tagged | ToolFormat::MistralList => object("arguments"),
-                ToolFormat::Llama => object("parameters"),
-                ToolFormat::MistralNamed => (format!("{name}[ARGS]"), ""),
-            };
-            calls.push(format!("{} arguments{index} {tail}", quoted(&head)));
-            let mut schema = parameters.as_ref().unwrap_or(&no_parameters).clone();
-            if let Some(keywords) = schema.as_object_mut() {
-                keywords.insert("type".into(), "object".into());
-            }
-            writer.json(
-                &format!("arguments{index}"),
-                &schema,
-                *is_strict,
-                &format!("the schema of {name}"),
-            )?;
-        }
-        let _ = writeln!(writer.rules, "call: {}", calls.join(" | "));
-        Ok(())
-    }
-}
-
 #[cfg(test)]
 mod tests {
+    use serde_json::json;
     use tandem_domain::TokenId;
 
     use super::*;
-    use crate::Grammars;
     use crate::tokenizer::tests::tokenizer;
+    use crate::{Grammars, Tool};
 
     /// Whether the grammar lets the model write `text` and then end.
     fn allows(demands: Demands<'_>, text: &str) -> bool {

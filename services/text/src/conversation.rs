@@ -1,0 +1,67 @@
+//! A conversation: its messages, its tools and what comes next.
+
+use serde_json::{Map, Value};
+
+/// One turn of a conversation.
+#[derive(Clone, Debug, Default)]
+pub struct Message {
+    /// Who speaks: `system`, `user`, `assistant` or `tool`.
+    pub role: String,
+    /// What they say.
+    pub content: String,
+    /// What they are called, if anything.
+    pub name: String,
+    /// What the assistant thought first.
+    pub reasoning: String,
+    /// What it asked of tools.
+    pub tool_calls: Vec<ToolCall>,
+    /// The call that a tool answers.
+    pub tool_call_id: String,
+}
+
+/// A call that the assistant made.
+#[derive(Clone, Debug)]
+#[allow(missing_docs, reason = "the names say it")]
+pub struct ToolCall {
+    pub id: String,
+    pub name: String,
+    pub arguments: Value,
+}
+
+/// A function that the model may call.
+#[derive(Clone, Debug, Default)]
+pub struct Tool {
+    /// Its name.
+    pub name: String,
+    /// What it does.
+    pub description: Option<String>,
+    /// The JSON schema of its arguments.
+    pub parameters: Option<Value>,
+    /// Whether every call has to satisfy that schema.
+    pub is_strict: bool,
+}
+
+/// Where a prompt leaves the model.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Turn {
+    /// At the start of the assistant's turn.
+    #[default]
+    New,
+    /// Inside the last message.
+    Continued,
+    /// After the last message.
+    Closed,
+}
+
+/// All that a template is given.
+#[derive(Clone, Debug, Default)]
+pub struct Conversation {
+    /// The turns so far.
+    pub messages: Vec<Message>,
+    /// What the model may call.
+    pub tools: Vec<Tool>,
+    /// Further variables. They cannot replace the messages or the tools.
+    pub variables: Map<String, Value>,
+    /// What comes next.
+    pub turn: Turn,
+}

@@ -1,0 +1,216 @@
+//! Sorts an answer whose reasoning and tool calls are marked by tags in its text.
+//!
+//! It reads one character at a time, so the result cannot depend on how the text was cut. What
+//! looked like a call and is none comes out as content.
+
+use std::mem::take;
+use std::sync::Arc;
+
+use crate::calls::{Calls, Step};
+use crate::dialect::{RESPONSE_CLOSE, RESPONSE_OPEN};
+use crate::parts::{Part, Parts};
+use crate::schema::ToolTypes;
+use crate::tag_matcher::TagMatcher;
+use crate::xml_calls::XmlCall;
+use crate::{Calling, ThinkTags, Thinking, ToolFormat};
+
+#[derive(Clone)]
+enum State {
+    /// Reasoning may yet begin.
+    Opening(ThinkTags),
+    Reasoning(ThinkTags),
+    /// Granite's tag around the content may yet come.
+    OpeningResponse,
+    Content,
+    Calls(Box<Calls>),
+    XmlCall(Box<XmlCall>),
+    /// The one call that was allowed is complete.
+    Over,
+}
+
+#[derive(Clone)]
+pub struct TagParser {
+    state: State,
+    matcher: TagMatcher,
+    /// The characters that are dropped, for as long as no other has followed the latest tag.
+    gap: &'static str,
+    /// The tags that content is searched for.
+    tags: Vec<&'static str>,
+    format: Option<ToolFormat>,
+    tool_types: Arc<ToolTypes>,
+    is_parallel: bool,
+    /// A structured answer makes no call once it has begun.
+    is_structured: bool,
+    /// The functions that bare JSON may call, for as long as no content has come.
+    bare: Vec<String>,
+}
+
+impl TagParser {
+    pub fn new(thinking: Thinking, calling: Option<Calling<'_>>, is_structured: bool) -> Self {
+        let (state, gap) = match thinking {
+            Thinking::Never | Thinking::Harmony(_) => (State::Content, ""),
+            Thinking::Maybe(tags) => (State::Opening(tags), ""),
+            Thinking::Begun(tags) => (State::Reasoning(tags), "\n"),
+            Thinking::Ended => (State::Content, "\n"),
+        };
+        let format = calling.map(|calling| calling.format);
+        let tools = calling.map_or(&[][..], |calling| calling.tools);
+        let has_bare_calls = match format {
+            Some(ToolFormat::Llama) => true,
+            Some(ToolFormat::Granite) => !is_structured,
+            _ => false,
+        };
+        let bare = if has_bare_calls { tools } else { &[] };
+        let typed = if format == Some(ToolFormat::Glm) { tools } else { &[] };
+        Self {
+            state,
+            matcher: TagMatcher::default(),
+            gap,
+            tags: format.map(ToolFormat::marks).unwrap_or_default().into(),
+            format,
+            tool_types: Arc::new(ToolTypes::new(typed)),
+            is_parallel: calling.is_none_or(|calling| calling.is_parallel),
+            is_structured,
+            bare: bare.iter().map(|tool| tool.name.clone()).collect(),
+        }
+    }
+
+    pub fn push(&mut self, text: &str, parts: &mut Parts) {
+        match self.state {
+            State::Content if self.tags.is_empty() && self.gap.is_empty() => {
+                parts.add(Part::Content(text.into()))
+            }
+            _ => text.chars().for_each(|c| self.read(c, parts)),
+        }
+    }
+
+    pub fn is_reasoning(&self) -> bool {
+        matches!(self.state, State::Reasoning(_))
+    }
+
+    pub fn is_over(&self) -> bool {
+        matches!(self.state, State::Over)
+    }
+
+    pub fn finish(&mut self, is_cut_off: bool, parts: &mut Parts) {
+        let held = self.matcher.release();
+        match &mut self.state {
+            State::Reasoning(_) => parts.add(Part::Reasoning(held)),
+            State::Opening(_) | State::OpeningResponse | State::Content => {
+                parts.add(Part::Content(held))
+            }
+            State::Calls(calls) => parts.add(Part::Content(calls.unused())),
+            State::XmlCall(call) => call.finish(is_cut_off, parts),
+            State::Over => {}
+        }
+    }
+
+    fn enter(&mut self, state: State, gap: &'static str) {
+        self.state = state;
+        self.matcher = TagMatcher::default();
+        self.gap = gap;
+    }
+
+    fn read(&mut self, c: char, parts: &mut Parts) {
+        if self.gap.contains(c) {
+            return;
+        }
+        self.gap = "";
+        match &mut self.state {
+            &mut State::Opening(tags) => {
+                if self.read_opening(c, tags.open, parts) {
+                    self.enter(State::Reasoning(tags), tags.gap);
+                }
+            }
+            &mut State::Reasoning(tags) => {
+                let (free, tag) = self.matcher.push(c, &[tags.close]);
+                parts.add(Part::Reasoning(free));
+                if tag.is_some() {
+                    let may_wrap = tags.wraps_response && !self.is_structured;
+                    let next = if may_wrap { State::OpeningResponse } else { State::Content };
+                    self.enter(next, tags.gap);
+                }
+            }
+            State::OpeningResponse => {
+                if self.read_opening(c, RESPONSE_OPEN, parts) {
+                    self.tags.push(RESPONSE_CLOSE);
+                    self.bare.clear();
+                    self.enter(State::Content, "\n");
+                }
+            }
+            State::Content => self.read_content(c, parts),
+            State::Calls(calls) => {
+                let step = calls.read(c, parts);
+                self.take_step(step, c, parts);
+            }
+            State::XmlCall(call) => {
+                let step = call.read(c, parts);
+                self.take_step(step, c, parts);
+            }
+            State::Over => {}
+        }
+    }
+
+    /// Returns whether `tag` is complete. Any other text is read again as content.
+    fn read_opening(&mut self, c: char, tag: &'static str, parts: &mut Parts) -> bool {
+        let (free, tag) = self.matcher.push(c, &[tag]);
+        if !free.is_empty() {
+            self.state = State::Content;
+            (free + &self.matcher.release()).chars().for_each(|c| self.read(c, parts));
+        }
+        tag.is_some()
+    }
+
+    /// Acts on what the reader of calls made of `c`.
+    fn take_step(&mut self, step: Step, c: char, parts: &mut Parts) {
+        match step {
+            Step::Called | Step::Completed(_) if !self.is_parallel => self.state = State::Over,
+            Step::More | Step::Called => {}
+            Step::Closed(rest) | Step::Completed(rest) => {
+                self.enter(State::Content, "\n");
+                rest.chars().for_each(|c| self.read(c, parts));
+            }
+            Step::Stray => {
+                match std::mem::replace(&mut self.state, State::Content) {
+                    State::Calls(mut calls) => parts.add(Part::Content(calls.unused())),
+                    State::XmlCall(mut call) => parts.add(Part::Content(call.unused())),
+                    _ => {}
+                }
+                self.read(c, parts);
+            }
+        }
+    }
+
+    fn read_content(&mut self, c: char, parts: &mut Parts) {
+        if self.tags.is_empty() {
+            return parts.add(Part::Content(c.into()));
+        }
+        let may_be_bare = !self.bare.is_empty() && !self.matcher.is_in_tag();
+        if let Some(format) = self.format.filter(|f| may_be_bare && f.bare_start() == Some(c)) {
+            let calls = Calls::new(format, self.matcher.release(), Some(take(&mut self.bare)));
+            self.state = State::Calls(Box::new(calls));
+            return self.read(c, parts);
+        }
+        let (free, tag) = self.matcher.push(c, &self.tags);
+        if tag.is_some() || !free.is_empty() {
+            self.bare.clear();
+        }
+        if self.is_structured && !free.is_empty() {
+            self.tags.clear();
+            return parts.add(Part::Content(free + &self.matcher.release()));
+        }
+        parts.add(Part::Content(free));
+        match (tag, self.format) {
+            (None, _) => {}
+            (Some(RESPONSE_CLOSE), _) | (_, None) => self.enter(State::Content, "\n"),
+            (_, Some(ToolFormat::Glm)) => {
+                let call = XmlCall::new(Arc::clone(&self.tool_types), self.matcher.release());
+                self.state = State::XmlCall(Box::new(call));
+            }
+            (_, Some(format)) => {
+                let calls = Calls::new(format, self.matcher.release(), None);
+                self.state = State::Calls(Box::new(calls));
+            }
+        }
+    }
+}
