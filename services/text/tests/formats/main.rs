@@ -1,0 +1,8 @@
+//! Each family's prompts, reasoning and tool calls, from a template to the parts of an answer.
+
+mod dates;
+mod glm;
+mod granite;
+mod harmony;
+mod model;
+mod think_tags;
