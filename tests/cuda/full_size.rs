@@ -5,11 +5,11 @@ use std::path::Path;
 use tandem_domain::{BlockId, Blocks, Chunk, NoiseKey, Sampled, Sampler, Sampling, SeqId};
 use tandem_domain::{TargetWork, TokenId};
 use tandem_engine::{Draft, ModelRunner};
-use tandem_kernels::{Device, ExpertsShape, Format, Heads, KvDtype, Router, Shapes, Weight};
 use tandem_kernels::conformance::check_shapes;
 use tandem_kernels::cpu::own_scheme;
 use tandem_kernels::cuda::TOLERANCE;
 use tandem_kernels::quant::Code;
+use tandem_kernels::{Device, ExpertsShape, Format, Heads, KvDtype, Router, Shapes, Weight};
 use tandem_tests::{REAL_MODEL, cluster, fixtures, runner};
 
 use crate::machine::{Machine, block_on, on, open};
@@ -81,7 +81,15 @@ fn quantized_rows_that_outgrow_the_workspace_pass_through_it_in_batches() {
         let weight = Weight::new(Format::Quantized(own_scheme(Code::U4, false)), 40_000, 16);
         let heads = Heads { query: 1, kv: 1, dim: 16 };
         let weights = vec![weight];
-        let shapes = Shapes { weights, experts: Vec::new(), heads, hidden_size: 16, logits: 16, vocab: 16, rows: 300 };
+        let shapes = Shapes {
+            weights,
+            experts: Vec::new(),
+            heads,
+            hidden_size: 16,
+            logits: 16,
+            vocab: 16,
+            rows: 300,
+        };
         check_shapes(&open(0), &shapes, TOLERANCE).unwrap();
     });
 }

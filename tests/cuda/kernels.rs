@@ -30,11 +30,12 @@ fn the_arithmetic_version_pins_these_bits() {
     on(
         || Machine::new(GPU),
         || {
-            let digests = [conformance::outputs, conformance::quantized_outputs, conformance::expert_outputs]
-                .map(|outputs| outputs(&open(0)).unwrap())
-                .map(|outputs| {
-                    Digest::of("golden", outputs.iter().map(|x| x.to_le_bytes())).to_string()
-                });
+            let digests =
+                [conformance::outputs, conformance::quantized_outputs, conformance::expert_outputs]
+                    .map(|outputs| outputs(&open(0)).unwrap())
+                    .map(|outputs| {
+                        Digest::of("golden", outputs.iter().map(|x| x.to_le_bytes())).to_string()
+                    });
             assert_eq!(
                 (ARITHMETIC_VERSION, &*digests.join(" ")),
                 (1, "33485ef29a585341b9910efd78ba597c d42db4d32f53ea0db18065c907c8ee1d")
@@ -66,7 +67,8 @@ fn quantized_weights_and_kv_keep_the_promise() {
 #[test]
 #[ignore = "slow on the emulated GPU: make test-full"]
 fn experts_and_freed_windows_keep_the_promise() {
-    let model = Tiny { intermediate_size: 40, experts: Some(6), window: Some(27), ..Tiny::default() };
+    let model =
+        Tiny { intermediate_size: 40, experts: Some(6), window: Some(27), ..Tiny::default() };
     on(|| Machine::new(GPU), || keeps_the_promise(model));
 }
 

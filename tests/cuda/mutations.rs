@@ -3,9 +3,9 @@
 
 #![allow(clippy::redundant_closure, reason = "a closure's type names its test")]
 
-use tandem_kernels::{ExpertsShape, Format, Heads, KvDtype, Router, Shapes, Weight};
 use tandem_kernels::conformance::{schemes, shape_checks};
 use tandem_kernels::cuda::TOLERANCE;
+use tandem_kernels::{ExpertsShape, Format, Heads, KvDtype, Router, Shapes, Weight};
 
 use crate::machine::{Machine, inside, on, open, repository};
 
@@ -39,7 +39,8 @@ fn check() {
     let heads = Heads { query: 2, kv: 2, dim: 20 };
     let weight = Weight { is_gated: true, ..Weight::new(Format::BF16, 320, 17) };
     let experts = vec![ExpertsShape { router: Router::top_k(5, 2), weight }];
-    let shapes = Shapes { weights, experts, heads, hidden_size: 70, logits: 1100, vocab: 1000, rows: 1 };
+    let shapes =
+        Shapes { weights, experts, heads, hidden_size: 70, logits: 1100, vocab: 1000, rows: 1 };
     let mut checks = shape_checks(&shapes, KvDtype::Bf16);
     if let Some(name) = likeliest_check() {
         checks.sort_by_key(|check| !check.to_string().starts_with(name));

@@ -89,12 +89,31 @@ pub fn template(name: &str) -> String {
 
 /// The families of which transformers has saved a small checkpoint.
 pub const FAMILIES: [&str; 13] = [
-    "llama", "mistral", "qwen2", "qwen3", "granite", "smollm3", "granitemoe", "mixtral", "qwen2_moe", "qwen3_moe", "qwen3_moe-fused", "glm4_moe", "gpt_oss",
+    "llama",
+    "mistral",
+    "qwen2",
+    "qwen3",
+    "granite",
+    "smollm3",
+    "granitemoe",
+    "mixtral",
+    "qwen2_moe",
+    "qwen3_moe",
+    "qwen3_moe-fused",
+    "glm4_moe",
+    "gpt_oss",
 ];
 
 /// Larger ones, with other sizes and switches, and with an embedding for each token of a tiny model.
 pub const LARGE_FAMILIES: [&str; 8] = [
-    "granite-large", "smollm3-large", "granitemoe-large", "mixtral-large", "qwen2_moe-large", "qwen3_moe-large", "glm4_moe-large", "gpt_oss-large",
+    "granite-large",
+    "smollm3-large",
+    "granitemoe-large",
+    "mixtral-large",
+    "qwen2_moe-large",
+    "qwen3_moe-large",
+    "glm4_moe-large",
+    "gpt_oss-large",
 ];
 
 /// The quantized formats in which their own tools have saved one.
@@ -122,6 +141,16 @@ pub const PUBLISHED: [&str; 22] = [
     "nvfp4",
     "nvfp4-modelopt",
 ];
+
+/// Gives a tiny model's tokenizer at least so many tokens, since an embedding without one has no logit.
+fn pad_tokenizer(file: &std::path::Path, tokens: usize) {
+    let mut json: serde_json::Value =
+        serde_json::from_slice(&std::fs::read(file).unwrap()).unwrap();
+    for id in crate::tiny::VOCAB..tokens {
+        json["model"]["vocab"][format!("token{id}")] = id.into();
+    }
+    std::fs::write(file, json.to_string()).unwrap();
+}
 
 /// Such a checkpoint, with a random prompt and what transformers makes of it.
 pub struct Family {
@@ -162,7 +191,9 @@ impl Family {
             expected["ids"].to_vec1::<i64>().unwrap().into_iter().map(|id| TokenId(id as u32));
         let request =
             Request { scores_prompt: true, top_logprobs: 20, ..Request::new(prompt.collect(), 1) };
-        Self { folder, request, logprobs: expected["logprobs"].to_vec2().unwrap() }
+        let logprobs = expected["logprobs"].to_vec2().unwrap();
+        pad_tokenizer(&folder.path().join("tokenizer.json"), logprobs[0].len());
+        Self { folder, request, logprobs }
     }
 
     /// The largest distance of the answer to `request` from transformers.

@@ -3,8 +3,8 @@
 use std::ops::ControlFlow;
 
 use tandem_domain::{DEFAULT_DRAFT_SHARE, ExpertLoad, KNOTS, RequestError, RequestStats};
-use tandem_sim::{Costs, Device, Load, Observer, Profile, Segment, Session, Setup, Size, Turn};
 use tandem_sim::simulate;
+use tandem_sim::{Costs, Device, Load, Observer, Profile, Segment, Session, Setup, Size, Turn};
 
 /// The fixed lengths that are tried.
 pub const LENGTHS: [usize; 6] = [1, 2, 3, 4, 5, 8];
@@ -35,7 +35,8 @@ fn cpu_with_experts(experts: usize, active: usize) -> Profile {
     let load = ExpertLoad { experts, active, share: 0.7 };
     let mut profile = cpu(4);
     let (_, one_row) = profile.target.passes[0];
-    let pass = |rows: usize| (rows, one_row * load.weights_read(rows).max(0.75 + rows as f64 / 4.0));
+    let pass =
+        |rows: usize| (rows, one_row * load.weights_read(rows).max(0.75 + rows as f64 / 4.0));
     profile.target.passes = KNOTS.map(pass).into();
     profile.target.experts = Some(load);
     profile.device = format!("cpu with {active} of {experts} experts");

@@ -27,8 +27,10 @@ fn the_adaptive_draft_keeps_up_with_no_draft_and_with_the_best_fixed_length() {
         }
         let idle = &all[0].1;
         let busy = &all[all.len() - 1].1;
+        // With experts, a draft token's row costs a good part of a whole step.
+        let least_gain = if profile.target.experts.is_some() { 1.05 } else { 1.5 };
         assert!(
-            idle.adaptive > 1.5 && busy.fixed[4] < 0.9,
+            idle.adaptive > least_gain && busy.fixed[4] < 0.9,
             "{}: {idle:?} {busy:?}",
             profile.device
         );

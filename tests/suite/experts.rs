@@ -64,7 +64,10 @@ async fn a_model_that_sends_every_row_to_one_expert_is_that_experts_dense_model(
     for layer in 0..MODEL.layers {
         for (ours, theirs) in [("gate_proj", "w1"), ("up_proj", "w3"), ("down_proj", "w2")] {
             let expert = format!("model.layers.{layer}.block_sparse_moe.experts.0.{theirs}.weight");
-            dense.insert(format!("model.layers.{layer}.mlp.{ours}.weight"), tensors[&expert].clone());
+            dense.insert(
+                format!("model.layers.{layer}.mlp.{ours}.weight"),
+                tensors[&expert].clone(),
+            );
         }
     }
     let folder = write(model, tensors);
@@ -129,7 +132,9 @@ async fn quantizing_leaves_the_routers_as_they_are() {
     let folder = Family::read("qwen2_moe").folder;
     let whole = open(folder.path()).await.unwrap();
     let small = quantized(folder.path(), Some(Quantize::Int4)).await;
-    for (module, is_kept) in [("gate", true), ("shared_expert_gate", true), ("experts.1.up_proj", false)] {
+    for (module, is_kept) in
+        [("gate", true), ("shared_expert_gate", true), ("experts.1.up_proj", false)]
+    {
         let module = format!("model.layers.0.mlp.{module}");
         assert_eq!(whole.decode(&module).unwrap() == small.decode(&module).unwrap(), is_kept);
     }

@@ -9,7 +9,7 @@ use tandem_checkpoint::{Checkpoint, Quantize, quiet};
 use tandem_domain::{Blocks, Request, Role, TokenId};
 use tandem_engine::{Draft, LoadedModels};
 use tandem_kernels::cpu::{Cpu, Isa};
-use tandem_kernels::{Ops, Reference};
+use tandem_kernels::{Device, Ops, Reference};
 use tandem_node::Settings;
 use tandem_node::invariance_check::{Evidence, plain, serve, tiny_requests};
 use tandem_tests::client::bits;
@@ -24,7 +24,11 @@ fn load<B: Ops>(backend: B, target: &Checkpoint, draft: Draft<Checkpoint>) -> Ar
 }
 
 /// Cuts the connection to a decode node in the middle of an answer, which then goes on at another.
-async fn assert_fails_over(loaded: &Arc<LoadedModels<Cpu>>, request: &Request, want: &[(u32, u32)]) {
+async fn assert_fails_over(
+    loaded: &Arc<LoadedModels<Cpu>>,
+    request: &Request,
+    want: &[(u32, u32)],
+) {
     let fuse = Arc::new(AtomicUsize::new(usize::MAX));
     let mut cluster = Cluster::of(loaded, SETTINGS, &[Role::Prefill]).await;
     for _ in 0..2 {
@@ -36,7 +40,7 @@ async fn assert_fails_over(loaded: &Arc<LoadedModels<Cpu>>, request: &Request, w
         let answer = cluster.client.generate(message(request)).await;
         let sent = bytes.wrapping_sub(fuse.swap(usize::MAX, SeqCst));
         assert_eq!(bits(&answer.tokens), want);
-        (sent, answer.finished.unwrap().figures.unwrap().resumptions)
+        (sent, answer.finished.unwrap().resumptions)
     };
     let (sent, _) = ask(usize::MAX).await;
     // A break loses what was on its way too, which on a busy machine can be all.
@@ -55,15 +59,19 @@ pub async fn assert_keeps_the_promise(target: &Checkpoint, draft: &Checkpoint) {
     // N-gram tokens are accepted in an answer that repeats itself.
     let favourites = [(TokenId(7), 30.0), (TokenId(8), 28.0)].into();
     let sampling = tandem_domain::Defaults::default().sampling;
-    requests[1] = Request { logit_bias: favourites, sampling, max_tokens: 30, ..requests[1].clone() };
-    requests[0] = Request { ignore_eos: true, max_tokens: 90, top_logprobs: 3, ..requests[0].clone() };
+    requests[1] =
+        Request { logit_bias: favourites, sampling, max_tokens: 30, ..requests[1].clone() };
+    requests[0] =
+        Request { ignore_eos: true, max_tokens: 90, top_logprobs: 3, ..requests[0].clone() };
     let want = plain(&load(Reference::default(), target, Draft::None), &requests).unwrap();
 
     let mut seen = Evidence::default();
     let mut nodes = Vec::new();
     let model = || Draft::Model(draft.clone());
     let runs = [(model(), 1, 50), (Draft::Ngram, 3, 7), (model(), 2, 200)];
-    for ((draft, threads, max_step_tokens), isa) in runs.into_iter().zip(Isa::available().into_iter().cycle()) {
+    for ((draft, threads, max_step_tokens), isa) in
+        runs.into_iter().zip(Isa::available().into_iter().cycle())
+    {
         let loaded = load(Cpu::new(threads, isa).unwrap(), target, draft);
         let settings = Settings { blocks: Blocks(16), max_step_tokens, ..SETTINGS };
         let arrivals = Vec::from_iter(requests.iter().map(|_| rng.usize(..10)));

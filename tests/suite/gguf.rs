@@ -17,14 +17,29 @@ async fn every_tensor_type_decodes_to_exactly_what_the_gguf_package_gives() {
 
 #[tokio::test]
 async fn every_family_matches_the_model_that_it_was_converted_from() {
-    let plain = ["llama3", "qwen2", "qwen3", "granite", "smollm3", "granitemoe", "mixtral", "qwen2moe", "glm4moe"];
+    let plain = [
+        "llama3",
+        "qwen2",
+        "qwen3",
+        "granite",
+        "smollm3",
+        "granitemoe",
+        "mixtral",
+        "qwen2moe",
+        "glm4moe",
+    ];
     let quantized = ["types", "qwen3moe", "gpt-oss"];
     for name in plain.into_iter().chain(quantized) {
         let checkpoint = open(&path(&format!("gguf/{name}.gguf"))).await.unwrap();
         let error = error(&checkpoint, &Family::expecting(&format!("gguf/{name}.safetensors")));
         println!("{name}: largest error {error:.4}");
         assert!(
-            error < if quantized.contains(&name) { Family::QUANTIZED_TOLERANCE } else { Family::TOLERANCE },
+            error
+                < if quantized.contains(&name) {
+                    Family::QUANTIZED_TOLERANCE
+                } else {
+                    Family::TOLERANCE
+                },
             "{name}"
         );
     }

@@ -1,5 +1,7 @@
 //! The ways in which checkpoints store experts, reduced to one tensor for each expert and projection.
 
+use std::collections::BTreeSet;
+
 use tandem_kernels::Activation;
 
 use crate::ModelSpec;
@@ -187,6 +189,36 @@ impl<'a> Fused<'a> {
     }
 }
 
+/// A fused tensor that one layer has, all layers with experts need. This names a missing one as it is stored.
+fn check_fused_are_complete(
+    entries: &[(String, Entry)],
+    spec: &ModelSpec,
+    experts: &ExpertsSpec,
+) -> Result<(), Flaw> {
+    let fused = entries.iter().filter(|(name, _)| Fused::named(name, experts).is_some());
+    let present = BTreeSet::from_iter(fused.filter_map(|(name, _)| split_layer(name)));
+    // Layers may differ in precision, and so in their scales.
+    let is_weight = |rest: &&str| {
+        FUSED.iter().any(|(module, _)| matches!(rest.strip_prefix(module), Some("" | ".weight")))
+    };
+    let wanted = BTreeSet::from_iter(present.iter().map(|(_, rest)| *rest).filter(is_weight));
+    for layer in (0..spec.layers.len()).filter(|layer| spec.layers[*layer].ffn.experts().is_some())
+    {
+        let has = |rest: &str| {
+            let module = rest.trim_end_matches(".weight");
+            let own = present.range((layer, module)..(layer + 1, ""));
+            own.take_while(|(_, name)| name.starts_with(module))
+                .any(|(_, name)| !name.ends_with("bias"))
+        };
+        if let Some(rest) = wanted.iter().find(|rest| !has(rest)) {
+            return Err(Flaw::Inconsistent(format!(
+                "it has no tensor model.layers.{layer}.{rest}"
+            )));
+        }
+    }
+    Ok(())
+}
+
 /// Splits fused tensors, and leaves out the layers for multi-token prediction.
 pub fn separate(entries: Entries, spec: &ModelSpec) -> Result<Entries, Flaw> {
     let Some(experts) = spec.experts() else { return Ok(entries) };
@@ -195,6 +227,7 @@ pub fn separate(entries: Entries, spec: &ModelSpec) -> Result<Entries, Flaw> {
     let mut entries = Vec::from_iter(entries);
     // The same fault is then named on every run.
     entries.sort_unstable_by(|a, b| a.0.cmp(&b.0));
+    check_fused_are_complete(&entries, spec, &experts)?;
     let mut separate = Entries::new();
     for (name, entry) in entries {
         let layer = split_layer(&name).map(|(layer, _)| layer);

@@ -44,21 +44,21 @@ impl Default for Tiny {
 impl Tiny {
     /// The usual recipe.
     pub const DEFAULT: Self = Self {
-            seed: 1,
-            layers: 3,
-            hidden_size: 48,
-            intermediate_size: 100,
-            heads: 4,
-            kv_heads: 2,
-            head_dim: 16,
-            embeddings: VOCAB + 4,
-            context: 512,
-            is_tied: false,
-            dtype: DType::BF16,
-            shards: 1,
-            window: None,
-            experts: None,
-        };
+        seed: 1,
+        layers: 3,
+        hidden_size: 48,
+        intermediate_size: 100,
+        heads: 4,
+        kv_heads: 2,
+        head_dim: 16,
+        embeddings: VOCAB + 4,
+        context: 512,
+        is_tied: false,
+        dtype: DType::BF16,
+        shards: 1,
+        window: None,
+        experts: None,
+    };
 
     /// A draft that is often right about this model.
     pub fn draft(self) -> Self {

@@ -50,11 +50,14 @@ impl LatencyModel {
         }))
     }
 
-    /// The prior for a model with `experts`, in which a draft token's row may wake more of them.
+    /// The prior for a model with `experts`, in which a draft token's row may wake more of them. From
+    /// knot to knot it grows as the weights that are read do, or as the usual prior does if that is more.
     pub fn prior_with_experts(one_row: f64, experts: ExpertLoad) -> Self {
-        let mut latency = Self::prior(one_row);
-        for (term, rows) in latency.0.iter_mut().zip(KNOTS) {
-            *term += one_row * (experts.weights_read(rows) - 1.0);
+        let dense = Self::prior(one_row);
+        let mut latency = dense.clone();
+        for knot in 1..KNOTS.len() {
+            let woken = experts.weights_read(KNOTS[knot]) / experts.weights_read(KNOTS[knot - 1]);
+            latency.0[knot] = latency.0[knot - 1] * woken.max(dense.0[knot] / dense.0[knot - 1]);
         }
         latency
     }

@@ -39,7 +39,8 @@ impl Bare {
         Ok(Self { cpu: cpu.clone(), checkpoint, runner, sampled })
     }
 
-    /// One pass over the same positions of `streams` copies of `tokens`. Each one's last `samples` rows sample.
+    /// One pass over the same positions of `streams` sequences. Each one's last `samples` rows sample. The first
+    /// has `tokens`, and the others have other ids, since equal rows would wake the same experts.
     pub fn step(
         &mut self,
         tokens: &[TokenId],
@@ -55,11 +56,10 @@ impl Bare {
                     .take(Blocks::covering(positions.end).0)
                     .map(|id| BlockId(id as u32)),
             );
-            batch.push(
-                positions.start,
-                tokens[positions.clone()].iter().copied().map(Feed::Token),
-                &table,
-            );
+            let shifted =
+                |token: &TokenId| (token.0 as usize + 2477 * stream) % self.checkpoint.vocab;
+            let own = tokens[positions.clone()].iter().map(|token| TokenId(shifted(token) as u32));
+            batch.push(positions.start, own.map(Feed::Token), &table);
             batch.sample(sampler, stream * samples..(stream + 1) * samples);
         }
         self.runner.forward(&self.cpu, &batch, &mut self.sampled, |_| {})?;

@@ -30,6 +30,7 @@ use tandem_kernels::cpu::probe::BandwidthProbe;
 use tandem_kernels::cpu::{Cpu, Isa};
 
 const TARGET: &str = "HuggingFaceTB/SmolLM2-1.7B-Instruct";
+const EXPERTS_TARGET: &str = "ibm-granite/granite-3.1-1b-a400m-instruct";
 
 #[derive(Clone, Copy, PartialEq, ValueEnum)]
 enum Part {
@@ -44,6 +45,8 @@ enum Part {
     Margins,
     Handoff,
     Peers,
+    Experts,
+    ExpertsDrafts,
     Loss,
     Simulation,
     Planner,
@@ -198,7 +201,13 @@ async fn main() -> anyhow::Result<ExitCode> {
         handoff::run(args.rounds, &mut report).await?;
     }
     if wants(Part::Peers) {
-        peers::run(&cpu()?, &args.peers, args.rounds, &mut report).await?;
+        peers::run(&cpu()?, TARGET, &args.peers, args.rounds, &mut report).await?;
+    }
+    if wants(Part::Experts) {
+        peers::run(&cpu()?, EXPERTS_TARGET, &args.peers, args.rounds, &mut report).await?;
+    }
+    if wants(Part::ExpertsDrafts) {
+        speculation::load::with_experts(&cpu()?, &prompts, args.rounds, &mut report).await?;
     }
     if wants(Part::Loss) {
         loss::run(

@@ -6,15 +6,15 @@ use std::time::Instant;
 
 use anyhow::Context;
 use clap::ValueEnum;
-use tandem_checkpoint::Quantize;
+use tandem_checkpoint::{Checkpoint, Quantize};
 use tandem_domain::TokenId;
-use tandem_kernels::Device;
 use tandem_kernels::cpu::Cpu;
 use tandem_kernels::cpu::probe::{BandwidthProbe, arithmetic_peak, integer_peak};
+use tandem_kernels::{Device, ExpertsShape};
 use tandem_tests::REAL_MODEL;
 use tandem_tests::llama::{gguf, home, output};
 
-use crate::TARGET;
+use crate::EXPERTS_TARGET;
 use crate::bare::{Bare, STEP};
 use crate::report::{Report, Target};
 use crate::steps::prefill_operations;
@@ -72,6 +72,8 @@ impl Options {
 
 /// Tokens a second while prompts are computed, and while answers are.
 type Rates = [f64; 2];
+const PREFILL: usize = 0;
+const DECODING: usize = 1;
 
 struct Round {
     ours: Rates,
@@ -120,8 +122,10 @@ fn chosen<T: ValueEnum>(given: &[T]) -> &[T] {
     if given.is_empty() { T::value_variants() } else { given }
 }
 
+/// Runs the cases on `target`, apart from the one that has a small model of its own.
 pub async fn run(
     cpu: &Cpu,
+    target: &str,
     options: &Options,
     rounds: u32,
     report: &mut Report,
@@ -140,7 +144,10 @@ pub async fn run(
         };
         let mut loaded = None::<Bare>;
         for &case in chosen(&options.cases) {
-            let name = if case == Case::Small { REAL_MODEL } else { TARGET };
+            if target == EXPERTS_TARGET && matches!(case, Case::Long | Case::Small) {
+                continue;
+            }
+            let name = if case == Case::Small { REAL_MODEL } else { target };
             let mut model = match loaded.take().filter(|model| model.checkpoint.name == name) {
                 Some(model) => model,
                 None => Bare::load(cpu, Path::new(name), weights, 4096).await?,
@@ -183,60 +190,86 @@ pub async fn run(
             };
             let all = (0..rounds).map(round).collect::<Result<Vec<_>, _>>()?;
             println!("{name} in {precision:?}, {case:?} {:?}, {rounds} rounds", case.size());
-            compare(
-                &all,
-                &Vec::from_iter(rivals.into_iter().map(|rival| rival.0)),
-                case,
-                precision,
-                report,
-            );
-            against_limits(&all, &model, case, precision, report);
+            let rivals = Vec::from_iter(rivals.into_iter().map(|rival| rival.0));
+            if name == EXPERTS_TARGET {
+                judge_experts(&all, &rivals, &model, case, report)?;
+            } else {
+                for (phase, target) in dense_targets(case, precision) {
+                    compare(&all, &rivals, phase, target, report);
+                }
+                against_limits(&all, &model, case, precision, report);
+            }
             loaded = Some(model);
         }
     }
     Ok(())
 }
 
+fn dense_targets(case: Case, precision: Precision) -> Vec<(usize, Target)> {
+    let is_plain = precision == Precision::Bf16;
+    let prefill = (PREFILL, Target::AtLeast(if is_plain { 1.0 } else { 1.5 }));
+    match case {
+        Case::Prefill => vec![prefill],
+        Case::Long => vec![prefill, (DECODING, Target::None)],
+        Case::Decode => vec![(DECODING, Target::AtLeast(1.0))],
+        Case::Small if is_plain => vec![(DECODING, Target::None)],
+        Case::Streams | Case::Small => vec![(DECODING, Target::AtLeast(1.3))],
+    }
+}
+
+/// Returns Tandem's rate over that of the fastest rival, if there is any.
 fn compare(
     all: &[Round],
     rivals: &[String],
-    case: Case,
-    precision: Precision,
+    phase: usize,
+    target: Target,
     report: &mut Report,
-) {
-    let is_plain = precision == Precision::Bf16;
-    let prefill = (0, "prefill", Target::AtLeast(if is_plain { 1.0 } else { 1.5 }));
-    let decoding = |target| (1, "decoding", target);
-    let phases = match case {
-        Case::Prefill => vec![prefill],
-        Case::Long => vec![prefill, decoding(Target::None)],
-        Case::Decode => vec![decoding(Target::AtLeast(1.0))],
-        Case::Small if is_plain => vec![decoding(Target::None)],
-        Case::Streams | Case::Small => vec![decoding(Target::AtLeast(1.3))],
-    };
-    for (phase, name, target) in phases {
-        report.line(
-            &format!("{name}, tokens/s"),
-            all.iter().map(|round| round.ours[phase]),
-            Target::None,
-        );
-        let mut fastest = None::<(f64, usize)>;
-        for (at, rival) in rivals.iter().enumerate() {
-            let median = report.line(
-                &format!("  {rival}"),
-                all.iter().map(|round| round.theirs[at][phase]),
-                Target::None,
-            );
-            fastest = fastest.filter(|(rate, _)| *rate > median).or(Some((median, at)));
-        }
-        if let Some((_, at)) = fastest {
-            report.line(
-                "  Tandem / the fastest",
-                all.iter().map(|round| round.ours[phase] / round.theirs[at][phase]),
-                target,
-            );
-        }
+) -> Option<f64> {
+    let name = format!("{}, tokens/s", ["prefill", "decoding"][phase]);
+    report.line(&name, all.iter().map(|round| round.ours[phase]), Target::None);
+    let medians = rivals.iter().enumerate().map(|(at, rival)| {
+        let rates = all.iter().map(|round| round.theirs[at][phase]);
+        (report.line(&format!("  {rival}"), rates, Target::None), at)
+    });
+    let (_, fastest) = medians.max_by(|a, b| a.0.total_cmp(&b.0))?;
+    let ratios = all.iter().map(|round| round.ours[phase] / round.theirs[fastest][phase]);
+    Some(report.line("  Tandem / the fastest", ratios, target))
+}
+
+/// The bytes of the weights that one token is multiplied with.
+fn active_bytes(checkpoint: &Checkpoint) -> anyhow::Result<f64> {
+    let layers = checkpoint.spec.layers.iter().filter_map(|layer| layer.ffn.experts()).count();
+    let idle = checkpoint.shapes(1)?.experts.into_iter().map(|ExpertsShape { router, weight }| {
+        let rows = weight.outputs << u8::from(weight.is_gated);
+        (router.experts - router.active) * rows * weight.format.packed_bytes(weight.inputs)
+    });
+    Ok(checkpoint.weight_bytes as f64 - (layers * idle.sum::<usize>()) as f64)
+}
+
+fn judge_experts(
+    all: &[Round],
+    rivals: &[String],
+    model: &Bare,
+    case: Case,
+    report: &mut Report,
+) -> anyhow::Result<()> {
+    if case != Case::Decode {
+        let phase = if case == Case::Prefill { PREFILL } else { DECODING };
+        compare(all, rivals, phase, Target::AtLeast(1.5), report);
+        return Ok(());
     }
+    let lead = compare(all, rivals, DECODING, Target::None, report).unwrap_or(0.0);
+    let bytes = active_bytes(&model.checkpoint)?;
+    report.line(
+        "read bandwidth, GB/s",
+        all.iter().map(|round| round.bandwidth / 1e9),
+        Target::None,
+    );
+    let shares = all.iter().map(|round| bytes * round.ours[DECODING] / round.bandwidth);
+    let share = report.line("active weights read / bandwidth", shares, Target::None);
+    let better = (lead / 1.1).max(share / 0.85);
+    report.line("  lead / 1.1, or share / 0.85 if that is more", [better], Target::AtLeast(1.0));
+    Ok(())
 }
 
 fn against_limits(

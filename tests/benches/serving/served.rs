@@ -17,10 +17,10 @@ use tandem_tests::cluster::quantized;
 use tandem_tests::llama::gguf;
 use tandem_tests::process::{Server, command};
 
-use crate::TARGET;
 use crate::bare::Bare;
 use crate::report::{Report, Target};
 use crate::speculation::rival;
+use crate::{EXPERTS_TARGET, TARGET};
 
 /// Tokens before the rows of a pass that is timed.
 const CONTEXT: usize = 128;
@@ -204,23 +204,28 @@ impl Setup {
         Ok(())
     }
 
-    /// The peak memory of quantized models with the default draft, from their loading on.
+    /// The peak memory of quantized models and of a mixture of experts, from their loading on.
     pub async fn run_quantized(&self, report: &mut Report) -> anyhow::Result<()> {
         println!("Through `tandem up`: peak resident memory / bound");
         let file = gguf(TARGET, "Q4_K_M").await?.display().to_string();
-        for (name, model, quantize) in [
-            ("int8", TARGET, Some(Quantize::Int8)),
-            ("int4", TARGET, Some(Quantize::Int4)),
-            ("Q4_K_M", &file, None),
+        let experts_file = gguf(EXPERTS_TARGET, "Q4_K_M").await?.display().to_string();
+        for (name, model, quantize, draft) in [
+            ("int8", TARGET, Some(Quantize::Int8), Some(DRAFT)),
+            ("int4", TARGET, Some(Quantize::Int4), Some(DRAFT)),
+            ("Q4_K_M", &file, None, Some(DRAFT)),
+            ("experts, bf16", EXPERTS_TARGET, None, None),
+            ("experts, int8", EXPERTS_TARGET, Some(Quantize::Int8), None),
+            ("experts, int4", EXPERTS_TARGET, Some(Quantize::Int4), None),
+            ("experts, Q4_K_M", &experts_file, None, None),
         ] {
-            let models = [
-                quantized(Path::new(model), quantize).await,
-                quantized(Path::new(DRAFT), Some(Quantize::Int8)).await,
-            ];
-            let flags = ["--model", model, "--draft", DRAFT, "--quantize", name];
+            let mut models = vec![quantized(Path::new(model), quantize).await];
+            if let Some(draft) = draft {
+                models.push(quantized(Path::new(draft), Some(Quantize::Int8)).await);
+            }
+            let bits = quantize.map_or("none".into(), |bits| format!("{bits:?}").to_lowercase());
+            let flags = ["--model", model, "--draft", draft.unwrap_or("none"), "--quantize", &bits];
             let began = Instant::now();
-            let (server, client) =
-                self.start(&flags[..if quantize.is_some() { 6 } else { 4 }]).await;
+            let (server, client) = self.start(&flags).await;
             let seconds = began.elapsed().as_secs_f64();
             let at_start = self.memory(&server, &client, &models).await?;
             self.fill_a_step(&client).await?;
@@ -281,19 +286,18 @@ impl Setup {
         &self,
         server: &Server,
         client: &Client,
-        models: &[Checkpoint; 2],
+        models: &[Checkpoint],
     ) -> anyhow::Result<f64> {
         let kv_bytes = |pool: Option<KvPool>, model: &Checkpoint| {
             let block = self.cpu.page_bytes(model.spec.heads()) * model.spec.layers.len();
             pool.map_or(0, |pool| pool.used + pool.cached) * block as u64
         };
         let nodes = client.wait_until_idle(0).await;
-        let kv: u64 = nodes
-            .iter()
-            .map(|n| kv_bytes(n.target_kv, &models[0]) + kv_bytes(n.draft_kv, &models[1]))
-            .sum();
-        let bound =
-            1.15 * (models[0].weight_bytes + models[1].weight_bytes) as f64 + kv as f64 + 300e6;
+        let pools =
+            nodes.iter().flat_map(|node| [node.target_kv, node.draft_kv].into_iter().zip(models));
+        let kv: u64 = pools.map(|(pool, model)| kv_bytes(pool, model)).sum();
+        let weights: u64 = models.iter().map(|model| model.weight_bytes).sum();
+        let bound = 1.15 * weights as f64 + kv as f64 + 300e6;
         Ok(crate::site::megabytes(&server.child, "VmHWM")? * 1e6 / bound)
     }
 }

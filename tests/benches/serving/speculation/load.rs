@@ -12,9 +12,9 @@ use tandem_node::DraftLength::{Auto, Fixed};
 use tempfile::TempDir;
 
 use super::contender::{Contender, Donor};
-use super::{AXES, default_draft, load, requests, spread};
+use super::{ANSWER, AXES, default_draft, load, requests, spread};
 use crate::report::{Report, Target};
-use crate::{TARGET, plot};
+use crate::{EXPERTS_TARGET, TARGET, plot};
 
 const STREAMS: [usize; 4] = [1, 4, 16, 64];
 const LENGTHS: [usize; 3] = [1, 3, 5];
@@ -106,4 +106,50 @@ pub async fn run(
         report.line("auto / the best fixed length", over(1, best.1), Target::AtLeast(0.95));
     }
     plot::write(plots, "speed-up-cpu.svg", "Measured: SmolLM2-1.7B on a CPU", AXES, &curves)
+}
+
+/// A mixture of experts, where a draft token's row wakes more of them, with drafts that gain little or nothing.
+pub async fn with_experts(
+    cpu: &Cpu,
+    prompts: &[String],
+    rounds: u32,
+    report: &mut Report,
+) -> anyhow::Result<()> {
+    let target = load(cpu, EXPERTS_TARGET, None, None).await?;
+    let draft = load(cpu, EXPERTS_TARGET, Some(Quantize::Int4), None).await?;
+    let tokenizer = tandem_text::Tokenizer::new(&target.checkpoint.text)?;
+    let request = |prompt: &String| {
+        let turn = |role: &str| format!("<|start_of_role|>{role}<|end_of_role|>");
+        let chat = format!("{}{prompt}<|end_of_text|>\n{}", turn("user"), turn("assistant"));
+        anyhow::Ok(Request::new(tokenizer.encode(&chat, false, 4096)?, ANSWER))
+    };
+    let mut requests =
+        spread(prompts, PROMPTS).iter().map(request).collect::<Result<Vec<_>, _>>()?;
+    let model = || Draft::Model(Arc::clone(&draft));
+    let donor =
+        Donor::new(&LoadedModels::new(cpu.clone(), Arc::clone(&target), model()), &requests)?;
+    let node = |name: &str, draft, length| Contender::new(name, cpu, &target, draft, length);
+    let mut nodes = [
+        node("no draft", Draft::None, Auto)?,
+        node("lookup", Draft::Ngram, Auto)?,
+        node("itself in int4", model(), Auto)?,
+        node("fixed at 3", model(), Fixed(3))?,
+    ];
+    for streams in [1, 4, 16] {
+        let mut round = |_| {
+            let turn = (streams + 1) % requests.len();
+            requests.rotate_left(turn);
+            race(&mut nodes, &donor, &requests, streams)
+        };
+        let all = (0..rounds).map(&mut round).collect::<Result<Vec<_>, _>>()?;
+        println!("{EXPERTS_TARGET} with {streams} streams, {rounds} rounds");
+        report.line("no draft, tokens/s", all.iter().map(|rates| rates[0]), Target::None);
+        for (index, Contender { name, .. }) in nodes.iter().enumerate().skip(1) {
+            let target =
+                if name.starts_with("fixed") { Target::None } else { Target::AtLeast(0.97) };
+            let ratios = all.iter().map(|rates| rates[index] / rates[0]);
+            report.line(&format!("{name} / no draft"), ratios, target);
+        }
+    }
+    Ok(())
 }
