@@ -8,11 +8,13 @@ export RUN_PROMPT := $(value PROMPT)
 CARGO = env with-bindgen cargo
 FLAGS = --locked --features tandem/rdma
 DEBUG_BINARY = "$${CARGO_TARGET_DIR:-target}/debug/tandem"
+RELEASE_BINARY = "$${CARGO_TARGET_DIR:-target}/release/tandem"
+PUBLISHED_MODELS = ibm-granite/granite-3.1-1b-a400m-instruct HuggingFaceTB/SmolLM3-3B
 # The commit of the latest release.
 PREVIOUS = 4ad24a9
 PYTHON = scripts tests/fixtures tests/clients tests/deploy tests/gpu_kit docs/examples services/doctor/src/kit
 
-.PHONY: run build dist gpu-kit test lint test-full test-upgrade test-gpu-kit test-deploy test-rdma test-arm bench bench-schemas soak
+.PHONY: run build dist gpu-kit test lint test-full test-models test-upgrade test-gpu-kit test-deploy test-rdma test-arm bench bench-schemas soak
 
 # Streams one answer through a router, a prefill node and a decode node.
 run: build
@@ -48,7 +50,7 @@ lint:
 # Also runs the GPU kit, the chart, RDMA, Arm, real sizes on the emulated GPU and the long trials of faults, checks that transformers,
 # the quantizers and speculators, as they are today, still give the committed fixtures, has lm-evaluation-harness score
 # both transformers and Tandem, generates with real quantized conversions, and has speculators run a distilled draft.
-test-full: test test-upgrade test-gpu-kit test-deploy test-rdma test-arm
+test-full: test test-models test-upgrade test-gpu-kit test-deploy test-rdma test-arm
 	$(CARGO) test --workspace $(FLAGS) --test cuda -- --ignored --show-output
 	$(CARGO) test --workspace $(FLAGS) --test faults --test processes -- --ignored --show-output --skip conversions --skip speculators --skip upgrade
 	@scripts/tools.sh lm-eval quantizers speculators llama
@@ -60,6 +62,19 @@ test-full: test test-upgrade test-gpu-kit test-deploy test-rdma test-arm
 	env quantizers-python tests/fixtures/make_gguf.py --check
 	env speculators-python tests/fixtures/make_eagle.py --check
 	$(CARGO) test --workspace $(FLAGS) --test processes -- --ignored --show-output conversions speculators
+
+# Holds each family to transformers at other sizes than its fixtures have, which SEED draws, and two on published weights.
+# It downloads 9 GB, and needs 16 GB of memory.
+SEED = 1
+test-models: build
+	@scripts/tools.sh torch lm-eval
+	rm -rf target/random-sizes
+	env torch-python tests/fixtures/random_sizes.py target/random-sizes --seed $(SEED)
+	env TEST_FAMILIES="$(CURDIR)/target/random-sizes" $(CARGO) test --workspace $(FLAGS) --test suite -- --show-output every_logit
+	set -e; for model in $(PUBLISHED_MODELS); do \
+	  torch-python tests/clients/logprobs_agree.py $(RELEASE_BINARY) $$model; \
+	  torch-python tests/clients/lm_eval_agrees.py $(RELEASE_BINARY) --model $$model; \
+	done
 
 # Builds the latest release from the history, and rolls a cluster from it to this tree under load.
 test-upgrade:
@@ -101,7 +116,7 @@ bench:
 # SCHEMAS names a folder of JSON schemas, such as JSONSchemaBench's data.
 bench-schemas: build
 	@scripts/tools.sh clients
-	env clients-python tests/clients/schemas.py "$${CARGO_TARGET_DIR:-target}/release/tandem" "$$SCHEMAS"
+	env clients-python tests/clients/schemas.py $(RELEASE_BINARY) "$$SCHEMAS"
 
 # Half an hour of bursts, cancels and kills, after which no block may be held.
 soak:

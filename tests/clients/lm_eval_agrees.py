@@ -5,7 +5,6 @@ Fails unless each question gets the same verdict, and perplexity agrees to a per
 
 import argparse
 import json
-import subprocess
 import sys
 import tempfile
 from pathlib import Path
@@ -13,6 +12,7 @@ from typing import Any
 
 import lm_eval
 from lm_eval.tasks import TaskManager
+from served import completions_url
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
@@ -85,29 +85,14 @@ def compare(ours: Any, theirs: Any) -> bool:
     return agrees and bool(abs(a / b - 1) < 0.01)
 
 
-def main(binary: str) -> None:
-    ports = ["--http", "127.0.0.1:0", "--grpc", "127.0.0.1:0"]
-    command = [binary, "up", "--model", MODEL, "--device", "cpu", *ports]
-    with (
-        tempfile.TemporaryDirectory() as name,
-        subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as server,
-    ):
+def main(binary: str, model: str) -> None:
+    with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
-        try:
-            assert server.stdout is not None
-            url = f"http://{server.stdout.readline().split()[3]}/v1/completions"
-            tasks = write_tasks(folder)
-            ours = score(
-                folder,
-                tasks,
-                "local-completions",
-                model=MODEL,
-                base_url=url,
-                batch_size=8,
-            )
-        finally:
-            server.terminate()
-        theirs = score(folder, tasks, "hf", pretrained=MODEL, dtype="float32")
+        tasks = write_tasks(folder)
+        with completions_url(binary, model) as url:
+            server = {"model": model, "base_url": url, "batch_size": 8}
+            ours = score(folder, tasks, "local-completions", **server)
+        theirs = score(folder, tasks, "hf", pretrained=model, dtype="float32")
     if not compare(ours, theirs):
         sys.exit("the scores differ")
 
@@ -115,4 +100,6 @@ def main(binary: str) -> None:
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("binary", help="the tandem program")
-    main(parser.parse_args().binary)
+    parser.add_argument("--model", default=MODEL)
+    arguments = parser.parse_args()
+    main(arguments.binary, arguments.model)

@@ -37,6 +37,8 @@ async fn it_checks_and_times_the_cpu_and_a_gpu() {
         ("decoding / bandwidth", 2),
         ("8 rows / 1 row", 2),
         ("sampling, greedy", 2),
+        ("experts' gate and up, bf16, 48 rows", 2),
+        ("routing, 1 row", 2),
         ("passes the conformance suite", 1),
         ("All checks passed", 1),
         // A toy's figures are not held to the targets, and a report names no folder.

@@ -14,6 +14,7 @@ mod hub;
 mod hub_faults;
 mod listening;
 mod loadtest;
+mod model_report;
 mod security;
 mod telemetry;
 mod upgrade;

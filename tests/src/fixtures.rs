@@ -104,18 +104,6 @@ pub const FAMILIES: [&str; 13] = [
     "gpt_oss",
 ];
 
-/// Larger ones, with other sizes and switches, and with an embedding for each token of a tiny model.
-pub const LARGE_FAMILIES: [&str; 8] = [
-    "granite-large",
-    "smollm3-large",
-    "granitemoe-large",
-    "mixtral-large",
-    "qwen2_moe-large",
-    "qwen3_moe-large",
-    "glm4_moe-large",
-    "gpt_oss-large",
-];
-
 /// The quantized formats in which their own tools have saved one.
 pub const PUBLISHED: [&str; 22] = [
     "awq",
@@ -168,7 +156,7 @@ impl Family {
     /// The tolerance with a GEMM's inputs in eight bits.
     pub const QUANTIZED_TOLERANCE: f32 = 0.2;
 
-    /// Reads one of [`FAMILIES`].
+    /// Reads one of [`FAMILIES`], or with `-large` after its name one of other sizes, with a tiny model's tokens.
     pub fn read(name: &str) -> Self {
         Self::in_folder(&format!("families/{name}"))
     }

@@ -5,7 +5,7 @@ use tandem_engine::Draft;
 use tandem_kernels::Reference;
 use tandem_node::invariance_check::{Bits, plain};
 use tandem_tests::cluster::{cpu, load_models};
-use tandem_tests::fixtures::{FAMILIES, Family, LARGE_FAMILIES};
+use tandem_tests::fixtures::{Family, path};
 use tandem_tests::tiny::edit_json;
 
 async fn answer(family: &Family) -> Bits {
@@ -13,10 +13,15 @@ async fn answer(family: &Family) -> Bits {
     plain(&loaded, std::slice::from_ref(&family.request)).unwrap().remove(0)
 }
 
+/// `TEST_FAMILIES` names a folder of other such checkpoints, as `random_sizes.py` writes one.
 #[tokio::test]
 async fn every_logit_of_every_family_matches() {
-    for name in FAMILIES.into_iter().chain(LARGE_FAMILIES) {
-        let family = Family::read(name);
+    let folder = std::env::var("TEST_FAMILIES").unwrap_or_else(|_| "families".into());
+    let names = std::fs::read_dir(path(&folder)).unwrap().map(|entry| entry.unwrap().file_name());
+    let names = Vec::from_iter(names.map(|name| name.into_string().unwrap()));
+    assert!(names.len() >= 16);
+    for name in names {
+        let family = Family::in_folder(&format!("{folder}/{name}"));
         let ours = answer(&family).await;
         let reference = load_models(Reference::default(), family.folder.path(), Draft::None).await;
         println!("{name}: largest error {:.4}", family.error(&ours));

@@ -3,7 +3,8 @@
 use bytesize::ByteSize;
 use tandem_checkpoint::{ModelSpec, Outline, Quantize};
 use tandem_domain::{BLOCK_TOKENS, Blocks};
-use tandem_kernels::{Device, KvDtype, Reference};
+use tandem_kernels::cpu::{Cpu, Isa};
+use tandem_kernels::{Device, KvDtype};
 use tandem_launch::progress;
 
 use crate::section::Section;
@@ -26,7 +27,8 @@ pub async fn run(name: &str) -> anyhow::Result<()> {
         section.line(label, ByteSize(outline.weight_bytes(quantize)?));
     }
     for dtype in [KvDtype::Bf16, KvDtype::Int8] {
-        section.line(&kv_name(dtype), kv_memory(spec, dtype));
+        let page_bytes = Cpu::new(1, Isa::best())?.with_kv_dtype(dtype).page_bytes(spec.heads());
+        section.line(&kv_name(dtype), kv_memory(spec, page_bytes));
     }
     section.finish()?;
     Ok(())
@@ -61,11 +63,10 @@ fn count(parameters: u64) -> String {
     }
 }
 
-fn kv_memory(spec: &ModelSpec, dtype: KvDtype) -> String {
-    let page = Reference::default().with_kv_dtype(dtype).page_bytes(spec.heads());
+fn kv_memory(spec: &ModelSpec, page_bytes: usize) -> String {
     let window = spec.freed_window().map_or(spec.context, |window| window.min(spec.context));
     let kept = |is_freed| Blocks::covering(if is_freed { window } else { spec.context }).0;
     let pages: usize = spec.freed_layers().into_iter().map(kept).sum();
-    let token = ByteSize((spec.layers.len() * page / BLOCK_TOKENS) as u64);
-    format!("{token} for a token, {} for a whole context", ByteSize((pages * page) as u64))
+    let token = ByteSize((spec.layers.len() * page_bytes / BLOCK_TOKENS) as u64);
+    format!("{token} for a token, {} for a whole context", ByteSize((pages * page_bytes) as u64))
 }

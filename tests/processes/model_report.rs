@@ -1,0 +1,88 @@
+//! `doctor --model`.
+
+use serde_json::{Value, json};
+use tandem_checkpoint::Quantize;
+use tandem_tests::cluster::quantized;
+use tandem_tests::fixtures::{self, Family};
+use tempfile::TempDir;
+
+use crate::{path, refuse, succeed, tandem};
+
+fn folder_with(config: &Value) -> TempDir {
+    let folder = TempDir::new().unwrap();
+    std::fs::write(folder.path().join("config.json"), config.to_string()).unwrap();
+    folder
+}
+
+/// The text after a line's label.
+fn figure<'a>(report: &'a str, label: &str) -> &'a str {
+    let line = report.lines().find_map(|line| line.trim().strip_prefix(label));
+    line.unwrap_or_else(|| panic!("no {label} in {report}")).trim()
+}
+
+fn qwen3_30b() -> Value {
+    json!({
+        "architectures": ["Qwen3MoeForCausalLM"], "num_hidden_layers": 48, "hidden_size": 2048,
+        "num_attention_heads": 32, "num_key_value_heads": 4, "head_dim": 128, "vocab_size": 151_936,
+        "intermediate_size": 6144, "moe_intermediate_size": 768, "num_experts": 128,
+        "num_experts_per_tok": 8, "norm_topk_prob": true, "max_position_embeddings": 40_960,
+    })
+}
+
+#[tokio::test]
+async fn a_config_alone_gives_a_models_published_size_and_its_memory() {
+    let folder = folder_with(&qwen3_30b());
+    let (report, _) = succeed(tandem(&["doctor", "--model", path(&folder)])).await;
+    assert!(report.contains("is served"), "{report}");
+    for (label, want) in [
+        ("parameters ", "30.53 billion"),
+        ("experts", "128, of which a token uses 8"),
+        ("weights as stored", "56.9 GiB"),
+        ("bf16 KV", "96.0 KiB for a token, 3.8 GiB for a whole context"),
+        ("int8 KV", "48.8 KiB for a token, 1.9 GiB for a whole context"),
+    ] {
+        assert_eq!(figure(&report, label), want);
+    }
+}
+
+#[tokio::test]
+async fn the_sizes_are_those_of_the_loaded_weights() {
+    let families = ["families/glm4_moe-large", "families/gpt_oss", "quantized/experts-mxfp4"];
+    let folders = families.map(|name| Family::in_folder(name).folder);
+    let gguf = fixtures::path("gguf/qwen3moe.gguf");
+    for model in folders.iter().map(TempDir::path).chain([&*gguf]) {
+        let (report, _) = succeed(tandem(&["doctor", "--model", model.to_str().unwrap()])).await;
+        for (label, quantize) in [
+            ("weights as stored", None),
+            ("weights with --quantize int8", Some(Quantize::Int8)),
+            ("weights with --quantize int4", Some(Quantize::Int4)),
+        ] {
+            let kibibytes: f64 = figure(&report, label).trim_end_matches(" KiB").parse().unwrap();
+            let loaded = quantized(model, quantize).await.weight_bytes as f64;
+            assert!((kibibytes * 1024.0 / loaded - 1.0).abs() < 0.02, "{label}: {loaded} {report}");
+        }
+    }
+}
+
+#[tokio::test]
+async fn a_model_that_is_not_served_has_its_missing_part_named() {
+    for (changes, part) in [
+        (
+            json!({"architectures": ["DeepseekV3ForCausalLM"], "kv_lora_rank": 512}),
+            "latent attention",
+        ),
+        (json!({"rope_scaling": {"rope_type": "longrope"}}), "longrope"),
+        (json!({"quantization_config": {"quant_method": "bitsandbytes"}}), "bitsandbytes"),
+    ] {
+        let folder = folder_with(&tandem_tests::http::with(&qwen3_30b(), &changes));
+        refuse(tandem(&["doctor", "--model", path(&folder)]), part, "docs/").await;
+    }
+}
+
+#[tokio::test]
+async fn a_nodes_variable_for_its_model_does_not_replace_the_check_of_the_machine() {
+    let mut doctor = tandem(&["doctor", "--quick", "--device", "cuda:99"]);
+    doctor.env("TANDEM_MODEL", fixtures::path("families/llama"));
+    let (_, report, _) = tandem_tests::process::finish(doctor).await;
+    assert!(report.contains("Machine") && !report.contains("is served"), "{report}");
+}
