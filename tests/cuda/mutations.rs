@@ -20,12 +20,14 @@ const WRONG: &str = "the reference gives";
 const VARIES: &str = "in another step";
 
 /// The start of the name of each check that comes after the GEMMs, with its kernels.
-const CHECKS_OF_FILES: [(&str, &[&str]); 5] = [
+const CHECKS_OF_FILES: [(&str, &[&str]); 7] = [
     ("attention", &["attention", "attention_merge", "rope_store"]),
     ("bias", &["add_bias", "gate", "norm_heads"]),
     ("sampling", &["edit_logits", "gather", "sample"]),
     ("hidden states", &["copy_columns", "expand_vocab", "gather_states", "scatter_states"]),
     ("KV pages", &["hash_pages", "move_pages"]),
+    ("routing", &["route"]),
+    ("grouped GEMM", &["gemm_grouped", "sort_by_expert"]),
 ];
 
 /// What a GPU node runs before it joins, at small shapes that reach every line with a barrier.
@@ -191,4 +193,27 @@ fn removing_a_wait_or_a_fence_of_hoppers_asynchronous_work_fails() {
         ("await_earlier_kernels();\n    tiles.start", "tiles.start", &["kernel before"]),
     ];
     assert_eq!(survivors(HOPPER, test, changes), [""; 0]);
+}
+
+#[test]
+#[ignore = "slow on the emulated GPU: make test-full"]
+fn breaking_the_routing_or_the_grouped_gemm_fails() {
+    let Some(test) = inside(|| check()) else { return };
+    let changes: &[(&str, &str, &[&str])] = &[
+        ("ranks[n] > last", "ranks[n] >= last", &[WRONG]),
+        ("lane() < active ? weight : 0.0f", "weight", &[WRONG]),
+        ("cursors[expert] = first;", "cursors[expert] = 0;", &[WRONG, RACE, BOUNDS]),
+        ("row_tile.expert * expert_tiles + ", "", &[WRONG]),
+        ("(u64)row_tile.expert * bias_stride", "0", &[WRONG]),
+        ("if (place >= count) return;", "", &[WRONG, RACE, BOUNDS]),
+        (
+            "if (blockIdx.x / blocks_across >= plan->tiles) return;",
+            "",
+            &[WRONG, VARIES, RACE, BOUNDS],
+        ),
+        ("(piece ^ swizzle)", "piece", &["bank conflict"]),
+        ("assignments[assignment].weight, x[", "1.0f, x[", &[WRONG]),
+        ("peak = sinks[head] * LOG2_E;", "peak = sinks[head];", &[WRONG]),
+    ];
+    assert_eq!(survivors(AMPERE, test, changes), [""; 0]);
 }

@@ -46,6 +46,18 @@ async fn a_config_alone_gives_a_models_published_size_and_its_memory() {
 }
 
 #[tokio::test]
+async fn modelopts_own_file_says_how_large_its_weights_are() {
+    let folder = folder_with(&qwen3_30b());
+    let described =
+        json!({"producer": {"name": "modelopt"}, "quantization": {"quant_algo": "NVFP4"}});
+    std::fs::write(folder.path().join("hf_quant_config.json"), described.to_string()).unwrap();
+    let (report, _) = succeed(tandem(&["doctor", "--model", path(&folder)])).await;
+    let gibibytes: f64 =
+        figure(&report, "weights as stored").trim_end_matches(" GiB").parse().unwrap();
+    assert!((16.0..18.0).contains(&gibibytes), "{report}");
+}
+
+#[tokio::test]
 async fn the_sizes_are_those_of_the_loaded_weights() {
     let families = ["families/glm4_moe-large", "families/gpt_oss", "quantized/experts-mxfp4"];
     let folders = families.map(|name| Family::in_folder(name).folder);

@@ -111,6 +111,12 @@ async fn a_missing_or_misshapen_expert_is_refused_by_name() {
         ("qwen3_moe", "mlp.gate.weight", zeros(&[5, 32]), "[5, 32]"),
         ("qwen3_moe", "mlp.experts.6.up_proj.weight", zeros(&[8, 32]), "no place for"),
         ("granitemoe", "block_sparse_moe.input_linear.weight", zeros(&[3, 80, 32]), "[3, 80, 32]"),
+        (
+            "granitemoe",
+            "block_sparse_moe.input_linear.weight_scale_inv",
+            zeros(&[4, 2, 1]),
+            "blocks of scales",
+        ),
         ("gpt_oss", "mlp.experts.gate_up_proj", zeros(&[4, 80, 32]), "[4, 80, 32]"),
     ] {
         let folder = Family::read(family).folder;

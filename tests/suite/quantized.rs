@@ -74,6 +74,7 @@ async fn a_scheme_that_is_not_supported_is_refused_by_name() {
         ("awq", json!({"quant_method": "bitsandbytes"}), "bitsandbytes"),
         ("awq", json!({"version": "GEMV"}), "GEMV"),
         ("awq", json!({"group_size": 96}), "group_size = 96"),
+        ("awq", json!({"group_size": 16}), "group_size = 16"),
         ("awq", json!({"quant_method": "gptq"}), "qweight is [64, 8]"),
         ("gptq", json!({"checkpoint_format": "marlin"}), "marlin"),
         ("gptq", json!({"bits": 3}), "bits = 3"),

@@ -94,9 +94,11 @@ async fn a_handoff_sends_only_the_window_and_the_prefix_cache_needs_no_more() {
 
 #[tokio::test]
 async fn the_memory_that_windows_save_holds_a_longer_request() {
-    let cluster = Cluster::of(&gpt_oss().await, ROOMY, &[Role::Decode]).await;
-    let tokens = cluster.nodes[0].pool_tokens();
-    assert!(tokens as f64 > 1.6 * ROOMY.blocks.tokens() as f64, "{tokens}");
+    let loaded = gpt_oss().await;
+    let large = Settings { blocks: Blocks(10_000), ..ROOMY };
+    let blocks = large.engine(&loaded).unwrap().scheduler.load().kv.size();
+    assert!(blocks > Blocks(18_000), "{blocks:?}");
+    let cluster = Cluster::of(&loaded, ROOMY, &[Role::Decode]).await;
     let answer =
         cluster.client.generate(greedy(random_ids(ROOMY.blocks.tokens() + 100, 1), 3)).await;
     assert_eq!(answer.tokens.len(), 3);

@@ -137,11 +137,27 @@ impl<'a> Fused<'a> {
             }
             (_, [_, rows, rest @ ..]) => {
                 let rows = (rows / parts).max(1);
-                ([&[count, parts * rows], rest].concat(), vec![rows, rest.iter().product()])
+                let columns = rest.iter().product();
+                self.check_scale_blocks(outputs, [rows, columns])?;
+                ([&[count, parts * rows], rest].concat(), vec![rows, columns])
             }
             (_, []) => (vec![count], Vec::new()),
         };
         self.check(entry, &wanted).map(|()| (part, false))
+    }
+
+    /// Refuses a grid of scales, `shape` for each projection, in which one block has rows of two projections.
+    fn check_scale_blocks(&self, outputs: usize, shape: [usize; 2]) -> Result<(), Flaw> {
+        let has_blocks =
+            self.leaf == "weight_scale_inv" || self.leaf == "weight_scale" && shape != [1, 1];
+        let ends_with_a_block =
+            outputs.is_multiple_of(shape[0]) && (outputs / shape[0]).is_power_of_two();
+        if self.projections.len() > 1 && has_blocks && !ends_with_a_block {
+            let what =
+                format!("blocks of scales across the gate and the up projection in {}", self.name);
+            return Err(Flaw::Unsupported(what));
+        }
+        Ok(())
     }
 
     fn check(&self, entry: &Entry, wanted: &[usize]) -> Result<(), Flaw> {

@@ -1,13 +1,13 @@
 //! What a model's config alone says of it, before any weights are fetched.
 
-use serde_json::Value;
+use serde_json::{Value, json};
 use tandem_domain::ExpertLoad;
 use tandem_kernels::cpu::own_scheme;
+use tandem_kernels::quant::{BLOCK, Code, Number, Part, Scheme, WHOLE_ROW};
 use tandem_kernels::{Dtype, Format};
 
 use crate::checkpoint::read_config;
 use crate::layout::Groups;
-use crate::published::nominal_format;
 use crate::source::{CONFIG, Source, read_json};
 use crate::tensors::{Purpose, Quantize, Wanted};
 use crate::{Checkpoint, ModelError, ModelSpec, Progress};
@@ -16,31 +16,31 @@ use crate::{Checkpoint, ModelError, ModelSpec, Progress};
 #[derive(Clone, Copy, Debug)]
 pub struct Parameters {
     /// In all.
-    pub total: u64,
+    pub total: f64,
     /// Those that one token is multiplied with.
-    pub active: u64,
+    pub active: f64,
     /// The part of those that is in routed experts.
-    pub routed: u64,
+    pub routed: f64,
 }
 
 impl ModelSpec {
     /// Counts its weights.
     pub fn parameters(&self) -> Parameters {
-        let mut parameters = Parameters { total: 0, active: 0, routed: 0 };
+        let mut parameters = Parameters { total: 0.0, active: 0.0, routed: 0.0 };
         let router = self.experts().map(|experts| experts.router);
         for wanted in Groups::new(self, !self.is_tied).into_all().flatten() {
-            let values = (wanted.rows() * wanted.inputs()) as u64;
+            let values = wanted.rows() as f64 * wanted.inputs() as f64;
             parameters.total += values;
             match (wanted.purpose, router) {
                 (Purpose::Expert, Some(router)) => {
-                    parameters.routed += values * router.active as u64
+                    parameters.routed += values * router.active as f64
                 }
                 // A token reads one row of an embedding table that gives no logits.
                 (Purpose::Other, _) if wanted.name.contains("embed_tokens") => {}
                 _ => parameters.active += values,
             }
         }
-        parameters.routed /= router.map_or(1, |router| router.experts as u64);
+        parameters.routed /= router.map_or(1.0, |router| router.experts as f64);
         parameters.active += parameters.routed;
         parameters
     }
@@ -49,7 +49,7 @@ impl ModelSpec {
     pub fn expert_load(&self) -> Option<ExpertLoad> {
         let router = self.experts()?.router;
         let Parameters { active, routed, .. } = self.parameters();
-        let share = routed as f64 / active as f64;
+        let share = routed / active;
         Some(ExpertLoad { experts: router.experts, active: router.active, share })
     }
 }
@@ -82,7 +82,15 @@ impl Outline {
                 weights: Weights::Listed(checkpoint),
             });
         }
-        let json = read_json(&source.require(CONFIG).await?)?;
+        let mut json = read_json(&source.require(CONFIG).await?)?;
+        if json.is_object() && json["quantization_config"].is_null() {
+            // Older releases of ModelOpt describe the weights only in a file of their own.
+            let file = source.optional_json("hf_quant_config.json").await?;
+            if let Some(algorithm) = file["quantization"]["quant_algo"].as_str() {
+                json["quantization_config"] =
+                    json!({"quant_method": "modelopt", "quant_algo": algorithm});
+            }
+        }
         let (spec, _) = read_config(&json).map_err(|flaw| flaw.of(name))?;
         Ok(Self { spec, weights: Weights::Described(json) })
     }
@@ -93,12 +101,13 @@ impl Outline {
             Weights::Described(_) => Groups::new(&self.spec, !self.spec.is_tied),
             Weights::Listed(checkpoint) => checkpoint.groups(),
         };
-        let mut bytes = 0;
+        let mut bytes = 0_u64;
         for wanted in groups.into_all().flatten() {
             let stored = self.stored_format(&wanted)?;
             let code = quantize.and_then(|quantize| quantize.code(&wanted, stored));
             let format = code.map_or(stored, |code| Format::Quantized(own_scheme(code, false)));
-            bytes += (wanted.rows() * format.packed_bytes(wanted.inputs())) as u64;
+            let matrix_bytes = wanted.rows().saturating_mul(format.packed_bytes(wanted.inputs()));
+            bytes = bytes.saturating_add(matrix_bytes as u64);
         }
         Ok(bytes)
     }
@@ -114,4 +123,34 @@ impl Outline {
         let quantized = nominal_format(&json["quantization_config"], wanted.purpose);
         Ok(quantized.filter(|_| is_linear).unwrap_or(plain))
     }
+}
+
+/// The format that a `quantization_config` usually gives a layer's matrix, if it quantizes that one.
+/// It serves to size a model. Only the tensors say for certain.
+fn nominal_format(json: &Value, purpose: Purpose) -> Option<Format> {
+    let method =
+        json["quant_method"].as_str().or(json["producer"]["name"].as_str())?.to_lowercase();
+    let groups = json["config_groups"].as_object();
+    let weights =
+        groups.and_then(|all| all.values().next()).map_or(json, |group| &group["weights"]);
+    let span = weights["group_size"].as_u64().filter(|span| span.is_power_of_two() && *span >= 16);
+    let span = span.map_or(WHOLE_ROW, |span| span as usize);
+    let is_nvfp4 = json["quant_algo"].as_str().is_some_and(|name| name.ends_with("FP4"));
+    let has_four_bits = weights["num_bits"] == 4 || weights["bits"] == 4;
+    let code = if has_four_bits { Code::U4 } else { Code::U8 };
+    let scheme = match &*method {
+        _ if purpose == Purpose::Router => return None,
+        "mxfp4" if purpose != Purpose::Expert => return None,
+        "mxfp4" => Scheme::MXFP4,
+        "fp8" => Scheme::new(Code::E4m3, Number::F32, 128),
+        "awq" | "gptq" => {
+            Scheme::new(code, Number::F16, span).with(Part::Zero, Number::U8, span.max(BLOCK))
+        }
+        _ if is_nvfp4 => Scheme::new(Code::E2m1, Number::E4m3, 16),
+        _ if has_four_bits && weights["type"] == "float" => {
+            Scheme::new(Code::E2m1, Number::E4m3, span)
+        }
+        _ => Scheme::new(code, Number::Bf16, span),
+    };
+    Some(Format::Quantized(scheme))
 }

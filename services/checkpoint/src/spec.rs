@@ -253,7 +253,9 @@ impl ModelSpec {
     /// For each layer, whether a target frees its KV behind its sliding window. If all layers have
     /// windows, the first keeps all the same, since prefixes and hidden states are found by its blocks.
     pub fn freed_layers(&self) -> Vec<bool> {
-        let has_window = |layer: &LayerSpec| layer.attention().sliding_window.is_some();
+        let has_window = |layer: &LayerSpec| {
+            layer.attention().sliding_window.is_some_and(|window| window < self.context)
+        };
         let mut freed = Vec::from_iter(self.layers.iter().map(has_window));
         freed[0] &= freed.contains(&false);
         freed

@@ -55,18 +55,21 @@ fn architecture(spec: &ModelSpec) -> Vec<(&'static str, String)> {
     lines
 }
 
-fn count(parameters: u64) -> String {
+fn count(parameters: f64) -> String {
     match parameters {
-        1_000_000_000.. => format!("{:.2} billion", parameters as f64 / 1e9),
-        1_000_000.. => format!("{:.0} million", parameters as f64 / 1e6),
-        _ => parameters.to_string(),
+        1e9.. => format!("{:.2} billion", parameters / 1e9),
+        1e6.. => format!("{:.0} million", parameters / 1e6),
+        _ => format!("{parameters:.0}"),
     }
 }
 
 fn kv_memory(spec: &ModelSpec, page_bytes: usize) -> String {
-    let window = spec.freed_window().map_or(spec.context, |window| window.min(spec.context));
+    let window = spec.freed_window().unwrap_or(spec.context);
     let kept = |is_freed| Blocks::covering(if is_freed { window } else { spec.context }).0;
     let pages: usize = spec.freed_layers().into_iter().map(kept).sum();
     let token = ByteSize((spec.layers.len() * page_bytes / BLOCK_TOKENS) as u64);
-    format!("{token} for a token, {} for a whole context", ByteSize((pages * page_bytes) as u64))
+    format!(
+        "{token} for a token, {} for a whole context",
+        ByteSize(pages.saturating_mul(page_bytes) as u64)
+    )
 }

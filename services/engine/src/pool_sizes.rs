@@ -3,10 +3,12 @@
 use tandem_domain::Blocks;
 use tandem_kv_cache::SlidingWindow;
 
-/// The pool of windows has room for as many sequences of this length as would fit if no block were freed,
-/// or rather for this part of them. The rest of the memory goes to longer sequences.
+/// Sequences of this length or more may fill the memory. Shorter ones fill the pool of windows first.
 const SHORT_SEQUENCE_TOKENS: f64 = 1024.0;
-const SHORT_SEQUENCE_SHARE: f64 = 0.9;
+/// The pool of windows has room for at least so many sequences of any length, if the memory has.
+const LEAST_SEQUENCES: usize = 64;
+/// The most of their memory that layers with a window keep. The rest goes to longer sequences.
+const MOST_KEPT: f64 = 0.9;
 
 /// A size for each of the two pools.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -18,8 +20,11 @@ pub struct Split<T> {
 /// Pools that together take no more memory than `blocks` in each would. A sequence that fits in the whole
 /// one fits in the other.
 pub fn split(blocks: Blocks, block_bytes: Split<usize>, window: SlidingWindow) -> Split<Blocks> {
-    let kept_share = ((window.span() + Blocks(1)).tokens() as f64 / SHORT_SEQUENCE_TOKENS).min(1.0);
-    let for_many = Blocks((blocks.0 as f64 * SHORT_SEQUENCE_SHARE * kept_share) as usize);
+    let each = window.span() + Blocks(1);
+    let most = blocks.0 as f64 * MOST_KEPT;
+    let for_short = most * each.tokens() as f64 / SHORT_SEQUENCE_TOKENS;
+    let for_least = window.most_blocks().0 + LEAST_SEQUENCES * each.0;
+    let for_many = Blocks(for_short.max(for_least as f64).min(most) as usize);
     // With room for two, a reservation or a prompt need not wait for the only answer to end.
     let for_two = window.most_blocks() + window.most_blocks();
     let windows = for_many.max(for_two).min(blocks);
@@ -40,6 +45,8 @@ mod tests {
         };
         assert_eq!(sizes(10_000, 12, 12, 128), [18_594, 1406], "gpt-oss");
         assert_eq!(sizes(10_000, 1, 31, 4096), [41_000, 9000], "Mistral 7B");
+        assert_eq!(sizes(2000, 12, 12, 128), [3299, 701], "room for 64 windows and a prompt");
+        assert_eq!(sizes(500, 12, 12, 128), [550, 450], "too small for so many");
         assert_eq!(sizes(100, 12, 12, 128), [100, 100], "too small to divide");
     }
 }

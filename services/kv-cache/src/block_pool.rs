@@ -33,7 +33,7 @@ impl BlockTable {
     }
 
     /// How many places it has.
-    pub fn held(&self) -> Blocks {
+    pub fn places(&self) -> Blocks {
         Blocks(self.blocks.len())
     }
 
@@ -78,6 +78,8 @@ struct Block {
     is_published: bool,
     /// Leading slots that were imported without the groups that are kept alongside.
     missing_slots: u8,
+    /// The pool's epoch when it was last released, or zero if it is to be evicted first.
+    released_in: u64,
 }
 
 /// How soon a cached block is evicted once nobody holds it.
@@ -101,6 +103,10 @@ pub struct BlockPool {
     hasher: DefaultHashBuilder,
     /// Cached blocks that nobody holds.
     evictable: FreeBlockQueue,
+    /// Orders releases, in this pool and across the pools of a node.
+    pub epoch: u64,
+    /// No block that was released before this epoch is still cached.
+    pub evicted_until: u64,
     /// The prefix hashes that have entered the cache or left it, if anybody follows them.
     pub changes: Option<Vec<(PrefixHash, bool)>>,
 }
@@ -115,6 +121,8 @@ impl BlockPool {
             cache: HashTable::new(),
             hasher: DefaultHashBuilder::default(),
             evictable: FreeBlockQueue::new(size),
+            epoch: 0,
+            evicted_until: 0,
             changes: None,
         }
     }
@@ -220,39 +228,53 @@ impl BlockPool {
     /// Whether a table could be extended to `len` tokens, and leave `watermark` blocks if it took any.
     pub fn can_grow(&self, table: &BlockTable, len: usize, watermark: Blocks) -> bool {
         let wanted = Blocks::covering(len);
-        wanted <= table.held() || wanted + watermark <= table.held() + self.available()
+        wanted <= table.places() || wanted + watermark <= table.places() + self.available()
     }
 
     /// Extends a table that [can grow](Self::can_grow).
     pub fn grow(&mut self, table: &mut BlockTable, len: usize) {
-        while table.held() < Blocks::covering(len) {
+        while table.places() < Blocks::covering(len) {
             table.blocks.push(self.take());
         }
     }
 
     /// Takes an available block. It evicts a cached one when none is free.
     pub fn take(&mut self) -> BlockId {
-        let id = self.free.pop().or_else(|| self.evictable.take_oldest());
-        let id = id.expect("a block is available");
+        let id = self.free.pop().unwrap_or_else(|| self.evict_oldest());
         let block = &mut self.blocks[id.index()];
-        if let Some(hash) = block.hash.take() {
-            let entry =
-                self.cache.find_entry(self.hasher.hash_one(Some(hash)), |other| *other == id);
-            entry.expect("a block with a hash is cached").remove();
-            let prefix_hash = hash.prefix_hash(0).filter(|_| block.is_published);
-            if let Some(changes) = &mut self.changes {
-                changes.extend(prefix_hash.map(|prefix_hash| (prefix_hash, false)));
-            }
-        }
         block.ref_count = 1;
         block.missing_slots = 0;
+        id
+    }
+
+    /// Frees the cached blocks that nobody has held since before `epoch`.
+    pub fn evict_before(&mut self, epoch: u64) {
+        while self.evictable.oldest().is_some_and(|id| self.blocks[id.index()].released_in < epoch)
+        {
+            let id = self.evict_oldest();
+            self.free.push(id);
+        }
+    }
+
+    fn evict_oldest(&mut self) -> BlockId {
+        let id = self.evictable.oldest().expect("a block is available");
+        self.evictable.remove(id);
+        let block = &mut self.blocks[id.index()];
+        self.evicted_until = self.evicted_until.max(block.released_in);
+        let hash = block.hash.take().expect("an evictable block has a hash");
+        let entry = self.cache.find_entry(self.hasher.hash_one(Some(hash)), |other| *other == id);
+        entry.expect("a block with a hash is cached").remove();
+        let prefix_hash = hash.prefix_hash(0).filter(|_| block.is_published);
+        if let Some(changes) = &mut self.changes {
+            changes.extend(prefix_hash.map(|prefix_hash| (prefix_hash, false)));
+        }
         id
     }
 
     /// Records that the table holds the KV of `tokens`, all of them final, and caches the blocks
     /// that this fills, from place `first` on.
     pub fn cache_blocks(&mut self, table: &mut BlockTable, tokens: &[TokenId], first: usize) {
-        assert!((table.computed..=table.held().tokens()).contains(&tokens.len()));
+        assert!((table.computed..=table.places().tokens()).contains(&tokens.len()));
         let full = |tokens| Blocks::filled_by(self.slots(tokens)).0;
         let filled = full(table.computed).max(first)..full(tokens.len());
         table.hash_up_to(&self.revision, self.shift, tokens, Blocks(filled.end));
@@ -282,6 +304,7 @@ impl BlockPool {
     pub fn release(&mut self, id: BlockId, eviction: Eviction) {
         let Some(block) = self.blocks.get_mut(id.index()) else { return };
         block.ref_count -= 1;
+        block.released_in = if eviction == Eviction::First { 0 } else { self.epoch };
         match (block.ref_count, block.hash, eviction) {
             (0, None, _) => self.free.push(id),
             (0, Some(_), Eviction::LeastRecentlyUsed) => self.evictable.push(id),

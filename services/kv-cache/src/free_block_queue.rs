@@ -44,9 +44,7 @@ impl FreeBlockQueue {
         self.len -= 1;
     }
 
-    pub fn take_oldest(&mut self) -> Option<BlockId> {
-        let oldest = (self.len > 0).then(|| BlockId(self.links[self.links.len() - 1][1]))?;
-        self.remove(oldest);
-        Some(oldest)
+    pub fn oldest(&self) -> Option<BlockId> {
+        (self.len > 0).then(|| BlockId(self.links[self.links.len() - 1][1]))
     }
 }

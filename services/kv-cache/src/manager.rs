@@ -163,6 +163,12 @@ impl KvCacheManager {
         blocks.window = None;
         for group in self.groups.ids() {
             self.free_group(group, blocks);
+            self.pools[group].epoch += 1;
+        }
+        if let Some((group, _)) = self.window {
+            // A prefix that is older than every cached window cannot hit, so routers must not see it.
+            let epoch = self.pools[group].evicted_until;
+            self.pools[GroupId::PRIMARY].evict_before(epoch);
         }
     }
 
@@ -287,10 +293,21 @@ impl KvCacheManager {
         block_starts.all(|position| self.locate(blocks, group, position).is_some())
     }
 
-    /// The blocks that every group which keeps all tokens could still give out.
+    /// The primary group's usage, raised to the used share of any required pool that is fuller. The
+    /// fullest one keeps new sequences out.
+    pub fn required_usage(&self) -> PoolUse {
+        let primary = self.usage(GroupId::PRIMARY);
+        let size = primary.size();
+        let scaled = |pool: PoolUse| Blocks((pool.used.0 * size.0).div_ceil(pool.size().0.max(1)));
+        let used = self.required().map(|group| scaled(self.usage(group))).max().unwrap_or_default();
+        let cached = primary.cached.min(size - used);
+        PoolUse { used, cached, free: size - used - cached }
+    }
+
+    /// The blocks that [`required_usage`](Self::required_usage) does not count as used.
     pub fn available(&self) -> Blocks {
-        let whole = self.required().filter(|group| self.window.is_none_or(|(id, _)| id != *group));
-        whole.map(|group| self.pools[group].available()).min().unwrap_or_default()
+        let usage = self.required_usage();
+        usage.cached + usage.free
     }
 
     /// How a group's blocks are used.

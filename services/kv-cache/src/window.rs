@@ -15,7 +15,7 @@ use tandem_domain::{BlockId, Blocks, TokenId};
 use crate::block_pool::{BlockPool, BlockTable, Eviction};
 use crate::group::SlidingWindow;
 
-/// Where those runs are, as places in the table.
+/// Where a table's hits, working blocks and tail are, as places in it.
 #[derive(Clone, Debug)]
 pub struct WindowCursor {
     window: SlidingWindow,

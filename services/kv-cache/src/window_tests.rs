@@ -1,10 +1,10 @@
 //! A group that keeps only a sliding window, over pools whose slots remember what was written to them.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::ops::Range;
 
 use fastrand::Rng;
-use tandem_domain::{BLOCK_TOKENS, BlockId, Blocks, Digest, GroupId, PerGroup, TokenId};
+use tandem_domain::{BLOCK_TOKENS, BlockHash, BlockId, Blocks, Digest, GroupId, PerGroup, TokenId};
 
 use crate::{CacheGroup, KvCacheManager, Retention, SequenceBlocks, SlidingWindow, null_block};
 
@@ -116,6 +116,40 @@ fn a_shared_prefix_hits_once_two_prompts_have_parted_there() {
     let prompt = |user| [text(1, 1600), text(user, 2000)].concat();
     let cached = [2, 3, 4, 5].map(|user| node.serve(&prompt(user)));
     assert_eq!(cached, [0, 0, 1600, 1600]);
+}
+
+#[test]
+fn a_prefix_is_withdrawn_from_routers_once_its_windows_are_evicted() {
+    let mut node = Node::new(GPT_OSS, Blocks(48));
+    node.cache.take_events();
+    for chat in 1..=20 {
+        node.serve(&text(chat, 200));
+    }
+    let mut published = HashSet::new();
+    for (prefix_hash, is_cached) in node.cache.take_events() {
+        assert!(if is_cached {
+            published.insert(prefix_hash)
+        } else {
+            published.remove(&prefix_hash)
+        });
+    }
+    let root = BlockHash::root(&Digest::default().to_string(), Digest::default());
+    let is_published = |chat: &u32| published.contains(&root.prefix_hashes(&text(*chat, 200))[0]);
+    let chats = Vec::from_iter((1..=20).filter(is_published));
+    // The pool has room for five windows, and a part of the one before.
+    assert!(chats.ends_with(&[17, 18, 19, 20]) && chats.len() <= 6, "{chats:?}");
+    assert_eq!(node.serve(&text(17, 200)), 192);
+}
+
+#[test]
+fn a_node_whose_windows_fill_their_pool_counts_as_full() {
+    let mut node = Node::new(GPT_OSS, Blocks(48));
+    let admitted = Vec::from_iter((1..).map_while(|chat| node.admit(&text(chat, 128))));
+    assert_eq!((admitted.len(), node.cache.usage(GroupId::PRIMARY).used), (6, Blocks(48)));
+    assert_eq!(
+        (node.cache.required_usage().used, node.cache.available()),
+        (Blocks(4096), Blocks(0))
+    );
 }
 
 #[test]

@@ -6,7 +6,7 @@ use tandem_checkpoint::ModelSpec;
 use tandem_domain::Blocks;
 use tandem_kernels::{Batch, DeviceError, KvShape, Ops};
 
-/// The sizes of those pools.
+/// The sizes of a model's KV pools.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct KvBlocks {
     /// Of the pool that keeps all tokens.

@@ -138,7 +138,7 @@ impl Scheduler {
         Load {
             running: self.running.len(),
             waiting: self.sequences.len() - self.running.len(),
-            kv: self.cache.usage(GroupId::PRIMARY),
+            kv: self.cache.required_usage(),
             draft: DraftUse {
                 kv: self
                     .config

@@ -78,7 +78,12 @@ impl Costs {
         let is_load = |ExpertLoad { experts, active, share }| {
             (1..=experts).contains(&active) && (0.0..=1.0).contains(&share)
         };
-        let is_whole = is_whole && self.experts.is_none_or(is_load);
+        if !self.experts.is_none_or(is_load) {
+            return Err(format!(
+                "{} needs active experts among its experts, and a share from 0 to 1",
+                self.model
+            ));
+        }
         let is_usable = is_whole && is_time(&self.per_key) && is_time(&self.per_pair);
         is_usable
             .then_some(())

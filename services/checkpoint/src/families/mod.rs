@@ -114,6 +114,10 @@ mod tests {
             (json!({"model_type": "mixtral", "scoring_func": "sigmoid"}), "scoring_func"),
             (json!({"model_type": "mixtral", "n_shared_experts": 2}), "n_shared_experts"),
             (json!({"model_type": "mixtral", "swiglu_limit": 7}), "swiglu_limit"),
+            (
+                json!({"model_type": "mixtral", "sliding_window": 9, "layer_types": ["sliding_attention", "full_attention"]}),
+                "layer_types",
+            ),
             (json!({"model_type": "qwen3_moe", "n_group": 4}), "n_group"),
             (json!({"model_type": "qwen3_moe", "routed_scaling_factor": 2}), "routed_scaling"),
             (json!({"model_type": "qwen3_moe", "mlp_only_layers": "all"}), "mlp_only_layers"),

@@ -20,7 +20,7 @@ pub fn mixtral(json: &Value) -> Result<ModelSpec, Flaw> {
     let json = &with_defaults(json, defaults);
     let experts = ExpertsSpec::plain(router(json, 8, 2)?, mlp(json)?.intermediate_size);
     let spec = uniform_model(json, attention(json, None)?, Ffn::Experts(experts), 131_072)?;
-    with_sliding_windows(spec, json, |_| true)
+    with_sliding_windows(spec, &without_layer_types(json), |_| true)
 }
 
 pub fn qwen2_moe(json: &Value) -> Result<ModelSpec, Flaw> {
@@ -41,7 +41,15 @@ pub fn qwen3_moe(json: &Value) -> Result<ModelSpec, Flaw> {
     let json = &with_defaults(json, json!({"num_key_value_heads": 4}));
     let attention = AttentionSpec { qk_norm: true, ..biased_attention(json, None)? };
     let experts = qwen_experts(json, router(json, 128, 8)?, 768)?;
-    with_optional_windows(qwen_model(json, attention, experts)?, json, |_| true)
+    let spec = qwen_model(json, attention, experts)?;
+    with_optional_windows(spec, &without_layer_types(json), |_| true)
+}
+
+/// For the families in which transformers does not read them. A list that disagrees is refused later.
+fn without_layer_types(json: &Value) -> Value {
+    let mut json = json.clone();
+    json["layer_types"] = Value::Null;
+    json
 }
 
 fn qwen_experts(json: &Value, router: Router, default_size: usize) -> Result<ExpertsSpec, Flaw> {

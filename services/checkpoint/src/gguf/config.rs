@@ -136,11 +136,17 @@ pub fn config_json(metadata: &Value, entries: &Entries) -> Result<Value, Flaw> {
         ("rope.scaling.yarn_log_multiplier", json!(0.0)),
         ("rope.dimension_sections", Value::Null),
         ("attention.causal", json!(true)),
+        ("attention.sliding_window_pattern", json!(2)),
+        ("rope.freq_base_swa", get("rope.freq_base").clone()),
         // One stands for softmax, and two for sigmoid.
         ("expert_gating_func", json!(if family == "glm4moe" { 2 } else { 1 })),
     ])?;
     if family != "glm4moe" {
         settings.require(&[("rope.dimension_count", dim.clone())])?;
+    }
+    if family.starts_with("granite") {
+        // Granite's files turn RoPE off with this key.
+        settings.require(&[("rope.scaling.finetuned", json!(true))])?;
     }
     if ["qwen2", "qwen3", "granite", "smollm3"].contains(&family) {
         settings.require(&[("expert_count", json!(0))])?;

@@ -46,7 +46,7 @@ pub fn read(metadata: &Value) -> Result<(TextAssets, Vec<usize>), Flaw> {
     let vocab: Map<_, _> =
         tokens.iter().zip(0..).map(|(token, id)| (token.to_string(), json!(id))).collect();
     let (mut file, usually_starts) = match get("model").as_str() {
-        Some("gpt2") => byte_level(get("pre"), &strings("merges")?)?,
+        Some("gpt2") => byte_level(&pre_tokenizer(metadata), &strings("merges")?)?,
         Some("llama") => {
             (sentence_piece(&tokens, get("scores"), get("add_space_prefix") != false), true)
         }
@@ -84,6 +84,14 @@ pub fn read(metadata: &Value) -> Result<(TextAssets, Vec<usize>), Flaw> {
     Ok((TextAssets::new(file.to_string(), None, &config, &Value::Null), ends.collect()))
 }
 
+/// Granite's files say refact, but its own `tokenizer.json` does not split off digits.
+fn pre_tokenizer(metadata: &Value) -> Value {
+    let is_granite =
+        ["granite", "granitemoe"].iter().any(|name| metadata["general.architecture"] == *name);
+    let name = &metadata["tokenizer.ggml.pre"];
+    if is_granite && name == "refact" { "gpt-2".into() } else { name.clone() }
+}
+
 /// A file holds only the name of the way in which text is split. Also returns whether such models
 /// begin a text with a start token.
 fn byte_level(name: &Value, merges: &[&str]) -> Result<(Value, bool), Flaw> {
@@ -102,11 +110,10 @@ fn byte_level(name: &Value, merges: &[&str]) -> Result<(Value, bool), Flaw> {
         Some("qwen2" | "deepseek-r1-qwen") => (words(""), true, false),
         Some("tekken") => (split(TEKKEN_PATTERN), false, true),
         Some("gpt-4o") => (split(&cased_words()), false, true),
-        Some("smollm") => {
+        Some("smollm" | "refact") => {
             (json!([{"type": "Digits", "individual_digits": true}, bytes(true)]), false, false)
         }
-        // Granite's files say refact, and its own tokenizer.json does not split off digits.
-        Some("gpt-2" | "refact") => (json!([bytes(true)]), false, false),
+        Some("gpt-2") => (json!([bytes(true)]), false, false),
         _ => return Err(Flaw::Unsupported(format!("the pre-tokenizer {name}"))),
     };
     let merges =
@@ -154,4 +161,25 @@ fn sentence_piece(tokens: &[&str], scores: &Value, adds_space: bool) -> Value {
         "decoder": {"type": "Sequence", "decoders": decoders[..3 + usize::from(adds_space)]},
         "model": {"type": "BPE", "merges": Vec::from_iter(merges.into_iter().map(|(_, pair)| pair)), "byte_fallback": true},
     })
+}
+
+#[cfg(test)]
+mod tests {
+    use tandem_domain::TokenId;
+    use tandem_text::Tokenizer;
+
+    use super::*;
+
+    #[test]
+    fn refact_splits_off_digits_except_in_granite() {
+        for (architecture, want) in [("llama", &[2, 1][..]), ("granitemoe", &[0, 0, 1])] {
+            let metadata = json!({
+                "general.architecture": architecture, "tokenizer.ggml.model": "gpt2", "tokenizer.ggml.pre": "refact",
+                "tokenizer.ggml.tokens": ["Ġ", "1", "ĠĠ"], "tokenizer.ggml.merges": ["Ġ Ġ"],
+            });
+            let tokenizer = Tokenizer::new(&read(&metadata).ok().unwrap().0).unwrap();
+            let want = Vec::from_iter(want.iter().copied().map(TokenId));
+            assert_eq!(tokenizer.encode("  1", false, 10).unwrap(), want);
+        }
+    }
 }

@@ -1,11 +1,8 @@
 //! `quantization_config`: what the tensors cannot say, and what has to be refused.
 
 use serde_json::{Value, json};
-use tandem_kernels::Format;
-use tandem_kernels::quant::{BLOCK, Code, Number, Part, Scheme, WHOLE_ROW};
 
 use crate::config::Flaw;
-use crate::tensors::Purpose;
 
 /// Who packed the weights, where that matters.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -45,6 +42,14 @@ fn allow_spans(json: &Value) -> Result<(), Flaw> {
     Ok(())
 }
 
+/// Integer codes have a scale for at least 32 weights.
+fn allow_integer_groups(json: &Value) -> Result<(), Flaw> {
+    match json["group_size"].as_u64() {
+        Some(..32) => allow(json, "group_size", json!([])),
+        _ => Ok(()),
+    }
+}
+
 impl Method {
     /// Reads the `quantization_config`, which may be null.
     pub fn read(json: &Value) -> Result<Self, Flaw> {
@@ -59,6 +64,7 @@ impl Method {
             Some("mxfp4") => Ok(Self::Evident),
             Some("compressed-tensors") => compressed(json).map(|()| Self::Evident),
             Some("awq") => {
+                allow_integer_groups(json)?;
                 allow(json, "version", json!(["gemm"]))?;
                 allow(json, "format", json!(["gemm"]))?;
                 allow(json, "zero_point", json!([true]))?;
@@ -71,6 +77,7 @@ impl Method {
                     "checkpoint_format"
                 };
                 allow(json, format, json!(["gptq", "gptq_v2"]))?;
+                allow_integer_groups(json)?;
                 allow(json, "is_marlin_format", json!([false]))?;
                 allow(json, "bits", json!([4, 8]))?;
                 allow(json, "adapter", json!([]))?;
@@ -111,36 +118,9 @@ fn compressed(json: &Value) -> Result<(), Flaw> {
         allow(group, "format", formats.clone())?;
         allow(&group["weights"], "num_bits", json!([4, 8]))?;
         allow_spans(&group["weights"])?;
+        if group["weights"]["type"] == "int" {
+            allow_integer_groups(&group["weights"])?;
+        }
     }
     Ok(())
-}
-
-/// The format that a `quantization_config` usually gives a layer's matrix, if it quantizes that one.
-/// It serves to size a model. Only the tensors say for certain.
-pub fn nominal_format(json: &Value, purpose: Purpose) -> Option<Format> {
-    let method =
-        json["quant_method"].as_str().or(json["producer"]["name"].as_str())?.to_lowercase();
-    let groups = json["config_groups"].as_object();
-    let weights =
-        groups.and_then(|all| all.values().next()).map_or(json, |group| &group["weights"]);
-    let span = weights["group_size"].as_u64().filter(|span| span.is_power_of_two() && *span >= 16);
-    let span = span.map_or(WHOLE_ROW, |span| span as usize);
-    let is_nvfp4 = json["quant_algo"].as_str().is_some_and(|name| name.ends_with("FP4"));
-    let has_four_bits = weights["num_bits"] == 4 || weights["bits"] == 4;
-    let code = if has_four_bits { Code::U4 } else { Code::U8 };
-    let scheme = match &*method {
-        _ if purpose == Purpose::Router => return None,
-        "mxfp4" if purpose != Purpose::Expert => return None,
-        "mxfp4" => Scheme::MXFP4,
-        "fp8" => Scheme::new(Code::E4m3, Number::F32, 128),
-        "awq" | "gptq" => {
-            Scheme::new(code, Number::F16, span).with(Part::Zero, Number::U8, span.max(BLOCK))
-        }
-        _ if is_nvfp4 => Scheme::new(Code::E2m1, Number::E4m3, 16),
-        _ if has_four_bits && weights["type"] == "float" => {
-            Scheme::new(Code::E2m1, Number::E4m3, span)
-        }
-        _ => Scheme::new(code, Number::Bf16, span),
-    };
-    Some(Format::Quantized(scheme))
 }

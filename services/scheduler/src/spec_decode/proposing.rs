@@ -185,7 +185,7 @@ impl Speculation<'_> {
                 && self.decoder.draft.latency.of(pass) <= allowance
             {
                 self.cache.grow_group(spec.group, &mut sequence.blocks, next + count - 1);
-                let held = sequence.blocks.table(spec.group).held();
+                let held = sequence.blocks.table(spec.group).places();
                 let count = count.min((held.tokens() + 1).saturating_sub(next));
                 drafting.may_propose = is_stepwise && count > 0;
                 drafting.is_probed = false;
