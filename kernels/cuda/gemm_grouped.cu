@@ -106,7 +106,8 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS, 1)
       const u32 piece = threadIdx.x % ROW_PIECES, column = chunk * ROW_PIECES + piece;
       const bool is_inside = column < 4 * length;
       UNROLL for (u32 n = 0; n < ROW_COPIES; n++) {
-        if (n * COPIED_ROWS >= count) break;
+        // An mma reads eight rows, however few of them are assignments.
+        if (n * COPIED_ROWS / 8 * 8 >= count) break;
         copy_async_or_zero(stage_of(chunk) + row_piece_at(n * COPIED_ROWS + threadIdx.x / ROW_PIECES, piece),
                            x + (u64)source_rows[n] * x_pitch + (is_inside ? column : 0), is_inside);
       }

@@ -147,7 +147,7 @@ async fn a_wrong_kernel_a_hang_and_a_missing_nccl_are_named_and_cost_no_other_re
     }
     let [serving, nccl, timings] =
         ["serving", "nccl", "timings"].map(|stage| report.with_status(stage, "passed"));
-    assert_eq!([serving.len(), nccl.len(), timings.len()], [2, 1, 17]);
+    assert_eq!([serving.len(), nccl.len(), timings.len()], [2, 1, 21]);
     assert!(serving[0]["message"].as_str().unwrap().starts_with("streamed 3 answers"));
     let figures =
         Vec::from_iter(timings.iter().flat_map(|check| check["figures"].as_array()).flatten());
@@ -219,7 +219,12 @@ async fn a_kernel_that_faults_costs_only_the_checks_that_launch_it() {
     let passed = Vec::from_iter(
         report.with_status("timings", "passed").iter().map(|check| check["name"].clone()),
     );
-    assert_eq!(passed, ["a profile for the planner", "kernels of one row"], "{}", report.printed);
+    assert_eq!(
+        passed,
+        ["a profile for the planner", "kernels of one row", "routing of a toy model"],
+        "{}",
+        report.printed
+    );
     assert!(report.with_status("timings", "not_run").is_empty());
 }
 

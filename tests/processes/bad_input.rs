@@ -32,7 +32,7 @@ async fn a_truncated_file() {
 async fn an_unsupported_architecture() {
     let model = Tiny::default().write();
     edit_json(&model.path().join("config.json"), &json!({"architectures": ["GPT2LMHeadModel"]}));
-    refuse(generate(path(&model), &[]), "GPT2LMHeadModel", "choose a Llama, Mistral").await;
+    refuse(generate(path(&model), &[]), "GPT2LMHeadModel", "docs/models.md").await;
 }
 
 #[tokio::test]

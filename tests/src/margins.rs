@@ -30,16 +30,17 @@ fn cpu(knee: usize) -> Profile {
     Profile { device, is_measured: false, context: 8192, kv_memory: [64 << 30; 2], target, draft }
 }
 
-/// The same machine with a mixture of experts, whose passes read more with each row until all are woken.
-fn cpu_with_experts(experts: usize, active: usize) -> Profile {
+/// Such a device with a mixture of experts, whose passes read more with each row until all are woken.
+fn with_experts(knee: usize, experts: usize, active: usize) -> Profile {
     let load = ExpertLoad { experts, active, share: 0.7 };
-    let mut profile = cpu(4);
+    let mut profile = cpu(knee);
     let (_, one_row) = profile.target.passes[0];
-    let pass =
-        |rows: usize| (rows, one_row * load.weights_read(rows).max(0.75 + rows as f64 / 4.0));
+    let pass = |rows: usize| {
+        (rows, one_row * load.weights_read(rows).max(0.75 + rows as f64 / knee as f64))
+    };
     profile.target.passes = KNOTS.map(pass).into();
     profile.target.experts = Some(load);
-    profile.device = format!("cpu with {active} of {experts} experts");
+    profile.device = format!("{} and {active} of {experts} experts", profile.device);
     profile
 }
 
@@ -56,9 +57,16 @@ pub fn h100(draft: Option<f64>) -> Profile {
     Profile::stated(&h100, size(8e9), draft.map(size)).unwrap()
 }
 
-/// Two CPUs, an H100 with a 1B draft, and a CPU with the experts of Granite and of Qwen3-30B-A3B.
-pub fn profiles() -> [Profile; 5] {
-    [cpu(4), cpu(12), h100(Some(1e9)), cpu_with_experts(32, 8), cpu_with_experts(128, 8)]
+/// Two CPUs, an H100 with a 1B draft, Granite's experts, and Qwen3-30B-A3B's with little compute and with much.
+pub fn profiles() -> [Profile; 6] {
+    [
+        cpu(4),
+        cpu(12),
+        h100(Some(1e9)),
+        with_experts(4, 32, 8),
+        with_experts(4, 128, 8),
+        with_experts(100, 128, 8),
+    ]
 }
 
 /// Counts tokens until the streams begin to run out.

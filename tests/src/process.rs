@@ -1,7 +1,9 @@
 //! Child processes that end with the test.
 
 use std::process::Stdio;
+use std::time::Duration;
 
+use sysinfo::{Pid, ProcessStatus, ProcessesToUpdate, System};
 use tempfile::TempDir;
 use tokio::io::{AsyncBufReadExt, BufReader};
 use tokio::net::TcpStream;
@@ -75,6 +77,20 @@ pub async fn signal(process: &Child, name: &str) {
     let mut kill = Command::new("sh");
     kill.args(["-c", &format!("kill -{name} {}", process.id().unwrap())]);
     succeed(kill).await;
+    // A process goes on for a moment after `kill` returns.
+    let stopped = async {
+        while name == "STOP" && status(process) != Some(ProcessStatus::Stop) {
+            tokio::time::sleep(Duration::from_millis(1)).await;
+        }
+    };
+    tokio::time::timeout(HANG, stopped).await.expect("it stops");
+}
+
+fn status(process: &Child) -> Option<ProcessStatus> {
+    let pid = Pid::from_u32(process.id()?);
+    let mut system = System::new();
+    system.refresh_processes(ProcessesToUpdate::Some(&[pid]), true);
+    Some(system.process(pid)?.status())
 }
 
 /// A folder as an argument.

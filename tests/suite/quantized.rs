@@ -114,7 +114,7 @@ async fn tensors_that_would_be_misread_are_refused() {
         ("gptq", "scales", zeros(&[7, 64], DType::F16), "the shape [7, 64]"),
         ("int4-group", "weight_scale", zeros(&[64, 16], DType::BF16), "BF16 [64, 16]"),
         ("int8-channel", "weight_scale", None, "I8 for"),
-        ("nvfp4", "weight_scale", zeros(&[64, 16], DType::U8), "U8 [64, 16]"),
+        ("nvfp4", "weight_scale", zeros(&[64, 16], DType::U8), "weight_scale is [64, 16]"),
         ("nvfp4-modelopt", "pre_quant_scale", zeros(&[256], DType::BF16), "no place for"),
     ] {
         let folder = Family::in_folder(&format!("quantized/{name}")).folder;

@@ -28,8 +28,9 @@ fn required_groups_give_blocks_together_or_not_at_all() {
     let mut blocks = allocate(&mut manager, &tokens(48, 1)).unwrap();
     assert!(!manager.grow(&mut blocks, 49, Blocks(0)));
     assert_eq!(manager.usage(GroupId::PRIMARY).used, Blocks(3));
+    assert_eq!(manager.available(), Blocks(0));
     manager.free(&mut blocks);
-    assert_eq!(manager.available(), Blocks(3));
+    assert_eq!(manager.usage(SECOND).used, Blocks(0));
 }
 
 #[test]

@@ -1,7 +1,7 @@
 //! Whom the proposer works for, and its catching up: with prompts, and with answers that went on
 //! without it.
 
-use tandem_domain::{Blocks, GroupId, Pass, SeqId};
+use tandem_domain::{Blocks, GroupId, LatencyModel, Pass, SeqId};
 
 use super::Speculation;
 use super::decoder::MAX_DRAFT_TOKENS;
@@ -35,9 +35,9 @@ impl Speculation<'_> {
 
     /// For when all sequences that hold blocks decode. One that waits for a prefill node holds none, and
     /// may wait for long.
-    pub(super) fn speedup_model(&self, context: usize) -> SpeedupModel {
+    pub(super) fn speedup_model(&self, context: usize, target: &LatencyModel) -> SpeedupModel {
         let admitted = self.running + self.cache.reservations();
-        self.decoder.speedup_model(admitted, context, self.config.max_step_tokens)
+        self.decoder.speedup_model(admitted, context, self.config.max_step_tokens, target)
     }
 
     /// Gives a sequence blocks in the proposer's group, if there are any and the proposer could serve it.
@@ -73,7 +73,8 @@ impl Speculation<'_> {
             return;
         }
         let sequence = &self.sequences[&seq];
-        if !self.is_worth_catching_up(sequence, &self.speedup_model(sequence.tokens.len())) {
+        let speedup_model = self.speedup_model(sequence.tokens.len(), &self.decoder.target.latency);
+        if !self.is_worth_catching_up(sequence, &speedup_model) {
             let sequence = self.sequences.get_mut(&seq).expect("it is live");
             self.cache.free_group(group, &mut sequence.blocks);
         }

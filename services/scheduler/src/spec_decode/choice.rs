@@ -18,6 +18,9 @@ pub struct Candidate {
 pub struct DraftPrices<'a> {
     pub target: &'a LatencyModel,
     pub draft: &'a LatencyModel,
+    /// Whether the target has experts. Further rows wake fewer new ones, so a long draft may gain where a
+    /// shorter one loses.
+    pub has_experts: bool,
     /// The target's pass without any.
     pub base: Pass,
     /// The seconds that a token is worth.
@@ -39,7 +42,7 @@ impl DraftPrices<'_> {
         {
             match self.choose_within(&candidates, passes) {
                 choice if choice.1 > best.1 => best = choice,
-                _ if passes > 1 => break,
+                _ if passes > 1 && !self.has_experts => break,
                 _ => {}
             }
         }

@@ -175,11 +175,12 @@ impl SpecDecoder {
         admitted: usize,
         context: usize,
         rows: usize,
+        target: &LatencyModel,
     ) -> SpeedupModel {
         let streams = admitted.max(self.peak_load).max(1);
         let batch = Batch { streams, context, rows, prefill_overlap: self.prefill_overlap };
         let draft = self.active_proposer().map(|_| &self.draft.latency);
-        SpeedupModel::new(batch, &self.target.latency, draft, &self.budget)
+        SpeedupModel::new(batch, target, draft, &self.budget)
     }
 
     /// Takes the target's time for a step, which pays for the proposer's.

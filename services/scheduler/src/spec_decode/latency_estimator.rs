@@ -95,13 +95,18 @@ impl LatencyEstimator {
     /// The latency model with each knot as cheap, beside the latest, as it may yet turn out to be. Planning
     /// with it now and then finds out.
     pub fn optimistic(&self) -> LatencyModel {
+        self.lower_bound(2.0)
+    }
+
+    /// The latency model with each knot so many standard `deviations` cheaper beside the latest.
+    pub fn lower_bound(&self, deviations: f64) -> LatencyModel {
         let mut latency = self.latency.clone();
         let covariance = &self.covariance;
         let latest = self.latest.unwrap_or(0);
         for (i, term) in latency.0[..KNOTS.len()].iter_mut().enumerate() {
             let variance =
                 covariance[i][i] + covariance[latest][latest] - 2.0 * covariance[i][latest];
-            *term *= (-2.0 * variance.max(0.0).sqrt()).exp();
+            *term *= (-deviations * variance.max(0.0).sqrt()).exp();
         }
         latency
     }

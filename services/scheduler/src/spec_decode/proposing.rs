@@ -87,6 +87,7 @@ impl Speculation<'_> {
         DraftPrices {
             target: &rounds.target,
             draft: &self.decoder.draft.latency,
+            has_experts: self.config.experts.is_some(),
             base: plan.pass,
             token_value: rounds.token_value,
             rows: plan.spare_rows,

@@ -75,8 +75,13 @@ impl Speculation<'_> {
         if self.decoder.is_adaptive() {
             // Optimistic costs only explore the draft length. Catch-up uses measured costs, since a wrong
             // choice there lasts many steps.
-            speedup_model = self.speedup_model(tokens / count);
+            speedup_model = self.speedup_model(tokens / count, &costs.latency);
             token_value = speedup_model.token_value(chance);
+            if self.config.experts.is_some() {
+                // With experts a few draft rows may lose where more would gain. Unless the proposer keeps
+                // up, those larger passes are never run, and their estimates stay too high.
+                speedup_model = self.speedup_model(tokens / count, &costs.lower_bound(1.0));
+            }
         }
         self.choose_proposer_users(plan, &speedup_model);
         let catch_up_rows = self.config.max_step_tokens;
