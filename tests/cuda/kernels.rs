@@ -38,7 +38,10 @@ fn the_arithmetic_version_pins_these_bits() {
                     });
             assert_eq!(
                 (ARITHMETIC_VERSION, &*digests.join(" ")),
-                (1, "33485ef29a585341b9910efd78ba597c d42db4d32f53ea0db18065c907c8ee1d")
+                (
+                    1,
+                    "33485ef29a585341b9910efd78ba597c d42db4d32f53ea0db18065c907c8ee1d f44eaa58093bd04fd02184ca37e7dcad"
+                )
             );
         },
     );
