@@ -1,6 +1,6 @@
 //! The list of all kernels.
 
-use super::grouped_gemm::GROUPED_TILINGS;
+use super::grouped_tiling::GROUPED_TILINGS;
 use super::limits::HOPPER;
 use super::program::Program;
 use super::tiling::Tiling;
