@@ -9,7 +9,8 @@ CARGO = env with-bindgen cargo
 FLAGS = --locked --features tandem/rdma
 DEBUG_BINARY = "$${CARGO_TARGET_DIR:-target}/debug/tandem"
 RELEASE_BINARY = "$${CARGO_TARGET_DIR:-target}/release/tandem"
-PUBLISHED_MODELS = ibm-granite/granite-3.1-1b-a400m-instruct HuggingFaceTB/SmolLM3-3B
+GRANITE = ibm-granite/granite-3.1-1b-a400m-instruct
+SMOLLM3 = HuggingFaceTB/SmolLM3-3B
 # The commit of the latest release.
 PREVIOUS = 4ad24a9
 PYTHON = scripts tests/fixtures tests/clients tests/deploy tests/gpu_kit docs/examples services/doctor/src/kit
@@ -71,10 +72,10 @@ test-models: build
 	rm -rf target/random-sizes
 	env torch-python tests/fixtures/random_sizes.py target/random-sizes --seed $(SEED)
 	env TEST_FAMILIES="$(CURDIR)/target/random-sizes" $(CARGO) test --workspace $(FLAGS) --test suite -- --show-output every_logit
-	set -e; for model in $(PUBLISHED_MODELS); do \
-	  torch-python tests/clients/logprobs_agree.py $(RELEASE_BINARY) $$model; \
-	  torch-python tests/clients/lm_eval_agrees.py $(RELEASE_BINARY) --model $$model; \
-	done
+	env torch-python tests/clients/logprobs_agree.py $(RELEASE_BINARY) $(GRANITE)
+	env torch-python tests/clients/logprobs_agree.py $(RELEASE_BINARY) $(SMOLLM3)
+	env torch-python tests/clients/lm_eval_agrees.py $(RELEASE_BINARY) --model $(GRANITE)
+	env torch-python tests/clients/lm_eval_agrees.py $(RELEASE_BINARY) --model $(SMOLLM3) --hard
 
 # Builds the latest release from the history, and rolls a cluster from it to this tree under load.
 test-upgrade:

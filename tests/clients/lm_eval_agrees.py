@@ -17,20 +17,22 @@ from served import completions_url
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
-def questions() -> list[dict[str, Any]]:
-    """Sums and differences, of which the model knows some."""
+def questions(are_hard: bool) -> list[dict[str, Any]]:
+    """Sums, and differences or else long products. The model should know some."""
     rows = []
     for a in range(3, 40, 2):
-        for sign, result in (("+", a + a // 3), ("-", a - a // 3)):
+        difference = (f"{a} - {a // 3} =", a - a // 3)
+        product = (f"{a * 137 + 11} * {a * 23} =", (a * 137 + 11) * a * 23)
+        total = (f"{a} + {a // 3} =", a + a // 3)
+        for question, result in (total, product if are_hard else difference):
             choices = [str(result + step) for step in range(-(a % 3), 3 - a % 3)]
-            question = f"{a} {sign} {a // 3} ="
             rows.append({"question": question, "choices": choices, "label": a % 3})
     return rows
 
 
-def write_tasks(folder: Path) -> list[str]:
+def write_tasks(folder: Path, rows: list[dict[str, Any]]) -> list[str]:
     data = folder / "questions.jsonl"
-    data.write_text("".join(json.dumps(row) + "\n" for row in questions()))
+    data.write_text("".join(json.dumps(row) + "\n" for row in rows))
     tasks: dict[str, dict[str, Any]] = {
         "choose": {
             "output_type": "multiple_choice",
@@ -85,14 +87,15 @@ def compare(ours: Any, theirs: Any) -> bool:
     return agrees and bool(abs(a / b - 1) < 0.01)
 
 
-def main(binary: str, model: str) -> None:
+def main(binary: str, model: str, are_hard: bool) -> None:
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
-        tasks = write_tasks(folder)
+        tasks = write_tasks(folder, questions(are_hard))
         with completions_url(binary, model) as url:
             server = {"model": model, "base_url": url, "batch_size": 8}
             ours = score(folder, tasks, "local-completions", **server)
-        theirs = score(folder, tasks, "hf", pretrained=model, dtype="float32")
+        library = {"pretrained": model, "dtype": "float32", "batch_size": 8}
+        theirs = score(folder, tasks, "hf", **library)
     if not compare(ours, theirs):
         sys.exit("the scores differ")
 
@@ -101,5 +104,6 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("binary", help="the tandem program")
     parser.add_argument("--model", default=MODEL)
+    parser.add_argument("--hard", action="store_true", help="for a larger model")
     arguments = parser.parse_args()
-    main(arguments.binary, arguments.model)
+    main(arguments.binary, arguments.model, arguments.hard)
