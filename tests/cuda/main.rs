@@ -3,13 +3,14 @@
 
 #![cfg(target_os = "linux")]
 
+// Tests start in the order of their names, and the longest is in this module.
+mod all_stages_of_the_kit;
 mod bad_input;
 mod cluster;
 mod compiler;
 mod doctor;
 mod full_size;
 mod kernels;
-mod kit;
 mod machine;
 mod mutations;
 mod steps;

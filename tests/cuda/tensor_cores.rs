@@ -7,7 +7,7 @@ use tandem_kernels::Dtype;
 use tandem_kernels::cuda::mma_probe::{COLUMNS, DEPTH_BYTES, Operands, ROWS};
 use tandem_kernels::math::to_bf16;
 
-use crate::kit::{Report, rehearsal};
+use crate::all_stages_of_the_kit::{Report, rehearsal};
 use crate::machine::{Machine, block_on, inside, on, open};
 
 /// Names a file that the GPU kit wrote on a real GPU.

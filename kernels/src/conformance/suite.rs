@@ -148,7 +148,10 @@ pub fn checks() -> Vec<Check> {
     ];
     let heads = Heads { query: 6, kv: 2, dim: 128 };
     let weight = Weight { is_gated: true, ..Weight::new(Format::BF16, 130, 21) };
-    let experts = vec![ExpertsShape { router: Router::top_k(4, 2), weight }];
+    // Each format has kernels of its own for each tiling.
+    let others = [Dtype::F16, Dtype::F32].map(|dtype| Weight::new(Format::Plain(dtype), 40, 19));
+    let with_router = |weight| ExpertsShape { router: Router::top_k(4, 2), weight };
+    let experts = Vec::from_iter([weight].into_iter().chain(others).map(with_router));
     let shapes = Shapes {
         weights,
         experts,
@@ -173,8 +176,9 @@ pub fn quantized_checks(rotates: bool) -> Vec<Check> {
     ];
     // Each scheme has kernels of its own for each tiling.
     weights.extend([2, 3, 4, 6, 7].map(|scheme| weight(scheme, 150)));
-    let heads = Heads { query: 2, kv: 1, dim: 128 };
     let weight = Weight::new(Format::Quantized(Scheme::MXFP4), 96, 19);
+    weights.push(weight);
+    let heads = Heads { query: 2, kv: 1, dim: 128 };
     let experts = vec![ExpertsShape { router: Router::top_k(5, 2), weight }];
     let shapes =
         Shapes { weights, experts, heads, hidden_size: 5, logits: 40, vocab: 40, rows: 70 };
