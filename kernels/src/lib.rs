@@ -16,6 +16,7 @@ pub mod cpu;
 pub mod cuda;
 mod device;
 mod error;
+pub mod exit;
 mod experts;
 mod heads;
 mod host;

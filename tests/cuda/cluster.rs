@@ -7,7 +7,7 @@ use tandem_proto::v1::{GenerateRequest, GenerateResponse};
 use tandem_tests::client::{Client, HANG, bits, random_ids, sampled};
 use tandem_tests::eagle;
 use tandem_tests::etcd::{free_addresses, run_etcd};
-use tandem_tests::process::{Server, path, succeed};
+use tandem_tests::process::{Server, path, signal, succeed};
 use tandem_tests::tiny::Tiny;
 use tempfile::TempDir;
 
@@ -82,6 +82,27 @@ async fn generate_runs_on_one_gpu_and_compiles_its_kernels_once() {
 
     let (again, err, _) = generate(&["--kernel-cache", files[0].to_str().unwrap()]).await;
     assert!(again == answer && err.matches("cannot keep kernels").count() == 1, "{err}");
+}
+
+/// The stand-in for the driver aborts a process that runs its exit handlers while a GPU is open.
+#[tokio::test]
+async fn a_signal_while_a_model_loads_onto_a_gpu_ends_the_process_with_the_signals_status() {
+    let model = Tiny::default().write();
+    for (name, status) in [("TERM", 143), ("INT", 130)] {
+        let machine = gpus(1);
+        let mut command = machine.tandem(&["up", "--model", path(&model), "--grpc", "127.0.0.1:0"]);
+        let child = command.stderr(Stdio::piped()).spawn().unwrap();
+        let mut trace = machine.trace();
+        let is_loading = async {
+            while trace.calls().count("cuMemAlloc") == 0 {
+                tokio::time::sleep(Duration::from_millis(5)).await;
+            }
+        };
+        tokio::time::timeout(HANG, is_loading).await.unwrap();
+        signal(&child, name).await;
+        let output = tokio::time::timeout(HANG, child.wait_with_output()).await.unwrap().unwrap();
+        assert_eq!(output.status.code(), Some(status), "{output:?}");
+    }
 }
 
 #[tokio::test]

@@ -8,7 +8,8 @@ use std::process::Output;
 use std::sync::OnceLock;
 
 use tandem_domain::Digest;
-use tandem_kernels::cuda::{Compiler, Cuda, Driver};
+use tandem_kernels::cuda::{Compiler, Cuda, Driver, wait_until_closed};
+use tandem_tests::client::HANG;
 use tempfile::TempDir;
 
 /// Set in a test's own process.
@@ -116,6 +117,8 @@ impl Machine {
 pub fn inside<F: FnOnce()>(body: F) -> Option<&'static str> {
     if std::env::var_os(INSIDE).is_some() {
         body();
+        // NCCL's threads and the nodes' threads free their memory after their owners are dropped.
+        assert!(wait_until_closed(HANG), "something still holds a GPU after the test");
         return None;
     }
     let closure = std::any::type_name::<F>();

@@ -41,10 +41,13 @@ pub fn explain(result: CUresult) -> String {
 /// The contexts that are retained, and a signal for each release.
 static OPEN: (Mutex<usize>, Condvar) = (Mutex::new(0), Condvar::new());
 
-/// Waits, for so long at most, until no GPU is open. Call it before the process ends: the driver
-/// then shuts down, and must not meet a thread that is still freeing memory.
-pub fn wait_until_closed(patience: Duration) {
-    OPEN.1.wait_while_for(&mut OPEN.0.lock(), |open| *open > 0, patience);
+/// Waits, for so long at most, until no GPU is open, and says whether none is. Only then may the process
+/// end normally. Otherwise it has to [exit immediately](crate::exit).
+#[must_use]
+pub fn wait_until_closed(patience: Duration) -> bool {
+    let mut open = OPEN.0.lock();
+    OPEN.1.wait_while_for(&mut open, |open| *open > 0, patience);
+    *open == 0
 }
 
 /// A device's primary context, which other CUDA libraries in the process share.

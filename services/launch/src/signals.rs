@@ -1,6 +1,7 @@
 //! SIGINT and SIGTERM. They are caught from the start, since the first process of a container would
 //! otherwise ignore them until its models had loaded.
 
+use tandem_kernels::exit;
 use tokio::signal::unix::{Signal, SignalKind, signal};
 use tokio::task::JoinHandle;
 
@@ -27,9 +28,12 @@ impl Signals {
     /// Either signal ends the process at once, as it would if it were not caught.
     pub fn catch() -> std::io::Result<Self> {
         let mut early = listen()?;
-        let exit =
-            async move { std::process::exit(if next(&mut early).await { 143 } else { 130 }) };
-        Ok(Self { own: listen()?, guard: tokio::spawn(exit) })
+        let guard = async move {
+            let status = if next(&mut early).await { 143 } else { 130 };
+            // Another thread may be loading a model onto a GPU.
+            exit::immediately(status)
+        };
+        Ok(Self { own: listen()?, guard: tokio::spawn(guard) })
     }
 
     /// From now on, they wait for [`Self::next`].

@@ -17,8 +17,12 @@ use std::process::ExitCode;
 use std::time::Duration;
 
 use args::Command;
+use tandem_kernels::{allocator, cuda, exit};
 use tandem_launch::logs;
 use tandem_telemetry::Exporting;
+
+/// How long other threads get to free their GPU memory and abort their communicators.
+const GPU_CLOSE_TIMEOUT: Duration = Duration::from_secs(5);
 
 fn main() -> ExitCode {
     let (command, warnings) = args::parse();
@@ -26,18 +30,23 @@ fn main() -> ExitCode {
         distill::restart_for_candle(args.hardware.threads());
     }
     if let Command::Up(_) | Command::Router(_) = &command {
-        tandem_kernels::allocator::limit_retained_memory();
+        allocator::limit_retained_memory();
     }
     logs::start(command.server().map(|(_, operating)| operating.log_format));
     warnings.iter().for_each(|warning| tracing::warn!("{warning}"));
-    match run(command) {
+    let code = match run(command) {
         Ok(code) => code,
         Err(error) if is_closed_pipe(&error) => ExitCode::SUCCESS,
         Err(error) => {
             logs::tell_failure(&error);
             ExitCode::FAILURE
         }
+    };
+    if !cuda::wait_until_closed(GPU_CLOSE_TIMEOUT) {
+        let status = (0..=u8::MAX).find(|status| ExitCode::from(*status) == code);
+        exit::immediately(status.expect("an exit code is a byte"));
     }
+    code
 }
 
 fn run(command: Command) -> anyhow::Result<ExitCode> {
@@ -63,7 +72,6 @@ fn run(command: Command) -> anyhow::Result<ExitCode> {
     });
     drop(exporting);
     runtime.shutdown_background();
-    tandem_kernels::cuda::wait_until_closed(Duration::from_secs(5));
     outcome
 }
 

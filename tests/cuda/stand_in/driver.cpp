@@ -30,14 +30,13 @@ struct CUevent_st {
   std::shared_ptr<Mark> mark;
 };
 
-// This and the tables below are never destroyed, since threads may call in while the process exits.
-std::mutex& lock = *new std::mutex;
+std::mutex lock;
 thread_local CUcontext current;
 
 namespace {
 
-std::deque<CUctx_st>& gpus = *new std::deque<CUctx_st>;
-std::map<const char*, size_t>& pinned = *new std::map<const char*, size_t>;
+std::deque<CUctx_st> gpus;
+std::map<const char*, size_t> pinned;
 bool is_initialised;
 int trace = -1;
 
@@ -96,6 +95,12 @@ CUresult copy(End to, End from, size_t bytes, CUstream stream) {
   });
 }
 
+// Runs at exit, before the libraries' tables are destroyed under any thread that still uses a context.
+void require_closed() {
+  LOCKED;
+  for (const CUctx_st& gpu : gpus) require(gpu.retained == 0, "exit", "every context has been released");
+}
+
 }  // namespace
 
 void require(bool holds, const char* call, const char* rule) {
@@ -148,6 +153,7 @@ CUresult cuInit(unsigned flags) {
       at += read + (at[read] == ',');
     }
     trace = open(in_folder("trace").c_str(), O_WRONLY | O_APPEND | O_CLOEXEC);
+    atexit(require_closed);
   }
   is_initialised = true;
   return gpus.empty() ? CUDA_ERROR_NO_DEVICE : CUDA_SUCCESS;

@@ -29,7 +29,7 @@ struct CUstream_st {
   std::function<bool()> awaited;
 };
 
-extern std::mutex& lock;
+extern std::mutex lock;
 extern thread_local CUcontext current;
 
 // Ends the process unless the rule holds.
