@@ -59,7 +59,7 @@ const FLAWS: [Flaw; 9] = [
     },
     Flaw {
         name: "trusts hidden states that never arrived",
-        file: "kv-cache/src/manager.rs",
+        file: "kv-cache/src/manager/reservations.rs",
         right: "let missing = arrived(group).max(cached)..computed;",
         wrong: "let missing = computed..computed;",
         sign: "a wrong hidden state",
