@@ -73,8 +73,8 @@ impl Speculation<'_> {
         let mut speedup_model = SpeedupModel::default();
         let mut token_value = 1e9;
         if self.decoder.is_adaptive() {
-            // Optimistic costs only explore the draft length. Catch-up uses measured costs, since a wrong
-            // choice there lasts many steps.
+            // Optimistic costs only explore the draft length. With a dense target, catch-up uses measured
+            // costs, since a wrong choice there lasts many steps.
             speedup_model = self.speedup_model(tokens / count, &costs.latency);
             token_value = speedup_model.token_value(chance);
             if self.config.experts.is_some() {
