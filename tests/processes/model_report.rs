@@ -85,6 +85,13 @@ async fn a_model_that_is_not_served_has_its_missing_part_named() {
         ),
         (json!({"rope_scaling": {"rope_type": "longrope"}}), "longrope"),
         (json!({"quantization_config": {"quant_method": "bitsandbytes"}}), "bitsandbytes"),
+        (
+            json!({
+                "architectures": ["GptOssForCausalLM"],
+                "quantization_config": {"quant_method": "modelopt", "quant_algo": "NVFP4"},
+            }),
+            "fused experts as ModelOpt quantizes them",
+        ),
     ] {
         let folder = folder_with(&tandem_tests::http::with(&qwen3_30b(), &changes));
         refuse(tandem(&["doctor", "--model", path(&folder)]), part, "docs/").await;

@@ -202,6 +202,7 @@ impl KvStore for Kv {
     }
 }
 
+/// The size of one block's keys and values in one layer.
 pub fn page_bytes(heads: Heads, dtype: KvDtype) -> usize {
     heads.kv * head_lines(heads, dtype) * size_of::<Line>()
 }

@@ -30,6 +30,7 @@ use tandem_domain::Sampled;
 use self::gemm::Gemm;
 use self::grouped_gemm::Experts;
 use self::kv::Kv;
+pub use self::kv::page_bytes;
 use self::matrix::Matrix;
 use self::pool::Pool;
 pub use self::quantize::own_scheme;
@@ -135,7 +136,7 @@ impl Device for Cpu {
     }
 
     fn page_bytes(&self, heads: Heads) -> usize {
-        kv::page_bytes(heads, self.kv_dtype)
+        page_bytes(heads, self.kv_dtype)
     }
 
     fn matrix(&self, parts: &[HostMatrix<'_>]) -> Result<Matrix, DeviceError> {

@@ -8,6 +8,7 @@ use tandem_kernels::{Dtype, Format};
 
 use crate::checkpoint::read_config;
 use crate::layout::Groups;
+use crate::published::method_name;
 use crate::source::{CONFIG, Source, read_json};
 use crate::tensors::{Purpose, Quantize, Wanted};
 use crate::{Checkpoint, ModelError, ModelSpec, Progress};
@@ -128,8 +129,7 @@ impl Outline {
 /// The format that a `quantization_config` usually gives a layer's matrix, if it quantizes that one.
 /// It serves to size a model. Only the tensors say for certain.
 fn nominal_format(json: &Value, purpose: Purpose) -> Option<Format> {
-    let method =
-        json["quant_method"].as_str().or(json["producer"]["name"].as_str())?.to_lowercase();
+    let method = method_name(json)?;
     let groups = json["config_groups"].as_object();
     let weights =
         groups.and_then(|all| all.values().next()).map_or(json, |group| &group["weights"]);

@@ -3,8 +3,7 @@
 use bytesize::ByteSize;
 use tandem_checkpoint::{ModelSpec, Outline, Quantize};
 use tandem_domain::{BLOCK_TOKENS, Blocks};
-use tandem_kernels::cpu::{Cpu, Isa};
-use tandem_kernels::{Device, KvDtype};
+use tandem_kernels::{KvDtype, cpu};
 use tandem_launch::progress;
 
 use crate::section::Section;
@@ -27,8 +26,7 @@ pub async fn run(name: &str) -> anyhow::Result<()> {
         section.line(label, ByteSize(outline.weight_bytes(quantize)?));
     }
     for dtype in [KvDtype::Bf16, KvDtype::Int8] {
-        let page_bytes = Cpu::new(1, Isa::best())?.with_kv_dtype(dtype).page_bytes(spec.heads());
-        section.line(&kv_name(dtype), kv_memory(spec, page_bytes));
+        section.line(&kv_name(dtype), kv_memory(spec, cpu::page_bytes(spec.heads(), dtype)));
     }
     section.finish()?;
     Ok(())

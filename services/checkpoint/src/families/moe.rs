@@ -4,8 +4,11 @@ use serde_json::{Value, json};
 use tandem_kernels::{Activation, ExpertGroups, MAX_ACTIVE_EXPERTS, Router, Scoring};
 
 use super::parts::{attention, biased_attention, granite_model, mlp, partial_rope_model, router};
-use super::parts::{uniform_model, with_optional_windows, with_sliding_windows};
+use super::parts::{
+    uniform_model, with_optional_windows, with_sliding_windows, with_uniform_window,
+};
 use crate::config::{Flaw, count, counts, flag, positive, size, with_defaults};
+use crate::published::method_name;
 use crate::spec::{AttentionSpec, DenseSpec, ExpertsSpec, Ffn, ModelSpec};
 
 pub fn granite_moe(json: &Value) -> Result<ModelSpec, Flaw> {
@@ -20,7 +23,7 @@ pub fn mixtral(json: &Value) -> Result<ModelSpec, Flaw> {
     let json = &with_defaults(json, defaults);
     let experts = ExpertsSpec::plain(router(json, 8, 2)?, mlp(json)?.intermediate_size);
     let spec = uniform_model(json, attention(json, None)?, Ffn::Experts(experts), 131_072)?;
-    with_sliding_windows(spec, &without_layer_types(json), |_| true)
+    with_uniform_window(spec, json)
 }
 
 pub fn qwen2_moe(json: &Value) -> Result<ModelSpec, Flaw> {
@@ -42,14 +45,7 @@ pub fn qwen3_moe(json: &Value) -> Result<ModelSpec, Flaw> {
     let attention = AttentionSpec { qk_norm: true, ..biased_attention(json, None)? };
     let experts = qwen_experts(json, router(json, 128, 8)?, 768)?;
     let spec = qwen_model(json, attention, experts)?;
-    with_optional_windows(spec, &without_layer_types(json), |_| true)
-}
-
-/// For the families in which transformers does not read them. A list that disagrees is refused later.
-fn without_layer_types(json: &Value) -> Value {
-    let mut json = json.clone();
-    json["layer_types"] = Value::Null;
-    json
+    if flag(json, "use_sliding_window")? { with_uniform_window(spec, json) } else { Ok(spec) }
 }
 
 fn qwen_experts(json: &Value, router: Router, default_size: usize) -> Result<ExpertsSpec, Flaw> {
@@ -116,6 +112,10 @@ fn sigmoid_router(json: &Value, router: Router) -> Result<Router, Flaw> {
 }
 
 pub fn gpt_oss(json: &Value) -> Result<ModelSpec, Flaw> {
+    // ModelOpt leaves these experts fused with inputs before outputs, and only plain weights are read so.
+    if method_name(&json["quantization_config"]).as_deref() == Some("modelopt") {
+        return Err(Flaw::Unsupported("gpt-oss's fused experts as ModelOpt quantizes them".into()));
+    }
     let defaults = json!({
         "num_key_value_heads": 8, "rope_theta": 150_000, "rms_norm_eps": 1e-5, "attention_bias": true,
         "sliding_window": 128,

@@ -121,17 +121,26 @@ pub fn granite_model(json: &Value, ffn: Ffn) -> Result<ModelSpec, Flaw> {
     Ok(ModelSpec { multipliers, ..uniform_model(json, attention, ffn, 2048)? })
 }
 
+/// An absent window is the default one, and only a null one is none.
+fn sliding_window(json: &Value) -> Result<Option<usize>, Flaw> {
+    let is_null = json.get("sliding_window") == Some(&Value::Null);
+    (!is_null).then(|| size(json, "sliding_window", Some(4096))).transpose()
+}
+
+/// Gives all layers the window, in a family for which transformers does not read `layer_types`.
+pub fn with_uniform_window(mut spec: ModelSpec, json: &Value) -> Result<ModelSpec, Flaw> {
+    let window = sliding_window(json)?;
+    spec.layers.iter_mut().for_each(|layer| layer.attention_mut().sliding_window = window);
+    Ok(spec)
+}
+
 /// Gives a window to the layers that `layer_types` marks, or else to those that `slides` picks by index.
 pub fn with_sliding_windows(
     mut spec: ModelSpec,
     json: &Value,
     slides: impl Fn(usize) -> bool,
 ) -> Result<ModelSpec, Flaw> {
-    // An absent window is the default one, and only a null one is none.
-    if json.get("sliding_window") == Some(&Value::Null) {
-        return Ok(spec);
-    }
-    let window = size(json, "sliding_window", Some(4096))?;
+    let Some(window) = sliding_window(json)? else { return Ok(spec) };
     let layers = spec.layers.len();
     let is_sliding = |kind: &Value| match kind.as_str()? {
         "sliding_attention" => Some(true),

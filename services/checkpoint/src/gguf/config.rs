@@ -26,6 +26,11 @@ pub fn architecture(metadata: &Value) -> Result<(&'static str, &'static str), Fl
     known.ok_or_else(|| Flaw::Unsupported(format!("the architecture {name}")))
 }
 
+/// Whether the file holds a Granite, dense or with experts.
+pub fn is_granite(metadata: &Value) -> bool {
+    ["granite", "granitemoe"].iter().any(|name| metadata["general.architecture"] == *name)
+}
+
 /// Whether the converter has put the two rows of each rotated pair side by side.
 pub fn has_paired_rope(metadata: &Value) -> bool {
     ["llama", "granite", "granitemoe", "smollm3"]
@@ -144,7 +149,7 @@ pub fn config_json(metadata: &Value, entries: &Entries) -> Result<Value, Flaw> {
     if family != "glm4moe" {
         settings.require(&[("rope.dimension_count", dim.clone())])?;
     }
-    if family.starts_with("granite") {
+    if is_granite(metadata) {
         // Granite's files turn RoPE off with this key.
         settings.require(&[("rope.scaling.finetuned", json!(true))])?;
     }

@@ -5,6 +5,7 @@ use std::collections::HashMap;
 use serde_json::{Map, Value, json};
 use tandem_text::{TEKKEN_PATTERN, TextAssets};
 
+use super::config::is_granite;
 use crate::config::Flaw;
 
 const UNKNOWN: u64 = 2;
@@ -86,10 +87,8 @@ pub fn read(metadata: &Value) -> Result<(TextAssets, Vec<usize>), Flaw> {
 
 /// Granite's files say refact, but its own `tokenizer.json` does not split off digits.
 fn pre_tokenizer(metadata: &Value) -> Value {
-    let is_granite =
-        ["granite", "granitemoe"].iter().any(|name| metadata["general.architecture"] == *name);
     let name = &metadata["tokenizer.ggml.pre"];
-    if is_granite && name == "refact" { "gpt-2".into() } else { name.clone() }
+    if is_granite(metadata) && name == "refact" { "gpt-2".into() } else { name.clone() }
 }
 
 /// A file holds only the name of the way in which text is split. Also returns whether such models

@@ -50,13 +50,17 @@ fn allow_integer_groups(json: &Value) -> Result<(), Flaw> {
     }
 }
 
+/// The method that a `quantization_config` names, in lower case.
+pub fn method_name(json: &Value) -> Option<String> {
+    // Older releases of ModelOpt name only themselves.
+    json["quant_method"].as_str().or(json["producer"]["name"].as_str()).map(str::to_lowercase)
+}
+
 impl Method {
     /// Reads the `quantization_config`, which may be null.
     pub fn read(json: &Value) -> Result<Self, Flaw> {
         allow_spans(json)?;
-        // Older releases of ModelOpt name only themselves.
-        let name = json["quant_method"].as_str().or(json["producer"]["name"].as_str());
-        match name.map(str::to_lowercase).as_deref() {
+        match method_name(json).as_deref() {
             None if json.is_null() => Ok(Self::Evident),
             Some("fp8") => allow(json, "fmt", json!(["e4m3"])).map(|()| Self::Evident),
             Some("modelopt") => allow(json, "quant_algo", json!(["fp8", "nvfp4", "w4a16_nvfp4"]))

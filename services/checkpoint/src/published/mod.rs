@@ -10,7 +10,7 @@ use tandem_kernels::cpu::Cpu;
 use tandem_kernels::quant::{BLOCK, Code, Number, Part, Scheme, WHOLE_ROW};
 
 use self::grid::{Grid, Packing};
-pub use self::method::Method;
+pub use self::method::{Method, method_name};
 use crate::ModelError;
 use crate::config::Flaw;
 use crate::files::{Entries, Entry};
