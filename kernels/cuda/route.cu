@@ -7,9 +7,9 @@
 #define EACH_EXPERT UNROLL for (u32 n = 0, expert = lane(); n < PER_LANE; n++, expert += 32)
 #define DROPPED 0xffffffffffffffffull
 
-// Lower for a larger value, and among equal values for a lower index. It is never zero.
+// Lower for a larger value, and among equal values for a lower index. It is never zero. Any NaN comes first.
 DEVICE u64 rank_of(float value, u32 index) {
-  const u32 bits = __float_as_uint(value + 0.0f);
+  const u32 bits = value != value ? 0x7fc00000u : __float_as_uint(value + 0.0f);
   return (u64)(bits >> 31 ? bits : ~bits & 0x7fffffffu) << 32 | (index + 1);
 }
 

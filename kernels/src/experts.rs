@@ -16,6 +16,13 @@ pub const MAX_ACTIVE_EXPERTS: usize = 32;
 /// What keeps a sum of sigmoids from being zero.
 pub(crate) const SIGMOID_SUM_FLOOR: f32 = 1e-20;
 
+/// A score as it is ranked by its bits. −0 equals 0. Any NaN comes first, so its expert is chosen and the
+/// request fails on every backend, whatever sign the processor gave the NaN.
+#[inline(always)]
+pub(crate) fn canonical_score(score: f32) -> f32 {
+    if score.is_nan() { f32::from_bits(0x7fc0_0000) } else { score + 0.0 }
+}
+
 /// How a row's router logits become experts and weights. Ties go to the lower expert.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize)]
 pub struct Router {

@@ -16,6 +16,8 @@ mod variants;
 
 use self::cases::{Case, cases, expert_cases, quantized_cases, quantized_expert_cases, run};
 pub use self::compare::{Mismatch, Oracle};
+#[cfg(test)]
+pub(crate) use self::experts::routers;
 pub use self::inputs::{SEED, noise, noise_weight};
 pub use self::quantized::{random_rows, schemes};
 pub use self::suite::{Check, Failure, checks, quantized_checks, shape_checks};

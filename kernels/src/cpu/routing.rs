@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 use super::rowwise::{lane_sum, largest};
-use crate::experts::SIGMOID_SUM_FLOOR;
+use crate::experts::{SIGMOID_SUM_FLOOR, canonical_score};
 use crate::host::Rows;
 use crate::math::{LANES, exp, sigmoid};
 use crate::{ExpertGroups, MAX_ACTIVE_EXPERTS, MAX_EXPERTS, Router, Scoring};
@@ -83,7 +83,7 @@ impl Routing {
 /// A number that is larger for a larger value, and among equal values for a lower index. It is never zero.
 #[inline(always)]
 fn rank(value: f32, index: usize) -> u64 {
-    let bits = (value + 0.0).to_bits();
+    let bits = canonical_score(value).to_bits();
     let ordered = if bits >> 31 == 1 { !bits } else { bits | 1 << 31 };
     u64::from(ordered) << 32 | u64::from(!(index as u32))
 }
@@ -168,5 +168,27 @@ pub(super) fn route_row(
     };
     for assignment in assignments {
         assignment.weight = weights[assignment.expert] / total * router.scale;
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::conformance::routers;
+
+    #[test]
+    fn any_nan_among_a_rows_logits_gives_its_expert_a_weight_of_nan() {
+        for router in routers() {
+            for bits in [0x7fc0_0000, 0xffc0_0000, 0x7fff_ffff, 0xffff_ffff] {
+                for expert in [0, router.experts - 1] {
+                    let mut logits = vec![1.0; router.experts];
+                    logits[expert] = f32::from_bits(bits);
+                    let mut assignments = vec![Assignment::default(); router.active];
+                    route_row(&router, &logits, &[], &mut assignments);
+                    let first = assignments[0];
+                    assert!(first.expert == expert && first.weight.is_nan(), "{router}, {bits:x}");
+                }
+            }
+        }
     }
 }

@@ -2,7 +2,7 @@
 
 use super::matrix::Matrix;
 use super::sums::{lane_sum, largest};
-use crate::experts::SIGMOID_SUM_FLOOR;
+use crate::experts::{SIGMOID_SUM_FLOOR, canonical_score};
 use crate::host::Rows;
 use crate::math::{exp, sigmoid};
 use crate::{Epilogue, ExpertGroups, Router, Scoring};
@@ -23,8 +23,7 @@ pub struct Routing {
 /// The indices of `values`, the largest first. The sort is stable, so ties keep the lower index first.
 fn ranked(values: &[f32]) -> Vec<usize> {
     let mut indices = Vec::from_iter(0..values.len());
-    // Adding zero makes −0 equal to 0.
-    indices.sort_by(|a, b| (values[*b] + 0.0).total_cmp(&(values[*a] + 0.0)));
+    indices.sort_by(|a, b| canonical_score(values[*b]).total_cmp(&canonical_score(values[*a])));
     indices
 }
 
