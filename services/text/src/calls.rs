@@ -18,6 +18,8 @@ pub enum Step {
     Completed(String),
     /// The calls have ended, and this text follows them.
     Closed(String),
+    /// This text was read as part of a value, and has to be read again as what follows that value.
+    Reread(String),
     /// This character belongs to no call, nor does what [`Calls::unused`] returns.
     Stray,
 }
@@ -103,7 +105,7 @@ impl Calls {
         match step {
             Step::Called => (self.unused, self.has_called) = (String::new(), true),
             Step::More => self.unused.push(c),
-            Step::Completed(_) | Step::Closed(_) | Step::Stray => {}
+            Step::Completed(_) | Step::Closed(_) | Step::Reread(_) | Step::Stray => {}
         }
         step
     }

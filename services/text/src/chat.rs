@@ -8,7 +8,7 @@ use tokenizers::AddedToken;
 
 use crate::dialect::ThinkTags;
 use crate::harmony;
-use crate::history::{one_call_each, spell_out, write_calls_into_content};
+use crate::history::{fold_system_messages, one_call_each, spell_out, write_calls_into_content};
 use crate::markers::Markers;
 use crate::template::Template;
 use crate::{Conversation, Message, Tool, ToolCall, Turn};
@@ -41,6 +41,8 @@ pub(crate) struct Chat {
     for_tools: Option<Template>,
     /// Whether the template shows a system message.
     has_system: bool,
+    /// Whether it shows only one of several without refusing the others, as SmolLM3's does.
+    drops_system_messages: bool,
     /// Whether it takes several calls in one message. Llama's do not.
     takes_parallel: bool,
     /// Whether it leaves a message's calls out, as Granite's and SmolLM3's do.
@@ -83,6 +85,10 @@ impl Chat {
         };
         let has_system = probe(&template, &["system", "user"], Value::Null)
             .is_some_and(|text| text.contains("system speaks"));
+        let two_systems =
+            probe(&template, &["system", "user", "assistant", "system", "user"], Value::Null);
+        let drops_system_messages =
+            two_systems.is_some_and(|text| text.matches("system speaks").count() == 1);
 
         let tooled = for_tools.as_ref().unwrap_or(&template);
         let parameters = Some(json!({"type": "object", "properties": {}}));
@@ -106,7 +112,16 @@ impl Chat {
         };
         let takes_parallel = with_calls(2).is_some() || with_calls(1).is_none();
         let drops_calls = with_calls(1).is_some_and(|text| Some(text) == with_calls(0));
-        Some(Self { markers, template, for_tools, has_system, takes_parallel, drops_calls, format })
+        Some(Self {
+            markers,
+            template,
+            for_tools,
+            has_system,
+            drops_system_messages,
+            takes_parallel,
+            drops_calls,
+            format,
+        })
     }
 
     pub fn mentions(&self, word: &str) -> bool {
@@ -144,6 +159,9 @@ impl Chat {
             if !["'developer'", "\"developer\""].iter().any(|role| template.source.contains(role)) {
                 message.role = "system".into();
             }
+        }
+        if self.drops_system_messages && format != ToolFormat::Harmony {
+            messages = fold_system_messages(messages, "");
         }
         let mut tools = Vec::from_iter(tools.iter().map(|tool| tool_value(tool, format)));
         let has_results = messages.iter().any(|message| message.role == "tool");
@@ -214,12 +232,15 @@ fn cut_at_continuation(text: &mut String) -> Result<(), TextError> {
 }
 
 fn tool_value(tool: &Tool, format: ToolFormat) -> Value {
-    // gpt-oss's template fails on a tool that has no description.
-    let blank = (format == ToolFormat::Harmony).then(String::new);
-    let description = tool.description.clone().or(blank);
-    let mut function = Map::from_iter([("name".into(), tool.name.clone().into())]);
+    let Tool { name, mut description, mut parameters, .. } = tool.clone();
+    if format == ToolFormat::Harmony {
+        // gpt-oss's template fails on a tool that has no description.
+        description.get_or_insert_default();
+        parameters.iter_mut().for_each(harmony::history::adapt_parameters);
+    }
+    let mut function = Map::from_iter([("name".into(), name.into())]);
     function.extend(description.map(|text| ("description".into(), text.into())));
-    function.extend(tool.parameters.clone().map(|schema| ("parameters".into(), schema)));
+    function.extend(parameters.map(|schema| ("parameters".into(), schema)));
     json!({"type": "function", "function": function})
 }
 

@@ -1,10 +1,38 @@
-//! Rewrites messages for templates that do not take tools, calls or results as OpenAI's API has them.
+//! Rewrites messages for templates that do not take system messages, tools, calls or results as OpenAI's API has them.
 
 use serde_json::{Value, json};
 
 use crate::markers::Markers;
 use crate::template::Style;
 use crate::{Message, ToolCall, ToolFormat};
+
+pub fn append_paragraph(text: &mut String, paragraph: &str) {
+    if !text.is_empty() && !paragraph.is_empty() {
+        text.push_str("\n\n");
+    }
+    text.push_str(paragraph);
+}
+
+/// For a template that shows only one system message. Joins the leading system and developer messages,
+/// and makes each later one a user message that begins with `later_prefix`.
+pub fn fold_system_messages(messages: Vec<Message>, later_prefix: &str) -> Vec<Message> {
+    let is_system = |message: &Message| ["system", "developer"].contains(&message.role.as_str());
+    let mut folded = Vec::<Message>::new();
+    for mut message in messages {
+        match &mut folded[..] {
+            _ if !is_system(&message) => folded.push(message),
+            [] => folded.push(message),
+            [first] if is_system(first) => append_paragraph(&mut first.content, &message.content),
+            // It stays in its place, since moving it to the front would defeat the prefix cache.
+            _ => {
+                message.role = "user".into();
+                message.content.insert_str(0, later_prefix);
+                folded.push(message);
+            }
+        }
+    }
+    folded
+}
 
 pub fn one_call_each(mut message: Message) -> impl Iterator<Item = Message> {
     let later = message.tool_calls.split_off(message.tool_calls.len().min(1));
@@ -56,7 +84,8 @@ pub fn spell_out(
             message.role = "user".into();
             message.content = format!("{open_response}\n{}\n{close_response}", message.content);
         }
-        match plain.last_mut().filter(|_| is_result && follows_result) {
+        // Some templates refuse two user messages in a row.
+        match plain.last_mut().filter(|_| follows_result && message.role == "user") {
             Some(last) => last.content += &format!("\n{}", message.content),
             None => plain.push(message),
         }

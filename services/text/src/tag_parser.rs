@@ -36,6 +36,8 @@ pub struct TagParser {
     gap: &'static str,
     /// The tags that content is searched for.
     tags: Vec<&'static str>,
+    /// Granite's closing tag, which is held back since it is content if more content follows.
+    response_close: String,
     format: Option<ToolFormat>,
     tool_types: Arc<ToolTypes>,
     is_parallel: bool,
@@ -67,6 +69,7 @@ impl TagParser {
             matcher: TagMatcher::default(),
             gap,
             tags: format.map(ToolFormat::marks).unwrap_or_default().into(),
+            response_close: String::new(),
             format,
             tool_types: Arc::new(ToolTypes::new(typed)),
             is_parallel: calling.is_none_or(|calling| calling.is_parallel),
@@ -93,11 +96,18 @@ impl TagParser {
     }
 
     pub fn finish(&mut self, is_cut_off: bool, parts: &mut Parts) {
+        while !is_cut_off
+            && let State::XmlCall(call) = &mut self.state
+            && let Some(rest) = call.close_unbalanced_value(parts)
+        {
+            self.push(&rest, parts);
+        }
         let held = self.matcher.release();
         match &mut self.state {
             State::Reasoning(_) => parts.add(Part::Reasoning(held)),
+            State::Content if !self.response_close.is_empty() && held.trim().is_empty() => {}
             State::Opening(_) | State::OpeningResponse | State::Content => {
-                parts.add(Part::Content(held))
+                parts.add(Part::Content(take(&mut self.response_close) + &held))
             }
             State::Calls(calls) => parts.add(Part::Content(calls.unused())),
             State::XmlCall(call) => call.finish(is_cut_off, parts),
@@ -170,6 +180,7 @@ impl TagParser {
                 self.enter(State::Content, "\n");
                 rest.chars().for_each(|c| self.read(c, parts));
             }
+            Step::Reread(rest) => self.push(&rest, parts),
             Step::Stray => {
                 match std::mem::replace(&mut self.state, State::Content) {
                     State::Calls(mut calls) => parts.add(Part::Content(calls.unused())),
@@ -194,6 +205,11 @@ impl TagParser {
         let (free, tag) = self.matcher.push(c, &self.tags);
         if tag.is_some() || !free.is_empty() {
             self.bare.clear();
+            let response_close = take(&mut self.response_close);
+            let starts_call = tag.is_some_and(|tag| tag != RESPONSE_CLOSE);
+            if !starts_call {
+                parts.add(Part::Content(response_close));
+            }
         }
         if self.is_structured && !free.is_empty() {
             self.tags.clear();
@@ -202,7 +218,7 @@ impl TagParser {
         parts.add(Part::Content(free));
         match (tag, self.format) {
             (None, _) => {}
-            (Some(RESPONSE_CLOSE), _) | (_, None) => self.enter(State::Content, "\n"),
+            (Some(RESPONSE_CLOSE), _) | (_, None) => self.response_close = self.matcher.release(),
             (_, Some(ToolFormat::Glm)) => {
                 let call = XmlCall::new(Arc::clone(&self.tool_types), self.matcher.release());
                 self.state = State::XmlCall(Box::new(call));

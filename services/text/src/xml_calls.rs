@@ -90,6 +90,14 @@ impl XmlCall {
         step
     }
 
+    /// At the end of a whole answer, ends a value that has left a quote open at its first closing tag.
+    /// Returns the text after that tag, which has to be read again.
+    pub fn close_unbalanced_value(&mut self, parts: &mut Parts) -> Option<String> {
+        let Place::OtherValue(types) = self.place else { return None };
+        let end = self.held.find(VALUE_CLOSE)?;
+        Some(self.close_value(types, end, parts))
+    }
+
     /// Passes on what is held back at the end of the answer.
     pub fn finish(&mut self, is_cut_off: bool, parts: &mut Parts) {
         let held = take(&mut self.held);
@@ -183,13 +191,21 @@ impl XmlCall {
 
     fn read_other_value(&mut self, c: char, types: ValueTypes, parts: &mut Parts) -> Step {
         self.held.push(c);
-        let value = self.held.strip_suffix(VALUE_CLOSE);
-        let is_complete = |text: &&str| !types.takes_json() || !ends_in_json_string(text);
-        if let Some(text) = value.filter(is_complete) {
-            parts.add(Part::Arguments(types.to_json(text)));
-            self.held.clear();
-            self.place = Place::BetweenArguments;
+        let Some(text) = self.held.strip_suffix(VALUE_CLOSE) else { return Step::More };
+        if types.takes_json() && ends_in_json_string(text) {
+            return Step::More;
         }
-        Step::More
+        // Only valid JSON has closing tags inside it. Other text has left a quote open.
+        let is_json = serde_json::from_str::<Value>(text).is_ok();
+        let end = text.find(VALUE_CLOSE).filter(|_| !is_json).unwrap_or(text.len());
+        Step::Reread(self.close_value(types, end, parts))
+    }
+
+    /// Ends the value at the closing tag that begins at `end` of the held text. Returns what follows the tag.
+    fn close_value(&mut self, types: ValueTypes, end: usize, parts: &mut Parts) -> String {
+        let held = take(&mut self.held);
+        parts.add(Part::Arguments(types.to_json(&held[..end])));
+        self.place = Place::BetweenArguments;
+        held[end + VALUE_CLOSE.len()..].into()
     }
 }

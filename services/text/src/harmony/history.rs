@@ -6,46 +6,49 @@
 use std::collections::{HashMap, VecDeque};
 use std::mem::take;
 
+use serde_json::Value;
+
 use super::tokens::MESSAGE;
 use crate::Message;
+use crate::history::{append_paragraph, fold_system_messages, one_call_each};
 use crate::markers::Markers;
-
-fn is_instruction(message: &Message) -> bool {
-    ["system", "developer"].contains(&message.role.as_str())
-}
-
-fn append_paragraph(text: &mut String, paragraph: &str) {
-    if !text.is_empty() && !paragraph.is_empty() {
-        text.push_str("\n\n");
-    }
-    text.push_str(paragraph);
-}
 
 /// The messages for the template. Its text then goes through [`restore_developer_role`].
 pub fn adapt(messages: Vec<Message>, markers: &Markers) -> Vec<Message> {
+    let messages = fold_system_messages(messages, &markers.mark(MESSAGE, &[]));
     let mut remaining = VecDeque::from(messages);
-    let mut adapted = Vec::<Message>::new();
+    let mut adapted = Vec::new();
+    let has_calls = |message: &mut Message| !message.tool_calls.is_empty();
     while let Some(mut message) = remaining.pop_front() {
-        if !message.tool_calls.is_empty() {
-            let count = remaining.iter().take_while(|next| next.role == "tool").count();
-            pair_calls_with_results(message, remaining.drain(..count).collect(), &mut adapted);
+        if !has_calls(&mut message) {
+            adapted.push(message);
             continue;
         }
-        match &mut adapted[..] {
-            _ if !is_instruction(&message) => adapted.push(message),
-            [] => adapted.push(message),
-            [first] if is_instruction(first) => {
-                append_paragraph(&mut first.content, &message.content)
-            }
-            // It stays in its place, since moving it to the front would defeat the prefix cache.
-            _ => {
-                message.role = "user".into();
-                message.content.insert_str(0, &markers.mark(MESSAGE, &[]));
-                adapted.push(message);
-            }
-        }
+        // Some clients give each call a message of its own, and all results after the last.
+        let mut callers = vec![message];
+        callers.extend(std::iter::from_fn(|| remaining.pop_front_if(has_calls)));
+        let results = std::iter::from_fn(|| remaining.pop_front_if(|next| next.role == "tool"));
+        let calls = callers.into_iter().flat_map(split_calls).collect();
+        pair_calls_with_results(calls, results, &mut adapted);
     }
     adapted
+}
+
+/// The schema of a tool's parameters as the template takes it. The template fails on the default of an
+/// `enum` or a `oneOf` unless that is a string.
+pub fn adapt_parameters(schema: &mut Value) {
+    let Some(properties) = schema.get_mut("properties").and_then(Value::as_object_mut) else {
+        return;
+    };
+    for property in properties.values_mut() {
+        let has_choices = ["enum", "oneOf"].iter().any(|keyword| property[keyword].is_array());
+        if let Some(default) = property.get_mut("default")
+            && has_choices
+            && !default.is_string()
+        {
+            *default = default.to_string().into();
+        }
+    }
 }
 
 /// Gives the developer role to the user messages that [`adapt`] made of later instructions. Those begin
@@ -55,33 +58,30 @@ pub fn restore_developer_role(rendered: &str, markers: &Markers) -> String {
     rendered.replace(&format!("user{message}{message}"), &format!("developer{message}"))
 }
 
-/// Adds each call as a message of its own, followed by its result.
+/// One message for each call.
+fn split_calls(mut message: Message) -> impl Iterator<Item = Message> {
+    // The template writes either of the two as reasoning, and refuses a message with both.
+    append_paragraph(&mut message.reasoning, &take(&mut message.content));
+    one_call_each(message)
+}
+
+/// Adds each of `calls`, which are messages with one call, followed by its result.
 fn pair_calls_with_results(
-    mut message: Message,
-    results: Vec<Message>,
+    calls: Vec<Message>,
+    results: impl Iterator<Item = Message>,
     adapted: &mut Vec<Message>,
 ) {
-    // The template writes either of the two as reasoning, and refuses a message with both.
-    let mut reasoning = take(&mut message.reasoning);
-    append_paragraph(&mut reasoning, &message.content);
-
-    let calls = message.tool_calls;
     let mut places = HashMap::<&str, VecDeque<usize>>::new();
     for (place, call) in calls.iter().enumerate() {
-        places.entry(&call.id).or_default().push_back(place);
+        places.entry(&call.tool_calls[0].id).or_default().push_back(place);
     }
     let mut results_by_call = vec![Vec::new(); calls.len()];
-    for (index, result) in results.into_iter().enumerate() {
+    for (index, result) in results.enumerate() {
         let by_id = places.get_mut(result.tool_call_id.as_str()).and_then(VecDeque::pop_front);
         results_by_call[by_id.unwrap_or(index.min(calls.len() - 1))].push(result);
     }
     for (call, results) in calls.into_iter().zip(results_by_call) {
-        adapted.push(Message {
-            role: message.role.clone(),
-            reasoning: take(&mut reasoning),
-            tool_calls: vec![call],
-            ..Message::default()
-        });
+        adapted.push(call);
         adapted.extend(results);
     }
 }

@@ -7,6 +7,7 @@ use minijinja::machinery::{Token, tokenize};
 use minijinja::syntax::SyntaxConfig;
 
 use super::jinja2::{ATTRIBUTE_METHOD, DATE_VARIABLE, DICT_METHODS, STRFTIME_NOW};
+use crate::harmony::tokens::{CHANNEL, MESSAGE};
 use crate::markers::Markers;
 
 /// Roles from which a template may assemble a special token without naming them.
@@ -50,6 +51,12 @@ fn is_searched_for(before: &[Token<'_>], after: &[Token<'_>]) -> bool {
     is_argument
         || matches!(before, [.., Token::Eq | Token::Ne])
         || matches!(after, [Token::Eq | Token::Ne | Token::Ident("in" | "not"), ..])
+}
+
+/// gpt-oss's template refuses a message that contains such a header. Marked, the header matches no client's
+/// text, where it is harmless.
+fn is_harmony_header(text: &str) -> bool {
+    text.starts_with(CHANNEL) && text.ends_with(MESSAGE)
 }
 
 /// Whether a literal may end in the start of a special token. A lone `<` or `[` also opens the tags that
@@ -106,9 +113,10 @@ pub fn rewrite(source: &str, syntax: SyntaxConfig, markers: &Markers) -> Result<
                 edits.push((span, format!("{ATTRIBUTE_METHOD}('{name}')")));
             }
             _ => {
-                let Some(text) = literal(token).filter(|_| !is_searched_for(before, after)) else {
+                let Some(text) = literal(token) else { continue };
+                if is_searched_for(before, after) && !is_harmony_header(text) {
                     continue;
-                };
+                }
                 let marked = mark(text);
                 if marked != text {
                     edits.push((span, serde_json::Value::from(marked).to_string()));

@@ -113,6 +113,23 @@ fn a_cut_off_or_malformed_call_is_content_or_incomplete_json() {
 }
 
 #[test]
+fn a_value_that_leaves_a_quote_open_is_a_string_and_takes_no_later_text() {
+    let tokenizer = tokenizer();
+    let request = Request::new(&tokenizer, tools());
+    for (value, gap) in [("\"x", "\n"), ("\"x", ""), ("{\"p\": \"x}", "\n"), ("[\"", "")] {
+        let open = format!("<arg_key>other</arg_key>{gap}<arg_value>{value}</arg_value>{gap}");
+        let count = format!("<arg_key>count</arg_key>{gap}<arg_value>1</arg_value>{gap}");
+        for arguments in [format!("{open}{count}"), format!("{count}{open}")] {
+            let call = format!("<tool_call>f{gap}{arguments}</tool_call>");
+            let reply = request.read(&format!("{call}{gap}<tool_call>now</tool_call>Done.{EOS}"));
+            let arguments: Value = serde_json::from_str(&reply.calls[0][1]).unwrap();
+            assert_eq!(arguments, json!({"other": value, "count": 1}));
+            assert_eq!((&*reply.calls[1][0], &*reply.content), ("now", "Done."));
+        }
+    }
+}
+
+#[test]
 fn a_required_call_is_held_to_its_schema() {
     let tokenizer = tokenizer();
     let request = Request { is_required: true, ..Request::new(&tokenizer, tools()) };

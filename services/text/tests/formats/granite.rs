@@ -92,7 +92,19 @@ fn the_response_tags_of_3_3_are_no_part_of_the_content() {
         let request = Request::new(&tokenizer, tools);
         let text = "<think>Hm.</think><response>1 < 2</response>";
         assert_eq!(request.read(text), reply("Hm.", "1 < 2", &[]));
+        for content in ["Use <response>a </response>\nhere.", "<response></response>"] {
+            let text = format!("<think>Hm.</think><response>{content}\n</response>\n");
+            assert_eq!(request.read(&text), reply("Hm.", content, &[]));
+        }
         assert_eq!(request.read("<think>Hm.</think><r>"), reply("Hm.", "<r>", &[]));
         assert_eq!(request.read("<response>"), reply("", "<response>", &[]));
     }
+}
+
+#[test]
+fn a_call_may_follow_the_response_tags() {
+    let tokenizer = tokenizer("{# <think></think><response></response> #}");
+    let text = format!("<think>Hm.</think><response>Wait.</response>\n<|tool_call|>{CALLS}");
+    let calls = [["tide", r#"{"n": 1}"#], ["now", "{}"]];
+    assert_eq!(Request::new(&tokenizer, tools()).read(&text), reply("Hm.", "Wait.", &calls));
 }

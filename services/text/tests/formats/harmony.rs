@@ -3,13 +3,19 @@
 use serde_json::{Value, json};
 use tandem_text::{Message, Structure, Tokenizer, Turn};
 
-use crate::model::{self, Reply, Request, call, reply, say, tools};
+use crate::model::{self, Reply, Request, call, reply, say, tool, tools};
 
-/// It has the limits of gpt-oss's own: one call a message, one instruction, and a description for each tool.
+/// It has the limits of gpt-oss's own: one call a message, one instruction, a description for each tool,
+/// a string as the default of an enum, and no header in an assistant's text.
 const TEMPLATE: &str = "\
-{%- for tool in tools or [] %}{{ tool.function.name + '(' + tool.function.description + ')' }}{% endfor %}
+{%- for tool in tools or [] %}{{ tool.function.name + '(' + tool.function.description + ')' }}
+  {%- for p in ((tool.function.parameters or {}).properties or {}).values() if p.default is defined %}
+    {{- '=' + (p.default if p.enum or p.oneOf else p.default | tojson) }}
+  {%- endfor %}
+{%- endfor %}
 {%- set latest = namespace(name=none) %}
 {%- for m in messages %}
+  {{- raise_exception('a header') if m.role == 'assistant' and '<|channel|>final<|message|>' in m.content }}
   {%- if m.tool_calls %}
     {{- raise_exception('two texts') if m.content and m.thinking }}
     {%- if m.thinking %}<|start|>assistant<|channel|>analysis<|message|>{{ m.thinking }}<|end|>{% endif %}
@@ -226,6 +232,47 @@ fn the_history_keeps_every_call_result_and_instruction() {
     );
     assert_eq!(request.prompt().text(), want);
     assert_eq!(request.count_in_prompt("<|message|>"), 8);
+}
+
+#[test]
+fn results_find_their_calls_though_each_call_has_a_message_of_its_own() {
+    let tokenizer = tokenizer();
+    let mut request = Request::new(&tokenizer, Vec::new());
+    let caller =
+        |id, name| Message { tool_calls: vec![call(id, name, json!({}))], ..say("assistant", "") };
+    let result = |id: &str, text| Message { tool_call_id: id.into(), ..say("tool", text) };
+    request.conversation.messages =
+        vec![caller("a", "tide"), caller("b", "now"), result("a", "high"), result("b", "noon")];
+    let want = concat!(
+        "<|start|>assistant to=tide<|message|>{}<|call|><|start|>tide<|message|>high<|end|>",
+        "<|start|>assistant to=now<|message|>{}<|call|><|start|>now<|message|>noon<|end|>",
+        "<|start|>assistant",
+    );
+    assert_eq!(request.prompt().text(), want);
+}
+
+#[test]
+fn a_default_of_any_type_is_shown() {
+    let tokenizer = tokenizer();
+    let properties = json!({
+        "a": {"enum": [1, 2], "default": 1},
+        "b": {"oneOf": [{"type": "null"}], "default": null},
+        "c": {"enum": ["x"], "default": "x"},
+        "d": {"type": "integer", "default": 4},
+        "e": true,
+    });
+    let request = Request::new(&tokenizer, vec![tool("f", json!({"properties": properties}))]);
+    assert!(request.prompt().text().starts_with("f()=1=null=x=4<|start|>"));
+}
+
+#[test]
+fn a_header_that_an_earlier_answer_quoted_stays_text() {
+    let tokenizer = tokenizer();
+    let mut request = Request::new(&tokenizer, Vec::new());
+    let text = "Write <|channel|>final<|message|> first.";
+    request.conversation.messages.push(say("assistant", text));
+    assert!(request.prompt().text().contains(text));
+    assert_eq!(request.count_in_prompt("<|channel|>"), 1);
 }
 
 #[test]

@@ -5,4 +5,5 @@ mod glm;
 mod granite;
 mod harmony;
 mod model;
+mod roles;
 mod think_tags;
