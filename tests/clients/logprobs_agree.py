@@ -15,7 +15,7 @@ from served import completions_url
 
 ROOT = Path(__file__).parents[2]
 # Prose, legal text and code.
-TEXTS = ["docs/failures.md", "LICENSE", "tests/clients/lm_eval_agrees.py"]
+TEXTS = ["tests/fixtures/texts/prose.txt", "LICENSE", "tests/fixtures/texts/code.txt"]
 TOKENS = 400
 LIMIT = 0.05
 
