@@ -12,7 +12,8 @@ library() {
     -shared -isystem "$include" -Wl,-Bsymbolic "-Wl,-soname,lib$name.so" -o "$out/$name/lib$name.so" "$@"
 }
 library nvrtc nvrtc.cpp -ldl &
-library cuda driver.cpp launches.cpp threads.cpp warp.cpp tensor_core.cpp memory.cpp tma.cpp wgmma.cpp -ldl -pthread
+# Each checked access calls across these files.
+library cuda -flto driver.cpp launches.cpp threads.cpp warp.cpp tensor_core.cpp memory.cpp tma.cpp wgmma.cpp -ldl -pthread
 library cublasLt cublaslt.cpp "$out/cuda/libcuda.so"
 library nccl nccl.cpp "$out/cuda/libcuda.so"
 mv "$out/nccl/libnccl.so" "$out/nccl/libnccl.so.2"

@@ -22,17 +22,28 @@ constexpr int LOWEST_EXPONENT = -126;
 
 // A finite value is significand * 2^exponent.
 struct Parts {
-  float significand;
-  int exponent;
+  Floats significands;
+  Ints exponents;
 };
 
 inline double power_of_two(int exponent) { return __builtin_bit_cast(double, (uint64_t)(exponent + 1023) << 52); }
 
-inline Parts split(float x, int subnormal_exponent) {
-  const int stored = (int)(__builtin_bit_cast(uint32_t, x) >> 23 & 255) - 127;
-  if (x == 0 || stored == 128) return {0, LOWEST_EXPONENT};
-  const int exponent = std::max(stored, subnormal_exponent);
-  return {(float)(x * power_of_two(-exponent)), exponent};
+// Splits eight values. One that is not finite counts as zero, and sets its lane of `not_finite`.
+inline void split(const float* values, int subnormal_exponent, Parts& parts, Ints& not_finite) {
+  Floats x;
+  memcpy(&x, values, sizeof x);
+  const Ints bits = (Ints)x, stored = (bits >> 23 & 255) - 127;
+  const Floats of_normal = (Floats)((bits & ~(255 << 23)) | 127 << 23);
+  const Floats of_subnormal = x * (float)power_of_two(-subnormal_exponent);
+  const Ints is_normal = stored >= subnormal_exponent, is_zero = (x == 0) | (stored == 128);
+  parts.significands = is_zero ? 0 : is_normal ? of_normal : of_subnormal;
+  parts.exponents = is_zero ? LOWEST_EXPONENT : is_normal ? stored : subnormal_exponent;
+  not_finite |= stored == 128;
+}
+
+inline bool is_any(const Ints& mask) {
+  const Ints none = {};
+  return memcmp(&mask, &none, sizeof mask) != 0;
 }
 
 inline float truncate_to_fp32(double x) {
@@ -46,47 +57,33 @@ inline float truncate_to_fp32(double x) {
 __attribute__((target_clones("avx2", "default")))
 #endif
 void add_products(MmaOperands& mma, unsigned first, unsigned end, int fractional_bits) {
-  Floats b_significands[16];
-  Ints b_exponents[16];
-  bool is_b_finite = true;
-  for (unsigned k = first; k < end; k++) {
-    for (unsigned column = 0; column < 8; column++) {
-      const Parts b = split(mma.b[k][column], mma.subnormal_exponent);
-      b_significands[k][column] = b.significand;
-      b_exponents[k][column] = b.exponent;
-      is_b_finite &= std::isfinite(mma.b[k][column]);
-    }
-  }
+  Parts b[16];
+  Ints b_not_finite = {};
+  for (unsigned k = first; k < end; k++) split(mma.b[k], mma.subnormal_exponent, b[k], b_not_finite);
   for (unsigned row = 0; row < 16; row++) {
-    Floats c_significands;
-    Ints c_exponents;
-    bool is_finite = is_b_finite;
-    for (unsigned column = 0; column < 8; column++) {
-      const Parts c = split(mma.c[row][column], LOWEST_EXPONENT);
-      c_significands[column] = c.significand;
-      c_exponents[column] = c.exponent;
-      is_finite &= std::isfinite(mma.c[row][column]);
-    }
-    Parts a[16];
-    Ints largest = c_exponents;
+    Parts addend, a[2];
+    Ints not_finite = b_not_finite;
+    split(mma.c[row], LOWEST_EXPONENT, addend, not_finite);
+    for (unsigned half = 0; half < mma.depth / 8; half++) split(mma.a[row] + 8 * half, mma.subnormal_exponent, a[half], not_finite);
+    const bool is_finite = !is_any(not_finite);
+    Ints exponents[16], largest = addend.exponents;
     for (unsigned k = first; k < end; k++) {
-      a[k] = split(mma.a[row][k], mma.subnormal_exponent);
-      is_finite &= std::isfinite(mma.a[row][k]);
-      const Ints exponents = b_exponents[k] + a[k].exponent;
-      largest = exponents > largest ? exponents : largest;
+      exponents[k] = b[k].exponents + a[k / 8].exponents[k % 8];
+      largest = exponents[k] > largest ? exponents[k] : largest;
     }
 
     // In units of the last fractional bit. Two sums, since one could overflow.
     Ints sums[2] = {};
-    const auto add = [&](Ints& sum, const Floats& significands, const Ints& exponents) {
-      const Ints shifts = exponents - largest + fractional_bits;
+    const auto add = [&](Ints& sum, const Floats& significands, const Ints& own_exponents) {
+      const Ints shifts = own_exponents - largest + fractional_bits;
       const Ints scales = ((shifts > -8 ? shifts : -8) + 127) << 23;
       sum += __builtin_convertvector(significands * (Floats)scales, Ints);
     };
-    add(sums[0], c_significands, c_exponents);
+    const auto add_product = [&](Ints& sum, unsigned k) { add(sum, b[k].significands * a[k / 8].significands[k % 8], exponents[k]); };
+    add(sums[0], addend.significands, addend.exponents);
     for (unsigned k = first; k < end; k += 2) {
-      add(sums[0], b_significands[k] * a[k].significand, b_exponents[k] + a[k].exponent);
-      add(sums[1], b_significands[k + 1] * a[k + 1].significand, b_exponents[k + 1] + a[k + 1].exponent);
+      add_product(sums[0], k);
+      add_product(sums[1], k + 1);
     }
 
     for (unsigned column = 0; column < 8; column++) {
