@@ -25,16 +25,17 @@ fn the_adaptive_draft_keeps_up_with_no_draft_and_with_the_best_fixed_length() {
                 margins.adaptive >= 0.97 && margins.useless >= 0.97 && margins.over_fixed() >= 0.95;
             assert!(is_kept, "{} with {streams} streams: {margins:?}", profile.device);
         }
-        let least_idle_gain = match profile.target.experts.map(|load| load.experts) {
+        let experts = profile.target.experts.map(|load| load.experts);
+        if experts.is_some() {
+            assert!(all.iter().any(|(_, margins)| margins.adaptive > 1.15), "{}", profile.device);
+            assert!(all.iter().any(|(_, margins)| margins.fixed[4] < 0.9), "{}", profile.device);
+        }
+        let least_idle_gain = match experts {
             None => 1.5,
             // A draft token's row costs a good part of a whole step.
             Some(..=32) => 1.05,
             // Nearly every draft token's row wakes new experts, so one stream gains next to nothing.
-            Some(_) => {
-                assert!(all.iter().any(|(_, margins)| margins.adaptive > 1.15), "{all:?}");
-                assert!(all.iter().any(|(_, margins)| margins.fixed[4] < 0.9), "{all:?}");
-                continue;
-            }
+            Some(_) => continue,
         };
         let idle = &all[0].1;
         let busy = &all[all.len() - 1].1;
