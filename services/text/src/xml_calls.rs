@@ -196,8 +196,10 @@ impl XmlCall {
             return Step::More;
         }
         // Only valid JSON has closing tags inside it. Other text has left a quote open.
-        let is_json = serde_json::from_str::<Value>(text).is_ok();
-        let end = text.find(VALUE_CLOSE).filter(|_| !is_json).unwrap_or(text.len());
+        let end = match text.find(VALUE_CLOSE) {
+            Some(first_tag) if serde_json::from_str::<Value>(text).is_err() => first_tag,
+            _ => text.len(),
+        };
         Step::Reread(self.close_value(types, end, parts))
     }
 

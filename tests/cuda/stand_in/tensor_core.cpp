@@ -5,7 +5,6 @@
 // - The products and the addend are aligned to the largest exponent among them, and each is truncated
 //   to 25 fractional bits. They are added exactly, and the sum is truncated to fp32.
 // - Before Hopper there are 24 bits, and the two halves of the products are added one after the other.
-#include <algorithm>
 #include <cmath>
 #include <cstring>
 
@@ -64,7 +63,7 @@ void add_products(MmaOperands& mma, unsigned first, unsigned end, int fractional
     Parts addend, a[2];
     Ints not_finite = b_not_finite;
     split(mma.c[row], LOWEST_EXPONENT, addend, not_finite);
-    for (unsigned half = 0; half < mma.depth / 8; half++) split(mma.a[row] + 8 * half, mma.subnormal_exponent, a[half], not_finite);
+    for (unsigned half = first / 8; 8 * half < end; half++) split(mma.a[row] + 8 * half, mma.subnormal_exponent, a[half], not_finite);
     const bool is_finite = !is_any(not_finite);
     Ints exponents[16], largest = addend.exponents;
     for (unsigned k = first; k < end; k++) {

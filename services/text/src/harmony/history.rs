@@ -25,10 +25,9 @@ pub fn adapt(messages: Vec<Message>, markers: &Markers) -> Vec<Message> {
             continue;
         }
         // Some clients give each call a message of its own, and all results after the last.
-        let mut callers = vec![message];
-        callers.extend(std::iter::from_fn(|| remaining.pop_front_if(has_calls)));
+        let callers = std::iter::successors(Some(message), |_| remaining.pop_front_if(has_calls));
+        let calls = callers.flat_map(split_calls).collect();
         let results = std::iter::from_fn(|| remaining.pop_front_if(|next| next.role == "tool"));
-        let calls = callers.into_iter().flat_map(split_calls).collect();
         pair_calls_with_results(calls, results, &mut adapted);
     }
     adapted
