@@ -1,13 +1,18 @@
-// Looks up each row's token in a quantized weight. One block a row.
+// Looks up each row's token in a quantized weight that has `count` tokens from `first_token` on. Any other
+// token gives zeros. One block a row.
 #include "quantized.cuh"
 #include "step.cuh"
 
-extern "C" __global__ void KERNEL(const Step* __restrict__ step, const SampledToken* sampled,
-                                  const uint4* __restrict__ codes, const unsigned char* __restrict__ factors,
+extern "C" __global__ void KERNEL(const Step* __restrict__ step, const SampledToken* sampled, u32 first_token,
+                                  u32 count, const uint4* __restrict__ codes, const unsigned char* __restrict__ factors,
                                   u32 factor_bytes, u32 inputs, float* out, u32 stride) {
   await_earlier_kernels();
   if (blockIdx.x >= step->rows) return;
-  const u32 token = step->token(blockIdx.x, sampled);
+  const u32 token = step->token(blockIdx.x, sampled) - first_token;
+  if (token >= count) {
+    for (u32 i = threadIdx.x; i < inputs; i += blockDim.x) out[(u64)blockIdx.x * stride + i] = 0.0f;
+    return;
+  }
   const Quantized table = {codes, factors, factor_bytes, (inputs + 31) / 32};
   for (u32 index = threadIdx.x; index < table.blocks; index += blockDim.x) {
     Block block;

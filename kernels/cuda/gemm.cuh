@@ -5,7 +5,7 @@
 // Row g of that operand is the tile's output 2g, and row g + 8 its output 2g + 1, so a lane holds
 // neighbouring outputs. In a gated weight those are a gate and the value that it gates.
 //
-// The weight's shape fixes how many splits its slabs are divided into. A split is summed from zero,
+// The whole weight's shape fixes how many splits its slabs are divided into. A split is summed from zero,
 // one mma for each half slab in order, and the splits are added in order, after the old output if
 // there is one. A row is one column of operand b, which no other column affects. So every tiling of
 // rows and outputs gives the same bits.
@@ -89,6 +89,12 @@ struct Output {
 
   DEVICE void store(int i, int j, float4 sums) const {
     if (16 * i + 1 == outputs_left) sums.z = sums.w = 0.0f;
+    if (to.dtype == BF16) {  // A leaf in a tree of partial sums.
+      u32* const pairs = (u32*)((u16*)to.values + (u64)(row + 8 * j) * to.stride + column) + 8 * i;
+      if (has(i, 8 * j)) pairs[0] = pack_bf16(sums.x, sums.z);
+      if (has(i, 8 * j + 1)) pairs[to.stride / 2] = pack_bf16(sums.y, sums.w);
+      return;
+    }
     if (has(i, 8 * j)) *pair(i, 8 * j) = make_float2(sums.x, sums.z);
     if (has(i, 8 * j + 1)) *pair(i, 8 * j + 1) = make_float2(sums.y, sums.w);
   }

@@ -1,6 +1,8 @@
 //! A KV pool as transfers see it.
 
 use std::any::Any;
+use std::ops::Range;
+use std::sync::Arc;
 
 use tandem_domain::{BlockId, Blocks};
 
@@ -27,11 +29,22 @@ pub struct KvShape {
     pub blocks: Blocks,
 }
 
+impl KvShape {
+    /// That of a view of some KV heads.
+    pub(crate) fn of_view(self, heads: &Range<usize>) -> Self {
+        assert!(!heads.is_empty() && heads.end <= self.heads.kv);
+        let query = self.heads.query / self.heads.kv * heads.len();
+        Self { heads: Heads { query, kv: heads.len(), ..self.heads }, ..self }
+    }
+}
+
 /// Memory in which a pool's pages lie as `[layer][block]`, for as long as the pool lives.
 #[derive(Clone, Debug)]
 pub struct Region {
     /// Where it starts.
     pub address: usize,
+    /// Bytes from one page to the next. In a [view](KvStore::view) that is more than a page has.
+    pub page_pitch: usize,
     /// The GPU whose memory it is, unless it is the host's.
     pub gpu: Option<GpuIdentity>,
 }
@@ -79,6 +92,12 @@ pub trait KvStore: Any + Send + Sync {
         None
     }
 
+    /// A pool whose pages are some `heads` of this one's, if a head's bytes lie together. Its pages equal those
+    /// of a pool that has only those heads, so KV can move between ranks that hold different ones.
+    fn view(&self, _heads: Range<usize>) -> Option<Arc<dyn KvStore>> {
+        None
+    }
+
     /// The pool that this one only wraps, if it does.
     fn inner(&self) -> Option<&dyn KvStore> {
         None
@@ -104,6 +123,33 @@ pub trait KvStore: Any + Send + Sync {
     /// Copies pages in from the same layer of a pool with the same layout.
     fn copy(&self, layer: usize, blocks: &[BlockId], from: Pages<'_>) -> Result<(), DeviceError> {
         copy_through_host(self, layer, blocks, from)
+    }
+}
+
+/// One rank's pool of a cache group.
+#[derive(Clone)]
+pub struct KvShard {
+    /// The pages.
+    pub store: Arc<dyn KvStore>,
+    /// Where its heads start among those of all ranks.
+    pub first_head: usize,
+}
+
+impl KvShard {
+    /// The only rank's.
+    pub fn whole(store: Arc<dyn KvStore>) -> Self {
+        Self { store, first_head: 0 }
+    }
+
+    /// Its heads among those of all ranks.
+    pub fn heads(&self) -> Range<usize> {
+        self.first_head..self.first_head + self.store.shape().heads.kv
+    }
+
+    /// Its bytes.
+    pub fn bytes(&self) -> u64 {
+        let KvShape { layers, blocks, .. } = self.store.shape();
+        (layers * blocks.0 * self.store.page_bytes()) as u64
     }
 }
 

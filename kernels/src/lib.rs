@@ -1,16 +1,18 @@
-//! The arithmetic of a forward pass: the [`Device`] and [`Ops`] traits, which each backend implements,
+//! The arithmetic of a forward pass: the [`Device`], [`Ops`] and [`Collective`] traits, which each backend implements,
 //! a plain [`Reference`], the tuned [`cpu`] and [`cuda`] backends, and the [`conformance`] suite that holds them to the reference.
 //!
 //! Internal to Tandem. It knows nothing of checkpoints, requests or scheduling.
 //!
 //! Every backend is row-invariant: a row's result does not depend on the other rows of its step,
-//! on the thread count or on the instruction set. [`Reference`] states the order of every sum on
+//! on the thread count, on the ranks or on the instruction set. [`Reference`] states the order of every sum on
 //! a CPU. A GPU has an order of its own, and agrees within a tolerance.
 
 #![allow(unsafe_code, reason = "vector instructions, shared buffers and the CUDA driver")]
 
 pub mod allocator;
 mod batch;
+mod collective;
+mod communicator;
 pub mod conformance;
 pub mod cpu;
 pub mod cuda;
@@ -20,32 +22,42 @@ pub mod exit;
 mod experts;
 mod heads;
 mod host;
+mod host_collective;
 mod kv;
 mod logits_edits;
+mod mailboxes;
 pub mod math;
 mod model_shapes;
 pub mod noise;
 mod ops;
+mod partition;
 pub mod quant;
 mod queue;
 mod reference;
 mod states;
+mod threads;
 mod weight;
 
 pub use batch::{Batch, Feed, SampleRequest, Span};
+pub use collective::{Collective, CommunicatorOf, Shard, ShardShape};
+pub use collective::{FEW_SUMMED_ROWS, LEAF_UNIT, LEAVES};
+pub use communicator::{Communicator, MAX_RANKS, Traffic, Transport, spin_until};
 pub use device::Device;
 pub use error::DeviceError;
 pub use experts::{Activation, Epilogue, ExpertGroups, Router, RowSet, Scoring};
 pub use experts::{MAX_ACTIVE_EXPERTS, MAX_EXPERTS};
 pub use heads::{Heads, Softmax};
-pub use kv::{GpuIdentity, KvDtype, KvShape, KvStore, Pages, Region};
+pub use host_collective::HostDevice;
+pub use kv::{GpuIdentity, KvDtype, KvShape, KvShard, KvStore, Pages, Region};
 pub use logits_edits::{Edit, LogitsEdits, Words};
 pub use model_shapes::{ExpertsShape, Shapes, Weight};
 pub use ops::Ops;
+pub use partition::Partition;
 pub use queue::{LaunchLog, Queue, TiledOperation};
 pub use reference::Reference;
 pub use states::{Slot, SlotList, UNLIKELY};
-pub use weight::{Dtype, Format, HostMatrix};
+pub use threads::side_by_side;
+pub use weight::{Dtype, Format, HostMatrix, Portion};
 
 const _: () = assert!(cfg!(target_endian = "little"), "weights and KV pages are little-endian");
 

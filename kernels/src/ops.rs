@@ -1,17 +1,18 @@
 //! The operations of a forward pass.
 
-use crate::{Batch, Device, Epilogue, Heads, RowSet, SlotList, Softmax};
+use crate::{Batch, Collective, Epilogue, Heads, RowSet, SlotList, Softmax};
 
-/// The operations on a [`Device`]'s buffers. Each has a [reference](crate::Reference) and
+/// The operations on a [`Device`](crate::Device)'s buffers. Each has a [reference](crate::Reference) and
 /// [conformance](crate::conformance) cases.
 ///
 /// Operations are queued in order and may return before they have run; a fault surfaces at the next
 /// call that waits. An operation sets how many rows of its output are in use. Mismatched shapes are a
 /// bug in the caller, and panic.
-pub trait Ops: Device {
+pub trait Ops: Collective {
     /// Makes `batch` the content of `step`.
     fn stage(&self, batch: &Batch, step: &mut Self::Step);
-    /// Looks up the embedding of each row's token.
+    /// Looks up the embedding of each row's token. A [portion](crate::Portion::Outputs) of a table gives zeros
+    /// for the tokens that it lacks.
     fn embed(
         &self,
         table: &Self::Matrix,

@@ -30,6 +30,9 @@ pub trait Queue: Sized + Send + Sync + 'static {
     /// Another queue on the same device, which can use this one's weights.
     fn fork(&self) -> Result<Self, DeviceError>;
 
+    /// Keeps the calling thread near this device. A thread that drives a rank calls it first.
+    fn bind_thread(&self) {}
+
     /// The row counts, in rising order, at which a piece can be replayed. A piece is padded to the
     /// next of them.
     fn graph_rows(&self) -> &'static [usize] {

@@ -15,15 +15,18 @@ pub(crate) const STATE_DIM: usize = 64;
 pub const UNLIKELY: f32 = -1e9;
 
 impl KvShape {
+    /// The values of a row that one head of such a pool holds.
+    pub const STATE_HEAD_VALUES: usize = 2 * STATE_DIM;
+
     /// For `layers` rows of `width` values in each slot.
     pub fn of_states(layers: usize, width: usize, blocks: Blocks) -> Self {
-        let heads = width.div_ceil(2 * STATE_DIM);
+        let heads = width.div_ceil(Self::STATE_HEAD_VALUES);
         Self { layers, heads: Heads { query: heads, kv: heads, dim: STATE_DIM }, blocks }
     }
 
     /// Bytes in a page of such a pool, on any backend.
     pub fn state_page_bytes(width: usize) -> usize {
-        BLOCK_TOKENS * width.next_multiple_of(2 * STATE_DIM) * size_of::<u16>()
+        BLOCK_TOKENS * width.next_multiple_of(Self::STATE_HEAD_VALUES) * size_of::<u16>()
     }
 }
 

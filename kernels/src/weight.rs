@@ -86,6 +86,22 @@ impl std::fmt::Display for Format {
     }
 }
 
+/// How much of its tensor a weight is.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Portion {
+    /// All of it.
+    Whole,
+    /// One rank's outputs. Their sums keep the order that they have in the whole tensor.
+    Outputs {
+        /// The first of them.
+        first: usize,
+        /// How many the tensor has.
+        of: usize,
+    },
+    /// Some inputs of all outputs, as a leaf in a [tree of partial sums](crate::Collective::add_partial_sums).
+    Leaf,
+}
+
 /// A weight in the host's memory: one row for each output.
 #[derive(Clone, Copy, Debug)]
 pub struct HostMatrix<'a> {
@@ -97,12 +113,24 @@ pub struct HostMatrix<'a> {
     pub bytes: &'a [u8],
     /// The input that each weight of a quantized row belongs to, unless they are in order.
     pub order: Option<&'a [u32]>,
+    /// How much of its tensor it is.
+    pub portion: Portion,
 }
 
 impl<'a> HostMatrix<'a> {
-    /// With its inputs in order.
+    /// A whole tensor, with its inputs in order.
     pub fn new(format: Format, inputs: usize, bytes: &'a [u8]) -> Self {
-        Self { format, inputs, bytes, order: None }
+        Self { format, inputs, bytes, order: None, portion: Portion::Whole }
+    }
+
+    /// Its first output among those of its tensor.
+    pub fn first_output(&self) -> usize {
+        if let Portion::Outputs { first, .. } = self.portion { first } else { 0 }
+    }
+
+    /// The outputs of its tensor.
+    pub fn whole_outputs(&self) -> usize {
+        if let Portion::Outputs { of, .. } = self.portion { of } else { self.rows().len() }
     }
 
     /// The bytes of each output's row.

@@ -11,8 +11,8 @@ use tandem_domain::Sampled;
 use tandem_kernels::conformance::{self, Check};
 use tandem_kernels::cpu::{Cpu, Isa};
 use tandem_kernels::{Batch, Device, DeviceError, Dtype, Epilogue, ExpertsShape, Format, Heads};
+use tandem_kernels::{HostDevice, Softmax, Weight};
 use tandem_kernels::{HostMatrix, KvDtype, KvShape, Ops, Queue, Router, RowSet, Shapes, SlotList};
-use tandem_kernels::{Softmax, Weight};
 
 /// The methods that only describe a device, and so compute nothing that could be checked.
 const DESCRIPTIONS: [&str; 8] = [
@@ -120,6 +120,17 @@ impl Device for Spy {
         sampled_tokens(slots: usize) -> SampledTokens;
         read_sampled(sampled: &SampledTokens, count: usize) -> Vec<Sampled>;
         download(rows: &Rows) -> Vec<f32>;
+    }
+}
+
+impl HostDevice for Spy {
+    fn for_each_row(
+        &self,
+        values: &mut [f32],
+        width: usize,
+        task: impl Fn(usize, &mut [f32]) + Sync,
+    ) {
+        self.cpu.for_each_row(values, width, task);
     }
 }
 

@@ -15,4 +15,5 @@ mod machine;
 mod mutations;
 mod steps;
 mod tensor_cores;
+mod tensor_parallel;
 mod transfers;

@@ -179,7 +179,7 @@ fn a_layer_is_exported_on_another_stream_while_the_next_is_on_the_device() {
         || {
             let (mut runner, blocks) = runner();
             let mut trace = Trace::here();
-            let kv = runner.pool(GroupId::PRIMARY).unwrap();
+            let kv = runner.pools(GroupId::PRIMARY)[0].store.clone();
             let read = |layer| {
                 let mut pages = vec![0; 20 * kv.page_bytes()];
                 kv.read(layer, &blocks[..20], &mut pages).map(|()| pages).unwrap()
@@ -214,7 +214,7 @@ fn after_a_fault_nothing_is_reported_read_or_sampled() {
         || Machine::new(GPU),
         || {
             let (mut runner, blocks) = runner();
-            let kv = runner.pool(GroupId::PRIMARY).unwrap();
+            let kv = runner.pools(GroupId::PRIMARY)[0].store.clone();
             break_gpu_here(0);
             for sampler in [Some(SAMPLER), None] {
                 let work = [TargetWork::new(chunk(0, 5, &blocks), &[], sampler)];

@@ -26,7 +26,7 @@ fn conforms(choice: Choice, transport: Transport) {
     let [from, to] =
         gpus.each_ref().map(|gpu| |shape| Ok(Arc::new(gpu.kv(shape)?) as Arc<dyn KvStore>));
     let transports = &Transports { choice, is_one_process: true, ..Transports::default() };
-    block_on(Suite { transports, pools: [&from, &to], transport }.check()).unwrap();
+    block_on(Suite { transports, pools: [&[&from], &[&to]], transport }.check()).unwrap();
 }
 
 #[test]
@@ -78,7 +78,7 @@ fn end(gpu: &Cuda, choice: Choice, seed: u64) -> End {
     let pool = |kv, is_required| {
         let shape =
             KvShape { layers: 4, heads: Heads { query: kv, kv, dim: 8 }, blocks: Blocks(6) };
-        Pool { revision: "a".into(), store: Arc::new(gpu.kv(shape).unwrap()), is_required }
+        Pool { is_required, ..Pool::whole("a", Arc::new(gpu.kv(shape).unwrap())) }
     };
     let transports = Transports { choice, ..Transports::default() };
     End::new(PerGroup(vec![pool(2, true), pool(1, false)]), &transports, seed).unwrap()

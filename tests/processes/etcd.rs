@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 use std::time::Duration;
 
 use serde_json::{Value, json};
-use tandem_placement::{Placement, View};
+use tandem_placement::{Claim, Placement, View};
 use tandem_proto::v1::{GenerateRequest, GenerateResponse};
 use tandem_tests::client::{Client, HANG, bits, random_ids, sampled};
 use tandem_tests::etcd::{free_addresses, run_etcd};
@@ -261,6 +261,7 @@ async fn a_starting_node_learns_its_room_though_etcd_misses_a_call() {
         placement.read().await.expect_err("etcd is frozen");
         signal(&site.etcd, "CONT").await;
     };
-    let (room, ()) = tokio::join!(placement.room("device", 1000), thaw);
+    let claim = Claim { device: "device".into(), capacity: 1000, ..Claim::default() };
+    let (room, ()) = tokio::join!(placement.room(&claim), thaw);
     assert_eq!(room.unwrap(), 1000);
 }

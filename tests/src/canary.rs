@@ -16,7 +16,7 @@ const SETTINGS: Settings = Settings::untimed(Blocks(12), 24, 2);
 const PROMPT_TOKENS: [usize; 3] = [2, 32, 33];
 
 fn stores(node: &Node) -> impl Iterator<Item = &dyn KvStore> {
-    node.transfer_engine().layers().ids().map(|group| node.transfer_engine().store(group))
+    node.transfer_engine().stores()
 }
 
 fn all_blocks(store: &dyn KvStore) -> Vec<BlockId> {

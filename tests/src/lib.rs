@@ -16,6 +16,7 @@ pub mod process;
 pub mod runner;
 pub mod scripted;
 pub mod tiny;
+pub mod widths;
 
 /// The smallest real model that Tandem is tested on.
 pub const REAL_MODEL: &str = "HuggingFaceTB/SmolLM2-135M-Instruct";

@@ -4,7 +4,7 @@ use std::path::Path;
 
 use candle_core::Device;
 use fastrand::Rng;
-use tandem_checkpoint::{Checkpoint, Overrides, Quantize, quiet};
+use tandem_checkpoint::{Checkpoint, Overrides, Quantize, Rank, quiet};
 use tandem_domain::{Blocks, Role};
 use tandem_engine::{Draft, LoadedModels};
 use tandem_node::invariance_check::{Evidence, embellish, plain, serve, tiny_requests};
@@ -63,7 +63,7 @@ async fn a_quantized_draft_with_a_trimmed_vocabulary_proposes_and_changes_nothin
         let draft = Checkpoint::open_with(draft.path().to_str().unwrap(), &overrides, &quiet())
             .await
             .unwrap();
-        assert_eq!(draft.shapes(1).unwrap().logits, 48);
+        assert_eq!(draft.shapes(Rank::ONLY, 1).unwrap().logits, 48);
         let loaded = LoadedModels::load(
             cpu(),
             open(target.path()).await.unwrap(),

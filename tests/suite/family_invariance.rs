@@ -9,7 +9,7 @@ use tandem_checkpoint::{Checkpoint, Quantize, quiet};
 use tandem_domain::{Blocks, Request, Role, TokenId};
 use tandem_engine::{Draft, LoadedModels};
 use tandem_kernels::cpu::{Cpu, Isa};
-use tandem_kernels::{Device, Ops, Reference};
+use tandem_kernels::{Ops, Reference};
 use tandem_node::Settings;
 use tandem_node::invariance_check::{Evidence, plain, serve, tiny_requests};
 use tandem_tests::client::bits;
@@ -76,7 +76,7 @@ pub async fn assert_keeps_the_promise(target: &Checkpoint, draft: &Checkpoint) {
         let settings = Settings { blocks: Blocks(16), max_step_tokens, ..SETTINGS };
         let arrivals = Vec::from_iter(requests.iter().map(|_| rng.usize(..10)));
         let got = serve(&loaded, settings, &requests, &arrivals, &mut seen).unwrap();
-        assert!(got == want, "{}, {settings:?}", loaded.backend.describe());
+        assert!(got == want, "{}, {settings:?}", loaded.describe());
         nodes.push((loaded, settings));
     }
     let pair = [2, 0].map(|index| (&nodes[index].0, nodes[index].1));

@@ -7,8 +7,8 @@ use candle_core::DType;
 use fastrand::Rng;
 use tandem_domain::{BlockId, Blocks, Failure, GroupId, Request, Role, Sampling, SeqId, TokenId};
 use tandem_engine::{Draft, LoadedModels};
+use tandem_kernels::Reference;
 use tandem_kernels::cpu::{Cpu, Isa};
-use tandem_kernels::{Device, Reference};
 use tandem_node::invariance_check::{
     Bits, EMBELLISHED_EVENTS, Evidence, embellish, plain, request,
 };
@@ -132,7 +132,7 @@ async fn small_generated_models_give_the_references_bits_however_they_are_served
             };
             let arrivals: Vec<_> = requests.iter().map(|_| rng.usize(..30)).collect();
             let got = serve(&loaded, settings, &requests, &arrivals, &mut seen).unwrap();
-            assert!(got == want, "seed {seed}, {}, {settings:?}", loaded.backend.describe());
+            assert!(got == want, "seed {seed}, {}, {settings:?}", loaded.describe());
             nodes.push((loaded, settings));
         }
         rng.shuffle(&mut nodes);
@@ -229,7 +229,7 @@ async fn poison_in_a_live_slot_does_not_go_unnoticed() {
     let outputs = [(); 2].map(|()| {
         let plan = node.scheduler.schedule().unwrap();
         node.run(plan).unwrap();
-        node.executor.pool(GroupId::PRIMARY).unwrap().poison(BlockId(0), 8).unwrap();
+        node.executor.pools(GroupId::PRIMARY)[0].store.poison(BlockId(0), 8).unwrap();
         node.scheduler.poll().unwrap().1
     });
     assert!(matches!(outputs, [Output::Tokens { .. }, Output::Failed(Failure::NonFiniteLogits)]));

@@ -26,5 +26,6 @@ mod sliding_windows;
 mod special_tokens;
 mod structured;
 mod templates;
+mod tensor_parallel;
 mod tokenizers;
 mod transformers;

@@ -39,7 +39,7 @@ async fn gpt_oss() -> Arc<LoadedModels<Cpu>> {
 /// The pages that sequences hold. Each of the two groups has one layer.
 fn held_pages(node: &Engine<Cpu>) -> usize {
     let held = |group: GroupId| {
-        let blocks = (0..node.executor.pool(group).unwrap().shape().blocks.0 as u32).map(BlockId);
+        let blocks = (0..node.executor.pools(group)[0].store.shape().blocks.0 as u32).map(BlockId);
         blocks.filter(|block| !node.scheduler.holders(group, *block).is_empty()).count()
     };
     node.scheduler.groups().ids().map(held).sum()
@@ -68,7 +68,7 @@ async fn at_sixteen_windows_a_sequence_holds_little_more_than_half_of_full_kv() 
 #[tokio::test]
 async fn a_handoff_sends_only_the_window_and_the_prefix_cache_needs_no_more() {
     let loaded = gpt_oss().await;
-    let page_bytes = loaded.backend.page_bytes(loaded.target.checkpoint.spec.heads());
+    let page_bytes = loaded.backends[0].page_bytes(loaded.target.checkpoint.spec.heads());
     let full_bytes = 2 * Blocks::covering(TOKENS).0 * page_bytes;
     let cluster = Cluster::of(&loaded, ROOMY, &[Role::Prefill, Role::Decode]).await;
     let local = Cluster::of(&loaded, ROOMY, &[Role::Decode]).await;

@@ -7,7 +7,7 @@ use crate::{DeviceError, Format, LaunchLog, Ops};
 pub enum Oracle {
     /// From the reference.
     Reference,
-    /// From the same backend, for the same row in a step of another size or tiling.
+    /// From the same backend, for the same row in a step of another size, tiling or width.
     AnotherStep,
 }
 

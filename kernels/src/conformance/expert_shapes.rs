@@ -42,7 +42,9 @@ impl<B: Ops> GroupedGemm<B> {
                 stored.push(repeated(&period, format.row_bytes(inputs), outputs));
                 bias.extend(repeated(&values(rng, OUTPUT_PERIOD), 1, outputs));
             }
-            let parts = stored.iter().map(|bytes| HostMatrix { format, inputs, bytes, order });
+            let parts = stored
+                .iter()
+                .map(|bytes| HostMatrix { order, ..HostMatrix::new(format, inputs, bytes) });
             backend.pack_expert(&mut experts, index, &Vec::from_iter(parts))?;
         }
         Ok(Self {

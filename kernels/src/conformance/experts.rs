@@ -181,7 +181,9 @@ pub fn grouped_gemms<B: Ops>(backend: &B, rng: &mut Rng, case: ExpertsCase) -> O
             let order = (has_act_order && index > 0).then_some(&order[..]);
             let bytes =
                 Vec::from_iter((0..parts).map(|_| random_weight(rng, format, outputs, inputs)));
-            let parts = bytes.iter().map(|bytes| HostMatrix { format, inputs, bytes, order });
+            let parts = bytes
+                .iter()
+                .map(|bytes| HostMatrix { order, ..HostMatrix::new(format, inputs, bytes) });
             backend.pack_expert(&mut experts, index, &Vec::from_iter(parts))?;
         }
         let bias = backend.upload(&values(rng, count * parts * outputs), parts * outputs)?;

@@ -9,6 +9,7 @@ mod experts;
 mod inputs;
 mod pages;
 mod quantized;
+mod ranks;
 mod shapes;
 mod states;
 mod suite;
@@ -20,7 +21,7 @@ pub use self::compare::{Mismatch, Oracle};
 pub(crate) use self::experts::routers;
 pub use self::inputs::{SEED, noise, noise_weight};
 pub use self::quantized::{random_rows, schemes};
-pub use self::suite::{Check, Failure, checks, quantized_checks, shape_checks};
+pub use self::suite::{Check, Failure, check_ranks, checks, quantized_checks, shape_checks};
 use crate::{DeviceError, KvDtype, Ops, Shapes};
 
 fn run_all<B: Ops>(backend: &B, checks: &[Check], tolerance: f32) -> Result<(), Failure> {

@@ -49,12 +49,14 @@ impl<B: Ops> Gemm<B> {
         let order = has_act_order.then_some(&order[..]);
         let matrix = if is_gated {
             let [gate, up] = periods.map(|rows| repeated(&rows, row_bytes, outputs));
-            let [gate, up] = [&gate, &up].map(|bytes| HostMatrix { format, inputs, bytes, order });
+            let [gate, up] = [&gate, &up]
+                .map(|bytes| HostMatrix { order, ..HostMatrix::new(format, inputs, bytes) });
             backend.gated_matrix(gate, up)?
         } else {
             let part = |first| &periods[0][..OUTPUT_PERIOD.min(outputs - first) * row_bytes];
             let parts = (0..outputs).step_by(OUTPUT_PERIOD);
-            let parts = parts.map(|first| HostMatrix { format, inputs, bytes: part(first), order });
+            let parts = parts
+                .map(|first| HostMatrix { order, ..HostMatrix::new(format, inputs, part(first)) });
             backend.matrix(&Vec::from_iter(parts))?
         };
         let norm = backend.upload(&values(rng, inputs), inputs)?;

@@ -4,8 +4,8 @@ use super::cases::quantized_expert_cases;
 use super::cases::{self, Case, ROW_SWEEP_INPUTS, cases, expert_cases, quantized_cases};
 use super::compare::{Error, Mismatch};
 use super::expert_shapes::check_experts;
-use super::schemes;
 use super::shapes::{check_attention, check_weight};
+use super::{ranks, schemes};
 use crate::quant::Scheme;
 use crate::{DeviceError, Dtype, ExpertsShape, Format, Heads, KvDtype, Ops, Reference, Router};
 use crate::{Shapes, Weight};
@@ -37,6 +37,8 @@ enum Kind {
     Experts(ExpertsShape, usize),
     /// Attention in prefill and after it, under every tiling.
     Attention(Heads),
+    /// The collectives between so many ranks on one device.
+    Ranks(usize),
 }
 
 impl Check {
@@ -51,11 +53,19 @@ impl Check {
             Kind::Weight(weight, rows) => check_weight(backend, weight, rows, tolerance),
             Kind::Experts(shape, rows) => check_experts(backend, shape, rows, tolerance),
             Kind::Attention(heads) => check_attention(backend, heads, tolerance),
+            Kind::Ranks(width) => {
+                let forks = (0..width).map(|_| backend.fork());
+                ranks::check(&forks.collect::<Result<Vec<_>, _>>()?, tolerance)
+            }
         };
-        outcome.map_err(|error| match error {
+        outcome.map_err(|error| self.failure(error))
+    }
+
+    fn failure(&self, error: Error) -> Failure {
+        match error {
             Error::Mismatch(mismatch) => Failure::Mismatch { check: self.to_string(), mismatch },
             Error::Device(error) => Failure::Device(error),
-        })
+        }
     }
 
     /// Whether it is one of many that differ only in their rows, and launches no kernel of its own.
@@ -96,6 +106,7 @@ impl std::fmt::Display for Check {
                 write!(f, "sampling, {requests} rows, {vocab} of {} logits", vocab + padding)
             }
             Kind::Weight(weight, rows) => write!(f, "GEMM tilings up to {rows} rows, {weight}"),
+            Kind::Ranks(width) => write!(f, "collectives between {width} ranks"),
             Kind::Attention(heads) => write!(f, "attention tilings, {heads}, {kv} KV"),
         }
     }
@@ -105,6 +116,13 @@ fn check_case<B: Ops>(backend: &B, case: Case, tolerance: f32) -> Result<(), Err
     let wanted = cases::run(&Reference(backend.kv_dtype()), case)?;
     let mut pairs = cases::run(backend, case)?.into_iter().zip(wanted);
     pairs.try_for_each(|(got, want)| got.check_against_reference(&want.values, tolerance))
+}
+
+/// Checks the collectives of a group with a rank on each of the `backends`. A GPU node does so before it joins.
+pub fn check_ranks<B: Ops>(backends: &[B], tolerance: f32) -> Result<(), Failure> {
+    let check = Check { kind: Kind::Ranks(backends.len()), kv_dtype: KvDtype::Bf16 };
+    let forks = backends.iter().map(B::fork).collect::<Result<Vec<_>, _>>()?;
+    ranks::check(&forks, tolerance).map_err(|error| check.failure(error))
 }
 
 fn of_cases(cases: Vec<Case>, kv_dtype: KvDtype) -> Vec<Check> {
@@ -162,7 +180,8 @@ pub fn checks() -> Vec<Check> {
         rows: 70,
     };
     let cases = [cases(), expert_cases()].concat();
-    [of_cases(cases, KvDtype::Bf16), shape_checks(&shapes, KvDtype::Bf16)].concat()
+    let ranks = vec![Check { kind: Kind::Ranks(2), kv_dtype: KvDtype::Bf16 }];
+    [of_cases(cases, KvDtype::Bf16), shape_checks(&shapes, KvDtype::Bf16), ranks].concat()
 }
 
 /// The checks of quantized weights and int8 KV. `rotates` is the backend's [`Ops::ROTATES`].

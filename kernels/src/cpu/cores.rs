@@ -1,4 +1,4 @@
-//! Keeps a pool's threads off each other's cores, without pinning any.
+//! Keeps a pool's threads off each other's cores, without pinning any to one.
 //!
 //! Linux may wake a worker on the core of the thread that woke it, and leave both there for
 //! hundreds of milliseconds while another core idles.
@@ -22,6 +22,30 @@ pub fn leave(core: usize) {
         let _ = sched_setaffinity(None, &allowed);
     }
 }
+
+/// The cores that this thread may use.
+#[cfg(target_os = "linux")]
+pub fn allowed() -> Vec<usize> {
+    use rustix::thread::{CpuSet, sched_getaffinity};
+    let set = sched_getaffinity(None).unwrap_or_default();
+    (0..CpuSet::MAX_CPU).filter(|core| set.is_set(*core)).collect()
+}
+
+/// Keeps this thread to some of the [`allowed`] cores.
+#[cfg(target_os = "linux")]
+pub fn bind(cores: &[usize]) {
+    let mut set = rustix::thread::CpuSet::new();
+    cores.iter().for_each(|core| set.set(*core));
+    let _ = rustix::thread::sched_setaffinity(None, &set);
+}
+
+#[cfg(not(target_os = "linux"))]
+pub fn allowed() -> Vec<usize> {
+    Vec::new()
+}
+
+#[cfg(not(target_os = "linux"))]
+pub fn bind(_cores: &[usize]) {}
 
 #[cfg(not(target_os = "linux"))]
 pub fn current() -> Option<usize> {

@@ -5,7 +5,9 @@
 //! the scales of the keys follow, then those of the values.
 
 use std::iter::repeat;
+use std::ops::Range;
 use std::ptr::NonNull;
+use std::sync::Arc;
 
 use parking_lot::RwLockWriteGuard;
 use parking_lot::{MappedRwLockReadGuard, MappedRwLockWriteGuard, RwLock, RwLockReadGuard};
@@ -62,9 +64,11 @@ impl Element for i8 {
 pub struct Kv {
     shape: KvShape,
     pub(super) dtype: KvDtype,
-    locks: Vec<RwLock<()>>,
+    locks: Arc<[RwLock<()>]>,
     first: NonNull<Line>,
-    _memory: Buffer<Line>,
+    /// Lines from one page to the next.
+    pitch: usize,
+    memory: Arc<Buffer<Line>>,
 }
 
 // SAFETY: `first` points into memory that the pool owns, and a page is reached only under its lock.
@@ -75,11 +79,11 @@ unsafe impl Sync for Kv {}
 impl Kv {
     pub(super) fn new(shape: KvShape, dtype: KvDtype) -> Result<Self, DeviceError> {
         let pages = shape.layers * shape.blocks.0;
-        let mut memory =
-            Buffer::new(pages.saturating_mul(shape.heads.kv * head_lines(shape.heads, dtype)))?;
+        let pitch = shape.heads.kv * head_lines(shape.heads, dtype);
+        let mut memory = Buffer::new(pages.saturating_mul(pitch))?;
         let first = NonNull::from(&mut *memory).cast();
         let locks = (0..pages).map(|_| RwLock::new(())).collect();
-        Ok(Self { shape, dtype, locks, first, _memory: memory })
+        Ok(Self { shape, dtype, locks, first, pitch, memory: Arc::new(memory) })
     }
 
     fn locate(&self, layer: usize, block: BlockId) -> (&RwLock<()>, NonNull<[Line]>) {
@@ -87,7 +91,7 @@ impl Kv {
         let page = layer * self.shape.blocks.0 + block.index();
         let len = self.shape.heads.kv * head_lines(self.shape.heads, self.dtype);
         // SAFETY: the page exists, by the assertion.
-        let start = unsafe { self.first.add(page * len) };
+        let start = unsafe { self.first.add(page * self.pitch) };
         (&self.locks[page], NonNull::slice_from_raw_parts(start, len))
     }
 
@@ -172,7 +176,17 @@ impl KvStore for Kv {
     }
 
     fn region(&self) -> Option<Region> {
-        Some(Region { address: self.first.as_ptr().expose_provenance(), gpu: None })
+        let page_pitch = self.pitch * size_of::<Line>();
+        Some(Region { address: self.first.as_ptr().expose_provenance(), page_pitch, gpu: None })
+    }
+
+    fn view(&self, heads: Range<usize>) -> Option<Arc<dyn KvStore>> {
+        let shape = self.shape.of_view(&heads);
+        let first =
+            self.first.as_ptr().wrapping_add(heads.start * head_lines(shape.heads, self.dtype));
+        let locks = Arc::clone(&self.locks);
+        let memory = Arc::clone(&self.memory);
+        Some(Arc::new(Self { shape, locks, first: NonNull::new(first)?, memory, ..*self }))
     }
 
     fn lend(&self, layer: usize, blocks: &[BlockId], read: &mut dyn FnMut(&[&[u8]])) {

@@ -17,6 +17,8 @@ use crate::{DeviceError, Format, HostMatrix};
 pub struct Matrix {
     pub(super) inputs: usize,
     pub(super) outputs: usize,
+    /// Where the outputs start among those of their tensor.
+    first_output: usize,
     /// Whether each panel holds 16 gate outputs, then the 16 outputs that they gate.
     pub(super) is_gated: bool,
     pub(super) pieces: Vec<Piece>,
@@ -66,7 +68,7 @@ impl Matrix {
             outputs += alike.iter().map(|part| part.rows().len()).sum::<usize>();
             pieces.push(Piece::new(pool, alike[0], &Source::stacked(alike), first..outputs)?);
         }
-        Ok(Self { inputs, outputs, is_gated: false, pieces })
+        Ok(Self { inputs, outputs, first_output: parts[0].first_output(), is_gated: false, pieces })
     }
 
     pub(super) fn gated(
@@ -76,14 +78,23 @@ impl Matrix {
     ) -> Result<Self, DeviceError> {
         let outputs = gate.rows().len();
         let pieces = vec![Piece::new(pool, gate, &Source::gated(gate, up), 0..outputs)?];
-        Ok(Self { inputs: gate.inputs, outputs, is_gated: true, pieces })
+        Ok(Self {
+            inputs: gate.inputs,
+            outputs,
+            first_output: gate.first_output(),
+            is_gated: true,
+            pieces,
+        })
     }
 
-    /// Unpacks the weights of one output, so that tied embeddings need no second copy.
+    /// Unpacks the weights of one of its tensor's outputs, so that tied embeddings need no second copy.
+    /// Another rank's output gives zeros.
     pub(super) fn unpack_row(&self, output: usize, into: &mut [f32]) {
         assert!(!self.is_gated && into.len() == self.inputs);
-        let piece = self.pieces.iter().find(|piece| piece.outputs.contains(&output));
-        let piece = piece.expect("the weight has that output");
+        let output = output.wrapping_sub(self.first_output);
+        let Some(piece) = self.pieces.iter().find(|piece| piece.outputs.contains(&output)) else {
+            return into.fill(0.0);
+        };
         assert!(piece.order.is_none());
         piece.panels.unpack_row(output - piece.outputs.start, into);
     }

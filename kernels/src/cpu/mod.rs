@@ -7,6 +7,7 @@ mod grouped_gemm;
 mod kv;
 mod layout;
 mod matrix;
+mod numa;
 mod operations;
 mod panels;
 mod plain;
@@ -22,6 +23,7 @@ mod step;
 mod tile;
 
 use std::num::NonZero;
+use std::path::Path;
 use std::sync::Arc;
 
 use parking_lot::Mutex;
@@ -39,6 +41,7 @@ pub use self::simd::Isa;
 use self::simd::{Dots, Isas, Vectors};
 use self::step::Step;
 use crate::host::Rows;
+use crate::host_collective::HostDevice;
 use crate::{Device, DeviceError, Heads, HostMatrix, KvDtype, KvShape, Queue, Router, Weight};
 
 /// The most threads that a backend takes.
@@ -61,11 +64,31 @@ pub struct Cpu {
 impl Cpu {
     /// Starts a backend with `threads` threads that uses `isa`.
     pub fn new(threads: usize, isa: Isa) -> Result<Self, DeviceError> {
+        Self::on_cores(threads, isa, None)
+    }
+
+    /// Divides its threads among the backends of `width` ranks, with at least one for each. Where the
+    /// machine has several NUMA nodes, each rank keeps to its own.
+    pub fn into_ranks(self, width: usize) -> Result<Vec<Self>, DeviceError> {
+        if width == 1 {
+            return Ok(vec![self]);
+        }
+        let threads = self.pool.threads();
+        let nodes = numa::nodes(Path::new("/sys/devices/system/node"), &cores::allowed());
+        let of_rank = |rank: usize| {
+            let cores = numa::cores_of_rank(&nodes, rank, width);
+            let backend = Self::on_cores((threads + width - 1 - rank) / width, self.isa, cores)?;
+            Ok(backend.with_kv_dtype(self.kv_dtype))
+        };
+        (0..width).map(of_rank).collect()
+    }
+
+    fn on_cores(threads: usize, isa: Isa, cores: Option<Vec<usize>>) -> Result<Self, DeviceError> {
         let vectors = isa.vectors().ok_or_else(|| {
             let best = Isa::best();
             DeviceError::Unavailable(format!("this CPU lacks {isa}; use --cpu-isa {best}"))
         })?;
-        let pool = Arc::new(Pool::new(threads.clamp(1, MAX_THREADS))?);
+        let pool = Arc::new(Pool::new(threads.clamp(1, MAX_THREADS), cores)?);
         let integers = isa.integers();
         let kv_dtype = KvDtype::default();
         Ok(Self { pool, isa, vectors, integers, kv_dtype, packed: Arc::default() })
@@ -92,7 +115,18 @@ impl Cpu {
     /// Calls `task` with the index and the values of each of the first `len` rows of `out`.
     fn for_rows(&self, out: &mut Rows, len: usize, task: impl Fn(usize, &mut [f32]) + Sync) {
         let width = out.width;
-        self.pool.for_chunks(out.resize(len), LIGHT_ROWS * width, |chunk, rows| {
+        self.for_each_row(out.resize(len), width, task);
+    }
+}
+
+impl HostDevice for Cpu {
+    fn for_each_row(
+        &self,
+        values: &mut [f32],
+        width: usize,
+        task: impl Fn(usize, &mut [f32]) + Sync,
+    ) {
+        self.pool.for_chunks(values, LIGHT_ROWS * width, |chunk, rows| {
             (chunk * LIGHT_ROWS..).zip(rows.chunks_mut(width)).for_each(|(i, row)| task(i, row));
         });
     }
@@ -101,6 +135,10 @@ impl Cpu {
 impl Queue for Cpu {
     fn fork(&self) -> Result<Self, DeviceError> {
         Ok(self.clone())
+    }
+
+    fn bind_thread(&self) {
+        self.pool.bind_thread();
     }
 
     fn progress(&self) -> impl Fn() -> u64 + Send + Sync + use<> {

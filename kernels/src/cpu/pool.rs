@@ -49,6 +49,8 @@ struct Shared {
     caller_core: AtomicUsize,
     has_panicked: AtomicBool,
     is_closing: AtomicBool,
+    /// The cores that its threads keep to, if not all.
+    cores: Option<Vec<usize>>,
 }
 
 pub struct Pool {
@@ -61,10 +63,10 @@ pub struct Pool {
 }
 
 impl Pool {
-    pub fn new(threads: usize) -> Result<Self, DeviceError> {
+    pub fn new(threads: usize, cores: Option<Vec<usize>>) -> Result<Self, DeviceError> {
         let cursors = Mutex::new((0..threads).map(|_| CacheAligned::default()).collect());
         let mut pool = Self {
-            shared: Arc::default(),
+            shared: Arc::new(Shared { cores, ..Shared::default() }),
             workers: Vec::new(),
             cursors,
             progress: CacheAligned::default(),
@@ -81,6 +83,11 @@ impl Pool {
 
     pub fn threads(&self) -> usize {
         self.workers.len() + 1
+    }
+
+    /// Keeps the calling thread to the pool's cores.
+    pub fn bind_thread(&self) {
+        self.shared.bind_thread();
     }
 
     /// Changes while tasks get done.
@@ -174,7 +181,14 @@ impl Drop for Pool {
 }
 
 impl Shared {
+    fn bind_thread(&self) {
+        if let Some(cores) = &self.cores {
+            cores::bind(cores);
+        }
+    }
+
     fn serve(&self, index: usize) {
+        self.bind_thread();
         let mut last_job = 0;
         let mut moved = Instant::now();
         while let Some(state) = self.wait_for_job_after(last_job) {
@@ -252,7 +266,7 @@ mod tests {
     #[test]
     fn every_task_runs_once_whatever_the_counts() {
         for threads in [1, 2, 5] {
-            let pool = Pool::new(threads).unwrap();
+            let pool = Pool::new(threads, None).unwrap();
             for count in (0..40).cycle().take(2000) {
                 let mut runs = vec![0; count];
                 pool.for_chunks(&mut runs, 3, |_, chunk| chunk.iter_mut().for_each(|n| *n += 1));
@@ -263,7 +277,7 @@ mod tests {
 
     #[test]
     fn a_panic_in_any_task_reaches_the_caller_and_the_pool_lives_on() {
-        let pool = Pool::new(3).unwrap();
+        let pool = Pool::new(3, None).unwrap();
         for bad in 0..6 {
             let run = AssertUnwindSafe(|| pool.for_each(6, |index| assert_ne!(index, bad)));
             assert!(catch_unwind(run).is_err());
@@ -273,7 +287,7 @@ mod tests {
 
     #[test]
     fn workers_wake_after_sleeping() {
-        let pool = Pool::new(3).unwrap();
+        let pool = Pool::new(3, None).unwrap();
         thread::sleep(SPIN * 100);
         // Each task blocks until all three run at once, on three threads.
         let barrier = std::sync::Barrier::new(3);

@@ -79,15 +79,15 @@ impl Device for Cuda {
 
     fn matrix(&self, parts: &[HostMatrix<'_>]) -> Result<Matrix, DeviceError> {
         let pack = |alike: &[HostMatrix<'_>]| {
-            self.pack(alike[0], &Vec::from_iter(alike.iter().flat_map(HostMatrix::rows)))
+            self.pack(alike, &Vec::from_iter(alike.iter().flat_map(HostMatrix::rows)))
         };
         let pieces = parts.chunk_by(HostMatrix::is_like).map(pack).collect::<Result<_, _>>()?;
-        Ok(Matrix { inputs: parts[0].inputs, is_gated: false, pieces })
+        Ok(Matrix { inputs: parts[0].inputs, portion: parts[0].portion, is_gated: false, pieces })
     }
 
     fn gated_matrix(&self, gate: HostMatrix, up: HostMatrix) -> Result<Matrix, DeviceError> {
-        let pieces = vec![self.pack(gate, &gated_rows(gate, up))?];
-        Ok(Matrix { inputs: gate.inputs, is_gated: true, pieces })
+        let pieces = vec![self.pack(&[gate, up], &gated_rows(gate, up))?];
+        Ok(Matrix { inputs: gate.inputs, portion: gate.portion, is_gated: true, pieces })
     }
 
     fn experts(&self, count: usize, weight: Weight) -> Result<Experts, DeviceError> {

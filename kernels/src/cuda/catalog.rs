@@ -32,6 +32,9 @@ impl Program {
             .chain((capability == HOPPER).then(Self::interleave_blocks))
             .chain([
                 Self::gather_assignments(),
+                Self::slice_columns(),
+                Self::join_columns(),
+                Self::sum_partials(),
                 Self::move_pages(),
                 Self::hash_pages(),
                 Self::read(),

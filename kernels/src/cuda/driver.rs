@@ -94,6 +94,11 @@ impl Context {
         }
     }
 
+    /// Makes this context current on the calling thread, for a library that uses the current one.
+    pub fn enter(&self) -> Result<(), DeviceError> {
+        self.call("entering the context", || CUresult::CUDA_SUCCESS)
+    }
+
     /// As `call`, for one that takes memory. Finding none harms nothing.
     pub fn allocate(
         &self,

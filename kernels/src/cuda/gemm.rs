@@ -14,7 +14,18 @@ use super::tensor_map::{DenseRows, TensorMap};
 use super::tiling::{Size, Tiling, Variant, WORKSPACE_BYTES};
 use super::tiling_choice::choose;
 use crate::quant::BLOCK;
-use crate::{DeviceError, Dtype, Format, HostMatrix};
+use crate::{DeviceError, Dtype, Format, HostMatrix, Portion};
+
+/// Where a GEMM's sums go, and what is done with them.
+#[derive(Clone, Copy)]
+pub(super) struct Output<'a> {
+    pub memory: &'a Arc<Memory>,
+    /// In bytes.
+    pub offset: usize,
+    pub stride: usize,
+    pub dtype: Dtype,
+    pub ending: Ending,
+}
 
 /// One piece's GEMM, ready to be launched.
 struct Gemm<'a> {
@@ -24,24 +35,33 @@ struct Gemm<'a> {
     /// The rows, in the piece's precision and order.
     x: &'a Arc<Memory>,
     x_stride: usize,
-    out: &'a Rows,
-    first_column: usize,
-    ending: Ending,
+    /// The column of `x` that the piece's inputs start at.
+    first_input: usize,
+    out: Output<'a>,
 }
 
 impl Gemm<'_> {
     /// The arguments that say where the sums go, from this row on.
     fn output(&self, first_row: usize) -> [Argument<'_>; 4] {
-        let Rows { memory, dtype, .. } = self.out;
-        let offset = (first_row * self.out.stride() + self.first_column) * dtype.bytes();
-        let start = Argument::Memory(memory, offset);
-        *arguments![start, self.out.stride(), *dtype as usize, self.ending as usize]
+        let Output { memory, offset, stride, dtype, ending } = self.out;
+        let start = Argument::Memory(memory, offset + first_row * stride * dtype.bytes());
+        *arguments![start, stride, dtype as usize, ending as usize]
+    }
+
+    /// Where the inputs of a row start, in values of this precision.
+    fn inputs(&self, row: usize, dtype: Dtype) -> Argument<'_> {
+        Argument::Memory(self.x, (row * self.x_stride + self.first_input) * dtype.bytes())
     }
 }
 
 impl Cuda {
-    /// Packs rows that are all stored as those of `like` are.
-    pub(super) fn pack(&self, like: HostMatrix<'_>, rows: &[&[u8]]) -> Result<Piece, DeviceError> {
+    /// Packs the `rows` of some `parts` that are stored alike.
+    pub(super) fn pack(
+        &self,
+        parts: &[HostMatrix<'_>],
+        rows: &[&[u8]],
+    ) -> Result<Piece, DeviceError> {
+        let like = parts[0];
         let variants = Variant::all(like.format, self.gpu().capability);
         let programs = variants.iter().map(|variant| variant.tiling.program(like.format));
         let kernels = self.device.kernels(&Vec::from_iter(programs))?;
@@ -64,6 +84,7 @@ impl Cuda {
         stream_context.wait(0)?;
         Ok(Piece {
             outputs: rows.len(),
+            whole_outputs: parts.iter().map(HostMatrix::whole_outputs).sum(),
             values,
             gemms: variants.into_iter().zip(kernels).collect(),
         })
@@ -99,16 +120,19 @@ impl Cuda {
         assert!(x.width == weight.inputs && (weight.is_gated || out.dtype == Dtype::F32));
         let rows = out.resize(x.len, weight.outputs() >> u8::from(weight.is_gated));
         if rows > 0 {
-            self.defer(self.multiply_pieces(x, weight, out, ending));
+            let Rows { memory, dtype, .. } = &*out;
+            let out = Output { memory, offset: 0, stride: out.stride(), dtype: *dtype, ending };
+            self.defer(self.multiply_pieces(x, 0, weight, out));
         }
     }
 
-    fn multiply_pieces(
+    /// Multiplies the columns of `x` from `first_input` on.
+    pub(super) fn multiply_pieces(
         &self,
         x: &Rows,
+        first_input: usize,
         weight: &Matrix,
-        out: &Rows,
-        ending: Ending,
+        out: Output<'_>,
     ) -> Result<(), DeviceError> {
         let mut first_column = 0;
         for piece in &weight.pieces {
@@ -125,9 +149,8 @@ impl Cuda {
                 size,
                 x: self.operand(x, piece)?,
                 x_stride: x.stride(),
-                out,
-                first_column,
-                ending,
+                first_input,
+                out: Output { offset: out.offset + first_column * out.dtype.bytes(), ..out },
             };
             match &piece.values {
                 Values::Plain(plain) => self.launch_plain(&gemm, plain)?,
@@ -142,12 +165,25 @@ impl Cuda {
         let Size { rows, outputs, slabs, splits } = gemm.size;
         let tiling = gemm.variant.tiling;
         if let Tiling::Wgmma { .. } = tiling {
-            let x = DenseRows { memory: gemm.x, rows, width: gemm.x_stride };
+            let x = DenseRows {
+                memory: gemm.x,
+                rows,
+                width: gemm.x_stride,
+                first_column: gemm.first_input,
+            };
             return self.launch_wgmma(gemm, arguments![&weight.memory, slabs, splits], x, 0);
         }
         let pitch = gemm.x_stride * weight.dtype.bytes() / 16;
-        let mut arguments =
-            arguments![&weight.memory, outputs, slabs, splits, gemm.x, pitch, rows].to_vec();
+        let mut arguments = arguments![
+            &weight.memory,
+            outputs,
+            slabs,
+            splits,
+            gemm.inputs(0, weight.dtype),
+            pitch,
+            rows
+        ]
+        .to_vec();
         arguments.extend(gemm.output(0));
         let blocks_per_place = gemm.variant.blocks_per_place(gemm.size);
         if let Tiling::Tiled { .. } = tiling {
@@ -163,7 +199,7 @@ impl Cuda {
         let QuantizedTiles { codes, factors, factor_bytes, .. } = &weight.tiles;
         let of_weight = arguments![codes, factors, *factor_bytes, blocks];
         let (Tiling::Wgmma { .. }, Some(interleave)) = (tiling, &weight.interleave) else {
-            let of_rows = arguments![outputs, gemm.x, gemm.x_stride / 8, rows];
+            let of_rows = arguments![outputs, gemm.inputs(0, Dtype::Bf16), gemm.x_stride / 8, rows];
             let arguments = [*of_weight, *of_rows, gemm.output(0)].concat();
             self.launch(gemm.kernel, tiling.places(gemm.size), &arguments);
             return Ok(());
@@ -173,13 +209,13 @@ impl Cuda {
         let batch = 1 << (WORKSPACE_BYTES / (width * size_of::<u16>())).ilog2();
         for first_row in (0..rows).step_by(batch) {
             let rows = batch.min(rows - first_row);
-            let from = Argument::Memory(gemm.x, first_row * gemm.x_stride * size_of::<u16>());
+            let from = gemm.inputs(first_row, Dtype::Bf16);
             self.launch(
                 interleave,
                 (rows * width / 8).div_ceil(interleave.threads as usize),
                 arguments![from, gemm.x_stride, rows, blocks, &self.workspace],
             );
-            let x = DenseRows { memory: &self.workspace, rows, width };
+            let x = DenseRows { memory: &self.workspace, rows, width, first_column: 0 };
             self.launch_wgmma(gemm, of_weight, x, first_row)?;
         }
         Ok(())
@@ -215,10 +251,20 @@ impl Cuda {
         let [piece] = &table.pieces[..] else { panic!("an embedding table is one piece") };
         let [records, sampled] = fed;
         let to = out.fp32();
+        let first = if let Portion::Outputs { first, .. } = table.portion { first } else { 0 };
         match &piece.values {
             Values::Plain(Plain { memory, dtype, slabs }) => {
-                let arguments =
-                    arguments![records, sampled, memory, *dtype as usize, *slabs, to, out.stride()];
+                let arguments = arguments![
+                    records,
+                    sampled,
+                    first,
+                    piece.outputs,
+                    memory,
+                    *dtype as usize,
+                    *slabs,
+                    to,
+                    out.stride()
+                ];
                 self.launch(&self.common.embed, rows, arguments);
             }
             Values::Quantized(Quantized { tiles, order, embedding, .. }) => {
@@ -227,6 +273,8 @@ impl Cuda {
                 let arguments = arguments![
                     records,
                     sampled,
+                    first,
+                    piece.outputs,
                     codes,
                     factors,
                     *factor_bytes,

@@ -3,6 +3,7 @@
 //! Pages lie as `[layer][block]`. `step.cuh` has the layout of one.
 
 use std::any::Any;
+use std::ops::Range;
 use std::sync::Arc;
 
 use parking_lot::Mutex;
@@ -12,7 +13,7 @@ use super::device::DeviceContext;
 use super::driver::Memory;
 use super::launch::{Argument, Kernel};
 use super::program::Program;
-use super::staging::StagingBuffer;
+use super::staging::{LayerPages, StagingBuffer};
 use super::system::Gpu;
 use crate::kv::copy_through_host;
 use crate::{DeviceError, GpuIdentity, Heads, KvDtype, KvShape, KvStore, Pages, Region};
@@ -28,10 +29,14 @@ pub fn page_bytes(heads: Heads, dtype: KvDtype) -> usize {
 }
 
 /// A pool of pages in one allocation. Slots start undefined, and are never read before a write.
+#[derive(Clone)]
 pub struct Kv {
     /// First, so that its copies are waited for before the memory is dropped.
-    pub(super) staging: Mutex<StagingBuffer>,
+    pub(super) staging: Arc<Mutex<StagingBuffer>>,
     memory: Arc<Memory>,
+    /// Where its first page starts, and the bytes from one page to the next.
+    start: usize,
+    page_pitch: usize,
     pub(super) attention: Arc<Kernel>,
     /// With eight bits, what writes to the pool.
     pub(super) store: Option<Arc<Kernel>>,
@@ -51,7 +56,9 @@ impl Kv {
         let bytes = (shape.layers * shape.blocks.0).saturating_mul(page);
         let attention = Program::attention(shape.heads.dim, dtype, device.gpu.capability);
         Ok(Self {
-            staging: Mutex::new(StagingBuffer::new(device, page, shape.blocks)?),
+            staging: Arc::new(Mutex::new(StagingBuffer::new(device, page, shape.blocks)?)),
+            start: 0,
+            page_pitch: page,
             attention: device.kernel(attention)?,
             store: (dtype == KvDtype::Int8)
                 .then(|| device.kernel(Program::store_int8()))
@@ -65,7 +72,7 @@ impl Kv {
 
     fn offset(&self, layer: usize, block: BlockId) -> usize {
         assert!(layer < self.shape.layers && block.index() < self.shape.blocks.0);
-        (layer * self.shape.blocks.0 + block.index()) * self.page_bytes()
+        self.start + (layer * self.shape.blocks.0 + block.index()) * self.page_pitch
     }
 
     /// A layer's pages, as a kernel takes them.
@@ -73,13 +80,17 @@ impl Kv {
         Argument::Memory(&self.memory, self.offset(layer, BlockId(0)))
     }
 
+    /// A layer's pages, as a staging buffer takes them.
+    pub(super) fn pages(&self, layer: usize) -> LayerPages<'_> {
+        LayerPages { first: self.layer(layer), bytes: self.page_bytes(), pitch: self.page_pitch }
+    }
+
     fn reached<'a>(&self, source: &'a dyn KvStore) -> Option<&'a Self> {
         let source = (source as &dyn Any).downcast_ref::<Self>()?;
-        let is_other = !std::ptr::eq(source, self);
-        (is_other
-            && (source.shape.heads, source.dtype) == (self.shape.heads, self.dtype)
-            && self.device.reaches(&source.device))
-        .then_some(source)
+        let is_other = !Arc::ptr_eq(&source.staging, &self.staging);
+        let layout = |kv: &Self| (kv.shape.heads.kv, kv.shape.heads.dim, kv.dtype);
+        (is_other && layout(source) == layout(self) && self.device.reaches(&source.device))
+            .then_some(source)
     }
 }
 
@@ -94,20 +105,22 @@ impl KvStore for Kv {
 
     fn read(&self, layer: usize, blocks: &[BlockId], into: &mut [u8]) -> Result<(), DeviceError> {
         let staging = &mut *self.staging.lock();
-        let mut parts = blocks.chunks(staging.pages).zip(into.chunks_mut(staging.bytes()));
+        let mut parts =
+            blocks.chunks(staging.pages).zip(into.chunks_mut(staging.pages * self.page_bytes()));
         parts.try_for_each(|(blocks, into)| {
-            staging.pack(self.layer(layer), blocks)?;
+            staging.pack(self.pages(layer), blocks)?;
             staging.download(into)
         })
     }
 
     fn write(&self, layer: usize, blocks: &[BlockId], from: &[u8]) -> Result<(), DeviceError> {
         let staging = &mut *self.staging.lock();
-        let mut parts = blocks.chunks(staging.pages).zip(from.chunks(staging.bytes()));
+        let mut parts =
+            blocks.chunks(staging.pages).zip(from.chunks(staging.pages * self.page_bytes()));
         parts.try_for_each(|(blocks, from)| {
             assert_eq!(from.len(), blocks.len() * self.page_bytes());
             staging.upload(from)?;
-            staging.unpack(self.layer(layer), blocks)
+            staging.unpack(self.pages(layer), blocks)
         })
     }
 
@@ -115,7 +128,7 @@ impl KvStore for Kv {
         let staging = &mut *self.staging.lock();
         let mut hasher = crc32fast::Hasher::new();
         for blocks in blocks.chunks(staging.pages) {
-            hasher.update(&staging.hash(self.layer(layer), blocks)?);
+            hasher.update(&staging.hash(self.pages(layer), blocks)?);
         }
         Ok(hasher.finalize())
     }
@@ -123,7 +136,13 @@ impl KvStore for Kv {
     fn region(&self) -> Option<Region> {
         let Gpu { pci_address, uuid, .. } = self.device.gpu.clone();
         let gpu = Some(GpuIdentity { pci_address, uuid });
-        Some(Region { address: self.memory.at(0, 0) as usize, gpu })
+        let address = self.memory.at(self.start, 0) as usize;
+        Some(Region { address, page_pitch: self.page_pitch, gpu })
+    }
+
+    fn view(&self, heads: Range<usize>) -> Option<Arc<dyn KvStore>> {
+        let start = self.start + heads.start * self.page_bytes() / self.shape.heads.kv;
+        Some(Arc::new(Self { start, shape: self.shape.of_view(&heads), ..self.clone() }))
     }
 
     fn poison(&self, block: BlockId, slot: usize) -> Result<(), DeviceError> {
@@ -172,7 +191,7 @@ impl KvStore for Kv {
         };
         assert_eq!(blocks.len(), from.1.len());
         // In one order, whichever way the pages go.
-        let (mut own, mut theirs) = if std::ptr::from_ref(self) < source {
+        let (mut own, mut theirs) = if Arc::as_ptr(&self.staging) < Arc::as_ptr(&source.staging) {
             (self.staging.lock(), source.staging.lock())
         } else {
             let theirs = source.staging.lock();
@@ -180,9 +199,9 @@ impl KvStore for Kv {
         };
         let pages = own.pages.min(theirs.pages);
         blocks.chunks(pages).zip(from.1.chunks(pages)).try_for_each(|(blocks, source_blocks)| {
-            theirs.pack(source.layer(layer), source_blocks)?;
-            own.fetch(&theirs, blocks.len())?;
-            own.unpack(self.layer(layer), blocks)
+            theirs.pack(source.pages(layer), source_blocks)?;
+            own.fetch(&theirs, blocks.len() * self.page_bytes())?;
+            own.unpack(self.pages(layer), blocks)
         })
     }
 }

@@ -1,7 +1,4 @@
-//! Loaded kernels, their launches as plain data, and graphs of those.
-//!
-//! A graph is built node by node from recorded launches. No stream is ever captured, so no call on
-//! any other thread can break a rule of capture.
+//! Loaded kernels, and their launches as plain data.
 
 use std::ffi::{CString, c_void};
 use std::ptr::null_mut;
@@ -142,7 +139,7 @@ pub struct Launch {
     count: usize,
     /// One more argument, after those.
     tensor_map: Option<[u64; 16]>,
-    starts_early: bool,
+    pub starts_early: bool,
 }
 
 impl Launch {
@@ -226,7 +223,7 @@ impl Launch {
     }
 
     /// Adds the launch to a graph that this thread is building, after the node `last` unless that is null.
-    fn add_to_graph(
+    pub fn add_to_graph(
         &self,
         context: &Context,
         graph: sys::CUgraph,
@@ -254,63 +251,5 @@ impl Launch {
             })?;
         }
         Ok(node)
-    }
-}
-
-/// Launches that start with one call, each after the one before.
-pub struct Graph {
-    context: Arc<Context>,
-    executable: Handle<sys::CUgraphExec_st>,
-    pub launches: Vec<Launch>,
-    _memory: Vec<Arc<Memory>>,
-}
-
-impl Graph {
-    /// `memory` is all that the launches use.
-    pub fn new(
-        stream: &Stream,
-        launches: Vec<Launch>,
-        memory: Vec<Arc<Memory>>,
-    ) -> Result<Self, DeviceError> {
-        let context = &stream.context;
-        let mut graph = null_mut();
-        let mut executable = null_mut();
-        // SAFETY: it writes one pointer.
-        context.call("making a graph", || unsafe { sys::cuGraphCreate(&mut graph, 0) })?;
-        let chained = launches
-            .iter()
-            .try_fold(null_mut(), |last, launch| launch.add_to_graph(context, graph, last));
-        let made = chained.and_then(|_| {
-            // SAFETY: the graph is complete, and it writes one pointer.
-            context.allocate(&context.name, size_of_val(&*launches), || unsafe {
-                sys::cuGraphInstantiateWithFlags(&mut executable, graph, 0)
-            })
-        });
-        // SAFETY: an executable graph does not need the graph that it was made from.
-        context.attempt(|| unsafe { sys::cuGraphDestroy(graph) });
-        made?;
-        let context = Arc::clone(context);
-        let executable = Handle(executable);
-        let made = Self { context, executable, launches, _memory: memory };
-        // Otherwise its first launch would take the device memory that it needs.
-        // SAFETY: both are alive.
-        made.context.call("uploading a graph", || unsafe {
-            sys::cuGraphUpload(executable.0, stream.raw.0)
-        })?;
-        Ok(made)
-    }
-
-    pub fn start(&self, stream: &Stream) -> Result<(), DeviceError> {
-        // SAFETY: both are alive, and the graph keeps its memory alive.
-        self.context.call("starting a graph", || unsafe {
-            sys::cuGraphLaunch(self.executable.0, stream.raw.0)
-        })
-    }
-}
-
-impl Drop for Graph {
-    fn drop(&mut self) {
-        // SAFETY: its queue has waited for the stream.
-        self.context.attempt(|| unsafe { sys::cuGraphExecDestroy(self.executable.0) });
     }
 }

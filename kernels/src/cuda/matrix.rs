@@ -10,7 +10,7 @@ use super::rows::stride;
 use super::stream_context::{BUFFER_BYTES, StreamContext};
 use super::tiling::{SLAB_BYTES, Size, Variant};
 use crate::quant::BLOCK;
-use crate::{DeviceError, Dtype, HostMatrix};
+use crate::{DeviceError, Dtype, HostMatrix, Portion};
 
 const TILE_SLAB_BYTES: usize = TILE_OUTPUTS * SLAB_BYTES;
 const _: () = assert!(BUFFER_BYTES.is_multiple_of(TILE_SLAB_BYTES));
@@ -19,6 +19,7 @@ const _: () = assert!(BUFFER_BYTES.is_multiple_of(TILE_SLAB_BYTES));
 pub struct Matrix {
     pub(super) inputs: usize,
     pub(super) is_gated: bool,
+    pub(super) portion: Portion,
     pub(super) pieces: Vec<Piece>,
 }
 
@@ -32,6 +33,8 @@ pub(super) fn gated_rows<'a>(gate: HostMatrix<'a>, up: HostMatrix<'a>) -> Vec<&'
 pub(super) struct Piece {
     /// Doubled if the weight is gated.
     pub(super) outputs: usize,
+    /// How many all ranks have of these outputs.
+    pub(super) whole_outputs: usize,
     pub(super) values: Values,
     /// Each variant of the GEMM, with its kernel.
     pub(super) gemms: Vec<(Variant, Arc<Kernel>)>,
@@ -53,7 +56,9 @@ impl Matrix {
         match &piece.values {
             Values::Plain(plain) => {
                 let slabs = plain.slabs;
-                let splits = if self.is_gated { 1 } else { splits(outputs, slabs) };
+                // These two write 16 bits, so their output cannot hold a sum between splits.
+                let is_one_split = self.is_gated || self.portion == Portion::Leaf;
+                let splits = if is_one_split { 1 } else { splits(piece.whole_outputs, slabs) };
                 Size { rows, outputs, slabs, splits }
             }
             Values::Quantized(_) => Size {
@@ -110,7 +115,8 @@ fn slabs(inputs: usize, dtype: Dtype) -> usize {
 }
 
 /// A tile's sum is one chain of instructions, so a weight with few tiles and long rows is split to
-/// keep the memory busy. This fixes the order of every sum, and depends on nothing but the shape.
+/// keep the memory busy. This fixes the order of every sum, and depends on nothing but the whole
+/// tensor's shape.
 fn splits(outputs: usize, slabs: usize) -> usize {
     const SHORTEST_SPLIT: usize = 64;
     const ENOUGH_CHAINS: usize = 1024;

@@ -6,21 +6,26 @@
 
 mod buffers;
 mod catalog;
+mod collective;
 mod compile;
 mod device;
 mod driver;
 mod gemm;
+mod graph;
 mod grouped_gemm;
 mod grouped_tiling;
 mod kv;
 mod launch;
 mod library;
 mod limits;
+mod link;
 mod matrix;
 pub mod mma_probe;
+pub mod nccl;
 mod nccl_staging;
 mod nvrtc;
 mod operations;
+mod partial_sums;
 pub mod probe;
 mod program;
 mod quantized;

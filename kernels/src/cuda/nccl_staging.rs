@@ -40,7 +40,7 @@ impl NcclStagingBuffer {
     ) -> Result<(), DeviceError> {
         let kv = on_gpu(from)?;
         let staging = &mut *kv.staging.lock();
-        staging.pack(kv.layer(layer), blocks)?;
+        staging.pack(kv.pages(layer), blocks)?;
         self.stream.fetch(
             &self.memory,
             &staging.stream,
@@ -64,13 +64,13 @@ impl NcclStagingBuffer {
             &self.memory,
             blocks.len() * kv.page_bytes(),
         )?;
-        staging.unpack(kv.layer(layer), blocks)
+        staging.unpack(kv.pages(layer), blocks)
     }
 
     /// Makes the GPU current on this thread, and gives the address of the first `bytes` and the
     /// stream.
     pub fn enter(&self, bytes: usize) -> Result<[*mut c_void; 2], DeviceError> {
-        self.stream.context.call("entering the context", || CUresult::CUDA_SUCCESS)?;
+        self.stream.context.enter()?;
         let address = std::ptr::without_provenance_mut(self.memory.at(0, bytes) as usize);
         Ok([address, self.stream.raw.0.cast()])
     }

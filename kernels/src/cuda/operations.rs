@@ -77,7 +77,9 @@ impl Ops for Cuda {
     }
 
     fn embed(&self, table: &Matrix, step: &Step, sampled: &SampledTokens, out: &mut Rows) {
-        assert!(step.limits.token <= table.outputs() && step.limits.slot <= sampled.slots);
+        assert!(
+            step.limits.token <= table.pieces[0].whole_outputs && step.limits.slot <= sampled.slots
+        );
         let rows = out.resize(step.len(), table.inputs);
         self.launch_embedding(table, [&step.records, &sampled.memory], rows, out);
     }

@@ -3,7 +3,7 @@
 use tandem_domain::{BLOCK_TOKENS, MAX_TOP_LOGPROBS};
 
 use super::limits::{HOPPER, MAX_SHARED_BYTES, SPLIT_KEYS};
-use crate::{Dtype, KvDtype, MAX_EXPERTS, MAX_HEAD_DIM};
+use crate::{Dtype, KvDtype, LEAVES, MAX_EXPERTS, MAX_HEAD_DIM};
 
 macro_rules! sources {
     ($($name:literal),*) => { &[$(($name, include_str!(concat!("../../cuda/", $name)))),*] };
@@ -45,6 +45,9 @@ const SOURCES: &[(&str, &str)] = sources![
     "gemm_wgmma.cu",
     "hash_pages.cu",
     "interleave_blocks.cu",
+    "join_columns.cu",
+    "slice_columns.cu",
+    "sum_partials.cu",
     "scatter_states.cu",
     "mma_probe.cu",
     "move_pages.cu",
@@ -139,6 +142,18 @@ impl Program {
 
     pub(super) fn gather_assignments() -> Self {
         Self::new("gather_assignments", "", [256, 0], &[])
+    }
+
+    pub(super) fn slice_columns() -> Self {
+        Self::new("slice_columns", "", [256, 0], &[])
+    }
+
+    pub(super) fn join_columns() -> Self {
+        Self::new("join_columns", "", [256, 0], &[])
+    }
+
+    pub(super) fn sum_partials() -> Self {
+        Self::new("sum_partials", "", [256, 0], &[("LEAVES", LEAVES)])
     }
 
     pub(super) fn move_pages() -> Self {

@@ -43,8 +43,18 @@ impl Rows {
     ) -> Result<Self, DeviceError> {
         let memory = stream_context
             .zeroed(covered(capacity).saturating_mul(stride(width) * dtype.bytes()))?;
+        Ok(Self::in_memory(memory, capacity, width, dtype))
+    }
+
+    /// In zeroed memory that is large enough for them.
+    pub(super) fn in_memory(
+        memory: Arc<Memory>,
+        capacity: usize,
+        width: usize,
+        dtype: Dtype,
+    ) -> Self {
         let converted = OnceLock::new();
-        Ok(Self { memory, dtype, width, len: 0, capacity, converted, gathered: OnceLock::new() })
+        Self { memory, dtype, width, len: 0, capacity, converted, gathered: OnceLock::new() }
     }
 
     pub(super) fn upload(

@@ -14,6 +14,15 @@ use crate::DeviceError;
 /// The most bytes of pages, unless one page is more.
 const STAGING_BYTES: usize = 8 << 20;
 
+/// The pages of one layer of a pool, or some heads of each.
+#[derive(Clone, Copy)]
+pub struct LayerPages<'a> {
+    pub first: Argument<'a>,
+    pub bytes: usize,
+    /// Bytes from one page to the next.
+    pub pitch: usize,
+}
+
 /// The pages, then the list of their blocks, both on the device and in page-locked memory.
 pub struct StagingBuffer {
     /// First, so that it is waited for before the memory is dropped.
@@ -50,46 +59,54 @@ impl StagingBuffer {
     }
 
     /// Bytes of pages when it is full.
-    pub fn bytes(&self) -> usize {
+    fn bytes(&self) -> usize {
         self.pages * self.page_bytes
     }
 
     /// Starts to take in pages of a layer. `download` or another's `fetch` has to follow.
-    pub fn pack(&mut self, layer: Argument<'_>, blocks: &[BlockId]) -> Result<(), DeviceError> {
+    pub fn pack(&mut self, layer: LayerPages<'_>, blocks: &[BlockId]) -> Result<(), DeviceError> {
         self.start_moving(layer, blocks, false)
     }
 
     /// Puts its pages into a layer, and waits.
-    pub fn unpack(&mut self, layer: Argument<'_>, blocks: &[BlockId]) -> Result<(), DeviceError> {
+    pub fn unpack(&mut self, layer: LayerPages<'_>, blocks: &[BlockId]) -> Result<(), DeviceError> {
         self.start_moving(layer, blocks, true)?;
         self.stream.wait()
     }
 
     fn start_moving(
         &mut self,
-        layer: Argument<'_>,
+        layer: LayerPages<'_>,
         blocks: &[BlockId],
         unpacks: bool,
     ) -> Result<(), DeviceError> {
         self.list(blocks)?;
         let list = Argument::Memory(&self.device, self.bytes());
-        let page_size = self.page_bytes / 16;
+        let page_size = layer.bytes / 16;
         let threads = self.mover.threads as usize;
         let grid = [(blocks.len() * page_size).div_ceil(threads), threads];
-        let arguments =
-            arguments![layer, list, &self.device, blocks.len(), page_size, usize::from(unpacks)];
+        let arguments = arguments![
+            layer.first,
+            layer.pitch / 16,
+            list,
+            &self.device,
+            blocks.len(),
+            page_size,
+            usize::from(unpacks)
+        ];
         Launch::new(&self.mover, grid, arguments).start(&self.stream)
     }
 
     /// Eight bytes for each of a layer's pages, worked out where they lie.
     pub fn hash(
         &mut self,
-        layer: Argument<'_>,
+        layer: LayerPages<'_>,
         blocks: &[BlockId],
     ) -> Result<Vec<u8>, DeviceError> {
         self.list(blocks)?;
         let list = Argument::Memory(&self.device, self.bytes());
-        let arguments = arguments![layer, list, self.page_bytes / 16, &self.device];
+        let arguments =
+            arguments![layer.first, layer.pitch / 16, list, layer.bytes / 16, &self.device];
         let grid = [blocks.len(), self.hasher.threads as usize];
         Launch::new(&self.hasher, grid, arguments).start(&self.stream)?;
         let mut hashes = vec![0; blocks.len() * size_of::<u64>()];
@@ -118,8 +135,8 @@ impl StagingBuffer {
         self.stream.upload((&self.device, 0), (&self.host, 0), from.len())
     }
 
-    /// Takes in the first pages of a staging buffer that has been packed, on this device or another.
-    pub fn fetch(&mut self, source: &Self, pages: usize) -> Result<(), DeviceError> {
-        self.stream.fetch(&self.device, &source.stream, &source.device, pages * self.page_bytes)
+    /// Takes in the first bytes of a staging buffer that has been packed, on this device or another.
+    pub fn fetch(&mut self, source: &Self, bytes: usize) -> Result<(), DeviceError> {
+        self.stream.fetch(&self.device, &source.stream, &source.device, bytes)
     }
 }

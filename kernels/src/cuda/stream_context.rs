@@ -6,7 +6,9 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use super::driver::{Context, Event, Memory, Pinned, Stream};
-use super::launch::{Argument, Graph, Kernel, Launch};
+use super::graph::{Graph, Work};
+use super::launch::{Argument, Kernel, Launch};
+use super::link::Call;
 use crate::DeviceError;
 
 /// Pieces, and copies to the device, that may be unfinished before the host waits for the oldest.
@@ -20,7 +22,7 @@ pub const BUFFER_BYTES: usize = 512 << 10;
 pub struct StreamContext {
     /// First, so that dropping a stream context waits for the stream before it frees anything.
     pub stream: Stream,
-    recorded: Vec<Launch>,
+    recorded: Vec<Work>,
     /// What recorded launches use.
     named: Vec<Arc<Memory>>,
     /// What unfinished work uses.
@@ -64,7 +66,10 @@ impl StreamContext {
         if grid[0] == 0 {
             return;
         }
-        self.recorded.push(Launch::new(kernel, grid, arguments));
+        let mut launch = Launch::new(kernel, grid, arguments);
+        // NCCL may end a collective with work that is no kernel, and only a kernel can have an early dependent.
+        launch.starts_early &= !matches!(self.recorded.last(), Some(Work::Collective(_)));
+        self.recorded.push(Work::Launch(launch));
         self.named.extend(arguments.iter().filter_map(|argument| match argument {
             Argument::Memory(memory, _) => Some(Arc::clone(memory)),
             Argument::TensorMap(map) => Some(Arc::clone(&map.memory)),
@@ -72,11 +77,17 @@ impl StreamContext {
         }));
     }
 
+    /// Adds a collective, which uses this memory, to the current piece.
+    pub fn record_collective(&mut self, call: Call, memory: [&Arc<Memory>; 2]) {
+        self.recorded.push(Work::Collective(call));
+        self.named.extend(memory.map(Arc::clone));
+    }
+
     /// Makes a graph of the current piece.
     pub fn build_graph(&mut self) -> Result<(), DeviceError> {
-        let launches = self.recorded.drain(..).collect();
+        let work = self.recorded.drain(..).collect();
         let memory = self.named.drain(..).collect();
-        self.graphs.push(Graph::new(&self.stream, launches, memory)?);
+        self.graphs.push(Graph::new(&self.stream, work, memory)?);
         Ok(())
     }
 
@@ -93,16 +104,12 @@ impl StreamContext {
             return Ok(());
         }
         let started = self.timed(|stream_context| {
-            match stream_context
-                .graphs
-                .iter()
-                .find(|graph| graph.launches == stream_context.recorded)
-            {
+            match stream_context.graphs.iter().find(|graph| graph.work == stream_context.recorded) {
                 Some(graph) => graph.start(&stream_context.stream),
                 None => stream_context
                     .recorded
                     .iter()
-                    .try_for_each(|launch| launch.start(&stream_context.stream)),
+                    .try_for_each(|work| work.start(&stream_context.stream)),
             }
         });
         self.recorded.clear();

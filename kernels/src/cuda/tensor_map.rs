@@ -16,6 +16,8 @@ pub struct DenseRows<'a> {
     pub memory: &'a Arc<Memory>,
     pub rows: usize,
     pub width: usize,
+    /// The columns before this one are left out.
+    pub first_column: usize,
 }
 
 /// A kernel's argument that describes rows.
@@ -28,7 +30,8 @@ impl TensorMap {
     /// A map whose copies bring one panel of `box_rows` lines, as `wgmma.cuh` describes it.
     pub fn new(context: &Context, of: DenseRows<'_>, box_rows: usize) -> Result<Self, DeviceError> {
         let row_bytes = of.width * size_of::<u16>();
-        let address = of.memory.at(0, of.rows * row_bytes);
+        let skipped = of.first_column * size_of::<u16>();
+        let address = of.memory.at(skipped, of.rows * row_bytes - skipped);
         let mut map = sys::CUtensorMap { opaque: [0; 16] };
         // SAFETY: `at` has checked the range, and each array has the length that a rank of two asks for.
         context.call("describing rows to TMA", || unsafe {
@@ -37,7 +40,7 @@ impl TensorMap {
                 sys::CUtensorMapDataType::CU_TENSOR_MAP_DATA_TYPE_UINT16,
                 2,
                 std::ptr::without_provenance_mut(address as usize),
-                [of.width as u64, of.rows as u64].as_ptr(),
+                [(of.width - of.first_column) as u64, of.rows as u64].as_ptr(),
                 [row_bytes as u64].as_ptr(),
                 [BOX_COLUMNS, box_rows as u32].as_ptr(),
                 [1, 1].as_ptr(),

@@ -14,6 +14,8 @@ struct Row {
 /// A weight with one row for each output.
 pub struct Matrix {
     rows: Vec<Row>,
+    /// Where the rows start among those of their tensor.
+    first_output: usize,
     /// Whether the first half of the rows gates the second.
     pub(super) is_gated: bool,
 }
@@ -30,11 +32,13 @@ impl Matrix {
             };
             part.rows().map(row)
         });
-        Self { rows: rows.collect(), is_gated }
+        let first_output = parts.first().map_or(0, HostMatrix::first_output);
+        Self { rows: rows.collect(), first_output, is_gated }
     }
 
-    pub(super) fn weights(&self, output: usize) -> &[f32] {
-        &self.rows[output].weights
+    /// The weights of one of its tensor's outputs, if it has that one.
+    pub(super) fn weights(&self, output: usize) -> Option<&[f32]> {
+        Some(&self.rows.get(output.checked_sub(self.first_output)?)?.weights)
     }
 
     /// The product with one stored row, before any gating.

@@ -12,6 +12,7 @@ use self::experts::Routing;
 use self::matrix::Matrix;
 use self::sums::lane_sum;
 use crate::host::Rows;
+use crate::host_collective::HostDevice;
 use crate::{
     Batch, Device, DeviceError, Epilogue, Heads, HostMatrix, KvDtype, KvShape, Ops, Queue,
 };
@@ -29,6 +30,17 @@ fn normalise(x: &mut [f32], weight: &[f32], eps: f32) {
 impl Queue for Reference {
     fn fork(&self) -> Result<Self, DeviceError> {
         Ok(*self)
+    }
+}
+
+impl HostDevice for Reference {
+    fn for_each_row(
+        &self,
+        values: &mut [f32],
+        width: usize,
+        task: impl Fn(usize, &mut [f32]) + Sync,
+    ) {
+        values.chunks_mut(width).enumerate().for_each(|(index, row)| task(index, row));
     }
 }
 
@@ -131,7 +143,10 @@ impl Ops for Reference {
 
     fn embed(&self, table: &Matrix, step: &Batch, sampled: &Vec<Sampled>, out: &mut Rows) {
         for (out, feed) in out.resize_rows(step.feeds().len()).zip(step.feeds()) {
-            out.copy_from_slice(table.weights(feed.token(sampled)));
+            match table.weights(feed.token(sampled)) {
+                Some(weights) => out.copy_from_slice(weights),
+                None => out.fill(0.0),
+            }
         }
     }
 

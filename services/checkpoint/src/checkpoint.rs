@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 
 use serde_json::Value;
 use tandem_domain::{Defaults, Digest, TokenId};
-use tandem_kernels::{Shapes, Weight};
+use tandem_kernels::{MAX_RANKS, Shapes, Weight};
 use tandem_text::{TextAssets, Tokenizer, as_transformers_loads};
 
 use crate::config::Flaw;
@@ -17,7 +17,7 @@ use crate::published::Method;
 use crate::source::{CONFIG, Source, damaged, read_json, read_text};
 use crate::tensors::{Converter, Dialect, Loaded, Tensors, Wanted};
 use crate::{COPIES_EMBEDDINGS, ModelError, ModelSpec, ORIGIN_KEY, Origin, Progress, Quantize};
-use crate::{defaults, eagle, families, gguf, layout, pickle};
+use crate::{Rank, Sharding, defaults, eagle, families, gguf, layout, pickle};
 
 /// What the operator sets in place of the checkpoint's own.
 #[derive(Clone, Debug, Default)]
@@ -190,14 +190,49 @@ impl Checkpoint {
         })
     }
 
-    /// What a backend has to get right to run this model in steps of up to `rows` rows.
-    pub fn shapes(&self, rows: usize) -> Result<Shapes, ModelError> {
-        let groups = self.groups();
+    /// How it is divided as a target, on a backend that [has](tandem_kernels::Collective::SUMS_PARTIALS)
+    /// trees of partial sums or not.
+    pub fn target_sharding(
+        &self,
+        width: usize,
+        sums_partials: bool,
+    ) -> Result<Sharding, ModelError> {
+        let mut sharding = Sharding::gathered(width);
+        if sums_partials
+            && Sharding::on_gpus(&self.spec, width).sums_partials()
+            && let Some(unit) = layout::leaf_unit(&self.tensors, self.groups().layers())?
+        {
+            sharding = Sharding::summed(&self.spec, width, unit);
+        }
+        sharding.check_target(&self.name, &self.spec).map(|()| sharding)
+    }
+
+    /// How it is divided as a draft, whose ranks may be uneven.
+    pub fn draft_sharding(&self, width: usize) -> Result<Sharding, ModelError> {
+        let logits = self.logits.unwrap_or(self.spec.vocab_size);
+        let divides = |width: &usize| Sharding::gathered(*width).divides(&self.spec, logits);
+        if divides(&width) {
+            return Ok(Sharding::gathered(width));
+        }
+        let widths = (1..=MAX_RANKS).filter(divides).collect();
+        let model = format!("the draft {}", self.name);
+        Err(ModelError::Width { model, width, heads: self.spec.heads(), widths })
+    }
+
+    /// The size of a rank's weights once they are loaded.
+    pub fn rank_weight_bytes(&self, rank: Rank) -> Result<u64, ModelError> {
+        let all = self.groups().of_rank(rank).into_all().flatten();
+        all.map(|wanted| self.tensors.loaded_bytes(&wanted)).sum()
+    }
+
+    /// What a backend has to get right to run a rank of this model in steps of up to `rows` rows.
+    pub fn shapes(&self, rank: Rank, rows: usize) -> Result<Shapes, ModelError> {
+        let groups = self.groups().of_rank(rank);
         let fusion = groups.fusion.iter().map(|fusion| &fusion.matrix);
         let others = groups.output.iter().chain(&groups.embedding).chain(fusion);
         let (weights, experts) =
             layout::weight_shapes(&self.spec, &self.tensors, groups.layers(), others)?;
-        let heads = self.spec.heads();
+        let heads = rank.heads(self.spec.heads());
         let hidden_size = self.spec.hidden_size;
         let logits = self.logits.unwrap_or(self.spec.vocab_size);
         Ok(Shapes {

@@ -2,7 +2,14 @@
 
 use std::path::PathBuf;
 
-use tandem_kernels::DeviceError;
+use tandem_kernels::{DeviceError, Heads};
+
+/// Such as `1, 2 or 4`.
+pub fn alternatives(numbers: &[usize]) -> String {
+    let mut words = Vec::from_iter(numbers.iter().map(usize::to_string));
+    let last = words.pop().unwrap_or_default();
+    if words.is_empty() { last } else { format!("{} or {last}", words.join(", ")) }
+}
 
 /// A checkpoint could not be found, read or loaded.
 #[derive(Debug, thiserror::Error)]
@@ -76,6 +83,11 @@ pub enum ModelError {
          it was converted from, or download it first"
     )]
     RemoteGguf(String),
+    #[error(
+        "--tensor-parallel {width} does not divide {model}, which has {heads}; use {}",
+        alternatives(.widths)
+    )]
+    Width { model: String, width: usize, heads: Heads, widths: Vec<usize> },
     #[error(transparent)]
     Device(#[from] DeviceError),
 }

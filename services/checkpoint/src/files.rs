@@ -35,24 +35,29 @@ pub struct View {
 }
 
 impl View {
-    fn rows(self, stored: &[u8], shape: &[usize]) -> Vec<u8> {
+    /// Copies some rows of a tensor of this shape to `out`.
+    fn copy_rows(self, stored: &[u8], shape: &[usize], rows: Range<usize>, out: &mut [u8]) {
         let row_bytes = stored.len() / (shape[0] * self.step);
+        let first = self.first + rows.start * self.step;
         if !self.is_transposed {
-            let rows = stored.chunks(row_bytes).skip(self.first).step_by(self.step);
-            return Vec::from_iter(rows).concat();
+            let stored = stored.chunks(row_bytes).skip(first).step_by(self.step);
+            return out
+                .chunks_mut(row_bytes)
+                .zip(stored)
+                .for_each(|(to, from)| to.copy_from_slice(from));
         }
         match row_bytes / shape[1] {
-            4 => self.transpose::<4>(stored, shape[1]),
-            _ => self.transpose::<2>(stored, shape[1]),
+            4 => Self { first, ..self }.transpose::<4>(stored, shape[1], out),
+            _ => Self { first, ..self }.transpose::<2>(stored, shape[1], out),
         }
     }
 
     /// It reads a few stored rows at a time, which stay in the cache meanwhile.
-    fn transpose<const BYTES: usize>(self, stored: &[u8], inputs: usize) -> Vec<u8> {
+    fn transpose<const BYTES: usize>(self, stored: &[u8], inputs: usize, out: &mut [u8]) {
         const STRIP: usize = 32;
         let stored = stored.as_chunks::<BYTES>().0;
         let columns = stored.len() / inputs;
-        let mut rows = vec![[0; BYTES]; stored.len() / self.step];
+        let rows = out.as_chunks_mut::<BYTES>().0;
         for start in (0..inputs).step_by(STRIP) {
             for (row, column) in rows.chunks_mut(inputs).zip((self.first..).step_by(self.step)) {
                 for input in start..inputs.min(start + STRIP) {
@@ -60,7 +65,6 @@ impl View {
                 }
             }
         }
-        rows.into_flattened()
     }
 }
 
@@ -108,11 +112,40 @@ impl Entry {
 
     /// Its rows, one after the other.
     pub fn map(&self) -> Result<Bytes, ModelError> {
+        self.map_for(0..self.shape.first().copied().unwrap_or(1))
+    }
+
+    /// As [`map`](Self::map), where only some of its first dimension will be read. The rest may be zero.
+    pub fn map_for(&self, rows: Range<usize>) -> Result<Bytes, ModelError> {
         let stored = map(&self.path, Some(self.bytes.clone()))?;
-        Ok(match self.view {
-            Some(view) => Bytes::Made(view.rows(&stored, &self.shape)),
-            None => Bytes::Mapped(stored),
-        })
+        let Some(view) = self.view else { return Ok(Bytes::Mapped(stored)) };
+        let mut all = vec![0; stored.len() / view.step];
+        let row_bytes = all.len() / self.shape[0];
+        let out = &mut all[rows.start * row_bytes..rows.end * row_bytes];
+        view.copy_rows(&stored, &self.shape, rows, out);
+        Ok(Bytes::Made(all))
+    }
+
+    /// Some columns of some rows of a matrix, or of a vector's one row. The columns are whole bytes or blocks.
+    pub fn map_part(&self, rows: Range<usize>, columns: Range<usize>) -> Result<Bytes, ModelError> {
+        let inputs = self.shape[self.shape.len() - 1];
+        let stored_rows = self.shape.iter().product::<usize>() / inputs;
+        let row_bytes = self.bytes.len() / self.view.map_or(1, |view| view.step) / stored_rows;
+        let bytes = rows.start * row_bytes..rows.end * row_bytes;
+        let whole_rows = match self.view {
+            None => {
+                let start = self.bytes.start;
+                Bytes::Mapped(map(&self.path, Some(start + bytes.start..start + bytes.end))?)
+            }
+            Some(_) if self.shape.len() == 1 => self.map()?,
+            Some(_) => Bytes::Made(self.map_for(rows)?[bytes].into()),
+        };
+        if columns.len() == inputs {
+            return Ok(whole_rows);
+        }
+        let part = columns.start * row_bytes / inputs..columns.end * row_bytes / inputs;
+        let parts = whole_rows.chunks(row_bytes).map(|row| &row[part.clone()]);
+        Ok(Bytes::Made(Vec::from_iter(parts).concat()))
     }
 }
 

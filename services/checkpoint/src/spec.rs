@@ -2,7 +2,7 @@
 
 use serde::Serialize;
 use serde_json::Value;
-use tandem_kernels::{Activation, Heads, KvShape, Ops, Router};
+use tandem_kernels::{Activation, Heads, Router};
 
 use crate::rope::Rope;
 
@@ -265,16 +265,6 @@ impl ModelSpec {
     pub fn freed_window(&self) -> Option<usize> {
         let freed = self.layers.iter().zip(self.freed_layers()).filter(|(_, is_freed)| *is_freed);
         freed.filter_map(|(layer, _)| layer.attention().sliding_window).max()
-    }
-
-    /// Bytes for a block of tokens: its KV, and any states that it reads.
-    pub fn block_bytes(&self, backend: &impl Ops) -> u64 {
-        let kv: usize =
-            self.layers.iter().map(|layer| backend.page_bytes(layer.attention().heads)).sum();
-        let states = self.eagle.as_ref().map_or(0, |eagle| {
-            eagle.aux_layer_count() * KvShape::state_page_bytes(eagle.target_hidden_size)
-        });
-        (kv + states) as u64
     }
 
     /// The spec as text, for the revision. Settings that are off are left out, so adding one does not

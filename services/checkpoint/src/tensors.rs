@@ -1,10 +1,11 @@
 //! A checkpoint's tensors as weights: the format that each will have, and its rows in that format.
 
+use std::ops::Range;
 use std::sync::OnceLock;
 
 use tandem_kernels::cpu::{Cpu, Isa, own_scheme};
 use tandem_kernels::quant::Code;
-use tandem_kernels::{Dtype, Format, HostMatrix};
+use tandem_kernels::{Dtype, Format, HostMatrix, Portion};
 
 use crate::ModelError;
 use crate::config::Flaw;
@@ -53,6 +54,7 @@ impl Quantize {
 }
 
 /// A tensor that the config calls for.
+#[derive(Clone)]
 pub struct Wanted {
     /// As transformers names it.
     pub name: String,
@@ -62,17 +64,56 @@ pub struct Wanted {
     pub purpose: Purpose,
     /// The leading rows that are kept, if not all.
     pub kept: Option<usize>,
+    /// The rows of a matrix that this rank loads, if not all that are kept.
+    pub outputs: Option<Range<usize>>,
+    /// The values of a vector that it loads, or the inputs of a leaf, if not all.
+    pub columns: Option<Range<usize>>,
+    /// Whether a lower rank loads the same.
+    pub is_copy: bool,
 }
 
 impl Wanted {
-    /// Those that are loaded.
-    pub fn rows(&self) -> usize {
-        self.kept.unwrap_or(self.shape.iter().product::<usize>() / self.inputs())
+    /// The rows that all ranks together load.
+    pub fn whole_rows(&self) -> usize {
+        self.kept.unwrap_or(self.shape.iter().product::<usize>() / self.stored_inputs())
     }
 
-    /// Values in a row.
-    pub fn inputs(&self) -> usize {
+    fn stored_inputs(&self) -> usize {
         self.shape[self.shape.len() - 1]
+    }
+
+    /// The rows that are loaded.
+    pub fn row_range(&self) -> Range<usize> {
+        self.outputs.clone().unwrap_or(0..self.whole_rows())
+    }
+
+    /// The columns that are loaded.
+    pub fn column_range(&self) -> Range<usize> {
+        self.columns.clone().unwrap_or(0..self.stored_inputs())
+    }
+
+    /// How many rows are loaded.
+    pub fn rows(&self) -> usize {
+        self.row_range().len()
+    }
+
+    /// Values in a loaded row.
+    pub fn inputs(&self) -> usize {
+        self.column_range().len()
+    }
+
+    /// Whether it is a leaf in a tree of partial sums.
+    pub fn is_leaf(&self) -> bool {
+        self.shape.len() == 2 && self.columns.is_some()
+    }
+
+    /// How much of its tensor it is.
+    pub fn portion(&self) -> Portion {
+        match &self.outputs {
+            _ if self.is_leaf() => Portion::Leaf,
+            Some(outputs) => Portion::Outputs { first: outputs.start, of: self.whole_rows() },
+            None => Portion::Whole,
+        }
     }
 }
 
@@ -115,13 +156,14 @@ pub struct Loaded {
     rows: usize,
     bytes: Bytes,
     order: Option<Vec<u32>>,
+    portion: Portion,
 }
 
 impl Loaded {
     /// Its rows, as a backend packs them.
     pub fn host(&self) -> HostMatrix<'_> {
-        let bytes = &self.bytes[..self.rows * self.format.row_bytes(self.inputs)];
-        HostMatrix { format: self.format, inputs: self.inputs, bytes, order: self.order.as_deref() }
+        let Self { format, inputs, portion, .. } = *self;
+        HostMatrix { format, inputs, bytes: &self.bytes, order: self.order.as_deref(), portion }
     }
 
     /// The values of one row, with the inputs in their own order.
@@ -203,9 +245,19 @@ impl Tensors {
         if entry.shape == *shape { Ok(storage) } else { Err(blame(Flaw::Inconsistent(what()))) }
     }
 
+    /// The format that a weight has in the checkpoint.
+    pub fn stored_format(&self, wanted: &Wanted) -> Result<Format, ModelError> {
+        Ok(self.storage(wanted)?.format())
+    }
+
+    /// The size of a weight once it is loaded.
+    pub fn loaded_bytes(&self, wanted: &Wanted) -> Result<u64, ModelError> {
+        Ok((wanted.rows() * self.format(wanted, false)?.packed_bytes(wanted.inputs())) as u64)
+    }
+
     /// The format that a weight will have. It `rotates` as a [`Converter`] does.
     pub fn format(&self, wanted: &Wanted, rotates: bool) -> Result<Format, ModelError> {
-        let stored = self.storage(wanted)?.format();
+        let stored = self.stored_format(wanted)?;
         if wanted.purpose == Purpose::Router && matches!(stored, Format::Quantized(_)) {
             return Ok(Format::Plain(Dtype::F32));
         }
@@ -231,30 +283,34 @@ impl Tensors {
         })
     }
 
-    /// Reads one weight, so that a checkpoint is never resident twice.
+    /// Reads one weight, so that a checkpoint is never resident twice, and of that only the rank's part.
     pub fn load(&self, wanted: &Wanted, converter: &Converter) -> Result<Loaded, ModelError> {
         let storage = self.storage(wanted)?;
         let inputs = wanted.inputs();
         let format = storage.format();
         let order = storage.order(&self.model)?;
+        let rows = wanted.row_range();
+        let columns = wanted.column_range();
         let bytes = match storage {
-            Storage::Plain(entry, _) => entry.map()?,
+            Storage::Plain(entry, _) => entry.map_part(rows, columns)?,
             Storage::Blocks(entry, blocks) => {
-                let stored = entry.map()?;
+                let stored = entry.map_part(rows, columns)?;
                 if blocks.has_nan(&stored) {
                     return Err(damaged(&entry.path, format!("{} has a NaN", wanted.name)));
                 }
                 Bytes::Made(blocks.rows(converter.cpu()?, &stored, inputs))
             }
             Storage::Published(recipe) => {
-                Bytes::Made(recipe.rows(converter.cpu()?, order.as_deref())?)
+                Bytes::Made(recipe.rows(converter.cpu()?, order.as_deref(), rows, columns)?)
             }
         };
-        let mut loaded = Loaded { format, inputs, rows: wanted.rows(), bytes, order };
+        let portion = wanted.portion();
+        let mut loaded = Loaded { format, inputs, rows: wanted.rows(), bytes, order, portion };
         if let Dialect::Gguf(Some(dim)) = self.dialect
             && [".q_proj.", ".k_proj."].iter().any(|module| wanted.name.contains(module))
         {
-            loaded.bytes = Bytes::Made(unpermute(loaded.host().bytes, wanted.shape[0], dim));
+            let outputs = if wanted.shape.len() == 1 { inputs } else { loaded.rows };
+            loaded.bytes = Bytes::Made(unpermute(&loaded.bytes, outputs, dim));
         }
         match self.format(wanted, converter.rotates)? {
             same if same == format => {}

@@ -1,12 +1,13 @@
 //! The stages of a run, and the memory for them.
 
+use std::slice;
 use std::sync::Arc;
 use std::time::Instant;
 
 use anyhow::ensure;
 use bytesize::ByteSize;
 use serde_json::json;
-use tandem_checkpoint::{Checkpoint, Overrides, quiet};
+use tandem_checkpoint::{Checkpoint, Overrides, Rank, quiet};
 use tandem_distill::{Folder, Recipe, Set};
 use tandem_domain::Blocks;
 use tandem_engine::{Draft, LoadedModels};
@@ -96,7 +97,7 @@ impl Job<'_> {
         let mut observer = observe();
         let trial_time = (time * TRIAL.0).min(TRIAL.1);
         if !folder.has_draft() {
-            let loaded = LoadedModels::new(backend.fork()?, Arc::clone(&target), Draft::None);
+            let loaded = LoadedModels::new(vec![backend.fork()?], Arc::clone(&target), Draft::None);
             let until = (time - trial_time) / 2.0;
             block_in_place(|| {
                 answers::write(loaded, blocks, recipe, prompts, &mut folder, until, &mut observer)
@@ -118,8 +119,13 @@ impl Job<'_> {
         let until = (time - trial_time / 20.0).min(folder.seconds() + trial_time);
         let mut loaded_models = Vec::new();
         for draft in [Draft::None, self.before.clone(), Draft::Model(after)] {
-            let draft = draft.try_map(|draft| target.load_draft(&backend, draft, &quiet()))?;
-            loaded_models.push(LoadedModels::new(backend.fork()?, Arc::clone(&target), draft));
+            let draft = draft
+                .try_map(|draft| target.load_draft(slice::from_ref(&backend), draft, &quiet()))?;
+            loaded_models.push(LoadedModels::new(
+                vec![backend.fork()?],
+                Arc::clone(&target),
+                draft,
+            ));
         }
         observer.timing();
         let figures =
@@ -138,12 +144,13 @@ impl Job<'_> {
 
     /// For the pool in which answers are written.
     fn blocks(&self, backend: &impl Ops) -> anyhow::Result<Blocks> {
-        let needs = MemoryNeeds::new(backend, &self.target, None, 1, ROWS);
+        let backends = slice::from_ref(backend);
+        let needs = MemoryNeeds::new(backends, &self.target, None, 1, ROWS)?;
         let kv_memory = self.args.kv_memory;
-        let plain = needs.pool(available(backend)?, kv_memory.map(|size| size.0))?;
+        let plain = needs.pool(available(backends)?, kv_memory.map(|size| size.0))?;
         let states = self.recipe.aux_hidden_layers().len()
             * KvShape::state_page_bytes(self.target.spec.hidden_size);
-        let kv = self.target.spec.block_bytes(backend) as usize;
+        let kv = Rank::ONLY.block_bytes(&self.target.spec, backend) as usize;
         let most = Blocks(plain.0 * kv / (kv + states));
         let longest = self.recipe.longest();
         let enough = answers::STREAMS * self.prompts.longest;

@@ -26,6 +26,25 @@ pub fn save(model: Tiny) -> anyhow::Result<TempDir> {
     model.save().map_err(explain)
 }
 
+fn open(folder: &TempDir, quantize: Option<Quantize>) -> anyhow::Result<Checkpoint> {
+    let name = folder.path().to_str().context("TMPDIR is not UTF-8; set it to another folder")?;
+    let overrides = Overrides { quantize, ..Overrides::default() };
+    Ok(tokio::runtime::Handle::current().block_on(Checkpoint::open_with(
+        name,
+        &overrides,
+        &quiet(),
+    ))?)
+}
+
+/// Holds a small mixture of experts and its draft, divided among the `backends`, to the bits of one device.
+pub fn same_bits_on_ranks<B: Baseline>(backends: &[B]) -> anyhow::Result<String> {
+    let model = Tiny { layers: 2, experts: Some(4), ..Tiny::default() };
+    let folders = [save(model)?, save(model.draft())?];
+    let [target, draft] = [open(&folders[0], None)?, open(&folders[1], Some(Quantize::Int8))?];
+    let answers = invariance_check::check_width(backends, &target, &draft)?;
+    Ok(format!("{answers} answers with the bits of one rank"))
+}
+
 /// The promise on a small generated model. It has to run where the runtime may be blocked.
 pub fn invariance_check<B: Baseline>(
     backend: &B,
@@ -39,14 +58,7 @@ pub fn invariance_check<B: Baseline>(
     Check::new(name, move |_| {
         let model = Tiny { window: Some(27), experts, ..Tiny::default() };
         let folders = [save(model)?, save(model.draft())?];
-        let open = |folder: &TempDir| {
-            let name =
-                folder.path().to_str().context("TMPDIR is not UTF-8; set it to another folder")?;
-            let overrides = Overrides { quantize, ..Overrides::default() };
-            let progress = quiet();
-            let open = Checkpoint::open_with(name, &overrides, &progress);
-            anyhow::Ok(tokio::runtime::Handle::current().block_on(open)?)
-        };
+        let open = |folder| open(folder, quantize);
         let backend = backend.fork()?.with_kv_dtype(kv);
         let answers = invariance_check::check(&backend, &open(&folders[0])?, &open(&folders[1])?)?;
         Ok(format!("{answers} answers, batched, cached, preempted and drafted"))

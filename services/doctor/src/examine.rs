@@ -7,9 +7,9 @@ use std::time::Instant;
 
 use anyhow::bail;
 use tandem_kernels::cuda::{Cuda, Driver};
-use tandem_kernels::{Device, KvDtype, conformance};
+use tandem_kernels::{Device, KvDtype, conformance, side_by_side};
 use tandem_launch::claim::available;
-use tandem_launch::devices::{self, side_by_side};
+use tandem_launch::devices;
 use tandem_launch::flags::DeviceArg;
 use tandem_node::Available;
 
@@ -42,7 +42,11 @@ pub async fn run(args: Doctor) -> anyhow::Result<()> {
 /// Returns the number of problems.
 fn examine_all(args: &Doctor) -> anyhow::Result<usize> {
     let named = &args.hardware.device;
-    let is_wanted = |device| named.contains(&DeviceArg::Auto) || named.contains(&device);
+    let is_first_gpu =
+        |device| device == DeviceArg::Cuda(0) && named.contains(&DeviceArg::FirstGpus);
+    let is_wanted = |device| {
+        named.contains(&DeviceArg::Auto) || named.contains(&device) || is_first_gpu(device)
+    };
     writeln!(std::io::stdout(), "tandem {} doctor", env!("CARGO_PKG_VERSION"))?;
     let mut section = Section::start("Machine", "");
     section.lines(machine::host());
@@ -82,7 +86,8 @@ fn examine_all(args: &Doctor) -> anyhow::Result<usize> {
 /// Runs every check, whatever the others found, for as long as the device works.
 fn examine<B: Baseline>(backend: &B, is_quick: bool, section: &mut Section) {
     let is_gpu = backend.device_time().is_some();
-    let free = available(backend).map(|(Available::Host(free) | Available::Device(free))| free);
+    let free = available(std::slice::from_ref(backend))
+        .map(|(Available::Host(free) | Available::Device(free))| free);
     let has_room = free.is_ok_and(|free| free >= ModelShape::LARGE_BYTES);
     let subject = match (is_quick || !has_room, is_gpu) {
         (true, _) => ModelShape::toy(),

@@ -21,7 +21,7 @@ fn end<B: Ops>(backend: &B, args: &Doctor) -> anyhow::Result<End> {
     let heads = Heads { query: 32, kv: 8, dim: 128 };
     let blocks = if args.quick { 4 } else { 256 };
     let store = Arc::new(backend.kv(KvShape { layers: 32, heads, blocks: Blocks(blocks) })?);
-    let target = Pool { revision: backend.kind().into(), store, is_required: true };
+    let target = Pool::whole(backend.kind(), store);
     let seed = if args.link_listen.is_some() { RECEIVER } else { 0 };
     Ok(End::new(PerGroup(vec![target]), &(&args.transport).into(), seed)?)
 }

@@ -60,6 +60,7 @@ pub fn dotted(version: usize) -> String {
 pub fn cuda(args: &Hardware, section: &mut Section) -> Option<(Driver, Compiler)> {
     let named = args.device.iter().filter_map(|device| match device {
         DeviceArg::Cuda(ordinal) => Some(*ordinal),
+        DeviceArg::FirstGpus => Some(0),
         DeviceArg::Auto | DeviceArg::Cpu => None,
     });
     if args.device.iter().all(|device| *device == DeviceArg::Cpu) {

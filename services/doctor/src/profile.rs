@@ -3,11 +3,12 @@
 use std::io::Write;
 use std::ops::Range;
 use std::path::Path;
+use std::slice;
 use std::sync::Arc;
 use std::time::Instant;
 
 use anyhow::ensure;
-use tandem_checkpoint::{Checkpoint, ModelSpec, Overrides};
+use tandem_checkpoint::{Checkpoint, ModelSpec, Overrides, Rank};
 use tandem_domain::{BLOCK_TOKENS, BlockId, Blocks, NoiseKey, Sampler, Sampling, TokenId};
 use tandem_engine::{Draft, LoadedModels};
 use tandem_kernels::conformance::noise_weight;
@@ -17,7 +18,7 @@ use tandem_launch::output::Output;
 use tandem_launch::{claim, load, progress};
 use tandem_loadtest::stored;
 use tandem_loadtest::units::time;
-use tandem_model::{KvBlocks, Link, Model, Transformer, Weights};
+use tandem_model::{Capacity, KvBlocks, Link, Model, Transformer, Weights};
 use tandem_node::MemoryNeeds;
 use tandem_sim::{Costs, Profile};
 
@@ -80,21 +81,22 @@ fn measure<B: Ops>(
     args: &Doctor,
 ) -> anyhow::Result<Profile> {
     let backend = backend.with_kv_dtype(args.precision.kv());
-    let free = claim::available(&backend)?;
+    let backends = slice::from_ref(&backend);
+    let free = claim::available(backends)?;
     let pool_bytes = |draft| {
-        let needs = MemoryNeeds::new(&backend, &target, draft, 1, MOST_ROWS);
-        needs.pool(free, args.kv_memory.map(|size| size.0)).map(|blocks| needs.kv_bytes(blocks))
+        let needs = MemoryNeeds::new(backends, &target, draft, 1, MOST_ROWS)?;
+        anyhow::Ok(needs.kv_bytes(needs.pool(free, args.kv_memory.map(|size| size.0))?))
     };
     let kv_memory = [pool_bytes(None)?, pool_bytes(draft.model())?];
     let loaded = LoadedModels::load(backend, target, draft, &progress::reporter())?;
     let costs = |model: &Arc<Model<B>>| {
         eprintln!("timing {}", model.checkpoint.name);
         let Checkpoint { name, spec, vocab, .. } = &model.checkpoint;
-        let model = Profiled { name, spec, weights: &model.weights, vocab: *vocab };
-        costs(&loaded.backend.fork()?, model, if args.quick { 1 } else { ROUNDS })
+        let model = Profiled { name, spec, weights: &model.weights[0], vocab: *vocab };
+        costs(&loaded.backends[0].fork()?, model, if args.quick { 1 } else { ROUNDS })
     };
     Ok(Profile {
-        device: loaded.backend.describe(),
+        device: loaded.describe(),
         is_measured: true,
         context: loaded.target.checkpoint.spec.context,
         kv_memory,
@@ -113,9 +115,18 @@ impl<B: Baseline> Timings<'_, B> {
             is_whole,
             Skipped(format!("the device has no room for all of {}", self.subject.name))
         );
-        let pool_bytes = |draft| {
-            let needs = MemoryNeeds::beside_weights(backend, &target.spec, draft, 1, MOST_ROWS);
-            anyhow::Ok(needs.kv_bytes(needs.pool(claim::available(backend)?, None)?))
+        let pool_bytes = |draft: Option<&ModelSpec>| {
+            let draft = draft.map(|draft| (draft, Rank::ONLY));
+            let needs = MemoryNeeds::beside_weights(
+                backend,
+                (&target.spec, Rank::ONLY),
+                draft,
+                1,
+                MOST_ROWS,
+            );
+            anyhow::Ok(
+                needs.kv_bytes(needs.pool(claim::available(slice::from_ref(backend))?, None)?),
+            )
         };
         let kv_alone = pool_bytes(None)?;
         let draft = self.subject.draft();
@@ -200,24 +211,18 @@ fn costs<B: Ops>(backend: &B, model: Profiled<'_, B>, rounds: usize) -> Result<C
             batch.add_slots(SlotList::Target, vec![Some(Slot::nth(0)); batch.feeds().len()]);
         }
     }
-    let mut runner = Transformer::linked(
-        backend,
-        weights,
-        vocab,
-        link,
-        MOST_ROWS,
-        KvBlocks::whole(Blocks(blocks)),
-        &mut sampled,
-    )?;
+    let capacity = Capacity { rows: MOST_ROWS, blocks: KvBlocks::whole(Blocks(blocks)) };
+    let mut runner =
+        Transformer::of_rank(backend, None, weights, vocab, link, capacity, &mut sampled)?;
     fill(&**runner.kv())?;
     let mut times = vec![0.0; batches.len()];
     // The first passes of the most rows and the most draws meet their buffers cold.
-    runner.forward(backend, &batches[ROWS.len() - 1], &mut sampled, |_| {})?;
-    runner.forward(backend, &batches[ROWS.len() + DRAWS.len() - 1], &mut sampled, |_| {})?;
+    runner.forward(backend, &batches[ROWS.len() - 1], &mut sampled, |_| Ok(()))?;
+    runner.forward(backend, &batches[ROWS.len() + DRAWS.len() - 1], &mut sampled, |_| Ok(()))?;
     backend.wait(0)?;
     for (index, batch) in (0..rounds).flat_map(|_| batches.iter().enumerate()) {
         let start = Instant::now();
-        runner.forward(backend, batch, &mut sampled, |_| {})?;
+        runner.forward(backend, batch, &mut sampled, |_| Ok(()))?;
         backend.read_sampled(&sampled, batch.sample_requests().len())?;
         times[index] += start.elapsed().as_secs_f64() / rounds as f64;
     }
@@ -235,7 +240,7 @@ fn costs<B: Ops>(backend: &B, model: Profiled<'_, B>, rounds: usize) -> Result<C
     Ok(Costs {
         model: model.name.into(),
         layers: spec.layers.len(),
-        kv_bytes_per_token: spec.block_bytes(backend) / BLOCK_TOKENS as u64,
+        kv_bytes_per_token: Rank::ONLY.block_bytes(spec, backend) / BLOCK_TOKENS as u64,
         draws: DRAWS.into_iter().zip(draws).map(added).collect(),
         passes,
         per_key: (of_row - per_pair).max(0.0),

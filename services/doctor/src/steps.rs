@@ -4,6 +4,7 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use anyhow::ensure;
+use tandem_checkpoint::Rank;
 use tandem_domain::Sampling;
 use tandem_kernels::conformance::noise_weight;
 use tandem_kernels::{DeviceError, KvDtype, Ops};
@@ -118,7 +119,7 @@ impl<B: Baseline> Timings<'_, B> {
                 }
                 timed => timed?,
             };
-            let kv_bytes = blocks(shape).0 * model.spec.block_bytes(backend) as usize;
+            let kv_bytes = blocks(shape).0 * Rank::ONLY.block_bytes(&model.spec, backend) as usize;
             let share = self.share_of_bandwidth(model.step_bytes + kv_bytes, seconds)?;
             record(Figure {
                 share_of_bandwidth: Some(share),
@@ -141,8 +142,8 @@ fn time_step<B: Ops>(
     let weights = Arc::clone(&model.weights);
     let vocab = model.spec.vocab_size;
     // A GPU that runs out of memory within a step counts as failed, so this is asked before.
-    let needed = Transformer::bytes(backend, &model.spec, shape.rows())
-        + blocks(shape).0 as u64 * model.spec.block_bytes(backend);
+    let needed = Transformer::bytes(backend, &model.spec, Rank::ONLY, shape.rows())
+        + blocks(shape).0 as u64 * Rank::ONLY.block_bytes(&model.spec, backend);
     if backend.free_memory()?.is_some_and(|free| free < needed) {
         return Err(DeviceError::OutOfMemory {
             device: backend.describe(),
@@ -155,7 +156,7 @@ fn time_step<B: Ops>(
     let batch = batch(shape, Sampling::GREEDY);
     median(|| {
         let start = Instant::now();
-        runner.forward(backend, &batch, &mut sampled, |_| {})?;
+        runner.forward(backend, &batch, &mut sampled, |_| Ok(()))?;
         backend.read_sampled(&sampled, batch.sample_requests().len())?;
         Ok(start.elapsed().as_secs_f64())
     })

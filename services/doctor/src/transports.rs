@@ -51,7 +51,7 @@ fn run<B: Ops>(section: &mut Section, args: &Doctor, ends: [&B; 2], choices: &[C
         choices.iter().filter_map(|choice| Some((*choice, choice.required()?)))
     {
         let transports = &Transports { choice, ..(&args.transport).into() };
-        let suite = Suite { transports, pools: [&from, &to], transport };
+        let suite = Suite { transports, pools: [&[&from], &[&to]], transport };
         let label = transport.to_string();
         let is_named = args.transport.transport == choice;
         let release = nccl_version().ok().filter(|_| transport == Transport::Nccl);

@@ -1,4 +1,4 @@
-//! Fair turns on a device that several engines share.
+//! Fair turns on a device that several engines share, or on all the devices of their ranks at once.
 //!
 //! Whoever has had the least time goes next. An engine offers the device after every layer of a long
 //! pass, so a prefill delays a decoding neighbour by one layer at a time.
@@ -46,19 +46,24 @@ impl DeviceLease {
         self.used + self.charged_until.map_or(Duration::ZERO, |since| since.elapsed())
     }
 
-    /// Returns with the device, after letting any engine go first that is owed a turn.
-    pub fn acquire(&mut self) {
+    /// Whether this engine has the device while another is owed a turn.
+    pub fn is_overdue(&mut self) -> bool {
+        if self.charged_until.is_none() {
+            return false;
+        }
         self.charge();
         let mut queue = self.arbiter.queue.lock();
+        let neediest = queue.waiting.first().map_or(self.account, |(account, _)| *account);
+        queue.floor = neediest.min(self.account);
+        neediest + self.lead < self.account
+    }
+
+    /// Returns with the device. Unless this engine has it already, those that have had less time go first.
+    pub fn acquire(&mut self) {
         if self.charged_until.is_some() {
-            let neediest = queue.waiting.first().map_or(self.account, |(account, _)| *account);
-            queue.floor = neediest.min(self.account);
-            if neediest + self.lead >= self.account {
-                return;
-            }
-            queue.is_taken = false;
-            self.arbiter.released.notify_all();
+            return;
         }
+        let mut queue = self.arbiter.queue.lock();
         self.account = self.account.max(queue.floor);
         queue.arrivals += 1;
         let place = (self.account, queue.arrivals);
@@ -112,6 +117,9 @@ mod tests {
                 let log = &log;
                 scope.spawn(move || {
                     for _ in 0..layers {
+                        if lease.is_overdue() {
+                            lease.release();
+                        }
                         lease.acquire();
                         log.lock().push(layer_seconds);
                         lease.account += Duration::from_secs(layer_seconds);

@@ -1,14 +1,18 @@
-//! The model runner, which executes a scheduled step on a device, with its proposers and logits processors.
+//! The model runner, which executes a scheduled step on a node's ranks, with its proposers and logits processors.
 //!
 //! Internal to Tandem. It keeps no sequences and makes no plans, and knows nothing of the network.
 
 mod device_arbiter;
+mod followers;
 mod hidden_states;
 mod loaded_models;
 mod logits_processor;
 mod model_runner;
 mod pool_sizes;
 mod proposer;
+mod rank_group;
+mod rank_pools;
+mod rank_runner;
 mod step_context;
 mod target_groups;
 

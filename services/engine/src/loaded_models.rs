@@ -1,4 +1,4 @@
-//! The target and draft models that the nodes on one device share.
+//! The target and draft models that the nodes on the same devices share.
 
 use std::sync::Arc;
 
@@ -38,10 +38,10 @@ impl<M> Draft<M> {
     }
 }
 
-/// A device with a target and its draft loaded.
+/// The devices of some ranks, with a target and its draft loaded.
 pub struct LoadedModels<B: Ops> {
-    /// The device.
-    pub backend: B,
+    /// Each rank's device.
+    pub backends: Vec<B>,
     /// The model whose tokens are served.
     pub target: Arc<Model<B>>,
     /// What proposes draft tokens.
@@ -59,18 +59,44 @@ impl<B: Ops> LoadedModels<B> {
         draft: Draft<Checkpoint>,
         progress: &Progress,
     ) -> Result<Arc<Self>, ModelError> {
-        // Before the long wait for the target.
-        let draft = draft.try_map(|draft| draft.paired_with(&target))?;
-        let target = Model::load(&backend, target, progress)?;
-        let draft = draft.try_map(|draft| target.load_draft(&backend, draft, progress))?;
-        Ok(Arc::new(Self::new(backend, target, draft)))
+        Self::load_on_ranks(vec![backend], target, draft, progress)
     }
 
-    /// From models that are loaded on `backend`.
-    pub fn new(backend: B, target: Arc<Model<B>>, draft: Draft<Arc<Model<B>>>) -> Self {
+    /// Divides both models among the `backends`.
+    pub fn load_on_ranks(
+        backends: Vec<B>,
+        target: Checkpoint,
+        draft: Draft<Checkpoint>,
+        progress: &Progress,
+    ) -> Result<Arc<Self>, ModelError> {
+        // Before the long wait for the target.
+        let draft = draft.try_map(|draft| draft.paired_with(&target))?;
+        draft.model().map(|draft| draft.draft_sharding(backends.len())).transpose()?;
+        let target = Model::load_on_ranks(&backends, target, progress)?;
+        let draft = draft.try_map(|draft| target.load_draft(&backends, draft, progress))?;
+        Ok(Arc::new(Self::new(backends, target, draft)))
+    }
+
+    /// From models that are loaded on the `backends`.
+    pub fn new(backends: Vec<B>, target: Arc<Model<B>>, draft: Draft<Arc<Model<B>>>) -> Self {
         let eagle = draft.model().and_then(|draft| draft.checkpoint.spec.eagle.as_ref());
         let aux_hidden_layers =
             eagle.map(|eagle| eagle.aux_hidden_layers.clone()).unwrap_or_default();
-        Self { backend, target, draft, aux_hidden_layers, arbiter: Arc::default() }
+        Self { backends, target, draft, aux_hidden_layers, arbiter: Arc::default() }
+    }
+
+    /// Describes the devices to people.
+    pub fn describe(&self) -> String {
+        let mut devices = Vec::from_iter(self.backends.iter().map(B::describe));
+        let width = devices.len();
+        devices.dedup();
+        let devices = devices.join(", ");
+        if width == 1 { devices } else { format!("{width} ranks: {devices}") }
+    }
+
+    /// The bytes of both models' weights on a rank.
+    pub fn weight_bytes(&self, rank: usize) -> u64 {
+        let models = [&self.target].into_iter().chain(self.draft.model());
+        models.map(|model| model.weight_bytes[rank]).sum()
     }
 }

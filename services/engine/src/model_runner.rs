@@ -1,23 +1,23 @@
-//! The model runner: the executor for one device.
+//! The model runner: the executor for one node's ranks.
 
 use std::collections::HashMap;
 use std::ops::Range;
-use std::sync::Arc;
 use std::time::Duration;
 
 use tandem_core::{Executor, LayerHook};
 use tandem_domain::{BlockId, Blocks, DraftWork, Failure, GroupId, NoiseKey, PerGroup, Proposal};
 use tandem_domain::{Sampler, Sampling, SeqId, TargetOutput, TargetWork, TokenId};
-use tandem_kernels::{Batch, DeviceError, Feed, KvStore, Ops, SlotList};
-use tandem_kv_cache::{BlockTable, CacheGroup, Retention, null_block};
-use tandem_model::{Link, Transformer};
+use tandem_kernels::{Batch, CommunicatorOf, DeviceError, Feed, KvShard, KvStore, Ops, SlotList};
+use tandem_kv_cache::{BlockTable, CacheGroup};
+use tandem_model::{Capacity, Transformer};
 use tandem_scheduler::ProposerSpec;
 
-use crate::device_arbiter::DeviceLease;
 use crate::proposer::{self, Proposer, Setup};
+use crate::rank_group::{RankGroup, rank_runners};
+use crate::rank_runner::ModelKind;
 use crate::step_context::StepContext;
 use crate::target_groups::{report, target_groups};
-use crate::{LoadedModels, LogitsProcessor, hidden_states};
+use crate::{LoadedModels, LogitsProcessor, hidden_states, rank_pools};
 
 /// The target's pass between its submission and its collection.
 #[derive(Default)]
@@ -28,12 +28,13 @@ struct InFlight {
     unreported: Range<usize>,
 }
 
-/// One node's pools and buffers on a device.
+/// One node's pools and buffers, on the devices of its ranks.
 pub struct ModelRunner<B: Ops> {
     context: StepContext<B>,
-    target: Transformer<B>,
     proposer: Option<Box<dyn Proposer<B>>>,
     groups: PerGroup<CacheGroup>,
+    /// Each rank's part of each group.
+    pools: PerGroup<Vec<KvShard>>,
     /// The group of the target's hidden states, if it keeps any.
     states_group: GroupId,
     in_flight: InFlight,
@@ -42,41 +43,35 @@ pub struct ModelRunner<B: Ops> {
 impl<B: Ops> ModelRunner<B> {
     /// Prepares for steps of up to `rows` rows, in the memory of `blocks` for each cache group.
     pub fn new(loaded: &LoadedModels<B>, rows: usize, blocks: Blocks) -> Result<Self, DeviceError> {
-        let backend = loaded.backend.fork()?;
-        let mut sampled = backend.sampled_tokens(rows)?;
-        let vocab = loaded.target.checkpoint.vocab;
-        let weights = Arc::clone(&loaded.target.weights);
-        let link = Link::Keeps(&loaded.aux_hidden_layers);
         let (sizes, mut groups) = target_groups(loaded, rows, blocks);
         let states_group = GroupId(groups.len() - 1);
-        let target =
-            Transformer::linked(&backend, weights, vocab, link, rows, sizes, &mut sampled)?;
-        if let Some(pool) = target.window_kv() {
-            pool.clear(null_block(pool.shape().blocks - Blocks(1)))?;
-        }
-        let mut context = StepContext {
-            lease: DeviceLease::new(Arc::clone(&loaded.arbiter), B::TURN),
-            backend,
-            sampled,
-            batch: Batch::default(),
-            processors: HashMap::new(),
-        };
-
-        let proposer = loaded.draft.model().map(|model| {
+        let runners = rank_runners(loaded, Capacity { rows, blocks: sizes }, blocks)?;
+        let proposer = loaded.draft.model().zip(runners[0].draft.as_ref()).map(|(model, draft)| {
             let group = GroupId(groups.len());
-            let target_states = target.states().map(|pool| (states_group, Arc::clone(pool)));
-            proposer::new(&mut context, &Setup { model, vocab, rows, group, blocks, target_states })
+            proposer::new(&Setup { model, vocab: draft.vocab(), group, blocks, states_group })
         });
-        let proposer = proposer.transpose()?;
         groups.extend(proposer.as_ref().map(|proposer| proposer.cache_group()));
+        let pools =
+            groups.iter().map(|group| rank_pools::shards(loaded, &runners, group.retention));
+        let pools = pools.collect();
+        let ranks = RankGroup::start(loaded, runners)?;
         Ok(Self {
-            context,
-            target,
+            context: StepContext { ranks, batch: Batch::default(), processors: HashMap::new() },
             proposer,
             groups: PerGroup(groups),
+            pools,
             states_group,
             in_flight: InFlight::default(),
         })
+    }
+
+    fn target(&self) -> &Transformer<B> {
+        &self.context.ranks.first.target
+    }
+
+    /// The first rank's communicator, if there are several ranks.
+    pub fn communicator(&self) -> Option<&CommunicatorOf<B>> {
+        self.context.ranks.first.communicator.as_ref()
     }
 
     /// The cache groups of the target and the proposer.
@@ -89,27 +84,21 @@ impl<B: Ops> ModelRunner<B> {
         self.proposer.as_ref().map(|proposer| proposer.spec())
     }
 
-    /// The pages of a cache group, unless they went with a proposer that was dropped.
-    pub fn pool(&self, group: GroupId) -> Option<Arc<dyn KvStore>> {
-        let pool = match self.groups[group].retention {
-            Retention::Required(_) => self.target.kv(),
-            Retention::Window(..) => self.target.window_kv()?,
-            Retention::Alongside(_) => self.target.states()?,
-            Retention::BestEffort(_) => self.proposer.as_ref()?.model().kv(),
-        };
-        Some(Arc::clone(pool) as _)
+    /// Each rank's pages of a cache group. There are none once they have gone with a proposer that was dropped.
+    pub fn pools(&self, group: GroupId) -> &[KvShard] {
+        &self.pools[group]
     }
 
-    /// For each auxiliary layer, the hidden states of a sequence's computed positions, which have
+    /// For each auxiliary layer, the hidden states of a sequence's computed positions on a single rank, which have
     /// `hidden_size` values each. The borrowed table proves that the sequence still holds the blocks.
     pub fn read_states(
         &self,
         table: &BlockTable,
         hidden_size: usize,
     ) -> Result<Vec<Vec<f32>>, DeviceError> {
-        let Some(pool) = self.target.states() else { return Ok(Vec::new()) };
+        let Some(pool) = self.target().states() else { return Ok(Vec::new()) };
         hidden_states::read(
-            &self.context.backend,
+            &self.context.ranks.first.backend,
             &**pool,
             table.blocks(),
             table.computed(),
@@ -119,25 +108,26 @@ impl<B: Ops> ModelRunner<B> {
 
     /// The proposer's logits in its latest pass that drafted, a row for each draft token.
     pub fn draft_logits(&self) -> Result<Vec<f32>, DeviceError> {
-        let Some(proposer) = &self.proposer else { return Ok(Vec::new()) };
-        self.context.backend.download(proposer.model().logits())
+        let first = &self.context.ranks.first;
+        first.draft.as_ref().map_or(Ok(Vec::new()), |draft| first.backend.download(draft.logits()))
     }
 
-    /// Leaves the device to other runners. Call it before waiting for anything.
+    /// Leaves the devices to other runners. Call it before waiting for anything.
     pub fn release_device(&mut self) {
-        self.context.lease.release();
+        self.context.ranks.release_devices();
     }
 
     /// Adds one sequence's rows to the target's batch. They sample into `slots`.
     fn add_to_batch(&mut self, work: &TargetWork<'_>, slots: Range<usize>) {
-        let StepContext { batch, processors, .. } = &mut self.context;
+        let StepContext { batch, processors, ranks } = &mut self.context;
+        let target = &ranks.first.target;
         let TargetWork { chunk, verify: draft_tokens, sampler, scoring } = *work;
         let tokens = chunk.tokens.iter().chain(draft_tokens);
         batch.push(chunk.start, tokens.copied().map(Feed::Token), chunk.blocks);
-        if self.target.window_kv().is_some() {
+        if target.window_kv().is_some() {
             batch.push_window_table(chunk.window_blocks);
         }
-        if self.target.states().is_some() {
+        if target.states().is_some() {
             let positions = chunk.start..chunk.end() + draft_tokens.len();
             batch.add_slots(SlotList::Kept, hidden_states::state_slots(chunk.blocks, positions));
         }
@@ -199,18 +189,19 @@ impl<B: Ops> Executor for ModelRunner<B> {
                 self.add_to_batch(work, slots.clone());
             }
         }
-        let kv_layers = self.target.kv_layers().to_vec();
+        let kv_layers = self.target().kv_layers().to_vec();
+        let StepContext { ranks, batch, .. } = &mut self.context;
         let unreported =
-            self.context.forward(&mut self.target, |layer| report(on_layer, kv_layers[layer]))?;
+            ranks.forward(ModelKind::Target, batch, |layer| report(on_layer, kv_layers[layer]))?;
         self.in_flight = InFlight { samples, unreported };
         Ok(())
     }
 
     fn collect(&mut self, on_layer: LayerHook<'_>) -> Result<Vec<TargetOutput>, DeviceError> {
         let InFlight { samples, unreported } = std::mem::take(&mut self.in_flight);
-        let sampled = self.context.read_sampled(samples.iter().map(|(_, count)| *count))?;
-        unreported.for_each(|layer| report(on_layer, self.target.kv_layers()[layer]));
-        let aux_layers = self.target.states().map_or(0, |pool| pool.shape().layers);
+        let sampled = self.context.ranks.read_sampled(samples.iter().map(|(_, count)| *count))?;
+        unreported.for_each(|layer| report(on_layer, self.target().kv_layers()[layer]));
+        let aux_layers = self.target().states().map_or(0, |pool| pool.shape().layers);
         (0..aux_layers).for_each(|layer| on_layer(self.states_group, layer));
         let outputs = samples.iter().zip(sampled).map(|((seq, _), sampled)| {
             match self.context.processors.get(seq).and_then(LogitsProcessor::failure) {
@@ -222,28 +213,25 @@ impl<B: Ops> Executor for ModelRunner<B> {
     }
 
     fn device_time(&self) -> Duration {
-        self.context.backend.device_time().unwrap_or_else(|| self.context.lease.used())
+        self.context.ranks.device_time()
     }
 
     fn check(&self) -> Result<(), DeviceError> {
-        self.context.backend.wait(0)
+        self.context.ranks.check()
     }
 
     fn drop_proposer(&mut self) -> Result<(), DeviceError> {
-        if self.proposer.take().is_none() {
-            return Ok(());
-        }
-        let StepContext { backend, sampled, .. } = &mut self.context;
-        backend.drop_graphs()?;
-        self.target.build_graphs(backend, sampled)
+        let Some(proposer) = self.proposer.take() else { return Ok(()) };
+        self.pools[proposer.spec().group].clear();
+        self.context.ranks.drop_draft()
     }
 
     fn clear_block(&mut self, group: GroupId, block: BlockId) -> Result<(), DeviceError> {
-        self.pool(group).map_or(Ok(()), |pool| pool.clear(block))
+        self.pools[group].iter().try_for_each(|shard| shard.store.clear(block))
     }
 
     fn poison(&mut self, group: GroupId, block: BlockId, slot: usize) -> Result<(), DeviceError> {
-        self.pool(group).map_or(Ok(()), |pool| pool.poison(block, slot))
+        self.pools[group].iter().try_for_each(|shard| shard.store.poison(block, slot))
     }
 
     fn set_processor(&mut self, seq: SeqId, processor: Option<Box<LogitsProcessor>>) {

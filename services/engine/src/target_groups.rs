@@ -31,7 +31,8 @@ pub fn target_groups<B: Ops>(
     if let Some(tokens) = spec.freed_window() {
         let window = SlidingWindow { tokens, step_tokens: rows };
         let freed = spec.freed_layers().into_iter().filter(|is_freed| *is_freed).count();
-        let page_bytes = loaded.backend.page_bytes(spec.heads());
+        // Those of the whole model, so that the pools' sizes do not depend on the width.
+        let page_bytes = loaded.backends[0].page_bytes(spec.heads());
         let state_bytes = aux_layers.len() * KvShape::state_page_bytes(spec.hidden_size);
         let whole = (spec.layers.len() - freed) * page_bytes + state_bytes;
         let Split { whole, windows } =

@@ -1,4 +1,4 @@
-//! Sizes the nodes' memory on a device, and claims it before anything is loaded.
+//! Sizes the nodes' memory on their ranks' devices, and claims it before anything is loaded.
 
 use sysinfo::{ProcessRefreshKind, ProcessesToUpdate, System};
 use tandem_domain::{Blocks, NodeId, Role};
@@ -8,7 +8,7 @@ use tandem_placement::{Claim, ClaimLease, Placement, PlacementError};
 
 use crate::flags::Models;
 
-/// What the nodes on one device have been granted.
+/// What the nodes on one group of devices have been granted.
 pub struct Grant {
     /// In each pool.
     pub blocks: Blocks,
@@ -19,18 +19,31 @@ pub struct Grant {
 /// Claims for nodes of these roles that serve a model of these names.
 pub async fn claim<B: Ops>(
     placement: &Placement,
-    backend: &B,
+    backends: &[B],
     args: &Models,
     needs: &MemoryNeeds,
     roles: &[Role],
     names: &[String],
 ) -> anyhow::Result<Grant> {
-    let (device, capacity) = backend.identity().unwrap_or_else(host);
-    let device = args.device_id.clone().unwrap_or(device);
-    let free = available(backend)?;
+    let mut identities =
+        Vec::from_iter(backends.iter().map(|backend| backend.identity().unwrap_or_else(host)));
+    // The ranks on a CPU share it.
+    identities.dedup();
+    let capacity = identities.iter().map(|(_, capacity)| *capacity).fold(u64::MAX, u64::min);
+    let mut devices =
+        identities.into_iter().map(|(device, _)| args.device_id.clone().unwrap_or(device));
+    let device = devices.next().expect("a node has a rank");
+    let whole = Claim {
+        device,
+        other_devices: devices.collect(),
+        capacity,
+        names: names.into(),
+        ..Claim::default()
+    };
+    let free = available(backends)?;
     let kv_memory = args.kv_memory.map(|size| size.0);
     let most = needs.pool(free, kv_memory)?;
-    let mut room = placement.room(&device, capacity).await?;
+    let mut room = placement.room(&whole).await?;
     'sizing: loop {
         // Others may not have touched all that they claimed. If the rest is too little, the refusal names them.
         let blocks = needs.pool(free.at_most(room), kv_memory).unwrap_or(most);
@@ -38,19 +51,12 @@ pub async fn claim<B: Ops>(
         for role in roles {
             let id = NodeId::new(*role, fastrand::u64(..));
             let memory = needs.claim(blocks, claim_leases.is_empty());
-            let claim = Claim {
-                device: device.clone(),
-                capacity,
-                names: names.into(),
-                memory,
-                ..Claim::default()
-            };
+            let claim = Claim { memory, ..whole.clone() };
             match placement.claim(id, claim, args.draft_time_share).await {
                 Ok(claim_lease) => claim_leases.push(claim_lease),
                 Err(error) => {
                     Grant { blocks, claim_leases }.give_back().await;
-                    let before =
-                        std::mem::replace(&mut room, placement.room(&device, capacity).await?);
+                    let before = std::mem::replace(&mut room, placement.room(&whole).await?);
                     // Another node came first, and a smaller pool may still fit.
                     if room < before && kv_memory.is_none() {
                         continue 'sizing;
@@ -85,9 +91,14 @@ fn host() -> (String, u64) {
     (format!("{}/cpu", System::host_name().unwrap_or_default()), system.total_memory())
 }
 
-/// The free memory of a device, or the host's if it has none of its own.
-pub fn available<B: Ops>(backend: &B) -> Result<Available, DeviceError> {
-    Ok(backend.free_memory()?.map_or_else(|| Available::Host(host_memory()), Available::Device))
+/// The least free memory of some devices, or the host's if they have none of their own.
+pub fn available<B: Ops>(backends: &[B]) -> Result<Available, DeviceError> {
+    let free = backends.iter().map(B::free_memory).collect::<Result<Vec<_>, _>>()?;
+    Ok(free
+        .into_iter()
+        .flatten()
+        .min()
+        .map_or_else(|| Available::Host(host_memory()), Available::Device))
 }
 
 /// What the machine can spare, or what this process's cgroup still allows if that is less.

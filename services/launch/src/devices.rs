@@ -6,7 +6,7 @@ use std::path::PathBuf;
 use anyhow::{anyhow, bail, ensure};
 use tandem_kernels::cpu::{Cpu, Isa};
 use tandem_kernels::cuda::{Compiler, Cuda, Driver, Gpu};
-use tandem_kernels::{Device, DeviceError};
+use tandem_kernels::{Device, DeviceError, side_by_side};
 
 use crate::flags::{DeviceArg, Hardware};
 
@@ -18,13 +18,41 @@ pub enum Devices {
     Gpus(Vec<Cuda>),
 }
 
+/// There are not enough GPUs of one architecture for a node's ranks.
+#[derive(Debug, thiserror::Error)]
+#[error("{cause}")]
+pub struct TooFewGpus {
+    cause: String,
+    /// The most that are alike.
+    pub alike: usize,
+}
+
 /// Opens at most `most` devices. For `auto` it also says which it chose and why.
 pub fn open(args: &Hardware, most: usize) -> anyhow::Result<(Devices, Option<String>)> {
+    open_groups(args, most, 1)
+}
+
+/// As [`open`], for at most `most` groups of `width` GPUs each.
+pub fn open_groups(
+    args: &Hardware,
+    most: usize,
+    width: usize,
+) -> anyhow::Result<(Devices, Option<String>)> {
     match args.device[..] {
-        [DeviceArg::Auto] => choose(args, most).map(|(devices, why)| (devices, Some(why))),
+        [DeviceArg::Auto] => choose(args, most, width).map(|(devices, why)| (devices, Some(why))),
         [DeviceArg::Cpu] => Ok((Devices::Cpu(cpu(args)?), None)),
-        _ => Ok((Devices::Gpus(named_gpus(args, most)?), None)),
+        _ => Ok((Devices::Gpus(named_gpus(args, most, width)?), None)),
     }
+}
+
+/// How many of the GPUs have this one's architecture.
+fn count_alike(gpus: &[&Gpu], like: &Gpu) -> usize {
+    gpus.iter().filter(|gpu| gpu.capability == like.capability).count()
+}
+
+fn too_few(cause: String, gpus: &[&Gpu]) -> anyhow::Error {
+    let alike = gpus.iter().map(|gpu| count_alike(gpus, gpu)).fold(0, usize::max);
+    TooFewGpus { cause, alike }.into()
 }
 
 /// Opens the CPU with the threads and the instruction set of the flags.
@@ -40,35 +68,52 @@ pub fn compiler(args: &Hardware, driver: &Driver) -> Result<Compiler, DeviceErro
     Compiler::find(driver.version, cache.as_deref())
 }
 
-fn named_gpus(args: &Hardware, most: usize) -> anyhow::Result<Vec<Cuda>> {
+fn named_gpus(args: &Hardware, most: usize, width: usize) -> anyhow::Result<Vec<Cuda>> {
     let mut ordinals = Vec::new();
     for device in &args.device {
-        let DeviceArg::Cuda(ordinal) = *device else {
-            bail!(
+        let ordinal = match *device {
+            DeviceArg::Cuda(ordinal) => ordinal,
+            DeviceArg::FirstGpus => 0,
+            DeviceArg::Auto | DeviceArg::Cpu => bail!(
                 "--device lists auto or cpu beside another; a list takes GPUs only, as cuda:0,cuda:1"
-            );
+            ),
         };
         ensure!(!ordinals.contains(&ordinal), "--device lists cuda:{ordinal} twice; list it once");
         ordinals.push(ordinal);
     }
     ensure!(
-        ordinals.len() <= most,
-        "--device lists {} GPUs where {most} can be used; list fewer, or run `tandem up` with more \
-         --prefill and --decode nodes",
-        ordinals.len()
+        ordinals.len() <= most.saturating_mul(width),
+        "--device lists {} GPUs where {} can be used; list fewer, raise --tensor-parallel, or run \
+         `tandem up` with more --prefill and --decode nodes",
+        ordinals.len(),
+        most * width
     );
     let or_cpu = |error: DeviceError| anyhow!("{error}, or else use --device cpu");
     let driver = Driver::start().map_err(or_cpu)?;
+    if args.device == [DeviceArg::FirstGpus] {
+        ordinals = (0..width.min(driver.gpus.len())).collect();
+    }
     let gpus = ordinals.into_iter().map(|n| driver.gpu(n)).collect::<Result<Vec<_>, _>>()?;
     gpus.iter().try_for_each(|gpu| gpu.check()).map_err(or_cpu)?;
     if let Some(other) = gpus.iter().find(|gpu| gpu.capability != gpus[0].capability) {
-        bail!("{} and {other} would give different tokens; list GPUs of one architecture", gpus[0]);
+        let cause = format!(
+            "{} and {other} would give different tokens; list GPUs of one architecture",
+            gpus[0]
+        );
+        return Err(too_few(cause, &gpus));
+    }
+    if !gpus.len().is_multiple_of(width) {
+        let count = gpus.len();
+        let cause = format!(
+            "--tensor-parallel {width} needs GPUs in groups of {width}, and --device gives {count}"
+        );
+        return Err(too_few(cause, &gpus));
     }
     Ok(open_gpus(&gpus, &compiler(args, &driver).map_err(or_cpu)?)?)
 }
 
 /// The usable GPU with the most free memory, then others of its architecture, or else the CPU.
-fn choose(args: &Hardware, most: usize) -> anyhow::Result<(Devices, String)> {
+fn choose(args: &Hardware, most: usize, width: usize) -> anyhow::Result<(Devices, String)> {
     let (compiler, usable) = match usable_gpus(args) {
         Ok(found) => found,
         Err(cause) => {
@@ -81,13 +126,20 @@ fn choose(args: &Hardware, most: usize) -> anyhow::Result<(Devices, String)> {
             return Ok((Devices::Cpu(cpu), why));
         }
     };
-    let all = usable.iter().map(|(gpu, _)| gpu);
-    let alike = all.filter(|gpu| gpu.capability == usable[0].0.capability);
-    // One that another job has mostly taken would only fail the start.
-    let is_roomy = |gpu: &&Gpu| {
-        usable.iter().any(|(other, free)| other.ordinal == gpu.ordinal && *free >= usable[0].1 / 2)
+    let all = Vec::from_iter(usable.iter().map(|(gpu, _)| gpu));
+    let Some((first, most_free)) = usable.iter().find(|(gpu, _)| count_alike(&all, gpu) >= width)
+    else {
+        let names = Vec::from_iter(all.iter().map(|gpu| gpu.to_string())).join(", ");
+        let cause = format!(
+            "--tensor-parallel {width} needs {width} GPUs of one architecture, and there are only {names}"
+        );
+        return Err(too_few(cause, &all));
     };
-    let chosen: Vec<_> = alike.filter(is_roomy).take(most).collect();
+    let alike = Vec::from_iter(usable.iter().filter(|(gpu, _)| gpu.capability == first.capability));
+    // One that another job has mostly taken would only fail the start.
+    let roomy = alike.iter().filter(|(_, free)| *free >= most_free / 2).count();
+    let groups = (roomy / width).clamp(1, most);
+    let chosen = Vec::from_iter(alike.iter().take(groups * width).map(|(gpu, _)| gpu));
     let reason = match (usable.len(), chosen.len()) {
         (1, _) => "the only usable GPU".into(),
         (all, taken) if all == taken => "all the usable GPUs".into(),
@@ -134,18 +186,4 @@ fn open_gpus(gpus: &[&Gpu], compiler: &Compiler) -> Result<Vec<Cuda>, DeviceErro
         }
     }
     Ok(backends)
-}
-
-/// Does a job for each item, each on a thread of its own.
-pub fn side_by_side<T: Send, R: Send>(
-    items: impl IntoIterator<Item = T>,
-    job: impl Fn(T) -> R + Sync,
-) -> Vec<R> {
-    std::thread::scope(|scope| {
-        let threads: Vec<_> = items.into_iter().map(|item| scope.spawn(|| job(item))).collect();
-        let results = threads.into_iter().map(|thread| thread.join());
-        results
-            .map(|result| result.unwrap_or_else(|panic| std::panic::resume_unwind(panic)))
-            .collect()
-    })
 }

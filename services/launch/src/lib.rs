@@ -12,3 +12,4 @@ pub mod logs;
 pub mod output;
 pub mod progress;
 pub mod signals;
+pub mod width;

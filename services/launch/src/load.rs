@@ -3,28 +3,28 @@
 use std::sync::Arc;
 
 use anyhow::{anyhow, ensure};
-use tandem_checkpoint::{Checkpoint, ModelError, Overrides, Progress, quiet};
+use tandem_checkpoint::{Checkpoint, ModelError, Overrides, Progress, Rank, quiet};
 use tandem_domain::{Blocks, Role};
 use tandem_engine::{Draft, LoadedModels};
-use tandem_kernels::conformance::{Failure, check_shapes};
-use tandem_kernels::{Ops, cuda};
+use tandem_kernels::conformance::{Failure, check_ranks, check_shapes};
+use tandem_kernels::{Ops, cuda, side_by_side};
 use tandem_node::{Available, MemoryNeeds, Node, Settings};
 use tandem_placement::Placement;
 use tandem_transfer::{Choice, Transports};
 use tokio::net::TcpListener;
 
 use crate::claim::{Grant, available, claim, lacks_room};
-use crate::devices::{Devices, side_by_side};
+use crate::devices::Devices;
 use crate::flags::{Models, Precision};
 use crate::progress;
 
-const DEFAULT_MODEL: &str = "HuggingFaceTB/SmolLM2-1.7B-Instruct";
+pub(crate) const DEFAULT_MODEL: &str = "HuggingFaceTB/SmolLM2-1.7B-Instruct";
 const DEFAULT_DRAFT: &str = "HuggingFaceTB/SmolLM2-135M-Instruct";
 
 /// A node to start: its role, its port, and the address that it advertises.
 pub type NodePort = (Role, (TcpListener, String));
 
-/// Loads the models on each device, and starts the nodes, in equal runs on each. Checkpoints and
+/// Loads the models on each group of devices, and starts the nodes, in equal runs on each. Checkpoints and
 /// kernels are checked, and memory is claimed, before anything is loaded.
 pub async fn start(
     args: &Models,
@@ -35,7 +35,8 @@ pub async fn start(
 ) -> anyhow::Result<Vec<Node>> {
     match devices {
         Devices::Cpu(cpu) => {
-            start_on(args, vec![cpu], None, node_ports, placement, transports).await
+            let ranks = cpu.into_ranks(args.tensor_parallel)?;
+            start_on(args, ranks, None, node_ports, placement, transports).await
         }
         Devices::Gpus(gpus) => {
             start_on(args, gpus, Some(cuda::TOLERANCE), node_ports, placement, transports).await
@@ -69,8 +70,20 @@ async fn start_on<B: Ops>(
     )
     .await?;
 
+    let has_several_gpus = backends.len() > 1 && backends[0].identity().is_some();
+    ensure!(
+        args.device_id.is_none() || !has_several_gpus,
+        "--device-id names one device, but there are {}; leave it out",
+        backends.len()
+    );
+    let group_count = backends.len() / args.tensor_parallel;
+    let mut backends =
+        backends.into_iter().map(|backend| backend.with_kv_dtype(args.precision.kv()));
+    let next_group = |_| Vec::from_iter(backends.by_ref().take(args.tensor_parallel));
+    let groups = Vec::from_iter((0..group_count).map(next_group));
+
     let homes: Vec<_> = (0..node_ports.len())
-        .map(|node_port| node_port * backends.len() / node_ports.len())
+        .map(|node_port| node_port * groups.len() / node_ports.len())
         .collect();
     let is_shared =
         |pair: &[NodePort], at: usize| pair[0].0 != pair[1].0 && homes[at] == homes[at + 1];
@@ -80,14 +93,6 @@ async fn start_on<B: Ops>(
         "--transport nccl cannot join a prefill and a decode node on one device; give --device more \
          GPUs, or use another --transport"
     );
-    ensure!(
-        args.device_id.is_none() || backends.len() == 1,
-        "--device-id names one device, but there are {}; leave it out",
-        backends.len()
-    );
-    let backends = Vec::from_iter(
-        backends.into_iter().map(|backend| backend.with_kv_dtype(args.precision.kv())),
-    );
     let roles_on = |device| {
         node_ports
             .iter()
@@ -95,12 +100,12 @@ async fn start_on<B: Ops>(
             .filter(move |(_, home)| **home == device)
             .map(|(node_port, _)| node_port.0)
     };
-    let roles = Vec::from_iter((0..backends.len()).map(|device| Vec::from_iter(roles_on(device))));
+    let roles = Vec::from_iter((0..groups.len()).map(|device| Vec::from_iter(roles_on(device))));
     let mut job = Job { args, target, draft, tolerance };
-    let grants = job.claim(placement, &backends, &roles).await?;
+    let grants = job.claim(placement, &groups, &roles).await?;
     let outcomes = tokio::task::block_in_place(|| {
-        side_by_side(backends.into_iter().zip(&grants).enumerate(), |(index, (backend, grant))| {
-            job.load(backend, grant, &if index == 0 { progress.clone() } else { quiet() })
+        side_by_side(groups.into_iter().zip(&grants).enumerate(), |(index, (backends, grant))| {
+            job.load(backends, grant, &if index == 0 { progress.clone() } else { quiet() })
         })
     });
     drop(progress);
@@ -132,7 +137,7 @@ async fn start_on<B: Ops>(
         let node =
             Node::start(loaded, settings, role, listener, address, claim_lease, transports).await?;
         let name = &loaded.target.checkpoint.name;
-        let device = loaded.backend.describe();
+        let device = loaded.describe();
         let id = &node.member().id;
         let tokens = node.pool_tokens();
         tracing::info!("{id} has {name} on {device}, with KV for {tokens} tokens");
@@ -170,7 +175,7 @@ pub async fn checkpoints(
     Ok((target, draft))
 }
 
-/// What each device loads.
+/// What each group of devices loads.
 struct Job<'a> {
     args: &'a Models,
     target: Checkpoint,
@@ -185,9 +190,9 @@ async fn give_back(grants: Vec<Grant>) {
 }
 
 impl Job<'_> {
-    fn needs<B: Ops>(&self, backend: &B, nodes: usize) -> MemoryNeeds {
+    fn needs<B: Ops>(&self, backends: &[B], nodes: usize) -> Result<MemoryNeeds, ModelError> {
         MemoryNeeds::new(
-            backend,
+            backends,
             &self.target,
             self.draft.model(),
             nodes,
@@ -200,15 +205,15 @@ impl Job<'_> {
     async fn claim<B: Ops>(
         &mut self,
         placement: &Placement,
-        backends: &[B],
+        groups: &[Vec<B>],
         roles: &[Vec<Role>],
     ) -> anyhow::Result<Vec<Grant>> {
         let mut grants = Vec::new();
         let mut pressure = None;
-        while let Some((backend, roles)) = backends.iter().zip(roles).nth(grants.len()) {
-            let needs = self.needs(backend, roles.len());
+        while let Some((backends, roles)) = groups.iter().zip(roles).nth(grants.len()) {
+            let needs = self.needs(backends, roles.len())?;
             let names = &self.target.served_names;
-            match claim(placement, backend, self.args, &needs, roles, names).await {
+            match claim(placement, backends, self.args, &needs, roles, names).await {
                 Ok(grant) => grants.push(grant),
                 Err(error) => {
                     give_back(std::mem::take(&mut grants)).await;
@@ -229,7 +234,7 @@ impl Job<'_> {
     /// Also returns the blocks in each pool.
     fn load<B: Ops>(
         &self,
-        backend: B,
+        backends: Vec<B>,
         grant: &Grant,
         progress: &Progress,
     ) -> anyhow::Result<(Arc<LoadedModels<B>>, Blocks)> {
@@ -237,16 +242,37 @@ impl Job<'_> {
         let target = &self.target;
         let draft = &self.draft;
         let kv_memory = kv_memory.map(|size| size.0);
-        let needs = self.needs(&backend, grant.claim_leases.len());
+        let needs = self.needs(&backends, grant.claim_leases.len())?;
         let mut blocks = grant.blocks;
         if let Some(tolerance) = self.tolerance {
-            for model in [target].into_iter().chain(draft.model()) {
-                check_kernels(&backend, model, max_step_tokens, tolerance)?;
+            let width = backends.len();
+            let mut models = vec![(target, target.target_sharding(width, B::SUMS_PARTIALS)?)];
+            if let Some(draft) = draft.model() {
+                models.push((draft, draft.draft_sharding(width)?));
+            }
+            let check_rank = |(index, backend): (usize, &B)| {
+                models.iter().try_for_each(|&(model, sharding)| {
+                    check_kernels(
+                        backend,
+                        model,
+                        Rank { index, sharding },
+                        max_step_tokens,
+                        tolerance,
+                    )
+                })
+            };
+            side_by_side(backends.iter().enumerate(), check_rank)
+                .into_iter()
+                .collect::<anyhow::Result<()>>()?;
+            if width > 1 {
+                check_ranks(&backends, tolerance)
+                    .map_err(|failure| refusal(&backends[0], "its ranks", failure))?;
             }
         }
-        let loaded = LoadedModels::load(backend, target.clone(), draft.clone(), progress)?;
+        let loaded =
+            LoadedModels::load_on_ranks(backends, target.clone(), draft.clone(), progress)?;
         // A device says exactly what padding and code have left.
-        if let free @ Available::Device(_) = available(&loaded.backend)? {
+        if let free @ Available::Device(_) = available(&loaded.backends)? {
             blocks = blocks.min(needs.loaded().pool(free, kv_memory)?);
         }
         Ok((loaded, blocks))
@@ -256,16 +282,22 @@ impl Job<'_> {
 fn check_kernels<B: Ops>(
     backend: &B,
     model: &Checkpoint,
+    rank: Rank,
     rows: usize,
     tolerance: f32,
 ) -> anyhow::Result<()> {
-    check_shapes(backend, &model.shapes(rows)?, tolerance).map_err(|failure| match failure {
+    let checked = check_shapes(backend, &model.shapes(rank, rows)?, tolerance);
+    checked.map_err(|failure| refusal(backend, &model.name, failure))
+}
+
+/// Why a device that failed its check for this `subject` does not serve.
+fn refusal<B: Ops>(backend: &B, subject: &str, failure: Failure) -> anyhow::Error {
+    match failure {
         Failure::Device(error) => error.into(),
         wrong => anyhow!(
-            "{} fails the check of its kernels for {}, so it will not serve: {wrong}; use another \
+            "{} fails the check of its kernels for {subject}, so it will not serve: {wrong}; use another \
              --device, and please report this with the output of `tandem doctor`",
-            backend.describe(),
-            model.name
+            backend.describe()
         ),
-    })
+    }
 }

@@ -5,7 +5,8 @@ use tandem_kernels::{DeviceError, Dtype, Ops, Softmax};
 
 use crate::ffn::{Ffn, FfnBuffers, FfnPass};
 use crate::kv_pools::{KvPool, KvPools};
-use crate::layers::{Linear, ResidualAdd, RmsNorm};
+use crate::layers::{Linear, Projection, Residual, RmsNorm};
+use crate::parallel::{Allocator, ProjectionInputs};
 
 pub struct DecoderLayer<B: Ops> {
     pub input_norm: RmsNorm<B>,
@@ -22,12 +23,18 @@ impl<B: Ops> DecoderLayer<B> {
         hidden: &mut B::Rows,
     ) -> Result<(), DeviceError> {
         let normed = self.input_norm.forward(pass.backend, hidden, &mut buffers.normed);
-        self.attention.forward_add(pass, &mut buffers.attention, normed, hidden)
+        self.attention.forward_add(
+            pass,
+            &mut buffers.attention,
+            &mut buffers.residual,
+            normed,
+            hidden,
+        )
     }
 
     pub fn ffn_block(&self, pass: &FfnPass<'_, B>, buffers: &mut Buffers<B>, hidden: &mut B::Rows) {
         let normed = self.post_attention_norm.forward(pass.backend, hidden, &mut buffers.normed);
-        self.ffn.forward_add(pass, &mut buffers.ffn, normed, hidden);
+        self.ffn.forward_add(pass, &mut buffers.ffn, &mut buffers.residual, normed, hidden);
     }
 }
 
@@ -43,6 +50,7 @@ pub struct Pass<'a, B: Ops> {
 }
 
 pub struct Attention<B: Ops> {
+    /// With this rank's heads.
     pub spec: AttentionSpec,
     /// Its layer in the model.
     pub layer: usize,
@@ -50,7 +58,7 @@ pub struct Attention<B: Ops> {
     /// A row for the queries and one for the keys.
     pub qk_norm: Option<RmsNorm<B>>,
     pub sinks: Option<B::Rows>,
-    pub output: Linear<B>,
+    pub output: Projection<B>,
 }
 
 impl<B: Ops> Attention<B> {
@@ -58,12 +66,13 @@ impl<B: Ops> Attention<B> {
         &self,
         pass: &mut Pass<'_, B>,
         buffers: &mut AttentionBuffers<B>,
+        Residual { columns, add }: &mut Residual<B>,
         x: &B::Rows,
-        residual: &mut B::Rows,
+        hidden: &mut B::Rows,
     ) -> Result<(), DeviceError> {
         let Pass { backend, pools, angles, .. } = *pass;
         let (KvPool { kv, step }, kv_layer) = pools.of_layer(self.layer);
-        let AttentionBuffers { qkv, attended, residual_add } = buffers;
+        let AttentionBuffers { qkv, attended } = buffers;
         self.qkv.forward(backend, x, qkv);
         if let Some(norm) = &self.qk_norm {
             backend.norm_heads(qkv, self.spec.heads, &norm.weight, norm.eps);
@@ -71,8 +80,10 @@ impl<B: Ops> Attention<B> {
         backend.rope_and_store(qkv, (!self.spec.lacks_rope).then_some(angles), step, kv, kv_layer);
         (pass.on_kv_write)(self.layer)?;
         if pass.kv_only_layer != Some(self.layer) {
-            backend.attend(qkv, step, kv, kv_layer, &self.softmax(), attended);
-            residual_add.apply(backend, &self.output, attended, residual);
+            let attend =
+                |out: &mut _| backend.attend(qkv, step, kv, kv_layer, &self.softmax(), out);
+            let attended = attended.compute(backend, attend);
+            columns.update(backend, hidden, |own| add.apply(backend, &self.output, attended, own));
         }
         Ok(())
     }
@@ -87,39 +98,39 @@ impl<B: Ops> Attention<B> {
 pub struct Buffers<B: Ops> {
     pub normed: B::Rows,
     pub attention: AttentionBuffers<B>,
+    pub residual: Residual<B>,
     ffn: FfnBuffers<B>,
 }
 
 pub struct AttentionBuffers<B: Ops> {
     qkv: B::Rows,
-    attended: B::Rows,
-    residual_add: ResidualAdd<B>,
+    attended: ProjectionInputs<B>,
 }
 
 impl<B: Ops> Buffers<B> {
-    /// For up to `rows` rows. The inputs of GEMMs are kept in the precision `operands`.
+    /// The inputs of GEMMs are kept in the precision `operands`.
     pub fn new(
-        backend: &B,
+        allocator: &Allocator<'_, B>,
         spec: &ModelSpec,
-        rows: usize,
         operands: Dtype,
     ) -> Result<Self, DeviceError> {
         let heads = spec.heads();
+        let attended = allocator.rank.sharding.query_heads(heads).scaled(heads.dim);
         Ok(Self {
-            normed: backend.operands(rows, spec.hidden_size, operands)?,
+            normed: allocator.backend.operands(allocator.rows, spec.hidden_size, operands)?,
             attention: AttentionBuffers {
-                qkv: backend.rows(rows, heads.qkv_width())?,
-                attended: backend.operands(rows, heads.query * heads.dim, operands)?,
-                residual_add: ResidualAdd::new(backend, spec, rows)?,
+                qkv: allocator.rows(allocator.rank.heads(heads).qkv_width())?,
+                attended: allocator.projection_inputs(attended, 1, operands)?,
             },
-            ffn: FfnBuffers::new(backend, spec, rows, operands)?,
+            residual: Residual::new(allocator, spec)?,
+            ffn: FfnBuffers::new(allocator, spec, operands)?,
         })
     }
 
     /// Values in all the buffers for one row.
     pub fn row_values(spec: &ModelSpec) -> usize {
         let heads = spec.heads();
-        let branches = spec.multipliers.map_or(0, |_| 2 * spec.hidden_size);
+        let branches = spec.multipliers.map_or(0, |_| spec.hidden_size);
         let attention = heads.qkv_width() + heads.query * heads.dim;
         spec.hidden_size + attention + branches + FfnBuffers::<B>::row_values(spec)
     }

@@ -9,20 +9,43 @@ use tandem_kernels::{DeviceError, KvShape, Ops, SlotList};
 
 use crate::decoder::{Buffers, DecoderLayer, Pass};
 use crate::layers::RmsNorm;
+use crate::parallel::{Allocator, OwnColumns};
 
 /// The hidden states that a target records for its draft.
 pub struct AuxHiddenStates<B: Ops> {
     /// The layers whose inputs are recorded. One past the last stands for that one's output.
     pub layers: Vec<usize>,
     pub pool: Arc<B::Kv>,
+    /// Those that this rank keeps.
+    columns: OwnColumns<B>,
 }
 
 impl<B: Ops> AuxHiddenStates<B> {
+    pub fn new(
+        allocator: &Allocator<'_, B>,
+        layers: &[usize],
+        hidden_size: usize,
+        blocks: Blocks,
+    ) -> Result<Self, DeviceError> {
+        let shape = KvShape::of_states(
+            layers.len(),
+            allocator.rank.state_columns(hidden_size).len(),
+            blocks,
+        );
+        let pool = Arc::new(allocator.backend.states(shape)?);
+        Ok(Self { layers: layers.into(), pool, columns: allocator.state_columns(hidden_size)? })
+    }
+
     /// Records `hidden`, which is the input of `layer`, if that layer is wanted.
-    pub fn record(&self, backend: &B, step: &B::Step, layer: usize, hidden: &B::Rows) {
+    pub fn record(&mut self, backend: &B, step: &B::Step, layer: usize, hidden: &B::Rows) {
         for (index, wanted) in self.layers.iter().enumerate() {
             if *wanted == layer {
-                backend.scatter_states(hidden, step, &self.pool, index);
+                backend.scatter_states(
+                    self.columns.slice(backend, hidden),
+                    step,
+                    &self.pool,
+                    index,
+                );
             }
         }
     }
@@ -74,17 +97,21 @@ pub struct EagleDraft<B: Ops> {
     /// An embedding and a state side by side, which the first layer projects.
     input: B::Rows,
     trimmed_logits: B::Rows,
+    /// This rank's columns of the target's states, of the fused state and of the logits.
+    aux_columns: OwnColumns<B>,
+    state_columns: OwnColumns<B>,
+    logit_columns: OwnColumns<B>,
 }
 
 impl<B: Ops> EagleDraft<B> {
-    /// For up to `rows` rows, and an output layer with so many `outputs`.
+    /// For an output layer with so many `outputs`.
     pub fn new(
-        backend: &B,
+        allocator: &Allocator<'_, B>,
         weights: Arc<EagleWeights<B>>,
         target_states: Arc<B::Kv>,
-        rows: usize,
         outputs: usize,
     ) -> Result<Self, DeviceError> {
+        let Allocator { backend, rows, .. } = *allocator;
         let hidden_size = weights.hidden_size;
         let aux_size = weights.spec.target_hidden_size;
         Ok(Self {
@@ -99,6 +126,9 @@ impl<B: Ops> EagleDraft<B> {
             state: NormBuffers::new(backend, rows, hidden_size)?,
             input: backend.rows(rows, 2 * hidden_size)?,
             trimmed_logits: backend.rows(rows, outputs)?,
+            aux_columns: allocator.state_columns(aux_size)?,
+            state_columns: allocator.output_columns(hidden_size)?,
+            logit_columns: allocator.output_columns(outputs)?,
             weights,
         })
     }
@@ -120,12 +150,15 @@ impl<B: Ops> EagleDraft<B> {
         }
         // A row with no slot gains nothing, since zeros stay zeros all the way.
         for index in 0..weights.spec.aux_layer_count() {
-            backend.gather_states(target_states, index, step, SlotList::Target, &mut aux_state.raw);
+            self.aux_columns.compute(backend, &mut aux_state.raw, |own| {
+                backend.gather_states(target_states, index, step, SlotList::Target, own);
+            });
             let rows = aux_state.apply(backend, weights.aux_norms.get(index));
             backend.copy_columns(rows, index * weights.spec.target_hidden_size, &mut joined.raw);
         }
         let joined = joined.apply(backend, weights.joint_norm.as_ref());
-        backend.add_gemm(joined, &weights.fc, &mut state.raw);
+        self.state_columns
+            .update(backend, &mut state.raw, |own| backend.add_gemm(joined, &weights.fc, own));
     }
 
     /// The first layer's attention block. `hidden` holds the embeddings, and the residual stream starts
@@ -143,7 +176,13 @@ impl<B: Ops> EagleDraft<B> {
         let normed = weights.state_norm.forward(backend, raw, normed);
         backend.copy_columns(normed, weights.hidden_size, input);
         backend.copy_columns(if weights.spec.norms_residual { normed } else { raw }, 0, hidden);
-        layer.attention.forward_add(pass, &mut buffers.attention, input, hidden)
+        layer.attention.forward_add(
+            pass,
+            &mut buffers.attention,
+            &mut buffers.residual,
+            input,
+            hidden,
+        )
     }
 
     /// Records the draft's own state of each row, and makes its logits over the whole vocabulary.
@@ -160,7 +199,8 @@ impl<B: Ops> EagleDraft<B> {
         let normed = final_norm.forward(backend, hidden, &mut state.normed);
         let own = if weights.spec.norms_output { normed } else { hidden };
         backend.scatter_states(own, step, own_states, 0);
-        backend.gemm(normed, lm_head, trimmed_logits);
+        self.logit_columns
+            .compute(backend, trimmed_logits, |own| backend.gemm(normed, lm_head, own));
         backend.expand_vocab(trimmed_logits, &weights.columns, logits);
     }
 }

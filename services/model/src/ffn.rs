@@ -3,7 +3,8 @@
 use tandem_checkpoint::{DenseSpec, ExpertsSpec, ModelSpec};
 use tandem_kernels::{Activation, DeviceError, Dtype, Epilogue, Ops, Router, RowSet};
 
-use crate::layers::{Linear, ResidualAdd};
+use crate::layers::{Linear, Projection, Residual};
+use crate::parallel::{Allocator, ProjectionInputs};
 
 /// The rows that a feed-forward network runs on.
 pub struct FfnPass<'a, B: Ops> {
@@ -25,24 +26,27 @@ impl<B: Ops> Ffn<B> {
         &self,
         pass: &FfnPass<'_, B>,
         buffers: &mut FfnBuffers<B>,
+        Residual { columns, add }: &mut Residual<B>,
         x: &B::Rows,
-        residual: &mut B::Rows,
+        hidden: &mut B::Rows,
     ) {
         let backend = pass.backend;
-        let FfnBuffers { mlps, experts, shared_gate, residual_add } = buffers;
-        if let (Some(weights), Some(buffers)) = (&self.experts, experts) {
-            weights.forward_add(pass, buffers, x, residual);
-        }
-        let Some(mlp) = &self.mlp else { return };
-        let activated = mlp.activate(backend, mlps, x);
-        match (&self.shared_gate, shared_gate) {
-            (Some(gate), Some(routed)) => {
-                routed.route(pass, gate, None, x);
-                mlp.down.forward(backend, activated, &mut routed.outputs);
-                backend.combine(&routed.outputs, &routed.routing, residual);
+        let FfnBuffers { mlps, experts, shared_gate } = buffers;
+        columns.update(backend, hidden, |own| {
+            if let (Some(weights), Some(buffers)) = (&self.experts, experts) {
+                weights.forward_add(pass, buffers, x, own);
             }
-            _ => residual_add.apply(backend, &mlp.down, activated, residual),
-        }
+            let Some(mlp) = &self.mlp else { return };
+            let activated = mlp.activate(backend, mlps, x);
+            match (&self.shared_gate, shared_gate, &mlp.down) {
+                (Some(gate), Some(routed), Projection::Outputs(down)) => {
+                    routed.route(pass, gate, None, x);
+                    down.forward(backend, activated, &mut routed.outputs);
+                    backend.combine(&routed.outputs, &routed.routing, own);
+                }
+                _ => add.apply(backend, &mlp.down, activated, own),
+            }
+        });
     }
 }
 
@@ -50,7 +54,7 @@ pub struct Mlp<B: Ops> {
     pub spec: DenseSpec,
     /// Its GEMM also gates, unless it has biases, which have to come first.
     pub gate_up: Linear<B>,
-    pub down: Linear<B>,
+    pub down: Projection<B>,
 }
 
 impl<B: Ops> Mlp<B> {
@@ -63,14 +67,13 @@ impl<B: Ops> Mlp<B> {
     ) -> &'a B::Rows {
         let own = buffers.iter_mut().find(|buffers| buffers.spec == self.spec);
         let MlpBuffers { ungated, activated, .. } = own.expect("each size of MLP has buffers");
-        match ungated {
+        activated.compute(backend, |out| match ungated {
             Some(ungated) => {
                 self.gate_up.forward(backend, x, ungated);
-                backend.gate(ungated, activated);
+                backend.gate(ungated, out);
             }
-            None => self.gate_up.forward(backend, x, activated),
-        }
-        activated
+            None => self.gate_up.forward(backend, x, out),
+        })
     }
 }
 
@@ -105,7 +108,8 @@ impl<B: Ops> Experts<B> {
     ) {
         let backend = pass.backend;
         routed.route(pass, &self.router, self.selection_bias.as_ref(), x);
-        self.gate_up.forward(backend, x, &routed.routing, activated);
+        let gate_up = |out: &mut _| self.gate_up.forward(backend, x, &routed.routing, out);
+        let activated = activated.compute(backend, gate_up);
         self.down.forward(backend, activated, &routed.routing, &mut routed.outputs);
         backend.combine(&routed.outputs, &routed.routing, residual);
     }
@@ -117,19 +121,18 @@ pub struct FfnBuffers<B: Ops> {
     mlps: Vec<MlpBuffers<B>>,
     experts: Option<ExpertBuffers<B>>,
     shared_gate: Option<RoutedBuffers<B>>,
-    residual_add: ResidualAdd<B>,
 }
 
 struct MlpBuffers<B: Ops> {
     spec: DenseSpec,
     /// Only where the MLP has biases.
     ungated: Option<B::Rows>,
-    activated: B::Rows,
+    activated: ProjectionInputs<B>,
 }
 
 struct ExpertBuffers<B: Ops> {
     routed: RoutedBuffers<B>,
-    activated: B::Rows,
+    activated: ProjectionInputs<B>,
 }
 
 /// A router's logits and choices, and the outputs that those weigh.
@@ -141,17 +144,17 @@ struct RoutedBuffers<B: Ops> {
 
 impl<B: Ops> RoutedBuffers<B> {
     fn new(
-        backend: &B,
+        allocator: &Allocator<'_, B>,
         spec: &ModelSpec,
-        rows: usize,
         router: Router,
     ) -> Result<Self, DeviceError> {
+        let Allocator { backend, rank, rows, .. } = *allocator;
         // The weights of the experts carry the residual multiplier.
         let scale = router.scale * spec.multipliers.map_or(1.0, |multipliers| multipliers.residual);
         Ok(Self {
             logits: backend.rows(rows, router.experts)?,
             routing: backend.routing(rows, Router { scale, ..router })?,
-            outputs: backend.rows(rows * router.active, spec.hidden_size)?,
+            outputs: backend.rows(rows * router.active, rank.columns(spec.hidden_size).len())?,
         })
     }
 
@@ -176,32 +179,32 @@ fn mlp_specs(spec: &ModelSpec) -> Vec<DenseSpec> {
 }
 
 impl<B: Ops> FfnBuffers<B> {
-    /// For up to `rows` rows. The inputs of GEMMs are kept in the precision `operands`.
+    /// The inputs of GEMMs are kept in the precision `operands`.
     pub fn new(
-        backend: &B,
+        allocator: &Allocator<'_, B>,
         spec: &ModelSpec,
-        rows: usize,
         operands: Dtype,
     ) -> Result<Self, DeviceError> {
+        let rank = allocator.rank;
         let of_mlp = |spec: DenseSpec| {
-            let ungated =
-                spec.bias.then(|| backend.rows(rows, 2 * spec.intermediate_size)).transpose()?;
-            let activated = backend.operands(rows, spec.intermediate_size, operands)?;
+            let columns = rank.sharding.intermediate(spec.intermediate_size);
+            let own = columns.part(rank.index).len();
+            let ungated = spec.bias.then(|| allocator.rows(2 * own)).transpose()?;
+            let activated = allocator.projection_inputs(columns, 1, operands)?;
             Ok::<_, DeviceError>(MlpBuffers { spec, ungated, activated })
         };
         let of_experts = |ExpertsSpec { router, intermediate_size, .. }| {
-            let activated = backend.operands(rows * router.active, intermediate_size, operands)?;
-            let routed = RoutedBuffers::new(backend, spec, rows, router)?;
+            let columns = rank.sharding.columns(intermediate_size);
+            let activated = allocator.projection_inputs(columns, router.active, operands)?;
+            let routed = RoutedBuffers::new(allocator, spec, router)?;
             Ok::<_, DeviceError>(ExpertBuffers { routed, activated })
         };
         let gates_shared = spec.experts().is_some_and(|experts| experts.gates_shared);
+        let shared_gate = gates_shared.then(|| RoutedBuffers::new(allocator, spec, Router::GATE));
         Ok(Self {
             mlps: mlp_specs(spec).into_iter().map(of_mlp).collect::<Result<_, _>>()?,
             experts: spec.experts().map(of_experts).transpose()?,
-            shared_gate: gates_shared
-                .then(|| RoutedBuffers::new(backend, spec, rows, Router::GATE))
-                .transpose()?,
-            residual_add: ResidualAdd::new(backend, spec, rows)?,
+            shared_gate: shared_gate.transpose()?,
         })
     }
 

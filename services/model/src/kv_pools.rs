@@ -6,6 +6,8 @@ use tandem_checkpoint::ModelSpec;
 use tandem_domain::Blocks;
 use tandem_kernels::{Batch, DeviceError, KvShape, Ops};
 
+use crate::parallel::Allocator;
+
 /// The sizes of a model's KV pools.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct KvBlocks {
@@ -46,14 +48,14 @@ pub struct KvPools<B: Ops> {
 }
 
 impl<B: Ops> KvPools<B> {
-    /// For batches of up to `rows` rows, whose sequences have up to `context` tokens.
+    /// For a rank's heads, and sequences of up to `context` tokens.
     pub fn new(
-        backend: &B,
+        allocator: &Allocator<'_, B>,
         spec: &ModelSpec,
         blocks: KvBlocks,
-        rows: usize,
         context: usize,
     ) -> Result<Self, DeviceError> {
+        let Allocator { backend, rank, rows, .. } = *allocator;
         let mut counts = [0; 2];
         let mut layers = Vec::new();
         for is_freed in spec.freed_layers() {
@@ -63,7 +65,7 @@ impl<B: Ops> KvPools<B> {
             *count += 1;
         }
         let pool = |layers, blocks| {
-            let shape = KvShape { layers, heads: spec.heads(), blocks };
+            let shape = KvShape { layers, heads: rank.heads(spec.heads()), blocks };
             let kv = Arc::new(backend.kv(shape)?);
             Ok::<_, DeviceError>(KvPool { kv, step: backend.step(rows, context, shape)? })
         };

@@ -3,16 +3,18 @@
 //! Internal to Tandem. It knows nothing of file formats, requests, scheduling or which device it runs on.
 
 mod decoder;
+mod digest;
 mod eagle;
 mod ffn;
 mod kv_pools;
 mod layers;
 mod model;
+mod parallel;
 mod random;
 mod transformer;
 mod weights;
 
 pub use kv_pools::{KvBlocks, KvLayer};
 pub use model::Model;
-pub use transformer::{Link, Transformer};
+pub use transformer::{Capacity, Link, Transformer};
 pub use weights::Weights;

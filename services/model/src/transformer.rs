@@ -2,15 +2,18 @@
 
 use std::sync::Arc;
 
-use tandem_checkpoint::ModelSpec;
+use tandem_checkpoint::{ModelSpec, Rank};
 use tandem_domain::{BlockId, Blocks, NoiseKey, Sampler, Sampling, TokenId};
-use tandem_kernels::{Batch, DeviceError, Feed, KvShape, Ops, RowSet, Slot, SlotList};
+use tandem_kernels::{
+    Batch, CommunicatorOf, DeviceError, Feed, LEAVES, Ops, RowSet, Slot, SlotList, Transport,
+};
 
 use crate::Weights;
 use crate::decoder::{Buffers, Pass};
 use crate::eagle::{AuxHiddenStates, EagleDraft};
 use crate::ffn::FfnPass;
 use crate::kv_pools::{KvBlocks, KvLayer, KvPools};
+use crate::parallel::{Allocator, OwnColumns};
 
 /// How hidden states pass from a target to its draft.
 pub enum Link<'a, B: Ops> {
@@ -23,9 +26,21 @@ pub enum Link<'a, B: Ops> {
     Reads(Arc<B::Kv>),
 }
 
-/// A model with a KV pool and all the buffers of a step, allocated once.
+/// What a model has room for.
+#[derive(Clone, Copy, Debug)]
+pub struct Capacity {
+    /// The most rows in a batch.
+    pub rows: usize,
+    /// The sizes of its pools.
+    pub blocks: KvBlocks,
+}
+
+/// One rank of a model, with a KV pool and all the buffers of a step, allocated once. All ranks of a group
+/// make the same calls, each on a thread of its own, and each samples the same tokens.
 pub struct Transformer<B: Ops> {
     weights: Arc<Weights<B>>,
+    /// Absent in a group of one rank.
+    communicator: Option<CommunicatorOf<B>>,
     /// Ids from here on are never sampled.
     vocab: usize,
     /// The most rows in a batch.
@@ -37,12 +52,13 @@ pub struct Transformer<B: Ops> {
     /// The hidden states of the rows that sample.
     sampled_hidden: B::Rows,
     logits: B::Rows,
+    logit_columns: OwnColumns<B>,
     aux_states: Option<AuxHiddenStates<B>>,
     eagle: Option<EagleDraft<B>>,
 }
 
 impl<B: Ops> Transformer<B> {
-    /// Prepares for batches of up to `rows` rows over a pool of `blocks`, which sample among the ids
+    /// Prepares a whole model for batches of up to `rows` rows over a pool of `blocks`, which sample among the ids
     /// below `vocab` into `sampled`.
     pub fn new(
         backend: &B,
@@ -52,19 +68,22 @@ impl<B: Ops> Transformer<B> {
         blocks: Blocks,
         sampled: &mut B::SampledTokens,
     ) -> Result<Self, DeviceError> {
-        Self::linked(backend, weights, vocab, Link::None, rows, KvBlocks::whole(blocks), sampled)
+        let capacity = Capacity { rows, blocks: KvBlocks::whole(blocks) };
+        Self::of_rank(backend, None, weights, vocab, Link::None, capacity, sampled)
     }
 
-    /// Prepares a model that records hidden states or reads them. An EAGLE-3 draft has to read.
-    pub fn linked(
+    /// Prepares a rank of a model, which may record hidden states or read them. An EAGLE-3 draft has to read.
+    pub fn of_rank(
         backend: &B,
+        communicator: Option<&CommunicatorOf<B>>,
         weights: Arc<Weights<B>>,
         vocab: usize,
         link: Link<'_, B>,
-        rows: usize,
-        blocks: KvBlocks,
+        Capacity { rows, blocks }: Capacity,
         sampled: &mut B::SampledTokens,
     ) -> Result<Self, DeviceError> {
+        assert_eq!(communicator.map_or(1, |all| all.width()), weights.rank.sharding.width);
+        let allocator = &Allocator { backend, communicator, rank: weights.rank, rows };
         let spec = &weights.spec;
         let context = spec.context.min(blocks.whole.tokens());
         let rotary_dim = spec.rotary_dim();
@@ -73,23 +92,28 @@ impl<B: Ops> Transformer<B> {
         match (link, &weights.eagle) {
             (Link::None | Link::Keeps([]), None) => {}
             (Link::Keeps(layers), None) => {
-                let shape = KvShape::of_states(layers.len(), spec.hidden_size, blocks.whole);
-                let pool = Arc::new(backend.states(shape)?);
-                aux_states = Some(AuxHiddenStates { layers: layers.into(), pool });
+                aux_states =
+                    Some(AuxHiddenStates::new(allocator, layers, spec.hidden_size, blocks.whole)?);
             }
             (Link::Reads(states), Some(own)) => {
                 let own = Arc::clone(own);
-                eagle = Some(EagleDraft::new(backend, own, states, rows, weights.outputs)?);
+                eagle = Some(EagleDraft::new(allocator, own, states, weights.outputs)?);
             }
             _ => panic!("EAGLE-3 drafts read states, and no other model does"),
         }
+        let logit_columns = match eagle {
+            Some(_) => OwnColumns::ALL,
+            None => allocator.output_columns(weights.outputs)?,
+        };
         let mut transformer = Self {
+            communicator: communicator.cloned(),
+            logit_columns,
             aux_states,
             eagle,
-            pools: KvPools::new(backend, spec, blocks, rows, context)?,
+            pools: KvPools::new(allocator, spec, blocks, context)?,
             angles: backend.upload(&spec.rope.angles(rotary_dim, context), rotary_dim)?,
             hidden: backend.rows(rows, spec.hidden_size)?,
-            buffers: Buffers::new(backend, spec, rows, weights.operands)?,
+            buffers: Buffers::new(allocator, spec, weights.operands)?,
             sampled_hidden: backend.rows(rows, spec.hidden_size)?,
             logits: backend.rows(rows, weights.logits())?,
             vocab: vocab.min(weights.logits()),
@@ -100,15 +124,25 @@ impl<B: Ops> Transformer<B> {
         Ok(transformer)
     }
 
-    /// Bytes that a model's buffers take at most, apart from its pool.
-    pub fn bytes(backend: &B, spec: &ModelSpec, rows: usize) -> u64 {
+    /// Bytes that a rank's buffers take at most, apart from its pool.
+    pub fn bytes(backend: &B, spec: &ModelSpec, rank: Rank, rows: usize) -> u64 {
         let own = 2 * spec.hidden_size + spec.vocab_size;
-        let row = own + Buffers::<B>::row_values(spec) + EagleDraft::<B>::row_values(spec);
+        let mut row = own + Buffers::<B>::row_values(spec) + EagleDraft::<B>::row_values(spec);
+        let heads = spec.heads();
+        let width = rank.sharding.width;
+        if width > 1 {
+            // Whatever is gathered has a shard, and room for all ranks' shards on their way.
+            let inputs = heads.query * heads.dim + spec.active_intermediate_size();
+            row += (inputs + 3 * spec.hidden_size + spec.vocab_size) * (width + 2) / width;
+        }
+        if rank.sharding.sums_partials() {
+            row += LEAVES / width * spec.hidden_size;
+        }
         let padded = backend.graph_rows().iter().find(|padded| **padded >= rows).unwrap_or(&rows);
-        let step_bytes = |vocab| backend.step_bytes(rows, spec.context, spec.heads(), vocab);
+        let step_bytes = |vocab| backend.step_bytes(rows, spec.context, rank.heads(heads), vocab);
         // A pool of windows has a step of its own, and a null block.
         let of_windows =
-            spec.freed_window().map_or(0, |_| step_bytes(0) + spec.block_bytes(backend));
+            spec.freed_window().map_or(0, |_| step_bytes(0) + rank.block_bytes(spec, backend));
         (row * padded * size_of::<f32>()) as u64 + step_bytes(spec.vocab_size) + of_windows
     }
 
@@ -145,24 +179,29 @@ impl<B: Ops> Transformer<B> {
 
     /// Starts one pass over `batch`, and its sampling.
     ///
-    /// A pass that is short and samples goes to the device whole. Any other goes a layer at a time,
-    /// and `stored` is called with each layer once its KV is in the pool, while later ones compute.
-    /// Returns how many layers were reported. The others are stored once the device has finished.
+    /// A pass that is short and samples goes to the device whole. Any other goes a layer at a time, and
+    /// `stored` is called with each layer once its KV is in every rank's pool, while later ones compute.
+    /// Returns how many layers were reported. The others are stored once all ranks have finished.
     pub fn forward(
         &mut self,
         backend: &B,
         batch: &Batch,
         sampled: &mut B::SampledTokens,
-        mut stored: impl FnMut(usize),
+        mut stored: impl FnMut(usize) -> Result<(), DeviceError>,
     ) -> Result<usize, DeviceError> {
         let samples = !batch.sample_requests().is_empty();
         let is_whole = samples && backend.graph_rows().last() >= Some(&batch.feeds().len());
+        let communicator = self.communicator.clone();
+        // Another rank's KV is known to be stored once a collective that follows it has ended.
+        let lag = B::LEAD + usize::from(communicator.is_some());
         let mut reported = 0;
         self.layers(backend, batch, sampled, |layer| {
             if !is_whole {
                 backend.wait(B::LEAD)?;
-                (reported..(layer + 1).saturating_sub(B::LEAD)).for_each(&mut stored);
-                reported = (layer + 1).saturating_sub(B::LEAD);
+                communicator.iter().try_for_each(|communicator| communicator.check())?;
+                let end = (layer + 1).saturating_sub(lag);
+                (reported..end).try_for_each(&mut stored)?;
+                reported = end;
             }
             Ok(())
         })?;
@@ -180,11 +219,22 @@ impl<B: Ops> Transformer<B> {
         backend: &B,
         sampled: &mut B::SampledTokens,
     ) -> Result<(), DeviceError> {
+        let communicator = self.communicator.clone();
+        if communicator
+            .as_ref()
+            .is_some_and(|communicator| !communicator.transport().is_capturable())
+        {
+            return backend.wait(0);
+        }
+        let traffic = communicator.as_ref().map(|communicator| communicator.traffic());
         for replayed in backend.graph_rows() {
             self.build_pass_graphs(backend, self.rows.min(*replayed), sampled)?;
             if *replayed >= self.rows {
                 break;
             }
+        }
+        if let Some((communicator, traffic)) = communicator.zip(traffic) {
+            communicator.reset_traffic(traffic);
         }
         backend.wait(0)
     }
@@ -226,6 +276,9 @@ impl<B: Ops> Transformer<B> {
         pools.stage(backend, batch);
         let step = &pools.whole.step;
         backend.embed(&weights.embedding, step, sampled, hidden);
+        if let Some(communicator) = &self.communicator {
+            backend.merge(communicator, hidden);
+        }
         if let Some(multipliers) = weights.spec.multipliers {
             backend.scale(multipliers.embedding, hidden);
         }
@@ -233,8 +286,8 @@ impl<B: Ops> Transformer<B> {
             let reads_target = batch.state_slots(SlotList::Target).iter().any(Option::is_some);
             eagle.load_states(backend, step, reads_target);
         }
-        let record = |layer, hidden: &B::Rows| {
-            aux_states.iter().for_each(|states| states.record(backend, step, layer, hidden));
+        let mut record = |layer, hidden: &B::Rows| {
+            aux_states.iter_mut().for_each(|states| states.record(backend, step, layer, hidden));
         };
         let kv_only_layer = shortened_layer.filter(|_| batch.sample_requests().is_empty());
         let on_kv_write = &mut on_kv_write;
@@ -274,7 +327,8 @@ impl<B: Ops> Transformer<B> {
             eagle.logits(backend, step, &weights.final_norm, weights.lm_head(), hidden, logits);
         } else {
             let normed = weights.final_norm.forward(backend, hidden, &mut buffers.normed);
-            backend.gemm(normed, weights.lm_head(), logits);
+            self.logit_columns
+                .compute(backend, logits, |own| backend.gemm(normed, weights.lm_head(), own));
         }
         backend.sample(logits, *vocab, step, sampled);
     }

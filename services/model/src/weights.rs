@@ -4,17 +4,19 @@ use std::sync::Arc;
 
 use tandem_checkpoint::layout::{ExpertLinears, FusionGroups, Group, Groups, LayerGroups};
 use tandem_checkpoint::layout::{LinearGroups, MlpGroups};
-use tandem_checkpoint::{DenseSpec, LayerSpec, ModelSpec};
+use tandem_checkpoint::{AttentionSpec, DenseSpec, LayerSpec, ModelSpec, Rank};
 use tandem_kernels::{Activation, DeviceError, Dtype, HostMatrix, Ops, Weight};
 
 use crate::decoder::{Attention, DecoderLayer};
 use crate::eagle::EagleWeights;
 use crate::ffn::{Experts, Ffn, GroupedLinear, Mlp};
-use crate::layers::{Linear, RmsNorm};
+use crate::layers::{Linear, Projection, RmsNorm};
 
-/// All that a forward pass reads.
+/// All that one rank's forward pass reads.
 pub struct Weights<B: Ops> {
     pub(crate) spec: ModelSpec,
+    /// Whose part of the model they are.
+    pub rank: Rank,
     /// What the inputs of GEMMs are kept in: the precision that all matrices take them in, or else fp32.
     pub(crate) operands: Dtype,
     pub(crate) embedding: Arc<B::Matrix>,
@@ -22,7 +24,7 @@ pub struct Weights<B: Ops> {
     pub(crate) final_norm: RmsNorm<B>,
     /// Absent where the embedding table serves.
     pub(crate) output: Option<B::Matrix>,
-    /// The outputs of the output layer, or of the table that serves as one.
+    /// All ranks' outputs of the output layer, or of the table that serves as one.
     pub(crate) outputs: usize,
     pub(crate) eagle: Option<Arc<EagleWeights<B>>>,
 }
@@ -82,6 +84,20 @@ pub(crate) trait TensorSource {
         Ok(Linear { matrix: self.matrix(backend, &groups.weight)?, bias })
     }
 
+    fn projection<B: Ops>(
+        &mut self,
+        backend: &B,
+        groups: &LinearGroups,
+    ) -> Result<Projection<B>, Self::Error> {
+        if !groups.weight[0].is_leaf() {
+            return self.linear(backend, groups).map(Projection::Outputs);
+        }
+        let bias = self.optional_vector(backend, groups.bias.as_ref())?;
+        let each =
+            |leaves: &[HostMatrix<'_>]| leaves.chunks(1).map(|leaf| backend.matrix(leaf)).collect();
+        Ok(Projection::Leaves(self.lend(&groups.weight, each)?, bias))
+    }
+
     fn norm<B: Ops>(
         &mut self,
         backend: &B,
@@ -124,7 +140,7 @@ pub(crate) trait TensorSource {
             true => self.linear(backend, &groups.gate_up)?,
             false => Linear { matrix: self.lend(&groups.gate_up.weight, gated)?, bias: None },
         };
-        Ok(Mlp { spec, gate_up, down: self.linear(backend, &groups.down)? })
+        Ok(Mlp { spec, gate_up, down: self.projection(backend, &groups.down)? })
     }
 
     fn grouped_linear<B: Ops>(
@@ -168,13 +184,15 @@ pub(crate) trait TensorSource {
         &mut self,
         backend: &B,
         spec: &ModelSpec,
+        rank: Rank,
         index: usize,
         groups: &LayerGroups,
     ) -> Result<DecoderLayer<B>, Self::Error> {
+        let attention = *spec.layers[index].attention();
         Ok(DecoderLayer {
             input_norm: self.norm(backend, spec, &groups.attention_norm)?,
             attention: Attention {
-                spec: *spec.layers[index].attention(),
+                spec: AttentionSpec { heads: rank.heads(attention.heads), ..attention },
                 layer: index,
                 qkv: self.linear(backend, &groups.qkv)?,
                 qk_norm: groups
@@ -183,7 +201,7 @@ pub(crate) trait TensorSource {
                     .map(|group| self.norm(backend, spec, group))
                     .transpose()?,
                 sinks: self.optional_vector(backend, groups.sinks.as_ref())?,
-                output: self.linear(backend, &groups.attention_out)?,
+                output: self.projection(backend, &groups.attention_out)?,
             },
             post_attention_norm: self.norm(backend, spec, &groups.mlp_norm)?,
             ffn: self.ffn(backend, &spec.layers[index], groups)?,
@@ -221,15 +239,17 @@ impl<B: Ops> Weights<B> {
         let output =
             groups.output.as_ref().map(|group| supply.matrix(backend, group)).transpose()?;
         let final_norm = supply.final_norm(backend, spec, &groups.norm)?;
+        let rank = groups.rank;
         let layers = groups.layers().enumerate();
-        let layers = layers.map(|(index, groups)| supply.layer(backend, spec, index, &groups));
+        let layers =
+            layers.map(|(index, groups)| supply.layer(backend, spec, rank, index, &groups));
         let layers = layers.collect::<Result<_, _>>()?;
         let eagle = |groups| supply.eagle(backend, spec, groups, tokens).map(Arc::new);
         let eagle = groups.fusion.as_ref().map(eagle).transpose()?;
         let spec = spec.clone();
         let operands = supply.operands();
-        let outputs = groups.output.as_ref().map_or(spec.vocab_size, |group| group[0].rows());
-        Ok(Self { spec, operands, embedding, layers, final_norm, output, outputs, eagle })
+        let outputs = groups.output.as_ref().map_or(spec.vocab_size, |group| group[0].whole_rows());
+        Ok(Self { spec, rank, operands, embedding, layers, final_norm, output, outputs, eagle })
     }
 
     pub(crate) fn lm_head(&self) -> &B::Matrix {

@@ -132,6 +132,30 @@ pub fn check<B: Ops>(
     seen.missing(EMBELLISHED_EVENTS).map_or(Ok(compared), |event| Err(Broken::Unseen(event.into())))
 }
 
+/// Holds a tiny model and its draft, divided among the `backends`, to the bits of the first of them alone.
+/// Returns how many answers were compared.
+pub fn check_width<B: Ops>(
+    backends: &[B],
+    target: &Checkpoint,
+    draft: &Checkpoint,
+) -> Result<usize, Broken> {
+    let rng = &mut Rng::with_seed(1);
+    let mut one = |len| {
+        let prompt = (0..len).map(|_| TokenId(rng.u32(2..VOCAB as u32))).collect();
+        Request { ignore_eos: true, top_logprobs: 3, ..request(rng, prompt, 6) }
+    };
+    let requests = [one(3), one(45)];
+    let settings = Settings { poison_kv: true, ..Settings::untimed(Blocks(8), 40, 2) };
+    let answers = |backends: &[B], draft| {
+        let forks = backends.iter().map(B::fork).collect::<Result<_, _>>()?;
+        let loaded = LoadedModels::load_on_ranks(forks, target.clone(), draft, &quiet())?;
+        serve(&loaded, settings, &requests, &[1, 0], &mut Evidence::default())
+    };
+    let is_same =
+        answers(backends, Draft::Model(draft.clone()))? == answers(&backends[..1], Draft::None)?;
+    if is_same { Ok(requests.len()) } else { Err(Broken::Changed(settings)) }
+}
+
 /// Each request alone on a fresh node, in one chunk, with the loaded draft, which should be none.
 pub fn plain<B: Ops>(
     loaded: &Arc<LoadedModels<B>>,
@@ -230,7 +254,7 @@ pub fn serve<B: Ops>(
     );
     seen.note(totals.cached_tokens > 0, "the prefix cache hit");
     seen.note(totals.preemptions > 0, "a sequence was preempted");
-    seen.note(true, &loaded.backend.describe());
+    seen.note(true, &loaded.describe());
     Ok(answers)
 }
 

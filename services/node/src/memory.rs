@@ -1,7 +1,7 @@
 //! Divides memory between weights, buffers and KV pools, before anything is loaded.
 
 use bytesize::ByteSize;
-use tandem_checkpoint::{Checkpoint, ModelSpec};
+use tandem_checkpoint::{Checkpoint, ModelError, ModelSpec, Rank};
 use tandem_domain::{BLOCK_TOKENS, Blocks};
 use tandem_kernels::Ops;
 use tandem_model::Transformer;
@@ -23,7 +23,7 @@ pub enum MemoryError {
     #[error(
         "too little memory on {device}: weights take {weights}, step buffers {buffers} and KV {kv}, but only \
          {available} is available; lower --kv-memory or --max-step-tokens, choose a smaller \
-         model, or free some memory"
+         model, divide it among more GPUs with --tensor-parallel, or free some memory"
     )]
     TooLittle {
         device: String,
@@ -64,7 +64,13 @@ struct Bytes {
     draft: u64,
 }
 
-/// What some nodes that share their weights need, in bytes.
+impl Bytes {
+    fn combine(self, other: Self, combine: fn(u64, u64) -> u64) -> Self {
+        Self { target: combine(self.target, other.target), draft: combine(self.draft, other.draft) }
+    }
+}
+
+/// What some nodes that share their weights need of each of their devices, in bytes.
 #[derive(Clone, Debug)]
 pub struct MemoryNeeds {
     device: String,
@@ -78,41 +84,63 @@ pub struct MemoryNeeds {
 }
 
 impl MemoryNeeds {
-    /// For `nodes` nodes on `backend` with steps of up to `rows` rows.
+    /// For `nodes` nodes with a rank on each of the `backends`, and steps of up to `rows` rows.
     pub fn new<B: Ops>(
-        backend: &B,
+        backends: &[B],
         target: &Checkpoint,
         draft: Option<&Checkpoint>,
         nodes: usize,
         rows: usize,
-    ) -> Self {
-        let weights = Bytes {
-            target: target.weight_bytes,
-            draft: draft.map_or(0, |draft| draft.weight_bytes),
-        };
-        let draft = draft.map(|draft| &draft.spec);
-        Self { weights, ..Self::beside_weights(backend, &target.spec, draft, nodes, rows) }
+    ) -> Result<Self, ModelError> {
+        let width = backends.len();
+        let target_sharding = target.target_sharding(width, B::SUMS_PARTIALS)?;
+        let draft_sharding = draft.map(|draft| draft.draft_sharding(width)).transpose()?;
+        let mut of_ranks = Vec::new();
+        for (backend, rank) in backends.iter().zip(target_sharding.ranks()) {
+            let draft = draft.zip(draft_sharding.map(|sharding| Rank { sharding, ..rank }));
+            let weights = Bytes {
+                target: target.rank_weight_bytes(rank)?,
+                draft: draft.map_or(Ok(0), |(draft, rank)| draft.rank_weight_bytes(rank))?,
+            };
+            let draft = draft.map(|(draft, rank)| (&draft.spec, rank));
+            let needs = Self::beside_weights(backend, (&target.spec, rank), draft, nodes, rows);
+            of_ranks.push(Self { weights, ..needs });
+        }
+        // Ranks on a CPU share its memory. On GPUs, each claims what the largest needs.
+        let combine = if backends[0].identity().is_some() { u64::max } else { u64::saturating_add };
+        let needs = of_ranks.into_iter().reduce(|all, rank| Self {
+            weights: all.weights.combine(rank.weights, combine),
+            buffers: all.buffers.combine(rank.buffers, combine),
+            block: all.block.combine(rank.block, combine),
+            ..all
+        });
+        Ok(needs.expect("there is a rank"))
     }
 
-    /// What such nodes need apart from the weights of their models.
+    /// What one rank of such nodes needs apart from the weights. Each model comes with that rank's place in it.
     pub fn beside_weights<B: Ops>(
         backend: &B,
-        target: &ModelSpec,
-        draft: Option<&ModelSpec>,
+        target: (&ModelSpec, Rank),
+        draft: Option<(&ModelSpec, Rank)>,
         nodes: usize,
         rows: usize,
     ) -> Self {
-        let each = |bytes: &dyn Fn(&ModelSpec) -> u64| Bytes {
+        let each = |bytes: &dyn Fn((&ModelSpec, Rank)) -> u64| Bytes {
             target: bytes(target),
             draft: draft.map_or(0, bytes),
         };
+        let (spec, rank) = target;
+        let mut buffers = each(&|(spec, rank)| Transformer::bytes(backend, spec, rank, rows));
+        if rank.sharding.width > 1 {
+            buffers.target += B::COMMUNICATOR_BYTES;
+        }
         Self {
             device: backend.describe(),
             nodes: nodes as u64,
             weights: Bytes::default(),
-            buffers: each(&|spec| Transformer::bytes(backend, spec, rows)),
-            block: each(&|spec| spec.block_bytes(backend)),
-            context: target.context,
+            buffers,
+            block: each(&|(spec, rank)| rank.block_bytes(spec, backend)),
+            context: spec.context,
         }
     }
 

@@ -12,6 +12,7 @@ pub fn describe(shared: &Shared, role: Role, identity: &NodeStatus, sheet: &mut 
     let health = *shared.health.borrow();
     let queued = shared.with_core(|core| core.forecast().work.rows);
     let (transfers, sending) = shared.with_core(|core| core.transfers());
+    let traffic = *shared.traffic.lock();
     let role = role.to_string();
     let own = [("model", &*identity.model), ("node_id", &identity.id), ("role", &role)];
     let mut add = |name, more: &[(&str, &str)], value, help| {
@@ -24,6 +25,18 @@ pub fn describe(shared: &Shared, role: Role, identity: &NodeStatus, sheet: &mut 
         ("device", &identity.device),
     ];
     add("tandem_node_info", &info, 1.0, "What the node serves, and on what.");
+    for (index, rank) in identity.ranks.iter().enumerate() {
+        let index = index.to_string();
+        for (part, bytes) in [("weights", rank.weight_bytes), ("kv", rank.kv_bytes)] {
+            let labels = [("rank", &*index), ("device_id", &rank.device_id), ("part", part)];
+            add(
+                "tandem_rank_memory_bytes",
+                &labels,
+                bytes as f64,
+                "What one of the node's ranks holds.",
+            );
+        }
+    }
     let pool = load.kv;
     let has_lost_draft = !load.draft.has_model && !matches!(&*identity.draft, "none" | "lookup");
     for (name, value, help) in [
@@ -32,6 +45,7 @@ pub fn describe(shared: &Shared, role: Role, identity: &NodeStatus, sheet: &mut 
             f64::from(health.is_stalled),
             "1 while the engine has work and does none.",
         ),
+        ("tandem_ranks", identity.ranks.len() as f64, "The node's tensor-parallel width."),
         ("tandem_running_requests", load.running as f64, "Requests that take part in steps."),
         (
             "tandem_waiting_requests",
@@ -88,6 +102,8 @@ pub fn describe(shared: &Shared, role: Role, identity: &NodeStatus, sheet: &mut 
             totals.preemptions,
             "Times that a request lost its KV to an older one.",
         ),
+        ("tandem_collectives_total", traffic.collectives, "Collectives between the node's ranks."),
+        ("tandem_collective_bytes_total", traffic.bytes, "What its first rank received in them."),
         ("tandem_kv_transfers_total", transfers, "Prompts whose KV was sent."),
         (
             "tandem_kv_moved_bytes_total",

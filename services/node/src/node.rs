@@ -8,7 +8,9 @@ use tandem_core::NodeCore;
 use tandem_domain::{Limits, Role};
 use tandem_engine::{Draft, LoadedModels};
 use tandem_kernels::{DeviceError, Ops};
-use tandem_placement::{ClaimLease, ClaimStatus, Member, Oversubscribed, PlacementError, Terms};
+use tandem_placement::{
+    Claim, ClaimLease, ClaimStatus, Member, Oversubscribed, PlacementError, Terms,
+};
 use tandem_proto::internal::Description;
 use tandem_proto::v1;
 use tandem_security::{Membership, TlsListener};
@@ -22,7 +24,7 @@ use tokio_util::sync::CancellationToken;
 use crate::service::Service;
 use crate::shared::{Mail, Shared};
 use crate::worker::Worker;
-use crate::{GrammarCompiler, Health, Settings, listen, metrics, wire};
+use crate::{Engine, GrammarCompiler, Health, Settings, listen, metrics, wire};
 
 /// How long a node that has drained waits for routers to read the ends of its answers.
 const FLUSH_TIMEOUT: Duration = Duration::from_secs(5);
@@ -96,7 +98,7 @@ impl Node {
             engine.scheduler.groups().iter().filter(|(_, group)| group.is_transferable());
         let pools = transferable.map(|(id, group)| Pool {
             revision: group.revision.to_string(),
-            store: engine.executor.pool(id).expect("a new engine has all its pools"),
+            shards: engine.executor.pools(id).into(),
             is_required: group.is_required(),
         });
         let transfer_engine = TransferEngine::new(id.clone(), pools.collect(), transports)?;
@@ -107,6 +109,7 @@ impl Node {
         let shared = Arc::new(Shared::new(id, limits, core, transfer_engine, heartbeat, mail));
         shared.snapshots.send_replace((engine.scheduler.load(), engine.scheduler.totals()));
 
+        let identity = identity(loaded, &engine, &member, &terms.borrow().claim);
         let worker = Worker::new(engine, Arc::clone(&shared));
         let (report, ended) = oneshot::channel();
         let thread = std::thread::Builder::new().name(format!("tandem-{role}"));
@@ -114,12 +117,12 @@ impl Node {
         thread.spawn(work).map_err(NodeError::Thread)?;
 
         let stop = Stop { server: CancellationToken::new(), shared: Arc::clone(&shared) };
-        let identity = identity(loaded, &member);
         let description = description(loaded, limits);
         tokio::spawn(follow_terms(terms.clone(), Arc::clone(&shared)));
         if let Some(patience) = settings.stall_timeout {
             let shared = Arc::clone(&shared);
-            let progress = loaded.backend.progress();
+            let of_ranks = Vec::from_iter(loaded.backends.iter().map(B::progress));
+            let progress = move || of_ranks.iter().map(|progress| progress()).sum();
             tokio::spawn(stop.server.clone().run_until_cancelled_owned(async move {
                 let set_stalled =
                     |is_stalled| shared.change_health(|health| health.is_stalled = is_stalled);
@@ -220,7 +223,20 @@ async fn follow_terms(mut terms: watch::Receiver<Terms>, shared: Arc<Shared>) {
     }
 }
 
-fn identity<B: Ops>(loaded: &LoadedModels<B>, member: &Member) -> v1::NodeStatus {
+/// The parts of a node's status that never change.
+fn identity<B: Ops>(
+    loaded: &LoadedModels<B>,
+    engine: &Engine<B>,
+    member: &Member,
+    claim: &Claim,
+) -> v1::NodeStatus {
+    let groups = engine.executor.groups();
+    let rank = |(index, backend): (usize, &B)| v1::Rank {
+        device: backend.describe(),
+        device_id: claim.devices().nth(index).unwrap_or(&claim.device).clone(),
+        weight_bytes: loaded.weight_bytes(index),
+        kv_bytes: groups.ids().map(|group| engine.executor.pools(group)[index].bytes()).sum(),
+    };
     let role = match member.role {
         Role::Prefill => v1::Role::Prefill,
         Role::Decode => v1::Role::Decode,
@@ -241,7 +257,8 @@ fn identity<B: Ops>(loaded: &LoadedModels<B>, member: &Member) -> v1::NodeStatus
             .model()
             .map(|it| it.revision.to_string())
             .unwrap_or_default(),
-        device: loaded.backend.describe(),
+        device: loaded.describe(),
+        ranks: loaded.backends.iter().enumerate().map(rank).collect(),
         ..Default::default()
     }
 }

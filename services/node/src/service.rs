@@ -162,6 +162,7 @@ impl node_server::Node for Service {
                 snapshot,
                 &terms.borrow().claim,
                 shared.transfer_engine.bytes(),
+                *shared.traffic.lock(),
             );
             let update = shared.with_core(|core| core.report(*watcher));
             Ok(wire::report(NodeStatus { links: shared.transfer_engine.links(), ..status }, update))

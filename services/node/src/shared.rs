@@ -10,6 +10,7 @@ use tandem_core::{
 };
 use tandem_domain::{Limits, NodeId, SeqId};
 use tandem_engine::LogitsProcessor;
+use tandem_kernels::Traffic;
 use tandem_scheduler::{Load, Output, Totals};
 use tandem_transfer::{RecvLease, TransferEngine};
 use tokio::sync::mpsc::UnboundedSender;
@@ -68,6 +69,8 @@ pub struct Shared {
     pub health: watch::Sender<Health>,
     /// Changes whenever there is something to report.
     pub snapshots: watch::Sender<Snapshot>,
+    /// The collectives of its first rank.
+    pub traffic: Mutex<Traffic>,
     /// The core's times count from here.
     pub epoch: Instant,
     mail: mpsc::Sender<Mail>,
@@ -90,6 +93,7 @@ impl Shared {
             heartbeat,
             health: watch::Sender::default(),
             snapshots: watch::Sender::default(),
+            traffic: Mutex::default(),
             epoch: Instant::now(),
             mail,
             driver: Mutex::new(Driver { core, tasks: HashMap::new() }),

@@ -5,6 +5,7 @@ use std::time::Duration;
 use tandem_core::{Caller, NodeUpdate};
 use tandem_domain::{BLOCK_TOKENS, Defaults, Digest, FinishReason, Handling, Penalties, Request};
 use tandem_domain::{RequestStats, Sampled, Sampling, Targets, TokenId};
+use tandem_kernels::Traffic;
 use tandem_kv_cache::PoolUse;
 use tandem_placement::{Claim, Memory};
 use tandem_proto::{internal, v1};
@@ -143,6 +144,7 @@ pub fn status(
     (load, totals): Snapshot,
     claim: &Claim,
     kv_bytes: u64,
+    traffic: Traffic,
 ) -> v1::NodeStatus {
     let pool = |PoolUse { used, cached, free }| {
         let [used, cached, free] = [used, cached, free].map(|blocks| blocks.0 as u64);
@@ -191,6 +193,8 @@ pub fn status(
             accepted_tokens: totals.accepted_tokens,
             preemptions: totals.preemptions,
             kv_bytes,
+            collectives: traffic.collectives,
+            collective_bytes: traffic.bytes,
             busy_seconds: (totals.times.draft + totals.times.target).as_secs_f64(),
             accept_length: ratio(totals.generated_tokens as f64, totals.yields as f64),
             draft_time_share: share(totals.times.draft, totals.times.target),

@@ -99,6 +99,9 @@ impl<B: Ops> Worker<B> {
             }
             outputs.push((seq, output));
         }
+        if let Some(communicator) = self.engine.executor.communicator() {
+            *self.shared.traffic.lock() = communicator.traffic();
+        }
         let scheduler = &mut self.engine.scheduler;
         let stats = scheduler.stats();
         let kv_events = scheduler.take_kv_events();

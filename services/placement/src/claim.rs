@@ -25,19 +25,33 @@ impl Memory {
     }
 }
 
-/// One node's part of a device.
+/// One node's part of a device, or the same part of each of its ranks' devices.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Claim {
     /// The same for all nodes on the device, and for no others.
     pub device: String,
-    /// All the bytes that the device has.
+    /// The devices of the ranks after the first, if they have their own.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub other_devices: Vec<String>,
+    /// All the bytes that the smallest of the devices has.
     pub capacity: u64,
     /// What clients call the node's model.
     pub names: Vec<String>,
-    /// What the node may use.
+    /// What the node may use of each device.
     pub memory: Memory,
     /// The most that its draft takes of its busy time.
     pub draft_time_share: f64,
+}
+
+impl Claim {
+    /// All its devices.
+    pub fn devices(&self) -> impl Iterator<Item = &String> {
+        [&self.device].into_iter().chain(&self.other_devices)
+    }
+
+    pub(crate) fn is_on(&self, device: &str) -> bool {
+        self.devices().any(|own| own == device)
+    }
 }
 
 /// The nodes on a device, with their bytes.

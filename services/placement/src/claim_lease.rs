@@ -53,7 +53,7 @@ struct ClaimHolder {
 }
 
 impl Placement {
-    /// Claims part of a device for a node, unless that would oversubscribe it. The claim's share follows
+    /// Claims part of a node's devices, all or none, unless that would oversubscribe one. The claim's share follows
     /// from the policy and from the node's `flag`.
     pub async fn claim(
         &self,
@@ -128,7 +128,8 @@ impl ClaimHolder {
             let mut claim = self.terms.borrow().claim.clone();
             view.admit(&self.id, &claim)?;
             claim.draft_time_share = view.policy.share(&self.id, &claim, self.flag);
-            let mut change = Change { device: Some(claim.device.clone()), ..Change::default() };
+            let mut change =
+                Change { devices: claim.devices().cloned().collect(), ..Change::default() };
             change.put(format!("{CLAIMS}{}", self.id), &claim);
             entry.1.iter().for_each(|member| change.put(format!("{MEMBERS}{}", self.id), member));
             Ok((change, (claim.draft_time_share, view.policy.clone())))

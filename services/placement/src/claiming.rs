@@ -21,7 +21,7 @@ pub struct Oversubscribed {
 
 impl View {
     pub(crate) fn holders(&self, device: &str) -> Holders {
-        let claims = self.claims.iter().filter(|(_, claim)| claim.device == device);
+        let claims = self.claims.iter().filter(|(_, claim)| claim.is_on(device));
         Holders(claims.map(|(id, claim)| (id.clone(), claim.memory)).collect())
     }
 
@@ -35,20 +35,24 @@ impl View {
         self.limit(device, capacity).saturating_sub(self.holders(device).total())
     }
 
-    /// Checks that `claim` fits in place of any that the node has.
+    /// Checks that `claim` fits on all its devices, in place of any that the node has.
     pub(crate) fn admit(&self, id: &NodeId, claim: &Claim) -> Result<(), Oversubscribed> {
-        let mut holders = self.holders(&claim.device);
+        claim.devices().try_for_each(|device| self.admit_on(device, id, claim))
+    }
+
+    fn admit_on(&self, device: &str, id: &NodeId, claim: &Claim) -> Result<(), Oversubscribed> {
+        let mut holders = self.holders(device);
         let wanted = claim.memory.total();
         let held = holders
             .0
             .extract_if(.., |(holder, _)| holder == id)
             .map(|(_, own)| own.total())
             .sum::<u64>();
-        let limit = self.limit(&claim.device, claim.capacity);
+        let limit = self.limit(device, claim.capacity);
         if wanted <= held.max(limit.saturating_sub(holders.total())) {
             return Ok(());
         }
-        let device = claim.device.clone();
+        let device = device.into();
         Err(Oversubscribed { device, wanted: ByteSize(wanted), limit: ByteSize(limit), holders })
     }
 }

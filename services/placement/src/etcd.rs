@@ -145,8 +145,8 @@ impl Etcd {
         Ok((view, listing.header().map_or(0, |header| header.revision())))
     }
 
-    /// Writes under `lease`, or for good if that is 0. Returns false, with nothing written, if the change's
-    /// device has had another since `revision`.
+    /// Writes under `lease`, or for good if that is 0. Returns false, with nothing written, if one of the
+    /// change's devices has had another since `revision`.
     pub async fn commit(
         &self,
         change: Change,
@@ -162,15 +162,16 @@ impl Etcd {
             None => TxnOp::delete(self.prefix.clone() + &key, None),
         };
         // The guard has no lease. If it could vanish, a change in between would go unseen.
-        let guard = change.device.map(|device| format!("{}{GUARDS}{device}", self.prefix));
-        let is_unchanged = guard
+        let guard = |device: &String| format!("{}{GUARDS}{device}", self.prefix);
+        let guards = Vec::from_iter(change.devices.iter().map(guard));
+        let is_unchanged = guards
             .iter()
             .map(|guard| Compare::mod_revision(&**guard, CompareOp::Less, revision + 1));
         let writes = change
             .writes
             .into_iter()
             .map(write)
-            .chain(guard.iter().map(|guard| TxnOp::put(&**guard, "", None)));
+            .chain(guards.iter().map(|guard| TxnOp::put(&**guard, "", None)));
         let txn = Txn::new().when(Vec::from_iter(is_unchanged)).and_then(Vec::from_iter(writes));
         let answer = call(self.client.kv_client().txn(txn)).await;
         answer.map(|answer| answer.succeeded()).map_err(|cause| self.failure(cause))

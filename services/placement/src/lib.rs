@@ -68,10 +68,11 @@ impl Placement {
         }
     }
 
-    /// The bytes of a device that nobody has claimed. Like a claim, it tries again for a while:
+    /// The bytes that nobody has claimed on the fullest of a claim's devices. Like a claim, it tries again for a while:
     /// as etcd starts, one member may answer and the next not yet.
-    pub async fn room(&self, device: &str, capacity: u64) -> Result<u64, PlacementError> {
-        Ok(etcd::patiently(|| self.read()).await?.room(device, capacity))
+    pub async fn room(&self, claim: &Claim) -> Result<u64, PlacementError> {
+        let view = etcd::patiently(|| self.read()).await?;
+        Ok(claim.devices().map(|device| view.room(device, claim.capacity)).fold(u64::MAX, u64::min))
     }
 
     /// A view whose members are kept up to date. While etcd is away they stay as they were. Its
@@ -101,7 +102,7 @@ impl Placement {
         }
     }
 
-    /// Makes the change that `decide` makes of the keys, with no other change to its device in between.
+    /// Makes the change that `decide` makes of the keys, with no other change to its devices in between.
     async fn change<T>(
         &self,
         lease: i64,

@@ -110,14 +110,14 @@ impl Policy {
         self.0.get(scope).copied().unwrap_or_default()
     }
 
-    /// A node's share: that of the narrowest rule, under its device's cap and under its own `flag`.
+    /// A node's share: that of the narrowest rule, under its devices' caps and under its own `flag`.
     pub(crate) fn share(&self, id: &NodeId, claim: &Claim, flag: Option<f64>) -> f64 {
         let of = |scope: Scope| self.rule(&scope).draft_time_share;
         let of_model =
             claim.names.iter().filter_map(|name| of(Scope::Model(name.clone()))).reduce(f64::min);
         let given = of(Scope::Node(id.clone())).or(of_model).or(of(Scope::Cluster)).or(flag);
-        let caps = [of(Scope::Device(claim.device.clone())), flag];
-        caps.into_iter().flatten().fold(given.unwrap_or(DEFAULT_DRAFT_SHARE), f64::min)
+        let caps = claim.devices().map(|device| of(Scope::Device(device.clone()))).chain([flag]);
+        caps.flatten().fold(given.unwrap_or(DEFAULT_DRAFT_SHARE), f64::min)
     }
 }
 

@@ -13,7 +13,7 @@ impl View {
             Scope::Cluster => true,
             Scope::Model(name) => claim.names.contains(name),
             Scope::Node(own) => id == own,
-            Scope::Device(device) => claim.device == *device,
+            Scope::Device(device) => claim.is_on(device),
         })
     }
 
@@ -21,17 +21,19 @@ impl View {
     pub(crate) fn set_rule(&self, scope: &Scope, given: Rule) -> Result<Change, PolicyError> {
         given.check(scope)?;
         let key = format!("{POLICY}{scope}");
-        let device = match scope {
-            Scope::Node(id) => self.claims.get(id).map(|claim| claim.device.clone()),
-            Scope::Device(device) => Some(device.clone()),
-            Scope::Cluster | Scope::Model(_) => None,
+        let devices = match scope {
+            Scope::Node(id) => {
+                self.claims.get(id).iter().flat_map(|claim| claim.devices()).cloned().collect()
+            }
+            Scope::Device(device) => vec![device.clone()],
+            Scope::Cluster | Scope::Model(_) => Vec::new(),
         };
-        let mut change = Change { device, ..Change::default() };
+        let mut change = Change { devices, ..Change::default() };
         if given == Rule::default() {
             change.writes.push((key, None));
             return Ok(change);
         }
-        if let (Scope::Node(id), None) = (scope, &change.device) {
+        if let (Scope::Node(id), []) = (scope, &change.devices[..]) {
             return Err(PolicyError::NoSuchNode(id.clone()));
         }
         let old = self.policy.rule(scope);
@@ -43,7 +45,7 @@ impl View {
         policy.0.insert(scope.clone(), rule);
         change.put(key, &rule);
         change
-            .device
+            .devices
             .iter()
             .try_for_each(|device| self.check_fit(device, &policy, given.memory))?;
         Ok(change)
@@ -57,7 +59,7 @@ impl View {
         memory: Option<u64>,
     ) -> Result<(), PolicyError> {
         let cap = policy.rule(&Scope::Device(device.into())).draft_time_share.unwrap_or(1.0);
-        for (node, claim) in self.claims.iter().filter(|(_, claim)| claim.device == device) {
+        for (node, claim) in self.claims.iter().filter(|(_, claim)| claim.is_on(device)) {
             let share = policy.rule(&Scope::Node(node.clone())).draft_time_share.unwrap_or(0.0);
             if share > cap {
                 return Err(PolicyError::AboveCap {

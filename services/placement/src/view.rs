@@ -44,8 +44,8 @@ pub struct View {
 /// Keys to write or delete, all at once.
 #[derive(Default)]
 pub struct Change {
-    /// The device whose claims and rules the change was checked against.
-    pub device: Option<String>,
+    /// The devices whose claims and rules the change was checked against.
+    pub devices: Vec<String>,
     pub writes: Vec<(String, Option<Vec<u8>>)>,
 }
 

@@ -7,8 +7,8 @@ use std::time::{Duration, Instant};
 use anyhow::bail;
 use bytesize::ByteSize;
 use tandem_domain::Role;
-use tandem_launch::devices;
 use tandem_launch::listen::{ANY_PORT, bind};
+use tandem_launch::width;
 use tandem_proto::v1::generate_event::Event;
 use tandem_proto::v1::generate_request::Prompt;
 use tandem_proto::v1::inference_client::InferenceClient;
@@ -30,7 +30,7 @@ pub async fn run(args: Generate) -> anyhow::Result<()> {
     }
     let (listener, address) = bind(ANY_PORT, "--grpc").await?;
     let roles = [Role::Prefill, Role::Decode];
-    let (devices, why) = devices::open(&args.models.hardware, 1)?;
+    let (devices, why) = width::open_devices(&args.models, 1).await?;
     let _cluster = local_cluster(
         Fronts::new(vec![listener], Vec::new()),
         &args.models,

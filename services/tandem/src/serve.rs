@@ -5,11 +5,11 @@ use std::time::Duration;
 
 use anyhow::{bail, ensure};
 use tandem_domain::{Role, Targets};
-use tandem_launch::devices::{self, Devices};
+use tandem_launch::devices::Devices;
 use tandem_launch::flags::Models;
 use tandem_launch::listen::{ANY_PORT, bind, bind_front, is_beyond_loopback, with_brackets};
 use tandem_launch::signals::Signals;
-use tandem_launch::{load, logs};
+use tandem_launch::{load, logs, width};
 use tandem_node::{Node, NodeError};
 use tandem_placement::Placement;
 use tandem_router::{Disaggregate, Fronts, Router, RoutingPolicy, browsers};
@@ -62,8 +62,8 @@ fn policy(args: &args::Front) -> RoutingPolicy {
 }
 
 /// Opens devices for a server, and logs what `auto` chose.
-fn open_devices(models: &Models, most: usize) -> anyhow::Result<Devices> {
-    let (devices, why) = devices::open(&models.hardware, most)?;
+async fn open_devices(models: &Models, nodes: usize) -> anyhow::Result<Devices> {
+    let (devices, why) = width::open_devices(models, nodes).await?;
     why.inspect(|why| tracing::info!("{why}"));
     Ok(devices)
 }
@@ -98,7 +98,7 @@ pub async fn up(args: args::Up) -> anyhow::Result<()> {
     let signals = Signals::catch()?;
     let (fronts, ready) = bind_fronts(&args.front).await?;
     let roles = [vec![Role::Prefill; args.prefill], vec![Role::Decode; args.decode]].concat();
-    let devices = open_devices(&args.models, roles.len())?;
+    let devices = open_devices(&args.models, roles.len()).await?;
     let cluster = local_cluster(
         fronts,
         &args.models,
@@ -144,7 +144,7 @@ pub async fn node(args: args::Node) -> anyhow::Result<()> {
         probes::serve(listener, membership.as_ref(), vitals.clone(), started.clone());
     }
     let placement = args.joining.placement().await?;
-    let devices = open_devices(&args.models, 1)?;
+    let devices = open_devices(&args.models, 1).await?;
     let role = match args.role {
         args::Role::Prefill => Role::Prefill,
         args::Role::Decode => Role::Decode,

@@ -9,7 +9,7 @@ use clap::Args;
 use serde_json::{Value, json};
 use tandem_launch::flags::positive_seconds;
 use tandem_proto::v1::cluster_client::ClusterClient;
-use tandem_proto::v1::{KvPool, Link, NodeStatus, Resources, Role, StatusRequest};
+use tandem_proto::v1::{KvPool, Link, NodeStatus, Rank, Resources, Role, StatusRequest};
 use tandem_security::{Credentials, resend_until_taken};
 
 use crate::client::{DEFAULT_GRPC, connect, explain};
@@ -76,6 +76,14 @@ fn node_json(node: &NodeStatus) -> Value {
             "draft_time_share": of.draft_time_share,
         })
     };
+    let rank = |rank: &Rank| {
+        json!({
+            "device": rank.device,
+            "device_id": rank.device_id,
+            "weight_bytes": rank.weight_bytes,
+            "kv_bytes": rank.kv_bytes,
+        })
+    };
     let totals = node.totals.unwrap_or_default();
     json!({
         "id": node.id,
@@ -87,6 +95,7 @@ fn node_json(node: &NodeStatus) -> Value {
         "draft_fingerprint": node.draft_fingerprint,
         "device": node.device,
         "device_id": node.device_id,
+        "ranks": Vec::from_iter(node.ranks.iter().map(rank)),
         "claimed": resources(node.claimed),
         "used": resources(node.used),
         "expected_accept_length": node.expected_accept_length,
@@ -104,6 +113,8 @@ fn node_json(node: &NodeStatus) -> Value {
             "accepted_tokens": totals.accepted_tokens,
             "preemptions": totals.preemptions,
             "kv_bytes": totals.kv_bytes,
+            "collectives": totals.collectives,
+            "collective_bytes": totals.collective_bytes,
             "busy_seconds": totals.busy_seconds,
             "accept_length": totals.accept_length,
             "draft_time_share": totals.draft_time_share,
@@ -158,6 +169,19 @@ fn claim_row(node: &NodeStatus) -> [String; 6] {
         bytes(|of| of.draft_bytes + of.draft_kv_bytes),
         format!("{:.0}% / {:.0}%", used.draft_time_share * 100.0, claimed.draft_time_share * 100.0),
     ]
+}
+
+/// What each rank holds, if any node has several.
+fn rank_table(nodes: &[NodeStatus]) -> Option<String> {
+    let divided = Vec::from_iter(nodes.iter().filter(|node| node.ranks.len() > 1));
+    let rows = divided.iter().flat_map(|node| {
+        node.ranks.iter().enumerate().map(|(index, rank)| {
+            let [weights, kv] =
+                [rank.weight_bytes, rank.kv_bytes].map(|bytes| ByteSize(bytes).to_string());
+            [node.id.clone(), index.to_string(), rank.device_id.clone(), weights, kv]
+        })
+    });
+    (!divided.is_empty()).then(|| columns(["NODE", "RANK", "DEVICE", "WEIGHTS", "KV"], rows))
 }
 
 /// With the start of its fingerprint, since a new draft may have its forerunner's path.
@@ -232,7 +256,7 @@ pub fn columns<const N: usize>(
     Vec::from_iter(rows.iter().map(line)).join("\n")
 }
 
-/// One table for each group of nodes that serve alike, then those of drafts, and one of claims.
+/// One table for each group of nodes that serve alike, then those of drafts, of claims and of ranks.
 fn table(nodes: &[NodeStatus]) -> String {
     if nodes.is_empty() {
         return "No nodes. Start one with `tandem node`.".into();
@@ -255,8 +279,8 @@ fn table(nodes: &[NodeStatus]) -> String {
         .into_iter()
         .map(group)
         .chain(comparisons(nodes));
-    Vec::from_iter(groups.chain([columns(CLAIM_COLUMNS, nodes.iter().map(claim_row))]).chain(links))
-        .join("\n\n")
+    let claims = columns(CLAIM_COLUMNS, nodes.iter().map(claim_row));
+    Vec::from_iter(groups.chain([claims]).chain(rank_table(nodes)).chain(links)).join("\n\n")
 }
 
 #[derive(Args)]

@@ -1,10 +1,11 @@
 //! What every transport has to do, between two ends on loopback.
 
+use std::ops::Range;
 use std::sync::Arc;
 use std::time::Duration;
 
 use tandem_domain::{BlockId, Blocks, GroupId, PerGroup};
-use tandem_kernels::{DeviceError, Heads, KvShape, KvStore, Region};
+use tandem_kernels::{DeviceError, Heads, KvShape, KvShard, KvStore, Partition, Region};
 use tokio::net::TcpListener;
 
 use crate::probe::{End, all_blocks};
@@ -38,8 +39,8 @@ fn ensure(holds: bool, what: &'static str) -> Result<(), Failure> {
 pub struct Suite<'a> {
     /// For both ends.
     pub transports: &'a Transports,
-    /// For the sender, then the receiver.
-    pub pools: [MakePool<'a>; 2],
+    /// For each rank of the sender, then for each of the receiver.
+    pub pools: [&'a [MakePool<'a>]; 2],
     /// What has to carry the pages.
     pub transport: Transport,
 }
@@ -51,15 +52,45 @@ struct Pair {
     address: String,
 }
 
-/// All of an end's pools: for each layer, each block's page.
-fn snapshot(end: &End) -> Result<Vec<Vec<Vec<u8>>>, DeviceError> {
-    let layer = |(group, layer)| {
-        let store = end.transfer_engine.store(group);
-        let mut pages = vec![0; store.shape().blocks.0 * store.page_bytes()];
-        store.read(layer, &all_blocks(store), &mut pages)?;
-        Ok(pages.chunks(store.page_bytes()).map(Vec::from).collect())
-    };
-    end.layers().into_iter().map(layer).collect()
+/// One head of one layer on one rank.
+#[derive(PartialEq)]
+struct HeadPages {
+    group: GroupId,
+    layer: usize,
+    head: usize,
+    /// Its bytes in each block.
+    blocks: Vec<Vec<u8>>,
+}
+
+/// All of an end's pools.
+fn snapshot(end: &End) -> Result<Vec<HeadPages>, DeviceError> {
+    let mut all = Vec::new();
+    for (group, layer) in end.layers() {
+        for shard in &end.transfer_engine.pools[group].shards {
+            let page_bytes = shard.store.page_bytes();
+            let head_bytes = page_bytes / shard.heads().len();
+            let mut pages = vec![0; shard.store.shape().blocks.0 * page_bytes];
+            shard.store.read(layer, &all_blocks(&*shard.store), &mut pages)?;
+            for (index, head) in shard.heads().enumerate() {
+                let of_page = |page: &[u8]| page[index * head_bytes..][..head_bytes].into();
+                all.push(HeadPages {
+                    group,
+                    layer,
+                    head,
+                    blocks: pages.chunks(page_bytes).map(of_page).collect(),
+                });
+            }
+        }
+    }
+    Ok(all)
+}
+
+/// The heads of each of `width` ranks. With too few heads, ranks have copies.
+fn divide(heads: usize, width: usize) -> Vec<Range<usize>> {
+    match heads >= width {
+        true => Partition::new(heads, 1, width).parts().collect(),
+        false => (0..width).map(|rank| rank * heads / width).map(|head| head..head + 1).collect(),
+    }
 }
 
 impl Suite<'_> {
@@ -79,15 +110,24 @@ impl Suite<'_> {
     /// The request has `blocks` blocks. The ends' pools differ in size, and the groups' pages too.
     async fn pair(&self, blocks: usize, spoils: bool) -> Result<Pair, Failure> {
         let end = |side: usize| -> Result<End, Failure> {
+            let makers = self.pools[side];
             let pool = |layers, kv, is_required| {
-                let heads = Heads { query: kv, kv, dim: 16 };
-                let blocks = Blocks(2 * blocks + side);
-                let store = self.pools[side](KvShape { layers, heads, blocks })?;
-                let store =
-                    if spoils && side == 1 { Arc::new(CorruptingPool(store)) } else { store };
-                Ok::<_, DeviceError>(Pool { revision: "probe".into(), store, is_required })
+                let shard = |(make, own): (&MakePool<'_>, Range<usize>)| {
+                    let heads = Heads { query: own.len(), kv: own.len(), dim: 16 };
+                    let store = make(KvShape { layers, heads, blocks: Blocks(2 * blocks + side) })?;
+                    let is_last = own.end == kv;
+                    let store = if spoils && side == 1 && is_last {
+                        Arc::new(CorruptingPool(store))
+                    } else {
+                        store
+                    };
+                    Ok(KvShard { store, first_head: own.start })
+                };
+                let shards = makers.iter().zip(divide(kv, makers.len())).map(shard);
+                let shards = shards.collect::<Result<_, DeviceError>>()?;
+                Ok::<_, DeviceError>(Pool { revision: "probe".into(), shards, is_required })
             };
-            let pools = PerGroup(vec![pool(2, 3, true)?, pool(1, 1, false)?]);
+            let pools = PerGroup(vec![pool(2, 5, true)?, pool(1, 1, false)?]);
             End::new(pools, self.transports, side as u64).map_err(Failure::Unavailable)
         };
         let listener = TcpListener::bind("127.0.0.1:0").await?;
@@ -101,11 +141,13 @@ impl Suite<'_> {
             let Pair { sender, receiver, listener, address } = self.pair(blocks, false).await?;
             let sent = snapshot(&sender)?;
             let mut want = snapshot(&receiver)?;
-            for (index, (group, _)) in sender.layers().into_iter().enumerate() {
-                for (from, to) in
-                    sender.tables[group].iter().zip(&receiver.tables[group]).skip(held)
-                {
-                    want[index][to.index()].clone_from(&sent[index][from.index()]);
+            for want in &mut want {
+                let place = |pages: &HeadPages| (pages.group, pages.layer, pages.head);
+                let sent = sent.iter().find(|sent| place(sent) == place(want));
+                let sent = sent.ok_or(Failure::Wrong("the sender has every head"))?;
+                let tables = sender.tables[want.group].iter().zip(&receiver.tables[want.group]);
+                for (from, to) in tables.skip(held) {
+                    want.blocks[to.index()].clone_from(&sent.blocks[from.index()]);
                 }
             }
             let recv_lease = receiver.recv_lease(Blocks(held));
@@ -152,8 +194,11 @@ impl Suite<'_> {
         let (sent, received) = tokio::join!(send, receiver.receive_into(&listener, &recv_lease));
         sent?;
         ensure(received.is_err(), "the receiver stops waiting for a sender that is gone")?;
+        // The first route that ends stops the others, which may have had pieces left to read.
+        let arrived = recv_lease.revoke().0[GroupId::PRIMARY];
+        let has_routes = self.pools.iter().any(|ranks| ranks.len() > 1);
         ensure(
-            recv_lease.revoke().0[GroupId::PRIMARY] == Blocks(3).tokens(),
+            arrived == Blocks(3).tokens() || has_routes && arrived == 0,
             "what arrived before still counts",
         )
     }
@@ -190,7 +235,10 @@ impl Suite<'_> {
         let (sent, received) =
             tokio::join!(sender.send(&address), receiver.receive_into(&listener, &recv_lease));
         let is_noticed = sent.is_err() && matches!(received, Err(TransferError::Checksum));
-        ensure(is_noticed && recv_lease.revoke().1 == 0, "a flipped bit fails its piece")
+        ensure(
+            is_noticed && recv_lease.revoke().0[GroupId::PRIMARY] == 0,
+            "a flipped bit fails its piece",
+        )
     }
 }
 
@@ -229,6 +277,10 @@ impl KvStore for CorruptingPool {
 
     fn region(&self) -> Option<Region> {
         self.0.region()
+    }
+
+    fn view(&self, heads: Range<usize>) -> Option<Arc<dyn KvStore>> {
+        Some(Arc::new(Self(self.0.view(heads)?)))
     }
 
     fn inner(&self) -> Option<&dyn KvStore> {

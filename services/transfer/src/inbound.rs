@@ -2,23 +2,16 @@
 
 use std::sync::Arc;
 
+use futures_util::future::try_join_all;
 use tandem_domain::{GroupId, SeqId};
 use tandem_proto::internal::kv_frame::Frame;
-use tandem_proto::internal::{Done, Grant, Join, Layout, Open, Piece, Ticket};
+use tandem_proto::internal::{Done, Grant, Join, Layout, Open, Ticket};
 use tandem_security::Stream;
 use tokio::time::timeout;
 
 use crate::link::{Link, PATIENCE, PREAMBLE, printable, violation};
-use crate::nccl::{self, Channel};
-use crate::piece::{Part, pages_in_piece};
-use crate::rdma::Reader;
-use crate::{Choice, RecvLease, TransferEngine, TransferError, Transport, tcp};
-
-enum Carrier {
-    Tcp(tcp::Connections),
-    Rdma(Reader),
-    Nccl(Arc<Channel>),
-}
+use crate::route_receiver::RouteReceiver;
+use crate::{RecvLease, TransferEngine, TransferError, Transport, route, tcp};
 
 /// Receives one request's KV.
 pub struct Inbound {
@@ -80,8 +73,8 @@ async fn read_opening(
     let theirs = printable(&open.required);
     let ours = transfer_engine.choice.required();
     let is_possible = |transport: &str| match transport {
-        "rdma" => open.rdma.is_some() && transfer_engine.card.is_some(),
-        "nccl" => open.nccl.is_some() && transfer_engine.communicators.is_some(),
+        "rdma" => open.rdma.is_some() && transfer_engine.ranks[0].card.is_some(),
+        "nccl" => open.nccl.is_some() && transfer_engine.ranks[0].communicators.is_some(),
         "tcp" => ours.is_none_or(|ours| ours == Transport::Tcp),
         other => other.is_empty(),
     };
@@ -107,6 +100,11 @@ impl Inbound {
     ) -> Result<Option<Self>, TransferError> {
         let mut link = Link::new(stream)?;
         match read_opening(transfer_engine, &mut link).await {
+            Ok(Frame::Open(open)) if open.route > 0 => {
+                let seq = open.ticket.as_ref().map_or(0, |ticket| ticket.seq);
+                transfer_engine.routes.deliver((seq, open.route), (open, link));
+                Ok(None)
+            }
             Ok(Frame::Open(mut open)) => {
                 let transfer_engine = Arc::clone(transfer_engine);
                 Ok(Some(Self {
@@ -116,8 +114,10 @@ impl Inbound {
                     open,
                 }))
             }
-            Ok(Frame::Join(Join { ticket, turn })) => {
-                transfer_engine.joins.deliver(ticket.unwrap_or_default().seq, turn, link);
+            Ok(Frame::Join(Join { ticket, turn, route })) => {
+                transfer_engine
+                    .joins
+                    .deliver((ticket.unwrap_or_default().seq, route), (turn, link));
                 Ok(None)
             }
             Ok(_) => Err(violation("no opening frame")),
@@ -155,101 +155,39 @@ impl Inbound {
         if self.open.prompt_tokens != handoff.goal[GroupId::PRIMARY] as u64 + 1 {
             return mismatch("its prompt has another length".into());
         }
-        let held = handoff.held(|group| {
-            self.open.groups.get(group.0) == Some(&transfer_engine.pools[group].describe())
+        let pools = &transfer_engine.pools;
+        let held =
+            &handoff.held(|group| self.open.groups.get(group.0) == Some(&pools[group].describe()));
+        let moves = |group| group == GroupId::PRIMARY || held[group].is_some();
+        let routes = route::plan(&self.open.ranks, pools, moves)?;
+        let leases = recv_lease.divide(&routes)?;
+        let _open = transfer_engine.neighbours.open(&self.ticket, recv_lease);
+
+        let ticket = &self.ticket;
+        let receiver = |index: usize| RouteReceiver {
+            transfer_engine,
+            end: &transfer_engine.ranks[routes[index].receiver as usize],
+            lease: &leases[index],
+            ticket,
+            held,
+        };
+        let others = (1..routes.len()).map(|index| {
+            let mut awaited = transfer_engine.routes.expect((ticket.seq, index as u32), 1);
+            let receiver = receiver(index);
+            async move {
+                let (open, mut link) = awaited.next().await?;
+                let outcome = receiver.receive(&mut link, &open, Grant::default()).await;
+                if let Err(error) = &outcome {
+                    link.refuse(error.to_string()).await;
+                }
+                outcome
+            }
         });
+        let others = try_join_all(others);
         let wanted =
             held.iter().filter_map(|(group, held)| Some((group.0 as u32, (*held)? as u64)));
-        let mut grant = Grant { held: wanted.collect(), ..Grant::default() };
-        let mut tables = Vec::new();
-        let mut carrier = self.choose(recv_lease, &mut grant, &mut tables).await?;
-        let _open = transfer_engine.neighbours.open(&self.ticket, recv_lease);
-        let awaited = transfer_engine.joins.expect(self.ticket.seq);
-        self.link.send(Frame::Grant(grant)).await?;
-        self.link.write(&tables).await?;
-        if let Carrier::Tcp(tcp_connections) = &mut carrier {
-            *tcp_connections = awaited.tcp_connections(self.open.connections as usize).await?;
-        }
-
-        while let Some(piece) = self.next_piece(&mut carrier).await? {
-            let part = Part::of(&piece);
-            if held.get(part.group).is_none_or(Option::is_none) {
-                return mismatch(format!("it did not ask for cache group {}", part.group.0));
-            }
-            // Nothing is sized by the piece before this has passed.
-            let page_bytes = recv_lease.access(&part, |store, _| Ok(store.page_bytes()))?;
-            if !(1..=pages_in_piece(page_bytes, true)).contains(&part.places.len()) {
-                return Err(violation("an empty or oversized piece"));
-            }
-            let link = &mut self.link;
-            match &mut carrier {
-                Carrier::Rdma(reader) => reader.land(link, recv_lease, &part).await?,
-                Carrier::Nccl(channel) => nccl::receive(channel, link, recv_lease, &part).await?,
-                Carrier::Tcp(tcp_connections) => {
-                    let (link, buffer) = tcp_connections.current(link);
-                    tcp::receive(link, recv_lease, &part, buffer).await?;
-                    tcp_connections.advance();
-                }
-            }
-            recv_lease.complete(&part, |store, blocks| {
-                let is_intact =
-                    part.sealed(&self.ticket, store.checksum(part.layer, blocks)?) == piece;
-                is_intact.then_some(()).ok_or(TransferError::Checksum)
-            })?;
-        }
-        Ok(())
-    }
-
-    /// Takes the best transport that is offered and can be set up, and puts it in the grant.
-    async fn choose(
-        &self,
-        recv_lease: &RecvLease,
-        grant: &mut Grant,
-        tables: &mut Vec<u8>,
-    ) -> Result<Carrier, TransferError> {
-        let transfer_engine = &Arc::clone(&self.transfer_engine);
-        let is_auto = transfer_engine.choice == Choice::Auto && self.open.required.is_empty();
-        let pass_over = |error: TransferError| {
-            if !is_auto || matches!(error, TransferError::Revoked | TransferError::Protocol(_)) {
-                return Err(error);
-            }
-            tracing::warn!("this KV comes another way, since {error}");
-            Ok(())
-        };
-        if let (Some(card), Some(theirs)) = (&transfer_engine.card, &self.open.rdma) {
-            match Reader::start(card, theirs, recv_lease, tables).await {
-                Ok((reader, granted)) => {
-                    grant.rdma = Some(granted);
-                    return Ok(Carrier::Rdma(reader));
-                }
-                Err(error) => pass_over(error)?,
-            }
-        }
-        if let (Some(communicators), Some(offer)) =
-            (&transfer_engine.communicators, &self.open.nccl)
-            && !(is_auto && communicators.shares_gpu(offer))
-        {
-            match communicators.accept(offer) {
-                Ok(channel) => {
-                    grant.nccl = channel.id.into();
-                    return Ok(Carrier::Nccl(channel));
-                }
-                Err(error) => pass_over(error)?,
-            }
-        }
-        Ok(Carrier::Tcp(tcp::Connections::default()))
-    }
-
-    async fn next_piece(&mut self, carrier: &mut Carrier) -> Result<Option<Piece>, TransferError> {
-        let link = match carrier {
-            Carrier::Tcp(tcp_connections) => tcp_connections.current(&mut self.link).0,
-            _ => &mut self.link,
-        };
-        match link.receive().await? {
-            Frame::Piece(piece) if piece.ticket.as_ref() == Some(&self.ticket) => Ok(Some(piece)),
-            Frame::End(_) => Ok(None),
-            _ => Err(violation("a frame that is no piece of this request")),
-        }
+        let grant = Grant { held: wanted.collect(), routes: routes.clone(), ..Grant::default() };
+        tokio::try_join!(receiver(0).receive(&mut self.link, &self.open, grant), others).map(drop)
     }
 
     /// Tells the sender why the transfer ends here, if it is still there to hear it.

@@ -1,10 +1,11 @@
 //! Moves KV pages from one node's pool to another's: over TCP, by RDMA, by NCCL, or from device to
 //! device.
 //!
-//! Internal to Tandem. Which blocks move is for its caller to say. Each transfer has a TCP
-//! connection for its frames, whatever carries the pages. Pages count only once the receiver has
+//! Internal to Tandem. Which blocks move is for its caller to say. They go from rank to rank,
+//! and each such route has a TCP connection for its frames, whatever carries the pages. Pages count only once the receiver has
 //! checked them where they lie, and nothing is written after a [`RecvLease`] is revoked.
 
+mod arrivals;
 pub mod conformance;
 mod inbound;
 mod link;
@@ -17,6 +18,9 @@ pub mod probe;
 #[cfg_attr(not(all(feature = "rdma", target_os = "linux")), path = "rdma/absent.rs")]
 mod rdma;
 mod recv_lease;
+mod route;
+mod route_receiver;
+mod route_sender;
 mod tcp;
 #[cfg(test)]
 mod tests;

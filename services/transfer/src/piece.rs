@@ -25,13 +25,16 @@ pub struct Part {
     pub layer: usize,
     /// In the request's block table.
     pub places: Range<usize>,
+    /// The first of the heads that its route carries.
+    pub first_head: usize,
 }
 
 impl Part {
     pub fn of(piece: &Piece) -> Self {
         let group = GroupId(piece.group as usize);
         let first = piece.first_block as usize;
-        Self { group, layer: piece.layer as usize, places: first..first + piece.blocks as usize }
+        let places = first..first + piece.blocks as usize;
+        Self { group, layer: piece.layer as usize, places, first_head: piece.first_head as usize }
     }
 
     /// The header for these pages, given their pool's checksum of them.
@@ -42,6 +45,7 @@ impl Part {
             layer: self.layer as u32,
             first_block: self.places.start as u32,
             blocks: self.places.len() as u32,
+            first_head: self.first_head as u32,
             checksum,
         };
         Piece { checksum: crc32fast::hash(&piece.encode_to_vec()), ..piece }

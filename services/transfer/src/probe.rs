@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use tandem_domain::{BlockId, Blocks, GroupId, NodeId, PerGroup};
-use tandem_kernels::KvStore;
+use tandem_kernels::{DeviceError, KvShard, KvStore};
 use tandem_kv_cache::Handoff;
 use tandem_proto::internal::Ticket;
 use tokio::net::TcpListener;
@@ -38,12 +38,11 @@ impl End {
     ) -> Result<Self, TransferError> {
         let mut rng = fastrand::Rng::with_seed(seed);
         let mut tables = PerGroup::<Vec<_>>::default();
-        for Pool { store, .. } in &pools.0 {
-            let blocks = all_blocks(&**store);
-            let mut pages = vec![0; blocks.len() * store.page_bytes()];
-            for layer in 0..store.shape().layers {
-                rng.fill(&mut pages);
-                store.write(layer, &blocks, &pages)?;
+        for pool in &pools.0 {
+            let blocks = all_blocks(&*pool.shards[0].store);
+            for layer in 0..pool.layers() {
+                let seed = rng.u64(..);
+                pool.shards.iter().try_for_each(|shard| fill(shard, layer, seed))?;
             }
             let mut runs: Vec<_> = blocks.chunks(3).collect();
             rng.shuffle(&mut runs);
@@ -57,8 +56,11 @@ impl End {
 
     /// The KV of the request.
     pub fn bytes(&self) -> usize {
-        let layer_bytes =
-            |(group, _)| self.tables[group].len() * self.transfer_engine.store(group).page_bytes();
+        let layer_bytes = |(group, _)| {
+            let shards = &self.transfer_engine.pools[group].shards;
+            self.tables[group].len()
+                * shards.iter().map(|shard| shard.store.page_bytes()).sum::<usize>()
+        };
         self.layers().into_iter().map(layer_bytes).sum()
     }
 
@@ -155,6 +157,19 @@ impl End {
         }
         outcome
     }
+}
+
+/// Fills a layer with bytes that follow from the seed and the head, so that copies of a head are equal.
+fn fill(shard: &KvShard, layer: usize, seed: u64) -> Result<(), DeviceError> {
+    let blocks = all_blocks(&*shard.store);
+    let mut pages = vec![0; blocks.len() * shard.store.page_bytes()];
+    let mut of_heads =
+        Vec::from_iter(shard.heads().map(|head| fastrand::Rng::with_seed(seed ^ head as u64)));
+    for page in pages.chunks_mut(shard.store.page_bytes()) {
+        let heads = page.chunks_mut(shard.store.page_bytes() / of_heads.len());
+        heads.zip(&mut of_heads).for_each(|(head, rng)| rng.fill(head));
+    }
+    shard.store.write(layer, &blocks, &pages)
 }
 
 pub(crate) fn all_blocks(store: &dyn KvStore) -> Vec<BlockId> {

@@ -1,23 +1,22 @@
 //! Pages on the connection itself. Without TLS, a pool in the host's memory is written to the socket and read
 //! from it directly. The socket's buffer is the only queue, so a slow link slows only its sender.
 
-use std::collections::HashMap;
 use std::io::{self, ErrorKind, IoSlice, IoSliceMut};
 
-use parking_lot::Mutex;
 use tandem_domain::BlockId;
 use tandem_kernels::KvStore;
 use tandem_proto::internal::kv_frame::Frame;
 use tandem_proto::internal::{Join, Ticket};
 use tandem_security::Membership;
-use tokio::sync::mpsc;
 use tokio::time::timeout;
 
+use crate::TransferError;
+use crate::arrivals::Awaited;
 use crate::link::{Link, PATIENCE, violation};
 use crate::piece::Part;
-use crate::{RecvLease, TransferError};
+use crate::recv_lease::RouteLease;
 
-/// The most connections for one transfer.
+/// The most connections for one route.
 pub const MOST_CONNECTIONS: usize = 16;
 
 /// Clouds cap a single flow, and bonded links give it one member. That does not hold on loopback,
@@ -27,7 +26,7 @@ pub fn connections_for(bytes: usize, first: &Link) -> usize {
     if is_near || bytes < 32 << 20 { 1 } else { 4 }
 }
 
-/// The connections of a transfer after its first. Pieces take all in turn, and their buffers keep
+/// The connections of a route after its first. Pieces take all in turn, and their buffers keep
 /// them all busy.
 #[derive(Default)]
 pub struct Connections {
@@ -43,15 +42,32 @@ impl Connections {
         membership: Option<&Membership>,
         first: &Link,
         ticket: &Ticket,
+        route: u32,
         count: usize,
     ) -> Result<Self, TransferError> {
         let mut others = Vec::new();
         for turn in 1..count as u32 {
             let mut link = Link::connect(membership, first.0.socket().peer_addr()?).await?;
-            link.send(Frame::Join(Join { ticket: Some(ticket.clone()), turn })).await?;
+            link.send(Frame::Join(Join { ticket: Some(ticket.clone()), turn, route })).await?;
             others.push(link);
         }
         Ok(Self { others, ..Self::default() })
+    }
+
+    /// The receiver's, with `count` connections in all. Each arrives with its turn.
+    pub async fn accept(
+        mut awaited: Awaited<'_, (u32, Link)>,
+        count: usize,
+    ) -> Result<Self, TransferError> {
+        let mut joined = Vec::new();
+        for _ in 1..count {
+            joined.push(awaited.next().await?);
+        }
+        joined.sort_by_key(|(turn, _)| *turn);
+        if !joined.iter().map(|(turn, _)| *turn as usize).eq(1..count) {
+            return Err(violation("connections out of turn"));
+        }
+        Ok(Self { others: joined.into_iter().map(|(_, link)| link).collect(), ..Self::default() })
     }
 
     /// The connection whose turn it is, and the buffer.
@@ -62,50 +78,6 @@ impl Connections {
 
     pub fn advance(&mut self) {
         self.turn = (self.turn + 1) % (self.others.len() + 1);
-    }
-}
-
-/// The transfers that wait for more connections, by their sequence.
-#[derive(Default)]
-pub struct Joins(Mutex<HashMap<u64, mpsc::Sender<(u32, Link)>>>);
-
-/// One of those.
-pub struct Awaited<'a>(&'a Joins, u64, mpsc::Receiver<(u32, Link)>);
-
-impl Joins {
-    pub fn expect(&self, seq: u64) -> Awaited<'_> {
-        let (sender, receiver) = mpsc::channel(MOST_CONNECTIONS);
-        self.0.lock().insert(seq, sender);
-        Awaited(self, seq, receiver)
-    }
-
-    /// A connection that nothing waits for is closed.
-    pub fn deliver(&self, seq: u64, turn: u32, link: Link) {
-        self.0.lock().get(&seq).map(|waiting| waiting.try_send((turn, link)));
-    }
-}
-
-impl Awaited<'_> {
-    /// The receiver's connections, with `count` connections in all.
-    pub async fn tcp_connections(mut self, count: usize) -> Result<Connections, TransferError> {
-        let mut joined = Vec::new();
-        for _ in 1..count {
-            joined.extend(timeout(PATIENCE / 3, self.2.recv()).await?);
-        }
-        joined.sort_by_key(|(turn, _)| *turn);
-        if !joined.iter().map(|(turn, _)| *turn as usize).eq(1..count) {
-            return Err(violation("connections out of turn"));
-        }
-        Ok(Connections {
-            others: joined.into_iter().map(|(_, link)| link).collect(),
-            ..Connections::default()
-        })
-    }
-}
-
-impl Drop for Awaited<'_> {
-    fn drop(&mut self) {
-        self.0.0.lock().remove(&self.1);
     }
 }
 
@@ -151,23 +123,22 @@ pub async fn send(
 
 pub async fn receive(
     link: &mut Link,
-    recv_lease: &RecvLease,
+    lease: &RouteLease,
     part: &Part,
     buffer: &mut Vec<u8>,
 ) -> Result<(), TransferError> {
     let (page, in_place) =
-        recv_lease.access(part, |store, _| Ok((store.page_bytes(), is_on_host(store))))?;
+        lease.access(part, |store, _| Ok((store.page_bytes(), is_on_host(store))))?;
     let bytes = part.places.len() * page;
     let mut done = 0;
     let Some(socket) = link.0.plain().filter(|_| in_place) else {
         buffer.resize(bytes, 0);
         link.read(buffer).await?;
-        return recv_lease
-            .access(part, |store, blocks| Ok(store.write(part.layer, blocks, buffer)?));
+        return lease.access(part, |store, blocks| Ok(store.write(part.layer, blocks, buffer)?));
     };
     while done < bytes {
         timeout(PATIENCE, socket.readable()).await??;
-        done += recv_lease.access(part, |store, blocks| {
+        done += lease.access(part, |store, blocks| {
             let mut result = Ok(0);
             store.lend_mut(part.layer, &blocks[done / page..], &mut |pages| {
                 let mut slices: Vec<_> =

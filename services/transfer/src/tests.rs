@@ -13,7 +13,7 @@ use tokio::net::{TcpListener, TcpStream};
 use crate::conformance::{MakePool, Suite};
 use crate::link::Link;
 use crate::probe::End;
-use crate::{Choice, Outbound, Pool, TransferError, Transport, Transports};
+use crate::{Choice, Outbound, Pool, TransferError, Transport, Transports, route};
 
 /// Sockets and cards reach its pages.
 fn open_pool(shape: KvShape) -> Result<Arc<dyn KvStore>, DeviceError> {
@@ -32,9 +32,18 @@ fn transports(choice: Choice) -> Transports {
 async fn conforms(choice: Choice, transport: Transport) {
     let kinds: [MakePool; 2] = [&open_pool, &closed_pool];
     for (from, to) in [(0, 0), (0, 1), (1, 0), (1, 1)] {
-        let suite =
-            Suite { transports: &transports(choice), pools: [kinds[from], kinds[to]], transport };
+        let suite = Suite {
+            transports: &transports(choice),
+            pools: [&[kinds[from]], &[kinds[to]]],
+            transport,
+        };
         suite.check().await.unwrap_or_else(|failure| panic!("pools {from} and {to}: {failure}"));
+    }
+    // The main group has five heads, so eight ranks have copies. The other group's one head is on every rank.
+    for widths in [[4, 2], [1, 4], [3, 2], [2, 8], [8, 3]] {
+        let [from, to] = widths.map(|width| vec![kinds[0]; width]);
+        let suite = Suite { transports: &transports(choice), pools: [&from, &to], transport };
+        suite.check().await.unwrap_or_else(|failure| panic!("widths {widths:?}: {failure}"));
     }
 }
 
@@ -46,8 +55,10 @@ async fn tcp_passes_the_conformance_suite() {
 #[tokio::test]
 async fn so_it_does_over_three_connections() {
     let transports = &Transports { connections: Some(3), ..transports(Choice::Tcp) };
-    let suite = Suite { transports, pools: [&open_pool, &closed_pool], transport: Transport::Tcp };
-    suite.check().await.unwrap();
+    let [open, closed]: [MakePool; 2] = [&open_pool, &closed_pool];
+    for pools in [[&[open][..], &[closed]], [&[open; 2], &[open; 3]]] {
+        Suite { transports, pools, transport: Transport::Tcp }.check().await.unwrap();
+    }
 }
 
 /// A request of two blocks.
@@ -58,8 +69,7 @@ fn end(
     seed: u64,
 ) -> Result<End, TransferError> {
     let shape = KvShape { layers: 2, heads: Heads { query: 1, kv: 1, dim }, blocks: Blocks(4) };
-    let target = Pool { revision: revision.into(), store: open_pool(shape)?, is_required: true };
-    End::new(PerGroup(vec![target]), transports, seed)
+    End::new(PerGroup(vec![Pool::whole(revision, open_pool(shape)?)]), transports, seed)
 }
 
 fn tcp_end(seed: u64) -> End {
@@ -106,7 +116,7 @@ async fn a_peer_that_does_not_match_is_told_the_difference() {
         link.receive().await.unwrap_err().to_string()
     };
     let (told, _) = tokio::join!(older, receiver.receive(&listener));
-    assert!(told.contains("version 3 of the KV protocol, not 1"), "{told}");
+    assert!(told.contains("version 4 of the KV protocol, not 1"), "{told}");
 }
 
 /// All that a sender writes in one transfer.
@@ -114,7 +124,9 @@ async fn record(sender: &End) -> Vec<u8> {
     let (listener, address) = port().await;
     let record = async {
         let mut link = Link(listener.accept().await.unwrap().0.into());
-        link.send(Frame::Grant(Grant::default())).await.unwrap();
+        let pools = &sender.transfer_engine.pools;
+        let routes = route::plan(&route::rank_heads(pools), pools, |_| true).unwrap();
+        link.send(Frame::Grant(Grant { routes, ..Grant::default() })).await.unwrap();
         link.send(Frame::End(Default::default())).await.unwrap();
         let mut bytes = Vec::new();
         link.0.read_to_end(&mut bytes).await.unwrap();
@@ -135,7 +147,7 @@ async fn replay(bytes: &[u8], sender: &End, port: &(TcpListener, String)) -> usi
     assert!(outcome.is_err() || blocks == 2);
     for (group, layer) in sender.layers() {
         let [sent, arrived] = [sender, &receiver].map(|end| {
-            let store = end.transfer_engine.store(group);
+            let store = &end.transfer_engine.pools[group].shards[0].store;
             let mut pages = vec![0; blocks * store.page_bytes()];
             store.read(layer, &end.tables[group][..blocks], &mut pages).map(|()| pages).unwrap()
         });
@@ -234,7 +246,7 @@ mod rdma {
         let send = async {
             let mut outbound = sender.open(&address).await?;
             // This destroys the receiver's queue pair and leaves the link open.
-            recv_lease.hold(())?;
+            recv_lease.route(0).unwrap().hold(())?;
             sender.send_layers(&mut outbound, &sender.layers()).await
         };
         let (sent, _) = tokio::join!(send, receiver.receive_into(&listener, &recv_lease));

@@ -1,4 +1,4 @@
-//! A node's end of all its transfers: its pools, its card, and what it knows of its peers.
+//! A node's end of all its transfers: its pools, its cards, and what it knows of its peers.
 
 use std::collections::VecDeque;
 use std::sync::Arc;
@@ -9,14 +9,16 @@ use parking_lot::Mutex;
 use tandem_domain::{GroupId, NodeId, PerGroup};
 use tandem_kernels::KvStore;
 use tandem_kv_cache::Handoff;
+use tandem_proto::internal::Open;
 use tandem_proto::v1;
 use tandem_security::Membership;
 
-use crate::nccl::Communicators;
+use crate::arrivals::Arrivals;
+use crate::link::Link;
+use crate::nccl::{self, Communicators};
 use crate::neighbours::Neighbours;
 use crate::pool::Pool;
 use crate::rdma::Card;
-use crate::tcp::Joins;
 use crate::transports::{Choice, Transport, Transports};
 use crate::{RecvLease, TransferError};
 
@@ -30,15 +32,22 @@ struct Peer {
     failures: Vec<(Transport, Instant)>,
 }
 
+/// What one rank has beside TCP.
+pub(crate) struct RankEnd {
+    pub card: Option<Card>,
+    pub communicators: Option<Communicators>,
+}
+
 /// A node's end of all its transfers.
 pub struct TransferEngine {
     /// First, so that the pools are deregistered before they are freed.
-    pub(crate) card: Option<Card>,
-    pub(crate) communicators: Option<Communicators>,
+    pub(crate) ranks: Vec<RankEnd>,
     pub(crate) id: NodeId,
     pub(crate) choice: Choice,
     pub(crate) connections: Option<usize>,
-    pub(crate) joins: Joins,
+    /// The first connections of further routes, and the further connections of a route with their turns.
+    pub(crate) routes: Arrivals<(Open, Link)>,
+    pub(crate) joins: Arrivals<(u32, Link)>,
     pub(crate) neighbours: Neighbours,
     pub(crate) membership: Option<Membership>,
     pub(crate) pools: PerGroup<Pool>,
@@ -55,7 +64,6 @@ impl TransferEngine {
         pools: PerGroup<Pool>,
         transports: &Transports,
     ) -> Result<Arc<Self>, TransferError> {
-        let stores = &PerGroup::from_iter(pools.0.iter().map(|pool| &*pool.store));
         let names_a_card = transports.card.is_some() || transports.gid.is_some();
         let is_auto = transports.choice == Choice::Auto;
         let mut passed_over = Vec::new();
@@ -67,6 +75,7 @@ impl TransferEngine {
             passed_over: &mut Vec<String>,
         ) -> Result<Option<T>, TransferError> {
             match (is_named || may_serve).then(open).transpose() {
+                Err(why) if !is_named && passed_over.contains(&why.to_string()) => {}
                 Err(why) if !is_named => passed_over.push(why.to_string()),
                 opened => return opened,
             }
@@ -77,15 +86,18 @@ impl TransferEngine {
         let would_serve = is_auto && !transports.is_one_process;
         let may_serve = would_serve && !has_tls && !transports.is_loopback_only;
         let wants_rdma = transports.choice == Choice::Rdma || (is_auto && names_a_card);
-        let card = ready(
-            wants_rdma,
-            may_serve,
-            || Card::open(transports.card.as_deref(), transports.gid, stores),
-            &mut passed_over,
-        )?;
         let wants_nccl = transports.choice == Choice::Nccl;
-        let communicators =
-            ready(wants_nccl, may_serve, || Communicators::open(&id, &pools), &mut passed_over)?;
+        let mut ranks = Vec::new();
+        for rank in 0..pools[GroupId::PRIMARY].shards.len() {
+            let stores = pools.map(|_, pool| Arc::clone(&pool.shards[rank].store));
+            let open_card = || Card::open(transports.card.as_deref(), transports.gid, &stores);
+            let open_nccl = || Communicators::open(nccl::end_name(&id.0, rank), &stores);
+            ranks.push(RankEnd {
+                card: ready(wants_rdma, may_serve, open_card, &mut passed_over)?,
+                communicators: ready(wants_nccl, may_serve, open_nccl, &mut passed_over)?,
+            });
+        }
+        let RankEnd { card, communicators } = &ranks[0];
 
         let mut chosen = Vec::from_iter(card.as_ref().map(|card| format!("RDMA on {card}")));
         chosen.extend(communicators.as_ref().map(|_| "NCCL".into()));
@@ -108,11 +120,11 @@ impl TransferEngine {
         let neighbours = transports.neighbours.clone();
         let connections = transports.connections;
         Ok(Arc::new(Self {
-            card,
-            communicators,
+            ranks,
             id,
             choice,
             connections,
+            routes: Default::default(),
             joins: Default::default(),
             neighbours,
             membership: transports.membership.clone(),
@@ -124,7 +136,7 @@ impl TransferEngine {
 
     /// How many layers each cache group has.
     pub fn layers(&self) -> PerGroup<usize> {
-        self.pools.map(|_, pool| pool.store.shape().layers)
+        self.pools.map(|_, pool| pool.layers())
     }
 
     /// KV sent or received.
@@ -139,9 +151,9 @@ impl TransferEngine {
         links
     }
 
-    /// The pages of a cache group.
-    pub fn store(&self, group: GroupId) -> &dyn KvStore {
-        &*self.pools[group].store
+    /// Each rank's pages of each cache group.
+    pub fn stores(&self) -> impl Iterator<Item = &dyn KvStore> {
+        self.pools.0.iter().flat_map(|pool| &pool.shards).map(|shard| &*shard.store)
     }
 
     /// The right to write blocks that have been reserved in its pools.

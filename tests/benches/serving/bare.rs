@@ -32,7 +32,7 @@ impl Bare {
         let model = Model::load(cpu, quantized(model, weights).await, &quiet())?;
         let checkpoint = model.checkpoint.clone();
         let mut sampled = cpu.sampled_tokens(STEP)?;
-        let weights = Arc::clone(&model.weights);
+        let weights = Arc::clone(&model.weights[0]);
         let vocab = checkpoint.vocab;
         let runner =
             Transformer::new(cpu, weights, vocab, STEP, Blocks::covering(tokens), &mut sampled)?;
@@ -62,7 +62,7 @@ impl Bare {
             batch.push(positions.start, own.map(Feed::Token), &table);
             batch.sample(sampler, stream * samples..(stream + 1) * samples);
         }
-        self.runner.forward(&self.cpu, &batch, &mut self.sampled, |_| {})?;
+        self.runner.forward(&self.cpu, &batch, &mut self.sampled, |_| Ok(()))?;
         Ok(())
     }
 

@@ -34,7 +34,7 @@ fn end(blocks: usize, connections: usize, seed: u64) -> anyhow::Result<Arc<End>>
     let heads = Heads { query: 32, kv: 8, dim: 128 };
     let blocks = Blocks(2 * blocks);
     let store = Arc::new(cpu().kv(KvShape { layers: 32, heads, blocks })?);
-    let pools = PerGroup(vec![Pool { revision: String::new(), store, is_required: true }]);
+    let pools = PerGroup(vec![Pool::whole("", store)]);
     let transports =
         Transports { choice: Choice::Tcp, connections: Some(connections), ..Default::default() };
     Ok(Arc::new(End::new(pools, &transports, seed)?))

@@ -6,7 +6,7 @@ use std::time::Instant;
 
 use anyhow::Context;
 use clap::ValueEnum;
-use tandem_checkpoint::{Checkpoint, Quantize};
+use tandem_checkpoint::{Checkpoint, Quantize, Rank};
 use tandem_domain::TokenId;
 use tandem_kernels::cpu::Cpu;
 use tandem_kernels::cpu::probe::{BandwidthProbe, arithmetic_peak, integer_peak};
@@ -239,10 +239,12 @@ fn compare(
 /// The bytes of the weights that one token is multiplied with.
 fn active_bytes(checkpoint: &Checkpoint) -> anyhow::Result<f64> {
     let layers = checkpoint.spec.layers.iter().filter_map(|layer| layer.ffn.experts()).count();
-    let idle = checkpoint.shapes(1)?.experts.into_iter().map(|ExpertsShape { router, weight }| {
-        let rows = weight.outputs << u8::from(weight.is_gated);
-        (router.experts - router.active) * rows * weight.format.packed_bytes(weight.inputs)
-    });
+    let idle = checkpoint.shapes(Rank::ONLY, 1)?.experts.into_iter().map(
+        |ExpertsShape { router, weight }| {
+            let rows = weight.outputs << u8::from(weight.is_gated);
+            (router.experts - router.active) * rows * weight.format.packed_bytes(weight.inputs)
+        },
+    );
     Ok(checkpoint.weight_bytes as f64 - (layers * idle.sum::<usize>()) as f64)
 }
 

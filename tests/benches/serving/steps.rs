@@ -70,13 +70,13 @@ pub async fn run(
         let mut one_row = 0.0;
         let mut six_rows = 0.0;
         for _ in 0..STEPS_IN_ROUND {
-            bandwidth += probe.measure(&loaded.backend) / STEPS_IN_ROUND as f64;
+            bandwidth += probe.measure(&loaded.backends[0]) / STEPS_IN_ROUND as f64;
             one_row += time(CONTEXT, 1, 0)? / STEPS_IN_ROUND as f64;
             six_rows += time(CONTEXT, 1, 5)? / STEPS_IN_ROUND as f64;
         }
-        let before = arithmetic_peak(&loaded.backend);
+        let before = arithmetic_peak(&loaded.backends[0]);
         let prefill = time(0, PREFILL, 0)?;
-        let peak = before.max(arithmetic_peak(&loaded.backend));
+        let peak = before.max(arithmetic_peak(&loaded.backends[0]));
         all.push(Round { bandwidth, one_row, six_rows, peak, prefill });
     }
 

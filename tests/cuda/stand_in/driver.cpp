@@ -7,12 +7,14 @@
 //   STAND_IN_DRIVER     the version, such as 13000
 //   STAND_IN_BAD_PEERS  if set, copies between GPUs lose data
 //   STAND_IN_FOLDER     calls are appended to the file `trace` there, if it exists at the start;
-//                       GPU N fails once `fault-N` exists, or in its next copy once `fault-in-copy-N` does
+//                       GPU N fails once `fault-N` exists, or in its next copy once `fault-in-copy-N` does;
+//                       it does no work while `hang-N` exists
 #include "driver.h"
 
 #include <fcntl.h>
 #include <unistd.h>
 
+#include <algorithm>
 #include <chrono>
 #include <cstdio>
 #include <cstring>
@@ -36,6 +38,7 @@ thread_local CUcontext current;
 namespace {
 
 std::deque<CUctx_st> gpus;
+std::set<CUstream> streams;
 std::map<const char*, size_t> pinned;
 bool is_initialised;
 int trace = -1;
@@ -47,28 +50,70 @@ std::string setting(const char* name, const char* otherwise) {
 
 std::string in_folder(const std::string& name) { return setting("STAND_IN_FOLDER", "") + "/" + name; }
 
+bool is_marked(const char* state, CUcontext context) {
+  return access(in_folder(state + std::to_string(context->device)).c_str(), F_OK) == 0;
+}
+
 // Whether a GPU fails in the middle of a copy from it.
 bool breaks_now(CUcontext context) {
-  if (access(in_folder("fault-in-copy-" + std::to_string(context->device)).c_str(), F_OK) == 0) {
-    context->fault = CUDA_ERROR_ECC_UNCORRECTABLE;
-  }
+  if (is_marked("fault-in-copy-", context)) context->fault = CUDA_ERROR_ECC_UNCORRECTABLE;
   return context->fault;
+}
+
+// Notices a GPU's fault, and returns whether it hangs.
+bool hangs(CUcontext context) {
+  if (is_marked("fault-", context)) context->fault = CUDA_ERROR_ECC_UNCORRECTABLE;
+  return !context->fault && is_marked("hang-", context);
+}
+
+// Lets other threads call the driver for a moment.
+void give_way() {
+  lock.unlock();
+  usleep(100);
+  lock.lock();
+}
+
+// Does a stream's next work, unless that is a collective which some rank has not reached.
+bool advance(CUstream stream) {
+  CUcontext context = stream->context;
+  const Work& work = stream->work.front();
+  const auto start = std::chrono::steady_clock::now();
+  if (!context->fault && work.collective && !work.collective->try_to_finish()) return false;
+  if (!context->fault && work.run) work.run();
+  context->clock += std::chrono::duration<double, std::milli>(std::chrono::steady_clock::now() - start).count();
+  stream->work.pop_front();
+  return true;
+}
+
+template <typename Test>
+bool has_collective(CUstream stream, Test is_wanted) {
+  return std::any_of(stream->work.begin(), stream->work.end(), [&](const Work& work) {
+    return work.collective && is_wanted(work.collective->group());
+  });
+}
+
+// Runs the other ranks' streams up to a collective and no further, where they have it.
+void bring_peers_to(const Collective& collective) {
+  for (CUstream peer : streams) {
+    auto is_awaited = [&] { return collective.waits_for(peer->context->device); };
+    if (!is_awaited() || !has_collective(peer, [&](const void* group) { return group == collective.group(); })) continue;
+    if (hangs(peer->context)) continue;
+    while (!peer->work.empty() && is_awaited() && advance(peer)) {}
+  }
 }
 
 // Runs a stream's work up to a mark, or all of it.
 CUresult drain(CUstream stream, const Mark* mark = nullptr) {
-  CUcontext context = stream->context;
+  REQUIRE(!stream->capture, "nothing waits for a stream that is being captured");
   REQUIRE(!stream->awaited || stream->awaited(), "nothing blocks on work that needs a peer");
   stream->awaited = nullptr;
-  if (access(in_folder("fault-" + std::to_string(context->device)).c_str(), F_OK) == 0) {
-    context->fault = CUDA_ERROR_ECC_UNCORRECTABLE;
+  while (hangs(stream->context)) give_way();
+  while (!stream->work.empty() && !(mark && mark->is_reached)) {
+    if (advance(stream)) continue;
+    bring_peers_to(*stream->work.front().collective);
+    if (!advance(stream)) give_way();
   }
-  for (; !stream->work.empty() && !(mark && mark->is_reached); stream->work.pop_front()) {
-    const auto start = std::chrono::steady_clock::now();
-    if (!context->fault) stream->work.front()();
-    context->clock += std::chrono::duration<double, std::milli>(std::chrono::steady_clock::now() - start).count();
-  }
-  return context->fault;
+  return stream->context->fault;
 }
 
 bool is_pinned(const void* start, size_t bytes) {
@@ -117,8 +162,19 @@ void note(const char* call) {
 
 CUresult enqueue(CUstream stream, std::function<void()> work) {
   OWNED(stream);
-  stream->work.push_back(std::move(work));
+  REQUIRE(!stream->capture, "only kernels and collectives are captured");
+  stream->work.push_back({std::move(work), nullptr});
   return CUDA_SUCCESS;
+}
+
+void enqueue_collective(CUstream stream, std::shared_ptr<Collective> collective) {
+  OWNED(stream);
+  auto is_other = [&](const void* group) { return group && group != collective->group(); };
+  for (CUstream other : streams) {
+    REQUIRE(other == stream || other->context != current || !has_collective(other, is_other),
+            "a GPU never has collectives of two groups, which could wait for each other");
+  }
+  stream->work.push_back({nullptr, std::move(collective)});
 }
 
 // For the stand-in for cuBLASLt.
@@ -282,7 +338,7 @@ CUresult cuMemcpyPeerAsync(CUdeviceptr to, CUcontext to_context, CUdeviceptr fro
 CUresult cuStreamCreateWithPriority(CUstream* stream, unsigned flags, int) {
   ENTER;
   REQUIRE(flags == CU_STREAM_NON_BLOCKING, "a stream does not wait for the default one");
-  return adopt(stream, new CUstream_st{current, {}, nullptr});
+  return adopt(stream, *streams.insert(new CUstream_st{current, {}, nullptr, nullptr}).first);
 }
 
 CUresult cuStreamSynchronize(CUstream stream) {
@@ -302,6 +358,7 @@ CUresult cuStreamQuery(CUstream stream) {
 CUresult cuStreamDestroy(CUstream stream) {
   ENTER_ALWAYS;
   REQUIRE(stream->work.empty(), "its work is done");
+  streams.erase(stream);
   return destroy(stream);
 }
 
@@ -321,7 +378,8 @@ CUresult cuEventSynchronize(CUevent event) {
   ENTER;
   OWNED(event);
   REQUIRE(event->mark != nullptr, "the event has been recorded");
-  return event->mark->is_reached ? CUDA_SUCCESS : drain(event->mark->stream, event->mark.get());
+  const auto mark = event->mark;
+  return mark->is_reached ? CUDA_SUCCESS : drain(mark->stream, mark.get());
 }
 
 // Under its first version's name, which is the one that all drivers have.

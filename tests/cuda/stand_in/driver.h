@@ -4,6 +4,7 @@
 
 #include <deque>
 #include <functional>
+#include <memory>
 #include <mutex>
 #include <set>
 
@@ -22,9 +23,30 @@ struct CUctx_st {
   int shared_limit() const { return (capability == 80 ? 163 : capability == 90 ? 227 : 99) << 10; }
 };
 
+// One rank's part in a collective among the GPUs of this process.
+struct Collective {
+  virtual ~Collective() = default;
+  // The same for all collectives of a group, or null once it is aborted.
+  virtual const void* group() const = 0;
+  // Says that its stream has reached it. Returns whether all ranks' streams have.
+  virtual bool try_to_finish() = 0;
+  virtual bool waits_for(int device) const = 0;
+};
+
+// Makes one run of a collective. A graph calls it for each launch.
+typedef std::function<std::shared_ptr<Collective>()> CollectiveCall;
+
+// Either of the two.
+struct Work {
+  std::function<void()> run;
+  std::shared_ptr<Collective> collective;
+};
+
 struct CUstream_st {
   CUcontext context;
-  std::deque<std::function<void()>> work;
+  std::deque<Work> work;
+  // The graph that takes its work while it is being captured.
+  CUgraph capture = nullptr;
   // Work that needs a peer. It says whether it is done.
   std::function<bool()> awaited;
 };
@@ -37,6 +59,9 @@ void require(bool holds, const char* call, const char* rule);
 // Checks the rules for any call in a context, and traces it.
 void note(const char* call);
 CUresult enqueue(CUstream stream, std::function<void()> work);
+void enqueue_collective(CUstream stream, std::shared_ptr<Collective> collective);
+// Puts a collective on a stream, or in the graph that is capturing it.
+void add_collective(CUstream stream, CollectiveCall call);
 
 #define REQUIRE(holds, rule) require(holds, __func__, rule)
 #define OWNED(object) REQUIRE(current->objects.count(object), #object " is alive in the current context")

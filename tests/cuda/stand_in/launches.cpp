@@ -25,6 +25,8 @@ struct CUgraphNode_st {
   std::string name;
   Launch launch;
   bool follows_the_one_before = false;
+  // Set in place of a launch.
+  CollectiveCall collective = nullptr;
 };
 
 struct CUgraph_st {
@@ -56,6 +58,13 @@ CUgraphNode_st describe(const CUDA_KERNEL_NODE_PARAMS& p) {
 }
 
 CUresult start(const CUgraphNode_st& node, CUstream stream) {
+  if (CUgraph graph = stream->capture) {
+    const bool follows_a_kernel = graph->nodes.empty() || !graph->nodes.back().collective;
+    REQUIRE(follows_a_kernel || !node.launch.starts_early, "only a kernel has a programmatic dependent");
+    graph->nodes.emplace_back(node).follows_the_one_before = true;
+    return CUDA_SUCCESS;
+  }
+  if (node.collective) return enqueue_collective(stream, node.collective()), CUDA_SUCCESS;
   return enqueue(stream, [=] {
     while (node.name == (getenv("STAND_IN_HANG") ?: "")) pause();
     const std::string failure = run_kernel(node.launch);
@@ -66,6 +75,8 @@ CUresult start(const CUgraphNode_st& node, CUstream stream) {
 }
 
 }  // namespace
+
+void add_collective(CUstream stream, CollectiveCall call) { start({"a collective", {}, false, call}, stream); }
 
 // The image is the line that the stand-in for NVRTC writes.
 CUresult cuModuleLoadData(CUmodule* module, const void* image) {
@@ -119,6 +130,23 @@ CUresult cuLaunchKernelEx(const CUlaunchConfig* c, CUfunction function, void** a
 CUresult cuGraphCreate(CUgraph* graph, unsigned) {
   ENTER;
   return adopt(graph, new CUgraph_st);
+}
+
+CUresult cuStreamBeginCapture(CUstream stream, CUstreamCaptureMode mode) {
+  ENTER;
+  OWNED(stream);
+  REQUIRE(mode == CU_STREAM_CAPTURE_MODE_RELAXED, "the capture allows the allocations of NCCL and of other threads");
+  REQUIRE(!stream->capture, "the stream is not being captured yet");
+  return adopt(&stream->capture, new CUgraph_st);
+}
+
+CUresult cuStreamEndCapture(CUstream stream, CUgraph* graph) {
+  ENTER_ALWAYS;
+  OWNED(stream);
+  REQUIRE(stream->capture, "the stream is being captured");
+  *graph = stream->capture;
+  stream->capture = nullptr;
+  return current->fault;
 }
 
 CUresult cuGraphAddKernelNode(CUgraphNode* node, CUgraph graph, const CUgraphNode* after, size_t count,

@@ -16,11 +16,10 @@
 #include <thread>
 #include <utility>
 
-#include "driver.h"
+#include "nccl.h"
 
 namespace {
 
-constexpr int SUCCESS = 0, SYSTEM_ERROR = 2, INVALID_USAGE = 5, IN_PROGRESS = 7, UINT8 = 1;
 constexpr size_t BUFFERED_BYTES = 64 << 10;
 
 struct Id {
@@ -70,6 +69,7 @@ std::string place_of(const Path& folder, int rank) {
   REQUIRE(comm->thread == std::this_thread::get_id(), "one thread uses a communicator")
 
 int start(const char* call, char* memory, size_t bytes, int type, int peer, Communicator* comm, CUstream stream, bool sends) {
+  if (is_in_group(comm)) return send_in_group(memory, bytes, peer, comm, stream, sends);
   USE(comm);
   note(call);
   REQUIRE(comm->is_joined && !comm->pending, "the communicator's last call has finished");
@@ -139,6 +139,7 @@ int ncclRecv(char* to, size_t count, int type, int peer, Communicator* comm, CUs
 }
 
 int ncclCommAbort(Communicator* comm) {
+  if (is_in_group(comm)) return abort_in_group(comm);
   USE(comm);
   note(__func__);
   return comm->is_aborted = true, SUCCESS;

@@ -2,7 +2,8 @@
 
 use std::collections::{BTreeSet, HashSet};
 
-use tandem_kernels::{ExpertsShape, Weight};
+use tandem_kernels::quant::WHOLE_ROW;
+use tandem_kernels::{ExpertsShape, Format, LEAF_UNIT, Weight};
 
 use super::layer::{ExpertLinears, Group, LayerGroups};
 use crate::config::Flaw;
@@ -56,12 +57,12 @@ pub(crate) fn weight_shapes<'a>(
         for wanted in group {
             stored.push((tensors.format(wanted, false)?, tensors.order(wanted)?, wanted));
         }
-        for alike in stored.chunk_by(|a, b| a.0 == b.0 && a.1 == b.1) {
+        for alike in stored.chunk_by(|a, b| a.0 == b.0 && a.1 == b.1 && !a.2.is_leaf()) {
             let (format, order, first) = &alike[0];
             let rows = alike.iter().map(|(_, _, wanted)| wanted.rows()).sum::<usize>();
             let weight = Weight {
                 format: *format,
-                inputs: first.shape[1],
+                inputs: first.inputs(),
                 outputs: rows >> u8::from(is_gated),
                 is_gated,
                 has_act_order: order.is_some(),
@@ -98,6 +99,28 @@ pub(crate) fn weight_shapes<'a>(
     Ok((weights, expert_shapes))
 }
 
+/// What the edges of leaves have to be multiples of, so that none cuts the inputs that share a scale. There
+/// is no such number if a projection has its inputs in an order of its own.
+pub(crate) fn leaf_unit(
+    tensors: &Tensors,
+    layers: impl Iterator<Item = LayerGroups>,
+) -> Result<Option<usize>, ModelError> {
+    let mut unit = LEAF_UNIT;
+    for LayerGroups { attention_out, mlp, .. } in layers {
+        for linear in [attention_out].into_iter().chain(mlp.map(|mlp| mlp.down)) {
+            let wanted = &linear.weight[0];
+            if tensors.order(wanted)?.is_some() {
+                return Ok(None);
+            }
+            if let Format::Quantized(scheme) = tensors.stored_format(wanted)? {
+                let spans = scheme.parts().map(|(_, factor)| factor.span);
+                unit = spans.filter(|span| *span != WHOLE_ROW).fold(unit, usize::max);
+            }
+        }
+    }
+    Ok(Some(unit))
+}
+
 /// Checks the tensors of `all` groups, among which are those of the `layers`. Returns their size in bytes
 /// once loaded.
 pub(crate) fn check(
@@ -109,13 +132,12 @@ pub(crate) fn check(
     let mut used = HashSet::new();
     for wanted in all.flatten() {
         let wanted @ Wanted { name, .. } = &wanted;
-        let format = tensors.format(wanted, false)?;
+        bytes += tensors.loaded_bytes(wanted)?;
         if tensors.order(wanted)?.is_some() && name.contains("embed_tokens") {
             return Err(
                 Flaw::Unsupported(format!("an order of inputs for {name}")).of(&tensors.model)
             );
         }
-        bytes += (wanted.rows() * format.packed_bytes(wanted.inputs())) as u64;
         used.extend(tensors.names(wanted)?);
     }
     for LayerGroups { mlp, experts, .. } in layers {

@@ -9,7 +9,15 @@ use crate::{Ffn, ModelSpec};
 pub type Group = Vec<Wanted>;
 
 fn named(name: String, shape: &[usize]) -> Wanted {
-    Wanted { name, shape: shape.into(), purpose: Purpose::Other, kept: None }
+    Wanted {
+        name,
+        shape: shape.into(),
+        purpose: Purpose::Other,
+        kept: None,
+        outputs: None,
+        columns: None,
+        is_copy: false,
+    }
 }
 
 /// The weight of a module.
@@ -17,7 +25,7 @@ pub(super) fn tensor(module: &str, shape: &[usize]) -> Wanted {
     named(format!("{module}.weight"), shape)
 }
 
-/// Matrices that take the same input, with their biases if they have some.
+/// Matrices that take the same input, or the leaves of one matrix, with their biases if they have some.
 pub struct LinearGroups {
     pub weight: Group,
     pub bias: Option<Group>,

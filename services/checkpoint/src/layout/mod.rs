@@ -4,18 +4,21 @@
 
 mod check;
 mod layer;
+mod shard;
 
-pub(crate) use self::check::{check, experts_weight, weight_shapes};
+pub(crate) use self::check::{check, experts_weight, leaf_unit, weight_shapes};
 use self::layer::tensor;
 pub use self::layer::{ExpertLinears, ExpertsGroups, Group, LayerGroups, LinearGroups, MlpGroups};
+use self::shard::{divide, replicate};
 use crate::expert_tensors::ExpertNames;
 use crate::tensors::{Purpose, Tensors, Wanted};
-use crate::{EagleSpec, ModelSpec};
+use crate::{EagleSpec, ModelSpec, Rank};
 
-/// All of a model's weights.
+/// All of a model's weights, or one rank's part of them.
 pub struct Groups<'a> {
     spec: &'a ModelSpec,
     expert_names: ExpertNames,
+    pub rank: Rank,
     /// Absent in a draft that uses its target's.
     pub embedding: Option<Group>,
     pub norm: Group,
@@ -58,6 +61,7 @@ impl<'a> Groups<'a> {
         Self {
             spec,
             expert_names: ExpertNames::USUAL,
+            rank: Rank::ONLY,
             embedding: Some(vec![Wanted {
                 purpose: if spec.is_tied { Purpose::Logits } else { Purpose::Other },
                 ..tensor("model.embed_tokens", &table)
@@ -83,9 +87,23 @@ impl<'a> Groups<'a> {
         groups
     }
 
+    /// Narrows them to what one rank loads.
+    pub fn of_rank(mut self, rank: Rank) -> Self {
+        divide(rank, self.embedding.iter_mut().chain(&mut self.output));
+        replicate(rank, [&mut self.norm]);
+        if let Some(FusionGroups { joint_norm, aux_norms, matrix, state_norm }) = &mut self.fusion {
+            divide(rank, [matrix]);
+            replicate(rank, aux_norms.iter_mut().chain(joint_norm).chain([state_norm]));
+        }
+        Self { rank, ..self }
+    }
+
     pub fn layers(&self) -> impl Iterator<Item = LayerGroups> + use<'a> {
-        let Self { spec, expert_names, .. } = *self;
-        (0..spec.layers.len()).map(move |layer| LayerGroups::new(spec, expert_names, layer))
+        let Self { spec, expert_names, rank, .. } = *self;
+        let heads = spec.heads();
+        let of_layer =
+            move |layer| LayerGroups::new(spec, expert_names, layer).of_rank(rank, heads);
+        (0..spec.layers.len()).map(of_layer)
     }
 
     pub fn into_all(self) -> impl Iterator<Item = Group> {

@@ -1,9 +1,12 @@
 //! A tensor as a table of small numbers, however it is packed and turned.
 
+use std::ops::Range;
+
 use tandem_kernels::quant::{Number, WHOLE_ROW};
 
+use crate::ModelError;
 use crate::config::Flaw;
-use crate::files::Entry;
+use crate::files::{Bytes, Entry};
 
 /// How numbers share the elements of a tensor, the first in the lowest bits.
 #[derive(Clone, Copy)]
@@ -123,6 +126,13 @@ impl<'a> Grid<'a> {
             ("F8_E4M3", Number::E4m3),
         ];
         known.into_iter().find(|(kind, _)| self.entry.kind == *kind).map(|(_, number)| number)
+    }
+
+    /// The tensor's bytes, of which only those of some outputs will be read.
+    pub fn map_for(&self, outputs: Range<usize>) -> Result<Bytes, ModelError> {
+        let is_row_by_row =
+            !self.is_transposed && self.sharing == 0 && !matches!(self.packing, Packing::Down(_));
+        if is_row_by_row { self.entry.map_for(outputs) } else { self.entry.map() }
     }
 
     /// The bits of an output's number `index`. `bytes` are the tensor's.

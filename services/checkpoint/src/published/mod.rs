@@ -6,6 +6,8 @@
 mod grid;
 mod method;
 
+use std::ops::Range;
+
 use tandem_kernels::cpu::Cpu;
 use tandem_kernels::quant::{BLOCK, Code, Number, Part, Scheme, WHOLE_ROW};
 
@@ -28,7 +30,6 @@ pub struct Recipe<'a> {
     pub scheme: Scheme,
     /// The tensors that it accounts for.
     pub names: Vec<String>,
-    shape: [usize; 2],
     codes: Grid<'a>,
     factors: Vec<(Part, Grid<'a>)>,
     /// The group of each input.
@@ -103,7 +104,6 @@ impl Method {
         Ok(Some(Recipe {
             scheme,
             names: module.used,
-            shape,
             codes,
             factors,
             groups: groups.map(|(_, entry)| entry),
@@ -204,52 +204,70 @@ impl Recipe<'_> {
         Ok((!order.is_sorted()).then_some(order))
     }
 
-    /// The rows in the recipe's scheme.
-    pub fn rows(&self, cpu: &Cpu, order: Option<&[u32]>) -> Result<Vec<u8>, ModelError> {
-        let [outputs, inputs] = self.shape;
+    /// Some `outputs` in the recipe's scheme, with some of their `inputs`. Those start where a scale does.
+    pub fn rows(
+        &self,
+        cpu: &Cpu,
+        order: Option<&[u32]>,
+        outputs: Range<usize>,
+        inputs: Range<usize>,
+    ) -> Result<Vec<u8>, ModelError> {
         let scheme = self.scheme;
-        let map = |grid: &Grid<'_>| {
-            let bytes = grid.entry.map()?;
-            let has_all =
-                |bits: u8| bytes.iter().fold(false, |has, byte| has | (byte & bits == bits));
-            let is_e8m0 = scheme == Scheme::MXFP4 && !std::ptr::eq(grid.entry, self.codes.entry);
-            if (grid.entry.kind == "F8_E4M3" && has_all(0x7f)) || (is_e8m0 && has_all(0xff)) {
-                Err(damaged(&grid.entry.path, format!("{} has a NaN", self.names[0])))
-            } else {
-                Ok(bytes)
-            }
-        };
+        let map = |grid: &Grid<'_>| grid.map_for(outputs.clone());
         let codes = map(&self.codes)?;
         let factors =
             self.factors.iter().map(|(_, grid)| map(grid)).collect::<Result<Vec<_>, _>>()?;
-        let row_bytes = scheme.row_bytes(inputs);
-        let mut all = vec![0; outputs * row_bytes];
+        let count = inputs.len();
+        let row_bytes = scheme.row_bytes(count);
+        let mut all = vec![0; outputs.len() * row_bytes];
         cpu.for_chunks(&mut all, SQUARE * row_bytes, |chunk, rows| {
-            for first in (0..inputs).step_by(SQUARE) {
-                for (output, row) in (chunk * SQUARE..).zip(rows.chunks_mut(row_bytes)) {
-                    for (at, code) in
-                        row.iter_mut().enumerate().take(inputs.min(first + SQUARE)).skip(first)
-                    {
-                        *code = self.codes.get(
-                            &codes,
-                            output,
-                            order.map_or(at, |order| order[at] as usize),
-                        ) as u8;
+            let first_output = outputs.start + chunk * SQUARE;
+            for first in (0..count).step_by(SQUARE) {
+                for (output, row) in (first_output..).zip(rows.chunks_mut(row_bytes)) {
+                    let square = &mut row[first..count.min(first + SQUARE)];
+                    for (at, code) in (inputs.start + first..).zip(square) {
+                        let input = order.map_or(at, |order| order[at] as usize);
+                        *code = self.codes.get(&codes, output, input) as u8;
                     }
                 }
             }
-            for (output, row) in (chunk * SQUARE..).zip(rows.chunks_mut(row_bytes)) {
-                let columns = scheme.split(row, inputs).1;
+            for (output, row) in (first_output..).zip(rows.chunks_mut(row_bytes)) {
+                let columns = scheme.split(row, count).1;
                 for ((part, grid), bytes) in self.factors.iter().zip(&factors) {
                     let Some(factor) = scheme.factor(*part) else { continue };
                     let numbers = columns[*part as usize].chunks_mut(factor.number.bytes());
                     // Padding may have a factor that the checkpoint lacks.
-                    for (at, to) in numbers.enumerate().take(inputs.div_ceil(factor.span)) {
+                    let stored = inputs.start / factor.span..inputs.end.div_ceil(factor.span);
+                    for (at, to) in stored.zip(numbers) {
                         to.copy_from_slice(&grid.get(bytes, output, at).to_le_bytes()[..to.len()]);
                     }
                 }
             }
         });
-        Ok(all)
+        self.refuse_nan(&all, count).map(|()| all)
+    }
+
+    /// Refuses a NaN of eight bits, which the scheme would read as a number.
+    fn refuse_nan(&self, rows: &[u8], inputs: usize) -> Result<(), ModelError> {
+        let scheme = self.scheme;
+        let start = inputs.next_multiple_of(BLOCK);
+        let columns = scheme.columns(inputs).map(|column| start + column.start..start + column.end);
+        let factors =
+            self.factors.iter().map(|(part, grid)| (grid, columns[*part as usize].clone()));
+        for (grid, place) in factors.chain([(&self.codes, 0..inputs)]) {
+            let is_scale = place.start > 0;
+            let nan = match &*grid.entry.kind {
+                "F8_E4M3" => 0x7f,
+                _ if is_scale && scheme == Scheme::MXFP4 => 0xff,
+                _ => continue,
+            };
+            let has_nan = |row: &[u8]| {
+                row[place.clone()].iter().fold(false, |has, byte| has | (byte & nan == nan))
+            };
+            if rows.chunks(scheme.row_bytes(inputs)).any(has_nan) {
+                return Err(damaged(&grid.entry.path, format!("{} has a NaN", self.names[0])));
+            }
+        }
+        Ok(())
     }
 }

@@ -2,27 +2,28 @@
 
 use tandem_domain::{DraftTree, DraftWork, NonFiniteLogits, Proposal, Sampled, Sampler, TokenId};
 use tandem_kernels::{Batch, DeviceError, Feed, LogitsEdits, Ops};
-use tandem_model::Transformer;
 
 use crate::LogitsProcessor;
+use crate::rank_runner::ModelKind;
 use crate::step_context::StepContext;
 
 /// A model that drafts token by token.
-pub struct Autoregressive<B: Ops> {
-    pub model: Transformer<B>,
+pub struct Autoregressive {
+    /// It samples among the ids below this.
+    pub vocab: usize,
     /// How far a sequence's rows trail its tokens.
     pub shift: usize,
     /// Adds what the model reads beside a sequence's tokens in the pass with this number.
     pub add_inputs: fn(&mut Batch, &DraftWork<'_>, usize),
 }
 
-impl<B: Ops> Autoregressive<B> {
+impl Autoregressive {
     /// Runs a round. `on_layer` is called with each layer once it has stored the chunks' KV.
     ///
     /// Each pass is fed the tokens that the one before sampled. That needs no return to the host,
     /// unless a grammar has to see them. Penalties do without, at the cost of a few wrong draft tokens.
-    pub fn propose(
-        &mut self,
+    pub fn propose<B: Ops>(
+        &self,
         context: &mut StepContext<B>,
         work: &[DraftWork<'_>],
         mut on_layer: impl FnMut(usize),
@@ -35,24 +36,24 @@ impl<B: Ops> Autoregressive<B> {
             work.iter().filter(has_grammar).map(|work| work.propose).fold(0, usize::max);
         let mut seen = vec![Vec::new(); work.len()];
         self.make_batch(context, work, 0, &seen);
-        let unreported = context.forward(&mut self.model, &mut on_layer)?;
+        let unreported = context.ranks.forward(ModelKind::Draft, &context.batch, &mut on_layer)?;
         for pass in 1..counts.clone().fold(1, usize::max) {
             if pass < grammar_passes {
                 let known = |sampled: Vec<Sampled>| {
                     sampled.iter().take(pass).map(|sampled| sampled.token).collect()
                 };
-                seen = context.read_sampled(counts.clone())?.into_iter().map(known).collect();
+                seen = context.ranks.read_sampled(counts.clone())?.into_iter().map(known).collect();
             }
             self.make_batch(context, work, pass, &seen);
-            context.forward(&mut self.model, |_| {})?;
+            context.ranks.forward(ModelKind::Draft, &context.batch, |_| {})?;
         }
-        let sampled = context.read_sampled(counts)?;
+        let sampled = context.ranks.read_sampled(counts)?;
         unreported.for_each(on_layer);
         Ok(sampled.iter().map(|sampled| chain(sampled)).collect())
     }
 
     /// Makes the batch of one pass, given those of the round's draft tokens that the host has `seen`.
-    fn make_batch(
+    fn make_batch<B: Ops>(
         &self,
         context: &mut StepContext<B>,
         work: &[DraftWork<'_>],
@@ -86,7 +87,7 @@ impl<B: Ops> Autoregressive<B> {
                         shared,
                         &known,
                         draft_tokens.len() + pass,
-                        self.model.vocab(),
+                        self.vocab,
                     )
                 });
             let sampler = Sampler { top_logprobs: 0, ..*sampler };

@@ -5,42 +5,37 @@ use tandem_core::LayerHook;
 use tandem_domain::{DraftWork, Proposal};
 use tandem_kernels::{Batch, DeviceError, Ops, Slot, SlotList};
 use tandem_kv_cache::{CacheGroup, CacheLayout};
-use tandem_model::{Link, Transformer};
 use tandem_scheduler::ProposerSpec;
 
 use super::autoregressive::Autoregressive;
 use super::interface::{Proposer, Setup};
 use crate::step_context::StepContext;
 
-pub struct EagleProposer<B: Ops> {
+pub struct EagleProposer {
     spec: ProposerSpec,
     cache_group: CacheGroup,
-    drafter: Autoregressive<B>,
+    drafter: Autoregressive,
 }
 
-impl<B: Ops> EagleProposer<B> {
-    pub fn new(context: &mut StepContext<B>, setup: &Setup<'_, B>) -> Result<Self, DeviceError> {
-        let (input_group, states) =
-            setup.target_states.clone().expect("the target keeps its draft's inputs");
-        let model = setup.transformer(context, Link::Reads(states))?;
+impl EagleProposer {
+    pub fn new<B: Ops>(setup: &Setup<'_, B>) -> Self {
         let cache_group = setup.cache_group(CacheLayout::ShiftedKv);
-        let drafter =
-            Autoregressive { model, shift: cache_group.shift(), add_inputs: add_state_slots };
-        Ok(Self { spec: setup.spec(Some(input_group)), cache_group, drafter })
+        let drafter = Autoregressive {
+            vocab: setup.vocab,
+            shift: cache_group.shift(),
+            add_inputs: add_state_slots,
+        };
+        Self { spec: setup.spec(Some(setup.states_group)), cache_group, drafter }
     }
 }
 
-impl<B: Ops> Proposer<B> for EagleProposer<B> {
+impl<B: Ops> Proposer<B> for EagleProposer {
     fn spec(&self) -> ProposerSpec {
         self.spec
     }
 
     fn cache_group(&self) -> CacheGroup {
         self.cache_group
-    }
-
-    fn model(&self) -> &Transformer<B> {
-        &self.drafter.model
     }
 
     fn propose(

@@ -1,12 +1,10 @@
 //! What every proposer offers the model runner.
 
-use std::sync::Arc;
-
 use tandem_core::LayerHook;
 use tandem_domain::{Blocks, DraftWork, GroupId, Proposal};
 use tandem_kernels::{DeviceError, Ops};
 use tandem_kv_cache::{CacheGroup, CacheLayout, Retention};
-use tandem_model::{KvBlocks, Link, Model, Transformer};
+use tandem_model::Model;
 use tandem_scheduler::ProposerSpec;
 
 use crate::step_context::StepContext;
@@ -17,8 +15,6 @@ pub trait Proposer<B: Ops>: Send {
     fn spec(&self) -> ProposerSpec;
     /// The cache group that it owns.
     fn cache_group(&self) -> CacheGroup;
-    /// Its model, which has that group's pool.
-    fn model(&self) -> &Transformer<B>;
     /// Runs a round, and returns a draft tree for each entry of the `work`.
     fn propose(
         &mut self,
@@ -31,29 +27,16 @@ pub trait Proposer<B: Ops>: Send {
 /// What a proposer is made from.
 pub struct Setup<'a, B: Ops> {
     pub model: &'a Model<B>,
-    /// The target's vocabulary.
+    /// It samples among the ids below this.
     pub vocab: usize,
-    /// The most rows in a pass.
-    pub rows: usize,
     /// The id of its cache group, and the blocks in it.
     pub group: GroupId,
     pub blocks: Blocks,
-    /// The target's hidden states, if it keeps any.
-    pub target_states: Option<(GroupId, Arc<B::Kv>)>,
+    /// The group of the target's hidden states, if it keeps any.
+    pub states_group: GroupId,
 }
 
 impl<B: Ops> Setup<'_, B> {
-    pub fn transformer(
-        &self,
-        context: &mut StepContext<B>,
-        link: Link<'_, B>,
-    ) -> Result<Transformer<B>, DeviceError> {
-        let StepContext { backend, sampled, .. } = context;
-        let weights = Arc::clone(&self.model.weights);
-        let blocks = KvBlocks::whole(self.blocks);
-        Transformer::linked(backend, weights, self.vocab, link, self.rows, blocks, sampled)
-    }
-
     pub fn spec(&self, input_group: Option<GroupId>) -> ProposerSpec {
         let context = self.model.checkpoint.spec.context;
         ProposerSpec { group: self.group, input_group, context, is_stepwise: B::LEAD == 0 }

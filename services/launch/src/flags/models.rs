@@ -7,8 +7,8 @@ use bytesize::ByteSize;
 use clap::builder::NonEmptyStringValueParser;
 use clap::{Args, ValueEnum};
 use tandem_checkpoint::{Overrides, Quantize};
-use tandem_kernels::KvDtype;
 use tandem_kernels::cpu::{Cpu, Isa, MAX_THREADS};
+use tandem_kernels::{KvDtype, MAX_RANKS};
 use tandem_node::DraftLength;
 use tandem_placement::Scope;
 
@@ -33,7 +33,7 @@ fn device(text: &str) -> Result<DeviceArg, &'static str> {
     match text.trim() {
         "auto" => Some(DeviceArg::Auto),
         "cpu" => Some(DeviceArg::Cpu),
-        "cuda" => Some(DeviceArg::Cuda(0)),
+        "cuda" => Some(DeviceArg::FirstGpus),
         other => other.strip_prefix("cuda:").and_then(|n| n.parse().ok()).map(DeviceArg::Cuda),
     }
     .ok_or("use auto, cpu, or cuda:N with N from 0")
@@ -43,6 +43,8 @@ fn device(text: &str) -> Result<DeviceArg, &'static str> {
 pub enum DeviceArg {
     Auto,
     Cpu,
+    /// As many as one node has ranks.
+    FirstGpus,
     Cuda(usize),
 }
 
@@ -108,7 +110,7 @@ impl Precision {
 
 #[derive(Args)]
 pub struct Hardware {
-    /// Where to run; `up` and `doctor` take a list, such as cuda:0,cuda:1
+    /// Where to run; `up`, `doctor` and --tensor-parallel take a list, such as cuda:0,cuda:1
     #[arg(long, value_name = "auto|cpu|cuda:N", default_value = "auto")]
     #[arg(value_parser = device, value_delimiter = ',')]
     pub device: Vec<DeviceArg>,
@@ -163,10 +165,13 @@ pub struct Models {
     pub precision: Precision,
     #[command(flatten)]
     pub hardware: Hardware,
+    /// Divide each node's model among N GPUs, or N groups of a CPU's threads; every N gives the same tokens
+    #[arg(long, value_name = "N", default_value_t = 1, value_parser = count(1..=MAX_RANKS as u64))]
+    pub tensor_parallel: usize,
     /// What nodes that share the device call it in their claims [default: a GPU's UUID, or HOSTNAME/cpu]
     #[arg(long, value_name = "ID", value_parser = device_id)]
     pub device_id: Option<String>,
-    /// KV memory for each node, target and draft together, such as 512MiB [default: of what
+    /// KV memory for each node on each of its devices, target and draft together, such as 512MiB [default: of what
     /// the weights leave, about a quarter on a CPU and nine tenths on a GPU]
     #[arg(long, value_name = "SIZE", value_parser = size)]
     pub kv_memory: Option<ByteSize>,

@@ -4,10 +4,10 @@ use std::sync::{Arc, OnceLock, mpsc};
 use std::time::{Duration, Instant};
 
 use tandem_kernels::cuda::NcclStagingBuffer;
+use tandem_kernels::cuda::nccl::{Id, Nccl, PairCommunicator};
 use tokio::sync::{Mutex, MutexGuard, oneshot};
 use tokio_util::sync::CancellationToken;
 
-use super::api::{Communicator, Id, Nccl};
 use crate::TransferError;
 use crate::link::PATIENCE;
 
@@ -105,7 +105,7 @@ struct Worker {
 
 impl Worker {
     fn run(self, nccl: &'static Nccl, id: Id, rank: usize, queue: mpsc::Receiver<Job>) {
-        match self.enter(0).and_then(|_| Communicator::start(nccl, id, rank)) {
+        match self.enter(0).and_then(|_| PairCommunicator::start(nccl, id, rank)) {
             // It is aborted at the end of this arm, before the staging buffer waits for its stream.
             Ok(communicator) => self.serve(&communicator, &queue),
             Err(cause) => self.fail(cause),
@@ -114,7 +114,7 @@ impl Worker {
         queue.iter().for_each(drop);
     }
 
-    fn serve(&self, communicator: &Communicator, queue: &mpsc::Receiver<Job>) {
+    fn serve(&self, communicator: &PairCommunicator, queue: &mpsc::Receiver<Job>) {
         // The first communicator of a process also starts NCCL itself.
         if let Err(cause) = self.poll(4 * PATIENCE, || communicator.is_ready()) {
             return self.fail(cause);
@@ -138,7 +138,7 @@ impl Worker {
         self.staging.enter(bytes).map_err(|error| error.to_string())
     }
 
-    fn carry(&self, communicator: &Communicator, bytes: usize) -> Result<(), String> {
+    fn carry(&self, communicator: &PairCommunicator, bytes: usize) -> Result<(), String> {
         // SAFETY: this worker holds the staging buffer until after the communicator is dropped.
         unsafe { communicator.start_move(self.enter(bytes)?, bytes) }?;
         // An idle stream means nothing until the call has been put on it.

@@ -1,31 +1,31 @@
 //! NCCL's send and receive, between the GPUs of two nodes.
 //!
-//! All transfers from one node to another share a communicator, which the receiver names in its
+//! All transfers from one rank to another share a communicator, which the receiver names in its
 //! grant. NCCL matches calls by their order alone. So a sender keeps the communicator from before a
 //! piece's header until the receiver says that it has the piece, and one that is interrupted in
 //! between is aborted. The next transfer makes another.
 
 #![allow(unsafe_code, reason = "calls into NCCL")]
 
-mod api;
 mod channel;
 
 use std::collections::VecDeque;
 use std::sync::Arc;
 
 use parking_lot::Mutex;
-use tandem_domain::{BlockId, GroupId, NodeId, PerGroup};
+use tandem_domain::{BlockId, GroupId, PerGroup};
 use tandem_kernels::cuda::NcclStagingBuffer;
+use tandem_kernels::cuda::nccl::{Id, Nccl};
 use tandem_kernels::{DeviceError, KvStore};
 use tandem_proto::internal::kv_frame::Frame;
 use tandem_proto::internal::{Done, NcclOffer};
 use tokio::time::timeout;
 
-use self::api::{Id, Nccl};
 pub use self::channel::Channel;
+use crate::TransferError;
 use crate::link::{Link, PATIENCE, violation};
 use crate::piece::{LARGE_PIECE_BYTES, Part};
-use crate::{Pool, RecvLease, TransferError};
+use crate::recv_lease::RouteLease;
 
 /// Each takes some 100 MB of device memory.
 const MOST_COMMUNICATORS: usize = 8;
@@ -37,6 +37,11 @@ pub fn version() -> Result<i32, String> {
     Nccl::get().map(|nccl| nccl.version)
 }
 
+/// Names one rank of a node among all that it may have communicators with.
+pub fn end_name(node: &str, rank: usize) -> String {
+    format!("{node}/{rank}")
+}
+
 struct Entry {
     peer: String,
     rank: usize,
@@ -44,7 +49,7 @@ struct Entry {
     channel: Option<Arc<Channel>>,
 }
 
-/// A node's communicators.
+/// The communicators of one of a node's ranks.
 pub struct Communicators {
     nccl: &'static Nccl,
     piece_bytes: usize,
@@ -53,7 +58,8 @@ pub struct Communicators {
     host_id: String,
     /// The most recently used last.
     entries: Mutex<VecDeque<Entry>>,
-    node: NodeId,
+    /// Its own [`end_name`].
+    name: String,
     /// A pool on the GPU that the staging buffers go to.
     store: Arc<dyn KvStore>,
     /// The latest ids that it has joined as a sender. An id serves only once.
@@ -61,18 +67,18 @@ pub struct Communicators {
 }
 
 impl Communicators {
-    pub fn open(node: &NodeId, pools: &PerGroup<Pool>) -> Result<Self, TransferError> {
-        let store = Arc::clone(&pools[GroupId::PRIMARY].store);
+    pub fn open(name: String, stores: &PerGroup<Arc<dyn KvStore>>) -> Result<Self, TransferError> {
+        let store = Arc::clone(&stores[GroupId::PRIMARY]);
         let Some(gpu) = store.region().and_then(|region| region.gpu) else {
             return Err(TransferError::Nccl(
                 "it needs a GPU; use --device cuda:N, or another --transport".into(),
             ));
         };
         let piece_bytes =
-            pools.0.iter().map(|pool| pool.store.page_bytes()).fold(LARGE_PIECE_BYTES, usize::max);
+            stores.0.iter().map(|store| store.page_bytes()).fold(LARGE_PIECE_BYTES, usize::max);
         Ok(Self {
             nccl: Nccl::get().map_err(TransferError::Nccl)?,
-            node: node.clone(),
+            name,
             store,
             piece_bytes,
             gpu_uuid: gpu.uuid,
@@ -100,7 +106,7 @@ impl Communicators {
         let lost = own.as_ref().filter(|own| own.channel.is_none()).map(|own| own.id.into());
         entries.extend(own);
         has_room.then(|| NcclOffer {
-            node: self.node.0.clone(),
+            node: self.name.clone(),
             lost: lost.unwrap_or_default(),
             gpu_uuid: self.gpu_uuid.clone(),
             host_id: self.host_id.clone(),
@@ -232,16 +238,16 @@ pub async fn send(
 pub async fn receive(
     channel: &Channel,
     link: &mut Link,
-    recv_lease: &RecvLease,
+    lease: &RouteLease,
     part: &Part,
 ) -> Result<(), TransferError> {
-    let bytes = recv_lease.access(part, |store, blocks| Ok(blocks.len() * store.page_bytes()))?;
+    let bytes = lease.access(part, |store, blocks| Ok(blocks.len() * store.page_bytes()))?;
     let guard = channel.lock().await?;
     tokio::select! {
         carried = guard.carry(bytes) => carried?,
         error = link.interrupted() => return Err(error),
     }
-    let unloaded = recv_lease
+    let unloaded = lease
         .access(part, |store, blocks| Ok(channel.staging.unload(store, part.layer, blocks)?));
     guard.finish();
     link.send(Frame::Consumed(Done {})).await?;

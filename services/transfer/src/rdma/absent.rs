@@ -1,12 +1,15 @@
 //! RDMA in a build without it: there is no card, and so nothing that is made from one.
 
+use std::sync::Arc;
+
 use tandem_domain::{BlockId, PerGroup};
 use tandem_kernels::KvStore;
 use tandem_proto::internal::{QueuePair, RdmaGrant};
 
+use crate::TransferError;
 use crate::link::Link;
 use crate::piece::Part;
-use crate::{RecvLease, TransferError};
+use crate::recv_lease::RouteLease;
 
 pub enum Card {}
 pub enum Pair {}
@@ -16,7 +19,7 @@ pub enum Reader {}
 type Outcome<T> = Result<T, TransferError>;
 
 impl Card {
-    pub fn open(_: Option<&str>, _: Option<u8>, _: &PerGroup<&dyn KvStore>) -> Outcome<Self> {
+    pub fn open(_: Option<&str>, _: Option<u8>, _: &PerGroup<Arc<dyn KvStore>>) -> Outcome<Self> {
         Err(TransferError::Rdma("this build lacks it; build on Linux with --features rdma".into()))
     }
 
@@ -65,13 +68,13 @@ impl Reader {
     pub async fn start(
         card: &Card,
         _: &QueuePair,
-        _: &RecvLease,
+        _: &RouteLease,
         _: &mut Vec<u8>,
     ) -> Outcome<(Self, RdmaGrant)> {
         match *card {}
     }
 
-    pub async fn land(&mut self, _: &mut Link, _: &RecvLease, _: &Part) -> Outcome<()> {
+    pub async fn land(&mut self, _: &mut Link, _: &RouteLease, _: &Part) -> Outcome<()> {
         match *self {}
     }
 }

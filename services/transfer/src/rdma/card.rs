@@ -1,4 +1,4 @@
-//! A card with a node's memory registered, once.
+//! A card with a rank's memory registered, once.
 
 use std::sync::Arc;
 
@@ -34,13 +34,13 @@ impl Card {
     pub fn open(
         name: Option<&str>,
         gid: Option<u8>,
-        pools: &PerGroup<&dyn KvStore>,
+        pools: &PerGroup<Arc<dyn KvStore>>,
     ) -> Result<Self, TransferError> {
         let region = pools[GroupId::PRIMARY].region();
         let gpu = region.as_ref().and_then(|region| region.gpu.as_ref());
         let port = port::choose(name, gid, gpu.map(|gpu| &*gpu.pci_address))?;
         let domain = port.context.alloc_pd().map_err(failed("making a protection domain"))?;
-        let register_pool = |store: &&dyn KvStore| {
+        let register_pool = |store: &Arc<dyn KvStore>| {
             let region = store.region()?;
             let bytes = store.shape().layers * store.shape().blocks.0 * store.page_bytes();
             // SAFETY: a transfer engine keeps its pools until its card is gone, and whatever holds a pair

@@ -9,9 +9,10 @@ use tandem_proto::internal::{Done, QueuePair, RdmaGrant, Window};
 use super::Card;
 use super::card::Memory;
 use super::staging::Slot;
+use crate::TransferError;
 use crate::link::Link;
 use crate::piece::Part;
-use crate::{RecvLease, TransferError};
+use crate::recv_lease::RouteLease;
 
 pub struct Reader {
     /// Unless the writes go straight to the pools.
@@ -24,7 +25,7 @@ impl Reader {
     pub async fn start(
         card: &Card,
         peer: &QueuePair,
-        recv_lease: &RecvLease,
+        lease: &RouteLease,
         tables: &mut Vec<u8>,
     ) -> Result<(Self, RdmaGrant), TransferError> {
         let mut pair = card.pair()?;
@@ -34,13 +35,21 @@ impl Reader {
         match &card.memory {
             Memory::Pools(regions) => {
                 for (group, region) in regions.iter() {
-                    let table = &recv_lease.handoff.blocks[group];
-                    let table = &table[..Blocks::covering(recv_lease.handoff.goal[group]).0];
+                    let store = lease.views[group].as_ref().map(|view| &view.store);
+                    let Some((store, pages)) =
+                        store.and_then(|store| Some((store, store.region()?)))
+                    else {
+                        grant.pools.push(Window::default());
+                        continue;
+                    };
+                    let table = &lease.handoff.blocks[group];
+                    let table = &table[..Blocks::covering(lease.handoff.goal[group]).0];
                     tables.extend(table.iter().flat_map(|block| block.0.to_le_bytes()));
                     grant.pools.push(Window {
-                        address: region.get_ptr() as u64,
+                        address: pages.address as u64,
+                        page_pitch: pages.page_pitch as u64,
                         key: region.rkey(),
-                        pool_blocks: recv_lease.pools[group].store.shape().blocks.0 as u64,
+                        pool_blocks: store.shape().blocks.0 as u64,
                         table_blocks: table.len() as u32,
                         buffer_bytes: 0,
                     });
@@ -56,7 +65,7 @@ impl Reader {
         }
         grant.checksum = super::seal(&grant, tables);
         // In this order, so that the pair is destroyed before another transfer gets the buffers.
-        recv_lease.hold((pair, slot.clone()))?;
+        lease.hold((pair, slot.clone()))?;
         Ok((Self { slot, pieces: 0 }, grant))
     }
 
@@ -64,11 +73,11 @@ impl Reader {
     pub async fn land(
         &mut self,
         link: &mut Link,
-        recv_lease: &RecvLease,
+        lease: &RouteLease,
         part: &Part,
     ) -> Result<(), TransferError> {
         let Some(slot) = &self.slot else { return Ok(()) };
-        recv_lease.access(part, |store, blocks| {
+        lease.access(part, |store, blocks| {
             // SAFETY: the sender has finished with this buffer, and takes it again only after the
             // frame below. If it wrote out of turn, the checksum would catch the bytes.
             let pages = unsafe { &*slot.buffer(self.pieces, blocks.len() * store.page_bytes()) };

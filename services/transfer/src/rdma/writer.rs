@@ -3,7 +3,7 @@
 use std::time::{Duration, Instant};
 
 use tandem_domain::{BlockId, PerGroup};
-use tandem_kernels::KvStore;
+use tandem_kernels::{KvStore, Region};
 use tandem_proto::internal::kv_frame::Frame;
 use tandem_proto::internal::{RdmaGrant, Window};
 use tokio::time::timeout;
@@ -36,6 +36,20 @@ pub struct Writer {
     /// Pieces written to a receiver that stages them, and those that it has consumed.
     staged: usize,
     consumed: usize,
+}
+
+/// One end of a piece: the key of its memory, and where each page starts.
+struct Pages {
+    key: u32,
+    addresses: Vec<u64>,
+}
+
+impl Pages {
+    /// The pages with these `numbers`, which lie `pitch` bytes apart from `start` on.
+    fn new(key: u32, start: u64, pitch: u64, numbers: impl Iterator<Item = u64>) -> Self {
+        let addresses = numbers.map(|number| start.wrapping_add(number.wrapping_mul(pitch)));
+        Self { key, addresses: addresses.collect() }
+    }
 }
 
 /// Joins writes that are adjacent at both ends.
@@ -103,30 +117,25 @@ impl Writer {
         let page = store.page_bytes() as u64;
         let layer = part.layer as u64;
         let places = 0..blocks.len() as u64;
-        // Each end as its key, its address, and the pages' numbers from there.
-        let (own_key, from, sources): (_, _, Vec<_>) = match (&self.slot, &self.pair.card.memory) {
-            (Some(slot), _) => {
+        let from = match (&self.slot, &self.pair.card.memory, store.region()) {
+            (Some(slot), ..) => {
                 let buffer = slot.buffer(0, blocks.len() * store.page_bytes());
                 // SAFETY: the slot is this writer's alone, and its last write has completed.
                 store.read(part.layer, blocks, unsafe { &mut *buffer })?;
-                (slot.staging.region.lkey(), buffer.addr(), places.clone().collect())
+                Pages::new(slot.staging.region.lkey(), buffer.addr() as u64, page, places.clone())
             }
-            (None, Memory::Pools(regions)) => {
-                let region = &regions[part.group];
+            (None, Memory::Pools(regions), Some(Region { address, page_pitch, .. })) => {
                 let first = layer * store.shape().blocks.0 as u64;
-                (
-                    region.lkey(),
-                    region.get_ptr(),
-                    blocks.iter().map(|b| first + u64::from(b.0)).collect(),
-                )
+                let numbers = blocks.iter().map(|block| first + u64::from(block.0));
+                Pages::new(regions[part.group].lkey(), address as u64, page_pitch as u64, numbers)
             }
-            (None, Memory::Staged(_)) => unreachable!("a writer that stages has a slot"),
+            _ => unreachable!("a writer has a slot unless the card reaches its pools"),
         };
-        let (their_key, to, targets): (_, _, Vec<_>) = match &self.destination {
+        let to = match &self.destination {
             Destination::Staged(window) => {
                 let buffer = window.buffer_bytes.wrapping_mul((self.staged % BUFFERS) as u64);
                 self.staged += 1;
-                (window.key, window.address.wrapping_add(buffer), places.collect())
+                Pages::new(window.key, window.address.wrapping_add(buffer), page, places)
             }
             Destination::Pools(pools) => {
                 let found = pools
@@ -134,20 +143,14 @@ impl Writer {
                     .and_then(|(window, table)| Some((window, table.get(part.places.clone())?)));
                 let (window, table) = found.ok_or_else(|| violation("too short a block table"))?;
                 let first = layer.wrapping_mul(window.pool_blocks);
-                (
-                    window.key,
-                    window.address,
-                    table.iter().map(|b| first.wrapping_add((*b).into())).collect(),
-                )
+                let numbers = table.iter().map(|block| first.wrapping_add((*block).into()));
+                Pages::new(window.key, window.address, window.page_pitch, numbers)
             }
         };
         // The peer's card refuses an address outside what it has registered.
-        let writes = sources.into_iter().zip(targets).map(|(source, target): (u64, u64)| Write {
-            from: from as u64 + source * page,
-            to: to.wrapping_add(target.wrapping_mul(page)),
-            len: page as u32,
-        });
-        self.pair.post(&merged(writes), [own_key, their_key])
+        let addresses = from.addresses.into_iter().zip(to.addresses);
+        let writes = addresses.map(|(from, to)| Write { from, to, len: page as u32 });
+        self.pair.post(&merged(writes), [from.key, to.key])
     }
 
     /// Waits until the writes have reached the peer. A peer that has revoked its receive lease says so on

@@ -60,8 +60,10 @@ impl Donor {
     /// Fills a reservation.
     fn give(&self, prompt: &[TokenId], to: &Engine<Cpu>, reserved: &Handoff) -> anyhow::Result<()> {
         for group in reserved.goal.ids().filter(|group| reserved.goal[*group] > 0) {
-            let pools = self.engine.executor.pool(group).zip(to.executor.pool(group));
+            let pools =
+                self.engine.executor.pools(group).first().zip(to.executor.pools(group).first());
             let (from, into) = pools.context("both nodes have the group")?;
+            let [from, into] = [&from.store, &into.store];
             let places = Blocks::filled_by(reserved.computed[group]).0
                 ..Blocks::covering(reserved.goal[group]).0;
             let mut pages = vec![0; places.len() * from.page_bytes()];
@@ -94,7 +96,8 @@ impl Contender {
         draft_length: DraftLength,
     ) -> anyhow::Result<Self> {
         let settings = Settings { draft_length, draft_share: DEFAULT_DRAFT_SHARE, ..SETTINGS };
-        let engine = settings.engine(&LoadedModels::new(cpu.clone(), Arc::clone(target), draft))?;
+        let engine =
+            settings.engine(&LoadedModels::new(vec![cpu.clone()], Arc::clone(target), draft))?;
         let (texts, running, tokens, seconds) = Default::default();
         Ok(Self { name: name.to_string(), engine, texts, running, tokens, seconds })
     }

@@ -55,7 +55,10 @@ pub async fn run(
         ("no draft", Draft::None),
         ("lookup", Draft::Ngram),
         ("the 135M model", Draft::Model(default_draft(cpu).await?)),
-        ("the distilled draft", Draft::Model(target.load_draft(cpu, draft, &quiet())?)),
+        (
+            "the distilled draft",
+            Draft::Model(target.load_draft(std::slice::from_ref(cpu), draft, &quiet())?),
+        ),
     ];
 
     let mut lengths = Vec::new();

@@ -33,7 +33,7 @@ fn follow(
         texts.iter().map(|(prompt, answer)| prompt.len() + answer.len()).fold(1, usize::max);
     let blocks = &Vec::from_iter((0..Blocks::covering(longest).0 as u32).map(BlockId));
     let mut engine = ModelRunner::new(
-        &LoadedModels::new(cpu.clone(), model, Draft::None),
+        &LoadedModels::new(vec![cpu.clone()], model, Draft::None),
         longest,
         Blocks(blocks.len()),
     )?;

@@ -73,7 +73,7 @@ pub async fn run(
     fastrand::Rng::with_seed(1).shuffle(&mut requests);
     let model = || Draft::Model(Arc::clone(&draft));
     let donor =
-        Donor::new(&LoadedModels::new(cpu.clone(), Arc::clone(&target), model()), &requests)?;
+        Donor::new(&LoadedModels::new(vec![cpu.clone()], Arc::clone(&target), model()), &requests)?;
     let node = |name: &str, draft, length| Contender::new(name, cpu, &target, draft, length);
     let mut nodes = vec![
         node("no draft", Draft::None, Auto)?,
@@ -127,7 +127,7 @@ pub async fn with_experts(
         spread(prompts, PROMPTS).iter().map(request).collect::<Result<Vec<_>, _>>()?;
     let model = || Draft::Model(Arc::clone(&draft));
     let donor =
-        Donor::new(&LoadedModels::new(cpu.clone(), Arc::clone(&target), model()), &requests)?;
+        Donor::new(&LoadedModels::new(vec![cpu.clone()], Arc::clone(&target), model()), &requests)?;
     let node = |name: &str, draft, length| Contender::new(name, cpu, &target, draft, length);
     let mut nodes = [
         node("no draft", Draft::None, Auto)?,

@@ -9,7 +9,7 @@ use tandem_kernels::{KvDtype, conformance};
 use super::{load_all_kernels, needs_gpu};
 use crate::baseline::Baseline;
 use crate::check::Check;
-use crate::correctness::{conforms, invariance_check};
+use crate::correctness::{conforms, invariance_check, same_bits_on_ranks};
 use crate::kit::protocol::Job;
 use crate::subject::{ModelShape, Precision};
 
@@ -30,6 +30,9 @@ pub fn checks<'a, B: Baseline>(
     checks.extend(conformance(conformance::quantized_checks(B::ROTATES)).map(brief));
     checks.push(invariance_check(backend, None, Some(Quantize::Int4), KvDtype::Int8));
     checks.push(invariance_check(backend, Some(6), None, KvDtype::Bf16));
+    checks.push(Check::new("same request, same tokens: two ranks on one device", |_| {
+        same_bits_on_ranks(&[backend.fork()?, backend.fork()?])
+    }));
 
     // What a node checks at its start.
     let mut subjects = vec![super::subject(job)];

@@ -4,10 +4,14 @@
 use std::process::Command;
 
 use anyhow::{Context, ensure};
+use tandem_kernels::{conformance, cuda};
+use tandem_launch::devices::{self, Devices};
+use tandem_launch::flags::{DeviceArg, Hardware};
 use tandem_transfer::nccl_version;
 
 use super::needs_gpu;
 use crate::check::{Check, Figure, Record, Skipped};
+use crate::correctness::same_bits_on_ranks;
 use crate::kit::process::Process;
 use crate::kit::protocol::Job;
 
@@ -30,6 +34,7 @@ pub fn checks(job: &Job) -> Vec<Check<'_>> {
             ensure!(transport != "nccl", "it chose NCCL, which refuses two ranks on one GPU");
             Ok(format!("it chose {transport}"))
         }),
+        Check::new("tensor parallelism over NCCL", |_| tensor_parallel(job)),
     ]
 }
 
@@ -38,6 +43,19 @@ fn require_nccl(job: &Job) -> Result<(), Skipped> {
         return Err(needs_gpu());
     }
     nccl_version().map(drop).map_err(Skipped)
+}
+
+/// The collectives and then a model, on two GPUs.
+fn tensor_parallel(job: &Job) -> anyhow::Result<String> {
+    require_nccl(job)?;
+    let why = "it needs two GPUs; the kernels stage runs two ranks on one";
+    let ordinals = job.gpus.get(..2).ok_or_else(|| Skipped(why.into()))?;
+    let device = ordinals.iter().copied().map(DeviceArg::Cuda).collect();
+    let (Devices::Gpus(gpus), _) = devices::open(&Hardware { device, ..job.hardware() }, 2)? else {
+        return Err(needs_gpu().into());
+    };
+    conformance::check_ranks(&gpus, cuda::TOLERANCE)?;
+    same_bits_on_ranks(&gpus)
 }
 
 fn over_nccl(job: &Job, record: Record<'_>) -> anyhow::Result<String> {

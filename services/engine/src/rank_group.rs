@@ -1,0 +1,140 @@
+//! A node's ranks, which run each pass together and take their turns on the devices as one.
+
+use std::ops::Range;
+use std::sync::Arc;
+use std::thread::ThreadId;
+use std::time::Duration;
+
+use tandem_domain::{Blocks, Sampled};
+use tandem_kernels::{Batch, DeviceError, Ops, side_by_side};
+use tandem_model::Capacity;
+
+use crate::LoadedModels;
+use crate::device_arbiter::DeviceLease;
+use crate::followers::{Followers, Order};
+use crate::rank_runner::{ModelKind, RankRunner};
+
+pub struct RankGroup<B: Ops> {
+    /// First, so that the group is aborted before the first rank's queue waits for its device.
+    followers: Followers<B>,
+    /// It runs on the thread that calls the group.
+    pub first: RankRunner<B>,
+    lease: DeviceLease,
+    /// The thread that has been bound to the first rank's device.
+    bound: Option<ThreadId>,
+}
+
+/// Prepares each rank of a node, side by side. The draft's pool has `draft_blocks`.
+pub fn rank_runners<B: Ops>(
+    loaded: &LoadedModels<B>,
+    capacity: Capacity,
+    draft_blocks: Blocks,
+) -> Result<Vec<RankRunner<B>>, DeviceError> {
+    let mut queues = loaded.backends.iter().map(B::fork).collect::<Result<Vec<_>, _>>()?;
+    if queues.len() == 1 {
+        return Ok(vec![RankRunner::new(loaded, queues.remove(0), None, capacity, draft_blocks)?]);
+    }
+    // NCCL may wait for a whole device while it connects, so no other node's collective may be running.
+    let mut lease = DeviceLease::new(Arc::clone(&loaded.arbiter), B::TURN);
+    lease.acquire();
+    let communicators = B::connect(&queues)?;
+    let runners = side_by_side(queues.into_iter().zip(communicators), |(queue, communicator)| {
+        queue.bind_thread();
+        communicator.abort_on_failure(|| {
+            RankRunner::new(loaded, queue, Some(communicator.clone()), capacity, draft_blocks)
+        })
+    });
+    runners.into_iter().collect()
+}
+
+/// Takes the devices, after letting any node go first that is owed a turn.
+///
+/// A group leaves nothing running on them. A collective that waited there for a rank which has paused could
+/// block the other node's collective, which in turn keeps that rank from going on.
+fn take_turn<B: Ops>(
+    lease: &mut DeviceLease,
+    followers: &Followers<B>,
+    first: &B,
+) -> Result<(), DeviceError> {
+    if lease.is_overdue() {
+        if !followers.is_empty() {
+            followers.with_all(&Order::Drain, || first.wait(0))?;
+        }
+        lease.release();
+    }
+    lease.acquire();
+    Ok(())
+}
+
+impl<B: Ops> RankGroup<B> {
+    pub fn start(
+        loaded: &LoadedModels<B>,
+        mut runners: Vec<RankRunner<B>>,
+    ) -> Result<Self, DeviceError> {
+        let first = runners.remove(0);
+        let followers = Followers::start(&first, runners)?;
+        let lease = DeviceLease::new(Arc::clone(&loaded.arbiter), B::TURN);
+        Ok(Self { followers, first, lease, bound: None })
+    }
+
+    /// Starts a pass over the batch, and calls `on_layer` with each layer whose KV is stored meanwhile.
+    /// Returns the other layers, which are stored once the sampled tokens have been read.
+    pub fn forward(
+        &mut self,
+        kind: ModelKind,
+        batch: &Batch,
+        mut on_layer: impl FnMut(usize),
+    ) -> Result<Range<usize>, DeviceError> {
+        let Self { followers, first, lease, bound } = self;
+        if batch.feeds().is_empty() {
+            return Ok(0..0);
+        }
+        let thread = std::thread::current().id();
+        if bound.replace(thread) != Some(thread) {
+            first.backend.bind_thread();
+        }
+        followers.check()?;
+        take_turn(lease, followers, &first.backend)?;
+        if !followers.is_empty() {
+            followers.send(&Order::Forward(kind, Arc::new(batch.clone())));
+        }
+        let reported = first.forward(kind, batch, |backend, layer| {
+            on_layer(layer);
+            take_turn(lease, followers, backend)?;
+            followers.send(&Order::Proceed);
+            Ok(())
+        });
+        let layers = first.model(kind).map_or(0, |model| model.kv_layers().len());
+        Ok(followers.abort_on_error(reported)?..layers)
+    }
+
+    /// Waits for all ranks, and divides the sampled tokens into runs of these lengths.
+    pub fn read_sampled(
+        &self,
+        counts: impl Iterator<Item = usize> + Clone,
+    ) -> Result<Vec<Vec<Sampled>>, DeviceError> {
+        let RankRunner { backend, sampled, .. } = &self.first;
+        let read = || backend.read_sampled(sampled, counts.clone().sum());
+        let mut sampled = self.followers.with_all(&Order::Drain, read)?.into_iter();
+        Ok(counts.map(|count| sampled.by_ref().take(count).collect()).collect())
+    }
+
+    /// Waits for all ranks, and fails if one has had a fault.
+    pub fn check(&self) -> Result<(), DeviceError> {
+        self.followers.with_all(&Order::Drain, || self.first.backend.wait(0))
+    }
+
+    pub fn drop_draft(&mut self) -> Result<(), DeviceError> {
+        self.lease.acquire();
+        self.followers.with_all(&Order::DropDraft, || self.first.drop_draft())
+    }
+
+    /// How long finished passes have had the devices. The first rank's time includes its waits for the others.
+    pub fn device_time(&self) -> Duration {
+        self.first.backend.device_time().unwrap_or_else(|| self.lease.used())
+    }
+
+    pub fn release_devices(&mut self) {
+        self.lease.release();
+    }
+}

@@ -1,0 +1,324 @@
+//! Same request, same tokens, at every tensor-parallel width and between any two.
+
+use std::collections::BTreeSet;
+use std::sync::Arc;
+use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::Ordering::SeqCst;
+use std::time::Duration;
+
+use candle_core::DType;
+use fastrand::Rng;
+use tandem_checkpoint::{Checkpoint, Overrides, Quantize, Sharding, quiet};
+use tandem_domain::{BlockId, Blocks, GroupId, Request, Role, SeqId, TokenId};
+use tandem_engine::{Draft, LoadedModels};
+use tandem_kernels::cpu::{Cpu, Isa};
+use tandem_kernels::{Device, KvDtype, Traffic};
+use tandem_node::Settings;
+use tandem_node::invariance_check::{Evidence, embellish, plain, tiny_requests};
+use tandem_proto::v1::GenerateRequest;
+use tandem_tests::client::{bits, random_ids, sampled};
+use tandem_tests::cluster::{Cluster, SETTINGS, open, port, quantized};
+use tandem_tests::fixtures::{self, FAMILIES, Family, PUBLISHED};
+use tandem_tests::process::path;
+use tandem_tests::tiny::Tiny;
+use tandem_tests::widths::{Outcome, load};
+use tandem_tests::{canary, eagle};
+use tandem_transfer::Transports;
+
+use crate::failover::fused_port;
+use crate::invariance_check::disaggregated;
+
+/// Every width from 1 to 4 divides its heads, three ranks its sizes only unevenly.
+const TWELVE_HEADS: Tiny =
+    Tiny { heads: 12, kv_heads: 12, head_dim: 8, hidden_size: 50, ..Tiny::DEFAULT };
+
+fn ranks(width: usize) -> Vec<Cpu> {
+    Cpu::new(1, Isa::best()).unwrap().into_ranks(width).unwrap()
+}
+
+fn requests(seed: u64, count: usize) -> Vec<Request> {
+    let rng = &mut Rng::with_seed(seed);
+    let mut requests = tiny_requests(rng);
+    requests.iter_mut().step_by(2).for_each(|request| embellish(rng, request));
+    requests.truncate(count);
+    requests
+}
+
+fn widths_of(model: &Checkpoint) -> Vec<usize> {
+    Sharding::gathered(1).widths(&model.spec)
+}
+
+#[tokio::test]
+async fn every_width_gives_the_bits_of_one_rank_at_every_precision() {
+    let shapes = [
+        (TWELVE_HEADS, &[2, 3, 4][..]),
+        // Fewer KV heads than ranks.
+        (Tiny { heads: 24, kv_heads: 1, head_dim: 8, is_tied: true, ..Tiny::DEFAULT }, &[3, 4, 8]),
+        (Tiny { heads: 8, kv_heads: 2, window: Some(20), ..Tiny::DEFAULT }, &[2, 4]),
+        (Tiny { heads: 6, kv_heads: 3, experts: Some(5), ..Tiny::DEFAULT }, &[3, 6]),
+        (Tiny { experts: Some(4), window: Some(33), ..Tiny::DEFAULT }, &[2, 4]),
+    ];
+    let precisions = [
+        (DType::BF16, None, KvDtype::Bf16),
+        (DType::F16, None, KvDtype::Int8),
+        (DType::F32, None, KvDtype::Bf16),
+        (DType::BF16, Some(Quantize::Int8), KvDtype::Bf16),
+        (DType::BF16, Some(Quantize::Int4), KvDtype::Int8),
+    ];
+    let cases = shapes.into_iter().flat_map(|shape| precisions.map(|precision| (shape, precision)));
+    for (((shape, widths), (dtype, quantize, kv)), seed) in cases.zip(0..) {
+        let model = Tiny { seed, dtype, layers: 2, ..shape };
+        let folders = [model.write(), model.draft().write()];
+        let target = quantized(folders[0].path(), quantize).await;
+        let draft = quantized(folders[1].path(), Some(Quantize::Int8)).await;
+        let requests = requests(seed, 3);
+        let outcome = |width| {
+            let cpu = Cpu::new(1 + seed as usize % 2 * 4, Isa::best()).unwrap().with_kv_dtype(kv);
+            let loaded = load(cpu.into_ranks(width).unwrap(), &target, Some(&draft));
+            Outcome::of(&loaded, Settings { blocks: Blocks(16), ..SETTINGS }, &requests)
+        };
+        let want = outcome(1);
+        for width in widths {
+            assert!(outcome(*width) == want, "width {width}, {model:?}, {quantize:?}, {kv:?}");
+        }
+    }
+}
+
+#[tokio::test]
+async fn so_does_every_family_in_every_stored_format() {
+    let large = FAMILIES.map(|name| format!("families/{name}-large"));
+    let mut folders =
+        Vec::from_iter(large.into_iter().filter(|name| fixtures::path(name).exists()));
+    folders.extend(FAMILIES.map(|name| format!("families/{name}")));
+    folders.extend(PUBLISHED.map(|name| format!("quantized/{name}")));
+    let copies = Vec::from_iter(folders.iter().map(|name| Family::in_folder(name).folder));
+    let mut models = Vec::from_iter(copies.iter().map(|copy| copy.path().to_owned()));
+    let files = std::fs::read_dir(fixtures::path("gguf")).unwrap().map(|file| file.unwrap().path());
+    models.extend(files.filter(|file| file.extension().is_some_and(|end| end == "gguf")));
+
+    let prompt = (2..22).map(TokenId).collect();
+    let requests = [Request { scores_prompt: true, top_logprobs: 3, ..Request::new(prompt, 3) }];
+    let mut seen = BTreeSet::new();
+    for (index, model) in models.iter().enumerate() {
+        let name = folders.get(index).map_or(model.to_str().unwrap(), String::as_str);
+        let model = open(model).await.unwrap();
+        let outcome = |width| Outcome::of(&load(ranks(width), &model, None), SETTINGS, &requests);
+        let want = outcome(1);
+        let widths = widths_of(&model);
+        assert!(widths.len() > 1, "no width divides {name}");
+        for width in &widths[1..] {
+            assert!(outcome(*width) == want, "{name} at width {width}");
+            seen.insert(*width);
+        }
+    }
+    assert!(seen.is_superset(&[2, 3, 4].into()), "{seen:?}");
+}
+
+#[tokio::test]
+async fn a_draft_keeps_its_logits_where_its_heads_or_states_divide_unevenly() {
+    // Three of the target's ranks share the two parts of its states, unless each keeps them whole.
+    let model = Tiny { hidden_size: 300, layers: 2, ..TWELVE_HEADS };
+    let target = model.write();
+    let target = open(target.path()).await.unwrap();
+    let small = Tiny { heads: 9, kv_heads: 3, is_tied: true, ..model.draft() }.write();
+    let eagle = eagle::random(&model, &[0, 2]);
+    for (draft, logits) in [(&small, None), (&small, Some(41)), (&eagle, None)] {
+        let overrides = Overrides { logits, ..Overrides::default() };
+        let draft = Checkpoint::open_with(path(draft), &overrides, &quiet()).await.unwrap();
+        let outcome = |width| {
+            Outcome::of(&load(ranks(width), &target, Some(&draft)), SETTINGS, &requests(1, 1))
+        };
+        let want = outcome(1);
+        assert!([2, 3, 4].into_iter().all(|width| outcome(width) == want), "{logits:?}");
+    }
+}
+
+#[tokio::test(flavor = "multi_thread", worker_threads = 2)]
+async fn kv_goes_from_any_width_to_any_other() {
+    let windowed = Tiny { heads: 12, kv_heads: 1, head_dim: 8, window: Some(40), ..Tiny::DEFAULT };
+    let wide = Tiny { hidden_size: 300, layers: 2, ..TWELVE_HEADS };
+    let uneven = Tiny { heads: 9, kv_heads: 3, ..TWELVE_HEADS.draft() };
+    for (model, draft, widths) in [
+        (TWELVE_HEADS, uneven.write(), &[[4, 2], [1, 4], [3, 4]][..]),
+        (windowed, windowed.draft().write(), &[[4, 2], [1, 4]]),
+        (wide, eagle::random(&wide, &[0, 2]), &[[3, 2], [1, 4], [4, 2]]),
+    ] {
+        let target = model.write();
+        let target = open(target.path()).await.unwrap();
+        let draft = open(draft.path()).await.unwrap();
+        let requests = requests(2, 4);
+        let want = plain(&load(ranks(1), &target, None), &requests).unwrap();
+        for widths in widths {
+            let [from, to] = widths.map(|width| load(ranks(width), &target, Some(&draft)));
+            let mut seen = Evidence::default();
+            let got =
+                disaggregated([(&from, SETTINGS), (&to, SETTINGS)], &requests, &mut seen).await;
+            assert!(got == want, "{widths:?}, {model:?}");
+            assert!(seen.has("a decode node drafted after an import"), "{widths:?}, {model:?}");
+        }
+    }
+}
+
+#[tokio::test(flavor = "multi_thread", worker_threads = 2)]
+async fn no_rank_sends_a_byte_that_the_request_did_not_write() {
+    let model = Tiny { layers: 1, ..TWELVE_HEADS }.write();
+    let model = open(model.path()).await.unwrap();
+    let [from, to] = [4, 3].map(|width| load(ranks(width), &model, Some(&model)));
+    canary::assert_none_arrives(&from, &to, &Transports::default(), "tcp").await;
+}
+
+#[tokio::test(flavor = "multi_thread", worker_threads = 2)]
+async fn an_answer_goes_on_at_another_width() {
+    let model = Tiny { experts: Some(4), ..TWELVE_HEADS }.write();
+    let model = open(model.path()).await.unwrap();
+    let request = sampled(random_ids(40, 1), 90, 1);
+    let alone = Cluster::of(&load(ranks(1), &model, None), SETTINGS, &[Role::Decode]).await;
+    let want = bits(&alone.client.generate(request.clone()).await.tokens);
+
+    let fuse = Arc::new(AtomicUsize::new(usize::MAX));
+    let mut cluster = Cluster::empty().await;
+    for width in [4, 3] {
+        let loaded = load(ranks(width), &model, None);
+        cluster.add(&loaded, SETTINGS, Role::Decode, fused_port(&fuse).await).await;
+    }
+    // A break loses what was on its way too, which on a busy machine can be all.
+    for _ in 0..20 {
+        cluster.router.wait_for_nodes(2).await;
+        fuse.store(2000, SeqCst);
+        let answer = cluster.client.generate(request.clone()).await;
+        fuse.store(usize::MAX, SeqCst);
+        assert_eq!(bits(&answer.tokens), want);
+        if answer.finished.unwrap().resumptions > 0 {
+            return;
+        }
+    }
+    panic!("no answer was cut midway");
+}
+
+#[tokio::test(flavor = "multi_thread", worker_threads = 2)]
+async fn a_rank_that_hangs_takes_its_node_out_until_it_goes_on() {
+    let model = Tiny::default().write();
+    let model = open(model.path()).await.unwrap();
+    let request = sampled(random_ids(40, 1), 30, 1);
+    let watched =
+        Settings { stall_timeout: Some(Duration::from_millis(300)), poison_kv: false, ..SETTINGS };
+    let mut cluster = Cluster::of(&load(ranks(2), &model, None), watched, &[Role::Decode]).await;
+    let want = bits(&cluster.client.generate(request.clone()).await.tokens);
+    cluster.add(&load(ranks(4), &model, None), SETTINGS, Role::Decode, port().await).await;
+
+    // The second rank stops at its next write to layer 1, while the first goes on to a collective.
+    let transfer_engine = Arc::clone(cluster.nodes[0].transfer_engine());
+    let (held, is_held) = tokio::sync::oneshot::channel();
+    let (release, is_released) = std::sync::mpsc::channel::<()>();
+    std::thread::spawn(move || {
+        let store = transfer_engine.stores().nth(1).unwrap();
+        let blocks = Vec::from_iter((0..store.shape().blocks.0 as u32).map(BlockId));
+        let mut held = Some(held);
+        store.lend_mut(1, &blocks, &mut |_| {
+            held.take().map(|held| held.send(()));
+            let _ = is_released.recv();
+        });
+    });
+    is_held.await.unwrap();
+    // Requests that share no cache take the nodes in turn, so one meets the hung rank.
+    let apart =
+        ["a", "b"].map(|salt| GenerateRequest { cache_salt: salt.into(), ..request.clone() });
+    for answer in cluster.client.generate_all(&apart).await {
+        assert_eq!(bits(&answer.tokens), want);
+    }
+    cluster
+        .client
+        .wait_until("it is out", |nodes| nodes.len() == 1 && nodes[0].ranks.len() == 4)
+        .await;
+    drop(release);
+    cluster.client.wait_until("it is back", |nodes| nodes.len() == 2).await;
+    for answer in cluster.client.generate_all(&apart).await {
+        assert_eq!(bits(&answer.tokens), want);
+    }
+}
+
+#[tokio::test(flavor = "multi_thread", worker_threads = 2)]
+async fn nodes_whose_ranks_share_their_threads_take_turns() {
+    let model = TWELVE_HEADS.write();
+    let model = open(model.path()).await.unwrap();
+    let requests = Vec::from_iter(
+        (0..12).map(|seed| sampled(random_ids(30 + 9 * seed as usize, seed), 20, seed)),
+    );
+    let alone = Cluster::of(&load(ranks(1), &model, None), SETTINGS, &[Role::Decode]).await;
+    let roles = [Role::Prefill, Role::Decode, Role::Decode];
+    let shared = Cluster::of(&load(ranks(3), &model, Some(&model)), SETTINGS, &roles).await;
+    let [want, got] =
+        [alone.client.generate_all(&requests).await, shared.client.generate_all(&requests).await];
+    assert!(got.iter().zip(&want).all(|(got, want)| bits(&got.tokens) == bits(&want.tokens)));
+    let nodes = shared.client.wait_until_idle(12).await;
+    assert!(nodes.iter().all(|node| node.totals.unwrap().collectives > 0), "{nodes:?}");
+}
+
+#[tokio::test]
+async fn a_rank_holds_its_share_of_the_weights_and_of_the_kv() {
+    let dense = Tiny {
+        hidden_size: 384,
+        intermediate_size: 1000,
+        heads: 32,
+        kv_heads: 32,
+        layers: 1,
+        ..Tiny::DEFAULT
+    };
+    for (model, quantize) in
+        [(dense, None), (Tiny { experts: Some(4), ..dense }, Some(Quantize::Int4))]
+    {
+        let folder = model.write();
+        let model = quantized(folder.path(), quantize).await;
+        let held = |width| {
+            let loaded = load(ranks(width), &model, None);
+            let engine = SETTINGS.engine(&loaded).unwrap();
+            let kv = engine.executor.pools(GroupId::PRIMARY).iter().map(|shard| shard.bytes());
+            [loaded.target.weight_bytes.iter().copied().max(), kv.max()].map(Option::unwrap)
+        };
+        let whole = held(1);
+        assert_eq!(whole[0], model.weight_bytes);
+        for width in [2, 3, 4, 8] {
+            let most = held(width);
+            let is_within = |part: usize| 10 * most[part] * width as u64 <= 11 * whole[part];
+            assert!(is_within(0) && is_within(1), "{most:?} of {whole:?} at width {width}");
+        }
+    }
+}
+
+#[tokio::test]
+async fn a_layer_has_four_gathers() {
+    let model = Tiny { hidden_size: 64, intermediate_size: 128, ..Tiny::DEFAULT };
+    let traffic = async |layers| {
+        let folder = Tiny { layers, ..model }.write();
+        let loaded = load(ranks(2), &open(folder.path()).await.unwrap(), None);
+        let mut engine = SETTINGS.engine(&loaded).unwrap();
+        engine.generate(SeqId(0), Request::new(vec![TokenId(5); 10], 1), None, false);
+        let plan = engine.scheduler.schedule().unwrap();
+        engine.run(plan).unwrap();
+        engine.executor.communicator().unwrap().traffic()
+    };
+    let [fewer, more] = [traffic(2).await, traffic(3).await];
+    // Half of four rows of fp32 values, for each of ten tokens.
+    let bytes = 10 * (64 + 64 + 128 + 64) / 2 * 4;
+    assert_eq!(more, Traffic { collectives: fewer.collectives + 4, bytes: fewer.bytes + bytes });
+}
+
+#[tokio::test]
+async fn a_width_that_does_not_divide_a_model_is_refused_with_those_that_do() {
+    let [target, draft] = [Tiny { heads: 8, kv_heads: 8, ..Tiny::DEFAULT }, Tiny::default()]
+        .map(|model| model.write());
+    let [target, draft] = [open(target.path()).await.unwrap(), open(draft.path()).await.unwrap()];
+    for (width, cause, widths) in [
+        (3, "which has 8 query and 8 KV heads", "use 1, 2, 4 or 8"),
+        (8, "does not divide the draft", "use 1, 2, 3 or 4"),
+    ] {
+        let loaded = LoadedModels::load_on_ranks(
+            ranks(width),
+            target.clone(),
+            Draft::Model(draft.clone()),
+            &quiet(),
+        );
+        let error = loaded.err().unwrap().to_string();
+        assert!(error.contains(cause) && error.ends_with(widths), "{error}");
+    }
+}
