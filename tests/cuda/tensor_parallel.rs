@@ -157,7 +157,8 @@ fn a_layer_moves_what_the_planner_counts_and_its_collectives_are_replayed_in_gra
     on(
         || machine(2),
         || {
-            let (counted, planned) = layer_traffic(Tiny { experts: Some(3), ..SMALL }, 2, 3);
+            let (counted, planned) =
+                layer_traffic(Tiny { experts: Some(3), intermediate_size: 64, ..SMALL }, 2, 3);
             assert_eq!(counted, planned);
 
             let folder = SMALL.write();
@@ -333,33 +334,26 @@ async fn a_rank_that_fails_or_hangs_takes_its_node_out_and_the_answer_goes_on_at
     let router =
         Server::start(machine.tandem(&["router", "--etcd", &urls[0], "--grpc=127.0.0.1:0"])).await;
     let client = Client::connect(&router.address).await;
-    let failing = node("cuda:0,cuda:1", "2").await;
-    let nodes = client.wait_until("it has joined", |nodes| nodes.len() == 1).await;
-    let devices = Vec::from_iter(nodes[0].ranks.iter().map(|rank| &rank.device[..6]));
-    assert_eq!(devices, ["cuda:0", "cuda:1"]);
-    assert_ne!(nodes[0].ranks[0].device_id, nodes[0].ranks[1].device_id);
-    let request = sampled(random_ids(5, 1), 24, 1);
+    let _survivor = node("cuda:5", "1").await;
+    client.wait_until("it has joined", |nodes| nodes.len() == 1).await;
+    let request = sampled(random_ids(5, 1), 8, 1);
     let want = bits(&client.generate(request.clone()).await.tokens);
 
-    // Each node in turn loses its second rank. Requests that share no cache take the nodes in turn, so one meets it.
-    let mut others = Vec::new();
-    for (mark, devices, width) in [("fault-1", "cuda:2,cuda:3,cuda:4", 3), ("hang-3", "cuda:5", 1)]
-    {
-        let next = node(devices, &width.to_string()).await;
-        client.wait_until("it has joined", |nodes| nodes.len() == 2).await;
-        others.push(next);
+    // The router tries a new node first.
+    let lose_a_rank = async |devices: &str, mark: &str| {
+        let width = devices.split(',').count();
+        let server = node(devices, &width.to_string()).await;
+        let nodes = client.wait_until("it has joined", |nodes| nodes.len() == 2).await;
+        let ranks = &nodes.iter().find(|node| node.ranks.len() == width).unwrap().ranks;
+        assert_eq!(Vec::from_iter(ranks.iter().map(|rank| &rank.device[..6])).join(","), devices);
+        assert_ne!(ranks[0].device_id, ranks[1].device_id);
         std::fs::write(machine.folder.path().join(mark), "").unwrap();
-        let apart = ["a", "b"].map(|salt| tandem_proto::v1::GenerateRequest {
-            cache_salt: format!("{mark}{salt}"),
-            ..request.clone()
-        });
-        for answer in client.generate_all(&apart).await {
-            assert_eq!(bits(&answer.tokens), want);
-        }
-        client
-            .wait_until("it is out", |nodes| nodes.len() == 1 && nodes[0].ranks.len() == width)
-            .await;
-    }
+        assert_eq!(bits(&client.generate(request.clone()).await.tokens), want);
+        client.wait_until("it is out", |nodes| nodes.len() == 1 && nodes[0].ranks.len() == 1).await;
+        server
+    };
+    let failing = lose_a_rank("cuda:0,cuda:1", "fault-1").await;
+    let _hung = lose_a_rank("cuda:2,cuda:3,cuda:4", "hang-3").await;
     let output =
         tokio::time::timeout(HANG, failing.child.wait_with_output()).await.unwrap().unwrap();
     let log = String::from_utf8(output.stderr).unwrap();

@@ -90,7 +90,7 @@ def admit_pods(namespace, installed):
         )
 
 
-@pytest.mark.parametrize("example", [None, "cpu", "gpu", "machine", "rdma"])
+@pytest.mark.parametrize("example", [None, "cpu", "gpu", "large", "machine", "rdma"])
 def test_it_installs_upgrades_and_uninstalls(example):
     namespace = example or "plain"
     run("kubectl", "create", "namespace", namespace)
@@ -148,7 +148,7 @@ def test_it_installs_upgrades_and_uninstalls(example):
     kinds = ",".join({each["kind"] for each in last})
     left = run("kubectl", "get", kinds, "-n", namespace, "-o", "name").split()
     assert left == ["persistentvolumeclaim/tandem-cache"] * (
-        example in ("gpu", "machine", "rdma")
+        example in ("gpu", "large", "machine", "rdma")
     )
 
 

@@ -43,6 +43,9 @@ def container(rendered, name):
         ("cpu", "router.allowedOrigins", ["chat.example.com"]),
         ("cpu", "telemetry.sampleRatio", 2),
         ("gpu", "cache.existingClaim", "mine"),
+        ("cpu", "nodes.tensorParallel", 9),
+        ("gpu", "models.main.decode.tensorParallel", 2),
+        ("machine", "nodes.tensorParallel", 3),
         ("machine", "nodes.gpus", 9),
         ("machine", "nodes.replicas", 2),
         ("machine", "nodes.transport", "tcp"),
@@ -85,6 +88,21 @@ def test_a_pool_overrides_the_defaults_with_zeros_too():
         and on_gpu["resources"]["limits"]["nvidia.com/gpu"] == 1
     )
     assert on_gpu["image"].endswith("-cuda")
+
+
+def test_each_pool_has_its_own_width_with_a_gpu_for_each_rank():
+    rendered = render("large")
+    for name, width in [("tandem-main-prefill", 4), ("tandem-main-decode", 8)]:
+        node = container(rendered, name)
+        devices = ",".join(f"cuda:{rank}" for rank in range(width))
+        assert {f"--tensor-parallel={width}", f"--device={devices}"} <= set(
+            node["args"]
+        )
+        assert node["resources"]["limits"]["nvidia.com/gpu"] == width
+        assert "/dev/shm" in [mount["mountPath"] for mount in node["volumeMounts"]]
+    on_cpu = render("cpu", {"nodes": {"tensorParallel": 2}})
+    args = container(on_cpu, "tandem-main-decode")["args"]
+    assert {"--tensor-parallel=2", "--device=cpu"} <= set(args)
 
 
 def test_a_user_s_variable_replaces_the_chart_s():

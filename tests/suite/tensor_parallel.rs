@@ -96,7 +96,7 @@ async fn so_does_every_family_in_every_stored_format() {
     let files = std::fs::read_dir(fixtures::path("gguf")).unwrap().map(|file| file.unwrap().path());
     models.extend(files.filter(|file| file.extension().is_some_and(|end| end == "gguf")));
 
-    let prompt = (2..22).map(TokenId).collect();
+    let prompt = (2..12).chain(6..16).map(TokenId).collect();
     let requests = [Request { scores_prompt: true, top_logprobs: 3, ..Request::new(prompt, 3) }];
     let mut seen = BTreeSet::new();
     for (index, model) in models.iter().enumerate() {
@@ -105,7 +105,7 @@ async fn so_does_every_family_in_every_stored_format() {
         let outcome = |width| Outcome::of(&load(ranks(width), &model, None), SETTINGS, &requests);
         let want = outcome(1);
         let widths = widths_of(&model);
-        assert!(widths.len() > 1, "no width divides {name}");
+        assert!(widths.len() > 1 || model.spec.heads().query == 1, "no width divides {name}");
         for width in &widths[1..] {
             assert!(outcome(*width) == want, "{name} at width {width}");
             seen.insert(*width);
@@ -133,6 +133,23 @@ async fn a_draft_keeps_its_logits_where_its_heads_or_states_divide_unevenly() {
     }
 }
 
+/// The draft tokens that were accepted in each of some answers. Nothing else shows what the draft received.
+async fn accepted_after_a_handoff(
+    from: &Arc<LoadedModels<Cpu>>,
+    to: &Arc<LoadedModels<Cpu>>,
+) -> Vec<u32> {
+    let mut cluster = Cluster::of(to, SETTINGS, &[Role::Decode]).await;
+    cluster.add(from, SETTINGS, Role::Prefill, port().await).await;
+    let mut accepted = Vec::new();
+    for seed in 0..3 {
+        let answer = cluster.client.generate(sampled(random_ids(65, seed), 60, seed)).await;
+        let figures = answer.finished.unwrap().figures.unwrap();
+        assert!(figures.kv_bytes > 0);
+        accepted.push(figures.accepted_tokens);
+    }
+    accepted
+}
+
 #[tokio::test(flavor = "multi_thread", worker_threads = 2)]
 async fn kv_goes_from_any_width_to_any_other() {
     let windowed = Tiny { heads: 12, kv_heads: 1, head_dim: 8, window: Some(40), ..Tiny::DEFAULT };
@@ -148,13 +165,18 @@ async fn kv_goes_from_any_width_to_any_other() {
         let draft = open(draft.path()).await.unwrap();
         let requests = requests(2, 4);
         let want = plain(&load(ranks(1), &target, None), &requests).unwrap();
+        let whole = load(ranks(1), &target, Some(&draft));
+        let want_accepted = accepted_after_a_handoff(&whole, &whole).await;
+        assert!(want_accepted.iter().all(|tokens| *tokens > 0), "{model:?}");
         for widths in widths {
             let [from, to] = widths.map(|width| load(ranks(width), &target, Some(&draft)));
             let mut seen = Evidence::default();
             let got =
                 disaggregated([(&from, SETTINGS), (&to, SETTINGS)], &requests, &mut seen).await;
             assert!(got == want, "{widths:?}, {model:?}");
-            assert!(seen.has("a decode node drafted after an import"), "{widths:?}, {model:?}");
+            assert!(seen.has("KV crossed TCP"), "{widths:?}, {model:?}");
+            let accepted = accepted_after_a_handoff(&from, &to).await;
+            assert_eq!(accepted, want_accepted, "{widths:?}, {model:?}");
         }
     }
 }

@@ -61,7 +61,9 @@ service:
 # For every prefill and decode pool, unless its model says otherwise.
 nodes:
   replicas: 1
-  # For each pod. A node takes one, and `single` any number.
+  # The ranks of each node. Pools may differ, and give the same tokens.
+  tensorParallel: 1
+  # For each pod: none, or one for each rank. `single` takes any multiple of tensorParallel.
   gpus: 0
   gpuResource: nvidia.com/gpu
   # Empty or 0 for Tandem's own defaults.

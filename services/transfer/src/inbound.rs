@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use futures_util::future::try_join_all;
+use futures_util::future::{join_all, try_join_all};
 use tandem_domain::{GroupId, SeqId};
 use tandem_proto::internal::kv_frame::Frame;
 use tandem_proto::internal::{Done, Grant, Join, Layout, Open, Ticket};
@@ -16,7 +16,10 @@ use crate::{RecvLease, TransferEngine, TransferError, Transport, route, tcp};
 /// Receives one request's KV.
 pub struct Inbound {
     transfer_engine: Arc<TransferEngine>,
+    /// That of the first route.
     link: Link,
+    /// Those of the other routes. They outlive a failure, so that each can carry its cause.
+    other_links: Vec<Option<Link>>,
     open: Open,
     ticket: Ticket,
 }
@@ -110,6 +113,7 @@ impl Inbound {
                 Ok(Some(Self {
                     transfer_engine,
                     link,
+                    other_links: Vec::new(),
                     ticket: open.ticket.take().unwrap_or_default(),
                     open,
                 }))
@@ -171,16 +175,13 @@ impl Inbound {
             ticket,
             held,
         };
-        let others = (1..routes.len()).map(|index| {
+        self.other_links.resize_with(routes.len() - 1, || None);
+        let others = (1..).zip(&mut self.other_links).map(|(index, kept)| {
             let mut awaited = transfer_engine.routes.expect((ticket.seq, index as u32), 1);
             let receiver = receiver(index);
             async move {
-                let (open, mut link) = awaited.next().await?;
-                let outcome = receiver.receive(&mut link, &open, Grant::default()).await;
-                if let Err(error) = &outcome {
-                    link.refuse(error.to_string()).await;
-                }
-                outcome
+                let (open, link) = awaited.next().await?;
+                receiver.receive(kept.insert(link), &open, Grant::default()).await
             }
         });
         let others = try_join_all(others);
@@ -192,6 +193,7 @@ impl Inbound {
 
     /// Tells the sender why the transfer ends here, if it is still there to hear it.
     pub async fn refuse(mut self, reason: &TransferError) {
-        self.link.refuse(reason.to_string()).await;
+        let links = self.other_links.iter_mut().flatten().chain([&mut self.link]);
+        join_all(links.map(|link| link.refuse(reason.to_string()))).await;
     }
 }

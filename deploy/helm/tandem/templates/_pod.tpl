@@ -97,6 +97,9 @@ topologySpreadConstraints:
 {{- $m := .model }}
 {{- include "tandem.flags" (dict "model" $m.model "draft" $m.draft "hub-revision" $m.hubRevision "served-model-name" (join "," $m.servedNames) "quantize" $m.quantize "kv-precision" $m.kvPrecision "max-model-len" $m.maxModelLen) }}
 {{- include "tandem.flags" (dict "kv-memory" .own.kvMemory "threads" .own.threads "max-step-tokens" .own.maxStepTokens "transport" (ternary "rdma" .own.transport .own.rdma.enabled)) }}
+{{- if gt (int .own.tensorParallel) 1 }}
+- --tensor-parallel={{ int .own.tensorParallel }}
+{{- end }}
 {{- if $m.chatTemplate }}
 - --chat-template=/etc/tandem/template/chat.jinja
 {{- end }}
@@ -172,6 +175,10 @@ topologySpreadConstraints:
 {{- if .hasModel }}
 {{- $claim := $v.cache.existingClaim | default (ternary (print (include "tandem.name" .root) "-cache") "" $v.cache.create) }}
 {{- $_ := set $all "/cache" (ternary (dict "emptyDir" dict) (dict "persistentVolumeClaim" (dict "claimName" $claim)) (empty $claim)) }}
+{{- /* Where GPUs cannot reach each other, NCCL needs more shared memory than a container has. */}}
+{{- if and .own.gpus (gt (int .own.tensorParallel) 1) }}
+{{- $_ = set $all "/dev/shm" (dict "emptyDir" (dict "medium" "Memory" "sizeLimit" "2Gi")) }}
+{{- end }}
 {{- if .model.chatTemplate }}
 {{- $_ = set $all "/etc/tandem/template" (dict "configMap" (dict "name" (print (include "tandem.name" .root) "-" .modelName "-template"))) }}
 {{- end }}

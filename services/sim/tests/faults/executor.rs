@@ -14,7 +14,19 @@ use crate::model::{LAYERS, Pool, State};
 
 const POISON: u64 = 0xbad;
 
+/// A rank has failed, so the others' results are invalid.
+#[derive(Debug)]
+pub struct RankFailed;
+
+impl std::fmt::Display for RankFailed {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.write_str("a rank has failed")
+    }
+}
+
 pub struct SmallModel {
+    /// The step that is running, or else the next, then fails when it is collected.
+    pub has_lost_rank: bool,
     pub pools: PerGroup<Pool>,
     revision: u8,
     proposer: Option<ProposerSpec>,
@@ -35,6 +47,7 @@ impl SmallModel {
         rng: Rng,
     ) -> Self {
         Self {
+            has_lost_rank: false,
             pools,
             revision,
             proposer,
@@ -120,14 +133,14 @@ impl SmallModel {
 }
 
 impl Executor for SmallModel {
-    type Error = Infallible;
+    type Error = RankFailed;
     type LogitsProcessor = Infallible;
 
     fn propose(
         &mut self,
         work: &[DraftWork<'_>],
         on_layer: LayerHook<'_>,
-    ) -> Result<Vec<Proposal>, Infallible> {
+    ) -> Result<Vec<Proposal>, RankFailed> {
         let proposals = work.iter().map(|work| Ok(self.draft(work))).collect();
         if self.states_group().is_none() {
             (0..LAYERS).for_each(|layer| on_layer(self.proposer.unwrap().group, layer));
@@ -141,7 +154,7 @@ impl Executor for SmallModel {
         &mut self,
         work: &[TargetWork<'_>],
         on_layer: LayerHook<'_>,
-    ) -> Result<(), Infallible> {
+    ) -> Result<(), RankFailed> {
         self.outputs = work.iter().map(|work| Ok(self.verify(work))).collect();
         let rows: usize = work.iter().map(|work| work.chunk.tokens.len() + work.verify.len()).sum();
         self.time += Duration::from_millis(30 + rows as u64 + self.rng.u64(..10));
@@ -149,7 +162,10 @@ impl Executor for SmallModel {
         Ok(())
     }
 
-    fn collect(&mut self, on_layer: LayerHook<'_>) -> Result<Vec<TargetOutput>, Infallible> {
+    fn collect(&mut self, on_layer: LayerHook<'_>) -> Result<Vec<TargetOutput>, RankFailed> {
+        if self.has_lost_rank {
+            return Err(RankFailed);
+        }
         (1..LAYERS).for_each(|layer| on_layer(GroupId::PRIMARY, layer));
         self.states_group().into_iter().for_each(|group| on_layer(group, 0));
         Ok(std::mem::take(&mut self.outputs))
@@ -159,12 +175,12 @@ impl Executor for SmallModel {
         self.time
     }
 
-    fn clear_block(&mut self, group: GroupId, block: BlockId) -> Result<(), Infallible> {
+    fn clear_block(&mut self, group: GroupId, block: BlockId) -> Result<(), RankFailed> {
         self.pools[group].0[block.index()].fill([0; BLOCK_TOKENS]);
         Ok(())
     }
 
-    fn poison(&mut self, group: GroupId, block: BlockId, slot: usize) -> Result<(), Infallible> {
+    fn poison(&mut self, group: GroupId, block: BlockId, slot: usize) -> Result<(), RankFailed> {
         self.pools[group].0[block.index()].iter_mut().for_each(|page| page[slot..].fill(POISON));
         Ok(())
     }

@@ -14,7 +14,14 @@ struct Flaw {
     sign: &'static str,
 }
 
-const FLAWS: [Flaw; 9] = [
+const FLAWS: [Flaw; 10] = [
+    Flaw {
+        name: "keeps its work while a rank hangs",
+        file: "core/src/health.rs",
+        right: "Self { is_stalled: true, .. } => Some(Unavailable::Stalled),",
+        wrong: "",
+        sign: "a request has no end",
+    },
     Flaw {
         name: "frees blocks before their import is revoked",
         file: "core/src/import.rs",

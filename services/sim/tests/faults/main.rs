@@ -1,5 +1,5 @@
-//! The shipped state machines under crashes, freezes, stalls, partitions, delays, drains, restarts and cancels.
-//! All that happens in a run follows from its seed, and `TEST_SEED=N` runs that one alone.
+//! The shipped state machines under crashes, freezes, stalls, ranks that fail or hang, partitions, delays, drains,
+//! restarts and cancels. All that happens in a run follows from its seed, and `TEST_SEED=N` runs that one alone.
 
 mod executor;
 mod flaws;
@@ -41,6 +41,8 @@ struct World {
     flights: Vec<Flight>,
     /// A decode node that nothing befalls. No request may then end for want of one.
     spared: Option<usize>,
+    /// Nodes that have ended because a rank failed.
+    lost_ranks: usize,
 }
 
 /// How often each thing happened.
@@ -61,8 +63,14 @@ impl World {
         let [prefill, decode, routers, faults] =
             [0..3, 1..4, 1..3, 0..12].map(|range| rng.usize(range));
         let spared = rng.bool().then_some(prefill);
-        let mut world =
-            Self { net, nodes: Vec::new(), routers: Vec::new(), flights: Vec::new(), spared };
+        let mut world = Self {
+            net,
+            nodes: Vec::new(),
+            routers: Vec::new(),
+            flights: Vec::new(),
+            spared,
+            lost_ranks: 0,
+        };
         for router in 0..routers {
             world.routers.push(Some(Router::new(Party::Router(router), policy, &mut world.net)));
         }
@@ -117,7 +125,7 @@ impl World {
         let [victim, other] = [(); 2].map(|()| rng.usize(..self.nodes.len()));
         let router = rng.usize(..self.routers.len());
         let seconds = 3.0 * rng.f64();
-        let kind = rng.u8(..17);
+        let kind = rng.u8(..20);
         let party = Party::Node(victim);
         let successor = [None, Some(0), Some(0), Some(0), Some(1)][rng.usize(..5)];
         let Some(Process { node, frozen_until, .. }) = &mut self.nodes[victim] else { return };
@@ -145,6 +153,9 @@ impl World {
                 node.change_health(|health| health.is_stalled = true, &mut self.net);
                 return self.net.at(self.net.now + seconds, party, Event::Recover);
             }
+            16 => node.engine.executor.has_lost_rank = true,
+            17 => node.rank_hangs_until = f64::INFINITY,
+            18 => return node.rank_hangs_until = node.rank_hangs_until.max(self.net.now + seconds),
             // A router's death ends so many requests that it has to be rare.
             _ if seconds > 1.0 => return,
             _ => {
@@ -168,6 +179,13 @@ impl World {
                 (_, Event::Fault) => self.inject_fault(),
                 // Its lease has run out.
                 (_, Event::Watch(node)) if self.nodes[node].is_none() => {}
+                // Nothing kills it, so its requests end only if the stall moves them. Routers give up on it.
+                (_, Event::Watch(node)) if self.is_hung_for_good(node) => {}
+                (Party::Node(number), Event::Exit) => {
+                    self.nodes[number] = None;
+                    self.net.partition(party, None, f64::MAX, 0.05);
+                    self.lost_ranks += 1;
+                }
                 (Party::Router(number), event) => {
                     if let Some(router) = &mut self.routers[number] {
                         router.handle(event, &mut self.flights, &mut self.net);
@@ -188,6 +206,10 @@ impl World {
         history.finish()
     }
 
+    fn is_hung_for_good(&self, node: usize) -> bool {
+        self.nodes[node].as_ref().is_some_and(|process| process.node.is_hung_for_good())
+    }
+
     fn check(&self) -> Tally {
         let mut tally = Tally::new();
         let mut count = |name: &str, times: usize| *tally.entry(name.into()).or_default() += times;
@@ -203,7 +225,12 @@ impl World {
             count(&format!("{outcome:?}"), 1);
             count("resumptions", *resumptions);
         }
+        count("nodes whose rank failed", self.lost_ranks);
         for Process { node, .. } in self.nodes.iter().flatten() {
+            if node.rank_hangs_until.is_infinite() && node.engine.is_busy() {
+                count("nodes whose rank hangs for good", 1);
+                continue;
+            }
             let load = node.engine.scheduler.load();
             let totals = node.engine.scheduler.totals();
             let held = load.running + load.waiting + load.kv.used.0 + load.draft.kv.used.0;
@@ -251,7 +278,7 @@ fn survive(seeds: u64) {
     (0..seeds).flat_map(run).for_each(|(name, count)| *tally.entry(name).or_default() += count);
     println!("{tally:#?}");
     assert!(
-        tally.len() == 14 && tally.values().all(|count| *count > 0),
+        tally.len() == 16 && tally.values().all(|count| *count > 0),
         "something never happened"
     );
     assert!(tally["Whole"] > 12 * seeds as usize && tally["resumptions"] > seeds as usize / 2);

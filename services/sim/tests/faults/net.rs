@@ -44,6 +44,10 @@ pub enum Event {
     StepEnds,
     /// A draining node gives its work back.
     Leave,
+    /// A node has done nothing for its stall limit.
+    Stall,
+    /// A node whose engine has stopped ends its process.
+    Exit,
     /// A stalled node works again.
     Recover,
     /// A frozen node may run again.

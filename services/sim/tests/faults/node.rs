@@ -11,9 +11,12 @@ use tandem_kv_cache::{CacheGroup, CacheLayout, Handoff, Retention, TransferProgr
 use tandem_routing::{CallFailure, NodeInfo, Report};
 use tandem_scheduler::{Config, DraftLength, Output, ProposerSpec};
 
-use crate::executor::SmallModel;
+use crate::executor::{RankFailed, SmallModel};
 use crate::model::{END, LAYERS, Page, Pool};
 use crate::net::{BROKEN, Call, Ending, Event, Message, Net, Party};
+
+/// How long a node may do nothing in a step before it gives its work up.
+const STALL_LIMIT: f64 = 0.5;
 
 /// For the engine's thread, which reads it between two steps.
 enum Mail {
@@ -49,6 +52,8 @@ pub struct Node {
     watchers: BTreeMap<Call, u64>,
     pub pieces: usize,
     pub late_pieces: usize,
+    /// Until then one of its ranks hangs, and no step ends.
+    pub rank_hangs_until: f64,
 }
 
 fn failure(cause: Unavailable) -> Ending {
@@ -122,6 +127,7 @@ impl Node {
             watchers: BTreeMap::new(),
             pieces: 0,
             late_pieces: 0,
+            rank_hangs_until: 0.0,
         }
     }
 
@@ -134,10 +140,17 @@ impl Node {
     pub fn handle(&mut self, event: Event, net: &mut Net) {
         match event {
             Event::Message(call, message) => self.receive(call, message, net),
+            Event::StepEnds if self.rank_hangs_until > net.now => self.hang(net),
             Event::StepEnds => {
-                let Ok(()) = self.engine.collect(&mut |stored| self.core.handle_stored(stored));
-                self.deliver(net);
+                match self.engine.collect(&mut |stored| self.core.handle_stored(stored)) {
+                    Ok(()) => self.deliver(net),
+                    Err(RankFailed) => {
+                        self.change_health(|health| health.has_stopped = true, net);
+                        net.at(net.now + 1.0, self.me, Event::Exit);
+                    }
+                }
             }
+            Event::Stall => self.change_health(|health| health.is_stalled = true, net),
             Event::Leave => self.change_health(|health| health.is_leaving = true, net),
             Event::Recover => self.change_health(|health| health.is_stalled = false, net),
             Event::Thaw => {}
@@ -146,10 +159,27 @@ impl Node {
         self.work(net);
     }
 
+    /// The running step waits for a rank, while the node's other threads go on.
+    fn hang(&self, net: &mut Net) {
+        let until = self.rank_hangs_until;
+        if until > net.now + STALL_LIMIT {
+            net.at(net.now + STALL_LIMIT, self.me, Event::Stall);
+        }
+        if until.is_finite() {
+            net.at(until, self.me, Event::Recover);
+            net.at(until, self.me, Event::StepEnds);
+        }
+    }
+
+    /// Whether a rank that will never go on has stalled it.
+    pub fn is_hung_for_good(&self) -> bool {
+        self.rank_hangs_until.is_infinite() && self.core.health().is_stalled
+    }
+
     /// The engine's thread.
     fn work(&mut self, net: &mut Net) {
         self.run_effects(net);
-        while !self.engine.is_busy() {
+        while !self.engine.is_busy() && !self.core.health().has_stopped {
             while let Some((seq, mail)) = self.mail.pop_front() {
                 match mail {
                     Mail::Command(command) => self.engine.apply(seq, command),
@@ -167,8 +197,9 @@ impl Node {
             match plan {
                 Some(plan) => {
                     let start = self.engine.executor.device_time();
-                    let Ok(()) =
-                        self.engine.submit(plan, &mut |stored| self.core.handle_stored(stored));
+                    self.engine
+                        .submit(plan, &mut |stored| self.core.handle_stored(stored))
+                        .unwrap();
                     let time = self.engine.executor.device_time() - start;
                     net.at(net.now + time.as_secs_f64(), self.me, Event::StepEnds);
                     self.run_effects(net);
