@@ -65,13 +65,14 @@ test-full: test test-models test-upgrade test-gpu-kit test-deploy test-rdma test
 	$(CARGO) test --workspace $(FLAGS) --test processes -- --ignored --show-output conversions speculators
 
 # Holds each family to transformers at other sizes than its fixtures have, which SEED draws, and two on published weights.
-# It downloads 9 GB, and needs 16 GB of memory.
+# It also divides published weights among ranks. It downloads 12 GB, and needs 16 GB of memory.
 SEED = 1
 test-models: build
 	@scripts/tools.sh torch lm-eval
 	rm -rf target/random-sizes
 	env torch-python tests/fixtures/random_sizes.py target/random-sizes --seed $(SEED)
 	env TEST_FAMILIES="$(CURDIR)/target/random-sizes" $(CARGO) test --workspace $(FLAGS) --test suite -- --show-output every_logit
+	$(CARGO) test --workspace $(FLAGS) --test suite -- --ignored published_weights
 	env torch-python tests/clients/logprobs_agree.py $(RELEASE_BINARY) $(GRANITE)
 	env torch-python tests/clients/logprobs_agree.py $(RELEASE_BINARY) $(SMOLLM3)
 	env torch-python tests/clients/lm_eval_agrees.py $(RELEASE_BINARY) --model $(GRANITE)

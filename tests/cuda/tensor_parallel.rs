@@ -3,9 +3,9 @@
 use std::ops::Range;
 use std::sync::Arc;
 
-use tandem_checkpoint::{Checkpoint, Quantize, Sharding};
+use tandem_checkpoint::{Checkpoint, Quantize, Sharding, quiet};
 use tandem_domain::{Blocks, Request, Role, SeqId, TokenId};
-use tandem_engine::LoadedModels;
+use tandem_engine::{Draft, LoadedModels};
 use tandem_kernels::cuda::{self, Cuda};
 use tandem_kernels::{Device, KvDtype, KvStore, Traffic, conformance};
 use tandem_node::Settings;
@@ -128,6 +128,39 @@ fn every_precision_keeps_its_bits() {
                         &[2, 3, 4],
                     );
                 }
+            }
+        },
+    );
+}
+
+#[test]
+fn a_rank_never_needs_more_than_its_share_of_memory_to_load() {
+    on(
+        || Machine::new(&["90:2:64"; 4].join(",")),
+        || {
+            let shape = Tiny {
+                hidden_size: 256,
+                intermediate_size: 1024,
+                heads: 16,
+                kv_heads: 16,
+                ..SMALL
+            };
+            let dense = Tiny { layers: 2, head_dim: 16, ..shape };
+            let experts = Tiny { experts: Some(3), ..shape };
+            for (model, quantize) in [(dense, None), (experts, Some(Quantize::Int8))] {
+                let folder = model.write();
+                let model = checkpoint(&folder, quantize);
+                let share = load(gpus(0..1), &model, None).weight_bytes(0) / 4;
+                let loads_within = |percent: u64| {
+                    let ranks = gpus(0..4);
+                    let fill = |gpu: &Cuda| {
+                        let spare = gpu.free_memory().unwrap().unwrap() - share * percent / 100;
+                        gpu.rows(spare as usize / 1024, 256).unwrap()
+                    };
+                    let _filled = Vec::from_iter(ranks.iter().map(fill));
+                    LoadedModels::load_on_ranks(ranks, model.clone(), Draft::None, &quiet()).is_ok()
+                };
+                assert!(loads_within(110) && !loads_within(90));
             }
         },
     );

@@ -1,5 +1,6 @@
 //! Claims on a device, and the policy for drafts, against a real etcd.
 
+use std::collections::BTreeSet;
 use std::process::Stdio;
 use std::time::Duration;
 
@@ -95,6 +96,39 @@ async fn claims_that_race_fill_a_device_and_never_pass_it() {
         }
         site.wait_for(|view| view.claims.is_empty()).await;
     }
+}
+
+#[tokio::test(flavor = "multi_thread", worker_threads = 2)]
+async fn nodes_of_several_ranks_claim_all_their_devices_or_none() {
+    let site = Site::start().await;
+    let placements = join_all((0..6).map(|_| site.placement())).await;
+    // Each node takes over half of two neighbours in a ring of six devices.
+    let devices = |index: usize| [index, (index + 1) % 6].map(|gpu| format!("gpu{gpu}"));
+    let race = placements.iter().enumerate().map(|(index, placement)| {
+        let [device, other] = devices(index);
+        let claim = Claim { device, other_devices: vec![other], ..claim(600 << 20) };
+        placement.claim(NodeId(format!("n{index}")), claim, None)
+    });
+    let outcomes = join_all(race).await;
+    let view = placements[0].read().await.unwrap();
+    let taken = Vec::from_iter(view.claims.values().flat_map(Claim::devices));
+    assert_eq!(BTreeSet::from_iter(&taken).len(), taken.len(), "{view:?}");
+    assert_eq!(taken.len(), 2 * outcomes.iter().flatten().count());
+    for (index, outcome) in outcomes.iter().enumerate() {
+        match outcome {
+            Ok(_) => {}
+            Err(PlacementError::Oversubscribed(_)) => {
+                assert!(devices(index).iter().any(|device| taken.contains(&device)));
+            }
+            Err(other) => panic!("{other}"),
+        }
+    }
+
+    // A cap on any of its devices bounds a node's draft.
+    let (id, claim) = view.claims.iter().next().unwrap();
+    let cap = Rule { draft_time_share: Some(0.1), ..Rule::default() };
+    placements[0].set_rule(&Scope::Device(claim.other_devices[0].clone()), cap).await.unwrap();
+    site.wait_for(|view| view.claims[id].draft_time_share == 0.1).await;
 }
 
 #[tokio::test(flavor = "multi_thread", worker_threads = 2)]

@@ -13,7 +13,7 @@ use tempfile::{NamedTempFile, TempDir};
 use tokio::process::Command;
 
 use crate::etcd::Site;
-use crate::{path, refuse, tandem};
+use crate::{path, refuse, succeed, tandem};
 
 const TRACE: &str = "0af7651916cd43dd8448eb211c80319c";
 const CALLER: &str = "b7ad6b7169203331";
@@ -339,4 +339,28 @@ async fn a_node_lives_but_is_not_ready_while_it_waits_for_etcd_and_says_when_tha
     site.etcd.kill().await.unwrap();
     wait_for(&http, "metrics", 200, "\ntandem_etcd_reachable 0").await;
     wait_for(&http, "health", 200, "ok").await;
+}
+
+#[tokio::test]
+async fn metrics_and_status_show_each_rank() {
+    let model = Tiny::default().write();
+    let server = Server::start(up(&model, &["--device=cpu", "--tensor-parallel=2"])).await;
+    assert_eq!(complete(&server, prompt(20, 3), &[]).await.status(), 200);
+    let metrics = wait_for(&server.http, "metrics", 200, "tandem_ranks").await;
+    let of_decode = |name| total(&metrics, name, r#"role="decode""#);
+    assert_eq!(of_decode("tandem_ranks"), 2.0);
+    assert!(of_decode("tandem_collectives_total") > 0.0);
+    assert!(of_decode("tandem_collective_bytes_total") > of_decode("tandem_collectives_total"));
+
+    let status = ["status", "--router", &server.address];
+    let json = succeed(tandem(&[&status[..], &["--json"]].concat())).await.0;
+    let json: Value = serde_json::from_str(&json).unwrap();
+    let held = |node: &Value| {
+        let rank = &node["ranks"][1];
+        rank["weight_bytes"].as_f64().unwrap() + rank["kv_bytes"].as_f64().unwrap()
+    };
+    let held: f64 = json["nodes"].as_array().unwrap().iter().map(held).sum();
+    assert_eq!(total(&metrics, "tandem_rank_memory_bytes", r#"rank="1""#), held);
+    let table = succeed(tandem(&status)).await.0;
+    assert_eq!(table.lines().skip_while(|line| !line.contains("RANK")).count(), 5, "{table}");
 }

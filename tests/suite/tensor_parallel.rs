@@ -1,6 +1,7 @@
 //! Same request, same tokens, at every tensor-parallel width and between any two.
 
 use std::collections::BTreeSet;
+use std::path::Path;
 use std::sync::Arc;
 use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::SeqCst;
@@ -8,6 +9,7 @@ use std::time::Duration;
 
 use candle_core::DType;
 use fastrand::Rng;
+use futures_util::future::OptionFuture;
 use tandem_checkpoint::{Checkpoint, Overrides, Quantize, Sharding, quiet};
 use tandem_domain::{BlockId, Blocks, GroupId, Request, Role, SeqId, TokenId};
 use tandem_engine::{Draft, LoadedModels};
@@ -15,14 +17,14 @@ use tandem_kernels::cpu::{Cpu, Isa};
 use tandem_kernels::{Device, KvDtype, Traffic};
 use tandem_node::Settings;
 use tandem_node::invariance_check::{Evidence, embellish, plain, tiny_requests};
-use tandem_proto::v1::GenerateRequest;
-use tandem_tests::client::{bits, random_ids, sampled};
+use tandem_proto::v1::{GenerateRequest, Token};
+use tandem_tests::client::{bits, chat, random_ids, sampled};
 use tandem_tests::cluster::{Cluster, SETTINGS, open, port, quantized};
 use tandem_tests::fixtures::{self, FAMILIES, Family, PUBLISHED};
 use tandem_tests::process::path;
 use tandem_tests::tiny::Tiny;
 use tandem_tests::widths::{Outcome, load};
-use tandem_tests::{canary, eagle};
+use tandem_tests::{REAL_MODEL, canary, eagle};
 use tandem_transfer::Transports;
 
 use crate::failover::fused_port;
@@ -189,19 +191,12 @@ async fn no_rank_sends_a_byte_that_the_request_did_not_write() {
     canary::assert_none_arrives(&from, &to, &Transports::default(), "tcp").await;
 }
 
-#[tokio::test(flavor = "multi_thread", worker_threads = 2)]
-async fn an_answer_goes_on_at_another_width() {
-    let model = Tiny { experts: Some(4), ..TWELVE_HEADS }.write();
-    let model = open(model.path()).await.unwrap();
-    let request = sampled(random_ids(40, 1), 90, 1);
-    let alone = Cluster::of(&load(ranks(1), &model, None), SETTINGS, &[Role::Decode]).await;
-    let want = bits(&alone.client.generate(request.clone()).await.tokens);
-
+/// An answer whose connection to a node of one width breaks midway, while there is a node of another.
+async fn failed_over(nodes: [&Arc<LoadedModels<Cpu>>; 2], request: &GenerateRequest) -> Vec<Token> {
     let fuse = Arc::new(AtomicUsize::new(usize::MAX));
     let mut cluster = Cluster::empty().await;
-    for width in [4, 3] {
-        let loaded = load(ranks(width), &model, None);
-        cluster.add(&loaded, SETTINGS, Role::Decode, fused_port(&fuse).await).await;
+    for loaded in nodes {
+        cluster.add(loaded, SETTINGS, Role::Decode, fused_port(&fuse).await).await;
     }
     // A break loses what was on its way too, which on a busy machine can be all.
     for _ in 0..20 {
@@ -209,12 +204,55 @@ async fn an_answer_goes_on_at_another_width() {
         fuse.store(2000, SeqCst);
         let answer = cluster.client.generate(request.clone()).await;
         fuse.store(usize::MAX, SeqCst);
-        assert_eq!(bits(&answer.tokens), want);
         if answer.finished.unwrap().resumptions > 0 {
-            return;
+            return answer.tokens;
         }
     }
     panic!("no answer was cut midway");
+}
+
+#[tokio::test(flavor = "multi_thread", worker_threads = 2)]
+async fn an_answer_goes_on_at_another_width() {
+    let model = Tiny { experts: Some(4), ..TWELVE_HEADS }.write();
+    let model = open(model.path()).await.unwrap();
+    let [one, three, four] = [1, 3, 4].map(|width| load(ranks(width), &model, None));
+    let request = sampled(random_ids(40, 1), 90, 1);
+    let alone = Cluster::of(&one, SETTINGS, &[Role::Decode]).await;
+    let want = bits(&alone.client.generate(request.clone()).await.tokens);
+    assert_eq!(bits(&failed_over([&four, &three], &request).await), want);
+}
+
+#[tokio::test(flavor = "multi_thread", worker_threads = 2)]
+#[ignore = "downloads 6 GB"]
+async fn published_weights_keep_their_bits_across_widths_handoffs_and_a_failover() {
+    for (model, draft, widths) in [
+        ("HuggingFaceTB/SmolLM2-1.7B-Instruct", Some(REAL_MODEL), &[2, 3, 4][..]),
+        ("ibm-granite/granite-3.1-1b-a400m-instruct", None, &[2, 4]),
+    ] {
+        let target = open(Path::new(model)).await.unwrap();
+        let draft = OptionFuture::from(draft.map(|draft| open(Path::new(draft)))).await;
+        let draft = draft.map(Result::unwrap);
+        let at = |width| load(ranks(width), &target, draft.as_ref());
+        let request = sampled(chat("Why do rivers meander? Explain it to a child."), 64, 1);
+        let answer = async |decode: &Arc<LoadedModels<Cpu>>, prefill: Option<&Arc<_>>| {
+            let mut cluster = Cluster::of(decode, SETTINGS, &[Role::Decode]).await;
+            if let Some(prefill) = prefill {
+                cluster.add(prefill, SETTINGS, Role::Prefill, port().await).await;
+            }
+            let answer = cluster.client.generate(request.clone()).await;
+            assert_eq!(answer.finished.unwrap().figures.unwrap().kv_bytes > 0, prefill.is_some());
+            bits(&answer.tokens)
+        };
+        let want = answer(&at(1), None).await;
+        for width in widths {
+            assert_eq!(answer(&at(*width), None).await, want, "{model} at width {width}");
+        }
+        let four = at(4);
+        assert_eq!(answer(&four, Some(&at(1))).await, want, "{model} from width 1 to 4");
+        let two = at(2);
+        assert_eq!(answer(&two, Some(&four)).await, want, "{model} from width 4 to 2");
+        assert_eq!(bits(&failed_over([&four, &two], &request).await), want, "{model}");
+    }
 }
 
 #[tokio::test(flavor = "multi_thread", worker_threads = 2)]

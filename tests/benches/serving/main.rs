@@ -11,6 +11,7 @@ mod loss;
 mod peers;
 mod planner;
 mod plot;
+mod ranks;
 mod relay;
 mod report;
 mod router;
@@ -47,6 +48,7 @@ enum Part {
     Peers,
     Experts,
     ExpertsDrafts,
+    Ranks,
     Loss,
     Simulation,
     Planner,
@@ -208,6 +210,9 @@ async fn main() -> anyhow::Result<ExitCode> {
     }
     if wants(Part::ExpertsDrafts) {
         speculation::load::with_experts(&cpu()?, &prompts, args.rounds, &mut report).await?;
+    }
+    if wants(Part::Ranks) {
+        ranks::run(&prompts, args.rounds, &mut report).await?;
     }
     if wants(Part::Loss) {
         loss::run(
