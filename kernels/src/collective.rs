@@ -66,11 +66,14 @@ pub trait Collective: Device {
 
     /// Whether it has trees of partial sums. Where ranks share memory, a gather costs too little for one to pay.
     const SUMS_PARTIALS: bool;
-    /// Device memory that a communicator takes on each rank.
-    const COMMUNICATOR_BYTES: u64;
 
-    /// Makes a group of two or more queues.
-    fn connect(ranks: &[Self]) -> Result<Vec<CommunicatorOf<Self>>, DeviceError>;
+    /// Device memory that a group of two or more takes on each rank.
+    fn communicator_bytes(width: usize, sums_partials: bool) -> u64;
+    /// Makes a group of two or more queues. Only one that `sums_partials` may add partial sums.
+    fn connect(
+        ranks: &[Self],
+        sums_partials: bool,
+    ) -> Result<Vec<CommunicatorOf<Self>>, DeviceError>;
 
     /// Allocates this rank's shard.
     fn shard(

@@ -38,9 +38,12 @@ impl<B: HostDevice> Collective for B {
     type PartialSums = Infallible;
 
     const SUMS_PARTIALS: bool = false;
-    const COMMUNICATOR_BYTES: u64 = 0;
 
-    fn connect(ranks: &[Self]) -> Result<Vec<CommunicatorOf<Self>>, DeviceError> {
+    fn communicator_bytes(_: usize, _: bool) -> u64 {
+        0
+    }
+
+    fn connect(ranks: &[Self], _: bool) -> Result<Vec<CommunicatorOf<Self>>, DeviceError> {
         Ok(Communicator::group(ranks.len(), Mailboxes::new(ranks.len())))
     }
 

@@ -239,19 +239,25 @@ async fn a_check_that_hangs_can_be_repeated_too() {
 
 #[tokio::test]
 async fn kv_goes_by_nccl_between_two_processes_on_one_gpu_or_two_and_calls_share_a_folder() {
-    for (gpus, way) in [(1, "one GPU, over sockets"), (2, "two GPUs")] {
+    for (gpus, way, stage, ranks) in
+        [(1, "one GPU, over sockets", "partial", "skipped"), (2, "two GPUs", "passed", "passed")]
+    {
         let machine = Machine::new(&vec![GPU; gpus].join(","));
         let first = Report::of(rehearsal(&machine, &["--stage", "tensor-cores"])).await;
         let both = Report::added_to(first.folder, rehearsal(&machine, &["--stage", "nccl"])).await;
         assert_eq!(
             both.statuses(),
-            json!([["nccl", "passed"], ["tensor-cores", "passed"]]),
+            json!([["nccl", stage], ["tensor-cores", "passed"]]),
             "{}",
             both.printed
         );
         let checks = both.checks("nccl");
         assert_eq!(checks[0]["figures"][0]["name"], format!("handoff, nccl, {way}"));
         assert_eq!((both.code, &checks[2]["message"]), (Some(0), &json!("it chose tcp")));
+        assert_eq!(
+            [&checks[3]["name"], &checks[3]["status"]],
+            ["tensor parallelism over NCCL", ranks]
+        );
         let log = fs::read_to_string(both.folder.path().join("log.txt")).unwrap();
         assert!(log.contains("== tensor-cores") && log.contains("== nccl"));
     }

@@ -4,10 +4,10 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use tandem_checkpoint::{Checkpoint, Quantize, Sharding, quiet};
-use tandem_domain::{Blocks, Request, Role, SeqId, TokenId};
+use tandem_domain::{BlockId, Blocks, Request, Role, SeqId, TokenId};
 use tandem_engine::{Draft, LoadedModels};
-use tandem_kernels::cuda::{self, Cuda};
-use tandem_kernels::{Device, KvDtype, KvStore, Traffic, conformance};
+use tandem_kernels::cuda::{self, Cuda, NcclStagingBuffer};
+use tandem_kernels::{Device, Heads, KvDtype, KvShape, KvStore, Traffic, conformance};
 use tandem_node::Settings;
 use tandem_tests::client::{Client, HANG, bits, random_ids, sampled};
 use tandem_tests::cluster::{self, Cluster, port};
@@ -287,6 +287,29 @@ fn every_transport_goes_from_rank_to_rank() {
 }
 
 #[test]
+fn a_piece_of_one_head_may_have_more_pages_than_a_piece_of_all() {
+    on(
+        || machine(1),
+        || {
+            // The pool stages 16 of its pages of 512 KiB at once.
+            let heads = Heads { query: 64, kv: 64, dim: 128 };
+            let pool = open(0).kv(KvShape { layers: 1, heads, blocks: Blocks(20) }).unwrap();
+            let [from, to] = [1..2, 5..6].map(|heads| pool.view(heads).unwrap());
+            let blocks = Vec::from_iter((0..20).map(BlockId));
+            let mut sent = vec![0; blocks.len() * from.page_bytes()];
+            fastrand::Rng::with_seed(1).fill(&mut sent);
+            from.write(0, &blocks, &sent).unwrap();
+            let staging = NcclStagingBuffer::new(&pool, sent.len()).unwrap();
+            staging.load(&*from, 0, &blocks).unwrap();
+            staging.unload(&*to, 0, &blocks).unwrap();
+            let mut received = vec![0; sent.len()];
+            to.read(0, &blocks, &mut received).unwrap();
+            assert!(received == sent);
+        },
+    );
+}
+
+#[test]
 fn a_handoff_between_widths_runs_beside_the_ranks_collectives() {
     on(
         || machine(6),
@@ -376,6 +399,8 @@ async fn a_rank_that_fails_or_hangs_takes_its_node_out_and_the_answer_goes_on_at
     let lose_a_rank = async |devices: &str, mark: &str| {
         let width = devices.split(',').count();
         let server = node(devices, &width.to_string()).await;
+        let variables = std::fs::read(format!("/proc/{}/environ", server.child.id().unwrap()));
+        assert!(variables.unwrap().split(|byte| *byte == 0).any(|v| v == b"NCCL_SOCKET_IFNAME=lo"));
         let nodes = client.wait_until("it has joined", |nodes| nodes.len() == 2).await;
         let ranks = &nodes.iter().find(|node| node.ranks.len() == width).unwrap().ranks;
         assert_eq!(Vec::from_iter(ranks.iter().map(|rank| &rank.device[..6])).join(","), devices);

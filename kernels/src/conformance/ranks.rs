@@ -195,7 +195,8 @@ pub fn check<B: Ops>(backends: &[B], tolerance: f32) -> Result<(), Error> {
     let alone = Member { backend: &backends[0], communicator: None };
     summed.iter().try_for_each(|case| check_tree(&alone, case, tolerance))?;
     let wanted = alone.run(&summed)?;
-    let of_ranks = side_by_side(backends.iter().zip(B::connect(backends)?), |(backend, own)| {
+    let communicators = B::connect(backends, !summed.is_empty())?;
+    let of_ranks = side_by_side(backends.iter().zip(communicators), |(backend, own)| {
         own.abort_on_failure(|| Member { backend, communicator: Some(&own) }.run(&summed))
     });
     for outputs in of_ranks {

@@ -81,15 +81,28 @@ impl Collective for Cuda {
     type PartialSums = PartialSums;
 
     const SUMS_PARTIALS: bool = true;
-    const COMMUNICATOR_BYTES: u64 = 512 << 20;
 
-    fn connect(ranks: &[Self]) -> Result<Vec<CommunicatorOf<Self>>, DeviceError> {
+    /// NCCL's buffers on NVSwitch, where an all-to-all connects 32 channels to each peer.
+    fn communicator_bytes(width: usize, sums_partials: bool) -> u64 {
+        let peers = if sums_partials { width as u64 - 1 } else { 0 };
+        (1 << 30) + peers * (448 << 20)
+    }
+
+    fn connect(
+        ranks: &[Self],
+        sums_partials: bool,
+    ) -> Result<Vec<CommunicatorOf<Self>>, DeviceError> {
         let ordinals = Vec::from_iter(ranks.iter().map(|rank| rank.gpu().ordinal));
         let contexts = Vec::from_iter(ranks.iter().map(|rank| &rank.device.context));
         let link = match ordinals.iter().all(|ordinal| *ordinal == ordinals[0]) {
             true => Link::Host(Mailboxes::new(ranks.len())),
             false => Link::Nccl(NcclGroup::new(&contexts, &ordinals)?),
         };
+        if let Link::Nccl(group) = &link {
+            let all_to_all = sums_partials.then_some(Kind::AllToAll);
+            let mut kinds = [Kind::AllGather, Kind::SumWords].into_iter().chain(all_to_all);
+            kinds.try_for_each(|kind| group.warm_up(kind))?;
+        }
         Ok(Communicator::group(ranks.len(), link))
     }
 

@@ -14,6 +14,7 @@ use cudarc::driver::DriverError;
 use cudarc::driver::sys::{self, CUresult};
 use parking_lot::{Condvar, Mutex};
 
+use super::launch_gate::LAUNCH_GATE;
 use crate::DeviceError;
 
 /// A driver object's address, which the driver lets any thread use.
@@ -171,6 +172,7 @@ impl Memory {
 
 impl Drop for Memory {
     fn drop(&mut self) {
+        let _free = LAUNCH_GATE.admit_free();
         // SAFETY: no queued work uses it any more.
         self.context.attempt(|| unsafe { sys::cuMemFree_v2(self.address) });
     }
@@ -209,6 +211,7 @@ impl Pinned {
 
 impl Drop for Pinned {
     fn drop(&mut self) {
+        let _free = LAUNCH_GATE.admit_free();
         // SAFETY: its owner drops its stream first, which waits for the copies.
         self.context.attempt(|| unsafe { sys::cuMemFreeHost(self.start.0) });
     }

@@ -55,8 +55,9 @@ impl Kv {
         let page = page_bytes(shape.heads, dtype);
         let bytes = (shape.layers * shape.blocks.0).saturating_mul(page);
         let attention = Program::attention(shape.heads.dim, dtype, device.gpu.capability);
+        let staging = StagingBuffer::new(device, page, shape.heads.kv, shape.blocks)?;
         Ok(Self {
-            staging: Arc::new(Mutex::new(StagingBuffer::new(device, page, shape.blocks)?)),
+            staging: Arc::new(Mutex::new(staging)),
             start: 0,
             page_pitch: page,
             attention: device.kernel(attention)?,

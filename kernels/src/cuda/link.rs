@@ -3,6 +3,7 @@
 use std::sync::Arc;
 
 use super::driver::{Memory, Stream};
+use super::launch_gate::LAUNCH_GATE;
 use super::nccl::{Buffers, Kind, NcclGroup};
 use crate::mailboxes::Mailboxes;
 use crate::{Communicator, DeviceError, Transport};
@@ -73,10 +74,9 @@ impl Call {
     }
 
     pub fn start(&self, stream: &Stream) -> Result<(), DeviceError> {
-        // NCCL connects on first use, and a call that waits there for a failed rank could not be aborted.
-        self.communicator.barrier()?;
+        let rank = self.communicator.rank();
         // SAFETY: `new` has checked the ranges, and the queue keeps their memory alive.
-        unsafe { self.group().start(self.communicator.rank(), self.kind, self.buffers, stream) }
+        self.on_all_ranks(|| unsafe { self.group().start(rank, self.kind, self.buffers, stream) })
     }
 
     /// Starts a graph that has this call, unless the communicator is aborted.
@@ -84,7 +84,20 @@ impl Call {
         &self,
         start: impl FnOnce() -> Result<(), DeviceError>,
     ) -> Result<(), DeviceError> {
-        self.communicator.check()?;
-        self.group().while_alive(self.communicator.rank(), |_| start())
+        self.on_all_ranks(|| self.group().while_alive(self.communicator.rank(), |_| start()))
+    }
+
+    /// Has all ranks launch, with no memory freed in between.
+    fn on_all_ranks(
+        &self,
+        launch: impl FnOnce() -> Result<(), DeviceError>,
+    ) -> Result<(), DeviceError> {
+        let communicator = &self.communicator;
+        // A rank that is not here yet may be about to free memory itself.
+        communicator.barrier()?;
+        let _launch = (communicator.rank() == 0).then(|| LAUNCH_GATE.admit_launch());
+        communicator.barrier()?;
+        launch().map_err(|error| communicator.abort(error))?;
+        communicator.barrier()
     }
 }

@@ -16,6 +16,7 @@ mod grouped_gemm;
 mod grouped_tiling;
 mod kv;
 mod launch;
+mod launch_gate;
 mod library;
 mod limits;
 mod link;

@@ -27,7 +27,7 @@ pub struct LayerPages<'a> {
 pub struct StagingBuffer {
     /// First, so that it is waited for before the memory is dropped.
     pub stream: Stream,
-    /// How many it holds.
+    /// How many whole pages it holds. Of pages with only some heads, it holds as many bytes.
     pub pages: usize,
     page_bytes: usize,
     pool: Blocks,
@@ -41,10 +41,11 @@ impl StagingBuffer {
     pub fn new(
         device: &DeviceContext,
         page_bytes: usize,
+        heads: usize,
         pool: Blocks,
     ) -> Result<Self, DeviceError> {
         let pages = (STAGING_BYTES / page_bytes).min(pool.0).max(1);
-        let bytes = pages * (page_bytes + size_of::<u32>());
+        let bytes = pages * (page_bytes + heads * size_of::<u32>());
         Ok(Self {
             // Its short kernels should not queue behind all the blocks of a GEMM.
             stream: Stream::urgent(&device.context)?,
@@ -80,7 +81,7 @@ impl StagingBuffer {
         blocks: &[BlockId],
         unpacks: bool,
     ) -> Result<(), DeviceError> {
-        self.list(blocks)?;
+        self.list(layer, blocks)?;
         let list = Argument::Memory(&self.device, self.bytes());
         let page_size = layer.bytes / 16;
         let threads = self.mover.threads as usize;
@@ -103,7 +104,7 @@ impl StagingBuffer {
         layer: LayerPages<'_>,
         blocks: &[BlockId],
     ) -> Result<Vec<u8>, DeviceError> {
-        self.list(blocks)?;
+        self.list(layer, blocks)?;
         let list = Argument::Memory(&self.device, self.bytes());
         let arguments =
             arguments![layer.first, layer.pitch / 16, list, layer.bytes / 16, &self.device];
@@ -113,8 +114,9 @@ impl StagingBuffer {
         self.download(&mut hashes).map(|()| hashes)
     }
 
-    fn list(&mut self, blocks: &[BlockId]) -> Result<(), DeviceError> {
-        assert!(blocks.len() <= self.pages && blocks.iter().all(|b| b.index() < self.pool.0));
+    fn list(&mut self, layer: LayerPages<'_>, blocks: &[BlockId]) -> Result<(), DeviceError> {
+        assert!(blocks.len() * layer.bytes <= self.bytes());
+        assert!(blocks.iter().all(|b| b.index() < self.pool.0));
         let list = self.bytes();
         let ids = self.host.bytes()[list..].as_chunks_mut().0;
         ids.iter_mut().zip(blocks).for_each(|(id, block)| *id = block.0.to_le_bytes());

@@ -72,10 +72,19 @@ enum Weights {
 impl Outline {
     /// Reads the config in a folder or on the Hub, or the header of a GGUF file that is at hand.
     pub async fn open(name: &str, progress: &Progress) -> Result<Self, ModelError> {
+        Self::open_at(name, None, progress).await
+    }
+
+    /// As [`open`](Self::open), at a branch, tag or commit of the Hub.
+    pub async fn open_at(
+        name: &str,
+        hub_revision: Option<&str>,
+        progress: &Progress,
+    ) -> Result<Self, ModelError> {
         if name.to_lowercase().ends_with(".gguf") && !std::path::Path::new(name).exists() {
             return Err(ModelError::RemoteGguf(name.into()));
         }
-        let (source, gguf) = Source::open(name, None, progress.clone()).await?;
+        let (source, gguf) = Source::open(name, hub_revision, progress.clone()).await?;
         if gguf.is_some() {
             let checkpoint = Box::new(Checkpoint::open(name, progress).await?);
             return Ok(Self {

@@ -37,7 +37,8 @@ pub fn rank_runners<B: Ops>(
     // NCCL may wait for a whole device while it connects, so no other node's collective may be running.
     let mut lease = DeviceLease::new(Arc::clone(&loaded.arbiter), B::TURN);
     lease.acquire();
-    let communicators = B::connect(&queues)?;
+    let communicators =
+        B::connect(&queues, loaded.target.weights[0].rank.sharding.sums_partials())?;
     let runners = side_by_side(queues.into_iter().zip(communicators), |(queue, communicator)| {
         queue.bind_thread();
         communicator.abort_on_failure(|| {

@@ -10,11 +10,9 @@ use crate::load::DEFAULT_MODEL;
 /// The model's architecture, if its config alone can be had. Otherwise opening the checkpoint says what is
 /// wrong, with the width too.
 async fn outline(args: &Models) -> Option<ModelSpec> {
-    if args.hub_revision.is_some() {
-        return None;
-    }
     let name = args.model.as_deref().unwrap_or(DEFAULT_MODEL);
-    Outline::open(name, &quiet()).await.ok().map(|outline| outline.spec)
+    let outline = Outline::open_at(name, args.hub_revision.as_deref(), &quiet()).await;
+    outline.ok().map(|outline| outline.spec)
 }
 
 /// Opens the devices of at most `nodes` nodes. For `auto` it also says which it chose and why.

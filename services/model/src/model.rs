@@ -69,11 +69,13 @@ impl<B: Ops> Model<B> {
     ) -> Result<Arc<Self>, ModelError> {
         let mut converter = Converter::default();
         converter.rotates = B::ROTATES;
+        let part = if backends.len() > 1 { "each rank's part of " } else { "" };
+        let task = format!("loading {part}{}", checkpoint.name);
         let load_rank = |(backend, rank): (&B, Rank)| {
             backend.bind_thread();
             let mut loader = Loader {
                 checkpoint: &checkpoint,
-                progress: (rank.index == 0).then_some(progress),
+                progress: (rank.index == 0).then_some((progress, &task)),
                 converter: &converter,
                 total: checkpoint.rank_weight_bytes(rank)?,
                 done: 0,
@@ -119,8 +121,8 @@ struct LoadedRank<B: Ops> {
 /// Reads one rank's tensors.
 struct Loader<'a> {
     checkpoint: &'a Checkpoint,
-    /// Only the first rank reports.
-    progress: Option<&'a Progress>,
+    /// With the name of the task. Only the first rank reports.
+    progress: Option<(&'a Progress, &'a str)>,
     converter: &'a Converter,
     total: u64,
     done: u64,
@@ -163,8 +165,8 @@ impl TensorSource for Loader<'_> {
             }
         }
         let packed = pack(&parts)?;
-        if let Some(progress) = self.progress {
-            progress(&format!("loading {}", self.checkpoint.name), self.done, self.total);
+        if let Some((progress, task)) = self.progress {
+            progress(task, self.done, self.total);
         }
         Ok(packed)
     }

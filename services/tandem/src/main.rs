@@ -10,12 +10,14 @@ mod loadtest;
 mod plan;
 mod policy;
 mod probes;
+mod restart;
 mod serve;
 mod status;
 
 use std::process::ExitCode;
 use std::time::Duration;
 
+use anyhow::Context;
 use args::Command;
 use tandem_kernels::{allocator, cuda, exit};
 use tandem_launch::logs;
@@ -50,6 +52,11 @@ fn main() -> ExitCode {
 }
 
 fn run(command: Command) -> anyhow::Result<ExitCode> {
+    if command.needs_nccl_only_for_ranks() {
+        // Otherwise NCCL listens on the network, even for GPUs of one process.
+        restart::with_defaults(&[("NCCL_SOCKET_IFNAME", "lo".into())])
+            .context("cannot start anew with NCCL on loopback; set NCCL_SOCKET_IFNAME=lo")?;
+    }
     let runtime = tokio::runtime::Runtime::new()?;
     let exporting =
         command.server().map(|(name, _)| Exporting::start(name, runtime.handle())).transpose()?;

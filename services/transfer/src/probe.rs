@@ -1,6 +1,7 @@
 //! Whole transfers with no model and no scheduler, for checks and measurements.
 
 use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::{Duration, Instant};
 
 use tandem_domain::{BlockId, Blocks, GroupId, NodeId, PerGroup};
@@ -26,6 +27,8 @@ fn id(seed: u64) -> String {
 pub struct End {
     pub(crate) transfer_engine: Arc<TransferEngine>,
     pub(crate) tables: PerGroup<Vec<BlockId>>,
+    /// The transfers that it has opened. Each has a ticket of its own.
+    opened: AtomicU64,
 }
 
 impl End {
@@ -51,6 +54,7 @@ impl End {
         Ok(Self {
             transfer_engine: TransferEngine::new(NodeId(id(seed)), pools, transports)?,
             tables,
+            opened: AtomicU64::new(0),
         })
     }
 
@@ -77,7 +81,8 @@ impl End {
     }
 
     pub(crate) async fn open(&self, address: &str) -> Result<Outbound, TransferError> {
-        let ticket = Ticket { node: id(RECEIVER), seq: 0 };
+        let seq = self.opened.fetch_add(1, Ordering::Relaxed);
+        let ticket = Ticket { node: id(RECEIVER), seq };
         Outbound::open(&self.transfer_engine, address, ticket, self.goal()[GroupId::PRIMARY] + 1)
             .await
     }

@@ -94,7 +94,7 @@ impl RouteReceiver<'_> {
             Ok(())
         };
         if let (Some(card), Some(theirs)) = (&self.end.card, &open.rdma) {
-            match Reader::start(card, theirs, self.lease, tables).await {
+            match Reader::start(card, theirs, open.route as usize, self.lease, tables).await {
                 Ok((reader, granted)) => {
                     grant.rdma = Some(granted);
                     return Ok(Carrier::Rdma(reader));

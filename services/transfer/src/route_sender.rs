@@ -111,7 +111,7 @@ impl RouteSender {
             if let Some(granted) = grant.rdma.take() {
                 let pair =
                     pair.ok_or_else(|| violation("a grant of RDMA, which was not offered"))?;
-                let writer = Writer::start(pair, granted, &mut link, blocks).await;
+                let writer = Writer::start(pair, granted, index, &mut link, blocks).await;
                 Carrier::Rdma(Box::new(writer.inspect_err(|error| {
                     transfer_engine.note_failure(peer, Transport::Rdma, error)
                 })?))

@@ -254,6 +254,25 @@ mod rdma {
         assert_eq!(outcome(&sender, &receiver).await, Ok(Transport::Tcp));
     }
 
+    #[tokio::test]
+    #[ignore = "needs an RDMA card"]
+    async fn staged_transfers_to_and_from_eight_ranks_do_not_wait_for_each_other() {
+        let staged = |width: usize, seed| {
+            let kv = 8 / width;
+            let heads = Heads { query: kv, kv, dim: 2 };
+            let store = || closed_pool(KvShape { layers: 2, heads, blocks: Blocks(4) }).unwrap();
+            let shard = |rank| tandem_kernels::KvShard { store: store(), first_head: rank * kv };
+            let shards = (0..width).map(shard).collect();
+            let pool = Pool { revision: "a".into(), shards, is_required: true };
+            End::new(PerGroup(vec![pool]), &transports(Choice::Rdma), seed).unwrap()
+        };
+        for (from, to) in [(1, 8), (8, 1)] {
+            let [sender, receiver] = [staged(from, 0), staged(to, 1)];
+            let all = futures_util::future::join_all((0..3).map(|_| outcome(&sender, &receiver)));
+            assert_eq!(all.await, vec![Ok(Transport::Rdma); 3]);
+        }
+    }
+
     #[test]
     #[ignore = "needs an RDMA card"]
     fn a_card_or_gid_that_is_not_there_is_refused_with_those_that_are() {

@@ -41,6 +41,7 @@ struct Member {
   int rank;
   bool is_aborted = false;
   unsigned captured = 0, reached = 0;
+  std::set<Kind> connected = {};
 };
 
 std::set<const void*> members;
@@ -53,7 +54,7 @@ struct Move {
   Member* member;
   CUstream stream;
 };
-thread_local bool is_grouping;
+thread_local int depth;
 thread_local std::vector<Move> sends, receives;
 
 void deliver(const Meeting& meeting, int rank, char* to) {
@@ -119,6 +120,8 @@ int start(const char* call, Kind kind, const char* from, char* to, size_t bytes,
   require(members.count(member) && !member->is_aborted, call, "the communicator is alive");
   require(stream->context == current && current->device == member->group->devices[member->rank], call,
           "the stream is on the communicator's GPU");
+  require(!member->connected.insert(kind).second || depth > 0, call,
+          "a kind is first used in a group of calls, where one rank's failure to connect ends the others' waits");
   const Signature signature = {kind, bytes, stream->capture ? ++member->captured : 0};
   add_collective(stream, [=] {
     require(!member->is_aborted, call, "no graph is started after its communicator's abort");
@@ -135,7 +138,7 @@ bool is_in_group(const void* comm) {
 }
 
 int send_in_group(char* memory, size_t bytes, int peer, void* comm, CUstream stream, bool is_send) {
-  REQUIRE(is_grouping, "ranks that send to each other do so within ncclGroupStart and ncclGroupEnd");
+  REQUIRE(depth > 0, "ranks that send to each other do so within ncclGroupStart and ncclGroupEnd");
   (is_send ? sends : receives).push_back({memory, bytes, peer, (Member*)comm, stream});
   return SUCCESS;
 }
@@ -166,11 +169,12 @@ int ncclAllReduce(const char* from, char* to, size_t count, int type, int operat
   return start(__func__, ALL_REDUCE, from, to, 4 * count, comm, stream);
 }
 
-int ncclGroupStart() { return is_grouping = true, SUCCESS; }
+int ncclGroupStart() { return depth++, SUCCESS; }
 
-// The only pattern that it knows is an all-to-all.
+// The only pattern of sends that it knows is an all-to-all.
 int ncclGroupEnd() {
-  REQUIRE(is_grouping && !sends.empty(), "a group has begun");
+  REQUIRE(depth-- > 0, "a group has begun");
+  if (sends.empty()) return SUCCESS;
   const Move first = sends[0];
   for (const std::vector<Move>* moves : {&sends, &receives}) {
     REQUIRE(moves->size() == first.member->group->devices.size(), "each rank sends to each, and receives from each");
@@ -182,7 +186,6 @@ int ncclGroupEnd() {
     }
   }
   char* const to = receives[0].memory;
-  is_grouping = false;
   sends.clear();
   receives.clear();
   return start(__func__, ALL_TO_ALL, first.memory, to, first.bytes, first.member, first.stream);

@@ -12,7 +12,11 @@ use parking_lot::Mutex;
 
 use super::library::Nccl;
 use crate::DeviceError;
-use crate::cuda::driver::{Context, Handle, Stream};
+use crate::cuda::driver::{Context, Handle, Memory, Stream};
+use crate::cuda::launch_gate::LAUNCH_GATE;
+
+/// NCCL chooses its algorithm by size, and each has connections of its own.
+const WARM_UP_BYTES: [usize; 3] = [64, 32 << 10, 1 << 20];
 
 /// What a collective does with each rank's bytes.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -64,6 +68,39 @@ impl NcclGroup {
             Arc::new(Member { context: Arc::clone(context), raw: Mutex::new(Some(Handle(raw))) })
         };
         Ok(Self { nccl, members: contexts.iter().zip(raw).map(member).collect() })
+    }
+
+    /// Makes the connections that a kind of collective needs, which NCCL leaves until their first use.
+    ///
+    /// All ranks' calls are in one group on this thread, so NCCL ends them all if one fails. On their own
+    /// threads, the others would block for good. The connections also get their memory before the KV pools do.
+    pub fn warm_up(&self, kind: Kind) -> Result<(), DeviceError> {
+        let width = self.members.len();
+        let most = WARM_UP_BYTES[WARM_UP_BYTES.len() - 1];
+        let prepare = |Member { context, .. }: &Member| {
+            let stream = Stream::new(context)?;
+            let memory = Memory::new(context, 2 * width * most)?;
+            stream.fill((&memory, 0), memory.bytes, 0)?;
+            Ok::<_, DeviceError>((stream, memory))
+        };
+        let ranks = self.members.iter().map(|member| prepare(member));
+        let ranks = ranks.collect::<Result<Vec<_>, _>>()?;
+        let start_all = |bytes: usize| {
+            let _launch = LAUNCH_GATE.admit_launch();
+            // SAFETY: it only opens a group on this thread, which is closed below.
+            let opened = unsafe { (self.nccl.group_start)() };
+            let started = ranks.iter().enumerate().try_for_each(|(rank, (stream, memory))| {
+                let [send, receive] = [0, width * most].map(|at| memory.at(at, width * bytes));
+                // SAFETY: no kind moves more, and a stream is dropped before its memory, which waits for it.
+                unsafe { self.start(rank, kind, Buffers { send, receive, bytes }, stream) }
+            });
+            // SAFETY: the group is open.
+            let closed = unsafe { (self.nccl.group_end)() };
+            started.and_then(|()| self.judge([opened, closed], &ranks[0].0))
+        };
+        let outcome = WARM_UP_BYTES.into_iter().try_for_each(start_all);
+        let outcome = outcome.and_then(|()| ranks.iter().try_for_each(|(stream, _)| stream.wait()));
+        outcome.inspect_err(|_| self.abort())
     }
 
     /// Calls `work` unless the rank's communicator is aborted, and keeps it from being aborted meanwhile.
@@ -151,11 +188,19 @@ impl NcclGroup {
                     }
                 }
             };
-            let judged = results.into_iter().try_for_each(|result| nccl.judge(result).map(drop));
-            judged.map_err(|cause| DeviceError::Fault {
-                device: stream.context.name.clone(),
-                cause: format!("{cause} in a collective of NCCL"),
-            })
+            self.judge(results, stream)
+        })
+    }
+
+    fn judge(
+        &self,
+        results: impl IntoIterator<Item = c_int>,
+        stream: &Stream,
+    ) -> Result<(), DeviceError> {
+        let judged = results.into_iter().try_for_each(|result| self.nccl.judge(result).map(drop));
+        judged.map_err(|cause| DeviceError::Fault {
+            device: stream.context.name.clone(),
+            cause: format!("{cause} in a collective of NCCL"),
         })
     }
 

@@ -6,6 +6,7 @@ use std::ptr::null_mut;
 use cudarc::nccl::sys::{ncclComm_t, ncclConfig_t, ncclDataType_t, ncclUniqueId};
 
 use super::library::{Id, Nccl, OLDEST, SUCCESS};
+use crate::cuda::launch_gate::LAUNCH_GATE;
 
 /// One of two ranks. It stays on the thread that made it, and dropping it aborts whatever it does.
 pub struct PairCommunicator {
@@ -71,6 +72,7 @@ impl PairCommunicator {
 impl Drop for PairCommunicator {
     fn drop(&mut self) {
         if !self.raw.is_null() {
+            let _free = LAUNCH_GATE.admit_free();
             // SAFETY: it is not used again. Unlike destroying it, this does not wait for the peer.
             unsafe { (self.nccl.abort)(self.raw) };
         }

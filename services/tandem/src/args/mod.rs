@@ -15,6 +15,7 @@ use tandem_distill_run::Distill;
 use tandem_doctor::{Doctor, Kit};
 use tandem_launch::flags::{Models, Transport, count, positive_seconds, time};
 use tandem_security::Credentials;
+use tandem_transfer::Choice;
 
 use self::security::{Guard, Joining};
 use crate::client::DEFAULT_GRPC;
@@ -78,6 +79,23 @@ impl Command {
                 Some(("tandem-decode", operating))
             }
             _ => None,
+        }
+    }
+
+    /// Whether it has several ranks, and may send no KV to another process by NCCL.
+    pub fn needs_nccl_only_for_ranks(&self) -> bool {
+        match self {
+            Self::Up(Up { models, .. }) | Self::Generate(Generate { models, .. }) => {
+                models.tensor_parallel > 1
+            }
+            Self::Node(node) => {
+                let may_send = match node.transport.transport {
+                    Choice::Auto => node.insecure,
+                    choice => choice == Choice::Nccl,
+                };
+                node.models.tensor_parallel > 1 && !may_send
+            }
+            _ => false,
         }
     }
 }

@@ -41,7 +41,13 @@ impl Pair {
 }
 
 impl Writer {
-    pub async fn start(pair: Pair, _: RdmaGrant, _: &mut Link, _: usize) -> Outcome<Self> {
+    pub async fn start(
+        pair: Pair,
+        _: RdmaGrant,
+        _: usize,
+        _: &mut Link,
+        _: usize,
+    ) -> Outcome<Self> {
         match pair {}
     }
 
@@ -68,6 +74,7 @@ impl Reader {
     pub async fn start(
         card: &Card,
         _: &QueuePair,
+        _: usize,
         _: &RouteLease,
         _: &mut Vec<u8>,
     ) -> Outcome<(Self, RdmaGrant)> {

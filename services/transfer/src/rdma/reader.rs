@@ -25,6 +25,7 @@ impl Reader {
     pub async fn start(
         card: &Card,
         peer: &QueuePair,
+        route: usize,
         lease: &RouteLease,
         tables: &mut Vec<u8>,
     ) -> Result<(Self, RdmaGrant), TransferError> {
@@ -56,9 +57,9 @@ impl Reader {
                 }
             }
             Memory::Staged(staging) => {
-                let taken = slot.insert(Arc::new(staging.slot().await?));
+                let taken = slot.insert(Arc::new(staging.slot(route).await?));
                 let address = taken.buffer(0, 0).addr() as u64;
-                let key = staging.region.rkey();
+                let key = taken.region().rkey();
                 let buffer_bytes = taken.buffer_bytes() as u64;
                 grant.staging = Some(Window { address, key, buffer_bytes, ..Window::default() });
             }

@@ -73,6 +73,7 @@ impl Writer {
     pub async fn start(
         mut pair: Pair,
         grant: RdmaGrant,
+        route: usize,
         link: &mut Link,
         longest: usize,
     ) -> Result<Self, TransferError> {
@@ -97,7 +98,7 @@ impl Writer {
         let destination = grant.staging.map_or(Destination::Pools(pools), Destination::Staged);
         pair.connect(&grant.pair.unwrap_or_default(), false)?;
         let slot = match &pair.card.memory {
-            Memory::Staged(staging) => Some(staging.slot().await?),
+            Memory::Staged(staging) => Some(staging.slot(route).await?),
             Memory::Pools(_) => None,
         };
         Ok(Self { pair, slot, destination, staged: 0, consumed: 0 })
@@ -122,7 +123,7 @@ impl Writer {
                 let buffer = slot.buffer(0, blocks.len() * store.page_bytes());
                 // SAFETY: the slot is this writer's alone, and its last write has completed.
                 store.read(part.layer, blocks, unsafe { &mut *buffer })?;
-                Pages::new(slot.staging.region.lkey(), buffer.addr() as u64, page, places.clone())
+                Pages::new(slot.region().lkey(), buffer.addr() as u64, page, places.clone())
             }
             (None, Memory::Pools(regions), Some(Region { address, page_pitch, .. })) => {
                 let first = layer * store.shape().blocks.0 as u64;

@@ -1,0 +1,15 @@
+//! Sets variables that libraries read. Starting anew is the one safe way to change an environment.
+
+use std::env;
+use std::os::unix::process::CommandExt;
+use std::process::Command;
+
+/// Starts this program anew with those of the variables that are not set. Returns at once if all are.
+pub fn with_defaults(variables: &[(&str, String)]) -> std::io::Result<()> {
+    let is_unset = |(name, _): &&(&str, String)| env::var_os(name).is_none();
+    let unset = Vec::from_iter(variables.iter().filter(is_unset).cloned());
+    if unset.is_empty() {
+        return Ok(());
+    }
+    Err(Command::new(env::current_exe()?).args(env::args_os().skip(1)).envs(unset).exec())
+}
