@@ -362,5 +362,6 @@ async fn metrics_and_status_show_each_rank() {
     let held: f64 = json["nodes"].as_array().unwrap().iter().map(held).sum();
     assert_eq!(total(&metrics, "tandem_rank_memory_bytes", r#"rank="1""#), held);
     let table = succeed(tandem(&status)).await.0;
-    assert_eq!(table.lines().skip_while(|line| !line.contains("RANK")).count(), 5, "{table}");
+    let ranks = table.split("\n\n").find(|part| part.contains("RANK"));
+    assert_eq!(ranks.map(|part| part.lines().count()), Some(5), "{table}");
 }

@@ -157,6 +157,8 @@ async fn of_connections_that_pile_up_unread_responses_one_is_closed() {
     let piles = (0..10).map(|_| pile_up_responses(cluster.http.address.clone()));
     let mut piles = tokio::task::JoinSet::from_iter(piles);
     timeout(HANG, piles.join_next()).await.expect("all stay open").unwrap().unwrap();
+    // The node shares this thread, and on a busy machine may have missed its pings.
+    cluster.router.wait_for_nodes(1).await;
     cluster.http.post("/v1/completions", &json!({"prompt": "hi"})).await;
 }
 

@@ -113,7 +113,7 @@ async fn so_does_every_family_in_every_stored_format() {
             seen.insert(*width);
         }
     }
-    assert!(seen.is_superset(&[2, 3, 4].into()), "{seen:?}");
+    assert!(seen.is_superset(&[2, 4, 6].into()), "{seen:?}");
 }
 
 #[tokio::test]

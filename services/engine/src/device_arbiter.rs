@@ -60,10 +60,19 @@ impl DeviceLease {
 
     /// Returns with the device. Unless this engine has it already, those that have had less time go first.
     pub fn acquire(&mut self) {
-        if self.charged_until.is_some() {
-            return;
+        if self.charged_until.is_none() {
+            self.acquire_anew();
         }
+    }
+
+    /// Joins the queue. If this engine has the device, it gives that up in the same step, and so misses no turn.
+    pub fn acquire_anew(&mut self) {
+        self.charge();
         let mut queue = self.arbiter.queue.lock();
+        if self.charged_until.take().is_some() {
+            queue.is_taken = false;
+            self.arbiter.released.notify_all();
+        }
         self.account = self.account.max(queue.floor);
         queue.arrivals += 1;
         let place = (self.account, queue.arrivals);
@@ -118,7 +127,7 @@ mod tests {
                 scope.spawn(move || {
                     for _ in 0..layers {
                         if lease.is_overdue() {
-                            lease.release();
+                            lease.acquire_anew();
                         }
                         lease.acquire();
                         log.lock().push(layer_seconds);

@@ -61,7 +61,7 @@ fn take_turn<B: Ops>(
         if !followers.is_empty() {
             followers.with_all(&Order::Drain, || first.wait(0))?;
         }
-        lease.release();
+        lease.acquire_anew();
     }
     lease.acquire();
     Ok(())
