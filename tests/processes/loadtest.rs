@@ -221,7 +221,7 @@ async fn a_plan_is_made_from_a_measured_profile_or_from_stated_figures() {
     let (out, _) = succeed(run(&folder, &format!("plan --gpu h100 --model-size 8B {load}"))).await;
     assert!(out.contains("H100 SXM, with unmeasured costs"), "{out}");
     refuse(
-        run(&folder, &format!("plan --gpu h100 --model-size 70B {load}")),
+        run(&folder, &format!("plan --gpu h100 --model-size 700B {load}")),
         "do not fit",
         "a smaller model",
     )

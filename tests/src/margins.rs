@@ -3,8 +3,8 @@
 use std::ops::ControlFlow;
 
 use tandem_domain::{DEFAULT_DRAFT_SHARE, ExpertLoad, KNOTS, RequestError, RequestStats};
-use tandem_sim::simulate;
-use tandem_sim::{Costs, Device, Load, Observer, Profile, Segment, Session, Setup, Size, Turn};
+use tandem_sim::{Costs, Device, Load, Observer, Profile, Segment, Session, Setup, Turn};
+use tandem_sim::{Ranks, Shard, simulate};
 
 /// The fixed lengths that are tried.
 pub const LENGTHS: [usize; 6] = [1, 2, 3, 4, 5, 8];
@@ -23,11 +23,20 @@ fn cpu(knee: usize) -> Profile {
         per_key: kv_bytes_per_token as f64 / 35e9,
         per_pair: kv_bytes_per_token as f64 / knee as f64 / 30e9,
         experts: None,
+        windows: None,
     };
     let target = costs(0.09, knee, 196_608);
     let draft = Some(costs(0.005, knee, 23_040));
     let device = format!("cpu with a knee at {knee} rows");
-    Profile { device, is_measured: false, context: 8192, kv_memory: [64 << 30; 2], target, draft }
+    Profile {
+        device,
+        is_measured: false,
+        context: 8192,
+        kv_memory: [64 << 30; 2],
+        ranks: Ranks::ONE,
+        target,
+        draft,
+    }
 }
 
 /// Such a device with a mixture of experts, whose passes read more with each row until all are woken.
@@ -46,15 +55,7 @@ fn with_experts(knee: usize, experts: usize, active: usize) -> Profile {
 
 /// An H100 with an 8B model, and a draft of so many parameters.
 pub fn h100(draft: Option<f64>) -> Profile {
-    let h100 = Device {
-        name: "H100".into(),
-        memory: 80e9,
-        bandwidth: 3.35e12,
-        operations: 989e12,
-        arithmetic_share: Device::SHARE_FROM_HOPPER,
-    };
-    let size = |parameters| Size { parameters, kv_bytes_per_token: None };
-    Profile::stated(&h100, size(8e9), draft.map(size)).unwrap()
+    Profile::stated(&Device::H100, &Shard::dense(8e9), draft.map(Shard::dense).as_ref()).unwrap()
 }
 
 /// Two CPUs, an H100 with a 1B draft, Granite's experts, and Qwen3-30B-A3B's with little compute and with much.

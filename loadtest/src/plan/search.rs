@@ -1,20 +1,56 @@
-//! Looks for the best setup with prefill nodes, and for the best without.
+//! Looks for the best cluster with prefill nodes, and for the best without.
 
-use tandem_sim::{Load, Profile, Setup};
+use std::collections::BTreeSet;
 
-use super::Trial;
+use tandem_sim::{Control, Load, Setup};
+
+use super::{NodeChoices, Trial, Widths};
 use crate::record::Targets;
 use crate::sweep::Sweep;
 
 /// Rates that the search for the highest may try.
 const RATE_TRIALS: usize = 12;
+/// The default of a node.
+const MAX_QUEUE: usize = 256;
+
+/// A cluster to try.
+#[derive(Clone, Copy)]
+pub struct Candidate {
+    pub setup: Setup,
+    pub widths: Widths,
+    /// If the router has one, nodes fit their prefill chunks to it.
+    pub gap_target: Option<f64>,
+}
+
+impl Candidate {
+    fn of(trial: &Trial) -> Self {
+        Self { setup: trial.setup, widths: trial.tensor_parallel, gap_target: trial.gap_target }
+    }
+
+    fn with_widths(self, widths: Widths) -> Self {
+        Self { widths, ..self }
+    }
+
+    fn with_nodes(self, prefill_nodes: usize, decode_nodes: usize) -> Self {
+        Self { setup: Setup { prefill_nodes, decode_nodes, ..self.setup }, ..self }
+    }
+
+    fn nodes(self) -> usize {
+        self.setup.prefill_nodes + self.setup.decode_nodes
+    }
+
+    fn gpus(self) -> usize {
+        self.widths.gpus(&self.setup)
+    }
+}
 
 pub struct Search<'a> {
-    pub profile: &'a Profile,
+    pub choices: &'a NodeChoices,
     pub load: Load<'a>,
     pub targets: Targets,
-    /// The drafts and step sizes to try, with any numbers of nodes.
-    pub variants: Vec<Setup>,
+    /// The drafts and step sizes to try, with any numbers and widths of nodes.
+    pub variants: Vec<Candidate>,
+    pub most_nodes: usize,
 }
 
 /// The least count up to `most` that passes, if more never do worse. It starts from a guess.
@@ -36,48 +72,93 @@ fn least(
     passed
 }
 
-/// Fewer nodes are better, then meeting the targets, with more good requests or with more room.
-pub fn rank(trial: &Trial) -> (usize, bool, i64) {
-    let is_missed = trial.strain > 1.0;
-    (
-        trial.nodes(),
-        is_missed,
-        (1e9 * if is_missed { -trial.figures.goodput } else { trial.strain }) as i64,
-    )
+/// Meeting the targets is best, with fewer GPUs and then with more room. Otherwise more good requests are.
+pub fn rank(trial: &Trial) -> (bool, i64, i64) {
+    let gpus = trial.gpus as i64;
+    if trial.strain > 1.0 {
+        (true, (-1e9 * trial.figures.goodput) as i64, gpus)
+    } else {
+        (false, gpus, (1e9 * trial.strain) as i64)
+    }
+}
+
+fn better(best: Option<Trial>, other: Option<Trial>) -> Option<Trial> {
+    best.into_iter().chain(other).min_by_key(rank)
+}
+
+/// A cluster with more GPUs than this is of no interest.
+fn most_gpus(best: Option<&Trial>) -> usize {
+    best.filter(|best| best.strain <= 1.0).map_or(usize::MAX, |best| best.gpus)
 }
 
 impl Search<'_> {
-    fn passing(&self, variant: Setup, prefill_nodes: usize, decode_nodes: usize) -> Option<Trial> {
-        Trial::run(
-            self.profile,
-            Setup { prefill_nodes, decode_nodes, ..variant },
-            self.load,
-            self.targets,
-            true,
-        )
+    fn run(&self, candidate: Candidate, load: Load<'_>, may_give_up: bool) -> Option<Trial> {
+        let mut control = Control::default();
+        control.policy.targets.gap = candidate.gap_target;
+        // A router with a target also turns requests away for it.
+        control.max_queue = candidate.gap_target.and(Some(MAX_QUEUE));
+        let profiles = self.choices.profiles(candidate.widths);
+        Trial::run_with(profiles, candidate.setup, control, load, self.targets, may_give_up)
+    }
+
+    fn passing(&self, candidate: Candidate) -> Option<Trial> {
+        self.run(candidate, self.load, true)
+    }
+
+    /// The pairs in which only the decode nodes' width differs.
+    fn decode_widths(&self, prefill: usize) -> impl Iterator<Item = Widths> {
+        self.choices.pairs().filter(move |widths| widths.prefill == prefill)
     }
 
     /// The best variant with exactly these nodes, whether or not it meets the targets.
-    pub fn with(&self, prefill_nodes: usize, decode_nodes: usize) -> Option<Trial> {
-        let trial = |variant: &Setup| {
-            Trial::run(
-                self.profile,
-                Setup { prefill_nodes, decode_nodes, ..*variant },
-                self.load,
-                self.targets,
-                false,
-            )
+    pub fn with(&self, widths: Widths, prefill_nodes: usize, decode_nodes: usize) -> Option<Trial> {
+        let trial = |variant: &Candidate| {
+            let candidate = variant.with_widths(widths).with_nodes(prefill_nodes, decode_nodes);
+            self.run(candidate, self.load, false)
         };
         self.variants.iter().filter_map(trial).min_by_key(rank)
     }
 
+    /// The best width for so many decode nodes alone.
+    pub fn together(&self, nodes: usize) -> Option<Trial> {
+        self.decode_widths(self.choices.fastest().prefill).fold(None, |best, widths| {
+            if nodes * widths.decode > most_gpus(best.as_ref()) {
+                return best;
+            }
+            better(best, self.with(widths, 0, nodes))
+        })
+    }
+
+    /// The best widths for so many nodes of both roles. If the fastest nodes miss the targets, no others are tried.
+    pub fn apart(&self, nodes: usize) -> Option<Trial> {
+        let fastest = self.split(self.choices.fastest(), nodes)?;
+        if fastest.strain > 1.0 {
+            return Some(fastest);
+        }
+        let mut candidates = Vec::new();
+        for widths in self.choices.pairs().filter(|widths| *widths != fastest.tensor_parallel) {
+            for prefill in 1..nodes {
+                let sized = |variant: &Candidate| {
+                    variant.with_widths(widths).with_nodes(prefill, nodes - prefill)
+                };
+                candidates.extend(self.variants.iter().map(sized));
+            }
+        }
+        candidates.sort_by_key(|candidate| candidate.gpus());
+        let mut best = Some(fastest);
+        for candidate in candidates {
+            if candidate.gpus() <= most_gpus(best.as_ref()) {
+                best = better(best, self.passing(candidate));
+            }
+        }
+        best
+    }
+
     /// The best way to make some of `nodes` prefill nodes. A coarse look is refined around its best.
-    pub fn split(&self, nodes: usize) -> Option<Trial> {
+    pub fn split(&self, widths: Widths, nodes: usize) -> Option<Trial> {
+        let with_prefill = |prefill| self.with(widths, prefill, nodes - prefill);
         let mut stride = nodes.div_ceil(6);
-        let coarse = (stride..nodes)
-            .step_by(stride)
-            .filter_map(|prefill| self.with(prefill, nodes - prefill));
-        let mut best = coarse.min_by_key(rank)?;
+        let mut best = (stride..nodes).step_by(stride).filter_map(with_prefill).min_by_key(rank)?;
         while stride > 1 {
             stride = stride.div_ceil(2);
             let around = [
@@ -85,50 +166,84 @@ impl Search<'_> {
                 best.setup.prefill_nodes + stride,
             ];
             let around = around.into_iter().filter(|prefill| (1..nodes).contains(prefill));
-            best = around
-                .filter_map(|prefill| self.with(prefill, nodes - prefill))
-                .chain([best])
-                .min_by_key(rank)?;
+            best = around.filter_map(with_prefill).chain([best]).min_by_key(rank)?;
         }
         Some(best)
     }
 
-    /// The fewest decode nodes that meet the targets alone.
-    pub fn fewest_together(&self, most: usize) -> Option<Trial> {
-        self.variants.iter().fold(None, |best: Option<Trial>, variant| {
-            // A variant is of interest only if it does as well as the best so far.
-            let (guess, most) =
-                best.as_ref().map_or((1, most), |best| (best.nodes(), best.nodes()));
-            let found = least(guess, most, |nodes| self.passing(*variant, 0, nodes));
-            best.into_iter().chain(found.map(|(_, trial)| trial)).min_by_key(rank)
-        })
+    /// The fewest GPUs in decode nodes that meet the targets alone.
+    pub fn fewest_together(&self) -> Option<Trial> {
+        let mut best = None::<Trial>;
+        for variant in &self.variants {
+            for widths in self.decode_widths(self.choices.fastest().prefill) {
+                // A variant is of interest only if it does as well as the best so far.
+                let most = self.most_nodes.min(most_gpus(best.as_ref()) / widths.decode);
+                let guess = if best.is_some() { most } else { 1 };
+                let candidate = variant.with_widths(widths);
+                let found =
+                    least(guess, most, |nodes| self.passing(candidate.with_nodes(0, nodes)));
+                best = better(best, found.map(|(_, trial)| trial));
+            }
+        }
+        best
     }
 
-    /// The fewest nodes of both roles that do. Each role is sized beside plenty of the other, and
-    /// then nodes are added until the two suffice together.
-    pub fn fewest_apart(&self, most: usize) -> Option<Trial> {
-        self.variants.iter().fold(None, |best: Option<Trial>, variant| {
-            let most = best.as_ref().map_or(most, Trial::nodes);
-            let guess = best
-                .as_ref()
-                .map_or((1, 1), |best| (best.setup.prefill_nodes, best.setup.decode_nodes));
-            let found = least(guess.0, most - 1, |prefill| self.passing(*variant, prefill, most))
-                .and_then(|(prefill, _)| {
-                    let (decode, _) = least(guess.1, most - prefill, |decode| {
-                        self.passing(*variant, 2 * prefill, decode)
-                    })?;
-                    let mut growing = (0..=most - prefill - decode).map(|more| {
-                        let shares =
-                            std::collections::BTreeSet::from([0, more / 2, more]).into_iter();
-                        shares
-                            .filter_map(|share| {
-                                self.passing(*variant, prefill + share, decode + more - share)
-                            })
-                            .min_by_key(rank)
-                    });
-                    growing.find_map(|trial| trial).map(|trial| self.trim(trial))
-                });
-            best.into_iter().chain(found).min_by_key(rank)
+    /// The fewest GPUs in nodes of both roles that meet the targets.
+    pub fn fewest_apart(&self) -> Option<Trial> {
+        let mut best = None::<Trial>;
+        for variant in &self.variants {
+            for candidate in self.lower_bounds(*variant, best.as_ref()) {
+                let found = self.grow(candidate, most_gpus(best.as_ref()));
+                best = better(best, found.map(|trial| self.trim(trial)));
+            }
+        }
+        best
+    }
+
+    /// Sizes each role at each width beside plenty of the other role. Returns the pairs, with the fewest GPUs first.
+    fn lower_bounds(&self, variant: Candidate, best: Option<&Trial>) -> Vec<Candidate> {
+        let fastest = self.choices.fastest();
+        let most_gpus = most_gpus(best);
+        let plenty = self.most_nodes.min(most_gpus);
+        let mut prefill_sizes = Vec::new();
+        for widths in self.choices.pairs().filter(|widths| widths.decode == fastest.decode) {
+            let guess = best.map_or(1, |best| best.prefill_gpus() / widths.prefill);
+            let most = (self.most_nodes - 1).min((most_gpus - 1) / widths.prefill);
+            let candidate = variant.with_widths(widths);
+            let found =
+                least(guess, most, |nodes| self.passing(candidate.with_nodes(nodes, plenty)));
+            prefill_sizes.extend(found.map(|(nodes, _)| candidate.with_nodes(nodes, 0)));
+        }
+        let Some(widest) = prefill_sizes.last() else { return Vec::new() };
+        let least_gpus = prefill_sizes.iter().map(|size| size.gpus()).fold(usize::MAX, usize::min);
+        let plenty = 2 * widest.setup.prefill_nodes;
+        let mut pairs = Vec::new();
+        for widths in self.decode_widths(widest.widths.prefill) {
+            let guess = best.map_or(1, |best| best.decode_gpus() / widths.decode);
+            let most = (self.most_nodes - 1).min((most_gpus - least_gpus) / widths.decode);
+            let candidate = variant.with_widths(widths);
+            let found =
+                least(guess, most, |nodes| self.passing(candidate.with_nodes(plenty, nodes)));
+            let Some((decode_nodes, _)) = found else { continue };
+            pairs.extend(prefill_sizes.iter().map(|size| {
+                size.with_widths(Widths { decode: widths.decode, ..size.widths })
+                    .with_nodes(size.setup.prefill_nodes, decode_nodes)
+            }));
+        }
+        pairs.sort_by_key(|pair| pair.gpus());
+        pairs
+    }
+
+    /// Adds nodes until both roles suffice together.
+    fn grow(&self, start: Candidate, most_gpus: usize) -> Option<Trial> {
+        let Setup { prefill_nodes, decode_nodes, .. } = start.setup;
+        (0..=self.most_nodes.checked_sub(start.nodes())?).find_map(|more| {
+            let shares = BTreeSet::from([0, more / 2, more]).into_iter();
+            shares
+                .map(|share| start.with_nodes(prefill_nodes + share, decode_nodes + more - share))
+                .filter(|candidate| candidate.gpus() <= most_gpus)
+                .filter_map(|candidate| self.passing(candidate))
+                .min_by_key(rank)
         })
     }
 
@@ -139,23 +254,17 @@ impl Search<'_> {
         let mut fewer =
             [(prefill - 1, decode), (prefill, decode - 1)].into_iter().filter(|(p, d)| p * d > 0);
         fewer
-            .find_map(|(p, d)| self.passing(trial.setup, p, d))
+            .find_map(|(p, d)| self.passing(Candidate::of(&trial).with_nodes(p, d)))
             .map_or(trial, |fewer| self.trim(fewer))
     }
 
-    /// Brackets how many times the load a setup holds.
+    /// Brackets how many times the load a cluster holds.
     pub fn headroom(&self, trial: &Trial) -> Sweep {
         let mut sweep = Sweep::default();
         let mut next = sweep.after(1.0, trial.strain <= 1.0);
         for _ in 0..RATE_TRIALS {
             let Some(speed) = next else { break };
-            let passes = Trial::run(
-                self.profile,
-                trial.setup,
-                Load { speed, ..self.load },
-                self.targets,
-                true,
-            );
+            let passes = self.run(Candidate::of(trial), Load { speed, ..self.load }, true);
             next = sweep.after(speed, passes.is_some());
         }
         sweep

@@ -4,8 +4,9 @@ use std::ops::ControlFlow;
 
 use serde::Serialize;
 use tandem_domain::{RequestError, RequestStats};
-use tandem_sim::{Control, Load, Observer, Profile, Setup, Usage, simulate_with};
+use tandem_sim::{Control, Load, Observer, Profiles, Setup, Usage, simulate_with};
 
+use super::Widths;
 use crate::figures::{Figures, Times};
 use crate::record::{Failure, Record, Served, Targets};
 
@@ -14,6 +15,16 @@ use crate::record::{Failure, Record, Served, Targets};
 pub struct Trial {
     /// The cluster.
     pub setup: Setup,
+    /// The GPUs in each of its nodes.
+    pub tensor_parallel: Widths,
+    /// The GPUs in all.
+    pub gpus: usize,
+    /// The router's `--gap-target`, to which nodes fit their prefill chunks.
+    pub gap_target: Option<f64>,
+    /// The tokens of whole answers, for each GPU and second.
+    pub output_tokens_per_gpu_second: f64,
+    /// The tokens of their prompts, cached ones included.
+    pub prompt_tokens_per_second: f64,
     /// How close the last request that has to be good came to a target. Up to 1 meets them.
     pub strain: f64,
     /// How its nodes spent their time.
@@ -86,30 +97,20 @@ impl Observer for Recorder {
 
 impl Trial {
     /// Simulates a load. If it `may_give_up`, it does so once the targets cannot be met.
-    pub fn run(
-        profile: &Profile,
-        setup: Setup,
-        load: Load<'_>,
-        targets: Targets,
-        may_give_up: bool,
-    ) -> Option<Self> {
-        Self::run_with(profile, setup, Control::default(), load, targets, may_give_up)
-    }
-
-    /// Simulates one run with other routing or admission than Tandem's.
-    pub fn run_with(
-        profile: &Profile,
+    pub fn run_with<'a>(
+        profiles: impl Into<Profiles<'a>>,
         setup: Setup,
         control: Control,
         load: Load<'_>,
         targets: Targets,
         may_give_up: bool,
     ) -> Option<Self> {
+        let profiles = profiles.into();
         let requests = load.sessions.iter().map(|session| session.turns.len()).sum::<usize>();
         let patience = if may_give_up { requests - targets.needed(requests) } else { usize::MAX };
         let mut recorder =
             Recorder { records: Vec::new(), gaps: Times::default(), targets, patience, bad: 0 };
-        let usage = simulate_with(profile, setup, control, load, &mut recorder);
+        let usage = simulate_with(profiles, setup, control, load, &mut recorder);
         let Recorder { mut records, gaps, bad, .. } = recorder;
         if bad > patience {
             return None;
@@ -119,8 +120,24 @@ impl Trial {
         let mut strains = Vec::from_iter(records.iter().map(|record| targets.strain(record)));
         let last_needed = targets.needed(strains.len()).max(1) - 1;
         let strain = *strains.select_nth_unstable_by(last_needed, f64::total_cmp).1;
-        let trial =
-            Self { setup, strain, usage, figures: Figures::of(&records, &gaps, &targets), records };
+        let figures = Figures::of(&records, &gaps, &targets);
+        let Profiles { prefill, decode } = profiles;
+        let tensor_parallel = Widths { prefill: prefill.ranks.count, decode: decode.ranks.count };
+        let gpus = tensor_parallel.gpus(&setup);
+        let answered = records.iter().filter(|record| record.failure.is_none());
+        let prompt_tokens: u64 = answered.filter_map(|record| record.prompt_tokens).sum();
+        let trial = Self {
+            setup,
+            tensor_parallel,
+            gpus,
+            gap_target: control.policy.targets.gap,
+            output_tokens_per_gpu_second: figures.output_tokens_per_second / gpus as f64,
+            prompt_tokens_per_second: prompt_tokens as f64 / figures.seconds.max(1e-9),
+            strain,
+            usage,
+            figures,
+            records,
+        };
         Some(trial).filter(|trial| !may_give_up || trial.strain <= 1.0)
     }
 
@@ -132,5 +149,15 @@ impl Trial {
     /// Prefill and decode nodes together.
     pub fn nodes(&self) -> usize {
         self.setup.prefill_nodes + self.setup.decode_nodes
+    }
+
+    /// The GPUs of its prefill nodes.
+    pub fn prefill_gpus(&self) -> usize {
+        self.setup.prefill_nodes * self.tensor_parallel.prefill
+    }
+
+    /// The GPUs of its decode nodes.
+    pub fn decode_gpus(&self) -> usize {
+        self.gpus - self.prefill_gpus()
     }
 }

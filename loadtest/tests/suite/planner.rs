@@ -1,31 +1,22 @@
 //! The planner's search, held to trying every cluster.
 
-use tandem_loadtest::plan::Plan;
+use tandem_loadtest::plan::{ModelFlags, NodeChoices, Plan};
 use tandem_loadtest::workload::Workload;
-use tandem_sim::{Device, Profile, Size};
+use tandem_sim::{Device, Profile, Shard};
 
 use crate::flags;
 
 /// A slow device, so that a small load needs several.
+const CARD: Device =
+    Device { name: "a card", memory: 3e9, bandwidth: 1e11, operations: 4e12, ..Device::A100 };
+const LENGTHS: &str = "--prompt-tokens 100-400 --output-tokens 30 --requests 150";
+
 fn plan(line: &str) -> Plan {
-    let device = Device {
-        name: "a card".into(),
-        memory: 3e9,
-        bandwidth: 1e11,
-        operations: 4e12,
-        arithmetic_share: 0.6,
-    };
-    let [target, draft] =
-        [1e9, 5e7].map(|parameters| Size { parameters, kv_bytes_per_token: None });
-    let flags = flags(&format!("--prompt-tokens 100-400 --output-tokens 30 --requests 150 {line}"));
+    let profile = Profile::stated(&CARD, &Shard::dense(1e9), Some(&Shard::dense(5e7))).unwrap();
+    let flags = flags(&format!("{LENGTHS} {line}"));
+    let choices = NodeChoices::measured(profile, flags.cluster.widths).unwrap();
     let workload = Workload::open(flags.workload, 1).unwrap();
-    Plan::make(
-        &flags.cluster,
-        &Profile::stated(&device, target, Some(draft)).unwrap(),
-        &workload,
-        flags.targets,
-    )
-    .unwrap()
+    Plan::make(&flags.cluster, &choices, &ModelFlags::default(), &workload, flags.targets).unwrap()
 }
 
 #[test]

@@ -92,25 +92,45 @@ impl Outline {
                     json!({"quant_method": "modelopt", "quant_algo": algorithm});
             }
         }
+        Self::from_config(name, json)
+    }
+
+    /// Reads a `config.json` under any name.
+    pub fn from_file(path: &std::path::Path) -> Result<Self, ModelError> {
+        Self::from_config(&path.display().to_string(), read_json(path)?)
+    }
+
+    /// Takes the content of a `config.json`. Errors call the model by `name`.
+    pub fn from_config(name: &str, json: Value) -> Result<Self, ModelError> {
         let (spec, _) = read_config(&json).map_err(|flaw| flaw.of(name))?;
         Ok(Self { spec, weights: Weights::Described(json) })
     }
 
     /// The size of the weights once they are loaded, as they are stored or at a lower precision.
     pub fn weight_bytes(&self, quantize: Option<Quantize>) -> Result<u64, ModelError> {
+        let mut total = 0_u64;
+        self.for_each_tensor(quantize, |_, bytes| total = total.saturating_add(bytes))?;
+        Ok(total)
+    }
+
+    /// Calls `visit` with each tensor and its size once it is loaded.
+    pub fn for_each_tensor(
+        &self,
+        quantize: Option<Quantize>,
+        mut visit: impl FnMut(&Wanted, u64),
+    ) -> Result<(), ModelError> {
         let groups = match &self.weights {
             Weights::Described(_) => Groups::new(&self.spec, !self.spec.is_tied),
             Weights::Listed(checkpoint) => checkpoint.groups(),
         };
-        let mut bytes = 0_u64;
         for wanted in groups.into_all().flatten() {
             let stored = self.stored_format(&wanted)?;
             let code = quantize.and_then(|quantize| quantize.code(&wanted, stored));
             let format = code.map_or(stored, |code| Format::Quantized(own_scheme(code, false)));
             let matrix_bytes = wanted.rows().saturating_mul(format.packed_bytes(wanted.inputs()));
-            bytes = bytes.saturating_add(matrix_bytes as u64);
+            visit(&wanted, matrix_bytes as u64);
         }
-        Ok(bytes)
+        Ok(())
     }
 
     fn stored_format(&self, wanted: &Wanted) -> Result<Format, ModelError> {

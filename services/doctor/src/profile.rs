@@ -19,7 +19,7 @@ use tandem_loadtest::stored;
 use tandem_loadtest::units::time;
 use tandem_model::{KvBlocks, Link, Model, Transformer, Weights};
 use tandem_node::MemoryNeeds;
-use tandem_sim::{Costs, Profile};
+use tandem_sim::{Costs, Profile, Ranks};
 
 use crate::Doctor;
 use crate::baseline::Baseline;
@@ -98,6 +98,7 @@ fn measure<B: Ops>(
         is_measured: true,
         context: loaded.target.checkpoint.spec.context,
         kv_memory,
+        ranks: Ranks::ONE,
         target: costs(&loaded.target)?,
         draft: loaded.draft.model().map(costs).transpose()?,
     })
@@ -134,6 +135,7 @@ impl<B: Baseline> Timings<'_, B> {
             is_measured: true,
             context: target.spec.context,
             kv_memory,
+            ranks: Ranks::ONE,
             target: costs(self.subject.name, &target.spec, &target.weights)?,
             draft: Some(costs("a draft", &draft, &draft_weights)?),
         })
@@ -241,5 +243,6 @@ fn costs<B: Ops>(backend: &B, model: Profiled<'_, B>, rounds: usize) -> Result<C
         per_key: (of_row - per_pair).max(0.0),
         per_pair,
         experts: spec.expert_load(),
+        windows: None,
     })
 }

@@ -7,7 +7,6 @@ mod hidden_states;
 mod loaded_models;
 mod logits_processor;
 mod model_runner;
-mod pool_sizes;
 mod proposer;
 mod step_context;
 mod target_groups;

@@ -3,11 +3,11 @@
 use tandem_core::LayerHook;
 use tandem_domain::{Blocks, Digest, GroupId};
 use tandem_kernels::{KvShape, Ops};
+use tandem_kv_cache::pool_sizes::{Split, split};
 use tandem_kv_cache::{CacheGroup, CacheLayout, Retention, SlidingWindow};
 use tandem_model::{KvBlocks, KvLayer};
 
 use crate::LoadedModels;
-use crate::pool_sizes::{Split, split};
 
 /// The group of the target's layers that keep only a window, on a runner that has any.
 const WINDOWS: GroupId = GroupId(1);

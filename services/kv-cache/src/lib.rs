@@ -9,6 +9,7 @@ mod free_block_queue;
 mod group;
 mod handoff;
 mod manager;
+pub mod pool_sizes;
 #[cfg(test)]
 mod tests;
 mod window;

@@ -17,8 +17,8 @@ use tandem_scheduler::{Imported, Output};
 
 use crate::executor::OUTPUT_TOKEN;
 use crate::front::{Front, Placement};
-use crate::node::{Node, blocks};
-use crate::{Control, Load, Observer, Profile, Segment, Setup, Usage};
+use crate::node::Node;
+use crate::{Control, Load, Observer, Profile, Profiles, Segment, Setup, Usage};
 
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 enum Event {
@@ -57,9 +57,31 @@ struct Transfer {
     bytes: u64,
 }
 
+/// Bytes of KV a second. A handoff goes from rank to rank, so it has a link for each rank of the narrower node.
+#[derive(Clone, Copy)]
+struct Link {
+    /// In one handoff.
+    sending_rate: f64,
+    /// In all handoffs to one decode node.
+    receiving_rate: f64,
+}
+
+impl Link {
+    fn new(Profiles { prefill, decode }: Profiles<'_>, bytes_per_second: f64) -> Self {
+        // Ranks that share a KV head each receive it.
+        let each = bytes_per_second / decode.ranks.kv_copies as f64;
+        Self {
+            sending_rate: each * prefill.ranks.count.min(decode.ranks.count) as f64,
+            receiving_rate: each * decode.ranks.count as f64,
+        }
+    }
+}
+
 struct Cluster<'a, O> {
+    /// The decode nodes' profile. The prefill nodes' has the same layers and KV.
     profile: &'a Profile,
     setup: Setup,
+    link: Link,
     load: Load<'a>,
     observer: &'a mut O,
     /// The prefill nodes come first. A node's id is its index.
@@ -76,41 +98,40 @@ struct Cluster<'a, O> {
 }
 
 /// Serves the whole load, unless the observer ends it sooner.
-pub fn simulate(
-    profile: &Profile,
+pub fn simulate<'a>(
+    profiles: impl Into<Profiles<'a>>,
     setup: Setup,
     load: Load<'_>,
     observer: &mut impl Observer,
 ) -> Usage {
-    simulate_with(profile, setup, Control::default(), load, observer)
+    simulate_with(profiles, setup, Control::default(), load, observer)
 }
 
 /// Simulates a cluster with other routing or admission than Tandem's.
-pub fn simulate_with(
-    profile: &Profile,
+pub fn simulate_with<'a>(
+    profiles: impl Into<Profiles<'a>>,
     setup: Setup,
     control: Control,
     load: Load<'_>,
     observer: &mut impl Observer,
 ) -> Usage {
+    let profiles = profiles.into();
+    let profile = profiles.decode;
     assert!(setup.decode_nodes > 0 && (setup.draft_tokens == 0 || profile.draft.is_some()));
-    let pool_tokens = blocks(profile, setup.draft_tokens > 0).tokens();
-    let limits = Limits { vocab: usize::MAX, context: profile.context, pool_tokens };
-    let token_bytes = profile.kv_bytes_per_token(setup.draft_tokens > 0) as f64;
-    let front = Front::new(
-        control,
-        setup.prefill_nodes,
-        setup.decode_nodes,
-        limits,
-        token_bytes / setup.link_bytes_per_second,
-    );
     let max_queue = control.max_queue.unwrap_or(usize::MAX);
     let mut rng = Rng::with_seed(1);
-    let node = |_| Node::new(profile, &setup, max_queue, rng.fork());
-    let nodes = (0..setup.prefill_nodes + setup.decode_nodes).map(node).collect();
+    let prefill = std::iter::repeat_n(profiles.prefill, setup.prefill_nodes);
+    let decode = std::iter::repeat_n(profiles.decode, setup.decode_nodes);
+    let node = |profile| Node::new(profile, &setup, max_queue, rng.fork());
+    let nodes = Vec::from_iter(prefill.chain(decode).map(node));
+    let limits = nodes[setup.prefill_nodes].limits;
+    let link = Link::new(profiles, setup.link_bytes_per_second);
+    let token_bytes = profile.kv_bytes_per_token(setup.draft_tokens > 0) as f64;
+    let front = Front::new(control, &nodes, setup.prefill_nodes, token_bytes / link.sending_rate);
     let mut cluster = Cluster {
         profile,
         setup,
+        link,
         load,
         observer,
         nodes,
@@ -293,26 +314,28 @@ impl<O: Observer> Cluster<'_, O> {
     /// An export has been computed. Its KV left meanwhile, if the link was free, so
     /// that only the last layer has to follow.
     fn export(&mut self, seq: SeqId, computed: &PerGroup<usize>) {
-        let Self { profile, setup, now, .. } = *self;
-        let Flight { transfer, prefill, .. } =
+        let Self { profile, link, now, .. } = *self;
+        let Flight { transfer, prefill, decode, .. } =
             self.flights.get_mut(&seq).expect("it is on its way");
-        let models = [&profile.target].into_iter().chain(&profile.draft);
-        for (group, costs) in transfer.goal.ids().zip(models) {
+        for (group, token_bytes) in transfer.goal.ids().zip(profile.kv_bytes_by_group()) {
             let goal = &mut transfer.goal[group];
             if computed[group] < *goal {
                 *goal = Blocks::filled_by(computed[group]).tokens();
             }
-            transfer.bytes +=
-                goal.saturating_sub(transfer.held[group]) as u64 * costs.kv_bytes_per_token;
+            transfer.bytes += goal.saturating_sub(transfer.held[group]) as u64 * token_bytes;
         }
         let prefill = prefill.as_ref().expect("it was exported").node;
         let began_at = transfer.began_at;
-        let seconds = transfer.bytes as f64 / setup.link_bytes_per_second;
+        let seconds = transfer.bytes as f64 / link.sending_rate;
         let link_free = &mut self.nodes[prefill].link_free;
         *link_free =
             (link_free.max(began_at) + seconds).max(now + seconds / profile.target.layers as f64);
+        let sent_at = *link_free;
+        let link_free = &mut self.nodes[decode.node].link_free;
+        *link_free = link_free.max(began_at) + transfer.bytes as f64 / link.receiving_rate;
+        let received_at = *link_free;
         self.link_seconds += seconds;
-        self.at(self.nodes[prefill].link_free, Event::Transferred { seq });
+        self.at(sent_at.max(received_at), Event::Transferred { seq });
     }
 
     fn end_transfer(&mut self, seq: SeqId) {

@@ -53,14 +53,18 @@ impl Executor for CostModel<'_> {
     }
 
     fn submit(&mut self, work: &[TargetWork<'_>], _: LayerHook<'_>) -> Result<(), Infallible> {
+        let costs = &self.profile.target;
         let mut pass = Pass::default();
+        let mut saved = 0.0;
         for TargetWork { chunk, verify, sampler, .. } in work {
             let samples = sampler.map_or(0, |_| 1 + verify.len());
-            pass.add(chunk.start, chunk.tokens.len() + verify.len(), samples);
+            let rows = chunk.tokens.len() + verify.len();
+            pass.add(chunk.start, rows, samples);
+            saved += costs.saved_by_windows(chunk.start, rows);
             self.outputs
                 .push(Ok(vec![Sampled { token: OUTPUT_TOKEN, ..Sampled::default() }; samples]));
         }
-        self.device_time += Duration::from_secs_f64(self.profile.target.of(pass));
+        self.device_time += Duration::from_secs_f64(costs.of(pass) - saved);
         Ok(())
     }
 

@@ -1,7 +1,7 @@
 //! The routers: they hear the nodes' reports, and ask nodes until some take a request.
 
 use fastrand::Rng;
-use tandem_domain::{BlockHash, Digest, Handling, Limits, NodeId, Request, Role, Work};
+use tandem_domain::{BlockHash, Digest, Handling, NodeId, Request, Role, Work};
 use tandem_routing::{
     Assignment, Attempts, CallFailure, Disaggregate, Job, NodeInfo, Report, Route, RoutingPolicy,
     Table,
@@ -63,23 +63,18 @@ pub struct Front {
 
 impl Front {
     /// The prefill nodes come first. A token's KV takes `link_seconds` to send.
-    pub fn new(
-        control: Control,
-        prefill: usize,
-        decode: usize,
-        limits: Limits,
-        link_seconds: f64,
-    ) -> Self {
+    pub fn new(control: Control, cluster: &[Node], prefill: usize, link_seconds: f64) -> Self {
         let revision = Digest::default().to_string();
         let mut rng = Rng::with_seed(1);
         let node = |index: usize| (NodeId(index.to_string()), 0.0, vec![0; control.routers]);
-        let nodes = Vec::from_iter((0..prefill + decode).map(node));
+        let nodes = Vec::from_iter((0..cluster.len()).map(node));
         let tables = Vec::from_iter((0..control.routers).map(|router| {
             let mut table = Table::new(control.policy, if router == 0 { 0 } else { rng.u64(..) });
             for (index, (id, ..)) in nodes.iter().enumerate() {
                 let role = if index < prefill { Role::Prefill } else { Role::Decode };
                 let names = Vec::new();
                 let revision = revision.clone();
+                let limits = cluster[index].limits;
                 table.insert(id.clone(), NodeInfo { role, names, revision, limits });
             }
             table

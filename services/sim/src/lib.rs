@@ -4,20 +4,24 @@
 //! output. Times are seconds from the start.
 
 mod cluster;
+mod device;
 mod executor;
 mod front;
 mod node;
 mod profile;
-mod stated;
+mod roofline;
+mod shard;
 #[cfg(test)]
 mod tests;
 
 use std::ops::ControlFlow;
 
 pub use cluster::{simulate, simulate_with};
+pub use device::{Device, Efficiency};
 pub use front::{Control, Rule};
-pub use profile::{Costs, Profile};
-pub use stated::{Device, Size};
+pub use profile::{Costs, Profile, Profiles, Ranks, Windows};
+pub use roofline::Roofline;
+pub use shard::{Exchange, Exchanges, Matrices, Shard};
 use tandem_domain::{RequestError, RequestStats};
 pub use tandem_routing::{Disaggregate, RoutingPolicy};
 
@@ -61,7 +65,7 @@ pub struct Load<'a> {
     pub think: f64,
 }
 
-/// A cluster of nodes that each have a device of their own.
+/// A cluster of nodes that each have devices of their own.
 #[derive(Clone, Copy, Debug, PartialEq, serde::Serialize)]
 pub struct Setup {
     /// With none, the decode nodes compute prompts.
@@ -78,7 +82,7 @@ pub struct Setup {
     pub max_step_tokens: usize,
     /// The chance that a drafted token is accepted, if those before it were.
     pub acceptance: f64,
-    /// What each prefill node can send.
+    /// What each rank can send or receive in a handoff.
     pub link_bytes_per_second: f64,
 }
 

@@ -4,12 +4,13 @@ use std::convert::Infallible;
 
 use fastrand::Rng;
 use tandem_core::{Command, EngineCore, Executor};
-use tandem_domain::{Blocks, Digest, GroupId, Handling, PerGroup, SeqId, Work};
-use tandem_kv_cache::{CacheGroup, CacheLayout, Retention};
+use tandem_domain::{Blocks, Digest, GroupId, Handling, Limits, PerGroup, SeqId, Work};
+use tandem_kv_cache::pool_sizes::{Split, split};
+use tandem_kv_cache::{CacheGroup, CacheLayout, Retention, SlidingWindow};
 use tandem_scheduler::{AdmissionController, Config, DraftLength, ProposerSpec};
 
 use crate::executor::CostModel;
-use crate::{Profile, Setup};
+use crate::{Costs, Profile, Setup, Windows};
 
 /// As on a real node.
 const MAX_BLOCKS: usize = 1 << 22;
@@ -21,21 +22,39 @@ pub struct Node<'a> {
     pub has_news: bool,
     /// Takes effect between two steps.
     pub mailbox: Vec<(SeqId, Command<Infallible>)>,
-    /// When all that it has begun to send will have left.
+    /// When all that it has begun to send or to receive will have moved.
     pub link_free: f64,
+    pub limits: Limits,
 }
 
-/// The blocks in each node's pool.
-pub fn blocks(profile: &Profile, drafts: bool) -> Blocks {
+/// The blocks that the memory holds for every layer.
+fn blocks(profile: &Profile, setup: &Setup) -> Blocks {
+    let drafts = setup.draft_tokens > 0;
     let tokens = profile.kv_memory[usize::from(drafts)] / profile.kv_bytes_per_token(drafts);
     Blocks::filled_by(tokens as usize).min(Blocks(MAX_BLOCKS))
 }
 
+/// The target's cache groups, sized as on a real node.
+fn target_groups(costs: &Costs, blocks: Blocks, step_tokens: usize) -> Vec<CacheGroup> {
+    let revision = Digest::default();
+    let Some(Windows { layers, tokens }) = costs.windows else {
+        return vec![CacheGroup::required_kv(revision, blocks)];
+    };
+    let window = SlidingWindow { tokens, step_tokens };
+    let sizes = split(blocks, Split { whole: costs.layers - layers, windows: layers }, window);
+    let windowed = CacheGroup {
+        layout: CacheLayout::Kv,
+        retention: Retention::Window(sizes.windows, window),
+        revision: Digest::of("windows", [revision.0]),
+    };
+    vec![CacheGroup::required_kv(revision, sizes.whole), windowed]
+}
+
 impl<'a> Node<'a> {
     pub fn new(profile: &'a Profile, setup: &Setup, max_queue: usize, rng: Rng) -> Self {
-        let blocks = blocks(profile, setup.draft_tokens > 0);
+        let blocks = blocks(profile, setup);
         let revision = Digest::default();
-        let mut groups = vec![CacheGroup::required_kv(revision, blocks)];
+        let mut groups = target_groups(&profile.target, blocks, setup.max_step_tokens);
         let mut proposer = None;
         if setup.draft_tokens > 0 {
             let group = GroupId(groups.len());
@@ -67,7 +86,9 @@ impl<'a> Node<'a> {
         };
         let engine = EngineCore::new(config, CostModel::new(profile, setup.acceptance, rng));
         let admission = AdmissionController::new(max_queue, engine.scheduler.stats());
-        Self { engine, admission, has_news: true, mailbox: Vec::new(), link_free: 0.0 }
+        let pool_tokens = engine.scheduler.load().kv.size().tokens();
+        let limits = Limits { vocab: usize::MAX, context: profile.context, pool_tokens };
+        Self { engine, admission, has_news: true, mailbox: Vec::new(), link_free: 0.0, limits }
     }
 
     /// The requests that it has been sent, and that have not ended.

@@ -1,9 +1,9 @@
-//! What steps cost on one device with one model. Users keep it as a file.
+//! What steps cost on one node with one model. Users keep it as a file.
 
 use serde::{Deserialize, Serialize};
 use tandem_domain::{ExpertLoad, Pass};
 
-/// A device with a model on it.
+/// A node's devices with a model on them.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Profile {
     /// For people.
@@ -14,10 +14,61 @@ pub struct Profile {
     pub context: usize,
     /// Bytes for KV on each node with the target alone, and with the draft beside it.
     pub kv_memory: [u64; 2],
+    /// How many devices the node has.
+    #[serde(default, skip_serializing_if = "Ranks::is_one")]
+    pub ranks: Ranks,
     /// The model whose tokens are served.
     pub target: Costs,
     /// The one that drafts them.
     pub draft: Option<Costs>,
+}
+
+/// The ranks of a node, which have a device and a link each.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Ranks {
+    /// As `--tensor-parallel`.
+    pub count: usize,
+    /// The ranks that hold each KV head, which are several if there are more ranks than heads.
+    pub kv_copies: usize,
+}
+
+impl Ranks {
+    /// A node on one device.
+    pub const ONE: Self = Self { count: 1, kv_copies: 1 };
+
+    fn is_one(&self) -> bool {
+        *self == Self::ONE
+    }
+}
+
+impl Default for Ranks {
+    fn default() -> Self {
+        Self::ONE
+    }
+}
+
+/// A profile for each role, of one model. A single profile converts to the same for both.
+#[derive(Clone, Copy, Debug)]
+pub struct Profiles<'a> {
+    /// Of the prefill nodes.
+    pub prefill: &'a Profile,
+    /// Of the decode nodes.
+    pub decode: &'a Profile,
+}
+
+impl<'a> From<&'a Profile> for Profiles<'a> {
+    fn from(profile: &'a Profile) -> Self {
+        Self { prefill: profile, decode: profile }
+    }
+}
+
+/// The layers that attend to a sliding window, and free the KV behind it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Windows {
+    /// How many they are. At least one other layer keeps all its KV.
+    pub layers: usize,
+    /// The keys that a row sees in them, its own included.
+    pub tokens: usize,
 }
 
 /// The costs of one model, in seconds.
@@ -41,6 +92,9 @@ pub struct Costs {
     /// Set for a mixture of experts. `passes` has their cost, and this is what a scheduler starts from.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub experts: Option<ExpertLoad>,
+    /// If set, `per_key` and `per_pair` apply to these layers only within their window.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub windows: Option<Windows>,
 }
 
 fn interpolate(table: &[(usize, f64)], count: usize) -> f64 {
@@ -64,6 +118,36 @@ impl Costs {
         interpolate(&self.passes, rows) + interpolate(&self.draws, samples) + attention
     }
 
+    /// A decode step of 32 sequences with 4,096 tokens each, by which to compare nodes.
+    pub fn loaded_step(&self) -> f64 {
+        let mut pass = Pass::default();
+        (0..32).for_each(|_| pass.add(4096, 1, 1));
+        self.of(pass)
+    }
+
+    /// What windows take off the attention of one sequence's `rows` rows from position `start`.
+    pub(crate) fn saved_by_windows(&self, start: usize, rows: usize) -> f64 {
+        let Some(Windows { layers, tokens }) = self.windows.filter(|_| rows > 0) else {
+            return 0.0;
+        };
+        // The row at a position has `position + 1 - tokens` keys before its window.
+        let unseen_before = |end: usize| {
+            let last = end.saturating_sub(tokens);
+            last * (last + 1) / 2
+        };
+        let keys = (start + 1).saturating_sub(tokens);
+        let pairs = unseen_before(start + rows) - unseen_before(start);
+        let in_all_layers = keys as f64 * self.per_key + pairs as f64 * self.per_pair;
+        in_all_layers * layers as f64 / self.layers as f64
+    }
+
+    /// A token's bytes in the layers that keep all their KV, and then in any that keep a window.
+    fn kv_bytes_by_group(&self) -> impl Iterator<Item = u64> {
+        let bytes = self.kv_bytes_per_token;
+        let windowed = self.windows.map(|all| bytes * all.layers as u64 / self.layers as u64);
+        [bytes - windowed.unwrap_or(0)].into_iter().chain(windowed)
+    }
+
     fn check(&self) -> Result<(), String> {
         let is_time = |seconds: &f64| (0.0..1e6).contains(seconds);
         for (name, table) in [("passes", &self.passes), ("draws", &self.draws)] {
@@ -84,6 +168,15 @@ impl Costs {
                 self.model
             ));
         }
+        let is_window = |Windows { layers, tokens }| {
+            (1..self.layers.min(1 << 20)).contains(&layers) && (1..1 << 30).contains(&tokens)
+        };
+        if !self.windows.is_none_or(is_window) {
+            return Err(format!(
+                "{} needs windows of some tokens in some of its layers",
+                self.model
+            ));
+        }
         let is_usable = is_whole && is_time(&self.per_key) && is_time(&self.per_pair);
         is_usable
             .then_some(())
@@ -94,12 +187,27 @@ impl Costs {
 impl Profile {
     /// Says what is wrong with a profile that someone has edited.
     pub fn check(&self) -> Result<(), String> {
+        let Ranks { count, kv_copies } = self.ranks;
+        if !(1..=count).contains(&kv_copies) || count > 1 << 10 {
+            return Err("ranks needs a count from 1 to 1024, and kv_copies from 1 to that".into());
+        }
         [&self.target].into_iter().chain(&self.draft).try_for_each(Costs::check)
     }
 
-    /// Whether the device is one, as its description begins by saying.
-    pub(crate) fn is_cpu(&self) -> bool {
+    /// Whether the device is a CPU, as its description begins by saying.
+    pub fn is_cpu(&self) -> bool {
         self.device.starts_with("cpu")
+    }
+
+    /// The tokens that a node's memory holds in every layer, beside any draft.
+    pub fn pool_tokens(&self) -> usize {
+        (self.kv_memory[1] / self.kv_bytes_per_token(true).max(1)) as usize
+    }
+
+    /// A token's bytes in each cache group of a node that drafts.
+    pub(crate) fn kv_bytes_by_group(&self) -> impl Iterator<Item = u64> {
+        let draft = self.draft.as_ref().map(|draft| draft.kv_bytes_per_token);
+        self.target.kv_bytes_by_group().chain(draft)
     }
 
     /// Bytes of KV for a token, on a node that drafts or on one that does not.

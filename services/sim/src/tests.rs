@@ -18,11 +18,20 @@ fn profile(pool_tokens: u64) -> Profile {
         per_key: 0.0,
         per_pair: 0.0,
         experts: None,
+        windows: None,
     };
     let target = costs(1.0);
     let draft = Some(costs(0.1));
     let kv_memory = [pool_tokens, 2 * pool_tokens];
-    Profile { device: String::new(), is_measured: false, context: 4096, kv_memory, target, draft }
+    Profile {
+        device: String::new(),
+        is_measured: false,
+        context: 4096,
+        kv_memory,
+        ranks: Ranks::ONE,
+        target,
+        draft,
+    }
 }
 
 const ONE_NODE: Setup = Setup {
@@ -85,15 +94,7 @@ fn times(setup: Setup, sessions: &[Session]) -> Vec<Vec<u32>> {
 
 #[test]
 fn a_stated_h100_prefills_at_what_mma_sync_can_reach() {
-    let h100 = Device {
-        name: "H100".into(),
-        memory: 80e9,
-        bandwidth: 3.35e12,
-        operations: 989e12,
-        arithmetic_share: Device::SHARE_FROM_HOPPER,
-    };
-    let size = Size { parameters: 8e9, kv_bytes_per_token: None };
-    let costs = Profile::stated(&h100, size, None).unwrap().target;
+    let costs = Profile::stated(&Device::H100, &Shard::dense(8e9), None).unwrap().target;
     let seconds = |rows| costs.of(tandem_domain::Pass { rows, samples: 1, keys: 0, pairs: 0 });
     assert!((6.3e-3..7.2e-3).contains(&seconds(1)), "{}", seconds(1));
     let share = 2.0 * 8e9 * 2048.0 / seconds(2048) / 989e12;

@@ -66,7 +66,7 @@ fn run(command: Command) -> anyhow::Result<ExitCode> {
             Command::Completions { shell } => args::print_completions(shell),
             Command::Loadtest(args) => return loadtest::run(*args).await,
             Command::GpuKit(args) => return tandem_doctor::run_kit(args).await,
-            Command::Plan(args) => return plan::run(&args),
+            Command::Plan(args) => return plan::run(&args).await,
         }
         .map(|()| ExitCode::SUCCESS)
     });

@@ -1,20 +1,21 @@
 //! `plan`.
 
 use std::io::Write;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 
 use anyhow::{Context, anyhow};
 use bytesize::ByteSize;
 use clap::{Args, ValueEnum};
-use tandem_launch::flags::size;
+use tandem_checkpoint::{CONFIG, Outline, Quantize, quiet};
+use tandem_launch::flags::{Precision, size};
 use tandem_launch::output::Output;
-use tandem_loadtest::plan::{self, Plan};
+use tandem_loadtest::plan::{self, Model, ModelFlags, ModelSize, NodeChoices, Plan, Storage};
 use tandem_loadtest::record::Targets;
 use tandem_loadtest::stored;
-use tandem_loadtest::units::{count, positive};
+use tandem_loadtest::units::{positive, share};
 use tandem_loadtest::workload::{self, Workload};
-use tandem_sim::{Device, Profile, Size};
+use tandem_sim::{Device, Efficiency};
 
 use crate::loadtest::{MISSED, keep_apart, write_page};
 
@@ -25,34 +26,28 @@ enum Gpu {
     A100,
     H100,
     H200,
+    B200,
     L40s,
 }
 
-impl Gpu {
-    /// From NVIDIA's data sheets: its name, GB, GB/s and dense bfloat16 TFLOPS.
-    fn sheet(self) -> (&'static str, [f64; 3]) {
-        match self {
-            Self::A100 => ("A100 SXM", [80.0, 2039.0, 312.0]),
-            Self::H100 => ("H100 SXM", [80.0, 3350.0, 989.0]),
-            Self::H200 => ("H200 SXM", [141.0, 4800.0, 989.0]),
-            Self::L40s => ("L40S", [48.0, 864.0, 362.0]),
-        }
-    }
-
-    fn arithmetic_share(self) -> f64 {
-        match self {
-            Self::A100 | Self::L40s => Device::SHARE_BEFORE_HOPPER,
-            Self::H100 | Self::H200 => Device::SHARE_FROM_HOPPER,
+impl From<Gpu> for Device {
+    fn from(gpu: Gpu) -> Self {
+        match gpu {
+            Gpu::A100 => Self::A100,
+            Gpu::H100 => Self::H100,
+            Gpu::H200 => Self::H200,
+            Gpu::B200 => Self::B200,
+            Gpu::L40s => Self::L40S,
         }
     }
 }
 
-/// A device and a model that are not at hand.
+/// A device that is not at hand.
 #[derive(Args)]
-#[command(next_help_heading = "Stated figures, in place of --profile")]
+#[command(next_help_heading = "Device, in place of --profile")]
 #[group(conflicts_with = "profile")]
-struct Stated {
-    /// Gives the next three
+struct StatedDevice {
+    /// Gives the next five
     #[arg(long)]
     gpu: Option<Gpu>,
     /// The device's memory, such as 80GB
@@ -64,18 +59,38 @@ struct Stated {
     /// Its dense bfloat16 TFLOPS
     #[arg(long, value_name = "F", value_parser = positive)]
     device_tflops: Option<f64>,
-    /// The model's parameters, such as 8B
-    #[arg(long, value_name = "N", value_parser = count)]
-    model_size: Option<f64>,
-    /// Its KV for one token, such as 128KiB [default: that of eight KV heads]
+    /// The GB/s that it receives from the other devices of its machine [default: 32, as over PCIe 4]
+    #[arg(long, value_name = "F", value_parser = positive)]
+    device_interconnect: Option<f64>,
+    /// One share of all those peaks that kernels reach [default: estimates for Tandem's kernels]
+    #[arg(long, value_name = "F", value_parser = share)]
+    efficiency: Option<f64>,
+}
+
+/// Models whose weights are not needed.
+#[derive(Args)]
+#[command(next_help_heading = "Model, in place of --profile")]
+#[group(conflicts_with = "profile")]
+struct StatedModels {
+    /// A Hub id, a folder, its config.json or a .gguf file here; no weights are downloaded
+    #[arg(long, conflicts_with = "model_size")]
+    model: Option<String>,
+    /// A typical model of so many parameters, such as 8B, or with experts 235B-A22B
+    #[arg(long, value_name = "N")]
+    model_size: Option<ModelSize>,
+    /// Its KV for one token, such as 128KiB [default: from its heads and --kv-precision]
     #[arg(long, value_name = "SIZE", value_parser = size)]
     kv_per_token: Option<ByteSize>,
-    /// The draft's parameters [default: no draft]
-    #[arg(long, value_name = "N", value_parser = count)]
-    draft_size: Option<f64>,
+    /// The draft, as --model [default: no draft]
+    #[arg(long, conflicts_with = "draft_size")]
+    draft: Option<String>,
+    /// A typical draft of so many parameters
+    #[arg(long, value_name = "N")]
+    draft_size: Option<ModelSize>,
 }
 
 #[derive(Args)]
+#[command(mut_group("Precision", |group| group.conflicts_with("profile")))]
 pub struct Planning {
     /// A device and a model, as `tandem doctor --profile` measured them
     #[arg(long, value_name = "FILE")]
@@ -90,7 +105,11 @@ pub struct Planning {
     #[arg(long, value_name = "FILE")]
     report: Option<PathBuf>,
     #[command(flatten)]
-    stated: Stated,
+    device: StatedDevice,
+    #[command(flatten)]
+    models: StatedModels,
+    #[command(flatten)]
+    precision: Precision,
     #[command(flatten)]
     cluster: plan::Options,
     #[command(flatten)]
@@ -99,59 +118,118 @@ pub struct Planning {
     targets: Targets,
 }
 
-impl Stated {
-    fn profile(&self) -> anyhow::Result<Profile> {
-        let missing = |flag| {
-            anyhow!(
-                "a plan needs a device and a model; give --profile, or --gpu and --model-size ({flag} is missing)"
-            )
+fn missing(flag: &str) -> anyhow::Error {
+    anyhow!(
+        "a plan needs a device and a model; give --profile, or --gpu with --model or --model-size ({flag} is missing)"
+    )
+}
+
+impl StatedDevice {
+    fn device(&self) -> anyhow::Result<Device> {
+        let sheet = self.gpu.map(Device::from);
+        let memory = self.device_memory.map(|size| size.0 as f64);
+        let bandwidth = self.device_bandwidth.map(|gigabytes| gigabytes * 1e9);
+        let operations = self.device_tflops.map(|tflops| tflops * 1e12);
+        let interconnect = self.device_interconnect.map(|gigabytes| gigabytes * 1e9);
+        let is_listed = [memory, bandwidth, operations, interconnect] == [None; 4];
+        let figure = |given: Option<f64>, listed: fn(Device) -> f64, flag| {
+            given.or(sheet.map(listed)).ok_or_else(|| missing(flag))
         };
-        let sheet = self.gpu.map(Gpu::sheet);
-        let given = [
-            self.device_memory.map(|size| size.0 as f64 / 1e9),
-            self.device_bandwidth,
-            self.device_tflops,
-        ];
-        let figure = |index: usize, flag| {
-            given[index].or(sheet.map(|sheet| sheet.1[index])).ok_or_else(|| missing(flag))
-        };
-        let device = Device {
-            name: sheet
-                .filter(|_| given == [None; 3])
-                .map_or("a stated device", |sheet| sheet.0)
-                .into(),
-            memory: figure(0, "--device-memory")? * 1e9,
-            bandwidth: figure(1, "--device-bandwidth")? * 1e9,
-            operations: figure(2, "--device-tflops")? * 1e12,
-            // A device that is not listed is likely to be newer, and too low a share is the safer error.
-            arithmetic_share: self.gpu.map_or(Device::SHARE_FROM_HOPPER, Gpu::arithmetic_share),
-        };
-        let target = Size {
-            parameters: self.model_size.ok_or_else(|| missing("--model-size"))?,
-            kv_bytes_per_token: self.kv_per_token.map(|size| size.0),
-        };
-        let draft = self.draft_size.map(|parameters| Size { parameters, kv_bytes_per_token: None });
-        let profile = Profile::stated(&device, target, draft).context("the weights do not fit on one device in bfloat16; choose a larger device or a smaller model")?;
-        profile
-            .check()
-            .map_err(|cause| anyhow!("the stated figures are not usable: {cause}; correct them"))?;
-        Ok(profile)
+        // A device that is not listed is likely to be newer, and too low a share is the safer error.
+        let estimate = sheet.map_or(Efficiency::HOPPER, |sheet| sheet.efficiency);
+        Ok(Device {
+            name: sheet.filter(|_| is_listed).map_or("a stated device", |sheet| sheet.name),
+            memory: figure(memory, |sheet| sheet.memory, "--device-memory")?,
+            bandwidth: figure(bandwidth, |sheet| sheet.bandwidth, "--device-bandwidth")?,
+            operations: figure(operations, |sheet| sheet.operations, "--device-tflops")?,
+            interconnect: interconnect.unwrap_or(sheet.unwrap_or(Device::L40S).interconnect),
+            efficiency: self.efficiency.map_or(estimate, Efficiency::uniform),
+        })
     }
 }
 
-pub fn run(args: &Planning) -> anyhow::Result<ExitCode> {
-    let profile = match &args.profile {
-        Some(path) => stored::read(path)?,
-        None => args.stated.profile()?,
+fn is_config_file(name: &str) -> bool {
+    Path::new(name).extension().is_some_and(|end| end == "json") && !Path::new(name).is_dir()
+}
+
+/// The name by which a node loads the model. A config that is not in its model's folder gives none.
+fn loadable_name(name: &str) -> Option<String> {
+    if !is_config_file(name) {
+        return Some(name.into());
+    }
+    let folder = Path::new(name).parent().filter(|_| Path::new(name).ends_with(CONFIG))?;
+    Some(if folder == Path::new("") { ".".into() } else { folder.display().to_string() })
+}
+
+async fn open(
+    name: Option<&str>,
+    size: Option<ModelSize>,
+    storage: Storage,
+) -> anyhow::Result<Option<Model>> {
+    let Some(name) = name else {
+        return Ok(size.map(|size| Model::typical(size, storage)).transpose()?);
+    };
+    let outline = if is_config_file(name) {
+        Outline::from_file(Path::new(name))?
+    } else {
+        Outline::open(name, &quiet()).await?
+    };
+    Ok(Some(Model::new(name, &outline, storage)?))
+}
+
+impl Planning {
+    /// N-gram drafting is not simulated, so `lookup` counts as no draft.
+    fn draft(&self) -> Option<&str> {
+        self.models.draft.as_deref().filter(|name| !["none", "lookup"].contains(name))
+    }
+
+    async fn stated_choices(&self) -> anyhow::Result<NodeChoices> {
+        let Self { models, precision, .. } = self;
+        let device = &self.device.device()?;
+        let storage = Storage { quantize: precision.weights(), kv: precision.kv() };
+        let target = open(models.model.as_deref(), models.model_size, storage).await?;
+        let mut target = target.with_context(|| missing("--model"))?;
+        if let Some(size) = models.kv_per_token {
+            target.kv_bytes_per_token = size.0;
+        }
+        let storage = Storage { quantize: precision.of_draft().quantize, ..storage };
+        let draft = open(self.draft(), models.draft_size, storage).await?;
+        let stated = plan::Stated { device, target: &target, draft: draft.as_ref() };
+        Ok(NodeChoices::stated(stated, self.cluster.widths)?)
+    }
+
+    fn model_flags(&self) -> ModelFlags {
+        let draft = self.precision.of_draft();
+        let quantize = match draft.quantize {
+            Some(Quantize::Int8) => None,
+            Some(Quantize::Int4) => Some("--draft-quantize=int4".into()),
+            None => Some("--draft-quantize=none".into()),
+        };
+        let vocab = draft.logits.map(|tokens| format!("--draft-vocab={tokens}"));
+        ModelFlags {
+            model: self.models.model.as_deref().and_then(loadable_name),
+            draft: self.draft().and_then(loadable_name),
+            storage: Storage { quantize: self.precision.weights(), kv: self.precision.kv() },
+            draft_args: quantize.into_iter().chain(vocab).collect(),
+        }
+    }
+}
+
+pub async fn run(args: &Planning) -> anyhow::Result<ExitCode> {
+    let choices = match &args.profile {
+        Some(path) => NodeChoices::measured(stored::read(path)?, args.cluster.widths)?,
+        None => args.stated_choices().await?,
     };
     let result = args.output.as_ref().map(|path| Output::new(path, "--output")).transpose()?;
     let page = args.report.as_ref().map(|path| Output::new(path, "--report")).transpose()?;
+    let configs = [args.models.model.as_deref(), args.draft()].into_iter().flatten();
+    let configs = Vec::from_iter(configs.map(PathBuf::from));
     keep_apart(
         &Vec::from_iter(result.iter().chain(&page)),
-        args.profile.iter().chain(&args.workload.workload),
+        args.profile.iter().chain(&args.workload.workload).chain(&configs),
     )?;
     let workload = Workload::open(args.workload.clone(), USUAL_REQUESTS)?;
-    let plan = Plan::make(&args.cluster, &profile, &workload, args.targets)?;
+    let plan = Plan::make(&args.cluster, &choices, &args.model_flags(), &workload, args.targets)?;
     result.map(|result| result.write(|file| stored::write(&plan.report, file))).transpose()?;
     page.map(|page| write_page(&page, std::slice::from_ref(&plan.report))).transpose()?;
     writeln!(

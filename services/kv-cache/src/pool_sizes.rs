@@ -1,7 +1,8 @@
 //! Divides a target's KV memory between the layers that keep all tokens and those that keep a window.
 
 use tandem_domain::Blocks;
-use tandem_kv_cache::SlidingWindow;
+
+use crate::SlidingWindow;
 
 /// Sequences of this length or more may fill the memory. Shorter ones fill the pool of windows first.
 const SHORT_SEQUENCE_TOKENS: f64 = 1024.0;
@@ -13,7 +14,9 @@ const MOST_KEPT: f64 = 0.9;
 /// A size for each of the two pools.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Split<T> {
+    /// For the layers that keep all tokens.
     pub whole: T,
+    /// For the layers that keep a window.
     pub windows: T,
 }
 

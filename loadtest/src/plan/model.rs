@@ -1,0 +1,140 @@
+//! What a rank holds of a model, worked out from its config.
+
+use tandem_checkpoint::{ModelError, ModelSpec, Outline, Purpose, Quantize};
+use tandem_kernels::KvDtype;
+use tandem_sim::{Matrices, Shard, Windows};
+
+use super::ModelSize;
+use super::collectives::{self, Combining};
+use crate::{Error, Result};
+
+/// How a model is stored on its nodes.
+#[derive(Clone, Copy, Debug)]
+pub struct Storage {
+    /// As `--quantize`.
+    pub quantize: Option<Quantize>,
+    /// As `--kv-precision`.
+    pub kv: KvDtype,
+}
+
+impl Default for Storage {
+    fn default() -> Self {
+        Self { quantize: None, kv: KvDtype::Bf16 }
+    }
+}
+
+/// A model's tensors, by how passes use them.
+#[derive(Clone, Copy, Default)]
+struct Tensors {
+    /// The matrices that every row uses, and that ranks split.
+    dense: Matrices,
+    /// Routers, norms and biases, which every rank has whole.
+    replicated: Matrices,
+    /// All routed experts.
+    routed: Matrices,
+    output: Matrices,
+    /// An embedding table that gives no logits.
+    embedding: Matrices,
+}
+
+/// A model as the planner knows it, without its weights.
+#[derive(Clone)]
+pub struct Model {
+    name: String,
+    spec: ModelSpec,
+    tensors: Tensors,
+    /// The KV of one token in all layers.
+    pub kv_bytes_per_token: u64,
+    /// How its ranks combine their parts. It starts as Tandem's way.
+    pub combining: Combining,
+}
+
+fn unusable(error: ModelError) -> Error {
+    Error(error.to_string())
+}
+
+fn scaled(matrices: Matrices, factor: f64) -> Matrices {
+    Matrices { values: factor * matrices.values, bytes: factor * matrices.bytes }
+}
+
+fn sum(a: Matrices, b: Matrices) -> Matrices {
+    Matrices { values: a.values + b.values, bytes: a.bytes + b.bytes }
+}
+
+impl Model {
+    /// The model of this `outline`, which people call by `name`.
+    pub fn new(name: &str, outline: &Outline, storage: Storage) -> Result<Self> {
+        let mut tensors = Tensors::default();
+        let counted = outline.for_each_tensor(storage.quantize, |wanted, bytes| {
+            let kind = match wanted.purpose {
+                Purpose::Expert => &mut tensors.routed,
+                Purpose::Logits => &mut tensors.output,
+                Purpose::Other if wanted.name.contains("embed_tokens") => &mut tensors.embedding,
+                Purpose::Other if wanted.shape.len() == 2 => &mut tensors.dense,
+                Purpose::Other | Purpose::Router => &mut tensors.replicated,
+            };
+            let values = wanted.rows() as f64 * wanted.inputs() as f64;
+            *kind = sum(*kind, Matrices { values, bytes: bytes as f64 });
+        });
+        counted.map_err(unusable)?;
+        let spec = outline.spec.clone();
+        let heads = spec.heads();
+        let head_bytes = match storage.kv {
+            KvDtype::Bf16 => 2 * heads.dim,
+            // Each key and each value has a bfloat16 scale.
+            KvDtype::Int8 => heads.dim + 2,
+        };
+        let kv_bytes_per_token = (spec.layers.len() * 2 * heads.kv * head_bytes) as u64;
+        let combining = Combining::of(&spec);
+        Ok(Self { name: name.into(), spec, tensors, kv_bytes_per_token, combining })
+    }
+
+    /// The model that the content of a `config.json` describes.
+    pub fn from_config(name: &str, config: serde_json::Value, storage: Storage) -> Result<Self> {
+        Self::new(name, &Outline::from_config(name, config).map_err(unusable)?, storage)
+    }
+
+    /// A typical model of this size.
+    pub fn typical(size: ModelSize, storage: Storage) -> Result<Self> {
+        Self::from_config(&format!("a typical {size} model"), size.config(), storage)
+    }
+
+    /// What people call it.
+    pub fn name(&self) -> &str {
+        &self.name
+    }
+
+    /// Whether so many ranks can split it.
+    pub fn allows(&self, ranks: usize) -> bool {
+        collectives::allows(&self.spec, ranks)
+    }
+
+    /// The largest part that one of so many ranks has. The model must [allow](Self::allows) that many.
+    pub fn shard(&self, ranks: usize) -> Shard {
+        let Self { spec, tensors, .. } = self;
+        let heads = spec.heads();
+        let share = 1.0 / ranks as f64;
+        let dense = sum(scaled(tensors.dense, share), tensors.replicated);
+        let by_rank = tensors.routed.bytes + tensors.output.bytes + tensors.embedding.bytes;
+        let experts = spec.expert_load();
+        let active_share = experts.map_or(0.0, |load| load.active as f64 / load.experts as f64);
+        let layers = spec.freed_layers().into_iter().filter(|is_freed| *is_freed).count();
+        Shard {
+            model: self.name.clone(),
+            ranks,
+            context: spec.context,
+            layers: spec.layers.len(),
+            weight_bytes: dense.bytes + share * by_rank,
+            dense,
+            routed: scaled(tensors.routed, share * active_share),
+            output: scaled(tensors.output, share),
+            experts,
+            gemm_speedup: 1.0,
+            query_size: share * (heads.query * heads.dim) as f64,
+            kv_bytes_per_token: self.kv_bytes_per_token,
+            kv_share: heads.kv.div_ceil(ranks) as f64 / heads.kv as f64,
+            windows: spec.freed_window().map(|tokens| Windows { layers, tokens }),
+            exchanges: collectives::exchanges(spec, ranks, self.combining),
+        }
+    }
+}

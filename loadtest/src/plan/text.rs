@@ -1,0 +1,151 @@
+//! A plan for people.
+
+use std::fmt;
+
+use super::{Plan, Trial};
+use crate::report::grid;
+use crate::units::{number, percent};
+
+fn counted(count: usize, noun: &str) -> String {
+    format!("{count} {noun}{}", if count == 1 { "" } else { "s" })
+}
+
+/// Such as "4 prefill nodes of width 2 and 1 decode node of width 8".
+pub fn nodes_in_words(trial: &Trial) -> String {
+    let role = |nodes, noun, width| match width {
+        1 => counted(nodes, noun),
+        _ => format!("{} of width {width}", counted(nodes, noun)),
+    };
+    let decode = role(trial.setup.decode_nodes, "decode node", trial.tensor_parallel.decode);
+    match trial.setup.prefill_nodes {
+        0 => decode,
+        nodes => {
+            format!("{} and {decode}", role(nodes, "prefill node", trial.tensor_parallel.prefill))
+        }
+    }
+}
+
+const HEADING: [&str; 9] = [
+    "Simulated",
+    "GPUs",
+    "tokens/s a GPU",
+    "drafted",
+    "step",
+    "draft share",
+    "prefill busy",
+    "link busy",
+    "good",
+];
+
+fn row(trial: &Trial) -> Vec<String> {
+    let Trial { setup, usage, figures, .. } = trial;
+    let step = trial.gap_target.map_or(setup.max_step_tokens.to_string(), |_| "fitted".into());
+    let mut row = vec![
+        nodes_in_words(trial),
+        trial.gpus.to_string(),
+        number(trial.output_tokens_per_gpu_second),
+        setup.draft_tokens.to_string(),
+        step,
+    ];
+    let shares = [usage.draft_share, usage.prefill_busy, usage.link_busy, figures.attainment];
+    row.extend(shares.map(percent));
+    row
+}
+
+impl Plan {
+    /// The target that the recommended cluster comes closest to, or misses most.
+    fn tightest(&self) -> Option<&'static str> {
+        let records = &self.report.runs[0].requests;
+        let strain = |index: usize| {
+            let mut all = Vec::from_iter(
+                records.iter().filter_map(|record| self.targets.strains(record).nth(index)),
+            );
+            let last_needed = self.targets.needed(all.len()).max(1) - 1;
+            *all.select_nth_unstable_by(last_needed, f64::total_cmp).1
+        };
+        self.targets
+            .each()
+            .enumerate()
+            .max_by(|a, b| strain(a.0).total_cmp(&strain(b.0)))
+            .map(|(_, (name, _))| name)
+    }
+
+    fn write_verdict(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let trial = &self.recommended;
+        let verb = match (self.has_compared, self.meets_targets) {
+            (false, _) => "Simulated",
+            (true, true) => "Recommended, by simulation",
+            (true, false) => "No cluster of this size meets the targets. The best, by simulation",
+        };
+        writeln!(f, "{verb}: {}.", nodes_in_words(trial))?;
+        if !self.has_measured_costs {
+            writeln!(
+                f,
+                "These costs are unmeasured estimates. `tandem doctor --profile` measures a device."
+            )?;
+        }
+        let is_founded = self.meets_targets
+            || self
+                .alternative
+                .as_ref()
+                .is_some_and(|other| other.figures.good < trial.figures.good);
+        if self.has_compared && is_founded && trial.setup.prefill_nodes == 0 {
+            writeln!(
+                f,
+                "Not disaggregating is better here: the decode nodes compute their own prompts."
+            )?;
+        }
+        if trial.setup.draft_tokens > 0 {
+            writeln!(
+                f,
+                "The draft takes {} of the time, if {} of its tokens are accepted.",
+                percent(trial.usage.draft_share),
+                percent(trial.setup.acceptance)
+            )?;
+        }
+        if let Some(target) = self.tightest().filter(|_| trial.strain.is_finite()) {
+            let memory = if trial.usage.preemptions > 0 { ", and KV memory runs out" } else { "" };
+            writeln!(f, "The tightest target is the {target}{memory}.")?;
+        }
+        self.highest_rate.map_or(Ok(()), |rate| {
+            writeln!(f, "The cluster holds up to {} requests a second (simulated).", number(rate))
+        })
+    }
+
+    fn write_throughput(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let trial = &self.recommended;
+        let each = number(trial.output_tokens_per_gpu_second);
+        write!(f, "{}: {}, with {each} output tokens/s for each", self.devices, trial.gpus)?;
+        if trial.setup.prefill_nodes > 0 {
+            let output = trial.figures.output_tokens_per_second;
+            write!(
+                f,
+                ". Prefill has {}, at {} prompt tokens/s each; decode has {}, at {} output tokens/s each",
+                trial.prefill_gpus(),
+                number(trial.prompt_tokens_per_second / trial.prefill_gpus() as f64),
+                trial.decode_gpus(),
+                number(output / trial.decode_gpus() as f64),
+            )?;
+        }
+        writeln!(f, ".")
+    }
+}
+
+impl fmt::Display for Plan {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        writeln!(f, "{}\n", self.report)?;
+        if self.has_compared {
+            let trials = [&self.recommended].into_iter().chain(&self.alternative);
+            let rows = [HEADING.map(String::from).into()].into_iter().chain(trials.map(row));
+            writeln!(f, "{}", grid(&Vec::from_iter(rows)))?;
+        }
+        self.write_verdict(f)?;
+        self.write_throughput(f)?;
+        let deployment = &self.deployment;
+        writeln!(f, "\nFlags:\n  tandem router {}", deployment.router_flags)?;
+        for flags in deployment.prefill_flags.iter().chain([&deployment.decode_flags]) {
+            writeln!(f, "  tandem node {flags}")?;
+        }
+        write!(f, "\nChart values:{}", deployment.values_yaml().replace('\n', "\n  "))
+    }
+}

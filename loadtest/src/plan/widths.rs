@@ -1,0 +1,185 @@
+//! The nodes that a plan may be made of: for each role, a profile for each width.
+
+use clap::{Args, value_parser};
+use serde::Serialize;
+use tandem_domain::BLOCK_TOKENS;
+use tandem_sim::{Device, Profile, Profiles, Setup, Shard};
+
+use super::Model;
+use crate::units::number;
+use crate::{Error, Result};
+
+/// A node spans one machine.
+const MOST_RANKS: usize = 8;
+const SEARCHED: [usize; 4] = [1, 2, 4, MOST_RANKS];
+
+/// The ranks in a node of each role.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+#[allow(missing_docs, reason = "the names say it")]
+pub struct Widths {
+    pub prefill: usize,
+    pub decode: usize,
+}
+
+impl Widths {
+    /// The GPUs in all the nodes of a `setup`.
+    pub fn gpus(self, setup: &Setup) -> usize {
+        self.prefill * setup.prefill_nodes + self.decode * setup.decode_nodes
+    }
+}
+
+/// The widths that are not to be searched, as flags.
+#[derive(Args, Clone, Copy, Debug, Default)]
+#[command(next_help_heading = "Cluster")]
+pub struct FixedWidths {
+    /// GPUs in each node [default: the best of 1, 2, 4 and 8 for each role; with --decode, the fewest that hold a full context]
+    #[arg(long, value_name = "N", value_parser = value_parser!(u8).range(1..=MOST_RANKS as i64))]
+    pub tensor_parallel: Option<u8>,
+    /// GPUs in each prefill node [default: --tensor-parallel]
+    #[arg(long, value_name = "N", value_parser = value_parser!(u8).range(1..=MOST_RANKS as i64))]
+    pub prefill_tensor_parallel: Option<u8>,
+    /// GPUs in each decode node [default: --tensor-parallel]
+    #[arg(long, value_name = "N", value_parser = value_parser!(u8).range(1..=MOST_RANKS as i64))]
+    pub decode_tensor_parallel: Option<u8>,
+}
+
+impl FixedWidths {
+    fn prefill(self) -> Option<usize> {
+        self.prefill_tensor_parallel.or(self.tensor_parallel).map(usize::from)
+    }
+
+    fn decode(self) -> Option<usize> {
+        self.decode_tensor_parallel.or(self.tensor_parallel).map(usize::from)
+    }
+}
+
+/// Models on a kind of device that is not at hand.
+#[derive(Clone, Copy)]
+pub struct Stated<'a> {
+    /// Each rank has one.
+    pub device: &'a Device,
+    /// The model whose tokens are served.
+    pub target: &'a Model,
+    /// The one that drafts them.
+    pub draft: Option<&'a Model>,
+}
+
+fn listed(widths: impl Iterator<Item = usize>) -> String {
+    Vec::from_iter(widths.map(|width| width.to_string())).join(", ")
+}
+
+impl Stated<'_> {
+    /// A draft whose heads do not allow the width is whole on each rank.
+    fn draft_shard(self, ranks: usize) -> Option<Shard> {
+        self.draft.map(|draft| draft.shard(if draft.allows(ranks) { ranks } else { 1 }))
+    }
+
+    /// A node of so many ranks, if they can split the target and have room for the models and some KV.
+    pub fn profile(self, ranks: usize) -> Option<Profile> {
+        let target = self.target.allows(ranks).then(|| self.target.shard(ranks))?;
+        let profile = Profile::stated(self.device, &target, self.draft_shard(ranks).as_ref())?;
+        Some(profile).filter(|profile| profile.pool_tokens() >= BLOCK_TOKENS)
+    }
+
+    /// Says why there is no node of so many ranks, and what would work.
+    fn refusal(self, ranks: usize) -> Error {
+        let Self { device, target, .. } = self;
+        let cause = if target.allows(ranks) {
+            let shards = [target.shard(ranks)].into_iter().chain(self.draft_shard(ranks));
+            let weights: f64 = shards.map(|shard| shard.weight_bytes).sum();
+            format!(
+                "the weights and KV of {} do not fit on {ranks} × {}: weights take {} GB of the {} GB that each may use",
+                target.name(),
+                device.name,
+                number(weights / 1e9),
+                number(device.usable_memory() / 1e9),
+            )
+        } else {
+            format!("a width of {ranks} does not divide the heads of {}", target.name())
+        };
+        let working = listed((1..=MOST_RANKS).filter(|ranks| self.profile(*ranks).is_some()));
+        Error(if working.is_empty() {
+            format!(
+                "{cause}, and no width up to {MOST_RANKS} works; use --quantize, a larger device or a smaller model"
+            )
+        } else {
+            format!("{cause}; give --tensor-parallel one of the widths that work: {working}")
+        })
+    }
+
+    fn profiles(self, fixed: Option<usize>) -> Result<Vec<Profile>> {
+        let widths = fixed.map_or(SEARCHED.into(), |ranks| vec![ranks]);
+        let profiles = Vec::from_iter(widths.iter().filter_map(|ranks| self.profile(*ranks)));
+        if profiles.is_empty() {
+            let widest = widths.iter().rfind(|ranks| self.target.allows(**ranks));
+            return Err(self.refusal(*widest.unwrap_or(&widths[0])));
+        }
+        let unusable =
+            |cause| Error(format!("the stated figures are not usable: {cause}; correct them"));
+        profiles.iter().try_for_each(Profile::check).map_err(unusable)?;
+        Ok(profiles)
+    }
+}
+
+/// For each role, at least one profile, from the narrowest up.
+#[derive(Clone, Debug)]
+pub struct NodeChoices {
+    pub(super) prefill: Vec<Profile>,
+    pub(super) decode: Vec<Profile>,
+}
+
+impl NodeChoices {
+    /// Only nodes like the one that was measured.
+    pub fn measured(profile: Profile, fixed: FixedWidths) -> Result<Self> {
+        let ranks = profile.ranks.count;
+        if [fixed.prefill(), fixed.decode()].into_iter().flatten().any(|width| width != ranks) {
+            return Err(Error(format!(
+                "the profile has the costs of width {ranks} only; remove --tensor-parallel, or give --gpu and --model instead"
+            )));
+        }
+        Ok(Self { prefill: vec![profile.clone()], decode: vec![profile] })
+    }
+
+    /// Nodes of each width that works, unless the width is `fixed`.
+    pub fn stated(stated: Stated<'_>, fixed: FixedWidths) -> Result<Self> {
+        let prefill = stated.profiles(fixed.prefill())?;
+        Ok(Self { prefill, decode: stated.profiles(fixed.decode())? })
+    }
+
+    /// Every pair of widths.
+    pub fn pairs(&self) -> impl Iterator<Item = Widths> {
+        self.prefill.iter().flat_map(|prefill| {
+            let prefill = prefill.ranks.count;
+            self.decode.iter().map(move |decode| Widths { prefill, decode: decode.ranks.count })
+        })
+    }
+
+    /// The profiles of one of the [pairs](Self::pairs).
+    pub fn profiles(&self, widths: Widths) -> Profiles<'_> {
+        fn of(profiles: &[Profile], ranks: usize) -> &Profile {
+            let found = profiles.iter().find(|profile| profile.ranks.count == ranks);
+            found.expect("the width is a choice")
+        }
+        Profiles {
+            prefill: of(&self.prefill, widths.prefill),
+            decode: of(&self.decode, widths.decode),
+        }
+    }
+
+    fn choose(&self, choose: impl Fn(&[Profile]) -> Option<&Profile>) -> Widths {
+        let width = |profiles| choose(profiles).expect("there is a choice").ranks.count;
+        Widths { prefill: width(&self.prefill), decode: width(&self.decode) }
+    }
+
+    /// The narrowest nodes that hold a full context, or else the widest.
+    pub(super) fn narrowest_for_context(&self) -> Widths {
+        let holds_context = |profile: &&Profile| profile.pool_tokens() >= profile.context;
+        self.choose(|profiles| profiles.iter().find(holds_context).or(profiles.last()))
+    }
+
+    /// The nodes with the shortest steps. Collectives can make a small model slower on more ranks.
+    pub(super) fn fastest(&self) -> Widths {
+        let step = |profile: &Profile| profile.target.loaded_step();
+        self.choose(|profiles| profiles.iter().min_by(|a, b| step(a).total_cmp(&step(b))))
+    }
+}

@@ -1,0 +1,146 @@
+//! A profile for devices that are not at hand, from their data sheet.
+//!
+//! Matrices take as long as reading them or as their arithmetic, whichever is longer. Attention and
+//! collectives come on top, since a layer waits for each. No cost here is measured.
+
+use std::collections::BTreeSet;
+
+use crate::{Costs, Device, Exchanges, Matrices, Profile, Ranks, Shard};
+
+/// What a layer's kernels take to start.
+const LAYER_SECONDS: f64 = 15e-6;
+/// What a collective takes to start, as NCCL's tuning model has it for a ring with small messages.
+const COLLECTIVE_SECONDS: f64 = 6.6e-6;
+/// What each hop over NVLink adds in that model.
+const HOP_SECONDS: f64 = 0.6e-6;
+/// The part of the memory that weights and KV may have.
+const MEMORY_SHARE: f64 = 0.9;
+/// Costs are tabulated up to two to this power of rows, and are linear from there on.
+const MOST_DOUBLINGS: u32 = 16;
+
+/// One rank's work on one device.
+#[derive(Clone, Copy)]
+pub struct Roofline<'a> {
+    /// Where it runs.
+    pub device: &'a Device,
+    /// What it holds.
+    pub shard: &'a Shard,
+}
+
+impl Roofline<'_> {
+    fn read_rate(self) -> f64 {
+        self.device.efficiency.bandwidth * self.device.bandwidth
+    }
+
+    fn compute_rate(self) -> f64 {
+        self.device.efficiency.arithmetic * self.device.operations
+    }
+
+    fn receive_rate(self) -> f64 {
+        self.device.efficiency.bandwidth * self.device.interconnect
+    }
+
+    /// The arithmetic of one row with `matrices`.
+    fn row_seconds(self, matrices: Matrices) -> f64 {
+        2.0 * matrices.values / (self.shard.gemm_speedup * self.compute_rate())
+    }
+
+    fn gemm_seconds(self, matrices: Matrices, rows: usize) -> f64 {
+        (matrices.bytes / self.read_rate()).max(rows as f64 * self.row_seconds(matrices))
+    }
+
+    /// The routed experts that so many rows read, if each row chooses independently and evenly.
+    fn woken(self, rows: usize) -> Matrices {
+        let Shard { routed, experts, .. } = *self.shard;
+        let all_routed = experts.map(|load| tandem_domain::ExpertLoad { share: 1.0, ..load });
+        let factor = all_routed.map_or(1.0, |load| load.weights_read(rows));
+        Matrices { bytes: factor * routed.bytes, ..routed }
+    }
+
+    /// The seconds of collectives in a pass of so many rows, one of which samples.
+    pub fn collective_seconds(self, rows: usize) -> f64 {
+        let Exchanges { small_rows, small, large, bytes_per_sample } = self.shard.exchanges;
+        let exchange = if rows <= small_rows { small } else { large };
+        let bytes = rows as f64 * exchange.bytes_per_row + bytes_per_sample;
+        exchange.collectives as f64 * COLLECTIVE_SECONDS
+            + exchange.hops as f64 * HOP_SECONDS
+            + bytes / self.receive_rate()
+    }
+
+    /// The seconds of a pass of so many rows, one of which samples, without attention.
+    pub fn pass_seconds(self, rows: usize) -> f64 {
+        self.shard.layers as f64 * LAYER_SECONDS
+            + self.gemm_seconds(self.shard.dense, rows)
+            + self.gemm_seconds(self.woken(rows), rows)
+            + self.gemm_seconds(self.shard.output, 1)
+            + self.collective_seconds(rows)
+    }
+
+    /// What sampling so many rows adds to a pass that samples one.
+    fn sampling_seconds(self, samples: usize) -> f64 {
+        let gathered = (samples - 1) as f64 * self.shard.exchanges.bytes_per_sample;
+        self.gemm_seconds(self.shard.output, samples) - self.gemm_seconds(self.shard.output, 1)
+            + gathered / self.receive_rate()
+    }
+
+    /// The counts of rows between which costs are close to linear: the powers of two, and both sides of each bend.
+    fn knots(self) -> BTreeSet<usize> {
+        let most = 1 << MOST_DOUBLINGS;
+        let knee = |matrices: Matrices| {
+            (matrices.bytes / self.read_rate() / self.row_seconds(matrices)) as usize
+        };
+        let all_matrices = [self.shard.dense, self.woken(most), self.shard.output];
+        let bends = all_matrices.map(knee).into_iter().chain([self.shard.exchanges.small_rows]);
+        let sides = bends.filter(|rows| (1..most).contains(rows)).flat_map(|rows| [rows, rows + 1]);
+        (0..=MOST_DOUBLINGS).map(|doublings| 1 << doublings).chain(sides).collect()
+    }
+
+    fn costs(self) -> Costs {
+        let shard = self.shard;
+        let knots = self.knots();
+        Costs {
+            model: shard.model.clone(),
+            layers: shard.layers,
+            kv_bytes_per_token: shard.kv_bytes_per_token,
+            passes: knots.iter().map(|rows| (*rows, self.pass_seconds(*rows))).collect(),
+            draws: knots.iter().map(|rows| (*rows, self.sampling_seconds(*rows))).collect(),
+            per_key: shard.kv_share * shard.kv_bytes_per_token as f64 / self.read_rate(),
+            per_pair: 4.0 * shard.layers as f64 * shard.query_size / self.compute_rate(),
+            experts: shard.experts,
+            windows: shard.windows,
+        }
+    }
+}
+
+impl Device {
+    /// The bytes that weights and KV may take together.
+    pub fn usable_memory(&self) -> f64 {
+        MEMORY_SHARE * self.memory
+    }
+
+    /// The KV that a node holds beside these models, with each token counted once.
+    fn kv_memory(&self, shards: &[&Shard]) -> Option<u64> {
+        let sum = |each: fn(&Shard) -> f64| shards.iter().map(|shard| each(shard)).sum::<f64>();
+        let spare = self.usable_memory() - sum(|shard| shard.weight_bytes);
+        let in_node = sum(|shard| shard.kv_bytes_per_token as f64);
+        let in_rank = sum(|shard| shard.kv_share * shard.kv_bytes_per_token as f64);
+        (spare > 0.0).then_some((spare * (in_node / in_rank)) as u64)
+    }
+}
+
+impl Profile {
+    /// A node with a `device` for each rank, unless the weights do not fit.
+    pub fn stated(device: &Device, target: &Shard, draft: Option<&Shard>) -> Option<Self> {
+        let both = Vec::from_iter([target].into_iter().chain(draft));
+        let kv_copies = (target.kv_share * target.ranks as f64) as usize;
+        Some(Self {
+            device: device.name.into(),
+            is_measured: false,
+            context: target.context,
+            kv_memory: [device.kv_memory(&[target])?, device.kv_memory(&both)?],
+            ranks: Ranks { count: target.ranks, kv_copies: kv_copies.max(1) },
+            target: Roofline { device, shard: target }.costs(),
+            draft: draft.map(|shard| Roofline { device, shard }.costs()),
+        })
+    }
+}
