@@ -172,7 +172,7 @@ impl NodeChoices {
     }
 
     /// The narrowest nodes that hold a full context, or else the widest.
-    pub(super) fn narrowest_for_context(&self) -> Widths {
+    pub fn narrowest_for_context(&self) -> Widths {
         let holds_context = |profile: &&Profile| profile.pool_tokens() >= profile.context;
         self.choose(|profiles| profiles.iter().find(holds_context).or(profiles.last()))
     }

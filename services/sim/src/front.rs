@@ -21,6 +21,8 @@ pub enum Rule {
     RoundRobin,
     /// For comparison, with no prefill node: the one with the fewest requests, which is known exactly.
     LeastLoaded,
+    /// For comparison, with no prefill node: any, as behind a Kubernetes Service.
+    Random,
 }
 
 /// How requests are routed and admitted. By default one router hands every prompt off, and none is turned away.
@@ -59,6 +61,7 @@ pub struct Front {
     prefill_nodes: usize,
     link_seconds: f64,
     requests: usize,
+    rng: Rng,
 }
 
 impl Front {
@@ -79,7 +82,16 @@ impl Front {
             }
             table
         }));
-        Self { control, revision, tables, nodes, prefill_nodes: prefill, link_seconds, requests: 0 }
+        Self {
+            control,
+            revision,
+            tables,
+            nodes,
+            prefill_nodes: prefill,
+            link_seconds,
+            requests: 0,
+            rng,
+        }
     }
 
     /// Reports matter only to choices, so they are made just before one.
@@ -114,6 +126,7 @@ impl Front {
         let node = match self.control.rule {
             Rule::Cost => return self.tables[router].route(now, job).ok(),
             Rule::RoundRobin => turns.next(),
+            Rule::Random => turns.nth(self.rng.usize(..count)),
             Rule::LeastLoaded => turns.min_by_key(|node| nodes[*node].requests()),
         };
         Some(Route { decode: self.tables[router].claim(&self.nodes[node?].0, job)?, prefill: None })

@@ -16,6 +16,7 @@ mod report;
 mod router;
 mod served;
 mod site;
+mod sizing;
 mod speculation;
 mod steps;
 mod telemetry;
@@ -51,6 +52,8 @@ enum Part {
     Simulation,
     Planner,
     Routing,
+    Collectives,
+    Published,
     Goodput,
     Disaggregation,
     Overload,
@@ -74,7 +77,7 @@ struct Args {
     /// A folder for the plots
     #[arg(long)]
     plots: Option<PathBuf>,
-    /// Traces for the simulated H100s, separated by commas [default: generated chats]
+    /// Traces for the simulated GPUs, separated by commas [default: generated chats]
     #[arg(long, value_delimiter = ',')]
     traces: Vec<PathBuf>,
     /// How long the soak takes
@@ -107,6 +110,8 @@ struct Args {
     peers: peers::Options,
     #[command(flatten)]
     distilled: speculation::distilled::Options,
+    #[command(flatten)]
+    sizing: sizing::Options,
     /// Cargo passes this
     #[arg(long, hide = true)]
     bench: bool,
@@ -228,8 +233,14 @@ async fn main() -> anyhow::Result<ExitCode> {
     if wants(Part::Routing) {
         cluster::routing::run(&args.traces, &mut report)?;
     }
+    if wants(Part::Collectives) {
+        sizing::collectives::run(&args.sizing);
+    }
+    if wants(Part::Published) {
+        sizing::published::run(&args.sizing, &mut report)?;
+    }
     if wants(Part::Goodput) {
-        cluster::disaggregation::simulated(&args.traces, args.plots.as_deref(), &mut report)?;
+        sizing::goodput::run(&args.sizing, &args.traces, args.plots.as_deref(), &mut report)?;
     }
     if wants(Part::Disaggregation) {
         cluster::disaggregation::measured(args.plots.as_deref(), &mut report).await?;

@@ -1,12 +1,10 @@
 //! A prefill and a decode node against two decode nodes, as the limit on token gaps tightens.
 
-use std::path::{Path, PathBuf};
+use std::path::Path;
 
-use tandem_loadtest::plan::Trial;
 use tandem_loadtest::record::{Record, Targets};
-use tandem_sim::{Control, Disaggregate, RoutingPolicy};
 
-use super::traffic::{NO_TARGETS, Traffic, h100, setup};
+use super::traffic::NO_TARGETS;
 use crate::plot::{self, Axes};
 use crate::report::{Report, Target};
 use crate::site::Site;
@@ -14,7 +12,7 @@ use crate::site::Site;
 /// In plain steps.
 const LIMITS: [f64; 6] = [1.1, 1.25, 1.5, 2.0, 3.0, 5.0];
 /// The limit on the first token, in what nine of ten requests take alone.
-const TTFT: f64 = 4.0;
+pub const TTFT: f64 = 4.0;
 const NAMES: [&str; 5] = [
     "1 + 1, auto",
     "1 + 1, always",
@@ -26,7 +24,7 @@ const AXES: Axes =
     Axes { x: "limit on gaps, in plain steps", y: "goodput, requests a second", is_rising: true };
 
 /// The 90th percentiles of the first token and of the longest gap.
-fn usual(records: &[Record]) -> [f64; 2] {
+pub fn usual(records: &[Record]) -> [f64; 2] {
     let figures: [fn(&Record) -> f64; 2] = [|r| r.ttft().unwrap_or(0.0), |r| r.longest_gap];
     figures.map(|figure| {
         let mut all = Vec::from_iter(records.iter().map(figure));
@@ -56,72 +54,6 @@ fn show(
         (name.to_string(), rows.iter().map(|(x, y)| (*x, y[at])).collect())
     };
     plot::write(plots, file, title, AXES, &Vec::from_iter(NAMES.iter().enumerate().map(curve)))
-}
-
-/// The highest rate, to 2%, at which nine of ten requests meet the targets.
-fn goodput(
-    traffic: &Traffic,
-    (nodes, chunk): ([usize; 2], usize),
-    policy: RoutingPolicy,
-    targets: Targets,
-) -> f64 {
-    let control = Control { policy, max_queue: Some(256), ..Control::default() };
-    let meets = |rate: f64| {
-        let load = traffic.at(rate / traffic.rate());
-        Trial::run_with(&h100(), setup(nodes, chunk), control, load, targets, true).is_some()
-    };
-    let mut low = 0.04f64;
-    let mut high = 80.0;
-    let mut best = 0.0;
-    while high / low > 1.02 {
-        let rate = (low * high).sqrt();
-        if meets(rate) { (low, best) = (rate, rate) } else { high = rate }
-    }
-    best
-}
-
-pub fn simulated(
-    traces: &[PathBuf],
-    plots: Option<&Path>,
-    report: &mut Report,
-) -> anyhow::Result<()> {
-    // A trace may give many requests the same time, and no lower speed would part those.
-    for traffic in Traffic::all(traces, &["--arrival=poisson", "--rate=1"])? {
-        let [ttft, plain] = usual(traffic.alone(1).records());
-        println!(
-            "Simulated, {} on two H100s: a plain step is {:.1} ms, the first token's limit {:.2} s",
-            traffic.name,
-            plain * 1e3,
-            TTFT * ttft
-        );
-        let row = |limit: &f64| {
-            let ttft = Some(TTFT * ttft);
-            let gap = Some(limit * plain);
-            let of = |shape, mode: Disaggregate, gap_target| {
-                let policy = RoutingPolicy {
-                    targets: tandem_domain::Targets { ttft, gap: gap_target },
-                    ..mode.into()
-                };
-                goodput(&traffic, shape, policy, Targets { ttft, gap, ..NO_TARGETS })
-            };
-            let modes = [Disaggregate::Auto, Disaggregate::Always, Disaggregate::Never];
-            let mut row = Vec::from(modes.map(|mode| of(([1, 1], 2048), mode, gap)));
-            let fixed = [64, 128, 192, 256, 384, 512, 1024]
-                .map(|chunk| of(([0, 2], chunk), modes[2], None));
-            row.extend([fixed.into_iter().fold(0.0, f64::max), of(([0, 2], 2048), modes[2], gap)]);
-            (*limit, row)
-        };
-        let rows = std::thread::scope(|scope| {
-            LIMITS
-                .each_ref()
-                .map(|limit| scope.spawn(|| row(limit)))
-                .map(|run| run.join().expect("it has run"))
-        });
-        let file = format!("goodput-{}.svg", traffic.name);
-        let title = format!("Simulated: {}", traffic.name);
-        show(&rows, plots, &file, &title, report)?;
-    }
-    Ok(())
 }
 
 /// One load for all, which keeps a prefill node busy for about half of the time. Its goodput is the

@@ -4,7 +4,7 @@ pub mod disaggregation;
 pub mod overload;
 pub mod resuming;
 pub mod routing;
-mod traffic;
+pub mod traffic;
 
 use tandem_tests::client::Client;
 use tandem_tests::process::Server;

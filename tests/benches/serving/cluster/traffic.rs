@@ -37,23 +37,26 @@ pub fn setup([prefill_nodes, decode_nodes]: [usize; 2], max_step_tokens: usize) 
 }
 
 impl Traffic {
+    fn open(name: String, flags: Vec<String>) -> anyhow::Result<Self> {
+        let command = Options::augment_args(Command::new("").no_binary_name(true));
+        let options = Options::from_arg_matches(&command.try_get_matches_from(flags)?)?;
+        Ok(Self { name, sessions: plan::sessions(&Workload::open(options, 0)?)? })
+    }
+
+    /// What a load test with these `flags` sends.
+    pub fn generated(name: &str, flags: &str) -> anyhow::Result<Self> {
+        Self::open(name.into(), flags.split_whitespace().map(String::from).collect())
+    }
+
     /// The traces as a load test with these `flags` sends them.
     pub fn all(traces: &[PathBuf], flags: &[&str]) -> anyhow::Result<Vec<Self>> {
-        let open = |name: String, flags: Vec<String>| {
-            let command = Options::augment_args(Command::new("").no_binary_name(true));
-            let options = Options::from_arg_matches(&command.try_get_matches_from(flags)?)?;
-            Ok(Self { name, sessions: plan::sessions(&Workload::open(options, 0)?)? })
-        };
         if traces.is_empty() {
-            return Ok(vec![open(
-                "chats".into(),
-                CHATS.split_whitespace().map(String::from).collect(),
-            )?]);
+            return Ok(vec![Self::generated("chats", CHATS)?]);
         }
         let trace = |file: &PathBuf| {
             let name = file.file_stem().unwrap_or_default().to_string_lossy().into();
             let flags = flags.iter().map(ToString::to_string);
-            open(
+            Self::open(
                 name,
                 flags.chain([format!("--workload={}", crate::from_root(file).display())]).collect(),
             )
