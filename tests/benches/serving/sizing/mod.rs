@@ -6,6 +6,7 @@ mod highest_rate;
 mod models;
 mod panels;
 pub mod published;
+mod sources;
 
 #[derive(clap::Args)]
 #[group(id = "sizing")]

@@ -29,7 +29,7 @@ pub fn qwen3_8b() -> Model {
     let config = json!({
         "model_type": "qwen3", "num_hidden_layers": 36, "hidden_size": 4096, "intermediate_size": 12_288,
         "num_attention_heads": 32, "num_key_value_heads": 8, "head_dim": 128,
-        "vocab_size": 151_936, "max_position_embeddings": 32_768,
+        "vocab_size": 151_936, "max_position_embeddings": 40_960,
     });
     model("Qwen3-8B", config)
 }
