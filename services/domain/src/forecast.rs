@@ -2,7 +2,7 @@
 
 use std::ops::{Add, Sub};
 
-use crate::{Digest, LatencyModel, Pass, TERMS};
+use crate::{Digest, LatencyModel, Pass, PrefillRate, TERMS};
 
 /// The tokens that an answer is expected to have, unless its limit is lower.
 pub const USUAL_ANSWER: usize = 256;
@@ -90,6 +90,11 @@ impl Work {
         Self::answer(len) + Self::prompt(len, if expects_kv { len } else { cached })
     }
 
+    /// The tokens of the prompts that have rows left. It is exact for one prompt, and too low for several.
+    fn prompt_tokens(&self) -> f64 {
+        self.rows.max(self.pairs / self.rows.max(1.0) + self.rows / 2.0)
+    }
+
     /// The fields, in their order.
     #[inline]
     pub fn parts(self) -> [f64; 6] {
@@ -135,6 +140,8 @@ pub struct Forecast {
     pub free_tokens: usize,
     /// All its requests together.
     pub work: Work,
+    /// The prompts among those that will miss their TTFT target, and so wait for the others.
+    pub deferred: Work,
 }
 
 /// What one more request would meet on a node.
@@ -147,52 +154,62 @@ pub struct Pace {
     /// What that one adds to it, and what each token of its context does.
     per_answer: f64,
     per_key: f64,
-    /// The device's time for a prompt's row and pair, and the time that passes for each among the answers.
+    /// The prompts that are deferred there.
+    pub deferred: f64,
+    /// The device's time for a prompt's row and pair.
     busy: [f64; 2],
-    elapsed: [f64; 2],
-    /// Until the prompts that are there have been computed.
-    queue: f64,
+    rate: PrefillRate,
+    /// Until the prompts that can meet their TTFT target have been computed, and until all have.
+    timely_queue: f64,
+    whole_queue: f64,
+    /// A prompt that takes longer will be deferred.
+    ttft: f64,
     /// The tokens that will have room, and how long it takes answers to give up the room of one.
     room: f64,
     per_freed: f64,
+    /// The device's time for the prompts that are there.
+    stall: f64,
 }
 
 impl Forecast {
-    /// With these costs, and with steps kept within any `gap`.
-    pub fn pace(&self, latency: &LatencyModel, gap: Option<f64>) -> Pace {
-        let Work { answers, context, unplaced, rows, pairs, .. } = self.work;
+    /// With these costs, for requests with these `targets`.
+    pub fn pace(&self, latency: &LatencyModel, targets: Targets) -> Pace {
+        let Work { answers, context, unplaced, .. } = self.work;
         let most = self.step_tokens.max(1);
-        let decoding = |more: usize| {
-            let rows = answers as usize + more;
-            let keys = context as usize;
+        let pass = |rows: f64, keys: f64| {
+            let rows = rows as usize;
+            let keys = keys as usize;
             Pass { rows, samples: rows, keys, pairs: keys }
         };
-        let reading =
-            |rows, pass: Pass| latency.of(Pass { rows: pass.rows + rows, ..pass }) / rows as f64;
-        let [base, step, later] = [0, 1, 8].map(|more| latency.of(decoding(more)));
+        let [step, later] = [1.0, 8.0].map(|more| latency.of(pass(answers + more, context)));
         let [key, pair] = latency.attention();
-        let spare = most.saturating_sub(answers as usize);
-        let gap = gap.filter(|_| answers >= 1.0);
-        let chunk = gap
-            .map_or(spare, |gap| latency.rows_within(gap, self.overrun, decoding(0), 0, spare))
-            .max(1);
-        let stretch =
-            gap.filter(|_| chunk < spare).map_or(1.0, |gap| gap / (gap - base).max(gap / 50.0));
-        let elapsed = [reading(chunk, decoding(0)), pair * stretch];
+        let timely = self.work - self.deferred;
+        // The KV of a prompt is read with its own chunks, which the rate counts.
+        let prompt_tokens = timely.prompt_tokens() + self.deferred.prompt_tokens();
+        let decoding = pass(answers, (context - prompt_tokens).max(0.0));
+        let gap = targets.gap.filter(|_| answers >= 1.0);
+        let limit = gap.map(|gap| latency.step_limit(gap, self.overrun, decoding));
+        let rate = PrefillRate::new(latency, decoding, limit, most.saturating_sub(decoding.rows));
+        let timely_queue = rate.seconds(&timely);
+        let row = latency.of(Pass { rows: most, ..Pass::default() }) / most as f64;
         Pace {
             answers,
             step,
             per_answer: (later - step).max(0.0) / 7.0,
             per_key: key + pair,
-            busy: [reading(most, Pass::default()), pair],
-            elapsed,
-            queue: rows * elapsed[0] + pairs * elapsed[1],
+            deferred: self.deferred.waiting,
+            busy: [row, pair],
+            rate,
+            timely_queue,
+            whole_queue: timely_queue + rate.seconds(&self.deferred),
+            ttft: targets.ttft.unwrap_or(f64::INFINITY),
             room: self.free_tokens as f64 - unplaced,
             per_freed: if answers >= 1.0 {
                 USUAL_ANSWER as f64 * step / context.max(1.0)
             } else {
                 0.0
             },
+            stall: self.work.rows * row + self.work.pairs * pair,
         }
     }
 }
@@ -201,14 +218,26 @@ impl Pace {
     /// Until the node gets round to `work`, and has room for it. An import waits for no prompt.
     #[inline]
     pub fn wait(&self, work: &Work) -> f64 {
-        let queue = if work.rows > 0.0 { self.queue } else { 0.0 };
-        queue.max((work.unplaced - self.room) * self.per_freed)
+        let is_deferred = self.rate.seconds(work) > self.ttft;
+        let queue = if is_deferred { self.whole_queue } else { self.timely_queue };
+        let queue = if work.rows > 0.0 { queue } else { 0.0 };
+        queue.max(self.wait_for_room(work))
+    }
+
+    /// Answers free no blocks while the device computes prompts. The prompt of `work` counts too, since it
+    /// keeps the requests after it from their room.
+    #[inline]
+    fn wait_for_room(&self, work: &Work) -> f64 {
+        if self.per_freed == 0.0 {
+            return 0.0;
+        }
+        (work.unplaced - self.room) * self.per_freed + self.stall + self.busy(work)
     }
 
     /// From then until its prompt has been computed.
     #[inline]
     pub fn reading(&self, work: &Work) -> f64 {
-        self.step + work.rows * self.elapsed[0] + work.pairs * self.elapsed[1]
+        self.step + self.rate.seconds(work)
     }
 
     /// The part of that in which the device works on nothing else.

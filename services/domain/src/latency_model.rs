@@ -86,18 +86,15 @@ impl LatencyModel {
         [self.0[TERMS - 2], self.0[TERMS - 1]]
     }
 
-    /// How many of `most` rows from position `start` can join `pass`, if that is to take less
-    /// than `gap` seconds, although it may take `overrun` times what is predicted.
-    pub fn rows_within(
-        &self,
-        gap: f64,
-        overrun: f64,
-        pass: Pass,
-        start: usize,
-        most: usize,
-    ) -> usize {
-        let plain = self.of(pass);
-        let limit = (gap / overrun.max(1.0)).max(plain + LEAST_SLACK * (gap - plain));
+    /// The longest that a step with prompts may be predicted to take beside the pass `decoding`, if it is to
+    /// take less than `gap` seconds although it may take `overrun` times what is predicted.
+    pub fn step_limit(&self, gap: f64, overrun: f64, decoding: Pass) -> f64 {
+        let plain = self.of(decoding);
+        (gap / overrun.max(1.0)).max(plain + LEAST_SLACK * (gap - plain))
+    }
+
+    /// How many of `most` rows from position `start` can join `pass`, if that is to take `limit` seconds at most.
+    pub fn rows_within(&self, limit: f64, pass: Pass, start: usize, most: usize) -> usize {
         let mut range = 0..most;
         while !range.is_empty() {
             let rows = range.start + range.len().div_ceil(2);

@@ -8,6 +8,7 @@ mod forecast;
 mod hash;
 mod ids;
 mod latency_model;
+mod prefill_rate;
 mod request;
 mod step;
 
@@ -18,6 +19,7 @@ pub use hash::{BlockHash, Digest, NoiseKey, PrefixHash, hashed_tokens};
 pub use ids::{BLOCK_TOKENS, BlockId, Blocks, GroupId, NodeId, PerGroup, Role, SeqId, TokenId};
 pub use latency_model::Pass;
 pub use latency_model::{ExpertLoad, KNOTS, LatencyModel, TERMS};
+pub use prefill_rate::PrefillRate;
 pub use request::{Defaults, Limits, MAX_TOP_LOGPROBS, Penalties, Request, RequestError, Sampling};
 pub use step::DEFAULT_DRAFT_SHARE;
 pub use step::TargetWork;

@@ -70,6 +70,7 @@ pub fn report(status: v1::NodeStatus, update: NodeUpdate) -> internal::Report {
         latency: forecast.latency.map(|latency| latency.0.into()).unwrap_or_default(),
         precision: forecast.precision.into(),
         overrun: forecast.overrun,
+        deferred_work: forecast.deferred.parts().into(),
         work: forecast.work.parts().into(),
         step_tokens: forecast.step_tokens as u64,
         free_tokens: forecast.free_tokens as u64,

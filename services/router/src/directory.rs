@@ -107,6 +107,7 @@ fn report(message: internal::Report) -> (Report, NodeStatus) {
             step_tokens: message.step_tokens as usize,
             free_tokens: message.free_tokens as usize,
             work: Work::from_parts(message.work.try_into().unwrap_or_default()),
+            deferred: Work::from_parts(message.deferred_work.try_into().unwrap_or_default()),
         },
         serial: message.serial,
         changes: prefix_hashes(message.cached, true)

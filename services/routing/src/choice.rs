@@ -102,7 +102,7 @@ impl CostFunction<'_> {
         let work = Work::prompt(self.job.prompt, self.cached(slot));
         let time = node.pace.wait(&work) + node.pace.reading(&work);
         let busy = node.pace.busy(&work);
-        self.offer(slot, time + HELD_UP * busy + self.miss(time), TIE * busy)
+        self.offer(slot, time + (HELD_UP + node.pace.deferred) * busy + self.miss(time), TIE * busy)
     }
 
     /// A decode node that computes the prompt itself.
@@ -138,6 +138,7 @@ impl Table {
     /// Chooses a job's nodes, and counts it on them.
     pub fn route(&mut self, now: f64, job: &Job<'_>) -> Result<Route, RouteError> {
         self.broken_links.retain(|_, until| *until > now);
+        self.forget_attempts(job);
         let depths = self.index.depths(job.prefix_hashes, self.loads.len());
         let (decode, prefill) = self.choose(job, &depths)?;
         let mut book = |slot: usize, work: &dyn Fn(usize) -> Work| {

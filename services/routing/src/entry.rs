@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, VecDeque};
 
 use hashbrown::HashSet;
-use tandem_domain::{Forecast, Limits, NodeId, Pace, PrefixHash, Role, Work};
+use tandem_domain::{Forecast, Limits, NodeId, Pace, PrefixHash, Role, Targets, Work};
 
 use crate::fleet_latency::FleetLatencyModel;
 use crate::index::Index;
@@ -147,6 +147,17 @@ impl Entry {
         old.flatten().for_each(|prefix_hash| index.remove(prefix_hash, self.slot));
     }
 
+    /// Stops counting on what ended requests with this last prefix hash were to add to the cache.
+    pub fn retract(&mut self, last: &PrefixHash, index: &mut Index) {
+        self.lingering.retain(|prefix_hashes| {
+            let is_retracted = prefix_hashes.last() == Some(last);
+            if is_retracted {
+                prefix_hashes.iter().for_each(|prefix_hash| index.remove(*prefix_hash, self.slot));
+            }
+            !is_retracted
+        });
+    }
+
     pub fn forget(self, index: &mut Index) {
         let unconfirmed = self.promised.into_values().chain(self.lingering).flatten();
         self.cached
@@ -155,7 +166,7 @@ impl Entry {
             .for_each(|prefix_hash| index.remove(prefix_hash, self.slot));
     }
 
-    pub fn node_load(&self, usual: &FleetLatencyModel, gap: Option<f64>, turn: u64) -> NodeLoad {
+    pub fn node_load(&self, usual: &FleetLatencyModel, targets: Targets, turn: u64) -> NodeLoad {
         let Report {
             ref forecast, draft_share, draft_share_used, accept_length, link_seconds, ..
         } = self.report;
@@ -166,9 +177,9 @@ impl Entry {
         let gain = (accept_length - 1.0).max(0.0) * (spare / AMPLE_SHARE).clamp(0.0, 1.0);
         let speed = 1.0 + (gain / (answers + 1.0) / SPEED_STEP).floor() * SPEED_STEP;
         NodeLoad {
-            pace: forecast.pace(&usual.latency_for(forecast), gap),
+            pace: forecast.pace(&usual.latency_for(forecast), targets),
             steps_per_token: 1.0 / speed,
-            is_unsteady: gap.is_some() && forecast.overrun > STEADY,
+            is_unsteady: targets.gap.is_some() && forecast.overrun > STEADY,
             is_idle: forecast.work == Work::default(),
             link_seconds,
             pool_tokens: self.info.limits.pool_tokens,

@@ -221,6 +221,15 @@ impl Table {
         assignment
     }
 
+    /// A job's earlier attempts may have ended before their nodes computed anything. If a node still
+    /// seemed to have the prompt cached, it would be chosen, and would admit the prompt as one that costs nothing.
+    pub(crate) fn forget_attempts(&mut self, job: &Job<'_>) {
+        let Some(last) = job.prefix_hashes.last().filter(|_| !job.avoid.is_empty()) else { return };
+        for entry in self.entries.iter_mut().flatten() {
+            entry.retract(last, &mut self.index);
+        }
+    }
+
     /// Nodes with a turn up to this one have never been chosen, or not for long.
     pub(crate) fn stale_turn(&self) -> u64 {
         self.serial.saturating_sub(PATIENCE * self.slots.len() as u64).max(FIRST_SERIAL)
@@ -229,7 +238,7 @@ impl Table {
     fn refresh(&mut self, slot: usize) {
         let entry = self.entries[slot].as_ref().expect("it has just changed");
         let usual = &self.fleets[&entry.info.revision].usual;
-        self.loads[slot] = entry.node_load(usual, self.policy.targets.gap, self.loads[slot].turn);
+        self.loads[slot] = entry.node_load(usual, self.policy.targets, self.loads[slot].turn);
     }
 
     fn regroup(&mut self, revision: String) {

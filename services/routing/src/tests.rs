@@ -22,6 +22,7 @@ fn busy(work: Work) -> Report {
             step_tokens: 512,
             free_tokens: 1 << 20,
             work,
+            deferred: Work::default(),
         },
         ..Report::default()
     }
@@ -157,6 +158,28 @@ fn a_prompt_follows_its_longest_cached_prefix_unless_the_queue_there_costs_more(
     assert_eq!(send(&mut table, job(4001, &prefix_hashes)), "d1");
     ["d1", "d2", "d3"].iter().for_each(|node| table.remove(&id(node)));
     assert_eq!(table.index.len(), 0);
+}
+
+#[test]
+fn a_prompt_that_was_turned_away_does_not_count_as_cached_on_its_next_attempt() {
+    let mut table = table(Auto, "p1 d1");
+    table.report(&id("d1"), answering(3));
+    let prefix_hashes = prefix_hashes(4001);
+    let job = job(4001, &prefix_hashes);
+    assert_eq!(ask(&mut table, 0.0, job), "p1 d1");
+    let retry = table.route(0.0, &Job { avoid: &[id("p1")], ..job }).unwrap();
+    assert_eq!((names(&retry), retry.decode.cached), ("d1".into(), 0));
+}
+
+#[test]
+fn a_deferred_prompt_holds_up_only_prompts_that_will_be_deferred_too() {
+    let targets = Targets { ttft: Some(3.0), gap: None };
+    let mut table = table(RoutingPolicy { targets, ..Always.into() }, "p1 p2 d1");
+    let mut report = busy(Work::prompt(20_000, 0));
+    report.forecast.deferred = report.forecast.work;
+    table.report(&id("p1"), report);
+    table.report(&id("p2"), busy(Work::prompt(3000, 0)));
+    assert_eq!([500, 20_000].map(|len| ask(&mut table, 0.0, job(len, &[]))), ["p1 d1", "p2 d1"]);
 }
 
 #[test]

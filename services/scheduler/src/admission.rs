@@ -6,7 +6,7 @@ use std::collections::{BTreeMap, VecDeque};
 use tandem_domain::{Forecast, Handling, USUAL_ANSWER, Work};
 
 use crate::Scheduler;
-use crate::sequence::{Sequence, Stage};
+use crate::sequence::Sequence;
 
 /// What a scheduler has to do.
 #[derive(Clone, Debug, Default)]
@@ -14,43 +14,40 @@ pub struct SchedulerStats {
     /// With no work.
     forecast: Forecast,
     by_priority: BTreeMap<i32, Work>,
+    /// The deferred prompts among those.
+    deferred: BTreeMap<i32, Work>,
     /// The sequences that it has ever taken.
     taken: u64,
 }
 
 fn work_of(sequence: &Sequence) -> Work {
-    let len = sequence.tokens.len();
-    let computed = sequence.blocks.computed();
-    let prompt = match sequence.stage {
-        Stage::Finished => Work::default(),
-        Stage::Running if sequence.is_decoding() => Work::default(),
-        Stage::Running => Work { unplaced: 0.0, ..Work::prompt(len, computed) },
-        Stage::Importing => Work { unplaced: 0.0, ..Work::prompt(len, len) },
-        Stage::Parked | Stage::Waiting { to_import: true } => Work::prompt(len, len),
-        Stage::Unasked | Stage::Asking | Stage::Waiting { to_import: false } => {
-            Work::prompt(len, sequence.handling.cached)
-        }
-    };
-    if sequence.is_export() { prompt } else { prompt + Work::answer(len) }
+    let prompt = sequence.prompt_work();
+    if sequence.is_export() { prompt } else { prompt + Work::answer(sequence.tokens.len()) }
 }
 
 impl Scheduler {
     /// Takes time in proportion to the sequences.
     pub fn stats(&self) -> SchedulerStats {
         let mut by_priority = BTreeMap::<_, Work>::new();
+        let mut deferred = BTreeMap::<_, Work>::new();
         for sequence in self.sequences.values() {
             let sum = by_priority.entry(sequence.handling.priority).or_default();
             *sum = *sum + work_of(sequence);
+            if sequence.is_deferred {
+                let sum = deferred.entry(sequence.handling.priority).or_default();
+                *sum = *sum + sequence.prompt_work();
+            }
         }
         let forecast = Forecast {
             latency: self.spec_decoder.target().measured().cloned(),
             precision: self.spec_decoder.target().precision(),
-            overrun: self.spec_decoder.target().overrun(),
+            overrun: self.spec_decoder.target().overrun().usual,
             step_tokens: self.config.max_step_tokens,
             free_tokens: self.cache.available().tokens(),
             work: Work::default(),
+            deferred: Work::default(),
         };
-        SchedulerStats { forecast, by_priority, taken: self.totals.requests }
+        SchedulerStats { forecast, by_priority, deferred, taken: self.totals.requests }
     }
 }
 
@@ -92,7 +89,9 @@ impl AdmissionController {
         let counted = self.stats.by_priority.range(..=priority).map(|(_, work)| *work);
         let recent = self.recent.iter().filter(|(own, _)| *own <= priority).map(|(_, work)| *work);
         let work = counted.chain(recent).fold(Work::default(), |sum, work| sum + work);
-        Forecast { work, ..self.stats.forecast.clone() }
+        let deferred = self.stats.deferred.range(..=priority);
+        let deferred = deferred.fold(Work::default(), |sum, (_, work)| sum + *work);
+        Forecast { work, deferred, ..self.stats.forecast.clone() }
     }
 
     /// A node with nothing to do takes any request, and work that is less urgent does not count.
@@ -111,7 +110,7 @@ impl AdmissionController {
         Handling { priority, targets, .. }: &Handling,
     ) -> Result<(), Busy> {
         let ahead = self.ahead_of(*priority);
-        let pace = ahead.latency.as_ref().map(|latency| ahead.pace(latency, targets.gap));
+        let pace = ahead.latency.as_ref().map(|latency| ahead.pace(latency, *targets));
         let most = self.max_queue as f64;
         // Urgent requests have a second queue's worth, so that the others cannot shut them out.
         if ahead.work.waiting >= most || self.forecast().work.waiting >= 2.0 * most {

@@ -1,5 +1,7 @@
 //! Block allocation and preemption: which sequences get KV blocks, and which lose them.
 
+use std::collections::BTreeMap;
+
 use tandem_domain::{Blocks, SeqId};
 use tandem_kv_cache::Handoff;
 
@@ -79,9 +81,9 @@ impl Scheduler {
 
     /// Rows that running sequences are waiting for, ahead of `seq`.
     fn backlog(&self, seq: SeqId) -> usize {
-        let priority = self.sequences[&seq].handling.priority;
+        let rank = self.sequences[&seq].rank();
         let running = self.running.iter().map(|seq| &self.sequences[seq]);
-        running.filter(|s| s.handling.priority <= priority).map(|s| s.missing()).sum()
+        running.filter(|s| s.rank() <= rank).map(|s| s.missing()).sum()
     }
 
     /// Takes blocks for all of a sequence's tokens or none, and the proposer's if there are any.
@@ -126,14 +128,22 @@ impl Scheduler {
         {
             return;
         }
+        // The tokens that are asking each decode node, by their rank. Less urgent ones hold up nobody.
+        let mut asking = BTreeMap::<_, usize>::new();
+        for sequence in self.sequences.values().filter(|sequence| sequence.stage == Stage::Asking) {
+            if let Job::Export { peer, .. } = sequence.job {
+                *asking.entry((peer, sequence.rank())).or_default() += sequence.tokens.len();
+            }
+        }
         self.unasked.retain(|seq| {
             let sequence = self.sequences.get_mut(seq).expect("it is queued");
             let Job::Export { peer, .. } = sequence.job else { return true };
-            let asked = self.asked.entry(peer).or_default();
-            if *asked >= budget {
+            let own = (peer, sequence.rank());
+            let ahead = asking.range((peer, (i32::MIN, false))..=own).map(|(_, tokens)| tokens);
+            if ahead.sum::<usize>() >= budget {
                 return true;
             }
-            *asked += sequence.tokens.len();
+            *asking.entry(own).or_default() += sequence.tokens.len();
             sequence.stage = Stage::Asking;
             self.outputs.push_back((*seq, Output::NeedsReservation));
             false

@@ -102,6 +102,7 @@ impl Scheduler {
                 break sequence.finish();
             }
         };
+        sequence.drop_deadline();
         sequence.stats.steps += 1;
         sequence.stats.generated += tokens.len();
         sequence.stats.drafted += drafted;

@@ -7,8 +7,10 @@
 mod acceptance;
 mod admission;
 mod allocation;
+mod chunking;
 mod commit;
 mod config;
+mod deadline;
 mod drafting;
 mod ngram;
 mod output;

@@ -14,24 +14,25 @@ impl Scheduler {
     /// A sequence of this priority arrives.
     pub(crate) fn overtake(&mut self, priority: i32) {
         self.has_priorities = priority != 0 || (self.has_priorities && !self.sequences.is_empty());
-        if !self.has_priorities {
+        if !self.has_priorities && !self.has_deferred {
             return;
         }
-        for passed in self.sequences.values_mut().filter(|s| s.handling.priority > priority) {
+        for passed in self.sequences.values_mut().filter(|s| s.rank() > (priority, false)) {
             passed.overtaken = (passed.overtaken + 1) % OVERTAKINGS;
             if passed.overtaken == 0 {
                 passed.handling.priority = priority;
+                passed.drop_deadline();
             }
         }
     }
 
     /// Equals keep their order.
     pub(crate) fn sort_by_priority(&mut self) {
-        if self.has_priorities {
+        if self.has_priorities || self.has_deferred {
             let sequences: &BTreeMap<SeqId, Sequence> = &self.sequences;
             let queues = [self.unasked.make_contiguous(), self.waiting.make_contiguous()];
             for queue in queues.into_iter().chain([&mut self.running[..]]) {
-                queue.sort_by_key(|seq| sequences[seq].handling.priority);
+                queue.sort_by_key(|seq| sequences[seq].rank());
             }
         }
     }

@@ -7,12 +7,12 @@ use tandem_domain::{Pass, SeqId, TargetWork};
 
 use crate::drafting::Drafting;
 use crate::plan::ScheduledSequence;
-use crate::sequence::Sequence;
 use crate::{Plan, Scheduler};
 
 impl Scheduler {
     /// Plans the next step, or returns `None` if there is nothing to compute before the next input.
     pub fn schedule(&mut self) -> Option<Plan> {
+        self.defer_late_prompts();
         self.sort_by_priority();
         let has_preempted = self.grow_or_preempt();
         if !has_preempted || self.running.is_empty() {
@@ -29,7 +29,7 @@ impl Scheduler {
         for entry in &mut scheduled {
             entry.rows = take(&mut rows, 1);
         }
-        rows = self.rows_within_gap(&scheduled, &prompts, rows).unwrap_or(rows);
+        rows = self.rows_within_gap(rows).unwrap_or(rows);
         // Drafting is optional, so it may not crowd prompts out: they keep half of what is left.
         let backlog: usize = prompts.iter().map(|s| self.sequences[&s.seq].missing()).sum();
         let kept = self
@@ -53,32 +53,6 @@ impl Scheduler {
         let rounds = None;
         let draft_time = Duration::ZERO;
         (!scheduled.is_empty()).then_some(Plan { scheduled, pass, spare_rows, rounds, draft_time })
-    }
-
-    /// How many of `most` further rows leave the step within the answers' tightest limit on gaps, if
-    /// there is one. A prompt always gets one, so that it ends.
-    fn rows_within_gap(
-        &self,
-        answers: &[ScheduledSequence],
-        prompts: &[ScheduledSequence],
-        most: usize,
-    ) -> Option<usize> {
-        let [answers, prompts] =
-            [answers, prompts].map(|all| all.iter().map(|s| &self.sequences[&s.seq]));
-        let gap = answers.clone().filter_map(|s| s.handling.targets.gap).reduce(f64::min)?;
-        let mut pass = Pass::default();
-        let start = |s: &Sequence| s.blocks.computed();
-        answers.for_each(|answer| pass.add(start(answer), 1, 1));
-        let gap = gap * (1.0 - self.spec_decoder.used_share());
-        let start = prompts.map(start).max();
-        let rows = self.spec_decoder.target().measured()?.rows_within(
-            gap,
-            self.spec_decoder.target().overrun(),
-            pass,
-            start.unwrap_or(0),
-            most,
-        );
-        Some(rows.max(most.min(start.is_some().into())))
     }
 
     /// The target's half of a step, with one entry for each of its sequences.

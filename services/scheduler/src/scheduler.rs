@@ -1,6 +1,6 @@
 //! The scheduler's state, its inputs and its outputs.
 
-use std::collections::{BTreeMap, HashMap, VecDeque};
+use std::collections::{BTreeMap, VecDeque};
 
 use tandem_domain::{BlockId, GroupId, Handling, PerGroup, PrefixHash, Request, SeqId, TokenId};
 use tandem_kv_cache::{BlockTable, CacheGroup, KvCacheManager};
@@ -19,12 +19,13 @@ pub struct Scheduler {
     pub(crate) sequences: BTreeMap<SeqId, Sequence>,
     pub(crate) unasked: VecDeque<SeqId>,
     pub(crate) waiting: VecDeque<SeqId>,
-    /// The tokens of the exports that are asking each decode node for room.
-    pub(crate) asked: HashMap<u64, usize>,
     /// Most urgent first, and then oldest first.
     pub(crate) running: Vec<SeqId>,
     /// Whether any sequence may have a priority but the default.
     pub(crate) has_priorities: bool,
+    /// Whether any sequence may have a deadline, and whether any is deferred.
+    pub(crate) has_deadlines: bool,
+    pub(crate) has_deferred: bool,
     pub(crate) outputs: VecDeque<(SeqId, Output)>,
     pub(crate) totals: Totals,
     pub(crate) spec_decoder: SpecDecoder,
@@ -40,9 +41,10 @@ impl Scheduler {
             sequences: BTreeMap::new(),
             unasked: VecDeque::new(),
             waiting: VecDeque::new(),
-            asked: HashMap::new(),
             running: Vec::new(),
             has_priorities: false,
+            has_deadlines: false,
+            has_deferred: false,
             outputs: VecDeque::new(),
             totals: Totals::default(),
         }
@@ -92,7 +94,6 @@ impl Scheduler {
 
     /// The decode node has reserved blocks for `seq` in these cache groups.
     pub fn grant(&mut self, seq: SeqId, groups: Vec<GroupId>) {
-        self.stop_asking(seq);
         if self.enqueue(seq, Stage::Asking, false)
             && let Job::Export { wanted, .. } = &mut self.sequence(seq).job
         {
@@ -102,7 +103,6 @@ impl Scheduler {
 
     /// Forgets a sequence and frees its blocks. No transfer may touch them afterwards.
     pub fn remove(&mut self, seq: SeqId) {
-        self.stop_asking(seq);
         let Some(mut sequence) = self.sequences.remove(&seq) else { return };
         self.cache.free(&mut sequence.blocks);
         match sequence.stage {
@@ -219,17 +219,9 @@ impl Scheduler {
         }
     }
 
-    fn stop_asking(&mut self, seq: SeqId) {
-        if let Some(Sequence {
-            stage: Stage::Asking, job: Job::Export { peer, .. }, tokens, ..
-        }) = self.sequences.get(&seq)
-        {
-            self.asked.entry(*peer).and_modify(|asked| *asked -= tokens.len());
-            self.asked.retain(|_, asked| *asked > 0);
-        }
-    }
-
-    fn insert(&mut self, seq: SeqId, sequence: Sequence) {
+    fn insert(&mut self, seq: SeqId, mut sequence: Sequence) {
+        sequence.deadline = sequence.handling.targets.ttft.map(|ttft| self.busy_seconds() + ttft);
+        self.has_deadlines |= sequence.deadline.is_some();
         self.overtake(sequence.handling.priority);
         assert!(self.sequences.insert(seq, sequence).is_none(), "{seq:?} is taken");
         self.totals.requests += 1;

@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 use tandem_domain::{Chunk, FinishReason, GroupId, Handling, NoiseKey, Request, RequestStats};
-use tandem_domain::{Sampler, Sampling, Scoring, SeqId, TokenId};
+use tandem_domain::{Sampler, Sampling, Scoring, SeqId, TokenId, Work};
 use tandem_kv_cache::SequenceBlocks;
 
 use crate::acceptance::Tally;
@@ -55,6 +55,10 @@ pub struct Sequence {
     pub handling: Handling,
     /// How many more urgent sequences have passed it since its priority last changed.
     pub overtaken: u32,
+    /// When its first token is due, in [busy seconds](crate::Scheduler::busy_seconds), until that has come.
+    pub deadline: Option<f64>,
+    /// Whether it will miss its deadline, and so goes behind the others of its priority.
+    pub is_deferred: bool,
 }
 
 impl Sequence {
@@ -78,6 +82,8 @@ impl Sequence {
             has_bad_logits: false,
             handling,
             overtaken: 0,
+            deadline: None,
+            is_deferred: false,
         }
     }
 
@@ -108,6 +114,32 @@ impl Sequence {
     /// Whether its answer's next token takes one row.
     pub fn is_decoding(&self) -> bool {
         !self.is_export() && self.missing() == 1
+    }
+
+    /// Lower goes first.
+    pub fn rank(&self) -> (i32, bool) {
+        (self.handling.priority, self.is_deferred)
+    }
+
+    /// From now on it is never deferred.
+    pub fn drop_deadline(&mut self) {
+        self.deadline = None;
+        self.is_deferred = false;
+    }
+
+    /// What is left to do before it can decode.
+    pub fn prompt_work(&self) -> Work {
+        let len = self.tokens.len();
+        match self.stage {
+            Stage::Finished => Work::default(),
+            Stage::Running if self.is_decoding() => Work::default(),
+            Stage::Running => Work { unplaced: 0.0, ..Work::prompt(len, self.blocks.computed()) },
+            Stage::Importing => Work { unplaced: 0.0, ..Work::prompt(len, len) },
+            Stage::Parked | Stage::Waiting { to_import: true } => Work::prompt(len, len),
+            Stage::Unasked | Stage::Asking | Stage::Waiting { to_import: false } => {
+                Work::prompt(len, self.handling.cached)
+            }
+        }
     }
 
     pub fn is_sampled(&self) -> bool {

@@ -17,6 +17,25 @@ const OWN_DRIFT: f64 = 0.002 * 0.002;
 const OVERRUN: [f64; 2] = [0.08, 0.7];
 const OVERRUN_KEPT: f64 = 0.999;
 
+/// The two overruns in mean sizes of a surprise, and what each pass leaves of that mean. Steps without a prompt
+/// count too, so the margin is there before a chunk has broken a gap target.
+const USUAL_SPREADS: f64 = 4.0;
+const WORST_SPREADS: f64 = 10.0;
+const SPREAD_KEPT: f64 = 0.99;
+
+/// The variance that drift leaves to a pass that runs often, and the deviations beyond it that are allowed for.
+const SETTLED: f64 = NOISE / 2.0;
+const DEVIATIONS: f64 = 3.0;
+
+/// How many times its predicted cost a pass may take.
+#[derive(Clone, Copy, Debug)]
+pub struct Overrun {
+    /// Few passes take longer.
+    pub usual: f64,
+    /// Hardly any pass does.
+    pub worst: f64,
+}
+
 pub struct LatencyEstimator {
     pub latency: LatencyModel,
     /// Of the logarithms.
@@ -25,6 +44,9 @@ pub struct LatencyEstimator {
     latest: Option<usize>,
     /// The worst recent surprise among passes with a prompt.
     worst: f64,
+    /// The mean size of recent surprises, and the weight of the passes in that mean.
+    spread: f64,
+    weight: f64,
 }
 
 impl LatencyEstimator {
@@ -37,7 +59,14 @@ impl LatencyEstimator {
             4.0 + 0.1 * place(i) * place(j) + 0.1 * place(i).min(place(j)) + own
         };
         let covariance = std::array::from_fn(|i| std::array::from_fn(|j| covariance(i, j)));
-        Self { latency: prior, covariance: Box::new(covariance), latest: None, worst: 0.0 }
+        Self {
+            latency: prior,
+            covariance: Box::new(covariance),
+            latest: None,
+            worst: 0.0,
+            spread: 0.0,
+            weight: 0.0,
+        }
     }
 
     /// The latency model, once it rests on a measurement.
@@ -45,9 +74,25 @@ impl LatencyEstimator {
         self.latest.map(|_| &self.latency)
     }
 
-    /// How many times its predicted cost a pass may take, by what has been seen lately.
-    pub fn overrun(&self) -> f64 {
-        self.worst.max(OVERRUN[0]).exp()
+    /// By what has been seen lately.
+    pub fn overrun(&self) -> Overrun {
+        let bounded = |logarithm: f64| logarithm.clamp(OVERRUN[0], OVERRUN[1]).exp();
+        Overrun {
+            usual: bounded(USUAL_SPREADS * self.spread),
+            worst: bounded(self.worst.max(WORST_SPREADS * self.spread)),
+        }
+    }
+
+    /// How many times its predicted cost `pass` may take because few passes like it have run.
+    pub fn uncertainty(&self, pass: Pass) -> f64 {
+        let expected = self.latency.of(pass);
+        let slopes = LatencyModel::terms(pass)
+            .map(|(term, count)| (term, self.latency.0[term] * count / expected));
+        let with_others = |&(i, slope): &(usize, f64)| {
+            slope * slopes.iter().map(|&(j, other)| other * self.covariance[i][j]).sum::<f64>()
+        };
+        let variance: f64 = slopes.iter().map(with_others).sum();
+        (DEVIATIONS * (variance - SETTLED).max(0.0).sqrt()).exp()
     }
 
     /// One over each term's variance.
@@ -70,16 +115,22 @@ impl LatencyEstimator {
         slopes.iter_mut().for_each(|slope| *slope /= expected);
         let mut surprise = (time.as_secs_f64() / expected).ln();
         let largest = (0..KNOTS.len()).max_by(|a, b| slopes[*a].total_cmp(&slopes[*b]));
-        if std::mem::replace(&mut self.latest, largest).is_none() {
+        let previous = std::mem::replace(&mut self.latest, largest);
+        if previous.is_none() {
             self.latency.0.iter_mut().for_each(|term| *term *= surprise.exp());
             surprise = 0.0;
         }
         let dot = |row: &[f64; TERMS]| row.iter().zip(&slopes).map(|(a, b)| a * b).sum::<f64>();
         let shared = self.covariance.each_ref().map(dot);
-        if passes.iter().any(|pass| pass.rows > pass.samples) {
-            // A size that has not run yet says nothing of the machine's noise.
-            let seen = if dot(&shared) < NOISE { surprise.min(OVERRUN[1]) } else { 0.0 };
-            self.worst = seen.max(self.worst * OVERRUN_KEPT);
+        // A size that has not run yet says nothing of the machine's noise.
+        let is_known = dot(&shared) < NOISE;
+        if is_known && passes.iter().any(|pass| pass.rows > pass.samples) {
+            self.worst = surprise.min(OVERRUN[1]).max(self.worst * OVERRUN_KEPT);
+        }
+        // The pass before has just corrected this size, so little of the surprise is the model's error.
+        if is_known && previous == largest {
+            self.weight = 1.0 + self.weight * SPREAD_KEPT;
+            self.spread += (surprise.abs().min(OVERRUN[1]) - self.spread) / self.weight;
         }
         // A pass that was far too slow was likely disturbed, so it counts for less.
         let doubt = surprise * surprise * if surprise > 0.0 { 0.25 } else { 0.02 };

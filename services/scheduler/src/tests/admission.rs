@@ -3,21 +3,25 @@
 use super::*;
 use crate::priority::OVERTAKINGS;
 
-fn handled(len: usize, salt: u32, max_tokens: usize, handling: Handling) -> Request {
+pub fn handled(len: usize, salt: u32, max_tokens: usize, handling: Handling) -> Request {
     Request { handling, ignore_eos: true, ..request(prompt(len, salt), max_tokens) }
 }
 
-fn urgent(priority: i32) -> Handling {
+pub fn urgent(priority: i32) -> Handling {
     Handling { priority, ..Handling::default() }
 }
 
-fn aiming(ttft: Option<f64>, gap: Option<f64>) -> Handling {
+pub fn aiming(ttft: Option<f64>, gap: Option<f64>) -> Handling {
     Handling { targets: Targets { ttft, gap }, ..Handling::default() }
 }
 
 /// One that has timed steps of many sizes.
 fn seasoned() -> Node {
-    let mut node = Node::new(400, 256, None);
+    season(Node::new(400, 256, None))
+}
+
+/// Has a node time steps of many sizes.
+pub fn season(mut node: Node) -> Node {
     for (seq, len) in (1000..).zip([10, 30, 60, 100, 250].repeat(3)) {
         node.scheduler.generate(SeqId(seq), handled(len, seq as u32, 4, urgent(0)), false);
         node.settle();

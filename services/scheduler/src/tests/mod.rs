@@ -2,6 +2,7 @@
 
 mod admission;
 mod drafts;
+mod targets;
 
 use std::collections::{BTreeMap, HashMap};
 use std::time::Duration;
@@ -63,6 +64,8 @@ struct Node {
     rng: Rng,
     /// Makes the draft's logits NaN.
     is_draft_broken: bool,
+    /// The seconds of a pass of the target.
+    cost: Box<dyn FnMut(Pass) -> f64>,
 }
 
 impl Node {
@@ -106,6 +109,7 @@ impl Node {
             found: [0; 2],
             rng: Rng::with_seed(1),
             is_draft_broken: false,
+            cost: Box::new(|pass| (90 + 2 * pass.rows) as f64 / 1e3),
         }
     }
 
@@ -204,7 +208,8 @@ impl Node {
             samples.push(Ok(sampled));
         }
         assert!(rows <= self.scheduler.config.max_step_tokens);
-        self.scheduler.commit(plan, samples, Duration::from_millis(90 + 2 * rows as u64));
+        let time = Duration::from_secs_f64((self.cost)(Pass { rows, ..plan.pass() }));
+        self.scheduler.commit(plan, samples, time);
     }
 
     /// Steps until idle, and returns all outputs.
@@ -214,7 +219,7 @@ impl Node {
     }
 
     fn assert_idle(&self) {
-        assert!(self.scheduler.cache.reservations() == 0 && self.scheduler.asked.is_empty());
+        assert!(self.scheduler.cache.reservations() == 0);
         let Load { running, waiting, kv, draft } = self.scheduler.load();
         assert_eq!((running, waiting, kv.used.0, draft.kv.used.0), (0, 0, 0, 0));
     }

@@ -97,6 +97,7 @@ fn time_choices(report: &mut Report) {
             step_tokens: 2048,
             free_tokens: 200_000,
             work,
+            deferred: Work::default(),
         };
         let changes = (0..30)
             .flat_map(|chat| prompt(30 * node + chat, 160))
