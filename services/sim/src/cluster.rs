@@ -214,7 +214,9 @@ impl<O: Observer> Cluster<'_, O> {
         if let Err(refusal) = request.check(&self.limits) {
             return self.finish(seq, session, turn, Err(refusal));
         }
-        let Some((decode, prefill)) = self.front.admit(self.now, &request, &mut self.nodes) else {
+        let Some((decode, prefill)) =
+            self.front.admit(self.now, session, &request, &mut self.nodes)
+        else {
             if self.load.concurrency.is_some() {
                 self.next_session();
             }

@@ -1,5 +1,8 @@
 //! The routers: they hear the nodes' reports, and ask nodes until some take a request.
 
+use std::collections::HashMap;
+use std::ops::Range;
+
 use fastrand::Rng;
 use tandem_domain::{BlockHash, Digest, Handling, NodeId, Request, Role, Work};
 use tandem_routing::{
@@ -12,7 +15,7 @@ use crate::node::Node;
 /// The least time between two reports of a node, as on a real one.
 const REPORT_GAP: f64 = 0.05;
 
-/// How a decode node is chosen.
+/// How nodes are chosen.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Rule {
     /// As Tandem does it.
@@ -23,6 +26,8 @@ pub enum Rule {
     LeastLoaded,
     /// For comparison, with no prefill node: any, as behind a Kubernetes Service.
     Random,
+    /// For comparison: a conversation begins on the least loaded node of each role, and stays there.
+    SessionAffinity,
 }
 
 /// How requests are routed and admitted. By default one router hands every prompt off, and none is turned away.
@@ -52,6 +57,13 @@ pub struct Placement {
     assignment: Assignment,
 }
 
+/// The nodes that a rule other than Tandem's gives a request.
+#[derive(Clone, Copy)]
+struct Home {
+    decode: usize,
+    prefill: Option<usize>,
+}
+
 pub struct Front {
     control: Control,
     revision: String,
@@ -62,6 +74,8 @@ pub struct Front {
     link_seconds: f64,
     requests: usize,
     rng: Rng,
+    /// By session.
+    homes: HashMap<usize, Home>,
 }
 
 impl Front {
@@ -91,6 +105,7 @@ impl Front {
             link_seconds,
             requests: 0,
             rng,
+            homes: HashMap::new(),
         }
     }
 
@@ -120,16 +135,36 @@ impl Front {
         }
     }
 
-    fn choose(&mut self, now: f64, router: usize, job: &Job<'_>, nodes: &[Node]) -> Option<Route> {
-        let count = nodes.len() - self.prefill_nodes;
-        let mut turns = (0..count).map(|turn| self.prefill_nodes + (self.requests + turn) % count);
-        let node = match self.control.rule {
+    /// The nodes of a role, from the one whose turn it is.
+    fn turns(&self, role: Range<usize>) -> impl Iterator<Item = usize> + use<> {
+        let first = self.requests;
+        (0..role.len()).map(move |turn| role.start + (first + turn) % role.len())
+    }
+
+    fn choose(
+        &mut self,
+        now: f64,
+        router: usize,
+        session: usize,
+        job: &Job<'_>,
+        nodes: &[Node],
+    ) -> Option<Route> {
+        let mut decode_nodes = self.turns(self.prefill_nodes..nodes.len());
+        let requests = |node: &usize| nodes[*node].requests();
+        let alone = |decode| Home { decode, prefill: None };
+        let home = match self.control.rule {
             Rule::Cost => return self.tables[router].route(now, job).ok(),
-            Rule::RoundRobin => turns.next(),
-            Rule::Random => turns.nth(self.rng.usize(..count)),
-            Rule::LeastLoaded => turns.min_by_key(|node| nodes[*node].requests()),
+            Rule::RoundRobin => alone(decode_nodes.next()?),
+            Rule::Random => alone(self.rng.usize(self.prefill_nodes..nodes.len())),
+            Rule::LeastLoaded => alone(decode_nodes.min_by_key(requests)?),
+            Rule::SessionAffinity => {
+                let decode = decode_nodes.min_by_key(requests)?;
+                let prefill = self.turns(0..self.prefill_nodes).min_by_key(requests);
+                *self.homes.entry(session).or_insert(Home { decode, prefill })
+            }
         };
-        Some(Route { decode: self.tables[router].claim(&self.nodes[node?].0, job)?, prefill: None })
+        let mut claim = |node: usize| self.tables[router].claim(&self.nodes[node].0, job);
+        Some(Route { decode: claim(home.decode)?, prefill: home.prefill.and_then(claim) })
     }
 
     /// The decode node and any prefill node that will take a request, unless it is turned away.
@@ -137,6 +172,7 @@ impl Front {
     pub fn admit(
         &mut self,
         now: f64,
+        session: usize,
         request: &Request,
         nodes: &mut [Node],
     ) -> Option<(Placement, Option<Placement>)> {
@@ -160,7 +196,7 @@ impl Front {
                 takes_kv: true,
                 avoid: attempts.lost(),
             };
-            let route = self.choose(now, router, &job, nodes)?;
+            let route = self.choose(now, router, session, &job, nodes)?;
             let placement = |assignment: Assignment| Placement {
                 node: assignment.node.0.parse().expect("ids are numbers"),
                 handling: Handling {

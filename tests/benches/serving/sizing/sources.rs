@@ -104,8 +104,9 @@ fn llm_d() -> Measurement {
     }
 }
 
+/// The sources' routers balance load and keep a conversation with its cache.
 fn on_l20s(nodes: [usize; 2], published: f64) -> Cluster {
-    Cluster { nodes, widths: SINGLE, step_tokens: 2048, rule: Rule::Cost, published }
+    Cluster { nodes, widths: SINGLE, step_tokens: 2048, rule: Rule::SessionAffinity, published }
 }
 
 fn resize_later_turns(session: &mut Session, tokens: RangeInclusive<u32>, rng: &mut Rng) {
