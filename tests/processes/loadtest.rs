@@ -227,4 +227,43 @@ async fn a_plan_is_made_from_a_measured_profile_or_from_stated_figures() {
     )
     .await;
     refuse(run(&folder, &format!("plan {load}")), "needs a device", "--profile").await;
+    let wider = format!("plan --profile p.json --tensor-parallel 2 {load}");
+    refuse(run(&folder, &wider), "width 1 only", "--gpu").await;
+    refuse(
+        run(&folder, &format!("plan --profile p.json --quantize int4 {load}")),
+        "--quantize",
+        "--profile",
+    )
+    .await;
+}
+
+#[tokio::test]
+async fn a_plan_needs_only_a_config_in_a_folder_or_as_a_file() {
+    let folder = TempDir::new().unwrap();
+    let config = r#"{"model_type": "llama", "num_hidden_layers": 80, "hidden_size": 8192, "vocab_size": 128256,
+        "intermediate_size": 28672, "num_attention_heads": 64, "num_key_value_heads": 8, "max_position_embeddings": 8192}"#;
+    std::fs::create_dir(folder.path().join("big")).unwrap();
+    std::fs::write(folder.path().join("big/config.json"), config).unwrap();
+    std::fs::write(folder.path().join("copy.json"), config).unwrap();
+    let plan = "plan --gpu a100 --rate 1 --requests 5 --decode 1";
+    for (flags, expected) in [
+        ("--model big", "--model big --draft none --tensor-parallel 2"),
+        (
+            "--model big/config.json --quantize int4",
+            "--model big --draft none --quantize int4 --tensor-parallel 1",
+        ),
+        (
+            "--model copy.json --kv-precision int8 --tensor-parallel 8",
+            "decode --draft none --kv-precision int8 --tensor-parallel 8",
+        ),
+    ] {
+        let (out, _) = succeed(run(&folder, &format!("{plan} {flags}"))).await;
+        assert!(out.contains(expected), "{out}");
+    }
+    refuse(
+        run(&folder, &format!("{plan} --model big --tensor-parallel 3")),
+        "does not divide",
+        "2, 4, 8",
+    )
+    .await;
 }

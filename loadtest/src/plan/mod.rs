@@ -102,18 +102,18 @@ impl Plan {
             concurrency: workload.concurrency(),
             think: workload.options.think_time,
         };
-        let most_nodes = options.max_nodes.into();
+        let most_nodes = options.nodes.unwrap_or(options.max_nodes).into();
         let search = Search { choices, load, targets, variants, most_nodes };
         let found = match (options.decode, options.nodes) {
             (Some(decode), _) => {
                 let prefill = options.prefill.unwrap_or(0);
                 [search.with(choices.narrowest_for_context(), prefill.into(), decode.into()), None]
             }
-            (None, Some(nodes)) => [search.together(nodes.into()), search.apart(nodes.into())],
+            (None, Some(_)) => [search.all_together(), search.all_apart()],
             (None, None) => match [search.fewest_together(), search.fewest_apart()] {
                 [None, None] => {
                     let widths = choices.fastest();
-                    [search.with(widths, 0, most_nodes), search.split(widths, most_nodes)]
+                    [search.with(widths, 0, most_nodes), search.split(widths)]
                 }
                 found => found,
             },

@@ -119,43 +119,36 @@ impl Search<'_> {
         self.variants.iter().filter_map(trial).min_by_key(rank)
     }
 
-    /// The best width for so many decode nodes alone.
-    pub fn together(&self, nodes: usize) -> Option<Trial> {
+    /// The best width for exactly the most nodes, all of which decode.
+    pub fn all_together(&self) -> Option<Trial> {
         self.decode_widths(self.choices.fastest().prefill).fold(None, |best, widths| {
-            if nodes * widths.decode > most_gpus(best.as_ref()) {
+            if self.most_nodes * widths.decode > most_gpus(best.as_ref()) {
                 return best;
             }
-            better(best, self.with(widths, 0, nodes))
+            better(best, self.with(widths, 0, self.most_nodes))
         })
     }
 
-    /// The best widths for so many nodes of both roles. If the fastest nodes miss the targets, no others are tried.
-    pub fn apart(&self, nodes: usize) -> Option<Trial> {
-        let fastest = self.split(self.choices.fastest(), nodes)?;
-        if fastest.strain > 1.0 {
-            return Some(fastest);
+    /// The best widths and roles for exactly the most nodes. If the fastest miss the targets, no others are tried.
+    pub fn all_apart(&self) -> Option<Trial> {
+        let mut best = self.split(self.choices.fastest());
+        if best.as_ref()?.strain > 1.0 || self.choices.pairs().count() == 1 {
+            return best;
         }
-        let mut candidates = Vec::new();
-        for widths in self.choices.pairs().filter(|widths| *widths != fastest.tensor_parallel) {
-            for prefill in 1..nodes {
-                let sized = |variant: &Candidate| {
-                    variant.with_widths(widths).with_nodes(prefill, nodes - prefill)
-                };
-                candidates.extend(self.variants.iter().map(sized));
-            }
-        }
-        candidates.sort_by_key(|candidate| candidate.gpus());
-        let mut best = Some(fastest);
-        for candidate in candidates {
-            if candidate.gpus() <= most_gpus(best.as_ref()) {
-                best = better(best, self.passing(candidate));
+        for variant in &self.variants {
+            for start in self.lower_bounds(*variant, best.as_ref()) {
+                let more = self.most_nodes.checked_sub(start.nodes());
+                let found =
+                    more.and_then(|more| self.with_more(start, more, most_gpus(best.as_ref())));
+                best = better(best, found);
             }
         }
         best
     }
 
-    /// The best way to make some of `nodes` prefill nodes. A coarse look is refined around its best.
-    pub fn split(&self, widths: Widths, nodes: usize) -> Option<Trial> {
+    /// The best way to make some of the most nodes prefill nodes. A coarse look is refined around its best.
+    pub fn split(&self, widths: Widths) -> Option<Trial> {
+        let nodes = self.most_nodes;
         let with_prefill = |prefill| self.with(widths, prefill, nodes - prefill);
         let mut stride = nodes.div_ceil(6);
         let mut best = (stride..nodes).step_by(stride).filter_map(with_prefill).min_by_key(rank)?;
@@ -234,17 +227,21 @@ impl Search<'_> {
         pairs
     }
 
+    /// Gives so many `more` nodes to one role, or half to each.
+    fn with_more(&self, start: Candidate, more: usize, most_gpus: usize) -> Option<Trial> {
+        let Setup { prefill_nodes, decode_nodes, .. } = start.setup;
+        BTreeSet::from([0, more / 2, more])
+            .into_iter()
+            .map(|share| start.with_nodes(prefill_nodes + share, decode_nodes + more - share))
+            .filter(|candidate| candidate.gpus() <= most_gpus)
+            .filter_map(|candidate| self.passing(candidate))
+            .min_by_key(rank)
+    }
+
     /// Adds nodes until both roles suffice together.
     fn grow(&self, start: Candidate, most_gpus: usize) -> Option<Trial> {
-        let Setup { prefill_nodes, decode_nodes, .. } = start.setup;
-        (0..=self.most_nodes.checked_sub(start.nodes())?).find_map(|more| {
-            let shares = BTreeSet::from([0, more / 2, more]).into_iter();
-            shares
-                .map(|share| start.with_nodes(prefill_nodes + share, decode_nodes + more - share))
-                .filter(|candidate| candidate.gpus() <= most_gpus)
-                .filter_map(|candidate| self.passing(candidate))
-                .min_by_key(rank)
-        })
+        let mut additions = 0..=self.most_nodes.checked_sub(start.nodes())?;
+        additions.find_map(|more| self.with_more(start, more, most_gpus))
     }
 
     /// Takes nodes away for as long as the targets are met. Plenty of one role can hurt the other,

@@ -5,6 +5,7 @@ mod files;
 mod planner;
 mod reports;
 mod server;
+mod shards;
 mod workloads;
 
 use clap::Parser;

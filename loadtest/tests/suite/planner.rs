@@ -1,6 +1,8 @@
 //! The planner's search, held to trying every cluster.
 
-use tandem_loadtest::plan::{ModelFlags, NodeChoices, Plan};
+use tandem_loadtest::plan::{
+    FixedWidths, Model, ModelFlags, NodeChoices, Plan, Stated, Storage, Widths,
+};
 use tandem_loadtest::workload::Workload;
 use tandem_sim::{Device, Profile, Shard};
 
@@ -11,12 +13,78 @@ const CARD: Device =
     Device { name: "a card", memory: 3e9, bandwidth: 1e11, operations: 4e12, ..Device::A100 };
 const LENGTHS: &str = "--prompt-tokens 100-400 --output-tokens 30 --requests 150";
 
+fn plan_on(choose: impl Fn(FixedWidths) -> NodeChoices, models: &ModelFlags, line: &str) -> Plan {
+    let flags = flags(&format!("{LENGTHS} {line}"));
+    let choices = choose(flags.cluster.widths);
+    let workload = Workload::open(flags.workload, 1).unwrap();
+    Plan::make(&flags.cluster, &choices, models, &workload, flags.targets).unwrap()
+}
+
 fn plan(line: &str) -> Plan {
     let profile = Profile::stated(&CARD, &Shard::dense(1e9), Some(&Shard::dense(5e7))).unwrap();
-    let flags = flags(&format!("{LENGTHS} {line}"));
-    let choices = NodeChoices::measured(profile, flags.cluster.widths).unwrap();
-    let workload = Workload::open(flags.workload, 1).unwrap();
-    Plan::make(&flags.cluster, &choices, &ModelFlags::default(), &workload, flags.targets).unwrap()
+    let choose = |widths| NodeChoices::measured(profile.clone(), widths).unwrap();
+    plan_on(choose, &ModelFlags::default(), line)
+}
+
+/// For a model that needs two cards, and four to decode within 20 ms.
+fn plan_wide(line: &str) -> Plan {
+    let target = &Model::typical("2B".parse().unwrap(), Storage::default()).unwrap();
+    let stated = Stated { device: &CARD, target, draft: None };
+    let models = ModelFlags { model: Some("my model".into()), ..ModelFlags::default() };
+    plan_on(|widths| NodeChoices::stated(stated, widths).unwrap(), &models, line)
+}
+
+#[test]
+fn each_role_gets_its_own_width_and_no_cluster_of_fewer_gpus_would_do() {
+    let line = "--rate 4 --ttft-target 2s --gap-target 20ms --max-step-tokens 512";
+    let best = plan_wide(&format!("{line} --max-nodes 6"));
+    let trial = &best.recommended;
+    assert!(
+        best.meets_targets && trial.tensor_parallel == Widths { prefill: 2, decode: 4 },
+        "{best}"
+    );
+    for (prefill_width, decode_width) in
+        [2, 4, 8].into_iter().flat_map(|p| [(p, 2), (p, 4), (p, 8)])
+    {
+        for decode in 1..=(trial.gpus - 1) / decode_width {
+            let prefill = (trial.gpus - 1 - decode * decode_width) / prefill_width;
+            let smaller = format!(
+                "{line} --prefill {prefill} --decode {decode} --prefill-tensor-parallel {prefill_width} --tensor-parallel {decode_width}"
+            );
+            assert!(!plan_wide(&smaller).meets_targets, "{smaller}");
+        }
+    }
+    assert_eq!(
+        plan_wide(&format!("{line} --nodes {}", trial.nodes())).recommended.gpus,
+        trial.gpus
+    );
+}
+
+#[test]
+fn a_plan_gives_its_cluster_as_flags_and_as_chart_values() {
+    let plan = plan_wide(
+        "--rate 1 --prefill 3 --decode 1 --tensor-parallel 4 --prefill-tensor-parallel 2",
+    );
+    let text = plan.to_string();
+    let each = plan.recommended.figures.output_tokens_per_second / 10.0;
+    for words in [
+        &format!("GPUs: 10, with {each:.2} output tokens/s for each"),
+        "tandem node --role prefill --model 'my model' --draft none --tensor-parallel 2 --max-step-tokens 512\n",
+        "tandem node --role decode --model 'my model' --draft none --tensor-parallel 4 --max-step-tokens 512\n",
+        "\n      prefill:\n        replicas: 3\n        tensorParallel: 2\n",
+        "\n      decode:\n        replicas: 1\n        tensorParallel: 4\n",
+    ] {
+        assert!(text.contains(words), "{words} is not in {text}");
+    }
+}
+
+#[test]
+fn chunks_are_fitted_to_the_gap_target_where_that_saves_gpus() {
+    let line = "--rate 2 --ttft-target 2s --gap-target 50ms --tensor-parallel 2 --max-nodes 4";
+    let fitted = plan_wide(line);
+    assert!(fitted.deployment.router_flags.ends_with("never --gap-target 50ms"), "{fitted}");
+    let fixed = plan_wide(&format!("{line} --max-step-tokens 128"));
+    assert!(fitted.recommended.gpus < fixed.recommended.gpus);
 }
 
 #[test]

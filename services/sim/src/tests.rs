@@ -121,6 +121,66 @@ fn a_transfer_hides_behind_its_prefill_unless_the_link_is_slower() {
     assert_eq!([100.0, 10.0].map(first_token), [200 + 10 + 101, 1000 + 101]);
 }
 
+/// When the first token of each prompt of 101 tokens comes, over links of 10 bytes a second.
+fn first_tokens(prefill: Ranks, decode: Ranks, prompts: u64) -> Vec<u32> {
+    let of = |ranks| Profile { ranks, ..profile(4096) };
+    let profiles = Profiles { prefill: &of(prefill), decode: &of(decode) };
+    let setup = Setup { prefill_nodes: prompts as usize, link_bytes_per_second: 10.0, ..ONE_NODE };
+    let sessions = &Vec::from_iter((0..prompts).map(|id| session(0.0, id, &[(101, 1)])));
+    let mut log = Log::default();
+    simulate(
+        profiles,
+        setup,
+        Load { sessions, speed: 1.0, concurrency: None, think: 0.0 },
+        &mut log,
+    );
+    log.0.iter().map(|request| request.0[1]).collect()
+}
+
+#[test]
+fn a_handoff_has_a_link_for_each_rank_of_the_narrower_node() {
+    let ranks = |count| Ranks { count, kv_copies: 1 };
+    assert_eq!(first_tokens(ranks(2), ranks(8), 1), [500 + 101]);
+    assert_eq!(first_tokens(ranks(8), ranks(4), 1), [250 + 101]);
+    assert_eq!(first_tokens(ranks(4), Ranks { count: 8, kv_copies: 2 }, 1), [500 + 101]);
+}
+
+#[test]
+fn handoffs_to_one_node_share_its_links() {
+    let pair = Ranks { count: 2, kv_copies: 1 };
+    assert_eq!(first_tokens(Ranks::ONE, Ranks::ONE, 2), [1000 + 101, 2000 + 101]);
+    assert!(first_tokens(Ranks::ONE, pair, 2).iter().all(|time| *time <= 1000 + 2 * 101));
+}
+
+/// Half of the layers keep a window of 32 tokens.
+fn with_windows(pool_tokens: u64) -> Profile {
+    let mut profile = Profile { kv_memory: [2 * pool_tokens, 3 * pool_tokens], ..profile(0) };
+    profile.target.kv_bytes_per_token = 2;
+    profile.target.windows = Some(Windows { layers: 5, tokens: 32 });
+    profile
+}
+
+#[test]
+fn windows_shorten_attention_and_handoffs_and_let_longer_requests_fit() {
+    let mut profile = with_windows(4096);
+    profile.context = 8192;
+    profile.target.per_key = 0.01;
+    let apart = Setup { prefill_nodes: 1, max_step_tokens: 64, ..ONE_NODE };
+    let (Log(log), _) = run(&profile, apart, &[session(0.0, 1, &[(4201, 2)])], None);
+    let (times, _, stats) = &log[0];
+    assert_eq!(times[2] - times[1], 101 + (4202 + 32) / 2);
+    assert!((4200 + 32..4200 + 80).contains(&stats.unwrap().kv_bytes), "{stats:?}");
+}
+
+#[test]
+fn windows_save_what_a_count_of_each_row_s_keys_says() {
+    let costs = Costs { per_pair: 2.0, ..with_windows(4096).target };
+    for (start, rows) in [(0, 10), (0, 32), (0, 50), (20, 40), (31, 1), (32, 1), (100, 7)] {
+        let unseen = (start..start + rows).map(|position: usize| (position + 1).saturating_sub(32));
+        assert_eq!(costs.saved_by_windows(start, rows), unseen.sum::<usize>() as f64);
+    }
+}
+
 #[test]
 fn a_draft_costs_its_passes_and_gives_what_is_accepted() {
     let drafting = |acceptance| {
@@ -158,7 +218,7 @@ fn under_random_loads_every_request_that_fits_gets_all_its_tokens_and_runs_repea
                 .zip(0..)
                 .map(|(turn, at)| session(f64::from(at), rng.u64(..3), &[*turn])),
         );
-        let profile = profile(192);
+        let profile = if rng.bool() { profile(192) } else { with_windows(192) };
         let concurrency = rng.bool().then_some(7);
         let (log, usage) = run(&profile, setup, &sessions, concurrency);
         let fitting = lengths
