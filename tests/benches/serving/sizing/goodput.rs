@@ -56,6 +56,8 @@ fn disaggregated_clusters(choices: &NodeChoices, gpus: usize) -> Vec<Setting> {
             }
         }
     }
+    // The best often have one decode node. Trying those first makes the others fail early.
+    settings.sort_by_key(|setting| (setting.nodes[1], setting.widths.decode.abs_diff(gpus / 4)));
     settings
 }
 
@@ -150,10 +152,8 @@ fn panel(
     );
     let colocated = colocated_clusters(choices, gpus);
     let disaggregated = disaggregated_clusters(choices, gpus);
-    let mut best = Contenders {
-        colocated: Best::untried(colocated[0]),
-        always: Best::untried(disaggregated[0]),
-    };
+    let guess = |setting| Best { setting, rate: gpus as f64 };
+    let mut best = Contenders { colocated: guess(colocated[0]), always: guess(disaggregated[0]) };
     let mut curves = CURVES.map(|name| (name.to_string(), Vec::new()));
     for limit in subject.limits {
         let targets = Targets { ttft: Some(ttft), gap: Some(limit / 1e3), ..NO_TARGETS };

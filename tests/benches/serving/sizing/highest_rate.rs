@@ -49,18 +49,16 @@ pub struct Best {
     pub rate: f64,
 }
 
-impl Best {
-    /// A setting that has not been tried.
-    pub fn untried(setting: Setting) -> Self {
-        Self { setting, rate: 0.0 }
-    }
-}
-
 /// One model and one trace at one pair of targets.
 pub struct Point<'a> {
     pub choices: &'a NodeChoices,
     pub traffic: &'a Traffic,
     pub targets: Targets,
+}
+
+/// A search's steps grow until they double the rate.
+fn next_factor(factor: f64) -> f64 {
+    (factor * factor).min(2.0)
 }
 
 impl Point<'_> {
@@ -89,10 +87,10 @@ impl Point<'_> {
 
     /// The highest rate, in growing steps from one that meets the targets.
     fn climb(&self, setting: Setting, mut low: f64) -> f64 {
-        let mut factor = RESOLUTION.powi(4);
+        let mut factor = RESOLUTION.powi(2);
         while low < MOST_RATE && self.meets(setting, low * factor) {
             low *= factor;
-            factor *= factor;
+            factor = next_factor(factor);
         }
         if low < MOST_RATE { self.bisect(setting, low, low * factor) } else { MOST_RATE }
     }
@@ -110,7 +108,7 @@ impl Point<'_> {
                 return self.bisect(setting, low, rate);
             }
             rate = low;
-            factor *= factor;
+            factor = next_factor(factor);
         }
         0.0
     }
