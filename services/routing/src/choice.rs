@@ -14,6 +14,8 @@ const HELD_UP: f64 = 20.0;
 const LEAST_ANSWERS: f64 = 0.5;
 /// The steps of the decode node that a handoff waits for: to reserve, and to take the KV in.
 const HANDOFF_STEPS: f64 = 2.0;
+/// A delay of this part of the TTFT target is taken to make a handoff late on a busy node.
+const SPARE_TTFT: f64 = 0.25;
 /// Nodes that have as much cached take turns if their costs differ by less than so many times what the
 /// prompt takes. Another router may have sent as much since they reported.
 const TIE: f64 = 1.0;
@@ -121,6 +123,13 @@ impl CostFunction<'_> {
         (LEAST_ANSWERS + node.pace.answers) * busy + if is_risky { RISK } else { 0.0 }
     }
 
+    /// Whether computing the prompt on a decode node would make more than one handoff to it late. Those that
+    /// are waiting for its steps are delayed by the prompt's time, and as many arrive in a step as answers end.
+    fn spoils_handoffs(&self, slot: usize) -> bool {
+        let handoffs = HANDOFF_STEPS * self.loads[slot].pace.answers / USUAL_ANSWER as f64;
+        self.targets.ttft.is_some_and(|ttft| handoffs * self.busy(slot) > SPARE_TTFT * ttft)
+    }
+
     /// A decode node that is sent the KV by the `prefill` node.
     fn helped(&self, slot: usize, prefill: &Offer) -> Offer {
         let node = &self.loads[slot];
@@ -186,6 +195,8 @@ impl Table {
             let offers = decode.iter().filter_map(|s| Some(costs.helped(*s, &reader(*s)?)));
             best(&Vec::from_iter(offers)).map(|offer| (offer, reader(offer.slot).map(|r| r.slot)))
         });
+        let has_handoffs = helped.is_some() || (hands_off && is_refused && !decode.is_empty());
+        decode.retain(|slot| !(has_handoffs && costs.spoils_handoffs(*slot)));
         let alone = || {
             let offer = best(&Vec::from_iter(decode.iter().map(|slot| costs.alone(*slot))))?;
             Some(Offer { cost: offer.cost + costs.disturbance(offer.slot), ..offer })
@@ -194,6 +205,7 @@ impl Table {
         let ways =
             may_be_alone.then(alone).flatten().map(|offer| (offer, None)).into_iter().chain(helped);
         let way = ways.min_by(|a, b| a.0.cost.total_cmp(&b.0.cost));
-        way.map(|(offer, prefill)| (offer.slot, prefill)).ok_or(RouteError::NoDecodeNode)
+        let error = if has_handoffs { RouteError::NoPrefillNode } else { RouteError::NoDecodeNode };
+        way.map(|(offer, prefill)| (offer.slot, prefill)).ok_or(error)
     }
 }

@@ -220,6 +220,21 @@ fn auto_keeps_long_prompts_off_an_unsteady_node_unless_they_would_be_late() {
 }
 
 #[test]
+fn auto_saves_no_prompt_on_a_decode_node_at_the_cost_of_several_handoffs() {
+    let targets = Targets { ttft: Some(3.0), gap: None };
+    for (answers, nodes, retry) in
+        [(8, "d1", Ok("d1".into())), (300, "p1 d1", Err(RouteError::NoPrefillNode))]
+    {
+        let mut table = table(RoutingPolicy { targets, ..Auto.into() }, "p1 d1");
+        table.report(&id("d1"), answering(answers));
+        table.report(&id("p1"), busy(Work::prompt(9000, 0)));
+        assert_eq!(ask(&mut table, 0.0, job(1500, &[])), nodes);
+        let refused = Job { avoid: &[id("p1")], ..job(1500, &[]) };
+        assert_eq!(table.route(0.0, &refused).map(|route| names(&route)), retry);
+    }
+}
+
+#[test]
 fn a_pair_whose_link_failed_is_avoided_for_a_while() {
     let mut table = table(Always, "p1 p2 d1");
     let job = job(100, &[]);

@@ -55,8 +55,9 @@ impl Scheduler {
             None => limit_at(overrun.worst),
         };
         // Sizes that have not run are approached from below, and so become known.
-        let limit = nearest_that(limit, limit.min(limit_at(f64::INFINITY)), |limit| {
-            limit <= limit_at(estimator.uncertainty(fill(limit)))
+        let limit = nearest_that(limit, limit.min(latency.of(decoding)), |limit| {
+            let uncertainty = estimator.uncertainty(fill(limit));
+            uncertainty <= overrun.usual || limit * uncertainty <= gap
         });
         let pass = fill(limit);
         let least = most.min(usize::from(!first.is_deferred));
