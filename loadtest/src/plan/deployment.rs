@@ -110,6 +110,10 @@ impl Deployment {
             let mut values = Map::from_iter([("replicas".into(), replicas.into())]);
             if replicas > 0 {
                 values.extend(as_values(&pool(width)));
+                values.insert("gpus".into(), json!(if profile.is_cpu() { 0 } else { width }));
+                values.extend(
+                    (!extra_args.is_empty()).then(|| ("extraArgs".into(), json!(extra_args))),
+                );
             }
             Value::Object(values)
         };
@@ -117,15 +121,11 @@ impl Deployment {
         let mut main = as_values(&model);
         main.insert("prefill".into(), pool_values(prefill_nodes, widths.prefill));
         main.insert("decode".into(), pool_values(decode_nodes, widths.decode));
-        let mut nodes = json!({"gpus": usize::from(!profile.is_cpu())});
-        if !extra_args.is_empty() {
-            nodes["extraArgs"] = json!(extra_args);
-        }
         Self {
             router_flags: Vec::from_iter(as_flags(&router)).join(" "),
             prefill_flags: (prefill_nodes > 0).then(|| node_flags("prefill", widths.prefill)),
             decode_flags: node_flags("decode", widths.decode),
-            chart_values: json!({"router": as_values(&router), "nodes": nodes, "models": {"main": main}}),
+            chart_values: json!({"router": as_values(&router), "models": {"main": main}}),
         }
     }
 

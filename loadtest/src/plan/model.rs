@@ -1,6 +1,6 @@
 //! What a rank holds of a model, worked out from its config.
 
-use tandem_checkpoint::{ModelError, ModelSpec, Outline, Purpose, Quantize};
+use tandem_checkpoint::{ModelError, ModelSpec, Outline, Purpose, Quantize, Sharding};
 use tandem_kernels::KvDtype;
 use tandem_sim::{Matrices, Shard, Windows};
 
@@ -85,7 +85,7 @@ impl Model {
             KvDtype::Int8 => heads.dim + 2,
         };
         let kv_bytes_per_token = (spec.layers.len() * 2 * heads.kv * head_bytes) as u64;
-        let combining = Combining::of(&spec);
+        let combining = Combining::Tandem;
         Ok(Self { name: name.into(), spec, tensors, kv_bytes_per_token, combining })
     }
 
@@ -104,15 +104,22 @@ impl Model {
         &self.name
     }
 
-    /// Whether so many ranks can split it.
+    /// Whether so many ranks can split it as a target.
     pub fn allows(&self, ranks: usize) -> bool {
-        collectives::allows(&self.spec, ranks)
+        Sharding::on_gpus(&self.spec, ranks).divides_evenly(&self.spec)
     }
 
-    /// The largest part that one of so many ranks has. The model must [allow](Self::allows) that many.
+    /// Whether so many ranks can split it as a draft, whose parts may be uneven.
+    pub fn allows_as_draft(&self, ranks: usize) -> bool {
+        Sharding::gathered(ranks).divides(&self.spec, self.spec.vocab_size)
+    }
+
+    /// The largest part that one of so many ranks has. The model must allow that many.
     pub fn shard(&self, ranks: usize) -> Shard {
         let Self { spec, tensors, .. } = self;
         let heads = spec.heads();
+        let rank_heads = Sharding::gathered(ranks).ranks().map(|rank| rank.heads(heads));
+        let most_heads = rank_heads.max_by_key(|own| (own.kv, own.query)).expect("there is a rank");
         let share = 1.0 / ranks as f64;
         let dense = sum(scaled(tensors.dense, share), tensors.replicated);
         let by_rank = tensors.routed.bytes + tensors.output.bytes + tensors.embedding.bytes;
@@ -130,9 +137,9 @@ impl Model {
             output: scaled(tensors.output, share),
             experts,
             gemm_speedup: 1.0,
-            query_size: share * (heads.query * heads.dim) as f64,
+            query_size: (most_heads.query * heads.dim) as f64,
             kv_bytes_per_token: self.kv_bytes_per_token,
-            kv_share: heads.kv.div_ceil(ranks) as f64 / heads.kv as f64,
+            kv_share: most_heads.kv as f64 / heads.kv as f64,
             windows: spec.freed_window().map(|tokens| Windows { layers, tokens }),
             exchanges: collectives::exchanges(spec, ranks, self.combining),
         }

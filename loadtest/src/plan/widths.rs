@@ -3,15 +3,14 @@
 use clap::{Args, value_parser};
 use serde::Serialize;
 use tandem_domain::BLOCK_TOKENS;
+use tandem_kernels::MAX_RANKS;
 use tandem_sim::{Device, Profile, Profiles, Setup, Shard};
 
 use super::Model;
 use crate::units::number;
 use crate::{Error, Result};
 
-/// A node spans one machine.
-const MOST_RANKS: usize = 8;
-const SEARCHED: [usize; 4] = [1, 2, 4, MOST_RANKS];
+const SEARCHED: [usize; 4] = [1, 2, 4, 8];
 
 /// The ranks in a node of each role.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
@@ -33,13 +32,13 @@ impl Widths {
 #[command(next_help_heading = "Cluster")]
 pub struct FixedWidths {
     /// GPUs in each node [default: the best of 1, 2, 4 and 8 for each role; with --decode, the fewest that hold a full context]
-    #[arg(long, value_name = "N", value_parser = value_parser!(u8).range(1..=MOST_RANKS as i64))]
+    #[arg(long, value_name = "N", value_parser = value_parser!(u8).range(1..=MAX_RANKS as i64))]
     pub tensor_parallel: Option<u8>,
     /// GPUs in each prefill node [default: --tensor-parallel]
-    #[arg(long, value_name = "N", value_parser = value_parser!(u8).range(1..=MOST_RANKS as i64))]
+    #[arg(long, value_name = "N", value_parser = value_parser!(u8).range(1..=MAX_RANKS as i64))]
     pub prefill_tensor_parallel: Option<u8>,
     /// GPUs in each decode node [default: --tensor-parallel]
-    #[arg(long, value_name = "N", value_parser = value_parser!(u8).range(1..=MOST_RANKS as i64))]
+    #[arg(long, value_name = "N", value_parser = value_parser!(u8).range(1..=MAX_RANKS as i64))]
     pub decode_tensor_parallel: Option<u8>,
 }
 
@@ -69,14 +68,19 @@ fn listed(widths: impl Iterator<Item = usize>) -> String {
 }
 
 impl Stated<'_> {
-    /// A draft whose heads do not allow the width is whole on each rank.
-    fn draft_shard(self, ranks: usize) -> Option<Shard> {
-        self.draft.map(|draft| draft.shard(if draft.allows(ranks) { ranks } else { 1 }))
+    /// The model that so many ranks cannot split, if there is one.
+    fn undivided(&self, ranks: usize) -> Option<&Model> {
+        let target = Some(self.target).filter(|target| !target.allows(ranks));
+        target.or(self.draft.filter(|draft| !draft.allows_as_draft(ranks)))
     }
 
-    /// A node of so many ranks, if they can split the target and have room for the models and some KV.
+    fn draft_shard(self, ranks: usize) -> Option<Shard> {
+        self.draft.map(|draft| draft.shard(ranks))
+    }
+
+    /// A node of so many ranks, if they can split the models and have room for them and some KV.
     pub fn profile(self, ranks: usize) -> Option<Profile> {
-        let target = self.target.allows(ranks).then(|| self.target.shard(ranks))?;
+        let target = self.undivided(ranks).is_none().then(|| self.target.shard(ranks))?;
         let profile = Profile::stated(self.device, &target, self.draft_shard(ranks).as_ref())?;
         Some(profile).filter(|profile| profile.pool_tokens() >= BLOCK_TOKENS)
     }
@@ -84,7 +88,9 @@ impl Stated<'_> {
     /// Says why there is no node of so many ranks, and what would work.
     fn refusal(self, ranks: usize) -> Error {
         let Self { device, target, .. } = self;
-        let cause = if target.allows(ranks) {
+        let cause = if let Some(model) = self.undivided(ranks) {
+            format!("a width of {ranks} does not divide the heads of {}", model.name())
+        } else {
             let shards = [target.shard(ranks)].into_iter().chain(self.draft_shard(ranks));
             let weights: f64 = shards.map(|shard| shard.weight_bytes).sum();
             format!(
@@ -94,13 +100,11 @@ impl Stated<'_> {
                 number(weights / 1e9),
                 number(device.usable_memory() / 1e9),
             )
-        } else {
-            format!("a width of {ranks} does not divide the heads of {}", target.name())
         };
-        let working = listed((1..=MOST_RANKS).filter(|ranks| self.profile(*ranks).is_some()));
+        let working = listed((1..=MAX_RANKS).filter(|ranks| self.profile(*ranks).is_some()));
         Error(if working.is_empty() {
             format!(
-                "{cause}, and no width up to {MOST_RANKS} works; use --quantize, a larger device or a smaller model"
+                "{cause}, and no width up to {MAX_RANKS} works; use --quantize, a larger device or a smaller model"
             )
         } else {
             format!("{cause}; give --tensor-parallel one of the widths that work: {working}")
@@ -111,7 +115,7 @@ impl Stated<'_> {
         let widths = fixed.map_or(SEARCHED.into(), |ranks| vec![ranks]);
         let profiles = Vec::from_iter(widths.iter().filter_map(|ranks| self.profile(*ranks)));
         if profiles.is_empty() {
-            let widest = widths.iter().rfind(|ranks| self.target.allows(**ranks));
+            let widest = widths.iter().rfind(|ranks| self.undivided(**ranks).is_none());
             return Err(self.refusal(*widest.unwrap_or(&widths[0])));
         }
         let unusable =

@@ -64,12 +64,11 @@ fn a_row_reads_its_own_experts_and_many_rows_read_all_in_their_own_format() {
 #[test]
 fn collectives_move_the_bytes_of_their_way_of_combining() {
     let mut model = llama_70b(Storage::default());
-    assert_eq!(model.combining, Combining::Tree);
     assert_eq!(model.shard(1).exchanges.large.collectives, 0);
     // Collectives and bytes a row in each layer, for a small pass and then for a large one.
     for (combining, expected) in [
         (Combining::Gather, [(4, 121_856), (4, 121_856)]),
-        (Combining::Tree, [(2, 229_376), (4, 57_344)]),
+        (Combining::Tandem, [(2, 229_376), (4, 57_344)]),
         (Combining::AllReduce, [(2, 57_344), (2, 57_344)]),
     ] {
         model.combining = combining;

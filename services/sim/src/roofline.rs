@@ -132,7 +132,7 @@ impl Profile {
     /// A node with a `device` for each rank, unless the weights do not fit.
     pub fn stated(device: &Device, target: &Shard, draft: Option<&Shard>) -> Option<Self> {
         let both = Vec::from_iter([target].into_iter().chain(draft));
-        let kv_copies = (target.kv_share * target.ranks as f64) as usize;
+        let kv_copies = (target.kv_share * target.ranks as f64).round() as usize;
         Some(Self {
             device: device.name.into(),
             is_measured: false,

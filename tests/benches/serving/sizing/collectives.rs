@@ -16,7 +16,7 @@ pub fn run(options: &Options) {
         model.name(),
         device.name
     );
-    for combining in [Combining::Gather, Combining::Tree, Combining::AllReduce] {
+    for combining in [Combining::Gather, Combining::Tandem, Combining::AllReduce] {
         model.combining = combining;
         let roofline = Roofline { device, shard: &model.shard(RANKS) };
         for rows in ROWS {
