@@ -229,12 +229,9 @@ async fn a_plan_is_made_from_a_measured_profile_or_from_stated_figures() {
     refuse(run(&folder, &format!("plan {load}")), "needs a device", "--profile").await;
     let wider = format!("plan --profile p.json --tensor-parallel 2 {load}");
     refuse(run(&folder, &wider), "width 1 only", "--gpu").await;
-    refuse(
-        run(&folder, &format!("plan --profile p.json --quantize int4 {load}")),
-        "--quantize",
-        "--profile",
-    )
-    .await;
+    let (code, _, err) =
+        finish(run(&folder, &format!("plan --profile p.json --quantize int4 {load}"))).await;
+    assert!(code == Some(2) && err.contains("--quantize"), "{err}");
 }
 
 #[tokio::test]

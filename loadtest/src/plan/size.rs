@@ -15,6 +15,8 @@ const MOST_VOCAB: f64 = 131_072.0;
 /// The most of the active parameters that the embedding table takes, and the output layer as many.
 const TABLE_SHARE: f64 = 1.0 / 16.0;
 const ACTIVE_EXPERTS: f64 = 8.0;
+/// All parameters over the active ones. More could need more experts than a layer may have.
+const MOST_SPARSITY: f64 = 256.0;
 
 /// A model's parameters as its name gives them, such as 70B or 235B-A22B.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -36,8 +38,8 @@ impl FromStr for ModelSize {
         if !(1e7..=1e14).contains(&total) || active < 1e7 {
             return Err("give from 10M to 100000B parameters");
         }
-        if active > total {
-            return Err("the active parameters, after -A, cannot be more than all");
+        if !(total / MOST_SPARSITY..=total).contains(&active) {
+            return Err("give active parameters, after -A, from a 256th of all up to all");
         }
         Ok(Self { total, active })
     }

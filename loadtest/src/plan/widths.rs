@@ -94,8 +94,9 @@ impl Stated<'_> {
             let shards = [target.shard(ranks)].into_iter().chain(self.draft_shard(ranks));
             let weights: f64 = shards.map(|shard| shard.weight_bytes).sum();
             format!(
-                "the weights and KV of {} do not fit on {ranks} × {}: weights take {} GB of the {} GB that each may use",
+                "{}{} and its KV do not fit on {ranks} × {}: weights take {} GB of the {} GB that each may use",
                 target.name(),
+                if self.draft.is_some() { " with its draft" } else { "" },
                 device.name,
                 number(weights / 1e9),
                 number(device.usable_memory() / 1e9),

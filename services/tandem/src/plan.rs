@@ -4,7 +4,7 @@ use std::io::Write;
 use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 
-use anyhow::{Context, anyhow};
+use anyhow::{Context, anyhow, ensure};
 use bytesize::ByteSize;
 use clap::{Args, ValueEnum};
 use tandem_checkpoint::{CONFIG, Outline, Quantize, quiet};
@@ -170,6 +170,10 @@ async fn open(
         return Ok(size.map(|size| Model::typical(size, storage)).transpose()?);
     };
     let outline = if is_config_file(name) {
+        ensure!(
+            Path::new(name).exists(),
+            "there is no file {name}; give the path of a config.json"
+        );
         Outline::from_file(Path::new(name))?
     } else {
         Outline::open(name, &quiet()).await?
@@ -190,6 +194,10 @@ impl Planning {
         let target = open(models.model.as_deref(), models.model_size, storage).await?;
         let mut target = target.with_context(|| missing("--model"))?;
         if let Some(size) = models.kv_per_token {
+            ensure!(
+                (1..1 << 30).contains(&size.0),
+                "--kv-per-token is {size}; give from 1B to under 1GiB"
+            );
             target.kv_bytes_per_token = size.0;
         }
         let storage = Storage { quantize: precision.of_draft().quantize, ..storage };

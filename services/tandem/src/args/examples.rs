@@ -47,6 +47,7 @@ Examples, with a server running:
 pub const PLAN: &str = "\
 Examples:
   tandem plan --gpu h100 --model-size 8B --rate 40 --ttft-target 500ms --gap-target 40ms
+  tandem plan --gpu h200 --model Qwen/Qwen3-235B-A22B-FP8 --rate 20 --gap-target 50ms
   tandem plan --profile profile.json --rate 1 --ttft-target 10s";
 
 pub const DISTILL: &str = "\
