@@ -110,51 +110,33 @@ fn ttft_limit(choices: &NodeChoices, traffic: &Traffic) -> f64 {
     TTFT * usual(alone.records())[0]
 }
 
-/// The best of each kind of cluster at one point.
-#[derive(Clone, Copy)]
-struct Contenders {
+/// The best cluster of each kind at one limit on gaps.
+struct Outcome {
+    limit: f64,
     colocated: Best,
     always: Best,
+    /// The higher rate of `always` and `never` on the cluster of `always`.
+    better_mode: f64,
+    /// The rate of `auto` on that cluster. It has both targets, since it decides by them.
+    auto: f64,
 }
 
-/// Returns the rate of `auto` on the cluster that is best for `always`. It has both targets, which it decides by.
-fn check_auto(point: &Point<'_>, always: Best, report: &mut Report) -> f64 {
-    let never = Setting {
-        mode: Disaggregate::Never,
-        has_gap_target: true,
-        has_ttft_target: true,
-        ..always.setting
-    };
-    let better_mode = point.improve(always, [never]).rate;
-    let auto = point.rate(Setting { mode: Disaggregate::Auto, ..never }, better_mode);
-    if better_mode > 0.0 {
-        report.line("auto / the better fixed mode", [auto / better_mode], Target::AtLeast(0.95));
-    }
-    auto
+/// One model on one trace.
+struct Comparison {
+    ttft: f64,
+    outcomes: Vec<Outcome>,
 }
 
-fn panel(
-    subject: &Subject,
-    device: &Device,
-    traffic: &Traffic,
-    report: &mut Report,
-) -> anyhow::Result<Panel> {
-    let target = &(subject.model)();
-    let choices =
-        &NodeChoices::stated(Stated { device, target, draft: None }, FixedWidths::default())?;
-    let gpus = subject.gpus;
+fn compare(subject: &Subject, device: &Device, traffic: &Traffic) -> Comparison {
+    let stated = Stated { device, target: &(subject.model)(), draft: None };
+    let choices = &NodeChoices::stated(stated, FixedWidths::default()).expect("the model fits");
     let ttft = ttft_limit(choices, traffic);
-    println!(
-        "Simulated, {} on {gpus} × {}, {}: requests/s a GPU, with a first token within {ttft:.2} s",
-        target.name(),
-        device.name,
-        traffic.name
-    );
-    let colocated = colocated_clusters(choices, gpus);
-    let disaggregated = disaggregated_clusters(choices, gpus);
-    let guess = |setting| Best { setting, rate: gpus as f64 };
-    let mut best = Contenders { colocated: guess(colocated[0]), always: guess(disaggregated[0]) };
-    let mut curves = CURVES.map(|name| (name.to_string(), Vec::new()));
+    let all_colocated = colocated_clusters(choices, subject.gpus);
+    let all_disaggregated = disaggregated_clusters(choices, subject.gpus);
+    let guess = |setting| Best { setting, rate: subject.gpus as f64 };
+    let mut colocated = guess(all_colocated[0]);
+    let mut always = guess(all_disaggregated[0]);
+    let mut outcomes = Vec::new();
     for limit in subject.limits {
         let targets = Targets { ttft: Some(ttft), gap: Some(limit / 1e3), ..NO_TARGETS };
         let point = Point { choices, traffic, targets };
@@ -162,30 +144,45 @@ fn panel(
             let found = point.best(settings, similar);
             point.improve(found, other_flags(found.setting))
         };
-        best = Contenders {
-            colocated: search(&colocated, best.colocated),
-            always: search(&disaggregated, best.always),
-        };
-        let each = |rate: f64| rate / gpus as f64;
-        let Contenders { colocated, always } = best;
+        colocated = search(&all_colocated, colocated);
+        always = search(&all_disaggregated, always);
+        let with_mode =
+            |mode| Setting { mode, has_gap_target: true, has_ttft_target: true, ..always.setting };
+        let better_mode = point.improve(always, [with_mode(Disaggregate::Never)]).rate;
+        let auto = point.rate(with_mode(Disaggregate::Auto), better_mode);
+        outcomes.push(Outcome { limit, colocated, always, better_mode, auto });
+    }
+    Comparison { ttft, outcomes }
+}
+
+fn show(subject: &Subject, trace: &str, comparison: &Comparison, report: &mut Report) -> Panel {
+    let title = format!("{} on {} GPUs, {trace}", subject.name, subject.gpus);
+    println!("{title}, with a first token within {:.2} s", comparison.ttft);
+    let each = |rate: f64| rate / subject.gpus as f64;
+    let mut curves = CURVES.map(|name| (name.to_string(), Vec::new()));
+    for Outcome { limit, colocated, always, better_mode, auto } in &comparison.outcomes {
+        let gain = |rate: f64| rate / colocated.rate;
         println!("  gaps within {limit} ms");
         println!("    colocated {:.4}: {}", each(colocated.rate), colocated.setting);
-        println!("    always    {:.4}: {}", each(always.rate), always.setting);
-        let auto = check_auto(&point, always, report);
         println!(
-            "    auto      {:.4}; over colocated, always gives {:.2} and auto {:.2}",
-            each(auto),
-            always.rate / colocated.rate,
-            auto / colocated.rate
+            "    always    {:.4}, {:.2} times that: {}",
+            each(always.rate),
+            gain(always.rate),
+            always.setting
         );
-        for ((_, points), rate) in curves.iter_mut().zip([auto, colocated.rate, always.rate]) {
-            points.push((limit, each(rate)));
+        println!("    auto      {:.4}, {:.2} times that", each(*auto), gain(*auto));
+        if *better_mode > 0.0 {
+            report.line(
+                "auto / the better fixed mode",
+                [auto / better_mode],
+                Target::AtLeast(0.95),
+            );
+        }
+        for ((_, points), rate) in curves.iter_mut().zip([*auto, colocated.rate, always.rate]) {
+            points.push((*limit, each(rate)));
         }
     }
-    Ok(Panel {
-        title: format!("{} on {gpus} GPUs, {}", subject.name, traffic.name),
-        curves: curves.into(),
-    })
+    Panel { title, curves: curves.into() }
 }
 
 pub fn run(
@@ -198,16 +195,24 @@ pub fn run(
     let is_wanted = |subject: &&Subject| {
         options.sizes.is_empty() || options.sizes.iter().any(|size| size == subject.name)
     };
+    let subjects = Vec::from_iter(SUBJECTS.iter().filter(is_wanted));
+    let title = format!("Simulated, not measured: good requests a second for each {}", device.name);
+    println!("{title}");
     let mut rows = Vec::new();
     // A trace may give many requests the same time, and no lower speed would part those.
-    for traffic in Traffic::all(traces, &["--arrival=poisson", "--rate=1"])? {
-        let row = SUBJECTS
-            .iter()
-            .filter(is_wanted)
-            .map(|subject| panel(subject, device, &traffic, report));
-        rows.push(row.collect::<anyhow::Result<Vec<_>>>()?);
+    for traffic in &Traffic::all(traces, &["--arrival=poisson", "--rate=1"])? {
+        std::thread::scope(|scope| {
+            let runs = Vec::from_iter(
+                subjects.iter().map(|subject| scope.spawn(|| compare(subject, device, traffic))),
+            );
+            let comparisons = runs.into_iter().map(|run| run.join().expect("it has run"));
+            let panels = subjects
+                .iter()
+                .zip(comparisons)
+                .map(|(subject, comparison)| show(subject, &traffic.name, &comparison, report));
+            rows.push(Vec::from_iter(panels));
+        });
     }
-    let title = format!("Simulated, not measured: goodput for each {}", device.name);
     plots.map_or(Ok(()), |folder| {
         panels::write(&folder.join("goodput-simulated.svg"), &title, &rows)
     })
