@@ -10,7 +10,7 @@ use crate::report::{Report, Target};
 use crate::site::Site;
 
 /// In plain steps.
-const LIMITS: [f64; 6] = [1.1, 1.25, 1.5, 2.0, 3.0, 5.0];
+const LIMITS: [f64; 4] = [1.5, 2.0, 3.0, 5.0];
 /// The limit on the first token, in what nine of ten requests take alone.
 pub const TTFT: f64 = 4.0;
 const NAMES: [&str; 5] = [
@@ -49,6 +49,10 @@ fn show(
         ratio.map(|ratio| {
             report.line("auto / the better fixed mode", [ratio], Target::AtLeast(0.95))
         });
+        if goodputs[3] > 0.0 {
+            let ratio = goodputs[4] / goodputs[3];
+            report.line("--gap-target / the best fixed chunk", [ratio], Target::AtLeast(0.95));
+        }
     }
     let curve = |(at, name): (usize, &&str)| {
         (name.to_string(), rows.iter().map(|(x, y)| (*x, y[at])).collect())
@@ -64,7 +68,7 @@ pub async fn measured(plots: Option<&Path>, report: &mut Report) -> anyhow::Resu
     let test = async |nodes: usize, flags: &str, load: &str| {
         let (router, _) = super::router(&site, "0,1", flags, nodes).await;
         let line = format!(
-            "loadtest --router {} --prompt-tokens 64-448 --output-tokens 32-64 {load}",
+            "loadtest --router {} --prompt-tokens 32-224 --output-tokens 16-32 {load}",
             router.address
         );
         site.json("0,1", &format!("{line} --output result.json")).await?;
@@ -107,25 +111,30 @@ pub async fn measured(plots: Option<&Path>, report: &mut Report) -> anyhow::Resu
     stop(nodes).await?;
 
     let mut rows = Vec::from(LIMITS.map(|limit| (limit, vec![0.0; NAMES.len()])));
-    rows.remove(1);
-    for (limit, row) in &mut rows {
-        for (at, mode) in [(0, "auto"), (1, "always"), (2, "never"), (4, "never")] {
-            let nodes = start([if at == 4 { "decode" } else { "prefill" }, "decode"], 512).await;
-            let flags = format!(
-                "--disaggregate {mode} --ttft-target {ttft}s --gap-target {}s",
-                *limit * plain
-            );
-            // Nodes keep a target only once they have timed steps with prompts and answers in them.
-            test(2, &flags, &format!("--rate {rate} --requests 10 --seed 1")).await?;
-            row[at] = good(&test(2, &flags, &load).await?, *limit);
-            stop(nodes).await?;
-        }
-    }
+    let aiming = async |first_role: &str, mode: &str, limit: f64| {
+        let nodes = start([first_role, "decode"], 512).await;
+        let gap = limit * plain;
+        let flags = format!("--disaggregate {mode} --ttft-target {ttft}s --gap-target {gap}s");
+        // Nodes keep a target only once they have timed steps with prompts and answers in them.
+        test(2, &flags, &format!("--rate {rate} --requests 10 --seed 1")).await?;
+        let goodput = good(&test(2, &flags, &load).await?, limit);
+        stop(nodes).await?;
+        anyhow::Ok(goodput)
+    };
+    // Runs that are compared follow each other, since the host's speed drifts.
     for chunk in [4, 8, 16] {
         let nodes = start(["decode"; 2], chunk).await;
         let records = test(2, &format!("--ttft-target {ttft}s"), &load).await?;
         rows.iter_mut().for_each(|(limit, row)| row[3] = good(&records, *limit).max(row[3]));
         stop(nodes).await?;
+    }
+    for (limit, row) in &mut rows {
+        row[4] = aiming("decode", "never", *limit).await?;
+    }
+    for (limit, row) in &mut rows {
+        for (at, mode) in ["auto", "always", "never"].into_iter().enumerate() {
+            row[at] = aiming("prefill", mode, *limit).await?;
+        }
     }
     show(&rows, plots, "goodput-cpu.svg", "SmolLM2-135M on two cores", report)
 }
