@@ -224,10 +224,10 @@ impl Pace {
         queue.max(self.wait_for_room(work))
     }
 
-    /// Answers free no blocks while the device computes prompts. The prompt of `work` counts too, since it
-    /// keeps the requests after it from their room.
+    /// Until there is room for `work`, or a negative time if there is room to spare. Answers free no blocks while
+    /// the device computes prompts. The prompt of `work` counts too, since it keeps later requests from their room.
     #[inline]
-    fn wait_for_room(&self, work: &Work) -> f64 {
+    pub fn wait_for_room(&self, work: &Work) -> f64 {
         if self.per_freed == 0.0 {
             return 0.0;
         }

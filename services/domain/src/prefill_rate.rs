@@ -59,3 +59,29 @@ impl PrefillRate {
         work.rows * step / chunk
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_long_prompt_takes_about_as_long_as_its_chunks_do_one_by_one() {
+        let latency = LatencyModel::prior(0.01);
+        let mut decoding = Pass::default();
+        decoding.add(500, 1, 1);
+        for (limit, len) in [(0.02, 10_000), (0.05, 30_000)] {
+            let mut seconds = 0.0;
+            let mut computed = 0;
+            while computed < len {
+                let rows = latency.rows_within(limit, decoding, computed, len - computed).max(1);
+                let mut pass = decoding;
+                pass.add(computed, rows, 1);
+                seconds += latency.of(pass);
+                computed += rows;
+            }
+            let rate = PrefillRate::new(&latency, decoding, Some(limit), 2048);
+            let ratio = rate.seconds(&Work::prompt(len, 0)) / seconds;
+            assert!((0.85..1.1).contains(&ratio), "{limit}: {ratio}");
+        }
+    }
+}

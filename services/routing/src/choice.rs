@@ -123,11 +123,17 @@ impl CostFunction<'_> {
         (LEAST_ANSWERS + node.pace.answers) * busy + if is_risky { RISK } else { 0.0 }
     }
 
-    /// Whether computing the prompt on a decode node would make more than one handoff to it late. Those that
-    /// are waiting for its steps are delayed by the prompt's time, and as many arrive in a step as answers end.
+    /// Whether computing the prompt on a decode node would make handoffs to it late. Those that are waiting for
+    /// its steps are delayed by the prompt's time, and as many arrive in a step as answers end. If its pool
+    /// runs out meanwhile, all of them wait.
     fn spoils_handoffs(&self, slot: usize) -> bool {
-        let handoffs = HANDOFF_STEPS * self.loads[slot].pace.answers / USUAL_ANSWER as f64;
-        self.targets.ttft.is_some_and(|ttft| handoffs * self.busy(slot) > SPARE_TTFT * ttft)
+        let pace = &self.loads[slot].pace;
+        let work = Work::prompt(self.job.prompt, self.cached(slot));
+        let handoffs = HANDOFF_STEPS * pace.answers / USUAL_ANSWER as f64;
+        self.targets.ttft.is_some_and(|ttft| {
+            handoffs * pace.busy(&work) > SPARE_TTFT * ttft
+                || pace.wait_for_room(&work) > SPARE_TTFT * ttft
+        })
     }
 
     /// A decode node that is sent the KV by the `prefill` node.

@@ -222,11 +222,14 @@ fn auto_keeps_long_prompts_off_an_unsteady_node_unless_they_would_be_late() {
 #[test]
 fn auto_saves_no_prompt_on_a_decode_node_at_the_cost_of_several_handoffs() {
     let targets = Targets { ttft: Some(3.0), gap: None };
-    for (answers, nodes, retry) in
-        [(8, "d1", Ok("d1".into())), (300, "p1 d1", Err(RouteError::NoPrefillNode))]
-    {
+    for (answers, free_tokens, nodes, retry) in [
+        (8, 1 << 20, "d1", Ok("d1".into())),
+        (300, 1 << 20, "p1 d1", Err(RouteError::NoPrefillNode)),
+        (8, 0, "p1 d1", Err(RouteError::NoPrefillNode)),
+    ] {
         let mut table = table(RoutingPolicy { targets, ..Auto.into() }, "p1 d1");
-        table.report(&id("d1"), answering(answers));
+        let forecast = Forecast { free_tokens, ..answering(answers).forecast };
+        table.report(&id("d1"), Report { forecast, ..Report::default() });
         table.report(&id("p1"), busy(Work::prompt(9000, 0)));
         assert_eq!(ask(&mut table, 0.0, job(1500, &[])), nodes);
         let refused = Job { avoid: &[id("p1")], ..job(1500, &[]) };

@@ -120,38 +120,17 @@ fn chunks_of_a_size_that_has_not_run_keep_the_gap_target() {
     assert!(steps.iter().all(|step| *step <= 0.3) && steps.len() < 40, "{steps:?}");
 }
 
-/// Reading the KV of 4,000 tokens takes 80 ms.
-fn node_with_dear_keys() -> Node {
-    let mut node = season(costing(|pass| {
-        plain_cost(pass) + 2e-5 * pass.keys as f64 + 1e-7 * pass.pairs as f64
-    }));
-    node.answer(0.2, 1);
-    node.start(SeqId(9), 4000, 1, urgent(0));
-    node.steps_until(SeqId(9));
-    node
-}
-
 #[test]
 fn a_chunk_is_sized_for_its_own_prompt_and_not_for_a_longer_one_behind_it() {
-    let mut node = node_with_dear_keys();
-    node.start(SeqId(2), 4000, 1, urgent(0));
+    let mut node = season(costing(|pass| plain_cost(pass) + 3e-6 * pass.pairs as f64));
+    node.answer(0.2, 1);
+    node.start(SeqId(2), 2000, 1, urgent(0));
     while node.scheduler.sequences[&SeqId(2)].missing() > 200 {
         node.step();
     }
     node.start(PROMPT, 200, 1, urgent(-1));
     let steps = node.steps_until(PROMPT);
-    assert!(steps.len() <= 7, "{steps:?}");
-}
-
-#[test]
-fn the_forecast_of_a_long_prompt_counts_the_kv_that_each_chunk_reads() {
-    let mut node = node_with_dear_keys();
-    let forecast = AdmissionController::new(99, node.scheduler.stats()).forecast();
-    let targets = Targets { ttft: None, gap: Some(0.2) };
-    let pace = forecast.pace(forecast.latency.as_ref().unwrap(), targets);
-    node.start(PROMPT, 2500, 1, urgent(0));
-    let error = pace.reading(&Work::prompt(2500, 0)) / node.steps_until(PROMPT).iter().sum::<f64>();
-    assert!((0.8..1.2).contains(&error), "{error}");
+    assert!((4..=8).contains(&steps.len()), "{steps:?}");
 }
 
 #[test]
