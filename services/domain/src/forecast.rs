@@ -156,6 +156,8 @@ pub struct Pace {
     per_key: f64,
     /// The prompts that are deferred there.
     pub deferred: f64,
+    /// The larger part that its answers take of its KV pool, or of the time that the gap target leaves them.
+    pub fullness: f64,
     /// The device's time for a prompt's row and pair.
     busy: [f64; 2],
     rate: PrefillRate,
@@ -192,18 +194,24 @@ impl Forecast {
         let rate = PrefillRate::new(latency, decoding, limit, most.saturating_sub(decoding.rows));
         let timely_queue = rate.seconds(&timely);
         let row = latency.of(Pass { rows: most, ..Pass::default() }) / most as f64;
+        let room = self.free_tokens as f64 - unplaced;
+        let pool_used = context / (context + room).max(1.0);
+        let lone_step = latency.of(pass(1.0, 0.0));
+        let gap_used =
+            gap.map_or(0.0, |gap| (step - lone_step) / (GAP_USED * gap - lone_step).max(0.0));
         Pace {
             answers,
             step,
             per_answer: (later - step).max(0.0) / 7.0,
             per_key: key + pair,
             deferred: self.deferred.waiting,
+            fullness: pool_used.max(gap_used),
             busy: [row, pair],
             rate,
             timely_queue,
             whole_queue: timely_queue + rate.seconds(&self.deferred),
             ttft: targets.ttft.unwrap_or(f64::INFINITY),
-            room: self.free_tokens as f64 - unplaced,
+            room,
             per_freed: if answers >= 1.0 {
                 USUAL_ANSWER as f64 * step / context.max(1.0)
             } else {

@@ -16,6 +16,10 @@ const LEAST_ANSWERS: f64 = 0.5;
 const HANDOFF_STEPS: f64 = 2.0;
 /// A delay of this part of the TTFT target is taken to make a handoff late on a busy node.
 const SPARE_TTFT: f64 = 0.25;
+/// A decode node that is fuller is about to turn answers away, and a prompt there would keep them longer.
+const NEARLY_FULL: f64 = 0.75;
+/// Even such a node computes the rest of a prompt of which it holds this part.
+const MOSTLY_CACHED: f64 = 0.9;
 /// Nodes that have as much cached take turns if their costs differ by less than so many times what the
 /// prompt takes. Another router may have sent as much since they reported.
 const TIE: f64 = 1.0;
@@ -123,17 +127,19 @@ impl CostFunction<'_> {
         (LEAST_ANSWERS + node.pace.answers) * busy + if is_risky { RISK } else { 0.0 }
     }
 
-    /// Whether computing the prompt on a decode node would make handoffs to it late. Those that are waiting for
-    /// its steps are delayed by the prompt's time, and as many arrive in a step as answers end. If its pool
-    /// runs out meanwhile, all of them wait.
+    /// Whether computing the prompt on a decode node would have handoffs to it late or turned away. Those that
+    /// are waiting for its steps are delayed by the prompt's time, and as many arrive in a step as answers end.
+    /// If its pool runs out meanwhile, all of them wait.
     fn spoils_handoffs(&self, slot: usize) -> bool {
+        if self.cached(slot) as f64 > MOSTLY_CACHED * self.job.prompt as f64 {
+            return false;
+        }
         let pace = &self.loads[slot].pace;
         let work = Work::prompt(self.job.prompt, self.cached(slot));
         let handoffs = HANDOFF_STEPS * pace.answers / USUAL_ANSWER as f64;
-        self.targets.ttft.is_some_and(|ttft| {
-            handoffs * pace.busy(&work) > SPARE_TTFT * ttft
-                || pace.wait_for_room(&work) > SPARE_TTFT * ttft
-        })
+        let delay = (handoffs * pace.busy(&work)).max(pace.wait_for_room(&work));
+        pace.fullness > NEARLY_FULL
+            || self.targets.ttft.is_some_and(|ttft| delay > SPARE_TTFT * ttft)
     }
 
     /// A decode node that is sent the KV by the `prefill` node.

@@ -225,7 +225,8 @@ fn auto_saves_no_prompt_on_a_decode_node_at_the_cost_of_several_handoffs() {
     for (answers, free_tokens, nodes, retry) in [
         (8, 1 << 20, "d1", Ok("d1".into())),
         (300, 1 << 20, "p1 d1", Err(RouteError::NoPrefillNode)),
-        (8, 0, "p1 d1", Err(RouteError::NoPrefillNode)),
+        (8, 1300, "p1 d1", Err(RouteError::NoPrefillNode)),
+        (4, 1000, "p1 d1", Err(RouteError::NoPrefillNode)),
     ] {
         let mut table = table(RoutingPolicy { targets, ..Auto.into() }, "p1 d1");
         let forecast = Forecast { free_tokens, ..answering(answers).forecast };
