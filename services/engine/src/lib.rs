@@ -8,7 +8,6 @@ mod hidden_states;
 mod loaded_models;
 mod logits_processor;
 mod model_runner;
-mod pool_sizes;
 mod proposer;
 mod rank_group;
 mod rank_pools;

@@ -14,6 +14,12 @@ const HELD_UP: f64 = 20.0;
 const LEAST_ANSWERS: f64 = 0.5;
 /// The steps of the decode node that a handoff waits for: to reserve, and to take the KV in.
 const HANDOFF_STEPS: f64 = 2.0;
+/// A delay of this part of the TTFT target is taken to make a handoff late on a busy node.
+const SPARE_TTFT: f64 = 0.25;
+/// A decode node that is fuller is about to turn answers away, and a prompt there would keep them longer.
+const NEARLY_FULL: f64 = 0.75;
+/// Even such a node computes the rest of a prompt of which it holds this part.
+const MOSTLY_CACHED: f64 = 0.9;
 /// Nodes that have as much cached take turns if their costs differ by less than so many times what the
 /// prompt takes. Another router may have sent as much since they reported.
 const TIE: f64 = 1.0;
@@ -102,7 +108,7 @@ impl CostFunction<'_> {
         let work = Work::prompt(self.job.prompt, self.cached(slot));
         let time = node.pace.wait(&work) + node.pace.reading(&work);
         let busy = node.pace.busy(&work);
-        self.offer(slot, time + HELD_UP * busy + self.miss(time), TIE * busy)
+        self.offer(slot, time + (HELD_UP + node.pace.deferred) * busy + self.miss(time), TIE * busy)
     }
 
     /// A decode node that computes the prompt itself.
@@ -119,6 +125,21 @@ impl CostFunction<'_> {
         let is_long = busy > node.pace.step(&Work::default());
         let is_risky = node.is_unsteady && is_long && node.pace.answers > 0.0;
         (LEAST_ANSWERS + node.pace.answers) * busy + if is_risky { RISK } else { 0.0 }
+    }
+
+    /// Whether computing the prompt on a decode node would have handoffs to it late or turned away. Those that
+    /// are waiting for its steps are delayed by the prompt's time, and as many arrive in a step as answers end.
+    /// If its pool runs out meanwhile, all of them wait.
+    fn spoils_handoffs(&self, slot: usize) -> bool {
+        if self.cached(slot) as f64 > MOSTLY_CACHED * self.job.prompt as f64 {
+            return false;
+        }
+        let pace = &self.loads[slot].pace;
+        let work = Work::prompt(self.job.prompt, self.cached(slot));
+        let handoffs = HANDOFF_STEPS * pace.answers / USUAL_ANSWER as f64;
+        let delay = (handoffs * pace.busy(&work)).max(pace.wait_for_room(&work));
+        pace.fullness > NEARLY_FULL
+            || self.targets.ttft.is_some_and(|ttft| delay > SPARE_TTFT * ttft)
     }
 
     /// A decode node that is sent the KV by the `prefill` node.
@@ -138,6 +159,7 @@ impl Table {
     /// Chooses a job's nodes, and counts it on them.
     pub fn route(&mut self, now: f64, job: &Job<'_>) -> Result<Route, RouteError> {
         self.broken_links.retain(|_, until| *until > now);
+        self.forget_attempts(job);
         let depths = self.index.depths(job.prefix_hashes, self.loads.len());
         let (decode, prefill) = self.choose(job, &depths)?;
         let mut book = |slot: usize, work: &dyn Fn(usize) -> Work| {
@@ -185,6 +207,8 @@ impl Table {
             let offers = decode.iter().filter_map(|s| Some(costs.helped(*s, &reader(*s)?)));
             best(&Vec::from_iter(offers)).map(|offer| (offer, reader(offer.slot).map(|r| r.slot)))
         });
+        let has_handoffs = helped.is_some() || (hands_off && is_refused && !decode.is_empty());
+        decode.retain(|slot| !(has_handoffs && costs.spoils_handoffs(*slot)));
         let alone = || {
             let offer = best(&Vec::from_iter(decode.iter().map(|slot| costs.alone(*slot))))?;
             Some(Offer { cost: offer.cost + costs.disturbance(offer.slot), ..offer })
@@ -193,6 +217,7 @@ impl Table {
         let ways =
             may_be_alone.then(alone).flatten().map(|offer| (offer, None)).into_iter().chain(helped);
         let way = ways.min_by(|a, b| a.0.cost.total_cmp(&b.0.cost));
-        way.map(|(offer, prefill)| (offer.slot, prefill)).ok_or(RouteError::NoDecodeNode)
+        let error = if has_handoffs { RouteError::NoPrefillNode } else { RouteError::NoDecodeNode };
+        way.map(|(offer, prefill)| (offer.slot, prefill)).ok_or(error)
     }
 }

@@ -22,6 +22,7 @@ fn busy(work: Work) -> Report {
             step_tokens: 512,
             free_tokens: 1 << 20,
             work,
+            deferred: Work::default(),
         },
         ..Report::default()
     }
@@ -160,6 +161,28 @@ fn a_prompt_follows_its_longest_cached_prefix_unless_the_queue_there_costs_more(
 }
 
 #[test]
+fn a_prompt_that_was_turned_away_does_not_count_as_cached_on_its_next_attempt() {
+    let mut table = table(Auto, "p1 d1");
+    table.report(&id("d1"), answering(3));
+    let prefix_hashes = prefix_hashes(4001);
+    let job = job(4001, &prefix_hashes);
+    assert_eq!(ask(&mut table, 0.0, job), "p1 d1");
+    let retry = table.route(0.0, &Job { avoid: &[id("p1")], ..job }).unwrap();
+    assert_eq!((names(&retry), retry.decode.cached), ("d1".into(), 0));
+}
+
+#[test]
+fn a_deferred_prompt_holds_up_only_prompts_that_will_be_deferred_too() {
+    let targets = Targets { ttft: Some(3.0), gap: None };
+    let mut table = table(RoutingPolicy { targets, ..Always.into() }, "p1 p2 d1");
+    let mut report = busy(Work::prompt(20_000, 0));
+    report.forecast.deferred = report.forecast.work;
+    table.report(&id("p1"), report);
+    table.report(&id("p2"), busy(Work::prompt(3000, 0)));
+    assert_eq!([500, 20_000].map(|len| ask(&mut table, 0.0, job(len, &[]))), ["p1 d1", "p2 d1"]);
+}
+
+#[test]
 fn auto_hands_off_long_prompts_but_not_short_cached_or_late_ones() {
     let mut table = table(Auto, "p1 d1");
     let prefix_hashes = prefix_hashes(4001);
@@ -193,6 +216,25 @@ fn auto_keeps_long_prompts_off_an_unsteady_node_unless_they_would_be_late() {
         table.report(&id("d1"), Report { forecast, ..Report::default() });
         table.report(&id("p1"), busy(Work::prompt(3000, 0)));
         assert_eq!(ask(&mut table, 0.0, job(len, &[])), nodes, "{overrun} {len} {ttft}");
+    }
+}
+
+#[test]
+fn auto_saves_no_prompt_on_a_decode_node_at_the_cost_of_several_handoffs() {
+    let targets = Targets { ttft: Some(3.0), gap: None };
+    for (answers, free_tokens, nodes, retry) in [
+        (8, 1 << 20, "d1", Ok("d1".into())),
+        (300, 1 << 20, "p1 d1", Err(RouteError::NoPrefillNode)),
+        (8, 1300, "p1 d1", Err(RouteError::NoPrefillNode)),
+        (4, 1000, "p1 d1", Err(RouteError::NoPrefillNode)),
+    ] {
+        let mut table = table(RoutingPolicy { targets, ..Auto.into() }, "p1 d1");
+        let forecast = Forecast { free_tokens, ..answering(answers).forecast };
+        table.report(&id("d1"), Report { forecast, ..Report::default() });
+        table.report(&id("p1"), busy(Work::prompt(9000, 0)));
+        assert_eq!(ask(&mut table, 0.0, job(1500, &[])), nodes);
+        let refused = Job { avoid: &[id("p1")], ..job(1500, &[]) };
+        assert_eq!(table.route(0.0, &refused).map(|route| names(&route)), retry);
     }
 }
 
