@@ -226,7 +226,7 @@ impl Pace {
     /// Until the node gets round to `work`, and has room for it. An import waits for no prompt.
     #[inline]
     pub fn wait(&self, work: &Work) -> f64 {
-        let is_deferred = self.rate.seconds(work) > self.ttft;
+        let is_deferred = self.deferred > 0.0 && self.rate.seconds(work) > self.ttft;
         let queue = if is_deferred { self.whole_queue } else { self.timely_queue };
         let queue = if work.rows > 0.0 { queue } else { 0.0 };
         queue.max(self.wait_for_room(work))
