@@ -3,10 +3,10 @@
 
 use std::collections::{BTreeMap, VecDeque};
 
-use tandem_domain::{Forecast, Handling, USUAL_ANSWER, Work};
+use tandem_domain::{Forecast, Handling, LatencyModel, Pass, USUAL_ANSWER, Work};
 
 use crate::Scheduler;
-use crate::sequence::Sequence;
+use crate::sequence::{Sequence, Stage};
 
 /// What a scheduler has to do.
 #[derive(Clone, Debug, Default)]
@@ -16,8 +16,17 @@ pub struct SchedulerStats {
     by_priority: BTreeMap<i32, Work>,
     /// The deferred prompts among those.
     deferred: BTreeMap<i32, Work>,
+    /// The answers among those whose prompts wait on prefill nodes.
+    parked: BTreeMap<i32, Parked>,
     /// The sequences that it has ever taken.
     taken: u64,
+}
+
+#[derive(Clone, Copy, Debug, Default)]
+struct Parked {
+    answers: Work,
+    /// The seconds that they have waited so far, in all.
+    waited: f64,
 }
 
 fn work_of(sequence: &Sequence) -> Work {
@@ -30,12 +39,18 @@ impl Scheduler {
     pub fn stats(&self) -> SchedulerStats {
         let mut by_priority = BTreeMap::<_, Work>::new();
         let mut deferred = BTreeMap::<_, Work>::new();
+        let mut parked = BTreeMap::<_, Parked>::new();
         for sequence in self.sequences.values() {
             let sum = by_priority.entry(sequence.handling.priority).or_default();
             *sum = *sum + work_of(sequence);
             if sequence.is_deferred {
                 let sum = deferred.entry(sequence.handling.priority).or_default();
                 *sum = *sum + sequence.prompt_work();
+            }
+            if sequence.stage == Stage::Parked {
+                let sum = parked.entry(sequence.handling.priority).or_default();
+                sum.answers = sum.answers + Work::answer(sequence.tokens.len());
+                sum.waited += self.busy_seconds() - sequence.arrival;
             }
         }
         let forecast = Forecast {
@@ -47,7 +62,7 @@ impl Scheduler {
             work: Work::default(),
             deferred: Work::default(),
         };
-        SchedulerStats { forecast, by_priority, deferred, taken: self.totals.requests }
+        SchedulerStats { forecast, by_priority, deferred, parked, taken: self.totals.requests }
     }
 }
 
@@ -94,6 +109,29 @@ impl AdmissionController {
         Forecast { work, deferred, ..self.stats.forecast.clone() }
     }
 
+    /// The longest step that one more answer would meet among the answers `ahead` of it.
+    ///
+    /// Those whose prompts wait on prefill nodes begin one by one, while others end. Where that wait is longer
+    /// than an answer, only some of them decode at once.
+    fn step_with(&self, work: &Work, ahead: &Work, priority: i32, latency: &LatencyModel) -> f64 {
+        let parked = self.stats.parked.range(..=priority).map(|(_, parked)| parked);
+        let waited: f64 = parked.clone().map(|parked| parked.waited).sum();
+        let parked = parked.fold(Work::default(), |sum, parked| sum + parked.answers);
+        let begun = *ahead - parked;
+        let step = |of_begun: f64, of_parked: f64| {
+            let rows =
+                (work.answers + of_begun * begun.answers + of_parked * parked.answers) as usize;
+            let keys =
+                (work.context + of_begun * begun.context + of_parked * parked.context) as usize;
+            latency.of(Pass { rows, samples: rows, keys, pairs: keys })
+        };
+        let now = step(1.0, 0.0);
+        // On average, they are halfway through their wait.
+        let wait = 2.0 * waited / parked.answers.max(1.0);
+        let answers_in_wait = wait / (USUAL_ANSWER as f64 * now);
+        now.max(step((1.0 - answers_in_wait).max(0.0), answers_in_wait.recip().min(1.0)))
+    }
+
     /// A node with nothing to do takes any request, and work that is less urgent does not count.
     pub fn admit(&mut self, work: Work, handling: &Handling) -> Result<(), Busy> {
         if !handling.is_admitted {
@@ -117,9 +155,10 @@ impl AdmissionController {
             let retry_after = pace.map_or(1.0, |pace| pace.wait(&work) / 4.0);
             return Err(Busy { cause: "its queue is full", retry_after });
         }
-        let Some(pace) = pace else { return Ok(()) };
-        if work.answers > 0.0 && pace.answers > 0.0 && !targets.allow_step(pace.step(&work)) {
-            let retry_after = USUAL_ANSWER as f64 * pace.step(&work) / (pace.answers + 1.0);
+        let Some((pace, latency)) = pace.zip(ahead.latency.as_ref()) else { return Ok(()) };
+        let step = self.step_with(&work, &ahead.work, *priority, latency);
+        if work.answers > 0.0 && pace.answers > 0.0 && !targets.allow_step(step) {
+            let retry_after = USUAL_ANSWER as f64 * step / (pace.answers + 1.0);
             return Err(Busy { cause: "more answers would miss --gap-target", retry_after });
         }
         match targets.lateness(pace.wait(&work), pace.reading(&work)) {

@@ -2,10 +2,10 @@
 
 use std::collections::BTreeMap;
 
-use tandem_domain::{Blocks, SeqId};
+use tandem_domain::{Blocks, Handling, Pass, SeqId};
 use tandem_kv_cache::Handoff;
 
-use crate::sequence::{Job, Stage};
+use crate::sequence::{Job, Sequence, Stage};
 use crate::{Output, Scheduler};
 
 /// How many of the queue's prompts an import may pass, which bounds the work of a step.
@@ -59,8 +59,9 @@ impl Scheduler {
                 passed += 1;
                 continue;
             }
-            if (to_import && !self.cache.may_reserve(sequence.tokens.len())) || !self.allocate(seq)
-            {
+            let may_import =
+                || self.cache.may_reserve(sequence.tokens.len()) && self.keeps_gap(sequence);
+            if (to_import && !may_import()) || !self.allocate(seq) {
                 return;
             }
             self.waiting.remove(passed);
@@ -77,6 +78,25 @@ impl Scheduler {
             self.outputs.extend(handoff.map(|handoff| (seq, Output::Exporting(handoff))));
             self.running.push(seq);
         }
+    }
+
+    /// Whether steps stay within an import's gap target once it decodes. Admission counts on answers ending
+    /// while prompts wait on prefill nodes. If too few have, it is better that one is late than that all stutter.
+    fn keeps_gap(&self, import: &Sequence) -> bool {
+        let Handling { targets, priority, is_admitted, .. } = import.handling;
+        let latency = self.spec_decoder.target().measured();
+        let Some(latency) = latency.filter(|_| targets.gap.is_some() && !is_admitted) else {
+            return true;
+        };
+        let has_begun = |sequence: &&Sequence| {
+            let has_blocks = matches!(sequence.stage, Stage::Running | Stage::Importing);
+            has_blocks && !sequence.is_export() && sequence.handling.priority <= priority
+        };
+        let mut pass = Pass::default();
+        for answer in self.sequences.values().filter(has_begun).chain([import]) {
+            pass.add(answer.tokens.len() - 1, 1, 1);
+        }
+        pass.rows == 1 || targets.allow_step(latency.of(pass))
     }
 
     /// Rows that running sequences are waiting for, ahead of `seq`.

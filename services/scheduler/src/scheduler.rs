@@ -220,7 +220,8 @@ impl Scheduler {
     }
 
     fn insert(&mut self, seq: SeqId, mut sequence: Sequence) {
-        sequence.deadline = sequence.handling.targets.ttft.map(|ttft| self.busy_seconds() + ttft);
+        sequence.arrival = self.busy_seconds();
+        sequence.deadline = sequence.handling.targets.ttft.map(|ttft| sequence.arrival + ttft);
         self.has_deadlines |= sequence.deadline.is_some();
         self.overtake(sequence.handling.priority);
         assert!(self.sequences.insert(seq, sequence).is_none(), "{seq:?} is taken");

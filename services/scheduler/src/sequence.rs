@@ -55,7 +55,9 @@ pub struct Sequence {
     pub handling: Handling,
     /// How many more urgent sequences have passed it since its priority last changed.
     pub overtaken: u32,
-    /// When its first token is due, in [busy seconds](crate::Scheduler::busy_seconds), until that has come.
+    /// When it came, in [busy seconds](crate::Scheduler::busy_seconds).
+    pub arrival: f64,
+    /// When its first token is due on that clock, until that has come.
     pub deadline: Option<f64>,
     /// Whether it will miss its deadline, and so goes behind the others of its priority.
     pub is_deferred: bool,
@@ -82,6 +84,7 @@ impl Sequence {
             has_bad_logits: false,
             handling,
             overtaken: 0,
+            arrival: 0.0,
             deadline: None,
             is_deferred: false,
         }
