@@ -156,8 +156,10 @@ pub struct Pace {
     per_key: f64,
     /// The prompts that are deferred there.
     pub deferred: f64,
-    /// The larger part that its answers take of its KV pool, or of the time that the gap target leaves them.
-    pub fullness: f64,
+    /// The part of its KV pool that its answers take.
+    pub pool_used: f64,
+    /// The part that they take of the time that the gap target leaves them.
+    pub gap_used: f64,
     /// The device's time for a prompt's row and pair.
     busy: [f64; 2],
     rate: PrefillRate,
@@ -205,7 +207,8 @@ impl Forecast {
             per_answer: (later - step).max(0.0) / 7.0,
             per_key: key + pair,
             deferred: self.deferred.waiting,
-            fullness: pool_used.max(gap_used),
+            pool_used,
+            gap_used,
             busy: [row, pair],
             rate,
             timely_queue,

@@ -20,6 +20,9 @@ const SPARE_TTFT: f64 = 0.25;
 const NEARLY_FULL: f64 = 0.75;
 /// Even such a node computes the rest of a prompt of which it holds this part.
 const MOSTLY_CACHED: f64 = 0.9;
+/// Beyond this, chunks are so small that even the rest of a prompt stretches many steps to the gap target.
+/// Answers then last longer, and the node turns others away.
+const MOST_GAP_USED: f64 = 0.5;
 /// Nodes that have as much cached take turns if their costs differ by less than so many times what the
 /// prompt takes. Another router may have sent as much since they reported.
 const TIE: f64 = 1.0;
@@ -131,14 +134,17 @@ impl CostFunction<'_> {
     /// are waiting for its steps are delayed by the prompt's time, and as many arrive in a step as answers end.
     /// If its pool runs out meanwhile, all of them wait.
     fn spoils_handoffs(&self, slot: usize) -> bool {
+        let pace = &self.loads[slot].pace;
+        if pace.gap_used > MOST_GAP_USED {
+            return true;
+        }
         if self.cached(slot) as f64 > MOSTLY_CACHED * self.job.prompt as f64 {
             return false;
         }
-        let pace = &self.loads[slot].pace;
         let work = Work::prompt(self.job.prompt, self.cached(slot));
         let handoffs = HANDOFF_STEPS * pace.answers / USUAL_ANSWER as f64;
         let delay = (handoffs * pace.busy(&work)).max(pace.wait_for_room(&work));
-        pace.fullness > NEARLY_FULL
+        pace.pool_used > NEARLY_FULL
             || self.targets.ttft.is_some_and(|ttft| delay > SPARE_TTFT * ttft)
     }
 
