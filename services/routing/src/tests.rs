@@ -239,6 +239,24 @@ fn auto_saves_no_prompt_on_a_decode_node_at_the_cost_of_several_handoffs() {
 }
 
 #[test]
+fn auto_leaves_a_prompt_on_a_decode_node_only_while_answers_take_under_half_of_the_gap_target() {
+    let report = answering(64);
+    let latency = report.forecast.latency.as_ref().unwrap();
+    let step = |answers| {
+        let forecast = answering(answers).forecast;
+        forecast.pace(latency, Targets::default()).step(&Work::default())
+    };
+    for (used, nodes) in [(0.4, "d1"), (0.6, "p1 d1")] {
+        let gap = Some((step(0) + (step(64) - step(0)) / used) / 0.95);
+        let targets = Targets { ttft: None, gap };
+        let mut table = table(RoutingPolicy { targets, ..Auto.into() }, "p1 d1");
+        table.report(&id("d1"), report.clone());
+        table.report(&id("p1"), busy(Work::prompt(9000, 0)));
+        assert_eq!(ask(&mut table, 0.0, job(20, &[])), nodes);
+    }
+}
+
+#[test]
 fn a_pair_whose_link_failed_is_avoided_for_a_while() {
     let mut table = table(Always, "p1 p2 d1");
     let job = job(100, &[]);

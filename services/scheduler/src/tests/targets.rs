@@ -142,3 +142,38 @@ fn a_node_whose_pool_is_nearly_full_takes_no_prompt_that_would_stall_its_answers
     assert!(node.admits(Work::request(1300, 0, true), handling));
     assert!(!node.admits(Work::request(1300, 0, false), handling));
 }
+
+/// Thirty requests whose prompts are on prefill nodes. Steps with 16 answers reach their gap target.
+fn with_parked_requests() -> (Node, Handling) {
+    let mut node = season(costing(plain_cost));
+    let handling = aiming(None, Some(0.13));
+    node.answer(0.13, 1);
+    for seq in 1..=30 {
+        node.scheduler.generate(SeqId(seq), handled(10, seq as u32, 100, handling), true);
+    }
+    (node, handling)
+}
+
+#[test]
+fn handoffs_that_wait_longer_than_an_answer_takes_do_not_all_count_against_the_gap_target() {
+    let (mut node, handling) = with_parked_requests();
+    let handoff = Work::request(10, 0, true);
+    assert!(!node.admits(handoff, handling), "they may all begin at once");
+    (0..2 * tandem_domain::USUAL_ANSWER).for_each(|_| _ = node.step());
+    assert!(node.admits(handoff, handling));
+}
+
+#[test]
+fn an_import_waits_while_its_answer_would_make_the_others_miss_their_gap_target() {
+    let (mut node, _) = with_parked_requests();
+    (1..=30).for_each(|seq| assert!(node.scheduler.reserve(SeqId(seq))));
+    let reserved = |node: &mut Node| {
+        node.step();
+        let outputs = std::iter::from_fn(|| node.scheduler.poll());
+        outputs.filter(|(_, output)| matches!(output, Output::Reserved(_))).count()
+    };
+    assert!((12..=16).contains(&reserved(&mut node)));
+    assert_eq!(reserved(&mut node), 0);
+    node.scheduler.remove(SeqId(1));
+    assert_eq!(reserved(&mut node), 1);
+}
