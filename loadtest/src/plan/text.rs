@@ -2,28 +2,10 @@
 
 use std::fmt;
 
-use super::{Plan, Trial};
+use super::Plan;
+use super::trial::{Trial, nodes_in_words};
 use crate::report::grid;
 use crate::units::{number, percent};
-
-fn counted(count: usize, noun: &str) -> String {
-    format!("{count} {noun}{}", if count == 1 { "" } else { "s" })
-}
-
-/// Such as "4 prefill nodes of width 2 and 1 decode node of width 8".
-pub fn nodes_in_words(trial: &Trial) -> String {
-    let role = |nodes, noun, width| match width {
-        1 => counted(nodes, noun),
-        _ => format!("{} of width {width}", counted(nodes, noun)),
-    };
-    let decode = role(trial.setup.decode_nodes, "decode node", trial.tensor_parallel.decode);
-    match trial.setup.prefill_nodes {
-        0 => decode,
-        nodes => {
-            format!("{} and {decode}", role(nodes, "prefill node", trial.tensor_parallel.prefill))
-        }
-    }
-}
 
 const HEADING: [&str; 9] = [
     "Simulated",

@@ -11,10 +11,11 @@ mod latency_model;
 mod prefill_rate;
 mod request;
 mod step;
+mod work;
 
 pub use draft_tree::DraftTree;
 pub use events::{Failure, FinishReason, RequestStats, Sampled};
-pub use forecast::{Forecast, Handling, Pace, Targets, USUAL_ANSWER, Work};
+pub use forecast::{Forecast, Handling, Pace, Targets, USUAL_ANSWER};
 pub use hash::{BlockHash, Digest, NoiseKey, PrefixHash, hashed_tokens};
 pub use ids::{BLOCK_TOKENS, BlockId, Blocks, GroupId, NodeId, PerGroup, Role, SeqId, TokenId};
 pub use latency_model::Pass;
@@ -25,3 +26,4 @@ pub use step::DEFAULT_DRAFT_SHARE;
 pub use step::TargetWork;
 pub use step::{Chunk, Constraint, DraftWork, Proposal, Sampler, Scoring, States, StepTimes};
 pub use step::{NonFiniteLogits, TargetOutput};
+pub use work::Work;
