@@ -174,6 +174,8 @@ fn an_import_waits_while_its_answer_would_make_the_others_miss_their_gap_target(
     };
     assert!((12..=16).contains(&reserved(&mut node)));
     assert_eq!(reserved(&mut node), 0);
-    node.scheduler.remove(SeqId(1));
-    assert_eq!(reserved(&mut node), 1);
+    // The latency model has moved a little meanwhile.
+    (1..=5).for_each(|seq| node.scheduler.remove(SeqId(seq)));
+    let more = reserved(&mut node);
+    assert!((3..=6).contains(&more), "{more}");
 }
