@@ -206,7 +206,40 @@ async fn a_fuzzed_stream_causes_no_panic_and_no_wrong_page() {
 /// These need a card. `make test-rdma` runs them on Soft-RoCE in a virtual machine.
 #[cfg(all(feature = "rdma", target_os = "linux"))]
 mod rdma {
+    use std::ops::Range;
+
+    use tandem_domain::BlockId;
+
     use super::*;
+
+    /// A pool that can be divided by heads, and that the card cannot reach.
+    struct Staged(Arc<dyn KvStore>);
+
+    impl KvStore for Staged {
+        fn shape(&self) -> KvShape {
+            self.0.shape()
+        }
+
+        fn page_bytes(&self) -> usize {
+            self.0.page_bytes()
+        }
+
+        fn read(&self, layer: usize, ids: &[BlockId], into: &mut [u8]) -> Result<(), DeviceError> {
+            self.0.read(layer, ids, into)
+        }
+
+        fn write(&self, layer: usize, ids: &[BlockId], from: &[u8]) -> Result<(), DeviceError> {
+            self.0.write(layer, ids, from)
+        }
+
+        fn poison(&self, block: BlockId, slot: usize) -> Result<(), DeviceError> {
+            self.0.poison(block, slot)
+        }
+
+        fn view(&self, heads: Range<usize>) -> Option<Arc<dyn KvStore>> {
+            Some(Arc::new(Self(self.0.view(heads)?)))
+        }
+    }
 
     #[tokio::test]
     #[ignore = "needs an RDMA card"]
@@ -260,7 +293,8 @@ mod rdma {
         let staged = |width: usize, seed| {
             let kv = 8 / width;
             let heads = Heads { query: kv, kv, dim: 2 };
-            let store = || closed_pool(KvShape { layers: 2, heads, blocks: Blocks(4) }).unwrap();
+            let shape = KvShape { layers: 2, heads, blocks: Blocks(4) };
+            let store = || Arc::new(Staged(open_pool(shape).unwrap()));
             let shard = |rank| tandem_kernels::KvShard { store: store(), first_head: rank * kv };
             let shards = (0..width).map(shard).collect();
             let pool = Pool { revision: "a".into(), shards, is_required: true };
