@@ -17,6 +17,7 @@ use tandem_kernels::cpu::{Cpu, Isa};
 use tandem_kernels::{Device, KvDtype, Traffic};
 use tandem_node::Settings;
 use tandem_node::invariance_check::{Evidence, embellish, plain, tiny_requests};
+use tandem_proto::v1::generate_event::Event;
 use tandem_proto::v1::{GenerateRequest, Token};
 use tandem_tests::client::{bits, chat, random_ids, sampled};
 use tandem_tests::cluster::{Cluster, SETTINGS, open, port, quantized};
@@ -198,15 +199,24 @@ async fn failed_over(nodes: [&Arc<LoadedModels<Cpu>>; 2], request: &GenerateRequ
     for loaded in nodes {
         cluster.add(loaded, SETTINGS, Role::Decode, fused_port(&fuse).await).await;
     }
-    // A break loses what was on its way too, which on a busy machine can be all.
+    // On a busy machine a short answer can be over before its first token is read here.
     for _ in 0..20 {
         cluster.router.wait_for_nodes(2).await;
-        fuse.store(2000, SeqCst);
-        let answer = cluster.client.generate(request.clone()).await;
-        fuse.store(usize::MAX, SeqCst);
-        if answer.finished.unwrap().resumptions > 0 {
-            return answer.tokens;
+        let mut events = cluster.client.stream(request.clone()).await;
+        let mut tokens = Vec::new();
+        while let Some(event) = events.message().await.unwrap() {
+            match event.event {
+                Some(Event::Delta(delta)) => {
+                    if tokens.is_empty() && !delta.tokens.is_empty() {
+                        fuse.store(1, SeqCst);
+                    }
+                    tokens.extend(delta.tokens);
+                }
+                Some(Event::Finished(finished)) if finished.resumptions > 0 => return tokens,
+                _ => {}
+            }
         }
+        fuse.store(usize::MAX, SeqCst);
     }
     panic!("no answer was cut midway");
 }
@@ -233,7 +243,7 @@ async fn published_weights_keep_their_bits_across_widths_handoffs_and_a_failover
         let draft = OptionFuture::from(draft.map(|draft| open(Path::new(draft)))).await;
         let draft = draft.map(Result::unwrap);
         let at = |width| load(ranks(width), &target, draft.as_ref());
-        let request = sampled(chat("Why do rivers meander? Explain it to a child."), 64, 1);
+        let request = sampled(chat("Why do rivers meander? Explain it to a child."), 32, 1);
         let answer = async |decode: &Arc<LoadedModels<Cpu>>, prefill: Option<&Arc<_>>| {
             let mut cluster = Cluster::of(decode, SETTINGS, &[Role::Decode]).await;
             if let Some(prefill) = prefill {

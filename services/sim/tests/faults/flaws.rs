@@ -41,7 +41,7 @@ const FLAWS: [Flaw; 10] = [
         file: "core/src/node_core.rs",
         right: "let is_closed = matches!(input, Input::Closed);",
         wrong: "let is_closed = false;",
-        sign: "a request has no end",
+        sign: "a leak",
     },
     Flaw {
         name: "resumes a token too early",
