@@ -274,7 +274,7 @@ async fn a_rank_that_hangs_takes_its_node_out_until_it_goes_on() {
         Settings { stall_timeout: Some(Duration::from_millis(300)), poison_kv: false, ..SETTINGS };
     let mut cluster = Cluster::of(&load(ranks(2), &model, None), watched, &[Role::Decode]).await;
     let want = bits(&cluster.client.generate(request.clone()).await.tokens);
-    cluster.add(&load(ranks(4), &model, None), SETTINGS, Role::Decode, port().await).await;
+    let wider = load(ranks(4), &model, None);
 
     // The second rank stops at its next write to layer 1, while the first goes on to a collective.
     let transfer_engine = Arc::clone(cluster.nodes[0].transfer_engine());
@@ -290,18 +290,21 @@ async fn a_rank_that_hangs_takes_its_node_out_until_it_goes_on() {
         });
     });
     is_held.await.unwrap();
-    // Requests that share no cache take the nodes in turn, so one meets the hung rank.
+    // The other node joins only once the request has met the hung rank.
+    let client = cluster.client.clone();
+    let answer = async {
+        assert_eq!(bits(&client.generate(request.clone()).await.tokens), want);
+        drop(release);
+    };
+    let join = async {
+        client.wait_until("it is out", |nodes| nodes.is_empty()).await;
+        // This returns once the first node is back too.
+        cluster.add(&wider, SETTINGS, Role::Decode, port().await).await;
+    };
+    tokio::join!(answer, join);
+    cluster.client.wait_until("it is back", |nodes| nodes.len() == 2).await;
     let apart =
         ["a", "b"].map(|salt| GenerateRequest { cache_salt: salt.into(), ..request.clone() });
-    for answer in cluster.client.generate_all(&apart).await {
-        assert_eq!(bits(&answer.tokens), want);
-    }
-    cluster
-        .client
-        .wait_until("it is out", |nodes| nodes.len() == 1 && nodes[0].ranks.len() == 4)
-        .await;
-    drop(release);
-    cluster.client.wait_until("it is back", |nodes| nodes.len() == 2).await;
     for answer in cluster.client.generate_all(&apart).await {
         assert_eq!(bits(&answer.tokens), want);
     }
