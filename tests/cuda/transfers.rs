@@ -6,7 +6,7 @@ use std::time::Duration;
 use tandem_domain::{Blocks, PerGroup};
 use tandem_engine::Draft;
 use tandem_kernels::cuda::Cuda;
-use tandem_kernels::{Device, Heads, KvShape, KvStore};
+use tandem_kernels::{Device, Heads, KvShape, KvShard, KvStore};
 use tandem_tests::canary;
 use tandem_tests::cluster::{load_models, port};
 use tandem_tests::tiny::Tiny;
@@ -167,7 +167,8 @@ fn a_stall_meets_its_deadline_and_auto_then_takes_tcp() {
 }
 
 #[test]
-fn a_node_keeps_eight_communicators_and_a_peer_that_lost_or_restarted_its_own_gets_another() {
+fn a_node_keeps_communicators_with_eight_others_and_a_peer_that_lost_or_restarted_its_own_gets_another()
+ {
     on(two_gpus, || {
         let gpu = open(0);
         let receiver = end(&open(1), Choice::Nccl, RECEIVER);
@@ -190,5 +191,30 @@ fn a_node_keeps_eight_communicators_and_a_peer_that_lost_or_restarted_its_own_ge
             tokio::time::timeout(tandem_tests::client::HANG, four_are).await.unwrap();
             assert_eq!(transfer(&senders[0], &restarted).await, Ok(Transport::Nccl));
         });
+    });
+}
+
+#[test]
+fn a_narrow_node_keeps_a_communicator_with_every_rank_of_several_wide_ones() {
+    on(two_gpus, || {
+        const HEADS: usize = 4;
+        let of_width = |gpu: &Cuda, width: usize, seed| {
+            let heads = Heads { query: HEADS / width, kv: HEADS / width, dim: 8 };
+            let shard = |rank: usize| KvShard {
+                store: Arc::new(gpu.kv(KvShape { layers: 1, heads, blocks: Blocks(6) }).unwrap()),
+                first_head: rank * heads.kv,
+            };
+            let shards = (0..width).map(shard).collect();
+            let pool = Pool { revision: "a".into(), shards, is_required: true };
+            let transports = Transports { choice: Choice::Nccl, ..Transports::default() };
+            End::new(PerGroup(vec![pool]), &transports, seed).unwrap()
+        };
+        let gpu = open(0);
+        let senders = [10, 11, 12].map(|seed| of_width(&gpu, HEADS, seed));
+        let receiver = of_width(&open(1), 1, RECEIVER);
+        for sender in senders.iter().chain(&senders) {
+            assert_eq!(block_on(transfer(sender, &receiver)), Ok(Transport::Nccl));
+        }
+        assert_eq!(Trace::here().calls().count("ncclCommInitRankConfig"), 2 * 3 * HEADS);
     });
 }

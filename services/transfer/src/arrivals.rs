@@ -1,13 +1,13 @@
 //! Hands the further connections of a transfer to the task that serves its first.
 
 use std::collections::HashMap;
+use std::time::Duration;
 
 use parking_lot::Mutex;
 use tokio::sync::mpsc;
 use tokio::time::timeout;
 
 use crate::TransferError;
-use crate::link::PATIENCE;
 
 /// A request on this node, and one of its transfer's routes.
 pub type Key = (u64, u32);
@@ -43,8 +43,8 @@ impl<T> Arrivals<T> {
 }
 
 impl<T> Awaited<'_, T> {
-    pub async fn next(&mut self) -> Result<T, TransferError> {
-        timeout(PATIENCE / 3, self.receiver.recv()).await?.ok_or(TransferError::Revoked)
+    pub async fn next(&mut self, patience: Duration) -> Result<T, TransferError> {
+        timeout(patience, self.receiver.recv()).await?.ok_or(TransferError::Revoked)
     }
 }
 

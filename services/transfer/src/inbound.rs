@@ -7,10 +7,12 @@ use tandem_domain::{GroupId, SeqId};
 use tandem_proto::internal::kv_frame::Frame;
 use tandem_proto::internal::{Done, Grant, Join, Layout, Open, Ticket};
 use tandem_security::Stream;
+use tokio::sync::Mutex;
 use tokio::time::timeout;
 
 use crate::link::{Link, PATIENCE, PREAMBLE, printable, violation};
 use crate::route_receiver::RouteReceiver;
+use crate::route_task::RouteTask;
 use crate::{RecvLease, TransferEngine, TransferError, Transport, route, tcp};
 
 /// Receives one request's KV.
@@ -19,7 +21,7 @@ pub struct Inbound {
     /// That of the first route.
     link: Link,
     /// Those of the other routes. They outlive a failure, so that each can carry its cause.
-    other_links: Vec<Option<Link>>,
+    other_links: Vec<Arc<Mutex<Option<Link>>>>,
     open: Open,
     ticket: Ticket,
 }
@@ -161,27 +163,32 @@ impl Inbound {
         }
         let pools = &transfer_engine.pools;
         let held =
-            &handoff.held(|group| self.open.groups.get(group.0) == Some(&pools[group].describe()));
+            handoff.held(|group| self.open.groups.get(group.0) == Some(&pools[group].describe()));
         let moves = |group| group == GroupId::PRIMARY || held[group].is_some();
         let routes = route::plan(&self.open.ranks, pools, moves)?;
         let leases = recv_lease.divide(&routes)?;
         let _open = transfer_engine.neighbours.open(&self.ticket, recv_lease);
 
-        let ticket = &self.ticket;
         let receiver = |index: usize| RouteReceiver {
-            transfer_engine,
-            end: &transfer_engine.ranks[routes[index].receiver as usize],
-            lease: &leases[index],
-            ticket,
-            held,
+            transfer_engine: Arc::clone(transfer_engine),
+            rank: routes[index].receiver as usize,
+            lease: Arc::clone(&leases[index]),
+            ticket: self.ticket.clone(),
+            held: held.clone(),
         };
-        self.other_links.resize_with(routes.len() - 1, || None);
-        let others = (1..).zip(&mut self.other_links).map(|(index, kept)| {
-            let mut awaited = transfer_engine.routes.expect((ticket.seq, index as u32), 1);
+        self.other_links.resize_with(routes.len() - 1, Arc::default);
+        let others = (1..).zip(&self.other_links).map(|(index, kept)| {
+            let mut awaited = transfer_engine.routes.expect((self.ticket.seq, index as u32), 1);
             let receiver = receiver(index);
+            let kept = Arc::clone(kept);
             async move {
-                let (open, link) = awaited.next().await?;
-                receiver.receive(kept.insert(link), &open, Grant::default()).await
+                // Each end may wait for its staging buffers before the other routes open.
+                let (open, link) = awaited.next(PATIENCE).await?;
+                RouteTask::spawn(async move {
+                    let mut kept = kept.lock().await;
+                    receiver.receive(kept.insert(link), &open, Grant::default()).await
+                })
+                .await
             }
         });
         let others = try_join_all(others);
@@ -193,7 +200,8 @@ impl Inbound {
 
     /// Tells the sender why the transfer ends here, if it is still there to hear it.
     pub async fn refuse(mut self, reason: &TransferError) {
-        let links = self.other_links.iter_mut().flatten().chain([&mut self.link]);
+        let mut others = join_all(self.other_links.iter().map(|link| link.lock())).await;
+        let links = others.iter_mut().flat_map(|link| link.as_mut()).chain([&mut self.link]);
         join_all(links.map(|link| link.refuse(reason.to_string()))).await;
     }
 }

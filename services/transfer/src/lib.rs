@@ -21,6 +21,7 @@ mod recv_lease;
 mod route;
 mod route_receiver;
 mod route_sender;
+mod route_task;
 mod tcp;
 #[cfg(test)]
 mod tests;

@@ -5,14 +5,17 @@ use std::sync::Arc;
 use futures_util::future::try_join_all;
 use tandem_domain::{BlockId, GroupId, PerGroup};
 use tandem_proto::internal::Ticket;
+use tokio::sync::Mutex;
 
 use crate::route_sender::{Destination, RouteSender};
+use crate::route_task::RouteTask;
 use crate::{TransferEngine, TransferError, Transport};
 
 /// Sends one request's KV. No block is read once this has been dropped.
 pub struct Outbound {
     /// The first has the frames that concern the whole transfer.
-    routes: Vec<RouteSender>,
+    routes: Vec<Arc<Mutex<RouteSender>>>,
+    transport: Transport,
     held: PerGroup<Option<usize>>,
 }
 
@@ -33,7 +36,9 @@ impl Outbound {
         let held =
             |group: GroupId| grant.held.get(&(group.0 as u32)).map(|tokens| *tokens as usize);
         let held = transfer_engine.pools.map(|group, _| held(group));
-        Ok(Self { routes: [first].into_iter().chain(others).collect(), held })
+        let transport = first.transport();
+        let routes = [first].into_iter().chain(others).map(|route| Arc::new(Mutex::new(route)));
+        Ok(Self { routes: routes.collect(), transport, held })
     }
 
     /// For each cache group that the decode node wants, the leading tokens that it has already.
@@ -43,7 +48,7 @@ impl Outbound {
 
     /// What carries the pages between the first ranks.
     pub fn transport(&self) -> Transport {
-        self.routes[0].transport()
+        self.transport
     }
 
     /// Sends one layer of `blocks`, which start at `first` in the request's block table. A slow link slows
@@ -55,18 +60,26 @@ impl Outbound {
         first: usize,
         blocks: &[BlockId],
     ) -> Result<(), TransferError> {
-        let sends = self.routes.iter_mut().map(|route| route.send(group, layer, first, blocks));
+        if let [route] = &self.routes[..] {
+            return route.lock().await.send(group, layer, first, blocks).await;
+        }
+        let sends = self.routes.iter().cloned().map(|route| {
+            let blocks = blocks.to_vec();
+            RouteTask::spawn(
+                async move { route.lock().await.send(group, layer, first, &blocks).await },
+            )
+        });
         try_join_all(sends).await.map(drop)
     }
 
     /// Completes if the decode node gives up while there is nothing to send.
     pub async fn interrupted(&mut self) -> TransferError {
-        self.routes[0].interrupted().await
+        self.routes[0].lock().await.interrupted().await
     }
 
     /// Says that all is sent, and waits for the decode node to confirm that all arrived.
-    pub async fn finish(mut self) -> Result<(), TransferError> {
-        try_join_all(self.routes.iter_mut().map(RouteSender::end)).await?;
-        self.routes[0].confirmation().await
+    pub async fn finish(self) -> Result<(), TransferError> {
+        try_join_all(self.routes.iter().map(async |route| route.lock().await.end().await)).await?;
+        self.routes[0].lock().await.confirmation().await
     }
 }

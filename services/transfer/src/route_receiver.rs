@@ -11,7 +11,6 @@ use crate::nccl::{self, Channel};
 use crate::piece::{Part, pages_in_piece};
 use crate::rdma::Reader;
 use crate::recv_lease::RouteLease;
-use crate::transfer_engine::RankEnd;
 use crate::{Choice, TransferEngine, TransferError, tcp};
 
 enum Carrier {
@@ -20,17 +19,17 @@ enum Carrier {
     Nccl(Arc<Channel>),
 }
 
-pub struct RouteReceiver<'a> {
-    pub transfer_engine: &'a TransferEngine,
-    /// That of the rank which receives.
-    pub end: &'a RankEnd,
-    pub lease: &'a RouteLease,
-    pub ticket: &'a Ticket,
+pub struct RouteReceiver {
+    pub transfer_engine: Arc<TransferEngine>,
+    /// The one that receives.
+    pub rank: usize,
+    pub lease: Arc<RouteLease>,
+    pub ticket: Ticket,
     /// For each cache group that was asked for, the leading tokens that are here already.
-    pub held: &'a PerGroup<Option<usize>>,
+    pub held: PerGroup<Option<usize>>,
 }
 
-impl RouteReceiver<'_> {
+impl RouteReceiver {
     /// Completes the `grant` with a transport, sends it, and receives pieces up to the sender's end.
     pub async fn receive(
         self,
@@ -38,7 +37,7 @@ impl RouteReceiver<'_> {
         open: &Open,
         mut grant: Grant,
     ) -> Result<(), TransferError> {
-        let lease = self.lease;
+        let lease = &*self.lease;
         let mut tables = Vec::new();
         let mut carrier = self.choose(open, &mut grant, &mut tables).await?;
         let connections = open.connections as usize;
@@ -71,7 +70,7 @@ impl RouteReceiver<'_> {
             }
             lease.complete(&part, |store, blocks| {
                 let is_intact =
-                    part.sealed(self.ticket, store.checksum(part.layer, blocks)?) == piece;
+                    part.sealed(&self.ticket, store.checksum(part.layer, blocks)?) == piece;
                 is_intact.then_some(()).ok_or(TransferError::Checksum)
             })?;
         }
@@ -85,6 +84,7 @@ impl RouteReceiver<'_> {
         grant: &mut Grant,
         tables: &mut Vec<u8>,
     ) -> Result<Carrier, TransferError> {
+        let end = &self.transfer_engine.ranks[self.rank];
         let is_auto = self.transfer_engine.choice == Choice::Auto && open.required.is_empty();
         let pass_over = |error: TransferError| {
             if !is_auto || matches!(error, TransferError::Revoked | TransferError::Protocol(_)) {
@@ -93,8 +93,8 @@ impl RouteReceiver<'_> {
             tracing::warn!("this KV comes another way, since {error}");
             Ok(())
         };
-        if let (Some(card), Some(theirs)) = (&self.end.card, &open.rdma) {
-            match Reader::start(card, theirs, open.route as usize, self.lease, tables).await {
+        if let (Some(card), Some(theirs)) = (&end.card, &open.rdma) {
+            match Reader::start(card, theirs, open.route as usize, &self.lease, tables).await {
                 Ok((reader, granted)) => {
                     grant.rdma = Some(granted);
                     return Ok(Carrier::Rdma(reader));
@@ -102,7 +102,7 @@ impl RouteReceiver<'_> {
                 Err(error) => pass_over(error)?,
             }
         }
-        if let (Some(communicators), Some(offer)) = (&self.end.communicators, &open.nccl)
+        if let (Some(communicators), Some(offer)) = (&end.communicators, &open.nccl)
             && !(is_auto && communicators.shares_gpu(offer))
         {
             match communicators.accept(offer) {
@@ -126,7 +126,7 @@ impl RouteReceiver<'_> {
             _ => link,
         };
         match link.receive().await? {
-            Frame::Piece(piece) if piece.ticket.as_ref() == Some(self.ticket) => Ok(Some(piece)),
+            Frame::Piece(piece) if piece.ticket.as_ref() == Some(&self.ticket) => Ok(Some(piece)),
             Frame::End(_) => Ok(None),
             _ => Err(violation("a frame that is no piece of this request")),
         }

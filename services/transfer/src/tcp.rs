@@ -61,7 +61,7 @@ impl Connections {
     ) -> Result<Self, TransferError> {
         let mut joined = Vec::new();
         for _ in 1..count {
-            joined.push(awaited.next().await?);
+            joined.push(awaited.next(PATIENCE / 3).await?);
         }
         joined.sort_by_key(|(turn, _)| *turn);
         if !joined.iter().map(|(turn, _)| *turn as usize).eq(1..count) {

@@ -9,7 +9,7 @@
 
 mod channel;
 
-use std::collections::VecDeque;
+use std::collections::{HashMap, VecDeque};
 use std::sync::Arc;
 
 use parking_lot::Mutex;
@@ -27,8 +27,9 @@ use crate::link::{Link, PATIENCE, violation};
 use crate::piece::{LARGE_PIECE_BYTES, Part};
 use crate::recv_lease::RouteLease;
 
-/// Each takes some 100 MB of device memory.
-const MOST_COMMUNICATORS: usize = 8;
+/// The nodes that a rank has communicators with. It has one with each of their ranks that shares heads with
+/// it, and each takes some 100 MB of device memory.
+const MOST_NODES: usize = 8;
 /// Peers whose last communicator is remembered after it has gone.
 const MOST_PEERS: usize = 256;
 
@@ -40,6 +41,11 @@ pub fn version() -> Result<i32, String> {
 /// Names one rank of a node among all that it may have communicators with.
 pub fn end_name(node: &str, rank: usize) -> String {
     format!("{node}/{rank}")
+}
+
+/// The node in an [`end_name`].
+fn node_of(end: &str) -> &str {
+    end.rsplit_once('/').map_or(end, |(node, _)| node)
 }
 
 struct Entry {
@@ -97,15 +103,13 @@ impl Communicators {
         entries.remove(at)
     }
 
-    /// What a sender says of itself, unless all its communicators are in use with other peers.
+    /// What a sender says of itself, unless its communicators are in use with too many other nodes.
     pub fn offer(&self, peer: &str) -> Option<NcclOffer> {
         let entries = &mut *self.entries.lock();
         let own = Self::take(entries, peer, 0);
-        let has_room =
-            own.as_ref().is_some_and(|own| own.channel.is_some()) || Self::make_room(entries);
         let lost = own.as_ref().filter(|own| own.channel.is_none()).map(|own| own.id.into());
         entries.extend(own);
-        has_room.then(|| NcclOffer {
+        Self::make_room(entries, peer).then(|| NcclOffer {
             node: self.name.clone(),
             lost: lost.unwrap_or_default(),
             gpu_uuid: self.gpu_uuid.clone(),
@@ -129,7 +133,7 @@ impl Communicators {
         let kept = Self::take(entries, &offer.node, 1).filter(|own| own.id[..] != offer.lost);
         let channel = match kept.and_then(|own| own.channel) {
             Some(channel) => channel,
-            None => self.start(entries, None, 1)?,
+            None => self.start(entries, &offer.node, None, 1)?,
         };
         Ok(Self::keep(entries, &offer.node, 1, channel))
     }
@@ -147,7 +151,7 @@ impl Communicators {
                 return Err(TransferError::Aborted);
             }
             _ => {
-                let channel = self.start(entries, Some(id), 0)?;
+                let channel = self.start(entries, peer, Some(id), 0)?;
                 spent.truncate(MOST_PEERS);
                 spent.push_front(id);
                 channel
@@ -156,22 +160,38 @@ impl Communicators {
         Ok(Self::keep(entries, peer, 0, channel))
     }
 
-    /// Closes the idle channel that was used longest ago, if there is no room for one more.
-    fn make_room(entries: &mut VecDeque<Entry>) -> bool {
-        let is_idle = |channel: &mut Arc<Channel>| Arc::strong_count(channel) == 1;
-        entries.iter().filter(|entry| entry.channel.is_some()).count() < MOST_COMMUNICATORS
-            || entries.iter_mut().any(|entry| entry.channel.take_if(is_idle).is_some())
+    /// If there is no room for the node of `peer`, closes the channels of the idle node that was used longest ago.
+    fn make_room(entries: &mut VecDeque<Entry>, peer: &str) -> bool {
+        // For each node, the place of its latest channel and whether all are idle.
+        let mut nodes = HashMap::new();
+        for (place, entry) in entries.iter().enumerate() {
+            let Some(channel) = &entry.channel else { continue };
+            let (latest, is_idle) = nodes.entry(node_of(&entry.peer)).or_insert((place, true));
+            *latest = place;
+            *is_idle &= Arc::strong_count(channel) == 1;
+        }
+        if nodes.len() < MOST_NODES || nodes.contains_key(node_of(peer)) {
+            return true;
+        }
+        let idle = nodes.into_iter().filter(|(_, (_, is_idle))| *is_idle);
+        let oldest = idle.min_by_key(|(_, (latest, _))| *latest).map(|(node, _)| node.to_owned());
+        let Some(oldest) = oldest else { return false };
+        for entry in entries.iter_mut().filter(|entry| node_of(&entry.peer) == oldest) {
+            entry.channel = None;
+        }
+        true
     }
 
     fn start(
         &self,
         entries: &mut VecDeque<Entry>,
+        peer: &str,
         id: Option<Id>,
         rank: usize,
     ) -> Result<Arc<Channel>, TransferError> {
-        if !Self::make_room(entries) {
+        if !Self::make_room(entries, peer) {
             return Err(TransferError::Nccl(format!(
-                "all {MOST_COMMUNICATORS} communicators are in use"
+                "its communicators with {MOST_NODES} other nodes are all in use"
             )));
         }
         let staging = match NcclStagingBuffer::new(&*self.store, self.piece_bytes) {
