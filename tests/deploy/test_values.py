@@ -105,6 +105,13 @@ def test_each_pool_has_its_own_width_with_a_gpu_for_each_rank():
     assert {"--tensor-parallel=2", "--device=cpu"} <= set(args)
 
 
+@pytest.mark.parametrize("example", ["gpu", "machine"])
+def test_values_without_a_width_mean_one_rank(example):
+    """`helm upgrade --reuse-values` takes no defaults from the new chart."""
+    rendered = render(example, {"nodes": {"tensorParallel": None}})
+    assert "cuda:0" in str(rendered) and "--tensor-parallel" not in str(rendered)
+
+
 def test_a_user_s_variable_replaces_the_chart_s():
     mine = {"name": "TANDEM_LOG", "value": "debug"}
     rendered = render("machine", {"nodes": {"env": [mine]}})

@@ -11,8 +11,9 @@
 {{- if $v.single.enabled }}
 {{- if gt (len $v.models) 1 }}{{ fail "single.enabled serves one model, but models has more" }}{{ end }}
 {{- if $v.nodes.autoscaling.enabled }}{{ fail "nodes.autoscaling is for pools, and single.enabled has none" }}{{ end }}
-{{- if gt (int $v.nodes.gpus) (mul (add $v.single.prefill $v.single.decode) $v.nodes.tensorParallel) }}{{ fail "nodes.gpus is more than single.prefill and single.decode can use" }}{{ end }}
-{{- if mod $v.nodes.gpus $v.nodes.tensorParallel }}{{ fail "nodes.gpus is no multiple of nodes.tensorParallel" }}{{ end }}
+{{- $width := $v.nodes.tensorParallel | default 1 }}
+{{- if gt (int $v.nodes.gpus) (mul (add $v.single.prefill $v.single.decode) $width) }}{{ fail "nodes.gpus is more than single.prefill and single.decode can use" }}{{ end }}
+{{- if mod $v.nodes.gpus $width }}{{ fail "nodes.gpus is no multiple of nodes.tensorParallel" }}{{ end }}
 {{- if and (gt (int $v.nodes.replicas) 1) $v.nodes.gpus $v.cache.create (eq $v.cache.accessMode "ReadWriteOnce") }}
 {{- fail "nodes.replicas is above 1, but only one machine can mount the cache; set cache.accessMode to ReadWriteMany, or cache.create to false" }}
 {{- end }}
@@ -37,8 +38,9 @@
 {{- $key := first . }}{{ $pool := last . }}
 {{- include "tandem.checkGpus" . }}
 {{- if and $pool.autoscaling.enabled (not $pool.replicas) }}{{ fail (printf "%s.replicas or nodes.replicas is 0, but autoscaling would start pods; turn it off for this pool" $key) }}{{ end }}
-{{- if and $pool.gpus (ne (int $pool.gpus) (int $pool.tensorParallel)) }}
-{{- fail (printf "%s.gpus or nodes.gpus is %v, but tensorParallel is %v, and a node takes one GPU for each rank; make them equal" $key $pool.gpus $pool.tensorParallel) }}
+{{- $width := $pool.tensorParallel | default 1 }}
+{{- if and $pool.gpus (ne (int $pool.gpus) (int $width)) }}
+{{- fail (printf "%s.gpus or nodes.gpus is %v, but tensorParallel is %v, and a node takes one GPU for each rank; make them equal" $key $pool.gpus $width) }}
 {{- end }}
 {{- if gt (int $pool.autoscaling.minReplicas) (int $pool.autoscaling.maxReplicas) }}{{ fail (printf "%s: autoscaling.minReplicas is above autoscaling.maxReplicas" $key) }}{{ end }}
 {{- if and (eq (index . 1) "decode") (not $pool.replicas) }}{{ fail (printf "%s.replicas or nodes.replicas is 0, but a model needs a decode node" $key) }}{{ end }}
