@@ -55,8 +55,11 @@ def test_a_rehearsal_runs_all_but_nvidias_tools(kit):
     summary, stages = run(kit, "--rehearse", "--python", python)
     assert summary["rehearsal"] == "emulated_gpu" and summary["problems"] == []
     assert list(stages) == STAGES
+    not_passed = {"sanitizer": "skipped", "nccl": "partial"}
     for name, stage in stages.items():
-        assert stage["status"] == ("skipped" if name == "sanitizer" else "passed")
+        assert stage["status"] == not_passed.get(name, "passed")
+    left = [check for check in stages["nccl"]["checks"] if check["status"] != "passed"]
+    assert [check["name"] for check in left] == ["tensor parallelism over NCCL"]
     assert stages["serving"]["checks"][0]["message"].startswith("streamed 3 answers")
 
     # PyTorch has timed every step that Tandem has timed in bf16.
