@@ -1,14 +1,15 @@
 //! Published quantized formats against the tools that wrote them, and our own quantization.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::path::Path;
 
 use candle_core::{DType, Device, Tensor};
 use serde_json::{Value, json};
-use tandem_checkpoint::{Checkpoint, Quantize, quiet};
+use tandem_checkpoint::{Checkpoint, Converter, Loaded, Quantize, Wanted, quiet};
 use tandem_engine::{Draft, LoadedModels};
 use tandem_kernels::cpu::Cpu;
-use tandem_kernels::{Device as _, KvDtype, Ops, Reference};
+use tandem_kernels::quant::WHOLE_ROW;
+use tandem_kernels::{Device as _, Format, KvDtype, LEAF_UNIT, Ops, Partition, Reference};
 use tandem_node::invariance_check::{self, plain, tiny_requests};
 use tandem_tests::cluster::{cpu, open, quantized};
 use tandem_tests::fixtures::{Family, PUBLISHED, path};
@@ -64,6 +65,47 @@ async fn each_published_format_decodes_to_exactly_what_its_tool_gives() {
             checkpoint.weight_bytes as f64 <= 1.03 * file.metadata().unwrap().len() as f64,
             "{name}"
         );
+    }
+}
+
+/// Holds each matrix's leaves to those columns of the whole. Returns the formats of those that have several.
+fn check_leaves(checkpoint: &Checkpoint) -> BTreeSet<String> {
+    let converter = &Converter::default();
+    let rows = |loaded: &Loaded| {
+        let host = loaded.host();
+        Vec::from_iter(host.rows().map(|row| host.format.decode(row, host.inputs)))
+    };
+    let mut formats = BTreeSet::new();
+    for wanted in checkpoint.groups().into_all().flatten().filter(|one| one.shape.len() == 2) {
+        let whole = checkpoint.load(&wanted, converter).unwrap();
+        let mut unit = LEAF_UNIT;
+        if let Format::Quantized(scheme) = whole.host().format {
+            let spans = scheme.parts().map(|(_, factor)| factor.span);
+            unit = spans.filter(|span| *span != WHOLE_ROW).fold(unit, usize::max);
+        }
+        if whole.host().order.is_some() || wanted.inputs() < 2 * unit {
+            continue;
+        }
+        for columns in Partition::new(wanted.inputs(), unit, 2).parts() {
+            let leaf = Wanted { columns: Some(columns.clone()), ..wanted.clone() };
+            let expected = rows(&whole).into_iter().map(|row| row[columns.clone()].to_vec());
+            let leaf = rows(&checkpoint.load(&leaf, converter).unwrap());
+            assert!(expected.eq(leaf), "{columns:?} of {} in {}", wanted.name, checkpoint.name);
+        }
+        formats.insert(whole.host().format.to_string());
+    }
+    formats
+}
+
+#[tokio::test]
+async fn a_leaf_has_the_columns_of_its_whole_matrix_in_every_stored_format() {
+    let formats = check_leaves(&open(&path("gguf/types.gguf")).await.unwrap());
+    assert!(formats.len() >= 7, "{formats:?}");
+    let has_leaves = |name: &&str| !name.ends_with("ordered") && !name.starts_with("experts");
+    for name in PUBLISHED.into_iter().filter(has_leaves) {
+        let family = Family::in_folder(&format!("quantized/{name}"));
+        let formats = check_leaves(&open(family.folder.path()).await.unwrap());
+        assert!(formats.iter().any(|format| format.contains(" per ")), "{name}: {formats:?}");
     }
 }
 
