@@ -102,6 +102,13 @@ pub enum Portion {
     Leaf,
 }
 
+impl Portion {
+    /// Its first output among those of its tensor.
+    pub fn first_output(self) -> usize {
+        if let Self::Outputs { first, .. } = self { first } else { 0 }
+    }
+}
+
 /// A weight in the host's memory: one row for each output.
 #[derive(Clone, Copy, Debug)]
 pub struct HostMatrix<'a> {
@@ -125,7 +132,7 @@ impl<'a> HostMatrix<'a> {
 
     /// Its first output among those of its tensor.
     pub fn first_output(&self) -> usize {
-        if let Portion::Outputs { first, .. } = self.portion { first } else { 0 }
+        self.portion.first_output()
     }
 
     /// The outputs of its tensor.

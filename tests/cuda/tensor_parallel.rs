@@ -438,7 +438,7 @@ async fn too_few_or_unlike_gpus_are_refused_with_the_widths_that_would_work() {
             mixed(),
             &["--tensor-parallel=2", "--device=cuda:0,cuda:1"],
             "would give different tokens",
-            "--tensor-parallel 1",
+            "--tensor-parallel 1, if --device lists as many alike",
         ),
         (
             machine(3),

@@ -14,7 +14,7 @@ use super::tensor_map::{DenseRows, TensorMap};
 use super::tiling::{Size, Tiling, Variant, WORKSPACE_BYTES};
 use super::tiling_choice::choose;
 use crate::quant::BLOCK;
-use crate::{DeviceError, Dtype, Format, HostMatrix, Portion};
+use crate::{DeviceError, Dtype, Format, HostMatrix};
 
 /// Where a GEMM's sums go, and what is done with them.
 #[derive(Clone, Copy)]
@@ -251,7 +251,7 @@ impl Cuda {
         let [piece] = &table.pieces[..] else { panic!("an embedding table is one piece") };
         let [records, sampled] = fed;
         let to = out.fp32();
-        let first = if let Portion::Outputs { first, .. } = table.portion { first } else { 0 };
+        let first = table.portion.first_output();
         match &piece.values {
             Values::Plain(Plain { memory, dtype, slabs }) => {
                 let arguments = arguments![

@@ -193,6 +193,11 @@ pub struct Converter {
 }
 
 impl Converter {
+    /// Starts its threads now. They keep the cores of the thread that starts them.
+    pub fn start(&self) -> Result<(), ModelError> {
+        self.cpu().map(drop)
+    }
+
     fn cpu(&self) -> Result<&Cpu, ModelError> {
         match self.cpu.get() {
             Some(cpu) => Ok(cpu),

@@ -69,6 +69,10 @@ impl<B: Ops> Model<B> {
     ) -> Result<Arc<Self>, ModelError> {
         let mut converter = Converter::default();
         converter.rotates = B::ROTATES;
+        if backends.len() > 1 {
+            // A rank's thread may be bound to one NUMA node.
+            converter.start()?;
+        }
         let part = if backends.len() > 1 { "each rank's part of " } else { "" };
         let task = format!("loading {part}{}", checkpoint.name);
         let load_rank = |(backend, rank): (&B, Rank)| {

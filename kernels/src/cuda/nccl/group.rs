@@ -15,8 +15,9 @@ use crate::DeviceError;
 use crate::cuda::driver::{Context, Handle, Memory, Stream};
 use crate::cuda::launch_gate::LAUNCH_GATE;
 
-/// NCCL chooses its algorithm by size, and each has connections of its own.
-const WARM_UP_BYTES: [usize; 3] = [64, 32 << 10, 1 << 20];
+/// NCCL chooses its algorithm by the bytes that a rank receives, and each has connections of its own. At the
+/// last of these sizes bandwidth alone decides, as at all larger ones.
+const WARM_UP_BYTES: [usize; 4] = [512, 256 << 10, 4 << 20, 32 << 20];
 
 /// What a collective does with each rank's bytes.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -49,15 +50,19 @@ pub struct NcclGroup {
     members: Vec<Arc<Member>>,
 }
 
+fn unavailable(cause: String) -> DeviceError {
+    DeviceError::Unavailable(format!("--tensor-parallel needs NCCL, which does not work: {cause}"))
+}
+
+/// The library, or why `--tensor-parallel` cannot have it.
+pub fn for_ranks() -> Result<&'static Nccl, DeviceError> {
+    Nccl::get().map_err(unavailable)
+}
+
 impl NcclGroup {
     /// `ordinals` are those of the GPUs that the contexts are on.
     pub fn new(contexts: &[&Arc<Context>], ordinals: &[usize]) -> Result<Self, DeviceError> {
-        let unavailable = |cause| {
-            DeviceError::Unavailable(format!(
-                "--tensor-parallel needs NCCL, which does not work: {cause}"
-            ))
-        };
-        let nccl = Nccl::get().map_err(unavailable)?;
+        let nccl = for_ranks()?;
         let ordinals = Vec::from_iter(ordinals.iter().map(|ordinal| *ordinal as c_int));
         let mut raw = vec![null_mut(); ordinals.len()];
         // SAFETY: it reads so many ordinals, and writes so many pointers.
@@ -75,22 +80,23 @@ impl NcclGroup {
     /// All ranks' calls are in one group on this thread, so NCCL ends them all if one fails. On their own
     /// threads, the others would block for good. The connections also get their memory before the KV pools do.
     pub fn warm_up(&self, kind: Kind) -> Result<(), DeviceError> {
-        let width = self.members.len();
+        let parts = if kind == Kind::SumWords { 1 } else { self.members.len() };
         let most = WARM_UP_BYTES[WARM_UP_BYTES.len() - 1];
         let prepare = |Member { context, .. }: &Member| {
             let stream = Stream::new(context)?;
-            let memory = Memory::new(context, 2 * width * most)?;
+            let memory = Memory::new(context, 2 * most)?;
             stream.fill((&memory, 0), memory.bytes, 0)?;
             Ok::<_, DeviceError>((stream, memory))
         };
         let ranks = self.members.iter().map(|member| prepare(member));
         let ranks = ranks.collect::<Result<Vec<_>, _>>()?;
-        let start_all = |bytes: usize| {
+        let start_all = |total: usize| {
+            let bytes = total / parts.next_power_of_two();
             let _launch = LAUNCH_GATE.admit_launch();
             // SAFETY: it only opens a group on this thread, which is closed below.
             let opened = unsafe { (self.nccl.group_start)() };
             let started = ranks.iter().enumerate().try_for_each(|(rank, (stream, memory))| {
-                let [send, receive] = [0, width * most].map(|at| memory.at(at, width * bytes));
+                let [send, receive] = [0, most].map(|at| memory.at(at, total));
                 // SAFETY: no kind moves more, and a stream is dropped before its memory, which waits for it.
                 unsafe { self.start(rank, kind, Buffers { send, receive, bytes }, stream) }
             });
