@@ -103,17 +103,13 @@ impl Forecast {
     pub fn pace(&self, latency: &LatencyModel, targets: Targets) -> Pace {
         let Work { answers, context, unplaced, .. } = self.work;
         let most = self.step_tokens.max(1);
-        let pass = |rows: f64, keys: f64| {
-            let rows = rows as usize;
-            let keys = keys as usize;
-            Pass { rows, samples: rows, keys, pairs: keys }
-        };
-        let [step, later] = [1.0, 8.0].map(|more| latency.of(pass(answers + more, context)));
+        let [step, later] =
+            [1.0, 8.0].map(|more| latency.of(Pass::decoding(answers + more, context)));
         let [key, pair] = latency.attention();
         let timely = self.work - self.deferred;
         // The KV of a prompt is read with its own chunks, which the rate counts.
         let prompt_tokens = timely.prompt_tokens() + self.deferred.prompt_tokens();
-        let decoding = pass(answers, (context - prompt_tokens).max(0.0));
+        let decoding = Pass::decoding(answers, (context - prompt_tokens).max(0.0));
         let gap = targets.gap.filter(|_| answers >= 1.0);
         let limit = gap.map(|gap| latency.step_limit(gap, self.overrun, decoding));
         let rate = PrefillRate::new(latency, decoding, limit, most.saturating_sub(decoding.rows));
@@ -121,7 +117,7 @@ impl Forecast {
         let row = latency.of(Pass { rows: most, ..Pass::default() }) / most as f64;
         let room = self.free_tokens as f64 - unplaced;
         let pool_used = context / (context + room).max(1.0);
-        let lone_step = latency.of(pass(1.0, 0.0));
+        let lone_step = latency.of(Pass::decoding(1.0, 0.0));
         let gap_used =
             gap.map_or(0.0, |gap| (step - lone_step) / (GAP_USED * gap - lone_step).max(0.0));
         Pace {

@@ -120,6 +120,13 @@ pub struct Pass {
 }
 
 impl Pass {
+    /// One row for each of the `answers`, which have `context` tokens in all.
+    pub fn decoding(answers: f64, context: f64) -> Self {
+        let rows = answers as usize;
+        let keys = context as usize;
+        Self { rows, samples: rows, keys, pairs: keys }
+    }
+
     /// Adds `rows` rows of one sequence, from position `start`.
     pub fn add(&mut self, start: usize, rows: usize, samples: usize) {
         if rows > 0 {

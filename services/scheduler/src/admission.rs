@@ -13,45 +13,50 @@ use crate::sequence::{Sequence, Stage};
 pub struct SchedulerStats {
     /// With no work.
     forecast: Forecast,
-    by_priority: BTreeMap<i32, Work>,
-    /// The deferred prompts among those.
-    deferred: BTreeMap<i32, Work>,
-    /// The answers among those whose prompts wait on prefill nodes.
-    parked: BTreeMap<i32, Parked>,
+    by_priority: BTreeMap<i32, PriorityStats>,
     /// The sequences that it has ever taken.
     taken: u64,
 }
 
+/// The sequences of one priority.
 #[derive(Clone, Copy, Debug, Default)]
-struct Parked {
-    answers: Work,
-    /// The seconds that they have waited so far, in all.
+struct PriorityStats {
+    work: Work,
+    /// The deferred prompts in that.
+    deferred: Work,
+    /// The answers in it whose prompts wait on prefill nodes.
+    parked: Work,
+    /// The seconds that those have waited so far, in all.
     waited: f64,
 }
 
-fn work_of(sequence: &Sequence) -> Work {
-    let prompt = sequence.prompt_work();
-    if sequence.is_export() { prompt } else { prompt + Work::answer(sequence.tokens.len()) }
+impl PriorityStats {
+    /// `now` is in busy seconds.
+    fn count(&mut self, sequence: &Sequence, now: f64) {
+        let prompt = sequence.prompt_work();
+        self.work = self.work + prompt;
+        if sequence.is_deferred {
+            self.deferred = self.deferred + prompt;
+        }
+        if sequence.is_export() {
+            return;
+        }
+        let answer = Work::answer(sequence.tokens.len());
+        self.work = self.work + answer;
+        if sequence.stage == Stage::Parked {
+            self.parked = self.parked + answer;
+            self.waited += now - sequence.arrival;
+        }
+    }
 }
 
 impl Scheduler {
     /// Takes time in proportion to the sequences.
     pub fn stats(&self) -> SchedulerStats {
-        let mut by_priority = BTreeMap::<_, Work>::new();
-        let mut deferred = BTreeMap::<_, Work>::new();
-        let mut parked = BTreeMap::<_, Parked>::new();
+        let now = self.busy_seconds();
+        let mut by_priority = BTreeMap::<_, PriorityStats>::new();
         for sequence in self.sequences.values() {
-            let sum = by_priority.entry(sequence.handling.priority).or_default();
-            *sum = *sum + work_of(sequence);
-            if sequence.is_deferred {
-                let sum = deferred.entry(sequence.handling.priority).or_default();
-                *sum = *sum + sequence.prompt_work();
-            }
-            if sequence.stage == Stage::Parked {
-                let sum = parked.entry(sequence.handling.priority).or_default();
-                sum.answers = sum.answers + Work::answer(sequence.tokens.len());
-                sum.waited += self.busy_seconds() - sequence.arrival;
-            }
+            by_priority.entry(sequence.handling.priority).or_default().count(sequence, now);
         }
         let forecast = Forecast {
             latency: self.spec_decoder.target().measured().cloned(),
@@ -62,7 +67,7 @@ impl Scheduler {
             work: Work::default(),
             deferred: Work::default(),
         };
-        SchedulerStats { forecast, by_priority, deferred, parked, taken: self.totals.requests }
+        SchedulerStats { forecast, by_priority, taken: self.totals.requests }
     }
 }
 
@@ -100,12 +105,21 @@ impl AdmissionController {
         self.ahead_of(i32::MAX)
     }
 
+    /// The stats of this `priority` and the more urgent ones, without the recent requests.
+    fn counted(&self, priority: i32) -> PriorityStats {
+        let counted = self.stats.by_priority.range(..=priority).map(|(_, stats)| stats);
+        counted.fold(PriorityStats::default(), |sum, stats| PriorityStats {
+            work: sum.work + stats.work,
+            deferred: sum.deferred + stats.deferred,
+            parked: sum.parked + stats.parked,
+            waited: sum.waited + stats.waited,
+        })
+    }
+
     fn ahead_of(&self, priority: i32) -> Forecast {
-        let counted = self.stats.by_priority.range(..=priority).map(|(_, work)| *work);
-        let recent = self.recent.iter().filter(|(own, _)| *own <= priority).map(|(_, work)| *work);
-        let work = counted.chain(recent).fold(Work::default(), |sum, work| sum + work);
-        let deferred = self.stats.deferred.range(..=priority);
-        let deferred = deferred.fold(Work::default(), |sum, (_, work)| sum + *work);
+        let PriorityStats { work, deferred, .. } = self.counted(priority);
+        let recent = self.recent.iter().filter(|(own, _)| *own <= priority);
+        let work = recent.fold(work, |sum, (_, work)| sum + *work);
         Forecast { work, deferred, ..self.stats.forecast.clone() }
     }
 
@@ -114,16 +128,12 @@ impl AdmissionController {
     /// Those whose prompts wait on prefill nodes begin one by one, while others end. Where that wait is longer
     /// than an answer, only some of them decode at once.
     fn step_with(&self, work: &Work, ahead: &Work, priority: i32, latency: &LatencyModel) -> f64 {
-        let parked = self.stats.parked.range(..=priority).map(|(_, parked)| parked);
-        let waited: f64 = parked.clone().map(|parked| parked.waited).sum();
-        let parked = parked.fold(Work::default(), |sum, parked| sum + parked.answers);
+        let PriorityStats { parked, waited, .. } = self.counted(priority);
         let begun = *ahead - parked;
         let step = |of_begun: f64, of_parked: f64| {
-            let rows =
-                (work.answers + of_begun * begun.answers + of_parked * parked.answers) as usize;
-            let keys =
-                (work.context + of_begun * begun.context + of_parked * parked.context) as usize;
-            latency.of(Pass { rows, samples: rows, keys, pairs: keys })
+            let answers = work.answers + of_begun * begun.answers + of_parked * parked.answers;
+            let context = work.context + of_begun * begun.context + of_parked * parked.context;
+            latency.of(Pass::decoding(answers, context))
         };
         let now = step(1.0, 0.0);
         // On average, they are halfway through their wait.
@@ -156,10 +166,12 @@ impl AdmissionController {
             return Err(Busy { cause: "its queue is full", retry_after });
         }
         let Some((pace, latency)) = pace.zip(ahead.latency.as_ref()) else { return Ok(()) };
-        let step = self.step_with(&work, &ahead.work, *priority, latency);
-        if work.answers > 0.0 && pace.answers > 0.0 && !targets.allow_step(step) {
-            let retry_after = USUAL_ANSWER as f64 * step / (pace.answers + 1.0);
-            return Err(Busy { cause: "more answers would miss --gap-target", retry_after });
+        if work.answers > 0.0 && pace.answers > 0.0 {
+            let step = self.step_with(&work, &ahead.work, *priority, latency);
+            if !targets.allow_step(step) {
+                let retry_after = USUAL_ANSWER as f64 * step / (pace.answers + 1.0);
+                return Err(Busy { cause: "more answers would miss --gap-target", retry_after });
+            }
         }
         match targets.lateness(pace.wait(&work), pace.reading(&work)) {
             0.0 => Ok(()),
