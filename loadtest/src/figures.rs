@@ -124,6 +124,13 @@ fn ratio(pairs: impl Iterator<Item = (f64, f64)>) -> Option<f64> {
 }
 
 impl Figures {
+    /// How many times as long the sending of their `records` would have to last for queues to show.
+    pub fn too_short_by(&self, records: &[Record]) -> f64 {
+        const ANSWERS: f64 = 5.0;
+        let sending = records.iter().map(|record| record.due).fold(0.0, f64::max);
+        self.latency.as_ref().map_or(0.0, |latency| ANSWERS * latency.p50 / sending)
+    }
+
     /// `gaps` are those of the same requests.
     pub fn of(records: &[Record], gaps: &Times, targets: &Targets) -> Self {
         let whole = || records.iter().filter(|record| record.failure.is_none());

@@ -1,7 +1,9 @@
-//! Real sizes on an emulated H100, which take minutes.
+//! Real sizes on an emulated H100. Those that compute take minutes.
 
 use std::path::Path;
 
+use serde_json::json;
+use tandem_checkpoint::{Outline, Rank, Sharding};
 use tandem_domain::{BlockId, Blocks, Chunk, NoiseKey, Sampled, Sampler, Sampling, SeqId};
 use tandem_domain::{TargetWork, TokenId};
 use tandem_engine::{Draft, ModelRunner};
@@ -10,6 +12,8 @@ use tandem_kernels::cpu::own_scheme;
 use tandem_kernels::cuda::TOLERANCE;
 use tandem_kernels::quant::Code;
 use tandem_kernels::{Device, ExpertsShape, Format, Heads, KvDtype, Router, Shapes, Weight};
+use tandem_loadtest::plan;
+use tandem_node::{Available, MemoryNeeds};
 use tandem_tests::{REAL_MODEL, cluster, fixtures, runner};
 
 use crate::machine::{Machine, block_on, on, open};
@@ -112,6 +116,33 @@ fn the_check_at_the_start_passes_with_the_router_and_row_lengths_of_qwen3_30b_a3
                 rows: 200,
             };
             check_shapes(&open(0), &shapes, TOLERANCE).unwrap();
+        }
+    });
+}
+
+#[test]
+fn the_planner_gives_a_70b_the_kv_pool_that_its_node_would_take() {
+    on(h100, || {
+        let config = json!({
+            "model_type": "llama", "num_hidden_layers": 80, "hidden_size": 8192, "intermediate_size": 28_672,
+            "num_attention_heads": 64, "num_key_value_heads": 8, "vocab_size": 128_256,
+        });
+        let outline = Outline::from_config("70B", config).unwrap();
+        let target = &plan::Model::new("70B", &outline, plan::Storage::default()).unwrap();
+        let device = &tandem_sim::Device::H100;
+        for (width, rows) in [(2, 512), (8, 512), (4, 4096)] {
+            let rank = Rank { index: 0, sharding: Sharding::on_gpus(&outline.spec, width) };
+            let needs = MemoryNeeds::beside_weights(&open(0), (&outline.spec, rank), None, 1, rows);
+            let driver = 1 << 30;
+            let weights = outline.weight_bytes(None).unwrap() / width as u64;
+            let free = Available::Device(device.memory as u64 - driver - weights);
+            let on_node = needs.pool(free, None).unwrap().tokens() as f64;
+            let profile = plan::Stated { device, target, draft: None }.profile(width).unwrap();
+            let planned = profile.pool_tokens(false, rows) as f64;
+            assert!(
+                (planned / on_node - 1.0).abs() < 0.03,
+                "{planned}, {on_node} at width {width}"
+            );
         }
     });
 }

@@ -251,7 +251,7 @@ async fn a_plan_needs_only_a_config_in_a_folder_or_as_a_file() {
         ),
         (
             "--model copy.json --kv-precision int8 --tensor-parallel 8",
-            "decode --draft none --kv-precision int8 --tensor-parallel 8",
+            "decode --model MODEL --draft none --kv-precision int8 --tensor-parallel 8",
         ),
     ] {
         let (out, _) = succeed(run(&folder, &format!("{plan} {flags}"))).await;
@@ -263,4 +263,15 @@ async fn a_plan_needs_only_a_config_in_a_folder_or_as_a_file() {
         "2, 4, 8",
     )
     .await;
+}
+
+#[tokio::test]
+async fn a_plan_lengthens_a_load_that_an_overloaded_cluster_would_absorb_as_one_burst() {
+    let folder = TempDir::new().unwrap();
+    let plan = "plan --gpu h100 --model-size 8B --decode 4 --max-step-tokens 8192 --rate 10000 \
+                --prompt-tokens 2 --output-tokens 20 --tpot-target 40ms";
+    let (out, _) = succeed(run(&folder, &format!("{plan} --requests 2000"))).await;
+    assert!(out.contains("too short for queues to show"), "{out}");
+    let (code, out, err) = finish(run(&folder, plan)).await;
+    assert!(code == Some(3) && err.contains("Planning again"), "{out}{err}");
 }

@@ -33,6 +33,7 @@ fn cpu(knee: usize) -> Profile {
         is_measured: false,
         context: 8192,
         kv_memory: [64 << 30; 2],
+        kv_per_step_token: [0; 2],
         ranks: Ranks::ONE,
         target,
         draft,

@@ -24,6 +24,7 @@ fn slot_bytes(heads: Heads, dtype: KvDtype) -> usize {
     if dtype == KvDtype::Int8 { pitch + size_of::<u16>() } else { pitch * size_of::<u16>() }
 }
 
+/// The size of one block's keys and values in one layer.
 pub fn page_bytes(heads: Heads, dtype: KvDtype) -> usize {
     heads.kv * 2 * BLOCK_TOKENS * slot_bytes(heads, dtype)
 }

@@ -51,6 +51,7 @@ use self::device::DeviceContext;
 use self::driver::Memory;
 pub use self::driver::wait_until_closed;
 use self::grouped_tiling::{GROUPED_TILINGS, GroupedTiling};
+pub use self::kv::page_bytes;
 use self::launch::Kernel;
 pub use self::nccl_staging::NcclStagingBuffer;
 pub use self::program::Program;

@@ -63,14 +63,16 @@ fn as_values(settings: &[Setting]) -> Map<String, Value> {
 
 impl ModelFlags {
     fn settings(&self, drafts: bool) -> Vec<Setting> {
-        let draft = if drafts { self.draft.as_deref() } else { Some("none") };
+        // Without a name, a node would take the default model or draft, and not the planned one.
+        let model = self.model.as_deref().unwrap_or("MODEL");
+        let draft = if drafts { self.draft.as_deref().unwrap_or("DRAFT") } else { "none" };
         let quantize = self.storage.quantize.map(|quantize| match quantize {
             Quantize::Int8 => "int8",
             Quantize::Int4 => "int4",
         });
         let kv = (self.storage.kv == KvDtype::Int8).then_some("int8");
         let all = [
-            setting("model", "model", self.model.as_deref()),
+            setting("model", "model", model),
             setting("draft", "draft", draft),
             setting("quantize", "quantize", quantize),
             setting("kv-precision", "kvPrecision", kv),

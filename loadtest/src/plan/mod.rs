@@ -17,7 +17,7 @@ pub use self::collectives::Combining;
 pub use self::deployment::{Deployment, ModelFlags};
 pub use self::model::{Model, Storage};
 pub use self::options::Options;
-use self::search::{Search, rank};
+use self::search::{Candidate, Search, rank};
 pub use self::size::ModelSize;
 pub use self::trial::Trial;
 use self::trial::nodes_in_words;
@@ -47,13 +47,19 @@ pub struct Plan {
     pub recommended: Trial,
     /// The best of the other kind, with prefill nodes or without, if one was found.
     pub alternative: Option<Trial>,
-    /// The highest rate at which `recommended` meets the targets, to within a tenth.
+    /// The highest rate at which `recommended` meets the targets, to within a tenth. Unknown if the
+    /// requests are too few to show it.
     pub highest_rate: Option<f64>,
+    /// Its output tokens a second for each GPU at that rate.
+    pub highest_output_tokens_per_gpu_second: Option<f64>,
     /// How to start `recommended`.
     pub deployment: Deployment,
     /// The recommendation as a test's result.
     #[serde(skip)]
     pub report: Report,
+    /// How many times as many requests it would take to be sure of `recommended` and its highest rate.
+    #[serde(skip)]
+    pub too_short_by: f64,
     #[serde(skip)]
     has_compared: bool,
     /// What the output calls the devices.
@@ -79,6 +85,24 @@ pub fn sessions(workload: &Workload) -> Result<Vec<tandem_sim::Session>> {
     workload.sessions(workload.rate(), 0).map(|one| one.map(session)).collect()
 }
 
+/// The nodes that hold the `longest` request with one of the `variants`, or else those that hold any.
+/// Returns them with the tokens that they hold.
+fn with_room(
+    choices: &NodeChoices,
+    variants: &[Candidate],
+    longest: Option<usize>,
+) -> Result<(NodeChoices, usize)> {
+    let setups = variants.iter().map(|variant| &variant.setup);
+    let leanest = setups.min_by_key(|setup| (setup.draft_tokens, setup.max_step_tokens));
+    let leanest = leanest.expect("there is a variant");
+    let mut sizes = longest.into_iter().chain([1]);
+    sizes.find_map(|tokens| Some((choices.holding(tokens, leanest)?, tokens))).ok_or_else(|| {
+        Error(
+            "the draft and the buffers of steps leave no room for KV; raise --tensor-parallel, or lower --max-step-tokens or --draft-tokens to 0".into(),
+        )
+    })
+}
+
 impl Plan {
     /// Searches the clusters that `options` allow.
     pub fn make(
@@ -96,6 +120,10 @@ impl Plan {
         }
         let variants = options::variants(options, choices, targets)?;
         let sessions = sessions(workload)?;
+        let description = workload.describe()?;
+        // Only a cluster that the user has chosen, or the best that there is, may turn a request away for its size.
+        let longest = options.decode.is_none().then_some(description.longest_request as usize);
+        let (choices, request_tokens) = &with_room(choices, &variants, longest)?;
         let load = Load {
             sessions: &sessions,
             speed: 1.0,
@@ -103,7 +131,14 @@ impl Plan {
             think: workload.options.think_time,
         };
         let most_nodes = options.nodes.unwrap_or(options.max_nodes).into();
-        let search = Search { choices, load, targets, variants, most_nodes };
+        let search = Search {
+            choices,
+            load,
+            targets,
+            variants,
+            most_nodes,
+            request_tokens: *request_tokens,
+        };
         let found = match (options.decode, options.nodes) {
             (Some(decode), _) => {
                 let prefill = options.prefill.unwrap_or(0);
@@ -123,10 +158,14 @@ impl Plan {
         let mut recommended = found.remove(0);
         let alternative = found.pop();
         let seeks_rate = options.decode.is_none() && load.concurrency.is_none();
-        let highest_rate = workload.rate().filter(|_| seeks_rate).and_then(|rate| {
-            let sweep = search.headroom(&recommended);
-            Some(rate * sweep.failed.and(sweep.passed)?)
+        let highest = workload.rate().filter(|_| seeks_rate).and_then(|rate| {
+            search.headroom(&recommended).map(|(speed, trial)| (rate * speed, trial))
         });
+        // A fixed number of clients makes no queue grow.
+        let trials = highest.iter().map(|(_, trial)| trial).chain([&recommended]);
+        let trials = trials.filter(|_| load.concurrency.is_none());
+        let too_short_by = trials.map(Trial::too_short_by).fold(0.0, f64::max);
+        let highest = highest.filter(|(_, trial)| trial.too_short_by() <= 1.0);
 
         let profile = choices.profiles(recommended.tensor_parallel).decode;
         let source = if profile.is_measured {
@@ -134,7 +173,6 @@ impl Plan {
         } else {
             "unmeasured costs from stated figures"
         };
-        let description = workload.describe()?;
         let requests = std::mem::take(&mut recommended.records);
         let run = Run {
             rate: workload.rate(),
@@ -169,7 +207,10 @@ impl Plan {
             devices: if profile.is_cpu() { "CPU devices" } else { "GPUs" },
             recommended,
             alternative,
-            highest_rate,
+            highest_rate: highest.as_ref().map(|(rate, _)| *rate),
+            highest_output_tokens_per_gpu_second: highest
+                .map(|(_, trial)| trial.output_tokens_per_gpu_second),
+            too_short_by,
             report,
             has_compared: options.decode.is_none(),
         })

@@ -1,12 +1,20 @@
 //! What a rank holds of a model, worked out from its config.
 
-use tandem_checkpoint::{ModelError, ModelSpec, Outline, Purpose, Quantize, Sharding};
-use tandem_kernels::KvDtype;
-use tandem_sim::{Matrices, Shard, Windows};
+use tandem_checkpoint::{ModelError, ModelSpec, Outline, Purpose, Quantize, Rank, Sharding};
+use tandem_domain::BLOCK_TOKENS;
+use tandem_kernels::cuda::{self, Cuda};
+use tandem_kernels::{Collective, KvDtype};
+use tandem_model::Transformer;
+use tandem_sim::{Buffers, Matrices, Shard, Windows};
 
 use super::ModelSize;
 use super::collectives::{self, Combining};
 use crate::{Error, Result};
+
+/// An estimate of what the driver and a context keep of a GPU's memory.
+const DRIVER_BYTES: u64 = 1 << 30;
+/// Checkpoints with one tokenizer pad their vocabularies by less than this factor.
+const MOST_PADDING: f64 = 1.02;
 
 /// How a model is stored on its nodes.
 #[derive(Clone, Copy, Debug)]
@@ -78,13 +86,8 @@ impl Model {
         });
         counted.map_err(unusable)?;
         let spec = outline.spec.clone();
-        let heads = spec.heads();
-        let head_bytes = match storage.kv {
-            KvDtype::Bf16 => 2 * heads.dim,
-            // Each key and each value has a bfloat16 scale.
-            KvDtype::Int8 => heads.dim + 2,
-        };
-        let kv_bytes_per_token = (spec.layers.len() * 2 * heads.kv * head_bytes) as u64;
+        let block_bytes = spec.layers.len() * cuda::page_bytes(spec.heads(), storage.kv);
+        let kv_bytes_per_token = (block_bytes / BLOCK_TOKENS) as u64;
         let combining = Combining::Tandem;
         Ok(Self { name: name.into(), spec, tensors, kv_bytes_per_token, combining })
     }
@@ -114,6 +117,32 @@ impl Model {
         Sharding::gathered(ranks).divides(&self.spec, self.spec.vocab_size)
     }
 
+    /// Refuses it as a target, or with a `draft`, where their configs show that a node would.
+    pub fn check_target(&self, draft: Option<&Self>) -> Result<()> {
+        if self.spec.eagle.is_some() {
+            return Err(unusable(ModelError::OnlyDraft(self.name.clone())));
+        }
+        let Some(draft) = draft.filter(|draft| draft.spec.eagle.is_none()) else { return Ok(()) };
+        let ratio = draft.spec.vocab_size as f64 / self.spec.vocab_size as f64;
+        if ratio.max(ratio.recip()) > MOST_PADDING {
+            let [draft, target] = [draft, self].map(|model| model.name.clone());
+            return Err(unusable(ModelError::DraftVocabulary { draft, target }));
+        }
+        Ok(())
+    }
+
+    fn buffers(&self, ranks: usize) -> Buffers {
+        let sharding = Sharding::on_gpus(&self.spec, ranks);
+        let communicator = Cuda::communicator_bytes(ranks, sharding.sums_partials());
+        let row = Transformer::<Cuda>::row_bytes(&self.spec, Rank { sharding, index: 0 });
+        // The sampler has a copy of the logits.
+        let logits = self.spec.vocab_size * size_of::<f32>();
+        Buffers {
+            process_bytes: (DRIVER_BYTES + if ranks > 1 { communicator } else { 0 }) as f64,
+            step_token_bytes: (row + logits) as f64,
+        }
+    }
+
     /// The largest part that one of so many ranks has. The model must allow that many.
     pub fn shard(&self, ranks: usize) -> Shard {
         let Self { spec, tensors, .. } = self;
@@ -132,6 +161,7 @@ impl Model {
             context: spec.context,
             layers: spec.layers.len(),
             weight_bytes: dense.bytes + share * by_rank,
+            buffers: self.buffers(ranks),
             dense,
             routed: scaled(tensors.routed, share * active_share),
             output: scaled(tensors.output, share),

@@ -1,7 +1,7 @@
 //! The flags that bound the search, and the node settings that they leave to try.
 
 use clap::{Args, value_parser};
-use tandem_domain::DEFAULT_DRAFT_SHARE;
+use tandem_domain::{DEFAULT_DRAFT_SHARE, DEFAULT_STEP_TOKENS};
 use tandem_sim::Setup;
 
 use super::search::Candidate;
@@ -11,8 +11,7 @@ use crate::units::positive;
 use crate::{Error, Result};
 
 const DRAFTS: [usize; 4] = [0, 1, 3, 5];
-/// The first is the default of a node.
-const STEP_SIZES: [usize; 3] = [512, 128, LARGEST_STEP];
+const STEP_SIZES: [usize; 3] = [DEFAULT_STEP_TOKENS, 128, LARGEST_STEP];
 const LARGEST_STEP: usize = 2048;
 /// What `--accept-length` is measured with, which is the default of a node.
 const USUAL_DRAFT: i32 = 5;
@@ -43,6 +42,9 @@ pub struct Options {
     /// The most tokens in a step [default: the best of 128, 512, 2048 and fitting --gap-target; 512 with --decode]
     #[arg(long, value_name = "N", value_parser = value_parser!(u32).range(1..=65_536))]
     pub max_step_tokens: Option<u32>,
+    /// Try only a router that has --gap-target, to which nodes fit their prefill chunks
+    #[arg(long, requires = "gap")]
+    pub fit_chunks: bool,
     /// The accept length on this traffic with --draft-tokens 5, as `tandem loadtest` reports it
     #[arg(long, value_name = "F", default_value_t = 3.0, value_parser = positive)]
     pub accept_length: f64,
@@ -58,6 +60,19 @@ fn acceptance(accept_length: f64) -> f64 {
         .map(|step| f64::from(step) / 1000.0)
         .find(|chance| length(*chance) >= accept_length)
         .unwrap_or(1.0)
+}
+
+/// The most tokens in a step, each with any gap target that chunks are fitted to.
+fn step_sizes(options: &Options, targets: Targets) -> Vec<(usize, Option<f64>)> {
+    let given = options.max_step_tokens.map(|tokens| tokens as usize);
+    if options.fit_chunks {
+        return vec![(given.unwrap_or(LARGEST_STEP), targets.gap)];
+    }
+    if given.is_some() || options.decode.is_some() {
+        return vec![(given.unwrap_or(DEFAULT_STEP_TOKENS), None)];
+    }
+    let fitted = targets.gap.map(|gap| (LARGEST_STEP, Some(gap)));
+    STEP_SIZES.into_iter().map(|step| (step, None)).chain(fitted).collect()
 }
 
 /// Each draft length with each way to size steps. The numbers and widths of nodes are still to be chosen.
@@ -84,8 +99,6 @@ pub fn variants(
             "--accept-length has to be from 1 to 6, as it is with five drafted tokens".into(),
         ));
     }
-    let usual = if options.decode.is_some() { &STEP_SIZES[..1] } else { &STEP_SIZES };
-    let steps = options.max_step_tokens.map_or(usual.into(), |tokens| vec![tokens as usize]);
     let acceptance = acceptance(options.accept_length);
     let link_bytes_per_second = options.link_gbits * 1e9 / 8.0;
     let variant = |draft_tokens, max_step_tokens| Setup {
@@ -98,10 +111,8 @@ pub fn variants(
         acceptance,
         link_bytes_per_second,
     };
-    let may_fit = options.decode.is_none() && options.max_step_tokens.is_none();
-    let fitted = targets.gap.filter(|_| may_fit).map(|gap| (LARGEST_STEP, Some(gap)));
     let mut variants = Vec::new();
-    for (step, gap_target) in steps.into_iter().map(|step| (step, None)).chain(fitted) {
+    for (step, gap_target) in step_sizes(options, targets) {
         let candidate =
             |draft: &usize| Candidate { setup: variant(*draft, step), widths, gap_target };
         variants.extend(drafts.iter().map(candidate));

@@ -2,16 +2,16 @@
 
 use std::collections::BTreeSet;
 
-use tandem_sim::{Control, Load, Setup};
+use tandem_domain::DEFAULT_MAX_QUEUE;
+use tandem_sim::{Control, Load, Profiles, Setup};
 
+use super::widths::holds;
 use super::{NodeChoices, Trial, Widths};
 use crate::record::Targets;
 use crate::sweep::Sweep;
 
 /// Rates that the search for the highest may try.
 const RATE_TRIALS: usize = 12;
-/// The default of a node.
-const MAX_QUEUE: usize = 256;
 
 /// A cluster to try.
 #[derive(Clone, Copy)]
@@ -51,6 +51,8 @@ pub struct Search<'a> {
     /// The drafts and step sizes to try, with any numbers and widths of nodes.
     pub variants: Vec<Candidate>,
     pub most_nodes: usize,
+    /// A cluster counts only if its KV pools hold a request of so many tokens.
+    pub request_tokens: usize,
 }
 
 /// The least count up to `most` that passes, if more never do worse. It starts from a guess.
@@ -93,11 +95,13 @@ fn most_gpus(best: Option<&Trial>) -> usize {
 
 impl Search<'_> {
     fn run(&self, candidate: Candidate, load: Load<'_>, may_give_up: bool) -> Option<Trial> {
-        let mut control = Control::default();
+        let mut control = Control { max_queue: Some(DEFAULT_MAX_QUEUE), ..Control::default() };
         control.policy.targets.gap = candidate.gap_target;
-        // A router with a target also turns requests away for it.
-        control.max_queue = candidate.gap_target.and(Some(MAX_QUEUE));
-        let profiles = self.choices.profiles(candidate.widths);
+        let profiles @ Profiles { prefill, decode } = self.choices.profiles(candidate.widths);
+        let has_room = |profile| holds(profile, self.request_tokens, &candidate.setup);
+        if !has_room(decode) || (candidate.setup.prefill_nodes > 0 && !has_room(prefill)) {
+            return None;
+        }
         Trial::run_with(profiles, candidate.setup, control, load, self.targets, may_give_up)
     }
 
@@ -255,15 +259,17 @@ impl Search<'_> {
             .map_or(trial, |fewer| self.trim(fewer))
     }
 
-    /// Brackets how many times the load a cluster holds.
-    pub fn headroom(&self, trial: &Trial) -> Sweep {
+    /// How many times the load a cluster holds, and how it does then.
+    pub fn headroom(&self, trial: &Trial) -> Option<(f64, Trial)> {
         let mut sweep = Sweep::default();
         let mut next = sweep.after(1.0, trial.strain <= 1.0);
+        let mut highest = sweep.passed.map(|speed| (speed, trial.clone()));
         for _ in 0..RATE_TRIALS {
             let Some(speed) = next else { break };
-            let passes = self.run(Candidate::of(trial), Load { speed, ..self.load }, true);
-            next = sweep.after(speed, passes.is_some());
+            let passed = self.run(Candidate::of(trial), Load { speed, ..self.load }, true);
+            next = sweep.after(speed, passed.is_some());
+            highest = passed.map(|trial| (speed, trial)).or(highest);
         }
-        sweep
+        sweep.failed.and(highest)
     }
 }

@@ -2,8 +2,8 @@
 
 use std::fmt;
 
-use super::Plan;
 use super::trial::{Trial, nodes_in_words};
+use super::{Plan, Widths};
 use crate::report::grid;
 use crate::units::{number, percent};
 
@@ -35,7 +35,7 @@ fn row(trial: &Trial) -> Vec<String> {
 }
 
 impl Plan {
-    /// The target that the recommended cluster comes closest to, or misses most.
+    /// The target that the recommended cluster comes closest to.
     fn tightest(&self) -> Option<&'static str> {
         let records = &self.report.runs[0].requests;
         let strain = |index: usize| {
@@ -85,19 +85,31 @@ impl Plan {
                 percent(trial.setup.acceptance)
             )?;
         }
-        if let Some(target) = self.tightest().filter(|_| trial.strain.is_finite()) {
+        if let Some(target) = self.tightest().filter(|_| self.meets_targets) {
             let memory = if trial.usage.preemptions > 0 { ", and KV memory runs out" } else { "" };
             writeln!(f, "The tightest target is the {target}{memory}.")?;
         }
-        self.highest_rate.map_or(Ok(()), |rate| {
-            writeln!(f, "The cluster holds up to {} requests a second (simulated).", number(rate))
+        if self.has_compared && self.meets_targets && self.too_short_by > 1.0 {
+            writeln!(f, "The requests are too few to find the highest rate; raise --requests.")?;
+        }
+        let highest = self.highest_rate.zip(self.highest_output_tokens_per_gpu_second);
+        highest.map_or(Ok(()), |(rate, each)| {
+            let [rate, each] = [rate, each].map(number);
+            writeln!(
+                f,
+                "The cluster holds up to {rate} requests a second, with {each} output tokens/s a GPU (simulated)."
+            )
         })
     }
 
     fn write_throughput(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let trial = &self.recommended;
         let each = number(trial.output_tokens_per_gpu_second);
-        write!(f, "{}: {}, with {each} output tokens/s for each", self.devices, trial.gpus)?;
+        write!(
+            f,
+            "{}: {}, with {each} output tokens/s for each at this load",
+            self.devices, trial.gpus
+        )?;
         if trial.setup.prefill_nodes > 0 {
             let output = trial.figures.output_tokens_per_second;
             write!(
@@ -111,6 +123,28 @@ impl Plan {
         }
         writeln!(f, ".")
     }
+
+    fn write_deployment(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let deployment = &self.deployment;
+        writeln!(f, "\nFlags:\n  tandem router {}", deployment.router_flags)?;
+        for flags in deployment.prefill_flags.iter().chain([&deployment.decode_flags]) {
+            writeln!(f, "  tandem node {flags}")?;
+        }
+        if self.has_measured_costs {
+            writeln!(
+                f,
+                "Add the flags for threads and precision that the profile was measured with."
+            )?;
+        }
+        let Widths { prefill, decode } = self.recommended.tensor_parallel;
+        if prefill.max(decode) > 1 {
+            writeln!(
+                f,
+                "\nFor the pods' memory and startup time, see `nodes` in values-large.yaml."
+            )?;
+        }
+        write!(f, "\nChart values:{}", deployment.values_yaml().replace('\n', "\n  "))
+    }
 }
 
 impl fmt::Display for Plan {
@@ -122,12 +156,10 @@ impl fmt::Display for Plan {
             writeln!(f, "{}", grid(&Vec::from_iter(rows)))?;
         }
         self.write_verdict(f)?;
-        self.write_throughput(f)?;
-        let deployment = &self.deployment;
-        writeln!(f, "\nFlags:\n  tandem router {}", deployment.router_flags)?;
-        for flags in deployment.prefill_flags.iter().chain([&deployment.decode_flags]) {
-            writeln!(f, "  tandem node {flags}")?;
+        if self.recommended.figures.good == 0 {
+            return Ok(());
         }
-        write!(f, "\nChart values:{}", deployment.values_yaml().replace('\n', "\n  "))
+        self.write_throughput(f)?;
+        self.write_deployment(f)
     }
 }

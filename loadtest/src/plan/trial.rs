@@ -165,6 +165,11 @@ impl Trial {
         &self.records
     }
 
+    /// How many times as long its load would have to last for queues to show.
+    pub(super) fn too_short_by(&self) -> f64 {
+        self.figures.too_short_by(&self.records)
+    }
+
     /// Prefill and decode nodes together.
     pub fn nodes(&self) -> usize {
         self.setup.prefill_nodes + self.setup.decode_nodes

@@ -2,9 +2,9 @@
 
 use clap::{Args, value_parser};
 use serde::Serialize;
-use tandem_domain::BLOCK_TOKENS;
+use tandem_domain::{BLOCK_TOKENS, Blocks, DEFAULT_STEP_TOKENS};
 use tandem_kernels::MAX_RANKS;
-use tandem_sim::{Device, Profile, Profiles, Setup, Shard};
+use tandem_sim::{Device, Profile, Profiles, Setup};
 
 use super::Model;
 use crate::units::number;
@@ -74,15 +74,13 @@ impl Stated<'_> {
         target.or(self.draft.filter(|draft| !draft.allows_as_draft(ranks)))
     }
 
-    fn draft_shard(self, ranks: usize) -> Option<Shard> {
-        self.draft.map(|draft| draft.shard(ranks))
-    }
-
-    /// A node of so many ranks, if they can split the models and have room for them and some KV.
+    /// A node of so many ranks, if they can split the models and have room for the target and some KV.
     pub fn profile(self, ranks: usize) -> Option<Profile> {
         let target = self.undivided(ranks).is_none().then(|| self.target.shard(ranks))?;
-        let profile = Profile::stated(self.device, &target, self.draft_shard(ranks).as_ref())?;
-        Some(profile).filter(|profile| profile.pool_tokens() >= BLOCK_TOKENS)
+        let draft = self.draft.map(|draft| draft.shard(ranks));
+        let profile = Profile::stated(self.device, &target, draft.as_ref())?;
+        Some(profile)
+            .filter(|profile| profile.pool_tokens(false, DEFAULT_STEP_TOKENS) >= BLOCK_TOKENS)
     }
 
     /// Says why there is no node of so many ranks, and what would work.
@@ -91,15 +89,16 @@ impl Stated<'_> {
         let cause = if let Some(model) = self.undivided(ranks) {
             format!("a width of {ranks} does not divide the heads of {}", model.name())
         } else {
-            let shards = [target.shard(ranks)].into_iter().chain(self.draft_shard(ranks));
-            let weights: f64 = shards.map(|shard| shard.weight_bytes).sum();
+            let shard = target.shard(ranks);
             format!(
-                "{}{} and its KV do not fit on {ranks} × {}: weights take {} GB of the {} GB that each may use",
+                "{} and its KV do not fit on {ranks} × {}: weights take {} GB and buffers {} GB of the {} GB in each",
                 target.name(),
-                if self.draft.is_some() { " with its draft" } else { "" },
                 device.name,
-                number(weights / 1e9),
-                number(device.usable_memory() / 1e9),
+                number(shard.weight_bytes / 1e9),
+                number(
+                    (shard.model_bytes() - shard.weight_bytes + shard.buffers.process_bytes) / 1e9
+                ),
+                number(device.memory / 1e9),
             )
         };
         let working = listed((1..=MAX_RANKS).filter(|ranks| self.profile(*ranks).is_some()));
@@ -126,6 +125,12 @@ impl Stated<'_> {
     }
 }
 
+/// Whether a node's KV pool has room for a request of so many `tokens`, or else for a full context.
+pub fn holds(profile: &Profile, tokens: usize, setup: &Setup) -> bool {
+    let pool = profile.pool_tokens(setup.draft_tokens > 0, setup.max_step_tokens);
+    Blocks::filled_by(pool).tokens() >= tokens.min(profile.context)
+}
+
 /// For each role, at least one profile, from the narrowest up.
 #[derive(Clone, Debug)]
 pub struct NodeChoices {
@@ -149,6 +154,15 @@ impl NodeChoices {
     pub fn stated(stated: Stated<'_>, fixed: FixedWidths) -> Result<Self> {
         let prefill = stated.profiles(fixed.prefill())?;
         Ok(Self { prefill, decode: stated.profiles(fixed.decode())? })
+    }
+
+    /// Only the nodes whose KV pools hold so many `tokens` with this `setup`, if each role has any.
+    pub(super) fn holding(&self, tokens: usize, setup: &Setup) -> Option<Self> {
+        let keep = |profiles: &[Profile]| {
+            let kept = profiles.iter().filter(|profile| holds(profile, tokens, setup));
+            Some(Vec::from_iter(kept.cloned())).filter(|kept| !kept.is_empty())
+        };
+        Some(Self { prefill: keep(&self.prefill)?, decode: keep(&self.decode)? })
     }
 
     /// Every pair of widths.
@@ -178,7 +192,8 @@ impl NodeChoices {
 
     /// The narrowest nodes that hold a full context, or else the widest.
     pub fn narrowest_for_context(&self) -> Widths {
-        let holds_context = |profile: &&Profile| profile.pool_tokens() >= profile.context;
+        let holds_context =
+            |profile: &&Profile| profile.pool_tokens(true, DEFAULT_STEP_TOKENS) >= profile.context;
         self.choose(|profiles| profiles.iter().find(holds_context).or(profiles.last()))
     }
 

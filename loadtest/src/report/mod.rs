@@ -173,10 +173,7 @@ impl Report {
                     .into(),
             );
         }
-        let sending = requests.last().map_or(0.0, |record| record.due);
-        if (self.is_sweep || self.is_simulated)
-            && figures.latency.as_ref().is_some_and(|latency| sending < 5.0 * latency.p50)
-        {
+        if (self.is_sweep || self.is_simulated) && figures.too_short_by(requests) > 1.0 {
             warnings.push("The load lasted only a few answers' time, too short for queues to show. Raise --requests or --duration.".into());
         }
         warnings

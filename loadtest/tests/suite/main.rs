@@ -15,6 +15,7 @@ use tandem_loadtest::{Result, client, plan};
 use tempfile::NamedTempFile;
 
 #[derive(Parser)]
+#[command(args_override_self = true)]
 struct Flags {
     #[command(flatten)]
     server: client::Options,

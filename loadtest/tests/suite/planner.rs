@@ -11,6 +11,8 @@ use crate::flags;
 /// A slow device, so that a small load needs several.
 const CARD: Device =
     Device { name: "a card", memory: 3e9, bandwidth: 1e11, operations: 4e12, ..Device::A100 };
+/// Two cards with so many bytes hold the model of 2B, and little KV.
+const TIGHT: f64 = 5.25e9;
 const LENGTHS: &str = "--prompt-tokens 100-400 --output-tokens 30 --requests 150";
 
 fn plan_on(choose: impl Fn(FixedWidths) -> NodeChoices, models: &ModelFlags, line: &str) -> Plan {
@@ -28,8 +30,14 @@ fn plan(line: &str) -> Plan {
 
 /// For a model that needs two cards, and four to decode within 20 ms.
 fn plan_wide(line: &str) -> Plan {
-    let target = &Model::typical("2B".parse().unwrap(), Storage::default()).unwrap();
-    let stated = Stated { device: &CARD, target, draft: None };
+    plan_stated(TIGHT, None, line)
+}
+
+fn plan_stated(memory: f64, draft: Option<&str>, line: &str) -> Plan {
+    let typical = |size: &str| Model::typical(size.parse().unwrap(), Storage::default()).unwrap();
+    let draft = draft.map(typical);
+    let device = &Device { memory, ..CARD };
+    let stated = Stated { device, target: &typical("2B"), draft: draft.as_ref() };
     let models = ModelFlags { model: Some("my model".into()), ..ModelFlags::default() };
     plan_on(|widths| NodeChoices::stated(stated, widths).unwrap(), &models, line)
 }
@@ -68,7 +76,7 @@ fn a_plan_gives_its_cluster_as_flags_and_as_chart_values() {
     let text = plan.to_string();
     let each = plan.recommended.figures.output_tokens_per_second / 10.0;
     for words in [
-        &format!("GPUs: 10, with {each:.2} output tokens/s for each"),
+        &format!("GPUs: 10, with {each:.2} output tokens/s for each at this load"),
         "tandem node --role prefill --model 'my model' --draft none --tensor-parallel 2 --max-step-tokens 512\n",
         "tandem node --role decode --model 'my model' --draft none --tensor-parallel 4 --max-step-tokens 512\n",
         "\n      prefill:\n        replicas: 3\n        tensorParallel: 2\n",
@@ -81,16 +89,49 @@ fn a_plan_gives_its_cluster_as_flags_and_as_chart_values() {
 #[test]
 fn chunks_are_fitted_to_the_gap_target_where_that_saves_gpus() {
     let line = "--rate 2 --ttft-target 2s --gap-target 50ms --tensor-parallel 2 --max-nodes 4";
+    let plan_wide = |line: &str| plan_stated(8e9, None, line);
     let fitted = plan_wide(line);
     assert!(fitted.deployment.router_flags.ends_with("never --gap-target 50ms"), "{fitted}");
     let fixed = plan_wide(&format!("{line} --max-step-tokens 128"));
     assert!(fitted.recommended.gpus < fixed.recommended.gpus);
+    let nodes = fitted.recommended.nodes();
+    let again = plan_wide(&format!("{line} --decode {nodes} --fit-chunks"));
+    assert_eq!(again.recommended.strain, fitted.recommended.strain);
+}
+
+#[test]
+fn a_plan_holds_its_longest_request_although_few_are_that_long() {
+    let line = "--rate 0.02 --ttft-target 1h --max-nodes 1 --max-step-tokens 512 \
+                --prompt-tokens 4000~3000 --requests 40";
+    let narrow = plan_stated(TIGHT, None, &format!("{line} --decode 1 --tensor-parallel 2"));
+    assert!(narrow.meets_targets && narrow.recommended.figures.good < 40, "{narrow}");
+    let best = plan_stated(TIGHT, None, line).recommended;
+    assert_eq!((best.gpus, best.figures.good), (4, 40));
+}
+
+#[test]
+fn a_draft_that_does_not_fit_is_left_out_and_costs_no_gpus() {
+    let line = "--rate 0.1 --ttft-target 1h --max-nodes 1 --max-step-tokens 512";
+    let best = plan_stated(TIGHT, Some("2B"), line).recommended;
+    assert_eq!((best.gpus, best.setup.draft_tokens), (2, 0));
+}
+
+#[test]
+fn nodes_turn_away_what_their_queues_do_not_hold() {
+    let line = "--concurrency 300 --requests 300 --ttft-target 1h --decode 1 --draft-tokens 0";
+    assert_eq!(plan(line).recommended.figures.good, 256);
+}
+
+#[test]
+fn models_without_a_name_are_marked_in_the_flags() {
+    let flags = plan("--rate 1 --decode 1").deployment.decode_flags;
+    assert!(flags.contains("--model MODEL --draft DRAFT"), "{flags}");
 }
 
 #[test]
 fn tight_gaps_call_for_prefill_nodes_and_no_smaller_cluster_would_do() {
-    let line =
-        "--rate 12 --ttft-target 2s --gap-target 40ms --draft-tokens 0 --max-step-tokens 512";
+    let line = "--rate 12 --requests 300 --ttft-target 2s --gap-target 40ms --draft-tokens 0 \
+                --max-step-tokens 512";
     let best = plan(&format!("{line} --max-nodes 10"));
     let nodes = best.recommended.nodes();
     assert!(

@@ -47,7 +47,9 @@ fn more_ranks_than_kv_heads_hold_no_more_tokens_for_each_byte() {
     let target = &with_experts(&json!({"num_key_value_heads": 4}));
     let profile = Stated { device: &Device::H100, target, draft: None }.profile(8).unwrap();
     assert_eq!(profile.ranks.kv_copies, 2);
-    assert_near(profile.kv_memory[0] as f64, 4.0 * (72e9 - target.shard(8).weight_bytes));
+    let shard = target.shard(8);
+    let spare = Device::H100.memory - shard.model_bytes() - shard.buffers.process_bytes;
+    assert_near(profile.kv_memory[0] as f64, 4.0 * 0.9 * spare);
 }
 
 #[test]
@@ -111,9 +113,18 @@ fn a_width_that_does_not_work_is_refused_with_those_that_do() {
     };
     for (message, cause, remedy) in [
         (refusal(80e9, Some(3)), "width of 3 does not divide", "work: 2, 4, 8"),
-        (refusal(48e9, Some(2)), "70.6 GB of the 43.2 GB", "work: 4, 8"),
+        (refusal(48e9, Some(2)), "weights take 70.6 GB and buffers", "work: 4, 8"),
         (refusal(16e9, None), "do not fit on 8 ×", "--quantize"),
     ] {
         assert!(message.contains(cause) && message.contains(remedy), "{message}");
     }
+}
+
+#[test]
+fn a_draft_with_another_vocabulary_is_refused_but_not_one_that_is_padded_otherwise() {
+    let target = with_experts(&json!({}));
+    let with_draft =
+        |vocab| target.check_target(Some(&with_experts(&json!({"vocab_size": vocab}))));
+    assert!(with_draft(201_216).is_ok());
+    assert!(with_draft(151_936).unwrap_err().0.contains("another vocabulary"));
 }

@@ -7,6 +7,10 @@ use crate::{BlockId, DraftTree, Failure, NoiseKey, Sampled, Sampling, SeqId, Tok
 
 /// The most of a node's busy time that its draft takes, unless a flag or a rule says otherwise.
 pub const DEFAULT_DRAFT_SHARE: f64 = 0.35;
+/// The default of `--max-step-tokens`.
+pub const DEFAULT_STEP_TOKENS: usize = 512;
+/// The default of `--max-queue`.
+pub const DEFAULT_MAX_QUEUE: usize = 256;
 
 /// All that decides which token is drawn from a row of logits, apart from its position.
 #[derive(Clone, Copy, Debug, PartialEq)]

@@ -124,8 +124,8 @@ impl<B: Ops> Transformer<B> {
         Ok(transformer)
     }
 
-    /// Bytes that a rank's buffers take at most, apart from its pool.
-    pub fn bytes(backend: &B, spec: &ModelSpec, rank: Rank, rows: usize) -> u64 {
+    /// Bytes that a rank's buffers take at most for each row of a step, apart from the backend's own.
+    pub fn row_bytes(spec: &ModelSpec, rank: Rank) -> usize {
         let own = 2 * spec.hidden_size + spec.vocab_size;
         let mut row = own + Buffers::<B>::row_values(spec) + EagleDraft::<B>::row_values(spec);
         let heads = spec.heads();
@@ -138,12 +138,18 @@ impl<B: Ops> Transformer<B> {
         if rank.sharding.sums_partials() {
             row += LEAVES / width * spec.hidden_size;
         }
+        row * size_of::<f32>()
+    }
+
+    /// Bytes that a rank's buffers take at most, apart from its pool.
+    pub fn bytes(backend: &B, spec: &ModelSpec, rank: Rank, rows: usize) -> u64 {
+        let heads = spec.heads();
         let padded = backend.graph_rows().iter().find(|padded| **padded >= rows).unwrap_or(&rows);
         let step_bytes = |vocab| backend.step_bytes(rows, spec.context, rank.heads(heads), vocab);
         // A pool of windows has a step of its own, and a null block.
         let of_windows =
             spec.freed_window().map_or(0, |_| step_bytes(0) + rank.block_bytes(spec, backend));
-        (row * padded * size_of::<f32>()) as u64 + step_bytes(spec.vocab_size) + of_windows
+        (Self::row_bytes(spec, rank) * padded) as u64 + step_bytes(spec.vocab_size) + of_windows
     }
 
     /// It samples among the ids below this.

@@ -61,6 +61,8 @@ struct Transfer {
 #[derive(Clone, Copy)]
 struct Link {
     /// In one handoff.
+    handoff_rate: f64,
+    /// In all handoffs from one prefill node.
     sending_rate: f64,
     /// In all handoffs to one decode node.
     receiving_rate: f64,
@@ -71,7 +73,8 @@ impl Link {
         // Ranks that share a KV head each receive it.
         let each = bytes_per_second / decode.ranks.kv_copies as f64;
         Self {
-            sending_rate: each * prefill.ranks.count.min(decode.ranks.count) as f64,
+            handoff_rate: each * prefill.ranks.count.min(decode.ranks.count) as f64,
+            sending_rate: each * prefill.ranks.count as f64,
             receiving_rate: each * decode.ranks.count as f64,
         }
     }
@@ -127,7 +130,7 @@ pub fn simulate_with<'a>(
     let limits = nodes[setup.prefill_nodes].limits;
     let link = Link::new(profiles, setup.link_bytes_per_second);
     let token_bytes = profile.kv_bytes_per_token(setup.draft_tokens > 0) as f64;
-    let front = Front::new(control, &nodes, setup.prefill_nodes, token_bytes / link.sending_rate);
+    let front = Front::new(control, &nodes, setup.prefill_nodes, token_bytes / link.handoff_rate);
     let mut cluster = Cluster {
         profile,
         setup,
@@ -328,11 +331,12 @@ impl<O: Observer> Cluster<'_, O> {
         }
         let prefill = prefill.as_ref().expect("it was exported").node;
         let began_at = transfer.began_at;
+        let layers = profile.target.layers as f64;
+        let sent_from = |start: f64, seconds: f64| (start + seconds).max(now + seconds / layers);
         let seconds = transfer.bytes as f64 / link.sending_rate;
         let link_free = &mut self.nodes[prefill].link_free;
-        *link_free =
-            (link_free.max(began_at) + seconds).max(now + seconds / profile.target.layers as f64);
-        let sent_at = *link_free;
+        *link_free = sent_from(link_free.max(began_at), seconds);
+        let sent_at = link_free.max(sent_from(began_at, transfer.bytes as f64 / link.handoff_rate));
         let link_free = &mut self.nodes[decode.node].link_free;
         *link_free = link_free.max(began_at) + transfer.bytes as f64 / link.receiving_rate;
         let received_at = *link_free;

@@ -1,5 +1,7 @@
 //! GPUs as their data sheets describe them.
 
+const MIB: f64 = (1 << 20) as f64;
+
 /// The parts of a device's peaks that kernels reach.
 #[derive(Clone, Copy, Debug)]
 pub struct Efficiency {
@@ -28,7 +30,7 @@ impl Efficiency {
 pub struct Device {
     /// For people.
     pub name: &'static str,
-    /// Bytes.
+    /// Bytes, as `nvidia-smi` counts them.
     pub memory: f64,
     /// Bytes a second from its memory.
     pub bandwidth: f64,
@@ -44,7 +46,7 @@ pub struct Device {
 impl Device {
     pub const A100: Self = Self {
         name: "A100 SXM",
-        memory: 80e9,
+        memory: 81_920.0 * MIB,
         bandwidth: 2039e9,
         operations: 312e12,
         interconnect: 300e9,
@@ -52,7 +54,7 @@ impl Device {
     };
     pub const L40S: Self = Self {
         name: "L40S",
-        memory: 48e9,
+        memory: 46_068.0 * MIB,
         bandwidth: 864e9,
         operations: 362e12,
         interconnect: 32e9,
@@ -60,17 +62,17 @@ impl Device {
     };
     pub const H100: Self = Self {
         name: "H100 SXM",
-        memory: 80e9,
+        memory: 81_559.0 * MIB,
         bandwidth: 3350e9,
         operations: 989e12,
         interconnect: 450e9,
         efficiency: Efficiency::HOPPER,
     };
     pub const H200: Self =
-        Self { name: "H200 SXM", memory: 141e9, bandwidth: 4800e9, ..Self::H100 };
+        Self { name: "H200 SXM", memory: 143_771.0 * MIB, bandwidth: 4800e9, ..Self::H100 };
     pub const B200: Self = Self {
         name: "B200",
-        memory: 180e9,
+        memory: 183_359.0 * MIB,
         bandwidth: 7700e9,
         operations: 2250e12,
         interconnect: 900e9,

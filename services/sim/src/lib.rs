@@ -21,7 +21,7 @@ pub use device::{Device, Efficiency};
 pub use front::{Control, Rule};
 pub use profile::{Costs, Profile, Profiles, Ranks, Windows};
 pub use roofline::Roofline;
-pub use shard::{Exchange, Exchanges, Matrices, Shard};
+pub use shard::{Buffers, Exchange, Exchanges, Matrices, Shard};
 use tandem_domain::{RequestError, RequestStats};
 pub use tandem_routing::{Disaggregate, RoutingPolicy};
 

@@ -29,9 +29,8 @@ pub struct Node<'a> {
 
 /// The blocks that the memory holds for every layer.
 fn blocks(profile: &Profile, setup: &Setup) -> Blocks {
-    let drafts = setup.draft_tokens > 0;
-    let tokens = profile.kv_memory[usize::from(drafts)] / profile.kv_bytes_per_token(drafts);
-    Blocks::filled_by(tokens as usize).min(Blocks(MAX_BLOCKS))
+    let tokens = profile.pool_tokens(setup.draft_tokens > 0, setup.max_step_tokens);
+    Blocks::filled_by(tokens).min(Blocks(MAX_BLOCKS))
 }
 
 /// The target's cache groups, sized as on a real node.

@@ -1,7 +1,7 @@
 //! What steps cost on one node with one model. Users keep it as a file.
 
 use serde::{Deserialize, Serialize};
-use tandem_domain::{ExpertLoad, Pass};
+use tandem_domain::{DEFAULT_STEP_TOKENS, ExpertLoad, Pass};
 
 /// A node's devices with a model on them.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -14,6 +14,9 @@ pub struct Profile {
     pub context: usize,
     /// Bytes for KV on each node with the target alone, and with the draft beside it.
     pub kv_memory: [u64; 2],
+    /// What buffers take from those for each token by which steps pass the default size. Only stated profiles know.
+    #[serde(skip)]
+    pub kv_per_step_token: [u64; 2],
     /// How many devices the node has.
     #[serde(default, skip_serializing_if = "Ranks::is_one")]
     pub ranks: Ranks,
@@ -199,9 +202,12 @@ impl Profile {
         self.device.starts_with("cpu")
     }
 
-    /// The tokens that a node's memory holds in every layer, beside any draft.
-    pub fn pool_tokens(&self) -> usize {
-        (self.kv_memory[1] / self.kv_bytes_per_token(true).max(1)) as usize
+    /// The tokens that the memory holds in every layer, on a node that drafts or on one that does not.
+    pub fn pool_tokens(&self, drafts: bool, step_tokens: usize) -> usize {
+        let more_tokens = step_tokens.saturating_sub(DEFAULT_STEP_TOKENS) as u64;
+        let buffers = more_tokens * self.kv_per_step_token[usize::from(drafts)];
+        let bytes = self.kv_memory[usize::from(drafts)].saturating_sub(buffers);
+        (bytes / self.kv_bytes_per_token(drafts).max(1)) as usize
     }
 
     /// A token's bytes in each cache group of a node that drafts.

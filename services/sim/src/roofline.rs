@@ -13,8 +13,8 @@ const LAYER_SECONDS: f64 = 15e-6;
 const COLLECTIVE_SECONDS: f64 = 6.6e-6;
 /// What each hop over NVLink adds in that model.
 const HOP_SECONDS: f64 = 0.6e-6;
-/// The part of the memory that weights and KV may have.
-const MEMORY_SHARE: f64 = 0.9;
+/// The part that KV takes of what weights and buffers leave, as on a node.
+const KV_SHARE: f64 = 0.9;
 /// Costs are tabulated up to two to this power of rows, and are linear from there on.
 const MOST_DOUBLINGS: u32 = 16;
 
@@ -112,32 +112,35 @@ impl Roofline<'_> {
     }
 }
 
-impl Device {
-    /// The bytes that weights and KV may take together.
-    pub fn usable_memory(&self) -> f64 {
-        MEMORY_SHARE * self.memory
-    }
-
-    /// The KV that a node holds beside these models, with each token counted once.
-    fn kv_memory(&self, shards: &[&Shard]) -> Option<u64> {
-        let sum = |each: fn(&Shard) -> f64| shards.iter().map(|shard| each(shard)).sum::<f64>();
-        let spare = self.usable_memory() - sum(|shard| shard.weight_bytes);
-        let in_node = sum(|shard| shard.kv_bytes_per_token as f64);
-        let in_rank = sum(|shard| shard.kv_share * shard.kv_bytes_per_token as f64);
-        (spare > 0.0).then_some((spare * (in_node / in_rank)) as u64)
-    }
+/// The bytes of KV in a node for each byte that a rank has to spare, with each token counted once.
+fn kv_per_spare_byte(shards: &[&Shard]) -> f64 {
+    let token_bytes = |shard: &&Shard| shard.kv_bytes_per_token as f64;
+    let in_node: f64 = shards.iter().map(token_bytes).sum();
+    let in_rank: f64 = shards.iter().map(|shard| shard.kv_share * token_bytes(shard)).sum();
+    KV_SHARE * in_node / in_rank
 }
 
 impl Profile {
-    /// A node with a `device` for each rank, unless the weights do not fit.
+    /// A node with a `device` for each rank, unless the target does not fit. A draft that does not fit leaves no KV.
     pub fn stated(device: &Device, target: &Shard, draft: Option<&Shard>) -> Option<Self> {
         let both = Vec::from_iter([target].into_iter().chain(draft));
+        let models = [&both[..1], &both[..]];
+        let kv_memory = models.map(|shards| {
+            let taken: f64 = shards.iter().map(|shard| shard.model_bytes()).sum();
+            let spare = device.memory - target.buffers.process_bytes - taken;
+            (spare * kv_per_spare_byte(shards)) as u64
+        });
+        let kv_per_step_token = models.map(|shards| {
+            let taken: f64 = shards.iter().map(|shard| shard.buffers.step_token_bytes).sum();
+            (taken * kv_per_spare_byte(shards)) as u64
+        });
         let kv_copies = (target.kv_share * target.ranks as f64).round() as usize;
-        Some(Self {
+        (kv_memory[0] > 0).then(|| Self {
             device: device.name.into(),
             is_measured: false,
             context: target.context,
-            kv_memory: [device.kv_memory(&[target])?, device.kv_memory(&both)?],
+            kv_memory,
+            kv_per_step_token,
             ranks: Ranks { count: target.ranks, kv_copies: kv_copies.max(1) },
             target: Roofline { device, shard: target }.costs(),
             draft: draft.map(|shard| Roofline { device, shard }.costs()),

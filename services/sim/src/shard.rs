@@ -1,6 +1,6 @@
 //! What one rank holds of a model, and what it exchanges with the other ranks of its node.
 
-use tandem_domain::ExpertLoad;
+use tandem_domain::{DEFAULT_STEP_TOKENS, ExpertLoad};
 
 use crate::Windows;
 
@@ -37,6 +37,15 @@ pub struct Exchanges {
     pub bytes_per_sample: f64,
 }
 
+/// The memory that a rank needs beside weights and KV.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Buffers {
+    /// For the driver and the communicator, which a draft shares with its target.
+    pub process_bytes: f64,
+    /// For each token of `--max-step-tokens`.
+    pub step_token_bytes: f64,
+}
+
 /// One rank's part of a model.
 #[derive(Clone, Debug)]
 pub struct Shard {
@@ -50,6 +59,8 @@ pub struct Shard {
     pub layers: usize,
     /// The size of all the rank's weights.
     pub weight_bytes: f64,
+    /// Beside them.
+    pub buffers: Buffers,
     /// What every row uses.
     pub dense: Matrices,
     /// The routed experts that one row uses.
@@ -73,6 +84,11 @@ pub struct Shard {
 }
 
 impl Shard {
+    /// The bytes of its weights, and of its buffers for steps of the default size.
+    pub fn model_bytes(&self) -> f64 {
+        self.weight_bytes + DEFAULT_STEP_TOKENS as f64 * self.buffers.step_token_bytes
+    }
+
     /// A whole dense model in bfloat16 with round proportions, for tests and benchmarks of the
     /// scheduler. It is 128 times as wide as it is deep, and has eight KV heads of 128 values.
     pub fn dense(parameters: f64) -> Self {
@@ -83,6 +99,7 @@ impl Shard {
             context: 1 << 17,
             layers: layers as usize,
             weight_bytes: 2.0 * parameters,
+            buffers: Buffers::default(),
             dense: Matrices { values: parameters, bytes: 2.0 * parameters },
             routed: Matrices::default(),
             output: Matrices::default(),

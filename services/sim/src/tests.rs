@@ -28,6 +28,7 @@ fn profile(pool_tokens: u64) -> Profile {
         is_measured: false,
         context: 4096,
         kv_memory,
+        kv_per_step_token: [0; 2],
         ranks: Ranks::ONE,
         target,
         draft,
@@ -150,6 +151,20 @@ fn handoffs_to_one_node_share_its_links() {
     let pair = Ranks { count: 2, kv_copies: 1 };
     assert_eq!(first_tokens(Ranks::ONE, Ranks::ONE, 2), [1000 + 101, 2000 + 101]);
     assert!(first_tokens(Ranks::ONE, pair, 2).iter().all(|time| *time <= 1000 + 2 * 101));
+}
+
+#[test]
+fn a_wide_prefill_node_sends_to_narrow_ones_over_all_its_links() {
+    let prefill = &Profile { ranks: Ranks { count: 2, kv_copies: 1 }, ..profile(4096) };
+    let setup =
+        Setup { prefill_nodes: 1, decode_nodes: 2, link_bytes_per_second: 10.0, ..ONE_NODE };
+    let sessions = &[0, 1].map(|id| session(0.0, id, &[(101, 1)]));
+    let mut log = Log::default();
+    let load = Load { sessions, speed: 1.0, concurrency: None, think: 0.0 };
+    simulate(Profiles { prefill, decode: &profile(4096) }, setup, load, &mut log);
+    // The second prompt is computed in the second step.
+    let first_tokens = Vec::from_iter(log.0.iter().map(|request| request.0[1]));
+    assert_eq!(first_tokens, [1000 + 101, 200 + 1000 + 101]);
 }
 
 /// Half of the layers keep a window of 32 tokens.

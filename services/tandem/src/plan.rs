@@ -19,7 +19,11 @@ use tandem_sim::{Device, Efficiency};
 
 use crate::loadtest::{MISSED, keep_apart, write_page};
 
+/// Made workloads have so many requests at first, and more if those are too few for queues to show.
 const USUAL_REQUESTS: u64 = 2000;
+const MOST_USUAL_REQUESTS: u64 = 200_000;
+/// Answers take longer once queues show, so a load is lengthened by this much more than it lacks.
+const LENGTHENING: f64 = 1.5;
 
 #[derive(Clone, Copy, ValueEnum)]
 enum Gpu {
@@ -169,14 +173,13 @@ async fn open(
     let Some(name) = name else {
         return Ok(size.map(|size| Model::typical(size, storage)).transpose()?);
     };
-    let outline = if is_config_file(name) {
-        ensure!(
-            Path::new(name).exists(),
-            "there is no file {name}; give the path of a config.json"
-        );
-        Outline::from_file(Path::new(name))?
-    } else {
-        Outline::open(name, &quiet()).await?
+    ensure!(
+        !is_config_file(name) || Path::new(name).exists(),
+        "there is no file {name}; give the path of a config.json"
+    );
+    let outline = match loadable_name(name) {
+        Some(name) => Outline::open(&name, &quiet()).await?,
+        None => Outline::from_file(Path::new(name))?,
     };
     Ok(Some(Model::new(name, &outline, storage)?))
 }
@@ -202,8 +205,29 @@ impl Planning {
         }
         let storage = Storage { quantize: precision.of_draft().quantize, ..storage };
         let draft = open(self.draft(), models.draft_size, storage).await?;
+        let are_named = models.model.is_some() && self.draft().is_some();
+        target.check_target(draft.as_ref().filter(|_| are_named))?;
         let stated = plan::Stated { device, target: &target, draft: draft.as_ref() };
         Ok(NodeChoices::stated(stated, self.cluster.widths)?)
+    }
+
+    fn plan(&self, choices: &NodeChoices) -> anyhow::Result<Plan> {
+        let workload::Options { workload: file, requests, duration, .. } = &self.workload;
+        let is_open_ended = file.is_none() && requests.is_none() && duration.is_none();
+        let mut requests = USUAL_REQUESTS;
+        loop {
+            let workload = Workload::open(self.workload.clone(), requests)?;
+            let plan =
+                Plan::make(&self.cluster, choices, &self.model_flags(), &workload, self.targets)?;
+            let may_lengthen = is_open_ended && requests < MOST_USUAL_REQUESTS;
+            // A cluster that fails a short load fails a long one too.
+            if !may_lengthen || !plan.meets_targets || plan.too_short_by <= 1.0 {
+                return Ok(plan);
+            }
+            let more = requests as f64 * plan.too_short_by * LENGTHENING;
+            requests = MOST_USUAL_REQUESTS.min(more as u64);
+            eprintln!("Planning again with {requests} requests, so that queues have time to show.");
+        }
     }
 
     fn model_flags(&self) -> ModelFlags {
@@ -236,8 +260,7 @@ pub async fn run(args: &Planning) -> anyhow::Result<ExitCode> {
         &Vec::from_iter(result.iter().chain(&page)),
         args.profile.iter().chain(&args.workload.workload).chain(&configs),
     )?;
-    let workload = Workload::open(args.workload.clone(), USUAL_REQUESTS)?;
-    let plan = Plan::make(&args.cluster, &choices, &args.model_flags(), &workload, args.targets)?;
+    let plan = args.plan(&choices)?;
     result.map(|result| result.write(|file| stored::write(&plan.report, file))).transpose()?;
     page.map(|page| write_page(&page, std::slice::from_ref(&plan.report))).transpose()?;
     writeln!(

@@ -7,6 +7,7 @@ use bytesize::ByteSize;
 use clap::builder::NonEmptyStringValueParser;
 use clap::{Args, ValueEnum};
 use tandem_checkpoint::{Overrides, Quantize};
+use tandem_domain::{DEFAULT_MAX_QUEUE, DEFAULT_STEP_TOKENS};
 use tandem_kernels::cpu::{Cpu, Isa, MAX_THREADS};
 use tandem_kernels::{KvDtype, MAX_RANKS};
 use tandem_node::DraftLength;
@@ -176,10 +177,10 @@ pub struct Models {
     #[arg(long, value_name = "SIZE", value_parser = size)]
     pub kv_memory: Option<ByteSize>,
     /// The most tokens in one step; fewer keep token gaps short while prompts are computed
-    #[arg(long, value_name = "N", default_value_t = 512, value_parser = count(1..=65_536))]
+    #[arg(long, value_name = "N", default_value_t = DEFAULT_STEP_TOKENS, value_parser = count(1..=65_536))]
     pub max_step_tokens: usize,
     /// The most requests that wait on a node for their first token; more get 429
-    #[arg(long, value_name = "N", default_value_t = 256, value_parser = count(1..=1 << 20))]
+    #[arg(long, value_name = "N", default_value_t = DEFAULT_MAX_QUEUE, value_parser = count(1..=1 << 20))]
     pub max_queue: usize,
     /// A node whose engine has work and does none for this long counts as dead until it goes on
     #[arg(long, value_name = "TIME", default_value = "4s", value_parser = stall_timeout)]

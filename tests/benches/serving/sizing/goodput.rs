@@ -17,6 +17,9 @@ use crate::report::{Report, Target};
 const FIXED_STEPS: [usize; 10] = [64, 128, 192, 256, 384, 512, 768, 1024, 2048, 4096];
 /// The sizes of all other steps. Widths and splits are compared at the first.
 const LARGE_STEPS: [usize; 2] = [2048, 8192];
+/// Draws of the arrival times. Settings are chosen on the first. The best of many tries is partly luck, so their
+/// rates are the means over the others.
+const SEEDS: u64 = 5;
 const CURVES: [&str; 3] = ["disaggregated, auto", "best colocated", "disaggregated, always"];
 
 pub struct Subject {
@@ -127,10 +130,34 @@ struct Comparison {
     outcomes: Vec<Outcome>,
 }
 
-fn compare(subject: &Subject, device: &Device, traffic: &Traffic) -> Comparison {
+/// The mean rates of the chosen settings over the `points`.
+fn measure(limit: f64, points: &[Point], colocated: Best, always: Best) -> Outcome {
+    let with_mode =
+        |mode| Setting { mode, has_gap_target: true, has_ttft_target: true, ..always.setting };
+    let mut means = [0.0; 4];
+    for point in points {
+        let fixed = Best { rate: point.rate(always.setting, always.rate), ..always };
+        let rates = [
+            point.rate(colocated.setting, colocated.rate),
+            fixed.rate,
+            point.improve(fixed, [with_mode(Disaggregate::Never)]).rate,
+            point.rate(with_mode(Disaggregate::Auto), always.rate),
+        ];
+        for (mean, rate) in means.iter_mut().zip(rates) {
+            *mean += rate / points.len() as f64;
+        }
+    }
+    let [colocated_rate, always_rate, better_mode, auto] = means;
+    let colocated = Best { rate: colocated_rate, ..colocated };
+    let always = Best { rate: always_rate, ..always };
+    Outcome { limit, colocated, always, better_mode, auto }
+}
+
+/// `draws` is one trace with each of the seeds.
+fn compare(subject: &Subject, device: &Device, draws: &[&Traffic]) -> Comparison {
     let stated = Stated { device, target: &(subject.model)(), draft: None };
     let choices = &NodeChoices::stated(stated, FixedWidths::default()).expect("the model fits");
-    let ttft = ttft_limit(choices, traffic);
+    let ttft = ttft_limit(choices, draws[0]);
     let all_colocated = colocated_clusters(choices, subject.gpus);
     let all_disaggregated = disaggregated_clusters(choices, subject.gpus);
     let guess = |setting| Best { setting, rate: subject.gpus as f64 };
@@ -139,18 +166,15 @@ fn compare(subject: &Subject, device: &Device, traffic: &Traffic) -> Comparison 
     let mut outcomes = Vec::new();
     for limit in subject.limits {
         let targets = Targets { ttft: Some(ttft), gap: Some(limit / 1e3), ..NO_TARGETS };
-        let point = Point { choices, traffic, targets };
+        let points =
+            Vec::from_iter(draws.iter().map(|traffic| Point { choices, traffic, targets }));
         let search = |settings: &[Setting], similar| {
-            let found = point.best(settings, similar);
-            point.improve(found, other_flags(found.setting))
+            let found = points[0].best(settings, similar);
+            points[0].improve(found, other_flags(found.setting))
         };
         colocated = search(&all_colocated, colocated);
         always = search(&all_disaggregated, always);
-        let with_mode =
-            |mode| Setting { mode, has_gap_target: true, has_ttft_target: true, ..always.setting };
-        let better_mode = point.improve(always, [with_mode(Disaggregate::Never)]).rate;
-        let auto = point.rate(with_mode(Disaggregate::Auto), better_mode);
-        outcomes.push(Outcome { limit, colocated, always, better_mode, auto });
+        outcomes.push(measure(limit, &points[1..], colocated, always));
     }
     Comparison { ttft, outcomes }
 }
@@ -200,10 +224,14 @@ pub fn run(
     println!("{title}");
     let mut rows = Vec::new();
     // A trace may give many requests the same time, and no lower speed would part those.
-    for traffic in &Traffic::all(traces, &["--arrival=poisson", "--rate=1"])? {
+    let open =
+        |seed| Traffic::all(traces, &["--arrival=poisson", "--rate=1", &format!("--seed={seed}")]);
+    let by_seed = (0..SEEDS).map(open).collect::<anyhow::Result<Vec<_>>>()?;
+    for (trace, traffic) in by_seed[0].iter().enumerate() {
+        let draws = &Vec::from_iter(by_seed.iter().map(|traffics| &traffics[trace]));
         std::thread::scope(|scope| {
             let runs = Vec::from_iter(
-                subjects.iter().map(|subject| scope.spawn(|| compare(subject, device, traffic))),
+                subjects.iter().map(|subject| scope.spawn(|| compare(subject, device, draws))),
             );
             let comparisons = runs.into_iter().map(|run| run.join().expect("it has run"));
             let panels = subjects

@@ -2,6 +2,7 @@
 
 use std::fmt;
 
+use tandem_domain::DEFAULT_MAX_QUEUE;
 use tandem_loadtest::plan::{NodeChoices, Trial, Widths};
 use tandem_loadtest::record::Targets;
 use tandem_sim::{Control, Disaggregate, RoutingPolicy};
@@ -68,7 +69,7 @@ impl Point<'_> {
             gap: self.targets.gap.filter(|_| setting.has_gap_target),
         };
         let policy = RoutingPolicy { targets, ..setting.mode.into() };
-        let control = Control { policy, max_queue: Some(256), ..Control::default() };
+        let control = Control { policy, max_queue: Some(DEFAULT_MAX_QUEUE), ..Control::default() };
         let mut setup = setup(setting.nodes, setting.step_tokens);
         setup.link_bytes_per_second = LINK_GBITS * 1e9 / 8.0;
         let load = self.traffic.at(rate / self.traffic.rate());

@@ -7,7 +7,7 @@ use std::ops::ControlFlow;
 
 use tandem_domain::{RequestError, RequestStats};
 use tandem_loadtest::plan::Combining;
-use tandem_sim::{Control, Device, Efficiency, Load, Observer, Profile, Profiles, Shard};
+use tandem_sim::{Buffers, Control, Device, Efficiency, Load, Observer, Profile, Profiles, Shard};
 
 use super::Options;
 use super::sources::{self, Cluster, Figure, Measurement, Workload};
@@ -74,7 +74,9 @@ impl Measurement {
         let mut model = self.model.clone();
         model.combining = Combining::AllReduce;
         let profile = |ranks| {
-            let shard = Shard { gemm_speedup: self.gemm_speedup, ..model.shard(ranks) };
+            // The planner's buffers are Tandem's.
+            let buffers = Buffers::default();
+            let shard = Shard { gemm_speedup: self.gemm_speedup, buffers, ..model.shard(ranks) };
             Profile::stated(&device, &shard, None).expect("the source ran it")
         };
         let profiles = Profiles {
