@@ -74,9 +74,11 @@ impl Measurement {
         let mut model = self.model.clone();
         model.combining = Combining::AllReduce;
         let profile = |ranks| {
-            // The planner's buffers are Tandem's.
-            let buffers = Buffers::default();
-            let shard = Shard { gemm_speedup: self.gemm_speedup, buffers, ..model.shard(ranks) };
+            let shard = model.shard(ranks);
+            // vLLM's weights and KV take nine tenths of the memory together. With this, nine tenths of the rest is that KV.
+            let buffers =
+                Buffers { process_bytes: shard.weight_bytes / 9.0, step_token_bytes: 0.0 };
+            let shard = Shard { gemm_speedup: self.gemm_speedup, buffers, ..shard };
             Profile::stated(&device, &shard, None).expect("the source ran it")
         };
         let profiles = Profiles {
