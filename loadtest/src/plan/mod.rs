@@ -98,7 +98,7 @@ fn with_room(
     let mut sizes = longest.into_iter().chain([1]);
     sizes.find_map(|tokens| Some((choices.holding(tokens, leanest)?, tokens))).ok_or_else(|| {
         Error(
-            "the draft and the buffers of steps leave no room for KV; raise --tensor-parallel, or lower --max-step-tokens or --draft-tokens to 0".into(),
+            "the draft and the buffers of steps leave no room for KV; raise --tensor-parallel, lower --max-step-tokens, or give --draft-tokens 0".into(),
         )
     })
 }
