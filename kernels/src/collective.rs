@@ -5,6 +5,8 @@
 
 use std::ops::Range;
 
+use crate::quant::WHOLE_ROW;
+use crate::weight::Format;
 use crate::{Communicator, Device, DeviceError, Dtype, Partition, Transport};
 
 /// The parts of a weight's inputs that a [tree of partial sums](Collective::add_partial_sums) has.
@@ -16,6 +18,13 @@ pub const LEAF_UNIT: usize = 64;
 /// Up to so many rows, ranks sum their partials after one all-gather. More rows move fewer bytes with an
 /// all-to-all first.
 pub const FEW_SUMMED_ROWS: usize = 32;
+
+/// What the edges of leaves in this format have to be multiples of, so that none cuts the inputs that share a scale.
+pub fn leaf_unit_of(format: Format) -> usize {
+    let Format::Quantized(scheme) = format else { return LEAF_UNIT };
+    let spans = scheme.parts().map(|(_, factor)| factor.span);
+    spans.filter(|span| *span != WHOLE_ROW).fold(LEAF_UNIT, usize::max)
+}
 
 /// A rank's communicator on a backend.
 pub type CommunicatorOf<B> = Communicator<<B as Collective>::Transport>;
@@ -67,7 +76,7 @@ pub trait Collective: Device {
     /// Whether it has trees of partial sums. Where ranks share memory, a gather costs too little for one to pay.
     const SUMS_PARTIALS: bool;
 
-    /// Device memory that a group of two or more takes on each rank.
+    /// Device memory that a group takes on each rank. One rank needs no communicator.
     fn communicator_bytes(width: usize, sums_partials: bool) -> u64;
     /// Makes a group of two or more queues. Only one that `sums_partials` may add partial sums.
     fn connect(

@@ -40,7 +40,7 @@ mod weight;
 
 pub use batch::{Batch, Feed, SampleRequest, Span};
 pub use collective::{Collective, CommunicatorOf, Shard, ShardShape};
-pub use collective::{FEW_SUMMED_ROWS, LEAF_UNIT, LEAVES};
+pub use collective::{FEW_SUMMED_ROWS, LEAF_UNIT, LEAVES, leaf_unit_of};
 pub use communicator::{Communicator, MAX_RANKS, Traffic, Transport, spin_until};
 pub use device::Device;
 pub use error::DeviceError;

@@ -8,8 +8,7 @@ use serde_json::{Value, json};
 use tandem_checkpoint::{Checkpoint, Converter, Loaded, Quantize, Wanted, quiet};
 use tandem_engine::{Draft, LoadedModels};
 use tandem_kernels::cpu::Cpu;
-use tandem_kernels::quant::WHOLE_ROW;
-use tandem_kernels::{Device as _, Format, KvDtype, LEAF_UNIT, Ops, Partition, Reference};
+use tandem_kernels::{Device as _, KvDtype, Ops, Partition, Reference, leaf_unit_of};
 use tandem_node::invariance_check::{self, plain, tiny_requests};
 use tandem_tests::cluster::{cpu, open, quantized};
 use tandem_tests::fixtures::{Family, PUBLISHED, path};
@@ -78,17 +77,14 @@ fn check_leaves(checkpoint: &Checkpoint) -> BTreeSet<String> {
     let mut formats = BTreeSet::new();
     for wanted in checkpoint.groups().into_all().flatten().filter(|one| one.shape.len() == 2) {
         let whole = checkpoint.load(&wanted, converter).unwrap();
-        let mut unit = LEAF_UNIT;
-        if let Format::Quantized(scheme) = whole.host().format {
-            let spans = scheme.parts().map(|(_, factor)| factor.span);
-            unit = spans.filter(|span| *span != WHOLE_ROW).fold(unit, usize::max);
-        }
+        let unit = leaf_unit_of(whole.host().format);
         if whole.host().order.is_some() || wanted.inputs() < 2 * unit {
             continue;
         }
+        let whole_rows = rows(&whole);
         for columns in Partition::new(wanted.inputs(), unit, 2).parts() {
             let leaf = Wanted { columns: Some(columns.clone()), ..wanted.clone() };
-            let expected = rows(&whole).into_iter().map(|row| row[columns.clone()].to_vec());
+            let expected = whole_rows.iter().map(|row| row[columns.clone()].to_vec());
             let leaf = rows(&checkpoint.load(&leaf, converter).unwrap());
             assert!(expected.eq(leaf), "{columns:?} of {} in {}", wanted.name, checkpoint.name);
         }

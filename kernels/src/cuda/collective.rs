@@ -84,6 +84,9 @@ impl Collective for Cuda {
 
     /// NCCL's buffers on NVSwitch, where an all-to-all connects 32 channels to each peer.
     fn communicator_bytes(width: usize, sums_partials: bool) -> u64 {
+        if width == 1 {
+            return 0;
+        }
         let peers = if sums_partials { width as u64 - 1 } else { 0 };
         (1 << 30) + peers * (448 << 20)
     }

@@ -138,7 +138,7 @@ impl Model {
         // The sampler has a copy of the logits.
         let logits = self.spec.vocab_size * size_of::<f32>();
         Buffers {
-            process_bytes: (DRIVER_BYTES + if ranks > 1 { communicator } else { 0 }) as f64,
+            process_bytes: (DRIVER_BYTES + communicator) as f64,
             step_token_bytes: (row + logits) as f64,
         }
     }

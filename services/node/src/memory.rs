@@ -131,10 +131,7 @@ impl MemoryNeeds {
         };
         let (spec, rank) = target;
         let mut buffers = each(&|(spec, rank)| Transformer::bytes(backend, spec, rank, rows));
-        if rank.sharding.width > 1 {
-            buffers.target +=
-                B::communicator_bytes(rank.sharding.width, rank.sharding.sums_partials());
-        }
+        buffers.target += B::communicator_bytes(rank.sharding.width, rank.sharding.sums_partials());
         Self {
             device: backend.describe(),
             nodes: nodes as u64,

@@ -2,8 +2,7 @@
 
 use std::collections::{BTreeSet, HashSet};
 
-use tandem_kernels::quant::WHOLE_ROW;
-use tandem_kernels::{ExpertsShape, Format, LEAF_UNIT, Weight};
+use tandem_kernels::{ExpertsShape, LEAF_UNIT, Weight, leaf_unit_of};
 
 use super::layer::{ExpertLinears, Group, LayerGroups};
 use crate::config::Flaw;
@@ -112,10 +111,7 @@ pub(crate) fn leaf_unit(
             if tensors.order(wanted)?.is_some() {
                 return Ok(None);
             }
-            if let Format::Quantized(scheme) = tensors.stored_format(wanted)? {
-                let spans = scheme.parts().map(|(_, factor)| factor.span);
-                unit = spans.filter(|span| *span != WHOLE_ROW).fold(unit, usize::max);
-            }
+            unit = unit.max(leaf_unit_of(tensors.stored_format(wanted)?));
         }
     }
     Ok(Some(unit))
