@@ -106,34 +106,34 @@ struct Split {
     UNROLL for (u32 i = 0; i < MIXED / 8; i++) values[i] = make_float4(0.0f, 0.0f, 0.0f, 0.0f);
   }
 
-  // Query `h` sees the tile's keys up to number `last[h]`, `window` of them at most. A warp that
+  // Query `h` sees the tile's keys from number `first[h]` to number `last[h]`. A warp that
   // is not busy has zeros for queries, and only takes part in the wgmmas.
-  DEVICE void take(u32 tile, const int (&last)[2], int window, float scale, bool is_busy) {
+  DEVICE void take(u32 tile, const int (&first)[2], const int (&last)[2], float scale, bool is_busy) {
     float4 scores[KEYS / 8];
     UNROLL for (u32 k = 0; k < KEYS / 8; k++) scores[k] = make_float4(0.0f, 0.0f, 0.0f, 0.0f);
     multiply_keys(scores, keys_of(tile));
     if (is_busy) {
       if (INT8_KV) rescale_keys(scores, tile, 0);
       const int first_key = here(threadIdx.x) % 4 * 2;
-      UNROLL for (u32 h = 0; h < 2; h++) weigh(scores, h, last[h] - first_key, window, scale);
+      UNROLL for (u32 h = 0; h < 2; h++) weigh(scores, h, first[h] - first_key, last[h] - first_key, scale);
       if (INT8_KV) rescale_keys(scores, tile, 1);
     }
     multiply_values(values, scores, values_of(tile));
   }
 
-  // Turns a query's scores into weights, and rescales what it has so far. `last` counts from this
-  // lane's first key.
-  DEVICE void weigh(float4 (&scores)[KEYS / 8], u32 h, int last, int window, float scale) {
+  // Turns a query's scores into weights, and rescales what it has so far. `from` and `last` count
+  // from this lane's first key.
+  DEVICE void weigh(float4 (&scores)[KEYS / 8], u32 h, int from, int last, float scale) {
     if (last < KEYS - 7) {
       UNROLL for (int k = 0; k < KEYS / 8; k++) {
         if (8 * k > last) even(scores[k], h) = minus_infinity();
         if (8 * k + 1 > last) odd(scores[k], h) = minus_infinity();
       }
     }
-    if (last >= window) {
+    if (from > 0) {
       UNROLL for (int k = 0; k < KEYS / 8; k++) {
-        if (8 * k <= last - window) even(scores[k], h) = minus_infinity();
-        if (8 * k < last - window) odd(scores[k], h) = minus_infinity();
+        if (8 * k < from) even(scores[k], h) = minus_infinity();
+        if (8 * k + 1 < from) odd(scores[k], h) = minus_infinity();
       }
     }
     float highest = minus_infinity();
@@ -161,7 +161,7 @@ struct Split {
 
 // One of a lane's two queries. Past the task's last it is that one again, and is not written.
 struct Query {
-  u32 row, head, position;
+  u32 row, head;
   bool exists;
 
   DEVICE Query(const Task& task, u32 kv_head, u32 group, u32 h) {
@@ -169,7 +169,6 @@ struct Query {
     const u32 number = task.first_query + min(index, task.queries - 1);
     row = task.first_row + number / group;
     head = kv_head * group + number % group;
-    position = task.first_position + number / group;
     exists = index < task.queries;
   }
 
@@ -180,24 +179,27 @@ struct Query {
 
 extern "C" __global__ void __launch_bounds__(128, 1)
     KERNEL(const Step* __restrict__ step, const float* qkv, u32 qkv_stride, u16* layer,
-           u32 query_heads, u32 kv_heads, u32 dim, u32 window, float scale,
+           u32 query_heads, u32 kv_heads, u32 dim, u32 window, u32 is_bidirectional, float scale,
            const float* __restrict__ sinks, void* out, u32 out_stride, u32 out_dtype, float2* partials) {
   const Pages pages(layer, kv_heads, dim);
   const Rows attended = {out, out_stride, out_dtype};
   for (u32 index = blockIdx.x; index < step->tasks * kv_heads * SLICES; index += gridDim.x) {
     const Task& task = step->task(index / SLICES / kv_heads);
     const u32 kv_head = index / SLICES % kv_heads, first_value = index % SLICES * MIXED;
-    const u32 earliest = task.first_position + task.first_query / (query_heads / kv_heads);
-    const u32 first_key = max(task.first_key, first_seen(earliest, window) / SPLIT_KEYS * SPLIT_KEYS);
+    const u32 first_key = max(task.first_key, first_seen(task.window_position, window) / SPLIT_KEYS * SPLIT_KEYS);
     const u32 end_key = task.end_key;
     if (first_key >= end_key) continue;
     auto query = [&](u32 h) { return Query(task, kv_head, query_heads / kv_heads, h); };
-    const KvTiles tiles = {pages, step->table(task.table), kv_head, first_value, end_key};
+    const KvTiles tiles = {pages, step, task, step->table(task.table), kv_head, first_value, end_key};
     await_earlier_kernels();
     tiles.start(first_key);
 
     const bool is_busy = 16 * warp() < task.queries;
-    const u32 positions[2] = {query(0).position, query(1).position};
+    u32 firsts[2], lasts[2];
+    UNROLL for (u32 h = 0; h < 2; h++) {
+      firsts[h] = first_seen(step->row(query(h).row).window_position, window);
+      lasts[h] = step->row(query(h).row).last_seen(is_bidirectional);
+    }
     const u32 first_pair = here(lane()) % 4 * 2;
     const float* rows[2] = {query(0).in(qkv, qkv_stride, dim), query(1).in(qkv, qkv_stride, dim)};
     UNROLL for (u32 d = 0; d < DIM / 16; d++) {
@@ -223,8 +225,9 @@ extern "C" __global__ void __launch_bounds__(128, 1)
 #endif
         __syncthreads();  // This tile has arrived, and the other stage is free.
         tiles.prefetch_after(key);
-        const int last[2] = {(int)(positions[0] - key), (int)(positions[1] - key)};
-        if (WGMMA || is_busy) split.take(key, last, (int)window, scale, is_busy);
+        const int first[2] = {(int)(firsts[0] - key), (int)(firsts[1] - key)};
+        const int last[2] = {(int)(lasts[0] - key), (int)(lasts[1] - key)};
+        if (WGMMA || is_busy) split.take(key, first, last, scale, is_busy);
       }
       if (!is_busy) continue;
       UNROLL for (u32 h = 0; h < 2; h++) {
@@ -232,7 +235,7 @@ extern "C" __global__ void __launch_bounds__(128, 1)
       }
       if (task.is_partial) break;
       UNROLL for (u32 h = 0; h < 2; h++) {
-        if (start > positions[h] || start + SPLIT_KEYS <= first_seen(positions[h], window)) continue;
+        if (start > lasts[h] || start + SPLIT_KEYS <= firsts[h]) continue;
         const Blend blend = merged[h].take(split.peak[h], split.total[h]);
         UNROLL for (u32 i = 0; i < MIXED / 8; i++) {
           even(values[i], h) = blend(even(values[i], h), even(split.values[i], h));
@@ -244,7 +247,7 @@ extern "C" __global__ void __launch_bounds__(128, 1)
     const u32 first_column = first_value + here(lane()) % 4 * 2;
     UNROLL for (u32 h = 0; h < 2; h++) {
       const Query q = query(h);
-      if (!q.exists || task.first_key > q.position) continue;
+      if (!q.exists || task.first_key > lasts[h]) continue;
       if (task.is_partial) {
         const u32 number = step->row(q.row).first_partial + task.first_key / SPLIT_KEYS;
         float2* to = partials + partial_at(number, q.head, query_heads, dim);

@@ -1,6 +1,7 @@
 // Brings one KV head's keys and values from their pages to shared memory, a tile at a time.
 //
-// A tile is named by its first key. Each of four warps copies a quarter of it, which lies in one page.
+// A tile is named by its first key. Each of four warps copies a quarter of it, which lies in one page,
+// unless keys of a tree are displaced.
 // Two stages hold tiles in bfloat16, as panels of 64 values with a line for each key. If the pool is
 // NARROW, its int8 codes first go to a ring of RAW_STAGES, and each thread converts what it copied.
 #pragma once
@@ -89,6 +90,8 @@ struct KvTiles {
   static constexpr u32 AHEAD = INT8_KV ? RAW_STAGES : 1;
 
   Pages pages;
+  const Step* step;
+  const Task& task;
   const u32* table;
   u32 kv_head, first_value, end_key;
 
@@ -103,15 +106,54 @@ struct KvTiles {
     convert_quarter<KEY_PITCH>(keys_of(tile), raw_keys_of(tile));
     convert_quarter<VALUE_PITCH>(values_of(tile), raw_values_of(tile));
     const u32 own = here(lane()) % 16, key = warp() * KEYS / 4 + own;
-    const u32 bits = tile + key < end_key ? raw_scales_of(tile)[threadIdx.x] >> own % 2 * 16 : 0;
+    const bool is_seen = tile + key < end_key;
+    const u32 half = (is_seen && tile + key >= task.in_place ? slot_of(tile + key) : own) % 2;
+    const u32 bits = is_seen ? raw_scales_of(tile)[threadIdx.x] >> half * 16 : 0;
     if (own < KEYS / 4) scales_of(tile)[here(lane()) / 16 * KEYS + key] = bits << 16;
   }
 
   // Called once every thread has awaited `tile`.
   DEVICE void prefetch_after(u32 tile) const { copy(tile + AHEAD * KEYS); }
 
+  DEVICE u32 slot_of(u32 key) const {
+    if (key >= task.in_place) return step->table(task.displaced)[key - task.in_place];
+    return table[key / BLOCK_TOKENS] * BLOCK_TOKENS + key % BLOCK_TOKENS;
+  }
+
+  // As copy_quarter and copy_raw_quarter, with a slot for each key. `offset` is zero for keys, and
+  // BLOCK_TOKENS for values.
+  template <u32 PITCH>
+  DEVICE void gather_quarter(u32 tile, u32 offset, u32 first_column) const {
+    const u32 thread = here(threadIdx.x), column = first_column + 8 * (thread % PITCH);
+    ROLLED for (u32 i = 0; i < KEYS / 4 * PITCH / 32; i++) {
+      const u32 key = thread / 32 * (KEYS / 4) + 32 / PITCH * i + thread % 32 / PITCH;
+      const bool exists = tile + key < end_key && column < pages.pitch;
+      const u32 slot = slot_of(min(tile + key, end_key - 1));
+      const u32 block = slot / BLOCK_TOKENS, in_page = offset + slot % BLOCK_TOKENS;
+      if (INT8_KV) {
+        const signed char* from = Int8Pages(pages).of(block, kv_head, in_page) + (exists ? column : 0);
+        copy_word_async((offset ? raw_values_of(tile) : raw_keys_of(tile)) + 128 * i + thread, (const u64*)from, exists);
+      } else {
+        const u16* from = pages.key(block, kv_head, in_page) + (exists ? column : 0);
+        copy_async_or_zero((offset ? values_of(tile) : keys_of(tile)) + piece_at(key, thread % PITCH), from, exists);
+      }
+    }
+  }
+
+  DEVICE void gather(u32 tile) const {
+    gather_quarter<KEY_PITCH>(tile, 0, 0);
+    gather_quarter<VALUE_PITCH>(tile, BLOCK_TOKENS, first_value);
+    if (!INT8_KV) return;
+    const u32 slot = slot_of(min(tile + warp() * KEYS / 4 + here(lane()) % (KEYS / 4), end_key - 1));
+    const u32 scale = here(lane()) / 16 * BLOCK_TOKENS + slot % BLOCK_TOKENS / 2 * 2;
+    copy_word_async(raw_scales_of(tile) + threadIdx.x,
+                    (const u32*)Int8Pages(pages).scale(slot / BLOCK_TOKENS, kv_head, scale));
+  }
+
   DEVICE void copy(u32 tile) const {
-    if (tile < end_key) {
+    if (tile < end_key && tile + KEYS > task.in_place) {
+      gather(tile);
+    } else if (tile < end_key) {
       const u32 first = tile + warp() * KEYS / 4, keys = first < end_key ? end_key - first : 0;
       const u32 block = table[min(first, end_key - 1) / BLOCK_TOKENS], slot = first % BLOCK_TOKENS;
       if (INT8_KV) {

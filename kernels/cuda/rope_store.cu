@@ -33,7 +33,7 @@ extern "C" __global__ void KERNEL(const Step* __restrict__ step, float* qkv, u32
   EACH_OF_LANE(is_key ? dim : 0, MAX_HEAD_DIM) values[n] = x[kv_heads * dim + i];
 
   const Pages pages(layer, kv_heads, dim);
-  u16* key = pages.key(row.block, is_key ? head - query_heads : 0, row.position % BLOCK_TOKENS);
+  u16* key = pages.key(row.slot / BLOCK_TOKENS, is_key ? head - query_heads : 0, row.slot % BLOCK_TOKENS);
   // Attention gives a later token's value a weight of zero, which hides it only if it is finite.
   // So one that is not is stored as zero, and its key as NaN, which spoils just the rows that see it.
   bool is_spoilt = false;

@@ -75,8 +75,9 @@ struct Logits {
   }
 };
 
-// The token with the highest tempered logit plus noise, among those that the cuts keep.
-DEVICE u32 race(const Logits& logits, u32 likeliest, const SampleRequest& request) {
+// Ranks the tokens that the cuts keep by their tempered logits plus noise. Returns the first rank from
+// `from` on, which is zero for the winner, or else NO_RANK.
+DEVICE u64 race(const Logits& logits, u32 likeliest, const SampleRequest& request, u64 from) {
   const float best = logits.values[likeliest], temperature = request.temperature;
   const float lowest = request.min_p > 0.0f ? logarithm(request.min_p) : minus_infinity();
   const u64 noise = split_mix((u64)request.key_high << 32 | request.key_low, request.position);
@@ -96,20 +97,35 @@ DEVICE u32 race(const Logits& logits, u32 likeliest, const SampleRequest& reques
   while (true) {
     float lead = gumbel(bits_of(likeliest));
     u64 leader = rank_of(likeliest, lead);
+    if (leader < from) {
+      lead = minus_infinity();
+      leader = NO_RANK;
+    }
     logits.each([&](u32 id, float logit) {
       if (rank_of(id, logit) > last) return;
       const float tempered = (logit - best) / temperature;
       const u32 bits = bits_of(id);
       if (tempered < lowest || tempered + gumbel_bound(bits) < lead) return;
       const float score = tempered + gumbel(bits);
+      if (rank_of(id, score) < from) return;
       leader = Least()(leader, rank_of(id, score));
       lead = fmaxf(lead, score);
     });
-    const u32 winner = (u32)reduce_block(leader, NO_RANK, Least());
-    if (request.top_p >= 1.0f || winner == likeliest) return winner;
+    leader = reduce_block(leader, NO_RANK, Least());
+    const u32 winner = (u32)leader;
+    if (request.top_p >= 1.0f || winner == likeliest || leader == NO_RANK) return leader;
     last = rank_of(winner, logits.values[winner]) - 1;
-    if (mass_up_to(last) < wanted) return winner;
+    if (mass_up_to(last) < wanted) return leader;
   }
+}
+
+// The same for a greedy request, whose tokens are ranked by their logits.
+DEVICE u64 next_likeliest(const Logits& logits, u64 from) {
+  u64 first = NO_RANK;
+  logits.each([&](u32 id, float logit) {
+    if (rank_of(id, logit) >= from) first = Least()(first, rank_of(id, logit));
+  });
+  return reduce_block(first, NO_RANK, Least());
 }
 
 extern "C" __global__ void __launch_bounds__(1024, 1)
@@ -148,16 +164,23 @@ extern "C" __global__ void __launch_bounds__(1024, 1)
     first = NO_RANK;
     shaped.each([&](u32 id, float logit) { first = Least()(first, rank_of(id, logit)); });
   }
-  const u32 likeliest = (u32)reduce_block(first, NO_RANK, Least());
-  const u32 winner = request.given != NOT_GIVEN    ? request.given
-                     : request.temperature == 0.0f ? likeliest
-                                                : race(shaped, likeliest, request);
-  const u32 listed = min(request.top_logprobs, vocab);
-  if (threadIdx.x == 0) {
-    pick.chosen = report(winner);
-    pick.listed = listed;
+  first = reduce_block(first, NO_RANK, Least());
+  u32 found = 0;
+  u64 rank = 0;
+  ROLLED for (u32 index = 0; index < max(request.candidates, 1u); index++) {
+    const u64 from = index == 0 ? 0 : rank + 1;
+    rank = request.temperature > 0.0f ? race(shaped, (u32)first, request, from)
+           : index == 0               ? first
+                                      : next_likeliest(shaped, from);
+    if (rank == NO_RANK) break;
+    if (threadIdx.x == 0 && index == 0) pick.chosen = report(request.given != NOT_GIVEN ? request.given : (u32)rank);
+    if (shaped.values[(u32)rank] == minus_infinity()) continue;
+    if (threadIdx.x == 0) pick.top[found] = report((u32)rank);
+    found++;
   }
-  if (listed == 0) return;
+  const u32 listed = request.candidates > 0 ? found : min(request.top_logprobs, vocab);
+  if (threadIdx.x == 0) pick.listed = listed;
+  if (request.candidates > 0 || listed == 0) return;
 
   const u64 last = logits.cut(listed);
   logits.each([&](u32 id, float logit) {

@@ -6,16 +6,24 @@
 
 #define BF16_NAN 0x7fc0
 
-// Marks a feed that names a slot of the sampled tokens, not a token.
+// Marks a feed that names a slot of the sampled tokens and a rank among its candidates, not a token.
 #define FEED_IS_SAMPLED 0x80000000u
+#define FEED_RANK_SHIFT 24
+
+// Marks a row whose keys are not split among blocks.
+#define NO_PARTIALS 0xffffffffu
 
 struct Row {
   u32 feed;
   u32 position;
-  u32 block;
-  // Where the row's splits of attention lie among the partial results, if `splits` is not zero.
+  // Where its KV goes in the pool.
+  u32 slot;
+  // The position that its window ends at, and the end of its block. Outside a block draft both follow from its own.
+  u32 window_position, block_end;
+  // Where the row's splits of attention lie among the partial results.
   u32 first_partial;
-  u32 splits;
+
+  DEVICE u32 last_seen(u32 is_bidirectional) const { return is_bidirectional ? block_end - 1 : position; }
 };
 
 // A run of the step's edits and masks.
@@ -45,6 +53,7 @@ struct SampleRequest {
   float min_p;
   u32 top_logprobs;
   u32 given;
+  u32 candidates;
   LogitsEdits logits_edits;
 };
 
@@ -52,11 +61,14 @@ struct SampleRequest {
 // queries for a KV head are numbered row by row, and within a row by head.
 struct Task {
   u32 first_row;
-  u32 first_position;
+  // The earliest among its rows.
+  u32 window_position;
   u32 table;
   u32 first_query, queries;
   u32 first_key, end_key;
   u32 is_partial;
+  // Keys from position `in_place` on are displaced. Their slots follow the block tables, from `displaced` on.
+  u32 in_place, displaced;
 };
 
 struct Ranked {
@@ -78,12 +90,15 @@ struct Step {
   // In words from the start. The rows follow this header.
   u32 requests_at, tasks_at, blocks_at;
   // Where each list of slots starts, and where the last ends.
-  u32 slots_at[4];
+  u32 slots_at[6];
 
   DEVICE const Row& row(u32 index) const { return ((const Row*)(this + 1))[index]; }
   DEVICE u32 token(u32 index, const SampledToken* sampled) const {
     const u32 feed = row(index).feed;
-    return feed & FEED_IS_SAMPLED ? sampled[feed & ~FEED_IS_SAMPLED].chosen.token : feed;
+    if (!(feed & FEED_IS_SAMPLED)) return feed;
+    const SampledToken& from = sampled[feed & ((1u << FEED_RANK_SHIFT) - 1)];
+    const u32 rank = (feed & ~FEED_IS_SAMPLED) >> FEED_RANK_SHIFT;
+    return rank > 0 && rank < from.listed ? from.top[rank].token : from.chosen.token;
   }
   DEVICE const SampleRequest& request(u32 index) const { return ((const SampleRequest*)word(requests_at))[index]; }
   DEVICE const Task& task(u32 index) const { return ((const Task*)word(tasks_at))[index]; }

@@ -25,12 +25,12 @@ extern "C" __global__ void KERNEL(const Step* __restrict__ step, const float* qk
   const Row row = step->row(index / kv_heads);
   const float* key = qkv + (u64)(index / kv_heads) * stride + (query_heads + head) * dim;
   const Int8Pages pages(Pages(layer, kv_heads, dim));
-  const u32 key_slot = row.position % BLOCK_TOKENS, value_slot = BLOCK_TOKENS + key_slot;
-  const u16 of_key = quantize(key, dim, pages.of(row.block, head, key_slot), pages.pitch);
-  const u16 of_value = quantize(key + kv_heads * dim, dim, pages.of(row.block, head, value_slot), pages.pitch);
+  const u32 block = row.slot / BLOCK_TOKENS, key_slot = row.slot % BLOCK_TOKENS, value_slot = BLOCK_TOKENS + key_slot;
+  const u16 of_key = quantize(key, dim, pages.of(block, head, key_slot), pages.pitch);
+  const u16 of_value = quantize(key + kv_heads * dim, dim, pages.of(block, head, value_slot), pages.pitch);
   if (lane() > 0) return;
   // As in rope_store.cu, a value that is not finite spoils its key instead.
   const bool is_spoilt = (of_value & 0x7f80) == 0x7f80;
-  *pages.scale(row.block, head, key_slot) = is_spoilt ? BF16_NAN : of_key;
-  *pages.scale(row.block, head, value_slot) = is_spoilt ? 0 : of_value;
+  *pages.scale(block, head, key_slot) = is_spoilt ? BF16_NAN : of_key;
+  *pages.scale(block, head, value_slot) = is_spoilt ? 0 : of_value;
 }

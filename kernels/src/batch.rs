@@ -2,43 +2,80 @@
 
 use std::ops::Range;
 
-use tandem_domain::{BLOCK_TOKENS, BlockId, Blocks, Sampled, Sampler, TokenId};
+use tandem_domain::{BLOCK_TOKENS, BlockId, Blocks, MAX_TREE_NODES, Sampled, Sampler, TokenId};
 
-use crate::{Edit, LogitsEdits, Slot, SlotList, Words};
+use crate::{Edit, LogitsEdits, Slot, SlotList, Softmax, Words};
 
 /// Where a row's token comes from.
 #[derive(Clone, Copy, Debug)]
 pub enum Feed {
     /// The host knows it.
     Token(TokenId),
-    /// An earlier pass sampled it into this slot, so that drafting need not return to the host.
-    Sampled(usize),
+    /// An earlier pass sampled it, so that drafting need not return to the host.
+    Sampled {
+        /// The slot that it was sampled into.
+        slot: usize,
+        /// Which of the [candidates](SampleRequest::candidates). One that does not exist gives the first.
+        rank: usize,
+    },
 }
 
 impl Feed {
     pub(crate) fn token(self, sampled: &[Sampled]) -> usize {
         match self {
             Self::Token(token) => token.0 as usize,
-            Self::Sampled(slot) => sampled[slot].token.0 as usize,
+            Self::Sampled { slot, rank } => sampled[slot].candidate(rank).0 as usize,
         }
     }
 }
 
 /// Consecutive rows that belong to one sequence.
+///
+/// A row's *place* is where its KV lies in the block table. Outside a tree, that is its position.
 #[derive(Clone, Debug)]
 pub struct Span {
     /// The rows.
     pub rows: Range<usize>,
-    /// The position of the first row.
+    /// The place of the first row.
     pub start: usize,
     /// Where in [`Batch::blocks`] the sequence's block table is.
     pub table: Range<usize>,
+    /// Whether the rows are a block draft's. They share the first row's window, and see each other where
+    /// attention [is bidirectional](crate::Softmax::is_bidirectional).
+    pub is_block: bool,
 }
 
 impl Span {
-    /// The position of one of the span's rows.
-    pub fn position(&self, row: usize) -> usize {
+    /// The place of one of the span's rows.
+    pub fn place(&self, row: usize) -> usize {
         self.start + (row - self.rows.start)
+    }
+
+    /// The place after the last row.
+    pub fn end(&self) -> usize {
+        self.start + self.rows.len()
+    }
+}
+
+/// Where the KV of a row and of its ancestors lies.
+#[derive(Clone, Copy, Debug)]
+pub struct Path<'a> {
+    /// So many leading positions are their own places.
+    pub in_place: usize,
+    /// The places of the others, up to the row's own.
+    pub displaced: &'a [usize],
+}
+
+impl Path<'_> {
+    /// The row's position.
+    pub fn position(&self) -> usize {
+        self.in_place + self.displaced.len() - 1
+    }
+
+    /// The place of a position. A later one, which only a block sees, is its own place.
+    pub fn place(&self, position: usize) -> usize {
+        let index = position.checked_sub(self.in_place);
+        *index.and_then(|index| self.displaced.get(index)).unwrap_or(&position)
     }
 }
 
@@ -57,12 +94,18 @@ pub struct SampleRequest {
     pub logits_edits: LogitsEdits,
     /// If set, this token is reported and none is sampled.
     pub given: Option<TokenId>,
+    /// If not zero, the list of likeliest tokens is replaced by so many candidates: the sampled token, the one
+    /// that would be sampled without it, and so on. Tokens that are ruled out are never among them.
+    pub candidates: usize,
 }
 
 /// The rows of one forward pass.
 #[derive(Clone, Debug, Default)]
 pub struct Batch {
     feeds: Vec<Feed>,
+    /// Each row's [`Path`], whose displaced places are a run of `displaced`.
+    paths: Vec<(usize, Range<usize>)>,
+    displaced: Vec<usize>,
     spans: Vec<Span>,
     blocks: Vec<BlockId>,
     /// The tables of the pool that keeps only windows, laid out as `blocks` is.
@@ -77,6 +120,8 @@ impl Batch {
     /// Empties the batch and keeps its memory.
     pub fn clear(&mut self) {
         self.feeds.clear();
+        self.paths.clear();
+        self.displaced.clear();
         self.spans.clear();
         self.blocks.clear();
         self.window_blocks.clear();
@@ -92,7 +137,37 @@ impl Batch {
         let rows = first_row..self.feeds.len();
         let first_block = self.blocks.len();
         self.blocks.extend(&table[..Blocks::covering(start + rows.len()).0]);
-        self.spans.push(Span { rows, start, table: first_block..self.blocks.len() });
+        self.paths.extend((start..start + rows.len()).map(|position| (position + 1, 0..0)));
+        let table = first_block..self.blocks.len();
+        self.spans.push(Span { rows, start, table, is_block: false });
+    }
+
+    /// Makes the last places of the sequence that was pushed last a tree, whose nodes have these `parents`.
+    /// Nodes that come before its rows were stored by an earlier pass. `None` is the place before the tree.
+    pub fn set_tree(&mut self, parents: &[Option<usize>]) {
+        let span = self.spans.last().expect("a tree follows its rows");
+        let first = span.end() - parents.len();
+        for row in span.rows.clone().filter(|row| span.place(*row) >= first) {
+            let from = self.displaced.len();
+            let mut node = Some(span.place(row) - first);
+            self.displaced.extend(std::iter::from_fn(|| {
+                let own = node?;
+                node = parents[own];
+                Some(first + own)
+            }));
+            let path = &mut self.displaced[from..];
+            path.reverse();
+            let in_place =
+                path.iter().zip(first..).take_while(|(place, own)| *place == own).count();
+            self.displaced.drain(from..from + in_place);
+            assert!(from == self.displaced.len() || parents.len() <= MAX_TREE_NODES);
+            self.paths[row] = (first + in_place, from..self.displaced.len());
+        }
+    }
+
+    /// Makes the rows that were pushed last [a block](Span::is_block).
+    pub fn set_block(&mut self) {
+        self.spans.last_mut().expect("a block follows its rows").is_block = true;
     }
 
     /// Gives the sequence that was pushed last its table in the pool that keeps only windows.
@@ -107,6 +182,8 @@ impl Batch {
         assert_eq!(batch.window_blocks.len(), batch.blocks.len(), "every sequence has one table");
         self.clear();
         self.feeds.extend(&batch.feeds);
+        self.paths.extend_from_slice(&batch.paths);
+        self.displaced.extend(&batch.displaced);
         self.spans.extend_from_slice(&batch.spans);
         self.blocks.extend(&batch.window_blocks);
     }
@@ -116,20 +193,24 @@ impl Batch {
         let span = self.spans.last().expect("a draw follows its rows");
         assert!(slots.len() <= span.rows.len(), "more draws than rows");
         let first = self.sample_requests.len();
-        let logits_edits = LogitsEdits::NONE;
-        let given = None;
         for (row, slot) in (span.rows.end - slots.len()..).zip(slots) {
-            let position = span.position(row) + 1;
-            self.sample_requests.push(SampleRequest {
-                row,
-                position,
-                sampler,
-                slot,
-                logits_edits,
-                given,
-            });
+            self.sample_row(row, sampler, slot);
         }
         &mut self.sample_requests[first..]
+    }
+
+    /// Samples the token after one row.
+    pub fn sample_row(&mut self, row: usize, sampler: Sampler, slot: usize) -> &mut SampleRequest {
+        self.sample_requests.push(SampleRequest {
+            row,
+            position: self.path(row).position() + 1,
+            sampler,
+            slot,
+            logits_edits: LogitsEdits::NONE,
+            given: None,
+            candidates: 0,
+        });
+        self.sample_requests.last_mut().expect("one was pushed")
     }
 
     /// Keeps a list of edits for [`LogitsEdits`]s to name. It has no token twice.
@@ -183,8 +264,28 @@ impl Batch {
         &self.sample_requests
     }
 
-    /// The block and the slot in it that hold `position` of a span's sequence.
-    pub fn place(&self, span: &Span, position: usize) -> (BlockId, usize) {
-        (self.blocks[span.table.clone()][position / BLOCK_TOKENS], position % BLOCK_TOKENS)
+    /// Where a row finds its keys and values.
+    pub fn path(&self, row: usize) -> Path<'_> {
+        let (in_place, displaced) = self.paths[row].clone();
+        Path { in_place, displaced: &self.displaced[displaced] }
+    }
+
+    /// The positions of the keys that one of a span's rows sees.
+    pub fn visible<R>(&self, span: &Span, row: usize, softmax: &Softmax<'_, R>) -> Range<usize> {
+        let position = self.path(row).position();
+        let window_end = if span.is_block { span.start } else { position } + 1;
+        let end = if span.is_block && softmax.is_bidirectional { span.end() } else { position + 1 };
+        window_end.saturating_sub(softmax.window.unwrap_or(usize::MAX))..end
+    }
+
+    /// The slot that holds a place of a span's sequence.
+    pub fn slot(&self, span: &Span, place: usize) -> Slot {
+        Slot::new(self.blocks[span.table.clone()][place / BLOCK_TOKENS], place)
+    }
+
+    /// The slots that [`move_slots`](crate::Ops::move_slots) reads and writes, in order.
+    pub(crate) fn moves(&self) -> impl Iterator<Item = (Slot, Slot)> {
+        let slots = |list| self.state_slots(list).iter().flatten().copied();
+        slots(SlotList::MovedFrom).zip(slots(SlotList::MovedTo))
     }
 }

@@ -47,11 +47,13 @@ pub struct Softmax<'a, Rows> {
     pub window: Option<usize>,
     /// One row with an attention sink for each query head: a scaled score that has no value.
     pub sinks: Option<&'a Rows>,
+    /// Whether the rows of [a block](crate::Span::is_block) see its later rows too.
+    pub is_bidirectional: bool,
 }
 
 impl<Rows> Softmax<'_, Rows> {
     /// With the usual scale, over all earlier keys.
     pub fn plain(heads: Heads) -> Self {
-        Self { scale: heads.scale(), window: None, sinks: None }
+        Self { scale: heads.scale(), window: None, sinks: None, is_bidirectional: false }
     }
 }

@@ -38,7 +38,7 @@ mod states;
 mod threads;
 mod weight;
 
-pub use batch::{Batch, Feed, SampleRequest, Span};
+pub use batch::{Batch, Feed, Path, SampleRequest, Span};
 pub use collective::{Collective, CommunicatorOf, Shard, ShardShape};
 pub use collective::{FEW_SUMMED_ROWS, LEAF_UNIT, LEAVES, leaf_unit_of};
 pub use communicator::{Communicator, MAX_RANKS, Traffic, Transport, spin_until};

@@ -49,8 +49,9 @@ pub trait Ops: Collective {
         kv: &Self::Kv,
         layer: usize,
     );
-    /// Attends each row's queries to the stored keys and values up to its own position. Blocks that
-    /// lie wholly before a row's window may be read, but only have to hold finite values.
+    /// Attends each row's queries to the stored keys and values on its [path](Batch::path), in the order of
+    /// their positions. Blocks that lie wholly before a row's window may be read, but only have to hold
+    /// finite values.
     fn attend(
         &self,
         qkv: &Self::Rows,
@@ -60,6 +61,8 @@ pub trait Ops: Collective {
         softmax: &Softmax<'_, Self::Rows>,
         out: &mut Self::Rows,
     );
+    /// Copies each [moved](SlotList::MovedFrom) slot in every layer of a pool of KV or states, one after another.
+    fn move_slots(&self, step: &Self::Step, kv: &Self::Kv);
     /// Chooses the experts of each row of router `logits`, which are the step's `rows`. The one row of
     /// `selection_bias` is added to what experts are ranked by, and does not reach their weights.
     fn route(

@@ -59,8 +59,13 @@ pub enum SlotList {
     Target,
     /// Where a draft's own are.
     Own,
+    /// What [`move_slots`](crate::Ops::move_slots) reads. It needs no rows, and has no gaps.
+    MovedFrom,
+    /// What it writes, likewise.
+    MovedTo,
 }
 
 impl SlotList {
-    pub(crate) const ALL: [Self; 3] = [Self::Kept, Self::Target, Self::Own];
+    pub(crate) const ALL: [Self; 5] =
+        [Self::Kept, Self::Target, Self::Own, Self::MovedFrom, Self::MovedTo];
 }

@@ -150,6 +150,7 @@ impl Ops for Spy {
         add_scaled(x: &Rows, factor: f32, out: &mut Rows);
         route(logits: &Rows, bias: Option<&Rows>, step: &Step, rows: RowSet, routing: &mut Routing);
         grouped_gemm(x: &Rows, experts: &Experts, epilogue: &Epilogue<'_, Rows>, routing: &Routing, out: &mut Rows);
+        move_slots(step: &Step, kv: &Kv);
         combine(x: &Rows, routing: &Routing, out: &mut Rows);
         gather(x: &Rows, step: &Step, out: &mut Rows);
         scatter_states(x: &Rows, step: &Step, states: &Kv, layer: usize);

@@ -4,7 +4,9 @@ use std::path::Path;
 
 use serde_json::json;
 use tandem_checkpoint::{Outline, Rank, Sharding};
-use tandem_domain::{BlockId, Blocks, Chunk, NoiseKey, Sampled, Sampler, Sampling, SeqId};
+use tandem_domain::{
+    BlockId, Blocks, Chunk, DraftTree, NoiseKey, Sampled, Sampler, Sampling, SeqId,
+};
 use tandem_domain::{TargetWork, TokenId};
 use tandem_engine::{Draft, ModelRunner};
 use tandem_kernels::conformance::check_shapes;
@@ -32,9 +34,8 @@ fn smollm2_is_as_close_to_fp32_as_transformers_own_bf16() {
         let cases = fixtures::cases().into_iter().filter(|case| case.prompt_ids.len() < 90);
         let check = |case: fixtures::Case| {
             let tokens = &Vec::from_iter(case.prompt_ids.iter().copied().map(TokenId));
-            let verify = &Vec::from_iter(
-                case.continuation[..case.positions() - 1].iter().copied().map(TokenId),
-            );
+            let known = case.continuation[..case.positions() - 1].iter().copied().map(TokenId);
+            let verify = &DraftTree::chain(&Vec::from_iter(known));
             let chunk = Chunk::new(SeqId(0), 0, tokens, &blocks);
             let sampler =
                 Sampler { sampling: Sampling::GREEDY, key: NoiseKey(0), top_logprobs: 20 };

@@ -20,8 +20,9 @@ const WRONG: &str = "the reference gives";
 const VARIES: &str = "in another step";
 
 /// The start of the name of each check that comes after the GEMMs, with its kernels.
-const CHECKS_OF_FILES: [(&str, &[&str]); 7] = [
+const CHECKS_OF_FILES: [(&str, &[&str]); 8] = [
     ("attention", &["attention", "attention_merge", "rope_store"]),
+    ("attention in trees", &["move_slots"]),
     ("bias", &["add_bias", "gate", "norm_heads"]),
     ("sampling", &["edit_logits", "gather", "sample"]),
     ("hidden states", &["copy_columns", "expand_vocab", "gather_states", "scatter_states"]),

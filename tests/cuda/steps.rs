@@ -4,8 +4,8 @@ use std::time::Duration;
 
 use tandem_checkpoint::{Checkpoint, Overrides, quiet};
 use tandem_core::Executor;
-use tandem_domain::{BlockId, Blocks, Chunk, DraftWork, GroupId, NoiseKey, Sampler, Sampling};
-use tandem_domain::{SeqId, States, TargetWork, TokenId};
+use tandem_domain::{BlockId, Blocks, Chunk, DraftTree, GroupId, NoiseKey, Sampler, Sampling};
+use tandem_domain::{SeqId, TargetWork, TokenId};
 use tandem_engine::{Draft, LoadedModels, ModelRunner};
 use tandem_kernels::cuda::Cuda;
 use tandem_kernels::{Device, DeviceError, Queue};
@@ -54,16 +54,8 @@ fn short_steps_are_replayed_and_drafting_waits_once() {
             // Any rows, draws and context: none was seen before.
             for (known, drafted) in [(200, 7), (1, 1), (2, 5), (61, 3), (1, 12)] {
                 let chunk = chunk(start, known, &blocks);
-                let work = [DraftWork {
-                    chunk,
-                    draft_tokens: &[],
-                    propose: drafted,
-                    sampler: SAMPLER,
-                    states: States::default(),
-                }];
                 let before = runner.device_time();
-                let proposals = runner::propose(&mut runner, &work);
-                let verify = proposals.tokens();
+                let verify = &runner::propose_chain(&mut runner, chunk, SAMPLER, drafted);
                 let calls = trace.calls();
                 assert_nothing_is_made(&calls);
                 assert_eq!(
@@ -111,24 +103,16 @@ fn a_trimmed_draft_allocates_nothing_in_its_steps_and_a_dropped_one_frees_its_me
             let mut trace = Trace::here();
             let chunk = chunk(0, 3, blocks);
             drop(loaded);
-            let work = [DraftWork {
-                chunk,
-                draft_tokens: &[],
-                propose: 2,
-                sampler: SAMPLER,
-                states: States::default(),
-            }];
             for has_draft in [true, false] {
                 trace.calls();
                 if has_draft {
-                    assert!(
-                        runner::propose(&mut runner, &work)
-                            .tokens()
-                            .iter()
-                            .all(|token| token.0 < 48)
-                    );
+                    let chain = runner::propose_chain(&mut runner, chunk, SAMPLER, 2);
+                    assert!(chain.tokens().iter().all(|token| token.0 < 48));
                 }
-                runner::verify(&mut runner, &[TargetWork::new(chunk, &[], Some(SAMPLER))]);
+                runner::verify(
+                    &mut runner,
+                    &[TargetWork::new(chunk, DraftTree::empty(), Some(SAMPLER))],
+                );
                 let calls = trace.calls();
                 let before = gpu.free_memory().unwrap().unwrap();
                 assert_nothing_is_made(&calls);
@@ -150,14 +134,7 @@ fn a_draft_longer_than_the_rings_of_buffers_and_events_is_still_right() {
                 Sampler { sampling: Sampling { temperature: 2.0, ..Sampling::GREEDY }, ..SAMPLER };
             let mut draft = |tokens: &[TokenId], propose| {
                 let chunk = Chunk { tokens, ..chunk(0, 0, &blocks) };
-                let work = [DraftWork {
-                    chunk,
-                    draft_tokens: &[],
-                    propose,
-                    sampler,
-                    states: States::default(),
-                }];
-                let tree = runner::propose(&mut runner, &work);
+                let tree = runner::propose_chain(&mut runner, chunk, sampler, propose);
                 Vec::from_iter(
                     (0..tree.len()).map(|node| (tree.tokens()[node], tree.probability(node))),
                 )
@@ -187,7 +164,7 @@ fn a_layer_is_exported_on_another_stream_while_the_next_is_on_the_device() {
             trace.calls();
             let mut early = Vec::new();
             let mut launched = Vec::new();
-            let work = [TargetWork::new(chunk(0, 320, &blocks), &[], None)];
+            let work = [TargetWork::new(chunk(0, 320, &blocks), DraftTree::empty(), None)];
             let mut export = |_, layer| {
                 launched.push(trace.calls().count("cuLaunchKernelEx"));
                 let next = (layer < 2).then(|| read(layer + 1));
@@ -217,7 +194,7 @@ fn after_a_fault_nothing_is_reported_read_or_sampled() {
             let kv = runner.pools(GroupId::PRIMARY)[0].store.clone();
             break_gpu_here(0);
             for sampler in [Some(SAMPLER), None] {
-                let work = [TargetWork::new(chunk(0, 5, &blocks), &[], sampler)];
+                let work = [TargetWork::new(chunk(0, 5, &blocks), DraftTree::empty(), sampler)];
                 let error = runner::try_verify(&mut runner, &work, &mut |_, _| {
                     panic!("a layer was reported")
                 })

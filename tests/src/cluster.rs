@@ -20,7 +20,8 @@ use crate::http::Http;
 use crate::tiny::Tiny;
 
 /// Roomy for a tiny model, and with every dead KV slot poisoned.
-pub const SETTINGS: Settings = Settings { poison_kv: true, ..Settings::untimed(Blocks(64), 64, 4) };
+pub const SETTINGS: Settings =
+    Settings { poison_kv: true, draft_branches: 4, ..Settings::untimed(Blocks(64), 64, 4) };
 
 /// The transport under test: `TEST_TRANSPORT`, or else TCP.
 pub fn transport() -> String {

@@ -6,7 +6,7 @@ use std::path::Path;
 use candle_core::{Device, Tensor};
 use serde_json::json;
 use tandem_domain::{BLOCK_TOKENS, BlockId, Blocks, Chunk, DraftWork, NoiseKey, Sampler, Sampling};
-use tandem_domain::{SeqId, States, TargetWork, TokenId};
+use tandem_domain::{DraftTree, SeqId, States, TargetWork, TokenId};
 use tandem_engine::{LoadedModels, ModelRunner};
 use tandem_kernels::{Ops, UNLIKELY};
 use tempfile::TempDir;
@@ -77,31 +77,35 @@ impl<B: Ops> Reader<B> {
         let blocks = Vec::from_iter((0..4).rev().map(BlockId));
         let mut runner = ModelRunner::new(loaded, 64, Blocks(blocks.len())).unwrap();
         let chunk = Chunk::new(SeqId(0), 0, text, &blocks);
-        runner::verify(&mut runner, &[TargetWork::new(chunk, &[], None)]);
+        runner::verify(&mut runner, &[TargetWork::new(chunk, DraftTree::empty(), None)]);
         Self { runner, blocks }
     }
 
-    /// Has the draft read `tokens` from `start` on, with the target's states if they are `known`.
+    /// Has the draft read the `known` tokens from `start` on, or else the last of the `drafted` ones after them.
+    /// Returns the chain of so many tokens that it then proposes.
     fn draft(
         &mut self,
         start: usize,
-        tokens: &[TokenId],
-        known: bool,
-        propose: usize,
+        known: &[TokenId],
+        drafted: &[TokenId],
+        depth: usize,
     ) -> Vec<TokenId> {
-        let before = (start - 1..).take(if known { tokens.len() } else { 0 });
-        let blocks =
-            &Vec::from_iter(before.map(|position| Some(self.blocks[position / BLOCK_TOKENS])));
-        let chunk = Chunk::new(SeqId(0), start, tokens, &self.blocks);
+        let skipped = if drafted.is_empty() { 0 } else { known.len() };
+        let chunk = Chunk::new(SeqId(0), start + skipped, &known[skipped..], &self.blocks);
+        let before = (chunk.start - 1..chunk.end() - 1)
+            .map(|position| Some(self.blocks[position / BLOCK_TOKENS]));
+        let last = drafted.len().checked_sub(1);
         let work = DraftWork {
             chunk,
-            draft_tokens: &[],
-            propose,
+            read: &DraftTree::chain(drafted),
+            first_unread: last.unwrap_or(0),
+            expand: &[last],
+            later: &runner::chain_rows(depth),
+            branches: 1,
             sampler: SAMPLER,
-            states: States { blocks, state_slot: 3 },
+            states: States { blocks: &Vec::from_iter(before), slots: &[3, 9, 5] },
         };
-        let proposals = runner::propose(&mut self.runner, &[work]);
-        proposals.tokens().to_vec()
+        runner::propose(&mut self.runner, &[work]).iter().map(|tree| tree.tokens()[0]).collect()
     }
 }
 
@@ -118,17 +122,12 @@ pub fn errors<B: Ops>(loaded: &LoadedModels<B>, expected: &Path) -> [f32; 3] {
     for row in [0, 1, 14, 15, 16, 30, 36] {
         // Draft tokens that are made in one round are those that are made one by one.
         let known = &text[read..row + 2];
-        let at_once = reader.draft(read, known, true, 3);
-        assert_eq!(reader.draft(read, known, true, 1), at_once[..1]);
-        (0..2).for_each(|step| {
-            assert_eq!(
-                reader.draft(row + 2 + step, &at_once[step..=step], false, 1),
-                [at_once[step + 1]]
-            );
-        });
+        let at_once = reader.draft(read, known, &[], 3);
+        for step in 0..3 {
+            assert_eq!(reader.draft(read, known, &at_once[..step], 1), [at_once[step]]);
+        }
         for (step, error) in errors.iter_mut().enumerate() {
-            let start = if step == 0 { read } else { row + 1 + step };
-            reader.draft(start, &text[start..row + 2 + step], step == 0, 1);
+            reader.draft(read, known, &text[row + 2..row + 2 + step], 1);
             let mut ours = reader.runner.draft_logits().unwrap();
             for (token, theirs) in tokens.iter().zip(&logits[step][row]) {
                 let ours = std::mem::replace(&mut ours[*token as usize], UNLIKELY);

@@ -1,7 +1,7 @@
 //! Single passes of a model runner, with no scheduler.
 
 use tandem_core::{Executor, LayerHook};
-use tandem_domain::{DraftTree, DraftWork, Sampled, TargetWork};
+use tandem_domain::{Chunk, DraftTree, DraftWork, LaterRow, Sampled, Sampler, States, TargetWork};
 use tandem_engine::ModelRunner;
 use tandem_kernels::{DeviceError, Ops};
 
@@ -20,7 +20,36 @@ pub fn try_verify<B: Ops>(
     Ok(runner.collect(on_layer)?.remove(0).unwrap())
 }
 
-/// Runs a round of the proposer on one sequence.
-pub fn propose<B: Ops>(runner: &mut ModelRunner<B>, work: &[DraftWork<'_>; 1]) -> DraftTree {
+/// Runs a round of the proposer on one sequence, and returns the tree of each expansion.
+pub fn propose<B: Ops>(runner: &mut ModelRunner<B>, work: &[DraftWork<'_>; 1]) -> Vec<DraftTree> {
     runner.propose(work, &mut |_, _| {}).unwrap().remove(0).unwrap()
+}
+
+/// The later rows of a round that drafts a chain of this `depth`.
+pub fn chain_rows(depth: usize) -> Vec<LaterRow> {
+    (1..depth).map(|pass| LaterRow { parent: pass - 1, rank: 0, pass }).collect()
+}
+
+/// Has a draft model read a chunk and propose a chain after it, in one round.
+pub fn propose_chain<B: Ops>(
+    runner: &mut ModelRunner<B>,
+    chunk: Chunk<'_>,
+    sampler: Sampler,
+    depth: usize,
+) -> DraftTree {
+    let work = DraftWork {
+        chunk,
+        read: DraftTree::empty(),
+        first_unread: 0,
+        expand: &[None],
+        later: &chain_rows(depth),
+        branches: 1,
+        sampler,
+        states: States::default(),
+    };
+    let mut chain = DraftTree::default();
+    for tree in propose(runner, &[work]) {
+        chain.push(chain.len().checked_sub(1), tree.tokens()[0], tree.probability(0));
+    }
+    chain
 }

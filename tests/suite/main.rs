@@ -29,3 +29,4 @@ mod templates;
 mod tensor_parallel;
 mod tokenizers;
 mod transformers;
+mod trees;

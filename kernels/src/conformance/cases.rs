@@ -40,6 +40,8 @@ pub enum Case {
     Pages(Heads),
     /// A later token whose value is not finite.
     Overflow,
+    /// A draft's candidates among so many tokens.
+    Candidates(usize),
     Sampling {
         vocab: usize,
         padding: usize,
@@ -132,6 +134,7 @@ pub fn run<B: Ops>(backend: &B, case: Case) -> Outputs {
         Case::Experts(case) => experts::grouped_gemms(backend, rng, case),
         Case::States(width) => super::states::run(backend, rng, width),
         Case::Pages(heads) => super::pages::run(backend, rng, heads),
+        Case::Candidates(vocab) => super::trees::candidates(backend, rng, vocab),
         Case::Overflow => overflow(backend, rng),
         Case::Sampling { vocab, padding, requests } => {
             sampling(backend, rng, [vocab, padding, requests])
@@ -290,7 +293,7 @@ fn overflow<B: Ops>(backend: &B, rng: &mut Rng) -> Outputs {
 }
 
 /// Edits that overlap, some of which rule a token out, and perhaps a mask. Token 0 stays possible.
-fn logits_edits(rng: &mut Rng, batch: &mut Batch, vocab: usize) -> LogitsEdits {
+pub fn logits_edits(rng: &mut Rng, batch: &mut Batch, vocab: usize) -> LogitsEdits {
     let edits = [2, 3].map(|apart| {
         let count = [0, 5, vocab][rng.u32(..3) as usize];
         batch.add_edits((0..vocab as u32).step_by(apart).take(count).map(|id| {
@@ -341,7 +344,7 @@ fn sampling<B: Ops>(backend: &B, rng: &mut Rng, shape: [usize; 3]) -> Outputs {
     let logprobs = recorder.values("log-probabilities", Precision::Fp32, logprobs);
 
     let mut fed = Batch::default();
-    fed.push(0, (0..16).map(Feed::Sampled), &[BlockId(0)]);
+    fed.push(0, (0..16).map(|slot| Feed::Sampled { slot, rank: 0 }), &[BlockId(0)]);
     let bytes = &stored(Dtype::Bf16, &values(rng, vocab * 2));
     let table = backend.matrix(&[HostMatrix::new(Format::BF16, 2, bytes)])?;
     let mut embedded = backend.rows(16, 2)?;

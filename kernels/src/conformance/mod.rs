@@ -13,6 +13,7 @@ mod ranks;
 mod shapes;
 mod states;
 mod suite;
+mod trees;
 mod variants;
 
 use self::cases::{Case, cases, expert_cases, quantized_cases, quantized_expert_cases, run};

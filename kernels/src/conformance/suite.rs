@@ -5,7 +5,7 @@ use super::cases::{self, Case, ROW_SWEEP_INPUTS, cases, expert_cases, quantized_
 use super::compare::{Error, Mismatch};
 use super::expert_shapes::check_experts;
 use super::shapes::{check_attention, check_weight};
-use super::{ranks, schemes};
+use super::{ranks, schemes, trees};
 use crate::quant::Scheme;
 use crate::{DeviceError, Dtype, ExpertsShape, Format, Heads, KvDtype, Ops, Reference, Router};
 use crate::{Shapes, Weight};
@@ -37,6 +37,8 @@ enum Kind {
     Experts(ExpertsShape, usize),
     /// Attention in prefill and after it, under every tiling.
     Attention(Heads),
+    /// Attention in a tree and in a block, under every tiling.
+    Trees(Heads),
     /// The collectives between so many ranks on one device.
     Ranks(usize),
 }
@@ -53,6 +55,7 @@ impl Check {
             Kind::Weight(weight, rows) => check_weight(backend, weight, rows, tolerance),
             Kind::Experts(shape, rows) => check_experts(backend, shape, rows, tolerance),
             Kind::Attention(heads) => check_attention(backend, heads, tolerance),
+            Kind::Trees(heads) => trees::check(backend, heads, tolerance),
             Kind::Ranks(width) => {
                 let forks = (0..width).map(|_| backend.fork());
                 ranks::check(&forks.collect::<Result<Vec<_>, _>>()?, tolerance)
@@ -105,6 +108,10 @@ impl std::fmt::Display for Check {
             Kind::Case(Case::Sampling { vocab, padding, requests }) => {
                 write!(f, "sampling, {requests} rows, {vocab} of {} logits", vocab + padding)
             }
+            Kind::Case(Case::Candidates(vocab)) => {
+                write!(f, "a draft's candidates among {vocab} tokens")
+            }
+            Kind::Trees(heads) => write!(f, "attention in trees and blocks, {heads}, {kv} KV"),
             Kind::Weight(weight, rows) => write!(f, "GEMM tilings up to {rows} rows, {weight}"),
             Kind::Ranks(width) => write!(f, "collectives between {width} ranks"),
             Kind::Attention(heads) => write!(f, "attention tilings, {heads}, {kv} KV"),
@@ -141,6 +148,8 @@ pub fn shape_checks(shapes: &Shapes, kv_dtype: KvDtype) -> Vec<Check> {
     let routing = shapes.experts.first().map(|shape| Kind::Case(Case::Routing(shape.router)));
     let others = [
         Kind::Attention(heads),
+        Kind::Trees(heads),
+        Kind::Case(Case::Candidates(vocab)),
         Kind::Case(Case::Switches(heads)),
         Kind::Case(Case::Variants(heads)),
         Kind::Case(Case::Sampling { vocab, padding: logits - vocab, requests: 24 }),
@@ -181,7 +190,14 @@ pub fn checks() -> Vec<Check> {
     };
     let cases = [cases(), expert_cases()].concat();
     let ranks = vec![Check { kind: Kind::Ranks(2), kv_dtype: KvDtype::Bf16 }];
-    [of_cases(cases, KvDtype::Bf16), shape_checks(&shapes, KvDtype::Bf16), ranks].concat()
+    let trees = tree_checks(KvDtype::Bf16);
+    [of_cases(cases, KvDtype::Bf16), shape_checks(&shapes, KvDtype::Bf16), trees, ranks].concat()
+}
+
+/// With heads that are padded, and with ones that a GPU mixes in two slices.
+fn tree_checks(kv_dtype: KvDtype) -> Vec<Check> {
+    let heads = [Heads { query: 3, kv: 1, dim: 6 }, Heads { query: 1, kv: 1, dim: 136 }];
+    heads.map(|heads| Check { kind: Kind::Trees(heads), kv_dtype }).into()
 }
 
 /// The checks of quantized weights and int8 KV. `rotates` is the backend's [`Ops::ROTATES`].
@@ -202,5 +218,10 @@ pub fn quantized_checks(rotates: bool) -> Vec<Check> {
     let shapes =
         Shapes { weights, experts, heads, hidden_size: 5, logits: 40, vocab: 40, rows: 70 };
     let cases = [quantized_cases(rotates), quantized_expert_cases(rotates)].concat();
-    [of_cases(cases, KvDtype::Int8), shape_checks(&shapes, KvDtype::Int8)].concat()
+    [
+        of_cases(cases, KvDtype::Int8),
+        shape_checks(&shapes, KvDtype::Int8),
+        tree_checks(KvDtype::Int8),
+    ]
+    .concat()
 }

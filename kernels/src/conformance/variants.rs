@@ -31,7 +31,12 @@ pub fn run<B: Ops>(backend: &B, rng: &mut Rng, heads: Heads) -> Outputs {
         backend.rope_and_store(&mut qkv, angles, &step, &kv, 0);
         let turned = recorder.rows("partial rotation", Precision::Exact, &qkv)?;
         let qkv = backend.upload(&rounded(&turned.values), width)?;
-        let softmax = Softmax { scale: 3.0 * heads.scale(), window, sinks: Some(&sinks) };
+        let softmax = Softmax {
+            scale: 3.0 * heads.scale(),
+            window,
+            sinks: Some(&sinks),
+            is_bidirectional: false,
+        };
         backend.attend(&qkv, &step, &kv, 0, &softmax, &mut out);
         all.extend([turned, recorder.rows("attention with sinks", Precision::Attention, &out)?]);
     }

@@ -1,23 +1,29 @@
 //! Paged attention, by one formula for prefill, decoding and verification.
+//!
+//! In a tree, some of a query's keys are displaced. Their scores are taken where they lie and copied to their
+//! positions, and their values are added last, so every sum has the order that it has in a chain.
 
 #![allow(clippy::needless_range_loop, reason = "indices name the registers of a tile")]
 
 use std::marker::PhantomData;
 use std::ops::Range;
 
-use tandem_domain::BLOCK_TOKENS;
+use tandem_domain::{BLOCK_TOKENS, MAX_TREE_NODES};
 
 use super::kv::{Element, Line, head_lines, value_lines};
 use super::pool::Disjoint;
 use super::simd::{Simd, prefetch};
 use crate::host::Rows;
 use crate::math::{self, LANES, exp};
-use crate::{ATTENTION_SPLIT, Heads, KvDtype, MAX_HEAD_DIM, Softmax, Span};
+use crate::{ATTENTION_SPLIT, Batch, Heads, KvDtype, MAX_HEAD_DIM, Softmax, Span};
 
 /// Queries in a task. They all visit a split while it is in the nearest cache.
 pub const TASK_QUERIES: usize = 48;
 
 const SPLIT_BLOCKS: usize = ATTENTION_SPLIT / BLOCK_TOKENS;
+
+// A tree's blocks are scored as one split.
+const _: () = assert!(BLOCK_TOKENS + MAX_TREE_NODES <= ATTENTION_SPLIT);
 
 /// Queries that share each load of keys and values.
 const TILE: usize = 4;
@@ -30,6 +36,7 @@ pub struct Task<'a> {
     pub heads: Heads,
     pub kv_head: usize,
     pub queries: Range<usize>,
+    pub batch: &'a Batch,
     pub span: &'a Span,
     pub softmax: &'a Softmax<'a, Rows>,
     /// The sequence's pages in this layer.
@@ -48,6 +55,8 @@ struct Query<'a> {
     out: &'a mut [f32],
     /// The positions of the keys that it may see.
     visible: Range<usize>,
+    /// The places of the last of those, unless they are their positions.
+    displaced: &'a [usize],
     peak: f32,
     total: f32,
 }
@@ -56,6 +65,8 @@ struct Query<'a> {
 #[repr(align(64))]
 struct Scratch {
     weights: [[Lanes; SPLIT_BLOCKS]; TILE],
+    /// The same for displaced keys, by their places.
+    displaced: [[Lanes; SPLIT_BLOCKS]; TILE],
     mixed: [[Lanes; MAX_HEAD_DIM / LANES]; TILE],
 }
 
@@ -69,15 +80,16 @@ impl Task<'_> {
         }
         let mut scratch = Scratch {
             weights: [[[0.0; LANES]; SPLIT_BLOCKS]; TILE],
+            displaced: [[[0.0; LANES]; SPLIT_BLOCKS]; TILE],
             mixed: [[[0.0; LANES]; MAX_HEAD_DIM / LANES]; TILE],
         };
-        let keys = queries[0].visible.start..queries[queries.len() - 1].visible.end;
+        let keys = hull(queries.iter().map(|query| query.visible.clone()));
         for start in (keys.start - keys.start % ATTENTION_SPLIT..keys.end).step_by(ATTENTION_SPLIT)
         {
-            let first = queries.partition_point(|query| query.visible.end <= start);
-            let end = queries.partition_point(|q| q.visible.start < start + ATTENTION_SPLIT);
+            let sees = |query: &Query| !within_split(&query.visible, start).is_empty();
             let mut ahead = Some(self.after::<E>(start, keys.end));
-            for tile in queries[first..end].chunks_mut(TILE) {
+            let runs = queries.chunk_by_mut(|a, b| sees(a) == sees(b)).filter(|run| sees(&run[0]));
+            for tile in runs.flat_map(|run| run.chunks_mut(TILE)) {
                 let split =
                     Split::<E> { task: self, start, ahead: ahead.take(), element: PhantomData };
                 let scratch = &mut scratch;
@@ -129,13 +141,27 @@ impl Task<'_> {
         let out = unsafe { self.out.get(at..at + dim) };
         out.fill(0.0);
         let values = &self.qkv.row(row)[head * dim..][..dim];
-        let end = self.span.position(row) + 1;
-        let visible = end.saturating_sub(self.softmax.window.unwrap_or(usize::MAX))..end;
-        match self.softmax.sinks {
-            Some(sinks) => Query { values, out, visible, peak: sinks.row(0)[head], total: 1.0 },
-            None => Query { values, out, visible, peak: f32::NEG_INFINITY, total: 0.0 },
-        }
+        let visible = self.batch.visible(self.span, row, self.softmax);
+        let displaced = self.batch.path(row).displaced;
+        let (peak, total) = match self.softmax.sinks {
+            Some(sinks) => (sinks.row(0)[head], 1.0),
+            None => (f32::NEG_INFINITY, 0.0),
+        };
+        Query { values, out, visible, displaced, peak, total }
     }
+}
+
+/// The smallest range that holds all of some ranges.
+#[inline(always)]
+fn hull(ranges: impl Iterator<Item = Range<usize>>) -> Range<usize> {
+    ranges.reduce(|a, b| a.start.min(b.start)..a.end.max(b.end)).unwrap_or_default()
+}
+
+/// Those of some `positions` that lie in the split at `start`, counted from there.
+#[inline(always)]
+fn within_split(positions: &Range<usize>, start: usize) -> Range<usize> {
+    let within = |position: usize| position.saturating_sub(start).min(ATTENTION_SPLIT);
+    within(positions.start)..within(positions.end)
 }
 
 /// The keys from position `start` up to the next multiple of [`ATTENTION_SPLIT`].
@@ -187,6 +213,15 @@ impl<E: Element> Split<'_, E> {
         }
     }
 
+    /// The blocks that hold the displaced keys which some queries see in this split, and the keys in them.
+    #[inline(always)]
+    fn displaced_split(&self, queries: &[Query<'_>]) -> Option<(Self, usize)> {
+        let displaced = queries.iter().flat_map(|query| query.displaced_keys(self.start));
+        let places = hull(displaced.map(|(_, place)| place..place + 1));
+        let start = places.start - places.start % BLOCK_TOKENS;
+        (!places.is_empty()).then(|| (Self { start, ahead: None, ..*self }, places.end - start))
+    }
+
     /// Sums the split for `Q` queries, `C` vectors at a time, and merges it into each.
     #[inline(always)]
     fn visit<S: Simd, const Q: usize, const C: usize>(
@@ -199,32 +234,61 @@ impl<E: Element> Split<'_, E> {
             #[inline(always)]
             || {
                 let queries = &mut queries[..Q];
-                // Both rise from one query to the next.
-                let mut firsts = [0; Q];
-                let mut ends = [0; Q];
-                for q in 0..Q {
-                    firsts[q] = queries[q].visible.start.saturating_sub(self.start);
-                    ends[q] = (queries[q].visible.end - self.start).min(ATTENTION_SPLIT);
+                let seen: [_; Q] =
+                    std::array::from_fn(|q| within_split(&queries[q].visible, self.start));
+                let in_place: [_; Q] = std::array::from_fn(|q| queries[q].in_place(self.start));
+                let keys = hull(in_place.iter().cloned()).end;
+                let Scratch { weights, displaced, mixed } = scratch;
+                self.score::<S, Q, C>(simd, queries, keys, weights);
+                self.rescale(simd, keys, false, &mut weights[..Q]);
+                let tree = self.displaced_split(queries);
+                if let Some((tree, keys)) = &tree {
+                    tree.score::<S, Q, C>(simd, queries, *keys, displaced);
+                    tree.rescale(simd, *keys, false, &mut displaced[..Q]);
+                    for q in 0..Q {
+                        for (key, place) in queries[q].displaced_keys(self.start) {
+                            weights[q].as_flattened_mut()[key] =
+                                displaced[q].as_flattened()[place - tree.start];
+                        }
+                    }
                 }
-                let Scratch { weights, mixed } = scratch;
-                self.score::<S, Q, C>(simd, queries, ends[Q - 1], weights);
-                self.rescale(simd, ends[Q - 1], false, &mut weights[..Q]);
                 let mut softened = [(0.0, 0.0); Q];
                 for q in 0..Q {
                     let scale = self.task.softmax.scale;
-                    softened[q] = soften(&mut weights[q], firsts[q]..ends[q], scale);
+                    softened[q] = soften(&mut weights[q], seen[q].clone(), scale);
                     mixed[q][..value_lines(self.task.heads)].fill([0.0; LANES]);
                 }
-                self.rescale(simd, ends[Q - 1], true, &mut weights[..Q]);
+                if let Some((tree, keys)) = &tree {
+                    for q in 0..Q {
+                        for (key, place) in queries[q].displaced_keys(self.start) {
+                            displaced[q].as_flattened_mut()[place - tree.start] =
+                                weights[q].as_flattened()[key];
+                        }
+                    }
+                    tree.rescale(simd, *keys, true, &mut displaced[..Q]);
+                }
+                self.rescale(simd, keys, true, &mut weights[..Q]);
                 // A masked key may hold anything, so a query never multiplies one.
-                let shared = firsts[Q - 1]..ends[0].max(firsts[Q - 1]);
-                for q in 0..Q - 1 {
-                    let before = firsts[q]..shared.start.min(ends[q]);
+                let first = in_place.iter().map(|keys| keys.start).fold(0, usize::max);
+                let end = in_place.iter().map(|keys| keys.end).fold(usize::MAX, usize::min);
+                let shared = first..end.max(first);
+                for q in 0..Q {
+                    let before = in_place[q].start..shared.start.min(in_place[q].end);
                     self.mix::<S, 1, C>(simd, before, &weights[q..], &mut mixed[q..]);
                 }
                 self.mix::<S, Q, C>(simd, shared.clone(), weights, mixed);
-                for q in 1..Q {
-                    self.mix::<S, 1, C>(simd, shared.end..ends[q], &weights[q..], &mut mixed[q..]);
+                for q in 0..Q {
+                    self.mix::<S, 1, C>(
+                        simd,
+                        shared.end..in_place[q].end,
+                        &weights[q..],
+                        &mut mixed[q..],
+                    );
+                    let Some((tree, _)) = &tree else { continue };
+                    for (_, place) in queries[q].displaced_keys(self.start) {
+                        let key = place - tree.start;
+                        tree.mix::<S, 1, C>(simd, key..key + 1, &displaced[q..], &mut mixed[q..]);
+                    }
                 }
                 for q in 0..Q {
                     queries[q].merge(softened[q], mixed[q].as_flattened());
@@ -365,6 +429,20 @@ fn soften(scores: &mut [Lanes; SPLIT_BLOCKS], keys: Range<usize>, scale: f32) ->
 }
 
 impl Query<'_> {
+    /// The keys that it sees at their own places in the split at `start`, counted from there.
+    #[inline(always)]
+    fn in_place(&self, start: usize) -> Range<usize> {
+        within_split(&(self.visible.start..self.visible.end - self.displaced.len()), start)
+    }
+
+    /// The other keys that it sees in that split, each with its place.
+    #[inline(always)]
+    fn displaced_keys(&self, start: usize) -> impl Iterator<Item = (usize, usize)> {
+        let first = self.visible.end - self.displaced.len();
+        let keys = within_split(&(first.max(self.visible.start)..self.visible.end), start);
+        keys.map(move |key| (key, self.displaced[start + key - first]))
+    }
+
     #[inline(always)]
     fn merge(&mut self, (peak, total): (f32, f32), mixed: &[f32]) {
         let merged_peak = math::max(self.peak, peak);

@@ -111,6 +111,47 @@ impl Kv {
         RwLockWriteGuard::map(lock.write(), |()| unsafe { page.as_mut() })
     }
 
+    /// Copies one token's keys and values within a layer.
+    pub(super) fn move_slot(&self, layer: usize, from: Slot, to: Slot) {
+        match self.dtype {
+            KvDtype::Bf16 => self.move_elements::<u16>(layer, from, to),
+            KvDtype::Int8 => self.move_elements::<i8>(layer, from, to),
+        }
+    }
+
+    fn move_elements<E: Element + Default>(&self, layer: usize, from: Slot, to: Slot) {
+        let heads = self.shape.heads;
+        let lines = head_lines(heads, E::DTYPE);
+        let scale_lines = if E::DTYPE == KvDtype::Int8 { 2 } else { 0 };
+        let (from_block, from_slot) = from.place();
+        let (to_block, to_slot) = to.place();
+        let mut elements = Vec::with_capacity(2 * heads.kv * heads.dim);
+        let mut scales = Vec::new();
+        for head in self.page(layer, from_block).chunks_exact(lines) {
+            let (codes, of_scales) = head.split_at(lines - scale_lines);
+            let codes: &[E] = bytemuck::cast_slice(codes);
+            let (keys, values) = codes.as_chunks::<LANES>().0.split_at(heads.dim);
+            elements.extend(keys.iter().map(|line| line[from_slot]));
+            elements.extend(&values[from_slot * value_lines(heads)..].as_flattened()[..heads.dim]);
+            scales.extend(of_scales.iter().map(|line| line[from_slot]));
+        }
+        let mut scales = scales.into_iter();
+        let page = &mut *self.page_mut(layer, to_block);
+        for (head, own) in page.chunks_exact_mut(lines).zip(elements.chunks_exact(2 * heads.dim)) {
+            let (codes, of_scales) = head.split_at_mut(lines - scale_lines);
+            let codes: &mut [E] = bytemuck::cast_slice_mut(codes);
+            let (key, value) = own.split_at(heads.dim);
+            store(
+                codes.as_chunks_mut().0,
+                heads,
+                to_slot,
+                key.iter().copied(),
+                value.iter().copied(),
+            );
+            of_scales.iter_mut().zip(&mut scales).for_each(|(line, scale)| line[to_slot] = scale);
+        }
+    }
+
     /// Stores a row in a pool of states.
     pub(super) fn scatter_states(&self, layer: usize, state_slot: Slot, row: &[f32]) {
         let (block, slot) = state_slot.place();
@@ -221,19 +262,21 @@ pub fn page_bytes(heads: Heads, dtype: KvDtype) -> usize {
     heads.kv * head_lines(heads, dtype) * size_of::<Line>()
 }
 
-/// Rotates the queries and keys of rows that lie in one block, the first at `position`, and
-/// stores their keys and values in that block's page.
+/// Rotates the queries and keys of rows at these `positions`, and stores their keys and values in one
+/// page, from `first_slot` on.
 #[inline(always)]
 pub fn rope_and_store(
     rows: &mut [f32],
-    position: usize,
+    positions: impl Iterator<Item = usize>,
+    first_slot: usize,
     angles: Option<&Rows>,
     heads: Heads,
     dtype: KvDtype,
     page: &mut [Line],
 ) {
     let half = angles.map_or(0, |angles| angles.width / 2);
-    for (position, row) in (position..).zip(rows.chunks_exact_mut(heads.qkv_width())) {
+    let rows = rows.chunks_exact_mut(heads.qkv_width());
+    for ((position, slot), row) in positions.zip(first_slot..).zip(rows) {
         let (cos, sin) = angles.map_or(&[][..], |all| all.row(position)).split_at(half);
         for head in row[..heads.value_at(0)].chunks_exact_mut(heads.dim) {
             let (low, high) = head.split_at_mut(half);
@@ -241,7 +284,6 @@ pub fn rope_and_store(
                 (*a, *b) = math::rotate(*a, *b, *cos, *sin);
             }
         }
-        let slot = position % BLOCK_TOKENS;
         for (head, stored) in page.chunks_exact_mut(head_lines(heads, dtype)).enumerate() {
             let key = &row[heads.key_at(head)..][..heads.dim];
             let value = &row[heads.value_at(head)..][..heads.dim];

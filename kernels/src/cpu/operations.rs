@@ -13,7 +13,7 @@ use super::simd::vectorised;
 use super::step::Step;
 use super::{Cpu, LIGHT_ROWS, attention, rowwise, sample};
 use crate::host::Rows;
-use crate::{Batch, Epilogue, Heads, KvDtype, Ops, RowSet, SlotList, Softmax};
+use crate::{Batch, Epilogue, Heads, KvDtype, KvStore, Ops, RowSet, SlotList, Softmax};
 
 impl Ops for Cpu {
     fn stage(&self, batch: &Batch, step: &mut Step) {
@@ -99,9 +99,11 @@ impl Ops for Cpu {
             let write = &step.writes[index];
             // SAFETY: each row belongs to one write.
             let rows = unsafe { qkv.get(write.rows.start * width..write.rows.end * width) };
-            let page = &mut *kv.page_mut(layer, write.block);
+            let (block, slot) = write.slot.place();
+            let page = &mut *kv.page_mut(layer, block);
+            let positions = write.rows.clone().map(|row| step.batch.path(row).position());
             vectorised!(self.vectors, |simd| {
-                kv::rope_and_store(rows, write.position, angles, step.heads, kv.dtype, page);
+                kv::rope_and_store(rows, positions, slot, angles, step.heads, kv.dtype, page);
             });
         });
     }
@@ -132,6 +134,7 @@ impl Ops for Cpu {
                 heads: *heads,
                 kv_head,
                 queries,
+                batch,
                 span,
                 softmax,
                 pages,
@@ -143,6 +146,12 @@ impl Ops for Cpu {
                 KvDtype::Bf16 => vectorised!(self.vectors, |simd| task.run::<_, u16>(simd)),
                 KvDtype::Int8 => vectorised!(self.vectors, |simd| task.run::<_, i8>(simd)),
             }
+        });
+    }
+
+    fn move_slots(&self, step: &Step, kv: &Kv) {
+        self.pool.for_each(kv.shape().layers, |layer| {
+            step.batch.moves().for_each(|(from, to)| kv.move_slot(layer, from, to));
         });
     }
 

@@ -8,6 +8,9 @@ use crate::SampleRequest;
 use crate::math::{exp, ln, mass, mass_to_keep};
 use crate::noise::{Noise, gumbel, gumbel_bound};
 
+/// Logits that are skipped together when none of them can lead.
+const RUN: usize = 128;
+
 /// Orders tokens from likeliest to least likely, ties by id.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 struct Rank(u64);
@@ -43,32 +46,48 @@ pub fn sample(all_logits: &[f32], vocab: usize, request: &SampleRequest, words: 
     let shaped = shaped.as_deref().unwrap_or(logits);
     let best = if is_whole { peak } else { largest(shaped) };
     let likeliest = shaped.iter().position(|logit| *logit == best).expect("some logit is no NaN");
-    let winner = match request.given {
-        Some(token) => token.0 as usize,
-        None if request.sampler.sampling.temperature == 0.0 => likeliest,
-        None => race(shaped, likeliest, request),
+    let mut candidates = match request.candidates {
+        _ if request.sampler.sampling.temperature > 0.0 => race(shaped, likeliest, request),
+        0 | 1 => vec![Rank::new(likeliest, best)],
+        count => leading(shaped, count),
     };
+    candidates.sort_unstable();
+    let winner = request.given.map_or(candidates[0].id(), |token| token.0 as usize);
+    candidates.retain(|rank| shaped[rank.id()] > f32::NEG_INFINITY);
 
     let report = |id: usize| (TokenId(id as u32), logits[id] - peak - log_total);
-    let mut top = leading(logits, request.sampler.top_logprobs);
+    let mut top = if request.candidates > 0 {
+        candidates
+    } else {
+        leading(logits, request.sampler.top_logprobs)
+    };
     top.sort_unstable();
     let (token, logprob) = report(winner);
     Sampled { token, logprob, top: top.iter().map(|rank| report(rank.id())).collect() }
 }
 
 /// The `count` likeliest tokens, in no order.
+#[inline(always)]
 fn leading(logits: &[f32], count: usize) -> Vec<Rank> {
     if count == 0 {
         return Vec::new();
     }
     // Each of `count` stretches has a logit that reaches the least of their peaks.
     let stretch = logits.len() / count;
-    let floor = match stretch {
-        0..64 => f32::NEG_INFINITY,
-        _ => logits.chunks_exact(stretch).map(largest).fold(f32::INFINITY, f32::min),
-    };
-    let contenders = logits.iter().enumerate().filter(|(_, logit)| **logit >= floor);
-    let mut ranks = Vec::from_iter(contenders.map(|(id, logit)| Rank::new(id, *logit)));
+    let mut floor = f32::NEG_INFINITY;
+    if stretch >= 64 {
+        floor = f32::INFINITY;
+        for stretch in logits.chunks_exact(stretch) {
+            floor = floor.min(largest(stretch));
+        }
+    }
+    let mut ranks = Vec::new();
+    for (run, first) in logits.chunks(RUN).zip((0..).step_by(RUN)) {
+        if largest(run) >= floor {
+            let contenders = run.iter().zip(first..).filter(|(logit, _)| **logit >= floor);
+            ranks.extend(contenders.map(|(logit, id)| Rank::new(id, *logit)));
+        }
+    }
     if count < ranks.len() {
         ranks.select_nth_unstable(count);
         ranks.truncate(count);
@@ -109,27 +128,31 @@ fn last_kept(logits: &[f32], sampling: Sampling, tempered: impl Fn(usize) -> f32
     Some(candidates[0])
 }
 
+/// The winner or the request's candidates, ranked by their tempered logits plus noise.
 #[inline(always)]
-fn race(logits: &[f32], likeliest: usize, request: &SampleRequest) -> usize {
+fn race(logits: &[f32], likeliest: usize, request: &SampleRequest) -> Vec<Rank> {
     let sampling = request.sampler.sampling;
     let tempered = |id: usize| (logits[id] - logits[likeliest]) / sampling.temperature;
     let last = last_kept(logits, sampling, tempered).unwrap_or(Rank(u64::MAX));
     let floor = if sampling.min_p > 0.0 { ln(sampling.min_p) } else { f32::NEG_INFINITY };
     let noise = Noise::new(request.sampler.key, request.position);
-    let mut winner = likeliest;
-    let mut lead = gumbel(noise.bits(likeliest));
+    let count = request.candidates.max(1);
+    let score = gumbel(noise.bits(likeliest));
+    let mut leaders = vec![(Rank::new(likeliest, score), score)];
     for (id, logit) in logits.iter().enumerate() {
         let tempered = tempered(id);
         let bits = noise.bits(id);
+        let lead = leaders.get(count - 1).map_or(f32::NEG_INFINITY, |(_, score)| *score);
         if tempered + gumbel_bound(bits) < lead || tempered < floor || Rank::new(id, *logit) > last
         {
             continue;
         }
         let score = tempered + gumbel(bits);
-        if score > lead || (score == lead && id < winner) {
-            winner = id;
-            lead = score;
+        let rank = Rank::new(id, score);
+        if id != likeliest {
+            leaders.insert(leaders.partition_point(|(other, _)| *other < rank), (rank, score));
+            leaders.truncate(count);
         }
     }
-    winner
+    leaders.into_iter().map(|(rank, _)| rank).collect()
 }

@@ -2,16 +2,16 @@
 
 use std::ops::Range;
 
-use tandem_domain::{BLOCK_TOKENS, BlockId};
+use tandem_domain::BLOCK_TOKENS;
 
 use super::attention::TASK_QUERIES;
-use crate::{Batch, Heads};
+use crate::{Batch, Heads, Slot};
 
 /// Rows whose keys and values go to one block.
 pub(super) struct Write {
     pub rows: Range<usize>,
-    pub position: usize,
-    pub block: BlockId,
+    /// The first row's.
+    pub slot: Slot,
 }
 
 /// Queries of one span that read one KV head.
@@ -40,10 +40,9 @@ impl Step {
         for span in batch.spans() {
             let mut row = span.rows.start;
             while row < span.rows.end {
-                let position = span.position(row);
-                let (block, slot) = batch.place(span, position);
-                let end = span.rows.end.min(row + BLOCK_TOKENS - slot);
-                self.writes.push(Write { rows: row..end, position, block });
+                let place = span.place(row);
+                let end = span.rows.end.min(row + BLOCK_TOKENS - place % BLOCK_TOKENS);
+                self.writes.push(Write { rows: row..end, slot: batch.slot(span, place) });
                 row = end;
             }
         }

@@ -96,6 +96,7 @@ struct Common {
     expand_vocab: Arc<Kernel>,
     scale: Arc<Kernel>,
     add_scaled: Arc<Kernel>,
+    move_slots: Arc<Kernel>,
 }
 
 impl Cuda {
@@ -132,6 +133,7 @@ impl Cuda {
                 expand_vocab: next(),
                 scale: next(),
                 add_scaled: next(),
+                move_slots: next(),
             },
             device,
         })

@@ -217,6 +217,7 @@ impl Ops for Cuda {
             heads.kv,
             dim,
             window,
+            usize::from(softmax.is_bidirectional),
             softmax.scale * std::f32::consts::LOG2_E,
             sinks,
             &out.memory,
@@ -235,12 +236,31 @@ impl Ops for Cuda {
             query,
             dim,
             window,
+            usize::from(softmax.is_bidirectional),
             sinks,
             &out.memory,
             out.stride(),
             dtype
         ];
         self.launch(&self.common.merge, rows * row_blocks, arguments);
+    }
+
+    fn move_slots(&self, step: &Step, kv: &Kv) {
+        let KvShape { layers, heads, blocks } = kv.shape();
+        let lists = [SlotList::MovedFrom, SlotList::MovedTo].map(|list| list as usize);
+        assert!(lists.iter().all(|list| step.limits.state_slots[*list] <= blocks.tokens()));
+        let is_int8 = usize::from(kv.store.is_some());
+        let arguments = arguments![
+            &step.records,
+            lists[0],
+            lists[1],
+            kv.layer(0),
+            blocks.0,
+            heads.kv,
+            heads.dim,
+            is_int8
+        ];
+        self.launch(&self.common.move_slots, layers * heads.kv, arguments);
     }
 
     fn route(

@@ -51,6 +51,7 @@ const SOURCES: &[(&str, &str)] = sources![
     "scatter_states.cu",
     "mma_probe.cu",
     "move_pages.cu",
+    "move_slots.cu",
     "convert.cu",
     "norm.cu",
     "norm_heads.cu",
@@ -108,7 +109,7 @@ impl Program {
     }
 
     /// Those that do not depend on a model's shape or precision.
-    pub(super) fn common() -> [Self; 17] {
+    pub(super) fn common() -> [Self; 18] {
         [
             ("embed", [256, 0]),
             ("gather", [256, 0]),
@@ -127,6 +128,7 @@ impl Program {
             ("expand_vocab", [256, 0]),
             ("scale", [256, 0]),
             ("add_scaled", [256, 0]),
+            ("move_slots", [128, 0]),
         ]
         .map(|(stem, block)| Self::new(stem, "", block, &[]))
     }

@@ -1,9 +1,10 @@
 //! A batch as the records that `step.cuh` declares, with attention planned once for all layers.
 
+use std::ops::Range;
 use std::sync::Arc;
 
 use bytemuck::{Pod, Zeroable};
-use tandem_domain::{Blocks, MAX_TOP_LOGPROBS, Sampled, TokenId};
+use tandem_domain::{Blocks, MAX_TOP_LOGPROBS, MAX_TREE_NODES, Sampled, TokenId};
 
 use super::driver::{Context, Memory};
 use super::limits::SPLIT_KEYS;
@@ -17,20 +18,24 @@ const TASK_QUERIES: usize = 64;
 const PARTIAL_ROWS: usize = 256;
 const PARTIAL_MEMORY_DIVISOR: u64 = 128;
 const FEED_IS_SAMPLED: u32 = 1 << 31;
+/// A sampled feed has its rank from this bit on, and its slot below.
+const FEED_RANK_SHIFT: u32 = 24;
 const NOT_GIVEN: u32 = u32::MAX;
 /// Room for edits and masks at first: enough for every row to have a mask of 256,000 tokens.
 const EDIT_BYTES_PER_ROW: usize = 32 << 10;
-const HEADER_WORDS: usize = 10;
+const HEADER_WORDS: usize = 7 + SlotList::ALL.len();
 const NO_SLOT: u32 = u32::MAX;
+const NO_PARTIALS: u32 = u32::MAX;
 
 #[repr(C)]
 #[derive(Clone, Copy, Pod, Zeroable)]
 struct Row {
     feed: u32,
     position: u32,
-    block: u32,
+    slot: u32,
+    window_position: u32,
+    block_end: u32,
     first_partial: u32,
-    splits: u32,
 }
 
 #[repr(C)]
@@ -46,6 +51,7 @@ struct SampleRequest {
     min_p: f32,
     top_logprobs: u32,
     given: u32,
+    candidates: u32,
     logits_edits: LogitsEdits,
 }
 
@@ -53,13 +59,15 @@ struct SampleRequest {
 #[derive(Clone, Copy, Pod, Zeroable)]
 struct Task {
     first_row: u32,
-    first_position: u32,
+    window_position: u32,
     table: u32,
     first_query: u32,
     queries: u32,
     first_key: u32,
     end_key: u32,
     is_partial: u32,
+    in_place: u32,
+    displaced: u32,
 }
 
 #[repr(C)]
@@ -107,10 +115,10 @@ impl Room {
 
     fn record_bytes(self) -> usize {
         let table = Blocks::covering(self.context).0 * size_of::<u32>();
-        let state_slots = SlotList::ALL.len() * size_of::<u32>();
+        let slots = (SlotList::ALL.len() + MAX_TREE_NODES) * size_of::<u32>();
         let row_tasks = (self.heads.query / self.heads.kv).div_ceil(TASK_QUERIES);
         HEADER_WORDS * size_of::<u32>()
-            + self.rows * (size_of::<Row>() + size_of::<SampleRequest>() + table + state_slots)
+            + self.rows * (size_of::<Row>() + size_of::<SampleRequest>() + table + slots)
             + (self.rows + self.partials()) * row_tasks * size_of::<Task>()
     }
 
@@ -146,6 +154,8 @@ pub struct Step {
     pub(super) limits: Limits,
     room: Room,
     tasks: Vec<Task>,
+    /// The slots of the tasks' displaced keys.
+    displaced: Vec<u32>,
     words: Vec<u32>,
 }
 
@@ -174,6 +184,7 @@ impl Step {
             limits: Limits::default(),
             room,
             tasks: Vec::new(),
+            displaced: Vec::new(),
             words: Vec::new(),
         })
     }
@@ -209,10 +220,11 @@ impl Step {
         let places =
             [self.rows.len(), self.requests, self.tasks.len(), requests_at, tasks_at, words.len()];
         words.extend(batch.blocks().iter().map(|block| block.0));
+        words.extend(&self.displaced);
         let slots_at = SlotList::ALL.map(|list| {
             let at = words.len();
             let state_slots = batch.state_slots(list);
-            assert!(state_slots.len() <= self.rows.len(), "more cells than rows");
+            assert!(state_slots.len() <= self.room.rows, "more slots than the step has room for");
             let ends = state_slots.iter().flatten().map(|state_slot| state_slot.0 as usize + 1);
             self.limits.state_slots[list as usize] = ends.fold(0, usize::max);
             words.extend(
@@ -246,85 +258,140 @@ impl Step {
         self.rows.clear();
         let mut limits = Limits::default();
         for span in batch.spans() {
-            limits.position = limits.position.max(span.start + span.rows.len());
             for row in span.rows.clone() {
                 let feed = match batch.feeds()[row] {
                     Feed::Token(token) => {
                         limits.token = limits.token.max(token.0 as usize + 1);
                         token.0
                     }
-                    Feed::Sampled(slot) => {
+                    Feed::Sampled { slot, rank } => {
                         limits.slot = limits.slot.max(slot + 1);
-                        slot as u32 | FEED_IS_SAMPLED
+                        slot as u32 | (rank as u32) << FEED_RANK_SHIFT | FEED_IS_SAMPLED
                     }
                 };
-                let position = span.position(row);
-                let block = batch.place(span, position).0.0;
-                self.rows.push(Row { feed, position: position as u32, block, ..Row::zeroed() });
+                let position = batch.path(row).position();
+                limits.position = limits.position.max(position + 1);
+                self.rows.push(Row {
+                    feed,
+                    position: position as u32,
+                    slot: batch.slot(span, span.place(row)).0,
+                    window_position: if span.is_block { span.start } else { position } as u32,
+                    block_end: if span.is_block { span.end() } else { position + 1 } as u32,
+                    first_partial: NO_PARTIALS,
+                });
             }
         }
         self.limits = limits;
     }
 
     fn plan_attention(&mut self, batch: &Batch, split_kv: SplitKv) {
-        let Heads { query, kv, .. } = self.room.heads;
-        let tasks = |span| whole_tasks(span, query / kv);
+        let kv = self.room.heads.kv;
         let longest = match split_kv {
             SplitKv::Always => 0,
             SplitKv::Never => usize::MAX,
             SplitKv::ToFill(blocks) => {
-                let keys = batch.spans().iter().flat_map(tasks).map(|task| task.end_key as usize);
-                2 * keys.sum::<usize>() * kv / blocks
+                let tasks =
+                    batch.spans().iter().flat_map(|span| self.whole_tasks(span, span.rows.clone()));
+                2 * tasks.map(|task| task.end_key as usize).sum::<usize>() * kv / blocks
             }
         };
         self.tasks.clear();
+        self.displaced.clear();
         let mut used = 0;
         for span in batch.spans() {
-            let keys = span.start + span.rows.len();
+            let keys = span.end();
+            let branches = branches(batch, span);
             let partials = span.rows.len() * keys.div_ceil(SPLIT_KEYS);
-            if keys <= longest.max(SPLIT_KEYS) || used + partials > self.room.partials() {
-                self.tasks.extend(tasks(span));
-                continue;
+            // Whole branches would each read all of the sequence's keys.
+            let is_worth_splitting = keys > longest || (branches.len() > 1 && longest < usize::MAX);
+            let is_split =
+                is_worth_splitting && keys > SPLIT_KEYS && used + partials <= self.room.partials();
+            // All rows go through the splits in which no key is displaced together.
+            let mut shared = 0;
+            if is_split {
+                for row in &mut self.rows[span.rows.clone()] {
+                    row.first_partial = used as u32;
+                    used += (row.block_end as usize).div_ceil(SPLIT_KEYS);
+                }
+                if branches.len() > 1 {
+                    let in_place = span.rows.clone().map(|row| batch.path(row).in_place);
+                    shared = (in_place.fold(keys, usize::min) / SPLIT_KEYS * SPLIT_KEYS) as u32;
+                    let tasks = self.whole_tasks(span, span.rows.clone());
+                    let splits = Vec::from_iter(
+                        tasks.flat_map(|task| Task { end_key: shared, ..task }.splits()),
+                    );
+                    self.tasks.extend(splits);
+                }
             }
-            for row in &mut self.rows[span.rows.clone()] {
-                row.first_partial = used as u32;
-                row.splits = row.position / SPLIT_KEYS as u32 + 1;
-                used += row.splits as usize;
+            for branch in branches {
+                let path = batch.path(branch.end - 1);
+                let in_place =
+                    if path.displaced.is_empty() { u32::MAX } else { path.in_place as u32 };
+                let displaced = (batch.blocks().len() + self.displaced.len()) as u32;
+                self.displaced
+                    .extend(path.displaced.iter().map(|place| batch.slot(span, *place).0));
+                for task in Vec::from_iter(self.whole_tasks(span, branch)) {
+                    let task = Task { first_key: shared, in_place, displaced, ..task };
+                    if is_split { self.tasks.extend(task.splits()) } else { self.tasks.push(task) }
+                }
             }
-            self.tasks.extend(tasks(span).flat_map(|task| {
-                (0..task.end_key).step_by(SPLIT_KEYS).map(move |first_key| {
-                    let end_key = task.end_key.min(first_key + SPLIT_KEYS as u32);
-                    Task { first_key, end_key, is_partial: 1, ..task }
-                })
-            }));
         }
         // The longest first, so that the blocks finish together.
         self.tasks.sort_unstable_by_key(|task| std::cmp::Reverse(task.end_key - task.first_key));
     }
+
+    /// The queries of some of a span's rows for one KV head, each against all its keys, of which none is displaced.
+    fn whole_tasks(&self, span: &Span, rows: Range<usize>) -> impl Iterator<Item = Task> {
+        let group = self.room.heads.query / self.room.heads.kv;
+        let all = rows.len() * group;
+        (0..all).step_by(TASK_QUERIES).map(move |first| {
+            let queries = TASK_QUERIES.min(all - first);
+            let own = &self.rows[rows.clone()][first / group..(first + queries).div_ceil(group)];
+            Task {
+                first_row: rows.start as u32,
+                window_position: own.iter().map(|row| row.window_position).fold(u32::MAX, u32::min),
+                table: span.table.start as u32,
+                first_query: first as u32,
+                queries: queries as u32,
+                first_key: 0,
+                end_key: own.iter().map(|row| row.block_end).fold(0, u32::max),
+                is_partial: 0,
+                in_place: u32::MAX,
+                displaced: 0,
+            }
+        })
+    }
 }
 
-/// A span's queries for one KV head, each against all its keys.
-fn whole_tasks(span: &Span, group: usize) -> impl Iterator<Item = Task> {
-    let all = span.rows.len() * group;
-    (0..all).step_by(TASK_QUERIES).map(move |first| {
-        let queries = TASK_QUERIES.min(all - first);
-        Task {
-            first_row: span.rows.start as u32,
-            first_position: span.start as u32,
-            table: span.table.start as u32,
-            first_query: first as u32,
-            queries: queries as u32,
-            first_key: 0,
-            end_key: (span.start + (first + queries).div_ceil(group)) as u32,
-            is_partial: 0,
+impl Task {
+    /// A task for each of its splits.
+    fn splits(self) -> impl Iterator<Item = Self> {
+        (self.first_key..self.end_key).step_by(SPLIT_KEYS).map(move |first_key| {
+            let end_key = self.end_key.min(first_key + SPLIT_KEYS as u32);
+            Self { first_key, end_key, is_partial: 1, ..self }
+        })
+    }
+}
+
+/// A span's runs of rows in which each is the child of the one before. Only they can share tiles of keys.
+fn branches(batch: &Batch, span: &Span) -> Vec<Range<usize>> {
+    let mut branches = Vec::<Range<usize>>::new();
+    for row in span.rows.clone() {
+        let path = batch.path(row);
+        match branches.last_mut() {
+            Some(branch) if path.place(path.position() - 1) == span.place(row - 1) => {
+                branch.end += 1
+            }
+            _ => branches.push(row..row + 1),
         }
-    })
+    }
+    branches
 }
 
 impl From<&crate::SampleRequest> for SampleRequest {
     fn from(request: &crate::SampleRequest) -> Self {
         let tandem_domain::Sampler { sampling, key, top_logprobs } = request.sampler;
-        assert!(top_logprobs <= MAX_TOP_LOGPROBS);
+        assert!(top_logprobs.max(request.candidates) <= MAX_TOP_LOGPROBS);
         Self {
             row: request.row as u32,
             slot: request.slot as u32,
@@ -336,6 +403,7 @@ impl From<&crate::SampleRequest> for SampleRequest {
             min_p: sampling.min_p,
             top_logprobs: top_logprobs as u32,
             given: request.given.map_or(NOT_GIVEN, |token| token.0),
+            candidates: request.candidates as u32,
             logits_edits: request.logits_edits,
         }
     }

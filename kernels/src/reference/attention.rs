@@ -65,6 +65,15 @@ impl Kv {
         row.iter_mut().zip(stored).for_each(|(x, stored)| *x = from_bf16(*stored));
     }
 
+    pub(super) fn move_slot(&self, from: Slot, to: Slot) {
+        for layer in 0..self.shape.layers {
+            let [from, to] = [from, to]
+                .map(Slot::place)
+                .map(|(block, slot)| self.slots(layer, block, slot..slot + 1));
+            self.values.lock().copy_within(from, to.start);
+        }
+    }
+
     fn encode(&self, head: &[f32]) -> Vec<u16> {
         if self.dtype == KvDtype::Bf16 {
             return head.iter().copied().map(to_bf16).collect();
@@ -118,7 +127,8 @@ pub(super) fn rope_and_store(
     let half = angles.map_or(0, |angles| angles.width / 2);
     let mut rows = qkv.resize_rows(qkv.len);
     for span in batch.spans() {
-        for (position, row) in (span.start..span.start + span.rows.len()).zip(&mut rows) {
+        for (index, row) in span.rows.clone().zip(&mut rows) {
+            let position = batch.path(index).position();
             let (cos, sin) = angles.map_or(&[][..], |all| all.row(position)).split_at(half);
             for head in row[..heads.value_at(0)].chunks_mut(heads.dim) {
                 for i in 0..half {
@@ -126,7 +136,7 @@ pub(super) fn rope_and_store(
                         math::rotate(head[i], head[half + i], cos[i], sin[i]);
                 }
             }
-            let (block, slot) = batch.place(span, position);
+            let (block, slot) = batch.slot(span, span.place(index)).place();
             let stored = &mut kv.values.lock()[kv.slots(layer, block, slot..slot + 1)];
             let encoded = row[heads.key_at(0)..].chunks(heads.dim).flat_map(|head| kv.encode(head));
             stored.iter_mut().zip(encoded).for_each(|(to, bits)| *to = bits);
@@ -145,17 +155,17 @@ pub(super) fn attend(
     let heads = kv.shape.heads;
     let mut outs = out.resize_rows(qkv.len);
     for span in batch.spans() {
-        let positions = 0..span.start + span.rows.len();
-        let tokens: Vec<_> = positions.map(|p| kv.token(layer, batch.place(span, p))).collect();
+        let token = |place| kv.token(layer, batch.slot(span, place).place());
+        let tokens = Vec::from_iter((0..span.end()).map(token));
         for (row, out) in span.rows.clone().zip(&mut outs) {
+            let Range { start: first, end } = batch.visible(span, row, softmax);
             for (head, out) in out.chunks_mut(heads.dim).enumerate() {
                 let key_at = head / (heads.query / heads.kv);
-                let visible: Vec<_> = tokens[..=span.position(row)]
-                    .iter()
+                let visible: Vec<_> = (0..end)
+                    .map(|position| &tokens[batch.path(row).place(position)])
                     .map(|token| (&token[key_at], &token[heads.kv + key_at]))
                     .collect();
                 let query = &qkv.row(row)[head * heads.dim..][..heads.dim];
-                let first = visible.len().saturating_sub(softmax.window.unwrap_or(usize::MAX));
                 let sink = softmax.sinks.map(|sinks| sinks.row(0)[head]);
                 attend_one(query, &visible, first, softmax.scale, sink, out);
             }

@@ -221,6 +221,10 @@ impl Ops for Reference {
         attention::attend(qkv, step, kv, layer, softmax, out);
     }
 
+    fn move_slots(&self, step: &Batch, kv: &Self::Kv) {
+        step.moves().for_each(|(from, to)| kv.move_slot(from, to));
+    }
+
     fn route(
         &self,
         logits: &Rows,

@@ -21,15 +21,20 @@ pub(super) fn sample(
     let report = |id: usize| (TokenId(id as u32), logits[id] - peak - log_total);
 
     let logits = &logits[..vocab];
-    let top = ranked(logits).into_iter().take(request.sampler.top_logprobs).map(report).collect();
     let shaped = request.logits_edits.apply(words, logits);
     let shaped = shaped.as_deref().unwrap_or(logits);
-    let (token, logprob) = report(match request.given {
-        Some(token) => token.0 as usize,
-        None if request.sampler.sampling.temperature == 0.0 => ranked(shaped)[0],
-        None => race(shaped, ranked(shaped), request),
-    });
-    Sampled { token, logprob, top }
+    let mut candidates = ranked(shaped);
+    if request.sampler.sampling.temperature > 0.0 {
+        candidates = race(shaped, candidates, request);
+    }
+    let (token, logprob) = report(request.given.map_or(candidates[0], |token| token.0 as usize));
+    candidates.truncate(request.candidates);
+    candidates.retain(|id| shaped[*id] > f32::NEG_INFINITY);
+    let (listed, count) = match request.candidates {
+        0 => (ranked(logits), request.sampler.top_logprobs),
+        count => (candidates, count),
+    };
+    Sampled { token, logprob, top: listed.into_iter().take(count).map(report).collect() }
 }
 
 /// The sort is stable, so ties go to the lower id.
@@ -39,7 +44,8 @@ fn ranked(logits: &[f32]) -> Vec<usize> {
     ranked
 }
 
-fn race(logits: &[f32], mut kept: Vec<usize>, request: &SampleRequest) -> usize {
+/// The tokens that the cuts keep, by their tempered logits plus noise.
+fn race(logits: &[f32], mut kept: Vec<usize>, request: &SampleRequest) -> Vec<usize> {
     let sampling = request.sampler.sampling;
     let best = logits[kept[0]];
     let tempered = |id: usize| (logits[id] - best) / sampling.temperature;
@@ -61,6 +67,6 @@ fn race(logits: &[f32], mut kept: Vec<usize>, request: &SampleRequest) -> usize 
     let noise = Noise::new(request.sampler.key, request.position);
     let score = |id: usize| tempered(id) + gumbel(noise.bits(id));
     kept.sort_unstable();
-    let winner = kept.into_iter().reduce(|a, b| if score(b) > score(a) { b } else { a });
-    winner.expect("the likeliest token is always kept")
+    kept.sort_by(|a, b| (score(*b) + 0.0).total_cmp(&(score(*a) + 0.0)));
+    kept
 }

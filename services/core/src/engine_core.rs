@@ -128,8 +128,8 @@ impl<E: Executor> EngineCore<E> {
         let outputs = self.executor.collect(&mut |group, layer| {
             on_stored(StoredLayer { group, layer, exports: &exports });
         })?;
-        self.scheduler.commit(plan, outputs, self.executor.device_time() - start);
-        Ok(())
+        let moves = self.scheduler.commit(plan, outputs, self.executor.device_time() - start);
+        if moves.is_empty() { Ok(()) } else { self.executor.move_slots(&moves) }
     }
 
     /// Submits a step and collects it, for a driver that sends no KV while it is computed.
@@ -167,9 +167,7 @@ impl<E: Executor> EngineCore<E> {
         let Self { scheduler, executor, .. } = self;
         let had_proposer = scheduler.has_proposer();
         let mut speculation = scheduler.speculation();
-        while speculation
-            .next_round(plan, &mut |seq, draft_tokens| executor.viable(seq, draft_tokens))
-        {
+        while speculation.next_round(plan, &mut |seq, path| executor.is_viable(seq, path)) {
             let work = speculation.draft_work(plan);
             let exports = exports_among(work.iter().map(|work| work.chunk), exporting);
             let start = executor.device_time();

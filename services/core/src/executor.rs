@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use tandem_domain::{
-    BlockId, DraftWork, GroupId, Proposal, SeqId, TargetOutput, TargetWork, TokenId,
+    BlockId, DraftWork, GroupId, Proposal, SeqId, SlotMove, TargetOutput, TargetWork, TokenId,
 };
 
 /// Called with a cache group and one of its layers, as soon as the chunks of a pass can be read there.
@@ -34,6 +34,9 @@ pub trait Executor {
     /// if there is a sampler, the token sampled after its chunk and after each draft token.
     fn collect(&mut self, on_layer: LayerHook<'_>) -> Result<Vec<TargetOutput>, Self::Error>;
 
+    /// Makes these copies in order, and waits for them, since transfers are not ordered against queued work.
+    fn move_slots(&mut self, moves: &[SlotMove]) -> Result<(), Self::Error>;
+
     /// How long the finished passes have had the device in all.
     fn device_time(&self) -> Duration;
 
@@ -59,8 +62,8 @@ pub trait Executor {
     /// Takes all of a sequence's tokens, before a step that the sequence is in.
     fn update_tokens(&mut self, _seq: SeqId, _tokens: &[TokenId]) {}
 
-    /// How many leading draft tokens for a sequence its grammar allows.
-    fn viable(&mut self, _seq: SeqId, draft_tokens: &[TokenId]) -> usize {
-        draft_tokens.len()
+    /// Whether a sequence's grammar allows the last of a `path` of draft tokens, given that it allows the others.
+    fn is_viable(&mut self, _seq: SeqId, _path: &[TokenId]) -> bool {
+        true
     }
 }

@@ -15,6 +15,13 @@ pub struct Sampled {
     pub top: Vec<(TokenId, f32)>,
 }
 
+impl Sampled {
+    /// The token of this rank, where `top` lists a draft's candidates. One that does not exist gives the first.
+    pub fn candidate(&self, rank: usize) -> TokenId {
+        self.top.get(rank).filter(|_| rank > 0).map_or(self.token, |(token, _)| *token)
+    }
+}
+
 /// Why an answer ended.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum FinishReason {

@@ -127,6 +127,15 @@ impl Pass {
         Self { rows, samples: rows, keys, pairs: keys }
     }
 
+    /// A proposer's `rows` rows of one sequence from position `start`, of which it expands some. If it drafts a
+    /// `block` of several tokens, each of those is a row too.
+    pub fn drafting(start: usize, rows: usize, expansions: usize, block: usize) -> Self {
+        let mut pass = Self::default();
+        let block_rows = if block > 1 { expansions * block } else { 0 };
+        pass.add(start, rows + block_rows, expansions * block);
+        pass
+    }
+
     /// Adds `rows` rows of one sequence, from position `start`.
     pub fn add(&mut self, start: usize, rows: usize, samples: usize) {
         if rows > 0 {
@@ -143,5 +152,14 @@ impl Pass {
         self.samples += 1;
         self.keys += 1;
         self.pairs = self.pairs + position + 1;
+    }
+}
+
+impl std::ops::AddAssign for Pass {
+    fn add_assign(&mut self, other: Self) {
+        self.rows += other.rows;
+        self.samples += other.samples;
+        self.keys += other.keys;
+        self.pairs += other.pairs;
     }
 }

@@ -13,7 +13,7 @@ mod request;
 mod step;
 mod work;
 
-pub use draft_tree::DraftTree;
+pub use draft_tree::{DraftTree, MAX_BRANCHES, MAX_TREE_NODES};
 pub use events::{Failure, FinishReason, RequestStats, Sampled};
 pub use forecast::{Forecast, Handling, Pace, Targets, USUAL_ANSWER};
 pub use hash::{BlockHash, Digest, NoiseKey, PrefixHash, hashed_tokens};
@@ -24,6 +24,8 @@ pub use prefill_rate::PrefillRate;
 pub use request::{Defaults, Limits, MAX_TOP_LOGPROBS, Penalties, Request, RequestError, Sampling};
 pub use step::TargetWork;
 pub use step::{Chunk, Constraint, DraftWork, Proposal, Sampler, Scoring, States, StepTimes};
-pub use step::{DEFAULT_DRAFT_SHARE, DEFAULT_MAX_QUEUE, DEFAULT_STEP_TOKENS};
-pub use step::{NonFiniteLogits, TargetOutput};
+pub use step::{
+    DEFAULT_DRAFT_HISTORY, DEFAULT_DRAFT_SHARE, DEFAULT_MAX_QUEUE, DEFAULT_STEP_TOKENS,
+};
+pub use step::{LaterRow, NonFiniteLogits, SlotMove, TargetOutput};
 pub use work::Work;

@@ -3,10 +3,12 @@
 use std::time::Duration;
 
 use crate::latency_model::Pass;
-use crate::{BlockId, DraftTree, Failure, NoiseKey, Sampled, Sampling, SeqId, TokenId};
+use crate::{BlockId, DraftTree, Failure, GroupId, NoiseKey, Sampled, Sampling, SeqId, TokenId};
 
 /// The most of a node's busy time that its draft takes, unless a flag or a rule says otherwise.
 pub const DEFAULT_DRAFT_SHARE: f64 = 0.35;
+/// The default of `--draft-history`, in bytes.
+pub const DEFAULT_DRAFT_HISTORY: usize = 32 << 20;
 /// The default of `--max-step-tokens`.
 pub const DEFAULT_STEP_TOKENS: usize = 512;
 /// The default of `--max-queue`.
@@ -50,34 +52,72 @@ impl<'a> Chunk<'a> {
     }
 }
 
-/// One round of the proposer, for one sequence: read, then propose.
+/// One round of the proposer, for one sequence. Its first pass reads the chunk and the unread draft tokens.
+///
+/// An *expansion* is a row after which tokens are proposed. Those of `expand` are numbered first, and then the
+/// `later` ones.
 #[derive(Clone, Copy, Debug)]
 pub struct DraftWork<'a> {
-    /// What the model reads, which may end in draft tokens.
+    /// The sequence's own tokens that the model has yet to read. They are its last, if anything is expanded.
     pub chunk: Chunk<'a>,
-    /// All that has been drafted in this step so far.
-    pub draft_tokens: &'a [TokenId],
-    /// How many tokens to propose after the chunk.
-    pub propose: usize,
+    /// The draft tokens that the model reads in this step. Their KV follows the chunk's, node by node.
+    pub read: &'a DraftTree,
+    /// The nodes before this one were read in earlier rounds.
+    pub first_unread: usize,
+    /// The unread nodes to expand. `None` is the chunk's last token.
+    pub expand: &'a [Option<usize>],
+    /// The rows of later passes, in order. Each is expanded, and its KV follows that of `read`.
+    pub later: &'a [LaterRow],
+    /// The most children of a node.
+    pub branches: usize,
     /// How the target will sample.
     pub sampler: Sampler,
     /// What else the model reads.
     pub states: States<'a>,
 }
 
-/// Where a draft that reads hidden states finds the one that comes before each token of a chunk.
-/// Such a chunk has either tokens of the sequence or one draft token.
-#[derive(Clone, Copy, Debug, Default)]
-pub struct States<'a> {
-    /// For each token of the sequence, the target's block with that state, unless it never came.
-    pub blocks: &'a [Option<BlockId>],
-    /// Numbers the place where the draft leaves its own state, which comes before a draft token. It is
-    /// below the most rows of a step, and the same in all its rounds.
-    pub state_slot: usize,
+/// A row that reads a token which the same round proposes, so that the host need not wait between passes.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct LaterRow {
+    /// The expansion that proposes the token, in the pass before.
+    pub parent: usize,
+    /// Which of that expansion's tokens. One that does not exist stands for the first.
+    pub rank: usize,
+    /// The pass, counted from zero.
+    pub pass: usize,
 }
 
-/// A proposer's answer for one sequence in one round.
-pub type Proposal = Result<DraftTree, NonFiniteLogits>;
+impl LaterRow {
+    /// Its token, given the proposals of the expansions.
+    pub fn token(&self, proposed: &[DraftTree]) -> TokenId {
+        let tokens = proposed[self.parent].tokens();
+        *tokens.get(self.rank).unwrap_or(&tokens[0])
+    }
+}
+
+/// Where a draft that reads hidden states finds the one that comes before each row.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct States<'a> {
+    /// For each token of the chunk, the target's block with that state, unless it never came.
+    pub blocks: &'a [Option<BlockId>],
+    /// Where the draft leaves its own states: that of the sequence's last token, of each node that is read,
+    /// and of each later row. Each is below the most rows of a step.
+    pub slots: &'a [usize],
+}
+
+/// A proposer's answer for one sequence in one round: a tree for each expansion, with its best tokens first.
+pub type Proposal = Result<Vec<DraftTree>, NonFiniteLogits>;
+
+/// A copy that brings an accepted draft token's data to its position.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct SlotMove {
+    /// The cache group, in all of whose layers it happens.
+    pub group: GroupId,
+    /// The block and the slot in it that are read.
+    pub from: (BlockId, usize),
+    /// Those that are written.
+    pub to: (BlockId, usize),
+}
 
 /// The draft's logits for a sequence were not finite, so it proposes nothing for that sequence.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -91,8 +131,8 @@ pub type TargetOutput = Result<Vec<Sampled>, Failure>;
 pub struct TargetWork<'a> {
     /// The sequence's own tokens.
     pub chunk: Chunk<'a>,
-    /// Drafted tokens that follow the chunk.
-    pub verify: &'a [TokenId],
+    /// Draft tokens that follow the chunk. Their KV follows the chunk's, node by node.
+    pub verify: &'a DraftTree,
     /// If set, a token is sampled after the chunk and after each drafted token.
     pub sampler: Option<Sampler>,
     /// The rows that come just before those that are sampled from.
@@ -101,7 +141,7 @@ pub struct TargetWork<'a> {
 
 impl<'a> TargetWork<'a> {
     /// Work that scores no prompt.
-    pub fn new(chunk: Chunk<'a>, verify: &'a [TokenId], sampler: Option<Sampler>) -> Self {
+    pub fn new(chunk: Chunk<'a>, verify: &'a DraftTree, sampler: Option<Sampler>) -> Self {
         Self { chunk, verify, sampler, scoring: Scoring::default() }
     }
 }
@@ -137,14 +177,28 @@ pub struct StepTimes {
 }
 
 impl DraftWork<'_> {
-    /// The passes of a round: one to read and propose, and one more for each further draft token.
-    pub fn passes(round: &[Self]) -> Vec<Pass> {
-        let count = round.iter().map(|work| work.propose).fold(1, usize::max);
-        let mut passes = vec![Pass::default(); count];
-        for DraftWork { chunk, propose, .. } in round {
-            passes[0].add(chunk.start, chunk.tokens.len(), usize::from(*propose > 0));
-            for (position, pass) in (chunk.end()..).zip(passes.iter_mut().take(*propose).skip(1)) {
-                pass.add(position, 1, 1);
+    /// How many rows are expanded.
+    pub fn expansions(&self) -> usize {
+        self.expand.len() + self.later.len()
+    }
+
+    /// The node that an expansion's row is, if the later rows are numbered on from the nodes that are read.
+    pub fn node(&self, expansion: usize) -> Option<usize> {
+        match expansion.checked_sub(self.expand.len()) {
+            Some(later) => Some(self.read.len() + later),
+            None => self.expand[expansion],
+        }
+    }
+
+    /// The passes of a round, for a proposer that drafts `block` tokens deep in each.
+    pub fn passes(round: &[Self], block: usize) -> Vec<Pass> {
+        let later = round.iter().filter_map(|work| work.later.last());
+        let mut passes = vec![Pass::default(); later.map(|row| row.pass).fold(0, usize::max) + 1];
+        for DraftWork { chunk, read, first_unread, expand, later, .. } in round {
+            let rows = chunk.tokens.len() + read.len() - first_unread;
+            passes[0] += Pass::drafting(chunk.start + first_unread, rows, expand.len(), block);
+            for rows in later.chunk_by(|a, b| a.pass == b.pass) {
+                passes[rows[0].pass].add(chunk.end() + read.len(), rows.len(), rows.len());
             }
         }
         passes

@@ -4,6 +4,7 @@ use std::sync::Arc;
 use std::sync::mpsc::{Receiver, Sender, TryRecvError, channel};
 
 use tandem_kernels::{Batch, CommunicatorOf, DeviceError, Ops, spin_until};
+use tandem_kv_cache::Retention;
 
 use crate::rank_runner::{ModelKind, RankRunner};
 
@@ -14,6 +15,8 @@ pub enum Order {
     Proceed,
     /// Wait for the device, and answer.
     Drain,
+    /// Copy slots, and answer.
+    MoveSlots(Arc<[(Retention, Batch)]>),
     /// Free the draft, and answer.
     DropDraft,
 }
@@ -110,6 +113,7 @@ fn follow<B: Ops>(mut runner: RankRunner<B>, orders: &Receiver<Order>, answers: 
                 runner.forward(kind, &batch, pause).and_then(|_| runner.backend.wait(usize::MAX))
             }
             Order::Drain => runner.backend.wait(0).map(|()| _ = answers.send(())),
+            Order::MoveSlots(batches) => runner.move_slots(&batches).map(|()| _ = answers.send(())),
             Order::DropDraft => runner.drop_draft().map(|()| _ = answers.send(())),
             Order::Proceed => unreachable!("all ranks report the same layers"),
         };

@@ -1,9 +1,9 @@
 //! What a request's penalties, biases, minimum length and grammar do to each row of its logits.
 //!
-//! Every row is edited for exactly the tokens before it, drafted ones included. So a run that is
-//! accepted was sampled as it would have been one token at a time.
+//! Every row is edited for exactly the tokens before it, the draft tokens on its own path included. So a path
+//! that is accepted was sampled as it would have been one token at a time.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::{BTreeMap, BTreeSet, HashMap};
 
 use tandem_domain::{Constraint, Penalties, Request, TokenId};
 use tandem_kernels::{Batch, Edit, LogitsEdits, Words};
@@ -56,7 +56,7 @@ impl LogitsProcessor {
         let grammar = constraint.map(|constraint| GrammarState {
             constraint,
             path: Vec::new(),
-            masks: Vec::new(),
+            masks: HashMap::new(),
             has_failed: false,
         });
         let len = prompt.len();
@@ -87,22 +87,14 @@ impl LogitsProcessor {
         self.failure.as_deref()
     }
 
-    /// How many leading `draft_tokens` could be accepted.
-    pub(crate) fn viable(&mut self, draft_tokens: &[TokenId]) -> usize {
-        let Some(grammar) = &mut self.grammar else { return draft_tokens.len() };
-        for (index, draft_token) in draft_tokens.iter().enumerate() {
-            if !grammar.mask(&draft_tokens[..index]).is_some_and(|mask| has(mask, *draft_token)) {
-                return index;
-            }
-            if self.ends.binary_search(draft_token).is_ok() {
-                return index + 1;
-            }
-            // A draft token whose row has no mask is left for the target to find by itself.
-            if grammar.mask(&draft_tokens[..=index]).is_none() {
-                return index;
-            }
-        }
-        draft_tokens.len()
+    /// Whether the last token of a `path` of draft tokens could be accepted, if the others are.
+    pub(crate) fn is_viable(&mut self, path: &[TokenId]) -> bool {
+        let (Some(grammar), Some((last, before))) = (&mut self.grammar, path.split_last()) else {
+            return true;
+        };
+        let is_allowed = grammar.mask(before).is_some_and(|mask| has(mask, *last));
+        // A draft token whose row has no mask is left for the target to find by itself.
+        is_allowed && (self.ends.binary_search(last).is_ok() || grammar.mask(path).is_some())
     }
 
     /// Adds the edits that all of the sequence's rows in `batch` start from.
@@ -170,8 +162,8 @@ struct GrammarState {
     constraint: Box<dyn Constraint>,
     /// The draft tokens that the constraint has taken.
     path: Vec<TokenId>,
-    /// What is allowed after none of them, after one, and so on.
-    masks: Vec<Vec<u32>>,
+    /// What is allowed after each path that has been asked for in this step.
+    masks: HashMap<Vec<TokenId>, Vec<u32>>,
     /// Whether the constraint has failed. Mending it is slow, so it takes no more draft tokens.
     has_failed: bool,
 }
@@ -179,16 +171,14 @@ struct GrammarState {
 impl GrammarState {
     /// Moves past tokens that are final.
     fn commit(&mut self, tokens: &[TokenId]) -> Result<(), String> {
-        let shared = self.rewind(tokens);
-        tokens[shared..].iter().try_for_each(|token| self.constraint.push(*token))?;
+        self.go_to(tokens)?;
         self.path.clear();
-        self.masks.drain(..tokens.len().min(self.masks.len()));
-        if self.masks.is_empty() {
-            let mask = self.constraint.allowed();
-            // Earlier draft tokens may have used up its limits, and they must not fail the answer.
-            self.has_failed |= mask.is_err();
-            self.masks.push(mask.or_else(|_| self.constraint.allowed())?);
-        }
+        let known = self.masks.remove(tokens);
+        self.masks.clear();
+        let mask = known.map_or_else(|| self.constraint.allowed(), Ok);
+        // Earlier draft tokens may have used up its limits, and they must not fail the answer.
+        self.has_failed |= mask.is_err();
+        self.masks.insert(Vec::new(), mask.or_else(|_| self.constraint.allowed())?);
         Ok(())
     }
 
@@ -197,25 +187,29 @@ impl GrammarState {
         let shared = self.path.iter().zip(tokens).take_while(|(a, b)| a == b).count();
         self.constraint.pop(self.path.len() - shared);
         self.path.truncate(shared);
-        self.masks.truncate(shared + 1);
         shared
     }
 
-    /// What is allowed after `draft_tokens`, unless they lead nowhere.
-    fn mask(&mut self, draft_tokens: &[TokenId]) -> Option<&[u32]> {
-        let known = if self.path.starts_with(draft_tokens) {
-            draft_tokens.len()
-        } else {
-            self.rewind(draft_tokens)
-        };
-        for (index, draft_token) in draft_tokens.iter().enumerate().skip(known) {
-            (has(self.masks.get(index)?, *draft_token) && !self.has_failed).then_some(())?;
-            let taken =
-                self.constraint.push(*draft_token).inspect(|()| self.path.push(*draft_token));
-            let mask = taken.and_then(|()| self.constraint.allowed());
+    /// What is allowed after a `path` of draft tokens, unless it leads nowhere.
+    fn mask(&mut self, path: &[TokenId]) -> Option<&[u32]> {
+        if !self.masks.contains_key(path) {
+            let (last, before) = path.split_last()?;
+            if !has(self.mask(before)?, *last) || self.has_failed {
+                return None;
+            }
+            let mask = self.go_to(path).and_then(|()| self.constraint.allowed());
             self.has_failed = mask.is_err();
-            self.masks.push(mask.ok()?);
+            self.masks.insert(path.into(), mask.ok()?);
         }
-        self.masks.get(draft_tokens.len()).map(Vec::as_slice)
+        self.masks.get(path).map(Vec::as_slice)
+    }
+
+    /// Brings the constraint to the end of a path whose tokens are allowed.
+    fn go_to(&mut self, path: &[TokenId]) -> Result<(), String> {
+        for token in &path[self.rewind(path)..] {
+            self.constraint.push(*token)?;
+            self.path.push(*token);
+        }
+        Ok(())
     }
 }

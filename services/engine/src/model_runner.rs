@@ -6,8 +6,10 @@ use std::time::Duration;
 
 use tandem_core::{Executor, LayerHook};
 use tandem_domain::{BlockId, Blocks, DraftWork, Failure, GroupId, NoiseKey, PerGroup, Proposal};
-use tandem_domain::{Sampler, Sampling, SeqId, TargetOutput, TargetWork, TokenId};
-use tandem_kernels::{Batch, CommunicatorOf, DeviceError, Feed, KvShard, KvStore, Ops, SlotList};
+use tandem_domain::{Sampler, Sampling, SeqId, SlotMove, TargetOutput, TargetWork, TokenId};
+use tandem_kernels::{
+    Batch, CommunicatorOf, DeviceError, Feed, KvShard, KvStore, Ops, Slot, SlotList,
+};
 use tandem_kv_cache::{BlockTable, CacheGroup};
 use tandem_model::{Capacity, Transformer};
 use tandem_scheduler::ProposerSpec;
@@ -121,27 +123,23 @@ impl<B: Ops> ModelRunner<B> {
     fn add_to_batch(&mut self, work: &TargetWork<'_>, slots: Range<usize>) {
         let StepContext { batch, processors, ranks } = &mut self.context;
         let target = &ranks.first.target;
-        let TargetWork { chunk, verify: draft_tokens, sampler, scoring } = *work;
-        let tokens = chunk.tokens.iter().chain(draft_tokens);
+        let TargetWork { chunk, verify: tree, sampler, scoring } = *work;
+        let tokens = chunk.tokens.iter().chain(tree.tokens());
         batch.push(chunk.start, tokens.copied().map(Feed::Token), chunk.blocks);
+        batch.set_tree(tree.parents());
         if target.window_kv().is_some() {
             batch.push_window_table(chunk.window_blocks);
         }
         if target.states().is_some() {
-            let positions = chunk.start..chunk.end() + draft_tokens.len();
-            batch.add_slots(SlotList::Kept, hidden_states::state_slots(chunk.blocks, positions));
+            let places = chunk.start..chunk.end() + tree.len();
+            batch.add_slots(SlotList::Kept, hidden_states::state_slots(chunk.blocks, places));
         }
         let mut edits = Vec::new();
         if let Some(processor) = processors.get_mut(&chunk.seq).filter(|_| sampler.is_some()) {
             let shared = processor.shared_edits(batch);
-            for ahead in 0..=draft_tokens.len() {
-                edits.push(processor.edits_for_row(
-                    batch,
-                    shared,
-                    &draft_tokens[..ahead],
-                    ahead,
-                    usize::MAX,
-                ));
+            for node in [None].into_iter().chain((0..tree.len()).map(Some)) {
+                let path = tree.path_tokens(node);
+                edits.push(processor.edits_for_row(batch, shared, &path, path.len(), usize::MAX));
             }
         }
         let scorer = Sampler {
@@ -212,6 +210,19 @@ impl<B: Ops> Executor for ModelRunner<B> {
         Ok(outputs.collect())
     }
 
+    fn move_slots(&mut self, moves: &[SlotMove]) -> Result<(), DeviceError> {
+        let mut batches = Vec::new();
+        for (id, group) in self.groups.iter() {
+            let own = || moves.iter().filter(|slot_move| slot_move.group == id);
+            let slot = |(block, slot)| Some(Slot::new(block, slot));
+            let mut batch = Batch::default();
+            batch.add_slots(SlotList::MovedFrom, own().map(|slot_move| slot(slot_move.from)));
+            batch.add_slots(SlotList::MovedTo, own().map(|slot_move| slot(slot_move.to)));
+            batches.extend(own().next().map(|_| (group.retention, batch)));
+        }
+        self.context.ranks.move_slots(batches)
+    }
+
     fn device_time(&self) -> Duration {
         self.context.ranks.device_time()
     }
@@ -247,8 +258,7 @@ impl<B: Ops> Executor for ModelRunner<B> {
         }
     }
 
-    fn viable(&mut self, seq: SeqId, draft_tokens: &[TokenId]) -> usize {
-        let processor = self.context.processors.get_mut(&seq);
-        processor.map_or(draft_tokens.len(), |processor| processor.viable(draft_tokens))
+    fn is_viable(&mut self, seq: SeqId, path: &[TokenId]) -> bool {
+        self.context.processors.get_mut(&seq).is_none_or(|processor| processor.is_viable(path))
     }
 }

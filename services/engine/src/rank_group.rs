@@ -7,6 +7,7 @@ use std::time::Duration;
 
 use tandem_domain::{Blocks, Sampled};
 use tandem_kernels::{Batch, DeviceError, Ops, side_by_side};
+use tandem_kv_cache::Retention;
 use tandem_model::Capacity;
 
 use crate::LoadedModels;
@@ -123,6 +124,14 @@ impl<B: Ops> RankGroup<B> {
     /// Waits for all ranks, and fails if one has had a fault.
     pub fn check(&self) -> Result<(), DeviceError> {
         self.followers.with_all(&Order::Drain, || self.first.backend.wait(0))
+    }
+
+    /// See [`RankRunner::move_slots`].
+    pub fn move_slots(&mut self, batches: Vec<(Retention, Batch)>) -> Result<(), DeviceError> {
+        let batches = Arc::<[_]>::from(batches);
+        self.lease.acquire();
+        let order = Order::MoveSlots(Arc::clone(&batches));
+        self.followers.with_all(&order, || self.first.move_slots(&batches))
     }
 
     pub fn drop_draft(&mut self) -> Result<(), DeviceError> {

@@ -4,8 +4,8 @@ use std::sync::Arc;
 
 use tandem_domain::Blocks;
 use tandem_kernels::{Batch, CommunicatorOf, DeviceError, KvStore, Ops};
-use tandem_kv_cache::null_block;
-use tandem_model::{Capacity, KvBlocks, Link, Transformer};
+use tandem_kv_cache::{Retention, null_block};
+use tandem_model::{Capacity, KvBlocks, Link, PoolKind, Transformer};
 
 use crate::LoadedModels;
 
@@ -86,6 +86,22 @@ impl<B: Ops> RankRunner<B> {
             ModelKind::Draft => draft.as_mut().expect("only a runner with a draft drafts"),
         };
         model.forward(backend, batch, sampled, |layer| stored(backend, layer))
+    }
+
+    /// Makes each batch's moves in the pool of the cache group with that retention, and waits for them.
+    pub fn move_slots(&mut self, batches: &[(Retention, Batch)]) -> Result<(), DeviceError> {
+        for (retention, batch) in batches {
+            let (model, pool) = match retention {
+                Retention::Required(_) => (&mut self.target, PoolKind::Whole),
+                Retention::Window(..) => (&mut self.target, PoolKind::Windows),
+                Retention::Alongside(_) => (&mut self.target, PoolKind::States),
+                Retention::BestEffort(_) => {
+                    (self.draft.as_mut().expect("only a draft has such a group"), PoolKind::Whole)
+                }
+            };
+            model.move_slots(&self.backend, pool, batch);
+        }
+        self.backend.wait(0)
     }
 
     /// Frees the draft's buffers, which the queue's graphs hold too.

@@ -128,6 +128,8 @@ async fn start_on<B: Ops>(
             blocks: *blocks,
             max_step_tokens,
             draft_length,
+            draft_branches: args.draft_branches.unwrap_or(draft_length.usual_branches()),
+            draft_history: args.draft_history.0 as usize,
             draft_share: 0.0,
             max_queue: args.max_queue,
             stall_timeout: Some(args.stall_timeout),

@@ -90,7 +90,12 @@ impl<B: Ops> Attention<B> {
 
     fn softmax(&self) -> Softmax<'_, B::Rows> {
         let AttentionSpec { heads, scale, sliding_window: window, .. } = self.spec;
-        Softmax { scale: scale.unwrap_or(heads.scale()), window, sinks: self.sinks.as_ref() }
+        Softmax {
+            scale: scale.unwrap_or(heads.scale()),
+            window,
+            sinks: self.sinks.as_ref(),
+            is_bidirectional: false,
+        }
     }
 }
 

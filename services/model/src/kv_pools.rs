@@ -33,6 +33,17 @@ pub struct KvLayer {
     pub index: usize,
 }
 
+/// The pools that a model may have.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum PoolKind {
+    /// The KV of the layers that keep all tokens.
+    Whole,
+    /// The KV of those that keep only a window.
+    Windows,
+    /// The hidden states that it keeps for its draft.
+    States,
+}
+
 /// A pool, and the current batch over its block tables.
 pub struct KvPool<B: Ops> {
     pub kv: Arc<B::Kv>,

@@ -14,7 +14,7 @@ mod random;
 mod transformer;
 mod weights;
 
-pub use kv_pools::{KvBlocks, KvLayer};
+pub use kv_pools::{KvBlocks, KvLayer, PoolKind};
 pub use model::Model;
 pub use transformer::{Capacity, Link, Transformer};
 pub use weights::Weights;

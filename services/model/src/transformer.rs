@@ -12,7 +12,7 @@ use crate::Weights;
 use crate::decoder::{Buffers, Pass};
 use crate::eagle::{AuxHiddenStates, EagleDraft};
 use crate::ffn::FfnPass;
-use crate::kv_pools::{KvBlocks, KvLayer, KvPools};
+use crate::kv_pools::{KvBlocks, KvLayer, KvPools, PoolKind};
 use crate::parallel::{Allocator, OwnColumns};
 
 /// How hidden states pass from a target to its draft.
@@ -217,6 +217,16 @@ impl<B: Ops> Transformer<B> {
             backend.submit();
         }
         Ok(reported)
+    }
+
+    /// Starts the batch's [moves](Ops::move_slots) in one of its pools.
+    pub fn move_slots(&mut self, backend: &B, kind: PoolKind, batch: &Batch) {
+        let KvPools { whole, windows, .. } = &mut self.pools;
+        let pool = windows.as_mut().filter(|_| kind == PoolKind::Windows).unwrap_or(whole);
+        let states = self.aux_states.as_ref().filter(|_| kind == PoolKind::States);
+        backend.stage(batch, &mut pool.step);
+        backend.move_slots(&pool.step, states.map_or(&pool.kv, |states| &states.pool));
+        backend.submit();
     }
 
     /// Builds a CUDA graph for whole passes of every size, on a backend that has graphs.

@@ -7,7 +7,7 @@ use fastrand::Rng;
 use tandem_checkpoint::tiny::VOCAB;
 use tandem_checkpoint::{Checkpoint, ModelError, quiet};
 use tandem_domain::{Blocks, Defaults, Failure, GroupId, Penalties, Request, Sampled, Sampling};
-use tandem_domain::{SeqId, TokenId};
+use tandem_domain::{MAX_BRANCHES, SeqId, TokenId};
 use tandem_engine::{Draft, LoadedModels};
 use tandem_kernels::{DeviceError, Ops};
 use tandem_scheduler::Output;
@@ -19,7 +19,7 @@ const MOST_STEPS: usize = 100_000;
 const MOST_RUNS: usize = 24;
 
 /// What a check has to have seen, or it proves little.
-const EVENTS: [&str; 9] = [
+const EVENTS: [&str; 10] = [
     "a prompt and an answer shared a step",
     "a prompt was cut into chunks",
     "dead slots were poisoned",
@@ -29,6 +29,7 @@ const EVENTS: [&str; 9] = [
     "a draft model's token was rejected",
     "an n-gram token was accepted",
     "an n-gram token was rejected",
+    "a token on a tree's side branch was accepted",
 ];
 
 /// What also has to be seen with [embellished](embellish) requests.
@@ -70,6 +71,11 @@ impl Evidence {
     /// Notes `what` if it happened.
     pub fn note(&mut self, happened: bool, what: &str) {
         self.0.extend(happened.then(|| what.to_owned()));
+    }
+
+    /// Notes all that was seen in other runs.
+    pub fn extend(&mut self, other: Self) {
+        self.0.extend(other.0);
     }
 
     /// Whether something with these words was seen.
@@ -121,6 +127,7 @@ pub fn check<B: Ops>(
         }
         let settings = Settings {
             poison_kv: true,
+            draft_branches: MAX_BRANCHES,
             ..Settings::untimed(Blocks(*blocks), *max_step_tokens, rng.usize(2..6))
         };
         let arrivals: Vec<_> = requests.iter().map(|_| rng.usize(..10)).collect();
@@ -145,7 +152,11 @@ pub fn check_width<B: Ops>(
         Request { ignore_eos: true, top_logprobs: 3, ..request(rng, prompt, 6) }
     };
     let requests = [one(3), one(45)];
-    let settings = Settings { poison_kv: true, ..Settings::untimed(Blocks(8), 40, 2) };
+    let settings = Settings {
+        poison_kv: true,
+        draft_branches: MAX_BRANCHES,
+        ..Settings::untimed(Blocks(8), 40, 3)
+    };
     let answers = |backends: &[B], draft| {
         let forks = backends.iter().map(B::fork).collect::<Result<_, _>>()?;
         let loaded = LoadedModels::load_on_ranks(forks, target.clone(), draft, &quiet())?;
@@ -252,6 +263,7 @@ pub fn serve<B: Ops>(
         totals.accepted_tokens < totals.drafted_tokens,
         &format!("{drafter} token was rejected"),
     );
+    seen.note(totals.displaced_tokens > 0, "a token on a tree's side branch was accepted");
     seen.note(totals.cached_tokens > 0, "the prefix cache hit");
     seen.note(totals.preemptions > 0, "a sequence was preempted");
     seen.note(true, &loaded.describe());

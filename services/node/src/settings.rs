@@ -22,6 +22,10 @@ pub struct Settings {
     pub max_queue: usize,
     /// Tokens to draft for a sequence in a step.
     pub draft_length: DraftLength,
+    /// See [`Config::draft_branches`].
+    pub draft_branches: usize,
+    /// See [`Config::draft_history`].
+    pub draft_history: usize,
     /// The most that the draft takes of the busy time. In a cluster, the node's terms say.
     pub draft_share: f64,
     /// How long the engine may have work and do none before the node gives that work up.
@@ -34,13 +38,15 @@ pub struct Settings {
 }
 
 impl Settings {
-    /// With a draft of a fixed length and no bound, so that no measured time bears on any plan.
+    /// With a chain of a fixed length and no bound, so that no measured time bears on any plan.
     pub const fn untimed(blocks: Blocks, max_step_tokens: usize, draft_tokens: usize) -> Self {
         let draft_length = DraftLength::Fixed(draft_tokens);
         Self {
             blocks,
             max_step_tokens,
             draft_length,
+            draft_branches: 1,
+            draft_history: 0,
             draft_share: 1.0,
             max_queue: usize::MAX,
             stall_timeout: None,
@@ -59,6 +65,8 @@ impl Settings {
             proposer: runner.proposer_spec(),
             uses_ngram: !matches!(loaded.draft, Draft::None),
             draft_length: self.draft_length,
+            draft_branches: self.draft_branches,
+            draft_history: self.draft_history,
             draft_share: self.draft_share,
             end_tokens: loaded.target.checkpoint.end_tokens.clone(),
             keeps_finished: self.keeps_finished,

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use tandem_domain::{Failure, FinishReason, Sampled, SeqId, TargetOutput};
+use tandem_domain::{Failure, FinishReason, Sampled, SeqId, SlotMove, TargetOutput};
 
 use crate::plan::ScheduledSequence;
 use crate::sequence::Stage;
@@ -10,7 +10,17 @@ use crate::{Output, Plan, Scheduler};
 
 impl Scheduler {
     /// Ends a step, given the target's output for each of its sequences and the target's time.
-    pub fn commit(&mut self, plan: Plan, outputs: Vec<TargetOutput>, time: Duration) {
+    ///
+    /// Returns the copies that bring accepted draft tokens to their positions. The cache counts them as made, so
+    /// they have to be made before anything else touches a block.
+    #[must_use]
+    pub fn commit(
+        &mut self,
+        plan: Plan,
+        outputs: Vec<TargetOutput>,
+        time: Duration,
+    ) -> Vec<SlotMove> {
+        let mut moves = Vec::new();
         self.totals.times.draft += plan.draft_time;
         self.totals.times.target += time;
         let admitted = self.running.len() + self.cache.reservations();
@@ -19,17 +29,21 @@ impl Scheduler {
             let stats = &mut self.sequence(entry.seq).stats;
             stats.draft_time += plan.draft_time;
             stats.target_time += time;
-            if let Err(failure) = output.and_then(|sampled| self.commit_sequence(entry, sampled)) {
+            if let Err(failure) =
+                output.and_then(|sampled| self.commit_sequence(entry, sampled, &mut moves))
+            {
                 self.remove(entry.seq);
                 self.outputs.push_back((entry.seq, Output::Failed(failure)));
             }
         }
+        moves
     }
 
     fn commit_sequence(
         &mut self,
         entry: &ScheduledSequence,
         mut sampled: Vec<Sampled>,
+        moves: &mut Vec<SlotMove>,
     ) -> Result<(), Failure> {
         let seq = entry.seq;
         let sequence = self.sequence(seq);
@@ -45,7 +59,7 @@ impl Scheduler {
         if !scores.is_empty() {
             self.outputs.push_back((seq, Output::Scores(scores)));
         }
-        self.speculation().commit(entry, len, &tokens);
+        self.speculation().commit(entry, len, moves);
 
         // Rows behind the last kept token were computed from tokens that are not the sequence's.
         let sequence = self.sequences.get_mut(&seq).expect("it was scheduled");
@@ -88,13 +102,14 @@ impl Scheduler {
         if sampled.is_empty() || sequence.is_full() {
             return (Vec::new(), sampled.first().map(|_| FinishReason::Length));
         }
-        let drafted = entry.drafting.verify().len();
+        let drafted = entry.drafting.verified.len();
         let mut tokens = Vec::new();
         let mut accepted = 0;
         let mut node = None;
         let finish = loop {
             let next = std::mem::take(&mut sampled[node.map_or(0, |node| node + 1)]);
-            node = entry.drafting.tree.child(node, next.token).filter(|node| *node < drafted);
+            node = entry.drafting.verified.child(node, next.token);
+            self.totals.displaced_tokens += u64::from(node.is_some_and(|node| node != accepted));
             accepted += usize::from(node.is_some());
             sequence.tokens.push(next.token);
             tokens.push(next);

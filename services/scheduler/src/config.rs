@@ -1,6 +1,6 @@
 //! A scheduler's fixed settings.
 
-use tandem_domain::{ExpertLoad, GroupId, PerGroup, TokenId};
+use tandem_domain::{ExpertLoad, GroupId, MAX_BRANCHES, PerGroup, TokenId};
 use tandem_kv_cache::CacheGroup;
 
 /// A scheduler's fixed settings.
@@ -18,6 +18,10 @@ pub struct Config {
     pub uses_ngram: bool,
     /// Tokens to draft for a sequence in a step.
     pub draft_length: DraftLength,
+    /// The most children of a draft token, up to [`MAX_BRANCHES`]. With 1, drafts are chains.
+    pub draft_branches: usize,
+    /// Bytes for the index of earlier requests, from which n-grams propose tokens too.
+    pub draft_history: usize,
     /// The most that the proposer takes of the busy time, until it is changed.
     pub draft_share: f64,
     /// The tokens that end an answer.
@@ -36,6 +40,8 @@ pub struct ProposerSpec {
     pub input_group: Option<GroupId>,
     /// The most positions that it takes.
     pub context: usize,
+    /// How many tokens deep one pass drafts. If that is several, it expands only a sequence's last token.
+    pub block: usize,
     /// Whether looking at each draft token before the next is free. On a device with a queue it is not.
     pub is_stepwise: bool,
 }
@@ -47,4 +53,14 @@ pub enum DraftLength {
     Auto,
     /// So many, as far as the budget allows.
     Fixed(usize),
+}
+
+impl DraftLength {
+    /// The branches that go with it, unless others are asked for.
+    pub const fn usual_branches(self) -> usize {
+        match self {
+            Self::Auto => MAX_BRANCHES,
+            Self::Fixed(_) => 1,
+        }
+    }
 }

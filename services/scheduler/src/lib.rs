@@ -20,6 +20,7 @@ mod schedule;
 mod scheduler;
 mod sequence;
 mod spec_decode;
+mod suffix_index;
 #[cfg(test)]
 mod tests;
 

@@ -51,6 +51,8 @@ pub struct Totals {
     pub drafted_tokens: u64,
     /// Drafted tokens that were accepted.
     pub accepted_tokens: u64,
+    /// Those among them that were not on their tree's first branch.
+    pub displaced_tokens: u64,
     /// Times that the draft model failed, or gave a sequence logits that were not finite.
     pub draft_failures: u64,
     /// Times that a sequence lost its blocks to an older one.

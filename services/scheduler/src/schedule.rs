@@ -61,7 +61,7 @@ impl Scheduler {
             let sequence = &self.sequences[&entry.seq];
             TargetWork {
                 chunk: sequence.chunk(entry.seq, entry.rows),
-                verify: entry.drafting.verify(),
+                verify: &entry.drafting.verified,
                 sampler: entry.samples(sequence).then(|| sequence.sampler()),
                 scoring: sequence.scoring(entry.rows),
             }

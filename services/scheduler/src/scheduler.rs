@@ -105,6 +105,9 @@ impl Scheduler {
     pub fn remove(&mut self, seq: SeqId) {
         let Some(mut sequence) = self.sequences.remove(&seq) else { return };
         self.cache.free(&mut sequence.blocks);
+        if sequence.stats.generated > 0 {
+            self.spec_decoder.index(&mut sequence);
+        }
         match sequence.stage {
             Stage::Unasked => self.unasked.retain(|other| *other != seq),
             Stage::Waiting { .. } => self.waiting.retain(|other| *other != seq),

@@ -48,6 +48,9 @@ pub struct Sequence {
     /// The positions whose rows have yet to give the log-probability of the prompt's next token.
     pub unscored: Range<usize>,
     pub ngrams: NgramProposer,
+    /// How many of its tokens have been offered to the index that requests share.
+    pub indexed: usize,
+    pub has_grammar: bool,
     /// How the proposer's draft tokens have fared.
     pub tally: Tally,
     /// Whether the proposer's logits were not finite for it.
@@ -80,6 +83,8 @@ impl Sequence {
             was_preempted: false,
             unscored: 0..0,
             ngrams: NgramProposer::default(),
+            indexed: 0,
+            has_grammar: false,
             tally: Tally::default(),
             has_bad_logits: false,
             handling,
@@ -92,12 +97,17 @@ impl Sequence {
 
     pub fn generating(request: Request, blocks: SequenceBlocks, end_tokens: &[TokenId]) -> Self {
         let ends = request.ends(end_tokens);
+        let has_grammar = request.grammar.is_some();
         let Request { prompt, max_tokens, sampling, seed, choice, top_logprobs, .. } = request;
         let sampler = Sampler { sampling, key: NoiseKey::new(seed, choice, &prompt), top_logprobs };
         let job = Job::Generate { sampler, max_len: prompt.len() + max_tokens, ends };
         let unscored = 0..if request.scores_prompt { prompt.len() - 1 } else { 0 };
         let tokens = [prompt, request.output_token_ids].concat();
-        Self { unscored, ..Self::new(tokens, blocks, request.handling, job, Stage::Parked) }
+        Self {
+            unscored,
+            has_grammar,
+            ..Self::new(tokens, blocks, request.handling, job, Stage::Parked)
+        }
     }
 
     pub fn is_export(&self) -> bool {

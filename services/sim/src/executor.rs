@@ -6,16 +6,19 @@ use std::time::Duration;
 use fastrand::Rng;
 use tandem_core::{Executor, LayerHook};
 use tandem_domain::{BlockId, DraftTree, DraftWork, GroupId, Pass, Proposal, Sampled};
-use tandem_domain::{TargetOutput, TargetWork, TokenId};
+use tandem_domain::{MAX_BRANCHES, SlotMove, TargetOutput, TargetWork, TokenId};
 
 use crate::Profile;
 
 /// The one token that the simulated model ever samples.
 pub const OUTPUT_TOKEN: TokenId = TokenId(0);
 
+/// How often each later candidate is right where the first is not, as measured for the default pair of models.
+const LATER_RANKS: [f64; MAX_BRANCHES - 1] = [0.45, 0.17, 0.09];
+
 pub struct CostModel<'a> {
     profile: &'a Profile,
-    /// The mean probability that a draft token is accepted.
+    /// The mean probability that a first candidate is accepted.
     acceptance: f64,
     rng: Rng,
     device_time: Duration,
@@ -28,10 +31,18 @@ impl<'a> CostModel<'a> {
         Self { profile, acceptance, rng, device_time: Duration::ZERO, outputs: Vec::new() }
     }
 
-    /// A draft token that is accepted as often as its probability says.
-    fn draft_token(&mut self) -> (TokenId, f64) {
-        let probability = self.rng.f64().powf((1.0 - self.acceptance) / self.acceptance);
-        (TokenId(u32::from(self.rng.f64() >= probability)), probability)
+    /// The candidates for one position. Each is accepted as often as its probability says.
+    fn candidates(&mut self, branches: usize) -> DraftTree {
+        let first = self.rng.f64().powf((1.0 - self.acceptance) / self.acceptance);
+        let later = LATER_RANKS.iter().map(|share| share * (1.0 - first));
+        let mut draw = self.rng.f64();
+        let mut tree = DraftTree::default();
+        for (probability, wrong) in [first].into_iter().chain(later).take(branches).zip(1..) {
+            let is_right = (0.0..probability).contains(&draw);
+            tree.push(None, if is_right { OUTPUT_TOKEN } else { TokenId(wrong) }, probability);
+            draw -= probability;
+        }
+        tree
     }
 }
 
@@ -45,10 +56,11 @@ impl Executor for CostModel<'_> {
         _: LayerHook<'_>,
     ) -> Result<Vec<Proposal>, Infallible> {
         let costs = self.profile.draft.as_ref().expect("only a draft has rounds");
-        let seconds = DraftWork::passes(work).into_iter().map(|pass| costs.of(pass)).sum();
+        let seconds = DraftWork::passes(work, 1).into_iter().map(|pass| costs.of(pass)).sum();
         self.device_time += Duration::from_secs_f64(seconds);
-        let propose =
-            |work: &DraftWork| Ok(DraftTree::chain((0..work.propose).map(|_| self.draft_token())));
+        let propose = |work: &DraftWork| {
+            Ok((0..work.expansions()).map(|_| self.candidates(work.branches)).collect())
+        };
         Ok(work.iter().map(propose).collect())
     }
 
@@ -70,6 +82,10 @@ impl Executor for CostModel<'_> {
 
     fn collect(&mut self, _: LayerHook<'_>) -> Result<Vec<TargetOutput>, Infallible> {
         Ok(std::mem::take(&mut self.outputs))
+    }
+
+    fn move_slots(&mut self, _: &[SlotMove]) -> Result<(), Infallible> {
+        Ok(())
     }
 
     fn device_time(&self) -> Duration {

@@ -67,17 +67,21 @@ impl<'a> Node<'a> {
                 group,
                 input_group: None,
                 context: profile.context,
+                block: 1,
                 is_stepwise,
             });
         }
         let fixed = DraftLength::Fixed(setup.draft_tokens);
+        let draft_length = if setup.is_adaptive { DraftLength::Auto } else { fixed };
         let config = Config {
             groups: PerGroup(groups),
             max_step_tokens: setup.max_step_tokens,
             proposer,
             // The simulated text is all one token, which the n-gram proposer would always predict.
             uses_ngram: false,
-            draft_length: if setup.is_adaptive { DraftLength::Auto } else { fixed },
+            draft_length,
+            draft_branches: draft_length.usual_branches(),
+            draft_history: 0,
             draft_share: setup.draft_time_share,
             experts: profile.target.experts,
             end_tokens: Vec::new(),

@@ -4,8 +4,8 @@ use std::path::Path;
 use std::time::Instant;
 
 use tandem_checkpoint::ModelSpec;
-use tandem_domain::TokenId;
 use tandem_domain::{BlockId, Blocks, Chunk, NoiseKey, Sampler, Sampling, SeqId, TargetWork};
+use tandem_domain::{DraftTree, TokenId};
 use tandem_engine::{Draft, ModelRunner};
 use tandem_kernels::cpu::Cpu;
 use tandem_kernels::cpu::probe::{BandwidthProbe, arithmetic_peak};
@@ -55,7 +55,7 @@ pub async fn run(
     // Seconds for `known` tokens and `drafted` ones from position `start`, sampling included.
     let mut time = |start: usize, known: usize, drafted: usize| {
         let chunk = Chunk::new(SeqId(0), start, &tokens[start..start + known], &blocks);
-        let verify = &vec![TokenId(7); drafted];
+        let verify = &DraftTree::chain(&vec![TokenId(7); drafted]);
         let sampler =
             Some(Sampler { sampling: Sampling::GREEDY, key: NoiseKey(0), top_logprobs: 0 });
         let began = Instant::now();

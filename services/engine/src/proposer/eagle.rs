@@ -7,7 +7,7 @@ use tandem_kernels::{Batch, DeviceError, Ops, Slot, SlotList};
 use tandem_kv_cache::{CacheGroup, CacheLayout};
 use tandem_scheduler::ProposerSpec;
 
-use super::autoregressive::Autoregressive;
+use super::autoregressive::{Autoregressive, Rows};
 use super::interface::{Proposer, Setup};
 use crate::step_context::StepContext;
 
@@ -50,16 +50,16 @@ impl<B: Ops> Proposer<B> for EagleProposer {
 }
 
 /// Adds the slots of a sequence's rows in one pass of a round.
-fn add_state_slots(batch: &mut Batch, work: &DraftWork<'_>, pass: usize) {
-    let DraftWork { chunk, states, .. } = work;
-    let own = Some(Slot::nth(work.states.state_slot));
-    let known = if pass == 0 { states.blocks } else { &[] };
-    let samples = pass < work.propose;
-    let drafted = if pass == 0 { chunk.tokens.len() - known.len() } else { samples.into() };
-    assert!(drafted == 0 || drafted + known.len() == 1, "a draft token needs a pass of its own");
-    let before = known.iter().zip(chunk.start - 1..);
+fn add_state_slots(batch: &mut Batch, work: &DraftWork<'_>, rows: &Rows<'_>) {
+    let own =
+        |node: Option<usize>| Some(Slot::nth(work.states.slots[node.map_or(0, |node| node + 1)]));
+    let before = work.states.blocks[..rows.chunk].iter().zip(work.chunk.start - 1..);
     let before = before.map(|(block, position)| block.map(|block| Slot::new(block, position)));
-    batch.add_slots(SlotList::Target, before.chain(vec![None; drafted]));
-    batch.add_slots(SlotList::Own, known.iter().map(|_| None).chain(vec![own; drafted]));
-    batch.add_slots(SlotList::Kept, samples.then_some(own));
+    batch.add_slots(SlotList::Target, before.chain(rows.nodes.clone().map(|_| None)));
+    let parents = rows.parents[rows.nodes.clone()].iter().copied().map(own);
+    batch.add_slots(SlotList::Own, std::iter::repeat_n(None, rows.chunk).chain(parents));
+    batch.add_slots(
+        SlotList::Kept,
+        rows.expansions.clone().map(|expansion| own(work.node(expansion))),
+    );
 }

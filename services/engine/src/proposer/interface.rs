@@ -15,7 +15,7 @@ pub trait Proposer<B: Ops>: Send {
     fn spec(&self) -> ProposerSpec;
     /// The cache group that it owns.
     fn cache_group(&self) -> CacheGroup;
-    /// Runs a round, and returns a draft tree for each entry of the `work`.
+    /// Runs a round, and returns a proposal for each entry of the `work`.
     fn propose(
         &mut self,
         context: &mut StepContext<B>,
@@ -39,7 +39,13 @@ pub struct Setup<'a, B: Ops> {
 impl<B: Ops> Setup<'_, B> {
     pub fn spec(&self, input_group: Option<GroupId>) -> ProposerSpec {
         let context = self.model.checkpoint.spec.context;
-        ProposerSpec { group: self.group, input_group, context, is_stepwise: B::LEAD == 0 }
+        ProposerSpec {
+            group: self.group,
+            input_group,
+            context,
+            block: 1,
+            is_stepwise: B::LEAD == 0,
+        }
     }
 
     pub fn cache_group(&self, layout: CacheLayout) -> CacheGroup {

@@ -1,6 +1,7 @@
 //! The proposers that run on the device. A new kind of draft is a file here and an arm of [`new`].
 
 mod autoregressive;
+mod candidates;
 mod draft_model;
 mod eagle;
 mod interface;

@@ -3,7 +3,7 @@
 mod reservations;
 
 use tandem_domain::{
-    BLOCK_TOKENS, BlockId, Blocks, Digest, GroupId, PerGroup, PrefixHash, TokenId,
+    BLOCK_TOKENS, BlockId, Blocks, Digest, GroupId, PerGroup, PrefixHash, SlotMove, TokenId,
 };
 
 use crate::block_pool::BlockPool;
@@ -197,6 +197,22 @@ impl KvCacheManager {
             return Some(table.blocks()[position / BLOCK_TOKENS]);
         }
         self.pools[owner].complete_block(table, position)
+    }
+
+    /// The copies that bring the nodes on a `path` to their positions, in a group whose slots hold a tree from
+    /// slot `first` on.
+    pub fn path_moves<'a>(
+        &self,
+        blocks: &'a SequenceBlocks,
+        group: GroupId,
+        first: usize,
+        path: &'a [usize],
+    ) -> impl Iterator<Item = SlotMove> + use<'a> {
+        let table = self.table(blocks, group).blocks();
+        let slot =
+            move |node| (table[(first + node) / BLOCK_TOKENS], (first + node) % BLOCK_TOKENS);
+        let displaced = path.iter().enumerate().filter(|(depth, node)| depth != *node);
+        displaced.map(move |(depth, node)| SlotMove { group, from: slot(*node), to: slot(depth) })
     }
 
     /// Whether a group has data for all the positions that count as computed.

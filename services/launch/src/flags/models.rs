@@ -7,7 +7,7 @@ use bytesize::ByteSize;
 use clap::builder::NonEmptyStringValueParser;
 use clap::{Args, ValueEnum};
 use tandem_checkpoint::{Overrides, Quantize};
-use tandem_domain::{DEFAULT_MAX_QUEUE, DEFAULT_STEP_TOKENS};
+use tandem_domain::{DEFAULT_DRAFT_HISTORY, DEFAULT_MAX_QUEUE, DEFAULT_STEP_TOKENS, MAX_BRANCHES};
 use tandem_kernels::cpu::{Cpu, Isa, MAX_THREADS};
 use tandem_kernels::{KvDtype, MAX_RANKS};
 use tandem_node::DraftLength;
@@ -23,6 +23,11 @@ fn draft_tokens(text: &str) -> Result<DraftLength, &'static str> {
     let fixed = text.parse().ok().filter(|n| (1..=64).contains(n)).map(DraftLength::Fixed);
     let length = if text == "auto" { Some(DraftLength::Auto) } else { fixed };
     length.ok_or("use auto or 1 to 64; --draft none turns drafting off")
+}
+
+fn draft_history(text: &str) -> Result<ByteSize, &'static str> {
+    let bytes = text.parse().ok().filter(|bytes| *bytes <= ByteSize::gib(4));
+    bytes.ok_or("give a size of up to 4GiB, such as 256MiB, or 0")
 }
 
 fn device_id(text: &str) -> Result<String, &'static str> {
@@ -158,6 +163,14 @@ pub struct Models {
     /// Tokens to draft in each step; auto chooses what pays, from measured costs and chances
     #[arg(long, value_name = "auto|N", default_value = "auto", value_parser = draft_tokens)]
     pub draft_tokens: DraftLength,
+    /// The most alternatives for one position in a tree of draft tokens; 1 makes a chain
+    /// [default: 4, or 1 with --draft-tokens N]
+    #[arg(long, value_name = "N", value_parser = count(1..=MAX_BRANCHES as u64))]
+    pub draft_branches: Option<usize>,
+    /// Memory for earlier prompts and answers, from which later requests with the same API key and
+    /// cache_salt are drafted; 0 keeps none
+    #[arg(long, value_name = "SIZE", default_value_t = ByteSize(DEFAULT_DRAFT_HISTORY as u64), value_parser = draft_history)]
+    pub draft_history: ByteSize,
     /// The most of a node's busy time that its draft takes; `tandem policy` can only lower it
     /// [default: as the policy says, or 0.35]
     #[arg(long, value_name = "F", value_parser = share, allow_negative_numbers = true)]

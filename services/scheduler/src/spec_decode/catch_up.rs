@@ -138,7 +138,7 @@ impl Speculation<'_> {
         let sequence = &self.sequences[seq];
         let ahead = if self.input_group().is_some() { 1 } else { *rows };
         let lag = (sequence.blocks.computed() + ahead).saturating_sub(drafting.read);
-        match (drafting.uses_proposer, sequence.is_decoding()) {
+        match (drafting.uses_proposer && drafting.round.is_empty(), sequence.is_decoding()) {
             (true, false) => lag,
             (true, true) if lag > self.max_catch_up_rows() => lag - 1,
             _ => 0,
@@ -189,7 +189,7 @@ impl Speculation<'_> {
             let sequence = &self.sequences[seq];
             if rows == lag || has_full_budget || !sequence.is_decoding() {
                 pass = with(rows);
-                drafting.grant(sequence, rows, 0);
+                drafting.round.rows = rows;
             }
         }
         rounds.catch_up_rows -= pass.rows - first.rows;

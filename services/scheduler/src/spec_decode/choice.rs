@@ -10,8 +10,11 @@ pub struct Candidate {
     pub position: usize,
     /// The chance that it is accepted, along with those before it.
     pub chance: f64,
-    /// If it has yet to be made: the pass from now that would make it, and its rows there.
-    pub drafting: Option<(usize, usize)>,
+    /// Its node, or if it has yet to be made, the number of the expansion that would make it.
+    pub id: usize,
+    /// If it has yet to be made: the pass from now that would make it, and what it adds to that pass. Only the
+    /// first token of an expansion adds anything.
+    pub drafting: Option<(usize, Pass)>,
 }
 
 /// What draft tokens bring and cost.
@@ -28,11 +31,13 @@ pub struct DraftPrices<'a> {
     /// The most draft tokens, and the most seconds for those yet to be made.
     pub rows: usize,
     pub allowance: f64,
+    /// The most draft tokens for each sequence.
+    pub rooms: Vec<usize>,
 }
 
 impl DraftPrices<'_> {
-    /// The likeliest of `candidates`, as many as gain the most time. Each
-    /// sequence's come in order.
+    /// The likeliest of `candidates`, as many as gain the most time. Each comes after its
+    /// parent, and is no likelier, so the choice is a tree for each sequence.
     pub fn choose(&self, mut candidates: Vec<Candidate>) -> Vec<Candidate> {
         candidates.sort_by(|a, b| b.chance.total_cmp(&a.chance));
         // A pass costs much the same for one sequence as for many, so each number of passes is tried.
@@ -58,17 +63,24 @@ impl DraftPrices<'_> {
         let mut draft_seconds = 0.0;
         let mut best = (0, 0.0);
         let mut is_spent = false;
+        let mut rooms = self.rooms.clone();
         for &candidate in
             candidates.iter().filter(|c| c.drafting.is_none_or(|(pass, _)| pass < most_passes))
         {
             if chosen.len() == self.rows {
                 break;
             }
-            if let Some((number, rows)) = candidate.drafting {
+            if rooms[candidate.entry] == 0 {
+                continue;
+            }
+            if let Some((number, added)) = candidate.drafting {
                 passes.resize(passes.len().max(number + 1), Pass::default());
                 let mut pass = passes[number];
-                pass.add(candidate.position - rows, rows, 1);
-                let with_it = draft_seconds + self.draft.of(pass) - self.draft.of(passes[number]);
+                pass += added;
+                let mut with_it = draft_seconds;
+                if added.rows > 0 {
+                    with_it += self.draft.of(pass) - self.draft.of(passes[number]);
+                }
                 is_spent |= with_it > self.allowance;
                 if is_spent {
                     continue;
@@ -76,6 +88,7 @@ impl DraftPrices<'_> {
                 passes[number] = pass;
                 draft_seconds = with_it;
             }
+            rooms[candidate.entry] -= 1;
             target.extend(candidate.position);
             worth += candidate.chance * self.token_value;
             chosen.push(candidate);

@@ -9,10 +9,11 @@ use super::latency_estimator::LatencyEstimator;
 use super::speedup_model::{Batch, PrefillOverlap, SpeedupModel};
 use crate::acceptance::{AcceptanceEstimator, Tally};
 use crate::sequence::Sequence;
+use crate::suffix_index::SuffixIndex;
 use crate::{Config, DraftLength, DraftUse, Plan, ProposerSpec, Totals};
 
 /// The most draft tokens for a sequence in a step, unless the length is fixed.
-pub const MAX_DRAFT_TOKENS: usize = 16;
+pub const MAX_DRAFT_TOKENS: usize = 32;
 
 /// A proposer that is not worth running still gets this part of the target's time, to show otherwise.
 const PROBE_SHARE: f64 = 0.005;
@@ -26,6 +27,8 @@ pub struct SpecDecoder {
     proposer: Option<ProposerSpec>,
     has_ngram: bool,
     draft_length: DraftLength,
+    /// The prompts and answers of earlier requests.
+    pub(super) history: SuffixIndex,
     pub(super) budget: Budget,
     pub(super) target: LatencyEstimator,
     pub(super) draft: LatencyEstimator,
@@ -56,6 +59,7 @@ impl SpecDecoder {
             proposer: config.proposer,
             has_ngram: config.uses_ngram,
             draft_length: config.draft_length,
+            history: SuffixIndex::new(if config.uses_ngram { config.draft_history } else { 0 }),
             budget: Budget::new(config.draft_share),
             // Until both are measured, drafting seems cheap, so that it is tried.
             target: LatencyEstimator::new(target_prior),
@@ -108,6 +112,20 @@ impl SpecDecoder {
         self.has_ngram && is_wanted && self.budget.share() > 0.0
     }
 
+    /// Offers a sequence's new tokens to later requests. A prefix that was cached has been offered before.
+    pub fn index(&mut self, sequence: &mut Sequence) {
+        if self.uses_ngram() {
+            let first = sequence.indexed.max(sequence.stats.cached_tokens);
+            self.history.add(sequence.handling.salt, &sequence.tokens, first);
+            sequence.indexed = sequence.tokens.len();
+        }
+    }
+
+    /// How many tokens deep the proposer drafts in a pass.
+    pub(super) fn block(&self) -> usize {
+        self.proposer.map_or(1, |spec| spec.block)
+    }
+
     /// The most draft tokens for a sequence in a step.
     pub(super) fn max_draft_tokens(&self) -> usize {
         match self.draft_length {
@@ -145,7 +163,7 @@ impl SpecDecoder {
 
     /// The seconds that the proposer may take now, for a sequence of this length or a shorter one.
     pub(super) fn allowance(&self, len: usize) -> f64 {
-        self.budget.allowance(self.reading(len, 2))
+        self.budget.allowance(self.draft.latency.of(Pass::drafting(len, 2, 1, self.block())))
     }
 
     /// All of the proposer's figures but its blocks.
@@ -178,7 +196,13 @@ impl SpecDecoder {
         target: &LatencyModel,
     ) -> SpeedupModel {
         let streams = admitted.max(self.peak_load).max(1);
-        let batch = Batch { streams, context, rows, prefill_overlap: self.prefill_overlap };
+        let batch = Batch {
+            streams,
+            context,
+            rows,
+            block: self.block(),
+            prefill_overlap: self.prefill_overlap,
+        };
         let draft = self.active_proposer().map(|_| &self.draft.latency);
         SpeedupModel::new(batch, target, draft, &self.budget)
     }
@@ -192,7 +216,7 @@ impl SpecDecoder {
         }
         self.budget.earn(time);
         self.probe_seconds += PROBE_SHARE * time.as_secs_f64();
-        self.verified = plan.scheduled.iter().map(|entry| entry.drafting.verified).sum();
+        self.verified = plan.scheduled.iter().map(|entry| entry.drafting.verified.len()).sum();
         self.steps += 1;
         // Forecasts need less care than an adaptive draft does.
         let is_routine = plan.pass.rows == plan.pass.samples && self.steps > 64;

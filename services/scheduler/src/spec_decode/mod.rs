@@ -3,11 +3,12 @@
 //! Nothing here can change a token. A draft token only lets the target compute a row sooner.
 
 mod budget;
+mod candidates;
 mod catch_up;
 mod choice;
 mod decoder;
+mod expansions;
 mod latency_estimator;
-mod proposing;
 mod rounds;
 mod speedup_model;
 

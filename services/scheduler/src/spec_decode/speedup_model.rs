@@ -40,6 +40,8 @@ pub struct Batch {
     pub context: usize,
     /// The most rows in a step.
     pub rows: usize,
+    /// How many tokens deep the proposer drafts in a pass.
+    pub block: usize,
     pub prefill_overlap: PrefillOverlap,
 }
 
@@ -81,7 +83,7 @@ impl SpeedupModel {
         draft: Option<&LatencyModel>,
         budget: &Budget,
     ) -> Self {
-        let Batch { streams, context, prefill_overlap, .. } = batch;
+        let Batch { streams, context, block, prefill_overlap, .. } = batch;
         let pass = |spans: usize, rows: usize, samples| Pass {
             rows,
             samples,
@@ -96,16 +98,21 @@ impl SpeedupModel {
             let rows = streams + drafting * depth;
             let verifying = cost(rows);
             // Sooner or later the draft reads every token, the ones that it did not draft as well.
-            let first = draft.of(pass(drafting, streams + drafting / 2, drafting));
-            let draft_seconds =
-                first + (depth - 1) as f64 * draft.of(pass(drafting, drafting, drafting));
+            let read = streams + drafting / 2;
+            let draft_seconds = if block > 1 {
+                draft.of(pass(drafting, read + drafting * block, drafting * block))
+            } else {
+                let later = draft.of(pass(drafting, drafting, drafting));
+                draft.of(pass(drafting, read, drafting)) + (depth - 1) as f64 * later
+            };
             let affordable = (budget.earnings(verifying) / draft_seconds).min(1.0);
             let part = drafting as f64 / streams as f64;
             let seconds = (verifying + draft_seconds) / streams as f64;
             (rows <= batch.rows).then_some(StepOption { depth, part, seconds, affordable })
         };
         let sizes = [4, 2].map(|part| (streams.div_ceil(part), 1));
-        let sizes = sizes.into_iter().chain((1..=LOOKAHEAD).map(|depth| (streams, depth)));
+        let deepest = if block > 1 { block } else { LOOKAHEAD };
+        let sizes = sizes.into_iter().chain((1..=deepest).map(|depth| (streams, depth)));
         let options = draft.map(|draft| sizes.filter_map(|size| way(draft, size)).collect());
         Self {
             plain_step,

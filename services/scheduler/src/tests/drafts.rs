@@ -44,12 +44,12 @@ fn a_round_that_fails_drops_the_draft_and_its_step_goes_on() {
     let request = request(prompt(20, 0), 9);
     node.scheduler.generate(SeqId(0), request.clone(), false);
     node.step();
-    let (mut plan, viable) =
-        (node.scheduler.schedule().unwrap(), &mut |_, draft_tokens: &[TokenId]| draft_tokens.len());
-    assert!(node.scheduler.speculation().next_round(&mut plan, viable));
+    let mut plan = node.scheduler.schedule().unwrap();
+    let is_viable = &mut |_, _: &[TokenId]| true;
+    assert!(node.scheduler.speculation().next_round(&mut plan, is_viable));
     node.scheduler.speculation().end_round(&mut plan, None, Duration::ZERO);
     assert!(
-        !node.scheduler.speculation().next_round(&mut plan, viable)
+        !node.scheduler.speculation().next_round(&mut plan, is_viable)
             && !node.scheduler.has_proposer()
     );
     node.verify(plan);
@@ -75,4 +75,74 @@ fn drafting_fades_out_under_load_and_returns_whatever_waits_for_a_prefill_node()
     (1..200).for_each(|seq| node.scheduler.remove(SeqId(seq)));
     (200..400).for_each(|seq| node.scheduler.generate(SeqId(seq), endless(seq as u32), true));
     assert!(drafted_for_each(&mut node) > 3.0);
+}
+
+#[test]
+fn a_proposal_that_is_malformed_costs_no_answer() {
+    let mut nan = DraftTree::default();
+    nan.push(None, TokenId(1), f64::NAN);
+    for trees in [vec![], vec![DraftTree::default()], vec![nan], vec![DraftTree::chain(&[END]); 9]]
+    {
+        let drafter = draft_model(20, 999).map(|chain| Drafter { branches: 2, ..chain });
+        let mut node = Node::new(20, 64, drafter);
+        let request = request(prompt(20, 0), 9);
+        node.scheduler.generate(SeqId(0), request.clone(), false);
+        node.step();
+        let mut plan = node.scheduler.schedule().unwrap();
+        let mut speculation = node.scheduler.speculation();
+        while speculation.next_round(&mut plan, &mut |_, _| true) {
+            speculation.end_round(&mut plan, Some(vec![Ok(trees.clone())]), Duration::ZERO);
+        }
+        node.verify(plan);
+        assert_eq!(output_token_ids(node.settle()), expected(&request));
+        assert_eq!(node.scheduler.totals().draft_failures, 1);
+    }
+}
+
+#[test]
+fn drafts_are_trees_where_rows_are_cheap_and_chains_where_they_are_dear() {
+    let side_rows = |row_cost: f64| {
+        let auto = |fixed| Drafter { length: DraftLength::Auto, branches: MAX_BRANCHES, ..fixed };
+        let mut node = Node::new(900, 512, draft_model(900, 9999).map(auto));
+        node.cost = Box::new(move |pass| 1.0 + row_cost * pass.rows as f64);
+        node.scheduler.generate(
+            SeqId(0),
+            Request { ignore_eos: true, ..request(prompt(4, 0), 9000) },
+            false,
+        );
+        let mut side_rows = 0;
+        for step in 0..300 {
+            let mut plan = node.scheduler.schedule().unwrap();
+            while node.scheduler.speculation().next_round(&mut plan, &mut |_, _| true) {
+                node.draft(&mut plan);
+            }
+            let tree = &plan.scheduled[0].drafting.verified;
+            let branches =
+                (0..tree.len()).filter(|node| tree.parents()[*node] != node.checked_sub(1));
+            side_rows += if step < 200 { 0 } else { branches.count() };
+            node.verify(plan);
+        }
+        assert!(node.scheduler.totals().accepted_tokens > 100);
+        side_rows
+    };
+    assert!(side_rows(0.002) > 500);
+    assert!(side_rows(0.5) < 10);
+}
+
+#[test]
+fn an_earlier_answer_drafts_a_later_one_only_under_the_same_salt() {
+    let lookup = |model| Drafter { length: DraftLength::Auto, ..model };
+    let mut node = Node::new(40, 64, draft_model(40, 999).map(lookup));
+    node.scheduler.drop_proposer();
+    let steps = [b"a", b"b", b"a"].into_iter().zip(0..).map(|(salt, seq)| {
+        let mut request = Request { ignore_eos: true, ..request(prompt(20, 0), 100) };
+        request.handling.salt = Digest::of("salt", [salt]);
+        node.scheduler.generate(SeqId(seq), request, false);
+        node.settle().len()
+    });
+    let [first, other_salt, same_salt] = Vec::from_iter(steps)[..] else { panic!() };
+    assert!(
+        first >= 95 && other_salt >= first && same_salt <= 15,
+        "{first} {other_salt} {same_salt}"
+    );
 }

@@ -14,6 +14,8 @@ use tandem_kv_cache::{CacheGroup, CacheLayout, Handoff, Retention};
 use crate::*;
 
 const END: TokenId = TokenId(0);
+/// A grammar rules this draft token out.
+const NOT_VIABLE: TokenId = TokenId(60);
 
 fn extend(state: u64, token: TokenId) -> u64 {
     (state ^ u64::from(token.0)).wrapping_mul(0x9e37_79b9_7f4a_7c15).rotate_left(23) + 1
@@ -50,7 +52,10 @@ struct Drafter {
     context: usize,
     is_stepwise: bool,
     reads_states: bool,
+    /// See [`ProposerSpec::block`]. A block draft reads states.
+    block: usize,
     length: DraftLength,
+    branches: usize,
 }
 
 struct Node {
@@ -61,6 +66,8 @@ struct Node {
     state_slots: HashMap<usize, u64>,
     /// How many states the draft has found, and how many were lacking.
     found: [u64; 2],
+    /// How many slots have moved in each cache group.
+    moved: PerGroup<u64>,
     rng: Rng,
     /// Makes the draft's logits NaN.
     is_draft_broken: bool,
@@ -73,7 +80,7 @@ impl Node {
         let revision = Digest::default();
         let mut groups = vec![CacheGroup::required_kv(revision, Blocks(blocks))];
         let proposer =
-            drafter.map(|Drafter { blocks, context, is_stepwise, reads_states, .. }| {
+            drafter.map(|Drafter { blocks, context, is_stepwise, reads_states, block, .. }| {
                 let mut layout = CacheLayout::Kv;
                 if reads_states {
                     let retention = Retention::Alongside(TARGET);
@@ -90,9 +97,16 @@ impl Node {
                     revision,
                 });
                 let input_group = reads_states.then_some(GroupId(1));
-                ProposerSpec { group: GroupId(groups.len() - 1), input_group, context, is_stepwise }
+                ProposerSpec {
+                    group: GroupId(groups.len() - 1),
+                    input_group,
+                    context,
+                    block,
+                    is_stepwise,
+                }
             });
         Self {
+            moved: groups.iter().map(|_| 0).collect(),
             kv: groups.iter().map(|_| HashMap::new()).collect(),
             scheduler: Scheduler::new(Config {
                 groups: PerGroup(groups),
@@ -100,6 +114,8 @@ impl Node {
                 proposer,
                 uses_ngram: drafter.is_some(),
                 draft_length: drafter.map_or(DraftLength::Fixed(4), |drafter| drafter.length),
+                draft_branches: drafter.map_or(1, |drafter| drafter.branches),
+                draft_history: 1 << 16,
                 draft_share: 1.0,
                 end_tokens: vec![END],
                 keeps_finished: false,
@@ -114,53 +130,67 @@ impl Node {
     }
 
     fn draft(&mut self, plan: &mut Plan) {
-        let ProposerSpec { group, input_group, .. } = self.scheduler.config.proposer.unwrap();
+        let ProposerSpec { group, input_group, block, .. } =
+            self.scheduler.config.proposer.unwrap();
         let shift = self.scheduler.groups()[group].shift();
         let all_tokens = BTreeMap::from_iter(
             plan.sequences().map(|seq| (seq, self.scheduler.tokens(seq).to_vec())),
         );
         let max_rows = self.scheduler.config.max_step_tokens;
         let mut speculation = self.scheduler.speculation();
-        let work = speculation.draft_work(plan);
+        let round = speculation.draft_work(plan);
         let mut proposals = Vec::new();
-        for &DraftWork { chunk, draft_tokens: earlier, propose, states, .. } in &work {
-            let mut state =
-                read(&self.kv[group], shift, &chunk, &[&all_tokens[&chunk.seq], earlier].concat());
-            let mut feed = chunk.tokens.to_vec();
-            let mut draft_tokens = Vec::new();
-            let mut fed = 0;
-            while fed < feed.len() {
-                let at = chunk.start + fed - shift;
-                match states.blocks.get(fed) {
-                    _ if input_group.is_none() => {}
-                    Some(Some(block)) => {
-                        assert_eq!(
-                            self.kv[input_group.unwrap()].get(&(*block, at % BLOCK_TOKENS)),
-                            Some(&state)
-                        );
-                        self.found[0] += 1;
-                    }
-                    Some(None) => self.found[1] += 1,
-                    None => assert_eq!(self.state_slots.get(&states.state_slot), Some(&state)),
+        for work @ &DraftWork { chunk, states, .. } in &round {
+            let mut root = read(&self.kv[group], shift, &chunk, &all_tokens[&chunk.seq]);
+            for (row, token) in chunk.tokens.iter().enumerate() {
+                let at = chunk.start + row - shift;
+                if let Some(input_group) = input_group {
+                    let state = states.blocks[row]
+                        .map(|block| self.kv[input_group][&(block, at % BLOCK_TOKENS)]);
+                    assert!(state.is_none_or(|state| state == root));
+                    self.found[usize::from(state.is_none())] += 1;
                 }
-                state = extend(state, feed[fed]);
-                self.kv[group].insert(slot(chunk.blocks, at), state);
-                fed += 1;
-                if fed == feed.len() && draft_tokens.len() < propose {
-                    self.state_slots.insert(states.state_slot, state);
-                    let token = next_token(state + u64::from(self.rng.u8(..) < 60));
-                    draft_tokens.push((token, 1.0));
-                    feed.extend((draft_tokens.len() < propose).then_some(token));
-                }
+                root = extend(root, *token);
+                self.kv[group].insert(slot(chunk.blocks, at), root);
             }
-            let is_broken = self.is_draft_broken && propose > 0;
-            proposals.push(if is_broken {
-                Err(NonFiniteLogits)
-            } else {
-                Ok(DraftTree::chain(draft_tokens))
-            });
+            assert!(work.expansions() == 0 || chunk.end() == all_tokens[&chunk.seq].len());
+            let mut trees = Vec::new();
+            let mut read = work.read.clone();
+            let mut next_node = work.first_unread;
+            for expansion in 0..work.expansions() {
+                if let Some(row) =
+                    expansion.checked_sub(work.expand.len()).map(|later| work.later[later])
+                {
+                    read.push(work.node(row.parent), row.token(&trees), 1.0);
+                }
+                let place = |node: usize| slot(chunk.blocks, chunk.end() + node - shift);
+                let own_slot = |node: Option<usize>| states.slots[node.map_or(0, |node| node + 1)];
+                for node in std::mem::replace(&mut next_node, read.len())..read.len() {
+                    let parent = read.parents()[node];
+                    let before = parent.map_or(root, |parent| self.kv[group][&place(parent)]);
+                    assert!(input_group.is_none() || self.state_slots[&own_slot(parent)] == before);
+                    self.kv[group].insert(place(node), extend(before, read.tokens()[node]));
+                }
+                let node = work.node(expansion);
+                let state = node.map_or(root, |node| self.kv[group][&place(node)]);
+                assert_eq!(state, read.path_tokens(node).into_iter().fold(root, extend));
+                if input_group.is_some() {
+                    assert!(own_slot(node) < max_rows);
+                    self.state_slots.insert(own_slot(node), state);
+                }
+                // A block's rows take the slots that follow the sequence.
+                if block > 1 {
+                    assert_eq!((node, work.expansions()), (None, 1));
+                    (0..=block).for_each(|row| _ = self.kv[group].insert(place(row), 0));
+                }
+                let mut tree = DraftTree::default();
+                propose(&mut self.rng, &mut tree, None, state, work.branches, block);
+                trees.push(tree);
+            }
+            let is_broken = self.is_draft_broken && !trees.is_empty();
+            proposals.push(if is_broken { Err(NonFiniteLogits) } else { Ok(trees) });
         }
-        let passes = DraftWork::passes(&work);
+        let passes = DraftWork::passes(&round, block);
         assert!(passes.iter().all(|pass| pass.rows <= max_rows));
         let time = passes.iter().map(|pass| Duration::from_millis(4 + pass.rows as u64)).sum();
         speculation.end_round(plan, Some(proposals), time);
@@ -176,11 +206,8 @@ impl Node {
                 }
             }
         }
-        // As a grammar would, this rules some draft tokens out.
-        let viable = &mut |_, draft_tokens: &[TokenId]| {
-            draft_tokens.iter().take_while(|id| id.0 != 60).count()
-        };
-        while self.scheduler.speculation().next_round(&mut plan, viable) {
+        let is_viable = &mut |_, path: &[TokenId]| path.last() != Some(&NOT_VIABLE);
+        while self.scheduler.speculation().next_round(&mut plan, is_viable) {
             self.draft(&mut plan);
         }
         self.verify(plan);
@@ -192,24 +219,38 @@ impl Node {
         let mut rows = 0;
         for TargetWork { chunk, verify, sampler, .. } in self.scheduler.target_work(&plan) {
             let mut state = read(&self.kv[TARGET], 0, &chunk, self.scheduler.tokens(chunk.seq));
-            let feed = chunk.tokens.iter().copied().chain(verify.iter().copied());
-            let mut sampled = Vec::new();
-            for (row, token) in feed.enumerate() {
-                rows += 1;
-                state = extend(state, token);
+            let mut places = chunk.start..;
+            let mut store = |state| {
                 let states = self.scheduler.config.proposer.and_then(|spec| spec.input_group);
-                for group in states.into_iter().chain([TARGET]) {
-                    self.kv[group].insert(slot(chunk.blocks, chunk.start + row), state);
-                }
-                if sampler.is_some() && row + 1 >= chunk.tokens.len() {
-                    sampled.push(Sampled { token: next_token(state), ..Sampled::default() });
-                }
+                let place = slot(chunk.blocks, places.next().unwrap());
+                states
+                    .into_iter()
+                    .chain([TARGET])
+                    .for_each(|group| _ = self.kv[group].insert(place, state));
+                rows += 1;
+                state
+            };
+            for token in chunk.tokens {
+                state = store(extend(state, *token));
             }
+            let mut states = vec![state];
+            let sequence = &self.scheduler.sequences[&chunk.seq];
+            for (token, parent) in verify.tokens().iter().zip(verify.parents()) {
+                assert!(!(sequence.has_grammar && *token == NOT_VIABLE));
+                assert!(parent.is_none_or(|parent| !sequence.ends_at(verify.tokens()[parent])));
+                states.push(store(extend(states[parent.map_or(0, |parent| parent + 1)], *token)));
+            }
+            let sample = |state| Sampled { token: next_token(state), ..Sampled::default() };
+            let sampled = sampler.map_or(Vec::new(), |_| states.into_iter().map(sample).collect());
             samples.push(Ok(sampled));
         }
         assert!(rows <= self.scheduler.config.max_step_tokens);
         let time = Duration::from_secs_f64((self.cost)(Pass { rows, ..plan.pass() }));
-        self.scheduler.commit(plan, samples, time);
+        for SlotMove { group, from, to } in self.scheduler.commit(plan, samples, time) {
+            let state = self.kv[group][&from];
+            self.kv[group].insert(to, state);
+            self.moved[group] += 1;
+        }
     }
 
     /// Steps until idle, and returns all outputs.
@@ -222,6 +263,26 @@ impl Node {
         assert!(self.scheduler.cache.reservations() == 0);
         let Load { running, waiting, kv, draft } = self.scheduler.load();
         assert_eq!((running, waiting, kv.used.0, draft.kv.used.0), (0, 0, 0, 0));
+    }
+}
+
+/// Adds up to so many candidates after a node that has this `state`, and more after those down to this `depth`.
+/// The right token is mostly the first, and sometimes a later one.
+fn propose(
+    rng: &mut Rng,
+    tree: &mut DraftTree,
+    parent: Option<usize>,
+    state: u64,
+    branches: usize,
+    depth: usize,
+) {
+    let right = [0, 0, 0, 0, 0, 0, 1, 1, 2, 3, 4][rng.usize(..if branches == 1 { 8 } else { 11 })];
+    for rank in 0..if rng.u8(..8) == 0 { 1 } else { branches } {
+        let token = TokenId((next_token(state).0 + 61 + rank as u32 - right) % 61);
+        let node = tree.push(parent, token, rng.f64() / (1 + rank) as f64);
+        if depth > 1 && rank < 2 {
+            propose(rng, tree, Some(node), extend(state, token), branches, depth - 1);
+        }
     }
 }
 
@@ -252,7 +313,9 @@ fn draft_model(blocks: usize, context: usize) -> Option<Drafter> {
         context,
         is_stepwise: true,
         reads_states: false,
+        block: 1,
         length: DraftLength::Fixed(4),
+        branches: 1,
     })
 }
 
@@ -275,16 +338,18 @@ fn import(node: &mut Node, request: &Request, handoff: &Handoff, rng: &mut Rng) 
 fn under_random_arrivals_imports_and_cancels_every_answer_is_right_and_no_block_leaks() {
     let mut seen = Vec::new();
     let mut found = [0; 2];
-    for seed in 0..240 {
+    let mut moved = [0; 3];
+    for seed in 0..300 {
         let rng = &mut Rng::with_seed(seed);
         let mut drafter =
             draft_model(rng.usize(1..12), rng.usize(20..150)).filter(|_| rng.u8(..4) > 0);
         if let Some(drafter) = &mut drafter {
             drafter.reads_states = seed >= 150;
-            if rng.bool() {
-                drafter.is_stepwise = rng.bool();
-                drafter.length = DraftLength::Auto;
-            }
+            drafter.block = if seed >= 250 { rng.usize(2..6) } else { 1 };
+            drafter.is_stepwise = rng.bool();
+            drafter.length =
+                if rng.bool() { DraftLength::Auto } else { DraftLength::Fixed(rng.usize(1..20)) };
+            drafter.branches = rng.usize(1..=MAX_BRANCHES);
         }
         let mut node = Node::new(rng.usize(8..16), rng.usize(1..50), drafter);
         let mut open: BTreeMap<SeqId, (Request, Vec<TokenId>)> = BTreeMap::new();
@@ -297,8 +362,9 @@ fn under_random_arrivals_imports_and_cancels_every_answer_is_right_and_no_block_
                 let seq = SeqId(tick);
                 let request = request(tokens, rng.usize(1..64));
                 let priority = if seed % 2 == 0 { 0 } else { rng.i32(-1..2) };
+                let handling = Handling { priority, ..request.handling };
                 let request =
-                    Request { handling: Handling { priority, ..request.handling }, ..request };
+                    Request { handling, grammar: rng.bool().then(String::new), ..request };
                 node.scheduler.generate(seq, request.clone(), rng.bool());
                 open.insert(seq, (request, Vec::new()));
             }
@@ -339,7 +405,15 @@ fn under_random_arrivals_imports_and_cancels_every_answer_is_right_and_no_block_
         node.assert_idle();
         seen.push(node.scheduler.totals());
         found = [0, 1].map(|kind| found[kind] + node.found[kind]);
+        for (group, CacheGroup { retention, .. }) in node.scheduler.groups().iter() {
+            moved[match retention {
+                Retention::BestEffort(_) => 1,
+                Retention::Alongside(_) => 2,
+                _ => 0,
+            }] += node.moved[group];
+        }
     }
+    assert!(moved.iter().all(|moved| *moved > 100), "{moved:?}");
     assert!(found[0] > 1000 && found[1] > 100, "{found:?}");
     let sum = |field: fn(&Totals) -> u64| seen.iter().map(field).sum::<u64>();
     assert!(sum(|t| t.preemptions) > 100 && sum(|t| t.cached_tokens) > 1000);
@@ -443,7 +517,7 @@ fn logits_that_are_not_finite_fail_the_request() {
     node.scheduler.generate(SeqId(0), request(prompt(20, 0), 5), false);
     let plan = node.scheduler.schedule().unwrap();
     let broken = Sampled { logprob: f32::NAN, ..Sampled::default() };
-    node.scheduler.commit(plan, vec![Ok(vec![broken])], Duration::ZERO);
+    assert_eq!(node.scheduler.commit(plan, vec![Ok(vec![broken])], Duration::ZERO), []);
     assert_eq!(node.settle(), [(SeqId(0), Output::Failed(Failure::NonFiniteLogits))]);
     assert_eq!(node.scheduler.load().kv.free, Blocks(8));
 }

@@ -60,45 +60,59 @@ impl SmallModel {
         }
     }
 
-    fn draft(&mut self, work: &DraftWork<'_>) -> DraftTree {
-        let DraftWork { chunk, draft_tokens, propose, sampler, states } = *work;
+    fn draft(&mut self, work: &DraftWork<'_>) -> Vec<DraftTree> {
+        let DraftWork { chunk, sampler, states, .. } = *work;
         let ProposerSpec { group, input_group, .. } = self.proposer.unwrap();
         let shift = usize::from(input_group.is_some());
-        let known = [&self.tokens[&chunk.seq], draft_tokens].concat();
-        let mut tokens = [&known[..chunk.start], chunk.tokens].concat();
-        let mut state = State(self.revision.into());
-        let mut tree = DraftTree::default();
-        let mut position = 0;
-        while let Some(&token) = tokens.get(position) {
+        let mut root = State(self.revision.into());
+        for (position, token) in self.tokens[&chunk.seq][..chunk.end()].iter().enumerate() {
             match position.checked_sub(chunk.start).and_then(|row| states.blocks.get(row)) {
                 Some(Some(block)) => {
                     let page = self.pools[input_group.unwrap()].0[block.index()][0];
-                    assert_eq!(
-                        page[(position - 1) % BLOCK_TOKENS],
-                        state.0,
-                        "a wrong hidden state"
-                    );
+                    assert_eq!(page[(position - 1) % BLOCK_TOKENS], root.0, "a wrong hidden state");
                     self.states_read += 1;
                 }
                 Some(None) => self.states_missing += 1,
                 None => {}
             }
             for (layer, kv) in
-                state.read(token).into_iter().enumerate().filter(|_| position >= shift)
+                root.read(*token).into_iter().enumerate().filter(|_| position >= shift)
             {
                 let slot = self.pools[group].slot(chunk.blocks, position - shift, layer);
                 assert!(position >= chunk.start || *slot == kv, "wrong KV in the draft");
                 *slot = kv;
             }
-            position += 1;
-            if position == tokens.len() && tree.len() < propose {
-                let token =
-                    if self.rng.u8(..4) == 0 { TokenId(1) } else { state.sample(sampler.key) };
-                tree.push(tree.last(), token, 0.75);
-                tokens.extend((tree.len() < propose).then_some(token));
-            }
         }
-        tree
+        let mut read = work.read.clone();
+        let mut trees = Vec::new();
+        for expansion in 0..work.expansions() {
+            if let Some(later) = expansion.checked_sub(work.expand.len()) {
+                read.push(
+                    work.node(work.later[later].parent),
+                    work.later[later].token(&trees),
+                    1.0,
+                );
+            }
+            let mut state = root;
+            for node in read.path(work.node(expansion)) {
+                for (layer, kv) in state.read(read.tokens()[node]).into_iter().enumerate() {
+                    let slot =
+                        self.pools[group].slot(chunk.blocks, chunk.end() + node - shift, layer);
+                    assert!(
+                        node >= work.first_unread || *slot == kv,
+                        "wrong KV in the draft's tree"
+                    );
+                    *slot = kv;
+                }
+            }
+            let mut tokens = [state.sample(sampler.key), TokenId(61)];
+            tokens.rotate_left(usize::from(self.rng.u8(..4) == 0));
+            let mut tree = DraftTree::default();
+            tree.push(None, tokens[0], 0.75);
+            tree.push(None, tokens[1], 0.25);
+            trees.push(tree);
+        }
+        trees
     }
 
     /// Computes from the KV in the pool, and never from the tokens before the chunk.
@@ -112,19 +126,26 @@ impl SmallModel {
                 state.take(*self.pools[GroupId::PRIMARY].slot(chunk.blocks, position, layer));
             }
         }
-        let mut sampled = Vec::new();
-        for (token, position) in chunk.tokens.iter().chain(*verify).zip(chunk.start..) {
+        let mut places = chunk.start..;
+        let mut read = |mut state: State, token: &TokenId| {
+            let place = places.next().unwrap();
             for (layer, kv) in state.read(*token).into_iter().enumerate() {
-                *self.pools[GroupId::PRIMARY].slot(chunk.blocks, position, layer) = kv;
+                *self.pools[GroupId::PRIMARY].slot(chunk.blocks, place, layer) = kv;
             }
             if let Some(group) = self.states_group() {
-                *self.pools[group].slot(chunk.blocks, position, 0) = state.0;
+                *self.pools[group].slot(chunk.blocks, place, 0) = state.0;
             }
-            if let Some(sampler) = sampler.filter(|_| position + 1 >= chunk.end()) {
-                sampled.push(Sampled { token: state.sample(sampler.key), ..Sampled::default() });
-            }
+            state
+        };
+        let mut states = vec![chunk.tokens.iter().fold(state, &mut read)];
+        for (token, parent) in verify.tokens().iter().zip(verify.parents()) {
+            states.push(read(states[parent.map_or(0, |parent| parent + 1)], token));
         }
-        sampled
+        let Some(sampler) = sampler else { return Vec::new() };
+        states
+            .iter()
+            .map(|state| Sampled { token: state.sample(sampler.key), ..Sampled::default() })
+            .collect()
     }
 
     fn states_group(&self) -> Option<GroupId> {
@@ -169,6 +190,16 @@ impl Executor for SmallModel {
         (1..LAYERS).for_each(|layer| on_layer(GroupId::PRIMARY, layer));
         self.states_group().into_iter().for_each(|group| on_layer(group, 0));
         Ok(std::mem::take(&mut self.outputs))
+    }
+
+    fn move_slots(&mut self, moves: &[SlotMove]) -> Result<(), RankFailed> {
+        for SlotMove { group, from, to } in moves {
+            let pool = &mut self.pools[*group];
+            for layer in 0..pool.layers() {
+                pool.0[to.0.index()][layer][to.1] = pool.0[from.0.index()][layer][from.1];
+            }
+        }
+        Ok(())
     }
 
     fn device_time(&self) -> Duration {

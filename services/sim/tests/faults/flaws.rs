@@ -14,7 +14,7 @@ struct Flaw {
     sign: &'static str,
 }
 
-const FLAWS: [Flaw; 10] = [
+const FLAWS: [Flaw; 11] = [
     Flaw {
         name: "keeps its work while a rank hangs",
         file: "core/src/health.rs",
@@ -74,9 +74,16 @@ const FLAWS: [Flaw; 10] = [
     Flaw {
         name: "caches the KV of rejected draft tokens",
         file: "scheduler/src/spec_decode/rounds.rs",
-        right: "entry.drafting.read.min(len + accepted)",
-        wrong: "entry.drafting.read.min(len + came.len())",
+        right: "end += path.len();",
+        wrong: "end += drafting.read_tree.len().min(came.len());",
         sign: "wrong KV in the draft",
+    },
+    Flaw {
+        name: "leaves an accepted path in the slots of its tree",
+        file: "core/src/engine_core.rs",
+        right: "if moves.is_empty() {",
+        wrong: "if moves.iter().all(|slot_move| slot_move.group == GroupId::PRIMARY) {",
+        sign: "wrong",
     },
     Flaw {
         name: "accepts any draft token",

@@ -92,6 +92,7 @@ impl Node {
                 group: GroupId(groups.len() - 1),
                 input_group,
                 context: 999,
+                block: 1,
                 is_stepwise: rng.bool(),
             }
         });
@@ -103,6 +104,8 @@ impl Node {
             proposer,
             uses_ngram: rng.bool(),
             draft_length: if rng.bool() { DraftLength::Auto } else { DraftLength::Fixed(3) },
+            draft_branches: rng.usize(1..3),
+            draft_history: 1 << 14,
             draft_share: [0.1, 0.35, 1.0][rng.usize(..3)],
             end_tokens: vec![END],
             keeps_finished: false,

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use anyhow::{Context, bail};
-use tandem_domain::{Blocks, DEFAULT_DRAFT_SHARE, Request, SeqId, TokenId};
+use tandem_domain::{Blocks, DEFAULT_DRAFT_SHARE, MAX_BRANCHES, Request, SeqId, TokenId};
 use tandem_engine::{Draft, LoadedModels};
 use tandem_kernels::cpu::Cpu;
 use tandem_kv_cache::Handoff;
@@ -13,7 +13,13 @@ use tandem_model::Model;
 use tandem_node::{DraftLength, Engine, Settings};
 use tandem_scheduler::{Imported, Output};
 
-const SETTINGS: Settings = Settings::untimed(Blocks(2048), 512, 1);
+/// A node's defaults, but with no history of requests, since benchmarks repeat theirs.
+pub const SETTINGS: Settings = Settings {
+    draft_length: DraftLength::Auto,
+    draft_branches: MAX_BRANCHES,
+    draft_share: DEFAULT_DRAFT_SHARE,
+    ..Settings::untimed(Blocks(2048), 512, 1)
+};
 
 /// Holds the KV of some prompts, for target and draft.
 pub struct Donor {
@@ -23,7 +29,7 @@ pub struct Donor {
 
 impl Donor {
     pub fn new(loaded: &LoadedModels<Cpu>, requests: &[Request]) -> anyhow::Result<Self> {
-        let mut engine = SETTINGS.engine(loaded)?;
+        let mut engine = Settings { draft_share: 1.0, ..SETTINGS }.engine(loaded)?;
         let mut handoffs = BTreeMap::new();
         for (request, seq) in requests.iter().zip(0..) {
             engine.scheduler.export(SeqId(seq), request.prompt.clone(), request.handling, seq);
@@ -95,7 +101,18 @@ impl Contender {
         draft: Draft<Arc<Model<Cpu>>>,
         draft_length: DraftLength,
     ) -> anyhow::Result<Self> {
-        let settings = Settings { draft_length, draft_share: DEFAULT_DRAFT_SHARE, ..SETTINGS };
+        let settings =
+            Settings { draft_length, draft_branches: draft_length.usual_branches(), ..SETTINGS };
+        Self::with(name, cpu, target, draft, settings)
+    }
+
+    pub fn with(
+        name: impl ToString,
+        cpu: &Cpu,
+        target: &Arc<Model<Cpu>>,
+        draft: Draft<Arc<Model<Cpu>>>,
+        settings: Settings,
+    ) -> anyhow::Result<Self> {
         let engine =
             settings.engine(&LoadedModels::new(vec![cpu.clone()], Arc::clone(target), draft))?;
         let (texts, running, tokens, seconds) = Default::default();

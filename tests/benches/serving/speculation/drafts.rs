@@ -5,7 +5,7 @@ use std::time::Instant;
 
 use tandem_checkpoint::Quantize::{Int4, Int8};
 use tandem_domain::{BlockId, Blocks, Chunk, NoiseKey, Sampled, Sampler, Sampling, SeqId};
-use tandem_domain::{TargetWork, TokenId};
+use tandem_domain::{DraftTree, TargetWork, TokenId};
 use tandem_engine::{Draft, LoadedModels, ModelRunner};
 use tandem_kernels::cpu::Cpu;
 use tandem_model::Model;
@@ -42,12 +42,16 @@ fn follow(
     let mut times = Vec::new();
     for (prompt, answer) in texts {
         let chunk = Chunk::new(SeqId(0), 0, prompt, blocks);
-        let work = [TargetWork::new(chunk, answer, Some(Sampler { top_logprobs: 2, ..sampler }))];
+        let chain = &DraftTree::chain(answer);
+        let work = [TargetWork::new(chunk, chain, Some(Sampler { top_logprobs: 2, ..sampler }))];
         draft_tokens.extend(answer.iter().copied().zip(runner::verify(&mut engine, &work)));
         for _ in 0..5 {
             let chunk = Chunk { start: prompt.len(), tokens: &answer[..1], ..chunk };
             let began = Instant::now();
-            runner::verify(&mut engine, &[TargetWork::new(chunk, &[], Some(sampler))]);
+            runner::verify(
+                &mut engine,
+                &[TargetWork::new(chunk, DraftTree::empty(), Some(sampler))],
+            );
             times.push(began.elapsed().as_secs_f64());
         }
     }
