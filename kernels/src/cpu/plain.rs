@@ -18,6 +18,10 @@ use crate::{DeviceError, Dtype};
 /// prefetched stay in the second-level cache while all tiles of a band visit them.
 const SLAB_BYTES: usize = 64 << 10;
 
+/// With up to so many tiles, few passes share a slab, and smaller ones stay in the nearest cache.
+const FEW_TILES: usize = 2;
+const SMALL_SLAB_BYTES: usize = 16 << 10;
+
 /// Outputs of one precision.
 pub struct Plain {
     dtype: Dtype,
@@ -94,10 +98,10 @@ impl Plain {
         let words = tile::words_in_group::<S>(self.dtype);
         let groups = self.groups();
         let dtype = self.dtype;
-        let slab_groups =
-            groups.div_ceil((groups * PLANES * group_bytes(dtype)).div_ceil(SLAB_BYTES));
         let tiles = sums.len().div_ceil(tiling.tile_rows);
         let passes = tiles * tile::passes::<S>(tiling.tile_rows);
+        let slab_bytes = if passes > 1 && tiles <= FEW_TILES { SMALL_SLAB_BYTES } else { SLAB_BYTES };
+        let slab_groups = groups.div_ceil((groups * PLANES * group_bytes(dtype)).div_ceil(slab_bytes));
         let pace = pair_bytes(dtype).div_ceil(passes);
         for first in (0..groups).step_by(slab_groups) {
             let weights = self.planes(panel, first..groups.min(first + slab_groups));

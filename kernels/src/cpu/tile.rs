@@ -1,5 +1,7 @@
 //! The innermost loop of a GEMM: a few rows of activations times a stretch of one panel.
 
+#![allow(clippy::needless_range_loop, reason = "indices name the registers of a tile")]
+
 use std::sync::atomic::{Ordering, compiler_fence};
 
 use super::layout::{GROUP, PLANES, group_bytes, pair_bytes};
@@ -105,10 +107,12 @@ fn run<S: Simd, F: Format, const ROWS: usize, const HALVES: usize>(
             let words = words_in_group::<S>(F::DTYPE);
             let pair_bytes = pair_bytes(F::DTYPE);
             let group_bytes = group_bytes(F::DTYPE);
+            let first = if HALVES == 2 { 0 } else { first & 1 };
             let mut sums = [[simd.splat(0.0); HALVES]; ROWS];
-            for (sums, stored) in sums.iter_mut().zip(&*tile.sums) {
-                for (half, sum) in sums.iter_mut().enumerate() {
-                    *sum = simd.load(&stored[first + half]);
+            let stored = &mut tile.sums[..ROWS];
+            for row in 0..ROWS {
+                for half in 0..HALVES {
+                    sums[row][half] = simd.load(&stored[row][first + half]);
                 }
             }
             let planes = tile.weights;
@@ -118,22 +122,31 @@ fn run<S: Simd, F: Format, const ROWS: usize, const HALVES: usize>(
             for (group, x) in (0..groups).zip(tile.activations.chunks_exact(ROWS * words)) {
                 for round in 0..GROUP / 2 / PLANES {
                     let at = group * group_bytes + round * pair_bytes;
-                    for (index, plane) in planes.iter().enumerate() {
-                        for line in (0..pair_bytes).step_by(64) {
-                            prefetch(plane.as_ptr().wrapping_add(offset + line));
-                        }
-                        // SAFETY: the pair lies within its group, which every plane has.
-                        let weights = unsafe { plane.get_unchecked(at..at + pair_bytes) };
-                        let pair = round * PLANES + index;
-                        add_pair::<S, F, ROWS, HALVES>(simd, x, pair, weights, first, &mut sums);
+                    // SAFETY: the round's first word lies within the first row.
+                    let x = unsafe { x.get_unchecked(round * words / (GROUP / 2 / PLANES)..) };
+                    // The compiler would leave a tall tile's loop over the planes rolled.
+                    macro_rules! each_plane {
+                        ($($index:literal)*) => {$(
+                            for line in (0..pair_bytes * HALVES / 2).step_by(64) {
+                                prefetch(planes[$index].as_ptr().wrapping_add(offset + line));
+                            }
+                            // SAFETY: the pair lies within its group, which every plane has, and `x` has
+                            // the round's pairs for each row.
+                            unsafe {
+                                let weights = planes[$index].get_unchecked(at..at + pair_bytes);
+                                add_pair::<S, F, ROWS, HALVES>(simd, x, $index, weights, first, &mut sums);
+                            }
+                        )*};
                     }
+                    const { assert!(PLANES == 4) };
+                    each_plane!(0 1 2 3);
                     offset += pace;
                 }
             }
             tile.lookahead.offset = offset;
-            for (sums, stored) in sums.iter().zip(&mut *tile.sums) {
-                for (half, sum) in sums.iter().enumerate() {
-                    simd.store(*sum, &mut stored[first + half]);
+            for row in 0..ROWS {
+                for half in 0..HALVES {
+                    simd.store(sums[row][half], &mut stored[row][first + half]);
                 }
             }
         },
@@ -141,8 +154,11 @@ fn run<S: Simd, F: Format, const ROWS: usize, const HALVES: usize>(
 }
 
 /// Adds the products of one pair of inputs: the odd one, then the even one.
+///
+/// # Safety
+/// `x` has that pair's words for each row.
 #[inline(always)]
-fn add_pair<S: Simd, F: Format, const ROWS: usize, const HALVES: usize>(
+unsafe fn add_pair<S: Simd, F: Format, const ROWS: usize, const HALVES: usize>(
     simd: S,
     x: &[f32],
     pair: usize,
@@ -153,10 +169,8 @@ fn add_pair<S: Simd, F: Format, const ROWS: usize, const HALVES: usize>(
     let words = words_in_group::<S>(F::DTYPE);
     let is_paired = words < GROUP;
     for parity in [1, 0].into_iter().take(if is_paired { 1 } else { 2 }) {
-        if !S::WIDE {
-            // Keeps the compiler from holding loaded weights over, which would spill the sums.
-            compiler_fence(Ordering::SeqCst);
-        }
+        // Keeps the compiler from holding loaded weights over, which would spill the sums.
+        compiler_fence(Ordering::SeqCst);
         let mut w = [simd.splat(0.0); HALVES];
         for (half, w) in w.iter_mut().enumerate() {
             let half = (first + half) & 1;
@@ -170,13 +184,14 @@ fn add_pair<S: Simd, F: Format, const ROWS: usize, const HALVES: usize>(
         }
         let word = if is_paired { pair } else { 2 * pair + parity };
         for (row, sums) in sums.iter_mut().enumerate() {
-            let x = simd.splat(x[row * words + word]);
+            // SAFETY: the caller vouches for it. A check here would take a fifth of the loop's instructions.
+            let x = simd.splat(unsafe { *x.get_unchecked(row * words + word) });
             for (sum, w) in sums.iter_mut().zip(w) {
-                *sum = match F::DTYPE {
+                *sum = simd.pin(match F::DTYPE {
                     Dtype::Bf16 if is_paired => simd.dot_pairs(w, x, *sum),
                     Dtype::Bf16 => simd.fma_exact(w, x, *sum),
                     Dtype::F16 | Dtype::F32 => simd.fma(w, x, *sum),
-                };
+                });
             }
         }
     }

@@ -17,6 +17,9 @@ use crate::quant::{BLOCK, Code, Factor, Number, Part, quantize_inputs, unrotate}
 /// From so many short tiles on, it pays to take four-bit codes apart once for all of them.
 const MANY_TILES: usize = 8;
 
+/// The most blocks in a slab that is passed over only once, so that only its factors have to stay in a cache.
+const LONG_SLAB: usize = 2 * SLAB;
+
 impl Panels for Quantized {
     fn fill(&mut self, pool: &Pool, first: usize, source: &Source<'_>) {
         self.fill_panels(pool, first, source);
@@ -116,13 +119,15 @@ impl Quantized {
         let passes = tiles * tile::passes::<S>(tiling.tile_rows);
         let pace = if passes == 1 { plane } else { plane.div_ceil(passes) };
         let factors = Factors { simd: simd.floats(), weight: self, bytes: streams[FACTORS] };
-        let mut scales = [MaybeUninit::uninit(); 2 * SLAB];
-        let mut offsets = [MaybeUninit::uninit(); SLAB];
+        let factor_pace = streams[FACTORS].len().div_ceil(blocks);
+        let slab = if passes == 1 { LONG_SLAB } else { self.slab };
+        let mut scales = [MaybeUninit::uninit(); 2 * LONG_SLAB];
+        let mut offsets = [MaybeUninit::uninit(); LONG_SLAB];
         let is_widened = scheme.code == Code::U4 && tiles >= MANY_TILES && !S::F::WIDE;
         let mut widened = UnpackedSlab([[MaybeUninit::uninit(); SLAB]; PLANES]);
         let mut first = 0;
         while first < blocks {
-            let count = self.slab.min(blocks - first);
+            let count = slab.min(blocks - first);
             let scales = factors.scales(first * BLOCK, &mut scales[..count * runs]);
             let offsets = &mut offsets[..if scheme.has_offset() { count } else { 0 }];
             let offsets = factors.offsets(first * BLOCK, scales, offsets);
@@ -130,6 +135,7 @@ impl Quantized {
                 std::array::from_fn(|index| &streams[index][first * plane..][..count * plane]);
             let planes = if is_widened { widened.fill(stored) } else { stored };
             let high = &streams[HIGH][first * high..][..count * high];
+            let next_factors = (streams[FACTORS].as_ptr_range().end.wrapping_add(first * factor_pace), factor_pace);
             let mut rest = &mut *sums;
             let mut packed = packed;
             let mut offset = if passes == 1 { NEAR } else { count * plane };
@@ -148,7 +154,7 @@ impl Quantized {
                     }
                     lookahead = Lookahead { offset: 0, pace: 0 };
                 }
-                let tile = Tile { inputs, planes, high, scales, offsets, sums, lookahead };
+                let tile = Tile { inputs, planes, high, scales, offsets, sums, lookahead, next_factors };
                 tile::multiply(simd, scheme, is_widened, tile);
             }
             first += count;
@@ -268,7 +274,7 @@ impl<S: Simd> Factors<'_, S> {
     }
 
     /// Calls `take` with each of `all` and the factor of its inputs, which are `step` apart from
-    /// `first` on, if the scheme has that part. It also asks for the next panel's.
+    /// `first` on, if the scheme has that part.
     #[inline(always)]
     fn each<T>(
         &self,
@@ -290,9 +296,6 @@ impl<S: Simd> Factors<'_, S> {
                     let mut values = [[0.0; LANES]; 2];
                     let at = ((first + index * step) >> span.trailing_zeros()) * size;
                     let bytes = &column[at..at + size];
-                    (0..size).step_by(64).for_each(|at| {
-                        prefetch(bytes.as_ptr().wrapping_add(self.bytes.len() + at))
-                    });
                     for half in 0..2 {
                         let $from = &vector(bytes, half);
                         simd.store($load, &mut values[half]);

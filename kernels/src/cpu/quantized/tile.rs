@@ -44,6 +44,8 @@ pub struct Tile<'a> {
     pub sums: &'a mut [Sums],
     /// Its pace is for each block.
     pub lookahead: Lookahead,
+    /// Where the next panel's factors are prefetched from, and how many bytes of them with each block.
+    pub next_factors: (*const u8, usize),
 }
 
 /// The most rows whose sums fit in registers.
@@ -128,6 +130,7 @@ fn run<S: Integers, K: Kind, const ROWS: usize, const HALVES: usize>(
             let floats = simd.floats();
             let Tile { inputs, planes, high: highs, scales, offsets, lookahead, .. } = *tile;
             let mut ahead = lookahead.offset;
+            let (mut next_factors, factor_pace) = tile.next_factors;
             let count = scales.len() / K::RUNS;
             assert!(
                 planes.iter().all(|bytes| bytes.len() == count * plane)
@@ -141,6 +144,11 @@ fn run<S: Integers, K: Kind, const ROWS: usize, const HALVES: usize>(
                 for line in (0..high * HALVES / 2).step_by(64) {
                     prefetch(highs.as_ptr().wrapping_add(ahead * high / plane + line));
                 }
+                prefetch(next_factors);
+                if factor_pace > 64 {
+                    prefetch(next_factors.wrapping_add(64));
+                }
+                next_factors = next_factors.wrapping_add(factor_pace);
                 // SAFETY: there are `count` blocks, by the scales and the assertion.
                 let block = unsafe {
                     let planes = std::array::from_fn(|at| {

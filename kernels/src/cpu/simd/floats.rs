@@ -31,6 +31,12 @@ pub trait Simd: Copy {
     /// `a * b + c`, rounded once.
     fn fma(self, a: Self::V, b: Self::V, c: Self::V) -> Self::V;
 
+    /// Makes the compiler finish a sum here. It would else put that off, and spill its terms.
+    #[inline(always)]
+    fn pin(self, sum: Self::V) -> Self::V {
+        sum
+    }
+
     /// [`Simd::fma`] for factors whose product is exact, so that fusing makes no difference.
     #[inline(always)]
     fn fma_exact(self, a: Self::V, b: Self::V, c: Self::V) -> Self::V {

@@ -55,6 +55,15 @@ fn with_avx512_bf16<R>(work: impl FnOnce() -> R) -> R {
     work()
 }
 
+/// As [`pinned`], for AVX-512.
+#[inline]
+#[target_feature(enable = "avx512f")]
+fn pinned_wide(mut sum: __m512) -> __m512 {
+    // SAFETY: there is no instruction.
+    unsafe { std::arch::asm!("/* {0} */", inout(zmm_reg) sum, options(nomem, nostack, preserves_flags)) };
+    sum
+}
+
 impl<const DOT: bool> Simd for Zmm<DOT> {
     type V = __m512;
     const WIDE: bool = true;
@@ -84,6 +93,7 @@ impl<const DOT: bool> Simd for Zmm<DOT> {
             _mm512_cvtepi32_ps(_mm512_cvtepu8_epi32(_mm_loadu_si128(from.as_ptr().cast())))
         }
         fn load_e4m3(from: &[u8; LANES]) -> __m512 { _mm512_cvtph_ps(e4m3_as_f16(from)) }
+        fn pin(sum: __m512) -> __m512 { pinned_wide(sum) }
         fn mul(a: __m512, b: __m512) -> __m512 { _mm512_mul_ps(a, b) }
         fn odd(pairs: __m512) -> __m512 {
             _mm512_and_ps(pairs, _mm512_castsi512_ps(_mm512_set1_epi32(!0xffff)))
@@ -124,6 +134,17 @@ impl Avx2 {
 #[target_feature(enable = "avx2,fma,f16c")]
 fn with_avx2<R>(work: impl FnOnce() -> R) -> R {
     work()
+}
+
+/// Hides a sum from the compiler, which would else put off all additions and spill their terms.
+#[inline]
+#[target_feature(enable = "avx2")]
+pub fn pinned(mut sum: __m256i) -> __m256i {
+    // SAFETY: there is no instruction.
+    unsafe {
+        std::arch::asm!("/* {0} */", inout(ymm_reg) sum, options(nomem, nostack, preserves_flags))
+    };
+    sum
 }
 
 /// Evaluates `$half` with `$i` as 0, then as 1.
@@ -179,6 +200,7 @@ impl Simd for Avx2 {
             let both = e4m3_as_f16(from);
             [_mm256_cvtph_ps(_mm256_castsi256_si128(both)), _mm256_cvtph_ps(_mm256_extracti128_si256::<1>(both))]
         }
+        fn pin(sum: Self::V) -> Self::V { halves!(|i| _mm256_castsi256_ps(pinned(_mm256_castps_si256(sum[i])))) }
         fn mul(a: Self::V, b: Self::V) -> Self::V { halves!(|i| _mm256_mul_ps(a[i], b[i])) }
         fn odd(pairs: Self::V) -> Self::V {
             halves!(|i| _mm256_and_ps(pairs[i], _mm256_castsi256_ps(_mm256_set1_epi32(!0xffff))))

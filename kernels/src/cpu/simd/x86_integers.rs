@@ -3,7 +3,7 @@
 use std::arch::x86_64::*;
 
 use super::integers::{Integers, Reach};
-use super::x86::{Avx2, Avx512, halves, intrinsics};
+use super::x86::{Avx2, Avx512, halves, intrinsics, pinned};
 
 /// AVX-512 with VNNI.
 #[derive(Clone, Copy)]
@@ -67,17 +67,6 @@ impl<const VNNI: bool> Ymm<VNNI> {
 #[target_feature(enable = "avx2,fma,f16c,avxvnni")]
 fn with_vnni<R>(work: impl FnOnce() -> R) -> R {
     work()
-}
-
-/// Hides a sum from the compiler, which would else put off all additions and spill their terms.
-#[inline]
-#[target_feature(enable = "avx2")]
-fn pinned(mut sum: __m256i) -> __m256i {
-    // SAFETY: there is no instruction.
-    unsafe {
-        std::arch::asm!("/* {0} */", inout(ymm_reg) sum, options(nomem, nostack, preserves_flags))
-    };
-    sum
 }
 
 impl<const VNNI: bool> Integers for Ymm<VNNI> {
