@@ -96,6 +96,13 @@ pub fn quantized_expert_cases(rotates: bool) -> Vec<Case> {
     experts::quantized_cases(rotates).into_iter().map(Case::Experts).chain(others).collect()
 }
 
+/// Rotated weights of five bits, whose sums fill 16 bits to the brim.
+pub fn five_bit_cases(rotates: bool) -> Vec<Case> {
+    let format = Format::Quantized(own_scheme(Code::U5, rotates));
+    let shapes = [(1, 64, 40), (5, 165, 17), (11, 1100, 33)];
+    shapes.map(|(rows, inputs, outputs)| Case::Gemms { format, rows, inputs, outputs }).into()
+}
+
 /// For a backend whose KV has eight bits.
 pub fn quantized_cases(rotates: bool) -> Vec<Case> {
     let rotated = rotates.then(|| own_scheme(Code::U8, true));

@@ -68,6 +68,7 @@ impl ModelFlags {
         let draft = if drafts { self.draft.as_deref().unwrap_or("DRAFT") } else { "none" };
         let quantize = self.storage.quantize.map(|quantize| match quantize {
             Quantize::Int8 => "int8",
+            Quantize::Int5 => "int5",
             Quantize::Int4 => "int4",
         });
         let kv = (self.storage.kv == KvDtype::Int8).then_some("int8");

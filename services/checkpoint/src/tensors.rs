@@ -20,6 +20,8 @@ use crate::source::damaged;
 pub enum Quantize {
     /// Eight bits for each weight, and a scale for each 32.
     Int8,
+    /// Five bits for each weight, or six in the output layer, and a scale for each 32.
+    Int5,
     /// Four bits for each weight, or six in the output layer, and a scale for each 32.
     Int4,
 }
@@ -44,7 +46,8 @@ impl Quantize {
             _ if wanted.shape.len() != 2 => return None,
             (_, Purpose::Router) => return None,
             (Self::Int8, _) => Code::U8,
-            (Self::Int4, Purpose::Logits) => Code::U6,
+            (Self::Int5 | Self::Int4, Purpose::Logits) => Code::U6,
+            (Self::Int5, _) => Code::U5,
             (Self::Int4, _) => Code::U4,
         };
         let is_small =
@@ -267,8 +270,8 @@ impl Tensors {
             return Ok(Format::Plain(Dtype::F32));
         }
         let code = self.quantize.and_then(|quantize| quantize.code(wanted, stored));
-        // With fewer bits, rotation loses more on a block's largest weights than it gains on inputs.
-        let own = |code| Format::Quantized(own_scheme(code, rotates && code == Code::U8));
+        // With four bits, rotation loses more on a block's largest weights than it gains on inputs.
+        let own = |code| Format::Quantized(own_scheme(code, rotates && matches!(code, Code::U8 | Code::U5)));
         Ok(code.map_or(stored, own))
     }
 

@@ -53,8 +53,10 @@ pub async fn run<O: Observer>(
     };
     let model = args.model.as_deref();
     let draft = args.draft.as_deref().or(Some("lookup"));
+    let devices = devices::open(&args.hardware, 1)?.0;
+    let is_on_cpu = matches!(devices, Devices::Cpu(_));
     let (target, before) =
-        load::checkpoints(model, draft, overrides, args.precision, &progress).await?;
+        load::checkpoints(model, draft, overrides, args.precision, is_on_cpu, &progress).await?;
     // Training starts from the draft's own precision, not from the one that it is served at.
     let base = match before.model() {
         Some(draft) => Some(Checkpoint::open(&draft.name, &progress).await?),
@@ -74,7 +76,7 @@ pub async fn run<O: Observer>(
         ByteSize(free)
     );
     let job = Job { args, target, before, recipe, prompts, start };
-    match devices::open(&job.args.hardware, 1)?.0 {
+    match devices {
         Devices::Cpu(cpu) => job.run(cpu, observe).await,
         Devices::Gpus(mut gpus) => job.run(gpus.swap_remove(0), observe).await,
     }
@@ -114,7 +116,8 @@ impl Job<'_> {
             })
         })?;
 
-        let after = Checkpoint::open_with(&args.out, &args.precision.of_draft(), &quiet()).await?;
+        let of_draft = args.precision.of_draft(backend.identity().is_none());
+        let after = Checkpoint::open_with(&args.out, &of_draft, &quiet()).await?;
         // Removing the samples takes a moment too.
         let until = (time - trial_time / 20.0).min(folder.seconds() + trial_time);
         let mut loaded_models = Vec::new();

@@ -3,7 +3,7 @@
 
 use std::time::Instant;
 
-use tandem_domain::{Blocks, DEFAULT_DRAFT_SHARE, SeqId};
+use tandem_domain::{Blocks, DEFAULT_DRAFT_SHARE, MAX_BRANCHES, SeqId};
 use tandem_engine::LoadedModels;
 use tandem_kernels::Ops;
 use tandem_node::{DraftLength, Engine, Output, Settings};
@@ -61,7 +61,7 @@ pub fn run<B: Ops>(
 ) -> anyhow::Result<Vec<Figures>> {
     let usual = Settings::untimed(Blocks::covering(prompts.longest), ROWS, 1);
     let settings =
-        Settings { draft_length: DraftLength::Auto, draft_share: DEFAULT_DRAFT_SHARE, ..usual };
+        Settings { draft_length: DraftLength::Auto, draft_branches: MAX_BRANCHES, draft_share: DEFAULT_DRAFT_SHARE, ..usual };
     let mut candidates = Vec::new();
     for loaded in loaded_models {
         let engine = settings.engine(loaded)?;

@@ -51,6 +51,7 @@ pub async fn run(args: &Doctor, path: &Path) -> anyhow::Result<()> {
         draft,
         Overrides::default(),
         args.precision,
+        matches!(devices, Devices::Cpu(_)),
         &progress::reporter(),
     )
     .await?;

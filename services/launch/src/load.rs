@@ -66,6 +66,7 @@ async fn start_on<B: Ops>(
         args.draft.as_deref(),
         overrides,
         args.precision,
+        backends[0].identity().is_none(),
         &progress,
     )
     .await?;
@@ -160,11 +161,12 @@ pub async fn checkpoints(
     draft: Option<&str>,
     overrides: Overrides,
     precision: Precision,
+    is_on_cpu: bool,
     progress: &Progress,
 ) -> anyhow::Result<(Checkpoint, Draft<Checkpoint>)> {
     let default_draft = if model.is_some() { "lookup" } else { DEFAULT_DRAFT };
     let overrides = &Overrides { quantize: precision.weights(), ..overrides };
-    let of_draft = precision.of_draft();
+    let of_draft = precision.of_draft(is_on_cpu);
     // The draft comes first, since a fault in it should not wait for the larger download.
     let draft = match draft.unwrap_or(default_draft) {
         "none" => Draft::None,

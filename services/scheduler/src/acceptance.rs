@@ -24,7 +24,7 @@ const SHORT: f64 = 64.0;
 /// What is assumed of a draft model before its first draft token.
 const USUAL: f64 = 0.7;
 /// The same for how often its token of each later rank comes when its first does not.
-const USUAL_LATER: [f64; MAX_BRANCHES - 1] = [0.45, 0.17, 0.09];
+const USUAL_LATER: [f64; MAX_BRANCHES - 1] = [0.48, 0.19, 0.1];
 
 /// Recent trials, of which older ones count for less.
 #[derive(Clone, Copy, Debug, Default)]

@@ -14,7 +14,7 @@ use crate::Profile;
 pub const OUTPUT_TOKEN: TokenId = TokenId(0);
 
 /// How often each later candidate is right where the first is not, as measured for the default pair of models.
-const LATER_RANKS: [f64; MAX_BRANCHES - 1] = [0.45, 0.17, 0.09];
+const LATER_RANKS: [f64; MAX_BRANCHES - 1] = [0.48, 0.19, 0.1];
 
 pub struct CostModel<'a> {
     profile: &'a Profile,

@@ -203,7 +203,7 @@ impl Planning {
             );
             target.kv_bytes_per_token = size.0;
         }
-        let storage = Storage { quantize: precision.of_draft().quantize, ..storage };
+        let storage = Storage { quantize: precision.of_draft(false).quantize, ..storage };
         let draft = open(self.draft(), models.draft_size, storage).await?;
         let are_named = models.model.is_some() && self.draft().is_some();
         target.check_target(draft.as_ref().filter(|_| are_named))?;
@@ -231,12 +231,8 @@ impl Planning {
     }
 
     fn model_flags(&self) -> ModelFlags {
-        let draft = self.precision.of_draft();
-        let quantize = match draft.quantize {
-            Some(Quantize::Int8) => None,
-            Some(Quantize::Int4) => Some("--draft-quantize=int4".into()),
-            None => Some("--draft-quantize=none".into()),
-        };
+        let draft = self.precision.of_draft(false);
+        let quantize = self.precision.draft_quantize().map(|bits| format!("--draft-quantize={bits}"));
         let vocab = draft.logits.map(|tokens| format!("--draft-vocab={tokens}"));
         ModelFlags {
             model: self.models.model.as_deref().and_then(loadable_name),

@@ -15,6 +15,7 @@ mod ranks;
 mod relay;
 mod report;
 mod router;
+mod rows;
 mod served;
 mod site;
 mod sizing;
@@ -37,10 +38,13 @@ const EXPERTS_TARGET: &str = "ibm-granite/granite-3.1-1b-a400m-instruct";
 #[derive(Clone, Copy, PartialEq, ValueEnum)]
 enum Part {
     Steps,
+    Rows,
     Server,
     Memory,
     Drafts,
     Stack,
+    Trees,
+    Replay,
     Distilled,
     Load,
     Share,
@@ -164,11 +168,14 @@ async fn main() -> anyhow::Result<ExitCode> {
 
     let mut report = report::Report::default();
     let wants = |part| args.only.is_empty() || args.only.contains(&part);
-    if [Part::Steps, Part::Server, Part::Memory].into_iter().any(wants) {
+    if [Part::Steps, Part::Rows, Part::Server, Part::Memory].into_iter().any(wants) {
         println!("{TARGET}");
         let probe = BandwidthProbe::new(2 << 30)?;
         if wants(Part::Steps) {
             steps::run(cpu()?, &probe, args.rounds, &mut report).await?;
+        }
+        if wants(Part::Rows) {
+            rows::run(&cpu()?, &probe, args.rounds, &mut report).await?;
         }
         let setup = served::Setup { cpu: cpu()?, isa, probe, max_tokens: args.max_tokens };
         if wants(Part::Server) {
@@ -189,6 +196,12 @@ async fn main() -> anyhow::Result<ExitCode> {
     }
     if wants(Part::Stack) {
         speculation::drafts::by_precision(&cpu()?, &prompts, args.rounds, &mut report).await?;
+    }
+    if wants(Part::Trees) {
+        speculation::trees::run(&cpu()?, &prompts, args.rounds, &mut report).await?;
+    }
+    if wants(Part::Replay) {
+        speculation::replay::run(&cpu()?, &mut report).await?;
     }
     if wants(Part::Distilled) {
         speculation::distilled::run(&cpu()?, &args.distilled, &prompts, args.rounds, &mut report)

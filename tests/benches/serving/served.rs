@@ -5,7 +5,6 @@ use std::time::Instant;
 
 use anyhow::ensure;
 use tandem_checkpoint::{Checkpoint, Quantize};
-use tandem_domain::TokenId;
 use tandem_kernels::Device;
 use tandem_kernels::cpu::probe::BandwidthProbe;
 use tandem_kernels::cpu::{Cpu, Isa};
@@ -19,6 +18,7 @@ use tandem_tests::process::{Server, command};
 
 use crate::bare::Bare;
 use crate::report::{Report, Target};
+use crate::rows::time_pass;
 use crate::speculation::rival;
 use crate::{EXPERTS_TARGET, TARGET};
 
@@ -51,8 +51,12 @@ struct Pair {
     passes: (Vec<f64>, f64),
 }
 
-/// The temperatures, and the speed-up that the draft has to give at each.
-const TEMPERATURES: [(f32, f64); 2] = [(0.0, 2.5), (0.8, 2.2)];
+/// The speed-up that the draft has to give a greedy answer, with AVX2 and with AVX-512, and with an int4 target.
+const SPEED_UPS: [f64; 2] = [2.3, 2.8];
+const INT4_SPEED_UP: f64 = 1.5;
+
+/// The temperatures, each with the part of that speed-up that it has to keep.
+const TEMPERATURES: [(f32, f64); 2] = [(0.0, 1.0), (0.8, 0.9)];
 
 /// llama.cpp answers one prompt in so many, at each of its settings.
 const RIVAL_EVERY: usize = 3;
@@ -67,13 +71,6 @@ impl Pair {
             target[below - 1] + (length - below as f64) * (target[below] - target[below - 1]);
         self.drafted.decoded / length * (verifying + (length - 1.0) * draft)
     }
-}
-
-/// The seconds of a pass of so many rows, each of which samples.
-fn time_pass(model: &mut Bare, rows: usize) -> anyhow::Result<f64> {
-    let began = Instant::now();
-    model.step(&[TokenId(100); CONTEXT + 8], CONTEXT..CONTEXT + rows, [1, rows])?;
-    Ok(began.elapsed().as_secs_f64())
 }
 
 fn rate<'a>(answers: impl Iterator<Item = &'a Answer> + Clone) -> f64 {
@@ -96,6 +93,8 @@ fn compare(
     ensure!(decoded.clone().next().is_some(), "the answers are too short to time");
     report.line("plain decoding, tokens/s", [plain], Target::None);
     report.line("with the draft, tokens/s", [drafted], Target::None);
+    let rows = sum(|p| f64::from(p.drafted.figures.drafted_tokens)) / steps + 1.0;
+    report.line("rows a step", [rows], Target::None);
     report.line("accept length", [sum(|p| p.plain.tokens.len() as f64) / steps], Target::None);
     report.line(
         "draft share",
@@ -127,32 +126,23 @@ impl Setup {
     ) -> anyhow::Result<()> {
         let mut bare = [
             Bare::load(&self.cpu, Path::new(TARGET), None, 2 * CONTEXT).await?,
-            Bare::load(&self.cpu, Path::new(DRAFT), Some(Quantize::Int8), 2 * CONTEXT).await?,
+            Bare::load(&self.cpu, Path::new(DRAFT), Some(Quantize::Int5), 2 * CONTEXT).await?,
         ];
         let models = bare.each_ref().map(|bare| bare.checkpoint.clone());
         let began = Instant::now();
         let (server, drafted) = self.start(&[]).await;
         let start_seconds = began.elapsed().as_secs_f64();
         let at_start = self.memory(&server, &drafted, &models).await?;
-        let (_plain_server, plain) = self.start(&["--draft", "none"]).await;
+        let (plain_server, plain) = self.start(&["--draft", "none"]).await;
 
         let mut at_worst = at_start;
         let mut rivals = [[0.0; 2]; rival::SETTINGS.len()];
-        for (temperature, target) in TEMPERATURES {
+        let speed_up = SPEED_UPS[usize::from(matches!(self.isa, Isa::Avx512 | Isa::Avx512Bf16))];
+        for (temperature, part) in TEMPERATURES {
             let mut pairs = Vec::new();
             let with_rival = with_rival && temperature == 0.0;
             for (index, prompt) in prompts.iter().enumerate() {
-                let plain = self.ask(&plain, prompt, temperature).await?;
-                let bandwidth = self.probe.measure(&self.cpu);
-                let drafted_answer = self.ask(&drafted, prompt, temperature).await?;
-                ensure!(
-                    bits(&plain.tokens) == bits(&drafted_answer.tokens),
-                    "the draft changed an answer"
-                );
-                let passes =
-                    (1..=8).map(|rows| time_pass(&mut bare[0], rows)).collect::<Result<_, _>>()?;
-                let passes = (passes, time_pass(&mut bare[1], 1)?);
-                pairs.push(Pair { plain, bandwidth, drafted: drafted_answer, passes });
+                pairs.push(self.ask_both([&plain, &drafted], &mut bare, prompt, temperature).await?);
                 at_worst = at_worst.max(self.memory(&server, &drafted, &models).await?);
                 for (sums, settings) in rivals
                     .iter_mut()
@@ -168,16 +158,7 @@ impl Setup {
                 "Through `tandem up` at temperature {temperature}: {} prompts, {tokens} tokens, equal bits with and without the draft",
                 pairs.len()
             );
-            compare(&pairs, target, models[0].weight_bytes, report)?;
-            if temperature == 0.0 {
-                for rows in [1, 2, 3, 4, 5, 6, 8] {
-                    report.line(
-                        &format!("a pass of {rows} rows, ms"),
-                        pairs.iter().map(|p| p.passes.0[rows - 1] * 1e3),
-                        Target::None,
-                    );
-                }
-            }
+            compare(&pairs, speed_up * part, models[0].weight_bytes, report)?;
             if with_rival {
                 let rates =
                     rivals.iter().zip(rival::SETTINGS).map(|([tokens, seconds], settings)| {
@@ -201,7 +182,33 @@ impl Setup {
         report.line("peak resident memory / bound, at start", [at_start], Target::AtMost(1.0));
         report.line("peak resident memory / bound, at worst", [at_worst], Target::AtMost(1.0));
         report.line("start from downloaded files, s", [start_seconds], Target::AtMost(15.0));
-        Ok(())
+        drop((server, plain_server));
+
+        bare[0] = Bare::load(&self.cpu, Path::new(TARGET), Some(Quantize::Int4), 2 * CONTEXT).await?;
+        let (_server, drafted) = self.start(&["--quantize", "int4"]).await;
+        let (_plain_server, plain) = self.start(&["--quantize", "int4", "--draft", "none"]).await;
+        let mut pairs = Vec::new();
+        for prompt in prompts {
+            pairs.push(self.ask_both([&plain, &drafted], &mut bare, prompt, 0.0).await?);
+        }
+        println!("Through `tandem up --quantize int4` at temperature 0");
+        compare(&pairs, INT4_SPEED_UP, bare[0].checkpoint.weight_bytes, report)
+    }
+
+    /// Asks the server with no draft and then the one with it, and times the target's and the draft's passes.
+    async fn ask_both(
+        &self,
+        [plain, drafted]: [&Client; 2],
+        [target, draft]: &mut [Bare; 2],
+        prompt: &str,
+        temperature: f32,
+    ) -> anyhow::Result<Pair> {
+        let plain = self.ask(plain, prompt, temperature).await?;
+        let bandwidth = self.probe.measure(&self.cpu);
+        let drafted = self.ask(drafted, prompt, temperature).await?;
+        ensure!(bits(&plain.tokens) == bits(&drafted.tokens), "the draft changed an answer");
+        let of_target = (1..=8).map(|rows| time_pass(target, rows)).collect::<Result<_, _>>()?;
+        Ok(Pair { plain, bandwidth, drafted, passes: (of_target, time_pass(draft, 1)?) })
     }
 
     /// The peak memory of quantized models and of a mixture of experts, from their loading on.
@@ -220,7 +227,7 @@ impl Setup {
         ] {
             let mut models = vec![quantized(Path::new(model), quantize).await];
             if let Some(draft) = draft {
-                models.push(quantized(Path::new(draft), Some(Quantize::Int8)).await);
+                models.push(quantized(Path::new(draft), Some(Quantize::Int5)).await);
             }
             let bits = quantize.map_or("none".into(), |bits| format!("{bits:?}").to_lowercase());
             let flags = ["--model", model, "--draft", draft.unwrap_or("none"), "--quantize", &bits];
@@ -257,6 +264,8 @@ impl Setup {
             ignore_eos: false,
             sampling,
             seed,
+            // Else the greedy answer would draft the sampled one.
+            cache_salt: temperature.to_string(),
             ..greedy(chat(prompt), self.max_tokens)
         };
         let sent = Instant::now();

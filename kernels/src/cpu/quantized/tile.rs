@@ -85,7 +85,7 @@ pub fn multiply<S: Integers>(simd: S, scheme: &Scheme, is_widened: bool, tile: T
         };
     }
     kinds!(
-        U4 1 Small, E2m1 2 Small, U5 1 Medium, U6 1 Medium, U6 2 Medium,
+        U4 1 Small, E2m1 2 Small, U5 1 Small if scheme.is_rotated, U5 1 Medium, U6 1 Medium, U6 2 Medium,
         U8 1 Small if is_widened, U8 1 Medium if scheme.is_rotated, U8 1 Large, E4m3 1 Large
     );
 }

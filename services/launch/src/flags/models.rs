@@ -58,6 +58,7 @@ pub enum DeviceArg {
 enum WeightBits {
     None,
     Int8,
+    Int5,
     Int4,
 }
 
@@ -75,9 +76,9 @@ pub struct Precision {
     /// How the KV cache is stored; int8 halves it and the handoff, and changes the answers
     #[arg(long, default_value = "bf16")]
     kv_precision: KvBits,
-    /// The same as --quantize for the draft, which changes no answer
-    #[arg(long, default_value = "int8")]
-    draft_quantize: WeightBits,
+    /// The same as --quantize for the draft, which changes no answer [default: int5 on a CPU, int8 on a GPU]
+    #[arg(long)]
+    draft_quantize: Option<WeightBits>,
     /// Let the draft model propose only among the first N tokens, which are the most frequent [default: all]
     #[arg(long, value_name = "N", value_parser = count(32..=1 << 24))]
     draft_vocab: Option<usize>,
@@ -88,6 +89,7 @@ impl From<WeightBits> for Option<Quantize> {
         match bits {
             WeightBits::None => None,
             WeightBits::Int8 => Some(Quantize::Int8),
+            WeightBits::Int5 => Some(Quantize::Int5),
             WeightBits::Int4 => Some(Quantize::Int4),
         }
     }
@@ -98,12 +100,19 @@ impl Precision {
         self.quantize.into()
     }
 
-    pub fn of_draft(self) -> Overrides {
+    /// A CPU's draft pass is bound by its bytes. A GPU takes more instructions to unpack five bits than eight.
+    pub fn of_draft(self, is_on_cpu: bool) -> Overrides {
+        let usual = if is_on_cpu { WeightBits::Int5 } else { WeightBits::Int8 };
         Overrides {
-            quantize: self.draft_quantize.into(),
+            quantize: self.draft_quantize.unwrap_or(usual).into(),
             logits: self.draft_vocab,
             ..Overrides::default()
         }
+    }
+
+    /// The value of `--draft-quantize`, if it was given.
+    pub fn draft_quantize(self) -> Option<String> {
+        Some(self.draft_quantize?.to_possible_value()?.get_name().into())
     }
 
     pub fn kv(self) -> KvDtype {

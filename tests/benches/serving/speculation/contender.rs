@@ -160,6 +160,17 @@ impl Contender {
         Ok(())
     }
 
+    /// The tokens and the steps of all answers so far, without each one's first token, which comes from its prompt.
+    pub fn decoded(&self) -> [f64; 2] {
+        let totals = self.engine.scheduler.totals();
+        [totals.generated_tokens, totals.yields].map(|count| (count - totals.requests) as f64)
+    }
+
+    pub fn accept_length(&self) -> f64 {
+        let [tokens, steps] = self.decoded();
+        tokens / steps
+    }
+
     /// Cancels what runs, and returns the tokens a second since the last call.
     pub fn take_rate(&mut self) -> f64 {
         self.running.drain(..).for_each(|seq| self.engine.scheduler.remove(seq));

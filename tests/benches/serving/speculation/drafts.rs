@@ -3,9 +3,9 @@
 use std::sync::Arc;
 use std::time::Instant;
 
-use tandem_checkpoint::Quantize::{Int4, Int8};
+use tandem_checkpoint::Quantize::{Int4, Int5, Int8};
 use tandem_domain::{BlockId, Blocks, Chunk, NoiseKey, Sampled, Sampler, Sampling, SeqId};
-use tandem_domain::{DraftTree, TargetWork, TokenId};
+use tandem_domain::{DraftTree, MAX_BRANCHES, TargetWork, TokenId};
 use tandem_engine::{Draft, LoadedModels, ModelRunner};
 use tandem_kernels::cpu::Cpu;
 use tandem_model::Model;
@@ -17,10 +17,7 @@ use super::{default_draft, load, race, requests, spread};
 use crate::TARGET;
 use crate::report::{Report, Target};
 
-/// A draft is unsure of a draft token that it gives less than this.
-const UNSURE: f32 = 0.5;
-
-/// A token of an answer, with the model's two likeliest there.
+/// A token of an answer, with the model's likeliest there.
 type DraftToken = (TokenId, Sampled);
 
 /// The model's draft tokens along prompts and their answers, and the seconds of passes of one row.
@@ -43,7 +40,7 @@ fn follow(
     for (prompt, answer) in texts {
         let chunk = Chunk::new(SeqId(0), 0, prompt, blocks);
         let chain = &DraftTree::chain(answer);
-        let work = [TargetWork::new(chunk, chain, Some(Sampler { top_logprobs: 2, ..sampler }))];
+        let work = [TargetWork::new(chunk, chain, Some(Sampler { top_logprobs: MAX_BRANCHES, ..sampler }))];
         draft_tokens.extend(answer.iter().copied().zip(runner::verify(&mut engine, &work)));
         for _ in 0..5 {
             let chunk = Chunk { start: prompt.len(), tokens: &answer[..1], ..chunk };
@@ -73,24 +70,20 @@ pub async fn acceptance(cpu: &Cpu, prompts: &[String], report: &mut Report) -> a
     for (name, quantize, logits) in [
         ("bf16", None, None),
         ("int8", Some(Int8), None),
+        ("int5", Some(Int5), None),
         ("int4", Some(Int4), None),
-        ("int8, 32,768 tokens", Some(Int8), Some(32_768)),
-        ("int8, 16,384 tokens", Some(Int8), Some(16_384)),
+        ("int5, 32,768 tokens", Some(Int5), Some(32_768)),
+        ("int5, 16,384 tokens", Some(Int5), Some(16_384)),
     ] {
         let (draft_tokens, times) = follow(cpu, load(cpu, DRAFT, quantize, logits).await?, &texts)?;
-        let percent = |rank: usize, below: f32| {
-            let some =
-                draft_tokens.iter().filter(|(_, draft_token)| draft_token.logprob.exp() <= below);
-            [100.0
-                * some
-                    .clone()
-                    .filter(|(token, draft_token)| draft_token.top[rank].0 == *token)
-                    .count() as f64
-                / some.count() as f64]
+        let percent = |rank: usize| {
+            let is_right = |(token, draft_token): &&DraftToken| draft_token.top[rank].0 == *token;
+            [100.0 * draft_tokens.iter().filter(is_right).count() as f64 / draft_tokens.len() as f64]
         };
         println!("The draft in {name}, on {} tokens", draft_tokens.len());
-        report.line("first choice stands, %", percent(0, 1.0), Target::None);
-        report.line("second choice stands where it is unsure, %", percent(1, UNSURE), Target::None);
+        for rank in 0..MAX_BRANCHES {
+            report.line(&format!("choice {} is accepted, %", rank + 1), percent(rank), Target::None);
+        }
         report.line("pass of one row, ms", times.iter().map(|seconds| seconds * 1e3), Target::None);
     }
     Ok(())

@@ -68,7 +68,7 @@ pub async fn run(
     let target = load(cpu, TARGET, None, None).await?;
     let draft = default_draft(cpu).await?;
     let folder = with_random_weights(&draft.checkpoint)?;
-    let random = load(cpu, &folder.path().to_string_lossy(), Some(Quantize::Int8), None).await?;
+    let random = load(cpu, &folder.path().to_string_lossy(), Some(Quantize::Int5), None).await?;
     let mut requests = requests(&target, &spread(prompts, PROMPTS))?;
     fastrand::Rng::with_seed(1).shuffle(&mut requests);
     let model = || Draft::Model(Arc::clone(&draft));

@@ -5,9 +5,11 @@ mod contender;
 pub mod distilled;
 pub mod drafts;
 pub mod load;
+pub mod replay;
 pub mod rival;
 pub mod share;
 pub mod simulated;
+pub mod trees;
 
 use std::sync::Arc;
 
@@ -40,7 +42,7 @@ async fn load(
 
 /// As a node loads it with no flags.
 async fn default_draft(cpu: &Cpu) -> anyhow::Result<Arc<Model<Cpu>>> {
-    load(cpu, DRAFT, Some(Quantize::Int8), None).await
+    load(cpu, DRAFT, Some(Quantize::Int5), None).await
 }
 
 /// Each node's tokens a second for one request. The one that is behind takes the next step.
