@@ -62,6 +62,7 @@ test-full: test test-models test-upgrade test-gpu-kit test-deploy test-rdma test
 	env quantizers-python tests/fixtures/make_quantized.py --check
 	env quantizers-python tests/fixtures/make_gguf.py --check
 	env speculators-python tests/fixtures/make_eagle.py --check
+	env speculators-python tests/fixtures/make_block_drafts.py --check
 	$(CARGO) test --workspace $(FLAGS) --test processes -- --ignored --show-output conversions speculators
 
 # Holds each family to transformers at other sizes than its fixtures have, which SEED draws, and two on published weights.

@@ -9,7 +9,7 @@ use tandem_kernels::{ARITHMETIC_VERSION, Device, KvDtype, conformance};
 use tandem_node::invariance_check;
 use tandem_tests::fixtures::{FAMILIES, Family, PUBLISHED, path};
 use tandem_tests::tiny::Tiny;
-use tandem_tests::{cluster, eagle};
+use tandem_tests::{block_draft, cluster, eagle};
 
 use crate::machine::{GPU, Machine, block_on, on, open};
 
@@ -168,6 +168,24 @@ fn eagle_drafts_match_the_speculators_package() {
                     block_on(cluster::load_models(open(0), target.path(), Draft::Model(&draft)));
                 let errors = eagle::errors(&gpu, &draft.join("expected.safetensors"));
                 println!("{name}: largest error at each step {errors:.4?}");
+                assert!(errors.iter().all(|e| *e < 2.0 * eagle::TOLERANCE), "{name}: {errors:?}");
+            }
+        },
+    );
+}
+
+#[test]
+fn block_drafts_match_the_speculators_package() {
+    on(
+        || Machine::new(GPU),
+        || {
+            for name in block_draft::DRAFTS {
+                let target = eagle::target();
+                let draft = path(&format!("block/{name}"));
+                let gpu =
+                    block_on(cluster::load_models(open(0), target.path(), Draft::Model(&draft)));
+                let errors = block_draft::errors(&gpu, &draft.join("expected.safetensors"));
+                println!("{name}: largest errors of logits and of confidence {errors:.4?}");
                 assert!(errors.iter().all(|e| *e < 2.0 * eagle::TOLERANCE), "{name}: {errors:?}");
             }
         },

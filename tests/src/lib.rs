@@ -2,6 +2,7 @@
 //!
 //! Internal to Tandem.
 
+pub mod block_draft;
 pub mod canary;
 pub mod client;
 pub mod cluster;

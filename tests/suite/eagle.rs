@@ -106,7 +106,7 @@ async fn states_move_with_the_kv_only_to_a_draft_that_reads_the_same_layers() {
     }
 }
 
-async fn refusal(target: &Path, draft: &Path) -> String {
+pub async fn refusal(target: &Path, draft: &Path) -> String {
     let paired = async { open(draft).await?.paired_with(&open(target).await?) };
     paired.await.err().expect("it is refused").to_string()
 }
@@ -155,7 +155,7 @@ async fn a_damaged_or_unknown_draft_is_refused_by_name() {
     let model = Tiny::default();
     let target = Tiny::default().write();
     for (changes, cause) in [
-        (json!({"speculators_model_type": "dflash"}), "dflash"),
+        (json!({"speculators_model_type": "peagle"}), "peagle"),
         (json!({"draft_vocab_size": 74}), "d2t does not lead from 74 logits"),
         (json!({"eagle_aux_hidden_state_layer_ids": [1, 2]}), "fc.weight"),
         (json!({"eagle_aux_hidden_state_layer_ids": [-1]}), "not a list of layers"),

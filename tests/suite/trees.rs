@@ -32,7 +32,11 @@ async fn random_trees_keep_the_bits_with_grammars_windows_experts_ranks_and_pree
         let kv = if seed % 3 == 0 { KvDtype::Int8 } else { KvDtype::Bf16 };
         let isas = Isa::available();
         let isa = isas[rng.usize(..isas.len())];
-        let folders = [model.write(), model.draft().write(), eagle::random(&Tiny { experts: None, window: None, ..model }, &[0, 1, 2])];
+        let folders = [
+            model.write(),
+            model.draft().write(),
+            eagle::random(&Tiny { experts: None, window: None, ..model }, &[0, 1, 2]),
+        ];
         let target = open(folders[0].path()).await.unwrap();
         let draft = open(folders[if seed % 5 == 4 { 2 } else { 1 }].path()).await.unwrap();
         let load = |width, draft| {

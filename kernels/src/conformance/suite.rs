@@ -1,7 +1,7 @@
 //! The lists of checks. Each check has a name, and runs by itself.
 
-use super::cases::{five_bit_cases, quantized_expert_cases};
 use super::cases::{self, Case, ROW_SWEEP_INPUTS, cases, expert_cases, quantized_cases};
+use super::cases::{five_bit_cases, quantized_expert_cases};
 use super::compare::{Error, Mismatch};
 use super::expert_shapes::check_experts;
 use super::shapes::{check_attention, check_weight};
@@ -217,7 +217,9 @@ pub fn quantized_checks(rotates: bool) -> Vec<Check> {
     let experts = vec![ExpertsShape { router: Router::top_k(5, 2), weight }];
     let shapes =
         Shapes { weights, experts, heads, hidden_size: 5, logits: 40, vocab: 40, rows: 70 };
-    let cases = [quantized_cases(rotates), quantized_expert_cases(rotates), five_bit_cases(rotates)].concat();
+    let cases =
+        [quantized_cases(rotates), quantized_expert_cases(rotates), five_bit_cases(rotates)]
+            .concat();
     [
         of_cases(cases, KvDtype::Int8),
         shape_checks(&shapes, KvDtype::Int8),

@@ -100,8 +100,10 @@ impl Plain {
         let dtype = self.dtype;
         let tiles = sums.len().div_ceil(tiling.tile_rows);
         let passes = tiles * tile::passes::<S>(tiling.tile_rows);
-        let slab_bytes = if passes > 1 && tiles <= FEW_TILES { SMALL_SLAB_BYTES } else { SLAB_BYTES };
-        let slab_groups = groups.div_ceil((groups * PLANES * group_bytes(dtype)).div_ceil(slab_bytes));
+        let slab_bytes =
+            if passes > 1 && tiles <= FEW_TILES { SMALL_SLAB_BYTES } else { SLAB_BYTES };
+        let slab_groups =
+            groups.div_ceil((groups * PLANES * group_bytes(dtype)).div_ceil(slab_bytes));
         let pace = pair_bytes(dtype).div_ceil(passes);
         for first in (0..groups).step_by(slab_groups) {
             let weights = self.planes(panel, first..groups.min(first + slab_groups));

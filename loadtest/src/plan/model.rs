@@ -79,7 +79,7 @@ impl Model {
                 Purpose::Logits => &mut tensors.output,
                 Purpose::Other if wanted.name.contains("embed_tokens") => &mut tensors.embedding,
                 Purpose::Other if wanted.shape.len() == 2 => &mut tensors.dense,
-                Purpose::Other | Purpose::Router => &mut tensors.replicated,
+                Purpose::Other | Purpose::Router | Purpose::Unquantized => &mut tensors.replicated,
             };
             let values = wanted.rows() as f64 * wanted.inputs() as f64;
             *kind = sum(*kind, Matrices { values, bytes: bytes as f64 });
@@ -119,16 +119,29 @@ impl Model {
 
     /// Refuses it as a target, or with a `draft`, where their configs show that a node would.
     pub fn check_target(&self, draft: Option<&Self>) -> Result<()> {
-        if self.spec.eagle.is_some() {
+        if self.spec.speculator.is_some() {
             return Err(unusable(ModelError::OnlyDraft(self.name.clone())));
         }
-        let Some(draft) = draft.filter(|draft| draft.spec.eagle.is_none()) else { return Ok(()) };
+        let Some(draft) = draft.filter(|draft| draft.spec.speculator.is_none()) else {
+            return Ok(());
+        };
         let ratio = draft.spec.vocab_size as f64 / self.spec.vocab_size as f64;
         if ratio.max(ratio.recip()) > MOST_PADDING {
             let [draft, target] = [draft, self].map(|model| model.name.clone());
             return Err(unusable(ModelError::DraftVocabulary { draft, target }));
         }
         Ok(())
+    }
+
+    /// Refuses it as a draft if the simulator has no model of its steps.
+    pub fn check_draft(&self) -> Result<()> {
+        match self.spec.block() {
+            Some(_) => Err(Error(format!(
+                "{} is a block draft, which the planner cannot simulate; plan with --draft none",
+                self.name
+            ))),
+            None => Ok(()),
+        }
     }
 
     fn buffers(&self, ranks: usize) -> Buffers {

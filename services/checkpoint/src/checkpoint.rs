@@ -17,7 +17,7 @@ use crate::published::Method;
 use crate::source::{CONFIG, Source, damaged, read_json, read_text};
 use crate::tensors::{Converter, Dialect, Loaded, Tensors, Wanted};
 use crate::{COPIES_EMBEDDINGS, ModelError, ModelSpec, ORIGIN_KEY, Origin, Progress, Quantize};
-use crate::{Rank, Sharding, defaults, eagle, families, gguf, layout, pickle};
+use crate::{Rank, Sharding, defaults, families, gguf, layout, pickle, speculator};
 
 /// What the operator sets in place of the checkpoint's own.
 #[derive(Clone, Debug, Default)]
@@ -49,7 +49,7 @@ pub struct Checkpoint {
     pub spec: ModelSpec,
     /// As `config.json` has it.
     pub settings: Value,
-    /// Its tokenizer and chat template. An EAGLE-3 draft has none.
+    /// Its tokenizer and chat template. A draft that reads hidden states has none.
     pub text: TextAssets,
     /// Ids below this have both a token and an embedding. No other is ever sampled.
     pub vocab: usize,
@@ -61,7 +61,7 @@ pub struct Checkpoint {
     pub weight_bytes: u64,
     /// How many ids it makes logits for, if not all.
     pub logits: Option<usize>,
-    /// Which those are, in an EAGLE-3 draft.
+    /// Which those are, in a draft that reads hidden states.
     pub tokens: Vec<u32>,
     pub(crate) vocabulary: Digest,
     /// What a draft says of its target: ours, and those of the speculators package.
@@ -123,8 +123,8 @@ impl Checkpoint {
             })?;
             text.replace_template(source).map_err(unusable)?;
         }
-        let is_eagle = spec.eagle.is_some();
-        let tokenizer = (!is_eagle).then(|| Tokenizer::new(&text)).transpose();
+        let is_speculator = spec.speculator.is_some();
+        let tokenizer = (!is_speculator).then(|| Tokenizer::new(&text)).transpose();
         let tokenizer = tokenizer.map_err(|error| damaged(&text_path, error))?;
 
         let defaults = defaults::read(&settings[1])
@@ -140,14 +140,16 @@ impl Checkpoint {
 
         let mut entries = match entries {
             Some(entries) => entries,
-            None if is_eagle => eagle::rename(eagle_entries(source).await?),
+            None if is_speculator => speculator::rename(speculator_entries(source).await?),
             None => files::safetensors(&weight_files(source).await?)?,
         };
-        if is_eagle && settings[0][ORIGIN_KEY][COPIES_EMBEDDINGS] == true {
+        if spec.block().is_some()
+            || (is_speculator && settings[0][ORIGIN_KEY][COPIES_EMBEDDINGS] == true)
+        {
             entries.remove("model.embed_tokens.weight");
         }
         // A draft for a Qwen2 often has that type in its config, though its layer is a Llama's.
-        if is_eagle && !entries.contains_key("model.layers.0.self_attn.q_proj.bias") {
+        if is_speculator && !entries.contains_key("model.layers.0.self_attn.q_proj.bias") {
             spec.layers.iter_mut().for_each(|layer| layer.attention_mut().qkv_bias = false);
         }
         let entries = expert_tensors::separate(entries, &spec).map_err(|flaw| flaw.of(name))?;
@@ -155,8 +157,10 @@ impl Checkpoint {
         let quantize = overrides.quantize;
         let tensors = Tensors { model: name.into(), entries, dialect, quantize, expert_names };
         let mut logits = overrides.logits.filter(|logits| *logits < vocab);
-        let mut tokens = eagle::tokens(&spec, &tensors)?;
-        if is_eagle {
+        let mut tokens = speculator::tokens(&spec, &tensors)?;
+        if speculator::shares_head(&spec) {
+            logits = None;
+        } else if is_speculator {
             let is_kept = |id: &&u32| logits.is_none_or(|logits| (**id as usize) < logits);
             tokens.truncate(tokens.iter().take_while(is_kept).count().max(1));
             logits = Some(tokens.len());
@@ -228,7 +232,7 @@ impl Checkpoint {
     /// What a backend has to get right to run a rank of this model in steps of up to `rows` rows.
     pub fn shapes(&self, rank: Rank, rows: usize) -> Result<Shapes, ModelError> {
         let groups = self.groups().of_rank(rank);
-        let fusion = groups.fusion.iter().map(|fusion| &fusion.matrix);
+        let fusion = groups.fusion.iter().flat_map(layout::FusionGroups::matrices);
         let others = groups.output.iter().chain(&groups.embedding).chain(fusion);
         let (weights, experts) =
             layout::weight_shapes(&self.spec, &self.tensors, groups.layers(), others)?;
@@ -313,7 +317,7 @@ async fn read_folder(name: &str, source: &Source) -> Result<Contents, ModelError
     let json = read_json(&config_path)?;
     let (spec, method) = read_config(&json).map_err(|flaw| flaw.of(name))?;
     let dialect = Dialect::Safetensors(method);
-    if spec.eagle.is_some() {
+    if spec.speculator.is_some() {
         let text = TextAssets::default();
         let settings = [json, Value::Null];
         return Ok(Contents {
@@ -340,7 +344,7 @@ async fn read_folder(name: &str, source: &Source) -> Result<Contents, ModelError
 
 /// All that a `config.json` says of the forward pass and of the weights.
 pub(crate) fn read_config(json: &Value) -> Result<(ModelSpec, Method), Flaw> {
-    let spec = eagle::spec(json)?.map_or_else(|| families::read(json), Ok)?;
+    let spec = speculator::spec(json)?.map_or_else(|| families::read(json), Ok)?;
     Ok((spec, Method::read(&json["quantization_config"])?))
 }
 
@@ -361,7 +365,7 @@ fn end_ids(json: &Value) -> impl Iterator<Item = TokenId> {
 }
 
 /// Drafts in the original layout are often published only as `torch.save` wrote them.
-async fn eagle_entries(source: &Source) -> Result<Entries, ModelError> {
+async fn speculator_entries(source: &Source) -> Result<Entries, ModelError> {
     match weight_files(source).await {
         Ok(paths) => files::safetensors(&paths),
         Err(error) => pickle::entries(&source.find(PICKLED_WEIGHTS).await?.ok_or(error)?),

@@ -58,9 +58,13 @@ pub enum ModelError {
          with `tandem distill`"
     )]
     DraftMismatch { draft: String, target: String, what: String },
-    #[error("{0} is an EAGLE-3 draft, which cannot answer by itself; give it as --draft")]
+    #[error(
+        "{0} is a draft that reads hidden states, and cannot answer by itself; give it as --draft"
+    )]
     OnlyDraft(String),
-    #[error("{model} is {what}, which is not supported; choose an EAGLE-3 draft or a small model")]
+    #[error(
+        "{model} is {what}, which is not supported; choose an EAGLE-3, DFlash or DSpark draft, or a small model"
+    )]
     UnsupportedDraft { model: String, what: String },
     #[error("{model} has version {version} of the format of drafts; use a later release of Tandem")]
     Later { model: String, version: u64 },

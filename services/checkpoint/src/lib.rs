@@ -7,7 +7,6 @@ mod checkpoint;
 mod config;
 mod contents;
 mod defaults;
-mod eagle;
 mod error;
 mod expert_tensors;
 mod families;
@@ -25,6 +24,7 @@ mod rope;
 mod sharding;
 mod source;
 mod spec;
+mod speculator;
 mod tensors;
 pub mod tiny;
 
@@ -37,6 +37,9 @@ pub use progress::{Progress, quiet};
 pub use rope::Rope;
 pub use sharding::{Rank, Sharding};
 pub use source::CONFIG;
-pub use spec::{AttentionSpec, DenseSpec, EagleSpec, ExpertsSpec, Ffn, LayerSpec, Mixer};
+pub use spec::{
+    AttentionSpec, BlockSpec, DenseSpec, EagleSpec, ExpertsSpec, Ffn, LayerSpec, Mixer,
+    SpeculatorKind, SpeculatorSpec,
+};
 pub use spec::{ModelSpec, Multipliers};
 pub use tensors::{Converter, Loaded, Purpose, Quantize, Wanted};

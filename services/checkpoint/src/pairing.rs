@@ -4,7 +4,7 @@ use tandem_domain::Digest;
 use tandem_kernels::math::to_bf16;
 
 use crate::origin::Origin;
-use crate::{Checkpoint, EagleSpec, ModelError};
+use crate::{Checkpoint, ModelError, SpeculatorSpec, speculator};
 
 impl Origin {
     /// For drafts of `target`.
@@ -21,16 +21,16 @@ impl Origin {
 impl Checkpoint {
     /// Checks that this is a draft for `target`, and fills in what it leaves to its target.
     pub fn paired_with(mut self, target: &Self) -> Result<Self, ModelError> {
-        if target.spec.eagle.is_some() {
+        if target.spec.speculator.is_some() {
             return Err(ModelError::OnlyDraft(target.name.clone()));
         }
         let draft = self.name.clone();
         let name = target.name.clone();
         let mut mismatch = None;
-        if let Some(eagle) = &mut self.spec.eagle {
-            if eagle.aux_hidden_layers.is_empty() {
-                eagle.aux_hidden_layers =
-                    EagleSpec::default_aux_hidden_layers(target.spec.layers.len());
+        if let Some(speculator) = &mut self.spec.speculator {
+            if speculator.aux_hidden_layers.is_empty() {
+                speculator.aux_hidden_layers =
+                    SpeculatorSpec::default_aux_hidden_layers(target.spec.layers.len());
             }
             mismatch = self.misfit(target);
             // Published ones state the length that they were trained on, and work beyond it.
@@ -64,17 +64,20 @@ impl Checkpoint {
         Ok(self)
     }
 
-    /// Why an EAGLE-3 draft cannot read the states of `target`.
+    /// Why a draft cannot read the states of `target`.
     fn misfit(&self, target: &Self) -> Option<String> {
         let ours = &self.spec;
         let theirs = &target.spec;
-        let EagleSpec { aux_hidden_layers, target_hidden_size, .. } = ours.eagle.as_ref()?;
+        let SpeculatorSpec { aux_hidden_layers, target_hidden_size, .. } =
+            ours.speculator.as_ref()?;
+        let least_vocab =
+            if speculator::shares_head(ours) { theirs.vocab_size } else { target.vocab };
         if *target_hidden_size != theirs.hidden_size {
             Some(format!(
                 "it reads states of size {target_hidden_size}, not {}",
                 theirs.hidden_size
             ))
-        } else if !(target.vocab..=theirs.vocab_size).contains(&ours.vocab_size) {
+        } else if !(least_vocab..=theirs.vocab_size).contains(&ours.vocab_size) {
             Some(format!(
                 "its vocabulary has {} tokens, not {}",
                 ours.vocab_size, theirs.vocab_size

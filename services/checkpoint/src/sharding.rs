@@ -210,9 +210,9 @@ impl Rank {
     /// Its bytes for a block of a model's tokens: their KV, and any states that the model reads.
     pub fn block_bytes(self, spec: &ModelSpec, backend: &impl Device) -> u64 {
         let kv = spec.layers.len() * backend.page_bytes(self.heads(spec.heads()));
-        let states = spec.eagle.as_ref().map_or(0, |eagle| {
-            let columns = self.state_columns(eagle.target_hidden_size).len();
-            eagle.aux_layer_count() * KvShape::state_page_bytes(columns)
+        let states = spec.speculator.as_ref().map_or(0, |speculator| {
+            let columns = self.state_columns(speculator.target_hidden_size).len();
+            speculator.aux_layer_count() * KvShape::state_page_bytes(columns)
         });
         (kv + states) as u64
     }
@@ -234,7 +234,7 @@ mod tests {
             is_tied: false,
             multipliers: None,
             mtp_layers: None,
-            eagle: None,
+            speculator: None,
         }
     }
 

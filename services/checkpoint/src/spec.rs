@@ -28,7 +28,7 @@ pub struct ModelSpec {
     /// Layers for multi-token prediction that the checkpoint may store after the last. They are not loaded.
     pub mtp_layers: Option<usize>,
     /// Set in a draft that reads its target's hidden states.
-    pub eagle: Option<EagleSpec>,
+    pub speculator: Option<SpeculatorSpec>,
 }
 
 /// Constant factors in the forward pass.
@@ -86,6 +86,8 @@ pub struct AttentionSpec {
     pub has_sinks: bool,
     /// Whether its queries and keys stay unrotated.
     pub lacks_rope: bool,
+    /// In a block draft, whether a block's rows see its later rows too.
+    pub is_bidirectional: bool,
 }
 
 impl AttentionSpec {
@@ -100,6 +102,7 @@ impl AttentionSpec {
             scale: None,
             has_sinks: false,
             lacks_rope: false,
+            is_bidirectional: false,
         }
     }
 }
@@ -192,9 +195,9 @@ impl LayerSpec {
     }
 }
 
-/// What an EAGLE-3 draft has beyond its layers.
+/// What a draft that reads its target's hidden states has beyond its layers.
 #[derive(Clone, Debug, PartialEq, Serialize)]
-pub struct EagleSpec {
+pub struct SpeculatorSpec {
     /// The target's layers whose inputs it reads. One past the last stands for that one's output.
     /// Empty for the usual ones, until the draft is [paired](crate::Checkpoint::paired_with).
     pub aux_hidden_layers: Vec<usize>,
@@ -202,6 +205,44 @@ pub struct EagleSpec {
     pub target_hidden_size: usize,
     /// The tokens that it has logits for.
     pub logits: usize,
+    /// How it drafts.
+    pub kind: SpeculatorKind,
+}
+
+/// The kinds of draft that read hidden states.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize)]
+pub enum SpeculatorKind {
+    /// EAGLE-3, which takes a pass for each level of its tree.
+    Eagle(EagleSpec),
+    /// DFlash or DSpark, which draft a block of tokens in one pass.
+    Block(BlockSpec),
+}
+
+/// The settings of a block draft. A block is the sequence's last token, the anchor, and then mask tokens.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize)]
+pub struct BlockSpec {
+    /// Rows in a block.
+    pub size: usize,
+    /// The token of all rows but the anchor's.
+    pub mask_token: u32,
+    /// Whether each row predicts the token after it. If not, each mask predicts the token in its own place.
+    pub samples_from_anchor: bool,
+    /// The size of the embeddings from which the token before adds to a row's logits, or zero.
+    pub markov_rank: usize,
+    /// The inputs of the head that estimates acceptance, or zero: a row's state, and perhaps such an embedding.
+    pub confidence_inputs: usize,
+}
+
+impl BlockSpec {
+    /// The draft tokens that a block gives, which are those of its last rows.
+    pub fn tokens(&self) -> usize {
+        self.size - usize::from(!self.samples_from_anchor)
+    }
+}
+
+/// The settings of an EAGLE-3 draft.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize)]
+pub struct EagleSpec {
     /// The states are normalised as one row before they are fused.
     pub norms_together: bool,
     /// Each state is normalised by itself before they are fused.
@@ -212,10 +253,20 @@ pub struct EagleSpec {
     pub norms_output: bool,
 }
 
-impl EagleSpec {
+impl SpeculatorSpec {
     /// The default auxiliary layers of a target with so many layers.
     pub(crate) fn default_aux_hidden_layers(layers: usize) -> Vec<usize> {
         vec![2, layers / 2, layers.saturating_sub(3)]
+    }
+
+    /// Its settings, if it is an EAGLE-3 draft.
+    pub fn eagle(&self) -> Option<EagleSpec> {
+        if let SpeculatorKind::Eagle(eagle) = self.kind { Some(eagle) } else { None }
+    }
+
+    /// Its settings, if it is a block draft.
+    pub fn block(&self) -> Option<BlockSpec> {
+        if let SpeculatorKind::Block(block) = self.kind { Some(block) } else { None }
     }
 
     /// How many states it reads for a token.
@@ -225,6 +276,11 @@ impl EagleSpec {
 }
 
 impl ModelSpec {
+    /// Its settings, if it is a block draft.
+    pub fn block(&self) -> Option<BlockSpec> {
+        self.speculator.as_ref()?.block()
+    }
+
     /// The attention heads, which all layers have alike since they share their buffers.
     pub fn heads(&self) -> Heads {
         alike(self.layers.iter().map(|layer| layer.attention().heads)).expect("there is a layer")
@@ -314,7 +370,7 @@ mod tests {
             is_tied: false,
             multipliers: None,
             mtp_layers: None,
-            eagle: None,
+            speculator: None,
         };
         let identity = concat!(
             r#"{"context":64,"hidden_size":32,"layers":[{"ffn":{"Dense":{"intermediate_size":48}},"#,

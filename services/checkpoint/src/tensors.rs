@@ -33,6 +33,8 @@ pub enum Purpose {
     Logits,
     /// It chooses or weighs experts, and is never quantized.
     Router,
+    /// It is too sensitive to be quantized.
+    Unquantized,
     /// It belongs to an expert that only some rows use.
     Expert,
     /// Any other.
@@ -44,7 +46,7 @@ impl Quantize {
     pub(crate) fn code(self, wanted: &Wanted, stored: Format) -> Option<Code> {
         let code = match (self, wanted.purpose) {
             _ if wanted.shape.len() != 2 => return None,
-            (_, Purpose::Router) => return None,
+            (_, Purpose::Router | Purpose::Unquantized) => return None,
             (Self::Int8, _) => Code::U8,
             (Self::Int5 | Self::Int4, Purpose::Logits) => Code::U6,
             (Self::Int5, _) => Code::U5,
@@ -271,7 +273,9 @@ impl Tensors {
         }
         let code = self.quantize.and_then(|quantize| quantize.code(wanted, stored));
         // With four bits, rotation loses more on a block's largest weights than it gains on inputs.
-        let own = |code| Format::Quantized(own_scheme(code, rotates && matches!(code, Code::U8 | Code::U5)));
+        let own = |code| {
+            Format::Quantized(own_scheme(code, rotates && matches!(code, Code::U8 | Code::U5)))
+        };
         Ok(code.map_or(stored, own))
     }
 

@@ -5,8 +5,8 @@ use std::time::Duration;
 
 use bytesize::ByteSize;
 use clap::builder::NonEmptyStringValueParser;
-use clap::{Args, value_parser};
-use tandem_distill::Opening;
+use clap::{Args, ValueEnum, value_parser};
+use tandem_distill::{DraftKind, Opening};
 use tandem_launch::flags::{Hardware, Precision, count, size, time};
 
 fn run_time(text: &str) -> Result<Duration, &'static str> {
@@ -16,6 +16,12 @@ fn run_time(text: &str) -> Result<Duration, &'static str> {
 fn model(text: &str) -> Result<String, &'static str> {
     let name = Some(text.into()).filter(|_| !["lookup", "none"].contains(&text));
     name.ok_or("only a model can be tuned; leave out --draft to make a new one")
+}
+
+#[derive(Clone, Copy, ValueEnum)]
+enum Kind {
+    Eagle3,
+    Dspark,
 }
 
 #[derive(Args)]
@@ -33,9 +39,12 @@ pub struct Distill {
     /// The most that the whole run takes, downloads aside
     #[arg(long, value_name = "TIME", default_value = "30m", value_parser = run_time)]
     pub time: Duration,
-    /// A small model or an EAGLE-3 draft to tune [default: make a new EAGLE-3 draft]
+    /// A small model or an EAGLE-3 draft to tune [default: make a new draft]
     #[arg(long, value_parser = model)]
     pub draft: Option<String>,
+    /// The kind of a new draft; eagle3 has measured best at every --time that was tried
+    #[arg(long, default_value = "eagle3", conflicts_with = "draft")]
+    kind: Kind,
     /// Tokens that a new draft can propose [default: enough for 99% of the answers, from 4096 to 16384]
     #[arg(long, value_name = "N", conflicts_with = "draft", value_parser = count(32..=1 << 24))]
     pub vocab: Option<usize>,
@@ -64,6 +73,14 @@ pub struct Distill {
 }
 
 impl Distill {
+    /// What to make, unless a draft is tuned.
+    pub fn kind(&self) -> DraftKind {
+        match self.kind {
+            Kind::Eagle3 => DraftKind::Eagle3,
+            Kind::Dspark => DraftKind::Dspark,
+        }
+    }
+
     /// What to do with a folder that is not empty.
     pub fn opening(&self) -> Opening {
         match (self.resume, self.overwrite) {

@@ -64,7 +64,7 @@ pub async fn run<O: Observer>(
     };
     drop(progress);
     let start = Instant::now();
-    let recipe = Recipe::new(&target, base, args.vocab)?;
+    let recipe = Recipe::new(&target, base, args.kind(), args.vocab)?;
     let prompts = Prompts::survey(workload, count, &target, recipe.longest())?;
     let needed = recipe.memory_bytes(prompts.longest);
     let free = host_memory();

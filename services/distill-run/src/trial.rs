@@ -60,8 +60,12 @@ pub fn run<B: Ops>(
     is_late: impl Fn() -> bool,
 ) -> anyhow::Result<Vec<Figures>> {
     let usual = Settings::untimed(Blocks::covering(prompts.longest), ROWS, 1);
-    let settings =
-        Settings { draft_length: DraftLength::Auto, draft_branches: MAX_BRANCHES, draft_share: DEFAULT_DRAFT_SHARE, ..usual };
+    let settings = Settings {
+        draft_length: DraftLength::Auto,
+        draft_branches: MAX_BRANCHES,
+        draft_share: DEFAULT_DRAFT_SHARE,
+        ..usual
+    };
     let mut candidates = Vec::new();
     for loaded in loaded_models {
         let engine = settings.engine(loaded)?;

@@ -1,22 +1,19 @@
 //! An EAGLE-3 draft. It trains as it is served: from the second draft token on, it reads its own state.
 
 use candle_core::{Result, Tensor};
-use tandem_checkpoint::{Checkpoint, EagleSpec};
+use tandem_checkpoint::{Checkpoint, EagleSpec, SpeculatorSpec};
 
 use crate::layer::{Layers, Pass, causal, select};
-use crate::loss::{Head, distance, judge};
+use crate::loss::{Head, LIKENESS, distance, judge};
 use crate::ops::{Norm, rows, values};
 use crate::parts::{FINAL_NORM, HEAD, Linear, Parts};
 use crate::student::{Attempt, Student};
 use crate::teacher::Teacher;
 use crate::{DEPTH, Sample};
 
-/// Against the cross-entropy, the weight of a row's distance from the target's. A whole row teaches more
-/// than the few likely tokens do, which counts when samples are few.
-const LIKENESS: f32 = 10.0;
-
 pub struct EagleDraft {
-    shape: EagleSpec,
+    shape: SpeculatorSpec,
+    spec: EagleSpec,
     /// The token of each logit.
     tokens: Vec<u32>,
     embedding: Tensor,
@@ -37,28 +34,27 @@ impl EagleDraft {
     pub fn read(
         parts: &mut Parts,
         draft: &Checkpoint,
-        shape: &EagleSpec,
+        shape: &SpeculatorSpec,
+        spec: EagleSpec,
         target: &Checkpoint,
         aux_hidden_layers: &[usize],
         longest: usize,
     ) -> crate::Result<Self> {
         let teacher = Teacher::new(target, &draft.tokens, aux_hidden_layers)?;
         let head = Head::new(parts.frozen(HEAD)?)?;
-        let normed_aux_states = (0..shape.aux_hidden_layers.len()).filter(|_| shape.norms_apart);
+        let normed_aux_states = (0..shape.aux_hidden_layers.len()).filter(|_| spec.norms_apart);
         let tap_norms =
             normed_aux_states.map(|aux_layer| parts.norm(&format!("fc_norm.{aux_layer}.weight")));
         Ok(Self {
             tap_norms: tap_norms.collect::<crate::Result<_>>()?,
-            joint_norm: shape
-                .norms_together
-                .then(|| parts.norm("input_norm.weight"))
-                .transpose()?,
+            joint_norm: spec.norms_together.then(|| parts.norm("input_norm.weight")).transpose()?,
             embedding: parts.embeddings(target)?,
             fusion: parts.linear(&["fc".into()])?,
             state_norm: parts.norm("model.layers.0.hidden_norm.weight")?,
             layers: Layers::read(parts, &draft.spec, longest)?,
             final_norm: parts.norm(FINAL_NORM)?,
             shape: shape.clone(),
+            spec,
             tokens: draft.tokens.clone(),
             shares_head: head.is_like(&teacher.head)?,
             head,
@@ -84,10 +80,10 @@ impl EagleDraft {
     fn pass(&self, tokens: &[u32], states: Tensor, pass: Pass<'_>) -> Result<(Tensor, Tensor)> {
         let embedded = select(&self.embedding, tokens)?;
         let normed = self.state_norm.apply(&states)?;
-        let residual = if self.shape.norms_residual { normed.clone() } else { states };
+        let residual = if self.spec.norms_residual { normed.clone() } else { states };
         let output = self.layers.run(&embedded, Some(&normed), residual, pass)?;
         let normed = self.final_norm.apply(&output)?;
-        Ok((if self.shape.norms_output { normed.clone() } else { output }, normed))
+        Ok((if self.spec.norms_output { normed.clone() } else { output }, normed))
     }
 }
 
@@ -111,7 +107,7 @@ impl Student for EagleDraft {
             let (output, normed) = self.pass(&fed, states, pass)?;
             let place = |row: &u32| places[*row as usize] as usize;
             let wanted = Vec::from_iter(places.iter().map(|place| &lesson.wanted[*place as usize]));
-            let verdict = judge(&normed, &self.head, &wanted, learns)?;
+            let verdict = judge(&normed, None, &self.head, &wanted, learns)?;
             losses.push(verdict.loss);
             if self.shares_head {
                 losses.push(distance(

@@ -274,7 +274,8 @@ fn read_record(folder: &Path, job: &Map<String, Value>) -> Result<Record> {
         return Err(Error::Later { path, version });
     }
     let record: Record = serde_json::from_value(json).map_err(damaged(&path))?;
-    match job.keys().rev().find(|flag| record.job.get(*flag) != job.get(*flag)) {
+    match job.keys().rev().find(|flag| *record.job.get(*flag).unwrap_or(&Value::Null) != job[*flag])
+    {
         Some(flag) => Err(Error::OtherJob { folder: folder.into(), flag: flag.clone() }),
         None => Ok(record),
     }

@@ -82,6 +82,14 @@ impl Layers {
         Ok(Self { all: all.collect::<crate::Result<_>>()?, heads, angles })
     }
 
+    /// A block draft's first pass, in which every layer projects the same `context` of one row for each token.
+    pub fn read_context(&self, context: &Tensor) -> Result<Vec<Vec<Tensor>>> {
+        let angles: Arc<[f32]> = self.angles[..context.dim(0)? * self.heads.dim].into();
+        let rotated =
+            |layer: &Layer| rope(&layer.qkv(context, self.heads)?, self.heads, Arc::clone(&angles));
+        self.all.iter().map(|layer| Ok(vec![rotated(layer)?])).collect()
+    }
+
     /// The first layer attends from the `embedded` tokens, with an EAGLE-3 draft's state `beside` them.
     pub fn run(
         &self,
@@ -127,6 +135,7 @@ pub fn untrainable_part(spec: &ModelSpec) -> Option<&'static str> {
     let any =
         |has: fn(&AttentionSpec) -> bool| spec.layers.iter().map(LayerSpec::attention).any(has);
     let parts = [
+        (spec.block().is_some(), "blocks of mask tokens"),
         (spec.experts().is_some(), "experts"),
         (spec.multipliers.is_some(), "multipliers"),
         (spec.rotary_dim() < spec.heads().dim, "partial RoPE"),

@@ -4,6 +4,7 @@
 
 mod attention;
 mod blank;
+mod block;
 mod eagle;
 mod error;
 mod files;
@@ -21,6 +22,7 @@ mod student;
 mod teacher;
 mod train;
 
+pub use blank::DraftKind;
 pub use error::Error;
 use error::Result;
 pub use folder::{Folder, Opening, Set};

@@ -6,6 +6,10 @@ use crate::ops::{derived, dot, rows, softmax, transposed, values};
 
 const ROWS_AT_A_TIME: usize = 256;
 
+/// Against the cross-entropy, the weight of a row's distance from the target's. A whole row teaches more
+/// than the few likely tokens do, which counts when samples are few.
+pub const LIKENESS: f32 = 10.0;
+
 /// The target's likeliest tokens at one place: each one's column, and its probability.
 pub type Wanted = Vec<(u32, f32)>;
 
@@ -17,6 +21,7 @@ pub fn wanted(top: impl Iterator<Item = (u32, f32)>) -> Wanted {
 }
 
 /// An output layer, which stays as it is.
+#[derive(Clone)]
 pub struct Head {
     /// One for each logit.
     rows: Tensor,
@@ -61,13 +66,24 @@ pub fn in_parts(
     })
 }
 
-/// Compares the logits of `normed` with what is `wanted`. The loss has a derivative if it `learns`.
-pub fn judge(normed: &Tensor, head: &Head, wanted: &[&Wanted], learns: bool) -> Result<Verdict> {
+/// Compares the logits of `normed`, plus any `bias` for each, with what is `wanted`. The loss has a derivative if
+/// it `learns`.
+pub fn judge(
+    normed: &Tensor,
+    bias: Option<&Tensor>,
+    head: &Head,
+    wanted: &[&Wanted],
+    learns: bool,
+) -> Result<Verdict> {
     let mut loss = 0.0;
     let mut sampled = Vec::new();
     let mut back = Vec::new();
     let columns = head.shape()?.0;
+    let mut biases = bias.map(values).transpose()?.unwrap_or_default();
     in_parts(normed, head, |first, mut logits| {
+        // Each bias is then replaced by its slope.
+        let biases = biases.get_mut(first * columns..).unwrap_or_default();
+        logits.iter_mut().zip(&*biases).for_each(|(logit, bias)| *logit += bias);
         for (row, wanted) in logits.chunks_mut(columns).zip(&wanted[first..]) {
             let best = (0..columns).fold(0, |best, at| if row[at] > row[best] { at } else { best });
             sampled.push(best as u32);
@@ -77,24 +93,42 @@ pub fn judge(normed: &Tensor, head: &Head, wanted: &[&Wanted], learns: bool) -> 
             wanted.iter().for_each(|(column, share)| row[*column as usize] -= share);
         }
         if learns {
+            biases.iter_mut().zip(&logits).for_each(|(bias, slope)| *bias = *slope);
             back.extend(values(&rows(logits, columns)?.matmul(&head.rows)?)?);
         }
         Ok(())
     })?;
-    let loss = derived(normed, vec![loss], 1, move |_, slope| {
-        let slope = values(slope)?[0];
-        Ok(back.iter().map(|x| x * slope).collect())
-    })?;
+    let mut loss = with_slopes(normed, loss, back)?;
+    if let Some(bias) = bias {
+        loss = (loss + with_slopes(bias, 0.0, biases)?)?;
+    }
     Ok(Verdict { loss, sampled })
+}
+
+/// Records a `loss` that has these `slopes` in the values of `input`.
+fn with_slopes(input: &Tensor, loss: f32, slopes: Vec<f32>) -> Result<Tensor> {
+    derived(input, vec![loss], 1, move |_, slope| {
+        let slope = values(slope)?[0];
+        Ok(slopes.iter().map(|x| x * slope).collect())
+    })
+}
+
+/// The cross-entropy of estimates, given as `logits`, of whether each row `is_right`.
+pub fn misjudgement(logits: &Tensor, is_right: &[bool]) -> Result<Tensor> {
+    let chances = Vec::from_iter(values(logits)?.iter().map(|logit| 1.0 / (1.0 + (-logit).exp())));
+    let misses =
+        Vec::from_iter(chances.iter().zip(is_right).map(|(chance, is)| chance - f32::from(*is)));
+    with_slopes(logits, misses.iter().map(|miss| -(1.0 - miss.abs()).max(1e-9).ln()).sum(), misses)
 }
 
 /// The squared distance of `rows` from the `wanted` ones, times `weight`.
 pub fn distance(rows: &Tensor, wanted: &Tensor, weight: f32) -> Result<Tensor> {
     let apart = values(&(rows.detach() - wanted)?)?;
-    derived(rows, vec![weight * dot(&apart, &apart)], 1, move |_, slope| {
-        let slope = 2.0 * weight * values(slope)?[0];
-        Ok(apart.iter().map(|x| x * slope).collect())
-    })
+    with_slopes(
+        rows,
+        weight * dot(&apart, &apart),
+        apart.iter().map(|x| 2.0 * weight * x).collect(),
+    )
 }
 
 #[cfg(test)]
@@ -106,10 +140,12 @@ mod tests {
     fn derivatives_agree_with_differences() {
         let wanted =
             [[(4, -0.1), (0, -2.0)], [(1, -1.0), (2, -1.0)]].map(|top| wanted(top.into_iter()));
-        let loss = |normed: &Tensor| {
-            Ok(judge(normed, &Head::new(random(1, 6, 5))?, &wanted.each_ref(), true)?.loss)
+        let loss = |normed: &Tensor, bias: Option<&Tensor>| {
+            Ok(judge(normed, bias, &Head::new(random(1, 6, 5))?, &wanted.each_ref(), true)?.loss)
         };
-        check_slopes(&random(2, 2, 5), loss);
+        check_slopes(&random(2, 2, 5), |normed| loss(normed, None));
+        check_slopes(&random(5, 2, 6), |bias| loss(&random(2, 2, 5), Some(bias)));
+        check_slopes(&random(6, 2, 1), |logits| misjudgement(logits, &[true, false]));
         check_slopes(&random(3, 2, 5), |rows| distance(rows, &random(4, 2, 5), 0.7));
     }
 }

@@ -17,14 +17,18 @@ pub const HEAD: &str = "lm_head.weight";
 pub const FINAL_NORM: &str = "model.norm.weight";
 
 /// Matrices that take the same input.
+#[derive(Clone)]
 pub struct Linear {
     matrix: Arc<Matrix>,
     bias: Option<Tensor>,
+    /// What each input is multiplied by first, if the matrix learns without those factors.
+    scales: Option<Tensor>,
 }
 
 impl Linear {
     pub fn apply(&self, input: &Tensor) -> candle_core::Result<Tensor> {
-        let product = self.matrix.apply(input)?;
+        let scaled = self.scales.as_ref().map(|scales| input.broadcast_mul(scales)).transpose()?;
+        let product = self.matrix.apply(scaled.as_ref().unwrap_or(input))?;
         self.bias.as_ref().map_or(Ok(product.clone()), |bias| product.broadcast_add(bias))
     }
 }
@@ -36,7 +40,7 @@ pub struct Parts {
     is_trained: bool,
     frozen: BTreeMap<String, Tensor>,
     /// Each with the tensors that it is made of.
-    learning: Vec<(Arc<Matrix>, Vec<String>)>,
+    learning: Vec<(Linear, Vec<String>)>,
 }
 
 impl Parts {
@@ -100,16 +104,28 @@ impl Parts {
         let names = names("weight");
         let weights = names.iter().map(|name| self.read(name)).collect::<Result<Vec<_>>>()?;
         let matrix = Arc::new(Matrix::new(Tensor::cat(&weights, 0)?, self.is_trained)?);
-        self.learning.push((Arc::clone(&matrix), names));
-        if !self.has(&biases[0]) {
-            return Ok(Linear { matrix, bias: None });
+        let mut linear = Linear { matrix, bias: None, scales: None };
+        if self.has(&biases[0]) {
+            let biases = biases.iter().map(|name| self.frozen(name)).collect::<Result<Vec<_>>>()?;
+            linear.bias = Some(Tensor::cat(&biases, 1)?);
         }
-        let biases = biases.iter().map(|name| self.frozen(name)).collect::<Result<Vec<_>>>()?;
-        Ok(Linear { matrix, bias: Some(Tensor::cat(&biases, 1)?) })
+        self.learning.push((linear.clone(), names));
+        Ok(linear)
+    }
+
+    /// A matrix whose inputs differ much in size, which its columns make up for. It learns as if they did not.
+    pub fn scaled_linear(&mut self, name: &str) -> Result<Linear> {
+        let weights = self.read(name)?;
+        let inputs = weights.dim(1)? as f64;
+        let scales = (weights.sqr()?.mean_keepdim(0)? * inputs)?.sqrt()?.maximum(1e-12)?;
+        let matrix = Arc::new(Matrix::new(weights.broadcast_div(&scales)?, self.is_trained)?);
+        let linear = Linear { matrix, bias: None, scales: Some(scales) };
+        self.learning.push((linear.clone(), vec![name.into()]));
+        Ok(linear)
     }
 
     pub fn matrices(&self) -> Vec<&Matrix> {
-        self.learning.iter().map(|(matrix, _)| &**matrix).collect()
+        self.learning.iter().map(|(linear, _)| &*linear.matrix).collect()
     }
 
     /// All that was read, as it is now, in the checkpoint's layout.
@@ -118,8 +134,10 @@ impl Parts {
         for (name, tensor) in &self.frozen {
             all.push(Stored::bf16(name, &self.shapes[name], &values(tensor)?));
         }
-        for (matrix, names) in &self.learning {
-            let weights = values(&matrix.rows())?;
+        for (Linear { matrix, scales, .. }, names) in &self.learning {
+            let scaled =
+                scales.as_ref().map(|scales| matrix.rows().broadcast_mul(scales)).transpose()?;
+            let weights = values(&scaled.unwrap_or_else(|| matrix.rows()))?;
             let mut rest = &weights[..];
             for name in names {
                 let own;
@@ -128,7 +146,7 @@ impl Parts {
             }
         }
         let Checkpoint { spec, settings, tokens, .. } = &self.checkpoint;
-        if spec.eagle.is_some() {
+        if spec.speculator.is_some() {
             let is_original =
                 settings["speculators_model_type"].is_null() && spec.layers.len() == 1;
             let layer = if is_original { "midlayer." } else { "layers.0." };
@@ -150,7 +168,7 @@ pub fn copies_embeddings(draft: &Checkpoint) -> bool {
     draft.settings[ORIGIN_KEY][COPIES_EMBEDDINGS] == true
 }
 
-/// What leads from an EAGLE-3 draft's logits to their `tokens`, and which of `all` have one.
+/// What leads from a draft's logits to their `tokens`, and which of `all` have one.
 pub fn vocabulary(tokens: &[u32], all: usize) -> [Stored; 2] {
     let offsets = tokens.iter().zip(0..).map(|(token, column)| i64::from(*token) - column);
     let mut marks = vec![0u8; all];

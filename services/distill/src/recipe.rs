@@ -4,15 +4,18 @@ use std::path::Path;
 use std::time::Instant;
 
 use serde_json::{Map, Value, json};
-use tandem_checkpoint::{COPIES_EMBEDDINGS, Checkpoint, ModelSpec, ORIGIN_KEY, Origin};
+use tandem_checkpoint::{
+    COPIES_EMBEDDINGS, Checkpoint, ModelSpec, ORIGIN_KEY, Origin, SpeculatorKind,
+};
 use tandem_domain::MAX_TOP_LOGPROBS;
 
+use crate::block::BlockDraft;
 use crate::eagle::EagleDraft;
 use crate::layer::untrainable_part;
 use crate::parts::{self, Parts};
 use crate::small::Small;
 use crate::student::{STEP_TOKENS, Student};
-use crate::{DEPTH, Error, Folder, Opening, Result, Set, blank};
+use crate::{DEPTH, DraftKind, Error, Folder, Opening, Result, Set, blank};
 
 /// The most tokens in a sample, which bounds the memory of a step.
 const LONGEST: usize = 2048;
@@ -31,14 +34,17 @@ pub(crate) struct Pace {
 pub struct Recipe {
     target: Checkpoint,
     base: Option<Checkpoint>,
+    /// Of a new draft.
+    kind: DraftKind,
     vocab: Option<usize>,
 }
 
 impl Recipe {
-    /// Tunes a `base`, or else makes a new draft with logits for `vocab` tokens.
+    /// Tunes a `base`, or else makes a new draft of this `kind` with logits for `vocab` tokens.
     pub fn new(
         target: &Checkpoint,
         base: Option<Checkpoint>,
+        kind: DraftKind,
         vocab: Option<usize>,
     ) -> Result<Self> {
         let base = base.map(|base| base.paired_with(target)).transpose()?;
@@ -51,23 +57,27 @@ impl Recipe {
         {
             return Err(Error::Untrainable { name: base.name.clone(), part });
         }
-        Ok(Self { target: target.clone(), base, vocab })
+        Ok(Self { target: target.clone(), base, kind, vocab })
     }
 
     /// The base, if it is a language model in its own right.
     fn small(&self) -> Option<&Checkpoint> {
-        self.base.as_ref().filter(|base| base.spec.eagle.is_none())
+        self.base.as_ref().filter(|base| base.spec.speculator.is_none())
+    }
+
+    fn is_block(&self) -> bool {
+        self.base.is_none() && self.kind == DraftKind::Dspark
     }
 
     fn copies_embeddings(&self) -> bool {
-        self.base.as_ref().is_none_or(parts::copies_embeddings)
+        self.base.as_ref().map_or(!self.is_block(), parts::copies_embeddings)
     }
 
     /// The target's layers whose states a sample has: the draft's, and the one that gives the logits.
     pub fn aux_hidden_layers(&self) -> Vec<usize> {
-        let mut aux_hidden_layers = match self.base.as_ref().map(|base| &base.spec.eagle) {
+        let mut aux_hidden_layers = match self.base.as_ref().map(|base| &base.spec.speculator) {
             None => blank::aux_hidden_layers(&self.target.spec),
-            Some(Some(eagle)) => eagle.aux_hidden_layers.clone(),
+            Some(Some(speculator)) => speculator.aux_hidden_layers.clone(),
             Some(None) => return Vec::new(),
         };
         let output = self.target.spec.layers.len();
@@ -112,7 +122,12 @@ impl Recipe {
         let copy = if self.copies_embeddings() { embeddings * hidden_size } else { 0 };
         let Some(base) = &self.base else {
             let logits = self.vocab.unwrap_or(blank::VOCAB_RANGE.1).min(embeddings);
-            return (layer + fusion, hidden_size * logits + copy);
+            // A block draft has keys and values for every query head, and a Markov head.
+            let rank = if self.is_block() { blank::MARKOV_RANK } else { 0 };
+            let unshared =
+                if self.is_block() { 2 * hidden_size * heads.query * heads.dim } else { 0 };
+            let inner = layer + fusion + unshared + rank * logits;
+            return (inner, hidden_size * logits + rank * embeddings + copy);
         };
         let all: usize =
             base.tensor_shapes().iter().map(|(_, shape)| shape.iter().product::<usize>()).sum();
@@ -133,7 +148,13 @@ impl Recipe {
         let layers = self.shape().layers.len();
         let (inner, tables) = self.values();
         let passes = self.base.as_ref().map_or(1, |_| layers) * self.small().map_or(DEPTH, |_| 1);
-        let rows = (STEP_TOKENS + longest) * passes * (16 * hidden_size + 7 * intermediate_size);
+        let biases = if self.is_block() {
+            2 * self.vocab.unwrap_or(blank::VOCAB_RANGE.1).min(embeddings)
+        } else {
+            0
+        };
+        let rows =
+            (STEP_TOKENS + longest) * passes * (16 * hidden_size + 7 * intermediate_size + biases);
         // Weights are kept in two layouts, and saved by way of two 16-bit copies. Those that learn
         // have moments.
         (20 * inner + 12 * tables + 4 * (embeddings * hidden_size + rows)) as u64
@@ -141,7 +162,7 @@ impl Recipe {
 
     pub(crate) fn draft_bytes(&self) -> u64 {
         let (inner, tables) = self.values();
-        // An EAGLE-3 draft maps its tokens to the target's with an i64 each, and back with a flag.
+        // A draft that reads states maps its tokens to the target's with an i64 each, and back with a flag.
         let maps = 9 * self.target.spec.vocab_size;
         let vocabulary = self.small().map_or(maps, |base| base.text.tokenizer.len());
         (2 * (inner + tables) + vocabulary) as u64
@@ -164,6 +185,7 @@ impl Recipe {
         let base = self.base.as_ref().map(weights).transpose()?;
         let flags = [
             ("--draft", json!([base, self.aux_hidden_layers()])),
+            ("--kind", json!(self.is_block().then_some("dspark"))),
             ("--model", weights(&self.target)?),
         ];
         Ok(flags.into_iter().map(|(flag, value)| (flag.into(), value)).collect())
@@ -179,7 +201,7 @@ impl Recipe {
         }
         let (mut config, weights) = match &self.base {
             Some(base) => (base.settings.clone(), self.student(base)?.0.stored()?),
-            None => blank::make(&self.target, folder, self.vocab)?,
+            None => blank::make(self.kind, &self.target, folder, self.vocab)?,
         };
         if let Some(fields) = config.as_object_mut() {
             fields.shift_remove("quantization_config");
@@ -198,17 +220,18 @@ impl Recipe {
         let draft = &draft.clone().paired_with(&self.target)?;
         let mut parts = Parts::new(draft, self.base.is_some());
         let longest = self.longest();
-        let student: Box<dyn Student> = match &draft.spec.eagle {
-            Some(eagle) => Box::new(EagleDraft::read(
-                &mut parts,
-                draft,
-                eagle,
-                &self.target,
-                &self.aux_hidden_layers()[..],
-                longest,
-            )?),
-            None => Box::new(Small::read(&mut parts, &draft.spec, longest)?),
-        };
+        let target = &self.target;
+        let aux_layers = &self.aux_hidden_layers();
+        let student: Box<dyn Student> =
+            match draft.spec.speculator.as_ref().map(|shape| (shape, shape.kind)) {
+                Some((shape, SpeculatorKind::Eagle(spec))) => Box::new(EagleDraft::read(
+                    &mut parts, draft, shape, spec, target, aux_layers, longest,
+                )?),
+                Some((_, SpeculatorKind::Block(spec))) => Box::new(BlockDraft::read(
+                    &mut parts, draft, spec, target, aux_layers, longest,
+                )?),
+                None => Box::new(Small::read(&mut parts, &draft.spec, longest)?),
+            };
         Ok((parts, student))
     }
 

@@ -39,7 +39,7 @@ impl Student for Small {
         let places = top.chunks(top.len() / (needed + 1)).skip(1);
         let wanted = Vec::from_iter(places.map(|top| wanted(top.iter().copied())));
         let normed = self.final_norm.apply(&output)?;
-        let verdict = judge(&normed, &self.head, &Vec::from_iter(&wanted), learns)?;
+        let verdict = judge(&normed, None, &self.head, &Vec::from_iter(&wanted), learns)?;
         let run = |at: usize| {
             let pairs = verdict.sampled[at..].iter().zip(&tokens[prompt + 1 + at..]).take(DEPTH);
             pairs.take_while(|(pick, token)| pick == token).count()

@@ -55,6 +55,12 @@ pub async fn run(args: &Doctor, path: &Path) -> anyhow::Result<()> {
         &progress::reporter(),
     )
     .await?;
+    if let Some(draft) = draft.model().filter(|draft| draft.spec.block().is_some()) {
+        anyhow::bail!(
+            "{} is a block draft, which the planner cannot simulate; profile with --draft none",
+            draft.name
+        );
+    }
     let profile = tokio::task::block_in_place(|| match devices {
         Devices::Cpu(cpu) => measure(cpu, target, draft, args),
         Devices::Gpus(mut gpus) => measure(gpus.remove(0), target, draft, args),
@@ -206,9 +212,12 @@ fn costs<B: Ops>(backend: &B, model: Profiled<'_, B>, rounds: usize) -> Result<C
     let blocks = batches.iter().map(|batch| batch.blocks().len()).fold(0, usize::max);
     let weights = Arc::clone(model.weights);
     let mut link = Link::None;
-    if let Some(eagle) = &spec.eagle {
-        let shape =
-            KvShape::of_states(eagle.aux_layer_count(), eagle.target_hidden_size, Blocks(1));
+    if let Some(speculator) = &spec.speculator {
+        let shape = KvShape::of_states(
+            speculator.aux_layer_count(),
+            speculator.target_hidden_size,
+            Blocks(1),
+        );
         let states = Arc::new(backend.states(shape)?);
         fill(&*states)?;
         link = Link::Reads(states);

@@ -146,7 +146,7 @@ impl ModelShape {
             is_tied: false,
             multipliers: None,
             mtp_layers: None,
-            eagle: None,
+            speculator: None,
         };
         let shape = StepShape::new;
         let decoding =

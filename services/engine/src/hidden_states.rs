@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use tandem_domain::{BLOCK_TOKENS, BlockId, Blocks, TokenId};
+use tandem_domain::{BLOCK_TOKENS, BlockId, Blocks, DraftWork, TokenId};
 use tandem_kernels::{Batch, DeviceError, Feed, KvShape, KvStore, Ops, Slot, SlotList};
 
 /// The slots of some positions of a sequence.
@@ -11,6 +11,12 @@ pub fn state_slots(
     positions: Range<usize>,
 ) -> impl Iterator<Item = Option<Slot>> {
     positions.map(|position| Some(Slot::new(blocks[position / BLOCK_TOKENS], position)))
+}
+
+/// For each token of a draft's chunk, the slot of the target's state before it.
+pub fn slots_before(work: &DraftWork<'_>) -> impl Iterator<Item = Option<Slot>> {
+    let before = work.states.blocks.iter().zip(work.chunk.start - 1..);
+    before.map(|(block, position)| block.map(|block| Slot::new(block, position)))
 }
 
 /// See [`ModelRunner::read_states`](crate::ModelRunner::read_states).

@@ -79,9 +79,9 @@ impl<B: Ops> LoadedModels<B> {
 
     /// From models that are loaded on the `backends`.
     pub fn new(backends: Vec<B>, target: Arc<Model<B>>, draft: Draft<Arc<Model<B>>>) -> Self {
-        let eagle = draft.model().and_then(|draft| draft.checkpoint.spec.eagle.as_ref());
+        let speculator = draft.model().and_then(|draft| draft.checkpoint.spec.speculator.as_ref());
         let aux_hidden_layers =
-            eagle.map(|eagle| eagle.aux_hidden_layers.clone()).unwrap_or_default();
+            speculator.map(|speculator| speculator.aux_hidden_layers.clone()).unwrap_or_default();
         Self { backends, target, draft, aux_hidden_layers, arbiter: Arc::default() }
     }
 

@@ -55,7 +55,8 @@ impl<B: Ops> RankRunner<B> {
             pool.clear(null_block(pool.shape().blocks - Blocks(1)))?;
         }
         let draft = loaded.draft.model().map(|model| {
-            let link = match target.states().filter(|_| model.checkpoint.spec.eagle.is_some()) {
+            let link = match target.states().filter(|_| model.checkpoint.spec.speculator.is_some())
+            {
                 Some(states) => Link::Reads(Arc::clone(states)),
                 None => Link::None,
             };
@@ -86,6 +87,12 @@ impl<B: Ops> RankRunner<B> {
             ModelKind::Draft => draft.as_mut().expect("only a runner with a draft drafts"),
         };
         model.forward(backend, batch, sampled, |layer| stored(backend, layer))
+    }
+
+    /// See [`Transformer::confidence`]. It is empty if the draft estimates none.
+    pub fn confidence(&self) -> Result<Vec<f32>, DeviceError> {
+        let rows = self.draft.as_ref().and_then(Transformer::confidence);
+        rows.map_or(Ok(Vec::new()), |rows| self.backend.download(rows))
     }
 
     /// Makes each batch's moves in the pool of the cache group with that retention, and waits for them.

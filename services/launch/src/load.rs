@@ -174,7 +174,7 @@ pub async fn checkpoints(
         name => Draft::Model(Checkpoint::open_with(name, &of_draft, progress).await?),
     };
     let target = Checkpoint::open_with(model.unwrap_or(DEFAULT_MODEL), overrides, progress).await?;
-    ensure!(target.spec.eagle.is_none(), ModelError::OnlyDraft(target.name));
+    ensure!(target.spec.speculator.is_none(), ModelError::OnlyDraft(target.name));
     let draft = draft.try_map(|draft| draft.paired_with(&target))?;
     Ok((target, draft))
 }

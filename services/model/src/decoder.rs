@@ -89,12 +89,13 @@ impl<B: Ops> Attention<B> {
     }
 
     fn softmax(&self) -> Softmax<'_, B::Rows> {
-        let AttentionSpec { heads, scale, sliding_window: window, .. } = self.spec;
+        let AttentionSpec { heads, scale, sliding_window: window, is_bidirectional, .. } =
+            self.spec;
         Softmax {
             scale: scale.unwrap_or(heads.scale()),
             window,
             sinks: self.sinks.as_ref(),
-            is_bidirectional: false,
+            is_bidirectional,
         }
     }
 }

@@ -2,6 +2,7 @@
 //!
 //! Internal to Tandem. It knows nothing of file formats, requests, scheduling or which device it runs on.
 
+mod block_draft;
 mod decoder;
 mod digest;
 mod eagle;
@@ -11,6 +12,7 @@ mod layers;
 mod model;
 mod parallel;
 mod random;
+mod speculator;
 mod transformer;
 mod weights;
 

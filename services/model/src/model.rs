@@ -41,7 +41,7 @@ impl<B: Ops> Model<B> {
         checkpoint: Checkpoint,
         progress: &Progress,
     ) -> Result<Arc<Self>, ModelError> {
-        if checkpoint.spec.eagle.is_some() {
+        if checkpoint.spec.speculator.is_some() {
             return Err(ModelError::OnlyDraft(checkpoint.name));
         }
         let sharding = checkpoint.target_sharding(backends.len(), B::SUMS_PARTIALS)?;
@@ -100,7 +100,7 @@ impl<B: Ops> Model<B> {
             hashes.iter_mut().zip(&rank.hashes).for_each(|(sum, part)| sum.add(part));
         }
         // Some tied checkpoints store the table twice.
-        if checkpoint.spec.eagle.is_none() && hashes[0] == hashes[1] {
+        if checkpoint.spec.speculator.is_none() && hashes[0] == hashes[1] {
             ranks.iter_mut().for_each(|rank| rank.weights.output = None);
         }
 

@@ -2,24 +2,27 @@
 
 use std::sync::Arc;
 
-use tandem_checkpoint::{ModelSpec, Rank};
+use tandem_checkpoint::{ModelSpec, Rank, SpeculatorKind};
 use tandem_domain::{BlockId, Blocks, NoiseKey, Sampler, Sampling, TokenId};
 use tandem_kernels::{
-    Batch, CommunicatorOf, DeviceError, Feed, LEAVES, Ops, RowSet, Slot, SlotList, Transport,
+    Batch, CommunicatorOf, DeviceError, Feed, KvStore, LEAVES, Ops, RowSet, Slot, SlotList,
+    Transport,
 };
 
 use crate::Weights;
+use crate::block_draft::BlockDraft;
 use crate::decoder::{Buffers, Pass};
-use crate::eagle::{AuxHiddenStates, EagleDraft};
+use crate::eagle::EagleDraft;
 use crate::ffn::FfnPass;
 use crate::kv_pools::{KvBlocks, KvLayer, KvPools, PoolKind};
 use crate::parallel::{Allocator, OwnColumns};
+use crate::speculator::{self, AuxHiddenStates};
 
 /// How hidden states pass from a target to its draft.
 pub enum Link<'a, B: Ops> {
     /// They do not.
     None,
-    /// This model keeps those of these [auxiliary layers](tandem_checkpoint::EagleSpec::aux_hidden_layers), in a
+    /// This model keeps those of these [auxiliary layers](tandem_checkpoint::SpeculatorSpec::aux_hidden_layers), in a
     /// pool beside its KV.
     Keeps(&'a [usize]),
     /// This model reads them from such a pool.
@@ -55,6 +58,7 @@ pub struct Transformer<B: Ops> {
     logit_columns: OwnColumns<B>,
     aux_states: Option<AuxHiddenStates<B>>,
     eagle: Option<EagleDraft<B>>,
+    block_draft: Option<BlockDraft<B>>,
 }
 
 impl<B: Ops> Transformer<B> {
@@ -72,7 +76,7 @@ impl<B: Ops> Transformer<B> {
         Self::of_rank(backend, None, weights, vocab, Link::None, capacity, sampled)
     }
 
-    /// Prepares a rank of a model, which may record hidden states or read them. An EAGLE-3 draft has to read.
+    /// Prepares a rank of a model, which may record hidden states or read them.
     pub fn of_rank(
         backend: &B,
         communicator: Option<&CommunicatorOf<B>>,
@@ -89,7 +93,8 @@ impl<B: Ops> Transformer<B> {
         let rotary_dim = spec.rotary_dim();
         let mut aux_states = None;
         let mut eagle = None;
-        match (link, &weights.eagle) {
+        let mut block_draft = None;
+        match (link, &weights.speculator) {
             (Link::None | Link::Keeps([]), None) => {}
             (Link::Keeps(layers), None) => {
                 aux_states =
@@ -97,11 +102,20 @@ impl<B: Ops> Transformer<B> {
             }
             (Link::Reads(states), Some(own)) => {
                 let own = Arc::clone(own);
-                eagle = Some(EagleDraft::new(allocator, own, states, weights.outputs)?);
+                match own.spec.kind {
+                    SpeculatorKind::Eagle(spec) => {
+                        eagle =
+                            Some(EagleDraft::new(allocator, spec, own, states, weights.outputs)?);
+                    }
+                    SpeculatorKind::Block(spec) => {
+                        block_draft =
+                            Some(BlockDraft::new(allocator, spec, own, states, weights.outputs)?);
+                    }
+                }
             }
-            _ => panic!("EAGLE-3 drafts read states, and no other model does"),
+            _ => panic!("speculators read states, and no other model does"),
         }
-        let logit_columns = match eagle {
+        let logit_columns = match weights.speculator {
             Some(_) => OwnColumns::ALL,
             None => allocator.output_columns(weights.outputs)?,
         };
@@ -110,6 +124,7 @@ impl<B: Ops> Transformer<B> {
             logit_columns,
             aux_states,
             eagle,
+            block_draft,
             pools: KvPools::new(allocator, spec, blocks, context)?,
             angles: backend.upload(&spec.rope.angles(rotary_dim, context), rotary_dim)?,
             hidden: backend.rows(rows, spec.hidden_size)?,
@@ -127,7 +142,7 @@ impl<B: Ops> Transformer<B> {
     /// Bytes that a rank's buffers take at most for each row of a step, apart from the backend's own.
     pub fn row_bytes(spec: &ModelSpec, rank: Rank) -> usize {
         let own = 2 * spec.hidden_size + spec.vocab_size;
-        let mut row = own + Buffers::<B>::row_values(spec) + EagleDraft::<B>::row_values(spec);
+        let mut row = own + Buffers::<B>::row_values(spec) + speculator::row_values(spec);
         let heads = spec.heads();
         let width = rank.sharding.width;
         if width > 1 {
@@ -183,7 +198,13 @@ impl<B: Ops> Transformer<B> {
         &self.logits
     }
 
-    /// Starts one pass over `batch`, and its sampling.
+    /// For each token that a block draft sampled in its latest pass, the logit of its acceptance, if it estimates that.
+    pub fn confidence(&self) -> Option<&B::Rows> {
+        self.block_draft.as_ref()?.confidence()
+    }
+
+    /// Starts one pass over `batch`, and its sampling. A block draft's batch either has [blocks](Batch::set_block)
+    /// whose last rows all sample, or samples nothing and stores the KV of its rows' [states](SlotList::Target).
     ///
     /// A pass that is short and samples goes to the device whole. Any other goes a layer at a time, and
     /// `stored` is called with each layer once its KV is in every rank's pool, while later ones compute.
@@ -196,6 +217,11 @@ impl<B: Ops> Transformer<B> {
         mut stored: impl FnMut(usize) -> Result<(), DeviceError>,
     ) -> Result<usize, DeviceError> {
         let samples = !batch.sample_requests().is_empty();
+        if self.block_draft.is_some() && !samples {
+            self.store_context(backend, batch)?;
+            backend.submit();
+            return Ok(0);
+        }
         let is_whole = samples && backend.graph_rows().last() >= Some(&batch.feeds().len());
         let communicator = self.communicator.clone();
         // Another rank's KV is known to be stored once a collective that follows it has ended.
@@ -213,8 +239,10 @@ impl<B: Ops> Transformer<B> {
         })?;
         backend.submit();
         if samples {
-            self.sample(backend, sampled);
-            backend.submit();
+            self.sample(backend, batch, sampled, || {
+                backend.submit();
+                Ok(())
+            })?;
         }
         Ok(reported)
     }
@@ -262,11 +290,23 @@ impl<B: Ops> Transformer<B> {
         sampled: &mut B::SampledTokens,
     ) -> Result<(), DeviceError> {
         let sampler = Sampler { sampling: Sampling::GREEDY, key: NoiseKey(0), top_logprobs: 0 };
+        let block = self.weights.spec.block();
+        let (size, tokens) = block.map_or((1, 1), |block| (block.size, block.tokens()));
         let mut batch = Batch::default();
-        for slot in 0..rows {
-            batch.push(0, [Feed::Token(TokenId(0))], &[BlockId(0)]);
-            batch.push_window_table(&[BlockId(0)]);
-            batch.sample(sampler, slot..slot + 1);
+        if block.is_some() {
+            (0..rows).for_each(|_| batch.push(0, [Feed::Token(TokenId(0))], &[BlockId(0)]));
+            self.store_context(backend, &batch)?;
+            backend.build_graph()?;
+            batch.clear();
+        }
+        if rows < size || self.kv().shape().blocks.tokens().min(self.weights.spec.context) < size {
+            return Ok(());
+        }
+        let table = vec![BlockId(0); Blocks::covering(size).0];
+        for slot in (0..rows / size).map(|sequence| sequence * tokens) {
+            batch.push(0, vec![Feed::Token(TokenId(0)); size], &table);
+            batch.push_window_table(&table);
+            batch.sample(sampler, slot..slot + tokens);
         }
         if self.eagle.is_some() {
             self.layers(backend, &batch, sampled, |_| Ok(()))?;
@@ -275,8 +315,32 @@ impl<B: Ops> Transformer<B> {
         }
         self.layers(backend, &batch, sampled, |_| Ok(()))?;
         backend.build_graph()?;
-        self.sample(backend, sampled);
-        backend.build_graph()
+        self.sample(backend, &batch, sampled, || backend.build_graph())
+    }
+
+    /// Stores a block draft's keys and values for the target's states.
+    fn store_context(&mut self, backend: &B, batch: &Batch) -> Result<(), DeviceError> {
+        let Self { weights, pools, angles, hidden, buffers, block_draft, .. } = self;
+        pools.stage(backend, batch);
+        let draft = block_draft.as_mut().expect("only a block draft has a context");
+        let context = draft.context(backend, &pools.whole.step);
+        for (index, layer) in weights.layers.iter().enumerate() {
+            let pass = &mut Pass {
+                backend,
+                pools,
+                angles,
+                kv_only_layer: Some(index),
+                on_kv_write: &mut |_| Ok(()),
+            };
+            layer.attention.forward_add(
+                pass,
+                &mut buffers.attention,
+                &mut buffers.residual,
+                context,
+                hidden,
+            )?;
+        }
+        Ok(())
     }
 
     /// `on_kv_write` is called with each layer as soon as the write of its KV is queued.
@@ -330,7 +394,14 @@ impl<B: Ops> Transformer<B> {
         (!records_output).then_some(layers - 1)
     }
 
-    fn sample(&mut self, backend: &B, sampled: &mut B::SampledTokens) {
+    /// Calls `end_piece` after the work for each staging of the step.
+    fn sample(
+        &mut self,
+        backend: &B,
+        batch: &Batch,
+        sampled: &mut B::SampledTokens,
+        end_piece: impl Fn() -> Result<(), DeviceError>,
+    ) -> Result<(), DeviceError> {
         let shortened_layer = self.shortened_layer();
         let Self { weights, vocab, pools, buffers, sampled_hidden: hidden, logits, .. } = self;
         let step = &pools.whole.step;
@@ -338,6 +409,17 @@ impl<B: Ops> Transformer<B> {
         if let Some(index) = shortened_layer {
             let pass = &FfnPass { backend, step, rows: RowSet::Sampled };
             weights.layers[index].ffn_block(pass, buffers, hidden);
+        }
+        if let Some(draft) = &mut self.block_draft {
+            weights.final_norm.forward(backend, hidden, draft.final_states());
+            draft.block_logits(backend, weights.lm_head());
+            for stage in 0..draft.stages() {
+                end_piece()?;
+                draft.stage_logits(backend, batch, stage, &mut pools.whole.step, sampled, logits);
+                backend.sample(logits, *vocab, &pools.whole.step, sampled);
+            }
+            draft.estimate_confidence(backend);
+            return end_piece();
         }
         if let Some(eagle) = &mut self.eagle {
             eagle.logits(backend, step, &weights.final_norm, weights.lm_head(), hidden, logits);
@@ -347,5 +429,6 @@ impl<B: Ops> Transformer<B> {
                 .compute(backend, logits, |own| backend.gemm(normed, weights.lm_head(), own));
         }
         backend.sample(logits, *vocab, step, sampled);
+        end_piece()
     }
 }

@@ -8,9 +8,9 @@ use tandem_checkpoint::{AttentionSpec, DenseSpec, LayerSpec, ModelSpec, Rank};
 use tandem_kernels::{Activation, DeviceError, Dtype, HostMatrix, Ops, Weight};
 
 use crate::decoder::{Attention, DecoderLayer};
-use crate::eagle::EagleWeights;
 use crate::ffn::{Experts, Ffn, GroupedLinear, Mlp};
 use crate::layers::{Linear, Projection, RmsNorm};
+use crate::speculator::SpeculatorWeights;
 
 /// All that one rank's forward pass reads.
 pub struct Weights<B: Ops> {
@@ -23,10 +23,10 @@ pub struct Weights<B: Ops> {
     pub(crate) layers: Vec<DecoderLayer<B>>,
     pub(crate) final_norm: RmsNorm<B>,
     /// Absent where the embedding table serves.
-    pub(crate) output: Option<B::Matrix>,
+    pub(crate) output: Option<Arc<B::Matrix>>,
     /// All ranks' outputs of the output layer, or of the table that serves as one.
     pub(crate) outputs: usize,
-    pub(crate) eagle: Option<Arc<EagleWeights<B>>>,
+    pub(crate) speculator: Option<Arc<SpeculatorWeights<B>>>,
 }
 
 /// Where tensors come from.
@@ -108,24 +108,38 @@ pub(crate) trait TensorSource {
     }
 
     /// For a draft with logits for these `tokens` of the vocabulary.
-    fn eagle<B: Ops>(
+    fn speculator<B: Ops>(
         &mut self,
         backend: &B,
         spec: &ModelSpec,
         groups: &FusionGroups,
         tokens: &[u32],
-    ) -> Result<EagleWeights<B>, Self::Error> {
+    ) -> Result<SpeculatorWeights<B>, Self::Error> {
         let mut columns = vec![-1.0; spec.vocab_size];
         tokens.iter().zip(0..).for_each(|(token, at)| columns[*token as usize] = at as f32);
         let mut norm = |group| self.norm(backend, spec, group);
-        Ok(EagleWeights {
-            spec: spec.eagle.clone().expect("only an EAGLE-3 draft has these tensors"),
+        Ok(SpeculatorWeights {
+            spec: spec
+                .speculator
+                .clone()
+                .expect("only a draft that reads states has these tensors"),
             hidden_size: spec.hidden_size,
             joint_norm: groups.joint_norm.as_ref().map(&mut norm).transpose()?,
             aux_norms: groups.aux_norms.iter().map(&mut norm).collect::<Result<_, _>>()?,
             state_norm: norm(&groups.state_norm)?,
             fc: self.matrix(backend, &groups.matrix)?,
             columns: backend.upload(&columns, spec.vocab_size)?,
+            markov: match &groups.markov {
+                Some([embedding, output]) => {
+                    Some([self.matrix(backend, embedding)?, self.matrix(backend, output)?])
+                }
+                None => None,
+            },
+            confidence: groups
+                .confidence
+                .as_ref()
+                .map(|groups| self.linear(backend, groups))
+                .transpose()?,
         })
     }
 
@@ -222,8 +236,8 @@ pub(crate) trait TensorSource {
 }
 
 impl<B: Ops> Weights<B> {
-    /// Packs the embedding table, then the output layer, then the rest. An EAGLE-3 draft needs the
-    /// `tokens` of its logits, and perhaps its target's table.
+    /// Packs the embedding table, then the output layer, then the rest. A draft that reads states needs the
+    /// `tokens` of its logits, and perhaps its target's tables.
     pub(crate) fn pack<S: TensorSource>(
         backend: &B,
         spec: &ModelSpec,
@@ -236,20 +250,34 @@ impl<B: Ops> Weights<B> {
             Some(group) => Arc::new(supply.matrix(backend, group)?),
             None => Arc::clone(&target.expect("a draft is loaded with its target").embedding),
         };
-        let output =
-            groups.output.as_ref().map(|group| supply.matrix(backend, group)).transpose()?;
+        let output = match &groups.output {
+            Some(group) => Some(Arc::new(supply.matrix(backend, group)?)),
+            None => target
+                .filter(|_| spec.speculator.is_some())
+                .and_then(|target| target.output.clone()),
+        };
         let final_norm = supply.final_norm(backend, spec, &groups.norm)?;
         let rank = groups.rank;
         let layers = groups.layers().enumerate();
         let layers =
             layers.map(|(index, groups)| supply.layer(backend, spec, rank, index, &groups));
         let layers = layers.collect::<Result<_, _>>()?;
-        let eagle = |groups| supply.eagle(backend, spec, groups, tokens).map(Arc::new);
-        let eagle = groups.fusion.as_ref().map(eagle).transpose()?;
+        let speculator = |groups| supply.speculator(backend, spec, groups, tokens).map(Arc::new);
+        let speculator = groups.fusion.as_ref().map(speculator).transpose()?;
         let spec = spec.clone();
         let operands = supply.operands();
         let outputs = groups.output.as_ref().map_or(spec.vocab_size, |group| group[0].whole_rows());
-        Ok(Self { spec, rank, operands, embedding, layers, final_norm, output, outputs, eagle })
+        Ok(Self {
+            spec,
+            rank,
+            operands,
+            embedding,
+            layers,
+            final_norm,
+            output,
+            outputs,
+            speculator,
+        })
     }
 
     pub(crate) fn lm_head(&self) -> &B::Matrix {
@@ -258,6 +286,6 @@ impl<B: Ops> Weights<B> {
 
     /// Logits in a row that is sampled from.
     pub(crate) fn logits(&self) -> usize {
-        if self.eagle.is_some() { self.spec.vocab_size } else { self.outputs }
+        if self.speculator.is_some() { self.spec.vocab_size } else { self.outputs }
     }
 }

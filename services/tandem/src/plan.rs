@@ -7,7 +7,7 @@ use std::process::ExitCode;
 use anyhow::{Context, anyhow, ensure};
 use bytesize::ByteSize;
 use clap::{Args, ValueEnum};
-use tandem_checkpoint::{CONFIG, Outline, Quantize, quiet};
+use tandem_checkpoint::{CONFIG, Outline, quiet};
 use tandem_launch::flags::{Precision, size};
 use tandem_launch::output::Output;
 use tandem_loadtest::plan::{self, Model, ModelFlags, ModelSize, NodeChoices, Plan, Storage};
@@ -205,6 +205,7 @@ impl Planning {
         }
         let storage = Storage { quantize: precision.of_draft(false).quantize, ..storage };
         let draft = open(self.draft(), models.draft_size, storage).await?;
+        draft.as_ref().map(plan::Model::check_draft).transpose()?;
         let are_named = models.model.is_some() && self.draft().is_some();
         target.check_target(draft.as_ref().filter(|_| are_named))?;
         let stated = plan::Stated { device, target: &target, draft: draft.as_ref() };
@@ -232,7 +233,8 @@ impl Planning {
 
     fn model_flags(&self) -> ModelFlags {
         let draft = self.precision.of_draft(false);
-        let quantize = self.precision.draft_quantize().map(|bits| format!("--draft-quantize={bits}"));
+        let quantize =
+            self.precision.draft_quantize().map(|bits| format!("--draft-quantize={bits}"));
         let vocab = draft.logits.map(|tokens| format!("--draft-vocab={tokens}"));
         ModelFlags {
             model: self.models.model.as_deref().and_then(loadable_name),

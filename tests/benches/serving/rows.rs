@@ -27,7 +27,12 @@ pub fn time_pass(model: &mut Bare, rows: usize) -> anyhow::Result<f64> {
     Ok(began.elapsed().as_secs_f64())
 }
 
-pub async fn run(cpu: &Cpu, probe: &BandwidthProbe, rounds: u32, report: &mut Report) -> anyhow::Result<()> {
+pub async fn run(
+    cpu: &Cpu,
+    probe: &BandwidthProbe,
+    rounds: u32,
+    report: &mut Report,
+) -> anyhow::Result<()> {
     for (name, quantize, rows) in [
         (TARGET, None, &ROWS[..]),
         (TARGET, Some(Quantize::Int8), &ROWS),
@@ -49,10 +54,21 @@ pub async fn run(cpu: &Cpu, probe: &BandwidthProbe, rounds: u32, report: &mut Re
         let precision = quantize.map_or("bf16".into(), |bits| format!("{bits:?}").to_lowercase());
         println!("{name} in {precision}, {rounds} rounds");
         report.line("reading the weights, ms", reading.iter().map(|time| time * 1e3), Target::None);
-        report.line("a row's arithmetic, ms", arithmetic.iter().map(|time| time * 1e3), Target::None);
+        report.line(
+            "a row's arithmetic, ms",
+            arithmetic.iter().map(|time| time * 1e3),
+            Target::None,
+        );
         for (rows, seconds) in rows.iter().zip(&seconds) {
-            let bounds = reading.iter().zip(&arithmetic).map(|(reading, row)| reading.max(row * *rows as f64));
-            report.line(&format!("{rows} rows, ms"), seconds.iter().map(|time| time * 1e3), Target::None);
+            let bounds = reading
+                .iter()
+                .zip(&arithmetic)
+                .map(|(reading, row)| reading.max(row * *rows as f64));
+            report.line(
+                &format!("{rows} rows, ms"),
+                seconds.iter().map(|time| time * 1e3),
+                Target::None,
+            );
             let ratios = seconds.iter().zip(bounds).map(|(time, bound)| time / bound);
             report.line("  over the larger of the two", ratios, Target::AtMost(NEAR));
         }

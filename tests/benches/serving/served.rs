@@ -142,7 +142,8 @@ impl Setup {
             let mut pairs = Vec::new();
             let with_rival = with_rival && temperature == 0.0;
             for (index, prompt) in prompts.iter().enumerate() {
-                pairs.push(self.ask_both([&plain, &drafted], &mut bare, prompt, temperature).await?);
+                pairs
+                    .push(self.ask_both([&plain, &drafted], &mut bare, prompt, temperature).await?);
                 at_worst = at_worst.max(self.memory(&server, &drafted, &models).await?);
                 for (sums, settings) in rivals
                     .iter_mut()
@@ -184,7 +185,8 @@ impl Setup {
         report.line("start from downloaded files, s", [start_seconds], Target::AtMost(15.0));
         drop((server, plain_server));
 
-        bare[0] = Bare::load(&self.cpu, Path::new(TARGET), Some(Quantize::Int4), 2 * CONTEXT).await?;
+        bare[0] =
+            Bare::load(&self.cpu, Path::new(TARGET), Some(Quantize::Int4), 2 * CONTEXT).await?;
         let (_server, drafted) = self.start(&["--quantize", "int4"]).await;
         let (_plain_server, plain) = self.start(&["--quantize", "int4", "--draft", "none"]).await;
         let mut pairs = Vec::new();

@@ -10,9 +10,9 @@ use serde_json::{Value, json};
 use tandem_engine::Draft;
 use tandem_tests::client::HANG;
 use tandem_tests::cluster::{cpu, load_models};
-use tandem_tests::eagle;
 use tandem_tests::process::command;
 use tandem_tests::tiny::Tiny;
+use tandem_tests::{block_draft, eagle};
 use tempfile::TempDir;
 use tokio::io::{AsyncBufReadExt, BufReader};
 use tokio::process::Command;
@@ -107,6 +107,19 @@ async fn a_new_draft_is_accepted_more_than_before_and_serves_well_wherever_it_ru
     refuse(generate, "which has other weights", "tandem distill").await;
 }
 
+#[tokio::test(flavor = "multi_thread", worker_threads = 2)]
+async fn a_new_block_draft_is_accepted_more_than_before_and_serves_well_wherever_it_runs() {
+    let workshop = Workshop::new(Tiny::default(), 150);
+    let (summary, _) = succeed(workshop.distill(&["--kind", "dspark", "--vocab", "90"])).await;
+    let [before, after] = held_out(&summary);
+    assert!(before < 1.1 && after > 1.5, "{summary}");
+    serving::accepts_as_in_training(&workshop, 150, after).await;
+    serving::drafts_alike_after_a_handoff_a_cache_hit_and_a_failover(&workshop).await;
+    let out = workshop.out();
+    let tuning = workshop.distill(&["--draft", out.to_str().unwrap(), "--out", "other"]);
+    refuse(tuning, "blocks of mask tokens", "leave out --draft").await;
+}
+
 #[tokio::test]
 async fn a_small_model_with_every_switch_is_tuned_and_stays_a_model() {
     let model = Tiny { window: Some(30), is_tied: false, ..Tiny::default() };
@@ -166,6 +179,7 @@ async fn a_killed_run_leaves_a_draft_and_goes_on_where_it_was() {
     assert_eq!(record()["version"], 1);
     refuse(run(&[]), "cut short", "--resume").await;
     let small = Tiny::default().draft().write();
+    refuse(run(&["--resume", "--kind", "dspark"]), "had another --kind", "--overwrite").await;
     refuse(run(&["--resume", "--draft", path(&small)]), "had another --draft", "--overwrite").await;
 
     kill_when(run(&["--resume"]), |said| said.matches("; saved").count() > 1).await;
@@ -186,18 +200,21 @@ async fn a_killed_run_leaves_a_draft_and_goes_on_where_it_was() {
 #[tokio::test]
 #[ignore = "needs the speculators package; `make test-full` runs it"]
 async fn the_speculators_package_runs_a_distilled_draft_alike() {
-    let workshop = Workshop::new(Tiny::default(), 40);
-    succeed(workshop.distill(&["--vocab", "64"])).await;
-    let out = workshop.out();
-    let expected = workshop.folder.path().join("expected.safetensors");
-    let mut script = command("speculators-python", &[]);
-    script.arg(tandem_tests::fixtures::path("make_eagle.py")).arg("--run");
-    script.args([&out, workshop.model.path(), &expected]);
-    succeed(script).await;
-    let errors = eagle::errors(
-        &*load_models(cpu(), workshop.model.path(), Draft::Model(&out)).await,
-        &expected,
-    );
-    println!("largest error at each step {errors:.4?}");
-    assert!(errors.iter().all(|error| *error < 2.0 * eagle::TOLERANCE), "{errors:?}");
+    for (kind, script) in [("eagle3", "make_eagle.py"), ("dspark", "make_block_drafts.py")] {
+        let workshop = Workshop::new(Tiny::default(), 40);
+        succeed(workshop.distill(&["--kind", kind, "--vocab", "64"])).await;
+        let out = workshop.out();
+        let expected = workshop.folder.path().join("expected.safetensors");
+        let mut python = command("speculators-python", &[]);
+        python.arg(tandem_tests::fixtures::path(script)).arg("--run");
+        python.args([&out, workshop.model.path(), &expected]);
+        succeed(python).await;
+        let loaded = load_models(cpu(), workshop.model.path(), Draft::Model(&out)).await;
+        let errors = match kind {
+            "eagle3" => eagle::errors(&loaded, &expected).to_vec(),
+            _ => block_draft::errors(&loaded, &expected).to_vec(),
+        };
+        println!("{kind}: largest errors {errors:.4?}");
+        assert!(errors.iter().all(|error| *error < 2.0 * eagle::TOLERANCE), "{errors:?}");
+    }
 }

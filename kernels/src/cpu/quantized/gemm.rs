@@ -135,7 +135,10 @@ impl Quantized {
                 std::array::from_fn(|index| &streams[index][first * plane..][..count * plane]);
             let planes = if is_widened { widened.fill(stored) } else { stored };
             let high = &streams[HIGH][first * high..][..count * high];
-            let next_factors = (streams[FACTORS].as_ptr_range().end.wrapping_add(first * factor_pace), factor_pace);
+            let next_factors = (
+                streams[FACTORS].as_ptr_range().end.wrapping_add(first * factor_pace),
+                factor_pace,
+            );
             let mut rest = &mut *sums;
             let mut packed = packed;
             let mut offset = if passes == 1 { NEAR } else { count * plane };
@@ -154,7 +157,8 @@ impl Quantized {
                     }
                     lookahead = Lookahead { offset: 0, pace: 0 };
                 }
-                let tile = Tile { inputs, planes, high, scales, offsets, sums, lookahead, next_factors };
+                let tile =
+                    Tile { inputs, planes, high, scales, offsets, sums, lookahead, next_factors };
                 tile::multiply(simd, scheme, is_widened, tile);
             }
             first += count;

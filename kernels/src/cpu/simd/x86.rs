@@ -60,7 +60,9 @@ fn with_avx512_bf16<R>(work: impl FnOnce() -> R) -> R {
 #[target_feature(enable = "avx512f")]
 fn pinned_wide(mut sum: __m512) -> __m512 {
     // SAFETY: there is no instruction.
-    unsafe { std::arch::asm!("/* {0} */", inout(zmm_reg) sum, options(nomem, nostack, preserves_flags)) };
+    unsafe {
+        std::arch::asm!("/* {0} */", inout(zmm_reg) sum, options(nomem, nostack, preserves_flags))
+    };
     sum
 }
 

@@ -104,7 +104,7 @@ pub fn partial_rope_model(
         is_tied: flag(json, "tie_word_embeddings")?,
         multipliers: None,
         mtp_layers: None,
-        eagle: None,
+        speculator: None,
     })
 }
 

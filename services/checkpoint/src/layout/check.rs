@@ -151,7 +151,9 @@ fn refuse_strays(tensors: &Tensors, used: &HashSet<String>) -> Result<(), ModelE
     // scales for a KV cache that is not ours.
     let harmless = [".inv_freq", ".k_scale", ".v_scale", ".kv_scale", ".q_scale"];
     let is_stray = |name: &&String| {
-        let is_inner = ["model.layers.", "input_norm.", "fc"].iter().any(|n| name.starts_with(n));
+        let is_inner = ["model.layers.", "input_norm.", "fc", "markov_head.", "confidence_head."]
+            .iter()
+            .any(|n| name.starts_with(n));
         is_inner && !used.contains(*name) && !harmless.iter().any(|leaf| name.ends_with(leaf))
     };
     for name in tensors.entries.keys().filter(is_stray).collect::<BTreeSet<_>>() {

@@ -8,7 +8,7 @@ use crate::{Ffn, ModelSpec};
 /// Tensors that become one weight.
 pub type Group = Vec<Wanted>;
 
-fn named(name: String, shape: &[usize]) -> Wanted {
+pub(super) fn named(name: String, shape: &[usize]) -> Wanted {
     Wanted {
         name,
         shape: shape.into(),
@@ -48,7 +48,7 @@ impl LinearGroups {
         self
     }
 
-    fn into_all(self) -> impl Iterator<Item = Group> {
+    pub(super) fn into_all(self) -> impl Iterator<Item = Group> {
         [self.weight].into_iter().chain(self.bias)
     }
 }
@@ -154,8 +154,11 @@ impl LayerGroups {
         let ffn = spec.layers[index].ffn;
         let heads = attention.heads;
         // An EAGLE-3 draft's first layer takes an embedding and a state side by side.
-        let qkv_inputs =
-            if index == 0 && spec.eagle.is_some() { 2 * hidden_size } else { hidden_size };
+        let qkv_inputs = if index == 0 && spec.speculator.is_some() && spec.block().is_none() {
+            2 * hidden_size
+        } else {
+            hidden_size
+        };
         let queries = heads.query * heads.dim;
         let keys = heads.kv * heads.dim;
         let layer = &format!("model.layers.{index}");

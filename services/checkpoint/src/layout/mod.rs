@@ -7,12 +7,12 @@ mod layer;
 mod shard;
 
 pub(crate) use self::check::{check, experts_weight, leaf_unit, weight_shapes};
-use self::layer::tensor;
 pub use self::layer::{ExpertLinears, ExpertsGroups, Group, LayerGroups, LinearGroups, MlpGroups};
+use self::layer::{named, tensor};
 use self::shard::{divide, replicate};
 use crate::expert_tensors::ExpertNames;
 use crate::tensors::{Purpose, Tensors, Wanted};
-use crate::{EagleSpec, ModelSpec, Rank};
+use crate::{ModelSpec, Rank, SpeculatorSpec, speculator};
 
 /// All of a model's weights, or one rank's part of them.
 pub struct Groups<'a> {
@@ -22,42 +22,91 @@ pub struct Groups<'a> {
     /// Absent in a draft that uses its target's.
     pub embedding: Option<Group>,
     pub norm: Group,
+    /// Absent where the embedding table serves, and in a draft that uses its target's.
     pub output: Option<Group>,
     pub fusion: Option<FusionGroups>,
 }
 
-/// What an EAGLE-3 draft has besides.
+/// What a draft that reads hidden states has besides.
 pub struct FusionGroups {
     pub joint_norm: Option<Group>,
     pub aux_norms: Vec<Group>,
     pub matrix: Group,
     pub state_norm: Group,
+    /// A block draft's embeddings of the token before, and what turns them into logits.
+    pub markov: Option<[Group; 2]>,
+    pub confidence: Option<LinearGroups>,
 }
 
 impl FusionGroups {
-    fn new(hidden_size: usize, eagle: &EagleSpec) -> Self {
-        let aux_hidden_layers = eagle.aux_layer_count();
-        let joined = eagle.aux_layer_count() * eagle.target_hidden_size;
+    fn new(spec: &ModelSpec, speculator: &SpeculatorSpec) -> Self {
+        let SpeculatorSpec { target_hidden_size, logits, .. } = *speculator;
+        let aux_layers = speculator.aux_layer_count();
+        let joined = aux_layers * target_hidden_size;
         let aux_norm =
-            |aux_layer| vec![tensor(&format!("fc_norm.{aux_layer}"), &[eagle.target_hidden_size])];
-        Self {
+            |aux_layer| vec![tensor(&format!("fc_norm.{aux_layer}"), &[target_hidden_size])];
+        let eagle = speculator.eagle().unwrap_or_default();
+        let mut groups = Self {
             joint_norm: eagle.norms_together.then(|| vec![tensor("input_norm", &[joined])]),
-            aux_norms: (0..aux_hidden_layers).filter(|_| eagle.norms_apart).map(aux_norm).collect(),
-            matrix: vec![tensor("fc", &[hidden_size, joined])],
-            state_norm: vec![tensor("model.layers.0.hidden_norm", &[hidden_size])],
-        }
+            aux_norms: (0..aux_layers).filter(|_| eagle.norms_apart).map(aux_norm).collect(),
+            matrix: vec![tensor("fc", &[spec.hidden_size, joined])],
+            state_norm: vec![tensor("model.layers.0.hidden_norm", &[spec.hidden_size])],
+            markov: None,
+            confidence: None,
+        };
+        let Some(block) = speculator.block() else { return groups };
+        // It reads states with no norm, whose few huge values would magnify the errors of rounded weights.
+        groups.matrix[0].purpose = Purpose::Unquantized;
+        groups.state_norm = vec![tensor("hidden_norm", &[spec.hidden_size])];
+        let markov = |name, rows| vec![tensor(name, &[rows, block.markov_rank])];
+        groups.markov = (block.markov_rank > 0).then(|| {
+            [
+                markov("markov_head.markov_w1", spec.vocab_size),
+                markov("markov_head.markov_w2", logits),
+            ]
+        });
+        let weight = tensor("confidence_head.proj", &[1, block.confidence_inputs]);
+        groups.confidence = (block.confidence_inputs > 0).then(|| LinearGroups {
+            weight: vec![Wanted { purpose: Purpose::Unquantized, ..weight }],
+            bias: Some(vec![named("confidence_head.proj.bias".into(), &[1])]),
+        });
+        groups
+    }
+
+    pub(crate) fn matrices(&self) -> impl Iterator<Item = &Group> {
+        let confidence = self.confidence.iter().map(|linear| &linear.weight);
+        [&self.matrix].into_iter().chain(self.markov.iter().flatten()).chain(confidence)
     }
 
     fn into_all(self) -> impl Iterator<Item = Group> {
-        self.joint_norm.into_iter().chain(self.aux_norms).chain([self.matrix, self.state_norm])
+        let norms = self.joint_norm.into_iter().chain(self.aux_norms);
+        let confidence = self.confidence.into_iter().flat_map(LinearGroups::into_all);
+        norms
+            .chain([self.matrix, self.state_norm])
+            .chain(self.markov.into_iter().flatten())
+            .chain(confidence)
+    }
+
+    fn narrow_to(&mut self, rank: Rank) {
+        divide(rank, [&mut self.matrix]);
+        replicate(
+            rank,
+            self.aux_norms.iter_mut().chain(&mut self.joint_norm).chain([&mut self.state_norm]),
+        );
+        if let Some([embedding, output]) = &mut self.markov {
+            replicate(rank, [embedding]);
+            divide(rank, [output]);
+        }
+        replicate(rank, self.confidence.iter_mut().flat_map(LinearGroups::groups));
     }
 }
 
 impl<'a> Groups<'a> {
     pub fn new(spec: &'a ModelSpec, has_own_output: bool) -> Self {
         let table = [spec.vocab_size, spec.hidden_size];
-        let eagle = spec.eagle.as_ref();
-        let output = [eagle.map_or(spec.vocab_size, |eagle| eagle.logits), spec.hidden_size];
+        let speculator = spec.speculator.as_ref();
+        let output =
+            [speculator.map_or(spec.vocab_size, |speculator| speculator.logits), spec.hidden_size];
         Self {
             spec,
             expert_names: ExpertNames::USUAL,
@@ -66,7 +115,7 @@ impl<'a> Groups<'a> {
                 purpose: if spec.is_tied { Purpose::Logits } else { Purpose::Other },
                 ..tensor("model.embed_tokens", &table)
             }]),
-            fusion: eagle.map(|eagle| FusionGroups::new(spec.hidden_size, eagle)),
+            fusion: speculator.map(|speculator| FusionGroups::new(spec, speculator)),
             norm: vec![tensor("model.norm", &[spec.hidden_size])],
             output: has_own_output
                 .then(|| vec![Wanted { purpose: Purpose::Logits, ..tensor("lm_head", &output) }]),
@@ -78,11 +127,17 @@ impl<'a> Groups<'a> {
         let mut groups = Self::new(spec, !spec.is_tied || tensors.has("lm_head"));
         groups.expert_names = tensors.expert_names;
         groups.embedding.take_if(|_| groups.fusion.is_some() && !tensors.has("model.embed_tokens"));
+        groups.output.take_if(|_| speculator::shares_head(spec));
         if logits.is_some() {
             let table = || vec![tensor("model.embed_tokens", &[spec.vocab_size, spec.hidden_size])];
             let output = &mut groups.output.get_or_insert_with(table)[0];
             output.purpose = Purpose::Logits;
             output.kept = logits;
+            if let Some([_, output]) =
+                groups.fusion.as_mut().and_then(|fusion| fusion.markov.as_mut())
+            {
+                output[0].kept = logits;
+            }
         }
         groups
     }
@@ -91,10 +146,7 @@ impl<'a> Groups<'a> {
     pub fn of_rank(mut self, rank: Rank) -> Self {
         divide(rank, self.embedding.iter_mut().chain(&mut self.output));
         replicate(rank, [&mut self.norm]);
-        if let Some(FusionGroups { joint_norm, aux_norms, matrix, state_norm }) = &mut self.fusion {
-            divide(rank, [matrix]);
-            replicate(rank, aux_norms.iter_mut().chain(joint_norm).chain([state_norm]));
-        }
+        self.fusion.iter_mut().for_each(|fusion| fusion.narrow_to(rank));
         Self { rank, ..self }
     }
 

@@ -36,7 +36,7 @@ pub(super) fn divide<'a>(rank: Rank, groups: impl IntoIterator<Item = &'a mut Gr
 }
 
 impl LinearGroups {
-    fn groups(&mut self) -> impl Iterator<Item = &mut Group> {
+    pub(super) fn groups(&mut self) -> impl Iterator<Item = &mut Group> {
         [&mut self.weight].into_iter().chain(&mut self.bias)
     }
 

@@ -9,6 +9,7 @@ use tandem_scheduler::ProposerSpec;
 
 use super::autoregressive::{Autoregressive, Rows};
 use super::interface::{Proposer, Setup};
+use crate::hidden_states;
 use crate::step_context::StepContext;
 
 pub struct EagleProposer {
@@ -53,8 +54,7 @@ impl<B: Ops> Proposer<B> for EagleProposer {
 fn add_state_slots(batch: &mut Batch, work: &DraftWork<'_>, rows: &Rows<'_>) {
     let own =
         |node: Option<usize>| Some(Slot::nth(work.states.slots[node.map_or(0, |node| node + 1)]));
-    let before = work.states.blocks[..rows.chunk].iter().zip(work.chunk.start - 1..);
-    let before = before.map(|(block, position)| block.map(|block| Slot::new(block, position)));
+    let before = hidden_states::slots_before(work).take(rows.chunk);
     batch.add_slots(SlotList::Target, before.chain(rows.nodes.clone().map(|_| None)));
     let parents = rows.parents[rows.nodes.clone()].iter().copied().map(own);
     batch.add_slots(SlotList::Own, std::iter::repeat_n(None, rows.chunk).chain(parents));

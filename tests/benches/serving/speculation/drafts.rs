@@ -40,7 +40,11 @@ fn follow(
     for (prompt, answer) in texts {
         let chunk = Chunk::new(SeqId(0), 0, prompt, blocks);
         let chain = &DraftTree::chain(answer);
-        let work = [TargetWork::new(chunk, chain, Some(Sampler { top_logprobs: MAX_BRANCHES, ..sampler }))];
+        let work = [TargetWork::new(
+            chunk,
+            chain,
+            Some(Sampler { top_logprobs: MAX_BRANCHES, ..sampler }),
+        )];
         draft_tokens.extend(answer.iter().copied().zip(runner::verify(&mut engine, &work)));
         for _ in 0..5 {
             let chunk = Chunk { start: prompt.len(), tokens: &answer[..1], ..chunk };
@@ -78,11 +82,16 @@ pub async fn acceptance(cpu: &Cpu, prompts: &[String], report: &mut Report) -> a
         let (draft_tokens, times) = follow(cpu, load(cpu, DRAFT, quantize, logits).await?, &texts)?;
         let percent = |rank: usize| {
             let is_right = |(token, draft_token): &&DraftToken| draft_token.top[rank].0 == *token;
-            [100.0 * draft_tokens.iter().filter(is_right).count() as f64 / draft_tokens.len() as f64]
+            [100.0 * draft_tokens.iter().filter(is_right).count() as f64
+                / draft_tokens.len() as f64]
         };
         println!("The draft in {name}, on {} tokens", draft_tokens.len());
         for rank in 0..MAX_BRANCHES {
-            report.line(&format!("choice {} is accepted, %", rank + 1), percent(rank), Target::None);
+            report.line(
+                &format!("choice {} is accepted, %", rank + 1),
+                percent(rank),
+                Target::None,
+            );
         }
         report.line("pass of one row, ms", times.iter().map(|seconds| seconds * 1e3), Target::None);
     }

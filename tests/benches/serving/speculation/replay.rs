@@ -28,11 +28,16 @@ const ANSWER: usize = 200;
 const PLAIN_ANSWER: usize = 12;
 
 /// For each turn, the tokens and the seconds with the draft, and the rate with none.
-fn converse(nodes: &mut [Contender; 2], tokenizer: &Tokenizer, salt: &str) -> anyhow::Result<Vec<[f64; 3]>> {
+fn converse(
+    nodes: &mut [Contender; 2],
+    tokenizer: &Tokenizer,
+    salt: &str,
+) -> anyhow::Result<Vec<[f64; 3]>> {
     let [plain, drafting] = nodes;
     let mut turns = Vec::new();
     for [first, later @ ..] in CONVERSATIONS {
-        let later = later.map(|text| format!("\n<|im_start|>user\n{text}<|im_end|>\n<|im_start|>assistant\n"));
+        let later = later
+            .map(|text| format!("\n<|im_start|>user\n{text}<|im_end|>\n<|im_start|>assistant\n"));
         let mut prompt = Vec::new();
         for text in [rendered(first)].into_iter().chain(later) {
             prompt.extend(tokenizer.encode(&text, false, 4096)?);
@@ -56,7 +61,13 @@ pub async fn run(cpu: &Cpu, report: &mut Report) -> anyhow::Result<()> {
     let draft = Draft::Model(default_draft(cpu).await?);
     let mut nodes = [
         Contender::with("", cpu, &target, Draft::None, SETTINGS)?,
-        Contender::with("", cpu, &target, draft, Settings { draft_history: DEFAULT_DRAFT_HISTORY, ..SETTINGS })?,
+        Contender::with(
+            "",
+            cpu,
+            &target,
+            draft,
+            Settings { draft_history: DEFAULT_DRAFT_HISTORY, ..SETTINGS },
+        )?,
     ];
     let mut lengths = Vec::new();
     for (name, salt, goal) in [
@@ -68,11 +79,16 @@ pub async fn run(cpu: &Cpu, report: &mut Report) -> anyhow::Result<()> {
         let turns = converse(&mut nodes, &tokenizer, salt)?;
         let after = nodes[1].decoded();
         println!("Conversations that edit a file, {name}: {} tokens", after[0] - before[0]);
-        let plain_seconds: f64 = turns.iter().map(|[tokens, _, plain_rate]| tokens / plain_rate).sum();
+        let plain_seconds: f64 =
+            turns.iter().map(|[tokens, _, plain_rate]| tokens / plain_rate).sum();
         let seconds: f64 = turns.iter().map(|[_, seconds, _]| seconds).sum();
         report.line("no draft, tokens/s", turns.iter().map(|turn| turn[2]), Target::None);
         report.line("with the draft / without", [plain_seconds / seconds], goal);
-        lengths.push(report.line("accept length", [(after[0] - before[0]) / (after[1] - before[1])], Target::None));
+        lengths.push(report.line(
+            "accept length",
+            [(after[0] - before[0]) / (after[1] - before[1])],
+            Target::None,
+        ));
     }
     let gain = |pass: usize| [lengths[pass] / lengths[0]];
     report.line("accept length: replayed / the first time", gain(2), Target::None);

@@ -11,9 +11,13 @@ use crate::report::{Report, Target};
 
 pub fn run(plots: Option<&Path>, report: &mut Report) -> anyhow::Result<()> {
     println!("Simulated, one stream of an 8B model on an H100: auto / no draft");
-    let in_int8 = |shard: Shard| Shard { dense: Matrices { bytes: shard.dense.values * 8.5 / 8.0, ..shard.dense }, ..shard };
+    let in_int8 = |shard: Shard| Shard {
+        dense: Matrices { bytes: shard.dense.values * 8.5 / 8.0, ..shard.dense },
+        ..shard
+    };
     // EAGLE-3's draft for Llama 3.1 8B: one of its layers, the fusion of states, and logits for 32,000 tokens.
-    let eagle = Shard { layers: 1, query_size: 4096.0, kv_bytes_per_token: 4096, ..Shard::dense(0.43e9) };
+    let eagle =
+        Shard { layers: 1, query_size: 4096.0, kv_bytes_per_token: 4096, ..Shard::dense(0.43e9) };
     for (name, draft, target) in [
         ("a draft of EAGLE-3's shape in int8", eagle, Target::AtLeast(3.0)),
         ("a 1B draft in int8", Shard::dense(1e9), Target::None),
@@ -21,7 +25,11 @@ pub fn run(plots: Option<&Path>, report: &mut Report) -> anyhow::Result<()> {
         let profile = Profile::stated(&Device::H100, &Shard::dense(8e9), Some(&in_int8(draft)));
         let margins = Margins::of(&profile.expect("both fit"), 1);
         report.line(name, [margins.adaptive], target);
-        report.line("  the best chain of a fixed length", [margins.adaptive / margins.over_fixed()], Target::None);
+        report.line(
+            "  the best chain of a fixed length",
+            [margins.adaptive / margins.over_fixed()],
+            Target::None,
+        );
     }
     for profile in profiles() {
         let streams = (1..=64).chain((80..=512).step_by(16));

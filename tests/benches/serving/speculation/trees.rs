@@ -17,7 +17,12 @@ use crate::report::{Report, Target};
 /// The target's rows in a step, its last token included.
 const ROWS: usize = 12;
 
-pub async fn run(cpu: &Cpu, prompts: &[String], rounds: u32, report: &mut Report) -> anyhow::Result<()> {
+pub async fn run(
+    cpu: &Cpu,
+    prompts: &[String],
+    rounds: u32,
+    report: &mut Report,
+) -> anyhow::Result<()> {
     let target = load(cpu, TARGET, None, None).await?;
     let draft = default_draft(cpu).await?;
     let requests = requests(&target, &spread(prompts, rounds as usize))?;
@@ -28,7 +33,11 @@ pub async fn run(cpu: &Cpu, prompts: &[String], rounds: u32, report: &mut Report
     let mut lengths = Vec::new();
     for (name, draft_branches) in [("a chain", 1), ("a tree", MAX_BRANCHES)] {
         let draft_length = DraftLength::Fixed(ROWS - 1);
-        let mut node = node(name, &draft, Settings { draft_length, draft_branches, draft_share: 1.0, ..SETTINGS })?;
+        let mut node = node(
+            name,
+            &draft,
+            Settings { draft_length, draft_branches, draft_share: 1.0, ..SETTINGS },
+        )?;
         for request in &requests {
             race(std::slice::from_mut(&mut node), request)?;
         }
@@ -43,13 +52,22 @@ pub async fn run(cpu: &Cpu, prompts: &[String], rounds: u32, report: &mut Report
         node("chains from an int5 draft", &draft, chains)?,
         node("trees from an int5 draft", &draft, SETTINGS)?,
     ];
-    let rates = requests.iter().map(|request| race(&mut nodes, request)).collect::<Result<Vec<_>, _>>()?;
+    let rates =
+        requests.iter().map(|request| race(&mut nodes, request)).collect::<Result<Vec<_>, _>>()?;
     println!("One stream with --draft-tokens auto, a round for each prompt");
     for (index, node) in nodes.iter().enumerate() {
-        report.line(&format!("{}, tokens/s", node.name), rates.iter().map(|all| all[index]), Target::None);
+        report.line(
+            &format!("{}, tokens/s", node.name),
+            rates.iter().map(|all| all[index]),
+            Target::None,
+        );
         report.line("  accept length", [node.accept_length()], Target::None);
         if index > 0 {
-            report.line("  over the line above", rates.iter().map(|all| all[index] / all[index - 1]), Target::None);
+            report.line(
+                "  over the line above",
+                rates.iter().map(|all| all[index] / all[index - 1]),
+                Target::None,
+            );
         }
     }
     Ok(())
