@@ -14,7 +14,7 @@ use tandem_tests::cluster::{Cluster, SETTINGS, cpu, load_models, port};
 use super::{Workshop, numbers, prompt};
 use crate::{succeed, tandem};
 
-/// With chains, as in training, whose tokens do not depend on what a node has learnt.
+/// Chains are what training measures, and their tokens do not depend on what a node has learnt.
 const ROOMY: Settings = Settings { blocks: Blocks(128), draft_branches: 1, ..SETTINGS };
 
 async fn drafting(workshop: &Workshop) -> Arc<LoadedModels<Cpu>> {

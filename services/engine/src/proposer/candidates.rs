@@ -53,6 +53,6 @@ pub fn probabilities(
         unlisted = unlisted.min(UNLISTED * weights[weights.len() - 1]);
     }
     let total = weights.iter().sum::<f64>() + unlisted;
-    let tokens = sampled.top.iter().map(|(token, _)| *token);
+    let tokens = sampled.top.iter().take(work.branches).map(|(token, _)| *token);
     Ok(tokens.zip(weights).map(|(token, weight)| (token, weight / total)).collect())
 }
