@@ -165,13 +165,13 @@ extern "C" __global__ void __launch_bounds__(1024, 1)
     shaped.each([&](u32 id, float logit) { first = Least()(first, rank_of(id, logit)); });
   }
   first = reduce_block(first, NO_RANK, Least());
+  const bool is_scored = request.candidates == 0 && request.given != NOT_GIVEN;
+  const bool races = request.temperature > 0.0f && !is_scored;
   u32 found = 0;
   u64 rank = 0;
   ROLLED for (u32 index = 0; index < max(request.candidates, 1u); index++) {
     const u64 from = index == 0 ? 0 : rank + 1;
-    rank = request.temperature > 0.0f ? race(shaped, (u32)first, request, from)
-           : index == 0               ? first
-                                      : next_likeliest(shaped, from);
+    rank = races ? race(shaped, (u32)first, request, from) : index == 0 ? first : next_likeliest(shaped, from);
     if (rank == NO_RANK) break;
     if (threadIdx.x == 0 && index == 0) pick.chosen = report(request.given != NOT_GIVEN ? request.given : (u32)rank);
     if (shaped.values[(u32)rank] == minus_infinity()) continue;

@@ -22,18 +22,22 @@ fn every_instruction_set_and_thread_count_equals_the_reference_bit_for_bit() {
 #[test]
 fn the_arithmetic_version_pins_these_bits() {
     let cpu = Cpu::new(2, Isa::best()).unwrap();
-    let digests =
-        [conformance::outputs, conformance::quantized_outputs, conformance::expert_outputs]
-            .map(|outputs| outputs(&cpu))
-            .map(|outputs| {
-                Digest::of("golden", outputs.unwrap().iter().map(|x| x.to_le_bytes())).to_string()
-            });
+    let digests = [
+        conformance::outputs,
+        conformance::quantized_outputs,
+        conformance::expert_outputs,
+        conformance::five_bit_outputs,
+    ]
+    .map(|outputs| outputs(&cpu))
+    .map(|outputs| {
+        Digest::of("golden", outputs.unwrap().iter().map(|x| x.to_le_bytes())).to_string()
+    });
     assert_eq!(
         (ARITHMETIC_VERSION, &*digests.join(" ")),
         (
             1,
             "1d4309456fa70c55efe13e55197c61b9 17496ffe562b2eb0950a4e4546417aa1 \
-             0f33cb5cd1a94d733291cb6af4aaae6b"
+             0f33cb5cd1a94d733291cb6af4aaae6b 3c9413661ae883409b9119fa959495db"
         )
     );
 }

@@ -30,17 +30,22 @@ fn the_arithmetic_version_pins_these_bits() {
     on(
         || Machine::new(GPU),
         || {
-            let digests =
-                [conformance::outputs, conformance::quantized_outputs, conformance::expert_outputs]
-                    .map(|outputs| outputs(&open(0)).unwrap())
-                    .map(|outputs| {
-                        Digest::of("golden", outputs.iter().map(|x| x.to_le_bytes())).to_string()
-                    });
+            let digests = [
+                conformance::outputs,
+                conformance::quantized_outputs,
+                conformance::expert_outputs,
+                conformance::five_bit_outputs,
+            ]
+            .map(|outputs| outputs(&open(0)).unwrap())
+            .map(|outputs| {
+                Digest::of("golden", outputs.iter().map(|x| x.to_le_bytes())).to_string()
+            });
             assert_eq!(
                 (ARITHMETIC_VERSION, &*digests.join(" ")),
                 (
                     1,
-                    "33485ef29a585341b9910efd78ba597c d42db4d32f53ea0db18065c907c8ee1d f44eaa58093bd04fd02184ca37e7dcad"
+                    "33485ef29a585341b9910efd78ba597c d42db4d32f53ea0db18065c907c8ee1d \
+                     f44eaa58093bd04fd02184ca37e7dcad 29d3976655c9bda106d4a3162249bc80"
                 )
             );
         },

@@ -67,6 +67,7 @@ async fn the_sizes_are_those_of_the_loaded_weights() {
         for (label, quantize) in [
             ("weights as stored", None),
             ("weights with --quantize int8", Some(Quantize::Int8)),
+            ("weights with --quantize int5", Some(Quantize::Int5)),
             ("weights with --quantize int4", Some(Quantize::Int4)),
         ] {
             let kibibytes: f64 = figure(&report, label).trim_end_matches(" KiB").parse().unwrap();

@@ -5,7 +5,7 @@ use std::path::Path;
 use candle_core::Device;
 use fastrand::Rng;
 use tandem_checkpoint::{Checkpoint, Overrides, Quantize, Rank, quiet};
-use tandem_domain::{Blocks, Role};
+use tandem_domain::{Blocks, Request, Role, SeqId, TokenId};
 use tandem_engine::{Draft, LoadedModels};
 use tandem_node::invariance_check::{Evidence, embellish, plain, serve, tiny_requests};
 use tandem_node::{DraftLength, Settings};
@@ -81,6 +81,17 @@ async fn a_quantized_draft_with_a_trimmed_vocabulary_proposes_and_changes_nothin
                 && seen.has("a draft token was rejected under a grammar"),
             "{seen:?}"
         );
+
+        // A request that rules out all the draft's tokens is no fault of the draft.
+        let mut node = SETTINGS.engine(&loaded).unwrap();
+        let stop_tokens = (0..48).map(TokenId).collect();
+        let request = Request::new(requests[1].prompt.clone(), 8);
+        node.generate(SeqId(0), Request { stop_tokens, min_tokens: 8, ..request }, None, false);
+        while let Some(plan) = node.scheduler.schedule() {
+            node.run(plan).unwrap();
+        }
+        let totals = node.scheduler.totals();
+        assert_eq!((totals.generated_tokens, totals.draft_failures), (8, 0));
     }
 }
 

@@ -193,6 +193,7 @@ async fn each_precision_is_a_revision_of_its_own_that_keeps_the_promise() {
         (None, KvDtype::Bf16),
         (None, KvDtype::Int8),
         (Some(Quantize::Int8), KvDtype::Bf16),
+        (Some(Quantize::Int5), KvDtype::Bf16),
         (Some(Quantize::Int4), KvDtype::Int8),
     ] {
         let target = quantized(folders[0].path(), weights).await;

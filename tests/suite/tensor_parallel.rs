@@ -66,6 +66,7 @@ async fn every_width_gives_the_bits_of_one_rank_at_every_precision() {
         (DType::F16, None, KvDtype::Int8),
         (DType::F32, None, KvDtype::Bf16),
         (DType::BF16, Some(Quantize::Int8), KvDtype::Bf16),
+        (DType::BF16, Some(Quantize::Int5), KvDtype::Bf16),
         (DType::BF16, Some(Quantize::Int4), KvDtype::Int8),
     ];
     let cases = shapes.into_iter().flat_map(|shape| precisions.map(|precision| (shape, precision)));

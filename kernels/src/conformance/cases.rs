@@ -100,7 +100,8 @@ pub fn quantized_expert_cases(rotates: bool) -> Vec<Case> {
 pub fn five_bit_cases(rotates: bool) -> Vec<Case> {
     let format = Format::Quantized(own_scheme(Code::U5, rotates));
     let shapes = [(1, 64, 40), (5, 165, 17), (11, 1100, 33)];
-    shapes.map(|(rows, inputs, outputs)| Case::Gemms { format, rows, inputs, outputs }).into()
+    let gemms = shapes.map(|(rows, inputs, outputs)| Case::Gemms { format, rows, inputs, outputs });
+    gemms.into_iter().chain([Case::Experts(experts::small_case(format))]).collect()
 }
 
 /// For a backend whose KV has eight bits.

@@ -73,12 +73,14 @@ pub fn plain_cases() -> Vec<ExpertsCase> {
     ]
 }
 
+pub fn small_case(format: Format) -> ExpertsCase {
+    ExpertsCase { format, ..SMALL }
+}
+
 pub fn quantized_cases(rotates: bool) -> Vec<ExpertsCase> {
     let rotated = rotates.then(|| own_scheme(Code::U8, true));
     let all = schemes().into_iter().chain([Scheme::MXFP4]).chain(rotated);
-    let mut cases = Vec::from_iter(
-        all.map(|scheme| ExpertsCase { format: Format::Quantized(scheme), ..SMALL }),
-    );
+    let mut cases = Vec::from_iter(all.map(|scheme| small_case(Format::Quantized(scheme))));
     // So many rows take a GPU's other tiling.
     let taller =
         |case: &ExpertsCase| ExpertsCase { rows: 9, inputs: 40, has_biases: false, ..*case };

@@ -16,7 +16,9 @@ mod suite;
 mod trees;
 mod variants;
 
-use self::cases::{Case, cases, expert_cases, quantized_cases, quantized_expert_cases, run};
+use self::cases::{
+    Case, cases, expert_cases, five_bit_cases, quantized_cases, quantized_expert_cases, run,
+};
 pub use self::compare::{Mismatch, Oracle};
 #[cfg(test)]
 pub(crate) use self::experts::routers;
@@ -59,6 +61,11 @@ pub fn expert_outputs<B: Ops>(backend: &B) -> Result<Vec<f32>, DeviceError> {
     let int8_kv = &backend.fork()?.with_kv_dtype(KvDtype::Int8);
     let quantized = outputs_of(int8_kv, quantized_expert_cases(B::ROTATES))?;
     Ok([outputs_of(backend, expert_cases())?, quantized].concat())
+}
+
+/// All outputs of the small cases for five-bit weights.
+pub fn five_bit_outputs<B: Ops>(backend: &B) -> Result<Vec<f32>, DeviceError> {
+    outputs_of(backend, five_bit_cases(B::ROTATES))
 }
 
 fn outputs_of<B: Ops>(backend: &B, cases: Vec<Case>) -> Result<Vec<f32>, DeviceError> {

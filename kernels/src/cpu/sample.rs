@@ -47,6 +47,7 @@ pub fn sample(all_logits: &[f32], vocab: usize, request: &SampleRequest, words: 
     let best = if is_whole { peak } else { largest(shaped) };
     let likeliest = shaped.iter().position(|logit| *logit == best).expect("some logit is no NaN");
     let mut candidates = match request.candidates {
+        0 if request.given.is_some() => vec![Rank::new(likeliest, best)],
         _ if request.sampler.sampling.temperature > 0.0 => race(shaped, likeliest, request),
         0 | 1 => vec![Rank::new(likeliest, best)],
         count => leading(shaped, count),

@@ -48,12 +48,20 @@ pub struct EngineCore<E: Executor> {
     /// time in proportion to the pools, and is meant for checks.
     pub poisons_kv: bool,
     in_flight: Option<InFlight>,
+    /// How long the last step's slots took to move, which counts as part of the next step.
+    move_time: Duration,
 }
 
 impl<E: Executor> EngineCore<E> {
     /// The `executor` has to have the cache groups and the proposer of the `config`.
     pub fn new(config: Config, executor: E) -> Self {
-        Self { scheduler: Scheduler::new(config), executor, poisons_kv: false, in_flight: None }
+        Self {
+            scheduler: Scheduler::new(config),
+            executor,
+            poisons_kv: false,
+            in_flight: None,
+            move_time: Duration::ZERO,
+        }
     }
 
     /// Whether a step has been submitted and not yet collected.
@@ -128,8 +136,14 @@ impl<E: Executor> EngineCore<E> {
         let outputs = self.executor.collect(&mut |group, layer| {
             on_stored(StoredLayer { group, layer, exports: &exports });
         })?;
-        let moves = self.scheduler.commit(plan, outputs, self.executor.device_time() - start);
-        if moves.is_empty() { Ok(()) } else { self.executor.move_slots(&moves) }
+        let time = self.executor.device_time() - start + std::mem::take(&mut self.move_time);
+        let moves = self.scheduler.commit(plan, outputs, time);
+        if !moves.is_empty() {
+            let start = self.executor.device_time();
+            self.executor.move_slots(&moves)?;
+            self.move_time = self.executor.device_time() - start;
+        }
+        Ok(())
     }
 
     /// Submits a step and collects it, for a driver that sends no KV while it is computed.

@@ -147,7 +147,8 @@ impl Recipe {
         let embeddings = self.shape().vocab_size;
         let layers = self.shape().layers.len();
         let (inner, tables) = self.values();
-        let passes = self.base.as_ref().map_or(1, |_| layers) * self.small().map_or(DEPTH, |_| 1);
+        let depth = if self.is_block() { blank::BLOCK } else { DEPTH };
+        let passes = self.base.as_ref().map_or(1, |_| layers) * self.small().map_or(depth, |_| 1);
         let biases = if self.is_block() {
             2 * self.vocab.unwrap_or(blank::VOCAB_RANGE.1).min(embeddings)
         } else {

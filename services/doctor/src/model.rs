@@ -21,6 +21,7 @@ pub async fn run(name: &str) -> anyhow::Result<()> {
     for (label, quantize) in [
         ("weights as stored", None),
         ("weights with --quantize int8", Some(Quantize::Int8)),
+        ("weights with --quantize int5", Some(Quantize::Int5)),
         ("weights with --quantize int4", Some(Quantize::Int4)),
     ] {
         section.line(label, ByteSize(outline.weight_bytes(quantize)?));

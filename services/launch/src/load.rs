@@ -8,7 +8,7 @@ use tandem_domain::{Blocks, Role};
 use tandem_engine::{Draft, LoadedModels};
 use tandem_kernels::conformance::{Failure, check_ranks, check_shapes};
 use tandem_kernels::{Ops, cuda, side_by_side};
-use tandem_node::{Available, MemoryNeeds, Node, Settings};
+use tandem_node::{Available, MAX_DRAFT_TOKENS, MemoryNeeds, Node, Settings};
 use tandem_placement::Placement;
 use tandem_transfer::{Choice, Transports};
 use tokio::net::TcpListener;
@@ -70,6 +70,16 @@ async fn start_on<B: Ops>(
         &progress,
     )
     .await?;
+
+    if let Some(block) = draft.model().and_then(|draft| draft.spec.block()) {
+        // A round reads the tokens of the step before, and then a block.
+        let least = MAX_DRAFT_TOKENS + 1 + block.size;
+        ensure!(
+            args.max_step_tokens >= least,
+            "the draft's blocks of {} tokens need a --max-step-tokens of at least {least}",
+            block.size
+        );
+    }
 
     let has_several_gpus = backends.len() > 1 && backends[0].identity().is_some();
     ensure!(
@@ -195,13 +205,11 @@ async fn give_back(grants: Vec<Grant>) {
 
 impl Job<'_> {
     fn needs<B: Ops>(&self, backends: &[B], nodes: usize) -> Result<MemoryNeeds, ModelError> {
-        MemoryNeeds::new(
-            backends,
-            &self.target,
-            self.draft.model(),
-            nodes,
-            self.args.max_step_tokens,
-        )
+        let rows = self.args.max_step_tokens;
+        let needs = MemoryNeeds::new(backends, &self.target, self.draft.model(), nodes, rows)?;
+        let is_on_host = backends[0].identity().is_none();
+        let has_history = is_on_host && !matches!(self.draft, Draft::None);
+        Ok(needs.with_buffer(if has_history { self.args.draft_history.0 } else { 0 }))
     }
 
     /// Claims on all devices or on none. If only a draft model stands in the way, it gives way to

@@ -25,4 +25,4 @@ pub use memory::{Available, MemoryError, MemoryNeeds};
 pub use node::{Node, NodeError};
 pub use settings::{Engine, Settings};
 pub use tandem_core::Health;
-pub use tandem_scheduler::{DraftLength, Output};
+pub use tandem_scheduler::{DraftLength, MAX_DRAFT_TOKENS, Output};

@@ -142,6 +142,12 @@ impl MemoryNeeds {
         }
     }
 
+    /// With so many more `bytes` for each node.
+    pub fn with_buffer(mut self, bytes: u64) -> Self {
+        self.buffers.target += bytes;
+        self
+    }
+
     /// Bytes in a node's pools of `blocks`.
     pub fn kv_bytes(&self, blocks: Blocks) -> u64 {
         (self.block.target + self.block.draft) * blocks.0 as u64

@@ -29,4 +29,4 @@ pub use config::{Config, DraftLength, ProposerSpec};
 pub use output::{DraftUse, Imported, Load, Output, Totals};
 pub use plan::Plan;
 pub use scheduler::Scheduler;
-pub use spec_decode::Speculation;
+pub use spec_decode::{MAX_DRAFT_TOKENS, Speculation};

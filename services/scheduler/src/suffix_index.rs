@@ -84,6 +84,13 @@ impl SuffixIndex {
             .filter_map(move |entry| self.compare(salt, tail, self.table[entry] as usize))
     }
 
+    /// Whether a text with this `salt` has the last of these `tokens`, as far back as a match goes.
+    pub fn has_end_of(&self, salt: Digest, tokens: &[TokenId]) -> bool {
+        let Some((last, before)) = tokens.split_last() else { return false };
+        let length = before.len().min(LONGEST_MATCH);
+        self.matches(salt, before).any(|found| found.token == *last && found.length == length)
+    }
+
     /// The match that ends before a place in the ring, if it is one.
     fn compare(&self, salt: Digest, tail: &[TokenId], place: usize) -> Option<Match> {
         let token = *self.ring.get(place)?;
@@ -135,6 +142,7 @@ mod tests {
         };
         assert!(continued(&texts[29]) >= 395 && continued(&texts[24]) >= 360);
         assert_eq!(continued(&texts[20]), 0, "it has been overwritten");
+        assert!(index.has_end_of(salt, &texts[29]) && !index.has_end_of(salt, &texts[20]));
     }
 
     #[test]

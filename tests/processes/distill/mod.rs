@@ -118,6 +118,13 @@ async fn a_new_block_draft_is_accepted_more_than_before_and_serves_well_wherever
     let out = workshop.out();
     let tuning = workshop.distill(&["--draft", out.to_str().unwrap(), "--out", "other"]);
     refuse(tuning, "blocks of mask tokens", "leave out --draft").await;
+    let models = ["--model", path(&workshop.model), "--draft", out.to_str().unwrap()];
+    for (words, cause, remedy) in [
+        (["generate", "--max-step-tokens=38", "Hello"], "blocks of 6", "at least 39"),
+        (["plan", "--gpu=h100", "--rate=1"], "block draft", "--draft none"),
+    ] {
+        refuse(tandem(&[&words[..], &models].concat()), cause, remedy).await;
+    }
 }
 
 #[tokio::test]

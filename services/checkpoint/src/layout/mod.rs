@@ -54,9 +54,11 @@ impl FusionGroups {
             markov: None,
             confidence: None,
         };
+        // States with no norm have a few huge values, which would magnify the errors of rounded weights.
+        if !eagle.norms_together && !eagle.norms_apart {
+            groups.matrix[0].purpose = Purpose::Unquantized;
+        }
         let Some(block) = speculator.block() else { return groups };
-        // It reads states with no norm, whose few huge values would magnify the errors of rounded weights.
-        groups.matrix[0].purpose = Purpose::Unquantized;
         groups.state_norm = vec![tensor("hidden_norm", &[spec.hidden_size])];
         let markov = |name, rows| vec![tensor(name, &[rows, block.markov_rank])];
         groups.markov = (block.markov_rank > 0).then(|| {

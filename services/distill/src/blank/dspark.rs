@@ -9,7 +9,7 @@ use crate::ops::{rows, values};
 use crate::parts::EMBEDDING;
 
 /// Rows in a block, each of which gives a draft token.
-const BLOCK: usize = 6;
+pub const BLOCK: usize = 6;
 pub const MARKOV_RANK: usize = 256;
 /// How far back each head looks at first, in turn. The target's latest state lies one before the anchor.
 const OFFSETS: [f32; 3] = [1.0, 0.0, 1.0];

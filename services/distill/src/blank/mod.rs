@@ -8,7 +8,7 @@ mod survey;
 use serde_json::Value;
 use tandem_checkpoint::Checkpoint;
 
-pub use self::dspark::MARKOV_RANK;
+pub use self::dspark::{BLOCK, MARKOV_RANK};
 use self::shape::Blank;
 pub use self::shape::{aux_hidden_layers, intermediate_size};
 pub use self::survey::VOCAB_RANGE;

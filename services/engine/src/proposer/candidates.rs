@@ -34,8 +34,12 @@ pub fn probabilities(
     position: usize,
     is_edited: bool,
 ) -> Result<Vec<(TokenId, f64)>, NonFiniteLogits> {
-    if sampled.logprob.is_nan() || sampled.top.is_empty() {
+    if sampled.logprob.is_nan() {
         return Err(NonFiniteLogits);
+    }
+    // A request can rule out every token that the draft has.
+    if sampled.top.is_empty() {
+        return Ok(vec![(sampled.token, 0.0)]);
     }
     let temperature = f64::from(work.sampler.sampling.temperature);
     let noise = Noise::new(work.sampler.key, position);

@@ -112,11 +112,13 @@ impl SpecDecoder {
         self.has_ngram && is_wanted && self.budget.share() > 0.0
     }
 
-    /// Offers a sequence's new tokens to later requests. A prefix that was cached has been offered before.
+    /// Offers a sequence's new tokens to later requests. A cached prefix is left out if they have it already.
     pub fn index(&mut self, sequence: &mut Sequence) {
         if self.uses_ngram() {
-            let first = sequence.indexed.max(sequence.stats.cached_tokens);
-            self.history.add(sequence.handling.salt, &sequence.tokens, first);
+            let salt = sequence.handling.salt;
+            let cached = &sequence.tokens[..sequence.stats.cached_tokens];
+            let known = if self.history.has_end_of(salt, cached) { cached.len() } else { 0 };
+            self.history.add(salt, &sequence.tokens, sequence.indexed.max(known));
             sequence.indexed = sequence.tokens.len();
         }
     }

@@ -201,6 +201,7 @@ impl Speculation<'_> {
             passes.resize(passes.len().max(number + 1), Pass::default());
             let mut pass = passes[number];
             pass += cost;
+            // A block's rows begin at the last token, so one that drafts nothing there fits as well.
             let places = len + held + if spec.block > 1 { spec.block } else { nodes };
             let state_slots =
                 spec.input_group.map_or(0, |_| 1 + held + nodes - drafting.state_slots.len());

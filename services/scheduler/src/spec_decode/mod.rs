@@ -17,6 +17,7 @@ use std::collections::BTreeMap;
 use tandem_domain::SeqId;
 use tandem_kv_cache::KvCacheManager;
 
+pub use self::decoder::MAX_DRAFT_TOKENS;
 pub(crate) use self::decoder::SpecDecoder;
 use crate::sequence::Sequence;
 use crate::{Config, Totals};

@@ -74,7 +74,8 @@ fn drafting_fades_out_under_load_and_returns_whatever_waits_for_a_prefill_node()
     assert!(drafted_for_each(&mut node) < 0.1);
     (1..200).for_each(|seq| node.scheduler.remove(SeqId(seq)));
     (200..400).for_each(|seq| node.scheduler.generate(SeqId(seq), endless(seq as u32), true));
-    assert!(drafted_for_each(&mut node) > 3.0);
+    let again = drafted_for_each(&mut node);
+    assert!(again > 3.0, "{again}");
 }
 
 #[test]
@@ -145,4 +146,38 @@ fn an_earlier_answer_drafts_a_later_one_only_under_the_same_salt() {
         first >= 95 && other_salt >= first && same_salt <= 15,
         "{first} {other_salt} {same_salt}"
     );
+}
+
+#[test]
+fn every_kind_of_draft_fills_its_time_share_and_keeps_within_it() {
+    const SHARE: f64 = 0.04;
+    let trees = Drafter { branches: MAX_BRANCHES, ..draft_model(900, 9999).unwrap() };
+    let kinds = [
+        trees,
+        Drafter { is_stepwise: false, ..trees },
+        Drafter { reads_states: true, ..trees },
+        Drafter { reads_states: true, block: 6, ..trees },
+    ];
+    for (kind, drafter) in kinds.into_iter().enumerate() {
+        for length in [DraftLength::Auto, DraftLength::Fixed(16)] {
+            let mut node = Node::new(900, 512, Some(Drafter { length, ..drafter }));
+            node.scheduler.set_draft_share(SHARE);
+            let endless = Request { ignore_eos: true, ..request(prompt(40, 0), 9000) };
+            node.scheduler.generate(SeqId(0), endless, false);
+            let mut share = 0.0;
+            let mut least_excess = 0.0f64;
+            for _ in 0..500 {
+                assert!(node.step());
+                let times = node.scheduler.totals().times;
+                let draft = times.draft.as_secs_f64();
+                let busy = draft + times.target.as_secs_f64();
+                // Over the worst interval that ends here: a full bucket, and one small pass.
+                let excess = draft - SHARE * busy;
+                assert!(excess - least_excess <= SHARE * 2.0 + 0.05, "{kind}, {length:?}");
+                least_excess = least_excess.min(excess);
+                share = draft / busy;
+            }
+            assert!(share > 0.8 * SHARE, "{kind}, {length:?}: {share}");
+        }
+    }
 }
