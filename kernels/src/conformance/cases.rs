@@ -5,11 +5,11 @@ use tandem_domain::{BlockId, Blocks, NoiseKey, Sampler, Sampling, TokenId};
 
 use super::compare::{Precision, Recorder};
 use super::experts::{self, ExpertsCase};
-use super::inputs::{Outputs, SEED, rounded, staged, stored, values};
+use super::inputs::{Outputs, SEED, logits_edits, rounded, staged, stored, values};
 use super::{random_rows, schemes};
 use crate::cpu::own_scheme;
 use crate::quant::{Code, Scheme};
-use crate::{Batch, Dtype, Edit, Feed, Format, Heads, HostMatrix, KvShape, KvStore, LogitsEdits};
+use crate::{Batch, Dtype, Feed, Format, Heads, HostMatrix, KvShape, KvStore, LogitsEdits};
 use crate::{Ops, Router, Softmax};
 
 /// The inputs of the GEMMs that are tried at each small number of rows.
@@ -298,22 +298,6 @@ fn overflow<B: Ops>(backend: &B, rng: &mut Rng) -> Outputs {
         recorder.values("attention", Precision::Attention, earlier),
         recorder.values("overflow", Precision::Exact, vec![is_spoilt.into()]),
     ])
-}
-
-/// Edits that overlap, some of which rule a token out, and perhaps a mask. Token 0 stays possible.
-pub fn logits_edits(rng: &mut Rng, batch: &mut Batch, vocab: usize) -> LogitsEdits {
-    let edits = [2, 3].map(|apart| {
-        let count = [0, 5, vocab][rng.u32(..3) as usize];
-        batch.add_edits((0..vocab as u32).step_by(apart).take(count).map(|id| {
-            let is_out = id > 0 && rng.u32(..8) == 0;
-            let bias = if is_out { f32::NEG_INFINITY } else { rng.i32(-8..8) as f32 / 4.0 };
-            Edit { token: TokenId(id), is_repeated: rng.bool(), bias }
-        }))
-    });
-    let words = if rng.bool() { vocab.div_ceil(32) } else { 0 };
-    let sparse = rng.bool();
-    let mask = (0..words).map(|word| if sparse && word > 0 { 0 } else { rng.u32(..) | 1 });
-    LogitsEdits { repetition: 1.3, edits, mask: batch.add_words(mask) }
 }
 
 fn sampling<B: Ops>(backend: &B, rng: &mut Rng, shape: [usize; 3]) -> Outputs {

@@ -1,12 +1,12 @@
 //! Seeded inputs for the cases.
 
 use fastrand::Rng;
-use tandem_domain::Blocks;
+use tandem_domain::{Blocks, TokenId};
 
 use super::compare::Output;
 use super::quantized::random_rows;
 use crate::math::{from_bf16, to_bf16};
-use crate::{Batch, DeviceError, Dtype, Format, Heads, KvShape, Ops};
+use crate::{Batch, DeviceError, Dtype, Edit, Format, Heads, KvShape, LogitsEdits, Ops};
 
 /// The seed of every check's inputs.
 pub const SEED: u64 = 7;
@@ -87,4 +87,20 @@ pub fn staged<B: Ops>(backend: &B, batch: &Batch) -> Result<B::Step, DeviceError
     let mut step = backend.step(batch.feeds().len(), shape.blocks.tokens(), shape)?;
     backend.stage(batch, &mut step);
     Ok(step)
+}
+
+/// Edits that overlap, some of which rule a token out, and perhaps a mask. Token 0 stays possible.
+pub fn logits_edits(rng: &mut Rng, batch: &mut Batch, vocab: usize) -> LogitsEdits {
+    let edits = [2, 3].map(|apart| {
+        let count = [0, 5, vocab][rng.u32(..3) as usize];
+        batch.add_edits((0..vocab as u32).step_by(apart).take(count).map(|id| {
+            let is_out = id > 0 && rng.u32(..8) == 0;
+            let bias = if is_out { f32::NEG_INFINITY } else { rng.i32(-8..8) as f32 / 4.0 };
+            Edit { token: TokenId(id), is_repeated: rng.bool(), bias }
+        }))
+    });
+    let words = if rng.bool() { vocab.div_ceil(32) } else { 0 };
+    let sparse = rng.bool();
+    let mask = (0..words).map(|word| if sparse && word > 0 { 0 } else { rng.u32(..) | 1 });
+    LogitsEdits { repetition: 1.3, edits, mask: batch.add_words(mask) }
 }

@@ -5,9 +5,8 @@ use std::ops::Range;
 use fastrand::Rng;
 use tandem_domain::{BlockId, Blocks, DraftTree, NoiseKey, Sampler, Sampling, TokenId};
 
-use super::cases::logits_edits;
 use super::compare::{Error, Precision, Recorder};
-use super::inputs::{Outputs, SEED, rounded, staged, stored, values};
+use super::inputs::{Outputs, SEED, logits_edits, rounded, staged, stored, values};
 use crate::{Batch, DeviceError, Dtype, Feed, Format, Heads, HostMatrix, KvShape, KvStore};
 use crate::{LogitsEdits, Ops, Reference, Slot, SlotList, Softmax, TiledOperation};
 

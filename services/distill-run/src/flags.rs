@@ -42,7 +42,7 @@ pub struct Distill {
     /// A small model or an EAGLE-3 draft to tune [default: make a new draft]
     #[arg(long, value_parser = model)]
     pub draft: Option<String>,
-    /// The kind of a new draft; eagle3 has measured best at every --time that was tried
+    /// The kind of a new draft; eagle3 measured faster for the same training time
     #[arg(long, default_value = "eagle3", conflicts_with = "draft")]
     kind: Kind,
     /// Tokens that a new draft can propose [default: enough for 99% of the answers, from 4096 to 16384]

@@ -49,7 +49,7 @@ pub fn run(plots: Option<&Path>, report: &mut Report) -> anyhow::Result<()> {
             worst(Margins::over_fixed),
             Target::AtLeast(0.95),
         );
-        if profile.device == "H100" {
+        if profile.device.starts_with("H100") {
             let curve = |of: &dyn Fn(&Margins) -> f64| {
                 all.iter().map(|(streams, margins)| (*streams, of(margins))).collect()
             };
