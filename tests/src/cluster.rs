@@ -23,6 +23,9 @@ use crate::tiny::Tiny;
 pub const SETTINGS: Settings =
     Settings { poison_kv: true, draft_branches: 4, ..Settings::untimed(Blocks(64), 64, 4) };
 
+/// The same with chains, of which a model that drafts for itself has every token accepted.
+pub const CHAINS: Settings = Settings { draft_branches: 1, ..SETTINGS };
+
 /// The transport under test: `TEST_TRANSPORT`, or else TCP.
 pub fn transport() -> String {
     std::env::var("TEST_TRANSPORT").unwrap_or_else(|_| "tcp".into())

@@ -8,7 +8,7 @@ use tandem_checkpoint::{Checkpoint, Overrides, Quantize, Rank, quiet};
 use tandem_domain::{Blocks, Request, Role, SeqId, TokenId};
 use tandem_engine::{Draft, LoadedModels};
 use tandem_node::invariance_check::{Evidence, embellish, plain, serve, tiny_requests};
-use tandem_node::{DraftLength, Settings};
+use tandem_node::{DraftLength, GrammarCompiler, Settings};
 use tandem_tests::client::{bits, random_ids, sampled};
 use tandem_tests::cluster::{Cluster, SETTINGS, cpu, load_models, open};
 use tandem_tests::margins::{Margins, profiles};
@@ -86,7 +86,9 @@ async fn a_quantized_draft_with_a_trimmed_vocabulary_proposes_and_changes_nothin
         let mut node = SETTINGS.engine(&loaded).unwrap();
         let stop_tokens = (0..48).map(TokenId).collect();
         let request = Request::new(requests[1].prompt.clone(), 8);
-        node.generate(SeqId(0), Request { stop_tokens, min_tokens: 8, ..request }, None, false);
+        let request = Request { stop_tokens, min_tokens: 8, ..request };
+        let processor = GrammarCompiler::new(&loaded.target.checkpoint).processor(&request);
+        node.generate(SeqId(0), request, processor.unwrap(), false);
         while let Some(plan) = node.scheduler.schedule() {
             node.run(plan).unwrap();
         }

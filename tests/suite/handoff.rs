@@ -9,7 +9,7 @@ use tandem_kernels::{Device, KvDtype};
 use tandem_node::Settings;
 use tandem_proto::v1::{Figures, GenerateRequest, GenerateResponse};
 use tandem_tests::client::{bits, random_ids, sampled};
-use tandem_tests::cluster::{Cluster, SETTINGS, cpu, load_models, port, transport};
+use tandem_tests::cluster::{CHAINS, Cluster, cpu, load_models, port, transport};
 use tandem_tests::tiny::Tiny;
 use tandem_tests::{canary, eagle};
 use tandem_transfer::Transports;
@@ -34,7 +34,7 @@ async fn assert_as_if_local(
     request: GenerateRequest,
     got: &GenerateResponse,
 ) {
-    let local = Cluster::of(loaded, SETTINGS, &[Role::Decode]).await.client.generate(request).await;
+    let local = Cluster::of(loaded, CHAINS, &[Role::Decode]).await.client.generate(request).await;
     assert_eq!(bits(&got.tokens), bits(&local.tokens));
     assert_eq!(
         figures(got).accepted_tokens,
@@ -49,7 +49,7 @@ async fn all_but_the_last_token_moves_for_target_and_draft_and_nothing_moves_twi
     for (len, blocks, blocks_again) in
         [(1, 0, 0), (2, 1, 1), (16, 1, 1), (17, 1, 0), (33, 2, 0), (150, 10, 1)]
     {
-        let cluster = Cluster::of(&loaded, SETTINGS, &[Role::Prefill, Role::Decode]).await;
+        let cluster = Cluster::of(&loaded, CHAINS, &[Role::Prefill, Role::Decode]).await;
         let request = sampled(random_ids(len, 1), 20, 1);
         for blocks in [blocks, blocks_again] {
             let response = cluster.client.generate(request.clone()).await;
@@ -66,9 +66,9 @@ async fn all_but_the_last_token_moves_for_target_and_draft_and_nothing_moves_twi
 #[tokio::test]
 async fn a_prompt_cached_on_the_prefill_node_is_sent_without_computing() {
     let loaded = twins(1).await;
-    let mut cluster = Cluster::of(&loaded, SETTINGS, &[Role::Prefill]).await;
+    let mut cluster = Cluster::of(&loaded, CHAINS, &[Role::Prefill]).await;
     for round in 1..=2 {
-        cluster.add(&loaded, SETTINGS, Role::Decode, port().await).await;
+        cluster.add(&loaded, CHAINS, Role::Decode, port().await).await;
         let response = cluster.client.generate(sampled(random_ids(65, 1), 20, 1)).await;
         assert_eq!(figures(&response).kv_bytes, 2 * 4 * BLOCK_BYTES);
         assert_as_if_local(&loaded, sampled(random_ids(65, 1), 20, 1), &response).await;
@@ -106,8 +106,8 @@ async fn kv_moves_only_between_equal_weights() {
     let other = Tiny::default().draft().write();
     let other_draft = load_models(cpu(), target.path(), Draft::Model(other.path())).await;
     for (prefill, blocks) in [(other_draft, 4), (twins(2).await, 0)] {
-        let mut cluster = Cluster::of(&ours, SETTINGS, &[Role::Decode]).await;
-        cluster.add(&prefill, SETTINGS, Role::Prefill, port().await).await;
+        let mut cluster = Cluster::of(&ours, CHAINS, &[Role::Decode]).await;
+        cluster.add(&prefill, CHAINS, Role::Prefill, port().await).await;
         let response = cluster.client.generate(sampled(random_ids(65, 1), 20, 1)).await;
         assert_eq!(figures(&response).kv_bytes, blocks * BLOCK_BYTES);
         assert_as_if_local(&ours, sampled(random_ids(65, 1), 20, 1), &response).await;
@@ -118,7 +118,7 @@ async fn kv_moves_only_between_equal_weights() {
 async fn far_more_requests_than_the_pools_hold_all_finish() {
     let roles = [Role::Prefill, Role::Prefill, Role::Decode, Role::Decode];
     let cluster =
-        Cluster::of(&twins(1).await, Settings { blocks: Blocks(10), ..SETTINGS }, &roles).await;
+        Cluster::of(&twins(1).await, Settings { blocks: Blocks(10), ..CHAINS }, &roles).await;
     let requests: Vec<_> =
         (0..300).map(|i| sampled(random_ids(20 + i % 100, i as u64), 40, 1)).collect();
     for response in cluster.client.generate_all(&requests).await {
@@ -132,7 +132,7 @@ async fn far_more_requests_than_the_pools_hold_all_finish() {
 async fn clients_that_leave_at_any_moment_harm_nobody_and_leak_nothing() {
     let roles = [Role::Prefill, Role::Decode];
     let cluster =
-        Cluster::of(&twins(1).await, Settings { blocks: Blocks(24), ..SETTINGS }, &roles).await;
+        Cluster::of(&twins(1).await, Settings { blocks: Blocks(24), ..CHAINS }, &roles).await;
     // RDMA runs in a virtual machine, which is far slower.
     let slowness = if transport() == "tcp" { 1 } else { 10 };
     let requests: Vec<_> =
@@ -205,10 +205,10 @@ async fn faulty_link(to: String, fault: Fault, after: u64) -> String {
 }
 
 async fn cluster_with_fault(loaded: &Arc<LoadedModels<Cpu>>, fault: Fault, after: u64) -> Cluster {
-    let mut cluster = Cluster::of(loaded, SETTINGS, &[Role::Prefill]).await;
+    let mut cluster = Cluster::of(loaded, CHAINS, &[Role::Prefill]).await;
     let (listener, address) = port().await;
     cluster
-        .add(loaded, SETTINGS, Role::Decode, (listener, faulty_link(address, fault, after).await))
+        .add(loaded, CHAINS, Role::Decode, (listener, faulty_link(address, fault, after).await))
         .await;
     cluster
 }
@@ -253,7 +253,7 @@ async fn the_transport_under_test_gives_the_tokens_that_tcp_gives_and_status_nam
         cluster.transports.choice = name.parse().unwrap();
         cluster.transports.connections = Some(3 - 2 * answers.len());
         for role in [Role::Prefill, Role::Decode] {
-            cluster.add(&loaded, SETTINGS, role, port().await).await;
+            cluster.add(&loaded, CHAINS, role, port().await).await;
         }
         let response = cluster.client.generate(sampled(random_ids(100, 1), 20, 1)).await;
         let nodes = cluster.client.wait_until_idle(2).await;
@@ -268,7 +268,7 @@ async fn the_transport_under_test_gives_the_tokens_that_tcp_gives_and_status_nam
 #[tokio::test]
 async fn a_decode_node_that_restarts_at_the_same_address_gets_its_kv() {
     let loaded = twins(1).await;
-    let mut cluster = Cluster::of(&loaded, SETTINGS, &[Role::Prefill]).await;
+    let mut cluster = Cluster::of(&loaded, CHAINS, &[Role::Prefill]).await;
     let address = port().await.1;
     for _ in 0..2 {
         let listener = loop {
@@ -277,7 +277,7 @@ async fn a_decode_node_that_restarts_at_the_same_address_gets_its_kv() {
                 Err(_) => tokio::time::sleep(std::time::Duration::from_millis(10)).await,
             }
         };
-        cluster.add(&loaded, SETTINGS, Role::Decode, (listener, address.clone())).await;
+        cluster.add(&loaded, CHAINS, Role::Decode, (listener, address.clone())).await;
         let response = cluster.client.generate(sampled(random_ids(65, 1), 20, 1)).await;
         assert_eq!(figures(&response).kv_bytes, 2 * 4 * BLOCK_BYTES);
         assert_as_if_local(&loaded, sampled(random_ids(65, 1), 20, 1), &response).await;
@@ -291,7 +291,7 @@ fn a_node_that_is_dropped_with_its_runtime_lets_go_of_its_device() {
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap();
     let folder = Tiny::default().write();
     let loaded = runtime.block_on(load_models(cpu(), folder.path(), Draft::None));
-    drop(runtime.block_on(Cluster::of(&loaded, SETTINGS, &[Role::Decode])));
+    drop(runtime.block_on(Cluster::of(&loaded, CHAINS, &[Role::Decode])));
     drop(runtime);
     let start = std::time::Instant::now();
     while std::sync::Arc::strong_count(&loaded) > 1 {

@@ -3,7 +3,7 @@
 use serde_json::{Value, json};
 use tandem_domain::{Blocks, Constraint, TokenId};
 use tandem_node::Settings;
-use tandem_tests::cluster::{Cluster, SETTINGS};
+use tandem_tests::cluster::{CHAINS, Cluster};
 use tandem_tests::fixtures;
 use tandem_tests::http::with;
 use tandem_tests::scripted::{END, assets};
@@ -20,7 +20,7 @@ impl Pair {
         let folder = Tiny { context: 2048, ..Tiny::default() }.write();
         std::fs::write(folder.path().join("chat_template.jinja"), fixtures::template(template))
             .unwrap();
-        let settings = Settings { blocks: Blocks(256), poison_kv: false, ..SETTINGS };
+        let settings = Settings { blocks: Blocks(256), poison_kv: false, ..CHAINS };
         Self([
             Cluster::drafting(folder.path(), settings).await,
             Cluster::plain(folder.path(), settings).await,

@@ -125,10 +125,12 @@ pub fn check<B: Ops>(
         if index >= runs.len() && seen.missing(EMBELLISHED_EVENTS).is_none() {
             break;
         }
+        // The roomiest run has large trees, so that some side branch is accepted.
+        let draft_tokens = rng.usize(2..6) + if index % runs.len() == 2 { 8 } else { 0 };
         let settings = Settings {
             poison_kv: true,
             draft_branches: MAX_BRANCHES,
-            ..Settings::untimed(Blocks(*blocks), *max_step_tokens, rng.usize(2..6))
+            ..Settings::untimed(Blocks(*blocks), *max_step_tokens, draft_tokens)
         };
         let arrivals: Vec<_> = requests.iter().map(|_| rng.usize(..10)).collect();
         if serve(&load(draft.clone())?, settings, &requests, &arrivals, &mut seen)? != want {

@@ -81,15 +81,15 @@ const FLAWS: [Flaw; 11] = [
     Flaw {
         name: "leaves an accepted path in the slots of its tree",
         file: "core/src/engine_core.rs",
-        right: "if moves.is_empty() {",
-        wrong: "if moves.iter().all(|slot_move| slot_move.group == GroupId::PRIMARY) {",
+        right: "if !moves.is_empty() {",
+        wrong: "if moves.iter().any(|slot_move| slot_move.group != GroupId::PRIMARY) {",
         sign: "wrong",
     },
     Flaw {
         name: "accepts any draft token",
         file: "domain/src/draft_tree.rs",
-        right: " && self.tokens[*node] == token",
-        wrong: "",
+        right: "self.tokens[*node] == token)",
+        wrong: "self.tokens[*node] == token || *node == 0)",
         sign: "wrong",
     },
 ];
