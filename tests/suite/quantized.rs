@@ -199,7 +199,7 @@ async fn each_precision_is_a_revision_of_its_own_that_keeps_the_promise() {
         let target = quantized(folders[0].path(), weights).await;
         let draft = quantized(folders[1].path(), weights).await;
         let backend = Cpu::new(3, tandem_kernels::cpu::Isa::best()).unwrap().with_kv_dtype(kv);
-        assert!(invariance_check::check(&backend, &target, &draft).unwrap() >= 36);
+        assert_eq!(invariance_check::check(&backend, &target, &draft).unwrap(), 36);
         let requests = &tiny_requests(&mut fastrand::Rng::with_seed(1))[..2];
         let want = plain(
             &LoadedModels::load(Reference(kv), target.clone(), Draft::None, &quiet()).unwrap(),

@@ -112,7 +112,9 @@ pub fn check<B: Ops>(
     let sampling = Defaults::default().sampling;
     let penalties = Penalties { frequency: 0.1, ..Penalties::NONE };
     requests[1] = Request { grammar, sampling, penalties, ..Request::new(vec![TokenId(5)], 70) };
-    requests.push(Request { ignore_eos: true, ..request(rng, long, 30) });
+    // At this temperature no model is sure of a token, so second choices are drafted and accepted.
+    let sampling = Sampling { temperature: 4.0, ..sampling };
+    requests.push(Request { ignore_eos: true, sampling, ..request(rng, long, 30) });
     let want = plain(&load(Draft::None)?, &requests)?;
 
     let model = || Draft::Model(draft.clone());
