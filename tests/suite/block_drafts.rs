@@ -1,8 +1,10 @@
 //! DFlash and DSpark drafts: their arithmetic, the promise, and what is refused.
 
+use std::sync::Arc;
+
 use fastrand::Rng;
 use serde_json::json;
-use tandem_checkpoint::{Quantize, quiet};
+use tandem_checkpoint::{Checkpoint, Quantize, quiet};
 use tandem_domain::{Blocks, Penalties, Request, SeqId, TokenId};
 use tandem_engine::{Draft, LoadedModels};
 use tandem_kernels::Reference;
@@ -30,6 +32,12 @@ async fn a_block_gives_the_logits_and_the_confidence_of_the_speculators_package(
         let reference = load_models(Reference::default(), target.path(), draft).await;
         assert_eq!(errors(&reference, &expected), found);
     }
+}
+
+fn on_ranks(width: usize, target: &Checkpoint, draft: &Checkpoint) -> Arc<LoadedModels<Cpu>> {
+    let ranks = (0..width).map(|_| Cpu::new(1, Isa::best()).unwrap()).collect();
+    let draft = Draft::Model(draft.clone());
+    LoadedModels::load_on_ranks(ranks, target.clone(), draft, &quiet()).unwrap()
 }
 
 /// Requests to the fixtures' target, whose vocabulary has 20 tokens.
@@ -63,17 +71,11 @@ async fn the_same_request_gives_the_same_tokens_on_one_rank_and_on_two() {
             (1, 7, DraftLength::Auto),
             (1, 2, DraftLength::Fixed(2)),
         ] {
-            let ranks = (0..width).map(|_| Cpu::new(1, Isa::best()).unwrap()).collect();
-            let loaded = LoadedModels::load_on_ranks(
-                ranks,
-                target.clone(),
-                Draft::Model(draft.clone()),
-                &quiet(),
-            );
+            let loaded = on_ranks(width, &target, &draft);
             let settings =
                 Settings { blocks: Blocks(14), max_step_tokens, draft_length, ..SETTINGS };
             let arrivals = Vec::from_iter(requests.iter().map(|_| rng.usize(..10)));
-            let got = serve(&loaded.unwrap(), settings, &requests, &arrivals, &mut seen).unwrap();
+            let got = serve(&loaded, settings, &requests, &arrivals, &mut seen).unwrap();
             assert!(got == want, "{name}, {width} ranks, {settings:?}");
         }
         for event in [
@@ -95,14 +97,8 @@ async fn two_ranks_draft_what_one_does() {
     for name in DRAFTS {
         let draft = open(&path(&format!("block/{name}"))).await.unwrap();
         let accepted = [1, 2].map(|width| {
-            let ranks = (0..width).map(|_| Cpu::new(1, Isa::best()).unwrap()).collect();
-            let loaded = LoadedModels::load_on_ranks(
-                ranks,
-                target.clone(),
-                Draft::Model(draft.clone()),
-                &quiet(),
-            );
-            let mut node = SETTINGS.engine(&loaded.unwrap()).unwrap();
+            let loaded = on_ranks(width, &target, &draft);
+            let mut node = SETTINGS.engine(&loaded).unwrap();
             for (request, seq) in requests(&mut Rng::with_seed(1)).into_iter().zip(0..) {
                 node.generate(
                     SeqId(seq),
