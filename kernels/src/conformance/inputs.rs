@@ -1,12 +1,12 @@
 //! Seeded inputs for the cases.
 
 use fastrand::Rng;
-use tandem_domain::{Blocks, TokenId};
+use tandem_domain::{BlockId, Blocks, TokenId};
 
 use super::compare::Output;
 use super::quantized::random_rows;
 use crate::math::{from_bf16, to_bf16};
-use crate::{Batch, DeviceError, Dtype, Edit, Format, Heads, KvShape, LogitsEdits, Ops};
+use crate::{Batch, DeviceError, Dtype, Edit, Format, Heads, KvShape, KvStore, LogitsEdits, Ops};
 
 /// The seed of every check's inputs.
 pub const SEED: u64 = 7;
@@ -103,4 +103,17 @@ pub fn logits_edits(rng: &mut Rng, batch: &mut Batch, vocab: usize) -> LogitsEdi
     let sparse = rng.bool();
     let mask = (0..words).map(|word| if sparse && word > 0 { 0 } else { rng.u32(..) | 1 });
     LogitsEdits { repetition: 1.3, edits, mask: batch.add_words(mask) }
+}
+
+/// A pool whose every slot is poisoned, and a table of all its blocks in a random order.
+pub fn poisoned_pool<B: Ops>(
+    backend: &B,
+    rng: &mut Rng,
+    shape: KvShape,
+) -> Result<(B::Kv, Vec<BlockId>), DeviceError> {
+    let kv = backend.kv(shape)?;
+    let mut table = Vec::from_iter((0..shape.blocks.0 as u32).map(BlockId));
+    rng.shuffle(&mut table);
+    table.iter().try_for_each(|block| kv.poison(*block, 0))?;
+    Ok((kv, table))
 }

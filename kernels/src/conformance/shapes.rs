@@ -9,8 +9,8 @@ use fastrand::Rng;
 use tandem_domain::{BlockId, Blocks, TokenId};
 
 use super::compare::{Error, Output, Precision, Recorder};
-use super::inputs::{SEED, random_weight, repeated, rounded, staged, values};
-use crate::{Batch, DeviceError, Dtype, Feed, Heads, HostMatrix, KvShape, KvStore, Ops, Reference};
+use super::inputs::{SEED, poisoned_pool, random_weight, repeated, rounded, staged, values};
+use crate::{Batch, DeviceError, Dtype, Feed, Heads, HostMatrix, KvShape, Ops, Reference};
 use crate::{Softmax, TiledOperation, Weight};
 
 /// Primes, so that no tile's edge meets them in step.
@@ -161,10 +161,7 @@ impl<B: Ops> Attention<B> {
     fn new(backend: &B, heads: Heads) -> Result<Self, DeviceError> {
         let rng = &mut Rng::with_seed(SEED);
         let shape = KvShape { layers: 1, heads, blocks: Blocks::covering(CONTEXT) };
-        let kv = backend.kv(shape)?;
-        let mut table = Vec::from_iter((0..shape.blocks.0 as u32).map(BlockId));
-        rng.shuffle(&mut table);
-        table.iter().try_for_each(|block| kv.poison(*block, 0))?;
+        let (kv, table) = poisoned_pool(backend, rng, shape)?;
         let qkv = values(rng, CONTEXT * heads.qkv_width()).into_iter().map(|x| 3.0 * x).collect();
         let angles = backend.upload(&values(rng, CONTEXT * heads.dim), heads.dim)?;
         let sinks = Vec::from_iter(values(rng, heads.query).into_iter().map(|sink| 6.0 + sink));

@@ -6,8 +6,8 @@ use fastrand::Rng;
 use tandem_domain::{BlockId, Blocks, DraftTree, NoiseKey, Sampler, Sampling, TokenId};
 
 use super::compare::{Error, Precision, Recorder};
-use super::inputs::{Outputs, SEED, logits_edits, rounded, staged, stored, values};
-use crate::{Batch, DeviceError, Dtype, Feed, Format, Heads, HostMatrix, KvShape, KvStore};
+use super::inputs::{Outputs, SEED, logits_edits, poisoned_pool, rounded, staged, stored, values};
+use crate::{Batch, DeviceError, Dtype, Feed, Format, Heads, HostMatrix, KvShape};
 use crate::{LogitsEdits, Ops, Reference, Slot, SlotList, Softmax, TiledOperation};
 
 /// The tree crosses the edge of a block, and of a split on every backend.
@@ -37,10 +37,7 @@ impl<'a, B: Ops> Sequence<'a, B> {
     fn new(backend: &'a B, heads: Heads) -> Result<Self, DeviceError> {
         let rng = &mut Rng::with_seed(SEED);
         let shape = KvShape { layers: 2, heads, blocks: Blocks::covering(CONTEXT) };
-        let kv = backend.kv(shape)?;
-        let mut table = Vec::from_iter((0..shape.blocks.0 as u32).map(BlockId));
-        rng.shuffle(&mut table);
-        table.iter().try_for_each(|block| kv.poison(*block, 0))?;
+        let (kv, table) = poisoned_pool(backend, rng, shape)?;
         let qkv = values(rng, CONTEXT * heads.qkv_width()).into_iter().map(|x| 3.0 * x).collect();
         let angles = backend.upload(&values(rng, CONTEXT * heads.dim), heads.dim)?;
         let step = backend.step(TREE_START, CONTEXT, shape)?;
