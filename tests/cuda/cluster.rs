@@ -1,7 +1,7 @@
 //! The binary on one emulated GPU and on four.
 
 use std::process::Stdio;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use tandem_proto::v1::{GenerateRequest, GenerateResponse};
 use tandem_tests::client::{Client, HANG, bits, random_ids, sampled};
@@ -143,8 +143,16 @@ async fn up_spreads_over_four_gpus_copies_kv_between_them_and_outlives_their_fau
     {
         std::fs::write(machine.folder.path().join(format!("{fault}-{gpu}")), "").unwrap();
         assert!(answers(&client.generate_all(&requests(seed)).await) == want);
+        // The router may have passed the node over, by its measured speed. It tries it again after
+        // enough requests, unless they are cached elsewhere, which the shortest never is.
         let name = format!("cuda:{gpu}");
-        client.wait_until("it has left", |all| all.iter().all(|n| !n.device.contains(&name))).await;
+        let start = Instant::now();
+        while client.nodes().await.iter().any(|node| node.device.contains(&name)) {
+            assert!(start.elapsed() < HANG, "{name} has not left");
+            let burst = vec![requests(seed).remove(0); 16];
+            let got = answers(&client.generate_all(&burst).await);
+            assert!(got.iter().all(|answer| *answer == want[0]));
+        }
     }
     assert_eq!(client.nodes().await.len(), 2);
 
