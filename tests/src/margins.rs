@@ -10,7 +10,7 @@ use tandem_sim::{Ranks, Shard, simulate};
 pub const LENGTHS: [usize; 6] = [1, 2, 3, 4, 5, 8];
 
 /// The chance that a draft token of the default draft is accepted.
-const ACCEPTANCE: f64 = 0.77;
+pub const ACCEPTANCE: f64 = 0.77;
 
 /// A pair like the default one on two cores, whose passes are bound by memory up to `knee` rows.
 fn cpu(knee: usize) -> Profile {
@@ -154,4 +154,52 @@ impl Margins {
     pub fn over_fixed(&self) -> f64 {
         self.adaptive / self.fixed.into_iter().fold(0.0, f64::max)
     }
+}
+
+/// Keeps the time of the last token.
+struct LastToken(f64);
+
+impl Observer for LastToken {
+    fn due(&mut self, _: f64, _: usize, _: usize, _: usize) {}
+
+    fn tokens(&mut self, now: f64, _: usize, _: usize) {
+        self.0 = now;
+    }
+
+    fn ended(
+        &mut self,
+        _: f64,
+        _: usize,
+        outcome: Result<RequestStats, RequestError>,
+    ) -> ControlFlow<()> {
+        outcome.unwrap();
+        ControlFlow::Continue(())
+    }
+}
+
+/// The adaptive draft's rate over that of none, for the first answers of a decode node that is handed so many
+/// streams at once. The node has computed no prompt, so it knows nothing of larger passes.
+pub fn cold_start(profile: &Profile, streams: usize, acceptance: f64) -> f64 {
+    let session = |id| {
+        let input = vec![Segment { id, len: 17 }];
+        Session { at: 0.0, turns: vec![Turn { input, output: 40 }] }
+    };
+    let sessions = &Vec::from_iter((0..streams as u64).map(session));
+    let [adaptive, plain] = [true, false].map(|is_adaptive| {
+        let setup = Setup {
+            prefill_nodes: streams,
+            decode_nodes: 1,
+            draft_tokens: is_adaptive.into(),
+            is_adaptive,
+            draft_time_share: DEFAULT_DRAFT_SHARE,
+            max_step_tokens: 512,
+            acceptance,
+            link_bytes_per_second: 1e12,
+        };
+        let load = Load { sessions, speed: 1.0, concurrency: None, think: 0.0 };
+        let mut last_token = LastToken(0.0);
+        simulate(profile, setup, load, &mut last_token);
+        last_token.0
+    });
+    plain / adaptive
 }

@@ -11,7 +11,7 @@ use tandem_node::invariance_check::{Evidence, embellish, plain, serve, tiny_requ
 use tandem_node::{DraftLength, GrammarCompiler, Settings};
 use tandem_tests::client::{bits, random_ids, sampled};
 use tandem_tests::cluster::{Cluster, SETTINGS, cpu, load_models, open};
-use tandem_tests::margins::{Margins, profiles};
+use tandem_tests::margins::{ACCEPTANCE, Margins, cold_start, profiles};
 use tandem_tests::tiny::Tiny;
 
 /// On a simulated clock, so nothing here is timed. The benchmark tries every number of streams.
@@ -21,8 +21,9 @@ fn the_adaptive_draft_keeps_up_with_no_draft_and_with_the_best_fixed_length() {
         let all = [1, 2, 3, 4, 6, 9, 16, 32, 64, 256]
             .map(|streams| (streams, Margins::of(&profile, streams)));
         for (streams, margins) in &all {
-            let is_kept =
-                margins.adaptive >= 0.97 && margins.useless >= 0.97 && margins.over_fixed() >= 0.95;
+            let is_kept = margins.adaptive >= 0.97
+                && (0.97..1.02).contains(&margins.useless)
+                && margins.over_fixed() >= 0.95;
             assert!(is_kept, "{} with {streams} streams: {margins:?}", profile.device);
         }
         let experts = profile.target.experts.map(|load| load.experts);
@@ -44,6 +45,17 @@ fn the_adaptive_draft_keeps_up_with_no_draft_and_with_the_best_fixed_length() {
             "{}: {idle:?} {busy:?}",
             profile.device
         );
+    }
+}
+
+#[test]
+fn a_node_that_knows_no_costs_yet_loses_little_on_its_first_answers_to_learn_them() {
+    for profile in profiles() {
+        for streams in [1, 4, 16, 64] {
+            let rates = [ACCEPTANCE, 0.0].map(|rate| cold_start(&profile, streams, rate));
+            let is_kept = rates.iter().all(|rate| *rate > 0.85);
+            assert!(is_kept, "{} with {streams} streams: {rates:?}", profile.device);
+        }
     }
 }
 

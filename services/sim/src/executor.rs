@@ -16,6 +16,9 @@ pub const OUTPUT_TOKEN: TokenId = TokenId(0);
 /// How often each later candidate is right where the first is not, as measured for the default pair of models.
 const LATER_RANKS: [f64; MAX_BRANCHES - 1] = [0.48, 0.19, 0.1];
 
+/// That pair's acceptance rate. A draft with a lower one has worse later candidates too.
+const MEASURED_ACCEPTANCE: f64 = 0.77;
+
 pub struct CostModel<'a> {
     profile: &'a Profile,
     /// The mean probability that a first candidate is accepted.
@@ -34,7 +37,8 @@ impl<'a> CostModel<'a> {
     /// The candidates for one position. Each is accepted as often as its probability says.
     fn candidates(&mut self, branches: usize) -> DraftTree {
         let first = self.rng.f64().powf((1.0 - self.acceptance) / self.acceptance);
-        let later = LATER_RANKS.iter().map(|share| share * (1.0 - first));
+        let quality = (self.acceptance / MEASURED_ACCEPTANCE).min(1.0);
+        let later = LATER_RANKS.iter().map(|share| share * quality * (1.0 - first));
         let mut draw = self.rng.f64();
         let mut tree = DraftTree::default();
         for (probability, wrong) in [first].into_iter().chain(later).take(branches).zip(1..) {

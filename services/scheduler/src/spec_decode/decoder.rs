@@ -15,6 +15,9 @@ use crate::{Config, DraftLength, DraftUse, Plan, ProposerSpec, Totals};
 /// The most draft tokens for a sequence in a step, unless the length is fixed.
 pub const MAX_DRAFT_TOKENS: usize = 32;
 
+/// The draft tokens that a step may have whatever is known of their cost.
+const ALWAYS_SAFE: usize = 4;
+
 /// A proposer that is not worth running still gets this part of the target's time, to show otherwise.
 const PROBE_SHARE: f64 = 0.005;
 
@@ -38,6 +41,8 @@ pub struct SpecDecoder {
     pub(super) probe_seconds: f64,
     /// The rows of the proposer's largest pass so far.
     pub(super) most_rows: usize,
+    /// The rows of the target's largest pass so far.
+    most_target_rows: usize,
     /// Rounds in a row in which the proposer gave nothing that could be used.
     pub(super) failures: usize,
     /// Draft tokens in the latest step.
@@ -67,6 +72,7 @@ impl SpecDecoder {
             acceptance: Default::default(),
             probe_seconds: 0.0,
             most_rows: 0,
+            most_target_rows: 0,
             failures: 0,
             verified: 0,
             peak_load: 0,
@@ -117,8 +123,10 @@ impl SpecDecoder {
         if self.uses_ngram() {
             let salt = sequence.handling.salt;
             let cached = &sequence.tokens[..sequence.stats.cached_tokens];
-            let known = if self.history.has_end_of(salt, cached) { cached.len() } else { 0 };
-            self.history.add(salt, &sequence.tokens, sequence.indexed.max(known));
+            if sequence.indexed < cached.len() && self.history.has_end_of(salt, cached) {
+                sequence.indexed = cached.len();
+            }
+            self.history.add(salt, &sequence.tokens, sequence.indexed);
             sequence.indexed = sequence.tokens.len();
         }
     }
@@ -141,6 +149,14 @@ impl SpecDecoder {
         let is_on = self.active_proposer().is_some() || self.uses_ngram();
         let likely = if self.is_adaptive() { 2 * self.verified + 2 } else { usize::MAX };
         if is_on { likely.min(answers * self.max_draft_tokens()) } else { 0 }
+    }
+
+    /// The most draft tokens in an adaptive step that has so many other rows. The cost of a pass far larger than
+    /// any so far is a guess, and a wrong guess would stall every stream. So would a long step on optimistic costs.
+    pub(super) fn max_safe_draft_tokens(&self, rows: usize, is_optimistic: bool) -> usize {
+        let known = (2 * self.most_target_rows).saturating_sub(rows);
+        let near = if is_optimistic { 2 * self.verified + rows } else { usize::MAX };
+        known.min(near).max(ALWAYS_SAFE)
     }
 
     pub fn target(&self) -> &LatencyEstimator {
@@ -219,6 +235,7 @@ impl SpecDecoder {
         self.budget.earn(time);
         self.probe_seconds += PROBE_SHARE * time.as_secs_f64();
         self.verified = plan.scheduled.iter().map(|entry| entry.drafting.verified.len()).sum();
+        self.most_target_rows = self.most_target_rows.max(plan.pass.rows);
         self.steps += 1;
         // Forecasts need less care than an adaptive draft does.
         let is_routine = plan.pass.rows == plan.pass.samples && self.steps > 64;

@@ -61,6 +61,10 @@ impl Speculation<'_> {
         let is_optimistic = self.decoder.steps.is_multiple_of(OPTIMISTIC_EVERY);
         let target = if is_optimistic { costs.optimistic() } else { costs.latency.clone() };
         let most = self.decoder.max_draft_tokens();
+        if self.decoder.is_adaptive() {
+            let safe = self.decoder.max_safe_draft_tokens(plan.pass.rows, is_optimistic);
+            plan.spare_rows = plan.spare_rows.min(safe);
+        }
         let mut tokens = 0;
         let mut longest = 0;
         let mut chance = 0.0;
