@@ -90,6 +90,11 @@ impl Drafting {
         (0..self.nodes.len()).map(|index| index.checked_sub(1))
     }
 
+    /// Whether a path of candidates already goes as far as it may.
+    pub fn is_full_length(&self) -> bool {
+        self.nodes.iter().any(|node| node.is_last)
+    }
+
     /// Adds a candidate that has this `chance` once its parent is accepted.
     pub fn push(&mut self, parent: Option<usize>, token: TokenId, chance: f64) -> &mut Node {
         self.tree.push(parent, token, chance);

@@ -140,6 +140,8 @@ impl Speculation<'_> {
         let lag = (sequence.blocks.computed() + ahead).saturating_sub(drafting.read);
         match (drafting.uses_proposer && drafting.round.is_empty(), sequence.is_decoding()) {
             (true, false) => lag,
+            // While n-grams draft all that a step may verify, the answer may end before the proposer is needed.
+            (true, true) if drafting.is_full_length() => 0,
             (true, true) if lag > self.max_catch_up_rows() => lag - 1,
             _ => 0,
         }

@@ -149,6 +149,20 @@ fn an_earlier_answer_drafts_a_later_one_only_under_the_same_salt() {
 }
 
 #[test]
+fn a_draft_model_does_not_read_an_answer_that_n_grams_are_drafting() {
+    let adaptive = |model| Drafter { length: DraftLength::Auto, ..model };
+    let mut node = Node::new(200, 64, draft_model(200, 9999).map(adaptive));
+    let [_, second, third] = [0, 1, 2].map(|seq| {
+        let request = Request { ignore_eos: true, ..request(prompt(20, 0), 400) };
+        node.scheduler.generate(SeqId(seq), request, false);
+        assert_eq!(output_token_ids(node.settle()).len(), 400);
+        node.scheduler.totals().times
+    });
+    let share = (third.draft - second.draft).div_duration_f64(third.target - second.target);
+    assert!(share < 0.02, "{share}");
+}
+
+#[test]
 fn every_kind_of_draft_fills_its_time_share_and_keeps_within_it() {
     const SHARE: f64 = 0.04;
     let trees = Drafter { branches: MAX_BRANCHES, ..draft_model(900, 9999).unwrap() };
