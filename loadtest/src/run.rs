@@ -82,6 +82,8 @@ struct Shared {
     timeout: f64,
     think: f64,
     seed: u64,
+    /// Is part of each cache salt, so that no run is served from another's prompts and answers.
+    nonce: u64,
     stop: CancellationToken,
     tally: Mutex<Tally>,
 }
@@ -103,6 +105,7 @@ impl Test<'_> {
             timeout,
             think,
             seed,
+            nonce: fastrand::u64(..),
             stop,
             tally,
         });
@@ -186,11 +189,12 @@ impl Shared {
     async fn converse(
         self: Arc<Self>,
         session: usize,
-        Session { turns, .. }: Session,
+        Session { turns, lap, .. }: Session,
         mut due: f64,
     ) {
         let mut messages = Vec::<Value>::new();
         let count = turns.len();
+        let cache_salt = format!("loadtest-{:x}-{lap}", self.nonce);
         for (number, Turn { input, output, is_exact, fields }) in turns.into_iter().enumerate() {
             let is_chat = match (self.client.options.api, &input) {
                 (Api::Auto, Input::Made(_)) => count > 1,
@@ -208,6 +212,7 @@ impl Shared {
                 is_exact: is_exact || self.client.options.ignore_eos,
                 // Some servers take no seed past 31 bits.
                 seed: self.seed.wrapping_add(session as u64) % (1 << 31),
+                cache_salt: &cache_salt,
                 fields: &fields,
             };
             let mut answer = (number + 1 < count).then(String::new);

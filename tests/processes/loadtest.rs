@@ -88,6 +88,24 @@ async fn a_trace_replays_over_both_fronts_with_its_exact_lengths_and_its_sharing
 }
 
 #[tokio::test]
+async fn no_run_or_lap_over_a_file_is_served_from_an_earlier_one() {
+    let folder = TempDir::new().unwrap();
+    let model = Tiny::default().write();
+    let server = up(path(&model)).await;
+    let row = r#"{"prompt": "The two rows of this file share more than a block of tokens.", "max_tokens": 2}"#;
+    std::fs::write(folder.path().join("prompts.jsonl"), [row, row].join("\n")).unwrap();
+    let fronts = [format!("--router {}", server.address), format!("--url {}", server.http)];
+    for front in fronts.iter().cycle().take(4) {
+        let line = format!("loadtest --workload prompts.jsonl --requests 4 --json {front}");
+        let (out, _) = succeed(run(&folder, &line)).await;
+        let result: Value = serde_json::from_str(&out).unwrap();
+        let requests = result["runs"][0]["requests"].as_array().unwrap();
+        let is_cached = |request: &Value| request["cached_tokens"].as_u64().unwrap() > 0;
+        assert_eq!(Vec::from_iter(requests.iter().map(is_cached)), [false, true, false, true]);
+    }
+}
+
+#[tokio::test]
 async fn a_page_that_was_not_named_replaces_no_file() {
     let folder = TempDir::new().unwrap();
     let model = Tiny::default().write();

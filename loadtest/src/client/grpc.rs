@@ -81,6 +81,7 @@ impl Grpc {
             sampling: Some(Sampling { temperature, top_p: number("top_p"), ..Default::default() }),
             seed: ask.fields.get("seed").and_then(|seed| seed.as_u64()).or(Some(ask.seed)),
             ignore_eos: ask.is_exact,
+            cache_salt: ask.cache_salt.into(),
             ..Default::default()
         };
         let generate = || async { self.0.clone().generate_stream(request()).await };

@@ -209,6 +209,7 @@ fn request_body(options: &Options, model: &str, ask: Ask<'_>) -> (&'static str, 
         // With it, each chunk tells how many tokens it has.
         body["stream_options"]["continuous_usage_stats"] = true.into();
         body["ignore_eos"] = ask.is_exact.into();
+        body["cache_salt"] = ask.cache_salt.into();
     }
     ask.fields.iter().for_each(|(name, value)| body[name] = value.clone());
     let (route, name, prompt) = match ask.prompt {

@@ -58,6 +58,7 @@ pub(crate) struct Ask<'a> {
     pub max_tokens: u32,
     pub is_exact: bool,
     pub seed: u64,
+    pub cache_salt: &'a str,
     pub fields: &'a Map<String, Value>,
 }
 

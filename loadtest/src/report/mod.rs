@@ -162,14 +162,14 @@ impl Report {
         let was_known =
             |first: &Record| first.cached_tokens.map(|cached| 2 * cached) > first.prompt_tokens;
         if self.runs[0].requests.first().is_some_and(was_known) {
-            warnings.push("The first prompt was already cached, as after an earlier test. Use another --seed, or restart the server.".into());
+            warnings.push("The first prompt was already cached, as after an earlier test. Restart the server, or for random words use another --seed.".into());
         } else if self
             .workload
             .distinct_texts
             .is_some_and(|distinct| self.is_sweep || laps(distinct))
         {
             warnings.push(
-                "The file's prompts were sent more than once, so they may have been found cached."
+                "The file's prompts were sent more than once. Unless the server heeded a cache_salt, it may have had them cached."
                     .into(),
             );
         }

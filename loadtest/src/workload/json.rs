@@ -127,7 +127,7 @@ fn read(
     } else {
         return Err("the row has no prompt, messages, conversations or body, nor both input_length and output_length; add one".into());
     };
-    Ok((format, Session { at, turns }))
+    Ok((format, Session { at, turns, lap: 0 }))
 }
 
 fn messages(list: Value) -> Result<Vec<Value>, String> {

@@ -145,16 +145,17 @@ impl Workload {
         let repeats = self.arrival != Arrival::Replay && (requests.is_some() || duration.is_some());
         let laps = (0..if repeats { u64::MAX } else { 1 }).flat_map(move |lap| {
             let sessions = self.file.as_ref().map_or_else(|| self.made(), File::sessions);
-            sessions.map(move |session| Ok((session?, hash((seed, round, lap)))))
+            sessions.map(move |session| Ok(Session { lap, ..session? }))
         });
         let mut clock = self.clock(rate);
         let mut rng = Rng::with_seed(hash((seed, "answers")));
         let mut left = requests.unwrap_or(u64::MAX);
         Box::new(laps.map_while(move |session| {
-            let (mut session, salt) = match session {
+            let mut session = match session {
                 Ok(session) => session,
                 Err(error) => return Some(Err(error)),
             };
+            let salt = hash((seed, round, session.lap));
             session.at = clock(session.at);
             session
                 .turns
@@ -176,7 +177,8 @@ impl Workload {
                 let own = Segment { id: hash((number, turn)), len: length.draw(&mut rng) };
                 Turn::new(Input::Made(prefix.take().into_iter().chain([own]).collect()), 0, true)
             };
-            Ok(Session { at: None, turns: (0..turns.unwrap_or(1)).map(&mut turn).collect() })
+            let turns = (0..turns.unwrap_or(1)).map(&mut turn).collect();
+            Ok(Session { at: None, turns, lap: 0 })
         }))
     }
 

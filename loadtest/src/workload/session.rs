@@ -51,6 +51,8 @@ pub struct Session {
     pub at: Option<f64>,
     /// At least one.
     pub turns: Vec<Turn>,
+    /// How many times the run has been through the whole file before.
+    pub lap: u64,
 }
 
 pub(crate) fn hash(value: impl Hash) -> u64 {

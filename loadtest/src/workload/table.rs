@@ -176,6 +176,6 @@ impl Table {
             }
         };
         let turns = vec![Turn::new(Input::Made(segments), output, true)];
-        Ok(Some(Entry { line, format, session: Session { at, turns } }))
+        Ok(Some(Entry { line, format, session: Session { at, turns, lap: 0 } }))
     }
 }

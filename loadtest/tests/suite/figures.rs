@@ -197,6 +197,7 @@ async fn a_plain_server_gets_only_openais_fields_and_short_answers_are_noticed()
     let body = server.bodies.lock().remove(0);
     assert!(
         body.get("ignore_eos").is_none()
+            && body.get("cache_salt").is_none()
             && body["stream_options"] == json!({"include_usage": true})
     );
     assert_near(all(&report.runs[0].figures.tpot), [1.0; 5]);
