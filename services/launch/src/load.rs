@@ -116,7 +116,8 @@ async fn start_on<B: Ops>(
     let grants = job.claim(placement, &groups, &roles).await?;
     let outcomes = tokio::task::block_in_place(|| {
         side_by_side(groups.into_iter().zip(&grants).enumerate(), |(index, (backends, grant))| {
-            job.load(backends, grant, &if index == 0 { progress.clone() } else { quiet() })
+            let progress = if index == 0 { progress.clone() } else { quiet() };
+            job.load(backends, &roles[index], grant, &progress)
         })
     });
     drop(progress);
@@ -140,7 +141,7 @@ async fn start_on<B: Ops>(
             max_step_tokens,
             draft_length,
             draft_branches: args.draft_branches.unwrap_or(draft_length.usual_branches()),
-            draft_history: args.draft_history.0 as usize,
+            draft_history: draft_history(args, role) as usize,
             draft_share: 0.0,
             max_queue: args.max_queue,
             stall_timeout: Some(args.stall_timeout),
@@ -197,6 +198,11 @@ struct Job<'a> {
     tolerance: Option<f32>,
 }
 
+/// The bytes in which a node keeps earlier requests' text. A prefill node drafts nothing.
+fn draft_history(args: &Models, role: Role) -> u64 {
+    if role == Role::Decode { args.draft_history.0 } else { 0 }
+}
+
 async fn give_back(grants: Vec<Grant>) {
     for grant in grants {
         grant.give_back().await;
@@ -204,12 +210,14 @@ async fn give_back(grants: Vec<Grant>) {
 }
 
 impl Job<'_> {
-    fn needs<B: Ops>(&self, backends: &[B], nodes: usize) -> Result<MemoryNeeds, ModelError> {
+    fn needs<B: Ops>(&self, backends: &[B], roles: &[Role]) -> Result<MemoryNeeds, ModelError> {
         let rows = self.args.max_step_tokens;
+        let nodes = roles.len();
         let needs = MemoryNeeds::new(backends, &self.target, self.draft.model(), nodes, rows)?;
         let is_on_host = backends[0].identity().is_none();
         let has_history = is_on_host && !matches!(self.draft, Draft::None);
-        Ok(needs.with_buffer(if has_history { self.args.draft_history.0 } else { 0 }))
+        let histories = roles.iter().map(|role| draft_history(self.args, *role)).sum();
+        Ok(needs.with_buffers(if has_history { histories } else { 0 }))
     }
 
     /// Claims on all devices or on none. If only a draft model stands in the way, it gives way to
@@ -223,7 +231,7 @@ impl Job<'_> {
         let mut grants = Vec::new();
         let mut pressure = None;
         while let Some((backends, roles)) = groups.iter().zip(roles).nth(grants.len()) {
-            let needs = self.needs(backends, roles.len())?;
+            let needs = self.needs(backends, roles)?;
             let names = &self.target.served_names;
             match claim(placement, backends, self.args, &needs, roles, names).await {
                 Ok(grant) => grants.push(grant),
@@ -247,6 +255,7 @@ impl Job<'_> {
     fn load<B: Ops>(
         &self,
         backends: Vec<B>,
+        roles: &[Role],
         grant: &Grant,
         progress: &Progress,
     ) -> anyhow::Result<(Arc<LoadedModels<B>>, Blocks)> {
@@ -254,7 +263,7 @@ impl Job<'_> {
         let target = &self.target;
         let draft = &self.draft;
         let kv_memory = kv_memory.map(|size| size.0);
-        let needs = self.needs(&backends, grant.claim_leases.len())?;
+        let needs = self.needs(&backends, roles)?;
         let mut blocks = grant.blocks;
         if let Some(tolerance) = self.tolerance {
             let width = backends.len();

@@ -142,9 +142,9 @@ impl MemoryNeeds {
         }
     }
 
-    /// With so many more `bytes` for each node.
-    pub fn with_buffer(mut self, bytes: u64) -> Self {
-        self.buffers.target += bytes;
+    /// With so many more `bytes` for all the nodes together.
+    pub fn with_buffers(mut self, bytes: u64) -> Self {
+        self.buffers.target += bytes.div_ceil(self.nodes.max(1));
         self
     }
 
