@@ -37,7 +37,7 @@ fn the_arithmetic_version_pins_these_bits() {
         (
             1,
             "1d4309456fa70c55efe13e55197c61b9 17496ffe562b2eb0950a4e4546417aa1 \
-             0f33cb5cd1a94d733291cb6af4aaae6b 3c9413661ae883409b9119fa959495db"
+             0f33cb5cd1a94d733291cb6af4aaae6b e8a7b92d9316eb8ff2c76aa63dc8afd9"
         )
     );
 }
@@ -54,9 +54,8 @@ fn quantizing_gives_the_same_bytes_everywhere_and_beats_plain_rounding() {
     let weights = Vec::<f32>::from_iter((0..70 * inputs).map(normal));
     let host = HostMatrix::new(Format::Plain(Dtype::F32), inputs, bytemuck::cast_slice(&weights));
     let mut all = Vec::new();
-    for (code, is_rotated) in
-        [(Code::U4, false), (Code::U6, false), (Code::U8, false), (Code::U8, true)]
-    {
+    let first = [(Code::U4, false), (Code::U6, false), (Code::U8, false), (Code::U8, true)];
+    for (code, is_rotated) in first.into_iter().chain([(Code::U5, false), (Code::U5, true)]) {
         let scheme = own_scheme(code, is_rotated);
         let each = Isa::available()
             .into_iter()
@@ -76,7 +75,11 @@ fn quantizing_gives_the_same_bytes_everywhere_and_beats_plain_rounding() {
         assert!(error < 0.95 * plain, "{scheme:?}: {error} against {plain}");
         all.extend(each.into_iter().take(1));
     }
-    assert_eq!(Digest::of("golden", all).to_string(), "bb799364689c9bec492e21f3a4fcb834");
+    let five_bits = all.split_off(first.len());
+    assert_eq!(
+        [all, five_bits].map(|bytes| Digest::of("golden", bytes).to_string()),
+        ["bb799364689c9bec492e21f3a4fcb834", "8b4c5d6df20a41f2316b35c2c08a301b"]
+    );
 }
 
 #[test]

@@ -1,15 +1,17 @@
 //! Same request, same tokens, whatever tree of draft tokens is verified.
 
+use std::sync::Arc;
+
 use fastrand::Rng;
 use tandem_checkpoint::quiet;
-use tandem_domain::{Blocks, MAX_BRANCHES};
+use tandem_domain::{Blocks, MAX_BRANCHES, Request, SeqId, TokenId};
 use tandem_engine::{Draft, LoadedModels};
 use tandem_kernels::cpu::{Cpu, Isa};
 use tandem_kernels::{Device, KvDtype};
 use tandem_node::invariance_check::{EMBELLISHED_EVENTS, Evidence};
 use tandem_node::invariance_check::{embellish, plain, serve, tiny_requests};
 use tandem_node::{DraftLength, Settings};
-use tandem_tests::cluster::{SETTINGS, open};
+use tandem_tests::cluster::{SETTINGS, cpu, load_models, open};
 use tandem_tests::eagle;
 use tandem_tests::tiny::Tiny;
 
@@ -72,4 +74,44 @@ async fn random_trees_keep_the_bits_with_grammars_windows_experts_ranks_and_pree
         }
     }
     assert_eq!(seen.missing(EMBELLISHED_EVENTS), None);
+}
+
+/// For each cache group and layer, the pages of an answer's first blocks. Also the tokens that were moved.
+fn first_pages(loaded: &Arc<LoadedModels<Cpu>>, draft_branches: usize) -> (Vec<Vec<u8>>, u64) {
+    const BLOCKS: usize = 12;
+    let settings = Settings { draft_length: DraftLength::Fixed(24), draft_branches, ..SETTINGS };
+    let mut node = settings.engine(loaded).unwrap();
+    let seq = SeqId(0);
+    let mut request = Request::new(vec![TokenId(5), TokenId(9)], 250);
+    request.ignore_eos = true;
+    request.sampling.temperature = 4.0;
+    node.scheduler.generate(seq, request, false);
+    while node.scheduler.totals().generated_tokens < (Blocks(BLOCKS).tokens() + 26) as u64 {
+        let plan = node.scheduler.schedule().unwrap();
+        node.run(plan).unwrap();
+    }
+    let mut layers = Vec::new();
+    for group in node.scheduler.groups().ids() {
+        let blocks = &node.scheduler.block_table(seq, group).unwrap().blocks()[..BLOCKS];
+        let store = &node.executor.pools(group)[0].store;
+        for layer in 0..store.shape().layers {
+            let mut pages = vec![0; BLOCKS * store.page_bytes()];
+            store.read(layer, blocks, &mut pages).unwrap();
+            layers.push(pages);
+        }
+    }
+    (layers, node.scheduler.totals().displaced_tokens)
+}
+
+/// A sibling's data in their place would change no token, and only lower the acceptance rate.
+#[tokio::test]
+async fn a_tree_leaves_the_drafts_kv_and_the_hidden_states_as_a_chain_does() {
+    let model = Tiny::default();
+    let target = model.write();
+    for draft in [model.draft().write(), eagle::random(&model, &[0, 1, 2])] {
+        let loaded = load_models(cpu(), target.path(), Draft::Model(draft.path())).await;
+        let (want, _) = first_pages(&loaded, 1);
+        let (got, moved) = first_pages(&loaded, MAX_BRANCHES);
+        assert!(moved > 4 && got == want, "{moved} tokens moved");
+    }
 }

@@ -8,7 +8,7 @@ use super::experts::{self, ExpertsCase};
 use super::inputs::{Outputs, SEED, logits_edits, rounded, staged, stored, values};
 use super::{random_rows, schemes};
 use crate::cpu::own_scheme;
-use crate::quant::{Code, Scheme};
+use crate::quant::{BLOCK, Code, Scheme};
 use crate::{Batch, Dtype, Feed, Format, Heads, HostMatrix, KvShape, KvStore, LogitsEdits};
 use crate::{Ops, Router, Softmax};
 
@@ -171,6 +171,11 @@ fn gemms<B: Ops>(backend: &B, rng: &mut Rng, format: Format, shape: [usize; 3]) 
     if rows == 5 && matches!(format, Format::Quantized(_)) {
         // The largest sums that the extreme rows of codes can give.
         x[..inputs].fill(-0.25);
+    }
+    if rows == 5 && format == Format::Quantized(own_scheme(Code::U5, true)) {
+        // A block with one value is constant once it is rotated.
+        x[inputs..2 * inputs].fill(0.0);
+        x[inputs..2 * inputs].iter_mut().step_by(BLOCK).for_each(|x| *x = -0.25);
     }
     let x = backend.upload(&x, inputs)?;
 

@@ -18,7 +18,7 @@ const PARENTS: [Option<usize>; 10] =
 /// The nodes from here on come in a pass of their own, as a draft's do.
 const SECOND_PASS: usize = 6;
 const CONTEXT: usize = TREE_START + PARENTS.len() + 1;
-/// The window of 3 ends among displaced keys.
+/// Each layer's window. That of 3 ends among displaced keys.
 const WINDOWS: [Option<usize>; 2] = [None, Some(3)];
 
 /// One sequence's projections by place, and a pool of two layers for them.
@@ -62,10 +62,13 @@ impl<'a, B: Ops> Sequence<'a, B> {
         let backend = self.backend;
         let width = self.heads.qkv_width();
         let rows = places.into_iter().flat_map(|place| &self.qkv[place * width..][..width]);
-        let mut qkv = backend.upload(&Vec::from_iter(rows.copied()), width)?;
+        let rows = Vec::from_iter(rows.copied());
+        let mut layers = [backend.upload(&rows, width)?, backend.upload(&rows, width)?];
         backend.stage(batch, &mut self.step);
-        backend.rope_and_store(&mut qkv, Some(&self.angles), &self.step, &self.kv, 1);
-        backend.upload(&rounded(&backend.download(&qkv)?), width)
+        for (layer, qkv) in layers.iter_mut().enumerate() {
+            backend.rope_and_store(qkv, Some(&self.angles), &self.step, &self.kv, layer);
+        }
+        backend.upload(&rounded(&backend.download(&layers[1])?), width)
     }
 
     /// For each row, its attention through each of the windows.
@@ -79,9 +82,9 @@ impl<'a, B: Ops> Sequence<'a, B> {
         let width = self.heads.query * self.heads.dim;
         let mut rows = vec![Vec::new(); batch.feeds().len()];
         let mut out = self.backend.rows(rows.len(), width)?;
-        for window in WINDOWS {
+        for (layer, window) in WINDOWS.into_iter().enumerate() {
             let softmax = Softmax { window, is_bidirectional, ..Softmax::plain(self.heads) };
-            self.backend.attend(&qkv, &self.step, &self.kv, 1, &softmax, &mut out);
+            self.backend.attend(&qkv, &self.step, &self.kv, layer, &softmax, &mut out);
             let values = self.backend.download(&out)?;
             rows.iter_mut().zip(values.chunks(width)).for_each(|(row, values)| row.extend(values));
         }
