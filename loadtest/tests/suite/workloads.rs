@@ -129,7 +129,7 @@ fn prompts_conversations_and_batches() {
     );
     assert_eq!(
         (&*prompts.format, prompts.input_tokens, prompts.output_tokens, &all[2]),
-        ("jsonl", 7, 142, &all[0])
+        ("jsonl", 7, 142, &Session { lap: 1, ..all[0].clone() })
     );
 
     let say = |from: &str, value: &str| json!({"from": from, "value": value});
