@@ -10,8 +10,8 @@ struct Flaw {
     file: &'static str,
     right: &'static str,
     wrong: &'static str,
-    /// Part of the failure that it has to cause.
-    sign: &'static str,
+    /// It has to cause a failure that has one of these.
+    signs: &'static [&'static str],
 }
 
 const FLAWS: [Flaw; 11] = [
@@ -20,77 +20,78 @@ const FLAWS: [Flaw; 11] = [
         file: "core/src/health.rs",
         right: "Self { is_stalled: true, .. } => Some(Unavailable::Stalled),",
         wrong: "",
-        sign: "a request has no end",
+        signs: &["a request has no end"],
     },
     Flaw {
         name: "frees blocks before their import is revoked",
         file: "core/src/import.rs",
         right: "*self = Self::Revoking { since };\n                effects.push(Effect::Import(ImportAction::Revoke));",
         wrong: "*self = Self::Over;\neffects.push(Effect::Engine(Command::EndImport(Imported::default())));",
-        sign: "a write after release",
+        signs: &["a write after release"],
     },
     Flaw {
         name: "ignores a router that is lost",
         file: "core/src/node_core.rs",
         right: "*is_closed |= matches!(input, Input::Closed);",
         wrong: "",
-        sign: "a leak",
+        signs: &["a leak"],
     },
     Flaw {
         name: "keeps an export's blocks",
         file: "core/src/node_core.rs",
         right: "let is_closed = matches!(input, Input::Closed);",
         wrong: "let is_closed = false;",
-        sign: "a leak",
+        // Leaked blocks may starve a request before the run gets to count them.
+        signs: &["a leak", "a request has no end"],
     },
     Flaw {
         name: "resumes a token too early",
         file: "routing/src/dispatch.rs",
         right: "self.attempts.note_length(self.output_token_ids.len());",
         wrong: "self.output_token_ids.pop();",
-        sign: "wrong tokens",
+        signs: &["wrong tokens"],
     },
     Flaw {
         name: "lets a decode node wait for a prefill node that failed",
         file: "routing/src/dispatch.rs",
         right: "self.effects.push_back(Effect::EndHandoff(failure));",
         wrong: "self.effects.push_back(Effect::CloseHandoff);",
-        sign: "a request has no end",
+        signs: &["a request has no end"],
     },
     Flaw {
         name: "sends a block that later chunks add to",
         file: "kv-cache/src/handoff.rs",
         right: "else { Blocks::filled_by(tokens) }",
         wrong: "else { Blocks::covering(tokens) }",
-        sign: "wrong",
+        signs: &["wrong"],
     },
     Flaw {
         name: "trusts hidden states that never arrived",
         file: "kv-cache/src/manager/reservations.rs",
         right: "let missing = arrived(group).max(cached)..computed;",
         wrong: "let missing = computed..computed;",
-        sign: "a wrong hidden state",
+        signs: &["a wrong hidden state"],
     },
     Flaw {
         name: "caches the KV of rejected draft tokens",
         file: "scheduler/src/spec_decode/rounds.rs",
         right: "end += path.len();",
         wrong: "end += drafting.read_tree.len().min(came.len());",
-        sign: "wrong KV in the draft",
+        signs: &["wrong KV in the draft"],
     },
     Flaw {
         name: "leaves an accepted path in the slots of its tree",
         file: "core/src/engine_core.rs",
         right: "if !moves.is_empty() {",
         wrong: "if moves.iter().any(|slot_move| slot_move.group != GroupId::PRIMARY) {",
-        sign: "wrong",
+        signs: &["wrong"],
     },
     Flaw {
         name: "accepts any draft token",
         file: "domain/src/draft_tree.rs",
         right: "self.tokens[*node] == token)",
         wrong: "self.tokens[*node] == token || *node == 0)",
-        sign: "wrong",
+        signs: &["wrong"],
     },
 ];
 
@@ -127,14 +128,14 @@ fn each_planted_flaw_is_found() {
     };
     let (has_passed, log) = simulate();
     assert!(has_passed, "{log}");
-    for Flaw { name, file, right, wrong, sign } in FLAWS {
+    for Flaw { name, file, right, wrong, signs } in FLAWS {
         let path = copy.join("services").join(file);
         let source = fs::read_to_string(&path).unwrap();
         fs::write(&path, source.replace(right, wrong)).unwrap();
         let (_, log) = simulate();
         fs::write(&path, source).unwrap();
-        let failure =
-            log.lines().find(|line| line.starts_with("TEST_SEED=") && line.contains(sign));
+        let has_sign = |line: &str| signs.iter().any(|sign| line.contains(sign));
+        let failure = log.lines().find(|line| line.starts_with("TEST_SEED=") && has_sign(line));
         println!("{name}: {}", failure.unwrap_or_else(|| panic!("`{name}` went unseen:\n{log}")));
     }
 }
