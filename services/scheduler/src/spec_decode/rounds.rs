@@ -221,6 +221,9 @@ impl Speculation<'_> {
         len: usize,
         moves: &mut Vec<SlotMove>,
     ) {
+        if self.config.proposer.is_none() && entry.drafting.room == 0 {
+            return;
+        }
         let drafting = &entry.drafting;
         let sequence = self.sequences.get_mut(&entry.seq).expect("it was planned");
         let acceptance = &mut self.decoder.acceptance[usize::from(sequence.is_sampled())];
