@@ -71,6 +71,7 @@ impl Scripted {
             vocab: 49_161,
             context: 1 << 17,
             pool_tokens: 1 << 17,
+            end_tokens: vec![END],
             tokenizer: text.tokenizer,
             chat_template: text.chat_template,
             special_tokens: text.special_tokens.into_iter().collect(),

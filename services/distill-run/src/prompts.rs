@@ -198,6 +198,6 @@ fn tool(json: &Value) -> Tool {
         name: text(&function["name"]),
         description: function["description"].as_str().map(String::from),
         parameters: function.get("parameters").cloned(),
-        is_strict: false,
+        ..Tool::default()
     }
 }

@@ -264,7 +264,7 @@ fn identity<B: Ops>(
 }
 
 fn description<B: Ops>(loaded: &LoadedModels<B>, limits: Limits) -> Description {
-    let Checkpoint { text, served_names, defaults, .. } = &loaded.target.checkpoint;
+    let Checkpoint { text, served_names, defaults, end_tokens, .. } = &loaded.target.checkpoint;
     let text = text.clone();
     Description {
         vocab: limits.vocab as u64,
@@ -276,6 +276,7 @@ fn description<B: Ops>(loaded: &LoadedModels<B>, limits: Limits) -> Description 
         names: served_names.clone(),
         default_sampling: Some(wire::default_sampling(*defaults)),
         default_max_tokens: defaults.max_tokens.map(|most| most as u32),
+        end_tokens: end_tokens.iter().map(|token| token.0).collect(),
         special_tokens: text.special_tokens.into_iter().collect(),
     }
 }

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use parking_lot::Mutex;
-use tandem_domain::{Forecast, Handling, LatencyModel, NodeId, PrefixHash, Targets, Work};
+use tandem_domain::{Forecast, Handling, LatencyModel, NodeId, PrefixHash, Targets, TokenId, Work};
 use tandem_proto::internal;
 use tandem_proto::internal::node_client::NodeClient;
 use tandem_proto::v1::{self, NodeStatus};
@@ -22,6 +22,7 @@ pub struct Model {
     /// For the settings that a request leaves unset.
     pub default_sampling: v1::Sampling,
     pub default_max_tokens: Option<u32>,
+    pub end_tokens: Vec<TokenId>,
 }
 
 /// How to talk to a node, and what it last said.
@@ -193,10 +194,17 @@ impl Directory {
         Some(Arc::clone(&link.model))
     }
 
-    /// The revision on which a request to `model` will run.
-    pub fn serving(&self, model: &str) -> Result<(Serving, Arc<Model>), RouterError> {
+    /// The revision on which a request to `model` will run. An empty `revision` takes any.
+    pub fn serving(
+        &self,
+        model: &str,
+        revision: &str,
+    ) -> Result<(Serving, Arc<Model>), RouterError> {
         let state = self.state.lock();
-        let serving = state.table.serving(model)?;
+        let serving = match revision {
+            "" => state.table.serving(model)?,
+            revision => state.table.serving_revision(model, revision)?,
+        };
         let model = Arc::clone(&state.links[&serving.node].model);
         Ok((serving, model))
     }

@@ -63,6 +63,7 @@ impl<'a> Dispatcher<'a> {
         has_prompt: Option<oneshot::Sender<NodeId>>,
     ) -> Self {
         let emitter = Emitter::new(session, index, choice);
+        let given = session.valid.continuation.as_ref().map(|given| given.tokens.clone());
         Self {
             session,
             prompt: &session.valid.prompts[index],
@@ -71,7 +72,8 @@ impl<'a> Dispatcher<'a> {
                 session.directory.now(),
                 start,
                 session.valid.request.scores_prompt,
-            ),
+            )
+            .continuing(given.unwrap_or_default()),
             origin: begin_span(session, "attempt", emitter.number),
             emitter,
             attempt: None,
@@ -84,7 +86,7 @@ impl<'a> Dispatcher<'a> {
 
     pub async fn run(mut self) -> Result<(), RouterError> {
         self.run_effects().await?;
-        let (delta, finished) = loop {
+        let (deltas, finished) = loop {
             let Attempt { decode_call, handoff_call, .. } = self.attempt();
             let event = tokio::select! {
                 biased;
@@ -102,7 +104,7 @@ impl<'a> Dispatcher<'a> {
         span.number("tandem.kv_bytes", figures.kv_bytes);
         span.number("tandem.drafted_tokens", figures.drafted_tokens.into());
         span.number("tandem.accepted_tokens", figures.accepted_tokens.into());
-        self.emitter.finish(delta, finished).await
+        self.emitter.finish(deltas, finished).await
     }
 
     fn attempt(&mut self) -> &mut Attempt {
@@ -117,7 +119,7 @@ impl<'a> Dispatcher<'a> {
     async fn receive(
         &mut self,
         event: CallEvent,
-    ) -> Result<Option<(Delta, Finished)>, RouterError> {
+    ) -> Result<Option<(Vec<Delta>, Finished)>, RouterError> {
         let has_ticket = self.attempt().ticket.is_some();
         let input = match event {
             CallEvent::Decode(Reply::Accepted(ticket)) if !has_ticket => {
@@ -324,6 +326,11 @@ impl<'a> Dispatcher<'a> {
                 ErrorKind::NonFiniteLogits.error(message)
             }
             // The rest of the request was validated here.
+            GiveUp::Rejected if valid.request.grammar.is_some() && valid.continuation.is_some() => {
+                let cause =
+                    "continue_token_ids do not fit the answer's form; send the same request";
+                invalid("continue_token_ids", format!("{cause} ({message})"))
+            }
             GiveUp::Rejected if valid.request.grammar.is_some() => {
                 invalid(valid.grammar_param, message)
             }

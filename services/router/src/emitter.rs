@@ -3,7 +3,7 @@
 use tandem_domain::{NodeId, NoiseKey};
 use tandem_proto::internal::Tokens;
 use tandem_proto::v1::generate_event::Event;
-use tandem_proto::v1::{Delta, Finished, GenerateEvent, Started, Token};
+use tandem_proto::v1::{Delta, Figures, Finished, GenerateEvent, Started, Token};
 
 use crate::answer::{Answer, Scores};
 use crate::error::{ErrorKind, RouterError};
@@ -30,7 +30,8 @@ impl<'a> Emitter<'a> {
     pub fn new(session: &'a Session, index: usize, choice: u32) -> Self {
         let ValidRequest { prompts, request, choices, tokenizer, .. } = &session.valid;
         let prompt = &prompts[index];
-        let mut answer = session.valid.answer.clone();
+        let continued = session.valid.continuation.as_ref().map(|given| &given.answer);
+        let mut answer = continued.unwrap_or(&session.valid.answer).clone();
         answer.key = NoiseKey::new(request.seed, choice, &prompt.tokens);
         Self {
             session,
@@ -56,6 +57,10 @@ impl<'a> Emitter<'a> {
             unused_parameters: valid.unused.0.clone(),
         };
         self.emit(Event::Started(started)).await?;
+        if let Some(given) = &valid.continuation {
+            let deltas = given.deltas.iter().filter(|delta| **delta != Delta::default());
+            self.emit_deltas(deltas.cloned().collect()).await?;
+        }
         self.score(0, vec![Token { id: tokens[0].0, ..Token::default() }]).await
     }
 
@@ -77,28 +82,42 @@ impl<'a> Emitter<'a> {
         step: Tokens,
         decode: &NodeId,
         prefill: Option<&NodeId>,
-    ) -> Result<Option<(Delta, Finished)>, RouterError> {
+    ) -> Result<Option<(Vec<Delta>, Finished)>, RouterError> {
         self.figures.note(&step);
         let has_imported = step.figures.is_some_and(|figures| figures.kv_bytes > 0);
-        let (delta, finished) = self.answer.extend(step, &self.session.valid.tokenizer);
-        self.session.observation.note_tokens(&mut self.pace, delta.tokens.len());
+        let (deltas, finished) = self.answer.extend(step, &self.session.valid.tokenizer);
+        let count = deltas.iter().map(|delta| delta.tokens.len()).sum();
+        self.session.observation.note_tokens(&mut self.pace, count);
         let Some(mut finished) = finished else {
-            return self.emit(Event::Delta(delta)).await.map(|()| None);
+            return self.emit_deltas(deltas).await.map(|()| None);
         };
-        finished.figures = self.figures.figures();
+        finished.figures = self.figures.figures().map(|figures| Figures {
+            // A node counts the tokens that an answer continues from, too.
+            cached_tokens: figures.cached_tokens.min(self.prompt.tokens.len() as u32),
+            ..figures
+        });
         finished.resumptions = self.figures.resumptions;
         finished.prefill_node =
             prefill.filter(|_| has_imported).map(|node| node.0.clone()).unwrap_or_default();
         finished.decode_node = decode.0.clone();
-        Ok(Some((delta, finished)))
+        Ok(Some((deltas, finished)))
     }
 
-    pub async fn finish(&mut self, delta: Delta, finished: Finished) -> Result<(), RouterError> {
-        if delta != Delta::default() {
-            self.emit(Event::Delta(delta)).await?;
-        }
+    pub async fn finish(
+        &mut self,
+        deltas: Vec<Delta>,
+        finished: Finished,
+    ) -> Result<(), RouterError> {
+        self.emit_deltas(deltas).await?;
         self.session.observation.note_finished(self.pace, &finished);
         self.emit(Event::Finished(finished)).await
+    }
+
+    async fn emit_deltas(&self, deltas: Vec<Delta>) -> Result<(), RouterError> {
+        for delta in deltas {
+            self.emit(Event::Delta(delta)).await?;
+        }
+        Ok(())
     }
 
     async fn emit(&self, event: Event) -> Result<(), RouterError> {

@@ -21,6 +21,7 @@ pub enum ErrorKind {
     ContextLengthExceeded,
     TooLarge,
     ModelNotFound,
+    FingerprintNotServed,
     Unauthenticated,
     Forbidden,
 
@@ -72,6 +73,7 @@ impl ErrorKind {
             Self::UnsupportedValue => Some("unsupported_value"),
             Self::ContextLengthExceeded => Some("context_length_exceeded"),
             Self::ModelNotFound => Some("model_not_found"),
+            Self::FingerprintNotServed => Some("fingerprint_not_served"),
             Self::Unauthenticated => Some("invalid_api_key"),
             Self::Overloaded { .. } => Some("overloaded"),
             Self::BodyTimeout => Some("request_timeout"),
@@ -88,7 +90,7 @@ impl ErrorKind {
             | Self::UnsupportedValue
             | Self::ContextLengthExceeded
             | Self::TooLarge => "invalid_request",
-            Self::ModelNotFound => "model_not_found",
+            Self::ModelNotFound | Self::FingerprintNotServed => "model_not_found",
             Self::Overloaded { .. } => "overloaded",
             Self::Unavailable | Self::TooManyFailures => "unavailable",
             Self::BodyTimeout | Self::Cancelled => "cancelled",
@@ -137,6 +139,9 @@ impl From<RouteError> for RouterError {
             }
             RouteError::UnknownModel { .. } => ErrorKind::ModelNotFound.at("model", error),
             RouteError::Ambiguous { .. } => invalid("model", error),
+            RouteError::UnknownRevision { .. } => {
+                ErrorKind::FingerprintNotServed.at("system_fingerprint", error)
+            }
         }
     }
 }

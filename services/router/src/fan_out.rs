@@ -6,7 +6,9 @@ use tandem_routing::Start;
 use tokio::sync::oneshot;
 use tokio::task::yield_now;
 
+use crate::continuation::Continuation;
 use crate::dispatcher::Dispatcher;
+use crate::emitter::Emitter;
 use crate::error::RouterError;
 use crate::session::Session;
 
@@ -34,6 +36,11 @@ impl Session {
     ///
     /// An answer's future is large, so it is boxed and not copied into those around it.
     async fn serve(&self, prompt: usize) -> Result<(), RouterError> {
+        if let Some(Continuation { finished: Some(finished), .. }) = &self.valid.continuation {
+            let mut emitter = Emitter::new(self, prompt, 0);
+            emitter.start().await?;
+            return emitter.finish(Vec::new(), finished.clone()).await;
+        }
         if prompt > 0 {
             self.is_taken.wait().await;
         }

@@ -6,7 +6,7 @@ use std::convert::Infallible;
 use std::sync::Arc;
 use std::time::Duration;
 
-use tandem_domain::{Limits, NodeId};
+use tandem_domain::{Limits, NodeId, TokenId};
 use tandem_placement::{Member, View};
 use tandem_proto::internal::node_client::NodeClient;
 use tandem_proto::internal::{Description, MAX_MESSAGE_BYTES, NodeRef};
@@ -156,5 +156,6 @@ async fn build_model(description: Description) -> Result<Model, Status> {
         tokenizer: Arc::new(built.map_err(|error| Status::internal(error.to_string()))?),
         default_sampling: description.default_sampling.unwrap_or_default(),
         default_max_tokens: description.default_max_tokens,
+        end_tokens: description.end_tokens.into_iter().map(TokenId).collect(),
     })
 }

@@ -7,10 +7,10 @@ use std::time::Instant;
 use axum::body::Body;
 use axum::extract::{Request, State};
 use axum::http::header::{AUTHORIZATION, CONNECTION, CONTENT_TYPE};
-use axum::http::{HeaderValue, StatusCode, Version};
+use axum::http::{HeaderMap, HeaderValue, StatusCode, Version};
 use axum::middleware::{Next, from_fn_with_state};
 use axum::response::{IntoResponse, Response};
-use tandem_security::{Access, Caller, Right};
+use tandem_security::{Access, Caller, Denied, Right};
 use tandem_telemetry::Origin;
 use tonic::Status;
 
@@ -18,7 +18,7 @@ use crate::body::Paced;
 use crate::browsers::Browsers;
 use crate::call::Call;
 use crate::error::RouterError;
-use crate::http::Failure;
+use crate::http::{ErrorFormat, Failure};
 use crate::service::Service;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -61,11 +61,24 @@ impl Guard {
         }
     }
 
-    fn refuse(&self, error: RouterError) -> Response {
+    /// Anthropic's clients send their key as `x-api-key`, some beside an `authorization` of another origin.
+    fn check_key(&self, headers: &HeaderMap, right: Right) -> Result<Caller, Denied> {
+        let bearer = headers.get(AUTHORIZATION).map(HeaderValue::as_bytes);
+        match (self.access.check(bearer, right), headers.get("x-api-key")) {
+            (Err(Denied::Unauthenticated(_)), Some(key)) => {
+                self.access.check(Some(&[b"Bearer ", key.as_bytes()].concat()), right)
+            }
+            (outcome, _) => outcome,
+        }
+    }
+
+    fn refuse(&self, error: RouterError, request: &Request) -> Response {
         self.service.meters.strangers.inc();
         match self.protocol {
             Protocol::Grpc => Status::from(error).into_http(),
-            Protocol::Http => Failure::from(error).into_response(),
+            Protocol::Http => {
+                Failure::from(error).in_format(ErrorFormat::of(request)).into_response()
+            }
         }
     }
 
@@ -103,7 +116,7 @@ async fn check_client(State(guard): Shared, mut request: Request, next: Next) ->
     };
     let mut response = match (guard.wrong_port(&request), admitted) {
         (Some(hint), _) => hint,
-        (None, Err(error)) => guard.refuse(error),
+        (None, Err(error)) => guard.refuse(error, &request),
         (None, Ok(())) => {
             let call =
                 Call { caller: Caller::default(), origin: origin.clone(), arrived: Instant::now() };
@@ -121,8 +134,7 @@ async fn check_client(State(guard): Shared, mut request: Request, next: Next) ->
 
 async fn check_key(State(guard): Shared, mut request: Request, next: Next) -> Response {
     if let Some(right) = guard.right(request.uri().path()) {
-        let header = request.headers().get(AUTHORIZATION).map(HeaderValue::as_bytes);
-        match guard.access.check(header, right) {
+        match guard.check_key(request.headers(), right) {
             Ok(caller) => {
                 request
                     .extensions_mut()
@@ -130,7 +142,7 @@ async fn check_key(State(guard): Shared, mut request: Request, next: Next) -> Re
                     .expect("it has been given its id")
                     .caller = caller
             }
-            Err(denied) => return guard.refuse(denied.into()),
+            Err(denied) => return guard.refuse(denied.into(), &request),
         }
     }
     next.run(request).await

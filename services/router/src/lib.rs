@@ -1,7 +1,7 @@
 //! The gRPC and HTTP fronts: validates and tokenizes requests, sends them to nodes, and turns their
 //! tokens into text.
 //!
-//! Internal to Tandem. It holds no weights, and learns its models from the nodes. Both fronts are
+//! Internal to Tandem. It holds no weights, and learns its models from the nodes. The fronts are
 //! thin: a request is a `tandem.v1` message by the time that it is validated.
 
 mod answer;
@@ -10,6 +10,7 @@ pub mod browsers;
 mod buffers;
 mod call;
 mod closing;
+mod continuation;
 mod conversation;
 mod directory;
 mod dispatcher;
@@ -30,6 +31,7 @@ mod prompt;
 mod router;
 mod service;
 mod session;
+mod structure;
 mod unused;
 mod validate;
 

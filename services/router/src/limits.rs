@@ -14,7 +14,8 @@ pub const MAX_CHOICES: u32 = 128;
 /// Answers to one request.
 pub const MAX_ANSWERS: usize = 2048;
 pub const MAX_TOOLS: usize = 512;
-/// One schema, pattern or list of choices.
+pub const MAX_TOOL_NAME_BYTES: usize = 128;
+/// One schema, pattern, grammar or list of choices.
 pub const MAX_SCHEMA_BYTES: usize = 256 << 10;
 /// The schemas of all tools that a request's calls are held to.
 pub const MAX_SCHEMAS_BYTES: usize = 1 << 20;
@@ -35,7 +36,8 @@ pub fn decoded_bytes(request: &GenerateRequest) -> usize {
         Some(Prompt::Batch(batch)) => batch.prompts.iter().map(|item| ids_of(&item.prompt)).sum(),
         _ => 0,
     };
-    request.encoded_len() + 3 * (ids + request.stop_token_ids.len())
+    request.encoded_len()
+        + 3 * (ids + request.stop_token_ids.len() + request.continue_token_ids.len())
 }
 
 pub fn too_many_parts() -> String {
@@ -127,7 +129,9 @@ pub fn check_together<'a>(
 
 pub fn check_schema_size(bytes: usize, param: &str) -> Result<(), RouterError> {
     let message = || {
-        format!("a schema, pattern or choice takes {bytes} bytes; keep it to {MAX_SCHEMA_BYTES}")
+        format!(
+            "a schema, pattern, grammar or choice takes {bytes} bytes; keep it to {MAX_SCHEMA_BYTES}"
+        )
     };
     if bytes > MAX_SCHEMA_BYTES { Err(invalid(param, message())) } else { Ok(()) }
 }

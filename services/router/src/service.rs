@@ -1,4 +1,4 @@
-//! What both fronts offer, in the messages of `tandem.v1`.
+//! What all fronts offer, in the messages of `tandem.v1`.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -9,7 +9,9 @@ use tandem_domain::TokenId;
 use tandem_proto::v1::generate_event::Event;
 use tandem_proto::v1::tokenize_request::Prompt;
 use tandem_proto::v1::{DetokenizeRequest, GenerateEvent, GenerateRequest, GenerateResponse};
-use tandem_proto::v1::{TokenizeRequest, TokenizeResponse, ToolCallDelta, generate_request};
+use tandem_proto::v1::{
+    Started, TokenizeRequest, TokenizeResponse, ToolCallDelta, generate_request,
+};
 use tandem_security::Caller;
 use tandem_telemetry::{Kind, Vitals};
 use tandem_text::TextError;
@@ -24,6 +26,7 @@ use crate::limits::{MAX_REQUEST_BYTES, decoded_bytes};
 use crate::meters::Meters;
 use crate::observation::Observation;
 use crate::session::Session;
+use crate::unused::Unused;
 use crate::validate::{ValidRequest, validate};
 use crate::{body, conversation};
 
@@ -124,7 +127,8 @@ impl Service {
         let _span = observation.origin.span.child("tokenize", Kind::Internal);
         let bytes = decoded_bytes(&message);
         let _queued = self.intake.enter(bytes)?;
-        let (serving, model) = self.directory.serving(&message.model)?;
+        let (serving, model) =
+            self.directory.serving(&message.model, &message.system_fingerprint)?;
         observation.model.clone_from(&serving.info.names[0]);
         let binds_calls = matches!(&message.prompt, Some(generate_request::Prompt::Chat(chat)) if conversation::binds_calls(chat));
         let turn = match binds_calls || message.structure.is_some() {
@@ -138,7 +142,7 @@ impl Service {
         &self,
         message: TokenizeRequest,
     ) -> Result<TokenizeResponse, RouterError> {
-        let (serving, model) = self.directory.serving(&message.model)?;
+        let (serving, model) = self.directory.serving(&message.model, "")?;
         let context = serving.info.limits.served_context();
         let _queued = self.intake.enter(message.encoded_len())?;
         let tokenize = self.intake.run(message.encoded_len(), move || {
@@ -154,7 +158,9 @@ impl Service {
                 }
                 Some(Prompt::Text(text)) => tokenizer.encode(&text, specials.unwrap_or(true), most),
                 Some(Prompt::Chat(chat)) => {
-                    let prompt = tokenizer.render(&conversation::read(chat)?.0);
+                    let conversation =
+                        conversation::read(chat, tokenizer, &mut Unused::default())?.0;
+                    let prompt = tokenizer.render(&conversation);
                     let prompt = prompt.map_err(|error| invalid("messages", error))?;
                     tokenizer.encode_chat(&prompt, specials.unwrap_or(false), most)
                 }
@@ -171,7 +177,7 @@ impl Service {
     }
 
     pub async fn detokenize(&self, message: DetokenizeRequest) -> Result<String, RouterError> {
-        let (serving, model) = self.directory.serving(&message.model)?;
+        let (serving, model) = self.directory.serving(&message.model, "")?;
         let most = serving.info.limits.served_context().max(MAX_TOKENIZED);
         if message.ids.len() > most {
             return Err(invalid(
@@ -206,6 +212,15 @@ impl Running {
             .ok_or_else(|| ErrorKind::Unavailable.error("the router is stopping"))??;
         self.unfinished -= usize::from(matches!(event.event, Some(Event::Finished(_))));
         Ok(Some(event))
+    }
+
+    /// Waits until a node has taken the first answer, which the others follow. So a refusal still has its
+    /// own status, also where the response streams.
+    pub async fn started(&mut self) -> Result<Started, RouterError> {
+        match self.next().await? {
+            Some(GenerateEvent { event: Some(Event::Started(started)), answer: 0 }) => Ok(started),
+            _ => Err(ErrorKind::Internal.error("the answer has no start")),
+        }
     }
 
     /// Waits for all answers. Their tokens are left out unless they are `wanted`.

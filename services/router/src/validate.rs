@@ -4,19 +4,20 @@ use std::sync::Arc;
 
 use tandem_domain::{BlockHash, Digest, Penalties, Request, Sampling, TokenId};
 use tandem_proto::v1::generate_request::Prompt;
-use tandem_proto::v1::structure::Form;
 use tandem_proto::v1::{BatchItem, GenerateRequest, batch_item};
 use tandem_routing::Serving;
 use tandem_security::Caller;
-use tandem_text::{Demands, Detokenizer, ReplyParser, Specials, StopMatcher, Structure, Thinking};
+use tandem_text::{Demands, Detokenizer, ReplyParser, Specials, StopMatcher, Thinking};
 use tandem_text::{OutputProcessor, Stops, Tokenizer, ToolFormat};
 
 use crate::answer::Answer;
+use crate::continuation::Continuation;
 use crate::conversation::{self, Offer};
 use crate::directory::Model;
 use crate::error::{self, RouterError, invalid};
-use crate::limits::{MAX_ANSWERS, MAX_CHOICES, check_schema_size, parse_schema};
+use crate::limits::{MAX_ANSWERS, MAX_CHOICES};
 use crate::prompt::TokenizedPrompt;
+use crate::structure;
 use crate::unused::Unused;
 
 /// A request that an idle decode node of its revision would serve.
@@ -32,6 +33,8 @@ pub struct ValidRequest {
     pub choices: u32,
     /// One that has not begun.
     pub answer: Answer,
+    /// The start of the only answer, if the client has sent that.
+    pub continuation: Option<Continuation>,
     pub returns_ids: bool,
     pub returns_scores: bool,
     /// The parameter that is at fault if the grammar fails.
@@ -73,8 +76,7 @@ pub fn validate(
             format!("n is {choices}; set it to a number from 1 to {MAX_CHOICES}"),
         ));
     }
-    let structure =
-        message.structure.take().and_then(|s| Some(structure(s.form?, s.lenient))).transpose()?;
+    let structure = structure::read(message.structure.take().unwrap_or_default(), "structure")?;
     let mut unused = Unused::default();
     let (prompts, reading) = prompts(&mut message, tokenizer, choices, &mut unused)?;
     let mut request = settings(&message, model);
@@ -92,7 +94,11 @@ pub fn validate(
         let usual = model
             .default_max_tokens
             .map_or(room, |most| room.min(most.max(message.min_tokens) as usize));
-        tokenize_prompt.max_tokens = message.max_tokens.map_or(usual, |most| most as usize);
+        tokenize_prompt.max_tokens = match message.max_tokens {
+            Some(most) if message.clamp_max_tokens => room.min(most as usize),
+            Some(most) => most as usize,
+            None => usual,
+        };
         request.prompt = tokenize_prompt.tokens;
         request.max_tokens = tokenize_prompt.max_tokens;
         request.check(limits).map_err(RouterError::from)?;
@@ -141,11 +147,14 @@ pub fn validate(
         min_tokens: message.min_tokens,
         includes_stop: message.include_stop_text,
     };
+    let answer = Answer::new(OutputProcessor::new(detokenizer, stops, parser), format);
+    let continuation = Continuation::read(&message, &request, &prompts, &answer, model, limits)?;
     Ok(ValidRequest {
         name: serving.info.names[0].clone(),
         revision: serving.info.revision.clone(),
         tokenizer: Arc::clone(tokenizer),
-        answer: Answer::new(OutputProcessor::new(detokenizer, stops, parser), format),
+        answer,
+        continuation,
         request,
         prompts,
         choices,
@@ -184,22 +193,6 @@ fn settings(message: &GenerateRequest, model: &Model) -> Request {
     }
 }
 
-fn structure(form: Form, is_lenient: bool) -> Result<Structure, RouterError> {
-    const PARAM: &str = "structure";
-    match form {
-        Form::JsonSchema(text) => {
-            parse_schema(&text, PARAM).map(|schema| Structure::Json(schema, !is_lenient))
-        }
-        Form::Regex(pattern) => {
-            check_schema_size(pattern.len(), PARAM).map(|()| Structure::Regex(pattern))
-        }
-        Form::Choice(choices) => {
-            let bytes = choices.values.iter().map(|value| value.len() + 1).sum();
-            check_schema_size(bytes, PARAM).map(|()| Structure::Choice(choices.values))
-        }
-    }
-}
-
 /// Takes the prompts out of the message, a chat as its template writes it.
 fn prompts(
     message: &mut GenerateRequest,
@@ -232,17 +225,12 @@ fn prompts(
             batch.prompts.into_iter().map(source).collect::<Result<_, RouterError>>()?
         }
         Prompt::Chat(chat) => {
-            let (conversation, offer) = conversation::read(chat)?;
+            let (conversation, offer) = conversation::read(chat, tokenizer, unused)?;
             let prompt =
                 tokenizer.render(&conversation).map_err(|error| invalid("messages", error))?;
             let is_new_text = conversation.turn != tandem_text::Turn::Continued;
             reading =
                 Reading { is_new_text, thinking: prompt.thinking, format: prompt.format, offer };
-            let unread =
-                conversation.variables.keys().filter(|name| !tokenizer.template_reads(name));
-            unread
-                .take(Unused::MAX_NAMES)
-                .for_each(|name| unused.add(&format!("template_variables.{name}")));
             vec![Source::Chat(prompt)]
         }
     };

@@ -153,6 +153,11 @@ impl Dispatch {
         }
     }
 
+    /// For an answer that continues after these tokens, which its client has already.
+    pub fn continuing(self, output_token_ids: Vec<TokenId>) -> Self {
+        Self { output_token_ids, ..self }
+    }
+
     /// The tokens that all attempts have given.
     pub fn output_token_ids(&self) -> &[TokenId] {
         &self.output_token_ids

@@ -34,6 +34,11 @@ pub enum RouteError {
     UnknownModel { asked: String, served: String },
     #[error("this cluster serves several models; set model to one of: {served}")]
     Ambiguous { served: String },
+    #[error(
+        "no node serves this model with the system_fingerprint {asked:?}, only with {served}; start \
+         one, or remove system_fingerprint to accept other tokens"
+    )]
+    UnknownRevision { asked: String, served: String },
 }
 
 /// Serials begin above the turns that new nodes are given.
@@ -163,10 +168,7 @@ impl Table {
     /// several, it is that of the node with the fewest answers.
     pub fn serving(&self, model: &str) -> Result<Serving, RouteError> {
         let served = || Vec::from_iter(self.models().into_keys()).join(", ");
-        let offers = Vec::from_iter(self.fleets.values().filter_map(|fleet| {
-            let any = || fleet.names.values().next().filter(|_| model.is_empty());
-            Some((fleet, fleet.names.get(model).or_else(any)?))
-        }));
+        let offers = self.offers(model);
         let least = |fleet: &Fleet| {
             let nodes = fleet.decode.iter().map(|slot| &self.loads[*slot]);
             nodes.map(|node| (node.pace.answers as u64, node.turn)).min()
@@ -198,6 +200,28 @@ impl Table {
                 Ok(chosen)
             }
         }
+    }
+
+    /// As [`Self::serving`], for a request that needs one revision.
+    pub fn serving_revision(&self, model: &str, revision: &str) -> Result<Serving, RouteError> {
+        let offers = Vec::from_iter(self.offers(model).into_iter().map(|(_, offer)| offer));
+        if let Some(&offer) = offers.iter().find(|offer| offer.info.revision == revision) {
+            return Ok(offer.clone());
+        }
+        if offers.is_empty() {
+            return self.serving(model);
+        }
+        let served = Vec::from_iter(offers.iter().map(|offer| &*offer.info.revision)).join(", ");
+        Err(RouteError::UnknownRevision { asked: revision.chars().take(200).collect(), served })
+    }
+
+    /// Each revision that serves `model`, or any model if that is empty.
+    fn offers(&self, model: &str) -> Vec<(&Fleet, &Serving)> {
+        let offers = self.fleets.values().filter_map(|fleet| {
+            let any = || fleet.names.values().next().filter(|_| model.is_empty());
+            Some((fleet, fleet.names.get(model).or_else(any)?))
+        });
+        offers.collect()
     }
 
     /// The node has the first `depth` of the `prefix_hashes`, and will have the rest.

@@ -8,7 +8,9 @@ use tokenizers::AddedToken;
 
 use crate::dialect::ThinkTags;
 use crate::harmony;
-use crate::history::{fold_system_messages, one_call_each, spell_out, write_calls_into_content};
+use crate::history::{
+    fold_system_messages, join_user_messages, one_call_each, spell_out, write_calls_into_content,
+};
 use crate::markers::Markers;
 use crate::template::Template;
 use crate::{Conversation, Message, Tool, ToolCall, Turn};
@@ -33,6 +35,15 @@ impl Prompt {
     pub fn text(&self) -> String {
         self.markers.remove(&self.marked)
     }
+}
+
+/// The order of roles that a template is given.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Roles {
+    AsGiven,
+    /// One system message at most, and no two user messages in a row. Agents send both, and many
+    /// templates refuse them.
+    Alternating,
 }
 
 pub(crate) struct Chat {
@@ -93,7 +104,7 @@ impl Chat {
         let tooled = for_tools.as_ref().unwrap_or(&template);
         let parameters = Some(json!({"type": "object", "properties": {}}));
         let tool =
-            Tool { name: "f".into(), description: Some("f".into()), parameters, is_strict: false };
+            Tool { name: "f".into(), description: Some("f".into()), parameters, ..Tool::default() };
         let shows_tools = probe(tooled, &["user"], json!([tool_value(&tool, ToolFormat::Tagged)]))
             != probe(tooled, &["user"], Value::Null);
         // Bare JSON is the likeliest way for a model whose template names no known one.
@@ -133,21 +144,24 @@ impl Chat {
     }
 
     pub fn render(&self, conversation: &Conversation) -> Result<Prompt, TextError> {
-        let rendered = self.render_as_given(conversation);
-        let mut calls = conversation.messages.iter().flat_map(|message| &message.tool_calls);
-        if rendered.is_ok() || calls.all(|call| call.arguments.is_object()) {
-            return rendered;
-        }
+        let refusal = match self.render_with(conversation, Roles::AsGiven) {
+            Ok(prompt) => return Ok(prompt),
+            Err(refusal) => refusal,
+        };
         // A call that was cut off comes back with every later turn, and some templates take only objects.
         let mut conversation = conversation.clone();
         let calls = conversation.messages.iter_mut().flat_map(|message| &mut message.tool_calls);
+        let mut has_cut_call = false;
         for call in calls.filter(|call| !call.arguments.is_object()) {
             call.arguments = json!({"arguments": call.arguments});
+            has_cut_call = true;
         }
-        self.render_as_given(&conversation)
+        let mut attempts =
+            has_cut_call.then_some(Roles::AsGiven).into_iter().chain([Roles::Alternating]);
+        attempts.find_map(|roles| self.render_with(&conversation, roles).ok()).ok_or(refusal)
     }
 
-    fn render_as_given(&self, conversation: &Conversation) -> Result<Prompt, TextError> {
+    fn render_with(&self, conversation: &Conversation, roles: Roles) -> Result<Prompt, TextError> {
         let Conversation { tools, turn, .. } = conversation;
         let has_calls = conversation.messages.iter().any(|message| !message.tool_calls.is_empty());
         let for_tools = self.for_tools.as_ref().filter(|_| has_calls || !tools.is_empty());
@@ -160,7 +174,8 @@ impl Chat {
                 message.role = "system".into();
             }
         }
-        if self.drops_system_messages && format != ToolFormat::Harmony {
+        let folds = self.drops_system_messages || roles == Roles::Alternating;
+        if folds && format != ToolFormat::Harmony {
             messages = fold_system_messages(messages, "");
         }
         let mut tools = Vec::from_iter(tools.iter().map(|tool| tool_value(tool, format)));
@@ -168,6 +183,9 @@ impl Chat {
         if self.format.is_none() && (has_calls || has_results || !tools.is_empty()) {
             messages =
                 spell_out(messages, &std::mem::take(&mut tools), self.has_system, &self.markers);
+        }
+        if roles == Roles::Alternating {
+            messages = join_user_messages(messages, self.has_system);
         }
         let mut messages = self.adapt_calls(messages, template);
         if let (Turn::Continued, Some(last)) = (turn, messages.last_mut()) {

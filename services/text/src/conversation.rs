@@ -1,6 +1,6 @@
 //! A conversation: its messages, its tools and what comes next.
 
-use serde_json::{Map, Value};
+use serde_json::{Map, Value, json};
 
 /// One turn of a conversation.
 #[derive(Clone, Debug, Default)]
@@ -39,6 +39,40 @@ pub struct Tool {
     pub parameters: Option<Value>,
     /// Whether every call has to satisfy that schema.
     pub is_strict: bool,
+    /// The form of a custom tool's input.
+    pub input: Option<InputForm>,
+}
+
+/// What the input of a custom tool has to match.
+#[derive(Clone, Debug)]
+pub enum InputForm {
+    /// A pattern, as a whole.
+    Regex(String),
+    /// A context-free grammar, in GBNF or in Lark's syntax.
+    Grammar(String),
+}
+
+impl Tool {
+    /// The name of a custom tool's one parameter.
+    pub const INPUT: &str = "input";
+
+    /// A tool that takes free text. Templates know only functions, so it is one with a single string.
+    pub fn custom(name: String, description: Option<String>, input: Option<InputForm>) -> Self {
+        let rule = match &input {
+            None => "The tool's input, as plain text.".into(),
+            Some(InputForm::Regex(pattern)) => {
+                format!("Plain text that matches this pattern: {pattern}")
+            }
+            Some(InputForm::Grammar(source)) => format!("Plain text in this grammar:\n{source}"),
+        };
+        let parameters = json!({
+            "type": "object",
+            "properties": {Self::INPUT: {"type": "string", "description": rule}},
+            "required": [Self::INPUT],
+            "additionalProperties": false,
+        });
+        Self { name, description, parameters: Some(parameters), is_strict: true, input }
+    }
 }
 
 /// Where a prompt leaves the model.

@@ -2,6 +2,7 @@
 
 use crate::Turn;
 use crate::harmony::tokens::CHANNEL;
+use crate::schema::xml::{self, XmlSyntax};
 
 /// What Granite 3.3 writes around the content that follows its reasoning.
 pub(crate) const RESPONSE_OPEN: &str = "<response>";
@@ -9,8 +10,6 @@ pub(crate) const RESPONSE_CLOSE: &str = "</response>";
 
 /// Occurs in the templates of Granite alone.
 const GRANITE_ROLE: &str = "<|start_of_role|>";
-/// Occurs in the templates that teach GLM's calls.
-const GLM_KEY: &str = "<arg_key>";
 
 /// What a model writes before and after its reasoning.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -58,7 +57,7 @@ impl ThinkTags {
         }
         match Self::TOKENS.into_iter().find(|tags| has(tags.open) || has(tags.close))? {
             Self::ANGLE if has(GRANITE_ROLE) && has(RESPONSE_OPEN) => Some(Self::GRANITE_3_3),
-            Self::ANGLE if has(GLM_KEY) => Some(Self::GLM),
+            Self::ANGLE if has(xml::GLM.key_open) => Some(Self::GLM),
             tags => Some(tags),
         }
     }
@@ -79,6 +78,8 @@ pub enum ToolFormat {
     Granite,
     /// `<tool_call>name<arg_key>…</arg_key><arg_value>…</arg_value></tool_call>`.
     Glm,
+    /// `<tool_call><function=name><parameter=…>…</parameter></function></tool_call>`.
+    QwenCoder,
     /// A message to `functions.name`, as gpt-oss writes it.
     Harmony,
 }
@@ -91,8 +92,10 @@ impl ToolFormat {
             Some(Self::Harmony)
         } else if has(GRANITE_ROLE) && has("<|tool_call|>") {
             Some(Self::Granite)
-        } else if has("<tool_call>") && has(GLM_KEY) {
+        } else if has("<tool_call>") && has(xml::GLM.key_open) {
             Some(Self::Glm)
+        } else if has("<tool_call>") && has(xml::QWEN.name_open) && has(xml::QWEN.key_open) {
+            Some(Self::QwenCoder)
         } else if has("[TOOL_CALLS]") {
             Some(if has("[ARGS]") { Self::MistralNamed } else { Self::MistralList })
         } else if has("<tool_call>") {
@@ -106,10 +109,21 @@ impl ToolFormat {
     pub(crate) fn marks(self) -> &'static [&'static str] {
         match self {
             Self::Tagged | Self::Glm => &["<tool_call>"],
+            // The model often leaves the first out.
+            Self::QwenCoder => &["<tool_call>", xml::QWEN.name_open],
             Self::Llama => &["<|python_tag|>"],
             Self::MistralList | Self::MistralNamed => &["[TOOL_CALLS]"],
             Self::Granite => &["<|tool_call|>", "<tool_call>"],
             Self::Harmony => &[],
+        }
+    }
+
+    /// The tags of its calls, if their arguments are XML.
+    pub(crate) fn xml(self) -> Option<&'static XmlSyntax> {
+        match self {
+            Self::Glm => Some(&xml::GLM),
+            Self::QwenCoder => Some(&xml::QWEN),
+            _ => None,
         }
     }
 

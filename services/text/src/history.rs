@@ -34,6 +34,21 @@ pub fn fold_system_messages(messages: Vec<Message>, later_prefix: &str) -> Vec<M
     folded
 }
 
+/// Joins user messages that follow each other. Unless the template `has_system`, a system message counts as one.
+pub fn join_user_messages(messages: Vec<Message>, has_system: bool) -> Vec<Message> {
+    let mut joined = Vec::<Message>::new();
+    for mut message in messages {
+        if !has_system && message.role == "system" {
+            message.role = "user".into();
+        }
+        match joined.last_mut().filter(|last| last.role == "user" && message.role == "user") {
+            Some(last) => append_paragraph(&mut last.content, &message.content),
+            None => joined.push(message),
+        }
+    }
+    joined
+}
+
 pub fn one_call_each(mut message: Message) -> impl Iterator<Item = Message> {
     let later = message.tool_calls.split_off(message.tool_calls.len().min(1));
     let alone =

@@ -9,6 +9,7 @@ mod chat;
 mod conversation;
 mod detokenizer;
 mod dialect;
+mod ebnf;
 mod encoder;
 mod error;
 mod grammar;
@@ -31,7 +32,7 @@ mod xml_calls;
 
 pub use assets::TextAssets;
 pub use chat::Prompt;
-pub use conversation::{Conversation, Message, Tool, ToolCall, Turn};
+pub use conversation::{Conversation, InputForm, Message, Tool, ToolCall, Turn};
 pub use detokenizer::{Detokenizer, Specials};
 pub use dialect::{ThinkTags, Thinking, ToolFormat};
 pub use error::TextError;

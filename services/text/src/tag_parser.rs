@@ -63,7 +63,7 @@ impl TagParser {
             _ => false,
         };
         let bare = if has_bare_calls { tools } else { &[] };
-        let typed = if format == Some(ToolFormat::Glm) { tools } else { &[] };
+        let typed = if format.and_then(ToolFormat::xml).is_some() { tools } else { &[] };
         Self {
             state,
             matcher: TagMatcher::default(),
@@ -219,13 +219,15 @@ impl TagParser {
         match (tag, self.format) {
             (None, _) => {}
             (Some(RESPONSE_CLOSE), _) | (_, None) => self.response_close = self.matcher.release(),
-            (_, Some(ToolFormat::Glm)) => {
-                let call = XmlCall::new(Arc::clone(&self.tool_types), self.matcher.release());
-                self.state = State::XmlCall(Box::new(call));
-            }
             (_, Some(format)) => {
-                let calls = Calls::new(format, self.matcher.release(), None);
-                self.state = State::Calls(Box::new(calls));
+                let mark = self.matcher.release();
+                self.state = match format.xml() {
+                    Some(syntax) => {
+                        let types = Arc::clone(&self.tool_types);
+                        State::XmlCall(Box::new(XmlCall::new(syntax, types, mark)))
+                    }
+                    None => State::Calls(Box::new(Calls::new(format, mark, None))),
+                };
             }
         }
     }

@@ -1,7 +1,6 @@
-//! Reads a GLM tool call one character at a time, and gives its arguments as JSON.
+//! Reads a tool call in XML one character at a time, and gives its arguments as JSON.
 //!
-//! A call is `<tool_call>NAME<arg_key>KEY</arg_key><arg_value>VALUE</arg_value>…</tool_call>`. Arguments
-//! that are cut off or malformed are left as incomplete JSON, so that no client runs half a call.
+//! Arguments that are cut off or malformed are left as incomplete JSON, so that no client runs half a call.
 
 use std::mem::{replace, take};
 use std::sync::Arc;
@@ -10,7 +9,7 @@ use serde_json::Value;
 
 use crate::calls::{Nesting, Step};
 use crate::parts::{Part, Parts};
-use crate::schema::xml::{CALL_CLOSE, CALL_OPEN, KEY_CLOSE, KEY_OPEN, VALUE_CLOSE, VALUE_OPEN};
+use crate::schema::xml::{CALL_CLOSE, CALL_OPEN, XmlSyntax};
 use crate::schema::{ToolTypes, ValueTypes};
 
 /// The longest name that a tool may have.
@@ -18,6 +17,7 @@ const MAX_NAME_BYTES: usize = 128;
 
 #[derive(Clone, Copy)]
 enum Place {
+    BeforeName,
     Name,
     /// Before a key or the end of the call.
     BetweenArguments,
@@ -27,10 +27,13 @@ enum Place {
     StringValue,
     /// In a value whose type depends on all of its text.
     OtherValue(ValueTypes),
+    /// The call is complete, but for a closing tag that the model may leave out.
+    AfterArguments,
 }
 
 #[derive(Clone)]
 pub struct XmlCall {
+    syntax: &'static XmlSyntax,
     types: Arc<ToolTypes>,
     place: Place,
     name: String,
@@ -40,6 +43,8 @@ pub struct XmlCall {
     unused: String,
     has_begun: bool,
     has_arguments: bool,
+    /// Whether the next character is the first after a value's opening tag.
+    is_at_value_start: bool,
 }
 
 /// The inside of a JSON string.
@@ -58,15 +63,17 @@ fn ends_in_json_string(text: &str) -> bool {
 }
 
 impl XmlCall {
-    pub fn new(types: Arc<ToolTypes>, mark: String) -> Self {
+    pub fn new(syntax: &'static XmlSyntax, types: Arc<ToolTypes>, mark: String) -> Self {
         Self {
+            syntax,
             types,
-            place: Place::Name,
+            place: if mark.ends_with(syntax.name_open) { Place::Name } else { Place::BeforeName },
             name: String::new(),
             held: String::new(),
             unused: mark,
             has_begun: false,
             has_arguments: false,
+            is_at_value_start: false,
         }
     }
 
@@ -76,10 +83,18 @@ impl XmlCall {
     }
 
     pub fn read(&mut self, c: char, parts: &mut Parts) -> Step {
+        let XmlSyntax { name_open, key_open, value_open, arguments_close, .. } = *self.syntax;
+        if take(&mut self.is_at_value_start) && self.syntax.padding.starts_with(c) {
+            return Step::More;
+        }
         let step = match self.place {
+            Place::BeforeName => self.read_tag(c, &[name_open], parts),
             Place::Name => self.read_name(c, parts),
-            Place::BetweenArguments => self.read_tag(c, &[KEY_OPEN, CALL_CLOSE, CALL_OPEN], parts),
-            Place::BeforeValue(_) => self.read_tag(c, &[VALUE_OPEN], parts),
+            Place::BetweenArguments => {
+                self.read_tag(c, &[key_open, arguments_close, CALL_CLOSE, CALL_OPEN], parts)
+            }
+            Place::BeforeValue(_) => self.read_tag(c, &[value_open], parts),
+            Place::AfterArguments => self.read_tag(c, &[CALL_CLOSE], parts),
             Place::Key => self.read_key(c, parts),
             Place::StringValue => self.read_string_value(c, parts),
             Place::OtherValue(types) => self.read_other_value(c, types, parts),
@@ -94,7 +109,7 @@ impl XmlCall {
     /// Returns the text after that tag, which has to be read again.
     pub fn close_unbalanced_value(&mut self, parts: &mut Parts) -> Option<String> {
         let Place::OtherValue(types) = self.place else { return None };
-        let end = self.held.find(VALUE_CLOSE)?;
+        let end = self.held.find(self.syntax.value_close)?;
         Some(self.close_value(types, end, parts))
     }
 
@@ -106,7 +121,11 @@ impl XmlCall {
             Place::BetweenArguments if !is_cut_off && held.is_empty() => {
                 Part::Arguments("}".into())
             }
-            Place::Name | Place::BetweenArguments | Place::BeforeValue(_) => return,
+            Place::BeforeName
+            | Place::Name
+            | Place::BetweenArguments
+            | Place::BeforeValue(_)
+            | Place::AfterArguments => return,
             Place::Key => Part::Arguments(format!("{}\"{}", self.comma(), escaped(&held))),
             Place::StringValue => Part::Arguments(escaped(&held)),
             Place::OtherValue(_) => Part::Arguments(held),
@@ -127,7 +146,11 @@ impl XmlCall {
             return if c.is_whitespace() { Step::More } else { Step::Stray };
         }
         self.place = Place::BetweenArguments;
-        self.read_tag(c, &[KEY_OPEN, CALL_CLOSE], parts)
+        match self.syntax.name_close {
+            "" => self.read_tag(c, &[self.syntax.key_open, CALL_CLOSE], parts),
+            close if close.starts_with(c) => Step::More,
+            _ => Step::Stray,
+        }
     }
 
     fn read_tag(&mut self, c: char, tags: &[&str], parts: &mut Parts) -> Step {
@@ -145,58 +168,89 @@ impl XmlCall {
         if !tags.contains(&self.held.as_str()) {
             return Step::More;
         }
+        let tag = take(&mut self.held);
+        match self.place {
+            Place::BeforeName => self.place = Place::Name,
+            Place::BeforeValue(types) => self.begin_value(types, parts),
+            Place::AfterArguments => return Step::Completed(String::new()),
+            _ => return self.read_between_arguments(tag, parts),
+        }
+        Step::More
+    }
+
+    /// Takes the tag that opens a key or ends the arguments.
+    fn read_between_arguments(&mut self, tag: String, parts: &mut Parts) -> Step {
         if !replace(&mut self.has_begun, true) {
             self.unused.clear();
             parts.add(Part::Call(self.name.clone()));
             parts.add(Part::Arguments("{".into()));
         }
-        let tag = take(&mut self.held);
-        self.place = match self.place {
-            Place::BeforeValue(types) if types.is_only_string() => {
-                parts.add(Part::Arguments("\"".into()));
-                Place::StringValue
-            }
-            Place::BeforeValue(types) => Place::OtherValue(types),
-            _ if tag == KEY_OPEN => Place::Key,
+        if tag == self.syntax.key_open {
+            self.place = Place::Key;
+            return Step::More;
+        }
+        parts.add(Part::Arguments("}".into()));
+        match &*tag {
+            CALL_OPEN => Step::Completed(tag),
+            CALL_CLOSE => Step::Completed(String::new()),
             _ => {
-                parts.add(Part::Arguments("}".into()));
-                return Step::Completed(if tag == CALL_OPEN { tag } else { String::new() });
+                self.place = Place::AfterArguments;
+                Step::Called
             }
-        };
-        Step::More
+        }
     }
 
     fn read_key(&mut self, c: char, parts: &mut Parts) -> Step {
         self.held.push(c);
-        if let Some(key) = self.held.strip_suffix(KEY_CLOSE).map(String::from) {
+        if let Some(key) = self.held.strip_suffix(self.syntax.key_close).map(String::from) {
             self.held.clear();
             parts.add(Part::Arguments(format!("{}\"{}\": ", self.comma(), escaped(&key))));
-            self.place = Place::BeforeValue(self.types.of(&self.name).of(&key));
+            let types = self.types.of(&self.name).of(&key);
+            match self.syntax.value_open {
+                "" => self.begin_value(types, parts),
+                _ => self.place = Place::BeforeValue(types),
+            }
         }
         Step::More
+    }
+
+    fn begin_value(&mut self, types: ValueTypes, parts: &mut Parts) {
+        self.is_at_value_start = true;
+        self.place = Place::OtherValue(types);
+        if types.is_only_string() {
+            parts.add(Part::Arguments("\"".into()));
+            self.place = Place::StringValue;
+        }
     }
 
     fn read_string_value(&mut self, c: char, parts: &mut Parts) -> Step {
+        let XmlSyntax { padding, value_close, .. } = *self.syntax;
         self.held.push(c);
-        if self.held == VALUE_CLOSE {
-            self.held.clear();
-            parts.add(Part::Arguments("\"".into()));
-            self.place = Place::BetweenArguments;
-        } else if !VALUE_CLOSE.starts_with(&self.held) {
-            let kept = self.held.split_off(self.held.len() - usize::from(c == '<'));
-            parts.add(Part::Arguments(escaped(&replace(&mut self.held, kept))));
+        let mut free = String::new();
+        loop {
+            let tag = self.held.strip_prefix(padding).unwrap_or(&self.held);
+            if value_close.starts_with(tag) {
+                parts.add(Part::Arguments(escaped(&free)));
+                if tag == value_close {
+                    self.held.clear();
+                    parts.add(Part::Arguments("\"".into()));
+                    self.place = Place::BetweenArguments;
+                }
+                return Step::More;
+            }
+            free.push(self.held.remove(0));
         }
-        Step::More
     }
 
     fn read_other_value(&mut self, c: char, types: ValueTypes, parts: &mut Parts) -> Step {
+        let value_close = self.syntax.value_close;
         self.held.push(c);
-        let Some(text) = self.held.strip_suffix(VALUE_CLOSE) else { return Step::More };
+        let Some(text) = self.held.strip_suffix(value_close) else { return Step::More };
         if types.takes_json() && ends_in_json_string(text) {
             return Step::More;
         }
         // Only valid JSON has closing tags inside it. Other text has left a quote open.
-        let end = match text.find(VALUE_CLOSE) {
+        let end = match text.find(value_close) {
             Some(first_tag) if serde_json::from_str::<Value>(text).is_err() => first_tag,
             _ => text.len(),
         };
@@ -206,8 +260,10 @@ impl XmlCall {
     /// Ends the value at the closing tag that begins at `end` of the held text. Returns what follows the tag.
     fn close_value(&mut self, types: ValueTypes, end: usize, parts: &mut Parts) -> String {
         let held = take(&mut self.held);
-        parts.add(Part::Arguments(types.to_json(&held[..end])));
+        let (text, rest) = held.split_at(end);
+        let text = text.strip_suffix(self.syntax.padding).unwrap_or(text);
+        parts.add(Part::Arguments(types.to_json(text)));
         self.place = Place::BetweenArguments;
-        held[end + VALUE_CLOSE.len()..].into()
+        rest[self.syntax.value_close.len()..].into()
     }
 }

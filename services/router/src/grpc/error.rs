@@ -16,6 +16,7 @@ impl From<RouterError> for Status {
             | ErrorKind::ContextLengthExceeded => Code::InvalidArgument,
             ErrorKind::TooLarge => Code::OutOfRange,
             ErrorKind::ModelNotFound => Code::NotFound,
+            ErrorKind::FingerprintNotServed => Code::FailedPrecondition,
             ErrorKind::Unauthenticated => Code::Unauthenticated,
             ErrorKind::Forbidden => Code::PermissionDenied,
             ErrorKind::Overloaded { .. } => Code::ResourceExhausted,

@@ -1,11 +1,10 @@
-//! From the messages and tools of a body to a `tandem.v1` chat.
+//! From the messages and tools of a body to a `tandem.v1` chat. Responses and Messages share its parts.
 
-use serde_json::{Map, Value, json};
-use tandem_proto::v1::{Chat, Message, Tool, ToolCall, ToolChoice, Turn};
-use tandem_text::Tokenizer;
+use serde_json::{Value, json};
+use tandem_proto::v1::{Chat, Message, Tool, ToolCall, ToolChoice};
 
 use super::fields::Fields;
-use crate::directory::Directory;
+use super::parameters;
 use crate::error::RouterError;
 
 /// JSON that may have come as a value or as a string that holds it.
@@ -16,58 +15,21 @@ pub fn json_text(value: Value) -> String {
     }
 }
 
-/// Puts `reasoning_effort` as the model's template knows it, if it does.
-fn reasoning_effort(
-    fields: &mut Fields,
-    tokenizer: &Tokenizer,
-    variables: &mut Map<String, Value>,
-) -> Result<(), RouterError> {
-    const NAME: &str = "reasoning_effort";
-    let effort: String = fields.require(NAME)?;
-    if let Some(known) = tokenizer.reasoning_efforts().filter(|known| !known.contains(&&*effort)) {
-        let what = format!("has to be one of {} for this model", known.join(", "));
-        return Err(fields.fault(NAME, &what));
-    }
-    if tokenizer.template_reads(NAME) {
-        variables.insert(NAME.into(), effort.into());
-    } else if tokenizer.template_reads("enable_thinking") && effort == "none" {
-        variables.insert("enable_thinking".into(), false.into());
-    } else {
-        fields.note_unused(NAME);
-    }
-    Ok(())
+pub fn say(role: &str, content: String) -> Message {
+    Message { role: role.into(), content, ..Message::default() }
 }
 
-pub fn read(fields: &mut Fields, model: &str, directory: &Directory) -> Result<Chat, RouterError> {
-    let mut variables: Map<_, _> = fields.take("chat_template_kwargs")?.unwrap_or_default();
-    if fields.has("reasoning_effort") {
-        reasoning_effort(fields, &directory.serving(model)?.1.tokenizer, &mut variables)?;
-    }
-    let turn =
-        match (fields.take("continue_final_message")?, fields.take("add_generation_prompt")?) {
-            (Some(true), Some(true)) => {
-                return Err(fields
-                    .fault("continue_final_message", "needs add_generation_prompt to be false"));
-            }
-            (Some(true), _) => Turn::Continued,
-            (_, Some(false)) => Turn::Closed,
-            _ => Turn::New,
-        };
+pub fn read(fields: &mut Fields) -> Result<Chat, RouterError> {
     fields.refuse(&["functions", "function_call"], "use tools and tool_choice")?;
-    fields.refuse(&["chat_template"], "start the nodes with --chat-template")?;
     let choice = tool_choice(fields)?;
-    Ok(Chat {
+    let chat = Chat {
         messages: fields.objects("messages", message)?,
-        tools: fields.objects("tools", |tool| function(tool, self::tool))?,
+        tools: fields.objects("tools", |item| function(item, |named| tool(named, "parameters")))?,
         parallel_tool_calls: fields.take("parallel_tool_calls")?,
-        template_variables: if variables.is_empty() {
-            String::new()
-        } else {
-            Value::from(variables).to_string()
-        },
-        turn: turn.into(),
+        reasoning_effort: fields.take("reasoning_effort")?.unwrap_or_default(),
         ..choice
-    })
+    };
+    parameters::template_options(fields, chat)
 }
 
 /// Reads `{"type": "function", "function": …}`.
@@ -80,15 +42,14 @@ fn function<T>(
     fields.require_object("function", read)
 }
 
-fn tool(function: &mut Fields) -> Result<Tool, RouterError> {
+/// A function whose schema is the member `schema`.
+pub fn tool(function: &mut Fields, schema: &'static str) -> Result<Tool, RouterError> {
     Ok(Tool {
         name: function.require("name")?,
         description: function.take("description")?,
-        parameters: function
-            .value("parameters")
-            .map(|schema| schema.to_string())
-            .unwrap_or_default(),
+        parameters: function.value(schema).map(|schema| schema.to_string()).unwrap_or_default(),
         strict: function.take("strict")?.unwrap_or(false),
+        input: None,
     })
 }
 
@@ -102,7 +63,10 @@ fn tool_choice(fields: &mut Fields) -> Result<Chat, RouterError> {
     {
         Some(true) => fields.require_object(NAME, |choice| {
             choice.skip(&["type"]);
-            choice.require_object("allowed_tools", allowed_tools)
+            choice.require_object("allowed_tools", |allowed| {
+                let names = allowed.objects("tools", function_name)?;
+                allowed_tools(allowed, names)
+            })
         }),
         Some(false) => {
             let required_tool = fields.require_object(NAME, function_name)?;
@@ -112,7 +76,7 @@ fn tool_choice(fields: &mut Fields) -> Result<Chat, RouterError> {
     }
 }
 
-fn mode(fields: &mut Fields, name: &'static str) -> Result<ToolChoice, RouterError> {
+pub fn mode(fields: &mut Fields, name: &'static str) -> Result<ToolChoice, RouterError> {
     match fields.take::<String>(name)?.as_deref() {
         None | Some("auto") => Ok(ToolChoice::Auto),
         Some("none") => Ok(ToolChoice::None),
@@ -123,16 +87,20 @@ fn mode(fields: &mut Fields, name: &'static str) -> Result<ToolChoice, RouterErr
 }
 
 fn function_name(fields: &mut Fields) -> Result<String, RouterError> {
-    function(fields, |named| match named.require::<String>("name")? {
-        name if name.is_empty() => {
-            Err(named.fault("name", "names no function; give it one of tools"))
-        }
-        name => Ok(name),
-    })
+    function(fields, nonempty_name)
 }
 
-fn allowed_tools(fields: &mut Fields) -> Result<Chat, RouterError> {
-    let allowed_tools = fields.objects("tools", function_name)?;
+pub fn nonempty_name(fields: &mut Fields) -> Result<String, RouterError> {
+    match fields.require::<String>("name")? {
+        name if name.is_empty() => {
+            Err(fields.fault("name", "names no function; give it one of tools"))
+        }
+        name => Ok(name),
+    }
+}
+
+/// Reads the `mode` in which these tools may be called.
+pub fn allowed_tools(fields: &mut Fields, allowed_tools: Vec<String>) -> Result<Chat, RouterError> {
     let choice = match mode(fields, "mode")? {
         ToolChoice::Required if allowed_tools.is_empty() => {
             return Err(
@@ -151,11 +119,7 @@ fn message(fields: &mut Fields) -> Result<Message, RouterError> {
     fields.skip(&["type"]);
     fields.refuse(&["function_call"], "use tool_calls")?;
     let role: String = fields.require("role")?;
-    let content = match fields.peek("content") {
-        Some(Value::Array(_)) => Some(fields.objects("content", part)?.join("\n")),
-        _ => fields.take("content")?,
-    };
-    let content = content.or(fields.take("refusal")?);
+    let content = content(fields, "content")?.or(fields.take("refusal")?);
     if content.is_none() && role != "assistant" {
         return Err(fields.fault("content", "is missing; set it"));
     }
@@ -170,13 +134,34 @@ fn message(fields: &mut Fields) -> Result<Message, RouterError> {
     })
 }
 
-fn part(fields: &mut Fields) -> Result<String, RouterError> {
-    fields.skip(&["cache_control", "id", "index", "annotations"]);
-    match &*fields.require::<String>("type")? {
-        "text" | "input_text" | "output_text" => fields.require("text"),
-        "refusal" => fields.require("refusal"),
-        _ => Err(fields.fault("type", "has to be text, since Tandem's models read nothing else")),
+/// A member that is a string, or a list of parts that are text.
+pub fn content(fields: &mut Fields, name: &'static str) -> Result<Option<String>, RouterError> {
+    match fields.peek(name) {
+        Some(Value::Array(_)) => Ok(Some(fields.objects(name, part)?.join("\n"))),
+        _ => fields.take(name),
     }
+}
+
+pub fn part(fields: &mut Fields) -> Result<String, RouterError> {
+    // Clients send back what came with an answer, and what their libraries added.
+    fields.skip(&["cache_control", "id", "index", "annotations", "citations", "logprobs"]);
+    fields.skip(&["parsed", "parsed_output"]);
+    match &*fields.require::<String>("type")? {
+        "text" | "input_text" | "output_text" | "reasoning_text" | "summary_text" => {
+            fields.require("text")
+        }
+        "refusal" => fields.require("refusal"),
+        kind => Err(unreadable(fields, kind)),
+    }
+}
+
+/// Refuses a part or an item of the type `kind`.
+pub fn unreadable(fields: &Fields, kind: &str) -> RouterError {
+    let kind = String::from_iter(kind.chars().take(100));
+    fields.fault(
+        "type",
+        &format!("is {kind}, but Tandem's models read only text and tool calls; remove it"),
+    )
 }
 
 fn call(fields: &mut Fields) -> Result<ToolCall, RouterError> {

@@ -92,6 +92,12 @@ impl Fields {
         self.unused.add(&format!("{}{separator}{name}", without_indices(&self.path)));
     }
 
+    /// Records the whole object as unused, under the name of its `kind`.
+    pub fn note_all_unused(&mut self, kind: &str) {
+        self.map.clear();
+        self.note_unused(kind);
+    }
+
     /// Refuses fields that would change the answer, and that Tandem does not offer.
     pub fn refuse(&self, names: &[&str], remedy: &str) -> Result<(), RouterError> {
         let is_empty = |value: &Value| *value == "" || value.as_array().is_some_and(Vec::is_empty);
@@ -203,7 +209,7 @@ impl Fields {
     pub fn objects<T>(
         &mut self,
         name: &'static str,
-        read: impl Fn(&mut Self) -> Result<T, RouterError>,
+        mut read: impl FnMut(&mut Self) -> Result<T, RouterError>,
     ) -> Result<Vec<T>, RouterError> {
         let items = match self.value(name) {
             None => Vec::new(),
@@ -211,7 +217,7 @@ impl Fields {
             Some(_) => return Err(self.fault(name, "has to be a list")),
         };
         let item = |(index, item)| {
-            Self::whole(item, format!("{}[{index}]", self.path(name)), &mut self.unused, &read)
+            Self::whole(item, format!("{}[{index}]", self.path(name)), &mut self.unused, &mut read)
         };
         items.into_iter().enumerate().map(item).collect()
     }

@@ -1,31 +1,40 @@
-//! The HTTP front: OpenAI's API, with the extensions that vLLM's clients use.
+//! The HTTP fronts: OpenAI's APIs with the extensions that vLLM's clients use, and Anthropic's.
 
+mod blocks;
 mod chat;
 mod error;
 mod fields;
+mod forms;
+mod messages;
+mod parameters;
 mod reply;
 mod request;
+mod responses;
+mod sse;
 mod stream;
 
 use std::time::Duration;
 
 use axum::body::Body;
 use axum::extract::rejection::PathRejection;
-use axum::extract::{Extension, Path, State};
+use axum::extract::{Extension, Path, Request, State};
+use axum::http::StatusCode;
 use axum::http::header::CONTENT_TYPE;
-use axum::http::{Method, StatusCode, Uri};
 use axum::response::{IntoResponse, Response};
-use axum::routing::{get, post};
+use axum::routing::{MethodRouter, get, post};
 use serde_json::{Value, json};
-use tandem_proto::v1::tokenize_request;
 use tandem_proto::v1::{DetokenizeRequest, Model, TokenizeRequest, TokenizeResponse};
+use tandem_proto::v1::{GenerateRequest, generate_request, tokenize_request};
 use tandem_telemetry::METRICS_TYPE;
 
-pub use self::error::Failure;
+use self::blocks::{BlockFormat, BlockOptions, BlockWriter};
 use self::error::Names;
+pub use self::error::{ErrorFormat, Failure};
 use self::fields::Fields;
 use self::reply::now;
 use self::request::Api;
+use self::sse::EventWriter;
+use self::stream::ChunkWriter;
 use crate::call::Call;
 use crate::error::{ErrorKind, RouterError};
 use crate::intake::SMALL_BYTES;
@@ -49,26 +58,39 @@ type Outcome = Result<Response, Failure>;
 pub fn routes(service: Service, keep_alive: Duration) -> axum::Router {
     let generating =
         |api| post(move |State(front), Extension(call), body| generate(front, call, api, body));
-    axum::Router::new()
-        .route("/v1/chat/completions", generating(Api::Chat))
-        .route("/v1/completions", generating(Api::Completions))
-        .route("/v1/models", get(list_models))
-        .route("/v1/models/{*name}", get(describe_model))
-        .route("/tokenize", post(tokenize))
-        .route("/detokenize", post(detokenize))
-        .route("/health", get(health))
-        .route("/live", get(live))
-        .route("/metrics", get(metrics))
-        .fallback(async |uri: Uri| {
-            let message =
-                format!("there is no route {}; a client's base URL ends in /v1", uri.path());
-            Failure::new(StatusCode::NOT_FOUND, message)
+    let routes: [(&str, &str, MethodRouter<Front>); _] = [
+        ("POST", "/v1/chat/completions", generating(Api::Chat)),
+        ("POST", "/v1/completions", generating(Api::Completions)),
+        ("POST", "/v1/responses", post(create_response)),
+        ("POST", "/v1/messages", post(create_message)),
+        ("POST", "/v1/messages/count_tokens", post(count_tokens)),
+        ("GET", "/v1/models", get(list_models)),
+        ("GET", "/v1/models/{*name}", get(describe_model)),
+        ("POST", "/tokenize", post(tokenize)),
+        ("POST", "/detokenize", post(detokenize)),
+        ("GET", "/health", get(health)),
+        ("GET", "/live", get(live)),
+        ("GET", "/metrics", get(metrics)),
+    ];
+    let listed =
+        routes.iter().map(|(method, path, _)| format!("{method} {}", path.replace('*', "")));
+    let listed = Vec::from_iter(listed).join(", ");
+    let add = |router: axum::Router<_>, (_, path, handler)| router.route(path, handler);
+    routes
+        .into_iter()
+        .fold(axum::Router::new(), add)
+        .fallback(async move |request: Request| {
+            let path = request.uri().path();
+            let message = format!(
+                "there is no route {path}. A base URL ends in /v1 for OpenAI's clients, and before \
+                 that for Anthropic's. The routes are {listed}"
+            );
+            Failure::new(StatusCode::NOT_FOUND, message).in_format(ErrorFormat::of(&request))
         })
-        .method_not_allowed_fallback(async |method: Method, uri: Uri| {
-            Failure::new(
-                StatusCode::METHOD_NOT_ALLOWED,
-                format!("{} does not take {method}", uri.path()),
-            )
+        .method_not_allowed_fallback(async |request: Request| {
+            let message = format!("{} does not take {}", request.uri().path(), request.method());
+            Failure::new(StatusCode::METHOD_NOT_ALLOWED, message)
+                .in_format(ErrorFormat::of(&request))
         })
         .with_state(Front { service, keep_alive, started: now() })
 }
@@ -112,16 +134,17 @@ impl Front {
 
 async fn generate(front: Front, call: Call, api: Api, body: Body) -> Outcome {
     let observation = Observation::begin(&front.service.meters, &call, api == Api::Chat);
-    let directory = front.service.directory.clone();
-    let read = front.read(body, move |fields| request::read(fields, api, &directory)).await;
+    let read = front.read(body, move |fields| request::read(fields, api)).await;
     let ((message, options), unused) = read.inspect_err(|error| observation.note_fault(error))?;
     let names = options.names;
     let rivals = message.top_logprobs as usize;
     let failed = move |error| Failure::renamed(&error, names);
-    let running =
+    let mut running =
         front.service.generate(call.caller, observation, message).await.map_err(failed)?;
     if options.streams {
-        return stream::respond(running, options, &unused, front.keep_alive).await.map_err(failed);
+        let started = running.started().await.map_err(failed)?;
+        let writer = ChunkWriter::new(&running, options, started, &unused);
+        return Ok(sse::respond(running, writer, front.keep_alive));
     }
     let choices = running.choices;
     let answers = running.gather(options.has_logprobs || options.has_ids).await.map_err(failed)?;
@@ -136,6 +159,68 @@ async fn generate(front: Front, call: Call, api: Api, body: Body) -> Outcome {
     ))
 }
 
+type BlockRequest<F> = Result<(GenerateRequest, BlockOptions, F), RouterError>;
+
+/// Serves a request of an API that answers in blocks, and that `read` converts.
+async fn generate_blocks<F: BlockFormat>(
+    front: Front,
+    call: Call,
+    body: Body,
+    read: fn(&mut Fields) -> BlockRequest<F>,
+) -> Outcome {
+    let observation = Observation::begin(&front.service.meters, &call, true);
+    let read = front.read(body, read).await.inspect_err(|error| observation.note_fault(error));
+    let ((message, options, format), unused) = read?;
+    let failed = move |error| Failure::renamed(&error, options.names);
+    let mut running =
+        front.service.generate(call.caller, observation, message).await.map_err(failed)?;
+    let started = running.started().await.map_err(failed)?;
+    let mut writer = BlockWriter::new(format, options, &started, &unused);
+    if options.streams {
+        return Ok(sse::respond(running, writer, front.keep_alive));
+    }
+    while let Some(event) = running.next().await.map_err(failed)? {
+        writer.write(Some(event)).map_err(failed)?;
+    }
+    Ok(json_response(writer.whole))
+}
+
+async fn create_response(
+    State(front): State<Front>,
+    Extension(call): Extension<Call>,
+    body: Body,
+) -> Outcome {
+    generate_blocks(front, call, body, responses::read).await
+}
+
+async fn create_message(
+    State(front): State<Front>,
+    Extension(call): Extension<Call>,
+    body: Body,
+) -> Outcome {
+    let outcome = generate_blocks(front, call, body, messages::read).await;
+    outcome.map_err(|failure| failure.in_format(ErrorFormat::Anthropic))
+}
+
+async fn count_tokens(State(front): State<Front>, body: Body) -> Outcome {
+    let count = async {
+        let ((request, options, _), unused) = front.read(body, messages::read).await?;
+        let GenerateRequest { model, prompt, add_special_tokens, .. } = request;
+        let prompt = match prompt {
+            Some(generate_request::Prompt::Chat(chat)) => {
+                Some(tokenize_request::Prompt::Chat(chat))
+            }
+            _ => None,
+        };
+        let tokenized =
+            front.service.tokenize(TokenizeRequest { model, prompt, add_special_tokens });
+        let ids = tokenized.await.map_err(|error| Failure::renamed(&error, options.names))?.ids;
+        let unused = reply::unused_member(&unused, &[], options.names);
+        Ok(json_response(format!(r#"{{"input_tokens":{}{unused}}}"#, ids.len())))
+    };
+    count.await.map_err(|failure: Failure| failure.in_format(ErrorFormat::Anthropic))
+}
+
 async fn list_models(State(front): State<Front>) -> Response {
     let models = front.service.directory.models().into_iter().map(|model| front.model_json(model));
     json_response(json!({"object": "list", "data": Value::from_iter(models)}).to_string())
@@ -148,16 +233,15 @@ async fn describe_model(
     let unreadable =
         |_| ErrorKind::ModelNotFound.error("no model has that name; /v1/models lists them");
     let Path(name) = name.map_err(unreadable)?;
-    let context = front.service.directory.serving(&name)?.0.info.limits.served_context() as u32;
+    let context = front.service.directory.serving(&name, "")?.0.info.limits.served_context() as u32;
     Ok(json_response(front.model_json(Model { name, context }).to_string()))
 }
 
 async fn tokenize(State(front): State<Front>, body: Body) -> Outcome {
-    let directory = front.service.directory.clone();
-    let read = front.read(body, move |fields| {
+    let read = front.read(body, |fields| {
         let model: String = fields.take("model")?.unwrap_or_default();
         let prompt = match fields.has("messages") {
-            true => tokenize_request::Prompt::Chat(chat::read(fields, &model, &directory)?),
+            true => tokenize_request::Prompt::Chat(chat::read(fields)?),
             false => tokenize_request::Prompt::Text(fields.require("prompt")?),
         };
         fields.only("return_token_strs", &json!(false), "use /detokenize")?;

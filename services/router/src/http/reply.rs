@@ -12,29 +12,37 @@ use crate::unused::Unused;
 /// What stands for minus infinity, which JSON lacks.
 const LEAST_LOGPROB: f32 = -9999.0;
 
-/// The member that names what the request had in vain, with a comma before it. Empty if it had nothing.
-pub fn unused_member(of_body: &Unused, of_message: &[String], names: Names) -> String {
+/// What the request had in vain, by its own names.
+pub fn unused_names(of_body: &Unused, of_message: &[String], names: Names) -> Vec<String> {
     let mut unused = of_body.clone();
     for name in of_message {
         let (param, within) = name.split_at(name.find('.').unwrap_or(name.len()));
         unused.add(&format!("{}{within}", names.of(param)));
     }
-    if unused.0.is_empty() {
-        String::new()
-    } else {
-        format!(",\"unused_parameters\":{}", Value::from(unused.0))
+    unused.0
+}
+
+/// The member with the [`unused_names`], with a comma before it. Empty if there are none.
+pub fn unused_member(of_body: &Unused, of_message: &[String], names: Names) -> String {
+    match unused_names(of_body, of_message, names) {
+        unused if unused.is_empty() => String::new(),
+        unused => format!(",\"unused_parameters\":{}", Value::from(unused)),
     }
+}
+
+pub fn new_id(prefix: &str) -> String {
+    format!("{prefix}{:032x}", fastrand::u128(..))
 }
 
 /// The start of a response or of each of its chunks, up to the value of `choices`.
 pub fn head(started: &Started, options: Options) -> String {
     let (prefix, object) = match (options.api, options.streams) {
-        (Api::Chat, false) => ("chatcmpl", "chat.completion"),
-        (Api::Chat, true) => ("chatcmpl", "chat.completion.chunk"),
-        (Api::Completions, _) => ("cmpl", "text_completion"),
+        (Api::Chat, false) => ("chatcmpl-", "chat.completion"),
+        (Api::Chat, true) => ("chatcmpl-", "chat.completion.chunk"),
+        (Api::Completions, _) => ("cmpl-", "text_completion"),
     };
     let mut head = json!({
-        "id": format!("{prefix}-{:032x}", fastrand::u128(..)),
+        "id": new_id(prefix),
         "object": object,
         "created": super::now(),
         "model": started.model,
@@ -88,20 +96,28 @@ pub fn add_to_message(message: &mut Value, reasoning: String, calls: Vec<Value>)
 }
 
 /// Adds to a choice why it ended, and how it was served.
-pub fn add_ending(choice: &mut Value, finished: Finished, seed: u64) {
+pub fn add_ending(choice: &mut Value, finished: &Finished, seed: u64) {
     choice["finish_reason"] = match finished.reason() {
         FinishReason::Length => "length",
         FinishReason::ToolCalls => "tool_calls",
         FinishReason::End | FinishReason::Stop | FinishReason::Unspecified => "stop",
     }
     .into();
+    choice["stop_reason"] = unless_empty(&finished.stop).into();
+    choice["tandem"] = figures(finished, seed);
+}
+
+fn unless_empty(text: &str) -> Option<&str> {
+    Some(text).filter(|text| !text.is_empty())
+}
+
+/// How an answer was served.
+pub fn figures(finished: &Finished, seed: u64) -> Value {
     let figures = finished.figures.unwrap_or_default();
-    let unless_empty = |text: String| Some(text).filter(|text| !text.is_empty());
-    choice["stop_reason"] = unless_empty(finished.stop).into();
-    choice["tandem"] = json!({
+    json!({
         "seed": seed,
         "decode_node": finished.decode_node,
-        "prefill_node": unless_empty(finished.prefill_node),
+        "prefill_node": unless_empty(&finished.prefill_node),
         "resumptions": finished.resumptions,
         "accept_length": figures.accept_length,
         "drafted_tokens": figures.drafted_tokens,
@@ -110,7 +126,7 @@ pub fn add_ending(choice: &mut Value, finished: Finished, seed: u64) {
         "cached_tokens": figures.cached_tokens,
         "kv_bytes": figures.kv_bytes,
         "transfer_seconds": figures.transfer_seconds,
-    });
+    })
 }
 
 /// Part of a character is written by its bytes, so that two such tokens differ.
@@ -125,6 +141,28 @@ fn name(token: &Token) -> String {
 
 fn logprob(token: &Token) -> Value {
     token.logprob.max(LEAST_LOGPROB).into()
+}
+
+/// A token with its top logprobs, as chats and responses list it.
+pub fn token_logprob(token: &Token) -> Value {
+    let bare = |token: &Token| json!({"token": name(token), "logprob": logprob(token), "bytes": token.bytes});
+    let mut full = bare(token);
+    full["top_logprobs"] = token.top.iter().map(bare).collect();
+    full
+}
+
+/// As vLLM lists them: for each token but the first, itself and the `count` likeliest, by id.
+fn prompt_logprobs(tokens: &[Token], count: usize) -> Value {
+    let position = |token: &Token| {
+        let ranked = [(token, token.rank)].into_iter().chain(token.top.iter().take(count).zip(1..));
+        let entries = ranked.map(|(token, rank)| {
+            let entry =
+                json!({"logprob": logprob(token), "rank": rank, "decoded_token": token.text});
+            (token.id.to_string(), entry)
+        });
+        Value::from_iter(entries)
+    };
+    [Value::Null].into_iter().chain(tokens.iter().skip(1).map(position)).collect()
 }
 
 /// A run of tokens in the text of a completion.
@@ -142,13 +180,7 @@ pub fn logprobs(runs: &[Run<'_>], options: Options) -> Value {
     }
     let tokens = || runs.iter().flat_map(|run| run.tokens);
     if options.api == Api::Chat {
-        let bare = |token: &Token| json!({"token": name(token), "logprob": logprob(token), "bytes": token.bytes});
-        let full = |token: &Token| {
-            let mut full = bare(token);
-            full["top_logprobs"] = token.top.iter().map(bare).collect();
-            full
-        };
-        return json!({"content": Value::from_iter(tokens().map(full)), "refusal": null});
+        return json!({"content": Value::from_iter(tokens().map(token_logprob)), "refusal": null});
     }
     let scored = |value: fn(&Token) -> Value| {
         let runs = runs.iter().flat_map(|run| {
@@ -187,7 +219,8 @@ pub fn whole(
     let unused = unused_member(unused, &first.unused_parameters, options.names);
     let mut text = head(&first, options);
     let mut usage = Usage::default();
-    for (index, answer) in answers.into_iter().enumerate() {
+    let mut of_prompt = String::new();
+    for (index, mut answer) in answers.into_iter().enumerate() {
         let started = answer.started.unwrap_or_default();
         let finished = answer.finished.unwrap_or_default();
         usage.completion += u64::from(finished.completion_tokens);
@@ -196,15 +229,30 @@ pub fn whole(
             usage.prompt += u64::from(started.prompt_tokens);
             usage.cached += u64::from(finished.figures.unwrap_or_default().cached_tokens);
         }
+        let mut choice = json!({"index": index});
+        match options.prompt_logprobs {
+            Some(count) if options.api == Api::Completions => {
+                choice["prompt_logprobs"] = prompt_logprobs(&answer.prompt_logprobs, count);
+            }
+            Some(count) if index == 0 => {
+                let listed = prompt_logprobs(&answer.prompt_logprobs, count);
+                of_prompt = format!(",\"prompt_logprobs\":{listed}");
+            }
+            _ => {}
+        }
+        // The node gave as many as `prompt_logprobs` asked for, if those are more.
+        for token in answer.prompt_logprobs.iter_mut().chain(&mut answer.tokens) {
+            token.top.truncate(options.top_logprobs);
+        }
+        let echoed = if options.echoes_logprobs { &answer.prompt_logprobs[..] } else { &[] };
         let runs = [
-            Run { tokens: &answer.prompt_logprobs, after: 0, is_first: true },
+            Run { tokens: echoed, after: 0, is_first: true },
             Run {
                 tokens: &answer.tokens,
                 after: started.prompt_text.chars().count(),
                 is_first: false,
             },
         ];
-        let mut choice = json!({"index": index});
         if options.api == Api::Chat {
             let is_silent = answer.text.is_empty() && !answer.tool_calls.is_empty();
             choice["message"] = json!({"role": "assistant", "content": (!is_silent).then_some(answer.text), "refusal": null});
@@ -221,11 +269,11 @@ pub fn whole(
             choice["prompt_token_ids"] = started.prompt_token_ids.into();
             choice["token_ids"] = answer.tokens.iter().map(|token| token.id).collect();
         }
-        add_ending(&mut choice, finished, started.seed);
+        add_ending(&mut choice, &finished, started.seed);
         text += if index == 0 { "[" } else { "," };
         text += &choice.to_string();
     }
-    format!("{text}],\"usage\":{}{unused}}}", usage.json())
+    format!("{text}],\"usage\":{}{of_prompt}{unused}}}", usage.json())
 }
 
 /// Seconds since 1970.

@@ -1,13 +1,7 @@
-//! An answer as server-sent events.
+//! The chunks of a streamed completion or chat completion.
 
-use std::convert::Infallible;
 use std::io::Write;
-use std::time::Duration;
 
-use axum::body::Body;
-use axum::http::header::{CACHE_CONTROL, CONTENT_TYPE, HeaderName};
-use axum::response::{IntoResponse, Response};
-use futures_util::{FutureExt, stream};
 use serde_json::{Value, json};
 use tandem_proto::v1::generate_event::Event;
 use tandem_proto::v1::{Delta, GenerateEvent, Started, ToolCallDelta};
@@ -15,58 +9,10 @@ use tandem_proto::v1::{Delta, GenerateEvent, Started, ToolCallDelta};
 use super::error::Failure;
 use super::reply::{self, Run, Usage};
 use super::request::{Api, Options};
-use crate::error::{ErrorKind, RouterError};
+use super::sse::EventWriter;
+use crate::error::RouterError;
 use crate::service::Running;
 use crate::unused::Unused;
-
-/// Events that are ready together go out in one write, up to about this size.
-const WRITE_BYTES: usize = 32 << 10;
-
-/// Waits until a node has taken the request, so that a refusal still has its own error code.
-pub async fn respond(
-    mut running: Running,
-    options: Options,
-    unused: &Unused,
-    keep_alive: Duration,
-) -> Result<Response, RouterError> {
-    let first = running.next().await?;
-    let Some(GenerateEvent { event: Some(Event::Started(started)), .. }) = &first else {
-        return Err(ErrorKind::Internal.error("the answer has no start"));
-    };
-    let mut writer = Writer {
-        head: reply::head(started, options),
-        unused: reply::unused_member(unused, &started.unused_parameters, options.names),
-        seed: started.seed,
-        answers: vec![Progress::default(); running.answers],
-        choices: running.choices,
-        options,
-        usage: Usage::default(),
-        out: Vec::new(),
-        is_over: false,
-    };
-    writer.take(Ok(first));
-    let body = stream::unfold((running, writer), move |(mut running, mut writer)| async move {
-        while writer.out.is_empty() && !writer.is_over {
-            match tokio::time::timeout(keep_alive, running.next()).await {
-                Ok(event) => writer.take(event),
-                Err(_) => writer.out.extend(b": keep-alive\n\n"),
-            }
-        }
-        while !writer.is_over && writer.out.len() < WRITE_BYTES {
-            let Some(event) = running.next().now_or_never() else { break };
-            writer.take(event);
-        }
-        let out = std::mem::take(&mut writer.out);
-        (!out.is_empty()).then_some((Ok::<_, Infallible>(out), (running, writer)))
-    });
-    let headers = [
-        (CONTENT_TYPE, "text/event-stream"),
-        (CACHE_CONTROL, "no-cache"),
-        // Keeps nginx from holding tokens back.
-        (HeaderName::from_static("x-accel-buffering"), "no"),
-    ];
-    Ok((headers, Body::from_stream(body)).into_response())
-}
 
 /// What has been sent of one answer.
 #[derive(Clone, Default)]
@@ -75,9 +21,11 @@ struct Progress {
     unsent: Option<Box<Started>>,
     echoed_chars: usize,
     has_role: bool,
+    /// Those that the usage has counted.
+    tokens: u64,
 }
 
-struct Writer {
+pub struct ChunkWriter {
     head: String,
     /// Goes out with the first chunk.
     unused: String,
@@ -87,32 +35,51 @@ struct Writer {
     options: Options,
     usage: Usage,
     out: Vec<u8>,
-    is_over: bool,
 }
 
-impl Writer {
-    /// A stream that fails ends with the error, and without `[DONE]`.
-    fn take(&mut self, event: Result<Option<GenerateEvent>, RouterError>) {
-        self.is_over = !matches!(event, Ok(Some(_)));
+impl EventWriter for ChunkWriter {
+    fn write(&mut self, event: Option<GenerateEvent>) -> Result<(), RouterError> {
         match event {
-            Ok(Some(GenerateEvent { event: Some(event), answer })) => {
-                self.write(answer as usize, event)
+            Some(GenerateEvent { event: Some(event), answer }) => {
+                self.write_choice(answer as usize, event)
             }
-            Ok(Some(_)) => {}
-            Ok(None) => {
+            Some(_) => {}
+            None => {
                 if self.options.has_usage {
                     self.chunk(None);
                 }
                 self.out.extend(b"data: [DONE]\n\n");
             }
-            Err(error) => {
-                _ = write!(
-                    self.out,
-                    "data: {}\n\n",
-                    Failure::renamed(&error, self.options.names).body()
-                )
-            }
         }
+        Ok(())
+    }
+
+    /// No `[DONE]` follows.
+    fn fail(&mut self, error: &RouterError) {
+        let _ =
+            write!(self.out, "data: {}\n\n", Failure::renamed(error, self.options.names).body());
+    }
+
+    fn output(&mut self) -> &mut Vec<u8> {
+        &mut self.out
+    }
+}
+
+impl ChunkWriter {
+    /// For a request whose first answer has `started`.
+    pub fn new(running: &Running, options: Options, started: Started, unused: &Unused) -> Self {
+        let mut writer = Self {
+            head: reply::head(&started, options),
+            unused: reply::unused_member(unused, &started.unused_parameters, options.names),
+            seed: started.seed,
+            answers: vec![Progress::default(); running.answers],
+            choices: running.choices,
+            options,
+            usage: Usage::default(),
+            out: Vec::new(),
+        };
+        writer.write_choice(0, Event::Started(started));
+        writer
     }
 
     /// OpenAI's Python client needs a chat's choices to open in order, and each but the first with
@@ -128,7 +95,7 @@ impl Writer {
         }
     }
 
-    fn write(&mut self, index: usize, event: Event) {
+    fn write_choice(&mut self, index: usize, event: Event) {
         if self.options.api == Api::Chat && index > 0 && matches!(event, Event::Delta(_)) {
             self.open_choices_up_to(index);
         }
@@ -148,15 +115,18 @@ impl Writer {
                 choice
             }
             Event::Delta(delta) => {
+                progress.tokens += delta.tokens.len() as u64;
                 self.usage.completion += delta.tokens.len() as u64;
                 self.choice(index, delta)
             }
             Event::Finished(finished) => {
                 let cached = finished.figures.unwrap_or_default().cached_tokens;
+                // No delta has listed the tokens that an answer continues from.
+                self.usage.completion += u64::from(finished.completion_tokens) - progress.tokens;
                 self.usage.reasoning += u64::from(finished.reasoning_tokens);
                 self.usage.cached += if counts_prompt { cached.into() } else { 0 };
                 let mut choice = self.choice(index, Delta::default());
-                reply::add_ending(&mut choice, finished, self.seed);
+                reply::add_ending(&mut choice, &finished, self.seed);
                 choice
             }
         };
@@ -168,7 +138,7 @@ impl Writer {
         index: usize,
         Delta { text, tokens, reasoning, tool_calls }: Delta,
     ) -> Value {
-        let Progress { unsent, echoed_chars, has_role } = &mut self.answers[index];
+        let Progress { unsent, echoed_chars, has_role, .. } = &mut self.answers[index];
         let mut started = unsent.take();
         let mut choice = json!({"index": index});
         if self.options.api == Api::Chat {

@@ -5,8 +5,9 @@ use std::fmt::Write;
 use serde_json::json;
 
 use super::writer::Writer;
+use crate::ebnf::{Ebnf, Embedding};
 use crate::schema::{Notation, ToolTypes, quoted};
-use crate::{TextError, Tool, ToolFormat, harmony};
+use crate::{InputForm, TextError, Tool, ToolFormat, harmony};
 
 /// The calls that an answer may make.
 #[derive(Clone, Copy, Debug)]
@@ -27,18 +28,23 @@ impl Calling<'_> {
     /// Defines `call`. For a format with a mark, it defines `MARK` too, and `calls` as what follows that.
     pub(super) fn write(&self, writer: &mut Writer) -> Result<(), TextError> {
         self.write_list(&mut writer.rules);
-        let xml_types = (self.format == ToolFormat::Glm).then(|| ToolTypes::new(self.tools));
+        let xml = self.format.xml().map(|syntax| (syntax, ToolTypes::new(self.tools)));
         let no_parameters = json!({"type": "object", "additionalProperties": false});
         let mut calls = Vec::new();
-        for (index, Tool { name, parameters, is_strict, .. }) in self.tools.iter().enumerate() {
+        for (index, tool) in self.tools.iter().enumerate() {
+            let Tool { name, parameters, is_strict, .. } = tool;
             let rule = format!("arguments{index}");
             calls.push(self.call(name, &rule));
+            if let Some(form) = &tool.input {
+                self.write_input(&rule, form, name, writer)?;
+                continue;
+            }
             let mut schema = parameters.as_ref().unwrap_or(&no_parameters).clone();
             if let Some(keywords) = schema.as_object_mut() {
                 keywords.insert("type".into(), "object".into());
             }
-            let notation = match &xml_types {
-                Some(types) => Notation::XmlArguments(types.of(name)),
+            let notation = match &xml {
+                Some((syntax, types)) => Notation::XmlArguments(syntax, types.of(name)),
                 None => Notation::Json,
             };
             writer.schema(
@@ -53,6 +59,37 @@ impl Calling<'_> {
         Ok(())
     }
 
+    /// Defines `rule` as the arguments of the custom tool `name`.
+    fn write_input(
+        &self,
+        rule: &str,
+        form: &InputForm,
+        name: &str,
+        writer: &mut Writer,
+    ) -> Result<(), TextError> {
+        let (embedding, before, after) = match self.format.xml() {
+            Some(syntax) => {
+                let before = format!("{} {}", syntax.key(Tool::INPUT), syntax.before_value());
+                (Embedding::XmlValue(syntax), before, syntax.after_arguments())
+            }
+            None => {
+                let before = format!(r#"/\{{ ?"{}": ?"/"#, Tool::INPUT);
+                (Embedding::JsonString, before, quoted("\"}"))
+            }
+        };
+        let grammar = match form {
+            InputForm::Regex(pattern) => Ebnf::of_regex(pattern, &mut writer.strict_budget),
+            InputForm::Grammar(source) => Ebnf::parse(source, &mut writer.strict_budget),
+        };
+        let input = format!("{rule}_input");
+        let written = grammar.and_then(|grammar| writer.ebnf(&input, &grammar, embedding));
+        written.map_err(|cause| TextError::Grammar(format!("for the input of {name}, {cause}")))?;
+        let terminal = rule.to_uppercase();
+        let _ = writeln!(writer.rules, "{rule}: {terminal}_OPEN {input} {terminal}_CLOSE");
+        let _ = writeln!(writer.rules, "{terminal}_OPEN: {before}\n{terminal}_CLOSE: {after}");
+        Ok(())
+    }
+
     fn write_list(&self, rules: &mut String) {
         // What comes before the first call, between two, and after the last.
         let [first, between, last] = match self.format {
@@ -63,10 +100,16 @@ impl Calling<'_> {
             ToolFormat::MistralList | ToolFormat::Granite => ["/ ?\\[/", "\", \"", "\"]\""],
             ToolFormat::MistralNamed => ["", "MARK", ""],
             ToolFormat::Glm => ["", "/\\n?<tool_call>/", ""],
+            ToolFormat::QwenCoder => {
+                ["", r#""\n</tool_call>" "\n<tool_call>\n<function=""#, r#""\n</tool_call>""#]
+            }
             // Its answer ends with the first call.
             ToolFormat::Harmony => return,
         };
-        let marks = Vec::from_iter(self.format.marks().iter().map(|mark| quoted(mark))).join(" | ");
+        let marks = match self.format {
+            ToolFormat::QwenCoder => r#""<tool_call>\n"? "<function=""#.into(),
+            format => Vec::from_iter(format.marks().iter().map(|mark| quoted(mark))).join(" | "),
+        };
         let more = if self.is_parallel { format!("({between} call)*") } else { String::new() };
         let _ = writeln!(rules, "MARK: {marks}\ncalls: {first} call {more} {last}");
     }
@@ -84,6 +127,7 @@ impl Calling<'_> {
             ToolFormat::Llama => object("parameters"),
             ToolFormat::MistralNamed => format!("{} {arguments}", quoted(&format!("{name}[ARGS]"))),
             ToolFormat::Glm => format!("{} {arguments}", quoted(name)),
+            ToolFormat::QwenCoder => format!("{} {arguments}", quoted(&format!("{name}>"))),
             ToolFormat::Harmony => format!("{} {arguments}", harmony::grammar::call_header(name)),
         }
     }

@@ -1,6 +1,6 @@
 //! What a request demands of its answer, written as one grammar in llguidance's Lark syntax.
 //!
-//! A client's text enters it only as a quoted string, an escaped pattern or JSON.
+//! A client's text enters it only as a quoted string, an escaped pattern or JSON. Its own grammars are written anew.
 
 mod calling;
 mod writer;
@@ -14,6 +14,7 @@ use serde_json::Value;
 pub use self::calling::Calling;
 use self::writer::Writer;
 use crate::dialect::Ending;
+use crate::ebnf::{Ebnf, Embedding};
 use crate::harmony;
 use crate::schema::{Budget, Notation, Terminals, quoted};
 use crate::{TextError, ThinkTags, Thinking, ToolFormat};
@@ -32,6 +33,8 @@ pub enum Structure {
     Regex(String),
     /// One of some strings.
     Choice(Vec<String>),
+    /// A text of a context-free grammar, in GBNF or in Lark's syntax.
+    Grammar(String),
 }
 
 /// All that is asked of an answer's form.
@@ -166,7 +169,7 @@ fn in_regex(text: &str) -> String {
     llguidance::regex_to_lark(&regex_syntax::escape(text), "")
 }
 
-fn check_regex(pattern: &str) -> Result<(), String> {
+pub(crate) fn check_regex(pattern: &str) -> Result<(), String> {
     let fault = |pattern: &str| regex_syntax::ast::parse::Parser::new().parse(pattern).err();
     let Some(error) = fault(pattern) else { return Ok(()) };
     // Python reads `[\w-.]` as three members, and so does the parser once `\w` is written out.
@@ -195,6 +198,11 @@ impl Structure {
                     "the schema",
                 );
             }
+            Self::Grammar(source) => {
+                let grammar = Ebnf::parse(source, &mut writer.strict_budget);
+                let written = grammar.and_then(|g| writer.ebnf("structure", &g, Embedding::Plain));
+                return written.map_err(TextError::Grammar);
+            }
             Self::Regex(pattern) => {
                 check_regex(pattern).map_err(TextError::Grammar)?;
                 format!("/{}/", llguidance::regex_to_lark(pattern, "dw"))
@@ -215,7 +223,7 @@ impl Structure {
 }
 
 #[cfg(test)]
-mod tests {
+pub(crate) mod tests {
     use serde_json::json;
     use tandem_domain::TokenId;
 
@@ -224,7 +232,7 @@ mod tests {
     use crate::{Grammars, Tool};
 
     /// Whether the grammar lets the model write `text` and then end.
-    fn allows(demands: Demands<'_>, text: &str) -> bool {
+    pub fn allows(demands: Demands<'_>, text: &str) -> bool {
         let tokenizer = tokenizer("");
         let end = TokenId(0);
         let grammars = Grammars::new(&tokenizer, tokenizer.vocab(), &[end]).unwrap();
@@ -263,7 +271,7 @@ mod tests {
     fn a_strict_tool_binds_a_call_and_leaves_prose_free() {
         use ToolFormat::*;
         let parameters = Some(json!({"properties": {"n": {"type": "integer"}}, "required": ["n"]}));
-        let tools = &[Tool { name: "f".into(), parameters, is_strict: true, description: None }];
+        let tools = &[Tool { name: "f".into(), parameters, is_strict: true, ..Tool::default() }];
         for (format, call) in [
             (
                 Tagged,

@@ -5,6 +5,7 @@ use std::collections::BTreeSet;
 use serde_json::Value;
 
 use crate::TextError;
+use crate::ebnf::{Ebnf, Embedding};
 use crate::schema::{self, Budget, Notation, TOO_LARGE, Terminals};
 
 /// A grammar under construction.
@@ -17,6 +18,12 @@ pub struct Writer {
 }
 
 impl Writer {
+    /// Defines `rule` as the texts of a client's grammar.
+    pub fn ebnf(&mut self, rule: &str, grammar: &Ebnf, embedding: Embedding) -> Result<(), String> {
+        self.rules += &grammar.to_lark(rule, embedding, &mut self.terminals)?;
+        Ok(())
+    }
+
     /// Defines `rule` as the values that satisfy `schema`, which errors call `subject`.
     pub fn schema(
         &mut self,

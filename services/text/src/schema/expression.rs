@@ -78,7 +78,8 @@ fn class_in_json(class: &ClassUnicode) -> Hir {
     Hir::alternation(vec![plain, Hir::concat(vec![Hir::literal(*b"\\"), escapes])])
 }
 
-fn in_json(hir: &Hir) -> Hir {
+/// The JSON text between the quotes, for the strings that match.
+pub fn in_json(hir: &Hir) -> Hir {
     let each = |parts: &[Hir]| parts.iter().map(in_json).collect();
     match hir.kind() {
         HirKind::Literal(text) => {

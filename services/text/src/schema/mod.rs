@@ -34,19 +34,21 @@ use serde_json::Value;
 pub(crate) use self::argument_types::{ToolTypes, ValueTypes};
 pub(crate) use self::budget::Budget;
 pub(crate) use self::budget::TOO_LARGE;
-pub(crate) use self::cfg::{Terminals, quoted};
+pub(crate) use self::cfg::{Rules, Symbol, Terminals, quoted};
+pub(crate) use self::expression::in_json;
+pub(crate) use self::pattern::Pattern;
 
 use self::argument_types::ArgumentTypes;
 use self::branch::Reader;
 use self::budget::CONTRADICTION;
-use self::cfg::Rules;
+use self::xml::XmlSyntax;
 
 /// How the value that a schema describes is written.
 #[derive(Clone, Copy)]
 pub(crate) enum Notation<'a> {
     Json,
     /// As the arguments of [an XML call](xml), with the tag that ends the call.
-    XmlArguments(&'a ArgumentTypes),
+    XmlArguments(&'static XmlSyntax, &'a ArgumentTypes),
 }
 
 /// A schema's grammar.
@@ -93,8 +95,8 @@ fn read<'a>(
     let mut rules = Rules::default();
     let root = match notation {
         Notation::Json => rules.value(vec![schema]),
-        Notation::XmlArguments(types) => {
-            let alternatives = xml::alternatives(schema, types, &mut reader, &mut rules);
+        Notation::XmlArguments(syntax, types) => {
+            let alternatives = xml::alternatives(schema, syntax, types, &mut reader, &mut rules);
             rules.add(alternatives)
         }
     };

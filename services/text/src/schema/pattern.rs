@@ -32,6 +32,11 @@ impl Pattern {
         100 + 10 * source.len() + class_steps * classes + 2000 * unicode_classes
     }
 
+    /// The same texts as `hir` matches in whole, without the anchors at its ends.
+    pub fn without_outer_anchors(hir: &Hir) -> Hir {
+        pad(&pad(hir, Look::Start, true), Look::End, true)
+    }
+
     /// `None` if it is no regular expression.
     pub fn parse(source: &str) -> Option<Self> {
         let hir = regex_syntax::parse(&ecma::translate(source)?).ok()?;

@@ -1,4 +1,4 @@
-//! A tool's arguments as GLM writes them: `<arg_key>KEY</arg_key><arg_value>VALUE</arg_value>` for each.
+//! A tool's arguments in XML, as GLM and Qwen3-Coder write them.
 //!
 //! A string is written as it is, and any other value as JSON. llguidance's lexer is greedy, so a
 //! string's terminal includes the closing tag, and no string begins as another allowed value does.
@@ -16,50 +16,115 @@ use super::{constants, one_of};
 
 pub(crate) const CALL_OPEN: &str = "<tool_call>";
 pub(crate) const CALL_CLOSE: &str = "</tool_call>";
-pub(crate) const KEY_OPEN: &str = "<arg_key>";
-pub(crate) const KEY_CLOSE: &str = "</arg_key>";
-pub(crate) const VALUE_OPEN: &str = "<arg_value>";
-pub(crate) const VALUE_CLOSE: &str = "</arg_value>";
+
+/// The tags of a call. One that a family lacks is empty.
+#[derive(Debug)]
+pub(crate) struct XmlSyntax {
+    pub name_open: &'static str,
+    pub name_close: &'static str,
+    pub key_open: &'static str,
+    pub key_close: &'static str,
+    pub value_open: &'static str,
+    pub value_close: &'static str,
+    /// What stands before and after a value, and is no part of it.
+    pub padding: &'static str,
+    pub arguments_close: &'static str,
+}
+
+/// `<tool_call>NAME<arg_key>KEY</arg_key><arg_value>VALUE</arg_value></tool_call>`
+pub(crate) const GLM: XmlSyntax = XmlSyntax {
+    name_open: "",
+    name_close: "",
+    key_open: "<arg_key>",
+    key_close: "</arg_key>",
+    value_open: "<arg_value>",
+    value_close: "</arg_value>",
+    padding: "",
+    arguments_close: CALL_CLOSE,
+};
+
+/// `<tool_call><function=NAME><parameter=KEY>VALUE</parameter></function></tool_call>`, each on a line.
+pub(crate) const QWEN: XmlSyntax = XmlSyntax {
+    name_open: "<function=",
+    name_close: ">",
+    key_open: "<parameter=",
+    key_close: ">",
+    value_open: "",
+    value_close: "</parameter>",
+    padding: "\n",
+    arguments_close: "</function>",
+};
 
 /// Text that does not begin as a JSON string, number, array or object does.
 const NO_JSON_START: &str = r#"/([^"\[{0-9-](?s:.*))?/"#;
 
-/// The Lark terminal for `text`, which GLM-4.5 writes on a new line and later models do not.
+/// The Lark terminal for `text`, which some models write on a new line and others do not.
 fn after_newline(text: &str) -> String {
     format!(r"/\n?/ {}", quoted(text))
 }
 
-/// A regex for the texts that do not contain `tag`, whose only `<` is its first character.
+/// A regex for the texts that do not contain `tag`, which is `>` or has `<` as its first character alone.
 ///
 /// It has no complement, since the lexer runs out of fuel on one that comes with a `maxLength`.
 fn without(tag: &str) -> String {
     let mut rest = tag[1..].chars().map(|c| regex_syntax::escape(&c.to_string())).rev();
-    let last = rest.next().expect("a tag has a name");
+    let Some(last) = rest.next() else { return format!("[^{tag}]*") };
     let innermost = format!("([^<{last}][^<]*)?");
     let unfinished = rest.fold(innermost, |later, c| format!("([^<{c}][^<]*|{c}{later})?"));
     llguidance::regex_to_lark(&format!("[^<]*(<{unfinished})*"), "")
 }
 
-/// The Lark terminal for one of `texts` and then `tag`, which the text does not contain.
-fn closed_by(texts: &str, tag: &str) -> String {
-    format!("({texts} & /{}/) {}", without(tag), quoted(tag))
+/// Each method returns a Lark terminal.
+impl XmlSyntax {
+    pub fn key(&self, name: &str) -> String {
+        after_newline(&format!("{}{name}{}", self.key_open, self.key_close))
+    }
+
+    pub fn before_value(&self) -> String {
+        match self.value_open {
+            "" => quoted(self.padding),
+            tag => after_newline(tag),
+        }
+    }
+
+    /// Those of `texts` that do not contain a value's closing tag.
+    pub fn within_value(&self, texts: &str) -> String {
+        format!("({texts} & /{}/)", without(self.value_close))
+    }
+
+    /// One of `texts`, and the end of the value.
+    pub fn closed_value(&self, texts: &str) -> String {
+        format!("{} {}", self.within_value(texts), self.after_value(""))
+    }
+
+    pub fn after_arguments(&self) -> String {
+        after_newline(self.arguments_close)
+    }
+
+    /// `text`, and the end of the value.
+    fn after_value(&self, text: &str) -> String {
+        quoted(&format!("{text}{}{}", self.padding, self.value_close))
+    }
 }
 
-struct Xml<'t>(&'t ArgumentTypes);
+struct Xml<'t> {
+    syntax: &'static XmlSyntax,
+    types: &'t ArgumentTypes,
+}
 
 impl Syntax for Xml<'_> {
     fn punctuation(&self, rules: &mut Rules<'_>) -> Punctuation {
         let nothing = Symbol::Rule(rules.add(vec![Vec::new()]));
-        let close = rules.terminal(after_newline(CALL_CLOSE));
+        let close = rules.terminal(self.syntax.after_arguments());
         Punctuation { open: nothing, comma: nothing, close, close_empty: close }
     }
 
     fn colon(&self, rules: &mut Rules<'_>) -> Symbol {
-        rules.terminal(after_newline(VALUE_OPEN))
+        rules.terminal(self.syntax.before_value())
     }
 
     fn named_key(&self, name: &str) -> String {
-        after_newline(&format!("{KEY_OPEN}{name}{KEY_CLOSE}"))
+        self.syntax.key(name)
     }
 
     fn keys(
@@ -69,7 +134,9 @@ impl Syntax for Xml<'_> {
         reader: &mut Reader<'_>,
     ) -> Option<String> {
         let keys = keys.unquoted_terminal(keyword, reader)?;
-        Some(format!("{} {}", after_newline(KEY_OPEN), closed_by(&keys, KEY_CLOSE)))
+        let XmlSyntax { key_open, key_close, .. } = self.syntax;
+        let open = after_newline(key_open);
+        Some(format!("{open} ({keys} & /{}/) {}", without(key_close), quoted(key_close)))
     }
 
     fn value<'a>(
@@ -79,16 +146,16 @@ impl Syntax for Xml<'_> {
         reader: &mut Reader<'a>,
         rules: &mut Rules<'a>,
     ) -> Symbol {
-        let types = name.map_or(self.0.of_unnamed(), |name| self.0.of(name));
+        let types = name.map_or(self.types.of_unnamed(), |name| self.types.of(name));
         let mut alternatives = Vec::new();
         if types.has_string() {
-            let terminals = unquoted_values(&schemas, types, reader);
+            let terminals = unquoted_values(&schemas, self.syntax, types, reader);
             alternatives.extend(terminals.into_iter().map(|lark| vec![rules.terminal(lark)]));
         }
         // Defining the JSON rule also records the keywords that are skipped.
         let json = Symbol::Rule(rules.value(schemas));
         if types.takes_json() {
-            alternatives.push(vec![json, rules.terminal(quoted(VALUE_CLOSE))]);
+            alternatives.push(vec![json, rules.terminal(self.syntax.after_value(""))]);
         }
         Symbol::Rule(rules.add(alternatives))
     }
@@ -97,6 +164,7 @@ impl Syntax for Xml<'_> {
 /// The terminals for the strings and literals that satisfy `schemas`, each with its closing tag.
 fn unquoted_values<'a>(
     schemas: &[&'a Value],
+    syntax: &XmlSyntax,
     types: ValueTypes,
     reader: &mut Reader<'a>,
 ) -> Vec<String> {
@@ -106,16 +174,17 @@ fn unquoted_values<'a>(
         branches = vec![Branch::default()];
     }
     let mut terminals = Vec::from_iter(
-        branches.iter().flat_map(|branch| unquoted_values_of_branch(branch, types, reader)),
+        branches.iter().flat_map(|branch| unquoted_values_of_branch(branch, syntax, types, reader)),
     );
     if terminals.is_empty() && reader.relaxes && !types.takes_json() && !branches.is_empty() {
-        terminals = unquoted_values_of_branch(&Branch::default(), types, reader);
+        terminals = unquoted_values_of_branch(&Branch::default(), syntax, types, reader);
     }
     terminals
 }
 
 fn unquoted_values_of_branch<'a>(
     branch: &Branch<'a>,
+    syntax: &XmlSyntax,
     types: ValueTypes,
     reader: &mut Reader<'a>,
 ) -> Vec<String> {
@@ -126,7 +195,7 @@ fn unquoted_values_of_branch<'a>(
             let text = value.as_str().map_or_else(|| value.to_string(), String::from);
             let is_scalar = !value.is_array() && !value.is_object();
             let reads_back = types.to_json(&text) == *value.to_string();
-            if is_scalar && reads_back && !text.contains(VALUE_CLOSE) {
+            if is_scalar && reads_back && !text.contains(syntax.value_close) {
                 listed.push(text);
             }
         }
@@ -136,17 +205,18 @@ fn unquoted_values_of_branch<'a>(
         listed.extend(literals.map(|literal| literal.to_string()));
         if allowed & STRING != 0 {
             let strings = Strings::read(branch, reader).unquoted_terminal("pattern", reader);
-            terminals.extend(strings.map(|strings| read_as_strings(strings, types)));
+            let strings = strings.map(|strings| read_as_strings(strings, types));
+            terminals.extend(strings.map(|strings| syntax.closed_value(&strings)));
         }
     }
     if !listed.is_empty() {
-        let closed = listed.iter().map(|text| quoted(&format!("{text}{VALUE_CLOSE}")));
+        let closed = listed.iter().map(|text| syntax.after_value(text));
         terminals.push(Vec::from_iter(closed).join(" | "));
     }
     terminals
 }
 
-/// Those of `strings` that the parser does not take for another value, with the closing tag.
+/// Those of `strings` that the parser does not take for another value.
 fn read_as_strings(mut strings: String, types: ValueTypes) -> String {
     for literal in types.literals() {
         strings += &format!(" & ~{}", quoted(&literal.to_string()));
@@ -154,17 +224,18 @@ fn read_as_strings(mut strings: String, types: ValueTypes) -> String {
     if types.takes_json() {
         strings += &format!(" & {NO_JSON_START}");
     }
-    closed_by(&strings, VALUE_CLOSE)
+    strings
 }
 
-/// The arguments that satisfy `schema`, and the tag that ends the call.
+/// The arguments that satisfy `schema`, and the tag that ends them.
 pub fn alternatives<'a>(
     schema: &'a Value,
+    syntax: &'static XmlSyntax,
     types: &ArgumentTypes,
     reader: &mut Reader<'a>,
     rules: &mut Rules<'a>,
 ) -> Vec<Sequence> {
-    let syntax = Xml(types);
+    let syntax = Xml { syntax, types };
     let mut branches = reader.branches(&[schema]);
     let weight = reader.weight_of(&branches);
     let width: usize = branches.iter().map(object::first_keys).sum();
