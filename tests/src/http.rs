@@ -54,6 +54,21 @@ impl Http {
         let data = events.split("\n\n").filter_map(|event| event.strip_prefix("data: "));
         data.map(|json| serde_json::from_str(json).unwrap()).collect()
     }
+
+    /// The named events of a stream, without its keep-alives.
+    pub async fn events(&self, path: &str, body: &Value) -> Vec<Value> {
+        let body = with(body, &serde_json::json!({"stream": true}));
+        let text = self.send(path, body.to_string()).await.text().await.unwrap();
+        let read = |event: &str| {
+            let lines = event.strip_prefix("event: ").and_then(|rest| rest.split_once("\ndata: "));
+            let (name, json) = lines.unwrap_or_else(|| panic!("{text}"));
+            let event: Value = serde_json::from_str(json).unwrap();
+            assert_eq!(event["type"], name);
+            event
+        };
+        let events = text.split_terminator("\n\n").filter(|event| !event.starts_with(':'));
+        events.map(read).filter(|event| event["type"] != "ping").collect()
+    }
 }
 
 /// The status and the JSON of a response.

@@ -16,6 +16,7 @@ pub mod otlp;
 pub mod process;
 pub mod runner;
 pub mod scripted;
+pub mod stand_in;
 pub mod tiny;
 pub mod widths;
 

@@ -12,6 +12,7 @@ mod experts;
 mod failover;
 mod families;
 mod family_invariance;
+mod fronts;
 mod gguf;
 mod grpc;
 mod handoff;

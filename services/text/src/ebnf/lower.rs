@@ -7,7 +7,7 @@ use std::collections::{HashMap, VecDeque};
 
 use regex_syntax::hir::{Class, Hir, HirKind, Repetition};
 
-use super::{Ebnf, Expr};
+use super::{Ebnf, Expr, escapes};
 use crate::schema::xml::XmlSyntax;
 use crate::schema::{Budget, Rules, Symbol, Terminals, in_json};
 
@@ -146,11 +146,11 @@ impl Lowering<'_> {
     /// otherwise take it for its own text.
     fn symbol(&mut self, expr: &Expr, is_closed: bool) -> Symbol {
         let alternatives = match expr {
-            Expr::Regex(hir) => return self.terminal(hir, is_closed),
+            Expr::Regex(hir) => return self.terminals(hir, is_closed),
             Expr::Rule(name) => return self.rule(self.grammar.indices[name], is_closed),
             Expr::Lexeme(item) => {
                 return match self.lexeme(item) {
-                    Some(hir) => self.terminal(&hir, is_closed),
+                    Some(hir) => self.terminals(&hir, is_closed),
                     None => self.symbol(item, is_closed),
                 };
             }
@@ -191,6 +191,14 @@ impl Lowering<'_> {
             self.undefined.push_back((index, is_closed));
             self.rules.add(Vec::new())
         }))
+    }
+
+    /// For a lexeme that others may follow.
+    fn terminals(&mut self, hir: &Hir, is_closed: bool) -> Symbol {
+        match matches!(self.embedding, Embedding::JsonString).then(|| escapes::divide(hir)) {
+            Some(Some(parts)) => self.symbol(&parts, is_closed),
+            _ => self.terminal(hir, is_closed),
+        }
     }
 
     fn terminal(&mut self, hir: &Hir, is_closed: bool) -> Symbol {

@@ -3,6 +3,7 @@
 //! It is parsed here and written anew for llguidance. So it can name no token and set no option there,
 //! and it can be put inside a JSON string or an XML value.
 
+mod escapes;
 mod lower;
 mod parser;
 mod scanner;

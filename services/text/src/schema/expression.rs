@@ -44,10 +44,15 @@ impl Expression {
     }
 }
 
+/// The characters that a JSON string has as escapes.
+pub fn escaped_in_json() -> ClassUnicode {
+    let escaped = [('\0', '\x1f'), ('"', '"'), ('\\', '\\'), ('\x7f', '\x7f')];
+    ClassUnicode::new(escaped.map(|(from, to)| ClassUnicodeRange::new(from, to)))
+}
+
 /// Each way to write one of these characters inside a JSON string.
 fn class_in_json(class: &ClassUnicode) -> Hir {
-    let escaped = [('\0', '\x1f'), ('"', '"'), ('\\', '\\'), ('\x7f', '\x7f')];
-    let mut escaped = ClassUnicode::new(escaped.map(|(from, to)| ClassUnicodeRange::new(from, to)));
+    let mut escaped = escaped_in_json();
     escaped.intersect(class);
     let mut plain = class.clone();
     plain.difference(&escaped);

@@ -5,7 +5,7 @@ use tandem_text::{Structure, Tokenizer, Tool};
 
 use crate::model::{self, EOS, Request, reply, tool};
 
-const TEMPLATE: &str = "\
+pub const TEMPLATE: &str = "\
 {%- if tools %}Use <tool_call>, <arg_key> and <arg_value> for {{ tools | tojson }}{% endif %}
 {%- for m in messages %}<|user|>{{ m.content }}{% endfor -%}
 <|assistant|>{{ '\\n<think></think>' if enable_thinking is false }}";
@@ -14,7 +14,7 @@ fn tokenizer() -> Tokenizer {
     model::tokenizer(TEMPLATE, &["<|user|>", "<|assistant|>"])
 }
 
-fn tools() -> Vec<Tool> {
+pub fn tools() -> Vec<Tool> {
     let properties = json!({
         "text": {"type": "string"},
         "count": {"$ref": "#/$defs/count"},
@@ -35,7 +35,7 @@ fn call_with(key: &str, value: &str) -> String {
 }
 
 /// A key, a value's text and that value, all of which satisfy the schema.
-fn valid_arguments() -> Vec<(&'static str, &'static str, Value)> {
+pub fn valid_arguments() -> Vec<(&'static str, &'static str, Value)> {
     vec![
         ("text", "007", json!("007")),
         ("text", "", json!("")),
@@ -169,15 +169,35 @@ fn a_string_with_a_high_limit_on_its_length_can_be_closed() {
     }
 }
 
-#[test]
-fn whatever_the_grammar_allows_is_read_as_arguments_that_satisfy_the_schema() {
-    let tokenizer = tokenizer();
+/// `f`, with all its parameters required.
+pub fn with_all_required() -> Vec<Tool> {
     let mut tools = tools();
     tools.truncate(1);
     let schema = tools[0].parameters.as_mut().unwrap();
     schema["required"] =
         Value::from_iter(schema["properties"].as_object().unwrap().keys().cloned());
-    let request = Request { is_required: true, ..Request::new(&tokenizer, tools) };
+    tools
+}
+
+/// For the tool of [`with_all_required`].
+pub fn satisfies_the_schema(arguments: &str) -> bool {
+    let value: Value = serde_json::from_str(arguments).expect(arguments);
+    let length = |key: &str| value[key].as_str().unwrap().chars().count();
+    value["text"].is_string()
+        && value["count"].is_number()
+        && value["flag"].is_boolean()
+        && value["list"].as_array().unwrap().iter().all(Value::is_string)
+        && (value["note"].is_string() || value["note"].is_null())
+        && (value["unit"] == "1" || value["unit"] == "ft")
+        && length("code") == 3
+        && (2..=3).contains(&length("short"))
+        && (value["size"].is_string() || value["size"].as_f64() >= Some(5.0))
+}
+
+#[test]
+fn whatever_the_grammar_allows_is_read_as_arguments_that_satisfy_the_schema() {
+    let tokenizer = tokenizer();
+    let request = Request { is_required: true, ..Request::new(&tokenizer, with_all_required()) };
     let grammar = request.constrained();
     let tags = ["</think>", "</arg_key>", "</arg_value>", "</tool_call>", EOS];
     let phrases = [&tags[..], &["\"", "\\", "[", "]", "}", "3", " ", "null", "true"]].concat();
@@ -186,18 +206,7 @@ fn whatever_the_grammar_allows_is_read_as_arguments_that_satisfy_the_schema() {
         let reply = grammar.random_reply(&phrases, &mut rng);
         assert!(reply.content.is_empty() && !reply.calls.is_empty(), "{reply:?}");
         for [_, arguments] in &reply.calls {
-            let value: Value = serde_json::from_str(arguments).expect(arguments);
-            let length = |key: &str| value[key].as_str().unwrap().chars().count();
-            let is_valid = value["text"].is_string()
-                && value["count"].is_number()
-                && value["flag"].is_boolean()
-                && value["list"].as_array().unwrap().iter().all(Value::is_string)
-                && (value["note"].is_string() || value["note"].is_null())
-                && (value["unit"] == "1" || value["unit"] == "ft")
-                && length("code") == 3
-                && (2..=3).contains(&length("short"))
-                && (value["size"].is_string() || value["size"].as_f64() >= Some(5.0));
-            assert!(is_valid, "{arguments}");
+            assert!(satisfies_the_schema(arguments), "{arguments}");
         }
     }
 }

@@ -38,3 +38,24 @@ fn a_user_may_follow_a_result_where_roles_have_to_alternate() {
     let messages = vec![say("user", "?"), caller, say("tool", "noon"), say("user", "Go on.")];
     assert_eq!(prompt(template, messages), "<tool_response>\nnoon\n</tool_response>\nGo on.");
 }
+
+#[test]
+fn an_agents_instructions_and_context_fit_a_template_that_refuses_their_order() {
+    let shown = "|{{ m.role }}:{{ m.content }}{% endfor %}";
+    let system_first = format!(
+        "{{% for m in messages %}}{{{{ raise_exception('late') if m.role == 'system' and not loop.first }}}}{shown}"
+    );
+    let alternating = format!(
+        "{{% for m in messages %}}{{{{ raise_exception('order') if m.role != ['user', 'assistant'][loop.index0 % 2] }}}}{shown}"
+    );
+    let messages = [("developer", "A"), ("developer", "B"), ("user", "C"), ("user", "?")];
+    let first = Vec::from(messages.map(|(role, text)| say(role, text)));
+    let later = [say("assistant", "!"), say("developer", "D"), say("user", "?")];
+    let second = [&first[..], &later].concat();
+    for (template, want) in
+        [(system_first, "|system:A\n\nB|user:C\n\n?"), (alternating, "|user:A\n\nB\n\nC\n\n?")]
+    {
+        assert_eq!(prompt(&template, first.clone()), want);
+        assert_eq!(prompt(&template, second.clone()), format!("{want}|assistant:!|user:D\n\n?"));
+    }
+}
