@@ -16,25 +16,8 @@ use crate::hub::{PICKLED_WEIGHTS, WEIGHT_INDEX, WEIGHTS};
 use crate::published::Method;
 use crate::source::{CONFIG, Source, damaged, read_json, read_text};
 use crate::tensors::{Converter, Dialect, Loaded, Tensors, Wanted};
-use crate::{COPIES_EMBEDDINGS, ModelError, ModelSpec, ORIGIN_KEY, Origin, Progress, Quantize};
+use crate::{COPIES_EMBEDDINGS, ModelError, ModelSpec, ORIGIN_KEY, Origin, Overrides, Progress};
 use crate::{Rank, Sharding, defaults, families, gguf, layout, pickle, speculator};
-
-/// What the operator sets in place of the checkpoint's own.
-#[derive(Clone, Debug, Default)]
-pub struct Overrides {
-    /// The branch, tag or commit of a model on the Hub.
-    pub hub_revision: Option<String>,
-    /// A file with the chat template.
-    pub chat_template: Option<PathBuf>,
-    /// A shorter context.
-    pub context: Option<usize>,
-    /// What clients call the model. The first is the one that is reported.
-    pub names: Vec<String>,
-    /// A lower precision.
-    pub quantize: Option<Quantize>,
-    /// For a draft: make logits only for the ids below this, which are the most frequent.
-    pub logits: Option<usize>,
-}
 
 /// All of a model but its loaded weights.
 #[derive(Clone)]
@@ -104,10 +87,19 @@ impl Checkpoint {
         source: &Source,
         gguf: Option<&str>,
     ) -> Result<Self, ModelError> {
-        let Contents { mut spec, mut text, text_path, settings, dialect, entries } = match gguf {
+        let Contents { mut spec, mut text, text_path, mut settings, dialect, entries } = match gguf
+        {
+            Some(_) if !overrides.config.is_empty() => {
+                return Err(ModelError::NoConfig(name.into()));
+            }
             Some(file) => gguf::read(name, source, file).await?,
-            None => read_folder(name, source).await?,
+            None => read_folder(name, source, overrides).await?,
         };
+        if let Some(method) = overrides.expected_quantization.clone()
+            && settings[0]["quantization_config"].is_null()
+        {
+            return Err(ModelError::NotQuantized { model: name.into(), method });
+        }
         let asked = overrides.context.unwrap_or(spec.context);
         let context = spec.context;
         if asked > context {
@@ -115,18 +107,12 @@ impl Checkpoint {
         }
         spec.context = asked;
 
-        if let Some(path) = &overrides.chat_template {
-            let unusable = |cause: String| ModelError::Template { path: path.clone(), cause };
-            let source = read_text(path).map_err(|error| match error {
-                ModelError::Unreadable { cause, .. } => unusable(cause.to_string()),
-                _ => unusable("it is not UTF-8 text".into()),
-            })?;
-            text.replace_template(source).map_err(unusable)?;
-        }
+        overrides.apply_to_templates(&mut text)?;
         let is_speculator = spec.speculator.is_some();
         let tokenizer = (!is_speculator).then(|| Tokenizer::new(&text)).transpose();
         let tokenizer = tokenizer.map_err(|error| damaged(&text_path, error))?;
 
+        overrides.apply_to_generation_config(&mut settings[1]);
         let defaults = defaults::read(&settings[1])
             .map_err(|cause| ModelError::Defaults { model: name.into(), cause })?;
         let mut end_tokens = BTreeSet::from_iter(settings.iter().flat_map(end_ids));
@@ -312,9 +298,14 @@ impl Checkpoint {
     }
 }
 
-async fn read_folder(name: &str, source: &Source) -> Result<Contents, ModelError> {
+async fn read_folder(
+    name: &str,
+    source: &Source,
+    overrides: &Overrides,
+) -> Result<Contents, ModelError> {
     let config_path = source.require(CONFIG).await?;
-    let json = read_json(&config_path)?;
+    let mut json = read_json(&config_path)?;
+    overrides.apply_to_config(&mut json);
     let (spec, method) = read_config(&json).map_err(|flaw| flaw.of(name))?;
     let dialect = Dialect::Safetensors(method);
     if spec.speculator.is_some() {

@@ -76,6 +76,13 @@ pub enum ModelError {
         "--max-model-len {asked} is more than the context of {model}; set it to {context} or less"
     )]
     Context { model: String, asked: usize, context: usize },
+    #[error("{0} is a GGUF file, which has no config.json to change; leave out --hf-overrides")]
+    NoConfig(String),
+    #[error(
+        "{model} has no quantization_config, and Tandem does not quantize to {method} while it loads; \
+         name a checkpoint that is {method} already, or replace --quantization with --quantize int8"
+    )]
+    NotQuantized { model: String, method: String },
     #[error("--chat-template {} is not usable: {cause}; give a file with a Jinja template", .path.display())]
     Template { path: PathBuf, cause: String },
     #[error(

@@ -42,11 +42,14 @@ pub async fn claim<B: Ops>(
     };
     let free = available(backends)?;
     let kv_memory = args.kv_memory.map(|size| size.0);
-    let most = needs.pool(free, kv_memory)?;
+    let mut most = needs.pool(free, kv_memory)?;
+    if let (None, Some(share)) = (kv_memory, args.gpu_memory_utilization) {
+        most = most.min(needs.pool_within((capacity as f64 * share) as u64)?);
+    }
     let mut room = placement.room(&whole).await?;
     'sizing: loop {
         // Others may not have touched all that they claimed. If the rest is too little, the refusal names them.
-        let blocks = needs.pool(free.at_most(room), kv_memory).unwrap_or(most);
+        let blocks = needs.pool(free.at_most(room), kv_memory).unwrap_or(most).min(most);
         let mut claim_leases = Vec::new();
         for role in roles {
             let id = NodeId::new(*role, fastrand::u64(..));
@@ -81,7 +84,10 @@ impl Grant {
 /// Whether a claim failed for want of memory.
 pub fn lacks_room(error: &anyhow::Error) -> bool {
     matches!(error.downcast_ref(), Some(PlacementError::Oversubscribed(_)))
-        || matches!(error.downcast_ref(), Some(MemoryError::TooLittle { .. }))
+        || matches!(
+            error.downcast_ref(),
+            Some(MemoryError::TooLittle { .. } | MemoryError::OverLimit { .. })
+        )
 }
 
 /// The host as a device: its name, and all its memory.

@@ -57,6 +57,10 @@ async fn start_on<B: Ops>(
     let overrides = Overrides {
         hub_revision: args.hub_revision.clone(),
         chat_template: args.chat_template.clone(),
+        template_variables: args.default_chat_template_kwargs.clone().unwrap_or_default(),
+        config: args.hf_overrides.clone().unwrap_or_default(),
+        generation_config: args.override_generation_config.clone().unwrap_or_default(),
+        expected_quantization: args.expected_quantization.clone(),
         context: args.max_model_len,
         names: args.served_model_name.clone(),
         ..Overrides::default()

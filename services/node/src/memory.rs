@@ -33,6 +33,11 @@ pub enum MemoryError {
         available: ByteSize,
     },
     #[error(
+        "--gpu-memory-utilization allows {limit} of {device}, but weights, step buffers and one KV \
+         block take {least}; raise it"
+    )]
+    OverLimit { device: String, limit: ByteSize, least: ByteSize },
+    #[error(
         "--kv-memory {given} cannot hold one block of {BLOCK_TOKENS} tokens; raise it to at least {block}"
     )]
     PoolTooSmall { given: ByteSize, block: ByteSize },
@@ -198,6 +203,19 @@ impl MemoryNeeds {
         }
         Ok(Blocks(((kv / block) as usize).min(MAX_BLOCKS)))
     }
+
+    /// The most blocks in each pool with which all the nodes together take no more than `limit`.
+    pub fn pool_within(&self, limit: u64) -> Result<Blocks, MemoryError> {
+        let [weights, buffers, block] =
+            [self.weights, self.buffers, self.block].map(|bytes| bytes.target + bytes.draft);
+        let fixed = weights + buffers * self.nodes;
+        let least = fixed + block * self.nodes;
+        if limit < least {
+            let [limit, least] = [limit, least].map(ByteSize);
+            return Err(MemoryError::OverLimit { device: self.device.clone(), limit, least });
+        }
+        Ok(Blocks(((limit - fixed) / self.nodes / block) as usize))
+    }
 }
 
 #[cfg(test)]
@@ -223,5 +241,7 @@ mod tests {
         assert!(matches!(pool(1500, Some(201)), Err(MemoryError::TooLittle { .. })));
         assert!(matches!(pool(900, None), Err(MemoryError::TooLittle { .. })));
         assert!(matches!(pool(1500, Some(9)), Err(MemoryError::PoolTooSmall { .. })));
+        assert_eq!(needs.pool_within(1519), Ok(Blocks(20)));
+        assert!(matches!(needs.pool_within(1119), Err(MemoryError::OverLimit { .. })));
     }
 }

@@ -6,6 +6,7 @@ use std::time::Duration;
 use bytesize::ByteSize;
 use clap::builder::NonEmptyStringValueParser;
 use clap::{Args, ValueEnum};
+use serde_json::{Map, Value};
 use tandem_checkpoint::{Overrides, Quantize};
 use tandem_domain::{DEFAULT_DRAFT_HISTORY, DEFAULT_MAX_QUEUE, DEFAULT_STEP_TOKENS, MAX_BRANCHES};
 use tandem_kernels::cpu::{Cpu, Isa, MAX_THREADS};
@@ -165,6 +166,18 @@ pub struct Models {
     /// A file with a Jinja template to use in place of the model's
     #[arg(long, value_name = "FILE")]
     pub chat_template: Option<PathBuf>,
+    /// The template's variables for requests that do not set them, such as {"enable_thinking": false}
+    #[arg(long, value_name = "JSON", value_parser = Overrides::parse_template_variables)]
+    pub default_chat_template_kwargs: Option<Map<String, Value>>,
+    /// Sampling defaults in place of those in generation_config.json, such as {"temperature": 0.6}
+    #[arg(long, value_name = "JSON", value_parser = Overrides::parse_generation_config)]
+    pub override_generation_config: Option<Map<String, Value>>,
+    /// RoPE settings or max_position_embeddings in place of those in config.json
+    #[arg(long, value_name = "JSON", value_parser = Overrides::parse_config)]
+    pub hf_overrides: Option<Map<String, Value>>,
+    /// `tandem serve`'s --quantization, if it holds only for a checkpoint that is quantized already.
+    #[arg(skip)]
+    pub expected_quantization: Option<String>,
     /// As --model; `lookup` to draft from the text alone; `none` for no speculation
     /// [default: HuggingFaceTB/SmolLM2-135M-Instruct, or with --model, lookup]
     #[arg(long)]
@@ -198,6 +211,9 @@ pub struct Models {
     /// the weights leave, about a quarter on a CPU and nine tenths on a GPU]
     #[arg(long, value_name = "SIZE", value_parser = size)]
     pub kv_memory: Option<ByteSize>,
+    /// Without --kv-memory, the largest share of a device's whole memory for weights, buffers and KV
+    #[arg(long, value_name = "F", value_parser = share, allow_negative_numbers = true)]
+    pub gpu_memory_utilization: Option<f64>,
     /// The most tokens in one step; fewer keep token gaps short while prompts are computed
     #[arg(long, value_name = "N", default_value_t = DEFAULT_STEP_TOKENS, value_parser = count(1..=65_536))]
     pub max_step_tokens: usize,
