@@ -136,3 +136,18 @@ async fn a_gguf_model_in_two_files_is_downloaded_by_the_first_and_then_needs_no_
     assert!(server.await.is_err());
     assert_eq!(succeed(generate(name, &address, &home)).await.0, want);
 }
+
+#[tokio::test]
+async fn serve_downloads_with_the_token_and_into_the_folder_of_its_flags() {
+    let model = Tiny::default().write();
+    let (_hub, address) = hub(model.path()).await;
+    let home = TempDir::new().unwrap();
+    let downloads = TempDir::new().unwrap();
+    let line = format!("serve acme/gated --hf-token hf_test --download-dir {}", path(&downloads));
+    let mut serve = crate::vllm::run(&line);
+    serve.env("HF_ENDPOINT", format!("http://{address}")).env("HF_HOME", home.path());
+    serve.env("HF_TOKEN", "hf_other").env("NO_PROXY", "*").env_remove("HF_HUB_OFFLINE");
+    let _server = tandem_tests::process::Server::start(serve).await;
+    let snapshot = downloads.path().join("models--acme--gated/snapshots").join(COMMIT);
+    assert!(snapshot.join("model.safetensors").exists());
+}

@@ -18,6 +18,7 @@ mod model_report;
 mod security;
 mod telemetry;
 mod upgrade;
+mod vllm;
 
 use tandem_tests::process::{path, refuse, succeed};
 use tokio::process::Command;

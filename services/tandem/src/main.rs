@@ -18,7 +18,7 @@ use std::process::ExitCode;
 use std::time::Duration;
 
 use anyhow::Context;
-use args::Command;
+use args::{Command, Invocation};
 use tandem_kernels::{allocator, cuda, exit};
 use tandem_launch::logs;
 use tandem_telemetry::Exporting;
@@ -27,16 +27,16 @@ use tandem_telemetry::Exporting;
 const GPU_CLOSE_TIMEOUT: Duration = Duration::from_secs(5);
 
 fn main() -> ExitCode {
-    let (command, warnings) = args::parse();
-    if let Command::Distill(args) = &command {
+    let invocation = args::parse();
+    let command = &invocation.command;
+    if let Command::Distill(args) = command {
         distill::restart_for_candle(args.hardware.threads());
     }
-    if let Command::Up(_) | Command::Router(_) = &command {
+    if let Command::Up(_) | Command::Serve(_) | Command::Router(_) = command {
         allocator::limit_retained_memory();
     }
     logs::start(command.server().map(|(_, operating)| operating.log_format));
-    warnings.iter().for_each(|warning| tracing::warn!("{warning}"));
-    let code = match run(command) {
+    let code = match run(invocation) {
         Ok(code) => code,
         Err(error) if is_closed_pipe(&error) => ExitCode::SUCCESS,
         Err(error) => {
@@ -51,18 +51,24 @@ fn main() -> ExitCode {
     code
 }
 
-fn run(command: Command) -> anyhow::Result<ExitCode> {
+fn run(invocation: Invocation) -> anyhow::Result<ExitCode> {
+    let Invocation { command, warnings, variables } = invocation;
+    restart::with(&variables).context(
+        "cannot start anew for --download-dir or --hf-token; set HF_HUB_CACHE or HF_TOKEN instead",
+    )?;
     if command.needs_nccl_only_for_ranks() {
         // Otherwise NCCL listens on the network, even for GPUs of one process.
         restart::with_defaults(&[("NCCL_SOCKET_IFNAME", "lo".into())])
             .context("cannot start anew with NCCL on loopback; set NCCL_SOCKET_IFNAME=lo")?;
     }
+    // After the restarts, which would repeat them.
+    warnings.iter().for_each(|warning| tracing::warn!("{warning}"));
     let runtime = tokio::runtime::Runtime::new()?;
     let exporting =
         command.server().map(|(name, _)| Exporting::start(name, runtime.handle())).transpose()?;
     let outcome = runtime.block_on(async {
         match command {
-            Command::Up(args) => serve::up(args).await,
+            Command::Up(args) | Command::Serve(args) => serve::up(args).await,
             Command::Router(args) => serve::router(args).await,
             Command::Node(args) => serve::node(args).await,
             Command::Generate(args) => generate::run(args).await,

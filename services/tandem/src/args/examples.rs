@@ -4,6 +4,7 @@ pub const TANDEM: &str = "\
 To begin (the first run downloads 3.7 GB):
   tandem generate \"Name three rivers.\"    one answer, with nothing left running
   tandem up                               a server, with OpenAI's API at http://127.0.0.1:8000/v1
+  tandem serve MODEL [vLLM's flags]       the same, from a launch line of `vllm serve`
 
 `tandem COMMAND --help` has each command's flags. Every --some-flag can also be set as TANDEM_SOME_FLAG,
 and TANDEM_LOG=debug gives more detailed logs.";
@@ -15,6 +16,16 @@ Examples:
 
 Then ask it:
   curl 127.0.0.1:8000/v1/chat/completions -d '{\"messages\": [{\"role\": \"user\", \"content\": \"Hello\"}]}'";
+
+pub const SERVE: &str = "\
+vLLM's flags work beside these, among them --host, --port, --config, --tensor-parallel-size,
+--data-parallel-size, --max-num-batched-tokens, --kv-cache-dtype and --speculative-config.
+A flag that has no meaning here is named and skipped. One that would change answers and is not
+supported is refused. docs/from-vllm.md lists them. Here --prefill is 0 by default.
+
+Examples:
+  tandem serve HuggingFaceTB/SmolLM2-135M-Instruct --port 8001 --max-model-len 4K
+  tandem serve Qwen/Qwen3-32B -tp 2 --host 0.0.0.0 --api-key-file keys.txt --reasoning-parser qwen3";
 
 pub const CLUSTER: &str = "\
 A cluster is an etcd, a router, and at least one decode node:

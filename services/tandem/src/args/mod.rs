@@ -3,6 +3,7 @@
 mod examples;
 mod security;
 mod variables;
+mod vllm;
 
 use std::io::Write;
 use std::time::Duration;
@@ -16,6 +17,7 @@ use tandem_doctor::{Doctor, Kit};
 use tandem_launch::flags::{Models, Transport, count, positive_seconds, time};
 use tandem_security::Credentials;
 use tandem_transfer::Choice;
+use tandem_vllm_flags::Launch;
 
 use self::security::{Guard, Joining};
 use crate::client::DEFAULT_GRPC;
@@ -29,6 +31,9 @@ pub enum Command {
     /// Run a whole cluster in one process, with no etcd
     #[command(after_help = examples::UP)]
     Up(Up),
+    /// Run `up` from a launch line of `vllm serve`
+    #[command(after_help = examples::SERVE, override_usage = "tandem serve MODEL [OPTIONS]")]
+    Serve(Up),
     /// Run a router, which finds its nodes through etcd
     #[command(after_help = examples::CLUSTER)]
     Router(Router),
@@ -70,7 +75,7 @@ impl Command {
     /// If it is a server, its name in traces and how it is run.
     pub fn server(&self) -> Option<(&'static str, &Operating)> {
         match self {
-            Self::Up(up) => Some(("tandem", &up.operating)),
+            Self::Up(up) | Self::Serve(up) => Some(("tandem", &up.operating)),
             Self::Router(router) => Some(("tandem-router", &router.operating)),
             Self::Node(Node { role: Role::Prefill, operating, .. }) => {
                 Some(("tandem-prefill", operating))
@@ -85,9 +90,9 @@ impl Command {
     /// Whether it has several ranks, and may send no KV to another process by NCCL.
     pub fn needs_nccl_only_for_ranks(&self) -> bool {
         match self {
-            Self::Up(Up { models, .. }) | Self::Generate(Generate { models, .. }) => {
-                models.tensor_parallel > 1
-            }
+            Self::Up(Up { models, .. })
+            | Self::Serve(Up { models, .. })
+            | Self::Generate(Generate { models, .. }) => models.tensor_parallel > 1,
             Self::Node(node) => {
                 let may_send = match node.transport.transport {
                     Choice::Auto => node.insecure,
@@ -104,15 +109,36 @@ fn command() -> clap::Command {
     variables::attach(Command::command())
 }
 
-/// Reads the arguments and the variables. Also returns warnings about the latter.
-pub fn parse() -> (Command, Vec<String>) {
-    let matches = command().try_get_matches();
+/// What the arguments and the variables ask for.
+pub struct Invocation {
+    pub command: Command,
+    /// About variables and flags that have no effect.
+    pub warnings: Vec<String>,
+    /// Variables that flags stand for, which libraries read.
+    pub variables: Vec<(&'static str, String)>,
+}
+
+/// Reads the arguments and the variables, or ends the process.
+pub fn parse() -> Invocation {
+    let mut words = Vec::from_iter(std::env::args_os());
+    let mut launch = Launch::default();
+    if words.get(1).is_some_and(|word| word == "serve") {
+        let translated = vllm::translate(&words.split_off(2), &vllm::environment());
+        launch = translated.unwrap_or_else(|error| error.exit());
+        words.extend(launch.args.iter().map(Into::into));
+    }
+    let matches = command().try_get_matches_from(words);
     // Help comes first. A mistyped variable comes next, since it may be why a flag is missing.
     matches.as_ref().err().filter(|error| !error.use_stderr()).map(clap::Error::exit);
     let set = std::env::vars_os().map(|(name, _)| name.to_string_lossy().into());
-    let warnings = variables::check(&command(), set)
+    let mut warnings = variables::check(&command(), set)
         .unwrap_or_else(|slip| clap::Error::raw(ErrorKind::UnknownArgument, slip + "\n").exit());
-    (matches.and_then(read).unwrap_or_else(|error| error.exit()), warnings)
+    warnings.extend(launch.warnings());
+    let mut command = matches.and_then(read).unwrap_or_else(|error| error.exit());
+    if let Command::Serve(up) = &mut command {
+        up.models.expected_quantization = launch.expected_quantization;
+    }
+    Invocation { command, warnings, variables: launch.variables }
 }
 
 fn read(matches: ArgMatches) -> Result<Command, clap::Error> {
