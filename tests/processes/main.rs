@@ -6,6 +6,7 @@ mod clients;
 mod commands;
 mod conversions;
 mod distill;
+mod endpoint_picker;
 mod etcd;
 mod etcd_access;
 mod failover;

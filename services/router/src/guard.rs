@@ -1,5 +1,5 @@
 //! Gives every call its id, and holds it to its origin and its key before its body is read. Only health
-//! probes need no key.
+//! probes need no key, and `/metrics/load` if it has been made public.
 
 use std::sync::Arc;
 use std::time::Instant;
@@ -33,6 +33,7 @@ pub struct Guard {
     pub protocol: Protocol,
     pub is_loopback: bool,
     pub access: Access,
+    pub public_load_metrics: bool,
     pub browsers: Browsers,
     pub service: Service,
 }
@@ -51,6 +52,8 @@ impl Guard {
         match (self.protocol, path.rsplit_once('/').unwrap_or_default()) {
             (Protocol::Http, ("", "health" | "live")) => None,
             (Protocol::Http, ("", "metrics")) => Some(Right::Read),
+            (Protocol::Http, ("/metrics", "load")) if self.public_load_metrics => None,
+            (Protocol::Http, ("/metrics", "load")) => Some(Right::Read),
             (Protocol::Grpc, ("/grpc.health.v1.Health", _)) => None,
             (Protocol::Grpc, ("/tandem.v1.Cluster", "Status" | "GetPolicy")) => Some(Right::Read),
             (Protocol::Grpc, ("/tandem.v1.Cluster", _)) => Some(Right::Govern),

@@ -3,6 +3,7 @@
 
 use std::collections::BTreeMap;
 
+use prometheus::core::Collector;
 use prometheus::{Histogram, HistogramOpts, HistogramVec, IntCounter, IntCounterVec, IntGauge};
 use prometheus::{IntGaugeVec, Opts};
 use tandem_domain::Targets;
@@ -10,6 +11,7 @@ use tandem_proto::v1::{NodeStatus, Role};
 use tandem_telemetry::{Sheet, Vitals};
 
 use crate::directory::Directory;
+use crate::kv_usage;
 
 pub const PROVIDER: &str = "tandem";
 
@@ -159,10 +161,22 @@ impl Meters {
         self.durations.with_label_values(&[operation, PROVIDER, model, error]).observe(seconds);
     }
 
+    /// Requests to any model that have no token yet.
+    pub fn total_waiting(&self) -> f64 {
+        sum_of_series(&self.waiting)
+    }
+
+    /// Requests to any model that have had a token.
+    pub fn total_running(&self) -> f64 {
+        sum_of_series(&self.running)
+    }
+
     /// Adds what the router knows of the cluster.
     pub fn describe(&self, directory: &Directory, sheet: &mut Sheet) {
+        let statuses = directory.statuses();
+        let kv_usages = kv_usage::by_model(&statuses);
         let mut models = BTreeMap::<String, Vec<NodeStatus>>::new();
-        for node in directory.statuses() {
+        for node in statuses {
             models.entry(node.model.clone()).or_default().push(node);
         }
         for (model, nodes) in &models {
@@ -179,17 +193,10 @@ impl Meters {
                     "Nodes that this router can use.",
                 );
             }
-            let pools = having(Role::Decode).filter_map(|node| node.target_kv);
-            let (used, all) = pools.fold((0, 0), |(used, all), pool| {
-                (used + pool.used, all + pool.used + pool.cached + pool.free)
-            });
+            let usage = kv_usages.get(model).copied().unwrap_or_default();
             let help = "The part of the decode nodes' KV that requests hold, from 0 to 1.";
-            sheet.add(
-                "vllm:kv_cache_usage_perc",
-                &[("model_name", model)],
-                used as f64 / all.max(1) as f64,
-                help,
-            );
+            sheet.add("vllm:kv_cache_usage_perc", &[("model_name", model)], usage.fraction(), help);
+            kv_usage::describe_cache_config(sheet, Some(model), usage.total_blocks);
         }
         let help = "1 if a decode node is there for some model.";
         sheet.add("tandem_router_ready", &[], f64::from(!directory.models().is_empty()), help);
@@ -200,4 +207,11 @@ impl Meters {
             target.into_iter().for_each(|target| sheet.add(name, &[], target, help));
         }
     }
+}
+
+fn sum_of_series(gauges: &IntGaugeVec) -> f64 {
+    let families = gauges.collect();
+    let series = families.iter().flat_map(|family| family.get_metric());
+    // `sum` of no floats is -0.
+    series.fold(0.0, |total, metric| total + metric.get_gauge().get_value())
 }

@@ -20,7 +20,7 @@ use crate::directory::Directory;
 use crate::follow::follow_all;
 use crate::guard::{Guard, Protocol};
 use crate::service::Service;
-use crate::{grpc, http};
+use crate::{grpc, http, load_metrics};
 
 /// How long a router that starts waits for the nodes that are listed.
 const FIRST_CONTACT: Duration = Duration::from_secs(10);
@@ -47,6 +47,8 @@ pub struct Fronts {
     pub access: Access,
     /// Which web pages may.
     pub browsers: Browsers,
+    /// Whether `/metrics/load` needs no key.
+    pub public_load_metrics: bool,
 }
 
 impl Fronts {
@@ -61,6 +63,7 @@ impl Fronts {
             certificate: None,
             access: Access::default(),
             browsers: Browsers::default(),
+            public_load_metrics: false,
         }
     }
 }
@@ -112,6 +115,7 @@ impl Router {
         let [http_tls, grpc_tls] = certificate.map_or([None, None], |c| c.acceptors().map(Some));
         let (grpc_routes, health_reports) = grpc::routes(service.clone(), placement.clone());
         let http_routes = http::routes(service.clone(), keep_alive);
+        let http_routes = http_routes.merge(load_metrics::routes(service.clone()));
         for (protocol, listeners, tls, routes) in [
             (Protocol::Http, fronts.http, http_tls, http_routes),
             (Protocol::Grpc, fronts.grpc, grpc_tls, grpc_routes),
@@ -121,6 +125,7 @@ impl Router {
                 protocol,
                 is_loopback: is_loopback(first),
                 access: access.clone(),
+                public_load_metrics: fronts.public_load_metrics,
                 browsers: browsers.clone(),
                 service: service.clone(),
             };

@@ -48,7 +48,11 @@ async fn bind_fronts(args: &args::Front) -> anyhow::Result<(Fronts, String)> {
     let (grpc, grpc_address) = bind_front(&args.grpc, "--grpc").await?;
     let (http, http_address) = bind_front(&args.http, "--http").await?;
     let ready = format!("Serving HTTP at {http_address} and gRPC at {grpc_address}");
-    Ok((Fronts { access, certificate, browsers, ..Fronts::new(grpc, http) }, ready))
+    let public_load_metrics = args.guard.public_load_metrics;
+    Ok((
+        Fronts { access, certificate, browsers, public_load_metrics, ..Fronts::new(grpc, http) },
+        ready,
+    ))
 }
 
 fn policy(args: &args::Front) -> RoutingPolicy {

@@ -51,6 +51,11 @@ impl Sheet {
     pub fn condemn(&mut self, fault: String) {
         self.fault = Some(fault);
     }
+
+    /// This sheet's samples alone, in Prometheus's text format.
+    pub fn into_text(self) -> String {
+        encode(self.families.into_values())
+    }
 }
 
 /// Copies share their figures.
@@ -88,11 +93,12 @@ impl Vitals {
 
     /// In Prometheus's text format.
     pub fn metrics(&self) -> String {
-        let families = self.sheet().families.into_values().chain(self.registry.gather());
-        TextEncoder
-            .encode_to_string(&Vec::from_iter(families))
-            .expect("each has a name and a sample")
+        encode(self.sheet().families.into_values().chain(self.registry.gather()))
     }
+}
+
+fn encode(families: impl Iterator<Item = MetricFamily>) -> String {
+    TextEncoder.encode_to_string(&Vec::from_iter(families)).expect("each has a name and a sample")
 }
 
 #[cfg(test)]

@@ -28,6 +28,9 @@ pub struct Guard {
     /// Serve beyond loopback with no API key, so that anybody on the network can use the models
     #[arg(long)]
     pub insecure: bool,
+    /// Serve /metrics/load with no key, for a gateway's endpoint picker; it shows only queue lengths and KV cache use
+    #[arg(long)]
+    pub public_load_metrics: bool,
     /// Web pages that may call, such as https://chat.example.com, or * for all; separated by commas
     #[arg(long, value_name = "ORIGINS", value_delimiter = ',', value_parser = browsers::origin)]
     allowed_origin: Vec<String>,
