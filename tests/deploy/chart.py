@@ -33,6 +33,21 @@ def values_flags(example: str | None) -> list[str]:
     ]
 
 
+def merged(*layers: Json) -> Json:
+    """As Helm merges values: maps key by key, and otherwise the last wins."""
+    result: Json = {}
+    for layer in layers:
+        for key, value in layer.items():
+            is_map = isinstance(value, dict)
+            result[key] = merged(result.get(key, {}), value) if is_map else value
+    return result
+
+
+def platform_values(*changes: Json) -> Json:
+    text = (ROOT / "tests/deploy/platform-values.yaml").read_text()
+    return merged(yaml.safe_load(text), *changes)
+
+
 def objects(manifest: str) -> list[Json]:
     return [each for each in yaml.safe_load_all(manifest) if each]
 

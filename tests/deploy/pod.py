@@ -69,6 +69,8 @@ class Pod:
             "spec.nodeName": MACHINE,
         }
         variables: dict[str, str] = {}
+        for secret in self.container.get("envFrom", []):
+            variables |= self.machine.secret(secret["secretRef"]["name"])
         for variable in self.container.get("env", []):
             match variable:
                 case {"value": value}:

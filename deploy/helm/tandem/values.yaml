@@ -5,8 +5,35 @@ image:
   repository: tandem
   # Empty for the chart's appVersion, with -cuda after it if any pod has a GPU.
   tag: ""
+  # As sha256:HEX. It alone then decides what runs, so with GPUs give that of the CUDA image.
+  digest: ""
   pullPolicy: IfNotPresent
   pullSecrets: []
+
+# For every object. Pods get the labels too. Labels that the chart selects by are refused.
+commonLabels: {}
+commonAnnotations: {}
+
+# For every pod. `router`, `nodes`, a pool, `etcd` and `loadtest` have the same four keys, which are merged over these.
+podLabels: {}
+podAnnotations: {}
+# Merged over the chart's, which meet the restricted Pod Security level: user, group and fsGroup 65532,
+# the runtime's seccomp profile, a read-only root and no capabilities.
+podSecurityContext: {}
+securityContext: {}
+# Leaves out 65532, for a platform such as OpenShift that assigns the user. It has to assign an fsGroup too,
+# since pods read their Secrets through that group.
+platformAssignsIds: false
+
+# For every pod whose own serviceAccountName is empty. Tandem never calls the Kubernetes API, and needs no role.
+serviceAccount:
+  create: false
+  # Empty for the release's name with `create`, and otherwise for the namespace's default account.
+  name: ""
+  labels: {}
+  annotations: {}
+  # Mounts the account's API token in every pod.
+  automountToken: false
 
 # What to serve, by a short name that goes into the names of its pods. With none, it is Tandem's default pair.
 models: {}
@@ -23,7 +50,8 @@ models: {}
 #    decode: {replicas: 4}
 
 # Runs one model as `tandem up` in pods that `nodes` describes, with no etcd and no other pods. Of `router`
-# it takes disaggregate, the targets, allowedOrigins, drainDelaySeconds, extraArgs and env.
+# it takes disaggregate, the targets, allowedOrigins, drainDelaySeconds, extraArgs, env, envFrom,
+# extraVolumes and extraVolumeMounts.
 single:
   enabled: false
   prefill: 1
@@ -45,7 +73,15 @@ router:
     limits: {memory: 4Gi}
   extraArgs: []
   env: []
+  # These three are as in a pod's spec. Flags and variables that the chart sets win over envFrom.
+  envFrom: []
+  extraVolumes: []
+  extraVolumeMounts: []
+  podLabels: {}
   podAnnotations: {}
+  podSecurityContext: {}
+  securityContext: {}
+  serviceAccountName: ""
   nodeSelector: {}
   tolerations: []
   affinity: {}
@@ -56,6 +92,54 @@ service:
   ipFamilyPolicy: ""
   httpPort: 8000
   grpcPort: 50051
+  labels: {}
+  annotations: {}
+
+# Publishes the HTTP API. Like httpRoute and inferencePool, it needs keys and networkPolicy.gateways.
+ingress:
+  enabled: false
+  className: ""
+  # At least one, such as llm.example.com.
+  hosts: []
+  # Prefixes. Add /tokenize and /detokenize if clients use them. With /, anybody can read the probes.
+  paths: [/v1]
+  # The certificate for the hosts.
+  tlsSecret: ""
+  labels: {}
+  # Merged over the chart's for ingress-nginx: an hour's read timeout, bodies of 16 MiB, no buffering, and HTTPS
+  # to the routers with tls.front. Give any other controller the same through its own settings.
+  annotations: {}
+
+# Publishes the HTTP API through a Gateway. Needs the Gateway API.
+httpRoute:
+  enabled: false
+  # At least one, such as {name: public, namespace: gateways, sectionName: https}.
+  parentRefs: []
+  # With none, the route answers for every host of its listeners.
+  hostnames: []
+  # As ingress.paths.
+  paths: [/v1]
+  # For a whole response, streamed or not. Empty for the gateway's own, which may be as short as 15s.
+  timeout: 1h
+  # With tls.front: a ConfigMap with the routers' ca.crt, for a BackendTLSPolicy. Needs Gateway API 1.4.
+  backendCaConfigMap: ""
+  labels: {}
+  annotations: {}
+
+# An InferencePool of the routers or the single pods, to which httpRoute then sends completions. The pods serve
+# /metrics/load with no key. Needs the Gateway API Inference Extension, and does not go with tls.front.
+# You install the endpoint picker, and set the path of its metrics-data-source to /metrics/load.
+inferencePool:
+  enabled: false
+  # A pool in this namespace that the picker's own chart makes, as llm-d's does. The keys below then do not apply.
+  existingPool: ""
+  endpointPicker:
+    # In this namespace.
+    service: ""
+    port: 9002
+    # Any pod of the pool can serve any request, so by default requests go on while the picker is down.
+    failureMode: FailOpen
+  labels: {}
   annotations: {}
 
 # For every prefill and decode pool, unless its model says otherwise.
@@ -96,7 +180,15 @@ nodes:
   runtimeClassName: ""
   extraArgs: []
   env: []
+  envFrom: []
+  extraVolumes: []
+  # A mount at /tmp, at /dev/shm, or at a /cache with no claim takes the place of the chart's emptyDir.
+  extraVolumeMounts: []
+  podLabels: {}
   podAnnotations: {}
+  podSecurityContext: {}
+  securityContext: {}
+  serviceAccountName: ""
   nodeSelector: {}
   tolerations: []
   affinity: {}
@@ -120,6 +212,8 @@ hub:
 auth:
   # Without keys, whoever reaches the Service may use the models and change policy.
   enabled: true
+  # Allows ingress, httpRoute and inferencePool without keys. Only for a gateway that authenticates every request.
+  byGateway: false
   # One API key and one admin key are made at the first install. These are added, as KEY or "KEY priority=-1".
   apiKeys: []
   adminKeys: []
@@ -143,12 +237,21 @@ etcd:
   externalSecret: ""
   # With `username` and `password`, if it has authentication enabled.
   userSecret: ""
+  # May end in @sha256:HEX.
   image: quay.io/coreos/etcd:v3.5.21
   size: 1Gi
   storageClass: ""
   resources:
     requests: {cpu: 50m, memory: 128Mi}
     limits: {memory: 512Mi}
+  envFrom: []
+  extraVolumes: []
+  extraVolumeMounts: []
+  podLabels: {}
+  podAnnotations: {}
+  podSecurityContext: {}
+  securityContext: {}
+  serviceAccountName: ""
   nodeSelector: {}
   tolerations: []
 
@@ -157,6 +260,12 @@ networkPolicy:
   # Who may reach the fronts, as NetworkPolicy peers. By default, the pods of this namespace.
   clients:
     - podSelector: {}
+  # The pods of the ingress controller or gateway, which may reach the HTTP front.
+  gateways: []
+  #  - namespaceSelector:
+  #      matchLabels: {kubernetes.io/metadata.name: ingress-nginx}
+  # The endpoint picker's pods, likewise. Needed only if `clients` no longer has the whole namespace.
+  endpointPickers: []
   # Who may reach /metrics. On a router that is the HTTP front's port.
   monitoring:
     - namespaceSelector:
@@ -190,3 +299,11 @@ loadtest:
   resources:
     requests: {cpu: 250m, memory: 256Mi}
     limits: {memory: 2Gi}
+  envFrom: []
+  extraVolumes: []
+  extraVolumeMounts: []
+  podLabels: {}
+  podAnnotations: {}
+  podSecurityContext: {}
+  securityContext: {}
+  serviceAccountName: ""

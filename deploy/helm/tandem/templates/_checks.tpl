@@ -8,6 +8,17 @@
 {{- if and (or $v.auth.apiKeys $v.auth.adminKeys) (or $v.auth.existingSecret (not $v.auth.enabled)) }}
 {{- fail "auth.apiKeys and auth.adminKeys would be ignored; they need auth.enabled and no auth.existingSecret" }}
 {{- end }}
+{{- if and $v.image.digest (contains "@" (print $v.image.repository $v.image.tag)) }}
+{{- fail "image.digest is set, but image.repository or image.tag has a digest too; keep one" }}
+{{- end }}
+{{- include "tandem.checkLabels" (list "commonLabels" $v.commonLabels) }}
+{{- include "tandem.checkLabels" (list "podLabels" $v.podLabels) }}
+{{- range $key := list "service" "serviceAccount" "ingress" "httpRoute" "inferencePool" }}
+{{- include "tandem.checkLabels" (list (print $key ".labels") (get $v $key | default dict).labels) }}
+{{- end }}
+{{- with $v.serviceAccount }}
+{{- if and (or .annotations .labels) (not .create) }}{{ fail "serviceAccount.annotations and serviceAccount.labels would be ignored; they need serviceAccount.create" }}{{ end }}
+{{- end }}
 {{- if $v.single.enabled }}
 {{- if gt (len $v.models) 1 }}{{ fail "single.enabled serves one model, but models has more" }}{{ end }}
 {{- if $v.nodes.autoscaling.enabled }}{{ fail "nodes.autoscaling is for pools, and single.enabled has none" }}{{ end }}
@@ -46,4 +57,42 @@
 {{- if and (eq (index . 1) "decode") (not $pool.replicas) }}{{ fail (printf "%s.replicas or nodes.replicas is 0, but a model needs a decode node" $key) }}{{ end }}
 {{- if and $pool.rdma.enabled (ne $pool.transport "auto") }}{{ fail (printf "%s: rdma.enabled chooses the transport, so leave transport at auto" $key) }}{{ end }}
 {{- if and (eq $pool.transport "nccl") (not $pool.gpus) }}{{ fail (printf "%s: transport nccl needs gpus" $key) }}{{ end }}
+{{- end }}
+
+{{/* Takes a key, and the user's labels under it. */}}
+{{- define "tandem.checkLabels" -}}
+{{- $key := first . }}
+{{- $labels := last . | default dict }}
+{{- range list "app.kubernetes.io/name" "app.kubernetes.io/instance" "app.kubernetes.io/component" "app.kubernetes.io/managed-by" "tandem/model" }}
+{{- if hasKey $labels . }}{{ fail (printf "%s has the label %s, by which the chart or Helm finds its objects; remove it" $key .) }}{{ end }}
+{{- end }}
+{{- end }}
+
+{{/* Takes a dict of root, own (a workload's values) and key. */}}
+{{- define "tandem.checkPod" -}}
+{{- include "tandem.checkLabels" (list (print .key ": podLabels") .own.podLabels) }}
+{{- $pod := (include "tandem.podSecurity" (list .root .own) | fromYaml).securityContext }}
+{{- $container := (include "tandem.containerSecurity" (list .root .own) | fromYaml).securityContext }}
+{{- $user := mergeOverwrite $pod $container }}
+{{- /* The API server would take this pod, and the kubelet never start it. */}}
+{{- if and $user.runAsNonRoot (eq (toString $user.runAsUser) "0") }}
+{{- fail (printf "%s: podSecurityContext or securityContext has runAsUser 0, which needs runAsNonRoot: false" .key) }}
+{{- end }}
+{{- end }}
+
+{{/* Takes a dict of key, the user's volumes and mounts, and the paths of the chart's mounts, whose last parts name their volumes. */}}
+{{- define "tandem.checkVolumes" -}}
+{{- $key := .key }}
+{{- $paths := .paths }}
+{{- $names := list }}
+{{- range $paths }}{{ $names = append $names (base .) }}{{ end }}
+{{- range .volumes }}
+{{- if has .name $names }}{{ fail (printf "%s: extraVolumes has the name %s, which another volume of the pod has; rename it" $key .name) }}{{ end }}
+{{- $names = append $names .name }}
+{{- end }}
+{{- range .mounts }}
+{{- if not (has .name $names) }}{{ fail (printf "%s: extraVolumeMounts names the volume %s, which is not in extraVolumes" $key .name) }}{{ end }}
+{{- if has (clean .mountPath) $paths }}{{ fail (printf "%s: extraVolumeMounts has the path %s, where the pod has another volume" $key .mountPath) }}{{ end }}
+{{- $paths = append $paths (clean .mountPath) }}
+{{- end }}
 {{- end }}

@@ -6,34 +6,6 @@
 {{- $name }}
 {{- end }}
 
-{{- define "tandem.selector" -}}
-app.kubernetes.io/name: tandem
-app.kubernetes.io/instance: {{ .Release.Name | quote }}
-{{- end }}
-
-{{- define "tandem.labels" -}}
-{{ include "tandem.selector" . }}
-app.kubernetes.io/version: {{ .Chart.AppVersion | quote }}
-app.kubernetes.io/managed-by: {{ .Release.Service }}
-{{- end }}
-
-{{/* Takes the root, and what follows the release in the name. */}}
-{{- define "tandem.metadata" -}}
-{{- $root := first . -}}
-name: {{ prepend (rest .) (include "tandem.name" $root) | join "-" }}
-namespace: {{ $root.Release.Namespace | quote }}
-labels:
-  {{- include "tandem.labels" $root | nindent 2 }}
-{{- end }}
-
-{{/* Takes the root, and the components to select. */}}
-{{- define "tandem.components" -}}
-matchLabels:
-  {{- include "tandem.selector" (first .) | nindent 2 }}
-matchExpressions:
-  - {key: app.kubernetes.io/component, operator: In, values: {{ toJson (rest .) }}}
-{{- end }}
-
 {{- define "tandem.keysSecret" -}}
 {{ .Values.auth.existingSecret | default (print (include "tandem.name" .) "-keys") }}
 {{- end }}
@@ -71,8 +43,14 @@ matchExpressions:
 {{/* All pods use one image. */}}
 {{- define "tandem.image" -}}
 {{- $gpus := .Values.nodes.gpus }}
-{{- range .Values.models }}{{ $gpus = or $gpus (.prefill).gpus (.decode).gpus }}{{ end -}}
-image: {{ print .Values.image.repository ":" (.Values.image.tag | default (print .Chart.AppVersion (ternary "" "-cuda" (empty $gpus)))) | quote }}
+{{- range .Values.models }}{{ $gpus = or $gpus (.prefill).gpus (.decode).gpus }}{{ end }}
+{{- $image := .Values.image }}
+{{- $tag := $image.tag }}
+{{- if not (or $tag $image.digest) }}{{ $tag = print .Chart.AppVersion (ternary "" "-cuda" (empty $gpus)) }}{{ end }}
+{{- $reference := $image.repository }}
+{{- with $tag }}{{ $reference = print $reference ":" . }}{{ end }}
+{{- with $image.digest }}{{ $reference = print $reference "@" . }}{{ end -}}
+image: {{ quote $reference }}
 imagePullPolicy: {{ .Values.image.pullPolicy }}
 {{- end }}
 

@@ -1,16 +1,9 @@
-{{/* What every pod has. Takes the root, and the values with its scheduling. */}}
+{{/* What every pod has. Takes the root, and the workload's values. */}}
 {{- define "tandem.podBase" -}}
 {{- $root := first . }}{{ $own := last . -}}
-automountServiceAccountToken: false
+{{ include "tandem.podSecurity" . }}
 # A Service named tandem would set TANDEM_PORT and the like.
 enableServiceLinks: false
-securityContext:
-  runAsNonRoot: true
-  runAsUser: 65532
-  runAsGroup: 65532
-  fsGroup: 65532
-  fsGroupChangePolicy: OnRootMismatch
-  seccompProfile: {type: RuntimeDefault}
 {{- with $root.Values.image.pullSecrets }}
 imagePullSecrets:
   {{- range . }}
@@ -24,16 +17,21 @@ imagePullSecrets:
 {{- end }}
 {{- end }}
 
-{{/* Takes the capabilities to keep. */}}
-{{- define "tandem.confinement" -}}
-securityContext:
-  allowPrivilegeEscalation: false
-  readOnlyRootFilesystem: true
-  capabilities:
-    drop: [ALL]
-    {{- with . }}
-    add: {{ toJson . }}
-    {{- end }}
+{{/* As JSON: one of a server's lists, such as envFrom. Takes the dict of "tandem.workload", and the list's key. */}}
+{{- define "tandem.serverList" -}}
+{{- $server := first . }}
+{{- $key := last . }}
+{{- $ofRouter := ternary (get $server.root.Values.router $key) list $server.hasFront }}
+{{- $ofNodes := ternary (get $server.own $key) list $server.hasModel }}
+{{- /* A single pod takes both lists, which may have an entry in common. */}}
+{{- concat ($ofRouter | default list) ($ofNodes | default list) | uniq | toJson }}
+{{- end }}
+
+{{/* Takes a list, which may be missing. */}}
+{{- define "tandem.items" -}}
+{{- range . }}
+- {{ toJson . }}
+{{- end }}
 {{- end }}
 
 {{/* Takes a pod's labels. */}}
@@ -61,6 +59,9 @@ topologySpreadConstraints:
 - --admin-key-file=/etc/tandem/keys/admin-keys
 {{- else }}
 - --insecure
+{{- end }}
+{{- if ($v.inferencePool).enabled }}
+- --public-load-metrics
 {{- end }}
 {{- if $v.tls.front.existingSecret }}
 - --tls-cert=/etc/tandem/front/tls.crt

@@ -1,7 +1,7 @@
 {{/*
 A Deployment of servers, with its disruption budget and autoscaler. It takes a dict of:
   root, component       router, prefill, decode or single
-  own                   the values of `router`, or those of its pool
+  own, key              the values of `router` or those of its pool, and their key for errors
   model, modelName      unless it is a router
 */}}
 {{- define "tandem.workload" -}}
@@ -13,8 +13,16 @@ A Deployment of servers, with its disruption budget and autoscaler. It takes a d
 {{- $selector := print (include "tandem.selector" $root) "\napp.kubernetes.io/component: " .component }}
 {{- if not .hasFront }}{{ $selector = print $selector "\ntandem/model: " (quote .modelName) }}{{ end }}
 {{- $volumes := include "tandem.volumes" . | fromJson }}
+{{- $extraVolumes := include "tandem.serverList" (list . "extraVolumes") | fromJsonArray }}
+{{- $extraMounts := include "tandem.serverList" (list . "extraVolumeMounts") | fromJsonArray }}
+{{- /* A user's mount takes the place of an emptyDir at the same path. */}}
+{{- range $extraMounts }}
+{{- if hasKey (get $volumes (clean .mountPath) | default dict) "emptyDir" }}{{ $_ = unset $volumes (clean .mountPath) }}{{ end }}
+{{- end }}
+{{- include "tandem.checkVolumes" (dict "key" .key "paths" (keys $volumes) "volumes" $extraVolumes "mounts" $extraMounts) }}
+{{- include "tandem.checkPod" (dict "root" $root "key" .key "own" $own) }}
 {{- $resources := deepCopy $own.resources }}
-{{- $annotations := deepCopy $own.podAnnotations }}
+{{- $annotations := dict }}
 {{- $hasRdma := (($own.rdma).enabled) | default false }}
 {{- if $own.gpus }}{{ $_ = merge $resources (dict "limits" (dict $own.gpuResource (int $own.gpus))) }}{{ end }}
 {{- if $hasRdma }}
@@ -44,11 +52,7 @@ spec:
       {{- $selector | nindent 6 }}
   template:
     metadata:
-      labels:
-        {{- $selector | nindent 8 }}
-      {{- with $annotations }}
-      annotations: {{ toJson . }}
-      {{- end }}
+      {{- include "tandem.podMetadata" (dict "root" $root "own" $own "selector" $selector "annotations" $annotations) | nindent 6 }}
     spec:
       {{- include "tandem.podBase" (list $root $own) | nindent 6 }}
       {{- include "tandem.spread" $selector | nindent 6 }}
@@ -62,6 +66,9 @@ spec:
             {{- include "tandem.args" . | trim | nindent 12 }}
           env:
             {{- include "tandem.env" . | trim | nindent 12 }}
+          {{- with include "tandem.serverList" (list . "envFrom") | fromJsonArray }}
+          envFrom: {{ toJson . }}
+          {{- end }}
           ports:
             - {name: http, containerPort: 8000}
             - {{ ternary "{name: grpc, containerPort: 50051}" "{name: node, containerPort: 7000}" .hasFront }}
@@ -82,15 +89,17 @@ spec:
             # What hangs cannot drain.
             terminationGracePeriodSeconds: 5
           resources: {{ toJson $resources }}
-          {{- include "tandem.confinement" (ternary (list "IPC_LOCK") list $hasRdma) | nindent 10 }}
+          {{- include "tandem.containerSecurity" (list $root $own) | nindent 10 }}
           volumeMounts:
             {{- range $path, $_ := $volumes }}
             - {name: {{ base $path }}, mountPath: {{ $path }}}
             {{- end }}
+            {{- include "tandem.items" $extraMounts | nindent 12 }}
       volumes:
         {{- range $path, $source := $volumes }}
         - {{ set $source "name" (base $path) | toJson }}
         {{- end }}
+        {{- include "tandem.items" $extraVolumes | nindent 8 }}
 ---
 apiVersion: policy/v1
 kind: PodDisruptionBudget

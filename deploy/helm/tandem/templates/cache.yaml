@@ -3,9 +3,7 @@
 apiVersion: v1
 kind: PersistentVolumeClaim
 metadata:
-  {{- include "tandem.metadata" (list $ "cache") | nindent 2 }}
-  annotations:
-    helm.sh/resource-policy: keep
+  {{- include "tandem.metadataWith" (list (list $ "cache") (dict "annotations" (dict "helm.sh/resource-policy" "keep"))) | nindent 2 }}
 spec:
   accessModes: [{{ .accessMode }}]
   {{- with .storageClass }}

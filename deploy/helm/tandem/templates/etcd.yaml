@@ -3,6 +3,10 @@
 {{- $scheme := include "tandem.scheme" . }}
 {{- $domain := include "tandem.etcdDomain" . }}
 {{- $selector := print (include "tandem.selector" .) "\napp.kubernetes.io/component: etcd" }}
+{{- $own := .Values.etcd }}
+{{- $paths := ternary (list "/data" "/etc/tandem/cluster") (list "/data") .Values.tls.cluster.enabled }}
+{{- include "tandem.checkVolumes" (dict "key" "etcd" "paths" $paths "volumes" $own.extraVolumes "mounts" $own.extraVolumeMounts) }}
+{{- include "tandem.checkPod" (dict "root" . "key" "etcd" "own" $own) }}
 apiVersion: v1
 kind: Service
 metadata:
@@ -31,10 +35,9 @@ spec:
       {{- $selector | nindent 6 }}
   template:
     metadata:
-      labels:
-        {{- $selector | nindent 8 }}
+      {{- include "tandem.podMetadata" (dict "root" . "own" $own "selector" $selector) | nindent 6 }}
     spec:
-      {{- include "tandem.podBase" (list . .Values.etcd) | nindent 6 }}
+      {{- include "tandem.podBase" (list . $own) | nindent 6 }}
       {{- include "tandem.spread" $selector | nindent 6 }}
       containers:
         - name: etcd
@@ -64,6 +67,9 @@ spec:
             {{- end }}
           env:
             - {name: POD_NAME, valueFrom: {fieldRef: {fieldPath: metadata.name}}}
+          {{- with $own.envFrom }}
+          envFrom: {{ toJson . }}
+          {{- end }}
           ports:
             - {name: client, containerPort: 2379}
             - {name: peer, containerPort: 2380}
@@ -82,15 +88,22 @@ spec:
             timeoutSeconds: 5
             failureThreshold: 6
           resources: {{ toJson .Values.etcd.resources }}
-          {{- include "tandem.confinement" list | nindent 10 }}
+          {{- include "tandem.containerSecurity" (list . $own) | nindent 10 }}
           volumeMounts:
             - {name: data, mountPath: /data}
-      {{- if .Values.tls.cluster.enabled }}
+            {{- if .Values.tls.cluster.enabled }}
             - {name: cluster, mountPath: /etc/tandem/cluster}
+            {{- end }}
+            {{- include "tandem.items" $own.extraVolumeMounts | nindent 12 }}
+      {{- if or .Values.tls.cluster.enabled $own.extraVolumes }}
       volumes:
+        {{- if .Values.tls.cluster.enabled }}
         - name: cluster
           secret: {secretName: {{ include "tandem.clusterSecret" . | quote }}, defaultMode: 288}
+        {{- end }}
+        {{- include "tandem.items" $own.extraVolumes | nindent 8 }}
       {{- end }}
+  # No upgrade may change these, so they take no labels or annotations.
   volumeClaimTemplates:
     - metadata:
         name: data

@@ -1,5 +1,10 @@
 {{- $v := .Values }}
 {{- if $v.loadtest.enabled }}
+{{- $own := $v.loadtest }}
+{{- $selector := print (include "tandem.selector" .) "\napp.kubernetes.io/component: loadtest" }}
+{{- $paths := ternary (list "/results") (list "/results" "/etc/tandem/front") (empty $v.tls.front.existingSecret) }}
+{{- include "tandem.checkVolumes" (dict "key" "loadtest" "paths" $paths "volumes" $own.extraVolumes "mounts" $own.extraVolumeMounts) }}
+{{- include "tandem.checkPod" (dict "root" . "key" "loadtest" "own" $own) }}
 apiVersion: batch/v1
 kind: Job
 metadata:
@@ -13,11 +18,9 @@ spec:
         onExitCodes: {operator: In, values: [2, 3]}
   template:
     metadata:
-      labels:
-        {{- include "tandem.selector" . | nindent 8 }}
-        app.kubernetes.io/component: loadtest
+      {{- include "tandem.podMetadata" (dict "root" . "own" $own "selector" $selector) | nindent 6 }}
     spec:
-      {{- include "tandem.podBase" (list . dict) | nindent 6 }}
+      {{- include "tandem.podBase" (list . $own) | nindent 6 }}
       restartPolicy: Never
       containers:
         - name: loadtest
@@ -43,14 +46,18 @@ spec:
               valueFrom:
                 secretKeyRef: {name: {{ include "tandem.keysSecret" . | quote }}, key: client-key}
           {{- end }}
+          {{- with $own.envFrom }}
+          envFrom: {{ toJson . }}
+          {{- end }}
           workingDir: /results
           resources: {{ toJson $v.loadtest.resources }}
-          {{- include "tandem.confinement" list | nindent 10 }}
+          {{- include "tandem.containerSecurity" (list . $own) | nindent 10 }}
           volumeMounts:
             - {name: results, mountPath: /results}
             {{- if $v.tls.front.existingSecret }}
             - {name: front, mountPath: /etc/tandem/front}
             {{- end }}
+            {{- include "tandem.items" $own.extraVolumeMounts | nindent 12 }}
       volumes:
         - name: results
           {{- if $v.loadtest.existingClaim }}
@@ -62,4 +69,5 @@ spec:
         - name: front
           secret: {secretName: {{ quote . }}, items: [{key: ca.crt, path: ca.crt}]}
         {{- end }}
+        {{- include "tandem.items" $own.extraVolumes | nindent 8 }}
 {{- end }}

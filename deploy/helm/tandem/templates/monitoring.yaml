@@ -6,7 +6,7 @@
 apiVersion: monitoring.coreos.com/v1
 kind: PodMonitor
 metadata:
-  {{- merge (include "tandem.metadata" (list $ (ternary "front" "nodes" $isFront)) | fromYaml) (dict "labels" $v.monitoring.labels) | toYaml | nindent 2 }}
+  {{- include "tandem.metadataWith" (list (list $ (ternary "front" "nodes" $isFront)) $v.monitoring) | nindent 2 }}
 spec:
   selector:
     {{- include "tandem.components" (ternary (list $ "router" "single") (list $ "prefill" "decode") $isFront) | nindent 4 }}
@@ -35,7 +35,7 @@ spec:
 apiVersion: monitoring.coreos.com/v1
 kind: PrometheusRule
 metadata:
-  {{- merge (include "tandem.metadata" (list .) | fromYaml) (dict "labels" $v.monitoring.labels) | toYaml | nindent 2 }}
+  {{- include "tandem.metadataWith" (list (list .) $v.monitoring) | nindent 2 }}
 spec:
   {{- .Files.Get "files/alerts.yaml" | nindent 2 }}
 {{- end }}
@@ -45,8 +45,7 @@ spec:
 apiVersion: v1
 kind: ConfigMap
 metadata:
-  {{- include "tandem.metadata" (list . "dashboard") | nindent 2 }}
-    grafana_dashboard: "1"
+  {{- include "tandem.metadataWith" (list (list . "dashboard") (dict "labels" (dict "grafana_dashboard" "1"))) | nindent 2 }}
 data:
   tandem.json: {{ .Files.Get "files/dashboard.json" | toJson }}
 {{- end }}

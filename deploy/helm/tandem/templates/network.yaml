@@ -24,6 +24,10 @@ spec:
         {{- range $.Values.networkPolicy.clients }}
         - {{ toJson . }}
         {{- end }}
+    {{- with concat ($.Values.networkPolicy.gateways | default list) ($.Values.networkPolicy.endpointPickers | default list) }}
+    - ports: [{port: 8000}]
+      from: {{ toJson . }}
+    {{- end }}
     {{- else if eq $name "nodes" }}
     # On any port, since NCCL chooses its own.
     - from:
