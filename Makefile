@@ -15,7 +15,7 @@ SMOLLM3 = HuggingFaceTB/SmolLM3-3B
 PREVIOUS = 4ad24a9
 PYTHON = scripts tests/fixtures tests/clients tests/deploy tests/gpu_kit docs/examples services/doctor/src/kit
 
-.PHONY: run build dist gpu-kit test lint test-full test-models test-upgrade test-gpu-kit test-deploy test-rdma test-arm bench bench-schemas soak
+.PHONY: run build dist gpu-kit test lint test-full test-models test-agents test-upgrade test-gpu-kit test-deploy test-rdma test-arm bench bench-schemas soak
 
 # Streams one answer through a router, a prefill node and a decode node.
 run: build
@@ -48,12 +48,12 @@ lint:
 	env ruff format --no-cache --check $(PYTHON)
 	env mypy --strict --ignore-missing-imports --cache-dir .tools/mypy-cache --exclude '/(test_|conftest)' $(filter-out tests/gpu_kit,$(PYTHON))
 
-# Also runs the GPU kit, the chart, RDMA, Arm, real sizes on the emulated GPU and the long trials of faults, checks that transformers,
+# Also runs coding agents, the GPU kit, the chart, RDMA, Arm, real sizes on the emulated GPU and the long trials of faults, checks that transformers,
 # the quantizers and speculators, as they are today, still give the committed fixtures, has lm-evaluation-harness score
 # both transformers and Tandem, generates with real quantized conversions, and has speculators run a distilled draft.
-test-full: test test-models test-upgrade test-gpu-kit test-deploy test-rdma test-arm
+test-full: test test-models test-agents test-upgrade test-gpu-kit test-deploy test-rdma test-arm
 	$(CARGO) test --workspace $(FLAGS) --test cuda -- --ignored --show-output
-	$(CARGO) test --workspace $(FLAGS) --test faults --test processes -- --ignored --show-output --skip conversions --skip speculators --skip upgrade
+	$(CARGO) test --workspace $(FLAGS) --test faults --test processes -- --ignored --show-output --skip conversions --skip speculators --skip upgrade --skip agents --skip sdks
 	@scripts/tools.sh lm-eval quantizers speculators llama
 	env torch-python tests/fixtures/make_fixtures.py --check
 	env torch-python tests/fixtures/make_families.py --check
@@ -78,6 +78,14 @@ test-models: build
 	env torch-python tests/clients/logprobs_agree.py $(RELEASE_BINARY) $(SMOLLM3)
 	env torch-python tests/clients/lm_eval_agrees.py $(RELEASE_BINARY) --model $(GRANITE)
 	env torch-python tests/clients/lm_eval_agrees.py $(RELEASE_BINARY) --model $(SMOLLM3) --hard
+
+# Runs the SDKs on a real model, and Codex and opencode on it and on a scripted one. It needs root, for a namespace that holds only
+# the cluster. The answers before that fetch the models, since it has no way out.
+test-agents:
+	@scripts/tools.sh protoc bindgen clients agents pods
+	$(CARGO) test --workspace $(FLAGS) --test processes --no-run
+	for model in HuggingFaceTB/SmolLM2-135M-Instruct $(GRANITE); do $(DEBUG_BINARY) generate --model $$model --max-tokens 1 Hello || exit; done
+	unshare --net sh -c 'ip link set lo up && $(CARGO) test --offline --workspace $(FLAGS) --test processes -- --ignored --show-output --test-threads 1 agents:: sdks::'
 
 # Builds the latest release from the history, and rolls a cluster from it to this tree under load.
 test-upgrade:

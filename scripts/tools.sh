@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
 # Makes the named tools available: protoc, etcd, rust-lints, python-lints, cuda, bindgen, guest,
-# clients, grpcurl, torch, lm-eval, quantizers, speculators, llama, arm, promtool, kubernetes, pods.
+# clients, agents, grpcurl, torch, lm-eval, quantizers, speculators, llama, arm, promtool, kubernetes, pods.
 #
 # A tool on PATH is used as it is. A missing one is unpacked under .tools/, which needs no root
 # and starts no service. The Makefile puts .tools/bin on PATH.
@@ -138,9 +138,20 @@ get_guest() {
 
 # The clients that drive a cluster in the tests.
 get_clients() {
-  [ -x "$tools/bin/clients-python" ] && return
-  pip_install "$tools/clients" 'openai~=3.76' 'jsonschema~=4.26' 'grpcio-reflection~=1.86' pytest
+  [ -x "$tools/bin/clients-python" ] && [ -d "$tools/clients/pydantic_ai" ] && return
+  rm -rf "$tools/clients"
+  pip_install "$tools/clients" 'openai~=3.76' 'anthropic~=2.25' 'openai-agents~=0.30.0' \
+    'pydantic-ai-slim[openai,anthropic]~=2.85' 'jsonschema~=4.26' 'grpcio-reflection~=1.86' pytest
   launcher clients-python 'env PYTHONPATH="$tools/clients" PYTHONDONTWRITEBYTECODE=1 python3'
+}
+
+# Two coding agents, with Node.js beside them for a PATH that has nothing else.
+get_agents() {
+  [ -x "$tools/agents/bin/node" ] && return
+  have npm || fail "The agents' tests need Node.js and npm."
+  npm install --global --prefix "$tools/agents" --no-audit --no-fund --allow-scripts=opencode-ai \
+    @openai/codex@0.177.4 opencode-ai@1.19.5
+  ln -s "$(node -p process.execPath)" "$tools/agents/bin/node"
 }
 
 get_grpcurl() {

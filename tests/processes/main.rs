@@ -1,5 +1,6 @@
 //! Tests of the `tandem` binary, as separate processes.
 
+mod agents;
 mod bad_input;
 mod claims;
 mod clients;
@@ -16,6 +17,7 @@ mod hub_faults;
 mod listening;
 mod loadtest;
 mod model_report;
+mod sdks;
 mod security;
 mod telemetry;
 mod upgrade;

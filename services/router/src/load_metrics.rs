@@ -3,20 +3,13 @@
 //! The picker takes only the first series of a name, so each gauge here covers all models. The picker
 //! sends no key, so the page may be public, and must name no model, node or release.
 
-use axum::http::header::CONTENT_TYPE;
-use axum::routing::get;
 use tandem_proto::v1::NodeStatus;
-use tandem_telemetry::{METRICS_TYPE, Sheet};
+use tandem_telemetry::Sheet;
 
 use crate::kv_usage::{self, KvUsage};
 use crate::service::Service;
 
-pub fn routes(service: Service) -> axum::Router {
-    let page = async move || ([(CONTENT_TYPE, METRICS_TYPE)], describe(&service).into_text());
-    axum::Router::new().route("/metrics/load", get(page))
-}
-
-fn describe(service: &Service) -> Sheet {
+pub fn describe(service: &Service) -> Sheet {
     let mut sheet = Sheet::default();
     let help = "This router's requests that have no token yet.";
     sheet.add("vllm:num_requests_waiting", &[], service.meters.total_waiting(), help);

@@ -20,7 +20,7 @@ use crate::directory::Directory;
 use crate::follow::follow_all;
 use crate::guard::{Guard, Protocol};
 use crate::service::Service;
-use crate::{grpc, http, load_metrics};
+use crate::{grpc, http};
 
 /// How long a router that starts waits for the nodes that are listed.
 const FIRST_CONTACT: Duration = Duration::from_secs(10);
@@ -115,7 +115,6 @@ impl Router {
         let [http_tls, grpc_tls] = certificate.map_or([None, None], |c| c.acceptors().map(Some));
         let (grpc_routes, health_reports) = grpc::routes(service.clone(), placement.clone());
         let http_routes = http::routes(service.clone(), keep_alive);
-        let http_routes = http_routes.merge(load_metrics::routes(service.clone()));
         for (protocol, listeners, tls, routes) in [
             (Protocol::Http, fronts.http, http_tls, http_routes),
             (Protocol::Grpc, fronts.grpc, grpc_tls, grpc_routes),

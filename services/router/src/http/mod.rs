@@ -71,6 +71,7 @@ pub fn routes(service: Service, keep_alive: Duration) -> axum::Router {
         ("GET", "/health", get(health)),
         ("GET", "/live", get(live)),
         ("GET", "/metrics", get(metrics)),
+        ("GET", "/metrics/load", get(load_metrics)),
     ];
     let listed =
         routes.iter().map(|(method, path, _)| format!("{method} {}", path.replace('*', "")));
@@ -292,4 +293,9 @@ async fn live(State(front): State<Front>) -> Outcome {
 
 async fn metrics(State(front): State<Front>) -> Response {
     ([(CONTENT_TYPE, METRICS_TYPE)], front.service.vitals.metrics()).into_response()
+}
+
+async fn load_metrics(State(front): State<Front>) -> Response {
+    let page = crate::load_metrics::describe(&front.service).into_text();
+    ([(CONTENT_TYPE, METRICS_TYPE)], page).into_response()
 }
