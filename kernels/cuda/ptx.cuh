@@ -7,6 +7,7 @@ typedef unsigned int u32;
 typedef unsigned long long u64;
 
 #define DEVICE __device__ __forceinline__
+#define DEVICE_NOINLINE __device__ __noinline__
 
 // A block's shared memory, all of which the launch asks for.
 DEVICE uint4* shared_memory() {

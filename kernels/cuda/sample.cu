@@ -128,6 +128,97 @@ DEVICE u64 next_likeliest(const Logits& logits, u64 from) {
   return reduce_block(first, NO_RANK, Least());
 }
 
+// The rank of the last token that top-p keeps, of those from rank `first` to rank `last`. Each pass halves
+// the range, and then shrinks it to the tokens that it holds. Masses are whole numbers, so `race` agrees.
+DEVICE u64 top_p_cut(const Logits& logits, u64 first, u64 last, const SampleRequest& request) {
+  const float best = logits.values[(u32)first], temperature = request.temperature;
+  u64 wanted = 0;
+  // The first pass has all tokens in its front half, and so gives their total.
+  for (u64 middle = last; first < last; middle = first + (last - first) / 2) {
+    u64 front_mass = 0, front_last = first, back_first = last;
+    logits.each([&](u32 id, float logit) {
+      const u64 rank = rank_of(id, logit);
+      if (rank > middle) {
+        back_first = Least()(back_first, rank);
+      } else if (rank >= first) {
+        front_mass += mass((logit - best) / temperature);
+        front_last = rank > front_last ? rank : front_last;
+      }
+    });
+    front_mass = reduce_block(front_mass, 0ull, Sum());
+    if (middle == last) wanted = mass_to_keep(request.top_p, front_mass);
+    if (front_mass >= wanted) {
+      last = ~reduce_block(~front_last, NO_RANK, Least());
+    } else {
+      wanted -= front_mass;
+      first = reduce_block(back_first, NO_RANK, Least());
+    }
+  }
+  return last;
+}
+
+// The softmax of the tempered logits that top-k, top-p and min-p keep. A greedy request has that of all
+// its logits.
+struct ProcessedLogprobs {
+  const float* values;
+  float best, temperature = 1.0f, lowest = minus_infinity(), log_total;
+  u64 last = NO_RANK;
+
+  // `first` is the rank of the likeliest token.
+  DEVICE ProcessedLogprobs(const Logits& logits, u64 first, const SampleRequest& request)
+      : values(logits.values), best(logits.values[(u32)first]) {
+    if (request.temperature > 0.0f) {
+      temperature = request.temperature;
+      if (request.top_k > 0) last = logits.cut(request.top_k);
+      if (request.top_p < 1.0f) last = top_p_cut(logits, first, last, request);
+      if (request.min_p > 0.0f) lowest = logarithm(request.min_p);
+    }
+    float total = 0.0f;
+    logits.each([&](u32 id, float logit) { total += exponential(processed_logit(id, logit)); });
+    log_total = logarithm(reduce_block(total, 0.0f, Sum()));
+  }
+
+  DEVICE float processed_logit(u32 id, float logit) const {
+    const float tempered = (logit - best) / temperature;
+    return rank_of(id, logit) > last || tempered < lowest ? minus_infinity() : tempered;
+  }
+
+  DEVICE Ranked operator()(u32 id) const { return Ranked{id, processed_logit(id, values[id]) - log_total}; }
+};
+
+// How many tokens come before `token`.
+DEVICE u32 count_likelier(const Logits& logits, u32 token) {
+  const u64 own = rank_of(token, logits.values[token]);
+  u32 count = 0;
+  logits.each([&](u32 id, float logit) { count += rank_of(id, logit) < own; });
+  return reduce_block(count, 0u, Sum());
+}
+
+// Writes what `report` gives for each of the `listed` likeliest tokens, likeliest first.
+template <typename Report>
+DEVICE void list_likeliest(const Logits& logits, u32 listed, Report report, Ranked* top) {
+  if (listed == 0) return;
+  const u64 last = logits.cut(listed);
+  logits.each([&](u32 id, float logit) {
+    const u64 rank = rank_of(id, logit);
+    if (rank <= last) shared().top[atomicAdd(&shared().listed, 1u)] = rank;
+  });
+  __syncthreads();  // The list is full, in no order.
+  if (threadIdx.x >= listed) return;
+  const u64 own = shared().top[threadIdx.x];
+  u32 place = 0;
+  for (u32 i = 0; i < listed; i++) place += shared().top[i] < own;
+  top[place] = report((u32)own);
+}
+
+// Inlined, this would make the kernel spill registers, for raw requests too.
+DEVICE_NOINLINE void report_processed(Logits logits, u64 first, u32 winner, u32 listed,
+                                      const SampleRequest& request, SampledToken& pick) {
+  const ProcessedLogprobs processed(logits, first, request);
+  if (threadIdx.x == 0) pick.chosen = processed(winner);
+  list_likeliest(logits, listed, processed, pick.top);
+}
+
 extern "C" __global__ void __launch_bounds__(1024, 1)
     KERNEL(const Step* __restrict__ step, const float* all, u32 stride, u32 width,
            u32 vocab, const float* all_shaped, u32 shaped_stride, SampledToken* sampled) {
@@ -151,6 +242,7 @@ extern "C" __global__ void __launch_bounds__(1024, 1)
   if (total != total) {
     if (threadIdx.x == 0) {
       pick.chosen = Ranked{0, total};
+      pick.rank = 0;
       pick.listed = 0;
     }
     return;
@@ -179,18 +271,14 @@ extern "C" __global__ void __launch_bounds__(1024, 1)
     found++;
   }
   const u32 listed = request.candidates > 0 ? found : min(request.top_logprobs, vocab);
-  if (threadIdx.x == 0) pick.listed = listed;
-  if (request.candidates > 0 || listed == 0) return;
-
-  const u64 last = logits.cut(listed);
-  logits.each([&](u32 id, float logit) {
-    const u64 rank = rank_of(id, logit);
-    if (rank <= last) shared().top[atomicAdd(&shared().listed, 1u)] = rank;
-  });
-  __syncthreads();  // The list is full, in no order.
-  if (threadIdx.x >= listed) return;
-  const u64 own = shared().top[threadIdx.x];
-  u32 place = 0;
-  for (u32 i = 0; i < listed; i++) place += shared().top[i] < own;
-  pick.top[place] = report((u32)own);
+  const u32 given_rank = request.given != NOT_GIVEN ? 1 + count_likelier(logits, request.given) : 0;
+  if (threadIdx.x == 0) {
+    pick.rank = given_rank;
+    pick.listed = listed;
+  }
+  if (request.reports_processed) {
+    report_processed(shaped, first, (u32)rank, listed, request, pick);
+  } else if (request.candidates == 0) {
+    list_likeliest(logits, listed, report, pick.top);
+  }
 }

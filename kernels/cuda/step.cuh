@@ -52,6 +52,7 @@ struct SampleRequest {
   float top_p;
   float min_p;
   u32 top_logprobs;
+  u32 reports_processed;
   u32 given;
   u32 candidates;
   LogitsEdits logits_edits;
@@ -78,6 +79,8 @@ struct Ranked {
 
 struct SampledToken {
   Ranked chosen;
+  // A given token's, from 1. Otherwise 0.
+  u32 rank;
   u32 listed;
   Ranked top[MAX_TOP_LOGPROBS];
 };

@@ -2,7 +2,8 @@
 
 use std::ops::Range;
 
-use tandem_domain::{BLOCK_TOKENS, BlockId, Blocks, MAX_TREE_NODES, Sampled, Sampler, TokenId};
+use tandem_domain::{BLOCK_TOKENS, BlockId, Blocks, LogprobsMode, MAX_TREE_NODES};
+use tandem_domain::{Sampled, Sampler, TokenId};
 
 use crate::{Edit, LogitsEdits, Slot, SlotList, Softmax, Words};
 
@@ -90,13 +91,22 @@ pub struct SampleRequest {
     pub sampler: Sampler,
     /// The slot that receives it.
     pub slot: usize,
-    /// How the logits change before it is sampled. What is reported is of the logits as they were.
+    /// How the logits change before it is sampled. Raw log-probabilities are of the logits as they were.
     pub logits_edits: LogitsEdits,
-    /// If set, this token is reported and none is sampled.
+    /// If set, this token is reported, with its rank, and none is sampled.
     pub given: Option<TokenId>,
     /// If not zero, the list of likeliest tokens is replaced by so many candidates: the sampled token, the one
     /// that would be sampled without it, and so on. Tokens that are ruled out are never among them.
     pub candidates: usize,
+}
+
+impl SampleRequest {
+    /// Whether processed log-probabilities are reported. A given token and a draft's candidates get raw ones.
+    pub fn reports_processed(&self) -> bool {
+        self.sampler.logprobs_mode == LogprobsMode::Processed
+            && self.given.is_none()
+            && self.candidates == 0
+    }
 }
 
 /// The rows of one forward pass.

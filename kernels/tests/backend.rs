@@ -27,6 +27,7 @@ fn the_arithmetic_version_pins_these_bits() {
         conformance::quantized_outputs,
         conformance::expert_outputs,
         conformance::five_bit_outputs,
+        conformance::logprobs_outputs,
     ]
     .map(|outputs| outputs(&cpu))
     .map(|outputs| {
@@ -37,7 +38,8 @@ fn the_arithmetic_version_pins_these_bits() {
         (
             1,
             "1d4309456fa70c55efe13e55197c61b9 17496ffe562b2eb0950a4e4546417aa1 \
-             0f33cb5cd1a94d733291cb6af4aaae6b e8a7b92d9316eb8ff2c76aa63dc8afd9"
+             0f33cb5cd1a94d733291cb6af4aaae6b e8a7b92d9316eb8ff2c76aa63dc8afd9 \
+             827a25a778d41dcf70bffc7fe5fddde4"
         )
     );
 }
@@ -114,7 +116,7 @@ fn sample_many(logits: &[f32], sampling: Sampling, count: usize) -> Vec<Sampled>
     let sampled = keys.flat_map(|key| {
         let mut batch = Batch::default();
         batch.push(0, vec![Feed::Token(TokenId(0)); rows], &table);
-        batch.sample(Sampler { sampling, key, top_logprobs: 0 }, 0..rows);
+        batch.sample(Sampler { sampling, key, ..Sampler::GREEDY }, 0..rows);
         cpu.stage(&batch, &mut step);
         cpu.sample(&repeated, logits.len(), &step, &mut sampled);
         cpu.read_sampled(&sampled, rows).unwrap()

@@ -4,9 +4,7 @@ use std::path::Path;
 
 use serde_json::json;
 use tandem_checkpoint::{Outline, Rank, Sharding};
-use tandem_domain::{
-    BlockId, Blocks, Chunk, DraftTree, NoiseKey, Sampled, Sampler, Sampling, SeqId,
-};
+use tandem_domain::{BlockId, Blocks, Chunk, DraftTree, Sampled, Sampler, SeqId};
 use tandem_domain::{TargetWork, TokenId};
 use tandem_engine::{Draft, ModelRunner};
 use tandem_kernels::conformance::check_shapes;
@@ -37,8 +35,7 @@ fn smollm2_is_as_close_to_fp32_as_transformers_own_bf16() {
             let known = case.continuation[..case.positions() - 1].iter().copied().map(TokenId);
             let verify = &DraftTree::chain(&Vec::from_iter(known));
             let chunk = Chunk::new(SeqId(0), 0, tokens, &blocks);
-            let sampler =
-                Sampler { sampling: Sampling::GREEDY, key: NoiseKey(0), top_logprobs: 20 };
+            let sampler = Sampler { top_logprobs: 20, ..Sampler::GREEDY };
             let work = [TargetWork::new(chunk, verify, Some(sampler))];
             let sampled = runner::verify(&mut runner, &work);
             let top =

@@ -35,6 +35,7 @@ fn the_arithmetic_version_pins_these_bits() {
                 conformance::quantized_outputs,
                 conformance::expert_outputs,
                 conformance::five_bit_outputs,
+                conformance::logprobs_outputs,
             ]
             .map(|outputs| outputs(&open(0)).unwrap())
             .map(|outputs| {
@@ -45,7 +46,8 @@ fn the_arithmetic_version_pins_these_bits() {
                 (
                     1,
                     "33485ef29a585341b9910efd78ba597c d42db4d32f53ea0db18065c907c8ee1d \
-                     f44eaa58093bd04fd02184ca37e7dcad 29d3976655c9bda106d4a3162249bc80"
+                     f44eaa58093bd04fd02184ca37e7dcad 29d3976655c9bda106d4a3162249bc80 \
+                     bc0aa39eeeb165f11d13247442af06f8"
                 )
             );
         },

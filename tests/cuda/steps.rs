@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use tandem_checkpoint::{Checkpoint, Overrides, quiet};
 use tandem_core::Executor;
-use tandem_domain::{BlockId, Blocks, Chunk, DraftTree, GroupId, NoiseKey, Sampler, Sampling};
+use tandem_domain::{BlockId, Blocks, Chunk, DraftTree, GroupId, Sampler, Sampling};
 use tandem_domain::{SeqId, TargetWork, TokenId};
 use tandem_engine::{Draft, LoadedModels, ModelRunner};
 use tandem_kernels::cuda::Cuda;
@@ -16,7 +16,7 @@ use tandem_tests::tiny::Tiny;
 
 use crate::machine::{Calls, GPU, Machine, Trace, block_on, break_gpu_here, on, open};
 
-const SAMPLER: Sampler = Sampler { sampling: Sampling::GREEDY, key: NoiseKey(0), top_logprobs: 2 };
+const SAMPLER: Sampler = Sampler { top_logprobs: 2, ..Sampler::GREEDY };
 const TOKENS: [TokenId; 400] = [TokenId(7); 400];
 
 fn runner() -> (ModelRunner<Cuda>, Vec<BlockId>) {

@@ -16,6 +16,7 @@ mod hub;
 mod hub_faults;
 mod listening;
 mod loadtest;
+mod logprobs_mode;
 mod model_report;
 mod sdks;
 mod security;

@@ -4,7 +4,7 @@ use std::path::Path;
 use std::sync::Arc;
 
 use candle_core::Device;
-use tandem_domain::{BlockId, Blocks, MAX_TOP_LOGPROBS, NoiseKey, Sampler, Sampling, TokenId};
+use tandem_domain::{BlockId, Blocks, MAX_TOP_LOGPROBS, Sampler, TokenId};
 use tandem_engine::LoadedModels;
 use tandem_kernels::{Batch, Feed, Ops, Slot, SlotList};
 use tandem_model::{Capacity, KvBlocks, Link, Model, Transformer};
@@ -16,8 +16,7 @@ pub const DRAFTS: [&str; 4] =
 const TABLE: [BlockId; 3] = [BlockId(2), BlockId(0), BlockId(1)];
 const CAPACITY: Capacity =
     Capacity { rows: 64, blocks: KvBlocks { whole: Blocks(TABLE.len()), windows: None } };
-const SAMPLER: Sampler =
-    Sampler { sampling: Sampling::GREEDY, key: NoiseKey(0), top_logprobs: MAX_TOP_LOGPROBS };
+const SAMPLER: Sampler = Sampler { top_logprobs: MAX_TOP_LOGPROBS, ..Sampler::GREEDY };
 
 /// The rows of a text's first tokens, with their hidden states in a `list`.
 fn with_states(text: &[TokenId], list: SlotList) -> Batch {

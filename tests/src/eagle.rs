@@ -5,7 +5,7 @@ use std::path::Path;
 
 use candle_core::{Device, Tensor};
 use serde_json::json;
-use tandem_domain::{BLOCK_TOKENS, BlockId, Blocks, Chunk, DraftWork, NoiseKey, Sampler, Sampling};
+use tandem_domain::{BLOCK_TOKENS, BlockId, Blocks, Chunk, DraftWork, Sampler};
 use tandem_domain::{DraftTree, SeqId, States, TargetWork, TokenId};
 use tandem_engine::{LoadedModels, ModelRunner};
 use tandem_kernels::{Ops, UNLIKELY};
@@ -64,7 +64,7 @@ pub fn random(model: &Tiny, aux_hidden_layers: &[usize]) -> TempDir {
     folder
 }
 
-const SAMPLER: Sampler = Sampler { sampling: Sampling::GREEDY, key: NoiseKey(0), top_logprobs: 0 };
+const SAMPLER: Sampler = Sampler::GREEDY;
 
 /// An engine whose target has read a text.
 struct Reader<B: Ops> {

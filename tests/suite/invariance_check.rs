@@ -34,6 +34,10 @@ pub fn assert_complete(seen: &Evidence) {
 pub fn message(request: &Request) -> GenerateRequest {
     let Sampling { temperature, top_k, top_p, min_p } = request.sampling;
     let penalties = request.penalties;
+    let logprobs_mode = match request.logprobs_mode {
+        tandem_domain::LogprobsMode::Raw => v1::LogprobsMode::Raw,
+        tandem_domain::LogprobsMode::Processed => v1::LogprobsMode::Processed,
+    };
     let form = |grammar: &String| Form::Regex(grammar.split('/').nth(1).unwrap().into());
     GenerateRequest {
         prompt: Some(ids(request.prompt.iter().map(|token| token.0))),
@@ -53,6 +57,7 @@ pub fn message(request: &Request) -> GenerateRequest {
         seed: Some(request.seed),
         n: Some(request.choice + 1),
         top_logprobs: request.top_logprobs as u32,
+        logprobs_mode: logprobs_mode.into(),
         prompt_logprobs: request.scores_prompt,
         ignore_eos: request.ignore_eos,
         stop_token_ids: request.stop_tokens.iter().map(|token| token.0).collect(),

@@ -6,6 +6,7 @@ use tandem_domain::{BlockId, Blocks, NoiseKey, Sampler, Sampling, TokenId};
 use super::compare::{Precision, Recorder};
 use super::experts::{self, ExpertsCase};
 use super::inputs::{Outputs, SEED, logits_edits, rounded, staged, stored, values};
+use super::logprobs::{self, LogprobsCase};
 use super::{random_rows, schemes};
 use crate::cpu::own_scheme;
 use crate::quant::{BLOCK, Code, Scheme};
@@ -47,6 +48,7 @@ pub enum Case {
         padding: usize,
         requests: usize,
     },
+    Logprobs(LogprobsCase),
 }
 
 pub fn cases() -> Vec<Case> {
@@ -76,6 +78,13 @@ pub fn cases() -> Vec<Case> {
         requests: 300,
     }));
     cases
+}
+
+/// Processed log-probabilities and ranks.
+pub fn logprobs_cases() -> Vec<Case> {
+    let shapes = [(1, 0, 20), (37, 0, 420), (1000, 24, 60)];
+    let case = |(vocab, padding, requests)| LogprobsCase { vocab, padding, requests };
+    shapes.map(case).map(Case::Logprobs).into()
 }
 
 /// What mixtures of experts and their families add, with plain weights.
@@ -143,6 +152,7 @@ pub fn run<B: Ops>(backend: &B, case: Case) -> Outputs {
         Case::States(width) => super::states::run(backend, rng, width),
         Case::Pages(heads) => super::pages::run(backend, rng, heads),
         Case::Candidates(vocab) => super::trees::candidates(backend, rng, vocab),
+        Case::Logprobs(case) => logprobs::run(backend, rng, case),
         Case::Overflow => overflow(backend, rng),
         Case::Sampling { vocab, padding, requests } => {
             sampling(backend, rng, [vocab, padding, requests])
@@ -316,7 +326,12 @@ fn sampling<B: Ops>(backend: &B, rng: &mut Rng, shape: [usize; 3]) -> Outputs {
             top_p: one_of([1.0, 1e-9, 0.5, 0.95]),
             min_p: one_of([0.0, 0.0, 0.1, 1.0]),
         };
-        let sampler = Sampler { sampling, key: NoiseKey(rng.u64(..)), top_logprobs: slot % 4 };
+        let sampler = Sampler {
+            sampling,
+            key: NoiseKey(rng.u64(..)),
+            top_logprobs: slot % 4,
+            ..Sampler::GREEDY
+        };
         batch.push(slot % 14, [Feed::Token(TokenId(0)); 2], &[BlockId(0)]);
         let logits_edits =
             if slot % 3 == 1 { logits_edits(rng, &mut batch, vocab) } else { LogitsEdits::NONE };

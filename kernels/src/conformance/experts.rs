@@ -1,7 +1,7 @@
 //! Routing, grouped GEMMs and the sum of experts' outputs, at small and awkward shapes.
 
 use fastrand::Rng;
-use tandem_domain::{BlockId, NoiseKey, Sampler, Sampling, TokenId};
+use tandem_domain::{BlockId, Sampler, TokenId};
 
 use super::compare::{Precision, Recorder};
 use super::inputs::{Outputs, random_weight, staged, stored, values};
@@ -106,7 +106,7 @@ pub fn routers() -> [Router; 7] {
 
 /// A step with `rows` rows in each [`RowSet`]. With [`RowSet::Sampled`] it has more tokens than that.
 pub fn step_of<B: Ops>(backend: &B, rows: usize, row_set: RowSet) -> Result<B::Step, DeviceError> {
-    let sampler = Sampler { sampling: Sampling::GREEDY, key: NoiseKey(0), top_logprobs: 0 };
+    let sampler = Sampler::GREEDY;
     let mut batch = Batch::default();
     for slot in 0..rows {
         let tokens = if row_set == RowSet::Sampled { 2 } else { 1 };

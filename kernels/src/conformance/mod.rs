@@ -7,6 +7,7 @@ mod compare;
 mod expert_shapes;
 mod experts;
 mod inputs;
+mod logprobs;
 mod pages;
 mod quantized;
 mod ranks;
@@ -17,7 +18,8 @@ mod trees;
 mod variants;
 
 use self::cases::{
-    Case, cases, expert_cases, five_bit_cases, quantized_cases, quantized_expert_cases, run,
+    Case, cases, expert_cases, five_bit_cases, logprobs_cases, quantized_cases,
+    quantized_expert_cases, run,
 };
 pub use self::compare::{Mismatch, Oracle};
 #[cfg(test)]
@@ -66,6 +68,11 @@ pub fn expert_outputs<B: Ops>(backend: &B) -> Result<Vec<f32>, DeviceError> {
 /// All outputs of the small cases for five-bit weights.
 pub fn five_bit_outputs<B: Ops>(backend: &B) -> Result<Vec<f32>, DeviceError> {
     outputs_of(backend, five_bit_cases(B::ROTATES))
+}
+
+/// All outputs of the small cases for processed log-probabilities and ranks.
+pub fn logprobs_outputs<B: Ops>(backend: &B) -> Result<Vec<f32>, DeviceError> {
+    outputs_of(backend, logprobs_cases())
 }
 
 fn outputs_of<B: Ops>(backend: &B, cases: Vec<Case>) -> Result<Vec<f32>, DeviceError> {

@@ -1,9 +1,10 @@
 //! The lists of checks. Each check has a name, and runs by itself.
 
 use super::cases::{self, Case, ROW_SWEEP_INPUTS, cases, expert_cases, quantized_cases};
-use super::cases::{five_bit_cases, quantized_expert_cases};
+use super::cases::{five_bit_cases, logprobs_cases, quantized_expert_cases};
 use super::compare::{Error, Mismatch};
 use super::expert_shapes::check_experts;
+use super::logprobs::LogprobsCase;
 use super::shapes::{check_attention, check_weight};
 use super::{ranks, schemes, trees};
 use crate::quant::Scheme;
@@ -108,6 +109,7 @@ impl std::fmt::Display for Check {
             Kind::Case(Case::Sampling { vocab, padding, requests }) => {
                 write!(f, "sampling, {requests} rows, {vocab} of {} logits", vocab + padding)
             }
+            Kind::Case(Case::Logprobs(case)) => write!(f, "{case}"),
             Kind::Case(Case::Candidates(vocab)) => {
                 write!(f, "a draft's candidates among {vocab} tokens")
             }
@@ -153,6 +155,7 @@ pub fn shape_checks(shapes: &Shapes, kv_dtype: KvDtype) -> Vec<Check> {
         Kind::Case(Case::Switches(heads)),
         Kind::Case(Case::Variants(heads)),
         Kind::Case(Case::Sampling { vocab, padding: logits - vocab, requests: 24 }),
+        Kind::Case(Case::Logprobs(LogprobsCase { vocab, padding: logits - vocab, requests: 12 })),
         Kind::Case(Case::States(hidden_size)),
         Kind::Case(Case::Pages(heads)),
     ];
@@ -188,7 +191,7 @@ pub fn checks() -> Vec<Check> {
         vocab: 16_901,
         rows: 70,
     };
-    let cases = [cases(), expert_cases()].concat();
+    let cases = [cases(), logprobs_cases(), expert_cases()].concat();
     let ranks = vec![Check { kind: Kind::Ranks(2), kv_dtype: KvDtype::Bf16 }];
     let trees = tree_checks(KvDtype::Bf16);
     [of_cases(cases, KvDtype::Bf16), shape_checks(&shapes, KvDtype::Bf16), trees, ranks].concat()

@@ -178,7 +178,7 @@ pub fn candidates<B: Ops>(backend: &B, rng: &mut Rng, vocab: usize) -> Outputs {
             top_p: [1.0, 0.5, 0.95, 1.0, 1e-9][slot % 5],
             min_p: if slot % 7 == 3 { 0.7 } else { 0.0 },
         };
-        let sampler = Sampler { sampling, key: NoiseKey(rng.u64(..)), top_logprobs: 0 };
+        let sampler = Sampler { sampling, key: NoiseKey(rng.u64(..)), ..Sampler::GREEDY };
         batch.push(slot, [Feed::Token(TokenId(0))], &[BlockId(0)]);
         let edits = if slot < 8 { LogitsEdits::NONE } else { logits_edits(rng, &mut batch, vocab) };
         let request = batch.sample_row(slot, sampler, slot);

@@ -29,14 +29,38 @@ impl Rank {
     }
 }
 
+/// Where top-k, top-p and min-p cut one row.
+#[derive(Clone, Copy)]
+struct Filters {
+    /// The last token that top-k and top-p keep.
+    last: Rank,
+    /// The lowest tempered logit that min-p keeps.
+    floor: f32,
+}
+
+impl Filters {
+    const NONE: Self = Self { last: Rank(u64::MAX), floor: f32::NEG_INFINITY };
+
+    /// `best` is the largest logit, and the temperature is above zero.
+    #[inline(always)]
+    fn new(logits: &[f32], best: f32, sampling: Sampling) -> Self {
+        let tempered = |id: usize| (logits[id] - best) / sampling.temperature;
+        Self {
+            last: last_kept(logits, sampling, tempered).unwrap_or(Self::NONE.last),
+            floor: if sampling.min_p > 0.0 { ln(sampling.min_p) } else { Self::NONE.floor },
+        }
+    }
+
+    #[inline(always)]
+    fn drops(self, rank: Rank, tempered: f32) -> bool {
+        tempered < self.floor || rank > self.last
+    }
+}
+
 #[inline(always)]
 pub fn sample(all_logits: &[f32], vocab: usize, request: &SampleRequest, words: &[u32]) -> Sampled {
     let peak = largest(all_logits);
-    let log_total = ln(lane_sum(
-        all_logits,
-        #[inline(always)]
-        |logit| exp(logit - peak),
-    ));
+    let log_total = log_total(all_logits, peak);
     if log_total.is_nan() {
         return Sampled { logprob: f32::NAN, ..Sampled::default() };
     }
@@ -46,9 +70,15 @@ pub fn sample(all_logits: &[f32], vocab: usize, request: &SampleRequest, words: 
     let shaped = shaped.as_deref().unwrap_or(logits);
     let best = if is_whole { peak } else { largest(shaped) };
     let likeliest = shaped.iter().position(|logit| *logit == best).expect("some logit is no NaN");
+    if request.reports_processed() {
+        return sample_processed(shaped, likeliest, request);
+    }
+    let sampling = request.sampler.sampling;
     let mut candidates = match request.candidates {
         0 if request.given.is_some() => vec![Rank::new(likeliest, best)],
-        _ if request.sampler.sampling.temperature > 0.0 => race(shaped, likeliest, request),
+        _ if sampling.temperature > 0.0 => {
+            race(shaped, likeliest, Filters::new(shaped, best, sampling), request)
+        }
         0 | 1 => vec![Rank::new(likeliest, best)],
         count => leading(shaped, count),
     };
@@ -64,7 +94,58 @@ pub fn sample(all_logits: &[f32], vocab: usize, request: &SampleRequest, words: 
     };
     top.sort_unstable();
     let (token, logprob) = report(winner);
-    Sampled { token, logprob, top: top.iter().map(|rank| report(rank.id())).collect() }
+    let top = top.iter().map(|rank| report(rank.id())).collect();
+    let rank = if request.given.is_some() { 1 + count_likelier(logits, winner) } else { 0 };
+    Sampled { token, logprob, top, rank }
+}
+
+/// Samples a token, and reports it under the softmax of the tempered logits that the filters keep.
+#[inline(always)]
+fn sample_processed(logits: &[f32], likeliest: usize, request: &SampleRequest) -> Sampled {
+    let sampling = request.sampler.sampling;
+    let best = logits[likeliest];
+    let (winner, filters, temperature) = if sampling.temperature > 0.0 {
+        let filters = Filters::new(logits, best, sampling);
+        (race(logits, likeliest, filters, request)[0].id(), filters, sampling.temperature)
+    } else {
+        (likeliest, Filters::NONE, 1.0)
+    };
+    let mut processed = logits.to_vec();
+    for (id, logit) in processed.iter_mut().enumerate() {
+        let tempered = (*logit - best) / temperature;
+        let is_dropped = filters.drops(Rank::new(id, *logit), tempered);
+        *logit = if is_dropped { f32::NEG_INFINITY } else { tempered };
+    }
+    let log_total = log_total(&processed, 0.0);
+    let report = |id: usize| (TokenId(id as u32), processed[id] - log_total);
+    let mut top = leading(logits, request.sampler.top_logprobs);
+    top.sort_unstable();
+    let (token, logprob) = report(winner);
+    Sampled { token, logprob, top: top.iter().map(|rank| report(rank.id())).collect(), rank: 0 }
+}
+
+/// The logarithm of the softmax's denominator, for logits less their `peak`.
+#[inline(always)]
+fn log_total(logits: &[f32], peak: f32) -> f32 {
+    ln(lane_sum(
+        logits,
+        #[inline(always)]
+        |logit| exp(logit - peak),
+    ))
+}
+
+/// How many tokens come before token `id`.
+#[inline(always)]
+fn count_likelier(logits: &[f32], id: usize) -> u32 {
+    let own = logits[id];
+    let mut count = 0;
+    for logit in &logits[..id] {
+        count += u32::from(*logit >= own);
+    }
+    for logit in &logits[id..] {
+        count += u32::from(*logit > own);
+    }
+    count
 }
 
 /// The `count` likeliest tokens, in no order.
@@ -131,11 +212,9 @@ fn last_kept(logits: &[f32], sampling: Sampling, tempered: impl Fn(usize) -> f32
 
 /// The winner or the request's candidates, ranked by their tempered logits plus noise.
 #[inline(always)]
-fn race(logits: &[f32], likeliest: usize, request: &SampleRequest) -> Vec<Rank> {
+fn race(logits: &[f32], likeliest: usize, filters: Filters, request: &SampleRequest) -> Vec<Rank> {
     let sampling = request.sampler.sampling;
     let tempered = |id: usize| (logits[id] - logits[likeliest]) / sampling.temperature;
-    let last = last_kept(logits, sampling, tempered).unwrap_or(Rank(u64::MAX));
-    let floor = if sampling.min_p > 0.0 { ln(sampling.min_p) } else { f32::NEG_INFINITY };
     let noise = Noise::new(request.sampler.key, request.position);
     let count = request.candidates.max(1);
     let score = gumbel(noise.bits(likeliest));
@@ -144,8 +223,7 @@ fn race(logits: &[f32], likeliest: usize, request: &SampleRequest) -> Vec<Rank> 
         let tempered = tempered(id);
         let bits = noise.bits(id);
         let lead = leaders.get(count - 1).map_or(f32::NEG_INFINITY, |(_, score)| *score);
-        if tempered + gumbel_bound(bits) < lead || tempered < floor || Rank::new(id, *logit) > last
-        {
+        if tempered + gumbel_bound(bits) < lead || filters.drops(Rank::new(id, *logit), tempered) {
             continue;
         }
         let score = tempered + gumbel(bits);

@@ -50,6 +50,7 @@ struct SampleRequest {
     top_p: f32,
     min_p: f32,
     top_logprobs: u32,
+    reports_processed: u32,
     given: u32,
     candidates: u32,
     logits_edits: LogitsEdits,
@@ -82,14 +83,20 @@ struct Ranked {
 #[derive(Clone, Copy, Pod, Zeroable)]
 pub struct SampledToken {
     chosen: Ranked,
+    rank: u32,
     listed: u32,
     top: [Ranked; MAX_TOP_LOGPROBS],
 }
 
 impl From<&SampledToken> for Sampled {
-    fn from(SampledToken { chosen, listed, top }: &SampledToken) -> Self {
+    fn from(SampledToken { chosen, rank, listed, top }: &SampledToken) -> Self {
         let top = top.iter().take(*listed as usize).map(|top| (TokenId(top.token), top.logprob));
-        Self { token: TokenId(chosen.token), logprob: chosen.logprob, top: top.collect() }
+        Self {
+            token: TokenId(chosen.token),
+            logprob: chosen.logprob,
+            top: top.collect(),
+            rank: *rank,
+        }
     }
 }
 
@@ -390,7 +397,7 @@ fn branches(batch: &Batch, span: &Span) -> Vec<Range<usize>> {
 
 impl From<&crate::SampleRequest> for SampleRequest {
     fn from(request: &crate::SampleRequest) -> Self {
-        let tandem_domain::Sampler { sampling, key, top_logprobs } = request.sampler;
+        let tandem_domain::Sampler { sampling, key, top_logprobs, .. } = request.sampler;
         assert!(top_logprobs.max(request.candidates) <= MAX_TOP_LOGPROBS);
         Self {
             row: request.row as u32,
@@ -402,6 +409,7 @@ impl From<&crate::SampleRequest> for SampleRequest {
             top_p: sampling.top_p,
             min_p: sampling.min_p,
             top_logprobs: top_logprobs as u32,
+            reports_processed: request.reports_processed().into(),
             given: request.given.map_or(NOT_GIVEN, |token| token.0),
             candidates: request.candidates as u32,
             logits_edits: request.logits_edits,

@@ -27,6 +27,9 @@ pub(super) fn sample(
     if request.sampler.sampling.temperature > 0.0 {
         candidates = race(shaped, candidates, request);
     }
+    if request.reports_processed() {
+        return report_processed(shaped, &candidates, request);
+    }
     let (token, logprob) = report(request.given.map_or(candidates[0], |token| token.0 as usize));
     candidates.truncate(request.candidates);
     candidates.retain(|id| shaped[*id] > f32::NEG_INFINITY);
@@ -34,7 +37,29 @@ pub(super) fn sample(
         0 => (ranked(logits), request.sampler.top_logprobs),
         count => (candidates, count),
     };
-    Sampled { token, logprob, top: listed.into_iter().take(count).map(report).collect() }
+    let top = listed.into_iter().take(count).map(report).collect();
+    Sampled { token, logprob, top, rank: request.given.map_or(0, |given| rank_of(given, logits)) }
+}
+
+/// The first of the `kept` tokens, under the softmax of their tempered logits.
+fn report_processed(logits: &[f32], kept: &[usize], request: &SampleRequest) -> Sampled {
+    let temperature = request.sampler.sampling.temperature;
+    let temperature = if temperature > 0.0 { temperature } else { 1.0 };
+    let likeliest = ranked(logits);
+    let mut processed = vec![f32::NEG_INFINITY; logits.len()];
+    for id in kept {
+        processed[*id] = (logits[*id] - logits[likeliest[0]]) / temperature;
+    }
+    let log_total = ln(lane_sum(processed.iter().copied().map(exp)));
+    let report = |id: usize| (TokenId(id as u32), processed[id] - log_total);
+    let (token, logprob) = report(kept[0]);
+    let top = likeliest.into_iter().take(request.sampler.top_logprobs).map(report).collect();
+    Sampled { token, logprob, top, rank: 0 }
+}
+
+fn rank_of(token: TokenId, logits: &[f32]) -> u32 {
+    let likelier = ranked(logits).into_iter().take_while(|id| *id != token.0 as usize);
+    1 + likelier.count() as u32
 }
 
 /// The sort is stable, so ties go to the lower id.

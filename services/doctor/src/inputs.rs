@@ -26,7 +26,7 @@ pub fn batch(shape: StepShape, sampling: Sampling) -> Batch {
         let table = (sequence * blocks..).take(blocks).map(|block| BlockId(block as u32));
         let feeds = (0..shape.rows_each).map(|row| Feed::Token(TokenId(row as u32 % 100)));
         batch.push(shape.context - shape.rows_each, feeds, &Vec::from_iter(table));
-        let sampler = Sampler { sampling, key: NoiseKey(sequence as u64), top_logprobs: 0 };
+        let sampler = Sampler { sampling, key: NoiseKey(sequence as u64), ..Sampler::GREEDY };
         batch.sample(sampler, sequence * sampled..(sequence + 1) * sampled);
     }
     batch

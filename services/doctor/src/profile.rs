@@ -9,7 +9,7 @@ use std::time::Instant;
 
 use anyhow::ensure;
 use tandem_checkpoint::{Checkpoint, ModelSpec, Overrides, Rank};
-use tandem_domain::{BLOCK_TOKENS, BlockId, Blocks, NoiseKey, Sampler, Sampling, TokenId};
+use tandem_domain::{BLOCK_TOKENS, BlockId, Blocks, Sampler, TokenId};
 use tandem_engine::{Draft, LoadedModels};
 use tandem_kernels::conformance::noise_weight;
 use tandem_kernels::{Batch, DeviceError, Feed, KvShape, Ops, Slot, SlotList};
@@ -175,7 +175,7 @@ struct Profiled<'a, B: Ops> {
 fn batch(spans: impl IntoIterator<Item = Range<usize>>, draws: usize, vocab: usize) -> Batch {
     let mut rng = fastrand::Rng::with_seed(0);
     let spans = Vec::from_iter(spans);
-    let sampler = Sampler { sampling: Sampling::GREEDY, key: NoiseKey(0), top_logprobs: 0 };
+    let sampler = Sampler::GREEDY;
     let mut batch = Batch::default();
     let mut later = spans.iter().map(|span| span.len()).sum::<usize>();
     for span in spans {

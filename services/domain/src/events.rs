@@ -9,10 +9,12 @@ use crate::TokenId;
 pub struct Sampled {
     /// The token.
     pub token: TokenId,
-    /// Its log-probability under the raw logits. Not finite if the logits were not.
+    /// Its log-probability in the sampler's [mode](crate::LogprobsMode). Not finite if the logits were not.
     pub logprob: f32,
     /// The likeliest tokens at this position with their log-probabilities, likeliest first.
     pub top: Vec<(TokenId, f32)>,
+    /// A scored prompt token's rank in the raw logits, from 1, with ties to the lower id. Otherwise 0.
+    pub rank: u32,
 }
 
 impl Sampled {

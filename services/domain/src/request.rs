@@ -1,6 +1,7 @@
 //! A request in tokens, and the checks that it has to pass.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::str::FromStr;
 
 use crate::{Handling, TokenId};
 
@@ -114,6 +115,34 @@ impl Penalties {
     }
 }
 
+/// vLLM's `logprobs_mode`. It changes no token, and a prompt's log-probabilities are always raw.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum LogprobsMode {
+    /// The model's own distribution.
+    #[default]
+    Raw,
+    /// The distribution that is sampled from: after penalties, bias, masks, temperature, top-k, top-p and
+    /// min-p. At temperature zero the last four are left out.
+    Processed,
+}
+
+impl FromStr for LogprobsMode {
+    type Err = RequestError;
+
+    fn from_str(name: &str) -> Result<Self, RequestError> {
+        let allowed = match name {
+            "raw_logprobs" => return Ok(Self::Raw),
+            "processed_logprobs" => return Ok(Self::Processed),
+            "raw_logits" | "processed_logits" => {
+                "raw_logprobs or processed_logprobs, since Tandem reports no logits"
+            }
+            _ => "raw_logprobs or processed_logprobs",
+        };
+        let value = format!("{:?}", String::from_iter(name.chars().take(100)));
+        Err(RequestError::OutOfRange { name: "logprobs_mode", value, allowed })
+    }
+}
+
 /// What a model suggests for the settings that a request leaves unset.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Defaults {
@@ -203,6 +232,8 @@ pub struct Request {
     pub choice: u32,
     /// How many of the likeliest tokens to report at each position.
     pub top_logprobs: usize,
+    /// Which distribution the answer's log-probabilities describe.
+    pub logprobs_mode: LogprobsMode,
     /// Whether to report the log-probabilities of the prompt's tokens.
     pub scores_prompt: bool,
     /// Whether to go on past the model's end tokens.
@@ -228,6 +259,7 @@ impl Request {
             seed: 0,
             choice: 0,
             top_logprobs: 0,
+            logprobs_mode: LogprobsMode::Raw,
             scores_prompt: false,
             ignore_eos: false,
             stop_tokens: Vec::new(),

@@ -3,7 +3,8 @@
 use std::time::Duration;
 
 use crate::latency_model::Pass;
-use crate::{BlockId, DraftTree, Failure, GroupId, NoiseKey, Sampled, Sampling, SeqId, TokenId};
+use crate::{BlockId, DraftTree, Failure, GroupId, LogprobsMode, NoiseKey};
+use crate::{Sampled, Sampling, SeqId, TokenId};
 
 /// The most of a node's busy time that its draft takes, unless a flag or a rule says otherwise.
 pub const DEFAULT_DRAFT_SHARE: f64 = 0.35;
@@ -23,6 +24,18 @@ pub struct Sampler {
     pub key: NoiseKey,
     /// How many of the likeliest tokens to report.
     pub top_logprobs: usize,
+    /// Which distribution the reported log-probabilities describe.
+    pub logprobs_mode: LogprobsMode,
+}
+
+impl Sampler {
+    /// Takes the likeliest token, and reports only its raw log-probability.
+    pub const GREEDY: Self = Self {
+        sampling: Sampling::GREEDY,
+        key: NoiseKey(0),
+        top_logprobs: 0,
+        logprobs_mode: LogprobsMode::Raw,
+    };
 }
 
 /// Tokens of one sequence whose KV one model is to compute.

@@ -5,8 +5,8 @@ use std::ops::Range;
 use std::time::Duration;
 
 use tandem_core::{Executor, LayerHook};
-use tandem_domain::{BlockId, Blocks, DraftWork, Failure, GroupId, NoiseKey, PerGroup, Proposal};
-use tandem_domain::{Sampler, Sampling, SeqId, SlotMove, TargetOutput, TargetWork, TokenId};
+use tandem_domain::{BlockId, Blocks, DraftWork, Failure, GroupId, PerGroup, Proposal};
+use tandem_domain::{Sampler, SeqId, SlotMove, TargetOutput, TargetWork, TokenId};
 use tandem_kernels::{
     Batch, CommunicatorOf, DeviceError, Feed, KvShard, KvStore, Ops, Slot, SlotList,
 };
@@ -142,11 +142,7 @@ impl<B: Ops> ModelRunner<B> {
                 edits.push(processor.edits_for_row(batch, shared, &path, path.len(), usize::MAX));
             }
         }
-        let scorer = Sampler {
-            sampling: Sampling::GREEDY,
-            key: NoiseKey(0),
-            top_logprobs: scoring.top_logprobs,
-        };
+        let scorer = Sampler { top_logprobs: scoring.top_logprobs, ..Sampler::GREEDY };
         let requests = batch.sample(sampler.unwrap_or(scorer), slots);
         let (scored, sampled) = requests.split_at_mut(scoring.next.len());
         for (request, token) in scored.iter_mut().zip(scoring.next) {

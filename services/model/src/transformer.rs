@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use tandem_checkpoint::{ModelSpec, Rank, SpeculatorKind};
-use tandem_domain::{BlockId, Blocks, NoiseKey, Sampler, Sampling, TokenId};
+use tandem_domain::{BlockId, Blocks, Sampler, TokenId};
 use tandem_kernels::{
     Batch, CommunicatorOf, DeviceError, Feed, KvStore, LEAVES, Ops, RowSet, Slot, SlotList,
     Transport,
@@ -289,7 +289,7 @@ impl<B: Ops> Transformer<B> {
         rows: usize,
         sampled: &mut B::SampledTokens,
     ) -> Result<(), DeviceError> {
-        let sampler = Sampler { sampling: Sampling::GREEDY, key: NoiseKey(0), top_logprobs: 0 };
+        let sampler = Sampler::GREEDY;
         let block = self.weights.spec.block();
         let (size, tokens) = block.map_or((1, 1), |block| (block.size, block.tokens()));
         let mut batch = Batch::default();

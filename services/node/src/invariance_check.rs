@@ -7,7 +7,7 @@ use fastrand::Rng;
 use tandem_checkpoint::tiny::VOCAB;
 use tandem_checkpoint::{Checkpoint, ModelError, quiet};
 use tandem_domain::{Blocks, Defaults, Failure, GroupId, Penalties, Request, Sampled, Sampling};
-use tandem_domain::{MAX_BRANCHES, SeqId, TokenId};
+use tandem_domain::{LogprobsMode, MAX_BRANCHES, SeqId, TokenId};
 use tandem_engine::{Draft, LoadedModels};
 use tandem_kernels::{DeviceError, Ops};
 use tandem_scheduler::Output;
@@ -33,10 +33,11 @@ const EVENTS: [&str; 10] = [
 ];
 
 /// What also has to be seen with [embellished](embellish) requests.
-pub const EMBELLISHED_EVENTS: [&str; 4] = [
+pub const EMBELLISHED_EVENTS: [&str; 5] = [
     "a draft token was accepted under a grammar",
     "a draft token was rejected under a grammar",
     "a draft token was accepted under penalties",
+    "a draft token was accepted with processed logprobs",
     "a prompt was scored in chunks",
 ];
 
@@ -112,6 +113,7 @@ pub fn check<B: Ops>(
     let sampling = Defaults::default().sampling;
     let penalties = Penalties { frequency: 0.1, ..Penalties::NONE };
     requests[1] = Request { grammar, sampling, penalties, ..Request::new(vec![TokenId(5)], 70) };
+    requests[1].logprobs_mode = LogprobsMode::Processed;
     // At this temperature no model is sure of a token, so second choices are drafted and accepted.
     let sampling = Sampling { temperature: 4.0, ..sampling };
     requests.push(Request { ignore_eos: true, sampling, ..request(rng, long, 30) });
@@ -230,6 +232,10 @@ pub fn serve<B: Ops>(
                         is_penalised && stats.accepted > 0,
                         "a draft token was accepted under penalties",
                     );
+                    seen.note(
+                        request.logprobs_mode == LogprobsMode::Processed && stats.accepted > 0,
+                        "a draft token was accepted with processed logprobs",
+                    );
                     (tokens, finish)
                 }
                 Output::Scores(scores) => {
@@ -242,9 +248,9 @@ pub fn serve<B: Ops>(
                 Output::Failed(Failure::Grammar(cause)) => return Err(Broken::Grammar(cause)),
                 _ => return Err(Broken::NotFinite),
             };
-            let all = tokens
-                .into_iter()
-                .flat_map(|Sampled { token, logprob, top }| [vec![(token, logprob)], top].concat());
+            let all = tokens.into_iter().flat_map(|Sampled { token, logprob, top, .. }| {
+                [vec![(token, logprob)], top].concat()
+            });
             answers[seq.0 as usize]
                 .extend(all.map(|(token, logprob)| (token.0, logprob.to_bits())));
             finished += usize::from(finish.is_some());
@@ -305,6 +311,9 @@ pub fn embellish(rng: &mut Rng, request: &mut Request) {
     request.scores_prompt = rng.bool();
     request.grammar = GRAMMARS.get(rng.usize(..4)).map(|grammar| grammar.to_string());
     request.ignore_eos &= request.grammar.is_none();
+    if request.seed.is_multiple_of(2) {
+        request.logprobs_mode = LogprobsMode::Processed;
+    }
 }
 
 /// Prompts that share prefixes and repeat themselves, with lengths at the edges of blocks and of

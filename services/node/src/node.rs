@@ -278,5 +278,6 @@ fn description<B: Ops>(loaded: &LoadedModels<B>, limits: Limits) -> Description 
         default_max_tokens: defaults.max_tokens.map(|most| most as u32),
         end_tokens: end_tokens.iter().map(|token| token.0).collect(),
         special_tokens: text.special_tokens.into_iter().collect(),
+        has_processed_logprobs: true,
     }
 }

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use tandem_core::{Caller, NodeUpdate};
 use tandem_domain::{BLOCK_TOKENS, Defaults, Digest, FinishReason, Handling, Penalties, Request};
-use tandem_domain::{RequestStats, Sampled, Sampling, Targets, TokenId};
+use tandem_domain::{LogprobsMode, RequestStats, Sampled, Sampling, Targets, TokenId};
 use tandem_kernels::Traffic;
 use tandem_kv_cache::PoolUse;
 use tandem_placement::{Claim, Memory};
@@ -15,6 +15,10 @@ use crate::shared::Snapshot;
 pub fn request(message: internal::DecodeRequest) -> Request {
     let ids = |ids: Vec<u32>| ids.into_iter().map(TokenId).collect();
     let asked = message.sampling.unwrap_or_default();
+    let logprobs_mode = match message.logprobs_mode() {
+        v1::LogprobsMode::Unspecified | v1::LogprobsMode::Raw => LogprobsMode::Raw,
+        v1::LogprobsMode::Processed => LogprobsMode::Processed,
+    };
     Request {
         prompt: ids(message.prompt),
         output_token_ids: ids(message.output_token_ids),
@@ -36,6 +40,7 @@ pub fn request(message: internal::DecodeRequest) -> Request {
         seed: message.seed,
         choice: message.choice,
         top_logprobs: message.top_logprobs as usize,
+        logprobs_mode,
         scores_prompt: message.scores_prompt,
         ignore_eos: message.ignore_eos,
         stop_tokens: ids(message.stop_tokens),
@@ -103,6 +108,7 @@ pub fn bare_tokens(tokens: Vec<Sampled>) -> Vec<v1::Token> {
         |(id, logprob): (TokenId, f32)| v1::Token { id: id.0, logprob, ..Default::default() };
     let token = |sampled: Sampled| v1::Token {
         top: sampled.top.into_iter().map(bare).collect(),
+        rank: sampled.rank,
         ..bare((sampled.token, sampled.logprob))
     };
     tokens.into_iter().map(token).collect()

@@ -33,6 +33,8 @@ pub struct Link {
     /// Names the call that brings its reports.
     pub watcher: u64,
     pub is_draining: bool,
+    /// False if it runs an earlier release.
+    pub has_processed_logprobs: bool,
 }
 
 struct State {
@@ -61,6 +63,7 @@ pub struct NodeLease {
     watcher: u64,
     pub address: String,
     pub client: NodeClient<Channel>,
+    pub has_processed_logprobs: bool,
     directory: Arc<Directory>,
 }
 
@@ -227,9 +230,14 @@ impl Directory {
     }
 
     fn lease(self: &Arc<Self>, state: &State, assignment: Assignment) -> NodeLease {
-        let Link { client, status, watcher, .. } = &state.links[&assignment.node];
-        let address = status.address.clone();
-        let client = client.clone();
-        NodeLease { assignment, watcher: *watcher, address, client, directory: Arc::clone(self) }
+        let link = &state.links[&assignment.node];
+        NodeLease {
+            assignment,
+            watcher: link.watcher,
+            address: link.status.address.clone(),
+            client: link.client.clone(),
+            has_processed_logprobs: link.has_processed_logprobs,
+            directory: Arc::clone(self),
+        }
     }
 }

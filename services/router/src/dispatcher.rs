@@ -15,6 +15,7 @@ use tonic::{Code, Status};
 use crate::directory::NodeLease;
 use crate::emitter::Emitter;
 use crate::error::{ErrorKind, RouterError, invalid, overloaded};
+use crate::logprobs_mode;
 use crate::node_calls::{self, CallEvent, NodeCall, ids};
 use crate::prompt::TokenizedPrompt;
 use crate::session::Session;
@@ -166,7 +167,11 @@ impl<'a> Dispatcher<'a> {
                     tokio::time::sleep(Duration::from_secs_f64(seconds)).await;
                     self.handle(Input::Woke);
                 }
-                Effect::CallDecode => self.call_decode(),
+                Effect::CallDecode => {
+                    let mode = self.session.valid.request.logprobs_mode;
+                    logprobs_mode::check_node(mode, &self.attempt().decode)?;
+                    self.call_decode();
+                }
                 Effect::CallPrefill => self.call_prefill(),
                 Effect::Admitted => {
                     let _ = self.session.is_taken.set(());

@@ -129,6 +129,7 @@ async fn attend(
             pool_tokens: description.pool_tokens as usize,
         },
     };
+    let has_processed_logprobs = description.has_processed_logprobs;
     let model = match directory.model(&info.revision) {
         Some(model) => model,
         None => Arc::new(build_model(description).await?),
@@ -137,7 +138,14 @@ async fn attend(
     directory.insert(
         &member.id,
         info,
-        Link { client, model, status, watcher, is_draining: first.is_draining },
+        Link {
+            client,
+            model,
+            status,
+            watcher,
+            is_draining: first.is_draining,
+            has_processed_logprobs,
+        },
         first,
     );
     drop(unready);

@@ -26,6 +26,7 @@ mod intake;
 mod kv_usage;
 mod limits;
 mod load_metrics;
+mod logprobs_mode;
 mod meters;
 mod node_calls;
 mod observation;

@@ -10,6 +10,7 @@ use tandem_routing::CallFailure;
 use tonic::{Code, Response, Status};
 
 use crate::directory::NodeLease;
+use crate::logprobs_mode;
 
 /// What a call brings. Its last event is an end or a failure.
 pub enum CallEvent {
@@ -102,6 +103,7 @@ pub fn decode_request(request: &Request) -> DecodeRequest {
         grammar: request.grammar.clone(),
         seed: request.seed,
         top_logprobs: request.top_logprobs as u32,
+        logprobs_mode: logprobs_mode::encode(request.logprobs_mode),
         ignore_eos: request.ignore_eos,
         stop_tokens: ids(&request.stop_tokens),
         ..DecodeRequest::default()

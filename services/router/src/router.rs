@@ -4,6 +4,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use futures_util::FutureExt;
+use tandem_domain::LogprobsMode;
 use tandem_placement::Placement;
 use tandem_routing::RoutingPolicy;
 use tandem_security::{Access, Certificate, IDLE_TIMEOUT, Membership, TlsListener, serve};
@@ -49,6 +50,8 @@ pub struct Fronts {
     pub browsers: Browsers,
     /// Whether `/metrics/load` needs no key.
     pub public_load_metrics: bool,
+    /// For requests that name none.
+    pub logprobs_mode: LogprobsMode,
 }
 
 impl Fronts {
@@ -64,6 +67,7 @@ impl Fronts {
             access: Access::default(),
             browsers: Browsers::default(),
             public_load_metrics: false,
+            logprobs_mode: LogprobsMode::Raw,
         }
     }
 }
@@ -94,7 +98,8 @@ impl Router {
     ) -> Self {
         let directory = Arc::new(Directory::new(policy));
         let mut tasks = JoinSet::new();
-        let service = Service::new(Arc::clone(&directory), fronts.body_timeout);
+        let service =
+            Service::new(Arc::clone(&directory), fronts.body_timeout, fronts.logprobs_mode);
         let ready = CancellationToken::new();
         let followed = follow_all(
             Arc::clone(&directory),

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use axum::body::Body;
 use prost::Message;
-use tandem_domain::TokenId;
+use tandem_domain::{LogprobsMode, TokenId};
 use tandem_proto::v1::generate_event::Event;
 use tandem_proto::v1::tokenize_request::Prompt;
 use tandem_proto::v1::{DetokenizeRequest, GenerateEvent, GenerateRequest, GenerateResponse};
@@ -47,6 +47,8 @@ pub struct Service {
     pub intake: Arc<Intake>,
     /// How long a request's body may pause.
     pub body_timeout: Duration,
+    /// For requests that name none.
+    pub logprobs_mode: LogprobsMode,
 }
 
 /// A request that runs for as long as this is kept.
@@ -59,7 +61,11 @@ pub struct Running {
 }
 
 impl Service {
-    pub fn new(directory: Arc<Directory>, body_timeout: Duration) -> Self {
+    pub fn new(
+        directory: Arc<Directory>,
+        body_timeout: Duration,
+        logprobs_mode: LogprobsMode,
+    ) -> Self {
         let vitals = Vitals::default();
         let meters = Arc::new(Meters::new(&vitals, directory.targets));
         let seen = Arc::clone(&directory);
@@ -73,6 +79,7 @@ impl Service {
             buffers: Buffers::default(),
             intake: Arc::new(Intake::new()),
             body_timeout,
+            logprobs_mode,
         }
     }
 
@@ -121,9 +128,10 @@ impl Service {
     async fn validate(
         &self,
         caller: Caller,
-        message: GenerateRequest,
+        mut message: GenerateRequest,
         observation: &mut Observation,
     ) -> Result<ValidRequest, RouterError> {
+        crate::logprobs_mode::fill_in(&mut message, self.logprobs_mode)?;
         let _span = observation.origin.span.child("tokenize", Kind::Internal);
         let bytes = decoded_bytes(&message);
         let _queued = self.intake.enter(bytes)?;

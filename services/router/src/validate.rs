@@ -185,6 +185,7 @@ fn settings(message: &GenerateRequest, model: &Model) -> Request {
         // A drawn seed survives JSON and JavaScript, whose numbers have 53 bits.
         seed: message.seed.unwrap_or_else(|| fastrand::u64(..1 << 53)),
         top_logprobs: message.top_logprobs as usize,
+        logprobs_mode: crate::logprobs_mode::decode(message),
         // Scoring is the one thing that a node can do for an answer of no tokens.
         scores_prompt: message.prompt_logprobs || (message.echo && message.max_tokens == Some(0)),
         ignore_eos: message.ignore_eos,

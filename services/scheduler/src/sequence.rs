@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 use tandem_domain::{Chunk, FinishReason, GroupId, Handling, NoiseKey, Request, RequestStats};
-use tandem_domain::{Sampler, Sampling, Scoring, SeqId, TokenId, Work};
+use tandem_domain::{Sampler, Scoring, SeqId, TokenId, Work};
 use tandem_kv_cache::SequenceBlocks;
 
 use crate::acceptance::Tally;
@@ -99,7 +99,8 @@ impl Sequence {
         let ends = request.ends(end_tokens);
         let has_grammar = request.grammar.is_some();
         let Request { prompt, max_tokens, sampling, seed, choice, top_logprobs, .. } = request;
-        let sampler = Sampler { sampling, key: NoiseKey::new(seed, choice, &prompt), top_logprobs };
+        let key = NoiseKey::new(seed, choice, &prompt);
+        let sampler = Sampler { sampling, key, top_logprobs, logprobs_mode: request.logprobs_mode };
         let job = Job::Generate { sampler, max_len: prompt.len() + max_tokens, ends };
         let unscored = 0..if request.scores_prompt { prompt.len() - 1 } else { 0 };
         let tokens = [prompt, request.output_token_ids].concat();
@@ -174,9 +175,7 @@ impl Sequence {
     pub fn sampler(&self) -> Sampler {
         match self.job {
             Job::Generate { sampler, .. } => sampler,
-            Job::Export { .. } => {
-                Sampler { sampling: Sampling::GREEDY, key: NoiseKey::default(), top_logprobs: 0 }
-            }
+            Job::Export { .. } => Sampler::GREEDY,
         }
     }
 

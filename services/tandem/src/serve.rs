@@ -48,11 +48,15 @@ async fn bind_fronts(args: &args::Front) -> anyhow::Result<(Fronts, String)> {
     let (grpc, grpc_address) = bind_front(&args.grpc, "--grpc").await?;
     let (http, http_address) = bind_front(&args.http, "--http").await?;
     let ready = format!("Serving HTTP at {http_address} and gRPC at {grpc_address}");
-    let public_load_metrics = args.guard.public_load_metrics;
-    Ok((
-        Fronts { access, certificate, browsers, public_load_metrics, ..Fronts::new(grpc, http) },
-        ready,
-    ))
+    let fronts = Fronts {
+        access,
+        certificate,
+        browsers,
+        public_load_metrics: args.guard.public_load_metrics,
+        logprobs_mode: args.logprobs_mode,
+        ..Fronts::new(grpc, http)
+    };
+    Ok((fronts, ready))
 }
 
 fn policy(args: &args::Front) -> RoutingPolicy {

@@ -5,7 +5,7 @@ use std::path::Path;
 use std::sync::Arc;
 
 use tandem_checkpoint::{Checkpoint, Quantize, quiet};
-use tandem_domain::{BlockId, Blocks, NoiseKey, Sampled, Sampler, Sampling, TokenId};
+use tandem_domain::{BlockId, Blocks, Sampled, Sampler, TokenId};
 use tandem_kernels::cpu::Cpu;
 use tandem_kernels::{Batch, Device, Feed};
 use tandem_model::{Model, Transformer};
@@ -49,7 +49,7 @@ impl Bare {
     ) -> anyhow::Result<()> {
         let mut batch = Batch::default();
         let blocks = Blocks::covering(tokens.len()).0;
-        let sampler = Sampler { sampling: Sampling::GREEDY, key: NoiseKey(0), top_logprobs: 0 };
+        let sampler = Sampler::GREEDY;
         for stream in 0..streams {
             let table = Vec::from_iter(
                 (stream * blocks..)

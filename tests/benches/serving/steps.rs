@@ -4,7 +4,7 @@ use std::path::Path;
 use std::time::Instant;
 
 use tandem_checkpoint::ModelSpec;
-use tandem_domain::{BlockId, Blocks, Chunk, NoiseKey, Sampler, Sampling, SeqId, TargetWork};
+use tandem_domain::{BlockId, Blocks, Chunk, Sampler, SeqId, TargetWork};
 use tandem_domain::{DraftTree, TokenId};
 use tandem_engine::{Draft, ModelRunner};
 use tandem_kernels::cpu::Cpu;
@@ -56,8 +56,7 @@ pub async fn run(
     let mut time = |start: usize, known: usize, drafted: usize| {
         let chunk = Chunk::new(SeqId(0), start, &tokens[start..start + known], &blocks);
         let verify = &DraftTree::chain(&vec![TokenId(7); drafted]);
-        let sampler =
-            Some(Sampler { sampling: Sampling::GREEDY, key: NoiseKey(0), top_logprobs: 0 });
+        let sampler = Some(Sampler::GREEDY);
         let began = Instant::now();
         runner::verify(&mut engine, &[TargetWork::new(chunk, verify, sampler)]);
         anyhow::Ok(began.elapsed().as_secs_f64())

@@ -10,6 +10,7 @@ typedef unsigned long long u64;
 #define __grid_constant__
 #define __launch_bounds__(...)
 #define DEVICE inline
+#define DEVICE_NOINLINE inline
 
 struct alignas(8) float2 { float x, y; };
 struct alignas(16) float4 { float x, y, z, w; };

@@ -9,6 +9,7 @@ use super::error::Names;
 use super::fields::Fields;
 use super::forms;
 use crate::error::RouterError;
+use crate::logprobs_mode;
 
 /// Labels and hints that change no answer.
 const IDLE: [&str; 10] = [
@@ -92,6 +93,7 @@ fn common(fields: &mut Fields) -> Result<GenerateRequest, RouterError> {
         model: fields.take("model")?.unwrap_or_default(),
         max_tokens: length(fields, "max_tokens")?,
         min_tokens: fields.take("min_tokens")?.unwrap_or(0),
+        logprobs_mode: logprobs_mode::parse(fields.take("logprobs_mode")?)?,
         n: fields.take("n")?,
         sampling: Some(Sampling {
             temperature: fields.take("temperature")?,

@@ -194,6 +194,9 @@ pub struct Front {
     /// The longest pause within an answer; nodes keep their steps shorter, and take no more than that allows
     #[arg(long, value_name = "TIME", value_parser = positive_seconds)]
     pub gap_target: Option<f64>,
+    /// For requests that name no logprobs_mode: raw_logprobs, or processed_logprobs for those after sampling's filters
+    #[arg(long, value_name = "MODE", default_value = "raw_logprobs")]
+    pub logprobs_mode: tandem_domain::LogprobsMode,
     /// After SIGTERM, fail health checks but serve on for this long, until a load balancer has noticed
     #[arg(long, value_name = "TIME", default_value = "0s", value_parser = time)]
     pub drain_delay: Duration,

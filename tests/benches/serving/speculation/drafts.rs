@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use tandem_checkpoint::Quantize::{Int4, Int5, Int8};
-use tandem_domain::{BlockId, Blocks, Chunk, NoiseKey, Sampled, Sampler, Sampling, SeqId};
+use tandem_domain::{BlockId, Blocks, Chunk, Sampled, Sampler, SeqId};
 use tandem_domain::{DraftTree, MAX_BRANCHES, TargetWork, TokenId};
 use tandem_engine::{Draft, LoadedModels, ModelRunner};
 use tandem_kernels::cpu::Cpu;
@@ -34,7 +34,7 @@ fn follow(
         longest,
         Blocks(blocks.len()),
     )?;
-    let sampler = Sampler { sampling: Sampling::GREEDY, key: NoiseKey(0), top_logprobs: 0 };
+    let sampler = Sampler::GREEDY;
     let mut draft_tokens = Vec::new();
     let mut times = Vec::new();
     for (prompt, answer) in texts {

@@ -58,6 +58,8 @@ fn requests(job: &Job) -> Vec<Value> {
             "stream": true,
             "logprobs": true,
             "top_logprobs": 3,
+            // With no filter and these temperatures, both modes have to agree with transformers.
+            "logprobs_mode": if seed % 3 == 1 { "processed_logprobs" } else { "raw_logprobs" },
             "return_token_ids": true,
         })
     };
