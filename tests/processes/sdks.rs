@@ -69,6 +69,7 @@ async fn finish_their_tool_rounds_with_a_model_that_reasons() {
         Vec::from_iter(turns.iter().filter(|turn| turn.prompt.contains("<tool_response>")));
     assert_eq!(results.len(), 9);
     for turn in results {
+        assert!(turn.prompt.contains("When is high tide"), "{}", turn.prompt);
         let sent_back = "<think>\nOban is in Argyll.\n</think>\nLet me look.\n<tool_call>";
         assert!(turn.prompt.contains(sent_back), "{}", turn.prompt);
     }

@@ -130,6 +130,7 @@ async fn messages_names_the_field() {
                 "tool_choice",
                 "list that function",
             ),
+            (json!({"thread": {"type": "continue"}}), "thread", "send all messages"),
             (json!({"thinking": {"type": "on"}}), "thinking.type", "enabled, adaptive or disabled"),
             (json!({"output_config": never}), "output_config.format", "no JSON value satisfies"),
         ],

@@ -5,6 +5,7 @@ mod errors;
 mod messages;
 mod promise;
 mod responses;
+mod vllm;
 
 use serde_json::{Value, json};
 use tandem_tests::cluster::Cluster;

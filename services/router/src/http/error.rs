@@ -118,7 +118,12 @@ impl Failure {
             status if status.is_client_error() => "invalid_request_error",
             _ => "api_error",
         };
-        let error = json!({"type": name, "message": message, "param": param, "code": kind.code()});
+        let mut error =
+            json!({"type": name, "message": message, "param": param, "code": kind.code()});
+        if param.as_deref() == Some("thread") {
+            // On this code, the SDK's tool runner goes on without a thread.
+            error["details"] = json!({"error_code": "thread_unsupported_request"});
+        }
         json!({"type": "error", "error": error})
     }
 

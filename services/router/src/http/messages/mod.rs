@@ -14,6 +14,8 @@ use super::{chat, forms, parameters};
 use crate::error::RouterError;
 
 pub fn read(fields: &mut Fields) -> Result<(GenerateRequest, BlockOptions, Output), RouterError> {
+    // Later turns of a thread hold only their new messages.
+    fields.refuse(&["thread"], "Tandem stores nothing, so send all messages each time")?;
     let mut names = Names {
         prompt: "messages",
         reasoning_effort: "output_config.effort",
