@@ -96,6 +96,7 @@ def test_openai_streams_a_tool_round(tide):
     items += [
         {"type": "function_call_output", "call_id": call.call_id, "output": result}
     ]
+    request["reasoning"] = {"summary": "auto"}
     with client.responses.stream(input=items, **request) as stream:
         deltas = [e.delta for e in stream if e.type == "response.output_text.delta"]
         second = stream.get_final_response()
@@ -174,7 +175,9 @@ def test_anthropics_runner_runs_the_tool_and_its_errors_have_their_classes(
 
 @pytest.mark.parametrize("streams", [False, True])
 def test_the_agents_sdk_finishes_a_tool_round(tide, streams, exchanges):
-    agent = agents.Agent(name="Pilot", model=MODEL, tools=[agents.function_tool(tide)])
+    # It reads what comes before a slash as the name of a provider.
+    model = f"openai/{MODEL}"
+    agent = agents.Agent(name="Pilot", model=model, tools=[agents.function_tool(tide)])
 
     async def run():
         if not streams:

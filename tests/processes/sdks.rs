@@ -34,6 +34,7 @@ pub async fn granite() -> Server {
     let mut serve = tandem(&["serve", GRANITE, "--api-key", KEY, "--prefill", "1"]);
     serve.args(["--grpc", "127.0.0.1:0", "--max-model-len", "16K", "--kv-memory", "2GiB"]);
     serve.args(["--override-generation-config", r#"{"temperature": 0}"#]);
+    serve.args(["--default-chat-template-kwargs", r#"{"template_date": "2025-01-31"}"#]);
     Server::start(serve).await
 }
 

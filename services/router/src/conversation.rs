@@ -21,9 +21,6 @@ const RESERVED: [&str; 4] =
 /// each request, so it would defeat the prefix cache.
 const BILLING_LINE: &str = "x-anthropic-billing-header:";
 
-/// What templates call their switch for reasoning.
-const THINKING_SWITCHES: [&str; 2] = ["enable_thinking", "thinking"];
-
 /// What an answer may and must call.
 #[derive(Default)]
 pub struct Offer {
@@ -149,7 +146,7 @@ fn reasoning_variables(
     unused: &mut Unused,
 ) -> Result<Map<String, Value>, RouterError> {
     const EFFORT: &str = "reasoning_effort";
-    let switch = THINKING_SWITCHES.into_iter().find(|name| tokenizer.template_reads(name));
+    let switch = tokenizer.thinking_switch();
     let mut variables = Map::new();
     let mut thinking = chat.thinking;
     match &*chat.reasoning_effort {

@@ -150,7 +150,8 @@ impl Service {
         &self,
         message: TokenizeRequest,
     ) -> Result<TokenizeResponse, RouterError> {
-        let (serving, model) = self.directory.serving(&message.model, "")?;
+        let (serving, model) =
+            self.directory.serving(&message.model, &message.system_fingerprint)?;
         let context = serving.info.limits.served_context();
         let _queued = self.intake.enter(message.encoded_len())?;
         let tokenize = self.intake.run(message.encoded_len(), move || {

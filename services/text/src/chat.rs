@@ -41,8 +41,9 @@ impl Prompt {
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum Roles {
     AsGiven,
-    /// One system message at most, and no two user messages in a row. Agents send both, and many
-    /// templates refuse them.
+    /// A system message only at the start. Agents send several, and many templates refuse that.
+    SystemFirst,
+    /// Also no two user messages in a row.
     Alternating,
 }
 
@@ -60,6 +61,8 @@ pub(crate) struct Chat {
     drops_calls: bool,
     /// How the model calls tools, unless its template knows none.
     format: Option<ToolFormat>,
+    /// The variable that turns reasoning on and off.
+    pub thinking_switch: Option<&'static str>,
 }
 
 /// The added tokens that only a template may write: the special ones, and those between plain turns,
@@ -123,7 +126,22 @@ impl Chat {
         };
         let takes_parallel = with_calls(2).is_some() || with_calls(1).is_none();
         let drops_calls = with_calls(1).is_some_and(|text| Some(text) == with_calls(0));
+        let switched = |name: &str, is_on: bool| {
+            let messages = json!([{"role": "user", "content": "a"}]);
+            let variables = [
+                ("messages", messages),
+                ("add_generation_prompt", true.into()),
+                (name, is_on.into()),
+            ];
+            template
+                .render(&variables.map(|(name, value)| (name.into(), value)).into_iter().collect())
+                .ok()
+        };
+        let thinking_switch = ["enable_thinking", "thinking"]
+            .into_iter()
+            .find(|name| switched(name, true) != switched(name, false));
         Some(Self {
+            thinking_switch,
             markers,
             template,
             for_tools,
@@ -156,8 +174,10 @@ impl Chat {
             call.arguments = json!({"arguments": call.arguments});
             has_cut_call = true;
         }
-        let mut attempts =
-            has_cut_call.then_some(Roles::AsGiven).into_iter().chain([Roles::Alternating]);
+        let mut attempts = has_cut_call
+            .then_some(Roles::AsGiven)
+            .into_iter()
+            .chain([Roles::SystemFirst, Roles::Alternating]);
         attempts.find_map(|roles| self.render_with(&conversation, roles).ok()).ok_or(refusal)
     }
 
@@ -174,7 +194,7 @@ impl Chat {
                 message.role = "system".into();
             }
         }
-        let folds = self.drops_system_messages || roles == Roles::Alternating;
+        let folds = self.drops_system_messages || roles != Roles::AsGiven;
         if folds && format != ToolFormat::Harmony {
             messages = fold_system_messages(messages, "");
         }

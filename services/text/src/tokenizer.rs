@@ -96,6 +96,11 @@ impl Tokenizer {
         self.chat().is_ok_and(|(chat, _)| chat.mentions(variable))
     }
 
+    /// The template's variable that turns reasoning on and off, if it has one.
+    pub fn thinking_switch(&self) -> Option<&'static str> {
+        self.chat().ok()?.0.thinking_switch
+    }
+
     /// The values of `reasoning_effort` that the model was trained on, where they are known.
     pub fn reasoning_efforts(&self) -> Option<&'static [&'static str]> {
         self.chat().ok()?.0.reasoning_efforts()

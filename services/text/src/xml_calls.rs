@@ -262,7 +262,7 @@ impl XmlCall {
         let held = take(&mut self.held);
         let (text, rest) = held.split_at(end);
         let text = text.strip_suffix(self.syntax.padding).unwrap_or(text);
-        parts.add(Part::Arguments(types.to_json(text)));
+        parts.add(Part::Arguments(types.to_json(text, self.syntax.shows_python)));
         self.place = Place::BetweenArguments;
         rest[self.syntax.value_close.len()..].into()
     }

@@ -111,3 +111,53 @@ async fn max_tokens_may_pass_the_context_but_the_prompt_may_not() {
             > Some(64)
     );
 }
+
+#[tokio::test]
+async fn a_streamed_input_is_always_an_object_unless_its_tool_asks_for_it_early() {
+    let model = parrot().await;
+    let pieces = async |arguments: &str, eager: bool| {
+        let tool = with(&tide(MESSAGES), &json!({"eager_input_streaming": eager}));
+        let body = with(&saying(MESSAGES, &call("tide", arguments)), &json!({"tools": [tool]}));
+        let events = model.cluster.http.events(MESSAGES, &body).await;
+        let pieces = events.iter().filter_map(|event| event["delta"]["partial_json"].as_str());
+        Vec::from_iter(pieces.filter(|piece| !piece.is_empty()).map(String::from))
+    };
+    for broken in [r#"{"port": "\d+"}"#, "[1]"] {
+        assert_eq!(pieces(broken, false).await, [json!({"arguments": broken}).to_string()]);
+    }
+    let arguments = r#"{"port": "Oban"}"#;
+    let early = pieces(arguments, true).await;
+    assert!(early.len() > 1 && early.concat() == arguments);
+}
+
+#[tokio::test]
+async fn turns_of_one_role_are_one_and_cleared_instructions_are_gone() {
+    let model = parrot().await;
+    let prompt = async |messages: Value| {
+        model.cluster.http.post(MESSAGES, &json!({"messages": messages})).await;
+        model.turns().pop().unwrap().prompt
+    };
+    let say = |role: &str, content: Value| json!({"role": role, "content": content});
+    let [a, b] = ["a", "b"].map(|text| json!({"type": "text", "text": text}));
+    let used = json!({"type": "tool_use", "id": "c", "name": "tide", "input": {}});
+    let found = json!({"type": "tool_result", "tool_use_id": "c", "content": [{"type": "tool_reference", "tool_name": "now"}]});
+    let once =
+        |text: &str| json!({"role": "system", "content": text, "clear_at": "next_user_message"});
+    let divided = json!([
+        say("user", json!([a])),
+        say("system", json!([])),
+        say("user", json!([b])),
+        once("Gone."),
+        say("assistant", json!([a, used])),
+        say("assistant", json!([b])),
+        say("user", json!([found])),
+        once("Kept."),
+    ]);
+    let joined = json!([
+        say("user", json!("a\nb")),
+        say("assistant", json!([{"type": "text", "text": "ab"}, used])),
+        say("user", json!([with(&found, &json!({"content": "now"}))])),
+        say("system", json!("Kept.")),
+    ]);
+    assert_eq!(prompt(divided).await, prompt(joined).await);
+}

@@ -262,6 +262,8 @@ async fn a_request_gets_the_fingerprint_that_it_names_or_a_refusal() {
         let message = error["message"].as_str().unwrap();
         assert!(nodes.iter().all(|node| message.contains(&node.system_fingerprint)), "{message}");
     }
+    let count = with(&saying(MESSAGES, "Go."), &json!({"system_fingerprint": "gone"}));
+    assert_eq!(cluster.http.try_post("/v1/messages/count_tokens", &count).await.0, 409);
     let pinned = |fingerprint: &str| GenerateRequest {
         prompt: Some(chat("Go.")),
         max_tokens: Some(2),

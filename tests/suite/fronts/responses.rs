@@ -116,3 +116,25 @@ async fn a_response_that_reaches_its_limit_is_incomplete_and_lists_its_logprobs(
     let deltas = events.iter().filter(|event| event["type"] == "response.output_text.delta");
     assert!(deltas.flat_map(|delta| delta["logprobs"].as_array().unwrap()).eq(logprobs));
 }
+
+#[tokio::test]
+async fn reasoning_comes_as_a_summary_on_request_and_goes_back_in_any_of_its_members() {
+    let model = parrot().await;
+    let http = &model.cluster.http;
+    let body = saying(RESPONSES, "<think>Hm.</think>So.");
+    let events =
+        http.events(RESPONSES, &with(&body, &json!({"reasoning": {"summary": "auto"}}))).await;
+    let deltas =
+        events.iter().filter(|event| event["type"] == "response.reasoning_summary_text.delta");
+    assert_eq!(String::from_iter(deltas.map(|event| event["delta"].as_str().unwrap())), "Hm.");
+    let summarized = &events[events.len() - 1]["response"]["output"][0];
+    let plain = &http.post(RESPONSES, &body).await["output"][0];
+    for (item, member) in
+        [(summarized, "summary"), (plain, "content"), (plain, "encrypted_content")]
+    {
+        let input =
+            json!([{"role": "user", "content": "?"}, {"type": "reasoning", member: item[member]}]);
+        http.post(RESPONSES, &json!({"input": input})).await;
+        assert!(model.turns().pop().unwrap().prompt.contains("<think>\nHm.\n</think>"), "{member}");
+    }
+}

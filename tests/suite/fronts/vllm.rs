@@ -64,7 +64,7 @@ async fn a_grammar_holds_under_each_of_its_names() {
                 .http
                 .post("/tokenize", &json!({"prompt": "(", "add_special_tokens": false}))
                 .await;
-            let more = json!({"seed": seed, "temperature": 9, "logit_bias": {open["tokens"][0].to_string(): 27}});
+            let more = json!({"seed": seed, "temperature": 9, "logit_bias": {open["tokens"][0].to_string(): 34}});
             let body = with(&with(&saying(route, "Go."), &form), &more);
             let text = Reply::streamed(&cluster.http, route, &body).await.text;
             let depth = text.matches('(').count();
@@ -89,8 +89,11 @@ async fn an_effort_that_gpt_oss_lacks_becomes_its_nearest_or_is_refused() {
         added.push(with(&added[0], &json!({"id": id, "content": format!("<|{name}|>")})));
     }
     std::fs::write(file, tokenizer.to_string()).unwrap();
-    std::fs::write(model.path().join("chat_template.jinja"), "<|channel|>{{ reasoning_effort }}")
-        .unwrap();
+    std::fs::write(
+        model.path().join("chat_template.jinja"),
+        "{% for _ in messages %}<|channel|>{{ reasoning_effort }}{% endfor %}",
+    )
+    .unwrap();
     let cluster = Cluster::plain(model.path(), SETTINGS).await;
     for (route, param) in [
         (CHAT, "reasoning_effort"),

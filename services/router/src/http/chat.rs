@@ -151,6 +151,8 @@ pub fn part(fields: &mut Fields) -> Result<String, RouterError> {
             fields.require("text")
         }
         "refusal" => fields.require("refusal"),
+        // What a client's search for tools has found. The model has been shown them all.
+        "tool_reference" => fields.require("tool_name"),
         kind => Err(unreadable(fields, kind)),
     }
 }

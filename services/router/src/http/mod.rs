@@ -206,15 +206,19 @@ async fn create_message(
 async fn count_tokens(State(front): State<Front>, body: Body) -> Outcome {
     let count = async {
         let ((request, options, _), unused) = front.read(body, messages::read).await?;
-        let GenerateRequest { model, prompt, add_special_tokens, .. } = request;
+        let GenerateRequest { model, prompt, add_special_tokens, system_fingerprint, .. } = request;
         let prompt = match prompt {
             Some(generate_request::Prompt::Chat(chat)) => {
                 Some(tokenize_request::Prompt::Chat(chat))
             }
             _ => None,
         };
-        let tokenized =
-            front.service.tokenize(TokenizeRequest { model, prompt, add_special_tokens });
+        let tokenized = front.service.tokenize(TokenizeRequest {
+            model,
+            prompt,
+            add_special_tokens,
+            system_fingerprint,
+        });
         let ids = tokenized.await.map_err(|error| Failure::renamed(&error, options.names))?.ids;
         let unused = reply::unused_member(&unused, &[], options.names);
         Ok(json_response(format!(r#"{{"input_tokens":{}{unused}}}"#, ids.len())))
@@ -250,6 +254,7 @@ async fn tokenize(State(front): State<Front>, body: Body) -> Outcome {
             model,
             prompt: Some(prompt),
             add_special_tokens: fields.take("add_special_tokens")?,
+            system_fingerprint: fields.take("system_fingerprint")?.unwrap_or_default(),
         })
     });
     let (message, unused) = read.await?;

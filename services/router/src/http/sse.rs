@@ -8,6 +8,7 @@ use axum::http::header::{CACHE_CONTROL, CONTENT_TYPE, HeaderName};
 use axum::response::{IntoResponse, Response};
 use futures_util::{FutureExt, stream};
 use tandem_proto::v1::GenerateEvent;
+use tokio::time::{Instant, timeout_at};
 
 use crate::error::RouterError;
 use crate::service::Running;
@@ -47,8 +48,10 @@ impl<W: EventWriter> Stream<W> {
 
     /// Empty at the end.
     async fn next_write(&mut self, keep_alive: Duration) -> Vec<u8> {
+        // Not every token gives output, so the wait counts from the last write.
+        let deadline = Instant::now() + keep_alive;
         while self.writer.output().is_empty() && !self.is_over {
-            match tokio::time::timeout(keep_alive, self.running.next()).await {
+            match timeout_at(deadline, self.running.next()).await {
                 Ok(event) => self.take(event),
                 Err(_) => self.writer.output().extend(W::KEEP_ALIVE.as_bytes()),
             }

@@ -7,9 +7,9 @@ use std::collections::{HashMap, VecDeque};
 
 use regex_syntax::hir::{Class, Hir, HirKind, Repetition};
 
-use super::{Ebnf, Expr, escapes};
+use super::{Ebnf, Expr, escapes, has_long_optional_run, separators};
 use crate::schema::xml::XmlSyntax;
-use crate::schema::{Budget, Rules, Symbol, Terminals, in_json};
+use crate::schema::{Budget, Rules, Symbol, Terminals, in_json, pattern_of};
 
 /// A deeper rule is not copied into another, since the depth of a pattern is limited.
 const MAX_COPIED_DEPTH: usize = 32;
@@ -120,7 +120,9 @@ impl Lowering<'_> {
             |items: &[Expr]| items.iter().map(|item| self.regex(item)).collect::<Option<_>>();
         Some(match expr {
             Expr::Regex(hir) => hir.clone(),
-            Expr::Sequence(items) => Hir::concat(each(items)?),
+            Expr::Sequence(items) => {
+                Some(Hir::concat(each(items)?)).filter(|hir| !has_long_optional_run(hir))?
+            }
             Expr::Choice(items) => Hir::alternation(each(items)?),
             Expr::Lexeme(item) => self.regex(item)?,
             &Expr::Repeat { ref item, min, max } => {
@@ -134,14 +136,6 @@ impl Lowering<'_> {
         })
     }
 
-    /// As [`Self::regex`], but a list such as `("," item)*` is no lexeme: it would take the comma from what follows.
-    fn lexeme(&mut self, expr: &Expr) -> Option<Hir> {
-        let hir = self.regex(expr)?;
-        let is_list = matches!(hir.kind(), HirKind::Repetition(repeated)
-            if matches!(repeated.sub.kind(), HirKind::Concat(_)));
-        (!is_list).then_some(hir)
-    }
-
     /// If `is_closed`, the closing tag follows. That has to be part of the last terminal, which would
     /// otherwise take it for its own text.
     fn symbol(&mut self, expr: &Expr, is_closed: bool) -> Symbol {
@@ -149,7 +143,7 @@ impl Lowering<'_> {
             Expr::Regex(hir) => return self.terminals(hir, is_closed),
             Expr::Rule(name) => return self.rule(self.grammar.indices[name], is_closed),
             Expr::Lexeme(item) => {
-                return match self.lexeme(item) {
+                return match self.regex(item) {
                     Some(hir) => self.terminals(&hir, is_closed),
                     None => self.symbol(item, is_closed),
                 };
@@ -195,9 +189,11 @@ impl Lowering<'_> {
 
     /// For a lexeme that others may follow.
     fn terminals(&mut self, hir: &Hir, is_closed: bool) -> Symbol {
-        match matches!(self.embedding, Embedding::JsonString).then(|| escapes::divide(hir)) {
-            Some(Some(parts)) => self.symbol(&parts, is_closed),
-            _ => self.terminal(hir, is_closed),
+        let is_escaped = matches!(self.embedding, Embedding::JsonString);
+        let at_escapes = || is_escaped.then(|| escapes::divide(hir)).flatten();
+        match separators::divide(hir).or_else(at_escapes) {
+            Some(parts) => self.symbol(&parts, is_closed),
+            None => self.terminal(hir, is_closed),
         }
     }
 
@@ -209,7 +205,7 @@ impl Lowering<'_> {
         if properties.maximum_len() == Some(0) && !is_closed {
             return Symbol::Rule(self.rules.add(vec![Vec::new()]));
         }
-        let lark = |hir: &Hir| format!("/(?:{})/", llguidance::regex_to_lark(&hir.to_string(), ""));
+        let lark = |hir: &Hir| format!("/(?:{})/", llguidance::regex_to_lark(&pattern_of(hir), ""));
         self.rules.terminal(match self.embedding {
             Embedding::Plain => lark(hir),
             Embedding::JsonString => lark(&in_json(hir)),

@@ -191,8 +191,9 @@ impl Parser<'_> {
 
     /// The least and the most repetitions, if an operator comes next.
     fn counts(&mut self) -> Result<Option<(u32, Option<u32>)>, String> {
-        // On a line of its own, `?` begins a rule.
-        let is_operator = self.scanner.0.starts_with('?') || !self.is_at_rule();
+        // In Lark, `?` at the start of a line marks a rule.
+        let is_operator =
+            self.is_gbnf || self.scanner.0.trim_start_matches([' ', '\t']).starts_with('?');
         let scanner = &mut self.scanner;
         let number = |scanner: &mut Scanner<'_>| scanner.number().ok_or("a count is missing");
         Ok(Some(if scanner.eat("*") {
@@ -250,9 +251,11 @@ impl Parser<'_> {
         if !self.is_gbnf && self.scanner.eat_directly("i") {
             return regex(&format!("(?i){}", regex_syntax::escape(&text)), self.budget);
         }
-        if self.is_gbnf || !self.scanner.eat("..") {
+        let mut ahead = self.scanner;
+        if self.is_gbnf || !ahead.eat("..") {
             return Ok(Hir::literal(text.into_bytes()));
         }
+        self.scanner = ahead;
         let (Ok(first), Ok(last)) = (text.parse(), self.scanner.string()?.parse()) else {
             return Err("each end of a range has to be one character".into());
         };

@@ -60,6 +60,34 @@ fn lark_takes_its_terminals_imports_and_ignored_text() {
 }
 
 #[test]
+fn a_question_mark_is_an_operator_unless_it_begins_one_of_larks_rules() {
+    check("start: item \"!\"\n?item: \"(\" inner \")\"\n?inner: \"x\"", &["(x)!"], &["(x!", "(x)"]);
+    check("root ::= \"a\" 2b ?\n2b ::= \"b\"", &["a", "ab"], &["b"]);
+    check("root ::= \"a\" gap? \"b\"{2}\ngap ::= \" \"+", &["abb", "a  bb"], &["a b"]);
+    check(r"start: /a(\d{2})?/", &["a", "a12"], &["a1"]);
+}
+
+#[test]
+fn a_lexeme_leaves_separators_to_the_rules_that_follow_it() {
+    check(
+        r#"root ::= (term "\n")+
+        term ::= number | "(" term ")"
+        number ::= [0-9]+ [ \n]*"#,
+        &["1\n(2 )\n3 \n\n"],
+        &["1", "1 2\n"],
+    );
+    check(
+        r#"root ::= "SELECT " columns gap "FROM " (name | "(" root ")")
+        columns ::= column (gap "," gap column)*
+        column ::= name (" AS " name)?
+        name ::= [a-z]+
+        gap ::= " "*"#,
+        &["SELECT a FROM d", "SELECT a AS b , c  FROM (SELECT a FROM d)"],
+        &["SELECT a, FROM d"],
+    );
+}
+
+#[test]
 fn a_faulty_grammar_is_refused_with_its_line_and_cause() {
     let deep = format!("start: {}\"a\"{}", "(".repeat(21), ")".repeat(21));
     let long = format!("start: {}", r"/\p{L}/ ".repeat(30_000));
@@ -83,6 +111,7 @@ fn a_faulty_grammar_is_refused_with_its_line_and_cause() {
         ("start: \"a\" }", "`}` is not supported"),
         (&deep, "deeper than 20"),
         (&long, "too large"),
+        (&format!("start: /{}/", "a?".repeat(101)), "too large"),
     ] {
         let message = refusal(source);
         assert!(message.contains(cause), "{message}");
@@ -99,5 +128,6 @@ fn rules_that_double_or_form_a_long_chain_stay_small() {
     let structure = Structure::Grammar(doubling);
     let grammar = Demands { structure: Some(&structure), ..Demands::default() }.grammar();
     assert!(grammar.unwrap().unwrap().lark.len() < 100_000);
+    check(&format!("root ::= {}", "\"a\"? ".repeat(150)), &["", "aaa"], &["b"]);
     check(&rules(500, |n| format!("\"b\" r{n} | \"c\"")), &["c", "bbbc"], &["b", "a"]);
 }

@@ -17,11 +17,26 @@ const STEPS: usize = 1_000_000;
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct ValueTypes(Types);
 
+/// Models also write these.
+const PYTHON_CONSTANTS: [(&str, Value); 3] =
+    [("None", Value::Null), ("True", Value::Bool(true)), ("False", Value::Bool(false))];
+
 impl ValueTypes {
     pub const ANY: Self = Self(ANY);
 
     fn new(types: Types) -> Self {
         Self(if types == 0 { ANY } else { types })
+    }
+
+    /// Python's words that are read as `null` or a boolean, and not as a string. Where a string is
+    /// allowed too, they count only for a model whose template `shows_python`.
+    pub fn python_literals(
+        self,
+        shows_python: bool,
+    ) -> impl Iterator<Item = (&'static str, Value)> {
+        PYTHON_CONSTANTS.into_iter().filter(move |(_, value)| {
+            !self.has_string() || (shows_python && type_of(value) & self.0 != 0)
+        })
     }
 
     pub fn is_only_string(self) -> bool {
@@ -44,18 +59,15 @@ impl ValueTypes {
     }
 
     /// The JSON for a value's text. Text that fits none of the types is kept as a string.
-    pub fn to_json(self, text: &str) -> String {
-        if !self.has_string() {
-            // Models also write Python's constants.
-            let json = match text.trim() {
-                "True" => "true",
-                "False" => "false",
-                "None" => "null",
-                trimmed => trimmed,
-            };
-            if serde_json::from_str::<Value>(json).is_ok() {
-                return json.into();
-            }
+    pub fn to_json(self, text: &str, shows_python: bool) -> String {
+        let trimmed = if self.has_string() { text } else { text.trim() };
+        if let Some((_, value)) =
+            self.python_literals(shows_python).find(|(word, _)| *word == trimmed)
+        {
+            return value.to_string();
+        }
+        if !self.has_string() && serde_json::from_str::<Value>(trimmed).is_ok() {
+            return trimmed.into();
         }
         let is_allowed = |value: Value| type_of(&value) & self.0 != 0;
         let is_json = match self.takes_json() {

@@ -4,7 +4,9 @@ use std::rc::Rc;
 
 use llguidance::derivre::RegexAst;
 use regex::RegexBuilder;
-use regex_syntax::hir::{Class, ClassUnicode, ClassUnicodeRange, Dot, Hir, HirKind, Repetition};
+use regex_syntax::hir::{
+    Capture, Class, ClassUnicode, ClassUnicodeRange, Dot, Hir, HirKind, Repetition,
+};
 
 /// With more, the lexer runs out of fuel midway if it has to keep to a length too.
 const MAX_COUNTED_RUNS: u32 = 16;
@@ -33,15 +35,35 @@ fn counts_runs(hir: &Hir) -> bool {
 
 impl Expression {
     pub fn new(hir: &Hir) -> Rc<Self> {
-        let json = format!("\"(?:{})\"", in_json(hir));
+        let json = format!("\"(?:{})\"", pattern_of(&in_json(hir)));
         let is_empty = hir.properties().minimum_len().is_none();
         Rc::new(Self {
             is_empty,
             counts_runs: counts_runs(hir),
-            plain: hir.to_string(),
+            plain: pattern_of(hir),
             json: llguidance::regex_to_lark(&json, ""),
         })
     }
+}
+
+/// The text of `hir`. The library alone writes `(a+)?` as `a+?`, which is another pattern.
+pub fn pattern_of(hir: &Hir) -> String {
+    fn grouped(hir: &Hir) -> Hir {
+        let each = |parts: &[Hir]| parts.iter().map(grouped).collect();
+        match hir.kind() {
+            HirKind::Repetition(repeated) => {
+                let mut sub = grouped(&repeated.sub);
+                if matches!(sub.kind(), HirKind::Repetition(_)) {
+                    sub = Hir::capture(Capture { index: 1, name: None, sub: Box::new(sub) });
+                }
+                Hir::repetition(repeated.with(sub))
+            }
+            HirKind::Concat(parts) => Hir::concat(each(parts)),
+            HirKind::Alternation(parts) => Hir::alternation(each(parts)),
+            _ => hir.clone(),
+        }
+    }
+    grouped(hir).to_string()
 }
 
 /// The characters that a JSON string has as escapes.

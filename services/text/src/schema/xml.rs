@@ -29,6 +29,8 @@ pub(crate) struct XmlSyntax {
     /// What stands before and after a value, and is no part of it.
     pub padding: &'static str,
     pub arguments_close: &'static str,
+    /// Whether the template writes earlier calls with `None`, `True` and `False`.
+    pub shows_python: bool,
 }
 
 /// `<tool_call>NAME<arg_key>KEY</arg_key><arg_value>VALUE</arg_value></tool_call>`
@@ -41,6 +43,7 @@ pub(crate) const GLM: XmlSyntax = XmlSyntax {
     value_close: "</arg_value>",
     padding: "",
     arguments_close: CALL_CLOSE,
+    shows_python: false,
 };
 
 /// `<tool_call><function=NAME><parameter=KEY>VALUE</parameter></function></tool_call>`, each on a line.
@@ -53,6 +56,7 @@ pub(crate) const QWEN: XmlSyntax = XmlSyntax {
     value_close: "</parameter>",
     padding: "\n",
     arguments_close: "</function>",
+    shows_python: true,
 };
 
 /// Text that does not begin as a JSON string, number, array or object does.
@@ -194,7 +198,7 @@ fn unquoted_values_of_branch<'a>(
         for value in constants::satisfying(constants, branch, reader) {
             let text = value.as_str().map_or_else(|| value.to_string(), String::from);
             let is_scalar = !value.is_array() && !value.is_object();
-            let reads_back = types.to_json(&text) == *value.to_string();
+            let reads_back = types.to_json(&text, syntax.shows_python) == *value.to_string();
             if is_scalar && reads_back && !text.contains(syntax.value_close) {
                 listed.push(text);
             }
@@ -203,9 +207,13 @@ fn unquoted_values_of_branch<'a>(
         let allowed = reader.types(branch);
         let literals = types.literals().filter(|literal| type_of(literal) & allowed != 0);
         listed.extend(literals.map(|literal| literal.to_string()));
+        let words = types.python_literals(syntax.shows_python);
+        listed.extend(
+            words.filter(|(_, value)| type_of(value) & allowed != 0).map(|(word, _)| word.into()),
+        );
         if allowed & STRING != 0 {
             let strings = Strings::read(branch, reader).unquoted_terminal("pattern", reader);
-            let strings = strings.map(|strings| read_as_strings(strings, types));
+            let strings = strings.map(|strings| read_as_strings(strings, syntax, types));
             terminals.extend(strings.map(|strings| syntax.closed_value(&strings)));
         }
     }
@@ -217,9 +225,10 @@ fn unquoted_values_of_branch<'a>(
 }
 
 /// Those of `strings` that the parser does not take for another value.
-fn read_as_strings(mut strings: String, types: ValueTypes) -> String {
-    for literal in types.literals() {
-        strings += &format!(" & ~{}", quoted(&literal.to_string()));
+fn read_as_strings(mut strings: String, syntax: &XmlSyntax, types: ValueTypes) -> String {
+    let python = types.python_literals(syntax.shows_python).map(|(word, _)| word.into());
+    for word in types.literals().map(|literal| literal.to_string()).chain(python) {
+        strings += &format!(" & ~{}", quoted(&word));
     }
     if types.takes_json() {
         strings += &format!(" & {NO_JSON_START}");

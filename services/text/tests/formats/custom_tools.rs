@@ -23,6 +23,10 @@ root ::= "{" (value [ \t]* "\n")* "}"
 value ::= root | "\"" ([^"\\] | "\\" .)* "\""
 "#;
 
+/// White space that could take the newline before a closing tag, or the backslash of a quote.
+const SUM: &str = "start: term (\"+\" term)*\nterm: INT | \"(\" start \")\"\n%import common (INT, WS)\n%ignore WS";
+const INDENTED: &str = r#"root ::= "[" [ \t]{0,20} (root | "\"a\"") "]""#;
+
 type Spelling = fn(&str) -> String;
 
 /// Each family's tokenizer, and how it calls `f` with an input.
@@ -59,10 +63,12 @@ fn input(arguments: &str) -> String {
 #[test]
 fn an_input_is_allowed_and_read_back_exactly_if_it_has_the_form() {
     let grammar = |source: &str| Some(InputForm::Grammar(source.into()));
-    let cases: [(_, &[&str], &[&str]); 5] = [
+    let cases: [(_, &[&str], &[&str]); 7] = [
         (None, &["", "12", "a \"b\"\n\\"], &[]),
         (Some(InputForm::Regex(r#"^"\d+"$"#.into())), &["\"12\""], &["12", "\"\""]),
         (grammar(EDITS), &["+a \"é\"\\\n-\nsay <b>"], &["say a", "+a\nsay ", "a\nsay a"]),
+        (grammar(SUM), &["1", "(1+2)", "1 +\n2\n"], &["1 2"]),
+        (grammar(INDENTED), &["[[ \t\"a\"]]"], &["[a]"]),
         (grammar(LINES), &["{\"a\n\\\"\" \t\n{}\n}"], &["{\"a\"}", "{\"a\\\"\n}"]),
         (grammar(NESTED), &["(()(\"a\n\"b))", "\"a<b"], &["(", "())", "\""]),
     ];

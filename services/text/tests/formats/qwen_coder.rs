@@ -20,11 +20,15 @@ fn call_with(key: &str, value: &str) -> String {
     )
 }
 
-/// Values whose newlines and tags are their own.
+/// Values whose newlines and tags are their own, and Python's word for null.
 fn texts() -> impl Iterator<Item = (&'static str, &'static str, Value)> {
     let texts = ["\n", "\n\n  indented\n", "a\n</param\n</function>\n<parameter=b>"];
     let list = ("list", "[\"</parameter>\"]", json!(["</parameter>"]));
-    texts.into_iter().map(|text| ("text", text, json!(text))).chain([list])
+    texts.into_iter().map(|text| ("text", text, json!(text))).chain([
+        list,
+        ("note", "None", Value::Null),
+        ("text", "None", json!("None")),
+    ])
 }
 
 #[test]

@@ -47,3 +47,14 @@ fn reasoning_is_opened_by_the_model_or_by_the_prompt_or_is_off() {
     assert_eq!(request.read(&text), want);
     assert!(request.constrained().allows(&text) && !request.constrained().allows(CALL));
 }
+
+#[test]
+fn only_a_variable_that_changes_the_prompt_is_a_switch() {
+    for (template, want) in [
+        ("{{ '<think></think>' if enable_thinking is false }}", Some("enable_thinking")),
+        ("{{ 'Think first.' if thinking }}", Some("thinking")),
+        ("Draft your thinking. {{ messages[0].thinking }}", None),
+    ] {
+        assert_eq!(crate::model::tokenizer(template, &[]).thinking_switch(), want);
+    }
+}

@@ -14,19 +14,35 @@ enum Block {
     ToolResult(Message),
 }
 
+/// One of the request's messages.
+struct Turn {
+    role: String,
+    blocks: Vec<Block>,
+    /// Whether the next user message ends it.
+    is_temporary: bool,
+}
+
 /// Reads `system` and `messages`. A system message among the others stays in its place.
 pub fn read(fields: &mut Fields) -> Result<Vec<Message>, RouterError> {
     let system = chat::content(fields, "system")?.filter(|text| !text.is_empty());
-    let turns = fields.objects("messages", turn)?;
+    let mut turns = fields.objects("messages", turn)?;
     if turns.is_empty() {
         return Err(fields.fault("messages", "needs at least one message"));
     }
-    let system = system.map(|text| chat::say("system", text));
-    Ok(system.into_iter().chain(turns.into_iter().flatten()).collect())
+    let last_user = turns.iter().rposition(|turn| turn.role == "user").unwrap_or(0);
+    for cleared in turns[..last_user].iter_mut().filter(|turn| turn.is_temporary) {
+        cleared.blocks.clear();
+    }
+    turns.retain(|turn| turn.role != "system" || !turn.blocks.is_empty());
+
+    let mut messages = Vec::from_iter(system.map(|text| chat::say("system", text)));
+    for run in turns.chunk_by_mut(|a, b| a.role == b.role && a.role != "system") {
+        add_turns(run, &mut messages);
+    }
+    Ok(messages)
 }
 
-/// Each result in a turn is a message of its own, and comes before the turn's text.
-fn turn(fields: &mut Fields) -> Result<Vec<Message>, RouterError> {
+fn turn(fields: &mut Fields) -> Result<Turn, RouterError> {
     fields.skip(&["cache_control"]);
     let role: String = fields.require("role")?;
     if !["user", "assistant", "system"].contains(&&*role) {
@@ -36,21 +52,39 @@ fn turn(fields: &mut Fields) -> Result<Vec<Message>, RouterError> {
         Some(Value::Array(_)) => fields.objects("content", block)?,
         _ => vec![Block::Text(fields.require("content")?)],
     };
-    let mut messages = Vec::new();
-    let mut own = chat::say(&role, String::new());
-    let mut texts = Vec::new();
-    for block in blocks {
-        match block {
-            Block::Text(text) => texts.push(text),
-            Block::Thinking(text) => own.reasoning += &text,
-            Block::ToolUse(call) => own.tool_calls.push(call),
-            Block::ToolResult(result) => messages.push(result),
+    let is_temporary = role == "system"
+        && fields.take::<String>("clear_at")?.as_deref() == Some("next_user_message");
+    Ok(Turn { role, blocks, is_temporary })
+}
+
+/// Turns of one role in a row are one message. Each result in them is a message of its own, and comes first.
+fn add_turns(turns: &mut [Turn], messages: &mut Vec<Message>) {
+    let mut own = chat::say(&turns[0].role, String::new());
+    let earlier = messages.len();
+    let mut has_text = false;
+    for turn in turns {
+        let mut follows_text = false;
+        for block in turn.blocks.drain(..) {
+            let is_text = matches!(block, Block::Text(_));
+            match block {
+                Block::Text(text) => {
+                    // An answer's text is divided around its calls, with nothing left out.
+                    if follows_text || (has_text && own.role != "assistant") {
+                        own.content.push('\n');
+                    }
+                    own.content += &text;
+                }
+                Block::Thinking(text) => own.reasoning += &text,
+                Block::ToolUse(call) => own.tool_calls.push(call),
+                Block::ToolResult(result) => messages.push(result),
+            }
+            follows_text = is_text;
+            has_text |= is_text;
         }
     }
-    if messages.is_empty() || !texts.is_empty() || !own.tool_calls.is_empty() {
-        messages.push(Message { content: texts.join("\n"), ..own });
+    if messages.len() == earlier || has_text || !own.tool_calls.is_empty() {
+        messages.push(own);
     }
-    Ok(messages)
 }
 
 fn block(fields: &mut Fields) -> Result<Block, RouterError> {

@@ -36,9 +36,13 @@ pub fn read(fields: &mut Fields) -> Result<(GenerateRequest, BlockOptions, Outpu
     let messages = input::read(fields)?;
     let is_prefilled =
         messages.last().is_some_and(|last| last.role == "assistant" && last.tool_calls.is_empty());
+    let tools = Vec::from_iter(fields.objects("tools", tool)?.into_iter().flatten());
+    let eager_tools =
+        tools.iter().filter(|(_, is_eager)| *is_eager).map(|(tool, _)| tool.name.clone());
+    let output = Output::new(request.max_tokens, eager_tools.collect());
     let chat = Chat {
         messages,
-        tools: fields.objects("tools", tool)?.into_iter().flatten().collect(),
+        tools: tools.into_iter().map(|(tool, _)| tool).collect(),
         turn: if is_prefilled { Turn::Continued } else { Turn::New }.into(),
         reasoning_effort: effort.unwrap_or_default(),
         thinking: fields.object("thinking", thinking)?,
@@ -52,7 +56,6 @@ pub fn read(fields: &mut Fields) -> Result<(GenerateRequest, BlockOptions, Outpu
         has_ids: request.return_prompt_token_ids,
         names,
     };
-    let output = Output::new(request.max_tokens);
     Ok((request, options, output))
 }
 
@@ -69,11 +72,15 @@ fn thinking(fields: &mut Fields) -> Result<bool, RouterError> {
     }
 }
 
-/// `None` for a tool that Anthropic defines or hosts.
-fn tool(fields: &mut Fields) -> Result<Option<Tool>, RouterError> {
-    fields.skip(&["cache_control", "defer_loading", "eager_input_streaming"]);
+/// A tool, and whether its arguments stream as they come. `None` for one that Anthropic defines or hosts.
+fn tool(fields: &mut Fields) -> Result<Option<(Tool, bool)>, RouterError> {
+    fields.skip(&["cache_control", "defer_loading"]);
     match fields.take::<String>("type")?.as_deref() {
-        None | Some("custom") => chat::tool(fields, "input_schema").map(Some),
+        None | Some("custom") => {
+            let tool = chat::tool(fields, "input_schema")?;
+            let is_eager = fields.take("eager_input_streaming")?.unwrap_or(tool.strict);
+            Ok(Some((tool, is_eager)))
+        }
         Some("function") => {
             Err(fields.fault("type", "is for OpenAI's routes; give name and input_schema alone"))
         }

@@ -1,5 +1,7 @@
 //! An answer as the content blocks and events of a message.
 
+use std::collections::HashSet;
+
 use serde_json::{Value, json};
 use tandem_proto::v1::{FinishReason, Finished, Started, Token};
 
@@ -15,6 +17,8 @@ const SIGNATURE: &str = "unsigned";
 pub struct Output {
     /// What the request allowed.
     max_tokens: Option<u32>,
+    /// The tools whose arguments stream as they come. SDKs fail on malformed JSON, so others wait until they are whole.
+    eager_tools: HashSet<String>,
     prompt_tokens: u32,
     /// The members of the message that are known at its start.
     head: Value,
@@ -22,15 +26,18 @@ pub struct Output {
     blocks: Vec<(Block, String)>,
 }
 
+fn as_object(arguments: &str) -> Option<Value> {
+    parse_json(arguments.as_bytes(), None).ok().filter(Value::is_object)
+}
+
 /// A call's input has to be an object. Arguments that are cut off or malformed are kept as text.
 fn input(arguments: &str) -> Value {
-    let parsed = parse_json(arguments.as_bytes(), None).ok().filter(Value::is_object);
-    parsed.unwrap_or_else(|| json!({"arguments": arguments}))
+    as_object(arguments).unwrap_or_else(|| json!({"arguments": arguments}))
 }
 
 impl Output {
-    pub fn new(max_tokens: Option<u32>) -> Self {
-        Self { max_tokens, prompt_tokens: 0, head: Value::Null, blocks: Vec::new() }
+    pub fn new(max_tokens: Option<u32>, eager_tools: HashSet<String>) -> Self {
+        Self { max_tokens, eager_tools, prompt_tokens: 0, head: Value::Null, blocks: Vec::new() }
     }
 
     fn stop_reason(&self, finished: &Finished) -> &'static str {
@@ -108,15 +115,26 @@ impl BlockFormat for Output {
         let delta = match block {
             Block::Reasoning => json!({"type": "thinking_delta", "thinking": text}),
             Block::Text => json!({"type": "text_delta", "text": text}),
-            Block::Call { .. } => json!({"type": "input_json_delta", "partial_json": text}),
+            Block::Call { name, .. } => {
+                let shown = if self.eager_tools.contains(name) { text } else { "" };
+                json!({"type": "input_json_delta", "partial_json": shown})
+            }
         };
         self.send_delta(delta, events);
         Ok(())
     }
 
     fn close(&mut self, _: bool, events: &mut Events) {
-        if let Some((Block::Reasoning, _)) = self.blocks.last() {
-            self.send_delta(json!({"type": "signature_delta", "signature": SIGNATURE}), events);
+        match self.blocks.last() {
+            Some((Block::Reasoning, _)) => {
+                self.send_delta(json!({"type": "signature_delta", "signature": SIGNATURE}), events);
+            }
+            Some((Block::Call { name, .. }, text)) if !self.eager_tools.contains(name) => {
+                let whole =
+                    as_object(text).map_or_else(|| input(text).to_string(), |_| text.clone());
+                self.send_delta(json!({"type": "input_json_delta", "partial_json": whole}), events);
+            }
+            _ => {}
         }
         events.send("content_block_stop", json!({"index": self.blocks.len() - 1}), &[]);
     }

@@ -9,6 +9,9 @@ use crate::error::RouterError;
 use crate::http::chat;
 use crate::http::fields::Fields;
 
+/// Some clients send back nothing of a reasoning item but its `encrypted_content`. Ours is this, and the plain text.
+pub const REASONING_PREFIX: &str = "plain:";
+
 /// Reads `instructions` and `input`. An item may declare more `tools`.
 pub fn read(fields: &mut Fields, tools: &mut Tools) -> Result<Vec<Message>, RouterError> {
     let instructions = fields.take::<String>("instructions")?.filter(|text| !text.is_empty());
@@ -84,10 +87,11 @@ fn read_message(item: &mut Fields, messages: &mut Vec<Message>) -> Result<(), Ro
 
 /// A summary stands in where the reasoning itself is missing.
 fn reasoning(item: &mut Fields) -> Result<String, RouterError> {
-    item.skip(&["encrypted_content"]);
+    let carried: String = item.take("encrypted_content")?.unwrap_or_default();
+    let carried = carried.strip_prefix(REASONING_PREFIX).map(String::from);
     let summary = chat::content(item, "summary")?;
     let content = chat::content(item, "content")?.filter(|text| !text.is_empty());
-    Ok(content.or(summary).unwrap_or_default())
+    Ok(content.or(carried).or(summary).unwrap_or_default())
 }
 
 /// One turn comes as several items. Returns the latest message if it is such a turn and `goes_on`, or else a new one.

@@ -10,6 +10,7 @@ use tandem_proto::v1::generate_request::Prompt;
 use tandem_proto::v1::{Chat, GenerateRequest, Structure};
 
 pub use self::output::Output;
+use self::output::Wanted;
 use self::tools::Tools;
 use super::blocks::BlockOptions;
 use super::error::Names;
@@ -54,22 +55,22 @@ pub fn read(fields: &mut Fields) -> Result<(GenerateRequest, BlockOptions, Outpu
     let included: Vec<String> = fields.take("include")?.unwrap_or_default();
     let top_logprobs = fields.take("top_logprobs")?;
     request.top_logprobs = top_logprobs.unwrap_or(0);
-    let has_logprobs = request.top_logprobs > 0 || included.iter().any(|part| part == LOGPROBS);
+    let logprobs = request.top_logprobs > 0 || included.iter().any(|part| part == LOGPROBS);
 
     let mut tools = Tools::default();
     tools.read(fields)?;
     let messages = input::read(fields, &mut tools)?;
-    let effort = fields.object("reasoning", |reasoning| {
-        // The reasoning is returned in full.
-        reasoning.skip(&["summary", "generate_summary"]);
-        reasoning.take("effort")
+    let reasoning = fields.object("reasoning", |reasoning| {
+        let summary = reasoning.take::<String>("summary")?.or(reasoning.take("generate_summary")?);
+        Ok((reasoning.take("effort")?, summary.is_some()))
     });
+    let (effort, summary) = reasoning?.unwrap_or_default();
     let Tools { offered, declared } = tools;
     let chat = Chat {
         messages,
         tools: offered,
         parallel_tool_calls: fields.take("parallel_tool_calls")?,
-        reasoning_effort: effort?.flatten().unwrap_or_default(),
+        reasoning_effort: effort.unwrap_or_default(),
         ..tools::choice(fields)?
     };
     request.prompt = Some(Prompt::Chat(parameters::template_options(fields, chat)?));
@@ -82,7 +83,7 @@ pub fn read(fields: &mut Fields) -> Result<(GenerateRequest, BlockOptions, Outpu
         has_ids: request.return_prompt_token_ids,
         names,
     };
-    Ok((request, options, Output::new(echoed, declared, has_logprobs)))
+    Ok((request, options, Output::new(echoed, declared, Wanted { logprobs, summary })))
 }
 
 fn refuse_stored_state(fields: &mut Fields) -> Result<(), RouterError> {

@@ -7,6 +7,7 @@ use serde_json::{Value, json};
 use tandem_proto::v1::{FinishReason, Finished, Started, Token};
 
 use super::custom_input::CustomInput;
+use super::input::REASONING_PREFIX;
 use super::tools::Declared;
 use crate::error::{ErrorKind, RouterError};
 use crate::http::blocks::{Block, BlockFormat, Events, merge, object};
@@ -18,6 +19,8 @@ const MAX_LOGPROBS: usize = 1 << 18;
 
 enum Kind {
     Reasoning,
+    /// Reasoning, for a client that shows only summaries.
+    Summary,
     Message,
     FunctionCall,
     CustomToolCall(CustomInput),
@@ -28,14 +31,22 @@ impl Kind {
     fn names(&self) -> (&'static str, &'static str) {
         match self {
             Self::Reasoning => ("response.reasoning_text", "text"),
+            Self::Summary => ("response.reasoning_summary_text", "text"),
             Self::Message => ("response.output_text", "text"),
             Self::FunctionCall => ("response.function_call_arguments", "arguments"),
             Self::CustomToolCall(_) => ("response.custom_tool_call_input", "input"),
         }
     }
 
-    fn has_part(&self) -> bool {
-        matches!(self, Self::Reasoning | Self::Message)
+    /// If its text is in a part: the name of that part's events, the item's list of parts, and the index in it.
+    fn part_names(&self) -> Option<[&'static str; 3]> {
+        match self {
+            Self::Reasoning | Self::Message => {
+                Some(["response.content_part", "content", "content_index"])
+            }
+            Self::Summary => Some(["response.reasoning_summary_part", "summary", "summary_index"]),
+            Self::FunctionCall | Self::CustomToolCall(_) => None,
+        }
     }
 }
 
@@ -63,6 +74,7 @@ impl Item {
                 &json!({"type": "output_text", "text": self.text, "annotations": []}),
                 &[("logprobs", &list(&self.logprobs))],
             ),
+            Kind::Summary => json!({"type": "summary_text", "text": self.text}).to_string(),
             _ => json!({"type": "reasoning_text", "text": self.text}).to_string(),
         }
     }
@@ -70,12 +82,15 @@ impl Item {
     fn json(&self, status: &str) -> String {
         let mut item = self.head.clone();
         item["status"] = status.into();
-        if !self.kind.has_part() {
+        let Some([_, member, _]) = self.kind.part_names() else {
             item[self.kind.names().1] = self.text.clone().into();
             return item.to_string();
+        };
+        let is_done = status != "in_progress";
+        if is_done && !matches!(self.kind, Kind::Message) {
+            item["encrypted_content"] = format!("{REASONING_PREFIX}{}", self.text).into();
         }
-        let parts = Vec::from_iter((status != "in_progress").then(|| self.part()));
-        object(&item, &[("content", &list(&parts))])
+        object(&item, &[(member, &list(&Vec::from_iter(is_done.then(|| self.part()))))])
     }
 
     fn event(&self, members: Value) -> Value {
@@ -85,13 +100,20 @@ impl Item {
     }
 }
 
+/// What a response has only on request.
+#[derive(Clone, Copy)]
+pub struct Wanted {
+    pub logprobs: bool,
+    pub summary: bool,
+}
+
 pub struct Output {
     /// The members of the response that are known at its start.
     head: Value,
     /// The request's parameters that it repeats, as JSON.
     echoed: Vec<(&'static str, String)>,
     declared: HashMap<String, Declared>,
-    has_logprobs: bool,
+    wanted: Wanted,
     logprobs: usize,
     prompt_tokens: u32,
     /// Those that are done, as JSON.
@@ -104,7 +126,7 @@ impl Output {
     pub fn new(
         mut echoed: Vec<(&'static str, String)>,
         declared: HashMap<String, Declared>,
-        has_logprobs: bool,
+        wanted: Wanted,
     ) -> Self {
         for (name, default) in
             [("parallel_tool_calls", "true"), ("tool_choice", "\"auto\""), ("tools", "[]")]
@@ -117,7 +139,7 @@ impl Output {
             head: Value::Null,
             echoed,
             declared,
-            has_logprobs,
+            wanted,
             logprobs: 0,
             prompt_tokens: 0,
             items: Vec::new(),
@@ -146,6 +168,9 @@ impl Output {
     /// The kind of a block, the start of its id, and its own members.
     fn describe(&self, block: Block) -> (Kind, &'static str, Value) {
         let (id, name) = match block {
+            Block::Reasoning if self.wanted.summary => {
+                return (Kind::Summary, "rs", json!({"type": "reasoning"}));
+            }
             Block::Reasoning => {
                 return (Kind::Reasoning, "rs", json!({"type": "reasoning", "summary": []}));
             }
@@ -206,8 +231,8 @@ impl BlockFormat for Output {
         head["id"] = reply::new_id(&format!("{prefix}_")).into();
         let index = json!({"output_index": self.items.len()});
         let mut place = json!({"item_id": head["id"], "output_index": self.items.len()});
-        if kind.has_part() {
-            place["content_index"] = 0.into();
+        if let Some([_, _, index]) = kind.part_names() {
+            place[index] = 0.into();
         }
         let item =
             Item { kind, head, place, text: String::new(), logprobs: Vec::new(), sent_logprobs: 0 };
@@ -217,10 +242,10 @@ impl BlockFormat for Output {
             index,
             &[("item", &item.json("in_progress"))],
         );
-        if item.kind.has_part() {
+        if let Some([part, ..]) = item.kind.part_names() {
             self.send(
                 events,
-                "response.content_part.added",
+                &format!("{part}.added"),
                 item.place.clone(),
                 &[("part", &item.part())],
             );
@@ -235,7 +260,7 @@ impl BlockFormat for Output {
         events: &mut Events,
     ) -> Result<(), RouterError> {
         let is_message = self.open.as_ref().is_some_and(|item| matches!(item.kind, Kind::Message));
-        let tokens = if is_message && self.has_logprobs { tokens } else { &[] };
+        let tokens = if is_message && self.wanted.logprobs { tokens } else { &[] };
         self.count_logprobs(tokens)?;
         let item = self.open.as_mut().expect("a block is open");
         item.logprobs.extend(tokens.iter().map(|token| reply::token_logprob(token).to_string()));
@@ -266,10 +291,10 @@ impl BlockFormat for Output {
             item.event(json!({member: item.text})),
             logprobs.as_slice(),
         );
-        if item.kind.has_part() {
+        if let Some([part, ..]) = item.kind.part_names() {
             self.send(
                 events,
-                "response.content_part.done",
+                &format!("{part}.done"),
                 item.place.clone(),
                 &[("part", &item.part())],
             );
