@@ -134,6 +134,7 @@ async fn messages_tools_and_forms() {
         (json!({"guided_regex": format!("{}a{}", "(".repeat(9999), ")".repeat(9999))}), "guided_regex", "cannot be held"),
         (json!({"guided_regex": "a\\"}), "guided_regex", "no regular expression from character 2 on"),
         (json!({"guided_regex": "a(?!b)"}), "guided_regex", "look-around"),
+        (json!({"guided_regex": "(a?b?)".repeat(51)}), "guided_regex", "optional parts"),
         (json!({"guided_choice": []}), "guided_choice", "nothing to choose"),
     ])
     .await;

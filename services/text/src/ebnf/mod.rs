@@ -13,19 +13,10 @@ mod tests;
 
 use std::collections::HashMap;
 
-use regex_syntax::hir::{Hir, HirKind};
+use regex_syntax::hir::Hir;
 
 pub(crate) use self::lower::Embedding;
 use crate::schema::Budget;
-
-/// The lexer's time grows with the square of the optional parts that follow each other in one pattern.
-const MAX_OPTIONAL_RUN: usize = 100;
-
-fn has_long_optional_run(hir: &Hir) -> bool {
-    let HirKind::Concat(parts) = hir.kind() else { return false };
-    let mut runs = parts.split(|part| part.properties().minimum_len() != Some(0));
-    runs.any(|run| run.len() > MAX_OPTIONAL_RUN)
-}
 
 enum Expr {
     Regex(Hir),

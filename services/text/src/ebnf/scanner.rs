@@ -2,7 +2,6 @@
 
 use regex_syntax::hir::{Class, ClassUnicode, ClassUnicodeRange, Hir, HirKind};
 
-use super::has_long_optional_run;
 use crate::schema::{Budget, Pattern};
 
 pub const TOO_LARGE: &str = "the grammar is too large to enforce; shorten it";
@@ -142,17 +141,10 @@ pub fn regex(pattern: &str, budget: &mut Budget) -> Result<Hir, String> {
     let hir = regex_syntax::parse(&llguidance::regex_to_lark(pattern, "dw"));
     let hir = hir.map_err(|_| "a pattern has a class or a flag that is not known; correct it")?;
     let hir = Pattern::without_outer_anchors(&without_groups(&hir));
-    if is_slow(&hir) {
-        return Err(TOO_LARGE.into());
-    }
     match hir.properties().look_set().is_empty() {
         true => Ok(hir),
         false => Err("a pattern has an inner anchor or a word boundary; write it without".into()),
     }
-}
-
-fn is_slow(hir: &Hir) -> bool {
-    has_long_optional_run(hir) || hir.kind().subs().iter().any(is_slow)
 }
 
 /// A rule may be copied into several places, where the names of its groups would clash.

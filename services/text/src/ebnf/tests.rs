@@ -111,7 +111,7 @@ fn a_faulty_grammar_is_refused_with_its_line_and_cause() {
         ("start: \"a\" }", "`}` is not supported"),
         (&deep, "deeper than 20"),
         (&long, "too large"),
-        (&format!("start: /{}/", "a?".repeat(101)), "too large"),
+        (&format!("start: /{}/", "a?".repeat(101)), "optional parts"),
     ] {
         let message = refusal(source);
         assert!(message.contains(cause), "{message}");

@@ -16,7 +16,7 @@ use self::writer::Writer;
 use crate::dialect::Ending;
 use crate::ebnf::{Ebnf, Embedding};
 use crate::harmony;
-use crate::schema::{Budget, Notation, Terminals, quoted};
+use crate::schema::{Budget, Notation, Terminals, has_long_optional_run, quoted};
 use crate::{TextError, ThinkTags, Thinking, ToolFormat};
 
 /// The steps for a request's strict schemas, and for its loose ones. The next pair is tried if llguidance
@@ -170,6 +170,17 @@ fn in_regex(text: &str) -> String {
 }
 
 pub(crate) fn check_regex(pattern: &str) -> Result<(), String> {
+    check_syntax(pattern)?;
+    let hir = regex_syntax::parse(&llguidance::regex_to_lark(pattern, "dw"));
+    match hir.is_ok_and(|hir| has_long_optional_run(&hir)) {
+        true => {
+            Err("the pattern has too many optional parts in a row; write it with a count".into())
+        }
+        false => Ok(()),
+    }
+}
+
+fn check_syntax(pattern: &str) -> Result<(), String> {
     let fault = |pattern: &str| regex_syntax::ast::parse::Parser::new().parse(pattern).err();
     let Some(error) = fault(pattern) else { return Ok(()) };
     // Python reads `[\w-.]` as three members, and so does the parser once `\w` is written out.

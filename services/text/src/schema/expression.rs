@@ -13,6 +13,9 @@ const MAX_COUNTED_RUNS: u32 = 16;
 /// The most memory for matching given strings against one expression.
 const MATCHER_BYTES: usize = 1 << 20;
 
+/// The lexer's time grows with the square of the optional parts that follow each other in one pattern.
+const MAX_OPTIONAL_RUN: usize = 100;
+
 pub type Matcher = Box<dyn Fn(&str) -> bool>;
 
 /// A regular expression that a whole string matches.
@@ -31,6 +34,21 @@ fn counts_runs(hir: &Hir) -> bool {
     let is_counted_run = matches!(hir.kind(), HirKind::Repetition(repeated)
         if repeated.max > Some(MAX_COUNTED_RUNS) && repeated.sub.properties().maximum_len().is_none());
     is_counted_run || hir.kind().subs().iter().any(counts_runs)
+}
+
+/// Whether too many optional parts follow each other somewhere in it.
+pub fn has_long_optional_run(hir: &Hir) -> bool {
+    fn parts(hir: &Hir) -> usize {
+        match hir.kind() {
+            HirKind::Concat(_) | HirKind::Capture(_) => hir.kind().subs().iter().map(parts).sum(),
+            _ => 1,
+        }
+    }
+    let subs = hir.kind().subs();
+    let mut runs = subs.split(|part| part.properties().minimum_len() != Some(0));
+    let is_long = |run: &[Hir]| run.iter().map(parts).sum::<usize>() > MAX_OPTIONAL_RUN;
+    (matches!(hir.kind(), HirKind::Concat(_)) && runs.any(is_long))
+        || subs.iter().any(has_long_optional_run)
 }
 
 impl Expression {

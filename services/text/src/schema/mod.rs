@@ -35,7 +35,7 @@ pub(crate) use self::argument_types::{ToolTypes, ValueTypes};
 pub(crate) use self::budget::Budget;
 pub(crate) use self::budget::TOO_LARGE;
 pub(crate) use self::cfg::{Rules, Symbol, Terminals, quoted};
-pub(crate) use self::expression::{escaped_in_json, in_json, pattern_of};
+pub(crate) use self::expression::{escaped_in_json, has_long_optional_run, in_json, pattern_of};
 pub(crate) use self::pattern::Pattern;
 
 use self::argument_types::ArgumentTypes;

@@ -3,7 +3,7 @@
 use regex_syntax::hir::{Hir, HirKind, Look};
 
 use super::ecma::{self, AHEAD, NOT_AHEAD};
-use super::expression::{Condition, Expression, any_text};
+use super::expression::{Condition, Expression, any_text, has_long_optional_run};
 
 pub struct Pattern {
     pub conditions: Vec<Condition>,
@@ -37,9 +37,10 @@ impl Pattern {
         pad(&pad(hir, Look::Start, true), Look::End, true)
     }
 
-    /// `None` if it is no regular expression.
+    /// `None` if it is no regular expression, or one that would be slow to compile.
     pub fn parse(source: &str) -> Option<Self> {
-        let hir = regex_syntax::parse(&ecma::translate(source)?).ok()?;
+        let hir = regex_syntax::parse(&ecma::translate(source)?).ok();
+        let hir = hir.filter(|hir| !has_long_optional_run(hir))?;
         let parts = if let HirKind::Concat(parts) = hir.kind() {
             &parts[..]
         } else {

@@ -61,6 +61,7 @@ fn strings() {
         (string("^(?!-)(?=.*z)[a-z-]+$"), "", &[r#""a-z""#], &[r#""-z""#, r#""ab""#]),
         (string(r"^\b[a-z]+(?<!x)$"), "pattern", &[r#""ab""#], &[r#""a1""#]),
         (string(r"^a(\d+)?$"), "", &[r#""a""#, r#""a12""#], &[r#""ab""#]),
+        (string(&format!("^{}$", "a?".repeat(101))), "pattern", &[r#""b""#], &["1"]),
         (string("(unclosed"), "pattern", &[r#""a""#], &["1"]),
         (json!({"format": "date"}), "", &[r#""2024-02-29""#], &[r#""2023-02-29""#]),
         (json!({"format": "regex"}), "format", &[r#""(""#], &[]),
