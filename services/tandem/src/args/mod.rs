@@ -123,7 +123,7 @@ pub fn parse() -> Invocation {
     let mut words = Vec::from_iter(std::env::args_os());
     let mut launch = Launch::default();
     if words.get(1).is_some_and(|word| word == "serve") {
-        let translated = vllm::translate(&words.split_off(2), &vllm::environment());
+        let translated = vllm::translate::<Up>(&words.split_off(2), &vllm::environment());
         launch = translated.unwrap_or_else(|error| error.exit());
         words.extend(launch.args.iter().map(Into::into));
     }

@@ -6,8 +6,11 @@ use clap::ArgAction;
 use clap::error::ErrorKind;
 use tandem_vllm_flags::{Arity, Environment, Error, Launch, OwnFlag};
 
-/// Translates the `words` after `serve`.
-pub fn translate(words: &[OsString], environment: &Environment) -> Result<Launch, clap::Error> {
+/// Translates the `words` after `serve` into the flags of `Up`.
+pub fn translate<Up: clap::Args>(
+    words: &[OsString],
+    environment: &Environment,
+) -> Result<Launch, clap::Error> {
     let refusal = |message: &str| clap::Error::raw(ErrorKind::InvalidValue, format!("{message}\n"));
     let mut texts = Vec::new();
     let mut help = None;
@@ -20,7 +23,7 @@ pub fn translate(words: &[OsString], environment: &Environment) -> Result<Launch
     }
     // As with other commands, help follows a check of the flags, but needs no model and no sound environment.
     let environment = if help.is_some() { &Environment::new() } else { environment };
-    let mut launch = match tandem_vllm_flags::translate(&texts, environment, &flags_of_up()) {
+    let mut launch = match tandem_vllm_flags::translate(&texts, environment, &flags_of::<Up>()) {
         Err(Error::NoModel) if help.is_some() => Launch::default(),
         outcome => outcome.map_err(|error| refusal(&error.to_string()))?,
     };
@@ -33,7 +36,7 @@ pub fn environment() -> Environment {
     std::env::vars_os().map(|(name, value)| (text(name), text(value))).collect()
 }
 
-fn flags_of_up() -> Vec<OwnFlag> {
+fn flags_of<Up: clap::Args>() -> Vec<OwnFlag> {
     let own = |arg: &clap::Arg| {
         let arity = match arg.get_action() {
             ArgAction::Set => Arity::One,
@@ -42,7 +45,7 @@ fn flags_of_up() -> Vec<OwnFlag> {
         };
         Some(OwnFlag { name: arg.get_long()?.into(), arity })
     };
-    let up = <super::Up as clap::Args>::augment_args(clap::Command::new("up"));
+    let up = Up::augment_args(clap::Command::new("up"));
     up.get_arguments().filter_map(own).collect()
 }
 

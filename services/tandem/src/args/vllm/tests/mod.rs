@@ -1,7 +1,7 @@
 use clap::Parser;
 
 use super::*;
-use crate::args::Command;
+use crate::args::{Command, Up};
 
 mod recipes;
 
@@ -12,7 +12,7 @@ fn launch(line: &str) -> Result<Launch, String> {
     let variables = std::iter::from_fn(|| words.next_if(is_variable)?.split_once('='));
     let environment = variables.map(|(name, value)| (name.into(), value.into())).collect();
     let words = Vec::from_iter(words.map(OsString::from));
-    let launch = translate(&words, &environment).map_err(|error| error.to_string())?;
+    let launch = translate::<Up>(&words, &environment).map_err(|error| error.to_string())?;
     let args = ["tandem", "serve"].into_iter().chain(launch.args.iter().map(String::as_str));
     Command::try_parse_from(args).map_err(|error| error.to_string())?;
     Ok(launch)
