@@ -2,7 +2,7 @@
 
 use crate::Turn;
 use crate::harmony::tokens::CHANNEL;
-use crate::schema::xml::{self, XmlSyntax};
+use crate::xml_syntax::{self, XmlSyntax};
 
 /// What Granite 3.3 writes around the content that follows its reasoning.
 pub(crate) const RESPONSE_OPEN: &str = "<response>";
@@ -57,7 +57,7 @@ impl ThinkTags {
         }
         match Self::TOKENS.into_iter().find(|tags| has(tags.open) || has(tags.close))? {
             Self::ANGLE if has(GRANITE_ROLE) && has(RESPONSE_OPEN) => Some(Self::GRANITE_3_3),
-            Self::ANGLE if has(xml::GLM.key_open) => Some(Self::GLM),
+            Self::ANGLE if has(xml_syntax::GLM.key_open) => Some(Self::GLM),
             tags => Some(tags),
         }
     }
@@ -92,9 +92,12 @@ impl ToolFormat {
             Some(Self::Harmony)
         } else if has(GRANITE_ROLE) && has("<|tool_call|>") {
             Some(Self::Granite)
-        } else if has("<tool_call>") && has(xml::GLM.key_open) {
+        } else if has("<tool_call>") && has(xml_syntax::GLM.key_open) {
             Some(Self::Glm)
-        } else if has("<tool_call>") && has(xml::QWEN.name_open) && has(xml::QWEN.key_open) {
+        } else if has("<tool_call>")
+            && has(xml_syntax::QWEN.name_open)
+            && has(xml_syntax::QWEN.key_open)
+        {
             Some(Self::QwenCoder)
         } else if has("[TOOL_CALLS]") {
             Some(if has("[ARGS]") { Self::MistralNamed } else { Self::MistralList })
@@ -110,7 +113,7 @@ impl ToolFormat {
         match self {
             Self::Tagged | Self::Glm => &["<tool_call>"],
             // The model often leaves the first out.
-            Self::QwenCoder => &["<tool_call>", xml::QWEN.name_open],
+            Self::QwenCoder => &["<tool_call>", xml_syntax::QWEN.name_open],
             Self::Llama => &["<|python_tag|>"],
             Self::MistralList | Self::MistralNamed => &["[TOOL_CALLS]"],
             Self::Granite => &["<|tool_call|>", "<tool_call>"],
@@ -121,8 +124,8 @@ impl ToolFormat {
     /// The tags of its calls, if their arguments are XML.
     pub(crate) fn xml(self) -> Option<&'static XmlSyntax> {
         match self {
-            Self::Glm => Some(&xml::GLM),
-            Self::QwenCoder => Some(&xml::QWEN),
+            Self::Glm => Some(&xml_syntax::GLM),
+            Self::QwenCoder => Some(&xml_syntax::QWEN),
             _ => None,
         }
     }

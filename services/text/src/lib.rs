@@ -20,6 +20,7 @@ mod matcher;
 mod output;
 mod parts;
 mod pieces;
+mod regex_check;
 mod reply;
 mod schema;
 mod stop;
@@ -29,6 +30,7 @@ mod template;
 mod tokenizer;
 mod tokenizer_file;
 mod xml_calls;
+mod xml_syntax;
 
 pub use assets::TextAssets;
 pub use chat::Prompt;

@@ -9,8 +9,8 @@ use serde_json::Value;
 
 use crate::calls::{Nesting, Step};
 use crate::parts::{Part, Parts};
-use crate::schema::xml::{CALL_CLOSE, CALL_OPEN, XmlSyntax};
 use crate::schema::{ToolTypes, ValueTypes};
+use crate::xml_syntax::{CALL_CLOSE, CALL_OPEN, XmlSyntax};
 
 /// The longest name that a tool may have.
 const MAX_NAME_BYTES: usize = 128;

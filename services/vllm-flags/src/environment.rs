@@ -1,6 +1,11 @@
 //! The `VLLM_` variables.
 
-use crate::{Environment, Error, Launch};
+use std::collections::BTreeMap;
+
+use crate::{Error, Launch};
+
+/// The process's variables.
+pub type Environment = BTreeMap<String, String>;
 
 const API_KEY: &str = "VLLM_API_KEY";
 

@@ -203,6 +203,17 @@ pub fn size(text: &str) -> Option<u64> {
     Some((number * 1000_u64.pow(power) as f64) as u64)
 }
 
+/// Removes a flag whose value is a JSON object. One that was not given is empty.
+pub fn take_object(flags: &mut Flags<'_>, name: &str) -> Result<Map<String, Value>, Error> {
+    let Some(text) = flags.take(name) else { return Ok(Map::new()) };
+    let problem = match serde_json::from_str(&text) {
+        Ok(Value::Object(object)) => return Ok(object),
+        Ok(_) => "takes a JSON object".into(),
+        Err(error) => format!("takes a JSON object ({error})"),
+    };
+    Err(Error::invalid(&format!("--{name}"), &problem))
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;

@@ -14,17 +14,13 @@ mod names;
 mod speculative;
 mod yaml;
 
-use std::collections::BTreeMap;
-
+pub use environment::Environment;
 pub use error::Error;
 pub use launch::Launch;
 pub use names::{Arity, OwnFlag};
 
 use crate::flags::Flags;
 use crate::names::Names;
-
-/// The process's variables.
-pub type Environment = BTreeMap<String, String>;
 
 /// Translates the `words` after `serve`. Those of `own`, the flags of `tandem up`, pass through.
 pub fn translate(

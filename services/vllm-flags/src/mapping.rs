@@ -1,9 +1,9 @@
 //! From vLLM's flags to those of `tandem up`. Each step takes its flags out, and the rest are skipped or refused.
 
-use serde_json::{Map, Value};
+use serde_json::Value;
 
 use crate::catalog::Treatment;
-use crate::flags::{Flag, Flags, json_or_text, size};
+use crate::flags::{Flag, Flags, json_or_text, size, take_object};
 use crate::names::{Arity, Names};
 use crate::{Environment, Error, Launch, speculative};
 
@@ -57,17 +57,6 @@ pub fn apply(
     speculative::apply(flags, launch)?;
     structured_outputs(flags, names, launch)?;
     flags.0.iter().try_for_each(|flag| skip_or_refuse(flag, launch))
-}
-
-/// Removes a flag whose value is a JSON object. One that was not given is empty.
-pub fn take_object(flags: &mut Flags<'_>, name: &str) -> Result<Map<String, Value>, Error> {
-    let Some(text) = flags.take(name) else { return Ok(Map::new()) };
-    let problem = match serde_json::from_str(&text) {
-        Ok(Value::Object(object)) => return Ok(object),
-        Ok(_) => "takes a JSON object".into(),
-        Err(error) => format!("takes a JSON object ({error})"),
-    };
-    Err(Error::invalid(&format!("--{name}"), &problem))
 }
 
 fn take_number(flags: &mut Flags<'_>, name: &str) -> Result<Option<u64>, Error> {

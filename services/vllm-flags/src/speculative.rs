@@ -2,8 +2,7 @@
 
 use serde_json::Value;
 
-use crate::flags::{Flags, json_or_text};
-use crate::mapping::take_object;
+use crate::flags::{Flags, json_or_text, take_object};
 use crate::{Error, Launch};
 
 const FLAG: &str = "--speculative-config";

@@ -3,17 +3,9 @@
 use serde_json::{Value, json};
 use tandem_proto::v1::{Chat, Message, Tool, ToolCall, ToolChoice};
 
-use super::fields::Fields;
+use super::fields::{Fields, json_text};
 use super::parameters;
 use crate::error::RouterError;
-
-/// JSON that may have come as a value or as a string that holds it.
-pub fn json_text(value: Value) -> String {
-    match value {
-        Value::String(text) => text,
-        value => value.to_string(),
-    }
-}
 
 pub fn say(role: &str, content: String) -> Message {
     Message { role: role.into(), content, ..Message::default() }

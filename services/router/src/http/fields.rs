@@ -22,6 +22,14 @@ pub struct Fields {
     unused: Unused,
 }
 
+/// JSON that may have come as a value or as a string that holds it.
+pub fn json_text(value: Value) -> String {
+    match value {
+        Value::String(text) => text,
+        value => value.to_string(),
+    }
+}
+
 /// The typing errors that make `name` of `known`, if they are few. Case and separators count for none.
 fn slips(name: &str, known: &str) -> Option<usize> {
     if name.len() > 2 * known.len() || NO_SLIPS.contains(&name) {

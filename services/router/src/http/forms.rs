@@ -4,8 +4,7 @@ use serde_json::{Value, json};
 use tandem_proto::v1::structure::Form;
 use tandem_proto::v1::{Choices, Structure};
 
-use super::chat;
-use super::fields::Fields;
+use super::fields::{Fields, json_text};
 use crate::error::RouterError;
 
 /// A form, with the parameter that gave it.
@@ -51,7 +50,7 @@ fn guided(
 ) -> Result<Vec<Named>, RouterError> {
     let source = fields.take::<String>(grammar)?.filter(|source| !source.is_empty());
     let forms = [
-        (json, fields.value(json).map(chat::json_text).map(Form::JsonSchema)),
+        (json, fields.value(json).map(json_text).map(Form::JsonSchema)),
         (regex, fields.take(regex)?.map(Form::Regex)),
         (choice, fields.take(choice)?.map(|values| Form::Choice(Choices { values }))),
         (grammar, source.map(Form::Grammar)),

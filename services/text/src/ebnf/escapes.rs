@@ -5,7 +5,7 @@
 
 use regex_syntax::hir::{Class, ClassUnicode, Hir, HirKind, Repetition};
 
-use super::Expr;
+use super::expr::Expr;
 use crate::schema::escaped_in_json;
 
 fn escapes_of(class: &ClassUnicode) -> ClassUnicode {

@@ -7,9 +7,11 @@ use std::collections::{HashMap, VecDeque};
 
 use regex_syntax::hir::{Class, Hir, HirKind, Repetition};
 
-use super::{Ebnf, Expr, escapes, separators};
-use crate::schema::xml::XmlSyntax;
+use super::expr::Expr;
+use super::grammar::Ebnf;
+use super::{escapes, separators};
 use crate::schema::{Budget, Rules, Symbol, Terminals, has_long_optional_run, in_json, pattern_of};
+use crate::xml_syntax::XmlSyntax;
 
 /// A deeper rule is not copied into another, since the depth of a pattern is limited.
 const MAX_COPIED_DEPTH: usize = 32;

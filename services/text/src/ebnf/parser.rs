@@ -2,7 +2,7 @@
 
 use regex_syntax::hir::{Class, ClassUnicode, ClassUnicodeRange, Dot, Hir};
 
-use super::Expr;
+use super::expr::Expr;
 use super::scanner::{Scanner, TOO_LARGE, regex};
 use crate::schema::Budget;
 

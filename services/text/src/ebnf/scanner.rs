@@ -2,6 +2,7 @@
 
 use regex_syntax::hir::{Class, ClassUnicode, ClassUnicodeRange, Hir, HirKind};
 
+use crate::regex_check::check_regex;
 use crate::schema::{Budget, Pattern};
 
 pub const TOO_LARGE: &str = "the grammar is too large to enforce; shorten it";
@@ -137,7 +138,7 @@ pub fn regex(pattern: &str, budget: &mut Budget) -> Result<Hir, String> {
     if !budget.spend(Pattern::cost(pattern)) {
         return Err(TOO_LARGE.into());
     }
-    crate::grammar::check_regex(pattern)?;
+    check_regex(pattern)?;
     let hir = regex_syntax::parse(&llguidance::regex_to_lark(pattern, "dw"));
     let hir = hir.map_err(|_| "a pattern has a class or a flag that is not known; correct it")?;
     let hir = Pattern::without_outer_anchors(&without_groups(&hir));

@@ -5,7 +5,7 @@
 
 use regex_syntax::hir::{Class, Hir, HirKind, Repetition};
 
-use super::Expr;
+use super::expr::Expr;
 
 /// Whether it is white space, or has that among its alternatives.
 fn may_be_blank(hir: &Hir) -> bool {

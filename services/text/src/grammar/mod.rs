@@ -8,7 +8,6 @@ mod writer;
 use std::collections::BTreeSet;
 use std::fmt::Write;
 
-use regex_syntax::ast::ErrorKind;
 use serde_json::Value;
 
 pub use self::calling::Calling;
@@ -16,7 +15,8 @@ use self::writer::Writer;
 use crate::dialect::Ending;
 use crate::ebnf::{Ebnf, Embedding};
 use crate::harmony;
-use crate::schema::{Budget, Notation, Terminals, has_long_optional_run, quoted};
+use crate::regex_check::check_regex;
+use crate::schema::{Budget, Notation, Terminals, quoted};
 use crate::{TextError, ThinkTags, Thinking, ToolFormat};
 
 /// The steps for a request's strict schemas, and for its loose ones. The next pair is tried if llguidance
@@ -167,34 +167,6 @@ fn thought(open: &str, tags: ThinkTags) -> String {
 /// This very text, inside a Lark regex.
 fn in_regex(text: &str) -> String {
     llguidance::regex_to_lark(&regex_syntax::escape(text), "")
-}
-
-pub(crate) fn check_regex(pattern: &str) -> Result<(), String> {
-    check_syntax(pattern)?;
-    let hir = regex_syntax::parse(&llguidance::regex_to_lark(pattern, "dw"));
-    match hir.is_ok_and(|hir| has_long_optional_run(&hir)) {
-        true => {
-            Err("the pattern has too many optional parts in a row; write it with a count".into())
-        }
-        false => Ok(()),
-    }
-}
-
-fn check_syntax(pattern: &str) -> Result<(), String> {
-    let fault = |pattern: &str| regex_syntax::ast::parse::Parser::new().parse(pattern).err();
-    let Some(error) = fault(pattern) else { return Ok(()) };
-    // Python reads `[\w-.]` as three members, and so does the parser once `\w` is written out.
-    let is_class_in_range = *error.kind() == ErrorKind::ClassRangeLiteral;
-    if is_class_in_range && fault(&llguidance::regex_to_lark(pattern, "dw")).is_none() {
-        return Ok(());
-    }
-    let column = error.span().start.column;
-    Err(match error.kind() {
-        ErrorKind::UnsupportedLookAround | ErrorKind::UnsupportedBackreference => format!(
-            "the pattern has a look-around or a back-reference at character {column}; write it without"
-        ),
-        _ => format!("the pattern is no regular expression from character {column} on; correct it"),
-    })
 }
 
 impl Structure {

@@ -25,7 +25,7 @@ mod string;
 #[cfg(test)]
 mod tests;
 mod values;
-pub(crate) mod xml;
+mod xml;
 
 use std::collections::BTreeSet;
 
@@ -41,7 +41,7 @@ pub(crate) use self::pattern::Pattern;
 use self::argument_types::ArgumentTypes;
 use self::branch::Reader;
 use self::budget::CONTRADICTION;
-use self::xml::XmlSyntax;
+use crate::xml_syntax::XmlSyntax;
 
 /// How the value that a schema describes is written.
 #[derive(Clone, Copy)]

@@ -5,7 +5,7 @@ use tandem_proto::v1::{Message, ToolCall};
 
 use crate::error::RouterError;
 use crate::http::chat;
-use crate::http::fields::Fields;
+use crate::http::fields::{Fields, json_text};
 
 enum Block {
     Text(String),
@@ -104,7 +104,7 @@ fn block(fields: &mut Fields) -> Result<Block, RouterError> {
             Ok(Block::ToolUse(ToolCall {
                 id: fields.require("id")?,
                 name: fields.require("name")?,
-                arguments: chat::json_text(arguments),
+                arguments: json_text(arguments),
             }))
         }
         Some("tool_result") => {

@@ -7,7 +7,7 @@ use tandem_text::Tool;
 use super::tools::{Tools, name_in};
 use crate::error::RouterError;
 use crate::http::chat;
-use crate::http::fields::Fields;
+use crate::http::fields::{Fields, json_text};
 
 /// Some clients send back nothing of a reasoning item but its `encrypted_content`. Ours is this, and the plain text.
 pub const REASONING_PREFIX: &str = "plain:";
@@ -45,7 +45,7 @@ fn read_item(
         Some(kind @ ("function_call" | "custom_tool_call")) => {
             item.skip(&["parsed_arguments"]);
             let arguments = match kind {
-                "function_call" => item.value("arguments").map(chat::json_text).unwrap_or_default(),
+                "function_call" => item.value("arguments").map(json_text).unwrap_or_default(),
                 _ => json!({Tool::INPUT: item.require::<String>("input")?}).to_string(),
             };
             let call = ToolCall { id: item.require("call_id")?, name: name_in(item)?, arguments };
