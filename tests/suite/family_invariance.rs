@@ -69,9 +69,11 @@ pub async fn assert_keeps_the_promise(target: &Checkpoint, draft: &Checkpoint) {
     let mut nodes = Vec::new();
     let model = || Draft::Model(draft.clone());
     let runs = [(model(), 1, 50), (Draft::Ngram, 3, 7), (model(), 2, 200)];
-    for ((draft, threads, max_step_tokens), isa) in
-        runs.into_iter().zip(Isa::available().into_iter().cycle())
-    {
+    let isas = Isa::available();
+    // Each run and each instruction set comes up, whichever there are more of.
+    for index in 0..runs.len().max(isas.len()) {
+        let (draft, threads, max_step_tokens) = runs[index % runs.len()].clone();
+        let isa = isas[index % isas.len()];
         let loaded = load(Cpu::new(threads, isa).unwrap(), target, draft);
         let settings = Settings { blocks: Blocks(16), max_step_tokens, ..SETTINGS };
         let arrivals = Vec::from_iter(requests.iter().map(|_| rng.usize(..10)));
