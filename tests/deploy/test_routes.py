@@ -84,12 +84,20 @@ def test_a_gateway_verifies_a_tls_front_by_the_service_s_name():
 @pytest.mark.parametrize(
     ("paths", "pooled"),
     [
-        (["/v1"], ["/v1/chat/completions", "/v1/completions"]),
+        (
+            ["/v1"],
+            [
+                "/v1/chat/completions",
+                "/v1/completions",
+                "/v1/responses",
+                "/v1/messages",
+            ],
+        ),
         (["/v1/chat/", "/v1/models"], ["/v1/chat/completions"]),
         (["/v1/comp"], []),
     ],
 )
-def test_the_pool_gets_only_completions_that_are_published(paths, pooled):
+def test_the_pool_gets_only_published_routes_that_generate(paths, pooled):
     route = only("HTTPRoute", ROUTE, POOL, {"httpRoute": {"paths": paths}})
     want = dict.fromkeys(paths, "Service") | dict.fromkeys(pooled, "InferencePool")
     assert backends(route) == want

@@ -126,7 +126,7 @@ httpRoute:
   labels: {}
   annotations: {}
 
-# An InferencePool of the routers or the single pods, to which httpRoute then sends completions. The pods serve
+# An InferencePool of the routers or the single pods, to which httpRoute sends requests to generate. The pods serve
 # /metrics/load with no key. Needs the Gateway API Inference Extension, and does not go with tls.front.
 # You install the endpoint picker, and set the path of its metrics-data-source to /metrics/load.
 inferencePool:

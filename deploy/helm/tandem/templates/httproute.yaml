@@ -2,10 +2,10 @@
 {{- if $route.enabled }}
 {{- $name := include "tandem.name" . }}
 {{- $timeout := dig "timeout" "1h" $route }}
-{{- /* The picker parses the bodies of these two. Other requests need no picker, and go to the Service. */}}
+{{- /* These routes generate tokens, so their pod's load and prefix cache matter. Other requests go to the Service. */}}
 {{- $pooledPaths := list }}
 {{- if (.Values.inferencePool).enabled }}
-{{- range list "/v1/chat/completions" "/v1/completions" }}
+{{- range list "/v1/chat/completions" "/v1/completions" "/v1/responses" "/v1/messages" }}
 {{- if include "tandem.publishes" (list $route .) }}{{ $pooledPaths = append $pooledPaths . }}{{ end }}
 {{- end }}
 {{- end }}
