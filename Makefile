@@ -15,7 +15,7 @@ SMOLLM3 = HuggingFaceTB/SmolLM3-3B
 PREVIOUS = 4ad24a9
 PYTHON = scripts tests/fixtures tests/clients tests/deploy tests/gpu_kit docs/examples services/doctor/src/kit
 
-.PHONY: run build dist gpu-kit test lint test-full test-models test-agents test-upgrade test-gpu-kit test-deploy test-rdma test-arm bench bench-schemas soak
+.PHONY: run build dist gpu-kit test lint test-full test-models test-agents test-upgrade test-gpu-kit test-deploy test-rdma test-arm kernel-report bench bench-schemas soak
 
 # Streams one answer through a router, a prefill node and a decode node.
 run: build
@@ -37,6 +37,7 @@ gpu-kit: build
 
 test: lint
 	@scripts/tools.sh etcd cuda clients grpcurl
+	env python3 -B -m unittest discover --start-directory scripts/kernel_report
 	$(CARGO) test --workspace $(FLAGS) --no-fail-fast
 
 lint:
@@ -51,7 +52,7 @@ lint:
 # Also runs coding agents, the GPU kit, the chart, RDMA, Arm, real sizes on the emulated GPU and the long trials of faults, checks that transformers,
 # the quantizers and speculators, as they are today, still give the committed fixtures, has lm-evaluation-harness score
 # both transformers and Tandem, generates with real quantized conversions, and has speculators run a distilled draft.
-test-full: test test-models test-agents test-upgrade test-gpu-kit test-deploy test-rdma test-arm
+test-full: test test-models test-agents test-upgrade test-gpu-kit test-deploy test-rdma test-arm kernel-report
 	$(CARGO) test --workspace $(FLAGS) --test cuda -- --ignored --show-output
 	$(CARGO) test --workspace $(FLAGS) --test faults --test processes -- --ignored --show-output --skip conversions --skip speculators --skip upgrade --skip agents --skip sdks
 	@scripts/tools.sh lm-eval quantizers speculators llama
@@ -64,6 +65,16 @@ test-full: test test-models test-agents test-upgrade test-gpu-kit test-deploy te
 	env speculators-python tests/fixtures/make_eagle.py --check
 	env speculators-python tests/fixtures/make_block_drafts.py --check
 	$(CARGO) test --workspace $(FLAGS) --test processes -- --ignored --show-output conversions speculators
+
+# Reads the hot GPU kernels' machine code, and fails on a spill or a missed limit. It needs no GPU.
+# KERNELS takes a word of their names or architecture, such as KERNELS=sm_90a.
+KERNEL_REPORT = "$${CARGO_TARGET_DIR:-target}/kernel-report"
+kernel-report:
+	@scripts/tools.sh protoc bindgen cuda sass
+	rm -rf $(KERNEL_REPORT)
+	$(CARGO) build --workspace $(FLAGS) --example dump_kernels
+	env CUDA_HOME=.tools/cuda/nvidia/cu13 "$${CARGO_TARGET_DIR:-target}/debug/examples/dump_kernels" $(KERNEL_REPORT) $(KERNELS)
+	env python3 -B scripts/kernel_report/report.py $(KERNEL_REPORT)
 
 # Holds each family to transformers at other sizes than its fixtures have, which SEED draws, and two on published weights.
 # It also divides published weights among ranks. It downloads 12 GB, and needs 16 GB of memory.

@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Makes the named tools available: protoc, etcd, rust-lints, python-lints, cuda, bindgen, guest,
+# Makes the named tools available: protoc, etcd, rust-lints, python-lints, cuda, sass, bindgen, guest,
 # clients, agents, grpcurl, torch, lm-eval, quantizers, speculators, llama, arm, promtool, kubernetes, pods.
 #
 # A tool on PATH is used as it is. A missing one is unpacked under .tools/, which needs no root
@@ -101,6 +101,16 @@ get_cuda() {
   have c++ || fail "a C++ compiler is missing. Install g++ (Debian, Ubuntu: build-essential)."
   [ -f "$tools/cuda/nvidia/cu13/include/cuda.h" ] && return
   pip_install "$tools/cuda" 'nvidia-cuda-nvrtc==13.0.*' 'nvidia-cuda-runtime==13.0.*'
+}
+
+# NVIDIA's readers of machine code. PyPI has them from 13.2 on, and they read what NVRTC 13.0 writes.
+get_sass() {
+  [ "$(uname)" = Linux ] || fail "NVIDIA's compiler and disassembler need Linux."
+  [ -x "$tools/bin/nvdisasm" ] && return
+  pip_install "$tools/sass" 'nvidia-cuda-cuobjdump==13.2.*' 'nvidia-cuda-nvdisasm==13.2.*'
+  for name in cuobjdump nvdisasm; do
+    launcher "$name" "\"\$tools/sass/nvidia/cu13/bin/$name\""
+  done
 }
 
 # The build of the RDMA bindings needs cmake and libclang. `with-bindgen COMMAND` finds them.

@@ -25,6 +25,6 @@ extern "C" __global__ void __launch_bounds__(128, 1)
     even = blend(even, values.x);
     odd = blend(odd, values.y);
   }
-  const float share = 1.0f / merged.total;
+  const float share = approximate_reciprocal(merged.total);
   Rows{out, stride, dtype}.store(row, 2 * pair, even * share, odd * share);
 }

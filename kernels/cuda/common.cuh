@@ -21,6 +21,14 @@ DEVICE void await_earlier_kernels() {
   launch_dependents();
 }
 
+// The compiler folds constant bytes into an instruction's address, which it does not always do for an index.
+template <typename T>
+DEVICE T* plus_bytes(T* at, u32 bytes) { return (T*)((char*)at + bytes); }
+
+// A panel in shared memory has lines of 128 bytes. This is where 16 of them lie, in TMA's and wgmma's 128-byte
+// swizzle. The same piece of eight neighbouring lines, which ldmatrix reads at once, falls in eight groups of banks.
+DEVICE u32 swizzled(u32 line, u32 piece) { return line * 8 + (piece ^ line % 8); }
+
 // Rows in one of the precisions BF16, F16 and F32. `stride` is a multiple of 64 values, and the
 // values between a row's end and the next row are zero, so whole vectors may be read.
 struct Rows {

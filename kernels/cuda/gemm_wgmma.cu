@@ -1,173 +1,166 @@
-// A GEMM on Hopper's wgmma, with plain or QUANTIZED weights.
+// A GEMM on Hopper's wgmma, fed by TMA.
 //
-// The weights are operand a and come from registers, so they keep the layout of the other kernels and
-// can be dequantized on the way. The rows are operand b. TMA brings them, and plain weights too. A block
-// has WARPS warps, each with TILES tiles and all ROW_TILES x 8 rows.
+// Each block takes one place in the output after another. One thread after the consumers, the producer, copies a chunk of
+// the weight and of the rows to each stage. WARPGROUPS consumers multiply, each 64 outputs by ROW_TILES x 8 rows.
 //
-// A step is what one stage of shared memory holds: two slabs, or a chunk. Its halves use two sets of
-// registers, so one half is prepared while the tensor cores work on the other.
+// The weights are operand a. Plain ones are read from shared memory. Quantized ones are dequantized in two sets of
+// registers, so that half a chunk is prepared while the tensor cores work on the other.
 #include "gemm.cuh"
 #include "wgmma.cuh"
 
-#if QUANTIZED
-#include "quantized.cuh"
-
-#define STEP_PANELS 2
-#define TILE_STEP TILE_CHUNK
-#define WEIGHT_PARAMETERS const uint4 *__restrict__ codes, const unsigned char *__restrict__ factors, u32 factor_bytes, u32 blocks
-#define WEIGHT_ARGUMENTS {codes, factors, factor_bytes, blocks}
-
-struct Weight {
-  Quantized quantized;
-
-  DEVICE u32 steps() const { return quantized.chunks(); }
-  DEVICE u32 splits() const { return QUANTIZED_SPLITS; }
-  DEVICE u32 steps_in(u32 split) const { return (steps() + QUANTIZED_SPLITS - 1 - split) / QUANTIZED_SPLITS; }
-  DEVICE u32 step_after(u32 step) const {
-    return step + QUANTIZED_SPLITS < steps() ? step + QUANTIZED_SPLITS : step % QUANTIZED_SPLITS + 1;
-  }
-  DEVICE void copy(uint4* to, u32 tile, u32 step, u64*) const { quantized.copy_chunk(to, tile, step); }
-};
-
-typedef Block TileStep;
-#else
-#define STEP_PANELS 1
-#define TILE_STEP (2 * TILE_SLAB)
-#define WEIGHT_PARAMETERS const uint4 *__restrict__ values, u32 slabs, u32 splits
-#define WEIGHT_ARGUMENTS values, slabs, splits
-
-struct Weight {
-  const uint4* values;
-  u32 slabs, split_count;
-
-  DEVICE u32 steps() const { return slabs / 2; }
-  DEVICE u32 splits() const { return split_count; }
-  DEVICE u32 steps_in(u32) const { return steps() / split_count; }
-  DEVICE u32 step_after(u32 step) const { return step + 1; }
-  DEVICE void copy(uint4* to, u32 tile, u32 step, u64* mbarrier) const {
-    const uint4* from = values + ((u64)tile * steps() + step) * TILE_STEP;
-    if (lane() == 0) tma_copy_bytes(to, from, 16 * TILE_STEP, mbarrier);
-  }
-};
-
-struct TileStep {
-  const uint4* fragments;
-
-  DEVICE void load(const uint4* from) { fragments = from; }
-  DEVICE uint4 operand(u32 m) const { return fragments[m * FRAGMENT + lane()]; }
-};
-#endif
-
+#define CONSUMER_WARPS (4 * WARPGROUPS)
+// Of each warp, and of the block.
+#define TILES 1
+#define BLOCK_TILES CONSUMER_WARPS
+#define BLOCK_ROWS (8 * ROW_TILES)
 // In units of 16 bytes.
-#define PANEL (ROW_TILES * 64)
-#define STAGE_ROWS (STEP_PANELS * PANEL)
-#define STAGE_WEIGHTS (WARPS * TILES * TILE_STEP)
-// The wgmmas of one tile in half a step.
-#define HALF (2 * STEP_PANELS)
+#define PANEL (BLOCK_ROWS * 8)
+#define STAGE_ROWS (CHUNK_PANELS * PANEL)
+#define STAGE_WEIGHTS (BLOCK_TILES * TILE_CHUNK)
 // Whether registers have room for the total of the splits. Otherwise the output holds it.
-#define KEEPS_TOTAL (TILES * ROW_TILES <= 16)
-#define EACH_TILE UNROLL for (u32 i = 0; i < TILES; i++)
-#define EACH_SUM EACH_TILE UNROLL for (u32 j = 0; j < ROW_TILES; j++)
+#define KEEPS_TOTAL (SPLITS > 1 && ROW_TILES <= 16)
 
-static_assert(KEEPS_TOTAL || !QUANTIZED, "a gated weight's output cannot hold the total");
+typedef float4 Sums[TILES][ROW_TILES];
+
+struct TensorMaps {
+  TensorMap weight, x;
+};
 
 DEVICE uint4* rows_in(u32 stage) { return shared_memory() + stage * STAGE_ROWS; }
+DEVICE uint4* weights_in(u32 stage) { return rows_in(STAGES) + stage * STAGE_WEIGHTS; }
 
-DEVICE uint4* weights_in(u32 stage, u32 i) {
-  return rows_in(STAGES) + stage * STAGE_WEIGHTS + (warp() * TILES + i) * TILE_STEP;
-}
+// Neighbouring places share their weights, which so cross the memory bus once.
+struct Places {
+  u32 row_blocks, count;
 
-DEVICE u64* mbarrier_of(u32 stage) { return (u64*)(rows_in(STAGES) + STAGES * STAGE_WEIGHTS) + stage; }
+  DEVICE Places(u32 rows, u32 outputs)
+      : row_blocks((rows + BLOCK_ROWS - 1) / BLOCK_ROWS),
+        count(row_blocks * ((outputs + 16 * BLOCK_TILES - 1) / (16 * BLOCK_TILES))) {}
 
-// Starts the wgmmas of half a step, and waits for those of the half before.
-DEVICE void multiply_half(float4 (&sums)[TILES][ROW_TILES], uint4 (&a)[TILES][HALF],
-                          const TileStep (&of_tiles)[TILES], u32 stage, u32 half) {
-  EACH_TILE UNROLL for (u32 m = 0; m < HALF; m++) a[i][m] = of_tiles[i].operand(half * HALF + m);
-  pin(a);
-  wgmma_fence();
-  const u64 b = panel_descriptor(rows_in(stage));
-  UNROLL for (u32 m = 0; m < HALF; m++) {
-    const u32 within = half * HALF + m;
-    EACH_TILE wgmma<DTYPE, ROW_TILES>(sums[i], a[i][m], b + within / 4 * PANEL + within % 4 * 2);
-  }
-  wgmma_commit();
-  wgmma_wait<1>();
-}
+  DEVICE u32 first_tile(u32 place) const { return place / row_blocks * BLOCK_TILES; }
+  DEVICE u32 first_row(u32 place) const { return place % row_blocks * BLOCK_ROWS; }
+};
 
-extern "C" __global__ void __launch_bounds__(32 * WARPS, 1)
-    KERNEL(WEIGHT_PARAMETERS, u32 outputs, u32 rows, void* out, u32 out_stride, u32 out_dtype, u32 ending,
-           const __grid_constant__ TensorMap x) {
-  const Weight weight = {WEIGHT_ARGUMENTS};
-  // Neighbouring blocks share their weights, which so cross the memory bus once.
-  const u32 row_blocks = (rows + 8 * ROW_TILES - 1) / (8 * ROW_TILES);
-  const u32 first_tile = (blockIdx.x / row_blocks * WARPS + warp()) * TILES;
-  const u32 first_row = blockIdx.x % row_blocks * 8 * ROW_TILES;
-
-  auto copy_weights = [&](u32 stage, u32 step) {
-    EACH_TILE weight.copy(weights_in(stage, i), last_tile_or(first_tile + i, outputs), step, mbarrier_of(stage));
+DEVICE void produce(Ring<STAGES> ring, const TensorMaps& maps, Places places, u32 chunks) {
+  auto copy_weights = [&](const Ring<STAGES>& to, u32 first_tile, u32 chunk) {
+    mbarrier_arrive_expecting(to.full(), 16 * (STAGE_ROWS + STAGE_WEIGHTS));
+    // The map has a chunk as two halves, since a box is at most 256 wide.
+    tma_copy_box(weights_in(to.stage), maps.weight, 0, 2 * chunk, first_tile, to.full());
   };
-  auto copy_rows = [&](u32 stage, u32 step) {
-    if (threadIdx.x > 0) return;
-    mbarrier_arrive_expecting(mbarrier_of(stage), 16 * (STAGE_ROWS + (QUANTIZED ? 0 : STAGE_WEIGHTS)));
-    UNROLL for (u32 p = 0; p < STEP_PANELS; p++) {
-      tma_copy_box(rows_in(stage) + p * PANEL, x, 64 * (step * STEP_PANELS + p), first_row, mbarrier_of(stage));
-    }
-  };
-
-  if (threadIdx.x < STAGES) mbarrier_init(mbarrier_of(threadIdx.x));
-  fence_async_proxy();  // TMA may use the mbarriers.
-  __syncthreads();  // The mbarriers are ready.
-  ROLLED for (u32 stage = 0, step = 0; stage < STAGES - 1; stage++, step = weight.step_after(step)) {
-    if (stage < weight.steps()) copy_weights(stage, step);
-    commit_copies();
+  tma_prefetch_map(maps.x);
+  u32 early_chunks = min(STAGES, chunks);
+  ROLLED for (u32 chunk = 0; chunk < early_chunks; chunk++) {
+    copy_weights({ring.mbarriers, chunk}, places.first_tile(blockIdx.x), chunk);
   }
-  await_earlier_kernels();
-  // How many steps have been copied, and which is next.
-  u32 copied = 0, next_step = 0;
-  ROLLED for (; copied < STAGES - 1; copied++, next_step = weight.step_after(next_step)) {
-    if (copied < weight.steps()) copy_rows(copied, next_step);
-  }
-
-  auto output = [&] { return Output({out, out_stride, out_dtype}, rows, outputs, here(first_tile), here(first_row)); };
-  float4 sums[TILES][ROW_TILES], total[TILES][ROW_TILES];
-  if (KEEPS_TOTAL) {
-    const Output old = output();
-    EACH_SUM total[i][j] = ending == ADD ? old.load(i, j) : zeros();
-  }
-  uint4 a[2][TILES][HALF];
-  u32 stage = 0, free_stage = STAGES - 1, parity = 0;
-  ROLLED for (u32 split = 0; split < weight.splits(); split++) {
-    EACH_SUM sums[i][j] = zeros();
-    pin(sums);
-    ROLLED for (u32 left = weight.steps_in(split); left > 0; left--) {
-      await_copies<STAGES - 2>();
-      mbarrier_wait(mbarrier_of(stage), parity);
-      TileStep of_tiles[TILES];
-      EACH_TILE of_tiles[i].load(weights_in(stage, i));
-      multiply_half(sums, a[0], of_tiles, stage, 0);
-      __syncthreads();  // Every warp has finished the last step, so its stage is free.
-      if (copied < weight.steps()) {
-        copy_rows(free_stage, next_step);
-        copy_weights(free_stage, next_step);
+  await_prerequisite();  // The rows are there.
+  ROLLED for (u32 place = blockIdx.x; place < places.count; place += gridDim.x) {
+    const u32 first_tile = places.first_tile(place), first_row = places.first_row(place);
+    ROLLED for (u32 chunk = 0; chunk < chunks; chunk++) {
+      ring.await_empty();
+      if (chunk >= early_chunks) copy_weights(ring, first_tile, chunk);
+      UNROLL for (u32 p = 0; p < CHUNK_PANELS; p++) {
+        tma_copy_box(rows_in(ring.stage) + p * PANEL, maps.x, 64 * (chunk * CHUNK_PANELS + p), first_row, 0, ring.full());
       }
-      commit_copies();
-      multiply_half(sums, a[1], of_tiles, stage, 1);
-
-      copied++;
-      next_step = weight.step_after(next_step);
-      free_stage = stage;
-      stage = stage + 1 < STAGES ? stage + 1 : 0;
-      parity ^= stage == 0;
+      ring.advance();
     }
-    wgmma_wait<0>();  // The split is summed.
-    pin(sums);
-
-    const bool adds = QUANTIZED || ending == ADD || split > 0;
-    if (KEEPS_TOTAL) {
-      EACH_SUM total[i][j] = adds ? add(total[i][j], sums[i][j]) : sums[i][j];
-    } else {
-      output().finish(sums, ending == GATE ? GATE : adds ? ADD : SET);
-    }
+    early_chunks = 0;
   }
-  if (KEEPS_TOTAL) output().finish(total, ending == GATE ? GATE : SET);
+}
+
+#if QUANTIZED
+// Adds the next `count` stages to the sums.
+DEVICE void multiply_stages(Sums& sums, Ring<STAGES>& ring, u32 count, u32 own_warp) {
+  uint4 a[2][4];
+  const Descriptor b(rows_in(0));
+  const uint4* own_weights = weights_in(0) + own_warp * TILE_CHUNK;
+  u32 last_stage = 0;
+  ROLLED for (u32 done = 0; done < count; done++) {
+    ring.await_full();
+    Chunk chunk;
+    chunk.load(plus_bytes(own_weights, ring.stage * (16 * STAGE_WEIGHTS)));
+    UNROLL for (u32 p = 0; p < 2; p++) {
+      UNROLL for (u32 m = 0; m < 4; m++) a[p][m] = chunk.operand(4 * p + m);
+      pin(a[p]);
+      wgmma_fence();  // The weights are in their registers.
+      UNROLL for (u32 m = 0; m < 4; m++) {
+        wgmma<BF16, ROW_TILES>(sums[0], a[p][m], b.at(ring.stage * STAGE_ROWS + p * PANEL + 2 * m));
+      }
+      wgmma_commit();
+      wgmma_wait<1>();  // The other set of registers is free.
+      if (p == 0) arrive_as_warp(ring.empty(last_stage), done > 0);
+    }
+    last_stage = ring.stage;
+    ring.advance();
+  }
+  wgmma_wait<0>();  // The split of quantized weights is summed.
+  arrive_as_warp(ring.empty(last_stage));
+}
+#else
+DEVICE void multiply_stages(Sums& sums, Ring<STAGES>& ring, u32 count, u32 own_warp) {
+  const Descriptor a(weights_in(0) + own_warp / 4 * 4 * TILE_CHUNK), b(rows_in(0));
+  u32 last_stage = 0;
+  ROLLED for (u32 done = 0; done < count; done++) {
+    ring.await_full();
+    wgmma_fence();
+    UNROLL for (u32 m = 0; m < 4; m++) {
+      const u64 weights = a.at(ring.stage * STAGE_WEIGHTS + 2 * m);
+      wgmma_from_shared<DTYPE, ROW_TILES>(sums[0], weights, b.at(ring.stage * STAGE_ROWS + 2 * m));
+    }
+    wgmma_commit();
+    wgmma_wait<1>();  // The stage before this one has been read.
+    arrive_as_warp(ring.empty(last_stage), done > 0);
+    last_stage = ring.stage;
+    ring.advance();
+  }
+  wgmma_wait<0>();  // The split is summed.
+  arrive_as_warp(ring.empty(last_stage));
+}
+#endif
+
+extern "C" __global__ void __launch_bounds__(THREADS, 1)
+    KERNEL(u32 outputs, u32 chunks, u32 rows, void* out, u32 out_stride, u32 out_dtype, u32 ending,
+           const __grid_constant__ TensorMaps maps) {
+  Ring<STAGES> ring = {(u64*)weights_in(STAGES)};
+  ring.init(1, CONSUMER_WARPS);
+  __syncthreads();  // The mbarriers are ready.
+  const Places places(rows, outputs);
+  const u32 own_warp = uniform_warp();
+  if (own_warp >= CONSUMER_WARPS) {
+#if CONSUMER_REGISTERS
+    shrink_registers<PRODUCER_REGISTERS>();
+#endif
+    if (threadIdx.x == 32 * CONSUMER_WARPS) produce(ring, maps, places, chunks);
+    return;
+  }
+#if CONSUMER_REGISTERS
+  grow_registers<CONSUMER_REGISTERS>();
+#endif
+  await_earlier_kernels();  // The output may be read and written.
+
+  const u32 length = split_length(chunks, SPLITS);
+  ROLLED for (u32 place = blockIdx.x; place < places.count; place += gridDim.x) {
+    auto output = [&] {
+      const u32 first_tile = places.first_tile(here(place)) + own_warp;
+      return Output({out, out_stride, out_dtype}, rows, outputs, first_tile, places.first_row(place));
+    };
+    Sums sums, total;
+    if (KEEPS_TOTAL) {
+      const Output old = output();
+      EACH_SUM total[i][j] = ending == ADD ? old.load(i, j) : zeros();
+    }
+    ROLLED for (u32 split = 0; split < SPLITS; split++) {
+      EACH_SUM sums[i][j] = zeros();
+      pin(sums);
+      multiply_stages(sums, ring, min(length, chunks - split * length), own_warp);
+      pin(sums);
+      EACH_SUM sums[i][j] = split_sum(sums[i][j]);
+      const bool adds = ending == ADD || split > 0;
+      if (KEEPS_TOTAL) {
+        EACH_SUM total[i][j] = adds ? add(total[i][j], sums[i][j]) : sums[i][j];
+      } else {
+        output().finish(sums, adds ? ADD : ending);
+      }
+    }
+    if (KEEPS_TOTAL) output().finish(total, ending == GATE ? GATE : SET);
+  }
 }

@@ -1,175 +1,145 @@
-// Brings one KV head's keys and values from their pages to shared memory, a tile at a time.
+// Brings one KV head's keys and values from their pages to shared memory, a tile of KEYS at a time.
 //
-// A tile is named by its first key. Each of four warps copies a quarter of it, which lies in one page,
-// unless keys of a tree are displaced.
-// Two stages hold tiles in bfloat16, as panels of 64 values with a line for each key. If the pool is
-// NARROW, its int8 codes first go to a ring of RAW_STAGES, and each thread converts what it copied.
+// A tile is named by its first key. Each of four warps copies a quarter of it. A stage holds a tile in bfloat16, as
+// swizzled panels of 64 values with a line for each key. With INT8_KV the codes first go to a raw stage, and the
+// warp that copied them converts them. Values are multiplied by their scales there. Keys stay whole numbers and their
+// scales go to the scores, in which a rounding error would grow.
 #pragma once
 #include "step.cuh"
 
+#define QUARTER (KEYS / 4)
 // In units of 16 bytes.
 #define PANEL (KEYS * 8)
-#define KEY_PITCH (DIM / 8)
-#define VALUE_PITCH (MIXED / 8)
-#define STAGE (KEYS * (KEY_PITCH + VALUE_PITCH))
-#define STAGE_SCALES (KEYS / 2)
-#define RAW_STAGE (STAGE / 2 + 32)
-#define KV_TILES_END (2 * STAGE + INT8_KV * (2 * STAGE_SCALES + RAW_STAGES * RAW_STAGE))
+#define STAGE_KEYS (KEYS * DIM / 8)
+#define STAGE (STAGE_KEYS + KEYS * MIXED / 8)
 
-// The same 16 bytes of eight neighbouring keys fall in eight different groups of banks.
-DEVICE u32 piece_at(u32 key, u32 piece) { return piece / 8 * PANEL + key * 8 + (piece % 8 ^ key % 8); }
+// One warp's part of a raw stage.
+struct RawQuarter {
+  uint4 keys[QUARTER * DIM / 16], values[QUARTER * MIXED / 16];
+  // The first 16 lanes have the keys' scales and the others the values', each in one half of a word.
+  u32 scales[32];
+};
 
-DEVICE uint4* keys_of(u32 tile) { return shared_memory() + tile / KEYS % 2 * STAGE; }
-DEVICE uint4* values_of(u32 tile) { return keys_of(tile) + KEYS * KEY_PITCH; }
+DEVICE u32 piece_at(u32 key, u32 piece) { return piece / 8 * PANEL + swizzled(key, piece % 8); }
 
-// The fp32 scales of a tile's keys, and then of its values.
-DEVICE u32* scales_of(u32 tile) { return (u32*)(shared_memory() + 2 * STAGE + tile / KEYS % 2 * STAGE_SCALES); }
-
-// A tile's codes, in the order of the threads that copy them, and then a word of scales for each thread.
-DEVICE u64* raw_keys_of(u32 tile) {
-  return (u64*)(shared_memory() + 2 * (STAGE + STAGE_SCALES) + tile / KEYS % RAW_STAGES * RAW_STAGE);
-}
-DEVICE u64* raw_values_of(u32 tile) { return raw_keys_of(tile) + KEYS * KEY_PITCH; }
-DEVICE u32* raw_scales_of(u32 tile) { return (u32*)(raw_keys_of(tile) + STAGE); }
-
-// Slots past the task's end may hold anything, so only `keys` of them are read.
-template <u32 PITCH>
-DEVICE void copy_quarter(uint4* to, const u16* from, u32 pitch, u32 first_piece, u32 keys) {
-  const u32 thread = here(threadIdx.x), piece = thread % PITCH;
-  if (keys >= KEYS / 4 && pitch == DIM) {
-    // The usual case, with constant strides and nothing to leave out.
-    const u32 first_key = thread % 32 / PITCH;
-    from += first_key * DIM + 8 * (first_piece + piece);
-    to += thread / 32 * (KEYS / 4) * 8;
-    UNROLL for (u32 key = 0; key < KEYS / 4; key += 32 / PITCH) {
-      copy_async(to + piece_at(first_key + key, piece), from + key * DIM);
-    }
-    return;
-  }
-  ROLLED for (u32 i = 0; i < KEYS / 4 * PITCH / 32; i++) {
-    const u32 key = 32 / PITCH * i + thread % 32 / PITCH;
-    const bool exists = key < keys && 8 * (first_piece + piece) < pitch;
-    copy_async_or_zero(to + piece_at(thread / 32 * (KEYS / 4) + key, piece),
-                       from + (exists ? key * pitch + 8 * (first_piece + piece) : 0), exists);
-  }
-}
-
-template <u32 PITCH>
-DEVICE void copy_raw_quarter(u64* to, const signed char* from, u32 pitch, u32 first_piece, u32 keys) {
-  const u32 thread = here(threadIdx.x), column = 8 * (first_piece + thread % PITCH);
-  UNROLL for (u32 i = 0; i < KEYS / 4 * PITCH / 32; i++) {
-    const u32 slot = 32 / PITCH * i + thread % 32 / PITCH;
-    const bool is_stored = slot < keys && column < pitch;
-    copy_word_async(to + 128 * i + thread, (const u64*)(from + (is_stored ? slot * pitch + column : 0)), is_stored);
-  }
-}
-
-// Two bytes of `codes`, from byte `first` on, in bfloat16. The low seven bits go in the mantissa of 128,
-// and the sign bit decides whether 128 or 256 is subtracted.
-DEVICE u32 int8_to_bf16x2(u32 codes, u32 first) {
-  const u32 both = __byte_perm(codes, 0, 0x4140 + 0x0101 * first);
-  return fma_bf16x2(and_or(both, 0x007f007f, 0x43004300), 0x3f803f80, and_or(both, 0x00800080, 0xc300c300u));
-}
-
-template <u32 PITCH>
-DEVICE void convert_quarter(uint4* to, const u64* raw) {
-  const u32 thread = here(threadIdx.x);
-  u64 codes[KEYS / 4 * PITCH / 32];
-  UNROLL for (u32 i = 0; i < KEYS / 4 * PITCH / 32; i++) codes[i] = raw[128 * i + thread];
-  UNROLL for (u32 i = 0; i < KEYS / 4 * PITCH / 32; i++) {
-    const u32 low = (u32)codes[i], high = (u32)(codes[i] >> 32);
-    const u32 key = thread / 32 * (KEYS / 4) + 32 / PITCH * i + thread % 32 / PITCH;
-    to[piece_at(key, thread % PITCH)] =
-        make_uint4(int8_to_bf16x2(low, 0), int8_to_bf16x2(low, 2), int8_to_bf16x2(high, 0), int8_to_bf16x2(high, 2));
-  }
-}
-
-// The tiles of one task.
-struct KvTiles {
-  // How many tiles are in flight.
-  static constexpr u32 AHEAD = INT8_KV ? RAW_STAGES : 1;
-
+// Where one task's keys and values lie, for one KV head.
+struct KvSource {
   Pages pages;
   const Step* step;
   const Task& task;
-  const u32* table;
-  u32 kv_head, first_value, end_key;
+  u32 kv_head, first_value;
 
-  DEVICE void start(u32 first_tile) const {
-    ROLLED for (u32 i = 0; i < AHEAD; i++) copy(first_tile + i * KEYS);
-  }
-
-  // Waits until this thread's part of a tile is in its stage.
-  DEVICE void await(u32 tile) const {
-    await_copies<AHEAD - 1>();
-    if (!INT8_KV) return;
-    convert_quarter<KEY_PITCH>(keys_of(tile), raw_keys_of(tile));
-    convert_quarter<VALUE_PITCH>(values_of(tile), raw_values_of(tile));
-    const u32 own = here(lane()) % 16, key = warp() * KEYS / 4 + own;
-    const bool is_seen = tile + key < end_key;
-    const u32 half = (is_seen && tile + key >= task.in_place ? slot_of(tile + key) : own) % 2;
-    const u32 bits = is_seen ? raw_scales_of(tile)[threadIdx.x] >> half * 16 : 0;
-    if (own < KEYS / 4) scales_of(tile)[here(lane()) / 16 * KEYS + key] = bits << 16;
-  }
-
-  // Called once every thread has awaited `tile`.
-  DEVICE void prefetch_after(u32 tile) const { copy(tile + AHEAD * KEYS); }
+  DEVICE u32 block_of(u32 key) const { return step->table(task.table)[key / BLOCK_TOKENS]; }
 
   DEVICE u32 slot_of(u32 key) const {
     if (key >= task.in_place) return step->table(task.displaced)[key - task.in_place];
-    return table[key / BLOCK_TOKENS] * BLOCK_TOKENS + key % BLOCK_TOKENS;
+    return block_of(key) * BLOCK_TOKENS + key % BLOCK_TOKENS;
   }
 
-  // As copy_quarter and copy_raw_quarter, with a slot for each key. `offset` is zero for keys, and
-  // BLOCK_TOKENS for values.
-  template <u32 PITCH>
-  DEVICE void gather_quarter(u32 tile, u32 offset, u32 first_column) const {
-    const u32 thread = here(threadIdx.x), column = first_column + 8 * (thread % PITCH);
-    ROLLED for (u32 i = 0; i < KEYS / 4 * PITCH / 32; i++) {
-      const u32 key = thread / 32 * (KEYS / 4) + 32 / PITCH * i + thread % 32 / PITCH;
-      const bool exists = tile + key < end_key && column < pages.pitch;
-      const u32 slot = slot_of(min(tile + key, end_key - 1));
-      const u32 block = slot / BLOCK_TOKENS, in_page = offset + slot % BLOCK_TOKENS;
-      if (INT8_KV) {
-        const signed char* from = Int8Pages(pages).of(block, kv_head, in_page) + (exists ? column : 0);
-        copy_word_async((offset ? raw_values_of(tile) : raw_keys_of(tile)) + 128 * i + thread, (const u64*)from, exists);
-      } else {
-        const u16* from = pages.key(block, kv_head, in_page) + (exists ? column : 0);
-        copy_async_or_zero((offset ? values_of(tile) : keys_of(tile)) + piece_at(key, thread % PITCH), from, exists);
-      }
+  // Starts to bring the pages of a split to the L2 cache, which needs no wait for the kernels that write them.
+  DEVICE void prefetch(u32 first_key) const {
+    const u32 key = first_key + lane() * BLOCK_TOKENS;
+    if (key >= min(first_key + SPLIT_KEYS, task.end_key)) return;
+    const void* page = INT8_KV ? (void*)Int8Pages(pages).start(block_of(key), kv_head) : pages.key(block_of(key), kv_head, 0);
+    prefetch_to_l2(page, 2 * BLOCK_TOKENS * (INT8_KV ? pages.pitch + 2 : 2 * pages.pitch));
+  }
+
+  // The slot of this lane's key in the quarter from key `first` on. Past the task's end it is the last key's.
+  DEVICE u32 own_slot(u32 first) const { return slot_of(min(first + here(lane()) % QUARTER, task.end_key - 1)); }
+
+  // Calls `copy(key, unit, from, exists)` for each of UNITS units of BYTES bytes in each of a quarter's keys or values.
+  // Slots past the task's end may hold anything, and do not exist. Nor do units from `units` on.
+  template <u32 UNITS, u32 BYTES, typename Copy>
+  DEVICE void each_unit(u32 first, const void* own_row, u32 units, Copy copy) const {
+    const u32 own = here(lane()), unit = own % UNITS;
+    _Pragma("unroll 4") for (u32 i = 0; i < QUARTER * UNITS / 32; i++) {
+      const u32 key = 32 / UNITS * i + own / UNITS;
+      const char* row = (const char*)__shfl_sync(ALL_LANES, (u64)own_row, key, 32);
+      copy(key, unit, row + (unit < units ? unit * BYTES : 0), unit < units && first + key < task.end_key);
     }
   }
 
-  DEVICE void gather(u32 tile) const {
-    gather_quarter<KEY_PITCH>(tile, 0, 0);
-    gather_quarter<VALUE_PITCH>(tile, BLOCK_TOKENS, first_value);
-    if (!INT8_KV) return;
-    const u32 slot = slot_of(min(tile + warp() * KEYS / 4 + here(lane()) % (KEYS / 4), end_key - 1));
-    const u32 scale = here(lane()) / 16 * BLOCK_TOKENS + slot % BLOCK_TOKENS / 2 * 2;
-    copy_word_async(raw_scales_of(tile) + threadIdx.x,
-                    (const u32*)Int8Pages(pages).scale(slot / BLOCK_TOKENS, kv_head, scale));
+  DEVICE void copy_quarter(uint4* stage, u32 tile, u32 quarter) const {
+    const u32 first = tile + quarter * QUARTER, slot = own_slot(first);
+    const u16* row = pages.key(slot / BLOCK_TOKENS, kv_head, slot % BLOCK_TOKENS);
+    auto into = [=](uint4* to) {
+      return [=](u32 key, u32 unit, const void* from, bool exists) {
+        copy_async_or_zero(to + piece_at(quarter * QUARTER + key, unit), from, exists);
+      };
+    };
+    each_unit<DIM / 8, 16>(first, row, pages.pitch / 8, into(stage));
+    each_unit<MIXED / 8, 16>(first, row + pages.key_to_value() + first_value, (pages.pitch - first_value) / 8,
+                             into(stage + STAGE_KEYS));
   }
 
-  DEVICE void copy(u32 tile) const {
-    if (tile < end_key && tile + KEYS > task.in_place) {
-      gather(tile);
-    } else if (tile < end_key) {
-      const u32 first = tile + warp() * KEYS / 4, keys = first < end_key ? end_key - first : 0;
-      const u32 block = table[min(first, end_key - 1) / BLOCK_TOKENS], slot = first % BLOCK_TOKENS;
-      if (INT8_KV) {
-        const Int8Pages int8(pages);
-        copy_raw_quarter<KEY_PITCH>(raw_keys_of(tile), int8.of(block, kv_head, slot), pages.pitch, 0, keys);
-        copy_raw_quarter<VALUE_PITCH>(raw_values_of(tile), int8.of(block, kv_head, BLOCK_TOKENS + slot),
-                                      pages.pitch, first_value / 8, keys);
-        // Half the lanes take the keys' scales and half the values', each with its neighbour's.
-        const u32 scale = here(lane()) / 16 * BLOCK_TOKENS + slot + here(lane()) % (KEYS / 4) / 2 * 2;
-        copy_word_async(raw_scales_of(tile) + threadIdx.x, (const u32*)int8.scale(block, kv_head, scale));
-      } else {
-        const u16* from = pages.key(block, kv_head, slot);
-        copy_quarter<KEY_PITCH>(keys_of(tile), from, pages.pitch, 0, keys);
-        copy_quarter<VALUE_PITCH>(values_of(tile), from + pages.key_to_value(), pages.pitch, first_value / 8, keys);
-      }
+  template <u32 WIDTH>
+  DEVICE void copy_codes(uint4* to, u32 first, const signed char* row, u32 width) const {
+    if (pages.pitch % 16 == 0) {
+      each_unit<WIDTH / 16, 16>(first, row, width / 16, [=](u32 key, u32 unit, const void* from, bool exists) {
+        copy_async_or_zero(to + key * (WIDTH / 16) + unit, from, exists);
+      });
+    } else {
+      each_unit<WIDTH / 8, 8>(first, row, width / 8, [=](u32 key, u32 unit, const void* from, bool exists) {
+        copy_word_async((u64*)to + key * (WIDTH / 8) + unit, (const u64*)from, exists);
+      });
     }
-    commit_copies();
+  }
+
+  // Returns which half of its word this lane's scale is in.
+  DEVICE u32 copy_raw_quarter(RawQuarter& to, u32 tile, u32 quarter) const {
+    const u32 first = tile + quarter * QUARTER, slot = own_slot(first);
+    const u32 block = slot / BLOCK_TOKENS, in_page = slot % BLOCK_TOKENS;
+    const Int8Pages int8(pages);
+    copy_codes<DIM>(to.keys, first, int8.of(block, kv_head, in_page), pages.pitch);
+    copy_codes<MIXED>(to.values, first, int8.of(block, kv_head, BLOCK_TOKENS + in_page) + first_value,
+                      pages.pitch - first_value);
+    const u32 own = here(lane());
+    copy_word_async(to.scales + own, (const u32*)int8.scale(block, kv_head, own / 16 * BLOCK_TOKENS + in_page / 2 * 2));
+    return in_page % 2;
+  }
+};
+
+// Each code over 64, or if it SCALES times its scale. quantized.cuh explains how a byte counts as a bfloat16.
+template <u32 WIDTH, bool SCALES>
+DEVICE void convert_rows(uint4* to, const uint4* codes, u32 first_key, u32 own_scale) {
+  constexpr u32 UNITS = WIDTH / 8;
+  const u32 own = here(lane());
+  _Pragma("unroll 4") for (u32 i = 0; i < QUARTER * UNITS / 32; i++) {
+    const u32 key = 32 / UNITS * i + own / UNITS;
+    const u32 scale = SCALES ? __shfl_sync(ALL_LANES, own_scale, 16 + key, 32) : 0;
+    const u64 biased = ((const u64*)codes)[32 * i + own] ^ 0x8080808080808080ull;
+    auto pair = [&](u32 word, u32 selectors) {
+      const u32 over_64 = fma_bf16x2(__byte_perm(word, 0, selectors), 0x7f007f00, 0xc000c000u);
+      return SCALES ? fma_bf16x2(over_64, scale, 0x80008000u) : over_64;
+    };
+    const u32 low = (u32)biased, high = (u32)(biased >> 32);
+    to[piece_at(first_key + key, own % UNITS)] =
+        make_uint4(pair(low, 0x4140), pair(low, 0x4342), pair(high, 0x4140), pair(high, 0x4342));
+  }
+}
+
+// A warp's ring of RAW_STAGES raw quarters.
+struct RawRing {
+  RawQuarter* quarters;
+  u32 copied = 0, converted = 0;
+  // For each stage, which half of its word this lane's scale is in.
+  u32 halves = 0;
+
+  DEVICE void copy(const KvSource& source, u32 tile, u32 quarter) {
+    const u32 stage = copied++ % RAW_STAGES;
+    halves = (halves & ~(1u << stage)) | source.copy_raw_quarter(quarters[stage], tile, quarter) << stage;
+  }
+
+  // The copies of the oldest quarter have to be complete.
+  DEVICE void dequantize(uint4* to, float* key_scales, u32 quarter) {
+    const u32 stage = converted++ % RAW_STAGES;
+    const RawQuarter& raw = quarters[stage];
+    __syncwarp();  // Each lane's codes have arrived.
+    const u32 scale = __byte_perm(raw.scales[here(lane())], 0, halves >> stage & 1 ? 0x3232 : 0x1010);
+    const u32 times_64 = fma_bf16x2(scale, 0x42804280, 0x80008000u);
+    if (lane() < QUARTER) key_scales[quarter * QUARTER + lane()] = __uint_as_float(times_64 << 16);
+    convert_rows<DIM, false>(to, raw.keys, quarter * QUARTER, times_64);
+    convert_rows<MIXED, true>(to + STAGE_KEYS, raw.values, quarter * QUARTER, times_64);
+    __syncwarp();  // The raw stage is free.
   }
 };

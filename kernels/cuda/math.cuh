@@ -1,5 +1,5 @@
-// Functions built from IEEE operations alone, so that no bit depends on the compiler's version.
-// All but `weight_of` repeat those of math.rs, experts.rs and noise.rs, operation for operation.
+// Functions in which every instruction is named, so that no bit depends on the compiler's version. All but
+// the gates and `weight_of` repeat those of math.rs, experts.rs and noise.rs, operation for operation.
 #pragma once
 #include "common.cuh"
 
@@ -36,26 +36,20 @@ DEVICE float logarithm(float x) {
   return fmaf(e, LN2_HIGH, fmaf(e, LN2_LOW, s * series));
 }
 
-DEVICE float gated(float gate, float up) { return gate / (1.0f + exponential(-gate)) * up; }
+DEVICE float approximate_sigmoid(float x) { return approximate_reciprocal(1.0f + approximate_exp2(x * -LOG2_E)); }
+
+DEVICE float gated(float gate, float up) { return gate * approximate_sigmoid(gate) * up; }
 
 DEVICE float clamped_gated(float gate, float up, float alpha, float limit) {
   gate = gate > limit ? limit : gate;
   up = up > limit ? limit : up < -limit ? -limit : up;
-  return gate / (1.0f + exponential(-(alpha * gate))) * (up + 1.0f);
+  return gate * approximate_sigmoid(alpha * gate) * (up + 1.0f);
 }
 
 DEVICE float sigmoid(float x) { return 1.0f / (1.0f + exponential(-x)); }
 
-// 2^x for x up to 0, to five digits, which is ample for a weight that is rounded to bfloat16.
-// It is exactly 1 at 0 and exactly 0 from -127 down, so a masked key changes no bit.
-DEVICE float weight_of(float x) {
-  const float clamped = x < -127.0f ? -127.0f : x;
-  const float shifted = clamped + (ROUNDER + 127.0f);
-  const float r = clamped - (shifted - (ROUNDER + 127.0f));
-  const float series = fmaf(fmaf(0.00958285f, r, 0.05590643f), r, 0.24024099f);
-  return fmaf(fmaf(series, r, 0.69312419f), r, 1.0f) *
-         __uint_as_float(__float_as_uint(shifted) << 23);
-}
+// 2^x for x up to 0. It is exactly 1 at 0 and exactly 0 at minus infinity, so a masked key changes no bit.
+DEVICE float weight_of(float x) { return approximate_exp2(x); }
 
 DEVICE u64 mass(float tempered) { return (u64)(exponential(tempered) * 4294967296.0f); }
 

@@ -24,6 +24,19 @@ DEVICE u32 here(u32 x) {
   return x;
 }
 
+// Stores to global memory if `stores`, with no branch that the compiler could move other work into.
+#define DEFINE_STORE_IF(T, type, value, ...)                                                         \
+  DEVICE void store_if(T* to, T x, bool stores) {                                                    \
+    asm volatile("{ .reg .pred p; setp.ne.u32 p, %1, 0; @p st.global." type " [%0], " value "; }" ::"l"( \
+                     __cvta_generic_to_global(to)),                                                  \
+                 "r"((u32)stores), __VA_ARGS__                                                       \
+                 : "memory");                                                                        \
+  }
+DEFINE_STORE_IF(u16, "u16", "%2", "h"(x))
+DEFINE_STORE_IF(u32, "u32", "%2", "r"(x))
+DEFINE_STORE_IF(float, "f32", "%2", "f"(x))
+DEFINE_STORE_IF(float2, "v2.f32", "{%2, %3}", "f"(x.x), "f"(x.y))
+
 // Starts to copy 16 bytes from global to shared memory.
 DEVICE void copy_async(uint4* to, const void* from) {
   asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(shared_address(to)),
@@ -54,6 +67,14 @@ DEVICE void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"
 template <int PENDING>
 DEVICE void await_copies() {
   asm volatile("cp.async.wait_group %0;" ::"n"(PENDING) : "memory");
+}
+
+// Starts to bring a multiple of 16 bytes into the L2 cache, from Hopper on.
+DEVICE void prefetch_to_l2(const void* from, u32 bytes) {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(__cvta_generic_to_global(from)), "r"(bytes)
+               : "memory");
+#endif
 }
 
 // Loads four 8 x 8 matrices of 16-bit values. Lane 8m + r names row r of matrix m. Of each matrix,
@@ -119,11 +140,33 @@ DEVICE u32 fma_bf16x2(u32 a, u32 b, u32 c) {
   return pair;
 }
 
+// Both halves set to the low one, or to the high one. The compiler folds this into the instruction that follows.
+DEVICE u32 broadcast_half(u32 pair, bool is_high) {
+  u32 both;
+  if (is_high) {
+    asm("{ .reg .b16 low, high; mov.b32 {low, high}, %1; mov.b32 %0, {high, high}; }" : "=r"(both) : "r"(pair));
+  } else {
+    asm("{ .reg .b16 low, high; mov.b32 {low, high}, %1; mov.b32 %0, {low, low}; }" : "=r"(both) : "r"(pair));
+  }
+  return both;
+}
+
 // x & mask | bits in one instruction. With two constants the compiler would take two.
 DEVICE u32 and_or(u32 x, u32 mask, u32 bits) {
   u32 result;
   asm("lop3.b32 %0, %1, %2, %3, 0xea;" : "=r"(result) : "r"(x), "r"(mask), "r"(bits));
   return result;
+}
+
+// 2^x and 1 / x from the special function unit, to about 22 bits. Subnormal values count as zero.
+DEVICE float approximate_exp2(float x) {
+  asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+
+DEVICE float approximate_reciprocal(float x) {
+  asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
 }
 
 // Programmatic dependent launch: the next kernel of the stream may start once every block of this

@@ -2,7 +2,7 @@
 #pragma once
 #include "ptx.cuh"
 
-// The host's description of a matrix in global memory, and of the box that one copy takes from it.
+// The host's description of a tensor in global memory, and of the box that one copy takes from it.
 struct __align__(64) TensorMap {
   u64 opaque[16];
 };
@@ -10,9 +10,13 @@ struct __align__(64) TensorMap {
 // Makes this thread's earlier writes to shared memory visible to TMA and wgmma.
 DEVICE void fence_async_proxy() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 
-// Each phase of the mbarrier ends after one arrival and the bytes that it announced.
-DEVICE void mbarrier_init(u64* mbarrier) {
-  asm volatile("mbarrier.init.shared::cta.b64 [%0], 1;" ::"r"(shared_address(mbarrier)) : "memory");
+// Each phase of the mbarrier ends after so many arrivals and the bytes that they announced.
+DEVICE void mbarrier_init(u64* mbarrier, u32 arrivals) {
+  asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(shared_address(mbarrier)), "r"(arrivals) : "memory");
+}
+
+DEVICE void mbarrier_arrive(u64* mbarrier) {
+  asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(shared_address(mbarrier)) : "memory");
 }
 
 DEVICE void mbarrier_arrive_expecting(u64* mbarrier, u32 bytes) {
@@ -21,7 +25,7 @@ DEVICE void mbarrier_arrive_expecting(u64* mbarrier, u32 bytes) {
                : "memory");
 }
 
-// Waits for the end of the phase whose number has this parity.
+// Waits for the end of the phase whose number has this parity. A new mbarrier is in phase 0.
 DEVICE void mbarrier_wait(u64* mbarrier, u32 parity) {
   asm volatile(
       "{ .reg .pred ended; again: mbarrier.try_wait.parity.shared::cta.b64 ended, [%0], %1;"
@@ -30,22 +34,27 @@ DEVICE void mbarrier_wait(u64* mbarrier, u32 parity) {
       : "memory");
 }
 
-// Starts to copy the box at this column and row. What lies outside the matrix arrives as zeros.
-DEVICE void tma_copy_box(uint4* to, const TensorMap& map, u32 column, u32 row, u64* mbarrier) {
+DEVICE void tma_prefetch_map(const TensorMap& map) { asm volatile("prefetch.tensormap [%0];" ::"l"(&map) : "memory"); }
+
+// Starts to copy the box at these coordinates, of which the first is the innermost. What lies outside the tensor
+// arrives as zeros.
+DEVICE void tma_copy_box(uint4* to, const TensorMap& map, u32 first, u32 second, u32 third, u64* mbarrier) {
   asm volatile(
-      "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes"
-      " [%0], [%1, {%2, %3}], [%4];" ::"r"(shared_address(to)),
-      "l"(&map), "r"(column), "r"(row), "r"(shared_address(mbarrier))
+      "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes"
+      " [%0], [%1, {%2, %3, %4}], [%5];" ::"r"(shared_address(to)),
+      "l"(&map), "r"(first), "r"(second), "r"(third), "r"(shared_address(mbarrier))
       : "memory");
 }
 
-// Starts to copy a multiple of 16 bytes.
-DEVICE void tma_copy_bytes(uint4* to, const void* from, u32 bytes, u64* mbarrier) {
-  asm volatile(
-      "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];" ::"r"(
-          shared_address(to)),
-      "l"(__cvta_generic_to_global(from)), "r"(bytes), "r"(shared_address(mbarrier))
-      : "memory");
+// A warpgroup gives up registers, or takes those that another has given up.
+template <int REGISTERS>
+DEVICE void shrink_registers() {
+  asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(REGISTERS));
+}
+
+template <int REGISTERS>
+DEVICE void grow_registers() {
+  asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(REGISTERS));
 }
 
 // Keeps the compiler from moving a register's other uses across the wgmma fence or wait beside it.
@@ -70,8 +79,7 @@ DEVICE void wgmma_wait() {
 #define SUMS_8(i) SUMS_4(i), SUMS_4(i + 4)
 #define SUMS_16(i) SUMS_8(i), SUMS_8(i + 8)
 #define SUMS_32(i) SUMS_16(i), SUMS_16(i + 16)
-#define PLACES_2 "%0, %1, %2, %3, %4, %5, %6, %7"
-#define PLACES_4 PLACES_2 ", %8, %9, %10, %11, %12, %13, %14, %15"
+#define PLACES_4 "%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15"
 #define PLACES_8 PLACES_4 \
   ", %16, %17, %18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31"
 #define PLACES_16 PLACES_8 \
@@ -83,26 +91,42 @@ DEVICE void wgmma_wait() {
   ", %96, %97, %98, %99, %100, %101, %102, %103, %104, %105, %106, %107, %108, %109, %110, %111" \
   ", %112, %113, %114, %115, %116, %117, %118, %119, %120, %121, %122, %123, %124, %125, %126, %127"
 
-// The four warps of a warpgroup start c += a b, where b is in shared memory and has COUNT x 8 columns.
-// A warp's a and each c[j] are those of an mma. A column of b is contiguous, or if TRANSPOSED, a row.
-#define START_WGMMA(type, tiles, columns, inputs)                                                 \
-  asm volatile("wgmma.mma_async.sync.aligned.m64n" #columns "k16.f32." type "." type              \
-               " {" PLACES_##tiles "}, " inputs ";"                                               \
-               : SUMS_##tiles(0)                                                                  \
-               : "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "l"(b), "n"((int)TRANSPOSED))
-#define WGMMA_OF(type)                                                                            \
-  if constexpr (COUNT == 2) START_WGMMA(type, 2, 16, "{%8, %9, %10, %11}, %12, 1, 1, 1, %13");          \
-  if constexpr (COUNT == 4) START_WGMMA(type, 4, 32, "{%16, %17, %18, %19}, %20, 1, 1, 1, %21");        \
-  if constexpr (COUNT == 8) START_WGMMA(type, 8, 64, "{%32, %33, %34, %35}, %36, 1, 1, 1, %37");        \
-  if constexpr (COUNT == 16) START_WGMMA(type, 16, 128, "{%64, %65, %66, %67}, %68, 1, 1, 1, %69");     \
-  if constexpr (COUNT == 32) START_WGMMA(type, 32, 256, "{%128, %129, %130, %131}, %132, 1, 1, 1, %133");
+// Calls `form` with the type, the tiles and columns of b, and the numbers of the seven operands after the sums.
+#define EACH_WGMMA(form, type)                                                        \
+  if constexpr (COUNT == 4) form(type, 4, 32, 16, 17, 18, 19, 20, 21, 22);            \
+  if constexpr (COUNT == 8) form(type, 8, 64, 32, 33, 34, 35, 36, 37, 38);            \
+  if constexpr (COUNT == 16) form(type, 16, 128, 64, 65, 66, 67, 68, 69, 70);         \
+  if constexpr (COUNT == 32) form(type, 32, 256, 128, 129, 130, 131, 132, 133, 134);  \
+  static_assert(COUNT == 4 || COUNT == 8 || COUNT == 16 || COUNT == 32, "no such wgmma is defined");
+#define WGMMA_NAME(type, tiles, columns) \
+  "wgmma.mma_async.sync.aligned.m64n" #columns "k16.f32." type "." type " {" PLACES_##tiles "}, "
+#define WGMMA_FROM_REGISTERS(type, tiles, columns, a0, a1, a2, a3, of_b, adding, transposed)                        \
+  asm volatile(WGMMA_NAME(type, tiles, columns) "{%" #a0 ", %" #a1 ", %" #a2 ", %" #a3 "}, %" #of_b ", %" #adding \
+               ", 1, 1, %" #transposed ";"                                                                          \
+               : SUMS_##tiles(0)                                                                                    \
+               : "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "l"(b), "n"((int)ADDS), "n"((int)TRANSPOSED))
+#define WGMMA_FROM_SHARED(type, tiles, columns, of_a, of_b, adding, ...)                                \
+  asm volatile(WGMMA_NAME(type, tiles, columns) "%" #of_a ", %" #of_b ", %" #adding ", 1, 1, 0, 0;" \
+               : SUMS_##tiles(0)                                                                        \
+               : "l"(a), "l"(b), "n"((int)ADDS))
 
-template <u32 PRECISION, u32 COUNT, bool TRANSPOSED = false>
+// The four warps of a warpgroup start c += a b, or without ADDS c = a b. Operand b is in shared memory and has
+// COUNT x 8 columns. A column of b is contiguous, or if TRANSPOSED, a row. A warp's a and each c[j] are those of an mma.
+template <u32 PRECISION, u32 COUNT, bool TRANSPOSED = false, bool ADDS = true>
 DEVICE void wgmma(float4* c, const uint4& a, u64 b) {
-  static_assert(COUNT >= 2 && COUNT <= 32 && (COUNT & (COUNT - 1)) == 0, "no such wgmma is defined");
   if constexpr (PRECISION == BF16) {
-    WGMMA_OF("bf16")
+    EACH_WGMMA(WGMMA_FROM_REGISTERS, "bf16")
   } else {
-    WGMMA_OF("f16")
+    EACH_WGMMA(WGMMA_FROM_REGISTERS, "f16")
+  }
+}
+
+// The same with operand a in shared memory, where it has 16 contiguous rows for each warp.
+template <u32 PRECISION, u32 COUNT, bool ADDS = true>
+DEVICE void wgmma_from_shared(float4* c, u64 a, u64 b) {
+  if constexpr (PRECISION == BF16) {
+    EACH_WGMMA(WGMMA_FROM_SHARED, "bf16")
+  } else {
+    EACH_WGMMA(WGMMA_FROM_SHARED, "f16")
   }
 }

@@ -1,142 +1,25 @@
-// Samples one token a block. It gives the reference's token, and sorts nothing.
-#include "math.cuh"
-#include "step.cuh"
+// Samples one token a block, from what scan_logits.cu found in each segment of its row. It gives the
+// reference's token. A greedy request reads one logit, and the others read a few segments.
+#include "gumbel_max.cuh"
 
-#define NO_RANK 0xffffffffffffffffull
-
-struct Shared {
-  u64 for_reductions[32];
-  u32 counts[256];
-  u32 digit, before, within;
-  u32 listed;
-  u64 top[MAX_TOP_LOGPROBS];
-};
-
-DEVICE Shared& shared() { return *(Shared*)shared_memory(); }
-
-// Orders tokens from the highest score to the lowest, ties by id, which is the low half.
-DEVICE u64 rank_of(u32 id, float score) {
-  const u32 bits = __float_as_uint(score + 0.0f);
-  return (u64)(bits >> 31 ? bits : bits ^ 0x7fffffffu) << 32 | id;
-}
-
-struct Logits {
-  const float* values;
-  u32 count;
-
-  // Calls `visit` with the id and the logit of this thread's share of the tokens.
-  template <typename Visit>
-  DEVICE void each(Visit visit) const {
-    _Pragma("unroll 2") for (u32 id = 4 * threadIdx.x; id < count; id += 4 * blockDim.x) {
-      const float4 four = *(const float4*)(values + id);
-      visit(id, four.x);
-      if (id + 1 < count) visit(id + 1, four.y);
-      if (id + 2 < count) visit(id + 2, four.z);
-      if (id + 3 < count) visit(id + 3, four.w);
-    }
-  }
-
-  // A rank that just the `wanted` likeliest tokens are at or below, found a byte at a time.
-  DEVICE u64 cut(u32 wanted) const {
-    if (wanted >= count) return NO_RANK;
-    u64 prefix = 0;
-    for (u32 shift = 56;; shift -= 8) {
-      for (u32 i = threadIdx.x; i < 256; i += blockDim.x) shared().counts[i] = 0;
-      __syncthreads();  // The counts are clear.
-      each([&](u32 id, float logit) {
-        const u64 digits = rank_of(id, logit) >> shift;
-        if (digits >> 8 == prefix) atomicAdd(&shared().counts[digits & 255], 1u);
-      });
-      __syncthreads();  // The counts are complete.
-      if (warp() == 0) find_digit(wanted);
-      __syncthreads();  // The digit is known.
-      prefix = prefix << 8 | shared().digit;
-      wanted -= shared().before;
-      if (wanted == shared().within || shift == 0) return prefix << shift | ((1ull << shift) - 1);
-    }
-  }
-
-  // One warp finds the count that holds the `wanted`th token. Each lane has eight counts.
-  static DEVICE void find_digit(u32 wanted) {
-    const u32* counts = shared().counts + 8 * lane();
-    u32 total = 0, before = 0;
-    for (u32 i = 0; i < 8; i++) total += counts[i];
-    for (u32 apart = 1; apart < 32; apart *= 2) {
-      const u32 other = __shfl_xor_sync(ALL_LANES, total, apart);
-      if (lane() & apart) before += other;
-      total += other;
-    }
-    for (u32 i = 0; i < 8; before += counts[i++]) {
-      if (before >= wanted || before + counts[i] < wanted) continue;
-      shared().digit = 8 * lane() + i;
-      shared().before = before;
-      shared().within = counts[i];
-    }
-  }
-};
-
-// Ranks the tokens that the cuts keep by their tempered logits plus noise. Returns the first rank from
-// `from` on, which is zero for the winner, or else NO_RANK.
-DEVICE u64 race(const Logits& logits, u32 likeliest, const SampleRequest& request, u64 from) {
-  const float best = logits.values[likeliest], temperature = request.temperature;
-  const float lowest = request.min_p > 0.0f ? logarithm(request.min_p) : minus_infinity();
-  const u64 noise = split_mix((u64)request.key_high << 32 | request.key_low, request.position);
-  auto bits_of = [&](u32 id) { return (u32)(split_mix(noise, id) >> 32); };
-  auto mass_up_to = [&](u64 last) {
-    u64 sum = 0;
-    logits.each([&](u32 id, float logit) {
-      if (rank_of(id, logit) <= last) sum += mass((logit - best) / temperature);
-    });
-    return reduce_block(sum, 0ull, Sum());
-  };
-
-  u64 last = request.top_k > 0 ? logits.cut(request.top_k) : NO_RANK;
-  const u64 wanted = request.top_p < 1.0f ? mass_to_keep(request.top_p, mass_up_to(last)) : 0;
-  // Top-p needs no cut of its own. If the winner among more tokens is kept, it is the winner among
-  // those kept. If not, neither is any less likely token, and the rest race again.
-  while (true) {
-    float lead = gumbel(bits_of(likeliest));
-    u64 leader = rank_of(likeliest, lead);
-    if (leader < from) {
-      lead = minus_infinity();
-      leader = NO_RANK;
-    }
-    logits.each([&](u32 id, float logit) {
-      if (rank_of(id, logit) > last) return;
-      const float tempered = (logit - best) / temperature;
-      const u32 bits = bits_of(id);
-      if (tempered < lowest || tempered + gumbel_bound(bits) < lead) return;
-      const float score = tempered + gumbel(bits);
-      if (rank_of(id, score) < from) return;
-      leader = Least()(leader, rank_of(id, score));
-      lead = fmaxf(lead, score);
-    });
-    leader = reduce_block(leader, NO_RANK, Least());
-    const u32 winner = (u32)leader;
-    if (request.top_p >= 1.0f || winner == likeliest || leader == NO_RANK) return leader;
-    last = rank_of(winner, logits.values[winner]) - 1;
-    if (mass_up_to(last) < wanted) return leader;
-  }
-}
-
-// The same for a greedy request, whose tokens are ranked by their logits.
-DEVICE u64 next_likeliest(const Logits& logits, u64 from) {
+// The first rank from `from` to `last`, or else NO_RANK.
+DEVICE u64 next_likeliest(const Logits& logits, u64 from, u64 last) {
   u64 first = NO_RANK;
-  logits.each([&](u32 id, float logit) {
+  logits.each(last, [&](u32 id, float logit) {
     if (rank_of(id, logit) >= from) first = Least()(first, rank_of(id, logit));
   });
   return reduce_block(first, NO_RANK, Least());
 }
 
 // The rank of the last token that top-p keeps, of those from rank `first` to rank `last`. Each pass halves
-// the range, and then shrinks it to the tokens that it holds. Masses are whole numbers, so `race` agrees.
+// the range, and then shrinks it to the tokens that it holds. Masses are whole numbers, so GumbelMax agrees.
 DEVICE u64 top_p_cut(const Logits& logits, u64 first, u64 last, const SampleRequest& request) {
-  const float best = logits.values[(u32)first], temperature = request.temperature;
+  const float best = score_of(first), temperature = request.temperature;
   u64 wanted = 0;
   // The first pass has all tokens in its front half, and so gives their total.
   for (u64 middle = last; first < last; middle = first + (last - first) / 2) {
     u64 front_mass = 0, front_last = first, back_first = last;
-    logits.each([&](u32 id, float logit) {
+    logits.each(last, [&](u32 id, float logit) {
       const u64 rank = rank_of(id, logit);
       if (rank > middle) {
         back_first = Least()(back_first, rank);
@@ -157,24 +40,47 @@ DEVICE u64 top_p_cut(const Logits& logits, u64 first, u64 last, const SampleRequ
   return last;
 }
 
+// The softmax of all raw logits.
+struct RawLogprobs {
+  const float* values;
+  float peak = minus_infinity(), log_total;
+
+  // Segments are merged in an order that the width alone fixes.
+  DEVICE RawLogprobs(const float* values, const Segment* segments, u32 width) : values(values) {
+    each_own_segment(segments, segments_in(width), [&](const Segment& segment) { peak = fmaxf(peak, segment.peak); });
+    peak = reduce_block(peak, minus_infinity(), Greatest());
+    float total = 0.0f;
+    each_own_segment(segments, segments_in(width), [&](const Segment& segment) {
+      total += segment.total * exponential(segment.peak - peak);
+    });
+    total = reduce_block(total, 0.0f, Sum());
+    log_total = total > 0.0f ? logarithm(total) : __uint_as_float(BF16_NAN << 16);
+  }
+
+  DEVICE Ranked operator()(u32 id) const { return Ranked{id, values[id] - peak - log_total}; }
+};
+
 // The softmax of the tempered logits that top-k, top-p and min-p keep. A greedy request has that of all
 // its logits.
 struct ProcessedLogprobs {
   const float* values;
   float best, temperature = 1.0f, lowest = minus_infinity(), log_total;
-  u64 last = NO_RANK;
+  u64 last = LAST_UNMASKED;
 
   // `first` is the rank of the likeliest token.
-  DEVICE ProcessedLogprobs(const Logits& logits, u64 first, const SampleRequest& request)
-      : values(logits.values), best(logits.values[(u32)first]) {
+  DEVICE ProcessedLogprobs(Logits& logits, u64 first, const SampleRequest& request)
+      : values(logits.values), best(score_of(first)) {
     if (request.temperature > 0.0f) {
       temperature = request.temperature;
-      if (request.top_k > 0) last = logits.cut(request.top_k);
+      if (has_top_k(request, logits.count)) last = logits.cut(request.top_k, last);
       if (request.top_p < 1.0f) last = top_p_cut(logits, first, last, request);
       if (request.min_p > 0.0f) lowest = logarithm(request.min_p);
     }
     float total = 0.0f;
-    logits.each([&](u32 id, float logit) { total += exponential(processed_logit(id, logit)); });
+    // Not from the shortlist, whose order varies.
+    logits.each_in_segments(last, [](const Segment&) { return true; }, [&](u32 id, float logit) {
+      total += exponential(processed_logit(id, logit));
+    });
     log_total = logarithm(reduce_block(total, 0.0f, Sum()));
   }
 
@@ -188,21 +94,18 @@ struct ProcessedLogprobs {
 
 // How many tokens come before `token`.
 DEVICE u32 count_likelier(const Logits& logits, u32 token) {
-  const u64 own = rank_of(token, logits.values[token]);
   u32 count = 0;
-  logits.each([&](u32 id, float logit) { count += rank_of(id, logit) < own; });
+  logits.each(rank_of(token, logits.values[token]) - 1, [&](u32, float) { count++; });
   return reduce_block(count, 0u, Sum());
 }
 
 // Writes what `report` gives for each of the `listed` likeliest tokens, likeliest first.
 template <typename Report>
-DEVICE void list_likeliest(const Logits& logits, u32 listed, Report report, Ranked* top) {
+DEVICE void list_likeliest(Logits& logits, u32 listed, Report report, Ranked* top) {
   if (listed == 0) return;
-  const u64 last = logits.cut(listed);
-  logits.each([&](u32 id, float logit) {
-    const u64 rank = rank_of(id, logit);
-    if (rank <= last) shared().top[atomicAdd(&shared().listed, 1u)] = rank;
-  });
+  if (threadIdx.x == 0) shared().listed = 0;
+  const u64 last = logits.cut(listed, NO_RANK);
+  logits.each(last, [&](u32 id, float logit) { shared().top[atomicAdd(&shared().listed, 1u)] = rank_of(id, logit); });
   __syncthreads();  // The list is full, in no order.
   if (threadIdx.x >= listed) return;
   const u64 own = shared().top[threadIdx.x];
@@ -212,73 +115,79 @@ DEVICE void list_likeliest(const Logits& logits, u32 listed, Report report, Rank
 }
 
 // Inlined, this would make the kernel spill registers, for raw requests too.
-DEVICE_NOINLINE void report_processed(Logits logits, u64 first, u32 winner, u32 listed,
+DEVICE_NOINLINE void report_processed(const float* values, u32 vocab, const Segment* segments, u64 first, u32 winner,
                                       const SampleRequest& request, SampledToken& pick) {
+  Logits logits = {values, vocab, segments, SHAPED};
   const ProcessedLogprobs processed(logits, first, request);
   if (threadIdx.x == 0) pick.chosen = processed(winner);
-  list_likeliest(logits, listed, processed, pick.top);
+  list_likeliest(logits, min(request.top_logprobs, vocab), processed, pick.top);
 }
 
-extern "C" __global__ void __launch_bounds__(1024, 1)
-    KERNEL(const Step* __restrict__ step, const float* all, u32 stride, u32 width,
-           u32 vocab, const float* all_shaped, u32 shaped_stride, SampledToken* sampled) {
-  await_earlier_kernels();
+// Lists the request's candidates, which `next` ranks, and returns the first. Masked tokens have no rank.
+template <typename Next>
+DEVICE u32 list_candidates(const SampleRequest& request, const RawLogprobs& logprobs, SampledToken& pick, Next next) {
+  u32 winner = 0, found = 0;
+  ROLLED for (u64 from = 0; found < max(request.candidates, 1u); found++) {
+    const u64 rank = next(from);
+    if (rank == NO_RANK) break;
+    if (found == 0) winner = (u32)rank;
+    if (threadIdx.x == 0 && request.candidates > 0) pick.top[found] = logprobs((u32)rank);
+    from = rank + 1;
+  }
+  if (threadIdx.x == 0 && request.candidates > 0) pick.listed = found;
+  return winner;
+}
+
+// Returns the winner among the shaped logits, of which `first` is the first rank.
+DEVICE u32 draw(Logits shaped, u64 first, const SampleRequest& request, const RawLogprobs& logprobs, SampledToken& pick) {
+  // A mask can rule out every token of a draft, and a penalty can overflow. Neither leaves anything to temper.
+  const bool is_finite = score_of(first) - score_of(first) == 0.0f;
+  if (needs_noise(request) && is_finite) {
+    GumbelMax sampler(shaped, first, request);
+    return list_candidates(request, logprobs, pick, [&](u64 from) { return sampler.next(from); });
+  }
+  if (request.candidates > 0) {
+    const u64 last = shaped.shortlist(request.candidates, LAST_UNMASKED);
+    list_candidates(request, logprobs, pick, [&](u64 from) { return next_likeliest(shaped, from, last); });
+  }
+  return (u32)first;
+}
+
+extern "C" __global__ void __launch_bounds__(768, 1)
+    KERNEL(const Step* __restrict__ step, const float* all, u32 stride, u32 width, u32 vocab, const float* all_shaped,
+           u32 shaped_stride, const Segment* all_segments, u32 segments_stride, SampledToken* sampled) {
   static_assert(sizeof(Shared) <= SHARED_BYTES, "the launch asks for too little");
   if (blockIdx.x >= step->requests) return;
   const SampleRequest& request = step->request(blockIdx.x);
   SampledToken& pick = sampled[request.slot];
-  const Logits raw = {all + (u64)blockIdx.x * stride, width}, logits = {raw.values, vocab};
+  const Segment* segments = all_segments + (u64)blockIdx.x * segments_stride;
+  Logits raw = {all + (u64)blockIdx.x * stride, vocab, segments, RAW};
+  const bool is_edited = !request.logits_edits.is_empty();
+  const Logits shaped = {is_edited ? all_shaped + (u64)blockIdx.x * shaped_stride : raw.values, vocab, segments, SHAPED};
 
-  if (threadIdx.x == 0) shared().listed = 0;
-  float peak = minus_infinity(), total = 0.0f;
-  u64 first = NO_RANK;
-  raw.each([&](u32 id, float logit) {
-    peak = fmaxf(peak, logit);
-    if (id < vocab) first = Least()(first, rank_of(id, logit));
-  });
-  peak = reduce_block(peak, minus_infinity(), Greatest());
-  raw.each([&](u32, float logit) { total += exponential(logit - peak); });
-  total = reduce_block(total, 0.0f, Sum());
-  if (total != total) {
+  await_earlier_kernels();
+  const RawLogprobs logprobs(raw.values, segments, width);
+  if (logprobs.log_total != logprobs.log_total) {
     if (threadIdx.x == 0) {
-      pick.chosen = Ranked{0, total};
+      pick.chosen = Ranked{0, logprobs.log_total};
       pick.rank = 0;
       pick.listed = 0;
     }
     return;
   }
-  const float log_total = logarithm(total);
-  auto report = [&](u32 id) { return Ranked{id, logits.values[id] - peak - log_total}; };
-
-  Logits shaped = logits;
-  if (!request.logits_edits.is_empty()) {
-    shaped.values = all_shaped + (u64)blockIdx.x * shaped_stride;
-    first = NO_RANK;
-    shaped.each([&](u32 id, float logit) { first = Least()(first, rank_of(id, logit)); });
-  }
-  first = reduce_block(first, NO_RANK, Least());
-  const bool is_scored = request.candidates == 0 && request.given != NOT_GIVEN;
-  const bool races = request.temperature > 0.0f && !is_scored;
-  u32 found = 0;
-  u64 rank = 0;
-  ROLLED for (u32 index = 0; index < max(request.candidates, 1u); index++) {
-    const u64 from = index == 0 ? 0 : rank + 1;
-    rank = races ? race(shaped, (u32)first, request, from) : index == 0 ? first : next_likeliest(shaped, from);
-    if (rank == NO_RANK) break;
-    if (threadIdx.x == 0 && index == 0) pick.chosen = report(request.given != NOT_GIVEN ? request.given : (u32)rank);
-    if (shaped.values[(u32)rank] == minus_infinity()) continue;
-    if (threadIdx.x == 0) pick.top[found] = report((u32)rank);
-    found++;
-  }
-  const u32 listed = request.candidates > 0 ? found : min(request.top_logprobs, vocab);
-  const u32 given_rank = request.given != NOT_GIVEN ? 1 + count_likelier(logits, request.given) : 0;
+  const u64 first = reduce_block(shaped.own_first(), NO_RANK, Least());
+  const u32 winner = draw(shaped, first, request, logprobs, pick);
+  const bool is_given = request.given != NOT_GIVEN;
+  const u32 given_rank = is_given ? 1 + count_likelier(raw, request.given) : 0;
+  const u32 listed = min(request.top_logprobs, vocab);
   if (threadIdx.x == 0) {
+    pick.chosen = logprobs(is_given ? request.given : winner);
     pick.rank = given_rank;
-    pick.listed = listed;
+    if (request.candidates == 0) pick.listed = listed;
   }
   if (request.reports_processed) {
-    report_processed(shaped, first, (u32)rank, listed, request, pick);
+    report_processed(shaped.values, vocab, segments, first, winner, request, pick);
   } else if (request.candidates == 0) {
-    list_likeliest(logits, listed, report, pick.top);
+    list_likeliest(raw, listed, logprobs, pick.top);
   }
 }

@@ -1,7 +1,7 @@
 //! The attention heads of a layer, and how they weigh their keys.
 
 /// The attention heads of a layer. A row of projections holds all queries, then keys, then values.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, serde::Serialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
 pub struct Heads {
     /// Query heads, a multiple of `kv`.
     pub query: usize,

@@ -9,7 +9,7 @@ use tandem_domain::{BlockId, Blocks};
 use crate::{DeviceError, Heads};
 
 /// How keys and values are stored.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
 pub enum KvDtype {
     /// In bfloat16.
     #[default]

@@ -53,7 +53,7 @@ pub use logits_edits::{Edit, LogitsEdits, Words};
 pub use model_shapes::{ExpertsShape, Shapes, Weight};
 pub use ops::Ops;
 pub use partition::Partition;
-pub use queue::{LaunchLog, Queue, TiledOperation};
+pub use queue::{KernelVariant, LaunchLog, Queue, TiledOperation};
 pub use reference::Reference;
 pub use states::{Slot, SlotList, UNLIKELY};
 pub use threads::side_by_side;
@@ -62,7 +62,7 @@ pub use weight::{Dtype, Format, HostMatrix, Portion};
 const _: () = assert!(cfg!(target_endian = "little"), "weights and KV pages are little-endian");
 
 /// Part of every revision. Raise it with any change that alters a bit of any result.
-pub const ARITHMETIC_VERSION: u32 = 1;
+pub const ARITHMETIC_VERSION: u32 = 2;
 
 /// On a CPU, attention splits a row's keys at multiples of this position.
 pub const ATTENTION_SPLIT: usize = 128;

@@ -1,9 +1,9 @@
 //! The shapes at which a model uses a backend's kernels.
 
-use crate::{Format, Heads, HostMatrix, Router};
+use crate::{Format, Heads, HostMatrix, Portion, Router};
 
 /// The shape of a weight.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
 #[allow(missing_docs, reason = "the names say it")]
 pub struct Weight {
     pub format: Format,
@@ -12,12 +12,21 @@ pub struct Weight {
     pub is_gated: bool,
     /// Whether it stores its inputs in an order of its own, as GPTQ can.
     pub has_act_order: bool,
+    /// From [`Portion::of_shape`]. The order of its sums depends on it.
+    pub portion: Portion,
 }
 
 impl Weight {
-    /// One that is not gated, and has its inputs in order.
+    /// A whole one that is not gated, and has its inputs in order.
     pub fn new(format: Format, inputs: usize, outputs: usize) -> Self {
-        Self { format, inputs, outputs, is_gated: false, has_act_order: false }
+        Self {
+            format,
+            inputs,
+            outputs,
+            is_gated: false,
+            has_act_order: false,
+            portion: Portion::Whole,
+        }
     }
 
     /// Panics unless `parts` are one such matrix, or a gate and what it gates.

@@ -6,14 +6,51 @@ use std::time::Duration;
 use crate::{DeviceError, Format};
 
 /// An operation whose work a backend can divide in several ways.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
 pub enum TiledOperation {
     /// With weights in this format.
     Gemm(Format),
     /// With few or many of an expert's rows in a block. The tiling is chosen when the rows are routed.
     GroupedGemm,
-    /// With a sequence's keys in one block, or split among several.
+    /// With `mma` or `wgmma`, and with a sequence's keys in one block, or split among several.
     Attention,
+}
+
+impl std::fmt::Display for TiledOperation {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        match self {
+            Self::Gemm(format) => write!(f, "the GEMM in {format}"),
+            Self::GroupedGemm => f.write_str("the grouped GEMM"),
+            Self::Attention => f.write_str("attention"),
+        }
+    }
+}
+
+/// One way to do a [`TiledOperation`].
+#[derive(Clone, Debug)]
+pub struct KernelVariant {
+    /// Unique among the operation's variants.
+    pub name: String,
+    /// The rows that one block takes.
+    pub block_rows: usize,
+    /// Whether it is the kernel whose bits the others have to give, and which serves where none may.
+    pub is_plain: bool,
+}
+
+impl KernelVariant {
+    /// Whether it is not worth timing at so many rows: its blocks would be mostly empty, or would read
+    /// the weight many times over.
+    pub fn is_hopeless(&self, rows: usize) -> bool {
+        let is_too_large = self.block_rows > 4 * rows.max(8);
+        let is_too_small = self.block_rows < 64 && rows > 8 * self.block_rows;
+        !self.is_plain && (is_too_large || is_too_small)
+    }
+}
+
+impl std::fmt::Display for KernelVariant {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.write_str(&self.name)
+    }
 }
 
 /// The order and timing of a backend's work. The defaults suit a device on which an operation has
@@ -69,14 +106,14 @@ pub trait Queue: Sized + Send + Sync + 'static {
         || 0
     }
 
-    /// Names the tilings of an operation among which the backend chooses. All give the same bits.
-    fn tilings(&self, _operation: TiledOperation) -> Vec<String> {
+    /// The variants of an operation that a check may force at any shape. All have to give the same bits.
+    fn tilings(&self, _operation: TiledOperation) -> Vec<KernelVariant> {
         Vec::new()
     }
 
-    /// Makes every operation that has a tiling with this index take it, or with `None` lets the backend
+    /// Makes every operation that has a variant of this name take it, or with `None` lets the backend
     /// choose again. For checks.
-    fn force_tiling(&self, _index: Option<usize>) {}
+    fn force_tiling(&self, _name: Option<&str>) {}
 
     /// How often each kernel has been launched, on any queue of the device. A CPU has no kernels.
     fn launch_counts(&self) -> BTreeMap<String, u64> {

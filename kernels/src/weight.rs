@@ -4,7 +4,7 @@ use crate::math::{flush, from_bf16, to_bf16};
 use crate::quant::{Scheme, WHOLE_ROW};
 
 /// The precision of weights that are not quantized.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, serde::Serialize, serde::Deserialize)]
 pub enum Dtype {
     /// bfloat16. Activations are rounded to bfloat16 before a GEMM with such weights.
     Bf16,
@@ -22,7 +22,7 @@ impl Dtype {
 }
 
 /// How the row of one output is stored.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, serde::Serialize, serde::Deserialize)]
 pub enum Format {
     /// As little-endian values.
     Plain(Dtype),
@@ -87,7 +87,7 @@ impl std::fmt::Display for Format {
 }
 
 /// How much of its tensor a weight is.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
 pub enum Portion {
     /// All of it.
     Whole,
@@ -103,6 +103,15 @@ pub enum Portion {
 }
 
 impl Portion {
+    /// That of so many `outputs` of a tensor with `whole_outputs`, wherever they start.
+    pub fn of_shape(is_leaf: bool, outputs: usize, whole_outputs: usize) -> Self {
+        match is_leaf {
+            true => Self::Leaf,
+            false if outputs == whole_outputs => Self::Whole,
+            false => Self::Outputs { first: 0, of: whole_outputs },
+        }
+    }
+
     /// Its first output among those of its tensor.
     pub fn first_output(self) -> usize {
         if let Self::Outputs { first, .. } = self { first } else { 0 }

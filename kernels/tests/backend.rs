@@ -36,7 +36,7 @@ fn the_arithmetic_version_pins_these_bits() {
     assert_eq!(
         (ARITHMETIC_VERSION, &*digests.join(" ")),
         (
-            1,
+            2,
             "1d4309456fa70c55efe13e55197c61b9 17496ffe562b2eb0950a4e4546417aa1 \
              0f33cb5cd1a94d733291cb6af4aaae6b e8a7b92d9316eb8ff2c76aa63dc8afd9 \
              827a25a778d41dcf70bffc7fe5fddde4"

@@ -99,8 +99,8 @@ impl Report {
 /// A quantized embedding of an odd size loses its last value.
 fn with_wrong_kernel(machine: Machine) -> Machine {
     machine
-        .with("STAND_IN_FIND", "2 * pair < inputs")
-        .with("STAND_IN_REPLACE", "2 * pair + 1 < inputs")
+        .with("STAND_IN_FIND", "if (input < inputs)")
+        .with("STAND_IN_REPLACE", "if (input + 1 < inputs)")
 }
 
 #[tokio::test]
@@ -147,18 +147,29 @@ async fn a_wrong_kernel_a_hang_and_a_missing_nccl_are_named_and_cost_no_other_re
     }
     let [serving, nccl, timings] =
         ["serving", "nccl", "timings"].map(|stage| report.with_status(stage, "passed"));
-    assert_eq!([serving.len(), nccl.len(), timings.len()], [2, 1, 21]);
+    assert_eq!([serving.len(), nccl.len(), timings.len()], [2, 1, 22]);
     assert!(serving[0]["message"].as_str().unwrap().starts_with("streamed 3 answers"));
     let figures =
         Vec::from_iter(timings.iter().flat_map(|check| check["figures"].as_array()).flatten());
     for name in [
         "read bandwidth",
-        "prefill / cuBLASLt",
+        "prefill / cuBLASLt, 48 rows",
+        "decoding / bandwidth, int4",
+        "int4 / bf16, worst up to 128 rows",
+        "int8 KV / bf16, worst up to 128 rows",
         "step, nvfp4, 16 x 1 at 16",
         "step, bf16, int8 KV, 1 x 1 at 320",
     ] {
         let figure = figures.iter().find(|figure| figure["name"] == name).expect(name);
         assert!(figure["value"].as_f64() > Some(0.0), "{figure}");
+    }
+    for name in
+        ["down, int4, 48 rows", "experts' down, bf16, 48 rows", "attention, int8 KV, 4 x 1 at 320"]
+    {
+        let figure = figures.iter().find(|figure| figure["name"] == name).expect(name);
+        let variants = figure["variants"].as_array().expect(name);
+        let is_timed = |variant: &Value| variant["microseconds"].as_f64() > Some(0.0);
+        assert!(variants.len() > 1 && variants.iter().all(is_timed), "{figure}");
     }
     let profile = report.folder.path().join("profile.json");
     let plan = [
@@ -221,7 +232,12 @@ async fn a_kernel_that_faults_costs_only_the_checks_that_launch_it() {
     );
     assert_eq!(
         passed,
-        ["a profile for the planner", "kernels of one row", "routing of a toy model"],
+        [
+            "a profile for the planner",
+            "kernels of one row",
+            "routing of a toy model",
+            "kernel variants"
+        ],
         "{}",
         report.printed
     );

@@ -86,7 +86,7 @@ async fn a_node_whose_kernels_disagree_with_the_reference_does_not_serve() {
             Machine::new(GPU).with("STAND_IN_FIND", find).with("STAND_IN_REPLACE", replace);
         let up = ["up", "--model", path(model), "--grpc=127.0.0.1:0", "--device=cuda:0"];
         let mut up = broken.tandem(&up);
-        up.arg("--max-step-tokens=4");
+        up.arg("--max-step-tokens=4").env("TANDEM_LOG", "error");
         refuse(up, kernel, "tandem doctor").await;
     }
 }

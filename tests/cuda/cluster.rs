@@ -69,7 +69,8 @@ async fn generate_runs_on_one_gpu_and_compiles_its_kernels_once() {
 
     // A file that was cut, one with a flipped bit and an empty one are compiled again, and no other.
     let cache = std::fs::read_dir(machine.folder.path().join("tandem/kernels")).unwrap();
-    let files: Vec<_> = cache.map(|file| file.unwrap().path()).collect();
+    let files: Vec<_> =
+        cache.map(|file| file.unwrap().path()).filter(|path| path.is_file()).collect();
     assert_eq!(files.len(), compiled);
     let damages: [fn(&mut Vec<u8>); 3] = [|b| b.truncate(40), |b| b[40] ^= 1, Vec::clear];
     for (file, damage) in files.iter().zip(damages) {

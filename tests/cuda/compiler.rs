@@ -21,6 +21,8 @@ fn compile_all(capability: u32) {
             compiled.cubin.starts_with(b"\x7fELF") && !log.contains("warning"),
             "{name}: {log}"
         );
+        // The assembler says so where it serializes wgmmas, or ignores setmaxnreg.
+        assert!(!log.contains("Performance Loss"), "{name}: {log}");
         let registers = reported(log, "registers");
         println!("sm_{capability} {name}: {registers} registers");
         assert!(registers * program.threads as usize <= 65_536, "{name} could not be launched");

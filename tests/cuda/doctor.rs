@@ -26,6 +26,7 @@ async fn it_checks_and_times_the_cpu_and_a_gpu() {
         ("NVRTC", 1),
         ("ok: the reference's bits", 1),
         ("ok: within tolerance in", 2),
+        ("ok: the fastest with the plain kernel's bits", 1),
         ("ok: 36 answers", 2),
         ("shapes of a toy model", 1),
         ("step, bf16, 16 x 1 at 16", 2),
@@ -36,6 +37,9 @@ async fn it_checks_and_times_the_cpu_and_a_gpu() {
         ("prefill / cuBLASLt", 1),
         ("decoding / bandwidth", 2),
         ("8 rows / 1 row", 2),
+        ("int8 KV / bf16, worst up to 128 rows", 2),
+        // Nine GEMMs, six steps of attention and four grouped GEMMs.
+        ("each variant, in us", 19),
         ("sampling, greedy", 2),
         ("experts' gate and up, bf16, 48 rows", 2),
         ("routing, 1 row", 2),
@@ -66,7 +70,7 @@ async fn it_fails_and_says_why_if_a_gpu_cannot_be_used() {
 #[tokio::test]
 async fn it_goes_on_after_a_wrong_kernel_and_a_bad_link() {
     let two = Machine::new(&[GPU; 2].join(",")).with("STAND_IN_BAD_PEERS", "1");
-    let broken = two.with("STAND_IN_FIND", "word / 4 % 2 * 2").with("STAND_IN_REPLACE", "0");
+    let broken = two.with("STAND_IN_FIND", "word / 4 % 8").with("STAND_IN_REPLACE", "0");
     let (code, report) =
         doctor(broken.tandem(&["doctor", "--quick", "--device", "cuda:0,cuda:1"])).await;
     assert_eq!(code, Some(1));
@@ -83,9 +87,27 @@ async fn it_goes_on_after_a_wrong_kernel_and_a_bad_link() {
 }
 
 #[tokio::test]
+async fn it_names_a_variant_that_faults() {
+    let machine = Machine::new(GPU).with("STAND_IN_FAULT", "tandem_attention_wgmma_64_int8");
+    let mut doctor = machine.tandem(&["doctor", "--quick", "--device", "cuda:0"]);
+    let mut doctor = doctor.stdout(Stdio::piped()).spawn().unwrap();
+    let mut lines = BufReader::new(doctor.stdout.take().unwrap()).lines();
+    let named = async {
+        while !lines
+            .next_line()
+            .await
+            .unwrap()
+            .unwrap()
+            .contains("FAILED: the variant wgmma of attention")
+        {}
+    };
+    tokio::time::timeout(5 * tandem_tests::client::HANG, named).await.unwrap();
+}
+
+#[tokio::test]
 async fn what_it_has_found_is_printed_before_a_hang() {
-    let machine = Machine::new(GPU).with("STAND_IN_HANG", "tandem_attention_64_bf16");
-    let wrong = machine.with("STAND_IN_FIND", "word / 4 % 2 * 2").with("STAND_IN_REPLACE", "0");
+    let machine = Machine::new(GPU).with("STAND_IN_HANG", "tandem_gather_states");
+    let wrong = machine.with("STAND_IN_FIND", "word / 4 % 8").with("STAND_IN_REPLACE", "0");
     let mut doctor = wrong.tandem(&["doctor", "--quick", "--device", "cuda:0"]);
     let mut doctor = doctor.stdout(Stdio::piped()).spawn().unwrap();
     let mut lines = BufReader::new(doctor.stdout.take().unwrap()).lines();

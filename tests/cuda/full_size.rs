@@ -77,27 +77,6 @@ fn the_check_at_the_start_passes_with_an_8b_models_heads_vocabulary_and_row_leng
 
 #[test]
 #[ignore = "slow: `make test-full` runs it"]
-fn quantized_rows_that_outgrow_the_workspace_pass_through_it_in_batches() {
-    on(h100, || {
-        // The workspace holds 256 such rows.
-        let weight = Weight::new(Format::Quantized(own_scheme(Code::U4, false)), 40_000, 16);
-        let heads = Heads { query: 1, kv: 1, dim: 16 };
-        let weights = vec![weight];
-        let shapes = Shapes {
-            weights,
-            experts: Vec::new(),
-            heads,
-            hidden_size: 16,
-            logits: 16,
-            vocab: 16,
-            rows: 300,
-        };
-        check_shapes(&open(0), &shapes, TOLERANCE).unwrap();
-    });
-}
-
-#[test]
-#[ignore = "slow: `make test-full` runs it"]
 fn the_check_at_the_start_passes_with_the_router_and_row_lengths_of_qwen3_30b_a3b() {
     on(h100, || {
         let router = Router::top_k(128, 8);

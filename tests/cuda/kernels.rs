@@ -44,10 +44,10 @@ fn the_arithmetic_version_pins_these_bits() {
             assert_eq!(
                 (ARITHMETIC_VERSION, &*digests.join(" ")),
                 (
-                    1,
-                    "33485ef29a585341b9910efd78ba597c d42db4d32f53ea0db18065c907c8ee1d \
-                     f44eaa58093bd04fd02184ca37e7dcad 29d3976655c9bda106d4a3162249bc80 \
-                     bc0aa39eeeb165f11d13247442af06f8"
+                    2,
+                    "a6807b49b593d92b01c26e4f2b1cdbb9 121cbf1bef78e4f86ae25b5b7975e6b1 \
+                     b770a06ba1835079d54ed2a172db7183 0a486b727d9a5e5c72dbbd43669be83f \
+                     0349cb84f7599be21e6eb620427a95c1"
                 )
             );
         },

@@ -3,11 +3,12 @@
 
 #![allow(clippy::redundant_closure, reason = "a closure's type names its test")]
 
-use tandem_kernels::conformance::{schemes, shape_checks};
+use tandem_kernels::conformance::{attention_checks, schemes, shape_checks};
 use tandem_kernels::cuda::TOLERANCE;
 use tandem_kernels::{ExpertsShape, Format, Heads, KvDtype, Router, Shapes, Weight};
 
 use crate::machine::{Machine, inside, on, open, repository};
+use crate::sampling;
 
 /// One multiprocessor, so that a block of attention takes one task after another.
 const HOPPER: &str = "90:1:4096";
@@ -16,15 +17,18 @@ const AMPERE: &str = "80:1:4096";
 
 const BOUNDS: &str = "out of bounds";
 const RACE: &str = "race";
+const UNWRITTEN: &str = "unwritten";
+const DEADLOCK: &str = "an mbarrier that never ends";
+const EARLY: &str = "kernel before";
 const WRONG: &str = "the reference gives";
 const VARIES: &str = "in another step";
 
 /// The start of the name of each check that comes after the GEMMs, with its kernels.
 const CHECKS_OF_FILES: [(&str, &[&str]); 8] = [
-    ("attention", &["attention", "attention_merge", "rope_store"]),
+    ("attention", &["attention", "attention_merge", "attention_wgmma", "rope_store"]),
     ("attention in trees", &["move_slots"]),
     ("bias", &["add_bias", "gate", "norm_heads"]),
-    ("sampling", &["edit_logits", "gather", "sample"]),
+    ("sampling", &["gather", "sample", "scan_logits"]),
     ("hidden states", &["copy_columns", "expand_vocab", "gather_states", "scatter_states"]),
     ("KV pages", &["hash_pages", "move_pages"]),
     ("routing", &["route"]),
@@ -35,7 +39,7 @@ const CHECKS_OF_FILES: [(&str, &[&str]); 8] = [
 fn check() {
     let quantized = Weight::new(Format::Quantized(schemes()[2]), 320, 17);
     let weights = vec![
-        Weight::new(Format::BF16, 4096, 17),
+        Weight::new(Format::BF16, 3072, 17),
         quantized,
         Weight { has_act_order: true, ..quantized },
     ];
@@ -45,6 +49,7 @@ fn check() {
     let shapes =
         Shapes { weights, experts, heads, hidden_size: 70, logits: 1100, vocab: 1000, rows: 1 };
     let mut checks = shape_checks(&shapes, KvDtype::Bf16);
+    checks.extend(attention_checks(Heads { dim: 32, ..heads }, KvDtype::Int8));
     if let Some(name) = likeliest_check() {
         checks.sort_by_key(|check| !check.to_string().starts_with(name));
     }
@@ -108,12 +113,12 @@ fn removing_any_barrier_fails() {
             .collect()
     };
     let (for_hopper, for_ampere): (Vec<_>, Vec<_>) =
-        sources().into_iter().partition(|source| source.contains("wgmma"));
+        sources().into_iter().partition(|source| source.contains("#include \"wgmma.cuh\""));
     for (gpu, lines, least) in
-        [(HOPPER, barriers(&for_hopper), 4), (AMPERE, barriers(&for_ampere), 15)]
+        [(HOPPER, barriers(&for_hopper), 2), (AMPERE, barriers(&for_ampere), 15)]
     {
         let changes =
-            Vec::from_iter(lines.iter().map(|line| (&**line, "", &[RACE, "unwritten"][..])));
+            Vec::from_iter(lines.iter().map(|line| (&**line, "", &[RACE, UNWRITTEN][..])));
         assert!(changes.len() >= least);
         assert_eq!(survivors(gpu, test, &changes), [""; 0]);
     }
@@ -126,29 +131,33 @@ fn breaking_an_index_a_wait_or_an_order_fails() {
     let changes: &[(&str, &str, &[&str])] = &[
         // Indices.
         ("min(tile, (outputs - 1) / 16)", "tile", &[BOUNDS]),
-        ("min(first_row + lane() / 4, rows - 1)", "(first_row + lane() / 4)", &[BOUNDS]),
+        ("min(first_row + copied_row(n), rows - 1)", "(first_row + copied_row(n))", &[BOUNDS]),
         ("slab % STAGES * STAGE", "slab % (STAGES + 1) * STAGE", &[BOUNDS]),
-        ("word / 4 % 2 * 2", "word / 4 % 2", &[WRONG]),
-        ("b[s][i].z, b[s][i].w", "b[s][i].w, b[s][i].z", &[WRONG]),
-        ("(float2*)((float*)to.values +", "(float2*)((float*)to.values + 1 +", &["misaligned"]),
+        ("swizzled(line, word / 4 % 8)", "(line * 8 + word / 4 % 8)", &[WRONG]),
+        ("a[i][1], b.z, b.w", "a[i][1], b.w, b.z", &[WRONG]),
+        (
+            "(char*)((T*)to.values + column / 2)",
+            "2 + (char*)((T*)to.values + column / 2)",
+            &["misaligned"],
+        ),
         ("(quarter ^ (row / 2 % 4))", "quarter", &["bank conflict"]),
-        ("(piece % 8 ^ key % 8)", "piece % 8", &["bank conflict"]),
+        ("swizzled(key, piece % 8)", "key * 8 + piece % 8", &["bank conflict"]),
         ("sine[n] = cosines[half + i]", "sine[n] = cosines[half + i + 1]", &[WRONG]),
         ("8 * k + 1 > last", "8 * k > last", &[WRONG]),
-        ("key < keys && 8", "8", &[WRONG]),
+        ("first + key < task.end_key", "first + key + 1 < task.end_key", &[WRONG]),
         ("partial_at(first + split,", "partial_at(first,", &[VARIES]),
         ("8 * k + 1 < from", "8 * k < from", &[WRONG]),
         ("index < 2 * units", "index < units", &[VARIES]),
-        ("index == 0 ? 0 : rank + 1", "index == 0 ? 0 : rank", &[WRONG]),
-        ("split = first_split", "split = 0", &[VARIES, "unwritten"]),
+        ("from = rank + 1;", "from = rank;", &[WRONG]),
+        ("split = first_split", "split = 0", &[VARIES, UNWRITTEN]),
         ("head < query_heads ? 0", "head <= query_heads ? 0", &[WRONG]),
         ("logit > 0.0f ? logit /", "logit < 0.0f ? logit /", &[WRONG]),
-        ("split_mix(noise, id)", "split_mix(noise, id + 1)", &[WRONG]),
+        ("split_mix(state, id)", "split_mix(state, id + 1)", &[WRONG]),
         ("wanted -= front_mass;", "", &[WRONG]),
-        ("rank_of(id, logit) < own", "rank_of(id, logit) <= own", &[WRONG]),
-        ("report_processed(shaped,", "report_processed(logits,", &[WRONG]),
+        ("logits.values[token]) - 1", "logits.values[token])", &[WRONG]),
+        ("report_processed(shaped.values,", "report_processed(raw.values,", &[WRONG, UNWRITTEN]),
         ("step->request(blockIdx.x).row", "blockIdx.x", &[WRONG]),
-        ("2 * output + pair / 8), at", "pair / 8), at", &[WRONG]),
+        ("block, 4);", "0, 4);", &[WRONG]),
         ("stride + order[i]]", "stride + i]", &[WRONG]),
         ("2 * i, pair.x, pair.y", "2 * i, pair.y, pair.x", &[VARIES]),
         ("(u16)pack_bf16(value, value)", "(u16)pack_f16(value, value)", &[WRONG]),
@@ -165,11 +174,16 @@ fn breaking_an_index_a_wait_or_an_order_fails() {
             "first.multiply_into(sums);",
             &[RACE],
         ),
+        (
+            "multiply_stage<USED_ROWS>(sums);\n      await_copies<STAGES - 2>();",
+            "multiply_stage<USED_ROWS>(sums);",
+            &[RACE],
+        ),
         ("__threadfence();  // The sums are visible", "//", &[RACE]),
         // The same sum in another order is within tolerance, but no longer row-invariant.
         (
-            "ending == ADD ? add(old[i], sums[i]) : sums[i];\n    ROLLED for (u32 later = 1; later < splits; later++) {\n      total = add(total, of_threads[i * 32 * SLOTS + later * 64 + threadIdx.x]);\n    }",
-            "add(old[i], add(sums[i], of_threads[i * 32 * SLOTS + 64 + threadIdx.x]));",
+            "add(total[i][j], of_team(way, i, j))",
+            "add(total[i][j], of_team(WAYS - way, i, j))",
             &[VARIES],
         ),
     ];
@@ -181,22 +195,78 @@ fn breaking_an_index_a_wait_or_an_order_fails() {
 fn removing_a_wait_or_a_fence_of_hoppers_asynchronous_work_fails() {
     let Some(test) = inside(|| check()) else { return };
     let changes: &[(&str, &str, &[&str])] = &[
-        // TMA and its mbarriers.
-        ("mbarrier_wait(mbarrier_of(stage), parity);", "", &[RACE]),
-        ("parity ^= stage == 0;", "", &[RACE]),
+        // The mbarriers that say that a stage is full.
+        ("ring.await_full();\n    wgmma_fence();", "wgmma_fence();", &[RACE, UNWRITTEN]),
+        ("ring.await_full();\n    Chunk chunk;", "Chunk chunk;", &[RACE, UNWRITTEN]),
+        ("ring.await_full();\n        Scores scores;", "Scores scores;", &[RACE, UNWRITTEN]),
+        ("parity ^= 1;", "", &[RACE, DEADLOCK]),
+        ("16 * (STAGE_ROWS + STAGE_WEIGHTS)", "16 * STAGE_ROWS", &[RACE, DEADLOCK]),
+        // Those that say that it is empty.
+        ("ring.await_empty();\n      if (chunk", "if (chunk", &[RACE]),
+        ("ring.await_empty();\n  mbarrier_arrive", "mbarrier_arrive", &[RACE]),
+        ("ring.await_empty();\n    raw.dequantize", "raw.dequantize", &[RACE]),
+        ("    arrive_as_warp(ring.empty(last_stage), done > 0);\n    last", "last", &[DEADLOCK]),
+        // Proxy fences.
         ("fence_async_proxy();  // TMA may use the mbarriers.", "", &["proxy fence"]),
         ("fence_async_proxy();  // wgmma may read", "//", &["proxy fence"]),
-        // wgmma.
-        ("pin(a);\n  wgmma_fence();", "", &["wgmma fence"]),
-        ("wgmma_wait<1>();", "wgmma_wait<2>();", &[RACE, WRONG, VARIES]),
+        // wgmma's fences, groups and descriptors.
+        ("wgmma_fence();  // The weights are in their registers.", "", &["wgmma fence"]),
+        ("wgmma_wait<1>();  // The other set", "//", &[RACE, WRONG, VARIES]),
+        ("wgmma_wait<1>();  // The stage before", "//", &[RACE]),
         ("wgmma_wait<0>();  // The split is summed.", "", &[RACE, WRONG, VARIES]),
-        ("wgmma_wait<0>();  // The scores are there.", "", &[RACE, WRONG]),
-        ("wgmma_wait<0>();  // The sums are there.", "", &[RACE, WRONG]),
-        ("within % 4 * 2", "within % 4", &[WRONG, VARIES]),
+        ("wgmma_wait<0>();  // The split of quantized", "//", &[RACE, WRONG, VARIES]),
+        ("wgmma_wait<0>();  // The scores are there.", "", &[RACE, WRONG, VARIES]),
+        ("wgmma_wait<0>();  // The sums are there.", "", &[RACE, WRONG, VARIES]),
+        ("(u64)(1024 / 16) << 32", "(u64)(512 / 16) << 32", &[WRONG, VARIES]),
+        // cp.async's groups in a producer, and barriers within a warp.
+        ("await_copies<RAW_STAGES - 1>();", "await_copies<RAW_STAGES>();", &[RACE]),
+        ("await_copies<0>();  // The displaced keys have arrived.", "", &[RACE]),
+        ("await_copies<0>();  // The last codes have arrived.", "", &[RACE]),
+        ("__syncwarp();\n  if (lane() == 0 && arrives)", "if (lane() == 0 && arrives)", &[RACE]),
+        ("__syncwarp();  // Each lane's codes have arrived.", "", &[RACE]),
+        ("__syncwarp();  // The rotated key is there.", "", &[RACE, UNWRITTEN]),
         // Programmatic dependent launch.
-        ("await_earlier_kernels();\n  const float4* row", "const float4* row", &["kernel before"]),
-        ("await_earlier_kernels();\n  // How many steps", "//", &["kernel before"]),
-        ("await_earlier_kernels();\n    tiles.start", "tiles.start", &["kernel before"]),
+        ("await_earlier_kernels();\n  const float4* row", "const float4* row", &[EARLY]),
+        ("await_earlier_kernels();\n  pipeline.start_rows", "pipeline.start_rows", &[EARLY]),
+        ("await_earlier_kernels();\n    ROLLED for (u32 i", "ROLLED for (u32 i", &[EARLY]),
+        ("await_prerequisite();  // The rows are there.", "", &[EARLY]),
+        ("await_prerequisite();  // The queries are there.", "", &[EARLY]),
+    ];
+    assert_eq!(survivors(HOPPER, test, changes), [""; 0]);
+}
+
+#[test]
+#[ignore = "slow on the emulated GPU: make test-full"]
+fn breaking_a_bound_a_merge_or_a_wait_of_sampling_fails() {
+    let Some(test) = inside(|| sampling::check()) else { return };
+    let changes: &[(&str, &str, &[&str])] = &[
+        // The edges of segments and blocks.
+        ("if (id < start || id >= end) continue;", "if (id >= end) continue;", &[RACE]),
+        ("if (id < start ||", "if (id <= start ||", &[WRONG]),
+        ("logits.end_at(vocab);", "", &[WRONG]),
+        ("if (place < SHORTLIST_TOKENS) ", "", &[BOUNDS]),
+        ("<= SHORTLIST_TOKENS ? last : 0", "> 0 ? last : 0", &[BOUNDS, WRONG, UNWRITTEN]),
+        // The merge.
+        ("segment.total * exponential(segment.peak - peak)", "segment.total", &[WRONG]),
+        ("fmaxf(peak, LOWEST_FINITE)", "peak", &[WRONG]),
+        ("value >> 32 == high ? (u32)value : ~0u", "(u32)value", &[WRONG]),
+        // Within tolerance, but a row's bits then depend on how many blocks it has.
+        (
+            "segment.total = reduce_lanes<32>(total, Sum());",
+            "segment.total = reduce_lanes<32>(total, Sum()) * (gridDim.x > 8 ? 1.00001f : 1.0f);",
+            &[VARIES],
+        ),
+        // What rules segments and tokens out.
+        ("covered >= wanted ?", "2 * covered >= wanted ?", &[WRONG, UNWRITTEN]),
+        ("tempered_best(segment), 0.9999f", "tempered_best(segment), 3.0f", &[WRONG]),
+        ("(logit - best) * inverse_root * inverse_root", "(logit - best) * inverse_root", &[WRONG]),
+        ("if (score_of(leader) < threshold) {", "if (false) {", &[WRONG]),
+        ("count_wanted_mass(LAST_UNMASKED);", ";", &[WRONG]),
+        ("most_wanted <= (u64)UNIT_MASS", "most_wanted <= 2 * (u64)UNIT_MASS", &[WRONG]),
+        ("if (is_edited) {\n      logits =", "if (false) {\n      logits =", &[WRONG, UNWRITTEN]),
+        // Programmatic dependent launch.
+        ("await_earlier_kernels();\n  if (is_edited)", "if (is_edited)", &[EARLY]),
+        ("await_earlier_kernels();\n  const RawLogprobs", "const RawLogprobs", &[EARLY]),
     ];
     assert_eq!(survivors(HOPPER, test, changes), [""; 0]);
 }
@@ -217,7 +287,7 @@ fn breaking_the_routing_or_the_grouped_gemm_fails() {
             "",
             &[WRONG, VARIES, RACE, BOUNDS],
         ),
-        ("(piece ^ swizzle)", "piece", &["bank conflict"]),
+        ("2 * count <= ROWS", "count <= ROWS", &[WRONG, VARIES]),
         ("assignments[assignment].weight, x[", "1.0f, x[", &[WRONG]),
         ("peak = sinks[head] * LOG2_E;", "peak = sinks[head];", &[WRONG]),
     ];

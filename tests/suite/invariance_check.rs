@@ -163,7 +163,7 @@ async fn the_arithmetic_version_pins_whole_answers() {
     let digest = tandem_domain::Digest::of("golden", words).to_string();
     assert_eq!(
         (tandem_kernels::ARITHMETIC_VERSION, &*digest),
-        (1, "ff98d4cf75d15a6240aa62725f4043fa")
+        (2, "ff98d4cf75d15a6240aa62725f4043fa")
     );
 }
 

@@ -27,7 +27,7 @@ struct GroupedGemm<B: Ops> {
 
 impl<B: Ops> GroupedGemm<B> {
     fn new(backend: &B, router: Router, weight: Weight) -> Result<Self, DeviceError> {
-        let Weight { format, inputs, outputs, is_gated, has_act_order } = weight;
+        let Weight { format, inputs, outputs, is_gated, has_act_order, .. } = weight;
         let parts = 1 + usize::from(is_gated);
         let rng = &mut Rng::with_seed(SEED);
         let mut experts = backend.experts(router.experts, weight)?;
@@ -59,7 +59,7 @@ impl<B: Ops> GroupedGemm<B> {
     }
 
     fn run(&self, backend: &B, name: &str, rows: usize, mode: Mode) -> Result<Output, DeviceError> {
-        let Weight { format, inputs, outputs, is_gated, has_act_order } = self.weight;
+        let Weight { format, inputs, outputs, is_gated, has_act_order, .. } = self.weight;
         let Router { experts, active, .. } = self.router;
         let dtype = format.operands();
         let x_rows = if is_gated { rows } else { rows * active };
@@ -109,8 +109,8 @@ pub fn check_experts<B: Ops>(
         let name = format!("grouped GEMM of {rows} rows");
         gemm.run(backend, &name, rows, mode)?.check_same_bits(&first)?;
     }
-    for (index, tiling) in backend.tilings(TiledOperation::GroupedGemm).iter().enumerate() {
-        backend.force_tiling(Some(index));
+    for tiling in backend.tilings(TiledOperation::GroupedGemm) {
+        backend.force_tiling(Some(&tiling.name));
         let name = format!("grouped GEMM of {FORCED_ROWS} rows by {tiling}");
         gemm.run(backend, &name, FORCED_ROWS, Mode::Plain)?.check_same_bits(&first)?;
     }

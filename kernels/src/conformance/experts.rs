@@ -174,7 +174,7 @@ pub fn grouped_gemms<B: Ops>(backend: &B, rng: &mut Rng, case: ExpertsCase) -> O
     let mut all = Vec::new();
     for (name, is_gated) in [("gated grouped GEMM", true), ("grouped GEMM", false)] {
         let parts = 1 + usize::from(is_gated);
-        let weight = Weight { format, inputs, outputs, is_gated, has_act_order };
+        let weight = Weight { is_gated, has_act_order, ..Weight::new(format, inputs, outputs) };
         let mut experts = backend.experts(count, weight)?;
         for index in 0..count {
             let mut order = Vec::from_iter(0..inputs as u32);

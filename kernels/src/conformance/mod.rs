@@ -25,8 +25,11 @@ pub use self::compare::{Mismatch, Oracle};
 #[cfg(test)]
 pub(crate) use self::experts::routers;
 pub use self::inputs::{SEED, noise, noise_weight};
+pub(crate) use self::inputs::{random_weight, repeated, values};
 pub use self::quantized::{random_rows, schemes};
-pub use self::suite::{Check, Failure, check_ranks, checks, quantized_checks, shape_checks};
+pub use self::suite::{
+    Check, Failure, attention_checks, check_ranks, checks, quantized_checks, shape_checks,
+};
 use crate::{DeviceError, KvDtype, Ops, Shapes};
 
 fn run_all<B: Ops>(backend: &B, checks: &[Check], tolerance: f32) -> Result<(), Failure> {

@@ -177,8 +177,8 @@ impl Summed {
 fn check_tree<B: Ops>(alone: &Member<'_, B>, case: &Summed, tolerance: f32) -> Result<(), Error> {
     let chosen = alone.summed(case)?;
     chosen.check_against_reference(&case.reference()?, tolerance)?;
-    for tiling in 0..alone.backend.tilings(TiledOperation::Gemm(case.format)).len() {
-        alone.backend.force_tiling(Some(tiling));
+    for tiling in alone.backend.tilings(TiledOperation::Gemm(case.format)) {
+        alone.backend.force_tiling(Some(&tiling.name));
         alone.summed(case)?.check_same_bits(&chosen)?;
     }
     alone.backend.force_tiling(None);

@@ -40,7 +40,7 @@ struct Gemm<B: Ops> {
 
 impl<B: Ops> Gemm<B> {
     fn new(backend: &B, shape: Weight) -> Result<Self, DeviceError> {
-        let Weight { format, inputs, outputs, is_gated, has_act_order } = shape;
+        let Weight { format, inputs, outputs, is_gated, has_act_order, .. } = shape;
         let rng = &mut Rng::with_seed(SEED);
         let row_bytes = format.row_bytes(inputs);
         let periods = [(); 2].map(|()| random_weight(rng, format, OUTPUT_PERIOD, inputs));
@@ -65,7 +65,7 @@ impl<B: Ops> Gemm<B> {
 
     /// A norm and the GEMM, and where that can be, the GEMM added once more.
     fn run(&self, backend: &B, name: &str, rows: usize, mode: Mode) -> Result<Output, DeviceError> {
-        let Weight { format, inputs, outputs, is_gated, has_act_order } = self.shape;
+        let Weight { format, inputs, outputs, is_gated, has_act_order, .. } = self.shape;
         let dtype = format.operands();
         let x = backend.upload(&repeated(&self.x, inputs, rows), inputs)?;
         let is_fp32 = has_act_order || mode == Mode::FromFp32;
@@ -129,8 +129,8 @@ pub fn check_weight<B: Ops>(
         let name = format!("GEMM of {rows} rows");
         gemm.run(backend, &name, rows, mode)?.check_same_bits(&first)?;
     }
-    for (index, tiling) in backend.tilings(TiledOperation::Gemm(shape.format)).iter().enumerate() {
-        backend.force_tiling(Some(index));
+    for tiling in backend.tilings(TiledOperation::Gemm(shape.format)) {
+        backend.force_tiling(Some(&tiling.name));
         let name = format!("GEMM of {FORCED_ROWS} rows by {tiling}");
         gemm.run(backend, &name, FORCED_ROWS, Mode::Plain)?.check_same_bits(&first)?;
     }
@@ -228,8 +228,9 @@ pub fn check_attention<B: Ops>(backend: &B, heads: Heads, tolerance: f32) -> Res
     let first = recorder.values("prefill", Precision::Attention, values);
     first.check_against_reference(&want, tolerance)?;
 
-    for index in (0..backend.tilings(TiledOperation::Attention).len()).map(Some).chain([None]) {
-        backend.force_tiling(index);
+    let tilings = backend.tilings(TiledOperation::Attention);
+    for name in tilings.iter().map(|tiling| Some(&*tiling.name)).chain([None]) {
+        backend.force_tiling(name);
         let values = attention.run(backend, &PROBES, windows)?.concat();
         recorder
             .values("a step after prefill", Precision::Exact, values)

@@ -167,6 +167,12 @@ pub fn shape_checks(shapes: &Shapes, kv_dtype: KvDtype) -> Vec<Check> {
         .collect()
 }
 
+/// Those of the [`shape_checks`] that launch attention.
+pub fn attention_checks(heads: Heads, kv_dtype: KvDtype) -> [Check; 3] {
+    let kinds = [Kind::Attention(heads), Kind::Trees(heads), Kind::Case(Case::Variants(heads))];
+    kinds.map(|kind| Check { kind, kv_dtype })
+}
+
 /// The checks of plain weights and bf16 KV, at small and awkward shapes.
 pub fn checks() -> Vec<Check> {
     // Rows long enough for a GPU to split their sums, and a vocabulary that fills its largest block.

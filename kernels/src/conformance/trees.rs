@@ -155,8 +155,9 @@ pub fn check<B: Ops>(backend: &B, heads: Heads, tolerance: f32) -> Result<(), Er
     chains.check_against_reference(&reference.as_tree()?, tolerance)?;
     let block = recorder.values("a block", Precision::Attention, sequence.as_block()?);
     block.check_against_reference(&reference.as_block()?, tolerance)?;
-    for index in (0..backend.tilings(TiledOperation::Attention).len().max(1)).map(Some) {
-        backend.force_tiling(index);
+    let tilings = backend.tilings(TiledOperation::Attention);
+    for index in 0..tilings.len().max(1) {
+        backend.force_tiling(tilings.get(index).map(|tiling| &*tiling.name));
         recorder
             .values("a tree", Precision::Exact, sequence.as_tree()?)
             .check_same_bits(&chains)?;

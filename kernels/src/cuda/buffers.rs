@@ -1,27 +1,19 @@
 //! The [`Device`] methods: what is allocated on a GPU, and what is read back.
 
-use std::sync::Arc;
-
 use bytemuck::Zeroable;
 use tandem_domain::Sampled;
 
-use super::driver::Memory;
 use super::grouped_gemm::Experts;
 use super::kv::{self, Kv};
 use super::matrix::{Matrix, gated_rows};
 use super::routing::Routing;
-use super::rows::{Rows, covered};
+use super::rows::Rows;
+use super::sampling::SampledTokens;
 use super::step::{Room, SampledToken, Step};
+use super::variants;
 use super::{Cuda, tiling};
+use crate::TiledOperation;
 use crate::{Device, DeviceError, Dtype, Heads, HostMatrix, KvDtype, KvShape, Router, Weight};
-
-/// Slots for sampled tokens.
-pub struct SampledTokens {
-    pub(super) memory: Arc<Memory>,
-    pub(super) slots: usize,
-    /// A row of changed logits for each slot, made for the first sample requests.
-    pub(super) shaped: Option<Rows>,
-}
 
 impl Cuda {
     fn room(&self, rows: usize, context: usize, heads: Heads) -> Room {
@@ -72,21 +64,21 @@ impl Device for Cuda {
         // For graphs, code, and the rounding of allocations.
         const UNSEEN: usize = 64 << 20;
         let angles = context * super::rows::stride(heads.dim) * size_of::<f32>();
-        let shaped = covered(rows) * super::rows::stride(vocab) * size_of::<f32>();
+        let sampling = SampledTokens::scratch_bytes(rows, vocab);
         let room = self.room(rows, context, heads).bytes();
-        (room + angles + shaped + tiling::WORKSPACE_BYTES + UNSEEN) as u64
+        (room + angles + sampling + tiling::WORKSPACE_BYTES + UNSEEN) as u64
     }
 
     fn matrix(&self, parts: &[HostMatrix<'_>]) -> Result<Matrix, DeviceError> {
         let pack = |alike: &[HostMatrix<'_>]| {
-            self.pack(alike, &Vec::from_iter(alike.iter().flat_map(HostMatrix::rows)))
+            self.pack(alike, &Vec::from_iter(alike.iter().flat_map(HostMatrix::rows)), false)
         };
         let pieces = parts.chunk_by(HostMatrix::is_like).map(pack).collect::<Result<_, _>>()?;
         Ok(Matrix { inputs: parts[0].inputs, portion: parts[0].portion, is_gated: false, pieces })
     }
 
     fn gated_matrix(&self, gate: HostMatrix, up: HostMatrix) -> Result<Matrix, DeviceError> {
-        let pieces = vec![self.pack(&[gate, up], &gated_rows(gate, up))?];
+        let pieces = vec![self.pack(&[gate, up], &gated_rows(gate, up), true)?];
         Ok(Matrix { inputs: gate.inputs, portion: gate.portion, is_gated: true, pieces })
     }
 
@@ -128,15 +120,14 @@ impl Device for Cuda {
     }
 
     fn step(&self, rows: usize, context: usize, shape: KvShape) -> Result<Step, DeviceError> {
-        Step::new(&self.device.context, self.room(rows, context, shape.heads), shape)
+        let tilings = variants::attention(shape.heads.dim, self.gpu().capability);
+        let tilings = self.device.allowed(TiledOperation::Attention, tilings);
+        Step::new(&self.device.context, self.room(rows, context, shape.heads), shape, tilings)
     }
 
     fn sampled_tokens(&self, slots: usize) -> Result<SampledTokens, DeviceError> {
-        Ok(SampledTokens {
-            memory: self.stream_context.lock().zeroed(slots * size_of::<SampledToken>())?,
-            slots,
-            shaped: None,
-        })
+        let memory = self.stream_context.lock().zeroed(slots * size_of::<SampledToken>())?;
+        Ok(SampledTokens::new(memory, slots))
     }
 
     fn read_sampled(

@@ -1,9 +1,10 @@
 //! The list of all kernels.
 
-use super::grouped_tiling::GROUPED_TILINGS;
-use super::limits::HOPPER;
+use super::attention_tiling::AttentionTiling;
+use super::gemm_programs;
 use super::program::Program;
-use super::tiling::Tiling;
+use super::splits::MOST_SPLITS;
+use super::tiling::{GROUPED, Tiling};
 use crate::quant::Scheme;
 use crate::{Dtype, Format, KvDtype, MAX_HEAD_DIM, conformance};
 
@@ -14,22 +15,18 @@ impl Program {
         let schemes = conformance::schemes().into_iter().chain([Scheme::MXFP4]);
         let plain = [Dtype::Bf16, Dtype::F16, Dtype::F32].map(Format::Plain);
         let formats = plain.into_iter().chain(schemes.clone().map(Format::Quantized));
-        let grouped_gemms =
-            formats.clone().flat_map(|format| GROUPED_TILINGS.map(|tiling| tiling.program(format)));
-        let gemms = formats.flat_map(|format| {
-            Tiling::all(format, capability).into_iter().map(move |tiling| tiling.program(format))
-        });
-        let attention = [64, 128, MAX_HEAD_DIM].map(|dim| {
-            [KvDtype::Bf16, KvDtype::Int8].map(|dtype| Self::attention(dim, dtype, capability))
+        let gemms = formats.flat_map(|format| Self::gemms(format, capability));
+        let attention = [64, 128, MAX_HEAD_DIM].into_iter().flat_map(|dim| {
+            AttentionTiling::all(dim, capability).iter().flat_map(move |tiling| {
+                [KvDtype::Bf16, KvDtype::Int8].map(|dtype| tiling.program(dim, dtype))
+            })
         });
         Self::common()
             .into_iter()
-            .chain(attention.concat())
-            .chain(schemes.map(super::quantized::embedding_program))
+            .chain(attention)
+            .chain(schemes.map(Format::Quantized).map(gemm_programs::embedding))
             .chain(gemms)
             .chain(Self::routing())
-            .chain(grouped_gemms)
-            .chain((capability == HOPPER).then(Self::interleave_blocks))
             .chain([
                 Self::gather_assignments(),
                 Self::slice_columns(),
@@ -40,8 +37,19 @@ impl Program {
                 Self::read(),
                 Self::mma_probe(),
                 Self::reorder(),
-                Self::store_int8(),
             ])
             .collect()
+    }
+
+    /// The dense and the grouped GEMMs for weights of one format.
+    pub fn gemms(format: Format, capability: u32) -> Vec<Self> {
+        let tilings = Tiling::all(format, capability).into_iter();
+        let dense = tilings.flat_map(|tiling| {
+            [1, MOST_SPLITS].map(|splits| gemm_programs::dense(tiling, format, splits))
+        });
+        let grouped = GROUPED.map(|tiling| gemm_programs::grouped(tiling, format));
+        let mut programs = Vec::from_iter(dense.chain(grouped));
+        programs.dedup_by(|a, b| a.name == b.name);
+        programs
     }
 }

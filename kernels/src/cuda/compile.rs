@@ -21,7 +21,7 @@ pub struct Compiler {
     pub version: Version,
     nvrtc: Nvrtc,
     capabilities: Vec<u32>,
-    cache: Option<PathBuf>,
+    pub(super) cache: Option<PathBuf>,
 }
 
 /// A kernel's machine code.
@@ -111,6 +111,23 @@ impl Compiler {
             });
         }
         Ok(cubin)
+    }
+
+    /// Names all that the timings of these programs depend on.
+    pub(super) fn tuning_key(&self, gpu: &Gpu, programs: &[Program]) -> Digest {
+        let Gpu { model, capability, multiprocessors, memory, driver, .. } = gpu;
+        // The driver's API tells only the CUDA version, which many of its releases share.
+        let release = std::fs::read_to_string("/sys/module/nvidia/version").unwrap_or_default();
+        let mut parts = vec![
+            format!("{model} {multiprocessors} {memory} {driver} {release} {}", self.version),
+            env!("CARGO_PKG_VERSION").into(),
+        ];
+        parts.extend(HEADERS.iter().map(|(_, text)| text.to_string()));
+        for program in programs {
+            parts.push(program.source.into());
+            parts.extend(program.options(*capability));
+        }
+        Digest::of("tuning", parts)
     }
 
     /// Compiles a program for a compute capability, such as 90. It needs no GPU.

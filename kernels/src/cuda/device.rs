@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, HashMap, HashSet};
 use std::sync::Arc;
 
 use cudarc::driver::sys;
-use parking_lot::Mutex;
+use parking_lot::{Mutex, RwLock};
 
 use super::compile::Compiler;
 use super::driver::{Context, Memory};
@@ -12,13 +12,15 @@ use super::launch::Kernel;
 use super::program::Program;
 use super::stream_context::StreamContext;
 use super::system::Gpu;
+use super::tiling_choice::VariantPolicy;
 use crate::DeviceError;
 
 pub struct DeviceContext {
     pub gpu: Gpu,
     pub kind: String,
     pub context: Arc<Context>,
-    compiler: Compiler,
+    pub compiler: Compiler,
+    pub variant_policy: RwLock<VariantPolicy>,
     /// By name. They stay until the device is closed, so a recorded launch need not hold its own.
     kernels: Mutex<HashMap<String, Arc<Kernel>>>,
     /// The other GPUs, by ordinal, from which a test copy arrived intact.
@@ -34,6 +36,7 @@ impl DeviceContext {
             kind: format!("cuda sm_{}", gpu.capability),
             context: gpu.context()?,
             compiler: compiler.clone(),
+            variant_policy: RwLock::default(),
             kernels: Mutex::default(),
             sources: Mutex::default(),
         }))

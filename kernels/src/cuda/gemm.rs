@@ -4,17 +4,19 @@ use std::sync::Arc;
 
 use super::Cuda;
 use super::driver::Memory;
+use super::gemm_programs;
 use super::launch::{Argument, Kernel, arguments};
-use super::limits::TILE_OUTPUTS;
-use super::matrix::{Matrix, Piece, Plain, Values};
-use super::program::Ending;
-use super::quantized::{Quantized, QuantizedTiles};
+use super::limits::{PIECE_BYTES, TILE_OUTPUTS};
+use super::matrix::{Matrix, Piece};
+use super::packing::{Tiles, chunk_bytes};
+use super::program::{Ending, Program};
 use super::rows::{Rows, covered};
-use super::tensor_map::{DenseRows, TensorMap};
-use super::tiling::{Size, Tiling, Variant, WORKSPACE_BYTES};
-use super::tiling_choice::choose;
-use crate::quant::BLOCK;
-use crate::{DeviceError, Dtype, Format, HostMatrix};
+use super::splits::splits;
+use super::tensor_map::{Elements, PANEL_COLUMNS, Tensor, TensorMap};
+use super::tiling::{Size, Tiling, Variant};
+use super::tiling_choice::Problem;
+use super::variants;
+use crate::{DeviceError, Dtype, Format, HostMatrix, Portion, TiledOperation, Weight};
 
 /// Where a GEMM's sums go, and what is done with them.
 #[derive(Clone, Copy)]
@@ -32,25 +34,25 @@ struct Gemm<'a> {
     variant: Variant,
     kernel: &'a Kernel,
     size: Size,
+    weight: &'a Tiles,
     /// The rows, in the piece's precision and order.
     x: &'a Arc<Memory>,
+    /// In bytes: from one row to the next, and to the first input of the piece.
     x_stride: usize,
-    /// The column of `x` that the piece's inputs start at.
-    first_input: usize,
+    x_offset: usize,
     out: Output<'a>,
 }
 
 impl Gemm<'_> {
-    /// The arguments that say where the sums go, from this row on.
-    fn output(&self, first_row: usize) -> [Argument<'_>; 4] {
+    /// The arguments that say where the sums go.
+    fn output(&self) -> [Argument<'_>; 4] {
         let Output { memory, offset, stride, dtype, ending } = self.out;
-        let start = Argument::Memory(memory, offset + first_row * stride * dtype.bytes());
-        *arguments![start, stride, dtype as usize, ending as usize]
+        *arguments![Argument::Memory(memory, offset), stride, dtype as usize, ending as usize]
     }
 
-    /// Where the inputs of a row start, in values of this precision.
-    fn inputs(&self, row: usize, dtype: Dtype) -> Argument<'_> {
-        Argument::Memory(self.x, (row * self.x_stride + self.first_input) * dtype.bytes())
+    /// The arguments that say where the rows are.
+    fn inputs(&self) -> [Argument<'_>; 2] {
+        *arguments![Argument::Memory(self.x, self.x_offset), self.x_stride / PIECE_BYTES]
     }
 }
 
@@ -60,42 +62,48 @@ impl Cuda {
         &self,
         parts: &[HostMatrix<'_>],
         rows: &[&[u8]],
+        is_gated: bool,
     ) -> Result<Piece, DeviceError> {
-        let like = parts[0];
-        let variants = Variant::all(like.format, self.gpu().capability);
-        let programs = variants.iter().map(|variant| variant.tiling.program(like.format));
-        let kernels = self.device.kernels(&Vec::from_iter(programs))?;
+        let HostMatrix { format, inputs, order, portion, .. } = parts[0];
+        let context = &self.device.context;
+        let tiles = Tiles::new(context, format, inputs, rows.len().div_ceil(TILE_OUTPUTS))?;
+        let whole_outputs: usize = parts.iter().map(HostMatrix::whole_outputs).sum();
+        let outputs = rows.len() >> u8::from(is_gated);
+        let is_leaf = portion == Portion::Leaf;
+        let portion = Portion::of_shape(is_leaf, outputs, whole_outputs >> u8::from(is_gated));
+        let shape = Weight { is_gated, portion, ..Weight::new(format, inputs, outputs) };
+        let splits = splits(shape);
+
+        let variants = variants::gemm(format, self.gpu().capability);
+        let program = |variant: Variant| gemm_programs::dense(variant.tiling, format, splits);
+        let gemms = self.device.load_allowed(TiledOperation::Gemm(format), variants, program)?;
+        let embedding = matches!(format, Format::Quantized(_))
+            .then(|| self.device.kernel(gemm_programs::embedding(format)));
         let stream_context = &mut *self.stream_context.lock();
-        let values = match like.format {
-            Format::Plain(dtype) => {
-                let tiles = rows.len().div_ceil(TILE_OUTPUTS);
-                let plain = Plain::new(&self.device.context, dtype, like.inputs, tiles)?;
-                plain.fill(stream_context, 0, rows)?;
-                Values::Plain(plain)
-            }
-            Format::Quantized(scheme) => Values::Quantized(Quantized::pack(
-                &self.device,
-                stream_context,
-                scheme,
-                like,
-                rows,
-            )?),
-        };
+        tiles.fill(stream_context, 0, rows)?;
+        let order = order.map(|order| {
+            let bytes: &[u8] = bytemuck::cast_slice(order);
+            let memory = Memory::new(context, bytes.len())?;
+            stream_context.write_bytes(&memory, bytes)?;
+            Ok::<_, DeviceError>((memory, self.device.kernel(Program::reorder())?))
+        });
         stream_context.wait(0)?;
         Ok(Piece {
             outputs: rows.len(),
-            whole_outputs: parts.iter().map(HostMatrix::whole_outputs).sum(),
-            values,
-            gemms: variants.into_iter().zip(kernels).collect(),
+            whole_outputs,
+            shape,
+            tiles,
+            splits,
+            order: order.transpose()?,
+            embedding: embedding.transpose()?,
+            gemms,
         })
     }
 
     /// The rows of `x` in the precision and the order that a piece takes.
     fn operand<'a>(&self, x: &'a Rows, piece: &Piece) -> Result<&'a Arc<Memory>, DeviceError> {
-        let (dtype, order) = match &piece.values {
-            Values::Plain(plain) => (plain.dtype, None),
-            Values::Quantized(quantized) => (Dtype::Bf16, quantized.order.as_ref()),
-        };
+        let dtype = piece.tiles.format.operands();
+        let order = piece.order.as_ref();
         if x.dtype == dtype && order.is_none() {
             return Ok(&x.memory);
         }
@@ -117,7 +125,9 @@ impl Cuda {
     }
 
     pub(super) fn multiply(&self, x: &Rows, weight: &Matrix, out: &mut Rows, ending: Ending) {
-        assert!(x.width == weight.inputs && (weight.is_gated || out.dtype == Dtype::F32));
+        let is_operand = out.dtype == weight.pieces[0].shape.format.operands();
+        assert!(x.width == weight.inputs);
+        assert!(out.dtype == Dtype::F32 || (weight.is_gated && is_operand));
         let rows = out.resize(x.len, weight.outputs() >> u8::from(weight.is_gated));
         if rows > 0 {
             let Rows { memory, dtype, .. } = &*out;
@@ -137,106 +147,82 @@ impl Cuda {
         let mut first_column = 0;
         for piece in &weight.pieces {
             assert!(first_column % 2 == 0, "outputs are written in pairs");
-            let size = weight.size(piece, covered(x.len));
-            let forced = self.forced_tiling.lock().and_then(|index| piece.gemms.get(index));
-            let (variant, kernel) = forced.unwrap_or_else(|| {
-                let variants = piece.gemms.iter().map(|(variant, _)| *variant);
-                &piece.gemms[choose(variants, size, self.gpu().multiprocessors)]
-            });
+            let size = piece.size(covered(x.len));
+            let own = Problem::Gemm(piece.shape);
+            let (variant, kernel) =
+                self.choose_variant(&piece.gemms, |tuned| *tuned == own, size.rows, size.rows);
+            let input_bytes = piece.tiles.format.operands().bytes();
             let gemm = Gemm {
                 variant: *variant,
                 kernel,
                 size,
+                weight: &piece.tiles,
                 x: self.operand(x, piece)?,
-                x_stride: x.stride(),
-                first_input,
+                x_stride: x.stride() * input_bytes,
+                x_offset: first_input * input_bytes,
                 out: Output { offset: out.offset + first_column * out.dtype.bytes(), ..out },
             };
-            match &piece.values {
-                Values::Plain(plain) => self.launch_plain(&gemm, plain)?,
-                Values::Quantized(quantized) => self.launch_quantized(&gemm, quantized)?,
+            match variant.tiling {
+                Tiling::Mma(_) => self.launch_mma(&gemm),
+                Tiling::Tiled(_) => self.launch_tiled(&gemm),
+                Tiling::Wgmma(_) => self.launch_wgmma(&gemm)?,
             }
             first_column += piece.outputs;
         }
         Ok(())
     }
 
-    fn launch_plain(&self, gemm: &Gemm<'_>, weight: &Plain) -> Result<(), DeviceError> {
-        let Size { rows, outputs, slabs, splits } = gemm.size;
-        let tiling = gemm.variant.tiling;
-        if let Tiling::Wgmma { .. } = tiling {
-            let x = DenseRows {
-                memory: gemm.x,
-                rows,
-                width: gemm.x_stride,
-                first_column: gemm.first_input,
-            };
-            return self.launch_wgmma(gemm, arguments![&weight.memory, slabs, splits], x, 0);
-        }
-        let pitch = gemm.x_stride * weight.dtype.bytes() / 16;
-        let mut arguments = arguments![
-            &weight.memory,
-            outputs,
-            slabs,
-            splits,
-            gemm.inputs(0, weight.dtype),
-            pitch,
-            rows
-        ]
-        .to_vec();
-        arguments.extend(gemm.output(0));
+    fn launch_mma(&self, gemm: &Gemm<'_>) {
+        let Size { rows, outputs, chunks, .. } = gemm.size;
+        let mut arguments = arguments![&gemm.weight.memory, outputs, chunks].to_vec();
+        arguments.extend(gemm.inputs());
+        arguments.extend(arguments![gemm.weight.row_bytes() / PIECE_BYTES, rows]);
+        arguments.extend(gemm.output());
+        self.launch(gemm.kernel, gemm.variant.tiling.places(gemm.size), &arguments);
+    }
+
+    fn launch_tiled(&self, gemm: &Gemm<'_>) {
+        let Size { rows, outputs, chunks, splits } = gemm.size;
         let blocks_per_place = gemm.variant.blocks_per_place(gemm.size);
-        if let Tiling::Tiled { .. } = tiling {
-            arguments.extend(arguments![blocks_per_place, &self.workspace, &self.arrivals]);
-        }
-        self.launch(gemm.kernel, tiling.places(gemm.size) * blocks_per_place, &arguments);
-        Ok(())
+        let mut arguments = arguments![&gemm.weight.memory, outputs, chunks, splits].to_vec();
+        arguments.extend(gemm.inputs());
+        arguments.push(rows.into());
+        arguments.extend(gemm.output());
+        arguments.extend(arguments![blocks_per_place, &self.workspace, &self.arrivals]);
+        let blocks = gemm.variant.tiling.places(gemm.size) * blocks_per_place;
+        self.launch(gemm.kernel, blocks, &arguments);
     }
 
-    fn launch_quantized(&self, gemm: &Gemm<'_>, weight: &Quantized) -> Result<(), DeviceError> {
-        let Size { rows, outputs, slabs: blocks, .. } = gemm.size;
+    fn launch_wgmma(&self, gemm: &Gemm<'_>) -> Result<(), DeviceError> {
+        let Size { rows, outputs, chunks, .. } = gemm.size;
         let tiling = gemm.variant.tiling;
-        let QuantizedTiles { codes, factors, factor_bytes, .. } = &weight.tiles;
-        let of_weight = arguments![codes, factors, *factor_bytes, blocks];
-        let (Tiling::Wgmma { .. }, Some(interleave)) = (tiling, &weight.interleave) else {
-            let of_rows = arguments![outputs, gemm.inputs(0, Dtype::Bf16), gemm.x_stride / 8, rows];
-            let arguments = [*of_weight, *of_rows, gemm.output(0)].concat();
-            self.launch(gemm.kernel, tiling.places(gemm.size), &arguments);
-            return Ok(());
+        let half_chunk = chunk_bytes(gemm.weight.format) / 2;
+        let words = half_chunk / size_of::<u64>();
+        let weight = Tensor {
+            memory: &gemm.weight.memory,
+            offset: 0,
+            elements: Elements::Words,
+            sizes: [words, 2 * chunks, outputs.div_ceil(TILE_OUTPUTS)],
+            strides: [half_chunk, gemm.weight.tile_bytes()],
+            box_sizes: [words, 2, tiling.outputs() / TILE_OUTPUTS],
         };
-        // The rows pass through the workspace, a power of two at a time so that blocks stay full.
-        let width = blocks.next_multiple_of(4) * BLOCK;
-        let batch = 1 << (WORKSPACE_BYTES / (width * size_of::<u16>())).ilog2();
-        for first_row in (0..rows).step_by(batch) {
-            let rows = batch.min(rows - first_row);
-            let from = gemm.inputs(first_row, Dtype::Bf16);
-            self.launch(
-                interleave,
-                (rows * width / 8).div_ceil(interleave.threads as usize),
-                arguments![from, gemm.x_stride, rows, blocks, &self.workspace],
-            );
-            let x = DenseRows { memory: &self.workspace, rows, width, first_column: 0 };
-            self.launch_wgmma(gemm, of_weight, x, first_row)?;
-        }
-        Ok(())
-    }
-
-    /// Multiplies `x`, which has the GEMM's rows from `first_row` on.
-    fn launch_wgmma(
-        &self,
-        gemm: &Gemm<'_>,
-        of_weight: &[Argument<'_>],
-        x: DenseRows<'_>,
-        first_row: usize,
-    ) -> Result<(), DeviceError> {
-        let tiling = gemm.variant.tiling;
-        let size = Size { rows: x.rows, ..gemm.size };
-        let map = TensorMap::new(&self.device.context, x, tiling.rows())?;
-        let mut arguments = of_weight.to_vec();
-        arguments.extend(arguments![size.outputs, size.rows]);
-        arguments.extend(gemm.output(first_row));
-        arguments.push(Argument::TensorMap(&map));
-        self.launch(gemm.kernel, tiling.places(size), &arguments);
+        let x = Tensor {
+            memory: gemm.x,
+            offset: gemm.x_offset,
+            elements: Elements::Swizzled,
+            sizes: [gemm.weight.row_bytes() / size_of::<u16>(), rows, 1],
+            strides: [gemm.x_stride, rows * gemm.x_stride],
+            box_sizes: [PANEL_COLUMNS, tiling.rows(), 1],
+        };
+        let context = &self.device.context;
+        let maps = [TensorMap::new(context, weight)?, TensorMap::new(context, x)?];
+        let mut arguments = arguments![outputs, chunks, rows].to_vec();
+        arguments.extend(gemm.output());
+        arguments.push(Argument::TensorMaps(&maps));
+        // Blocks stay, and take one place after another.
+        let resident = gemm.kernel.resident_blocks * self.gpu().multiprocessors;
+        let blocks = tiling.places(gemm.size).min(resident);
+        self.launch(gemm.kernel, blocks, &arguments);
         Ok(())
     }
 
@@ -249,41 +235,16 @@ impl Cuda {
         out: &Rows,
     ) {
         let [piece] = &table.pieces[..] else { panic!("an embedding table is one piece") };
+        assert!(piece.order.is_none(), "an embedding table has its inputs in order");
         let [records, sampled] = fed;
-        let to = out.fp32();
         let first = table.portion.first_output();
-        match &piece.values {
-            Values::Plain(Plain { memory, dtype, slabs }) => {
-                let arguments = arguments![
-                    records,
-                    sampled,
-                    first,
-                    piece.outputs,
-                    memory,
-                    *dtype as usize,
-                    *slabs,
-                    to,
-                    out.stride()
-                ];
-                self.launch(&self.common.embed, rows, arguments);
-            }
-            Values::Quantized(Quantized { tiles, order, embedding, .. }) => {
-                let QuantizedTiles { codes, factors, factor_bytes, .. } = tiles;
-                assert!(order.is_none(), "an embedding table has its inputs in order");
-                let arguments = arguments![
-                    records,
-                    sampled,
-                    first,
-                    piece.outputs,
-                    codes,
-                    factors,
-                    *factor_bytes,
-                    table.inputs,
-                    to,
-                    out.stride()
-                ];
-                self.launch(embedding, rows, arguments);
-            }
+        let Tiles { memory, format, chunks, .. } = &piece.tiles;
+        let mut arguments = arguments![records, sampled, first, piece.outputs, memory].to_vec();
+        match format {
+            Format::Plain(dtype) => arguments.extend(arguments![*dtype as usize, *chunks]),
+            Format::Quantized(_) => arguments.push(table.inputs.into()),
         }
+        arguments.extend(arguments![out.fp32(), out.stride()]);
+        self.launch(piece.embedding.as_ref().unwrap_or(&self.common.embed), rows, &arguments);
     }
 }

@@ -4,21 +4,17 @@ use std::sync::Arc;
 
 use super::Cuda;
 use super::driver::Memory;
-use super::grouped_tiling::GROUPED_TILINGS;
-use super::launch::{Argument, Kernel, arguments};
-use super::limits::TILE_OUTPUTS;
-use super::matrix::{Plain, gated_rows};
+use super::gemm_programs;
+use super::launch::{Kernel, arguments};
+use super::limits::{PIECE_BYTES, TILE_OUTPUTS};
+use super::matrix::gated_rows;
+use super::packing::Tiles;
 use super::program::{Ending, Program};
-use super::quantized::QuantizedTiles;
 use super::routing::{Routing, most_tiles};
 use super::rows::{Rows, covered};
-use crate::quant::BLOCK;
-use crate::{Activation, DeviceError, Dtype, Epilogue, Format, HostMatrix, Weight};
-
-enum Tiles {
-    Plain(Plain),
-    Quantized(QuantizedTiles),
-}
+use super::tiling::{Mma, Tiling};
+use super::variants::{self, Variants};
+use crate::{Activation, DeviceError, Dtype, Epilogue, HostMatrix, TiledOperation, Weight};
 
 /// A layer's experts, one after the other in one allocation.
 pub struct Experts {
@@ -27,8 +23,7 @@ pub struct Experts {
     tiles: Tiles,
     /// For each expert, the input that each of its weights belongs to.
     orders: Option<Arc<Memory>>,
-    /// One for each of [`GROUPED_TILINGS`].
-    gemms: Vec<Arc<Kernel>>,
+    gemms: Variants<(Mma, Arc<Kernel>)>,
     gather: Arc<Kernel>,
 }
 
@@ -42,12 +37,7 @@ impl Cuda {
         let Weight { format, inputs, .. } = weight;
         let context = &self.device.context;
         let tiles = count * stored_outputs(weight).div_ceil(TILE_OUTPUTS);
-        let tiles = match format {
-            Format::Plain(dtype) => Tiles::Plain(Plain::new(context, dtype, inputs, tiles)?),
-            Format::Quantized(scheme) => {
-                Tiles::Quantized(QuantizedTiles::new(context, scheme, inputs, tiles)?)
-            }
-        };
+        let tiles = Tiles::new(context, format, inputs, tiles)?;
         let orders =
             weight.has_act_order.then(|| Memory::new(context, count * inputs * size_of::<u32>()));
         Ok(Experts {
@@ -55,7 +45,11 @@ impl Cuda {
             weight,
             tiles,
             orders: orders.transpose()?,
-            gemms: self.device.kernels(&GROUPED_TILINGS.map(|tiling| tiling.program(format)))?,
+            gemms: self.device.load_allowed(
+                TiledOperation::GroupedGemm,
+                variants::grouped_gemm(),
+                |tiling| gemm_programs::grouped(tiling, format),
+            )?,
             gather: self.device.kernel(Program::gather_assignments())?,
         })
     }
@@ -74,10 +68,7 @@ impl Cuda {
         };
         let first_tile = index * rows.len().div_ceil(TILE_OUTPUTS);
         let stream_context = &mut *self.stream_context.lock();
-        match &experts.tiles {
-            Tiles::Plain(plain) => plain.fill(stream_context, first_tile, &rows)?,
-            Tiles::Quantized(quantized) => quantized.fill(stream_context, first_tile, &rows)?,
-        }
+        experts.tiles.fill(stream_context, first_tile, &rows)?;
         if let Some(orders) = &experts.orders {
             let in_order = || (0..experts.weight.inputs as u32).collect();
             let order = parts[0].order.map_or_else(in_order, Vec::from);
@@ -129,22 +120,19 @@ impl Cuda {
             uses = 1;
         }
 
-        let of_weight = match &experts.tiles {
-            Tiles::Plain(plain) => *arguments![&plain.memory, Argument::Word(0), 0, plain.slabs],
-            Tiles::Quantized(QuantizedTiles { codes, factors, factor_bytes, .. }) => {
-                *arguments![codes, factors, *factor_bytes, weight.inputs.div_ceil(BLOCK)]
-            }
-        };
         let (alpha, limit) = match epilogue.activation {
             Activation::SwiGlu => (0.0, 0.0),
             Activation::ClampedSwiGlu { alpha, limit } => (alpha, limit),
         };
-        let others = arguments![
+        let arguments = arguments![
+            &experts.tiles.memory,
+            experts.tiles.chunks,
+            experts.tiles.row_bytes() / PIECE_BYTES,
             outputs,
             &routing.plan,
             &routing.sorted,
             operand,
-            x.stride() * dtype.bytes() / 16,
+            x.stride() * dtype.bytes() / PIECE_BYTES,
             uses,
             epilogue.bias.map(Rows::fp32),
             epilogue.bias.map_or(0, Rows::stride),
@@ -155,10 +143,13 @@ impl Cuda {
             alpha,
             limit,
         ];
-        let tiling = GROUPED_TILINGS[routing.tiling];
-        let blocks =
-            most_tiles(&routing.router, rows, tiling.rows) * outputs.div_ceil(tiling.outputs());
-        self.launch(&experts.gemms[routing.tiling], blocks, &[&of_weight[..], others].concat());
+        let tiling = routing.tiling;
+        let blocks = most_tiles(&routing.router, rows, tiling.rows)
+            * outputs.div_ceil(Tiling::Mma(tiling).outputs());
+        let mut loaded = experts.gemms.iter().map(|(_, loaded)| loaded);
+        let (_, kernel) =
+            loaded.find(|(own, _)| *own == tiling).expect("tuning comes before loading");
+        self.launch(kernel, blocks, arguments);
         Ok(())
     }
 }

@@ -9,12 +9,15 @@ use std::sync::Arc;
 use parking_lot::Mutex;
 use tandem_domain::{BLOCK_TOKENS, BlockId};
 
+use super::attention_tiling::AttentionTiling;
 use super::device::DeviceContext;
 use super::driver::Memory;
 use super::launch::{Argument, Kernel};
-use super::program::Program;
 use super::staging::{LayerPages, StagingBuffer};
 use super::system::Gpu;
+use super::tensor_map::{Elements, PANEL_COLUMNS, Tensor, TensorMap};
+use super::variants::{self, Variants};
+use crate::TiledOperation;
 use crate::kv::copy_through_host;
 use crate::{DeviceError, GpuIdentity, Heads, KvDtype, KvShape, KvStore, Pages, Region};
 
@@ -38,11 +41,9 @@ pub struct Kv {
     /// Where its first page starts, and the bytes from one page to the next.
     start: usize,
     page_pitch: usize,
-    pub(super) attention: Arc<Kernel>,
-    /// With eight bits, what writes to the pool.
-    pub(super) store: Option<Arc<Kernel>>,
+    pub(super) attention: Variants<(AttentionTiling, Arc<Kernel>)>,
     shape: KvShape,
-    dtype: KvDtype,
+    pub(super) dtype: KvDtype,
     device: Arc<DeviceContext>,
 }
 
@@ -55,16 +56,14 @@ impl Kv {
         let context = &device.context;
         let page = page_bytes(shape.heads, dtype);
         let bytes = (shape.layers * shape.blocks.0).saturating_mul(page);
-        let attention = Program::attention(shape.heads.dim, dtype, device.gpu.capability);
+        let attention = |tiling: AttentionTiling| tiling.program(shape.heads.dim, dtype);
+        let variants = variants::attention(shape.heads.dim, device.gpu.capability);
         let staging = StagingBuffer::new(device, page, shape.heads.kv, shape.blocks)?;
         Ok(Self {
             staging: Arc::new(Mutex::new(staging)),
             start: 0,
             page_pitch: page,
-            attention: device.kernel(attention)?,
-            store: (dtype == KvDtype::Int8)
-                .then(|| device.kernel(Program::store_int8()))
-                .transpose()?,
+            attention: device.load_allowed(TiledOperation::Attention, variants, attention)?,
             memory: Memory::new(context, bytes)?,
             shape,
             dtype,
@@ -80,6 +79,22 @@ impl Kv {
     /// A layer's pages, as a kernel takes them.
     pub(super) fn layer(&self, layer: usize) -> Argument<'_> {
         Argument::Memory(&self.memory, self.offset(layer, BlockId(0)))
+    }
+
+    /// A layer's pages, as `attention_wgmma.cu` describes them to TMA. Eight-bit pages do not use the map.
+    pub(super) fn tensor_map(&self, layer: usize) -> Result<TensorMap, DeviceError> {
+        let pitch = self.shape.heads.dim.next_multiple_of(8);
+        let row_bytes = pitch * size_of::<u16>();
+        let rows = self.shape.blocks.0 * self.page_pitch / row_bytes;
+        let tensor = Tensor {
+            memory: &self.memory,
+            offset: self.offset(layer, BlockId(0)),
+            elements: Elements::Swizzled,
+            sizes: [pitch, BLOCK_TOKENS, rows - (BLOCK_TOKENS - 1)],
+            strides: [row_bytes, row_bytes],
+            box_sizes: [PANEL_COLUMNS, BLOCK_TOKENS, 1],
+        };
+        TensorMap::new(&self.device.context, tensor)
     }
 
     /// A layer's pages, as a staging buffer takes them.

@@ -21,6 +21,8 @@ pub struct Kernel {
     function: Handle<sys::CUfunc_st>,
     pub threads: u32,
     shared_bytes: u32,
+    /// How many of its blocks a multiprocessor runs at once.
+    pub resident_blocks: usize,
     /// Whether it is launched as a programmatic dependent of the kernel before it.
     starts_early: bool,
     launches: AtomicU64,
@@ -56,6 +58,7 @@ impl Kernel {
             function: Handle(null_mut()),
             threads,
             shared_bytes,
+            resident_blocks: 0,
             starts_early,
             launches: AtomicU64::new(0),
         };
@@ -70,6 +73,20 @@ impl Kernel {
         context.call("reserving shared memory", || unsafe {
             sys::cuFuncSetAttribute(kernel.function.0, limit, shared_bytes as i32)
         })?;
+        let mut blocks = 0;
+        // SAFETY: the function is loaded, and it writes one number.
+        context.call("asking for a kernel's occupancy", || unsafe {
+            let function = kernel.function.0;
+            let shared_bytes = shared_bytes as usize;
+            sys::cuOccupancyMaxActiveBlocksPerMultiprocessor(
+                &mut blocks,
+                function,
+                threads as i32,
+                shared_bytes,
+            )
+        })?;
+        // A launch with no blocks would be skipped, where one that does not fit fails.
+        kernel.resident_blocks = blocks.max(1) as usize;
         Ok(kernel)
     }
 
@@ -92,8 +109,8 @@ pub enum Argument<'a> {
     Word(u32),
     /// An address at this offset.
     Memory(&'a Arc<Memory>, usize),
-    /// Only as the last argument.
-    TensorMap(&'a TensorMap),
+    /// One or two, and only as the last argument.
+    TensorMaps(&'a [TensorMap]),
 }
 
 impl From<usize> for Argument<'_> {
@@ -138,14 +155,16 @@ pub struct Launch {
     arguments: [u64; MAX_ARGUMENTS],
     count: usize,
     /// One more argument, after those.
-    tensor_map: Option<[u64; 16]>,
+    tensor_maps: Option<[[u64; 16]; 2]>,
     pub starts_early: bool,
 }
 
 impl Launch {
     pub fn new(kernel: &Kernel, [blocks, threads]: [usize; 2], given: &[Argument<'_>]) -> Self {
-        let (given, tensor_map) = match given {
-            [others @ .., Argument::TensorMap(map)] => (others, Some(map.encoded)),
+        let (given, tensor_maps) = match given {
+            [others @ .., Argument::TensorMaps(maps)] => {
+                (others, Some([0, maps.len() - 1].map(|index| maps[index].encoded)))
+            }
             _ => (given, None),
         };
         let mut arguments = [0; MAX_ARGUMENTS];
@@ -153,7 +172,7 @@ impl Launch {
             *slot = match argument {
                 Argument::Word(word) => u64::from(*word),
                 Argument::Memory(memory, offset) => memory.at(*offset, 0),
-                Argument::TensorMap(_) => panic!("a tensor map is the last argument"),
+                Argument::TensorMaps(_) => panic!("tensor maps are the last argument"),
             };
         }
         assert!(blocks <= i32::MAX as usize && threads <= kernel.threads as usize);
@@ -165,7 +184,7 @@ impl Launch {
             shared_bytes: kernel.shared_bytes,
             arguments,
             count: given.len(),
-            tensor_map,
+            tensor_maps,
             starts_early: kernel.starts_early,
         }
     }
@@ -177,8 +196,8 @@ impl Launch {
         for (pointer, argument) in pointers.iter_mut().zip(&self.arguments[..self.count]) {
             *pointer = std::ptr::from_ref(argument).cast_mut().cast();
         }
-        if let Some(map) = &self.tensor_map {
-            pointers[self.count] = map.as_ptr().cast_mut().cast();
+        if let Some(maps) = &self.tensor_maps {
+            pointers[self.count] = maps.as_ptr().cast_mut().cast();
         }
         call(&sys::CUDA_KERNEL_NODE_PARAMS {
             func: std::ptr::with_exposed_provenance_mut(self.function),

@@ -4,6 +4,7 @@
 //! An operation only records its launches. They start when their piece is submitted, as one graph
 //! if one was built for that piece. A failure is kept by the context, and surfaces at the next wait.
 
+mod attention_tiling;
 mod buffers;
 mod catalog;
 mod collective;
@@ -11,9 +12,9 @@ mod compile;
 mod device;
 mod driver;
 mod gemm;
+mod gemm_programs;
 mod graph;
 mod grouped_gemm;
-mod grouped_tiling;
 mod kv;
 mod launch;
 mod launch_gate;
@@ -26,12 +27,16 @@ pub mod nccl;
 mod nccl_staging;
 mod nvrtc;
 mod operations;
+mod packing;
 mod partial_sums;
 pub mod probe;
 mod program;
 mod quantized;
+mod role;
 mod routing;
 mod rows;
+mod sampling;
+mod splits;
 mod staging;
 mod step;
 mod stream_context;
@@ -39,6 +44,10 @@ mod system;
 mod tensor_map;
 mod tiling;
 mod tiling_choice;
+mod tuner;
+mod tuning_workloads;
+mod variant_selection;
+mod variants;
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -50,15 +59,16 @@ pub use self::compile::{Compiled, Compiler};
 use self::device::DeviceContext;
 use self::driver::Memory;
 pub use self::driver::wait_until_closed;
-use self::grouped_tiling::{GROUPED_TILINGS, GroupedTiling};
 pub use self::kv::page_bytes;
 use self::launch::Kernel;
 pub use self::nccl_staging::NcclStagingBuffer;
 pub use self::program::Program;
+pub use self::role::{Role, Stages};
 use self::stream_context::StreamContext;
 pub use self::system::{Driver, Gpu, Version};
-use self::tiling::Variant;
-use crate::{DeviceError, KvDtype, Queue, TiledOperation};
+pub use self::tiling_choice::{Allowed, Choice, Problem, Rejection, Tuning};
+pub use self::tuner::{LONG_DEADLINE, TunerEvent, tune};
+use crate::{DeviceError, KernelVariant, KvDtype, Queue, TiledOperation};
 
 /// How far a result may be from the reference's, relative to the size of its kind. Attention is the
 /// furthest: its weights are rounded to bfloat16 for the tensor cores.
@@ -68,8 +78,8 @@ pub const TOLERANCE: f32 = 0.02;
 pub struct Cuda {
     /// First, so that its work is finished before anything else is dropped.
     stream_context: Mutex<StreamContext>,
-    forced_tiling: Mutex<Option<usize>>,
-    /// Scratch memory of one GEMM: the sums of its splits, or its interleaved rows.
+    forced_tiling: Mutex<Option<String>>,
+    /// Scratch memory of one GEMM: the sums of its splits.
     workspace: Arc<Memory>,
     arrivals: Arc<Memory>,
     common: Common,
@@ -86,7 +96,7 @@ struct Common {
     rope_store: Arc<Kernel>,
     merge: Arc<Kernel>,
     sample: Arc<Kernel>,
-    edit_logits: Arc<Kernel>,
+    scan_logits: Arc<Kernel>,
     add_bias: Arc<Kernel>,
     gate: Arc<Kernel>,
     norm_heads: Arc<Kernel>,
@@ -123,7 +133,7 @@ impl Cuda {
                 rope_store: next(),
                 merge: next(),
                 sample: next(),
-                edit_logits: next(),
+                scan_logits: next(),
                 add_bias: next(),
                 gate: next(),
                 norm_heads: next(),
@@ -198,20 +208,12 @@ impl Queue for Cuda {
         Some(self.stream_context.lock().time)
     }
 
-    fn tilings(&self, operation: TiledOperation) -> Vec<String> {
-        match operation {
-            TiledOperation::Gemm(format) => {
-                Variant::all(format, self.gpu().capability).into_iter().map(Variant::name).collect()
-            }
-            TiledOperation::GroupedGemm => GROUPED_TILINGS.map(GroupedTiling::name).into(),
-            TiledOperation::Attention => {
-                Vec::from(step::FORCED_SPLIT_KV.map(|(name, _)| name.into()))
-            }
-        }
+    fn tilings(&self, operation: TiledOperation) -> Vec<KernelVariant> {
+        self.forceable_variants(operation)
     }
 
-    fn force_tiling(&self, index: Option<usize>) {
-        *self.forced_tiling.lock() = index;
+    fn force_tiling(&self, name: Option<&str>) {
+        *self.forced_tiling.lock() = name.map(String::from);
     }
 
     fn launch_counts(&self) -> BTreeMap<String, u64> {

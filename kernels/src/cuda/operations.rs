@@ -4,7 +4,7 @@
 //! which is what lets one graph serve many steps.
 
 use super::Cuda;
-use super::buffers::SampledTokens;
+use super::attention_tiling::AttentionTiling;
 use super::grouped_gemm::Experts;
 use super::kv::Kv;
 use super::launch::{Argument, Kernel, arguments};
@@ -12,12 +12,11 @@ use super::matrix::Matrix;
 use super::program::Ending;
 use super::routing::Routing;
 use super::rows::{Rows, covered};
-use super::step::{FORCED_SPLIT_KV, SplitKv, Step};
+use super::sampling::SampledTokens;
+use super::step::{SplitKv, Step};
+use super::tiling_choice::Problem;
 use crate::UNLIKELY;
-use crate::{Batch, Dtype, Epilogue, Heads, KvShape, KvStore, Ops, RowSet, SlotList, Softmax};
-
-/// Blocks of attention that a multiprocessor runs at once.
-const RESIDENT_BLOCKS: usize = 2;
+use crate::{Batch, Epilogue, Heads, KvDtype, KvShape, KvStore, Ops, RowSet, SlotList, Softmax};
 
 /// More keys than any sequence has.
 const NO_WINDOW: usize = 1 << 30;
@@ -68,11 +67,11 @@ fn layer_of<'a>(kv: &'a Kv, layer: usize, step: &Step) -> Argument<'a> {
 
 impl Ops for Cuda {
     fn stage(&self, batch: &Batch, step: &mut Step) {
-        let split_kv = match self.forced_tiling.lock().and_then(|index| FORCED_SPLIT_KV.get(index))
-        {
-            Some((_, forced)) => *forced,
-            None => SplitKv::ToFill(RESIDENT_BLOCKS * self.gpu().multiprocessors),
-        };
+        let own = Problem::Attention(step.shape.heads, self.kv_dtype);
+        let rows = covered(batch.feeds().len());
+        step.tiling = *self.choose_variant(&step.tilings, |tuned| *tuned == own, rows, rows);
+        let to_fill = SplitKv::ToFill(step.tiling.resident_blocks() * self.gpu().multiprocessors);
+        let split_kv = self.forced_split_kv().unwrap_or(to_fill);
         self.defer(step.stage(&mut self.stream_context.lock(), batch, split_kv));
     }
 
@@ -168,26 +167,10 @@ impl Ops for Cuda {
             kv_heads,
             dim,
             angles.map_or(0, |angles| angles.width),
-            usize::from(kv.store.is_none()),
+            usize::from(kv.dtype == KvDtype::Int8),
         ];
         let kernel = &self.common.rope_store;
         self.launch(kernel, warps.div_ceil(kernel.threads as usize / 32), arguments);
-        if let Some(kernel) = &kv.store {
-            let arguments = arguments![
-                &step.records,
-                qkv.fp32(),
-                qkv.stride(),
-                layer_of(kv, layer, step),
-                query,
-                kv_heads,
-                dim
-            ];
-            self.launch(
-                kernel,
-                (covered(qkv.len) * kv_heads).div_ceil(kernel.threads as usize / 32),
-                arguments,
-            );
-        }
     }
 
     fn attend(
@@ -225,9 +208,22 @@ impl Ops for Cuda {
             dtype,
             partials,
         ];
-        // Blocks loop over the tasks. More of them balance better, but each costs a short step time.
-        let blocks = self.gpu().multiprocessors * (rows / 8).clamp(RESIDENT_BLOCKS, 16);
-        self.launch(&kv.attention, blocks, arguments);
+        let mut loaded = kv.attention.iter().map(|(_, loaded)| loaded);
+        let (_, kernel) =
+            loaded.find(|(own, _)| *own == step.tiling).expect("tuning comes before loading");
+        let multiprocessors = self.gpu().multiprocessors;
+        match step.tiling {
+            // Blocks loop over the tasks. More of them balance better, but each costs a short step time.
+            AttentionTiling::Mma => {
+                let blocks = multiprocessors * (rows / 8).clamp(step.tiling.resident_blocks(), 16);
+                self.launch(kernel, blocks, arguments);
+            }
+            AttentionTiling::Wgmma => self.defer(kv.tensor_map(layer).map(|map| {
+                let maps = [map];
+                let arguments = [&arguments[..], &[Argument::TensorMaps(&maps)]].concat();
+                self.launch(kernel, multiprocessors, &arguments);
+            })),
+        }
 
         let row_blocks = (query * dim / 2).div_ceil(self.common.merge.threads as usize);
         let arguments = arguments![
@@ -249,7 +245,7 @@ impl Ops for Cuda {
         let KvShape { layers, heads, blocks } = kv.shape();
         let lists = [SlotList::MovedFrom, SlotList::MovedTo].map(|list| list as usize);
         assert!(lists.iter().all(|list| step.limits.state_slots[*list] <= blocks.tokens()));
-        let is_int8 = usize::from(kv.store.is_some());
+        let is_int8 = usize::from(kv.dtype == KvDtype::Int8);
         let arguments = arguments![
             &step.records,
             lists[0],
@@ -330,27 +326,6 @@ impl Ops for Cuda {
     }
 
     fn sample(&self, logits: &Rows, vocab: usize, step: &Step, sampled: &mut SampledTokens) {
-        assert!(step.requests <= logits.len && step.limits.slot <= sampled.slots);
-        assert!((1..=logits.width).contains(&vocab) && step.limits.given <= vocab);
-        let mut stream_context = self.stream_context.lock();
-        let kept = sampled.shaped.take().filter(|rows| rows.width >= vocab);
-        let shaped = match kept
-            .map_or_else(|| Rows::new(&mut stream_context, sampled.slots, vocab, Dtype::F32), Ok)
-        {
-            Ok(rows) => sampled.shaped.insert(rows),
-            Err(error) => return self.defer(Err(error)),
-        };
-        let grid = [shaped.resize(step.requests, shaped.width), threads_for(logits.width, 16)];
-        let records = &step.records;
-        let raw = logits.fp32();
-        let stride = logits.stride();
-        let pitch = shaped.stride();
-        let shaped = shaped.fp32();
-        let arguments =
-            arguments![records, &step.logits_edit_lists, raw, stride, vocab, shaped, pitch];
-        stream_context.record(&self.common.edit_logits, grid, arguments);
-        let arguments =
-            arguments![records, raw, stride, logits.width, vocab, shaped, pitch, &sampled.memory];
-        stream_context.record(&self.common.sample, grid, arguments);
+        self.defer(self.launch_sampling(logits, vocab, step, sampled));
     }
 }

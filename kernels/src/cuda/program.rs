@@ -2,8 +2,9 @@
 
 use tandem_domain::{BLOCK_TOKENS, MAX_TOP_LOGPROBS};
 
-use super::limits::{HOPPER, MAX_SHARED_BYTES, SPLIT_KEYS};
-use crate::{Dtype, KvDtype, LEAVES, MAX_EXPERTS, MAX_HEAD_DIM};
+use super::limits::{HOPPER, MAX_SHARED_BYTES, SEGMENT_BYTES, SEGMENT_LOGITS, SPLIT_KEYS};
+use super::role::{Role, Stages};
+use crate::{Dtype, LEAVES, MAX_EXPERTS, MAX_HEAD_DIM};
 
 macro_rules! sources {
     ($($name:literal),*) => { &[$(($name, include_str!(concat!("../../cuda/", $name)))),*] };
@@ -15,11 +16,16 @@ pub const HEADERS: &[(&str, &str)] = sources![
     "common.cuh",
     "math.cuh",
     "step.cuh",
+    "logit_segments.cuh",
+    "ranked_logits.cuh",
+    "gumbel_max.cuh",
     "gemm.cuh",
+    "mma_pipeline.cuh",
     "kv_tiles.cuh",
     "ptx_hopper.cuh",
     "wgmma.cuh",
     "attention.cuh",
+    "flash.cuh",
     "routing.cuh",
     "quantized.cuh"
 ];
@@ -28,6 +34,7 @@ const SOURCES: &[(&str, &str)] = sources![
     "add_bias.cu",
     "add_scaled.cu",
     "attention.cu",
+    "attention_wgmma.cu",
     "combine.cu",
     "gather_assignments.cu",
     "gemm_grouped.cu",
@@ -39,12 +46,10 @@ const SOURCES: &[(&str, &str)] = sources![
     "embed_quantized.cu",
     "gate.cu",
     "gather.cu",
-    "gemm_quantized.cu",
-    "gemm_skinny.cu",
+    "gemm_mma.cu",
     "gemm_tiled.cu",
     "gemm_wgmma.cu",
     "hash_pages.cu",
-    "interleave_blocks.cu",
     "join_columns.cu",
     "slice_columns.cu",
     "sum_partials.cu",
@@ -61,9 +66,8 @@ const SOURCES: &[(&str, &str)] = sources![
     "reorder.cu",
     "rope_store.cu",
     "sample.cu",
-    "edit_logits.cu",
-    "expand_vocab.cu",
-    "store_int8.cu"
+    "scan_logits.cu",
+    "expand_vocab.cu"
 ];
 
 /// What a GEMM does with its sums.
@@ -84,7 +88,12 @@ pub struct Program {
     defines: Vec<(String, usize)>,
     /// The most threads in a block.
     pub threads: u32,
-    pub(super) shared_bytes: u32,
+    /// A block's shared memory.
+    pub shared_bytes: u32,
+    /// What it is for.
+    pub role: Role,
+    /// Its asynchronous stages, if it has any.
+    pub stages: Stages,
 }
 
 impl Program {
@@ -98,27 +107,39 @@ impl Program {
         let &(file, source) = found.expect("a kernel has a source");
         // Only kernels that run on Hopper alone may take more than every GPU has.
         assert!(
-            shared_bytes <= MAX_SHARED_BYTES || stem == "gemm_wgmma",
+            shared_bytes <= MAX_SHARED_BYTES || stem.ends_with("wgmma"),
             "{stem}{variant} takes too much shared memory"
         );
         let threads = threads as u32;
         let shared_bytes = shared_bytes as u32;
         let name = format!("tandem_{stem}{variant}");
         let defines = defines.iter().map(|(name, value)| (name.to_string(), *value)).collect();
-        Self { name, file, source, defines, threads, shared_bytes }
+        let stages = Stages::default();
+        Self { name, file, source, defines, threads, shared_bytes, role: Role::Other, stages }
+    }
+
+    pub(super) fn with_role(self, role: Role) -> Self {
+        Self { role, ..self }
+    }
+
+    /// It streams through `count` stages of so many bytes each.
+    pub(super) fn with_stages(self, count: usize, bytes: usize) -> Self {
+        Self { stages: Stages { count, bytes }, ..self }
     }
 
     /// Those that do not depend on a model's shape or precision.
     pub(super) fn common() -> [Self; 18] {
+        const HOT: [&str; 5] = ["norm", "rope_store", "attention_merge", "scan_logits", "sample"];
+        let role = |stem| if HOT.contains(&stem) { Role::Rowwise } else { Role::Other };
         [
             ("embed", [256, 0]),
             ("gather", [256, 0]),
             ("convert", [256, 0]),
             ("norm", [1024, 256]),
-            ("rope_store", [128, 0]),
+            ("rope_store", [128, 4 * MAX_HEAD_DIM * size_of::<f32>()]),
             ("attention_merge", [128, 0]),
-            ("sample", [1024, 2048]),
-            ("edit_logits", [1024, 0]),
+            ("sample", [768, 18 << 10]),
+            ("scan_logits", [256, 0]),
             ("add_bias", [256, 0]),
             ("gate", [256, 0]),
             ("norm_heads", [128, 0]),
@@ -130,7 +151,7 @@ impl Program {
             ("add_scaled", [256, 0]),
             ("move_slots", [128, 0]),
         ]
-        .map(|(stem, block)| Self::new(stem, "", block, &[]))
+        .map(|(stem, block)| Self::new(stem, "", block, &[]).with_role(role(stem)))
     }
 
     /// Those that every mixture of experts needs, in the order in which a layer runs them.
@@ -174,43 +195,8 @@ impl Program {
         Self::new("mma_probe", "", [32, 0], &[])
     }
 
-    pub(super) fn store_int8() -> Self {
-        Self::new("store_int8", "", [128, 0], &[])
-    }
-
     pub(super) fn reorder() -> Self {
         Self::new("reorder", "", [256, 0], &[])
-    }
-
-    pub(super) fn interleave_blocks() -> Self {
-        Self::new("interleave_blocks", "", [256, 0], &[])
-    }
-
-    /// Attention for heads of this size. `kv_tiles.cuh` has the layout of its shared memory.
-    pub(super) fn attention(head_dim: usize, dtype: KvDtype, capability: u32) -> Self {
-        let dim = head_dim.next_power_of_two().max(64);
-        let is_int8 = dtype == KvDtype::Int8;
-        // As many values and keys as the registers have room for, beside any scales.
-        let mixed = dim.min(128);
-        let keys = if dim << usize::from(is_int8) > 128 { 32 } else { 64 };
-        let tile_values = keys * (dim + mixed);
-        let raw_stages = if dim > 128 { 1 } else { 4 };
-        // Two stages of keys and values, and 64 queries.
-        let mut shared_bytes = (2 * tile_values + 64 * dim) * size_of::<u16>();
-        if is_int8 {
-            shared_bytes += 4 * keys * size_of::<f32>();
-            shared_bytes += raw_stages * (tile_values + 128 * size_of::<u32>());
-        }
-        let defines = [
-            ("DIM", dim),
-            ("MIXED", mixed),
-            ("KEYS", keys),
-            ("INT8_KV", is_int8.into()),
-            ("RAW_STAGES", raw_stages),
-            ("WGMMA", (capability == HOPPER).into()),
-        ];
-        let variant = format!("_{dim}_{dtype:?}").to_lowercase();
-        Self::new("attention", &variant, [128, shared_bytes], &defines)
     }
 
     /// NVRTC's options for a GPU of this compute capability, such as 90.
@@ -226,6 +212,8 @@ impl Program {
             ("MAX_EXPERTS", MAX_EXPERTS),
             ("MAX_HEAD_DIM", MAX_HEAD_DIM),
             ("MAX_TOP_LOGPROBS", MAX_TOP_LOGPROBS),
+            ("SEGMENT_BYTES", SEGMENT_BYTES),
+            ("SEGMENT_LOGITS", SEGMENT_LOGITS),
             ("SPLIT_KEYS", SPLIT_KEYS),
             ("SHARED_BYTES", self.shared_bytes as usize),
         ];

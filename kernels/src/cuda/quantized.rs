@@ -1,214 +1,133 @@
-//! Quantized weights in the layout that `quantized.cuh` describes, and their kernels.
+//! The chunks of quantized weights, as `quantized.cuh` describes them.
 
-use std::sync::Arc;
-
-use super::device::DeviceContext;
-use super::driver::{Context, Memory};
-use super::launch::Kernel;
-use super::limits::{HOPPER, TILE_OUTPUTS};
-use super::program::Program;
-use super::stream_context::StreamContext;
+use super::limits::{PIECE_BYTES, TILE_OUTPUTS, padded};
 use crate::quant::{BLOCK, Code, Factor, Number, Part, Scheme};
-use crate::{DeviceError, Dtype, HostMatrix};
 
-/// The parts in which every sum is taken.
-pub const SPLITS: usize = 8;
+pub const CHUNK_INPUTS: usize = 128;
 
-/// Bytes that all lanes have in one piece of a chunk.
-const PIECE_BYTES: usize = 32 * 16;
-
-/// Outputs of one scheme.
-pub struct Quantized {
-    pub tiles: QuantizedTiles,
-    /// With the kernel that applies it.
-    pub order: Option<(Arc<Memory>, Arc<Kernel>)>,
-    pub embedding: Arc<Kernel>,
-    /// What prepares the rows for `wgmma`, on a GPU that has it.
-    pub interleave: Option<Arc<Kernel>>,
-}
-
-/// What a kernel has to know of a weight's format.
-pub struct SchemeDefines {
-    /// The end of the kernel's name.
-    pub name: String,
-    pub defines: Vec<(String, usize)>,
-    /// The shared memory that one tile takes in a stage.
-    pub tile_bytes: usize,
-}
-
-fn pieces(bits: usize) -> usize {
-    match bits {
-        8 => 4,
-        4 => 2,
-        _ => 3,
+/// The words of a chunk that each lane has.
+fn code_words(code: Code) -> usize {
+    match code.bits() {
+        8 => 16,
+        4 => 8,
+        _ => 12,
     }
 }
 
-/// The 32-bit words in which a lane finds the factors of one block of two outputs.
-fn factor_words(scheme: Scheme) -> usize {
-    let words =
-        |factor: Factor| (2 * factor.number.bytes()).div_ceil(4) * BLOCK.div_ceil(factor.span);
-    scheme.parts().map(|(_, factor)| words(factor)).sum()
+fn code_bytes(code: Code) -> usize {
+    32 * code_words(code) * size_of::<u32>()
 }
 
-pub fn defines(scheme: Scheme) -> SchemeDefines {
+/// How many of a factor's numbers an output has in a chunk.
+fn numbers(factor: Factor) -> usize {
+    CHUNK_INPUTS.div_ceil(factor.span)
+}
+
+/// An even number of pieces, since TMA copies a chunk as two halves.
+pub fn chunk_bytes(scheme: Scheme) -> usize {
+    let factors = scheme.parts().map(|(_, factor)| numbers(factor) * factor.number.bytes());
+    let bytes = code_bytes(scheme.code) + TILE_OUTPUTS * factors.sum::<usize>();
+    bytes.next_multiple_of(2 * PIECE_BYTES)
+}
+
+/// The end of the name of a kernel that reads this scheme.
+pub fn name(scheme: Scheme) -> String {
+    let parts = scheme
+        .parts()
+        .map(|(part, Factor { number, span })| format!("_{part:?}_{number:?}_{}", span.ilog2()));
+    format!("{:?}{}", scheme.code, String::from_iter(parts)).to_lowercase()
+}
+
+/// What a kernel has to know of a scheme.
+pub fn defines(scheme: Scheme) -> Vec<(String, usize)> {
     const ABSENT: usize = 9;
-    let define = |name: String, value: usize| (name.to_uppercase(), value);
-    let numbers = [Number::F32, Number::F16, Number::Bf16, Number::I8, Number::E4m3, Number::E8m0];
-    let mut defines =
-        Vec::from_iter(numbers.map(|number| define(format!("NUMBER_{number:?}"), number as usize)));
-    let mut variant = format!("{:?}", scheme.code);
-    for part in Part::ALL {
-        let known = scheme
-            .factor(part)
-            .map(|factor| [factor.number as usize, factor.span.ilog2() as usize]);
-        let [number, shift] = known.unwrap_or([ABSENT, 0]);
-        defines.extend([
-            define(format!("NUMBER_{part:?}"), number),
-            define(format!("SHIFT_{part:?}"), shift),
-        ]);
-        variant.extend(
-            scheme.factor(part).map(|factor| format!("_{part:?}_{:?}_{shift}", factor.number)),
-        );
-    }
-    let is_float = matches!(scheme.code, Code::E2m1 | Code::E4m3).into();
-    let common = [
+    let shift = |part| scheme.factor(part).map(|factor| factor.span.ilog2() as usize);
+    let least_shift = |parts: &[Part]| parts.iter().copied().filter_map(shift).min().unwrap_or(0);
+    let fixed = [
         ("ABSENT", ABSENT),
         ("BITS", scheme.code.bits()),
-        ("IS_FLOAT", is_float),
-        ("DTYPE", Dtype::Bf16 as usize),
-        ("QUANTIZED", 1),
-        ("QUANTIZED_SPLITS", SPLITS),
-        ("FACTOR_WORDS", factor_words(scheme)),
+        ("IS_FLOAT", matches!(scheme.code, Code::E2m1 | Code::E4m3).into()),
+        ("SHIFT_OF_SCALES", least_shift(&[Part::Scale, Part::Multiplier, Part::Divisor])),
+        ("SHIFT_OF_MINIMUMS", least_shift(&[Part::Minimum, Part::MinimumMultiplier])),
     ];
-    defines.extend(common.map(|(name, value)| (name.into(), value)));
-    let tile_bytes = pieces(scheme.code.bits()) * PIECE_BYTES + factor_words(scheme) * 32 * 4;
-    SchemeDefines { name: variant.to_lowercase(), defines, tile_bytes }
-}
-
-pub fn embedding_program(scheme: Scheme) -> Program {
-    let SchemeDefines { name, defines, .. } = defines(scheme);
-    let defines = Vec::from_iter(defines.iter().map(|(name, value)| (&**name, *value)));
-    Program::new("embed_quantized", &format!("_{name}"), [64, 0], &defines)
-}
-
-/// The codes and the factors of some tiles.
-pub struct QuantizedTiles {
-    pub codes: Arc<Memory>,
-    pub factors: Arc<Memory>,
-    /// In one row.
-    pub factor_bytes: usize,
-    scheme: Scheme,
-    inputs: usize,
-}
-
-impl QuantizedTiles {
-    /// Room for so many tiles.
-    pub fn new(
-        context: &Arc<Context>,
-        scheme: Scheme,
-        inputs: usize,
-        tiles: usize,
-    ) -> Result<Self, DeviceError> {
-        assert!(!scheme.is_rotated);
-        let factor_bytes = scheme.factor_bytes(inputs);
-        let codes = Memory::new(context, tiles * Self::code_bytes(scheme, inputs))?;
-        let factors = Memory::new(context, tiles * TILE_OUTPUTS * factor_bytes)?;
-        Ok(Self { codes, factors, factor_bytes, scheme, inputs })
+    let mut defines = Vec::from(fixed.map(|(name, value)| (name.to_string(), value)));
+    for number in [Number::F32, Number::F16, Number::Bf16, Number::I8, Number::E4m3, Number::E8m0] {
+        defines.push((format!("NUMBER_{number:?}").to_uppercase(), number as usize));
     }
-
-    /// In one tile.
-    fn code_bytes(scheme: Scheme, inputs: usize) -> usize {
-        inputs.div_ceil(4 * BLOCK) * pieces(scheme.code.bits()) * PIECE_BYTES
+    for part in Part::ALL {
+        let number = scheme.factor(part).map_or(ABSENT, |factor| factor.number as usize);
+        defines.push((format!("NUMBER_{part:?}").to_uppercase(), number));
+        defines.push((format!("SHIFT_{part:?}").to_uppercase(), shift(part).unwrap_or(0)));
     }
+    defines
+}
 
-    /// Packs one row for each output from `first_tile` on.
-    pub fn fill(
-        &self,
-        stream_context: &mut StreamContext,
-        first_tile: usize,
-        rows: &[&[u8]],
-    ) -> Result<(), DeviceError> {
-        let Self { scheme, inputs, .. } = *self;
-        let blocks = inputs.div_ceil(BLOCK);
-        let chunks = blocks.div_ceil(4);
-        let bits = scheme.code.bits();
-        let pieces = pieces(bits);
-        let tiles = rows.len().div_ceil(TILE_OUTPUTS);
-        let code_bytes = Self::code_bytes(scheme, inputs);
-        let bytes = first_tile * code_bytes..(first_tile + tiles) * code_bytes;
-        stream_context.write(&self.codes, bytes, |offset, buffer| {
-            for (unit, to) in (offset / 16..).zip(buffer.as_chunks_mut().0) {
-                let lane = unit % 32;
-                let piece = unit / 32 % pieces;
-                let chunk = unit / 32 / pieces;
-                let block = chunk % chunks * 4 + lane % 4;
-                let of_output = |output: usize| {
-                    let row = rows.get(chunk / chunks * TILE_OUTPUTS + lane / 4 * 2 + output);
-                    row.filter(|_| block < blocks)
-                        .map_or(&[0; BLOCK], |row| &row.as_chunks().0[block])
-                };
-                *to = pack_piece(bits, piece, [0, 1].map(of_output));
-            }
-        })?;
-        let tile_factor_bytes = TILE_OUTPUTS * self.factor_bytes;
-        let mut factors = vec![0; tiles * tile_factor_bytes];
-        for (rows, to) in rows.chunks(TILE_OUTPUTS).zip(factors.chunks_mut(tile_factor_bytes)) {
-            let rows: [_; TILE_OUTPUTS] =
-                std::array::from_fn(|at| rows.get(at).copied().unwrap_or_default());
-            scheme.interleave(&rows, inputs, to);
+/// Packs one chunk of the first 16 of `rows`. A missing row repeats the first, so that nothing divides by zero.
+pub fn pack(scheme: Scheme, inputs: usize, rows: &[&[u8]], chunk: usize, to: &mut [u8]) {
+    assert!(!scheme.is_rotated);
+    let inputs = inputs.next_multiple_of(BLOCK);
+    let rows: [_; TILE_OUTPUTS] =
+        std::array::from_fn(|output| *rows.get(output).unwrap_or(&rows[0]));
+    let (to_codes, mut to_factors) = to.split_at_mut(code_bytes(scheme.code));
+
+    let codes = rows.map(|row| padded::<CHUNK_INPUTS>(Some(&row[..inputs]), chunk));
+    let pieces = to_codes.as_chunks_mut::<PIECE_BYTES>().0;
+    for lane in 0..32 {
+        let words = lane_words(scheme.code, &codes[lane / 4 * 2..], lane % 4 * 2);
+        for (piece, words) in words[..code_words(scheme.code)].as_chunks().0.iter().enumerate() {
+            pieces[32 * piece + lane] = bytemuck::cast::<[u32; 4], _>(*words);
         }
-        stream_context.write_bytes_at(&self.factors, first_tile * tile_factor_bytes, &factors)
+    }
+
+    let columns = scheme.columns(inputs);
+    for (part, factor) in scheme.parts() {
+        let size = factor.number.bytes();
+        for index in 0..numbers(factor) {
+            let input = (chunk * CHUNK_INPUTS + index * factor.span).min(inputs - 1);
+            let at = inputs + columns[part as usize].start + input / factor.span * size;
+            let to = to_factors.split_off_mut(..TILE_OUTPUTS * size).expect("the chunk has room");
+            for (to, row) in to.chunks_mut(size).zip(rows) {
+                to.iter_mut().zip(&row[at..]).for_each(|(to, from)| *to = *from);
+            }
+        }
     }
 }
 
-impl Quantized {
-    /// Packs one row for each output.
-    pub fn pack(
-        device: &DeviceContext,
-        stream_context: &mut StreamContext,
-        scheme: Scheme,
-        like: HostMatrix<'_>,
-        rows: &[&[u8]],
-    ) -> Result<Self, DeviceError> {
-        let count = rows.len().div_ceil(TILE_OUTPUTS);
-        let tiles = QuantizedTiles::new(&device.context, scheme, like.inputs, count)?;
-        tiles.fill(stream_context, 0, rows)?;
-        let mut upload = |bytes: &[u8]| {
-            let memory = Memory::new(&device.context, bytes.len())?;
-            stream_context.write_bytes(&memory, bytes).map(|()| memory)
-        };
-        let order = like.order.map(|order| {
-            Ok::<_, DeviceError>((
-                upload(bytemuck::cast_slice(order))?,
-                device.kernel(Program::reorder())?,
-            ))
-        });
-        Ok(Self {
-            tiles,
-            order: order.transpose()?,
-            embedding: device.kernel(embedding_program(scheme))?,
-            interleave: (device.gpu.capability == HOPPER)
-                .then(|| device.kernel(Program::interleave_blocks()))
-                .transpose()?,
-        })
+/// The inverse of `Codes::values`, for the lane whose inputs start at `first` in the first two `outputs`.
+fn lane_words(code: Code, outputs: &[[u8; CHUNK_INPUTS]], first: usize) -> [u32; 16] {
+    let mut words = [0; 16];
+    for operand in 0..8 {
+        for half in 0..2 {
+            let input = 16 * operand + 8 * half + first;
+            // Two neighbouring codes of each output, one in each half of a word.
+            let [even, odd] = [0, 1].map(|output| {
+                u32::from(outputs[output][input]) | u32::from(outputs[output][input + 1]) << 16
+            });
+            match code {
+                Code::U8 | Code::E4m3 => words[2 * operand + half] = even | odd << 8,
+                Code::U4 => words[operand] |= (even | odd << 4) << (8 * half),
+                Code::U5 | Code::U6 => {
+                    words[operand] |= (even & 0x000f_000f | odd << 2 & 0x00f0_00f0) << (8 * half);
+                    let rest = even & 0x0030_0030 | odd << 2 & 0x000c_000c;
+                    words[8 + operand / 2] |= rest.rotate_left((operand % 2 * 8 + 4 * half) as u32);
+                }
+                Code::E2m1 => {
+                    words[operand] |= place_e2m1(even, 2 * half) | place_e2m1(odd, 2 * half + 1)
+                }
+            }
+        }
     }
+    words
 }
 
-/// One lane's part of a piece, from its block of each of two outputs.
-fn pack_piece(bits: usize, piece: usize, blocks: [&[u8; BLOCK]; 2]) -> [u8; 16] {
-    let words = std::array::from_fn(|word| match (bits, piece) {
-        (8, _) => pack_word::<4>(&blocks[piece / 2][16 * (piece % 2) + 4 * word..], 0),
-        (_, 2) => pack_word::<16>(&blocks[word / 2][16 * (word % 2)..], 4),
-        _ => pack_word::<8>(&blocks[piece][8 * word..], 0),
-    });
-    bytemuck::cast::<[u32; 4], _>(words)
-}
-
-/// Equal fields of the first `COUNT` codes, from bit `lowest` of each on. Even codes fill the low half.
-fn pack_word<const COUNT: usize>(codes: &[u8], lowest: usize) -> u32 {
-    let bits = 32 / COUNT;
-    let field = |code: u8| u32::from(code >> lowest) & ((1 << bits) - 1);
-    let placed = |(at, code): (usize, &u8)| field(*code) << (at % 2 * 16 + at / 2 * bits);
-    codes[..COUNT].iter().enumerate().map(placed).sum()
+fn place_e2m1(codes: u32, place: usize) -> u32 {
+    let as_bf16 = codes << 12 & 0x8000_8000 | codes << 6 & 0x01c0_01c0;
+    match place {
+        0..3 => as_bf16 >> (3 * place),
+        _ => {
+            (as_bf16 & 0x8000_8000) >> 1
+                | (as_bf16 & 0x0100_0100) << 5
+                | (as_bf16 & 0x00c0_00c0) << 4
+        }
+    }
 }

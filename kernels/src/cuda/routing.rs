@@ -5,18 +5,18 @@ use std::sync::Arc;
 use super::Cuda;
 use super::driver::Memory;
 use super::launch::{Kernel, arguments};
-use super::limits::GROUPED_TILE_ROWS;
 use super::program::Program;
 use super::rows::{Rows, covered};
 use super::step::Step;
+use super::tiling::{GROUPED, Mma, PLAIN_MMA};
+use super::tiling_choice::Problem;
+use super::variants::{self, Variants};
+use crate::TiledOperation;
 use crate::{DeviceError, ExpertGroups, MAX_ACTIVE_EXPERTS, MAX_EXPERTS, Router, RowSet, Scoring};
 
 const ASSIGNMENT_BYTES: usize = 8;
 const PLAN_BYTES: usize = 8;
 const ROW_TILE_BYTES: usize = 12;
-
-/// Up to this mean of assignments for each expert, reading the weights is all that takes time.
-const FEW_ROWS: usize = 4;
 
 /// A step's assignments, and the tiles in which they are multiplied.
 pub struct Routing {
@@ -26,8 +26,10 @@ pub struct Routing {
     pub(super) sorted: Arc<Memory>,
     /// Those that were routed last.
     pub(super) rows: usize,
-    /// The index in [`GROUPED_TILE_ROWS`] that the plan was made for.
-    pub(super) tiling: usize,
+    /// That which the plan was made for.
+    pub(super) tiling: Mma,
+    /// The allowed ones.
+    tilings: Variants<Mma>,
     capacity: usize,
     route: Arc<Kernel>,
     sort: Arc<Kernel>,
@@ -51,7 +53,7 @@ impl Cuda {
         let kernels = self.device.kernels(&Program::routing())?;
         let [route, sort, combine] = std::array::from_fn(|index| Arc::clone(&kernels[index]));
         let assignments = capacity * router.active;
-        let tiles = most_tiles(&router, capacity, GROUPED_TILE_ROWS[0]);
+        let tiles = most_tiles(&router, capacity, GROUPED[0].rows);
         let stream_context = &mut *self.stream_context.lock();
         Ok(Routing {
             router,
@@ -59,7 +61,8 @@ impl Cuda {
             plan: stream_context.zeroed(PLAN_BYTES + tiles * ROW_TILE_BYTES)?,
             sorted: stream_context.zeroed(assignments * size_of::<u32>())?,
             rows: 0,
-            tiling: 0,
+            tiling: PLAIN_MMA,
+            tilings: self.device.allowed(TiledOperation::GroupedGemm, variants::grouped_gemm()),
             capacity,
             route,
             sort,
@@ -81,10 +84,13 @@ impl Cuda {
         assert!(logits.width == experts && logits.len <= routing.capacity);
         assert!(selection_bias.is_none_or(|bias| bias.width == experts && bias.len > 0));
         let rows = covered(logits.len);
-        let has_few_rows = rows <= GROUPED_TILE_ROWS[0] || rows * active <= FEW_ROWS * experts;
-        let forced = self.forced_tiling.lock().filter(|index| *index < GROUPED_TILE_ROWS.len());
+        let is_own = |tuned: &Problem| match *tuned {
+            Problem::Experts { experts: all, active: used, .. } => (all, used) == (experts, active),
+            _ => false,
+        };
+        let expert_rows = (rows * active).div_ceil(experts);
         routing.rows = logits.len;
-        routing.tiling = forced.unwrap_or(usize::from(!has_few_rows));
+        routing.tiling = *self.choose_variant(&routing.tilings, is_own, rows, expert_rows);
 
         let groups = groups.unwrap_or(ExpertGroups { count: 1, kept: 1 });
         let arguments = arguments![
@@ -109,7 +115,7 @@ impl Cuda {
             &routing.assignments,
             experts,
             active,
-            GROUPED_TILE_ROWS[routing.tiling],
+            routing.tiling.rows,
             &routing.plan,
             &routing.sorted,
         ];

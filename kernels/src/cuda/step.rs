@@ -6,13 +6,17 @@ use std::sync::Arc;
 use bytemuck::{Pod, Zeroable};
 use tandem_domain::{Blocks, MAX_TOP_LOGPROBS, MAX_TREE_NODES, Sampled, TokenId};
 
+use super::attention_tiling::AttentionTiling;
 use super::driver::{Context, Memory};
 use super::limits::SPLIT_KEYS;
 use super::stream_context::StreamContext;
+use super::variants::Variants;
 use crate::{Batch, DeviceError, Feed, Heads, KvShape, LogitsEdits, SlotList, Span};
 
-/// Queries in a task.
+/// The fewest queries that any kernel takes in a task.
 const TASK_QUERIES: usize = 64;
+/// A split of few queries costs little and evens out the blocks' work, so their keys are split this much sooner.
+const FEW_QUERIES_DIVISOR: usize = 8;
 /// Splits that wait to be merged get room for this many rows at full context, but no more than this
 /// part of the device's memory. A sequence that finds no room is attended whole, which is slower.
 const PARTIAL_ROWS: usize = 256;
@@ -155,6 +159,10 @@ pub struct Step {
     pub(super) partials: Arc<Memory>,
     pub(super) logits_edit_lists: Arc<Memory>,
     pub(super) shape: KvShape,
+    /// The kernel that the tasks are planned for.
+    pub(super) tiling: AttentionTiling,
+    /// The allowed ones.
+    pub(super) tilings: Variants<AttentionTiling>,
     rows: Vec<Row>,
     pub(super) requests: usize,
     /// One more than the highest that the batch names. Kernels do not check them.
@@ -180,12 +188,15 @@ impl Step {
         context: &Arc<Context>,
         room: Room,
         shape: KvShape,
+        tilings: Variants<AttentionTiling>,
     ) -> Result<Self, DeviceError> {
         Ok(Self {
             records: Memory::new(context, room.record_bytes())?,
             partials: Memory::new(context, room.partials() * room.partial_bytes())?,
             logits_edit_lists: Memory::new(context, room.rows * EDIT_BYTES_PER_ROW)?,
             shape,
+            tiling: AttentionTiling::Mma,
+            tilings,
             rows: Vec::new(),
             requests: 0,
             limits: Limits::default(),
@@ -309,8 +320,10 @@ impl Step {
             let keys = span.end();
             let branches = branches(batch, span);
             let partials = span.rows.len() * keys.div_ceil(SPLIT_KEYS);
+            let is_few = span.rows.len() * self.room.heads.query / kv <= TASK_QUERIES;
+            let is_long = keys > if is_few { longest / FEW_QUERIES_DIVISOR } else { longest };
             // Whole branches would each read all of the sequence's keys.
-            let is_worth_splitting = keys > longest || (branches.len() > 1 && longest < usize::MAX);
+            let is_worth_splitting = is_long || (branches.len() > 1 && longest < usize::MAX);
             let is_split =
                 is_worth_splitting && keys > SPLIT_KEYS && used + partials <= self.room.partials();
             // All rows go through the splits in which no key is displaced together.
@@ -351,8 +364,9 @@ impl Step {
     fn whole_tasks(&self, span: &Span, rows: Range<usize>) -> impl Iterator<Item = Task> {
         let group = self.room.heads.query / self.room.heads.kv;
         let all = rows.len() * group;
-        (0..all).step_by(TASK_QUERIES).map(move |first| {
-            let queries = TASK_QUERIES.min(all - first);
+        let task_queries = self.tiling.task_queries();
+        (0..all).step_by(task_queries).map(move |first| {
+            let queries = task_queries.min(all - first);
             let own = &self.rows[rows.clone()][first / group..(first + queries).div_ceil(group)];
             Task {
                 first_row: rows.start as u32,

@@ -70,11 +70,15 @@ impl StreamContext {
         // NCCL may end a collective with work that is no kernel, and only a kernel can have an early dependent.
         launch.starts_early &= !matches!(self.recorded.last(), Some(Work::Collective(_)));
         self.recorded.push(Work::Launch(launch));
-        self.named.extend(arguments.iter().filter_map(|argument| match argument {
-            Argument::Memory(memory, _) => Some(Arc::clone(memory)),
-            Argument::TensorMap(map) => Some(Arc::clone(&map.memory)),
-            Argument::Word(_) => None,
-        }));
+        for argument in arguments {
+            match argument {
+                Argument::Memory(memory, _) => self.named.push(Arc::clone(memory)),
+                Argument::TensorMaps(maps) => {
+                    self.named.extend(maps.iter().map(|map| Arc::clone(&map.memory)))
+                }
+                Argument::Word(_) => {}
+            }
+        }
     }
 
     /// Adds a collective, which uses this memory, to the current piece.

@@ -54,6 +54,7 @@ pub struct Gpu {
     pub(super) pci_address: String,
     /// The driver's version.
     pub(super) driver: Version,
+    pub(super) l2_bytes: usize,
     shared_bytes: usize,
     raw: sys::CUdevice,
 }
@@ -146,6 +147,7 @@ impl Gpu {
             // SAFETY: as above.
             memory: unsafe { device::total_mem(raw) }? as u64,
             driver,
+            l2_bytes: ask(Attribute::CU_DEVICE_ATTRIBUTE_L2_CACHE_SIZE)?,
             shared_bytes: ask(Attribute::CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN)?,
             raw,
         })

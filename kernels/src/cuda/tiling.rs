@@ -1,87 +1,137 @@
 //! How a GEMM's rows and outputs are shared out among blocks. No choice here changes a bit.
 
-use super::limits::{HOPPER, MAX_SHARED_BYTES, TILE_OUTPUTS};
-use super::program::Program;
-use super::quantized::{self, SchemeDefines};
+use super::limits::{HOPPER, TILE_OUTPUTS};
 use crate::{Dtype, Format};
 
-pub const SLAB_BYTES: usize = 64;
-
-/// Room for the sums of splits that have blocks of their own, or for interleaved rows.
+/// Room for the sums of splits that have blocks of their own.
 pub const WORKSPACE_BYTES: usize = 32 << 20;
 /// Counters of the splits that have finished, one for each place in the output.
 pub const ARRIVALS: usize = 1024;
 
-/// A GEMM kernel with its constants. Each kind is named after its file, such as `gemm_skinny.cu`.
+/// The constants of `mma_pipeline.cuh`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Tiling {
-    Skinny { row_tiles: usize, stages: usize },
-    Tiled { across: usize, down: usize, tiles: usize, row_tiles: usize, stages: usize },
-    Quantized { tiles: usize, row_tiles: usize, most_stages: usize },
-    Wgmma { warps: usize, tiles: usize, row_tiles: usize, stages: usize },
+pub struct Mma {
+    /// The warps that share a split.
+    pub across: usize,
+    /// For each warp.
+    pub tiles: usize,
+    pub rows: usize,
+    /// Chunks in a stage.
+    pub step: usize,
+    /// Fewer are used where shared memory has no room for them.
+    pub stages: usize,
 }
 
-const SKINNY: &[Tiling] = &[
-    Tiling::Skinny { row_tiles: 1, stages: 4 },
-    Tiling::Skinny { row_tiles: 2, stages: 4 },
-    Tiling::Skinny { row_tiles: 4, stages: 3 },
+/// The constants of `gemm_tiled.cu`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Tiled {
+    pub across: usize,
+    pub down: usize,
+    /// Both for each warp.
+    pub tiles: usize,
+    pub row_tiles: usize,
+    pub stages: usize,
+}
+
+/// The constants of `gemm_wgmma.cu`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Wgmma {
+    /// Each has 64 outputs.
+    pub warpgroups: usize,
+    pub rows: usize,
+    /// Fewer are used where shared memory has no room for them.
+    pub stages: usize,
+}
+
+/// A dense GEMM's kernel with its constants. Each kind is named after its file, such as `gemm_mma.cu`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Tiling {
+    Mma(Mma),
+    Tiled(Tiled),
+    Wgmma(Wgmma),
+}
+
+/// With few rows, small blocks give every multiprocessor work and deep pipelines keep the memory busy.
+const FEW_ROWS: &[Tiling] = &[
+    Tiling::Mma(Mma { across: 1, tiles: 1, rows: 8, step: 4, stages: 5 }),
+    Tiling::Mma(Mma { across: 2, tiles: 1, rows: 8, step: 2, stages: 8 }),
+    Tiling::Mma(Mma { across: 2, tiles: 1, rows: 32, step: 1, stages: 8 }),
 ];
 
+const PLAIN: Tiling =
+    Tiling::Tiled(Tiled { across: 2, down: 2, tiles: 2, row_tiles: 4, stages: 8 });
+
 const TILED: &[Tiling] = &[
-    Tiling::Tiled { across: 2, down: 2, tiles: 2, row_tiles: 4, stages: 8 },
-    Tiling::Tiled { across: 2, down: 2, tiles: 4, row_tiles: 4, stages: 6 },
-    Tiling::Tiled { across: 2, down: 2, tiles: 4, row_tiles: 8, stages: 4 },
-    Tiling::Tiled { across: 4, down: 2, tiles: 4, row_tiles: 8, stages: 4 },
+    Tiling::Tiled(Tiled { across: 2, down: 2, tiles: 4, row_tiles: 4, stages: 6 }),
+    Tiling::Tiled(Tiled { across: 2, down: 2, tiles: 4, row_tiles: 8, stages: 4 }),
+    Tiling::Tiled(Tiled { across: 4, down: 2, tiles: 4, row_tiles: 8, stages: 4 }),
 ];
 
 const WGMMA: &[Tiling] = &[
-    Tiling::Wgmma { warps: 4, tiles: 1, row_tiles: 4, stages: 9 },
-    Tiling::Wgmma { warps: 4, tiles: 1, row_tiles: 8, stages: 7 },
-    Tiling::Wgmma { warps: 8, tiles: 1, row_tiles: 16, stages: 6 },
-    Tiling::Wgmma { warps: 8, tiles: 1, row_tiles: 32, stages: 4 },
+    Tiling::Wgmma(Wgmma { warpgroups: 1, rows: 32, stages: 9 }),
+    Tiling::Wgmma(Wgmma { warpgroups: 1, rows: 64, stages: 6 }),
+    Tiling::Wgmma(Wgmma { warpgroups: 2, rows: 128, stages: 6 }),
+    Tiling::Wgmma(Wgmma { warpgroups: 3, rows: 128, stages: 5 }),
+    Tiling::Wgmma(Wgmma { warpgroups: 2, rows: 256, stages: 4 }),
 ];
 
-const QUANTIZED_SKINNY: &[Tiling] = &[
-    Tiling::Quantized { tiles: 2, row_tiles: 1, most_stages: 4 },
-    Tiling::Quantized { tiles: 2, row_tiles: 2, most_stages: 4 },
+/// Each warp dequantizes two chunks in a stage, which halves the pipeline's instructions for a weight.
+const QUANTIZED_FEW_ROWS: &[Tiling] = &[
+    Tiling::Mma(Mma { across: 2, tiles: 1, rows: 1, step: 2, stages: 6 }),
+    Tiling::Mma(Mma { across: 1, tiles: 2, rows: 8, step: 1, stages: 6 }),
+    Tiling::Mma(Mma { across: 2, tiles: 2, rows: 8, step: 1, stages: 8 }),
+    Tiling::Mma(Mma { across: 1, tiles: 2, rows: 16, step: 1, stages: 4 }),
 ];
 
-const QUANTIZED_TILED: &[Tiling] = &[Tiling::Quantized { tiles: 2, row_tiles: 8, most_stages: 2 }];
+/// The plain kernel of quantized GEMMs, and of all grouped ones.
+pub const PLAIN_MMA: Mma = Mma { across: 4, tiles: 2, rows: 64, step: 1, stages: 3 };
 
 const QUANTIZED_WGMMA: &[Tiling] = &[
-    Tiling::Wgmma { warps: 4, tiles: 1, row_tiles: 4, stages: 5 },
-    Tiling::Wgmma { warps: 8, tiles: 1, row_tiles: 16, stages: 4 },
+    Tiling::Wgmma(Wgmma { warpgroups: 1, rows: 32, stages: 6 }),
+    Tiling::Wgmma(Wgmma { warpgroups: 1, rows: 64, stages: 4 }),
+    Tiling::Wgmma(Wgmma { warpgroups: 2, rows: 128, stages: 5 }),
+    Tiling::Wgmma(Wgmma { warpgroups: 2, rows: 256, stages: 3 }),
+];
+
+/// The tilings of `gemm_grouped.cu`, with the fewest rows first.
+pub const GROUPED: [Mma; 3] = [
+    Mma { across: 4, tiles: 1, rows: 8, step: 2, stages: 4 },
+    Mma { across: 4, tiles: 2, rows: 16, step: 1, stages: 4 },
+    PLAIN_MMA,
 ];
 
 impl Tiling {
     /// Those for a weight of this format, on a GPU of this compute capability.
     pub fn all(format: Format, capability: u32) -> Vec<Self> {
-        match (format, capability) {
-            (Format::Quantized(_), HOPPER) => [QUANTIZED_SKINNY, QUANTIZED_WGMMA].concat(),
-            (Format::Quantized(_), _) => [QUANTIZED_SKINNY, QUANTIZED_TILED].concat(),
-            (Format::Plain(Dtype::Bf16 | Dtype::F16), HOPPER) => [SKINNY, WGMMA].concat(),
-            (Format::Plain(_), _) => [SKINNY, TILED].concat(),
-        }
+        let (few_rows, many_rows) = match (format, capability) {
+            (Format::Quantized(_), HOPPER) => (QUANTIZED_FEW_ROWS, QUANTIZED_WGMMA),
+            (Format::Quantized(_), _) => (QUANTIZED_FEW_ROWS, &[][..]),
+            (Format::Plain(Dtype::Bf16 | Dtype::F16), HOPPER) => (FEW_ROWS, WGMMA),
+            (Format::Plain(_), _) => (FEW_ROWS, TILED),
+        };
+        [few_rows, &[Self::plain(format)], many_rows].concat()
+    }
+
+    /// That of the plain kernel, which every GPU has.
+    pub fn plain(format: Format) -> Self {
+        if let Format::Quantized(_) = format { Self::Mma(PLAIN_MMA) } else { PLAIN }
     }
 
     /// The outputs of a block.
     pub fn outputs(self) -> usize {
-        TILE_OUTPUTS
-            * match self {
-                Self::Skinny { .. } => 2,
-                Self::Tiled { across, tiles, .. } => across * tiles,
-                Self::Quantized { tiles, .. } => tiles,
-                Self::Wgmma { warps, tiles, .. } => warps * tiles,
-            }
+        let tiles = match self {
+            Self::Mma(Mma { across, tiles, .. }) => across * tiles,
+            Self::Tiled(Tiled { across, tiles, .. }) => across * tiles,
+            Self::Wgmma(Wgmma { warpgroups, .. }) => 4 * warpgroups,
+        };
+        tiles * TILE_OUTPUTS
     }
 
     /// The rows of a block.
     pub fn rows(self) -> usize {
-        8 * match self {
-            Self::Tiled { down, row_tiles, .. } => down * row_tiles,
-            Self::Skinny { row_tiles, .. }
-            | Self::Quantized { row_tiles, .. }
-            | Self::Wgmma { row_tiles, .. } => row_tiles,
+        match self {
+            Self::Mma(Mma { rows, .. }) | Self::Wgmma(Wgmma { rows, .. }) => rows,
+            Self::Tiled(Tiled { down, row_tiles, .. }) => 8 * down * row_tiles,
         }
     }
 
@@ -90,63 +140,9 @@ impl Tiling {
         size.outputs.div_ceil(self.outputs()) * size.rows.div_ceil(self.rows())
     }
 
-    pub fn program(self, format: Format) -> Program {
-        let weights = format_defines(format);
-        let variant = format!("_{}x{}_{}", self.outputs(), self.rows(), weights.name);
-        let program = |stem, threads, shared_bytes, own: &[(&str, usize)]| {
-            let of_weights = weights.defines.iter().map(|(name, value)| (&**name, *value));
-            let defines = Vec::from_iter(of_weights.chain(own.iter().copied()));
-            Program::new(stem, &variant, [threads, shared_bytes], &defines)
-        };
-        let slab_bytes = (self.outputs() + self.rows()) * SLAB_BYTES;
-        match self {
-            Self::Skinny { row_tiles, stages } => {
-                let defines = [("ROW_TILES", row_tiles), ("STAGES", stages)];
-                program("gemm_skinny", 256, stages * 8 * slab_bytes, &defines)
-            }
-            Self::Tiled { across, down, tiles, row_tiles, stages } => {
-                let defines = [
-                    ("WARPS_ACROSS", across),
-                    ("WARPS_DOWN", down),
-                    ("TILES", tiles),
-                    ("ROW_TILES", row_tiles),
-                    ("STAGES", stages),
-                ];
-                program("gemm_tiled", 32 * across * down, stages * slab_bytes, &defines)
-            }
-            Self::Quantized { tiles, row_tiles, most_stages } => {
-                let stage_bytes = quantized::SPLITS * tiles * weights.tile_bytes;
-                let stages = most_stages.min(MAX_SHARED_BYTES / stage_bytes);
-                let sums_bytes = tiles * row_tiles * 256 * size_of::<[f32; 4]>();
-                let defines = [("TILES", tiles), ("ROW_TILES", row_tiles), ("STAGES", stages)];
-                program("gemm_quantized", 256, sums_bytes.max(stages * stage_bytes), &defines)
-            }
-            Self::Wgmma { warps, tiles, row_tiles, stages } => {
-                let panels = if matches!(format, Format::Quantized(_)) { 2 } else { 1 };
-                let stage_bytes = panels * self.rows() * 2 * SLAB_BYTES
-                    + warps * tiles * weights.tile_bytes
-                    + size_of::<u64>();
-                let defines = [
-                    ("WARPS", warps),
-                    ("TILES", tiles),
-                    ("ROW_TILES", row_tiles),
-                    ("STAGES", stages),
-                ];
-                program("gemm_wgmma", 32 * warps, stages * stage_bytes, &defines)
-            }
-        }
-    }
-}
-
-/// What a GEMM kernel has to know of a format. A plain tile's stage is two slabs.
-pub fn format_defines(format: Format) -> SchemeDefines {
-    match format {
-        Format::Plain(dtype) => SchemeDefines {
-            name: format!("{dtype:?}").to_lowercase(),
-            defines: vec![("DTYPE".into(), dtype as usize), ("QUANTIZED".into(), 0)],
-            tile_bytes: 2 * TILE_OUTPUTS * SLAB_BYTES,
-        },
-        Format::Quantized(scheme) => quantized::defines(scheme),
+    /// A block's outputs and rows, such as `128x64`.
+    pub fn shape(self) -> String {
+        format!("{}x{}", self.outputs(), self.rows())
     }
 }
 
@@ -155,7 +151,7 @@ pub fn format_defines(format: Format) -> SchemeDefines {
 pub struct Size {
     pub rows: usize,
     pub outputs: usize,
-    pub slabs: usize,
+    pub chunks: usize,
     pub splits: usize,
 }
 
@@ -171,14 +167,18 @@ impl Variant {
         let tilings = Tiling::all(format, capability).into_iter();
         let both =
             tilings.flat_map(|tiling| [false, true].map(|is_split_k| Self { tiling, is_split_k }));
-        both.filter(|variant| !variant.is_split_k || matches!(variant.tiling, Tiling::Tiled { .. }))
+        both.filter(|variant| !variant.is_split_k || matches!(variant.tiling, Tiling::Tiled(_)))
             .collect()
     }
 
     pub fn name(self) -> String {
-        let kind = if matches!(self.tiling, Tiling::Wgmma { .. }) { " wgmma" } else { "" };
+        let kind = match self.tiling {
+            Tiling::Mma(_) => "mma",
+            Tiling::Tiled(_) => "tiled",
+            Tiling::Wgmma(_) => "wgmma",
+        };
         let split = if self.is_split_k { " split-K" } else { "" };
-        format!("{}x{}{kind}{split}", self.tiling.outputs(), self.tiling.rows())
+        format!("{kind} {}{split}", self.tiling.shape())
     }
 
     /// Blocks for each place in the output.

@@ -1,46 +1,199 @@
-//! Which variant of a GEMM should be fastest.
+//! What tuning has found on a GPU, and the variant that follows from it for each launch.
 
-use super::tiling::{SLAB_BYTES, Size, Tiling, Variant};
+use serde::{Deserialize, Serialize};
 
-/// The index of that variant on a GPU with this many multiprocessors.
-pub fn choose(
-    variants: impl Iterator<Item = Variant> + Clone,
-    size: Size,
-    multiprocessors: usize,
-) -> usize {
-    let variants = variants.enumerate();
-    // With so few rows, reading the weight is all that takes time.
-    let is_skinny_fit = |variant: &Variant| {
-        matches!(variant.tiling, Tiling::Skinny { .. } | Tiling::Quantized { .. })
-            && variant.tiling.rows() >= size.rows
-    };
-    let skinny = variants.clone().find(|(_, variant)| is_skinny_fit(variant));
-    let cheapest = || variants.min_by_key(|(_, variant)| cycles(*variant, size, multiprocessors));
-    skinny.or_else(cheapest).expect("a weight has variants").0
+use super::rows::{GRAPH_ROWS, covered};
+use crate::{Heads, KernelVariant, KvDtype, Shapes, TiledOperation, Weight};
+
+/// Steps of up to so many rows are replayed as graphs, whose kernels may depend on nothing but the rows.
+/// Attention takes them all for decode, and longer steps for prefill.
+pub const DECODE_ROWS: usize = GRAPH_ROWS[GRAPH_ROWS.len() - 1];
+
+/// An operation at one shape.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[allow(missing_docs, reason = "the names say it")]
+pub enum Problem {
+    Gemm(Weight),
+    /// All grouped GEMMs that follow one routing, which is planned for a single variant.
+    Experts {
+        experts: usize,
+        active: usize,
+        weights: Vec<Weight>,
+    },
+    Attention(Heads, KvDtype),
 }
 
-/// An estimate for the busiest multiprocessor. A cycle does 1,024 multiply-adds with `mma` and twice
-/// as many with `wgmma`, and brings 32 bytes from the L2 cache, or 48 with TMA.
-fn cycles(variant: Variant, size: Size, multiprocessors: usize) -> usize {
-    const ROUND_TRIP: usize = 600;
-    let tiling = variant.tiling;
-    let sums = tiling.outputs() * tiling.rows();
-    let slab_bytes = (tiling.outputs() + tiling.rows()) * SLAB_BYTES;
-    let (multiply, fetch) = match tiling {
-        Tiling::Wgmma { .. } => (sums / 64, slab_bytes / 48),
-        _ => (sums / 32, slab_bytes / 32),
-    };
-    let slab = multiply.max(fetch) + multiply.min(fetch) / 4;
-    let blocks_per_place = variant.blocks_per_place(size);
-    // Trips of a block's sums to memory and back.
-    let trips = match tiling {
-        Tiling::Tiled { .. } if blocks_per_place > 1 => 3,
-        Tiling::Tiled { .. } => size.splits,
-        Tiling::Wgmma { tiles, row_tiles, .. } if tiles * row_tiles > 16 => size.splits,
-        _ => 1,
-    };
-    let block = size.slabs / blocks_per_place * slab + trips * (ROUND_TRIP + sums / 4);
-    (tiling.places(size) * blocks_per_place).div_ceil(multiprocessors) * block
+impl Problem {
+    /// Those of some models that share a GPU.
+    pub fn all(models: &[Shapes], kv_dtype: KvDtype) -> Vec<Self> {
+        // Inputs are reordered by a kernel of their own, before any variant runs.
+        let in_order = |weight| Weight { has_act_order: false, ..weight };
+        let mut problems = Vec::new();
+        for model in models {
+            problems.extend(model.weights.iter().map(|weight| Self::Gemm(in_order(*weight))));
+            problems.push(Self::Attention(model.heads, kv_dtype));
+        }
+        let shapes = || models.iter().flat_map(|model| &model.experts);
+        for router in shapes().map(|shape| shape.router) {
+            let (experts, active) = (router.experts, router.active);
+            let alike =
+                shapes().filter(|s| (s.router.experts, s.router.active) == (experts, active));
+            let weights = distinct(alike.map(|shape| in_order(shape.weight)));
+            problems.push(Self::Experts { experts, active, weights });
+        }
+        distinct(problems)
+    }
+
+    /// Whose variants solve it.
+    pub fn operation(&self) -> TiledOperation {
+        match self {
+            Self::Gemm(weight) => TiledOperation::Gemm(weight.format),
+            Self::Experts { .. } => TiledOperation::GroupedGemm,
+            Self::Attention(..) => TiledOperation::Attention,
+        }
+    }
+
+    /// The row counts at which it is tuned for steps of up to `most_rows`, in rising order.
+    pub fn buckets(&self, most_rows: usize) -> Vec<usize> {
+        let mut buckets = Vec::from_iter((1..=most_rows).map(|rows| self.bucket(rows)));
+        buckets.dedup();
+        buckets
+    }
+
+    /// The row count whose choice serves a step of `rows`.
+    pub(super) fn bucket(&self, rows: usize) -> usize {
+        match self {
+            Self::Attention(..) if rows <= DECODE_ROWS => DECODE_ROWS,
+            Self::Attention(..) => 2 * DECODE_ROWS,
+            _ if rows <= DECODE_ROWS => covered(rows),
+            _ => rows.next_power_of_two(),
+        }
+    }
+}
+
+fn distinct<T: PartialEq>(items: impl IntoIterator<Item = T>) -> Vec<T> {
+    let mut kept = Vec::new();
+    for item in items {
+        if !kept.contains(&item) {
+            kept.push(item);
+        }
+    }
+    kept
+}
+
+/// The fastest variant that gave the plain kernel's bits, for one bucket of rows.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[allow(missing_docs, reason = "the names say it")]
+pub struct Choice {
+    pub problem: Problem,
+    pub rows: usize,
+    pub variant: String,
+}
+
+/// A variant that must not be launched at any shape.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[allow(missing_docs, reason = "the names say it")]
+pub struct Rejection {
+    pub operation: TiledOperation,
+    pub variant: String,
+    pub cause: String,
+}
+
+impl std::fmt::Display for Rejection {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        let Self { operation, variant, cause } = self;
+        write!(f, "the variant {variant} of {operation} is rejected: {cause}")
+    }
+}
+
+/// What tuning has found. No choice names a rejected variant.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[allow(missing_docs, reason = "the names say it")]
+pub struct Tuning {
+    /// The first that fits a launch counts.
+    pub choices: Vec<Choice>,
+    pub rejections: Vec<Rejection>,
+}
+
+impl Tuning {
+    /// Adds newer findings, whose choices take precedence.
+    pub fn merge(&mut self, newer: Self) {
+        for rejection in newer.rejections {
+            if !self.rejects(rejection.operation, &rejection.variant) {
+                self.rejections.push(rejection);
+            }
+        }
+        let older = std::mem::take(&mut self.choices);
+        for choice in newer.choices.into_iter().chain(older) {
+            let is_rejected = self.rejects(choice.problem.operation(), &choice.variant);
+            if !is_rejected && !self.has(&choice.problem, choice.rows) {
+                self.choices.push(choice);
+            }
+        }
+    }
+
+    /// Whether it has a choice for this bucket.
+    pub fn has(&self, problem: &Problem, rows: usize) -> bool {
+        self.choices.iter().any(|choice| choice.rows == rows && choice.problem == *problem)
+    }
+
+    fn rejects(&self, operation: TiledOperation, variant: &str) -> bool {
+        self.rejections.iter().any(|own| own.operation == operation && own.variant == variant)
+    }
+}
+
+/// Which variants a GPU may launch, beside the plain kernels.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Allowed {
+    /// Each only where tuning chose it. A node serves so.
+    Chosen,
+    /// All that were not rejected, for checks and timings.
+    #[default]
+    All,
+}
+
+/// How one GPU picks its variants.
+#[derive(Clone, Default)]
+pub struct VariantPolicy {
+    pub tuning: Tuning,
+    pub allowed: Allowed,
+}
+
+impl VariantPolicy {
+    pub fn allows(&self, operation: TiledOperation, variant: &KernelVariant) -> bool {
+        let names_it = |choice: &Choice| {
+            choice.problem.operation() == operation && choice.variant == variant.name
+        };
+        variant.is_plain
+            || match self.allowed {
+                Allowed::Chosen => self.tuning.choices.iter().any(names_it),
+                Allowed::All => !self.tuning.rejects(operation, &variant.name),
+            }
+    }
+
+    /// Picks among the allowed `variants` for a step of `rows`, of which `sharing_rows` share a weight.
+    pub fn choose<'a, T>(
+        &self,
+        variants: &'a [(KernelVariant, T)],
+        is_problem: impl Fn(&Problem) -> bool,
+        rows: usize,
+        sharing_rows: usize,
+    ) -> &'a T {
+        let fits = |choice: &&Choice| {
+            choice.rows == choice.problem.bucket(rows) && is_problem(&choice.problem)
+        };
+        let all = || variants.iter();
+        let chosen = match (self.tuning.choices.iter().find(fits), self.allowed) {
+            (Some(choice), _) => all().find(|(variant, _)| variant.name == choice.variant),
+            (None, Allowed::Chosen) => None,
+            // Checks run at shapes that nobody tunes. They get the smallest block that holds their rows.
+            (None, Allowed::All) => all().min_by_key(|(variant, _)| {
+                (sharing_rows.saturating_sub(variant.block_rows), variant.block_rows)
+            }),
+        };
+        let plain = || all().find(|(variant, _)| variant.is_plain);
+        &chosen.or_else(plain).expect("every operation has a plain kernel").1
+    }
 }
 
 #[cfg(test)]
@@ -48,21 +201,45 @@ mod tests {
     use super::*;
     use crate::Format;
 
+    fn gemm(outputs: usize) -> Problem {
+        Problem::Gemm(Weight::new(Format::BF16, 64, outputs))
+    }
+
+    fn choice(outputs: usize, rows: usize, variant: &str) -> Choice {
+        Choice { problem: gemm(outputs), rows, variant: variant.into() }
+    }
+
     #[test]
-    fn the_choice_gives_half_the_multiprocessors_or_more_work_at_an_8b_models_shapes() {
-        let weights = [(6144, 128, 2), (4096, 128, 2), (28_672, 128, 1), (4096, 448, 4)];
-        for (capability, multiprocessors) in [(80, 108), (90, 132)] {
-            let variants = Variant::all(Format::BF16, capability);
-            for (outputs, slabs, splits) in weights {
-                for rows in [1, 8, 32, 64, 128, 256, 512, 2048] {
-                    let size = Size { rows, outputs, slabs, splits };
-                    let variant = variants[choose(variants.iter().copied(), size, multiprocessors)];
-                    let blocks = variant.tiling.places(size) * variant.blocks_per_place(size);
-                    assert!(2 * blocks >= multiprocessors, "{size:?}: {}", variant.name());
-                    let is_skinny = matches!(variant.tiling, Tiling::Skinny { .. });
-                    assert_eq!(is_skinny, rows <= 32, "{size:?}");
-                }
-            }
-        }
+    fn buckets_are_the_graphs_sizes_and_then_powers_of_two() {
+        assert_eq!(gemm(1).buckets(24), [1, 4, 8, 16, 32]);
+        assert_eq!(gemm(1).buckets(1500)[7..], [192, 256, 512, 1024, 2048]);
+        let attention = Problem::Attention(Heads { query: 1, kv: 1, dim: 64 }, KvDtype::Bf16);
+        assert_eq!((attention.buckets(256), attention.buckets(4096)), (vec![256], vec![256, 512]));
+    }
+
+    #[test]
+    fn a_node_uses_a_variant_only_at_the_shape_and_rows_where_it_was_chosen() {
+        let variants = [("small", 8), ("plain", 64), ("large", 256)].map(|(name, block_rows)| {
+            (KernelVariant { name: name.into(), block_rows, is_plain: name == "plain" }, name)
+        });
+        let choices = vec![choice(1, 8, "small"), choice(1, 512, "large")];
+        let policy = VariantPolicy {
+            tuning: Tuning { choices, rejections: vec![] },
+            allowed: Allowed::Chosen,
+        };
+        let chosen = [(1, 4), (1, 5), (1, 9), (1, 257), (1, 513), (2, 8)].map(|(outputs, rows)| {
+            *policy.choose(&variants, |problem| *problem == gemm(outputs), rows, rows)
+        });
+        assert_eq!(chosen, ["plain", "small", "plain", "large", "plain", "plain"]);
+    }
+
+    #[test]
+    fn a_rejection_at_one_shape_drops_the_variants_choices_at_all() {
+        let mut tuning =
+            Tuning { choices: vec![choice(1, 8, "a"), choice(2, 8, "b")], rejections: vec![] };
+        let rejection =
+            Rejection { operation: gemm(3).operation(), variant: "a".into(), cause: "".into() };
+        tuning.merge(Tuning { choices: vec![choice(2, 8, "c")], rejections: vec![rejection] });
+        assert_eq!(tuning.choices, [choice(2, 8, "c")]);
     }
 }

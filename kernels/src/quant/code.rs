@@ -3,7 +3,7 @@
 use crate::math::from_bf16;
 
 /// The kind of a weight's own bits.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, serde::Serialize, serde::Deserialize)]
 pub enum Code {
     /// A whole number from −8, stored with 8 added.
     U4,
@@ -58,7 +58,7 @@ impl Code {
 }
 
 /// The type of a factor.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, serde::Serialize, serde::Deserialize)]
 #[allow(missing_docs, reason = "the names say it")]
 pub enum Number {
     F32,

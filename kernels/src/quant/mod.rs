@@ -16,7 +16,7 @@ use std::ops::Range;
 pub const WHOLE_ROW: usize = 1 << 30;
 
 /// A number that a row has for every `span` inputs.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, serde::Serialize, serde::Deserialize)]
 pub struct Factor {
     /// How it is stored.
     pub number: Number,
@@ -54,7 +54,7 @@ impl Part {
 }
 
 /// How a weight is quantized.
-#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, PartialEq, Eq, Hash, serde::Serialize, serde::Deserialize)]
 pub struct Scheme {
     /// What its bits mean.
     pub code: Code,

@@ -15,7 +15,7 @@ use tandem_kernels::{KvShape, Ops};
 use tandem_launch::claim::{available, host_memory};
 use tandem_launch::devices::{self, Devices};
 use tandem_launch::signals::Signals;
-use tandem_launch::{load, progress};
+use tandem_launch::{load, progress, tuning};
 use tandem_model::Model;
 use tandem_node::MemoryNeeds;
 use tokio::task::block_in_place;
@@ -94,6 +94,8 @@ impl Job<'_> {
         let blocks = self.blocks(&backend)?;
         let job = [("--prompts".into(), json!(prompts.identity()))].into_iter().collect();
         let mut folder = recipe.open_folder(args.out.as_ref(), args.opening(), job, self.start)?;
+        let models = [&self.target].into_iter().chain(self.before.model());
+        block_in_place(|| tuning::tune_for_checkpoints(&backend, models, ROWS))?;
         let target =
             block_in_place(|| Model::load(&backend, self.target.clone(), &progress::reporter()))?;
         let mut observer = observe();
@@ -118,6 +120,7 @@ impl Job<'_> {
 
         let of_draft = args.precision.of_draft(backend.identity().is_none());
         let after = Checkpoint::open_with(&args.out, &of_draft, &quiet()).await?;
+        block_in_place(|| tuning::tune_for_checkpoints(&backend, [&after], ROWS))?;
         // Removing the samples takes a moment too.
         let until = (time - trial_time / 20.0).min(folder.seconds() + trial_time);
         let mut loaded_models = Vec::new();

@@ -90,7 +90,7 @@ impl Baseline for Cuda {
 
     /// After Hopper, cuBLASLt has instructions that these kernels do not use.
     fn prefill_target(&self) -> f64 {
-        if self.gpu().capability <= 90 { 0.8 } else { 0.6 }
+        if self.gpu().capability <= 90 { 0.9 } else { 0.6 }
     }
 }
 

@@ -55,9 +55,9 @@ pub struct Figure {
     /// The same work by a library, or at the arithmetic peak.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub baseline: Option<Alternative>,
-    /// A tiling that beat the chosen one by a tenth.
-    #[serde(skip_serializing_if = "Option::is_none")]
-    pub faster_tiling: Option<Alternative>,
+    /// The same work by each variant of the kernel, the fastest first.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub variants: Vec<Alternative>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub target: Option<Target>,
     /// Those that were timed, where they are few.
@@ -91,9 +91,21 @@ impl Figure {
     pub fn ratio(name: impl Into<String>, value: f64, target: Option<Target>) -> Self {
         Self { target, ..Self::new(name, value, "") }
     }
+
+    /// Its lines in a report, each as a label and a text.
+    pub fn lines(&self) -> Vec<(&str, String)> {
+        let mut lines = vec![(&*self.name, self.to_string())];
+        if !self.variants.is_empty() {
+            let timed =
+                |variant: &Alternative| format!("{}: {:.1}", variant.name, variant.microseconds);
+            let times = Vec::from_iter(self.variants.iter().map(timed));
+            lines.push(("  each variant, in us", times.join("; ")));
+        }
+        lines
+    }
 }
 
-/// All but its name.
+/// All but its name and its variants.
 impl Display for Figure {
     fn fmt(&self, f: &mut Formatter<'_>) -> fmt::Result {
         let Self { value, unit, .. } = self;
@@ -110,9 +122,6 @@ impl Display for Figure {
         }
         if let Some(Alternative { name, microseconds }) = &self.baseline {
             write!(f, ", {:.0}% of {name}", 100.0 * microseconds / value)?;
-        }
-        if let Some(Alternative { name, microseconds }) = &self.faster_tiling {
-            write!(f, " (as {name}: {microseconds:.1} us)")?;
         }
         let (words, bound, is_met) = match self.target {
             Some(Target::AtLeast(bound)) => ("at least", bound, *value >= bound),

@@ -99,6 +99,18 @@ fn examine<B: Baseline>(backend: &B, is_quick: bool, section: &mut Section) {
         checks.into_iter().take_while(|_| works()).map(|check| conforms(backend, check))
     };
 
+    let timings = Timings::new(backend, subject);
+    let subject = &timings.subject;
+    let precisions: &[_] = match is_quick {
+        true => &[Precision::Bf16],
+        false => &[Precision::Bf16, Precision::Int8, Precision::Int4],
+    };
+    // First, so that this process launches no variant that faults or hangs at these shapes.
+    if is_gpu {
+        timings.tune(subject.attention_shapes(), KvDtype::Int8);
+        section.check(timings.variants(precisions));
+    }
+
     let mut suite = conformance::checks();
     if !is_quick {
         suite.extend(conformance::quantized_checks(B::ROTATES));
@@ -117,11 +129,9 @@ fn examine<B: Baseline>(backend: &B, is_quick: bool, section: &mut Section) {
     if !is_quick && !has_room {
         section.line("note", "less than 5 GiB is free, so a toy model is timed");
     }
-    let timings = Timings::new(backend, subject);
-    let quantized = [Precision::Int8, Precision::Int4].into_iter().filter(|_| !is_quick);
     let mut checks = timings.bf16_steps();
     checks.extend(timings.bf16_kernels());
-    checks.extend(quantized.flat_map(|precision| timings.quantized(precision)));
+    checks.extend(precisions[1..].iter().flat_map(|precision| timings.quantized(*precision)));
     checks.extend(timings.experts(&[Precision::Bf16]));
     checks.into_iter().take_while(|_| works()).for_each(|check| section.check(check));
     if !works() {

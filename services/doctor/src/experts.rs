@@ -5,12 +5,12 @@ use std::collections::HashSet;
 use tandem_domain::{Blocks, Sampling};
 use tandem_kernels::conformance::noise_weight;
 use tandem_kernels::{Activation, DeviceError, Epilogue, ExpertsShape, HostMatrix, KvShape, Ops};
-use tandem_kernels::{Router, RowSet, TiledOperation, Weight};
+use tandem_kernels::{KvDtype, Router, RowSet, Shapes, TiledOperation, Weight};
 
-use crate::baseline::Baseline;
+use crate::baseline::{Baseline, seconds};
 use crate::check::{Figure, Record};
 use crate::inputs::{batch, random_rows};
-use crate::kernels::{CALLS, faster_tiling, time, with_rows};
+use crate::kernels::{CALLS, time, time_variants, with_rows};
 use crate::subject::{MoeShape, Precision, StepShape, packed_bytes, parameters};
 use crate::timings::Timings;
 
@@ -77,6 +77,10 @@ impl<B: Baseline> Timings<'_, B> {
         record: Record<'_>,
     ) -> Result<(), DeviceError> {
         let projections = self.subject.moe.projections(precision.format::<B>());
+        self.tune(
+            Shapes { experts: projections.into(), ..self.subject.attention_shapes() },
+            KvDtype::Bf16,
+        );
         for (name, shape) in ["gate and up", "down"].into_iter().zip(projections) {
             let name = format!("experts' {name}, {precision}");
             let mut row_counts = self.subject.gemm_rows.clone();
@@ -113,14 +117,20 @@ impl<B: Baseline> Timings<'_, B> {
             false => backend.rows(assignments, outputs)?,
         };
         let epilogue = Epilogue { bias: None, activation: Activation::SwiGlu };
-        let mut queue = |turn: usize| {
+        let mut multiply = |routings: &Routings<B>, turn: usize| {
             backend.grouped_gemm(&x, experts, &epilogue, &routings.all[turn], &mut out);
         };
         let calls = routings.all.len();
-        let mut figure = time(backend, &with_rows(name, rows), calls, &mut queue)?;
-        figure.faster_tiling =
-            faster_tiling(backend, TiledOperation::GroupedGemm, &figure, calls, queue)?;
-        if rows == self.subject.prefill_rows {
+        let name = with_rows(name, rows);
+        let mut figure = time(backend, &name, calls, |turn| multiply(&routings, turn))?;
+        // A routing is planned for one variant, so each variant needs its own.
+        let forced = || {
+            let routings = self.routings(backend, rows)?;
+            seconds(backend, calls, |turn| multiply(&routings, turn))
+        };
+        let expert_rows = Some(assignments.div_ceil(router.experts));
+        figure.variants = time_variants(backend, TiledOperation::GroupedGemm, expert_rows, forced)?;
+        if rows >= self.subject.prefill_rows {
             let operations = 2 * assignments * parameters(weight);
             figure.tflops = Some(operations as f64 / figure.value / 1e6);
         }

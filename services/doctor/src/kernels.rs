@@ -1,10 +1,10 @@
 //! Times each kernel alone, on random values.
 
+use std::collections::BTreeMap;
+
 use tandem_domain::{Blocks, Sampling};
 use tandem_kernels::conformance::{noise, noise_weight};
-use tandem_kernels::{
-    DeviceError, Dtype, Format, HostMatrix, KvDtype, KvShape, KvStore, LaunchLog,
-};
+use tandem_kernels::{DeviceError, Dtype, Format, HostMatrix, KvDtype, KvShape, LaunchLog};
 use tandem_kernels::{Softmax, TiledOperation, Weight};
 
 use crate::baseline::{Baseline, seconds};
@@ -33,24 +33,25 @@ pub(super) fn time<B: Baseline>(
     Ok(Figure { kernels: launches.take(backend), ..figure })
 }
 
-/// Times `queue` under each tiling, and returns the fastest if it beats `chosen` by a tenth.
-pub(super) fn faster_tiling<B: Baseline>(
+/// Calls `seconds` with each variant of the operation forced, the fastest first in the result. With the
+/// `rows` that share a weight, hopeless variants are left out.
+pub(super) fn time_variants<B: Baseline>(
     backend: &B,
     operation: TiledOperation,
-    chosen: &Figure,
-    calls: usize,
-    mut queue: impl FnMut(usize),
-) -> Result<Option<Alternative>, DeviceError> {
-    let mut faster = Vec::new();
-    for (index, name) in backend.tilings(operation).into_iter().enumerate() {
-        backend.force_tiling(Some(index));
-        let microseconds = 1e6 * seconds(backend, calls, &mut queue)?;
-        if microseconds < 0.9 * chosen.value {
-            faster.push(Alternative { name, microseconds });
+    rows: Option<usize>,
+    mut seconds: impl FnMut() -> Result<f64, DeviceError>,
+) -> Result<Vec<Alternative>, DeviceError> {
+    let mut timed = Vec::new();
+    for variant in backend.tilings(operation) {
+        if rows.is_some_and(|rows| variant.is_hopeless(rows)) {
+            continue;
         }
+        backend.force_tiling(Some(&variant.name));
+        timed.push(Alternative { microseconds: 1e6 * seconds()?, name: variant.name });
     }
     backend.force_tiling(None);
-    Ok(faster.into_iter().min_by(|a, b| a.microseconds.total_cmp(&b.microseconds)))
+    timed.sort_by(|a, b| a.microseconds.total_cmp(&b.microseconds));
+    Ok(timed)
 }
 
 impl<B: Baseline> Timings<'_, B> {
@@ -72,29 +73,32 @@ impl<B: Baseline> Timings<'_, B> {
         precision: Precision,
         record: Record<'_>,
     ) -> Result<(), DeviceError> {
-        // Microseconds of a layer's GEMMs in prefill.
-        let mut ours = 0.0;
-        let mut baseline = 0.0;
+        self.tune(self.subject.dense_shapes::<B>(precision), KvDtype::Bf16);
+        // For each row count of prefill, the microseconds of a layer's GEMMs and of the rival's.
+        let mut layer = BTreeMap::<usize, (f64, f64)>::new();
         let mut outcome = Ok(());
         for (name, weight) in self.subject.weights::<B>(precision) {
             // Only the rows that sample get logits.
-            let most_rows = self.subject.prefill_rows - usize::from(name == "logits");
-            let timed =
-                self.time_gemm(&format!("{name}, {precision}"), weight, most_rows, &mut |figure| {
-                    if let Some(alternative) = &figure.baseline {
-                        ours += figure.value;
-                        baseline += alternative.microseconds;
-                    }
-                    record(figure);
-                });
+            let most_rows =
+                if name == "logits" { self.subject.prefill_rows - 1 } else { usize::MAX };
+            let name = format!("{name}, {precision}");
+            let timed = self.time_gemm(&name, weight, most_rows, &mut |rows, figure| {
+                if let Some(alternative) = &figure.baseline {
+                    let (ours, rival) = layer.entry(rows).or_default();
+                    *ours += figure.value;
+                    *rival += alternative.microseconds;
+                }
+                record(figure);
+            });
             outcome = outcome.and(timed);
         }
-        if baseline > 0.0 && outcome.is_ok() {
-            let target = Target::AtLeast(self.backend.prefill_target());
-            let target = self.subject.is_large().then_some(target);
-            record(Figure::ratio(format!("prefill / {}", B::RIVAL), baseline / ours, target));
+        outcome?;
+        let target = Target::AtLeast(self.backend.prefill_target());
+        for (rows, (ours, rival)) in layer {
+            let name = with_rows(&format!("prefill / {}", B::RIVAL), rows);
+            record(Figure::ratio(name, rival / ours, self.subject.is_large().then_some(target)));
         }
-        outcome
+        Ok(())
     }
 
     fn time_gemm(
@@ -102,7 +106,7 @@ impl<B: Baseline> Timings<'_, B> {
         name: &str,
         weight: Weight,
         most_rows: usize,
-        record: Record<'_>,
+        record: &mut dyn FnMut(usize, Figure),
     ) -> Result<(), DeviceError> {
         let label = |rows: usize| with_rows(name, rows);
         let mut row_counts = self.subject.gemm_rows.clone();
@@ -131,9 +135,10 @@ impl<B: Baseline> Timings<'_, B> {
             let mut queue = |copy: usize| backend.gemm(&x, &copies[copy], &mut out);
             let mut figure = time(backend, &label(rows), copies.len(), &mut queue)?;
             let gemm = TiledOperation::Gemm(format);
-            figure.faster_tiling = faster_tiling(backend, gemm, &figure, copies.len(), queue)?;
+            let forced = || seconds(backend, copies.len(), &mut queue);
+            figure.variants = time_variants(backend, gemm, Some(rows), forced)?;
             if rows < self.subject.prefill_rows {
-                record(self.with_bandwidth(figure, packed_bytes(weight))?);
+                record(rows, self.with_bandwidth(figure, packed_bytes(weight))?);
                 continue;
             }
             figure.tflops = Some((2 * rows * parameters(weight)) as f64 / figure.value / 1e6);
@@ -145,7 +150,7 @@ impl<B: Baseline> Timings<'_, B> {
                     microseconds: seconds * 1e6,
                 });
             }
-            record(figure);
+            record(rows, figure);
         }
         Ok(())
     }
@@ -155,6 +160,7 @@ impl<B: Baseline> Timings<'_, B> {
         dtype: KvDtype,
         record: Record<'_>,
     ) -> Result<(), DeviceError> {
+        self.tune(self.subject.attention_shapes(), dtype);
         let heads = self.subject.spec.heads();
         let queries = heads.query * heads.dim;
         for &shape in &self.subject.attention {
@@ -168,21 +174,29 @@ impl<B: Baseline> Timings<'_, B> {
             let mut step = backend.step(shape.rows(), shape.context, pool)?;
             let mut qkv = random_rows(backend, shape.rows(), heads.qkv_width())?;
             let mut out = backend.operands(shape.rows(), queries, Dtype::Bf16)?;
-            backend.stage(&batch(shape, Sampling::GREEDY), &mut step);
+            let batch = batch(shape, Sampling::GREEDY);
+            backend.stage(&batch, &mut step);
 
             let name = format!("attention, {}, {shape}", kv_name(dtype));
-            let softmax = Softmax::plain(heads);
-            let attend = |layer| backend.attend(&qkv, &step, &kv, layer, &softmax, &mut out);
-            if self.wants(&name) && shape.rows_each == 1 {
-                let figure = time(backend, &name, kv.shape().layers, attend)?;
-                record(self.with_bandwidth(figure, layer_bytes)?);
-            } else if self.wants(&name) {
-                let figure = time(backend, &name, 1, attend)?;
-                let pairs = shape.rows() * (shape.context - shape.rows_each / 2);
-                record(Figure {
-                    tflops: Some((4 * pairs * queries) as f64 / figure.value / 1e6),
-                    ..figure
-                });
+            if self.wants(&name) {
+                let softmax = Softmax::plain(heads);
+                let calls = if shape.rows_each == 1 { layers } else { 1 };
+                let mut attend = |step: &B::Step, layer| {
+                    backend.attend(&qkv, step, &kv, layer, &softmax, &mut out);
+                };
+                let mut figure = time(backend, &name, calls, |layer| attend(&step, layer))?;
+                figure.variants = time_variants(backend, TiledOperation::Attention, None, || {
+                    // Keys are split when a step is staged.
+                    backend.stage(&batch, &mut step);
+                    seconds(backend, calls, |layer| attend(&step, layer))
+                })?;
+                if shape.rows_each == 1 {
+                    figure = self.with_bandwidth(figure, layer_bytes)?;
+                } else {
+                    let pairs = shape.rows() * (shape.context - shape.rows_each / 2);
+                    figure.tflops = Some((4 * pairs * queries) as f64 / figure.value / 1e6);
+                }
+                record(figure);
             }
             let name = format!("RoPE and KV write, {}, {} rows", kv_name(dtype), shape.rows());
             if self.wants(&name) && shape.rows_each > 1 {

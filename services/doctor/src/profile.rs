@@ -12,10 +12,10 @@ use tandem_checkpoint::{Checkpoint, ModelSpec, Overrides, Rank};
 use tandem_domain::{BLOCK_TOKENS, BlockId, Blocks, Sampler, TokenId};
 use tandem_engine::{Draft, LoadedModels};
 use tandem_kernels::conformance::noise_weight;
-use tandem_kernels::{Batch, DeviceError, Feed, KvShape, Ops, Slot, SlotList};
+use tandem_kernels::{Batch, DeviceError, Feed, KvDtype, KvShape, Ops, Slot, SlotList};
 use tandem_launch::devices::{self, Devices};
 use tandem_launch::output::Output;
-use tandem_launch::{claim, load, progress};
+use tandem_launch::{claim, load, progress, tuning};
 use tandem_loadtest::stored;
 use tandem_loadtest::units::time;
 use tandem_model::{Capacity, KvBlocks, Link, Model, Transformer, Weights};
@@ -26,7 +26,7 @@ use crate::Doctor;
 use crate::baseline::Baseline;
 use crate::check::Skipped;
 use crate::inputs::fill;
-use crate::subject::Precision;
+use crate::subject::{ModelShape, Precision};
 use crate::timings::Timings;
 
 /// Close together where a device's tiles make the cost a staircase.
@@ -95,6 +95,7 @@ fn measure<B: Ops>(
         anyhow::Ok(needs.kv_bytes(needs.pool(free, args.kv_memory.map(|size| size.0))?))
     };
     let kv_memory = [pool_bytes(None)?, pool_bytes(draft.model())?];
+    tuning::tune_for_checkpoints(&backend, [&target].into_iter().chain(draft.model()), MOST_ROWS)?;
     let loaded = LoadedModels::load(backend, target, draft, &progress::reporter())?;
     let costs = |model: &Arc<Model<B>>| {
         eprintln!("timing {}", model.checkpoint.name);
@@ -139,6 +140,8 @@ impl<B: Baseline> Timings<'_, B> {
         };
         let kv_alone = pool_bytes(None)?;
         let draft = self.subject.draft();
+        let of_draft = ModelShape { spec: draft.clone(), ..self.subject.clone() };
+        self.tune(of_draft.dense_shapes::<B>(Precision::Int8), KvDtype::Bf16);
         let int8 = Precision::Int8.format::<B>();
         let draft_weights = Arc::new(Weights::random(backend, &draft, int8, int8, noise_weight)?);
         let kv_memory = [kv_alone, pool_bytes(Some(&draft))?];

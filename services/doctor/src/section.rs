@@ -40,7 +40,7 @@ impl Section {
         let mut has_figures = false;
         let outcome = (check.run)(&mut |figure| {
             has_figures = true;
-            self.line(&figure.name, &figure);
+            self.lines(figure.lines());
         });
         match outcome {
             Ok(_) if has_figures => {}

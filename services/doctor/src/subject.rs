@@ -58,7 +58,7 @@ pub fn kv_name(dtype: KvDtype) -> String {
 }
 
 /// A step in which each sequence has as many rows, and ends at the same position.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct StepShape {
     pub sequences: usize,
     pub rows_each: usize,
@@ -111,6 +111,7 @@ impl MoeShape {
 }
 
 /// A model's shape, and the sizes at which it is timed.
+#[derive(Clone)]
 pub struct ModelShape {
     pub name: &'static str,
     pub spec: ModelSpec,
@@ -163,7 +164,7 @@ impl ModelShape {
             },
             prefill_rows: 512,
             uncached_bytes: 256 << 20,
-            gemm_rows: vec![1, 8, 64, 512],
+            gemm_rows: vec![1, 8, 16, 32, 64, 128, 256, 512, 2048],
             attention: vec![shape(1, 1, 4096), shape(16, 1, 4096), shape(1, 512, 4096)],
             steps: [&[shape(1, 1, 64), shape(1, 8, 64)][..], &decoding, &prefill].concat(),
             long_steps: vec![
@@ -182,6 +183,7 @@ impl ModelShape {
         let mut subject = Self::llama_8b();
         subject.steps.retain(|step| step.sequences <= 32 && step.rows() <= subject.prefill_rows);
         subject.long_steps.truncate(2);
+        subject.gemm_rows = vec![1, 8, 64, 512];
         subject
     }
 
@@ -230,13 +232,27 @@ impl ModelShape {
     }
 
     pub fn shapes<B: Ops>(&self, precision: Precision) -> Shapes {
-        let heads = self.spec.heads();
-        let embeddings = self.spec.vocab_size;
-        let hidden_size = self.spec.hidden_size;
-        let weights = self.weights::<B>(precision).map(|(_, weight)| weight).into();
-        let rows = self.prefill_rows;
         let experts = self.moe.projections(precision.format::<B>()).into();
-        Shapes { weights, experts, heads, hidden_size, logits: embeddings, vocab: embeddings, rows }
+        Shapes { experts, rows: self.prefill_rows, ..self.dense_shapes::<B>(precision) }
+    }
+
+    /// Without the experts, and for the longest step that is timed.
+    pub fn dense_shapes<B: Ops>(&self, precision: Precision) -> Shapes {
+        let weights = self.weights::<B>(precision).map(|(_, weight)| weight).into();
+        Shapes { weights, ..self.attention_shapes() }
+    }
+
+    /// Without any weight, and for the longest step that is timed.
+    pub fn attention_shapes(&self) -> Shapes {
+        Shapes {
+            weights: Vec::new(),
+            experts: Vec::new(),
+            heads: self.spec.heads(),
+            hidden_size: self.spec.hidden_size,
+            logits: self.spec.vocab_size,
+            vocab: self.spec.vocab_size,
+            rows: self.gemm_rows.iter().copied().fold(self.prefill_rows, usize::max),
+        }
     }
 
     /// A layer's matrices, then the output layer.

@@ -1,13 +1,17 @@
 //! The checks that time a device, on random weights.
 
 use std::cell::{Cell, RefCell};
+use std::collections::HashMap;
 
-use tandem_kernels::{DeviceError, KvDtype};
+use anyhow::{bail, ensure};
+use tandem_kernels::cuda::Allowed;
+use tandem_kernels::{DeviceError, KvDtype, Shapes};
+use tandem_launch::tuning::{self, Outcome};
 
 use crate::baseline::Baseline;
-use crate::check::{Check, Figure, Record};
+use crate::check::{Check, Figure, Record, Skipped};
 use crate::random_model::RandomModel;
-use crate::subject::{ModelShape, Precision, kv_name};
+use crate::subject::{ModelShape, Precision, StepShape, kv_name};
 
 /// What the checks of one device share.
 pub struct Timings<'a, B: Baseline> {
@@ -19,6 +23,10 @@ pub struct Timings<'a, B: Baseline> {
     bandwidth: Cell<Option<f64>>,
     /// That of the latest check, since the next may want it too and packing it takes seconds.
     pub(super) model: RefCell<Option<RandomModel<B>>>,
+    /// The seconds of steps with bf16 weights and KV, by their layers and shape.
+    pub(super) bf16_seconds: RefCell<HashMap<(usize, StepShape), f64>>,
+    /// Why tuning first left some sizes without a choice.
+    untuned: RefCell<Option<String>>,
 }
 
 impl<'a, B: Baseline> Timings<'a, B> {
@@ -29,6 +37,8 @@ impl<'a, B: Baseline> Timings<'a, B> {
             only_figure: None,
             bandwidth: Cell::new(None),
             model: RefCell::new(None),
+            bf16_seconds: RefCell::default(),
+            untuned: RefCell::default(),
         }
     }
 
@@ -48,6 +58,38 @@ impl<'a, B: Baseline> Timings<'a, B> {
     ) -> Result<f64, DeviceError> {
         let bandwidth = self.bandwidth.get().map_or_else(|| self.measure_bandwidth(), Ok)?;
         Ok(bytes as f64 / seconds / bandwidth)
+    }
+
+    /// Gives a GPU the variants that a node would choose. [`Self::variants`] reports the rejected ones.
+    pub(super) fn tune(&self, shapes: Shapes, kv: KvDtype) -> Outcome {
+        let outcome = match self.backend.fork() {
+            Ok(backend) => tuning::tune(&backend.with_kv_dtype(kv), &[shapes], Allowed::All),
+            Err(error) => Outcome { shortfall: Some(error.to_string()), ..Outcome::default() },
+        };
+        if let Some(cause) = &outcome.shortfall {
+            self.untuned.borrow_mut().get_or_insert_with(|| cause.clone());
+        }
+        outcome
+    }
+
+    /// Tunes a GPU for these precisions. It fails if any variant has been rejected, by now or before.
+    pub fn variants<'b>(&'b self, precisions: &'b [Precision]) -> Check<'b> {
+        Check::new("kernel variants", move |_| {
+            self.drop_model();
+            let tune = |precision: &Precision| {
+                let rows = self.subject.attention_shapes().rows;
+                self.tune(Shapes { rows, ..self.subject.shapes::<B>(*precision) }, KvDtype::Bf16)
+            };
+            let choices: usize = precisions.iter().map(tune).map(|tuned| tuned.choices).sum();
+            let rejections = tuning::rejections(self.backend);
+            let named = Vec::from_iter(rejections.iter().map(ToString::to_string));
+            ensure!(named.is_empty(), "{}", named.join("; "));
+            if let Some(cause) = &*self.untuned.borrow() {
+                bail!(Skipped(format!("a node would serve with the plain kernels: {cause}")));
+            }
+            ensure!(choices > 0, Skipped("this device has none".into()));
+            Ok(format!("the fastest with the plain kernel's bits, at {choices} sizes"))
+        })
     }
 
     /// Frees the device's memory for work that needs no whole model.

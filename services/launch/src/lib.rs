@@ -12,4 +12,5 @@ pub mod logs;
 pub mod output;
 pub mod progress;
 pub mod signals;
+pub mod tuning;
 pub mod width;

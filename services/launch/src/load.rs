@@ -1,6 +1,6 @@
 //! From the model flags to running nodes.
 
-use std::sync::Arc;
+use std::sync::{Arc, Mutex, PoisonError};
 
 use anyhow::{anyhow, ensure};
 use tandem_checkpoint::{Checkpoint, ModelError, Overrides, Progress, Rank, quiet};
@@ -16,7 +16,7 @@ use tokio::net::TcpListener;
 use crate::claim::{Grant, available, claim, lacks_room};
 use crate::devices::Devices;
 use crate::flags::{Models, Precision};
-use crate::progress;
+use crate::{progress, tuning};
 
 pub(crate) const DEFAULT_MODEL: &str = "HuggingFaceTB/SmolLM2-1.7B-Instruct";
 const DEFAULT_DRAFT: &str = "HuggingFaceTB/SmolLM2-135M-Instruct";
@@ -44,7 +44,7 @@ pub async fn start(
     }
 }
 
-/// With a `tolerance`, each device's kernels are first held to the reference.
+/// With a `tolerance`, each device's kernels are first tuned, and held to the reference.
 async fn start_on<B: Ops>(
     args: &Models,
     backends: Vec<B>,
@@ -116,7 +116,7 @@ async fn start_on<B: Ops>(
             .map(|(node_port, _)| node_port.0)
     };
     let roles = Vec::from_iter((0..groups.len()).map(|device| Vec::from_iter(roles_on(device))));
-    let mut job = Job { args, target, draft, tolerance };
+    let mut job = Job { args, target, draft, tolerance, tuning: Mutex::default() };
     let grants = job.claim(placement, &groups, &roles).await?;
     let outcomes = tokio::task::block_in_place(|| {
         side_by_side(groups.into_iter().zip(&grants).enumerate(), |(index, (backends, grant))| {
@@ -200,6 +200,7 @@ struct Job<'a> {
     target: Checkpoint,
     draft: Draft<Checkpoint>,
     tolerance: Option<f32>,
+    tuning: Mutex<()>,
 }
 
 /// The bytes in which a node keeps earlier requests' text. A prefill node drafts nothing.
@@ -269,21 +270,32 @@ impl Job<'_> {
         let kv_memory = kv_memory.map(|size| size.0);
         let needs = self.needs(&backends, roles)?;
         let mut blocks = grant.blocks;
+        let mut gpu_locks = Vec::new();
         if let Some(tolerance) = self.tolerance {
             let width = backends.len();
             let mut models = vec![(target, target.target_sharding(width, B::SUMS_PARTIALS)?)];
             if let Some(draft) = draft.model() {
                 models.push((draft, draft.draft_sharding(width)?));
             }
+            let shapes_of = |index| -> Result<Vec<_>, _> {
+                let of_model = |&(model, sharding): &(&Checkpoint, _)| {
+                    model.shapes(Rank { index, sharding }, max_step_tokens)
+                };
+                models.iter().map(of_model).collect()
+            };
+            let shapes = (0..width).map(shapes_of).collect::<Result<Vec<_>, _>>()?;
+            {
+                // One GPU at a time, so that the others of its model find the results in the cache.
+                let _turn = self.tuning.lock().unwrap_or_else(PoisonError::into_inner);
+                for (backend, shapes) in backends.iter().zip(&shapes) {
+                    tuning::tune_for_serving(backend, shapes);
+                }
+            }
+            gpu_locks.extend(backends.iter().filter_map(tuning::lock_against_timings));
             let check_rank = |(index, backend): (usize, &B)| {
-                models.iter().try_for_each(|&(model, sharding)| {
-                    check_kernels(
-                        backend,
-                        model,
-                        Rank { index, sharding },
-                        max_step_tokens,
-                        tolerance,
-                    )
+                models.iter().zip(&shapes[index]).try_for_each(|((model, _), shapes)| {
+                    let checked = check_shapes(backend, shapes, tolerance);
+                    checked.map_err(|failure| refusal(backend, &model.name, failure))
                 })
             };
             side_by_side(backends.iter().enumerate(), check_rank)
@@ -302,17 +314,6 @@ impl Job<'_> {
         }
         Ok((loaded, blocks))
     }
-}
-
-fn check_kernels<B: Ops>(
-    backend: &B,
-    model: &Checkpoint,
-    rank: Rank,
-    rows: usize,
-    tolerance: f32,
-) -> anyhow::Result<()> {
-    let checked = check_shapes(backend, &model.shapes(rank, rows)?, tolerance);
-    checked.map_err(|failure| refusal(backend, &model.name, failure))
 }
 
 /// Why a device that failed its check for this `subject` does not serve.

@@ -76,6 +76,7 @@ fn run(invocation: Invocation) -> anyhow::Result<ExitCode> {
             Command::Policy(args) => policy::run(args).await,
             Command::Distill(args) => distill::run(*args).await,
             Command::Doctor(args) => tandem_doctor::run(args).await,
+            Command::TuneKernels => tandem_launch::tuning::run_child(),
             Command::Completions { shell } => args::print_completions(shell),
             Command::Loadtest(args) => return loadtest::run(*args).await,
             Command::GpuKit(args) => return tandem_doctor::run_kit(args).await,

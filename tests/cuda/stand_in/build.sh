@@ -13,7 +13,8 @@ library() {
 }
 library nvrtc nvrtc.cpp -ldl &
 # Each checked access calls across these files.
-library cuda -flto driver.cpp launches.cpp threads.cpp warp.cpp tensor_core.cpp memory.cpp tma.cpp wgmma.cpp -ldl -pthread
+library cuda -flto driver.cpp launches.cpp threads.cpp warp.cpp tensor_core.cpp memory.cpp ordering.cpp tma.cpp \
+  wgmma.cpp -ldl -pthread
 library cublasLt cublaslt.cpp "$out/cuda/libcuda.so"
 library nccl nccl.cpp nccl_group.cpp "$out/cuda/libcuda.so"
 mv "$out/nccl/libnccl.so" "$out/nccl/libnccl.so.2"

@@ -6,6 +6,7 @@
 //   STAND_IN_GPUS       capability:multiprocessors:MiB for each GPU, separated by commas
 //   STAND_IN_DRIVER     the version, such as 13000
 //   STAND_IN_BAD_PEERS  if set, copies between GPUs lose data
+//   STAND_IN_EXCLUSIVE  if set, only one process can open the GPUs, as in the exclusive compute mode
 //   STAND_IN_FOLDER     calls are appended to the file `trace` there, if it exists at the start;
 //                       GPU N fails once `fault-N` exists, or in its next copy once `fault-in-copy-N` does;
 //                       it does no work while `hang-N` exists
@@ -228,6 +229,7 @@ CUresult cuDeviceGetAttribute(int* value, CUdevice_attribute attribute, CUdevice
     case CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR: *value = gpu.capability % 10; break;
     case CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT: *value = gpu.multiprocessors; break;
     case CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN: *value = gpu.shared_limit(); break;
+    case CU_DEVICE_ATTRIBUTE_L2_CACHE_SIZE: *value = 0; break;
     case CU_DEVICE_ATTRIBUTE_PCI_DOMAIN_ID:
     case CU_DEVICE_ATTRIBUTE_PCI_BUS_ID:
     case CU_DEVICE_ATTRIBUTE_PCI_DEVICE_ID: *value = device; break;
@@ -238,6 +240,10 @@ CUresult cuDeviceGetAttribute(int* value, CUdevice_attribute attribute, CUdevice
 
 CUresult cuDevicePrimaryCtxRetain(CUcontext* context, CUdevice device) {
   LOCKED;
+  if (getenv("STAND_IN_EXCLUSIVE")) {
+    static const int owner = open(in_folder("owner").c_str(), O_CREAT | O_WRONLY | O_CLOEXEC, 0600);
+    if (lockf(owner, F_TLOCK, 0) != 0) return CUDA_ERROR_DEVICE_UNAVAILABLE;
+  }
   (*context = &gpus.at(device))->retained++;
   return CUDA_SUCCESS;
 }

@@ -1,12 +1,19 @@
 // The stand-in for libcuda: modules, launches and graphs.
 //
-//   STAND_IN_HANG  the name of a kernel that never ends
+//   STAND_IN_HANG      the name of a kernel that never ends
+//   STAND_IN_CRASH     the name of a kernel that ends its process
+//   STAND_IN_FAULT     the name of a kernel that faults
+//   STAND_IN_MISROUND  the name of a kernel whose tensor cores keep a bit less
+//   STAND_IN_FASTEST   words, separated by commas; by the GPU's clock, a kernel with none of them in its name takes an hour
+//   STAND_IN_LAUNCHES  a file to which each launch appends its process id and its kernel's name
 #include <dlfcn.h>
 #include <unistd.h>
 
 #include <cstdio>
 #include <cstdlib>
 #include <cstring>
+#include <fstream>
+#include <sstream>
 
 #include "driver.h"
 
@@ -57,6 +64,15 @@ CUgraphNode_st describe(const CUDA_KERNEL_NODE_PARAMS& p) {
   return {p.func->name, launch};
 }
 
+bool is_slow(const std::string& kernel) {
+  if (!getenv("STAND_IN_FASTEST")) return false;
+  std::istringstream words(getenv("STAND_IN_FASTEST"));
+  for (std::string word; std::getline(words, word, ',');) {
+    if (kernel.find(word) != std::string::npos) return false;
+  }
+  return true;
+}
+
 CUresult start(const CUgraphNode_st& node, CUstream stream) {
   if (CUgraph graph = stream->capture) {
     const bool follows_a_kernel = graph->nodes.empty() || !graph->nodes.back().collective;
@@ -66,8 +82,12 @@ CUresult start(const CUgraphNode_st& node, CUstream stream) {
   }
   if (node.collective) return enqueue_collective(stream, node.collective()), CUDA_SUCCESS;
   return enqueue(stream, [=] {
+    if (const char* log = getenv("STAND_IN_LAUNCHES")) std::ofstream(log, std::ios::app) << getpid() << " " << node.name << "\n";
+    if (is_slow(node.name)) stream->context->clock += 3.6e6;
+    if (node.name == (getenv("STAND_IN_CRASH") ?: "")) abort();
     while (node.name == (getenv("STAND_IN_HANG") ?: "")) pause();
-    const std::string failure = run_kernel(node.launch);
+    misrounds = node.name == (getenv("STAND_IN_MISROUND") ?: "");
+    const std::string failure = node.name == (getenv("STAND_IN_FAULT") ?: "") ? "as asked" : run_kernel(node.launch);
     if (failure.empty()) return;
     fprintf(stderr, "stand-in: %s faults: %s\n", node.name.c_str(), failure.c_str());
     stream->context->fault = CUDA_ERROR_ILLEGAL_ADDRESS;
@@ -113,6 +133,16 @@ CUresult cuFuncSetAttribute(CUfunction function, CUfunction_attribute attribute,
   REQUIRE(attribute == CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES && value <= current->shared_limit(),
           "shared memory is within the architecture's limit");
   return function->shared_limit = value, CUDA_SUCCESS;
+}
+
+// Registers are not emulated.
+CUresult cuOccupancyMaxActiveBlocksPerMultiprocessor(int* blocks, CUfunction function, int threads, size_t shared_bytes) {
+  ENTER;
+  OWNED(function);
+  REQUIRE(shared_bytes <= function->shared_limit, "shared memory past 48 KiB has been asked for");
+  const size_t reserved = 1024;
+  *blocks = std::min<size_t>(2048 / threads, (current->shared_limit() + reserved) / (shared_bytes + reserved));
+  return CUDA_SUCCESS;
 }
 
 CUresult cuLaunchKernelEx(const CUlaunchConfig* c, CUfunction function, void** arguments, void** extra) {

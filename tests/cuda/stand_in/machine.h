@@ -15,7 +15,7 @@ struct Launch {
   unsigned blocks, threads, shared_bytes;
   // Whether it is a programmatic dependent of the kernel before it.
   bool starts_early;
-  unsigned long long arguments[32];
+  unsigned long long arguments[64];
 };
 
 // Returns what went wrong, or nothing.
@@ -24,10 +24,30 @@ std::string run_kernel(const Launch& launch);
 // The running thread.
 extern ThreadPlace place;
 bool is_on_own_stack(const void* address);
-// Lets every other warp run as far as it can.
+// Lets every other warp run as far as it can. The kernel faults if all do so and none gets anywhere.
 void yield_to_other_warps();
+void note_progress();
 // Ends the running kernel.
 [[noreturn]] void fault(const char* what);
+
+// ---- ordering.cpp
+
+// Warps are numbered first, and then the mbarriers of a block, on behalf of their copies.
+constexpr unsigned MAX_WARPS = 32, MAX_AGENTS = MAX_WARPS + 48;
+
+// For each agent, the time up to which its accesses come before those of the clock's owner.
+struct VectorClock {
+  uint64_t times[MAX_AGENTS] = {};
+
+  void merge(const VectorClock& other);
+};
+
+// Advances at each synchronisation within a block.
+extern uint64_t now;
+// That of the running warp.
+VectorClock& own_clock();
+// All that the running warp's lanes have done comes before what they do next.
+void sync_warp();
 
 // ---- warp.cpp
 
@@ -36,6 +56,7 @@ void run_warp_operation(WarpOperation operation, WarpOperands* const* lanes, int
 // ---- tma.cpp
 
 void forget_mbarriers();
+void require_no_tma_in_flight();
 
 // Where the 128-byte swizzle puts a byte of shared memory.
 inline size_t swizzled(size_t offset) { return offset ^ (offset >> 7 & 7) << 4; }
@@ -56,6 +77,9 @@ struct MmaOperands {
   int subnormal_exponent;
   float a[16][16], b[16][8], c[16][8];
 };
+
+// Whether Hopper's sums are aligned with a bit less than on the real GPU.
+extern bool misrounds;
 
 // c += a b, rounded as by a GPU of this compute capability.
 void multiply_and_add(MmaOperands& mma, int capability);
@@ -81,4 +105,4 @@ void access_mbarrier(const void* at, bool initialises);
 void read_for_tma(const void* at, size_t bytes);
 // Marks shared memory as the target of a TMA copy, and then as written by it.
 void begin_tma_write(void* at, size_t bytes);
-void end_tma_write(void* at, size_t bytes);
+void end_tma_write(void* at, size_t bytes, unsigned agent);

@@ -25,19 +25,24 @@ void* reserve(size_t bytes) {
 
 // ---- Shared memory
 
-constexpr uint32_t SEVERAL = 0xffff, ATOMICS = 0xfffe, TMA = 0xfffd;
+// Stand in place of a thread. TMA plus an agent's number is a copy that this mbarrier counted.
+constexpr uint32_t SEVERAL = 0xffff, ATOMICS = 0xfffe, TMA = 0xf000;
 constexpr uint64_t IN_FLIGHT = ~0ull;
 
-// The latest accesses to four bytes.
+// The latest accesses to four bytes. `written` and `read` are epochs.
 struct SharedWord {
   uint64_t written, read;
   uint32_t writer, reader;
   // How many proxy fences its writer had passed.
   uint64_t proxy_fences;
+  uint64_t write_time;
+  // Those that have read it since it was written, in that epoch.
+  uint32_t reading_warps;
 };
 
 alignas(1024) char shared[256 << 10];
 SharedWord shared_words[sizeof shared / 4];
+uint64_t read_times[MAX_WARPS][sizeof shared / 4];
 
 // A copy lands as late as it may: when its thread waits for it.
 struct Copy {
@@ -56,21 +61,37 @@ struct Thread {
 
 bool is_shared(const void* at) { return (size_t)((const char*)at - shared) < sizeof shared; }
 
+bool is_copy(uint32_t writer) { return writer >= TMA && writer < ATOMICS; }
+
+bool follows_write(const SharedWord& word) {
+  if (word.writer == ATOMICS) return false;
+  return own_clock().times[is_copy(word.writer) ? word.writer - TMA : word.writer / 32] >= word.write_time;
+}
+
+bool follows_reads(const SharedWord& word) {
+  for (unsigned warp = 0; warp < MAX_WARPS; warp++) {
+    const bool has_read = word.reading_warps >> warp & 1;
+    if (has_read && own_clock().times[warp] < read_times[warp][&word - shared_words]) return false;
+  }
+  return true;
+}
+
 void access_shared(const void* at, size_t bytes, uint32_t who, bool writes, uint64_t when) {
   const size_t offset = (const char*)at - shared;
   if (!is_shared(at) || offset + bytes > launch.shared_bytes) fault("shared memory out of bounds");
   for (SharedWord* word = shared_words + offset / 4; word < shared_words + (offset + bytes + 3) / 4; word++) {
     if (word->written == IN_FLIGHT) fault("a race with a copy that is still in flight");
-    if (word->written == epoch && word->writer != who && word->writer != TMA) fault("a race after a write to shared memory");
+    if (word->written == epoch && word->writer != who && !follows_write(*word)) fault("a race after a write to shared memory");
     if ((!writes || who == ATOMICS) && word->written < block_epoch) fault("a read of unwritten shared memory");
     if (writes) {
-      if (word->read == epoch && word->reader != who) fault("a race after a read of shared memory");
-      word->written = when;
-      word->writer = who;
-      word->proxy_fences = threads[place.thread].proxy_fences;
+      if (word->read == epoch && word->reader != who && !follows_reads(*word)) fault("a race after a read of shared memory");
+      *word = {when, 0, who, 0, threads[place.thread].proxy_fences, now, 0};
     } else {
+      if (word->read != epoch) word->reading_warps = 0;
       word->reader = word->read == epoch && word->reader != who ? SEVERAL : who;
       word->read = epoch;
+      word->reading_warps |= 1u << place.thread / 32;
+      read_times[place.thread / 32][word - shared_words] = now;
     }
   }
 }
@@ -208,7 +229,7 @@ void read_for_wgmma(const void* at, size_t bytes) {
   access_shared(at, bytes, SEVERAL, false, epoch);
   const SharedWord* words = shared_words + ((const char*)at - shared) / 4;
   for (const SharedWord* word = words; word < words + bytes / 4; word++) {
-    const bool is_visible = word->writer == TMA || threads[word->writer].proxy_fences > word->proxy_fences;
+    const bool is_visible = is_copy(word->writer) || threads[word->writer].proxy_fences > word->proxy_fences;
     if (!is_visible) fault("a race for want of a proxy fence");
   }
 }
@@ -223,8 +244,8 @@ void read_for_tma(const void* at, size_t bytes) { access_global(at, bytes, false
 
 void begin_tma_write(void* at, size_t bytes) { access_shared(at, bytes, TMA, true, IN_FLIGHT); }
 
-void end_tma_write(void* at, size_t bytes) {
-  for (size_t i = 0; i < bytes / 4; i++) shared_words[((char*)at - shared) / 4 + i].written = epoch;
+void end_tma_write(void* at, size_t bytes, unsigned agent) {
+  for (size_t i = 0; i < bytes / 4; i++) shared_words[((char*)at - shared) / 4 + i] = {epoch, 0, TMA + agent, 0, 0, now, 0};
 }
 
 void* gpu_shared_memory() { return shared; }
@@ -235,10 +256,15 @@ void gpu_fence_async_proxy() { threads[place.thread].proxy_fences++; }
 
 void gpu_copy_async(void* to, const void* from, unsigned bytes, bool copies) {
   if (((uintptr_t)to | (uintptr_t)from) % bytes) fault("a misaligned copy");
-  access_global(from, bytes, false);
+  if (copies) access_global(from, bytes, false);
   access_shared(to, bytes, place.thread, true, IN_FLIGHT);
   Thread& thread = threads[place.thread];
   thread.copies.push_back({(char*)to, copies ? from : nullptr, bytes, thread.groups});
+}
+
+void gpu_prefetch(const void* from, unsigned bytes) {
+  if (((uintptr_t)from | bytes) % 16) fault("a misaligned prefetch");
+  if (!is_global(launch.device, from, bytes)) fault("global memory out of bounds");
 }
 
 void gpu_commit_copies() { threads[place.thread].groups++; }
@@ -251,6 +277,7 @@ void gpu_await_copies(int pending) {
     for (unsigned i = 0; i < copy->bytes / 4; i++) {
       SharedWord& word = shared_words[(copy->to - shared) / 4 + i];
       word.written = epoch;
+      word.write_time = now;
       word.proxy_fences = thread.proxy_fences;
     }
   }

@@ -29,6 +29,7 @@ struct Index { u32 x; };
 #define fmaxf __builtin_fmaxf
 #define fminf __builtin_fminf
 #define sqrtf __builtin_sqrtf
+#define __ffs __builtin_ffs
 #define ceil __builtin_ceil
 #define __syncthreads gpu_barrier
 #define __threadfence gpu_fence
@@ -42,6 +43,7 @@ inline u32 __byte_perm(u32 low, u32 high, u32 selectors) {
   for (u32 i = 0; i < 4; i++) result |= (u32)(bytes >> 8 * (selectors >> 4 * i & 7) & 0xff) << 8 * i;
   return result;
 }
+inline u32 __funnelshift_r(u32 low, u32 high, u32 shift) { return ((u64)high << 32 | low) >> shift % 32; }
 inline u32 min(u32 a, u32 b) { return a < b ? a : b; }
 inline u32 max(u32 a, u32 b) { return a < b ? b : a; }
 inline float4 __ldcg(const float4* at) { return *at; }
@@ -52,23 +54,51 @@ inline u32 atomicInc(u32* at, u32 limit) { return gpu_atomic(at, 1, limit); }
 #define UNCHECKED __attribute__((no_sanitize("thread", "alignment"))) inline
 
 template <typename T>
-UNCHECKED T __shfl_xor_sync(u32 lanes, T value, u32 apart) {
+UNCHECKED T shuffle_from(u32 lanes, T value, u32 source) {
   WarpOperands operands;
   __builtin_memcpy(operands.a, &value, sizeof(T));
-  operands.b[0] = apart;
+  operands.b[0] = source;
   operands.b[1] = lanes;
   gpu_warp(SHUFFLE, &operands);
   __builtin_memcpy(&value, operands.a, sizeof(T));
   return value;
 }
 
+template <typename T>
+inline T __shfl_xor_sync(u32 lanes, T value, u32 apart) {
+  return shuffle_from(lanes, value, threadIdx.x % 32 ^ apart);
+}
+
+template <typename T>
+inline T __shfl_sync(u32 lanes, T value, u32 source, u32 width) {
+  return shuffle_from(lanes, value, threadIdx.x % 32 / width * width + source % width);
+}
+
+inline void __syncwarp() { gpu_warp(SYNC_WARP, nullptr); }
+
+UNCHECKED u32 __reduce_min_sync(u32 lanes, u32 value) {
+  for (u32 apart = 1; apart < 32; apart *= 2) value = min(value, __shfl_xor_sync(lanes, value, apart));
+  return value;
+}
+
+UNCHECKED u32 __ballot_sync(u32 lanes, bool vote) {
+  u32 votes = (u32)vote << threadIdx.x % 32;
+  for (u32 apart = 1; apart < 32; apart *= 2) votes |= __shfl_xor_sync(lanes, votes, apart);
+  return votes;
+}
+
 inline uint4* shared_memory() { return (uint4*)gpu_shared_memory(); }
 inline u32 shared_address(const void* at) { return (const char*)at - (const char*)gpu_shared_memory(); }
 inline u32 here(u32 x) { return x; }
+template <typename T>
+inline void store_if(T* to, T x, bool stores) {
+  if (stores) *to = x;
+}
 inline void copy_async(uint4* to, const void* from) { gpu_copy_async(to, from, 16, true); }
 inline void copy_async_or_zero(uint4* to, const void* from, bool copies) { gpu_copy_async(to, from, 16, copies); }
 template <typename T>
 inline void copy_word_async(T* to, const T* from, bool copies = true) { gpu_copy_async(to, from, sizeof(T), copies); }
+#define prefetch_to_l2 gpu_prefetch
 #define commit_copies gpu_commit_copies
 template <int PENDING>
 inline void await_copies() { gpu_await_copies(PENDING); }
@@ -101,6 +131,9 @@ inline u32 pack_f16(float low, float high) {
 }
 #define widen_f16 gpu_widen_f16
 #define fma_bf16x2 gpu_fma_bf16x2
+#define approximate_exp2 gpu_approximate_exp2
+#define approximate_reciprocal gpu_approximate_reciprocal
+inline u32 broadcast_half(u32 pair, bool is_high) { return (is_high ? pair >> 16 : pair & 0xffff) * 0x10001; }
 inline u32 and_or(u32 x, u32 mask, u32 bits) { return (x & mask) | bits; }
 
 // A dependent is held to start as early as it could, whenever this is called.

@@ -103,6 +103,8 @@ void add_products(MmaOperands& mma, unsigned first, unsigned end, int fractional
 
 }  // namespace
 
+bool misrounds;
+
 void multiply_and_add(MmaOperands& mma, int capability) {
   // Warps that only take part in a wgmma multiply zeros, which is worth a short cut.
   bool adds_nothing = true;
@@ -111,7 +113,7 @@ void multiply_and_add(MmaOperands& mma, int capability) {
   }
   for (unsigned i = 0; i < 128 && adds_nothing; i++) adds_nothing = __builtin_bit_cast(uint32_t, mma.c[i / 8][i % 8]) == 0;
   if (adds_nothing) return;
-  if (capability >= 90) return add_products(mma, 0, mma.depth, 25);
+  if (capability >= 90) return add_products(mma, 0, mma.depth, 25 - misrounds);
   add_products(mma, 0, mma.depth / 2, 24);
   add_products(mma, mma.depth / 2, mma.depth, 24);
 }

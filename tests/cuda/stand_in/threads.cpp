@@ -30,6 +30,7 @@ char* stacks;
 jmp_buf scheduler, faulted;
 const Launch* running;
 std::string failure;
+bool has_progressed;
 
 // Goes on with the warp's next runnable lane from `thread`, or else with the scheduler.
 [[noreturn]] void resume_from(unsigned thread, unsigned warp_end) {
@@ -86,6 +87,9 @@ void run_warp(unsigned first) {
     run_lanes(first);
     unsigned waiting = 0;
     for (unsigned i = 0; i < 32; i++) {
+      if (lanes[i].state == YIELDED) return;
+    }
+    for (unsigned i = 0; i < 32; i++) {
       waiting += lanes[i].state == AT_WARP_OPERATION;
       if (lanes[i].state == AT_WARP_OPERATION && lanes[i].operation != lanes[0].operation) waiting += 32;
     }
@@ -118,11 +122,15 @@ void run_block() {
   unsigned barriers = 0;
   for (bool is_alive = true; is_alive; pass_barrier()) {
     if (++barriers > MOST_BARRIERS) fault("a loop that does not end");
-    do {
+    for (bool is_waiting = true; is_waiting;) {
+      has_progressed = false;
       for (unsigned first = 0; first < place.threads; first += 32) run_warp(first);
-    } while (wake(YIELDED));
+      is_waiting = wake(YIELDED);
+      if (is_waiting && !has_progressed) fault("a wait for an mbarrier that never ends");
+    }
     is_alive = wake(AT_BARRIER);
   }
+  require_no_tma_in_flight();
 }
 
 }  // namespace
@@ -149,6 +157,8 @@ bool is_on_own_stack(const void* address) {
 }
 
 void yield_to_other_warps() { pause(YIELDED); }
+
+void note_progress() { has_progressed = true; }
 
 void fault(const char* what) {
   failure = std::string(what) + ", in thread " + std::to_string(place.thread) + " of block " +

@@ -12,27 +12,30 @@ namespace {
 
 float from_bits(uint32_t bits) { return __builtin_bit_cast(float, bits); }
 
+float flushed(float x) { return std::fpclassify(x) == FP_SUBNORMAL ? std::copysign(0.0f, x) : x; }
+
 void shuffle(WarpOperands* const* lanes) {
   unsigned values[32][2];
   for (unsigned lane = 0; lane < 32; lane++) memcpy(values[lane], lanes[lane]->a, 8);
   for (unsigned lane = 0; lane < 32; lane++) {
     if (lanes[lane]->b[1] != ~0u || lanes[lane]->b[0] > 31) fault("a shuffle with a partial mask");
-    memcpy(lanes[lane]->a, values[lane ^ lanes[lane]->b[0]], 8);
+    memcpy(lanes[lane]->a, values[lanes[lane]->b[0]], 8);
   }
 }
 
 void load_matrices(WarpOperands* const* lanes, bool transposes) {
   for (unsigned matrix = 0; matrix < 4; matrix++) {
     uint16_t values[8][8];
-    unsigned banks = 0;
+    const void* in_banks[8] = {};
     for (unsigned row = 0; row < 8; row++) {
       const void* address = lanes[8 * matrix + row]->row;
       read_for_warp(address);
       memcpy(values[row], address, 16);
-      banks |= 1u << (uintptr_t)address / 16 % 8;
+      // The hardware would only be slower, but no other check would notice.
+      const void*& other = in_banks[(uintptr_t)address / 16 % 8];
+      if (other && other != address) fault("a bank conflict in ldmatrix");
+      other = address;
     }
-    // The hardware would only be slower, but no other check would notice.
-    if (banks != 255) fault("a bank conflict in ldmatrix");
     for (unsigned lane = 0; lane < 32; lane++) {
       const unsigned group = lane / 4, at = lane % 4 * 2;
       lanes[lane]->a[matrix] = transposes ? values[at][group] | (uint32_t)values[at + 1][group] << 16
@@ -78,6 +81,7 @@ void mma(WarpOperands* const* lanes, int capability) {
 
 void run_warp_operation(WarpOperation operation, WarpOperands* const* lanes, int capability) {
   switch (operation) {
+    case SYNC_WARP: return sync_warp();
     case SHUFFLE: return shuffle(lanes);
     case LOAD_MATRICES: return load_matrices(lanes, false);
     case LOAD_TRANSPOSED: return load_matrices(lanes, true);
@@ -87,6 +91,10 @@ void run_warp_operation(WarpOperation operation, WarpOperands* const* lanes, int
     case WGMMA_WAIT: return finish_wgmmas(lanes[0]->b[0], capability);
   }
 }
+
+// A GPU's own results differ from these in the last bit or two.
+float gpu_approximate_exp2(float x) { return flushed(std::exp2(flushed(x))); }
+float gpu_approximate_reciprocal(float x) { return flushed(1.0f / flushed(x)); }
 
 unsigned short gpu_round_to_bf16(float x) {
   const uint32_t bits = __builtin_bit_cast(uint32_t, x);

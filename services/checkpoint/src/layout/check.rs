@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeSet, HashSet};
 
-use tandem_kernels::{ExpertsShape, LEAF_UNIT, Weight, leaf_unit_of};
+use tandem_kernels::{ExpertsShape, LEAF_UNIT, Portion, Weight, leaf_unit_of};
 
 use super::layer::{ExpertLinears, Group, LayerGroups};
 use crate::config::Flaw;
@@ -59,12 +59,16 @@ pub(crate) fn weight_shapes<'a>(
         for alike in stored.chunk_by(|a, b| a.0 == b.0 && a.1 == b.1 && !a.2.is_leaf()) {
             let (format, order, first) = &alike[0];
             let rows = alike.iter().map(|(_, _, wanted)| wanted.rows()).sum::<usize>();
+            let whole_rows = alike.iter().map(|(_, _, wanted)| wanted.whole_rows()).sum::<usize>();
+            let outputs = rows >> u8::from(is_gated);
+            let whole_outputs = whole_rows >> u8::from(is_gated);
             let weight = Weight {
                 format: *format,
                 inputs: first.inputs(),
-                outputs: rows >> u8::from(is_gated),
+                outputs,
                 is_gated,
                 has_act_order: order.is_some(),
+                portion: Portion::of_shape(first.is_leaf(), outputs, whole_outputs),
             };
             if !weights.contains(&weight) {
                 weights.push(weight);

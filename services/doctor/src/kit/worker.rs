@@ -122,7 +122,7 @@ fn run_check<B: Baseline>(backend: &B, check: Check<'_>, events: &Events) -> Che
     let start = Instant::now();
     let mut launches = LaunchLog::start(backend);
     let outcome = (check.run)(&mut |figure| {
-        println!("{:<44} {figure}", figure.name);
+        figure.lines().iter().for_each(|(label, text)| println!("{label:<44} {text}"));
         events.send(&Event::Figure(serde_json::json!(figure)));
     });
     // A fault may show only now.

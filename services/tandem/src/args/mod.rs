@@ -54,6 +54,9 @@ pub enum Command {
     /// Check and time Tandem on this machine's GPU, and write a report to send
     #[command(hide = true, override_usage = "run [--rehearse] [--stage NAME] --out DIR")]
     GpuKit(Kit),
+    /// Check and time kernel variants, for the process that starts this one
+    #[command(hide = true)]
+    TuneKernels,
     /// Measure Tandem, or any OpenAI-compatible server, under load
     #[command(after_help = examples::LOADTEST)]
     Loadtest(Box<crate::loadtest::Loadtest>),

@@ -149,6 +149,9 @@ fn profile(job: &Job) -> anyhow::Result<String> {
         let count = kernels.len().to_string();
         // The clocks stay as the machine's owner has set them.
         let flags = [
+            // The process that tunes would otherwise be profiled first.
+            "--target-processes",
+            "application-only",
             "--set",
             "full",
             "--clock-control",

@@ -22,6 +22,8 @@ pub fn checks<'a, B: Baseline>(timings: &'a Timings<'_, B>, job: &'a Job) -> Vec
         Precision::QUANTIZED.into_iter().flat_map(|precision| timings.quantized(precision)),
     );
     checks.extend(timings.experts(&[Precision::Bf16, Precision::Int4, Precision::Fp8]));
+    // Last, so that it names the variants that any check's tuning has rejected.
+    checks.push(timings.variants(&[Precision::Bf16]));
     checks
 }
 
