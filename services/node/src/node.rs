@@ -106,7 +106,7 @@ impl Node {
         let grammar_compiler = Arc::new(GrammarCompiler::new(checkpoint));
         let heartbeat = Arc::clone(&grammar_compiler.heartbeat);
         let (mail, mailbox) = mpsc::channel();
-        let shared = Arc::new(Shared::new(id, limits, core, transfer_engine, heartbeat, mail));
+        let shared = Shared::new(id, limits, core, transfer_engine, heartbeat, mail);
         shared.snapshots.send_replace((engine.scheduler.load(), engine.scheduler.totals()));
 
         let identity = identity(loaded, &engine, &member, &terms.borrow().claim);

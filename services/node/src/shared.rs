@@ -1,7 +1,7 @@
 //! The node core behind a lock, and the channels that carry its effects to the worker and to tasks.
 
 use std::collections::HashMap;
-use std::sync::{Arc, mpsc};
+use std::sync::{Arc, Weak, mpsc};
 use std::time::Instant;
 
 use parking_lot::Mutex;
@@ -13,6 +13,7 @@ use tandem_engine::LogitsProcessor;
 use tandem_kernels::Traffic;
 use tandem_scheduler::{Load, Output, Totals};
 use tandem_transfer::{RecvLease, TransferEngine};
+use tokio::runtime::Handle;
 use tokio::sync::mpsc::UnboundedSender;
 use tokio::sync::{oneshot, watch};
 
@@ -28,8 +29,6 @@ pub type Snapshot = (Load, Totals);
 pub enum Mail {
     Command(SeqId, Command<Box<LogitsProcessor>>),
     Trace(SeqId, Box<Timeline>),
-    /// Revoking may wait for a copy or a network card, so it does not happen under the lock.
-    Revoke(SeqId, Arc<RecvLease>),
     /// A copy failed. If the device is at fault the worker stops, even if it is idle.
     CheckDevice,
     DraftShare(f64),
@@ -75,6 +74,9 @@ pub struct Shared {
     pub epoch: Instant,
     mail: mpsc::Sender<Mail>,
     driver: Mutex<Driver>,
+    /// Effects also arise on the worker's thread, which is outside the runtime.
+    runtime: Handle,
+    this: Weak<Self>,
 }
 
 impl Shared {
@@ -85,8 +87,8 @@ impl Shared {
         transfer_engine: Arc<TransferEngine>,
         heartbeat: Arc<Heartbeat>,
         mail: mpsc::Sender<Mail>,
-    ) -> Self {
-        Self {
+    ) -> Arc<Self> {
+        Arc::new_cyclic(|this| Self {
             id,
             limits,
             transfer_engine,
@@ -97,7 +99,9 @@ impl Shared {
             epoch: Instant::now(),
             mail,
             driver: Mutex::new(Driver { core, tasks: HashMap::new() }),
-        }
+            runtime: Handle::current(),
+            this: this.clone(),
+        })
     }
 
     /// A worker that has stopped drops the mail.
@@ -161,6 +165,18 @@ impl Shared {
         Some(granted)
     }
 
+    /// Revoking may wait for a copy, or for a network card to destroy a queue pair, so it holds up neither the
+    /// lock nor the engine. The core keeps the blocks reserved until it hears that no write can come.
+    fn revoke(&self, seq: SeqId, recv_lease: Arc<RecvLease>) {
+        let this = self.this.clone();
+        self.runtime.spawn_blocking(move || {
+            let (tokens, bytes) = recv_lease.revoke();
+            if let Some(shared) = this.upgrade() {
+                shared.handle(seq, Input::ImportRevoked { tokens, bytes });
+            }
+        });
+    }
+
     /// It runs under the lock, so the worker gets commands in the order in which the core gave them.
     fn dispatch(&self, Driver { core, tasks }: &mut Driver) {
         while let Some((seq, effect)) = core.poll() {
@@ -186,7 +202,7 @@ impl Shared {
                 (Effect::Import(ImportAction::Refuse), _) => task.waiting_import = None,
                 (Effect::Import(ImportAction::Revoke), _) => {
                     let recv_lease = task.recv_lease.take().expect("it was granted");
-                    self.send(Mail::Revoke(seq, recv_lease));
+                    self.revoke(seq, recv_lease);
                 }
             }
         }

@@ -45,10 +45,6 @@ impl<B: Ops> Worker<B> {
                         self.engine.apply(seq, command);
                     }
                     Mail::Trace(seq, timeline) => self.timelines.insert(seq, timeline),
-                    Mail::Revoke(seq, recv_lease) => {
-                        let (tokens, bytes) = recv_lease.revoke();
-                        self.shared.handle(seq, Input::ImportRevoked { tokens, bytes });
-                    }
                     Mail::CheckDevice => self.engine.executor.check()?,
                     Mail::DraftShare(share) => self.engine.scheduler.set_draft_share(share),
                     Mail::DropDraft => self.engine.drop_proposer()?,

@@ -42,6 +42,8 @@ pub enum Message {
 pub enum Event {
     Message(Call, Message),
     StepEnds,
+    /// A node has stopped the writes of an import, off its engine's thread.
+    Revoked(SeqId),
     /// A draining node gives its work back.
     Leave,
     /// A node has done nothing for its stall limit.
@@ -115,9 +117,14 @@ impl Net {
         call
     }
 
-    pub fn send(&mut self, call: Call, from: Party, message: Message) {
+    /// Some milliseconds, and now and then a hundred times that.
+    pub fn delay(&mut self) -> f64 {
         let scale = if self.rng.u8(..50) == 0 { 0.5 } else { 0.005 };
-        let delay = scale * self.rng.f64();
+        scale * self.rng.f64()
+    }
+
+    pub fn send(&mut self, call: Call, from: Party, message: Message) {
+        let delay = self.delay();
         let connection = &self.connections[call];
         if !connection.is_cut {
             self.deliver(call, usize::from(connection.ends[0] == from), delay, message);

@@ -18,12 +18,6 @@ use crate::net::{BROKEN, Call, Ending, Event, Message, Net, Party};
 /// How long a node may do nothing in a step before it gives its work up.
 const STALL_LIMIT: f64 = 0.5;
 
-/// For the engine's thread, which reads it between two steps.
-enum Mail {
-    Command(Command<Infallible>),
-    Revoke,
-}
-
 /// The calls of one sequence.
 struct Calls {
     router: Call,
@@ -46,7 +40,8 @@ pub struct Node {
     pub core: NodeCore<Infallible>,
     pub engine: EngineCore<SmallModel>,
     layers: PerGroup<usize>,
-    mail: VecDeque<(SeqId, Mail)>,
+    /// For the engine's thread, which reads it between two steps.
+    mail: VecDeque<(SeqId, Command<Infallible>)>,
     calls: BTreeMap<SeqId, Calls>,
     inbound: BTreeMap<SeqId, Inbound>,
     watchers: BTreeMap<Call, u64>,
@@ -153,6 +148,12 @@ impl Node {
                     }
                 }
             }
+            Event::Revoked(seq) => {
+                let Inbound { call, recv_lease, .. } = self.inbound.remove(&seq).unwrap();
+                net.send(call, self.me, Message::End(BROKEN));
+                let tokens = recv_lease.unwrap().1.tokens();
+                self.input(seq, Input::ImportRevoked { tokens, bytes: 0 }, net);
+            }
             Event::Stall => self.change_health(|health| health.is_stalled = true, net),
             Event::Leave => self.change_health(|health| health.is_leaving = true, net),
             Event::Recover => self.change_health(|health| health.is_stalled = false, net),
@@ -183,17 +184,8 @@ impl Node {
     fn work(&mut self, net: &mut Net) {
         self.run_effects(net);
         while !self.engine.is_busy() && !self.core.health().has_stopped {
-            while let Some((seq, mail)) = self.mail.pop_front() {
-                match mail {
-                    Mail::Command(command) => self.engine.apply(seq, command),
-                    Mail::Revoke => {
-                        let Inbound { call, recv_lease, .. } = self.inbound.remove(&seq).unwrap();
-                        net.send(call, self.me, Message::End(BROKEN));
-                        let tokens = recv_lease.unwrap().1.tokens();
-                        self.input(seq, Input::ImportRevoked { tokens, bytes: 0 }, net);
-                        self.run_effects(net);
-                    }
-                }
+            while let Some((seq, command)) = self.mail.pop_front() {
+                self.engine.apply(seq, command);
             }
             let plan = self.engine.scheduler.schedule();
             self.deliver(net);
@@ -347,7 +339,7 @@ impl Node {
     fn run_effects(&mut self, net: &mut Net) {
         while let Some((seq, effect)) = self.core.poll() {
             match effect {
-                Effect::Engine(command) => self.mail.push_back((seq, Mail::Command(command))),
+                Effect::Engine(command) => self.mail.push_back((seq, command)),
                 Effect::Abort(cause) => self.close(seq, failure(cause), net),
                 Effect::Import(action) => self.import(seq, action, net),
                 _ if !self.calls.contains_key(&seq) => {}
@@ -381,7 +373,11 @@ impl Node {
             ImportAction::Refuse => {
                 net.send(self.inbound.remove(&seq).unwrap().call, self.me, Message::End(BROKEN))
             }
-            ImportAction::Revoke => self.mail.push_back((seq, Mail::Revoke)),
+            // Steps go on meanwhile, and so do the sender's writes.
+            ImportAction::Revoke => {
+                let delay = net.delay();
+                net.at(net.now + delay, self.me, Event::Revoked(seq));
+            }
         }
     }
 
