@@ -9,7 +9,7 @@ use tokio::io::{AsyncBufReadExt, BufReader};
 use crate::machine::{GPU, Machine};
 
 /// The emulation is slow, and the command promises five minutes on real devices.
-async fn doctor(mut command: tokio::process::Command) -> (Option<i32>, String) {
+pub async fn doctor(mut command: tokio::process::Command) -> (Option<i32>, String) {
     let ends = tokio::time::timeout(5 * tandem_tests::client::HANG, command.output());
     let output = ends.await.expect("it hangs").unwrap();
     (output.status.code(), String::from_utf8([output.stdout, output.stderr].concat()).unwrap())

@@ -13,6 +13,8 @@ mod full_size;
 mod kernels;
 mod machine;
 mod mutations;
+#[cfg(feature = "rdma")]
+mod rdma;
 mod sampling;
 mod steps;
 mod tensor_cores;

@@ -12,7 +12,7 @@ use tandem_tests::cluster::{load_models, port};
 use tandem_tests::tiny::Tiny;
 use tandem_transfer::conformance::Suite;
 use tandem_transfer::probe::{End, RECEIVER};
-use tandem_transfer::{Choice, Pool, Transport, Transports};
+use tandem_transfer::{Choice, MOST_IN_FLIGHT, Pool, Transport, Transports};
 
 use crate::machine::{GPU, Machine, Trace, block_on, folder_here, on, open};
 
@@ -84,6 +84,26 @@ fn end(gpu: &Cuda, choice: Choice, seed: u64) -> End {
     End::new(PerGroup(vec![pool(2, true), pool(1, false)]), &transports, seed).unwrap()
 }
 
+/// Its request is 20 pieces, one in each layer.
+pub fn end_of_many_layers(gpu: &Cuda, transports: &Transports, seed: u64) -> End {
+    let heads = Heads { query: 2, kv: 2, dim: 8 };
+    let store = gpu.kv(KvShape { layers: 20, heads, blocks: Blocks(6) }).unwrap();
+    End::new(PerGroup(vec![Pool::whole("a", Arc::new(store))]), transports, seed).unwrap()
+}
+
+/// Waits until there have been so many such calls, and a little longer in case there are more. Gives their count.
+pub async fn until_called(call: &str, times: usize) -> usize {
+    let count = || Trace::here().calls().count(call);
+    let reached = async {
+        while count() < times {
+            tokio::time::sleep(Duration::from_millis(5)).await;
+        }
+    };
+    tokio::time::timeout(tandem_tests::client::HANG, reached).await.unwrap();
+    tokio::time::sleep(Duration::from_millis(200)).await;
+    count()
+}
+
 async fn transfer(sender: &End, receiver: &End) -> Result<Transport, String> {
     let (listener, address) = port().await;
     let (sent, received) = tokio::join!(sender.send(&address), receiver.receive(&listener));
@@ -120,6 +140,30 @@ fn transfers_at_once_share_a_communicator_and_agree_on_their_order() {
         });
         let calls = Trace::here().calls();
         assert_eq!((calls.count("ncclCommInitRankConfig"), calls.count("ncclRecv")), (2, 12 * 8));
+    });
+}
+
+#[test]
+fn a_window_of_pieces_from_several_layers_is_posted_at_both_ends_before_any_completes() {
+    on(two_gpus, || {
+        let stall = folder_here().join("nccl-stalls");
+        for (pieces_in_flight, window) in [(None, MOST_IN_FLIGHT), (Some(1), 1)] {
+            let transports =
+                &Transports { choice: Choice::Nccl, pieces_in_flight, ..Transports::default() };
+            let [sender, receiver] = [(0, 0), (1, RECEIVER)]
+                .map(|(gpu, seed)| end_of_many_layers(&open(gpu), transports, seed));
+            let wanted = Trace::here().calls().count("ncclSend") + window;
+            std::fs::write(&stall, "").unwrap();
+            let release = async {
+                for call in ["ncclSend", "ncclRecv"] {
+                    assert_eq!(until_called(call, wanted).await, wanted);
+                }
+                std::fs::remove_file(&stall).unwrap();
+            };
+            let (sent, ()) =
+                block_on(async { tokio::join!(transfer(&sender, &receiver), release) });
+            assert_eq!(sent, Ok(Transport::Nccl));
+        }
     });
 }
 

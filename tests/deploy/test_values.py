@@ -36,6 +36,7 @@ def container(rendered, name):
         ("cpu", "nodes.resources.limits.memory", "8GB"),
         ("cpu", "nodes.autoscaling.minReplicas", 9),
         ("cpu", "nodes.transport", "nccl"),
+        ("rdma", "nodes.rdma.trafficClass", 256),
         ("cpu", "auth.apiKeys", ["two words"]),
         ("cpu", "etcd.external", ["etcd:2379"]),
         ("cpu", "etcd.externalSecret", "mine"),
@@ -129,6 +130,17 @@ def test_the_load_test_names_one_model(args, flags):
     }
     given = container(render("cpu", values), "tandem-loadtest-1")["args"]
     assert [arg for arg in given if arg.startswith("--model")] == flags
+
+
+def test_a_traffic_class_reaches_the_pools_that_use_rdma():
+    values = {
+        "nodes": {"rdma": {"trafficClass": 106}},
+        "models": {"main": {"decode": {"rdma": {"enabled": False}}}},
+    }
+    rendered = render("rdma", values)
+    flag = "--rdma-traffic-class=106"
+    assert flag in container(rendered, "tandem-main-prefill")["args"]
+    assert flag not in container(rendered, "tandem-main-decode")["args"]
 
 
 def test_rdma_pods_get_their_card_network_and_locked_memory():

@@ -2,6 +2,7 @@
 
 use serde_json::json;
 use tandem_tests::cluster::port;
+use tandem_tests::process::finish;
 use tandem_tests::tiny::{Tiny, edit_json};
 
 use crate::{path, refuse, tandem};
@@ -124,6 +125,12 @@ async fn a_named_transport_that_cannot_work() {
     // No machine has this card, whether or not it has others, or a build with RDMA.
     let named = tandem(&[&up[..], &["--rdma-device", "none"]].concat());
     refuse(named, "RDMA does not work", "; ").await;
+    for (flag, value, range) in
+        [("--rdma-traffic-class", "256", "0..=255"), ("--pieces-in-flight", "9", "1..=8")]
+    {
+        let (code, _, err) = finish(tandem(&[&up[..], &[flag, value]].concat())).await;
+        assert!(code == Some(2) && err.contains(flag) && err.contains(range), "{err}");
+    }
 }
 
 #[tokio::test]

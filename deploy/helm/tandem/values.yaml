@@ -160,6 +160,8 @@ nodes:
     # The device plugin's resource, and the pod's networks as Multus names them.
     resource: rdma/hca
     networks: ""
+    # From 0 to 255. On RoCE it is four times the DSCP plus the ECN bits, such as 106 for DSCP 26.
+    trafficClass: 0
   # Downloading and loading may take this long.
   startupSeconds: 1800
   # Answers that have not ended by then move to another node.

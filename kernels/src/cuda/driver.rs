@@ -356,6 +356,15 @@ impl Event {
         self.context.call("running", || unsafe { sys::cuEventSynchronize(self.raw.0) })
     }
 
+    /// Whether the device has reached it. It does not wait.
+    pub fn is_reached(&self) -> Result<bool, DeviceError> {
+        // SAFETY: the event is alive.
+        match self.context.attempt(|| unsafe { sys::cuEventQuery(self.raw.0) }) {
+            CUresult::CUDA_ERROR_NOT_READY => Ok(false),
+            result => self.context.call("running", || result).map(|()| true),
+        }
+    }
+
     /// The device has reached both events.
     pub fn since(&self, start: &Self) -> Result<Duration, DeviceError> {
         // The binding knows only this call's second version, which drivers before CUDA 12.8 lack.

@@ -11,7 +11,7 @@ use tandem_domain::{BLOCK_TOKENS, BlockId};
 
 use super::attention_tiling::AttentionTiling;
 use super::device::DeviceContext;
-use super::driver::Memory;
+use super::driver::{Context, Memory};
 use super::launch::{Argument, Kernel};
 use super::staging::{LayerPages, StagingBuffer};
 use super::system::Gpu;
@@ -69,6 +69,21 @@ impl Kv {
             dtype,
             device: Arc::clone(device),
         })
+    }
+
+    /// The GPU's pool that a store is, or wraps.
+    pub(super) fn behind(store: &dyn KvStore) -> Result<&Self, DeviceError> {
+        let kv = (store.inner().unwrap_or(store) as &dyn Any).downcast_ref();
+        kv.ok_or_else(|| DeviceError::Unavailable("the KV is not on a GPU".into()))
+    }
+
+    pub(super) fn context(&self) -> &Arc<Context> {
+        &self.device.context
+    }
+
+    /// From its first page to the end of its allocation.
+    pub(super) fn addresses(&self) -> Range<usize> {
+        self.memory.at(self.start, 0) as usize..self.memory.at(self.memory.bytes, 0) as usize
     }
 
     fn offset(&self, layer: usize, block: BlockId) -> usize {

@@ -1,87 +1,95 @@
-//! A buffer and a stream for a library that moves device memory, such as NCCL. The library never
+//! Buffers and a stream for a library that moves device memory, such as NCCL. The library never
 //! sees a pool, so however it fails, it cannot write to one.
 
-use std::any::Any;
 use std::ffi::c_void;
 use std::sync::Arc;
 
-use cudarc::driver::sys::{self, CUresult};
 use tandem_domain::BlockId;
 
-use super::driver::{Memory, Stream};
+use super::driver::{Event, Memory, Stream};
 use super::kv::Kv;
+use super::launch::Argument;
 use crate::{DeviceError, KvStore};
 
-/// Holds pages end to end, on the GPU of a pool. Its owner uses it for one thing at a time.
-pub struct NcclStagingBuffer {
+/// Each buffer holds pages end to end, on the GPU of a pool. Its owner uses it for one thing at a time.
+///
+/// Pages are gathered and scattered on the pool's stream, so that never waits for the library's work on
+/// another buffer.
+pub struct NcclStagingBuffers {
     /// First, so that it is waited for before the memory is dropped.
     stream: Stream,
+    /// For each buffer, the end of the library's last work on it.
+    events: Vec<Event>,
     memory: Arc<Memory>,
+    buffer_bytes: usize,
 }
 
-fn on_gpu(store: &dyn KvStore) -> Result<&Kv, DeviceError> {
-    let kv = (store.inner().unwrap_or(store) as &dyn Any).downcast_ref();
-    kv.ok_or_else(|| DeviceError::Unavailable("the KV is not on a GPU".into()))
-}
-
-impl NcclStagingBuffer {
-    /// With room for `bytes`, which should be no more than a few MiB or one page.
-    pub fn new(beside: &dyn KvStore, bytes: usize) -> Result<Self, DeviceError> {
-        let context = &on_gpu(beside)?.staging.lock().stream.context.clone();
-        Ok(Self { stream: Stream::urgent(context)?, memory: Memory::new(context, bytes)? })
+impl NcclStagingBuffers {
+    /// Makes `count` buffers with room for `bytes` each, which should be no more than a few MiB or one page.
+    pub fn new(beside: &dyn KvStore, count: usize, bytes: usize) -> Result<Self, DeviceError> {
+        let context = Kv::behind(beside)?.context();
+        // The kernel that moves pages takes 16 bytes at a time.
+        let buffer_bytes = bytes.next_multiple_of(16);
+        Ok(Self {
+            stream: Stream::urgent(context)?,
+            events: (0..count).map(|_| Event::new(context, false)).collect::<Result<_, _>>()?,
+            memory: Memory::new(context, count * buffer_bytes)?,
+            buffer_bytes,
+        })
     }
 
-    /// Takes in pages, and waits.
-    pub fn load(
+    /// Where the first `bytes` of a buffer start.
+    fn offset(&self, buffer: usize, bytes: usize) -> usize {
+        assert!(buffer < self.events.len() && bytes <= self.buffer_bytes);
+        buffer * self.buffer_bytes
+    }
+
+    fn for_pages(&self, buffer: usize, kv: &Kv, blocks: &[BlockId]) -> Argument<'_> {
+        Argument::Memory(&self.memory, self.offset(buffer, blocks.len() * kv.page_bytes()))
+    }
+
+    /// Copies pages into a buffer, and waits.
+    pub fn gather(
         &self,
+        buffer: usize,
         from: &dyn KvStore,
         layer: usize,
         blocks: &[BlockId],
     ) -> Result<(), DeviceError> {
-        let kv = on_gpu(from)?;
-        let staging = &mut *kv.staging.lock();
-        staging.pack(kv.pages(layer), blocks)?;
-        self.stream.fetch(
-            &self.memory,
-            &staging.stream,
-            &staging.device,
-            blocks.len() * kv.page_bytes(),
-        )
+        let kv = Kv::behind(from)?;
+        kv.staging.lock().pack_into(self.for_pages(buffer, kv, blocks), kv.pages(layer), blocks)
     }
 
-    /// Puts its pages into blocks, and waits.
-    pub fn unload(
+    /// Copies a buffer's pages into blocks, and waits.
+    pub fn scatter(
         &self,
+        buffer: usize,
         to: &dyn KvStore,
         layer: usize,
         blocks: &[BlockId],
     ) -> Result<(), DeviceError> {
-        let kv = on_gpu(to)?;
-        let staging = &mut *kv.staging.lock();
-        staging.stream.fetch(
-            &staging.device,
-            &self.stream,
-            &self.memory,
-            blocks.len() * kv.page_bytes(),
-        )?;
-        staging.unpack(kv.pages(layer), blocks)
+        let kv = Kv::behind(to)?;
+        kv.staging.lock().unpack_from(self.for_pages(buffer, kv, blocks), kv.pages(layer), blocks)
     }
 
-    /// Makes the GPU current on this thread, and gives the address of the first `bytes` and the
-    /// stream.
-    pub fn enter(&self, bytes: usize) -> Result<[*mut c_void; 2], DeviceError> {
-        self.stream.context.enter()?;
-        let address = std::ptr::without_provenance_mut(self.memory.at(0, bytes) as usize);
-        Ok([address, self.stream.raw.0.cast()])
+    /// Makes the GPU current on this thread.
+    pub fn enter(&self) -> Result<(), DeviceError> {
+        self.stream.context.enter()
     }
 
-    /// Whether the stream has finished its work. It does not wait.
-    pub fn is_idle(&self) -> Result<bool, DeviceError> {
-        let context = &self.stream.context;
-        // SAFETY: the stream is alive.
-        match context.attempt(|| unsafe { sys::cuStreamQuery(self.stream.raw.0) }) {
-            CUresult::CUDA_ERROR_NOT_READY => Ok(false),
-            result => context.call("moving KV", || result).map(|()| true),
-        }
+    /// The address of the first `bytes` of a buffer, and the stream, as the library takes them.
+    pub fn raw(&self, buffer: usize, bytes: usize) -> [*mut c_void; 2] {
+        let address = self.memory.at(self.offset(buffer, bytes), bytes);
+        [std::ptr::without_provenance_mut(address as usize), self.stream.raw.0.cast()]
+    }
+
+    /// Notes that all of the library's work on a buffer is on the stream.
+    pub fn record(&self, buffer: usize) -> Result<(), DeviceError> {
+        self.events[buffer].record(&self.stream)
+    }
+
+    /// Whether the work that was recorded for a buffer has finished. It does not wait.
+    pub fn is_done(&self, buffer: usize) -> Result<bool, DeviceError> {
+        self.events[buffer].is_reached()
     }
 }

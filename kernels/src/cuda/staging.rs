@@ -66,17 +66,41 @@ impl StagingBuffer {
 
     /// Starts to take in pages of a layer. `download` or another's `fetch` has to follow.
     pub fn pack(&mut self, layer: LayerPages<'_>, blocks: &[BlockId]) -> Result<(), DeviceError> {
-        self.start_moving(layer, blocks, false)
+        let own = Arc::clone(&self.device);
+        self.start_moving(Argument::Memory(&own, 0), layer, blocks, false)
     }
 
     /// Puts its pages into a layer, and waits.
     pub fn unpack(&mut self, layer: LayerPages<'_>, blocks: &[BlockId]) -> Result<(), DeviceError> {
-        self.start_moving(layer, blocks, true)?;
+        let own = Arc::clone(&self.device);
+        self.unpack_from(Argument::Memory(&own, 0), layer, blocks)
+    }
+
+    /// Puts pages of a layer end to end in other memory, which has room for them, and waits.
+    pub fn pack_into(
+        &mut self,
+        packed: Argument<'_>,
+        layer: LayerPages<'_>,
+        blocks: &[BlockId],
+    ) -> Result<(), DeviceError> {
+        self.start_moving(packed, layer, blocks, false)?;
+        self.stream.wait()
+    }
+
+    /// Puts the pages that lie end to end at `packed` into a layer, and waits.
+    pub fn unpack_from(
+        &mut self,
+        packed: Argument<'_>,
+        layer: LayerPages<'_>,
+        blocks: &[BlockId],
+    ) -> Result<(), DeviceError> {
+        self.start_moving(packed, layer, blocks, true)?;
         self.stream.wait()
     }
 
     fn start_moving(
         &mut self,
+        packed: Argument<'_>,
         layer: LayerPages<'_>,
         blocks: &[BlockId],
         unpacks: bool,
@@ -90,7 +114,7 @@ impl StagingBuffer {
             layer.first,
             layer.pitch / 16,
             list,
-            &self.device,
+            packed,
             blocks.len(),
             page_size,
             usize::from(unpacks)

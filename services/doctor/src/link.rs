@@ -53,10 +53,11 @@ pub async fn run(args: &Doctor) -> anyhow::Result<()> {
     let [fastest, median, slowest] = [0, ROUNDS / 2, ROUNDS - 1]
         .map(|round| end.bytes() as f64 / rounds[round].1.as_secs_f64() / 1e9);
     let bytes = ByteSize(end.bytes() as u64);
-    let transport = rounds[ROUNDS / 2].0;
+    let (transport, time) = rounds[ROUNDS / 2];
+    let milliseconds = time.as_secs_f64() * 1e3;
     Ok(writeln!(
         out,
         "{bytes} of KV by {transport}, checksums included: {median:.2} GB/s \
-         ({slowest:.2} to {fastest:.2} in {ROUNDS} transfers)"
+         ({slowest:.2} to {fastest:.2} in {ROUNDS} transfers), {milliseconds:.1} ms each"
     )?)
 }

@@ -2,8 +2,9 @@
 
 use std::sync::Arc;
 
-use tandem_kernels::cuda::Cuda;
-use tandem_kernels::{KvStore, Ops};
+use tandem_domain::Blocks;
+use tandem_kernels::cuda::{Cuda, DmaBuf};
+use tandem_kernels::{Device, Heads, KvShape, KvStore, Ops};
 use tandem_launch::devices;
 use tandem_transfer::conformance::{Failure, Suite};
 use tandem_transfer::{Choice, TransferError, Transport, Transports, nccl_version};
@@ -26,6 +27,9 @@ pub fn check(args: &Doctor, gpus: &[Cuda]) -> anyhow::Result<usize> {
             }
         }
     }
+    for gpu in gpus {
+        check_dma_buf(&mut section, gpu);
+    }
     match gpus {
         [] => run(
             &mut section,
@@ -45,6 +49,21 @@ pub fn check(args: &Doctor, gpus: &[Cuda]) -> anyhow::Result<usize> {
     Ok(section.finish()?)
 }
 
+/// It needs no card. RDMA has other ways, so a GPU without it has no problem.
+fn check_dma_buf(section: &mut Section, gpu: &Cuda) {
+    const LABEL: &str = "DMA-BUF, for GPUDirect RDMA";
+    // Some MiB, which end within a host page.
+    let heads = Heads { query: 1, kv: 1, dim: 16 };
+    match gpu
+        .kv(KvShape { layers: 1, heads, blocks: Blocks(4097) })
+        .map(|pool| DmaBuf::export(&pool))
+    {
+        Ok(Ok(_)) => section.line(LABEL, format!("ok: {} exports a KV pool", gpu.gpu().name())),
+        Ok(Err(why)) => section.line(LABEL, why),
+        Err(error) => section.problem(LABEL, error),
+    }
+}
+
 fn run<B: Ops>(section: &mut Section, args: &Doctor, ends: [&B; 2], choices: &[Choice]) {
     let [from, to] = ends.map(|end| |shape| Ok(Arc::new(end.kv(shape)?) as Arc<dyn KvStore>));
     for (choice, transport) in
@@ -56,11 +75,18 @@ fn run<B: Ops>(section: &mut Section, args: &Doctor, ends: [&B; 2], choices: &[C
         let is_named = args.transport.transport == choice;
         let release = nccl_version().ok().filter(|_| transport == Transport::Nccl);
         let release = release.map(|n| format!(", with NCCL {}", dotted(n as usize)));
-        match tokio::runtime::Handle::current().block_on(suite.check()) {
-            Ok(()) => section.line(
-                &label,
-                format!("ok: passes the conformance suite{}", release.unwrap_or_default()),
-            ),
+        let checked = async {
+            suite.check().await?;
+            suite.cards().await
+        };
+        match tokio::runtime::Handle::current().block_on(checked) {
+            Ok(cards) => {
+                let with = cards.map(|cards| format!(", on {cards}")).or(release);
+                section.line(
+                    &label,
+                    format!("ok: passes the conformance suite{}", with.unwrap_or_default()),
+                );
+            }
             Err(Failure::Unavailable(why @ (TransferError::Rdma(_) | TransferError::Nccl(_))))
                 if !is_named =>
             {

@@ -1,13 +1,13 @@
 //! Carries out an export's actions on a connection to its decode node.
 
 use std::sync::Arc;
-use std::time::{Duration, Instant};
 
+use futures_util::stream::{self, BoxStream, StreamExt};
 use tandem_core::{ExportAction, Input};
 use tandem_domain::GroupId;
 use tandem_proto::internal::Ticket;
 use tandem_telemetry::{Kind, Span};
-use tandem_transfer::{Outbound, TransferError};
+use tandem_transfer::{LayerBlocks, Outbound, TransferError};
 use tokio::sync::mpsc::UnboundedReceiver;
 
 use crate::shared::{Lease, Mail};
@@ -41,7 +41,7 @@ impl Export {
         span.number("tandem.tokens", missing as u64);
         shared.handle(lease.seq, Input::Granted(held));
 
-        let sent = send(&mut actions, &mut outbound).await;
+        let sent = outbound.send(layers(&mut actions)).await;
         if let Err(TransferError::Device(_)) = sent {
             shared.send(Mail::CheckDevice);
         }
@@ -52,23 +52,13 @@ impl Export {
     }
 }
 
-/// Sends blocks until the core says that there are no more. Returns the time that sending took.
-async fn send(
-    actions: &mut UnboundedReceiver<ExportAction>,
-    outbound: &mut Outbound,
-) -> Result<Duration, TransferError> {
-    let mut sending = Duration::ZERO;
-    loop {
-        let action = tokio::select! {
-            biased;
-            action = actions.recv() => action,
-            error = outbound.interrupted() => return Err(error),
-        };
-        let Some(ExportAction::Send { group, layer, first, blocks }) = action else {
-            return Ok(sending);
-        };
-        let start = Instant::now();
-        outbound.send(group, layer, first, &blocks).await?;
-        sending += start.elapsed();
-    }
+/// The blocks to send, until the core says that there are no more.
+fn layers(actions: &mut UnboundedReceiver<ExportAction>) -> BoxStream<'_, LayerBlocks> {
+    let next = |action| match action {
+        Some(ExportAction::Send { group, layer, first, blocks }) => {
+            Some(LayerBlocks { group, layer, first, blocks })
+        }
+        _ => None,
+    };
+    stream::poll_fn(move |context| actions.poll_recv(context).map(next)).fuse().boxed()
 }

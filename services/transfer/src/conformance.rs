@@ -4,12 +4,14 @@ use std::ops::Range;
 use std::sync::Arc;
 use std::time::Duration;
 
+use futures_util::{StreamExt, stream};
 use tandem_domain::{BlockId, Blocks, GroupId, PerGroup};
 use tandem_kernels::{DeviceError, Heads, KvShape, KvShard, KvStore, Partition, Region};
 use tokio::net::TcpListener;
 
 use crate::probe::{End, all_blocks};
-use crate::{Pool, TransferError, Transport, Transports};
+use crate::transfer_engine::describe_cards;
+use crate::{LayerBlocks, Pool, TransferError, Transport, Transports};
 
 /// Makes a pool.
 pub type MakePool<'a> = &'a (dyn Fn(KvShape) -> Result<Arc<dyn KvStore>, DeviceError> + Sync);
@@ -107,6 +109,11 @@ impl Suite<'_> {
         Ok(())
     }
 
+    /// The sender's RDMA cards, and how they reach its pools.
+    pub async fn cards(&self) -> Result<Option<String>, Failure> {
+        Ok(describe_cards(&self.pair(1, false).await?.sender.transfer_engine.ranks))
+    }
+
     /// The request has `blocks` blocks. The ends' pools differ in size, and the groups' pages too.
     async fn pair(&self, blocks: usize, spoils: bool) -> Result<Pair, Failure> {
         let end = |side: usize| -> Result<End, Failure> {
@@ -136,7 +143,7 @@ impl Suite<'_> {
     }
 
     async fn pages_arrive_in_their_blocks_and_nowhere_else(&self) -> Result<(), Failure> {
-        // One block, and then more pieces in a layer than a receiver has buffers.
+        // One block, and then several pieces in a layer, and more in all than there are staging buffers.
         for (blocks, held) in [(1, 0), (600, 2)] {
             let Pair { sender, receiver, listener, address } = self.pair(blocks, false).await?;
             let sent = snapshot(&sender)?;
@@ -188,8 +195,13 @@ impl Suite<'_> {
         let table = &sender.tables[GroupId::PRIMARY];
         let send = async {
             let mut outbound = sender.open(&address).await?;
-            outbound.send(GroupId::PRIMARY, 0, 0, &table[..5]).await?;
-            outbound.send(GroupId::PRIMARY, 1, 0, &table[..3]).await
+            let leading = |layer, blocks: usize| LayerBlocks {
+                group: GroupId::PRIMARY,
+                layer,
+                first: 0,
+                blocks: table[..blocks].into(),
+            };
+            outbound.send(stream::iter([leading(0, 5), leading(1, 3)]).boxed()).await
         };
         let (sent, received) = tokio::join!(send, receiver.receive_into(&listener, &recv_lease));
         sent?;

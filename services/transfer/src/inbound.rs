@@ -11,6 +11,7 @@ use tokio::sync::Mutex;
 use tokio::time::timeout;
 
 use crate::link::{Link, PATIENCE, PREAMBLE, printable, violation};
+use crate::piece_checker::PieceChecker;
 use crate::route_receiver::RouteReceiver;
 use crate::route_task::RouteTask;
 use crate::{RecvLease, TransferEngine, TransferError, Transport, route, tcp};
@@ -172,9 +173,11 @@ impl Inbound {
         let receiver = |index: usize| RouteReceiver {
             transfer_engine: Arc::clone(transfer_engine),
             rank: routes[index].receiver as usize,
-            lease: Arc::clone(&leases[index]),
-            ticket: self.ticket.clone(),
-            held: held.clone(),
+            checker: PieceChecker {
+                lease: Arc::clone(&leases[index]),
+                ticket: self.ticket.clone(),
+                held: held.clone(),
+            },
         };
         self.other_links.resize_with(routes.len() - 1, Arc::default);
         let others = (1..).zip(&self.other_links).map(|(index, kept)| {

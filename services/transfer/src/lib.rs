@@ -13,6 +13,8 @@ mod nccl;
 mod neighbours;
 mod outbound;
 mod piece;
+mod piece_checker;
+mod pipeline;
 mod pool;
 pub mod probe;
 #[cfg_attr(not(all(feature = "rdma", target_os = "linux")), path = "rdma/absent.rs")]
@@ -33,6 +35,8 @@ pub use link::is_transfer;
 pub use nccl::version as nccl_version;
 pub use neighbours::Neighbours;
 pub use outbound::Outbound;
+pub use piece::LayerBlocks;
+pub use pipeline::MOST_IN_FLIGHT;
 pub use pool::Pool;
 pub use recv_lease::RecvLease;
 pub use tcp::MOST_CONNECTIONS;

@@ -14,7 +14,7 @@ use tokio::time::timeout;
 use crate::TransferError;
 
 /// Opens every connection. The last byte is the protocol's version.
-pub(crate) const PREAMBLE: [u8; 5] = *b"TDKV\x04";
+pub(crate) const PREAMBLE: [u8; 5] = *b"TDKV\x05";
 
 /// How long a peer may take over something that needs no computing and no free blocks.
 pub(crate) const PATIENCE: Duration = Duration::from_secs(15);

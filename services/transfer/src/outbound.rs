@@ -1,15 +1,17 @@
 //! The prefill node's end.
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use futures_util::future::try_join_all;
-use tandem_domain::{BlockId, GroupId, PerGroup};
+use futures_util::stream::{self, BoxStream, FuturesUnordered, StreamExt, TryStreamExt};
+use tandem_domain::{GroupId, PerGroup};
 use tandem_proto::internal::Ticket;
-use tokio::sync::Mutex;
+use tokio::sync::{Mutex, mpsc};
 
 use crate::route_sender::{Destination, RouteSender};
 use crate::route_task::RouteTask;
-use crate::{TransferEngine, TransferError, Transport};
+use crate::{LayerBlocks, TransferEngine, TransferError, Transport};
 
 /// Sends one request's KV. No block is read once this has been dropped.
 pub struct Outbound {
@@ -51,30 +53,37 @@ impl Outbound {
         self.transport
     }
 
-    /// Sends one layer of `blocks`, which start at `first` in the request's block table. A slow link slows
-    /// this call and nothing else.
+    /// Sends each of `layers` as it comes, with pieces of several in flight at once. A slow link slows this call
+    /// and nothing else. It fails as soon as the decode node gives up, even while there is nothing to send.
+    ///
+    /// Once it has succeeded, no block is read any more. It gives the time for which the slowest route had
+    /// something to send. If it fails or is dropped, all that is left to do is to drop `self`.
     pub async fn send(
         &mut self,
-        group: GroupId,
-        layer: usize,
-        first: usize,
-        blocks: &[BlockId],
-    ) -> Result<(), TransferError> {
+        mut layers: BoxStream<'_, LayerBlocks>,
+    ) -> Result<Duration, TransferError> {
         if let [route] = &self.routes[..] {
-            return route.lock().await.send(group, layer, first, blocks).await;
+            return route.lock().await.send(layers).await;
         }
-        let sends = self.routes.iter().cloned().map(|route| {
-            let blocks = blocks.to_vec();
-            RouteTask::spawn(
-                async move { route.lock().await.send(group, layer, first, &blocks).await },
-            )
-        });
-        try_join_all(sends).await.map(drop)
-    }
-
-    /// Completes if the decode node gives up while there is nothing to send.
-    pub async fn interrupted(&mut self) -> TransferError {
-        self.routes[0].lock().await.interrupted().await
+        let mut queues = Vec::new();
+        let mut sends = Vec::new();
+        for route in &self.routes {
+            let route = Arc::clone(route);
+            // It holds block ids alone, and at most the request's for each layer.
+            let (queue, mut queued) = mpsc::unbounded_channel();
+            let layers = stream::poll_fn(move |context| queued.poll_recv(context)).boxed();
+            queues.push(queue);
+            sends.push(RouteTask::spawn(async move { route.lock().await.send(layers).await }));
+        }
+        let deal = async move {
+            while let Some(layer) = layers.next().await {
+                queues.iter().for_each(|queue| _ = queue.send(layer.clone()));
+            }
+            Ok(())
+        };
+        let ((), times) =
+            tokio::try_join!(deal, FuturesUnordered::from_iter(sends).try_collect::<Vec<_>>())?;
+        Ok(times.into_iter().max().unwrap_or_default())
     }
 
     /// Says that all is sent, and waits for the decode node to confirm that all arrived.

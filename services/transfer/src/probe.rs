@@ -4,6 +4,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::{Duration, Instant};
 
+use futures_util::{StreamExt, stream};
 use tandem_domain::{BlockId, Blocks, GroupId, NodeId, PerGroup};
 use tandem_kernels::{DeviceError, KvShard, KvStore};
 use tandem_kv_cache::Handoff;
@@ -12,7 +13,8 @@ use tokio::net::TcpListener;
 
 use crate::link::violation;
 use crate::{
-    Inbound, Outbound, Pool, RecvLease, TransferEngine, TransferError, Transport, Transports,
+    Inbound, LayerBlocks, Outbound, Pool, RecvLease, TransferEngine, TransferError, Transport,
+    Transports,
 };
 
 /// The seed of every end that receives.
@@ -100,12 +102,13 @@ impl End {
         outbound: &mut Outbound,
         layers: &[(GroupId, usize)],
     ) -> Result<(), TransferError> {
-        for &(group, layer) in layers {
-            let table = &self.tables[group];
-            let held = Blocks::filled_by(outbound.held()[group].unwrap_or(0));
-            outbound.send(group, layer, held.0, &table[held.0..]).await?;
-        }
-        Ok(())
+        let held = outbound.held();
+        let missing = |&(group, layer): &(GroupId, usize)| {
+            let first = Blocks::filled_by(held[group].unwrap_or(0)).0;
+            LayerBlocks { group, layer, first, blocks: self.tables[group][first..].into() }
+        };
+        let layers = Vec::from_iter(layers.iter().map(missing));
+        outbound.send(stream::iter(layers).boxed()).await.map(drop)
     }
 
     /// Sends the request's KV. Returns what carried it, and the time from connecting to the

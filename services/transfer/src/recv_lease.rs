@@ -92,13 +92,19 @@ impl RecvLease {
 
     /// Once this returns, nothing more is written. Gives the leading tokens that are complete in
     /// every layer of every rank, and the bytes that arrived.
+    ///
+    /// It waits for copies that are under way, and for a card to destroy queue pairs, so it is not for
+    /// the engine's thread.
     pub fn revoke(&self) -> (PerGroup<usize>, u64) {
         self.revoked.cancel();
         let mut bytes = 0;
         for route in &*self.routes.lock() {
             let mut state = route.state.lock();
-            state.opening = None;
             bytes += state.bytes;
+            let opening = state.opening.take();
+            // The route's task may be about to take this lock, on one of the runtime's few threads.
+            drop(state);
+            drop(opening);
         }
         (self.tokens(), bytes)
     }
@@ -159,16 +165,26 @@ impl RouteLease {
     fn lend<R>(
         &self,
         state: &State,
-        Part { group, layer, places, first_head }: &Part,
+        part: &Part,
         write: impl FnOnce(&dyn KvStore, &[BlockId]) -> Result<R, TransferError>,
     ) -> Result<R, TransferError> {
         if self.revoked.is_cancelled() {
             return Err(TransferError::Revoked);
         }
-        state.progress.expect(*group, *layer, places.clone())?;
-        let view = self.views[*group].as_ref().filter(|view| view.first_head == *first_head);
+        state.progress.expect(part.group, part.layer, part.places.clone())?;
+        write(self.store(part)?, &self.handoff.blocks[part.group][part.places.clone()])
+    }
+
+    /// The size of a part's pages, whether or not it is the next of its layer.
+    pub fn page_bytes(&self, part: &Part) -> Result<usize, TransferError> {
+        Ok(self.store(part)?.page_bytes())
+    }
+
+    fn store(&self, part: &Part) -> Result<&dyn KvStore, TransferError> {
+        let view = self.views.get(part.group).and_then(Option::as_ref);
+        let view = view.filter(|view| view.first_head == part.first_head);
         let view =
             view.ok_or_else(|| violation("a piece of heads that its route does not carry"))?;
-        write(&*view.store, &self.handoff.blocks[*group][places.clone()])
+        Ok(&*view.store)
     }
 }

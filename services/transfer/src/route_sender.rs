@@ -1,25 +1,27 @@
 //! The sending end of one route.
 
 use std::sync::Arc;
+use std::time::{Duration, Instant};
 
-use tandem_domain::{BlockId, Blocks, GroupId};
-use tandem_kernels::{KvShard, KvStore, MAX_RANKS};
+use futures_util::stream::{self, BoxStream};
+use futures_util::{Stream, StreamExt};
+use tandem_domain::{Blocks, GroupId};
+use tandem_kernels::MAX_RANKS;
 use tandem_proto::internal::kv_frame::Frame;
 use tandem_proto::internal::{Done, Grant, Open, Route, Ticket};
 use tokio::time::timeout;
 
 use crate::link::{Link, PATIENCE, violation};
-use crate::nccl::{self, Channel};
-use crate::piece::{Part, pages_in_piece};
+use crate::piece::{LayerBlocks, OutgoingPiece};
 use crate::rdma::Writer;
 use crate::recv_lease::RouteLease;
 use crate::route::{self, Views};
-use crate::{Choice, Pool, TransferEngine, TransferError, Transport, tcp};
+use crate::{Choice, Pool, TransferEngine, TransferError, Transport, nccl, pipeline, tcp};
 
 enum Carrier {
     Tcp(tcp::Connections),
     Rdma(Box<Writer>),
-    Nccl(Arc<Channel>),
+    Nccl(nccl::Sender),
     Device(Arc<RouteLease>),
 }
 
@@ -107,33 +109,33 @@ impl RouteSender {
         let near = near.filter(|lease| {
             transfer_engine.choice == Choice::Auto && reaches(&lease.views, &views)
         });
-        let carrier =
-            if let Some(granted) = grant.rdma.take() {
-                let pair =
-                    pair.ok_or_else(|| violation("a grant of RDMA, which was not offered"))?;
-                let writer = Writer::start(pair, granted, index, &mut link, blocks).await;
-                Carrier::Rdma(Box::new(writer.inspect_err(|error| {
+        let carrier = if let Some(granted) = grant.rdma.take() {
+            let pair = pair.ok_or_else(|| violation("a grant of RDMA, which was not offered"))?;
+            let writer = Writer::connect(pair, granted, index, &mut link, blocks).await;
+            Carrier::Rdma(Box::new(
+                writer.inspect_err(|error| {
                     transfer_engine.note_failure(peer, Transport::Rdma, error)
-                })?))
-            } else if !grant.nccl.is_empty() {
-                let communicators = communicators
-                    .ok_or_else(|| violation("a grant of NCCL, which was not offered"))?;
-                let joined = communicators.join(peer_end, &grant.nccl);
-                Carrier::Nccl(joined.inspect_err(|error| {
-                    transfer_engine.note_failure(peer, Transport::Nccl, error)
-                })?)
-            } else {
-                // The receiver expects them, whether or not a device copy makes them idle.
-                let tcp_connections = tcp::Connections::connect(
-                    transfer_engine.membership.as_ref(),
-                    &link,
-                    ticket,
-                    index as u32,
-                    connections,
-                )
-                .await?;
-                near.map_or(Carrier::Tcp(tcp_connections), Carrier::Device)
-            };
+                })?,
+            ))
+        } else if !grant.nccl.is_empty() {
+            let communicators =
+                communicators.ok_or_else(|| violation("a grant of NCCL, which was not offered"))?;
+            let joined = communicators.join(peer_end, &grant.nccl);
+            let channel = joined
+                .inspect_err(|error| transfer_engine.note_failure(peer, Transport::Nccl, error))?;
+            Carrier::Nccl(nccl::Sender { channel })
+        } else {
+            // The receiver expects them, whether or not a device copy makes them idle.
+            let tcp_connections = tcp::Connections::connect(
+                transfer_engine.membership.as_ref(),
+                &link,
+                ticket,
+                index as u32,
+                connections,
+            )
+            .await?;
+            near.map_or(Carrier::Tcp(tcp_connections), Carrier::Device)
+        };
         let opened = Self {
             carrier,
             link,
@@ -157,86 +159,41 @@ impl RouteSender {
         }
     }
 
-    /// Sends the route's heads in one layer of `blocks`, which start at `first` in the request's block table.
+    /// Sends the route's heads of each of `layers` as it comes. Gives the time for which there was something to send.
     pub async fn send(
         &mut self,
-        group: GroupId,
-        layer: usize,
-        first: usize,
-        blocks: &[BlockId],
-    ) -> Result<(), TransferError> {
-        let sent = self.send_pieces(group, layer, first, blocks).await;
+        layers: BoxStream<'_, LayerBlocks>,
+    ) -> Result<Duration, TransferError> {
+        let transport = self.transport();
+        let Self { carrier, link, ticket, views, transfer_engine } = self;
+        let pieces = layers.flat_map(|layer| {
+            let pieces = views[layer.group].as_ref().map(|view| {
+                let is_large = transport != Transport::Tcp || !tcp::is_on_host(&*view.store);
+                layer.pieces(view, ticket, is_large)
+            });
+            stream::iter(pieces.unwrap_or_default())
+        });
+        let count = |piece: &OutgoingPiece| {
+            transfer_engine.count_sent(&ticket.node, transport, piece.bytes() as u64);
+        };
+        let window = transfer_engine.pieces_in_flight;
+        let sent = match carrier {
+            Carrier::Rdma(writer) => {
+                pipeline::send(&mut **writer, link, pieces, window, count).await
+            }
+            Carrier::Nccl(sender) => pipeline::send(sender, link, pieces, window, count).await,
+            Carrier::Tcp(connections) => {
+                send_in_turn(InTurn::Tcp(connections), link, pieces, count).await
+            }
+            Carrier::Device(lease) => {
+                send_in_turn(InTurn::Device(lease), link, pieces, count).await
+            }
+        };
         sent.inspect_err(|error| self.note(error))
     }
 
     fn note(&self, error: &TransferError) {
         self.transfer_engine.note_failure(&self.ticket.node, self.transport(), error);
-    }
-
-    async fn send_pieces(
-        &mut self,
-        group: GroupId,
-        layer: usize,
-        first: usize,
-        blocks: &[BlockId],
-    ) -> Result<(), TransferError> {
-        let transport = self.transport();
-        let transfer_engine = &Arc::clone(&self.transfer_engine);
-        let Some(KvShard { store, first_head }) = self.views[group].clone() else { return Ok(()) };
-        let store = &*store;
-        let is_large = transport != Transport::Tcp || !tcp::is_on_host(store);
-        let step = pages_in_piece(store.page_bytes(), is_large);
-        for (first, blocks) in (first..).step_by(step).zip(blocks.chunks(step)) {
-            let part = Part { group, layer, places: first..first + blocks.len(), first_head };
-            self.send_piece(&part, store, blocks).await?;
-            let bytes = (part.places.len() * store.page_bytes()) as u64;
-            transfer_engine.count_sent(&self.ticket.node, transport, bytes);
-            tokio::task::yield_now().await;
-        }
-        match &mut self.carrier {
-            Carrier::Rdma(writer) => writer.settle(&mut self.link).await,
-            _ => Ok(()),
-        }
-    }
-
-    async fn send_piece(
-        &mut self,
-        part: &Part,
-        store: &dyn KvStore,
-        blocks: &[BlockId],
-    ) -> Result<(), TransferError> {
-        let Self { carrier, link, ticket, .. } = self;
-        let layer = part.layer;
-        let header =
-            || store.checksum(layer, blocks).map(|sum| Frame::Piece(part.sealed(ticket, sum)));
-        match carrier {
-            Carrier::Device(lease) => {
-                lease.complete(part, |to, places| Ok(to.copy(layer, places, (store, blocks))?))
-            }
-            Carrier::Tcp(tcp_connections) => {
-                let (link, buffer) = tcp_connections.current(link);
-                link.send(header()?).await?;
-                tcp::send(link, store, layer, blocks, buffer)
-                    .await
-                    .map(|()| tcp_connections.advance())
-            }
-            Carrier::Nccl(channel) => {
-                nccl::send(channel, link, header()?, store, layer, blocks).await
-            }
-            Carrier::Rdma(writer) => {
-                writer.post(link, part, store, blocks).await?;
-                let header = header()?;
-                writer.complete(link).await?;
-                link.send(header).await
-            }
-        }
-    }
-
-    /// Completes if the decode node gives up while there is nothing to send.
-    pub async fn interrupted(&mut self) -> TransferError {
-        let error = self.link.last_word().await;
-        self.note(&error);
-        error
     }
 
     /// Says that all is sent.
@@ -254,5 +211,45 @@ impl RouteSender {
             Frame::End(_) => Ok(()),
             _ => Err(violation("no confirmation")),
         }
+    }
+}
+
+/// The carriers that need no pipeline. A socket has a window of its own, and a device copy has no round trip.
+enum InTurn<'a> {
+    Tcp(&'a mut tcp::Connections),
+    Device(&'a RouteLease),
+}
+
+/// Sends one piece after another. Gives the time that they took.
+async fn send_in_turn(
+    mut carrier: InTurn<'_>,
+    first: &mut Link,
+    mut pieces: impl Stream<Item = OutgoingPiece> + Unpin,
+    on_sent: impl Fn(&OutgoingPiece),
+) -> Result<Duration, TransferError> {
+    let mut busy = Duration::ZERO;
+    loop {
+        let piece = tokio::select! {
+            biased;
+            piece = pieces.next() => piece,
+            error = first.last_word() => return Err(error),
+        };
+        let Some(piece) = piece else { return Ok(busy) };
+        let start = Instant::now();
+        let OutgoingPiece { part, store, blocks, .. } = &piece;
+        match &mut carrier {
+            InTurn::Tcp(connections) => {
+                let (link, buffer) = connections.current(first);
+                link.send(Frame::Piece(piece.header()?)).await?;
+                tcp::send(link, &**store, part.layer, blocks, buffer).await?;
+                connections.advance();
+            }
+            InTurn::Device(lease) => lease.complete(part, |to, places| {
+                Ok(to.copy(part.layer, places, (&**store, blocks))?)
+            })?,
+        }
+        on_sent(&piece);
+        tokio::task::yield_now().await;
+        busy += start.elapsed();
     }
 }

@@ -116,7 +116,7 @@ async fn a_peer_that_does_not_match_is_told_the_difference() {
         link.receive().await.unwrap_err().to_string()
     };
     let (told, _) = tokio::join!(older, receiver.receive(&listener));
-    assert!(told.contains("version 4 of the KV protocol, not 1"), "{told}");
+    assert!(told.contains("version 5 of the KV protocol, not 1"), "{told}");
 }
 
 /// All that a sender writes in one transfer.

@@ -17,6 +17,7 @@ use crate::arrivals::Arrivals;
 use crate::link::Link;
 use crate::nccl::{self, Communicators};
 use crate::neighbours::Neighbours;
+use crate::pipeline::MOST_IN_FLIGHT;
 use crate::pool::Pool;
 use crate::rdma::Card;
 use crate::transports::{Choice, Transport, Transports};
@@ -38,6 +39,13 @@ pub(crate) struct RankEnd {
     pub communicators: Option<Communicators>,
 }
 
+/// The ranks' cards, and how each reaches the pools. Neighbours that agree are named once.
+pub(crate) fn describe_cards(ranks: &[RankEnd]) -> Option<String> {
+    let mut cards = Vec::from_iter(ranks.iter().flat_map(|rank| &rank.card).map(Card::to_string));
+    cards.dedup();
+    (!cards.is_empty()).then(|| cards.join(" and on "))
+}
+
 /// A node's end of all its transfers.
 pub struct TransferEngine {
     /// First, so that the pools are deregistered before they are freed.
@@ -45,6 +53,7 @@ pub struct TransferEngine {
     pub(crate) id: NodeId,
     pub(crate) choice: Choice,
     pub(crate) connections: Option<usize>,
+    pub(crate) pieces_in_flight: usize,
     /// The first connections of further routes, and the further connections of a route with their turns.
     pub(crate) routes: Arrivals<(Open, Link)>,
     pub(crate) joins: Arrivals<(u32, Link)>,
@@ -90,7 +99,7 @@ impl TransferEngine {
         let mut ranks = Vec::new();
         for rank in 0..pools[GroupId::PRIMARY].shards.len() {
             let stores = pools.map(|_, pool| Arc::clone(&pool.shards[rank].store));
-            let open_card = || Card::open(transports.card.as_deref(), transports.gid, &stores);
+            let open_card = || Card::open(transports, &stores);
             let open_nccl = || Communicators::open(nccl::end_name(&id.0, rank), &stores);
             ranks.push(RankEnd {
                 card: ready(wants_rdma, may_serve, open_card, &mut passed_over)?,
@@ -99,7 +108,8 @@ impl TransferEngine {
         }
         let RankEnd { card, communicators } = &ranks[0];
 
-        let mut chosen = Vec::from_iter(card.as_ref().map(|card| format!("RDMA on {card}")));
+        let mut chosen =
+            Vec::from_iter(describe_cards(&ranks).map(|cards| format!("RDMA on {cards}")));
         chosen.extend(communicators.as_ref().map(|_| "NCCL".into()));
         chosen.extend(
             (is_auto && transports.is_one_process)
@@ -124,6 +134,7 @@ impl TransferEngine {
             id,
             choice,
             connections,
+            pieces_in_flight: transports.pieces_in_flight.unwrap_or(MOST_IN_FLIGHT).max(1),
             routes: Default::default(),
             joins: Default::default(),
             neighbours,

@@ -72,6 +72,10 @@ pub struct Transports {
     pub card: Option<String>,
     /// Its GID index, if not the likeliest.
     pub gid: Option<u8>,
+    /// The traffic class of its packets. On RoCE version 2 that is the IP header's DSCP and ECN bits.
+    pub traffic_class: u8,
+    /// Pieces that RDMA or NCCL may have in flight on one route, if not as many as they can.
+    pub pieces_in_flight: Option<usize>,
     /// TCP connections for one transfer, if not as its size and its peer suggest.
     pub connections: Option<usize>,
     /// Whether all their peers are in this process, so that `auto` has no use for a card.

@@ -9,10 +9,12 @@
 //   STAND_IN_EXCLUSIVE  if set, only one process can open the GPUs, as in the exclusive compute mode
 //   STAND_IN_FOLDER     calls are appended to the file `trace` there, if it exists at the start;
 //                       GPU N fails once `fault-N` exists, or in its next copy once `fault-in-copy-N` does;
-//                       it does no work while `hang-N` exists
+//                       it does no work while `hang-N` exists; it has no DMA-BUF while `no-dma-buf-N` exists,
+//                       and refuses to export one while `export-fails-N` does
 #include "driver.h"
 
 #include <fcntl.h>
+#include <sys/mman.h>
 #include <unistd.h>
 
 #include <algorithm>
@@ -74,12 +76,13 @@ void give_way() {
   lock.lock();
 }
 
-// Does a stream's next work, unless that is a collective which some rank has not reached.
+// Does a stream's next work, unless that waits for a peer, or is a collective which some rank has not reached.
 bool advance(CUstream stream) {
   CUcontext context = stream->context;
   const Work& work = stream->work.front();
   const auto start = std::chrono::steady_clock::now();
   if (!context->fault && work.collective && !work.collective->try_to_finish()) return false;
+  if (!context->fault && work.awaited && !work.awaited()) return false;
   if (!context->fault && work.run) work.run();
   context->clock += std::chrono::duration<double, std::milli>(std::chrono::steady_clock::now() - start).count();
   stream->work.pop_front();
@@ -106,15 +109,20 @@ void bring_peers_to(const Collective& collective) {
 // Runs a stream's work up to a mark, or all of it.
 CUresult drain(CUstream stream, const Mark* mark = nullptr) {
   REQUIRE(!stream->capture, "nothing waits for a stream that is being captured");
-  REQUIRE(!stream->awaited || stream->awaited(), "nothing blocks on work that needs a peer");
-  stream->awaited = nullptr;
   while (hangs(stream->context)) give_way();
   while (!stream->work.empty() && !(mark && mark->is_reached)) {
     if (advance(stream)) continue;
+    REQUIRE(!stream->work.front().awaited, "nothing blocks on work that needs a peer");
     bring_peers_to(*stream->work.front().collective);
     if (!advance(stream)) give_way();
   }
   return stream->context->fault;
+}
+
+// Runs a stream's work up to a mark, as far as it can without waiting.
+CUresult query(CUstream stream, const Mark& mark) {
+  while (!mark.is_reached && !hangs(stream->context) && advance(stream)) {}
+  return mark.is_reached ? stream->context->fault : CUDA_ERROR_NOT_READY;
 }
 
 bool is_pinned(const void* start, size_t bytes) {
@@ -233,6 +241,7 @@ CUresult cuDeviceGetAttribute(int* value, CUdevice_attribute attribute, CUdevice
     case CU_DEVICE_ATTRIBUTE_PCI_DOMAIN_ID:
     case CU_DEVICE_ATTRIBUTE_PCI_BUS_ID:
     case CU_DEVICE_ATTRIBUTE_PCI_DEVICE_ID: *value = device; break;
+    case CU_DEVICE_ATTRIBUTE_DMA_BUF_SUPPORTED: *value = !is_marked("no-dma-buf-", &gpus.at(device)); break;
     default: return CUDA_ERROR_INVALID_VALUE;
   }
   return CUDA_SUCCESS;
@@ -294,6 +303,20 @@ CUresult cuMemFree(CUdeviceptr address) {
   return current->fault;
 }
 
+CUresult cuMemGetHandleForAddressRange(void* handle, CUdeviceptr start, size_t bytes, CUmemRangeHandleType type,
+                                       unsigned long long flags) {
+  ENTER;
+  const size_t page = getpagesize();
+  REQUIRE(!is_marked("no-dma-buf-", current), "the GPU says that it supports DMA-BUF");
+  REQUIRE(type == CU_MEM_RANGE_HANDLE_TYPE_DMA_BUF_FD && flags == 0, "it asks for a plain DMA-BUF");
+  REQUIRE(start % page == 0 && bytes % page == 0 && bytes > 0, "the range is of whole host pages");
+  REQUIRE(is_global(current->device, (void*)start, bytes - page + 1), "each of the pages has some of one allocation");
+  if (is_marked("export-fails-", current)) return CUDA_ERROR_NOT_SUPPORTED;
+  const DmaBuf buffer{(char*)start, bytes};
+  const int fd = *(int*)handle = memfd_create("dma-buf", MFD_CLOEXEC);
+  return write(fd, &buffer, sizeof buffer) == sizeof buffer ? CUDA_SUCCESS : CUDA_ERROR_UNKNOWN;
+}
+
 CUresult cuMemHostAlloc(void** start, size_t bytes, unsigned) {
   ENTER;
   adopt(start, malloc(bytes));
@@ -344,20 +367,12 @@ CUresult cuMemcpyPeerAsync(CUdeviceptr to, CUcontext to_context, CUdeviceptr fro
 CUresult cuStreamCreateWithPriority(CUstream* stream, unsigned flags, int) {
   ENTER;
   REQUIRE(flags == CU_STREAM_NON_BLOCKING, "a stream does not wait for the default one");
-  return adopt(stream, *streams.insert(new CUstream_st{current, {}, nullptr, nullptr}).first);
+  return adopt(stream, *streams.insert(new CUstream_st{current, {}, nullptr}).first);
 }
 
 CUresult cuStreamSynchronize(CUstream stream) {
   ENTER_ALWAYS;
   OWNED(stream);
-  return drain(stream);
-}
-
-CUresult cuStreamQuery(CUstream stream) {
-  LOCKED;
-  OWNED(stream);
-  if (stream->awaited && !stream->awaited()) return CUDA_ERROR_NOT_READY;
-  stream->awaited = nullptr;
   return drain(stream);
 }
 
@@ -386,6 +401,15 @@ CUresult cuEventSynchronize(CUevent event) {
   REQUIRE(event->mark != nullptr, "the event has been recorded");
   const auto mark = event->mark;
   return mark->is_reached ? CUDA_SUCCESS : drain(mark->stream, mark.get());
+}
+
+// It is polled, and so not traced.
+CUresult cuEventQuery(CUevent event) {
+  LOCKED;
+  OWNED(event);
+  REQUIRE(event->mark != nullptr, "the event has been recorded");
+  const auto mark = event->mark;
+  return mark->is_reached ? current->fault : query(mark->stream, *mark);
 }
 
 // Under its first version's name, which is the one that all drivers have.

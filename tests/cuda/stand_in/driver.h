@@ -36,10 +36,12 @@ struct Collective {
 // Makes one run of a collective. A graph calls it for each launch.
 typedef std::function<std::shared_ptr<Collective>()> CollectiveCall;
 
-// Either of the two.
+// One of the three.
 struct Work {
   std::function<void()> run;
   std::shared_ptr<Collective> collective;
+  // A send or a receive, which needs a peer. It says whether it is done.
+  std::function<bool()> awaited = nullptr;
 };
 
 struct CUstream_st {
@@ -47,8 +49,12 @@ struct CUstream_st {
   std::deque<Work> work;
   // The graph that takes its work while it is being captured.
   CUgraph capture = nullptr;
-  // Work that needs a peer. It says whether it is done.
-  std::function<bool()> awaited;
+};
+
+// The content of the file that stands for a DMA-BUF.
+struct DmaBuf {
+  char* start;
+  size_t bytes;
 };
 
 extern std::mutex lock;

@@ -1,9 +1,9 @@
 // A stand-in for NCCL's non-blocking send and receive between two ranks, which may be in different
 // processes. It ends the process at a call that breaks one of NCCL's documented rules.
 //
-// As with the real one, a small send completes with no receiver, calls are matched by their order
-// alone, a rank whose peer is gone waits until it is aborted, and two ranks cannot share a GPU
-// unless their NCCL_HOSTID differs.
+// As with the real one, calls run in the order of their stream, a small send completes with no
+// receiver, calls are matched by their order alone, a rank whose peer is gone waits until it is
+// aborted, and two ranks cannot share a GPU unless their NCCL_HOSTID differs.
 //
 //   STAND_IN_FOLDER  a communicator is a folder there, with a file for each rank and for each message
 //                    in flight; nothing moves while the file `nccl-stalls` exists there
@@ -91,7 +91,7 @@ int start(const char* call, char* memory, size_t bytes, int type, int peer, Comm
     return remove(message);
   };
   comm->polls = 0;
-  comm->pending = [=] { stream->awaited = is_done; };
+  comm->pending = [=] { stream->work.push_back({nullptr, nullptr, is_done}); };
   return IN_PROGRESS;
 }
 

@@ -97,7 +97,7 @@ topologySpreadConstraints:
 {{- if .hasModel }}
 {{- $m := .model }}
 {{- include "tandem.flags" (dict "model" $m.model "draft" $m.draft "hub-revision" $m.hubRevision "served-model-name" (join "," $m.servedNames) "quantize" $m.quantize "kv-precision" $m.kvPrecision "max-model-len" $m.maxModelLen) }}
-{{- include "tandem.flags" (dict "kv-memory" .own.kvMemory "threads" .own.threads "max-step-tokens" .own.maxStepTokens "transport" (ternary "rdma" .own.transport .own.rdma.enabled)) }}
+{{- include "tandem.flags" (dict "kv-memory" .own.kvMemory "threads" .own.threads "max-step-tokens" .own.maxStepTokens "transport" (ternary "rdma" .own.transport .own.rdma.enabled) "rdma-traffic-class" (ternary .own.rdma.trafficClass 0 .own.rdma.enabled)) }}
 {{- if gt (int .own.tensorParallel) 1 }}
 - --tensor-parallel={{ int .own.tensorParallel }}
 {{- end }}

@@ -1,48 +1,51 @@
-//! A communicator, with the one thread that may call it.
+//! A communicator and its staging buffers, as the transfers that share them see them.
 
 use std::sync::{Arc, OnceLock, mpsc};
-use std::time::{Duration, Instant};
 
-use tandem_kernels::cuda::NcclStagingBuffer;
-use tandem_kernels::cuda::nccl::{Id, Nccl, PairCommunicator};
-use tokio::sync::{Mutex, MutexGuard, oneshot};
+use tandem_kernels::cuda::NcclStagingBuffers;
+use tandem_kernels::cuda::nccl::{Id, Nccl};
+use tokio::sync::{Mutex, OwnedMutexGuard, oneshot};
 use tokio_util::sync::CancellationToken;
 
+use super::worker::{BUFFERS, Job, Mail, Worker};
 use crate::TransferError;
-use crate::link::PATIENCE;
-
-/// Bytes to move and who waits for that, or else the word to abort.
-type Job = Option<(usize, oneshot::Sender<()>)>;
+use crate::link::violation;
 
 pub struct Channel {
     pub id: Id,
-    pub staging: Arc<NcclStagingBuffer>,
-    jobs: Mutex<mpsc::Sender<Job>>,
+    pub staging: Arc<NcclStagingBuffers>,
+    /// A piece holds its buffer's lock.
+    buffers: [Arc<Mutex<()>>; BUFFERS],
+    /// On a sender, the buffer whose turn it is. Transfers queue for its lock.
+    next_buffer: Mutex<usize>,
+    mail: mpsc::Sender<Mail>,
     /// Once cancelled, the communicator is aborted.
     pub dead: CancellationToken,
     /// Why it died, if NCCL is to blame.
     failure: Arc<OnceLock<String>>,
 }
 
-/// The sole use of a channel for one piece. Unless it is finished, the two ends may disagree on
+/// The sole use of a buffer for one piece. Unless it is finished, the two ends may disagree on
 /// what comes next, so dropping it then kills the channel.
-pub struct ChannelGuard<'a> {
-    jobs: MutexGuard<'a, mpsc::Sender<Job>>,
-    channel: &'a Channel,
+pub struct BufferLease {
+    pub buffer: usize,
+    channel: Arc<Channel>,
+    done: Option<oneshot::Receiver<()>>,
     is_finished: bool,
+    _lock: OwnedMutexGuard<()>,
 }
 
 impl Channel {
     /// Starts to join the communicator `id` as this rank.
     pub fn start(
         nccl: &'static Nccl,
-        staging: NcclStagingBuffer,
+        staging: NcclStagingBuffers,
         id: Id,
         rank: usize,
     ) -> Result<Arc<Self>, TransferError> {
         let staging = Arc::new(staging);
         let dead = CancellationToken::new();
-        let (jobs, queue) = mpsc::channel();
+        let (mail, mailbox) = mpsc::channel();
         let failure = Arc::default();
         let worker = Worker {
             staging: Arc::clone(&staging),
@@ -51,17 +54,41 @@ impl Channel {
         };
         std::thread::Builder::new()
             .name("tandem-nccl".into())
-            .spawn(move || worker.run(nccl, id, rank, queue))?;
-        Ok(Arc::new(Self { id, staging, jobs: Mutex::new(jobs), dead, failure }))
+            .spawn(move || worker.run(nccl, id, rank, mailbox))?;
+        let buffers = Default::default();
+        Ok(Arc::new(Self { id, staging, buffers, next_buffer: Mutex::new(0), mail, dead, failure }))
     }
 
-    /// Waits for the pieces before this one.
-    pub async fn lock(&self) -> Result<ChannelGuard<'_>, TransferError> {
-        let jobs = self.jobs.lock().await;
+    /// On a sender: waits for the buffer whose turn it is. If this is dropped, the turn is not taken.
+    pub async fn lease_next(self: &Arc<Self>) -> Result<BufferLease, TransferError> {
+        let take_turn = async {
+            let mut next_buffer = self.next_buffer.lock().await;
+            let buffer = *next_buffer;
+            let lock = Arc::clone(&self.buffers[buffer]).lock_owned().await;
+            *next_buffer = (buffer + 1) % BUFFERS;
+            self.leased(buffer, lock)
+        };
+        self.dead.run_until_cancelled(take_turn).await.ok_or_else(|| self.cause_of_death())
+    }
+
+    /// On a receiver: the buffer that a header names. The sender takes one again only once it has been consumed.
+    pub fn lease(self: &Arc<Self>, buffer: usize) -> Result<BufferLease, TransferError> {
         if self.dead.is_cancelled() {
             return Err(self.cause_of_death());
         }
-        Ok(ChannelGuard { jobs, channel: self, is_finished: false })
+        let lock = self.buffers.get(buffer).and_then(|lock| Arc::clone(lock).try_lock_owned().ok());
+        let lock = lock.ok_or_else(|| violation("a piece for a buffer that is not free"))?;
+        Ok(self.leased(buffer, lock))
+    }
+
+    fn leased(self: &Arc<Self>, buffer: usize, lock: OwnedMutexGuard<()>) -> BufferLease {
+        BufferLease {
+            buffer,
+            channel: Arc::clone(self),
+            done: None,
+            is_finished: false,
+            _lock: lock,
+        }
     }
 
     fn cause_of_death(&self) -> TransferError {
@@ -75,12 +102,22 @@ impl Drop for Channel {
     }
 }
 
-impl ChannelGuard<'_> {
-    /// Sends or receives the first bytes of the staging buffer.
-    pub async fn carry(&self, bytes: usize) -> Result<(), TransferError> {
-        let (reply, outcome) = oneshot::channel();
-        let _ = self.jobs.send(Some((bytes, reply)));
-        outcome.await.map_err(|_| self.channel.cause_of_death())
+impl BufferLease {
+    /// Starts to send or to receive the first bytes of the buffer, once the buffer before it has started.
+    pub fn start(&mut self, bytes: usize) {
+        let (done, awaited) = oneshot::channel();
+        let _ = self.channel.mail.send(Mail::Job(Job { buffer: self.buffer, bytes, done }));
+        self.done = Some(awaited);
+    }
+
+    /// Waits until NCCL is done with the buffer. If this is dropped, it may be called again.
+    pub async fn complete(&mut self) -> Result<(), TransferError> {
+        let done = self.done.as_mut().expect("it has been started");
+        // An abort can take long, and the worker reads no mail meanwhile.
+        match self.channel.dead.run_until_cancelled(done).await {
+            Some(Ok(())) => Ok(()),
+            _ => Err(self.channel.cause_of_death()),
+        }
     }
 
     pub fn finish(mut self) {
@@ -88,78 +125,11 @@ impl ChannelGuard<'_> {
     }
 }
 
-impl Drop for ChannelGuard<'_> {
+impl Drop for BufferLease {
     fn drop(&mut self) {
         if !self.is_finished {
             self.channel.dead.cancel();
-            let _ = self.jobs.send(None);
+            let _ = self.channel.mail.send(Mail::Wake);
         }
-    }
-}
-
-struct Worker {
-    staging: Arc<NcclStagingBuffer>,
-    dead: CancellationToken,
-    failure: Arc<OnceLock<String>>,
-}
-
-impl Worker {
-    fn run(self, nccl: &'static Nccl, id: Id, rank: usize, queue: mpsc::Receiver<Job>) {
-        match self.enter(0).and_then(|_| PairCommunicator::start(nccl, id, rank)) {
-            // It is aborted at the end of this arm, before the staging buffer waits for its stream.
-            Ok(communicator) => self.serve(&communicator, &queue),
-            Err(cause) => self.fail(cause),
-        }
-        // Freeing device memory can wait for other kernels, so this thread is the last to let go.
-        queue.iter().for_each(drop);
-    }
-
-    fn serve(&self, communicator: &PairCommunicator, queue: &mpsc::Receiver<Job>) {
-        // The first communicator of a process also starts NCCL itself.
-        if let Err(cause) = self.poll(4 * PATIENCE, || communicator.is_ready()) {
-            return self.fail(cause);
-        }
-        while let Ok(Some((bytes, reply))) = queue.recv() {
-            match self.carry(communicator, bytes) {
-                Ok(()) => _ = reply.send(()),
-                Err(cause) => return self.fail(cause),
-            }
-        }
-    }
-
-    fn fail(&self, cause: String) {
-        if !self.dead.is_cancelled() {
-            self.failure.get_or_init(|| cause);
-        }
-        self.dead.cancel();
-    }
-
-    fn enter(&self, bytes: usize) -> Result<[*mut std::ffi::c_void; 2], String> {
-        self.staging.enter(bytes).map_err(|error| error.to_string())
-    }
-
-    fn carry(&self, communicator: &PairCommunicator, bytes: usize) -> Result<(), String> {
-        // SAFETY: this worker holds the staging buffer until after the communicator is dropped.
-        unsafe { communicator.start_move(self.enter(bytes)?, bytes) }?;
-        // An idle stream means nothing until the call has been put on it.
-        self.poll(PATIENCE, || {
-            Ok(communicator.is_ready()? && self.staging.is_idle().map_err(|e| e.to_string())?)
-        })
-    }
-
-    fn poll(
-        &self,
-        patience: Duration,
-        is_done: impl Fn() -> Result<bool, String>,
-    ) -> Result<(), String> {
-        let start = Instant::now();
-        while !is_done()? {
-            if self.dead.is_cancelled() || start.elapsed() > patience {
-                return Err("the peer did not take part in time".into());
-            }
-            // Promptly at first, and then without taking a core.
-            std::thread::sleep((start.elapsed() / 16).min(Duration::from_millis(2)));
-        }
-        Ok(())
     }
 }

@@ -1,34 +1,36 @@
 //! NCCL's send and receive, between the GPUs of two nodes.
 //!
 //! All transfers from one rank to another share a communicator, which the receiver names in its
-//! grant. NCCL matches calls by their order alone. So a sender keeps the communicator from before a
-//! piece's header until the receiver says that it has the piece, and one that is interrupted in
-//! between is aborted. The next transfer makes another.
+//! grant. NCCL matches calls by their order alone, while each transfer's headers have a connection of their
+//! own. So pieces take the communicator's staging buffers in turn, a header names its buffer, and both ends
+//! make their calls in the order of the buffers. If a transfer ends with pieces in flight, the ends may disagree on
+//! that order, and the communicator is aborted. The next transfer makes another.
 
 #![allow(unsafe_code, reason = "calls into NCCL")]
 
 mod channel;
+mod ends;
+mod worker;
 
 use std::collections::{HashMap, VecDeque};
 use std::sync::Arc;
 
 use parking_lot::Mutex;
-use tandem_domain::{BlockId, GroupId, PerGroup};
-use tandem_kernels::cuda::NcclStagingBuffer;
+use tandem_domain::{GroupId, PerGroup};
+use tandem_kernels::cuda::NcclStagingBuffers;
 use tandem_kernels::cuda::nccl::{Id, Nccl};
 use tandem_kernels::{DeviceError, KvStore};
-use tandem_proto::internal::kv_frame::Frame;
-use tandem_proto::internal::{Done, NcclOffer};
-use tokio::time::timeout;
+use tandem_proto::internal::NcclOffer;
 
 pub use self::channel::Channel;
+pub use self::ends::{Receiver, Sender};
+use self::worker::BUFFERS;
 use crate::TransferError;
-use crate::link::{Link, PATIENCE, violation};
-use crate::piece::{LARGE_PIECE_BYTES, Part};
-use crate::recv_lease::RouteLease;
+use crate::link::violation;
+use crate::piece::LARGE_PIECE_BYTES;
 
 /// The nodes that a rank has communicators with. It has one with each of their ranks that shares heads with
-/// it, and each takes some 100 MB of device memory.
+/// it, and each takes some 130 MB of device memory.
 const MOST_NODES: usize = 8;
 /// Peers whose last communicator is remembered after it has gone.
 const MOST_PEERS: usize = 256;
@@ -194,14 +196,14 @@ impl Communicators {
                 "its communicators with {MOST_NODES} other nodes are all in use"
             )));
         }
-        let staging = match NcclStagingBuffer::new(&*self.store, self.piece_bytes) {
+        let staging = match NcclStagingBuffers::new(&*self.store, BUFFERS, self.piece_bytes) {
             Err(error @ DeviceError::OutOfMemory { .. }) => {
                 return Err(TransferError::Nccl(error.to_string()));
             }
             made => made?,
         };
         let id = id.map_or_else(
-            || staging.enter(0).map_err(|e| e.to_string()).and_then(|_| self.nccl.new_id()),
+            || staging.enter().map_err(|e| e.to_string()).and_then(|()| self.nccl.new_id()),
             Ok,
         );
         Channel::start(self.nccl, staging, id.map_err(TransferError::Nccl)?, rank)
@@ -224,52 +226,4 @@ impl Communicators {
         });
         channel
     }
-}
-
-pub async fn send(
-    channel: &Channel,
-    link: &mut Link,
-    header: Frame,
-    store: &dyn KvStore,
-    layer: usize,
-    blocks: &[BlockId],
-) -> Result<(), TransferError> {
-    // A receiver that has given up already must not cost the others their communicator.
-    let guard = tokio::select! {
-        biased;
-        error = link.last_word() => return Err(error),
-        guard = channel.lock() => guard?,
-    };
-    channel.staging.load(store, layer, blocks)?;
-    link.send(header).await?;
-    let consumed = async {
-        match link.receive().await? {
-            Frame::Consumed(_) => Ok(()),
-            _ => Err(violation("a frame out of turn")),
-        }
-    };
-    let both = async { tokio::try_join!(guard.carry(blocks.len() * store.page_bytes()), consumed) };
-    // Longer than the channel's own deadlines, which say more.
-    timeout(6 * PATIENCE, both).await??;
-    guard.finish();
-    Ok(())
-}
-
-pub async fn receive(
-    channel: &Channel,
-    link: &mut Link,
-    lease: &RouteLease,
-    part: &Part,
-) -> Result<(), TransferError> {
-    let bytes = lease.access(part, |store, blocks| Ok(blocks.len() * store.page_bytes()))?;
-    let guard = channel.lock().await?;
-    tokio::select! {
-        carried = guard.carry(bytes) => carried?,
-        error = link.interrupted() => return Err(error),
-    }
-    let unloaded = lease
-        .access(part, |store, blocks| Ok(channel.staging.unload(store, part.layer, blocks)?));
-    guard.finish();
-    link.send(Frame::Consumed(Done {})).await?;
-    unloaded
 }

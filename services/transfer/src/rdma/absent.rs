@@ -2,14 +2,15 @@
 
 use std::sync::Arc;
 
-use tandem_domain::{BlockId, PerGroup};
+use tandem_domain::PerGroup;
 use tandem_kernels::KvStore;
-use tandem_proto::internal::{QueuePair, RdmaGrant};
+use tandem_proto::internal::{Piece, QueuePair, RdmaGrant};
 
-use crate::TransferError;
 use crate::link::Link;
-use crate::piece::Part;
-use crate::recv_lease::RouteLease;
+use crate::piece::OutgoingPiece;
+use crate::piece_checker::PieceChecker;
+use crate::pipeline::{PieceReceiver, PieceSender, Protocol};
+use crate::{TransferError, Transports};
 
 pub enum Card {}
 pub enum Pair {}
@@ -19,7 +20,7 @@ pub enum Reader {}
 type Outcome<T> = Result<T, TransferError>;
 
 impl Card {
-    pub fn open(_: Option<&str>, _: Option<u8>, _: &PerGroup<Arc<dyn KvStore>>) -> Outcome<Self> {
+    pub fn open(_: &Transports, _: &PerGroup<Arc<dyn KvStore>>) -> Outcome<Self> {
         Err(TransferError::Rdma("this build lacks it; build on Linux with --features rdma".into()))
     }
 
@@ -41,7 +42,7 @@ impl Pair {
 }
 
 impl Writer {
-    pub async fn start(
+    pub async fn connect(
         pair: Pair,
         _: RdmaGrant,
         _: usize,
@@ -50,38 +51,61 @@ impl Writer {
     ) -> Outcome<Self> {
         match pair {}
     }
+}
 
-    pub async fn post(
-        &mut self,
-        _: &mut Link,
-        _: &Part,
-        _: &dyn KvStore,
-        _: &[BlockId],
-    ) -> Outcome<()> {
+impl PieceSender for Writer {
+    type Piece = OutgoingPiece;
+    type Flight = ();
+
+    fn protocol(&self) -> Protocol {
         match *self {}
     }
 
-    pub async fn complete(&mut self, _: &mut Link) -> Outcome<()> {
+    async fn reserve(&self) -> Outcome<()> {
         match *self {}
     }
 
-    pub async fn settle(&mut self, _: &mut Link) -> Outcome<()> {
+    async fn start(&mut self, (): &mut (), _: &mut OutgoingPiece) -> Outcome<Piece> {
+        match *self {}
+    }
+
+    async fn complete(&self, (): &mut ()) -> Outcome<()> {
         match *self {}
     }
 }
 
 impl Reader {
-    pub async fn start(
+    pub async fn accept(
         card: &Card,
         _: &QueuePair,
         _: usize,
-        _: &RouteLease,
+        _: &PieceChecker,
         _: &mut Vec<u8>,
     ) -> Outcome<(Self, RdmaGrant)> {
         match *card {}
     }
+}
 
-    pub async fn land(&mut self, _: &mut Link, _: &RouteLease, _: &Part) -> Outcome<()> {
+impl PieceReceiver for Reader {
+    type Flight = ();
+
+    fn protocol(&self) -> Protocol {
+        match *self {}
+    }
+
+    fn start(&mut self, _: &Piece) -> Outcome<()> {
+        match *self {}
+    }
+
+    async fn complete(&self, (): &mut ()) -> Outcome<()> {
+        match *self {}
+    }
+
+    async fn scatter(&mut self, (): ()) -> Outcome<()> {
+        match *self {}
+    }
+
+    async fn verify(&self, _: &Piece) -> Outcome<()> {
         match *self {}
     }
 }

@@ -15,6 +15,7 @@ use super::{Card, failed};
 use crate::TransferError;
 use crate::link::violation;
 use crate::piece::MOST_PAGES;
+use crate::pipeline::MOST_IN_FLIGHT;
 
 /// Packet and pair numbers have 24 bits.
 const NUMBERS: u32 = 1 << 24;
@@ -35,17 +36,17 @@ pub struct Pair {
 }
 
 impl Pair {
-    pub(super) fn new(card: &Card) -> Result<Self, TransferError> {
+    /// With room for so many writes that have not completed.
+    pub(super) fn new(card: &Card, writes: usize) -> Result<Self, TransferError> {
         // A failure completes every write that was waiting.
-        let completions =
-            card.port.context.create_cq_builder().setup_cqe(MOST_PAGES as u32).build();
+        let completions = card.port.context.create_cq_builder().setup_cqe(writes as u32).build();
         let completions = completions.map_err(failed("making a completion queue"))?;
         let pair = card
             .domain
             .create_qp_builder()
             .setup_send_cq(Arc::clone(&completions))
             .setup_recv_cq(Arc::clone(&completions))
-            .setup_max_send_wr(MOST_PAGES as u32)
+            .setup_max_send_wr(writes as u32)
             .setup_max_recv_wr(1)
             .setup_max_inline_data(0)
             .build()
@@ -85,13 +86,16 @@ impl Pair {
             ));
         }
         let mut route = AddressHandleAttribute::new();
+        let flow_label = 0;
+        let hop_limit = if port.is_ethernet { 64 } else { 1 };
         // InfiniBand needs the global header only on virtual functions, and takes it everywhere.
-        route
-            .setup_port(port.number)
-            .setup_dest_lid(lid)
-            .setup_grh_dest_gid(&Ipv6Addr::from(gid).into())
-            .setup_grh_src_gid_index(port.gid.gid_index() as u8)
-            .setup_grh_hop_limit(if port.is_ethernet { 64 } else { 1 });
+        route.setup_port(port.number).setup_dest_lid(lid).setup_grh(
+            &Ipv6Addr::from(gid).into(),
+            flow_label,
+            port.gid.gid_index() as u8,
+            hop_limit,
+            self.card.traffic_class,
+        );
         let access = if takes_writes { AccessFlags::RemoteWrite } else { AccessFlags::none() };
         let mut states = [(); 3].map(|()| QueuePairAttribute::new());
         states[0]
@@ -132,27 +136,28 @@ impl Pair {
         guard.post().map_err(failed("posting a write"))
     }
 
-    /// Whether the last write has reached the peer.
-    pub(super) fn is_done(&self) -> Result<bool, TransferError> {
-        let status = match self.completions.start_poll() {
-            Ok(mut poller) => poller.next().map(|completion| completion.status()),
-            Err(PollCompletionQueueError::CompletionQueueEmpty) => None,
+    /// How many more calls of `post` have had all their writes reach the peer. They complete in order.
+    pub(super) fn poll(&self) -> Result<usize, TransferError> {
+        let completions = match self.completions.start_poll() {
+            Ok(completions) => completions,
+            Err(PollCompletionQueueError::CompletionQueueEmpty) => return Ok(0),
             Err(error) => return Err(failed("polling")(error)),
         };
-        match status {
-            None => Ok(false),
-            Some(status) if status == WorkCompletionStatus::Success as u32 => Ok(true),
-            Some(status) => {
-                let status = WorkCompletionStatus::from(status);
-                Err(TransferError::Rdma(format!("a write ended with {status:?}")))
+        let mut count = 0;
+        for completion in completions {
+            if completion.status() != WorkCompletionStatus::Success as u32 {
+                let status = WorkCompletionStatus::from(completion.status());
+                return Err(TransferError::Rdma(format!("a write ended with {status:?}")));
             }
+            count += 1;
         }
+        Ok(count)
     }
 }
 
 impl Card {
-    /// A new queue pair, not yet connected.
+    /// A new queue pair for a sender, not yet connected.
     pub fn pair(&self) -> Result<Pair, TransferError> {
-        Pair::new(self)
+        Pair::new(self, MOST_IN_FLIGHT * MOST_PAGES)
     }
 }

@@ -3,33 +3,36 @@
 use std::sync::Arc;
 
 use tandem_domain::Blocks;
-use tandem_proto::internal::kv_frame::Frame;
-use tandem_proto::internal::{Done, QueuePair, RdmaGrant, Window};
+use tandem_proto::internal::{Piece, QueuePair, RdmaGrant, Window};
 
 use super::Card;
 use super::card::Memory;
+use super::pair::Pair;
 use super::staging::Slot;
 use crate::TransferError;
-use crate::link::Link;
 use crate::piece::Part;
-use crate::recv_lease::RouteLease;
+use crate::piece_checker::PieceChecker;
+use crate::pipeline::{PieceReceiver, Protocol};
 
 pub struct Reader {
     /// Unless the writes go straight to the pools.
     slot: Option<Arc<Slot>>,
     pieces: usize,
+    checker: PieceChecker,
 }
 
 impl Reader {
     /// Lets a peer write until the receive lease is revoked. `tables` gets what has to follow the grant.
-    pub async fn start(
+    pub async fn accept(
         card: &Card,
         peer: &QueuePair,
         route: usize,
-        lease: &RouteLease,
+        checker: &PieceChecker,
         tables: &mut Vec<u8>,
     ) -> Result<(Self, RdmaGrant), TransferError> {
-        let mut pair = card.pair()?;
+        let lease = &checker.lease;
+        // It never writes.
+        let mut pair = Pair::new(card, 1)?;
         pair.connect(peer, true)?;
         let mut grant = RdmaGrant { pair: Some(pair.address()), ..Default::default() };
         let mut slot = None;
@@ -67,24 +70,39 @@ impl Reader {
         grant.checksum = super::seal(&grant, tables);
         // In this order, so that the pair is destroyed before another transfer gets the buffers.
         lease.hold((pair, slot.clone()))?;
-        Ok((Self { slot, pieces: 0 }, grant))
+        Ok((Self { slot, pieces: 0, checker: checker.clone() }, grant))
+    }
+}
+
+impl PieceReceiver for Reader {
+    type Flight = Part;
+
+    fn protocol(&self) -> Protocol {
+        if self.slot.is_some() { Protocol::RDMA_TO_STAGING } else { Protocol::RDMA }
     }
 
-    /// Brings a piece whose header has come into its blocks, if it is not there yet.
-    pub async fn land(
-        &mut self,
-        link: &mut Link,
-        lease: &RouteLease,
-        part: &Part,
-    ) -> Result<(), TransferError> {
+    fn start(&mut self, header: &Piece) -> Result<Part, TransferError> {
+        self.checker.admit(header)
+    }
+
+    /// A header follows its pages.
+    async fn complete(&self, _: &mut Part) -> Result<(), TransferError> {
+        Ok(())
+    }
+
+    async fn scatter(&mut self, part: Part) -> Result<(), TransferError> {
         let Some(slot) = &self.slot else { return Ok(()) };
-        lease.access(part, |store, blocks| {
-            // SAFETY: the sender has finished with this buffer, and takes it again only after the
-            // frame below. If it wrote out of turn, the checksum would catch the bytes.
+        self.checker.lease.access(&part, |store, blocks| {
+            // SAFETY: the sender has finished with this buffer, and takes it again only once it hears that
+            // the piece is consumed. If it wrote out of turn, the checksum would catch the bytes.
             let pages = unsafe { &*slot.buffer(self.pieces, blocks.len() * store.page_bytes()) };
             Ok(store.write(part.layer, blocks, pages)?)
         })?;
         self.pieces += 1;
-        link.send(Frame::Consumed(Done {})).await
+        Ok(())
+    }
+
+    async fn verify(&self, header: &Piece) -> Result<(), TransferError> {
+        self.checker.verify(header)
     }
 }

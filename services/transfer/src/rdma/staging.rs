@@ -13,11 +13,12 @@ use super::registration::register;
 use crate::TransferError;
 use crate::link::PATIENCE;
 use crate::piece::LARGE_PIECE_BYTES;
+use crate::pipeline::STAGED_IN_FLIGHT;
 
 /// Transfers that may be staged at once. Others wait.
 const TRANSFERS: usize = 8;
-/// Buffers in a slot: one is written while the other is emptied.
-pub const BUFFERS: usize = 2;
+/// Buffers in a slot: one for each piece in flight.
+const BUFFERS: usize = STAGED_IN_FLIGHT;
 
 /// The memory of one slot.
 struct Buffers {

@@ -1,21 +1,21 @@
 //! The end that writes.
 
+use std::sync::atomic::{AtomicUsize, Ordering};
 use std::time::{Duration, Instant};
 
-use tandem_domain::{BlockId, PerGroup};
-use tandem_kernels::{KvStore, Region};
-use tandem_proto::internal::kv_frame::Frame;
-use tandem_proto::internal::{RdmaGrant, Window};
-use tokio::time::timeout;
+use tandem_domain::PerGroup;
+use tandem_kernels::Region;
+use tandem_proto::internal::{Piece, RdmaGrant, Window};
 
 use super::card::Memory;
 use super::pair::{Pair, Write};
-use super::staging::{BUFFERS, Slot};
+use super::staging::Slot;
 use crate::TransferError;
 use crate::link::{Link, PATIENCE, violation};
-use crate::piece::Part;
+use crate::piece::OutgoingPiece;
+use crate::pipeline::{PieceSender, Protocol, STAGED_IN_FLIGHT};
 
-/// A write is polled for this long, which a piece seldom outlasts, and after that once a millisecond.
+/// The oldest piece is polled for this long, which it seldom outlasts, and after that once a millisecond.
 const BUSY: Duration = Duration::from_micros(500);
 
 /// Bounds the block tables that a peer can have this node allocate.
@@ -33,9 +33,17 @@ pub struct Writer {
     /// Unless the card reads the pools.
     slot: Option<Slot>,
     destination: Destination,
-    /// Pieces written to a receiver that stages them, and those that it has consumed.
-    staged: usize,
-    consumed: usize,
+    /// The pieces that have been posted, and those whose writes have completed.
+    posted: usize,
+    completed: AtomicUsize,
+}
+
+/// A piece in flight.
+pub struct Flight {
+    /// How many were posted before it.
+    number: usize,
+    /// Since when all of those have completed.
+    oldest_since: Option<Instant>,
 }
 
 /// One end of a piece: the key of its memory, and where each page starts.
@@ -70,7 +78,7 @@ fn merged(writes: impl Iterator<Item = Write>) -> Vec<Write> {
 
 impl Writer {
     /// Connects, and reads the block tables that follow the grant, each of at most `longest` blocks.
-    pub async fn start(
+    pub async fn connect(
         mut pair: Pair,
         grant: RdmaGrant,
         route: usize,
@@ -101,27 +109,19 @@ impl Writer {
             Memory::Staged(staging) => Some(staging.slot(route).await?),
             Memory::Pools(_) => None,
         };
-        Ok(Self { pair, slot, destination, staged: 0, consumed: 0 })
+        Ok(Self { pair, slot, destination, posted: 0, completed: AtomicUsize::new(0) })
     }
 
-    /// Starts to write a part from these blocks. `complete` has to follow.
-    pub async fn post(
-        &mut self,
-        link: &mut Link,
-        part: &Part,
-        store: &dyn KvStore,
-        blocks: &[BlockId],
-    ) -> Result<(), TransferError> {
-        while self.staged - self.consumed == BUFFERS {
-            timeout(PATIENCE, self.hear(link)).await??;
-        }
+    /// Starts to write a piece. There are no more in flight than the protocol's window, so its buffers are free.
+    fn post(&mut self, piece: &OutgoingPiece) -> Result<(), TransferError> {
+        let OutgoingPiece { part, store, blocks, .. } = piece;
         let page = store.page_bytes() as u64;
         let layer = part.layer as u64;
         let places = 0..blocks.len() as u64;
         let from = match (&self.slot, &self.pair.card.memory, store.region()) {
             (Some(slot), ..) => {
-                let buffer = slot.buffer(0, blocks.len() * store.page_bytes());
-                // SAFETY: the slot is this writer's alone, and its last write has completed.
+                let buffer = slot.buffer(self.posted, piece.bytes());
+                // SAFETY: the slot is this writer's alone, and the buffer's last write has completed.
                 store.read(part.layer, blocks, unsafe { &mut *buffer })?;
                 Pages::new(slot.region().lkey(), buffer.addr() as u64, page, places.clone())
             }
@@ -134,8 +134,8 @@ impl Writer {
         };
         let to = match &self.destination {
             Destination::Staged(window) => {
-                let buffer = window.buffer_bytes.wrapping_mul((self.staged % BUFFERS) as u64);
-                self.staged += 1;
+                let buffer =
+                    window.buffer_bytes.wrapping_mul((self.posted % STAGED_IN_FLIGHT) as u64);
                 Pages::new(window.key, window.address.wrapping_add(buffer), page, places)
             }
             Destination::Pools(pools) => {
@@ -151,37 +151,56 @@ impl Writer {
         // The peer's card refuses an address outside what it has registered.
         let addresses = from.addresses.into_iter().zip(to.addresses);
         let writes = addresses.map(|(from, to)| Write { from, to, len: page as u32 });
-        self.pair.post(&merged(writes), [from.key, to.key])
+        self.pair.post(&merged(writes), [from.key, to.key])?;
+        self.posted += 1;
+        Ok(())
     }
 
-    /// Waits until the writes have reached the peer. A peer that has revoked its receive lease says so on
-    /// the link long before they fail, so a failure here is the fabric's.
-    pub async fn complete(&mut self, link: &mut Link) -> Result<(), TransferError> {
-        let start = Instant::now();
-        while !self.pair.is_done()? {
-            if start.elapsed() > PATIENCE {
+    fn has_completed(&self, flight: &Flight) -> Result<bool, TransferError> {
+        if flight.number >= self.completed.load(Ordering::Relaxed) {
+            self.completed.fetch_add(self.pair.poll()?, Ordering::Relaxed);
+        }
+        Ok(flight.number < self.completed.load(Ordering::Relaxed))
+    }
+}
+
+impl PieceSender for Writer {
+    type Piece = OutgoingPiece;
+    type Flight = Flight;
+
+    fn protocol(&self) -> Protocol {
+        match (&self.destination, &self.slot) {
+            (Destination::Staged(_), _) => Protocol::RDMA_TO_STAGING,
+            (Destination::Pools(_), Some(_)) => Protocol::RDMA_FROM_STAGING,
+            (Destination::Pools(_), None) => Protocol::RDMA,
+        }
+    }
+
+    async fn reserve(&self) -> Result<Flight, TransferError> {
+        Ok(Flight { number: self.posted, oldest_since: None })
+    }
+
+    async fn start(
+        &mut self,
+        _: &mut Flight,
+        piece: &mut OutgoingPiece,
+    ) -> Result<Piece, TransferError> {
+        self.post(piece)?;
+        Ok(piece.header()?)
+    }
+
+    /// A peer that has revoked its receive lease says so on the link long before the writes fail, so a
+    /// failure here is the fabric's.
+    async fn complete(&self, flight: &mut Flight) -> Result<(), TransferError> {
+        let since = *flight.oldest_since.get_or_insert_with(Instant::now);
+        while !self.has_completed(flight)? {
+            if since.elapsed() > PATIENCE {
                 return Err(TransferError::Rdma("a write did not complete".into()));
-            } else if start.elapsed() < BUSY {
+            } else if since.elapsed() < BUSY {
                 tokio::task::yield_now().await;
-            } else if timeout(Duration::from_millis(1), link.0.peek()).await.is_ok() {
-                timeout(PATIENCE, self.hear(link)).await??;
+            } else {
+                tokio::time::sleep(Duration::from_millis(1)).await;
             }
-        }
-        Ok(())
-    }
-
-    /// Waits until the peer has consumed all that was staged, so that it has nothing more to say.
-    pub async fn settle(&mut self, link: &mut Link) -> Result<(), TransferError> {
-        while self.consumed < self.staged {
-            timeout(PATIENCE, self.hear(link)).await??;
-        }
-        Ok(())
-    }
-
-    async fn hear(&mut self, link: &mut Link) -> Result<(), TransferError> {
-        match link.receive().await? {
-            Frame::Consumed(_) if self.consumed < self.staged => self.consumed += 1,
-            _ => return Err(violation("a frame out of turn")),
         }
         Ok(())
     }
