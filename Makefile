@@ -15,7 +15,7 @@ SMOLLM3 = HuggingFaceTB/SmolLM3-3B
 PREVIOUS = 4ad24a9
 PYTHON = scripts tests/fixtures tests/clients tests/deploy tests/gpu_kit docs/examples services/doctor/src/kit
 
-.PHONY: run build dist gpu-kit test lint test-full test-models test-agents test-upgrade test-gpu-kit test-deploy test-rdma test-arm kernel-report bench bench-schemas soak
+.PHONY: run build dist gpu-kit test lint test-full test-models test-agents test-upgrade test-gpu-kit test-deploy test-rdma test-arm kernel-report bench bench-rdma bench-schemas soak
 
 # Streams one answer through a router, a prefill node and a decode node.
 run: build
@@ -134,6 +134,11 @@ test-rdma:
 bench:
 	@scripts/tools.sh protoc bindgen etcd llama
 	$(CARGO) bench $(FLAGS) -p tandem --bench serving -- $(BENCH)
+
+# Times handoffs on Soft-RoCE over a delayed link, in a virtual machine.
+bench-rdma:
+	@scripts/tools.sh protoc bindgen guest
+	$(CARGO) test --workspace $(FLAGS) --no-run --message-format json | tests/rdma/run.sh bench
 
 # SCHEMAS names a folder of JSON schemas, such as JSONSchemaBench's data.
 bench-schemas: build

@@ -13,10 +13,7 @@ tests() {
   [ "${passed:-0}" -ge "$wanted" ]
 }
 
-(
-  set -e
-  for module in /modules/*.ko; do insmod "$module"; done
-  ip link set lo up
+all_tests() {
   ip address add 192.0.2.1/24 dev dummy0
   ip link set dummy0 mtu 9000 up
   rdma link add rxe0 type rxe netdev dummy0
@@ -34,6 +31,14 @@ tests() {
   tandem doctor --quick --link-listen 127.0.0.1:7000 >/tmp/waiting &
   for _ in $(seq 60); do grep -q Waiting /tmp/waiting || sleep 1; done
   tandem doctor --quick --link-to 127.0.0.1:7000 | grep 'of KV by rdma'
-  echo ALL RDMA TESTS PASSED
+}
+
+(
+  set -e
+  for module in /modules/*.ko; do insmod "$module"; done
+  ip link set lo up
+  # The kernel passes TASK on from its command line.
+  if [ "$TASK" = bench ]; then delayed_link.sh; else all_tests; fi
+  echo "RDMA $TASK: ok"
 )
 poweroff -f

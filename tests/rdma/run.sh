@@ -1,8 +1,9 @@
 #!/usr/bin/env bash
 # Starts a virtual machine with Soft-RoCE and no network, and runs guest.sh in it. Standard input is
-# cargo's JSON messages, which name the test programs.
+# cargo's JSON messages, which name the test programs. With the argument `bench` it runs delayed_link.sh in place of the tests.
 set -euo pipefail
 cd "$(dirname "$0")/../.."
+task="${1:-tests}"
 guest="$PWD/.tools/guest"
 image="$(mktemp -d)"
 trap 'rm -rf "$image" "$image.cpio" "$image.log"' EXIT
@@ -15,7 +16,7 @@ for program in deps/tandem_transfer- deps/suite- debug/tandem\"; do
   name="$(basename "$built")"
   strip -o "$image/bin/${name%%-*}" "$built"
 done
-cp "$guest/bin/busybox" "$guest/usr/bin/rdma" "$image/bin"
+cp "$guest/bin/busybox" "$guest/usr/bin/rdma" "$guest/sbin/tc" "$guest/bin/ip" tests/rdma/delayed_link.sh "$image/bin"
 cp "$guest"/usr/lib/*/libibverbs.so.1 "$guest"/usr/lib/*/libibverbs/librxe-*.so "$image/lib"
 cp "$guest/etc/libibverbs.d/rxe.driver" "$image/etc/libibverbs.d"
 for file in "$image"/bin/* "$image"/lib/*; do
@@ -25,13 +26,14 @@ cp /lib64/ld-linux-x86-64.so.2 "$image/lib64"
 
 # Numbered, since each needs those before it.
 number=10
-for module in crc32_generic configfs udp_tunnel ip6_udp_tunnel ib_core ib_uverbs iw_cm ib_cm rdma_cm rdma_ucm rdma_rxe dummy; do
+for module in crc32_generic configfs udp_tunnel ip6_udp_tunnel ib_core ib_uverbs iw_cm ib_cm rdma_cm rdma_ucm rdma_rxe dummy veth sch_netem; do
   cp "$(find "$guest/lib/modules" -name "$module.ko")" "$image/modules/$((number++)).ko"
 done
 install tests/rdma/guest.sh "$image/init"
 (cd "$image" && find . | "$guest/bin/busybox" cpio -o -H newc 2>/dev/null) >"$image.cpio"
 
-timeout 1200 qemu-guest -accel tcg -cpu max -smp 2 -m 2G -nic none -display none -vga none -serial stdio -no-reboot \
-  -kernel "$guest"/boot/vmlinuz-* -initrd "$image.cpio" -append "console=ttyS0 quiet panic=-1" </dev/null |
+# The staging buffers of eight ranks and their peer lock some 1.5 GiB.
+timeout 1200 qemu-guest -accel tcg -cpu max -smp 2 -m 3G -nic none -display none -vga none -serial stdio -no-reboot \
+  -kernel "$guest"/boot/vmlinuz-* -initrd "$image.cpio" -append "console=ttyS0 quiet panic=-1 TASK=$task" </dev/null |
   tee "$image.log"
-grep -q '^ALL RDMA TESTS PASSED' "$image.log"
+grep -q "^RDMA $task: ok" "$image.log"
