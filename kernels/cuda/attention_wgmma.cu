@@ -73,8 +73,15 @@ DEVICE void produce(const Attention& attention, Pages pages, const TensorMap& ma
   ROLLED while (INT8_KV && raw.converted < raw.copied) dequantize();
 }
 
-DEVICE void multiply_keys(Scores& scores, uint4 (&queries)[DIM / 16], const uint4* keys) {
+DEVICE void multiply_keys(Scores& scores, const uint4 (&kept)[DIM / 16], const uint4* keys) {
   const Descriptor b(keys);
+  // Where the queries take as many registers as the weights, NVRTC 13.0 gives both the same ones, and loses the
+  // queries after one tile. So they are copied for each tile, by a zero that the assembler cannot see through.
+  const u32 zero = DIM == KEYS ? here(shared_address(keys)) >> 31 : 0;
+  uint4 queries[DIM / 16];
+  UNROLL for (u32 d = 0; d < DIM / 16; d++) {
+    queries[d] = make_uint4(kept[d].x ^ zero, kept[d].y ^ zero, kept[d].z ^ zero, kept[d].w ^ zero);
+  }
   pin(scores);
   pin(queries);
   wgmma_fence();

@@ -8,17 +8,22 @@
 // bfloat16 count in equal steps of 2^-133, so one multiply-add turns those values into weights.
 //
 // For each part of the scheme the host defines NUMBER_<part>, which is ABSENT if it lacks that
-// part, and SHIFT_<part>, the logarithm of its span. SHIFT_OF_SCALES and SHIFT_OF_MINIMUMS are the least
-// among the parts that make up those factors.
+// part, and SHIFT_<part>, the logarithm of its span. SHIFT_OF_SCALES is the least
+// among the parts that make up a scale.
 #pragma once
-#include "common.cuh"
+#include "math.cuh"
 
 #define PIECES (BITS == 8 ? 4 : BITS == 4 ? 2 : 3)
 #define CHUNK_PANELS 2
+#define HAS_MINIMUM (NUMBER_MINIMUM != ABSENT)
+// Whether a zero point is subtracted from the codes before they are scaled.
+#define SUBTRACTS (NUMBER_ZERO != ABSENT || HAS_MINIMUM)
 #define NUMBER_BYTES(number) (number == NUMBER_F32 ? 4 : number == NUMBER_F16 || number == NUMBER_BF16 ? 2 : 1)
 // Weights reach the tensor cores too small by 2^32, without which their multipliers would not fit in bfloat16.
 #define WEIGHT_EXPONENT -32
 #define SUM_SCALE 4294967296.0f
+
+static_assert(!HAS_MINIMUM || SHIFT_SCALE >= 5, "a block with a minimum has one scale");
 
 DEVICE float power_of_two(int exponent) { return __uint_as_float((u32)(exponent + 127) << 23); }
 
@@ -123,23 +128,38 @@ struct Factors {
       if (NUMBER_DIVISOR == ABSENT) continue;
       scale[half] = times(scale[half], make_float2(reciprocal_or_zero(divisor.x), reciprocal_or_zero(divisor.y)));
     }
-    zero = reader.next(NUMBER_ZERO, SHIFT_ZERO, IS_FLOAT || NUMBER_MINIMUM != ABSENT ? 0 : 1 << (BITS - 1));
+    zero = reader.next(NUMBER_ZERO, SHIFT_ZERO, IS_FLOAT || HAS_MINIMUM ? 0 : 1 << (BITS - 1));
     minimum = reader.next(NUMBER_MINIMUM, SHIFT_MINIMUM, 0.0f);
     minimum = times(minimum, reader.next(NUMBER_MINIMUMMULTIPLIER, SHIFT_MINIMUMMULTIPLIER, 1.0f));
   }
+
+  // Moves whole multiples of the scale from the minimum to the zero point, which is subtracted exactly. Otherwise the
+  // rounding of scale and minimum would shift all of a block's weights the same way.
+  DEVICE void center() {
+    auto move = [](float scale, float& zero, float& minimum) {
+      const float steps = fminf(fmaxf(minimum * approximate_reciprocal(scale), 0.0f), (1 << BITS) - 1) + ROUNDER - ROUNDER;
+      zero += steps;
+      minimum = fmaf(-steps, scale, minimum);
+    };
+    move(scale[0].x, zero.x, minimum.x);
+    move(scale[0].y, zero.y, minimum.y);
+  }
 };
 
-// A warp's view of a chunk in shared memory. Scales and minimums are rounded to bfloat16, and so is each weight.
+// A warp's view of a chunk in shared memory. Scales are rounded to bfloat16, and so is each weight. A scale that a
+// minimum offsets also keeps its remainder, since the difference of the two magnifies its error.
 struct Chunk {
   Codes codes;
   // For each operand, or for each block. The first output's is in the low half.
-  u32 multipliers[8], zeros[4], minimums[4];
+  u32 multipliers[8], remainders[8], zeros[4], minimums[4];
 
-  // Both numbers in bfloat16, each times two to the power of `exponent` plus `sign` x its output's own.
-  DEVICE static u32 rounded(float2 numbers, int exponent, int sign) {
-    return pack_bf16(numbers.x * power_of_two(exponent + sign * Codes::exponent(0)),
-                     numbers.y * power_of_two(exponent + sign * Codes::exponent(1)));
+  // Each number times two to the power of `exponent` plus `sign` x its output's own.
+  DEVICE static float2 shifted(float2 numbers, int exponent, int sign) {
+    return make_float2(numbers.x * power_of_two(exponent + sign * Codes::exponent(0)),
+                       numbers.y * power_of_two(exponent + sign * Codes::exponent(1)));
   }
+
+  DEVICE static u32 rounded(float2 numbers) { return pack_bf16(numbers.x, numbers.y); }
 
   // Lane 4g + t decodes the factors of block t for all four lanes. `shift` is the least among their parts.
   DEVICE static void share(u32 own, u32 shift, u32* of_blocks, u32 apart) {
@@ -155,23 +175,25 @@ struct Chunk {
 
   DEVICE void load(const uint4* chunk) {
     codes.load(chunk, lane());
-    const Factors factors(chunk, lane() / 4, lane() % 4);
+    Factors factors(chunk, lane() / 4, lane() % 4);
+    if (HAS_MINIMUM) factors.center();
     UNROLL for (u32 half = 0; half < (SHIFT_SCALE < 5 ? 2 : 1); half++) {
-      const u32 own = rounded(factors.scale[half], WEIGHT_EXPONENT - (NUMBER_ZERO == ABSENT ? 0 : 127), 1);
-      share(own, SHIFT_OF_SCALES, multipliers + half, 2);
+      const float2 scale = shifted(factors.scale[half], WEIGHT_EXPONENT - (SUBTRACTS ? 127 : 0), 1);
+      share(rounded(scale), SHIFT_OF_SCALES, multipliers + half, 2);
+      if (!HAS_MINIMUM) continue;
+      const float2 coarse = widen_bf16x2(rounded(scale));
+      share(pack_bf16(scale.x - coarse.x, scale.y - coarse.y), SHIFT_OF_SCALES, remainders + half, 2);
     }
-    if (NUMBER_ZERO != ABSENT) share(rounded(factors.zero, 127, -1) ^ 0x80008000u, SHIFT_ZERO, zeros, 1);
-    if (NUMBER_MINIMUM != ABSENT) {
-      share(rounded(factors.minimum, WEIGHT_EXPONENT, 0) ^ 0x80008000u, SHIFT_OF_MINIMUMS, minimums, 1);
-    }
+    if (SUBTRACTS) share(rounded(shifted(factors.zero, 127, -1)) ^ 0x80008000u, HAS_MINIMUM ? 5 : SHIFT_ZERO, zeros, 1);
+    if (HAS_MINIMUM) share(rounded(shifted(factors.minimum, WEIGHT_EXPONENT, 0)) ^ 0x80008000u, 5, minimums, 1);
   }
 
   DEVICE uint4 operand(u32 m) const {
-    const u32 multiplier = multipliers[SHIFT_SCALE < 5 ? m : m / 2 * 2];
+    const u32 run = SHIFT_SCALE < 5 ? m : m / 2 * 2, multiplier = multipliers[run];
     u32 addend = 0x80008000u;
-    if (NUMBER_MINIMUM != ABSENT) {
+    if (HAS_MINIMUM) {
       addend = minimums[m / 2];
-    } else if (NUMBER_ZERO == ABSENT && !IS_FLOAT) {
+    } else if (!SUBTRACTS && !IS_FLOAT) {
       // The middle code is a power of two, so this product is exact.
       const u32 middle = 1 << (BITS - 1);
       addend = times_bf16x2(multiplier, 0x80008000u | middle | middle << (16 + 133 - Codes::exponent(1)));
@@ -179,8 +201,10 @@ struct Chunk {
     auto weights = [&](u32 output, u32 half) {
       u32 values = codes.values(m, output, half);
       // A zero point times a scale would round, so it is subtracted first, from the values times 2^127.
-      if (NUMBER_ZERO != ABSENT) values = fma_bf16x2(values, 0x7f007f00, broadcast_half(zeros[m / 2], output));
-      return fma_bf16x2(values, broadcast_half(multiplier, output), broadcast_half(addend, output));
+      if (SUBTRACTS) values = fma_bf16x2(values, 0x7f007f00, broadcast_half(zeros[m / 2], output));
+      u32 rest = broadcast_half(addend, output);
+      if (HAS_MINIMUM) rest = fma_bf16x2(values, broadcast_half(remainders[run], output), rest);
+      return fma_bf16x2(values, broadcast_half(multiplier, output), rest);
     };
     return make_uint4(weights(0, 0), weights(1, 0), weights(0, 1), weights(1, 1));
   }

@@ -34,6 +34,10 @@ def of_kernel(kernel: Kernel) -> Iterator[str]:
         yield f"it spills: {kernel.local_bytes} bytes of local memory"
     if kernel.resident_blocks() == 0:
         yield "no block of it fits a multiprocessor"
+    if any(loop.overwrites_an_operand_in_flight() for loop in loops):
+        yield "it writes operand a of an HGMMA that is in flight"
+    if any(loop.shares_an_operand() for loop in loops):
+        yield "two HGMMAs take the same operand a"
     if not kernel.streams:
         if loops:
             yield "it loops over matrix instructions, so its Program needs a Role"

@@ -33,7 +33,9 @@ def describe(kernel: Kernel) -> Iterator[str]:
         weights = loop.weights() if kernel.format else 0
         each = f" for {weights} weights, {count / weights:.2f} each" if weights else ""
         if weights and counted(kernel, loop) < count:
-            each += f", {counted(kernel, loop) / weights:.2f} without those for its rows"
+            each += (
+                f", {counted(kernel, loop) / weights:.2f} without those for its rows"
+            )
         yield f"  inner loop: {count} instructions{each}"
         opcodes = " ".join(f"{name}:{n}" for name, n in loop.opcodes().most_common())
         yield textwrap.indent(textwrap.fill(opcodes, 116), "    ")

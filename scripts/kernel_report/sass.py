@@ -44,6 +44,11 @@ class Instruction:
         widths = ({"64": 2, "WIDE": 2, "128": 4}.get(word, 1) for word in modifiers)
         return range(first, first + max(widths, default=1))
 
+    def operand_a(self) -> range:
+        """The numbers of the registers in which a matrix instruction has it."""
+        first = register(self.operands[1])
+        return range(0) if first is None else range(first, first + 4)
+
     def moved(self) -> str | None:
         """What it copies, if that is all it does."""
         if self.mnemonic == "MOV" or self.mnemonic.startswith("IMAD.MOV"):
@@ -65,6 +70,37 @@ class Loop:
     def opcodes(self) -> Counter[str]:
         return Counter(instruction.opcode for instruction in self.instructions)
 
+    def overwrites_an_operand_in_flight(self) -> bool:
+        """Whether it writes operand a of an HGMMA that has not been waited for."""
+        # The registers of each committed group, and last those of the open one.
+        groups: list[set[int]] = [set()]
+        for instruction in 2 * self.instructions:
+            if instruction.opcode == "HGMMA":
+                groups[-1].update(instruction.operand_a())
+                if "gsb0" in instruction.operands:
+                    groups.append(set())
+            elif instruction.mnemonic.startswith("WARPGROUP.DEPBAR"):
+                pending = int(instruction.operands[1], 16)
+                groups = groups[-1 - pending :]
+            elif any(group.intersection(instruction.written()) for group in groups):
+                return True
+        return False
+
+    def shares_an_operand(self) -> bool:
+        """Whether two HGMMAs take operand a from a register with no write between them.
+
+        No kernel does so on purpose. It means that one of two values has been lost.
+        """
+        readers: dict[int, int] = {}
+        for index, instruction in 2 * list(enumerate(self.instructions)):
+            if instruction.opcode == "HGMMA":
+                for number in instruction.operand_a():
+                    if readers.setdefault(number, index) != index:
+                        return True
+            for number in instruction.written():
+                readers.pop(number, None)
+        return False
+
     def weights(self) -> int:
         """The new values of operand a that a thread multiplies in one iteration.
 
@@ -82,9 +118,7 @@ class Loop:
         def iterate() -> None:
             for instruction in self.instructions:
                 if instruction.mnemonic.startswith(MATRIX):
-                    a = register(instruction.operands[1])
-                    if a is not None:
-                        multiplied.update(map(value_in, range(a, a + 4)))
+                    multiplied.update(map(value_in, instruction.operand_a()))
                 moved = instruction.moved()
                 for number in instruction.written():
                     if moved is None:

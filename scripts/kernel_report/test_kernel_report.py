@@ -155,6 +155,34 @@ class Limits(unittest.TestCase):
                 ["no loop of it has an asynchronous load"],
             )
 
+    def test_an_operand_of_hgmma_may_be_neither_overwritten_early_nor_lost(self):
+        def faults(*body: str) -> list[str]:
+            text = lines(".L_0:", "UTMALDG.2D [UR8], [UR6]", *body, "@P0 BRA `(.L_0)")
+            return missed(gemm(text, format="bf16"))
+
+        def write(a: int) -> str:
+            return f"LDS.128 R{a}, [R0]"
+
+        def multiply(a: int) -> str:
+            return f"HGMMA.64x32x16.F32.BF16 R24, R{a}, gdesc[UR4], R24, gsb0"
+
+        one_left = "WARPGROUP.DEPBAR.LE gsb0, 0x1"
+        none_left = "WARPGROUP.DEPBAR.LE gsb0, 0x0"
+        self.assertEqual(
+            faults(write(4), multiply(4), one_left, write(8), multiply(8), one_left), []
+        )
+        self.assertEqual(
+            faults(write(4), multiply(4), one_left),
+            ["it writes operand a of an HGMMA that is in flight"],
+        )
+        self.assertEqual(
+            faults(multiply(4), none_left, write(8), multiply(8), none_left), []
+        )
+        self.assertEqual(
+            faults(multiply(4), none_left, write(4), multiply(4), none_left),
+            ["two HGMMAs take the same operand a"],
+        )
+
     def test_hoppers_gemm_of_the_most_rows_needs_hgmma(self):
         hopper = {"architecture": "sm_90a", "format": "bf16"}
         mma = gemm(rows=64, **hopper)

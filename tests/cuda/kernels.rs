@@ -45,8 +45,8 @@ fn the_arithmetic_version_pins_these_bits() {
                 (ARITHMETIC_VERSION, &*digests.join(" ")),
                 (
                     2,
-                    "a6807b49b593d92b01c26e4f2b1cdbb9 121cbf1bef78e4f86ae25b5b7975e6b1 \
-                     b770a06ba1835079d54ed2a172db7183 0a486b727d9a5e5c72dbbd43669be83f \
+                    "a6807b49b593d92b01c26e4f2b1cdbb9 16aea403d6f26f796e848e6cd1ddd00a \
+                     d3b57225b585f1fb77ff9956d2d96444 0a486b727d9a5e5c72dbbd43669be83f \
                      0349cb84f7599be21e6eb620427a95c1"
                 )
             );

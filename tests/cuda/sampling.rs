@@ -174,6 +174,19 @@ fn assert_a_winner_below_the_threshold_is_found() {
     assert_agrees_with_the_reference(&Vec::from_iter(rows), 8192);
 }
 
+/// Every other segment has one likely token. The rest have many unlikely ones, which mostly win by their noise.
+fn assert_segments_of_unlikely_tokens_compete() {
+    let logit = |id: usize| match id % 512 {
+        0 => 0.0,
+        1..256 => -99.0,
+        _ => -4.0,
+    };
+    let logits = Vec::from_iter((0..32_768).map(logit));
+    let rows = (0..8).map(|key| Row::new(logits.clone(), (1.0, 0, 1.0, 0.0), key));
+    let sampled = assert_agrees_with_the_reference(&Vec::from_iter(rows), logits.len());
+    assert!(sampled.iter().any(|sampled| sampled.token.0 % 512 >= 256));
+}
+
 fn assert_logits_that_are_not_finite_are_handled() {
     let with = |id: usize, logit: f32| {
         let mut row = Row::new(vec![0.5; 900], (1.0, 0, 0.9, 0.0), 1);
@@ -198,6 +211,7 @@ pub fn check() {
     assert_top_p_is_exact_at_its_edge();
     assert_logits_that_are_not_finite_are_handled();
     assert_a_winner_below_the_threshold_is_found();
+    assert_segments_of_unlikely_tokens_compete();
     assert_varied_rows_are_right_alone_and_together(77, 9300, 9001);
 }
 

@@ -107,8 +107,8 @@ async fn variants_that_round_otherwise_fault_crash_or_hang_are_named_and_change_
         ["of the grouped GEMM is rejected", "SIGABRT"],
         ["the variant wgmma of attention is rejected", "CUDA_ERROR_ILLEGAL_ADDRESS"],
     ];
-    // The second start finds the rejections in the cache.
-    for tuning_processes in [5, 0] {
+    // The one that hangs is tried twice. The second start finds the rejections in the cache.
+    for tuning_processes in [6, 0] {
         let served = serve(&machine, &model, &faults).await;
         let said = &served.warnings;
         assert!(served.answers == plain.answers);

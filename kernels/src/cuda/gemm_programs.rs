@@ -11,6 +11,9 @@ use crate::Format;
 /// From so many rows on, a block's warps have work enough without summing its splits side by side.
 const SERIAL_SPLIT_ROWS: usize = 64;
 
+/// With fewer, no copy would be in flight while a block starts the next.
+const LEAST_STAGES: usize = 3;
+
 /// The dense GEMM for a weight whose sums have so many splits.
 pub fn dense(tiling: Tiling, format: Format, splits: usize) -> Program {
     let name = format!("{}_k{splits}", tiling.shape());
@@ -39,13 +42,15 @@ fn block_chunk_bytes(tiling: Tiling, format: Format) -> usize {
 
 fn with_mma_pipeline(stem: &str, name: &str, mma: Mma, format: Format, splits: usize) -> Program {
     let ways = if mma.rows < SERIAL_SPLIT_ROWS { splits } else { 1 };
-    let stage_bytes = ways * mma.step * block_chunk_bytes(Tiling::Mma(mma), format);
+    let all_chunk_bytes = ways * block_chunk_bytes(Tiling::Mma(mma), format);
+    let step = mma.step.min(MAX_SHARED_BYTES / LEAST_STAGES / all_chunk_bytes).max(1);
+    let stage_bytes = step * all_chunk_bytes;
     let stages = mma.stages.min(MAX_SHARED_BYTES / stage_bytes);
     let defines = [
         ("WARPS_ACROSS", mma.across),
         ("TILES", mma.tiles),
         ("ROWS", mma.rows),
-        ("STEP", mma.step),
+        ("STEP", step),
         ("STAGES", stages),
         ("WAYS", ways),
         ("SPLITS", splits),

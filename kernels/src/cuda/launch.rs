@@ -41,10 +41,14 @@ impl Kernel {
         let load = || unsafe { sys::cuModuleLoadData(&mut module, cubin.as_ptr().cast()) };
         match context.attempt(load) {
             CUresult::CUDA_SUCCESS => {}
+            CUresult::CUDA_ERROR_OUT_OF_MEMORY => {
+                let device = context.name.clone();
+                return Err(DeviceError::OutOfMemory { device, bytes: cubin.len() });
+            }
             result => {
                 return Err(DeviceError::Unavailable(format!(
-                    "{} cannot load the kernel {}: {}; free some of its memory if that is short, \
-                     or else install an NVRTC that is no newer than the driver",
+                    "{} cannot load the kernel {}: {}; install an NVRTC that is no newer than \
+                     the driver",
                     context.name,
                     program.name,
                     explain(result)

@@ -48,7 +48,6 @@ pub fn defines(scheme: Scheme) -> Vec<(String, usize)> {
         ("BITS", scheme.code.bits()),
         ("IS_FLOAT", matches!(scheme.code, Code::E2m1 | Code::E4m3).into()),
         ("SHIFT_OF_SCALES", least_shift(&[Part::Scale, Part::Multiplier, Part::Divisor])),
-        ("SHIFT_OF_MINIMUMS", least_shift(&[Part::Minimum, Part::MinimumMultiplier])),
     ];
     let mut defines = Vec::from(fixed.map(|(name, value)| (name.to_string(), value)));
     for number in [Number::F32, Number::F16, Number::Bf16, Number::I8, Number::E4m3, Number::E8m0] {

@@ -16,9 +16,8 @@ pub struct Mma {
     /// For each warp.
     pub tiles: usize,
     pub rows: usize,
-    /// Chunks in a stage.
+    /// Chunks in a stage, and stages. Fewer are used where shared memory has no room for them.
     pub step: usize,
-    /// Fewer are used where shared memory has no room for them.
     pub stages: usize,
 }
 
@@ -61,13 +60,18 @@ const FEW_ROWS: &[Tiling] = &[
 const PLAIN: Tiling =
     Tiling::Tiled(Tiled { across: 2, down: 2, tiles: 2, row_tiles: 4, stages: 8 });
 
+/// Hopper has it too, in case its own variants are rejected.
+const TILED_128: Tiling =
+    Tiling::Tiled(Tiled { across: 2, down: 2, tiles: 4, row_tiles: 8, stages: 4 });
+
 const TILED: &[Tiling] = &[
     Tiling::Tiled(Tiled { across: 2, down: 2, tiles: 4, row_tiles: 4, stages: 6 }),
-    Tiling::Tiled(Tiled { across: 2, down: 2, tiles: 4, row_tiles: 8, stages: 4 }),
+    TILED_128,
     Tiling::Tiled(Tiled { across: 4, down: 2, tiles: 4, row_tiles: 8, stages: 4 }),
 ];
 
-const WGMMA: &[Tiling] = &[
+const ON_HOPPER: &[Tiling] = &[
+    TILED_128,
     Tiling::Wgmma(Wgmma { warpgroups: 1, rows: 32, stages: 9 }),
     Tiling::Wgmma(Wgmma { warpgroups: 1, rows: 64, stages: 6 }),
     Tiling::Wgmma(Wgmma { warpgroups: 2, rows: 128, stages: 6 }),
@@ -85,6 +89,11 @@ const QUANTIZED_FEW_ROWS: &[Tiling] = &[
 
 /// The plain kernel of quantized GEMMs, and of all grouped ones.
 pub const PLAIN_MMA: Mma = Mma { across: 4, tiles: 2, rows: 64, step: 1, stages: 3 };
+
+const QUANTIZED_MMA: &[Tiling] = &[
+    Tiling::Mma(Mma { across: 1, tiles: 2, rows: 32, step: 1, stages: 3 }),
+    Tiling::Mma(Mma { across: 4, tiles: 1, rows: 64, step: 1, stages: 4 }),
+];
 
 const QUANTIZED_WGMMA: &[Tiling] = &[
     Tiling::Wgmma(Wgmma { warpgroups: 1, rows: 32, stages: 6 }),
@@ -105,8 +114,8 @@ impl Tiling {
     pub fn all(format: Format, capability: u32) -> Vec<Self> {
         let (few_rows, many_rows) = match (format, capability) {
             (Format::Quantized(_), HOPPER) => (QUANTIZED_FEW_ROWS, QUANTIZED_WGMMA),
-            (Format::Quantized(_), _) => (QUANTIZED_FEW_ROWS, &[][..]),
-            (Format::Plain(Dtype::Bf16 | Dtype::F16), HOPPER) => (FEW_ROWS, WGMMA),
+            (Format::Quantized(_), _) => (QUANTIZED_FEW_ROWS, QUANTIZED_MMA),
+            (Format::Plain(Dtype::Bf16 | Dtype::F16), HOPPER) => (FEW_ROWS, ON_HOPPER),
             (Format::Plain(_), _) => (FEW_ROWS, TILED),
         };
         [few_rows, &[Self::plain(format)], many_rows].concat()

@@ -9,6 +9,9 @@ use crate::{Heads, KernelVariant, KvDtype, Shapes, TiledOperation, Weight};
 /// Attention takes them all for decode, and longer steps for prefill.
 pub const DECODE_ROWS: usize = GRAPH_ROWS[GRAPH_ROWS.len() - 1];
 
+/// Attention is tuned for so many sequences in decode, and last for a chunk of a prompt.
+pub const ATTENTION_BUCKETS: [usize; 5] = [1, 8, 64, DECODE_ROWS, 2 * DECODE_ROWS];
+
 /// An operation at one shape.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[allow(missing_docs, reason = "the names say it")]
@@ -63,8 +66,10 @@ impl Problem {
     /// The row count whose choice serves a step of `rows`.
     pub(super) fn bucket(&self, rows: usize) -> usize {
         match self {
-            Self::Attention(..) if rows <= DECODE_ROWS => DECODE_ROWS,
-            Self::Attention(..) => 2 * DECODE_ROWS,
+            Self::Attention(..) => {
+                let [decode @ .., prefill] = ATTENTION_BUCKETS;
+                decode.into_iter().find(|bucket| rows <= *bucket).unwrap_or(prefill)
+            }
             _ if rows <= DECODE_ROWS => covered(rows),
             _ => rows.next_power_of_two(),
         }
@@ -214,7 +219,8 @@ mod tests {
         assert_eq!(gemm(1).buckets(24), [1, 4, 8, 16, 32]);
         assert_eq!(gemm(1).buckets(1500)[7..], [192, 256, 512, 1024, 2048]);
         let attention = Problem::Attention(Heads { query: 1, kv: 1, dim: 64 }, KvDtype::Bf16);
-        assert_eq!((attention.buckets(256), attention.buckets(4096)), (vec![256], vec![256, 512]));
+        assert_eq!(attention.buckets(24), [1, 8, 64]);
+        assert_eq!(attention.buckets(4096), [1, 8, 64, 256, 512]);
     }
 
     #[test]

@@ -3,6 +3,7 @@
 //! A variant may fault or hang, so this runs in a process of its own, which says what it is about to
 //! launch. It stops at the first variant that fails, since that one may have spoiled the GPU's memory.
 
+use std::collections::HashSet;
 use std::time::{Duration, Instant};
 
 use serde::{Deserialize, Serialize};
@@ -10,7 +11,7 @@ use serde::{Deserialize, Serialize};
 use super::launch::arguments;
 use super::program::Program;
 use super::rows::Rows;
-use super::tiling_choice::{Allowed, Choice, DECODE_ROWS, Problem, Tuning, VariantPolicy};
+use super::tiling_choice::{ATTENTION_BUCKETS, Allowed, Choice, Problem, Tuning, VariantPolicy};
 use super::tuning_workloads::{self, Use, Workload};
 use super::variants::{self, Variants};
 use super::{Cuda, TOLERANCE};
@@ -58,12 +59,6 @@ enum Error {
 
 /// Finds the choice for each problem at each of its row counts. Returns whether the GPU can still be used.
 pub fn tune(cuda: &Cuda, work: &[(Problem, Vec<usize>)], report: &dyn Fn(TunerEvent)) -> bool {
-    // Side by side. If one fails, it is named when its problem comes.
-    let programs = work.iter().flat_map(|(problem, _)| programs(cuda, problem));
-    let mut programs = Vec::from_iter(programs.map(|(_, program)| program));
-    programs.sort_by(|a, b| a.name.cmp(&b.name));
-    let _ = cuda.load(&programs);
-
     for (problem, buckets) in work {
         // A queue of its own, which takes its memory with it.
         let tuned = cuda
@@ -108,8 +103,11 @@ struct Tuner<'a> {
 impl Tuner<'_> {
     fn tune(&self, buckets: &[usize]) -> Result<(), Error> {
         let Self { cuda, problem, .. } = *self;
+        let programs = programs(cuda, problem);
+        // Side by side. If one fails, it is named below.
+        let _ = cuda.load(&Vec::from_iter(programs.iter().map(|(_, program)| program.clone())));
         let mut allowed = Vec::<KernelVariant>::new();
-        for (variant, program) in programs(cuda, problem) {
+        for (variant, program) in programs {
             self.attempt(&variant, LONG_DEADLINE, || Ok(cuda.load(&[program])?))?;
             if allowed.iter().all(|known| known.name != variant.name) {
                 allowed.push(variant);
@@ -117,8 +115,13 @@ impl Tuner<'_> {
         }
         let most_rows = buckets.iter().copied().fold(1, usize::max);
         let mut workload = tuning_workloads::new(cuda, problem, most_rows)?;
+        let mut checked = HashSet::new();
         for &rows in buckets {
-            let variant = self.fastest(&mut *workload, &allowed, rows)?.name.clone();
+            let fastest = self.fastest(&mut *workload, &allowed, rows)?;
+            if !fastest.is_plain && checked.insert(&fastest.name) {
+                self.attempt(fastest, LONG_DEADLINE, || self.check_as_a_node_does(fastest))?;
+            }
+            let variant = fastest.name.clone();
             (self.report)(TunerEvent::Chose(Choice { problem: problem.clone(), rows, variant }));
         }
         Ok(())
@@ -152,7 +155,6 @@ impl Tuner<'_> {
             self.attempt(fastest, deadline, || {
                 same(self.run(workload, fastest, rows, Use::Other)? == want)
             })?;
-            self.attempt(fastest, LONG_DEADLINE, || self.check_as_a_node_does(fastest))?;
         }
         Ok(fastest)
     }
@@ -178,12 +180,10 @@ impl Tuner<'_> {
     /// Attention has more paths than a workload takes: trees, blocks and the edges of splits.
     fn check_as_a_node_does(&self, variant: &KernelVariant) -> Result<(), Error> {
         let Problem::Attention(heads, dtype) = *self.problem else { return Ok(()) };
-        let choice = Choice {
-            problem: self.problem.clone(),
-            rows: DECODE_ROWS,
-            variant: variant.name.clone(),
-        };
-        let tuning = Tuning { choices: vec![choice], rejections: Vec::new() };
+        let choice =
+            |rows| Choice { problem: self.problem.clone(), rows, variant: variant.name.clone() };
+        let tuning =
+            Tuning { choices: ATTENTION_BUCKETS.map(choice).into(), rejections: Vec::new() };
         let policy = &self.cuda.device.variant_policy;
         let of_node = VariantPolicy { tuning, allowed: Allowed::Chosen };
         let own = std::mem::replace(&mut *policy.write(), of_node);

@@ -55,7 +55,9 @@ pub fn new<'a>(
         Problem::Experts { experts, active, weights } => {
             Box::new(GroupedGemms::new(cuda, Router::top_k(*experts, *active), weights, most_rows)?)
         }
-        Problem::Attention(heads, dtype) => Box::new(Attention::new(cuda, *heads, *dtype)?),
+        Problem::Attention(heads, dtype) => {
+            Box::new(Attention::new(cuda, *heads, *dtype, most_rows)?)
+        }
     })
 }
 
@@ -271,7 +273,7 @@ impl Workload for GroupedGemms<'_> {
 
 struct Attention<'a> {
     cuda: &'a Cuda,
-    /// In a step of decode: with eight KV heads, one for each multiprocessor.
+    /// The most in a step of decode: one for each multiprocessor, which fills the GPU with any heads.
     sequences: usize,
     kv: Kv,
     step: Step,
@@ -281,10 +283,15 @@ struct Attention<'a> {
 }
 
 impl<'a> Attention<'a> {
-    fn new(cuda: &'a Cuda, heads: Heads, dtype: KvDtype) -> Result<Self, DeviceError> {
+    fn new(
+        cuda: &'a Cuda,
+        heads: Heads,
+        dtype: KvDtype,
+        most_rows: usize,
+    ) -> Result<Self, DeviceError> {
         let rng = &mut Rng::with_seed(SEED);
         let rows = 2 * DECODE_ROWS;
-        let sequences = cuda.gpu().multiprocessors.div_ceil(8);
+        let sequences = cuda.gpu().multiprocessors.min(most_rows).min(DECODE_ROWS);
         let blocks = Blocks(sequences * Blocks::covering(CONTEXT).0);
         let pages = noise(blocks.0 * page_bytes(heads, dtype));
         let pool = KvShape { layers: turns(cuda, pages.len()), heads, blocks };
@@ -308,7 +315,7 @@ impl Workload for Attention<'_> {
         let Self { cuda, sequences, kv, step, qkv, sinks, out } = self;
         let is_decode = rows <= DECODE_ROWS;
         let (sequences, rows_each) =
-            if is_decode { (*sequences, 1) } else { (1, step_rows(rows, usage)) };
+            if is_decode { (rows.min(*sequences), 1) } else { (1, step_rows(rows, usage)) };
         qkv.len = sequences * rows_each;
         cuda.stage(&batch(sequences, rows_each, CONTEXT), step);
         // Keys are small, and with the usual scale all would get nearly the same weight.

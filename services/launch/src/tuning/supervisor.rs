@@ -1,4 +1,4 @@
-//! Runs one tuning process, and attributes its crash, fault or hang to the variant that it was trying.
+//! Runs a tuning process, and attributes its crash, fault or hang to the variant that it was trying.
 
 use std::io::{self, BufRead, BufReader, Write};
 use std::os::unix::process::{CommandExt, ExitStatusExt};
@@ -16,8 +16,20 @@ const EXIT_PATIENCE: Duration = Duration::from_secs(5);
 /// SIGHUP, SIGINT, SIGKILL and SIGTERM, which come from outside and say nothing of a variant.
 const OUTSIDE_SIGNALS: [i32; 4] = [1, 2, 9, 15];
 
-/// Returns what the process found, with one rejection at most, and any other cause of unfinished work.
+/// Returns what was found, with one rejection at most, and any other cause of unfinished work.
+///
+/// After a missed deadline the job runs once more, since the machine may only have been paused.
 pub fn run(job: &Job) -> (Tuning, Option<String>) {
+    let mut has_timed_out = false;
+    let first = run_once(job, &mut has_timed_out);
+    if has_timed_out && !first.0.rejections.is_empty() {
+        run_once(job, &mut has_timed_out)
+    } else {
+        first
+    }
+}
+
+fn run_once(job: &Job, has_timed_out: &mut bool) -> (Tuning, Option<String>) {
     let mut found = Tuning::default();
     let (mut child, lines) = match start(job) {
         Ok(started) => started,
@@ -31,7 +43,10 @@ pub fn run(job: &Job) -> (Tuning, Option<String>) {
     let failure = loop {
         let line = match lines.recv_timeout(patience.saturating_sub(since.elapsed())) {
             Ok(line) => line,
-            Err(RecvTimeoutError::Timeout) => break Some(format!("it hung for {patience:.0?}")),
+            Err(RecvTimeoutError::Timeout) => {
+                *has_timed_out = true;
+                break Some(format!("it hung for {patience:.0?}"));
+            }
             Err(RecvTimeoutError::Disconnected) => break None,
         };
         let Ok(event) = serde_json::from_str(&line) else {

@@ -223,8 +223,8 @@ mod tests {
         let figures = vec![
             json!({"name": "a whole step", "value": 9000.0}),
             figure("norm", 2.0, "tandem_norm"),
-            figure("int8", 800.0, "tandem_gemm_quantized_32x64_u8"),
-            figure("int4", 900.0, "tandem_gemm_quantized_32x64_u4"),
+            figure("int8", 800.0, "tandem_gemm_mma_32x8_k4_u8"),
+            figure("int4", 900.0, "tandem_gemm_mma_32x8_k4_u4"),
             figure("bf16", 300.0, "tandem_gemm_tiled_128x128_bf16"),
             figure("sampling", 400.0, "tandem_sample"),
         ];
