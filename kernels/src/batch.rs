@@ -223,6 +223,11 @@ impl Batch {
         self.sample_requests.last_mut().expect("one was pushed")
     }
 
+    /// Changes the logits of one of the [sample requests](Self::sample_requests).
+    pub fn set_logits_edits(&mut self, request: usize, edits: LogitsEdits) {
+        self.sample_requests[request].logits_edits = edits;
+    }
+
     /// Keeps a list of edits for [`LogitsEdits`]s to name. It has no token twice.
     pub fn add_edits(&mut self, edits: impl IntoIterator<Item = Edit>) -> Words {
         self.add_words(edits.into_iter().flat_map(Edit::pack))

@@ -102,6 +102,18 @@ pub trait Device: Queue {
         sampled: &Self::SampledTokens,
         count: usize,
     ) -> Result<Vec<Sampled>, DeviceError>;
+    /// Queues a copy of the first `count` slots to the host. The last such read has been finished, and nothing
+    /// samples into these slots until this one is.
+    fn start_read(&self, _sampled: &Self::SampledTokens, _count: usize) {}
+    /// Returns the slots of the read that was [started](Self::start_read). It waits for the work before that
+    /// read, and for none that was queued since.
+    fn finish_read(
+        &self,
+        sampled: &Self::SampledTokens,
+        count: usize,
+    ) -> Result<Vec<Sampled>, DeviceError> {
+        self.read_sampled(sampled, count)
+    }
     /// Waits for all queued work, and returns the rows in use.
     fn download(&self, rows: &Self::Rows) -> Result<Vec<f32>, DeviceError>;
 }

@@ -1,7 +1,7 @@
 //! When a backend's operations run.
 
 use std::collections::BTreeMap;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use crate::{DeviceError, Format};
 
@@ -67,6 +67,11 @@ pub trait Queue: Sized + Send + Sync + 'static {
     /// Another queue on the same device, which can use this one's weights.
     fn fork(&self) -> Result<Self, DeviceError>;
 
+    /// A [fork](Self::fork) whose work goes ahead of the work that waits on other queues.
+    fn fork_urgent(&self) -> Result<Self, DeviceError> {
+        self.fork()
+    }
+
     /// Keeps the calling thread near this device. A thread that drives a rank calls it first.
     fn bind_thread(&self) {}
 
@@ -98,6 +103,11 @@ pub trait Queue: Sized + Send + Sync + 'static {
     /// What the pieces that were waited for have taken in all, if the device has its own clock.
     fn device_time(&self) -> Option<Duration> {
         None
+    }
+
+    /// The time on the host. A simulated device has a clock of its own.
+    fn now(&self) -> Instant {
+        Instant::now()
     }
 
     /// Reads a count that changes while the device works, for devices on which one operation may take

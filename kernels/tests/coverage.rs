@@ -14,8 +14,10 @@ use tandem_kernels::{Batch, Device, DeviceError, Dtype, Epilogue, ExpertsShape, 
 use tandem_kernels::{HostDevice, Softmax, Weight};
 use tandem_kernels::{HostMatrix, KvDtype, KvShape, Ops, Queue, Router, RowSet, Shapes, SlotList};
 
-/// The methods that only describe a device, and so compute nothing that could be checked.
-const DESCRIPTIONS: [&str; 8] = [
+/// The methods that compute nothing that could be checked: they describe a device, or are `read_sampled` in two halves.
+const DESCRIPTIONS: [&str; 10] = [
+    "start_read",
+    "finish_read",
     "kv_dtype",
     "with_kv_dtype",
     "kind",

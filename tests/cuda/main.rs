@@ -13,6 +13,7 @@ mod full_size;
 mod kernels;
 mod machine;
 mod mutations;
+mod overlap;
 #[cfg(feature = "rdma")]
 mod rdma;
 mod sampling;

@@ -13,6 +13,7 @@ pub mod http;
 pub mod llama;
 pub mod margins;
 pub mod otlp;
+pub mod overlap;
 pub mod process;
 pub mod runner;
 pub mod scripted;

@@ -17,6 +17,7 @@ pub fn try_verify<B: Ops>(
     on_layer: LayerHook<'_>,
 ) -> Result<Vec<Sampled>, DeviceError> {
     runner.submit(work, on_layer)?;
+    runner.sample()?;
     Ok(runner.collect(on_layer)?.remove(0).unwrap())
 }
 

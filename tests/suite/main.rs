@@ -22,6 +22,7 @@ mod invariance_check;
 mod logits_edits;
 mod logprobs_mode;
 mod ordinary;
+mod overlap;
 mod prompt_ranks;
 mod quantized;
 mod replies;

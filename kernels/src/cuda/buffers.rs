@@ -126,6 +126,7 @@ impl Device for Cuda {
     }
 
     fn sampled_tokens(&self, slots: usize) -> Result<SampledTokens, DeviceError> {
+        self.stream_context.lock().reserve_readback(slots * size_of::<SampledToken>())?;
         let memory = self.stream_context.lock().zeroed(slots * size_of::<SampledToken>())?;
         Ok(SampledTokens::new(memory, slots))
     }
@@ -137,6 +138,17 @@ impl Device for Cuda {
     ) -> Result<Vec<Sampled>, DeviceError> {
         let mut read = vec![SampledToken::zeroed(); count];
         self.stream_context.lock().read(&sampled.memory, bytemuck::cast_slice_mut(&mut read))?;
+        Ok(read.iter().map(Sampled::from).collect())
+    }
+
+    fn start_read(&self, sampled: &SampledTokens, count: usize) {
+        let bytes = count * size_of::<SampledToken>();
+        self.defer(self.stream_context.lock().start_read(&sampled.memory, bytes));
+    }
+
+    fn finish_read(&self, _: &SampledTokens, count: usize) -> Result<Vec<Sampled>, DeviceError> {
+        let mut read = vec![SampledToken::zeroed(); count];
+        self.stream_context.lock().finish_read(bytemuck::cast_slice_mut(&mut read))?;
         Ok(read.iter().map(Sampled::from).collect())
     }
 

@@ -59,8 +59,8 @@ use parking_lot::Mutex;
 pub use self::compile::{Compiled, Compiler};
 use self::device::DeviceContext;
 pub use self::dma_buf::DmaBuf;
-use self::driver::Memory;
 pub use self::driver::wait_until_closed;
+use self::driver::{Memory, Stream};
 pub use self::kv::page_bytes;
 use self::launch::Kernel;
 pub use self::nccl_staging::NcclStagingBuffers;
@@ -118,9 +118,13 @@ impl Cuda {
     }
 
     fn on(device: Arc<DeviceContext>) -> Result<Self, DeviceError> {
+        Self::on_stream(Stream::new(&device.context)?, device)
+    }
+
+    fn on_stream(stream: Stream, device: Arc<DeviceContext>) -> Result<Self, DeviceError> {
         let mut kernels = device.kernels(&Program::common())?.into_iter();
         let mut next = || kernels.next().expect("each program gives a kernel");
-        let mut stream_context = StreamContext::new(&device.context)?;
+        let mut stream_context = StreamContext::on(stream)?;
         Ok(Self {
             workspace: Memory::new(&device.context, tiling::WORKSPACE_BYTES)?,
             arrivals: stream_context.zeroed(tiling::ARRIVALS * size_of::<u32>())?,
@@ -184,6 +188,11 @@ impl Queue for Cuda {
 
     fn fork(&self) -> Result<Self, DeviceError> {
         Ok(Self { kv_dtype: self.kv_dtype, ..Self::on(Arc::clone(&self.device))? })
+    }
+
+    fn fork_urgent(&self) -> Result<Self, DeviceError> {
+        let stream = Stream::urgent(&self.device.context)?;
+        Ok(Self { kv_dtype: self.kv_dtype, ..Self::on_stream(stream, Arc::clone(&self.device))? })
     }
 
     fn graph_rows(&self) -> &'static [usize] {

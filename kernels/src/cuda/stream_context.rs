@@ -19,6 +19,15 @@ const BUFFERS: usize = 32;
 /// The most bytes in one copy.
 pub const BUFFER_BYTES: usize = 512 << 10;
 
+/// A copy to the host that later work does not delay.
+struct Readback {
+    buffer: Pinned,
+    end: Event,
+    /// How many pieces had been started before it, and how much memory they held.
+    pieces: usize,
+    held: usize,
+}
+
 pub struct StreamContext {
     /// First, so that dropping a stream context waits for the stream before it frees anything.
     pub stream: Stream,
@@ -39,13 +48,19 @@ pub struct StreamContext {
     copies: usize,
     /// The copies that are known to be done.
     settled: usize,
+    readback: Option<Readback>,
 }
 
 impl StreamContext {
     pub fn new(context: &Arc<Context>) -> Result<Self, DeviceError> {
+        Self::on(Stream::new(context)?)
+    }
+
+    pub fn on(stream: Stream) -> Result<Self, DeviceError> {
+        let context = &Arc::clone(&stream.context);
         let clock = |_| Ok([Event::new(context, true)?, Event::new(context, true)?]);
         Ok(Self {
-            stream: Stream::new(context)?,
+            stream,
             recorded: Vec::new(),
             named: Vec::new(),
             held: Vec::new(),
@@ -58,6 +73,7 @@ impl StreamContext {
             copied: (0..BUFFERS).map(|_| Event::new(context, false)).collect::<Result<_, _>>()?,
             copies: 0,
             settled: 0,
+            readback: None,
         })
     }
 
@@ -156,6 +172,7 @@ impl StreamContext {
             self.stream.wait()?;
             self.settled = self.copies;
             self.held.clear();
+            self.readback.iter_mut().for_each(|readback| readback.held = 0);
         }
         self.retire(unfinished)?;
         self.stream.context.health()
@@ -219,6 +236,43 @@ impl StreamContext {
             part.copy_from_slice(&self.buffers.bytes()[..part.len()]);
         }
         self.wait(0)
+    }
+
+    /// Makes room for [reads](Self::start_read) of so many bytes, while none is unfinished.
+    pub fn reserve_readback(&mut self, bytes: usize) -> Result<(), DeviceError> {
+        if self.readback.as_mut().is_some_and(|readback| readback.buffer.bytes().len() >= bytes) {
+            return Ok(());
+        }
+        self.stream.wait()?;
+        let context = &self.stream.context;
+        let buffer = Pinned::new(context, bytes)?;
+        let end = Event::new(context, false)?;
+        self.readback = Some(Readback { buffer, end, pieces: 0, held: 0 });
+        Ok(())
+    }
+
+    /// Submits, and queues a copy of the first `len` bytes of `from`.
+    pub fn start_read(&mut self, from: &Arc<Memory>, len: usize) -> Result<(), DeviceError> {
+        self.submit()?;
+        self.held.push(Arc::clone(from));
+        let readback = self.readback.as_mut().expect("room was reserved");
+        readback.pieces = self.started;
+        readback.held = self.held.len();
+        if len > 0 {
+            self.stream.download((&readback.buffer, 0), (from, 0), len)?;
+        }
+        readback.end.record(&self.stream)
+    }
+
+    /// Waits for the copy that was started last, and for no later work.
+    pub fn finish_read(&mut self, into: &mut [u8]) -> Result<(), DeviceError> {
+        let readback = self.readback.as_mut().expect("room was reserved");
+        readback.end.wait()?;
+        into.copy_from_slice(&readback.buffer.bytes()[..into.len()]);
+        self.held.drain(..std::mem::take(&mut readback.held));
+        let later_pieces = self.started - readback.pieces;
+        self.retire(later_pieces)?;
+        self.stream.context.health()
     }
 
     /// Memory that is zero for every stream.

@@ -1,10 +1,13 @@
 //! The engine core: schedules a step, submits it to an executor, and commits what it collects.
+//!
+//! With overlap, step n + 1 is planned and its layers are queued while step n runs. Once step n has been committed,
+//! the grammars and penalties of step n + 1 are known, and its sampling is queued behind its layers.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeSet, VecDeque};
 use std::time::Duration;
 
 use tandem_domain::{Chunk, GroupId, Handling, Request, SeqId, TokenId};
-use tandem_scheduler::{Config, Imported, Output, Plan, Scheduler};
+use tandem_scheduler::{Config, Imported, Output, Plan, Scheduler, StepMode};
 
 use crate::Executor;
 
@@ -30,12 +33,30 @@ pub struct StoredLayer<'a> {
     pub exports: &'a [(SeqId, usize)],
 }
 
+/// Whether the host plans a step while the device runs the step before.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Overlap {
+    /// In the [best mode](Scheduler::best_mode), where the executor [can overlap](Executor::can_overlap).
+    Auto,
+    /// In this mode on any executor, wherever the scheduler allows it.
+    Always(StepMode),
+}
+
+impl Overlap {
+    /// Never.
+    pub const OFF: Self = Self::Always(StepMode::Serial);
+}
+
 /// A step between its submission and its collection.
 struct InFlight {
     plan: Plan,
     exports: Vec<(SeqId, usize)>,
-    /// The executor's time before the target's pass.
-    start: Duration,
+    /// The device's time that has been counted for the target's pass so far.
+    time: Duration,
+    /// Whether the executor has the tokens that come before the step.
+    has_tokens: bool,
+    /// Whether nothing more can be planned until it has been collected.
+    is_due: bool,
 }
 
 /// A scheduler and the executor that it plans for.
@@ -47,7 +68,10 @@ pub struct EngineCore<E: Executor> {
     /// Whether every free or rejected slot is [poisoned](Executor::poison) before each step. It takes
     /// time in proportion to the pools, and is meant for checks.
     pub poisons_kv: bool,
-    in_flight: Option<InFlight>,
+    /// Bears on the plans of [`Self::schedule`].
+    pub overlap: Overlap,
+    /// At most two, oldest first.
+    in_flight: VecDeque<InFlight>,
     /// How long the last step's slots took to move, which counts as part of the next step.
     move_time: Duration,
 }
@@ -59,19 +83,24 @@ impl<E: Executor> EngineCore<E> {
             scheduler: Scheduler::new(config),
             executor,
             poisons_kv: false,
-            in_flight: None,
+            overlap: Overlap::Auto,
+            in_flight: VecDeque::new(),
             move_time: Duration::ZERO,
         }
     }
 
     /// Whether a step has been submitted and not yet collected.
     pub fn is_busy(&self) -> bool {
-        self.in_flight.is_some()
+        !self.in_flight.is_empty()
     }
 
-    /// Takes a command between two steps, so that no block changes hands while a step uses it.
+    /// Whether the next thing to do is to [collect](Self::collect) a step.
+    pub fn must_collect(&self) -> bool {
+        self.in_flight.front().is_some_and(|step| step.is_due)
+    }
+
+    /// Takes a command, while a step is in flight too.
     pub fn apply(&mut self, seq: SeqId, command: Command<E::LogitsProcessor>) {
-        assert!(!self.is_busy(), "a command in the middle of a step");
         match command {
             Command::Generate { request, processor, expects_kv } => {
                 self.generate(seq, *request, processor, expects_kv);
@@ -102,22 +131,38 @@ impl<E: Executor> EngineCore<E> {
         self.scheduler.generate(seq, request, expects_kv);
     }
 
+    /// Plans the next step, which may follow one in flight. If there is none, a step in flight has to be collected.
+    pub fn schedule(&mut self) -> Option<Plan> {
+        let mode = match self.overlap {
+            Overlap::Always(mode) => mode,
+            Overlap::Auto if self.executor.can_overlap() => self.scheduler.best_mode(),
+            Overlap::Auto => StepMode::Serial,
+        };
+        let plan = self.scheduler.schedule_as(mode);
+        if let Some(oldest) = self.in_flight.front_mut() {
+            oldest.is_due = true;
+        }
+        plan
+    }
+
     /// Runs the proposer's rounds for a scheduled step, and starts the target's pass.
     pub fn submit(
         &mut self,
         mut plan: Plan,
         on_stored: &mut dyn FnMut(StoredLayer<'_>),
     ) -> Result<(), E::Error> {
-        assert!(!self.is_busy(), "a step is still in flight");
+        assert!(self.in_flight.len() < 2, "two steps are in flight already");
         if self.poisons_kv {
             self.poison()?;
         }
-        let mut exporting = BTreeSet::new();
-        for seq in plan.sequences() {
-            self.executor.update_tokens(seq, self.scheduler.tokens(seq));
-            exporting.extend(self.scheduler.is_export(seq).then_some(seq));
+        let exporting =
+            BTreeSet::from_iter(plan.sequences().filter(|seq| self.scheduler.is_export(*seq)));
+        // Without drafts no mask is needed before sampling, so masks are computed while the layers run.
+        let has_tokens = self.scheduler.speculation().may_draft(&plan);
+        if has_tokens {
+            self.executor.update_tokens(&self.scheduler.running_tokens(&plan));
+            self.draft(&mut plan, &exporting, on_stored)?;
         }
-        self.draft(&mut plan, &exporting, on_stored)?;
 
         let work = self.scheduler.target_work(&plan);
         let exports = exports_among(work.iter().map(|work| work.chunk), &exporting);
@@ -125,19 +170,27 @@ impl<E: Executor> EngineCore<E> {
         self.executor.submit(&work, &mut |group, layer| {
             on_stored(StoredLayer { group, layer, exports: &exports });
         })?;
-        self.in_flight = Some(InFlight { plan, exports, start });
-        Ok(())
+        let time = self.executor.device_time() - start;
+        self.scheduler.mark_submitted(&mut plan);
+        let is_due = plan.mode() == StepMode::Serial;
+        let is_oldest = !self.is_busy();
+        self.in_flight.push_back(InFlight { plan, exports, time, has_tokens, is_due });
+        if is_oldest { self.sample() } else { Ok(()) }
     }
 
-    /// Waits for the submitted step, and commits it.
+    /// Waits for the oldest step in flight, and commits it.
     pub fn collect(&mut self, on_stored: &mut dyn FnMut(StoredLayer<'_>)) -> Result<(), E::Error> {
-        let InFlight { plan, exports, start } =
-            self.in_flight.take().expect("a step was submitted");
+        let InFlight { plan, exports, mut time, .. } =
+            self.in_flight.pop_front().expect("a step was submitted");
+        let start = self.executor.device_time();
         let outputs = self.executor.collect(&mut |group, layer| {
             on_stored(StoredLayer { group, layer, exports: &exports });
         })?;
-        let time = self.executor.device_time() - start + std::mem::take(&mut self.move_time);
+        time += self.executor.device_time() - start + std::mem::take(&mut self.move_time);
         let moves = self.scheduler.commit(plan, outputs, time);
+        self.scheduler.observe_clock(self.executor.now());
+        // Before the moves, which are staged where its batch is. They are of sequences that are not in it.
+        self.sample()?;
         if !moves.is_empty() {
             let start = self.executor.device_time();
             self.executor.move_slots(&moves)?;
@@ -146,10 +199,13 @@ impl<E: Executor> EngineCore<E> {
         Ok(())
     }
 
-    /// Submits a step and collects it, for a driver that sends no KV while it is computed.
+    /// Submits a step and collects all steps, for a driver that sends no KV while it is computed.
     pub fn run(&mut self, plan: Plan) -> Result<(), E::Error> {
         self.submit(plan, &mut |_| {})?;
-        self.collect(&mut |_| {})
+        while self.is_busy() {
+            self.collect(&mut |_| {})?;
+        }
+        Ok(())
     }
 
     /// The scheduler's next output. A driver that exports polls it dry before it submits a step.
@@ -172,6 +228,18 @@ impl<E: Executor> EngineCore<E> {
         self.executor.drop_proposer()
     }
 
+    /// Starts the sampling of the step that has just become the oldest in flight, if there is one.
+    fn sample(&mut self) -> Result<(), E::Error> {
+        let Some(step) = self.in_flight.front_mut() else { return Ok(()) };
+        if !step.has_tokens {
+            self.executor.update_tokens(&self.scheduler.running_tokens(&step.plan));
+        }
+        let start = self.executor.device_time();
+        self.executor.sample()?;
+        step.time += self.executor.device_time() - start;
+        Ok(())
+    }
+
     fn draft(
         &mut self,
         plan: &mut Plan,
@@ -181,7 +249,7 @@ impl<E: Executor> EngineCore<E> {
         let Self { scheduler, executor, .. } = self;
         let had_proposer = scheduler.has_proposer();
         let mut speculation = scheduler.speculation();
-        while speculation.next_round(plan, &mut |seq, path| executor.is_viable(seq, path)) {
+        while speculation.next_round(plan, &mut |paths| executor.are_viable(paths)) {
             let work = speculation.draft_work(plan);
             let exports = exports_among(work.iter().map(|work| work.chunk), exporting);
             let start = executor.device_time();

@@ -3,13 +3,17 @@
 use std::time::Duration;
 
 use tandem_domain::{
-    BlockId, DraftWork, GroupId, Proposal, SeqId, SlotMove, TargetOutput, TargetWork, TokenId,
+    BlockId, DraftPath, DraftWork, GroupId, Proposal, SeqId, SlotMove, TargetOutput, TargetWork,
+    TokenId,
 };
 
 /// Called with a cache group and one of its layers, as soon as the chunks of a pass can be read there.
 pub type LayerHook<'a> = &'a mut dyn FnMut(GroupId, usize);
 
 /// Runs forward passes, and holds the data of the cache groups.
+///
+/// Each of the target's passes is submitted, sampled and collected, in that order. One more may be submitted before
+/// a pass is collected, and is sampled only after that. The proposer never works for a sequence that is in flight.
 pub trait Executor {
     /// Why the device could not do its work.
     type Error: std::fmt::Display;
@@ -23,14 +27,19 @@ pub trait Executor {
         on_layer: LayerHook<'_>,
     ) -> Result<Vec<Proposal>, Self::Error>;
 
-    /// Starts the target's pass. A device with a queue is still at work when this returns.
+    /// Starts the layers of the target's pass. A device with a queue is still at work when this returns.
     fn submit(
         &mut self,
         work: &[TargetWork<'_>],
         on_layer: LayerHook<'_>,
     ) -> Result<(), Self::Error>;
 
-    /// Waits for the submitted pass. For each sequence it returns the prompt's tokens that were scored, and
+    /// Starts the sampling of the pass that was submitted last, with the logits processors as they are now.
+    fn sample(&mut self) -> Result<(), Self::Error> {
+        Ok(())
+    }
+
+    /// Waits for the oldest pass in flight. For each sequence it returns the prompt's tokens that were scored, and
     /// if there is a sampler, the token sampled after its chunk and after each draft token.
     fn collect(&mut self, on_layer: LayerHook<'_>) -> Result<Vec<TargetOutput>, Self::Error>;
 
@@ -39,6 +48,16 @@ pub trait Executor {
 
     /// How long the finished passes have had the device in all.
     fn device_time(&self) -> Duration;
+
+    /// Whether the device could run one step while the host plans the next.
+    fn can_overlap(&self) -> bool {
+        false
+    }
+
+    /// The time on the host, from any fixed moment.
+    fn now(&self) -> Duration {
+        self.device_time()
+    }
 
     /// Fails if the device has had a fault.
     fn check(&self) -> Result<(), Self::Error> {
@@ -59,11 +78,11 @@ pub trait Executor {
     /// Gives a sequence its logits processor, or with `None` takes it away.
     fn set_processor(&mut self, _seq: SeqId, _processor: Option<Self::LogitsProcessor>) {}
 
-    /// Takes all of a sequence's tokens, before a step that the sequence is in.
-    fn update_tokens(&mut self, _seq: SeqId, _tokens: &[TokenId]) {}
+    /// Takes all tokens of a step's sequences, once in that step and before anything is sampled for it.
+    fn update_tokens(&mut self, _sequences: &[(SeqId, &[TokenId])]) {}
 
-    /// Whether a sequence's grammar allows the last of a `path` of draft tokens, given that it allows the others.
-    fn is_viable(&mut self, _seq: SeqId, _path: &[TokenId]) -> bool {
-        true
+    /// Whether each of the `paths` is allowed by its sequence's grammar.
+    fn are_viable(&mut self, paths: &[DraftPath]) -> Vec<bool> {
+        vec![true; paths.len()]
     }
 }

@@ -13,7 +13,7 @@ mod kv_events;
 mod node_core;
 mod protocol;
 
-pub use engine_core::{Command, EngineCore, StoredLayer};
+pub use engine_core::{Command, EngineCore, Overlap, StoredLayer};
 pub use executor::{Executor, LayerHook};
 pub use health::{Health, Unavailable};
 pub use kv_events::{Caller, NodeUpdate};

@@ -189,7 +189,7 @@ impl<P> NodeCore<P> {
         }
     }
 
-    /// Takes the scheduler's stats and KV cache events, between two steps.
+    /// Takes the scheduler's stats and KV cache events.
     pub fn update(&mut self, stats: SchedulerStats, kv_events: Vec<(PrefixHash, bool)>) {
         self.admission.update(stats);
         self.publisher.publish(kv_events);

@@ -23,10 +23,9 @@ pub use latency_model::{ExpertLoad, KNOTS, LatencyModel, TERMS};
 pub use prefill_rate::PrefillRate;
 pub use request::LogprobsMode;
 pub use request::{Defaults, Limits, MAX_TOP_LOGPROBS, Penalties, Request, RequestError, Sampling};
-pub use step::TargetWork;
 pub use step::{Chunk, Constraint, DraftWork, Proposal, Sampler, Scoring, States, StepTimes};
 pub use step::{
     DEFAULT_DRAFT_HISTORY, DEFAULT_DRAFT_SHARE, DEFAULT_MAX_QUEUE, DEFAULT_STEP_TOKENS,
 };
-pub use step::{LaterRow, NonFiniteLogits, SlotMove, TargetOutput};
+pub use step::{DraftPath, LaterRow, NonFiniteLogits, SlotMove, TargetOutput, TargetWork};
 pub use work::Work;

@@ -144,6 +144,9 @@ pub type TargetOutput = Result<Vec<Sampled>, Failure>;
 pub struct TargetWork<'a> {
     /// The sequence's own tokens.
     pub chunk: Chunk<'a>,
+    /// Whether the chunk is empty, and its place is taken by the token that the pass before samples for this
+    /// sequence. The host does not know that token yet, so the device feeds it.
+    pub has_placeholder: bool,
     /// Draft tokens that follow the chunk. Their KV follows the chunk's, node by node.
     pub verify: &'a DraftTree,
     /// If set, a token is sampled after the chunk and after each drafted token.
@@ -155,8 +158,22 @@ pub struct TargetWork<'a> {
 impl<'a> TargetWork<'a> {
     /// Work that scores no prompt.
     pub fn new(chunk: Chunk<'a>, verify: &'a DraftTree, sampler: Option<Sampler>) -> Self {
-        Self { chunk, verify, sampler, scoring: Scoring::default() }
+        Self { chunk, has_placeholder: false, verify, sampler, scoring: Scoring::default() }
     }
+
+    /// How many rows it adds to the pass.
+    pub fn rows(&self) -> usize {
+        self.chunk.tokens.len() + usize::from(self.has_placeholder) + self.verify.len()
+    }
+}
+
+/// Draft tokens that follow a sequence, each the parent of the next.
+#[derive(Clone, Debug)]
+pub struct DraftPath {
+    /// The sequence.
+    pub seq: SeqId,
+    /// The tokens.
+    pub tokens: Vec<TokenId>,
 }
 
 /// Rows of a prompt whose log-probabilities are wanted.

@@ -58,6 +58,12 @@ impl DeviceLease {
         neediest + self.lead < self.account
     }
 
+    /// Whether another engine waits for the device, or has it.
+    pub fn is_contended(&self) -> bool {
+        let queue = self.arbiter.queue.lock();
+        !queue.waiting.is_empty() || (queue.is_taken && self.charged_until.is_none())
+    }
+
     /// Returns with the device. Unless this engine has it already, those that have had less time go first.
     pub fn acquire(&mut self) {
         if self.charged_until.is_none() {

@@ -6,13 +6,17 @@ use std::sync::mpsc::{Receiver, Sender, TryRecvError, channel};
 use tandem_kernels::{Batch, CommunicatorOf, DeviceError, Ops, spin_until};
 use tandem_kv_cache::Retention;
 
-use crate::rank_runner::{ModelKind, RankRunner};
+use crate::rank_runner::{PassPart, RankRunner};
 
 #[derive(Clone)]
 pub enum Order {
     /// Start a pass. After each layer that it reports, the rank waits for `Proceed`.
-    Forward(ModelKind, Arc<Batch>),
+    Forward(PassPart, Arc<Batch>),
     Proceed,
+    /// Start the sampling of the target's latest pass.
+    StartSampling(Arc<Batch>),
+    /// Wait for the pass that was sampled last, and answer.
+    FinishSampling,
     /// Wait for the device, and answer.
     Drain,
     /// Copy slots, and answer.
@@ -107,11 +111,15 @@ fn follow<B: Ops>(mut runner: RankRunner<B>, orders: &Receiver<Order>, answers: 
     runner.backend.bind_thread();
     while let Some(order) = receive(orders) {
         let outcome = match order {
-            Order::Forward(kind, batch) => {
+            Order::Forward(part, batch) => {
                 let pause = |backend: &B, _| await_proceed(backend, orders, answers);
                 // A failed submission shows only in a wait, which here waits for nothing.
-                runner.forward(kind, &batch, pause).and_then(|_| runner.backend.wait(usize::MAX))
+                runner.forward(part, &batch, pause).and_then(|_| runner.backend.wait(usize::MAX))
             }
+            Order::StartSampling(batch) => {
+                runner.start_sampling(&batch, 0).and_then(|()| runner.backend.wait(usize::MAX))
+            }
+            Order::FinishSampling => runner.finish_sampling(0).map(|_| _ = answers.send(())),
             Order::Drain => runner.backend.wait(0).map(|()| _ = answers.send(())),
             Order::MoveSlots(batches) => runner.move_slots(&batches).map(|()| _ = answers.send(())),
             Order::DropDraft => runner.drop_draft().map(|()| _ = answers.send(())),

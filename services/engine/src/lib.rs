@@ -4,6 +4,7 @@
 
 mod device_arbiter;
 mod followers;
+mod grammar_masks;
 mod hidden_states;
 mod loaded_models;
 mod logits_processor;
@@ -14,6 +15,7 @@ mod rank_pools;
 mod rank_runner;
 mod step_context;
 mod target_groups;
+mod target_pass;
 
 pub use loaded_models::{Draft, LoadedModels};
 pub use logits_processor::LogitsProcessor;

@@ -1,34 +1,22 @@
 //! The model runner: the executor for one node's ranks.
 
-use std::collections::HashMap;
-use std::ops::Range;
+use std::collections::{HashMap, VecDeque};
 use std::time::Duration;
 
 use tandem_core::{Executor, LayerHook};
-use tandem_domain::{BlockId, Blocks, DraftWork, Failure, GroupId, PerGroup, Proposal};
-use tandem_domain::{Sampler, SeqId, SlotMove, TargetOutput, TargetWork, TokenId};
-use tandem_kernels::{
-    Batch, CommunicatorOf, DeviceError, Feed, KvShard, KvStore, Ops, Slot, SlotList,
-};
+use tandem_domain::{BlockId, Blocks, DraftPath, DraftWork, Failure, GroupId, PerGroup, Proposal};
+use tandem_domain::{SeqId, SlotMove, TargetOutput, TargetWork, TokenId};
+use tandem_kernels::{Batch, CommunicatorOf, DeviceError, KvShard, KvStore, Ops, Slot, SlotList};
 use tandem_kv_cache::{BlockTable, CacheGroup};
-use tandem_model::{Capacity, Transformer};
+use tandem_model::{Capacity, Submission, Transformer};
 use tandem_scheduler::ProposerSpec;
 
 use crate::proposer::{self, Proposer, Setup};
 use crate::rank_group::{RankGroup, rank_runners};
-use crate::rank_runner::ModelKind;
 use crate::step_context::StepContext;
 use crate::target_groups::{report, target_groups};
-use crate::{LoadedModels, LogitsProcessor, hidden_states, rank_pools};
-
-/// The target's pass between its submission and its collection.
-#[derive(Default)]
-struct InFlight {
-    /// Each sequence, with how many tokens are scored or sampled for it.
-    samples: Vec<(SeqId, usize)>,
-    /// The layers that have not been reported as stored.
-    unreported: Range<usize>,
-}
+use crate::target_pass::TargetPass;
+use crate::{LoadedModels, LogitsProcessor, grammar_masks, hidden_states, rank_pools};
 
 /// One node's pools and buffers, on the devices of its ranks.
 pub struct ModelRunner<B: Ops> {
@@ -39,7 +27,8 @@ pub struct ModelRunner<B: Ops> {
     pools: PerGroup<Vec<KvShard>>,
     /// The group of the target's hidden states, if it keeps any.
     states_group: GroupId,
-    in_flight: InFlight,
+    /// Oldest first.
+    in_flight: VecDeque<TargetPass>,
 }
 
 impl<B: Ops> ModelRunner<B> {
@@ -50,7 +39,7 @@ impl<B: Ops> ModelRunner<B> {
         let runners = rank_runners(loaded, Capacity { rows, blocks: sizes }, blocks)?;
         let proposer = loaded.draft.model().zip(runners[0].draft.as_ref()).map(|(model, draft)| {
             let group = GroupId(groups.len());
-            proposer::new(&Setup { model, vocab: draft.vocab(), group, blocks, states_group })
+            proposer::new(&Setup { model, vocab: draft.model.vocab(), group, blocks, states_group })
         });
         groups.extend(proposer.as_ref().map(|proposer| proposer.cache_group()));
         let pools =
@@ -63,7 +52,7 @@ impl<B: Ops> ModelRunner<B> {
             groups: PerGroup(groups),
             pools,
             states_group,
-            in_flight: InFlight::default(),
+            in_flight: VecDeque::new(),
         })
     }
 
@@ -110,47 +99,12 @@ impl<B: Ops> ModelRunner<B> {
 
     /// The proposer's logits in its latest pass that drafted, a row for each draft token.
     pub fn draft_logits(&self) -> Result<Vec<f32>, DeviceError> {
-        let first = &self.context.ranks.first;
-        first.draft.as_ref().map_or(Ok(Vec::new()), |draft| first.backend.download(draft.logits()))
+        self.context.ranks.first.draft_logits()
     }
 
     /// Leaves the devices to other runners. Call it before waiting for anything.
     pub fn release_device(&mut self) {
         self.context.ranks.release_devices();
-    }
-
-    /// Adds one sequence's rows to the target's batch. They sample into `slots`.
-    fn add_to_batch(&mut self, work: &TargetWork<'_>, slots: Range<usize>) {
-        let StepContext { batch, processors, ranks } = &mut self.context;
-        let target = &ranks.first.target;
-        let TargetWork { chunk, verify: tree, sampler, scoring } = *work;
-        let tokens = chunk.tokens.iter().chain(tree.tokens());
-        batch.push(chunk.start, tokens.copied().map(Feed::Token), chunk.blocks);
-        batch.set_tree(tree.parents());
-        if target.window_kv().is_some() {
-            batch.push_window_table(chunk.window_blocks);
-        }
-        if target.states().is_some() {
-            let places = chunk.start..chunk.end() + tree.len();
-            batch.add_slots(SlotList::Kept, hidden_states::state_slots(chunk.blocks, places));
-        }
-        let mut edits = Vec::new();
-        if let Some(processor) = processors.get_mut(&chunk.seq).filter(|_| sampler.is_some()) {
-            let shared = processor.shared_edits(batch);
-            for node in [None].into_iter().chain((0..tree.len()).map(Some)) {
-                let path = tree.path_tokens(node);
-                edits.push(processor.edits_for_row(batch, shared, &path, path.len(), usize::MAX));
-            }
-        }
-        let scorer = Sampler { top_logprobs: scoring.top_logprobs, ..Sampler::GREEDY };
-        let requests = batch.sample(sampler.unwrap_or(scorer), slots);
-        let (scored, sampled) = requests.split_at_mut(scoring.next.len());
-        for (request, token) in scored.iter_mut().zip(scoring.next) {
-            request.given = Some(*token);
-        }
-        for (request, edits) in sampled.iter_mut().zip(edits) {
-            request.logits_edits = edits;
-        }
     }
 }
 
@@ -172,32 +126,34 @@ impl<B: Ops> Executor for ModelRunner<B> {
         work: &[TargetWork<'_>],
         on_layer: LayerHook<'_>,
     ) -> Result<(), DeviceError> {
-        self.context.batch.clear();
-        let mut samples = Vec::new();
-        let mut slots = 0..0;
-        for work in work {
-            let count = work.scoring.next.len() + work.sampler.map_or(0, |_| 1 + work.verify.len());
-            samples.push((work.chunk.seq, count));
-            slots = slots.end..slots.end + count;
-            if !work.chunk.tokens.is_empty() {
-                self.add_to_batch(work, slots.clone());
-            }
-        }
         let kv_layers = self.target().kv_layers().to_vec();
-        let StepContext { ranks, batch, .. } = &mut self.context;
-        let unreported =
-            ranks.forward(ModelKind::Target, batch, |layer| report(on_layer, kv_layers[layer]))?;
-        self.in_flight = InFlight { samples, unreported };
+        let StepContext { ranks, batch, processors } = &mut self.context;
+        let before = self.in_flight.back();
+        let mut pass = TargetPass::new(&ranks.first.target, work, before, processors, batch);
+        // To pace this pass, the host would have to wait for the one before.
+        let submission = if before.is_some() { Submission::Whole } else { Submission::Paced };
+        pass.unreported =
+            ranks.start_layers(batch, submission, |layer| report(on_layer, kv_layers[layer]))?;
+        self.in_flight.push_back(pass);
         Ok(())
     }
 
+    fn sample(&mut self) -> Result<(), DeviceError> {
+        let StepContext { ranks, batch, processors } = &mut self.context;
+        let pass = self.in_flight.back().expect("a pass was submitted");
+        pass.add_logits_edits(processors, batch);
+        ranks.start_sampling(batch, pass.slot_count())
+    }
+
     fn collect(&mut self, on_layer: LayerHook<'_>) -> Result<Vec<TargetOutput>, DeviceError> {
-        let InFlight { samples, unreported } = std::mem::take(&mut self.in_flight);
-        let sampled = self.context.ranks.read_sampled(samples.iter().map(|(_, count)| *count))?;
+        let TargetPass { slots, unreported, .. } =
+            self.in_flight.pop_front().expect("a pass was submitted");
+        let counts = slots.iter().map(|(_, slots)| slots.len());
+        let sampled = self.context.ranks.finish_sampling(counts)?;
         unreported.for_each(|layer| report(on_layer, self.target().kv_layers()[layer]));
         let aux_layers = self.target().states().map_or(0, |pool| pool.shape().layers);
         (0..aux_layers).for_each(|layer| on_layer(self.states_group, layer));
-        let outputs = samples.iter().zip(sampled).map(|((seq, _), sampled)| {
+        let outputs = slots.iter().zip(sampled).map(|((seq, _), sampled)| {
             match self.context.processors.get(seq).and_then(LogitsProcessor::failure) {
                 Some(cause) if !sampled.is_empty() => Err(Failure::Grammar(cause.into())),
                 _ => Ok(sampled),
@@ -221,6 +177,14 @@ impl<B: Ops> Executor for ModelRunner<B> {
 
     fn device_time(&self) -> Duration {
         self.context.ranks.device_time()
+    }
+
+    fn can_overlap(&self) -> bool {
+        self.context.ranks.can_overlap()
+    }
+
+    fn now(&self) -> Duration {
+        self.context.ranks.now()
     }
 
     fn check(&self) -> Result<(), DeviceError> {
@@ -248,13 +212,11 @@ impl<B: Ops> Executor for ModelRunner<B> {
         };
     }
 
-    fn update_tokens(&mut self, seq: SeqId, tokens: &[TokenId]) {
-        if let Some(processor) = self.context.processors.get_mut(&seq) {
-            processor.update_tokens(tokens);
-        }
+    fn update_tokens(&mut self, sequences: &[(SeqId, &[TokenId])]) {
+        grammar_masks::update_tokens(&mut self.context.processors, sequences);
     }
 
-    fn is_viable(&mut self, seq: SeqId, path: &[TokenId]) -> bool {
-        self.context.processors.get_mut(&seq).is_none_or(|processor| processor.is_viable(path))
+    fn are_viable(&mut self, paths: &[DraftPath]) -> Vec<bool> {
+        grammar_masks::are_viable(&mut self.context.processors, paths)
     }
 }

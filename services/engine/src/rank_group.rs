@@ -3,17 +3,17 @@
 use std::ops::Range;
 use std::sync::Arc;
 use std::thread::ThreadId;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use tandem_domain::{Blocks, Sampled};
 use tandem_kernels::{Batch, DeviceError, Ops, side_by_side};
 use tandem_kv_cache::Retention;
-use tandem_model::Capacity;
+use tandem_model::{Capacity, Submission};
 
 use crate::LoadedModels;
 use crate::device_arbiter::DeviceLease;
 use crate::followers::{Followers, Order};
-use crate::rank_runner::{ModelKind, RankRunner};
+use crate::rank_runner::{PassPart, RankRunner};
 
 pub struct RankGroup<B: Ops> {
     /// First, so that the group is aborted before the first rank's queue waits for its device.
@@ -23,6 +23,7 @@ pub struct RankGroup<B: Ops> {
     lease: DeviceLease,
     /// The thread that has been bound to the first rank's device.
     bound: Option<ThreadId>,
+    started: Instant,
 }
 
 /// Prepares each rank of a node, side by side. The draft's pool has `draft_blocks`.
@@ -68,6 +69,11 @@ fn take_turn<B: Ops>(
     Ok(())
 }
 
+fn into_runs(sampled: Vec<Sampled>, counts: impl Iterator<Item = usize>) -> Vec<Vec<Sampled>> {
+    let mut sampled = sampled.into_iter();
+    counts.map(|count| sampled.by_ref().take(count).collect()).collect()
+}
+
 impl<B: Ops> RankGroup<B> {
     pub fn start(
         loaded: &LoadedModels<B>,
@@ -76,18 +82,41 @@ impl<B: Ops> RankGroup<B> {
         let first = runners.remove(0);
         let followers = Followers::start(&first, runners)?;
         let lease = DeviceLease::new(Arc::clone(&loaded.arbiter), B::TURN);
-        Ok(Self { followers, first, lease, bound: None })
+        let started = first.backend.now();
+        Ok(Self { followers, first, lease, bound: None, started })
     }
 
-    /// Starts a pass over the batch, and calls `on_layer` with each layer whose KV is stored meanwhile.
-    /// Returns the other layers, which are stored once the sampled tokens have been read.
-    pub fn forward(
+    /// Starts the target's layers. See [`Self::forward`].
+    pub fn start_layers(
         &mut self,
-        kind: ModelKind,
+        batch: &Batch,
+        submission: Submission,
+        on_layer: impl FnMut(usize),
+    ) -> Result<Range<usize>, DeviceError> {
+        let layers = self.first.target.kv_layers().len();
+        self.forward(PassPart::TargetLayers(submission), layers, batch, on_layer)
+    }
+
+    /// Starts a pass of the draft. See [`Self::forward`].
+    pub fn draft(
+        &mut self,
+        batch: &Batch,
+        on_layer: impl FnMut(usize),
+    ) -> Result<Range<usize>, DeviceError> {
+        let layers = self.first.draft.as_ref().map_or(0, |draft| draft.model.kv_layers().len());
+        self.forward(PassPart::Draft, layers, batch, on_layer)
+    }
+
+    /// Starts a pass through so many `layers`, and calls `on_layer` with each layer whose KV is stored meanwhile.
+    /// Returns the other layers, which are stored once the sampled tokens have been read.
+    fn forward(
+        &mut self,
+        part: PassPart,
+        layers: usize,
         batch: &Batch,
         mut on_layer: impl FnMut(usize),
     ) -> Result<Range<usize>, DeviceError> {
-        let Self { followers, first, lease, bound } = self;
+        let Self { followers, first, lease, bound, .. } = self;
         if batch.feeds().is_empty() {
             return Ok(0..0);
         }
@@ -98,32 +127,49 @@ impl<B: Ops> RankGroup<B> {
         followers.check()?;
         take_turn(lease, followers, &first.backend)?;
         if !followers.is_empty() {
-            followers.send(&Order::Forward(kind, Arc::new(batch.clone())));
+            followers.send(&Order::Forward(part, Arc::new(batch.clone())));
         }
-        let reported = first.forward(kind, batch, |backend, layer| {
+        let reported = first.forward(part, batch, |backend, layer| {
             on_layer(layer);
             take_turn(lease, followers, backend)?;
             followers.send(&Order::Proceed);
             Ok(())
         });
-        let layers = first.model(kind).map_or(0, |model| model.kv_layers().len());
         Ok(followers.abort_on_error(reported)?..layers)
     }
 
-    /// Waits for all ranks, and divides the sampled tokens into runs of these lengths.
-    pub fn read_sampled(
+    /// Starts the sampling of the target's latest pass, into `count` slots.
+    pub fn start_sampling(&mut self, batch: &Batch, count: usize) -> Result<(), DeviceError> {
+        if !self.followers.is_empty() {
+            self.followers.send(&Order::StartSampling(Arc::new(batch.clone())));
+        }
+        self.followers.abort_on_error(self.first.start_sampling(batch, count))
+    }
+
+    /// Waits until all ranks have ended the pass that was sampled last, and divides its tokens into runs of
+    /// these lengths.
+    pub fn finish_sampling(
         &self,
         counts: impl Iterator<Item = usize> + Clone,
     ) -> Result<Vec<Vec<Sampled>>, DeviceError> {
-        let RankRunner { backend, sampled, .. } = &self.first;
-        let read = || backend.read_sampled(sampled, counts.clone().sum());
-        let mut sampled = self.followers.with_all(&Order::Drain, read)?.into_iter();
-        Ok(counts.map(|count| sampled.by_ref().take(count).collect()).collect())
+        let read = || self.first.finish_sampling(counts.clone().sum());
+        let sampled = self.followers.with_all(&Order::FinishSampling, read)?;
+        Ok(into_runs(sampled, counts))
+    }
+
+    /// Waits for the draft on all ranks, and divides its tokens into runs of these lengths.
+    pub fn read_drafted(
+        &self,
+        counts: impl Iterator<Item = usize> + Clone,
+    ) -> Result<Vec<Vec<Sampled>>, DeviceError> {
+        let read = || self.first.read_drafted(counts.clone().sum());
+        let sampled = self.followers.with_all(&Order::Drain, read)?;
+        Ok(into_runs(sampled, counts))
     }
 
     /// Waits for all ranks, and fails if one has had a fault.
     pub fn check(&self) -> Result<(), DeviceError> {
-        self.followers.with_all(&Order::Drain, || self.first.backend.wait(0))
+        self.followers.with_all(&Order::Drain, || self.first.wait())
     }
 
     /// See [`RankRunner::move_slots`].
@@ -141,7 +187,17 @@ impl<B: Ops> RankGroup<B> {
 
     /// How long finished passes have had the devices. The first rank's time includes its waits for the others.
     pub fn device_time(&self) -> Duration {
-        self.first.backend.device_time().unwrap_or_else(|| self.lease.used())
+        self.first.device_time().unwrap_or_else(|| self.lease.used())
+    }
+
+    /// The time on the host since the group started.
+    pub fn now(&self) -> Duration {
+        self.first.backend.now() - self.started
+    }
+
+    /// Whether a pass can be queued behind another. A neighbour that waits is owed the devices sooner than that.
+    pub fn can_overlap(&self) -> bool {
+        B::LEAD > 0 && !self.first.draft_shares_queue() && !self.lease.is_contended()
     }
 
     pub fn release_devices(&mut self) {

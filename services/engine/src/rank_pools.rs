@@ -25,7 +25,7 @@ pub fn shards<B: Ops>(
         let pool = match retention {
             Retention::Required(_) => Some(runner.target.kv()),
             Retention::Window(..) => runner.target.window_kv(),
-            Retention::BestEffort(_) => runner.draft.as_ref().map(|draft| draft.kv()),
+            Retention::BestEffort(_) => runner.draft.as_ref().map(|draft| draft.model.kv()),
             Retention::Alongside(_) => {
                 first_head =
                     rank.state_columns(spec.hidden_size).start / KvShape::STATE_HEAD_VALUES;

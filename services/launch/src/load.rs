@@ -148,6 +148,7 @@ async fn start_on<B: Ops>(
             draft_history: draft_history(args, role) as usize,
             draft_share: 0.0,
             max_queue: args.max_queue,
+            overlap: args.overlap_schedule,
             stall_timeout: Some(args.stall_timeout),
             poison_kv: false,
             keeps_finished: false,

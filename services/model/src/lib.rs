@@ -18,5 +18,5 @@ mod weights;
 
 pub use kv_pools::{KvBlocks, KvLayer, PoolKind};
 pub use model::Model;
-pub use transformer::{Capacity, Link, Transformer};
+pub use transformer::{Capacity, Link, Submission, Transformer};
 pub use weights::Weights;

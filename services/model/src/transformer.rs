@@ -38,6 +38,15 @@ pub struct Capacity {
     pub blocks: KvBlocks,
 }
 
+/// How the host gives a pass to the device.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Submission {
+    /// A layer at a time, unless the pass is short and samples.
+    Paced,
+    /// Whole, with no wait for the device.
+    Whole,
+}
+
 /// One rank of a model, with a KV pool and all the buffers of a step, allocated once. All ranks of a group
 /// make the same calls, each on a thread of its own, and each samples the same tokens.
 pub struct Transformer<B: Ops> {
@@ -203,17 +212,31 @@ impl<B: Ops> Transformer<B> {
         self.block_draft.as_ref()?.confidence()
     }
 
-    /// Starts one pass over `batch`, and its sampling. A block draft's batch either has [blocks](Batch::set_block)
-    /// whose last rows all sample, or samples nothing and stores the KV of its rows' [states](SlotList::Target).
-    ///
-    /// A pass that is short and samples goes to the device whole. Any other goes a layer at a time, and
-    /// `stored` is called with each layer once its KV is in every rank's pool, while later ones compute.
-    /// Returns how many layers were reported. The others are stored once all ranks have finished.
+    /// Starts one pass over `batch`, and its sampling. See [`Self::start_layers`].
     pub fn forward(
         &mut self,
         backend: &B,
         batch: &Batch,
         sampled: &mut B::SampledTokens,
+        stored: impl FnMut(usize) -> Result<(), DeviceError>,
+    ) -> Result<usize, DeviceError> {
+        let reported = self.start_layers(backend, batch, sampled, Submission::Paced, stored)?;
+        self.start_sampling(backend, batch, sampled)?;
+        Ok(reported)
+    }
+
+    /// Starts the decoder layers of a pass. A block draft's batch either has [blocks](Batch::set_block)
+    /// whose last rows all sample, or samples nothing and stores the KV of its rows' [states](SlotList::Target).
+    ///
+    /// If the pass goes a layer at a time, `stored` is called with each layer once its KV is in every rank's pool,
+    /// while later ones compute. Returns how many layers were reported. The others are stored once all ranks have
+    /// finished.
+    pub fn start_layers(
+        &mut self,
+        backend: &B,
+        batch: &Batch,
+        sampled: &B::SampledTokens,
+        submission: Submission,
         mut stored: impl FnMut(usize) -> Result<(), DeviceError>,
     ) -> Result<usize, DeviceError> {
         let samples = !batch.sample_requests().is_empty();
@@ -222,7 +245,8 @@ impl<B: Ops> Transformer<B> {
             backend.submit();
             return Ok(0);
         }
-        let is_whole = samples && backend.graph_rows().last() >= Some(&batch.feeds().len());
+        let is_short = backend.graph_rows().last() >= Some(&batch.feeds().len());
+        let is_whole = submission == Submission::Whole || (samples && is_short);
         let communicator = self.communicator.clone();
         // Another rank's KV is known to be stored once a collective that follows it has ended.
         let lag = B::LEAD + usize::from(communicator.is_some());
@@ -238,13 +262,28 @@ impl<B: Ops> Transformer<B> {
             Ok(())
         })?;
         backend.submit();
-        if samples {
-            self.sample(backend, batch, sampled, || {
-                backend.submit();
-                Ok(())
-            })?;
-        }
         Ok(reported)
+    }
+
+    /// Gives the pass whose layers were started last the logits edits that its batch has gained since.
+    pub fn stage_logits_edits(&mut self, backend: &B, batch: &Batch) {
+        backend.stage(batch, &mut self.pools.whole.step);
+    }
+
+    /// Starts the logits and the sampling of the pass whose layers were started last.
+    pub fn start_sampling(
+        &mut self,
+        backend: &B,
+        batch: &Batch,
+        sampled: &mut B::SampledTokens,
+    ) -> Result<(), DeviceError> {
+        if batch.sample_requests().is_empty() {
+            return Ok(());
+        }
+        self.sample(backend, batch, sampled, || {
+            backend.submit();
+            Ok(())
+        })
     }
 
     /// Starts the batch's [moves](Ops::move_slots) in one of its pools.

@@ -24,5 +24,5 @@ pub use grammar_compiler::GrammarCompiler;
 pub use memory::{Available, MemoryError, MemoryNeeds};
 pub use node::{Node, NodeError};
 pub use settings::{Engine, Settings};
-pub use tandem_core::Health;
-pub use tandem_scheduler::{DraftLength, MAX_DRAFT_TOKENS, Output};
+pub use tandem_core::{Health, Overlap};
+pub use tandem_scheduler::{DraftLength, MAX_DRAFT_TOKENS, Output, StepMode};

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use tandem_core::EngineCore;
+use tandem_core::{EngineCore, Overlap};
 use tandem_domain::Blocks;
 use tandem_engine::{Draft, LoadedModels, ModelRunner};
 use tandem_kernels::{DeviceError, Ops};
@@ -28,6 +28,8 @@ pub struct Settings {
     pub draft_history: usize,
     /// The most that the draft takes of the busy time. In a cluster, the node's terms say.
     pub draft_share: f64,
+    /// Whether the host plans a step while the device runs the step before.
+    pub overlap: Overlap,
     /// How long the engine may have work and do none before the node gives that work up.
     pub stall_timeout: Option<Duration>,
     /// Before each step, fills every free or rejected KV slot with NaN, so that a read of one
@@ -49,6 +51,7 @@ impl Settings {
             draft_history: 0,
             draft_share: 1.0,
             max_queue: usize::MAX,
+            overlap: Overlap::Auto,
             stall_timeout: None,
             poison_kv: false,
             keeps_finished: false,
@@ -73,6 +76,7 @@ impl Settings {
         };
         let mut engine = EngineCore::new(config, runner);
         engine.poisons_kv = self.poison_kv;
+        engine.overlap = self.overlap;
         Ok(engine)
     }
 }

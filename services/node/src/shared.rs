@@ -25,7 +25,7 @@ pub type Core = NodeCore<Box<LogitsProcessor>>;
 /// The state of the scheduler, for status.
 pub type Snapshot = (Load, Totals);
 
-/// For the worker thread, which reads it between two steps.
+/// For the worker thread, which reads it once a step.
 pub enum Mail {
     Command(SeqId, Command<Box<LogitsProcessor>>),
     Trace(SeqId, Box<Timeline>),

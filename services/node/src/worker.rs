@@ -30,12 +30,11 @@ impl<B: Ops> Worker<B> {
     pub fn run(mut self, mailbox: Receiver<Mail>) -> Result<(), DeviceError> {
         loop {
             self.shared.heartbeat.beat();
-            let plan = self.engine.scheduler.schedule();
+            let plan = self.engine.schedule();
             self.deliver()?;
-            let first = match plan {
-                Some(plan) => self.step(plan).map(|()| None)?,
-                None => Some(self.wait(&mailbox)),
-            };
+            let is_idle = plan.is_none() && !self.engine.is_busy();
+            let first = is_idle.then(|| self.wait(&mailbox));
+            self.step(plan)?;
             for mail in first.into_iter().chain(mailbox.try_iter()) {
                 match mail {
                     Mail::Command(seq, command) => {
@@ -55,9 +54,10 @@ impl<B: Ops> Worker<B> {
         }
     }
 
-    fn step(&mut self, plan: Plan) -> Result<(), DeviceError> {
+    /// Submits the step that was planned, if one was, and collects the oldest if nothing more can be planned.
+    fn step(&mut self, plan: Option<Plan>) -> Result<(), DeviceError> {
         let Self { engine, shared, timelines } = self;
-        for seq in plan.sequences() {
+        for seq in plan.iter().flat_map(Plan::sequences) {
             timelines.enter(seq, || {
                 if engine.scheduler.is_decoding(seq) { Stage::Decode } else { Stage::Prefill }
             });
@@ -68,7 +68,12 @@ impl<B: Ops> Worker<B> {
                 shared.with_core(|core| core.handle_stored(stored));
             }
         };
-        engine.submit(plan, on_stored)?;
+        if let Some(plan) = plan {
+            engine.submit(plan, on_stored)?;
+        }
+        if !engine.must_collect() {
+            return Ok(());
+        }
         engine.collect(on_stored)?;
         self.deliver()
     }

@@ -10,7 +10,7 @@ const TIME_USED: f64 = 0.7;
 const BISECTIONS: usize = 5;
 
 impl Scheduler {
-    fn running(&self) -> impl Iterator<Item = &Sequence> {
+    pub(crate) fn running(&self) -> impl Iterator<Item = &Sequence> {
         self.running.iter().map(|seq| &self.sequences[seq])
     }
 
@@ -23,7 +23,7 @@ impl Scheduler {
         let mut pass = Pass::default();
         let mut gap = f64::INFINITY;
         for answer in self.running().filter(|sequence| sequence.is_decoding()) {
-            pass.add(answer.blocks.computed(), 1, 1);
+            pass.add(answer.next_row(), 1, 1);
             gap = gap.min(answer.handling.targets.gap.unwrap_or(gap));
         }
         (pass, gap.is_finite().then(|| gap * (1.0 - self.spec_decoder.used_share())))
@@ -68,7 +68,7 @@ impl Scheduler {
     /// the prompts in their order, and any that are left to draft tokens.
     fn fill(&self, latency: &LatencyModel, mut pass: Pass, limit: f64, most: usize) -> Pass {
         let end = pass.rows + most;
-        let chunks = self.prompts().map(|prompt| (prompt.blocks.computed(), prompt.missing()));
+        let chunks = self.prompts().map(|prompt| (prompt.next_row(), prompt.missing()));
         for (start, missing) in chunks.chain([(0, most)]) {
             let rows = latency.rows_within(limit, pass, start, missing.min(end - pass.rows));
             pass.add(start, rows, 1);

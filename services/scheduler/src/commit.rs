@@ -2,14 +2,15 @@
 
 use std::time::Duration;
 
-use tandem_domain::{Failure, FinishReason, Sampled, SeqId, SlotMove, TargetOutput};
+use tandem_domain::{Failure, FinishReason, Pass, Sampled, SeqId, SlotMove, TargetOutput};
 
+use crate::mode_selector::StepYield;
 use crate::plan::ScheduledSequence;
 use crate::sequence::Stage;
 use crate::{Output, Plan, Scheduler};
 
 impl Scheduler {
-    /// Ends a step, given the target's output for each of its sequences and the target's time.
+    /// Ends the oldest step, given the target's output for each of its sequences and the target's time.
     ///
     /// Returns the copies that bring accepted draft tokens to their positions. The cache counts them as made, so
     /// they have to be made before anything else touches a block.
@@ -25,7 +26,15 @@ impl Scheduler {
         self.totals.times.target += time;
         let admitted = self.running.len() + self.cache.reservations();
         self.spec_decoder.observe_target(&plan, admitted, time);
+        if plan.is_submitted {
+            self.in_flight.pop_front();
+        }
+        let generated_before = self.totals.generated_tokens;
         for (entry, output) in plan.scheduled.iter().zip(outputs) {
+            if plan.is_submitted && !self.end_in_flight(entry) {
+                self.totals.discarded_rows += entry.rows as u64;
+                continue;
+            }
             let stats = &mut self.sequence(entry.seq).stats;
             stats.draft_time += plan.draft_time;
             stats.target_time += time;
@@ -36,7 +45,25 @@ impl Scheduler {
                 self.outputs.push_back((entry.seq, Output::Failed(failure)));
             }
         }
+        self.mode_selector.observe_commit(StepYield {
+            mode: plan.mode,
+            tokens: self.totals.generated_tokens - generated_before,
+            device_seconds: (time + plan.draft_time).as_secs_f64(),
+            prompt_seconds: self.prompt_share(&plan) * time.as_secs_f64(),
+        });
         moves
+    }
+
+    /// The part of a pass's time that its prompts add, by the latency model.
+    fn prompt_share(&self, plan: &Plan) -> f64 {
+        let rows = plan.scheduled.iter().map(|entry| entry.rows);
+        let prompt_rows: usize = rows.filter(|rows| *rows > 1).sum();
+        if prompt_rows == 0 {
+            return 0.0;
+        }
+        let latency = &self.spec_decoder.target().latency;
+        let answers = Pass { rows: plan.pass.rows - prompt_rows, ..plan.pass };
+        (1.0 - latency.of(answers) / latency.of(plan.pass)).max(0.0)
     }
 
     fn commit_sequence(
@@ -47,7 +74,8 @@ impl Scheduler {
     ) -> Result<(), Failure> {
         let seq = entry.seq;
         let sequence = self.sequence(seq);
-        let scores = Vec::from_iter(sampled.drain(..sequence.scoring(entry.rows).next.len()));
+        let scored = sequence.scoring(sequence.blocks.computed(), entry.rows).next.len();
+        let scores = Vec::from_iter(sampled.drain(..scored));
         sequence.unscored.start += scores.len();
         let len = sequence.tokens.len();
         let (tokens, finish) = self.verify_draft(entry, sampled);

@@ -57,6 +57,10 @@ pub struct Totals {
     pub draft_failures: u64,
     /// Times that a sequence lost its blocks to an older one.
     pub preemptions: u64,
+    /// Steps that were submitted while the step before was in flight.
+    pub overlapped_steps: u64,
+    /// Rows whose sequence had ended or been removed by the time that their step was committed.
+    pub discarded_rows: u64,
     /// Time on the device.
     pub times: StepTimes,
 }

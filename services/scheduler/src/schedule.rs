@@ -3,18 +3,31 @@
 
 use std::time::Duration;
 
-use tandem_domain::{Pass, SeqId, TargetWork};
+use tandem_domain::{Pass, TargetWork};
 
 use crate::drafting::Drafting;
 use crate::plan::ScheduledSequence;
-use crate::{Plan, Scheduler};
+use crate::{Plan, Scheduler, StepMode};
 
 impl Scheduler {
-    /// Plans the next step, or returns `None` if there is nothing to compute before the next input.
+    /// Plans a [serial](StepMode::Serial) step. See [`Self::schedule_as`].
     pub fn schedule(&mut self) -> Option<Plan> {
+        self.schedule_as(StepMode::Serial)
+    }
+
+    /// Plans the next step, in this `mode` if it can have it. Returns `None` if there is nothing to compute before
+    /// the next input, or before the step in flight has been committed.
+    pub fn schedule_as(&mut self, mode: StepMode) -> Option<Plan> {
+        let is_serial = mode == StepMode::Serial || self.has_exports();
+        let mode = if is_serial { StepMode::Serial } else { mode };
         self.defer_late_prompts();
         self.sort_by_priority();
-        let has_preempted = self.grow_or_preempt();
+        let mut has_preempted = false;
+        if self.in_flight.is_empty() {
+            has_preempted = self.grow_or_preempt();
+        } else if !self.grow_ahead(mode) {
+            return None;
+        }
         if !has_preempted || self.running.is_empty() {
             self.admit_waiting();
         }
@@ -22,9 +35,10 @@ impl Scheduler {
         self.sort_by_priority();
 
         let entry =
-            |seq: &SeqId| ScheduledSequence { seq: *seq, rows: 0, drafting: Drafting::default() };
-        let (mut scheduled, mut prompts): (Vec<_>, Vec<_>) =
-            self.running.iter().map(entry).partition(|s| self.sequences[&s.seq].is_decoding());
+            |seq| ScheduledSequence { seq, rows: 0, samples: false, drafting: Drafting::default() };
+        let (answers, prompts) = self.participants(mode);
+        let mut scheduled = Vec::from_iter(answers.into_iter().map(entry));
+        let mut prompts = Vec::from_iter(prompts.into_iter().map(entry));
         let mut rows = self.config.max_step_tokens;
         for entry in &mut scheduled {
             entry.rows = take(&mut rows, 1);
@@ -32,9 +46,10 @@ impl Scheduler {
         rows = self.rows_within_gap(rows).unwrap_or(rows);
         // Drafting is optional, so it may not crowd prompts out: they keep half of what is left.
         let backlog: usize = prompts.iter().map(|s| self.sequences[&s.seq].missing()).sum();
+        let drafting = if mode == StepMode::Placeholders { 0 } else { scheduled.len() };
         let kept = self
             .spec_decoder
-            .rows_for_draft_tokens(scheduled.len())
+            .rows_for_draft_tokens(drafting)
             .min(rows - backlog.min(rows.div_ceil(2)));
         rows -= kept;
         for entry in &mut prompts {
@@ -43,27 +58,34 @@ impl Scheduler {
         scheduled.append(&mut prompts);
 
         let mut pass = Pass::default();
-        scheduled.retain(|entry| {
+        scheduled.retain_mut(|entry| {
             let sequence = &self.sequences[&entry.seq];
-            pass.add(sequence.blocks.computed(), entry.rows, entry.samples(sequence).into());
+            entry.samples = !sequence.is_export() && entry.rows == sequence.missing();
+            pass.add(sequence.next_row(), entry.rows, entry.samples.into());
             // An export that lacks nothing else may still get its best-effort groups computed.
             entry.rows > 0 || sequence.missing() == 0
         });
-        let spare_rows = kept + rows;
-        let rounds = None;
-        let draft_time = Duration::ZERO;
-        (!scheduled.is_empty()).then_some(Plan { scheduled, pass, spare_rows, rounds, draft_time })
+        (!scheduled.is_empty()).then_some(Plan {
+            scheduled,
+            pass,
+            spare_rows: kept + rows,
+            rounds: None,
+            draft_time: Duration::ZERO,
+            mode,
+            is_submitted: false,
+        })
     }
 
-    /// The target's half of a step, with one entry for each of its sequences.
+    /// The target's half of a step that has not been submitted yet, with one entry for each of its sequences.
     pub fn target_work<'a>(&'a self, plan: &'a Plan) -> Vec<TargetWork<'a>> {
         let work = |entry: &'a ScheduledSequence| {
             let sequence = &self.sequences[&entry.seq];
             TargetWork {
                 chunk: sequence.chunk(entry.seq, entry.rows),
+                has_placeholder: sequence.in_flight.tokens > 0,
                 verify: &entry.drafting.verified,
-                sampler: entry.samples(sequence).then(|| sequence.sampler()),
-                scoring: sequence.scoring(entry.rows),
+                sampler: entry.samples.then(|| sequence.sampler()),
+                scoring: sequence.scoring(sequence.next_row(), entry.rows),
             }
         };
         plan.scheduled.iter().map(work).collect()

@@ -5,18 +5,25 @@ use std::collections::{BTreeMap, VecDeque};
 use tandem_domain::{BlockId, GroupId, Handling, PerGroup, PrefixHash, Request, SeqId, TokenId};
 use tandem_kv_cache::{BlockTable, CacheGroup, KvCacheManager};
 
+use crate::mode_selector::ModeSelector;
 use crate::sequence::{Job, Sequence, Stage};
 use crate::spec_decode::SpecDecoder;
-use crate::{Config, DraftUse, Imported, Load, Output, Speculation, Totals};
+use crate::{Config, DraftUse, Imported, Load, Output, Plan, Speculation, StepMode, Totals};
 
 /// The sequences and blocks of one node.
 ///
-/// Inputs come only between steps, so no block changes hands while a step uses it. An input about
-/// a sequence that is gone, or that is past the stage in question, is ignored.
+/// No block changes hands while a step in flight uses it. An input about a sequence that is gone, or that is
+/// past the stage in question, is ignored.
 pub struct Scheduler {
     pub(crate) config: Config,
     pub(crate) cache: KvCacheManager,
     pub(crate) sequences: BTreeMap<SeqId, Sequence>,
+    /// Sequences that are gone, but whose blocks a step in flight still uses.
+    pub(crate) removed: BTreeMap<SeqId, Sequence>,
+    /// The mode of each step that has been submitted and not yet committed, oldest first.
+    pub(crate) in_flight: VecDeque<StepMode>,
+    pub(crate) submitted_steps: u64,
+    pub(crate) mode_selector: ModeSelector,
     pub(crate) unasked: VecDeque<SeqId>,
     pub(crate) waiting: VecDeque<SeqId>,
     /// Most urgent first, and then oldest first.
@@ -39,6 +46,10 @@ impl Scheduler {
             spec_decoder: SpecDecoder::new(&config),
             config,
             sequences: BTreeMap::new(),
+            removed: BTreeMap::new(),
+            in_flight: VecDeque::new(),
+            submitted_steps: 0,
+            mode_selector: ModeSelector::default(),
             unasked: VecDeque::new(),
             waiting: VecDeque::new(),
             running: Vec::new(),
@@ -101,10 +112,9 @@ impl Scheduler {
         }
     }
 
-    /// Forgets a sequence and frees its blocks. No transfer may touch them afterwards.
+    /// Forgets a sequence, and frees its blocks once no step uses them. No transfer may touch them afterwards.
     pub fn remove(&mut self, seq: SeqId) {
         let Some(mut sequence) = self.sequences.remove(&seq) else { return };
-        self.cache.free(&mut sequence.blocks);
         if sequence.stats.generated > 0 {
             self.spec_decoder.index(&mut sequence);
         }
@@ -113,6 +123,11 @@ impl Scheduler {
             Stage::Waiting { .. } => self.waiting.retain(|other| *other != seq),
             Stage::Running => self.running.retain(|other| *other != seq),
             Stage::Parked | Stage::Asking | Stage::Importing | Stage::Finished => {}
+        }
+        if sequence.in_flight.steps > 0 {
+            self.removed.insert(seq, sequence);
+        } else {
+            self.cache.free(&mut sequence.blocks);
         }
     }
 
@@ -126,7 +141,16 @@ impl Scheduler {
         &self.sequences[&seq].tokens
     }
 
-    /// Whether such a sequence's next token takes one row.
+    /// Each sequence of a plan that is still running, with its prompt and its answer so far.
+    pub fn running_tokens(&self, plan: &Plan) -> Vec<(SeqId, &[TokenId])> {
+        let tokens = |seq| {
+            let sequence = self.sequences.get(&seq)?;
+            (sequence.stage == Stage::Running).then_some((seq, &sequence.tokens[..]))
+        };
+        plan.sequences().filter_map(tokens).collect()
+    }
+
+    /// Whether a planned sequence's next token takes one row.
     pub fn is_decoding(&self, seq: SeqId) -> bool {
         self.sequences[&seq].is_decoding()
     }
@@ -190,9 +214,13 @@ impl Scheduler {
         self.totals
     }
 
-    /// See [`KvCacheManager::dead_slots`].
+    /// See [`KvCacheManager::dead_slots`]. Those that a step in flight may touch are left out.
     pub fn dead_slots(&self, group: GroupId) -> Vec<(BlockId, usize)> {
-        self.cache.dead_slots(group, self.sequences.values().map(|sequence| &sequence.blocks))
+        if !self.in_flight.is_empty() && self.cache.window_group() == Some(group) {
+            return Vec::new();
+        }
+        let settled = self.sequences.values().filter(|sequence| sequence.in_flight.steps == 0);
+        self.cache.dead_slots(group, settled.map(|sequence| &sequence.blocks))
     }
 
     /// Bounds the proposer's part of the busy time from now on.
@@ -227,7 +255,8 @@ impl Scheduler {
         sequence.deadline = sequence.handling.targets.ttft.map(|ttft| sequence.arrival + ttft);
         self.has_deadlines |= sequence.deadline.is_some();
         self.overtake(sequence.handling.priority);
-        assert!(self.sequences.insert(seq, sequence).is_none(), "{seq:?} is taken");
+        let is_new = self.sequences.insert(seq, sequence).is_none();
+        assert!(is_new && !self.removed.contains_key(&seq), "{seq:?} is taken");
         self.totals.requests += 1;
     }
 

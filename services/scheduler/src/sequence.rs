@@ -37,12 +37,25 @@ pub enum Stage {
     Finished,
 }
 
+/// A sequence's part in the steps that have been submitted and not yet committed.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct InFlight {
+    pub steps: usize,
+    /// The rows that they compute, draft tokens apart.
+    pub rows: usize,
+    /// The tokens that they are sure to add.
+    pub tokens: usize,
+}
+
 pub struct Sequence {
     /// The prompt, then the accepted tokens. Drafted ones are never here.
     pub tokens: Vec<TokenId>,
     pub blocks: SequenceBlocks,
     pub job: Job,
     pub stage: Stage,
+    pub in_flight: InFlight,
+    /// The number of the latest step that it was in.
+    pub last_step: u64,
     pub stats: RequestStats,
     pub was_preempted: bool,
     /// The positions whose rows have yet to give the log-probability of the prompt's next token.
@@ -79,6 +92,8 @@ impl Sequence {
             blocks,
             job,
             stage,
+            in_flight: InFlight::default(),
+            last_step: 0,
             stats: RequestStats::default(),
             was_preempted: false,
             unscored: 0..0,
@@ -120,9 +135,19 @@ impl Sequence {
         self.tokens.len() - usize::from(self.is_export())
     }
 
-    /// The target's rows that are still to be computed.
+    /// The position of the first row that no step has been given.
+    pub fn next_row(&self) -> usize {
+        self.blocks.computed() + self.in_flight.rows
+    }
+
+    /// The target's rows that are still to be scheduled. A token in flight has one too.
     pub fn missing(&self) -> usize {
-        self.goal() - self.blocks.computed()
+        self.goal() + self.in_flight.tokens - self.next_row()
+    }
+
+    /// Whether a token in flight is the last that the answer may have.
+    pub fn ends_in_flight(&self) -> bool {
+        self.in_flight.tokens > 0 && self.room_to_draft() == 0
     }
 
     /// Whether its answer's next token takes one row.
@@ -197,21 +222,23 @@ impl Sequence {
         }
     }
 
-    /// Those of the target's next `rows` rows that score the prompt.
-    pub fn scoring(&self, rows: usize) -> Scoring<'_> {
+    /// Those of the target's `rows` rows from position `first` on that score the prompt.
+    pub fn scoring(&self, first: usize, rows: usize) -> Scoring<'_> {
         let Range { start, end } = self.unscored;
-        let end = end.min(self.blocks.computed() + rows).max(start);
+        let start = first.clamp(start, end);
+        let end = (first + rows).clamp(start, end);
         Scoring {
             next: &self.tokens[start + 1..end + 1],
             top_logprobs: self.sampler().top_logprobs,
         }
     }
 
-    /// The next `rows` tokens that the target has to compute.
+    /// The next `rows` tokens that the target has to compute, or none if the next is in flight.
     pub fn chunk(&self, seq: SeqId, rows: usize) -> Chunk<'_> {
-        let start = self.blocks.computed();
+        let start = self.next_row();
+        let end = (start + rows).min(self.tokens.len());
         let blocks = self.blocks.table(GroupId::PRIMARY).blocks();
         let window_blocks = self.blocks.window_blocks();
-        Chunk { seq, start, tokens: &self.tokens[start..start + rows], blocks, window_blocks }
+        Chunk { seq, start, tokens: &self.tokens[start..end], blocks, window_blocks }
     }
 }

@@ -32,8 +32,9 @@ pub const ALIASES: &str = "
 pub const FLAGS: &[(Treatment, &str)] = &[
     (
         Mapped,
-        "allowed-origins= api-key... config= data-parallel-size= download-dir= enable-expert-parallel
-         generation-config= grpc-port= hf-token= host= kv-cache-dtype= kv-cache-memory-bytes=
+        "allowed-origins= api-key... async-scheduling config= data-parallel-size= download-dir=
+         enable-expert-parallel generation-config= grpc-port= hf-token= host= kv-cache-dtype=
+         kv-cache-memory-bytes=
          max-model-len= max-num-batched-tokens= port= quantization= revision= rope-scaling= rope-theta=
          served-model-name... shutdown-timeout= spec-method= spec-model= spec-tokens=
          speculative-config= ssl-certfile= ssl-keyfile= structured-outputs-config=
@@ -42,7 +43,7 @@ pub const FLAGS: &[(Treatment, &str)] = &[
     (
         Skipped("Tandem has its own kernels, scheduler and processes"),
         "additional-config= all2all-backend= all2all-timeout-seconds= allow-deprecated-quantization
-         api-server-count= async-scheduling async-scheduling-depth= attention-backend=
+         api-server-count= async-scheduling-depth= attention-backend=
          attention-config= block-size= cache-aware-admission-threshold= cache-aware-admission-window=
          calculate-kv-scales checkpoint-prepare-on-startup compilation-config=
          cp-kv-cache-interleave-size= cpu-distributed-timeout-seconds= cuda-graph-sizes...

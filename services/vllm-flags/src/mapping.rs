@@ -53,6 +53,9 @@ pub fn apply(
     allowed_origins(flags, launch)?;
     parallelism(flags, environment, launch)?;
     limits(flags, launch)?;
+    if let Some(flag) = flags.remove("async-scheduling") {
+        launch.map(&flag.written, "overlap-schedule", if flag.is_on { "auto" } else { "off" });
+    }
     precision(flags, launch)?;
     speculative::apply(flags, launch)?;
     structured_outputs(flags, names, launch)?;

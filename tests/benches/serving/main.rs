@@ -8,6 +8,7 @@ mod client;
 mod cluster;
 mod handoff;
 mod loss;
+mod overlap;
 mod peers;
 mod planner;
 mod plot;
@@ -49,6 +50,7 @@ enum Part {
     Load,
     Share,
     Margins,
+    Overlap,
     Handoff,
     Peers,
     Experts,
@@ -112,6 +114,8 @@ struct Args {
     /// A control group that the router of `crowd` joins, such as one with a limit on its memory
     #[arg(long)]
     cgroup: Option<PathBuf>,
+    #[command(flatten)]
+    overlap: overlap::Options,
     #[command(flatten)]
     peers: peers::Options,
     #[command(flatten)]
@@ -216,6 +220,9 @@ async fn main() -> anyhow::Result<ExitCode> {
     }
     if wants(Part::Margins) {
         speculation::simulated::run(args.plots.as_deref(), &mut report)?;
+    }
+    if wants(Part::Overlap) {
+        overlap::run(&args.overlap, &mut report).await?;
     }
     if wants(Part::Handoff) {
         handoff::run(args.rounds, &mut report).await?;

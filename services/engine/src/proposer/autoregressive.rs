@@ -2,13 +2,12 @@
 
 use std::ops::Range;
 
-use tandem_domain::{DraftTree, DraftWork, Proposal, Sampled, TokenId};
+use tandem_domain::{DraftPath, DraftTree, DraftWork, Proposal, Sampled, TokenId};
 use tandem_kernels::{Batch, DeviceError, Feed, Ops};
 
 use super::candidates;
-use crate::LogitsProcessor;
-use crate::rank_runner::ModelKind;
 use crate::step_context::StepContext;
+use crate::{LogitsProcessor, grammar_masks};
 
 /// A model that drafts token by token.
 pub struct Autoregressive {
@@ -87,6 +86,13 @@ impl<'a> Entry<'a> {
         path.iter().rev().map_while(token).collect()
     }
 
+    /// The known path to each row that a pass expands.
+    fn paths(&self, pass: usize) -> impl Iterator<Item = DraftPath> {
+        let seq = self.work.chunk.seq;
+        let nodes = self.rows(pass).expansions.map(|expansion| self.work.node(expansion));
+        nodes.map(move |node| DraftPath { seq, tokens: self.known_path(node) })
+    }
+
     fn proposal(&self, sampled: &[Sampled], is_edited: bool) -> Proposal {
         let tree = |(expansion, sampled)| {
             let position = self.work.chunk.end() + self.depth(self.work.node(expansion));
@@ -124,20 +130,28 @@ impl Autoregressive {
         let last_pass = |work: &DraftWork| work.later.last().map_or(0, |row| row.pass);
         let last_grammar_pass = work.iter().filter(has_grammar).map(last_pass).fold(0, usize::max);
         self.make_batch(context, &entries, 0);
-        let unreported = context.ranks.forward(ModelKind::Draft, &context.batch, &mut on_layer)?;
+        let unreported = context.ranks.draft(&context.batch, &mut on_layer)?;
         for pass in 1..=work.iter().map(last_pass).fold(0, usize::max) {
             if pass <= last_grammar_pass {
                 for (entry, mut sampled) in
-                    entries.iter_mut().zip(context.ranks.read_sampled(counts.clone())?)
+                    entries.iter_mut().zip(context.ranks.read_drafted(counts.clone())?)
                 {
                     sampled.truncate(entry.rows(pass).expansions.start);
                     entry.seen = sampled;
                 }
             }
+            let paths = Vec::from_iter(
+                entries
+                    .iter()
+                    .filter(|_| pass <= last_grammar_pass)
+                    .flat_map(|entry| entry.paths(pass)),
+            );
+            // The batch then finds their masks ready.
+            grammar_masks::are_viable(&mut context.processors, &paths);
             self.make_batch(context, &entries, pass);
-            context.ranks.forward(ModelKind::Draft, &context.batch, |_| {})?;
+            context.ranks.draft(&context.batch, |_| {})?;
         }
-        let sampled = context.ranks.read_sampled(counts)?;
+        let sampled = context.ranks.read_drafted(counts)?;
         unreported.for_each(on_layer);
         let proposal = |(entry, sampled): (&Entry, Vec<Sampled>)| {
             entry.proposal(&sampled, context.processors.contains_key(&entry.work.chunk.seq))

@@ -13,7 +13,6 @@ use tandem_scheduler::ProposerSpec;
 use super::candidates;
 use super::interface::{Proposer, Setup};
 use crate::hidden_states;
-use crate::rank_runner::ModelKind;
 use crate::step_context::StepContext;
 
 /// Where positions are independent, a side branch goes on as long as it is this likely.
@@ -156,7 +155,7 @@ impl<B: Ops> Proposer<B> for BlockProposer {
             );
             context.batch.add_slots(SlotList::Target, hidden_states::slots_before(work));
         }
-        context.ranks.forward(ModelKind::Draft, &context.batch, |_| {})?;
+        context.ranks.draft(&context.batch, |_| {})?;
 
         context.batch.clear();
         let tokens = self.block.tokens();
@@ -164,9 +163,9 @@ impl<B: Ops> Proposer<B> for BlockProposer {
         drafting
             .zip((0..).step_by(tokens))
             .for_each(|(work, slot)| self.add_block(context, work, slot));
-        context.ranks.forward(ModelKind::Draft, &context.batch, |_| {})?;
+        context.ranks.draft(&context.batch, |_| {})?;
         let sampled =
-            context.ranks.read_sampled(work.iter().map(|work| work.expansions() * tokens))?;
+            context.ranks.read_drafted(work.iter().map(|work| work.expansions() * tokens))?;
         let confidence = if context.batch.feeds().is_empty() {
             Vec::new()
         } else {

@@ -83,6 +83,11 @@ impl KvCacheManager {
         &self.groups
     }
 
+    /// The group that keeps only a sliding window, if there is one.
+    pub fn window_group(&self) -> Option<GroupId> {
+        self.window.map(|(group, _)| group)
+    }
+
     /// Empty tables for a new sequence. Only sequences with the same `salt` share cached blocks.
     pub fn empty_blocks(&self, salt: Digest) -> SequenceBlocks {
         let tables = self.groups.map(|_, _| BlockTable::new(salt));

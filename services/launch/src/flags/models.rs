@@ -11,7 +11,7 @@ use tandem_checkpoint::{Overrides, Quantize};
 use tandem_domain::{DEFAULT_DRAFT_HISTORY, DEFAULT_MAX_QUEUE, DEFAULT_STEP_TOKENS, MAX_BRANCHES};
 use tandem_kernels::cpu::{Cpu, Isa, MAX_THREADS};
 use tandem_kernels::{KvDtype, MAX_RANKS};
-use tandem_node::DraftLength;
+use tandem_node::{DraftLength, Overlap};
 use tandem_placement::Scope;
 
 use super::{count, share, size, time};
@@ -24,6 +24,14 @@ fn draft_tokens(text: &str) -> Result<DraftLength, &'static str> {
     let fixed = text.parse().ok().filter(|n| (1..=64).contains(n)).map(DraftLength::Fixed);
     let length = if text == "auto" { Some(DraftLength::Auto) } else { fixed };
     length.ok_or("use auto or 1 to 64; --draft none turns drafting off")
+}
+
+fn overlap_schedule(text: &str) -> Result<Overlap, &'static str> {
+    match text {
+        "auto" => Ok(Overlap::Auto),
+        "off" => Ok(Overlap::OFF),
+        _ => Err("use auto or off"),
+    }
 }
 
 fn draft_history(text: &str) -> Result<ByteSize, &'static str> {
@@ -217,6 +225,9 @@ pub struct Models {
     /// The most tokens in one step; fewer keep token gaps short while prompts are computed
     #[arg(long, value_name = "N", default_value_t = DEFAULT_STEP_TOKENS, value_parser = count(1..=65_536))]
     pub max_step_tokens: usize,
+    /// Whether a GPU's next step is planned while it runs this one: auto, wherever that is faster, or off
+    #[arg(long, value_name = "WHEN", default_value = "auto", value_parser = overlap_schedule)]
+    pub overlap_schedule: Overlap,
     /// The most requests that wait on a node for their first token; more get 429
     #[arg(long, value_name = "N", default_value_t = DEFAULT_MAX_QUEUE, value_parser = count(1..=1 << 20))]
     pub max_queue: usize,

@@ -1,7 +1,7 @@
 //! The tree of candidates: how it grows from the proposer's tokens and from n-grams, and which of its nodes
 //! are verified.
 
-use tandem_domain::{Blocks, DraftTree, SeqId, TokenId};
+use tandem_domain::{Blocks, DraftPath, DraftTree};
 
 use super::Speculation;
 use super::choice::{Candidate, DraftPrices};
@@ -15,8 +15,8 @@ use crate::sequence::Sequence;
 /// An n-gram token that is as likely as this is not worth a pass of the proposer.
 const SURE: f64 = 0.9;
 
-/// Says whether a sequence's grammar allows the last token of a path of draft tokens.
-pub type IsViable<'a> = &'a mut dyn FnMut(SeqId, &[TokenId]) -> bool;
+/// Says for each path of draft tokens whether its sequence's grammar allows all of it.
+pub type IsViable<'a> = &'a mut dyn FnMut(&[DraftPath]) -> Vec<bool>;
 
 impl Speculation<'_> {
     /// The n-gram tokens after a node, from the sequence itself and from earlier requests.
@@ -87,9 +87,12 @@ impl Speculation<'_> {
                 let best = self.decoder.acceptance(sequence).estimate(&hints).first().copied();
                 let is_wanted = best.is_some_and(|(token, chance)| {
                     // Where a grammar rules a sure token out, the proposer has to be asked after all.
-                    let path = || [drafting.tree.path_tokens(node), vec![token]].concat();
-                    !only_sure
-                        || (chance >= SURE && (!sequence.has_grammar || is_viable(*seq, &path())))
+                    let needs_check = sequence.has_grammar && drafting.may_propose;
+                    let mut is_allowed = || {
+                        let tokens = [drafting.tree.path_tokens(node), vec![token]].concat();
+                        is_viable(&[DraftPath { seq: *seq, tokens }]) == [true]
+                    };
+                    !only_sure || (chance >= SURE && (!needs_check || is_allowed()))
                 });
                 if is_wanted {
                     self.add_children(sequence, drafting, node, hints, rounds);
@@ -192,15 +195,19 @@ pub(super) fn check_grammars(
     chosen: &[Candidate],
     is_viable: IsViable<'_>,
 ) -> bool {
-    let mut are_viable = true;
+    let mut nodes = Vec::new();
+    let mut paths = Vec::new();
     for Candidate { entry, id, .. } in chosen.iter().filter(|chosen| chosen.drafting.is_none()) {
         let ScheduledSequence { seq, drafting, .. } = &mut plan.scheduled[*entry];
         let node = drafting.node_mut(Some(*id));
-        let needs_check = std::mem::take(&mut node.is_unchecked) && node.chance > 0.0;
-        if needs_check && !is_viable(*seq, &drafting.tree.path_tokens(Some(*id))) {
-            drafting.rule_out(*id);
-            are_viable = false;
+        if std::mem::take(&mut node.is_unchecked) && node.chance > 0.0 {
+            nodes.push((*entry, *id));
+            paths.push(DraftPath { seq: *seq, tokens: drafting.tree.path_tokens(Some(*id)) });
         }
     }
-    are_viable
+    let verdicts = is_viable(&paths);
+    for ((entry, id), _) in nodes.into_iter().zip(&verdicts).filter(|(_, is_viable)| !**is_viable) {
+        plan.scheduled[entry].drafting.rule_out(id);
+    }
+    !verdicts.contains(&false)
 }

@@ -124,6 +124,8 @@ impl Speculation<'_> {
                 cheapest = (self.catch_up_seconds(sequence), Some(index));
             }
         }
+        self.decoder.proposer_users =
+            plan.scheduled.iter().filter(|entry| entry.drafting.may_propose).count();
         if let Some(index) = cheapest.1.filter(|_| self.decoder.is_adaptive()) {
             let drafting = &mut plan.scheduled[index].drafting;
             drafting.uses_proposer = true;
@@ -134,7 +136,7 @@ impl Speculation<'_> {
 
     /// The rows that the proposer could read for a sequence without drafting. It follows the target through
     /// a prompt, and leaves an answer's last token for the pass that drafts.
-    fn lag(&self, ScheduledSequence { seq, rows, drafting }: &ScheduledSequence) -> usize {
+    fn lag(&self, ScheduledSequence { seq, rows, drafting, .. }: &ScheduledSequence) -> usize {
         let sequence = &self.sequences[seq];
         let ahead = if self.input_group().is_some() { 1 } else { *rows };
         let lag = (sequence.blocks.computed() + ahead).saturating_sub(drafting.read);

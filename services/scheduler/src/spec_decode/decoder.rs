@@ -45,6 +45,8 @@ pub struct SpecDecoder {
     most_target_rows: usize,
     /// Rounds in a row in which the proposer gave nothing that could be used.
     pub(super) failures: usize,
+    /// The answers that the proposer worked for in the latest step that could draft, a probed one apart.
+    pub(super) proposer_users: usize,
     /// Draft tokens in the latest step.
     verified: usize,
     /// The most sequences that were admitted lately, and the step that last had so many.
@@ -74,6 +76,7 @@ impl SpecDecoder {
             most_rows: 0,
             most_target_rows: 0,
             failures: 0,
+            proposer_users: 0,
             verified: 0,
             peak_load: 0,
             peak_step: 0,
@@ -107,6 +110,16 @@ impl SpecDecoder {
     /// Whether anything could propose tokens, given a budget.
     pub(super) fn is_enabled(&self) -> bool {
         self.has_proposer() || self.has_ngram
+    }
+
+    /// Whether anything could propose tokens, at today's budget.
+    pub fn may_draft(&self) -> bool {
+        self.active_proposer().is_some() || self.uses_ngram()
+    }
+
+    /// Whether the proposer was worth running for any answer, when that was last decided.
+    pub fn proposer_pays(&self) -> bool {
+        self.active_proposer().is_some() && self.proposer_users > 0
     }
 
     pub(super) fn is_adaptive(&self) -> bool {
@@ -146,9 +159,8 @@ impl SpecDecoder {
 
     /// The rows to keep for so many answers in a step that prompts would fill.
     pub fn rows_for_draft_tokens(&self, answers: usize) -> usize {
-        let is_on = self.active_proposer().is_some() || self.uses_ngram();
         let likely = if self.is_adaptive() { 2 * self.verified + 2 } else { usize::MAX };
-        if is_on { likely.min(answers * self.max_draft_tokens()) } else { 0 }
+        if self.may_draft() { likely.min(answers * self.max_draft_tokens()) } else { 0 }
     }
 
     /// The most draft tokens in an adaptive step that has so many other rows. The cost of a pass far larger than

@@ -12,7 +12,7 @@ use super::candidates::IsViable;
 use super::speedup_model::SpeedupModel;
 use crate::drafting::{Drafting, Round, Rounds};
 use crate::plan::ScheduledSequence;
-use crate::{Plan, ProposerSpec};
+use crate::{Plan, ProposerSpec, StepMode};
 
 /// One step in so many is planned with [optimistic](super::latency_estimator::LatencyEstimator::optimistic) costs.
 const OPTIMISTIC_EVERY: u64 = 16;
@@ -27,9 +27,14 @@ const DEAR: f64 = 0.25;
 const MOST_FAILURES: usize = 3;
 
 impl Speculation<'_> {
+    /// Whether a step could have rounds or draft tokens. If so, none of its sequences' tokens is in flight.
+    pub fn may_draft(&self, plan: &Plan) -> bool {
+        self.decoder.is_enabled() && plan.mode != StepMode::Placeholders
+    }
+
     /// Plans the draft's next round, if there is to be one. If not, the rows to verify are now chosen.
     pub fn next_round(&mut self, plan: &mut Plan, is_viable: IsViable<'_>) -> bool {
-        if !self.decoder.is_enabled() {
+        if !self.may_draft(plan) {
             return false;
         }
         let mut rounds = plan.rounds.take().unwrap_or_else(|| self.begin(plan));
@@ -69,7 +74,7 @@ impl Speculation<'_> {
         let mut longest = 0;
         let mut chance = 0.0;
         let uses_ngram = self.decoder.uses_ngram();
-        for ScheduledSequence { seq, rows, drafting } in &mut plan.scheduled {
+        for ScheduledSequence { seq, rows, drafting, .. } in &mut plan.scheduled {
             let sequence = self.sequences.get_mut(seq).expect("it is running");
             if sequence.is_decoding() && *rows == 1 {
                 drafting.start(most.min(plan.spare_rows), sequence.room_to_draft());
@@ -97,7 +102,9 @@ impl Speculation<'_> {
             // Half of the cheapest, since a row within a tile costs less than the mean.
             least_chance =
                 (cheapest_row(&target, plan.pass, longest) / token_value / 2.0).max(HOPELESS);
-            branches = if least_chance > DEAR { 1 } else { branches };
+            // Moving an accepted branch into place would wait for the other micro-batch.
+            let is_chain = least_chance > DEAR || plan.mode == StepMode::MicroBatches;
+            branches = if is_chain { 1 } else { branches };
             if self.config.experts.is_some() {
                 // With experts a few draft rows may lose where more would gain. Unless the proposer keeps
                 // up, those larger passes are never run, and their estimates stay too high.

@@ -10,6 +10,10 @@ fn output_token_ids(outputs: Vec<(SeqId, Output)>) -> Vec<TokenId> {
     outputs.into_iter().flat_map(tokens).map(|sampled| sampled.token).collect()
 }
 
+fn all_viable(paths: &[DraftPath]) -> Vec<bool> {
+    vec![true; paths.len()]
+}
+
 #[test]
 fn an_export_does_not_wait_for_a_draft_that_has_no_budget() {
     for (share, want) in [(0.0, 0..1), (0.01, 10..100), (0.35, 299..300)] {
@@ -45,7 +49,7 @@ fn a_round_that_fails_drops_the_draft_and_its_step_goes_on() {
     node.scheduler.generate(SeqId(0), request.clone(), false);
     node.step();
     let mut plan = node.scheduler.schedule().unwrap();
-    let is_viable = &mut |_, _: &[TokenId]| true;
+    let is_viable = &mut all_viable;
     assert!(node.scheduler.speculation().next_round(&mut plan, is_viable));
     node.scheduler.speculation().end_round(&mut plan, None, Duration::ZERO);
     assert!(
@@ -91,7 +95,7 @@ fn a_proposal_that_is_malformed_costs_no_answer() {
         node.step();
         let mut plan = node.scheduler.schedule().unwrap();
         let mut speculation = node.scheduler.speculation();
-        while speculation.next_round(&mut plan, &mut |_, _| true) {
+        while speculation.next_round(&mut plan, &mut all_viable) {
             speculation.end_round(&mut plan, Some(vec![Ok(trees.clone())]), Duration::ZERO);
         }
         node.verify(plan);
@@ -114,7 +118,7 @@ fn drafts_are_trees_where_rows_are_cheap_and_chains_where_they_are_dear() {
         let mut side_rows = 0;
         for step in 0..300 {
             let mut plan = node.scheduler.schedule().unwrap();
-            while node.scheduler.speculation().next_round(&mut plan, &mut |_, _| true) {
+            while node.scheduler.speculation().next_round(&mut plan, &mut all_viable) {
                 node.draft(&mut plan);
             }
             let tree = &plan.scheduled[0].drafting.verified;

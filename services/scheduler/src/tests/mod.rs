@@ -208,7 +208,9 @@ impl Node {
                 }
             }
         }
-        let is_viable = &mut |_, path: &[TokenId]| path.last() != Some(&NOT_VIABLE);
+        let is_viable = &mut |paths: &[DraftPath]| {
+            Vec::from_iter(paths.iter().map(|path| !path.tokens.contains(&NOT_VIABLE)))
+        };
         while self.scheduler.speculation().next_round(&mut plan, is_viable) {
             self.draft(&mut plan);
         }

@@ -1,7 +1,7 @@
 //! Runs the small model as target and as proposer. A wrong draft cannot change an answer, so the proposers
 //! check all that they read.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::convert::Infallible;
 use std::time::Duration;
 
@@ -24,6 +24,13 @@ impl std::fmt::Display for RankFailed {
     }
 }
 
+/// A pass that has been submitted and not yet collected.
+struct InFlight {
+    outputs: Vec<(SeqId, Vec<Sampled>)>,
+    /// The target's blocks that a device would be reading or writing until then.
+    blocks: BTreeSet<BlockId>,
+}
+
 pub struct SmallModel {
     /// The step that is running, or else the next, then fails when it is collected.
     pub has_lost_rank: bool,
@@ -31,7 +38,7 @@ pub struct SmallModel {
     revision: u8,
     proposer: Option<ProposerSpec>,
     tokens: BTreeMap<SeqId, Vec<TokenId>>,
-    outputs: Vec<TargetOutput>,
+    in_flight: VecDeque<InFlight>,
     time: Duration,
     rng: Rng,
     /// How often EAGLE-3 found the target's hidden state, and how often a handoff had left it out.
@@ -52,7 +59,7 @@ impl SmallModel {
             revision,
             proposer,
             tokens: BTreeMap::new(),
-            outputs: Vec::new(),
+            in_flight: VecDeque::new(),
             time: Duration::ZERO,
             rng,
             states_read: 0,
@@ -60,9 +67,24 @@ impl SmallModel {
         }
     }
 
+    /// Fails if a write that is not ordered against the target's passes would meet one of them.
+    pub fn assert_is_unused(&self, group: GroupId, block: BlockId) {
+        let is_targets = self.proposer.is_none_or(|spec| spec.group != group);
+        let is_used = self.in_flight.iter().any(|pass| pass.blocks.contains(&block));
+        assert!(!(is_targets && is_used), "a write to a block of a step in flight");
+    }
+
+    /// The token that the latest pass samples for a sequence.
+    fn token_in_flight(&self, seq: SeqId) -> TokenId {
+        let outputs = &self.in_flight.back().unwrap().outputs;
+        outputs.iter().find(|(other, _)| *other == seq).unwrap().1.last().unwrap().token
+    }
+
     fn draft(&mut self, work: &DraftWork<'_>) -> Vec<DraftTree> {
         let DraftWork { chunk, sampler, states, .. } = *work;
         let ProposerSpec { group, input_group, .. } = self.proposer.unwrap();
+        let mut in_flight = self.in_flight.iter().flat_map(|pass| &pass.outputs);
+        assert!(in_flight.all(|(seq, _)| *seq != chunk.seq), "a draft for a sequence in flight");
         let shift = usize::from(input_group.is_some());
         let mut root = State(self.revision.into());
         for (position, token) in self.tokens[&chunk.seq][..chunk.end()].iter().enumerate() {
@@ -118,8 +140,9 @@ impl SmallModel {
     /// Computes from the KV in the pool, and never from the tokens before the chunk.
     fn verify(
         &mut self,
-        TargetWork { chunk, verify, sampler, .. }: &TargetWork<'_>,
+        TargetWork { chunk, has_placeholder, verify, sampler, .. }: &TargetWork<'_>,
     ) -> Vec<Sampled> {
+        let placeholder = has_placeholder.then(|| self.token_in_flight(chunk.seq));
         let mut state = State(self.revision.into());
         for position in 0..chunk.start {
             for layer in 0..LAYERS {
@@ -137,7 +160,7 @@ impl SmallModel {
             }
             state
         };
-        let mut states = vec![chunk.tokens.iter().fold(state, &mut read)];
+        let mut states = vec![chunk.tokens.iter().chain(&placeholder).fold(state, &mut read)];
         for (token, parent) in verify.tokens().iter().zip(verify.parents()) {
             states.push(read(states[parent.map_or(0, |parent| parent + 1)], token));
         }
@@ -176,8 +199,10 @@ impl Executor for SmallModel {
         work: &[TargetWork<'_>],
         on_layer: LayerHook<'_>,
     ) -> Result<(), RankFailed> {
-        self.outputs = work.iter().map(|work| Ok(self.verify(work))).collect();
-        let rows: usize = work.iter().map(|work| work.chunk.tokens.len() + work.verify.len()).sum();
+        let outputs = work.iter().map(|work| (work.chunk.seq, self.verify(work))).collect();
+        let blocks = work.iter().flat_map(|work| work.chunk.blocks).copied().collect();
+        self.in_flight.push_back(InFlight { outputs, blocks });
+        let rows: usize = work.iter().map(TargetWork::rows).sum();
         self.time += Duration::from_millis(30 + rows as u64 + self.rng.u64(..10));
         on_layer(GroupId::PRIMARY, 0);
         Ok(())
@@ -189,7 +214,8 @@ impl Executor for SmallModel {
         }
         (1..LAYERS).for_each(|layer| on_layer(GroupId::PRIMARY, layer));
         self.states_group().into_iter().for_each(|group| on_layer(group, 0));
-        Ok(std::mem::take(&mut self.outputs))
+        let InFlight { outputs, .. } = self.in_flight.pop_front().unwrap();
+        Ok(outputs.into_iter().map(|(_, sampled)| Ok(sampled)).collect())
     }
 
     fn move_slots(&mut self, moves: &[SlotMove]) -> Result<(), RankFailed> {
@@ -206,17 +232,23 @@ impl Executor for SmallModel {
         self.time
     }
 
+    fn can_overlap(&self) -> bool {
+        true
+    }
+
     fn clear_block(&mut self, group: GroupId, block: BlockId) -> Result<(), RankFailed> {
+        self.assert_is_unused(group, block);
         self.pools[group].0[block.index()].fill([0; BLOCK_TOKENS]);
         Ok(())
     }
 
     fn poison(&mut self, group: GroupId, block: BlockId, slot: usize) -> Result<(), RankFailed> {
+        self.assert_is_unused(group, block);
         self.pools[group].0[block.index()].iter_mut().for_each(|page| page[slot..].fill(POISON));
         Ok(())
     }
 
-    fn update_tokens(&mut self, seq: SeqId, tokens: &[TokenId]) {
-        self.tokens.insert(seq, tokens.into());
+    fn update_tokens(&mut self, sequences: &[(SeqId, &[TokenId])]) {
+        self.tokens.extend(sequences.iter().map(|(seq, tokens)| (*seq, tokens.to_vec())));
     }
 }

@@ -14,7 +14,7 @@ struct Flaw {
     signs: &'static [&'static str],
 }
 
-const FLAWS: [Flaw; 11] = [
+const FLAWS: [Flaw; 13] = [
     Flaw {
         name: "keeps its work while a rank hangs",
         file: "core/src/health.rs",
@@ -85,6 +85,20 @@ const FLAWS: [Flaw; 11] = [
         right: "if !moves.is_empty() {",
         wrong: "if moves.iter().any(|slot_move| slot_move.group != GroupId::PRIMARY) {",
         signs: &["wrong"],
+    },
+    Flaw {
+        name: "frees the blocks of a sequence that is in flight",
+        file: "scheduler/src/scheduler.rs",
+        right: "self.removed.insert(seq, sequence);",
+        wrong: "self.cache.free(&mut sequence.blocks);\nself.removed.insert(seq, sequence);",
+        signs: &["a step in flight"],
+    },
+    Flaw {
+        name: "takes an answer into both micro-batches",
+        file: "scheduler/src/overlap.rs",
+        right: "(mode == StepMode::Placeholders && !sequence.ends_in_flight())",
+        wrong: "(mode != StepMode::Serial && !sequence.ends_in_flight())",
+        signs: &["a sequence in flight", "wrong"],
     },
     Flaw {
         name: "accepts any draft token",

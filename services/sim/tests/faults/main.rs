@@ -243,6 +243,8 @@ impl World {
             count("hidden states read", node.engine.executor.states_read);
             count("hidden states missing", node.engine.executor.states_missing);
             count("preemptions", totals.preemptions as usize);
+            count("overlapped steps", totals.overlapped_steps as usize);
+            count("rows of answers that had ended", totals.discarded_rows as usize);
             count("cached tokens", totals.cached_tokens as usize);
             count("accepted draft tokens", totals.accepted_tokens as usize);
         }
@@ -278,7 +280,7 @@ fn survive(seeds: u64) {
     (0..seeds).flat_map(run).for_each(|(name, count)| *tally.entry(name).or_default() += count);
     println!("{tally:#?}");
     assert!(
-        tally.len() == 16 && tally.values().all(|count| *count > 0),
+        tally.len() == 18 && tally.values().all(|count| *count > 0),
         "something never happened"
     );
     assert!(tally["Whole"] > 12 * seeds as usize && tally["resumptions"] > seeds as usize / 2);

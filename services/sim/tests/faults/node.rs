@@ -9,7 +9,7 @@ use tandem_core::*;
 use tandem_domain::*;
 use tandem_kv_cache::{CacheGroup, CacheLayout, Handoff, Retention, TransferProgress};
 use tandem_routing::{CallFailure, NodeInfo, Report};
-use tandem_scheduler::{Config, DraftLength, Output, ProposerSpec};
+use tandem_scheduler::{Config, DraftLength, Output, ProposerSpec, StepMode};
 
 use crate::executor::{RankFailed, SmallModel};
 use crate::model::{END, LAYERS, Page, Pool};
@@ -17,6 +17,14 @@ use crate::net::{BROKEN, Call, Ending, Event, Message, Net, Party};
 
 /// How long a node may do nothing in a step before it gives its work up.
 const STALL_LIMIT: f64 = 0.5;
+
+/// A node goes from one of these to another at random.
+const OVERLAPS: [Overlap; 4] = [
+    Overlap::Auto,
+    Overlap::OFF,
+    Overlap::Always(StepMode::Placeholders),
+    Overlap::Always(StepMode::MicroBatches),
+];
 
 /// The calls of one sequence.
 struct Calls {
@@ -49,6 +57,8 @@ pub struct Node {
     pub late_pieces: usize,
     /// Until then one of its ranks hangs, and no step ends.
     pub rank_hangs_until: f64,
+    /// When its device will have run all that was submitted.
+    device_free: f64,
 }
 
 fn failure(cause: Unavailable) -> Ending {
@@ -126,6 +136,7 @@ impl Node {
             pieces: 0,
             late_pieces: 0,
             rank_hangs_until: 0.0,
+            device_free: 0.0,
         }
     }
 
@@ -138,6 +149,7 @@ impl Node {
     pub fn handle(&mut self, event: Event, net: &mut Net) {
         match event {
             Event::Message(call, message) => self.receive(call, message, net),
+            Event::StepEnds if self.core.health().has_stopped => {}
             Event::StepEnds if self.rank_hangs_until > net.now => self.hang(net),
             Event::StepEnds => {
                 match self.engine.collect(&mut |stored| self.core.handle_stored(stored)) {
@@ -183,11 +195,14 @@ impl Node {
     /// The engine's thread.
     fn work(&mut self, net: &mut Net) {
         self.run_effects(net);
-        while !self.engine.is_busy() && !self.core.health().has_stopped {
+        while !self.engine.must_collect() && !self.core.health().has_stopped {
             while let Some((seq, command)) = self.mail.pop_front() {
                 self.engine.apply(seq, command);
             }
-            let plan = self.engine.scheduler.schedule();
+            if net.rng.u8(..16) == 0 {
+                self.engine.overlap = OVERLAPS[net.rng.usize(..OVERLAPS.len())];
+            }
+            let plan = self.engine.schedule();
             self.deliver(net);
             match plan {
                 Some(plan) => {
@@ -196,7 +211,8 @@ impl Node {
                         .submit(plan, &mut |stored| self.core.handle_stored(stored))
                         .unwrap();
                     let time = self.engine.executor.device_time() - start;
-                    net.at(net.now + time.as_secs_f64(), self.me, Event::StepEnds);
+                    self.device_free = self.device_free.max(net.now) + time.as_secs_f64();
+                    net.at(self.device_free, self.me, Event::StepEnds);
                     self.run_effects(net);
                 }
                 None if self.mail.is_empty() => break,
@@ -331,6 +347,7 @@ impl Node {
                 [seq],
                 "a write after release"
             );
+            self.engine.executor.assert_is_unused(group, *block);
             self.engine.executor.pools[group].0[block.index()][layer] = page;
         }
         self.pieces += 1;

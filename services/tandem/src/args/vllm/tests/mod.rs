@@ -68,6 +68,7 @@ fn each_mapped_flag_gives_its_own() {
         ("--kv-cache-dtype int8_per_token_head", "--kv-precision=int8"),
         ("--device-memory-utilization .5", "--gpu-memory-utilization=.5"),
         ("--max-num-batched-tokens 1k", "--max-step-tokens=1000"),
+        ("--no-async-scheduling", "--overlap-schedule=off"),
         ("--shutdown-timeout 30", "--drain-timeout=30s"),
         ("-sc.method ngram -sc.num_speculative_tokens=5", "--draft=lookup --draft-tokens=5"),
         ("--speculative-model d --num-speculative-tokens 2", "--draft=d --draft-tokens=2"),

@@ -88,8 +88,8 @@ fn llama_3_3_needs_a_choice_in_place_of_its_fp8_kv_cache() {
         check(
             &format!("{line} --kv-precision int8"),
             "--model=nvidia/Llama-3.3-70B-Instruct-FP8 --tensor-parallel=1 --max-step-tokens=2048 \
-             --kv-precision=int8 --prefill=0",
-            &[LONG_STEPS, "--kv-cache-dtype", "--async-scheduling", "--no-enable-prefix-caching"],
+             --kv-precision=int8 --prefill=0 --overlap-schedule=auto",
+            &[LONG_STEPS, "--kv-cache-dtype", "--no-enable-prefix-caching"],
         );
     });
 }

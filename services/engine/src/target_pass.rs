@@ -1,0 +1,108 @@
+//! One of the target's passes, from its rows to the edits of its logits.
+
+use std::collections::HashMap;
+use std::ops::Range;
+
+use tandem_domain::{DraftTree, Sampler, SeqId, TargetWork};
+use tandem_kernels::{Batch, Feed, Ops, SlotList};
+use tandem_model::Transformer;
+
+use crate::grammar_masks::Processors;
+use crate::hidden_states;
+
+/// The sample requests of a sequence that has a logits processor: one after its chunk, and one after each node.
+struct EditedRequests {
+    seq: SeqId,
+    first: usize,
+    tree: DraftTree,
+}
+
+/// A pass between its submission and its collection.
+#[derive(Default)]
+pub struct TargetPass {
+    /// Each sequence, with the slots that are scored or sampled for it.
+    pub slots: Vec<(SeqId, Range<usize>)>,
+    /// The layers that have not been reported as stored.
+    pub unreported: Range<usize>,
+    edited: Vec<EditedRequests>,
+}
+
+impl TargetPass {
+    /// Makes `batch` the rows of the `work`, with no logits edits yet. Placeholders are fed from the pass `before`.
+    pub fn new<B: Ops>(
+        target: &Transformer<B>,
+        work: &[TargetWork<'_>],
+        before: Option<&Self>,
+        processors: &Processors,
+        batch: &mut Batch,
+    ) -> Self {
+        let earlier_slots: HashMap<_, _> =
+            before.iter().flat_map(|pass| pass.slots.iter().cloned()).collect();
+        let mut pass = Self::default();
+        batch.clear();
+        for work in work {
+            let seq = work.chunk.seq;
+            let samples = work.sampler.map_or(0, |_| 1 + work.verify.len());
+            let first = pass.slot_count();
+            let slots = first..first + work.scoring.next.len() + samples;
+            pass.slots.push((seq, slots.clone()));
+            if work.rows() == 0 {
+                continue;
+            }
+            let placeholder = work
+                .has_placeholder
+                .then(|| Feed::Sampled { slot: earlier_slots[&seq].end - 1, rank: 0 });
+            add_rows(target, work, placeholder, slots, batch);
+            if samples > 0 && processors.contains_key(&seq) {
+                let first = batch.sample_requests().len() - samples;
+                pass.edited.push(EditedRequests { seq, first, tree: work.verify.clone() });
+            }
+        }
+        pass
+    }
+
+    pub fn slot_count(&self) -> usize {
+        self.slots.last().map_or(0, |(_, slots)| slots.end)
+    }
+
+    /// Adds penalties and masks to the pass's `batch`, now that the processors have all earlier tokens.
+    pub fn add_logits_edits(&self, processors: &mut Processors, batch: &mut Batch) {
+        for EditedRequests { seq, first, tree } in &self.edited {
+            // A sequence that was removed meanwhile has no use for its tokens.
+            let Some(processor) = processors.get_mut(seq) else { continue };
+            let shared = processor.shared_edits(batch);
+            let nodes = [None].into_iter().chain((0..tree.len()).map(Some));
+            for (node, request) in nodes.zip(*first..) {
+                let path = tree.path_tokens(node);
+                let edits = processor.edits_for_row(batch, shared, &path, path.len(), usize::MAX);
+                batch.set_logits_edits(request, edits);
+            }
+        }
+    }
+}
+
+/// Adds one sequence's rows, which sample into `slots`.
+fn add_rows<B: Ops>(
+    target: &Transformer<B>,
+    work: &TargetWork<'_>,
+    placeholder: Option<Feed>,
+    slots: Range<usize>,
+    batch: &mut Batch,
+) {
+    let TargetWork { chunk, verify: tree, sampler, scoring, .. } = *work;
+    let known = chunk.tokens.iter().chain(tree.tokens()).copied().map(Feed::Token);
+    batch.push(chunk.start, placeholder.into_iter().chain(known), chunk.blocks);
+    batch.set_tree(tree.parents());
+    if target.window_kv().is_some() {
+        batch.push_window_table(chunk.window_blocks);
+    }
+    if target.states().is_some() {
+        let places = chunk.start..chunk.start + work.rows();
+        batch.add_slots(SlotList::Kept, hidden_states::state_slots(chunk.blocks, places));
+    }
+    let scorer = Sampler { top_logprobs: scoring.top_logprobs, ..Sampler::GREEDY };
+    let requests = batch.sample(sampler.unwrap_or(scorer), slots);
+    for (request, token) in requests.iter_mut().zip(scoring.next) {
+        request.given = Some(*token);
+    }
+}
