@@ -42,6 +42,7 @@ extern "C" __global__ void __launch_bounds__(128, 1) KERNEL(ATTENTION_PARAMETERS
   const Attention attention = ATTENTION_ARGUMENTS;
   float* const key_scales = (float*)(shared_memory() + STAGES * STAGE + 128 * DIM / 16);
   RawRing raw = {(RawQuarter*)(key_scales + KEYS) + warp() * RAW_STAGES};
+  launch_dependents();
   ROLLED for (u32 round = 0; Attention::job_in(round) < attention.jobs(); round++) {
     const u32 job = Attention::job_in(round);
     const Task& task = attention.task(job);

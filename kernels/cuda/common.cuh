@@ -16,7 +16,15 @@ DEVICE float minus_infinity() { return __uint_as_float(0xff800000u); }
 // From Hopper on, a kernel starts while the one before it still runs. Until it has called this, it may
 // write nothing, and read only what no kernel writes: weights and the step's records. Only those may be
 // `const __restrict__`, since the compiler moves such loads across the wait.
+//
+// It lets the next kernel start first, so that a GEMM loads its weights while the short kernels before it still wait.
 DEVICE void await_earlier_kernels() {
+  launch_dependents();
+  await_prerequisite();
+}
+
+// The same for a GEMM, which lets the next kernel start only after the wait. That bounds how many kernels wait at once.
+DEVICE void await_earlier_kernels_as_gemm() {
   await_prerequisite();
   launch_dependents();
 }

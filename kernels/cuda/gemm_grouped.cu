@@ -13,7 +13,7 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS, 1)
     KERNEL(const uint4* __restrict__ weight, u32 chunks, u32 pieces, u32 outputs, Plan* plan, const u32* sorted,
            const uint4* x, u32 x_pitch, u32 uses, const float* __restrict__ biases, u32 bias_stride, void* out,
            u32 out_stride, u32 out_dtype, u32 ending, float alpha, float limit) {
-  await_earlier_kernels();
+  await_earlier_kernels_as_gemm();
   // Neighbouring blocks share their rows. An expert's other row tiles find its weights in the L2 cache.
   const u32 expert_tiles = (outputs + 15) / 16;
   const u32 blocks_across = (expert_tiles + WARPS * TILES - 1) / (WARPS * TILES);

@@ -1,15 +1,15 @@
 // A GEMM of few rows, which is bound by reading the weight. With quantized weights it also serves many rows.
 //
-// With WAYS equal to SPLITS each split has a team of warps, so that even a narrow weight keeps every multiprocessor
-// busy. With WAYS of 1 the splits are summed one after the other.
+// Each of WAYS splits has a team of warps, so that even a narrow weight keeps every multiprocessor busy. With
+// SERIAL_SPLITS one team sums any number of them one after the other, and adds each to the output.
 #include "mma_pipeline.cuh"
 
-static_assert(WAYS == SPLITS || (WAYS == 1 && STEP == 1), "a split begins with a stage");
+static_assert(!SERIAL_SPLITS || (WAYS == 1 && STEP == 1), "a split begins with a stage");
 
 // `pieces` is the length of a row's inputs, in units of 16 bytes.
 extern "C" __global__ void __launch_bounds__(32 * WARPS, 1)
-    KERNEL(const uint4* __restrict__ weight, u32 outputs, u32 chunks, const uint4* x, u32 x_pitch, u32 pieces, u32 rows,
-           void* out, u32 out_stride, u32 out_dtype, u32 ending) {
+    KERNEL(const uint4* __restrict__ weight, u32 outputs, u32 chunks, u32 splits, const uint4* x, u32 x_pitch, u32 pieces,
+           u32 rows, void* out, u32 out_stride, u32 out_dtype, u32 ending) {
   // Neighbouring blocks share their weights, which so cross the memory bus once.
   const u32 row_blocks = (rows + ROWS - 1) / ROWS;
   const u32 first_tile = (blockIdx.x / row_blocks * WARPS_ACROSS + warp() % WARPS_ACROSS) * TILES;
@@ -27,20 +27,32 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS, 1)
   }
   pipeline.set_run(min(length, chunks - first_chunk), pieces - first_piece);
   pipeline.start_weights(rounds);
-  await_earlier_kernels();
+  await_earlier_kernels_as_gemm();
   pipeline.start_rows(rounds);
 
-  const Output output({out, out_stride, out_dtype}, min(rows, first_row + ROWS), outputs, first_tile, first_row);
+  auto output = [&] {
+    return Output({out, out_stride, out_dtype}, min(rows, first_row + ROWS), outputs, here(first_tile), first_row);
+  };
   Sums sums, total;
-  EACH_SUM total[i][j] = ending == ADD && team() == 0 ? output.load(i, j) : zeros();
-  pipeline.await_first_stage();
-  ROLLED for (u32 split = 0; split < SPLITS / WAYS; split++) {
-    EACH_SUM sums[i][j] = zeros();
-    const u32 split_chunks = split_length(chunks, SPLITS);
-    pipeline.multiply_rounds(WAYS == SPLITS ? rounds : min(split_chunks, chunks - split * split_chunks), sums);
-    const bool adds = (ending == ADD && team() == 0) || split > 0;
-    EACH_SUM total[i][j] = adds ? add(total[i][j], split_sum(sums[i][j])) : split_sum(sums[i][j]);
+  if (SERIAL_SPLITS) {
+    pipeline.await_first_stage();
+    const u32 split_chunks = split_length(chunks, splits);
+    ROLLED for (u32 done = 0; done < chunks; done += split_chunks) {
+      EACH_SUM sums[i][j] = zeros();
+      pipeline.multiply_rounds(min(split_chunks, chunks - done), sums);
+      EACH_SUM sums[i][j] = split_sum(sums[i][j]);
+      output().finish(sums, done > 0 ? ADD : ending);
+    }
+    return;
   }
+
+  const bool adds = ending == ADD && team() == 0;
+  const Output old = output();
+  EACH_SUM total[i][j] = adds ? old.load(i, j) : zeros();
+  pipeline.await_first_stage();
+  EACH_SUM sums[i][j] = zeros();
+  pipeline.multiply_rounds(rounds, sums);
+  EACH_SUM total[i][j] = adds ? add(total[i][j], split_sum(sums[i][j])) : split_sum(sums[i][j]);
 
   if (WAYS > 1) {
     auto of_team = [](u32 way, u32 i, u32 j) -> float4& {
@@ -55,5 +67,5 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS, 1)
       EACH_SUM total[i][j] = add(total[i][j], of_team(way, i, j));
     }
   }
-  output.finish(total, ending == GATE ? GATE : SET);
+  output().finish(total, ending == GATE ? GATE : SET);
 }

@@ -95,7 +95,7 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS, 1)
     }
     commit_copies();
   };
-  await_earlier_kernels();
+  await_earlier_kernels_as_gemm();
   UNROLL for (u32 slab = 0; slab < STAGES - 1; slab++) fill(slab);
   await_copies<STAGES - 2>();
   __syncthreads();  // The first slab has arrived.

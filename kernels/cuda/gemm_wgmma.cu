@@ -18,7 +18,7 @@
 #define STAGE_ROWS (CHUNK_PANELS * PANEL)
 #define STAGE_WEIGHTS (BLOCK_TILES * TILE_CHUNK)
 // Whether registers have room for the total of the splits. Otherwise the output holds it.
-#define KEEPS_TOTAL (SPLITS > 1 && ROW_TILES <= 16)
+#define KEEPS_TOTAL (ROW_TILES <= 16)
 
 typedef float4 Sums[TILES][ROW_TILES];
 
@@ -118,7 +118,7 @@ DEVICE void multiply_stages(Sums& sums, Ring<STAGES>& ring, u32 count, u32 own_w
 #endif
 
 extern "C" __global__ void __launch_bounds__(THREADS, 1)
-    KERNEL(u32 outputs, u32 chunks, u32 rows, void* out, u32 out_stride, u32 out_dtype, u32 ending,
+    KERNEL(u32 outputs, u32 chunks, u32 splits, u32 rows, void* out, u32 out_stride, u32 out_dtype, u32 ending,
            const __grid_constant__ TensorMaps maps) {
   Ring<STAGES> ring = {(u64*)weights_in(STAGES)};
   ring.init(1, CONSUMER_WARPS);
@@ -135,9 +135,9 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1)
 #if CONSUMER_REGISTERS
   grow_registers<CONSUMER_REGISTERS>();
 #endif
-  await_earlier_kernels();  // The output may be read and written.
+  await_earlier_kernels_as_gemm();  // The output may be read and written.
 
-  const u32 length = split_length(chunks, SPLITS);
+  const u32 length = split_length(chunks, splits);
   ROLLED for (u32 place = blockIdx.x; place < places.count; place += gridDim.x) {
     auto output = [&] {
       const u32 first_tile = places.first_tile(here(place)) + own_warp;
@@ -148,13 +148,13 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1)
       const Output old = output();
       EACH_SUM total[i][j] = ending == ADD ? old.load(i, j) : zeros();
     }
-    ROLLED for (u32 split = 0; split < SPLITS; split++) {
+    ROLLED for (u32 done = 0; done < chunks; done += length) {
       EACH_SUM sums[i][j] = zeros();
       pin(sums);
-      multiply_stages(sums, ring, min(length, chunks - split * length), own_warp);
+      multiply_stages(sums, ring, min(length, chunks - done), own_warp);
       pin(sums);
       EACH_SUM sums[i][j] = split_sum(sums[i][j]);
-      const bool adds = ending == ADD || split > 0;
+      const bool adds = ending == ADD || done > 0;
       if (KEEPS_TOTAL) {
         EACH_SUM total[i][j] = adds ? add(total[i][j], sums[i][j]) : sums[i][j];
       } else {

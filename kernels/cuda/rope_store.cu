@@ -54,6 +54,7 @@ DEVICE void store_int8(const Head& key, const Head& value, Int8Pages pages, u32 
 extern "C" __global__ void KERNEL(const Step* __restrict__ step, float* qkv, u32 stride,
                                   const float* __restrict__ angles, u32 angle_stride, u16* layer,
                                   u32 query_heads, u32 kv_heads, u32 dim, u32 rotated, u32 is_int8) {
+  launch_dependents();
   const u32 heads = query_heads + kv_heads, half = rotated / 2;
   const u32 index = blockIdx.x * (blockDim.x / 32) + warp(), head = index % heads;
   const bool exists = index / heads < step->rows;

@@ -227,7 +227,11 @@ fn removing_a_wait_or_a_fence_of_hoppers_asynchronous_work_fails() {
         ("__syncwarp();  // The rotated key is there.", "", &[RACE, UNWRITTEN]),
         // Programmatic dependent launch.
         ("await_earlier_kernels();\n  const float4* row", "const float4* row", &[EARLY]),
-        ("await_earlier_kernels();\n  pipeline.start_rows", "pipeline.start_rows", &[EARLY]),
+        (
+            "await_earlier_kernels_as_gemm();\n  pipeline.start_rows",
+            "pipeline.start_rows",
+            &[EARLY],
+        ),
         ("await_earlier_kernels();\n    ROLLED for (u32 i", "ROLLED for (u32 i", &[EARLY]),
         ("await_prerequisite();  // The rows are there.", "", &[EARLY]),
         ("await_prerequisite();  // The queries are there.", "", &[EARLY]),

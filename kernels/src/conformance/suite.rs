@@ -178,8 +178,10 @@ pub fn checks() -> Vec<Check> {
     // Rows long enough for a GPU to split their sums, and a vocabulary that fills its largest block.
     let weights = vec![
         Weight::new(Format::BF16, 8192, 19),
-        Weight::new(Format::Plain(Dtype::F16), 4200, 34),
-        Weight::new(Format::Plain(Dtype::F32), 2050, 18),
+        Weight::new(Format::Plain(Dtype::F16), 2030, 34),
+        Weight::new(Format::Plain(Dtype::F32), 1010, 18),
+        Weight::new(Format::Plain(Dtype::F16), 200, 18),
+        Weight::new(Format::Plain(Dtype::F32), 130, 18),
         Weight { is_gated: true, ..Weight::new(Format::BF16, 330, 263) },
     ];
     let heads = Heads { query: 6, kv: 2, dim: 128 };
@@ -222,8 +224,13 @@ pub fn quantized_checks(rotates: bool) -> Vec<Check> {
     weights.extend([2, 3, 4, 6, 7].map(|scheme| weight(scheme, 150)));
     let weight = Weight::new(Format::Quantized(Scheme::MXFP4), 96, 19);
     weights.push(weight);
+    // So it has for rows that are long enough for a GPU to split their sums.
+    let formats = schemes().into_iter().chain([Scheme::MXFP4]).map(Format::Quantized);
+    weights.extend(formats.map(|format| Weight::new(format, 1950, 3)));
     let heads = Heads { query: 2, kv: 1, dim: 128 };
-    let experts = vec![ExpertsShape { router: Router::top_k(5, 2), weight }];
+    let others = schemes().map(|scheme| Weight::new(Format::Quantized(scheme), 96, 3));
+    let with_router = |weight| ExpertsShape { router: Router::top_k(5, 2), weight };
+    let experts = Vec::from_iter([weight].into_iter().chain(others).map(with_router));
     let shapes =
         Shapes { weights, experts, heads, hidden_size: 5, logits: 40, vocab: 40, rows: 70 };
     let cases =

@@ -173,8 +173,8 @@ impl Cuda {
     }
 
     fn launch_mma(&self, gemm: &Gemm<'_>) {
-        let Size { rows, outputs, chunks, .. } = gemm.size;
-        let mut arguments = arguments![&gemm.weight.memory, outputs, chunks].to_vec();
+        let Size { rows, outputs, chunks, splits } = gemm.size;
+        let mut arguments = arguments![&gemm.weight.memory, outputs, chunks, splits].to_vec();
         arguments.extend(gemm.inputs());
         arguments.extend(arguments![gemm.weight.row_bytes() / PIECE_BYTES, rows]);
         arguments.extend(gemm.output());
@@ -194,7 +194,7 @@ impl Cuda {
     }
 
     fn launch_wgmma(&self, gemm: &Gemm<'_>) -> Result<(), DeviceError> {
-        let Size { rows, outputs, chunks, .. } = gemm.size;
+        let Size { rows, outputs, chunks, splits } = gemm.size;
         let tiling = gemm.variant.tiling;
         let half_chunk = chunk_bytes(gemm.weight.format) / 2;
         let words = half_chunk / size_of::<u64>();
@@ -216,7 +216,7 @@ impl Cuda {
         };
         let context = &self.device.context;
         let maps = [TensorMap::new(context, weight)?, TensorMap::new(context, x)?];
-        let mut arguments = arguments![outputs, chunks, rows].to_vec();
+        let mut arguments = arguments![outputs, chunks, splits, rows].to_vec();
         arguments.extend(gemm.output());
         arguments.push(Argument::TensorMaps(&maps));
         // Blocks stay, and take one place after another.

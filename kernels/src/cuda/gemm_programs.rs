@@ -14,13 +14,16 @@ const SERIAL_SPLIT_ROWS: usize = 64;
 /// With fewer, no copy would be in flight while a block starts the next.
 const LEAST_STAGES: usize = 3;
 
-/// The dense GEMM for a weight whose sums have so many splits.
+/// The dense GEMM for a weight whose sums have so many splits. Only those for few rows are compiled for that number.
 pub fn dense(tiling: Tiling, format: Format, splits: usize) -> Program {
-    let name = format!("{}_k{splits}", tiling.shape());
     let program = match tiling {
-        Tiling::Mma(mma) => with_mma_pipeline("gemm_mma", &name, mma, format, splits),
+        Tiling::Mma(mma) if mma.rows < SERIAL_SPLIT_ROWS => {
+            let name = format!("{}_k{splits}", tiling.shape());
+            with_mma_pipeline("gemm_mma", &name, mma, format, splits)
+        }
+        Tiling::Mma(mma) => with_mma_pipeline("gemm_mma", &tiling.shape(), mma, format, 1),
         Tiling::Tiled(tiled) => self::tiled(tiled, format),
-        Tiling::Wgmma(wgmma) => self::wgmma(&name, wgmma, format, splits),
+        Tiling::Wgmma(wgmma) => self::wgmma(wgmma, format),
     };
     program.with_role(Role::Gemm { format, rows: tiling.rows() })
 }
@@ -40,8 +43,7 @@ fn block_chunk_bytes(tiling: Tiling, format: Format) -> usize {
     tiling.outputs() / TILE_OUTPUTS * chunk_bytes(format) + tiling.rows() * chunk_row_bytes(format)
 }
 
-fn with_mma_pipeline(stem: &str, name: &str, mma: Mma, format: Format, splits: usize) -> Program {
-    let ways = if mma.rows < SERIAL_SPLIT_ROWS { splits } else { 1 };
+fn with_mma_pipeline(stem: &str, name: &str, mma: Mma, format: Format, ways: usize) -> Program {
     let all_chunk_bytes = ways * block_chunk_bytes(Tiling::Mma(mma), format);
     let step = mma.step.min(MAX_SHARED_BYTES / LEAST_STAGES / all_chunk_bytes).max(1);
     let stage_bytes = step * all_chunk_bytes;
@@ -53,13 +55,12 @@ fn with_mma_pipeline(stem: &str, name: &str, mma: Mma, format: Format, splits: u
         ("STEP", step),
         ("STAGES", stages),
         ("WAYS", ways),
-        ("SPLITS", splits),
+        ("SERIAL_SPLITS", (mma.rows >= SERIAL_SPLIT_ROWS).into()),
     ];
     for_format(stem, name, format, [32 * mma.across * ways, stages * stage_bytes], &defines)
         .with_stages(stages, stage_bytes)
 }
 
-/// It takes its splits as an argument.
 fn tiled(tiled: Tiled, format: Format) -> Program {
     let Tiled { across, down, tiles, row_tiles, stages } = tiled;
     let tiling = Tiling::Tiled(tiled);
@@ -76,7 +77,7 @@ fn tiled(tiled: Tiled, format: Format) -> Program {
         .with_stages(stages, slab_bytes)
 }
 
-fn wgmma(name: &str, wgmma: Wgmma, format: Format, splits: usize) -> Program {
+fn wgmma(wgmma: Wgmma, format: Format) -> Program {
     let mbarrier_bytes = 2 * size_of::<u64>();
     let stage_bytes = block_chunk_bytes(Tiling::Wgmma(wgmma), format) + mbarrier_bytes;
     let stages = wgmma.stages.min(HOPPER_SHARED_BYTES / stage_bytes);
@@ -91,13 +92,18 @@ fn wgmma(name: &str, wgmma: Wgmma, format: Format, splits: usize) -> Program {
         ("WARPGROUPS", wgmma.warpgroups),
         ("ROW_TILES", wgmma.rows / 8),
         ("STAGES", stages),
-        ("SPLITS", splits),
         ("THREADS", threads),
         ("CONSUMER_REGISTERS", consumer_registers),
         ("PRODUCER_REGISTERS", producer_registers),
     ];
-    for_format("gemm_wgmma", name, format, [threads, stages * stage_bytes], &defines)
-        .with_stages(stages, stage_bytes)
+    for_format(
+        "gemm_wgmma",
+        &Tiling::Wgmma(wgmma).shape(),
+        format,
+        [threads, stages * stage_bytes],
+        &defines,
+    )
+    .with_stages(stages, stage_bytes)
 }
 
 fn for_format(

@@ -16,7 +16,7 @@ use crate::{Batch, DeviceError, Feed, Heads, KvShape, LogitsEdits, SlotList, Spa
 /// The fewest queries that any kernel takes in a task.
 const TASK_QUERIES: usize = 64;
 /// A split of few queries costs little and evens out the blocks' work, so their keys are split this much sooner.
-const FEW_QUERIES_DIVISOR: usize = 8;
+const FEW_QUERIES_DIVISOR: usize = 2;
 /// Splits that wait to be merged get room for this many rows at full context, but no more than this
 /// part of the device's memory. A sequence that finds no room is attended whole, which is slower.
 const PARTIAL_ROWS: usize = 256;

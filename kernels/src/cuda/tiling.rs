@@ -52,6 +52,7 @@ pub enum Tiling {
 
 /// With few rows, small blocks give every multiprocessor work and deep pipelines keep the memory busy.
 const FEW_ROWS: &[Tiling] = &[
+    Tiling::Mma(Mma { across: 2, tiles: 1, rows: 1, step: 2, stages: 8 }),
     Tiling::Mma(Mma { across: 1, tiles: 1, rows: 8, step: 4, stages: 5 }),
     Tiling::Mma(Mma { across: 2, tiles: 1, rows: 8, step: 2, stages: 8 }),
     Tiling::Mma(Mma { across: 2, tiles: 1, rows: 32, step: 1, stages: 8 }),
@@ -72,9 +73,9 @@ const TILED: &[Tiling] = &[
 
 const ON_HOPPER: &[Tiling] = &[
     TILED_128,
-    Tiling::Wgmma(Wgmma { warpgroups: 1, rows: 32, stages: 9 }),
-    Tiling::Wgmma(Wgmma { warpgroups: 1, rows: 64, stages: 6 }),
-    Tiling::Wgmma(Wgmma { warpgroups: 2, rows: 128, stages: 6 }),
+    Tiling::Wgmma(Wgmma { warpgroups: 1, rows: 32, stages: 16 }),
+    Tiling::Wgmma(Wgmma { warpgroups: 1, rows: 64, stages: 12 }),
+    Tiling::Wgmma(Wgmma { warpgroups: 2, rows: 128, stages: 7 }),
     Tiling::Wgmma(Wgmma { warpgroups: 3, rows: 128, stages: 5 }),
     Tiling::Wgmma(Wgmma { warpgroups: 2, rows: 256, stages: 4 }),
 ];
@@ -92,7 +93,7 @@ pub const PLAIN_MMA: Mma = Mma { across: 4, tiles: 2, rows: 64, step: 1, stages:
 
 const QUANTIZED_MMA: &[Tiling] = &[
     Tiling::Mma(Mma { across: 1, tiles: 2, rows: 32, step: 1, stages: 3 }),
-    Tiling::Mma(Mma { across: 4, tiles: 1, rows: 64, step: 1, stages: 4 }),
+    Tiling::Mma(Mma { across: 2, tiles: 2, rows: 64, step: 1, stages: 4 }),
 ];
 
 const QUANTIZED_WGMMA: &[Tiling] = &[
