@@ -5,7 +5,7 @@ use std::ops::Range;
 use tandem_domain::{BLOCK_TOKENS, BlockId, Blocks, LogprobsMode, MAX_TREE_NODES};
 use tandem_domain::{Sampled, Sampler, TokenId};
 
-use crate::{Edit, LogitsEdits, Slot, SlotList, Softmax, Words};
+use crate::{Edit, LogitsEdits, Recurrence, Slot, SlotList, Softmax, Words};
 
 /// Where a row's token comes from.
 #[derive(Clone, Copy, Debug)]
@@ -120,6 +120,7 @@ pub struct Batch {
     blocks: Vec<BlockId>,
     /// The tables of the pool that keeps only windows, laid out as `blocks` is.
     window_blocks: Vec<BlockId>,
+    recurrences: Vec<Recurrence>,
     sample_requests: Vec<SampleRequest>,
     /// Edits and masks.
     words: Vec<u32>,
@@ -135,6 +136,7 @@ impl Batch {
         self.spans.clear();
         self.blocks.clear();
         self.window_blocks.clear();
+        self.recurrences.clear();
         self.sample_requests.clear();
         self.words.clear();
         self.state_slots.iter_mut().for_each(Vec::clear);
@@ -185,6 +187,11 @@ impl Batch {
         let span = self.spans.last().expect("a table follows its rows");
         assert_eq!(self.window_blocks.len(), span.table.start, "every sequence has one table");
         self.window_blocks.extend(&table[..span.table.len()]);
+    }
+
+    /// Says how a sequence's recurrent state changes. On a model that has such state, each span has one, in order.
+    pub fn push_recurrence(&mut self, recurrence: Recurrence) {
+        self.recurrences.push(recurrence);
     }
 
     /// Becomes the rows of `batch` over its [window tables](Self::push_window_table).
@@ -267,6 +274,11 @@ impl Batch {
     /// Each sequence's rows.
     pub fn spans(&self) -> &[Span] {
         &self.spans
+    }
+
+    /// How each sequence's recurrent state changes.
+    pub fn recurrences(&self) -> &[Recurrence] {
+        &self.recurrences
     }
 
     /// All block tables, end to end.

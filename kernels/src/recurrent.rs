@@ -1,0 +1,176 @@
+//! The gated delta rule and its short convolution.
+//!
+//! A sequence's recurrent state is a *snapshot* and the tokens that came after it. Those tokens are entries of a
+//! *replay log*, and each step applies them again before its own rows. Draft tokens only get entries, so a
+//! rejected one never reaches a snapshot. Every token is applied with the same operations in the same order,
+//! whether it is a row or an entry, so the bits do not depend on where snapshots or steps begin.
+
+use std::ops::Range;
+
+use serde::Serialize;
+use tandem_domain::{BlockId, Blocks};
+
+use crate::{Device, KvShape};
+
+/// The most values in a key head or a value head of the delta rule.
+pub const MAX_DELTA_DIM: usize = 256;
+
+/// The most tokens that its convolution spans.
+pub const MAX_CONV_SIZE: usize = 8;
+
+/// The heads of a gated delta-rule layer.
+///
+/// A row of projections holds all queries, keys and values, which are the convolution's channels. Then come the
+/// output gates `z`, and for each value head the logit `b` of its write strength, and then its time step `a`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, serde::Deserialize)]
+pub struct DeltaHeads {
+    /// Query and key heads.
+    pub key: usize,
+    /// Value heads, a multiple of `key`. Consecutive ones share a key head.
+    pub value: usize,
+    /// Values in a query or key head.
+    pub key_dim: usize,
+    /// Values in a value head.
+    pub value_dim: usize,
+    /// The tokens that the convolution spans, a row's own included. At least two.
+    pub conv_size: usize,
+}
+
+impl DeltaHeads {
+    /// Value heads for each key head.
+    pub fn group(&self) -> usize {
+        self.value / self.key
+    }
+
+    /// Values in all of a row's keys, or queries.
+    pub fn key_width(&self) -> usize {
+        self.key * self.key_dim
+    }
+
+    /// Values in all of a row's value heads, and in its output.
+    pub fn value_width(&self) -> usize {
+        self.value * self.value_dim
+    }
+
+    /// Channels of the convolution.
+    pub fn channels(&self) -> usize {
+        2 * self.key_width() + self.value_width()
+    }
+
+    /// Values in a row of projections.
+    pub fn projected_width(&self) -> usize {
+        self.channels() + self.value_width() + 2 * self.value
+    }
+
+    /// Values in an entry of the replay log: a token's channels before the convolution, its normalised keys, its
+    /// deltas and its decays.
+    pub fn log_width(&self) -> usize {
+        self.channels() + self.key_width() + self.value_width() + self.value
+    }
+
+    /// The fp32 values that a snapshot has for one key head: the matrices of its value heads, and its channels of
+    /// the latest tokens.
+    pub fn snapshot_head_values(&self) -> usize {
+        let matrices = self.group() * self.key_dim * self.value_dim;
+        matrices + (self.conv_size - 1) * self.channels() / self.key
+    }
+
+    /// The heads of a [pool of states](KvShape::of_states) whose bytes hold one key head's part of a snapshot.
+    pub fn pool_heads_for_key_head(&self) -> usize {
+        let pool_head_bytes = KvShape::state_page_bytes(KvShape::STATE_HEAD_VALUES);
+        (self.snapshot_head_values() * size_of::<f32>()).div_ceil(pool_head_bytes)
+    }
+
+    /// Bytes of one layer's snapshot.
+    pub fn snapshot_bytes(&self) -> usize {
+        KvShape::state_page_bytes(self.pool_width())
+    }
+
+    /// The shape of a pool with so many `snapshots`, for [`Device::states`]. A page is one layer's snapshot, and
+    /// each key head's bytes lie together, so that snapshots move between ranks as KV does.
+    pub fn snapshot_pool(&self, layers: usize, snapshots: Blocks) -> KvShape {
+        KvShape::of_states(layers, self.pool_width(), snapshots)
+    }
+
+    fn pool_width(&self) -> usize {
+        self.key * self.pool_heads_for_key_head() * KvShape::STATE_HEAD_VALUES
+    }
+}
+
+/// How a step changes one sequence's recurrent state. Its tokens are the `replayed` ones, and then its rows.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Recurrence {
+    /// Its rows, which are those of a [span](crate::Span), or none.
+    pub rows: Range<usize>,
+    /// The snapshot that it starts from. Without one, all state is zero.
+    pub initial: Option<BlockId>,
+    /// The log's entries of the tokens between that snapshot and the first row, in order.
+    pub replayed: Vec<usize>,
+    /// Set if the state after so many of its tokens is stored. None of those is a draft token. The block may be
+    /// the initial one, and no other sequence of the step reads or writes it.
+    pub stored: Option<(usize, BlockId)>,
+    /// The entries that its last rows are written to: all rows that the stored snapshot leaves out, or all rows if
+    /// none is stored. None is among the `replayed`.
+    pub logged: Vec<usize>,
+}
+
+/// Where one layer keeps the recurrent state of all sequences.
+pub struct RecurrentState<'a, B: Device> {
+    /// The layer's heads.
+    pub heads: DeltaHeads,
+    /// A [pool of snapshots](DeltaHeads::snapshot_pool).
+    pub snapshots: &'a B::Kv,
+    /// The layer in that pool.
+    pub layer: usize,
+    /// The layer's replay log: a row of [`log_width`](DeltaHeads::log_width) fp32 values for each entry.
+    pub log: &'a mut B::Rows,
+}
+
+/// The operations of a gated delta-rule layer. Each row follows its parent in the step's [tree](crate::Batch::set_tree).
+pub trait RecurrentOps: Device {
+    /// Sets `out` to the SiLU of a causal, depthwise convolution of the channels of `projected`. `weight` has a
+    /// row of channels for each token that the convolution spans, the oldest first.
+    ///
+    /// It also writes the channels' part of each stored snapshot and of each logged entry.
+    fn causal_conv(
+        &self,
+        projected: &Self::Rows,
+        weight: &Self::Rows,
+        step: &Self::Step,
+        state: &mut RecurrentState<'_, Self>,
+        out: &mut Self::Rows,
+    );
+    /// Applies each row to its value heads' matrices `S`, and sets `out` to what its queries then read.
+    ///
+    /// `qkv` is the convolution's output, and may be overwritten. Queries and keys are scaled to unit length, and
+    /// queries then by one over the root of their size. `rates` has a row of `exp(A_log)` and a row of `dt_bias`.
+    /// With `decay = exp(−rate × softplus(a + dt_bias))` and `delta = sigmoid(b) × (v − decay × Sᵀk)`, a row makes
+    /// `S = decay × S + k × deltaᵀ` and reads `Sᵀq`.
+    ///
+    /// It also writes the rest of each stored snapshot and of each logged entry.
+    fn gated_delta_rule(
+        &self,
+        qkv: &mut Self::Rows,
+        projected: &Self::Rows,
+        rates: &Self::Rows,
+        step: &Self::Step,
+        state: &mut RecurrentState<'_, Self>,
+        out: &mut Self::Rows,
+    );
+    /// Stores the snapshots of a step whose recurrences have no rows.
+    fn store_snapshots(&self, step: &Self::Step, state: &mut RecurrentState<'_, Self>);
+    /// Scales each value head of `x` to a root mean square of one, then by the one row of `weight` and by the SiLU
+    /// of its gates in `projected`. `out` may be [operands](Device::operands).
+    fn gated_norm(
+        &self,
+        x: &Self::Rows,
+        projected: &Self::Rows,
+        heads: DeltaHeads,
+        weight: &Self::Rows,
+        eps: f32,
+        out: &mut Self::Rows,
+    );
+    /// Sets `out` to `x × sigmoid(gate)`, which is how hybrids gate their attention. `out` may be
+    /// [operands](Device::operands).
+    fn sigmoid_gate(&self, x: &Self::Rows, gate: &Self::Rows, out: &mut Self::Rows);
+}
