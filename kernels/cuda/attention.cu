@@ -2,8 +2,7 @@
 //
 // A block takes one job after another, and each of its four warps has 16 queries. Keys and values pass through two
 // stages of shared memory, or with INT8_KV through the raw stages and one more.
-#include "flash.cuh"
-#include "kv_tiles.cuh"
+#include "flash_mma.cuh"
 
 // How many tiles are in flight.
 #define AHEAD (INT8_KV ? RAW_STAGES : 1)
@@ -16,26 +15,7 @@ DEVICE uint4& query_operand(u32 d) { return shared_memory()[STAGES * STAGE + 128
 DEVICE void multiply_keys(Scores& scores, const uint4* keys) {
   const u32 own = here(threadIdx.x) % 32;
   clear(scores);
-  UNROLL for (u32 d = 0; d < DIM / 16; d++) {
-    const uint4 queries = query_operand(d);
-    UNROLL for (u32 k = 0; k < KEYS / 16; k++) {
-      const uint4 b = load_matrices(keys + piece_at(16 * k + own / 16 * 8 + own % 8, 2 * d + own / 8 % 2));
-      mma_bf16(scores[2 * k], queries, b.x, b.y);
-      mma_bf16(scores[2 * k + 1], queries, b.z, b.w);
-    }
-  }
-}
-
-DEVICE void multiply_values(Values& sums, const Scores& scores, const uint4* values) {
-  const u32 own = here(threadIdx.x) % 32;
-  UNROLL for (u32 k = 0; k < KEYS / 16; k++) {
-    const uint4 weights = weight_operand(scores, k);
-    UNROLL for (u32 d = 0; d < MIXED / 16; d++) {
-      const uint4 b = load_matrices_transposed(values + piece_at(16 * k + own % 16, 2 * d + own / 16));
-      mma_bf16(sums[2 * d], weights, b.x, b.y);
-      mma_bf16(sums[2 * d + 1], weights, b.z, b.w);
-    }
-  }
+  UNROLL for (u32 d = 0; d < DIM / 16; d++) add_key_products(scores, query_operand(d), keys, own, d);
 }
 
 extern "C" __global__ void __launch_bounds__(128, 1) KERNEL(ATTENTION_PARAMETERS) {
@@ -75,7 +55,7 @@ extern "C" __global__ void __launch_bounds__(128, 1) KERNEL(ATTENTION_PARAMETERS
         Scores scores;
         multiply_keys(scores, stage_of(tile));
         queries.weigh(scores, tile, key_scales);
-        multiply_values(queries.split.values, scores, stage_of(tile) + STAGE_KEYS);
+        multiply_values(queries.split.values, scores, stage_of(tile) + STAGE_KEYS, 0);
       }
       if (is_busy) queries.end_split(start, task.is_partial);
     }

@@ -51,6 +51,14 @@ DEVICE float sigmoid(float x) { return 1.0f / (1.0f + exponential(-x)); }
 // 2^x for x up to 0. It is exactly 1 at 0 and exactly 0 at minus infinity, so a masked key changes no bit.
 DEVICE float weight_of(float x) { return approximate_exp2(x); }
 
+// Eight-bit KV as activations.rs makes it. `reach` has the bits of the largest magnitude, and a scale those of a float
+// that bfloat16 holds.
+DEVICE u32 int8_scale(u32 reach) { return pack_bf16(0.0f, __uint_as_float(reach) / 127.0f); }
+DEVICE float int8_gain(u32 scale) { return __uint_as_float(scale) > 1e-30f ? 1.0f / __uint_as_float(scale) : 0.0f; }
+DEVICE u32 int8_code(float value, float gain) {
+  return __float_as_uint(fminf(fmaxf(value * gain, -127.0f), 127.0f) + ROUNDER) & 0xff;
+}
+
 DEVICE u64 mass(float tempered) { return (u64)(exponential(tempered) * 4294967296.0f); }
 
 DEVICE u64 mass_to_keep(float top_p, u64 total) { return (u64)ceil((double)top_p * (double)total); }

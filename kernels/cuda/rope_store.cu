@@ -33,10 +33,9 @@ DEVICE u16 quantize(const Head& x, signed char* to, u32 pitch) {
   u32 reach = 0;
   UNROLL for (u32 n = 0; n < LANE_PAIRS; n++) reach = max(reach, max(size(x[n].x), size(x[n].y)));
   reach = reduce_lanes<32>(reach, [](u32 a, u32 b) { return max(a, b); });
-  const u32 scale = pack_bf16(0.0f, __uint_as_float(reach) / 127.0f);
-  const float gain = __uint_as_float(scale) > 1e-30f ? 1.0f / __uint_as_float(scale) : 0.0f;
-  auto code = [&](float value) { return __float_as_uint(fminf(fmaxf(value * gain, -127.0f), 127.0f) + ROUNDER) & 0xff; };
-  EACH_OF_LANE(pitch / 2) ((u16*)to)[i] = (u16)(code(x[n].x) | code(x[n].y) << 8);
+  const u32 scale = int8_scale(reach);
+  const float gain = int8_gain(scale);
+  EACH_OF_LANE(pitch / 2) ((u16*)to)[i] = (u16)(int8_code(x[n].x, gain) | int8_code(x[n].y, gain) << 8);
   return (u16)(scale >> 16);
 }
 

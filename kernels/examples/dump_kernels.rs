@@ -14,6 +14,7 @@ use tandem_kernels::quant::{Code, Number, Part, Scheme};
 
 const ARCHITECTURES: [(&str, u32); 3] = [("sm_80", 80), ("sm_90a", 90), ("sm_100", 100)];
 const HOT_HEAD_DIMS: [usize; 2] = [64, 128];
+const HOT_KV_LORA_RANK: usize = 512;
 const COLUMNS: &str =
     "architecture\tname\trole\tformat\trows\tthreads\tshared_bytes\tstages\tstage_bytes";
 
@@ -47,6 +48,7 @@ impl Kernel {
         let others = Program::all(capability).into_iter().filter(|program| match program.role {
             Role::Gemm { .. } | Role::GroupedGemm { .. } => false,
             Role::Attention { head_dim } => HOT_HEAD_DIMS.contains(&head_dim),
+            Role::LatentAttention { kv_lora_rank } => kv_lora_rank == HOT_KV_LORA_RANK,
             Role::Rowwise | Role::Other => true,
         });
         let programs = gemms.chain(others.map(|program| ("", program)));
@@ -64,7 +66,7 @@ impl Kernel {
         let (role, rows) = match role {
             Role::Gemm { rows, .. } => ("gemm", *rows),
             Role::GroupedGemm { rows, .. } => ("grouped_gemm", *rows),
-            Role::Attention { .. } => ("attention", 0),
+            Role::Attention { .. } | Role::LatentAttention { .. } => ("attention", 0),
             Role::Rowwise => ("rowwise", 0),
             Role::Other => ("other", 0),
         };

@@ -119,3 +119,8 @@ pub struct Epilogue<'a, Rows> {
     /// Applies to gated weights only.
     pub activation: Activation,
 }
+
+impl<Rows> Epilogue<'_, Rows> {
+    /// For weights with no bias and no gate.
+    pub(crate) const NONE: Self = Self { bias: None, activation: Activation::SwiGlu };
+}

@@ -1,6 +1,6 @@
 //! The shapes at which a model uses a backend's kernels.
 
-use crate::{Format, Heads, HostMatrix, Portion, Router};
+use crate::{Dtype, Format, Heads, HostMatrix, LatentHeads, Portion, Router};
 
 /// The shape of a weight.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
@@ -58,6 +58,15 @@ pub struct ExpertsShape {
     pub weight: Weight,
 }
 
+/// The shape of a model's latent attention.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct LatentShape {
+    /// Its heads.
+    pub heads: LatentHeads,
+    /// The precision of each head's two weights.
+    pub dtype: Dtype,
+}
+
 /// All that a model's kernels depend on.
 #[derive(Clone, Debug)]
 pub struct Shapes {
@@ -65,8 +74,10 @@ pub struct Shapes {
     pub weights: Vec<Weight>,
     /// Each different weight of experts.
     pub experts: Vec<ExpertsShape>,
-    /// The attention heads.
+    /// The attention heads, or with latent attention those of its pool.
     pub heads: Heads,
+    /// Set if its attention is latent.
+    pub latent: Option<LatentShape>,
     /// Values in a hidden state.
     pub hidden_size: usize,
     /// Logits in a row.

@@ -1,6 +1,7 @@
 //! The operations of a forward pass.
 
-use crate::{Batch, Collective, Epilogue, Heads, RecurrentOps, RowSet, SlotList, Softmax};
+use crate::{Batch, Collective, Epilogue, Heads, RowSet, SlotList, Softmax};
+use crate::{LatentOps, RecurrentOps};
 
 /// The operations on a [`Device`](crate::Device)'s buffers. Each has a [reference](crate::Reference) and
 /// [conformance](crate::conformance) cases.
@@ -8,7 +9,7 @@ use crate::{Batch, Collective, Epilogue, Heads, RecurrentOps, RowSet, SlotList, 
 /// Operations are queued in order and may return before they have run; a fault surfaces at the next
 /// call that waits. An operation sets how many rows of its output are in use. Mismatched shapes are a
 /// bug in the caller, and panic.
-pub trait Ops: Collective + RecurrentOps {
+pub trait Ops: Collective + LatentOps + RecurrentOps {
     /// Makes `batch` the content of `step`.
     fn stage(&self, batch: &Batch, step: &mut Self::Step);
     /// Looks up the embedding of each row's token. A [portion](crate::Portion::Outputs) of a table gives zeros

@@ -44,6 +44,13 @@ fn the_arithmetic_version_pins_these_bits() {
     );
 }
 
+#[test]
+fn it_pins_those_of_latent_attention_too() {
+    let outputs = conformance::latent_outputs(&Cpu::new(2, Isa::best()).unwrap()).unwrap();
+    let digest = Digest::of("golden", outputs.iter().map(|x| x.to_le_bytes()));
+    assert_eq!((ARITHMETIC_VERSION, &*digest.to_string()), (2, "GOLD"));
+}
+
 /// The same holds for this digest, since the quantizer's bytes are part of a revision.
 #[test]
 fn quantizing_gives_the_same_bytes_everywhere_and_beats_plain_rounding() {

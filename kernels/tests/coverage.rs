@@ -11,7 +11,7 @@ use tandem_domain::Sampled;
 use tandem_kernels::conformance::{self, Check};
 use tandem_kernels::cpu::{Cpu, Isa};
 use tandem_kernels::{Batch, Device, DeviceError, Dtype, Epilogue, ExpertsShape, Format, Heads};
-use tandem_kernels::{HostDevice, Softmax, Weight};
+use tandem_kernels::{HostDevice, LatentCache, LatentHeads, LatentOps, LatentShape, Softmax, Weight};
 use tandem_kernels::{HostMatrix, KvDtype, KvShape, Ops, Queue, Router, RowSet, Shapes, SlotList};
 
 /// The methods that compute nothing that could be checked: they describe a device, or are `read_sampled` in two halves.
@@ -30,7 +30,7 @@ const DESCRIPTIONS: [&str; 10] = [
 
 /// Each other method's name, and whether it returns anything.
 fn operations() -> Vec<(&'static str, bool)> {
-    let methods = concat!(include_str!("../src/device.rs"), include_str!("../src/ops.rs"));
+    let methods = concat!(include_str!("../src/device.rs"), include_str!("../src/ops.rs"), include_str!("../src/latent.rs"));
     let signatures = methods.split("\n    fn ").skip(1).map(|rest| rest.split([';', '{']).next());
     let describe =
         |text: &'static str| (text.split(['(', '<']).next().unwrap(), text.contains("->"));
@@ -76,6 +76,7 @@ type Routing = <Cpu as Device>::Routing;
 type Rows = <Cpu as Device>::Rows;
 type Kv = <Cpu as Device>::Kv;
 type Step = <Cpu as Device>::Step;
+type LatentPlan = <Cpu as LatentOps>::LatentPlan;
 type SampledTokens = <Cpu as Device>::SampledTokens;
 
 impl Device for Spy {
@@ -136,6 +137,22 @@ impl HostDevice for Spy {
     }
 }
 
+impl LatentOps for Spy {
+    type LatentPlan = LatentPlan;
+
+    returning! {
+        latent_plan(rows: usize, heads: LatentHeads) -> LatentPlan;
+    }
+
+    queued! {
+        store_latents(x: &Rows, norm: &Rows, eps: f32, angles: &Rows, cache: &LatentCache<'_, Step, Kv>, plan: &LatentPlan);
+        split_queries(x: &Rows, angles: &Rows, step: &Step, plan: &mut LatentPlan, unrotated: &mut Rows, rotated: &mut Rows);
+        head_gemm(x: &Rows, weights: &Experts, plan: &LatentPlan, out: &mut Rows);
+        attend_latents(absorbed: &Rows, rotated: &Rows, scale: f32, cache: &LatentCache<'_, Step, Kv>, plan: &LatentPlan, out: &mut Rows);
+        concat_heads(x: &Rows, plan: &LatentPlan, out: &mut Rows);
+    }
+}
+
 impl Ops for Spy {
     queued! {
         stage(batch: &Batch, step: &mut Step);
@@ -188,12 +205,17 @@ fn a_nodes_check_at_its_start_covers_every_operation() {
         weights: vec![linear, Weight { is_gated: true, ..linear }],
         experts: vec![ExpertsShape { router: Router::top_k(4, 2), weight: linear }],
         heads: Heads { query: 2, kv: 1, dim: 8 },
+        latent: None,
         hidden_size: 40,
         logits: 24,
         vocab: 24,
         rows: 8,
     };
-    assert_covers_every_operation(&conformance::shape_checks(&shapes, KvDtype::Bf16));
+    let heads = LatentHeads { query: 2, kv_lora_rank: 12, ..LatentHeads::DEEPSEEK_V3 };
+    let latent = Some(LatentShape { heads, dtype: Dtype::Bf16 });
+    let models = [Shapes { heads: heads.pool_heads(), latent, ..shapes.clone() }, shapes];
+    let checks = models.map(|shapes| conformance::shape_checks(&shapes, KvDtype::Bf16));
+    assert_covers_every_operation(&checks.concat());
 }
 
 #[test]

@@ -11,6 +11,7 @@ mod compiler;
 mod doctor;
 mod full_size;
 mod kernels;
+mod latent;
 mod machine;
 mod mutations;
 mod overlap;

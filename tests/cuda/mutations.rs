@@ -3,8 +3,9 @@
 
 #![allow(clippy::redundant_closure, reason = "a closure's type names its test")]
 
-use tandem_kernels::conformance::{attention_checks, schemes, shape_checks};
+use tandem_kernels::conformance::{attention_checks, latent_checks, schemes, shape_checks};
 use tandem_kernels::cuda::TOLERANCE;
+use tandem_kernels::{Dtype, LatentHeads, LatentShape};
 use tandem_kernels::{ExpertsShape, Format, Heads, KvDtype, Router, Shapes, Weight};
 
 use crate::machine::{Machine, inside, on, open, repository};
@@ -24,9 +25,11 @@ const WRONG: &str = "the reference gives";
 const VARIES: &str = "in another step";
 
 /// The start of the name of each check that comes after the GEMMs, with its kernels.
-const CHECKS_OF_FILES: [(&str, &[&str]); 8] = [
+const CHECKS_OF_FILES: [(&str, &[&str]); 10] = [
     ("attention", &["attention", "attention_merge", "attention_wgmma", "rope_store"]),
     ("attention in trees", &["move_slots"]),
+    ("latent attention", &["latent_attention", "latent_store"]),
+    ("latent projections", &["concat_heads", "split_queries"]),
     ("bias", &["add_bias", "gate", "norm_heads"]),
     ("sampling", &["gather", "sample", "scan_logits"]),
     ("hidden states", &["copy_columns", "expand_vocab", "gather_states", "scatter_states"]),
@@ -47,9 +50,13 @@ fn check() {
     let weight = Weight { is_gated: true, ..Weight::new(Format::BF16, 320, 17) };
     let experts = vec![ExpertsShape { router: Router::top_k(5, 2), weight }];
     let shapes =
-        Shapes { weights, experts, heads, hidden_size: 70, logits: 1100, vocab: 1000, rows: 5 };
+        Shapes { weights, experts, heads, latent: None, hidden_size: 70, logits: 1100, vocab: 1000, rows: 5 };
     let mut checks = shape_checks(&shapes, KvDtype::Bf16);
     checks.extend(attention_checks(Heads { dim: 32, ..heads }, KvDtype::Int8));
+    let heads = LatentHeads { query: 2, kv_lora_rank: 40, nope_dim: 8, rope_dim: 8, value_dim: 8, is_interleaved: true };
+    let latent = LatentShape { heads, dtype: Dtype::Bf16 };
+    checks.extend(latent_checks(latent, KvDtype::Bf16));
+    checks.extend(&latent_checks(latent, KvDtype::Int8)[1..]);
     if let Some(name) = likeliest_check() {
         checks.sort_by_key(|check| !check.to_string().starts_with(name));
     }
@@ -296,4 +303,20 @@ fn breaking_the_routing_or_the_grouped_gemm_fails() {
         ("peak = sinks[head] * LOG2_E;", "peak = sinks[head];", &[WRONG]),
     ];
     assert_eq!(survivors(AMPERE, test, changes), [""; 0]);
+}
+
+#[test]
+#[ignore = "slow on the emulated GPU: make test-full"]
+fn breaking_latent_attention_fails() {
+    let Some(test) = inside(|| check()) else { return };
+    let changes: &[(&str, &str, &[&str])] = &[
+        ("key < end_key && (is_rotated", "key + 1 < end_key && (is_rotated", &[WRONG]),
+        ("other = 1; other < SLICES", "other = 2; other < SLICES", &[WRONG]),
+        ("? rotated_scale : compressed_scale) << 16", "? compressed_scale : rotated_scale) << 16", &[WRONG]),
+        ("compressed_reach >= TOO_LARGE", "false", &[VARIES]),
+        ("place = head * rows + row", "place = row * heads + head", &[WRONG]),
+        ("await_copies<0>();  // This thread's part", "//", &[RACE]),
+        ("await_earlier_kernels();  // The queries and the latents", "//", &[EARLY]),
+    ];
+    assert_eq!(survivors(HOPPER, test, changes), [""; 0]);
 }

@@ -91,6 +91,7 @@ impl Precision {
 }
 
 /// What one operation gave.
+#[derive(Clone)]
 pub struct Output {
     pub operation: String,
     pub precision: Precision,

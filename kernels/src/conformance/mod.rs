@@ -7,6 +7,7 @@ mod compare;
 mod expert_shapes;
 mod experts;
 mod inputs;
+mod latent;
 mod logprobs;
 mod pages;
 mod quantized;
@@ -27,6 +28,7 @@ pub(crate) use self::experts::routers;
 pub use self::inputs::{SEED, noise, noise_weight};
 pub(crate) use self::inputs::{random_weight, repeated, values};
 pub use self::quantized::{random_rows, schemes};
+pub use self::suite::latent_checks;
 pub use self::suite::{
     Check, Failure, attention_checks, check_ranks, checks, quantized_checks, shape_checks,
 };
@@ -76,6 +78,17 @@ pub fn five_bit_outputs<B: Ops>(backend: &B) -> Result<Vec<f32>, DeviceError> {
 /// All outputs of the small cases for processed log-probabilities and ranks.
 pub fn logprobs_outputs<B: Ops>(backend: &B) -> Result<Vec<f32>, DeviceError> {
     outputs_of(backend, logprobs_cases())
+}
+
+/// All outputs of latent attention at its small shapes, with both kinds of KV.
+pub fn latent_outputs<B: Ops>(backend: &B) -> Result<Vec<f32>, DeviceError> {
+    let mut all = Vec::new();
+    for dtype in [KvDtype::Bf16, KvDtype::Int8] {
+        for shape in latent::shapes() {
+            all.extend(latent::outputs(&backend.fork()?.with_kv_dtype(dtype), shape)?);
+        }
+    }
+    Ok(all)
 }
 
 fn outputs_of<B: Ops>(backend: &B, cases: Vec<Case>) -> Result<Vec<f32>, DeviceError> {

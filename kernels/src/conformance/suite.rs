@@ -6,10 +6,10 @@ use super::compare::{Error, Mismatch};
 use super::expert_shapes::check_experts;
 use super::logprobs::LogprobsCase;
 use super::shapes::{check_attention, check_weight};
-use super::{ranks, schemes, trees};
+use super::{latent, ranks, schemes, trees};
 use crate::quant::Scheme;
 use crate::{DeviceError, Dtype, ExpertsShape, Format, Heads, KvDtype, Ops, Reference, Router};
-use crate::{Shapes, Weight};
+use crate::{LatentShape, Shapes, Weight};
 
 /// Why a backend failed a check.
 #[derive(Debug, thiserror::Error)]
@@ -40,6 +40,10 @@ enum Kind {
     Attention(Heads),
     /// Attention in a tree and in a block, under every tiling.
     Trees(Heads),
+    /// The GEMMs of each head of latent attention, under every tiling.
+    LatentProjections(LatentShape),
+    /// Latent attention in prefill, after it and in a tree, under every tiling.
+    LatentAttention(LatentShape),
     /// The collectives between so many ranks on one device.
     Ranks(usize),
 }
@@ -57,6 +61,8 @@ impl Check {
             Kind::Experts(shape, rows) => check_experts(backend, shape, rows, tolerance),
             Kind::Attention(heads) => check_attention(backend, heads, tolerance),
             Kind::Trees(heads) => trees::check(backend, heads, tolerance),
+            Kind::LatentProjections(shape) => latent::check_projections(backend, shape, tolerance),
+            Kind::LatentAttention(shape) => latent::check_attention(backend, shape, tolerance),
             Kind::Ranks(width) => {
                 let forks = (0..width).map(|_| backend.fork());
                 ranks::check(&forks.collect::<Result<Vec<_>, _>>()?, tolerance)
@@ -115,6 +121,10 @@ impl std::fmt::Display for Check {
             }
             Kind::Trees(heads) => write!(f, "attention in trees and blocks, {heads}, {kv} KV"),
             Kind::Weight(weight, rows) => write!(f, "GEMM tilings up to {rows} rows, {weight}"),
+            Kind::LatentProjections(LatentShape { heads, dtype }) => {
+                write!(f, "latent projections, {heads}, {}", Format::Plain(dtype))
+            }
+            Kind::LatentAttention(shape) => write!(f, "latent attention, {}, {kv} KV", shape.heads),
             Kind::Ranks(width) => write!(f, "collectives between {width} ranks"),
             Kind::Attention(heads) => write!(f, "attention tilings, {heads}, {kv} KV"),
         }
@@ -148,12 +158,17 @@ pub fn shape_checks(shapes: &Shapes, kv_dtype: KvDtype) -> Vec<Check> {
     let weights = shapes.weights.iter().map(|weight| Kind::Weight(*weight, rows));
     let experts = shapes.experts.iter().map(|shape| Kind::Experts(*shape, rows));
     let routing = shapes.experts.first().map(|shape| Kind::Case(Case::Routing(shape.router)));
+    let attention = match shapes.latent {
+        Some(shape) => vec![Kind::LatentProjections(shape), Kind::LatentAttention(shape)],
+        None => vec![
+            Kind::Attention(heads),
+            Kind::Trees(heads),
+            Kind::Case(Case::Variants(heads)),
+        ],
+    };
     let others = [
-        Kind::Attention(heads),
-        Kind::Trees(heads),
         Kind::Case(Case::Candidates(vocab)),
         Kind::Case(Case::Switches(heads)),
-        Kind::Case(Case::Variants(heads)),
         Kind::Case(Case::Sampling { vocab, padding: logits - vocab, requests: 24 }),
         Kind::Case(Case::Logprobs(LogprobsCase { vocab, padding: logits - vocab, requests: 12 })),
         Kind::Case(Case::States(hidden_size)),
@@ -162,6 +177,7 @@ pub fn shape_checks(shapes: &Shapes, kv_dtype: KvDtype) -> Vec<Check> {
     weights
         .chain(routing)
         .chain(experts)
+        .chain(attention)
         .chain(others)
         .map(|kind| Check { kind, kv_dtype })
         .collect()
@@ -171,6 +187,12 @@ pub fn shape_checks(shapes: &Shapes, kv_dtype: KvDtype) -> Vec<Check> {
 pub fn attention_checks(heads: Heads, kv_dtype: KvDtype) -> [Check; 3] {
     let kinds = [Kind::Attention(heads), Kind::Trees(heads), Kind::Case(Case::Variants(heads))];
     kinds.map(|kind| Check { kind, kv_dtype })
+}
+
+/// Those of the [`shape_checks`] that a model with latent attention has in place of ordinary attention's.
+pub fn latent_checks(shape: LatentShape, kv_dtype: KvDtype) -> [Check; 2] {
+    [Kind::LatentProjections(shape), Kind::LatentAttention(shape)]
+        .map(|kind| Check { kind, kv_dtype })
 }
 
 /// The checks of plain weights and bf16 KV, at small and awkward shapes.
@@ -194,6 +216,7 @@ pub fn checks() -> Vec<Check> {
         weights,
         experts,
         heads,
+        latent: None,
         hidden_size: 300,
         logits: 17_000,
         vocab: 16_901,
@@ -202,7 +225,8 @@ pub fn checks() -> Vec<Check> {
     let cases = [cases(), logprobs_cases(), expert_cases()].concat();
     let ranks = vec![Check { kind: Kind::Ranks(2), kv_dtype: KvDtype::Bf16 }];
     let trees = tree_checks(KvDtype::Bf16);
-    [of_cases(cases, KvDtype::Bf16), shape_checks(&shapes, KvDtype::Bf16), trees, ranks].concat()
+    let latent = latent::shapes().map(|shape| latent_checks(shape, KvDtype::Bf16)).concat();
+    [of_cases(cases, KvDtype::Bf16), shape_checks(&shapes, KvDtype::Bf16), trees, latent, ranks].concat()
 }
 
 /// With heads that are padded, and with ones that a GPU mixes in two slices.
@@ -232,7 +256,7 @@ pub fn quantized_checks(rotates: bool) -> Vec<Check> {
     let with_router = |weight| ExpertsShape { router: Router::top_k(5, 2), weight };
     let experts = Vec::from_iter([weight].into_iter().chain(others).map(with_router));
     let shapes =
-        Shapes { weights, experts, heads, hidden_size: 5, logits: 40, vocab: 40, rows: 70 };
+        Shapes { weights, experts, heads, latent: None, hidden_size: 5, logits: 40, vocab: 40, rows: 70 };
     let cases =
         [quantized_cases(rotates), quantized_expert_cases(rotates), five_bit_cases(rotates)]
             .concat();
@@ -240,6 +264,7 @@ pub fn quantized_checks(rotates: bool) -> Vec<Check> {
         of_cases(cases, KvDtype::Int8),
         shape_checks(&shapes, KvDtype::Int8),
         tree_checks(KvDtype::Int8),
+        latent::shapes().map(|shape| Check { kind: Kind::LatentAttention(shape), kv_dtype: KvDtype::Int8 }).into(),
     ]
     .concat()
 }

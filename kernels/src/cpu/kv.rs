@@ -308,7 +308,7 @@ pub fn rope_and_store(
 
 /// Writes every byte of the slot, padding included, since a handoff sends them all.
 #[inline(always)]
-fn store<E: Copy + Default>(
+pub(super) fn store<E: Copy + Default>(
     head: &mut [[E; LANES]],
     heads: Heads,
     slot: usize,

@@ -32,6 +32,22 @@ impl Routing {
         Self { router, assignments: Vec::new(), sorted: Vec::new(), starts: Vec::new() }
     }
 
+    /// For so many heads of latent attention, all of which each row [uses](Self::assign_all_experts).
+    pub(super) fn of_heads(heads: usize) -> Self {
+        let router = Router::top_k(heads, heads);
+        Self { router, assignments: Vec::new(), sorted: Vec::new(), starts: Vec::new() }
+    }
+
+    /// Gives each of so many rows all experts, in order.
+    pub(super) fn assign_all_experts(&mut self, rows: usize) {
+        let experts = self.router.experts;
+        if self.rows() != rows {
+            let assignment = |index| Assignment { expert: index % experts, weight: 1.0 };
+            self.assignments = (0..rows * experts).map(assignment).collect();
+            self.sort_by_expert();
+        }
+    }
+
     pub(super) fn rows(&self) -> usize {
         self.assignments.len() / self.router.active
     }

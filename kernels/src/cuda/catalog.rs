@@ -24,6 +24,7 @@ impl Program {
         Self::common()
             .into_iter()
             .chain(attention)
+            .chain(Self::latent())
             .chain(schemes.map(Format::Quantized).map(gemm_programs::embedding))
             .chain(gemms)
             .chain(Self::routing())

@@ -17,8 +17,8 @@ use super::staging::{LayerPages, StagingBuffer};
 use super::system::Gpu;
 use super::tensor_map::{Elements, PANEL_COLUMNS, Tensor, TensorMap};
 use super::variants::{self, Variants};
-use crate::TiledOperation;
 use crate::kv::copy_through_host;
+use crate::{MAX_HEAD_DIM, TiledOperation};
 use crate::{DeviceError, GpuIdentity, Heads, KvDtype, KvShape, KvStore, Pages, Region};
 
 /// One token's key or value for one head, with any scale.
@@ -57,7 +57,9 @@ impl Kv {
         let page = page_bytes(shape.heads, dtype);
         let bytes = (shape.layers * shape.blocks.0).saturating_mul(page);
         let attention = |tiling: AttentionTiling| tiling.program(shape.heads.dim, dtype);
-        let variants = variants::attention(shape.heads.dim, device.gpu.capability);
+        let mut variants = variants::attention(shape.heads.dim, device.gpu.capability);
+        // Only a pool of latents has wider heads, and it has kernels of its own.
+        variants.retain(|_| shape.heads.dim <= MAX_HEAD_DIM);
         let staging = StagingBuffer::new(device, page, shape.heads.kv, shape.blocks)?;
         Ok(Self {
             staging: Arc::new(Mutex::new(staging)),

@@ -12,6 +12,9 @@ pub const HOPPER: u32 = 90;
 /// Attention splits a row's keys at multiples of this position.
 pub const SPLIT_KEYS: usize = 256;
 
+/// More keys than any sequence has.
+pub const NO_WINDOW: usize = 1 << 30;
+
 /// Sampling summarises a row in segments of so many logits, each in so many bytes.
 pub const SEGMENT_LOGITS: usize = 256;
 pub const SEGMENT_BYTES: usize = 32;

@@ -17,6 +17,8 @@ mod gemm_programs;
 mod graph;
 mod grouped_gemm;
 mod kv;
+mod latent;
+mod latent_programs;
 mod launch;
 mod launch_gate;
 mod library;

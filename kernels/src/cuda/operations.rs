@@ -8,6 +8,7 @@ use super::attention_tiling::AttentionTiling;
 use super::grouped_gemm::Experts;
 use super::kv::Kv;
 use super::launch::{Argument, Kernel, arguments};
+use super::limits::NO_WINDOW;
 use super::matrix::Matrix;
 use super::program::Ending;
 use super::routing::Routing;
@@ -18,9 +19,6 @@ use super::tiling_choice::Problem;
 use crate::UNLIKELY;
 use crate::{Batch, Epilogue, Heads, KvDtype, KvShape, KvStore, Ops, RowSet, SlotList, Softmax};
 
-/// More keys than any sequence has.
-const NO_WINDOW: usize = 1 << 30;
-
 /// Threads for a row of `width` values, at `each` a thread. It fixes the order of the row's sums.
 fn threads_for(width: usize, each: usize) -> usize {
     width.div_ceil(each).next_multiple_of(32).min(1024)
@@ -30,6 +28,34 @@ impl Cuda {
     /// Records a launch with the kernel's usual threads.
     pub(super) fn launch(&self, kernel: &Kernel, blocks: usize, arguments: &[Argument<'_>]) {
         self.stream_context.lock().record(kernel, [blocks, kernel.threads as usize], arguments);
+    }
+
+    /// Merges the splits that attention left among the step's partials. A row's heads start `stride` values after
+    /// those of the row before.
+    pub(super) fn merge_splits(
+        &self,
+        step: &Step,
+        window: usize,
+        is_bidirectional: bool,
+        sinks: Option<&Rows>,
+        out: &Rows,
+        stride: usize,
+    ) {
+        let Heads { query, dim, .. } = step.shape.heads;
+        let row_blocks = (query * dim / 2).div_ceil(self.common.merge.threads as usize);
+        let arguments = arguments![
+            &step.records,
+            &step.partials,
+            query,
+            dim,
+            window,
+            usize::from(is_bidirectional),
+            sinks.map(Rows::fp32),
+            &out.memory,
+            stride,
+            out.dtype as usize,
+        ];
+        self.launch(&self.common.merge, covered(step.len()) * row_blocks, arguments);
     }
 
     /// Launches a kernel that moves rows to their slots, or from them.
@@ -225,20 +251,8 @@ impl Ops for Cuda {
             })),
         }
 
-        let row_blocks = (query * dim / 2).div_ceil(self.common.merge.threads as usize);
-        let arguments = arguments![
-            records,
-            partials,
-            query,
-            dim,
-            window,
-            usize::from(softmax.is_bidirectional),
-            sinks,
-            &out.memory,
-            out.stride(),
-            dtype
-        ];
-        self.launch(&self.common.merge, rows * row_blocks, arguments);
+        let is_bidirectional = softmax.is_bidirectional;
+        self.merge_splits(step, window, is_bidirectional, softmax.sinks, out, out.stride());
     }
 
     fn move_slots(&self, step: &Step, kv: &Kv) {

@@ -26,6 +26,8 @@ pub const HEADERS: &[(&str, &str)] = sources![
     "wgmma.cuh",
     "attention.cuh",
     "flash.cuh",
+    "flash_mma.cuh",
+    "latent.cuh",
     "routing.cuh",
     "quantized.cuh"
 ];
@@ -36,6 +38,10 @@ const SOURCES: &[(&str, &str)] = sources![
     "attention.cu",
     "attention_wgmma.cu",
     "combine.cu",
+    "concat_heads.cu",
+    "latent_attention.cu",
+    "latent_store.cu",
+    "split_queries.cu",
     "gather_assignments.cu",
     "gemm_grouped.cu",
     "route.cu",

@@ -24,6 +24,11 @@ pub enum Role {
         /// The largest that it takes.
         head_dim: usize,
     },
+    /// Attention over a pool of latents.
+    LatentAttention {
+        /// The largest that it takes.
+        kv_lora_rank: usize,
+    },
     /// Part of every step, with no weights or KV to stream: a norm, RoPE, sampling.
     Rowwise,
     /// Not worth a report. The report refuses such a kernel if it loops over matrix instructions.

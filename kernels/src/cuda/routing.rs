@@ -49,7 +49,6 @@ impl Cuda {
         capacity: usize,
         router: Router,
     ) -> Result<Routing, DeviceError> {
-        assert!(router.experts <= MAX_EXPERTS && router.active <= MAX_ACTIVE_EXPERTS);
         let kernels = self.device.kernels(&Program::routing())?;
         let [route, sort, combine] = std::array::from_fn(|index| Arc::clone(&kernels[index]));
         let assignments = capacity * router.active;
@@ -70,6 +69,20 @@ impl Cuda {
         })
     }
 
+    /// Readies `routing` for a step of `len` rows.
+    pub(super) fn choose_grouped_tiling(&self, len: usize, routing: &mut Routing) {
+        assert!(len <= routing.capacity);
+        let Router { experts, active, .. } = routing.router;
+        let rows = covered(len);
+        let is_own = |tuned: &Problem| match *tuned {
+            Problem::Experts { experts: all, active: used, .. } => (all, used) == (experts, active),
+            _ => false,
+        };
+        let expert_rows = (rows * active).div_ceil(experts);
+        routing.rows = len;
+        routing.tiling = *self.choose_variant(&routing.tilings, is_own, rows, expert_rows);
+    }
+
     pub(super) fn launch_routing(
         &self,
         logits: &Rows,
@@ -81,16 +94,10 @@ impl Cuda {
         let Router { experts, active, scoring, renormalizes, groups, scale } = routing.router;
         let takes_sampled = row_set == RowSet::Sampled;
         assert_eq!(logits.len, if takes_sampled { step.requests } else { step.len() });
-        assert!(logits.width == experts && logits.len <= routing.capacity);
+        assert!(logits.width == experts && experts <= MAX_EXPERTS && active <= MAX_ACTIVE_EXPERTS);
         assert!(selection_bias.is_none_or(|bias| bias.width == experts && bias.len > 0));
         let rows = covered(logits.len);
-        let is_own = |tuned: &Problem| match *tuned {
-            Problem::Experts { experts: all, active: used, .. } => (all, used) == (experts, active),
-            _ => false,
-        };
-        let expert_rows = (rows * active).div_ceil(experts);
-        routing.rows = logits.len;
-        routing.tiling = *self.choose_variant(&routing.tilings, is_own, rows, expert_rows);
+        self.choose_grouped_tiling(logits.len, routing);
 
         let groups = groups.unwrap_or(ExpertGroups { count: 1, kept: 1 });
         let arguments = arguments![

@@ -15,12 +15,12 @@ use crate::{ATTENTION_SPLIT, Batch, DeviceError, Heads, KvDtype, KvShape, KvStor
 /// eight bits, each head's whole numbers are followed by their scale.
 pub struct Kv {
     shape: KvShape,
-    dtype: KvDtype,
+    pub(super) dtype: KvDtype,
     values: Mutex<Vec<u16>>,
 }
 
 /// A key or a value of one head, and its scale.
-type Stored = (Vec<f32>, f32);
+pub(super) type Stored = (Vec<f32>, f32);
 
 fn head_width(heads: Heads, dtype: KvDtype) -> usize {
     heads.dim + usize::from(dtype == KvDtype::Int8)
@@ -43,7 +43,7 @@ impl Kv {
     }
 
     /// The keys and values of one token.
-    fn token(&self, layer: usize, (block, slot): (BlockId, usize)) -> Vec<Stored> {
+    pub(super) fn token(&self, layer: usize, (block, slot): (BlockId, usize)) -> Vec<Stored> {
         let range = self.slots(layer, block, slot..slot + 1);
         let heads = self.shape.heads;
         let head = |stored: &[u16]| {
@@ -51,6 +51,16 @@ impl Kv {
             (stored[..heads.dim].iter().copied().map(from_bf16).collect(), scale)
         };
         self.values.lock()[range].chunks(head_width(heads, self.dtype)).map(head).collect()
+    }
+
+    /// Sets what [`token`](Self::token) returns, but for rounding to bfloat16.
+    pub(super) fn set_token(&self, layer: usize, slot: Slot, heads: &[Stored]) {
+        let (block, slot) = slot.place();
+        let stored = &mut self.values.lock()[self.slots(layer, block, slot..slot + 1)];
+        let width = head_width(self.shape.heads, self.dtype);
+        for (to, (values, scale)) in stored.chunks_mut(width).zip(heads) {
+            to.iter_mut().zip(values.iter().chain([scale])).for_each(|(to, x)| *to = to_bf16(*x));
+        }
     }
 
     pub(super) fn scatter_states(&self, layer: usize, state_slot: Slot, row: &[f32]) {
@@ -176,7 +186,7 @@ pub(super) fn attend(
 /// Each split of the keys is summed from nothing, and the splits are merged in order. Keys before
 /// position `first` take no part, and the others keep their splits and their lanes. A `sink` comes
 /// before the first split.
-fn attend_one(
+pub(super) fn attend_one(
     query: &[f32],
     visible: &[(&Stored, &Stored)],
     first: usize,

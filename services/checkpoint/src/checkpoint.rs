@@ -229,6 +229,7 @@ impl Checkpoint {
             weights,
             experts,
             heads,
+            latent: None,
             hidden_size,
             logits,
             vocab: self.vocab.min(logits),

@@ -5,6 +5,7 @@ use std::time::{Duration, Instant};
 
 use tandem_domain::{Sampled, TokenId};
 use tandem_kernels::cpu::Cpu;
+use tandem_kernels::{LatentCache, LatentHeads, LatentOps};
 use tandem_kernels::{Batch, Device, DeviceError, Epilogue, Heads, HostDevice, HostMatrix};
 use tandem_kernels::{KvDtype, KvShape, Ops, Queue, Router, RowSet, SampleRequest, SlotList};
 use tandem_kernels::{Softmax, Weight};
@@ -195,6 +196,22 @@ macro_rules! taking_no_time {
     ($($name:ident($($type:ty),*);)*) => {$(
         fn $name(&self, $(_: $type),*) {}
     )*};
+}
+
+impl LatentOps for Simulated {
+    type LatentPlan = ();
+
+    fn latent_plan(&self, _: usize, _: LatentHeads) -> Result<(), DeviceError> {
+        Ok(())
+    }
+
+    taking_no_time! {
+        store_latents(&Rows, &Rows, f32, &Rows, &LatentCache<'_, Batch, Kv>, &());
+        split_queries(&Rows, &Rows, &Batch, &mut (), &mut Rows, &mut Rows);
+        head_gemm(&Rows, &Experts, &(), &mut Rows);
+        attend_latents(&Rows, &Rows, f32, &LatentCache<'_, Batch, Kv>, &(), &mut Rows);
+        concat_heads(&Rows, &(), &mut Rows);
+    }
 }
 
 impl Ops for Simulated {
