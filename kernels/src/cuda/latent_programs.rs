@@ -40,6 +40,7 @@ impl Program {
             ("THREADS", THREADS),
             ("BLOCK_QUERIES", BLOCK_QUERIES),
             ("STAGES", stages),
+            ("RAW_STAGES", 1),
             ("INT8_LATENTS", is_int8.into()),
             // The scores need no scales, since a stage holds the latents' values.
             ("INT8_KV", 0),
