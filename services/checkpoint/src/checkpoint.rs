@@ -115,7 +115,9 @@ impl Checkpoint {
         overrides.apply_to_generation_config(&mut settings[1]);
         let defaults = defaults::read(&settings[1])
             .map_err(|cause| ModelError::Defaults { model: name.into(), cause })?;
-        let mut end_tokens = BTreeSet::from_iter(settings.iter().flat_map(end_ids));
+        let mut end_tokens = BTreeSet::from_iter(
+            settings.iter().chain([&settings[0]["text_config"]]).flat_map(end_ids),
+        );
         let named_end = text.special_tokens.get("eos_token").map(String::as_str);
         // Some of gpt-oss's configs lack the token that ends a tool call.
         let call_end = (settings[0]["model_type"] == "gpt_oss").then_some("<|call|>");
@@ -127,7 +129,7 @@ impl Checkpoint {
         let mut entries = match entries {
             Some(entries) => entries,
             None if is_speculator => speculator::rename(speculator_entries(source).await?),
-            None => files::safetensors(&weight_files(source).await?)?,
+            None => language_model(files::safetensors(&weight_files(source).await?)?),
         };
         if spec.block().is_some()
             || (is_speculator && settings[0][ORIGIN_KEY][COPIES_EMBEDDINGS] == true)
@@ -136,7 +138,7 @@ impl Checkpoint {
         }
         // A draft for a Qwen2 often has that type in its config, though its layer is a Llama's.
         if is_speculator && !entries.contains_key("model.layers.0.self_attn.q_proj.bias") {
-            spec.layers.iter_mut().for_each(|layer| layer.attention_mut().qkv_bias = false);
+            families::attentions(&mut spec).for_each(|attention| attention.qkv_bias = false);
         }
         let entries = expert_tensors::separate(entries, &spec).map_err(|flaw| flaw.of(name))?;
         let expert_names = ExpertNames::of(&entries);
@@ -206,7 +208,7 @@ impl Checkpoint {
         }
         let widths = (1..=MAX_RANKS).filter(divides).collect();
         let model = format!("the draft {}", self.name);
-        Err(ModelError::Width { model, width, heads: self.spec.heads(), widths })
+        Err(ModelError::Width { model, width, heads: self.spec.describe_heads(), widths })
     }
 
     /// The size of a rank's weights once they are loaded.
@@ -337,6 +339,15 @@ async fn read_folder(
 pub(crate) fn read_config(json: &Value) -> Result<(ModelSpec, Method), Flaw> {
     let spec = speculator::spec(json)?.map_or_else(|| families::read(json), Ok)?;
     Ok((spec, Method::read(&json["quantization_config"])?))
+}
+
+/// Gives the language model of a checkpoint with a vision tower the names that it has alone.
+fn language_model(entries: Entries) -> Entries {
+    let rename = |name: String| match name.strip_prefix("model.language_model.") {
+        Some(rest) => format!("model.{rest}"),
+        None => name,
+    };
+    entries.into_iter().map(|(name, entry)| (rename(name), entry)).collect()
 }
 
 /// Any text is a valid template, a server's error page too.

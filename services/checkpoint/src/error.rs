@@ -2,7 +2,7 @@
 
 use std::path::PathBuf;
 
-use tandem_kernels::{DeviceError, Heads};
+use tandem_kernels::DeviceError;
 
 /// Such as `1, 2 or 4`.
 pub fn alternatives(numbers: &[usize]) -> String {
@@ -95,10 +95,15 @@ pub enum ModelError {
     )]
     RemoteGguf(String),
     #[error(
+        "{0} has gated delta-rule layers, which a draft model cannot have; leave --draft out to \
+         draft with the target's MTP layer"
+    )]
+    RecurrentDraft(String),
+    #[error(
         "--tensor-parallel {width} does not divide {model}, which has {heads}; use {}",
         alternatives(.widths)
     )]
-    Width { model: String, width: usize, heads: Heads, widths: Vec<usize> },
+    Width { model: String, width: usize, heads: String, widths: Vec<usize> },
     #[error(transparent)]
     Device(#[from] DeviceError),
 }

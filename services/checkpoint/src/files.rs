@@ -74,6 +74,16 @@ pub enum Bytes {
     Made(Vec<u8>),
 }
 
+impl Bytes {
+    /// The `pieces`, end to end. A single one is not copied.
+    pub fn join(pieces: Vec<Self>) -> Self {
+        <[Self; 1]>::try_from(pieces).map_or_else(
+            |pieces| Self::Made(Vec::from_iter(pieces.iter().map(|piece| &**piece)).concat()),
+            |[only]| only,
+        )
+    }
+}
+
 impl std::ops::Deref for Bytes {
     type Target = [u8];
 

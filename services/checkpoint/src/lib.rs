@@ -21,6 +21,7 @@ mod pairing;
 mod pickle;
 mod progress;
 mod published;
+mod recurrent_state;
 mod rope;
 mod sharding;
 mod source;
@@ -36,12 +37,13 @@ pub use origin::{COPIES_EMBEDDINGS, ORIGIN_KEY, Origin};
 pub use outline::{Outline, Parameters};
 pub use overrides::Overrides;
 pub use progress::{Progress, quiet};
+pub use recurrent_state::RecurrentPools;
 pub use rope::Rope;
 pub use sharding::{Rank, Sharding};
 pub use source::CONFIG;
 pub use spec::{
-    AttentionSpec, BlockSpec, DenseSpec, EagleSpec, ExpertsSpec, Ffn, LayerSpec, Mixer,
+    AttentionSpec, BlockSpec, DeltaSpec, DenseSpec, EagleSpec, ExpertsSpec, Ffn, LayerSpec, Mixer,
     SpeculatorKind, SpeculatorSpec,
 };
 pub use spec::{ModelSpec, Multipliers};
-pub use tensors::{Converter, Loaded, Purpose, Quantize, Wanted};
+pub use tensors::{Converter, Loaded, Purpose, Quantize, Runs, Wanted};

@@ -147,7 +147,9 @@ impl Outline {
             Weights::Described(json) => json,
             Weights::Listed(checkpoint) => return checkpoint.tensors.format(wanted, false),
         };
-        let is_fp32 = ["dtype", "torch_dtype"].iter().any(|name| json[name] == "float32");
+        let is_fp32 = ["dtype", "torch_dtype"]
+            .iter()
+            .any(|name| json[name] == "float32" || json["text_config"][name] == "float32");
         let plain = if is_fp32 { Format::Plain(Dtype::F32) } else { Format::BF16 };
         let is_linear = wanted.shape.len() == 2 && wanted.name.starts_with("model.layers.");
         let quantized = nominal_format(&json["quantization_config"], wanted.purpose);
@@ -168,7 +170,7 @@ fn nominal_format(json: &Value, purpose: Purpose) -> Option<Format> {
     let has_four_bits = weights["num_bits"] == 4 || weights["bits"] == 4;
     let code = if has_four_bits { Code::U4 } else { Code::U8 };
     let scheme = match &*method {
-        _ if purpose == Purpose::Router => return None,
+        _ if matches!(purpose, Purpose::Router | Purpose::Unquantized) => return None,
         "mxfp4" if purpose != Purpose::Expert => return None,
         "mxfp4" => Scheme::MXFP4,
         "fp8" => Scheme::new(Code::E4m3, Number::F32, 128),

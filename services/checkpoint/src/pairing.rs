@@ -26,6 +26,10 @@ impl Checkpoint {
         }
         let draft = self.name.clone();
         let name = target.name.clone();
+        // Its rounds would each need a tree of states.
+        if self.spec.delta_heads().is_some() {
+            return Err(ModelError::RecurrentDraft(draft));
+        }
         let mut mismatch = None;
         if let Some(speculator) = &mut self.spec.speculator {
             if speculator.aux_hidden_layers.is_empty() {

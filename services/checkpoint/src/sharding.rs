@@ -6,8 +6,8 @@
 
 use std::ops::Range;
 
+use tandem_kernels::{DeltaHeads, Partition, Traffic};
 use tandem_kernels::{Device, FEW_SUMMED_ROWS, Heads, KvShape, LEAF_UNIT, LEAVES, MAX_RANKS};
-use tandem_kernels::{Partition, Traffic};
 
 use crate::{LayerSpec, ModelError, ModelSpec};
 
@@ -44,6 +44,7 @@ impl Sharding {
         };
         let has_tree = spec.hidden_size >= LEAST_SUMMED_HIDDEN_SIZE
             && spec.experts().is_none()
+            && spec.delta_heads().is_none()
             && spec.multipliers.is_none()
             && query.is_multiple_of(LEAVES)
             && (query / LEAVES * dim).is_multiple_of(unit)
@@ -94,6 +95,11 @@ impl Sharding {
         Partition::from_ends(ends)
     }
 
+    /// Divides the delta rule's key heads. A rank has all the value heads of each.
+    pub fn key_heads(self, heads: DeltaHeads) -> Partition {
+        Partition::new(heads.key, 1, self.width)
+    }
+
     /// Divides the columns of stored hidden states, unless they are too few, in which case each rank keeps all.
     pub fn state_columns(self, hidden_size: usize) -> Option<Partition> {
         let columns = Partition::new(hidden_size, KvShape::STATE_HEAD_VALUES, self.width);
@@ -106,6 +112,7 @@ impl Sharding {
         let mut sizes = vec![spec.hidden_size, spec.vocab_size, logits];
         sizes.extend(mlps.map(|mlp| mlp.intermediate_size));
         sizes.extend(spec.experts().map(|experts| experts.intermediate_size));
+        sizes.extend(spec.delta_heads().map(|heads| heads.key));
         (1..=MAX_RANKS).contains(&self.width)
             && sizes.iter().all(|size| *size >= self.width)
             && self.query_heads(spec.heads()).fills_all_parts()
@@ -120,7 +127,9 @@ impl Sharding {
         let query_heads = self.query_heads(heads);
         let follows_leaves = LEAVES.is_multiple_of(self.width)
             && query_heads == Partition::new(heads.query, 1, self.width);
-        query_heads.is_balanced() && (follows_leaves || !self.sums_partials())
+        query_heads.is_balanced()
+            && spec.delta_heads().is_none_or(|heads| self.key_heads(heads).is_balanced())
+            && (follows_leaves || !self.sums_partials())
     }
 
     /// The widths that divide a target evenly.
@@ -138,7 +147,7 @@ impl Sharding {
         Err(ModelError::Width {
             model: model.into(),
             width: self.width,
-            heads: spec.heads(),
+            heads: spec.describe_heads(),
             widths: self.widths(spec),
         })
     }
@@ -151,8 +160,7 @@ impl Sharding {
         }
         let partial = rows * spec.hidden_size * size_of::<u16>();
         let (collectives, bytes) = if !self.sums_partials() {
-            let heads = spec.heads();
-            let operands = heads.query * heads.dim + layer.ffn.active_intermediate_size();
+            let operands = layer.mixer.output_width() + layer.ffn.active_intermediate_size();
             let row = operands * size_of::<u16>() + 2 * spec.hidden_size * size_of::<f32>();
             let mlps =
                 u64::from(layer.ffn.dense().is_some()) + u64::from(layer.ffn.experts().is_some());
@@ -201,20 +209,37 @@ impl Rank {
         Heads { query: self.query_heads(heads).len(), kv: self.kv_heads(heads).len(), ..heads }
     }
 
+    /// Its key heads among all of a delta-rule layer's.
+    pub fn key_heads(self, heads: DeltaHeads) -> Range<usize> {
+        self.sharding.key_heads(heads).part(self.index)
+    }
+
+    /// The heads of the delta rule that it computes.
+    pub fn delta_heads(self, heads: DeltaHeads) -> DeltaHeads {
+        let key = self.key_heads(heads).len();
+        DeltaHeads { key, value: key * heads.group(), ..heads }
+    }
+
     /// The columns of hidden states that it stores.
     pub fn state_columns(self, hidden_size: usize) -> Range<usize> {
         let columns = self.sharding.state_columns(hidden_size);
         columns.map_or(0..hidden_size, |columns| columns.part(self.index))
     }
 
-    /// Its bytes for a block of a model's tokens: their KV, and any states that the model reads.
+    /// Its heads in a model's delta-rule layers, if there are any.
+    pub fn recurrent_heads(self, spec: &ModelSpec) -> Option<DeltaHeads> {
+        spec.delta_heads().map(|heads| self.delta_heads(heads))
+    }
+
+    /// Its bytes for a block of a model's tokens: their KV, any states that the model reads, and the
+    /// recurrent state that comes with so much KV.
     pub fn block_bytes(self, spec: &ModelSpec, backend: &impl Device) -> u64 {
-        let kv = spec.layers.len() * backend.page_bytes(self.heads(spec.heads()));
+        let kv = spec.kv_layers() * backend.page_bytes(self.heads(spec.heads()));
         let states = spec.speculator.as_ref().map_or(0, |speculator| {
             let columns = self.state_columns(speculator.target_hidden_size).len();
             speculator.aux_layer_count() * KvShape::state_page_bytes(columns)
         });
-        (kv + states) as u64
+        (kv + states + spec.recurrent_block_bytes(self.recurrent_heads(spec))) as u64
     }
 }
 
@@ -232,6 +257,7 @@ mod tests {
             norm_eps: 0.5,
             rope: Rope::plain(10.0),
             is_tied: false,
+            norms_add_one: false,
             multipliers: None,
             mtp_layers: None,
             speculator: None,

@@ -2,7 +2,7 @@
 
 use serde::Serialize;
 use serde_json::Value;
-use tandem_kernels::{Activation, Heads, Router};
+use tandem_kernels::{Activation, DeltaHeads, Heads, Router};
 
 use crate::rope::Rope;
 
@@ -19,6 +19,8 @@ pub struct ModelSpec {
     pub context: usize,
     /// Added to the mean square in each norm.
     pub norm_eps: f32,
+    /// Whether norms multiply by one plus their weights. That of a delta-rule layer's output never does.
+    pub norms_add_one: bool,
     /// The rotary frequencies.
     pub rope: Rope,
     /// Whether the embedding table also serves as the output layer.
@@ -56,6 +58,8 @@ pub struct LayerSpec {
 pub enum Mixer {
     /// Grouped-query attention.
     Attention(AttentionSpec),
+    /// The gated delta rule, which keeps a recurrent state in place of KV.
+    GatedDelta(DeltaSpec),
 }
 
 /// The kinds of feed-forward network.
@@ -88,6 +92,8 @@ pub struct AttentionSpec {
     pub lacks_rope: bool,
     /// In a block draft, whether a block's rows see its later rows too.
     pub is_bidirectional: bool,
+    /// Whether its output is multiplied by the sigmoid of a gate, which follows each head's query in their projection.
+    pub gates_output: bool,
 }
 
 impl AttentionSpec {
@@ -103,8 +109,18 @@ impl AttentionSpec {
             has_sinks: false,
             lacks_rope: false,
             is_bidirectional: false,
+            gates_output: false,
         }
     }
+}
+
+/// The settings of one gated delta-rule layer.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize)]
+pub struct DeltaSpec {
+    /// The numbers and the sizes of its heads.
+    pub heads: DeltaHeads,
+    /// Whether its projections are stored as two tensors, in which all of a key head's outputs lie together.
+    pub has_fused_projections: bool,
 }
 
 /// The settings of one layer's MLP.
@@ -183,15 +199,33 @@ impl LayerSpec {
         }
     }
 
-    /// The settings of its attention.
-    pub fn attention(&self) -> &AttentionSpec {
-        let Mixer::Attention(attention) = &self.mixer;
-        attention
+    /// The settings of its attention, if that is its mixer.
+    pub fn attention(&self) -> Option<&AttentionSpec> {
+        if let Mixer::Attention(attention) = &self.mixer { Some(attention) } else { None }
     }
 
-    pub(crate) fn attention_mut(&mut self) -> &mut AttentionSpec {
-        let Mixer::Attention(attention) = &mut self.mixer;
-        attention
+    pub(crate) fn attention_mut(&mut self) -> Option<&mut AttentionSpec> {
+        if let Mixer::Attention(attention) = &mut self.mixer { Some(attention) } else { None }
+    }
+
+    /// The heads of its delta rule, if that is its mixer.
+    pub fn delta_heads(&self) -> Option<DeltaHeads> {
+        if let Mixer::GatedDelta(delta) = self.mixer { Some(delta.heads) } else { None }
+    }
+
+    /// How many of the latest tokens it attends to, if it has such a limit.
+    pub fn sliding_window(&self) -> Option<usize> {
+        self.attention()?.sliding_window
+    }
+}
+
+impl Mixer {
+    /// The inputs of its projection into the residual stream.
+    pub fn output_width(&self) -> usize {
+        match self {
+            Self::Attention(AttentionSpec { heads, .. }) => heads.query * heads.dim,
+            Self::GatedDelta(delta) => delta.heads.value_width(),
+        }
     }
 }
 
@@ -281,9 +315,35 @@ impl ModelSpec {
         self.speculator.as_ref()?.block()
     }
 
-    /// The attention heads, which all layers have alike since they share their buffers.
+    /// The attention heads, which all layers with attention have alike since they share their buffers.
     pub fn heads(&self) -> Heads {
-        alike(self.layers.iter().map(|layer| layer.attention().heads)).expect("there is a layer")
+        let heads = self.layers.iter().filter_map(|layer| Some(layer.attention()?.heads));
+        alike(heads).expect("a layer has attention")
+    }
+
+    /// The heads of the delta-rule layers, which have them alike for the same reason.
+    pub fn delta_heads(&self) -> Option<DeltaHeads> {
+        alike(self.layers.iter().filter_map(LayerSpec::delta_heads))
+    }
+
+    /// Names the heads that tensor parallelism divides.
+    pub fn describe_heads(&self) -> String {
+        match self.delta_heads() {
+            Some(delta) => {
+                format!("{}, and {} key heads of the delta rule", self.heads(), delta.key)
+            }
+            None => self.heads().to_string(),
+        }
+    }
+
+    /// How many layers keep a recurrent state.
+    pub fn recurrent_layers(&self) -> usize {
+        self.layers.iter().filter_map(LayerSpec::delta_heads).count()
+    }
+
+    /// How many layers keep something for each token.
+    pub fn kv_layers(&self) -> usize {
+        self.layers.len() - self.recurrent_layers()
     }
 
     /// The experts, which are alike in all layers that have any, since those share their buffers.
@@ -309,9 +369,8 @@ impl ModelSpec {
     /// For each layer, whether a target frees its KV behind its sliding window. If all layers have
     /// windows, the first keeps all the same, since prefixes and hidden states are found by its blocks.
     pub fn freed_layers(&self) -> Vec<bool> {
-        let has_window = |layer: &LayerSpec| {
-            layer.attention().sliding_window.is_some_and(|window| window < self.context)
-        };
+        let has_window =
+            |layer: &LayerSpec| layer.sliding_window().is_some_and(|window| window < self.context);
         let mut freed = Vec::from_iter(self.layers.iter().map(has_window));
         freed[0] &= freed.contains(&false);
         freed
@@ -320,7 +379,7 @@ impl ModelSpec {
     /// The longest window among the [freed layers](Self::freed_layers), if there are any.
     pub fn freed_window(&self) -> Option<usize> {
         let freed = self.layers.iter().zip(self.freed_layers()).filter(|(_, is_freed)| *is_freed);
-        freed.filter_map(|(layer, _)| layer.attention().sliding_window).max()
+        freed.filter_map(|(layer, _)| layer.sliding_window()).max()
     }
 
     /// The spec as text, for the revision. Settings that are off are left out, so adding one does not
@@ -358,8 +417,8 @@ mod tests {
     #[test]
     fn the_identity_has_each_setting_that_is_on_and_no_other() {
         let mut layer = LayerSpec::plain(Heads { query: 4, kv: 2, dim: 8 }, 48);
-        layer.attention_mut().sliding_window = Some(9);
-        layer.attention_mut().qk_norm = true;
+        layer.attention_mut().unwrap().sliding_window = Some(9);
+        layer.attention_mut().unwrap().qk_norm = true;
         let spec = ModelSpec {
             layers: vec![layer],
             hidden_size: 32,
@@ -368,6 +427,7 @@ mod tests {
             norm_eps: 0.5,
             rope: Rope::plain(10.0),
             is_tied: false,
+            norms_add_one: false,
             multipliers: None,
             mtp_layers: None,
             speculator: None,

@@ -44,9 +44,9 @@ fn layers(layer: &Value, family: &str) -> Result<ModelSpec, Flaw> {
     if let Some(kinds) =
         layer["layer_types"].as_array().filter(|all| all.len() == spec.layers.len())
     {
-        for (layer_spec, kind) in spec.layers.iter_mut().zip(kinds) {
+        for (attention, kind) in families::attentions(&mut spec).zip(kinds) {
             let window = (kind == "sliding_attention").then(|| size(layer, "sliding_window", None));
-            layer_spec.attention_mut().sliding_window = window.transpose()?;
+            attention.sliding_window = window.transpose()?;
         }
     }
     spec.is_tied = false;
@@ -84,8 +84,7 @@ fn eagle(json: &Value, layer: &Value) -> Result<ModelSpec, Flaw> {
 fn block(json: &Value, layer: &Value, is_dspark: bool) -> Result<ModelSpec, Flaw> {
     let mut spec = layers(layer, "qwen3")?;
     let windows_are_bidirectional = flag(json, "sliding_window_non_causal")?;
-    for layer_spec in &mut spec.layers {
-        let attention = layer_spec.attention_mut();
+    for attention in families::attentions(&mut spec) {
         attention.qk_norm = true;
         attention.qkv_bias = flag(layer, "attention_bias")?;
         attention.output_bias = attention.qkv_bias;

@@ -67,6 +67,8 @@ pub struct Wanted {
     pub shape: Vec<usize>,
     /// What it is for, where that bears on its precision.
     pub purpose: Purpose,
+    /// Set if the tensor holds several projections. All other fields then count the outputs of this one.
+    pub runs: Option<Runs>,
     /// The leading rows that are kept, if not all.
     pub kept: Option<usize>,
     /// The rows of a matrix that this rank loads, if not all that are kept.
@@ -77,14 +79,59 @@ pub struct Wanted {
     pub is_copy: bool,
 }
 
+/// Where one projection's outputs lie among those of a tensor: a run of `len` from `first` on, in each `period`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Runs {
+    first: usize,
+    len: usize,
+    period: usize,
+}
+
+impl Runs {
+    /// Those of projections that take turns, with so many outputs each.
+    pub(crate) fn in_turn<const N: usize>(lens: [usize; N]) -> [Self; N] {
+        let period = lens.iter().sum();
+        std::array::from_fn(|own| Self { first: lens[..own].iter().sum(), len: lens[own], period })
+    }
+
+    /// The tensor's outputs that are these `outputs` of the projection.
+    fn stored(self, outputs: Range<usize>) -> impl Iterator<Item = Range<usize>> {
+        (outputs.start / self.len..outputs.end.div_ceil(self.len)).map(move |run| {
+            let start = outputs.start.max(run * self.len);
+            let end = outputs.end.min((run + 1) * self.len);
+            let first = run * self.period + self.first + start % self.len;
+            first..first + end - start
+        })
+    }
+}
+
 impl Wanted {
+    /// The rows of a matrix or the values of a vector that all ranks together load.
+    pub(crate) fn whole_outputs(&self) -> usize {
+        let all = self.runs.map_or(self.shape[0], |runs| self.shape[0] / runs.period * runs.len);
+        self.kept.unwrap_or(all)
+    }
+
     /// The rows that all ranks together load.
     pub fn whole_rows(&self) -> usize {
-        self.kept.unwrap_or(self.shape.iter().product::<usize>() / self.stored_inputs())
+        if self.shape.len() == 1 { 1 } else { self.whole_outputs() }
     }
 
     fn stored_inputs(&self) -> usize {
-        self.shape[self.shape.len() - 1]
+        if let [_, .., inputs] = self.shape[..] { inputs } else { self.whole_outputs() }
+    }
+
+    /// The rows and the columns of each piece of the tensor that is loaded, in order.
+    fn stored_pieces(&self) -> Vec<[Range<usize>; 2]> {
+        let rows = self.row_range();
+        let columns = self.column_range();
+        match self.runs {
+            None => vec![[rows, columns]],
+            Some(runs) if self.shape.len() == 1 => {
+                runs.stored(columns).map(|columns| [rows.clone(), columns]).collect()
+            }
+            Some(runs) => runs.stored(rows).map(|rows| [rows, columns.clone()]).collect(),
+        }
     }
 
     /// The rows that are loaded.
@@ -301,21 +348,21 @@ impl Tensors {
         let inputs = wanted.inputs();
         let format = storage.format();
         let order = storage.order(&self.model)?;
-        let rows = wanted.row_range();
-        let columns = wanted.column_range();
-        let bytes = match storage {
-            Storage::Plain(entry, _) => entry.map_part(rows, columns)?,
+        let read = |[rows, columns]: [Range<usize>; 2]| match &storage {
+            Storage::Plain(entry, _) => entry.map_part(rows, columns),
             Storage::Blocks(entry, blocks) => {
                 let stored = entry.map_part(rows, columns)?;
                 if blocks.has_nan(&stored) {
                     return Err(damaged(&entry.path, format!("{} has a NaN", wanted.name)));
                 }
-                Bytes::Made(blocks.rows(converter.cpu()?, &stored, inputs))
+                Ok(Bytes::Made(blocks.rows(converter.cpu()?, &stored, inputs)))
             }
             Storage::Published(recipe) => {
-                Bytes::Made(recipe.rows(converter.cpu()?, order.as_deref(), rows, columns)?)
+                Ok(Bytes::Made(recipe.rows(converter.cpu()?, order.as_deref(), rows, columns)?))
             }
         };
+        let bytes =
+            Bytes::join(wanted.stored_pieces().into_iter().map(read).collect::<Result<_, _>>()?);
         let portion = wanted.portion();
         let mut loaded = Loaded { format, inputs, rows: wanted.rows(), bytes, order, portion };
         if let Dialect::Gguf(Some(dim)) = self.dialect

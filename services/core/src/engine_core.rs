@@ -7,7 +7,7 @@ use std::collections::{BTreeSet, VecDeque};
 use std::time::Duration;
 
 use tandem_domain::{Chunk, GroupId, Handling, Request, SeqId, TokenId};
-use tandem_scheduler::{Config, Imported, Output, Plan, Scheduler, StepMode};
+use tandem_scheduler::{CacheWrites, Config, Imported, Output, Plan, Scheduler, StepMode};
 
 use crate::Executor;
 
@@ -72,8 +72,8 @@ pub struct EngineCore<E: Executor> {
     pub overlap: Overlap,
     /// At most two, oldest first.
     in_flight: VecDeque<InFlight>,
-    /// How long the last step's slots took to move, which counts as part of the next step.
-    move_time: Duration,
+    /// How long the writes after the last step took, which counts as part of the next step.
+    write_time: Duration,
 }
 
 impl<E: Executor> EngineCore<E> {
@@ -85,7 +85,7 @@ impl<E: Executor> EngineCore<E> {
             poisons_kv: false,
             overlap: Overlap::Auto,
             in_flight: VecDeque::new(),
-            move_time: Duration::ZERO,
+            write_time: Duration::ZERO,
         }
     }
 
@@ -186,15 +186,15 @@ impl<E: Executor> EngineCore<E> {
         let outputs = self.executor.collect(&mut |group, layer| {
             on_stored(StoredLayer { group, layer, exports: &exports });
         })?;
-        time += self.executor.device_time() - start + std::mem::take(&mut self.move_time);
-        let moves = self.scheduler.commit(plan, outputs, time);
+        time += self.executor.device_time() - start + std::mem::take(&mut self.write_time);
+        let writes = self.scheduler.commit(plan, outputs, time);
         self.scheduler.observe_clock(self.executor.now());
-        // Before the moves, which are staged where its batch is. They are of sequences that are not in it.
+        // Before the writes, which are staged where its batch is. They are of sequences that are not in it.
         self.sample()?;
-        if !moves.is_empty() {
+        if writes != CacheWrites::default() {
             let start = self.executor.device_time();
-            self.executor.move_slots(&moves)?;
-            self.move_time = self.executor.device_time() - start;
+            self.executor.write_cache(&writes)?;
+            self.write_time = self.executor.device_time() - start;
         }
         Ok(())
     }

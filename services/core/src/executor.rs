@@ -3,9 +3,9 @@
 use std::time::Duration;
 
 use tandem_domain::{
-    BlockId, DraftPath, DraftWork, GroupId, Proposal, SeqId, SlotMove, TargetOutput, TargetWork,
-    TokenId,
+    BlockId, DraftPath, DraftWork, GroupId, Proposal, SeqId, TargetOutput, TargetWork, TokenId,
 };
+use tandem_scheduler::CacheWrites;
 
 /// Called with a cache group and one of its layers, as soon as the chunks of a pass can be read there.
 pub type LayerHook<'a> = &'a mut dyn FnMut(GroupId, usize);
@@ -43,8 +43,8 @@ pub trait Executor {
     /// if there is a sampler, the token sampled after its chunk and after each draft token.
     fn collect(&mut self, on_layer: LayerHook<'_>) -> Result<Vec<TargetOutput>, Self::Error>;
 
-    /// Makes these copies in order, and waits for them, since transfers are not ordered against queued work.
-    fn move_slots(&mut self, moves: &[SlotMove]) -> Result<(), Self::Error>;
+    /// Makes these writes in order, and waits for them, since transfers are not ordered against queued work.
+    fn write_cache(&mut self, writes: &CacheWrites) -> Result<(), Self::Error>;
 
     /// How long the finished passes have had the device in all.
     fn device_time(&self) -> Duration;

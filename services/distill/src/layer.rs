@@ -32,7 +32,7 @@ struct Layer {
 
 impl Layer {
     fn read(parts: &mut Parts, spec: &ModelSpec, index: usize) -> crate::Result<Self> {
-        let attention = spec.layers[index].attention();
+        let attention = spec.layers[index].attention().expect("only attention is trainable");
         let path = |name: &str| format!("model.layers.{index}.{name}");
         let mut norm = |name| parts.norm(&(path(name) + ".weight"));
         Ok(Self {
@@ -132,10 +132,13 @@ pub fn select(table: &Tensor, rows: &[u32]) -> Result<Tensor> {
 
 /// A part of a model that these layers do not compute.
 pub fn untrainable_part(spec: &ModelSpec) -> Option<&'static str> {
-    let any =
-        |has: fn(&AttentionSpec) -> bool| spec.layers.iter().map(LayerSpec::attention).any(has);
+    let any = |has: fn(&AttentionSpec) -> bool| {
+        spec.layers.iter().filter_map(LayerSpec::attention).any(has)
+    };
     let parts = [
         (spec.block().is_some(), "blocks of mask tokens"),
+        (spec.delta_heads().is_some(), "gated delta-rule layers"),
+        (any(|attention| attention.gates_output), "gated attention"),
         (spec.experts().is_some(), "experts"),
         (spec.multipliers.is_some(), "multipliers"),
         (spec.rotary_dim() < spec.heads().dim, "partial RoPE"),

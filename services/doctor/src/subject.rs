@@ -145,6 +145,7 @@ impl ModelShape {
             norm_eps: 1e-5,
             rope: Rope::plain(500_000.0),
             is_tied: false,
+            norms_add_one: false,
             multipliers: None,
             mtp_layers: None,
             speculator: None,

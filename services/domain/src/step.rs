@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use crate::latency_model::Pass;
 use crate::{BlockId, DraftTree, Failure, GroupId, LogprobsMode, NoiseKey};
-use crate::{Sampled, Sampling, SeqId, TokenId};
+use crate::{Sampled, Sampling, SeqId, StateUpdate, TokenId};
 
 /// The most of a node's busy time that its draft takes, unless a flag or a rule says otherwise.
 pub const DEFAULT_DRAFT_SHARE: f64 = 0.35;
@@ -153,12 +153,21 @@ pub struct TargetWork<'a> {
     pub sampler: Option<Sampler>,
     /// The rows that come just before those that are sampled from.
     pub scoring: Scoring<'a>,
+    /// Set if the model has recurrent state, and there are rows.
+    pub state: Option<&'a StateUpdate>,
 }
 
 impl<'a> TargetWork<'a> {
     /// Work that scores no prompt.
     pub fn new(chunk: Chunk<'a>, verify: &'a DraftTree, sampler: Option<Sampler>) -> Self {
-        Self { chunk, has_placeholder: false, verify, sampler, scoring: Scoring::default() }
+        Self {
+            chunk,
+            has_placeholder: false,
+            verify,
+            sampler,
+            scoring: Scoring::default(),
+            state: None,
+        }
     }
 
     /// How many rows it adds to the pass.

@@ -19,8 +19,8 @@ pub enum Order {
     FinishSampling,
     /// Wait for the device, and answer.
     Drain,
-    /// Copy slots, and answer.
-    MoveSlots(Arc<[(Retention, Batch)]>),
+    /// Copy slots or store snapshots, and answer.
+    WriteCache(Arc<[(Retention, Batch)]>),
     /// Free the draft, and answer.
     DropDraft,
 }
@@ -121,7 +121,9 @@ fn follow<B: Ops>(mut runner: RankRunner<B>, orders: &Receiver<Order>, answers: 
             }
             Order::FinishSampling => runner.finish_sampling(0).map(|_| _ = answers.send(())),
             Order::Drain => runner.backend.wait(0).map(|()| _ = answers.send(())),
-            Order::MoveSlots(batches) => runner.move_slots(&batches).map(|()| _ = answers.send(())),
+            Order::WriteCache(batches) => {
+                runner.write_cache(&batches).map(|()| _ = answers.send(()))
+            }
             Order::DropDraft => runner.drop_draft().map(|()| _ = answers.send(())),
             Order::Proceed => unreachable!("all ranks report the same layers"),
         };

@@ -5,17 +5,17 @@ use std::time::Duration;
 
 use tandem_core::{Executor, LayerHook};
 use tandem_domain::{BlockId, Blocks, DraftPath, DraftWork, Failure, GroupId, PerGroup, Proposal};
-use tandem_domain::{SeqId, SlotMove, TargetOutput, TargetWork, TokenId};
+use tandem_domain::{SeqId, TargetOutput, TargetWork, TokenId};
 use tandem_kernels::{Batch, CommunicatorOf, DeviceError, KvShard, KvStore, Ops, Slot, SlotList};
-use tandem_kv_cache::{BlockTable, CacheGroup};
+use tandem_kv_cache::{BlockTable, CacheGroup, Retention};
 use tandem_model::{Capacity, Submission, Transformer};
-use tandem_scheduler::ProposerSpec;
+use tandem_scheduler::{CacheWrites, ProposerSpec};
 
 use crate::proposer::{self, Proposer, Setup};
 use crate::rank_group::{RankGroup, rank_runners};
 use crate::step_context::StepContext;
 use crate::target_groups::{report, target_groups};
-use crate::target_pass::TargetPass;
+use crate::target_pass::{TargetPass, recurrence};
 use crate::{LoadedModels, LogitsProcessor, grammar_masks, hidden_states, rank_pools};
 
 /// One node's pools and buffers, on the devices of its ranks.
@@ -162,7 +162,10 @@ impl<B: Ops> Executor for ModelRunner<B> {
         Ok(outputs.collect())
     }
 
-    fn move_slots(&mut self, moves: &[SlotMove]) -> Result<(), DeviceError> {
+    fn write_cache(
+        &mut self,
+        CacheWrites { moves, snapshots }: &CacheWrites,
+    ) -> Result<(), DeviceError> {
         let mut batches = Vec::new();
         for (id, group) in self.groups.iter() {
             let own = || moves.iter().filter(|slot_move| slot_move.group == id);
@@ -170,9 +173,18 @@ impl<B: Ops> Executor for ModelRunner<B> {
             let mut batch = Batch::default();
             batch.add_slots(SlotList::MovedFrom, own().map(|slot_move| slot(slot_move.from)));
             batch.add_slots(SlotList::MovedTo, own().map(|slot_move| slot(slot_move.to)));
-            batches.extend(own().next().map(|_| (group.retention, batch)));
+            let is_written = match group.retention {
+                Retention::Snapshots { .. } => {
+                    snapshots
+                        .iter()
+                        .for_each(|update| batch.push_recurrence(recurrence(update, 0..0, 0)));
+                    !snapshots.is_empty()
+                }
+                _ => own().next().is_some(),
+            };
+            batches.extend(is_written.then_some((group.retention, batch)));
         }
-        self.context.ranks.move_slots(batches)
+        self.context.ranks.write_cache(batches)
     }
 
     fn device_time(&self) -> Duration {

@@ -172,12 +172,12 @@ impl<B: Ops> RankGroup<B> {
         self.followers.with_all(&Order::Drain, || self.first.wait())
     }
 
-    /// See [`RankRunner::move_slots`].
-    pub fn move_slots(&mut self, batches: Vec<(Retention, Batch)>) -> Result<(), DeviceError> {
+    /// See [`RankRunner::write_cache`].
+    pub fn write_cache(&mut self, batches: Vec<(Retention, Batch)>) -> Result<(), DeviceError> {
         let batches = Arc::<[_]>::from(batches);
         self.lease.acquire();
-        let order = Order::MoveSlots(Arc::clone(&batches));
-        self.followers.with_all(&order, || self.first.move_slots(&batches))
+        let order = Order::WriteCache(Arc::clone(&batches));
+        self.followers.with_all(&order, || self.first.write_cache(&batches))
     }
 
     pub fn drop_draft(&mut self) -> Result<(), DeviceError> {

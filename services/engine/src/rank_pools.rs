@@ -25,6 +25,11 @@ pub fn shards<B: Ops>(
         let pool = match retention {
             Retention::Required(_) => Some(runner.target.kv()),
             Retention::Window(..) => runner.target.window_kv(),
+            Retention::Snapshots { .. } => {
+                let heads = spec.delta_heads().expect("only the delta rule has snapshots");
+                first_head = rank.key_heads(heads).start * heads.pool_heads_for_key_head();
+                runner.target.snapshots()
+            }
             Retention::BestEffort(_) => runner.draft.as_ref().map(|draft| draft.model.kv()),
             Retention::Alongside(_) => {
                 first_head =

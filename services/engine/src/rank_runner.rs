@@ -158,14 +158,15 @@ impl<B: Ops> RankRunner<B> {
         rows.map_or(Ok(Vec::new()), |rows| self.draft_queue().download(rows))
     }
 
-    /// Makes each batch's moves in the pool of the cache group with that retention, and waits for them.
-    pub fn move_slots(&mut self, batches: &[(Retention, Batch)]) -> Result<(), DeviceError> {
+    /// Makes each batch's moves or snapshots in the pool of the cache group with that retention, and waits for them.
+    pub fn write_cache(&mut self, batches: &[(Retention, Batch)]) -> Result<(), DeviceError> {
         let Self { backend, target, draft, .. } = self;
         let backend = &*backend;
         for (retention, batch) in batches {
             match retention {
                 Retention::Required(_) => target.move_slots(backend, PoolKind::Whole, batch),
                 Retention::Window(..) => target.move_slots(backend, PoolKind::Windows, batch),
+                Retention::Snapshots { .. } => target.store_snapshots(backend, batch),
                 Retention::Alongside(_) => target.move_slots(backend, PoolKind::States, batch),
                 Retention::BestEffort(_) => {
                     let DraftRunner { own_queue, model, .. } =

@@ -5,16 +5,16 @@ use tandem_domain::{Blocks, Digest, GroupId};
 use tandem_kernels::{KvShape, Ops};
 use tandem_kv_cache::pool_sizes::{Split, split};
 use tandem_kv_cache::{CacheGroup, CacheLayout, Retention, SlidingWindow};
-use tandem_model::{KvBlocks, KvLayer};
+use tandem_model::{KvBlocks, KvLayer, PoolKind};
 
 use crate::LoadedModels;
 
-/// The group of the target's layers that keep only a window, on a runner that has any.
-const WINDOWS: GroupId = GroupId(1);
+/// The group of the target's layers that keep only a window or snapshots. No model has both.
+const SECONDARY: GroupId = GroupId(1);
 
 /// Calls `on_layer` with the cache group of a decoder layer and its layer there.
-pub fn report(on_layer: LayerHook<'_>, KvLayer { is_windowed, index }: KvLayer) {
-    on_layer(if is_windowed { WINDOWS } else { GroupId::PRIMARY }, index);
+pub fn report(on_layer: LayerHook<'_>, KvLayer { pool, index }: KvLayer) {
+    on_layer(if pool == PoolKind::Whole { GroupId::PRIMARY } else { SECONDARY }, index);
 }
 
 /// The target's cache groups for steps of up to `rows` rows, in the memory of `blocks` for every layer.
@@ -45,6 +45,9 @@ pub fn target_groups<B: Ops>(
             retention: Retention::Window(windows, window),
             revision: Digest::of("windows", [revision.0]),
         });
+    }
+    if let Some(pools) = spec.recurrent_pools(blocks) {
+        groups.push(CacheGroup::snapshots(revision, pools.snapshots, pools.logs));
     }
     if !aux_layers.is_empty() {
         // They are the target's own, so drafts that read the same layers share them.

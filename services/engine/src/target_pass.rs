@@ -3,8 +3,8 @@
 use std::collections::HashMap;
 use std::ops::Range;
 
-use tandem_domain::{DraftTree, Sampler, SeqId, TargetWork};
-use tandem_kernels::{Batch, Feed, Ops, SlotList};
+use tandem_domain::{DraftTree, Sampler, SeqId, StateUpdate, TargetWork};
+use tandem_kernels::{Batch, Feed, Ops, Recurrence, SlotList};
 use tandem_model::Transformer;
 
 use crate::grammar_masks::Processors;
@@ -81,6 +81,17 @@ impl TargetPass {
     }
 }
 
+/// An update over some `rows` of a batch, of which the last so many are `draft_tokens`.
+pub fn recurrence(update: &StateUpdate, rows: Range<usize>, draft_tokens: usize) -> Recurrence {
+    Recurrence {
+        rows,
+        initial: update.initial,
+        replayed: update.replayed.clone(),
+        stored: update.stored,
+        logged: [&update.logged[..], &update.for_drafts[..draft_tokens]].concat(),
+    }
+}
+
 /// Adds one sequence's rows, which sample into `slots`.
 fn add_rows<B: Ops>(
     target: &Transformer<B>,
@@ -95,6 +106,11 @@ fn add_rows<B: Ops>(
     batch.set_tree(tree.parents());
     if target.window_kv().is_some() {
         batch.push_window_table(chunk.window_blocks);
+    }
+    if target.snapshots().is_some() {
+        let update = work.state.expect("each chunk of a model with recurrent state updates it");
+        let end = batch.feeds().len();
+        batch.push_recurrence(recurrence(update, end - work.rows()..end, tree.len()));
     }
     if target.states().is_some() {
         let places = chunk.start..chunk.start + work.rows();

@@ -27,7 +27,7 @@ impl BlockTable {
         Self { blocks: Vec::new(), computed: 0, hashes: Vec::new(), salt }
     }
 
-    /// The block ids, in the order of the tokens. Outside a sliding window they are the pool's null block.
+    /// The block ids, in the order of the tokens. Outside a sliding window, and where there is no snapshot, they are the pool's null block.
     pub fn blocks(&self) -> &[BlockId] {
         &self.blocks
     }
@@ -192,6 +192,16 @@ impl BlockPool {
         self.find(table.hashes[at])
     }
 
+    /// Works out the hash of each place of a table that `tokens` fill.
+    pub fn hash_blocks(&self, table: &mut BlockTable, tokens: &[TokenId]) {
+        table.hash_up_to(
+            &self.revision,
+            self.shift,
+            tokens,
+            Blocks::filled_by(self.slots(tokens.len())),
+        );
+    }
+
     /// Whether taking the cached `hits` and so many `fresh` blocks would leave `watermark` blocks.
     pub fn fits(&self, hits: &[BlockId], fresh: Blocks, watermark: Blocks) -> bool {
         let unheld = hits.iter().filter(|id| self.blocks[id.index()].ref_count == 0).count();
@@ -277,7 +287,7 @@ impl BlockPool {
         assert!((table.computed..=table.places().tokens()).contains(&tokens.len()));
         let full = |tokens| Blocks::filled_by(self.slots(tokens)).0;
         let filled = full(table.computed).max(first)..full(tokens.len());
-        table.hash_up_to(&self.revision, self.shift, tokens, Blocks(filled.end));
+        self.hash_blocks(table, tokens);
         filled.for_each(|at| self.cache_block(table, at));
         table.computed = tokens.len();
     }

@@ -23,6 +23,8 @@ pub enum CacheLayout {
     ShiftedKv,
     /// The hidden states of its token.
     HiddenStates,
+    /// It has no slots. A block is a snapshot of the recurrent state after all the tokens so far.
+    RecurrentState,
 }
 
 /// When a sequence has blocks in a cache group.
@@ -32,6 +34,13 @@ pub enum Retention {
     Required(Blocks),
     /// As `Required`, but only for its latest tokens. The pool has one more block, the [null block](null_block).
     Window(Blocks, SlidingWindow),
+    /// As `Required`, but only a few snapshots, whatever its length. It also takes one of so many replay `logs`.
+    Snapshots {
+        /// The size of the pool.
+        blocks: Blocks,
+        /// The most sequences that have blocks at once.
+        logs: usize,
+    },
     /// While a pool of this size has room. Without them it runs on, and it preempts nobody for them.
     BestEffort(Blocks),
     /// Under the block ids of a required group, and for as long as it has those.
@@ -86,9 +95,21 @@ impl CacheGroup {
         Self { layout: CacheLayout::Kv, retention: Retention::Required(blocks), revision }
     }
 
+    /// The recurrent state that goes with the KV of this revision.
+    pub fn snapshots(kv_revision: Digest, blocks: Blocks, logs: usize) -> Self {
+        Self {
+            layout: CacheLayout::RecurrentState,
+            retention: Retention::Snapshots { blocks, logs },
+            revision: Digest::of("snapshots", [kv_revision.0]),
+        }
+    }
+
     /// Whether a sequence cannot run without it.
     pub fn is_required(&self) -> bool {
-        matches!(self.retention, Retention::Required(_) | Retention::Window(..))
+        matches!(
+            self.retention,
+            Retention::Required(_) | Retention::Window(..) | Retention::Snapshots { .. }
+        )
     }
 
     /// Whether a handoff may move it. Shifted KV is computed again from the hidden states that move.

@@ -4,6 +4,15 @@ use std::ops::Range;
 
 use tandem_domain::{BLOCK_TOKENS, BlockId, Blocks, GroupId, PerGroup};
 
+/// Which end of a handoff a sequence is.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum HandoffRole {
+    /// Its blocks are computed for another node.
+    Export,
+    /// Another node computes them.
+    Import,
+}
+
 /// One node's end of a handoff. Its blocks stay pinned until the scheduler is told that it ended.
 ///
 /// It has an entry for each [transferable](crate::CacheGroup::is_transferable) cache group.
@@ -14,6 +23,7 @@ pub struct Handoff {
     /// Leading tokens whose KV this node already has, or on a decode node will never read.
     pub computed: PerGroup<usize>,
     /// Leading tokens that the handoff covers: all but the last, or none for a group that does not move.
+    /// Recurrent state covers the whole blocks among them.
     pub goal: PerGroup<usize>,
 }
 

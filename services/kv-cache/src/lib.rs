@@ -10,6 +10,7 @@ mod group;
 mod handoff;
 mod manager;
 pub mod pool_sizes;
+mod snapshots;
 #[cfg(test)]
 mod tests;
 mod window;
@@ -18,5 +19,5 @@ mod window_tests;
 
 pub use block_pool::{BlockTable, PoolUse};
 pub use group::{CacheGroup, CacheLayout, Retention, SlidingWindow, null_block};
-pub use handoff::{Handoff, Misplaced, TransferProgress};
+pub use handoff::{Handoff, HandoffRole, Misplaced, TransferProgress};
 pub use manager::{KvCacheManager, SequenceBlocks};

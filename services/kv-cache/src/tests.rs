@@ -53,7 +53,7 @@ fn an_import_counts_as_far_as_every_required_group_arrived() {
     let mut blocks = allocate(&mut manager, &tokens).unwrap();
     manager.reserve(&mut blocks);
     assert!(!manager.may_reserve(1));
-    manager.end_import(&mut blocks, &tokens, &PerGroup(vec![48, 16]));
+    assert!(manager.end_import(&mut blocks, &tokens, &PerGroup(vec![48, 16])));
     assert_eq!((blocks.computed(), manager.reservations()), (16, 0));
 }
 
@@ -63,7 +63,7 @@ fn hidden_states_that_never_arrived_stay_missing_for_whoever_reuses_their_blocks
     let tokens = tokens(49, 1);
     let mut blocks = allocate(&mut manager, &tokens).unwrap();
     manager.reserve(&mut blocks);
-    manager.end_import(&mut blocks, &tokens, &PerGroup(vec![48, 16]));
+    assert!(manager.end_import(&mut blocks, &tokens, &PerGroup(vec![48, 16])));
     manager.free(&mut blocks);
     let blocks = allocate(&mut manager, &tokens).unwrap();
     let found = [15, 16, 47].map(|position| manager.locate(&blocks, SECOND, position).is_some());

@@ -178,7 +178,7 @@ fn import(node: &mut Node, rng: &mut Rng, tokens: &[TokenId], blocks: &mut Seque
     let cut = if rng.bool() { goal } else { Blocks::filled_by(rng.usize(..=goal)).tokens() };
     let arrived = handoff.computed.map(|_, held| cut.max(*held));
     node.write(&handoff.blocks[WINDOW], tokens, handoff.computed[WINDOW]..arrived[WINDOW]);
-    node.cache.end_import(blocks, tokens, &arrived);
+    assert!(node.cache.end_import(blocks, tokens, &arrived));
     assert!(cut < goal || blocks.computed() == goal, "a whole import is used");
 }
 

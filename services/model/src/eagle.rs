@@ -6,9 +6,10 @@ use tandem_checkpoint::EagleSpec;
 use tandem_domain::Blocks;
 use tandem_kernels::{DeviceError, KvShape, Ops, SlotList};
 
-use crate::decoder::{Buffers, DecoderLayer, Pass};
+use crate::decoder::{Buffers, DecoderLayer};
 use crate::layers::RmsNorm;
 use crate::parallel::{Allocator, OwnColumns};
+use crate::pass::Pass;
 use crate::speculator::{NormBuffers, SpeculatorWeights, TargetStates};
 
 /// A draft's pools of states and its buffers.
@@ -79,13 +80,7 @@ impl<B: Ops> EagleDraft<B> {
         let normed = weights.state_norm.forward(backend, raw, normed);
         backend.copy_columns(normed, weights.hidden_size, input);
         backend.copy_columns(if spec.norms_residual { normed } else { raw }, 0, hidden);
-        layer.attention.forward_add(
-            pass,
-            &mut buffers.attention,
-            &mut buffers.residual,
-            input,
-            hidden,
-        )
+        layer.mix_add(pass, &mut buffers.mixer, &mut buffers.residual, input, hidden)
     }
 
     /// Records the draft's own state of each row, and makes its logits over the whole vocabulary.

@@ -1,4 +1,5 @@
-//! A model's KV pools: one that keeps all tokens, and perhaps one for layers that keep only a window.
+//! A model's KV pools: one that keeps all tokens, and perhaps one for layers that keep only a window, or one
+//! for snapshots of recurrent state.
 
 use std::sync::Arc;
 
@@ -24,11 +25,11 @@ impl KvBlocks {
     }
 }
 
-/// Where a decoder layer keeps its KV.
+/// Where a decoder layer keeps its KV or its state.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct KvLayer {
-    /// Whether that is the pool of windows.
-    pub is_windowed: bool,
+    /// The pool.
+    pub pool: PoolKind,
     /// Its layer in that pool.
     pub index: usize,
 }
@@ -40,6 +41,8 @@ pub enum PoolKind {
     Whole,
     /// The KV of those that keep only a window.
     Windows,
+    /// The recurrent state of the layers that keep no KV.
+    Snapshots,
     /// The hidden states that it keeps for its draft.
     States,
 }
@@ -53,6 +56,7 @@ pub struct KvPool<B: Ops> {
 pub struct KvPools<B: Ops> {
     pub whole: KvPool<B>,
     pub windows: Option<KvPool<B>>,
+    pub snapshots: Option<Arc<B::Kv>>,
     /// For each decoder layer.
     pub layers: Vec<KvLayer>,
     window_batch: Batch,
@@ -67,22 +71,30 @@ impl<B: Ops> KvPools<B> {
         context: usize,
     ) -> Result<Self, DeviceError> {
         let Allocator { backend, rank, rows, .. } = *allocator;
-        let mut counts = [0; 2];
-        let mut layers = Vec::new();
-        for is_freed in spec.freed_layers() {
-            let is_windowed = is_freed && blocks.windows.is_some();
-            let count = &mut counts[usize::from(is_windowed)];
-            layers.push(KvLayer { is_windowed, index: *count });
-            *count += 1;
+        let mut layers = Vec::<KvLayer>::new();
+        let count = |layers: &[KvLayer], pool| layers.iter().filter(|own| own.pool == pool).count();
+        for (layer, is_freed) in spec.layers.iter().zip(spec.freed_layers()) {
+            let pool = match layer.delta_heads() {
+                Some(_) => PoolKind::Snapshots,
+                None if is_freed && blocks.windows.is_some() => PoolKind::Windows,
+                None => PoolKind::Whole,
+            };
+            layers.push(KvLayer { pool, index: count(&layers, pool) });
         }
-        let pool = |layers, blocks| {
-            let shape = KvShape { layers, heads: rank.heads(spec.heads()), blocks };
+        let recurrent = rank.recurrent_heads(spec).zip(spec.recurrent_pools(blocks.whole));
+        let snapshots = recurrent.map(|(heads, pools)| {
+            backend.states(heads.snapshot_pool(spec.recurrent_layers(), pools.snapshots))
+        });
+        let pool = |kind, blocks| {
+            let shape =
+                KvShape { layers: count(&layers, kind), heads: rank.heads(spec.heads()), blocks };
             let kv = Arc::new(backend.kv(shape)?);
             Ok::<_, DeviceError>(KvPool { kv, step: backend.step(rows, context, shape)? })
         };
         Ok(Self {
-            whole: pool(counts[0], blocks.whole)?,
-            windows: blocks.windows.map(|blocks| pool(counts[1], blocks)).transpose()?,
+            whole: pool(PoolKind::Whole, blocks.whole)?,
+            windows: blocks.windows.map(|blocks| pool(PoolKind::Windows, blocks)).transpose()?,
+            snapshots: snapshots.transpose()?.map(Arc::new),
             layers,
             window_batch: Batch::default(),
         })
@@ -96,9 +108,9 @@ impl<B: Ops> KvPools<B> {
         }
     }
 
-    /// The pool of a decoder layer, and its layer there.
+    /// The pool of a layer with attention, and its layer there.
     pub fn of_layer(&self, layer: usize) -> (&KvPool<B>, usize) {
-        let KvLayer { is_windowed, index } = self.layers[layer];
-        (self.windows.as_ref().filter(|_| is_windowed).unwrap_or(&self.whole), index)
+        let KvLayer { pool, index } = self.layers[layer];
+        (self.windows.as_ref().filter(|_| pool == PoolKind::Windows).unwrap_or(&self.whole), index)
     }
 }

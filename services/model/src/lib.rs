@@ -2,8 +2,10 @@
 //!
 //! Internal to Tandem. It knows nothing of file formats, requests, scheduling or which device it runs on.
 
+mod attention;
 mod block_draft;
 mod decoder;
+mod delta;
 mod digest;
 mod eagle;
 mod ffn;
@@ -11,6 +13,7 @@ mod kv_pools;
 mod layers;
 mod model;
 mod parallel;
+mod pass;
 mod random;
 mod speculator;
 mod transformer;

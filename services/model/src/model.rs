@@ -156,7 +156,9 @@ impl TensorSource for Loader<'_> {
             .collect::<Result<Vec<_>, _>>()?;
         let parts = Vec::from_iter(loaded.iter().map(Loaded::host));
         let named = Vec::from_iter(group.iter().zip(parts.iter().copied()));
-        self.hashes.extend(named.chunk_by(|a, b| a.0.name == b.0.name).map(TensorHash::of));
+        self.hashes.extend(
+            named.chunk_by(|a, b| a.0.name == b.0.name && a.0.runs == b.0.runs).map(TensorHash::of),
+        );
         self.done += parts
             .iter()
             .map(|part| (part.rows().len() * part.format.packed_bytes(part.inputs)) as u64)

@@ -55,7 +55,7 @@ impl TensorSource for Noise {
         pack: impl FnOnce(&[HostMatrix<'_>]) -> Result<T, DeviceError>,
     ) -> Result<T, DeviceError> {
         let format = match &group[0] {
-            vector if vector.shape.len() == 1 => Format::BF16,
+            vector if vector.shape.len() != 2 => Format::BF16,
             matrix if matrix.purpose == Purpose::Router => Format::BF16,
             matrix if matrix.purpose == Purpose::Logits => self.of_logits,
             _ => self.format,

@@ -1,21 +1,23 @@
 //! The forward pass over a batch: embedding, decoder layers, logits and sampling.
 
+use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use tandem_checkpoint::{ModelSpec, Rank, SpeculatorKind};
 use tandem_domain::{BlockId, Blocks, Sampler, TokenId};
 use tandem_kernels::{
-    Batch, CommunicatorOf, DeviceError, Feed, KvStore, LEAVES, Ops, RowSet, Slot, SlotList,
-    Transport,
+    Batch, CommunicatorOf, DeviceError, Feed, KvStore, LEAVES, Ops, Recurrence, RowSet, Slot,
+    SlotList, Transport,
 };
 
 use crate::Weights;
 use crate::block_draft::BlockDraft;
-use crate::decoder::{Buffers, Pass};
+use crate::decoder::Buffers;
 use crate::eagle::EagleDraft;
 use crate::ffn::FfnPass;
 use crate::kv_pools::{KvBlocks, KvLayer, KvPools, PoolKind};
 use crate::parallel::{Allocator, OwnColumns};
+use crate::pass::Pass;
 use crate::speculator::{self, AuxHiddenStates};
 
 /// How hidden states pass from a target to its draft.
@@ -137,7 +139,7 @@ impl<B: Ops> Transformer<B> {
             pools: KvPools::new(allocator, spec, blocks, context)?,
             angles: backend.upload(&spec.rope.angles(rotary_dim, context), rotary_dim)?,
             hidden: backend.rows(rows, spec.hidden_size)?,
-            buffers: Buffers::new(allocator, spec, weights.operands)?,
+            buffers: Buffers::new(allocator, spec, blocks, weights.operands)?,
             sampled_hidden: backend.rows(rows, spec.hidden_size)?,
             logits: backend.rows(rows, weights.logits())?,
             vocab: vocab.min(weights.logits()),
@@ -152,11 +154,12 @@ impl<B: Ops> Transformer<B> {
     pub fn row_bytes(spec: &ModelSpec, rank: Rank) -> usize {
         let own = 2 * spec.hidden_size + spec.vocab_size;
         let mut row = own + Buffers::<B>::row_values(spec) + speculator::row_values(spec);
-        let heads = spec.heads();
         let width = rank.sharding.width;
         if width > 1 {
             // Whatever is gathered has a shard, and room for all ranks' shards on their way.
-            let inputs = heads.query * heads.dim + spec.active_intermediate_size();
+            let mixed = spec.layers.iter().map(|layer| layer.mixer.output_width());
+            let inputs =
+                BTreeSet::from_iter(mixed).iter().sum::<usize>() + spec.active_intermediate_size();
             row += (inputs + 3 * spec.hidden_size + spec.vocab_size) * (width + 2) / width;
         }
         if rank.sharding.sums_partials() {
@@ -173,7 +176,10 @@ impl<B: Ops> Transformer<B> {
         // A pool of windows has a step of its own, and a null block.
         let of_windows =
             spec.freed_window().map_or(0, |_| step_bytes(0) + rank.block_bytes(spec, backend));
-        (Self::row_bytes(spec, rank) * padded) as u64 + step_bytes(spec.vocab_size) + of_windows
+        let recurrent = spec.least_recurrent_bytes(rank.recurrent_heads(spec));
+        (Self::row_bytes(spec, rank) * padded + recurrent) as u64
+            + step_bytes(spec.vocab_size)
+            + of_windows
     }
 
     /// It samples among the ids below this.
@@ -191,7 +197,12 @@ impl<B: Ops> Transformer<B> {
         self.pools.windows.as_ref().map(|pool| &pool.kv)
     }
 
-    /// Where each decoder layer keeps its KV.
+    /// The pool of snapshots of recurrent state. With one, each sequence of a batch needs a recurrence.
+    pub fn snapshots(&self) -> Option<&Arc<B::Kv>> {
+        self.pools.snapshots.as_ref()
+    }
+
+    /// Where each decoder layer keeps its KV or its state.
     pub fn kv_layers(&self) -> &[KvLayer] {
         &self.pools.layers
     }
@@ -296,6 +307,14 @@ impl<B: Ops> Transformer<B> {
         backend.submit();
     }
 
+    /// Starts to store the snapshots of a batch whose recurrences have no rows.
+    pub fn store_snapshots(&mut self, backend: &B, batch: &Batch) {
+        let buffers = self.buffers.mixer.delta.as_mut().expect("the model has recurrent state");
+        backend.stage(batch, &mut self.pools.whole.step);
+        buffers.store_snapshots(backend, &self.pools);
+        backend.submit();
+    }
+
     /// Builds a CUDA graph for whole passes of every size, on a backend that has graphs.
     pub fn build_graphs(
         &mut self,
@@ -345,6 +364,13 @@ impl<B: Ops> Transformer<B> {
         for slot in (0..rows / size).map(|sequence| sequence * tokens) {
             batch.push(0, vec![Feed::Token(TokenId(0)); size], &table);
             batch.push_window_table(&table);
+            if self.snapshots().is_some() {
+                batch.push_recurrence(Recurrence {
+                    rows: slot..slot + 1,
+                    logged: vec![0],
+                    ..Recurrence::default()
+                });
+            }
             batch.sample(sampler, slot..slot + tokens);
         }
         if self.eagle.is_some() {
@@ -371,13 +397,7 @@ impl<B: Ops> Transformer<B> {
                 kv_only_layer: Some(index),
                 on_kv_write: &mut |_| Ok(()),
             };
-            layer.attention.forward_add(
-                pass,
-                &mut buffers.attention,
-                &mut buffers.residual,
-                context,
-                hidden,
-            )?;
+            layer.mix_add(pass, &mut buffers.mixer, &mut buffers.residual, context, hidden)?;
         }
         Ok(())
     }
@@ -416,7 +436,7 @@ impl<B: Ops> Transformer<B> {
             record(index, hidden);
             match eagle {
                 Some(eagle) if index == 0 => eagle.attention_block(layer, pass, buffers, hidden)?,
-                _ => layer.attention_block(pass, buffers, hidden)?,
+                _ => layer.mixer_block(pass, buffers, hidden)?,
             }
             if shortened_layer != Some(index) {
                 layer.ffn_block(ffn_pass, buffers, hidden);

@@ -2,12 +2,16 @@
 
 use std::sync::Arc;
 
+use tandem_checkpoint::layout::{
+    AttentionGroups, DeltaGroups, LinearGroups, MixerGroups, MlpGroups,
+};
 use tandem_checkpoint::layout::{ExpertLinears, FusionGroups, Group, Groups, LayerGroups};
-use tandem_checkpoint::layout::{LinearGroups, MlpGroups};
-use tandem_checkpoint::{AttentionSpec, DenseSpec, LayerSpec, ModelSpec, Rank};
-use tandem_kernels::{Activation, DeviceError, Dtype, HostMatrix, Ops, Weight};
+use tandem_checkpoint::{AttentionSpec, DenseSpec, LayerSpec, Mixer as MixerSpec, ModelSpec, Rank};
+use tandem_kernels::{Activation, DeltaHeads, DeviceError, Dtype, HostMatrix, Ops, Weight, math};
 
-use crate::decoder::{Attention, DecoderLayer};
+use crate::attention::Attention;
+use crate::decoder::{DecoderLayer, Mixer};
+use crate::delta::GatedDelta;
 use crate::ffn::{Experts, Ffn, GroupedLinear, Mlp};
 use crate::layers::{Linear, Projection, RmsNorm};
 use crate::speculator::SpeculatorWeights;
@@ -104,7 +108,20 @@ pub(crate) trait TensorSource {
         spec: &ModelSpec,
         group: &Group,
     ) -> Result<RmsNorm<B>, Self::Error> {
-        Ok(RmsNorm { weight: self.vectors(backend, group, group.len())?, eps: spec.norm_eps })
+        let weight = self.norm_weight(spec, group)?;
+        Ok(RmsNorm {
+            weight: backend.upload(&weight, weight.len() / group.len())?,
+            eps: spec.norm_eps,
+        })
+    }
+
+    /// What a group's norms multiply by.
+    fn norm_weight(&mut self, spec: &ModelSpec, group: &Group) -> Result<Vec<f32>, Self::Error> {
+        let mut weight = self.values(group)?;
+        if spec.norms_add_one {
+            weight.iter_mut().for_each(|weight| *weight += 1.0);
+        }
+        Ok(weight)
     }
 
     /// For a draft with logits for these `tokens` of the vocabulary.
@@ -194,6 +211,53 @@ pub(crate) trait TensorSource {
         Ok(Ffn { experts, mlp, shared_gate: shared_gate.transpose()? })
     }
 
+    /// `attention` has this rank's heads.
+    fn attention<B: Ops>(
+        &mut self,
+        backend: &B,
+        spec: &ModelSpec,
+        attention: AttentionSpec,
+        layer: usize,
+        groups: &AttentionGroups,
+    ) -> Result<Attention<B>, Self::Error> {
+        let AttentionGroups { qkv, output_gate, head_norms, sinks, .. } = groups;
+        Ok(Attention {
+            spec: attention,
+            layer,
+            qkv: self.linear(backend, qkv)?,
+            qk_norm: head_norms
+                .as_ref()
+                .map(|group| self.norm(backend, spec, group))
+                .transpose()?,
+            sinks: self.optional_vector(backend, sinks.as_ref())?,
+            output_gate: output_gate.as_ref().map(|gate| self.linear(backend, gate)).transpose()?,
+        })
+    }
+
+    /// The `heads` are this rank's.
+    fn gated_delta<B: Ops>(
+        &mut self,
+        backend: &B,
+        spec: &ModelSpec,
+        heads: DeltaHeads,
+        layer: usize,
+        groups: &DeltaGroups,
+    ) -> Result<GatedDelta<B>, Self::Error> {
+        let by_channel = self.values(&groups.conv)?;
+        let of_token = |token| by_channel.iter().skip(token).step_by(heads.conv_size).copied();
+        let conv = Vec::from_iter((0..heads.conv_size).flat_map(of_token));
+        let mut rates = self.values(&groups.rates)?;
+        rates[..heads.value].iter_mut().for_each(|a_log| *a_log = math::exp(*a_log));
+        Ok(GatedDelta {
+            heads,
+            layer,
+            projections: self.linear(backend, &groups.projections)?,
+            conv: backend.upload(&conv, heads.channels())?,
+            rates: backend.upload(&rates, heads.value)?,
+            norm: RmsNorm { weight: self.vectors(backend, &groups.norm, 1)?, eps: spec.norm_eps },
+        })
+    }
+
     fn layer<B: Ops>(
         &mut self,
         backend: &B,
@@ -202,21 +266,22 @@ pub(crate) trait TensorSource {
         index: usize,
         groups: &LayerGroups,
     ) -> Result<DecoderLayer<B>, Self::Error> {
-        let attention = *spec.layers[index].attention();
+        let input_norm = self.norm(backend, spec, &groups.mixer_norm)?;
+        let mixer = match (spec.layers[index].mixer, &groups.mixer) {
+            (MixerSpec::Attention(whole), MixerGroups::Attention(groups)) => {
+                let own = AttentionSpec { heads: rank.heads(whole.heads), ..whole };
+                Mixer::Attention(self.attention(backend, spec, own, index, groups)?)
+            }
+            (MixerSpec::GatedDelta(whole), MixerGroups::GatedDelta(groups)) => {
+                let own = rank.delta_heads(whole.heads);
+                Mixer::GatedDelta(self.gated_delta(backend, spec, own, index, groups)?)
+            }
+            _ => unreachable!("a layer's tensors follow its spec"),
+        };
         Ok(DecoderLayer {
-            input_norm: self.norm(backend, spec, &groups.attention_norm)?,
-            attention: Attention {
-                spec: AttentionSpec { heads: rank.heads(attention.heads), ..attention },
-                layer: index,
-                qkv: self.linear(backend, &groups.qkv)?,
-                qk_norm: groups
-                    .head_norms
-                    .as_ref()
-                    .map(|group| self.norm(backend, spec, group))
-                    .transpose()?,
-                sinks: self.optional_vector(backend, groups.sinks.as_ref())?,
-                output: self.projection(backend, &groups.attention_out)?,
-            },
+            input_norm,
+            mixer,
+            mixer_output: self.projection(backend, &groups.mixer_out)?,
             post_attention_norm: self.norm(backend, spec, &groups.mlp_norm)?,
             ffn: self.ffn(backend, &spec.layers[index], groups)?,
         })
@@ -229,7 +294,7 @@ pub(crate) trait TensorSource {
         spec: &ModelSpec,
         group: &Group,
     ) -> Result<RmsNorm<B>, Self::Error> {
-        let mut weight = self.values(group)?;
+        let mut weight = self.norm_weight(spec, group)?;
         weight.iter_mut().for_each(|weight| *weight /= spec.logits_divisor());
         Ok(RmsNorm { weight: backend.upload(&weight, spec.hidden_size)?, eps: spec.norm_eps })
     }

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use tandem_domain::{Blocks, Handling, Pass, SeqId};
-use tandem_kv_cache::Handoff;
+use tandem_kv_cache::{Handoff, HandoffRole};
 
 use crate::sequence::{Job, Sequence, Stage};
 use crate::{Output, Scheduler};
@@ -113,14 +113,21 @@ impl Scheduler {
         let watermark = Blocks(if sequence.is_export() { 0 } else { self.running.len() });
         let max_cached =
             if sequence.unscored.is_empty() { usize::MAX } else { sequence.unscored.start };
+        let to_import = sequence.stage == Stage::Waiting { to_import: true };
+        sequence.blocks.role = match sequence.is_export() {
+            true => Some(HandoffRole::Export),
+            false => to_import.then_some(HandoffRole::Import),
+        };
         if !self.cache.allocate(&mut sequence.blocks, &sequence.tokens, max_cached, watermark) {
             return false;
         }
         if !sequence.was_preempted {
-            sequence.stats.cached_tokens = sequence.blocks.computed();
-            self.totals.cached_tokens += sequence.stats.cached_tokens as u64;
+            // A sequence is allocated again after an import that brought no recurrent state.
+            let counted =
+                std::mem::replace(&mut sequence.stats.cached_tokens, sequence.blocks.computed());
+            self.totals.cached_tokens +=
+                sequence.stats.cached_tokens.saturating_sub(counted) as u64;
         }
-        let to_import = sequence.stage == Stage::Waiting { to_import: true };
         self.speculation().allocate(seq, to_import);
         true
     }

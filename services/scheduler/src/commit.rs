@@ -2,26 +2,34 @@
 
 use std::time::Duration;
 
-use tandem_domain::{Failure, FinishReason, Pass, Sampled, SeqId, SlotMove, TargetOutput};
+use tandem_domain::{
+    Failure, FinishReason, Pass, Sampled, SeqId, SlotMove, StateUpdate, TargetOutput,
+};
 
 use crate::mode_selector::StepYield;
 use crate::plan::ScheduledSequence;
 use crate::sequence::Stage;
 use crate::{Output, Plan, Scheduler};
 
+/// What the device has to do after a step. The cache counts it as done, so it comes before anything else touches a block.
+#[derive(Debug, Default, PartialEq, Eq)]
+#[must_use]
+pub struct CacheWrites {
+    /// The copies that bring accepted draft tokens to their positions.
+    pub moves: Vec<SlotMove>,
+    /// Updates with no rows, which bring the recurrent state of ended answers to their last whole block.
+    pub snapshots: Vec<StateUpdate>,
+}
+
 impl Scheduler {
     /// Ends the oldest step, given the target's output for each of its sequences and the target's time.
-    ///
-    /// Returns the copies that bring accepted draft tokens to their positions. The cache counts them as made, so
-    /// they have to be made before anything else touches a block.
-    #[must_use]
     pub fn commit(
         &mut self,
         plan: Plan,
         outputs: Vec<TargetOutput>,
         time: Duration,
-    ) -> Vec<SlotMove> {
-        let mut moves = Vec::new();
+    ) -> CacheWrites {
+        let mut writes = CacheWrites::default();
         self.totals.times.draft += plan.draft_time;
         self.totals.times.target += time;
         let admitted = self.running.len() + self.cache.reservations();
@@ -39,7 +47,7 @@ impl Scheduler {
             stats.draft_time += plan.draft_time;
             stats.target_time += time;
             if let Err(failure) =
-                output.and_then(|sampled| self.commit_sequence(entry, sampled, &mut moves))
+                output.and_then(|sampled| self.commit_sequence(entry, sampled, &mut writes))
             {
                 self.remove(entry.seq);
                 self.outputs.push_back((entry.seq, Output::Failed(failure)));
@@ -51,7 +59,7 @@ impl Scheduler {
             device_seconds: (time + plan.draft_time).as_secs_f64(),
             prompt_seconds: self.prompt_share(&plan) * time.as_secs_f64(),
         });
-        moves
+        writes
     }
 
     /// The part of a pass's time that its prompts add, by the latency model.
@@ -70,7 +78,7 @@ impl Scheduler {
         &mut self,
         entry: &ScheduledSequence,
         mut sampled: Vec<Sampled>,
-        moves: &mut Vec<SlotMove>,
+        writes: &mut CacheWrites,
     ) -> Result<(), Failure> {
         let seq = entry.seq;
         let sequence = self.sequence(seq);
@@ -87,12 +95,22 @@ impl Scheduler {
         if !scores.is_empty() {
             self.outputs.push_back((seq, Output::Scores(scores)));
         }
-        self.speculation().commit(entry, len, moves);
+        self.speculation().commit(entry, len, &mut writes.moves);
 
         // Rows behind the last kept token were computed from tokens that are not the sequence's.
         let sequence = self.sequences.get_mut(&seq).expect("it was scheduled");
         let end = sequence.blocks.computed() + entry.rows + tokens.len().saturating_sub(1);
         self.cache.cache_blocks(&mut sequence.blocks, &sequence.tokens[..end]);
+        if let Some(update) = &entry.state {
+            let accepted = &sequence.tokens[len..end.max(len)];
+            let path = Vec::from_iter(entry.drafting.verified.follow(accepted));
+            self.cache.commit_state(&mut sequence.blocks, update, &path);
+            // A step that is still in flight stores that snapshot.
+            if finish.is_some() && sequence.in_flight.steps == 0 {
+                let last = sequence.blocks.plan_state(0, sequence.tokens.len());
+                writes.snapshots.extend(last.filter(|update| update.stored.is_some()));
+            }
+        }
         self.totals.computed_tokens += entry.rows as u64;
 
         if !tokens.is_empty() || finish.is_some() {

@@ -28,6 +28,7 @@ mod suffix_index;
 mod tests;
 
 pub use admission::{AdmissionController, Busy, SchedulerStats};
+pub use commit::CacheWrites;
 pub use config::{Config, DraftLength, ProposerSpec};
 pub use output::{DraftUse, Imported, Load, Output, Totals};
 pub use plan::Plan;

@@ -61,6 +61,12 @@ impl Scheduler {
     pub(crate) fn end_in_flight(&mut self, entry: &ScheduledSequence) -> bool {
         if let Some(removed) = self.removed.get_mut(&entry.seq) {
             removed.in_flight.steps -= 1;
+            // The step has overwritten the earlier snapshot, so without its rows the prefix cache would get none.
+            if let Some(update) = &entry.state {
+                let end = (removed.blocks.computed() + entry.rows).min(removed.tokens.len());
+                self.cache.cache_blocks(&mut removed.blocks, &removed.tokens[..end]);
+                self.cache.commit_state(&mut removed.blocks, update, &[]);
+            }
             if removed.in_flight.steps == 0 {
                 self.cache.free(&mut removed.blocks);
                 self.removed.remove(&entry.seq);

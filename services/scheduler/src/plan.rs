@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use tandem_domain::{Pass, SeqId};
+use tandem_domain::{Pass, SeqId, StateUpdate};
 
 use crate::drafting::{Drafting, Rounds};
 use crate::step_mode::StepMode;
@@ -15,6 +15,8 @@ pub(crate) struct ScheduledSequence {
     /// Whether a token is sampled after them.
     pub samples: bool,
     pub drafting: Drafting,
+    /// Set if it has rows and recurrent state.
+    pub state: Option<StateUpdate>,
 }
 
 /// One step: the proposer's [rounds](crate::Speculation::next_round), then

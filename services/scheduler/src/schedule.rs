@@ -34,8 +34,13 @@ impl Scheduler {
         self.request_reservations();
         self.sort_by_priority();
 
-        let entry =
-            |seq| ScheduledSequence { seq, rows: 0, samples: false, drafting: Drafting::default() };
+        let entry = |seq| ScheduledSequence {
+            seq,
+            rows: 0,
+            samples: false,
+            drafting: Drafting::default(),
+            state: None,
+        };
         let (answers, prompts) = self.participants(mode);
         let mut scheduled = Vec::from_iter(answers.into_iter().map(entry));
         let mut prompts = Vec::from_iter(prompts.into_iter().map(entry));
@@ -53,13 +58,17 @@ impl Scheduler {
             .min(rows - backlog.min(rows.div_ceil(2)));
         rows -= kept;
         for entry in &mut prompts {
-            entry.rows = take(&mut rows, self.sequences[&entry.seq].missing());
+            entry.rows = take(&mut rows, self.sequences[&entry.seq].longest_chunk());
         }
         scheduled.append(&mut prompts);
 
         let mut pass = Pass::default();
         scheduled.retain_mut(|entry| {
-            let sequence = &self.sequences[&entry.seq];
+            let sequence = self.sequences.get_mut(&entry.seq).expect("it is running");
+            if entry.rows > 0 {
+                let len = sequence.tokens.len() + sequence.in_flight.tokens;
+                entry.state = sequence.blocks.plan_state(entry.rows, len);
+            }
             entry.samples = !sequence.is_export() && entry.rows == sequence.missing();
             pass.add(sequence.next_row(), entry.rows, entry.samples.into());
             // An export that lacks nothing else may still get its best-effort groups computed.
@@ -86,6 +95,7 @@ impl Scheduler {
                 verify: &entry.drafting.verified,
                 sampler: entry.samples.then(|| sequence.sampler()),
                 scoring: sequence.scoring(sequence.next_row(), entry.rows),
+                state: entry.state.as_ref(),
             }
         };
         plan.scheduled.iter().map(work).collect()

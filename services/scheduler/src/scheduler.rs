@@ -85,11 +85,16 @@ impl Scheduler {
             Stage::Parked => _ = self.enqueue(seq, Stage::Parked, false),
             Stage::Waiting { .. } => sequence.stage = Stage::Waiting { to_import: false },
             Stage::Importing => {
-                self.cache.end_import(&mut sequence.blocks, &sequence.tokens, &imported.tokens);
                 sequence.stats.kv_bytes = imported.bytes;
                 sequence.stats.transfer_time = imported.time;
-                sequence.stage = Stage::Running;
-                self.running.push(seq);
+                if self.cache.end_import(&mut sequence.blocks, &sequence.tokens, &imported.tokens) {
+                    sequence.stage = Stage::Running;
+                    self.running.push(seq);
+                } else {
+                    self.cache.free(&mut sequence.blocks);
+                    sequence.stage = Stage::Waiting { to_import: false };
+                    self.waiting.push_front(seq);
+                }
             }
             _ => {}
         }

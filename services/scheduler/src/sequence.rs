@@ -145,6 +145,11 @@ impl Sequence {
         self.goal() + self.in_flight.tokens - self.next_row()
     }
 
+    /// The most of those that one step may take.
+    pub fn longest_chunk(&self) -> usize {
+        self.missing().min(self.blocks.chunk_limit() - self.next_row())
+    }
+
     /// Whether a token in flight is the last that the answer may have.
     pub fn ends_in_flight(&self) -> bool {
         self.in_flight.tokens > 0 && self.room_to_draft() == 0

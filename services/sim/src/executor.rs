@@ -6,7 +6,8 @@ use std::time::Duration;
 use fastrand::Rng;
 use tandem_core::{Executor, LayerHook};
 use tandem_domain::{BlockId, DraftTree, DraftWork, GroupId, Pass, Proposal, Sampled};
-use tandem_domain::{MAX_BRANCHES, SlotMove, TargetOutput, TargetWork, TokenId};
+use tandem_domain::{MAX_BRANCHES, TargetOutput, TargetWork, TokenId};
+use tandem_scheduler::CacheWrites;
 
 use crate::Profile;
 
@@ -88,7 +89,7 @@ impl Executor for CostModel<'_> {
         Ok(std::mem::take(&mut self.outputs))
     }
 
-    fn move_slots(&mut self, _: &[SlotMove]) -> Result<(), Infallible> {
+    fn write_cache(&mut self, _: &CacheWrites) -> Result<(), Infallible> {
         Ok(())
     }
 

@@ -3,7 +3,7 @@
 use serde_json::{Value, json};
 
 use super::parts::{attention, biased_attention, biased_mlp, granite_model, mlp, uniform_model};
-use super::parts::{with_optional_windows, with_sliding_windows};
+use super::parts::{attentions, with_optional_windows, with_sliding_windows};
 use crate::config::{Flaw, count, counts, size, with_defaults};
 use crate::spec::{AttentionSpec, Ffn, ModelSpec};
 
@@ -50,8 +50,8 @@ pub fn smollm3(json: &Value) -> Result<ModelSpec, Flaw> {
         Some(has_rope) => *has_rope == 0,
         None => (layer + 1).is_multiple_of(interval),
     };
-    for (index, layer) in spec.layers.iter_mut().enumerate() {
-        layer.attention_mut().lacks_rope = lacks_rope(index);
+    for (index, attention) in attentions(&mut spec).enumerate() {
+        attention.lacks_rope = lacks_rope(index);
     }
     with_optional_windows(spec, json, lacks_rope)
 }

@@ -4,12 +4,14 @@
 //! that would change the arithmetic and that the forward pass lacks is refused, never ignored.
 
 mod dense;
+mod hybrid;
 mod moe;
 mod parts;
 mod refusals;
 
 use serde_json::Value;
 
+pub use self::parts::attentions;
 use crate::config::Flaw;
 use crate::spec::ModelSpec;
 
@@ -30,12 +32,36 @@ pub fn read(json: &Value) -> Result<ModelSpec, Flaw> {
         Some("Qwen3MoeForCausalLM" | "qwen3_moe") => moe::qwen3_moe,
         Some("Glm4MoeForCausalLM" | "glm4_moe") => moe::glm4_moe,
         Some("GptOssForCausalLM" | "gpt_oss") => moe::gpt_oss,
+        Some("Qwen3NextForCausalLM" | "qwen3_next") => hybrid::qwen3_next,
+        Some(
+            "Qwen3_5ForConditionalGeneration" | "Qwen3_5ForCausalLM" | "qwen3_5" | "qwen3_5_text",
+        ) => hybrid::qwen3_5,
+        Some(
+            "Qwen3_5MoeForConditionalGeneration"
+            | "Qwen3_5MoeForCausalLM"
+            | "qwen3_5_moe"
+            | "qwen3_5_moe_text",
+        ) => hybrid::qwen3_5_moe,
         _ => return Err(refusals::unknown_architecture(json, architecture)),
     };
+    let json = &text_config(json);
     refusals::refuse_unsupported_settings(json)?;
     let spec = family(json)?;
     refusals::refuse_unheeded_settings(json, &spec)?;
     Ok(spec)
+}
+
+/// The settings of the language model, which a model with a vision tower has under `text_config`.
+pub fn text_config(json: &Value) -> Value {
+    if !json["text_config"].is_object() {
+        return json.clone();
+    }
+    let mut text = json["text_config"].clone();
+    // The output layer belongs to the outer model.
+    if let Some(is_tied) = json.get("tie_word_embeddings") {
+        text["tie_word_embeddings"] = is_tied.clone();
+    }
+    text
 }
 
 #[cfg(test)]
@@ -72,7 +98,7 @@ mod tests {
     fn windows_and_contexts_are_read_as_published_configs_mean_them() {
         let windows = |changes| {
             parse(changes)
-                .map(|spec| [0, 1].map(|index| spec.layers[index].attention().sliding_window))
+                .map(|spec| [0, 1].map(|index| spec.layers[index].sliding_window()))
                 .unwrap()
         };
         assert_eq!(windows(json!({"model_type": "mistral"})), [Some(4096); 2]);

@@ -29,12 +29,7 @@ pub fn mixtral(json: &Value) -> Result<ModelSpec, Flaw> {
 pub fn qwen2_moe(json: &Value) -> Result<ModelSpec, Flaw> {
     let json = &with_defaults(json, json!({"num_key_value_heads": 16, "qkv_bias": true}));
     let attention = AttentionSpec { qkv_bias: flag(json, "qkv_bias")?, ..attention(json, None)? };
-    let intermediate_size = size(json, "shared_expert_intermediate_size", Some(5632))?;
-    let experts = ExpertsSpec {
-        shared: Some(DenseSpec { intermediate_size, bias: false }),
-        gates_shared: true,
-        ..qwen_experts(json, router(json, 60, 4)?, 1408)?
-    };
+    let experts = with_gated_shared(qwen_experts(json, router(json, 60, 4)?, 1408)?, json, 5632)?;
     let end = count(json, "max_window_layers", 28)?;
     let slides = |layer: usize| layer.is_multiple_of(2) && layer < end;
     with_optional_windows(qwen_model(json, attention, experts)?, json, slides)
@@ -48,9 +43,24 @@ pub fn qwen3_moe(json: &Value) -> Result<ModelSpec, Flaw> {
     if flag(json, "use_sliding_window")? { with_uniform_window(spec, json) } else { Ok(spec) }
 }
 
-fn qwen_experts(json: &Value, router: Router, default_size: usize) -> Result<ExpertsSpec, Flaw> {
+pub(super) fn qwen_experts(
+    json: &Value,
+    router: Router,
+    default_size: usize,
+) -> Result<ExpertsSpec, Flaw> {
     let router = Router { renormalizes: flag(json, "norm_topk_prob")?, ..router };
     Ok(ExpertsSpec::plain(router, size(json, "moe_intermediate_size", Some(default_size))?))
+}
+
+/// Adds a shared expert that the sigmoid of a projection weighs.
+pub(super) fn with_gated_shared(
+    experts: ExpertsSpec,
+    json: &Value,
+    default_size: usize,
+) -> Result<ExpertsSpec, Flaw> {
+    let intermediate_size = size(json, "shared_expert_intermediate_size", Some(default_size))?;
+    let shared = Some(DenseSpec { intermediate_size, bias: false });
+    Ok(ExpertsSpec { shared, gates_shared: true, ..experts })
 }
 
 fn qwen_model(
@@ -58,9 +68,13 @@ fn qwen_model(
     attention: AttentionSpec,
     experts: ExpertsSpec,
 ) -> Result<ModelSpec, Flaw> {
+    with_qwen_dense_layers(uniform_model(json, attention, Ffn::Experts(experts), 32_768)?, json)
+}
+
+/// Takes the experts from the layers that `decoder_sparse_step` skips or `mlp_only_layers` lists.
+pub(super) fn with_qwen_dense_layers(spec: ModelSpec, json: &Value) -> Result<ModelSpec, Flaw> {
     let step = size(json, "decoder_sparse_step", Some(1))?;
     let listed = counts(json, "mlp_only_layers")?;
-    let spec = uniform_model(json, attention, Ffn::Experts(experts), 32_768)?;
     with_dense_layers(spec, json, |layer| {
         listed.contains(&layer) || !(layer + 1).is_multiple_of(step)
     })

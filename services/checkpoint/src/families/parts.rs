@@ -102,6 +102,7 @@ pub fn partial_rope_model(
         norm_eps: positive(json, "rms_norm_eps", Some(1e-6))? as f32,
         rope,
         is_tied: flag(json, "tie_word_embeddings")?,
+        norms_add_one: false,
         multipliers: None,
         mtp_layers: None,
         speculator: None,
@@ -121,6 +122,11 @@ pub fn granite_model(json: &Value, ffn: Ffn) -> Result<ModelSpec, Flaw> {
     Ok(ModelSpec { multipliers, ..uniform_model(json, attention, ffn, 2048)? })
 }
 
+/// The attention of each layer that has any.
+pub fn attentions(spec: &mut ModelSpec) -> impl Iterator<Item = &mut AttentionSpec> {
+    spec.layers.iter_mut().filter_map(LayerSpec::attention_mut)
+}
+
 /// An absent window is the default one, and only a null one is none.
 fn sliding_window(json: &Value) -> Result<Option<usize>, Flaw> {
     let is_null = json.get("sliding_window") == Some(&Value::Null);
@@ -130,7 +136,7 @@ fn sliding_window(json: &Value) -> Result<Option<usize>, Flaw> {
 /// Gives all layers the window, in a family for which transformers does not read `layer_types`.
 pub fn with_uniform_window(mut spec: ModelSpec, json: &Value) -> Result<ModelSpec, Flaw> {
     let window = sliding_window(json)?;
-    spec.layers.iter_mut().for_each(|layer| layer.attention_mut().sliding_window = window);
+    attentions(&mut spec).for_each(|attention| attention.sliding_window = window);
     Ok(spec)
 }
 
@@ -153,8 +159,8 @@ pub fn with_sliding_windows(
     let default = Vec::from_iter((0..layers).map(slides));
     let wanted = "full_attention or sliding_attention for each layer";
     let marks = field(json, "layer_types", Some(default), listed, wanted)?;
-    for (layer, is_sliding) in spec.layers.iter_mut().zip(marks) {
-        layer.attention_mut().sliding_window = is_sliding.then_some(window);
+    for (attention, is_sliding) in attentions(&mut spec).zip(marks) {
+        attention.sliding_window = is_sliding.then_some(window);
     }
     Ok(spec)
 }

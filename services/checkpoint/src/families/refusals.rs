@@ -9,7 +9,7 @@ use crate::spec::ModelSpec;
 /// Settings that show a part which no family here has.
 const MISSING_PARTS: [(&str, &str); 8] = [
     ("kv_lora_rank", "latent attention"),
-    ("linear_num_value_heads", "gated delta-rule layers"),
+    ("linear_attn_config", "Kimi's delta attention"),
     ("mamba_d_state", "state-space layers"),
     ("ssm_state_size", "state-space layers"),
     ("attention_chunk_size", "chunked attention"),
@@ -27,7 +27,7 @@ pub fn unknown_architecture(json: &Value, architecture: &Value) -> Flaw {
 }
 
 /// Refuses the first setting that is neither absent nor its given value.
-fn require(json: &Value, supported: &[(&str, Value)]) -> Result<(), Flaw> {
+pub fn require(json: &Value, supported: &[(&str, Value)]) -> Result<(), Flaw> {
     let is_same = |ours: &Value, theirs: &Value| match (ours.as_f64(), theirs.as_f64()) {
         (Some(ours), Some(theirs)) => ours as f32 == theirs as f32,
         _ => ours == theirs,
@@ -58,8 +58,9 @@ pub fn refuse_unheeded_settings(json: &Value, spec: &ModelSpec) -> Result<(), Fl
     let is_sigmoid = router.scoring == Scoring::Sigmoid;
     let scoring = json!(if is_sigmoid { "sigmoid" } else { "softmax" });
     let shared_size = experts.shared.map_or(0, |shared| shared.intermediate_size);
-    let kinds = spec.layers.iter().map(|layer| match layer.attention().sliding_window {
+    let kinds = spec.layers.iter().map(|layer| match layer.sliding_window() {
         Some(_) => "sliding_attention",
+        None if layer.delta_heads().is_some() => "linear_attention",
         None => "full_attention",
     });
     let mut supported = vec![

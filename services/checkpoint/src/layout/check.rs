@@ -4,7 +4,8 @@ use std::collections::{BTreeSet, HashSet};
 
 use tandem_kernels::{ExpertsShape, LEAF_UNIT, Portion, Weight, leaf_unit_of};
 
-use super::layer::{ExpertLinears, Group, LayerGroups};
+use super::layer::{ExpertLinears, LayerGroups};
+use super::linear::Group;
 use crate::config::Flaw;
 use crate::tensors::{Tensors, Wanted};
 use crate::{ModelError, ModelSpec};
@@ -78,9 +79,9 @@ pub(crate) fn weight_shapes<'a>(
     };
     let mut expert_shapes = Vec::new();
     let router = spec.experts().map(|experts| experts.router);
-    for LayerGroups { qkv, attention_out, mlp, experts, .. } in layers {
-        add(&qkv.weight, false)?;
-        add(&attention_out.weight, false)?;
+    for LayerGroups { mixer, mixer_out, mlp, experts, .. } in layers {
+        mixer.matrices().into_iter().try_for_each(|matrix| add(matrix, false))?;
+        add(&mixer_out.weight, false)?;
         if let Some(mlp) = mlp {
             add(&mlp.gate_up.weight, mlp.gate_up.bias.is_none())?;
             add(&mlp.down.weight, false)?;
@@ -109,8 +110,8 @@ pub(crate) fn leaf_unit(
     layers: impl Iterator<Item = LayerGroups>,
 ) -> Result<Option<usize>, ModelError> {
     let mut unit = LEAF_UNIT;
-    for LayerGroups { attention_out, mlp, .. } in layers {
-        for linear in [attention_out].into_iter().chain(mlp.map(|mlp| mlp.down)) {
+    for LayerGroups { mixer_out, mlp, .. } in layers {
+        for linear in [mixer_out].into_iter().chain(mlp.map(|mlp| mlp.down)) {
             let wanted = &linear.weight[0];
             if tensors.order(wanted)?.is_some() {
                 return Ok(None);

@@ -1,57 +1,12 @@
 //! The tensors of one decoder layer.
 
+use super::attention::AttentionGroups;
+use super::delta::DeltaGroups;
+use super::linear::{Group, LinearGroups, named, tensor};
 use crate::expert_tensors::ExpertNames;
 use crate::spec::{DenseSpec, ExpertsSpec};
-use crate::tensors::{Purpose, Wanted};
-use crate::{Ffn, ModelSpec};
-
-/// Tensors that become one weight.
-pub type Group = Vec<Wanted>;
-
-pub(super) fn named(name: String, shape: &[usize]) -> Wanted {
-    Wanted {
-        name,
-        shape: shape.into(),
-        purpose: Purpose::Other,
-        kept: None,
-        outputs: None,
-        columns: None,
-        is_copy: false,
-    }
-}
-
-/// The weight of a module.
-pub(super) fn tensor(module: &str, shape: &[usize]) -> Wanted {
-    named(format!("{module}.weight"), shape)
-}
-
-/// Matrices that take the same input, or the leaves of one matrix, with their biases if they have some.
-pub struct LinearGroups {
-    pub weight: Group,
-    pub bias: Option<Group>,
-}
-
-impl LinearGroups {
-    /// `parts` are modules under `parent`, each with its outputs.
-    fn new(parent: &str, parts: &[(&str, usize)], inputs: usize, has_bias: bool) -> Self {
-        let weight = |&(name, outputs): &(&str, usize)| {
-            tensor(&format!("{parent}.{name}"), &[outputs, inputs])
-        };
-        let bias =
-            |&(name, outputs): &(&str, usize)| named(format!("{parent}.{name}.bias"), &[outputs]);
-        let bias = has_bias.then(|| parts.iter().map(bias).collect());
-        Self { weight: parts.iter().map(weight).collect(), bias }
-    }
-
-    fn with_purpose(mut self, purpose: Purpose) -> Self {
-        self.weight.iter_mut().for_each(|wanted| wanted.purpose = purpose);
-        self
-    }
-
-    pub(super) fn into_all(self) -> impl Iterator<Item = Group> {
-        [self.weight].into_iter().chain(self.bias)
-    }
-}
+use crate::tensors::Purpose;
+use crate::{Ffn, LayerSpec, Mixer, ModelSpec};
 
 pub struct MlpGroups {
     pub gate_up: LinearGroups,
@@ -135,12 +90,35 @@ impl ExpertsGroups {
     }
 }
 
+/// The tensors of a mixer, up to its projection into the residual stream.
+pub enum MixerGroups {
+    Attention(AttentionGroups),
+    GatedDelta(DeltaGroups),
+}
+
+impl MixerGroups {
+    /// Those that become matrices.
+    pub(super) fn matrices(&self) -> Vec<&Group> {
+        match self {
+            Self::Attention(attention) => {
+                attention.linears().map(|linear| &linear.weight).collect()
+            }
+            Self::GatedDelta(delta) => vec![&delta.projections.weight],
+        }
+    }
+
+    fn into_all(self) -> Vec<Group> {
+        match self {
+            Self::Attention(attention) => attention.into_all().collect(),
+            Self::GatedDelta(delta) => delta.into_all().collect(),
+        }
+    }
+}
+
 pub struct LayerGroups {
-    pub attention_norm: Group,
-    pub qkv: LinearGroups,
-    pub head_norms: Option<Group>,
-    pub sinks: Option<Group>,
-    pub attention_out: LinearGroups,
+    pub mixer_norm: Group,
+    pub mixer: MixerGroups,
+    pub mixer_out: LinearGroups,
     pub mlp_norm: Group,
     /// The only MLP, or the shared expert.
     pub mlp: Option<MlpGroups>,
@@ -150,35 +128,35 @@ pub struct LayerGroups {
 impl LayerGroups {
     pub(super) fn new(spec: &ModelSpec, names: ExpertNames, index: usize) -> Self {
         let hidden_size = spec.hidden_size;
-        let attention = spec.layers[index].attention();
-        let ffn = spec.layers[index].ffn;
-        let heads = attention.heads;
+        let LayerSpec { mixer, ffn } = spec.layers[index];
         // An EAGLE-3 draft's first layer takes an embedding and a state side by side.
-        let qkv_inputs = if index == 0 && spec.speculator.is_some() && spec.block().is_none() {
+        let mixer_inputs = if index == 0 && spec.speculator.is_some() && spec.block().is_none() {
             2 * hidden_size
         } else {
             hidden_size
         };
-        let queries = heads.query * heads.dim;
-        let keys = heads.kv * heads.dim;
         let layer = &format!("model.layers.{index}");
-        let norm = |name: &str, size: usize| tensor(&format!("{layer}.{name}"), &[size]);
-        let qkv =
-            [("self_attn.q_proj", queries), ("self_attn.k_proj", keys), ("self_attn.v_proj", keys)];
-        let output = [("self_attn.o_proj", hidden_size)];
-        let head_norms = ["self_attn.q_norm", "self_attn.k_norm"];
-        let sinks = named(format!("{layer}.self_attn.sinks"), &[heads.query]);
+        let norm = |name: &str| vec![tensor(&format!("{layer}.{name}"), &[hidden_size])];
+        let output = |name, has_bias| {
+            LinearGroups::new(layer, &[(name, hidden_size)], mixer.output_width(), has_bias)
+        };
+        let (mixer, mixer_out) = match mixer {
+            Mixer::Attention(attention) => (
+                MixerGroups::Attention(AttentionGroups::new(layer, attention, mixer_inputs)),
+                output("self_attn.o_proj", attention.output_bias),
+            ),
+            Mixer::GatedDelta(delta) => (
+                MixerGroups::GatedDelta(DeltaGroups::new(layer, delta, mixer_inputs)),
+                output("linear_attn.out_proj", false),
+            ),
+        };
         let mlp = format!("{layer}.{}", if let Ffn::Dense(_) = ffn { "mlp" } else { names.shared });
         let projections = ExpertNames::USUAL.projections;
         Self {
-            attention_norm: vec![norm("input_layernorm", hidden_size)],
-            qkv: LinearGroups::new(layer, &qkv, qkv_inputs, attention.qkv_bias),
-            head_norms: attention
-                .qk_norm
-                .then(|| head_norms.map(|name| norm(name, heads.dim)).into()),
-            sinks: attention.has_sinks.then(|| vec![sinks]),
-            attention_out: LinearGroups::new(layer, &output, queries, attention.output_bias),
-            mlp_norm: vec![norm("post_attention_layernorm", hidden_size)],
+            mixer_norm: norm("input_layernorm"),
+            mixer,
+            mixer_out,
+            mlp_norm: norm("post_attention_layernorm"),
             mlp: ffn.dense().map(|dense| MlpGroups::new(&mlp, projections, hidden_size, dense)),
             experts: ffn
                 .experts()
@@ -187,10 +165,10 @@ impl LayerGroups {
     }
 
     pub(super) fn into_all(self) -> impl Iterator<Item = Group> {
-        let norms = [self.attention_norm, self.mlp_norm].into_iter().chain(self.head_norms);
+        let mixer = [self.mixer_norm, self.mlp_norm].into_iter().chain(self.mixer.into_all());
         let mlp = self.mlp.into_iter().flat_map(|mlp| [mlp.gate_up, mlp.down]);
-        let linears = [self.qkv, self.attention_out].into_iter().chain(mlp);
+        let linears = [self.mixer_out].into_iter().chain(mlp);
         let experts = self.experts.into_iter().flat_map(ExpertsGroups::into_all);
-        norms.chain(self.sinks).chain(linears.flat_map(LinearGroups::into_all)).chain(experts)
+        mixer.chain(linears.flat_map(LinearGroups::into_all)).chain(experts)
     }
 }

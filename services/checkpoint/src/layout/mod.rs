@@ -2,13 +2,19 @@
 
 #![allow(missing_docs, reason = "the fields are named after the weights that they become")]
 
+mod attention;
 mod check;
+mod delta;
 mod layer;
+mod linear;
 mod shard;
 
+pub use self::attention::AttentionGroups;
 pub(crate) use self::check::{check, experts_weight, leaf_unit, weight_shapes};
-pub use self::layer::{ExpertLinears, ExpertsGroups, Group, LayerGroups, LinearGroups, MlpGroups};
-use self::layer::{named, tensor};
+pub use self::delta::DeltaGroups;
+pub use self::layer::{ExpertLinears, ExpertsGroups, LayerGroups, MixerGroups, MlpGroups};
+pub use self::linear::{Group, LinearGroups};
+use self::linear::{named, tensor};
 use self::shard::{divide, replicate};
 use crate::expert_tensors::ExpertNames;
 use crate::tensors::{Purpose, Tensors, Wanted};
@@ -154,9 +160,7 @@ impl<'a> Groups<'a> {
 
     pub fn layers(&self) -> impl Iterator<Item = LayerGroups> + use<'a> {
         let Self { spec, expert_names, rank, .. } = *self;
-        let heads = spec.heads();
-        let of_layer =
-            move |layer| LayerGroups::new(spec, expert_names, layer).of_rank(rank, heads);
+        let of_layer = move |layer| LayerGroups::new(spec, expert_names, layer).of_rank(rank);
         (0..spec.layers.len()).map(of_layer)
     }
 

@@ -2,9 +2,12 @@
 
 use std::ops::Range;
 
-use tandem_kernels::{Heads, LEAVES};
+use tandem_kernels::LEAVES;
 
-use super::layer::{ExpertLinears, Group, LayerGroups, LinearGroups, MlpGroups};
+use super::attention::AttentionGroups;
+use super::delta::DeltaGroups;
+use super::layer::{ExpertLinears, LayerGroups, MixerGroups, MlpGroups};
+use super::linear::{Group, LinearGroups};
 use crate::Rank;
 use crate::tensors::Wanted;
 
@@ -16,10 +19,6 @@ impl Wanted {
             _ => self.outputs = Some(outputs),
         }
         self.is_copy = false;
-    }
-
-    fn whole_outputs(&self) -> usize {
-        self.kept.unwrap_or(self.shape[0])
     }
 }
 
@@ -36,10 +35,6 @@ pub(super) fn divide<'a>(rank: Rank, groups: impl IntoIterator<Item = &'a mut Gr
 }
 
 impl LinearGroups {
-    pub(super) fn groups(&mut self) -> impl Iterator<Item = &mut Group> {
-        [&mut self.weight].into_iter().chain(&mut self.bias)
-    }
-
     /// Divides a projection into the residual stream. With a tree, the weight becomes this rank's leaves.
     fn divide_last(&mut self, rank: Rank) {
         let whole = self.weight[0].clone();
@@ -51,17 +46,36 @@ impl LinearGroups {
         self.weight = own.map(|inputs| Wanted { columns: Some(inputs), ..whole.clone() }).collect();
         replicate(rank, &mut self.bias);
     }
+}
 
-    fn divide_qkv(&mut self, rank: Rank, heads: Heads) {
+impl AttentionGroups {
+    fn divide(&mut self, rank: Rank) {
+        let heads = self.heads;
         let values = |own: Range<usize>| own.start * heads.dim..own.end * heads.dim;
         let queries = rank.query_heads(heads);
-        for group in self.groups() {
+        let gate = self.output_gate.iter_mut().flat_map(LinearGroups::groups);
+        for group in self.qkv.groups().chain(gate) {
             group[0].keep_outputs(values(queries.clone()));
             for wanted in &mut group[1..] {
                 wanted.keep_outputs(values(rank.kv_heads(heads)));
                 wanted.is_copy = !queries.start.is_multiple_of(heads.query / heads.kv);
             }
         }
+        replicate(rank, &mut self.head_norms);
+        self.sinks.iter_mut().flatten().for_each(|sinks| sinks.keep_outputs(queries.clone()));
+    }
+}
+
+impl DeltaGroups {
+    fn divide(&mut self, rank: Rank) {
+        let own = rank.key_heads(self.heads);
+        for wanted in
+            [&mut self.projections.weight, &mut self.conv, &mut self.rates].into_iter().flatten()
+        {
+            let each = wanted.whole_outputs() / self.heads.key;
+            wanted.keep_outputs(own.start * each..own.end * each);
+        }
+        replicate(rank, [&mut self.norm]);
     }
 }
 
@@ -82,14 +96,13 @@ impl ExpertLinears {
 }
 
 impl LayerGroups {
-    pub(super) fn of_rank(mut self, rank: Rank, heads: Heads) -> Self {
-        replicate(rank, [&mut self.attention_norm, &mut self.mlp_norm]);
-        replicate(rank, &mut self.head_norms);
-        self.qkv.divide_qkv(rank, heads);
-        for sinks in self.sinks.iter_mut().flatten() {
-            sinks.keep_outputs(rank.query_heads(heads));
+    pub(super) fn of_rank(mut self, rank: Rank) -> Self {
+        replicate(rank, [&mut self.mixer_norm, &mut self.mlp_norm]);
+        match &mut self.mixer {
+            MixerGroups::Attention(attention) => attention.divide(rank),
+            MixerGroups::GatedDelta(delta) => delta.divide(rank),
         }
-        self.attention_out.divide_last(rank);
+        self.mixer_out.divide_last(rank);
         if let Some(mlp) = &mut self.mlp {
             mlp.divide(rank);
         }

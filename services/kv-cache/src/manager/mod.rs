@@ -1,5 +1,6 @@
 //! Allocates, caches and frees the blocks of all cache groups.
 
+mod recurrent;
 mod reservations;
 
 use tandem_domain::{
@@ -7,8 +8,9 @@ use tandem_domain::{
 };
 
 use crate::block_pool::BlockPool;
+use crate::snapshots::{SnapshotCursor, SnapshotPlan};
 use crate::window::WindowCursor;
-use crate::{BlockTable, CacheGroup, PoolUse, Retention, SlidingWindow};
+use crate::{BlockTable, CacheGroup, HandoffRole, PoolUse, Retention, SlidingWindow};
 
 /// One sequence's block tables.
 #[derive(Debug)]
@@ -17,6 +19,10 @@ pub struct SequenceBlocks {
     tables: PerGroup<BlockTable>,
     /// Set while it has blocks in a group that keeps only a window.
     window: Option<(GroupId, WindowCursor)>,
+    /// Set while it has recurrent state.
+    snapshots: Option<(GroupId, SnapshotCursor)>,
+    /// The end of a handoff that its next blocks are for.
+    pub role: Option<HandoffRole>,
     /// Whether a prefill node may be writing to them.
     is_reserved: bool,
 }
@@ -47,13 +53,18 @@ pub struct KvCacheManager {
     required: usize,
     /// The last of those, if it keeps only a window.
     window: Option<(GroupId, SlidingWindow)>,
+    /// The last of those, if it is recurrent state.
+    snapshot_group: Option<GroupId>,
+    /// All replay logs, and those that no sequence has.
+    logs: usize,
+    free_logs: Vec<usize>,
     /// The reservations that are not yet filled, and their blocks in each group.
     reservations: usize,
     reserved: PerGroup<Blocks>,
 }
 
 impl KvCacheManager {
-    /// Groups that keep all tokens come first, then one that keeps a window, then those that are not
+    /// Groups that keep all tokens come first, then one that keeps a window or snapshots, then those that are not
     /// required. Groups that no handoff moves come last.
     pub fn new(groups: PerGroup<CacheGroup>) -> Self {
         assert!(matches!(groups[GroupId::PRIMARY].retention, Retention::Required(_)));
@@ -63,6 +74,7 @@ impl KvCacheManager {
             let size = match group.retention {
                 Retention::Required(size)
                 | Retention::Window(size, _)
+                | Retention::Snapshots { blocks: size, .. }
                 | Retention::BestEffort(size) => size,
                 Retention::Alongside(_) => Blocks(0),
             };
@@ -75,7 +87,25 @@ impl KvCacheManager {
         });
         assert!(window.is_none_or(|(id, _)| id.0 + 1 == required));
         let reserved = groups.map(|_, _| Blocks(0));
-        Self { groups, pools, required, window, reservations: 0, reserved }
+        let snapshots = groups.iter().find_map(|(id, group)| match group.retention {
+            Retention::Snapshots { logs, .. } => Some((id, logs)),
+            _ => None,
+        });
+        assert!(snapshots.is_none_or(|(id, _)| id.0 + 1 == required));
+        let snapshot_group = snapshots.map(|(id, _)| id);
+        let logs = snapshots.map_or(0, |(_, logs)| logs);
+        let free_logs = (0..logs).rev().collect();
+        Self {
+            groups,
+            pools,
+            required,
+            window,
+            snapshot_group,
+            logs,
+            free_logs,
+            reservations: 0,
+            reserved,
+        }
     }
 
     /// The groups that it was made for.
@@ -91,7 +121,7 @@ impl KvCacheManager {
     /// Empty tables for a new sequence. Only sequences with the same `salt` share cached blocks.
     pub fn empty_blocks(&self, salt: Digest) -> SequenceBlocks {
         let tables = self.groups.map(|_, _| BlockTable::new(salt));
-        SequenceBlocks { tables, window: None, is_reserved: false }
+        SequenceBlocks { tables, window: None, snapshots: None, role: None, is_reserved: false }
     }
 
     /// Gives a sequence blocks for all its `tokens` in every required group, or none unless `watermark`
@@ -109,10 +139,11 @@ impl KvCacheManager {
     /// Extends the required groups to `len` tokens, or none of them unless `watermark` blocks would be left.
     pub fn grow(&mut self, blocks: &mut SequenceBlocks, len: usize, watermark: Blocks) -> bool {
         let can_grow = |group| self.pools[group].can_grow(&blocks.tables[group], len, watermark);
-        if !self.required().all(can_grow) {
+        let groups = self.required().filter(|group| Some(*group) != self.snapshot_group);
+        if !groups.clone().all(can_grow) {
             return false;
         }
-        for group in self.required() {
+        for group in groups {
             self.pools[group].grow(&mut blocks.tables[group], len);
         }
         true
@@ -160,6 +191,10 @@ impl KvCacheManager {
         match &mut blocks.window {
             _ if tokens.len() <= table.computed() => {}
             Some((id, cursor)) if *id == group => cursor.advance(pool, table, tokens),
+            _ if self.snapshot_group == Some(group) => {
+                pool.hash_blocks(table, tokens);
+                table.computed = tokens.len();
+            }
             _ => pool.cache_blocks(table, tokens, 0),
         }
     }
@@ -168,12 +203,15 @@ impl KvCacheManager {
     pub fn free(&mut self, blocks: &mut SequenceBlocks) {
         self.end_reservation(blocks);
         blocks.window = None;
+        if let Some((group, cursor)) = blocks.snapshots.take() {
+            self.free_logs.push(cursor.free(&mut self.pools[group], &mut blocks.tables[group]));
+        }
         for group in self.groups.ids() {
             self.free_group(group, blocks);
             self.pools[group].epoch += 1;
         }
-        if let Some((group, _)) = self.window {
-            // A prefix that is older than every cached window cannot hit, so routers must not see it.
+        if let Some(group) = self.window_group().or(self.snapshot_group) {
+            // A prefix that is older than every cached window or snapshot cannot hit, so routers must not see it.
             let epoch = self.pools[group].evicted_until;
             self.pools[GroupId::PRIMARY].evict_before(epoch);
         }
@@ -216,14 +254,17 @@ impl KvCacheManager {
         let table = self.table(blocks, group).blocks();
         let slot =
             move |node| (table[(first + node) / BLOCK_TOKENS], (first + node) % BLOCK_TOKENS);
-        let displaced = path.iter().enumerate().filter(|(depth, node)| depth != *node);
+        let has_slots = self.snapshot_group != Some(group);
+        let displaced =
+            path.iter().enumerate().filter(move |(depth, node)| has_slots && depth != *node);
         displaced.map(move |(depth, node)| SlotMove { group, from: slot(*node), to: slot(depth) })
     }
 
     /// Whether a group has data for all the positions that count as computed.
     pub fn has_no_gaps(&self, blocks: &SequenceBlocks, group: GroupId) -> bool {
         let mut block_starts = (0..self.table(blocks, group).computed()).step_by(BLOCK_TOKENS);
-        block_starts.all(|position| self.locate(blocks, group, position).is_some())
+        self.owner(group) == group
+            || block_starts.all(|position| self.locate(blocks, group, position).is_some())
     }
 
     /// The primary group's usage, raised to the used share of any required pool that is fuller. The
@@ -231,8 +272,10 @@ impl KvCacheManager {
     pub fn required_usage(&self) -> PoolUse {
         let primary = self.usage(GroupId::PRIMARY);
         let size = primary.size();
-        let scaled = |pool: PoolUse| Blocks((pool.used.0 * size.0).div_ceil(pool.size().0.max(1)));
-        let used = self.required().map(|group| scaled(self.usage(group))).max().unwrap_or_default();
+        let scaled = |used: usize, all: usize| Blocks((used * size.0).div_ceil(all.max(1)));
+        let pools = self.required().map(|group| self.usage(group));
+        let of_logs = scaled(self.logs - self.free_logs.len(), self.logs);
+        let used = pools.map(|pool| scaled(pool.used.0, pool.size().0)).fold(of_logs, Blocks::max);
         let cached = primary.cached.min(size - used);
         PoolUse { used, cached, free: size - used - cached }
     }
@@ -263,7 +306,8 @@ impl KvCacheManager {
     ) -> Vec<(BlockId, usize)> {
         let pool = &self.pools[self.owner(group)];
         let mut dead = Vec::from_iter(pool.free_blocks().iter().map(|block| (*block, 0)));
-        for blocks in sequences.filter(|blocks| !blocks.is_reserved) {
+        let has_slots = self.snapshot_group != Some(group);
+        for blocks in sequences.filter(|blocks| has_slots && !blocks.is_reserved) {
             let table = self.table(blocks, group);
             let filled = pool.slots(table.computed());
             for (index, block) in table.blocks().iter().enumerate().skip(filled / BLOCK_TOKENS) {
@@ -282,7 +326,7 @@ impl KvCacheManager {
     fn owner(&self, group: GroupId) -> GroupId {
         match self.groups[group].retention {
             Retention::Alongside(owner) => owner,
-            Retention::Required(_) | Retention::Window(..) | Retention::BestEffort(_) => group,
+            _ => group,
         }
     }
 
@@ -297,10 +341,12 @@ impl KvCacheManager {
     ) -> bool {
         let mut prefixes = Vec::new();
         let mut window = None;
+        let mut snapshot_group = None;
         for group in groups {
             let table = &mut blocks.tables[group];
             match self.groups[group].retention {
                 Retention::Window(_, sliding) => window = Some((group, sliding)),
+                Retention::Snapshots { .. } => snapshot_group = Some(group),
                 _ => {
                     prefixes.push((group, self.pools[group].find_prefix(table, tokens, max_cached)))
                 }
@@ -318,6 +364,20 @@ impl KvCacheManager {
             common = cursor.cached();
             planned = Some((group, cursor, hits));
         }
+        let mut snapshots = None;
+        if let Some(group) = snapshot_group {
+            let pool = &self.pools[group];
+            let plan =
+                SnapshotPlan::new(pool, &mut blocks.tables[group], tokens, common, blocks.role);
+            if self.free_logs.is_empty() || !plan.fits(pool) {
+                return false;
+            }
+            // An import brings the state, and so has a use for all the KV that is cached.
+            if blocks.role != Some(HandoffRole::Import) {
+                common = plan.cached();
+            }
+            snapshots = Some((group, plan));
+        }
         let fresh = Blocks::covering(tokens.len()) - Blocks(common);
         for (group, hits) in &mut prefixes {
             hits.truncate(common);
@@ -331,6 +391,11 @@ impl KvCacheManager {
         if let Some((group, cursor, hits)) = planned {
             cursor.allocate(&mut self.pools[group], &mut blocks.tables[group], hits);
             blocks.window = Some((group, cursor));
+        }
+        if let Some((group, plan)) = snapshots {
+            let log = self.free_logs.pop().expect("one is free");
+            let cursor = plan.allocate(&mut self.pools[group], &mut blocks.tables[group], log);
+            blocks.snapshots = Some((group, cursor));
         }
         true
     }

@@ -3,6 +3,7 @@
 use tandem_domain::{Blocks, GroupId, PerGroup, TokenId};
 
 use super::{KvCacheManager, SequenceBlocks};
+use crate::snapshots::IMPORTED_SNAPSHOTS;
 use crate::{Handoff, Retention};
 
 impl KvCacheManager {
@@ -12,6 +13,7 @@ impl KvCacheManager {
         let has_room = |group: GroupId| {
             let needed = match self.groups[group].retention {
                 Retention::Window(_, window) => Blocks::covering(len).min(window.most_blocks()),
+                Retention::Snapshots { .. } => IMPORTED_SNAPSHOTS,
                 _ => Blocks::covering(len),
             };
             (self.reserved[group] + needed).0 <= self.pools[group].usage().size().0 / 2
@@ -24,8 +26,7 @@ impl KvCacheManager {
         blocks.is_reserved = true;
         self.reservations += 1;
         for group in self.required() {
-            self.reserved[group] =
-                self.reserved[group] + self.pools[group].blocks_in(&blocks.tables[group]);
+            self.reserved[group] = self.reserved[group] + self.held(blocks, group);
         }
     }
 
@@ -35,12 +36,16 @@ impl KvCacheManager {
     }
 
     /// Ends a reservation in which each group got so many leading `tokens`. A group that is left out got none.
+    ///
+    /// Returns whether the sequence can go on in its blocks. Without its recurrent state it cannot: it would compute
+    /// cached KV again, which others may be reading. It then has to be freed and allocated anew.
+    #[must_use]
     pub fn end_import(
         &mut self,
         blocks: &mut SequenceBlocks,
         tokens: &[TokenId],
         arrived: &PerGroup<usize>,
-    ) {
+    ) -> bool {
         self.end_reservation(blocks);
         let arrived = |group| arrived.get(group).copied().unwrap_or(0);
         let cached = blocks.computed();
@@ -50,9 +55,16 @@ impl KvCacheManager {
         {
             computed = cached;
         }
+        if let Some((group, cursor)) = &mut blocks.snapshots {
+            let pool = &mut self.pools[*group];
+            let table = &mut blocks.tables[*group];
+            pool.hash_blocks(table, tokens);
+            let Some(end) = cursor.accept_import(pool, table, computed) else { return false };
+            computed = end;
+        }
         for group in self.groups.ids() {
             match self.groups[group].retention {
-                Retention::Required(_) | Retention::Window(..) => {
+                Retention::Required(_) | Retention::Window(..) | Retention::Snapshots { .. } => {
                     self.cache_group_blocks(group, blocks, &tokens[..computed])
                 }
                 Retention::BestEffort(_) => {
@@ -64,6 +76,7 @@ impl KvCacheManager {
                 }
             }
         }
+        true
     }
 
     /// This node's end of a handoff of `goal` leading tokens. A group that is not required moves if it
@@ -93,15 +106,32 @@ impl KvCacheManager {
                 handoff.computed[*group] = handoff.computed[*group].max(unmoved.tokens());
             }
         }
+        if let Some((group, cursor)) = &blocks.snapshots {
+            // Only the snapshots of the tail move, and the others may change hands meanwhile.
+            let moved = cursor.moved();
+            handoff.blocks[*group][..moved.start].fill(self.pools[*group].null_block());
+            handoff.goal[*group] = Blocks(moved.end).tokens();
+            if blocks.is_reserved {
+                handoff.computed[*group] =
+                    handoff.computed[*group].max(Blocks(moved.start).tokens());
+            }
+        }
         handoff
+    }
+
+    /// The blocks that a sequence holds in a group.
+    fn held(&self, blocks: &SequenceBlocks, group: GroupId) -> Blocks {
+        match &blocks.snapshots {
+            Some((id, cursor)) if *id == group => cursor.blocks(),
+            _ => self.pools[group].blocks_in(&blocks.tables[group]),
+        }
     }
 
     pub(super) fn end_reservation(&mut self, blocks: &mut SequenceBlocks) {
         if std::mem::take(&mut blocks.is_reserved) {
             self.reservations -= 1;
             for group in self.required() {
-                self.reserved[group] =
-                    self.reserved[group] - self.pools[group].blocks_in(&blocks.tables[group]);
+                self.reserved[group] = self.reserved[group] - self.held(blocks, group);
             }
         }
     }

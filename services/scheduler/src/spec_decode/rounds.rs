@@ -74,10 +74,11 @@ impl Speculation<'_> {
         let mut longest = 0;
         let mut chance = 0.0;
         let uses_ngram = self.decoder.uses_ngram();
-        for ScheduledSequence { seq, rows, drafting, .. } in &mut plan.scheduled {
+        for ScheduledSequence { seq, rows, drafting, state, .. } in &mut plan.scheduled {
             let sequence = self.sequences.get_mut(seq).expect("it is running");
             if sequence.is_decoding() && *rows == 1 {
-                drafting.start(most.min(plan.spare_rows), sequence.room_to_draft());
+                let entries = state.as_ref().map_or(usize::MAX, |state| state.for_drafts.len());
+                drafting.start(most.min(plan.spare_rows).min(entries), sequence.room_to_draft());
             }
             if uses_ngram && drafting.room > 0 {
                 sequence.ngrams.follow(&sequence.tokens);

@@ -97,7 +97,7 @@ fn logits_that_are_not_finite_fail_the_request() {
     node.scheduler.generate(SeqId(0), request(prompt(20, 0), 5), false);
     let plan = node.scheduler.schedule().unwrap();
     let broken = Sampled { logprob: f32::NAN, ..Sampled::default() };
-    assert_eq!(node.scheduler.commit(plan, vec![Ok(vec![broken])], Duration::ZERO), []);
+    assert_eq!(node.scheduler.commit(plan, vec![Ok(vec![broken])], Duration::ZERO).moves, []);
     assert_eq!(node.settle(), [(SeqId(0), Output::Failed(Failure::NonFiniteLogits))]);
     assert_eq!(node.scheduler.load().kv.free, Blocks(8));
 }

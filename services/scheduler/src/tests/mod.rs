@@ -250,7 +250,7 @@ impl Node {
         }
         assert!(rows <= self.scheduler.config.max_step_tokens);
         let time = Duration::from_secs_f64((self.cost)(Pass { rows, ..plan.pass() }));
-        for SlotMove { group, from, to } in self.scheduler.commit(plan, samples, time) {
+        for SlotMove { group, from, to } in self.scheduler.commit(plan, samples, time).moves {
             let state = self.kv[group][&from];
             self.kv[group].insert(to, state);
             self.moved[group] += 1;

@@ -8,6 +8,7 @@ use std::time::Duration;
 use fastrand::Rng;
 use tandem_core::{Executor, LayerHook};
 use tandem_domain::*;
+use tandem_scheduler::CacheWrites;
 use tandem_scheduler::ProposerSpec;
 
 use crate::model::{LAYERS, Pool, State};
@@ -218,7 +219,7 @@ impl Executor for SmallModel {
         Ok(outputs.into_iter().map(|(_, sampled)| Ok(sampled)).collect())
     }
 
-    fn move_slots(&mut self, moves: &[SlotMove]) -> Result<(), RankFailed> {
+    fn write_cache(&mut self, CacheWrites { moves, .. }: &CacheWrites) -> Result<(), RankFailed> {
         for SlotMove { group, from, to } in moves {
             let pool = &mut self.pools[*group];
             for layer in 0..pool.layers() {
