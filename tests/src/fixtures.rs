@@ -88,7 +88,7 @@ pub fn template(name: &str) -> String {
 }
 
 /// The families of which transformers has saved a small checkpoint.
-pub const FAMILIES: [&str; 13] = [
+pub const FAMILIES: [&str; 16] = [
     "llama",
     "mistral",
     "qwen2",
@@ -102,6 +102,9 @@ pub const FAMILIES: [&str; 13] = [
     "qwen3_moe-fused",
     "glm4_moe",
     "gpt_oss",
+    "qwen3_5",
+    "qwen3_5_moe",
+    "qwen3_next",
 ];
 
 /// The quantized formats in which their own tools have saved one.
