@@ -14,8 +14,7 @@ pub const DRAFTS: [&str; 4] =
     ["dflash", "dflash-whole-vocabulary", "dspark", "dspark-after-anchor"];
 
 const TABLE: [BlockId; 3] = [BlockId(2), BlockId(0), BlockId(1)];
-const CAPACITY: Capacity =
-    Capacity { rows: 64, blocks: KvBlocks { whole: Blocks(TABLE.len()), windows: None } };
+const CAPACITY: Capacity = Capacity { rows: 64, blocks: KvBlocks::whole(Blocks(TABLE.len())) };
 const SAMPLER: Sampler = Sampler { top_logprobs: MAX_TOP_LOGPROBS, ..Sampler::GREEDY };
 
 /// The rows of a text's first tokens, with their hidden states in a `list`.

@@ -133,14 +133,15 @@ pub const PUBLISHED: [&str; 22] = [
     "nvfp4-modelopt",
 ];
 
-/// Gives a tiny model's tokenizer at least so many tokens, since an embedding without one has no logit.
-fn pad_tokenizer(file: &std::path::Path, tokens: usize) {
-    let mut json: serde_json::Value =
-        serde_json::from_slice(&std::fs::read(file).unwrap()).unwrap();
+/// Gives a folder a tiny model's tokenizer with at least so many tokens, since an embedding without one has no logit.
+pub fn write_tokenizer(folder: &std::path::Path, tokens: usize) {
+    let tiny = crate::tiny::Tiny::default().write();
+    let file = std::fs::read(tiny.path().join("tokenizer.json")).unwrap();
+    let mut json: serde_json::Value = serde_json::from_slice(&file).unwrap();
     for id in crate::tiny::VOCAB..tokens {
         json["model"]["vocab"][format!("token{id}")] = id.into();
     }
-    std::fs::write(file, json.to_string()).unwrap();
+    std::fs::write(folder.join("tokenizer.json"), json.to_string()).unwrap();
 }
 
 /// Such a checkpoint, with a random prompt and what transformers makes of it.
@@ -183,7 +184,7 @@ impl Family {
         let request =
             Request { scores_prompt: true, top_logprobs: 20, ..Request::new(prompt.collect(), 1) };
         let logprobs = expected["logprobs"].to_vec2().unwrap();
-        pad_tokenizer(&folder.path().join("tokenizer.json"), logprobs[0].len());
+        write_tokenizer(folder.path(), logprobs[0].len());
         Self { folder, request, logprobs }
     }
 

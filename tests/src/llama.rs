@@ -41,13 +41,20 @@ pub async fn gguf(model: &str, kind: &str) -> anyhow::Result<PathBuf> {
         )?;
         std::fs::rename(&unfinished, file("BF16"))?;
     }
-    if !file(kind).exists() {
-        output(
-            Command::new(home().join("build/bin/llama-quantize"))
-                .args([&file("BF16"), &unfinished])
-                .arg(kind),
-        )?;
-        std::fs::rename(&unfinished, file(kind))?;
+    quantized_gguf(&file("BF16"), kind)
+}
+
+/// A GGUF file in bfloat16 as one of this type, which is made once beside it.
+pub fn quantized_gguf(plain: &Path, kind: &str) -> anyhow::Result<PathBuf> {
+    if kind == "BF16" {
+        return Ok(plain.into());
     }
-    Ok(file(kind))
+    let file = plain.with_extension(format!("{kind}.gguf"));
+    if !file.exists() {
+        let unfinished = plain.with_extension("unfinished");
+        let quantize = home().join("build/bin/llama-quantize");
+        output(Command::new(quantize).args([plain, &unfinished]).arg(kind))?;
+        std::fs::rename(&unfinished, &file)?;
+    }
+    Ok(file)
 }

@@ -24,6 +24,7 @@ fn cpu(knee: usize) -> Profile {
         per_pair: kv_bytes_per_token as f64 / knee as f64 / 30e9,
         experts: None,
         windows: None,
+        recurrent: None,
     };
     let target = costs(0.09, knee, 196_608);
     let draft = Some(costs(0.005, knee, 23_040));

@@ -18,6 +18,7 @@ mod grpc;
 mod handoff;
 mod http;
 mod http_errors;
+mod hybrids;
 mod invariance_check;
 mod logits_edits;
 mod logprobs_mode;

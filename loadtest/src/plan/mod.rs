@@ -15,7 +15,7 @@ use tandem_sim::Load;
 
 pub use self::collectives::Combining;
 pub use self::deployment::{Deployment, ModelFlags};
-pub use self::model::{Model, Storage};
+pub use self::model::{Model, Storage, recurrent};
 pub use self::options::Options;
 use self::search::{Candidate, Search, rank};
 pub use self::size::ModelSize;

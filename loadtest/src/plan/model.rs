@@ -5,7 +5,7 @@ use tandem_domain::BLOCK_TOKENS;
 use tandem_kernels::cuda::{self, Cuda};
 use tandem_kernels::{Collective, KvDtype};
 use tandem_model::Transformer;
-use tandem_sim::{Buffers, Matrices, Shard, Windows};
+use tandem_sim::{Buffers, Matrices, Recurrent, Shard, Windows};
 
 use super::ModelSize;
 use super::collectives::{self, Combining};
@@ -57,6 +57,16 @@ pub struct Model {
     pub combining: Combining,
 }
 
+/// A model's recurrent state, if it has any, where each sequence adds so many seconds to a pass.
+pub fn recurrent(spec: &ModelSpec, per_sequence: f64) -> Option<Recurrent> {
+    spec.recurrent_bytes(Rank::ONLY).map(|bytes| Recurrent {
+        snapshot_bytes: bytes.snapshot as u64,
+        blocks_for_each_log: bytes.blocks_for_each_log,
+        bytes_per_token: (bytes.for_each_block() / BLOCK_TOKENS) as u64,
+        per_sequence,
+    })
+}
+
 fn unusable(error: ModelError) -> Error {
     Error(error.to_string())
 }
@@ -86,7 +96,7 @@ impl Model {
         });
         counted.map_err(unusable)?;
         let spec = outline.spec.clone();
-        let block_bytes = spec.layers.len() * cuda::page_bytes(spec.heads(), storage.kv);
+        let block_bytes = spec.kv_layers() * cuda::page_bytes(spec.heads(), storage.kv);
         let kv_bytes_per_token = (block_bytes / BLOCK_TOKENS) as u64;
         let combining = Combining::Tandem;
         Ok(Self { name: name.into(), spec, tensors, kv_bytes_per_token, combining })
@@ -125,6 +135,9 @@ impl Model {
         let Some(draft) = draft.filter(|draft| draft.spec.speculator.is_none()) else {
             return Ok(());
         };
+        if draft.spec.delta_heads().is_some() {
+            return Err(unusable(ModelError::RecurrentDraft(draft.name.clone())));
+        }
         let ratio = draft.spec.vocab_size as f64 / self.spec.vocab_size as f64;
         if ratio.max(ratio.recip()) > MOST_PADDING {
             let [draft, target] = [draft, self].map(|model| model.name.clone());
@@ -147,11 +160,13 @@ impl Model {
     fn buffers(&self, ranks: usize) -> Buffers {
         let sharding = Sharding::on_gpus(&self.spec, ranks);
         let communicator = Cuda::communicator_bytes(ranks, sharding.sums_partials());
-        let row = Transformer::<Cuda>::row_bytes(&self.spec, Rank { sharding, index: 0 });
+        let rank = Rank { sharding, index: 0 };
+        let row = Transformer::<Cuda>::row_bytes(&self.spec, rank);
+        let least_state = self.spec.recurrent_bytes(rank).map_or(0, |bytes| bytes.least());
         // The sampler has a copy of the logits.
         let logits = self.spec.vocab_size * size_of::<f32>();
         Buffers {
-            process_bytes: (DRIVER_BYTES + communicator) as f64,
+            process_bytes: (DRIVER_BYTES + communicator + least_state as u64) as f64,
             step_token_bytes: (row + logits) as f64,
         }
     }
@@ -180,10 +195,12 @@ impl Model {
             output: scaled(tensors.output, share),
             experts,
             gemm_speedup: 1.0,
-            query_size: (most_heads.query * heads.dim) as f64,
+            query_size: (most_heads.query * heads.dim * spec.kv_layers()) as f64
+                / spec.layers.len() as f64,
             kv_bytes_per_token: self.kv_bytes_per_token,
             kv_share: most_heads.kv as f64 / heads.kv as f64,
             windows: spec.freed_window().map(|tokens| Windows { layers, tokens }),
+            recurrent: recurrent(spec, 0.0),
             exchanges: collectives::exchanges(spec, ranks, self.combining),
         }
     }

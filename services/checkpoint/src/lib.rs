@@ -37,7 +37,7 @@ pub use origin::{COPIES_EMBEDDINGS, ORIGIN_KEY, Origin};
 pub use outline::{Outline, Parameters};
 pub use overrides::Overrides;
 pub use progress::{Progress, quiet};
-pub use recurrent_state::RecurrentPools;
+pub use recurrent_state::RecurrentBytes;
 pub use rope::Rope;
 pub use sharding::{Rank, Sharding};
 pub use source::CONFIG;

@@ -1,59 +1,59 @@
 //! How much recurrent state a node keeps beside its KV.
 //!
-//! Each running sequence takes a replay log and a snapshot, whatever its length. There are as many snapshots again
-//! for the prefix cache. Together they get as much memory as bfloat16 KV does, on top of a least size.
+//! Replay logs and snapshots together get as much memory as bfloat16 KV does, on top of a least size.
 
-use tandem_domain::{BLOCK_TOKENS, Blocks, LOG_ENTRIES};
+use tandem_domain::{BLOCK_TOKENS, Blocks, LOG_ENTRIES, RecurrentPools};
 use tandem_kernels::DeltaHeads;
 
-use crate::ModelSpec;
+use crate::{ModelSpec, Rank};
 
-const SNAPSHOTS_FOR_EACH_LOG: usize = 2;
-
-/// Even the smallest pool runs so many sequences. Their snapshots cover the most that one prompt holds.
-const FEWEST_LOGS: usize = 4;
-
-/// The sizes of a model's pools of recurrent state.
+/// The memory of a rank's recurrent state, in all layers.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct RecurrentPools {
-    /// The snapshots of running sequences and of the prefix cache.
-    pub snapshots: Blocks,
-    /// The replay logs, which limit the running sequences.
-    pub logs: usize,
+pub struct RecurrentBytes {
+    /// One snapshot.
+    pub snapshot: usize,
+    /// One replay log.
+    pub log: usize,
+    /// For so many blocks of KV, a node has one more log. That does not depend on the width.
+    pub blocks_for_each_log: usize,
+}
+
+impl RecurrentBytes {
+    /// What one more log adds to the pools, with its snapshots.
+    pub fn for_each_log(self) -> usize {
+        self.log + RecurrentPools::SNAPSHOTS_FOR_EACH_LOG * self.snapshot
+    }
+
+    /// The least pools.
+    pub fn least(self) -> usize {
+        RecurrentPools::FEWEST_LOGS * self.for_each_log()
+    }
+
+    /// What each block of KV adds to those.
+    pub fn for_each_block(self) -> usize {
+        self.for_each_log().div_ceil(self.blocks_for_each_log)
+    }
 }
 
 impl ModelSpec {
-    /// The pools that go with so many `blocks` of KV, if the model has recurrent state. They do not depend on the width.
+    /// The memory of a rank's recurrent state, if the model has any.
+    pub fn recurrent_bytes(&self, rank: Rank) -> Option<RecurrentBytes> {
+        let layers = self.recurrent_layers();
+        let of_heads = |heads: DeltaHeads, blocks_for_each_log| RecurrentBytes {
+            snapshot: layers * heads.snapshot_bytes(),
+            log: layers * LOG_ENTRIES * heads.log_width() * size_of::<f32>(),
+            blocks_for_each_log,
+        };
+        let whole = self.delta_heads()?;
+        let kv = self.heads();
+        let block_bytes = self.kv_layers() * BLOCK_TOKENS * 2 * kv.kv * kv.dim * size_of::<u16>();
+        let blocks_for_each_log = of_heads(whole, 1).for_each_log().div_ceil(block_bytes);
+        Some(of_heads(rank.delta_heads(whole), blocks_for_each_log))
+    }
+
+    /// The pools that go with so many `blocks` of KV, if the model has recurrent state.
     pub fn recurrent_pools(&self, blocks: Blocks) -> Option<RecurrentPools> {
-        let logs = FEWEST_LOGS + blocks.0 / self.blocks_for_each_log()?;
-        Some(RecurrentPools { snapshots: Blocks(SNAPSHOTS_FOR_EACH_LOG * logs), logs })
-    }
-
-    /// The bytes of the least pools, on a rank with these `heads`.
-    pub fn least_recurrent_bytes(&self, heads: Option<DeltaHeads>) -> usize {
-        heads.map_or(0, |heads| FEWEST_LOGS * self.bytes_for_each_log(heads))
-    }
-
-    /// The bytes that each block of KV adds to the pools, on a rank with these `heads`.
-    pub fn recurrent_block_bytes(&self, heads: Option<DeltaHeads>) -> usize {
-        let share = |(heads, blocks)| self.bytes_for_each_log(heads).div_ceil(blocks);
-        heads.zip(self.blocks_for_each_log()).map_or(0, share)
-    }
-
-    /// The bytes of one snapshot of all layers, on a rank with these `heads`.
-    pub fn snapshot_bytes(&self, heads: DeltaHeads) -> usize {
-        self.recurrent_layers() * heads.snapshot_bytes()
-    }
-
-    fn bytes_for_each_log(&self, heads: DeltaHeads) -> usize {
-        let log = self.recurrent_layers() * LOG_ENTRIES * heads.log_width() * size_of::<f32>();
-        log + SNAPSHOTS_FOR_EACH_LOG * self.snapshot_bytes(heads)
-    }
-
-    fn blocks_for_each_log(&self) -> Option<usize> {
-        let bytes = self.bytes_for_each_log(self.delta_heads()?);
-        let heads = self.heads();
-        let token_bytes = self.kv_layers() * 2 * heads.kv * heads.dim * size_of::<u16>();
-        Some(bytes.div_ceil(BLOCK_TOKENS * token_bytes))
+        let bytes = self.recurrent_bytes(Rank::ONLY)?;
+        Some(RecurrentPools::beside(blocks, bytes.blocks_for_each_log))
     }
 }

@@ -226,11 +226,6 @@ impl Rank {
         columns.map_or(0..hidden_size, |columns| columns.part(self.index))
     }
 
-    /// Its heads in a model's delta-rule layers, if there are any.
-    pub fn recurrent_heads(self, spec: &ModelSpec) -> Option<DeltaHeads> {
-        spec.delta_heads().map(|heads| self.delta_heads(heads))
-    }
-
     /// Its bytes for a block of a model's tokens: their KV, any states that the model reads, and the
     /// recurrent state that comes with so much KV.
     pub fn block_bytes(self, spec: &ModelSpec, backend: &impl Device) -> u64 {
@@ -239,7 +234,8 @@ impl Rank {
             let columns = self.state_columns(speculator.target_hidden_size).len();
             speculator.aux_layer_count() * KvShape::state_page_bytes(columns)
         });
-        (kv + states + spec.recurrent_block_bytes(self.recurrent_heads(spec))) as u64
+        let recurrent = spec.recurrent_bytes(self).map_or(0, |bytes| bytes.for_each_block());
+        (kv + states + recurrent) as u64
     }
 }
 

@@ -1,7 +1,7 @@
 //! `doctor --model`: whether a model is served and in how much memory, from its config alone.
 
 use bytesize::ByteSize;
-use tandem_checkpoint::{ModelSpec, Outline, Quantize};
+use tandem_checkpoint::{ModelSpec, Outline, Quantize, Rank, RecurrentBytes};
 use tandem_domain::{BLOCK_TOKENS, Blocks};
 use tandem_kernels::{KvDtype, cpu};
 use tandem_launch::progress;
@@ -29,6 +29,13 @@ pub async fn run(name: &str) -> anyhow::Result<()> {
     for dtype in [KvDtype::Bf16, KvDtype::Int8] {
         section.line(&kv_name(dtype), kv_memory(spec, cpu::page_bytes(spec.heads(), dtype)));
     }
+    if let Some(RecurrentBytes { snapshot, log, .. }) = spec.recurrent_bytes(Rank::ONLY) {
+        let [running, snapshot] = [snapshot + log, snapshot].map(|bytes| ByteSize(bytes as u64));
+        section.line(
+            "recurrent state",
+            format!("{running} for a running request, {snapshot} for a cached prefix"),
+        );
+    }
     section.finish()?;
     Ok(())
 }
@@ -46,6 +53,9 @@ fn architecture(spec: &ModelSpec) -> Vec<(&'static str, String)> {
         lines.push(("parameters that a token uses", count(parameters.active)));
         let used = format!("{}, of which a token uses {}{shared}", router.experts, router.active);
         lines.push(("experts", used));
+    }
+    if spec.recurrent_layers() > 0 {
+        lines.push(("layers with the gated delta rule", spec.recurrent_layers().to_string()));
     }
     if let Some(window) = spec.freed_window() {
         let layers = spec.freed_layers().into_iter().filter(|is_freed| *is_freed).count();
@@ -65,8 +75,10 @@ fn count(parameters: f64) -> String {
 fn kv_memory(spec: &ModelSpec, page_bytes: usize) -> String {
     let window = spec.freed_window().unwrap_or(spec.context);
     let kept = |is_freed| Blocks::covering(if is_freed { window } else { spec.context }).0;
-    let pages: usize = spec.freed_layers().into_iter().map(kept).sum();
-    let token = ByteSize((spec.layers.len() * page_bytes / BLOCK_TOKENS) as u64);
+    let layers = spec.layers.iter().zip(spec.freed_layers());
+    let with_kv = layers.filter(|(layer, _)| layer.delta_heads().is_none());
+    let pages: usize = with_kv.map(|(_, is_freed)| kept(is_freed)).sum();
+    let token = ByteSize((spec.kv_layers() * page_bytes / BLOCK_TOKENS) as u64);
     format!(
         "{token} for a token, {} for a whole context",
         ByteSize(pages.saturating_mul(page_bytes) as u64)

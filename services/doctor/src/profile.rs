@@ -9,16 +9,16 @@ use std::time::Instant;
 
 use anyhow::ensure;
 use tandem_checkpoint::{Checkpoint, ModelSpec, Overrides, Rank};
-use tandem_domain::{BLOCK_TOKENS, BlockId, Blocks, Sampler, TokenId};
+use tandem_domain::{BLOCK_TOKENS, BlockId, Blocks, RecurrentPools, Sampler, TokenId};
 use tandem_engine::{Draft, LoadedModels};
 use tandem_kernels::conformance::noise_weight;
 use tandem_kernels::{Batch, DeviceError, Feed, KvDtype, KvShape, Ops, Slot, SlotList};
 use tandem_launch::devices::{self, Devices};
 use tandem_launch::output::Output;
 use tandem_launch::{claim, load, progress, tuning};
-use tandem_loadtest::stored;
 use tandem_loadtest::units::time;
-use tandem_model::{Capacity, KvBlocks, Link, Model, Transformer, Weights};
+use tandem_loadtest::{plan, stored};
+use tandem_model::{Capacity, KvBlocks, Link, Model, Transformer, Weights, add_usual_recurrence};
 use tandem_node::MemoryNeeds;
 use tandem_sim::{Costs, Profile, Ranks};
 
@@ -175,7 +175,12 @@ struct Profiled<'a, B: Ops> {
 
 /// Sequences with blocks of their own, given as the positions of their rows. The last `draws` rows draw.
 /// Tokens are random, since equal rows would all wake the same experts.
-fn batch(spans: impl IntoIterator<Item = Range<usize>>, draws: usize, vocab: usize) -> Batch {
+fn batch<B: Ops>(
+    spans: impl IntoIterator<Item = Range<usize>>,
+    draws: usize,
+    model: &Profiled<B>,
+) -> Batch {
+    let Profiled { spec, vocab, .. } = *model;
     let mut rng = fastrand::Rng::with_seed(0);
     let spans = Vec::from_iter(spans);
     let sampler = Sampler::GREEDY;
@@ -192,6 +197,9 @@ fn batch(spans: impl IntoIterator<Item = Range<usize>>, draws: usize, vocab: usi
             span.clone().map(|_| Feed::Token(TokenId(rng.u32(..vocab as u32)))),
             &table,
         );
+        if spec.delta_heads().is_some() {
+            add_usual_recurrence(&mut batch, 0);
+        }
         later -= span.len();
         let first = batch.sample_requests().len();
         batch.sample(sampler, first..first + draws.saturating_sub(later).min(span.len()));
@@ -206,10 +214,16 @@ fn costs<B: Ops>(backend: &B, model: Profiled<'_, B>, rounds: usize) -> Result<C
     let short = BLOCK_TOKENS.min(context);
     // Short sequences, so that attention costs next to nothing.
     let fresh = |rows: usize| (0..rows).step_by(short).map(move |first| 0..short.min(rows - first));
-    let mut batches = Vec::from_iter(ROWS.map(|rows| batch(fresh(rows), 1, vocab)));
-    batches.extend(DRAWS.map(|draws| batch(fresh(draws), draws, vocab)));
-    batches.extend([1, context].map(|end| batch(vec![end - 1..end; SEQUENCES], 1, vocab)));
-    batches.extend([chunk, context].map(|end| batch(Some(end - chunk..end), 1, vocab)));
+    let mut batches = Vec::from_iter(ROWS.map(|rows| batch(fresh(rows), 1, &model)));
+    batches.extend(DRAWS.map(|draws| batch(fresh(draws), draws, &model)));
+    // At the same place in a block, both replay as many tokens of recurrent state.
+    let ends = [(context - 1) % BLOCK_TOKENS + 1, context];
+    batches.extend(ends.map(|end| batch(vec![end - 1..end; SEQUENCES], 1, &model)));
+    batches.extend([chunk, context].map(|end| batch(Some(end - chunk..end), 1, &model)));
+    // As many rows in sequences of their own, halfway through a block, and in one sequence.
+    let middle = (BLOCK_TOKENS + BLOCK_TOKENS / 2).min(context);
+    batches.push(batch(vec![middle - 1..middle; short], 1, &model));
+    batches.push(batch(fresh(short), 1, &model));
 
     let mut sampled = backend.sampled_tokens(MOST_ROWS)?;
     let blocks = batches.iter().map(|batch| batch.blocks().len()).fold(0, usize::max);
@@ -228,10 +242,14 @@ fn costs<B: Ops>(backend: &B, model: Profiled<'_, B>, rounds: usize) -> Result<C
             batch.add_slots(SlotList::Target, vec![Some(Slot::nth(0)); batch.feeds().len()]);
         }
     }
-    let capacity = Capacity { rows: MOST_ROWS, blocks: KvBlocks::whole(Blocks(blocks)) };
+    let logs = batches.iter().map(|batch| batch.recurrences().len()).fold(0, usize::max);
+    let pools = (logs > 0).then_some(RecurrentPools { snapshots: Blocks(logs), logs });
+    let blocks = KvBlocks { recurrent: pools, ..KvBlocks::whole(Blocks(blocks)) };
+    let capacity = Capacity { rows: MOST_ROWS, blocks };
     let mut runner =
         Transformer::of_rank(backend, None, weights, vocab, link, capacity, &mut sampled)?;
     fill(&**runner.kv())?;
+    runner.snapshots().map(|pool| fill(&**pool)).transpose()?;
     let mut times = vec![0.0; batches.len()];
     // The first passes of the most rows and the most draws meet their buffers cold.
     runner.forward(backend, &batches[ROWS.len() - 1], &mut sampled, |_| Ok(()))?;
@@ -251,18 +269,23 @@ fn costs<B: Ops>(backend: &B, model: Profiled<'_, B>, rounds: usize) -> Result<C
         (count, if count > 1 { (seconds - one_draw(count)).max(0.0) } else { 0.0 })
     };
     // A row costs a key and a pair for each token of its context, and a chunk a key and many pairs.
-    let of_row = (attention[1] - attention[0]).max(0.0) / (SEQUENCES * (context - 1)).max(1) as f64;
+    let of_row =
+        (attention[1] - attention[0]).max(0.0) / (SEQUENCES * (context - ends[0])).max(1) as f64;
     let of_chunk = (attention[3] - attention[2]).max(0.0) / (context - chunk) as f64;
     let per_pair = ((of_chunk - of_row) / (chunk - 1).max(1) as f64).max(0.0);
+    let per_sequence = (attention[4] - attention[5]).max(0.0) / (short - 1).max(1) as f64;
+    let recurrent = plan::recurrent(spec, per_sequence);
+    let token_bytes = Rank::ONLY.block_bytes(spec, backend) / BLOCK_TOKENS as u64;
     Ok(Costs {
         model: model.name.into(),
         layers: spec.layers.len(),
-        kv_bytes_per_token: Rank::ONLY.block_bytes(spec, backend) / BLOCK_TOKENS as u64,
+        kv_bytes_per_token: token_bytes - recurrent.map_or(0, |all| all.bytes_per_token),
         draws: DRAWS.into_iter().zip(draws).map(added).collect(),
         passes,
         per_key: (of_row - per_pair).max(0.0),
         per_pair,
         experts: spec.expert_load(),
         windows: None,
+        recurrent,
     })
 }

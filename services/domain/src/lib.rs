@@ -22,7 +22,7 @@ pub use ids::{BLOCK_TOKENS, BlockId, Blocks, GroupId, NodeId, PerGroup, Role, Se
 pub use latency_model::Pass;
 pub use latency_model::{ExpertLoad, KNOTS, LatencyModel, TERMS};
 pub use prefill_rate::PrefillRate;
-pub use recurrent::{LOG_ENTRIES, StateUpdate};
+pub use recurrent::{LOG_ENTRIES, RecurrentPools, StateUpdate};
 pub use request::LogprobsMode;
 pub use request::{Defaults, Limits, MAX_TOP_LOGPROBS, Penalties, Request, RequestError, Sampling};
 pub use step::{Chunk, Constraint, DraftWork, Proposal, Sampler, Scoring, States, StepTimes};

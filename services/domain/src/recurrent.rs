@@ -2,10 +2,37 @@
 //!
 //! That state is a snapshot at a block boundary, and the tokens since then as entries of a replay log.
 
-use crate::{BLOCK_TOKENS, BlockId};
+use crate::{BLOCK_TOKENS, BlockId, Blocks};
 
 /// The entries in one sequence's replay log. Those that the tokens since its snapshot leave are for draft tokens.
 pub const LOG_ENTRIES: usize = 2 * BLOCK_TOKENS;
+
+/// The sizes of a node's pools of recurrent state.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct RecurrentPools {
+    /// The snapshots of running sequences and of the prefix cache.
+    pub snapshots: Blocks,
+    /// The replay logs. Each running sequence takes one, whatever its length.
+    pub logs: usize,
+}
+
+impl RecurrentPools {
+    /// One for the running sequence, and one for the prefix cache.
+    pub const SNAPSHOTS_FOR_EACH_LOG: usize = 2;
+
+    /// Even the smallest pool runs so many sequences. Their snapshots cover the most that one prompt holds.
+    pub const FEWEST_LOGS: usize = 4;
+
+    /// With room for so many sequences.
+    pub fn of(logs: usize) -> Self {
+        Self { snapshots: Blocks(Self::SNAPSHOTS_FOR_EACH_LOG * logs), logs }
+    }
+
+    /// Those that go with so many `blocks` of KV.
+    pub fn beside(blocks: Blocks, blocks_for_each_log: usize) -> Self {
+        Self::of(Self::FEWEST_LOGS + blocks.0 / blocks_for_each_log)
+    }
+}
 
 /// One step's work on a sequence's recurrent state. Its tokens are the `replayed` ones, and then the step's rows.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]

@@ -174,7 +174,7 @@ impl<B: Ops> Executor for ModelRunner<B> {
             batch.add_slots(SlotList::MovedFrom, own().map(|slot_move| slot(slot_move.from)));
             batch.add_slots(SlotList::MovedTo, own().map(|slot_move| slot(slot_move.to)));
             let is_written = match group.retention {
-                Retention::Snapshots { .. } => {
+                Retention::Snapshots(_) => {
                     snapshots
                         .iter()
                         .for_each(|update| batch.push_recurrence(recurrence(update, 0..0, 0)));

@@ -25,7 +25,7 @@ pub fn shards<B: Ops>(
         let pool = match retention {
             Retention::Required(_) => Some(runner.target.kv()),
             Retention::Window(..) => runner.target.window_kv(),
-            Retention::Snapshots { .. } => {
+            Retention::Snapshots(_) => {
                 let heads = spec.delta_heads().expect("only the delta rule has snapshots");
                 first_head = rank.key_heads(heads).start * heads.pool_heads_for_key_head();
                 runner.target.snapshots()

@@ -166,7 +166,7 @@ impl<B: Ops> RankRunner<B> {
             match retention {
                 Retention::Required(_) => target.move_slots(backend, PoolKind::Whole, batch),
                 Retention::Window(..) => target.move_slots(backend, PoolKind::Windows, batch),
-                Retention::Snapshots { .. } => target.store_snapshots(backend, batch),
+                Retention::Snapshots(_) => target.store_snapshots(backend, batch),
                 Retention::Alongside(_) => target.move_slots(backend, PoolKind::States, batch),
                 Retention::BestEffort(_) => {
                     let DraftRunner { own_queue, model, .. } =

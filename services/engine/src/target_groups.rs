@@ -38,7 +38,7 @@ pub fn target_groups<B: Ops>(
         let Split { whole, windows } =
             split(blocks, Split { whole, windows: freed * page_bytes }, window);
         // The null block comes on top.
-        sizes = KvBlocks { whole, windows: Some(windows + Blocks(1)) };
+        sizes = KvBlocks { whole, windows: Some(windows + Blocks(1)), ..sizes };
         groups[0].retention = Retention::Required(whole);
         groups.push(CacheGroup {
             layout: CacheLayout::Kv,
@@ -46,9 +46,8 @@ pub fn target_groups<B: Ops>(
             revision: Digest::of("windows", [revision.0]),
         });
     }
-    if let Some(pools) = spec.recurrent_pools(blocks) {
-        groups.push(CacheGroup::snapshots(revision, pools.snapshots, pools.logs));
-    }
+    sizes.recurrent = spec.recurrent_pools(blocks);
+    groups.extend(sizes.recurrent.map(|pools| CacheGroup::snapshots(revision, pools)));
     if !aux_layers.is_empty() {
         // They are the target's own, so drafts that read the same layers share them.
         groups.push(CacheGroup {

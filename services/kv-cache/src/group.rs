@@ -1,6 +1,6 @@
 //! What a cache group keeps, and for how long.
 
-use tandem_domain::{BLOCK_TOKENS, BlockId, Blocks, Digest, GroupId};
+use tandem_domain::{BLOCK_TOKENS, BlockId, Blocks, Digest, GroupId, RecurrentPools};
 
 /// Layers that keep the same kind of data for each token of a sequence.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -34,13 +34,8 @@ pub enum Retention {
     Required(Blocks),
     /// As `Required`, but only for its latest tokens. The pool has one more block, the [null block](null_block).
     Window(Blocks, SlidingWindow),
-    /// As `Required`, but only a few snapshots, whatever its length. It also takes one of so many replay `logs`.
-    Snapshots {
-        /// The size of the pool.
-        blocks: Blocks,
-        /// The most sequences that have blocks at once.
-        logs: usize,
-    },
+    /// As `Required`, but only a few snapshots and one replay log, whatever its length.
+    Snapshots(RecurrentPools),
     /// While a pool of this size has room. Without them it runs on, and it preempts nobody for them.
     BestEffort(Blocks),
     /// Under the block ids of a required group, and for as long as it has those.
@@ -96,10 +91,10 @@ impl CacheGroup {
     }
 
     /// The recurrent state that goes with the KV of this revision.
-    pub fn snapshots(kv_revision: Digest, blocks: Blocks, logs: usize) -> Self {
+    pub fn snapshots(kv_revision: Digest, pools: RecurrentPools) -> Self {
         Self {
             layout: CacheLayout::RecurrentState,
-            retention: Retention::Snapshots { blocks, logs },
+            retention: Retention::Snapshots(pools),
             revision: Digest::of("snapshots", [kv_revision.0]),
         }
     }
@@ -108,7 +103,7 @@ impl CacheGroup {
     pub fn is_required(&self) -> bool {
         matches!(
             self.retention,
-            Retention::Required(_) | Retention::Window(..) | Retention::Snapshots { .. }
+            Retention::Required(_) | Retention::Window(..) | Retention::Snapshots(_)
         )
     }
 

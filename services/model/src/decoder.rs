@@ -87,7 +87,7 @@ impl<B: Ops> Buffers<B> {
         blocks: KvBlocks,
         operands: Dtype,
     ) -> Result<Self, DeviceError> {
-        let delta = spec.delta_heads().zip(spec.recurrent_pools(blocks.whole));
+        let delta = spec.delta_heads().zip(blocks.recurrent);
         let delta = delta
             .map(|(heads, pools)| DeltaBuffers::new(allocator, spec, heads, pools.logs, operands));
         Ok(Self {

@@ -4,7 +4,7 @@
 use std::sync::Arc;
 
 use tandem_checkpoint::ModelSpec;
-use tandem_domain::Blocks;
+use tandem_domain::{Blocks, RecurrentPools};
 use tandem_kernels::{Batch, DeviceError, KvShape, Ops};
 
 use crate::parallel::Allocator;
@@ -16,12 +16,14 @@ pub struct KvBlocks {
     pub whole: Blocks,
     /// Of the pool of the [freed layers](ModelSpec::freed_layers). Without it they keep all tokens too.
     pub windows: Option<Blocks>,
+    /// Set if the model has recurrent state.
+    pub recurrent: Option<RecurrentPools>,
 }
 
 impl KvBlocks {
     /// One pool for all layers.
-    pub fn whole(whole: Blocks) -> Self {
-        Self { whole, windows: None }
+    pub const fn whole(whole: Blocks) -> Self {
+        Self { whole, windows: None, recurrent: None }
     }
 }
 
@@ -81,9 +83,10 @@ impl<B: Ops> KvPools<B> {
             };
             layers.push(KvLayer { pool, index: count(&layers, pool) });
         }
-        let recurrent = rank.recurrent_heads(spec).zip(spec.recurrent_pools(blocks.whole));
-        let snapshots = recurrent.map(|(heads, pools)| {
-            backend.states(heads.snapshot_pool(spec.recurrent_layers(), pools.snapshots))
+        let snapshots = spec.delta_heads().zip(blocks.recurrent).map(|(heads, pools)| {
+            backend.states(
+                rank.delta_heads(heads).snapshot_pool(spec.recurrent_layers(), pools.snapshots),
+            )
         });
         let pool = |kind, blocks| {
             let shape =

@@ -16,10 +16,12 @@ mod parallel;
 mod pass;
 mod random;
 mod speculator;
+mod timing;
 mod transformer;
 mod weights;
 
 pub use kv_pools::{KvBlocks, KvLayer, PoolKind};
 pub use model::Model;
+pub use timing::add_usual_recurrence;
 pub use transformer::{Capacity, Link, Submission, Transformer};
 pub use weights::Weights;

@@ -83,7 +83,8 @@ impl<B: Ops> Transformer<B> {
         blocks: Blocks,
         sampled: &mut B::SampledTokens,
     ) -> Result<Self, DeviceError> {
-        let capacity = Capacity { rows, blocks: KvBlocks::whole(blocks) };
+        let recurrent = weights.spec.recurrent_pools(blocks);
+        let capacity = Capacity { rows, blocks: KvBlocks { recurrent, ..KvBlocks::whole(blocks) } };
         Self::of_rank(backend, None, weights, vocab, Link::None, capacity, sampled)
     }
 
@@ -176,7 +177,7 @@ impl<B: Ops> Transformer<B> {
         // A pool of windows has a step of its own, and a null block.
         let of_windows =
             spec.freed_window().map_or(0, |_| step_bytes(0) + rank.block_bytes(spec, backend));
-        let recurrent = spec.least_recurrent_bytes(rank.recurrent_heads(spec));
+        let recurrent = spec.recurrent_bytes(rank).map_or(0, |bytes| bytes.least());
         (Self::row_bytes(spec, rank) * padded + recurrent) as u64
             + step_bytes(spec.vocab_size)
             + of_windows

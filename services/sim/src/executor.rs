@@ -73,15 +73,18 @@ impl Executor for CostModel<'_> {
         let costs = &self.profile.target;
         let mut pass = Pass::default();
         let mut saved = 0.0;
+        let mut sequences = 0;
         for TargetWork { chunk, verify, sampler, .. } in work {
             let samples = sampler.map_or(0, |_| 1 + verify.len());
             let rows = chunk.tokens.len() + verify.len();
             pass.add(chunk.start, rows, samples);
             saved += costs.saved_by_windows(chunk.start, rows);
+            sequences += usize::from(rows > 0);
             self.outputs
                 .push(Ok(vec![Sampled { token: OUTPUT_TOKEN, ..Sampled::default() }; samples]));
         }
-        self.device_time += Duration::from_secs_f64(costs.of(pass) - saved);
+        let seconds = costs.of(pass) - saved + sequences as f64 * costs.per_sequence();
+        self.device_time += Duration::from_secs_f64(seconds);
         Ok(())
     }
 

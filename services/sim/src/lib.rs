@@ -19,7 +19,7 @@ use std::ops::ControlFlow;
 pub use cluster::{simulate, simulate_with};
 pub use device::{Device, Efficiency};
 pub use front::{Control, Rule};
-pub use profile::{Costs, Profile, Profiles, Ranks, Windows};
+pub use profile::{Costs, Profile, Profiles, Ranks, Recurrent, Windows};
 pub use roofline::Roofline;
 pub use shard::{Buffers, Exchange, Exchanges, Matrices, Shard};
 use tandem_domain::{RequestError, RequestStats};

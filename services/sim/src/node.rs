@@ -4,7 +4,9 @@ use std::convert::Infallible;
 
 use fastrand::Rng;
 use tandem_core::{Command, EngineCore, Executor};
-use tandem_domain::{Blocks, Digest, GroupId, Handling, Limits, PerGroup, SeqId, Work};
+use tandem_domain::{
+    Blocks, Digest, GroupId, Handling, Limits, PerGroup, RecurrentPools, SeqId, Work,
+};
 use tandem_kv_cache::pool_sizes::{Split, split};
 use tandem_kv_cache::{CacheGroup, CacheLayout, Retention, SlidingWindow};
 use tandem_scheduler::{AdmissionController, Config, DraftLength, ProposerSpec};
@@ -37,7 +39,10 @@ fn blocks(profile: &Profile, setup: &Setup) -> Blocks {
 fn target_groups(costs: &Costs, blocks: Blocks, step_tokens: usize) -> Vec<CacheGroup> {
     let revision = Digest::default();
     let Some(Windows { layers, tokens }) = costs.windows else {
-        return vec![CacheGroup::required_kv(revision, blocks)];
+        let pools =
+            costs.recurrent.map(|all| RecurrentPools::beside(blocks, all.blocks_for_each_log));
+        let snapshots = pools.map(|pools| CacheGroup::snapshots(revision, pools));
+        return [CacheGroup::required_kv(revision, blocks)].into_iter().chain(snapshots).collect();
     };
     let window = SlidingWindow { tokens, step_tokens };
     let sizes = split(blocks, Split { whole: costs.layers - layers, windows: layers }, window);

@@ -1,7 +1,7 @@
 //! What steps cost on one node with one model. Users keep it as a file.
 
 use serde::{Deserialize, Serialize};
-use tandem_domain::{DEFAULT_STEP_TOKENS, ExpertLoad, Pass};
+use tandem_domain::{BLOCK_TOKENS, DEFAULT_STEP_TOKENS, ExpertLoad, Pass};
 
 /// A node's devices with a model on them.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -74,6 +74,19 @@ pub struct Windows {
     pub tokens: usize,
 }
 
+/// The layers that keep a recurrent state, and no KV.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Recurrent {
+    /// One snapshot of them all.
+    pub snapshot_bytes: u64,
+    /// For so many blocks of KV, a node runs one more sequence.
+    pub blocks_for_each_log: usize,
+    /// The memory that this takes, for each token of KV.
+    pub bytes_per_token: u64,
+    /// The seconds that each sequence adds to a pass.
+    pub per_sequence: f64,
+}
+
 /// The costs of one model, in seconds.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Costs {
@@ -98,6 +111,9 @@ pub struct Costs {
     /// If set, `per_key` and `per_pair` apply to these layers only within their window.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub windows: Option<Windows>,
+    /// Set for a hybrid. `kv_bytes_per_token` then counts its attention alone.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub recurrent: Option<Recurrent>,
 }
 
 fn interpolate(table: &[(usize, f64)], count: usize) -> f64 {
@@ -125,7 +141,12 @@ impl Costs {
     pub fn loaded_step(&self) -> f64 {
         let mut pass = Pass::default();
         (0..32).for_each(|_| pass.add(4096, 1, 1));
-        self.of(pass)
+        self.of(pass) + 32.0 * self.per_sequence()
+    }
+
+    /// What each sequence adds to a pass, whatever its rows.
+    pub(crate) fn per_sequence(&self) -> f64 {
+        self.recurrent.map_or(0.0, |recurrent| recurrent.per_sequence)
     }
 
     /// What windows take off the attention of one sequence's `rows` rows from position `start`.
@@ -144,11 +165,13 @@ impl Costs {
         in_all_layers * layers as f64 / self.layers as f64
     }
 
-    /// A token's bytes in the layers that keep all their KV, and then in any that keep a window.
+    /// A token's bytes in the layers that keep all their KV, and then in any that keep a window. A snapshot
+    /// counts as the bytes of the block before it.
     fn kv_bytes_by_group(&self) -> impl Iterator<Item = u64> {
         let bytes = self.kv_bytes_per_token;
         let windowed = self.windows.map(|all| bytes * all.layers as u64 / self.layers as u64);
-        [bytes - windowed.unwrap_or(0)].into_iter().chain(windowed)
+        let recurrent = self.recurrent.map(|all| all.snapshot_bytes / BLOCK_TOKENS as u64);
+        [bytes - windowed.unwrap_or(0)].into_iter().chain(windowed).chain(recurrent)
     }
 
     fn check(&self) -> Result<(), String> {
@@ -180,7 +203,17 @@ impl Costs {
                 self.model
             ));
         }
-        let is_usable = is_whole && is_time(&self.per_key) && is_time(&self.per_pair);
+        let is_recurrent = |all: Recurrent| {
+            let is_sized = all.snapshot_bytes.max(all.bytes_per_token) < 1 << 40;
+            is_sized
+                && all.blocks_for_each_log > 0
+                && is_time(&all.per_sequence)
+                && self.windows.is_none()
+        };
+        let is_usable = is_whole
+            && self.recurrent.is_none_or(is_recurrent)
+            && is_time(&self.per_key)
+            && is_time(&self.per_pair);
         is_usable
             .then_some(())
             .ok_or_else(|| format!("{} has a size or a cost out of range", self.model))
@@ -207,7 +240,8 @@ impl Profile {
         let more_tokens = step_tokens.saturating_sub(DEFAULT_STEP_TOKENS) as u64;
         let buffers = more_tokens * self.kv_per_step_token[usize::from(drafts)];
         let bytes = self.kv_memory[usize::from(drafts)].saturating_sub(buffers);
-        (bytes / self.kv_bytes_per_token(drafts).max(1)) as usize
+        let recurrent = self.target.recurrent.map_or(0, |all| all.bytes_per_token);
+        (bytes / (self.kv_bytes_per_token(drafts) + recurrent).max(1)) as usize
     }
 
     /// A token's bytes in each cache group of a node that drafts.

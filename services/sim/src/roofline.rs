@@ -5,7 +5,7 @@
 
 use std::collections::BTreeSet;
 
-use crate::{Costs, Device, Exchanges, Matrices, Profile, Ranks, Shard};
+use crate::{Costs, Device, Exchanges, Matrices, Profile, Ranks, Recurrent, Shard};
 
 /// What a layer's kernels take to start.
 const LAYER_SECONDS: f64 = 15e-6;
@@ -13,6 +13,10 @@ const LAYER_SECONDS: f64 = 15e-6;
 const COLLECTIVE_SECONDS: f64 = 6.6e-6;
 /// What each hop over NVLink adds in that model.
 const HOP_SECONDS: f64 = 0.6e-6;
+/// A token takes so many operations for each value of a recurrent state. They are in fp32, which is so many times
+/// as slow as the tensor cores on an H100.
+const STATE_OPERATIONS: f64 = 7.0;
+const FP32_SLOWDOWN: f64 = 15.0;
 /// The part that KV takes of what weights and buffers leave, as on a node.
 const KV_SHARE: f64 = 0.9;
 /// Costs are tabulated up to two to this power of rows, and are linear from there on.
@@ -74,6 +78,17 @@ impl Roofline<'_> {
             + self.gemm_seconds(self.woken(rows), rows)
             + self.gemm_seconds(self.shard.output, 1)
             + self.collective_seconds(rows)
+            + rows as f64 * self.recurrent_row_seconds()
+    }
+
+    /// The rank's part of a snapshot.
+    fn state_bytes(self) -> f64 {
+        self.shard.recurrent.map_or(0.0, |all| all.snapshot_bytes as f64 / self.shard.ranks as f64)
+    }
+
+    fn recurrent_row_seconds(self) -> f64 {
+        let values = self.state_bytes() / size_of::<f32>() as f64;
+        values * STATE_OPERATIONS * FP32_SLOWDOWN / self.compute_rate()
     }
 
     /// What sampling so many rows adds to a pass that samples one.
@@ -108,6 +123,10 @@ impl Roofline<'_> {
             per_pair: 4.0 * shard.layers as f64 * shard.query_size / self.compute_rate(),
             experts: shard.experts,
             windows: shard.windows,
+            recurrent: shard.recurrent.map(|all| Recurrent {
+                per_sequence: self.state_bytes() / self.read_rate(),
+                ..all
+            }),
         }
     }
 }
@@ -115,9 +134,10 @@ impl Roofline<'_> {
 /// The bytes of KV in a node for each byte that a rank has to spare, with each token counted once.
 fn kv_per_spare_byte(shards: &[&Shard]) -> f64 {
     let token_bytes = |shard: &&Shard| shard.kv_bytes_per_token as f64;
+    let recurrent = shards[0].recurrent.map_or(0.0, |all| all.bytes_per_token as f64);
     let in_node: f64 = shards.iter().map(token_bytes).sum();
     let in_rank: f64 = shards.iter().map(|shard| shard.kv_share * token_bytes(shard)).sum();
-    KV_SHARE * in_node / in_rank
+    KV_SHARE * (in_node + recurrent) / (in_rank + recurrent / shards[0].ranks as f64)
 }
 
 impl Profile {

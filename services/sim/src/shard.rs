@@ -2,7 +2,7 @@
 
 use tandem_domain::{DEFAULT_STEP_TOKENS, ExpertLoad};
 
-use crate::Windows;
+use crate::{Recurrent, Windows};
 
 /// Matrices that rows are multiplied with.
 #[derive(Clone, Copy, Debug, Default)]
@@ -40,7 +40,7 @@ pub struct Exchanges {
 /// The memory that a rank needs beside weights and KV.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Buffers {
-    /// For the driver and the communicator, which a draft shares with its target.
+    /// For the driver and the communicator, which a draft shares with its target, and the least recurrent state.
     pub process_bytes: f64,
     /// For each token of `--max-step-tokens`.
     pub step_token_bytes: f64,
@@ -71,7 +71,7 @@ pub struct Shard {
     pub experts: Option<ExpertLoad>,
     /// How many times the bfloat16 rate its GEMMs run at. Tandem's dequantize, and so have 1.
     pub gemm_speedup: f64,
-    /// The values of the rank's query heads in one layer.
+    /// The values of the rank's query heads in one layer, as a mean over all layers.
     pub query_size: f64,
     /// The KV of a token in the whole model.
     pub kv_bytes_per_token: u64,
@@ -79,6 +79,8 @@ pub struct Shard {
     pub kv_share: f64,
     /// Set if some layers keep only a window.
     pub windows: Option<Windows>,
+    /// Set for a hybrid, in the whole model and with no time yet. Ranks have equal parts.
+    pub recurrent: Option<Recurrent>,
     /// With the other ranks.
     pub exchanges: Exchanges,
 }
@@ -109,6 +111,7 @@ impl Shard {
             kv_bytes_per_token: layers as u64 * 4096,
             kv_share: 1.0,
             windows: None,
+            recurrent: None,
             exchanges: Exchanges::default(),
         }
     }

@@ -19,6 +19,7 @@ fn profile(pool_tokens: u64) -> Profile {
         per_pair: 0.0,
         experts: None,
         windows: None,
+        recurrent: None,
     };
     let target = costs(1.0);
     let draft = Some(costs(0.1));

@@ -5,14 +5,16 @@ use std::path::Path;
 use std::sync::Arc;
 
 use tandem_checkpoint::{Checkpoint, Quantize, quiet};
-use tandem_domain::{BlockId, Blocks, Sampled, Sampler, TokenId};
+use tandem_domain::{BlockId, Blocks, RecurrentPools, Sampled, Sampler, TokenId};
 use tandem_kernels::cpu::Cpu;
 use tandem_kernels::{Batch, Device, Feed};
-use tandem_model::{Model, Transformer};
+use tandem_model::{Capacity, KvBlocks, Link, Model, Transformer, add_usual_recurrence};
 use tandem_tests::cluster::quantized;
 
 /// The most rows in a step, as on a node.
 pub const STEP: usize = 512;
+/// The most sequences in a step of a model with recurrent state.
+const MOST_STREAMS: usize = 16;
 
 pub struct Bare {
     pub cpu: Cpu,
@@ -34,8 +36,11 @@ impl Bare {
         let mut sampled = cpu.sampled_tokens(STEP)?;
         let weights = Arc::clone(&model.weights[0]);
         let vocab = checkpoint.vocab;
+        let recurrent = checkpoint.spec.delta_heads().map(|_| RecurrentPools::of(MOST_STREAMS));
+        let blocks = KvBlocks { recurrent, ..KvBlocks::whole(Blocks::covering(tokens)) };
+        let capacity = Capacity { rows: STEP, blocks };
         let runner =
-            Transformer::new(cpu, weights, vocab, STEP, Blocks::covering(tokens), &mut sampled)?;
+            Transformer::of_rank(cpu, None, weights, vocab, Link::None, capacity, &mut sampled)?;
         Ok(Self { cpu: cpu.clone(), checkpoint, runner, sampled })
     }
 
@@ -60,6 +65,9 @@ impl Bare {
                 |token: &TokenId| (token.0 as usize + 2477 * stream) % self.checkpoint.vocab;
             let own = tokens[positions.clone()].iter().map(|token| TokenId(shifted(token) as u32));
             batch.push(positions.start, own.map(Feed::Token), &table);
+            if self.runner.snapshots().is_some() {
+                add_usual_recurrence(&mut batch, samples.saturating_sub(1));
+            }
             batch.sample(sampler, stream * samples..(stream + 1) * samples);
         }
         self.runner.forward(&self.cpu, &batch, &mut self.sampled, |_| Ok(()))?;

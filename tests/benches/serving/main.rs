@@ -7,6 +7,7 @@ mod bounds;
 mod client;
 mod cluster;
 mod handoff;
+mod hybrid;
 mod loss;
 mod overlap;
 mod peers;
@@ -55,6 +56,7 @@ enum Part {
     Peers,
     Experts,
     ExpertsDrafts,
+    Hybrid,
     Ranks,
     Loss,
     Simulation,
@@ -235,6 +237,9 @@ async fn main() -> anyhow::Result<ExitCode> {
     }
     if wants(Part::ExpertsDrafts) {
         speculation::load::with_experts(&cpu()?, &prompts, args.rounds, &mut report).await?;
+    }
+    if wants(Part::Hybrid) {
+        hybrid::run(&cpu()?, &args.peers, args.rounds, &mut report).await?;
     }
     if wants(Part::Ranks) {
         ranks::run(&prompts, args.rounds, &mut report).await?;

@@ -1,6 +1,6 @@
 //! Tandem beside llama.cpp and its forks, in turns, with the machine's limits between them.
 
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::time::Instant;
 
@@ -12,7 +12,7 @@ use tandem_kernels::cpu::Cpu;
 use tandem_kernels::cpu::probe::{BandwidthProbe, arithmetic_peak, integer_peak};
 use tandem_kernels::{Device, ExpertsShape};
 use tandem_tests::REAL_MODEL;
-use tandem_tests::llama::{gguf, home, output};
+use tandem_tests::llama::{gguf, home, output, quantized_gguf};
 
 use crate::EXPERTS_TARGET;
 use crate::bare::{Bare, STEP};
@@ -26,6 +26,25 @@ pub enum Precision {
     Int4,
 }
 
+impl Precision {
+    pub fn quantize(self) -> Option<Quantize> {
+        match self {
+            Self::Bf16 => None,
+            Self::Int8 => Some(Quantize::Int8),
+            Self::Int4 => Some(Quantize::Int4),
+        }
+    }
+
+    /// The types of GGUF file that match it.
+    fn gguf_types(self) -> &'static [&'static str] {
+        match self {
+            Self::Bf16 => &["BF16"],
+            Self::Int8 => &["Q8_0"],
+            Self::Int4 => &["Q4_0", "Q4_K_M"],
+        }
+    }
+}
+
 #[derive(Clone, Copy, Debug, PartialEq, ValueEnum)]
 pub enum Case {
     Decode,
@@ -37,7 +56,7 @@ pub enum Case {
 
 impl Case {
     /// Streams, then each one's tokens in its prompt and in its answer.
-    fn size(self) -> [usize; 3] {
+    pub fn size(self) -> [usize; 3] {
         match self {
             Self::Decode => [1, 16, 32],
             Self::Prefill => [1, 512, 1],
@@ -68,19 +87,79 @@ impl Options {
     pub fn precisions(&self) -> &[Precision] {
         chosen(&self.precisions)
     }
+
+    /// The peers' commands, which it prints.
+    pub fn peers(&self) -> Vec<String> {
+        let usual = ["on", "off"].map(|flash| {
+            format!("{} -fa {flash}", home().join("build/bin/llama-batched-bench").display())
+        });
+        let peers = if self.peer.is_empty() && !self.alone { &usual[..] } else { &self.peer };
+        peers.iter().zip(1..).for_each(|(peer, number)| println!("Peer {number}: {peer}"));
+        peers.into()
+    }
 }
 
 /// Tokens a second while prompts are computed, and while answers are.
 type Rates = [f64; 2];
-const PREFILL: usize = 0;
-const DECODING: usize = 1;
+pub const PREFILL: usize = 0;
+pub const DECODING: usize = 1;
 
-struct Round {
+pub struct Round {
     ours: Rates,
     /// For each peer and each of its types.
     theirs: Vec<Rates>,
     bandwidth: f64,
     peak: f64,
+}
+
+/// A peer with a file of one type.
+pub struct Rival {
+    name: String,
+    command: String,
+    file: PathBuf,
+}
+
+/// Each of the `peers` with each `file` that matches the precision.
+pub fn rivals(
+    peers: &[String],
+    precision: Precision,
+    file: impl Fn(&str) -> anyhow::Result<PathBuf>,
+) -> anyhow::Result<Vec<Rival>> {
+    let mut rivals = Vec::new();
+    for (command, number) in peers.iter().zip(1..) {
+        for kind in precision.gguf_types() {
+            let name = format!("peer {number} {kind}");
+            rivals.push(Rival { name, command: command.clone(), file: file(kind)? });
+        }
+    }
+    Ok(rivals)
+}
+
+impl Round {
+    pub fn run(
+        model: &mut Bare,
+        rivals: &[Rival],
+        case: Case,
+        precision: Precision,
+        probe: &BandwidthProbe,
+    ) -> anyhow::Result<Self> {
+        let cpu = &model.cpu.clone();
+        let peak = || match precision {
+            Precision::Bf16 => arithmetic_peak(cpu),
+            _ => integer_peak(cpu, precision == Precision::Int4),
+        };
+        ours(model, [1, 16, 2])?;
+        let before = (probe.measure(cpu), peak());
+        let ours = ours(model, case.size())?;
+        let after = (probe.measure(cpu), peak());
+        let theirs = rivals.iter().map(|rival| theirs(&rival.command, &rival.file, case.size()));
+        Ok(Self {
+            ours,
+            theirs: theirs.collect::<Result<_, _>>()?,
+            bandwidth: (before.0 + after.0) / 2.0,
+            peak: before.1.max(after.1),
+        })
+    }
 }
 
 fn ours(model: &mut Bare, [streams, prompt, answer]: [usize; 3]) -> anyhow::Result<Rates> {
@@ -130,18 +209,9 @@ pub async fn run(
     rounds: u32,
     report: &mut Report,
 ) -> anyhow::Result<()> {
-    let usual = ["on", "off"].map(|flash| {
-        format!("{} -fa {flash}", home().join("build/bin/llama-batched-bench").display())
-    });
-    let peers = if options.peer.is_empty() && !options.alone { &usual[..] } else { &options.peer };
+    let peers = options.peers();
     let probe = BandwidthProbe::new(2 << 30)?;
-    peers.iter().zip(1..).for_each(|(peer, number)| println!("Peer {number}: {peer}"));
     for &precision in options.precisions() {
-        let (weights, kinds) = match precision {
-            Precision::Bf16 => (None, &["BF16"][..]),
-            Precision::Int8 => (Some(Quantize::Int8), &["Q8_0"][..]),
-            Precision::Int4 => (Some(Quantize::Int4), &["Q4_0", "Q4_K_M"][..]),
-        };
         let mut loaded = None::<Bare>;
         for &case in chosen(&options.cases) {
             if target == EXPERTS_TARGET && matches!(case, Case::Long | Case::Small) {
@@ -150,47 +220,16 @@ pub async fn run(
             let name = if case == Case::Small { REAL_MODEL } else { target };
             let mut model = match loaded.take().filter(|model| model.checkpoint.name == name) {
                 Some(model) => model,
-                None => Bare::load(cpu, Path::new(name), weights, 4096).await?,
+                None => Bare::load(cpu, Path::new(name), precision.quantize(), 4096).await?,
             };
             let mut rivals = Vec::new();
-            for (number, kind) in
-                (0..peers.len()).flat_map(|number| kinds.iter().map(move |kind| (number, kind)))
-            {
-                rivals.push((
-                    format!("peer {} {kind}", number + 1),
-                    &peers[number],
-                    gguf(name, kind).await?,
-                ));
+            if !peers.is_empty() {
+                let plain = gguf(name, "BF16").await?;
+                rivals = self::rivals(&peers, precision, |kind| quantized_gguf(&plain, kind))?;
             }
-            ours(&mut model, [1, 16, 2])?;
-            let round = |_| {
-                let limits = || {
-                    (
-                        probe.measure(cpu),
-                        if weights.is_some() {
-                            integer_peak(cpu, precision == Precision::Int4)
-                        } else {
-                            arithmetic_peak(cpu)
-                        },
-                    )
-                };
-                let before = limits();
-                let ours = ours(&mut model, case.size())?;
-                let after = limits();
-                let theirs = rivals
-                    .iter()
-                    .map(|(_, peer, file)| theirs(peer, file, case.size()))
-                    .collect::<Result<_, _>>()?;
-                anyhow::Ok(Round {
-                    ours,
-                    theirs,
-                    bandwidth: (before.0 + after.0) / 2.0,
-                    peak: before.1.max(after.1),
-                })
-            };
+            let round = |_| Round::run(&mut model, &rivals, case, precision, &probe);
             let all = (0..rounds).map(round).collect::<Result<Vec<_>, _>>()?;
             println!("{name} in {precision:?}, {case:?} {:?}, {rounds} rounds", case.size());
-            let rivals = Vec::from_iter(rivals.into_iter().map(|rival| rival.0));
             if name == EXPERTS_TARGET {
                 judge_experts(&all, &rivals, &model, case, report)?;
             } else {
@@ -218,9 +257,9 @@ fn dense_targets(case: Case, precision: Precision) -> Vec<(usize, Target)> {
 }
 
 /// Returns Tandem's rate over that of the fastest rival, if there is any.
-fn compare(
+pub fn compare(
     all: &[Round],
-    rivals: &[String],
+    rivals: &[Rival],
     phase: usize,
     target: Target,
     report: &mut Report,
@@ -229,7 +268,7 @@ fn compare(
     report.line(&name, all.iter().map(|round| round.ours[phase]), Target::None);
     let medians = rivals.iter().enumerate().map(|(at, rival)| {
         let rates = all.iter().map(|round| round.theirs[at][phase]);
-        (report.line(&format!("  {rival}"), rates, Target::None), at)
+        (report.line(&format!("  {}", rival.name), rates, Target::None), at)
     });
     let (_, fastest) = medians.max_by(|a, b| a.0.total_cmp(&b.0))?;
     let ratios = all.iter().map(|round| round.ours[phase] / round.theirs[fastest][phase]);
@@ -250,7 +289,7 @@ fn active_bytes(checkpoint: &Checkpoint) -> anyhow::Result<f64> {
 
 fn judge_experts(
     all: &[Round],
-    rivals: &[String],
+    rivals: &[Rival],
     model: &Bare,
     case: Case,
     report: &mut Report,
@@ -260,6 +299,16 @@ fn judge_experts(
         compare(all, rivals, phase, Target::AtLeast(1.5), report);
         return Ok(());
     }
+    judge_decoding(all, rivals, model, report)
+}
+
+/// Decoding has to lead the peers by a tenth, or be close to the read bandwidth.
+pub fn judge_decoding(
+    all: &[Round],
+    rivals: &[Rival],
+    model: &Bare,
+    report: &mut Report,
+) -> anyhow::Result<()> {
     let lead = compare(all, rivals, DECODING, Target::None, report).unwrap_or(0.0);
     let bytes = active_bytes(&model.checkpoint)?;
     report.line(

@@ -74,8 +74,8 @@ impl KvCacheManager {
             let size = match group.retention {
                 Retention::Required(size)
                 | Retention::Window(size, _)
-                | Retention::Snapshots { blocks: size, .. }
                 | Retention::BestEffort(size) => size,
+                Retention::Snapshots(pools) => pools.snapshots,
                 Retention::Alongside(_) => Blocks(0),
             };
             BlockPool::new(size, group.revision, group.shift())
@@ -88,7 +88,7 @@ impl KvCacheManager {
         assert!(window.is_none_or(|(id, _)| id.0 + 1 == required));
         let reserved = groups.map(|_, _| Blocks(0));
         let snapshots = groups.iter().find_map(|(id, group)| match group.retention {
-            Retention::Snapshots { logs, .. } => Some((id, logs)),
+            Retention::Snapshots(pools) => Some((id, pools.logs)),
             _ => None,
         });
         assert!(snapshots.is_none_or(|(id, _)| id.0 + 1 == required));
@@ -346,7 +346,7 @@ impl KvCacheManager {
             let table = &mut blocks.tables[group];
             match self.groups[group].retention {
                 Retention::Window(_, sliding) => window = Some((group, sliding)),
-                Retention::Snapshots { .. } => snapshot_group = Some(group),
+                Retention::Snapshots(_) => snapshot_group = Some(group),
                 _ => {
                     prefixes.push((group, self.pools[group].find_prefix(table, tokens, max_cached)))
                 }

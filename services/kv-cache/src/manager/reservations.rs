@@ -13,7 +13,7 @@ impl KvCacheManager {
         let has_room = |group: GroupId| {
             let needed = match self.groups[group].retention {
                 Retention::Window(_, window) => Blocks::covering(len).min(window.most_blocks()),
-                Retention::Snapshots { .. } => IMPORTED_SNAPSHOTS,
+                Retention::Snapshots(_) => IMPORTED_SNAPSHOTS,
                 _ => Blocks::covering(len),
             };
             (self.reserved[group] + needed).0 <= self.pools[group].usage().size().0 / 2
@@ -64,7 +64,7 @@ impl KvCacheManager {
         }
         for group in self.groups.ids() {
             match self.groups[group].retention {
-                Retention::Required(_) | Retention::Window(..) | Retention::Snapshots { .. } => {
+                Retention::Required(_) | Retention::Window(..) | Retention::Snapshots(_) => {
                     self.cache_group_blocks(group, blocks, &tokens[..computed])
                 }
                 Retention::BestEffort(_) => {

@@ -8,10 +8,10 @@ use std::time::Duration;
 use fastrand::Rng;
 use tandem_core::{Executor, LayerHook};
 use tandem_domain::*;
-use tandem_scheduler::CacheWrites;
-use tandem_scheduler::ProposerSpec;
+use tandem_scheduler::{CacheWrites, ProposerSpec};
 
 use crate::model::{LAYERS, Pool, State};
+use crate::recurrent::{Recurrent, SNAPSHOTS};
 
 const POISON: u64 = 0xbad;
 
@@ -30,6 +30,7 @@ struct InFlight {
     outputs: Vec<(SeqId, Vec<Sampled>)>,
     /// The target's blocks that a device would be reading or writing until then.
     blocks: BTreeSet<BlockId>,
+    snapshots: BTreeSet<BlockId>,
 }
 
 pub struct SmallModel {
@@ -37,6 +38,7 @@ pub struct SmallModel {
     pub has_lost_rank: bool,
     pub pools: PerGroup<Pool>,
     revision: u8,
+    recurrent: Option<Recurrent>,
     proposer: Option<ProposerSpec>,
     tokens: BTreeMap<SeqId, Vec<TokenId>>,
     in_flight: VecDeque<InFlight>,
@@ -45,12 +47,15 @@ pub struct SmallModel {
     /// How often EAGLE-3 found the target's hidden state, and how often a handoff had left it out.
     pub states_read: usize,
     pub states_missing: usize,
+    /// How often recurrent state was brought to the last whole block of an answer that had ended.
+    pub final_snapshots: usize,
 }
 
 impl SmallModel {
     pub fn new(
         pools: PerGroup<Pool>,
         revision: u8,
+        is_hybrid: bool,
         proposer: Option<ProposerSpec>,
         rng: Rng,
     ) -> Self {
@@ -58,6 +63,7 @@ impl SmallModel {
             has_lost_rank: false,
             pools,
             revision,
+            recurrent: is_hybrid.then(|| Recurrent::new(State(revision.into()))),
             proposer,
             tokens: BTreeMap::new(),
             in_flight: VecDeque::new(),
@@ -65,13 +71,18 @@ impl SmallModel {
             rng,
             states_read: 0,
             states_missing: 0,
+            final_snapshots: 0,
         }
     }
 
     /// Fails if a write that is not ordered against the target's passes would meet one of them.
     pub fn assert_is_unused(&self, group: GroupId, block: BlockId) {
         let is_targets = self.proposer.is_none_or(|spec| spec.group != group);
-        let is_used = self.in_flight.iter().any(|pass| pass.blocks.contains(&block));
+        let is_snapshot = self.recurrent.is_some() && group == SNAPSHOTS;
+        let uses = |pass: &InFlight| {
+            if is_snapshot { &pass.snapshots } else { &pass.blocks }.contains(&block)
+        };
+        let is_used = self.in_flight.iter().any(uses);
         assert!(!(is_targets && is_used), "a write to a block of a step in flight");
     }
 
@@ -141,7 +152,7 @@ impl SmallModel {
     /// Computes from the KV in the pool, and never from the tokens before the chunk.
     fn verify(
         &mut self,
-        TargetWork { chunk, has_placeholder, verify, sampler, .. }: &TargetWork<'_>,
+        TargetWork { chunk, has_placeholder, verify, sampler, state: update, .. }: &TargetWork<'_>,
     ) -> Vec<Sampled> {
         let placeholder = has_placeholder.then(|| self.token_in_flight(chunk.seq));
         let mut state = State(self.revision.into());
@@ -149,6 +160,12 @@ impl SmallModel {
             for layer in 0..LAYERS {
                 state.take(*self.pools[GroupId::PRIMARY].slot(chunk.blocks, position, layer));
             }
+        }
+        let own = Vec::from_iter(chunk.tokens.iter().copied().chain(placeholder));
+        if let Some(recurrent) = self.recurrent.as_mut().filter(|_| !own.is_empty()) {
+            let snapshots = &mut self.pools[SNAPSHOTS];
+            let found = recurrent.update(snapshots, update.unwrap(), &own, verify.tokens());
+            assert_eq!(found, state, "wrong recurrent state");
         }
         let mut places = chunk.start..;
         let mut read = |mut state: State, token: &TokenId| {
@@ -161,7 +178,7 @@ impl SmallModel {
             }
             state
         };
-        let mut states = vec![chunk.tokens.iter().chain(&placeholder).fold(state, &mut read)];
+        let mut states = vec![own.iter().fold(state, &mut read)];
         for (token, parent) in verify.tokens().iter().zip(verify.parents()) {
             states.push(read(states[parent.map_or(0, |parent| parent + 1)], token));
         }
@@ -202,7 +219,10 @@ impl Executor for SmallModel {
     ) -> Result<(), RankFailed> {
         let outputs = work.iter().map(|work| (work.chunk.seq, self.verify(work))).collect();
         let blocks = work.iter().flat_map(|work| work.chunk.blocks).copied().collect();
-        self.in_flight.push_back(InFlight { outputs, blocks });
+        let used = |update: &StateUpdate| [update.initial, update.stored.map(|(_, block)| block)];
+        let snapshots =
+            work.iter().filter_map(|work| work.state).flat_map(used).flatten().collect();
+        self.in_flight.push_back(InFlight { outputs, blocks, snapshots });
         let rows: usize = work.iter().map(TargetWork::rows).sum();
         self.time += Duration::from_millis(30 + rows as u64 + self.rng.u64(..10));
         on_layer(GroupId::PRIMARY, 0);
@@ -214,12 +234,22 @@ impl Executor for SmallModel {
             return Err(RankFailed);
         }
         (1..LAYERS).for_each(|layer| on_layer(GroupId::PRIMARY, layer));
+        if self.recurrent.is_some() {
+            (0..LAYERS).for_each(|layer| on_layer(SNAPSHOTS, layer));
+        }
         self.states_group().into_iter().for_each(|group| on_layer(group, 0));
         let InFlight { outputs, .. } = self.in_flight.pop_front().unwrap();
         Ok(outputs.into_iter().map(|(_, sampled)| Ok(sampled)).collect())
     }
 
-    fn write_cache(&mut self, CacheWrites { moves, .. }: &CacheWrites) -> Result<(), RankFailed> {
+    fn write_cache(
+        &mut self,
+        CacheWrites { moves, snapshots }: &CacheWrites,
+    ) -> Result<(), RankFailed> {
+        for update in snapshots {
+            self.recurrent.as_mut().unwrap().update(&mut self.pools[SNAPSHOTS], update, &[], &[]);
+            self.final_snapshots += 1;
+        }
         for SlotMove { group, from, to } in moves {
             let pool = &mut self.pools[*group];
             for layer in 0..pool.layers() {

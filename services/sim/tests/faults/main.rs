@@ -6,6 +6,7 @@ mod flaws;
 mod model;
 mod net;
 mod node;
+mod recurrent;
 mod router;
 
 use std::collections::BTreeMap;
@@ -43,6 +44,8 @@ struct World {
     spared: Option<usize>,
     /// Nodes that have ended because a rank failed.
     lost_ranks: usize,
+    /// Whether the model has recurrent state beside its KV.
+    is_hybrid: bool,
 }
 
 /// How often each thing happened.
@@ -70,6 +73,7 @@ impl World {
             flights: Vec::new(),
             spared,
             lost_ranks: 0,
+            is_hybrid: seed % 3 == 2,
         };
         for router in 0..routers {
             world.routers.push(Some(Router::new(Party::Router(router), policy, &mut world.net)));
@@ -113,7 +117,7 @@ impl World {
     /// Routers learn of it after `delay`.
     fn join(&mut self, role: Role, revision: u8, delay: f64) {
         let number = self.nodes.len();
-        let node = Node::new(Party::Node(number), role, revision, &mut self.net);
+        let node = Node::new(Party::Node(number), role, revision, self.is_hybrid, &mut self.net);
         self.nodes.push(Some(Process { node, frozen_until: 0.0, backlog: Vec::new() }));
         for router in 0..self.routers.len() {
             self.net.at(self.net.now + delay, Party::Router(router), Event::Watch(number));
@@ -242,6 +246,7 @@ impl World {
             count("pieces that came too late", node.late_pieces);
             count("hidden states read", node.engine.executor.states_read);
             count("hidden states missing", node.engine.executor.states_missing);
+            count("snapshots stored after an answer", node.engine.executor.final_snapshots);
             count("preemptions", totals.preemptions as usize);
             count("overlapped steps", totals.overlapped_steps as usize);
             count("rows of answers that had ended", totals.discarded_rows as usize);
@@ -280,7 +285,7 @@ fn survive(seeds: u64) {
     (0..seeds).flat_map(run).for_each(|(name, count)| *tally.entry(name).or_default() += count);
     println!("{tally:#?}");
     assert!(
-        tally.len() == 18 && tally.values().all(|count| *count > 0),
+        tally.len() == 19 && tally.values().all(|count| *count > 0),
         "something never happened"
     );
     assert!(tally["Whole"] > 12 * seeds as usize && tally["resumptions"] > seeds as usize / 2);

@@ -67,12 +67,19 @@ fn failure(cause: Unavailable) -> Ending {
 
 impl Node {
     /// With no proposer, a small model or EAGLE-3.
-    pub fn new(me: Party, role: Role, revision: u8, net: &mut Net) -> Self {
+    pub fn new(me: Party, role: Role, revision: u8, is_hybrid: bool, net: &mut Net) -> Self {
         let rng = &mut net.rng;
         let blocks = rng.usize(10..24);
         let digest = |kind| Digest::of(kind, [[revision]]);
         let mut groups = vec![CacheGroup::required_kv(Digest([revision; 32]), Blocks(blocks))];
         let mut pools = vec![Pool::new(blocks, LAYERS)];
+        if is_hybrid {
+            let sizes =
+                RecurrentPools { snapshots: Blocks(rng.usize(5..24)), logs: rng.usize(1..8) };
+            groups.push(CacheGroup::snapshots(groups[0].revision, sizes));
+            pools.push(Pool::new(sizes.snapshots.0, LAYERS));
+        }
+        let states_group = GroupId(groups.len());
         let is_eagle = rng.bool();
         let proposer = (rng.u8(..4) > 0).then(|| {
             if is_eagle {
@@ -92,7 +99,7 @@ impl Node {
                 revision: digest("draft"),
             });
             pools.push(Pool::new(blocks, LAYERS));
-            let input_group = is_eagle.then_some(GroupId(1));
+            let input_group = is_eagle.then_some(states_group);
             ProposerSpec {
                 group: GroupId(groups.len() - 1),
                 input_group,
@@ -118,7 +125,7 @@ impl Node {
         };
         let mut engine = EngineCore::new(
             config,
-            SmallModel::new(PerGroup(pools), revision, proposer, rng.fork()),
+            SmallModel::new(PerGroup(pools), revision, is_hybrid, proposer, rng.fork()),
         );
         engine.poisons_kv = rng.bool();
         let limits = Limits { vocab: 99, context: 999, pool_tokens: Blocks(blocks).tokens() };
