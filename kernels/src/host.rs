@@ -89,6 +89,21 @@ impl Rows {
         &self.values()[index * self.width..][..self.width]
     }
 
+    /// All rows, in use or not, which is how a replay log has them.
+    pub(crate) fn entries_mut(&mut self) -> &mut [f32] {
+        &mut self.values
+    }
+
+    /// One row, in use or not.
+    pub(crate) fn entry(&self, index: usize) -> &[f32] {
+        &self.values[index * self.width..][..self.width]
+    }
+
+    /// One row to write, in use or not.
+    pub(crate) fn entry_mut(&mut self, index: usize) -> &mut [f32] {
+        &mut self.values[index * self.width..][..self.width]
+    }
+
     /// See [`Ops::copy_columns`](crate::Ops::copy_columns).
     pub(crate) fn copy_columns(&mut self, from: &Self, column: usize) {
         for (row, out) in self.resize_rows(from.len).enumerate() {

@@ -7,6 +7,9 @@ use std::f32::consts::{FRAC_1_SQRT_2, LOG2_E};
 /// Every long sum, other than a GEMM's, runs in this many interleaved lanes.
 pub const LANES: usize = 16;
 
+/// What the delta rule adds to the squared length of a query or key before it divides by the length.
+pub(crate) const L2_NORM_EPS: f32 = 1e-6;
+
 /// A bfloat16 NaN.
 pub(crate) const BF16_NAN: u16 = 0x7fc0;
 
@@ -57,6 +60,7 @@ pub fn exp(x: f32) -> f32 {
 }
 
 /// The natural logarithm of a positive, finite `x`; NaN for a NaN.
+#[inline(always)]
 pub fn ln(x: f32) -> f32 {
     if x.is_nan() {
         return x;
@@ -74,10 +78,35 @@ pub fn ln(x: f32) -> f32 {
     e.mul_add(LN2_HIGH, e.mul_add(LN2_LOW, s * series))
 }
 
+/// `ln(1 + e^x)`.
+#[inline(always)]
+fn softplus(x: f32) -> f32 {
+    if x > 20.0 {
+        return x;
+    }
+    let power = exp(x);
+    let sum = 1.0 + power;
+    // The quotient undoes the rounding of the sum, which would else swamp a small power.
+    if sum == 1.0 { power } else { ln(sum) * (power / (sum - 1.0)) }
+}
+
+/// The delta rule's `exp(−rate × softplus(time_step))`. Zero below e^−40, so that a state times it is no slow denormal.
+#[inline(always)]
+pub fn decay(rate: f32, time_step: f32) -> f32 {
+    let exponent = rate * softplus(time_step);
+    if exponent > 40.0 { 0.0 } else { exp(-exponent) }
+}
+
+/// `x * sigmoid(x)`.
+#[inline(always)]
+pub fn silu(x: f32) -> f32 {
+    x / (1.0 + exp(-x))
+}
+
 /// `silu(gate) * up`.
 #[inline(always)]
 pub fn gated(gate: f32, up: f32) -> f32 {
-    gate / (1.0 + exp(-gate)) * up
+    silu(gate) * up
 }
 
 /// The logistic function.
@@ -151,6 +180,18 @@ mod tests {
             assert!(relative_error(ln(x), f64::from(x).ln()) < 3.6e-7, "ln({x})");
         }
         assert_eq!(ln(1.0), 0.0);
+    }
+
+    #[test]
+    fn softplus_is_precise_for_small_results_too_and_a_tiny_decay_is_zero() {
+        for x in (-70_000..90_000).map(|i| i as f32 / 1000.0) {
+            assert!(
+                relative_error(softplus(x), f64::from(x).exp().ln_1p()) < 6e-7,
+                "softplus({x})"
+            );
+        }
+        assert_eq!([decay(1.0, 41.0), decay(1.0, -90.0)], [0.0, 1.0]);
+        assert!(decay(1.0, 39.0) > 0.0 && decay(1.0, f32::NAN).is_nan());
     }
 
     #[test]

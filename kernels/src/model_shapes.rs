@@ -1,6 +1,6 @@
 //! The shapes at which a model uses a backend's kernels.
 
-use crate::{Format, Heads, HostMatrix, Portion, Router};
+use crate::{DeltaHeads, Format, Heads, HostMatrix, Portion, Router};
 
 /// The shape of a weight.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
@@ -67,6 +67,8 @@ pub struct Shapes {
     pub experts: Vec<ExpertsShape>,
     /// The attention heads.
     pub heads: Heads,
+    /// The heads of its gated delta-rule layers, if it has any.
+    pub delta_heads: Option<DeltaHeads>,
     /// Values in a hidden state.
     pub hidden_size: usize,
     /// Logits in a row.

@@ -18,6 +18,9 @@ pub const MAX_DELTA_DIM: usize = 256;
 /// The most tokens that its convolution spans.
 pub const MAX_CONV_SIZE: usize = 8;
 
+/// The most entries of the log that one [`Recurrence`] replays.
+pub const MAX_REPLAYED: usize = 32;
+
 /// The heads of a gated delta-rule layer.
 ///
 /// A row of projections holds all queries, keys and values, which are the convolution's channels. Then come the
@@ -71,8 +74,7 @@ impl DeltaHeads {
     /// The fp32 values that a snapshot has for one key head: the matrices of its value heads, and its channels of
     /// the latest tokens.
     pub fn snapshot_head_values(&self) -> usize {
-        let matrices = self.group() * self.key_dim * self.value_dim;
-        matrices + (self.conv_size - 1) * self.channels() / self.key
+        self.group() * self.matrix_values() + (self.conv_size - 1) * self.head_channels()
     }
 
     /// The heads of a [pool of states](KvShape::of_states) whose bytes hold one key head's part of a snapshot.
@@ -94,6 +96,92 @@ impl DeltaHeads {
 
     fn pool_width(&self) -> usize {
         self.key * self.pool_heads_for_key_head() * KvShape::STATE_HEAD_VALUES
+    }
+}
+
+/// Where values lie in a row, in an entry of the log and in a snapshot. A `head` is a value head.
+impl DeltaHeads {
+    /// What a query of unit length is multiplied by.
+    pub(crate) fn query_scale(&self) -> f32 {
+        1.0 / (self.key_dim as f32).sqrt()
+    }
+
+    /// How many channels belong to one key head.
+    pub(crate) fn head_channels(&self) -> usize {
+        2 * self.key_dim + self.group() * self.value_dim
+    }
+
+    /// The channels of a key head's query, of its key, and of its value heads.
+    #[inline(always)]
+    pub(crate) fn channels_of(&self, key_head: usize) -> [Range<usize>; 3] {
+        let query = key_head * self.key_dim;
+        let key = self.key_width() + query;
+        let values =
+            self.value_at(key_head * self.group())..self.value_at((key_head + 1) * self.group());
+        [query..query + self.key_dim, key..key + self.key_dim, values]
+    }
+
+    pub(crate) fn value_at(&self, head: usize) -> usize {
+        2 * self.key_width() + head * self.value_dim
+    }
+
+    pub(crate) fn strength_at(&self, head: usize) -> usize {
+        self.channels() + self.value_width() + head
+    }
+
+    pub(crate) fn time_step_at(&self, head: usize) -> usize {
+        self.strength_at(self.value) + head
+    }
+
+    pub(crate) fn log_key_at(&self, key_head: usize) -> usize {
+        self.channels() + key_head * self.key_dim
+    }
+
+    pub(crate) fn log_delta_at(&self, head: usize) -> usize {
+        self.log_key_at(self.key) + head * self.value_dim
+    }
+
+    pub(crate) fn log_decay_at(&self, head: usize) -> usize {
+        self.log_delta_at(self.value) + head
+    }
+
+    fn matrix_values(&self) -> usize {
+        self.key_dim * self.value_dim
+    }
+
+    /// The fp32 values from one key head's part of a snapshot to the next.
+    pub(crate) fn snapshot_head_pitch(&self) -> usize {
+        let width = self.pool_heads_for_key_head() * KvShape::STATE_HEAD_VALUES;
+        KvShape::state_page_bytes(width) / size_of::<f32>()
+    }
+
+    /// A head's matrix, whose order is the backend's own.
+    pub(crate) fn snapshot_matrix(&self, head: usize) -> Range<usize> {
+        let key_head_at = head / self.group() * self.snapshot_head_pitch();
+        let at = key_head_at + head % self.group() * self.matrix_values();
+        at..at + self.matrix_values()
+    }
+
+    /// A key head's channels of the token so many `back` from the snapshot's last.
+    pub(crate) fn snapshot_window_at(&self, key_head: usize, back: usize) -> usize {
+        let matrices = self.group() * self.matrix_values();
+        key_head * self.snapshot_head_pitch() + matrices + back * self.head_channels()
+    }
+
+    /// What is left of a key head's part, and holds zeros.
+    pub(crate) fn snapshot_padding(&self, key_head: usize) -> Range<usize> {
+        let pitch = self.snapshot_head_pitch();
+        key_head * pitch + self.snapshot_head_values()..(key_head + 1) * pitch
+    }
+}
+
+impl std::fmt::Display for DeltaHeads {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        let Self { key, value, key_dim, value_dim, conv_size } = self;
+        write!(
+            f,
+            "{key} key heads of {key_dim}, {value} value heads of {value_dim}, convolution of {conv_size}"
+        )
     }
 }
 

@@ -28,6 +28,7 @@ fn the_arithmetic_version_pins_these_bits() {
         conformance::expert_outputs,
         conformance::five_bit_outputs,
         conformance::logprobs_outputs,
+        conformance::recurrent_outputs,
     ]
     .map(|outputs| outputs(&cpu))
     .map(|outputs| {
@@ -39,7 +40,7 @@ fn the_arithmetic_version_pins_these_bits() {
             2,
             "1d4309456fa70c55efe13e55197c61b9 17496ffe562b2eb0950a4e4546417aa1 \
              0f33cb5cd1a94d733291cb6af4aaae6b e8a7b92d9316eb8ff2c76aa63dc8afd9 \
-             827a25a778d41dcf70bffc7fe5fddde4"
+             827a25a778d41dcf70bffc7fe5fddde4 329a8a4c79c41ad44dcb433dd09ab6aa"
         )
     );
 }

@@ -11,7 +11,7 @@ use tandem_domain::Sampled;
 use tandem_kernels::conformance::{self, Check};
 use tandem_kernels::cpu::{Cpu, Isa};
 use tandem_kernels::{Batch, Device, DeviceError, Dtype, Epilogue, ExpertsShape, Format, Heads};
-use tandem_kernels::{HostDevice, Softmax, Weight};
+use tandem_kernels::{DeltaHeads, HostDevice, RecurrentOps, RecurrentState, Softmax, Weight};
 use tandem_kernels::{HostMatrix, KvDtype, KvShape, Ops, Queue, Router, RowSet, Shapes, SlotList};
 
 /// The methods that compute nothing that could be checked: they describe a device, or are `read_sampled` in two halves.
@@ -31,7 +31,9 @@ const DESCRIPTIONS: [&str; 10] = [
 /// Each other method's name, and whether it returns anything.
 fn operations() -> Vec<(&'static str, bool)> {
     let methods = concat!(include_str!("../src/device.rs"), include_str!("../src/ops.rs"));
-    let signatures = methods.split("\n    fn ").skip(1).map(|rest| rest.split([';', '{']).next());
+    let (_, recurrent) = include_str!("../src/recurrent.rs").split_once("pub trait").unwrap();
+    let methods = [methods, recurrent].into_iter().flat_map(|text| text.split("\n    fn ").skip(1));
+    let signatures = methods.map(|rest| rest.split([';', '{']).next());
     let describe =
         |text: &'static str| (text.split(['(', '<']).next().unwrap(), text.contains("->"));
     signatures.flatten().map(describe).filter(|(name, _)| !DESCRIPTIONS.contains(name)).collect()
@@ -42,6 +44,14 @@ struct Spy {
     cpu: Cpu,
     calls: Arc<Mutex<BTreeSet<&'static str>>>,
     omitted: &'static str,
+}
+
+impl Spy {
+    /// Notes a call, and says whether to carry it out.
+    fn runs(&self, operation: &'static str) -> bool {
+        self.calls.lock().insert(operation);
+        self.omitted != operation
+    }
 }
 
 impl Queue for Spy {
@@ -62,8 +72,7 @@ macro_rules! returning {
 macro_rules! queued {
     ($($name:ident($($argument:ident: $type:ty),*);)*) => {$(
         fn $name(&self, $($argument: $type),*) {
-            self.calls.lock().insert(stringify!($name));
-            if self.omitted != stringify!($name) {
+            if self.runs(stringify!($name)) {
                 self.cpu.$name($($argument),*);
             }
         }
@@ -163,6 +172,52 @@ impl Ops for Spy {
     }
 }
 
+/// The same state, as the CPU under a spy takes it.
+fn of_cpu<'a>(state: &'a mut RecurrentState<'_, Spy>) -> RecurrentState<'a, Cpu> {
+    let RecurrentState { heads, snapshots, layer, .. } = *state;
+    RecurrentState { heads, snapshots, layer, log: state.log }
+}
+
+impl RecurrentOps for Spy {
+    fn causal_conv(
+        &self,
+        projected: &Rows,
+        weight: &Rows,
+        step: &Step,
+        state: &mut RecurrentState<'_, Self>,
+        out: &mut Rows,
+    ) {
+        if self.runs("causal_conv") {
+            self.cpu.causal_conv(projected, weight, step, &mut of_cpu(state), out);
+        }
+    }
+
+    fn gated_delta_rule(
+        &self,
+        qkv: &mut Rows,
+        projected: &Rows,
+        rates: &Rows,
+        step: &Step,
+        state: &mut RecurrentState<'_, Self>,
+        out: &mut Rows,
+    ) {
+        if self.runs("gated_delta_rule") {
+            self.cpu.gated_delta_rule(qkv, projected, rates, step, &mut of_cpu(state), out);
+        }
+    }
+
+    fn store_snapshots(&self, step: &Step, state: &mut RecurrentState<'_, Self>) {
+        if self.runs("store_snapshots") {
+            self.cpu.store_snapshots(step, &mut of_cpu(state));
+        }
+    }
+
+    queued! {
+        gated_norm(x: &Rows, projected: &Rows, heads: DeltaHeads, weight: &Rows, eps: f32, out: &mut Rows);
+        sigmoid_gate(x: &Rows, gate: &Rows, out: &mut Rows);
+    }
+}
+
 /// Runs `checks` without the operation `omitted`. Returns whether they passed, and what they called.
 fn run(checks: &[Check], omitted: &'static str) -> (bool, BTreeSet<&'static str>) {
     let spy = Spy { cpu: Cpu::new(1, Isa::best()).unwrap(), calls: Arc::default(), omitted };
@@ -188,6 +243,7 @@ fn a_nodes_check_at_its_start_covers_every_operation() {
         weights: vec![linear, Weight { is_gated: true, ..linear }],
         experts: vec![ExpertsShape { router: Router::top_k(4, 2), weight: linear }],
         heads: Heads { query: 2, kv: 1, dim: 8 },
+        delta_heads: Some(DeltaHeads { key: 1, value: 2, key_dim: 4, value_dim: 4, conv_size: 2 }),
         hidden_size: 40,
         logits: 24,
         vocab: 24,

@@ -46,8 +46,16 @@ fn check() {
     let heads = Heads { query: 2, kv: 2, dim: 20 };
     let weight = Weight { is_gated: true, ..Weight::new(Format::BF16, 320, 17) };
     let experts = vec![ExpertsShape { router: Router::top_k(5, 2), weight }];
-    let shapes =
-        Shapes { weights, experts, heads, hidden_size: 70, logits: 1100, vocab: 1000, rows: 5 };
+    let shapes = Shapes {
+        weights,
+        experts,
+        heads,
+        delta_heads: None,
+        hidden_size: 70,
+        logits: 1100,
+        vocab: 1000,
+        rows: 5,
+    };
     let mut checks = shape_checks(&shapes, KvDtype::Bf16);
     checks.extend(attention_checks(Heads { dim: 32, ..heads }, KvDtype::Int8));
     if let Some(name) = likeliest_check() {

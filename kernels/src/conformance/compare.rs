@@ -119,7 +119,12 @@ impl Output {
 
     /// Checks that its rows repeat those of an `earlier` step, bit for bit.
     pub fn check_same_bits(&self, earlier: &Self) -> Result<(), Error> {
-        let mut pairs = self.values.iter().zip(earlier.values.iter().cycle()).enumerate();
+        self.check_repeats(&earlier.values)
+    }
+
+    /// Checks that its values repeat `earlier` ones, bit for bit.
+    pub fn check_repeats(&self, earlier: &[f32]) -> Result<(), Error> {
+        let mut pairs = self.values.iter().zip(earlier.iter().cycle()).enumerate();
         match pairs.find(|(_, (got, want))| got.to_bits() != want.to_bits()) {
             Some((index, (got, want))) => {
                 Err(self.mismatch(index, *got, *want, Oracle::AnotherStep))

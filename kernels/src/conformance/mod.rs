@@ -11,6 +11,8 @@ mod logprobs;
 mod pages;
 mod quantized;
 mod ranks;
+mod recurrent;
+mod recurrent_steps;
 mod shapes;
 mod states;
 mod suite;
@@ -28,7 +30,8 @@ pub use self::inputs::{SEED, noise, noise_weight};
 pub(crate) use self::inputs::{random_weight, repeated, values};
 pub use self::quantized::{random_rows, schemes};
 pub use self::suite::{
-    Check, Failure, attention_checks, check_ranks, checks, quantized_checks, shape_checks,
+    Check, Failure, attention_checks, check_ranks, checks, quantized_checks, recurrent_check,
+    shape_checks,
 };
 use crate::{DeviceError, KvDtype, Ops, Shapes};
 
@@ -76,6 +79,13 @@ pub fn five_bit_outputs<B: Ops>(backend: &B) -> Result<Vec<f32>, DeviceError> {
 /// All outputs of the small cases for processed log-probabilities and ranks.
 pub fn logprobs_outputs<B: Ops>(backend: &B) -> Result<Vec<f32>, DeviceError> {
     outputs_of(backend, logprobs_cases())
+}
+
+/// All outputs of the small cases for the gated delta rule.
+pub fn recurrent_outputs<B: Ops>(backend: &B) -> Result<Vec<f32>, DeviceError> {
+    let outputs = recurrent::heads().into_iter().map(|heads| recurrent::outputs(backend, heads));
+    let outputs = outputs.collect::<Result<Vec<_>, _>>()?;
+    Ok(outputs.into_iter().flatten().flat_map(|output| output.values).collect())
 }
 
 fn outputs_of<B: Ops>(backend: &B, cases: Vec<Case>) -> Result<Vec<f32>, DeviceError> {

@@ -6,10 +6,10 @@ use super::compare::{Error, Mismatch};
 use super::expert_shapes::check_experts;
 use super::logprobs::LogprobsCase;
 use super::shapes::{check_attention, check_weight};
-use super::{ranks, schemes, trees};
+use super::{ranks, recurrent, schemes, trees};
 use crate::quant::Scheme;
+use crate::{DeltaHeads, Shapes, Weight};
 use crate::{DeviceError, Dtype, ExpertsShape, Format, Heads, KvDtype, Ops, Reference, Router};
-use crate::{Shapes, Weight};
 
 /// Why a backend failed a check.
 #[derive(Debug, thiserror::Error)]
@@ -40,6 +40,8 @@ enum Kind {
     Attention(Heads),
     /// Attention in a tree and in a block, under every tiling.
     Trees(Heads),
+    /// A gated delta-rule layer, in steps of every kind.
+    Recurrent(DeltaHeads),
     /// The collectives between so many ranks on one device.
     Ranks(usize),
 }
@@ -57,6 +59,7 @@ impl Check {
             Kind::Experts(shape, rows) => check_experts(backend, shape, rows, tolerance),
             Kind::Attention(heads) => check_attention(backend, heads, tolerance),
             Kind::Trees(heads) => trees::check(backend, heads, tolerance),
+            Kind::Recurrent(heads) => recurrent::check(backend, heads, tolerance),
             Kind::Ranks(width) => {
                 let forks = (0..width).map(|_| backend.fork());
                 ranks::check(&forks.collect::<Result<Vec<_>, _>>()?, tolerance)
@@ -115,6 +118,7 @@ impl std::fmt::Display for Check {
             }
             Kind::Trees(heads) => write!(f, "attention in trees and blocks, {heads}, {kv} KV"),
             Kind::Weight(weight, rows) => write!(f, "GEMM tilings up to {rows} rows, {weight}"),
+            Kind::Recurrent(heads) => write!(f, "the gated delta rule, {heads}"),
             Kind::Ranks(width) => write!(f, "collectives between {width} ranks"),
             Kind::Attention(heads) => write!(f, "attention tilings, {heads}, {kv} KV"),
         }
@@ -163,6 +167,7 @@ pub fn shape_checks(shapes: &Shapes, kv_dtype: KvDtype) -> Vec<Check> {
         .chain(routing)
         .chain(experts)
         .chain(others)
+        .chain(shapes.delta_heads.map(Kind::Recurrent))
         .map(|kind| Check { kind, kv_dtype })
         .collect()
 }
@@ -171,6 +176,11 @@ pub fn shape_checks(shapes: &Shapes, kv_dtype: KvDtype) -> Vec<Check> {
 pub fn attention_checks(heads: Heads, kv_dtype: KvDtype) -> [Check; 3] {
     let kinds = [Kind::Attention(heads), Kind::Trees(heads), Kind::Case(Case::Variants(heads))];
     kinds.map(|kind| Check { kind, kv_dtype })
+}
+
+/// The one of the [`shape_checks`] that launches a gated delta-rule layer.
+pub fn recurrent_check(heads: DeltaHeads) -> Check {
+    Check { kind: Kind::Recurrent(heads), kv_dtype: KvDtype::Bf16 }
 }
 
 /// The checks of plain weights and bf16 KV, at small and awkward shapes.
@@ -194,6 +204,7 @@ pub fn checks() -> Vec<Check> {
         weights,
         experts,
         heads,
+        delta_heads: None,
         hidden_size: 300,
         logits: 17_000,
         vocab: 16_901,
@@ -202,7 +213,9 @@ pub fn checks() -> Vec<Check> {
     let cases = [cases(), logprobs_cases(), expert_cases()].concat();
     let ranks = vec![Check { kind: Kind::Ranks(2), kv_dtype: KvDtype::Bf16 }];
     let trees = tree_checks(KvDtype::Bf16);
-    [of_cases(cases, KvDtype::Bf16), shape_checks(&shapes, KvDtype::Bf16), trees, ranks].concat()
+    let recurrent = recurrent::heads().map(recurrent_check).into();
+    [of_cases(cases, KvDtype::Bf16), shape_checks(&shapes, KvDtype::Bf16), trees, recurrent, ranks]
+        .concat()
 }
 
 /// With heads that are padded, and with ones that a GPU mixes in two slices.
@@ -231,8 +244,16 @@ pub fn quantized_checks(rotates: bool) -> Vec<Check> {
     let others = schemes().map(|scheme| Weight::new(Format::Quantized(scheme), 96, 3));
     let with_router = |weight| ExpertsShape { router: Router::top_k(5, 2), weight };
     let experts = Vec::from_iter([weight].into_iter().chain(others).map(with_router));
-    let shapes =
-        Shapes { weights, experts, heads, hidden_size: 5, logits: 40, vocab: 40, rows: 70 };
+    let shapes = Shapes {
+        weights,
+        experts,
+        heads,
+        delta_heads: None,
+        hidden_size: 5,
+        logits: 40,
+        vocab: 40,
+        rows: 70,
+    };
     let cases =
         [quantized_cases(rotates), quantized_expert_cases(rotates), five_bit_cases(rotates)]
             .concat();

@@ -15,6 +15,7 @@ mod pool;
 pub mod probe;
 mod quantize;
 mod quantized;
+mod recurrent;
 mod routing;
 mod rowwise;
 mod sample;

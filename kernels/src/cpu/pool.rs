@@ -134,7 +134,7 @@ impl Pool {
     }
 
     /// Calls `task` with each chunk of `len` items and its index.
-    pub fn for_chunks<T: Send>(
+    pub fn for_chunks<T: Send + Sync>(
         &self,
         items: &mut [T],
         len: usize,
@@ -240,8 +240,8 @@ pub struct Disjoint<'a, T> {
     borrow: PhantomData<&'a mut [T]>,
 }
 
-// SAFETY: the only access is `get`, whose callers keep their ranges apart.
-unsafe impl<T: Send> Sync for Disjoint<'_, T> {}
+// SAFETY: the only accesses are `get` and `read`, whose callers keep writes apart from all else.
+unsafe impl<T: Send + Sync> Sync for Disjoint<'_, T> {}
 
 impl<'a, T> Disjoint<'a, T> {
     pub fn new(items: &'a mut [T]) -> Self {
@@ -249,13 +249,22 @@ impl<'a, T> Disjoint<'a, T> {
     }
 
     /// # Safety
-    /// No other slice from `get` that overlaps `range` may be in use.
+    /// No other slice from `get` or `read` that overlaps `range` may be in use.
     #[inline(always)]
     #[allow(clippy::mut_from_ref, reason = "the caller vouches for exclusive use")]
     pub unsafe fn get(&self, range: Range<usize>) -> &mut [T] {
         assert!(range.start <= range.end && range.end <= self.len);
         // SAFETY: the range is within the borrowed slice, and the caller has it alone.
         unsafe { std::slice::from_raw_parts_mut(self.start.add(range.start), range.len()) }
+    }
+
+    /// # Safety
+    /// No slice from `get` that overlaps `range` may be in use.
+    #[inline(always)]
+    pub unsafe fn read(&self, range: Range<usize>) -> &[T] {
+        assert!(range.start <= range.end && range.end <= self.len);
+        // SAFETY: the range is within the borrowed slice, and nothing writes it.
+        unsafe { std::slice::from_raw_parts(self.start.add(range.start), range.len()) }
     }
 }
 

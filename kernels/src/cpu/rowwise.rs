@@ -19,6 +19,24 @@ pub fn lane_sum(values: &[f32], term: impl Fn(f32) -> f32) -> f32 {
     math::fold(lanes)
 }
 
+/// The sum of the rounded products of `a` and `b`, in the reference's order.
+#[inline(always)]
+pub fn dot(a: &[f32], b: &[f32]) -> f32 {
+    let mut lanes = [0.0; LANES];
+    let (a_vectors, a_rest) = a.as_chunks::<LANES>();
+    let (b_vectors, b_rest) = b.as_chunks::<LANES>();
+    for (a, b) in a_vectors.iter().zip(b_vectors) {
+        for i in 0..LANES {
+            lanes[i] += a[i] * b[i];
+        }
+    }
+    let mut lanes = std::hint::black_box(lanes);
+    for (lane, (a, b)) in lanes.iter_mut().zip(a_rest.iter().zip(b_rest)) {
+        *lane += a * b;
+    }
+    math::fold(lanes)
+}
+
 #[inline(always)]
 pub fn largest(values: &[f32]) -> f32 {
     let mut lanes = [f32::NEG_INFINITY; LANES];

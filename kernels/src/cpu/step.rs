@@ -5,6 +5,7 @@ use std::ops::Range;
 use tandem_domain::BLOCK_TOKENS;
 
 use super::attention::TASK_QUERIES;
+use crate::recurrence_plan::RecurrencePlan;
 use crate::{Batch, Heads, Slot};
 
 /// Rows whose keys and values go to one block.
@@ -27,15 +28,33 @@ pub struct Step {
     pub(super) batch: Batch,
     pub(super) writes: Vec<Write>,
     pub(super) reads: Vec<Read>,
+    pub(super) recurrences: Vec<RecurrencePlan>,
+    /// Each row's index in `recurrences`.
+    pub(super) recurrence_of_row: Vec<usize>,
 }
 
 impl Step {
     pub(super) fn new(heads: Heads) -> Self {
-        Self { heads, batch: Batch::default(), writes: Vec::new(), reads: Vec::new() }
+        Self {
+            heads,
+            batch: Batch::default(),
+            writes: Vec::new(),
+            reads: Vec::new(),
+            recurrences: Vec::new(),
+            recurrence_of_row: Vec::new(),
+        }
     }
 
     pub(super) fn plan(&mut self, batch: &Batch) {
         self.batch.clone_from(batch);
+        self.recurrences.clear();
+        self.recurrences.extend(RecurrencePlan::all(batch));
+        self.recurrence_of_row.clear();
+        for (index, recurrence) in batch.recurrences().iter().enumerate() {
+            let rows = &recurrence.rows;
+            assert!(rows.is_empty() || rows.start == self.recurrence_of_row.len());
+            self.recurrence_of_row.extend(rows.clone().map(|_| index));
+        }
         self.writes.clear();
         for span in batch.spans() {
             let mut row = span.rows.start;

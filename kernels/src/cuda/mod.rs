@@ -33,6 +33,7 @@ mod partial_sums;
 pub mod probe;
 mod program;
 mod quantized;
+mod recurrent;
 mod role;
 mod routing;
 mod rows;

@@ -3,6 +3,7 @@
 mod attention;
 mod experts;
 mod matrix;
+mod recurrent;
 mod sample;
 mod sums;
 

@@ -229,6 +229,7 @@ impl Checkpoint {
             weights,
             experts,
             heads,
+            delta_heads: None,
             hidden_size,
             logits,
             vocab: self.vocab.min(logits),

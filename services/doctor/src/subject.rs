@@ -248,6 +248,7 @@ impl ModelShape {
             weights: Vec::new(),
             experts: Vec::new(),
             heads: self.spec.heads(),
+            delta_heads: None,
             hidden_size: self.spec.hidden_size,
             logits: self.spec.vocab_size,
             vocab: self.spec.vocab_size,

@@ -7,7 +7,7 @@ use tandem_domain::{Sampled, TokenId};
 use tandem_kernels::cpu::Cpu;
 use tandem_kernels::{Batch, Device, DeviceError, Epilogue, Heads, HostDevice, HostMatrix};
 use tandem_kernels::{KvDtype, KvShape, Ops, Queue, Router, RowSet, SampleRequest, SlotList};
-use tandem_kernels::{Softmax, Weight};
+use tandem_kernels::{DeltaHeads, RecurrentOps, RecurrentState, Softmax, Weight};
 
 use super::timeline::{QueueKind, Timeline};
 
@@ -195,6 +195,16 @@ macro_rules! taking_no_time {
     ($($name:ident($($type:ty),*);)*) => {$(
         fn $name(&self, $(_: $type),*) {}
     )*};
+}
+
+impl RecurrentOps for Simulated {
+    taking_no_time! {
+        causal_conv(&Rows, &Rows, &Batch, &mut RecurrentState<'_, Self>, &mut Rows);
+        gated_delta_rule(&mut Rows, &Rows, &Rows, &Batch, &mut RecurrentState<'_, Self>, &mut Rows);
+        store_snapshots(&Batch, &mut RecurrentState<'_, Self>);
+        gated_norm(&Rows, &Rows, DeltaHeads, &Rows, f32, &mut Rows);
+        sigmoid_gate(&Rows, &Rows, &mut Rows);
+    }
 }
 
 impl Ops for Simulated {
