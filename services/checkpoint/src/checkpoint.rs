@@ -231,6 +231,7 @@ impl Checkpoint {
             weights,
             experts,
             heads,
+            delta_heads: None,
             hidden_size,
             logits,
             vocab: self.vocab.min(logits),
