@@ -3,6 +3,7 @@
 // A block takes one job after another, and each of its four warps has 16 queries. Keys and values pass through two
 // stages of shared memory, or with INT8_KV through the raw stages and one more.
 #include "flash_mma.cuh"
+#include "kv_tiles.cuh"
 
 // How many tiles are in flight.
 #define AHEAD (INT8_KV ? RAW_STAGES : 1)

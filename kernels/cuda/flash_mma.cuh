@@ -1,7 +1,7 @@
 // A warp's two products with a stage of shared memory, on mma.
 #pragma once
 #include "flash.cuh"
-#include "kv_tiles.cuh"
+#include "key_panels.cuh"
 
 // Adds the products with the keys' values from 16 d on. `own` is this thread's lane.
 DEVICE void add_key_products(Scores& scores, uint4 queries, const uint4* keys, u32 own, u32 d) {

@@ -15,7 +15,7 @@
 // A warp scores so many runs of 16 columns.
 #define OWN_RUNS (COLUMNS / 16 / SLICES)
 // A thread copies eight values of each panel.
-#define EACH_PANEL UNROLL for (u32 panel = 0; panel < COLUMNS / 64; panel++)
+#define EACH_PANEL _Pragma("unroll 3") for (u32 panel = 0; panel < COLUMNS / 64; panel++)
 
 typedef uint4 QueryOperands[OWN_RUNS];
 
@@ -34,7 +34,9 @@ DEVICE u64& own_codes(u32 panel) {
 
 // Brings a task's latents to shared memory. Eight threads share each.
 struct LatentLoader {
-  KvSource source;
+  const Step* step;
+  const Task& task;
+  Pages pages;
   u32 rope_at, rope_dim;
   // With INT8_LATENTS, those of the codes that this thread copied last.
   u16 compressed_scale = 0, rotated_scale = 0;
@@ -46,9 +48,9 @@ struct LatentLoader {
 
   // Slots past the task's end may hold anything, and count as zeros.
   DEVICE void start_copy(u32 tile) {
-    const u32 own = here(threadIdx.x), key = tile + own / 8, first = own % 8 * 8, end_key = source.task.end_key;
+    const u32 own = here(threadIdx.x), key = tile + own / 8, first = own % 8 * 8, end_key = task.end_key;
     if (tile >= end_key) return;
-    const StoredLatent latent(source.pages, source.slot_of(min(key, end_key - 1)));
+    const StoredLatent latent(pages, step->slot_of(task, min(key, end_key - 1)));
     EACH_PANEL {
       const bool is_rotated = 64 * panel == DIM;
       const bool exists = key < end_key && (is_rotated ? first < rope_dim : 64 * panel + first < rope_at);
@@ -130,7 +132,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1)
     const u32 block_query = Attention::job_in(round) / step->tasks * BLOCK_QUERIES;
     const Task& task = step->task(task_index);
     if (block_query >= task.queries || task.first_key >= task.end_key) continue;
-    LatentLoader loader = {{{layer, 1, pool_dim}, step, task, 0, 0}, rope_at, rope_dim};
+    LatentLoader loader = {step, task, {layer, 1, pool_dim}, rope_at, rope_dim};
     loader.start_copy(task.first_key);
     const u32 first_query = block_query + warp() / SLICES * 16;
     const bool is_busy = first_query < task.queries;

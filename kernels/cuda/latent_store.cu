@@ -42,8 +42,9 @@ extern "C" __global__ void KERNEL(const Step* __restrict__ step, const float* pr
 
   const u32 compressed_scale = is_spoilt ? 0 : int8_scale(compressed_reach);
   const u32 rotated_scale = is_spoilt ? BF16_NAN << 16 : int8_scale(reach(rope_at, rope_at + rope_dim));
-  for (u32 i = threadIdx.x; i < 2 * pool_dim; i += blockDim.x) {
-    *latent.code(i) = (signed char)int8_code(value(i), int8_gain(i < rope_at ? compressed_scale : rotated_scale));
+  for (u32 i = 2 * threadIdx.x; i < 2 * pool_dim; i += 2 * blockDim.x) {
+    const float gain = int8_gain(i < rope_at ? compressed_scale : rotated_scale);
+    *(u16*)latent.code(i) = (u16)(int8_code(value(i), gain) | int8_code(value(i + 1), gain) << 8);
   }
   if (threadIdx.x < 2) *latent.scale(threadIdx.x) = (u16)((threadIdx.x ? rotated_scale : compressed_scale) >> 16);
 }

@@ -1,6 +1,6 @@
 //! The shapes at which a model uses a backend's kernels.
 
-use crate::{Dtype, Format, Heads, HostMatrix, LatentHeads, Portion, Router};
+use crate::{DeltaHeads, Dtype, Format, Heads, HostMatrix, LatentHeads, Portion, Router};
 
 /// The shape of a weight.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
@@ -76,6 +76,8 @@ pub struct Shapes {
     pub experts: Vec<ExpertsShape>,
     /// The attention heads, or with latent attention those of its pool.
     pub heads: Heads,
+    /// The heads of its gated delta-rule layers, if it has any.
+    pub delta_heads: Option<DeltaHeads>,
     /// Set if its attention is latent.
     pub latent: Option<LatentShape>,
     /// Values in a hidden state.

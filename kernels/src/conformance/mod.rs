@@ -12,6 +12,8 @@ mod logprobs;
 mod pages;
 mod quantized;
 mod ranks;
+mod recurrent;
+mod recurrent_steps;
 mod shapes;
 mod states;
 mod suite;
@@ -30,7 +32,8 @@ pub(crate) use self::inputs::{random_weight, repeated, values};
 pub use self::quantized::{random_rows, schemes};
 pub use self::suite::latent_checks;
 pub use self::suite::{
-    Check, Failure, attention_checks, check_ranks, checks, quantized_checks, shape_checks,
+    Check, Failure, attention_checks, check_ranks, checks, quantized_checks, recurrent_check,
+    shape_checks,
 };
 use crate::{DeviceError, KvDtype, Ops, Shapes};
 
@@ -78,6 +81,13 @@ pub fn five_bit_outputs<B: Ops>(backend: &B) -> Result<Vec<f32>, DeviceError> {
 /// All outputs of the small cases for processed log-probabilities and ranks.
 pub fn logprobs_outputs<B: Ops>(backend: &B) -> Result<Vec<f32>, DeviceError> {
     outputs_of(backend, logprobs_cases())
+}
+
+/// All outputs of the small cases for the gated delta rule.
+pub fn recurrent_outputs<B: Ops>(backend: &B) -> Result<Vec<f32>, DeviceError> {
+    let outputs = recurrent::heads().into_iter().map(|heads| recurrent::outputs(backend, heads));
+    let outputs = outputs.collect::<Result<Vec<_>, _>>()?;
+    Ok(outputs.into_iter().flatten().flat_map(|output| output.values).collect())
 }
 
 /// All outputs of latent attention at its small shapes, with both kinds of KV.

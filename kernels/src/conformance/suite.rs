@@ -6,10 +6,10 @@ use super::compare::{Error, Mismatch};
 use super::expert_shapes::check_experts;
 use super::logprobs::LogprobsCase;
 use super::shapes::{check_attention, check_weight};
-use super::{latent, ranks, schemes, trees};
+use super::{latent, ranks, recurrent, schemes, trees};
 use crate::quant::Scheme;
+use crate::{DeltaHeads, LatentShape, Shapes, Weight};
 use crate::{DeviceError, Dtype, ExpertsShape, Format, Heads, KvDtype, Ops, Reference, Router};
-use crate::{LatentShape, Shapes, Weight};
 
 /// Why a backend failed a check.
 #[derive(Debug, thiserror::Error)]
@@ -40,6 +40,8 @@ enum Kind {
     Attention(Heads),
     /// Attention in a tree and in a block, under every tiling.
     Trees(Heads),
+    /// A gated delta-rule layer, in steps of every kind.
+    Recurrent(DeltaHeads),
     /// The GEMMs of each head of latent attention, under every tiling.
     LatentProjections(LatentShape),
     /// Latent attention in prefill, after it and in a tree, under every tiling.
@@ -61,6 +63,7 @@ impl Check {
             Kind::Experts(shape, rows) => check_experts(backend, shape, rows, tolerance),
             Kind::Attention(heads) => check_attention(backend, heads, tolerance),
             Kind::Trees(heads) => trees::check(backend, heads, tolerance),
+            Kind::Recurrent(heads) => recurrent::check(backend, heads, tolerance),
             Kind::LatentProjections(shape) => latent::check_projections(backend, shape, tolerance),
             Kind::LatentAttention(shape) => latent::check_attention(backend, shape, tolerance),
             Kind::Ranks(width) => {
@@ -121,6 +124,7 @@ impl std::fmt::Display for Check {
             }
             Kind::Trees(heads) => write!(f, "attention in trees and blocks, {heads}, {kv} KV"),
             Kind::Weight(weight, rows) => write!(f, "GEMM tilings up to {rows} rows, {weight}"),
+            Kind::Recurrent(heads) => write!(f, "the gated delta rule, {heads}"),
             Kind::LatentProjections(LatentShape { heads, dtype }) => {
                 write!(f, "latent projections, {heads}, {}", Format::Plain(dtype))
             }
@@ -179,6 +183,7 @@ pub fn shape_checks(shapes: &Shapes, kv_dtype: KvDtype) -> Vec<Check> {
         .chain(experts)
         .chain(attention)
         .chain(others)
+        .chain(shapes.delta_heads.map(Kind::Recurrent))
         .map(|kind| Check { kind, kv_dtype })
         .collect()
 }
@@ -187,6 +192,11 @@ pub fn shape_checks(shapes: &Shapes, kv_dtype: KvDtype) -> Vec<Check> {
 pub fn attention_checks(heads: Heads, kv_dtype: KvDtype) -> [Check; 3] {
     let kinds = [Kind::Attention(heads), Kind::Trees(heads), Kind::Case(Case::Variants(heads))];
     kinds.map(|kind| Check { kind, kv_dtype })
+}
+
+/// The one of the [`shape_checks`] that launches a gated delta-rule layer.
+pub fn recurrent_check(heads: DeltaHeads) -> Check {
+    Check { kind: Kind::Recurrent(heads), kv_dtype: KvDtype::Bf16 }
 }
 
 /// Those of the [`shape_checks`] that a model with latent attention has in place of ordinary attention's.
@@ -216,6 +226,7 @@ pub fn checks() -> Vec<Check> {
         weights,
         experts,
         heads,
+        delta_heads: None,
         latent: None,
         hidden_size: 300,
         logits: 17_000,
@@ -225,8 +236,10 @@ pub fn checks() -> Vec<Check> {
     let cases = [cases(), logprobs_cases(), expert_cases()].concat();
     let ranks = vec![Check { kind: Kind::Ranks(2), kv_dtype: KvDtype::Bf16 }];
     let trees = tree_checks(KvDtype::Bf16);
+    let recurrent = recurrent::heads().map(recurrent_check).into();
     let latent = latent::shapes().map(|shape| latent_checks(shape, KvDtype::Bf16)).concat();
-    [of_cases(cases, KvDtype::Bf16), shape_checks(&shapes, KvDtype::Bf16), trees, latent, ranks].concat()
+    let of_shapes = shape_checks(&shapes, KvDtype::Bf16);
+    [of_cases(cases, KvDtype::Bf16), of_shapes, trees, recurrent, latent, ranks].concat()
 }
 
 /// With heads that are padded, and with ones that a GPU mixes in two slices.
@@ -255,8 +268,17 @@ pub fn quantized_checks(rotates: bool) -> Vec<Check> {
     let others = schemes().map(|scheme| Weight::new(Format::Quantized(scheme), 96, 3));
     let with_router = |weight| ExpertsShape { router: Router::top_k(5, 2), weight };
     let experts = Vec::from_iter([weight].into_iter().chain(others).map(with_router));
-    let shapes =
-        Shapes { weights, experts, heads, latent: None, hidden_size: 5, logits: 40, vocab: 40, rows: 70 };
+    let shapes = Shapes {
+        weights,
+        experts,
+        heads,
+        delta_heads: None,
+        latent: None,
+        hidden_size: 5,
+        logits: 40,
+        vocab: 40,
+        rows: 70,
+    };
     let cases =
         [quantized_cases(rotates), quantized_expert_cases(rotates), five_bit_cases(rotates)]
             .concat();

@@ -21,6 +21,7 @@ pub const HEADERS: &[(&str, &str)] = sources![
     "gumbel_max.cuh",
     "gemm.cuh",
     "mma_pipeline.cuh",
+    "key_panels.cuh",
     "kv_tiles.cuh",
     "ptx_hopper.cuh",
     "wgmma.cuh",

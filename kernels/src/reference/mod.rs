@@ -4,6 +4,7 @@ mod attention;
 mod experts;
 mod latent;
 mod matrix;
+mod recurrent;
 mod sample;
 mod sums;
 

@@ -5,16 +5,16 @@ use tandem_domain::{Blocks, Digest, GroupId};
 use tandem_kernels::{KvShape, Ops};
 use tandem_kv_cache::pool_sizes::{Split, split};
 use tandem_kv_cache::{CacheGroup, CacheLayout, Retention, SlidingWindow};
-use tandem_model::{KvBlocks, KvLayer};
+use tandem_model::{KvBlocks, KvLayer, PoolKind};
 
 use crate::LoadedModels;
 
-/// The group of the target's layers that keep only a window, on a runner that has any.
-const WINDOWS: GroupId = GroupId(1);
+/// The group of the target's layers that keep only a window or snapshots. No model has both.
+const SECONDARY: GroupId = GroupId(1);
 
 /// Calls `on_layer` with the cache group of a decoder layer and its layer there.
-pub fn report(on_layer: LayerHook<'_>, KvLayer { is_windowed, index }: KvLayer) {
-    on_layer(if is_windowed { WINDOWS } else { GroupId::PRIMARY }, index);
+pub fn report(on_layer: LayerHook<'_>, KvLayer { pool, index }: KvLayer) {
+    on_layer(if pool == PoolKind::Whole { GroupId::PRIMARY } else { SECONDARY }, index);
 }
 
 /// The target's cache groups for steps of up to `rows` rows, in the memory of `blocks` for every layer.
@@ -38,7 +38,7 @@ pub fn target_groups<B: Ops>(
         let Split { whole, windows } =
             split(blocks, Split { whole, windows: freed * page_bytes }, window);
         // The null block comes on top.
-        sizes = KvBlocks { whole, windows: Some(windows + Blocks(1)) };
+        sizes = KvBlocks { whole, windows: Some(windows + Blocks(1)), ..sizes };
         groups[0].retention = Retention::Required(whole);
         groups.push(CacheGroup {
             layout: CacheLayout::Kv,
@@ -46,6 +46,8 @@ pub fn target_groups<B: Ops>(
             revision: Digest::of("windows", [revision.0]),
         });
     }
+    sizes.recurrent = spec.recurrent_pools(blocks);
+    groups.extend(sizes.recurrent.map(|pools| CacheGroup::snapshots(revision, pools)));
     if !aux_layers.is_empty() {
         // They are the target's own, so drafts that read the same layers share them.
         groups.push(CacheGroup {

@@ -1,6 +1,6 @@
 //! What a cache group keeps, and for how long.
 
-use tandem_domain::{BLOCK_TOKENS, BlockId, Blocks, Digest, GroupId};
+use tandem_domain::{BLOCK_TOKENS, BlockId, Blocks, Digest, GroupId, RecurrentPools};
 
 /// Layers that keep the same kind of data for each token of a sequence.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -23,6 +23,8 @@ pub enum CacheLayout {
     ShiftedKv,
     /// The hidden states of its token.
     HiddenStates,
+    /// It has no slots. A block is a snapshot of the recurrent state after all the tokens so far.
+    RecurrentState,
 }
 
 /// When a sequence has blocks in a cache group.
@@ -32,6 +34,8 @@ pub enum Retention {
     Required(Blocks),
     /// As `Required`, but only for its latest tokens. The pool has one more block, the [null block](null_block).
     Window(Blocks, SlidingWindow),
+    /// As `Required`, but only a few snapshots and one replay log, whatever its length.
+    Snapshots(RecurrentPools),
     /// While a pool of this size has room. Without them it runs on, and it preempts nobody for them.
     BestEffort(Blocks),
     /// Under the block ids of a required group, and for as long as it has those.
@@ -86,9 +90,21 @@ impl CacheGroup {
         Self { layout: CacheLayout::Kv, retention: Retention::Required(blocks), revision }
     }
 
+    /// The recurrent state that goes with the KV of this revision.
+    pub fn snapshots(kv_revision: Digest, pools: RecurrentPools) -> Self {
+        Self {
+            layout: CacheLayout::RecurrentState,
+            retention: Retention::Snapshots(pools),
+            revision: Digest::of("snapshots", [kv_revision.0]),
+        }
+    }
+
     /// Whether a sequence cannot run without it.
     pub fn is_required(&self) -> bool {
-        matches!(self.retention, Retention::Required(_) | Retention::Window(..))
+        matches!(
+            self.retention,
+            Retention::Required(_) | Retention::Window(..) | Retention::Snapshots(_)
+        )
     }
 
     /// Whether a handoff may move it. Shifted KV is computed again from the hidden states that move.
