@@ -58,6 +58,7 @@ test-full: test test-models test-agents test-upgrade test-gpu-kit test-deploy te
 	@scripts/tools.sh lm-eval quantizers speculators llama
 	env torch-python tests/fixtures/make_fixtures.py --check
 	env torch-python tests/fixtures/make_families.py --check
+	env torch-python tests/fixtures/make_latent.py --check
 	env torch-python tests/fixtures/make_templates.py --check
 	env torch-python tests/clients/lm_eval_agrees.py $(DEBUG_BINARY)
 	env quantizers-python tests/fixtures/make_quantized.py --check

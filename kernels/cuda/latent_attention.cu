@@ -5,7 +5,7 @@
 // of the compressed KV. A tile of latents is thus in shared memory once, as both keys and values.
 //
 // A stage has the compressed KV, padded with zeros to DIM values, and then the rotated key. After the stages come the
-// warps' scores, and with INT8_LATENTS the codes of the next tile.
+// warps' scores, some of their queries, and with INT8_LATENTS the codes of the next tile.
 #include "flash_mma.cuh"
 #include "latent.cuh"
 
@@ -17,7 +17,19 @@
 // A thread copies eight values of each panel.
 #define EACH_PANEL _Pragma("unroll 3") for (u32 panel = 0; panel < COLUMNS / 64; panel++)
 
-typedef uint4 QueryOperands[OWN_RUNS];
+// In units of 16 bytes.
+#define SCORES_AT (STAGES * LATENT_STAGE)
+#define QUERIES_AT (SCORES_AT + THREADS * KEYS / 8)
+#define CODES_AT (QUERIES_AT + THREADS * SHARED_RUNS)
+
+// This lane's part of its warp's queries. The registers have no room for the first SHARED_RUNS runs.
+struct QueryOperands {
+  uint4 held[OWN_RUNS];
+
+  DEVICE uint4& operator[](u32 run) {
+    return run < SHARED_RUNS ? shared_memory()[QUERIES_AT + run * THREADS + threadIdx.x] : held[run];
+  }
+};
 
 DEVICE u32 slice() { return here(warp()) % SLICES; }
 DEVICE uint4* stage_of(u32 tile) { return shared_memory() + tile / KEYS % STAGES * LATENT_STAGE; }
@@ -25,12 +37,10 @@ DEVICE uint4* stage_of(u32 tile) { return shared_memory() + tile / KEYS % STAGES
 // This lane's scores `k` from one slice of its queries' columns.
 DEVICE float4& slice_scores(u32 of_slice, u32 k) {
   const u32 owner = here(warp()) / SLICES * SLICES + of_slice;
-  return ((float4*)shared_memory())[STAGES * LATENT_STAGE + (owner * KEYS / 8 + k) * 32 + lane()];
+  return ((float4*)shared_memory())[SCORES_AT + (owner * KEYS / 8 + k) * 32 + lane()];
 }
 
-DEVICE u64& own_codes(u32 panel) {
-  return ((u64*)(shared_memory() + STAGES * LATENT_STAGE + THREADS * KEYS / 8))[panel * THREADS + threadIdx.x];
-}
+DEVICE u64& own_codes(u32 panel) { return ((u64*)(shared_memory() + CODES_AT))[panel * THREADS + threadIdx.x]; }
 
 // Brings a task's latents to shared memory. Eight threads share each.
 struct LatentLoader {
@@ -99,7 +109,7 @@ DEVICE void load_queries(QueryOperands& operands, const Queries& queries, const 
   }
 }
 
-DEVICE void score_own_slice(const QueryOperands& operands, const uint4* latents) {
+DEVICE void score_own_slice(QueryOperands& operands, const uint4* latents) {
   const u32 own = here(threadIdx.x) % 32, first_run = slice() * OWN_RUNS;
   Scores scores;
   clear(scores);

@@ -46,6 +46,21 @@ async fn a_config_alone_gives_a_models_published_size_and_its_memory() {
 }
 
 #[tokio::test]
+async fn latent_attention_has_only_its_latents_counted() {
+    let folder = folder_with(&json!({
+        "model_type": "deepseek_v3", "num_hidden_layers": 61, "hidden_size": 7168, "intermediate_size": 18_432,
+        "num_attention_heads": 128, "vocab_size": 129_280, "max_position_embeddings": 163_840,
+    }));
+    let (report, _) = succeed(tandem(&["doctor", "--model", path(&folder)])).await;
+    for (label, want) in [
+        ("latent attention keeps", "576 values for a token and layer, on every rank"),
+        ("bf16 KV", "68.6 KiB for a token, 10.7 GiB for a whole context"),
+    ] {
+        assert_eq!(figure(&report, label), want);
+    }
+}
+
+#[tokio::test]
 async fn modelopts_own_file_says_how_large_its_weights_are() {
     let folder = folder_with(&qwen3_30b());
     let described =
@@ -59,7 +74,7 @@ async fn modelopts_own_file_says_how_large_its_weights_are() {
 
 #[tokio::test]
 async fn the_sizes_are_those_of_the_loaded_weights() {
-    let families = ["families/glm4_moe-large", "families/gpt_oss", "quantized/experts-mxfp4"];
+    let families = ["families/glm4_moe-large", "families/kimi_k2", "families/gpt_oss", "quantized/experts-mxfp4"];
     let folders = families.map(|name| Family::in_folder(name).folder);
     let gguf = fixtures::path("gguf/qwen3moe.gguf");
     for model in folders.iter().map(TempDir::path).chain([&*gguf]) {
@@ -81,8 +96,8 @@ async fn the_sizes_are_those_of_the_loaded_weights() {
 async fn a_model_that_is_not_served_has_its_missing_part_named() {
     for (changes, part) in [
         (
-            json!({"architectures": ["DeepseekV3ForCausalLM"], "kv_lora_rank": 512}),
-            "latent attention",
+            json!({"architectures": ["DeepseekV32ForCausalLM"], "index_topk": 2048}),
+            "a sparse-attention indexer",
         ),
         (json!({"rope_scaling": {"rope_type": "longrope"}}), "longrope"),
         (json!({"quantization_config": {"quant_method": "bitsandbytes"}}), "bitsandbytes"),

@@ -88,7 +88,7 @@ pub fn template(name: &str) -> String {
 }
 
 /// The families of which transformers has saved a small checkpoint.
-pub const FAMILIES: [&str; 16] = [
+pub const FAMILIES: [&str; 18] = [
     "llama",
     "mistral",
     "qwen2",
@@ -102,6 +102,8 @@ pub const FAMILIES: [&str; 16] = [
     "qwen3_moe-fused",
     "glm4_moe",
     "gpt_oss",
+    "deepseek_v3",
+    "kimi_k2",
     "qwen3_5",
     "qwen3_5_moe",
     "qwen3_next",

@@ -44,6 +44,12 @@ async fn the_comparison_notices_a_switch_that_is_slightly_wrong() {
             json!({"type": "yarn", "factor": 4, "original_max_position_embeddings": 128, "attention_factor": gain}),
         )
     };
+    // With equal weights, only the softmax scale depends on them.
+    let latent_yarn = |weight| {
+        rope(
+            json!({"type": "yarn", "factor": 32, "original_max_position_embeddings": 128, "mscale": weight, "mscale_all_dim": weight}),
+        )
+    };
     for (name, changes, is_same) in [
         ("llama", llama3(8), true),
         ("llama", llama3(7), false),
@@ -62,6 +68,10 @@ async fn the_comparison_notices_a_switch_that_is_slightly_wrong() {
         ("qwen3_moe", json!({"norm_topk_prob": false}), false),
         ("glm4_moe", json!({"topk_group": 4}), false),
         ("glm4_moe", json!({"routed_scaling_factor": 2}), false),
+        ("deepseek_v3", latent_yarn(1.0), true),
+        ("deepseek_v3", latent_yarn(0.7), false),
+        ("deepseek_v3", json!({"rope_interleave": false}), false),
+        ("deepseek_v3", json!({"topk_group": 4}), false),
         ("gpt_oss", json!({"swiglu_limit": 7}), false),
         ("gpt_oss", json!({"sliding_window": 20}), false),
     ] {

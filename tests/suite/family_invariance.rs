@@ -104,6 +104,7 @@ macro_rules! family_tests {
 }
 
 family_tests!(granite, smollm3, granitemoe, mixtral, qwen2_moe, qwen3_moe, glm4_moe, gpt_oss);
+family_tests!(deepseek_v3, kimi_k2);
 
 #[tokio::test]
 async fn quantized_experts() {

@@ -71,11 +71,7 @@ pub(crate) fn rounded(values: &[f32]) -> Vec<f32> {
 
 /// Values as a checkpoint stores them.
 pub(crate) fn stored(dtype: Dtype, values: &[f32]) -> Vec<u8> {
-    match dtype {
-        Dtype::Bf16 => values.iter().flat_map(|x| to_bf16(*x).to_le_bytes()).collect(),
-        Dtype::F16 => values.iter().flat_map(|x| half::f16::from_f32(*x).to_le_bytes()).collect(),
-        Dtype::F32 => values.iter().flat_map(|x| x.to_le_bytes()).collect(),
-    }
+    dtype.encode(values)
 }
 
 pub type Outputs = Result<Vec<Output>, DeviceError>;

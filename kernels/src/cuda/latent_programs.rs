@@ -16,6 +16,8 @@ const SLICES: usize = 4;
 const THREADS: usize = BLOCK_QUERIES / 16 * SLICES * 32;
 /// Eight threads copy each latent of a tile.
 const KEYS: usize = THREADS / 8;
+/// Of the runs of 16 query values that a warp scores, so many wait in shared memory.
+const SHARED_RUNS: usize = 2;
 
 impl Program {
     /// Those that store the latents, split the queries and join the heads.
@@ -31,7 +33,9 @@ impl Program {
         let stages = if is_int8 { 1 } else { 2 };
         let score_bytes = SLICES * BLOCK_QUERIES * KEYS * size_of::<f32>();
         let code_bytes = if is_int8 { tile_values } else { 0 };
-        let shared_bytes = stages * tile_values * size_of::<u16>() + score_bytes + code_bytes;
+        let query_bytes = SLICES * BLOCK_QUERIES * SHARED_RUNS * 16 * size_of::<u16>();
+        let stage_bytes = tile_values * size_of::<u16>();
+        let shared_bytes = stages * stage_bytes + score_bytes + query_bytes + code_bytes;
         let defines = [
             ("DIM", rank),
             ("MIXED", rank / SLICES),
@@ -39,6 +43,7 @@ impl Program {
             ("KEYS", KEYS),
             ("THREADS", THREADS),
             ("BLOCK_QUERIES", BLOCK_QUERIES),
+            ("SHARED_RUNS", SHARED_RUNS),
             ("STAGES", stages),
             ("INT8_LATENTS", is_int8.into()),
             // The scores need no scales, since a stage holds the latents' values.
@@ -47,7 +52,7 @@ impl Program {
         let variant = format!("_{rank}_{dtype:?}").to_lowercase();
         Self::new("latent_attention", &variant, [THREADS, shared_bytes], &defines)
             .with_role(Role::LatentAttention { kv_lora_rank: rank })
-            .with_stages(2, if is_int8 { code_bytes } else { tile_values * size_of::<u16>() })
+            .with_stages(2, if is_int8 { code_bytes } else { stage_bytes })
     }
 
     /// All that any latent attention can need.

@@ -3,7 +3,7 @@
 use tandem_checkpoint::{ModelError, ModelSpec, Outline, Purpose, Quantize, Rank, Sharding};
 use tandem_domain::BLOCK_TOKENS;
 use tandem_kernels::cuda::{self, Cuda};
-use tandem_kernels::{Collective, KvDtype};
+use tandem_kernels::{Collective, KvDtype, LatentHeads};
 use tandem_model::Transformer;
 use tandem_sim::{Buffers, Matrices, Recurrent, Shard, Windows};
 
@@ -88,8 +88,10 @@ impl Model {
                 Purpose::Expert => &mut tensors.routed,
                 Purpose::Logits => &mut tensors.output,
                 Purpose::Other if wanted.name.contains("embed_tokens") => &mut tensors.embedding,
-                Purpose::Other if wanted.shape.len() == 2 => &mut tensors.dense,
-                Purpose::Other | Purpose::Router | Purpose::Unquantized => &mut tensors.replicated,
+                // Latent attention's projections to a low rank serve all heads.
+                Purpose::Other if wanted.name.contains("_a_proj") => &mut tensors.replicated,
+                Purpose::Other | Purpose::Absorbed if wanted.shape.len() == 2 => &mut tensors.dense,
+                _ => &mut tensors.replicated,
             };
             let values = wanted.rows() as f64 * wanted.inputs() as f64;
             *kind = sum(*kind, Matrices { values, bytes: bytes as f64 });
@@ -177,6 +179,9 @@ impl Model {
         let heads = spec.heads();
         let rank_heads = Sharding::gathered(ranks).ranks().map(|rank| rank.heads(heads));
         let most_heads = rank_heads.max_by_key(|own| (own.kv, own.query)).expect("there is a rank");
+        // An absorbed head scores a whole latent, and mixes its compressed KV.
+        let absorbed_size = |own: LatentHeads| (own.latent_dim() + own.kv_lora_rank) / 2;
+        let head_size = spec.latent().map_or(heads.dim, |latent| absorbed_size(latent.heads));
         let share = 1.0 / ranks as f64;
         let dense = sum(scaled(tensors.dense, share), tensors.replicated);
         let by_rank = tensors.routed.bytes + tensors.output.bytes + tensors.embedding.bytes;
@@ -195,7 +200,7 @@ impl Model {
             output: scaled(tensors.output, share),
             experts,
             gemm_speedup: 1.0,
-            query_size: (most_heads.query * heads.dim * spec.kv_layers()) as f64
+            query_size: (most_heads.query * head_size * spec.kv_layers()) as f64
                 / spec.layers.len() as f64,
             kv_bytes_per_token: self.kv_bytes_per_token,
             kv_share: most_heads.kv as f64 / heads.kv as f64,

@@ -43,6 +43,21 @@ fn a_rank_holds_its_share_of_the_weights_and_the_kv_at_each_precision() {
 }
 
 #[test]
+fn every_rank_holds_all_latents_and_the_projections_to_them() {
+    let config = json!({
+        "model_type": "deepseek_v3", "num_hidden_layers": 61, "hidden_size": 7168, "intermediate_size": 18_432,
+        "num_attention_heads": 128, "vocab_size": 129_280,
+    });
+    let model = Model::from_config("latent", config, Storage::default()).unwrap();
+    let [whole, shard] = [1, 8].map(|ranks| model.shard(ranks));
+    assert_eq!((shard.kv_bytes_per_token, shard.kv_share), (61 * 576 * 2, 1.0));
+    assert_eq!(shard.query_size, 16.0 * (576.0 + 512.0) / 2.0);
+    // The routers are whole on each rank too.
+    let whole_on_each = 7168.0 * (61.0 * (1536.0 + 576.0) + 58.0 * 256.0);
+    assert_near(8.0 * shard.dense.values - whole.dense.values, 7.0 * whole_on_each);
+}
+
+#[test]
 fn more_ranks_than_kv_heads_hold_no_more_tokens_for_each_byte() {
     let target = &with_experts(&json!({"num_key_value_heads": 4}));
     let profile = Stated { device: &Device::H100, target, draft: None }.profile(8).unwrap();

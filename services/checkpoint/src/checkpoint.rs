@@ -232,7 +232,7 @@ impl Checkpoint {
             experts,
             heads,
             delta_heads: None,
-            latent: None,
+            latent: layout::latent_shape(&self.tensors, rank, groups.layers())?,
             hidden_size,
             logits,
             vocab: self.vocab.min(logits),

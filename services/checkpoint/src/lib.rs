@@ -45,5 +45,5 @@ pub use spec::{
     AttentionSpec, BlockSpec, DeltaSpec, DenseSpec, EagleSpec, ExpertsSpec, Ffn, LayerSpec, Mixer,
     SpeculatorKind, SpeculatorSpec,
 };
-pub use spec::{ModelSpec, Multipliers};
+pub use spec::{LatentSpec, ModelSpec, Multipliers};
 pub use tensors::{Converter, Loaded, Purpose, Quantize, Runs, Wanted};

@@ -109,6 +109,14 @@ impl Rope {
         Ok(Self { theta, factor, original, stretch, divisors: Vec::new(), partial_dim: None })
     }
 
+    /// What latent attention multiplies its scores by besides, in the model whose config this was read from.
+    pub(crate) fn softmax_gain(&self, json: &Value) -> f64 {
+        let places = [&json["rope_scaling"], &json["rope_parameters"]];
+        let weight = places.iter().find_map(|place| place["mscale_all_dim"].as_f64());
+        let gain = yarn_gain(self.factor, weight.unwrap_or(0.0));
+        gain * gain
+    }
+
     /// The context that YaRN gives. Its users add it to a config and leave the old length there.
     pub(crate) fn stretched_context(&self) -> Option<usize> {
         matches!(self.stretch, Stretch::Yarn { .. })
@@ -157,8 +165,13 @@ pub(crate) fn place_of<'a>(json: &'a Value, name: &str) -> &'a Value {
     places.into_iter().find(|place| !place[name].is_null()).unwrap_or(json)
 }
 
+/// YaRN's `mscale` for a context that is stretched by `factor`.
+fn yarn_gain(factor: f64, weight: f64) -> f64 {
+    1.0 + 0.1 * weight * libm::log(factor.max(1.0))
+}
+
 fn yarn(rope: &Value, factor: f64) -> Result<Stretch, Flaw> {
-    let gain_at = |weight: f64| 1.0 + 0.1 * weight * libm::log(factor.max(1.0));
+    let gain_at = |weight| yarn_gain(factor, weight);
     let weights =
         ["mscale", "mscale_all_dim"].map(|name| rope[name].as_f64().filter(|w| *w != 0.0));
     let gain = match weights {

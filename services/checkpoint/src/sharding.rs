@@ -6,7 +6,7 @@
 
 use std::ops::Range;
 
-use tandem_kernels::{DeltaHeads, Partition, Traffic};
+use tandem_kernels::{DeltaHeads, LatentHeads, Partition, Traffic};
 use tandem_kernels::{Device, FEW_SUMMED_ROWS, Heads, KvShape, LEAF_UNIT, LEAVES, MAX_RANKS};
 
 use crate::{LayerSpec, ModelError, ModelSpec};
@@ -45,6 +45,7 @@ impl Sharding {
         let has_tree = spec.hidden_size >= LEAST_SUMMED_HIDDEN_SIZE
             && spec.experts().is_none()
             && spec.delta_heads().is_none()
+            && spec.latent().is_none()
             && spec.multipliers.is_none()
             && query.is_multiple_of(LEAVES)
             && (query / LEAVES * dim).is_multiple_of(unit)
@@ -207,6 +208,16 @@ impl Rank {
     /// The heads that it computes.
     pub fn heads(self, heads: Heads) -> Heads {
         Heads { query: self.query_heads(heads).len(), kv: self.kv_heads(heads).len(), ..heads }
+    }
+
+    /// The heads of latent attention that it computes. Every rank has all the latents.
+    pub fn latent_heads(self, heads: LatentHeads) -> LatentHeads {
+        LatentHeads { query: self.query_heads(heads.pool_heads()).len(), ..heads }
+    }
+
+    /// The heads that its steps over a model's KV are made for.
+    pub fn step_heads(self, spec: &ModelSpec) -> Heads {
+        self.heads(spec.latent().map_or(spec.heads(), |latent| latent.heads.step_heads()))
     }
 
     /// Its key heads among all of a delta-rule layer's.

@@ -2,7 +2,7 @@
 
 use serde::Serialize;
 use serde_json::Value;
-use tandem_kernels::{Activation, DeltaHeads, Heads, Router};
+use tandem_kernels::{Activation, DeltaHeads, Heads, LatentHeads, Router};
 
 use crate::rope::Rope;
 
@@ -60,6 +60,8 @@ pub enum Mixer {
     Attention(AttentionSpec),
     /// The gated delta rule, which keeps a recurrent state in place of KV.
     GatedDelta(DeltaSpec),
+    /// Multi-head latent attention, which keeps one latent for each token in place of KV.
+    LatentAttention(LatentSpec),
 }
 
 /// The kinds of feed-forward network.
@@ -121,6 +123,19 @@ pub struct DeltaSpec {
     pub heads: DeltaHeads,
     /// Whether its projections are stored as two tensors, in which all of a key head's outputs lie together.
     pub has_fused_projections: bool,
+}
+
+/// The settings of one layer's latent attention.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize)]
+pub struct LatentSpec {
+    /// The number and the sizes of its heads.
+    pub heads: LatentHeads,
+    /// The size that queries are compressed to on their way, if they are.
+    pub q_lora_rank: Option<usize>,
+    /// Whether the projections that compress, and the output projection, have biases.
+    pub bias: bool,
+    /// What scores are multiplied by.
+    pub scale: f32,
 }
 
 /// The settings of one layer's MLP.
@@ -225,6 +240,7 @@ impl Mixer {
         match self {
             Self::Attention(AttentionSpec { heads, .. }) => heads.query * heads.dim,
             Self::GatedDelta(delta) => delta.heads.value_width(),
+            Self::LatentAttention(LatentSpec { heads, .. }) => heads.query * heads.value_dim,
         }
     }
 }
@@ -315,10 +331,22 @@ impl ModelSpec {
         self.speculator.as_ref()?.block()
     }
 
-    /// The attention heads, which all layers with attention have alike since they share their buffers.
+    /// The attention heads, which all layers with attention have alike since they share their buffers. With latent
+    /// attention, they are those of its [pool](LatentHeads::pool_heads).
     pub fn heads(&self) -> Heads {
+        if let Some(latent) = self.latent() {
+            return latent.heads.pool_heads();
+        }
         let heads = self.layers.iter().filter_map(|layer| Some(layer.attention()?.heads));
         alike(heads).expect("a layer has attention")
+    }
+
+    /// Its latent attention, if it has that in place of ordinary attention.
+    pub fn latent(&self) -> Option<LatentSpec> {
+        alike(self.layers.iter().filter_map(|layer| match layer.mixer {
+            Mixer::LatentAttention(latent) => Some(latent),
+            _ => None,
+        }))
     }
 
     /// The heads of the delta-rule layers, which have them alike for the same reason.
@@ -332,7 +360,7 @@ impl ModelSpec {
             Some(delta) => {
                 format!("{}, and {} key heads of the delta rule", self.heads(), delta.key)
             }
-            None => self.heads().to_string(),
+            None => self.latent().map_or_else(|| self.heads().to_string(), |own| own.heads.to_string()),
         }
     }
 
@@ -356,9 +384,10 @@ impl ModelSpec {
         self.layers.iter().map(|layer| layer.ffn.active_intermediate_size()).fold(0, usize::max)
     }
 
-    /// The leading values of each head that RoPE turns.
+    /// How many values of each head RoPE turns.
     pub fn rotary_dim(&self) -> usize {
-        self.rope.partial_dim.unwrap_or(self.heads().dim)
+        let of_latent = self.latent().map(|latent| latent.heads.rope_dim);
+        of_latent.or(self.rope.partial_dim).unwrap_or(self.heads().dim)
     }
 
     /// What the logits are divided by.

@@ -35,10 +35,23 @@ pub enum Purpose {
     Router,
     /// It is too sensitive to be quantized.
     Unquantized,
+    /// Latent attention uses half of it transposed, which no scales of its rows allow. So it is never quantized.
+    Absorbed,
     /// It belongs to an expert that only some rows use.
     Expert,
     /// Any other.
     Other,
+}
+
+impl Purpose {
+    /// The precision that a tensor is brought to if it is stored quantized, unless it stays so.
+    fn dequantized_to(self) -> Option<Dtype> {
+        match self {
+            Self::Router => Some(Dtype::F32),
+            Self::Absorbed => Some(Dtype::Bf16),
+            _ => None,
+        }
+    }
 }
 
 impl Quantize {
@@ -46,7 +59,7 @@ impl Quantize {
     pub(crate) fn code(self, wanted: &Wanted, stored: Format) -> Option<Code> {
         let code = match (self, wanted.purpose) {
             _ if wanted.shape.len() != 2 => return None,
-            (_, Purpose::Router | Purpose::Unquantized) => return None,
+            (_, Purpose::Router | Purpose::Unquantized | Purpose::Absorbed) => return None,
             (Self::Int8, _) => Code::U8,
             (Self::Int5 | Self::Int4, Purpose::Logits) => Code::U6,
             (Self::Int5, _) => Code::U5,
@@ -229,10 +242,10 @@ impl Loaded {
         weights
     }
 
-    fn dequantized(&self) -> Self {
+    fn dequantized(&self, dtype: Dtype) -> Self {
         let values = (0..self.rows).flat_map(|row| self.decode(row));
-        let bytes = Bytes::Made(values.flat_map(f32::to_le_bytes).collect());
-        Self { format: Format::Plain(Dtype::F32), bytes, order: None, ..*self }
+        let bytes = Bytes::Made(dtype.encode(&Vec::from_iter(values)));
+        Self { format: Format::Plain(dtype), bytes, order: None, ..*self }
     }
 }
 
@@ -315,8 +328,8 @@ impl Tensors {
     /// The format that a weight will have. It `rotates` as a [`Converter`] does.
     pub fn format(&self, wanted: &Wanted, rotates: bool) -> Result<Format, ModelError> {
         let stored = self.stored_format(wanted)?;
-        if wanted.purpose == Purpose::Router && matches!(stored, Format::Quantized(_)) {
-            return Ok(Format::Plain(Dtype::F32));
+        if let (Some(dtype), Format::Quantized(_)) = (wanted.purpose.dequantized_to(), stored) {
+            return Ok(Format::Plain(dtype));
         }
         let code = self.quantize.and_then(|quantize| quantize.code(wanted, stored));
         // With four bits, rotation loses more on a block's largest weights than it gains on inputs.
@@ -328,7 +341,7 @@ impl Tensors {
 
     /// The order that a weight's inputs will have, if it is one of its own.
     pub fn order(&self, wanted: &Wanted) -> Result<Option<Vec<u32>>, ModelError> {
-        if wanted.purpose == Purpose::Router {
+        if wanted.purpose.dequantized_to().is_some() {
             return Ok(None);
         }
         self.storage(wanted)?.order(&self.model)
@@ -373,7 +386,7 @@ impl Tensors {
         }
         match self.format(wanted, converter.rotates)? {
             same if same == format => {}
-            Format::Plain(_) => loaded = loaded.dequantized(),
+            Format::Plain(dtype) => loaded = loaded.dequantized(dtype),
             Format::Quantized(scheme) => {
                 loaded.bytes = Bytes::Made(converter.cpu()?.quantize(loaded.host(), scheme));
                 loaded.format = Format::Quantized(scheme);

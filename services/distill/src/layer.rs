@@ -138,6 +138,7 @@ pub fn untrainable_part(spec: &ModelSpec) -> Option<&'static str> {
     let parts = [
         (spec.block().is_some(), "blocks of mask tokens"),
         (spec.delta_heads().is_some(), "gated delta-rule layers"),
+        (spec.latent().is_some(), "latent attention"),
         (any(|attention| attention.gates_output), "gated attention"),
         (spec.experts().is_some(), "experts"),
         (spec.multipliers.is_some(), "multipliers"),

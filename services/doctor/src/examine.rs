@@ -123,6 +123,7 @@ fn examine<B: Baseline>(backend: &B, is_quick: bool, section: &mut Section) {
     if is_gpu {
         let checks =
             conformance::shape_checks(&subject.shapes::<B>(Precision::Bf16), KvDtype::Bf16);
+        let checks = [checks, subject.latent_checks(KvDtype::Bf16)].concat();
         section.check_all(&format!("shapes of {}", subject.name), each(checks));
     }
 

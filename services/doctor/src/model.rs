@@ -57,6 +57,10 @@ fn architecture(spec: &ModelSpec) -> Vec<(&'static str, String)> {
     if spec.recurrent_layers() > 0 {
         lines.push(("layers with the gated delta rule", spec.recurrent_layers().to_string()));
     }
+    if let Some(latent) = spec.latent() {
+        let kept = format!("{} values for a token and layer, on every rank", latent.heads.latent_dim());
+        lines.push(("latent attention keeps", kept));
+    }
     if let Some(window) = spec.freed_window() {
         let layers = spec.freed_layers().into_iter().filter(|is_freed| *is_freed).count();
         lines.push(("layers that keep only a window", format!("{layers}, of {window} tokens")));

@@ -1,6 +1,8 @@
 //! The model whose shapes are checked and timed, and the precisions of its weights.
 
 use tandem_checkpoint::{LayerSpec, ModelSpec, Rope};
+use tandem_kernels::conformance::{Check, latent_checks};
+use tandem_kernels::{Dtype, LatentHeads, LatentShape};
 use tandem_kernels::cpu::own_scheme;
 use tandem_kernels::quant::{Code, Number, Part, Scheme, WHOLE_ROW};
 use tandem_kernels::{ExpertsShape, Format, Heads, KvDtype, Ops, Router, Shapes, Weight};
@@ -217,6 +219,13 @@ impl ModelShape {
 
     pub fn is_large(&self) -> bool {
         self.spec.hidden_size >= 4096
+    }
+
+    /// Beside the large model, the checks of latent attention on one of DeepSeek-V3's eight ranks.
+    pub fn latent_checks(&self, kv_dtype: KvDtype) -> Vec<Check> {
+        let heads = LatentHeads { query: 16, ..LatentHeads::DEEPSEEK_V3 };
+        let checks = latent_checks(LatentShape { heads, dtype: Dtype::Bf16 }, kv_dtype);
+        if self.is_large() { checks.into() } else { Vec::new() }
     }
 
     /// A draft for it. For the large model, that has the shape of Llama 3.2 1B.

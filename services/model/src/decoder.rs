@@ -1,12 +1,13 @@
 //! The decoder layer: `h += mixer(norm(h))`, then `h += ffn(norm(h))`.
 
-use tandem_checkpoint::ModelSpec;
+use tandem_checkpoint::{ModelSpec, Rank};
 use tandem_kernels::{DeviceError, Dtype, Ops};
 
 use crate::attention::{Attention, AttentionBuffers};
 use crate::delta::{DeltaBuffers, GatedDelta};
 use crate::ffn::{Ffn, FfnBuffers, FfnPass};
 use crate::kv_pools::KvBlocks;
+use crate::latent::{LatentAttention, LatentBuffers};
 use crate::layers::{Projection, Residual, RmsNorm};
 use crate::parallel::Allocator;
 use crate::pass::Pass;
@@ -23,6 +24,7 @@ pub struct DecoderLayer<B: Ops> {
 pub enum Mixer<B: Ops> {
     Attention(Attention<B>),
     GatedDelta(GatedDelta<B>),
+    LatentAttention(LatentAttention<B>),
 }
 
 impl<B: Ops> DecoderLayer<B> {
@@ -52,10 +54,9 @@ impl<B: Ops> DecoderLayer<B> {
     ) -> Result<(), DeviceError> {
         let backend = pass.backend;
         let mixed = match &self.mixer {
-            Mixer::Attention(attention) => attention.forward(pass, &mut buffers.attention, x)?,
-            Mixer::GatedDelta(delta) => {
-                delta.forward(pass, buffers.delta.as_mut().expect("each mixer has buffers"), x)?
-            }
+            Mixer::Attention(attention) => attention.forward(pass, own(&mut buffers.attention), x)?,
+            Mixer::GatedDelta(delta) => delta.forward(pass, own(&mut buffers.delta), x)?,
+            Mixer::LatentAttention(latent) => latent.forward(pass, own(&mut buffers.latent), x)?,
         };
         if let Some(mixed) = mixed {
             columns
@@ -63,6 +64,10 @@ impl<B: Ops> DecoderLayer<B> {
         }
         Ok(())
     }
+}
+
+fn own<T>(buffers: &mut Option<T>) -> &mut T {
+    buffers.as_mut().expect("each mixer has buffers")
 }
 
 /// The activations inside a layer. All layers use the same ones.
@@ -75,7 +80,8 @@ pub struct Buffers<B: Ops> {
 
 /// Those of each kind of mixer that the model has.
 pub struct MixerBuffers<B: Ops> {
-    attention: AttentionBuffers<B>,
+    attention: Option<AttentionBuffers<B>>,
+    latent: Option<LatentBuffers<B>>,
     pub delta: Option<DeltaBuffers<B>>,
 }
 
@@ -90,10 +96,13 @@ impl<B: Ops> Buffers<B> {
         let delta = spec.delta_heads().zip(blocks.recurrent);
         let delta = delta
             .map(|(heads, pools)| DeltaBuffers::new(allocator, spec, heads, pools.logs, operands));
+        let latent = spec.latent().map(|latent| LatentBuffers::new(allocator, latent, operands));
+        let attention = latent.is_none().then(|| AttentionBuffers::new(allocator, spec, operands));
         Ok(Self {
             normed: allocator.backend.operands(allocator.rows, spec.hidden_size, operands)?,
             mixer: MixerBuffers {
-                attention: AttentionBuffers::new(allocator, spec, operands)?,
+                attention: attention.transpose()?,
+                latent: latent.transpose()?,
                 delta: delta.transpose()?,
             },
             residual: Residual::new(allocator, spec)?,
@@ -101,11 +110,14 @@ impl<B: Ops> Buffers<B> {
         })
     }
 
-    /// Values in all the buffers for one row.
-    pub fn row_values(spec: &ModelSpec) -> usize {
+    /// Values in all the buffers of a rank for one row.
+    pub fn row_values(spec: &ModelSpec, rank: Rank) -> usize {
         let branches = spec.multipliers.map_or(0, |_| spec.hidden_size);
         let delta = spec.delta_heads().map_or(0, DeltaBuffers::<B>::row_values);
-        let mixers = AttentionBuffers::<B>::row_values(spec) + delta;
-        spec.hidden_size + mixers + branches + FfnBuffers::<B>::row_values(spec)
+        let attention = match spec.latent() {
+            Some(latent) => LatentBuffers::<B>::row_values(latent, rank.latent_heads(latent.heads)),
+            None => AttentionBuffers::<B>::row_values(spec),
+        };
+        spec.hidden_size + attention + delta + branches + FfnBuffers::<B>::row_values(spec)
     }
 }

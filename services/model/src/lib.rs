@@ -10,6 +10,7 @@ mod digest;
 mod eagle;
 mod ffn;
 mod kv_pools;
+mod latent;
 mod layers;
 mod model;
 mod parallel;

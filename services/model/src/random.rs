@@ -56,7 +56,7 @@ impl TensorSource for Noise {
     ) -> Result<T, DeviceError> {
         let format = match &group[0] {
             vector if vector.shape.len() != 2 => Format::BF16,
-            matrix if matrix.purpose == Purpose::Router => Format::BF16,
+            matrix if matches!(matrix.purpose, Purpose::Router | Purpose::Absorbed) => Format::BF16,
             matrix if matrix.purpose == Purpose::Logits => self.of_logits,
             _ => self.format,
         };

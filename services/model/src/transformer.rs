@@ -154,7 +154,7 @@ impl<B: Ops> Transformer<B> {
     /// Bytes that a rank's buffers take at most for each row of a step, apart from the backend's own.
     pub fn row_bytes(spec: &ModelSpec, rank: Rank) -> usize {
         let own = 2 * spec.hidden_size + spec.vocab_size;
-        let mut row = own + Buffers::<B>::row_values(spec) + speculator::row_values(spec);
+        let mut row = own + Buffers::<B>::row_values(spec, rank) + speculator::row_values(spec);
         let width = rank.sharding.width;
         if width > 1 {
             // Whatever is gathered has a shard, and room for all ranks' shards on their way.
@@ -171,9 +171,9 @@ impl<B: Ops> Transformer<B> {
 
     /// Bytes that a rank's buffers take at most, apart from its pool.
     pub fn bytes(backend: &B, spec: &ModelSpec, rank: Rank, rows: usize) -> u64 {
-        let heads = spec.heads();
+        let heads = rank.step_heads(spec);
         let padded = backend.graph_rows().iter().find(|padded| **padded >= rows).unwrap_or(&rows);
-        let step_bytes = |vocab| backend.step_bytes(rows, spec.context, rank.heads(heads), vocab);
+        let step_bytes = |vocab| backend.step_bytes(rows, spec.context, heads, vocab);
         // A pool of windows has a step of its own, and a null block.
         let of_windows =
             spec.freed_window().map_or(0, |_| step_bytes(0) + rank.block_bytes(spec, backend));

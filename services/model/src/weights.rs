@@ -5,6 +5,8 @@ use std::sync::Arc;
 use tandem_checkpoint::layout::{
     AttentionGroups, DeltaGroups, LinearGroups, MixerGroups, MlpGroups,
 };
+use tandem_checkpoint::LatentSpec;
+use tandem_checkpoint::layout::{CompressionGroups, LatentGroups};
 use tandem_checkpoint::layout::{ExpertLinears, FusionGroups, Group, Groups, LayerGroups};
 use tandem_checkpoint::{AttentionSpec, DenseSpec, LayerSpec, Mixer as MixerSpec, ModelSpec, Rank};
 use tandem_kernels::{Activation, DeltaHeads, DeviceError, Dtype, HostMatrix, Ops, Weight, math};
@@ -13,6 +15,7 @@ use crate::attention::Attention;
 use crate::decoder::{DecoderLayer, Mixer};
 use crate::delta::GatedDelta;
 use crate::ffn::{Experts, Ffn, GroupedLinear, Mlp};
+use crate::latent::{COMPRESSION_EPS, Compression, HeadWeights, LatentAttention};
 use crate::layers::{Linear, Projection, RmsNorm};
 use crate::speculator::SpeculatorWeights;
 
@@ -258,6 +261,29 @@ pub(crate) trait TensorSource {
         })
     }
 
+    /// `latent` has this rank's heads.
+    fn latent_attention<B: Ops>(
+        &mut self,
+        backend: &B,
+        latent: LatentSpec,
+        layer: usize,
+        groups: &LatentGroups,
+    ) -> Result<LatentAttention<B>, Self::Error> {
+        let mut compression = |CompressionGroups { linear, norm }: &_| {
+            let norm = RmsNorm { weight: self.vectors(backend, norm, 1)?, eps: COMPRESSION_EPS };
+            Ok::<_, Self::Error>(Compression { linear: self.linear(backend, linear)?, norm })
+        };
+        let pack = |parts: &[HostMatrix<'_>]| HeadWeights::pack(backend, latent.heads, parts[0]);
+        Ok(LatentAttention {
+            layer,
+            scale: latent.scale,
+            compressed_queries: groups.compressed_queries.as_ref().map(&mut compression).transpose()?,
+            compressed_kv: compression(&groups.compressed_kv)?,
+            queries: self.linear(backend, &groups.queries)?,
+            head_weights: self.lend(&groups.expansion, pack)?,
+        })
+    }
+
     fn layer<B: Ops>(
         &mut self,
         backend: &B,
@@ -275,6 +301,10 @@ pub(crate) trait TensorSource {
             (MixerSpec::GatedDelta(whole), MixerGroups::GatedDelta(groups)) => {
                 let own = rank.delta_heads(whole.heads);
                 Mixer::GatedDelta(self.gated_delta(backend, spec, own, index, groups)?)
+            }
+            (MixerSpec::LatentAttention(whole), MixerGroups::LatentAttention(groups)) => {
+                let own = LatentSpec { heads: rank.latent_heads(whole.heads), ..whole };
+                Mixer::LatentAttention(self.latent_attention(backend, own, index, groups)?)
             }
             _ => unreachable!("a layer's tensors follow its spec"),
         };

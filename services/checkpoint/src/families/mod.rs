@@ -5,6 +5,7 @@
 
 mod dense;
 mod hybrid;
+mod latent;
 mod moe;
 mod parts;
 mod refusals;
@@ -31,6 +32,7 @@ pub fn read(json: &Value) -> Result<ModelSpec, Flaw> {
         Some("Qwen2MoeForCausalLM" | "qwen2_moe") => moe::qwen2_moe,
         Some("Qwen3MoeForCausalLM" | "qwen3_moe") => moe::qwen3_moe,
         Some("Glm4MoeForCausalLM" | "glm4_moe") => moe::glm4_moe,
+        Some("DeepseekV3ForCausalLM" | "deepseek_v3" | "kimi_k2") => latent::deepseek_v3,
         Some("GptOssForCausalLM" | "gpt_oss") => moe::gpt_oss,
         Some("Qwen3NextForCausalLM" | "qwen3_next") => hybrid::qwen3_next,
         Some(
@@ -131,7 +133,6 @@ mod tests {
             (json!({"hidden_act": "gelu"}), "gelu"),
             (json!({"partial_rotary_factor": 0.5}), "partial_rotary_factor"),
             (json!({"final_logit_softcapping": 30.0}), "final_logit_softcapping"),
-            (json!({"model_type": "deepseek_v3", "kv_lora_rank": 512}), "latent attention"),
             (json!({"model_type": "granite", "position_embedding_type": "nope"}), "nope"),
             (json!({"model_type": "granite", "logits_scaling": 0}), "logits_scaling"),
             (json!({"model_type": "smollm3", "no_rope_layers": [1]}), "no_rope_layers"),

@@ -88,16 +88,26 @@ pub fn glm4_moe(json: &Value) -> Result<ModelSpec, Flaw> {
     let qkv_bias = flag(json, "attention_bias")?;
     let qk_norm = flag(json, "use_qk_norm")?;
     let attention = AttentionSpec { qkv_bias, qk_norm, ..attention(json, None)? };
+    let experts = sigmoid_experts(json, router(json, 128, 8)?)?;
+    let spec = partial_rope_model(json, attention, Ffn::Experts(experts), 131_072)?;
+    with_first_dense_and_mtp_layers(spec, json)
+}
+
+/// Experts as DeepSeek-V3 routes them, beside any shared ones.
+pub(super) fn sigmoid_experts(json: &Value, router: Router) -> Result<ExpertsSpec, Flaw> {
     let each = size(json, "moe_intermediate_size", Some(1408))?;
     let intermediate_size = each * count(json, "n_shared_experts", 1)?;
-    let experts = ExpertsSpec {
+    Ok(ExpertsSpec {
         has_selection_bias: true,
         shared: (intermediate_size > 0).then_some(DenseSpec { intermediate_size, bias: false }),
-        ..ExpertsSpec::plain(sigmoid_router(json, router(json, 128, 8)?)?, each)
-    };
+        ..ExpertsSpec::plain(sigmoid_router(json, router)?, each)
+    })
+}
+
+/// Takes the experts from the first layers, and counts the MTP layers that follow the last.
+pub(super) fn with_first_dense_and_mtp_layers(spec: ModelSpec, json: &Value) -> Result<ModelSpec, Flaw> {
     let mtp_layers = Some(count(json, "num_nextn_predict_layers", 1)?).filter(|layers| *layers > 0);
     let first_sparse = count(json, "first_k_dense_replace", 1)?;
-    let spec = partial_rope_model(json, attention, Ffn::Experts(experts), 131_072)?;
     with_dense_layers(ModelSpec { mtp_layers, ..spec }, json, |layer| layer < first_sparse)
 }
 

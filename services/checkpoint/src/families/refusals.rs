@@ -6,9 +6,14 @@ use tandem_kernels::{Activation, Scoring};
 use crate::config::Flaw;
 use crate::spec::ModelSpec;
 
+const INDEXER: (&str, &str) = ("index_topk", "a sparse-attention indexer");
+
 /// Settings that show a part which no family here has.
-const MISSING_PARTS: [(&str, &str); 8] = [
-    ("kv_lora_rank", "latent attention"),
+const MISSING_PARTS: [(&str, &str); 11] = [
+    INDEXER,
+    ("compress_rates", "compressed attention"),
+    ("compress_ratios", "compressed attention"),
+    ("hc_mult", "hyper-connections"),
     ("linear_attn_config", "Kimi's delta attention"),
     ("mamba_d_state", "state-space layers"),
     ("ssm_state_size", "state-space layers"),
@@ -39,6 +44,11 @@ pub fn require(json: &Value, supported: &[(&str, Value)]) -> Result<(), Flaw> {
 
 /// Those that no family supports.
 pub fn refuse_unsupported_settings(json: &Value) -> Result<(), Flaw> {
+    // Some converters give such a model the architecture of its relative that has none.
+    let (name, part) = INDEXER;
+    if !json[name].is_null() {
+        return Err(Flaw::Unsupported(format!("{part} ({name})")));
+    }
     let supported = [
         ("hidden_act", json!("silu")),
         ("rope_interleaved", json!(false)),

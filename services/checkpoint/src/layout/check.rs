@@ -2,13 +2,13 @@
 
 use std::collections::{BTreeSet, HashSet};
 
-use tandem_kernels::{ExpertsShape, LEAF_UNIT, Portion, Weight, leaf_unit_of};
+use tandem_kernels::{ExpertsShape, LEAF_UNIT, LatentShape, Portion, Weight, leaf_unit_of};
 
-use super::layer::{ExpertLinears, LayerGroups};
+use super::layer::{ExpertLinears, LayerGroups, MixerGroups};
 use super::linear::Group;
 use crate::config::Flaw;
 use crate::tensors::{Tensors, Wanted};
-use crate::{ModelError, ModelSpec};
+use crate::{ModelError, ModelSpec, Rank};
 
 /// A gate and what it gates are computed side by side, so they have to be stored alike.
 fn check_gated(tensors: &Tensors, group: &Group) -> Result<(), ModelError> {
@@ -101,6 +101,19 @@ pub(crate) fn weight_shapes<'a>(
         add(group, false)?;
     }
     Ok((weights, expert_shapes))
+}
+
+/// The shape of a rank's latent attention, if its `layers` have that.
+pub(crate) fn latent_shape(
+    tensors: &Tensors,
+    rank: Rank,
+    mut layers: impl Iterator<Item = LayerGroups>,
+) -> Result<Option<LatentShape>, ModelError> {
+    let Some(MixerGroups::LatentAttention(latent)) = layers.next().map(|layer| layer.mixer) else {
+        return Ok(None);
+    };
+    let dtype = tensors.format(&latent.expansion[0], false)?.operands();
+    Ok(Some(LatentShape { heads: rank.latent_heads(latent.heads), dtype }))
 }
 
 /// What the edges of leaves have to be multiples of, so that none cuts the inputs that share a scale. There

@@ -2,6 +2,7 @@
 
 use super::attention::AttentionGroups;
 use super::delta::DeltaGroups;
+use super::latent::LatentGroups;
 use super::linear::{Group, LinearGroups, named, tensor};
 use crate::expert_tensors::ExpertNames;
 use crate::spec::{DenseSpec, ExpertsSpec};
@@ -94,6 +95,7 @@ impl ExpertsGroups {
 pub enum MixerGroups {
     Attention(AttentionGroups),
     GatedDelta(DeltaGroups),
+    LatentAttention(LatentGroups),
 }
 
 impl MixerGroups {
@@ -104,6 +106,7 @@ impl MixerGroups {
                 attention.linears().map(|linear| &linear.weight).collect()
             }
             Self::GatedDelta(delta) => vec![&delta.projections.weight],
+            Self::LatentAttention(latent) => latent.linears().map(|linear| &linear.weight).collect(),
         }
     }
 
@@ -111,6 +114,7 @@ impl MixerGroups {
         match self {
             Self::Attention(attention) => attention.into_all().collect(),
             Self::GatedDelta(delta) => delta.into_all().collect(),
+            Self::LatentAttention(latent) => latent.into_all().collect(),
         }
     }
 }
@@ -148,6 +152,10 @@ impl LayerGroups {
             Mixer::GatedDelta(delta) => (
                 MixerGroups::GatedDelta(DeltaGroups::new(layer, delta, mixer_inputs)),
                 output("linear_attn.out_proj", false),
+            ),
+            Mixer::LatentAttention(latent) => (
+                MixerGroups::LatentAttention(LatentGroups::new(layer, latent, mixer_inputs)),
+                output("self_attn.o_proj", latent.bias),
             ),
         };
         let mlp = format!("{layer}.{}", if let Ffn::Dense(_) = ffn { "mlp" } else { names.shared });

@@ -5,13 +5,15 @@
 mod attention;
 mod check;
 mod delta;
+mod latent;
 mod layer;
 mod linear;
 mod shard;
 
 pub use self::attention::AttentionGroups;
-pub(crate) use self::check::{check, experts_weight, leaf_unit, weight_shapes};
+pub(crate) use self::check::{check, experts_weight, latent_shape, leaf_unit, weight_shapes};
 pub use self::delta::DeltaGroups;
+pub use self::latent::{CompressionGroups, LatentGroups};
 pub use self::layer::{ExpertLinears, ExpertsGroups, LayerGroups, MixerGroups, MlpGroups};
 pub use self::linear::{Group, LinearGroups};
 use self::linear::{named, tensor};

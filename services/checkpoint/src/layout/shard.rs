@@ -6,6 +6,7 @@ use tandem_kernels::LEAVES;
 
 use super::attention::AttentionGroups;
 use super::delta::DeltaGroups;
+use super::latent::LatentGroups;
 use super::layer::{ExpertLinears, LayerGroups, MixerGroups, MlpGroups};
 use super::linear::{Group, LinearGroups};
 use crate::Rank;
@@ -79,6 +80,19 @@ impl DeltaGroups {
     }
 }
 
+impl LatentGroups {
+    fn divide(&mut self, rank: Rank) {
+        let own = rank.query_heads(self.heads.pool_heads());
+        for wanted in self.queries.weight.iter_mut().chain(&mut self.expansion) {
+            let each = wanted.whole_outputs() / self.heads.query;
+            wanted.keep_outputs(own.start * each..own.end * each);
+        }
+        for compression in self.compressed_queries.iter_mut().chain([&mut self.compressed_kv]) {
+            replicate(rank, compression.linear.groups().chain([&mut compression.norm]));
+        }
+    }
+}
+
 impl MlpGroups {
     fn divide(&mut self, rank: Rank) {
         for wanted in self.gate_up.groups().flatten() {
@@ -101,6 +115,7 @@ impl LayerGroups {
         match &mut self.mixer {
             MixerGroups::Attention(attention) => attention.divide(rank),
             MixerGroups::GatedDelta(delta) => delta.divide(rank),
+            MixerGroups::LatentAttention(latent) => latent.divide(rank),
         }
         self.mixer_out.divide_last(rank);
         if let Some(mlp) = &mut self.mlp {

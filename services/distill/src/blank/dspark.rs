@@ -3,7 +3,7 @@
 use serde_json::{Value, json};
 use tandem_kernels::Heads;
 
-use super::shape::{Blank, ROPE_THETA, aux_hidden_layers};
+use super::shape::{self, Blank, ROPE_THETA, aux_hidden_layers};
 use crate::Result;
 use crate::ops::{rows, values};
 use crate::parts::EMBEDDING;
@@ -21,7 +21,7 @@ pub fn fill(blank: &mut Blank<'_>) -> Result<Value> {
     let spec = &blank.target.spec;
     let hidden_size = spec.hidden_size;
     // All that it learns of the target's states passes through the values, so heads share none.
-    let heads = Heads { kv: spec.heads().query, ..spec.heads() };
+    let heads = Heads { kv: spec.heads().query, ..shape::heads(spec) };
     let aux_layers = aux_hidden_layers(spec);
     add_attention(blank, heads);
     let scales =

@@ -2,7 +2,7 @@
 
 use serde_json::{Value, json};
 
-use super::shape::{Blank, aux_hidden_layers};
+use super::shape::{self, Blank, aux_hidden_layers};
 use crate::parts::EMBEDDING;
 use crate::{DEPTH, Result};
 
@@ -10,7 +10,7 @@ use crate::{DEPTH, Result};
 pub fn fill(blank: &mut Blank<'_>) -> Result<Value> {
     let spec = &blank.target.spec;
     let hidden_size = spec.hidden_size;
-    let heads = spec.heads();
+    let heads = shape::heads(spec);
     let aux_layers = aux_hidden_layers(spec);
     // Queries begin as their keys. So each row attends to itself, which is the only way for the
     // latest token to reach the residual stream.

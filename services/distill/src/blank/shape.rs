@@ -22,6 +22,12 @@ pub fn aux_hidden_layers(target: &ModelSpec) -> Vec<usize> {
     BTreeSet::from([layers / 2, layers.saturating_sub(3), layers]).into_iter().collect()
 }
 
+/// The target's, unless those are latent. A draft then has multi-query attention with heads of their rotated size.
+pub fn heads(target: &ModelSpec) -> Heads {
+    let dim = target.latent().map_or(target.heads().dim, |latent| latent.heads.rope_dim);
+    Heads { dim, ..target.heads() }
+}
+
 /// Half of the target's: the time that this saves is worth more than the room.
 pub fn intermediate_size(target: &ModelSpec) -> usize {
     (target.active_intermediate_size() / 2).next_multiple_of(32)

@@ -44,6 +44,7 @@ pub fn checks<'a, B: Baseline>(
                 &subject.shapes::<B>(precision),
                 kv,
             )));
+            checks.extend(conformance(subject.latent_checks(kv)));
         }
     }
     let mut names = HashSet::new();
