@@ -8,15 +8,18 @@ use tandem_domain::{BLOCK_TOKENS, BlockId, Blocks, GroupId, Request, Role, SeqId
 use tandem_engine::{Draft, LoadedModels};
 use tandem_kernels::Device;
 use tandem_kernels::cpu::Cpu;
-use tandem_node::invariance_check::{Bits, plain};
-use tandem_node::{Engine, GrammarCompiler, Settings};
+use tandem_node::invariance_check::{Bits, Evidence, embellish, plain, tiny_requests};
+use tandem_node::{Engine, GrammarCompiler, Settings, StepMode};
 use tandem_scheduler::Output;
 use tandem_tests::client::{bits, greedy, random_ids};
 use tandem_tests::cluster::{Cluster, SETTINGS, cpu, load_models, open, quantized};
 use tandem_tests::fixtures::Family;
+use tandem_tests::overlap::{OVERLAPPED, assert_same_answers};
 use tandem_tests::tiny::Tiny;
+use tandem_tests::widths;
 
 use crate::family_invariance::assert_keeps_the_promise;
+use crate::invariance_check::disaggregated;
 
 const SNAPSHOTS: GroupId = GroupId(1);
 const ROOMY: Settings = Settings { blocks: Blocks(400), max_step_tokens: 100, ..SETTINGS };
@@ -52,6 +55,48 @@ async fn qwen3_5_moe_keeps_the_promise_in_eight_bits() {
 #[tokio::test]
 async fn qwen3_next_keeps_the_promise() {
     assert_hybrid_keeps_the_promise("qwen3_next-large", None).await;
+}
+
+/// Requests of every kind, with their answers on one plain rank.
+fn requests_and_answers(target: &Checkpoint, rng: &mut Rng) -> (Vec<Request>, Vec<Bits>) {
+    let mut requests = tiny_requests(rng);
+    requests.iter_mut().step_by(3).for_each(|request| embellish(rng, request));
+    requests.extend([5, 40].map(|tokens| repetitive(random_tokens(rng, tokens), 70)));
+    let want = plain(&widths::load(vec![cpu()], target, None), &requests).unwrap();
+    (requests, want)
+}
+
+#[tokio::test]
+async fn steps_may_overlap_and_answers_be_cancelled() {
+    let rng = &mut Rng::with_seed(3);
+    let folder = Family::read("qwen3_next-large").folder;
+    let target = open(folder.path()).await.unwrap();
+    let (requests, want) = requests_and_answers(&target, rng);
+    let loaded = LoadedModels::load(cpu(), target, Draft::Ngram, &quiet()).unwrap();
+    let all_modes = [StepMode::Serial, StepMode::Placeholders, StepMode::MicroBatches];
+    for (modes, max_step_tokens) in
+        [(&OVERLAPPED[..1], 7), (&OVERLAPPED[1..], 50), (&all_modes, 200)]
+    {
+        let settings = Settings { blocks: Blocks(20), max_step_tokens, ..SETTINGS };
+        let totals = assert_same_answers(&loaded, settings, modes, &requests, &want, rng);
+        assert!(totals.overlapped_steps > 0 && totals.cached_tokens > 0, "{totals:?}");
+    }
+}
+
+#[tokio::test(flavor = "multi_thread", worker_threads = 2)]
+async fn snapshots_go_from_any_width_to_any_other() {
+    let folder = Family::read("qwen3_next-large").folder;
+    let target = open(folder.path()).await.unwrap();
+    let (requests, want) = requests_and_answers(&target, &mut Rng::with_seed(4));
+    for pair in [[1, 6], [6, 2], [2, 1]] {
+        let [from, to] = pair.map(|width| {
+            let ranks = cpu().into_ranks(width).unwrap();
+            LoadedModels::load_on_ranks(ranks, target.clone(), Draft::Ngram, &quiet()).unwrap()
+        });
+        let mut seen = Evidence::default();
+        let got = disaggregated([(&from, SETTINGS), (&to, SETTINGS)], &requests, &mut seen).await;
+        assert!(got == want && seen.has("KV crossed TCP"), "{pair:?}");
+    }
 }
 
 fn random_tokens(rng: &mut Rng, count: usize) -> Vec<TokenId> {

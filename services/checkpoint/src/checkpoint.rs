@@ -231,7 +231,7 @@ impl Checkpoint {
             weights,
             experts,
             heads,
-            delta_heads: None,
+            delta_heads: self.spec.delta_heads().map(|heads| rank.delta_heads(heads)),
             hidden_size,
             logits,
             vocab: self.vocab.min(logits),
@@ -258,6 +258,11 @@ impl Checkpoint {
             Some(rows) => rows.iter().flat_map(|row| loaded.decode(*row as usize)).collect(),
             None => (0..loaded.host().rows().len()).flat_map(|row| loaded.decode(row)).collect(),
         })
+    }
+
+    /// What a norm multiplies by, given the name of its tensor.
+    pub fn decode_norm(&self, name: &str) -> Result<Vec<f32>, ModelError> {
+        Ok(self.spec.norm_factors(self.decode_rows(name, None)?))
     }
 
     /// The name and the shape of each tensor that it loads.

@@ -361,6 +361,14 @@ impl ModelSpec {
         self.rope.partial_dim.unwrap_or(self.heads().dim)
     }
 
+    /// What a norm with these stored `weights` multiplies by.
+    pub fn norm_factors(&self, mut weights: Vec<f32>) -> Vec<f32> {
+        if self.norms_add_one {
+            weights.iter_mut().for_each(|weight| *weight += 1.0);
+        }
+        weights
+    }
+
     /// What the logits are divided by.
     pub fn logits_divisor(&self) -> f32 {
         self.multipliers.map_or(1.0, |multipliers| multipliers.logits_divisor)

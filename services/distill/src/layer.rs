@@ -139,6 +139,7 @@ pub fn untrainable_part(spec: &ModelSpec) -> Option<&'static str> {
         (spec.block().is_some(), "blocks of mask tokens"),
         (spec.delta_heads().is_some(), "gated delta-rule layers"),
         (any(|attention| attention.gates_output), "gated attention"),
+        (spec.norms_add_one, "norms that add one"),
         (spec.experts().is_some(), "experts"),
         (spec.multipliers.is_some(), "multipliers"),
         (spec.rotary_dim() < spec.heads().dim, "partial RoPE"),

@@ -94,7 +94,7 @@ impl Parts {
     }
 
     pub fn norm(&mut self, name: &str) -> Result<Norm> {
-        let weights = values(&self.frozen(name)?)?.into();
+        let weights = self.checkpoint.spec.norm_factors(values(&self.frozen(name)?)?).into();
         Ok(Norm { weights, eps: self.checkpoint.spec.norm_eps })
     }
 

@@ -108,20 +108,11 @@ pub(crate) trait TensorSource {
         spec: &ModelSpec,
         group: &Group,
     ) -> Result<RmsNorm<B>, Self::Error> {
-        let weight = self.norm_weight(spec, group)?;
+        let weight = spec.norm_factors(self.values(group)?);
         Ok(RmsNorm {
             weight: backend.upload(&weight, weight.len() / group.len())?,
             eps: spec.norm_eps,
         })
-    }
-
-    /// What a group's norms multiply by.
-    fn norm_weight(&mut self, spec: &ModelSpec, group: &Group) -> Result<Vec<f32>, Self::Error> {
-        let mut weight = self.values(group)?;
-        if spec.norms_add_one {
-            weight.iter_mut().for_each(|weight| *weight += 1.0);
-        }
-        Ok(weight)
     }
 
     /// For a draft with logits for these `tokens` of the vocabulary.
@@ -294,7 +285,7 @@ pub(crate) trait TensorSource {
         spec: &ModelSpec,
         group: &Group,
     ) -> Result<RmsNorm<B>, Self::Error> {
-        let mut weight = self.norm_weight(spec, group)?;
+        let mut weight = spec.norm_factors(self.values(group)?);
         weight.iter_mut().for_each(|weight| *weight /= spec.logits_divisor());
         Ok(RmsNorm { weight: backend.upload(&weight, spec.hidden_size)?, eps: spec.norm_eps })
     }

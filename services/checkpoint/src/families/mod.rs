@@ -155,6 +155,26 @@ mod tests {
             (json!({"model_type": "glm4_moe", "n_group": 32, "topk_group": 1}), "topk_group"),
             (json!({"model_type": "glm4_moe", "topk_method": "greedy"}), "topk_method"),
             (json!({"model_type": "glm4_moe", "partial_rotary_factor": 0.2}), "whole pairs"),
+            (json!({"model_type": "qwen3_5_text"}), "no full_attention layer"),
+            (
+                json!({"model_type": "qwen3_5_text", "layer_types": ["mamba", "full_attention"]}),
+                "mamba",
+            ),
+            (json!({"model_type": "qwen3_5_text", "attn_output_gate": false}), "attn_output_gate"),
+            (
+                json!({"model_type": "qwen3_5_text", "linear_conv_kernel_dim": 9}),
+                "linear_conv_kernel_dim",
+            ),
+            (json!({"model_type": "qwen3_5_moe_text", "mlp_only_layers": [1]}), "mlp_only_layers"),
+            (
+                json!({"model_type": "qwen3_next", "linear_num_value_heads": 24}),
+                "linear_num_value_heads",
+            ),
+            (
+                json!({"model_type": "qwen3_next", "linear_key_head_dim": 512}),
+                "linear_key_head_dim",
+            ),
+            (json!({"model_type": "kimi_linear", "linear_attn_config": {}}), "delta attention"),
             (json!({"num_attention_heads": 0}), "num_attention_heads"),
             (json!({"num_key_value_heads": 3}), "cannot share"),
             (json!({"hidden_size": null}), "lacks hidden_size"),

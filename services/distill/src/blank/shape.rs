@@ -56,7 +56,7 @@ impl<'a> Blank<'a> {
         // At its full size, the norm makes the first draft tokens so sure that training has to undo them.
         let divisor = 2.0 * target.spec.logits_divisor();
         let final_norm =
-            Vec::from_iter(target.decode_rows(FINAL_NORM, None)?.iter().map(|x| x / divisor));
+            Vec::from_iter(target.decode_norm(FINAL_NORM)?.iter().map(|x| x / divisor));
         blank.add_vector("norm.weight", &final_norm);
         Ok(blank)
     }

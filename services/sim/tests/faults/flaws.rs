@@ -14,7 +14,7 @@ struct Flaw {
     signs: &'static [&'static str],
 }
 
-const FLAWS: [Flaw; 13] = [
+const FLAWS: [Flaw; 16] = [
     Flaw {
         name: "keeps its work while a rank hangs",
         file: "core/src/health.rs",
@@ -82,8 +82,8 @@ const FLAWS: [Flaw; 13] = [
     Flaw {
         name: "leaves an accepted path in the slots of its tree",
         file: "core/src/engine_core.rs",
-        right: "if !moves.is_empty() {",
-        wrong: "if moves.iter().any(|slot_move| slot_move.group != GroupId::PRIMARY) {",
+        right: "if writes != CacheWrites::default() {",
+        wrong: "if !writes.snapshots.is_empty() || writes.moves.iter().any(|own| own.group != GroupId::PRIMARY) {",
         signs: &["wrong"],
     },
     Flaw {
@@ -99,6 +99,27 @@ const FLAWS: [Flaw; 13] = [
         right: "(mode == StepMode::Placeholders && !sequence.ends_in_flight())",
         wrong: "(mode != StepMode::Serial && !sequence.ends_in_flight())",
         signs: &["a sequence in flight", "wrong"],
+    },
+    Flaw {
+        name: "replays rejected draft tokens into the recurrent state",
+        file: "kv-cache/src/snapshots.rs",
+        right: "path.iter().map(|node| update.for_drafts[*node])",
+        wrong: "update.for_drafts.iter().take(path.len())",
+        signs: &["wrong recurrent state"],
+    },
+    Flaw {
+        name: "trusts a snapshot that never arrived",
+        file: "kv-cache/src/snapshots.rs",
+        right: "if tokens < end && !self.to_keep.is_empty() {",
+        wrong: "if tokens == usize::MAX {",
+        signs: &["wrong", "a snapshot's layers differ"],
+    },
+    Flaw {
+        name: "sends a snapshot that it does not have",
+        file: "kv-cache/src/snapshots.rs",
+        right: "let is_sent = role == Some(HandoffRole::Export);",
+        wrong: "let is_sent = false;",
+        signs: &["wrong", "out of bounds", "a read after release"],
     },
     Flaw {
         name: "accepts any draft token",

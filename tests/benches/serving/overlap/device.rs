@@ -6,8 +6,8 @@ use std::time::{Duration, Instant};
 use tandem_domain::{Sampled, TokenId};
 use tandem_kernels::cpu::Cpu;
 use tandem_kernels::{Batch, Device, DeviceError, Epilogue, Heads, HostDevice, HostMatrix};
-use tandem_kernels::{KvDtype, KvShape, Ops, Queue, Router, RowSet, SampleRequest, SlotList};
 use tandem_kernels::{DeltaHeads, RecurrentOps, RecurrentState, Softmax, Weight};
+use tandem_kernels::{KvDtype, KvShape, Ops, Queue, Router, RowSet, SampleRequest, SlotList};
 
 use super::timeline::{QueueKind, Timeline};
 
