@@ -94,7 +94,8 @@ impl Parts {
     }
 
     pub fn norm(&mut self, name: &str) -> Result<Norm> {
-        let weights = self.checkpoint.spec.norm_factors(values(&self.frozen(name)?)?).into();
+        let stored = values(&self.frozen(name)?)?;
+        let weights = self.checkpoint.spec.norm_factors(stored).into();
         Ok(Norm { weights, eps: self.checkpoint.spec.norm_eps })
     }
 
