@@ -9,8 +9,26 @@ use serde_json::{Value, json};
 use tandem_domain::Digest;
 use tempfile::TempDir;
 
+use crate::config::with_defaults;
+
 /// Tokens in the tokenizer: `<s>`, `</s>`, a newline, the two bytes of `é`, and printable ASCII.
 pub const VOCAB: usize = 100;
+
+/// What mixes the tokens of a tiny model. Only one with plain attention may have a window or experts.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum TinyMixer {
+    /// Grouped-query attention.
+    Attention,
+    /// A Qwen3.5, in which every other layer has the gated delta rule, from the first on.
+    Hybrid,
+    /// A DeepSeek-V3 with no experts.
+    Latent,
+}
+
+/// A tensor's module, its shape, and how much it scales a vector by.
+type Part = (&'static str, Vec<usize>, f32);
+
+const CONV_SIZE: usize = 4;
 
 /// The recipe of a checkpoint. A tensor's values follow from the seed and its name, so a model
 /// with fewer layers or other padding is a fair draft for one with more.
@@ -33,6 +51,7 @@ pub struct Tiny {
     pub window: Option<usize>,
     /// A Mixtral with so many experts, of which a token uses two. Its window is in all layers.
     pub experts: Option<usize>,
+    pub mixer: TinyMixer,
 }
 
 impl Default for Tiny {
@@ -58,18 +77,18 @@ impl Tiny {
         shards: 1,
         window: None,
         experts: None,
+        mixer: TinyMixer::Attention,
     };
 
     /// A draft that is often right about this model.
     pub fn draft(self) -> Self {
-        Self { layers: self.layers - 1, embeddings: VOCAB + 28, ..self }
+        let mixer = if self.mixer == TinyMixer::Hybrid { TinyMixer::Attention } else { self.mixer };
+        Self { layers: self.layers - 1, embeddings: VOCAB + 28, mixer, ..self }
     }
 
     /// All tensors by name.
     pub fn tensors(&self) -> BTreeMap<String, Tensor> {
         let Self { hidden_size, embeddings, .. } = *self;
-        let queries = self.heads * self.head_dim;
-        let keys = self.kv_heads * self.head_dim;
         // Each tensor's shape, and how much it scales a vector by.
         let mut specs = vec![
             ("model.embed_tokens".to_owned(), vec![embeddings, hidden_size], 3.0),
@@ -79,17 +98,12 @@ impl Tiny {
             (!self.is_tied).then(|| ("lm_head".to_owned(), vec![embeddings, hidden_size], 3.0)),
         );
         for layer in 0..self.layers {
-            let parts = [
-                ("input_layernorm", vec![hidden_size], 1.0),
-                ("self_attn.q_proj", vec![queries, hidden_size], 1.5),
-                ("self_attn.k_proj", vec![keys, hidden_size], 1.5),
-                ("self_attn.v_proj", vec![keys, hidden_size], 1.0),
-                ("self_attn.o_proj", vec![hidden_size, queries], 0.4),
-                ("post_attention_layernorm", vec![hidden_size], 1.0),
-            ];
+            let norms = ["input_layernorm", "post_attention_layernorm"]
+                .map(|name| (name, vec![hidden_size], 1.0));
+            let parts = norms.into_iter().chain(self.mixer_parts(layer));
             let parts = parts.map(|(name, shape, gain)| (name.to_owned(), shape, gain));
             specs.extend(
-                parts.into_iter().chain(self.ffn()).map(|(name, shape, gain)| {
+                parts.chain(self.ffn()).map(|(name, shape, gain)| {
                     (format!("model.layers.{layer}.{name}"), shape, gain)
                 }),
             );
@@ -105,9 +119,64 @@ impl Tiny {
                     tensors.insert(norm.clone(), self.random(&norm, vec![self.head_dim], 1.3));
                 }
             }
-            tensors.insert(format!("{name}.weight"), self.random(&name, shape, gain));
+            let adds_one = self.mixer == TinyMixer::Hybrid
+                && name.ends_with("norm")
+                && !name.contains("linear_attn");
+            let tensor = self.random(&name, shape, if adds_one { gain - 1.0 } else { gain });
+            let leaf =
+                if name.ends_with("A_log") || name.ends_with("dt_bias") { "" } else { ".weight" };
+            tensors.insert(format!("{name}{leaf}"), tensor);
         }
         tensors
+    }
+
+    fn is_recurrent(&self, layer: usize) -> bool {
+        self.mixer == TinyMixer::Hybrid && layer.is_multiple_of(2)
+    }
+
+    /// The delta rule has a key head for each KV head, and a value head for each query head. A latent has
+    /// the size of two heads, and half a head is rotated.
+    fn mixer_parts(&self, layer: usize) -> Vec<Part> {
+        let Self { hidden_size, heads, head_dim, .. } = *self;
+        let queries = heads * head_dim;
+        let keys = self.kv_heads * head_dim;
+        if self.is_recurrent(layer) {
+            let channels = 2 * keys + queries;
+            return vec![
+                ("linear_attn.in_proj_qkv", vec![channels, hidden_size], 1.0),
+                ("linear_attn.in_proj_z", vec![queries, hidden_size], 1.0),
+                ("linear_attn.in_proj_b", vec![heads, hidden_size], 1.0),
+                ("linear_attn.in_proj_a", vec![heads, hidden_size], 1.0),
+                ("linear_attn.conv1d", vec![channels, 1, CONV_SIZE], 1.0),
+                ("linear_attn.A_log", vec![heads], -3.0),
+                ("linear_attn.dt_bias", vec![heads], 0.0),
+                ("linear_attn.norm", vec![head_dim], 1.0),
+                ("linear_attn.out_proj", vec![hidden_size, queries], 0.3),
+            ];
+        }
+        let mut parts = vec![("self_attn.o_proj", vec![hidden_size, queries], 0.4)];
+        if self.mixer == TinyMixer::Latent {
+            let latent = 2 * head_dim;
+            parts.extend([
+                ("self_attn.q_proj", vec![heads * (head_dim + head_dim / 2), hidden_size], 1.5),
+                ("self_attn.kv_a_proj_with_mqa", vec![latent + head_dim / 2, hidden_size], 1.5),
+                ("self_attn.kv_a_layernorm", vec![latent], 1.0),
+                ("self_attn.kv_b_proj", vec![2 * queries, latent], 1.0),
+            ]);
+            return parts;
+        }
+        let is_gated = self.mixer == TinyMixer::Hybrid;
+        parts.extend([
+            ("self_attn.q_proj", vec![queries << u8::from(is_gated), hidden_size], 1.5),
+            ("self_attn.k_proj", vec![keys, hidden_size], 1.5),
+            ("self_attn.v_proj", vec![keys, hidden_size], 1.0),
+        ]);
+        if is_gated {
+            parts.extend(
+                ["self_attn.q_norm", "self_attn.k_norm"].map(|name| (name, vec![head_dim], 1.3)),
+            );
+        }
+        parts
     }
 
     fn is_qwen3(&self) -> bool {
@@ -138,7 +207,7 @@ impl Tiny {
             *digest.0.first_chunk().expect("a digest is long"),
         ));
         let (mean, spread) = match shape[..] {
-            [_, inputs] => (0.0, gain * (12.0 / inputs as f32).sqrt()),
+            [_, .., inputs] => (0.0, gain * (12.0 / inputs as f32).sqrt()),
             _ => (gain, 0.5),
         };
         let values = (0..shape.iter().product()).map(|_: usize| mean + (rng.f32() - 0.5) * spread);
@@ -222,7 +291,29 @@ impl Tiny {
                 config[name] = value;
             }
         }
-        config
+        with_defaults(&self.mixer_config(), config)
+    }
+
+    /// The settings that make it another family than its plain attention would.
+    fn mixer_config(&self) -> Value {
+        let Self { layers, heads, kv_heads, head_dim, .. } = *self;
+        let kind =
+            |layer| if self.is_recurrent(layer) { "linear_attention" } else { "full_attention" };
+        match self.mixer {
+            TinyMixer::Attention => Value::Null,
+            TinyMixer::Hybrid => json!({
+                "architectures": ["Qwen3_5ForCausalLM"], "model_type": "qwen3_5_text",
+                "layer_types": Vec::from_iter((0..layers).map(kind)), "linear_conv_kernel_dim": CONV_SIZE,
+                "linear_num_key_heads": kv_heads, "linear_num_value_heads": heads,
+                "linear_key_head_dim": head_dim, "linear_value_head_dim": head_dim,
+            }),
+            TinyMixer::Latent => json!({
+                "architectures": ["DeepseekV3ForCausalLM"], "model_type": "deepseek_v3",
+                "num_key_value_heads": heads, "head_dim": null, "first_k_dense_replace": layers,
+                "q_lora_rank": null, "kv_lora_rank": 2 * head_dim, "qk_rope_head_dim": head_dim / 2,
+                "qk_nope_head_dim": head_dim, "v_head_dim": head_dim, "num_nextn_predict_layers": 0,
+            }),
+        }
     }
 }
 
