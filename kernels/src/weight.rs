@@ -175,7 +175,9 @@ impl Dtype {
     pub fn encode(self, values: &[f32]) -> Vec<u8> {
         match self {
             Self::Bf16 => values.iter().flat_map(|x| to_bf16(*x).to_le_bytes()).collect(),
-            Self::F16 => values.iter().flat_map(|x| half::f16::from_f32(*x).to_le_bytes()).collect(),
+            Self::F16 => {
+                values.iter().flat_map(|x| half::f16::from_f32(*x).to_le_bytes()).collect()
+            }
             Self::F32 => values.iter().flat_map(|x| x.to_le_bytes()).collect(),
         }
     }

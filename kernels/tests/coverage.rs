@@ -12,8 +12,8 @@ use tandem_kernels::conformance::{self, Check};
 use tandem_kernels::cpu::{Cpu, Isa};
 use tandem_kernels::{Batch, Device, DeviceError, Dtype, Epilogue, ExpertsShape, Format, Heads};
 use tandem_kernels::{DeltaHeads, HostDevice, RecurrentOps, RecurrentState, Softmax, Weight};
-use tandem_kernels::{LatentCache, LatentHeads, LatentOps, LatentShape};
 use tandem_kernels::{HostMatrix, KvDtype, KvShape, Ops, Queue, Router, RowSet, Shapes, SlotList};
+use tandem_kernels::{LatentCache, LatentHeads, LatentOps, LatentShape};
 
 /// The methods that compute nothing that could be checked: they describe a device, or are `read_sampled` in two halves.
 const DESCRIPTIONS: [&str; 10] = [
@@ -34,7 +34,8 @@ fn operations() -> Vec<(&'static str, bool)> {
     let methods = concat!(include_str!("../src/device.rs"), include_str!("../src/ops.rs"));
     let (_, recurrent) = include_str!("../src/recurrent.rs").split_once("pub trait").unwrap();
     let (_, latent) = include_str!("../src/latent.rs").split_once("pub trait").unwrap();
-    let methods = [methods, recurrent, latent].into_iter().flat_map(|text| text.split("\n    fn ").skip(1));
+    let methods =
+        [methods, recurrent, latent].into_iter().flat_map(|text| text.split("\n    fn ").skip(1));
     let signatures = methods.map(|rest| rest.split([';', '{']).next());
     let describe =
         |text: &'static str| (text.split(['(', '<']).next().unwrap(), text.contains("->"));

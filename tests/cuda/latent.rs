@@ -4,13 +4,13 @@ use std::slice::from_ref;
 
 use tandem_checkpoint::Quantize;
 use tandem_domain::{Blocks, Digest, Request, TokenId};
+use tandem_kernels::cuda::TOLERANCE;
+use tandem_kernels::{ARITHMETIC_VERSION, LatentHeads, LatentOps, conformance};
+use tandem_kernels::{Device, Dtype, KvDtype, LatentShape};
 use tandem_node::{Settings, invariance_check};
 use tandem_tests::cluster::quantized;
 use tandem_tests::fixtures::Family;
 use tandem_tests::widths::{Outcome, load};
-use tandem_kernels::{Device, Dtype, KvDtype, LatentShape};
-use tandem_kernels::cuda::TOLERANCE;
-use tandem_kernels::{ARITHMETIC_VERSION, LatentHeads, LatentOps, conformance};
 
 use crate::machine::{GPU, Machine, block_on, on, open};
 
@@ -51,7 +51,9 @@ fn a_latent_that_no_kernel_takes_is_refused_by_name() {
         || Machine::new(GPU),
         || {
             let usual = LatentHeads::DEEPSEEK_V3;
-            for heads in [LatentHeads { kv_lora_rank: 513, ..usual }, LatentHeads { rope_dim: 66, ..usual }] {
+            for heads in
+                [LatentHeads { kv_lora_rank: 513, ..usual }, LatentHeads { rope_dim: 66, ..usual }]
+            {
                 let message = open(0).latent_plan(1, heads).err().unwrap().to_string();
                 assert!(message.contains("kv_lora_rank of up to 512"), "{message}");
                 assert!(message.contains(&heads.to_string()), "{message}");
@@ -68,7 +70,8 @@ fn block_fp8_matches_transformers() {
             let family = Family::in_folder("quantized/deepseek_v3-fp8");
             let model = block_on(quantized(family.folder.path(), None));
             let gpu = load(vec![open(0)], &model, None);
-            let error = family.error(&invariance_check::plain(&gpu, from_ref(&family.request)).unwrap()[0]);
+            let error =
+                family.error(&invariance_check::plain(&gpu, from_ref(&family.request)).unwrap()[0]);
             println!("largest error {error:.4}");
             assert!(error < 2.0 * Family::TOLERANCE, "{error}");
         },
@@ -81,7 +84,8 @@ fn ranks_give_the_bits_of_one_with_a_latent_draft_and_eight_bit_latents() {
         || Machine::new(&[GPU; 3].join(",")),
         || {
             let folder = Family::read("deepseek_v3-large").folder;
-            let [target, draft] = [None, Some(Quantize::Int4)].map(|weights| block_on(quantized(folder.path(), weights)));
+            let [target, draft] = [None, Some(Quantize::Int4)]
+                .map(|weights| block_on(quantized(folder.path(), weights)));
             let prompt = (2..21).map(TokenId).collect();
             let request = Request { top_logprobs: 3, ignore_eos: true, ..Request::new(prompt, 4) };
             let outcome = |width| {
@@ -101,7 +105,8 @@ fn the_same_request_gives_the_same_tokens() {
         || Machine::new(GPU),
         || {
             let folder = Family::read("deepseek_v3-large").folder;
-            let [target, draft] = [None, Some(Quantize::Int4)].map(|weights| block_on(quantized(folder.path(), weights)));
+            let [target, draft] = [None, Some(Quantize::Int4)]
+                .map(|weights| block_on(quantized(folder.path(), weights)));
             assert_eq!(invariance_check::check(&open(0), &target, &draft).unwrap(), 36);
         },
     );

@@ -62,7 +62,14 @@ fn check() {
     };
     let mut checks = shape_checks(&shapes, KvDtype::Bf16);
     checks.extend(attention_checks(Heads { dim: 32, ..heads }, KvDtype::Int8));
-    let heads = LatentHeads { query: 2, kv_lora_rank: 40, nope_dim: 8, rope_dim: 8, value_dim: 8, is_interleaved: true };
+    let heads = LatentHeads {
+        query: 2,
+        kv_lora_rank: 40,
+        nope_dim: 8,
+        rope_dim: 8,
+        value_dim: 8,
+        is_interleaved: true,
+    };
     let latent = LatentShape { heads, dtype: Dtype::Bf16 };
     checks.extend(latent_checks(latent, KvDtype::Bf16));
     checks.extend(&latent_checks(latent, KvDtype::Int8)[1..]);
@@ -321,7 +328,11 @@ fn breaking_latent_attention_fails() {
     let changes: &[(&str, &str, &[&str])] = &[
         ("key < end_key && (is_rotated", "key + 1 < end_key && (is_rotated", &[WRONG]),
         ("other = 1; other < SLICES", "other = 2; other < SLICES", &[WRONG]),
-        ("? rotated_scale : compressed_scale) << 16", "? compressed_scale : rotated_scale) << 16", &[WRONG]),
+        (
+            "? rotated_scale : compressed_scale) << 16",
+            "? compressed_scale : rotated_scale) << 16",
+            &[WRONG],
+        ),
         ("compressed_reach >= TOO_LARGE", "false", &[VARIES]),
         ("place = head * rows + row", "place = row * heads + head", &[WRONG]),
         ("await_copies<0>();  // This thread's part", "//", &[RACE]),

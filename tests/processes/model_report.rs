@@ -74,7 +74,12 @@ async fn modelopts_own_file_says_how_large_its_weights_are() {
 
 #[tokio::test]
 async fn the_sizes_are_those_of_the_loaded_weights() {
-    let families = ["families/glm4_moe-large", "families/kimi_k2", "families/gpt_oss", "quantized/experts-mxfp4"];
+    let families = [
+        "families/glm4_moe-large",
+        "families/kimi_k2",
+        "families/gpt_oss",
+        "quantized/experts-mxfp4",
+    ];
     let folders = families.map(|name| Family::in_folder(name).folder);
     let gguf = fixtures::path("gguf/qwen3moe.gguf");
     for model in folders.iter().map(TempDir::path).chain([&*gguf]) {

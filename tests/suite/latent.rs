@@ -43,7 +43,8 @@ async fn each_family_matches_transformers_over_4000_tokens() {
         let folder = Family::read(name).folder;
         let long = safetensors::load(folder.path().join("long.safetensors"), &Device::Cpu).unwrap();
         let ids = long["ids"].to_vec1::<u8>().unwrap().into_iter().map(|id| TokenId(id.into()));
-        let request = Request { scores_prompt: true, top_logprobs: 20, ..Request::new(ids.collect(), 1) };
+        let request =
+            Request { scores_prompt: true, top_logprobs: 20, ..Request::new(ids.collect(), 1) };
         let loaded = load(1, KvDtype::Bf16, &open(folder.path()).await.unwrap(), None);
         let settings = Settings::untimed(Blocks(256), 512, 1);
         let answer = serve(&loaded, settings, &[request], &[0], &mut Evidence::default()).unwrap();
@@ -76,17 +77,31 @@ async fn fp8_in_blocks_that_end_early_and_cut_heads_matches_transformers_at_ever
     assert!(plain(&one, requests).unwrap() == plain(&three, requests).unwrap());
 }
 
+/// It takes the mean over a prompt, since rounding changes a few rows' experts.
 #[tokio::test]
-async fn eight_bit_weights_and_latents_stay_near_transformers() {
-    let family = Family::in_folder("quantized/deepseek_v3-fp8");
-    let stored = open(family.folder.path()).await.unwrap();
-    let requests = std::slice::from_ref(&family.request);
-    let of_latents = family.error(&plain(&load(1, KvDtype::Int8, &stored, None), requests).unwrap()[0]);
-
+async fn quantized_weights_and_latents_stay_near_the_plain_ones() {
     let family = Family::read("deepseek_v3");
-    let of_weights = error(&quantized(family.folder.path(), Some(Quantize::Int8)).await, &family);
-    println!("largest errors: {of_latents:.4} with int8 latents, {of_weights:.4} with int8 weights");
-    assert!(of_latents.max(of_weights) < Family::QUANTIZED_TOLERANCE);
+    let logprobs = async |weights, kv| {
+        let loaded = load(1, kv, &quantized(family.folder.path(), weights).await, None);
+        let answer = plain(&loaded, std::slice::from_ref(&family.request)).unwrap().remove(0);
+        let prompt = answer.chunks(21).take(family.request.prompt.len() - 1);
+        Vec::from_iter(prompt.map(|position| f32::from_bits(position[0].1)))
+    };
+    let want = logprobs(None, KvDtype::Bf16).await;
+    for (weights, kv, most) in [
+        (None, KvDtype::Int8, 0.02),
+        (Some(Quantize::Int8), KvDtype::Bf16, 0.03),
+        (Some(Quantize::Int4), KvDtype::Bf16, 0.3),
+    ] {
+        let errors = logprobs(weights, kv)
+            .await
+            .into_iter()
+            .zip(&want)
+            .map(|(got, want)| (got - want).abs());
+        let mean = errors.sum::<f32>() / want.len() as f32;
+        println!("{weights:?}, {kv:?} KV: mean error {mean:.4}");
+        assert!(mean > 0.0 && mean < most, "{weights:?}, {kv:?}: {mean}");
+    }
 }
 
 /// The draft is the model itself at four bits, whose second choices are right at times.

@@ -98,9 +98,8 @@ impl<B: Ops> Projections<B> {
         let keys = pack(heads.nope_dim, kv_lora_rank)?;
         let value_weights = pack(kv_lora_rank, heads.value_dim)?;
         let angles = backend.upload(&values(rng, ROW_PERIOD * heads.rope_dim), heads.rope_dim)?;
-        let mut of_heads = |dim| {
-            to_all_heads(&values(rng, ROW_PERIOD * query.min(HEAD_PERIOD) * dim), dim, query)
-        };
+        let mut of_heads =
+            |dim| to_all_heads(&values(rng, ROW_PERIOD * query.min(HEAD_PERIOD) * dim), dim, query);
         let queries = of_heads(heads.query_dim());
         let mixed = of_heads(kv_lora_rank);
         Ok(Self { shape, keys, values: value_weights, angles, queries, mixed })
@@ -257,7 +256,11 @@ impl<'a, B: Ops> Sequence<'a, B> {
         backend.download(&out)
     }
 
-    fn attend_spans(&mut self, spans: &[Range<usize>], mode: Mode) -> Result<Vec<f32>, DeviceError> {
+    fn attend_spans(
+        &mut self,
+        spans: &[Range<usize>],
+        mode: Mode,
+    ) -> Result<Vec<f32>, DeviceError> {
         self.backend.stage(&batch(spans, &self.table), &mut self.step);
         self.attend(&positions(spans), mode)
     }
@@ -306,7 +309,8 @@ pub fn check_attention<B: Ops>(
 ) -> Result<(), Error> {
     let LatentHeads { query, kv_lora_rank, .. } = shape.heads;
     let plain = &Reference(backend.kv_dtype());
-    let want = Sequence::new(plain, with_distinct_heads(shape))?.attend_spans(&CHUNKS, Mode::Plain)?;
+    let want =
+        Sequence::new(plain, with_distinct_heads(shape))?.attend_spans(&CHUNKS, Mode::Plain)?;
     let mut recorder = Recorder::new(backend);
     let mut sequence = Sequence::new(backend, shape)?;
     let values = sequence.attend_spans(&CHUNKS, Mode::Plain)?;

@@ -164,11 +164,7 @@ pub fn shape_checks(shapes: &Shapes, kv_dtype: KvDtype) -> Vec<Check> {
     let routing = shapes.experts.first().map(|shape| Kind::Case(Case::Routing(shape.router)));
     let attention = match shapes.latent {
         Some(shape) => vec![Kind::LatentProjections(shape), Kind::LatentAttention(shape)],
-        None => vec![
-            Kind::Attention(heads),
-            Kind::Trees(heads),
-            Kind::Case(Case::Variants(heads)),
-        ],
+        None => vec![Kind::Attention(heads), Kind::Trees(heads), Kind::Case(Case::Variants(heads))],
     };
     let others = [
         Kind::Case(Case::Candidates(vocab)),
@@ -286,7 +282,9 @@ pub fn quantized_checks(rotates: bool) -> Vec<Check> {
         of_cases(cases, KvDtype::Int8),
         shape_checks(&shapes, KvDtype::Int8),
         tree_checks(KvDtype::Int8),
-        latent::shapes().map(|shape| Check { kind: Kind::LatentAttention(shape), kv_dtype: KvDtype::Int8 }).into(),
+        latent::shapes()
+            .map(|shape| Check { kind: Kind::LatentAttention(shape), kv_dtype: KvDtype::Int8 })
+            .into(),
     ]
     .concat()
 }

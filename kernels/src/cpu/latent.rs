@@ -113,13 +113,25 @@ impl LatentOps for Cpu {
             let pages = &pages[span.table.clone()];
             for first in (0..count).step_by(size) {
                 let groups = first..count.min(first + size);
-                tasks.push(Task { heads, groups, batch, span, pages, absorbed, rotated, scale, out });
+                tasks.push(Task {
+                    heads,
+                    groups,
+                    batch,
+                    span,
+                    pages,
+                    absorbed,
+                    rotated,
+                    scale,
+                    out,
+                });
             }
         }
         self.pool.for_each(tasks.len(), |index| {
             let task = &tasks[index];
             SCRATCH.with_borrow_mut(|scratch| match kv.dtype {
-                KvDtype::Bf16 => vectorised!(self.vectors, |simd| task.run::<_, u16>(simd, scratch)),
+                KvDtype::Bf16 => {
+                    vectorised!(self.vectors, |simd| task.run::<_, u16>(simd, scratch))
+                }
                 KvDtype::Int8 => vectorised!(self.vectors, |simd| task.run::<_, i8>(simd, scratch)),
             });
         });

@@ -18,8 +18,8 @@ use super::system::Gpu;
 use super::tensor_map::{Elements, PANEL_COLUMNS, Tensor, TensorMap};
 use super::variants::{self, Variants};
 use crate::kv::copy_through_host;
-use crate::{MAX_HEAD_DIM, TiledOperation};
 use crate::{DeviceError, GpuIdentity, Heads, KvDtype, KvShape, KvStore, Pages, Region};
+use crate::{MAX_HEAD_DIM, TiledOperation};
 
 /// One token's key or value for one head, with any scale.
 fn slot_bytes(heads: Heads, dtype: KvDtype) -> usize {

@@ -35,7 +35,8 @@ impl Problem {
         for model in models {
             problems.extend(model.weights.iter().map(|weight| Self::Gemm(in_order(*weight))));
             // Latent attention has one kernel.
-            problems.extend(model.latent.is_none().then_some(Self::Attention(model.heads, kv_dtype)));
+            problems
+                .extend(model.latent.is_none().then_some(Self::Attention(model.heads, kv_dtype)));
         }
         let shapes = || models.iter().flat_map(|model| &model.experts);
         for router in shapes().map(|shape| shape.router) {

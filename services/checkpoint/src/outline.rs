@@ -170,7 +170,9 @@ fn nominal_format(json: &Value, purpose: Purpose) -> Option<Format> {
     let has_four_bits = weights["num_bits"] == 4 || weights["bits"] == 4;
     let code = if has_four_bits { Code::U4 } else { Code::U8 };
     let scheme = match &*method {
-        _ if matches!(purpose, Purpose::Router | Purpose::Unquantized | Purpose::Absorbed) => return None,
+        _ if matches!(purpose, Purpose::Router | Purpose::Unquantized | Purpose::Absorbed) => {
+            return None;
+        }
         "mxfp4" if purpose != Purpose::Expert => return None,
         "mxfp4" => Scheme::MXFP4,
         "fp8" => Scheme::new(Code::E4m3, Number::F32, 128),

@@ -360,7 +360,9 @@ impl ModelSpec {
             Some(delta) => {
                 format!("{}, and {} key heads of the delta rule", self.heads(), delta.key)
             }
-            None => self.latent().map_or_else(|| self.heads().to_string(), |own| own.heads.to_string()),
+            None => {
+                self.latent().map_or_else(|| self.heads().to_string(), |own| own.heads.to_string())
+            }
         }
     }
 

@@ -58,7 +58,8 @@ fn architecture(spec: &ModelSpec) -> Vec<(&'static str, String)> {
         lines.push(("layers with the gated delta rule", spec.recurrent_layers().to_string()));
     }
     if let Some(latent) = spec.latent() {
-        let kept = format!("{} values for a token and layer, on every rank", latent.heads.latent_dim());
+        let kept =
+            format!("{} values for a token and layer, on every rank", latent.heads.latent_dim());
         lines.push(("latent attention keeps", kept));
     }
     if let Some(window) = spec.freed_window() {

@@ -2,9 +2,9 @@
 
 use tandem_checkpoint::{LayerSpec, ModelSpec, Rope};
 use tandem_kernels::conformance::{Check, latent_checks};
-use tandem_kernels::{Dtype, LatentHeads, LatentShape};
 use tandem_kernels::cpu::own_scheme;
 use tandem_kernels::quant::{Code, Number, Part, Scheme, WHOLE_ROW};
+use tandem_kernels::{Dtype, LatentHeads, LatentShape};
 use tandem_kernels::{ExpertsShape, Format, Heads, KvDtype, Ops, Router, Shapes, Weight};
 
 /// A precision of weights.

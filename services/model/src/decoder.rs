@@ -54,7 +54,9 @@ impl<B: Ops> DecoderLayer<B> {
     ) -> Result<(), DeviceError> {
         let backend = pass.backend;
         let mixed = match &self.mixer {
-            Mixer::Attention(attention) => attention.forward(pass, own(&mut buffers.attention), x)?,
+            Mixer::Attention(attention) => {
+                attention.forward(pass, own(&mut buffers.attention), x)?
+            }
             Mixer::GatedDelta(delta) => delta.forward(pass, own(&mut buffers.delta), x)?,
             Mixer::LatentAttention(latent) => latent.forward(pass, own(&mut buffers.latent), x)?,
         };

@@ -92,7 +92,8 @@ impl<B: Ops> KvPools<B> {
             let shape =
                 KvShape { layers: count(&layers, kind), heads: rank.heads(spec.heads()), blocks };
             let kv = Arc::new(backend.kv(shape)?);
-            let step = backend.step(rows, context, KvShape { heads: rank.step_heads(spec), ..shape })?;
+            let step =
+                backend.step(rows, context, KvShape { heads: rank.step_heads(spec), ..shape })?;
             Ok::<_, DeviceError>(KvPool { kv, step })
         };
         Ok(Self {

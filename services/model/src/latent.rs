@@ -36,7 +36,11 @@ pub struct HeadWeights<B: Ops> {
 
 impl<B: Ops> HeadWeights<B> {
     /// `expansion` is not quantized. It has each head's key projection, and then its value projection.
-    pub fn pack(backend: &B, heads: LatentHeads, expansion: HostMatrix<'_>) -> Result<Self, DeviceError> {
+    pub fn pack(
+        backend: &B,
+        heads: LatentHeads,
+        expansion: HostMatrix<'_>,
+    ) -> Result<Self, DeviceError> {
         let LatentHeads { query, kv_lora_rank, nope_dim, value_dim, .. } = heads;
         let format = expansion.format;
         let mut keys = backend.experts(query, Weight::new(format, nope_dim, kv_lora_rank))?;
@@ -46,7 +50,11 @@ impl<B: Ops> HeadWeights<B> {
             let (key, value) = rows.split_at(nope_dim * row_bytes);
             let key = transposed(key, row_bytes, format.row_bytes(1));
             backend.pack_expert(&mut keys, head, &[HostMatrix::new(format, nope_dim, &key)])?;
-            backend.pack_expert(&mut values, head, &[HostMatrix::new(format, kv_lora_rank, value)])?;
+            backend.pack_expert(
+                &mut values,
+                head,
+                &[HostMatrix::new(format, kv_lora_rank, value)],
+            )?;
         }
         Ok(Self { keys, values })
     }
@@ -71,7 +79,8 @@ impl<B: Ops> LatentAttention<B> {
         let Pass { backend, pools, angles, .. } = *pass;
         let (KvPool { kv, step }, layer) = pools.of_layer(self.layer);
         let cache = &LatentCache { step, kv: &**kv, layer };
-        let LatentBuffers { plan, projected, compressed_queries, queries, head_rows, attended } = buffers;
+        let LatentBuffers { plan, projected, compressed_queries, queries, head_rows, attended } =
+            buffers;
         let Compression { linear, norm } = &self.compressed_kv;
         linear.forward(backend, x, projected);
         backend.store_latents(projected, &norm.weight, norm.eps, angles, cache, plan);
@@ -80,7 +89,8 @@ impl<B: Ops> LatentAttention<B> {
         }
 
         let mut query_inputs = x;
-        if let (Some(weights), Some([raw, normed])) = (&self.compressed_queries, compressed_queries) {
+        if let (Some(weights), Some([raw, normed])) = (&self.compressed_queries, compressed_queries)
+        {
             weights.linear.forward(backend, x, raw);
             query_inputs = weights.norm.forward(backend, raw, normed);
         }
@@ -118,12 +128,17 @@ struct HeadRows<B: Ops> {
 
 impl<B: Ops> LatentBuffers<B> {
     /// The inputs of GEMMs are kept in the precision `operands`.
-    pub fn new(allocator: &Allocator<'_, B>, spec: LatentSpec, operands: Dtype) -> Result<Self, DeviceError> {
+    pub fn new(
+        allocator: &Allocator<'_, B>,
+        spec: LatentSpec,
+        operands: Dtype,
+    ) -> Result<Self, DeviceError> {
         let Allocator { backend, rank, rows, .. } = *allocator;
         let own = rank.latent_heads(spec.heads);
         let head_rows = rows * own.query;
-        let compressed =
-            |size| Ok::<_, DeviceError>([allocator.rows(size)?, backend.operands(rows, size, operands)?]);
+        let compressed = |size| {
+            Ok::<_, DeviceError>([allocator.rows(size)?, backend.operands(rows, size, operands)?])
+        };
         let attended = rank.sharding.query_heads(spec.heads.pool_heads()).scaled(own.value_dim);
         Ok(Self {
             plan: backend.latent_plan(rows, own)?,

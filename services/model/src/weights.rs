@@ -2,10 +2,10 @@
 
 use std::sync::Arc;
 
+use tandem_checkpoint::LatentSpec;
 use tandem_checkpoint::layout::{
     AttentionGroups, DeltaGroups, LinearGroups, MixerGroups, MlpGroups,
 };
-use tandem_checkpoint::LatentSpec;
 use tandem_checkpoint::layout::{CompressionGroups, LatentGroups};
 use tandem_checkpoint::layout::{ExpertLinears, FusionGroups, Group, Groups, LayerGroups};
 use tandem_checkpoint::{AttentionSpec, DenseSpec, LayerSpec, Mixer as MixerSpec, ModelSpec, Rank};
@@ -268,7 +268,11 @@ pub(crate) trait TensorSource {
         Ok(LatentAttention {
             layer,
             scale: latent.scale,
-            compressed_queries: groups.compressed_queries.as_ref().map(&mut compression).transpose()?,
+            compressed_queries: groups
+                .compressed_queries
+                .as_ref()
+                .map(&mut compression)
+                .transpose()?,
             compressed_kv: compression(&groups.compressed_kv)?,
             queries: self.linear(backend, &groups.queries)?,
             head_weights: self.lend(&groups.expansion, pack)?,

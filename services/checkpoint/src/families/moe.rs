@@ -105,7 +105,10 @@ pub(super) fn sigmoid_experts(json: &Value, router: Router) -> Result<ExpertsSpe
 }
 
 /// Takes the experts from the first layers, and counts the MTP layers that follow the last.
-pub(super) fn with_first_dense_and_mtp_layers(spec: ModelSpec, json: &Value) -> Result<ModelSpec, Flaw> {
+pub(super) fn with_first_dense_and_mtp_layers(
+    spec: ModelSpec,
+    json: &Value,
+) -> Result<ModelSpec, Flaw> {
     let mtp_layers = Some(count(json, "num_nextn_predict_layers", 1)?).filter(|layers| *layers > 0);
     let first_sparse = count(json, "first_k_dense_replace", 1)?;
     with_dense_layers(ModelSpec { mtp_layers, ..spec }, json, |layer| layer < first_sparse)

@@ -30,18 +30,25 @@ impl LatentGroups {
             linear: LinearGroups::new(module, &[(projection, outputs)], inputs, bias),
             norm: vec![tensor(&format!("{module}.{norm}"), &[rank])],
         };
-        let of_heads =
-            |name, dim, inputs| LinearGroups::new(module, &[(name, heads.query * dim)], inputs, false);
+        let of_heads = |name, dim, inputs| {
+            LinearGroups::new(module, &[(name, heads.query * dim)], inputs, false)
+        };
         let rank = heads.kv_lora_rank;
         let expansion = of_heads("kv_b_proj", heads.nope_dim + heads.value_dim, rank);
         Self {
             heads,
-            compressed_queries: q_lora_rank.map(|rank| compression("q_a_proj", rank, "q_a_layernorm", rank)),
+            compressed_queries: q_lora_rank
+                .map(|rank| compression("q_a_proj", rank, "q_a_layernorm", rank)),
             queries: match q_lora_rank {
                 Some(rank) => of_heads("q_b_proj", heads.query_dim(), rank),
                 None => of_heads("q_proj", heads.query_dim(), inputs),
             },
-            compressed_kv: compression("kv_a_proj_with_mqa", heads.latent_dim(), "kv_a_layernorm", rank),
+            compressed_kv: compression(
+                "kv_a_proj_with_mqa",
+                heads.latent_dim(),
+                "kv_a_layernorm",
+                rank,
+            ),
             expansion: expansion.with_purpose(Purpose::Absorbed).weight,
         }
     }

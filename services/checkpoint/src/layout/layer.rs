@@ -106,7 +106,9 @@ impl MixerGroups {
                 attention.linears().map(|linear| &linear.weight).collect()
             }
             Self::GatedDelta(delta) => vec![&delta.projections.weight],
-            Self::LatentAttention(latent) => latent.linears().map(|linear| &linear.weight).collect(),
+            Self::LatentAttention(latent) => {
+                latent.linears().map(|linear| &linear.weight).collect()
+            }
         }
     }
 

@@ -5,10 +5,10 @@ use std::time::{Duration, Instant};
 
 use tandem_domain::{Sampled, TokenId};
 use tandem_kernels::cpu::Cpu;
-use tandem_kernels::{LatentCache, LatentHeads, LatentOps};
 use tandem_kernels::{Batch, Device, DeviceError, Epilogue, Heads, HostDevice, HostMatrix};
 use tandem_kernels::{DeltaHeads, RecurrentOps, RecurrentState, Softmax, Weight};
 use tandem_kernels::{KvDtype, KvShape, Ops, Queue, Router, RowSet, SampleRequest, SlotList};
+use tandem_kernels::{LatentCache, LatentHeads, LatentOps};
 
 use super::timeline::{QueueKind, Timeline};
 
