@@ -106,3 +106,52 @@ async fn a_nodes_variable_for_its_model_does_not_replace_the_check_of_the_machin
     let (_, report, _) = tandem_tests::process::finish(doctor).await;
     assert!(report.contains("Machine") && !report.contains("is served"), "{report}");
 }
+
+/// The settings that Qwen publishes, whose text has 752 million parameters.
+fn qwen3_5_08b() -> Value {
+    let text = json!({
+        "model_type": "qwen3_5_text", "num_hidden_layers": 24, "hidden_size": 1024, "intermediate_size": 3584,
+        "num_attention_heads": 8, "num_key_value_heads": 2, "head_dim": 256, "vocab_size": 248_320,
+        "linear_num_key_heads": 16, "linear_num_value_heads": 16, "full_attention_interval": 4,
+        "max_position_embeddings": 262_144, "attn_output_gate": true,
+        "rope_parameters": {"rope_type": "default", "rope_theta": 1e7, "mrope_section": [11, 11, 10]},
+    });
+    json!({
+        "architectures": ["Qwen3_5ForConditionalGeneration"], "text_config": text, "vision_config": {},
+        "tie_word_embeddings": true,
+    })
+}
+
+#[tokio::test]
+async fn a_hybrid_has_kv_in_its_attention_layers_alone_and_is_planned_so() {
+    let folder = folder_with(&qwen3_5_08b());
+    let (report, _) = succeed(tandem(&["doctor", "--model", path(&folder)])).await;
+    for (label, want) in [
+        ("parameters ", "752 million"),
+        ("layers with the gated delta rule", "18"),
+        ("bf16 KV", "12.0 KiB for a token, 3.0 GiB for a whole context"),
+        ("recurrent state", "42.8 MiB for a running request, 20.2 MiB for a cached prefix"),
+    ] {
+        assert_eq!(figure(&report, label), want);
+    }
+    let plan =
+        "plan --gpu h100 --draft none --rate 2 --requests 20 --ttft-target 1s --json --model";
+    let args = Vec::from_iter(plan.split(' ').chain([path(&folder)]));
+    let plan: Value = serde_json::from_str(&succeed(tandem(&args)).await.0).unwrap();
+    assert_eq!(plan["recommended"]["setup"]["decode_nodes"], 1);
+}
+
+#[tokio::test]
+async fn a_profile_of_a_hybrid_has_its_recurrent_state() {
+    let folder = Family::read("qwen3_next-large").folder;
+    let file = folder.path().join("profile.json");
+    let file = file.to_str().unwrap();
+    succeed(tandem(&["doctor", "--quick", "--profile", file, "--model", path(&folder)])).await;
+    let profile: Value = serde_json::from_slice(&std::fs::read(file).unwrap()).unwrap();
+    // Two layers have six key heads, each of which is padded to 4 KiB. One has two KV heads.
+    assert_eq!(profile["target"]["recurrent"]["snapshot_bytes"], 2 * 6 * 4096, "{profile}");
+    assert_eq!(profile["target"]["kv_bytes_per_token"], 2 * (8 + 16) * 2);
+    let load = "--rate 2 --requests 20 --prompt-tokens 40 --output-tokens 9 --ttft-target 1h";
+    let args = Vec::from_iter(["plan", "--profile", file].into_iter().chain(load.split(' ')));
+    assert!(succeed(tandem(&args)).await.0.contains("Meets the targets"));
+}

@@ -190,6 +190,21 @@ async fn a_snapshot_is_kept_where_two_prompts_have_parted() {
 }
 
 #[tokio::test]
+async fn a_prompt_that_is_cancelled_within_a_step_leaves_what_was_computed() {
+    let mut turns = Turns::new(Draft::None).await;
+    let request = Request::new(random_tokens(&mut Rng::with_seed(5), 350), 3);
+    let node = &mut turns.node;
+    node.generate(SeqId(0), request.clone(), None, false);
+    let plan = node.scheduler.schedule().unwrap();
+    node.run(plan).unwrap();
+    let plan = node.scheduler.schedule().unwrap();
+    node.submit(plan, &mut |_| {}).unwrap();
+    node.scheduler.remove(SeqId(0));
+    node.collect(&mut |_| {}).unwrap();
+    assert_eq!(turns.ask(request).1, Blocks::filled_by(2 * ROOMY.max_step_tokens).tokens());
+}
+
+#[tokio::test]
 async fn only_the_attention_layers_memory_grows_with_the_context() {
     let loaded = load(Draft::None).await;
     let held = |prompt_tokens, tokens| {

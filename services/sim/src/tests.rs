@@ -123,6 +123,32 @@ fn a_transfer_hides_behind_its_prefill_unless_the_link_is_slower() {
     assert_eq!([100.0, 10.0].map(first_token), [200 + 10 + 101, 1000 + 101]);
 }
 
+#[test]
+fn recurrent_state_costs_time_for_each_sequence_limits_them_and_is_handed_off() {
+    let mut hybrid = profile(4096);
+    let recurrent = Recurrent {
+        snapshot_bytes: 1600,
+        blocks_for_each_log: 1000,
+        bytes_per_token: 1,
+        per_sequence: 0.5,
+    };
+    hybrid.target.recurrent = Some(recurrent);
+    assert_eq!(hybrid.pool_tokens(false, 512), 2048);
+    let sessions = Vec::from_iter((0..5).map(|id| session(0.0, id, &[(1, 1)])));
+    let (Log(log), _) = run(&hybrid, ONE_NODE, &sessions, None);
+    let first_tokens = Vec::from_iter(log.iter().map(|request| request.0[1]));
+    assert_eq!(
+        first_tokens.iter().filter(|time| **time == first_tokens[4]).count(),
+        1,
+        "{first_tokens:?}"
+    );
+    assert_eq!(first_tokens[4], 2 * 100 + 5 * 51);
+
+    let apart = Setup { prefill_nodes: 1, ..ONE_NODE };
+    let (Log(log), _) = run(&hybrid, apart, &[session(0.0, 1, &[(111, 1)])], None);
+    assert_eq!(log[0].2.unwrap().kv_bytes, 110 + 1600);
+}
+
 /// When the first token of each prompt of 101 tokens comes, over links of 10 bytes a second.
 fn first_tokens(prefill: Ranks, decode: Ranks, prompts: u64) -> Vec<u32> {
     let of = |ranks| Profile { ranks, ..profile(4096) };
