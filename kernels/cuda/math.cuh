@@ -48,6 +48,17 @@ DEVICE float clamped_gated(float gate, float up, float alpha, float limit) {
 
 DEVICE float sigmoid(float x) { return 1.0f / (1.0f + exponential(-x)); }
 
+DEVICE float softplus(float x) {
+  if (x > 20.0f) return x;
+  const float power = exponential(x), sum = 1.0f + power;
+  return sum == 1.0f ? power : logarithm(sum) * (power / (sum - 1.0f));
+}
+
+DEVICE float delta_decay(float rate, float time_step) {
+  const float exponent = rate * softplus(time_step);
+  return exponent > 40.0f ? 0.0f : exponential(-exponent);
+}
+
 // 2^x for x up to 0. It is exactly 1 at 0 and exactly 0 at minus infinity, so a masked key changes no bit.
 DEVICE float weight_of(float x) { return approximate_exp2(x); }
 

@@ -13,7 +13,7 @@ use tandem_kernels::cuda::{Compiler, Program, Role, Stages, Version};
 use tandem_kernels::quant::{Code, Number, Part, Scheme};
 
 const ARCHITECTURES: [(&str, u32); 3] = [("sm_80", 80), ("sm_90a", 90), ("sm_100", 100)];
-const HOT_HEAD_DIMS: [usize; 2] = [64, 128];
+const HOT_HEAD_DIMS: [usize; 3] = [64, 128, 256];
 const COLUMNS: &str =
     "architecture\tname\trole\tformat\trows\tthreads\tshared_bytes\tstages\tstage_bytes";
 
@@ -47,7 +47,7 @@ impl Kernel {
         let others = Program::all(capability).into_iter().filter(|program| match program.role {
             Role::Gemm { .. } | Role::GroupedGemm { .. } => false,
             Role::Attention { head_dim } => HOT_HEAD_DIMS.contains(&head_dim),
-            Role::Rowwise | Role::Other => true,
+            Role::DeltaRule | Role::Rowwise | Role::Other => true,
         });
         let programs = gemms.chain(others.map(|program| ("", program)));
         programs.map(move |(format, program)| Self { architecture, capability, format, program })
@@ -65,6 +65,7 @@ impl Kernel {
             Role::Gemm { rows, .. } => ("gemm", *rows),
             Role::GroupedGemm { rows, .. } => ("grouped_gemm", *rows),
             Role::Attention { .. } => ("attention", 0),
+            Role::DeltaRule => ("delta_rule", 0),
             Role::Rowwise => ("rowwise", 0),
             Role::Other => ("other", 0),
         };

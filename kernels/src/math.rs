@@ -92,7 +92,7 @@ fn softplus(x: f32) -> f32 {
 
 /// The delta rule's `exp(−rate × softplus(time_step))`. Zero below e^−40, so that a state times it is no slow denormal.
 #[inline(always)]
-pub fn decay(rate: f32, time_step: f32) -> f32 {
+pub fn delta_decay(rate: f32, time_step: f32) -> f32 {
     let exponent = rate * softplus(time_step);
     if exponent > 40.0 { 0.0 } else { exp(-exponent) }
 }
@@ -190,8 +190,8 @@ mod tests {
                 "softplus({x})"
             );
         }
-        assert_eq!([decay(1.0, 41.0), decay(1.0, -90.0)], [0.0, 1.0]);
-        assert!(decay(1.0, 39.0) > 0.0 && decay(1.0, f32::NAN).is_nan());
+        assert_eq!([delta_decay(1.0, 41.0), delta_decay(1.0, -90.0)], [0.0, 1.0]);
+        assert!(delta_decay(1.0, 39.0) > 0.0 && delta_decay(1.0, f32::NAN).is_nan());
     }
 
     #[test]

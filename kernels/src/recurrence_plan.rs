@@ -84,10 +84,10 @@ impl RecurrencePlan {
         self.parent(token) != token.checked_sub(1)
     }
 
-    /// The log's entries of a token's ancestors beyond the trunk, the latest first.
-    pub fn branch_entries(&self, token: usize) -> impl Iterator<Item = usize> {
+    /// A token's ancestors beyond the trunk, the latest first. All are logged rows.
+    pub fn branch(&self, token: usize) -> impl Iterator<Item = usize> {
         let ancestors = std::iter::successors(self.parent(token), |token| self.parent(*token));
-        ancestors.take_while(|token| *token >= self.trunk).filter_map(|token| self.entry(token))
+        ancestors.take_while(|token| *token >= self.trunk)
     }
 
     fn first_logged(&self) -> usize {

@@ -219,7 +219,8 @@ pub trait RecurrentOps: Device {
     /// Sets `out` to the SiLU of a causal, depthwise convolution of the channels of `projected`. `weight` has a
     /// row of channels for each token that the convolution spans, the oldest first.
     ///
-    /// It also writes the channels' part of each stored snapshot and of each logged entry.
+    /// [`gated_delta_rule`](Self::gated_delta_rule) has to follow, with the same `projected`. Between them, the two
+    /// write each stored snapshot and each logged entry.
     fn causal_conv(
         &self,
         projected: &Self::Rows,
@@ -234,8 +235,6 @@ pub trait RecurrentOps: Device {
     /// queries then by one over the root of their size. `rates` has a row of `exp(A_log)` and a row of `dt_bias`.
     /// With `decay = exp(−rate × softplus(a + dt_bias))` and `delta = sigmoid(b) × (v − decay × Sᵀk)`, a row makes
     /// `S = decay × S + k × deltaᵀ` and reads `Sᵀq`.
-    ///
-    /// It also writes the rest of each stored snapshot and of each logged entry.
     fn gated_delta_rule(
         &self,
         qkv: &mut Self::Rows,
@@ -245,7 +244,7 @@ pub trait RecurrentOps: Device {
         state: &mut RecurrentState<'_, Self>,
         out: &mut Self::Rows,
     );
-    /// Stores the snapshots of a step whose recurrences have no rows.
+    /// Stores the snapshots of a step whose recurrences have no rows. They are no more than it has room for rows.
     fn store_snapshots(&self, step: &Self::Step, state: &mut RecurrentState<'_, Self>);
     /// Scales each value head of `x` to a root mean square of one, then by the one row of `weight` and by the SiLU
     /// of its gates in `projected`. `out` may be [operands](Device::operands).

@@ -25,7 +25,7 @@ async fn it_checks_and_times_the_cpu_and_a_gpu() {
         ("for CUDA 13.0", 1),
         ("NVRTC", 1),
         ("ok: the reference's bits", 1),
-        ("ok: within tolerance in", 2),
+        ("ok: within tolerance in", 3),
         ("ok: the fastest with the plain kernel's bits", 1),
         ("ok: 36 answers", 2),
         ("shapes of a toy model", 1),
@@ -43,6 +43,8 @@ async fn it_checks_and_times_the_cpu_and_a_gpu() {
         ("sampling, greedy", 2),
         ("experts' gate and up, bf16, 48 rows", 2),
         ("routing, 1 row", 2),
+        ("heads of a toy hybrid", 1),
+        ("gated delta rule, 1 x 48 at 64", 2),
         ("passes the conformance suite", 1),
         ("All checks passed", 1),
         // A toy's figures are not held to the targets, and a report names no folder.

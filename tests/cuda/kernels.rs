@@ -36,6 +36,7 @@ fn the_arithmetic_version_pins_these_bits() {
                 conformance::expert_outputs,
                 conformance::five_bit_outputs,
                 conformance::logprobs_outputs,
+                conformance::recurrent_outputs,
             ]
             .map(|outputs| outputs(&open(0)).unwrap())
             .map(|outputs| {
@@ -47,7 +48,7 @@ fn the_arithmetic_version_pins_these_bits() {
                     2,
                     "a6807b49b593d92b01c26e4f2b1cdbb9 16aea403d6f26f796e848e6cd1ddd00a \
                      d3b57225b585f1fb77ff9956d2d96444 0a486b727d9a5e5c72dbbd43669be83f \
-                     0349cb84f7599be21e6eb620427a95c1"
+                     0349cb84f7599be21e6eb620427a95c1 7f5ce14189fbab226216092bd930ed55"
                 )
             );
         },

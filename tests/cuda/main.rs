@@ -16,6 +16,7 @@ mod mutations;
 mod overlap;
 #[cfg(feature = "rdma")]
 mod rdma;
+mod recurrent;
 mod sampling;
 mod steps;
 mod tensor_cores;

@@ -3,9 +3,9 @@
 
 #![allow(clippy::redundant_closure, reason = "a closure's type names its test")]
 
-use tandem_kernels::conformance::{attention_checks, schemes, shape_checks};
+use tandem_kernels::conformance::{attention_checks, recurrent_check, schemes, shape_checks};
 use tandem_kernels::cuda::TOLERANCE;
-use tandem_kernels::{ExpertsShape, Format, Heads, KvDtype, Router, Shapes, Weight};
+use tandem_kernels::{DeltaHeads, ExpertsShape, Format, Heads, KvDtype, Router, Shapes, Weight};
 
 use crate::machine::{Machine, inside, on, open, repository};
 use crate::sampling;
@@ -14,6 +14,10 @@ use crate::sampling;
 const HOPPER: &str = "90:1:4096";
 /// It multiplies with `mma` where Hopper has `wgmma`.
 const AMPERE: &str = "80:1:4096";
+
+/// A block of it has several warps, and a key head has several blocks.
+const DELTA_HEADS: DeltaHeads =
+    DeltaHeads { key: 1, value: 2, key_dim: 128, value_dim: 32, conv_size: 4 };
 
 const BOUNDS: &str = "out of bounds";
 const RACE: &str = "race";
@@ -24,7 +28,7 @@ const WRONG: &str = "the reference gives";
 const VARIES: &str = "in another step";
 
 /// The start of the name of each check that comes after the GEMMs, with its kernels.
-const CHECKS_OF_FILES: [(&str, &[&str]); 8] = [
+const CHECKS_OF_FILES: [(&str, &[&str]); 9] = [
     ("attention", &["attention", "attention_merge", "attention_wgmma", "rope_store"]),
     ("attention in trees", &["move_slots"]),
     ("bias", &["add_bias", "gate", "norm_heads"]),
@@ -33,6 +37,7 @@ const CHECKS_OF_FILES: [(&str, &[&str]); 8] = [
     ("KV pages", &["hash_pages", "move_pages"]),
     ("routing", &["route"]),
     ("grouped GEMM", &["gemm_grouped", "sort_by_expert"]),
+    ("the gated delta rule", &["causal_conv", "gated_delta_rule", "gated_norm", "sigmoid_gate"]),
 ];
 
 /// What a GPU node runs before it joins, at small shapes that reach every line with a barrier.
@@ -50,7 +55,7 @@ fn check() {
         weights,
         experts,
         heads,
-        delta_heads: None,
+        delta_heads: Some(DELTA_HEADS),
         hidden_size: 70,
         logits: 1100,
         vocab: 1000,
@@ -304,4 +309,45 @@ fn breaking_the_routing_or_the_grouped_gemm_fails() {
         ("peak = sinks[head] * LOG2_E;", "peak = sinks[head];", &[WRONG]),
     ];
     assert_eq!(survivors(AMPERE, test, changes), [""; 0]);
+}
+
+#[test]
+#[ignore = "slow on the emulated GPU: make test-full"]
+fn breaking_the_delta_rule_or_its_convolution_fails() {
+    let check = || {
+        recurrent_check(DELTA_HEADS)
+            .run(&open(0), TOLERANCE)
+            .unwrap_or_else(|failure| panic!("{failure}"))
+    };
+    let Some(test) = inside(|| check()) else { return };
+    let changes: &[(&str, &str, &[&str])] = &[
+        // The arithmetic.
+        ("own.window[conv_size - 1 - tap]", "own.window[tap]", &[WRONG]),
+        ("fmaf(-decay, by_key.y, delta.y)", "(delta.y - by_key.y)", &[WRONG]),
+        ("token.gates.decay + dt_bias", "token.gates.decay", &[WRONG]),
+        ("gates_at + first + i]", "gates_at + i]", &[WRONG]),
+        ("approximate_sigmoid(gate[at])", "approximate_sigmoid(x[at])", &[WRONG]),
+        // Snapshots, the log and trees.
+        ("if (update.starts_branch) tile = trunk;", "", &[VARIES]),
+        ("if (index == stored_after) store(tile);", "", &[VARIES]),
+        (
+            "back = heads.conv_size - 1; back-- > 0;",
+            "back = 0; back < heads.conv_size - 1; back++",
+            &[VARIES],
+        ),
+        ("i += apart) stored[i] = 0.0f;", "i += apart);", &[VARIES]),
+        ("reads_snapshot ? heads.window_place(channels[i]) : 0", "0", &[VARIES]),
+        (" && head == key_head * heads.group()", "", &[RACE]),
+        // Stages and waits.
+        ("turn % 2 * STAGE_TOKENS", "0", &[RACE]),
+        ("task.run(turn, ", "task.run(turn = 0, ", &[RACE]),
+        (
+            "await_copies<0>();\n    if (key_lane() == 0) token.update",
+            "if (key_lane() == 0) token.update",
+            &[RACE],
+        ),
+        ("await_earlier_kernels();\n  u32 turn", "u32 turn", &[EARLY]),
+        ("await_earlier_kernels();\n\n  float sums[THREAD", "float sums[THREAD", &[EARLY]),
+    ];
+    assert_eq!(survivors(HOPPER, test, changes), [""; 0]);
 }

@@ -30,8 +30,8 @@ pub use self::inputs::{SEED, noise, noise_weight};
 pub(crate) use self::inputs::{random_weight, repeated, values};
 pub use self::quantized::{random_rows, schemes};
 pub use self::suite::{
-    Check, Failure, attention_checks, check_ranks, checks, quantized_checks, recurrent_check,
-    shape_checks,
+    Check, Failure, attention_checks, check_ranks, checks, head_checks, quantized_checks,
+    recurrent_check, shape_checks,
 };
 use crate::{DeviceError, KvDtype, Ops, Shapes};
 

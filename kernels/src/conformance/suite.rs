@@ -178,6 +178,12 @@ pub fn attention_checks(heads: Heads, kv_dtype: KvDtype) -> [Check; 3] {
     kinds.map(|kind| Check { kind, kv_dtype })
 }
 
+/// The [`attention_checks`], and that of the norm of heads.
+pub fn head_checks(heads: Heads, kv_dtype: KvDtype) -> Vec<Check> {
+    let norm = Check { kind: Kind::Case(Case::Switches(heads)), kv_dtype };
+    attention_checks(heads, kv_dtype).into_iter().chain([norm]).collect()
+}
+
 /// The one of the [`shape_checks`] that launches a gated delta-rule layer.
 pub fn recurrent_check(heads: DeltaHeads) -> Check {
     Check { kind: Kind::Recurrent(heads), kv_dtype: KvDtype::Bf16 }

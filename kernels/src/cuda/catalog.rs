@@ -3,6 +3,7 @@
 use super::attention_tiling::AttentionTiling;
 use super::gemm_programs;
 use super::program::Program;
+use super::recurrent_programs::RecurrentKernel;
 use super::splits::MOST_SPLITS;
 use super::tiling::{GROUPED, Tiling};
 use crate::quant::Scheme;
@@ -27,6 +28,7 @@ impl Program {
             .chain(schemes.map(Format::Quantized).map(gemm_programs::embedding))
             .chain(gemms)
             .chain(Self::routing())
+            .chain(RecurrentKernel::ALL.map(RecurrentKernel::program))
             .chain([
                 Self::gather_assignments(),
                 Self::slice_columns(),

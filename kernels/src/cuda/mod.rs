@@ -33,7 +33,9 @@ mod partial_sums;
 pub mod probe;
 mod program;
 mod quantized;
+mod recurrence_records;
 mod recurrent;
+mod recurrent_programs;
 mod role;
 mod routing;
 mod rows;
@@ -52,7 +54,7 @@ mod variant_selection;
 mod variants;
 
 use std::collections::BTreeMap;
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
 use parking_lot::Mutex;
@@ -66,6 +68,7 @@ pub use self::kv::page_bytes;
 use self::launch::Kernel;
 pub use self::nccl_staging::NcclStagingBuffers;
 pub use self::program::Program;
+use self::recurrent_programs::RecurrentKernel;
 pub use self::role::{Role, Stages};
 use self::stream_context::StreamContext;
 pub use self::system::{Driver, Gpu, Version};
@@ -86,6 +89,7 @@ pub struct Cuda {
     workspace: Arc<Memory>,
     arrivals: Arc<Memory>,
     common: Common,
+    recurrent_kernels: [OnceLock<Arc<Kernel>>; RecurrentKernel::ALL.len()],
     kv_dtype: KvDtype,
     device: Arc<DeviceContext>,
 }
@@ -152,6 +156,7 @@ impl Cuda {
                 add_scaled: next(),
                 move_slots: next(),
             },
+            recurrent_kernels: Default::default(),
             device,
         })
     }

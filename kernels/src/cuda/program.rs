@@ -27,6 +27,8 @@ pub const HEADERS: &[(&str, &str)] = sources![
     "attention.cuh",
     "flash.cuh",
     "routing.cuh",
+    "recurrent.cuh",
+    "delta_tile.cuh",
     "quantized.cuh"
 ];
 
@@ -46,6 +48,10 @@ const SOURCES: &[(&str, &str)] = sources![
     "embed_quantized.cu",
     "gate.cu",
     "gather.cu",
+    "causal_conv.cu",
+    "gated_delta_rule.cu",
+    "gated_norm.cu",
+    "sigmoid_gate.cu",
     "gemm_mma.cu",
     "gemm_tiled.cu",
     "gemm_wgmma.cu",

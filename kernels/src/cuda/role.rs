@@ -24,6 +24,8 @@ pub enum Role {
         /// The largest that it takes.
         head_dim: usize,
     },
+    /// The gated delta rule, at the published size of its heads.
+    DeltaRule,
     /// Part of every step, with no weights or KV to stream: a norm, RoPE, sampling.
     Rowwise,
     /// Not worth a report. The report refuses such a kernel if it loops over matrix instructions.

@@ -27,7 +27,7 @@ pub struct Rows {
     pub(super) dtype: Dtype,
     pub(super) width: usize,
     pub(super) len: usize,
-    capacity: usize,
+    pub(super) capacity: usize,
     /// Room for a 16-bit copy of fp32 rows, made when a GEMM first wants one.
     converted: OnceLock<Arc<Memory>>,
     /// Room for a 16-bit input for each of these rows, made when a grouped GEMM first wants one.

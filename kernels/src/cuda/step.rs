@@ -9,6 +9,7 @@ use tandem_domain::{Blocks, MAX_TOP_LOGPROBS, MAX_TREE_NODES, Sampled, TokenId};
 use super::attention_tiling::AttentionTiling;
 use super::driver::{Context, Memory};
 use super::limits::SPLIT_KEYS;
+use super::recurrence_records::RecurrenceRecords;
 use super::stream_context::StreamContext;
 use super::variants::Variants;
 use crate::{Batch, DeviceError, Feed, Heads, KvShape, LogitsEdits, SlotList, Span};
@@ -131,6 +132,7 @@ impl Room {
         HEADER_WORDS * size_of::<u32>()
             + self.rows * (size_of::<Row>() + size_of::<SampleRequest>() + table + slots)
             + (self.rows + self.partials()) * row_tasks * size_of::<Task>()
+            + RecurrenceRecords::bytes(self.rows)
     }
 
     pub fn bytes(self) -> usize {
@@ -167,6 +169,7 @@ pub struct Step {
     pub(super) requests: usize,
     /// One more than the highest that the batch names. Kernels do not check them.
     pub(super) limits: Limits,
+    pub(super) recurrences: RecurrenceRecords,
     room: Room,
     tasks: Vec<Task>,
     /// The slots of the tasks' displaced keys.
@@ -200,6 +203,7 @@ impl Step {
             rows: Vec::new(),
             requests: 0,
             limits: Limits::default(),
+            recurrences: RecurrenceRecords::default(),
             room,
             tasks: Vec::new(),
             displaced: Vec::new(),
@@ -254,6 +258,11 @@ impl Step {
         });
         let header = places.into_iter().chain(slots_at).chain([words.len()]);
         words.iter_mut().zip(header).for_each(|(word, value)| *word = value as u32);
+        assert!(
+            batch.recurrences().len() <= self.room.rows,
+            "more recurrences than the step has room for"
+        );
+        self.recurrences.stage(batch, words);
         stream_context.write_bytes(&self.records, bytemuck::cast_slice(words))
     }
 

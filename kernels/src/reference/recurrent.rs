@@ -134,7 +134,7 @@ impl Inputs<'_> {
         let projected = self.projected.row(row);
         let strength = math::sigmoid(projected[heads.strength_at(head)]);
         let time_step = projected[heads.time_step_at(head)] + self.rates.row(1)[head];
-        let decay = math::decay(self.rates.row(0)[head], time_step);
+        let decay = math::delta_decay(self.rates.row(0)[head], time_step);
 
         let by_key = transposed_product(matrix, &key);
         let by_query = transposed_product(matrix, &query);

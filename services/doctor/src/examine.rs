@@ -124,6 +124,8 @@ fn examine<B: Baseline>(backend: &B, is_quick: bool, section: &mut Section) {
         let checks =
             conformance::shape_checks(&subject.shapes::<B>(Precision::Bf16), KvDtype::Bf16);
         section.check_all(&format!("shapes of {}", subject.name), each(checks));
+        section
+            .check_all(&format!("heads of {}", subject.hybrid.name), each(subject.hybrid.checks()));
     }
 
     if !is_quick && !has_room {
@@ -133,6 +135,7 @@ fn examine<B: Baseline>(backend: &B, is_quick: bool, section: &mut Section) {
     checks.extend(timings.bf16_kernels());
     checks.extend(precisions[1..].iter().flat_map(|precision| timings.quantized(*precision)));
     checks.extend(timings.experts(&[Precision::Bf16]));
+    checks.push(timings.delta_rule());
     checks.into_iter().take_while(|_| works()).for_each(|check| section.check(check));
     if !works() {
         section.line("note", "this process has lost the GPU; the GPU kit goes on in a new one");

@@ -5,6 +5,7 @@
 mod baseline;
 mod check;
 mod correctness;
+mod delta_rule;
 mod examine;
 mod experts;
 mod flags;

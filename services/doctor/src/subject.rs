@@ -3,6 +3,7 @@
 use tandem_checkpoint::{LayerSpec, ModelSpec, Rope};
 use tandem_kernels::cpu::own_scheme;
 use tandem_kernels::quant::{Code, Number, Part, Scheme, WHOLE_ROW};
+use tandem_kernels::{DeltaHeads, conformance};
 use tandem_kernels::{ExpertsShape, Format, Heads, KvDtype, Ops, Router, Shapes, Weight};
 
 /// A precision of weights.
@@ -78,9 +79,13 @@ impl StepShape {
         self.sequences * self.rows_each
     }
 
+    pub fn is_prefill(self) -> bool {
+        self.rows_each > Self::MOST_VERIFIED
+    }
+
     /// The rows of each sequence that sample.
     pub fn sampled_each(self) -> usize {
-        if self.rows_each <= Self::MOST_VERIFIED { self.rows_each } else { 1 }
+        if self.is_prefill() { 1 } else { self.rows_each }
     }
 }
 
@@ -110,6 +115,25 @@ impl MoeShape {
     }
 }
 
+/// The heads of a model that has both gated delta-rule layers and attention.
+#[derive(Clone)]
+pub struct HybridShape {
+    pub name: &'static str,
+    pub delta_heads: DeltaHeads,
+    pub attention_heads: Heads,
+    /// At which the delta rule is timed.
+    pub steps: Vec<StepShape>,
+}
+
+impl HybridShape {
+    /// The conformance checks of both kinds of layer.
+    pub fn checks(&self) -> Vec<conformance::Check> {
+        let mut checks = conformance::head_checks(self.attention_heads, KvDtype::Bf16);
+        checks.push(conformance::recurrent_check(self.delta_heads));
+        checks
+    }
+}
+
 /// A model's shape, and the sizes at which it is timed.
 #[derive(Clone)]
 pub struct ModelShape {
@@ -117,6 +141,8 @@ pub struct ModelShape {
     pub spec: ModelSpec,
     /// The experts that are checked and timed beside it.
     pub moe: MoeShape,
+    /// The hybrid's layers that are checked and timed beside it.
+    pub hybrid: HybridShape,
     /// Rows in a step of prefill.
     pub prefill_rows: usize,
     /// Bytes that no cache holds.
@@ -162,6 +188,23 @@ impl ModelShape {
                 hidden_size: 2048,
                 intermediate_size: 768,
             },
+            hybrid: HybridShape {
+                name: "Qwen3.5-35B-A3B",
+                delta_heads: DeltaHeads {
+                    key: 16,
+                    value: 32,
+                    key_dim: 128,
+                    value_dim: 128,
+                    conv_size: 4,
+                },
+                attention_heads: Heads { query: 16, kv: 2, dim: 256 },
+                steps: vec![
+                    shape(1, 1, 1024),
+                    shape(1, 8, 1024),
+                    shape(32, 1, 1024),
+                    shape(1, 512, 1024),
+                ],
+            },
             prefill_rows: 512,
             uncached_bytes: 256 << 20,
             gemm_rows: vec![1, 8, 16, 32, 64, 128, 256, 512, 2048],
@@ -204,6 +247,18 @@ impl ModelShape {
                 router: Router::top_k(4, 2),
                 hidden_size: 64,
                 intermediate_size: 32,
+            },
+            hybrid: HybridShape {
+                name: "a toy hybrid",
+                delta_heads: DeltaHeads {
+                    key: 1,
+                    value: 2,
+                    key_dim: 16,
+                    value_dim: 16,
+                    conv_size: 4,
+                },
+                attention_heads: Heads { query: 2, kv: 1, dim: 32 },
+                steps: vec![shape(1, 1, 64), shape(1, 48, 64)],
             },
             prefill_rows: 48,
             uncached_bytes: 16 << 10,

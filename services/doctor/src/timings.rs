@@ -148,6 +148,14 @@ impl<'a, B: Baseline> Timings<'a, B> {
         gemms.chain([routing]).collect()
     }
 
+    /// The kernels of a gated delta-rule layer.
+    pub fn delta_rule(&self) -> Check<'_> {
+        self.check(format!("delta rule of {}", self.subject.hybrid.name), |record| {
+            self.drop_model();
+            Ok(self.time_delta_rule(record)?)
+        })
+    }
+
     fn steps(&self, precision: Precision) -> Check<'_> {
         self.check(format!("steps, {precision}"), move |record| self.time_steps(precision, record))
     }

@@ -96,7 +96,7 @@ fn prepare_row(
     }
     for (head, gates) in gates.iter_mut().enumerate() {
         let time_step = projected[heads.time_step_at(head)] + rates.row(1)[head];
-        gates.decay = math::decay(rates.row(0)[head], time_step);
+        gates.decay = math::delta_decay(rates.row(0)[head], time_step);
         gates.strength = math::sigmoid(projected[heads.strength_at(head)]);
     }
 }
@@ -305,7 +305,8 @@ impl<'a> Task<'a> {
         if plan.starts_branch(token) {
             state.start = Start::Trunk;
             state.pending.clear();
-            state.pending.extend(plan.branch_entries(token).map(|entry| self.logged_update(entry)));
+            let entries = plan.branch(token).filter_map(|ancestor| plan.entry(ancestor));
+            state.pending.extend(entries.map(|entry| self.logged_update(entry)));
             state.pending.reverse();
         }
         let Products { by_key, by_query } = state.pass(simd, key, query);

@@ -45,6 +45,7 @@ pub fn checks<'a, B: Baseline>(
                 kv,
             )));
         }
+        checks.extend(conformance(subject.hybrid.checks()));
     }
     let mut names = HashSet::new();
     checks.retain(|check| names.insert(check.name.clone()));

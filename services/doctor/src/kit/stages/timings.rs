@@ -1,4 +1,5 @@
-//! Timings at an 8B model's shape and of Qwen3-30B-A3B's experts, beside the read bandwidth, cuBLASLt and PyTorch.
+//! Timings at an 8B model's shape, of Qwen3-30B-A3B's experts and of Qwen3.5's delta rule, beside the read
+//! bandwidth, cuBLASLt and PyTorch.
 
 use serde_json::json;
 
@@ -22,6 +23,7 @@ pub fn checks<'a, B: Baseline>(timings: &'a Timings<'_, B>, job: &'a Job) -> Vec
         Precision::QUANTIZED.into_iter().flat_map(|precision| timings.quantized(precision)),
     );
     checks.extend(timings.experts(&[Precision::Bf16, Precision::Int4, Precision::Fp8]));
+    checks.push(timings.delta_rule());
     // Last, so that it names the variants that any check's tuning has rejected.
     checks.push(timings.variants(&[Precision::Bf16]));
     checks
