@@ -46,6 +46,7 @@ pub fn checks<'a, B: Baseline>(
             )));
             checks.extend(conformance(subject.latent_checks(kv)));
         }
+        checks.extend(conformance(subject.hybrid.checks()));
     }
     let mut names = HashSet::new();
     checks.retain(|check| names.insert(check.name.clone()));
