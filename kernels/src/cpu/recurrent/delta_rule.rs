@@ -271,13 +271,15 @@ impl<'a> Task<'a> {
         let key_at = entry * heads.log_width() + heads.log_key_at(self.head / heads.group());
         let decay_at = entry * heads.log_width() + heads.log_decay_at(self.head);
         // SAFETY: these tasks write only deltas, and each only those of its own strip.
-        unsafe {
-            Update {
-                key: log.read(key_at..key_at + heads.key_dim),
-                delta: padded(log.read(self.delta_range(entry))),
-                decay: log.read(decay_at..decay_at + 1)[0],
-            }
+        let read = |range| unsafe { log.read(range) };
+        let key = read(key_at..key_at + heads.key_dim);
+        let delta = read(self.delta_range(entry));
+        // The log has left the caches since the last step, and the next tasks want the next strip and the next head.
+        prefetch_ahead(delta, 2 * COLUMNS);
+        if self.columns.start == 0 {
+            prefetch_ahead(key, heads.key_dim);
         }
+        Update { key, delta: padded(delta), decay: read(decay_at..decay_at + 1)[0] }
     }
 
     /// Writes a row's output, and returns its update.
@@ -297,9 +299,9 @@ impl<'a> Task<'a> {
         let out = unsafe { out.get(at + self.columns.start..at + self.columns.end) };
         if token + ROWS_AHEAD < plan.row_tokens().end {
             for values in [query, key, value] {
-                prefetch_ahead(values, heads.channels());
+                prefetch_ahead(values, ROWS_AHEAD * heads.channels());
             }
-            prefetch_ahead(out, heads.value_width());
+            prefetch_ahead(out, ROWS_AHEAD * heads.value_width());
         }
 
         if plan.starts_branch(token) {
@@ -332,10 +334,10 @@ impl<'a> Task<'a> {
     }
 }
 
-/// Asks for the same `values` of a later row, where rows have `width` values.
+/// Asks for what lies `distance` values after each of the `values`.
 #[inline(always)]
-fn prefetch_ahead(values: &[f32], width: usize) {
+fn prefetch_ahead(values: &[f32], distance: usize) {
     for vector in values.chunks(LANES) {
-        prefetch(vector.as_ptr().wrapping_add(ROWS_AHEAD * width).cast());
+        prefetch(vector.as_ptr().wrapping_add(distance).cast());
     }
 }
