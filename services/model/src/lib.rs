@@ -2,8 +2,10 @@
 //!
 //! Internal to Tandem. It knows nothing of file formats, requests, scheduling or which device it runs on.
 
+mod attention;
 mod block_draft;
 mod decoder;
+mod delta;
 mod digest;
 mod eagle;
 mod ffn;
@@ -11,12 +13,15 @@ mod kv_pools;
 mod layers;
 mod model;
 mod parallel;
+mod pass;
 mod random;
 mod speculator;
+mod timing;
 mod transformer;
 mod weights;
 
 pub use kv_pools::{KvBlocks, KvLayer, PoolKind};
 pub use model::Model;
+pub use timing::add_usual_recurrence;
 pub use transformer::{Capacity, Link, Submission, Transformer};
 pub use weights::Weights;

@@ -4,12 +4,14 @@
 //! that would change the arithmetic and that the forward pass lacks is refused, never ignored.
 
 mod dense;
+mod hybrid;
 mod moe;
 mod parts;
 mod refusals;
 
 use serde_json::Value;
 
+pub use self::parts::attentions;
 use crate::config::Flaw;
 use crate::spec::ModelSpec;
 
@@ -30,12 +32,36 @@ pub fn read(json: &Value) -> Result<ModelSpec, Flaw> {
         Some("Qwen3MoeForCausalLM" | "qwen3_moe") => moe::qwen3_moe,
         Some("Glm4MoeForCausalLM" | "glm4_moe") => moe::glm4_moe,
         Some("GptOssForCausalLM" | "gpt_oss") => moe::gpt_oss,
+        Some("Qwen3NextForCausalLM" | "qwen3_next") => hybrid::qwen3_next,
+        Some(
+            "Qwen3_5ForConditionalGeneration" | "Qwen3_5ForCausalLM" | "qwen3_5" | "qwen3_5_text",
+        ) => hybrid::qwen3_5,
+        Some(
+            "Qwen3_5MoeForConditionalGeneration"
+            | "Qwen3_5MoeForCausalLM"
+            | "qwen3_5_moe"
+            | "qwen3_5_moe_text",
+        ) => hybrid::qwen3_5_moe,
         _ => return Err(refusals::unknown_architecture(json, architecture)),
     };
+    let json = &text_config(json);
     refusals::refuse_unsupported_settings(json)?;
     let spec = family(json)?;
     refusals::refuse_unheeded_settings(json, &spec)?;
     Ok(spec)
+}
+
+/// The settings of the language model, which a model with a vision tower has under `text_config`.
+pub fn text_config(json: &Value) -> Value {
+    if !json["text_config"].is_object() {
+        return json.clone();
+    }
+    let mut text = json["text_config"].clone();
+    // The output layer belongs to the outer model.
+    if let Some(is_tied) = json.get("tie_word_embeddings") {
+        text["tie_word_embeddings"] = is_tied.clone();
+    }
+    text
 }
 
 #[cfg(test)]
@@ -72,7 +98,7 @@ mod tests {
     fn windows_and_contexts_are_read_as_published_configs_mean_them() {
         let windows = |changes| {
             parse(changes)
-                .map(|spec| [0, 1].map(|index| spec.layers[index].attention().sliding_window))
+                .map(|spec| [0, 1].map(|index| spec.layers[index].sliding_window()))
                 .unwrap()
         };
         assert_eq!(windows(json!({"model_type": "mistral"})), [Some(4096); 2]);
@@ -129,6 +155,26 @@ mod tests {
             (json!({"model_type": "glm4_moe", "n_group": 32, "topk_group": 1}), "topk_group"),
             (json!({"model_type": "glm4_moe", "topk_method": "greedy"}), "topk_method"),
             (json!({"model_type": "glm4_moe", "partial_rotary_factor": 0.2}), "whole pairs"),
+            (json!({"model_type": "qwen3_5_text"}), "no full_attention layer"),
+            (
+                json!({"model_type": "qwen3_5_text", "layer_types": ["mamba", "full_attention"]}),
+                "mamba",
+            ),
+            (json!({"model_type": "qwen3_5_text", "attn_output_gate": false}), "attn_output_gate"),
+            (
+                json!({"model_type": "qwen3_5_text", "linear_conv_kernel_dim": 9}),
+                "linear_conv_kernel_dim",
+            ),
+            (json!({"model_type": "qwen3_5_moe_text", "mlp_only_layers": [1]}), "mlp_only_layers"),
+            (
+                json!({"model_type": "qwen3_next", "linear_num_value_heads": 24}),
+                "linear_num_value_heads",
+            ),
+            (
+                json!({"model_type": "qwen3_next", "linear_key_head_dim": 512}),
+                "linear_key_head_dim",
+            ),
+            (json!({"model_type": "kimi_linear", "linear_attn_config": {}}), "delta attention"),
             (json!({"num_attention_heads": 0}), "num_attention_heads"),
             (json!({"num_key_value_heads": 3}), "cannot share"),
             (json!({"hidden_size": null}), "lacks hidden_size"),
