@@ -1,7 +1,6 @@
 //! The model whose shapes are checked and timed, and the precisions of its weights.
 
 use tandem_checkpoint::{LayerSpec, ModelSpec, Rope};
-use tandem_kernels::conformance::{Check, latent_checks};
 use tandem_kernels::cpu::own_scheme;
 use tandem_kernels::quant::{Code, Number, Part, Scheme, WHOLE_ROW};
 use tandem_kernels::{DeltaHeads, Dtype, LatentHeads, LatentShape, conformance};
@@ -276,9 +275,10 @@ impl ModelShape {
     }
 
     /// Beside the large model, the checks of latent attention on one of DeepSeek-V3's eight ranks.
-    pub fn latent_checks(&self, kv_dtype: KvDtype) -> Vec<Check> {
+    pub fn latent_checks(&self, kv_dtype: KvDtype) -> Vec<conformance::Check> {
         let heads = LatentHeads { query: 16, ..LatentHeads::DEEPSEEK_V3 };
-        let checks = latent_checks(LatentShape { heads, dtype: Dtype::Bf16 }, kv_dtype);
+        let checks =
+            conformance::latent_checks(LatentShape { heads, dtype: Dtype::Bf16 }, kv_dtype);
         if self.is_large() { checks.into() } else { Vec::new() }
     }
 
