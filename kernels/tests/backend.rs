@@ -49,7 +49,7 @@ fn the_arithmetic_version_pins_these_bits() {
 fn it_pins_those_of_latent_attention_too() {
     let outputs = conformance::latent_outputs(&Cpu::new(2, Isa::best()).unwrap()).unwrap();
     let digest = Digest::of("golden", outputs.iter().map(|x| x.to_le_bytes()));
-    assert_eq!((ARITHMETIC_VERSION, &*digest.to_string()), (2, "GOLD"));
+    assert_eq!((ARITHMETIC_VERSION, &*digest.to_string()), (2, "02e281258f20ea449e4e7ba6eb9dda06"));
 }
 
 /// The same holds for this digest, since the quantizer's bytes are part of a revision.

@@ -23,24 +23,10 @@ fn the_arithmetic_version_pins_these_bits() {
         || {
             let outputs = conformance::latent_outputs(&open(0)).unwrap();
             let digest = Digest::of("golden", outputs.iter().map(|x| x.to_le_bytes()));
-            assert_eq!((ARITHMETIC_VERSION, &*digest.to_string()), (2, "GOLD"));
-        },
-    );
-}
-
-#[test]
-fn tmp_checks() {
-    on(
-        || Machine::new(GPU),
-        || {
-            let gpu = open(0);
-            for check in [conformance::checks(), conformance::quantized_checks(false)].concat() {
-                if check.to_string().starts_with("latent") {
-                    let t = std::time::Instant::now();
-                    let r = check.run(&gpu, TOLERANCE).map_err(|e| e.to_string());
-                    println!("{check} {r:?} {:?}", t.elapsed());
-                }
-            }
+            assert_eq!(
+                (ARITHMETIC_VERSION, &*digest.to_string()),
+                (2, "a2d63bf564143c38568253a9eb398996")
+            );
         },
     );
 }

@@ -77,30 +77,32 @@ async fn fp8_in_blocks_that_end_early_and_cut_heads_matches_transformers_at_ever
     assert!(plain(&one, requests).unwrap() == plain(&three, requests).unwrap());
 }
 
-/// It takes the mean over a prompt, since rounding changes a few rows' experts.
-#[tokio::test]
-async fn quantized_weights_and_latents_stay_near_the_plain_ones() {
-    let family = Family::read("deepseek_v3");
+/// How far quantization moves a prompt's log-probabilities. It takes the mean, since rounding changes a few
+/// rows' experts.
+async fn mean_error(name: &str, weights: Option<Quantize>, kv: KvDtype) -> f32 {
+    let family = Family::read(name);
     let logprobs = async |weights, kv| {
         let loaded = load(1, kv, &quantized(family.folder.path(), weights).await, None);
         let answer = plain(&loaded, std::slice::from_ref(&family.request)).unwrap().remove(0);
         let prompt = answer.chunks(21).take(family.request.prompt.len() - 1);
         Vec::from_iter(prompt.map(|position| f32::from_bits(position[0].1)))
     };
-    let want = logprobs(None, KvDtype::Bf16).await;
-    for (weights, kv, most) in [
-        (None, KvDtype::Int8, 0.02),
-        (Some(Quantize::Int8), KvDtype::Bf16, 0.03),
-        (Some(Quantize::Int4), KvDtype::Bf16, 0.3),
+    let (got, want) = (logprobs(weights, kv).await, logprobs(None, KvDtype::Bf16).await);
+    got.iter().zip(&want).map(|(got, want)| (got - want).abs()).sum::<f32>() / want.len() as f32
+}
+
+/// GLM-4.5 has the same experts, with ordinary attention.
+#[tokio::test]
+async fn quantized_weights_and_latents_cost_about_what_they_cost_with_ordinary_attention() {
+    for (weights, kv) in [
+        (None, KvDtype::Int8),
+        (Some(Quantize::Int8), KvDtype::Bf16),
+        (Some(Quantize::Int4), KvDtype::Bf16),
     ] {
-        let errors = logprobs(weights, kv)
-            .await
-            .into_iter()
-            .zip(&want)
-            .map(|(got, want)| (got - want).abs());
-        let mean = errors.sum::<f32>() / want.len() as f32;
-        println!("{weights:?}, {kv:?} KV: mean error {mean:.4}");
-        assert!(mean > 0.0 && mean < most, "{weights:?}, {kv:?}: {mean}");
+        let latent = mean_error("deepseek_v3", weights, kv).await;
+        let ordinary = mean_error("glm4_moe", weights, kv).await;
+        println!("{weights:?}, {kv:?} KV: mean error {latent:.4}, and {ordinary:.4} in GLM-4.5");
+        assert!(latent > 0.0 && latent < 3.0 * ordinary, "{weights:?}, {kv:?}");
     }
 }
 
