@@ -341,7 +341,7 @@ fn breaking_latent_attention_fails() {
             &[WRONG],
         ),
         ("compressed_reach >= TOO_LARGE", "false", &[VARIES]),
-        ("place = head * rows + row", "place = row * heads + head", &[WRONG]),
+        ("place = head * rows + row", "place = row * heads + head", &[RACE]),
         ("await_copies<0>();  // This thread's part", "//", &[RACE]),
         ("await_earlier_kernels();  // The queries and the latents", "//", &[EARLY]),
     ];
