@@ -2,6 +2,7 @@
 
 use candle_core::DType;
 use tandem_checkpoint::Quantize;
+use tandem_checkpoint::tiny::TinyMixer;
 use tandem_domain::{Digest, Request, Sampling, TokenId};
 use tandem_engine::Draft;
 use tandem_kernels::cuda::TOLERANCE;
@@ -81,6 +82,15 @@ fn experts_and_freed_windows_keep_the_promise() {
     let model =
         Tiny { intermediate_size: 40, experts: Some(6), window: Some(27), ..Tiny::default() };
     on(|| Machine::new(GPU), || keeps_the_promise(model));
+}
+
+#[test]
+#[ignore = "slow on the emulated GPU: make test-full"]
+fn a_hybrid_keeps_the_promise() {
+    on(
+        || Machine::new(GPU),
+        || keeps_the_promise(Tiny { mixer: TinyMixer::Hybrid, ..Tiny::default() }),
+    );
 }
 
 #[test]

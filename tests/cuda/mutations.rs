@@ -314,8 +314,10 @@ fn breaking_the_routing_or_the_grouped_gemm_fails() {
 #[test]
 #[ignore = "slow on the emulated GPU: make test-full"]
 fn breaking_the_delta_rule_or_its_convolution_fails() {
+    // Its tasks outnumber the blocks.
+    let heads = DeltaHeads { value_dim: 128, ..DELTA_HEADS };
     let check = || {
-        recurrent_check(DELTA_HEADS)
+        recurrent_check(heads)
             .run(&open(0), TOLERANCE)
             .unwrap_or_else(|failure| panic!("{failure}"))
     };
