@@ -106,6 +106,11 @@ struct Step {
   DEVICE const SampleRequest& request(u32 index) const { return ((const SampleRequest*)word(requests_at))[index]; }
   DEVICE const Task& task(u32 index) const { return ((const Task*)word(tasks_at))[index]; }
   DEVICE const u32* table(u32 start) const { return word(blocks_at) + start; }
+  // Where one of a task's keys lies in the pool.
+  DEVICE u32 slot_of(const Task& task, u32 key) const {
+    if (key >= task.in_place) return table(task.displaced)[key - task.in_place];
+    return table(task.table)[key / BLOCK_TOKENS] * BLOCK_TOKENS + key % BLOCK_TOKENS;
+  }
   DEVICE u32 state_slot(u32 list, u32 row) const {
     return slots_at[list] + row < slots_at[list + 1] ? *word(slots_at[list] + row) : NO_SLOT;
   }

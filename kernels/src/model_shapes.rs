@@ -1,6 +1,6 @@
 //! The shapes at which a model uses a backend's kernels.
 
-use crate::{DeltaHeads, Format, Heads, HostMatrix, Portion, Router};
+use crate::{DeltaHeads, Dtype, Format, Heads, HostMatrix, LatentHeads, Portion, Router};
 
 /// The shape of a weight.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
@@ -58,6 +58,15 @@ pub struct ExpertsShape {
     pub weight: Weight,
 }
 
+/// The shape of a model's latent attention.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct LatentShape {
+    /// Its heads.
+    pub heads: LatentHeads,
+    /// The precision of each head's two weights.
+    pub dtype: Dtype,
+}
+
 /// All that a model's kernels depend on.
 #[derive(Clone, Debug)]
 pub struct Shapes {
@@ -65,10 +74,12 @@ pub struct Shapes {
     pub weights: Vec<Weight>,
     /// Each different weight of experts.
     pub experts: Vec<ExpertsShape>,
-    /// The attention heads.
+    /// The attention heads, or with latent attention those of its pool.
     pub heads: Heads,
     /// The heads of its gated delta-rule layers, if it has any.
     pub delta_heads: Option<DeltaHeads>,
+    /// Set if its attention is latent.
+    pub latent: Option<LatentShape>,
     /// Values in a hidden state.
     pub hidden_size: usize,
     /// Logits in a row.

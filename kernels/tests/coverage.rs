@@ -13,6 +13,7 @@ use tandem_kernels::cpu::{Cpu, Isa};
 use tandem_kernels::{Batch, Device, DeviceError, Dtype, Epilogue, ExpertsShape, Format, Heads};
 use tandem_kernels::{DeltaHeads, HostDevice, RecurrentOps, RecurrentState, Softmax, Weight};
 use tandem_kernels::{HostMatrix, KvDtype, KvShape, Ops, Queue, Router, RowSet, Shapes, SlotList};
+use tandem_kernels::{LatentCache, LatentHeads, LatentOps, LatentShape};
 
 /// The methods that compute nothing that could be checked: they describe a device, or are `read_sampled` in two halves.
 const DESCRIPTIONS: [&str; 10] = [
@@ -32,7 +33,9 @@ const DESCRIPTIONS: [&str; 10] = [
 fn operations() -> Vec<(&'static str, bool)> {
     let methods = concat!(include_str!("../src/device.rs"), include_str!("../src/ops.rs"));
     let (_, recurrent) = include_str!("../src/recurrent.rs").split_once("pub trait").unwrap();
-    let methods = [methods, recurrent].into_iter().flat_map(|text| text.split("\n    fn ").skip(1));
+    let (_, latent) = include_str!("../src/latent.rs").split_once("pub trait").unwrap();
+    let methods =
+        [methods, recurrent, latent].into_iter().flat_map(|text| text.split("\n    fn ").skip(1));
     let signatures = methods.map(|rest| rest.split([';', '{']).next());
     let describe =
         |text: &'static str| (text.split(['(', '<']).next().unwrap(), text.contains("->"));
@@ -85,6 +88,7 @@ type Routing = <Cpu as Device>::Routing;
 type Rows = <Cpu as Device>::Rows;
 type Kv = <Cpu as Device>::Kv;
 type Step = <Cpu as Device>::Step;
+type LatentPlan = <Cpu as LatentOps>::LatentPlan;
 type SampledTokens = <Cpu as Device>::SampledTokens;
 
 impl Device for Spy {
@@ -142,6 +146,22 @@ impl HostDevice for Spy {
         task: impl Fn(usize, &mut [f32]) + Sync,
     ) {
         self.cpu.for_each_row(values, width, task);
+    }
+}
+
+impl LatentOps for Spy {
+    type LatentPlan = LatentPlan;
+
+    returning! {
+        latent_plan(rows: usize, heads: LatentHeads) -> LatentPlan;
+    }
+
+    queued! {
+        store_latents(x: &Rows, norm: &Rows, eps: f32, angles: &Rows, cache: &LatentCache<'_, Step, Kv>, plan: &LatentPlan);
+        split_queries(x: &Rows, angles: &Rows, step: &Step, plan: &mut LatentPlan, unrotated: &mut Rows, rotated: &mut Rows);
+        head_gemm(x: &Rows, weights: &Experts, plan: &LatentPlan, out: &mut Rows);
+        attend_latents(absorbed: &Rows, rotated: &Rows, scale: f32, cache: &LatentCache<'_, Step, Kv>, plan: &LatentPlan, out: &mut Rows);
+        concat_heads(x: &Rows, plan: &LatentPlan, out: &mut Rows);
     }
 }
 
@@ -244,12 +264,17 @@ fn a_nodes_check_at_its_start_covers_every_operation() {
         experts: vec![ExpertsShape { router: Router::top_k(4, 2), weight: linear }],
         heads: Heads { query: 2, kv: 1, dim: 8 },
         delta_heads: Some(DeltaHeads { key: 1, value: 2, key_dim: 4, value_dim: 4, conv_size: 2 }),
+        latent: None,
         hidden_size: 40,
         logits: 24,
         vocab: 24,
         rows: 8,
     };
-    assert_covers_every_operation(&conformance::shape_checks(&shapes, KvDtype::Bf16));
+    let heads = LatentHeads { query: 2, kv_lora_rank: 12, ..LatentHeads::DEEPSEEK_V3 };
+    let latent = Some(LatentShape { heads, dtype: Dtype::Bf16 });
+    let models = [Shapes { heads: heads.pool_heads(), latent, ..shapes.clone() }, shapes];
+    let checks = models.map(|shapes| conformance::shape_checks(&shapes, KvDtype::Bf16));
+    assert_covers_every_operation(&checks.concat());
 }
 
 #[test]

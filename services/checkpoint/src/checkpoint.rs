@@ -232,6 +232,7 @@ impl Checkpoint {
             experts,
             heads,
             delta_heads: self.spec.delta_heads().map(|heads| rank.delta_heads(heads)),
+            latent: layout::latent_shape(&self.tensors, rank, groups.layers())?,
             hidden_size,
             logits,
             vocab: self.vocab.min(logits),
