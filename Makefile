@@ -62,6 +62,7 @@ test-full: test test-models test-agents test-upgrade test-gpu-kit test-deploy te
 	env torch-python tests/clients/lm_eval_agrees.py $(DEBUG_BINARY)
 	env quantizers-python tests/fixtures/make_quantized.py --check
 	env quantizers-python tests/fixtures/make_gguf.py --check
+	env torch-python tests/fixtures/make_mtp.py --check
 	env speculators-python tests/fixtures/make_eagle.py --check
 	env speculators-python tests/fixtures/make_block_drafts.py --check
 	$(CARGO) test --workspace $(FLAGS) --test processes -- --ignored --show-output conversions speculators

@@ -9,7 +9,7 @@ use tandem_kernels::{ARITHMETIC_VERSION, Device, KvDtype, conformance};
 use tandem_node::invariance_check;
 use tandem_tests::fixtures::{FAMILIES, Family, PUBLISHED, path};
 use tandem_tests::tiny::Tiny;
-use tandem_tests::{block_draft, cluster, eagle};
+use tandem_tests::{block_draft, cluster, eagle, mtp};
 
 use crate::machine::{GPU, Machine, block_on, on, open};
 
@@ -174,6 +174,20 @@ fn eagle_drafts_match_the_speculators_package() {
                 let gpu =
                     block_on(cluster::load_models(open(0), target.path(), Draft::Model(&draft)));
                 let errors = eagle::errors(&gpu, &draft.join("expected.safetensors"));
+                println!("{name}: largest error at each step {errors:.4?}");
+                assert!(errors.iter().all(|e| *e < 2.0 * eagle::TOLERANCE), "{name}: {errors:?}");
+            }
+        },
+    );
+}
+
+#[test]
+fn mtp_layers_match_the_reference() {
+    on(
+        || Machine::new(GPU),
+        || {
+            for name in mtp::FIXTURES {
+                let errors = block_on(mtp::errors(open(0), name));
                 println!("{name}: largest error at each step {errors:.4?}");
                 assert!(errors.iter().all(|e| *e < 2.0 * eagle::TOLERANCE), "{name}: {errors:?}");
             }

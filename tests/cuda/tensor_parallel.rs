@@ -91,6 +91,20 @@ fn a_dense_model_and_its_draft_keep_their_bits_with_fewer_kv_heads_than_ranks() 
 }
 
 #[test]
+fn an_mtp_layer_keeps_its_bits() {
+    on(
+        || machine(3),
+        || {
+            let folder = SMALL.write();
+            tandem_tests::mtp::add_layer(folder.path());
+            let target = checkpoint(&folder, None);
+            let draft = tandem_tests::mtp::draft(&target, Some(Quantize::Int8));
+            assert_same_bits(&target, Some(&draft), KvDtype::Bf16, &[3]);
+        },
+    );
+}
+
+#[test]
 fn quantized_experts_keep_their_bits() {
     on(
         || machine(4),

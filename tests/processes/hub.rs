@@ -43,7 +43,7 @@ async fn answer(stream: TcpStream, folder: PathBuf) -> std::io::Result<()> {
     stream.write_all(&[head.as_bytes(), if method == "GET" { &body } else { &[] }].concat()).await
 }
 
-async fn hub(folder: &Path) -> (tokio::task::JoinHandle<()>, String) {
+pub async fn hub(folder: &Path) -> (tokio::task::JoinHandle<()>, String) {
     let (listener, address) = port().await;
     let folder = folder.to_owned();
     let server = tokio::spawn(async move {

@@ -284,6 +284,21 @@ async fn a_plan_needs_only_a_config_in_a_folder_or_as_a_file() {
 }
 
 #[tokio::test]
+async fn a_plan_drafts_with_the_mtp_layer_that_a_config_names() {
+    let folder = TempDir::new().unwrap();
+    for (file, layers) in [("with.json", 1), ("without.json", 0)] {
+        let mut config = tandem_tests::mtp::glm_4_5_air();
+        config["num_nextn_predict_layers"] = layers.into();
+        std::fs::write(folder.path().join(file), config.to_string()).unwrap();
+    }
+    let plan = "plan --gpu h200 --rate 1 --requests 5 --decode 1 --draft mtp";
+    let (out, _) = succeed(run(&folder, &format!("{plan} --model with.json"))).await;
+    assert!(out.contains("--draft mtp") && out.contains("--draft-tokens"), "{out}");
+    refuse(run(&folder, &format!("{plan} --model without.json")), "has none", "--draft").await;
+    refuse(run(&folder, &format!("{plan} --model-size 8B")), "--draft mtp", "give --model").await;
+}
+
+#[tokio::test]
 async fn a_plan_lengthens_a_load_that_an_overloaded_cluster_would_absorb_as_one_burst() {
     let folder = TempDir::new().unwrap();
     let plan = "plan --gpu h100 --model-size 8B --decode 4 --max-step-tokens 8192 --rate 10000 \

@@ -18,6 +18,7 @@ mod listening;
 mod loadtest;
 mod logprobs_mode;
 mod model_report;
+mod mtp;
 mod sdks;
 mod security;
 mod telemetry;

@@ -78,6 +78,23 @@ async fn the_sizes_are_those_of_the_loaded_weights() {
 }
 
 #[tokio::test]
+async fn an_mtp_layer_is_sized_without_the_tables_that_it_shares() {
+    let folder = Family::in_folder("mtp/glm4_moe").folder;
+    let gguf = fixtures::path("gguf/glm4moe.gguf");
+    for model in [folder.path(), &*gguf] {
+        let (report, _) = succeed(tandem(&["doctor", "--model", model.to_str().unwrap()])).await;
+        let target = quantized(model, None).await;
+        for (label, quantize) in
+            [("layer as stored", None), ("layer on a CPU, in int5", Some(Quantize::Int5))]
+        {
+            let kibibytes: f64 = figure(&report, label).trim_end_matches(" KiB").parse().unwrap();
+            let loaded = tandem_tests::mtp::draft(&target, quantize).weight_bytes as f64;
+            assert!((kibibytes * 1024.0 / loaded - 1.0).abs() < 0.02, "{label}: {loaded} {report}");
+        }
+    }
+}
+
+#[tokio::test]
 async fn a_model_that_is_not_served_has_its_missing_part_named() {
     for (changes, part) in [
         (

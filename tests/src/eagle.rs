@@ -110,7 +110,7 @@ impl<B: Ops> Reader<B> {
 }
 
 /// For each of three drafted steps, the largest distance of the draft's logits from those that
-/// `make_eagle.py` wrote to `expected`.
+/// `make_eagle.py` or `make_mtp.py` wrote to `expected`.
 pub fn errors<B: Ops>(loaded: &LoadedModels<B>, expected: &Path) -> [f32; 3] {
     let expected = candle_core::safetensors::load(expected, &Device::Cpu).unwrap();
     let [ids, tokens] = ["ids", "tokens"].map(|name| expected[name].to_vec1::<i64>().unwrap());

@@ -12,6 +12,7 @@ pub mod fixtures;
 pub mod http;
 pub mod llama;
 pub mod margins;
+pub mod mtp;
 pub mod otlp;
 pub mod overlap;
 pub mod process;

@@ -21,6 +21,7 @@ mod http_errors;
 mod invariance_check;
 mod logits_edits;
 mod logprobs_mode;
+mod mtp;
 mod ordinary;
 mod overlap;
 mod prompt_ranks;

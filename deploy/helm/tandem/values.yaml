@@ -39,7 +39,7 @@ serviceAccount:
 models: {}
 #  main:
 #    model: Qwen/Qwen3-8B       # as --model, and so on for these:
-#    draft: Qwen/Qwen3-0.6B
+#    draft: Qwen/Qwen3-0.6B     # or mtp, lookup or none; without it, the model's MTP layer if it has one
 #    hubRevision: main
 #    servedNames: [qwen]
 #    quantize: none

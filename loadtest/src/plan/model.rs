@@ -1,9 +1,9 @@
 //! What a rank holds of a model, worked out from its config.
 
-use tandem_checkpoint::{ModelError, ModelSpec, Outline, Purpose, Quantize, Rank, Sharding};
+use tandem_checkpoint::{MTP, ModelError, ModelSpec, Outline, Purpose, Quantize, Rank, Sharding};
 use tandem_domain::BLOCK_TOKENS;
 use tandem_kernels::cuda::{self, Cuda};
-use tandem_kernels::{Collective, KvDtype};
+use tandem_kernels::{Collective, KvDtype, KvShape};
 use tandem_model::Transformer;
 use tandem_sim::{Buffers, Matrices, Shard, Windows};
 
@@ -41,6 +41,8 @@ struct Tensors {
     /// All routed experts.
     routed: Matrices,
     output: Matrices,
+    /// The target's output layer, in a draft that reads it too.
+    shared_output: Matrices,
     /// An embedding table that gives no logits.
     embedding: Matrices,
 }
@@ -90,6 +92,17 @@ impl Model {
         let kv_bytes_per_token = (block_bytes / BLOCK_TOKENS) as u64;
         let combining = Combining::Tandem;
         Ok(Self { name: name.into(), spec, tensors, kv_bytes_per_token, combining })
+    }
+
+    /// The MTP layer of this target, which has that `outline`, as its draft.
+    pub fn mtp_draft(&self, outline: &Outline, storage: Storage) -> Result<Self> {
+        let layer = outline.mtp_draft().map_err(unusable)?;
+        let layer = layer.ok_or_else(|| unusable(ModelError::NoMtpLayer(self.name.clone())))?;
+        let mut draft = Self::new(MTP, &layer, storage)?;
+        draft.tensors.shared_output = self.tensors.output;
+        let state_bytes = KvShape::state_page_bytes(self.spec.hidden_size) / BLOCK_TOKENS;
+        draft.kv_bytes_per_token += state_bytes as u64;
+        Ok(draft)
     }
 
     /// The model that the content of a `config.json` describes.
@@ -177,7 +190,7 @@ impl Model {
             buffers: self.buffers(ranks),
             dense,
             routed: scaled(tensors.routed, share * active_share),
-            output: scaled(tensors.output, share),
+            output: scaled(sum(tensors.output, tensors.shared_output), share),
             experts,
             gemm_speedup: 1.0,
             query_size: (most_heads.query * heads.dim) as f64,

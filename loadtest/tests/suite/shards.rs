@@ -43,6 +43,21 @@ fn a_rank_holds_its_share_of_the_weights_and_the_kv_at_each_precision() {
 }
 
 #[test]
+fn an_mtp_layer_reads_the_targets_output_layer_and_holds_no_copy() {
+    let config = json!({
+        "model_type": "glm4_moe", "num_hidden_layers": 46, "hidden_size": 4096, "intermediate_size": 10_944,
+        "num_attention_heads": 96, "head_dim": 128, "vocab_size": 151_552,
+    });
+    let outline = tandem_checkpoint::Outline::from_config("air", config).unwrap();
+    let target = Model::new("air", &outline, Storage::default()).unwrap();
+    let shard = target.mtp_draft(&outline, Storage::default()).unwrap().shard(1);
+    let inputs_of_rows = 129.0 * 3.0 * 1408.0 + (2.0 * 96.0 + 2.0 * 8.0) * 128.0 + 2.0 * 4096.0;
+    assert_near(shard.weight_bytes, inputs_of_rows * 4096.0 * 2.0);
+    assert_near(shard.output.bytes, 151_552.0 * 4096.0 * 2.0);
+    assert_eq!(shard.kv_bytes_per_token, 2 * 8 * 256 + 2 * 4096);
+}
+
+#[test]
 fn more_ranks_than_kv_heads_hold_no_more_tokens_for_each_byte() {
     let target = &with_experts(&json!({"num_key_value_heads": 4}));
     let profile = Stated { device: &Device::H100, target, draft: None }.profile(8).unwrap();

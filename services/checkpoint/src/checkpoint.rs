@@ -17,7 +17,7 @@ use crate::published::Method;
 use crate::source::{CONFIG, Source, damaged, read_json, read_text};
 use crate::tensors::{Converter, Dialect, Loaded, Tensors, Wanted};
 use crate::{COPIES_EMBEDDINGS, ModelError, ModelSpec, ORIGIN_KEY, Origin, Overrides, Progress};
-use crate::{Rank, Sharding, defaults, families, gguf, layout, pickle, speculator};
+use crate::{Rank, Sharding, defaults, families, gguf, layout, mtp_tensors, pickle, speculator};
 
 /// All of a model but its loaded weights.
 #[derive(Clone)]
@@ -51,6 +51,8 @@ pub struct Checkpoint {
     pub(crate) origin: Option<Origin>,
     pub(crate) verifier: Option<String>,
     pub(crate) tensors: Tensors,
+    /// The tensors of its layers for multi-token prediction, as they are stored.
+    pub(crate) mtp_entries: Entries,
 }
 
 impl Checkpoint {
@@ -138,13 +140,14 @@ impl Checkpoint {
         if is_speculator && !entries.contains_key("model.layers.0.self_attn.q_proj.bias") {
             spec.layers.iter_mut().for_each(|layer| layer.attention_mut().qkv_bias = false);
         }
+        let mtp_entries = mtp_tensors::take(&mut entries, &spec);
         let entries = expert_tensors::separate(entries, &spec).map_err(|flaw| flaw.of(name))?;
         let expert_names = ExpertNames::of(&entries);
         let quantize = overrides.quantize;
         let tensors = Tensors { model: name.into(), entries, dialect, quantize, expert_names };
         let mut logits = overrides.logits.filter(|logits| *logits < vocab);
         let mut tokens = speculator::tokens(&spec, &tensors)?;
-        if speculator::shares_head(&spec) {
+        if spec.shares_head() {
             logits = None;
         } else if is_speculator {
             let is_kept = |id: &&u32| logits.is_none_or(|logits| (**id as usize) < logits);
@@ -177,6 +180,7 @@ impl Checkpoint {
             spec,
             text,
             tensors,
+            mtp_entries,
         })
     }
 

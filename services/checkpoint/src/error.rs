@@ -66,6 +66,11 @@ pub enum ModelError {
         "{model} is {what}, which is not supported; choose an EAGLE-3, DFlash or DSpark draft, or a small model"
     )]
     UnsupportedDraft { model: String, what: String },
+    #[error(
+        "--draft mtp needs a layer for multi-token prediction (MTP), and {0} has none; many quantized and \
+         fine-tuned checkpoints leave it out, so choose one that has it, or use --draft lookup"
+    )]
+    NoMtpLayer(String),
     #[error("{model} has version {version} of the format of drafts; use a later release of Tandem")]
     Later { model: String, version: u64 },
     #[error(

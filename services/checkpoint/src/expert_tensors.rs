@@ -80,7 +80,7 @@ struct Fused<'a> {
 }
 
 /// The index in a name that begins with `model.layers.N.`, and the rest of the name.
-fn split_layer(name: &str) -> Option<(usize, &str)> {
+pub fn split_layer(name: &str) -> Option<(usize, &str)> {
     let (layer, rest) = name.strip_prefix("model.layers.")?.split_once('.')?;
     Some((layer.parse().ok()?, rest))
 }
@@ -235,21 +235,15 @@ fn check_fused_are_complete(
     Ok(())
 }
 
-/// Splits fused tensors, and leaves out the layers for multi-token prediction.
+/// Splits fused tensors.
 pub fn separate(entries: Entries, spec: &ModelSpec) -> Result<Entries, Flaw> {
     let Some(experts) = spec.experts() else { return Ok(entries) };
-    let layers = spec.layers.len();
-    let mtp_layers = layers..layers + spec.mtp_layers.unwrap_or(0);
     let mut entries = Vec::from_iter(entries);
     // The same fault is then named on every run.
     entries.sort_unstable_by(|a, b| a.0.cmp(&b.0));
     check_fused_are_complete(&entries, spec, &experts)?;
     let mut separate = Entries::new();
     for (name, entry) in entries {
-        let layer = split_layer(&name).map(|(layer, _)| layer);
-        if layer.is_some_and(|layer| mtp_layers.contains(&layer)) {
-            continue;
-        }
         let has_experts = |fused: &Fused| {
             spec.layers.get(fused.layer).is_some_and(|layer| layer.ffn.experts().is_some())
         };

@@ -14,6 +14,8 @@ mod files;
 mod gguf;
 mod hub;
 pub mod layout;
+mod mtp;
+mod mtp_tensors;
 mod origin;
 mod outline;
 mod overrides;
@@ -32,6 +34,7 @@ pub mod tiny;
 pub use checkpoint::Checkpoint;
 pub use error::{ModelError, alternatives};
 pub use hub::WEIGHTS;
+pub use mtp::MTP;
 pub use origin::{COPIES_EMBEDDINGS, ORIGIN_KEY, Origin};
 pub use outline::{Outline, Parameters};
 pub use overrides::Overrides;
@@ -43,5 +46,5 @@ pub use spec::{
     AttentionSpec, BlockSpec, DenseSpec, EagleSpec, ExpertsSpec, Ffn, LayerSpec, Mixer,
     SpeculatorKind, SpeculatorSpec,
 };
-pub use spec::{ModelSpec, Multipliers};
+pub use spec::{ModelSpec, MtpSpec, Multipliers};
 pub use tensors::{Converter, Loaded, Purpose, Quantize, Wanted};

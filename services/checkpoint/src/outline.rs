@@ -7,11 +7,11 @@ use tandem_kernels::quant::{BLOCK, Code, Number, Part, Scheme, WHOLE_ROW};
 use tandem_kernels::{Dtype, Format};
 
 use crate::checkpoint::read_config;
-use crate::layout::Groups;
+use crate::layout::{Groups, mtp_modules};
 use crate::published::method_name;
 use crate::source::{CONFIG, Source, read_json};
 use crate::tensors::{Purpose, Quantize, Wanted};
-use crate::{Checkpoint, ModelError, ModelSpec, Progress};
+use crate::{Checkpoint, ModelError, ModelSpec, Overrides, Progress};
 
 /// How many weights a model has.
 #[derive(Clone, Copy, Debug)]
@@ -115,6 +115,24 @@ impl Outline {
         Ok(Self { spec, weights: Weights::Described(json) })
     }
 
+    /// Its MTP layer as a draft, if its config names one. Only a GGUF file shows here whether it holds the layer.
+    pub fn mtp_draft(&self) -> Result<Option<Self>, ModelError> {
+        Ok(match &self.weights {
+            Weights::Listed(checkpoint) => {
+                checkpoint.mtp_draft(&Overrides::default())?.map(|draft| Self {
+                    spec: draft.spec.clone(),
+                    weights: Weights::Listed(Box::new(draft)),
+                })
+            }
+            Weights::Described(json) => {
+                let has_experts = self.spec.experts().is_some();
+                let spec =
+                    self.spec.mtp_layers.and_then(|_| self.spec.mtp_draft(has_experts, true));
+                spec.map(|spec| Self { spec, weights: Weights::Described(json.clone()) })
+            }
+        })
+    }
+
     /// The size of the weights once they are loaded, as they are stored or at a lower precision.
     pub fn weight_bytes(&self, quantize: Option<Quantize>) -> Result<u64, ModelError> {
         let mut total = 0_u64;
@@ -129,6 +147,11 @@ impl Outline {
         mut visit: impl FnMut(&Wanted, u64),
     ) -> Result<(), ModelError> {
         let groups = match &self.weights {
+            Weights::Described(_) if self.spec.is_mtp() => {
+                let mut groups = Groups::new(&self.spec, false);
+                groups.embedding = None;
+                groups
+            }
             Weights::Described(_) => Groups::new(&self.spec, !self.spec.is_tied),
             Weights::Listed(checkpoint) => checkpoint.groups(),
         };
@@ -149,7 +172,9 @@ impl Outline {
         };
         let is_fp32 = ["dtype", "torch_dtype"].iter().any(|name| json[name] == "float32");
         let plain = if is_fp32 { Format::Plain(Dtype::F32) } else { Format::BF16 };
-        let is_linear = wanted.shape.len() == 2 && wanted.name.starts_with("model.layers.");
+        let is_linear = wanted.shape.len() == 2
+            && wanted.name.starts_with("model.layers.")
+            && !wanted.name.starts_with(mtp_modules::PROJECTION);
         let quantized = nominal_format(&json["quantization_config"], wanted.purpose);
         Ok(quantized.filter(|_| is_linear).unwrap_or(plain))
     }

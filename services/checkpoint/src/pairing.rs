@@ -4,7 +4,7 @@ use tandem_domain::Digest;
 use tandem_kernels::math::to_bf16;
 
 use crate::origin::Origin;
-use crate::{Checkpoint, ModelError, SpeculatorSpec, speculator};
+use crate::{Checkpoint, ModelError, SpeculatorSpec};
 
 impl Origin {
     /// For drafts of `target`.
@@ -70,8 +70,7 @@ impl Checkpoint {
         let theirs = &target.spec;
         let SpeculatorSpec { aux_hidden_layers, target_hidden_size, .. } =
             ours.speculator.as_ref()?;
-        let least_vocab =
-            if speculator::shares_head(ours) { theirs.vocab_size } else { target.vocab };
+        let least_vocab = if ours.shares_head() { theirs.vocab_size } else { target.vocab };
         if *target_hidden_size != theirs.hidden_size {
             Some(format!(
                 "it reads states of size {target_hidden_size}, not {}",

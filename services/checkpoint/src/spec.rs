@@ -25,7 +25,7 @@ pub struct ModelSpec {
     pub is_tied: bool,
     /// Set if the model scales its embeddings, its residual branches or its logits.
     pub multipliers: Option<Multipliers>,
-    /// Layers for multi-token prediction that the checkpoint may store after the last. They are not loaded.
+    /// Layers for multi-token prediction that the checkpoint may store after the last.
     pub mtp_layers: Option<usize>,
     /// Set in a draft that reads its target's hidden states.
     pub speculator: Option<SpeculatorSpec>,
@@ -216,6 +216,15 @@ pub enum SpeculatorKind {
     Eagle(EagleSpec),
     /// DFlash or DSpark, which draft a block of tokens in one pass.
     Block(BlockSpec),
+    /// The target's own layer for multi-token prediction, which drafts as EAGLE-3 does.
+    Mtp(MtpSpec),
+}
+
+/// The settings of a target's MTP layer as a draft.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize)]
+pub struct MtpSpec {
+    /// Whether it uses the target's output layer, and not a copy of that one's first rows.
+    pub shares_head: bool,
 }
 
 /// The settings of a block draft. A block is the sequence's last token, the anchor, and then mask tokens.
@@ -279,6 +288,25 @@ impl ModelSpec {
     /// Its settings, if it is a block draft.
     pub fn block(&self) -> Option<BlockSpec> {
         self.speculator.as_ref()?.block()
+    }
+
+    /// Its settings, if it is an EAGLE-3 draft.
+    pub fn eagle(&self) -> Option<EagleSpec> {
+        self.speculator.as_ref()?.eagle()
+    }
+
+    /// Whether it is a target's MTP layer.
+    pub fn is_mtp(&self) -> bool {
+        self.speculator.as_ref().is_some_and(|own| matches!(own.kind, SpeculatorKind::Mtp(_)))
+    }
+
+    /// Whether it is a draft whose logits come from its target's output layer.
+    pub fn shares_head(&self) -> bool {
+        self.speculator.as_ref().is_some_and(|own| match own.kind {
+            SpeculatorKind::Eagle(_) => false,
+            SpeculatorKind::Block(_) => own.logits == self.vocab_size,
+            SpeculatorKind::Mtp(mtp) => mtp.shares_head,
+        })
     }
 
     /// The attention heads, which all layers have alike since they share their buffers.

@@ -148,13 +148,6 @@ fn aux_hidden_layers(json: &Value, name: &str, shift: usize) -> Result<Vec<usize
         .ok_or_else(|| Flaw::Inconsistent(format!("{name} is {listed}, not a list of layers")))
 }
 
-/// Whether a draft's logits come from its target's output layer.
-pub(crate) fn shares_head(spec: &ModelSpec) -> bool {
-    spec.speculator
-        .as_ref()
-        .is_some_and(|own| own.block().is_some() && own.logits == spec.vocab_size)
-}
-
 /// Gives the tensors the names that they have in any other model.
 pub(crate) fn rename(entries: Entries) -> Entries {
     let usual = |name: &str| {

@@ -14,8 +14,8 @@ fn run_time(text: &str) -> Result<Duration, &'static str> {
 }
 
 fn model(text: &str) -> Result<String, &'static str> {
-    let name = Some(text.into()).filter(|_| !["lookup", "none"].contains(&text));
-    name.ok_or("only a model can be tuned; leave out --draft to make a new one")
+    let name = Some(text.into()).filter(|_| !["lookup", "none", "mtp"].contains(&text));
+    name.ok_or("only a separate model can be tuned; leave out --draft to make a new one")
 }
 
 #[derive(Clone, Copy, ValueEnum)]

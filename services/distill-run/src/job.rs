@@ -15,7 +15,7 @@ use tandem_kernels::{KvShape, Ops};
 use tandem_launch::claim::{available, host_memory};
 use tandem_launch::devices::{self, Devices};
 use tandem_launch::signals::Signals;
-use tandem_launch::{load, progress, tuning};
+use tandem_launch::{models, progress, tuning};
 use tandem_model::Model;
 use tandem_node::MemoryNeeds;
 use tokio::task::block_in_place;
@@ -56,7 +56,7 @@ pub async fn run<O: Observer>(
     let devices = devices::open(&args.hardware, 1)?.0;
     let is_on_cpu = matches!(devices, Devices::Cpu(_));
     let (target, before) =
-        load::checkpoints(model, draft, overrides, args.precision, is_on_cpu, &progress).await?;
+        models::checkpoints(model, draft, overrides, args.precision, is_on_cpu, &progress).await?;
     // Training starts from the draft's own precision, not from the one that it is served at.
     let base = match before.model() {
         Some(draft) => Some(Checkpoint::open(&draft.name, &progress).await?),

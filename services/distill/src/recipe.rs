@@ -231,6 +231,9 @@ impl Recipe {
                 Some((_, SpeculatorKind::Block(spec))) => Box::new(BlockDraft::read(
                     &mut parts, draft, spec, target, aux_layers, longest,
                 )?),
+                Some((_, SpeculatorKind::Mtp(_))) => {
+                    unreachable!("no folder opens as an MTP draft")
+                }
                 None => Box::new(Small::read(&mut parts, &draft.spec, longest)?),
             };
         Ok((parts, student))

@@ -3,7 +3,7 @@
 use bytesize::ByteSize;
 use tandem_checkpoint::{ModelSpec, Outline, Quantize};
 use tandem_domain::{BLOCK_TOKENS, Blocks};
-use tandem_kernels::{KvDtype, cpu};
+use tandem_kernels::{KvDtype, KvShape, cpu};
 use tandem_launch::progress;
 
 use crate::section::Section;
@@ -30,7 +30,30 @@ pub async fn run(name: &str) -> anyhow::Result<()> {
         section.line(&kv_name(dtype), kv_memory(spec, cpu::page_bytes(spec.heads(), dtype)));
     }
     section.finish()?;
+
+    if let Some(layer) = outline.mtp_draft().transpose() {
+        let mut section =
+            Section::start("Its MTP layer, the default draft if its files hold it", "");
+        match layer {
+            Ok(layer) => section.lines(mtp_memory(&layer)?),
+            Err(error) => section.line("not usable", error),
+        }
+        section.finish()?;
+    }
     Ok(())
+}
+
+fn mtp_memory(layer: &Outline) -> anyhow::Result<Vec<(&'static str, String)>> {
+    let weights = |quantize| layer.weight_bytes(quantize).map(|bytes| ByteSize(bytes).to_string());
+    let spec = &layer.spec;
+    let page_bytes =
+        cpu::page_bytes(spec.heads(), KvDtype::Bf16) + KvShape::state_page_bytes(spec.hidden_size);
+    Ok(vec![
+        ("layer as stored", weights(None)?),
+        ("layer on a GPU, in int8", weights(Some(Quantize::Int8))?),
+        ("layer on a CPU, in int5", weights(Some(Quantize::Int5))?),
+        ("its KV and hidden states", kv_memory(spec, page_bytes)),
+    ])
 }
 
 fn architecture(spec: &ModelSpec) -> Vec<(&'static str, String)> {

@@ -15,7 +15,7 @@ use tandem_kernels::conformance::noise_weight;
 use tandem_kernels::{Batch, DeviceError, Feed, KvDtype, KvShape, Ops, Slot, SlotList};
 use tandem_launch::devices::{self, Devices};
 use tandem_launch::output::Output;
-use tandem_launch::{claim, load, progress, tuning};
+use tandem_launch::{claim, models, progress, tuning};
 use tandem_loadtest::stored;
 use tandem_loadtest::units::time;
 use tandem_model::{Capacity, KvBlocks, Link, Model, Transformer, Weights};
@@ -46,7 +46,7 @@ pub async fn run(args: &Doctor, path: &Path) -> anyhow::Result<()> {
     let devices = devices::open(&args.hardware, 1)?.0;
     let model = args.model.as_deref();
     let draft = args.draft.as_deref();
-    let (target, draft) = load::checkpoints(
+    let (target, draft) = models::checkpoints(
         model,
         draft,
         Overrides::default(),

@@ -25,11 +25,8 @@ pub async fn claim<B: Ops>(
     roles: &[Role],
     names: &[String],
 ) -> anyhow::Result<Grant> {
-    let mut identities =
-        Vec::from_iter(backends.iter().map(|backend| backend.identity().unwrap_or_else(host)));
-    // The ranks on a CPU share it.
-    identities.dedup();
-    let capacity = identities.iter().map(|(_, capacity)| *capacity).fold(u64::MAX, u64::min);
+    let identities = identities(backends);
+    let capacity = least_capacity(backends);
     let mut devices =
         identities.into_iter().map(|(device, _)| args.device_id.clone().unwrap_or(device));
     let device = devices.next().expect("a node has a rank");
@@ -42,10 +39,7 @@ pub async fn claim<B: Ops>(
     };
     let free = available(backends)?;
     let kv_memory = args.kv_memory.map(|size| size.0);
-    let mut most = needs.pool(free, kv_memory)?;
-    if let (None, Some(share)) = (kv_memory, args.gpu_memory_utilization) {
-        most = most.min(needs.pool_within((capacity as f64 * share) as u64)?);
-    }
+    let most = largest_pool(backends, args, needs, free)?;
     let mut room = placement.room(&whole).await?;
     'sizing: loop {
         // Others may not have touched all that they claimed. If the rest is too little, the refusal names them.
@@ -70,6 +64,33 @@ pub async fn claim<B: Ops>(
         }
         return Ok(Grant { blocks, claim_leases });
     }
+}
+
+/// The blocks in each pool if no other node has claimed any of what is `free`.
+pub(crate) fn largest_pool<B: Ops>(
+    backends: &[B],
+    args: &Models,
+    needs: &MemoryNeeds,
+    free: Available,
+) -> Result<Blocks, MemoryError> {
+    let kv_memory = args.kv_memory.map(|size| size.0);
+    let most = needs.pool(free, kv_memory)?;
+    let (None, Some(share)) = (kv_memory, args.gpu_memory_utilization) else { return Ok(most) };
+    let limit = least_capacity(backends) as f64 * share;
+    Ok(most.min(needs.pool_within(limit as u64)?))
+}
+
+/// The name and the capacity of each device.
+fn identities<B: Ops>(backends: &[B]) -> Vec<(String, u64)> {
+    let mut identities =
+        Vec::from_iter(backends.iter().map(|backend| backend.identity().unwrap_or_else(host)));
+    // The ranks on a CPU share it.
+    identities.dedup();
+    identities
+}
+
+fn least_capacity<B: Ops>(backends: &[B]) -> u64 {
+    identities(backends).iter().map(|(_, capacity)| *capacity).fold(u64::MAX, u64::min)
 }
 
 impl Grant {

@@ -9,6 +9,7 @@ pub mod flags;
 pub mod listen;
 pub mod load;
 pub mod logs;
+pub mod models;
 pub mod output;
 pub mod progress;
 pub mod signals;

@@ -3,23 +3,23 @@
 use std::sync::{Arc, Mutex, PoisonError};
 
 use anyhow::{anyhow, ensure};
+use bytesize::ByteSize;
 use tandem_checkpoint::{Checkpoint, ModelError, Overrides, Progress, Rank, quiet};
 use tandem_domain::{Blocks, Role};
 use tandem_engine::{Draft, LoadedModels};
 use tandem_kernels::conformance::{Failure, check_ranks, check_shapes};
 use tandem_kernels::{Ops, cuda, side_by_side};
+use tandem_model::Model;
 use tandem_node::{Available, MAX_DRAFT_TOKENS, MemoryNeeds, Node, Settings};
 use tandem_placement::Placement;
 use tandem_transfer::{Choice, Transports};
 use tokio::net::TcpListener;
 
-use crate::claim::{Grant, available, claim, lacks_room};
+use crate::claim::{Grant, available, claim, lacks_room, largest_pool};
 use crate::devices::Devices;
-use crate::flags::{Models, Precision};
+use crate::flags::Models;
+use crate::models::{checkpoints, fall_back_on_ngrams};
 use crate::{progress, tuning};
-
-pub(crate) const DEFAULT_MODEL: &str = "HuggingFaceTB/SmolLM2-1.7B-Instruct";
-const DEFAULT_DRAFT: &str = "HuggingFaceTB/SmolLM2-135M-Instruct";
 
 /// A node to start: its role, its port, and the address that it advertises.
 pub type NodePort = (Role, (TcpListener, String));
@@ -171,30 +171,6 @@ async fn start_on<B: Ops>(
     Ok(nodes)
 }
 
-/// Opens `--model` and `--draft`, or their defaults.
-pub async fn checkpoints(
-    model: Option<&str>,
-    draft: Option<&str>,
-    overrides: Overrides,
-    precision: Precision,
-    is_on_cpu: bool,
-    progress: &Progress,
-) -> anyhow::Result<(Checkpoint, Draft<Checkpoint>)> {
-    let default_draft = if model.is_some() { "lookup" } else { DEFAULT_DRAFT };
-    let overrides = &Overrides { quantize: precision.weights(), ..overrides };
-    let of_draft = precision.of_draft(is_on_cpu);
-    // The draft comes first, since a fault in it should not wait for the larger download.
-    let draft = match draft.unwrap_or(default_draft) {
-        "none" => Draft::None,
-        "lookup" => Draft::Ngram,
-        name => Draft::Model(Checkpoint::open_with(name, &of_draft, progress).await?),
-    };
-    let target = Checkpoint::open_with(model.unwrap_or(DEFAULT_MODEL), overrides, progress).await?;
-    ensure!(target.spec.speculator.is_none(), ModelError::OnlyDraft(target.name));
-    let draft = draft.try_map(|draft| draft.paired_with(&target))?;
-    Ok((target, draft))
-}
-
 /// What each group of devices loads.
 struct Job<'a> {
     args: &'a Models,
@@ -216,14 +192,47 @@ async fn give_back(grants: Vec<Grant>) {
 }
 
 impl Job<'_> {
-    fn needs<B: Ops>(&self, backends: &[B], roles: &[Role]) -> Result<MemoryNeeds, ModelError> {
+    /// Whether the draft is an MTP layer that nobody asked for, and so must not keep the target from serving.
+    fn has_optional_draft(&self) -> bool {
+        self.args.draft.is_none() && self.draft.model().is_some_and(|draft| draft.spec.is_mtp())
+    }
+
+    fn needs<B: Ops>(
+        &self,
+        backends: &[B],
+        roles: &[Role],
+        draft: Option<&Checkpoint>,
+    ) -> Result<MemoryNeeds, ModelError> {
         let rows = self.args.max_step_tokens;
         let nodes = roles.len();
-        let needs = MemoryNeeds::new(backends, &self.target, self.draft.model(), nodes, rows)?;
+        let needs = MemoryNeeds::new(backends, &self.target, draft, nodes, rows)?;
         let is_on_host = backends[0].identity().is_none();
         let has_history = is_on_host && !matches!(self.draft, Draft::None);
         let histories = roles.iter().map(|role| draft_history(self.args, *role)).sum();
         Ok(needs.with_buffers(if has_history { histories } else { 0 }))
+    }
+
+    /// Why an optional draft is not worth its memory on these devices, if it is not.
+    fn crowds_out_kv<B: Ops>(
+        &self,
+        backends: &[B],
+        roles: &[Role],
+    ) -> anyhow::Result<Option<String>> {
+        let free = available(backends)?;
+        let kv_bytes = |needs: MemoryNeeds| {
+            largest_pool(backends, self.args, &needs, free).map(|blocks| needs.kv_bytes(blocks))
+        };
+        // If the target alone does not fit, its claim says so.
+        let Ok(without) = kv_bytes(self.needs(backends, roles, None)?) else { return Ok(None) };
+        Ok(match kv_bytes(self.needs(backends, roles, self.draft.model())?) {
+            Err(error) => Some(format!("with the MTP layer {error}")),
+            Ok(with) if with < without / 2 => Some(format!(
+                "the MTP layer would leave only {} of {} for KV; --draft mtp loads it all the same",
+                ByteSize(with),
+                ByteSize(without)
+            )),
+            Ok(_) => None,
+        })
     }
 
     /// Claims on all devices or on none. If only a draft model stands in the way, it gives way to
@@ -234,10 +243,17 @@ impl Job<'_> {
         groups: &[Vec<B>],
         roles: &[Vec<Role>],
     ) -> anyhow::Result<Vec<Grant>> {
+        for (backends, roles) in groups.iter().zip(roles) {
+            if self.has_optional_draft()
+                && let Some(cause) = self.crowds_out_kv(backends, roles)?
+            {
+                self.draft = fall_back_on_ngrams(cause);
+            }
+        }
         let mut grants = Vec::new();
         let mut pressure = None;
         while let Some((backends, roles)) = groups.iter().zip(roles).nth(grants.len()) {
-            let needs = self.needs(backends, roles)?;
+            let needs = self.needs(backends, roles, self.draft.model())?;
             let names = &self.target.served_names;
             match claim(placement, backends, self.args, &needs, roles, names).await {
                 Ok(grant) => grants.push(grant),
@@ -251,9 +267,9 @@ impl Job<'_> {
                 }
             }
         }
-        pressure.inspect(|error| {
-            tracing::warn!("drafting by lookup alone, since with the draft model {error}")
-        });
+        if let Some(error) = pressure {
+            self.draft = fall_back_on_ngrams(format!("with the draft model {error}"));
+        }
         Ok(grants)
     }
 
@@ -267,15 +283,15 @@ impl Job<'_> {
     ) -> anyhow::Result<(Arc<LoadedModels<B>>, Blocks)> {
         let Models { max_step_tokens, kv_memory, .. } = *self.args;
         let target = &self.target;
-        let draft = &self.draft;
+        let mut draft = self.draft.clone();
         let kv_memory = kv_memory.map(|size| size.0);
-        let needs = self.needs(&backends, roles)?;
+        let needs = self.needs(&backends, roles, draft.model())?;
         let mut blocks = grant.blocks;
         let mut gpu_locks = Vec::new();
         if let Some(tolerance) = self.tolerance {
             let width = backends.len();
             let mut models = vec![(target, target.target_sharding(width, B::SUMS_PARTIALS)?)];
-            if let Some(draft) = draft.model() {
+            if let Some(draft) = self.draft.model() {
                 models.push((draft, draft.draft_sharding(width)?));
             }
             let shapes_of = |index| -> Result<Vec<_>, _> {
@@ -293,22 +309,34 @@ impl Job<'_> {
                 }
             }
             gpu_locks.extend(backends.iter().filter_map(tuning::lock_against_timings));
-            let check_rank = |(index, backend): (usize, &B)| {
-                models.iter().zip(&shapes[index]).try_for_each(|((model, _), shapes)| {
-                    let checked = check_shapes(backend, shapes, tolerance);
-                    checked.map_err(|failure| refusal(backend, &model.name, failure))
-                })
-            };
-            side_by_side(backends.iter().enumerate(), check_rank)
-                .into_iter()
-                .collect::<anyhow::Result<()>>()?;
+            for (index, (model, _)) in models.iter().enumerate() {
+                let check_rank = |(backend, shapes): (&B, &Vec<_>)| {
+                    check_shapes(backend, &shapes[index], tolerance)
+                };
+                let checks = side_by_side(backends.iter().zip(&shapes), check_rank);
+                let mut failures = backends
+                    .iter()
+                    .zip(checks)
+                    .filter_map(|(backend, checked)| Some((backend, checked.err()?)));
+                let Some((backend, failure)) = failures.next() else { continue };
+                if !(model.spec.is_mtp() && self.has_optional_draft()) {
+                    return Err(refusal(backend, &model.name, failure));
+                }
+                draft = fall_back_on_ngrams(format!(
+                    "the MTP layer's kernels fail their check: {failure}"
+                ));
+            }
             if width > 1 {
                 check_ranks(&backends, tolerance)
                     .map_err(|failure| refusal(&backends[0], "its ranks", failure))?;
             }
         }
-        let loaded =
-            LoadedModels::load_on_ranks(backends, target.clone(), draft.clone(), progress)?;
+        let target = Model::load_on_ranks(&backends, target.clone(), progress)?;
+        let draft = match draft.try_map(|draft| target.load_draft(&backends, draft, progress)) {
+            Err(error) if self.has_optional_draft() => fall_back_on_ngrams(error),
+            loaded => loaded?,
+        };
+        let loaded = Arc::new(LoadedModels::new(backends, target, draft));
         // A device says exactly what padding and code have left.
         if let free @ Available::Device(_) = available(&loaded.backends)? {
             blocks = blocks.min(needs.loaded().pool(free, kv_memory)?);

@@ -6,7 +6,7 @@ use tandem_kernels::cuda::nccl;
 
 use crate::devices::{self, Devices, TooFewGpus};
 use crate::flags::Models;
-use crate::load::DEFAULT_MODEL;
+use crate::models::DEFAULT_MODEL;
 
 /// The model's architecture, if its config alone can be had. Otherwise opening the checkpoint says what is
 /// wrong, with the width too.

@@ -1,8 +1,9 @@
-//! What EAGLE-3 adds to a forward pass: the draft's first layer, which reads hidden states, and its output layer.
+//! What EAGLE-3 and MTP drafts add to a forward pass: a state beside each token's embedding, and a state of their
+//! own for the next draft token. EAGLE-3 gives both to its first attention, and MTP projects them to one row first.
 
 use std::sync::Arc;
 
-use tandem_checkpoint::EagleSpec;
+use tandem_checkpoint::{EagleSpec, ModelSpec};
 use tandem_domain::Blocks;
 use tandem_kernels::{DeviceError, KvShape, Ops, SlotList};
 
@@ -13,15 +14,17 @@ use crate::speculator::{NormBuffers, SpeculatorWeights, TargetStates};
 
 /// A draft's pools of states and its buffers.
 pub struct EagleDraft<B: Ops> {
-    spec: EagleSpec,
+    /// Absent in an MTP draft.
+    eagle3: Option<EagleSpec>,
     weights: Arc<SpeculatorWeights<B>>,
     target_states: TargetStates<B>,
     /// A slot for each row that is expanded in a step.
     own_states: B::Kv,
     state: NormBuffers<B>,
-    /// An embedding and a state side by side, which the first layer projects.
+    /// An embedding and a state side by side.
     input: B::Rows,
-    trimmed_logits: B::Rows,
+    /// Absent if the output layer is the target's.
+    trimmed_logits: Option<B::Rows>,
     /// This rank's columns of the fused state and of the logits.
     state_columns: OwnColumns<B>,
     logit_columns: OwnColumns<B>,
@@ -31,7 +34,7 @@ impl<B: Ops> EagleDraft<B> {
     /// For an output layer with so many `outputs`.
     pub fn new(
         allocator: &Allocator<'_, B>,
-        spec: EagleSpec,
+        spec: &ModelSpec,
         weights: Arc<SpeculatorWeights<B>>,
         target_states: Arc<B::Kv>,
         outputs: usize,
@@ -39,12 +42,12 @@ impl<B: Ops> EagleDraft<B> {
         let hidden_size = weights.hidden_size;
         let own_states = KvShape::of_states(1, hidden_size, Blocks::covering(allocator.rows));
         Ok(Self {
-            spec,
+            eagle3: spec.eagle(),
             target_states: TargetStates::new(allocator, &weights.spec, target_states)?,
             own_states: allocator.backend.states(own_states)?,
             state: NormBuffers::new(allocator, hidden_size)?,
             input: allocator.rows(2 * hidden_size)?,
-            trimmed_logits: allocator.rows(outputs)?,
+            trimmed_logits: (!spec.shares_head()).then(|| allocator.rows(outputs)).transpose()?,
             state_columns: allocator.output_columns(hidden_size)?,
             logit_columns: allocator.output_columns(outputs)?,
             weights,
@@ -60,12 +63,14 @@ impl<B: Ops> EagleDraft<B> {
         }
         // A row with no slot gains nothing, since zeros stay zeros all the way.
         let joined = target_states.join(backend, weights, step);
+        if self.eagle3.is_none() {
+            return backend.add_scaled(joined, 1.0, &mut state.raw);
+        }
         self.state_columns
             .update(backend, &mut state.raw, |own| backend.add_gemm(joined, &weights.fc, own));
     }
 
-    /// The first layer's attention block. `hidden` holds the embeddings, and the residual stream starts
-    /// from the states instead.
+    /// The first layer's attention block. `hidden` holds the embeddings, which do not start the residual stream.
     pub fn attention_block(
         &mut self,
         layer: &DecoderLayer<B>,
@@ -73,12 +78,18 @@ impl<B: Ops> EagleDraft<B> {
         buffers: &mut Buffers<B>,
         hidden: &mut B::Rows,
     ) -> Result<(), DeviceError> {
-        let Self { spec, weights, state: NormBuffers { raw, normed }, input, .. } = self;
         let backend = pass.backend;
-        backend.copy_columns(layer.input_norm.forward(backend, hidden, normed), 0, input);
+        let Self { weights, state: NormBuffers { raw, normed }, input, .. } = self;
+        let embedding_norm = weights.embedding_norm.as_ref().unwrap_or(&layer.input_norm);
+        backend.copy_columns(embedding_norm.forward(backend, hidden, normed), 0, input);
         let normed = weights.state_norm.forward(backend, raw, normed);
         backend.copy_columns(normed, weights.hidden_size, input);
-        backend.copy_columns(if spec.norms_residual { normed } else { raw }, 0, hidden);
+        let Some(eagle3) = self.eagle3 else {
+            self.state_columns
+                .compute(backend, hidden, |own| backend.gemm(input, &weights.fc, own));
+            return layer.attention_block(pass, buffers, hidden);
+        };
+        backend.copy_columns(if eagle3.norms_residual { normed } else { raw }, 0, hidden);
         layer.attention.forward_add(
             pass,
             &mut buffers.attention,
@@ -100,10 +111,14 @@ impl<B: Ops> EagleDraft<B> {
     ) {
         let Self { weights, own_states, state, trimmed_logits, .. } = self;
         let normed = final_norm.forward(backend, hidden, &mut state.normed);
-        let own = if self.spec.norms_output { normed } else { hidden };
+        let own =
+            if self.eagle3.is_none_or(|eagle3| eagle3.norms_output) { normed } else { hidden };
         backend.scatter_states(own, step, own_states, 0);
-        self.logit_columns
-            .compute(backend, trimmed_logits, |own| backend.gemm(normed, lm_head, own));
+        let project = |own: &mut _| backend.gemm(normed, lm_head, own);
+        let Some(trimmed_logits) = trimmed_logits else {
+            return self.logit_columns.compute(backend, logits, project);
+        };
+        self.logit_columns.compute(backend, trimmed_logits, project);
         backend.expand_vocab(trimmed_logits, &weights.columns, logits);
     }
 }

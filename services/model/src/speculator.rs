@@ -57,9 +57,11 @@ pub struct SpeculatorWeights<B: Ops> {
     pub joint_norm: Option<RmsNorm<B>>,
     /// One for each auxiliary layer, or none.
     pub aux_norms: Vec<RmsNorm<B>>,
-    /// Fuses the target's states into one.
+    /// Fuses the target's states into one, or in an MTP draft an embedding and a state.
     pub fc: B::Matrix,
     pub state_norm: RmsNorm<B>,
+    /// Only an MTP draft has it.
+    pub embedding_norm: Option<RmsNorm<B>>,
     /// For each token, the column of its logit, or −1.
     pub columns: B::Rows,
     /// A block draft's embeddings of the token before, and what turns them into logits.
@@ -73,7 +75,8 @@ pub fn row_values(spec: &ModelSpec) -> usize {
         let aux = (2 + 3 * speculator.aux_layer_count()) * speculator.target_hidden_size;
         let of_blocks =
             speculator.block().map_or(0, |block| 5 * block.markov_rank + speculator.logits);
-        aux + 7 * spec.hidden_size + speculator.logits + of_blocks
+        let trimmed = if spec.is_mtp() && spec.shares_head() { 0 } else { speculator.logits };
+        aux + 7 * spec.hidden_size + trimmed + of_blocks
     })
 }
 

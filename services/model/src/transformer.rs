@@ -112,7 +112,7 @@ impl<B: Ops> Transformer<B> {
             (Link::Reads(states), Some(own)) => {
                 let own = Arc::clone(own);
                 match own.spec.kind {
-                    SpeculatorKind::Eagle(spec) => {
+                    SpeculatorKind::Eagle(_) | SpeculatorKind::Mtp(_) => {
                         eagle =
                             Some(EagleDraft::new(allocator, spec, own, states, weights.outputs)?);
                     }

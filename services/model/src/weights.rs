@@ -126,6 +126,7 @@ pub(crate) trait TensorSource {
             hidden_size: spec.hidden_size,
             joint_norm: groups.joint_norm.as_ref().map(&mut norm).transpose()?,
             aux_norms: groups.aux_norms.iter().map(&mut norm).collect::<Result<_, _>>()?,
+            embedding_norm: groups.embedding_norm.as_ref().map(&mut norm).transpose()?,
             state_norm: norm(&groups.state_norm)?,
             fc: self.matrix(backend, &groups.matrix)?,
             columns: backend.upload(&columns, spec.vocab_size)?,

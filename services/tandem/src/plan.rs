@@ -7,7 +7,7 @@ use std::process::ExitCode;
 use anyhow::{Context, anyhow, ensure};
 use bytesize::ByteSize;
 use clap::{Args, ValueEnum};
-use tandem_checkpoint::{CONFIG, Outline, quiet};
+use tandem_checkpoint::{CONFIG, MTP, Outline, quiet};
 use tandem_launch::flags::{Precision, size};
 use tandem_launch::output::Output;
 use tandem_loadtest::plan::{self, Model, ModelFlags, ModelSize, NodeChoices, Plan, Storage};
@@ -85,7 +85,7 @@ struct StatedModels {
     /// Its KV for one token, such as 128KiB [default: from its heads and --kv-precision]
     #[arg(long, value_name = "SIZE", value_parser = size)]
     kv_per_token: Option<ByteSize>,
-    /// The draft, as --model [default: no draft]
+    /// The draft, as --model, or `mtp` for that model's own layer [default: no draft]
     #[arg(long, conflicts_with = "draft_size")]
     draft: Option<String>,
     /// A typical draft of so many parameters
@@ -173,15 +173,18 @@ async fn open(
     let Some(name) = name else {
         return Ok(size.map(|size| Model::typical(size, storage)).transpose()?);
     };
+    Ok(Some(Model::new(name, &outline(name).await?, storage)?))
+}
+
+async fn outline(name: &str) -> anyhow::Result<Outline> {
     ensure!(
         !is_config_file(name) || Path::new(name).exists(),
         "there is no file {name}; give the path of a config.json"
     );
-    let outline = match loadable_name(name) {
+    Ok(match loadable_name(name) {
         Some(name) => Outline::open(&name, &quiet()).await?,
         None => Outline::from_file(Path::new(name))?,
-    };
-    Ok(Some(Model::new(name, &outline, storage)?))
+    })
 }
 
 impl Planning {
@@ -204,7 +207,16 @@ impl Planning {
             target.kv_bytes_per_token = size.0;
         }
         let storage = Storage { quantize: precision.of_draft(false).quantize, ..storage };
-        let draft = open(self.draft(), models.draft_size, storage).await?;
+        let draft = match self.draft() {
+            Some(MTP) => {
+                let name = models.model.as_deref();
+                let name = name.context(
+                    "--draft mtp needs a model's config; give --model, or use --draft-size",
+                )?;
+                Some(target.mtp_draft(&outline(name).await?, storage)?)
+            }
+            name => open(name, models.draft_size, storage).await?,
+        };
         draft.as_ref().map(plan::Model::check_draft).transpose()?;
         let are_named = models.model.is_some() && self.draft().is_some();
         target.check_target(draft.as_ref().filter(|_| are_named))?;

@@ -10,7 +10,7 @@ const FLAG: &str = "--speculative-config";
 const NGRAM_METHODS: [&str; 3] = ["ngram", "ngram_gpu", "suffix"];
 /// Tandem tells these apart by the draft's own config.
 const MODEL_METHODS: [&str; 4] = ["draft_model", "eagle3", "dflash", "dspark"];
-/// Drafts that Tandem cannot run, beside those whose names end in `mtp`.
+/// Drafts that Tandem cannot run.
 const OTHER_METHODS: [&str; 4] = ["eagle", "medusa", "mlp_speculator", "dfly"];
 
 /// The keys that only tune vLLM's drafting.
@@ -62,22 +62,28 @@ pub fn apply(flags: &mut Flags<'_>, launch: &mut Launch) -> Result<(), Error> {
     let method = config.get("method").and_then(Value::as_str);
     let model = config.get("model").and_then(Value::as_str);
     let draft = match (method, model) {
-        (None, Some("ngram" | "[ngram]")) => "lookup",
-        (Some(method), _) if NGRAM_METHODS.contains(&method) => "lookup",
-        (Some(method), _) if method.ends_with("mtp") || OTHER_METHODS.contains(&method) => {
-            let reason =
-                "Tandem has no such draft; without --draft it drafts n-grams, for the same tokens";
+        (None, Some("ngram" | "[ngram]")) => Some("lookup"),
+        (Some(method), _) if NGRAM_METHODS.contains(&method) => Some("lookup"),
+        (Some(method), None) if method.ends_with("mtp") => Some("mtp"),
+        // That model may hold a layer that the target lacks, so the target's own is not demanded.
+        (Some(method), Some(_)) if method.ends_with("mtp") => {
+            let reason = "Tandem drafts with the served model's own MTP layer, if it has one";
+            launch.skip(&format!("{FLAG}.model"), reason);
+            None
+        }
+        (Some(method), _) if OTHER_METHODS.contains(&method) => {
+            let reason = "Tandem has no such draft; without --draft it uses its default one, for the same tokens";
             launch.skip(&format!("{FLAG} with method {method}"), reason);
             return Ok(());
         }
         (Some(method), _) if !MODEL_METHODS.contains(&method) => {
-            let reason = "use ngram, suffix, draft_model, eagle3, dflash or dspark";
+            let reason = "use ngram, suffix, mtp, draft_model, eagle3, dflash or dspark";
             return Err(Error::unsupported(&format!("{FLAG}.method {method}"), reason));
         }
-        (_, Some(model)) => model,
-        (_, None) => return Err(Error::invalid(FLAG, "needs a model, or the method ngram")),
+        (_, Some(model)) => Some(model),
+        (_, None) => return Err(Error::invalid(FLAG, "needs a model, or the method ngram or mtp")),
     };
-    launch.map(FLAG, "draft", draft);
+    draft.inspect(|draft| launch.map(FLAG, "draft", draft));
     if let Some(tokens) = config.get("num_speculative_tokens") {
         let setting = format!("{FLAG}.num_speculative_tokens");
         let tokens =

@@ -154,11 +154,8 @@ impl LayerGroups {
         let ffn = spec.layers[index].ffn;
         let heads = attention.heads;
         // An EAGLE-3 draft's first layer takes an embedding and a state side by side.
-        let qkv_inputs = if index == 0 && spec.speculator.is_some() && spec.block().is_none() {
-            2 * hidden_size
-        } else {
-            hidden_size
-        };
+        let qkv_inputs =
+            if index == 0 && spec.eagle().is_some() { 2 * hidden_size } else { hidden_size };
         let queries = heads.query * heads.dim;
         let keys = heads.kv * heads.dim;
         let layer = &format!("model.layers.{index}");

@@ -12,7 +12,17 @@ use self::layer::{named, tensor};
 use self::shard::{divide, replicate};
 use crate::expert_tensors::ExpertNames;
 use crate::tensors::{Purpose, Tensors, Wanted};
-use crate::{ModelSpec, Rank, SpeculatorSpec, speculator};
+use crate::{ModelSpec, Rank, SpeculatorSpec};
+
+/// The modules of an MTP draft, whichever way its checkpoint stores them.
+pub(crate) mod mtp_modules {
+    pub const LAYER: &str = "model.layers.0";
+    pub const EMBEDDING_NORM: &str = "model.layers.0.enorm";
+    pub const STATE_NORM: &str = "model.layers.0.hnorm";
+    pub const PROJECTION: &str = "model.layers.0.eh_proj";
+    /// The target's final norm.
+    pub const TARGET_NORM: &str = "target_norm";
+}
 
 /// All of a model's weights, or one rank's part of them.
 pub struct Groups<'a> {
@@ -33,6 +43,8 @@ pub struct FusionGroups {
     pub aux_norms: Vec<Group>,
     pub matrix: Group,
     pub state_norm: Group,
+    /// In an MTP draft, whose matrix takes an embedding beside a state.
+    pub embedding_norm: Option<Group>,
     /// A block draft's embeddings of the token before, and what turns them into logits.
     pub markov: Option<[Group; 2]>,
     pub confidence: Option<LinearGroups>,
@@ -40,6 +52,9 @@ pub struct FusionGroups {
 
 impl FusionGroups {
     fn new(spec: &ModelSpec, speculator: &SpeculatorSpec) -> Self {
+        if spec.is_mtp() {
+            return Self::of_mtp(spec.hidden_size);
+        }
         let SpeculatorSpec { target_hidden_size, logits, .. } = *speculator;
         let aux_layers = speculator.aux_layer_count();
         let joined = aux_layers * target_hidden_size;
@@ -51,6 +66,7 @@ impl FusionGroups {
             aux_norms: (0..aux_layers).filter(|_| eagle.norms_apart).map(aux_norm).collect(),
             matrix: vec![tensor("fc", &[spec.hidden_size, joined])],
             state_norm: vec![tensor("model.layers.0.hidden_norm", &[spec.hidden_size])],
+            embedding_norm: None,
             markov: None,
             confidence: None,
         };
@@ -75,13 +91,29 @@ impl FusionGroups {
         groups
     }
 
+    fn of_mtp(hidden_size: usize) -> Self {
+        let norm = |module| vec![tensor(module, &[hidden_size])];
+        let projection = tensor(mtp_modules::PROJECTION, &[hidden_size, 2 * hidden_size]);
+        Self {
+            joint_norm: None,
+            // The target records its states before its final norm, and the layer was trained on them after it.
+            aux_norms: vec![norm(mtp_modules::TARGET_NORM)],
+            // The whole residual stream comes from it, and published FP8 checkpoints leave it unquantized too.
+            matrix: vec![Wanted { purpose: Purpose::Unquantized, ..projection }],
+            state_norm: norm(mtp_modules::STATE_NORM),
+            embedding_norm: Some(norm(mtp_modules::EMBEDDING_NORM)),
+            markov: None,
+            confidence: None,
+        }
+    }
+
     pub(crate) fn matrices(&self) -> impl Iterator<Item = &Group> {
         let confidence = self.confidence.iter().map(|linear| &linear.weight);
         [&self.matrix].into_iter().chain(self.markov.iter().flatten()).chain(confidence)
     }
 
     fn into_all(self) -> impl Iterator<Item = Group> {
-        let norms = self.joint_norm.into_iter().chain(self.aux_norms);
+        let norms = self.joint_norm.into_iter().chain(self.aux_norms).chain(self.embedding_norm);
         let confidence = self.confidence.into_iter().flat_map(LinearGroups::into_all);
         norms
             .chain([self.matrix, self.state_norm])
@@ -95,6 +127,7 @@ impl FusionGroups {
             rank,
             self.aux_norms.iter_mut().chain(&mut self.joint_norm).chain([&mut self.state_norm]),
         );
+        replicate(rank, &mut self.embedding_norm);
         if let Some([embedding, output]) = &mut self.markov {
             replicate(rank, [embedding]);
             divide(rank, [output]);
@@ -129,7 +162,7 @@ impl<'a> Groups<'a> {
         let mut groups = Self::new(spec, !spec.is_tied || tensors.has("lm_head"));
         groups.expert_names = tensors.expert_names;
         groups.embedding.take_if(|_| groups.fusion.is_some() && !tensors.has("model.embed_tokens"));
-        groups.output.take_if(|_| speculator::shares_head(spec));
+        groups.output.take_if(|_| spec.shares_head());
         if logits.is_some() {
             let table = || vec![tensor("model.embed_tokens", &[spec.vocab_size, spec.hidden_size])];
             let output = &mut groups.output.get_or_insert_with(table)[0];

@@ -1,4 +1,4 @@
-//! EAGLE-3: reads each token with the hidden state before it. That is the target's for a token of the
+//! EAGLE-3 and MTP: reads each token with the hidden state before it. That is the target's for a token of the
 //! sequence, and its own for a draft token. A sequence's first token therefore has no row.
 
 use tandem_core::LayerHook;

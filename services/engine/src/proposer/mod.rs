@@ -18,7 +18,9 @@ pub use self::interface::{Proposer, Setup};
 /// The proposer for a draft's checkpoint.
 pub fn new<B: Ops>(setup: &Setup<'_, B>) -> Box<dyn Proposer<B>> {
     match setup.model.checkpoint.spec.speculator.as_ref().map(|speculator| speculator.kind) {
-        Some(SpeculatorKind::Eagle(_)) => Box::new(EagleProposer::new(setup)),
+        Some(SpeculatorKind::Eagle(_) | SpeculatorKind::Mtp(_)) => {
+            Box::new(EagleProposer::new(setup))
+        }
         Some(SpeculatorKind::Block(block)) => Box::new(BlockProposer::new(setup, block)),
         None => Box::new(DraftModelProposer::new(setup)),
     }

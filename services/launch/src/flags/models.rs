@@ -186,8 +186,9 @@ pub struct Models {
     /// `tandem serve`'s --quantization, if it holds only for a checkpoint that is quantized already.
     #[arg(skip)]
     pub expected_quantization: Option<String>,
-    /// As --model; `lookup` to draft from the text alone; `none` for no speculation
-    /// [default: HuggingFaceTB/SmolLM2-135M-Instruct, or with --model, lookup]
+    /// As --model; `mtp` for the model's own multi-token-prediction layer; `lookup` to draft from the text alone;
+    /// `none` for no speculation [default: HuggingFaceTB/SmolLM2-135M-Instruct; with --model, mtp if it has
+    /// that layer, else lookup]
     #[arg(long)]
     pub draft: Option<String>,
     /// Tokens to draft in each step; auto chooses what pays, from measured costs and chances

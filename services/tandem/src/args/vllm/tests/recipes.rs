@@ -105,18 +105,25 @@ fn glm_4_5_air_names_known_parsers() {
 }
 
 #[test]
-fn glm_4_5_goes_without_its_mtp_layer() {
+fn glm_4_5_gets_its_mtp_layer() {
     check(
         "zai-org/GLM-4.5-FP8 --tensor-parallel-size 4 --speculative-config.method mtp \
          --speculative-config.num_speculative_tokens 1 --tool-call-parser glm45 \
          --reasoning-parser glm45 --enable-auto-tool-choice",
-        "--model=zai-org/GLM-4.5-FP8 --tensor-parallel=4 --prefill=0",
-        &[
-            "--speculative-config with method mtp",
-            "--tool-call-parser glm45",
-            "--reasoning-parser glm45",
-            "--enable-auto-tool-choice",
-        ],
+        "--model=zai-org/GLM-4.5-FP8 --tensor-parallel=4 --prefill=0 --draft=mtp --draft-tokens=1",
+        &["--tool-call-parser glm45", "--reasoning-parser glm45", "--enable-auto-tool-choice"],
+    );
+}
+
+#[test]
+fn a_familys_own_name_for_mtp_is_taken_and_a_separate_model_for_it_is_skipped() {
+    for method in ["deepseek_mtp", "glm4_moe_mtp", "qwen3_next_mtp", "qwen3_5_mtp"] {
+        check(&format!("m -sc.method {method}"), "--model=m --prefill=0 --draft=mtp", &[]);
+    }
+    check(
+        "m -sc.method mtp -sc.model layer -sc.num_speculative_tokens 2",
+        "--model=m --prefill=0 --draft-tokens=2",
+        &["--speculative-config.model"],
     );
 }
 
