@@ -79,9 +79,9 @@ async fn the_sizes_are_those_of_the_loaded_weights() {
 
 #[tokio::test]
 async fn an_mtp_layer_is_sized_without_the_tables_that_it_shares() {
-    let folder = Family::in_folder("mtp/glm4_moe").folder;
+    let folders = tandem_tests::mtp::FIXTURES.map(tandem_tests::mtp::fixture);
     let gguf = fixtures::path("gguf/glm4moe.gguf");
-    for model in [folder.path(), &*gguf] {
+    for model in folders.iter().map(TempDir::path).chain([&*gguf]) {
         let (report, _) = succeed(tandem(&["doctor", "--model", model.to_str().unwrap()])).await;
         let target = quantized(model, None).await;
         for (label, quantize) in

@@ -6,6 +6,7 @@
 use std::collections::BTreeSet;
 use std::path::Path;
 
+use serde_json::Value;
 use tandem_text::TextAssets;
 
 use crate::expert_tensors::{self, ExpertNames};
@@ -15,17 +16,27 @@ use crate::layout::{self, mtp_modules as usual};
 use crate::source::read_json;
 use crate::tensors::Tensors;
 use crate::{Checkpoint, LayerSpec, ModelError, ModelSpec, MtpSpec, Overrides};
-use crate::{SpeculatorKind, SpeculatorSpec, mtp_tensors};
+use crate::{SpeculatorKind, SpeculatorSpec, families, mtp_tensors};
 
 /// What `--draft` and a node's status call this draft.
 pub const MTP: &str = "mtp";
 
+/// Whether the `config` of a target with this `spec` says that it has an MTP layer.
+pub(crate) fn is_in_config(config: &Value, spec: &ModelSpec) -> bool {
+    let config = families::text_config(config);
+    // Qwen3-Next is published with the layer, and with no setting for it.
+    let of_qwen = config["mtp_num_hidden_layers"]
+        .as_u64()
+        .map_or(config["model_type"] == "qwen3_next", |layers| layers > 0);
+    of_qwen || spec.mtp_layers.is_some()
+}
+
 impl ModelSpec {
-    /// The spec of its MTP layer as a draft, whose feed-forward network has experts or not.
-    /// A draft with logits for fewer tokens has its own copy of those rows of the output layer.
+    /// The spec of its MTP layer as a draft, whose feed-forward network has experts or not. In a hybrid it has
+    /// attention. A draft with logits for fewer tokens has its own copy of those rows of the output layer.
     pub(crate) fn mtp_draft(&self, has_experts: bool, shares_head: bool) -> Option<Self> {
         let last_first = || self.layers.iter().rev();
-        let mixer = last_first().next()?.mixer;
+        let mixer = last_first().find(|layer| layer.delta_heads().is_none())?.mixer;
         let ffn = last_first().find(|layer| layer.ffn.experts().is_some() == has_experts)?.ffn;
         let speculator = SpeculatorSpec {
             aux_hidden_layers: vec![self.layers.len()],

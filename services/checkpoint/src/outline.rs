@@ -11,7 +11,7 @@ use crate::layout::{Groups, mtp_modules};
 use crate::published::method_name;
 use crate::source::{CONFIG, Source, read_json};
 use crate::tensors::{Purpose, Quantize, Wanted};
-use crate::{Checkpoint, ModelError, ModelSpec, Overrides, Progress};
+use crate::{Checkpoint, ModelError, ModelSpec, Overrides, Progress, mtp};
 
 /// How many weights a model has.
 #[derive(Clone, Copy, Debug)]
@@ -126,8 +126,10 @@ impl Outline {
             }
             Weights::Described(json) => {
                 let has_experts = self.spec.experts().is_some();
-                let spec =
-                    self.spec.mtp_layers.and_then(|_| self.spec.mtp_draft(has_experts, true));
+                let spec = self
+                    .spec
+                    .mtp_draft(has_experts, true)
+                    .filter(|_| mtp::is_in_config(json, &self.spec));
                 spec.map(|spec| Self { spec, weights: Weights::Described(json.clone()) })
             }
         })
@@ -170,7 +172,9 @@ impl Outline {
             Weights::Described(json) => json,
             Weights::Listed(checkpoint) => return checkpoint.tensors.format(wanted, false),
         };
-        let is_fp32 = ["dtype", "torch_dtype"].iter().any(|name| json[name] == "float32");
+        let is_fp32 = ["dtype", "torch_dtype"]
+            .iter()
+            .any(|name| json[name] == "float32" || json["text_config"][name] == "float32");
         let plain = if is_fp32 { Format::Plain(Dtype::F32) } else { Format::BF16 };
         let is_linear = wanted.shape.len() == 2
             && wanted.name.starts_with("model.layers.")
@@ -193,7 +197,7 @@ fn nominal_format(json: &Value, purpose: Purpose) -> Option<Format> {
     let has_four_bits = weights["num_bits"] == 4 || weights["bits"] == 4;
     let code = if has_four_bits { Code::U4 } else { Code::U8 };
     let scheme = match &*method {
-        _ if purpose == Purpose::Router => return None,
+        _ if matches!(purpose, Purpose::Router | Purpose::Unquantized) => return None,
         "mxfp4" if purpose != Purpose::Expert => return None,
         "mxfp4" => Scheme::MXFP4,
         "fp8" => Scheme::new(Code::E4m3, Number::F32, 128),

@@ -7,9 +7,10 @@ use tandem_checkpoint::{EagleSpec, ModelSpec};
 use tandem_domain::Blocks;
 use tandem_kernels::{DeviceError, KvShape, Ops, SlotList};
 
-use crate::decoder::{Buffers, DecoderLayer, Pass};
+use crate::decoder::{Buffers, DecoderLayer};
 use crate::layers::RmsNorm;
 use crate::parallel::{Allocator, OwnColumns};
+use crate::pass::Pass;
 use crate::speculator::{NormBuffers, SpeculatorWeights, TargetStates};
 
 /// A draft's pools of states and its buffers.
@@ -87,16 +88,10 @@ impl<B: Ops> EagleDraft<B> {
         let Some(eagle3) = self.eagle3 else {
             self.state_columns
                 .compute(backend, hidden, |own| backend.gemm(input, &weights.fc, own));
-            return layer.attention_block(pass, buffers, hidden);
+            return layer.mixer_block(pass, buffers, hidden);
         };
         backend.copy_columns(if eagle3.norms_residual { normed } else { raw }, 0, hidden);
-        layer.attention.forward_add(
-            pass,
-            &mut buffers.attention,
-            &mut buffers.residual,
-            input,
-            hidden,
-        )
+        layer.mix_add(pass, &mut buffers.mixer, &mut buffers.residual, input, hidden)
     }
 
     /// Records the draft's own state of each row, and makes its logits over the whole vocabulary.
