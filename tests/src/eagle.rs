@@ -6,7 +6,7 @@ use std::path::Path;
 use candle_core::{Device, Tensor};
 use serde_json::json;
 use tandem_domain::{BLOCK_TOKENS, BlockId, Blocks, Chunk, DraftWork, Sampler};
-use tandem_domain::{DraftTree, SeqId, States, TargetWork, TokenId};
+use tandem_domain::{DraftTree, SeqId, StateUpdate, States, TargetWork, TokenId};
 use tandem_engine::{LoadedModels, ModelRunner};
 use tandem_kernels::{Ops, UNLIKELY};
 use tempfile::TempDir;
@@ -77,7 +77,17 @@ impl<B: Ops> Reader<B> {
         let blocks = Vec::from_iter((0..4).rev().map(BlockId));
         let mut runner = ModelRunner::new(loaded, 64, Blocks(blocks.len())).unwrap();
         let chunk = Chunk::new(SeqId(0), 0, text, &blocks);
-        runner::verify(&mut runner, &[TargetWork::new(chunk, DraftTree::empty(), None)]);
+        // Only a hybrid heeds this.
+        let whole_blocks = Blocks::filled_by(text.len()).tokens();
+        let state = Some(&StateUpdate {
+            stored: Some((whole_blocks, BlockId(0))),
+            logged: (0..text.len() - whole_blocks).collect(),
+            ..StateUpdate::default()
+        });
+        runner::verify(
+            &mut runner,
+            &[TargetWork { state, ..TargetWork::new(chunk, DraftTree::empty(), None) }],
+        );
         Self { runner, blocks }
     }
 
