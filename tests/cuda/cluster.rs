@@ -85,6 +85,21 @@ async fn generate_runs_on_one_gpu_and_compiles_its_kernels_once() {
     assert!(again == answer && err.matches("cannot keep kernels").count() == 1, "{err}");
 }
 
+#[tokio::test]
+async fn up_drafts_with_a_models_mtp_layer_after_a_handoff_between_gpus() {
+    let machine = gpus(2);
+    let model = Tiny { layers: 1, ..Tiny::default() }.write();
+    tandem_tests::mtp::add_layer(model.path());
+    let requests = &requests(0)[2..4];
+    let want = plainly(&model, requests).await;
+    let (_server, client) = up(&machine, &model, &["--draft-tokens", "3"]).await;
+    let responses = client.generate_all(requests).await;
+    assert!(answers(&responses) == want && responses.iter().all(|r| kv_bytes(r) > 0));
+    let nodes = client.wait_until_idle(2).await;
+    assert!(nodes.iter().all(|node| node.draft == "mtp"), "{nodes:?}");
+    assert!(nodes[0].totals.unwrap().drafted_tokens > 0, "{nodes:?}");
+}
+
 /// The stand-in for the driver aborts a process that runs its exit handlers while a GPU is open.
 #[tokio::test]
 async fn a_signal_while_a_model_loads_onto_a_gpu_ends_the_process_with_the_signals_status() {
