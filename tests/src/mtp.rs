@@ -15,7 +15,7 @@ use crate::tiny::Tiny;
 use crate::{eagle, fixtures, widths};
 
 /// The checkpoints under `tests/fixtures/mtp`.
-pub const FIXTURES: [&str; 4] = ["glm4_moe", "qwen3_5", "qwen3_5_moe", "qwen3_next"];
+pub const FIXTURES: [&str; 5] = ["deepseek_v3", "glm4_moe", "qwen3_5", "qwen3_5_moe", "qwen3_next"];
 
 /// The file that [`add_layer`] writes.
 pub const LAYER_FILE: &str = "model_mtp.safetensors";

@@ -46,15 +46,32 @@ fn a_rank_holds_its_share_of_the_weights_and_the_kv_at_each_precision() {
 fn an_mtp_layer_reads_the_targets_output_layer_and_holds_no_copy() {
     let config = json!({
         "model_type": "glm4_moe", "num_hidden_layers": 46, "hidden_size": 4096, "intermediate_size": 10_944,
-        "num_attention_heads": 96, "head_dim": 128, "vocab_size": 151_552,
+        "num_attention_heads": 96, "num_key_value_heads": 2, "head_dim": 128, "vocab_size": 151_552,
     });
     let outline = tandem_checkpoint::Outline::from_config("air", config).unwrap();
     let target = Model::new("air", &outline, Storage::default()).unwrap();
-    let shard = target.mtp_draft(&outline, Storage::default()).unwrap().shard(1);
-    let inputs_of_rows = 129.0 * 3.0 * 1408.0 + (2.0 * 96.0 + 2.0 * 8.0) * 128.0 + 2.0 * 4096.0;
+    let draft = target.mtp_draft(&outline, Storage::default()).unwrap();
+    let shard = draft.shard(1);
+    let inputs_of_rows = 129.0 * 3.0 * 1408.0 + (2.0 * 96.0 + 2.0 * 2.0) * 128.0 + 2.0 * 4096.0;
     assert_near(shard.weight_bytes, inputs_of_rows * 4096.0 * 2.0);
     assert_near(shard.output.bytes, 151_552.0 * 4096.0 * 2.0);
-    assert_eq!(shard.kv_bytes_per_token, 2 * 8 * 256 + 2 * 4096);
+    assert_eq!(shard.kv_bytes_per_token, 2 * 2 * 256 + 2 * 4096);
+    assert_near(draft.shard(8).kv_share, (2.0 * 256.0 + 1024.0) / shard.kv_bytes_per_token as f64);
+}
+
+#[test]
+fn every_rank_holds_all_latents_and_the_projections_to_them() {
+    let config = json!({
+        "model_type": "deepseek_v3", "num_hidden_layers": 61, "hidden_size": 7168, "intermediate_size": 18_432,
+        "num_attention_heads": 128, "vocab_size": 129_280,
+    });
+    let model = Model::from_config("latent", config, Storage::default()).unwrap();
+    let [whole, shard] = [1, 8].map(|ranks| model.shard(ranks));
+    assert_eq!((shard.kv_bytes_per_token, shard.kv_share), (61 * 576 * 2, 1.0));
+    assert_eq!(shard.query_size, 16.0 * (576.0 + 512.0) / 2.0);
+    // The routers are whole on each rank too.
+    let whole_on_each = 7168.0 * (61.0 * (1536.0 + 576.0) + 58.0 * 256.0);
+    assert_near(8.0 * shard.dense.values - whole.dense.values, 7.0 * whole_on_each);
 }
 
 #[test]

@@ -48,5 +48,5 @@ pub use spec::{
     AttentionSpec, BlockSpec, DeltaSpec, DenseSpec, EagleSpec, ExpertsSpec, Ffn, LayerSpec, Mixer,
     SpeculatorKind, SpeculatorSpec,
 };
-pub use spec::{ModelSpec, MtpSpec, Multipliers};
+pub use spec::{LatentSpec, ModelSpec, MtpSpec, Multipliers};
 pub use tensors::{Converter, Loaded, Purpose, Quantize, Runs, Wanted};

@@ -7,7 +7,7 @@ use tandem_kernels::quant::{BLOCK, Code, Number, Part, Scheme, WHOLE_ROW};
 use tandem_kernels::{Dtype, Format};
 
 use crate::checkpoint::read_config;
-use crate::layout::{Groups, mtp_modules};
+use crate::layout::Groups;
 use crate::published::method_name;
 use crate::source::{CONFIG, Source, read_json};
 use crate::tensors::{Purpose, Quantize, Wanted};
@@ -177,8 +177,7 @@ impl Outline {
             .any(|name| json[name] == "float32" || json["text_config"][name] == "float32");
         let plain = if is_fp32 { Format::Plain(Dtype::F32) } else { Format::BF16 };
         let is_linear = wanted.shape.len() == 2
-            && wanted.name.starts_with("model.layers.")
-            && !wanted.name.starts_with(mtp_modules::PROJECTION);
+            && wanted.name.starts_with("model.layers.");
         let quantized = nominal_format(&json["quantization_config"], wanted.purpose);
         Ok(quantized.filter(|_| is_linear).unwrap_or(plain))
     }
@@ -197,7 +196,7 @@ fn nominal_format(json: &Value, purpose: Purpose) -> Option<Format> {
     let has_four_bits = weights["num_bits"] == 4 || weights["bits"] == 4;
     let code = if has_four_bits { Code::U4 } else { Code::U8 };
     let scheme = match &*method {
-        _ if matches!(purpose, Purpose::Router | Purpose::Unquantized) => return None,
+        _ if matches!(purpose, Purpose::Router | Purpose::Unquantized | Purpose::Absorbed) => return None,
         "mxfp4" if purpose != Purpose::Expert => return None,
         "mxfp4" => Scheme::MXFP4,
         "fp8" => Scheme::new(Code::E4m3, Number::F32, 128),
