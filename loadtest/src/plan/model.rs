@@ -200,7 +200,8 @@ impl Model {
         let active_share = experts.map_or(0.0, |load| load.active as f64 / load.experts as f64);
         let layers = spec.freed_layers().into_iter().filter(|is_freed| *is_freed).count();
         // Ranks divide the hidden states that an MTP layer reads, also where each has a copy of its KV.
-        let state_page = if spec.is_mtp() { KvShape::state_page_bytes(spec.hidden_size) } else { 0 };
+        let state_page =
+            if spec.is_mtp() { KvShape::state_page_bytes(spec.hidden_size) } else { 0 };
         let state_bytes = (state_page / BLOCK_TOKENS) as u64;
         let kv_bytes_per_token = self.kv_bytes_per_token + state_bytes;
         let of_states = state_bytes as f64 / kv_bytes_per_token as f64;
