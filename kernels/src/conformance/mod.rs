@@ -32,8 +32,8 @@ pub(crate) use self::inputs::{random_weight, repeated, values};
 pub use self::quantized::{random_rows, schemes};
 pub use self::suite::latent_checks;
 pub use self::suite::{
-    Check, Failure, attention_checks, check_ranks, checks, quantized_checks, recurrent_check,
-    shape_checks,
+    Check, Failure, attention_checks, check_ranks, checks, head_checks, quantized_checks,
+    recurrent_check, shape_checks,
 };
 use crate::{DeviceError, KvDtype, Ops, Shapes};
 

@@ -164,11 +164,7 @@ pub fn shape_checks(shapes: &Shapes, kv_dtype: KvDtype) -> Vec<Check> {
     let routing = shapes.experts.first().map(|shape| Kind::Case(Case::Routing(shape.router)));
     let attention = match shapes.latent {
         Some(shape) => vec![Kind::LatentProjections(shape), Kind::LatentAttention(shape)],
-        None => vec![
-            Kind::Attention(heads),
-            Kind::Trees(heads),
-            Kind::Case(Case::Variants(heads)),
-        ],
+        None => vec![Kind::Attention(heads), Kind::Trees(heads), Kind::Case(Case::Variants(heads))],
     };
     let others = [
         Kind::Case(Case::Candidates(vocab)),
@@ -192,6 +188,12 @@ pub fn shape_checks(shapes: &Shapes, kv_dtype: KvDtype) -> Vec<Check> {
 pub fn attention_checks(heads: Heads, kv_dtype: KvDtype) -> [Check; 3] {
     let kinds = [Kind::Attention(heads), Kind::Trees(heads), Kind::Case(Case::Variants(heads))];
     kinds.map(|kind| Check { kind, kv_dtype })
+}
+
+/// The [`attention_checks`], and that of the norm of heads.
+pub fn head_checks(heads: Heads, kv_dtype: KvDtype) -> Vec<Check> {
+    let norm = Check { kind: Kind::Case(Case::Switches(heads)), kv_dtype };
+    attention_checks(heads, kv_dtype).into_iter().chain([norm]).collect()
 }
 
 /// The one of the [`shape_checks`] that launches a gated delta-rule layer.
@@ -286,7 +288,9 @@ pub fn quantized_checks(rotates: bool) -> Vec<Check> {
         of_cases(cases, KvDtype::Int8),
         shape_checks(&shapes, KvDtype::Int8),
         tree_checks(KvDtype::Int8),
-        latent::shapes().map(|shape| Check { kind: Kind::LatentAttention(shape), kv_dtype: KvDtype::Int8 }).into(),
+        latent::shapes()
+            .map(|shape| Check { kind: Kind::LatentAttention(shape), kv_dtype: KvDtype::Int8 })
+            .into(),
     ]
     .concat()
 }

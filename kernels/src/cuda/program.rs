@@ -30,6 +30,8 @@ pub const HEADERS: &[(&str, &str)] = sources![
     "flash_mma.cuh",
     "latent.cuh",
     "routing.cuh",
+    "recurrent.cuh",
+    "delta_tile.cuh",
     "quantized.cuh"
 ];
 
@@ -53,6 +55,10 @@ const SOURCES: &[(&str, &str)] = sources![
     "embed_quantized.cu",
     "gate.cu",
     "gather.cu",
+    "causal_conv.cu",
+    "gated_delta_rule.cu",
+    "gated_norm.cu",
+    "sigmoid_gate.cu",
     "gemm_mma.cu",
     "gemm_tiled.cu",
     "gemm_wgmma.cu",

@@ -29,6 +29,8 @@ pub enum Role {
         /// The largest that it takes.
         kv_lora_rank: usize,
     },
+    /// The gated delta rule, at the published size of its heads.
+    DeltaRule,
     /// Part of every step, with no weights or KV to stream: a norm, RoPE, sampling.
     Rowwise,
     /// Not worth a report. The report refuses such a kernel if it loops over matrix instructions.
