@@ -69,7 +69,7 @@ async fn every_width_gives_the_same_bits_with_all_logits_or_some() {
 
 #[tokio::test]
 async fn a_layer_is_read_in_its_own_format_and_from_a_gguf_file() {
-    for name in ["experts-fp8-block", "experts-awq", "gptq-ordered", "nvfp4"] {
+    for name in ["deepseek_v3-fp8", "experts-fp8-block", "experts-awq", "gptq-ordered", "nvfp4"] {
         let folder = Family::in_folder(&format!("quantized/{name}")).folder;
         mtp::add_layer(folder.path());
         let target = open(folder.path()).await.unwrap();
