@@ -23,6 +23,7 @@ mod invariance_check;
 mod latent;
 mod logits_edits;
 mod logprobs_mode;
+mod mtp;
 mod ordinary;
 mod overlap;
 mod prompt_ranks;

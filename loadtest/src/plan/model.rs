@@ -1,9 +1,9 @@
 //! What a rank holds of a model, worked out from its config.
 
-use tandem_checkpoint::{ModelError, ModelSpec, Outline, Purpose, Quantize, Rank, Sharding};
+use tandem_checkpoint::{MTP, ModelError, ModelSpec, Outline, Purpose, Quantize, Rank, Sharding};
 use tandem_domain::BLOCK_TOKENS;
 use tandem_kernels::cuda::{self, Cuda};
-use tandem_kernels::{Collective, KvDtype, LatentHeads};
+use tandem_kernels::{Collective, KvDtype, KvShape, LatentHeads};
 use tandem_model::Transformer;
 use tandem_sim::{Buffers, Matrices, Recurrent, Shard, Windows};
 
@@ -41,6 +41,8 @@ struct Tensors {
     /// All routed experts.
     routed: Matrices,
     output: Matrices,
+    /// The target's output layer, in a draft that reads it too.
+    shared_output: Matrices,
     /// An embedding table that gives no logits.
     embedding: Matrices,
 }
@@ -102,6 +104,15 @@ impl Model {
         let kv_bytes_per_token = (block_bytes / BLOCK_TOKENS) as u64;
         let combining = Combining::Tandem;
         Ok(Self { name: name.into(), spec, tensors, kv_bytes_per_token, combining })
+    }
+
+    /// The MTP layer of this target, which has that `outline`, as its draft.
+    pub fn mtp_draft(&self, outline: &Outline, storage: Storage) -> Result<Self> {
+        let layer = outline.mtp_draft().map_err(unusable)?;
+        let layer = layer.ok_or_else(|| unusable(ModelError::NoMtpLayer(self.name.clone())))?;
+        let mut draft = Self::new(MTP, &layer, storage)?;
+        draft.tensors.shared_output = self.tensors.output;
+        Ok(draft)
     }
 
     /// The model that the content of a `config.json` describes.
@@ -188,6 +199,13 @@ impl Model {
         let experts = spec.expert_load();
         let active_share = experts.map_or(0.0, |load| load.active as f64 / load.experts as f64);
         let layers = spec.freed_layers().into_iter().filter(|is_freed| *is_freed).count();
+        // Ranks divide the hidden states that an MTP layer reads, also where each has a copy of its KV.
+        let state_page =
+            if spec.is_mtp() { KvShape::state_page_bytes(spec.hidden_size) } else { 0 };
+        let state_bytes = (state_page / BLOCK_TOKENS) as u64;
+        let kv_bytes_per_token = self.kv_bytes_per_token + state_bytes;
+        let of_states = state_bytes as f64 / kv_bytes_per_token as f64;
+        let heads_share = most_heads.kv as f64 / heads.kv as f64;
         Shard {
             model: self.name.clone(),
             ranks,
@@ -197,13 +215,13 @@ impl Model {
             buffers: self.buffers(ranks),
             dense,
             routed: scaled(tensors.routed, share * active_share),
-            output: scaled(tensors.output, share),
+            output: scaled(sum(tensors.output, tensors.shared_output), share),
             experts,
             gemm_speedup: 1.0,
             query_size: (most_heads.query * head_size * spec.kv_layers()) as f64
                 / spec.layers.len() as f64,
-            kv_bytes_per_token: self.kv_bytes_per_token,
-            kv_share: most_heads.kv as f64 / heads.kv as f64,
+            kv_bytes_per_token,
+            kv_share: (1.0 - of_states) * heads_share + of_states * share,
             windows: spec.freed_window().map(|tokens| Windows { layers, tokens }),
             recurrent: recurrent(spec, 0.0),
             exchanges: collectives::exchanges(spec, ranks, self.combining),

@@ -43,6 +43,23 @@ fn a_rank_holds_its_share_of_the_weights_and_the_kv_at_each_precision() {
 }
 
 #[test]
+fn an_mtp_layer_reads_the_targets_output_layer_and_holds_no_copy() {
+    let config = json!({
+        "model_type": "glm4_moe", "num_hidden_layers": 46, "hidden_size": 4096, "intermediate_size": 10_944,
+        "num_attention_heads": 96, "num_key_value_heads": 2, "head_dim": 128, "vocab_size": 151_552,
+    });
+    let outline = tandem_checkpoint::Outline::from_config("air", config).unwrap();
+    let target = Model::new("air", &outline, Storage::default()).unwrap();
+    let draft = target.mtp_draft(&outline, Storage::default()).unwrap();
+    let shard = draft.shard(1);
+    let inputs_of_rows = 129.0 * 3.0 * 1408.0 + (2.0 * 96.0 + 2.0 * 2.0) * 128.0 + 2.0 * 4096.0;
+    assert_near(shard.weight_bytes, inputs_of_rows * 4096.0 * 2.0);
+    assert_near(shard.output.bytes, 151_552.0 * 4096.0 * 2.0);
+    assert_eq!(shard.kv_bytes_per_token, 2 * 2 * 256 + 2 * 4096);
+    assert_near(draft.shard(8).kv_share, (2.0 * 256.0 + 1024.0) / shard.kv_bytes_per_token as f64);
+}
+
+#[test]
 fn every_rank_holds_all_latents_and_the_projections_to_them() {
     let config = json!({
         "model_type": "deepseek_v3", "num_hidden_layers": 61, "hidden_size": 7168, "intermediate_size": 18_432,

@@ -136,11 +136,8 @@ impl LayerGroups {
         let hidden_size = spec.hidden_size;
         let LayerSpec { mixer, ffn } = spec.layers[index];
         // An EAGLE-3 draft's first layer takes an embedding and a state side by side.
-        let mixer_inputs = if index == 0 && spec.speculator.is_some() && spec.block().is_none() {
-            2 * hidden_size
-        } else {
-            hidden_size
-        };
+        let mixer_inputs =
+            if index == 0 && spec.eagle().is_some() { 2 * hidden_size } else { hidden_size };
         let layer = &format!("model.layers.{index}");
         let norm = |name: &str| vec![tensor(&format!("{layer}.{name}"), &[hidden_size])];
         let output = |name, has_bias| {
