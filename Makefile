@@ -59,6 +59,7 @@ test-full: test test-models test-agents test-upgrade test-gpu-kit test-deploy te
 	env torch-python tests/fixtures/make_fixtures.py --check
 	env torch-python tests/fixtures/make_families.py --check
 	env torch-python tests/fixtures/make_templates.py --check
+	env torch-python tests/fixtures/make_tiktoken.py --check
 	env torch-python tests/clients/lm_eval_agrees.py $(DEBUG_BINARY)
 	env quantizers-python tests/fixtures/make_quantized.py --check
 	env quantizers-python tests/fixtures/make_gguf.py --check

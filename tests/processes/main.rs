@@ -21,6 +21,7 @@ mod model_report;
 mod sdks;
 mod security;
 mod telemetry;
+mod tokenizer_remedy;
 mod upgrade;
 mod vllm;
 

@@ -32,6 +32,7 @@ mod special_tokens;
 mod structured;
 mod templates;
 mod tensor_parallel;
+mod tiktoken;
 mod tokenizers;
 mod transformers;
 mod trees;

@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 use serde_json::Value;
 use tandem_domain::{Defaults, Digest, TokenId};
 use tandem_kernels::{MAX_RANKS, Shapes, Weight};
-use tandem_text::{TextAssets, Tokenizer, as_transformers_loads};
+use tandem_text::{TextAssets, Tokenizer};
 
 use crate::config::Flaw;
 use crate::contents::Contents;
@@ -16,6 +16,7 @@ use crate::hub::{PICKLED_WEIGHTS, WEIGHT_INDEX, WEIGHTS};
 use crate::published::Method;
 use crate::source::{CONFIG, Source, damaged, read_json, read_text};
 use crate::tensors::{Converter, Dialect, Loaded, Tensors, Wanted};
+use crate::tokenizer_file::{self, TokenizerFile};
 use crate::{COPIES_EMBEDDINGS, ModelError, ModelSpec, ORIGIN_KEY, Origin, Overrides, Progress};
 use crate::{Rank, Sharding, defaults, families, gguf, layout, pickle, speculator};
 
@@ -320,11 +321,12 @@ async fn read_folder(
             entries: None,
         });
     }
-    let text_path = source.require("tokenizer.json").await?;
     let template = source.find("chat_template.jinja").await?;
     let text_config = source.optional_json("tokenizer_config.json").await?;
+    let TokenizerFile { path: text_path, json: tokenizer } =
+        tokenizer_file::read(source, &text_config, &json).await?;
     let text = TextAssets::new(
-        as_transformers_loads(read_text(&text_path)?.trim().into(), &text_config, &json),
+        tokenizer,
         template.as_deref().map(read_template).transpose()?,
         &text_config,
         &source.optional_json("special_tokens_map.json").await?,

@@ -38,6 +38,13 @@ pub enum ModelError {
         "{model} has no {file}; Tandem needs config.json, tokenizer.json and safetensors weights, or the path of a .gguf file"
     )]
     MissingFile { model: String, file: String },
+    #[error(
+        "{0} has no tokenizer.json. Serve a folder with the model's files (`hf download MODEL \
+         --local-dir FOLDER`), and add its base model's tokenizer.json, or write one by running this \
+         in the folder: python -c \"from transformers import AutoTokenizer; \
+         AutoTokenizer.from_pretrained('.').backend_tokenizer.save('tokenizer.json')\""
+    )]
+    NoTokenizer(String),
     #[error("{} is truncated or damaged ({cause}); download or copy it again", .path.display())]
     Damaged { path: PathBuf, cause: String },
     #[error("cannot read {}: {cause}; check its permissions", .path.display())]

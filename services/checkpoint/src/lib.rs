@@ -28,6 +28,7 @@ mod spec;
 mod speculator;
 mod tensors;
 pub mod tiny;
+mod tokenizer_file;
 
 pub use checkpoint::Checkpoint;
 pub use error::{ModelError, alternatives};

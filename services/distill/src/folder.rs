@@ -15,8 +15,9 @@ use crate::files::{Stored, Writer, at, damaged};
 use crate::{Error, Result, Sample};
 
 /// What a tuned model takes over from the one that it began as.
-const TEXT_FILES: [&str; 5] = [
+const TEXT_FILES: [&str; 6] = [
     "tokenizer.json",
+    "tiktoken.model",
     "tokenizer_config.json",
     "special_tokens_map.json",
     "chat_template.jinja",

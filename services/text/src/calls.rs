@@ -7,8 +7,8 @@ use crate::parts::{Part, Parts};
 
 const CLOSING_TAG: &str = "</tool_call>";
 const ARGUMENT_KEYS: [&str; 2] = ["\"arguments\"", "\"parameters\""];
-/// More than a function's name takes, with Mistral's marks behind it.
-const LONGEST_HEAD: usize = 256;
+/// More than a function's name takes, with a format's marks around it.
+pub const LONGEST_HEAD: usize = 256;
 
 pub enum Step {
     More,
@@ -42,6 +42,10 @@ impl Nesting {
             (false, _, '}' | ']') => self.depth = self.depth.saturating_sub(1),
             _ => {}
         }
+    }
+
+    pub fn is_closed(&self) -> bool {
+        self.depth == 0
     }
 }
 

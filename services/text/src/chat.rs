@@ -9,9 +9,12 @@ use tokenizers::AddedToken;
 use crate::dialect::ThinkTags;
 use crate::harmony;
 use crate::history::{
-    fold_system_messages, join_user_messages, one_call_each, spell_out, write_calls_into_content,
+    add_guide, fold_system_messages, join_user_messages, one_call_each, spell_out,
+    write_calls_into_content,
 };
 use crate::markers::Markers;
+use crate::section_history::{arguments_text, describe_tools, index_call_ids};
+use crate::section_syntax;
 use crate::template::Template;
 use crate::{Conversation, Message, Tool, ToolCall, Turn};
 use crate::{TextAssets, TextError, Thinking, ToolFormat};
@@ -57,16 +60,20 @@ pub(crate) struct Chat {
     drops_system_messages: bool,
     /// Whether it takes several calls in one message. Llama's do not.
     takes_parallel: bool,
-    /// Whether it leaves a message's calls out, as Granite's and SmolLM3's do.
+    /// Whether it leaves a message's calls out, as Granite's, SmolLM3's and the first DeepSeek-V3's do.
     drops_calls: bool,
+    /// Whether it takes a call's arguments only as JSON text, as DeepSeek's do.
+    takes_arguments_as_text: bool,
+    /// Whether it shows the tools. DeepSeek's leave that to the system message.
+    shows_tools: bool,
     /// How the model calls tools, unless its template knows none.
     format: Option<ToolFormat>,
     /// The variable that turns reasoning on and off.
     pub thinking_switch: Option<&'static str>,
 }
 
-/// The added tokens that only a template may write: the special ones, and those between plain turns,
-/// which some tokenizers do not flag as special.
+/// The added tokens that only a template may write: the special ones, and those between plain turns
+/// or in a section of calls, which some tokenizers do not flag as special.
 fn control_tokens(assets: &TextAssets, added: &[AddedToken]) -> Option<Vec<String>> {
     let template = Template::unmarked(assets.chat_template.as_ref()?, &assets.special_tokens);
     let render = |roles: &[&str]| {
@@ -77,7 +84,9 @@ fn control_tokens(assets: &TextAssets, added: &[AddedToken]) -> Option<Vec<Strin
     let separates_turns = |text: &str| {
         text.starts_with(['<', '[']) && turns.contains(text) && !ThinkTags::is_tag(text)
     };
-    let control = added.iter().filter(|token| token.special || separates_turns(&token.content));
+    let control = added.iter().filter(|AddedToken { content, special, .. }| {
+        *special || separates_turns(content) || section_syntax::is_delimiter(content)
+    });
     Some(control.map(|token| token.content.clone()).collect())
 }
 
@@ -112,10 +121,12 @@ impl Chat {
             != probe(tooled, &["user"], Value::Null);
         // Bare JSON is the likeliest way for a model whose template names no known one.
         let is_special = |name: &str| added.iter().any(|t| t.special && t.content == name);
-        let format = ToolFormat::of(&tooled.source, harmony::tokens::are_all_in(is_special))
+        let is_added = |name: &str| added.iter().any(|token| token.content == name);
+        let format = ToolFormat::of_section(&tooled.source, is_added)
+            .or(ToolFormat::of(&tooled.source, harmony::tokens::are_all_in(is_special)))
             .or(shows_tools.then_some(ToolFormat::Llama));
-        let with_calls = |calls: usize| {
-            let call = ToolCall { id: "a".repeat(9), name: "f".into(), arguments: json!({}) };
+        let with_arguments = |calls: usize, arguments: Value| {
+            let call = ToolCall { id: "a".repeat(9), name: "f".into(), arguments };
             let turns = [("user", 0), ("assistant", calls)].map(|(role, calls)| Message {
                 role: role.into(),
                 tool_calls: vec![call.clone(); calls],
@@ -124,6 +135,9 @@ impl Chat {
             let turns = turns.map(|turn| message_value(turn, ToolFormat::Tagged));
             tooled.render(&Map::from_iter([("messages".into(), turns.into())])).ok()
         };
+        let with_calls = |calls: usize| with_arguments(calls, json!({}));
+        let takes_arguments_as_text =
+            with_calls(1).is_none() && with_arguments(1, "{}".into()).is_some();
         let takes_parallel = with_calls(2).is_some() || with_calls(1).is_none();
         let drops_calls = with_calls(1).is_some_and(|text| Some(text) == with_calls(0));
         let switched = |name: &str, is_on: bool| {
@@ -149,6 +163,8 @@ impl Chat {
             drops_system_messages,
             takes_parallel,
             drops_calls,
+            takes_arguments_as_text,
+            shows_tools,
             format,
         })
     }
@@ -198,6 +214,9 @@ impl Chat {
         if folds && format != ToolFormat::Harmony {
             messages = fold_system_messages(messages, "");
         }
+        if let Some(syntax) = format.section().filter(|_| !self.shows_tools && !tools.is_empty()) {
+            add_guide(&mut messages, describe_tools(syntax, tools, &self.markers), self.has_system);
+        }
         let mut tools = Vec::from_iter(tools.iter().map(|tool| tool_value(tool, format)));
         let has_results = messages.iter().any(|message| message.role == "tool");
         if self.format.is_none() && (has_calls || has_results || !tools.is_empty()) {
@@ -246,9 +265,19 @@ impl Chat {
                 result.role = "tool_response".into();
             }
         }
+        if self.format == Some(ToolFormat::KimiK2) {
+            index_call_ids(&mut messages);
+        }
+        if self.takes_arguments_as_text {
+            for call in messages.iter_mut().flat_map(|message| &mut message.tool_calls) {
+                call.arguments = arguments_text(&call.arguments).into();
+            }
+        }
         match self.format {
             Some(ToolFormat::Harmony) => harmony::history::adapt(messages, &self.markers),
-            Some(format @ (ToolFormat::Tagged | ToolFormat::Granite)) if self.drops_calls => {
+            Some(format @ (ToolFormat::Tagged | ToolFormat::Granite | ToolFormat::DeepSeekV3))
+                if self.drops_calls =>
+            {
                 for message in &mut messages {
                     write_calls_into_content(message, format, &self.markers);
                 }

@@ -2,6 +2,9 @@
 
 use serde_json::{Map, Value, json};
 
+/// The longest name that a tool may have.
+pub(crate) const MAX_NAME_BYTES: usize = 128;
+
 /// One turn of a conversation.
 #[derive(Clone, Debug, Default)]
 pub struct Message {
@@ -41,6 +44,15 @@ pub struct Tool {
     pub is_strict: bool,
     /// The form of a custom tool's input.
     pub input: Option<InputForm>,
+}
+
+/// Whether a tool may have this name.
+pub(crate) fn is_function_name(name: &str) -> bool {
+    (1..=MAX_NAME_BYTES).contains(&name.len()) && name.chars().all(is_name_char)
+}
+
+pub(crate) fn is_name_char(c: char) -> bool {
+    c.is_ascii_alphanumeric() || "_-.".contains(c)
 }
 
 /// What the input of a custom tool has to match.

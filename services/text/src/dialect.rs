@@ -2,6 +2,7 @@
 
 use crate::Turn;
 use crate::harmony::tokens::CHANNEL;
+use crate::section_syntax::{self, DEEPSEEK_V3, DEEPSEEK_V3_1, KIMI_K2, SectionSyntax};
 use crate::xml_syntax::{self, XmlSyntax};
 
 /// What Granite 3.3 writes around the content that follows its reasoning.
@@ -80,12 +81,34 @@ pub enum ToolFormat {
     Glm,
     /// `<tool_call><function=name><parameter=…>…</parameter></function></tool_call>`.
     QwenCoder,
+    /// `<｜tool▁call▁begin｜>function<｜tool▁sep｜>name`, the arguments in a code fence and
+    /// `<｜tool▁call▁end｜>`, in a section. DeepSeek-R1 writes the same.
+    DeepSeekV3,
+    /// `<｜tool▁call▁begin｜>name<｜tool▁sep｜>{…}<｜tool▁call▁end｜>`, in a section.
+    DeepSeekV31,
+    /// `<|tool_call_begin|>functions.name:0<|tool_call_argument_begin|>{…}<|tool_call_end|>`, in a section.
+    KimiK2,
     /// A message to `functions.name`, as gpt-oss writes it.
     Harmony,
 }
 
 impl ToolFormat {
-    /// The format that a template teaches, if it is a known one.
+    /// The format with a section that a template teaches. Models that were distilled from DeepSeek-R1 have
+    /// its template without its tokens, and never learned its calls.
+    pub(crate) fn of_section(template: &str, has_token: impl Fn(&str) -> bool) -> Option<Self> {
+        let is_taught = |syntax: SectionSyntax| {
+            template.contains(syntax.call_open) && syntax.tokens().into_iter().all(&has_token)
+        };
+        if is_taught(KIMI_K2) {
+            Some(Self::KimiK2)
+        } else if template.contains(section_syntax::JSON_FENCE) {
+            is_taught(DEEPSEEK_V3).then_some(Self::DeepSeekV3)
+        } else {
+            is_taught(DEEPSEEK_V3_1).then_some(Self::DeepSeekV31)
+        }
+    }
+
+    /// Any other format that a template teaches, if it is a known one.
     pub(crate) fn of(template: &str, has_harmony_tokens: bool) -> Option<Self> {
         let has = |text| template.contains(text);
         if has_harmony_tokens && has(CHANNEL) {
@@ -117,8 +140,28 @@ impl ToolFormat {
             Self::Llama => &["<|python_tag|>"],
             Self::MistralList | Self::MistralNamed => &["[TOOL_CALLS]"],
             Self::Granite => &["<|tool_call|>", "<tool_call>"],
+            // R1's template opens only a conversation's first section, and the model may follow it.
+            Self::DeepSeekV3 | Self::DeepSeekV31 => {
+                &[DEEPSEEK_V3.section_open, DEEPSEEK_V3.call_open]
+            }
+            Self::KimiK2 => &[KIMI_K2.section_open, KIMI_K2.call_open],
             Self::Harmony => &[],
         }
+    }
+
+    /// The tokens of its calls, if they come in a section.
+    pub(crate) fn section(self) -> Option<&'static SectionSyntax> {
+        match self {
+            Self::DeepSeekV3 => Some(&DEEPSEEK_V3),
+            Self::DeepSeekV31 => Some(&DEEPSEEK_V3_1),
+            Self::KimiK2 => Some(&KIMI_K2),
+            _ => None,
+        }
+    }
+
+    /// Whether its models are known to make a call without closing their reasoning, as Qwen3.5 and Kimi do.
+    pub(crate) fn calls_from_reasoning(self) -> bool {
+        matches!(self, Self::QwenCoder | Self::KimiK2)
     }
 
     /// The tags of its calls, if their arguments are XML.

@@ -3,6 +3,7 @@
 use serde_json::{Value, json};
 
 use crate::markers::Markers;
+use crate::section_history::write_section;
 use crate::template::Style;
 use crate::{Message, ToolCall, ToolFormat};
 
@@ -61,6 +62,11 @@ pub fn write_calls_into_content(message: &mut Message, format: ToolFormat, marke
     if message.tool_calls.is_empty() {
         return;
     }
+    if let Some(syntax) = format.section() {
+        message.content +=
+            &write_section(syntax, &std::mem::take(&mut message.tool_calls), markers);
+        return;
+    }
     let style = Style::default();
     let as_object =
         |ToolCall { name, arguments, .. }| json!({"name": name, "arguments": arguments});
@@ -115,12 +121,18 @@ pub fn spell_out(
          reply with a call in this form:\n{open_call}\n{{\"name\": \"function_name\", \"arguments\": \
          {{\"parameter\": \"value\"}}}}\n{close_call}\nOtherwise reply in plain words."
     );
-    match plain.first_mut() {
+    add_guide(&mut plain, guide, has_system);
+    plain
+}
+
+/// Adds `guide` to the system message, or to the first message unless the template `has_system`.
+pub fn add_guide(messages: &mut Vec<Message>, guide: String, has_system: bool) {
+    match messages.first_mut() {
         Some(first) if first.role == "system" => first.content += &format!("\n\n{guide}"),
         Some(first) if !has_system => first.content.insert_str(0, &format!("{guide}\n\n")),
         _ => {
-            plain.insert(0, Message { role: "system".into(), content: guide, ..Message::default() })
+            let system = Message { role: "system".into(), content: guide, ..Message::default() };
+            messages.insert(0, system);
         }
     }
-    plain
 }

@@ -5,7 +5,7 @@ use std::collections::HashMap;
 use tandem_domain::TokenId;
 use tokenizers::DecoderWrapper;
 
-use crate::ThinkTags;
+use crate::{ThinkTags, section_syntax};
 
 /// Special tokens with which models mark their tool calls.
 const MARKS: [&str; 11] = [
@@ -26,7 +26,7 @@ const MARKS: [&str; 11] = [
 pub enum Kind {
     #[default]
     Ordinary,
-    /// One of [`MARKS`], or a tag around reasoning.
+    /// One of [`MARKS`], a tag around reasoning, or a token of a section of calls.
     Mark,
     /// Any other special token.
     Special,
@@ -65,7 +65,7 @@ impl Pieces {
         for (token, id) in &entries {
             let kind = match added.get(id).is_some_and(|token| token.special) {
                 false => Kind::Ordinary,
-                true if MARKS.contains(&token.as_str()) || ThinkTags::is_tag(token) => Kind::Mark,
+                true if is_mark(token) => Kind::Mark,
                 true => Kind::Special,
             };
             let known = match (fallback_byte(token).filter(|_| has_bytes), &alphabet) {
@@ -89,6 +89,10 @@ impl Pieces {
     }
 }
 
+fn is_mark(token: &str) -> bool {
+    MARKS.contains(&token) || ThinkTags::is_tag(token) || section_syntax::is_delimiter(token)
+}
+
 fn contains(decoder: &DecoderWrapper, wanted: fn(&DecoderWrapper) -> bool) -> bool {
     match decoder {
         DecoderWrapper::Sequence(all) => all.get_decoders().iter().any(|one| contains(one, wanted)),
@@ -103,7 +107,7 @@ fn fallback_byte(token: &str) -> Option<u8> {
 }
 
 /// Byte-level vocabularies write a printable byte as itself, and the others as U+0100 onwards.
-fn byte_alphabet() -> HashMap<char, u8> {
+pub fn byte_alphabet() -> HashMap<char, u8> {
     let (printable, others): (Vec<u8>, Vec<u8>) =
         (0..=255).partition(|byte| matches!(byte, b'!'..=b'~' | 0xa1..=0xac | 0xae..));
     printable.into_iter().map(|byte| (byte.into(), byte)).chain(('\u{100}'..).zip(others)).collect()

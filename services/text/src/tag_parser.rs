@@ -10,6 +10,7 @@ use crate::calls::{Calls, Step};
 use crate::dialect::{RESPONSE_CLOSE, RESPONSE_OPEN};
 use crate::parts::{Part, Parts};
 use crate::schema::ToolTypes;
+use crate::section_calls::SectionCalls;
 use crate::tag_matcher::TagMatcher;
 use crate::xml_calls::XmlCall;
 use crate::{Calling, ThinkTags, Thinking, ToolFormat};
@@ -19,11 +20,15 @@ enum State {
     /// Reasoning may yet begin.
     Opening(ThinkTags),
     Reasoning(ThinkTags),
+    /// In reasoning, with the text from a call's mark on held back. It is a call only if the
+    /// answer ends before the reasoning does.
+    CallInReasoning(ThinkTags, String),
     /// Granite's tag around the content may yet come.
     OpeningResponse,
     Content,
     Calls(Box<Calls>),
     XmlCall(Box<XmlCall>),
+    Section(Box<SectionCalls>),
     /// The one call that was allowed is complete.
     Over,
 }
@@ -88,7 +93,7 @@ impl TagParser {
     }
 
     pub fn is_reasoning(&self) -> bool {
-        matches!(self.state, State::Reasoning(_))
+        matches!(self.state, State::Reasoning(_) | State::CallInReasoning(..))
     }
 
     pub fn is_over(&self) -> bool {
@@ -105,13 +110,32 @@ impl TagParser {
         let held = self.matcher.release();
         match &mut self.state {
             State::Reasoning(_) => parts.add(Part::Reasoning(held)),
+            State::CallInReasoning(_, text) => {
+                let text = take(text) + &held;
+                self.finish_call_in_reasoning(text, is_cut_off, parts);
+            }
             State::Content if !self.response_close.is_empty() && held.trim().is_empty() => {}
             State::Opening(_) | State::OpeningResponse | State::Content => {
                 parts.add(Part::Content(take(&mut self.response_close) + &held))
             }
             State::Calls(calls) => parts.add(Part::Content(calls.unused())),
             State::XmlCall(call) => call.finish(is_cut_off, parts),
+            State::Section(calls) => parts.add(Part::Content(calls.unused())),
             State::Over => {}
+        }
+    }
+
+    fn finish_call_in_reasoning(&mut self, text: String, is_cut_off: bool, parts: &mut Parts) {
+        let mut as_calls = Parts::default();
+        if !is_cut_off {
+            self.enter(State::Content, "");
+            self.push(&text, &mut as_calls);
+            self.finish(is_cut_off, &mut as_calls);
+        }
+        if matches!(as_calls.0.first(), Some(Part::Call(_))) {
+            as_calls.0.into_iter().for_each(|part| parts.add(part));
+        } else {
+            parts.add(Part::Reasoning(text));
         }
     }
 
@@ -132,13 +156,14 @@ impl TagParser {
                     self.enter(State::Reasoning(tags), tags.gap);
                 }
             }
-            &mut State::Reasoning(tags) => {
+            &mut State::Reasoning(tags) => self.read_reasoning(c, tags, parts),
+            State::CallInReasoning(tags, held) => {
+                let tags = *tags;
                 let (free, tag) = self.matcher.push(c, &[tags.close]);
-                parts.add(Part::Reasoning(free));
+                *held += &free;
                 if tag.is_some() {
-                    let may_wrap = tags.wraps_response && !self.is_structured;
-                    let next = if may_wrap { State::OpeningResponse } else { State::Content };
-                    self.enter(next, tags.gap);
+                    parts.add(Part::Reasoning(take(held)));
+                    self.close_reasoning(tags);
                 }
             }
             State::OpeningResponse => {
@@ -157,8 +182,31 @@ impl TagParser {
                 let step = call.read(c, parts);
                 self.take_step(step, c, parts);
             }
+            State::Section(calls) => {
+                let step = calls.read(c, parts);
+                self.take_step(step, c, parts);
+            }
             State::Over => {}
         }
+    }
+
+    fn read_reasoning(&mut self, c: char, tags: ThinkTags, parts: &mut Parts) {
+        let (free, tag) = match self.format.filter(|format| format.calls_from_reasoning()) {
+            Some(format) => self.matcher.push(c, &[tags.close, format.marks()[0]]),
+            None => self.matcher.push(c, &[tags.close]),
+        };
+        parts.add(Part::Reasoning(free));
+        if tag == Some(tags.close) {
+            self.close_reasoning(tags);
+        } else if tag.is_some() {
+            self.state = State::CallInReasoning(tags, self.matcher.release());
+        }
+    }
+
+    fn close_reasoning(&mut self, tags: ThinkTags) {
+        let may_wrap = tags.wraps_response && !self.is_structured;
+        let next = if may_wrap { State::OpeningResponse } else { State::Content };
+        self.enter(next, tags.gap);
     }
 
     /// Returns whether `tag` is complete. Any other text is read again as content.
@@ -185,6 +233,7 @@ impl TagParser {
                 match std::mem::replace(&mut self.state, State::Content) {
                     State::Calls(mut calls) => parts.add(Part::Content(calls.unused())),
                     State::XmlCall(mut call) => parts.add(Part::Content(call.unused())),
+                    State::Section(mut calls) => parts.add(Part::Content(calls.unused())),
                     _ => {}
                 }
                 self.read(c, parts);
@@ -221,12 +270,13 @@ impl TagParser {
             (Some(RESPONSE_CLOSE), _) | (_, None) => self.response_close = self.matcher.release(),
             (_, Some(format)) => {
                 let mark = self.matcher.release();
-                self.state = match format.xml() {
-                    Some(syntax) => {
+                self.state = match (format.xml(), format.section()) {
+                    (Some(syntax), _) => {
                         let types = Arc::clone(&self.tool_types);
                         State::XmlCall(Box::new(XmlCall::new(syntax, types, mark)))
                     }
-                    None => State::Calls(Box::new(Calls::new(format, mark, None))),
+                    (_, Some(syntax)) => State::Section(Box::new(SectionCalls::new(syntax, mark))),
+                    (None, None) => State::Calls(Box::new(Calls::new(format, mark, None))),
                 };
             }
         }

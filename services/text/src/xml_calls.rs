@@ -8,12 +8,10 @@ use std::sync::Arc;
 use serde_json::Value;
 
 use crate::calls::{Nesting, Step};
+use crate::conversation::{MAX_NAME_BYTES, is_name_char};
 use crate::parts::{Part, Parts};
 use crate::schema::{ToolTypes, ValueTypes};
 use crate::xml_syntax::{CALL_CLOSE, CALL_OPEN, XmlSyntax};
-
-/// The longest name that a tool may have.
-const MAX_NAME_BYTES: usize = 128;
 
 #[derive(Clone, Copy)]
 enum Place {
@@ -137,8 +135,7 @@ impl XmlCall {
     }
 
     fn read_name(&mut self, c: char, parts: &mut Parts) -> Step {
-        let is_name = c.is_ascii_alphanumeric() || "_-.".contains(c);
-        if is_name && self.name.len() < MAX_NAME_BYTES {
+        if is_name_char(c) && self.name.len() < MAX_NAME_BYTES {
             self.name.push(c);
             return Step::More;
         }

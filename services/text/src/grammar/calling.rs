@@ -7,6 +7,7 @@ use serde_json::json;
 use super::writer::Writer;
 use crate::ebnf::{Ebnf, Embedding};
 use crate::schema::{Notation, ToolTypes, quoted};
+use crate::section_syntax::{DEEPSEEK_V3, DEEPSEEK_V3_1, Head, KIMI_K2, SectionSyntax, indexed_id};
 use crate::{InputForm, TextError, Tool, ToolFormat, harmony};
 
 /// The calls that an answer may make.
@@ -103,6 +104,9 @@ impl Calling<'_> {
             ToolFormat::QwenCoder => {
                 ["", r#""\n</tool_call>" "\n<tool_call>\n<function=""#, r#""\n</tool_call>""#]
             }
+            ToolFormat::DeepSeekV3 => return self.write_section(&DEEPSEEK_V3, rules),
+            ToolFormat::DeepSeekV31 => return self.write_section(&DEEPSEEK_V3_1, rules),
+            ToolFormat::KimiK2 => return self.write_section(&KIMI_K2, rules),
             // Its answer ends with the first call.
             ToolFormat::Harmony => return,
         };
@@ -110,8 +114,21 @@ impl Calling<'_> {
             ToolFormat::QwenCoder => r#""<tool_call>\n"? "<function=""#.into(),
             format => Vec::from_iter(format.marks().iter().map(|mark| quoted(mark))).join(" | "),
         };
-        let more = if self.is_parallel { format!("({between} call)*") } else { String::new() };
+        let more = self.more_calls(between);
         let _ = writeln!(rules, "MARK: {marks}\ncalls: {first} call {more} {last}");
+    }
+
+    fn write_section(&self, syntax: &SectionSyntax, rules: &mut String) {
+        let [section_open, section_close, call_open, ..] = syntax.tokens().map(quoted);
+        let call_end = quoted(&format!("{}{}", syntax.tail(), syntax.call_close));
+        let next_call = quoted(&format!("{}{}", syntax.between_calls(), syntax.call_open));
+        let more = self.more_calls(&format!("{call_end} {next_call}"));
+        let _ = writeln!(rules, "MARK: {section_open}? {call_open}");
+        let _ = writeln!(rules, "calls: call {more} {call_end} {section_close}");
+    }
+
+    fn more_calls(&self, between: &str) -> String {
+        if self.is_parallel { format!("({between} call)*") } else { String::new() }
     }
 
     /// A call to the function `name`, with the rule for its arguments.
@@ -128,7 +145,21 @@ impl Calling<'_> {
             ToolFormat::MistralNamed => format!("{} {arguments}", quoted(&format!("{name}[ARGS]"))),
             ToolFormat::Glm => format!("{} {arguments}", quoted(name)),
             ToolFormat::QwenCoder => format!("{} {arguments}", quoted(&format!("{name}>"))),
+            ToolFormat::DeepSeekV3 => format!("{} {arguments}", section_head(&DEEPSEEK_V3, name)),
+            ToolFormat::DeepSeekV31 => {
+                format!("{} {arguments}", section_head(&DEEPSEEK_V3_1, name))
+            }
+            ToolFormat::KimiK2 => format!("{} {arguments}", section_head(&KIMI_K2, name)),
             ToolFormat::Harmony => format!("{} {arguments}", harmony::grammar::call_header(name)),
         }
+    }
+}
+
+/// What stands before the arguments of a call to `name` in a section.
+fn section_head(syntax: &SectionSyntax, name: &str) -> String {
+    if syntax.head == Head::Indexed {
+        format!("{} /[0-9]{{1,6}}/ {}", quoted(&indexed_id(name, "")), quoted(syntax.separator))
+    } else {
+        quoted(&syntax.write_head(name, "", syntax.separator))
     }
 }

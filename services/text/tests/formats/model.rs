@@ -9,14 +9,25 @@ pub const EOS: &str = "<eos>";
 
 /// A tokenizer with a token for each byte, for each pair of ASCII characters and for each of `specials`.
 pub fn tokenizer(template: &str, specials: &[&str]) -> Tokenizer {
+    tokenizer_with_unflagged(template, specials, &[])
+}
+
+/// A [`tokenizer`] that also has added tokens which are not flagged as special.
+pub fn tokenizer_with_unflagged(
+    template: &str,
+    specials: &[&str],
+    unflagged: &[&str],
+) -> Tokenizer {
     let printable = || (' '..='~').chain(['\n']);
     let pairs = printable().flat_map(|first| printable().map(move |next| format!("{first}{next}")));
     let tokens = (0..=255).map(|byte| format!("<0x{byte:02X}>")).chain(pairs);
     let vocab: serde_json::Map<_, _> = tokens.zip(0..).map(|(t, id)| (t, json!(id))).collect();
-    let added = [EOS].iter().chain(specials).zip(vocab.len()..).map(|(token, id)| {
-        json!({"id": id, "content": token, "special": true, "single_word": false,
-            "lstrip": false, "rstrip": false, "normalized": false})
-    });
+    let added =
+        [EOS].iter().chain(specials).chain(unflagged).zip(vocab.len()..).map(|(token, id)| {
+            let is_special = !unflagged.contains(token);
+            json!({"id": id, "content": token, "special": is_special, "single_word": false,
+            "lstrip": false, "rstrip": false, "normalized": !is_special})
+        });
     let file = json!({
         "added_tokens": Vec::from_iter(added),
         "decoder": {"type": "Sequence", "decoders": [{"type": "ByteFallback"}, {"type": "Fuse"}]},
