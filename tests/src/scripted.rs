@@ -24,16 +24,33 @@ pub type Steps = BoxStream<'static, Result<Tokens, Status>>;
 /// The end token of [`assets`].
 pub const END: u32 = 2;
 
+const REAL_VOCAB: usize = 49_152;
+const SPECIAL_MARKS: [&str; 5] = ["<s>", "</s>", "<|python_tag|>", "[TOOL_CALLS]", "[ARGS]"];
+const ORDINARY_MARKS: [&str; 14] = [
+    "<think>",
+    "</think>",
+    "<tool_call>",
+    "</tool_call>",
+    "<｜tool▁calls▁begin｜>",
+    "<｜tool▁calls▁end｜>",
+    "<｜tool▁call▁begin｜>",
+    "<｜tool▁call▁end｜>",
+    "<｜tool▁sep｜>",
+    "<|tool_calls_section_begin|>",
+    "<|tool_calls_section_end|>",
+    "<|tool_call_begin|>",
+    "<|tool_call_end|>",
+    "<|tool_call_argument_begin|>",
+];
+
 /// The real model's tokenizer with another template, if one is given, and with the marks of every
 /// family: some as special tokens and some as ordinary ones, as the families have them.
 pub async fn assets(template: Option<String>) -> TextAssets {
     let mut assets = open(Path::new(crate::REAL_MODEL)).await.unwrap().text;
     let mut tokenizer: Value = serde_json::from_str(&assets.tokenizer).unwrap();
-    let special = ["<s>", "</s>", "<|python_tag|>", "[TOOL_CALLS]", "[ARGS]"];
-    let ordinary = ["<think>", "</think>", "<tool_call>", "</tool_call>"];
-    for (mark, id) in special.into_iter().chain(ordinary).zip(49_152..) {
+    for (mark, id) in SPECIAL_MARKS.into_iter().chain(ORDINARY_MARKS).zip(REAL_VOCAB..) {
         tokenizer["added_tokens"].as_array_mut().unwrap().push(json!({
-            "id": id, "content": mark, "special": special.contains(&mark), "single_word": false,
+            "id": id, "content": mark, "special": SPECIAL_MARKS.contains(&mark), "single_word": false,
             "lstrip": false, "rstrip": false, "normalized": false,
         }));
     }
@@ -68,7 +85,7 @@ impl Scripted {
         let claim_lease = claim_lease(placement, Role::Decode, 0.0).await;
         let id = claim_lease.id().to_string();
         let description = Description {
-            vocab: 49_161,
+            vocab: (REAL_VOCAB + SPECIAL_MARKS.len() + ORDINARY_MARKS.len()) as _,
             context: 1 << 17,
             pool_tokens: 1 << 17,
             end_tokens: vec![END],

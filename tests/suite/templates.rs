@@ -33,7 +33,12 @@ async fn templates_render_as_in_transformers() {
         for (body, want) in
             fixture["conversations"].as_array().unwrap().iter().zip(rendered.as_array().unwrap())
         {
-            let got = render(&cluster, body).await;
+            let mut body = body.clone();
+            // Tandem would describe the tools in the system message.
+            if want["ignores_tools"] == true {
+                body["tool_choice"] = "none".into();
+            }
+            let got = render(&cluster, &body).await;
             let is_right = match (&got, want["text"].as_str()) {
                 (Ok(got), Some(want)) => got == want,
                 (Err(error), None) => error["param"] == "messages",

@@ -149,8 +149,8 @@ pub const FLAGS: &[(Treatment, &str)] = &[
     (
         Refused("tool calls and reasoning are parsed in the chat template's format; see docs/structured.md"),
         "reasoning-config= reasoning-effort-map=
-         reasoning-parser=deepseek_r1|glm45|glm47|granite|mistral|openai_gptoss|qwen3
-         tool-call-parser=glm45|glm47|granite|hermes|llama3_json|llama4_json|mistral|openai|qwen3_coder|qwen3_xml
+         reasoning-parser=deepseek_r1|deepseek_v3|glm45|glm47|granite|kimi_k2|mistral|openai_gptoss|qwen3
+         tool-call-parser=deepseek_v3|deepseek_v31|glm45|glm47|granite|hermes|kimi_k2|llama3_json|llama4_json|mistral|openai|qwen3_coder|qwen3_xml
          tool-strict-level=auto",
     ),
     (

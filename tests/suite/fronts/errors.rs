@@ -57,6 +57,33 @@ async fn check(route: &str, cases: Vec<(Value, &str, &str)>) {
 }
 
 #[tokio::test]
+async fn an_image_a_video_or_a_sound_is_refused_by_name_on_every_route() {
+    let cluster = cluster().await;
+    for route in [CHAT, RESPONSES, MESSAGES, COUNT, "/tokenize"] {
+        for name in ["image", "image_url", "video", "video_url", "audio_url", "input_audio"] {
+            let media = json!({"url": "data:,"});
+            for message in [
+                json!({"role": "user", "content": [{"type": name, name: media}]}),
+                json!({"role": "user", "content": [{name: media}]}),
+                json!({"role": "user", "content": [{"type": "text", "text": "a", name: media}]}),
+            ] {
+                let member = if route == RESPONSES { "input" } else { "messages" };
+                let (status, answer) =
+                    cluster.http.try_post(route, &json!({member: [message]})).await;
+                let said = error(route, &answer)["message"].as_str().unwrap();
+                assert!(
+                    status == 400 && said.contains(name) && said.contains("only text"),
+                    "{said}"
+                );
+            }
+        }
+    }
+    let beside = json!({"messages": [{"role": "user", "content": "a", "images": ["AA=="]}]});
+    let (_, answer) = cluster.http.try_post(CHAT, &beside).await;
+    assert_eq!(answer["error"]["param"], "messages[0].images");
+}
+
+#[tokio::test]
 async fn responses_names_the_field() {
     let part = |kind: &str| json!({"input": [{"role": "user", "content": [{"type": kind}]}]});
     let item = |item: Value| json!({"input": [item]});

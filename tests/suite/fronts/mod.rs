@@ -2,6 +2,7 @@
 
 mod clients;
 mod errors;
+mod families;
 mod messages;
 mod promise;
 mod responses;

@@ -26,7 +26,7 @@ async fn cluster() -> Cluster {
 }
 
 /// A round with reasoning, text and two calls, as the API of `route` has it.
-fn conversation(route: &str) -> Value {
+pub fn conversation(route: &str) -> Value {
     let calls = ["a", "b"].into_iter().zip(ARGUMENTS);
     let user = |text: &str| json!({"role": "user", "content": text});
     let part = |text: &str| json!({"type": "text", "text": text});

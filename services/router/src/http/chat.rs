@@ -7,6 +7,20 @@ use super::fields::{Fields, json_text};
 use super::parameters;
 use crate::error::RouterError;
 
+/// The members in which clients put an image, a video or a sound, in a message or in a part.
+const MEDIA: [&str; 9] = [
+    "image",
+    "images",
+    "image_url",
+    "image_embeds",
+    "video",
+    "video_url",
+    "audio",
+    "audio_url",
+    "input_audio",
+];
+const TEXT_ONLY: &str = "Tandem's models read only text and tool calls; remove it";
+
 pub fn say(role: &str, content: String) -> Message {
     Message { role: role.into(), content, ..Message::default() }
 }
@@ -110,6 +124,7 @@ fn message(fields: &mut Fields) -> Result<Message, RouterError> {
     fields.skip(&["annotations", "parsed", "cache_control", "provider_specific_fields", "id"]);
     fields.skip(&["type"]);
     fields.refuse(&["function_call"], "use tool_calls")?;
+    fields.refuse(&MEDIA, TEXT_ONLY)?;
     let role: String = fields.require("role")?;
     let content = content(fields, "content")?.or(fields.take("refusal")?);
     if content.is_none() && role != "assistant" {
@@ -138,8 +153,13 @@ pub fn part(fields: &mut Fields) -> Result<String, RouterError> {
     // Clients send back what came with an answer, and what their libraries added.
     fields.skip(&["cache_control", "id", "index", "annotations", "citations", "logprobs"]);
     fields.skip(&["parsed", "parsed_output"]);
+    // vLLM takes such a part without its type.
+    if !fields.has("type") {
+        fields.refuse(&MEDIA, TEXT_ONLY)?;
+    }
     match &*fields.require::<String>("type")? {
         "text" | "input_text" | "output_text" | "reasoning_text" | "summary_text" => {
+            fields.refuse(&MEDIA, TEXT_ONLY)?;
             fields.require("text")
         }
         "refusal" => fields.require("refusal"),
@@ -152,10 +172,7 @@ pub fn part(fields: &mut Fields) -> Result<String, RouterError> {
 /// Refuses a part or an item of the type `kind`.
 pub fn unreadable(fields: &Fields, kind: &str) -> RouterError {
     let kind = String::from_iter(kind.chars().take(100));
-    fields.fault(
-        "type",
-        &format!("is {kind}, but Tandem's models read only text and tool calls; remove it"),
-    )
+    fields.fault("type", &format!("is {kind}, but {TEXT_ONLY}"))
 }
 
 fn call(fields: &mut Fields) -> Result<ToolCall, RouterError> {

@@ -95,6 +95,20 @@ fn llama_3_3_needs_a_choice_in_place_of_its_fp8_kv_cache() {
 }
 
 #[test]
+fn qwen3_5_deepseek_and_kimi_name_known_parsers() {
+    for [tools, reasoning] in [
+        ["qwen3_coder", "qwen3"],
+        ["deepseek_v3", "deepseek_r1"],
+        ["deepseek_v31", "deepseek_v3"],
+        ["kimi_k2", "kimi_k2"],
+    ] {
+        let tools = format!("--tool-call-parser {tools}");
+        let reasoning = format!("--reasoning-parser {reasoning}");
+        check(&format!("m {tools} {reasoning}"), "--model=m --prefill=0", &[&tools, &reasoning]);
+    }
+}
+
+#[test]
 fn glm_4_5_air_names_known_parsers() {
     check(
         "zai-org/GLM-4.5-Air-FP8 --tensor-parallel-size 8 --tool-call-parser glm45 \
