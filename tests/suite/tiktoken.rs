@@ -28,7 +28,7 @@ fn checkpoint(source: &Path) -> TempDir {
 #[tokio::test]
 async fn texts_have_tiktokens_ids_and_come_back_from_them() {
     let source =
-        std::env::var_os("TEST_TIKTOKEN").map_or(fixtures::path("tiktoken"), PathBuf::from);
+        std::env::var_os("TEST_TIKTOKEN").map_or(fixtures::path("kimi_tokenizer"), PathBuf::from);
     let tokenizer = Tokenizer::new(&open(checkpoint(&source).path()).await.unwrap().text).unwrap();
     let cases: Vec<Value> =
         serde_json::from_slice(&fs::read(source.join("cases.json")).unwrap()).unwrap();
@@ -43,7 +43,7 @@ async fn texts_have_tiktokens_ids_and_come_back_from_them() {
 
 #[tokio::test]
 async fn reserved_ids_are_special_and_both_end_tokens_count() {
-    let folder = checkpoint(&fixtures::path("tiktoken"));
+    let folder = checkpoint(&fixtures::path("kimi_tokenizer"));
     edit_json(&folder.path().join("config.json"), &json!({"eos_token_id": ORDINARY + 1}));
     let generation = json!({"eos_token_id": ORDINARY + 2}).to_string();
     fs::write(folder.path().join("generation_config.json"), generation).unwrap();
@@ -57,7 +57,7 @@ async fn reserved_ids_are_special_and_both_end_tokens_count() {
 
 #[tokio::test]
 async fn a_damaged_vocabulary_or_another_familys_is_refused_before_the_weights_are_read() {
-    let whole = fs::read_to_string(fixtures::path("tiktoken/tiktoken.model")).unwrap();
+    let whole = fs::read_to_string(fixtures::path("kimi_tokenizer/tiktoken.model")).unwrap();
     let cut_at_a_line = whole.split_inclusive('\n').take(300).collect();
     for (file, content, cause) in [
         ("tiktoken.model", "version https://git-lfs".into(), "line 1 is not a token"),
@@ -66,7 +66,7 @@ async fn a_damaged_vocabulary_or_another_familys_is_refused_before_the_weights_a
         ("tiktoken.model", cut_at_a_line, "it has 300 tokens"),
         ("tokenizer_config.json", "{}".into(), "has no tokenizer.json"),
     ] {
-        let folder = checkpoint(&fixtures::path("tiktoken"));
+        let folder = checkpoint(&fixtures::path("kimi_tokenizer"));
         fs::remove_file(folder.path().join("model.safetensors")).unwrap();
         fs::write(folder.path().join(file), content).unwrap();
         let message = open(folder.path()).await.err().expect(cause).to_string();
