@@ -58,7 +58,7 @@ test-full: test test-models test-agents test-upgrade test-gpu-kit test-deploy te
 	@scripts/tools.sh lm-eval quantizers speculators llama
 	env torch-python tests/fixtures/make_fixtures.py --check
 	env torch-python tests/fixtures/make_families.py --check
-	env torch-python tests/fixtures/make_latent.py --check
+	env torch-python tests/fixtures/make_latent_fp8.py --check
 	env torch-python tests/fixtures/make_templates.py --check
 	env torch-python tests/fixtures/make_tiktoken.py --check
 	env torch-python tests/clients/lm_eval_agrees.py $(DEBUG_BINARY)
@@ -86,7 +86,7 @@ test-models: build
 	@scripts/tools.sh torch lm-eval
 	rm -rf target/random-sizes
 	env torch-python tests/fixtures/random_sizes.py target/random-sizes --seed $(SEED)
-	env TEST_FAMILIES="$(CURDIR)/target/random-sizes" $(CARGO) test --workspace $(FLAGS) --test suite -- --show-output every_logit
+	env TEST_FAMILIES="$(CURDIR)/target/random-sizes" $(CARGO) test --workspace $(FLAGS) --test suite -- --show-output every_logit long_prompts
 	$(CARGO) test --workspace $(FLAGS) --test suite -- --ignored published_weights
 	env torch-python tests/clients/logprobs_agree.py $(RELEASE_BINARY) $(GRANITE)
 	env torch-python tests/clients/logprobs_agree.py $(RELEASE_BINARY) $(SMOLLM3)

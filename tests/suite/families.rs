@@ -1,9 +1,12 @@
 //! Each family, as transformers saved it with every switch on, against transformers' logits.
 
+use candle_core::{Device, safetensors};
 use serde_json::{Value, json};
+use tandem_domain::{Blocks, Request, TokenId};
 use tandem_engine::Draft;
 use tandem_kernels::Reference;
-use tandem_node::invariance_check::{Bits, plain};
+use tandem_node::Settings;
+use tandem_node::invariance_check::{Bits, Evidence, plain, serve};
 use tandem_tests::cluster::{cpu, load_models};
 use tandem_tests::fixtures::{Family, path};
 use tandem_tests::tiny::edit_json;
@@ -13,20 +16,53 @@ async fn answer(family: &Family) -> Bits {
     plain(&loaded, std::slice::from_ref(&family.request)).unwrap().remove(0)
 }
 
-/// `TEST_FAMILIES` names a folder of other such checkpoints, as `random_sizes.py` writes one.
-#[tokio::test]
-async fn every_logit_of_every_family_matches() {
+/// Each checkpoint with its name. `TEST_FAMILIES` names a folder of other ones, as `random_sizes.py` writes it.
+fn families() -> Vec<(String, Family)> {
     let folder = std::env::var("TEST_FAMILIES").unwrap_or_else(|_| "families".into());
     let names = std::fs::read_dir(path(&folder)).unwrap().map(|entry| entry.unwrap().file_name());
-    let names = Vec::from_iter(names.map(|name| name.into_string().unwrap()));
-    assert!(names.len() >= 16);
-    for name in names {
-        let family = Family::in_folder(&format!("{folder}/{name}"));
+    let names = names.map(|name| name.into_string().unwrap());
+    names.map(|name| (name.clone(), Family::in_folder(&format!("{folder}/{name}")))).collect()
+}
+
+#[tokio::test]
+async fn every_logit_of_every_family_matches() {
+    let families = families();
+    assert!(families.len() >= 28);
+    for (name, family) in families {
         let ours = answer(&family).await;
         let reference = load_models(Reference::default(), family.folder.path(), Draft::None).await;
         println!("{name}: largest error {:.4}", family.error(&ours));
         assert!(family.error(&ours) < Family::TOLERANCE, "{name}");
         assert!(plain(&reference, &[family.request]).unwrap() == [ours], "{name}");
+    }
+}
+
+#[tokio::test]
+async fn hybrids_and_latent_models_match_over_long_prompts() {
+    let mut families = families();
+    families.retain(|(_, family)| family.folder.path().join("long.safetensors").exists());
+    assert_eq!(families.len(), 11);
+    for (name, Family { folder, .. }) in families {
+        let long = safetensors::load(folder.path().join("long.safetensors"), &Device::Cpu).unwrap();
+        let ids = long["ids"].to_vec1::<u8>().unwrap().into_iter().map(|id| TokenId(id.into()));
+        let request =
+            Request { scores_prompt: true, top_logprobs: 20, ..Request::new(ids.collect(), 1) };
+        let loaded = load_models(cpu(), folder.path(), Draft::None).await;
+        let settings = Settings::untimed(Blocks(256), 512, 1);
+        let answer = serve(&loaded, settings, &[request], &[0], &mut Evidence::default()).unwrap();
+        let ours = Vec::from_iter(answer[0].chunks(21));
+
+        let positions = long["positions"].to_vec1::<i64>().unwrap();
+        assert!(ours.len() == 4000 && positions.last() > Some(&3900));
+        let mut largest = 0.0_f32;
+        for (position, theirs) in positions.iter().zip(long["logprobs"].to_vec2::<f32>().unwrap()) {
+            for (id, bits) in ours[*position as usize] {
+                let error = (f32::from_bits(*bits) - theirs[*id as usize]).abs();
+                assert!(error < Family::TOLERANCE, "{name} at {position}: {error}");
+                largest = largest.max(error);
+            }
+        }
+        println!("{name}, 4000 tokens: largest error {largest:.4}");
     }
 }
 
@@ -72,6 +108,8 @@ async fn the_comparison_notices_a_switch_that_is_slightly_wrong() {
         ("deepseek_v3", latent_yarn(0.7), false),
         ("deepseek_v3", json!({"rope_interleave": false}), false),
         ("deepseek_v3", json!({"topk_group": 4}), false),
+        ("qwen3_next", json!({"norm_topk_prob": false}), false),
+        ("qwen3_next", json!({"layer_types": null, "full_attention_interval": 2}), true),
         ("gpt_oss", json!({"swiglu_limit": 7}), false),
         ("gpt_oss", json!({"sliding_window": 20}), false),
     ] {

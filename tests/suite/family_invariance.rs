@@ -5,15 +5,16 @@ use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::SeqCst;
 
 use fastrand::Rng;
+use tandem_checkpoint::tiny::{Tiny, TinyMixer};
 use tandem_checkpoint::{Checkpoint, Quantize, quiet};
 use tandem_domain::{Blocks, Request, Role, TokenId};
 use tandem_engine::{Draft, LoadedModels};
 use tandem_kernels::cpu::{Cpu, Isa};
 use tandem_kernels::{Ops, Reference};
 use tandem_node::Settings;
-use tandem_node::invariance_check::{Evidence, plain, serve, tiny_requests};
+use tandem_node::invariance_check::{Evidence, check, plain, serve, tiny_requests};
 use tandem_tests::client::bits;
-use tandem_tests::cluster::{Cluster, SETTINGS, open, quantized};
+use tandem_tests::cluster::{Cluster, SETTINGS, cpu, open, quantized};
 use tandem_tests::fixtures::Family;
 
 use crate::failover::fused_port;
@@ -113,4 +114,15 @@ async fn quantized_experts() {
     let int4 = quantized(folder.path(), Some(Quantize::Int4)).await;
     assert_keeps_the_promise(&int8, &int4).await;
     assert_keeps_the_promise(&int4, &int8).await;
+}
+
+#[tokio::test]
+async fn the_gpu_kits_hybrid_and_latent_model_with_grammars_penalties_and_scored_prompts() {
+    for mixer in [TinyMixer::Hybrid, TinyMixer::Latent] {
+        let model = Tiny { mixer, ..Tiny::default() };
+        let folders = [model.write(), model.draft().write()];
+        let target = open(folders[0].path()).await.unwrap();
+        let draft = open(folders[1].path()).await.unwrap();
+        assert!(check(&cpu(), &target, &draft).unwrap() > 30, "{mixer:?}");
+    }
 }

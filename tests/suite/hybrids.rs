@@ -3,13 +3,12 @@
 use std::sync::Arc;
 
 use fastrand::Rng;
-use tandem_checkpoint::tiny::TinyMixer;
 use tandem_checkpoint::{Checkpoint, Quantize, quiet};
 use tandem_domain::{BLOCK_TOKENS, BlockId, Blocks, GroupId, Request, Role, SeqId, TokenId};
 use tandem_engine::{Draft, LoadedModels};
 use tandem_kernels::Device;
 use tandem_kernels::cpu::Cpu;
-use tandem_node::invariance_check::{Bits, Evidence, check, embellish, plain, tiny_requests};
+use tandem_node::invariance_check::{Bits, Evidence, embellish, plain, tiny_requests};
 use tandem_node::{Engine, GrammarCompiler, Settings, StepMode};
 use tandem_scheduler::Output;
 use tandem_tests::client::{bits, greedy, random_ids};
@@ -41,16 +40,6 @@ async fn assert_hybrid_keeps_the_promise(name: &str, quantize: Option<Quantize>)
     let folder = Family::read(name).folder;
     let (_family, draft) = dense_draft().await;
     assert_keeps_the_promise(&quantized(folder.path(), quantize).await, &draft).await;
-}
-
-#[tokio::test]
-async fn the_doctors_check_passes_with_grammars_penalties_and_scored_prompts() {
-    let model = Tiny { mixer: TinyMixer::Hybrid, ..Tiny::default() };
-    let folders = [model.write(), model.draft().write()];
-    let [target, draft] =
-        [open(folders[0].path()).await.unwrap(), open(folders[1].path()).await.unwrap()];
-    assert_eq!(target.spec.recurrent_layers(), 2);
-    assert!(check(&cpu(), &target, &draft).unwrap() > 30);
 }
 
 #[tokio::test]

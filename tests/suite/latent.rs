@@ -1,4 +1,4 @@
-//! Latent attention: long prompts, quantization, trees, handoffs between widths, and the size of its cache.
+//! Latent attention: quantization, trees, handoffs between widths, and the size of its cache.
 
 use std::collections::HashMap;
 use std::sync::Arc;
@@ -7,7 +7,7 @@ use candle_core::{DType, Device, Tensor, safetensors};
 use fastrand::Rng;
 use serde_json::json;
 use tandem_checkpoint::{Checkpoint, Outline, Quantize};
-use tandem_domain::{Blocks, GroupId, MAX_BRANCHES, Request, Role, TokenId};
+use tandem_domain::{GroupId, MAX_BRANCHES, Role};
 use tandem_engine::LoadedModels;
 use tandem_kernels::conformance::noise;
 use tandem_kernels::cpu::{Cpu, Isa};
@@ -25,8 +25,6 @@ use tempfile::TempDir;
 use crate::invariance_check::disaggregated;
 use crate::quantized::error;
 
-const FOLDERS: [&str; 4] = ["deepseek_v3", "deepseek_v3-large", "kimi_k2", "kimi_k2-large"];
-
 fn load(
     width: usize,
     kv: KvDtype,
@@ -35,33 +33,6 @@ fn load(
 ) -> Arc<LoadedModels<Cpu>> {
     let cpu = Cpu::new(1, Isa::best()).unwrap().with_kv_dtype(kv);
     widths::load(cpu.into_ranks(width).unwrap(), target, draft)
-}
-
-#[tokio::test]
-async fn each_family_matches_transformers_over_4000_tokens() {
-    for name in FOLDERS {
-        let folder = Family::read(name).folder;
-        let long = safetensors::load(folder.path().join("long.safetensors"), &Device::Cpu).unwrap();
-        let ids = long["ids"].to_vec1::<u8>().unwrap().into_iter().map(|id| TokenId(id.into()));
-        let request =
-            Request { scores_prompt: true, top_logprobs: 20, ..Request::new(ids.collect(), 1) };
-        let loaded = load(1, KvDtype::Bf16, &open(folder.path()).await.unwrap(), None);
-        let settings = Settings::untimed(Blocks(256), 512, 1);
-        let answer = serve(&loaded, settings, &[request], &[0], &mut Evidence::default()).unwrap();
-        let ours = Vec::from_iter(answer[0].chunks(21));
-
-        let positions = long["positions"].to_vec1::<i64>().unwrap();
-        assert!(ours.len() == 4000 && positions.last() > Some(&3900));
-        let mut largest = 0.0_f32;
-        for (position, theirs) in positions.iter().zip(long["logprobs"].to_vec2::<f32>().unwrap()) {
-            for (id, bits) in ours[*position as usize] {
-                let error = (f32::from_bits(*bits) - theirs[*id as usize]).abs();
-                assert!(error < Family::TOLERANCE, "{name} at {position}: {error}");
-                largest = largest.max(error);
-            }
-        }
-        println!("{name}: largest error {largest:.4}");
-    }
 }
 
 #[tokio::test]

@@ -1,7 +1,7 @@
 //! The checks that a device computes rightly.
 
 use anyhow::{Context, anyhow};
-use tandem_checkpoint::tiny::Tiny;
+use tandem_checkpoint::tiny::{Tiny, TinyMixer};
 use tandem_checkpoint::{Checkpoint, Overrides, Quantize, quiet};
 use tandem_kernels::{KvDtype, conformance};
 use tandem_node::invariance_check;
@@ -10,6 +10,9 @@ use tempfile::TempDir;
 use crate::baseline::Baseline;
 use crate::check::Check;
 use crate::subject::kv_name;
+
+/// A model that has most of what dense families add to a Llama.
+pub const WINDOWED: Tiny = Tiny { window: Some(27), ..Tiny::DEFAULT };
 
 /// One check of the conformance suite.
 pub fn conforms<B: Baseline>(backend: &B, check: conformance::Check) -> Check<'_> {
@@ -48,15 +51,18 @@ pub fn same_bits_on_ranks<B: Baseline>(backends: &[B]) -> anyhow::Result<String>
 /// The promise on a small generated model. It has to run where the runtime may be blocked.
 pub fn invariance_check<B: Baseline>(
     backend: &B,
-    experts: Option<usize>,
+    model: Tiny,
     quantize: Option<Quantize>,
     kv: KvDtype,
 ) -> Check<'_> {
     let weights = quantize.map_or("bf16".into(), |bits| format!("{bits:?}").to_lowercase());
-    let kind = experts.map_or("", |_| " experts");
+    let kind = match model.mixer {
+        TinyMixer::Attention => model.experts.map_or("", |_| " experts"),
+        TinyMixer::Hybrid => " hybrid",
+        TinyMixer::Latent => " latent attention",
+    };
     let name = format!("same request, same tokens: {weights}{kind}, {}", kv_name(kv));
     Check::new(name, move |_| {
-        let model = Tiny { window: Some(27), experts, ..Tiny::default() };
         let folders = [save(model)?, save(model.draft())?];
         let open = |folder| open(folder, quantize);
         let backend = backend.fork()?.with_kv_dtype(kv);

@@ -14,7 +14,7 @@ use tandem_launch::flags::DeviceArg;
 use tandem_node::Available;
 
 use crate::baseline::Baseline;
-use crate::correctness::{conforms, invariance_check};
+use crate::correctness::{WINDOWED, conforms, invariance_check};
 use crate::section::Section;
 use crate::subject::{ModelShape, Precision};
 use crate::timings::Timings;
@@ -117,7 +117,7 @@ fn examine<B: Baseline>(backend: &B, is_quick: bool, section: &mut Section) {
     }
     section.check_all("conformance", each(suite));
     if works() {
-        section.check(invariance_check(backend, None, None, KvDtype::Bf16));
+        section.check(invariance_check(backend, WINDOWED, None, KvDtype::Bf16));
     }
     // A CPU's kernels do not vary with the shape, and take long over these.
     if is_gpu {

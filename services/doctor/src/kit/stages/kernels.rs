@@ -3,13 +3,14 @@
 use std::collections::HashSet;
 
 use tandem_checkpoint::Quantize;
+use tandem_checkpoint::tiny::{Tiny, TinyMixer};
 use tandem_kernels::cuda::{Cuda, Gpu};
 use tandem_kernels::{KvDtype, conformance};
 
 use super::{load_all_kernels, needs_gpu};
 use crate::baseline::Baseline;
 use crate::check::Check;
-use crate::correctness::{conforms, invariance_check, same_bits_on_ranks};
+use crate::correctness::{WINDOWED, conforms, invariance_check, same_bits_on_ranks};
 use crate::kit::protocol::Job;
 use crate::subject::{ModelShape, Precision};
 
@@ -26,10 +27,23 @@ pub fn checks<'a, B: Baseline>(
         Ok(format!("{} kernels loaded", load_all_kernels(gpu.ok_or_else(needs_gpu)?)?))
     })];
     checks.extend(conformance(conformance::checks()).map(brief));
-    checks.push(invariance_check(backend, None, None, KvDtype::Bf16));
+    checks.push(invariance_check(backend, WINDOWED, None, KvDtype::Bf16));
     checks.extend(conformance(conformance::quantized_checks(B::ROTATES)).map(brief));
-    checks.push(invariance_check(backend, None, Some(Quantize::Int4), KvDtype::Int8));
-    checks.push(invariance_check(backend, Some(6), None, KvDtype::Bf16));
+    checks.push(invariance_check(backend, WINDOWED, Some(Quantize::Int4), KvDtype::Int8));
+    checks.push(invariance_check(
+        backend,
+        Tiny { experts: Some(6), ..WINDOWED },
+        None,
+        KvDtype::Bf16,
+    ));
+    for mixer in [TinyMixer::Hybrid, TinyMixer::Latent] {
+        checks.push(invariance_check(
+            backend,
+            Tiny { mixer, ..Tiny::DEFAULT },
+            None,
+            KvDtype::Bf16,
+        ));
+    }
     checks.push(Check::new("same request, same tokens: two ranks on one device", |_| {
         same_bits_on_ranks(&[backend.fork()?, backend.fork()?])
     }));
