@@ -212,10 +212,10 @@ async fn only_the_attention_layers_memory_grows_with_the_context() {
             (shape.layers, table.blocks().iter().filter(is_real).count())
         })
     };
-    // The snapshot that moves on with the answer is in no table.
-    assert_eq!(held(20, 64), [(1, 4), (2, 0)]);
-    assert_eq!(held(20, 320), [(1, 20), (2, 0)]);
-    assert_eq!(held(280, 320), [(1, 20), (2, 0)]);
+    // One snapshot is the prompt's. The one that moves on with the answer is in no table.
+    assert_eq!(held(20, 64), [(1, 4), (2, 1)]);
+    assert_eq!(held(20, 320), [(1, 20), (2, 1)]);
+    assert_eq!(held(280, 320), [(1, 20), (2, 1)]);
 }
 
 #[tokio::test]

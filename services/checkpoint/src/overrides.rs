@@ -47,12 +47,18 @@ pub struct Overrides {
 impl Overrides {
     /// Reads a value for [`config`](Self::config).
     pub fn parse_config(text: &str) -> Result<Map<String, Value>, String> {
-        object_with(text, &CONFIG_KEYS)
+        let mut settings = object(text)?;
+        // vLLM takes those of a model with a vision tower under this name.
+        if let Some(Value::Object(nested)) = settings.get("text_config").cloned() {
+            settings.remove("text_config");
+            settings.extend(nested);
+        }
+        with_only(settings, &CONFIG_KEYS)
     }
 
     /// Reads a value for [`generation_config`](Self::generation_config).
     pub fn parse_generation_config(text: &str) -> Result<Map<String, Value>, String> {
-        let settings = object_with(text, &GENERATION_KEYS)?;
+        let settings = with_only(object(text)?, &GENERATION_KEYS)?;
         defaults::read(&settings.clone().into())?;
         Ok(settings)
     }
@@ -71,6 +77,7 @@ impl Overrides {
     }
 
     pub(crate) fn apply_to_config(&self, json: &mut Value) {
+        let json = if json["text_config"].is_object() { &mut json["text_config"] } else { json };
         let has = |key: &str| self.config.contains_key(key);
         // These two may stand within a scaling, where they would be lost with it or hide a new value.
         for key in ["rope_theta", "partial_rotary_factor"] {
@@ -137,8 +144,7 @@ fn object(text: &str) -> Result<Map<String, Value>, String> {
     }
 }
 
-fn object_with(text: &str, keys: &[&str]) -> Result<Map<String, Value>, String> {
-    let object = object(text)?;
+fn with_only(object: Map<String, Value>, keys: &[&str]) -> Result<Map<String, Value>, String> {
     match object.keys().find(|key| !keys.contains(&key.as_str())) {
         Some(key) => Err(format!("{key:?} is not supported; set only {}", keys.join(", "))),
         None => Ok(object),
@@ -189,6 +195,24 @@ mod tests {
                 let wanted = json!({"rope_theta": theta, "rope_scaling": scaling});
                 assert_eq!(rope(&json), rope(&wanted));
             }
+        }
+    }
+
+    #[test]
+    fn a_model_with_a_vision_tower_takes_them_for_its_text_in_either_spelling() {
+        let yarn =
+            json!({"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 64});
+        let flat = json!({"rope_parameters": yarn});
+        for changes in [json!({"text_config": flat}), flat] {
+            let mut json = json!({"model_type": "qwen3_5", "text_config": {
+                "hidden_size": 8, "intermediate_size": 8, "vocab_size": 8, "num_hidden_layers": 4,
+                "num_attention_heads": 4, "max_position_embeddings": 64,
+                "rope_parameters": {"rope_theta": 500.0, "partial_rotary_factor": 0.5},
+            }});
+            let config = Overrides::parse_config(&changes.to_string()).unwrap();
+            Overrides { config, ..Overrides::default() }.apply_to_config(&mut json);
+            let spec = crate::families::read(&json).ok().unwrap();
+            assert_eq!((spec.context, spec.rotary_dim()), (256, 128));
         }
     }
 

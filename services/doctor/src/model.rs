@@ -30,7 +30,8 @@ pub async fn run(name: &str) -> anyhow::Result<()> {
         section.line(&kv_name(dtype), kv_memory(spec, cpu::page_bytes(spec.heads(), dtype)));
     }
     if let Some(RecurrentBytes { snapshot, log, .. }) = spec.recurrent_bytes(Rank::ONLY) {
-        let [running, snapshot] = [snapshot + log, snapshot].map(|bytes| ByteSize(bytes as u64));
+        let [running, snapshot] =
+            [2 * snapshot + log, snapshot].map(|bytes| ByteSize(bytes as u64));
         section.line(
             "recurrent state",
             format!("{running} for a running request, {snapshot} for a cached prefix"),

@@ -61,6 +61,8 @@ pub struct Forecast {
     pub step_tokens: usize,
     /// Room in the blocks that no request holds.
     pub free_tokens: usize,
+    /// How many answers can run at once, where each takes recurrent state whatever its length.
+    pub most_answers: Option<usize>,
     /// All its requests together.
     pub work: Work,
     /// The prompts among those that will miss their TTFT target, and so wait for the others.
@@ -94,6 +96,8 @@ pub struct Pace {
     /// The tokens that will have room, and how long it takes answers to give up the room of one.
     room: f64,
     per_freed: f64,
+    /// Until fewer than the most answers run, or a negative time if they do already.
+    until_admitted: f64,
     /// The device's time for the prompts that are there.
     stall: f64,
 }
@@ -116,7 +120,9 @@ impl Forecast {
         let timely_queue = rate.seconds(&timely);
         let row = latency.of(Pass { rows: most, ..Pass::default() }) / most as f64;
         let room = self.free_tokens as f64 - unplaced;
-        let pool_used = context / (context + room).max(1.0);
+        let most_answers = self.most_answers.map_or(f64::INFINITY, |most| most as f64);
+        let pool_used = (context / (context + room).max(1.0)).max(answers / most_answers);
+        let between_ends = USUAL_ANSWER as f64 * step / answers.min(most_answers).max(1.0);
         let lone_step = latency.of(Pass::decoding(1.0, 0.0));
         let gap_used =
             gap.map_or(0.0, |gap| (step - lone_step) / (GAP_USED * gap - lone_step).max(0.0));
@@ -138,6 +144,11 @@ impl Forecast {
                 USUAL_ANSWER as f64 * step / context.max(1.0)
             } else {
                 0.0
+            },
+            until_admitted: if self.most_answers.is_some() {
+                (answers + 1.0 - most_answers) * between_ends
+            } else {
+                f64::NEG_INFINITY
             },
             stall: self.work.rows * row + self.work.pairs * pair,
         }
@@ -161,7 +172,8 @@ impl Pace {
         if self.per_freed == 0.0 {
             return 0.0;
         }
-        (work.unplaced - self.room) * self.per_freed + self.stall + self.busy(work)
+        let until_freed = (work.unplaced - self.room) * self.per_freed;
+        until_freed.max(self.until_admitted) + self.stall + self.busy(work)
     }
 
     /// From then until its prompt has been computed.

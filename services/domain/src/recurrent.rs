@@ -17,8 +17,8 @@ pub struct RecurrentPools {
 }
 
 impl RecurrentPools {
-    /// One for the running sequence, and one for the prefix cache.
-    pub const SNAPSHOTS_FOR_EACH_LOG: usize = 2;
+    /// A running sequence holds those of its answer and of its prompt. The third is for the prefix cache.
+    pub const SNAPSHOTS_FOR_EACH_LOG: usize = 3;
 
     /// Even the smallest pool runs so many sequences. Their snapshots cover the most that one prompt holds.
     pub const FEWEST_LOGS: usize = 4;

@@ -268,17 +268,22 @@ impl BlockPool {
 
     fn evict_oldest(&mut self) -> BlockId {
         let id = self.evictable.oldest().expect("a block is available");
-        self.evictable.remove(id);
-        let block = &mut self.blocks[id.index()];
-        self.evicted_until = self.evicted_until.max(block.released_in);
-        let hash = block.hash.take().expect("an evictable block has a hash");
-        let entry = self.cache.find_entry(self.hasher.hash_one(Some(hash)), |other| *other == id);
-        entry.expect("a block with a hash is cached").remove();
-        let prefix_hash = hash.prefix_hash(0).filter(|_| block.is_published);
+        self.evicted_until = self.evicted_until.max(self.blocks[id.index()].released_in);
+        let hash = self.uncache(id);
+        let prefix_hash = hash.prefix_hash(0).filter(|_| self.blocks[id.index()].is_published);
         if let Some(changes) = &mut self.changes {
             changes.extend(prefix_hash.map(|prefix_hash| (prefix_hash, false)));
         }
         id
+    }
+
+    /// Takes a block that nobody holds out of the prefix cache.
+    fn uncache(&mut self, id: BlockId) -> BlockHash {
+        self.evictable.remove(id);
+        let hash = self.blocks[id.index()].hash.take().expect("an evictable block has a hash");
+        let entry = self.cache.find_entry(self.hasher.hash_one(Some(hash)), |other| *other == id);
+        entry.expect("a block with a hash is cached").remove();
+        hash
     }
 
     /// Records that the table holds the KV of `tokens`, all of them final, and caches the blocks
@@ -292,22 +297,38 @@ impl BlockPool {
         table.computed = tokens.len();
     }
 
-    /// Caches a table's block that is full of final tokens, unless another block has the same.
+    /// Caches a table's block that is full of final tokens, unless a sequence holds another block with the same.
+    ///
+    /// It replaces one that nobody holds. That one would be evicted sooner, and cut off the blocks that follow.
     pub fn cache_block(&mut self, table: &BlockTable, at: usize) {
         let hash = table.hashes[at];
         let id = table.blocks[at];
-        if self.find(hash).is_some() {
-            return;
+        let cached = self.find(hash);
+        if let Some(other) = cached {
+            if self.blocks[other.index()].ref_count > 0 {
+                return;
+            }
+            self.uncache(other);
+            self.free.push(other);
         }
         let block = &mut self.blocks[id.index()];
         let prefix_hash = hash.prefix_hash(at);
         block.hash = Some(hash);
         block.is_published = prefix_hash.is_some();
-        if let Some(changes) = &mut self.changes {
+        if let Some(changes) = self.changes.as_mut().filter(|_| cached.is_none()) {
             changes.extend(prefix_hash.map(|prefix_hash| (prefix_hash, true)));
         }
         let place = |id: &BlockId| self.hasher.hash_one(self.blocks[id.index()].hash);
         self.cache.insert_unique(place(&id), id, place);
+    }
+
+    /// Caches those of a table's full blocks whose like another sequence held when they were filled.
+    pub fn cache_duplicates(&mut self, table: &BlockTable) {
+        for at in 0..Blocks::filled_by(self.slots(table.computed)).0 {
+            if self.blocks[table.blocks[at].index()].hash.is_none() {
+                self.cache_block(table, at);
+            }
+        }
     }
 
     /// Takes a holder from a block. The null block has none.

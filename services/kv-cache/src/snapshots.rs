@@ -18,8 +18,8 @@ use crate::block_pool::{BlockPool, BlockTable, Eviction};
 /// Chat templates end a prompt with up to so many tokens that the next turn leaves out, such as `<think>`.
 const GENERATION_PROMPT_TOKENS: usize = 8;
 
-/// The most snapshots that a reservation takes.
-pub const IMPORTED_SNAPSHOTS: Blocks = Blocks(3);
+/// The most snapshots that a reservation takes: a hit, a tail of two, and the working one.
+pub const IMPORTED_SNAPSHOTS: Blocks = Blocks(4);
 
 /// The snapshots that a prompt finds and those that it will keep. Boundaries are counted in blocks.
 pub struct SnapshotPlan {
@@ -104,7 +104,7 @@ pub struct SnapshotCursor {
     /// The entries of the tokens after that boundary.
     pending: Vec<usize>,
     /// The boundaries at which the table has a snapshot, and those of them that are yet to be stored. Both are sorted.
-    held: VecDeque<usize>,
+    held: Vec<usize>,
     to_keep: VecDeque<usize>,
     tail: RangeInclusive<usize>,
 }
@@ -175,13 +175,18 @@ impl SnapshotCursor {
             let boundary = self.held.iter().find(|boundary| table.blocks[*boundary - 1] == block);
             return pool.cache_block(table, boundary.expect("a kept snapshot is held") - 1);
         }
-        // No later step starts from an earlier snapshot.
-        while let Some(boundary) =
-            self.held.pop_front_if(|held| *held * BLOCK_TOKENS <= table.computed)
-        {
-            let id = std::mem::replace(&mut table.blocks[boundary - 1], pool.null_block());
-            pool.release(id, Eviction::LeastRecentlyUsed);
-        }
+        // No later step starts from an earlier snapshot. But the next turn needs the first of the tail if its
+        // template leaves the answer's reasoning out, so that one must outlast the answer.
+        let for_next_turn = self.held.iter().copied().find(|held| held >= self.tail.start());
+        self.held.retain(|&boundary| {
+            let is_needed =
+                boundary * BLOCK_TOKENS > table.computed || Some(boundary) == for_next_turn;
+            if !is_needed {
+                let id = std::mem::replace(&mut table.blocks[boundary - 1], pool.null_block());
+                pool.release(id, Eviction::LeastRecentlyUsed);
+            }
+            is_needed
+        });
     }
 
     /// Takes an import that brought so many `tokens`. Returns those that the state then has, unless the tail is

@@ -1,6 +1,6 @@
 //! Several groups under one manager. The scheduler's tests cover eviction and random traffic.
 
-use tandem_domain::{Blocks, Digest, GroupId, PerGroup, TokenId};
+use tandem_domain::{Blocks, Digest, GroupId, PerGroup, RecurrentPools, TokenId};
 
 use crate::{CacheGroup, CacheLayout, KvCacheManager, Retention, SequenceBlocks};
 
@@ -71,4 +71,63 @@ fn hidden_states_that_never_arrived_stay_missing_for_whoever_reuses_their_blocks
     assert!(
         manager.has_no_gaps(&blocks, GroupId::PRIMARY) && !manager.has_no_gaps(&blocks, SECOND)
     );
+}
+
+/// Computes the rest of a sequence in as few steps as its snapshots allow.
+fn compute(manager: &mut KvCacheManager, blocks: &mut SequenceBlocks, tokens: &[TokenId]) {
+    while blocks.computed() < tokens.len() {
+        let end = tokens.len().min(blocks.chunk_limit());
+        let update = blocks.plan_state(end - blocks.computed(), tokens.len()).unwrap();
+        manager.cache_blocks(blocks, &tokens[..end]);
+        manager.commit_state(blocks, &update, &[]);
+    }
+}
+
+fn hybrid(blocks: usize) -> KvCacheManager {
+    let kv = CacheGroup::required_kv(Digest::default(), Blocks(blocks));
+    KvCacheManager::new(PerGroup(vec![
+        kv,
+        CacheGroup::snapshots(kv.revision, RecurrentPools::of(4)),
+    ]))
+}
+
+/// Serves short requests until the prefix cache has turned over.
+fn churn(manager: &mut KvCacheManager, requests: u32) {
+    for tokens in (0..requests).map(|request| tokens(30, 100 + request)) {
+        let mut blocks = allocate(manager, &tokens).unwrap();
+        compute(manager, &mut blocks, &tokens);
+        manager.free(&mut blocks);
+    }
+}
+
+#[test]
+fn a_prompts_snapshot_outlasts_its_answer_on_a_busy_node() {
+    let mut manager = hybrid(100);
+    let mut blocks = allocate(&mut manager, &tokens(60, 1)).unwrap();
+    compute(&mut manager, &mut blocks, &tokens(60, 1));
+    assert!(manager.grow(&mut blocks, 100, Blocks(0)));
+    compute(&mut manager, &mut blocks, &tokens(100, 1));
+    churn(&mut manager, 30);
+    manager.free(&mut blocks);
+    let next_turn = [tokens(58, 1), tokens(20, 2)].concat();
+    assert_eq!(allocate(&mut manager, &next_turn).unwrap().computed(), 48);
+}
+
+#[test]
+fn kv_that_is_computed_again_stays_cached_after_its_earlier_copy_would_have_gone() {
+    for is_concurrent in [false, true] {
+        let mut manager = hybrid(100);
+        let [first, second] = [2, 3].map(|own| [tokens(40, 1), tokens(20, own)].concat());
+        let mut earlier = allocate(&mut manager, &first).unwrap();
+        compute(&mut manager, &mut earlier, &first);
+        if !is_concurrent {
+            manager.free(&mut earlier);
+        }
+        let mut later = allocate(&mut manager, &second).unwrap();
+        compute(&mut manager, &mut later, &second);
+        manager.free(&mut earlier);
+        churn(&mut manager, 30);
+        manager.free(&mut later);
+        assert_eq!(allocate(&mut manager, &second).unwrap().computed(), 48);
+    }
 }

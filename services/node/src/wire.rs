@@ -79,6 +79,7 @@ pub fn report(status: v1::NodeStatus, update: NodeUpdate) -> internal::Report {
         deferred_work: forecast.deferred.parts().into(),
         work: forecast.work.parts().into(),
         step_tokens: forecast.step_tokens as u64,
+        most_answers: forecast.most_answers.map(|most| most as u64),
         free_tokens: forecast.free_tokens as u64,
         serial,
         cached,

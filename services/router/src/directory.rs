@@ -109,6 +109,7 @@ fn report(message: internal::Report) -> (Report, NodeStatus) {
             precision: message.precision.try_into().unwrap_or_default(),
             overrun: message.overrun,
             step_tokens: message.step_tokens as usize,
+            most_answers: message.most_answers.map(|most| most as usize),
             free_tokens: message.free_tokens as usize,
             work: Work::from_parts(message.work.try_into().unwrap_or_default()),
             deferred: Work::from_parts(message.deferred_work.try_into().unwrap_or_default()),

@@ -21,6 +21,7 @@ fn busy(work: Work) -> Report {
             overrun: 1.1,
             step_tokens: 512,
             free_tokens: 1 << 20,
+            most_answers: None,
             work,
             deferred: Work::default(),
         },
@@ -236,6 +237,19 @@ fn auto_saves_no_prompt_on_a_decode_node_at_the_cost_of_several_handoffs() {
         let refused = Job { avoid: &[id("p1")], ..job(1500, &[]) };
         assert_eq!(table.route(0.0, &refused).map(|route| names(&route)), retry);
     }
+}
+
+#[test]
+fn a_node_that_runs_its_most_answers_has_no_room_however_much_kv_is_free() {
+    let pace = |most_answers| {
+        let forecast = Forecast { most_answers, ..answering(8).forecast };
+        forecast.pace(forecast.latency.as_ref().unwrap(), Targets::default())
+    };
+    let work = &Work::request(50_000, 0, true);
+    assert_eq!([None, Some(9)].map(|most| pace(most).wait(work)), [0.0; 2]);
+    let [full, overfull] = [8, 4].map(|most| pace(Some(most)).wait(work));
+    assert!(0.0 < full && 9.0 * full < overfull, "{full}, {overfull}");
+    assert_eq!(pace(Some(10)).pool_used, 0.8);
 }
 
 #[test]

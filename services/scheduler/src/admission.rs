@@ -64,6 +64,7 @@ impl Scheduler {
             overrun: self.spec_decoder.target().overrun().usual,
             step_tokens: self.config.max_step_tokens,
             free_tokens: self.cache.available().tokens(),
+            most_answers: self.cache.most_sequences(),
             work: Work::default(),
             deferred: Work::default(),
         };

@@ -49,6 +49,7 @@ impl Scheduler {
             if let Err(failure) =
                 output.and_then(|sampled| self.commit_sequence(entry, sampled, &mut writes))
             {
+                self.sequence(entry.seq).has_failed = true;
                 self.remove(entry.seq);
                 self.outputs.push_back((entry.seq, Output::Failed(failure)));
             }

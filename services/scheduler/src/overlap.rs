@@ -62,7 +62,7 @@ impl Scheduler {
         if let Some(removed) = self.removed.get_mut(&entry.seq) {
             removed.in_flight.steps -= 1;
             // The step has overwritten the earlier snapshot, so without its rows the prefix cache would get none.
-            if let Some(update) = &entry.state {
+            if let Some(update) = entry.state.as_ref().filter(|_| !removed.has_failed) {
                 let end = (removed.blocks.computed() + entry.rows).min(removed.tokens.len());
                 self.cache.cache_blocks(&mut removed.blocks, &removed.tokens[..end]);
                 self.cache.commit_state(&mut removed.blocks, update, &[]);

@@ -58,6 +58,8 @@ pub struct Sequence {
     pub last_step: u64,
     pub stats: RequestStats,
     pub was_preempted: bool,
+    /// Whether a step of its own has failed, so that nothing is kept of a later one.
+    pub has_failed: bool,
     /// The positions whose rows have yet to give the log-probability of the prompt's next token.
     pub unscored: Range<usize>,
     pub ngrams: NgramProposer,
@@ -96,6 +98,7 @@ impl Sequence {
             last_step: 0,
             stats: RequestStats::default(),
             was_preempted: false,
+            has_failed: false,
             unscored: 0..0,
             ngrams: NgramProposer::default(),
             indexed: 0,

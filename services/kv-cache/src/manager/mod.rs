@@ -139,11 +139,10 @@ impl KvCacheManager {
     /// Extends the required groups to `len` tokens, or none of them unless `watermark` blocks would be left.
     pub fn grow(&mut self, blocks: &mut SequenceBlocks, len: usize, watermark: Blocks) -> bool {
         let can_grow = |group| self.pools[group].can_grow(&blocks.tables[group], len, watermark);
-        let groups = self.required().filter(|group| Some(*group) != self.snapshot_group);
-        if !groups.clone().all(can_grow) {
+        if !self.growing().all(can_grow) {
             return false;
         }
-        for group in groups {
+        for group in self.growing() {
             self.pools[group].grow(&mut blocks.tables[group], len);
         }
         true
@@ -202,6 +201,7 @@ impl KvCacheManager {
     /// Frees all of a sequence's blocks. Cached ones stay in the prefix cache until they are evicted.
     pub fn free(&mut self, blocks: &mut SequenceBlocks) {
         self.end_reservation(blocks);
+        self.pools[GroupId::PRIMARY].cache_duplicates(&blocks.tables[GroupId::PRIMARY]);
         blocks.window = None;
         if let Some((group, cursor)) = blocks.snapshots.take() {
             self.free_logs.push(cursor.free(&mut self.pools[group], &mut blocks.tables[group]));
@@ -271,19 +271,34 @@ impl KvCacheManager {
     /// fullest one keeps new sequences out.
     pub fn required_usage(&self) -> PoolUse {
         let primary = self.usage(GroupId::PRIMARY);
-        let size = primary.size();
-        let scaled = |used: usize, all: usize| Blocks((used * size.0).div_ceil(all.max(1)));
-        let pools = self.required().map(|group| self.usage(group));
-        let of_logs = scaled(self.logs - self.free_logs.len(), self.logs);
-        let used = pools.map(|pool| scaled(pool.used.0, pool.size().0)).fold(of_logs, Blocks::max);
-        let cached = primary.cached.min(size - used);
-        PoolUse { used, cached, free: size - used - cached }
+        let of_logs = self.in_primary_blocks(self.logs - self.free_logs.len(), self.logs);
+        let used = self.fullest(self.required()).max(of_logs);
+        let cached = primary.cached.min(primary.size() - used);
+        PoolUse { used, cached, free: primary.size() - used - cached }
     }
 
-    /// The blocks that [`required_usage`](Self::required_usage) does not count as used.
+    /// The blocks for which every required pool that grows with a sequence has room.
     pub fn available(&self) -> Blocks {
-        let usage = self.required_usage();
-        usage.cached + usage.free
+        self.usage(GroupId::PRIMARY).size() - self.fullest(self.growing())
+    }
+
+    /// How many sequences can have blocks at once, if that does not depend on their lengths alone.
+    pub fn most_sequences(&self) -> Option<usize> {
+        self.snapshot_group.map(|_| self.logs)
+    }
+
+    /// The used share of the fullest of these groups' pools.
+    fn fullest(&self, groups: impl Iterator<Item = GroupId>) -> Blocks {
+        let pools = groups.map(|group| self.usage(group));
+        pools
+            .map(|pool| self.in_primary_blocks(pool.used.0, pool.size().0))
+            .max()
+            .unwrap_or_default()
+    }
+
+    /// The same share of the primary group's pool as `used` is of `all`.
+    fn in_primary_blocks(&self, used: usize, all: usize) -> Blocks {
+        Blocks((used * self.usage(GroupId::PRIMARY).size().0).div_ceil(all.max(1)))
     }
 
     /// How a group's blocks are used.
@@ -320,6 +335,11 @@ impl KvCacheManager {
 
     fn required(&self) -> impl Iterator<Item = GroupId> + Clone + use<> {
         (0..self.required).map(GroupId)
+    }
+
+    /// The required groups that have a block for each of a sequence's latest tokens.
+    fn growing(&self) -> impl Iterator<Item = GroupId> + use<> {
+        (0..self.required - usize::from(self.snapshot_group.is_some())).map(GroupId)
     }
 
     /// The group whose pool numbers this group's blocks.

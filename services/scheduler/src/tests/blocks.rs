@@ -101,3 +101,22 @@ fn logits_that_are_not_finite_fail_the_request() {
     assert_eq!(node.settle(), [(SeqId(0), Output::Failed(Failure::NonFiniteLogits))]);
     assert_eq!(node.scheduler.load().kv.free, Blocks(8));
 }
+
+#[test]
+fn a_hybrids_step_may_fail_while_the_next_one_stores_a_snapshot() {
+    let mut config = Node::new(16, 40, None).scheduler.config;
+    config.groups.0.push(CacheGroup::snapshots(Digest::default(), RecurrentPools::of(4)));
+    let mut scheduler = Scheduler::new(config);
+    scheduler.generate(SeqId(0), request(prompt(76, 0), 5), false);
+    let [first, second] = [(); 2].map(|()| {
+        let mut plan = scheduler.schedule_as(StepMode::Placeholders).unwrap();
+        scheduler.mark_submitted(&mut plan);
+        plan
+    });
+    for (plan, output) in [(first, Err(Failure::NonFiniteLogits)), (second, Ok(Vec::new()))] {
+        assert_eq!(scheduler.commit(plan, vec![output], Duration::ZERO), CacheWrites::default());
+    }
+    assert_eq!(scheduler.poll(), Some((SeqId(0), Output::Failed(Failure::NonFiniteLogits))));
+    let PoolUse { used, cached, .. } = scheduler.load().kv;
+    assert_eq!(used + cached, Blocks(0));
+}

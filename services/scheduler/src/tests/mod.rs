@@ -11,7 +11,7 @@ use std::time::Duration;
 
 use fastrand::Rng;
 use tandem_domain::*;
-use tandem_kv_cache::{CacheGroup, CacheLayout, Handoff, Retention};
+use tandem_kv_cache::{CacheGroup, CacheLayout, Handoff, PoolUse, Retention};
 
 use crate::*;
 

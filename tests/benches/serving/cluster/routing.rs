@@ -96,6 +96,7 @@ fn time_choices(report: &mut Report) {
             overrun: 1.1,
             step_tokens: 2048,
             free_tokens: 200_000,
+            most_answers: None,
             work,
             deferred: Work::default(),
         };
