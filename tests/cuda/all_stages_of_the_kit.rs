@@ -147,7 +147,7 @@ async fn a_wrong_kernel_a_hang_and_a_missing_nccl_are_named_and_cost_no_other_re
     }
     let [serving, nccl, timings] =
         ["serving", "nccl", "timings"].map(|stage| report.with_status(stage, "passed"));
-    assert_eq!([serving.len(), nccl.len(), timings.len()], [2, 1, 22]);
+    assert_eq!([serving.len(), nccl.len(), timings.len()], [2, 1, 23]);
     assert!(serving[0]["message"].as_str().unwrap().starts_with("streamed 3 answers"));
     let figures =
         Vec::from_iter(timings.iter().flat_map(|check| check["figures"].as_array()).flatten());
@@ -159,6 +159,7 @@ async fn a_wrong_kernel_a_hang_and_a_missing_nccl_are_named_and_cost_no_other_re
         "int8 KV / bf16, worst up to 128 rows",
         "step, nvfp4, 16 x 1 at 16",
         "step, bf16, int8 KV, 1 x 1 at 320",
+        "gated delta rule, 1 x 48 at 64",
     ] {
         let figure = figures.iter().find(|figure| figure["name"] == name).expect(name);
         assert!(figure["value"].as_f64() > Some(0.0), "{figure}");
