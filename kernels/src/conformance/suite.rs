@@ -6,9 +6,9 @@ use super::compare::{Error, Mismatch};
 use super::expert_shapes::check_experts;
 use super::logprobs::LogprobsCase;
 use super::shapes::{check_attention, check_weight};
-use super::{ranks, recurrent, schemes, trees};
+use super::{latent, ranks, recurrent, schemes, trees};
 use crate::quant::Scheme;
-use crate::{DeltaHeads, Shapes, Weight};
+use crate::{DeltaHeads, LatentShape, Shapes, Weight};
 use crate::{DeviceError, Dtype, ExpertsShape, Format, Heads, KvDtype, Ops, Reference, Router};
 
 /// Why a backend failed a check.
@@ -42,6 +42,10 @@ enum Kind {
     Trees(Heads),
     /// A gated delta-rule layer, in steps of every kind.
     Recurrent(DeltaHeads),
+    /// The GEMMs of each head of latent attention, under every tiling.
+    LatentProjections(LatentShape),
+    /// Latent attention in prefill, after it and in a tree, under every tiling.
+    LatentAttention(LatentShape),
     /// The collectives between so many ranks on one device.
     Ranks(usize),
 }
@@ -60,6 +64,8 @@ impl Check {
             Kind::Attention(heads) => check_attention(backend, heads, tolerance),
             Kind::Trees(heads) => trees::check(backend, heads, tolerance),
             Kind::Recurrent(heads) => recurrent::check(backend, heads, tolerance),
+            Kind::LatentProjections(shape) => latent::check_projections(backend, shape, tolerance),
+            Kind::LatentAttention(shape) => latent::check_attention(backend, shape, tolerance),
             Kind::Ranks(width) => {
                 let forks = (0..width).map(|_| backend.fork());
                 ranks::check(&forks.collect::<Result<Vec<_>, _>>()?, tolerance)
@@ -119,6 +125,10 @@ impl std::fmt::Display for Check {
             Kind::Trees(heads) => write!(f, "attention in trees and blocks, {heads}, {kv} KV"),
             Kind::Weight(weight, rows) => write!(f, "GEMM tilings up to {rows} rows, {weight}"),
             Kind::Recurrent(heads) => write!(f, "the gated delta rule, {heads}"),
+            Kind::LatentProjections(LatentShape { heads, dtype }) => {
+                write!(f, "latent projections, {heads}, {}", Format::Plain(dtype))
+            }
+            Kind::LatentAttention(shape) => write!(f, "latent attention, {}, {kv} KV", shape.heads),
             Kind::Ranks(width) => write!(f, "collectives between {width} ranks"),
             Kind::Attention(heads) => write!(f, "attention tilings, {heads}, {kv} KV"),
         }
@@ -152,12 +162,13 @@ pub fn shape_checks(shapes: &Shapes, kv_dtype: KvDtype) -> Vec<Check> {
     let weights = shapes.weights.iter().map(|weight| Kind::Weight(*weight, rows));
     let experts = shapes.experts.iter().map(|shape| Kind::Experts(*shape, rows));
     let routing = shapes.experts.first().map(|shape| Kind::Case(Case::Routing(shape.router)));
+    let attention = match shapes.latent {
+        Some(shape) => vec![Kind::LatentProjections(shape), Kind::LatentAttention(shape)],
+        None => vec![Kind::Attention(heads), Kind::Trees(heads), Kind::Case(Case::Variants(heads))],
+    };
     let others = [
-        Kind::Attention(heads),
-        Kind::Trees(heads),
         Kind::Case(Case::Candidates(vocab)),
         Kind::Case(Case::Switches(heads)),
-        Kind::Case(Case::Variants(heads)),
         Kind::Case(Case::Sampling { vocab, padding: logits - vocab, requests: 24 }),
         Kind::Case(Case::Logprobs(LogprobsCase { vocab, padding: logits - vocab, requests: 12 })),
         Kind::Case(Case::States(hidden_size)),
@@ -166,6 +177,7 @@ pub fn shape_checks(shapes: &Shapes, kv_dtype: KvDtype) -> Vec<Check> {
     weights
         .chain(routing)
         .chain(experts)
+        .chain(attention)
         .chain(others)
         .chain(shapes.delta_heads.map(Kind::Recurrent))
         .map(|kind| Check { kind, kv_dtype })
@@ -187,6 +199,12 @@ pub fn head_checks(heads: Heads, kv_dtype: KvDtype) -> Vec<Check> {
 /// The one of the [`shape_checks`] that launches a gated delta-rule layer.
 pub fn recurrent_check(heads: DeltaHeads) -> Check {
     Check { kind: Kind::Recurrent(heads), kv_dtype: KvDtype::Bf16 }
+}
+
+/// Those of the [`shape_checks`] that a model with latent attention has in place of ordinary attention's.
+pub fn latent_checks(shape: LatentShape, kv_dtype: KvDtype) -> [Check; 2] {
+    [Kind::LatentProjections(shape), Kind::LatentAttention(shape)]
+        .map(|kind| Check { kind, kv_dtype })
 }
 
 /// The checks of plain weights and bf16 KV, at small and awkward shapes.
@@ -211,6 +229,7 @@ pub fn checks() -> Vec<Check> {
         experts,
         heads,
         delta_heads: None,
+        latent: None,
         hidden_size: 300,
         logits: 17_000,
         vocab: 16_901,
@@ -220,8 +239,9 @@ pub fn checks() -> Vec<Check> {
     let ranks = vec![Check { kind: Kind::Ranks(2), kv_dtype: KvDtype::Bf16 }];
     let trees = tree_checks(KvDtype::Bf16);
     let recurrent = recurrent::heads().map(recurrent_check).into();
-    [of_cases(cases, KvDtype::Bf16), shape_checks(&shapes, KvDtype::Bf16), trees, recurrent, ranks]
-        .concat()
+    let latent = latent::shapes().map(|shape| latent_checks(shape, KvDtype::Bf16)).concat();
+    let of_shapes = shape_checks(&shapes, KvDtype::Bf16);
+    [of_cases(cases, KvDtype::Bf16), of_shapes, trees, recurrent, latent, ranks].concat()
 }
 
 /// With heads that are padded, and with ones that a GPU mixes in two slices.
@@ -255,6 +275,7 @@ pub fn quantized_checks(rotates: bool) -> Vec<Check> {
         experts,
         heads,
         delta_heads: None,
+        latent: None,
         hidden_size: 5,
         logits: 40,
         vocab: 40,
@@ -267,6 +288,9 @@ pub fn quantized_checks(rotates: bool) -> Vec<Check> {
         of_cases(cases, KvDtype::Int8),
         shape_checks(&shapes, KvDtype::Int8),
         tree_checks(KvDtype::Int8),
+        latent::shapes()
+            .map(|shape| Check { kind: Kind::LatentAttention(shape), kv_dtype: KvDtype::Int8 })
+            .into(),
     ]
     .concat()
 }

@@ -2,7 +2,7 @@
 
 use serde::Serialize;
 use serde_json::Value;
-use tandem_kernels::{Activation, DeltaHeads, Heads, Router};
+use tandem_kernels::{Activation, DeltaHeads, Heads, LatentHeads, Router};
 
 use crate::rope::Rope;
 
@@ -27,7 +27,7 @@ pub struct ModelSpec {
     pub is_tied: bool,
     /// Set if the model scales its embeddings, its residual branches or its logits.
     pub multipliers: Option<Multipliers>,
-    /// Layers for multi-token prediction that the checkpoint may store after the last. They are not loaded.
+    /// Layers for multi-token prediction that the checkpoint may store after the last.
     pub mtp_layers: Option<usize>,
     /// Set in a draft that reads its target's hidden states.
     pub speculator: Option<SpeculatorSpec>,
@@ -60,6 +60,8 @@ pub enum Mixer {
     Attention(AttentionSpec),
     /// The gated delta rule, which keeps a recurrent state in place of KV.
     GatedDelta(DeltaSpec),
+    /// Multi-head latent attention, which keeps one latent for each token in place of KV.
+    LatentAttention(LatentSpec),
 }
 
 /// The kinds of feed-forward network.
@@ -121,6 +123,19 @@ pub struct DeltaSpec {
     pub heads: DeltaHeads,
     /// Whether its projections are stored as two tensors, in which all of a key head's outputs lie together.
     pub has_fused_projections: bool,
+}
+
+/// The settings of one layer's latent attention.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize)]
+pub struct LatentSpec {
+    /// The number and the sizes of its heads.
+    pub heads: LatentHeads,
+    /// The size that queries are compressed to on their way, if they are.
+    pub q_lora_rank: Option<usize>,
+    /// Whether the projections that compress, and the output projection, have biases.
+    pub bias: bool,
+    /// What scores are multiplied by.
+    pub scale: f32,
 }
 
 /// The settings of one layer's MLP.
@@ -225,6 +240,7 @@ impl Mixer {
         match self {
             Self::Attention(AttentionSpec { heads, .. }) => heads.query * heads.dim,
             Self::GatedDelta(delta) => delta.heads.value_width(),
+            Self::LatentAttention(LatentSpec { heads, .. }) => heads.query * heads.value_dim,
         }
     }
 }
@@ -250,6 +266,15 @@ pub enum SpeculatorKind {
     Eagle(EagleSpec),
     /// DFlash or DSpark, which draft a block of tokens in one pass.
     Block(BlockSpec),
+    /// The target's own layer for multi-token prediction, which drafts as EAGLE-3 does.
+    Mtp(MtpSpec),
+}
+
+/// The settings of a target's MTP layer as a draft.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize)]
+pub struct MtpSpec {
+    /// Whether it uses the target's output layer, and not a copy of that one's first rows.
+    pub shares_head: bool,
 }
 
 /// The settings of a block draft. A block is the sequence's last token, the anchor, and then mask tokens.
@@ -315,10 +340,41 @@ impl ModelSpec {
         self.speculator.as_ref()?.block()
     }
 
-    /// The attention heads, which all layers with attention have alike since they share their buffers.
+    /// Its settings, if it is an EAGLE-3 draft.
+    pub fn eagle(&self) -> Option<EagleSpec> {
+        self.speculator.as_ref()?.eagle()
+    }
+
+    /// Whether it is a target's MTP layer.
+    pub fn is_mtp(&self) -> bool {
+        self.speculator.as_ref().is_some_and(|own| matches!(own.kind, SpeculatorKind::Mtp(_)))
+    }
+
+    /// Whether it is a draft whose logits come from its target's output layer.
+    pub fn shares_head(&self) -> bool {
+        self.speculator.as_ref().is_some_and(|own| match own.kind {
+            SpeculatorKind::Eagle(_) => false,
+            SpeculatorKind::Block(_) => own.logits == self.vocab_size,
+            SpeculatorKind::Mtp(mtp) => mtp.shares_head,
+        })
+    }
+
+    /// The attention heads, which all layers with attention have alike since they share their buffers. With latent
+    /// attention, they are those of its [pool](LatentHeads::pool_heads).
     pub fn heads(&self) -> Heads {
+        if let Some(latent) = self.latent() {
+            return latent.heads.pool_heads();
+        }
         let heads = self.layers.iter().filter_map(|layer| Some(layer.attention()?.heads));
         alike(heads).expect("a layer has attention")
+    }
+
+    /// Its latent attention, if it has that in place of ordinary attention.
+    pub fn latent(&self) -> Option<LatentSpec> {
+        alike(self.layers.iter().filter_map(|layer| match layer.mixer {
+            Mixer::LatentAttention(latent) => Some(latent),
+            _ => None,
+        }))
     }
 
     /// The heads of the delta-rule layers, which have them alike for the same reason.
@@ -332,7 +388,9 @@ impl ModelSpec {
             Some(delta) => {
                 format!("{}, and {} key heads of the delta rule", self.heads(), delta.key)
             }
-            None => self.heads().to_string(),
+            None => {
+                self.latent().map_or_else(|| self.heads().to_string(), |own| own.heads.to_string())
+            }
         }
     }
 
@@ -356,9 +414,10 @@ impl ModelSpec {
         self.layers.iter().map(|layer| layer.ffn.active_intermediate_size()).fold(0, usize::max)
     }
 
-    /// The leading values of each head that RoPE turns.
+    /// How many values of each head RoPE turns.
     pub fn rotary_dim(&self) -> usize {
-        self.rope.partial_dim.unwrap_or(self.heads().dim)
+        let of_latent = self.latent().map(|latent| latent.heads.rope_dim);
+        of_latent.or(self.rope.partial_dim).unwrap_or(self.heads().dim)
     }
 
     /// What a norm with these stored `weights` multiplies by.

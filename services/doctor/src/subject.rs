@@ -3,7 +3,7 @@
 use tandem_checkpoint::{LayerSpec, ModelSpec, Rope};
 use tandem_kernels::cpu::own_scheme;
 use tandem_kernels::quant::{Code, Number, Part, Scheme, WHOLE_ROW};
-use tandem_kernels::{DeltaHeads, conformance};
+use tandem_kernels::{DeltaHeads, Dtype, LatentHeads, LatentShape, conformance};
 use tandem_kernels::{ExpertsShape, Format, Heads, KvDtype, Ops, Router, Shapes, Weight};
 
 /// A precision of weights.
@@ -274,6 +274,14 @@ impl ModelShape {
         self.spec.hidden_size >= 4096
     }
 
+    /// Beside the large model, the checks of latent attention on one of DeepSeek-V3's eight ranks.
+    pub fn latent_checks(&self, kv_dtype: KvDtype) -> Vec<conformance::Check> {
+        let heads = LatentHeads { query: 16, ..LatentHeads::DEEPSEEK_V3 };
+        let checks =
+            conformance::latent_checks(LatentShape { heads, dtype: Dtype::Bf16 }, kv_dtype);
+        if self.is_large() { checks.into() } else { Vec::new() }
+    }
+
     /// A draft for it. For the large model, that has the shape of Llama 3.2 1B.
     pub fn draft(&self) -> ModelSpec {
         let hidden_size = self.spec.hidden_size;
@@ -305,6 +313,7 @@ impl ModelShape {
             experts: Vec::new(),
             heads: self.spec.heads(),
             delta_heads: None,
+            latent: None,
             hidden_size: self.spec.hidden_size,
             logits: self.spec.vocab_size,
             vocab: self.spec.vocab_size,

@@ -2,9 +2,11 @@
 
 use std::sync::Arc;
 
+use tandem_checkpoint::LatentSpec;
 use tandem_checkpoint::layout::{
     AttentionGroups, DeltaGroups, LinearGroups, MixerGroups, MlpGroups,
 };
+use tandem_checkpoint::layout::{CompressionGroups, LatentGroups};
 use tandem_checkpoint::layout::{ExpertLinears, FusionGroups, Group, Groups, LayerGroups};
 use tandem_checkpoint::{AttentionSpec, DenseSpec, LayerSpec, Mixer as MixerSpec, ModelSpec, Rank};
 use tandem_kernels::{Activation, DeltaHeads, DeviceError, Dtype, HostMatrix, Ops, Weight, math};
@@ -13,6 +15,7 @@ use crate::attention::Attention;
 use crate::decoder::{DecoderLayer, Mixer};
 use crate::delta::GatedDelta;
 use crate::ffn::{Experts, Ffn, GroupedLinear, Mlp};
+use crate::latent::{COMPRESSION_EPS, Compression, HeadWeights, LatentAttention};
 use crate::layers::{Linear, Projection, RmsNorm};
 use crate::speculator::SpeculatorWeights;
 
@@ -134,6 +137,7 @@ pub(crate) trait TensorSource {
             hidden_size: spec.hidden_size,
             joint_norm: groups.joint_norm.as_ref().map(&mut norm).transpose()?,
             aux_norms: groups.aux_norms.iter().map(&mut norm).collect::<Result<_, _>>()?,
+            embedding_norm: groups.embedding_norm.as_ref().map(&mut norm).transpose()?,
             state_norm: norm(&groups.state_norm)?,
             fc: self.matrix(backend, &groups.matrix)?,
             columns: backend.upload(&columns, spec.vocab_size)?,
@@ -249,6 +253,33 @@ pub(crate) trait TensorSource {
         })
     }
 
+    /// `latent` has this rank's heads.
+    fn latent_attention<B: Ops>(
+        &mut self,
+        backend: &B,
+        latent: LatentSpec,
+        layer: usize,
+        groups: &LatentGroups,
+    ) -> Result<LatentAttention<B>, Self::Error> {
+        let mut compression = |CompressionGroups { linear, norm }: &_| {
+            let norm = RmsNorm { weight: self.vectors(backend, norm, 1)?, eps: COMPRESSION_EPS };
+            Ok::<_, Self::Error>(Compression { linear: self.linear(backend, linear)?, norm })
+        };
+        let pack = |parts: &[HostMatrix<'_>]| HeadWeights::pack(backend, latent.heads, parts[0]);
+        Ok(LatentAttention {
+            layer,
+            scale: latent.scale,
+            compressed_queries: groups
+                .compressed_queries
+                .as_ref()
+                .map(&mut compression)
+                .transpose()?,
+            compressed_kv: compression(&groups.compressed_kv)?,
+            queries: self.linear(backend, &groups.queries)?,
+            head_weights: self.lend(&groups.expansion, pack)?,
+        })
+    }
+
     fn layer<B: Ops>(
         &mut self,
         backend: &B,
@@ -266,6 +297,10 @@ pub(crate) trait TensorSource {
             (MixerSpec::GatedDelta(whole), MixerGroups::GatedDelta(groups)) => {
                 let own = rank.delta_heads(whole.heads);
                 Mixer::GatedDelta(self.gated_delta(backend, spec, own, index, groups)?)
+            }
+            (MixerSpec::LatentAttention(whole), MixerGroups::LatentAttention(groups)) => {
+                let own = LatentSpec { heads: rank.latent_heads(whole.heads), ..whole };
+                Mixer::LatentAttention(self.latent_attention(backend, own, index, groups)?)
             }
             _ => unreachable!("a layer's tensors follow its spec"),
         };
