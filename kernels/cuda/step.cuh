@@ -92,7 +92,7 @@ struct Step {
   u32 rows, requests, tasks;
   // In words from the start. The rows follow this header.
   u32 requests_at, tasks_at, blocks_at;
-  // Where each list of slots starts, and where the last ends.
+  // Where each list of slots starts, and where the last ends. The records of recurrent.cuh start there.
   u32 slots_at[6];
 
   DEVICE const Row& row(u32 index) const { return ((const Row*)(this + 1))[index]; }

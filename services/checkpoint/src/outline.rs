@@ -176,8 +176,7 @@ impl Outline {
             .iter()
             .any(|name| json[name] == "float32" || json["text_config"][name] == "float32");
         let plain = if is_fp32 { Format::Plain(Dtype::F32) } else { Format::BF16 };
-        let is_linear = wanted.shape.len() == 2
-            && wanted.name.starts_with("model.layers.");
+        let is_linear = wanted.shape.len() == 2 && wanted.name.starts_with("model.layers.");
         let quantized = nominal_format(&json["quantization_config"], wanted.purpose);
         Ok(quantized.filter(|_| is_linear).unwrap_or(plain))
     }
