@@ -211,8 +211,8 @@ fn check_scripts<B: Ops>(backend: &B, inputs: &Inputs, prefill: &Prefill) -> Res
     for step in 0..SCRIPTS[0].len() {
         let mut batch = Batch::default();
         let mut positions = Vec::new();
-        for (index, sequence) in sequences.iter_mut().enumerate() {
-            let own = sequence.push(scripts[index][step], &mut batch, &mut layer.free_entries);
+        for (index, (sequence, script)) in sequences.iter_mut().zip(&scripts).enumerate() {
+            let own = sequence.push(script[step], &mut batch, &mut layer.free_entries);
             positions
                 .extend(own.into_iter().map(|position| position.filter(|_| index != POISONED)));
         }
