@@ -108,7 +108,7 @@ pub const FAMILIES: [&str; 16] = [
 ];
 
 /// The quantized formats in which their own tools have saved one.
-pub const PUBLISHED: [&str; 22] = [
+pub const PUBLISHED: [&str; 24] = [
     "awq",
     "experts-awq",
     "experts-fp8-block",
@@ -124,6 +124,8 @@ pub const PUBLISHED: [&str; 22] = [
     "gptq",
     "gptq-int8",
     "gptq-ordered",
+    "hybrid-fp8",
+    "hybrid-gptq",
     "int4-asymmetric",
     "int4-group",
     "int4-ordered",

@@ -27,8 +27,11 @@ async fn every_family_matches_the_model_that_it_was_converted_from() {
         "mixtral",
         "qwen2moe",
         "glm4moe",
+        "qwen35moe",
+        "qwen3next",
+        "qwen3next-older",
     ];
-    let quantized = ["types", "qwen3moe", "gpt-oss"];
+    let quantized = ["types", "qwen3moe", "gpt-oss", "qwen35"];
     for name in plain.into_iter().chain(quantized) {
         let checkpoint = open(&path(&format!("gguf/{name}.gguf"))).await.unwrap();
         let error = error(&checkpoint, &Family::expecting(&format!("gguf/{name}.safetensors")));
@@ -125,7 +128,8 @@ async fn a_file_with_a_damaged_header_is_loaded_or_refused_but_never_panics() {
     let folder = tempfile::tempdir().unwrap();
     let mut loaded = 0;
     let file = folder.path().join("model.gguf");
-    for (name, rounds) in [("qwen2", 700), ("llama3", 700), ("types", 300), ("tokenizer-spm", 100)]
+    for (name, rounds) in
+        [("qwen2", 700), ("llama3", 700), ("types", 300), ("tokenizer-spm", 100), ("qwen35", 150)]
     {
         let whole = std::fs::read(path(&format!("gguf/{name}.gguf"))).unwrap();
         let header = after(&whole, "blk.0.ffn_down.weight") + 600;

@@ -26,6 +26,7 @@ mod ordinary;
 mod overlap;
 mod prompt_ranks;
 mod quantized;
+mod quantized_hybrids;
 mod replies;
 mod routing;
 mod sliding_windows;

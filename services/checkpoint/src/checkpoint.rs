@@ -247,8 +247,7 @@ impl Checkpoint {
 
     /// The values of a tensor of any kind as they would be loaded, or those of some of its rows.
     pub fn decode_rows(&self, name: &str, rows: Option<&[u32]>) -> Result<Vec<f32>, ModelError> {
-        let groups = layout::Groups::of(&self.spec, &self.tensors, None);
-        let wanted = groups.into_all().flatten().find(|wanted| wanted.name == name);
+        let wanted = self.whole_tensors().find(|wanted| wanted.name == name);
         let lacking = || ModelError::Inconsistent {
             model: self.name.clone(),
             what: format!("it has no {name}"),
@@ -267,8 +266,13 @@ impl Checkpoint {
 
     /// The name and the shape of each tensor that it loads.
     pub fn tensor_shapes(&self) -> Vec<(String, Vec<usize>)> {
-        let groups = layout::Groups::of(&self.spec, &self.tensors, None);
-        groups.into_all().flatten().map(|wanted| (wanted.name, wanted.shape)).collect()
+        self.whole_tensors().map(|wanted| (wanted.name, wanted.shape)).collect()
+    }
+
+    /// Each tensor that it loads, once and whole, however many projections that holds.
+    fn whole_tensors(&self) -> impl Iterator<Item = Wanted> {
+        let all = layout::Groups::of(&self.spec, &self.tensors, None).into_all().flatten();
+        all.filter(Wanted::is_first_of_tensor).map(|wanted| Wanted { runs: None, ..wanted })
     }
 
     /// The tensors that make up each weight.

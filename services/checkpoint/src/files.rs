@@ -4,12 +4,14 @@ use std::collections::HashMap;
 use std::fs::File;
 use std::ops::Range;
 use std::path::{Path, PathBuf};
+use std::slice::from_ref;
 
 use memmap2::{Mmap, MmapOptions};
 use safetensors::SafeTensors;
 
 use crate::ModelError;
 use crate::source::damaged;
+use crate::tiling::Tiled;
 
 /// One tensor, whose bytes its file is known to have.
 #[derive(Clone)]
@@ -22,6 +24,8 @@ pub struct Entry {
     pub shape: Vec<usize>,
     /// Set if its bytes are not its rows, one after the other.
     pub view: Option<View>,
+    /// Set if it has value heads in another order than transformers. Only [`map_part`](Self::map_part) undoes that.
+    pub tiled: Option<Tiled>,
 }
 
 /// Where a tensor's rows lie in bytes that it shares with another.
@@ -117,7 +121,7 @@ pub fn map(path: &Path, bytes: Option<Range<usize>>) -> Result<Mmap, ModelError>
 impl Entry {
     /// A tensor that has these bytes to itself.
     pub fn new(path: &Path, bytes: Range<usize>, kind: String, shape: Vec<usize>) -> Self {
-        Self { path: path.into(), bytes, kind, shape, view: None }
+        Self { path: path.into(), bytes, kind, shape, view: None, tiled: None }
     }
 
     /// Its rows, one after the other.
@@ -138,6 +142,28 @@ impl Entry {
 
     /// Some columns of some rows of a matrix, or of a vector's one row. The columns are whole bytes or blocks.
     pub fn map_part(&self, rows: Range<usize>, columns: Range<usize>) -> Result<Bytes, ModelError> {
+        match self.tiled {
+            Some(Tiled::Rows(tiling)) => {
+                let pieces = tiling.stored(rows).into_iter();
+                let pieces = pieces.map(|rows| self.map_stored(rows, from_ref(&columns)));
+                Ok(Bytes::join(pieces.collect::<Result<_, _>>()?))
+            }
+            Some(Tiled::Columns(tiling)) => self.map_stored(rows, &tiling.stored(columns)),
+            Some(Tiled::Inputs(_)) | None => self.map_stored(rows, &[columns]),
+        }
+    }
+
+    /// The input that each of its columns belongs to, unless they are in order once mapped.
+    pub fn order(&self) -> Option<Vec<u32>> {
+        if let Some(Tiled::Inputs(tiling)) = self.tiled { Some(tiling.order()) } else { None }
+    }
+
+    /// Some stored rows, with those `columns` of each end to end.
+    fn map_stored(
+        &self,
+        rows: Range<usize>,
+        columns: &[Range<usize>],
+    ) -> Result<Bytes, ModelError> {
         let inputs = self.shape[self.shape.len() - 1];
         let stored_rows = self.shape.iter().product::<usize>() / inputs;
         let row_bytes = self.bytes.len() / self.view.map_or(1, |view| view.step) / stored_rows;
@@ -150,11 +176,13 @@ impl Entry {
             Some(_) if self.shape.len() == 1 => self.map()?,
             Some(_) => Bytes::Made(self.map_for(rows)?[bytes].into()),
         };
-        if columns.len() == inputs {
+        if columns[0].len() == inputs {
             return Ok(whole_rows);
         }
-        let part = columns.start * row_bytes / inputs..columns.end * row_bytes / inputs;
-        let parts = whole_rows.chunks(row_bytes).map(|row| &row[part.clone()]);
+        let offset = |column| column * row_bytes / inputs;
+        let parts = whole_rows.chunks(row_bytes).flat_map(|row| {
+            columns.iter().map(move |part| &row[offset(part.start)..offset(part.end)])
+        });
         Ok(Bytes::Made(Vec::from_iter(parts).concat()))
     }
 }

@@ -28,6 +28,7 @@ mod source;
 mod spec;
 mod speculator;
 mod tensors;
+mod tiling;
 pub mod tiny;
 
 pub use checkpoint::Checkpoint;

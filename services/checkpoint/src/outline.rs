@@ -8,7 +8,7 @@ use tandem_kernels::{Dtype, Format};
 
 use crate::checkpoint::read_config;
 use crate::layout::Groups;
-use crate::published::method_name;
+use crate::published::{Exclusions, method_name};
 use crate::source::{CONFIG, Source, read_json};
 use crate::tensors::{Purpose, Quantize, Wanted};
 use crate::{Checkpoint, ModelError, ModelSpec, Progress};
@@ -97,8 +97,10 @@ impl Outline {
             // Older releases of ModelOpt describe the weights only in a file of their own.
             let file = source.optional_json("hf_quant_config.json").await?;
             if let Some(algorithm) = file["quantization"]["quant_algo"].as_str() {
-                json["quantization_config"] =
-                    json!({"quant_method": "modelopt", "quant_algo": algorithm});
+                json["quantization_config"] = json!({
+                    "quant_method": "modelopt", "quant_algo": algorithm,
+                    "exclude_modules": file["quantization"]["exclude_modules"],
+                });
             }
         }
         Self::from_config(name, json)
@@ -132,8 +134,12 @@ impl Outline {
             Weights::Described(_) => Groups::new(&self.spec, !self.spec.is_tied),
             Weights::Listed(checkpoint) => checkpoint.groups(),
         };
+        let exclusions = Exclusions::read(match &self.weights {
+            Weights::Described(json) => &json["quantization_config"],
+            Weights::Listed(_) => &Value::Null,
+        });
         for wanted in groups.into_all().flatten() {
-            let stored = self.stored_format(&wanted)?;
+            let stored = self.stored_format(&wanted, &exclusions)?;
             let code = quantize.and_then(|quantize| quantize.code(&wanted, stored));
             let format = code.map_or(stored, |code| Format::Quantized(own_scheme(code, false)));
             let matrix_bytes = wanted.rows().saturating_mul(format.packed_bytes(wanted.inputs()));
@@ -142,7 +148,11 @@ impl Outline {
         Ok(())
     }
 
-    fn stored_format(&self, wanted: &Wanted) -> Result<Format, ModelError> {
+    fn stored_format(
+        &self,
+        wanted: &Wanted,
+        exclusions: &Exclusions,
+    ) -> Result<Format, ModelError> {
         let json = match &self.weights {
             Weights::Described(json) => json,
             Weights::Listed(checkpoint) => return checkpoint.tensors.format(wanted, false),
@@ -153,7 +163,7 @@ impl Outline {
         let plain = if is_fp32 { Format::Plain(Dtype::F32) } else { Format::BF16 };
         let is_linear = wanted.shape.len() == 2 && wanted.name.starts_with("model.layers.");
         let quantized = nominal_format(&json["quantization_config"], wanted.purpose);
-        Ok(quantized.filter(|_| is_linear).unwrap_or(plain))
+        Ok(quantized.filter(|_| is_linear && !exclusions.contains(&wanted.name)).unwrap_or(plain))
     }
 }
 

@@ -121,6 +121,8 @@ pub struct DeltaSpec {
     pub heads: DeltaHeads,
     /// Whether its projections are stored as two tensors, in which all of a key head's outputs lie together.
     pub has_fused_projections: bool,
+    /// Whether the first of those two is stored as in a model without them, which newer GGUF files do.
+    pub has_split_qkvz: bool,
 }
 
 /// The settings of one layer's MLP.

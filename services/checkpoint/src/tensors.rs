@@ -11,7 +11,7 @@ use crate::ModelError;
 use crate::config::Flaw;
 use crate::expert_tensors::ExpertNames;
 use crate::files::{Bytes, Entries, Entry};
-use crate::gguf::{Blocks, unpermute};
+use crate::gguf::{Blocks, a_log, unpermute};
 use crate::published::{Method, Recipe};
 use crate::source::damaged;
 
@@ -117,6 +117,11 @@ impl Wanted {
         if self.shape.len() == 1 { 1 } else { self.whole_outputs() }
     }
 
+    /// Whether it is a whole tensor, or the first of the projections that one holds.
+    pub(crate) fn is_first_of_tensor(&self) -> bool {
+        self.runs.is_none_or(|runs| runs.first == 0)
+    }
+
     fn stored_inputs(&self) -> usize {
         if let [_, .., inputs] = self.shape[..] { inputs } else { self.whole_outputs() }
     }
@@ -196,7 +201,8 @@ impl Storage<'_> {
     fn order(&self, model: &str) -> Result<Option<Vec<u32>>, ModelError> {
         match self {
             Self::Published(recipe) => recipe.order(model),
-            Self::Plain(..) | Self::Blocks(..) => Ok(None),
+            Self::Blocks(entry, _) => Ok(entry.order()),
+            Self::Plain(..) => Ok(None),
         }
     }
 }
@@ -370,6 +376,13 @@ impl Tensors {
         {
             let outputs = if wanted.shape.len() == 1 { inputs } else { loaded.rows };
             loaded.bytes = Bytes::Made(unpermute(&loaded.bytes, outputs, dim));
+        }
+        if matches!(self.dialect, Dialect::Gguf(_)) && wanted.name.ends_with(".A_log") {
+            let what = || format!("the ssm_a that stands for {} is not negative", wanted.name);
+            let logs = a_log(format, &loaded.bytes, inputs)
+                .ok_or_else(|| Flaw::Inconsistent(what()).of(&self.model))?;
+            loaded.bytes = Bytes::Made(logs);
+            loaded.format = Format::Plain(Dtype::F32);
         }
         match self.format(wanted, converter.rotates)? {
             same if same == format => {}

@@ -11,7 +11,7 @@ use crate::spec::{AttentionSpec, DeltaSpec, ExpertsSpec, Ffn, Mixer, ModelSpec};
 
 pub fn qwen3_5(json: &Value) -> Result<ModelSpec, Flaw> {
     let json = &with_defaults(json, json!({"num_key_value_heads": 4}));
-    let delta = DeltaSpec { heads: delta_heads(json)?, has_fused_projections: false };
+    let delta = delta(json)?;
     hybrid_model(json, delta, Ffn::Dense(mlp(json)?))
 }
 
@@ -20,14 +20,14 @@ pub fn qwen3_5_moe(json: &Value) -> Result<ModelSpec, Flaw> {
     let json = &with_defaults(json, json!({"num_key_value_heads": 2}));
     let each = size(json, "moe_intermediate_size", Some(512))?;
     let experts = with_gated_shared(ExpertsSpec::plain(router(json, 256, 8)?, each), json, 512)?;
-    let delta = DeltaSpec { heads: delta_heads(json)?, has_fused_projections: false };
+    let delta = delta(json)?;
     hybrid_model(json, delta, Ffn::Experts(experts))
 }
 
 pub fn qwen3_next(json: &Value) -> Result<ModelSpec, Flaw> {
     let json = &with_defaults(json, json!({"num_key_value_heads": 2, "norm_topk_prob": true}));
     let experts = with_gated_shared(qwen_experts(json, router(json, 512, 10)?, 512)?, json, 512)?;
-    let delta = DeltaSpec { heads: delta_heads(json)?, has_fused_projections: true };
+    let delta = DeltaSpec { has_fused_projections: true, ..delta(json)? };
     with_qwen_dense_layers(hybrid_model(json, delta, Ffn::Experts(experts))?, json)
 }
 
@@ -70,7 +70,7 @@ fn recurrent_marks(json: &Value, layers: usize) -> Result<Vec<bool>, Flaw> {
     field(json, "layer_types", Some(default), listed, wanted)
 }
 
-fn delta_heads(json: &Value) -> Result<DeltaHeads, Flaw> {
+fn delta(json: &Value) -> Result<DeltaSpec, Flaw> {
     let head_dim = |name| match size(json, name, Some(128))? {
         dim if dim <= MAX_DELTA_DIM && dim.is_multiple_of(2) => Ok(dim),
         dim => Err(Flaw::Unsupported(format!(
@@ -93,5 +93,5 @@ fn delta_heads(json: &Value) -> Result<DeltaHeads, Flaw> {
         let what = format!("linear_conv_kernel_dim = {conv_size}, not from 2 to {MAX_CONV_SIZE}");
         return Err(Flaw::Unsupported(what));
     }
-    Ok(heads)
+    Ok(DeltaSpec { heads, has_fused_projections: false, has_split_qkvz: false })
 }

@@ -6,7 +6,7 @@ use crate::config::{Flaw, with_defaults};
 use crate::files::Entries;
 
 /// Each architecture's name in GGUF, and its `model_type`.
-const ARCHITECTURES: [(&str, &str); 10] = [
+const ARCHITECTURES: [(&str, &str); 13] = [
     ("llama", "llama"),
     ("qwen2", "qwen2"),
     ("qwen3", "qwen3"),
@@ -17,6 +17,9 @@ const ARCHITECTURES: [(&str, &str); 10] = [
     ("qwen3moe", "qwen3_moe"),
     ("glm4moe", "glm4_moe"),
     ("gpt-oss", "gpt_oss"),
+    ("qwen35", "qwen3_5_text"),
+    ("qwen35moe", "qwen3_5_moe_text"),
+    ("qwen3next", "qwen3_next"),
 ];
 
 /// The file's entry in [`ARCHITECTURES`].
@@ -36,6 +39,17 @@ pub fn has_paired_rope(metadata: &Value) -> bool {
     ["llama", "granite", "granitemoe", "smollm3"]
         .iter()
         .any(|name| metadata["general.architecture"] == *name)
+}
+
+/// Whether the converter has [tiled](crate::tiling) the delta rule's value heads.
+pub fn has_tiled_value_heads(metadata: &Value) -> bool {
+    ["qwen35", "qwen35moe"].iter().any(|name| metadata["general.architecture"] == *name)
+}
+
+/// How many of the file's last layers are for multi-token prediction.
+pub fn mtp_layers(metadata: &Value) -> u64 {
+    let family = metadata["general.architecture"].as_str().unwrap_or_default();
+    metadata[format!("{family}.nextn_predict_layers")].as_u64().unwrap_or(0)
 }
 
 /// One architecture's metadata.
@@ -86,9 +100,11 @@ impl<'a> Settings<'a> {
     /// What the family has beyond a Llama. `has` says whether there is a tensor.
     fn of_family(&self, dim: f64, has: impl Fn(&str) -> bool) -> Value {
         let get = |name: &str| self.get(name);
-        let layers = get("block_count").as_u64().unwrap_or(0);
+        let mtp_layers = mtp_layers(self.metadata);
+        let layers = get("block_count").as_u64().unwrap_or(0).saturating_sub(mtp_layers);
+        let each_layer = || 0..layers.min(u16::MAX.into());
         let has_mlp = |layer: &u64| has(&format!("model.layers.{layer}.mlp.down_proj.weight"));
-        let mlp_only_layers = || Vec::from_iter((0..layers.min(u16::MAX.into())).filter(has_mlp));
+        let mlp_only_layers = || Vec::from_iter(each_layer().filter(has_mlp));
         let has_qkv_bias = has("model.layers.0.self_attn.q_proj.bias");
         match self.family {
             "llama" if get("expert_count").as_u64() > Some(0) => json!({"model_type": "mixtral"}),
@@ -102,14 +118,31 @@ impl<'a> Settings<'a> {
                 "mlp_only_layers": mlp_only_layers(), "qkv_bias": has_qkv_bias,
             }),
             "glm4moe" => {
-                let mtp_layers = get("nextn_predict_layers").as_u64().unwrap_or(0);
                 json!({
-                    "num_hidden_layers": layers.saturating_sub(mtp_layers), "num_nextn_predict_layers": mtp_layers,
+                    "num_hidden_layers": layers, "num_nextn_predict_layers": mtp_layers,
                     "partial_rotary_factor": get("rope.dimension_count").as_f64().map_or(0.5, |rotated| rotated / dim),
                     "first_k_dense_replace": get("leading_dense_block_count").as_u64().unwrap_or(0),
                     "n_shared_experts": get("expert_shared_count"), "norm_topk_prob": get("expert_weights_norm"),
                     "n_group": get("expert_group_count"), "topk_group": get("expert_group_used_count"),
                     "attention_bias": has_qkv_bias, "use_qk_norm": has("model.layers.0.self_attn.q_norm.weight"),
+                })
+            }
+            "qwen35" | "qwen35moe" | "qwen3next" => {
+                let kind = |layer| match has(&format!("model.layers.{layer}.linear_attn.A_log")) {
+                    true => "linear_attention",
+                    false => "full_attention",
+                };
+                let value_heads = get("ssm.time_step_rank").as_u64();
+                let value_dim = get("ssm.inner_size").as_u64().zip(value_heads);
+                json!({
+                    "num_hidden_layers": layers, "layer_types": Vec::from_iter(each_layer().map(kind)),
+                    "partial_rotary_factor": get("rope.dimension_count").as_f64().map(|rotated| rotated / dim),
+                    "linear_num_key_heads": get("ssm.group_count"), "linear_key_head_dim": get("ssm.state_size"),
+                    "linear_num_value_heads": value_heads, "linear_conv_kernel_dim": get("ssm.conv_kernel"),
+                    "linear_value_head_dim": value_dim.and_then(|(all, heads)| all.checked_div(heads)),
+                    "shared_expert_intermediate_size": get("expert_shared_feed_forward_length"),
+                    "norm_topk_prob": get("expert_weights_norm").as_bool().unwrap_or(true),
+                    "mlp_only_layers": mlp_only_layers(),
                 })
             }
             "gpt-oss" => {
@@ -127,7 +160,9 @@ pub fn config_json(metadata: &Value, entries: &Entries) -> Result<Value, Flaw> {
     let get = |name: &str| settings.get(name);
     let has = |name: &str| entries.contains_key(name);
     let needed = ["block_count", "embedding_length", "feed_forward_length", "attention.head_count"];
-    if let Some(name) = needed.into_iter().find(|name| get(name).is_null()) {
+    // Qwen3.5's models with experts have no other MLP.
+    let is_needed = |name: &&str| family != "qwen35moe" || *name != "feed_forward_length";
+    if let Some(name) = needed.into_iter().filter(is_needed).find(|name| get(name).is_null()) {
         return Err(Flaw::Inconsistent(format!("it lacks {family}.{name}")));
     }
     let hidden_size = get("embedding_length").as_u64();
@@ -139,22 +174,31 @@ pub fn config_json(metadata: &Value, entries: &Entries) -> Result<Value, Flaw> {
         ("attention.value_length", dim.clone()),
         ("rope.scaling.attn_factor", json!(1.0)),
         ("rope.scaling.yarn_log_multiplier", json!(0.0)),
-        ("rope.dimension_sections", Value::Null),
         ("attention.causal", json!(true)),
         ("attention.sliding_window_pattern", json!(2)),
         ("rope.freq_base_swa", get("rope.freq_base").clone()),
         // One stands for softmax, and two for sigmoid.
         ("expert_gating_func", json!(if family == "glm4moe" { 2 } else { 1 })),
     ])?;
-    if family != "glm4moe" {
+    // Text has the same position in all sections of Qwen3.5's multimodal RoPE.
+    if !["qwen35", "qwen35moe"].contains(&family) {
+        settings.require(&[("rope.dimension_sections", Value::Null)])?;
+    }
+    if !["glm4moe", "qwen35", "qwen35moe", "qwen3next"].contains(&family) {
         settings.require(&[("rope.dimension_count", dim.clone())])?;
     }
     if is_granite(metadata) {
         // Granite's files turn RoPE off with this key.
         settings.require(&[("rope.scaling.finetuned", json!(true))])?;
     }
-    if ["qwen2", "qwen3", "granite", "smollm3"].contains(&family) {
+    if ["qwen2", "qwen3", "qwen35", "granite", "smollm3"].contains(&family) {
         settings.require(&[("expert_count", json!(0))])?;
+    }
+    if !metadata["prism.hadamard.version"].is_null() {
+        return Err(Flaw::Unsupported("weights with a Hadamard rotation (prism.hadamard)".into()));
+    }
+    if mtp_layers(metadata) > get("block_count").as_u64().unwrap_or(0).min(u8::MAX.into()) {
+        settings.require(&[("nextn_predict_layers", Value::Null)])?;
     }
     let common = json!({
         "model_type": model_type, "num_hidden_layers": get("block_count"), "hidden_size": hidden_size,

@@ -2,7 +2,9 @@
 
 mod blocks;
 mod config;
+mod fused;
 mod header;
+mod hybrid;
 mod names;
 mod tokenizer;
 
@@ -12,8 +14,9 @@ use serde_json::{Value, json};
 use tandem_kernels::{Dtype, Format};
 
 pub use self::blocks::{Blocks, unpermute};
-use self::config::{architecture, config_json, has_paired_rope};
+use self::config::{architecture, config_json, has_paired_rope, has_tiled_value_heads, mtp_layers};
 use self::header::Listed;
+pub use self::hybrid::a_log;
 use self::names::{DIVISORS, usual_name};
 use crate::config::Flaw;
 use crate::contents::Contents;
@@ -50,6 +53,10 @@ fn read_file(model: &str, path: &Path, entries: &mut Entries) -> Result<Value, M
         if usual.contains("shared_expert_gate") && shape.len() == 1 {
             shape.insert(0, 1);
         }
+        // A convolution has lost the dimension of its one input channel.
+        if usual.contains("conv1d") && shape.len() == 2 {
+            shape.insert(1, 1);
+        }
         if entries.insert(usual, Entry::new(path, offset..end, kind, shape)).is_some() {
             return Err(damaged(path, format!("it has {name:?} twice")));
         }
@@ -79,6 +86,14 @@ pub async fn read(model: &str, source: &Source, file: &str) -> Result<Contents, 
     }
     let mut spec =
         config_json(&metadata, &entries).and_then(|json| families::read(&json)).map_err(blame)?;
+    if let Some(heads) = spec.delta_heads() {
+        spec.mtp_layers = Some(mtp_layers(&metadata) as usize).filter(|layers| *layers > 0);
+        fused::separate(&mut entries, &spec, heads).map_err(blame)?;
+        hybrid::describe_storage(&mut spec, &entries);
+        if has_tiled_value_heads(&metadata) {
+            hybrid::mark_tiled(&mut entries, heads);
+        }
+    }
     if let Some(entry) = entries.remove(DIVISORS) {
         if entry.kind != "F32" || entry.shape != [spec.heads().dim / 2] {
             return Err(blame(Flaw::Inconsistent(format!(

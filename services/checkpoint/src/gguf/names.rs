@@ -6,7 +6,7 @@ pub const DIVISORS: &str = "rope_freqs.weight";
 const OUTER_MODULES: [(&str, &str); 3] =
     [("token_embd", "model.embed_tokens"), ("output_norm", "model.norm"), ("output", "lm_head")];
 
-const LAYER_MODULES: [(&str, &str); 21] = [
+const LAYER_MODULES: [(&str, &str); 32] = [
     ("attn_norm", "input_layernorm"),
     ("attn_q", "self_attn.q_proj"),
     ("attn_k", "self_attn.k_proj"),
@@ -28,6 +28,18 @@ const LAYER_MODULES: [(&str, &str); 21] = [
     ("ffn_gate_shexp", "mlp.shared_expert.gate_proj"),
     ("ffn_up_shexp", "mlp.shared_expert.up_proj"),
     ("ffn_down_shexp", "mlp.shared_expert.down_proj"),
+    ("attn_qkv", "linear_attn.in_proj_qkv"),
+    ("attn_gate", "linear_attn.in_proj_z"),
+    ("ssm_in", "linear_attn.in_proj_qkvz"),
+    ("ssm_beta", "linear_attn.in_proj_b"),
+    ("ssm_alpha", "linear_attn.in_proj_a"),
+    ("ssm_ba", "linear_attn.in_proj_ba"),
+    ("ssm_conv1d", "linear_attn.conv1d"),
+    ("ssm_norm", "linear_attn.norm"),
+    ("ssm_out", "linear_attn.out_proj"),
+    // These have no name in transformers, and are split once the sizes of their parts are known.
+    ("attn_qkv_gate", "attn_qkv_gate"),
+    ("ssm_beta_alpha", "ssm_beta_alpha"),
 ];
 
 fn usual_module(among: &[(&str, &'static str)], module: &str) -> Option<&'static str> {
@@ -40,6 +52,8 @@ pub fn usual_name(name: &str) -> Option<String> {
     let in_layer = match parts[..] {
         ["blk", _, "attn_sinks", "weight"] => "self_attn.sinks".into(),
         ["blk", _, "exp_probs_b", "bias"] => "mlp.gate.e_score_correction_bias".into(),
+        ["blk", _, "ssm_a"] => "linear_attn.A_log".into(),
+        ["blk", _, "ssm_dt", "bias"] => "linear_attn.dt_bias".into(),
         ["blk", _, "nextn", module, leaf] => format!("{module}.{leaf}"),
         ["blk", _, module, leaf] => format!("{}.{leaf}", usual_module(&LAYER_MODULES, module)?),
         // The first conversions of Mixtral have a tensor for each expert.

@@ -24,6 +24,9 @@ const ENDS: [&str; 7] = [
     "<|call|>",
 ];
 
+/// Qwen2's pattern, except that combining marks count as letters.
+const MARKED_WORDS: &str = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?[\p{L}\p{M}]+|\p{N}| ?[^\s\p{L}\p{M}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+";
+
 /// Longer pieces take no part in merges, which bounds the work of finding those.
 const MAX_PIECE_BYTES: usize = 256;
 
@@ -107,6 +110,7 @@ fn byte_level(name: &Value, merges: &[&str]) -> Result<(Value, bool), Flaw> {
             (words("{1,3}"), false, true)
         }
         Some("qwen2" | "deepseek-r1-qwen") => (words(""), true, false),
+        Some("qwen35") => (split(MARKED_WORDS), true, false),
         Some("tekken") => (split(TEKKEN_PATTERN), false, true),
         Some("gpt-4o") => (split(&cased_words()), false, true),
         Some("smollm" | "refact") => {
@@ -168,6 +172,19 @@ mod tests {
     use tandem_text::Tokenizer;
 
     use super::*;
+
+    #[test]
+    fn qwen35_leaves_a_combining_mark_with_its_letter_and_qwen2_does_not() {
+        for (name, want) in [("qwen35", &[3, 2][..]), ("qwen2", &[0, 1, 2])] {
+            let metadata = json!({
+                "tokenizer.ggml.model": "gpt2", "tokenizer.ggml.pre": name,
+                "tokenizer.ggml.tokens": ["q", "Ì", "ģ", "qÌ"], "tokenizer.ggml.merges": ["q Ì"],
+            });
+            let tokenizer = Tokenizer::new(&read(&metadata).ok().unwrap().0).unwrap();
+            let want = Vec::from_iter(want.iter().copied().map(TokenId));
+            assert_eq!(tokenizer.encode("q\u{301}", false, 10).unwrap(), want);
+        }
+    }
 
     #[test]
     fn refact_splits_off_digits_except_in_granite() {

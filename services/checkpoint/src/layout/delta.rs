@@ -31,25 +31,24 @@ impl DeltaGroups {
         let gates =
             |name, outputs| Wanted { purpose: Purpose::Unquantized, ..matrix(name, outputs) };
         let channels = [heads.key_width(), heads.key_width(), heads.value_width()];
-        let projections = if spec.has_fused_projections {
+        let qkvz = if spec.has_fused_projections && !spec.has_split_qkvz {
             let values = heads.group() * heads.value_dim;
             let qkvz = matrix("in_proj_qkvz", heads.channels() + heads.value_width());
-            [
-                split(qkvz, [heads.key_dim, heads.key_dim, values, values]),
-                split(gates("in_proj_ba", 2 * heads.value), [heads.group(); 2]),
-            ]
+            split(qkvz, [heads.key_dim, heads.key_dim, values, values])
         } else {
-            let z = matrix("in_proj_z", heads.value_width());
-            [
-                split(matrix("in_proj_qkv", heads.channels()), channels),
-                vec![z, gates("in_proj_b", heads.value), gates("in_proj_a", heads.value)],
-            ]
+            let qkv = split(matrix("in_proj_qkv", heads.channels()), channels);
+            [qkv, vec![matrix("in_proj_z", heads.value_width())]].concat()
+        };
+        let ba = if spec.has_fused_projections {
+            split(gates("in_proj_ba", 2 * heads.value), [heads.group(); 2])
+        } else {
+            vec![gates("in_proj_b", heads.value), gates("in_proj_a", heads.value)]
         };
         let conv = tensor(&format!("{module}.conv1d"), &[heads.channels(), 1, heads.conv_size]);
         let rate = |name| named(format!("{module}.{name}"), &[heads.value]);
         Self {
             heads,
-            projections: LinearGroups { weight: projections.concat(), bias: None },
+            projections: LinearGroups { weight: [qkvz, ba].concat(), bias: None },
             conv: split(conv, channels),
             rates: ["A_log", "dt_bias"].map(rate).into(),
             norm: vec![tensor(&format!("{module}.norm"), &[heads.value_dim])],

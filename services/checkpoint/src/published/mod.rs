@@ -3,6 +3,7 @@
 //! A module's own tensors say how it is stored, since checkpoints mix schemes. The config is read
 //! for what they cannot say, and for what has to be refused.
 
+mod exclusions;
 mod grid;
 mod method;
 
@@ -11,6 +12,7 @@ use std::ops::Range;
 use tandem_kernels::cpu::Cpu;
 use tandem_kernels::quant::{BLOCK, Code, Number, Part, Scheme, WHOLE_ROW};
 
+pub use self::exclusions::Exclusions;
 use self::grid::{Grid, Packing};
 pub use self::method::{Method, method_name};
 use crate::ModelError;
