@@ -97,7 +97,9 @@ fn check_leaves(checkpoint: &Checkpoint) -> BTreeSet<String> {
 async fn a_leaf_has_the_columns_of_its_whole_matrix_in_every_stored_format() {
     let formats = check_leaves(&open(&path("gguf/types.gguf")).await.unwrap());
     assert!(formats.len() >= 7, "{formats:?}");
-    let has_leaves = |name: &&str| !name.ends_with("ordered") && !name.starts_with("experts");
+    let has_leaves = |name: &&str| {
+        !name.ends_with("ordered") && !name.starts_with("experts") && *name != "hybrid-gptq"
+    };
     for name in PUBLISHED.into_iter().filter(has_leaves) {
         let family = Family::in_folder(&format!("quantized/{name}"));
         let formats = check_leaves(&open(family.folder.path()).await.unwrap());

@@ -272,7 +272,8 @@ impl Checkpoint {
     /// Each tensor that it loads, once and whole, however many projections that holds.
     fn whole_tensors(&self) -> impl Iterator<Item = Wanted> {
         let all = layout::Groups::of(&self.spec, &self.tensors, None).into_all().flatten();
-        all.filter(Wanted::is_first_of_tensor).map(|wanted| Wanted { runs: None, ..wanted })
+        let whole = |wanted| Wanted { runs: None, outputs: None, columns: None, ..wanted };
+        all.filter(Wanted::is_first_of_tensor).map(whole)
     }
 
     /// The tensors that make up each weight.

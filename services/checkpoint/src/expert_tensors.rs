@@ -236,20 +236,17 @@ fn check_fused_are_complete(
 }
 
 /// Splits fused tensors, and leaves out the layers for multi-token prediction.
-pub fn separate(entries: Entries, spec: &ModelSpec) -> Result<Entries, Flaw> {
-    let Some(experts) = spec.experts() else { return Ok(entries) };
+pub fn separate(mut entries: Entries, spec: &ModelSpec) -> Result<Entries, Flaw> {
     let layers = spec.layers.len();
     let mtp_layers = layers..layers + spec.mtp_layers.unwrap_or(0);
+    entries.retain(|name, _| split_layer(name).is_none_or(|(at, _)| !mtp_layers.contains(&at)));
+    let Some(experts) = spec.experts() else { return Ok(entries) };
     let mut entries = Vec::from_iter(entries);
     // The same fault is then named on every run.
     entries.sort_unstable_by(|a, b| a.0.cmp(&b.0));
     check_fused_are_complete(&entries, spec, &experts)?;
     let mut separate = Entries::new();
     for (name, entry) in entries {
-        let layer = split_layer(&name).map(|(layer, _)| layer);
-        if layer.is_some_and(|layer| mtp_layers.contains(&layer)) {
-            continue;
-        }
         let has_experts = |fused: &Fused| {
             spec.layers.get(fused.layer).is_some_and(|layer| layer.ffn.experts().is_some())
         };
