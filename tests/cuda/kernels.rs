@@ -91,9 +91,11 @@ fn every_published_format_matches_transformers() {
             let folders = PUBLISHED.map(|name| Family::in_folder(&format!("quantized/{name}")));
             let folders =
                 folders.into_iter().map(|family| (family.folder.path().to_owned(), family));
-            for (model, family) in folders
-                .chain([(path("gguf/types.gguf"), Family::expecting("gguf/types.safetensors"))])
-            {
+            let files = ["types", "qwen35"].map(|name| {
+                let expected = Family::expecting(&format!("gguf/{name}.safetensors"));
+                (path(&format!("gguf/{name}.gguf")), expected)
+            });
+            for (model, family) in folders.chain(files) {
                 let gpu = block_on(cluster::load_models(open(0), &model, Draft::None));
                 let error = family.error(
                     &invariance_check::plain(&gpu, std::slice::from_ref(&family.request)).unwrap()
