@@ -15,7 +15,7 @@ impl Exclusions {
         let excluded = rules.map(String::as_str).filter(|rule| rule.starts_with("-:"));
         let entries = listed.filter_map(Value::as_str).chain(excluded);
         let patterns = Vec::from_iter(entries.filter_map(pattern));
-        Self(Regex::new(&patterns.join("|")).ok().filter(|_| !patterns.is_empty()))
+        Self(if patterns.is_empty() { None } else { Regex::new(&patterns.join("|")).ok() })
     }
 
     /// Whether they cover a tensor, under its own name or the one that it has beside a vision tower.
