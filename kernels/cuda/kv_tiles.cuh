@@ -5,11 +5,11 @@
 // warp that copied them converts them. Values are multiplied by their scales there. Keys stay whole numbers and their
 // scales go to the scores, in which a rounding error would grow.
 #pragma once
+#include "key_panels.cuh"
 #include "step.cuh"
 
 #define QUARTER (KEYS / 4)
 // In units of 16 bytes.
-#define PANEL (KEYS * 8)
 #define STAGE_KEYS (KEYS * DIM / 8)
 #define STAGE (STAGE_KEYS + KEYS * MIXED / 8)
 
@@ -20,8 +20,6 @@ struct RawQuarter {
   u32 scales[32];
 };
 
-DEVICE u32 piece_at(u32 key, u32 piece) { return piece / 8 * PANEL + swizzled(key, piece % 8); }
-
 // Where one task's keys and values lie, for one KV head.
 struct KvSource {
   Pages pages;
@@ -31,10 +29,7 @@ struct KvSource {
 
   DEVICE u32 block_of(u32 key) const { return step->table(task.table)[key / BLOCK_TOKENS]; }
 
-  DEVICE u32 slot_of(u32 key) const {
-    if (key >= task.in_place) return step->table(task.displaced)[key - task.in_place];
-    return block_of(key) * BLOCK_TOKENS + key % BLOCK_TOKENS;
-  }
+  DEVICE u32 slot_of(u32 key) const { return step->slot_of(task, key); }
 
   // Starts to bring the pages of a split to the L2 cache, which needs no wait for the kernels that write them.
   DEVICE void prefetch(u32 first_key) const {

@@ -2,6 +2,7 @@
 
 use candle_core::DType;
 use tandem_checkpoint::Quantize;
+use tandem_checkpoint::tiny::TinyMixer;
 use tandem_domain::{Digest, Request, Sampling, TokenId};
 use tandem_engine::Draft;
 use tandem_kernels::cuda::TOLERANCE;
@@ -9,7 +10,7 @@ use tandem_kernels::{ARITHMETIC_VERSION, Device, KvDtype, conformance};
 use tandem_node::invariance_check;
 use tandem_tests::fixtures::{FAMILIES, Family, PUBLISHED, path};
 use tandem_tests::tiny::Tiny;
-use tandem_tests::{block_draft, cluster, eagle};
+use tandem_tests::{block_draft, cluster, eagle, mtp};
 
 use crate::machine::{GPU, Machine, block_on, on, open};
 
@@ -36,6 +37,7 @@ fn the_arithmetic_version_pins_these_bits() {
                 conformance::expert_outputs,
                 conformance::five_bit_outputs,
                 conformance::logprobs_outputs,
+                conformance::recurrent_outputs,
             ]
             .map(|outputs| outputs(&open(0)).unwrap())
             .map(|outputs| {
@@ -47,7 +49,7 @@ fn the_arithmetic_version_pins_these_bits() {
                     2,
                     "a6807b49b593d92b01c26e4f2b1cdbb9 16aea403d6f26f796e848e6cd1ddd00a \
                      d3b57225b585f1fb77ff9956d2d96444 0a486b727d9a5e5c72dbbd43669be83f \
-                     0349cb84f7599be21e6eb620427a95c1"
+                     0349cb84f7599be21e6eb620427a95c1 7f5ce14189fbab226216092bd930ed55"
                 )
             );
         },
@@ -80,6 +82,15 @@ fn experts_and_freed_windows_keep_the_promise() {
     let model =
         Tiny { intermediate_size: 40, experts: Some(6), window: Some(27), ..Tiny::default() };
     on(|| Machine::new(GPU), || keeps_the_promise(model));
+}
+
+#[test]
+#[ignore = "slow on the emulated GPU: make test-full"]
+fn a_hybrid_keeps_the_promise() {
+    on(
+        || Machine::new(GPU),
+        || keeps_the_promise(Tiny { mixer: TinyMixer::Hybrid, ..Tiny::default() }),
+    );
 }
 
 #[test]
@@ -176,6 +187,20 @@ fn eagle_drafts_match_the_speculators_package() {
                 let gpu =
                     block_on(cluster::load_models(open(0), target.path(), Draft::Model(&draft)));
                 let errors = eagle::errors(&gpu, &draft.join("expected.safetensors"));
+                println!("{name}: largest error at each step {errors:.4?}");
+                assert!(errors.iter().all(|e| *e < 2.0 * eagle::TOLERANCE), "{name}: {errors:?}");
+            }
+        },
+    );
+}
+
+#[test]
+fn mtp_layers_match_the_reference() {
+    on(
+        || Machine::new(GPU),
+        || {
+            for name in mtp::FIXTURES {
+                let errors = block_on(mtp::errors(open(0), name));
                 println!("{name}: largest error at each step {errors:.4?}");
                 assert!(errors.iter().all(|e| *e < 2.0 * eagle::TOLERANCE), "{name}: {errors:?}");
             }

@@ -11,11 +11,13 @@ mod compiler;
 mod doctor;
 mod full_size;
 mod kernels;
+mod latent;
 mod machine;
 mod mutations;
 mod overlap;
 #[cfg(feature = "rdma")]
 mod rdma;
+mod recurrent;
 mod sampling;
 mod steps;
 mod tensor_cores;

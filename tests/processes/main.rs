@@ -18,9 +18,11 @@ mod listening;
 mod loadtest;
 mod logprobs_mode;
 mod model_report;
+mod mtp;
 mod sdks;
 mod security;
 mod telemetry;
+mod tokenizer_remedy;
 mod upgrade;
 mod vllm;
 

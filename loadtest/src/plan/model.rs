@@ -1,9 +1,9 @@
 //! What a rank holds of a model, worked out from its config.
 
-use tandem_checkpoint::{ModelError, ModelSpec, Outline, Purpose, Quantize, Rank, Sharding};
+use tandem_checkpoint::{MTP, ModelError, ModelSpec, Outline, Purpose, Quantize, Rank, Sharding};
 use tandem_domain::BLOCK_TOKENS;
 use tandem_kernels::cuda::{self, Cuda};
-use tandem_kernels::{Collective, KvDtype};
+use tandem_kernels::{Collective, KvDtype, KvShape, LatentHeads};
 use tandem_model::Transformer;
 use tandem_sim::{Buffers, Matrices, Recurrent, Shard, Windows};
 
@@ -41,6 +41,8 @@ struct Tensors {
     /// All routed experts.
     routed: Matrices,
     output: Matrices,
+    /// The target's output layer, in a draft that reads it too.
+    shared_output: Matrices,
     /// An embedding table that gives no logits.
     embedding: Matrices,
 }
@@ -88,8 +90,10 @@ impl Model {
                 Purpose::Expert => &mut tensors.routed,
                 Purpose::Logits => &mut tensors.output,
                 Purpose::Other if wanted.name.contains("embed_tokens") => &mut tensors.embedding,
-                Purpose::Other if wanted.shape.len() == 2 => &mut tensors.dense,
-                Purpose::Other | Purpose::Router | Purpose::Unquantized => &mut tensors.replicated,
+                // Latent attention's projections to a low rank serve all heads.
+                Purpose::Other if wanted.name.contains("_a_proj") => &mut tensors.replicated,
+                Purpose::Other | Purpose::Absorbed if wanted.shape.len() == 2 => &mut tensors.dense,
+                _ => &mut tensors.replicated,
             };
             let values = wanted.rows() as f64 * wanted.inputs() as f64;
             *kind = sum(*kind, Matrices { values, bytes: bytes as f64 });
@@ -100,6 +104,15 @@ impl Model {
         let kv_bytes_per_token = (block_bytes / BLOCK_TOKENS) as u64;
         let combining = Combining::Tandem;
         Ok(Self { name: name.into(), spec, tensors, kv_bytes_per_token, combining })
+    }
+
+    /// The MTP layer of this target, which has that `outline`, as its draft.
+    pub fn mtp_draft(&self, outline: &Outline, storage: Storage) -> Result<Self> {
+        let layer = outline.mtp_draft().map_err(unusable)?;
+        let layer = layer.ok_or_else(|| unusable(ModelError::NoMtpLayer(self.name.clone())))?;
+        let mut draft = Self::new(MTP, &layer, storage)?;
+        draft.tensors.shared_output = self.tensors.output;
+        Ok(draft)
     }
 
     /// The model that the content of a `config.json` describes.
@@ -177,12 +190,22 @@ impl Model {
         let heads = spec.heads();
         let rank_heads = Sharding::gathered(ranks).ranks().map(|rank| rank.heads(heads));
         let most_heads = rank_heads.max_by_key(|own| (own.kv, own.query)).expect("there is a rank");
+        // An absorbed head scores a whole latent, and mixes its compressed KV.
+        let absorbed_size = |own: LatentHeads| (own.latent_dim() + own.kv_lora_rank) / 2;
+        let head_size = spec.latent().map_or(heads.dim, |latent| absorbed_size(latent.heads));
         let share = 1.0 / ranks as f64;
         let dense = sum(scaled(tensors.dense, share), tensors.replicated);
         let by_rank = tensors.routed.bytes + tensors.output.bytes + tensors.embedding.bytes;
         let experts = spec.expert_load();
         let active_share = experts.map_or(0.0, |load| load.active as f64 / load.experts as f64);
         let layers = spec.freed_layers().into_iter().filter(|is_freed| *is_freed).count();
+        // Ranks divide the hidden states that an MTP layer reads, also where each has a copy of its KV.
+        let state_page =
+            if spec.is_mtp() { KvShape::state_page_bytes(spec.hidden_size) } else { 0 };
+        let state_bytes = (state_page / BLOCK_TOKENS) as u64;
+        let kv_bytes_per_token = self.kv_bytes_per_token + state_bytes;
+        let of_states = state_bytes as f64 / kv_bytes_per_token as f64;
+        let heads_share = most_heads.kv as f64 / heads.kv as f64;
         Shard {
             model: self.name.clone(),
             ranks,
@@ -192,13 +215,13 @@ impl Model {
             buffers: self.buffers(ranks),
             dense,
             routed: scaled(tensors.routed, share * active_share),
-            output: scaled(tensors.output, share),
+            output: scaled(sum(tensors.output, tensors.shared_output), share),
             experts,
             gemm_speedup: 1.0,
-            query_size: (most_heads.query * heads.dim * spec.kv_layers()) as f64
+            query_size: (most_heads.query * head_size * spec.kv_layers()) as f64
                 / spec.layers.len() as f64,
-            kv_bytes_per_token: self.kv_bytes_per_token,
-            kv_share: most_heads.kv as f64 / heads.kv as f64,
+            kv_bytes_per_token,
+            kv_share: (1.0 - of_states) * heads_share + of_states * share,
             windows: spec.freed_window().map(|tokens| Windows { layers, tokens }),
             recurrent: recurrent(spec, 0.0),
             exchanges: collectives::exchanges(spec, ranks, self.combining),

@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 use serde_json::Value;
 use tandem_domain::{Defaults, Digest, TokenId};
 use tandem_kernels::{MAX_RANKS, Shapes, Weight};
-use tandem_text::{TextAssets, Tokenizer, as_transformers_loads};
+use tandem_text::{TextAssets, Tokenizer};
 
 use crate::config::Flaw;
 use crate::contents::Contents;
@@ -16,8 +16,9 @@ use crate::hub::{PICKLED_WEIGHTS, WEIGHT_INDEX, WEIGHTS};
 use crate::published::Method;
 use crate::source::{CONFIG, Source, damaged, read_json, read_text};
 use crate::tensors::{Converter, Dialect, Loaded, Tensors, Wanted};
+use crate::tokenizer_file::{self, TokenizerFile};
 use crate::{COPIES_EMBEDDINGS, ModelError, ModelSpec, ORIGIN_KEY, Origin, Overrides, Progress};
-use crate::{Rank, Sharding, defaults, families, gguf, layout, pickle, speculator};
+use crate::{Rank, Sharding, defaults, families, gguf, layout, mtp_tensors, pickle, speculator};
 
 /// All of a model but its loaded weights.
 #[derive(Clone)]
@@ -51,6 +52,8 @@ pub struct Checkpoint {
     pub(crate) origin: Option<Origin>,
     pub(crate) verifier: Option<String>,
     pub(crate) tensors: Tensors,
+    /// The tensors of its layers for multi-token prediction, as they are stored.
+    pub(crate) mtp_entries: Entries,
 }
 
 impl Checkpoint {
@@ -140,13 +143,14 @@ impl Checkpoint {
         if is_speculator && !entries.contains_key("model.layers.0.self_attn.q_proj.bias") {
             families::attentions(&mut spec).for_each(|attention| attention.qkv_bias = false);
         }
+        let mtp_entries = mtp_tensors::take(&mut entries, &spec);
         let entries = expert_tensors::separate(entries, &spec).map_err(|flaw| flaw.of(name))?;
         let expert_names = ExpertNames::of(&entries);
         let quantize = overrides.quantize;
         let tensors = Tensors { model: name.into(), entries, dialect, quantize, expert_names };
         let mut logits = overrides.logits.filter(|logits| *logits < vocab);
         let mut tokens = speculator::tokens(&spec, &tensors)?;
-        if speculator::shares_head(&spec) {
+        if spec.shares_head() {
             logits = None;
         } else if is_speculator {
             let is_kept = |id: &&u32| logits.is_none_or(|logits| (**id as usize) < logits);
@@ -179,6 +183,7 @@ impl Checkpoint {
             spec,
             text,
             tensors,
+            mtp_entries,
         })
     }
 
@@ -232,6 +237,7 @@ impl Checkpoint {
             experts,
             heads,
             delta_heads: self.spec.delta_heads().map(|heads| rank.delta_heads(heads)),
+            latent: layout::latent_shape(&self.tensors, rank, groups.layers())?,
             hidden_size,
             logits,
             vocab: self.vocab.min(logits),
@@ -333,11 +339,12 @@ async fn read_folder(
             entries: None,
         });
     }
-    let text_path = source.require("tokenizer.json").await?;
     let template = source.find("chat_template.jinja").await?;
     let text_config = source.optional_json("tokenizer_config.json").await?;
+    let TokenizerFile { path: text_path, json: tokenizer } =
+        tokenizer_file::read(source, &text_config, &json).await?;
     let text = TextAssets::new(
-        as_transformers_loads(read_text(&text_path)?.trim().into(), &text_config, &json),
+        tokenizer,
         template.as_deref().map(read_template).transpose()?,
         &text_config,
         &source.optional_json("special_tokens_map.json").await?,

@@ -80,7 +80,7 @@ struct Fused<'a> {
 }
 
 /// The index in a name that begins with `model.layers.N.`, and the rest of the name.
-fn split_layer(name: &str) -> Option<(usize, &str)> {
+pub fn split_layer(name: &str) -> Option<(usize, &str)> {
     let (layer, rest) = name.strip_prefix("model.layers.")?.split_once('.')?;
     Some((layer.parse().ok()?, rest))
 }
@@ -235,11 +235,8 @@ fn check_fused_are_complete(
     Ok(())
 }
 
-/// Splits fused tensors, and leaves out the layers for multi-token prediction.
-pub fn separate(mut entries: Entries, spec: &ModelSpec) -> Result<Entries, Flaw> {
-    let layers = spec.layers.len();
-    let mtp_layers = layers..layers + spec.mtp_layers.unwrap_or(0);
-    entries.retain(|name, _| split_layer(name).is_none_or(|(at, _)| !mtp_layers.contains(&at)));
+/// Splits fused tensors.
+pub fn separate(entries: Entries, spec: &ModelSpec) -> Result<Entries, Flaw> {
     let Some(experts) = spec.experts() else { return Ok(entries) };
     let mut entries = Vec::from_iter(entries);
     // The same fault is then named on every run.

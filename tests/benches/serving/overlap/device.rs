@@ -8,6 +8,7 @@ use tandem_kernels::cpu::Cpu;
 use tandem_kernels::{Batch, Device, DeviceError, Epilogue, Heads, HostDevice, HostMatrix};
 use tandem_kernels::{DeltaHeads, RecurrentOps, RecurrentState, Softmax, Weight};
 use tandem_kernels::{KvDtype, KvShape, Ops, Queue, Router, RowSet, SampleRequest, SlotList};
+use tandem_kernels::{LatentCache, LatentHeads, LatentOps};
 
 use super::timeline::{QueueKind, Timeline};
 
@@ -204,6 +205,22 @@ impl RecurrentOps for Simulated {
         store_snapshots(&Batch, &mut RecurrentState<'_, Self>);
         gated_norm(&Rows, &Rows, DeltaHeads, &Rows, f32, &mut Rows);
         sigmoid_gate(&Rows, &Rows, &mut Rows);
+    }
+}
+
+impl LatentOps for Simulated {
+    type LatentPlan = ();
+
+    fn latent_plan(&self, _: usize, _: LatentHeads) -> Result<(), DeviceError> {
+        Ok(())
+    }
+
+    taking_no_time! {
+        store_latents(&Rows, &Rows, f32, &Rows, &LatentCache<'_, Batch, Kv>, &());
+        split_queries(&Rows, &Rows, &Batch, &mut (), &mut Rows, &mut Rows);
+        head_gemm(&Rows, &Experts, &(), &mut Rows);
+        attend_latents(&Rows, &Rows, f32, &LatentCache<'_, Batch, Kv>, &(), &mut Rows);
+        concat_heads(&Rows, &(), &mut Rows);
     }
 }
 

@@ -44,7 +44,9 @@ pub fn checks<'a, B: Baseline>(
                 &subject.shapes::<B>(precision),
                 kv,
             )));
+            checks.extend(conformance(subject.latent_checks(kv)));
         }
+        checks.extend(conformance(subject.hybrid.checks()));
     }
     let mut names = HashSet::new();
     checks.retain(|check| names.insert(check.name.clone()));

@@ -95,6 +95,20 @@ fn llama_3_3_needs_a_choice_in_place_of_its_fp8_kv_cache() {
 }
 
 #[test]
+fn qwen3_5_deepseek_and_kimi_name_known_parsers() {
+    for [tools, reasoning] in [
+        ["qwen3_coder", "qwen3"],
+        ["deepseek_v3", "deepseek_r1"],
+        ["deepseek_v31", "deepseek_v3"],
+        ["kimi_k2", "kimi_k2"],
+    ] {
+        let tools = format!("--tool-call-parser {tools}");
+        let reasoning = format!("--reasoning-parser {reasoning}");
+        check(&format!("m {tools} {reasoning}"), "--model=m --prefill=0", &[&tools, &reasoning]);
+    }
+}
+
+#[test]
 fn glm_4_5_air_names_known_parsers() {
     check(
         "zai-org/GLM-4.5-Air-FP8 --tensor-parallel-size 8 --tool-call-parser glm45 \
@@ -105,18 +119,25 @@ fn glm_4_5_air_names_known_parsers() {
 }
 
 #[test]
-fn glm_4_5_goes_without_its_mtp_layer() {
+fn glm_4_5_gets_its_mtp_layer() {
     check(
         "zai-org/GLM-4.5-FP8 --tensor-parallel-size 4 --speculative-config.method mtp \
          --speculative-config.num_speculative_tokens 1 --tool-call-parser glm45 \
          --reasoning-parser glm45 --enable-auto-tool-choice",
-        "--model=zai-org/GLM-4.5-FP8 --tensor-parallel=4 --prefill=0",
-        &[
-            "--speculative-config with method mtp",
-            "--tool-call-parser glm45",
-            "--reasoning-parser glm45",
-            "--enable-auto-tool-choice",
-        ],
+        "--model=zai-org/GLM-4.5-FP8 --tensor-parallel=4 --prefill=0 --draft=mtp --draft-tokens=1",
+        &["--tool-call-parser glm45", "--reasoning-parser glm45", "--enable-auto-tool-choice"],
+    );
+}
+
+#[test]
+fn a_familys_own_name_for_mtp_is_taken_and_a_separate_model_for_it_is_skipped() {
+    for method in ["deepseek_mtp", "glm4_moe_mtp", "qwen3_next_mtp", "qwen3_5_mtp"] {
+        check(&format!("m -sc.method {method}"), "--model=m --prefill=0 --draft=mtp", &[]);
+    }
+    check(
+        "m -sc.method mtp -sc.model layer -sc.num_speculative_tokens 2",
+        "--model=m --prefill=0 --draft-tokens=2",
+        &["--speculative-config.model"],
     );
 }
 
