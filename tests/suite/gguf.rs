@@ -30,6 +30,8 @@ async fn every_family_matches_the_model_that_it_was_converted_from() {
         "qwen35moe",
         "qwen3next",
         "qwen3next-older",
+        "deepseek2",
+        "deepseek2-older",
     ];
     let quantized = ["types", "qwen3moe", "gpt-oss", "qwen35"];
     for name in plain.into_iter().chain(quantized) {

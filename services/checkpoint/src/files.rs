@@ -8,6 +8,7 @@ use std::slice::from_ref;
 
 use memmap2::{Mmap, MmapOptions};
 use safetensors::SafeTensors;
+use tandem_kernels::Dtype;
 
 use crate::ModelError;
 use crate::source::damaged;
@@ -26,6 +27,8 @@ pub struct Entry {
     pub view: Option<View>,
     /// Set if it has value heads in another order than transformers. Only [`map_part`](Self::map_part) undoes that.
     pub tiled: Option<Tiled>,
+    /// Set if it has no bytes of its own, and is put together from these two tensors of a GGUF file.
+    pub halves: Option<Box<[Entry; 2]>>,
 }
 
 /// Where a tensor's rows lie in bytes that it shares with another.
@@ -121,7 +124,17 @@ pub fn map(path: &Path, bytes: Option<Range<usize>>) -> Result<Mmap, ModelError>
 impl Entry {
     /// A tensor that has these bytes to itself.
     pub fn new(path: &Path, bytes: Range<usize>, kind: String, shape: Vec<usize>) -> Self {
-        Self { path: path.into(), bytes, kind, shape, view: None, tiled: None }
+        Self { path: path.into(), bytes, kind, shape, view: None, tiled: None, halves: None }
+    }
+
+    /// The type of its values, unless they are quantized.
+    pub fn dtype(&self) -> Option<Dtype> {
+        match &*self.kind {
+            "BF16" => Some(Dtype::Bf16),
+            "F16" => Some(Dtype::F16),
+            "F32" => Some(Dtype::F32),
+            _ => None,
+        }
     }
 
     /// Its rows, one after the other.

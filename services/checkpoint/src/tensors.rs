@@ -11,7 +11,7 @@ use crate::ModelError;
 use crate::config::Flaw;
 use crate::expert_tensors::ExpertNames;
 use crate::files::{Bytes, Entries, Entry};
-use crate::gguf::{Blocks, a_log, unpermute};
+use crate::gguf::{Blocks, a_log, joined_rows, unpermute};
 use crate::published::{Method, Recipe};
 use crate::source::damaged;
 
@@ -310,12 +310,10 @@ impl Tensors {
             .entries
             .get(name)
             .ok_or_else(|| blame(Flaw::Inconsistent(format!("it has no tensor {name}"))))?;
-        let storage = match (&*entry.kind, Blocks::named(&entry.kind)) {
-            ("BF16", _) => Storage::Plain(entry, Dtype::Bf16),
-            ("F16", _) => Storage::Plain(entry, Dtype::F16),
-            ("F32", _) => Storage::Plain(entry, Dtype::F32),
+        let storage = match (entry.dtype(), Blocks::named(&entry.kind)) {
+            (Some(dtype), _) => Storage::Plain(entry, dtype),
             (_, Some(blocks)) if shape.len() == 2 => Storage::Blocks(entry, blocks),
-            (kind, _) => return Err(blame(Flaw::Unsupported(format!("{kind} for {name}")))),
+            _ => return Err(blame(Flaw::Unsupported(format!("{} for {name}", entry.kind)))),
         };
         let what = || format!("{name} is {:?}, but its config makes it {shape:?}", entry.shape);
         if entry.shape == *shape { Ok(storage) } else { Err(blame(Flaw::Inconsistent(what()))) }
@@ -368,6 +366,9 @@ impl Tensors {
         let format = storage.format();
         let order = storage.order(&self.model)?;
         let read = |[rows, columns]: [Range<usize>; 2]| match &storage {
+            Storage::Plain(Entry { halves: Some(halves), .. }, dtype) => {
+                joined_rows(converter.cpu()?, halves, rows, *dtype)
+            }
             Storage::Plain(entry, _) => entry.map_part(rows, columns),
             Storage::Blocks(entry, blocks) => {
                 let stored = entry.map_part(rows, columns)?;

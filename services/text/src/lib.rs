@@ -48,6 +48,6 @@ pub use output::{OutputProcessor, Stops};
 pub use parts::Part;
 pub use reply::ReplyParser;
 pub use stop::StopMatcher;
-pub use tiktoken::{from_kimi_tiktoken, has_kimi_tokenizer};
+pub use tiktoken::{from_kimi_tiktoken, has_kimi_tokenizer, kimi_split_pattern};
 pub use tokenizer::Tokenizer;
 pub use tokenizer_file::{TEKKEN_PATTERN, as_transformers_loads};

@@ -14,7 +14,7 @@ const RESERVED_TOKENS: usize = 256;
 const MAX_TOKEN_BYTES: usize = 1024;
 
 /// Han text stays apart from other letters, whose words are split where their case changes.
-fn split_pattern() -> String {
+pub fn kimi_split_pattern() -> String {
     let lead = r"[^\r\n\p{L}\p{N}]?";
     let upper = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}&&[^\p{Han}]]";
     let lower = r"[\p{Ll}\p{Lm}\p{Lo}\p{M}&&[^\p{Han}]]";
@@ -49,7 +49,7 @@ pub fn from_kimi_tiktoken(file: &str, config: &Value) -> Result<String, String> 
         Some([spell(left), spell(right)])
     });
     let bytes = json!({"type": "ByteLevel", "add_prefix_space": false, "trim_offsets": false, "use_regex": false});
-    let split = json!({"type": "Split", "pattern": {"Regex": split_pattern()}, "behavior": "Isolated", "invert": false});
+    let split = json!({"type": "Split", "pattern": {"Regex": kimi_split_pattern()}, "behavior": "Isolated", "invert": false});
     let mut file = json!({
         "added_tokens": reserved_tokens(tokens.len(), config)?,
         "pre_tokenizer": {"type": "Sequence", "pretokenizers": [split, bytes]},

@@ -6,7 +6,7 @@ use crate::config::{Flaw, with_defaults};
 use crate::files::Entries;
 
 /// Each architecture's name in GGUF, and its `model_type`.
-const ARCHITECTURES: [(&str, &str); 13] = [
+const ARCHITECTURES: [(&str, &str); 14] = [
     ("llama", "llama"),
     ("qwen2", "qwen2"),
     ("qwen3", "qwen3"),
@@ -20,6 +20,7 @@ const ARCHITECTURES: [(&str, &str); 13] = [
     ("qwen35", "qwen3_5_text"),
     ("qwen35moe", "qwen3_5_moe_text"),
     ("qwen3next", "qwen3_next"),
+    ("deepseek2", "deepseek_v3"),
 ];
 
 /// The file's entry in [`ARCHITECTURES`].
@@ -97,11 +98,50 @@ impl<'a> Settings<'a> {
         })
     }
 
+    /// The experts of GLM-4.5 and DeepSeek-V3, and the layers before and after those that have them.
+    fn sigmoid_experts(&self, layers: u64) -> Value {
+        let get = |name: &str| self.get(name);
+        json!({
+            "num_hidden_layers": layers, "num_nextn_predict_layers": mtp_layers(self.metadata),
+            "first_k_dense_replace": get("leading_dense_block_count").as_u64().unwrap_or(0),
+            "n_shared_experts": get("expert_shared_count"), "norm_topk_prob": get("expert_weights_norm"),
+            "n_group": get("expert_group_count"), "topk_group": get("expert_group_used_count"),
+        })
+    }
+
+    /// DeepSeek-V3 and Kimi K2. Where older files lack a setting, it is what the model was published with.
+    fn deepseek_v3(&self, layers: u64) -> Value {
+        let get = |name: &str| self.get(name);
+        // Newer files give the usual two keys the sizes of the compressed KV.
+        let head_size = |name: &str| get(&format!("{name}_mla")).as_u64().or(get(name).as_u64());
+        let rope_dim = get("rope.dimension_count").as_u64();
+        let key_dim = head_size("attention.key_length");
+        let mut rope = self.rope_scaling();
+        // The file has a tenth of this weight, in fp32.
+        let tenth = get("rope.scaling.yarn_log_multiplier").as_f64();
+        rope["mscale"] = tenth.map(|tenth| 10.0 * tenth as f32).into();
+        rope["mscale_all_dim"] = rope["mscale"].clone();
+        if rope["beta_fast"].is_null() && self.metadata["tokenizer.ggml.pre"] == "kimi-k2" {
+            rope["beta_fast"] = 1.into();
+        }
+        let mut config = json!({
+            "q_lora_rank": get("attention.q_lora_rank"), "kv_lora_rank": get("attention.kv_lora_rank"),
+            "qk_nope_head_dim": key_dim.zip(rope_dim).map(|(all, rotated)| all.saturating_sub(rotated)),
+            "qk_rope_head_dim": rope_dim, "v_head_dim": head_size("attention.value_length"),
+            "head_dim": null, "num_key_value_heads": null, "rope_scaling": rope,
+        });
+        if get("expert_group_count").is_null() && get("expert_count") == 256 {
+            config["n_group"] = 8.into();
+            config["topk_group"] = 4.into();
+        }
+        with_defaults(&config, self.sigmoid_experts(layers))
+    }
+
     /// What the family has beyond a Llama. `has` says whether there is a tensor.
     fn of_family(&self, dim: f64, has: impl Fn(&str) -> bool) -> Value {
         let get = |name: &str| self.get(name);
-        let mtp_layers = mtp_layers(self.metadata);
-        let layers = get("block_count").as_u64().unwrap_or(0).saturating_sub(mtp_layers);
+        let layers =
+            get("block_count").as_u64().unwrap_or(0).saturating_sub(mtp_layers(self.metadata));
         let each_layer = || 0..layers.min(u16::MAX.into());
         let has_mlp = |layer: &u64| has(&format!("model.layers.{layer}.mlp.down_proj.weight"));
         let mlp_only_layers = || Vec::from_iter(each_layer().filter(has_mlp));
@@ -118,15 +158,13 @@ impl<'a> Settings<'a> {
                 "mlp_only_layers": mlp_only_layers(), "qkv_bias": has_qkv_bias,
             }),
             "glm4moe" => {
-                json!({
-                    "num_hidden_layers": layers, "num_nextn_predict_layers": mtp_layers,
+                let attention = json!({
                     "partial_rotary_factor": get("rope.dimension_count").as_f64().map_or(0.5, |rotated| rotated / dim),
-                    "first_k_dense_replace": get("leading_dense_block_count").as_u64().unwrap_or(0),
-                    "n_shared_experts": get("expert_shared_count"), "norm_topk_prob": get("expert_weights_norm"),
-                    "n_group": get("expert_group_count"), "topk_group": get("expert_group_used_count"),
                     "attention_bias": has_qkv_bias, "use_qk_norm": has("model.layers.0.self_attn.q_norm.weight"),
-                })
+                });
+                with_defaults(&attention, self.sigmoid_experts(layers))
             }
+            "deepseek2" => self.deepseek_v3(layers),
             "qwen35" | "qwen35moe" | "qwen3next" => {
                 let kind = |layer| match has(&format!("model.layers.{layer}.linear_attn.A_log")) {
                     true => "linear_attention",
@@ -171,20 +209,31 @@ pub fn config_json(metadata: &Value, entries: &Entries) -> Result<Value, Flaw> {
         .and_then(|(all, heads)| all.checked_div(heads));
     let dim = json!(get("attention.key_length").as_u64().or(usual_dim));
     settings.require(&[
-        ("attention.value_length", dim.clone()),
         ("rope.scaling.attn_factor", json!(1.0)),
-        ("rope.scaling.yarn_log_multiplier", json!(0.0)),
+        ("attention.temperature_scale", Value::Null),
         ("attention.causal", json!(true)),
         ("attention.sliding_window_pattern", json!(2)),
         ("rope.freq_base_swa", get("rope.freq_base").clone()),
         // One stands for softmax, and two for sigmoid.
-        ("expert_gating_func", json!(if family == "glm4moe" { 2 } else { 1 })),
+        (
+            "expert_gating_func",
+            json!(if ["glm4moe", "deepseek2"].contains(&family) { 2 } else { 1 }),
+        ),
     ])?;
+    if family != "deepseek2" {
+        settings.require(&[
+            ("attention.value_length", dim.clone()),
+            ("rope.scaling.yarn_log_multiplier", json!(0.0)),
+        ])?;
+    } else if get("expert_gating_func").is_null() {
+        let what = "deepseek2 with no expert_gating_func, which is DeepSeek-V2";
+        return Err(Flaw::Unsupported(what.into()));
+    }
     // Text has the same position in all sections of Qwen3.5's multimodal RoPE.
     if !["qwen35", "qwen35moe"].contains(&family) {
         settings.require(&[("rope.dimension_sections", Value::Null)])?;
     }
-    if !["glm4moe", "qwen35", "qwen35moe", "qwen3next"].contains(&family) {
+    if !["glm4moe", "qwen35", "qwen35moe", "qwen3next", "deepseek2"].contains(&family) {
         settings.require(&[("rope.dimension_count", dim.clone())])?;
     }
     if is_granite(metadata) {
@@ -231,6 +280,34 @@ mod tests {
             });
             let config = config_json(&metadata, &Entries::new()).ok().unwrap();
             assert_eq!(config["rope_scaling"]["attention_factor"], want);
+        }
+    }
+
+    #[test]
+    fn deepseek2_has_the_published_settings_that_older_files_lack_and_refuses_version_2() {
+        let config = |changes: Value| {
+            let metadata = json!({
+                "general.architecture": "deepseek2", "deepseek2.block_count": 1, "deepseek2.embedding_length": 8,
+                "deepseek2.feed_forward_length": 8, "deepseek2.attention.head_count": 1,
+                "deepseek2.expert_gating_func": 2, "deepseek2.expert_count": 256,
+            });
+            config_json(&with_defaults(&changes, metadata), &Entries::new())
+                .map_err(|flaw| flaw.of("m"))
+        };
+        let kimi = json!({"tokenizer.ggml.pre": "kimi-k2", "deepseek2.expert_count": 384});
+        let newer = json!({
+            "tokenizer.ggml.pre": "kimi-k2", "deepseek2.expert_group_count": 1,
+            "deepseek2.rope.scaling.factor": 4.0, "deepseek2.rope.scaling.yarn_beta_fast": 32,
+        });
+        for (changes, want) in
+            [(json!({}), json!([8, null])), (kimi, json!([null, 1])), (newer, json!([1, 32]))]
+        {
+            let config = config(changes).unwrap();
+            assert_eq!(json!([config["n_group"], config["rope_scaling"]["beta_fast"]]), want);
+        }
+        for gating in [Value::Null, json!(1)] {
+            let refusal = config(json!({"deepseek2.expert_gating_func": gating})).unwrap_err();
+            assert!(refusal.to_string().contains("expert_gating_func"), "{refusal}");
         }
     }
 

@@ -5,6 +5,7 @@ mod config;
 mod fused;
 mod header;
 mod hybrid;
+mod latent;
 mod names;
 mod tokenizer;
 
@@ -17,13 +18,14 @@ pub use self::blocks::{Blocks, unpermute};
 use self::config::{architecture, config_json, has_paired_rope, has_tiled_value_heads, mtp_layers};
 use self::header::Listed;
 pub use self::hybrid::a_log;
+pub use self::latent::joined_rows;
 use self::names::{DIVISORS, usual_name};
 use crate::config::Flaw;
 use crate::contents::Contents;
 use crate::files::{self, Entries, Entry};
 use crate::source::{Source, damaged};
 use crate::tensors::Dialect;
-use crate::{ModelError, families};
+use crate::{LatentSpec, ModelError, families};
 
 /// Adds one file's tensors, and returns its metadata.
 fn read_file(model: &str, path: &Path, entries: &mut Entries) -> Result<Value, ModelError> {
@@ -93,6 +95,9 @@ pub async fn read(model: &str, source: &Source, file: &str) -> Result<Contents, 
         if has_tiled_value_heads(&metadata) {
             hybrid::mark_tiled(&mut entries, heads);
         }
+    }
+    if let Some(LatentSpec { heads, .. }) = spec.latent() {
+        latent::join_halves(&mut entries, heads).map_err(blame)?;
     }
     if let Some(entry) = entries.remove(DIVISORS) {
         if entry.kind != "F32" || entry.shape != [spec.heads().dim / 2] {

@@ -6,7 +6,7 @@ pub const DIVISORS: &str = "rope_freqs.weight";
 const OUTER_MODULES: [(&str, &str); 3] =
     [("token_embd", "model.embed_tokens"), ("output_norm", "model.norm"), ("output", "lm_head")];
 
-const LAYER_MODULES: [(&str, &str); 32] = [
+const LAYER_MODULES: [(&str, &str); 40] = [
     ("attn_norm", "input_layernorm"),
     ("attn_q", "self_attn.q_proj"),
     ("attn_k", "self_attn.k_proj"),
@@ -37,7 +37,15 @@ const LAYER_MODULES: [(&str, &str); 32] = [
     ("ssm_conv1d", "linear_attn.conv1d"),
     ("ssm_norm", "linear_attn.norm"),
     ("ssm_out", "linear_attn.out_proj"),
-    // These have no name in transformers, and are split once the sizes of their parts are known.
+    ("attn_q_a", "self_attn.q_a_proj"),
+    ("attn_q_a_norm", "self_attn.q_a_layernorm"),
+    ("attn_q_b", "self_attn.q_b_proj"),
+    ("attn_kv_a_mqa", "self_attn.kv_a_proj_with_mqa"),
+    ("attn_kv_a_norm", "self_attn.kv_a_layernorm"),
+    ("attn_kv_b", "self_attn.kv_b_proj"),
+    // These have no name in transformers, and are split or joined once the sizes of heads are known.
+    ("attn_k_b", "attn_k_b"),
+    ("attn_v_b", "attn_v_b"),
     ("attn_qkv_gate", "attn_qkv_gate"),
     ("ssm_beta_alpha", "ssm_beta_alpha"),
 ];

@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 
 use serde_json::{Map, Value, json};
-use tandem_text::{TEKKEN_PATTERN, TextAssets};
+use tandem_text::{TEKKEN_PATTERN, TextAssets, kimi_split_pattern};
 
 use super::config::is_granite;
 use crate::config::Flaw;
@@ -26,6 +26,13 @@ const ENDS: [&str; 7] = [
 
 /// Qwen2's pattern, except that combining marks count as letters.
 const MARKED_WORDS: &str = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?[\p{L}\p{M}]+|\p{N}| ?[^\s\p{L}\p{M}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+";
+
+/// They split off digits, then Chinese and Japanese, then words with any ASCII punctuation before them.
+const DEEPSEEK_V3_PATTERNS: [&str; 3] = [
+    r"\p{N}{1,3}",
+    "[\u{4e00}-\u{9fa5}\u{3040}-\u{30ff}]+",
+    r"[!-/:-@\[-`{-~][A-Za-z]+|[^\r\n\p{L}\p{P}\p{S}]?[\p{L}\p{M}]+| ?[\p{P}\p{S}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+",
+];
 
 /// Longer pieces take no part in merges, which bounds the work of finding those.
 const MAX_PIECE_BYTES: usize = 256;
@@ -98,7 +105,10 @@ fn pre_tokenizer(metadata: &Value) -> Value {
 /// begin a text with a start token.
 fn byte_level(name: &Value, merges: &[&str]) -> Result<(Value, bool), Flaw> {
     let bytes = |splits: bool| json!({"type": "ByteLevel", "add_prefix_space": false, "trim_offsets": false, "use_regex": splits});
-    let split = |pattern: &str| json!([{"type": "Split", "pattern": {"Regex": pattern}, "behavior": "Isolated", "invert": false}, bytes(false)]);
+    let step = |pattern: &&str| json!({"type": "Split", "pattern": {"Regex": pattern}, "behavior": "Isolated", "invert": false});
+    let splits =
+        |patterns: &[&str]| Value::from_iter(patterns.iter().map(step).chain([bytes(false)]));
+    let split = |pattern: &str| splits(&[pattern]);
     let words = |digits: &str| {
         let letters = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+";
         split(&format!(
@@ -111,6 +121,8 @@ fn byte_level(name: &Value, merges: &[&str]) -> Result<(Value, bool), Flaw> {
         }
         Some("qwen2" | "deepseek-r1-qwen") => (words(""), true, false),
         Some("qwen35") => (split(MARKED_WORDS), true, false),
+        Some("deepseek-v3") => (splits(&DEEPSEEK_V3_PATTERNS), false, false),
+        Some("kimi-k2") => (split(&kimi_split_pattern()), false, true),
         Some("tekken") => (split(TEKKEN_PATTERN), false, true),
         Some("gpt-4o") => (split(&cased_words()), false, true),
         Some("smollm" | "refact") => {
@@ -127,7 +139,7 @@ fn byte_level(name: &Value, merges: &[&str]) -> Result<(Value, bool), Flaw> {
         "decoder": bytes(true),
         "model": {"type": "BPE", "merges": merges, "ignore_merges": takes_whole_words},
     });
-    let lacks_start = ["smaug-bpe", "glm4", "gpt-4o"].iter().any(|other| name == other);
+    let lacks_start = ["smaug-bpe", "glm4", "gpt-4o", "kimi-k2"].iter().any(|other| name == other);
     Ok((file, takes_whole_words && !lacks_start))
 }
 
@@ -168,6 +180,8 @@ fn sentence_piece(tokens: &[&str], scores: &Value, adds_space: bool) -> Value {
 
 #[cfg(test)]
 mod tests {
+    use std::collections::BTreeSet;
+
     use tandem_domain::TokenId;
     use tandem_text::Tokenizer;
 
@@ -183,6 +197,33 @@ mod tests {
             let tokenizer = Tokenizer::new(&read(&metadata).ok().unwrap().0).unwrap();
             let want = Vec::from_iter(want.iter().copied().map(TokenId));
             assert_eq!(tokenizer.encode("q\u{301}", false, 10).unwrap(), want);
+        }
+    }
+
+    #[test]
+    fn deepseek_v3_and_kimi_k2_split_text_as_their_patterns_say() {
+        for (name, text, want) in [
+            (
+                "deepseek-v3",
+                "a.b 1234x\u{65e5}y!?",
+                &["a", ".b", " ", "123", "4", "x", "\u{65e5}", "y", "!?"][..],
+            ),
+            (
+                "kimi-k2",
+                "aB's \u{65e5}y 1234",
+                &["a", "B's", " ", "\u{65e5}", "y", " ", "123", "4"],
+            ),
+        ] {
+            let (mut file, _) = byte_level(&name.into(), &[]).ok().unwrap();
+            // Each wanted piece is a token, and nothing else is.
+            let spell = |piece: &&str| piece.replace(' ', "Ġ").replace('\u{65e5}', "æĹ¥");
+            let pieces = Vec::from_iter(BTreeSet::from_iter(want.iter().map(spell)));
+            file["model"]["vocab"] = Value::from_iter(pieces.iter().cloned().zip(0..));
+            file["model"]["ignore_merges"] = true.into();
+            let assets = TextAssets::new(file.to_string(), None, &Value::Null, &Value::Null);
+            let tokens = Tokenizer::new(&assets).unwrap().encode(text, false, 99).unwrap();
+            let found = tokens.iter().map(|token| pieces[token.0 as usize].clone());
+            assert_eq!(Vec::from_iter(found), Vec::from_iter(want.iter().map(spell)));
         }
     }
 
