@@ -79,8 +79,10 @@ async fn a_layer_is_read_in_its_own_format_and_from_a_gguf_file() {
         assert_eq!(draft.decode(&module(0)).unwrap(), copied, "{name}");
         assert_same_bits(&target, &draft, &[]);
     }
-    let target = open(&path("gguf/glm4moe.gguf")).await.unwrap();
-    assert_same_bits(&target, &mtp::draft(&target, Some(Quantize::Int5)), &[]);
+    for name in ["glm4moe", "qwen35"] {
+        let target = open(&path(&format!("gguf/{name}.gguf"))).await.unwrap();
+        assert_same_bits(&target, &mtp::draft(&target, Some(Quantize::Int5)), &[]);
+    }
 }
 
 const CYCLE: usize = 90;

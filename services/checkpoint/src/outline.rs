@@ -186,10 +186,14 @@ impl Outline {
             .iter()
             .any(|name| json[name] == "float32" || json["text_config"][name] == "float32");
         let plain = if is_fp32 { Format::Plain(Dtype::F32) } else { Format::BF16 };
-        let is_linear = wanted.shape.len() == 2
-            && wanted.name.starts_with("model.layers.");
+        let is_linear = wanted.shape.len() == 2 && wanted.name.starts_with("model.layers.");
         let quantized = nominal_format(&json["quantization_config"], wanted.purpose);
-        Ok(quantized.filter(|_| is_linear && !exclusions.contains(&wanted.name)).unwrap_or(plain))
+        // Qwen's configs know the MTP layer as `mtp.layers.0`.
+        let is_excluded = || match self.spec.is_mtp() {
+            true => exclusions.contains(&wanted.name.replacen("model", "mtp", 1)),
+            false => exclusions.contains(&wanted.name),
+        };
+        Ok(quantized.filter(|_| is_linear && !is_excluded()).unwrap_or(plain))
     }
 }
 
