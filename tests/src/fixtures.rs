@@ -110,7 +110,7 @@ pub const FAMILIES: [&str; 18] = [
 ];
 
 /// The quantized formats in which their own tools have saved one.
-pub const PUBLISHED: [&str; 22] = [
+pub const PUBLISHED: [&str; 24] = [
     "awq",
     "experts-awq",
     "experts-fp8-block",
@@ -126,6 +126,8 @@ pub const PUBLISHED: [&str; 22] = [
     "gptq",
     "gptq-int8",
     "gptq-ordered",
+    "hybrid-fp8",
+    "hybrid-gptq",
     "int4-asymmetric",
     "int4-group",
     "int4-ordered",

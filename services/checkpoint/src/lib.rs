@@ -30,6 +30,7 @@ mod source;
 mod spec;
 mod speculator;
 mod tensors;
+mod tiling;
 pub mod tiny;
 mod tokenizer_file;
 

@@ -11,7 +11,7 @@ use crate::ModelError;
 use crate::config::Flaw;
 use crate::expert_tensors::ExpertNames;
 use crate::files::{Bytes, Entries, Entry};
-use crate::gguf::{Blocks, unpermute};
+use crate::gguf::{Blocks, a_log, joined_rows, unpermute};
 use crate::published::{Method, Recipe};
 use crate::source::damaged;
 
@@ -130,6 +130,11 @@ impl Wanted {
         if self.shape.len() == 1 { 1 } else { self.whole_outputs() }
     }
 
+    /// Whether it is a whole tensor, or the first of the projections that one holds.
+    pub(crate) fn is_first_of_tensor(&self) -> bool {
+        self.runs.is_none_or(|runs| runs.first == 0)
+    }
+
     fn stored_inputs(&self) -> usize {
         if let [_, .., inputs] = self.shape[..] { inputs } else { self.whole_outputs() }
     }
@@ -209,7 +214,8 @@ impl Storage<'_> {
     fn order(&self, model: &str) -> Result<Option<Vec<u32>>, ModelError> {
         match self {
             Self::Published(recipe) => recipe.order(model),
-            Self::Plain(..) | Self::Blocks(..) => Ok(None),
+            Self::Blocks(entry, _) => Ok(entry.order()),
+            Self::Plain(..) => Ok(None),
         }
     }
 }
@@ -304,12 +310,10 @@ impl Tensors {
             .entries
             .get(name)
             .ok_or_else(|| blame(Flaw::Inconsistent(format!("it has no tensor {name}"))))?;
-        let storage = match (&*entry.kind, Blocks::named(&entry.kind)) {
-            ("BF16", _) => Storage::Plain(entry, Dtype::Bf16),
-            ("F16", _) => Storage::Plain(entry, Dtype::F16),
-            ("F32", _) => Storage::Plain(entry, Dtype::F32),
+        let storage = match (entry.dtype(), Blocks::named(&entry.kind)) {
+            (Some(dtype), _) => Storage::Plain(entry, dtype),
             (_, Some(blocks)) if shape.len() == 2 => Storage::Blocks(entry, blocks),
-            (kind, _) => return Err(blame(Flaw::Unsupported(format!("{kind} for {name}")))),
+            _ => return Err(blame(Flaw::Unsupported(format!("{} for {name}", entry.kind)))),
         };
         let what = || format!("{name} is {:?}, but its config makes it {shape:?}", entry.shape);
         if entry.shape == *shape { Ok(storage) } else { Err(blame(Flaw::Inconsistent(what()))) }
@@ -362,6 +366,9 @@ impl Tensors {
         let format = storage.format();
         let order = storage.order(&self.model)?;
         let read = |[rows, columns]: [Range<usize>; 2]| match &storage {
+            Storage::Plain(Entry { halves: Some(halves), .. }, dtype) => {
+                joined_rows(converter.cpu()?, halves, rows, *dtype)
+            }
             Storage::Plain(entry, _) => entry.map_part(rows, columns),
             Storage::Blocks(entry, blocks) => {
                 let stored = entry.map_part(rows, columns)?;
@@ -383,6 +390,13 @@ impl Tensors {
         {
             let outputs = if wanted.shape.len() == 1 { inputs } else { loaded.rows };
             loaded.bytes = Bytes::Made(unpermute(&loaded.bytes, outputs, dim));
+        }
+        if matches!(self.dialect, Dialect::Gguf(_)) && wanted.name.ends_with(".A_log") {
+            let what = || format!("the ssm_a that stands for {} is not negative", wanted.name);
+            let logs = a_log(format, &loaded.bytes, inputs)
+                .ok_or_else(|| Flaw::Inconsistent(what()).of(&self.model))?;
+            loaded.bytes = Bytes::Made(logs);
+            loaded.format = Format::Plain(Dtype::F32);
         }
         match self.format(wanted, converter.rotates)? {
             same if same == format => {}
