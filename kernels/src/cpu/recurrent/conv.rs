@@ -1,6 +1,6 @@
 //! The causal convolution, and the latest tokens' channels that a snapshot keeps for it.
 
-use super::Layer;
+use super::layer::Layer;
 use crate::cpu::Cpu;
 use crate::cpu::pool::Disjoint;
 use crate::cpu::simd::vectorised;

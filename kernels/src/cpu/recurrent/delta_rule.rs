@@ -6,7 +6,7 @@
 use std::cell::RefCell;
 use std::ops::Range;
 
-use super::Layer;
+use super::layer::Layer;
 use super::snapshots::Snapshots;
 use super::strip::{COLUMNS, Line, Pass, Products, Update};
 use crate::MAX_DELTA_DIM;

@@ -2,40 +2,19 @@
 
 mod conv;
 mod delta_rule;
+mod layer;
 mod snapshots;
 mod strip;
 
 use self::conv::Conv;
 use self::delta_rule::{DeltaRule, Inputs};
-use self::snapshots::Snapshots;
+use self::layer::Layer;
 use super::pool::Disjoint;
 use super::simd::vectorised;
 use super::step::Step;
 use super::{Cpu, rowwise};
 use crate::host::Rows;
-use crate::{DeltaHeads, KvStore, RecurrentOps, RecurrentState, math};
-
-/// One layer's state, for the tasks of one operation.
-struct Layer<'a> {
-    heads: DeltaHeads,
-    step: &'a Step,
-    /// Those of each recurrence.
-    snapshots: &'a [Snapshots<'a>],
-    log: Disjoint<'a, f32>,
-}
-
-impl Layer<'_> {
-    /// Locks the step's snapshots once for all of the tasks of `work`.
-    fn with(step: &Step, state: &mut RecurrentState<'_, Cpu>, work: impl FnOnce(&Layer<'_>)) {
-        let heads = state.heads;
-        assert_eq!(state.log.width, heads.log_width());
-        assert_eq!(state.snapshots.page_bytes(), heads.snapshot_bytes());
-        let mut locks = snapshots::lock(state.snapshots, state.layer, &step.recurrences);
-        let snapshots = Vec::from_iter(locks.iter_mut().map(Snapshots::new));
-        let log = Disjoint::new(state.log.entries_mut());
-        work(&Layer { heads, step, snapshots: &snapshots, log });
-    }
-}
+use crate::{DeltaHeads, RecurrentOps, RecurrentState, math};
 
 impl RecurrentOps for Cpu {
     fn causal_conv(
