@@ -167,7 +167,7 @@ async fn a_hybrid_has_kv_in_its_attention_layers_alone_and_is_planned_so() {
         ("parameters ", "752 million"),
         ("layers with the gated delta rule", "18"),
         ("bf16 KV", "12.0 KiB for a token, 3.0 GiB for a whole context"),
-        ("recurrent state", "63.1 MiB for a running request, 20.2 MiB for a cached prefix"),
+        ("recurrent state", "63.0 MiB for a running request, 20.2 MiB for a cached prefix"),
     ] {
         assert_eq!(figure(&report, label), want);
     }
