@@ -27,7 +27,7 @@ const FLAWS: [Flaw; 16] = [
         file: "core/src/import.rs",
         right: "*self = Self::Revoking { since };\n                effects.push(Effect::Import(ImportAction::Revoke));",
         wrong: "*self = Self::Over;\neffects.push(Effect::Engine(Command::EndImport(Imported::default())));",
-        signs: &["a write after release"],
+        signs: &["a write after release", "a write to a block of a step in flight"],
     },
     Flaw {
         name: "ignores a router that is lost",
@@ -90,7 +90,7 @@ const FLAWS: [Flaw; 16] = [
         name: "frees the blocks of a sequence that is in flight",
         file: "scheduler/src/scheduler.rs",
         right: "self.removed.insert(seq, sequence);",
-        wrong: "self.cache.free(&mut sequence.blocks);\nself.removed.insert(seq, sequence);",
+        wrong: "self.cache.free(&mut sequence.blocks);\nsequence.has_failed = true;\nself.removed.insert(seq, sequence);",
         signs: &["a step in flight"],
     },
     Flaw {
