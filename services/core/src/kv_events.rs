@@ -2,7 +2,7 @@
 
 use std::collections::{HashMap, HashSet};
 
-use tandem_domain::{Forecast, PrefixHash};
+use tandem_domain::{Forecast, KvEvent, Location, PrefixHash};
 
 /// The router that a request comes from.
 #[derive(Clone, Copy, Debug, Default)]
@@ -42,8 +42,9 @@ pub struct KvEventPublisher {
 }
 
 impl KvEventPublisher {
-    pub fn publish(&mut self, events: Vec<(PrefixHash, bool)>) {
-        for (prefix_hash, is_cached) in events {
+    pub fn publish(&mut self, events: Vec<KvEvent>) {
+        let of_pool = events.into_iter().filter(|event| event.location == Location::Pool);
+        for KvEvent { prefix_hash, is_cached, .. } in of_pool {
             let _ = if is_cached {
                 self.cached.insert(prefix_hash)
             } else {

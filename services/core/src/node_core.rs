@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, VecDeque};
 use std::time::Duration;
 
-use tandem_domain::{Forecast, Handling, PerGroup, PrefixHash, Request, SeqId, TokenId, Work};
+use tandem_domain::{Forecast, Handling, KvEvent, PerGroup, Request, SeqId, TokenId, Work};
 use tandem_kv_cache::CacheGroup;
 use tandem_scheduler::{AdmissionController, Output, Scheduler, SchedulerStats};
 
@@ -190,7 +190,7 @@ impl<P> NodeCore<P> {
     }
 
     /// Takes the scheduler's stats and KV cache events.
-    pub fn update(&mut self, stats: SchedulerStats, kv_events: Vec<(PrefixHash, bool)>) {
+    pub fn update(&mut self, stats: SchedulerStats, kv_events: Vec<KvEvent>) {
         self.admission.update(stats);
         self.publisher.publish(kv_events);
     }

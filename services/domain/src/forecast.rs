@@ -1,6 +1,6 @@
 //! How long a node will take. A router chooses by it, and the node admits by it. Times are seconds.
 
-use crate::{Digest, LatencyModel, Pass, PrefillRate, TERMS, Work};
+use crate::{Digest, KeyId, LatencyModel, Pass, PerTier, PrefillRate, TERMS, Work};
 
 /// The tokens that an answer is expected to have, unless its limit is lower.
 pub const USUAL_ANSWER: usize = 256;
@@ -38,6 +38,8 @@ impl Targets {
 pub struct Handling {
     /// It shares cached blocks only with requests that have the same.
     pub salt: Digest,
+    /// The API key that it came with.
+    pub key: KeyId,
     /// Lower goes first.
     pub priority: i32,
     /// What it should see.
@@ -63,6 +65,8 @@ pub struct Forecast {
     pub free_tokens: usize,
     /// How many answers can run at once, where each takes recurrent state whatever its length.
     pub most_answers: Option<usize>,
+    /// What loading one token's KV from each tier took lately. 0 while unknown.
+    pub load_seconds: PerTier<f64>,
     /// All its requests together.
     pub work: Work,
     /// The prompts among those that will miss their TTFT target, and so wait for the others.

@@ -19,6 +19,11 @@ impl Digest {
         parts.into_iter().for_each(|part| add(part.as_ref()));
         Self(hasher.finalize().into())
     }
+
+    /// The first 64 bits.
+    pub fn short(self) -> u64 {
+        u64::from_le_bytes(std::array::from_fn(|i| self.0[i]))
+    }
 }
 
 /// The first 128 bits in hexadecimal, which is how a revision appears in the API.
@@ -34,7 +39,7 @@ fn token_bytes(tokens: &[TokenId]) -> Vec<u8> {
 
 /// Names a full KV block by the model that computed it and by every token up to its end.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub struct BlockHash(Digest);
+pub struct BlockHash(pub Digest);
 
 impl BlockHash {
     /// The hash before a sequence's first block, for the model of this revision.
@@ -44,9 +49,8 @@ impl BlockHash {
 
     /// What routers know a block by, if it is one of those that they follow. It is the `place`th of its sequence.
     pub fn prefix_hash(self, place: usize) -> Option<PrefixHash> {
-        let bits = u64::from_le_bytes(std::array::from_fn(|i| self.0.0[i]));
         (place < DENSE_HASHES || (place + 1).is_multiple_of(HASH_STRIDE))
-            .then_some(PrefixHash(bits))
+            .then_some(PrefixHash(self.0.short()))
     }
 
     /// The prefix hashes of all that a cache could give for a `prompt` that follows this root.
@@ -88,8 +92,7 @@ impl NoiseKey {
     /// which share a seed do not share their luck.
     pub fn new(seed: u64, choice: u32, prompt: &[TokenId]) -> Self {
         let parts = [&seed.to_le_bytes()[..], &choice.to_le_bytes(), &token_bytes(prompt)];
-        let digest = Digest::of("noise", parts);
-        Self(u64::from_le_bytes(std::array::from_fn(|i| digest.0[i])))
+        Self(Digest::of("noise", parts).short())
     }
 }
 

@@ -12,13 +12,16 @@ mod prefill_rate;
 mod recurrent;
 mod request;
 mod step;
+mod tier;
 mod work;
 
 pub use draft_tree::{DraftTree, MAX_BRANCHES, MAX_TREE_NODES};
 pub use events::{Failure, FinishReason, RequestStats, Sampled};
 pub use forecast::{Forecast, Handling, Pace, Targets, USUAL_ANSWER};
 pub use hash::{BlockHash, Digest, NoiseKey, PrefixHash, hashed_tokens};
-pub use ids::{BLOCK_TOKENS, BlockId, Blocks, GroupId, NodeId, PerGroup, Role, SeqId, TokenId};
+pub use ids::{
+    BLOCK_TOKENS, BlockId, Blocks, GroupId, KeyId, NodeId, PerGroup, Role, SeqId, TokenId,
+};
 pub use latency_model::Pass;
 pub use latency_model::{ExpertLoad, KNOTS, LatencyModel, TERMS};
 pub use prefill_rate::PrefillRate;
@@ -30,4 +33,5 @@ pub use step::{
     DEFAULT_DRAFT_HISTORY, DEFAULT_DRAFT_SHARE, DEFAULT_MAX_QUEUE, DEFAULT_STEP_TOKENS,
 };
 pub use step::{DraftPath, LaterRow, NonFiniteLogits, SlotMove, TargetOutput, TargetWork};
+pub use tier::{KvEvent, Location, PerTier, Tier};
 pub use work::Work;

@@ -6,7 +6,7 @@ use std::hash::BuildHasher;
 use std::ops::Range;
 
 use hashbrown::{DefaultHashBuilder, HashTable};
-use tandem_domain::{BLOCK_TOKENS, BlockHash, BlockId, Blocks, Digest, PrefixHash, TokenId};
+use tandem_domain::{BLOCK_TOKENS, BlockHash, BlockId, Blocks, Digest, KvEvent, Location, TokenId};
 
 use crate::free_block_queue::FreeBlockQueue;
 use crate::group::null_block;
@@ -108,7 +108,7 @@ pub struct BlockPool {
     /// No block that was released before this epoch is still cached.
     pub evicted_until: u64,
     /// The prefix hashes that have entered the cache or left it, if anybody follows them.
-    pub changes: Option<Vec<(PrefixHash, bool)>>,
+    pub changes: Option<Vec<KvEvent>>,
 }
 
 impl BlockPool {
@@ -272,7 +272,11 @@ impl BlockPool {
         let hash = self.uncache(id);
         let prefix_hash = hash.prefix_hash(0).filter(|_| self.blocks[id.index()].is_published);
         if let Some(changes) = &mut self.changes {
-            changes.extend(prefix_hash.map(|prefix_hash| (prefix_hash, false)));
+            changes.extend(prefix_hash.map(|prefix_hash| KvEvent {
+                prefix_hash,
+                location: Location::Pool,
+                is_cached: false,
+            }));
         }
         id
     }
@@ -316,7 +320,11 @@ impl BlockPool {
         block.hash = Some(hash);
         block.is_published = prefix_hash.is_some();
         if let Some(changes) = self.changes.as_mut().filter(|_| cached.is_none()) {
-            changes.extend(prefix_hash.map(|prefix_hash| (prefix_hash, true)));
+            changes.extend(prefix_hash.map(|prefix_hash| KvEvent {
+                prefix_hash,
+                location: Location::Pool,
+                is_cached: true,
+            }));
         }
         let place = |id: &BlockId| self.hasher.hash_one(self.blocks[id.index()].hash);
         self.cache.insert_unique(place(&id), id, place);

@@ -13,6 +13,7 @@ pub mod pool_sizes;
 mod snapshots;
 #[cfg(test)]
 mod tests;
+pub mod tiers;
 mod window;
 #[cfg(test)]
 mod window_tests;

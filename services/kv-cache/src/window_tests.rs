@@ -126,7 +126,7 @@ fn a_prefix_is_withdrawn_from_routers_once_its_windows_are_evicted() {
         node.serve(&text(chat, 200));
     }
     let mut published = HashSet::new();
-    for (prefix_hash, is_cached) in node.cache.take_events() {
+    for tandem_domain::KvEvent { prefix_hash, is_cached, .. } in node.cache.take_events() {
         assert!(if is_cached {
             published.insert(prefix_hash)
         } else {

@@ -51,6 +51,7 @@ pub fn request(message: internal::DecodeRequest) -> Request {
 pub fn handling(message: &internal::Handling) -> Handling {
     Handling {
         salt: Digest(message.salt[..].try_into().unwrap_or_default()),
+        key: tandem_domain::KeyId(message.key),
         priority: message.priority,
         targets: Targets { ttft: message.ttft_seconds, gap: message.gap_seconds },
         cached: message.cached as usize,

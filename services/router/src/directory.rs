@@ -72,6 +72,7 @@ impl NodeLease {
     pub fn handling(&self, handling: &Handling, is_admitted: bool) -> Option<internal::Handling> {
         Some(internal::Handling {
             salt: handling.salt.0.into(),
+            key: handling.key.0,
             priority: handling.priority,
             ttft_seconds: self.directory.targets.ttft,
             gap_seconds: self.directory.targets.gap,
@@ -105,6 +106,7 @@ fn report(message: internal::Report) -> (Report, NodeStatus) {
     };
     let report = Report {
         forecast: Forecast {
+            load_seconds: Default::default(),
             latency: message.latency.try_into().ok().map(LatencyModel),
             precision: message.precision.try_into().unwrap_or_default(),
             overrun: message.overrun,

@@ -82,6 +82,7 @@ pub fn validate(
     let mut request = settings(&message, model);
     let salt = Digest::of("salt", [&caller.key.0[..], message.cache_salt.as_bytes()]);
     request.handling.salt = salt;
+    request.handling.key = tandem_domain::KeyId(Digest::of("key id", [caller.key.0]).short());
     request.handling.priority = message.priority.max(caller.min_priority);
     if ![0, request.handling.priority].contains(&message.priority) {
         unused.add("priority");

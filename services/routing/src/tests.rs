@@ -16,6 +16,7 @@ fn busy(work: Work) -> Report {
     let latency = Some(LatencyModel::prior(0.01));
     Report {
         forecast: Forecast {
+            load_seconds: Default::default(),
             latency,
             precision: [1.0; tandem_domain::TERMS],
             overrun: 1.1,

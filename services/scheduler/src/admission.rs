@@ -65,6 +65,7 @@ impl Scheduler {
             step_tokens: self.config.max_step_tokens,
             free_tokens: self.cache.available().tokens(),
             most_answers: self.cache.most_sequences(),
+            load_seconds: Default::default(),
             work: Work::default(),
             deferred: Work::default(),
         };

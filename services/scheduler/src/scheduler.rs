@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, VecDeque};
 
-use tandem_domain::{BlockId, GroupId, Handling, PerGroup, PrefixHash, Request, SeqId, TokenId};
+use tandem_domain::{BlockId, GroupId, Handling, KvEvent, PerGroup, Request, SeqId, TokenId};
 use tandem_kv_cache::{BlockTable, CacheGroup, KvCacheManager};
 
 use crate::mode_selector::ModeSelector;
@@ -183,7 +183,7 @@ impl Scheduler {
     }
 
     /// See [`KvCacheManager::take_events`].
-    pub fn take_kv_events(&mut self) -> Vec<(PrefixHash, bool)> {
+    pub fn take_kv_events(&mut self) -> Vec<KvEvent> {
         self.cache.take_events()
     }
 

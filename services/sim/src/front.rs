@@ -123,7 +123,14 @@ impl Front {
                 forecast: node.admission.forecast(),
                 serial: 0,
                 is_draining: false,
-                changes: node.engine.scheduler.take_kv_events(),
+                changes: node
+                    .engine
+                    .scheduler
+                    .take_kv_events()
+                    .into_iter()
+                    .filter(|event| event.location == tandem_domain::Location::Pool)
+                    .map(|event| (event.prefix_hash, event.is_cached))
+                    .collect(),
                 link_seconds: self.link_seconds,
                 draft_share: load.draft.share,
                 draft_share_used: load.draft.used,

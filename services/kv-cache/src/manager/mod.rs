@@ -4,7 +4,7 @@ mod recurrent;
 mod reservations;
 
 use tandem_domain::{
-    BLOCK_TOKENS, BlockId, Blocks, Digest, GroupId, PerGroup, PrefixHash, SlotMove, TokenId,
+    BLOCK_TOKENS, BlockId, Blocks, Digest, GroupId, KvEvent, PerGroup, SlotMove, TokenId,
 };
 
 use crate::block_pool::BlockPool;
@@ -308,7 +308,7 @@ impl KvCacheManager {
 
     /// The published blocks that have entered the primary group's prefix cache or left it since the last call.
     /// They are recorded from the first call on.
-    pub fn take_events(&mut self) -> Vec<(PrefixHash, bool)> {
+    pub fn take_events(&mut self) -> Vec<KvEvent> {
         self.pools[GroupId::PRIMARY].changes.replace(Vec::new()).unwrap_or_default()
     }
 

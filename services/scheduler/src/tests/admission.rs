@@ -76,7 +76,8 @@ fn blocks_are_shared_within_a_salt_only_and_routers_can_name_those_that_come_and
         node.scheduler.generate(SeqId(seq), handled(401, 0, 1, handling), false);
         let [(_, Output::Tokens { stats, .. })] = node.settle()[..] else { panic!() };
         assert_eq!(stats.cached_tokens, cached);
-        for (prefix_hash, is_cached) in node.scheduler.take_kv_events() {
+        for tandem_domain::KvEvent { prefix_hash, is_cached, .. } in node.scheduler.take_kv_events()
+        {
             known.retain(|other| *other != prefix_hash);
             known.extend(is_cached.then_some(prefix_hash));
         }

@@ -91,6 +91,7 @@ fn time_choices(report: &mut Report) {
         let work = (0..answers)
             .fold(Work::prompt(rng.usize(..9000), 0), |sum, _| sum + Work::answer(12_000));
         let forecast = Forecast {
+            load_seconds: Default::default(),
             latency: Some(LatencyModel::prior(0.001)),
             precision: [1.0; tandem_domain::TERMS],
             overrun: 1.1,

@@ -1,0 +1,5 @@
+//! The tiers below the pools.
+
+mod protocol;
+
+pub use protocol::*;
