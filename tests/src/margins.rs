@@ -3,7 +3,7 @@
 use std::ops::ControlFlow;
 
 use tandem_domain::{DEFAULT_DRAFT_SHARE, ExpertLoad, KNOTS, RequestError, RequestStats};
-use tandem_sim::{Costs, Device, Load, Observer, Profile, Segment, Session, Setup, Turn};
+use tandem_sim::{Costs, Device, Load, Observer, Profile, Segment, Session, Setup, Tiers, Turn};
 use tandem_sim::{Ranks, Shard, simulate};
 
 /// The fixed lengths that are tried.
@@ -118,7 +118,7 @@ impl Margins {
         let rng = &mut fastrand::Rng::with_seed(1);
         let session = |id| {
             let input = vec![Segment { id, len: rng.u32(20..140) }];
-            Session { at: 0.0, turns: vec![Turn { input, output: rng.u32(40..200) }] }
+            Session { at: 0.0, turns: vec![Turn::new(input, rng.u32(40..200))] }
         };
         let sessions = &Vec::from_iter((0..40 + 4 * streams as u64).map(session));
         let rate = |draft_tokens, is_adaptive, acceptance| {
@@ -131,6 +131,7 @@ impl Margins {
                 max_step_tokens: (4 * streams).max(512),
                 acceptance,
                 link_bytes_per_second: 1e9,
+                tiers: Tiers::NONE,
             };
             let mut meter = Meter { requests: sessions.len(), ..Meter::default() };
             simulate(
@@ -183,7 +184,7 @@ impl Observer for LastToken {
 pub fn cold_start(profile: &Profile, streams: usize, acceptance: f64) -> f64 {
     let session = |id| {
         let input = vec![Segment { id, len: 17 }];
-        Session { at: 0.0, turns: vec![Turn { input, output: 40 }] }
+        Session { at: 0.0, turns: vec![Turn::new(input, 40)] }
     };
     let sessions = &Vec::from_iter((0..streams as u64).map(session));
     let [adaptive, plain] = [true, false].map(|is_adaptive| {
@@ -196,6 +197,7 @@ pub fn cold_start(profile: &Profile, streams: usize, acceptance: f64) -> f64 {
             max_step_tokens: 512,
             acceptance,
             link_bytes_per_second: 1e12,
+            tiers: Tiers::NONE,
         };
         let load = Load { sessions, speed: 1.0, concurrency: None, think: 0.0 };
         let mut last_token = LastToken(0.0);

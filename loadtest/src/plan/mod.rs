@@ -74,10 +74,8 @@ pub fn sessions(workload: &Workload) -> Result<Vec<tandem_sim::Session>> {
             "a plan needs a known number of requests; give --rate or --requests".into(),
         ));
     }
-    let turn = |turn: &crate::workload::Turn| tandem_sim::Turn {
-        input: turn.input.segments(),
-        output: turn.output,
-    };
+    let turn =
+        |turn: &crate::workload::Turn| tandem_sim::Turn::new(turn.input.segments(), turn.output);
     let session = |s: crate::workload::Session| tandem_sim::Session {
         at: s.at.unwrap_or(0.0),
         turns: s.turns.iter().map(turn).collect(),

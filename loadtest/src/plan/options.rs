@@ -2,7 +2,7 @@
 
 use clap::{Args, value_parser};
 use tandem_domain::{DEFAULT_DRAFT_SHARE, DEFAULT_STEP_TOKENS};
-use tandem_sim::Setup;
+use tandem_sim::{Setup, Tiers};
 
 use super::search::Candidate;
 use super::{FixedWidths, NodeChoices};
@@ -110,6 +110,7 @@ pub fn variants(
         max_step_tokens,
         acceptance,
         link_bytes_per_second,
+        tiers: Tiers::NONE,
     };
     let mut variants = Vec::new();
     for (step, gap_target) in step_sizes(options, targets) {

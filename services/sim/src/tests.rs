@@ -45,6 +45,7 @@ const ONE_NODE: Setup = Setup {
     max_step_tokens: 512,
     acceptance: 1.0,
     link_bytes_per_second: 1e9,
+    tiers: Tiers::NONE,
 };
 
 /// For each request: when it was due and when each chunk came, in hundredths of a second; its
@@ -74,7 +75,7 @@ impl Observer for Log {
 }
 
 fn session(at: f64, id: u64, turns: &[(u32, u32)]) -> Session {
-    let turn = |&(len, output)| Turn { input: vec![Segment { id, len }], output };
+    let turn = |&(len, output)| Turn::new(vec![Segment { id, len }], output);
     Session { at, turns: turns.iter().map(turn).collect() }
 }
 
@@ -252,6 +253,7 @@ fn under_random_loads_every_request_that_fits_gets_all_its_tokens_and_runs_repea
             max_step_tokens: rng.usize(1..100),
             acceptance: 0.6,
             link_bytes_per_second: 50.0,
+            tiers: Tiers::NONE,
         };
         let lengths = Vec::from_iter((0..30).map(|_| (rng.u32(1..130), rng.u32(1..80))));
         let sessions = Vec::from_iter(

@@ -6,7 +6,7 @@ use clap::{Args, Command, FromArgMatches};
 use tandem_loadtest::plan::{self, Trial};
 use tandem_loadtest::record::Targets;
 use tandem_loadtest::workload::{Options, Workload};
-use tandem_sim::{Control, Load, Profile, Session, Setup};
+use tandem_sim::{Control, Load, Profile, Session, Setup, Tiers};
 
 /// Stands in for a trace: chats that share a few system prompts.
 const CHATS: &str = "--rate 1 --requests 2000 --turns 4 --prefix-tokens 2000 --prefixes 16 \
@@ -33,6 +33,7 @@ pub fn setup([prefill_nodes, decode_nodes]: [usize; 2], max_step_tokens: usize) 
         max_step_tokens,
         acceptance: 0.0,
         link_bytes_per_second: 100e9 / 8.0,
+        tiers: Tiers::NONE,
     }
 }
 

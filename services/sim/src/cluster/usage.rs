@@ -1,0 +1,40 @@
+//! What the nodes did in a whole run.
+
+use super::state::Cluster;
+use crate::node::Node;
+
+/// How the nodes spent their time.
+#[derive(Clone, Copy, Debug, Default, PartialEq, serde::Serialize)]
+pub struct Usage {
+    /// The part of the run in which a prefill node was in a step.
+    pub prefill_busy: f64,
+    /// The part of the run in which a decode node was in a step.
+    pub decode_busy: f64,
+    /// The part of the run in which a prefill node's link was sending.
+    pub link_busy: f64,
+    /// The draft's part of the decode nodes' steps.
+    pub draft_share: f64,
+    /// Times that an answer lost its blocks.
+    pub preemptions: u64,
+}
+
+impl<O> Cluster<'_, O> {
+    pub(super) fn usage(&self) -> Usage {
+        let (prefill, decode) = self.nodes.split_at(self.setup.prefill_nodes);
+        let seconds = |nodes: &[Node]| {
+            let times = nodes.iter().map(|node| node.engine.scheduler.totals().times);
+            times.fold([0.0; 2], |[all, draft], t| {
+                [all + (t.draft + t.target).as_secs_f64(), draft + t.draft.as_secs_f64()]
+            })
+        };
+        let share = |part: f64, whole: f64| if whole > 0.0 { part / whole } else { 0.0 };
+        let [busy, drafting] = seconds(decode);
+        Usage {
+            prefill_busy: share(seconds(prefill)[0], self.now * prefill.len() as f64),
+            decode_busy: share(busy, self.now * decode.len() as f64),
+            link_busy: share(self.link_seconds, self.now * prefill.len() as f64),
+            draft_share: share(drafting, busy),
+            preemptions: decode.iter().map(|node| node.engine.scheduler.totals().preemptions).sum(),
+        }
+    }
+}
