@@ -16,6 +16,6 @@ mod protocol;
 pub use engine_core::{Command, EngineCore, Overlap, StoredLayer};
 pub use executor::{Executor, LayerHook};
 pub use health::{Health, Unavailable};
-pub use kv_events::{Caller, NodeUpdate};
+pub use kv_events::{CacheChanges, Caller, KvEventPublisher, NodeUpdate};
 pub use node_core::NodeCore;
 pub use protocol::{Effect, ExportAction, ImportAction, Input, Refusal};

@@ -74,7 +74,7 @@ const DENSE_HASHES: usize = 16;
 const HASH_STRIDE: usize = 4;
 
 /// The start of a block's hash. It only guides routing, so a collision costs nothing but time.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct PrefixHash(pub u64);
 
 /// The tokens up to the end of the `count`th block that has a prefix hash.

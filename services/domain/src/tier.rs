@@ -54,6 +54,19 @@ pub enum Location {
     Tier(Tier),
 }
 
+impl Location {
+    /// The fastest first.
+    pub const ALL: [Self; 3] = [Self::Pool, Self::Tier(Tier::Host), Self::Tier(Tier::Disk)];
+
+    /// Its place in [`Self::ALL`].
+    pub fn index(self) -> usize {
+        match self {
+            Self::Pool => 0,
+            Self::Tier(tier) => 1 + tier as usize,
+        }
+    }
+}
+
 /// A block that routers follow has entered a location or left it. It may be in several at once.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct KvEvent {

@@ -165,6 +165,9 @@ impl node_server::Node for Service {
                 *shared.traffic.lock(),
             );
             let update = shared.with_core(|core| core.report(*watcher));
+            if update.changes.has_more {
+                shared.snapshots.send_modify(|_| {});
+            }
             Ok(wire::report(NodeStatus { links: shared.transfer_engine.links(), ..status }, update))
         });
         // The end of the reports tells routers to send no more.

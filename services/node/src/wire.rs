@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use tandem_core::{Caller, NodeUpdate};
 use tandem_domain::{BLOCK_TOKENS, Defaults, Digest, FinishReason, Handling, Penalties, Request};
-use tandem_domain::{LogprobsMode, RequestStats, Sampled, Sampling, Targets, TokenId};
+use tandem_domain::{Location, LogprobsMode, RequestStats, Sampled, Sampling, Targets, TokenId};
 use tandem_kernels::Traffic;
 use tandem_kv_cache::PoolUse;
 use tandem_placement::{Claim, Memory};
@@ -65,13 +65,11 @@ pub fn caller(message: &internal::Handling) -> Caller {
 
 pub fn report(status: v1::NodeStatus, update: NodeUpdate) -> internal::Report {
     let NodeUpdate { forecast, changes, serial, link_seconds, is_draining } = update;
-    let [cached, evicted] = [true, false].map(|wanted| {
-        changes
-            .iter()
-            .filter(|(_, is_cached)| **is_cached == wanted)
-            .map(|(prefix_hash, _)| prefix_hash.0)
-            .collect()
-    });
+    let blocks_in = |wanted: Option<Location>| {
+        let blocks = changes.blocks.iter().filter(|(_, location)| *location == wanted);
+        blocks.map(|(prefix_hash, _)| prefix_hash.0).collect()
+    };
+    let [cached, in_host, on_disk] = Location::ALL.map(Some).map(blocks_in);
     internal::Report {
         status: Some(status),
         latency: forecast.latency.map(|latency| latency.0.into()).unwrap_or_default(),
@@ -84,7 +82,11 @@ pub fn report(status: v1::NodeStatus, update: NodeUpdate) -> internal::Report {
         free_tokens: forecast.free_tokens as u64,
         serial,
         cached,
-        evicted,
+        in_host,
+        on_disk,
+        evicted: blocks_in(None),
+        load_seconds: forecast.load_seconds.0.into(),
+        pull_seconds: None,
         link_seconds,
         is_draining,
     }

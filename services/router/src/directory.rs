@@ -5,7 +5,9 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use parking_lot::Mutex;
-use tandem_domain::{Forecast, Handling, LatencyModel, NodeId, PrefixHash, Targets, TokenId, Work};
+use tandem_domain::{
+    Forecast, Handling, LatencyModel, Location, NodeId, PerTier, PrefixHash, Targets, TokenId, Work,
+};
 use tandem_proto::internal;
 use tandem_proto::internal::node_client::NodeClient;
 use tandem_proto::v1::{self, NodeStatus};
@@ -101,12 +103,14 @@ fn report(message: internal::Report) -> (Report, NodeStatus) {
     let status = message.status.unwrap_or_default();
     let [limit, used] =
         [status.claimed, status.used].map(|of| of.unwrap_or_default().draft_time_share);
-    let prefix_hashes = |prefix_hashes: Vec<u64>, is_cached| {
-        prefix_hashes.into_iter().map(move |m| (PrefixHash(m), is_cached))
-    };
+    let lists = [message.cached, message.in_host, message.on_disk];
+    let located = lists.into_iter().zip(Location::ALL.map(Some)).chain([(message.evicted, None)]);
+    let changes = located.flat_map(|(blocks, location)| {
+        blocks.into_iter().map(move |block| (PrefixHash(block), location))
+    });
     let report = Report {
         forecast: Forecast {
-            load_seconds: Default::default(),
+            load_seconds: PerTier(message.load_seconds.try_into().unwrap_or_default()),
             latency: message.latency.try_into().ok().map(LatencyModel),
             precision: message.precision.try_into().unwrap_or_default(),
             overrun: message.overrun,
@@ -117,9 +121,8 @@ fn report(message: internal::Report) -> (Report, NodeStatus) {
             deferred: Work::from_parts(message.deferred_work.try_into().unwrap_or_default()),
         },
         serial: message.serial,
-        changes: prefix_hashes(message.cached, true)
-            .chain(prefix_hashes(message.evicted, false))
-            .collect(),
+        changes: changes.collect(),
+        pull_seconds: message.pull_seconds,
         link_seconds: message.link_seconds,
         is_draining: message.is_draining,
         draft_share: limit,

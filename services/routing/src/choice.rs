@@ -1,10 +1,11 @@
 //! Sends a request where it costs least. A cost is in seconds: those that the request will take,
 //! and those that it will add to others.
 
-use tandem_domain::{Targets, USUAL_ANSWER, Work, hashed_tokens};
+use tandem_domain::{Targets, USUAL_ANSWER, Work};
 
 use crate::entry::NodeLoad;
 use crate::job::{Disaggregate, Job};
+use crate::reuse::Reuse;
 use crate::{Assignment, RouteError, Table};
 
 /// The requests yet to come that a prompt's computing is taken to hold up. It is what keeps a
@@ -47,7 +48,10 @@ struct Offer {
     cost: f64,
     /// The costs that count as equal to it.
     tie: f64,
-    depth: u32,
+    /// The tokens that its node has without a peer.
+    cached: usize,
+    /// The seconds for which it would load or pull.
+    fetching: f64,
     turn: u64,
     /// Whether its node needs work to show that it is no longer slow.
     is_due: bool,
@@ -57,8 +61,9 @@ fn best(offers: &[Offer]) -> Option<Offer> {
     let least = offers.iter().reduce(|a, b| if b.cost < a.cost { b } else { a })?;
     let is_tied = |offer: &Offer| offer.cost <= least.cost + least.tie;
     let equals = offers.iter().filter(|offer| {
-        let is_worth_trying = offer.is_due && offer.cost < least.cost + RISK;
-        (is_tied(offer) || is_worth_trying) && offer.depth >= least.depth
+        let is_worth_trying =
+            offer.is_due && offer.fetching <= least.fetching && offer.cost < least.cost + RISK;
+        (is_tied(offer) || is_worth_trying) && offer.cached >= least.cached
     });
     let chosen = equals.min_by_key(|offer| offer.turn).unwrap_or(least);
     // The cost that a trial is to correct must not decide against a handoff.
@@ -70,20 +75,22 @@ struct CostFunction<'a> {
     job: &'a Job<'a>,
     targets: Targets,
     loads: &'a [NodeLoad],
-    depths: &'a [u32],
+    reuse: &'a [Reuse],
     /// The latest turn that is long ago.
     stale_turn: u64,
 }
 
 impl CostFunction<'_> {
-    fn cached(&self, slot: usize) -> usize {
-        hashed_tokens(self.depths[slot] as usize)
+    /// What is left of the prompt for a node that computes it.
+    fn prompt(&self, slot: usize) -> Work {
+        Work::prompt(self.job.prompt, self.reuse[slot].tokens)
     }
 
     fn offer(&self, slot: usize, cost: f64, tie: f64) -> Offer {
         let NodeLoad { turn, is_idle, .. } = self.loads[slot];
         let is_due = is_idle && turn <= self.stale_turn;
-        Offer { slot, cost, tie, depth: self.depths[slot], turn, is_due }
+        let Reuse { own, wait, .. } = self.reuse[slot];
+        Offer { slot, cost, tie, cached: own, fetching: wait, turn, is_due }
     }
 
     /// For a first token after so many seconds.
@@ -102,16 +109,18 @@ impl CostFunction<'_> {
 
     /// The device's time for the prompt.
     fn busy(&self, slot: usize) -> f64 {
-        self.loads[slot].pace.busy(&Work::prompt(self.job.prompt, self.cached(slot)))
+        self.loads[slot].pace.busy(&self.prompt(slot))
     }
 
     /// Computing the prompt on a node.
     fn reading(&self, slot: usize) -> Offer {
         let node = &self.loads[slot];
-        let work = Work::prompt(self.job.prompt, self.cached(slot));
-        let time = node.pace.wait(&work) + node.pace.reading(&work);
+        let Reuse { wait, burden, .. } = self.reuse[slot];
+        let work = self.prompt(slot);
+        let time = node.pace.wait(&work) + wait + node.pace.reading(&work);
         let busy = node.pace.busy(&work);
-        self.offer(slot, time + (HELD_UP + node.pace.deferred) * busy + self.miss(time), TIE * busy)
+        let to_others = (HELD_UP + node.pace.deferred) * busy + burden;
+        self.offer(slot, time + to_others + self.miss(time), TIE * busy)
     }
 
     /// A decode node that computes the prompt itself.
@@ -138,10 +147,10 @@ impl CostFunction<'_> {
         if pace.gap_used > MOST_GAP_USED {
             return true;
         }
-        if self.cached(slot) as f64 > MOSTLY_CACHED * self.job.prompt as f64 {
+        if self.reuse[slot].tokens as f64 > MOSTLY_CACHED * self.job.prompt as f64 {
             return false;
         }
-        let work = Work::prompt(self.job.prompt, self.cached(slot));
+        let work = self.prompt(slot);
         let handoffs = HANDOFF_STEPS * pace.answers / USUAL_ANSWER as f64;
         let delay = (handoffs * pace.busy(&work)).max(pace.wait_for_room(&work));
         pace.pool_used > NEARLY_FULL
@@ -153,7 +162,7 @@ impl CostFunction<'_> {
         let node = &self.loads[slot];
         let len = self.job.prompt;
         let work = Work::request(len, 0, true);
-        let transfer = (len - self.cached(slot)) as f64 * self.loads[prefill.slot].link_seconds;
+        let transfer = (len - self.reuse[slot].own) as f64 * self.loads[prefill.slot].link_seconds;
         let wait = node.pace.wait(&work) + HANDOFF_STEPS * node.pace.step(&work);
         // A transfer mostly hides behind its prefill, but it holds the link for all its time.
         let cost = prefill.cost + transfer + wait + self.miss(wait.max(transfer));
@@ -166,11 +175,14 @@ impl Table {
     pub fn route(&mut self, now: f64, job: &Job<'_>) -> Result<Route, RouteError> {
         self.broken_links.retain(|_, until| *until > now);
         self.forget_attempts(job);
-        let depths = self.index.depths(job.prefix_hashes, self.loads.len());
-        let (decode, prefill) = self.choose(job, &depths)?;
+        let prefixes = self.index.prefixes(job.prefix_hashes, self.loads.len());
+        let mut reuse = Reuse::of_all(&self.loads, &prefixes, &self.broken_links);
+        let (decode, prefill) = self.choose(job, &reuse)?;
+        // Only the node that computes the prompt pulls.
+        reuse[decode].peer.take_if(|_| prefill.is_some());
         let mut book = |slot: usize, work: &dyn Fn(usize) -> Work| {
-            let depth = depths[slot] as usize;
-            self.book(slot, work(hashed_tokens(depth)), job.prefix_hashes, depth)
+            let promised = &job.prefix_hashes[prefixes[slot].depth..];
+            self.book(slot, work(reuse[slot].tokens), promised, reuse[slot])
         };
         Ok(Route {
             decode: book(decode, &|cached| Work::request(job.prompt, cached, prefill.is_some())),
@@ -178,7 +190,7 @@ impl Table {
         })
     }
 
-    fn choose(&self, job: &Job<'_>, depths: &[u32]) -> Result<(usize, Option<usize>), RouteError> {
+    fn choose(&self, job: &Job<'_>, reuse: &[Reuse]) -> Result<(usize, Option<usize>), RouteError> {
         let fleet = self.fleets.get(job.revision).ok_or(RouteError::NoDecodeNode)?;
         let loads = &self.loads[..];
         let mode = self.policy.disaggregate;
@@ -200,7 +212,7 @@ impl Table {
         }
         let targets = self.policy.targets;
         let stale_turn = self.stale_turn();
-        let costs = CostFunction { job, targets, loads, depths, stale_turn };
+        let costs = CostFunction { job, targets, loads, reuse, stale_turn };
 
         let readers = Vec::from_iter(prefill.iter().map(|s| costs.reading(*s)));
         let helped = best(&readers).and_then(|first| {

@@ -2,11 +2,13 @@
 
 use std::collections::{BTreeMap, VecDeque};
 
-use hashbrown::HashSet;
-use tandem_domain::{Forecast, Limits, NodeId, Pace, PrefixHash, Role, Targets, Work};
+use hashbrown::HashMap;
+use tandem_domain::{
+    Forecast, Limits, Location, NodeId, Pace, PerTier, PrefixHash, Role, Targets, Work,
+};
 
 use crate::fleet_latency::FleetLatencyModel;
-use crate::index::Index;
+use crate::index::{Holder, Index};
 
 /// The share that a draft needs for a request to get all that it can give.
 const AMPLE_SHARE: f64 = 0.25;
@@ -39,8 +41,10 @@ pub struct Report {
     pub forecast: Forecast,
     /// The serial of the latest assignment of this router's that it has heard of.
     pub serial: u64,
-    /// The blocks that have entered its cache or left it, since the report before.
-    pub changes: Vec<(PrefixHash, bool)>,
+    /// The blocks whose fastest location has changed since the report before. Those that it has lost have none.
+    pub changes: Vec<(PrefixHash, Option<Location>)>,
+    /// What it takes to pull a token's KV from a peer: 0 while unknown, and none if it neither pulls nor serves pulls.
+    pub pull_seconds: Option<f64>,
     /// What it takes to send a token's KV. 0 while unknown.
     pub link_seconds: f64,
     /// The most that its draft may take of its time.
@@ -63,6 +67,8 @@ pub struct NodeLoad {
     pub is_unsteady: bool,
     pub is_idle: bool,
     pub link_seconds: f64,
+    pub load_seconds: PerTier<f64>,
+    pub pull_seconds: Option<f64>,
     pub pool_tokens: usize,
     /// When it was last chosen.
     pub turn: u64,
@@ -75,7 +81,7 @@ pub struct Entry {
     /// Its work includes `unheard`.
     report: Report,
     unheard: BTreeMap<u64, Work>,
-    cached: HashSet<PrefixHash>,
+    cached: HashMap<PrefixHash, Location>,
     /// What each assignment is about to add to the cache, and what those that ended lately have added.
     promised: BTreeMap<u64, Vec<PrefixHash>>,
     lingering: VecDeque<Vec<PrefixHash>>,
@@ -108,17 +114,19 @@ impl Entry {
     }
 
     pub fn take(&mut self, mut report: Report, index: &mut Index) {
-        for (prefix_hash, is_cached) in std::mem::take(&mut report.changes) {
-            if is_cached && self.cached.insert(prefix_hash) {
-                index.add(prefix_hash, self.slot);
-            } else if !is_cached && self.cached.remove(&prefix_hash) {
-                index.remove(prefix_hash, self.slot);
+        for (prefix_hash, location) in std::mem::take(&mut report.changes) {
+            if let Some(before) = self.cached.remove(&prefix_hash) {
+                index.remove(prefix_hash, Holder::at(self.slot, before));
+            }
+            if let Some(location) = location {
+                self.cached.insert(prefix_hash, location);
+                index.add(prefix_hash, Holder::at(self.slot, location));
             }
         }
         self.lingering
             .drain(..)
             .flatten()
-            .for_each(|prefix_hash| index.remove(prefix_hash, self.slot));
+            .for_each(|prefix_hash| index.remove(prefix_hash, Holder::promised(self.slot)));
         self.unheard.retain(|serial, _| *serial > report.serial);
         report.forecast.work = self.unheard.values().fold(report.forecast.work, |a, b| a + *b);
         self.report = report;
@@ -133,7 +141,9 @@ impl Entry {
     ) {
         self.report.forecast.work = self.report.forecast.work + work;
         self.unheard.insert(serial, work);
-        prefix_hashes.iter().for_each(|prefix_hash| index.add(*prefix_hash, self.slot));
+        prefix_hashes
+            .iter()
+            .for_each(|prefix_hash| index.add(*prefix_hash, Holder::promised(self.slot)));
         self.promised.insert(serial, prefix_hashes.into());
     }
 
@@ -144,7 +154,8 @@ impl Entry {
             self.promised.remove(&serial).filter(|prefix_hashes| !prefix_hashes.is_empty()),
         );
         let old = self.lingering.drain(..self.lingering.len().saturating_sub(LINGERING));
-        old.flatten().for_each(|prefix_hash| index.remove(prefix_hash, self.slot));
+        old.flatten()
+            .for_each(|prefix_hash| index.remove(prefix_hash, Holder::promised(self.slot)));
     }
 
     /// Stops counting on what ended requests with this last prefix hash were to add to the cache.
@@ -152,7 +163,9 @@ impl Entry {
         self.lingering.retain(|prefix_hashes| {
             let is_retracted = prefix_hashes.last() == Some(last);
             if is_retracted {
-                prefix_hashes.iter().for_each(|prefix_hash| index.remove(*prefix_hash, self.slot));
+                prefix_hashes.iter().for_each(|prefix_hash| {
+                    index.remove(*prefix_hash, Holder::promised(self.slot))
+                });
             }
             !is_retracted
         });
@@ -160,10 +173,10 @@ impl Entry {
 
     pub fn forget(self, index: &mut Index) {
         let unconfirmed = self.promised.into_values().chain(self.lingering).flatten();
-        self.cached
-            .into_iter()
-            .chain(unconfirmed)
-            .for_each(|prefix_hash| index.remove(prefix_hash, self.slot));
+        unconfirmed.for_each(|prefix_hash| index.remove(prefix_hash, Holder::promised(self.slot)));
+        for (prefix_hash, location) in self.cached {
+            index.remove(prefix_hash, Holder::at(self.slot, location));
+        }
     }
 
     pub fn node_load(&self, usual: &FleetLatencyModel, targets: Targets, turn: u64) -> NodeLoad {
@@ -182,6 +195,8 @@ impl Entry {
             is_unsteady: targets.gap.is_some() && forecast.overrun > STEADY,
             is_idle: forecast.work == Work::default(),
             link_seconds,
+            load_seconds: forecast.load_seconds,
+            pull_seconds: self.report.pull_seconds,
             pool_tokens: self.info.limits.pool_tokens,
             turn,
         }

@@ -11,6 +11,7 @@ mod fleet;
 mod fleet_latency;
 mod index;
 mod job;
+mod reuse;
 mod table;
 #[cfg(test)]
 mod tests;
@@ -21,4 +22,4 @@ pub use entry::{NodeInfo, Report};
 pub use failover::{Attempts, CallFailure};
 pub use fleet::Serving;
 pub use job::{Disaggregate, Job, RoutingPolicy};
-pub use table::{Assignment, RouteError, Table};
+pub use table::{Assignment, RouteError, Source, Table};

@@ -2,11 +2,12 @@
 
 use std::collections::BTreeMap;
 
-use tandem_domain::{NodeId, PrefixHash, Work, hashed_tokens};
+use tandem_domain::{NodeId, PrefixHash, Work};
 
 use crate::entry::{Entry, NodeLoad};
 use crate::fleet::Fleet;
 use crate::index::Index;
+use crate::reuse::{Peer, Reuse};
 use crate::{Job, NodeInfo, Report, RoutingPolicy, Serving};
 
 /// One request on one node. The node counts it until [`Table::release`].
@@ -18,6 +19,17 @@ pub struct Assignment {
     pub serial: u64,
     /// The leading tokens that the node is believed to have cached.
     pub cached: usize,
+    /// Where it can pull more from, if it is to compute the prompt.
+    pub source: Option<Source>,
+}
+
+/// A peer from which a node can pull a prefix.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Source {
+    /// The peer.
+    pub node: NodeId,
+    /// The leading tokens that it is believed to have.
+    pub tokens: usize,
 }
 
 /// No node can be chosen.
@@ -136,9 +148,10 @@ impl Table {
     /// Puts a job on this decode node, if it is there.
     pub fn claim(&mut self, id: &NodeId, job: &Job<'_>) -> Option<Assignment> {
         let slot = *self.slots.get(id)?;
-        let depth = self.index.depths(job.prefix_hashes, self.entries.len())[slot] as usize;
-        let work = Work::request(job.prompt, hashed_tokens(depth), false);
-        Some(self.book(slot, work, job.prefix_hashes, depth))
+        let prefix = self.index.prefixes(job.prefix_hashes, self.entries.len())[slot];
+        let reuse = Reuse::local(&self.loads[slot], &prefix);
+        let work = Work::request(job.prompt, reuse.tokens, false);
+        Some(self.book(slot, work, &job.prefix_hashes[prefix.depth..], reuse))
     }
 
     /// The request has left its assignment.
@@ -224,22 +237,22 @@ impl Table {
         offers.collect()
     }
 
-    /// The node has the first `depth` of the `prefix_hashes`, and will have the rest.
+    /// The node lacks the `promised` blocks, and will have them.
     pub(crate) fn book(
         &mut self,
         slot: usize,
         work: Work,
-        prefix_hashes: &[PrefixHash],
-        depth: usize,
+        promised: &[PrefixHash],
+        reuse: Reuse,
     ) -> Assignment {
+        let source = reuse.peer.and_then(|Peer { slot, tokens, .. }| {
+            Some(Source { node: self.entries[slot].as_ref()?.id.clone(), tokens })
+        });
         self.serial += 1;
         let entry = self.entries[slot].as_mut().expect("a chosen slot is filled");
-        entry.book(self.serial, work, &prefix_hashes[depth..], &mut self.index);
-        let assignment = Assignment {
-            node: entry.id.clone(),
-            serial: self.serial,
-            cached: hashed_tokens(depth),
-        };
+        entry.book(self.serial, work, promised, &mut self.index);
+        let assignment =
+            Assignment { node: entry.id.clone(), serial: self.serial, cached: reuse.own, source };
         self.loads[slot].turn = self.serial;
         self.refresh(slot);
         assignment

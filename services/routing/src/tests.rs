@@ -1,8 +1,8 @@
 //! Choices among nodes whose steps take 10 ms, and 0.3 ms more for each row.
 
 use tandem_domain::{
-    BlockHash, Digest, Forecast, LatencyModel, Limits, NodeId, PrefixHash, Role, Targets, TokenId,
-    Work,
+    BlockHash, Digest, Forecast, LatencyModel, Limits, Location, NodeId, PerTier, PrefixHash, Role,
+    Targets, Tier, TokenId, Work,
 };
 
 use crate::Disaggregate::{Always, Auto, Never};
@@ -79,8 +79,12 @@ fn ask(table: &mut Table, now: f64, job: Job<'_>) -> String {
 }
 
 fn caching(prefix_hashes: &[PrefixHash], is_cached: bool, report: Report) -> Report {
+    holding(prefix_hashes, is_cached.then_some(Location::Pool), report)
+}
+
+fn holding(prefix_hashes: &[PrefixHash], location: Option<Location>, report: Report) -> Report {
     Report {
-        changes: prefix_hashes.iter().map(|prefix_hash| (*prefix_hash, is_cached)).collect(),
+        changes: prefix_hashes.iter().map(|prefix_hash| (*prefix_hash, location)).collect(),
         ..report
     }
 }
@@ -160,6 +164,76 @@ fn a_prompt_follows_its_longest_cached_prefix_unless_the_queue_there_costs_more(
     assert_eq!(send(&mut table, job(4001, &prefix_hashes)), "d1");
     ["d1", "d2", "d3"].iter().for_each(|node| table.remove(&id(node)));
     assert_eq!(table.index.len(), 0);
+}
+
+#[test]
+fn a_prefix_in_a_tier_counts_for_its_loading_time_and_never_for_more_than_computing_it() {
+    let prefix_hashes = prefix_hashes(4001);
+    for (tier, seconds, in_other_pool, want) in [
+        (Tier::Host, 1e-5, prefix_hashes.len(), ("d2", 3968)),
+        (Tier::Host, 1e-5, 30, ("d1", 3968)),
+        (Tier::Disk, 1e-4, 30, ("d1", 3968)),
+        (Tier::Disk, 1e-3, 30, ("d2", 1152)),
+    ] {
+        let mut table = table(Never, "d1 d2");
+        let mut report = holding(&prefix_hashes, Some(Location::Tier(tier)), answering(0));
+        report.forecast.load_seconds = PerTier([seconds; 2]);
+        table.report(&id("d1"), report);
+        table.report(&id("d2"), caching(&prefix_hashes[..in_other_pool], true, answering(0)));
+        let chosen = table.route(0.0, &job(4001, &prefix_hashes)).unwrap().decode;
+        assert_eq!((&*chosen.node.0, chosen.cached), want);
+    }
+}
+
+#[test]
+fn a_prefix_ends_at_its_first_hole() {
+    let mut table = table(Never, "d1 d2");
+    let prefix_hashes = prefix_hashes(4001);
+    let on_disk = Some(Location::Tier(Tier::Disk));
+    table.report(&id("d1"), holding(&prefix_hashes, on_disk, answering(0)));
+    table.report(&id("d1"), holding(&prefix_hashes[2..3], None, answering(0)));
+    table.report(&id("d2"), caching(&prefix_hashes, true, answering(0)));
+    assert_eq!(table.claim(&id("d1"), &job(4001, &prefix_hashes)).unwrap().cached, 32);
+}
+
+fn pulling(seconds: f64, report: Report) -> Report {
+    Report { pull_seconds: Some(seconds), ..report }
+}
+
+#[test]
+fn a_conversation_leaves_a_busy_node_sooner_if_it_can_be_pulled() {
+    let prefix_hashes = prefix_hashes(4001);
+    let source = Some(Source { node: id("d1"), tokens: 3968 });
+    for (queued, pull_seconds, node, source) in [
+        (100, Some(1e-5), "d1", None),
+        (8000, Some(1e-5), "d2", source.clone()),
+        (8000, Some(1e-3), "d1", None),
+        (8000, None, "d1", None),
+        (90_000, Some(1e-3), "d2", source),
+    ] {
+        let mut table = table(Never, "d1 d2");
+        let home = caching(&prefix_hashes, true, busy(Work::prompt(queued, 0)));
+        table.report(&id("d1"), pulling(0.0, home));
+        table.report(&id("d2"), Report { pull_seconds, ..answering(0) });
+        let chosen = table.route(0.0, &job(4001, &prefix_hashes)).unwrap().decode;
+        assert_eq!((&*chosen.node.0, chosen.source), (node, source), "{queued} {pull_seconds:?}");
+    }
+}
+
+#[test]
+fn the_node_that_computes_a_prompt_pulls_what_a_peer_has_reported_even_if_that_drains() {
+    let prefix_hashes = prefix_hashes(4001);
+    let job = job(4001, &prefix_hashes);
+    let mut table = table(Always, "p1 d1 d2");
+    for node in ["p1", "d1", "d2"] {
+        table.report(&id(node), pulling(0.0, answering(0)));
+    }
+    table.claim(&id("d2"), &job).unwrap();
+    let draining = Report { is_draining: true, ..pulling(0.0, answering(0)) };
+    table.report(&id("d1"), caching(&prefix_hashes[..30], true, draining));
+    let Route { decode, prefill } = table.route(0.0, &job).unwrap();
+    let source = Source { node: id("d1"), tokens: 1152 };
+    assert_eq!((decode.source, prefill.unwrap().source), (None, Some(source)));
 }
 
 #[test]

@@ -123,14 +123,8 @@ impl Front {
                 forecast: node.admission.forecast(),
                 serial: 0,
                 is_draining: false,
-                changes: node
-                    .engine
-                    .scheduler
-                    .take_kv_events()
-                    .into_iter()
-                    .filter(|event| event.location == tandem_domain::Location::Pool)
-                    .map(|event| (event.prefix_hash, event.is_cached))
-                    .collect(),
+                changes: node.cache_changes(),
+                pull_seconds: None,
                 link_seconds: self.link_seconds,
                 draft_share: load.draft.share,
                 draft_share_used: load.draft.used,

@@ -3,9 +3,10 @@
 use std::convert::Infallible;
 
 use fastrand::Rng;
-use tandem_core::{Command, EngineCore, Executor};
+use tandem_core::{Command, EngineCore, Executor, KvEventPublisher};
 use tandem_domain::{
-    Blocks, Digest, GroupId, Handling, Limits, PerGroup, RecurrentPools, SeqId, Work,
+    Blocks, Digest, GroupId, Handling, Limits, Location, PerGroup, PrefixHash, RecurrentPools,
+    SeqId, Work,
 };
 use tandem_kv_cache::pool_sizes::{Split, split};
 use tandem_kv_cache::{CacheGroup, CacheLayout, Retention, SlidingWindow};
@@ -27,6 +28,8 @@ pub struct Node<'a> {
     /// When all that it has begun to send or to receive will have moved.
     pub link_free: f64,
     pub limits: Limits,
+    /// With one watcher, which stands for all routers.
+    publisher: KvEventPublisher,
 }
 
 /// The blocks that the memory holds for every layer.
@@ -96,7 +99,25 @@ impl<'a> Node<'a> {
         let admission = AdmissionController::new(max_queue, engine.scheduler.stats());
         let pool_tokens = engine.scheduler.load().kv.size().tokens();
         let limits = Limits { vocab: usize::MAX, context: profile.context, pool_tokens };
-        Self { engine, admission, has_news: true, mailbox: Vec::new(), link_free: 0.0, limits }
+        let mut publisher = KvEventPublisher::default();
+        publisher.watch(0);
+        Self {
+            engine,
+            admission,
+            has_news: true,
+            mailbox: Vec::new(),
+            link_free: 0.0,
+            limits,
+            publisher,
+        }
+    }
+
+    /// The blocks whose fastest location has changed since the last call.
+    pub fn cache_changes(&mut self) -> Vec<(PrefixHash, Option<Location>)> {
+        self.publisher.publish(self.engine.scheduler.take_kv_events());
+        let (changes, _) = self.publisher.take(0);
+        self.has_news |= changes.has_more;
+        changes.blocks
     }
 
     /// The requests that it has been sent, and that have not ended.

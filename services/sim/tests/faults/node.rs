@@ -251,7 +251,7 @@ impl Node {
         for (call, watcher) in &self.watchers {
             let NodeUpdate { forecast, changes, serial, link_seconds, is_draining } =
                 self.core.report(*watcher);
-            let changes = changes.into_iter().collect();
+            let changes = changes.blocks;
             let report = Report {
                 forecast,
                 changes,

@@ -5,7 +5,8 @@ use std::time::Instant;
 
 use fastrand::Rng;
 use tandem_domain::{
-    Forecast, LatencyModel, Limits, NodeId, PrefixHash, Role, Targets, Work, hashed_tokens,
+    Forecast, LatencyModel, Limits, Location, NodeId, PrefixHash, Role, Targets, Work,
+    hashed_tokens,
 };
 use tandem_loadtest::plan::Trial;
 use tandem_routing::{Disaggregate, Job, NodeInfo, RoutingPolicy, Table};
@@ -103,7 +104,7 @@ fn time_choices(report: &mut Report) {
         };
         let changes = (0..30)
             .flat_map(|chat| prompt(30 * node + chat, 160))
-            .map(|mark| (mark, true))
+            .map(|mark| (mark, Some(Location::Pool)))
             .collect();
         table.report(&id, tandem_routing::Report { forecast, changes, ..Default::default() });
     }
