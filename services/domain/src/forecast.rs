@@ -1,6 +1,6 @@
 //! How long a node will take. A router chooses by it, and the node admits by it. Times are seconds.
 
-use crate::{Digest, KeyId, LatencyModel, Pass, PerTier, PrefillRate, TERMS, Work};
+use crate::{Digest, KeyId, LatencyModel, Pass, PerTier, PrefillRate, TERMS, Weight, Work};
 
 /// The tokens that an answer is expected to have, unless its limit is lower.
 pub const USUAL_ANSWER: usize = 256;
@@ -40,6 +40,8 @@ pub struct Handling {
     pub salt: Digest,
     /// The API key that it came with.
     pub key: KeyId,
+    /// That key's weight.
+    pub weight: Weight,
     /// Lower goes first.
     pub priority: i32,
     /// What it should see.

@@ -7,6 +7,7 @@ mod events;
 mod forecast;
 mod hash;
 mod ids;
+mod key;
 mod latency_model;
 mod prefill_rate;
 mod recurrent;
@@ -22,6 +23,7 @@ pub use hash::{BlockHash, Digest, NoiseKey, PrefixHash, hashed_tokens};
 pub use ids::{
     BLOCK_TOKENS, BlockId, Blocks, GroupId, KeyId, NodeId, PerGroup, Role, SeqId, TokenId,
 };
+pub use key::{BadKeyName, BadWeight, KeyName, Weight};
 pub use latency_model::Pass;
 pub use latency_model::{ExpertLoad, KNOTS, LatencyModel, TERMS};
 pub use prefill_rate::PrefillRate;

@@ -52,6 +52,7 @@ pub fn handling(message: &internal::Handling) -> Handling {
     Handling {
         salt: Digest(message.salt[..].try_into().unwrap_or_default()),
         key: tandem_domain::KeyId(message.key),
+        weight: message.weight.try_into().unwrap_or_default(),
         priority: message.priority,
         targets: Targets { ttft: message.ttft_seconds, gap: message.gap_seconds },
         cached: message.cached as usize,

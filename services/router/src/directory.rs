@@ -75,6 +75,7 @@ impl NodeLease {
         Some(internal::Handling {
             salt: handling.salt.0.into(),
             key: handling.key.0,
+            weight: handling.weight.get(),
             priority: handling.priority,
             ttft_seconds: self.directory.targets.ttft,
             gap_seconds: self.directory.targets.gap,

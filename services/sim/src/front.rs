@@ -4,7 +4,7 @@ use std::collections::HashMap;
 use std::ops::Range;
 
 use fastrand::Rng;
-use tandem_domain::{BlockHash, Digest, Handling, NodeId, Request, Role, Work};
+use tandem_domain::{BlockHash, Digest, Handling, KeyId, NodeId, Request, Role, Work};
 use tandem_routing::{
     Assignment, Attempts, CallFailure, Disaggregate, Job, NodeInfo, Report, Route, RoutingPolicy,
     Table,
@@ -41,11 +41,19 @@ pub struct Control {
     pub routers: usize,
     /// How they choose.
     pub rule: Rule,
+    /// The API key of the session with this index.
+    pub key_of: fn(usize) -> KeyId,
 }
 
 impl Default for Control {
     fn default() -> Self {
-        Self { policy: Disaggregate::Always.into(), max_queue: None, routers: 1, rule: Rule::Cost }
+        Self {
+            policy: Disaggregate::Always.into(),
+            max_queue: None,
+            routers: 1,
+            rule: Rule::Cost,
+            key_of: |_| KeyId::default(),
+        }
     }
 }
 
@@ -201,6 +209,7 @@ impl Front {
             let placement = |assignment: Assignment| Placement {
                 node: assignment.node.0.parse().expect("ids are numbers"),
                 handling: Handling {
+                    key: (self.control.key_of)(session),
                     targets,
                     cached: assignment.cached,
                     is_admitted,
