@@ -1,55 +1,19 @@
 //! One cache group's pool of blocks, with its prefix cache.
 //!
-//! Taking and releasing a block costs O(1).
+//! Taking and releasing a block costs no more for a larger pool.
 
+use std::collections::BTreeMap;
 use std::hash::BuildHasher;
 use std::ops::Range;
 
 use hashbrown::{DefaultHashBuilder, HashTable};
-use tandem_domain::{BLOCK_TOKENS, BlockHash, BlockId, Blocks, Digest, KvEvent, Location, TokenId};
+use tandem_domain::{
+    BLOCK_TOKENS, BlockHash, BlockId, Blocks, Digest, KeyId, KvEvent, Location, TokenId,
+};
 
-use crate::free_block_queue::FreeBlockQueue;
+use crate::block_table::{BlockName, BlockTable};
+use crate::eviction_queue::EvictionQueue;
 use crate::group::null_block;
-
-/// The blocks that one sequence holds in one pool. Only the manager can fill or free a table, and a table
-/// cannot be cloned, so each block is freed once, and not while the table is borrowed.
-#[derive(Debug)]
-pub struct BlockTable {
-    pub(crate) blocks: Vec<BlockId>,
-    pub(crate) computed: usize,
-    /// The hashes of the sequence's leading blocks. They stay when the blocks are freed.
-    hashes: Vec<BlockHash>,
-    salt: Digest,
-}
-
-impl BlockTable {
-    pub(crate) fn new(salt: Digest) -> Self {
-        Self { blocks: Vec::new(), computed: 0, hashes: Vec::new(), salt }
-    }
-
-    /// The block ids, in the order of the tokens. Outside a sliding window, and where there is no snapshot, they are the pool's null block.
-    pub fn blocks(&self) -> &[BlockId] {
-        &self.blocks
-    }
-
-    /// How many places it has.
-    pub fn places(&self) -> Blocks {
-        Blocks(self.blocks.len())
-    }
-
-    /// How many leading tokens have their data in the blocks, or need none because of a shift.
-    pub fn computed(&self) -> usize {
-        self.computed
-    }
-
-    fn hash_up_to(&mut self, revision: &str, shift: usize, tokens: &[TokenId], blocks: Blocks) {
-        for at in self.hashes.len()..blocks.0 {
-            let block = &tokens[at * BLOCK_TOKENS..][..BLOCK_TOKENS + shift];
-            let root = || BlockHash::root(revision, self.salt);
-            self.hashes.push(self.hashes.last().copied().unwrap_or_else(root).then(block));
-        }
-    }
-}
 
 /// How a pool's blocks are used.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -73,13 +37,23 @@ impl PoolUse {
 struct Block {
     ref_count: u32,
     /// Set while the block is in the prefix cache.
-    hash: Option<BlockHash>,
-    /// Whether routers have been told of it.
-    is_published: bool,
+    name: Option<BlockName>,
+    /// The stores that are reading it. They keep it from eviction, and leave it its place in the queue.
+    pins: u8,
     /// Leading slots that were imported without the groups that are kept alongside.
     missing_slots: u8,
     /// The pool's epoch when it was last released, or zero if it is to be evicted first.
     released_in: u64,
+}
+
+impl Block {
+    fn hash(&self) -> Option<BlockHash> {
+        self.name.map(|name| name.hash)
+    }
+
+    fn is_evictable(&self) -> bool {
+        self.ref_count == 0 && self.pins == 0
+    }
 }
 
 /// How soon a cached block is evicted once nobody holds it.
@@ -102,13 +76,17 @@ pub struct BlockPool {
     cache: HashTable<BlockId>,
     hasher: DefaultHashBuilder,
     /// Cached blocks that nobody holds.
-    evictable: FreeBlockQueue,
+    unheld: EvictionQueue,
+    /// Those among them that are pinned.
+    pinned: usize,
     /// Orders releases, in this pool and across the pools of a node.
     pub epoch: u64,
-    /// No block that was released before this epoch is still cached.
-    pub evicted_until: u64,
+    /// For each key that has lost blocks lately, an epoch such that it has none left that were released before.
+    pub evicted_until: BTreeMap<KeyId, u64>,
     /// The prefix hashes that have entered the cache or left it, if anybody follows them.
     pub changes: Option<Vec<KvEvent>>,
+    /// The blocks that were cached or used and are worth keeping, in that order, if there are tiers.
+    pub offers: Option<Vec<BlockName>>,
 }
 
 impl BlockPool {
@@ -120,9 +98,11 @@ impl BlockPool {
             free: (0..size.0 as u32).rev().map(BlockId).collect(),
             cache: HashTable::new(),
             hasher: DefaultHashBuilder::default(),
-            evictable: FreeBlockQueue::new(size),
+            unheld: EvictionQueue::new(size.0 as u64),
+            pinned: 0,
             epoch: 0,
-            evicted_until: 0,
+            evicted_until: BTreeMap::new(),
+            offers: None,
             changes: None,
         }
     }
@@ -148,8 +128,23 @@ impl BlockPool {
         (position % BLOCK_TOKENS >= self.blocks[id.index()].missing_slots.into()).then_some(id)
     }
 
+    /// The place of a cached block in its sequence.
+    pub fn place(&self, id: BlockId) -> u32 {
+        self.blocks[id.index()].name.expect("it is cached").place
+    }
+
+    /// Whether a block has data in the groups that are kept alongside.
+    pub fn is_complete(&self, id: BlockId) -> bool {
+        self.blocks[id.index()].missing_slots == 0
+    }
+
+    /// Records that a block has no data in the groups that are kept alongside.
+    pub fn mark_all_missing(&mut self, id: BlockId) {
+        self.blocks[id.index()].missing_slots = BLOCK_TOKENS as u8;
+    }
+
     pub fn usage(&self) -> PoolUse {
-        let cached = Blocks(self.evictable.len());
+        let cached = Blocks(self.unheld.len());
         let free = Blocks(self.free.len());
         PoolUse { used: Blocks(self.blocks.len()) - cached - free, cached, free }
     }
@@ -158,27 +153,38 @@ impl BlockPool {
         &self.free
     }
 
-    fn find(&self, hash: BlockHash) -> Option<BlockId> {
-        let has_it = |id: &BlockId| self.blocks[id.index()].hash == Some(hash);
+    pub fn find(&self, hash: BlockHash) -> Option<BlockId> {
+        let has_it = |id: &BlockId| self.blocks[id.index()].hash() == Some(hash);
         self.cache.find(self.hasher.hash_one(Some(hash)), has_it).copied()
     }
 
     pub fn available(&self) -> Blocks {
-        Blocks(self.free.len() + self.evictable.len())
+        Blocks(self.free.len() + self.unheld.len() - self.pinned)
     }
 
-    /// The cached blocks of the longest prefix of `tokens` that has at most `max_tokens`. The last token
-    /// is never among them, since its row has to be computed for its logits, and so shared blocks are
-    /// never written.
+    /// Hashes the blocks that a cache could give for the longest prefix of `tokens` that has at most `max_tokens`, and
+    /// counts them. The last token is never among them, since its row has to be computed for its logits, and so shared
+    /// blocks are never written.
+    pub fn hash_reusable(
+        &self,
+        table: &mut BlockTable,
+        tokens: &[TokenId],
+        max_tokens: usize,
+    ) -> usize {
+        let reusable = Blocks::filled_by(self.slots(max_tokens.min(tokens.len() - 1)));
+        table.hash_up_to(&self.revision, self.shift, tokens, reusable);
+        reusable.0
+    }
+
+    /// The leading [reusable](Self::hash_reusable) blocks that are cached.
     pub fn find_prefix(
         &self,
         table: &mut BlockTable,
         tokens: &[TokenId],
         max_tokens: usize,
     ) -> Vec<BlockId> {
-        let reusable = Blocks::filled_by(self.slots(max_tokens.min(tokens.len() - 1)));
-        table.hash_up_to(&self.revision, self.shift, tokens, reusable);
-        table.hashes[..reusable.0].iter().map_while(|hash| self.find(*hash)).collect()
+        let reusable = self.hash_reusable(table, tokens, max_tokens);
+        (0..reusable).map_while(|at| self.find(table.hash(at))).collect()
     }
 
     /// The cached block for one place of a table, which `tokens` fill.
@@ -189,7 +195,7 @@ impl BlockPool {
         at: usize,
     ) -> Option<BlockId> {
         table.hash_up_to(&self.revision, self.shift, tokens, Blocks(at + 1));
-        self.find(table.hashes[at])
+        self.find(table.hash(at))
     }
 
     /// Works out the hash of each place of a table that `tokens` fill.
@@ -204,8 +210,8 @@ impl BlockPool {
 
     /// Whether taking the cached `hits` and so many `fresh` blocks would leave `watermark` blocks.
     pub fn fits(&self, hits: &[BlockId], fresh: Blocks, watermark: Blocks) -> bool {
-        let unheld = hits.iter().filter(|id| self.blocks[id.index()].ref_count == 0).count();
-        fresh + Blocks(unheld) + watermark <= self.available()
+        let evictable = hits.iter().filter(|id| self.blocks[id.index()].is_evictable()).count();
+        fresh + Blocks(evictable) + watermark <= self.available()
     }
 
     /// Fills an empty table for a sequence that [fits](Self::fits).
@@ -221,9 +227,23 @@ impl BlockPool {
     pub fn hold(&mut self, id: BlockId) {
         let block = &mut self.blocks[id.index()];
         if block.ref_count == 0 {
-            self.evictable.remove(id);
+            self.unheld.remove(id.0);
+            self.pinned -= usize::from(block.pins > 0);
         }
         block.ref_count += 1;
+    }
+
+    /// Keeps a cached block from eviction while a store reads it.
+    pub fn pin(&mut self, id: BlockId) {
+        let block = &mut self.blocks[id.index()];
+        self.pinned += usize::from(block.is_evictable());
+        block.pins += 1;
+    }
+
+    pub fn unpin(&mut self, id: BlockId) {
+        let block = &mut self.blocks[id.index()];
+        block.pins -= 1;
+        self.pinned -= usize::from(block.is_evictable());
     }
 
     pub fn null_block(&self) -> BlockId {
@@ -250,44 +270,50 @@ impl BlockPool {
 
     /// Takes an available block. It evicts a cached one when none is free.
     pub fn take(&mut self) -> BlockId {
-        let id = self.free.pop().unwrap_or_else(|| self.evict_oldest());
+        let id = self.free.pop().unwrap_or_else(|| self.evict());
         let block = &mut self.blocks[id.index()];
         block.ref_count = 1;
         block.missing_slots = 0;
         id
     }
 
-    /// Frees the cached blocks that nobody has held since before `epoch`.
-    pub fn evict_before(&mut self, epoch: u64) {
-        while self.evictable.oldest().is_some_and(|id| self.blocks[id.index()].released_in < epoch)
+    /// Frees a key's cached blocks that nobody has held since before `epoch`.
+    pub fn evict_before(&mut self, key: KeyId, epoch: u64) {
+        while let Some(id) = self.unheld.oldest_of(key, |id| self.blocks[id as usize].pins == 0)
+            && self.blocks[id as usize].released_in < epoch
         {
-            let id = self.evict_oldest();
-            self.free.push(id);
+            self.unheld.remove(id);
+            let name = self.uncache(BlockId(id));
+            self.publish(name, false);
+            self.free.push(BlockId(id));
         }
     }
 
-    fn evict_oldest(&mut self) -> BlockId {
-        let id = self.evictable.oldest().expect("a block is available");
-        self.evicted_until = self.evicted_until.max(self.blocks[id.index()].released_in);
-        let hash = self.uncache(id);
-        let prefix_hash = hash.prefix_hash(0).filter(|_| self.blocks[id.index()].is_published);
-        if let Some(changes) = &mut self.changes {
-            changes.extend(prefix_hash.map(|prefix_hash| KvEvent {
-                prefix_hash,
-                location: Location::Pool,
-                is_cached: false,
-            }));
-        }
+    fn evict(&mut self) -> BlockId {
+        let id = self.unheld.evict(|id| self.blocks[id as usize].pins == 0);
+        let id = BlockId(id.expect("a block is available"));
+        let name = self.uncache(id);
+        self.publish(name, false);
+        let until = self.evicted_until.entry(name.key).or_default();
+        *until = self.blocks[id.index()].released_in.max(*until);
         id
     }
 
-    /// Takes a block that nobody holds out of the prefix cache.
-    fn uncache(&mut self, id: BlockId) -> BlockHash {
-        self.evictable.remove(id);
-        let hash = self.blocks[id.index()].hash.take().expect("an evictable block has a hash");
-        let entry = self.cache.find_entry(self.hasher.hash_one(Some(hash)), |other| *other == id);
-        entry.expect("a block with a hash is cached").remove();
-        hash
+    /// Takes a block that has left the eviction queue out of the prefix cache.
+    fn uncache(&mut self, id: BlockId) -> BlockName {
+        let name = self.blocks[id.index()].name.take().expect("it was cached");
+        let entry =
+            self.cache.find_entry(self.hasher.hash_one(Some(name.hash)), |other| *other == id);
+        entry.expect("a block with a name is cached").remove();
+        name
+    }
+
+    fn publish(&mut self, name: BlockName, is_cached: bool) {
+        if let Some(changes) = &mut self.changes
+            && let Some(prefix_hash) = name.hash.prefix_hash(name.place as usize)
+        {
+            changes.push(KvEvent { prefix_hash, location: Location::Pool, is_cached });
+        }
     }
 
     /// Records that the table holds the KV of `tokens`, all of them final, and caches the blocks
@@ -301,39 +327,36 @@ impl BlockPool {
         table.computed = tokens.len();
     }
 
-    /// Caches a table's block that is full of final tokens, unless a sequence holds another block with the same.
-    ///
-    /// It replaces one that nobody holds. That one would be evicted sooner, and cut off the blocks that follow.
+    /// Caches a table's block that is full of final tokens, and offers it to the tiers.
     pub fn cache_block(&mut self, table: &BlockTable, at: usize) {
-        let hash = table.hashes[at];
-        let id = table.blocks[at];
-        let cached = self.find(hash);
-        if let Some(other) = cached {
-            if self.blocks[other.index()].ref_count > 0 {
-                return;
+        self.insert(table.blocks[at], table.name(at));
+        if let Some(offers) = &mut self.offers {
+            offers.push(table.name(at));
+        }
+    }
+
+    /// Puts a held block in the prefix cache, unless another with the same hash is in use.
+    ///
+    /// It replaces one that is not. That one would be evicted sooner, and cut off the blocks that follow.
+    pub fn insert(&mut self, id: BlockId, name: BlockName) {
+        match self.find(name.hash) {
+            Some(other) if !self.blocks[other.index()].is_evictable() => return,
+            Some(other) => {
+                self.unheld.remove(other.0);
+                self.uncache(other);
+                self.free.push(other);
             }
-            self.uncache(other);
-            self.free.push(other);
+            None => self.publish(name, true),
         }
-        let block = &mut self.blocks[id.index()];
-        let prefix_hash = hash.prefix_hash(at);
-        block.hash = Some(hash);
-        block.is_published = prefix_hash.is_some();
-        if let Some(changes) = self.changes.as_mut().filter(|_| cached.is_none()) {
-            changes.extend(prefix_hash.map(|prefix_hash| KvEvent {
-                prefix_hash,
-                location: Location::Pool,
-                is_cached: true,
-            }));
-        }
-        let place = |id: &BlockId| self.hasher.hash_one(self.blocks[id.index()].hash);
+        self.blocks[id.index()].name = Some(name);
+        let place = |id: &BlockId| self.hasher.hash_one(self.blocks[id.index()].hash());
         self.cache.insert_unique(place(&id), id, place);
     }
 
     /// Caches those of a table's full blocks whose like another sequence held when they were filled.
     pub fn cache_duplicates(&mut self, table: &BlockTable) {
         for at in 0..Blocks::filled_by(self.slots(table.computed)).0 {
-            if self.blocks[table.blocks[at].index()].hash.is_none() {
+            if self.blocks[table.blocks[at].index()].name.is_none() {
                 self.cache_block(table, at);
             }
         }
@@ -344,11 +367,17 @@ impl BlockPool {
         let Some(block) = self.blocks.get_mut(id.index()) else { return };
         block.ref_count -= 1;
         block.released_in = if eviction == Eviction::First { 0 } else { self.epoch };
-        match (block.ref_count, block.hash, eviction) {
-            (0, None, _) => self.free.push(id),
-            (0, Some(_), Eviction::LeastRecentlyUsed) => self.evictable.push(id),
-            (0, Some(_), Eviction::First) => self.evictable.push_oldest(id),
-            _ => {}
+        if let Some(offers) = self.offers.as_mut().filter(|_| eviction != Eviction::First) {
+            offers.extend(block.name);
+        }
+        if block.ref_count > 0 {
+            return;
+        }
+        self.pinned += usize::from(block.pins > 0);
+        match (block.name, eviction) {
+            (None, _) => self.free.push(id),
+            (Some(name), Eviction::LeastRecentlyUsed) => self.unheld.push(id.0, name.key, 1),
+            (Some(name), Eviction::First) => self.unheld.push_first(id.0, name.key, 1),
         }
     }
 

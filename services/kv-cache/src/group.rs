@@ -14,7 +14,7 @@ pub struct CacheGroup {
     pub revision: Digest,
 }
 
-/// What one slot of a cache group holds.
+/// What one slot of a cache group holds. The variants' order is part of the names of stored blocks.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum CacheLayout {
     /// The keys and values of its token.
@@ -110,6 +110,14 @@ impl CacheGroup {
     /// Whether a handoff may move it. Shifted KV is computed again from the hidden states that move.
     pub fn is_transferable(&self) -> bool {
         self.layout != CacheLayout::ShiftedKv
+    }
+
+    /// The group whose pool numbers the blocks of this one, which has the id `own`.
+    pub(crate) fn pool(&self, own: GroupId) -> GroupId {
+        match self.retention {
+            Retention::Alongside(owner) => owner,
+            _ => own,
+        }
     }
 
     /// How many later tokens a slot depends on.

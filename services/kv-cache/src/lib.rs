@@ -1,11 +1,12 @@
 //! The KV cache manager: cache groups, their block pools, prefix caching, reservations for imports,
-//! and the progress of a handoff.
+//! the progress of a handoff, and the index of the tiers below the pools.
 //!
 //! Internal to Tandem. It holds block ids and no data. It does not know which model owns a group, and
 //! knows no I/O, clock or device.
 
 mod block_pool;
-mod free_block_queue;
+mod block_table;
+mod eviction_queue;
 mod group;
 mod handoff;
 mod manager;
@@ -18,7 +19,8 @@ mod window;
 #[cfg(test)]
 mod window_tests;
 
-pub use block_pool::{BlockTable, PoolUse};
+pub use block_pool::PoolUse;
+pub use block_table::BlockTable;
 pub use group::{CacheGroup, CacheLayout, Retention, SlidingWindow, null_block};
 pub use handoff::{Handoff, HandoffRole, Misplaced, TransferProgress};
-pub use manager::{KvCacheManager, SequenceBlocks};
+pub use manager::{HeldPrefix, KvCacheManager, LoadPlan, LoadedPrefix, NoRoom, SequenceBlocks};

@@ -8,18 +8,42 @@
 //! - the *tail*: the last boundary, and the one before if the prompt ends soon after. A handoff moves only these.
 
 use std::collections::VecDeque;
-use std::ops::RangeInclusive;
+use std::ops::{Range, RangeInclusive};
 
 use tandem_domain::{BLOCK_TOKENS, BlockId, Blocks, LOG_ENTRIES, StateUpdate, TokenId};
 
 use crate::HandoffRole;
-use crate::block_pool::{BlockPool, BlockTable, Eviction};
+use crate::block_pool::{BlockPool, Eviction};
+use crate::block_table::BlockTable;
 
 /// Chat templates end a prompt with up to so many tokens that the next turn leaves out, such as `<think>`.
 const GENERATION_PROMPT_TOKENS: usize = 8;
 
 /// The most snapshots that a reservation takes: a hit, a tail of two, and the working one.
 pub const IMPORTED_SNAPSHOTS: Blocks = Blocks(4);
+
+/// The boundaries of the tail of a prompt of `len` tokens.
+fn tail(len: usize) -> RangeInclusive<usize> {
+    let boundary_before = |left_out| Blocks::filled_by(len.saturating_sub(left_out)).0;
+    boundary_before(GENERATION_PROMPT_TOKENS).max(1)..=boundary_before(1)
+}
+
+/// The places of the latest snapshots within `cached` blocks that a cache `has`, and that a prompt of `len` tokens can
+/// start from.
+pub fn snapshot_hits(
+    len: usize,
+    cached: usize,
+    role: Option<HandoffRole>,
+    mut has: impl FnMut(usize) -> bool,
+) -> Range<usize> {
+    // A decode node may ask for all of the tail.
+    let is_sent = role == Some(HandoffRole::Export);
+    let places = |boundary: usize| {
+        let first = if is_sent { boundary.min(*tail(len).start()) } else { boundary };
+        first - 1..boundary
+    };
+    (1..=cached).rev().map(places).find(|places| places.clone().all(&mut has)).unwrap_or_default()
+}
 
 /// The snapshots that a prompt finds and those that it will keep. Boundaries are counted in blocks.
 pub struct SnapshotPlan {
@@ -38,17 +62,10 @@ impl SnapshotPlan {
         cached: usize,
         role: Option<HandoffRole>,
     ) -> Self {
-        let boundary_before = |left_out| Blocks::filled_by(tokens.len().saturating_sub(left_out)).0;
-        let tail = boundary_before(GENERATION_PROMPT_TOKENS).max(1)..=boundary_before(1);
-        let hits_at = |boundary: usize| {
-            // A decode node may ask for all of the tail.
-            let is_sent = role == Some(HandoffRole::Export);
-            let first = if is_sent { boundary.min(*tail.start()) } else { boundary };
-            let hit = |boundary| Some((boundary, pool.find_block(table, tokens, boundary - 1)?));
-            (first..=boundary).map(hit).collect::<Option<Vec<_>>>()
-        };
-        let hits = (1..=cached).rev().find_map(hits_at).unwrap_or_default();
-        let mut plan = Self { hits, kept: VecDeque::new(), tail };
+        let mut find = |at| pool.find_block(table, tokens, at);
+        let places = snapshot_hits(tokens.len(), cached, role, |at| find(at).is_some());
+        let hits = places.filter_map(|at| Some((at + 1, find(at)?))).collect();
+        let mut plan = Self { hits, kept: VecDeque::new(), tail: tail(tokens.len()) };
         let has_fork = cached < *plan.tail.start() && role != Some(HandoffRole::Import);
         let boundaries = has_fork.then_some(cached).into_iter().chain(plan.tail.clone());
         plan.kept = boundaries.filter(|boundary| *boundary > plan.cached()).collect();
@@ -116,7 +133,7 @@ impl SnapshotCursor {
     }
 
     /// The places of the table that a handoff moves.
-    pub fn moved(&self) -> std::ops::Range<usize> {
+    pub fn moved(&self) -> Range<usize> {
         self.tail.start() - 1..*self.tail.end()
     }
 

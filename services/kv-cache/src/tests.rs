@@ -17,7 +17,7 @@ fn tokens(len: usize, token: u32) -> Vec<TokenId> {
 }
 
 fn allocate(manager: &mut KvCacheManager, tokens: &[TokenId]) -> Option<SequenceBlocks> {
-    let mut blocks = manager.empty_blocks(Digest::default());
+    let mut blocks = manager.empty_blocks(Digest::default(), Default::default());
     manager.allocate(&mut blocks, tokens, usize::MAX, Blocks(0)).then_some(blocks)
 }
 

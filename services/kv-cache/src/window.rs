@@ -12,7 +12,8 @@ use std::ops::Range;
 
 use tandem_domain::{BlockId, Blocks, TokenId};
 
-use crate::block_pool::{BlockPool, BlockTable, Eviction};
+use crate::block_pool::{BlockPool, Eviction};
+use crate::block_table::BlockTable;
 use crate::group::SlidingWindow;
 
 /// Where a table's hits, working blocks and tail are, as places in it.
@@ -30,6 +31,26 @@ pub struct WindowCursor {
     fork: Range<usize>,
 }
 
+/// The places of the window that ends the longest prefix of up to `cached` blocks of a prompt of `len` tokens, such
+/// that a cache `has` all of them.
+pub fn window_hits(
+    window: SlidingWindow,
+    len: usize,
+    cached: usize,
+    mut has: impl FnMut(usize) -> bool,
+) -> Range<usize> {
+    let first_needed =
+        |end| window.first_read(Blocks(end).tokens()).min(window.first_kept(len - 1));
+    let mut hits = cached..cached;
+    while hits.start > first_needed(hits.end) {
+        hits.start -= 1;
+        if !has(hits.start) {
+            hits.end = hits.start;
+        }
+    }
+    hits
+}
+
 impl WindowCursor {
     /// Plans for the longest prefix of up to `cached` blocks whose window is cached too. Also returns that
     /// window's blocks.
@@ -41,20 +62,9 @@ impl WindowCursor {
         cached: usize,
     ) -> (Self, Vec<BlockId>) {
         let tail = window.first_kept(tokens.len() - 1)..Blocks::covering(tokens.len()).0;
-        let first_needed = |end| window.first_read(Blocks(end).tokens()).min(tail.start);
-        let mut hits = cached..cached;
-        let mut blocks = Vec::new();
-        while hits.start > first_needed(hits.end) {
-            hits.start -= 1;
-            match pool.find_block(table, tokens, hits.start) {
-                Some(id) => blocks.push(id),
-                None => {
-                    hits.end = hits.start;
-                    blocks.clear();
-                }
-            }
-        }
-        blocks.reverse();
+        let mut find = |at| pool.find_block(table, tokens, at);
+        let hits = window_hits(window, tokens.len(), cached, |at| find(at).is_some());
+        let blocks = hits.clone().filter_map(find).collect();
         let gap = (hits.end + window.working_blocks().0).min(tail.start)..tail.start;
         let fork = window.first_kept(Blocks(cached).tokens())..cached;
         (Self { window, first: hits.start, hits, gap, tail, fork }, blocks)
@@ -94,7 +104,7 @@ impl WindowCursor {
             let at = self.first;
             let is_working = (self.hits.end..self.tail.start).contains(&at);
             if is_working {
-                pool.cache_block(table, at);
+                pool.insert(table.blocks[at], table.name(at));
             }
             self.release_first(pool, table);
             if is_working && let Some(ahead) = self.gap.next() {

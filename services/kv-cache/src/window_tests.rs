@@ -38,7 +38,7 @@ impl Node {
     }
 
     fn admit(&mut self, tokens: &[TokenId]) -> Option<SequenceBlocks> {
-        let mut blocks = self.cache.empty_blocks(Digest::default());
+        let mut blocks = self.cache.empty_blocks(Digest::default(), Default::default());
         self.cache.allocate(&mut blocks, tokens, usize::MAX, Blocks(0)).then_some(blocks)
     }
 

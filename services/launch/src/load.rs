@@ -150,6 +150,7 @@ async fn start_on<B: Ops>(
             max_queue: args.max_queue,
             overlap: args.overlap_schedule,
             stall_timeout: Some(args.stall_timeout),
+            load_policy: Default::default(),
             poison_kv: false,
             keeps_finished: false,
         };

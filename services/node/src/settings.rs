@@ -6,7 +6,7 @@ use tandem_core::{EngineCore, Overlap};
 use tandem_domain::Blocks;
 use tandem_engine::{Draft, LoadedModels, ModelRunner};
 use tandem_kernels::{DeviceError, Ops};
-use tandem_scheduler::{Config, DraftLength};
+use tandem_scheduler::{Config, DraftLength, LoadPolicy};
 
 /// The engine core of a real device.
 pub type Engine<B> = EngineCore<ModelRunner<B>>;
@@ -30,6 +30,8 @@ pub struct Settings {
     pub draft_share: f64,
     /// Whether the host plans a step while the device runs the step before.
     pub overlap: Overlap,
+    /// When a prefix that a tier has is loaded.
+    pub load_policy: LoadPolicy,
     /// How long the engine may have work and do none before the node gives that work up.
     pub stall_timeout: Option<Duration>,
     /// Before each step, fills every free or rejected KV slot with NaN, so that a read of one
@@ -52,6 +54,7 @@ impl Settings {
             draft_share: 1.0,
             max_queue: usize::MAX,
             overlap: Overlap::Auto,
+            load_policy: LoadPolicy::Always,
             stall_timeout: None,
             poison_kv: false,
             keeps_finished: false,
@@ -77,6 +80,7 @@ impl Settings {
         let mut engine = EngineCore::new(config, runner);
         engine.poisons_kv = self.poison_kv;
         engine.overlap = self.overlap;
+        engine.scheduler.set_load_policy(self.load_policy);
         Ok(engine)
     }
 }

@@ -65,7 +65,7 @@ impl Scheduler {
             step_tokens: self.config.max_step_tokens,
             free_tokens: self.cache.available().tokens(),
             most_answers: self.cache.most_sequences(),
-            load_seconds: Default::default(),
+            load_seconds: self.load_seconds(),
             work: Work::default(),
             deferred: Work::default(),
         };

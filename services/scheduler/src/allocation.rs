@@ -3,9 +3,9 @@
 use std::collections::BTreeMap;
 
 use tandem_domain::{Blocks, Handling, Pass, SeqId};
-use tandem_kv_cache::{Handoff, HandoffRole};
+use tandem_kv_cache::Handoff;
 
-use crate::sequence::{Job, Sequence, Stage};
+use crate::sequence::{Job, PrefixLoad, Sequence, Stage};
 use crate::{Output, Scheduler};
 
 /// How many of the queue's prompts an import may pass, which bounds the work of a step.
@@ -21,6 +21,9 @@ impl Scheduler {
         while let Some(sequence) = self.running.get(index).and_then(|s| self.sequences.get_mut(s)) {
             if self.cache.grow(&mut sequence.blocks, sequence.tokens.len(), Blocks(0)) {
                 index += 1;
+                continue;
+            }
+            if self.release_last_prefix(0) {
                 continue;
             }
             // An export has all its blocks from the start, so the one that lacks a block is none.
@@ -41,13 +44,17 @@ impl Scheduler {
     }
 
     /// Admits from the queue in order, while there are blocks and the coming step has rows left. An
-    /// import needs no rows, so it passes the prompts that wait for them.
+    /// import needs no rows, so it passes the prompts that wait for them. All pass one that waits for a load.
     pub(crate) fn admit_waiting(&mut self) {
+        self.loader.waits_for_step = false;
         if self.waiting.is_empty() {
             return;
         }
         let mut backlog = self.backlog(self.waiting[0]);
         let mut passed = 0;
+        // The blocks that are left for those that were passed: for their loads, and for their rows.
+        let mut for_loading = Blocks(0);
+        let mut for_waiting = Blocks(0);
         while let Some(&seq) = self.waiting.get(passed).filter(|_| passed <= MOST_PASSED) {
             let sequence = &self.sequences[&seq];
             let to_import = sequence.stage == Stage::Waiting { to_import: true };
@@ -56,13 +63,26 @@ impl Scheduler {
                 if self.running.len() + self.cache.reservations() >= self.config.max_step_tokens {
                     return;
                 }
+                self.prefetch(seq, self.watermark(seq) + for_loading + for_waiting);
+                for_waiting = for_waiting + self.sequences[&seq].blocks_needed();
                 passed += 1;
                 continue;
             }
             let may_import =
                 || self.cache.may_reserve(sequence.tokens.len()) && self.keeps_gap(sequence);
-            if (to_import && !may_import()) || !self.allocate(seq) {
+            if to_import && !may_import() {
                 return;
+            }
+            let watermark = self.watermark(seq) + for_loading;
+            match self.waits_for_load(seq, watermark) {
+                Ok(true) => {
+                    for_loading = for_loading + self.sequences[&seq].blocks_needed();
+                    passed += 1;
+                    continue;
+                }
+                Ok(false) if self.allocate(seq, watermark) => self.note_allocated(seq),
+                _ if self.release_last_prefix(passed) => continue,
+                _ => return,
             }
             self.waiting.remove(passed);
             let sequence = self.sequences.get_mut(&seq).expect("it is waiting");
@@ -106,18 +126,17 @@ impl Scheduler {
         running.filter(|s| s.rank() <= rank).map(|s| s.missing()).sum()
     }
 
+    /// A block to grow into for each running answer keeps a newcomer from being preempted at once.
+    fn watermark(&self, seq: SeqId) -> Blocks {
+        Blocks(if self.sequences[&seq].is_export() { 0 } else { self.running.len() })
+    }
+
     /// Takes blocks for all of a sequence's tokens or none, and the proposer's if there are any.
-    fn allocate(&mut self, seq: SeqId) -> bool {
+    fn allocate(&mut self, seq: SeqId, watermark: Blocks) -> bool {
         let sequence = self.sequences.get_mut(&seq).expect("it is waiting");
-        // A block to grow into for each running answer keeps a newcomer from being preempted at once.
-        let watermark = Blocks(if sequence.is_export() { 0 } else { self.running.len() });
-        let max_cached =
-            if sequence.unscored.is_empty() { usize::MAX } else { sequence.unscored.start };
+        let max_cached = sequence.max_cached();
         let to_import = sequence.stage == Stage::Waiting { to_import: true };
-        sequence.blocks.role = match sequence.is_export() {
-            true => Some(HandoffRole::Export),
-            false => to_import.then_some(HandoffRole::Import),
-        };
+        sequence.blocks.role = sequence.handoff_role();
         if !self.cache.allocate(&mut sequence.blocks, &sequence.tokens, max_cached, watermark) {
             return false;
         }
@@ -149,8 +168,9 @@ impl Scheduler {
     /// for each decode node apart, so that a full one holds up only its own prompts.
     pub(crate) fn request_reservations(&mut self) {
         let budget = self.config.max_step_tokens;
+        let is_loading = |seq| matches!(self.sequences[seq].load, PrefixLoad::UnderWay(_));
         if self.unasked.is_empty()
-            || !self.waiting.is_empty()
+            || !self.waiting.iter().all(is_loading)
             || self.backlog(self.unasked[0]) >= budget
         {
             return;

@@ -28,7 +28,7 @@ impl Scheduler {
     }
 
     /// At the largest chunks that the running answers allow.
-    fn prefill_rate(&self) -> Option<PrefillRate> {
+    pub(crate) fn prefill_rate(&self) -> Option<PrefillRate> {
         let estimator = self.spec_decoder.target();
         let latency = estimator.measured()?;
         let (decoding, gap) = self.decoding();

@@ -17,6 +17,7 @@ mod ngram;
 mod output;
 mod overlap;
 mod plan;
+mod prefix_loader;
 mod priority;
 mod schedule;
 mod scheduler;
@@ -26,12 +27,14 @@ mod step_mode;
 mod suffix_index;
 #[cfg(test)]
 mod tests;
+mod tiers;
 
 pub use admission::{AdmissionController, Busy, SchedulerStats};
 pub use commit::CacheWrites;
 pub use config::{Config, DraftLength, ProposerSpec};
 pub use output::{DraftUse, Imported, Load, Output, Totals};
 pub use plan::Plan;
+pub use prefix_loader::LoadPolicy;
 pub use scheduler::Scheduler;
 pub use spec_decode::{MAX_DRAFT_TOKENS, Speculation};
 pub use step_mode::StepMode;

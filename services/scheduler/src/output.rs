@@ -2,7 +2,8 @@
 
 use std::time::Duration;
 
-use tandem_domain::{Failure, FinishReason, PerGroup, RequestStats, Sampled, StepTimes};
+use tandem_domain::{Failure, FinishReason, PerGroup, PerTier, RequestStats, Sampled, StepTimes};
+use tandem_kv_cache::tiers::TierUse;
 use tandem_kv_cache::{Handoff, PoolUse};
 
 /// Something for the driver to act on.
@@ -74,6 +75,8 @@ pub struct Load {
     pub waiting: usize,
     /// The primary cache group's blocks.
     pub kv: PoolUse,
+    /// The tiers below the pools.
+    pub tiers: PerTier<TierUse>,
     /// The draft.
     pub draft: DraftUse,
 }

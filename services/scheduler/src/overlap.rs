@@ -100,14 +100,16 @@ impl Scheduler {
     }
 
     /// A sliding window moves at a commit. Only then does a prompt get the blocks for its next chunk. And the
-    /// blocks that it leaves are still in the table of a step in flight, so no import may be given them.
+    /// blocks that it leaves are still in the table of a step in flight, so no import or load may be given them.
     fn needs_windows_moved(&self) -> bool {
         let is_mid_prompt =
             |sequence: &Sequence| sequence.in_flight.steps > sequence.in_flight.tokens;
         let is_import =
             |seq: &SeqId| self.sequences[seq].stage == Stage::Waiting { to_import: true };
         self.cache.window_group().is_some()
-            && (self.running().any(is_mid_prompt) || self.waiting.iter().any(is_import))
+            && (self.running().any(is_mid_prompt)
+                || self.waiting.iter().any(is_import)
+                || self.loader.waits_for_step)
     }
 
     /// The answers and the prompts that a step may have, each in the order of their claim to its rows.

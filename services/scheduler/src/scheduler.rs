@@ -6,6 +6,7 @@ use tandem_domain::{BlockId, GroupId, Handling, KvEvent, PerGroup, Request, SeqI
 use tandem_kv_cache::{BlockTable, CacheGroup, KvCacheManager};
 
 use crate::mode_selector::ModeSelector;
+use crate::prefix_loader::PrefixLoader;
 use crate::sequence::{Job, Sequence, Stage};
 use crate::spec_decode::SpecDecoder;
 use crate::{Config, DraftUse, Imported, Load, Output, Plan, Speculation, StepMode, Totals};
@@ -36,6 +37,7 @@ pub struct Scheduler {
     pub(crate) outputs: VecDeque<(SeqId, Output)>,
     pub(crate) totals: Totals,
     pub(crate) spec_decoder: SpecDecoder,
+    pub(crate) loader: PrefixLoader,
 }
 
 impl Scheduler {
@@ -58,13 +60,14 @@ impl Scheduler {
             has_deferred: false,
             outputs: VecDeque::new(),
             totals: Totals::default(),
+            loader: PrefixLoader::default(),
         }
     }
 
     /// Takes a request that has passed [`Request::check`]. If it `expects_kv`, it holds no blocks
     /// until [`Self::reserve`] or [`Self::end_import`].
     pub fn generate(&mut self, seq: SeqId, request: Request, expects_kv: bool) {
-        let blocks = self.cache.empty_blocks(request.handling.salt);
+        let blocks = self.cache.empty_blocks(request.handling.salt, request.handling.key);
         self.insert(seq, Sequence::generating(request, blocks, &self.config.end_tokens));
         if !expects_kv {
             self.enqueue(seq, Stage::Parked, false);
@@ -103,7 +106,7 @@ impl Scheduler {
     /// Takes a prompt, checked against the limits, whose KV the decode node `peer` needs.
     pub fn export(&mut self, seq: SeqId, prompt: Vec<TokenId>, handling: Handling, peer: u64) {
         let job = Job::Export { peer, wanted: Vec::new() };
-        let blocks = self.cache.empty_blocks(handling.salt);
+        let blocks = self.cache.empty_blocks(handling.salt, handling.key);
         self.insert(seq, Sequence::new(prompt, blocks, handling, job, Stage::Unasked));
         self.unasked.push_back(seq);
     }
@@ -120,6 +123,9 @@ impl Scheduler {
     /// Forgets a sequence, and frees its blocks once no step uses them. No transfer may touch them afterwards.
     pub fn remove(&mut self, seq: SeqId) {
         let Some(mut sequence) = self.sequences.remove(&seq) else { return };
+        if let Some(held) = sequence.load.take_held() {
+            self.cache.release_prefix(held);
+        }
         if sequence.stats.generated > 0 {
             self.spec_decoder.index(&mut sequence);
         }
@@ -171,6 +177,7 @@ impl Scheduler {
             running: self.running.len(),
             waiting: self.sequences.len() - self.running.len(),
             kv: self.cache.required_usage(),
+            tiers: self.cache.tier_usage(),
             draft: DraftUse {
                 kv: self
                     .config

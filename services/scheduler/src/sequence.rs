@@ -2,9 +2,11 @@
 
 use std::ops::Range;
 
-use tandem_domain::{Chunk, FinishReason, GroupId, Handling, NoiseKey, Request, RequestStats};
-use tandem_domain::{Sampler, Scoring, SeqId, TokenId, Work};
-use tandem_kv_cache::SequenceBlocks;
+use tandem_domain::{
+    Blocks, Chunk, FinishReason, GroupId, Handling, NoiseKey, Request, RequestStats,
+};
+use tandem_domain::{Sampler, Scoring, SeqId, Tier, TokenId, Work};
+use tandem_kv_cache::{HandoffRole, HeldPrefix, SequenceBlocks};
 
 use crate::acceptance::Tally;
 use crate::ngram::NgramProposer;
@@ -37,6 +39,34 @@ pub enum Stage {
     Finished,
 }
 
+/// How far a waiting sequence has come in loading its prefix from the tiers.
+#[derive(Debug, Default)]
+pub enum PrefixLoad {
+    #[default]
+    Unplanned,
+    /// When it was last planned, the tiers had no more than the pools.
+    Needless,
+    /// Then, computing so many tokens in so many seconds was faster than loading them from this tier.
+    Declined { tier: Tier, tokens: usize, seconds: f64 },
+    /// With the leading blocks that it will have.
+    UnderWay(Blocks),
+    /// It has arrived, and is kept from eviction unless an earlier sequence lacks room.
+    Held(Blocks, HeldPrefix),
+    /// It took too long, so the rest is computed.
+    GivenUp,
+}
+
+impl PrefixLoad {
+    /// Takes the blocks that it holds, after which it has to be planned again.
+    pub fn take_held(&mut self) -> Option<HeldPrefix> {
+        match std::mem::take(self) {
+            Self::Held(_, held) => return Some(held),
+            other => *self = other,
+        }
+        None
+    }
+}
+
 /// A sequence's part in the steps that have been submitted and not yet committed.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct InFlight {
@@ -53,6 +83,7 @@ pub struct Sequence {
     pub blocks: SequenceBlocks,
     pub job: Job,
     pub stage: Stage,
+    pub load: PrefixLoad,
     pub in_flight: InFlight,
     /// The number of the latest step that it was in.
     pub last_step: u64,
@@ -94,6 +125,7 @@ impl Sequence {
             blocks,
             job,
             stage,
+            load: PrefixLoad::default(),
             in_flight: InFlight::default(),
             last_step: 0,
             stats: RequestStats::default(),
@@ -131,6 +163,29 @@ impl Sequence {
 
     pub fn is_export(&self) -> bool {
         matches!(self.job, Job::Export { .. })
+    }
+
+    /// The end of a handoff that a waiting sequence's blocks will be for.
+    pub fn handoff_role(&self) -> Option<HandoffRole> {
+        match self.stage {
+            _ if self.is_export() => Some(HandoffRole::Export),
+            Stage::Waiting { to_import: true } => Some(HandoffRole::Import),
+            _ => None,
+        }
+    }
+
+    /// The most blocks that a waiting sequence needs beside those of its load.
+    pub fn blocks_needed(&self) -> Blocks {
+        let loaded = match self.load {
+            PrefixLoad::UnderWay(blocks) | PrefixLoad::Held(blocks, _) => blocks,
+            _ => Blocks(0),
+        };
+        Blocks::covering(self.tokens.len()) - loaded
+    }
+
+    /// The most tokens that may come from a cache. A row that scores the prompt has to be computed.
+    pub fn max_cached(&self) -> usize {
+        if self.unscored.is_empty() { usize::MAX } else { self.unscored.start }
     }
 
     /// How many leading tokens need KV.

@@ -1,14 +1,20 @@
 //! Allocates, caches and frees the blocks of all cache groups.
 
+mod load_plan;
+mod loads;
 mod recurrent;
 mod reservations;
+mod stores;
 
 use tandem_domain::{
-    BLOCK_TOKENS, BlockId, Blocks, Digest, GroupId, KvEvent, PerGroup, SlotMove, TokenId,
+    BLOCK_TOKENS, BlockId, Blocks, Digest, GroupId, KeyId, KvEvent, PerGroup, SlotMove, TokenId,
 };
 
+pub use self::load_plan::{LoadPlan, NoRoom};
+pub use self::loads::{HeldPrefix, LoadedPrefix};
 use crate::block_pool::BlockPool;
 use crate::snapshots::{SnapshotCursor, SnapshotPlan};
+use crate::tiers::Tiers;
 use crate::window::WindowCursor;
 use crate::{BlockTable, CacheGroup, HandoffRole, PoolUse, Retention, SlidingWindow};
 
@@ -61,6 +67,8 @@ pub struct KvCacheManager {
     /// The reservations that are not yet filled, and their blocks in each group.
     reservations: usize,
     reserved: PerGroup<Blocks>,
+    tiers: Tiers,
+    loads: loads::PendingLoads,
 }
 
 impl KvCacheManager {
@@ -96,6 +104,8 @@ impl KvCacheManager {
         let logs = snapshots.map_or(0, |(_, logs)| logs);
         let free_logs = (0..logs).rev().collect();
         Self {
+            tiers: Tiers::new(&groups),
+            loads: Default::default(),
             groups,
             pools,
             required,
@@ -118,9 +128,10 @@ impl KvCacheManager {
         self.window.map(|(group, _)| group)
     }
 
-    /// Empty tables for a new sequence. Only sequences with the same `salt` share cached blocks.
-    pub fn empty_blocks(&self, salt: Digest) -> SequenceBlocks {
-        let tables = self.groups.map(|_, _| BlockTable::new(salt));
+    /// Empty tables for a new sequence. Only sequences with the same `salt` share cached blocks, and those
+    /// count as the `key`'s.
+    pub fn empty_blocks(&self, salt: Digest, key: KeyId) -> SequenceBlocks {
+        let tables = self.groups.map(|_, _| BlockTable::new(salt, key));
         SequenceBlocks { tables, window: None, snapshots: None, role: None, is_reserved: false }
     }
 
@@ -210,10 +221,13 @@ impl KvCacheManager {
             self.free_group(group, blocks);
             self.pools[group].epoch += 1;
         }
-        if let Some(group) = self.window_group().or(self.snapshot_group) {
+        if let Some(group) =
+            self.window_group().or(self.snapshot_group).filter(|_| !self.has_tiers())
+        {
             // A prefix that is older than every cached window or snapshot cannot hit, so routers must not see it.
-            let epoch = self.pools[group].evicted_until;
-            self.pools[GroupId::PRIMARY].evict_before(epoch);
+            for (key, epoch) in std::mem::take(&mut self.pools[group].evicted_until) {
+                self.pools[GroupId::PRIMARY].evict_before(key, epoch);
+            }
         }
     }
 
@@ -306,10 +320,13 @@ impl KvCacheManager {
         self.pools[self.owner(group)].usage()
     }
 
-    /// The published blocks that have entered the primary group's prefix cache or left it since the last call.
-    /// They are recorded from the first call on.
+    /// The published blocks that have entered the primary group's prefix cache or a tier, or left it, since the last
+    /// call. Those of the pool are recorded from the first call on.
     pub fn take_events(&mut self) -> Vec<KvEvent> {
-        self.pools[GroupId::PRIMARY].changes.replace(Vec::new()).unwrap_or_default()
+        let mut events =
+            self.pools[GroupId::PRIMARY].changes.replace(Vec::new()).unwrap_or_default();
+        events.append(&mut self.tiers.events);
+        events
     }
 
     /// Each block of a group whose content nothing may rely on, with its first such slot, given the blocks
@@ -344,10 +361,7 @@ impl KvCacheManager {
 
     /// The group whose pool numbers this group's blocks.
     fn owner(&self, group: GroupId) -> GroupId {
-        match self.groups[group].retention {
-            Retention::Alongside(owner) => owner,
-            _ => group,
-        }
+        self.groups[group].pool(group)
     }
 
     /// A prefix counts as cached only as far as all of the `groups` have it.

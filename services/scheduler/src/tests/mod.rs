@@ -265,7 +265,7 @@ impl Node {
 
     fn assert_idle(&self) {
         assert!(self.scheduler.cache.reservations() == 0);
-        let Load { running, waiting, kv, draft } = self.scheduler.load();
+        let Load { running, waiting, kv, draft, .. } = self.scheduler.load();
         assert_eq!((running, waiting, kv.used.0, draft.kv.used.0), (0, 0, 0, 0));
     }
 }
