@@ -14,7 +14,7 @@ struct Flaw {
     signs: &'static [&'static str],
 }
 
-const FLAWS: [Flaw; 16] = [
+const FLAWS: [Flaw; 19] = [
     Flaw {
         name: "keeps its work while a rank hangs",
         file: "core/src/health.rs",
@@ -120,6 +120,27 @@ const FLAWS: [Flaw; 16] = [
         right: "let is_sent = role == Some(HandoffRole::Export);",
         wrong: "let is_sent = false;",
         signs: &["wrong", "out of bounds", "a read after release"],
+    },
+    Flaw {
+        name: "evicts a block that a store is reading",
+        file: "kv-cache/src/block_pool.rs",
+        right: "self.unheld.evict(|id| self.blocks[id as usize].pins == 0)",
+        wrong: "self.unheld.evict(|_| true)",
+        signs: &["a pinned block has changed"],
+    },
+    Flaw {
+        name: "caches a block that failed its check",
+        file: "kv-cache/src/manager/loads.rs",
+        right: "LoadOutcome::Arrived => {",
+        wrong: "LoadOutcome::Arrived | LoadOutcome::Damaged => {",
+        signs: &["wrong"],
+    },
+    Flaw {
+        name: "stores hidden states that an import left out",
+        file: "kv-cache/src/tiers/set.rs",
+        right: "(has_own_pool || pool.is_complete(id))",
+        wrong: "(has_own_pool || true)",
+        signs: &["a wrong hidden state"],
     },
     Flaw {
         name: "accepts any draft token",

@@ -8,18 +8,20 @@ mod net;
 mod node;
 mod recurrent;
 mod router;
+mod tiers;
 
 use std::collections::BTreeMap;
 use std::hash::{DefaultHasher, Hash, Hasher};
 use std::ops::Range;
 use std::panic::catch_unwind;
 
-use tandem_domain::{Digest, Handling, Request, Role, Targets, TokenId, Work};
+use tandem_domain::{Digest, Handling, Request, Role, Targets, Tier, TokenId, Work};
 use tandem_routing::{Disaggregate, GiveUp, RoutingPolicy};
 
 use self::net::{Event, Net, Party};
 use self::node::Node;
 use self::router::{Flight, Outcome, Router};
+use self::tiers::Records;
 
 /// Requests and faults come within these seconds. Routers have found their nodes by then.
 const ACTION: Range<f64> = 1.5..4.5;
@@ -81,7 +83,7 @@ impl World {
         [vec![Role::Prefill; prefill], vec![Role::Decode; decode]]
             .concat()
             .into_iter()
-            .for_each(|role| world.join(role, 0, 0.0));
+            .for_each(|role| world.join(role, 0, Records::default(), 0.0));
         (0..20).for_each(|_| world.add_request());
         for _ in 0..faults {
             let time = world.moment();
@@ -100,6 +102,11 @@ impl World {
         let rng = &mut self.net.rng;
         let mut prompt = vec![TokenId(rng.u32(1..3)); rng.usize(..50)];
         prompt.extend((0..rng.usize(1..60)).map(|_| TokenId(rng.u32(1..60))));
+        // Some go on from an earlier prompt, which a tier or a peer may have.
+        if let Some(earlier) = self.flights.get(rng.usize(..3 * index + 1)) {
+            prompt = earlier.request.prompt.iter().take(100).copied().collect();
+            prompt.extend((0..rng.usize(1..8)).map(|_| TokenId(rng.u32(1..60))));
+        }
         let salt = Digest([rng.u8(..4) / 3; 32]);
         let priority = rng.i32(-1..4).min(0);
         let handling = Handling { salt, priority, ..Handling::default() };
@@ -115,9 +122,10 @@ impl World {
     }
 
     /// Routers learn of it after `delay`.
-    fn join(&mut self, role: Role, revision: u8, delay: f64) {
+    fn join(&mut self, role: Role, revision: u8, disk: Records, delay: f64) {
         let number = self.nodes.len();
-        let node = Node::new(Party::Node(number), role, revision, self.is_hybrid, &mut self.net);
+        let node =
+            Node::new(Party::Node(number), role, revision, self.is_hybrid, disk, &mut self.net);
         self.nodes.push(Some(Process { node, frozen_until: 0.0, backlog: Vec::new() }));
         for router in 0..self.routers.len() {
             self.net.at(self.net.now + delay, Party::Router(router), Event::Watch(number));
@@ -137,6 +145,7 @@ impl World {
             return;
         }
         let role = node.info.role;
+        let disk = node.tiers.records[Tier::Disk].clone();
         match kind {
             0..4 => {
                 self.nodes[victim] = None;
@@ -170,7 +179,9 @@ impl World {
                 return theirs.for_each(|flight| flight.end(Outcome::RouterDied));
             }
         }
-        successor.into_iter().for_each(|revision| self.join(role, revision, seconds));
+        if let Some(revision) = successor {
+            self.join(role, revision, disk, seconds);
+        }
     }
 
     /// Returns a hash of when each event came.
@@ -242,6 +253,17 @@ impl World {
                 held == 0 && node.core.is_idle() && node.core.forecast().work == Work::default(),
                 "a leak"
             );
+            if !node.core.health().has_stopped {
+                node.tiers.assert_settled(&node.engine);
+            }
+            for (tier, usage) in Tier::ALL.into_iter().zip(load.tiers.0) {
+                count(&format!("tokens loaded from the {tier} tier"), usage.loaded_tokens as usize);
+                count("tokens that were faster to compute", usage.declined_tokens as usize);
+                count("damaged blocks", usage.damaged_blocks as usize);
+                count("failed stores", usage.failed_stores as usize);
+            }
+            count("blocks found after a restart", node.tiers.restored);
+            count("late loads", node.tiers.late_loads);
             count("pieces", node.pieces);
             count("pieces that came too late", node.late_pieces);
             count("hidden states read", node.engine.executor.states_read);
@@ -285,7 +307,7 @@ fn survive(seeds: u64) {
     (0..seeds).flat_map(run).for_each(|(name, count)| *tally.entry(name).or_default() += count);
     println!("{tally:#?}");
     assert!(
-        tally.len() == 19 && tally.values().all(|count| *count > 0),
+        tally.len() == 26 && tally.values().all(|count| *count > 0),
         "something never happened"
     );
     assert!(tally["Whole"] > 12 * seeds as usize && tally["resumptions"] > seeds as usize / 2);

@@ -4,7 +4,8 @@ use std::collections::BTreeMap;
 
 use fastrand::Rng;
 use tandem_core::Caller;
-use tandem_domain::{Digest, GroupId, Handling, PerGroup, Request, SeqId, TokenId};
+use tandem_domain::{Digest, GroupId, Handling, PerGroup, Request, SeqId, Tier, TokenId};
+use tandem_kv_cache::tiers::CopyId;
 use tandem_routing::{CallFailure, NodeInfo, Report};
 
 use crate::model::Page;
@@ -44,6 +45,9 @@ pub enum Event {
     StepEnds,
     /// A node has stopped the writes of an import, off its engine's thread.
     Revoked(SeqId),
+    /// A tier does its next task.
+    TierWorks(Tier),
+    LoadEnds(CopyId),
     /// A draining node gives its work back.
     Leave,
     /// A node has done nothing for its stall limit.

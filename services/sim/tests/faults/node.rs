@@ -14,6 +14,7 @@ use tandem_scheduler::{Config, DraftLength, Output, ProposerSpec, StepMode};
 use crate::executor::{RankFailed, SmallModel};
 use crate::model::{END, LAYERS, Page, Pool};
 use crate::net::{BROKEN, Call, Ending, Event, Message, Net, Party};
+use crate::tiers::{Records, Tiers};
 
 /// How long a node may do nothing in a step before it gives its work up.
 const STALL_LIMIT: f64 = 0.5;
@@ -47,6 +48,7 @@ pub struct Node {
     pub info: NodeInfo,
     pub core: NodeCore<Infallible>,
     pub engine: EngineCore<SmallModel>,
+    pub tiers: Tiers,
     layers: PerGroup<usize>,
     /// For the engine's thread, which reads it between two steps.
     mail: VecDeque<(SeqId, Command<Infallible>)>,
@@ -67,7 +69,14 @@ fn failure(cause: Unavailable) -> Ending {
 
 impl Node {
     /// With no proposer, a small model or EAGLE-3.
-    pub fn new(me: Party, role: Role, revision: u8, is_hybrid: bool, net: &mut Net) -> Self {
+    pub fn new(
+        me: Party,
+        role: Role,
+        revision: u8,
+        is_hybrid: bool,
+        disk: Records,
+        net: &mut Net,
+    ) -> Self {
         let rng = &mut net.rng;
         let blocks = rng.usize(10..24);
         let digest = |kind| Digest::of(kind, [[revision]]);
@@ -128,6 +137,8 @@ impl Node {
             SmallModel::new(PerGroup(pools), revision, is_hybrid, proposer, rng.fork()),
         );
         engine.poisons_kv = rng.bool();
+        let tiers = Tiers::new(me, &mut engine, disk, net);
+        let rng = &mut net.rng;
         let limits = Limits { vocab: 99, context: 999, pool_tokens: Blocks(blocks).tokens() };
         let revision = Digest([revision; 32]).to_string();
         Self {
@@ -135,6 +146,7 @@ impl Node {
             info: NodeInfo { role, names: vec!["model".into()], revision, limits },
             core: NodeCore::new(&engine.scheduler, [3, 99, 99][rng.usize(..3)], layers.clone()),
             engine,
+            tiers,
             layers,
             mail: VecDeque::new(),
             calls: BTreeMap::new(),
@@ -173,6 +185,8 @@ impl Node {
                 let tokens = recv_lease.unwrap().1.tokens();
                 self.input(seq, Input::ImportRevoked { tokens, bytes: 0 }, net);
             }
+            Event::TierWorks(tier) => self.tiers.work(tier, &self.engine, net),
+            Event::LoadEnds(id) => self.tiers.end_load(id, &mut self.engine, net),
             Event::Stall => self.change_health(|health| health.is_stalled = true, net),
             Event::Leave => self.change_health(|health| health.is_leaving = true, net),
             Event::Recover => self.change_health(|health| health.is_stalled = false, net),
@@ -206,6 +220,9 @@ impl Node {
             while let Some((seq, command)) = self.mail.pop_front() {
                 self.engine.apply(seq, command);
             }
+            while let Some(event) = self.tiers.events.pop_front() {
+                self.engine.scheduler.handle_tier_event(event);
+            }
             if net.rng.u8(..16) == 0 {
                 self.engine.overlap = OVERLAPS[net.rng.usize(..OVERLAPS.len())];
             }
@@ -229,6 +246,7 @@ impl Node {
     }
 
     fn deliver(&mut self, net: &mut Net) {
+        self.tiers.poll(&mut self.engine, net);
         self.core.update(self.engine.scheduler.stats(), self.engine.scheduler.take_kv_events());
         self.report(net);
         while let Ok(Some((seq, output))) = self.engine.poll() {
