@@ -109,6 +109,9 @@ pub struct Figures {
     pub send_lag: Option<Spread>,
     /// Cached prompt tokens over all.
     pub cached_share: Option<f64>,
+    /// The part of the reusable prompt tokens that was cached.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub reusable_cached_share: Option<f64>,
     /// Tokens for each step of Tandem's target.
     pub accept_length: Option<f64>,
     /// The draft's share of the time, as the mean over output tokens.
@@ -182,6 +185,10 @@ impl Figures {
             cached_share: ratio(
                 whole().filter_map(|r| Some((r.cached_tokens? as f64, r.prompt_tokens? as f64))),
             ),
+            reusable_cached_share: ratio(whole().filter_map(|record| {
+                let reusable = record.reusable_tokens?;
+                Some((record.cached_tokens?.min(reusable) as f64, reusable as f64))
+            })),
             accept_length: ratio(
                 served()
                     .filter(|(s, _)| s.accept_length > 0.0)

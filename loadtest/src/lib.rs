@@ -8,6 +8,7 @@ pub mod figures;
 pub mod plan;
 pub mod record;
 pub mod report;
+mod reuse;
 pub mod run;
 pub mod stored;
 pub mod sweep;

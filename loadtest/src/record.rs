@@ -59,6 +59,9 @@ pub struct Record {
     pub prompt_tokens: Option<u64>,
     /// Of those, the ones that the server had cached, if it said.
     pub cached_tokens: Option<u64>,
+    /// The prompt tokens that a cache without bounds would have had.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub reusable_tokens: Option<u64>,
     /// How long the answer was to be, if that was fixed.
     pub wanted_tokens: Option<u64>,
     /// As the server counted, or else one for each chunk.

@@ -14,6 +14,7 @@ use crate::Result;
 use crate::client::{Api, Ask, Client, Prompt};
 use crate::figures::{Figures, Times};
 use crate::record::{Failure, Record, Targets};
+use crate::reuse::{Repeated, SeenPrompts};
 use crate::workload::{Input, Session, Turn, Workload, content};
 
 /// How often the client looks at its own punctuality, and tells of its progress.
@@ -80,12 +81,12 @@ struct Shared {
     start: Instant,
     targets: Targets,
     timeout: f64,
-    think: f64,
     seed: u64,
     /// Is part of each cache salt, so that no run is served from another's prompts and answers.
     nonce: u64,
     stop: CancellationToken,
     tally: Mutex<Tally>,
+    seen: Mutex<SeenPrompts>,
 }
 
 impl Test<'_> {
@@ -93,7 +94,6 @@ impl Test<'_> {
     /// the run ends early, and comes with the cause.
     pub async fn run(&self, rate: Option<f64>, round: u64) -> (Run, Result<()>) {
         let Self { targets, timeout, workload, .. } = *self;
-        let think = workload.options.think_time;
         let seed = workload.options.seed;
         let client = Arc::clone(&self.client);
         let stop = self.stop.clone();
@@ -103,11 +103,11 @@ impl Test<'_> {
             start: Instant::now(),
             targets,
             timeout,
-            think,
             seed,
             nonce: fastrand::u64(..),
             stop,
             tally,
+            seen: Mutex::default(),
         });
         let mut behind = Duration::ZERO;
         let watch = async {
@@ -195,7 +195,19 @@ impl Shared {
         let mut messages = Vec::<Value>::new();
         let count = turns.len();
         let cache_salt = format!("loadtest-{:x}-{lap}", self.nonce);
-        for (number, Turn { input, output, is_exact, fields }) in turns.into_iter().enumerate() {
+        let mut history = 0;
+        for (number, turn) in turns.into_iter().enumerate() {
+            let Turn { input, output, is_exact, fields, pause, drops_history } = turn;
+            due += pause;
+            if number > 0 && !self.wait_until(due).await {
+                return;
+            }
+            let repeated = if number == 0 || drops_history {
+                messages.clear();
+                self.seen.lock().add(lap, &input.segments())
+            } else {
+                Repeated::History(history)
+            };
             let is_chat = match (self.client.options.api, &input) {
                 (Api::Auto, Input::Made(_)) => count > 1,
                 (Api::Auto, Input::Text(_)) | (Api::Completions, _) => false,
@@ -217,7 +229,10 @@ impl Shared {
             };
             let mut answer = (number + 1 < count).then(String::new);
             let record = Record { session, turn: number, due, ..Record::default() };
-            let record = self.request(ask, record, &mut answer).await;
+            let mut record = self.request(ask, record, &mut answer).await;
+            record.reusable_tokens =
+                record.prompt_tokens.map(|tokens| repeated.reusable_tokens(tokens));
+            history = record.prompt_tokens.unwrap_or(0) + record.output_tokens;
             let end = record.end;
             let has_failed = record.failure.is_some();
             self.note(record, count);
@@ -226,10 +241,7 @@ impl Shared {
             }
             let Some(answer) = answer.filter(|_| !has_failed) else { return };
             messages.push(json!({"role": "assistant", "content": answer}));
-            due = end + self.think;
-            if !self.wait_until(due).await {
-                return;
-            }
+            due = end;
         }
     }
 
@@ -245,11 +257,14 @@ impl Shared {
         self.tally.lock().progress.sent += 1;
         let deadline = self.moment(record.due + self.timeout);
         let mut on_chunk = |tokens, text: &str| {
+            answer.iter_mut().for_each(|answer| answer.push_str(text));
+            if tokens == 0 {
+                return;
+            }
             let gap = record.chunk(self.now(), tokens);
             let mut tally = self.tally.lock();
             gap.into_iter().for_each(|gap| tally.gaps.add(gap));
             tally.progress.tokens += tokens;
-            answer.iter_mut().for_each(|answer| answer.push_str(text));
         };
         let sent = self
             .stop

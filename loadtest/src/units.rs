@@ -98,13 +98,70 @@ impl Length {
     pub(crate) fn draw(self, rng: &mut Rng) -> u32 {
         match self {
             Self::Even(least, most) => rng.u32(least..=most),
-            Self::Skewed(mean, spread) => {
-                let variance = (spread / mean).powi(2).ln_1p();
-                let normal = (-2.0 * (1.0 - rng.f64()).ln()).sqrt()
-                    * (std::f64::consts::TAU * rng.f64()).cos();
-                ((mean * (variance.sqrt() * normal - variance / 2.0).exp()).round() as u32)
-                    .clamp(1, MAX_TOKENS)
-            }
+            Self::Skewed(mean, spread) => whole_tokens(log_normal(mean, spread, rng)),
+        }
+    }
+
+    pub(crate) fn mean(self) -> u32 {
+        match self {
+            Self::Even(least, most) => least.midpoint(most),
+            Self::Skewed(mean, _) => whole_tokens(mean),
+        }
+    }
+
+    pub(crate) fn scaled(self, scale: f64) -> Self {
+        let scaled = |tokens: u32| whole_tokens(scale * f64::from(tokens));
+        match self {
+            Self::Even(least, most) => Self::Even(scaled(least), scaled(most)),
+            Self::Skewed(mean, spread) => Self::Skewed(scale * mean, scale * spread),
+        }
+    }
+}
+
+/// The nearest length that a prompt or an answer can have.
+pub(crate) fn whole_tokens(tokens: f64) -> u32 {
+    (tokens.round() as u32).clamp(1, MAX_TOKENS)
+}
+
+fn log_normal(mean: f64, spread: f64, rng: &mut Rng) -> f64 {
+    let variance = (spread / mean).powi(2).ln_1p();
+    let normal = (-2.0 * (1.0 - rng.f64()).ln()).sqrt() * (std::f64::consts::TAU * rng.f64()).cos();
+    mean * (variance.sqrt() * normal - variance / 2.0).exp()
+}
+
+/// How many seconds a conversation waits between two turns.
+#[derive(Clone, Copy, Debug)]
+pub enum Pause {
+    /// Any from the first to the second.
+    Even(f64, f64),
+    /// Log-normal, with this mean and standard deviation.
+    Skewed(f64, f64),
+}
+
+impl std::str::FromStr for Pause {
+    type Err = &'static str;
+
+    fn from_str(text: &str) -> Result<Self, Self::Err> {
+        let both = |(first, second)| seconds(first).ok().zip(seconds(second).ok());
+        let pause = match text.split_once('~') {
+            Some(parts) => both(parts)
+                .filter(|(mean, _)| *mean >= 1e-6)
+                .map(|(mean, spread)| Self::Skewed(mean, spread)),
+            None => both(text.split_once('-').unwrap_or((text, text)))
+                .filter(|(least, most)| least <= most)
+                .map(|(least, most)| Self::Even(least, most)),
+        };
+        pause.ok_or(
+            "give a time with its unit, such as 250ms, a range 1s-3s, or a mean and its deviation 5s~15s",
+        )
+    }
+}
+
+impl Pause {
+    pub(crate) fn draw(self, rng: &mut Rng) -> f64 {
+        match self {
+            Self::Even(least, most) => least + (most - least) * rng.f64(),
+            Self::Skewed(mean, spread) => log_normal(mean, spread, rng),
         }
     }
 }

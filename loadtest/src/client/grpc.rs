@@ -9,7 +9,7 @@ use tandem_proto::v1::{Chat, GenerateRequest, ListModelsRequest, Message, Sampli
 use tandem_security::{Credentials, Signed, resend_until_taken};
 use tonic::Status;
 
-use super::request::{Ask, Ending, OnChunk, Options, Prompt, root_cause};
+use super::request::{Ask, Ending, Listed, OnChunk, Options, Prompt, root_cause};
 use crate::Error;
 use crate::record::{Failure, Served};
 use crate::workload::content;
@@ -33,7 +33,7 @@ impl Grpc {
     pub async fn connect(
         router: &str,
         credentials: &Credentials,
-    ) -> Result<(Self, Vec<String>), Error> {
+    ) -> Result<(Self, Vec<Listed>), Error> {
         let ask = async {
             // No stream may wait for the window of the connection that they all share.
             let channel =
@@ -43,10 +43,11 @@ impl Grpc {
             let list = || async { client.clone().list_models(ListModelsRequest {}).await };
             let listed =
                 resend_until_taken(list).await.map_err(|status| failure(status).message)?;
-            Ok((
-                Self(client),
-                listed.into_inner().models.into_iter().map(|model| model.name).collect(),
-            ))
+            let models = listed.into_inner().models.into_iter().map(|model| Listed {
+                name: model.name,
+                context: Some(model.context).filter(|context| *context > 0),
+            });
+            Ok((Self(client), models.collect()))
         };
         let answer = tokio::time::timeout(PATIENCE, ask)
             .await
@@ -92,9 +93,7 @@ impl Grpc {
                 Some(Event::Started(started)) => {
                     ending.prompt_tokens = Some(started.prompt_tokens.into())
                 }
-                Some(Event::Delta(delta)) if !delta.tokens.is_empty() => {
-                    on_chunk(delta.tokens.len() as u64, &delta.text)
-                }
+                Some(Event::Delta(delta)) => on_chunk(delta.tokens.len() as u64, &delta.text),
                 Some(Event::Finished(finished)) => {
                     let figures = finished.figures.unwrap_or_default();
                     let tandem_proto::v1::Figures {

@@ -23,6 +23,8 @@ pub struct Client {
     pub server: String,
     /// The model that is tested.
     pub model: String,
+    /// The most tokens in one of its requests, if the server says.
+    pub context: Option<u32>,
     protocol: Protocol,
 }
 
@@ -48,7 +50,8 @@ impl Client {
                 (format!("{} (gRPC)", options.router), Protocol::Grpc(server), models)
             }
         };
-        let model = match (&options.model, &models[..]) {
+        let names = Vec::from_iter(models.iter().map(|model| model.name.clone()));
+        let model = match (&options.model, &names[..]) {
             (Some(model), _) | (None, [model]) => model.clone(),
             (None, []) => {
                 return Err(Error(format!(
@@ -57,11 +60,12 @@ impl Client {
             }
             (None, _) => {
                 return Err(Error(format!(
-                    "{server} has several models; give --model one of {models:?}"
+                    "{server} has several models; give --model one of {names:?}"
                 )));
             }
         };
-        Ok(Self { options, server, model, protocol })
+        let context = models.iter().find(|one| one.name == model).and_then(|one| one.context);
+        Ok(Self { options, server, model, context, protocol })
     }
 
     pub(crate) async fn send(

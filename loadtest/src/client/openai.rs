@@ -8,7 +8,7 @@ use serde::de::IgnoredAny;
 use serde_json::{Value, json};
 use tandem_security::Credentials;
 
-use super::request::{Ask, Ending, OnChunk, Options, Prompt, root_cause};
+use super::request::{Ask, Ending, Listed, OnChunk, Options, Prompt, root_cause};
 use crate::Error;
 use crate::record::{Failure, Served};
 
@@ -131,7 +131,7 @@ impl OpenAi {
     }
 
     /// Unless the list is `needed`, any answer shows that the server is there.
-    pub async fn models(&self, needed: bool) -> Result<Vec<String>, Error> {
+    pub async fn models(&self, needed: bool) -> Result<Vec<Listed>, Error> {
         let response = self.request(Method::GET, "models").timeout(PATIENCE).send().await.map_err(
             |error| {
                 Error(format!(
@@ -149,12 +149,11 @@ impl OpenAi {
             )));
         }
         let listed: Value = serde_json::from_slice(&body(response).await).unwrap_or_default();
-        Ok(listed["data"]
-            .as_array()
-            .into_iter()
-            .flatten()
-            .filter_map(|model| model["id"].as_str().map(String::from))
-            .collect())
+        let model = |model: &Value| {
+            let context = model["max_model_len"].as_u64().and_then(|tokens| tokens.try_into().ok());
+            Some(Listed { name: model["id"].as_str()?.into(), context })
+        };
+        Ok(listed["data"].as_array().into_iter().flatten().filter_map(model).collect())
     }
 
     pub async fn send(
@@ -282,10 +281,8 @@ impl Stream {
             Some(total) if has_output || self.is_counting => total.saturating_sub(self.counted),
             _ => has_output.into(),
         };
-        if tokens > 0 {
-            self.counted += tokens;
-            on_chunk(tokens, text);
-        }
+        self.counted += tokens;
+        on_chunk(tokens, text);
         Ok(())
     }
 }

@@ -48,6 +48,12 @@ pub struct Options {
     pub plain_api: bool,
 }
 
+/// A model as its server lists it.
+pub(crate) struct Listed {
+    pub name: String,
+    pub context: Option<u32>,
+}
+
 pub(crate) enum Prompt<'a> {
     Text(&'a str),
     Messages(&'a [Value]),
@@ -71,7 +77,7 @@ pub(crate) struct Ending {
     pub served: Option<Served>,
 }
 
-/// Called for each chunk that has tokens, with their number and their text.
+/// Called for each chunk, with the number of its tokens and its text. Text may come after its tokens.
 pub(crate) type OnChunk<'a> = &'a mut (dyn FnMut(u64, &str) + Send);
 
 /// The innermost cause of an error, which is the one that says something.

@@ -71,11 +71,15 @@ pub struct Plan {
 pub fn sessions(workload: &Workload) -> Result<Vec<tandem_sim::Session>> {
     if workload.is_endless() {
         return Err(Error(
-            "a plan needs a known number of requests; give --rate or --requests".into(),
+            "a plan needs a known number of requests; give --rate, --requests or --chats".into(),
         ));
     }
-    let turn =
-        |turn: &crate::workload::Turn| tandem_sim::Turn::new(turn.input.segments(), turn.output);
+    let turn = |turn: &crate::workload::Turn| tandem_sim::Turn {
+        input: turn.input.segments(),
+        output: turn.output,
+        pause: turn.pause,
+        drops_history: turn.drops_history,
+    };
     let session = |s: crate::workload::Session| tandem_sim::Session {
         at: s.at.unwrap_or(0.0),
         turns: s.turns.iter().map(turn).collect(),
@@ -126,7 +130,7 @@ impl Plan {
             sessions: &sessions,
             speed: 1.0,
             concurrency: workload.concurrency(),
-            think: workload.options.think_time,
+            think: 0.0,
         };
         let most_nodes = options.nodes.unwrap_or(options.max_nodes).into();
         let search = Search {

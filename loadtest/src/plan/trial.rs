@@ -4,11 +4,12 @@ use std::ops::ControlFlow;
 
 use serde::Serialize;
 use tandem_domain::{RequestError, RequestStats};
-use tandem_sim::{Control, Load, Observer, Profiles, Setup, Usage, simulate_with};
+use tandem_sim::{Control, Load, Observer, Profiles, Session, Setup, Usage, simulate_with};
 
 use super::Widths;
 use crate::figures::{Figures, Times};
 use crate::record::{Failure, Record, Served, Targets};
+use crate::reuse::{Repeated, SeenPrompts};
 
 /// How a setup did.
 #[derive(Clone, Debug, Serialize)]
@@ -54,7 +55,9 @@ pub fn nodes_in_words(trial: &Trial) -> String {
     }
 }
 
-struct Recorder {
+struct Recorder<'a> {
+    sessions: &'a [Session],
+    seen: SeenPrompts,
     records: Vec<Record>,
     gaps: Times,
     targets: Targets,
@@ -63,14 +66,22 @@ struct Recorder {
     bad: usize,
 }
 
-impl Observer for Recorder {
+impl Observer for Recorder<'_> {
     fn due(&mut self, now: f64, session: usize, turn: usize, prompt_tokens: usize) {
+        let prompt_tokens = prompt_tokens as u64;
+        let input = &self.sessions[session].turns[turn].input;
+        let new_tokens: u64 = input.iter().map(|segment| u64::from(segment.len)).sum();
+        let repeated = match prompt_tokens - new_tokens {
+            0 => self.seen.add(0, input),
+            history => Repeated::History(history),
+        };
         self.records.push(Record {
             session,
             turn,
             due: now,
             sent: now,
-            prompt_tokens: Some(prompt_tokens as u64),
+            prompt_tokens: Some(prompt_tokens),
+            reusable_tokens: Some(repeated.reusable_tokens(prompt_tokens)),
             ..Record::default()
         });
     }
@@ -127,8 +138,15 @@ impl Trial {
         let profiles = profiles.into();
         let requests = load.sessions.iter().map(|session| session.turns.len()).sum::<usize>();
         let patience = if may_give_up { requests - targets.needed(requests) } else { usize::MAX };
-        let mut recorder =
-            Recorder { records: Vec::new(), gaps: Times::default(), targets, patience, bad: 0 };
+        let mut recorder = Recorder {
+            sessions: load.sessions,
+            seen: SeenPrompts::default(),
+            records: Vec::new(),
+            gaps: Times::default(),
+            targets,
+            patience,
+            bad: 0,
+        };
         let usage = simulate_with(profiles, setup, control, load, &mut recorder);
         let Recorder { mut records, gaps, bad, .. } = recorder;
         if bad > patience {

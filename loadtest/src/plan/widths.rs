@@ -165,6 +165,15 @@ impl NodeChoices {
         Some(Self { prefill: keep(&self.prefill)?, decode: keep(&self.decode)? })
     }
 
+    /// The most tokens in a request that the model and the largest nodes take.
+    pub fn context(&self) -> usize {
+        let most = |profiles: &[Profile]| {
+            let pool = |profile: &Profile| profile.pool_tokens(false, DEFAULT_STEP_TOKENS);
+            profiles.iter().map(|profile| profile.context.min(pool(profile))).fold(0, usize::max)
+        };
+        most(&self.prefill).min(most(&self.decode))
+    }
+
     /// Every pair of widths.
     pub fn pairs(&self) -> impl Iterator<Item = Widths> {
         self.prefill.iter().flat_map(|prefill| {

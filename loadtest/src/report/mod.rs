@@ -41,6 +41,13 @@ pub fn now() -> String {
     chrono::Local::now().to_rfc3339_opts(chrono::SecondsFormat::Secs, true)
 }
 
+/// Whether the first conversation was still going on when the last began.
+fn is_ramp(requests: &[Record]) -> bool {
+    let first = requests.iter().filter(|record| record.session == 0);
+    let first_ended = first.map(|record| record.end).fold(0.0, f64::max);
+    requests.iter().all(|record| record.turn > 0 || record.due < first_ended)
+}
+
 impl Report {
     fn passes(&self, run: &Run) -> bool {
         !run.was_interrupted && run.figures.meets(&self.targets)
@@ -175,6 +182,9 @@ impl Report {
         }
         if (self.is_sweep || self.is_simulated) && figures.too_short_by(requests) > 1.0 {
             warnings.push("The load lasted only a few answers' time, too short for queues to show. Raise --requests or --duration.".into());
+        }
+        if self.workload.format == "agent" && self.shown().rate.is_some() && is_ramp(requests) {
+            warnings.push("The last agent began before the first had ended, so fewer ran at once than this rate would bring. Raise --chats, or use --concurrency.".into());
         }
         warnings
     }

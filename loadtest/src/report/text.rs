@@ -31,7 +31,7 @@ pub fn grid(rows: &[Vec<String>]) -> String {
 
 impl Figures {
     /// Each figure that is one number, by name.
-    pub(super) fn totals(&self) -> [(&'static str, Option<String>); 8] {
+    pub(super) fn totals(&self) -> [(&'static str, Option<String>); 9] {
         [
             (
                 "requests: good / whole / all",
@@ -42,6 +42,7 @@ impl Figures {
             ("output tokens/s", Some(number(self.output_tokens_per_second))),
             ("tokens per chunk", self.tokens_per_chunk.map(number)),
             ("prompt tokens cached", self.cached_share.map(percent)),
+            ("reusable tokens cached", self.reusable_cached_share.map(percent)),
             ("accept length", self.accept_length.map(number)),
             ("draft's share of time", self.draft_share.map(percent)),
         ]

@@ -1,6 +1,8 @@
 //! What is sent, and when. A file is read as it is needed, and never held whole.
 
+mod agent;
 mod cells;
+mod description;
 mod entry;
 mod file;
 mod json;
@@ -10,16 +12,17 @@ mod source;
 mod table;
 
 pub use self::session::Sessions;
-use std::collections::BTreeSet;
 
 use fastrand::Rng;
-use serde::{Deserialize, Serialize};
 
+use self::agent::Agent;
+pub use self::description::Description;
 use self::file::File;
 pub use self::options::{Arrival, Options};
+use self::session::MAX_REQUESTS;
+pub(crate) use self::session::hash;
 pub use self::session::{Input, Segment, Session, Turn, content};
-use self::session::{MAX_REQUESTS, hash};
-use crate::units::{Length, MAX_TOKENS, number, time};
+use crate::units::{Length, number, whole_tokens};
 use crate::{Error, Result};
 
 /// A workload whose file, if it has one, has been checked.
@@ -29,47 +32,27 @@ pub struct Workload {
     /// How requests arrive.
     pub arrival: Arrival,
     file: Option<File>,
+    agent: Option<Agent>,
     /// For a replay, the rate of the rows that it uses, at `--time-scale`.
     own_rate: Option<f64>,
 }
 
-/// A workload in figures.
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
-pub struct Description {
-    /// `synthetic`, `jsonl`, `sharegpt`, `openai-batch`, `azure` or `mooncake`.
-    pub format: String,
-    /// How requests arrive, in words.
-    pub arrival: String,
-    /// Zero, like the other counts, where only the server's speed decides.
-    pub requests: u64,
-    /// A single request counts as one.
-    pub conversations: u64,
-    /// In all prompts, with the earlier turns that they repeat.
-    pub input_tokens: u64,
-    /// Asked for in all answers.
-    pub output_tokens: u64,
-    /// The tokens of the largest request, prompt and answer together.
-    pub longest_request: u64,
-    /// From the first arrival to the last. Unknown if requests wait for each other.
-    pub duration_seconds: Option<f64>,
-    /// Whether the tokens of real text were estimated from its length.
-    pub tokens_are_estimated: bool,
-    /// The conversations in a file of real text. A run that has more repeats them.
-    pub distinct_texts: Option<u64>,
-    /// Whether some prompts are random words.
-    pub has_random_text: bool,
-    /// Further fields that the file puts in requests.
-    pub fields: BTreeSet<String>,
-}
-
 impl Workload {
     /// Reads the whole file once, so that a bad row is found before anything is sent. Made prompts
-    /// number `usual_requests`, unless the options bound them.
+    /// number `usual_requests`, unless the options bound them. Agents then have whole conversations.
     pub fn open(mut options: Options, usual_requests: u64) -> Result<Self> {
         let file =
             options.workload.as_deref().map(|path| File::open(path, &options)).transpose()?;
-        if file.is_none() && options.duration.is_none() {
-            options.requests.get_or_insert(usual_requests);
+        let agent = options.agent.then(|| Agent::new(&options, None)).transpose()?;
+        if options.agent {
+            options.think_time.get_or_insert(agent::TOOL_TIME);
+        }
+        if options.is_open_ended() && options.agent {
+            let chats =
+                usual_requests.div_ceil(options.turns.map_or(agent::USUAL_TURNS, u64::from));
+            options.chats = Some(chats.max(options.concurrency.unwrap_or(1).into()));
+        } else if options.is_open_ended() {
+            options.requests = Some(usual_requests);
         }
         let span = file.as_ref().and_then(|file| file.span);
         let arrival = options.arrival.unwrap_or(match options {
@@ -78,15 +61,16 @@ impl Workload {
             Options { rate: Some(_), .. } => Arrival::Poisson,
             _ => Arrival::Concurrent,
         });
-        let Options { rate, concurrency, time_scale, burstiness, requests, duration, .. } = options;
+        let Options { rate, concurrency, time_scale, burstiness, duration, .. } = options;
+        let most = options.most_sessions();
         let scale = time_scale.unwrap_or(1.0);
         let own_rate = file.as_ref().filter(|_| arrival == Arrival::Replay).and_then(|file| {
             Some(
-                file.rate(requests.unwrap_or(u64::MAX), duration.unwrap_or(f64::INFINITY) / scale)?
+                file.rate(most.unwrap_or(u64::MAX), duration.unwrap_or(f64::INFINITY) / scale)?
                     / scale,
             )
         });
-        let is_too_many = requests.is_none()
+        let is_too_many = most.is_none()
             && rate
                 .zip(duration)
                 .is_some_and(|(rate, duration)| rate * duration > MAX_REQUESTS as f64);
@@ -115,9 +99,17 @@ impl Workload {
             _ if is_too_many && arrival != Arrival::Replay => {
                 "--rate for this --duration is more than 100 million requests; lower one of them"
             }
-            _ => return Ok(Self { options, arrival, file, own_rate }),
+            _ => return Ok(Self { options, arrival, file, agent, own_rate }),
         };
         Err(Error(fault.into()))
+    }
+
+    /// Keeps agents' conversations within the `context` of the model that serves them.
+    pub fn fit_context(&mut self, context: u32) -> Result<()> {
+        if let Some(agent) = &mut self.agent {
+            *agent = Agent::new(&self.options, Some(context))?;
+        }
+        Ok(())
     }
 
     /// How many sessions run at once, if their times do not count.
@@ -134,40 +126,50 @@ impl Workload {
     /// Whether only the server's speed decides how many requests there are.
     pub fn is_endless(&self) -> bool {
         self.arrival == Arrival::Concurrent
-            && self.options.requests.is_none()
+            && self.options.most_sessions().is_none()
             && self.options.duration.is_some()
     }
 
     /// The sessions at `rate` a second. Each `round` has other random words, so that it finds
     /// none of an earlier one's in a cache.
     pub fn sessions(&self, rate: Option<f64>, round: u64) -> Sessions<'_> {
-        let Options { seed, requests, duration, .. } = self.options;
-        let repeats = self.arrival != Arrival::Replay && (requests.is_some() || duration.is_some());
+        let Options { seed, requests, duration, think_time, .. } = self.options;
+        let most = self.options.most_sessions();
+        let repeats = self.arrival != Arrival::Replay && (most.is_some() || duration.is_some());
         let laps = (0..if repeats { u64::MAX } else { 1 }).flat_map(move |lap| {
             let sessions = self.file.as_ref().map_or_else(|| self.made(), File::sessions);
             sessions.map(move |session| Ok(Session { lap, ..session? }))
         });
         let mut clock = self.clock(rate);
         let mut rng = Rng::with_seed(hash((seed, "answers")));
+        let mut pauses = Rng::with_seed(hash((seed, "pauses")));
         let mut left = requests.unwrap_or(u64::MAX);
-        Box::new(laps.map_while(move |session| {
-            let mut session = match session {
-                Ok(session) => session,
-                Err(error) => return Some(Err(error)),
-            };
-            let salt = hash((seed, round, session.lap));
-            session.at = clock(session.at);
-            session
-                .turns
-                .truncate(left.min(self.options.turns.map_or(u64::MAX, u64::from)) as usize);
-            session.turns.iter_mut().for_each(|turn| self.fit(turn, salt, &mut rng));
-            left -= session.turns.len() as u64;
-            let is_late = session.at.zip(duration).is_some_and(|(at, duration)| at > duration);
-            (!session.turns.is_empty() && !is_late).then_some(Ok(session))
-        }))
+        Box::new(laps.take(most.map_or(usize::MAX, |most| most as usize)).map_while(
+            move |session| {
+                let mut session = match session {
+                    Ok(session) => session,
+                    Err(error) => return Some(Err(error)),
+                };
+                let salt = hash((seed, round, session.lap));
+                session.at = clock(session.at);
+                session
+                    .turns
+                    .truncate(left.min(self.options.turns.map_or(u64::MAX, u64::from)) as usize);
+                session.turns.iter_mut().for_each(|turn| self.fit(turn, salt, &mut rng));
+                for turn in session.turns.iter_mut().skip(1) {
+                    turn.pause = think_time.map_or(0.0, |time| time.draw(&mut pauses));
+                }
+                left -= session.turns.len() as u64;
+                let is_late = session.at.zip(duration).is_some_and(|(at, duration)| at > duration);
+                (!session.turns.is_empty() && !is_late).then_some(Ok(session))
+            },
+        ))
     }
 
     fn made(&self) -> Sessions<'_> {
+        if let Some(agent) = self.agent {
+            return agent.sessions(&self.options);
+        }
         let Options { seed, prompt_tokens, prefix_tokens, prefixes, turns, .. } = self.options;
         let mut rng = Rng::with_seed(hash((seed, "prompts")));
         let length = prompt_tokens.unwrap_or(Length::Even(256, 256));
@@ -185,8 +187,8 @@ impl Workload {
     /// Gives a turn its lengths. Boundaries are scaled, not runs, so that shared runs stay alike.
     fn fit(&self, turn: &mut Turn, salt: u64, rng: &mut Rng) {
         let Options { length_scale, max_prompt_tokens, output_tokens, .. } = self.options;
-        let scaled =
-            |tokens: u64| ((tokens as f64 * length_scale).round() as u32).clamp(1, MAX_TOKENS);
+        let output_tokens = output_tokens.unwrap_or(Length::Even(128, 128));
+        let scaled = |tokens: u64| whole_tokens(tokens as f64 * length_scale);
         turn.output =
             scaled(if turn.output > 0 { turn.output } else { output_tokens.draw(rng) }.into());
         if let Input::Made(segments) = &mut turn.input {
@@ -205,16 +207,12 @@ impl Workload {
 
     /// What a replay's times are multiplied by, so that the rows which it uses come at `rate`.
     fn stretch(&self, rate: Option<f64>) -> f64 {
-        let Options { requests, duration, time_scale, .. } = self.options;
+        let Options { duration, time_scale, .. } = self.options;
+        let most = self.options.most_sessions().unwrap_or(u64::MAX);
         let fitted = || {
             let rate = rate.filter(|rate| self.own_rate.is_some_and(|own| own != *rate))?;
             let fitting = (rate * duration.unwrap_or(f64::INFINITY) + 1.0) as u64;
-            Some(
-                self.file
-                    .as_ref()?
-                    .rate(fitting.min(requests.unwrap_or(u64::MAX)), f64::INFINITY)?
-                    / rate,
-            )
+            Some(self.file.as_ref()?.rate(fitting.min(most), f64::INFINITY)? / rate)
         };
         fitted().or(time_scale).unwrap_or(1.0)
     }
@@ -256,7 +254,8 @@ impl Workload {
                     + &rate.map(|rate| format!(", {} a second", number(rate))).unwrap_or_default()
             }
         };
-        let format = self.file.as_ref().map_or("synthetic", |file| file.format).into();
+        let made = if self.agent.is_some() { "agent" } else { "synthetic" };
+        let format = self.file.as_ref().map_or(made, |file| file.format).into();
         let mut all = Description { format, arrival, ..Description::default() };
         let lap = self.file.as_ref().map_or(1, |file| file.count);
         let most = if self.is_endless() { lap as usize } else { usize::MAX };
@@ -269,55 +268,5 @@ impl Workload {
                 Default::default();
         }
         Ok(all)
-    }
-}
-
-impl Description {
-    fn add(&mut self, session: &Session) {
-        let mut history = 0;
-        for Turn { input, output, fields, .. } in &session.turns {
-            history += input.segments().iter().map(|segment| u64::from(segment.len)).sum::<u64>();
-            self.input_tokens += history;
-            self.output_tokens += u64::from(*output);
-            history += u64::from(*output);
-            *(if matches!(input, Input::Made(_)) {
-                &mut self.has_random_text
-            } else {
-                &mut self.tokens_are_estimated
-            }) = true;
-            self.fields.extend(fields.keys().cloned());
-        }
-        self.requests += session.turns.len() as u64;
-        self.conversations += 1;
-        self.longest_request = self.longest_request.max(history);
-        self.duration_seconds = session.at.map(|at| (at * 1e6).round() / 1e6);
-    }
-}
-
-impl std::fmt::Display for Description {
-    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        let Self {
-            format,
-            arrival,
-            requests,
-            conversations,
-            input_tokens,
-            output_tokens,
-            longest_request,
-            ..
-        } = self;
-        if *requests == 0 {
-            return write!(f, "{format}: as many requests as there is time for; {arrival}");
-        }
-        write!(f, "{format}: {requests} requests")?;
-        if conversations < requests {
-            write!(f, " in {conversations} chats")?;
-        }
-        let about = if self.tokens_are_estimated { "about " } else { "" };
-        write!(
-            f,
-            ", {about}{input_tokens} tokens in and {output_tokens} out, {longest_request} in the largest; {arrival}"
-        )?;
-        self.duration_seconds.map_or(Ok(()), |seconds| write!(f, ", over {}", time(seconds)))
     }
 }

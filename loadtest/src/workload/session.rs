@@ -42,6 +42,10 @@ pub struct Turn {
     pub is_exact: bool,
     /// Further fields of the request's body.
     pub fields: Map<String, Value>,
+    /// Seconds from the answer before it until it is due.
+    pub pause: f64,
+    /// Whether its prompt is `input` alone, as when an agent has compacted its context.
+    pub drops_history: bool,
 }
 
 /// One request, or several that follow each other.
@@ -77,7 +81,7 @@ pub fn content(message: &Value) -> String {
 
 impl Turn {
     pub(crate) fn new(input: Input, output: u32, is_exact: bool) -> Self {
-        Self { input, output, is_exact, fields: Map::new() }
+        Self { input, output, is_exact, fields: Map::new(), pause: 0.0, drops_history: false }
     }
 }
 
@@ -92,6 +96,11 @@ impl Input {
                 messages.iter().map(|message| of(&content(message))).collect()
             }
         }
+    }
+
+    /// The length of its [segments](Self::segments).
+    pub fn tokens(&self) -> u64 {
+        self.segments().iter().map(|segment| u64::from(segment.len)).sum()
     }
 
     /// The prompt as plain text.

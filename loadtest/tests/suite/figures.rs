@@ -15,7 +15,7 @@ use crate::server::Server;
 use crate::{file, flags};
 
 /// Runs a test with a timeout of 100 s, which `stop` can end.
-async fn test(line: &str, stop: CancellationToken) -> Report {
+pub async fn test(line: &str, stop: CancellationToken) -> Report {
     let flags = flags(line);
     let workload = Workload::open(flags.workload, 1).unwrap();
     let targets = flags.targets;

@@ -1,5 +1,6 @@
 //! The harness against a scripted server, its readers against files, and the planner.
 
+mod agents;
 mod figures;
 mod files;
 mod planner;

@@ -37,7 +37,7 @@ const FIGURES: Figures = Figures {
 };
 
 /// A script is words. `3:2` waits three seconds and sends two tokens. The others are `refuse`,
-/// `bare`, `fail`, `abort`, `complain`, `cut`, `garble`, and `stall`, which holds every stream for 40 seconds. An answer to a
+/// `late` (text with no token), `bare`, `fail`, `abort`, `complain`, `cut`, `garble`, and `stall`, which holds every stream for 40 seconds. An answer to a
 /// script with none of those ends properly.
 #[derive(Clone, Default)]
 struct Scripts {
@@ -54,6 +54,7 @@ enum Step {
     Garble,
     /// Text that only HTTP has.
     Raw(&'static str),
+    Late(Value),
     End(u32),
 }
 
@@ -72,6 +73,10 @@ impl Scripts {
                         break Step::Raw(
                             "data: {\"choices\": [{\"finish_reason\": \"abort\"}]}\n\n",
                         );
+                    }
+                    ("late", _) => {
+                        let chunk = json!({"choices": [{"delta": {"content": "!"}}], "usage": {"completion_tokens": so_far}});
+                        break Step::Late(chunk);
                     }
                     ("complain", _) => break Step::Raw("error: {\"message\": \"no slot\"}\n\n"),
                     ("cut", _) => return None,
@@ -107,12 +112,15 @@ impl Scripts {
         let counts = body["stream_options"]["continuous_usage_stats"] == true;
         let usage = |so_far| json!({"prompt_tokens": PROMPT_TOKENS, "completion_tokens": so_far, "prompt_tokens_details": {"cached_tokens": CACHED_TOKENS}});
         let served = json!({"accept_length": 2.5, "draft_time_share": 0.25, "kv_bytes": 7, "transfer_seconds": 1.5});
-        let events = self.follow(last.as_str().unwrap()).map(move |step| match step {
+        // Random words begin with a space, and are no script.
+        let script = last.as_str().filter(|text| !text.starts_with(' ')).unwrap_or("1:8 late");
+        let events = self.follow(script).map(move |step| match step {
             Step::Tokens { so_far, .. } => {
                 let chunk = json!({"choices": [{"delta": {"content": "é"}, "finish_reason": null}], "usage": counts.then(|| usage(so_far))});
                 format!(": waiting\r\n\r\ndata:{chunk}\r\n\r\n")
             }
             Step::Fail => "data: {\"error\": {\"message\": \"it broke\"}}\n\ndata: [DONE]\n\n".into(),
+            Step::Late(chunk) => format!("data: {chunk}\n\n"),
             Step::Raw(text) => text.into(),
             Step::Garble => "data: {\"choices\n\n".into(),
             Step::End(all) => {
@@ -155,7 +163,7 @@ impl Inference for Scripts {
                 ..Default::default()
             })),
             Step::Fail => Err(Status::unavailable("it broke")),
-            Step::Garble | Step::Raw(_) => Err(Status::data_loss("garbled")),
+            Step::Garble | Step::Raw(_) | Step::Late(_) => Err(Status::data_loss("garbled")),
             Step::End(completion_tokens) => Ok(Event::Finished(Finished {
                 completion_tokens,
                 figures: Some(FIGURES),
@@ -176,7 +184,7 @@ impl Inference for Scripts {
 
     async fn list_models(&self, _: Request<ListModelsRequest>) -> Reply<ListModelsResponse> {
         Ok(Response::new(ListModelsResponse {
-            models: vec![Model { name: "scripted".into(), context: 0 }],
+            models: vec![Model { name: "scripted".into(), context: 4096 }],
         }))
     }
 
@@ -215,8 +223,8 @@ impl Server {
         let bodies = Arc::clone(&scripts.bodies);
         let for_http = scripts.clone();
         let answer = post(move |body: Bytes| std::future::ready(for_http.over_http(&body)));
-        let routes =
-            axum::Router::new().route("/v1/models", get(r#"{"data": [{"id": "scripted"}]}"#));
+        let routes = axum::Router::new()
+            .route("/v1/models", get(r#"{"data": [{"id": "scripted", "max_model_len": 4096}]}"#));
         let routes =
             routes.route("/v1/chat/completions", answer.clone()).route("/v1/completions", answer);
         tasks.spawn(async { axum::serve(http, routes).await.unwrap() });

@@ -26,7 +26,7 @@ pub fn open(path: &Path, max_tokens: u32) -> anyhow::Result<(Workload, u64)> {
     let unset = Options::augment_args(clap::Command::new("distill")).try_get_matches_from([""])?;
     let options = Options {
         workload: Some(path.into()),
-        output_tokens: Length::Even(max_tokens, max_tokens),
+        output_tokens: Some(Length::Even(max_tokens, max_tokens)),
         arrival: Some(Arrival::Concurrent),
         ..Options::from_arg_matches(&unset)?
     };

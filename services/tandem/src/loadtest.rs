@@ -117,7 +117,7 @@ pub async fn run(mut args: Loadtest) -> anyhow::Result<ExitCode> {
         args.workload.rate = Some(1.0);
         workload = Workload::open(args.workload.clone(), USUAL_REQUESTS)?;
     }
-    let description = workload.describe()?;
+    let mut description = workload.describe()?;
     let mut out = std::io::stdout();
     if args.dry_run {
         writeln!(
@@ -143,6 +143,10 @@ pub async fn run(mut args: Loadtest) -> anyhow::Result<ExitCode> {
     // Each HTTP stream takes a file. A limit that stays too low shows as failures, with a warning.
     let _ = rlimit::increase_nofile_limit(u64::MAX);
     let client = Arc::new(Client::connect(args.server.clone(), &description).await?);
+    if let Some(context) = client.context.filter(|_| args.workload.agent) {
+        workload.fit_context(context)?;
+        description = workload.describe()?;
+    }
     let created = report::now();
 
     let meter = Meter::new(description.requests);

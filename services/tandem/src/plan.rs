@@ -225,11 +225,11 @@ impl Planning {
     }
 
     fn plan(&self, choices: &NodeChoices) -> anyhow::Result<Plan> {
-        let workload::Options { workload: file, requests, duration, .. } = &self.workload;
-        let is_open_ended = file.is_none() && requests.is_none() && duration.is_none();
+        let is_open_ended = self.workload.is_open_ended();
         let mut requests = USUAL_REQUESTS;
         loop {
-            let workload = Workload::open(self.workload.clone(), requests)?;
+            let mut workload = Workload::open(self.workload.clone(), requests)?;
+            workload.fit_context(choices.context().try_into().unwrap_or(u32::MAX))?;
             let plan =
                 Plan::make(&self.cluster, choices, &self.model_flags(), &workload, self.targets)?;
             let may_lengthen = is_open_ended && requests < MOST_USUAL_REQUESTS;
