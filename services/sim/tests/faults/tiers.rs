@@ -81,7 +81,7 @@ impl Tiers {
         let restored = kept.len();
         let disk =
             Records(kept.into_iter().map(|record| (record.block.hash.0.0, record)).collect());
-        Self {
+        let mut tiers = Self {
             me,
             sizes,
             records: PerTier([Records::default(), disk]),
@@ -91,7 +91,9 @@ impl Tiers {
             events: VecDeque::new(),
             restored,
             late_loads: 0,
-        }
+        };
+        tiers.poll(engine, net);
+        tiers
     }
 
     /// Begins all that the scheduler asks for.
@@ -185,7 +187,8 @@ impl Tiers {
     pub fn assert_settled(&self, engine: &Engine) {
         let used = engine.scheduler.load().tiers.0.map(|tier| tier.used as usize);
         let held = Tier::ALL.map(|tier| self.records[tier].0.len());
-        assert!(!engine.scheduler.has_unstored_blocks() && used == held, "a leak in a tier");
+        assert!(!engine.scheduler.has_unstored_blocks(), "a store has no end");
+        assert_eq!(used, held, "a leak in a tier");
     }
 
     fn queue(&mut self, tier: Tier, task: Task, net: &mut Net) {
