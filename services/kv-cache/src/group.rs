@@ -14,7 +14,7 @@ pub struct CacheGroup {
     pub revision: Digest,
 }
 
-/// What one slot of a cache group holds. The variants' order is part of the names of stored blocks.
+/// What one slot of a cache group holds.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum CacheLayout {
     /// The keys and values of its token.

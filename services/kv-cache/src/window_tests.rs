@@ -4,8 +4,12 @@ use std::collections::{HashMap, HashSet};
 use std::ops::Range;
 
 use fastrand::Rng;
-use tandem_domain::{BLOCK_TOKENS, BlockHash, BlockId, Blocks, Digest, GroupId, PerGroup, TokenId};
+use tandem_domain::{
+    BLOCK_TOKENS, BlockHash, BlockId, Blocks, Digest, GroupId, KeyId, KvEvent, PerGroup, Tier,
+    TokenId,
+};
 
+use crate::tiers::{LoadOutcome, Source, TierAction, TierSize};
 use crate::{CacheGroup, KvCacheManager, Retention, SequenceBlocks, SlidingWindow, null_block};
 
 const WINDOW: GroupId = GroupId(1);
@@ -15,6 +19,10 @@ struct Node {
     cache: KvCacheManager,
     window: SlidingWindow,
     slots: HashMap<(BlockId, usize), u64>,
+    /// The slots of the windows' blocks in its tier, if it has one.
+    stored: HashMap<BlockHash, [u64; BLOCK_TOKENS]>,
+    /// Whose requests it takes.
+    key: KeyId,
 }
 
 fn prefix_hashes(tokens: &[TokenId]) -> Vec<u64> {
@@ -34,12 +42,61 @@ impl Node {
         let whole = CacheGroup::required_kv(Digest::default(), Blocks(4096));
         let groups =
             vec![whole, CacheGroup { retention: Retention::Window(size, window), ..whole }];
-        Self { cache: KvCacheManager::new(PerGroup(groups)), window, slots: HashMap::new() }
+        Self {
+            cache: KvCacheManager::new(PerGroup(groups)),
+            window,
+            slots: HashMap::new(),
+            stored: HashMap::new(),
+            key: KeyId::default(),
+        }
     }
 
     fn admit(&mut self, tokens: &[TokenId]) -> Option<SequenceBlocks> {
-        let mut blocks = self.cache.empty_blocks(Digest::default(), Default::default());
+        let mut blocks = self.cache.empty_blocks(Digest::default(), self.key);
+        let plans = self.cache.plan_loads(&mut blocks, tokens, usize::MAX, Blocks(0), true);
+        if let Some(plan) = plans.ok()?.pop() {
+            self.cache.start_load(plan, Default::default());
+            self.copy();
+        }
         self.cache.allocate(&mut blocks, tokens, usize::MAX, Blocks(0)).then_some(blocks)
+    }
+
+    fn with_tier(mut self, blocks: u64) -> Self {
+        let size = TierSize { bytes: blocks, block_bytes: PerGroup(vec![1, 1]) };
+        self.cache.add_tier(Tier::Host, size, &[], Blocks(32));
+        self
+    }
+
+    /// Does all that the tier is asked for.
+    fn copy(&mut self) {
+        while let Some(action) = self.cache.poll_tiers(true) {
+            match action {
+                TierAction::Store(store) => {
+                    for (block, source) in store.blocks.iter().filter(|own| own.0.group == WINDOW) {
+                        let Source::Pool(id) = *source else { panic!("there is one tier") };
+                        self.stored.insert(
+                            block.hash,
+                            std::array::from_fn(|slot| self.slots[&(id, slot)]),
+                        );
+                    }
+                    self.cache.end_reading(store.id);
+                    self.cache.end_store(store.id, &vec![true; store.blocks.len()]);
+                }
+                TierAction::Load(load) => {
+                    for own in load.blocks.iter().filter(|own| own.block.group == WINDOW) {
+                        let slots = (0..).zip(self.stored[&own.block.hash]);
+                        self.slots.extend(slots.map(|(slot, hash)| ((own.into, slot), hash)));
+                    }
+                    let loaded = self
+                        .cache
+                        .end_load(load.id, &vec![LoadOutcome::Arrived; load.blocks.len()]);
+                    self.cache.release_prefix(loaded.held);
+                }
+                TierAction::Evict(_, blocks) => {
+                    blocks.iter().for_each(|block| _ = self.stored.remove(&block.hash))
+                }
+            }
+        }
     }
 
     fn write(&mut self, table: &[BlockId], tokens: &[TokenId], positions: Range<usize>) {
@@ -71,6 +128,7 @@ impl Node {
             (start + 1).saturating_sub(self.window.tokens)..end,
         );
         self.cache.cache_blocks(blocks, &tokens[..end]);
+        self.copy();
     }
 
     /// Serves a prompt to its end, and returns how much of it was cached.
@@ -126,7 +184,7 @@ fn a_prefix_is_withdrawn_from_routers_once_its_windows_are_evicted() {
         node.serve(&text(chat, 200));
     }
     let mut published = HashSet::new();
-    for tandem_domain::KvEvent { prefix_hash, is_cached, .. } in node.cache.take_events() {
+    for KvEvent { prefix_hash, is_cached, .. } in node.cache.take_events() {
         assert!(if is_cached {
             published.insert(prefix_hash)
         } else {
@@ -139,6 +197,25 @@ fn a_prefix_is_withdrawn_from_routers_once_its_windows_are_evicted() {
     // The pool has room for five windows, and a part of the one before.
     assert!(chats.ends_with(&[17, 18, 19, 20]) && chats.len() <= 6, "{chats:?}");
     assert_eq!(node.serve(&text(17, 200)), 192);
+}
+
+#[test]
+fn a_tier_keeps_and_gives_only_the_last_window_of_a_chat() {
+    let mut node = Node::new(GPT_OSS, Blocks(48)).with_tier(10_000);
+    (1..=20).for_each(|chat| _ = node.serve(&text(chat, 1000)));
+    assert_eq!(node.stored.len(), 20 * 9);
+    assert_eq!(node.serve(&text(1, 1200)), 992);
+    assert_eq!(node.cache.tier_usage()[Tier::Host].loaded_bytes, 8);
+}
+
+#[test]
+fn the_windows_that_a_flooding_key_evicts_take_no_other_keys_prefix_with_them() {
+    let mut node = Node::new(GPT_OSS, Blocks(64));
+    node.serve(&text(1, 200));
+    node.key = KeyId(1);
+    (2..30).for_each(|chat| _ = node.serve(&text(chat, 200)));
+    node.key = KeyId::default();
+    assert_eq!(node.serve(&text(1, 200)), 192);
 }
 
 #[test]
@@ -185,11 +262,15 @@ fn import(node: &mut Node, rng: &mut Rng, tokens: &[TokenId], blocks: &mut Seque
 #[test]
 fn every_row_finds_its_window_under_sharing_imports_exports_and_pressure() {
     let mut hits = 0;
+    let mut loaded = 0;
     for seed in 0..60 {
         let rng = &mut Rng::with_seed(seed);
         let tokens = [1, 2, 16, 17, 40, 100][seed as usize % 6];
         let window = SlidingWindow { tokens, step_tokens: [1, 16, 50][rng.usize(..3)] };
         let mut node = Node::new(window, window.most_blocks() + Blocks(rng.usize(..30)));
+        if seed % 12 >= 6 {
+            node = node.with_tier(rng.u64(20..200));
+        }
         let mut live = Vec::<Live>::new();
         for _ in 0..400 {
             if live.len() < 4 && rng.u8(..4) == 0 {
@@ -236,6 +317,7 @@ fn every_row_finds_its_window_under_sharing_imports_exports_and_pressure() {
         }
         live.iter_mut().for_each(|sequence| node.cache.free(&mut sequence.blocks));
         assert_eq!(node.cache.usage(WINDOW).used, Blocks(0), "seed {seed}");
+        loaded += node.cache.tier_usage()[Tier::Host].loaded_bytes;
     }
-    assert!(hits > 200, "{hits}");
+    assert!(hits > 200 && loaded > 100, "{hits} {loaded}");
 }

@@ -4,7 +4,7 @@ use tandem_domain::{BlockHash, Digest, GroupId};
 
 use super::protocol::StoredBlock;
 use crate::block_table::BlockName;
-use crate::group::CacheGroup;
+use crate::group::{CacheGroup, Retention};
 
 /// Tells apart the blocks of groups that share hashes: those that are kept alongside each other, and a draft that is
 /// its own target. It is combined with a hash by exclusive or, so either name gives the other.
@@ -16,8 +16,18 @@ pub struct GroupTag {
 
 impl GroupTag {
     pub fn new(id: GroupId, group: &CacheGroup) -> Self {
-        let kind = [group.layout as u8, group.is_required().into()];
-        Self { group: id, tag: Digest::of("stored block", [&group.revision.0[..], &kind]) }
+        // These words are part of the names of files.
+        let kind = match group.retention {
+            Retention::Required(_) => "required",
+            Retention::Window(..) => "window",
+            Retention::Snapshots(_) => "snapshots",
+            Retention::BestEffort(_) => "best effort",
+            Retention::Alongside(_) => "alongside",
+        };
+        Self {
+            group: id,
+            tag: Digest::of("stored block", [&group.revision.0[..], kind.as_bytes()]),
+        }
     }
 
     /// Turns a hash in the pool into that in the tiers, and back.

@@ -5,6 +5,7 @@ mod blocks;
 mod drafts;
 mod random;
 mod targets;
+mod tiers;
 
 use std::collections::{BTreeMap, HashMap};
 use std::time::Duration;

@@ -189,6 +189,7 @@ impl Node {
             Event::LoadEnds(id) => self.tiers.end_load(id, &mut self.engine, net),
             Event::Stall => self.change_health(|health| health.is_stalled = true, net),
             Event::Leave => self.change_health(|health| health.is_leaving = true, net),
+            Event::Recover if self.is_hung_for_good() => {}
             Event::Recover => self.change_health(|health| health.is_stalled = false, net),
             Event::Thaw => {}
             _ => unreachable!("an event for a router"),
