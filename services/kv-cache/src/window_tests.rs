@@ -263,7 +263,7 @@ fn import(node: &mut Node, rng: &mut Rng, tokens: &[TokenId], blocks: &mut Seque
 fn every_row_finds_its_window_under_sharing_imports_exports_and_pressure() {
     let mut hits = 0;
     let mut loaded = 0;
-    for seed in 0..60 {
+    for seed in 0..180 {
         let rng = &mut Rng::with_seed(seed);
         let tokens = [1, 2, 16, 17, 40, 100][seed as usize % 6];
         let window = SlidingWindow { tokens, step_tokens: [1, 16, 50][rng.usize(..3)] };
