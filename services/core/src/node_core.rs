@@ -85,7 +85,7 @@ impl<P> NodeCore<P> {
     }
 
     /// Whether [`Self::admit_answer`] would find room now. It saves compiling a grammar in vain.
-    pub fn check_room(&self, request: &Request, expects_kv: bool) -> Result<(), Refusal> {
+    pub fn check_room(&mut self, request: &Request, expects_kv: bool) -> Result<(), Refusal> {
         if !request.handling.is_admitted {
             self.admission.check(answer_work(request, expects_kv), &request.handling)?;
         }

@@ -1,6 +1,6 @@
 //! How long a node will take. A router chooses by it, and the node admits by it. Times are seconds.
 
-use crate::{Digest, KeyId, LatencyModel, Pass, PerTier, PrefillRate, TERMS, Weight, Work};
+use crate::{Demand, Digest, KeyId, LatencyModel, Pass, PerTier, PrefillRate, TERMS, Weight, Work};
 
 /// The tokens that an answer is expected to have, unless its limit is lower.
 pub const USUAL_ANSWER: usize = 256;
@@ -73,6 +73,8 @@ pub struct Forecast {
     pub work: Work,
     /// The prompts among those that will miss their TTFT target, and so wait for the others.
     pub deferred: Work,
+    /// What it has been asked to do since it started.
+    pub demand: Demand,
 }
 
 /// What one more request would meet on a node.

@@ -92,6 +92,8 @@ pub enum Role {
     Prefill,
     /// Drafts, verifies and samples.
     Decode,
+    /// Can do both, and is sent the work of whichever the cluster needs.
+    Auto,
 }
 
 impl fmt::Display for Role {
@@ -99,6 +101,7 @@ impl fmt::Display for Role {
         f.pad(match self {
             Self::Prefill => "prefill",
             Self::Decode => "decode",
+            Self::Auto => "auto",
         })
     }
 }

@@ -2,6 +2,7 @@
 //!
 //! Internal to Tandem. It knows no I/O, clock, runtime or device.
 
+mod demand;
 mod draft_tree;
 mod events;
 mod forecast;
@@ -16,6 +17,7 @@ mod step;
 mod tier;
 mod work;
 
+pub use demand::Demand;
 pub use draft_tree::{DraftTree, MAX_BRANCHES, MAX_TREE_NODES};
 pub use events::{Failure, FinishReason, RequestStats, Sampled};
 pub use forecast::{Forecast, Handling, Pace, Targets, USUAL_ANSWER};

@@ -1,6 +1,6 @@
 //! The load that requests put on a node.
 
-use std::ops::{Add, Sub};
+use std::ops::{Add, Mul, Sub};
 
 /// What requests ask of a node.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
@@ -66,6 +66,14 @@ impl Add for Work {
     #[inline]
     fn add(self, other: Self) -> Self {
         Self::from_parts(std::array::from_fn(|i| self.parts()[i] + other.parts()[i]))
+    }
+}
+
+impl Mul<f64> for Work {
+    type Output = Self;
+
+    fn mul(self, factor: f64) -> Self {
+        Self::from_parts(self.parts().map(|part| part * factor))
     }
 }
 

@@ -162,7 +162,7 @@ async fn start_on<B: Ops>(
         let tokens = node.pool_tokens();
         tracing::info!("{id} has {name} on {device}, with KV for {tokens} tokens");
         let context = loaded.target.checkpoint.spec.context;
-        if role == Role::Decode && tokens < context {
+        if role != Role::Prefill && tokens < context {
             tracing::info!(
                 "{id} serves {tokens} of the context's {context} tokens; more needs more --kv-memory"
             );
@@ -183,7 +183,7 @@ struct Job<'a> {
 
 /// The bytes in which a node keeps earlier requests' text. A prefill node drafts nothing.
 fn draft_history(args: &Models, role: Role) -> u64 {
-    if role == Role::Decode { args.draft_history.0 } else { 0 }
+    if role == Role::Prefill { 0 } else { args.draft_history.0 }
 }
 
 async fn give_back(grants: Vec<Grant>) {

@@ -239,11 +239,12 @@ fn identity<B: Ops>(
     };
     let role = match member.role {
         Role::Prefill => v1::Role::Prefill,
-        Role::Decode => v1::Role::Decode,
+        Role::Decode | Role::Auto => v1::Role::Decode,
     };
     v1::NodeStatus {
         id: member.id.0.clone(),
         role: role.into(),
+        is_auto: member.role == Role::Auto,
         address: member.address.clone(),
         model: loaded.target.checkpoint.served_names[0].clone(),
         system_fingerprint: loaded.target.revision.to_string(),

@@ -46,7 +46,7 @@ pub struct Service {
 
 impl Service {
     fn expect(&self, id: &str, role: Role) -> Result<(), Status> {
-        if id == self.shared.id.0 && role == self.role {
+        if id == self.shared.id.0 && (role == self.role || self.role == Role::Auto) {
             return Ok(());
         }
         Err(Status::unavailable(format!("this is {}, not the {role} node {id}", self.shared.id)))
@@ -59,15 +59,14 @@ impl Service {
     }
 
     /// The request that a call is for.
-    fn origin_of<T>(&self, call: &Request<T>) -> Origin {
+    fn origin_of<T>(&self, call: &Request<T>, role: Role) -> Origin {
         let origin = Origin::read(call.metadata().as_ref());
         let request_id = &*origin.id;
         let node = &self.shared.id;
         tracing::debug!(
             request_id,
             trace_id = origin.span.trace_id(),
-            "{node} is asked to {}",
-            self.role
+            "{node} is asked to {role}"
         );
         origin
     }
@@ -179,7 +178,7 @@ impl node_server::Node for Service {
         &self,
         message: Request<DecodeRequest>,
     ) -> Result<Response<Self::DecodeStream>, Status> {
-        let origin = self.origin_of(&message);
+        let origin = self.origin_of(&message, Role::Decode);
         let message = message.into_inner();
         let timeline = Timeline::begin(&origin.span, &self.shared.id);
         self.expect_serving(&message.node, Role::Decode)?;
@@ -209,7 +208,7 @@ impl node_server::Node for Service {
         &self,
         message: Request<PrefillRequest>,
     ) -> Result<Response<Self::PrefillStream>, Status> {
-        let Origin { span, .. } = self.origin_of(&message);
+        let Origin { span, .. } = self.origin_of(&message, Role::Prefill);
         let PrefillRequest { node, prompt, decode_address, ticket, handling } =
             message.into_inner();
         self.expect_serving(&node, Role::Prefill)?;

@@ -78,6 +78,8 @@ pub fn report(status: v1::NodeStatus, update: NodeUpdate) -> internal::Report {
         overrun: forecast.overrun,
         deferred_work: forecast.deferred.parts().into(),
         work: forecast.work.parts().into(),
+        admitted_work: forecast.demand.admitted.parts().into(),
+        refused_work: forecast.demand.refused.parts().into(),
         step_tokens: forecast.step_tokens as u64,
         most_answers: forecast.most_answers.map(|most| most as u64),
         free_tokens: forecast.free_tokens as u64,

@@ -146,7 +146,7 @@ impl Etcd {
     }
 
     /// Writes under `lease`, or for good if that is 0. Returns false, with nothing written, if one of the
-    /// change's devices has had another since `revision`.
+    /// change's devices or `unchanged` keys has had another since `revision`.
     pub async fn commit(
         &self,
         change: Change,
@@ -164,9 +164,12 @@ impl Etcd {
         // The guard has no lease. If it could vanish, a change in between would go unseen.
         let guard = |device: &String| format!("{}{GUARDS}{device}", self.prefix);
         let guards = Vec::from_iter(change.devices.iter().map(guard));
+        let others = change.unchanged.iter().map(|key| self.prefix.clone() + key);
         let is_unchanged = guards
             .iter()
-            .map(|guard| Compare::mod_revision(&**guard, CompareOp::Less, revision + 1));
+            .cloned()
+            .chain(others)
+            .map(|key| Compare::mod_revision(key, CompareOp::Less, revision + 1));
         let writes = change
             .writes
             .into_iter()

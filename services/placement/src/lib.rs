@@ -1,4 +1,4 @@
-//! Who is in the cluster, what each node holds of its device, and the policy for drafts: kept in etcd,
+//! Who is in the cluster, what each node holds of its device, the roles that may change, and the policy for drafts: kept in etcd,
 //! or in memory for a cluster in one process.
 //!
 //! Internal to Tandem. It holds only what changes slowly, and no request waits on it.
@@ -9,6 +9,7 @@ mod claiming;
 mod error;
 mod etcd;
 mod policy;
+mod roles;
 mod rule_changes;
 mod view;
 
@@ -21,6 +22,7 @@ pub use self::claim::{Claim, Memory};
 pub use self::claim_lease::{ClaimLease, ClaimStatus, Terms};
 pub use self::etcd::{EtcdAccess, EtcdUser};
 pub use self::policy::{Policy, PolicyError, Rule, Scope, check_share};
+pub use self::roles::Roles;
 use self::view::{Change, MEMBERS};
 pub use self::view::{Member, View};
 pub use claiming::Oversubscribed;

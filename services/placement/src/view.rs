@@ -6,11 +6,12 @@ use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use tandem_domain::{NodeId, Role};
 
-use crate::{Claim, Policy, Rule, Scope};
+use crate::{Claim, Policy, Roles, Rule, Scope};
 
 pub const MEMBERS: &str = "members/";
 pub const CLAIMS: &str = "claims/";
 pub const POLICY: &str = "policy/";
+pub const ROLES: &str = "roles/";
 /// An empty key for each device, which every change to the device rewrites.
 pub const GUARDS: &str = "devices/";
 
@@ -19,13 +20,37 @@ const VERSION: u32 = 1;
 
 /// A node, as others need to know it before they have talked to it.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(from = "StoredMember", into = "StoredMember")]
 pub struct Member {
     /// Its incarnation.
     pub id: NodeId,
-    /// What it does.
+    /// As its flag.
     pub role: Role,
     /// Where routers and peers reach it, as `host:port`.
     pub address: String,
+}
+
+/// A node with `--role auto` is stored as the decode node that it is until `roles/` says otherwise.
+#[derive(Serialize, Deserialize)]
+struct StoredMember {
+    id: NodeId,
+    role: Role,
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    is_auto: bool,
+    address: String,
+}
+
+impl From<Member> for StoredMember {
+    fn from(Member { id, role, address }: Member) -> Self {
+        let is_auto = role == Role::Auto;
+        Self { id, role: if is_auto { Role::Decode } else { role }, is_auto, address }
+    }
+}
+
+impl From<StoredMember> for Member {
+    fn from(StoredMember { id, role, is_auto, address }: StoredMember) -> Self {
+        Self { id, role: if is_auto { Role::Auto } else { role }, address }
+    }
 }
 
 /// The keys at one moment.
@@ -35,6 +60,8 @@ pub struct View {
     pub members: BTreeMap<NodeId, Member>,
     /// Those that serve or are loading.
     pub claims: BTreeMap<NodeId, Claim>,
+    /// By revision.
+    pub roles: BTreeMap<String, Roles>,
     /// The operators' rules.
     pub policy: Policy,
     /// The keys that were skipped, with the reason for each.
@@ -46,6 +73,8 @@ pub struct View {
 pub struct Change {
     /// The devices whose claims and rules the change was checked against.
     pub devices: Vec<String>,
+    /// Other keys that must still be as they were read.
+    pub unchanged: Vec<String>,
     pub writes: Vec<(String, Option<Vec<u8>>)>,
 }
 
@@ -85,6 +114,8 @@ impl View {
             set(&mut self.members, NodeId(id.into()), value.map(decode))
         } else if let Some(id) = key.strip_prefix(CLAIMS) {
             set(&mut self.claims, NodeId(id.into()), value.map(decode))
+        } else if let Some(revision) = key.strip_prefix(ROLES) {
+            set(&mut self.roles, revision.into(), value.map(decode))
         } else if let Some(scope) = key.strip_prefix(POLICY) {
             scope.parse::<Scope>().map_err(|error| error.to_string()).and_then(|scope| {
                 let check = |rule: Rule| {

@@ -1,17 +1,17 @@
 //! The nodes that this router can reach, and its connections to them.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 use std::time::Instant;
 
 use parking_lot::Mutex;
-use tandem_domain::{
+use tandem_domain::{Demand, 
     Forecast, Handling, LatencyModel, Location, NodeId, PerTier, PrefixHash, Targets, TokenId, Work,
 };
 use tandem_proto::internal;
 use tandem_proto::internal::node_client::NodeClient;
 use tandem_proto::v1::{self, NodeStatus};
-use tandem_routing::{Assignment, Job, NodeInfo, Report, RoutingPolicy, Serving, Table};
+use tandem_routing::{Assignment, Census, Job, NodeInfo, Report, RoutingPolicy, Serving, Table};
 use tandem_text::Tokenizer;
 use tokio::sync::watch;
 use tonic::transport::Channel;
@@ -120,6 +120,11 @@ fn report(message: internal::Report) -> (Report, NodeStatus) {
             free_tokens: message.free_tokens as usize,
             work: Work::from_parts(message.work.try_into().unwrap_or_default()),
             deferred: Work::from_parts(message.deferred_work.try_into().unwrap_or_default()),
+            demand: Demand {
+                admitted: Work::from_parts(message.admitted_work.try_into().unwrap_or_default()),
+                refused: Work::from_parts(message.refused_work.try_into().unwrap_or_default()),
+                generated_tokens: status.totals.unwrap_or_default().generated_tokens,
+            },
         },
         serial: message.serial,
         changes: changes.collect(),
@@ -184,8 +189,25 @@ impl Directory {
         link.is_some()
     }
 
+    pub fn set_auto_prefill(&self, nodes: BTreeSet<NodeId>) {
+        self.state.lock().table.set_auto_prefill(nodes);
+    }
+
+    pub fn census(&self) -> Vec<Census> {
+        self.state.lock().table.census()
+    }
+
+    /// With the roles that nodes have now, which one with `--role auto` does not know of itself.
     pub fn statuses(&self) -> Vec<NodeStatus> {
-        self.state.lock().serving().map(|link| link.status.clone()).collect()
+        let state = self.state.lock();
+        let status = |link: &Link| {
+            let mut status = link.status.clone();
+            if status.is_auto && state.table.is_prefilling(&NodeId(status.id.clone())) {
+                status.set_role(v1::Role::Prefill);
+            }
+            status
+        };
+        state.serving().map(status).collect()
     }
 
     /// Each name that can be served, with its context.

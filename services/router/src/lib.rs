@@ -31,6 +31,7 @@ mod meters;
 mod node_calls;
 mod observation;
 mod prompt;
+mod roles;
 mod router;
 mod service;
 mod session;

@@ -20,6 +20,7 @@ use crate::closing::Closing;
 use crate::directory::Directory;
 use crate::follow::follow_all;
 use crate::guard::{Guard, Protocol};
+use crate::roles::RoleKeeper;
 use crate::service::Service;
 use crate::{grpc, http};
 
@@ -85,6 +86,7 @@ pub struct Router {
     ready: CancellationToken,
     fronts: JoinSet<()>,
     _follower: AbortOnDropHandle<()>,
+    _roles: AbortOnDropHandle<()>,
     _health_reports: AbortOnDropHandle<()>,
 }
 
@@ -116,6 +118,7 @@ impl Router {
         });
         let closing = service.closing.clone();
         let vitals = service.vitals.clone();
+        let roles = RoleKeeper::new(Arc::clone(&directory), placement.clone(), policy, &vitals);
         let Fronts { idle_timeout, keep_alive, certificate, access, browsers, .. } = fronts;
         let [http_tls, grpc_tls] = certificate.map_or([None, None], |c| c.acceptors().map(Some));
         let (grpc_routes, health_reports) = grpc::routes(service.clone(), placement.clone());
@@ -145,6 +148,7 @@ impl Router {
             ready,
             fronts: tasks,
             _follower: AbortOnDropHandle::new(follower),
+            _roles: AbortOnDropHandle::new(tokio::spawn(roles.run())),
             _health_reports: AbortOnDropHandle::new(tokio::spawn(health_reports)),
         }
     }

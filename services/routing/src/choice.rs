@@ -18,12 +18,12 @@ const HANDOFF_STEPS: f64 = 2.0;
 /// A delay of this part of the TTFT target is taken to make a handoff late on a busy node.
 const SPARE_TTFT: f64 = 0.25;
 /// A decode node that is fuller is about to turn answers away, and a prompt there would keep them longer.
-const NEARLY_FULL: f64 = 0.75;
+pub const NEARLY_FULL: f64 = 0.75;
 /// Even such a node computes the rest of a prompt of which it holds this part.
 const MOSTLY_CACHED: f64 = 0.9;
 /// Beyond this, chunks are so small that even the rest of a prompt stretches many steps to the gap target.
 /// Answers then last longer, and the node turns others away.
-const MOST_GAP_USED: f64 = 0.5;
+pub const MOST_GAP_USED: f64 = 0.5;
 /// Nodes that have as much cached take turns if their costs differ by less than so many times what the
 /// prompt takes. Another router may have sent as much since they reported.
 const TIE: f64 = 1.0;

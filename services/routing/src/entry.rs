@@ -24,7 +24,7 @@ const LINGERING: usize = 64;
 /// What a node serves. It never changes while the node lives.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct NodeInfo {
-    /// What it does.
+    /// As its flag.
     pub role: Role,
     /// What clients call its model. Answers name the first.
     pub names: Vec<String>,

@@ -9,7 +9,7 @@ const FAILURES: usize = 3;
 const PROGRESS: usize = 32;
 
 /// Nodes that are asked to take one request. They come best first, so the rest are likely full too.
-const REFUSALS: usize = 4;
+pub const REFUSALS: usize = 4;
 
 /// Attempts in all, those that ended through nobody's fault included.
 const ATTEMPTS: usize = 16;

@@ -1,6 +1,6 @@
 //! The nodes of one revision.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use tandem_domain::{NodeId, Role};
 
@@ -23,18 +23,34 @@ pub struct Fleet {
     pub prefill: Vec<usize>,
     /// Decode nodes that are in neither, and serve no name.
     pub draining: Vec<usize>,
+    /// A node with `--role auto` that is to prefill, and is in `decode` since no other is.
+    pub stand_in: Option<NodeId>,
     /// How each name of a decode node is served.
     pub names: BTreeMap<String, Serving>,
     pub usual: FleetLatencyModel,
 }
 
 impl Fleet {
-    /// Makes it the fleet of these nodes, with their slots.
-    pub fn gather<'a>(&mut self, members: impl Iterator<Item = (usize, &'a Entry)>) {
+    /// Makes it the fleet of these nodes, with their slots. One with `--role auto` decodes unless it is in
+    /// `auto_prefill`.
+    pub fn gather<'a>(&mut self, members: impl Iterator<Item = (usize, &'a Entry)>, auto_prefill: &BTreeSet<NodeId>) {
+        let decodes = |entry: &Entry| match entry.info.role {
+            Role::Prefill => false,
+            Role::Decode => true,
+            Role::Auto => entry.is_draining() || !auto_prefill.contains(&entry.id),
+        };
         let (mut decode, mut prefill): (Vec<_>, Vec<_>) =
-            members.partition(|(_, entry)| entry.info.role == Role::Decode);
+            members.partition(|(_, entry)| decodes(entry));
         let draining = Vec::from_iter(decode.extract_if(.., |(_, entry)| entry.is_draining()));
         prefill.retain(|(_, entry)| !entry.is_draining());
+        self.stand_in = None;
+        if decode.is_empty() {
+            // Every router picks the same one, and none waits for etcd.
+            let auto = prefill.iter().filter(|(_, entry)| entry.info.role == Role::Auto);
+            self.stand_in = auto.map(|(_, entry)| &entry.id).min().cloned();
+            let stands_in = |entry: &Entry| Some(&entry.id) == self.stand_in.as_ref();
+            decode.extend(prefill.extract_if(.., |(_, entry)| stands_in(entry)));
+        }
         [self.decode, self.prefill, self.draining] = [&decode, &prefill, &draining]
             .map(|nodes| nodes.iter().map(|(slot, _)| *slot).collect());
         self.names.clear();

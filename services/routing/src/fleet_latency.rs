@@ -52,14 +52,23 @@ impl FleetLatencyModel {
         }
     }
 
+    pub fn latency(&self) -> &LatencyModel {
+        &self.latency
+    }
+
     /// The costs by which to weigh a node: the usual ones, at its own speed if that clearly differs.
     pub fn latency_for(&self, node: &Forecast) -> LatencyModel {
-        let Some(own) = &node.latency else { return self.latency.clone() };
+        let factor = self.slowness(node);
+        LatencyModel(self.latency.0.map(|term| term * factor))
+    }
+
+    /// How many times as long as usual a node takes, or 1 unless that clearly differs.
+    pub fn slowness(&self, node: &Forecast) -> f64 {
+        let Some(own) = &node.latency else { return 1.0 };
         let excess =
             |term: usize| node.precision[term] * (own.0[term].ln() - self.logarithms[term]);
         let factor =
             ((0..TERMS).map(excess).sum::<f64>() / node.precision.iter().sum::<f64>()).exp();
-        let factor = if ALIKE.contains(&factor) || !factor.is_finite() { 1.0 } else { factor };
-        LatencyModel(self.latency.0.map(|term| term * factor))
+        if ALIKE.contains(&factor) || !factor.is_finite() { 1.0 } else { factor }
     }
 }

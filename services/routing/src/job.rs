@@ -22,11 +22,13 @@ pub struct RoutingPolicy {
     pub targets: Targets,
     /// How long two nodes are not paired after their link has failed.
     pub link_pause: f64,
+    /// How long a role has to lack a node before one with `--role auto` takes it.
+    pub role_dwell: f64,
 }
 
 impl From<Disaggregate> for RoutingPolicy {
     fn from(disaggregate: Disaggregate) -> Self {
-        Self { disaggregate, targets: Targets::default(), link_pause: 30.0 }
+        Self { disaggregate, targets: Targets::default(), link_pause: 30.0, role_dwell: 3.0 }
     }
 }
 

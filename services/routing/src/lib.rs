@@ -12,6 +12,7 @@ mod fleet_latency;
 mod index;
 mod job;
 mod reuse;
+mod roles;
 mod table;
 #[cfg(test)]
 mod tests;
@@ -22,4 +23,5 @@ pub use entry::{NodeInfo, Report};
 pub use failover::{Attempts, CallFailure};
 pub use fleet::Serving;
 pub use job::{Disaggregate, Job, RoutingPolicy};
+pub use roles::{Census, RoleChange, RoleController};
 pub use table::{Assignment, RouteError, Source, Table};

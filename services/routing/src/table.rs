@@ -1,6 +1,6 @@
 //! The nodes that one router can reach, and the assignments that it has on them.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use tandem_domain::{NodeId, PrefixHash, Work};
 
@@ -70,6 +70,8 @@ pub struct Table {
     pub(crate) index: Index,
     /// Until when each pair of a decode and a prefill node is avoided.
     pub(crate) broken_links: BTreeMap<(usize, usize), f64>,
+    /// The nodes with `--role auto` that are to prefill. Some may not be in the table.
+    auto_prefill: BTreeSet<NodeId>,
     serial: u64,
 }
 
@@ -86,6 +88,7 @@ impl Table {
             fleets: Default::default(),
             index: Default::default(),
             broken_links: Default::default(),
+            auto_prefill: Default::default(),
             serial,
         }
     }
@@ -136,6 +139,22 @@ impl Table {
                 .renew(changed.iter().flat_map(|slot| &self.entries[*slot]).map(Entry::forecast));
         }
         changed.into_iter().for_each(|slot| self.refresh(slot));
+    }
+
+    /// Makes these the nodes with `--role auto` that prefill. Only new work follows the change.
+    pub fn set_auto_prefill(&mut self, nodes: BTreeSet<NodeId>) {
+        if nodes != self.auto_prefill {
+            self.auto_prefill = nodes;
+            for revision in Vec::from_iter(self.fleets.keys().cloned()) {
+                self.regroup(revision);
+            }
+        }
+    }
+
+    /// Whether a node is sent other nodes' prompts at present.
+    pub fn is_prefilling(&self, id: &NodeId) -> bool {
+        let Some(&slot) = self.slots.get(id) else { return false };
+        self.fleets[&self.entry(slot).info.revision].prefill.contains(&slot)
     }
 
     /// KV could not go from one node to the other, so they are not paired for a while.
@@ -272,6 +291,10 @@ impl Table {
         self.serial.saturating_sub(PATIENCE * self.slots.len() as u64).max(FIRST_SERIAL)
     }
 
+    pub(crate) fn entry(&self, slot: usize) -> &Entry {
+        self.entries[slot].as_ref().expect("a listed slot is filled")
+    }
+
     fn refresh(&mut self, slot: usize) {
         let entry = self.entries[slot].as_ref().expect("it has just changed");
         let usual = &self.fleets[&entry.info.revision].usual;
@@ -282,7 +305,7 @@ impl Table {
         let all = self.entries.iter().enumerate().filter_map(|(slot, e)| Some((slot, e.as_ref()?)));
         let mut members = all.filter(|(_, entry)| entry.info.revision == revision).peekable();
         match members.peek() {
-            Some(_) => self.fleets.entry(revision.clone()).or_default().gather(members),
+            Some(_) => self.fleets.entry(revision.clone()).or_default().gather(members, &self.auto_prefill),
             None => _ = self.fleets.remove(&revision),
         }
     }

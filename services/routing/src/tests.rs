@@ -25,6 +25,7 @@ fn busy(work: Work) -> Report {
             most_answers: None,
             work,
             deferred: Work::default(),
+            demand: Default::default(),
         },
         ..Report::default()
     }

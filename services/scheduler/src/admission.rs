@@ -3,7 +3,7 @@
 
 use std::collections::{BTreeMap, VecDeque};
 
-use tandem_domain::{Forecast, Handling, LatencyModel, Pass, USUAL_ANSWER, Work};
+use tandem_domain::{Demand, Forecast, Handling, LatencyModel, Pass, USUAL_ANSWER, Work};
 
 use crate::Scheduler;
 use crate::sequence::{Sequence, Stage};
@@ -68,6 +68,7 @@ impl Scheduler {
             load_seconds: self.load_seconds(),
             work: Work::default(),
             deferred: Work::default(),
+            demand: Demand { generated_tokens: self.totals.generated_tokens, ..Demand::default() },
         };
         SchedulerStats { forecast, by_priority, taken: self.totals.requests }
     }
@@ -88,12 +89,14 @@ pub struct AdmissionController {
     stats: SchedulerStats,
     /// The priority and the work of those that the stats lack.
     recent: VecDeque<(i32, Work)>,
+    /// Without the generated tokens, which the stats have.
+    demand: Demand,
 }
 
 impl AdmissionController {
     /// For a scheduler whose queue may have `max_queue` requests.
     pub fn new(max_queue: usize, stats: SchedulerStats) -> Self {
-        Self { max_queue, stats, recent: VecDeque::new() }
+        Self { max_queue, stats, recent: VecDeque::new(), demand: Demand::default() }
     }
 
     /// Takes later stats.
@@ -104,7 +107,8 @@ impl AdmissionController {
 
     /// With all that has been admitted.
     pub fn forecast(&self) -> Forecast {
-        self.ahead_of(i32::MAX)
+        let generated_tokens = self.stats.forecast.demand.generated_tokens;
+        Forecast { demand: Demand { generated_tokens, ..self.demand }, ..self.ahead_of(i32::MAX) }
     }
 
     /// The stats of this `priority` and the more urgent ones, without the recent requests.
@@ -149,12 +153,17 @@ impl AdmissionController {
         if !handling.is_admitted {
             self.check(work, handling)?;
         }
+        self.demand.note_admitted(work);
         self.recent.push_back((handling.priority, work));
         Ok(())
     }
 
-    /// Whether [`Self::admit`] would take a request that no node has taken yet.
-    pub fn check(
+    /// Whether [`Self::admit`] would take a request that no node has taken yet. A refusal counts as demand.
+    pub fn check(&mut self, work: Work, handling: &Handling) -> Result<(), Busy> {
+        self.check_limits(work, handling).inspect_err(|_| self.demand.note_refused(work))
+    }
+
+    fn check_limits(
         &self,
         work: Work,
         Handling { priority, targets, .. }: &Handling,

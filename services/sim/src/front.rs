@@ -11,6 +11,7 @@ use tandem_routing::{
 };
 
 use crate::node::Node;
+use crate::roles::AutoRoles;
 
 /// The least time between two reports of a node, as on a real one.
 const REPORT_GAP: f64 = 0.05;
@@ -43,6 +44,8 @@ pub struct Control {
     pub rule: Rule,
     /// The API key of the session with this index.
     pub key_of: fn(usize) -> KeyId,
+    /// Whether all nodes have `--role auto`. The setup then gives the roles that they start in.
+    pub has_auto_roles: bool,
 }
 
 impl Default for Control {
@@ -53,6 +56,7 @@ impl Default for Control {
             routers: 1,
             rule: Rule::Cost,
             key_of: |_| KeyId::default(),
+            has_auto_roles: false,
         }
     }
 }
@@ -79,6 +83,7 @@ pub struct Front {
     /// For each node: its id, when it reports next, and the serial that it has heard of from each router.
     nodes: Vec<(NodeId, f64, Vec<u64>)>,
     prefill_nodes: usize,
+    pub auto_roles: Option<AutoRoles>,
     link_seconds: f64,
     requests: usize,
     rng: Rng,
@@ -93,10 +98,11 @@ impl Front {
         let mut rng = Rng::with_seed(1);
         let node = |index: usize| (NodeId(index.to_string()), 0.0, vec![0; control.routers]);
         let nodes = Vec::from_iter((0..cluster.len()).map(node));
-        let tables = Vec::from_iter((0..control.routers).map(|router| {
+        let mut tables = Vec::from_iter((0..control.routers).map(|router| {
             let mut table = Table::new(control.policy, if router == 0 { 0 } else { rng.u64(..) });
             for (index, (id, ..)) in nodes.iter().enumerate() {
                 let role = if index < prefill { Role::Prefill } else { Role::Decode };
+                let role = if control.has_auto_roles { Role::Auto } else { role };
                 let names = Vec::new();
                 let revision = revision.clone();
                 let limits = cluster[index].limits;
@@ -104,12 +110,15 @@ impl Front {
             }
             table
         }));
+        let prefill_ids = nodes[..prefill].iter().map(|(id, ..)| id.clone()).collect();
+        let auto_roles = control.has_auto_roles.then(|| AutoRoles::new(control.policy, prefill_ids, &mut tables));
         Self {
             control,
             revision,
             tables,
             nodes,
             prefill_nodes: prefill,
+            auto_roles,
             link_seconds,
             requests: 0,
             rng,
@@ -186,6 +195,9 @@ impl Front {
         nodes: &mut [Node],
     ) -> Option<(Placement, Option<Placement>)> {
         self.listen(now, nodes);
+        if let Some(roles) = &mut self.auto_roles {
+            roles.advance(now, &mut self.tables);
+        }
         let router = self.requests % self.tables.len();
         let revision = &self.revision.clone();
         let prompt = request.prompt.len();

@@ -10,6 +10,7 @@ mod front;
 mod load;
 mod node;
 mod profile;
+mod roles;
 mod roofline;
 mod shard;
 #[cfg(test)]

@@ -125,7 +125,8 @@ pub async fn router(args: args::Router) -> anyhow::Result<()> {
     let (fronts, ready) = bind_fronts(&args.front).await?;
     let membership = args.joining.membership()?;
     let placement = args.joining.placement().await?;
-    let router = Router::start(fronts, &placement, membership, policy(&args.front));
+    let policy = RoutingPolicy { role_dwell: args.role_dwell, ..policy(&args.front) };
+    let router = Router::start(fronts, &placement, membership, policy);
     report_etcd(router.vitals(), placement);
     router.ready().await;
     let router = Some((router, args.front.drain_delay));
@@ -156,6 +157,7 @@ pub async fn node(args: args::Node) -> anyhow::Result<()> {
     let role = match args.role {
         args::Role::Prefill => Role::Prefill,
         args::Role::Decode => Role::Decode,
+        args::Role::Auto => Role::Auto,
     };
     let node_ports = vec![(role, (listener, address))];
     let is_loopback_only = membership.is_none() && !args.insecure;
@@ -219,7 +221,7 @@ async fn serve_until_stopped(
         let failed = nodes.remove(index);
         let id = failed.member().id.clone();
         failed.stop().await;
-        if !nodes.iter().any(|node| node.member().role == Role::Decode) {
+        if nodes.iter().all(|node| node.member().role == Role::Prefill) {
             break Some(failure);
         }
         tracing::error!("{id} has left the cluster: {failure}");

@@ -88,6 +88,7 @@ fn node_json(node: &NodeStatus) -> Value {
     json!({
         "id": node.id,
         "role": role(node),
+        "is_auto": node.is_auto,
         "address": node.address,
         "model": node.model,
         "system_fingerprint": node.system_fingerprint,
@@ -138,7 +139,7 @@ fn row(node: &NodeStatus) -> [String; 9] {
     let totals = node.totals.unwrap_or_default();
     let pool = node.target_kv.unwrap_or_default();
     [
-        node.id.clone(),
+        if node.is_auto { format!("{} ({})", node.id, role(node)) } else { node.id.clone() },
         node.address.clone(),
         node.running.to_string(),
         node.waiting.to_string(),

@@ -16,6 +16,9 @@ pub struct Usage {
     pub draft_share: f64,
     /// Times that an answer lost its blocks.
     pub preemptions: u64,
+    /// Times that a node with `--role auto` changed its role. The other figures go by the role that it started in.
+    #[serde(skip)]
+    pub role_changes: u64,
 }
 
 impl<O> Cluster<'_, O> {
@@ -35,6 +38,7 @@ impl<O> Cluster<'_, O> {
             link_busy: share(self.link_seconds, self.now * prefill.len() as f64),
             draft_share: share(drafting, busy),
             preemptions: decode.iter().map(|node| node.engine.scheduler.totals().preemptions).sum(),
+            role_changes: self.front.auto_roles.as_ref().map_or(0, |roles| roles.changes),
         }
     }
 }

@@ -80,11 +80,13 @@ impl Command {
         match self {
             Self::Up(up) | Self::Serve(up) => Some(("tandem", &up.operating)),
             Self::Router(router) => Some(("tandem-router", &router.operating)),
-            Self::Node(Node { role: Role::Prefill, operating, .. }) => {
-                Some(("tandem-prefill", operating))
-            }
-            Self::Node(Node { role: Role::Decode, operating, .. }) => {
-                Some(("tandem-decode", operating))
+            Self::Node(node) => {
+                let name = match node.role {
+                    Role::Prefill => "tandem-prefill",
+                    Role::Decode => "tandem-decode",
+                    Role::Auto => "tandem-auto",
+                };
+                Some((name, &node.operating))
             }
             _ => None,
         }
@@ -231,6 +233,9 @@ pub struct Router {
     pub operating: Operating,
     #[command(flatten)]
     pub front: Front,
+    /// How long a role has to lack a node before one with --role auto takes it
+    #[arg(long, value_name = "TIME", default_value = "3s", value_parser = positive_seconds)]
+    pub role_dwell: f64,
     #[command(flatten)]
     pub joining: Joining,
 }
@@ -239,11 +244,12 @@ pub struct Router {
 pub enum Role {
     Prefill,
     Decode,
+    Auto,
 }
 
 #[derive(Args)]
 pub struct Node {
-    /// What the node does
+    /// What the node does; auto moves between the other two as the traffic changes
     #[arg(long)]
     pub role: Role,
     /// Where routers and other nodes connect; port 0 takes any free one

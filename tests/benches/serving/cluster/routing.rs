@@ -101,6 +101,7 @@ fn time_choices(report: &mut Report) {
             most_answers: None,
             work,
             deferred: Work::default(),
+            demand: Default::default(),
         };
         let changes = (0..30)
             .flat_map(|chat| prompt(30 * node + chat, 160))
