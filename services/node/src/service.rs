@@ -63,11 +63,7 @@ impl Service {
         let origin = Origin::read(call.metadata().as_ref());
         let request_id = &*origin.id;
         let node = &self.shared.id;
-        tracing::debug!(
-            request_id,
-            trace_id = origin.span.trace_id(),
-            "{node} is asked to {role}"
-        );
+        tracing::debug!(request_id, trace_id = origin.span.trace_id(), "{node} is asked to {role}");
         origin
     }
 

@@ -5,8 +5,9 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use parking_lot::Mutex;
-use tandem_domain::{Demand, 
-    Forecast, Handling, LatencyModel, Location, NodeId, PerTier, PrefixHash, Targets, TokenId, Work,
+use tandem_domain::{
+    Demand, Forecast, Handling, LatencyModel, Location, NodeId, PerTier, PrefixHash, Targets,
+    TokenId, Work,
 };
 use tandem_proto::internal;
 use tandem_proto::internal::node_client::NodeClient;

@@ -33,7 +33,11 @@ pub struct Fleet {
 impl Fleet {
     /// Makes it the fleet of these nodes, with their slots. One with `--role auto` decodes unless it is in
     /// `auto_prefill`.
-    pub fn gather<'a>(&mut self, members: impl Iterator<Item = (usize, &'a Entry)>, auto_prefill: &BTreeSet<NodeId>) {
+    pub fn gather<'a>(
+        &mut self,
+        members: impl Iterator<Item = (usize, &'a Entry)>,
+        auto_prefill: &BTreeSet<NodeId>,
+    ) {
         let decodes = |entry: &Entry| match entry.info.role {
             Role::Prefill => false,
             Role::Decode => true,

@@ -305,7 +305,9 @@ impl Table {
         let all = self.entries.iter().enumerate().filter_map(|(slot, e)| Some((slot, e.as_ref()?)));
         let mut members = all.filter(|(_, entry)| entry.info.revision == revision).peekable();
         match members.peek() {
-            Some(_) => self.fleets.entry(revision.clone()).or_default().gather(members, &self.auto_prefill),
+            Some(_) => {
+                self.fleets.entry(revision.clone()).or_default().gather(members, &self.auto_prefill)
+            }
             None => _ = self.fleets.remove(&revision),
         }
     }

@@ -54,12 +54,17 @@ impl Scheduler {
             }
             None => limit_at(overrun.worst),
         };
-        // Sizes that have not run are approached from below, and so become known.
-        let limit = nearest_that(limit, limit.min(latency.of(decoding)), |limit| {
-            let uncertainty = estimator.uncertainty(fill(limit));
-            uncertainty <= overrun.usual || limit * uncertainty <= gap
-        });
-        let pass = fill(limit);
+        // Sizes that have not run are approached from below, and so become known. That goes by rows and not by
+        // time, since with experts many sizes are predicted to take the same time.
+        let with_rows = |logarithm: f64| {
+            self.fill(latency, decoding, limit, logarithm.exp_m1().round() as usize)
+        };
+        let fitting = (fill(limit).rows - decoding.rows) as f64;
+        let pass = with_rows(nearest_that(fitting.ln_1p(), 0.0, |logarithm| {
+            let pass = with_rows(logarithm);
+            let uncertainty = estimator.uncertainty(pass);
+            uncertainty <= overrun.usual || latency.of(pass) * uncertainty <= gap
+        }));
         let least = most.min(usize::from(!first.is_deferred));
         Some(least.max(pass.rows - decoding.rows))
     }

@@ -111,7 +111,9 @@ impl Front {
             table
         }));
         let prefill_ids = nodes[..prefill].iter().map(|(id, ..)| id.clone()).collect();
-        let auto_roles = control.has_auto_roles.then(|| AutoRoles::new(control.policy, prefill_ids, &mut tables));
+        let auto_roles = control
+            .has_auto_roles
+            .then(|| AutoRoles::new(control.policy, prefill_ids, &mut tables));
         Self {
             control,
             revision,

@@ -14,7 +14,11 @@ pub struct AutoRoles {
 }
 
 impl AutoRoles {
-    pub fn new(policy: RoutingPolicy, prefill_nodes: BTreeSet<NodeId>, tables: &mut [Table]) -> Self {
+    pub fn new(
+        policy: RoutingPolicy,
+        prefill_nodes: BTreeSet<NodeId>,
+        tables: &mut [Table],
+    ) -> Self {
         let controllers = tables.iter().map(|_| RoleController::new(policy)).collect();
         let roles = Self { controllers, next_look: 0.0, prefill_nodes, changes: 0 };
         roles.publish(tables);
@@ -28,8 +32,11 @@ impl AutoRoles {
         }
         self.next_look = now + self.controllers[0].interval();
         let routers = self.controllers.iter_mut().zip(&*tables);
-        let proposals = routers.flat_map(|(controller, table)| controller.decide(now, &table.census()));
-        let Some(RoleChange { node, role, .. }) = proposals.reduce(|first, _| first) else { return };
+        let proposals =
+            routers.flat_map(|(controller, table)| controller.decide(now, &table.census()));
+        let Some(RoleChange { node, role, .. }) = proposals.reduce(|first, _| first) else {
+            return;
+        };
         match role {
             Role::Prefill => self.prefill_nodes.insert(node),
             _ => self.prefill_nodes.remove(&node),

@@ -9,8 +9,13 @@ use super::census::{Census, CountedNode};
 use super::mix::MixEstimator;
 use crate::RoutingPolicy;
 
-
-fn k(name: &str, default: f64) -> f64 { std::env::var(name).map_or(default, |v| v.parse().unwrap()) }
+/// In each dwell time.
+const LOOKS: f64 = 6.0;
+/// The dwell times over which traffic is averaged.
+const MEMORY: f64 = 2.0;
+/// How many times as much the best split has to serve: on a full cluster, and on one with room to spare.
+const LEAST_GAIN: f64 = 1.15;
+const UNHURRIED_GAIN: f64 = 2.0;
 
 /// A move that a router proposes. It holds once the cluster has agreed on it.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -34,8 +39,17 @@ pub struct RoleController {
 struct RevisionState {
     traffic: MixEstimator,
     prefill_nodes: Vec<NodeId>,
-    /// The role that has needed another node, and since when.
-    shortage: Option<(Role, f64)>,
+    shortage: Option<Shortage>,
+}
+
+/// A role that has too few nodes.
+#[derive(Clone, Copy)]
+struct Shortage {
+    role: Role,
+    /// When it began, or when the roles last changed.
+    since: f64,
+    /// Whether the roles have changed since it began.
+    is_being_met: bool,
 }
 
 impl RoleController {
@@ -46,7 +60,7 @@ impl RoleController {
 
     /// The seconds from one call of [`Self::decide`] to the next.
     pub fn interval(&self) -> f64 {
-        self.policy.role_dwell / 6.0
+        self.policy.role_dwell / LOOKS
     }
 
     /// Proposes at most one change for each revision. It proposes that again until a census shows a change.
@@ -55,63 +69,73 @@ impl RoleController {
         let mut earlier = std::mem::take(&mut self.revisions);
         let mut changes = Vec::new();
         for census in censuses {
-            let revision = census.revision.clone();
-            let mut state = earlier.remove(&revision).unwrap_or_default();
-            state.traffic.update(census, seconds, k("MEM", 2.0) * self.policy.role_dwell);
-            let chosen = state.decide(now, census, self.policy);
-            let change = |(node, role)| RoleChange { revision: revision.clone(), node, role };
-            changes.extend(chosen.map(change));
-            self.revisions.insert(revision, state);
+            let mut state = earlier.remove(&census.revision).unwrap_or_default();
+            state.traffic.update(census, seconds, MEMORY * self.policy.role_dwell);
+            changes.extend(state.decide(now, census, self.policy));
+            self.revisions.insert(census.revision.clone(), state);
         }
         changes
     }
 }
 
 impl RevisionState {
-    fn decide(&mut self, now: f64, census: &Census, policy: RoutingPolicy) -> Option<(NodeId, Role)> {
-        let prefill_nodes = Vec::from_iter(census.having(Role::Prefill).map(|node| node.id.clone()));
-        if prefill_nodes != self.prefill_nodes {
-            self.prefill_nodes = prefill_nodes;
-            self.shortage = None;
-        }
+    fn decide(&mut self, now: f64, census: &Census, policy: RoutingPolicy) -> Option<RoleChange> {
+        let change = |node: &NodeId, role| RoleChange {
+            revision: census.revision.clone(),
+            node: node.clone(),
+            role,
+        };
+        self.note_roles(now, census);
         if let Some(node) = &census.stand_in {
-            return Some((node.clone(), Role::Decode));
+            return Some(change(node, Role::Decode));
         }
         let capacity = self.traffic.mix().and_then(|mix| Capacity::new(census, mix, policy));
-        if k("TRACE", 0.0) > 0.0 && let Some(c) = &capacity {
-            let n = census.nodes.len();
-            eprintln!("{now:.1} p={} {:.2?} {:.0?}", self.prefill_nodes.len(), Vec::from_iter((0..n).map(|p| c.of(Split{prefill: p as f64, decode: (n-p) as f64}))), self.traffic.mix().map(|m| (m.requests, m.prompt.rows, m.answer_tokens, m.context)).unwrap());
+        self.shortage = capacity.and_then(|capacity| self.find_shortage(now, census, &capacity));
+        let Shortage { role, since, .. } = self.shortage?;
+        let node = *candidates(census, role).first()?;
+        (now - since >= policy.role_dwell).then(|| change(&node.id, role))
+    }
+
+    /// Whoever made a change, the next one waits for a dwell time.
+    fn note_roles(&mut self, now: f64, census: &Census) {
+        let nodes = Vec::from_iter(census.having(Role::Prefill).map(|node| node.id.clone()));
+        if nodes != self.prefill_nodes {
+            self.prefill_nodes = nodes;
+            let renewed = |shortage| Shortage { since: now, is_being_met: true, ..shortage };
+            self.shortage = self.shortage.map(renewed);
         }
-        let role = capacity.and_then(|capacity| lacking_role(census, &capacity));
-        self.shortage = role.map(|role| match self.shortage {
-            Some((earlier, since)) if earlier == role => (role, since),
-            _ => (role, now),
-        });
-        let (role, since) = self.shortage?;
-        let node = candidates(census, role).into_iter().next()?;
-        (now - since >= policy.role_dwell).then(|| (node.id.clone(), role))
+    }
+
+    /// The role that has to gain nodes on the way to the best split, if that is clearly better than the present one.
+    fn find_shortage(&self, now: f64, census: &Census, capacity: &Capacity) -> Option<Shortage> {
+        let options = [Role::Prefill, Role::Decode]
+            .map(|role| (role, best_with_more(role, census, capacity)));
+        let (role, best) = options.into_iter().max_by(|a, b| a.1.total_cmp(&b.1))?;
+        let ongoing = self.shortage.filter(|shortage| shortage.role == role);
+        let shortage = ongoing.unwrap_or(Shortage { role, since: now, is_being_met: false });
+        let present = capacity.of(Split::of(census));
+        // The mix of light traffic is noisy, and nothing is lost by staying while there is room.
+        let gain = match shortage.is_being_met {
+            true => LEAST_GAIN,
+            false => present.clamp(LEAST_GAIN, UNHURRIED_GAIN),
+        };
+        (best > gain * present).then_some(shortage)
     }
 }
 
-/// The role that has to gain nodes on the way to the best split, if that is clearly better than the present one.
-///
-/// All splits are compared, since a lone prefill node may be worse than both none and several.
-fn lacking_role(census: &Census, capacity: &Capacity) -> Option<Role> {
-    let present = Split::of(census);
-    let best_with_more = |role| {
-        let mut split = present;
-        let capacities = candidates(census, role).into_iter().map(|node| {
-            split = split.after_move(role, node.speed);
-            capacity.of(split)
-        });
-        (role, capacities.fold(0.0, f64::max))
-    };
-    let options = [Role::Prefill, Role::Decode].map(best_with_more);
-    let (role, best) = options.into_iter().max_by(|a, b| a.1.total_cmp(&b.1))?;
-    (best > k("GAIN", 1.15) * capacity.of(present)).then_some(role)
+/// The most that any split serves in which a `role` has more nodes. One more is not enough to look at, since a lone
+/// prefill node may be worse than both none and several.
+fn best_with_more(role: Role, census: &Census, capacity: &Capacity) -> f64 {
+    let mut split = Split::of(census);
+    let capacities = candidates(census, role).into_iter().map(|node| {
+        split = split.after_move(role, node.speed);
+        capacity.of(split)
+    });
+    capacities.fold(0.0, f64::max)
 }
 
 /// The nodes that may take a `role`, beginning with the one that has the least of its old role's work to finish.
+/// One decode node always stays.
 fn candidates(census: &Census, role: Role) -> Vec<&CountedNode> {
     let movable = census.nodes.iter().filter(|node| node.is_auto && node.role != role);
     let mut nodes = Vec::from_iter(movable);

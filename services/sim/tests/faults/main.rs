@@ -63,8 +63,7 @@ impl World {
             ttft: (rng.u8(..4) == 0).then_some(1.0),
             gap: (rng.u8(..4) == 0).then_some(0.06),
         };
-        let policy =
-            RoutingPolicy { targets, link_pause: 0.5, ..modes[rng.usize(..4)].into() };
+        let policy = RoutingPolicy { targets, link_pause: 0.5, ..modes[rng.usize(..4)].into() };
         let [prefill, decode, routers, faults] =
             [0..3, 1..4, 1..3, 0..12].map(|range| rng.usize(range));
         let spared = rng.bool().then_some(prefill);
