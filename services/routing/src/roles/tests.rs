@@ -15,7 +15,7 @@ struct Traffic {
 }
 
 const LONG_PROMPTS: Traffic = Traffic { requests: 4.0, prompt: 2000, answer: 10.0 };
-const LONG_ANSWERS: Traffic = Traffic { prompt: 20, answer: 1000.0, ..LONG_PROMPTS };
+const LONG_ANSWERS: Traffic = Traffic { prompt: 20, answer: 2000.0, ..LONG_PROMPTS };
 
 fn id(name: &str) -> NodeId {
     NodeId(name.into())
