@@ -132,7 +132,9 @@ def helm(verb, namespace, example, values, *flags, chart=CHART):
     return objects(manifest)
 
 
-@pytest.mark.parametrize("example", [None, "cpu", "gpu", "large", "machine", "rdma"])
+@pytest.mark.parametrize(
+    "example", [None, "auto", "cpu", "gpu", "large", "machine", "rdma"]
+)
 def test_it_installs_upgrades_and_uninstalls(example):
     namespace = example or "plain"
     make_restricted_namespace(namespace)
@@ -166,7 +168,7 @@ def test_it_installs_upgrades_and_uninstalls(example):
     kinds = ",".join({each["kind"] for each in last})
     left = run("kubectl", "get", kinds, "-n", namespace, "-o", "name").split()
     assert left == ["persistentvolumeclaim/tandem-cache"] * (
-        example in ("gpu", "large", "machine", "rdma")
+        example in ("auto", "gpu", "large", "machine", "rdma")
     )
 
 

@@ -33,6 +33,9 @@ def container(rendered, name):
         ("cpu", "models.main.decode.kvMemory", "lots"),
         ("cpu", "models.main.decode.replicas", 0),
         ("cpu", "models.main.decode.gpus", 2),
+        ("auto", "models.main.auto.replicas", 0),
+        ("auto", "models.main.auto.gpus", 2),
+        ("gpu", "models.main.auto", {}),
         ("cpu", "nodes.resources.limits.memory", "8GB"),
         ("cpu", "nodes.autoscaling.minReplicas", 9),
         ("cpu", "nodes.transport", "nccl"),
@@ -89,6 +92,33 @@ def test_a_pool_overrides_the_defaults_with_zeros_too():
         and on_gpu["resources"]["limits"]["nvidia.com/gpu"] == 1
     )
     assert on_gpu["image"].endswith("-cuda")
+
+
+def test_an_auto_pool_takes_the_place_of_both_others():
+    values = {
+        "nodes": {"autoscaling": {"enabled": True}},
+        "monitoring": {"podMonitor": True},
+    }
+    rendered = render("auto", values)
+    name = "tandem-main-auto"
+    assert set(of_kind(rendered, "Deployment")) == {"tandem-router", name}
+    assert "--role=auto" in container(rendered, name)["args"]
+    labels = workloads(rendered)[name]["spec"]["template"]["metadata"]["labels"]
+    budget = of_kind(rendered, "PodDisruptionBudget")[name]
+    monitor = of_kind(rendered, "PodMonitor")["tandem-nodes"]
+    assert all(selects(each["spec"]["selector"], labels) for each in (budget, monitor))
+    metrics = of_kind(rendered, "HorizontalPodAutoscaler")[name]["spec"]["metrics"]
+    assert [each["pods"]["metric"]["name"] for each in metrics] == [
+        "tandem_queued_tokens",
+        "tandem_kv_usage_ratio",
+    ]
+
+
+def test_an_auto_pool_s_gpus_choose_the_image_and_single_has_no_such_pool():
+    values = {"models": {"main": {"auto": {"gpus": 1}}}}
+    assert container(render("cpu", values), "tandem-router")["image"].endswith("-cuda")
+    with pytest.raises(RuntimeError, match="has pools"):
+        render("machine", values)
 
 
 def test_each_pool_has_its_own_width_with_a_gpu_for_each_rank():
@@ -207,9 +237,12 @@ def test_text_stays_text():
 
 
 def test_the_network_policies_let_in_only_those_who_need_to():
-    rendered = render(
-        "cpu", {"loadtest": {"enabled": True}, "networkPolicy": {"clients": []}}
-    )
+    values = {
+        "models": {"other": {"auto": {}}},
+        "loadtest": {"enabled": True},
+        "networkPolicy": {"clients": []},
+    }
+    rendered = render("cpu", values)
     pods = [
         each["spec"]["template"]["metadata"]["labels"]
         for each in workloads(rendered).values()
@@ -242,9 +275,9 @@ def test_the_network_policies_let_in_only_those_who_need_to():
             if any(selects(peer, labels) for peer in peers)
         }
 
-    members = {"router", "prefill", "decode"}
+    members = {"router", "prefill", "decode", "auto"}
     assert callers("router", 50051) == {"loadtest"}
-    assert callers("prefill", 7000) == callers("decode", 7000) == members
+    assert all(callers(node, 7000) == members for node in members - {"router"})
     assert (callers("etcd", 2379), callers("etcd", 2380)) == (
         members | {"etcd"},
         {"etcd"},

@@ -48,6 +48,7 @@ models: {}
 #    chatTemplate: ""           # the text itself, as from --set-file
 #    prefill: {replicas: 2}     # any keys of `nodes`, for this pool alone
 #    decode: {replicas: 4}
+#    auto: {replicas: 6}        # in place of those two: one pool whose nodes take the role that the traffic needs
 
 # Runs one model as `tandem up` in pods that `nodes` describes, with no etcd and no other pods. Of `router`
 # it takes disaggregate, the targets, allowedOrigins, drainDelaySeconds, extraArgs, env, envFrom,
@@ -142,7 +143,7 @@ inferencePool:
   labels: {}
   annotations: {}
 
-# For every prefill and decode pool, unless its model says otherwise.
+# For every pool of nodes, unless its model says otherwise.
 nodes:
   replicas: 1
   # The ranks of each node. Pools may differ, and give the same tokens.
@@ -173,7 +174,7 @@ nodes:
     enabled: false
     minReplicas: 1
     maxReplicas: 8
-    # The targets for each prefill pod and for each decode pod.
+    # The targets for each prefill pod and for each decode pod. An auto pool has both.
     queuedTokens: 4096
     kvUsagePercent: 70
   resources:

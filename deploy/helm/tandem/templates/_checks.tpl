@@ -19,6 +19,9 @@
 {{- with $v.serviceAccount }}
 {{- if and (or .annotations .labels) (not .create) }}{{ fail "serviceAccount.annotations and serviceAccount.labels would be ignored; they need serviceAccount.create" }}{{ end }}
 {{- end }}
+{{- range $name, $model := $v.models }}
+{{- if and (hasKey $model "auto") (or $model.prefill $model.decode) }}{{ fail (printf "models.%s.auto takes the place of the prefill and decode pools; remove those, or remove auto" $name) }}{{ end }}
+{{- end }}
 {{- if $v.single.enabled }}
 {{- if gt (len $v.models) 1 }}{{ fail "single.enabled serves one model, but models has more" }}{{ end }}
 {{- if $v.nodes.autoscaling.enabled }}{{ fail "nodes.autoscaling is for pools, and single.enabled has none" }}{{ end }}
@@ -31,7 +34,7 @@
 {{- if or $v.nodes.rdma.enabled (ne $v.nodes.transport "auto") }}{{ fail "nodes.transport and nodes.rdma.enabled are for pools; single.enabled moves KV within its process" }}{{ end }}
 {{- include "tandem.checkGpus" (list "nodes" $v.nodes) }}
 {{- range $name, $model := $v.models }}
-{{- if or $model.prefill $model.decode }}{{ fail (printf "models.%s has pools, but single.enabled has none; use nodes" $name) }}{{ end }}
+{{- if or $model.prefill $model.decode (hasKey $model "auto") }}{{ fail (printf "models.%s has pools, but single.enabled has none; use nodes" $name) }}{{ end }}
 {{- end }}
 {{- end }}
 {{- end }}
@@ -54,7 +57,7 @@
 {{- fail (printf "%s.gpus or nodes.gpus is %v, but tensorParallel is %v, and a node takes one GPU for each rank; make them equal" $key $pool.gpus $width) }}
 {{- end }}
 {{- if gt (int $pool.autoscaling.minReplicas) (int $pool.autoscaling.maxReplicas) }}{{ fail (printf "%s: autoscaling.minReplicas is above autoscaling.maxReplicas" $key) }}{{ end }}
-{{- if and (eq (index . 1) "decode") (not $pool.replicas) }}{{ fail (printf "%s.replicas or nodes.replicas is 0, but a model needs a decode node" $key) }}{{ end }}
+{{- if and (ne (index . 1) "prefill") (not $pool.replicas) }}{{ fail (printf "%s.replicas or nodes.replicas is 0, but a model needs a decode node" $key) }}{{ end }}
 {{- if and $pool.rdma.enabled (ne $pool.transport "auto") }}{{ fail (printf "%s: rdma.enabled chooses the transport, so leave transport at auto" $key) }}{{ end }}
 {{- if and (eq $pool.transport "nccl") (not $pool.gpus) }}{{ fail (printf "%s: transport nccl needs gpus" $key) }}{{ end }}
 {{- end }}

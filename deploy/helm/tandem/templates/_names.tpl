@@ -43,7 +43,7 @@
 {{/* All pods use one image. */}}
 {{- define "tandem.image" -}}
 {{- $gpus := .Values.nodes.gpus }}
-{{- range .Values.models }}{{ $gpus = or $gpus (.prefill).gpus (.decode).gpus }}{{ end }}
+{{- range .Values.models }}{{ $gpus = or $gpus (.prefill).gpus (.decode).gpus (.auto).gpus }}{{ end }}
 {{- $image := .Values.image }}
 {{- $tag := $image.tag }}
 {{- if not (or $tag $image.digest) }}{{ $tag = print .Chart.AppVersion (ternary "" "-cuda" (empty $gpus)) }}{{ end }}

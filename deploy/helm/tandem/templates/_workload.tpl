@@ -1,6 +1,6 @@
 {{/*
 A Deployment of servers, with its disruption budget and autoscaler. It takes a dict of:
-  root, component       router, prefill, decode or single
+  root, component       router, prefill, decode, auto or single
   own, key              the values of `router` or those of its pool, and their key for errors
   model, modelName      unless it is a router
 */}}
@@ -122,15 +122,18 @@ spec:
   minReplicas: {{ int $own.autoscaling.minReplicas }}
   maxReplicas: {{ int $own.autoscaling.maxReplicas }}
   metrics:
+    {{- if ne .component "decode" }}
     - type: Pods
       pods:
-        {{- if eq .component "prefill" }}
         metric: {name: tandem_queued_tokens}
         target: {type: AverageValue, averageValue: "{{ int $own.autoscaling.queuedTokens }}"}
-        {{- else }}
+    {{- end }}
+    {{- if ne .component "prefill" }}
+    - type: Pods
+      pods:
         metric: {name: tandem_kv_usage_ratio}
         target: {type: AverageValue, averageValue: {{ mul $own.autoscaling.kvUsagePercent 10 }}m}
-        {{- end }}
+    {{- end }}
   # A pod takes minutes to load, and its prefix cache goes with it.
   behavior:
     scaleUp:

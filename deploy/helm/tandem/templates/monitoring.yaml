@@ -9,7 +9,7 @@ metadata:
   {{- include "tandem.metadataWith" (list (list $ (ternary "front" "nodes" $isFront)) $v.monitoring) | nindent 2 }}
 spec:
   selector:
-    {{- include "tandem.components" (ternary (list $ "router" "single") (list $ "prefill" "decode") $isFront) | nindent 4 }}
+    {{- include "tandem.components" (ternary (list $ "router" "single") (list $ "prefill" "decode" "auto") $isFront) | nindent 4 }}
   podMetricsEndpoints:
     - port: http
       interval: 15s

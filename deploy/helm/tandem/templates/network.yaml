@@ -1,8 +1,8 @@
 {{- if .Values.networkPolicy.enabled }}
-{{- $members := list . "router" "prefill" "decode" }}
+{{- $members := list . "router" "prefill" "decode" "auto" }}
 {{- $policies := dict "front" (list . "router" "single") }}
 {{- if not .Values.single.enabled }}
-{{- $_ := set $policies "nodes" (list . "prefill" "decode") }}
+{{- $_ := set $policies "nodes" (list . "prefill" "decode" "auto") }}
 {{- if not .Values.etcd.external }}{{ $_ = set $policies "etcd" (list . "etcd") }}{{ end }}
 {{- end }}
 {{- range $name, $pods := $policies }}

@@ -4,7 +4,8 @@
 {{- include "tandem.workload" (dict "root" . "component" "router" "own" .Values.router "key" "router") }}
 {{- end }}
 {{- range $name, $model := include "tandem.models" . | fromJson }}
-{{- range $component := ternary (list "single") (list "prefill" "decode") $.Values.single.enabled }}
+{{- $pools := ternary (list "auto") (list "prefill" "decode") (hasKey $model "auto") }}
+{{- range $component := ternary (list "single") $pools $.Values.single.enabled }}
 {{- $pool := mergeOverwrite (deepCopy $.Values.nodes) (get $model $component | default dict) }}
 {{- $key := ternary "router or nodes" (printf "nodes or models.%s.%s" $name $component) $.Values.single.enabled }}
 {{- if not $.Values.single.enabled }}
