@@ -7,7 +7,7 @@ use crate::sequence::Sequence;
 
 /// Prompts are paced to take this part of the time that their TTFT targets leave. The rest is for later arrivals.
 const TIME_USED: f64 = 0.7;
-const BISECTIONS: usize = 5;
+const BISECTIONS: usize = 8;
 
 impl Scheduler {
     pub(crate) fn running(&self) -> impl Iterator<Item = &Sequence> {
@@ -56,12 +56,10 @@ impl Scheduler {
         };
         // Sizes that have not run are approached from below, and so become known. That goes by rows and not by
         // time, since with experts many sizes are predicted to take the same time.
-        let with_rows = |logarithm: f64| {
-            self.fill(latency, decoding, limit, logarithm.exp_m1().round() as usize)
-        };
-        let fitting = (fill(limit).rows - decoding.rows) as f64;
-        let pass = with_rows(nearest_that(fitting.ln_1p(), 0.0, |logarithm| {
-            let pass = with_rows(logarithm);
+        let with_rows = |rows: f64| self.fill(latency, decoding, limit, rows as usize);
+        let fitting = fill(limit).rows - decoding.rows;
+        let pass = with_rows(nearest_that(fitting as f64, 0.0, |rows| {
+            let pass = with_rows(rows);
             let uncertainty = estimator.uncertainty(pass);
             uncertainty <= overrun.usual || latency.of(pass) * uncertainty <= gap
         }));
