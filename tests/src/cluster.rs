@@ -9,7 +9,7 @@ use tandem_domain::{Blocks, NodeId, Role};
 use tandem_engine::{Draft, LoadedModels};
 use tandem_kernels::Ops;
 use tandem_kernels::cpu::{Cpu, Isa};
-use tandem_node::{Node, Settings};
+use tandem_node::{Endpoint, Node, Settings, Tiers};
 use tandem_placement::{Claim, ClaimLease, Placement};
 use tandem_router::{Disaggregate, Fronts, Router, RoutingPolicy};
 use tandem_transfer::Transports;
@@ -150,10 +150,22 @@ impl Cluster {
         role: Role,
         port: (TcpListener, String),
     ) {
+        self.add_with_tiers(loaded, settings, Tiers::default(), role, port).await;
+    }
+
+    /// As [`Self::add`], for a node with tiers below its pools. [`Node::finish_stores`] waits until they are filled.
+    pub async fn add_with_tiers<B: Ops>(
+        &mut self,
+        loaded: &Arc<LoadedModels<B>>,
+        settings: Settings,
+        tiers: Tiers,
+        role: Role,
+        (listener, address): (TcpListener, String),
+    ) {
         let claim_lease = claim_lease(&self.placement, role, settings.draft_share).await;
-        let (listener, address) = port;
+        let endpoint = Endpoint { listener, address };
         let node =
-            Node::start(loaded, settings, role, listener, address, claim_lease, &self.transports);
+            Node::start(loaded, settings, tiers, role, endpoint, claim_lease, &self.transports);
         self.nodes.push(node.await.unwrap());
         tokio::time::timeout(HANG, self.router.wait_for_nodes(self.nodes.len())).await.unwrap();
     }

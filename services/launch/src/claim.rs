@@ -94,6 +94,11 @@ fn least_capacity<B: Ops>(backends: &[B]) -> u64 {
 }
 
 impl Grant {
+    /// What all the claims take of each device.
+    pub fn bytes(&self) -> u64 {
+        self.claim_leases.iter().map(|lease| lease.terms().borrow().claim.memory.total()).sum()
+    }
+
     /// Withdraws all the claims.
     pub async fn give_back(self) {
         for claim_lease in self.claim_leases {
@@ -130,16 +135,31 @@ pub fn available<B: Ops>(backends: &[B]) -> Result<Available, DeviceError> {
 
 /// What the machine can spare, or what this process's cgroup still allows if that is less.
 pub fn host_memory() -> u64 {
-    let mut system = System::new();
-    system.refresh_memory();
-    let limits = sysinfo::get_current_pid().ok().and_then(|pid| {
-        let only_this = ProcessesToUpdate::Some(&[pid]);
-        system.refresh_processes_specifics(only_this, false, ProcessRefreshKind::nothing());
-        system.process(pid)?.cgroup_limits()
-    });
-    // Inside a container, its cgroup may be mounted as the root.
-    let limits = limits.or_else(|| system.cgroup_limits());
-    // A cgroup's cached files can be reclaimed, so only its anonymous memory counts as taken.
-    let allowed = limits.map_or(u64::MAX, |limits| limits.total_memory.saturating_sub(limits.rss));
-    system.available_memory().min(allowed)
+    let memory = HostMemory::read();
+    memory.in_machine.min(memory.in_cgroup)
+}
+
+/// The bytes of the host's memory that are still to be had.
+#[derive(Clone, Copy)]
+pub(crate) struct HostMemory {
+    pub in_machine: u64,
+    pub in_cgroup: u64,
+}
+
+impl HostMemory {
+    pub fn read() -> Self {
+        let mut system = System::new();
+        system.refresh_memory();
+        let limits = sysinfo::get_current_pid().ok().and_then(|pid| {
+            let only_this = ProcessesToUpdate::Some(&[pid]);
+            system.refresh_processes_specifics(only_this, false, ProcessRefreshKind::nothing());
+            system.process(pid)?.cgroup_limits()
+        });
+        // Inside a container, its cgroup may be mounted as the root.
+        let limits = limits.or_else(|| system.cgroup_limits());
+        // A cgroup's cached files can be reclaimed, so only its anonymous memory counts as taken.
+        let in_cgroup =
+            limits.map_or(u64::MAX, |limits| limits.total_memory.saturating_sub(limits.rss));
+        Self { in_machine: system.available_memory(), in_cgroup }
+    }
 }

@@ -13,5 +13,6 @@ pub mod models;
 pub mod output;
 pub mod progress;
 pub mod signals;
+pub mod tiers;
 pub mod tuning;
 pub mod width;

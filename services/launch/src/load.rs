@@ -10,7 +10,7 @@ use tandem_engine::{Draft, LoadedModels};
 use tandem_kernels::conformance::{Failure, check_ranks, check_shapes};
 use tandem_kernels::{Ops, cuda, side_by_side};
 use tandem_model::Model;
-use tandem_node::{Available, MAX_DRAFT_TOKENS, MemoryNeeds, Node, Settings};
+use tandem_node::{Available, Endpoint, MAX_DRAFT_TOKENS, MemoryNeeds, Node, Settings};
 use tandem_placement::Placement;
 use tandem_transfer::{Choice, Transports};
 use tokio::net::TcpListener;
@@ -19,6 +19,7 @@ use crate::claim::{Grant, available, claim, lacks_room, largest_pool};
 use crate::devices::Devices;
 use crate::flags::Models;
 use crate::models::{checkpoints, fall_back_on_ngrams};
+use crate::tiers::TierPlan;
 use crate::{progress, tuning};
 
 /// A node to start: its role, its port, and the address that it advertises.
@@ -29,6 +30,7 @@ pub type NodePort = (Role, (TcpListener, String));
 pub async fn start(
     args: &Models,
     devices: Devices,
+    tiers: TierPlan,
     node_ports: Vec<NodePort>,
     placement: &Placement,
     transports: &Transports,
@@ -36,10 +38,11 @@ pub async fn start(
     match devices {
         Devices::Cpu(cpu) => {
             let ranks = cpu.into_ranks(args.tensor_parallel)?;
-            start_on(args, ranks, None, node_ports, placement, transports).await
+            start_on(args, ranks, None, tiers, node_ports, placement, transports).await
         }
         Devices::Gpus(gpus) => {
-            start_on(args, gpus, Some(cuda::TOLERANCE), node_ports, placement, transports).await
+            start_on(args, gpus, Some(cuda::TOLERANCE), tiers, node_ports, placement, transports)
+                .await
         }
     }
 }
@@ -49,6 +52,7 @@ async fn start_on<B: Ops>(
     args: &Models,
     backends: Vec<B>,
     tolerance: Option<f32>,
+    tiers: TierPlan,
     node_ports: Vec<NodePort>,
     placement: &Placement,
     transports: &Transports,
@@ -91,6 +95,7 @@ async fn start_on<B: Ops>(
         "--device-id names one device, but there are {}; leave it out",
         backends.len()
     );
+    let gpus = backends.iter().filter_map(B::identity).count() as u64;
     let group_count = backends.len() / args.tensor_parallel;
     let mut backends =
         backends.into_iter().map(|backend| backend.with_kv_dtype(args.precision.kv()));
@@ -118,6 +123,12 @@ async fn start_on<B: Ops>(
     let roles = Vec::from_iter((0..groups.len()).map(|device| Vec::from_iter(roles_on(device))));
     let mut job = Job { args, target, draft, tolerance, tuning: Mutex::default() };
     let grants = job.claim(placement, &groups, &roles).await?;
+    if gpus == 0
+        && let Err(error) = tiers.check_host(grants.iter().map(Grant::bytes).sum())
+    {
+        give_back(grants).await;
+        return Err(error);
+    }
     let outcomes = tokio::task::block_in_place(|| {
         side_by_side(groups.into_iter().zip(&grants).enumerate(), |(index, (backends, grant))| {
             let progress = if index == 0 { progress.clone() } else { quiet() };
@@ -134,9 +145,10 @@ async fn start_on<B: Ops>(
     };
 
     let mut nodes = Vec::new();
-    let claim_leases = grants.into_iter().flat_map(|grant| grant.claim_leases);
-    for (((role, (listener, address)), home), claim_lease) in
-        node_ports.into_iter().zip(homes).zip(claim_leases)
+    let claim_leases = Vec::from_iter(grants.into_iter().flat_map(|grant| grant.claim_leases));
+    let tiers = tiers.divide(gpus, &claim_leases);
+    for ((((role, (listener, address)), home), claim_lease), tiers) in
+        node_ports.into_iter().zip(homes).zip(claim_leases).zip(tiers)
     {
         let (loaded, blocks) = &by_device[home];
         let Models { max_step_tokens, draft_tokens: draft_length, .. } = *args;
@@ -154,8 +166,9 @@ async fn start_on<B: Ops>(
             poison_kv: false,
             keeps_finished: false,
         };
+        let endpoint = Endpoint { listener, address };
         let node =
-            Node::start(loaded, settings, role, listener, address, claim_lease, transports).await?;
+            Node::start(loaded, settings, tiers, role, endpoint, claim_lease, transports).await?;
         let name = &loaded.target.checkpoint.name;
         let device = loaded.describe();
         let id = &node.member().id;

@@ -16,13 +16,15 @@ mod node;
 mod service;
 mod settings;
 mod shared;
+mod tiers;
 mod timelines;
 mod wire;
 mod worker;
 
 pub use grammar_compiler::GrammarCompiler;
 pub use memory::{Available, MemoryError, MemoryNeeds};
-pub use node::{Node, NodeError};
+pub use node::{Endpoint, Node, NodeError};
 pub use settings::{Engine, Settings};
 pub use tandem_core::{Health, Overlap};
+pub use tandem_offload::{Disk, Files, Tiers};
 pub use tandem_scheduler::{DraftLength, MAX_DRAFT_TOKENS, Output, StepMode};

@@ -1,6 +1,7 @@
 //! A node's metrics. All are read from what it keeps for routers anyway, so its steps do nothing for them.
 
-use tandem_domain::Role;
+use tandem_domain::{Role, Tier};
+use tandem_kv_cache::tiers::TierUse;
 use tandem_proto::v1::NodeStatus;
 use tandem_telemetry::Sheet;
 
@@ -131,6 +132,12 @@ pub fn describe(shared: &Shared, role: Role, identity: &NodeStatus, sheet: &mut 
             );
         }
     }
+    for tier in Tier::ALL.into_iter().filter(|tier| load.tiers[*tier].size > 0) {
+        let label = tier.to_string();
+        for (name, value, help) in tier_metrics(load.tiers[tier]) {
+            add(name, &[("tier", &label)], value as f64, help);
+        }
+    }
     for link in shared.transfer_engine.links() {
         let labels = [("peer", &*link.peer), ("transport", &link.transport)];
         add(
@@ -144,4 +151,30 @@ pub fn describe(shared: &Shared, role: Role, identity: &NodeStatus, sheet: &mut 
     if health.is_stalled {
         sheet.condemn(format!("the engine of {} has stalled", identity.id));
     }
+}
+
+/// The name, the value and the help of each.
+fn tier_metrics(tier: TierUse) -> [(&'static str, u64, &'static str); 8] {
+    [
+        ("tandem_kv_tier_size_bytes", tier.size, "The room for blocks in a KV tier."),
+        ("tandem_kv_tier_used_bytes", tier.used, "What its blocks take."),
+        ("tandem_kv_tier_stored_bytes_total", tier.stored_bytes, "KV stored in it."),
+        ("tandem_kv_tier_loaded_bytes_total", tier.loaded_bytes, "KV loaded from it."),
+        ("tandem_kv_tier_loaded_tokens_total", tier.loaded_tokens, "Tokens loaded from it."),
+        (
+            "tandem_kv_tier_declined_tokens_total",
+            tier.declined_tokens,
+            "Tokens that it had, and that were computed since that was faster.",
+        ),
+        (
+            "tandem_kv_tier_failed_stores_total",
+            tier.failed_stores,
+            "Blocks that it could not store.",
+        ),
+        (
+            "tandem_kv_tier_damaged_blocks_total",
+            tier.damaged_blocks,
+            "Blocks that a load found damaged or missing.",
+        ),
+    ]
 }

@@ -8,6 +8,7 @@ use tandem_core::NodeCore;
 use tandem_domain::{Limits, Role};
 use tandem_engine::{Draft, LoadedModels};
 use tandem_kernels::{DeviceError, Ops};
+use tandem_offload::{OffloadError, Tiers};
 use tandem_placement::{
     Claim, ClaimLease, ClaimStatus, Member, Oversubscribed, PlacementError, Terms,
 };
@@ -23,6 +24,7 @@ use tokio_util::sync::CancellationToken;
 
 use crate::service::Service;
 use crate::shared::{Mail, Shared};
+use crate::tiers::TierDriver;
 use crate::worker::Worker;
 use crate::{Engine, GrammarCompiler, Health, Settings, listen, metrics, wire};
 
@@ -39,12 +41,22 @@ pub enum NodeError {
     Placement(#[from] PlacementError),
     #[error(transparent)]
     Transport(#[from] TransferError),
+    #[error(transparent)]
+    Tier(#[from] OffloadError),
     #[error("cannot start the engine's thread: {0}")]
     Thread(std::io::Error),
     #[error("the engine stopped unexpectedly; please report this with the log above")]
     Crashed,
     #[error("the node lost its claim while it could not reach etcd, and has drained: {0}")]
     Evicted(Oversubscribed),
+}
+
+/// Where a node serves.
+pub struct Endpoint {
+    /// Its port.
+    pub listener: TcpListener,
+    /// How routers and other nodes reach that port.
+    pub address: String,
 }
 
 /// A running node. Dropping it stops it.
@@ -74,13 +86,13 @@ impl Drop for Stop {
 }
 
 impl Node {
-    /// Serves on `listener`, and joins the cluster as the node at `address`, on its lease's terms.
+    /// Serves at an endpoint, and joins the cluster on its lease's terms.
     pub async fn start<B: Ops>(
         loaded: &Arc<LoadedModels<B>>,
         settings: Settings,
+        tiers: Tiers,
         role: Role,
-        listener: TcpListener,
-        address: String,
+        Endpoint { listener, address }: Endpoint,
         claim_lease: ClaimLease,
         transports: &Transports,
     ) -> Result<Self, NodeError> {
@@ -88,7 +100,9 @@ impl Node {
         let terms = claim_lease.terms();
         let member = Member { id: id.clone(), role, address };
         let draft_share = terms.borrow().claim.draft_time_share;
-        let engine = Settings { draft_share, ..settings }.engine(loaded)?;
+        let mut engine = Settings { draft_share, ..settings }.engine(loaded)?;
+        let (mail, mailbox) = mpsc::channel();
+        let tiers = TierDriver::start(&id, tiers, &mut engine, mail.clone())?;
         let checkpoint = &loaded.target.checkpoint;
         let vocab = checkpoint.vocab;
         let context = checkpoint.spec.context;
@@ -105,12 +119,11 @@ impl Node {
         let core = NodeCore::new(&engine.scheduler, settings.max_queue, transfer_engine.layers());
         let grammar_compiler = Arc::new(GrammarCompiler::new(checkpoint));
         let heartbeat = Arc::clone(&grammar_compiler.heartbeat);
-        let (mail, mailbox) = mpsc::channel();
         let shared = Shared::new(id, limits, core, transfer_engine, heartbeat, mail);
         shared.snapshots.send_replace((engine.scheduler.load(), engine.scheduler.totals()));
 
         let identity = identity(loaded, &engine, &member, &terms.borrow().claim);
-        let worker = Worker::new(engine, Arc::clone(&shared));
+        let worker = Worker::new(engine, tiers, Arc::clone(&shared));
         let (report, ended) = oneshot::channel();
         let thread = std::thread::Builder::new().name(format!("tandem-{role}"));
         let work = move || _ = report.send(worker.run(mailbox));
@@ -187,7 +200,14 @@ impl Node {
         }
     }
 
-    /// Takes no new work, and stops once the rest is done. What is still running after `limit` goes
+    /// Completes once its tiers have all the blocks that they are to get so far, or its engine has ended.
+    pub async fn finish_stores(&self) {
+        let (waiting, stored) = oneshot::channel();
+        self.shared.send(Mail::AwaitStores(waiting));
+        let _ = stored.await;
+    }
+
+    /// Takes no new work, and stops once the rest is done and stored. What is still running after `limit` goes
     /// back to its router, which moves it to another node.
     pub async fn drain(mut self, limit: Duration) {
         self.shared.change_health(|health| health.is_draining = true);

@@ -11,6 +11,7 @@ use tandem_core::{
 use tandem_domain::{Limits, NodeId, SeqId};
 use tandem_engine::LogitsProcessor;
 use tandem_kernels::Traffic;
+use tandem_kv_cache::tiers::TierEvent;
 use tandem_scheduler::{Load, Output, Totals};
 use tandem_transfer::{RecvLease, TransferEngine};
 use tokio::runtime::Handle;
@@ -31,6 +32,9 @@ pub enum Mail {
     Trace(SeqId, Box<Timeline>),
     /// A copy failed. If the device is at fault the worker stops, even if it is idle.
     CheckDevice,
+    Tier(TierEvent),
+    /// Asks for an answer once no block waits to be stored in a tier.
+    AwaitStores(oneshot::Sender<()>),
     DraftShare(f64),
     DropDraft,
     /// The node's health has changed.

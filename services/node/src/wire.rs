@@ -3,10 +3,12 @@
 use std::time::Duration;
 
 use tandem_core::{Caller, NodeUpdate};
+use tandem_domain::Tier;
 use tandem_domain::{BLOCK_TOKENS, Defaults, Digest, FinishReason, Handling, Penalties, Request};
 use tandem_domain::{Location, LogprobsMode, RequestStats, Sampled, Sampling, Targets, TokenId};
 use tandem_kernels::Traffic;
 use tandem_kv_cache::PoolUse;
+use tandem_kv_cache::tiers::TierUse;
 use tandem_placement::{Claim, Memory};
 use tandem_proto::{internal, v1};
 
@@ -152,6 +154,18 @@ pub fn tokens(
     internal::Tokens { tokens, figures: Some(figures), finish: finish.into() }
 }
 
+/// A tier's use, if the node has that tier.
+fn kv_tier(tier: Tier, usage: TierUse) -> Option<v1::KvTier> {
+    (usage.size > 0).then(|| v1::KvTier {
+        name: tier.to_string(),
+        size_bytes: usage.size,
+        used_bytes: usage.used,
+        loaded_tokens: usage.loaded_tokens,
+        failed_stores: usage.failed_stores,
+        damaged_blocks: usage.damaged_blocks,
+    })
+}
+
 /// Fills in the parts of `identity` that change.
 pub fn status(
     identity: &v1::NodeStatus,
@@ -198,6 +212,10 @@ pub fn status(
         waiting: load.waiting as u32,
         target_kv: pool(load.kv),
         draft_kv: pool(load.draft.kv),
+        kv_tiers: Tier::ALL
+            .into_iter()
+            .filter_map(|tier| kv_tier(tier, load.tiers[tier]))
+            .collect(),
         totals: Some(v1::NodeTotals {
             requests: totals.requests,
             computed_tokens: totals.computed_tokens,

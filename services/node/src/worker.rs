@@ -10,20 +10,24 @@ use tandem_scheduler::{Output, Plan};
 
 use crate::Engine;
 use crate::shared::{Mail, Shared};
+use crate::tiers::TierDriver;
 use crate::timelines::{Stage, Timelines};
 
 /// How long a draining node is idle before it stops. A request's next answer may be on its way.
 const LINGER: Duration = Duration::from_millis(500);
+/// How long it waits instead for the next of its stores to end. A disk may hang.
+const STORE_PATIENCE: Duration = Duration::from_secs(10);
 
 pub struct Worker<B: Ops> {
     engine: Engine<B>,
     shared: Arc<Shared>,
+    tiers: TierDriver,
     timelines: Timelines,
 }
 
 impl<B: Ops> Worker<B> {
-    pub fn new(engine: Engine<B>, shared: Arc<Shared>) -> Self {
-        Self { engine, shared, timelines: Timelines::default() }
+    pub fn new(engine: Engine<B>, tiers: TierDriver, shared: Arc<Shared>) -> Self {
+        Self { engine, shared, tiers, timelines: Timelines::default() }
     }
 
     /// Works until it is told to stop, or has drained.
@@ -45,6 +49,8 @@ impl<B: Ops> Worker<B> {
                     }
                     Mail::Trace(seq, timeline) => self.timelines.insert(seq, timeline),
                     Mail::CheckDevice => self.engine.executor.check()?,
+                    Mail::Tier(event) => self.engine.scheduler.handle_tier_event(event),
+                    Mail::AwaitStores(waiting) => self.tiers.waiting.push(waiting),
                     Mail::DraftShare(share) => self.engine.scheduler.set_draft_share(share),
                     Mail::DropDraft => self.engine.drop_proposer()?,
                     Mail::Wake => {}
@@ -56,7 +62,7 @@ impl<B: Ops> Worker<B> {
 
     /// Submits the step that was planned, if one was, and collects the oldest if nothing more can be planned.
     fn step(&mut self, plan: Option<Plan>) -> Result<(), DeviceError> {
-        let Self { engine, shared, timelines } = self;
+        let Self { engine, shared, timelines, .. } = self;
         for seq in plan.iter().flat_map(Plan::sequences) {
             timelines.enter(seq, || {
                 if engine.scheduler.is_decoding(seq) { Stage::Decode } else { Stage::Prefill }
@@ -82,13 +88,17 @@ impl<B: Ops> Worker<B> {
     fn wait(&mut self, mailbox: &Receiver<Mail>) -> Mail {
         self.engine.executor.release_device();
         let has_drained = self.shared.with_core(|core| core.health().is_draining && core.is_idle());
+        let linger =
+            if self.engine.scheduler.has_unstored_blocks() { STORE_PATIENCE } else { LINGER };
         let receive =
-            || if has_drained { mailbox.recv_timeout(LINGER).ok() } else { mailbox.recv().ok() };
+            || if has_drained { mailbox.recv_timeout(linger).ok() } else { mailbox.recv().ok() };
         self.shared.heartbeat.rest(receive).unwrap_or(Mail::Stop)
     }
 
-    /// Passes the engine's outputs to the node core, after the snapshot that accounts for them.
+    /// Starts the tiers' copies, and passes the engine's outputs to the node core after the snapshot that
+    /// accounts for them.
     fn deliver(&mut self) -> Result<(), DeviceError> {
+        self.tiers.poll(&mut self.engine);
         let mut outputs = Vec::new();
         while let Some((seq, output)) = self.engine.poll()? {
             match output {
@@ -111,6 +121,7 @@ impl<B: Ops> Worker<B> {
         for (seq, output) in outputs {
             self.shared.handle(seq, Input::Engine(output));
         }
+        self.tiers.notify(&self.engine);
         Ok(())
     }
 }

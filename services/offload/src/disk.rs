@@ -121,9 +121,8 @@ impl Disk {
         let mut found = Vec::new();
         for Listed { name, bytes, .. } in self.listing {
             let FileName { hash, group_tag, place, parent, key } = name;
-            let fits = |group: &_| {
-                tags[*group] == group_tag && layouts[*group].bytes() as u64 == bytes
-            };
+            let fits =
+                |group: &_| tags[*group] == group_tag && layouts[*group].bytes() as u64 == bytes;
             match layouts.ids().find(fits) {
                 Some(group) => found.push(StoredBlock { hash, group, place, parent, key }),
                 None => self.files.remove(&name.to_string()),
@@ -174,7 +173,8 @@ fn list(folder: &Folder) -> io::Result<Vec<Listed>> {
             && let Some(stat) = folder.stat(&text).filter(is_regular)
         {
             folder.make_private(&text, &stat);
-            let modified = i128::from(stat.st_mtime) * 1_000_000_000 + i128::from(stat.st_mtime_nsec);
+            let modified =
+                i128::from(stat.st_mtime) * 1_000_000_000 + i128::from(stat.st_mtime_nsec);
             listing.push(Listed { name, bytes: stat.st_size as u64, modified });
         }
     }

@@ -13,7 +13,9 @@ pub enum OffloadError {
     Unwritable { path: PathBuf, cause: io::Error },
     #[error("another node holds --kv-disk {}; give each process a folder of its own", .0.display())]
     Held(PathBuf),
-    #[error("{flag} gives a node {given}, which is less than the {least} that one block takes; raise it")]
+    #[error(
+        "{flag} gives a node {given}, which is less than the {least} that one block takes; raise it"
+    )]
     TooSmall { flag: &'static str, given: ByteSize, least: ByteSize },
     #[error("cannot reserve {bytes} of memory for the KV tiers: {cause}; lower --kv-host")]
     Memory { bytes: ByteSize, cause: io::Error },

@@ -18,19 +18,19 @@ use crate::writer::{Backlog, DiskJob, Pending};
 
 /// The records of the host tier.
 #[derive(Default)]
-pub struct HostTier<'a>(Mutex<HashMap<(GroupId, BlockHash), Arc<Buffer<'a>>>>);
+pub struct HostTier<'a>(Mutex<HashMap<BlockHash, Arc<Buffer<'a>>>>);
 
 impl<'a> HostTier<'a> {
     pub fn get(&self, block: &StoredBlock) -> Option<Arc<Buffer<'a>>> {
-        self.0.lock().get(&(block.group, block.hash)).cloned()
+        self.0.lock().get(&block.hash).cloned()
     }
 
     fn insert(&self, block: &StoredBlock, record: Arc<Buffer<'a>>) {
-        self.0.lock().insert((block.group, block.hash), record);
+        self.0.lock().insert(block.hash, record);
     }
 
     fn remove(&self, block: &StoredBlock) {
-        self.0.lock().remove(&(block.group, block.hash));
+        self.0.lock().remove(&block.hash);
     }
 }
 

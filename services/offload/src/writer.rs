@@ -70,7 +70,12 @@ pub fn run(jobs: Receiver<DiskJob<'_>>, disk: &BlockFiles, reporter: &Reporter) 
     }
 }
 
-fn write(disk: &BlockFiles, block: &StoredBlock, pending: Pending<'_>, reporter: &Reporter) -> bool {
+fn write(
+    disk: &BlockFiles,
+    block: &StoredBlock,
+    pending: Pending<'_>,
+    reporter: &Reporter,
+) -> bool {
     let record = match &pending {
         Pending::Held { record, .. } => Some(Arc::clone(record)),
         Pending::InHostTier(record) => record.upgrade(),

@@ -8,6 +8,7 @@ use anyhow::bail;
 use bytesize::ByteSize;
 use tandem_domain::Role;
 use tandem_launch::listen::{ANY_PORT, bind};
+use tandem_launch::tiers::TierPlan;
 use tandem_launch::width;
 use tandem_proto::v1::generate_event::Event;
 use tandem_proto::v1::generate_request::Prompt;
@@ -35,6 +36,7 @@ pub async fn run(args: Generate) -> anyhow::Result<()> {
         Fronts::new(vec![listener], Vec::new()),
         &args.models,
         devices,
+        TierPlan::NONE,
         &roles,
         Disaggregate::Always.into(),
         Default::default(),

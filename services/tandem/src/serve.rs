@@ -1,7 +1,7 @@
 //! `up`, `router` and `node`. Ports and etcd are tried before the slow loading of models.
 
 use std::net::SocketAddr;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use anyhow::{bail, ensure};
 use tandem_domain::{Role, Targets};
@@ -9,6 +9,7 @@ use tandem_launch::devices::Devices;
 use tandem_launch::flags::Models;
 use tandem_launch::listen::{ANY_PORT, bind, bind_front, is_beyond_loopback, with_brackets};
 use tandem_launch::signals::Signals;
+use tandem_launch::tiers::TierPlan;
 use tandem_launch::{load, logs, width};
 use tandem_node::{Node, NodeError};
 use tandem_placement::Placement;
@@ -82,6 +83,7 @@ pub async fn local_cluster(
     fronts: Fronts,
     models: &Models,
     devices: Devices,
+    tiers: TierPlan,
     roles: &[Role],
     policy: RoutingPolicy,
     transports: Transports,
@@ -95,7 +97,7 @@ pub async fn local_cluster(
     // Otherwise any user of this machine could pass the keys by, and talk to the nodes.
     let membership = fronts.access.is_guarded().then(Membership::private).transpose()?;
     let transports = Transports { is_one_process: true, membership, ..transports };
-    let nodes = load::start(models, devices, node_ports, &placement, &transports).await?;
+    let nodes = load::start(models, devices, tiers, node_ports, &placement, &transports).await?;
     let router = Router::start(fronts, &placement, transports.membership, policy);
     nodes.iter().for_each(|node| node.report_to(router.vitals()));
     router.wait_for_nodes(nodes.len()).await;
@@ -106,11 +108,13 @@ pub async fn up(args: args::Up) -> anyhow::Result<()> {
     let signals = Signals::catch()?;
     let (fronts, ready) = bind_fronts(&args.front).await?;
     let roles = [vec![Role::Prefill; args.prefill], vec![Role::Decode; args.decode]].concat();
+    let tiers = TierPlan::open(&args.tiers, roles.len())?;
     let devices = open_devices(&args.models, roles.len()).await?;
     let cluster = local_cluster(
         fronts,
         &args.models,
         devices,
+        tiers,
         &roles,
         policy(&args.front),
         (&args.transport).into(),
@@ -146,6 +150,7 @@ pub async fn node(args: args::Node) -> anyhow::Result<()> {
     };
     let (listener, bound) = listen(&args.listen, "--listen").await?;
     let address = advertised(args.advertise, bound)?;
+    let tiers = TierPlan::open(&args.tiers, 1)?;
     let vitals = Vitals::default();
     let started = probes::Started::default();
     if let Some(address) = &args.http {
@@ -162,7 +167,8 @@ pub async fn node(args: args::Node) -> anyhow::Result<()> {
     let node_ports = vec![(role, (listener, address))];
     let is_loopback_only = membership.is_none() && !args.insecure;
     let transports = Transports { is_loopback_only, membership, ..(&args.transport).into() };
-    let nodes = load::start(&args.models, devices, node_ports, &placement, &transports).await?;
+    let nodes =
+        load::start(&args.models, devices, tiers, node_ports, &placement, &transports).await?;
     report_etcd(&vitals, placement);
     nodes[0].report_to(&vitals);
     started.get_or_init(|| nodes[0].health());
@@ -232,10 +238,18 @@ async fn serve_until_stopped(
     failure.map_or(Ok(()), |failure| Err(failure.into()))
 }
 
-/// Nodes that share a process with their router serve it to the end.
+/// Nodes that share a process with their router serve it to the end, and finish their stores in the time left.
 async fn drain(router: Option<Delayed>, nodes: Vec<Node>, mut limit: Duration) {
     if let Some((router, delay)) = router {
-        router.drain(delay, std::mem::take(&mut limit)).await;
+        let start = Instant::now();
+        router.drain(delay, limit).await;
+        let left = std::mem::take(&mut limit).saturating_sub(start.elapsed().saturating_sub(delay));
+        let stores = async {
+            for node in &nodes {
+                node.finish_stores().await;
+            }
+        };
+        let _ = tokio::time::timeout(left, stores).await;
     }
     for node in nodes {
         node.drain(limit).await;

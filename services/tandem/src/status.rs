@@ -9,7 +9,7 @@ use clap::Args;
 use serde_json::{Value, json};
 use tandem_launch::flags::positive_seconds;
 use tandem_proto::v1::cluster_client::ClusterClient;
-use tandem_proto::v1::{KvPool, Link, NodeStatus, Rank, Resources, Role, StatusRequest};
+use tandem_proto::v1::{KvPool, KvTier, Link, NodeStatus, Rank, Resources, Role, StatusRequest};
 use tandem_security::{Credentials, resend_until_taken};
 
 use crate::client::{DEFAULT_GRPC, connect, explain};
@@ -84,6 +84,16 @@ fn node_json(node: &NodeStatus) -> Value {
             "kv_bytes": rank.kv_bytes,
         })
     };
+    let tier = |tier: &KvTier| {
+        json!({
+            "name": tier.name,
+            "size_bytes": tier.size_bytes,
+            "used_bytes": tier.used_bytes,
+            "loaded_tokens": tier.loaded_tokens,
+            "failed_stores": tier.failed_stores,
+            "damaged_blocks": tier.damaged_blocks,
+        })
+    };
     let totals = node.totals.unwrap_or_default();
     json!({
         "id": node.id,
@@ -104,6 +114,7 @@ fn node_json(node: &NodeStatus) -> Value {
         "waiting": node.waiting,
         "target_kv": pool(node.target_kv),
         "draft_kv": pool(node.draft_kv),
+        "kv_tiers": Vec::from_iter(node.kv_tiers.iter().map(tier)),
         "links": Vec::from_iter(node.links.iter().map(link)),
         "totals": {
             "requests": totals.requests,
@@ -183,6 +194,18 @@ fn rank_table(nodes: &[NodeStatus]) -> Option<String> {
         })
     });
     (!divided.is_empty()).then(|| columns(["NODE", "RANK", "DEVICE", "WEIGHTS", "KV"], rows))
+}
+
+/// What each KV tier holds, if any node has one.
+fn tier_table(nodes: &[NodeStatus]) -> Option<String> {
+    let rows = Vec::from_iter(nodes.iter().flat_map(|node| {
+        node.kv_tiers.iter().map(|tier| {
+            let used = format!("{} / {}", ByteSize(tier.used_bytes), ByteSize(tier.size_bytes));
+            [node.id.clone(), tier.name.clone(), used, tier.loaded_tokens.to_string()]
+        })
+    }));
+    let header = ["NODE", "TIER", "USED / SIZE", "TOKENS LOADED"];
+    (!rows.is_empty()).then(|| columns(header, rows.into_iter()))
 }
 
 /// With the start of its fingerprint, since a new draft may have its forerunner's path.
@@ -281,7 +304,10 @@ fn table(nodes: &[NodeStatus]) -> String {
         .map(group)
         .chain(comparisons(nodes));
     let claims = columns(CLAIM_COLUMNS, nodes.iter().map(claim_row));
-    Vec::from_iter(groups.chain([claims]).chain(rank_table(nodes)).chain(links)).join("\n\n")
+    Vec::from_iter(
+        groups.chain([claims]).chain(tier_table(nodes)).chain(rank_table(nodes)).chain(links),
+    )
+    .join("\n\n")
 }
 
 #[derive(Args)]

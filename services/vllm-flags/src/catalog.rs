@@ -34,7 +34,7 @@ pub const FLAGS: &[(Treatment, &str)] = &[
         Mapped,
         "allowed-origins= api-key... async-scheduling config= data-parallel-size= download-dir=
          enable-expert-parallel generation-config= grpc-port= hf-token= host= kv-cache-dtype=
-         kv-cache-memory-bytes=
+         kv-cache-memory-bytes= kv-offloading-size=
          max-model-len= max-num-batched-tokens= port= quantization= revision= rope-scaling= rope-theta=
          served-model-name... shutdown-timeout= spec-method= spec-model= spec-tokens=
          speculative-config= ssl-certfile= ssl-keyfile= structured-outputs-config=
@@ -85,9 +85,9 @@ pub const FLAGS: &[(Treatment, &str)] = &[
          prefix-match-unit=",
     ),
     (
-        Skipped("weights and KV stay on the device, where --kv-memory sizes the KV cache"),
+        Skipped("weights stay on the device; --kv-memory, --kv-host and --kv-disk size the KV cache and its tiers"),
         "cpu-offload-gb= cpu-offload-params... enable-sleep-mode kv-offloading-backend=
-         kv-offloading-size= num-gpu-blocks-override= offload-backend= offload-group-size=
+         num-gpu-blocks-override= offload-backend= offload-group-size=
          offload-num-in-group= offload-params... offload-prefetch-step= sleep-mode-backend=
          sleep-mode-offload-cudagraph sleep-preserve-parameter-names... swap-space=",
     ),

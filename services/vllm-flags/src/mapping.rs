@@ -240,6 +240,11 @@ fn limits(flags: &mut Flags<'_>, launch: &mut Launch) -> Result<(), Error> {
     if let Some(bytes) = take_number(flags, "kv-cache-memory-bytes")? {
         launch.map("--kv-cache-memory-bytes", "kv-memory", &bytes.to_string());
     }
+    if let Some(gib) = flags.take("kv-offloading-size") {
+        let size = gib.parse::<f64>().ok().filter(|gib| gib.is_finite() && *gib >= 0.0);
+        let wrong = || Error::invalid("--kv-offloading-size", "takes a number of GiB");
+        launch.map("--kv-offloading-size", "kv-host", &format!("{}GiB", size.ok_or_else(wrong)?));
+    }
     if let Some(seconds) = take_number(flags, "shutdown-timeout")? {
         launch.map("--shutdown-timeout", "drain-timeout", &format!("{seconds}s"));
     }

@@ -4,8 +4,10 @@
 
 mod models;
 mod parsers;
+mod tiers;
 mod transport;
 
 pub use self::models::{DeviceArg, Hardware, Models, Precision};
 pub use self::parsers::{count, positive_seconds, share, size, time};
+pub use self::tiers::KvTiers;
 pub use self::transport::Transport;

@@ -14,7 +14,7 @@ use clap::{ArgMatches, Args, CommandFactory, FromArgMatches, Parser, ValueEnum};
 use clap_complete::Shell;
 use tandem_distill_run::Distill;
 use tandem_doctor::{Doctor, Kit};
-use tandem_launch::flags::{Models, Transport, count, positive_seconds, time};
+use tandem_launch::flags::{KvTiers, Models, Transport, count, positive_seconds, time};
 use tandem_security::Credentials;
 use tandem_transfer::Choice;
 use tandem_vllm_flags::Launch;
@@ -224,6 +224,8 @@ pub struct Up {
     #[command(flatten)]
     pub models: Models,
     #[command(flatten)]
+    pub tiers: KvTiers,
+    #[command(flatten)]
     pub transport: Transport,
 }
 
@@ -270,6 +272,8 @@ pub struct Node {
     pub joining: Joining,
     #[command(flatten)]
     pub models: Models,
+    #[command(flatten)]
+    pub tiers: KvTiers,
     #[command(flatten)]
     pub transport: Transport,
 }
