@@ -55,6 +55,10 @@ def container(rendered, name):
         ("machine", "nodes.transport", "tcp"),
         ("cpu", "nodes.resources", {"limits": {"nvidia.com/gpu": 1}}),
         ("cpu", "nodes.kvMemory", "1.2.3G"),
+        ("cpu", "nodes.kvHost", "lots"),
+        ("cpu", "nodes.kvDisk.size", "1TB"),
+        ("cpu", "nodes.kvDisk.existingClaim", "mine"),
+        ("cpu", "nodes.kvDisk", {"size": "1Gi", "existingClaim": "mine"}),
         ("cpu", "router.ttftTarget", "1.5.5s"),
         (
             "cpu",
@@ -66,6 +70,26 @@ def container(rendered, name):
 def test_a_wrong_value_is_refused_by_its_key(example, key, value):
     with pytest.raises(RuntimeError, match=rf"[/.' ]{key.split('.')[-1]}\b"):
         render(example, nested(key, value))
+
+
+def test_each_pod_has_a_volume_of_its_own_for_the_disk_tier():
+    def volume(rendered, name):
+        volumes = workloads(rendered)[name]["spec"]["template"]["spec"]["volumes"]
+        return next(each for each in volumes if each["name"] == "kv-disk")
+
+    alone = {"replicas": 1, "surge": False, "kvDisk": {"existingClaim": "mine"}}
+    nodes = {"kvHost": "0", "kvDisk": {"size": "200Gi", "storageClass": "nvme"}}
+    rendered = render("gpu", {"nodes": nodes, "models": {"main": {"decode": alone}}})
+    flags = {"--kv-host=0", "--kv-disk=/kv-disk", "--kv-disk-size=200Gi"}
+    assert flags <= set(container(rendered, "tandem-main-prefill")["args"])
+    claim = volume(rendered, "tandem-main-prefill")["ephemeral"]["volumeClaimTemplate"]
+    assert claim["spec"]["resources"]["requests"]["storage"] == "220Gi"
+    assert claim["spec"]["storageClassName"] == "nvme"
+    kept = volume(rendered, "tandem-main-decode")["persistentVolumeClaim"]
+    assert kept == {"claimName": "mine"}
+    both = {"prefill": alone, "decode": alone}
+    with pytest.raises(RuntimeError, match="another pool has kvDisk.existingClaim"):
+        render("gpu", {"nodes": nodes, "models": {"main": both}})
 
 
 def test_a_pool_overrides_the_defaults_with_zeros_too():

@@ -12,8 +12,9 @@ router:
 
 nodes:
   gpus: 1
+  # The host tier takes about half of this memory. Raise it until that half is well above the GPUs' memory.
   resources:
-    requests: {cpu: "4", memory: 16Gi}
+    requests: {cpu: "4", memory: 32Gi}
     limits: {memory: 32Gi}
   tolerations:
     - {key: nvidia.com/gpu, operator: Exists, effect: NoSchedule}

@@ -14,8 +14,9 @@ router:
 nodes:
   surge: false
   startupSeconds: 7200
+  # The host tier takes about half of this memory. Raise it until that half is well above the GPUs' memory.
   resources:
-    requests: {cpu: "16", memory: 32Gi}
+    requests: {cpu: "16", memory: 128Gi}
     limits: {memory: 128Gi}
   tolerations:
     - {key: nvidia.com/gpu, operator: Exists, effect: NoSchedule}

@@ -18,8 +18,9 @@ router:
 nodes:
   gpus: 8
   surge: false
+  # The host tier takes about half of this memory. Raise it until that half is well above the GPUs' memory.
   resources:
-    requests: {cpu: "32", memory: 64Gi}
+    requests: {cpu: "32", memory: 128Gi}
     limits: {memory: 128Gi}
   tolerations:
     - {key: nvidia.com/gpu, operator: Exists, effect: NoSchedule}

@@ -155,6 +155,17 @@ nodes:
   kvMemory: ""
   threads: 0
   maxStepTokens: 0
+  # Memory of each pod that keeps KV beyond the pools, such as 32Gi, or "0" for none. Empty for Tandem's default:
+  # with GPUs half of what resources.limits.memory leaves, and on a CPU none. Count it in resources.requests.memory.
+  kvHost: ""
+  # Keeps KV on a volume.
+  kvDisk:
+    # For each pod, in Gi, such as 200Gi. Empty for no disk tier.
+    size: ""
+    # Each pod gets a volume of this class, a tenth larger. It outlasts restarts of the container, and goes with the pod.
+    storageClass: ""
+    # A claim that outlasts the pod too. One pod holds it, so it needs a pool of one replica with surge off.
+    existingClaim: ""
   transport: auto
   rdma:
     enabled: false

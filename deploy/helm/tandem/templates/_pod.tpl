@@ -98,6 +98,7 @@ topologySpreadConstraints:
 {{- $m := .model }}
 {{- include "tandem.flags" (dict "model" $m.model "draft" $m.draft "hub-revision" $m.hubRevision "served-model-name" (join "," $m.servedNames) "quantize" $m.quantize "kv-precision" $m.kvPrecision "max-model-len" $m.maxModelLen) }}
 {{- include "tandem.flags" (dict "kv-memory" .own.kvMemory "threads" .own.threads "max-step-tokens" .own.maxStepTokens "transport" (ternary "rdma" .own.transport .own.rdma.enabled) "rdma-traffic-class" (ternary .own.rdma.trafficClass 0 .own.rdma.enabled)) }}
+{{- include "tandem.tierFlags" .own }}
 {{- if gt (int .own.tensorParallel) 1 }}
 - --tensor-parallel={{ int .own.tensorParallel }}
 {{- end }}
@@ -176,6 +177,7 @@ topologySpreadConstraints:
 {{- if .hasModel }}
 {{- $claim := $v.cache.existingClaim | default (ternary (print (include "tandem.name" .root) "-cache") "" $v.cache.create) }}
 {{- $_ := set $all "/cache" (ternary (dict "emptyDir" dict) (dict "persistentVolumeClaim" (dict "claimName" $claim)) (empty $claim)) }}
+{{- if (.own.kvDisk).size }}{{ $_ = set $all "/kv-disk" (include "tandem.kvDiskVolume" . | fromYaml) }}{{ end }}
 {{- /* Where GPUs cannot reach each other, NCCL needs more shared memory than a container has. */}}
 {{- if and .own.gpus (gt (int .own.tensorParallel) 1) }}
 {{- $_ = set $all "/dev/shm" (dict "emptyDir" (dict "medium" "Memory" "sizeLimit" "2Gi")) }}

@@ -21,6 +21,7 @@ A Deployment of servers, with its disruption budget and autoscaler. It takes a d
 {{- end }}
 {{- include "tandem.checkVolumes" (dict "key" .key "paths" (keys $volumes) "volumes" $extraVolumes "mounts" $extraMounts) }}
 {{- include "tandem.checkPod" (dict "root" $root "key" .key "own" $own) }}
+{{- if .hasModel }}{{ include "tandem.checkKvDisk" . }}{{ end }}
 {{- $resources := deepCopy $own.resources }}
 {{- $annotations := dict }}
 {{- $hasRdma := (($own.rdma).enabled) | default false }}
