@@ -8,6 +8,7 @@ use tandem_tests::client::{Client, HANG, bits, random_ids, sampled};
 use tandem_tests::eagle;
 use tandem_tests::etcd::{free_addresses, run_etcd};
 use tandem_tests::process::{Server, path, signal, succeed};
+use tandem_tests::tiers::{self, REUSABLE, Round, wait_for_tier};
 use tandem_tests::tiny::Tiny;
 use tempfile::TempDir;
 
@@ -98,6 +99,30 @@ async fn up_drafts_with_a_models_mtp_layer_after_a_handoff_between_gpus() {
     let nodes = client.wait_until_idle(2).await;
     assert!(nodes.iter().all(|node| node.draft == "mtp"), "{nodes:?}");
     assert!(nodes[0].totals.unwrap().drafted_tokens > 0, "{nodes:?}");
+}
+
+#[tokio::test]
+async fn a_gpu_has_a_host_tier_by_default_and_its_files_load_at_another_width() {
+    let machine = gpus(2);
+    let model = Tiny { layers: 1, ..Tiny::default() }.write();
+    let disk = tempfile::tempdir().unwrap();
+    let flags = ["--prefill", "0", "--draft", "none", "--kv-disk", path(&disk), "--kv-memory"];
+    // The pool holds one request.
+    let (mut server, client) = up(&machine, &model, &[&flags[..], &["16KiB"]].concat()).await;
+    let requests = tiers::requests(0..2);
+    let cold = Round::of(&client, &requests).await;
+    let again = Round::of(&client, &requests[..1]).await;
+    assert!(again.bits == cold.bits[..1] && again.cached == [REUSABLE], "{:?}", again.cached);
+    wait_for_tier(&client, "host", |tier| tier.loaded_tokens >= 80).await;
+    signal(&server.child, "TERM").await;
+    assert!(tokio::time::timeout(HANG, server.child.wait()).await.unwrap().unwrap().success());
+    let calls = machine.trace().calls();
+    assert_eq!(calls.count("cuMemFree"), calls.count("cuMemAlloc"));
+
+    let wider = [&flags[..], &["16KiB", "--tensor-parallel", "2"]].concat();
+    let (_server, client) = up(&machine, &model, &wider).await;
+    let again = Round::of(&client, &requests[1..]).await;
+    assert!(again.bits == cold.bits[1..] && again.cached == [REUSABLE], "{:?}", again.cached);
 }
 
 /// The stand-in for the driver aborts a process that runs its exit handlers while a GPU is open.

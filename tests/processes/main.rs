@@ -22,6 +22,7 @@ mod mtp;
 mod sdks;
 mod security;
 mod telemetry;
+mod tiers;
 mod tokenizer_remedy;
 mod upgrade;
 mod vllm;

@@ -19,6 +19,7 @@ pub mod process;
 pub mod runner;
 pub mod scripted;
 pub mod stand_in;
+pub mod tiers;
 pub mod tiny;
 pub mod widths;
 

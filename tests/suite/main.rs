@@ -36,6 +36,7 @@ mod special_tokens;
 mod structured;
 mod templates;
 mod tensor_parallel;
+mod tiers;
 mod tiktoken;
 mod tokenizers;
 mod transformers;

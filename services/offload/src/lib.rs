@@ -15,8 +15,6 @@ mod pools;
 mod record;
 mod report;
 mod storer;
-#[cfg(test)]
-mod tests;
 mod writer;
 
 pub use disk::Disk;

@@ -69,6 +69,7 @@ fn each_mapped_flag_gives_its_own() {
         ("--device-memory-utilization .5", "--gpu-memory-utilization=.5"),
         ("--max-num-batched-tokens 1k", "--max-step-tokens=1000"),
         ("--no-async-scheduling", "--overlap-schedule=off"),
+        ("--kv-offloading-size 1.5 --kv-disk d", "--kv-disk=d --kv-host=1.5GiB"),
         ("--shutdown-timeout 30", "--drain-timeout=30s"),
         ("-sc.method ngram -sc.num_speculative_tokens=5", "--draft=lookup --draft-tokens=5"),
         ("--speculative-model d --num-speculative-tokens 2", "--draft=d --draft-tokens=2"),
