@@ -22,7 +22,7 @@ impl Scheduler {
     pub(crate) fn decoding(&self) -> (Pass, Option<f64>) {
         let mut pass = Pass::default();
         let mut gap = f64::INFINITY;
-        for answer in self.running().filter(|sequence| sequence.is_decoding()) {
+        for answer in self.running().filter(|s| s.is_decoding() && !s.is_paused) {
             pass.add(answer.next_row(), 1, 1);
             gap = gap.min(answer.handling.targets.gap.unwrap_or(gap));
         }

@@ -101,6 +101,7 @@ impl Scheduler {
         // Rows behind the last kept token were computed from tokens that are not the sequence's.
         let sequence = self.sequences.get_mut(&seq).expect("it was scheduled");
         let end = sequence.blocks.computed() + entry.rows + tokens.len().saturating_sub(1);
+        self.virtual_tokens.charge(sequence.handling.key, end - sequence.blocks.computed());
         self.cache.cache_blocks(&mut sequence.blocks, &sequence.tokens[..end]);
         if let Some(update) = &entry.state {
             let accepted = &sequence.tokens[len..end.max(len)];

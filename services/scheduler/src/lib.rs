@@ -1,4 +1,4 @@
-//! Decides what each step computes: continuous batching, chunked prefill, preemption, admission, and how
+//! Decides what each step computes: continuous batching, chunked prefill, preemption, admission, fair shares, and how
 //! much speculative decoding pays. One scheduler serves every role.
 //!
 //! Internal to Tandem. It knows cache groups and not which model owns one, and of a draft model only its
@@ -12,6 +12,10 @@ mod commit;
 mod config;
 mod deadline;
 mod drafting;
+mod fair_blocks;
+mod fair_rows;
+mod fair_share;
+mod fair_work;
 mod mode_selector;
 mod ngram;
 mod output;
@@ -28,6 +32,7 @@ mod suffix_index;
 #[cfg(test)]
 mod tests;
 mod tiers;
+mod virtual_tokens;
 
 pub use admission::{AdmissionController, Busy, SchedulerStats};
 pub use commit::CacheWrites;

@@ -117,7 +117,10 @@ impl Scheduler {
         let (mut answers, prompts): (Vec<SeqId>, Vec<SeqId>) = self
             .running
             .iter()
-            .filter(|seq| may_join(&self.sequences[*seq], mode))
+            .filter(|seq| {
+                let sequence = &self.sequences[*seq];
+                may_join(sequence, mode) && !sequence.is_paused
+            })
             .partition(|seq| self.sequences[*seq].is_decoding());
         if mode == StepMode::MicroBatches {
             let all = self.running().filter(|sequence| sequence.is_decoding()).count();

@@ -28,11 +28,11 @@ impl Scheduler {
 
     /// Equals keep their order.
     pub(crate) fn sort_by_priority(&mut self) {
-        if self.has_priorities || self.has_deferred {
+        if self.has_priorities || self.has_deferred || self.virtual_tokens.is_contended() {
             let sequences: &BTreeMap<SeqId, Sequence> = &self.sequences;
             let queues = [self.unasked.make_contiguous(), self.waiting.make_contiguous()];
             for queue in queues.into_iter().chain([&mut self.running[..]]) {
-                queue.sort_by_key(|seq| sequences[seq].rank());
+                queue.sort_by_cached_key(|seq| sequences[seq].place());
             }
         }
     }

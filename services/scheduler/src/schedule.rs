@@ -21,11 +21,13 @@ impl Scheduler {
         let is_serial = mode == StepMode::Serial || self.has_exports();
         let mode = if is_serial { StepMode::Serial } else { mode };
         self.defer_late_prompts();
+        self.assign_virtual_starts();
         self.sort_by_priority();
         let mut has_preempted = false;
         if self.in_flight.is_empty() {
+            self.needs_preemption = false;
             has_preempted = self.grow_or_preempt();
-        } else if !self.grow_ahead(mode) {
+        } else if self.needs_preemption || !self.grow_ahead(mode) {
             return None;
         }
         if !has_preempted || self.running.is_empty() {
@@ -33,6 +35,7 @@ impl Scheduler {
         }
         self.request_reservations();
         self.sort_by_priority();
+        self.pause_answers();
 
         let entry = |seq| ScheduledSequence {
             seq,

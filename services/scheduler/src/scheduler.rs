@@ -9,6 +9,7 @@ use crate::mode_selector::ModeSelector;
 use crate::prefix_loader::PrefixLoader;
 use crate::sequence::{Job, Sequence, Stage};
 use crate::spec_decode::SpecDecoder;
+use crate::virtual_tokens::VirtualTokens;
 use crate::{Config, DraftUse, Imported, Load, Output, Plan, Speculation, StepMode, Totals};
 
 /// The sequences and blocks of one node.
@@ -34,6 +35,9 @@ pub struct Scheduler {
     /// Whether any sequence may have a deadline, and whether any is deferred.
     pub(crate) has_deadlines: bool,
     pub(crate) has_deferred: bool,
+    pub(crate) virtual_tokens: VirtualTokens,
+    /// Whether a waiting sequence would have preempted another, had no step been in flight.
+    pub(crate) needs_preemption: bool,
     pub(crate) outputs: VecDeque<(SeqId, Output)>,
     pub(crate) totals: Totals,
     pub(crate) spec_decoder: SpecDecoder,
@@ -58,6 +62,8 @@ impl Scheduler {
             has_priorities: false,
             has_deadlines: false,
             has_deferred: false,
+            virtual_tokens: VirtualTokens::default(),
+            needs_preemption: false,
             outputs: VecDeque::new(),
             totals: Totals::default(),
             loader: PrefixLoader::default(),
@@ -267,6 +273,7 @@ impl Scheduler {
         sequence.deadline = sequence.handling.targets.ttft.map(|ttft| sequence.arrival + ttft);
         self.has_deadlines |= sequence.deadline.is_some();
         self.overtake(sequence.handling.priority);
+        self.virtual_tokens.enter(sequence.handling.key, sequence.handling.weight);
         let is_new = self.sequences.insert(seq, sequence).is_none();
         assert!(is_new && !self.removed.contains_key(&seq), "{seq:?} is taken");
         self.totals.requests += 1;

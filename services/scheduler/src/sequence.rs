@@ -110,6 +110,10 @@ pub struct Sequence {
     pub deadline: Option<f64>,
     /// Whether it will miss its deadline, and so goes behind the others of its priority.
     pub is_deferred: bool,
+    /// Its key's virtual tokens when its prompt's turn comes. 0 for an answer, and while there is one key.
+    pub virtual_start: f64,
+    /// Whether its answer sits out steps, since its key is beyond its share of them.
+    pub is_paused: bool,
 }
 
 impl Sequence {
@@ -142,6 +146,8 @@ impl Sequence {
             arrival: 0.0,
             deadline: None,
             is_deferred: false,
+            virtual_start: 0.0,
+            is_paused: false,
         }
     }
 
@@ -218,9 +224,15 @@ impl Sequence {
         !self.is_export() && self.missing() == 1
     }
 
-    /// Lower goes first.
+    /// Lower goes first, among the sequences of one key.
     pub fn rank(&self) -> (i32, bool) {
         (self.handling.priority, self.is_deferred)
+    }
+
+    /// Lower goes first, among all sequences.
+    pub fn place(&self) -> (i32, u64, bool) {
+        // The bits of floats that are not negative are in their order.
+        (self.handling.priority, self.virtual_start.to_bits(), self.is_deferred)
     }
 
     /// From now on it is never deferred.
@@ -254,6 +266,10 @@ impl Sequence {
             Job::Generate { max_len, .. } => (max_len - self.tokens.len()).saturating_sub(1),
             Job::Export { .. } => 0,
         }
+    }
+
+    pub fn has_blocks(&self) -> bool {
+        self.has_blocks_in(GroupId::PRIMARY)
     }
 
     pub fn has_blocks_in(&self, group: GroupId) -> bool {

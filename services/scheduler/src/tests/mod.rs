@@ -3,6 +3,7 @@
 mod admission;
 mod blocks;
 mod drafts;
+mod fairness;
 mod random;
 mod targets;
 mod tiers;

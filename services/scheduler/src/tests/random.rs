@@ -30,7 +30,8 @@ fn under_random_arrivals_imports_and_cancels_every_answer_is_right_and_no_block_
                 let seq = SeqId(tick);
                 let request = request(tokens, rng.usize(1..64));
                 let priority = if seed % 2 == 0 { 0 } else { rng.i32(-1..2) };
-                let handling = Handling { priority, ..request.handling };
+                let key = KeyId(if seed % 3 == 0 { 0 } else { tick % 3 });
+                let handling = Handling { key, priority, ..request.handling };
                 let request =
                     Request { handling, grammar: rng.bool().then(String::new), ..request };
                 node.scheduler.generate(seq, request.clone(), rng.bool());

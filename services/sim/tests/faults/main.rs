@@ -15,7 +15,7 @@ use std::hash::{DefaultHasher, Hash, Hasher};
 use std::ops::Range;
 use std::panic::catch_unwind;
 
-use tandem_domain::{Digest, Handling, Request, Role, Targets, Tier, TokenId, Work};
+use tandem_domain::{Digest, Handling, KeyId, Request, Role, Targets, Tier, TokenId, Work};
 use tandem_routing::{Disaggregate, GiveUp, RoutingPolicy};
 
 use self::net::{Event, Net, Party};
@@ -108,7 +108,8 @@ impl World {
         }
         let salt = Digest([rng.u8(..4) / 3; 32]);
         let priority = rng.i32(-1..4).min(0);
-        let handling = Handling { salt, priority, ..Handling::default() };
+        let key = KeyId(salt.0[0].into());
+        let handling = Handling { salt, key, priority, ..Handling::default() };
         let request =
             Request { seed: rng.u64(..), handling, ..Request::new(prompt, rng.usize(1..50)) };
         let router = rng.usize(..self.routers.len());
