@@ -221,7 +221,7 @@ def test_a_front_listens_on_both_families_and_is_insecure_only_without_keys(
     example, name
 ):
     values = {
-        "auth": {"apiKeys": ["urgent priority=-2"]},
+        "auth": {"apiKeys": ["urgent priority=-2", "named name=team-a priority=1"]},
         "router": {"allowedOrigins": ["https://a.test", "http://localhost:3000"]},
     }
     args = set(container(render(example, values), name)["args"])

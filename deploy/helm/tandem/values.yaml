@@ -228,7 +228,7 @@ auth:
   enabled: true
   # Allows ingress, httpRoute and inferencePool without keys. Only for a gateway that authenticates every request.
   byGateway: false
-  # One API key and one admin key are made at the first install. These are added, as KEY or "KEY priority=-1".
+  # One API key and one admin key are made at the first install. These are added, as KEY or "KEY name=team-a priority=-1".
   apiKeys: []
   adminKeys: []
   # With the files `api-keys` and `admin-keys`, and `client-key`: an API key for monitoring and the load test.

@@ -1,4 +1,4 @@
-//! Who is in the cluster, what each node holds of its device, the roles that may change, and the policy for drafts: kept in etcd,
+//! Who is in the cluster, what each node holds of its device, the roles that may change, and the policy: kept in etcd,
 //! or in memory for a cluster in one process.
 //!
 //! Internal to Tandem. It holds only what changes slowly, and no request waits on it.
@@ -23,7 +23,7 @@ pub use self::claim_lease::{ClaimLease, ClaimStatus, Terms};
 pub use self::etcd::{EtcdAccess, EtcdUser};
 pub use self::policy::{Policy, PolicyError, Rule, Scope, check_share};
 pub use self::roles::Roles;
-use self::view::{Change, MEMBERS};
+use self::view::{Change, MEMBERS, POLICY};
 pub use self::view::{Member, View};
 pub use claiming::Oversubscribed;
 
@@ -85,6 +85,11 @@ impl Placement {
             members.mark_changed();
         }
         members
+    }
+
+    /// A view whose policy is kept up to date, from the first listing on. While etcd is away it stays as it was.
+    pub fn watch_policy(&self) -> watch::Receiver<View> {
+        self.watch(POLICY, View::default())
     }
 
     /// Sets those fields of a scope's rule that `rule` has. If it has none, removes the rule.

@@ -1,12 +1,13 @@
-//! The operators' rules: each draft's share of time, and each device's caps.
+//! The operators' rules: each draft's share of time, each device's caps, and each API key's weight and rate limits.
 
 use std::collections::BTreeMap;
 use std::fmt;
+use std::num::NonZero;
 use std::str::FromStr;
 
 use bytesize::ByteSize;
 use serde::{Deserialize, Serialize};
-use tandem_domain::{DEFAULT_DRAFT_SHARE, NodeId};
+use tandem_domain::{BadKeyName, DEFAULT_DRAFT_SHARE, KeyName, NodeId, Weight};
 
 use crate::Claim;
 use crate::claim::Holders;
@@ -24,6 +25,8 @@ pub enum Scope {
     Node(NodeId),
     /// Caps for all nodes on a device.
     Device(String),
+    /// The API keys with this name.
+    Key(KeyName),
 }
 
 impl fmt::Display for Scope {
@@ -33,6 +36,7 @@ impl fmt::Display for Scope {
             Self::Model(name) => write!(f, "model:{name}"),
             Self::Node(id) => write!(f, "node:{id}"),
             Self::Device(id) => write!(f, "device:{id}"),
+            Self::Key(name) => write!(f, "key:{name}"),
         }
     }
 }
@@ -47,6 +51,7 @@ impl FromStr for Scope {
             Some(("model", name)) => Ok(Self::Model(name.into())),
             Some(("node", id)) => Ok(Self::Node(NodeId(id.into()))),
             Some(("device", id)) => Ok(Self::Device(id.into())),
+            Some(("key", name)) => Ok(Self::Key(name.parse()?)),
             _ => Err(PolicyError::Scope(text.chars().take(100).collect())),
         }
     }
@@ -61,14 +66,29 @@ pub struct Rule {
     /// For a device, the bytes that its nodes may claim together.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub memory: Option<u64>,
+    /// For a key, its weight among the keys that a node is shared between.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub weight: Option<Weight>,
+    /// For a key, the uncached prompt tokens and the generated tokens that each router allows it.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub tokens_per_minute: Option<NonZero<u64>>,
+    /// For a key, the requests that each router allows it.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub requests_per_minute: Option<NonZero<u64>>,
 }
 
 /// A change of policy that was refused. The policy is as it was.
 #[derive(Clone, Debug, PartialEq, thiserror::Error)]
 #[allow(missing_docs, reason = "the messages say it")]
 pub enum PolicyError {
-    #[error("{0:?} is no scope; give cluster, model:NAME, node:ID or device:ID")]
+    #[error("{0:?} is no scope; give cluster, model:NAME, node:ID, device:ID or key:NAME")]
     Scope(String),
+    #[error(transparent)]
+    KeyName(#[from] BadKeyName),
+    #[error("only an API key has a weight or a rate limit; give key:NAME")]
+    LimitOfNoKey,
+    #[error("an API key has no draft share; give a weight or a rate limit")]
+    ShareOfKey,
     #[error("{0} is no share; give a number from 0 to 1")]
     Share(f64),
     #[error("only a device has memory to cap; give device:ID, as `tandem status` names it")]
@@ -94,8 +114,20 @@ pub fn check_share(share: f64) -> Result<f64, PolicyError> {
 }
 
 impl Rule {
+    /// Whether it limits a key's tokens or requests.
+    pub fn has_rate_limit(&self) -> bool {
+        self.tokens_per_minute.is_some() || self.requests_per_minute.is_some()
+    }
+
     pub(crate) fn check(self, scope: &Scope) -> Result<(), PolicyError> {
         self.draft_time_share.map(check_share).transpose()?;
+        let is_key = matches!(scope, Scope::Key(_));
+        if is_key && self.draft_time_share.is_some() {
+            return Err(PolicyError::ShareOfKey);
+        }
+        if !is_key && (self.weight.is_some() || self.has_rate_limit()) {
+            return Err(PolicyError::LimitOfNoKey);
+        }
         let is_misplaced = self.memory.is_some() && !matches!(scope, Scope::Device(_));
         if is_misplaced { Err(PolicyError::MemoryOfNoDevice) } else { Ok(()) }
     }
@@ -106,7 +138,8 @@ impl Rule {
 pub struct Policy(pub BTreeMap<Scope, Rule>);
 
 impl Policy {
-    pub(crate) fn rule(&self, scope: &Scope) -> Rule {
+    /// An empty one, if the scope has none.
+    pub fn rule(&self, scope: &Scope) -> Rule {
         self.0.get(scope).copied().unwrap_or_default()
     }
 
@@ -166,6 +199,10 @@ mod tests {
             ("policy/cluster", r#"{"draft_time_share":1.5,"version":1}"#, "no share"),
             ("policy/cluster", r#"{"draft_time_share":0.5,"version":2}"#, "version"),
             ("policy/cluster", r#"{"memory":5,"version":1}"#, "only a device"),
+            ("policy/cluster", r#"{"weight":2,"version":1}"#, "only an API key"),
+            ("policy/key:a", r#"{"weight":0,"version":1}"#, "no weight"),
+            ("policy/key:a", r#"{"tokens_per_minute":0,"version":1}"#, "nonzero"),
+            ("policy/key:a b", r#"{"weight":2,"version":1}"#, "a key's name"),
             ("policy/rack:7", r#"{"version":1}"#, "no scope"),
             ("policy/cluster", "[", "EOF"),
             ("claims/n", r#"{"version":1}"#, "missing field"),

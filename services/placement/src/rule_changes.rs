@@ -14,6 +14,7 @@ impl View {
             Scope::Model(name) => claim.names.contains(name),
             Scope::Node(own) => id == own,
             Scope::Device(device) => claim.is_on(device),
+            Scope::Key(_) => false,
         })
     }
 
@@ -26,7 +27,7 @@ impl View {
                 self.claims.get(id).iter().flat_map(|claim| claim.devices()).cloned().collect()
             }
             Scope::Device(device) => vec![device.clone()],
-            Scope::Cluster | Scope::Model(_) => Vec::new(),
+            Scope::Cluster | Scope::Model(_) | Scope::Key(_) => Vec::new(),
         };
         let mut change = Change { devices, ..Change::default() };
         if given == Rule::default() {
@@ -41,6 +42,9 @@ impl View {
         let rule = Rule {
             draft_time_share: given.draft_time_share.or(old.draft_time_share),
             memory: given.memory.or(old.memory),
+            weight: given.weight.or(old.weight),
+            tokens_per_minute: given.tokens_per_minute.or(old.tokens_per_minute),
+            requests_per_minute: given.requests_per_minute.or(old.requests_per_minute),
         };
         policy.0.insert(scope.clone(), rule);
         change.put(key, &rule);

@@ -2,6 +2,8 @@
 
 use std::time::Instant;
 
+use axum::http::Extensions;
+use tandem_domain::KeyId;
 use tandem_security::Caller;
 use tandem_telemetry::Origin;
 
@@ -11,4 +13,15 @@ pub struct Call {
     pub caller: Caller,
     pub origin: Origin,
     pub arrived: Instant,
+}
+
+impl Call {
+    /// That of a request that has passed the guard.
+    pub fn of(extensions: &Extensions) -> &Self {
+        extensions.get().expect("the guard has passed it")
+    }
+
+    pub fn key(&self) -> KeyId {
+        self.caller.name.id()
+    }
 }

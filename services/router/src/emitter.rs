@@ -84,6 +84,11 @@ impl<'a> Emitter<'a> {
         prefill: Option<&NodeId>,
     ) -> Result<Option<(Vec<Delta>, Finished)>, RouterError> {
         self.figures.note(&step);
+        // A prompt is counted once, whatever its choices.
+        if self.pace.is_none() && self.number.is_multiple_of(self.session.valid.choices) {
+            let cached = step.figures.unwrap_or_default().cached_tokens as usize;
+            self.session.observation.note_cached(cached.min(self.prompt.tokens.len()) as u64);
+        }
         let has_imported = step.figures.is_some_and(|figures| figures.kv_bytes > 0);
         let (deltas, finished) = self.answer.extend(step, &self.session.valid.tokenizer);
         let count = deltas.iter().map(|delta| delta.tokens.len()).sum();

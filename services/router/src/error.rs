@@ -29,6 +29,10 @@ pub enum ErrorKind {
     Overloaded {
         retry_after: Duration,
     },
+    /// Its key is over a limit in the policy.
+    RateLimited {
+        retry_after: Duration,
+    },
     Unavailable,
     /// Its body did not arrive in time.
     BodyTimeout,
@@ -66,6 +70,16 @@ impl ErrorKind {
         }
     }
 
+    /// How long the client should wait, if it was turned away for now.
+    pub fn retry_after(self) -> Option<Duration> {
+        match self {
+            Self::Overloaded { retry_after } | Self::RateLimited { retry_after } => {
+                Some(retry_after)
+            }
+            _ => None,
+        }
+    }
+
     /// The name that clients can match on. It is OpenAI's where there is one.
     pub fn code(self) -> Option<&'static str> {
         match self {
@@ -76,6 +90,7 @@ impl ErrorKind {
             Self::FingerprintNotServed => Some("fingerprint_not_served"),
             Self::Unauthenticated => Some("invalid_api_key"),
             Self::Overloaded { .. } => Some("overloaded"),
+            Self::RateLimited { .. } => Some("rate_limit_exceeded"),
             Self::BodyTimeout => Some("request_timeout"),
             Self::TooManyFailures => Some("too_many_failures"),
             _ => None,
@@ -92,6 +107,7 @@ impl ErrorKind {
             | Self::TooLarge => "invalid_request",
             Self::ModelNotFound | Self::FingerprintNotServed => "model_not_found",
             Self::Overloaded { .. } => "overloaded",
+            Self::RateLimited { .. } => "rate_limited",
             Self::Unavailable | Self::TooManyFailures => "unavailable",
             Self::BodyTimeout | Self::Cancelled => "cancelled",
             Self::Unauthenticated | Self::Forbidden | Self::NonFiniteLogits | Self::Internal => {

@@ -3,11 +3,11 @@
 //! Small, medium and large requests each have their own, so that none waits behind larger ones.
 
 use std::num::NonZero;
-use std::sync::Arc;
 
-use tokio::sync::{OwnedSemaphorePermit, Semaphore};
+use tandem_domain::KeyId;
 
 use crate::error::{ErrorKind, RouterError, overloaded};
+use crate::fair_limits::{ByteBudget, HeldBytes, Turn, Workers};
 
 /// Work on fewer bytes takes about a millisecond.
 pub const SMALL_BYTES: usize = 64 << 10;
@@ -17,36 +17,32 @@ const QUEUE_BYTES: usize = 64 << 20;
 const LEAST_BYTES: usize = QUEUE_BYTES / 4096;
 
 struct Queue {
-    bytes: Arc<Semaphore>,
-    workers: Arc<Semaphore>,
+    bytes: ByteBudget,
+    workers: Workers,
 }
 
 pub struct Intake {
     /// By size.
     queues: [Queue; 3],
     /// A grammar can be costly however short it is.
-    grammar_workers: Arc<Semaphore>,
+    grammar_workers: Workers,
     /// The bytes of batches' later prompts, which wait here until their first has been served.
-    batches: Arc<Semaphore>,
+    batches: ByteBudget,
 }
 
-/// Room in a queue, for as long as this is kept.
-pub type Permit = OwnedSemaphorePermit;
-
-fn take(room: &Arc<Semaphore>, bytes: usize) -> Result<Permit, RouterError> {
-    let full = |_| overloaded("the router has too many prompts to read", 1000);
-    Arc::clone(room).try_acquire_many_owned(bytes.min(QUEUE_BYTES) as u32).map_err(full)
+fn take(room: &ByteBudget, key: KeyId, bytes: usize) -> Result<HeldBytes, RouterError> {
+    room.take(key, bytes).ok_or_else(|| overloaded("the router has too many prompts to read", 1000))
 }
 
 impl Intake {
     pub fn new() -> Self {
         let cores = std::thread::available_parallelism().map_or(1, NonZero::get).max(2);
-        let semaphore = |permits| Arc::new(Semaphore::new(permits));
-        let queue = |workers| Queue { bytes: semaphore(QUEUE_BYTES), workers: semaphore(workers) };
+        let queue =
+            |workers| Queue { bytes: ByteBudget::new(QUEUE_BYTES), workers: Workers::new(workers) };
         Self {
             queues: [queue(4 * cores), queue(cores), queue(1 + cores / 8)],
-            grammar_workers: semaphore(cores),
-            batches: semaphore(QUEUE_BYTES),
+            grammar_workers: Workers::new(cores),
+            batches: ByteBudget::new(QUEUE_BYTES),
         }
     }
 
@@ -55,28 +51,29 @@ impl Intake {
     }
 
     /// A place for a request of this size, unless its queue is full.
-    pub fn enter(&self, bytes: usize) -> Result<Permit, RouterError> {
-        take(&self.queue(bytes).bytes, bytes.max(LEAST_BYTES))
+    pub fn enter(&self, key: KeyId, bytes: usize) -> Result<HeldBytes, RouterError> {
+        take(&self.queue(bytes).bytes, key, bytes.max(LEAST_BYTES))
     }
 
     /// Room for the prompts of a batch, unless there is none.
-    pub fn hold_batch(&self, bytes: usize) -> Result<Permit, RouterError> {
-        take(&self.batches, bytes)
+    pub fn hold_batch(&self, key: KeyId, bytes: usize) -> Result<HeldBytes, RouterError> {
+        take(&self.batches, key, bytes)
     }
 
     /// Waits for one of the turns to compile a grammar.
-    pub async fn grammar_turn(&self) -> Option<Permit> {
-        Arc::clone(&self.grammar_workers).acquire_owned().await.ok()
+    pub async fn grammar_turn(&self, key: KeyId) -> Turn {
+        self.grammar_workers.turn(key).await
     }
 
     /// Does work on `bytes` bytes in its turn, on a thread that may block.
     pub async fn run<T: Send + 'static>(
         &self,
+        key: KeyId,
         bytes: usize,
         work: impl FnOnce() -> Result<T, RouterError> + Send + 'static,
     ) -> Result<T, RouterError> {
         // The thread keeps the turn, since it goes on if the client hangs up.
-        let turn = Arc::clone(&self.queue(bytes).workers).acquire_owned().await;
+        let turn = self.queue(bytes).workers.turn(key).await;
         let done = tokio::task::spawn_blocking(move || (work(), turn).0).await;
         done.map_err(|error| ErrorKind::Internal.error(error.to_string()))?
     }

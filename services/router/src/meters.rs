@@ -11,6 +11,7 @@ use tandem_proto::v1::{NodeStatus, Role};
 use tandem_telemetry::{Sheet, Vitals};
 
 use crate::directory::Directory;
+use crate::key_meters::KeyMeters;
 use crate::kv_usage;
 
 pub const PROVIDER: &str = "tandem";
@@ -39,6 +40,7 @@ pub struct Meters {
     failovers: IntCounterVec,
     failed_handoffs: IntCounterVec,
     misses: IntCounterVec,
+    pub keys: KeyMeters,
     pub strangers: IntCounter,
     pub targets: Targets,
 }
@@ -131,6 +133,7 @@ impl Meters {
                 ),
                 &["model", "target"],
             )),
+            keys: KeyMeters::new(vitals),
             targets,
             strangers: vitals.keep(IntCounter::new(
                 "tandem_unauthorized_total",

@@ -1,16 +1,19 @@
-//! One request's span, its part in the metrics, and its line in the log. None of them quotes the client,
+//! One request's span, its part in the metrics and in its key's rate limit, and its line in the log. None of them quotes the client,
 //! apart from the id that it gave.
 
 use std::sync::Arc;
 use std::time::Instant;
 
 use parking_lot::Mutex;
+use tandem_domain::KeyName;
 use tandem_proto::v1::Finished;
 use tandem_telemetry::{Kind, Origin};
 
 use crate::call::Call;
-use crate::error::RouterError;
+use crate::error::{ErrorKind, RouterError};
+use crate::key_meters::KeySeries;
 use crate::meters::{Meters, PROVIDER, Series};
+use crate::rate_limit::Allowance;
 use crate::validate::ValidRequest;
 
 /// All is recorded when this is dropped. A request that has neither ended nor failed by then was cancelled.
@@ -23,6 +26,10 @@ pub struct Observation {
     pub model: String,
     /// Once the request is known to be valid.
     series: Option<Series>,
+    key_name: KeyName,
+    key_series: KeySeries,
+    /// Once it has been charged to a key that has a rate limit.
+    allowance: Option<Allowance>,
     prompt_tokens: u64,
     tally: Mutex<Tally>,
 }
@@ -46,6 +53,8 @@ impl Observation {
         let origin = call.origin.child(operation, Kind::Server);
         origin.span.text("gen_ai.operation.name", operation).text("gen_ai.provider.name", PROVIDER);
         origin.span.text("tandem.request.id", &origin.id);
+        let key_series = meters.keys.series(&call.caller.name);
+        key_series.requests.inc();
         Self {
             origin,
             arrived: call.arrived,
@@ -53,18 +62,22 @@ impl Observation {
             operation,
             model: String::new(),
             series: None,
+            key_name: call.caller.name.clone(),
+            key_series,
+            allowance: None,
             prompt_tokens: 0,
             tally: Mutex::new(Tally { unfinished: 1, ..Tally::default() }),
         }
     }
 
-    pub fn note_valid(&mut self, valid: &ValidRequest) {
+    pub fn note_valid(&mut self, valid: &ValidRequest, allowance: Option<Allowance>) {
+        self.allowance = allowance;
         self.origin
             .span
             .text("gen_ai.response.model", &valid.name)
             .text("tandem.revision", &valid.revision);
         self.origin.span.number("gen_ai.request.choice.count", valid.choices.into());
-        self.prompt_tokens = valid.prompts.iter().map(|prompt| prompt.tokens.len() as u64).sum();
+        self.prompt_tokens = valid.prompt_tokens();
         self.tally.get_mut().unfinished = valid.prompts.len() * valid.choices as usize;
         self.series.insert(self.meters.series(self.operation, &self.model)).waiting.inc();
     }
@@ -81,6 +94,7 @@ impl Observation {
             series.first_tokens.observe(wait);
             series.late_first_tokens.inc_by(misses(self.meters.targets.ttft, wait));
             series.prompt_tokens.inc_by(self.prompt_tokens);
+            self.key_series.prompt_tokens.inc_by(self.prompt_tokens);
             series.waiting.dec();
             series.running.inc();
         }
@@ -91,6 +105,14 @@ impl Observation {
         *pace = Some((pace.map_or(now, |(first, _)| first), now));
         tally.output_tokens += count as u64;
         series.output_tokens.inc_by(count as u64);
+        self.key_series.generated_tokens.inc_by(count as u64);
+        self.allowance.iter().for_each(|allowance| allowance.charge_generated(count as u64));
+    }
+
+    /// So many tokens of one of its prompts were not computed.
+    pub fn note_cached(&self, tokens: u64) {
+        self.key_series.cached_tokens.inc_by(tokens);
+        self.allowance.iter().for_each(|allowance| allowance.refund_cached(tokens));
     }
 
     pub fn note_finished(&self, pace: Pace, finished: &Finished) {
@@ -115,6 +137,16 @@ impl Observation {
 
     pub fn note_fault(&self, error: &RouterError) {
         self.tally.lock().fault = Some(error.kind.label());
+        match error.kind {
+            ErrorKind::Overloaded { .. } => self.key_series.overloaded.inc(),
+            ErrorKind::RateLimited { .. } => self.key_series.rate_limited.inc(),
+            _ => {}
+        }
+        let is_clusters_fault =
+            matches!(error.kind, ErrorKind::Overloaded { .. } | ErrorKind::Unavailable);
+        if is_clusters_fault && self.tally.lock().first_token.is_none() {
+            self.allowance.iter().for_each(Allowance::refund_request);
+        }
     }
 }
 
@@ -141,6 +173,7 @@ impl Drop for Observation {
             request_id = &**id,
             trace_id = span.trace_id(),
             model,
+            key_name = self.key_name.as_str(),
             outcome = fault.unwrap_or("ok"),
             prompt_tokens,
             output_tokens,

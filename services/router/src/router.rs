@@ -20,6 +20,7 @@ use crate::closing::Closing;
 use crate::directory::Directory;
 use crate::follow::follow_all;
 use crate::guard::{Guard, Protocol};
+use crate::rate_limit::RateLimiter;
 use crate::roles::RoleKeeper;
 use crate::service::Service;
 use crate::{grpc, http};
@@ -100,8 +101,13 @@ impl Router {
     ) -> Self {
         let directory = Arc::new(Directory::new(policy));
         let mut tasks = JoinSet::new();
-        let service =
-            Service::new(Arc::clone(&directory), fronts.body_timeout, fronts.logprobs_mode);
+        let rate_limiter = RateLimiter::new(placement.watch_policy());
+        let service = Service::new(
+            Arc::clone(&directory),
+            rate_limiter,
+            fronts.body_timeout,
+            fronts.logprobs_mode,
+        );
         let ready = CancellationToken::new();
         let followed = follow_all(
             Arc::clone(&directory),
@@ -121,7 +127,8 @@ impl Router {
         let roles = RoleKeeper::new(Arc::clone(&directory), placement.clone(), policy, &vitals);
         let Fronts { idle_timeout, keep_alive, certificate, access, browsers, .. } = fronts;
         let [http_tls, grpc_tls] = certificate.map_or([None, None], |c| c.acceptors().map(Some));
-        let (grpc_routes, health_reports) = grpc::routes(service.clone(), placement.clone());
+        let (grpc_routes, health_reports) =
+            grpc::routes(service.clone(), placement.clone(), access.clone());
         let http_routes = http::routes(service.clone(), keep_alive);
         for (protocol, listeners, tls, routes) in [
             (Protocol::Http, fronts.http, http_tls, http_routes),

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use axum::body::Body;
 use prost::Message;
-use tandem_domain::{LogprobsMode, TokenId};
+use tandem_domain::{KeyId, LogprobsMode, TokenId};
 use tandem_proto::v1::generate_event::Event;
 use tandem_proto::v1::tokenize_request::Prompt;
 use tandem_proto::v1::{DetokenizeRequest, GenerateEvent, GenerateRequest, GenerateResponse};
@@ -25,6 +25,7 @@ use crate::intake::Intake;
 use crate::limits::{MAX_REQUEST_BYTES, decoded_bytes};
 use crate::meters::Meters;
 use crate::observation::Observation;
+use crate::rate_limit::RateLimiter;
 use crate::session::Session;
 use crate::unused::Unused;
 use crate::validate::{ValidRequest, validate};
@@ -45,6 +46,7 @@ pub struct Service {
     pub meters: Arc<Meters>,
     pub buffers: Buffers,
     pub intake: Arc<Intake>,
+    rate_limiter: Arc<RateLimiter>,
     /// How long a request's body may pause.
     pub body_timeout: Duration,
     /// For requests that name none.
@@ -63,6 +65,7 @@ pub struct Running {
 impl Service {
     pub fn new(
         directory: Arc<Directory>,
+        rate_limiter: RateLimiter,
         body_timeout: Duration,
         logprobs_mode: LogprobsMode,
     ) -> Self {
@@ -78,6 +81,7 @@ impl Service {
             meters,
             buffers: Buffers::default(),
             intake: Arc::new(Intake::new()),
+            rate_limiter: Arc::new(rate_limiter),
             body_timeout,
             logprobs_mode,
         }
@@ -104,14 +108,18 @@ impl Service {
         message: GenerateRequest,
     ) -> Result<Running, RouterError> {
         let admitted = self.closing.admit();
-        let valid = self.validate(caller, message, &mut observation).await;
-        let valid = valid.and_then(|valid| {
+        let valid = self.validate(caller.clone(), message, &mut observation).await;
+        let valid = valid.and_then(|mut valid| {
             let later =
                 valid.prompts[1..].iter().map(|q| size_of_val(&q.tokens[..]) + q.text.len());
-            Ok((self.intake.hold_batch(later.sum())?, valid))
+            let batch = self.intake.hold_batch(caller.name.id(), later.sum())?;
+            let allowance = self.rate_limiter.admit(&caller.name, valid.prompt_tokens())?;
+            valid.request.handling.weight =
+                self.rate_limiter.rule(&caller.name).weight.unwrap_or_default();
+            observation.note_valid(&valid, allowance);
+            Ok((batch, valid))
         });
         let (batch, valid) = valid.inspect_err(|error| observation.note_fault(error))?;
-        observation.note_valid(&valid);
         let (events, receiver) = mpsc::channel(BACKLOG);
         let choices = valid.choices as usize;
         let directory = Arc::clone(&self.directory);
@@ -133,28 +141,33 @@ impl Service {
     ) -> Result<ValidRequest, RouterError> {
         crate::logprobs_mode::fill_in(&mut message, self.logprobs_mode)?;
         let _span = observation.origin.span.child("tokenize", Kind::Internal);
+        let key = caller.name.id();
         let bytes = decoded_bytes(&message);
-        let _queued = self.intake.enter(bytes)?;
+        let _queued = self.intake.enter(key, bytes)?;
         let (serving, model) =
             self.directory.serving(&message.model, &message.system_fingerprint)?;
         observation.model.clone_from(&serving.info.names[0]);
+        self.rate_limiter.check(&caller.name)?;
         let binds_calls = matches!(&message.prompt, Some(generate_request::Prompt::Chat(chat)) if conversation::binds_calls(chat));
         let turn = match binds_calls || message.structure.is_some() {
-            true => self.intake.grammar_turn().await,
+            true => Some(self.intake.grammar_turn(key).await),
             false => None,
         };
-        self.intake.run(bytes, move || (validate(message, caller, &serving, &model), turn).0).await
+        self.intake
+            .run(key, bytes, move || (validate(message, &caller, &serving, &model), turn).0)
+            .await
     }
 
     pub async fn tokenize(
         &self,
+        key: KeyId,
         message: TokenizeRequest,
     ) -> Result<TokenizeResponse, RouterError> {
         let (serving, model) =
             self.directory.serving(&message.model, &message.system_fingerprint)?;
         let context = serving.info.limits.served_context();
-        let _queued = self.intake.enter(message.encoded_len())?;
-        let tokenize = self.intake.run(message.encoded_len(), move || {
+        let _queued = self.intake.enter(key, message.encoded_len())?;
+        let tokenize = self.intake.run(key, message.encoded_len(), move || {
             let tokenizer = &model.tokenizer;
             let specials = message.add_special_tokens;
             let most = context.max(MAX_TOKENIZED);
@@ -185,7 +198,11 @@ impl Service {
         Ok(TokenizeResponse { ids: tokenize.await?, context: context as u32 })
     }
 
-    pub async fn detokenize(&self, message: DetokenizeRequest) -> Result<String, RouterError> {
+    pub async fn detokenize(
+        &self,
+        key: KeyId,
+        message: DetokenizeRequest,
+    ) -> Result<String, RouterError> {
         let (serving, model) = self.directory.serving(&message.model, "")?;
         let most = serving.info.limits.served_context().max(MAX_TOKENIZED);
         if message.ids.len() > most {
@@ -203,8 +220,8 @@ impl Service {
             return Err(invalid("ids", message));
         }
         let bytes = bytes + size_of_val(&tokens[..]);
-        let _queued = self.intake.enter(bytes)?;
-        self.intake.run(bytes, move || Ok(model.tokenizer.decode(&tokens))).await
+        let _queued = self.intake.enter(key, bytes)?;
+        self.intake.run(key, bytes, move || Ok(model.tokenizer.decode(&tokens))).await
     }
 }
 

@@ -43,6 +43,12 @@ pub struct ValidRequest {
     pub unused: Unused,
 }
 
+impl ValidRequest {
+    pub fn prompt_tokens(&self) -> u64 {
+        self.prompts.iter().map(|prompt| prompt.tokens.len() as u64).sum()
+    }
+}
+
 /// How the answers to a request's prompts are to be read.
 struct Reading {
     is_new_text: bool,
@@ -61,7 +67,7 @@ enum Source {
 /// Takes time in proportion to the request, so it belongs off the runtime's own threads.
 pub fn validate(
     mut message: GenerateRequest,
-    caller: Caller,
+    caller: &Caller,
     serving: &Serving,
     model: &Model,
 ) -> Result<ValidRequest, RouterError> {
@@ -82,7 +88,7 @@ pub fn validate(
     let mut request = settings(&message, model);
     let salt = Digest::of("salt", [&caller.key.0[..], message.cache_salt.as_bytes()]);
     request.handling.salt = salt;
-    request.handling.key = tandem_domain::KeyId(Digest::of("key id", [caller.key.0]).short());
+    request.handling.key = caller.name.id();
     request.handling.priority = message.priority.max(caller.min_priority);
     if ![0, request.handling.priority].contains(&message.priority) {
         unused.add("priority");

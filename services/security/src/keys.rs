@@ -1,13 +1,27 @@
 //! API keys, and what each kind allows.
 
 use std::collections::HashMap;
+use std::num::NonZero;
 use std::path::Path;
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
-use tandem_domain::Digest;
+use aws_lc_rs::pbkdf2;
+use tandem_domain::{Digest, KeyName};
 
 use crate::SecurityError;
 use crate::watched::{self, Texts, Watched};
+
+const DEFAULT_NAME_PREFIX: &str = "key-";
+/// So many that testing a guess at a key against its name costs more than asking the router does.
+const DEFAULT_NAME_ROUNDS: NonZero<u32> = NonZero::new(20_000).unwrap();
+
+/// The name of a key whose line gives none. It is the same on every router.
+fn default_name(key: &[u8]) -> KeyName {
+    let mut bytes = [0; 6];
+    pbkdf2::derive(pbkdf2::PBKDF2_HMAC_SHA256, DEFAULT_NAME_ROUNDS, b"tandem", key, &mut bytes);
+    let digits = String::from_iter(bytes.map(|byte| format!("{byte:02x}")));
+    format!("{DEFAULT_NAME_PREFIX}{digits}").parse().expect("it is plain")
+}
 
 /// Keys are compared by their hashes, so that the time of a comparison tells nothing of them.
 fn hash(key: &[u8]) -> Digest {
@@ -22,24 +36,48 @@ pub(crate) fn check<'a>(key: &'a str, place: &str) -> Result<&'a str, SecurityEr
     }
 }
 
-/// For each key's hash, the lowest `priority` that it may ask for.
-type Table = HashMap<Digest, i32>;
-
-/// Reads `KEY`, then perhaps `priority=N`, then perhaps a comment.
-fn entry(line: &str, place: &str) -> Result<(Digest, i32), SecurityError> {
-    let mut words = line.split_whitespace();
-    let key = hash(check(words.next().unwrap_or_default(), place)?.as_bytes());
-    let settings = Vec::from_iter(words.take_while(|word| !word.starts_with('#')));
-    let priority = match settings[..] {
-        [] => Some(0),
-        [setting] => setting.strip_prefix("priority=").and_then(|number| number.parse().ok()),
-        _ => None,
-    };
-    let remedy = "give printable ASCII without spaces, then at most priority=N and a # comment";
-    Ok((key, priority.ok_or_else(|| SecurityError(format!("{place} is no key; {remedy}")))?))
+/// What a key's line says of it.
+#[derive(Clone, Debug, PartialEq)]
+struct Entry {
+    /// The lowest `priority` that it may ask for.
+    min_priority: i32,
+    /// A default name takes milliseconds, so it is left until the key is first used.
+    name: OnceLock<KeyName>,
 }
 
-fn entries(text: &str, file: &str) -> impl Iterator<Item = Result<(Digest, i32), SecurityError>> {
+/// By each key's hash.
+type Table = HashMap<Digest, Entry>;
+
+/// Reads `KEY`, then perhaps `name=NAME` and `priority=N`, then perhaps a comment.
+fn entry(line: &str, place: &str) -> Result<(Digest, Entry), SecurityError> {
+    let refuse = |remedy: &str| SecurityError(format!("{place} is no key; {remedy}"));
+    let form =
+        "give printable ASCII without spaces, then at most name=NAME, priority=N and a # comment";
+    let mut words = line.split_whitespace();
+    let key = check(words.next().unwrap_or_default(), place)?;
+    let mut priority = None;
+    let mut name = None;
+    for setting in words.take_while(|word| !word.starts_with('#')) {
+        match setting.split_once('=') {
+            Some(("priority", number)) if priority.is_none() => {
+                priority = Some(number.parse().map_err(|_| refuse(form))?);
+            }
+            Some(("name", text)) if text == key => {
+                return Err(refuse(
+                    "a name is shown in metrics and logs, so it may not be the key",
+                ));
+            }
+            Some(("name", text)) if name.is_none() => {
+                name = Some(text.parse::<KeyName>().map_err(|error| refuse(&error.to_string()))?);
+            }
+            _ => return Err(refuse(form)),
+        }
+    }
+    let name = name.map_or_else(OnceLock::new, OnceLock::from);
+    Ok((hash(key.as_bytes()), Entry { min_priority: priority.unwrap_or(0), name }))
+}
+
+fn entries(text: &str, file: &str) -> impl Iterator<Item = Result<(Digest, Entry), SecurityError>> {
     let lines = text.lines().flat_map(|line| line.split('\r')).map(str::trim).zip(1..);
     let filled = lines.filter(|(line, _)| !line.is_empty() && !line.starts_with('#'));
     filled.map(move |(line, number)| entry(line, &format!("line {number} of {file}")))
@@ -103,10 +141,12 @@ pub enum Right {
 }
 
 /// Who a call came from.
-#[derive(Clone, Copy, Default)]
+#[derive(Clone, Default)]
 pub struct Caller {
     /// Stands for its key. It is the same for all calls where none is asked for.
     pub key: Digest,
+    /// That key's name.
+    pub name: KeyName,
     /// The lowest `priority`, and so the most urgent, that it may ask for.
     pub min_priority: i32,
 }
@@ -135,6 +175,20 @@ impl Access {
         self.users.is_some() || self.admins.is_some()
     }
 
+    /// Whether `text` is one of its keys.
+    pub fn has_key(&self, text: &str) -> bool {
+        let key = hash(text.as_bytes());
+        self.users.iter().chain(&self.admins).any(|keys| keys.0.get().contains_key(&key))
+    }
+
+    /// Whether a caller that uses the models may have this name. The default name of a key that has not been
+    /// used yet may be any.
+    pub fn may_have_name(&self, name: &KeyName) -> bool {
+        let Some(users) = &self.users else { return *name == KeyName::default() };
+        let is_default = name.as_str().starts_with(DEFAULT_NAME_PREFIX);
+        users.0.get().values().any(|entry| entry.name.get().map_or(is_default, |own| own == name))
+    }
+
     /// Checks the value of an `authorization` header.
     pub fn check(&self, header: Option<&[u8]>, right: Right) -> Result<Caller, Denied> {
         let is_open =
@@ -145,15 +199,17 @@ impl Access {
             return Ok(Caller { min_priority, ..Caller::default() });
         }
         let parts = header.and_then(|header| header.split_at_checked("bearer ".len()));
-        let Some((_, key)) = parts.filter(|(scheme, _)| scheme.eq_ignore_ascii_case(b"bearer "))
+        let Some((_, sent)) = parts.filter(|(scheme, _)| scheme.eq_ignore_ascii_case(b"bearer "))
         else {
             let message = "a key is needed; send it as `Authorization: Bearer KEY`";
             return Err(Denied::Unauthenticated(message));
         };
-        let key = hash(key.trim_ascii());
-        let find = |keys: &Option<Keys>| keys.as_ref()?.0.get().get(&key).copied();
-        let min_priority = find(&self.users);
-        match (right, min_priority.is_some(), find(&self.admins).is_some()) {
+        let sent = sent.trim_ascii();
+        let key = hash(sent);
+        let users = self.users.as_ref().map(|keys| keys.0.get());
+        let user = users.as_ref().and_then(|table| table.get(&key));
+        let is_admin = self.admins.as_ref().is_some_and(|keys| keys.0.get().contains_key(&key));
+        match (right, user.is_some(), is_admin) {
             (_, false, false) => Err(Denied::Unauthenticated("the key is not known; send another")),
             (Right::Use, false, _) => {
                 Err(Denied::Forbidden("an admin key cannot use models; send an API key"))
@@ -161,7 +217,11 @@ impl Access {
             (Right::Govern, _, false) => Err(Denied::Forbidden(
                 "an API key cannot change policy; send one of the router's --admin-key",
             )),
-            _ => Ok(Caller { key, min_priority: min_priority.unwrap_or(0) }),
+            _ => Ok(user.map_or_else(Caller::default, |Entry { min_priority, name }| Caller {
+                key,
+                name: name.get_or_init(|| default_name(sent)).clone(),
+                min_priority: *min_priority,
+            })),
         }
     }
 }
@@ -208,6 +268,30 @@ mod tests {
         assert_eq!(limit(&Access::default(), ""), i32::MIN);
         for line in ["k priority=high", "k priority=1 priority=2", "k priorty=1"] {
             assert!(Keys::open("", &[line.into()], None).is_err(), "{line}");
+        }
+    }
+
+    #[test]
+    fn a_key_has_the_name_on_its_line_or_one_that_is_derived_from_it() {
+        let lines =
+            ["one name=ops@a.b priority=2", "two priority=1 name=ops@a.b", "sesame # name=no"];
+        let users = Keys::open("", &lines.map(String::from), None).unwrap();
+        let access = Access { users, admins: None };
+        let callers = ["one", "two", "sesame"]
+            .map(|key| access.check(Some(format!("Bearer {key}").as_bytes()), Right::Use).unwrap());
+        assert_eq!(callers.each_ref().map(|caller| caller.min_priority), [2, 1, 0]);
+        // As `openssl kdf` gives it.
+        let names = ["ops@a.b", "ops@a.b", "key-9fed424746c2"];
+        assert_eq!(callers.each_ref().map(|caller| caller.name.as_str()), names);
+        assert!(callers[0].key != callers[1].key, "they would share their caches");
+        for (setting, cause) in [
+            ("name=", "1 to 64"),
+            ("name=a\"}", "1 to 64"),
+            ("name=sesame", "may not be the key"),
+            ("name=a name=b", "at most name=NAME"),
+        ] {
+            let fault = Keys::open("", &[format!("sesame {setting}")], None).err().unwrap().0;
+            assert!(fault.contains(cause) && !fault.contains("sesame"), "{fault}");
         }
     }
 

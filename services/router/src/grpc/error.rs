@@ -19,7 +19,7 @@ impl From<RouterError> for Status {
             ErrorKind::FingerprintNotServed => Code::FailedPrecondition,
             ErrorKind::Unauthenticated => Code::Unauthenticated,
             ErrorKind::Forbidden => Code::PermissionDenied,
-            ErrorKind::Overloaded { .. } => Code::ResourceExhausted,
+            ErrorKind::Overloaded { .. } | ErrorKind::RateLimited { .. } => Code::ResourceExhausted,
             ErrorKind::Unavailable | ErrorKind::TooManyFailures => Code::Unavailable,
             ErrorKind::BodyTimeout => Code::DeadlineExceeded,
             ErrorKind::NonFiniteLogits => Code::DataLoss,
@@ -34,7 +34,7 @@ impl From<RouterError> for Status {
         if let Some(reason) = kind.code() {
             metadata.insert("tandem-reason", MetadataValue::from_static(reason));
         }
-        if let ErrorKind::Overloaded { retry_after } = kind {
+        if let Some(retry_after) = kind.retry_after() {
             // gRPC's own retries heed the second.
             for key in ["retry-after-ms", "grpc-retry-pushback-ms"] {
                 metadata.insert(key, (retry_after.as_millis() as u64).into());

@@ -13,6 +13,7 @@ use tokio::sync::Semaphore;
 use tokio::time::{Instant, timeout, timeout_at};
 use tonic::Status;
 
+use crate::call::Call;
 use crate::error::overloaded;
 use crate::limits::{MAX_PARTS, MAX_REQUEST_BYTES, too_many_parts};
 use crate::service::Service;
@@ -103,7 +104,8 @@ impl Gate {
         let (mut head, body) = request.into_parts();
         let body = self.service.read_body(body, PREFIX_BYTES + most).await?;
         // The place lasts until the message has been decoded, and its request is taken apart.
-        head.extensions.insert(Arc::new(self.service.intake.enter(body.len())?));
+        let place = self.service.intake.enter(Call::of(&head.extensions).key(), body.len())?;
+        head.extensions.insert(Arc::new(place));
         let mut parts = 0;
         count_parts(body.get(PREFIX_BYTES..).unwrap_or_default(), DEPTH, &mut parts);
         if parts > MAX_PARTS {

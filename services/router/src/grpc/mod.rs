@@ -13,7 +13,7 @@ use tandem_placement::Placement;
 use tandem_proto::v1::cluster_server::{self, ClusterServer};
 use tandem_proto::v1::inference_server::{self, Inference, InferenceServer};
 use tandem_proto::v1::*;
-use tandem_security::Caller;
+use tandem_security::{Access, Caller};
 use tokio::sync::Semaphore;
 use tonic::service::Routes;
 use tonic::{Request, Response, Status};
@@ -36,6 +36,7 @@ const SIDE_MESSAGE_BYTES: usize = 4 << 10;
 pub fn routes(
     service: Service,
     placement: Placement,
+    access: Access,
 ) -> (axum::Router, impl Future<Output = ()> + use<>) {
     let (reporter, health) = tonic_health::server::health_reporter();
     let mut reports = Box::pin(report_health(service.clone(), reporter));
@@ -47,7 +48,8 @@ pub fn routes(
             .register_encoded_file_descriptor_set(tonic_health::pb::FILE_DESCRIPTOR_SET)
     };
     let is_valid = "the descriptors are compiled in";
-    let cluster = cluster::ClusterService { directory: service.directory.clone(), placement };
+    let cluster =
+        cluster::ClusterService { directory: service.directory.clone(), placement, access };
     let routes = Routes::new(
         InferenceServer::new(service.clone()).max_decoding_message_size(MAX_REQUEST_BYTES),
     )
@@ -85,9 +87,9 @@ async fn report_health(service: Service, reporter: HealthReporter) {
 
 impl Service {
     fn observe(&self, message: &Request<GenerateRequest>) -> (Caller, Observation) {
-        let call: &Call = message.extensions().get().expect("the guard has passed it");
+        let call = Call::of(message.extensions());
         let is_chat = matches!(message.get_ref().prompt, Some(generate_request::Prompt::Chat(_)));
-        (call.caller, Observation::begin(&self.meters, call, is_chat))
+        (call.caller.clone(), Observation::begin(&self.meters, call, is_chat))
     }
 }
 
@@ -122,10 +124,13 @@ impl Inference for Service {
     }
 
     async fn tokenize(&self, message: Request<TokenizeRequest>) -> Reply<TokenizeResponse> {
-        Ok(Response::new(self.tokenize(message.into_inner()).await?))
+        let key = Call::of(message.extensions()).key();
+        Ok(Response::new(self.tokenize(key, message.into_inner()).await?))
     }
 
     async fn detokenize(&self, message: Request<DetokenizeRequest>) -> Reply<DetokenizeResponse> {
-        Ok(Response::new(DetokenizeResponse { text: self.detokenize(message.into_inner()).await? }))
+        let key = Call::of(message.extensions()).key();
+        let text = self.detokenize(key, message.into_inner()).await?;
+        Ok(Response::new(DetokenizeResponse { text }))
     }
 }

@@ -151,7 +151,9 @@ impl From<RouterError> for Failure {
             ErrorKind::FingerprintNotServed => StatusCode::CONFLICT,
             ErrorKind::Unauthenticated => StatusCode::UNAUTHORIZED,
             ErrorKind::Forbidden => StatusCode::FORBIDDEN,
-            ErrorKind::Overloaded { .. } => StatusCode::TOO_MANY_REQUESTS,
+            ErrorKind::Overloaded { .. } | ErrorKind::RateLimited { .. } => {
+                StatusCode::TOO_MANY_REQUESTS
+            }
             ErrorKind::Unavailable | ErrorKind::TooManyFailures => StatusCode::SERVICE_UNAVAILABLE,
             ErrorKind::BodyTimeout => StatusCode::REQUEST_TIMEOUT,
             ErrorKind::NonFiniteLogits | ErrorKind::Cancelled | ErrorKind::Internal => {
@@ -166,16 +168,11 @@ impl IntoResponse for Failure {
     fn into_response(self) -> Response {
         let kind = self.error.kind;
         // OpenAI's clients heed this header, and would otherwise repeat every 500.
-        let may_pass = matches!(
-            kind,
-            ErrorKind::Overloaded { .. } | ErrorKind::Unavailable | ErrorKind::BodyTimeout
-        );
+        let may_pass = kind.retry_after().is_some()
+            || matches!(kind, ErrorKind::Unavailable | ErrorKind::BodyTimeout);
         let headers =
             [("x-should-retry", may_pass.to_string()), ("content-type", "application/json".into())];
-        let wait = match kind {
-            ErrorKind::Overloaded { retry_after } => Some(retry_after.as_millis() as u64),
-            _ => None,
-        };
+        let wait = kind.retry_after().map(|wait| wait.as_millis() as u64);
         let wait = wait.map(|ms| [("retry-after", ms.div_ceil(1000)), ("retry-after-ms", ms)]);
         let challenge =
             (kind == ErrorKind::Unauthenticated).then_some([("www-authenticate", "Bearer")]);

@@ -23,6 +23,7 @@ use axum::http::header::CONTENT_TYPE;
 use axum::response::{IntoResponse, Response};
 use axum::routing::{MethodRouter, get, post};
 use serde_json::{Value, json};
+use tandem_domain::KeyId;
 use tandem_proto::v1::{DetokenizeRequest, Model, TokenizeRequest, TokenizeResponse};
 use tandem_proto::v1::{GenerateRequest, generate_request, tokenize_request};
 use tandem_telemetry::METRICS_TYPE;
@@ -104,21 +105,23 @@ impl Front {
     /// Does light work at once, and heavy work on another thread.
     async fn work<T: Send + 'static>(
         &self,
+        key: KeyId,
         bytes: usize,
         work: impl FnOnce() -> Result<T, RouterError> + Send + 'static,
     ) -> Result<T, RouterError> {
-        if bytes < SMALL_BYTES { work() } else { self.service.intake.run(bytes, work).await }
+        if bytes < SMALL_BYTES { work() } else { self.service.intake.run(key, bytes, work).await }
     }
 
     /// Reads a JSON body. Also returns the fields that `read` leaves.
     async fn read<T: Send + 'static>(
         &self,
+        key: KeyId,
         body: Body,
         read: impl FnOnce(&mut Fields) -> Result<T, RouterError> + Send + 'static,
     ) -> Result<(T, Unused), RouterError> {
         let body = self.service.read_body(body, MAX_REQUEST_BYTES).await?;
-        let _queued = self.service.intake.enter(body.len())?;
-        let parse = self.work(body.len(), move || {
+        let _queued = self.service.intake.enter(key, body.len())?;
+        let parse = self.work(key, body.len(), move || {
             let (text, _, false) = encoding_rs::UTF_8.decode(&body) else {
                 let message = "the request is not valid JSON: it is not UTF-8; encode it so";
                 return Err(ErrorKind::Invalid.error(message));
@@ -134,8 +137,9 @@ impl Front {
 }
 
 async fn generate(front: Front, call: Call, api: Api, body: Body) -> Outcome {
+    let key = call.key();
     let observation = Observation::begin(&front.service.meters, &call, api == Api::Chat);
-    let read = front.read(body, move |fields| request::read(fields, api)).await;
+    let read = front.read(key, body, move |fields| request::read(fields, api)).await;
     let ((message, options), unused) = read.inspect_err(|error| observation.note_fault(error))?;
     let names = options.names;
     let rivals = message.top_logprobs as usize;
@@ -155,7 +159,7 @@ async fn generate(front: Front, call: Call, api: Api, body: Body) -> Outcome {
     });
     Ok(json_response(
         front
-            .work(bytes.sum(), move || Ok(reply::whole(answers, choices, options, &unused)))
+            .work(key, bytes.sum(), move || Ok(reply::whole(answers, choices, options, &unused)))
             .await?,
     ))
 }
@@ -169,8 +173,9 @@ async fn generate_blocks<F: BlockFormat>(
     body: Body,
     read: fn(&mut Fields) -> BlockRequest<F>,
 ) -> Outcome {
+    let key = call.key();
     let observation = Observation::begin(&front.service.meters, &call, true);
-    let read = front.read(body, read).await.inspect_err(|error| observation.note_fault(error));
+    let read = front.read(key, body, read).await.inspect_err(|error| observation.note_fault(error));
     let ((message, options, format), unused) = read?;
     let failed = move |error| Failure::renamed(&error, options.names);
     let mut running =
@@ -203,9 +208,14 @@ async fn create_message(
     outcome.map_err(|failure| failure.in_format(ErrorFormat::Anthropic))
 }
 
-async fn count_tokens(State(front): State<Front>, body: Body) -> Outcome {
+async fn count_tokens(
+    State(front): State<Front>,
+    Extension(call): Extension<Call>,
+    body: Body,
+) -> Outcome {
+    let key = call.key();
     let count = async {
-        let ((request, options, _), unused) = front.read(body, messages::read).await?;
+        let ((request, options, _), unused) = front.read(key, body, messages::read).await?;
         let GenerateRequest { model, prompt, add_special_tokens, system_fingerprint, .. } = request;
         let prompt = match prompt {
             Some(generate_request::Prompt::Chat(chat)) => {
@@ -213,12 +223,10 @@ async fn count_tokens(State(front): State<Front>, body: Body) -> Outcome {
             }
             _ => None,
         };
-        let tokenized = front.service.tokenize(TokenizeRequest {
-            model,
-            prompt,
-            add_special_tokens,
-            system_fingerprint,
-        });
+        let tokenized = front.service.tokenize(
+            key,
+            TokenizeRequest { model, prompt, add_special_tokens, system_fingerprint },
+        );
         let ids = tokenized.await.map_err(|error| Failure::renamed(&error, options.names))?.ids;
         let unused = reply::unused_member(&unused, &[], options.names);
         Ok(json_response(format!(r#"{{"input_tokens":{}{unused}}}"#, ids.len())))
@@ -242,8 +250,13 @@ async fn describe_model(
     Ok(json_response(front.model_json(Model { name, context }).to_string()))
 }
 
-async fn tokenize(State(front): State<Front>, body: Body) -> Outcome {
-    let read = front.read(body, |fields| {
+async fn tokenize(
+    State(front): State<Front>,
+    Extension(call): Extension<Call>,
+    body: Body,
+) -> Outcome {
+    let key = call.key();
+    let read = front.read(key, body, |fields| {
         let model: String = fields.take("model")?.unwrap_or_default();
         let prompt = match fields.has("messages") {
             true => tokenize_request::Prompt::Chat(chat::read(fields)?),
@@ -258,7 +271,7 @@ async fn tokenize(State(front): State<Front>, body: Body) -> Outcome {
         })
     });
     let (message, unused) = read.await?;
-    let tokenized = front.service.tokenize(message).await;
+    let tokenized = front.service.tokenize(key, message).await;
     let TokenizeResponse { ids, context } =
         tokenized.map_err(|error| Failure::renamed(&error, Names::default()))?;
     // Not on another thread, for whose turn the ids would wait outside any bound.
@@ -270,15 +283,20 @@ async fn tokenize(State(front): State<Front>, body: Body) -> Outcome {
     )))
 }
 
-async fn detokenize(State(front): State<Front>, body: Body) -> Outcome {
-    let read = front.read(body, |fields| {
+async fn detokenize(
+    State(front): State<Front>,
+    Extension(call): Extension<Call>,
+    body: Body,
+) -> Outcome {
+    let key = call.key();
+    let read = front.read(key, body, |fields| {
         Ok(DetokenizeRequest {
             model: fields.take("model")?.unwrap_or_default(),
             ids: fields.require("tokens")?,
         })
     });
     let (message, unused) = read.await?;
-    let text = front.service.detokenize(message).await;
+    let text = front.service.detokenize(key, message).await;
     let text = text.map_err(|error| Failure::renamed(&error, Names::default()))?;
     let unused = reply::unused_member(&unused, &[], Names::default());
     Ok(json_response(format!(r#"{{"prompt":{}{unused}}}"#, Value::from(text))))

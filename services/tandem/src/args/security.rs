@@ -16,7 +16,7 @@ pub struct Guard {
     /// A key that may use the models; may be given several times [default: anybody may]
     #[arg(long, value_name = "KEY", hide_env_values = true)]
     api_key: Vec<String>,
-    /// More of them, one on each line, with any priority=N that it may ask for; changes take effect within a second
+    /// More of them, one on each line, with any name=NAME, and any priority=N that it may ask for; changes take effect within a second
     #[arg(long, value_name = "FILE")]
     api_key_file: Option<PathBuf>,
     /// A key that may change policy [default: nobody may if there are API keys, else anybody]
