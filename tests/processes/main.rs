@@ -14,6 +14,7 @@ mod failover;
 mod help;
 mod hub;
 mod hub_faults;
+mod key_policy;
 mod listening;
 mod loadtest;
 mod logprobs_mode;

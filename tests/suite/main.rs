@@ -20,6 +20,7 @@ mod http;
 mod http_errors;
 mod hybrids;
 mod invariance_check;
+mod keys;
 mod latent;
 mod logits_edits;
 mod logprobs_mode;

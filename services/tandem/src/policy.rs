@@ -5,7 +5,7 @@ use std::num::NonZero;
 
 use bytesize::ByteSize;
 use clap::{ArgGroup, Args, Subcommand};
-use serde_json::json;
+use serde_json::{Value, json};
 use tandem_domain::{DEFAULT_DRAFT_SHARE, Weight};
 use tandem_launch::flags::{share, size};
 use tandem_placement::Scope;
@@ -85,6 +85,19 @@ fn is_of_key(scope: &str) -> bool {
     matches!(scope.parse(), Ok(Scope::Key(_)))
 }
 
+/// With the values that its scope can have.
+fn rule_json(rule: &Rule) -> Value {
+    let Rule { scope, weight, tokens_per_minute, requests_per_minute, .. } = rule;
+    match is_of_key(scope) {
+        true => {
+            json!({"scope": scope, "weight": weight, "tokens_per_minute": tokens_per_minute, "requests_per_minute": requests_per_minute})
+        }
+        false => {
+            json!({"scope": scope, "draft_time_share": rule.draft_time_share, "memory_bytes": rule.memory_bytes})
+        }
+    }
+}
+
 /// A table of the rules for nodes and one of those for keys, where there are any.
 fn tables(rules: &[Rule]) -> String {
     let (of_keys, of_nodes): (Vec<_>, Vec<_>) =
@@ -147,19 +160,9 @@ pub async fn run(args: Policy) -> anyhow::Result<()> {
         );
     }
     let text = if args.json {
-        let rule = |rule: &Rule| {
-            json!({
-                "scope": rule.scope,
-                "draft_time_share": rule.draft_time_share,
-                "memory_bytes": rule.memory_bytes,
-                "weight": rule.weight,
-                "tokens_per_minute": rule.tokens_per_minute,
-                "requests_per_minute": rule.requests_per_minute,
-            })
-        };
         format!(
             "{:#}",
-            json!({"rules": Vec::from_iter(policy.rules.iter().map(rule)), "skipped": policy.skipped, "unmatched_scopes": policy.unmatched_scopes})
+            json!({"rules": Vec::from_iter(policy.rules.iter().map(rule_json)), "skipped": policy.skipped, "unmatched_scopes": policy.unmatched_scopes})
         )
     } else if policy.rules.is_empty() {
         format!(

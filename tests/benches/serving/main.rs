@@ -67,6 +67,7 @@ enum Part {
     Goodput,
     Disaggregation,
     Overload,
+    Fairness,
     Failover,
     Soak,
     Telemetry,
@@ -93,6 +94,9 @@ struct Args {
     /// How long the soak takes
     #[arg(long, default_value_t = 30, value_parser = clap::value_parser!(u32).range(1..))]
     soak_minutes: u32,
+    /// How long each of the three runs of `fairness` takes
+    #[arg(long, default_value_t = 45, value_parser = clap::value_parser!(u64).range(3..))]
+    fairness_seconds: u64,
     /// The most tokens in each answer
     #[arg(long, default_value_t = 128)]
     max_tokens: u32,
@@ -277,6 +281,9 @@ async fn main() -> anyhow::Result<ExitCode> {
     }
     if wants(Part::Overload) {
         cluster::overload::run(&mut report).await?;
+    }
+    if wants(Part::Fairness) {
+        cluster::fairness::run(args.fairness_seconds, &mut report).await?;
     }
     if wants(Part::Failover) {
         cluster::resuming::run(args.rounds, &mut report).await?;

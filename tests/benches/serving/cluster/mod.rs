@@ -1,6 +1,7 @@
 //! Routing, disaggregation, overload and failures.
 
 pub mod disaggregation;
+pub mod fairness;
 pub mod overload;
 pub mod resuming;
 pub mod routing;

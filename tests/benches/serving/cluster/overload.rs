@@ -12,7 +12,7 @@ use crate::site::{Site, figure, megabytes};
 /// As multiples of the most that the node has completed so far, which grows with its batches.
 const LOADS: [f64; 5] = [0.7, 1.0, 1.5, 3.0, 10.0];
 const SECONDS: u64 = 30;
-const TARGETS: &str = "--ttft-target 2s --gap-target 250ms";
+pub const TARGETS: &str = "--ttft-target 2s --gap-target 250ms";
 /// How a request of the soak may fail.
 const EXPECTED: [&str; 3] = ["timeout", "gRPC ResourceExhausted", "not sent"];
 
