@@ -173,6 +173,10 @@ impl Node for Service {
         Err(Status::unimplemented("this is a decode node"))
     }
 
+    async fn pull(&self, _: Request<PullRequest>) -> Result<Response<Done>, Status> {
+        Err(Status::unimplemented("this node has no KV"))
+    }
+
     async fn end_handoff(&self, _: Request<Ticket>) -> Result<Response<Done>, Status> {
         Ok(Response::new(Done {}))
     }

@@ -19,6 +19,8 @@ pub enum Command<P> {
     Reserve,
     Grant(Vec<GroupId>),
     EndImport(Imported),
+    EndPull(Imported),
+    Offer { prompt: Vec<TokenId>, handling: Handling },
     Remove,
 }
 
@@ -111,6 +113,8 @@ impl<E: Executor> EngineCore<E> {
             Command::Reserve => _ = self.scheduler.reserve(seq),
             Command::Grant(groups) => self.scheduler.grant(seq, groups),
             Command::EndImport(imported) => self.scheduler.end_import(seq, &imported),
+            Command::EndPull(pulled) => self.scheduler.end_pull(seq, &pulled),
+            Command::Offer { prompt, handling } => self.scheduler.offer(seq, prompt, handling),
             Command::Remove => {
                 self.scheduler.remove(seq);
                 self.executor.set_processor(seq, None);

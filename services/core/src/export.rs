@@ -1,4 +1,4 @@
-//! A prefill node's side of a handoff: what was cached goes first, then each layer as it is computed.
+//! The sender's side of a handoff: what was cached goes first, then each layer as it is computed.
 
 use tandem_domain::{GroupId, PerGroup};
 use tandem_kv_cache::{CacheGroup, Handoff, TransferProgress};
@@ -10,13 +10,19 @@ pub struct Export {
     goal: usize,
     /// For each cache group, those that the decode node had already.
     held: PerGroup<usize>,
+    /// Those that this node did not have to compute.
+    cached: usize,
     /// From the allocation of its blocks until the last of them is on its way.
     sending: Option<(Handoff, TransferProgress)>,
 }
 
 impl Export {
     pub fn new(prompt_tokens: usize) -> Self {
-        Self { goal: prompt_tokens - 1, held: PerGroup::default(), sending: None }
+        Self { goal: prompt_tokens - 1, held: PerGroup::default(), cached: 0, sending: None }
+    }
+
+    pub fn connect<P>(&self) -> Effect<P> {
+        Effect::Export(ExportAction::Connect { tokens: self.goal })
     }
 
     /// The tokens that the decode node lacked.
@@ -35,10 +41,23 @@ impl Export {
         // A decode node that has all the required groups computes the others sooner than this node would.
         if self.held.iter().all(|(group, held)| !groups[group].is_required() || *held >= self.goal)
         {
-            return effects.push(Effect::Export(ExportAction::Finish));
+            return effects.push(Effect::Export(ExportAction::Finish { cached: 0 }));
         }
         let wanted = held.ids().filter(|group| held[*group].is_some());
         effects.push(Effect::Engine(Command::Grant(wanted.collect())));
+    }
+
+    /// A peer has reserved blocks for a prefix that is all cached here, and wants the groups that it has `held`.
+    pub fn send_offer<P>(
+        &mut self,
+        offer: Handoff,
+        held: &PerGroup<Option<usize>>,
+        layers: &PerGroup<usize>,
+        effects: &mut Vec<Effect<P>>,
+    ) {
+        self.held = held.map(|_, held| held.unwrap_or(0));
+        let goal = offer.goal.map(|group, goal| held[group].map_or(0, |_| *goal));
+        self.start(Handoff { goal, ..offer }, layers, effects);
     }
 
     /// The scheduler has allocated the blocks, of which some may come from the prefix cache.
@@ -50,6 +69,7 @@ impl Export {
     ) {
         let progress = TransferProgress::new(layers, &self.held, &handoff.goal);
         let cached = handoff.computed.clone();
+        self.cached = cached[GroupId::PRIMARY];
         self.sending = Some((handoff, progress));
         for (group, tokens) in cached.iter() {
             for layer in 0..layers[group] {
@@ -81,7 +101,7 @@ impl Export {
     /// Nothing more will be computed.
     pub fn finish<P>(&mut self, effects: &mut Vec<Effect<P>>) {
         if self.sending.take().is_some() {
-            effects.push(Effect::Export(ExportAction::Finish));
+            effects.push(Effect::Export(ExportAction::Finish { cached: self.cached }));
         }
     }
 }

@@ -34,7 +34,23 @@ impl Unavailable {
     }
 }
 
+/// Whether a node that has given its work back has a reason to stay.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Handover {
+    /// Peers are pulling from it.
+    Serving,
+    /// None is, but not all of that work has been pulled.
+    Expected,
+    /// It has none.
+    Over,
+}
+
 impl Health {
+    /// Why peers cannot pull from it. They can from a node that is leaving, since they take over its work.
+    pub fn pull_refusal(self) -> Option<Unavailable> {
+        Self { is_leaving: false, ..self }.interruption()
+    }
+
     /// Why routers should choose other nodes.
     pub fn refusal(self) -> Option<Unavailable> {
         self.interruption().or(self.is_draining.then_some(Unavailable::Draining))

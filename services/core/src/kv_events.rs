@@ -26,6 +26,8 @@ pub struct NodeUpdate {
     pub serial: u64,
     /// What sending a token's KV took lately, in seconds.
     pub link_seconds: f64,
+    /// What pulling one took, or 0 while unknown.
+    pub pull_seconds: f64,
     /// See [`Health::is_draining`](crate::Health::is_draining).
     pub is_draining: bool,
 }

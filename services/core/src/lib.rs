@@ -12,10 +12,13 @@ mod import;
 mod kv_events;
 mod node_core;
 mod protocol;
+mod pull;
+mod pull_estimator;
 
 pub use engine_core::{Command, EngineCore, Overlap, StoredLayer};
 pub use executor::{Executor, LayerHook};
-pub use health::{Health, Unavailable};
+pub use health::{Handover, Health, Unavailable};
 pub use kv_events::{CacheChanges, Caller, KvEventPublisher, NodeUpdate};
 pub use node_core::NodeCore;
-pub use protocol::{Effect, ExportAction, ImportAction, Input, Refusal};
+pub use protocol::{Effect, ExportAction, ImportAction, Input, PullAsk, Refusal};
+pub use pull_estimator::PullTotals;

@@ -3,30 +3,49 @@
 use std::collections::{BTreeMap, VecDeque};
 use std::time::Duration;
 
-use tandem_domain::{Forecast, Handling, KvEvent, PerGroup, Request, SeqId, TokenId, Work};
-use tandem_kv_cache::CacheGroup;
+use tandem_domain::{
+    Forecast, GroupId, Handling, KvEvent, PerGroup, Request, SeqId, TokenId, Work,
+};
+use tandem_kv_cache::{CacheGroup, Handoff};
 use tandem_scheduler::{AdmissionController, Output, Scheduler, SchedulerStats};
 
 use crate::export::Export;
 use crate::import::Import;
 use crate::kv_events::KvEventPublisher;
+use crate::pull::Pulls;
+use crate::pull_estimator::TokenSeconds;
 use crate::{
-    Caller, Command, Effect, ExportAction, Health, Input, NodeUpdate, Refusal, StoredLayer,
+    Caller, Command, Effect, ExportAction, Handover, Health, Input, NodeUpdate, PullTotals,
+    Refusal, StoredLayer,
 };
 
-/// The link's speed is a mean over about so many tokens, so that a large transfer counts for more.
-const LINK_WINDOW_TOKENS: f64 = 2048.0;
-
 enum Sequence {
-    /// With whether the router's call has ended.
     Answer {
         import: Import,
+        /// Whether the router's call has ended.
         is_closed: bool,
+        /// The leading tokens that its prefill node did not have to compute.
+        sender_cached: usize,
     },
     Export(Export),
+    /// A prefix that a peer pulls.
+    Offer {
+        /// The leading tokens that the peer has already.
+        peer_cached: usize,
+        /// Once the scheduler has pinned more than those.
+        export: Option<Export>,
+        /// From then until the peer's grant.
+        pinned: Option<Handoff>,
+    },
 }
 
-/// Admits requests, runs both sides of handoffs, and keeps routers informed. It takes inputs at any time,
+impl Sequence {
+    fn is_computed_here(&self) -> bool {
+        matches!(self, Self::Answer { import: Import::Over, .. } | Self::Export(_))
+    }
+}
+
+/// Admits requests, runs both sides of handoffs and pulls, and keeps routers informed. It takes inputs at any time,
 /// in the middle of a step too, and reaches the engine core only through [`Effect::Engine`].
 ///
 /// `P` is the executor's logits processor. Times count from any fixed moment.
@@ -40,8 +59,11 @@ pub struct NodeCore<P> {
     sequences: BTreeMap<SeqId, Sequence>,
     next_seq: u64,
     effects: VecDeque<(SeqId, Effect<P>)>,
-    /// What sending a token's KV took lately, in seconds.
-    link_seconds: f64,
+    pulls: Pulls,
+    /// The sequences that it gave back when it left, less the pulls that it has been asked for since.
+    expected_pulls: usize,
+    /// For KV that it sends.
+    link_seconds: TokenSeconds,
     transfers: u64,
     transfer_time: Duration,
 }
@@ -59,7 +81,9 @@ impl<P> NodeCore<P> {
             sequences: BTreeMap::new(),
             next_seq: 0,
             effects: VecDeque::new(),
-            link_seconds: 0.0,
+            pulls: Pulls::default(),
+            expected_pulls: 0,
+            link_seconds: TokenSeconds::default(),
             transfers: 0,
             transfer_time: Duration::ZERO,
         }
@@ -70,15 +94,17 @@ impl<P> NodeCore<P> {
     pub fn admit_answer(
         &mut self,
         caller: Caller,
-        request: Request,
+        mut request: Request,
         processor: Option<P>,
         expects_kv: bool,
     ) -> Result<SeqId, Refusal> {
         // A prompt that is scored has to be computed here.
         let expects_kv = expects_kv && !request.scores_prompt;
+        request.handling.pull.take_if(|_| expects_kv || request.scores_prompt);
+        self.weigh_pull(&mut request.handling);
         let seq = self.admit(caller, answer_work(&request, expects_kv), &request.handling)?;
         let import = if expects_kv { Import::Expected } else { Import::Over };
-        self.sequences.insert(seq, Sequence::Answer { import, is_closed: false });
+        self.sequences.insert(seq, Sequence::Answer { import, is_closed: false, sender_cached: 0 });
         let command = Command::Generate { request: request.into(), processor, expects_kv };
         self.effects.push_back((seq, Effect::Engine(command)));
         Ok(seq)
@@ -97,13 +123,41 @@ impl<P> NodeCore<P> {
         &mut self,
         caller: Caller,
         prompt: Vec<TokenId>,
-        handling: Handling,
+        mut handling: Handling,
         peer: u64,
     ) -> Result<SeqId, Refusal> {
-        let seq = self.admit(caller, Work::prompt(prompt.len(), handling.cached), &handling)?;
+        self.weigh_pull(&mut handling);
+        let seq = self.admit(caller, Work::prompt(prompt.len(), handling.reusable()), &handling)?;
         self.sequences.insert(seq, Sequence::Export(Export::new(prompt.len())));
         self.effects.push_back((seq, Effect::Engine(Command::Export { prompt, handling, peer })));
         Ok(seq)
+    }
+
+    /// Takes a peer's call for what this node has of a `prompt`, beyond [`Handling::cached`]. It computes nothing,
+    /// so it is never too busy.
+    pub fn admit_offer(
+        &mut self,
+        prompt: Vec<TokenId>,
+        handling: Handling,
+    ) -> Result<SeqId, Refusal> {
+        if let Some(cause) = self.health.pull_refusal() {
+            return Err(cause.into());
+        }
+        let seq = self.new_seq();
+        self.expected_pulls = self.expected_pulls.saturating_sub(1);
+        let offer = Sequence::Offer { peer_cached: handling.cached, export: None, pinned: None };
+        self.sequences.insert(seq, offer);
+        self.effects.push_back((seq, Effect::Engine(Command::Offer { prompt, handling })));
+        Ok(seq)
+    }
+
+    /// Forgets the peer that the router has named, if computing is faster.
+    fn weigh_pull(&mut self, handling: &mut Handling) {
+        let Some(pull) = handling.pull else { return };
+        if !self.pulls.estimator.is_worth_pulling(&self.forecast(), handling.cached..pull.tokens) {
+            self.pulls.totals.declined += 1;
+            handling.pull = None;
+        }
     }
 
     fn admit(&mut self, caller: Caller, work: Work, handling: &Handling) -> Result<SeqId, Refusal> {
@@ -112,14 +166,22 @@ impl<P> NodeCore<P> {
         }
         self.publisher.note_call(caller);
         self.admission.admit(work, handling)?;
-        self.next_seq += 1;
-        Ok(SeqId(self.next_seq))
+        Ok(self.new_seq())
     }
 
-    /// A prefill node has connected for `seq`. Returns whether one was expected. If so, an
+    fn new_seq(&mut self) -> SeqId {
+        self.next_seq += 1;
+        SeqId(self.next_seq)
+    }
+
+    /// A node has connected with so many leading `tokens` for `seq`. Returns whether one was expected. If so, an
     /// [`ImportAction`](crate::ImportAction) follows, and the end of the connection has to be
     /// [reported](Input::HandoffEnded).
-    pub fn open_import(&mut self, seq: SeqId) -> bool {
+    pub fn open_import(&mut self, now: Duration, seq: SeqId, tokens: usize) -> bool {
+        if let Some(grant) = self.pulls.open(now, seq, tokens) {
+            self.effects.push_back((seq, Effect::Import(grant)));
+            return true;
+        }
         let Some(Sequence::Answer { import: import @ Import::Expected, .. }) =
             self.sequences.get_mut(&seq)
         else {
@@ -133,20 +195,51 @@ impl<P> NodeCore<P> {
     /// Takes an input. One about a sequence that is gone, or is past the stage in question, is ignored.
     pub fn handle(&mut self, now: Duration, seq: SeqId, input: Input) {
         let mut effects = Vec::new();
-        let is_done = match self.sequences.get_mut(&seq) {
+        let is_done = match self.pulls.handle(now, seq, input, &mut effects) {
+            Some(Input::Engine(Output::Pulling(peer, reservation)))
+                if self.sequences.contains_key(&seq) =>
+            {
+                effects.push(self.pulls.begin(now, seq, peer, reservation, &self.forecast()));
+                false
+            }
+            Some(input) => self.advance(now, seq, input, &mut effects),
             None => false,
-            Some(Sequence::Answer { import, is_closed }) => {
+        };
+        if is_done {
+            self.sequences.remove(&seq);
+            effects.push(Effect::Engine(Command::Remove));
+        }
+        self.effects.extend(effects.into_iter().map(|effect| (seq, effect)));
+    }
+
+    /// Returns whether the sequence is to be removed.
+    fn advance(
+        &mut self,
+        now: Duration,
+        seq: SeqId,
+        input: Input,
+        effects: &mut Vec<Effect<P>>,
+    ) -> bool {
+        match self.sequences.get_mut(&seq) {
+            None => false,
+            Some(Sequence::Answer { import, is_closed, sender_cached }) => {
                 *is_closed |= matches!(input, Input::Closed);
                 match input {
                     Input::Engine(Output::Reserved(handoff)) => {
-                        import.reserved(now, handoff, &mut effects)
+                        import.reserved(now, handoff, effects)
                     }
-                    Input::Engine(output) => effects.push(Effect::Reply(output)),
-                    Input::Closed | Input::HandoffEnded => import.end(&mut effects),
+                    Input::Engine(mut output) => {
+                        if let Output::Tokens { stats, .. } = &mut output {
+                            stats.cached_tokens = stats.cached_tokens.max(*sender_cached);
+                        }
+                        effects.push(Effect::Reply(output))
+                    }
+                    Input::SenderCached(tokens) => *sender_cached = tokens,
+                    Input::Closed | Input::HandoffEnded => import.end(effects),
                     Input::ImportRevoked { tokens, bytes } => {
-                        import.revoked(now, tokens, bytes, &mut effects)
+                        import.revoked(now, tokens, bytes, effects)
                     }
-                    Input::Granted(_) | Input::Sent(_) => {}
+                    Input::PullFailed | Input::Granted(_) | Input::Sent(_) => {}
                 }
                 // No late write may reach a block that has a new owner.
                 *is_closed && *import == Import::Over
@@ -154,14 +247,12 @@ impl<P> NodeCore<P> {
             Some(Sequence::Export(export)) => {
                 let is_closed = matches!(input, Input::Closed);
                 match input {
-                    Input::Engine(Output::NeedsReservation) => {
-                        effects.push(Effect::Export(ExportAction::Connect))
-                    }
-                    Input::Granted(held) => export.granted(&held, &self.groups, &mut effects),
+                    Input::Engine(Output::NeedsReservation) => effects.push(export.connect()),
+                    Input::Granted(held) => export.granted(&held, &self.groups, effects),
                     Input::Engine(Output::Exporting(handoff)) => {
-                        export.start(handoff, &self.layers, &mut effects)
+                        export.start(handoff, &self.layers, effects)
                     }
-                    Input::Engine(Output::Exported(_)) => export.finish(&mut effects),
+                    Input::Engine(Output::Exported(_)) => export.finish(effects),
                     Input::Sent(time) => {
                         let tokens = export.tokens_to_send();
                         self.note_transfer(tokens, time);
@@ -170,12 +261,32 @@ impl<P> NodeCore<P> {
                 }
                 is_closed
             }
-        };
-        if is_done {
-            self.sequences.remove(&seq);
-            effects.push(Effect::Engine(Command::Remove));
+            Some(Sequence::Offer { peer_cached, export, pinned }) => {
+                match (input, export) {
+                    (Input::Closed, _) => return true,
+                    (Input::Engine(Output::Offered(offer)), export) => {
+                        let tokens = offer.goal[GroupId::PRIMARY];
+                        if tokens > *peer_cached {
+                            effects.push(export.insert(Export::new(tokens + 1)).connect());
+                            *pinned = Some(offer);
+                        } else {
+                            effects.push(Effect::Export(ExportAction::Finish { cached: tokens }));
+                        }
+                    }
+                    (Input::Granted(held), Some(export)) => {
+                        if let Some(offer) = pinned.take() {
+                            export.send_offer(offer, &held, &self.layers, effects);
+                        }
+                    }
+                    (Input::Sent(time), Some(export)) => {
+                        let tokens = export.tokens_to_send();
+                        self.note_transfer(tokens, time);
+                    }
+                    _ => {}
+                }
+                false
+            }
         }
-        self.effects.extend(effects.into_iter().map(|effect| (seq, effect)));
     }
 
     /// Takes a layer that the running step has written.
@@ -205,13 +316,38 @@ impl<P> NodeCore<P> {
         self.health
     }
 
-    /// Changes the node's health. An [interruption](Health::interruption) aborts every sequence even if
+    /// Changes the node's health. An [interruption](Health::interruption) aborts every request even if
     /// it then passes.
     pub fn change_health(&mut self, change: impl FnOnce(&mut Health)) {
+        let was_leaving = self.health.is_leaving;
         change(&mut self.health);
-        if let Some(cause) = self.health.interruption() {
-            self.effects.extend(self.sequences.keys().map(|seq| (*seq, Effect::Abort(cause))));
+        if self.health.is_leaving && !was_leaving {
+            self.expected_pulls =
+                self.sequences.values().filter(|it| it.is_computed_here()).count();
         }
+        for (seq, sequence) in &self.sequences {
+            let cause = match sequence {
+                Sequence::Offer { .. } => self.health.pull_refusal(),
+                _ => self.health.interruption(),
+            };
+            self.effects.extend(cause.map(|cause| (*seq, Effect::Abort(cause))));
+        }
+    }
+
+    /// For a node that is leaving.
+    pub fn handover(&self) -> Handover {
+        if self.sequences.values().any(|sequence| matches!(sequence, Sequence::Offer { .. })) {
+            Handover::Serving
+        } else if self.expected_pulls > 0 && self.health.pull_refusal().is_none() {
+            Handover::Expected
+        } else {
+            Handover::Over
+        }
+    }
+
+    /// Whether it drains, and has nothing left to do or to hand over.
+    pub fn has_drained(&self) -> bool {
+        self.health.is_draining && self.is_idle() && self.handover() == Handover::Over
     }
 
     /// Whether it has no sequence.
@@ -227,6 +363,11 @@ impl<P> NodeCore<P> {
     /// The prompts whose KV it has sent, and their time on the link.
     pub fn transfers(&self) -> (u64, Duration) {
         (self.transfers, self.transfer_time)
+    }
+
+    /// What it has pulled from peers.
+    pub fn pull_totals(&self) -> PullTotals {
+        self.pulls.totals
     }
 
     /// A router begins to follow this node.
@@ -246,15 +387,15 @@ impl<P> NodeCore<P> {
             forecast: self.forecast(),
             changes,
             serial,
-            link_seconds: self.link_seconds,
+            link_seconds: self.link_seconds.0,
+            pull_seconds: self.pulls.estimator.per_token.0,
             is_draining: self.health.is_draining,
         }
     }
 
     fn note_transfer(&mut self, tokens: usize, time: Duration) {
         if tokens > 0 {
-            let surprise = time.as_secs_f64() - tokens as f64 * self.link_seconds;
-            self.link_seconds += surprise / (tokens as f64 + LINK_WINDOW_TOKENS);
+            self.link_seconds.observe(tokens, time);
             self.transfers += 1;
             self.transfer_time += time;
         }
@@ -263,5 +404,5 @@ impl<P> NodeCore<P> {
 
 fn answer_work(request: &Request, expects_kv: bool) -> Work {
     let len = request.prompt.len() + request.output_token_ids.len();
-    Work::request(len, request.handling.cached, expects_kv)
+    Work::request(len, request.handling.reusable(), expects_kv)
 }

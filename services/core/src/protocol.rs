@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use tandem_domain::{BlockId, GroupId, PerGroup};
+use tandem_domain::{BlockId, GroupId, PerGroup, TokenId};
 use tandem_kv_cache::Handoff;
 use tandem_scheduler::{Busy, Output};
 
@@ -26,8 +26,12 @@ pub enum Input {
     Engine(Output),
     /// The router's call has ended, for whatever reason. An export reads no block from now on.
     Closed,
-    /// No more KV will come: the prefill node's connection has ended, or the router says so.
+    /// No more KV will come: the sender's connection or a pull's call has ended, or the router says so.
     HandoffEnded,
+    /// The call of an [`Effect::Pull`] has failed, or has outlasted its patience.
+    PullFailed,
+    /// What the prefill node said in its [`ExportAction::Finish`].
+    SenderCached(usize),
     /// The answer to [`ImportAction::Revoke`]. Nothing more is written.
     ImportRevoked {
         /// For each cache group, the leading tokens that are complete.
@@ -49,13 +53,26 @@ pub enum Effect<P> {
     Reply(Output),
     /// End the router's call with this cause. [`Input::Closed`] has to follow.
     Abort(Unavailable),
-    /// On a decode node.
+    /// Ask the peer that the router named for a prefix. [`Input::HandoffEnded`] or [`Input::PullFailed`] has to follow.
+    Pull(PullAsk),
+    /// On a node that receives KV.
     Import(ImportAction),
-    /// On a prefill node.
+    /// On a node that sends KV.
     Export(ExportAction),
 }
 
-/// What to do with the connection of a prefill node.
+/// What a peer is asked for.
+#[derive(Debug)]
+pub struct PullAsk {
+    /// The longest prefix of these that it has.
+    pub prompt: Vec<TokenId>,
+    /// A prefix of no more than so many tokens is of no use.
+    pub cached: usize,
+    /// After so long the call is to be given up.
+    pub patience: Duration,
+}
+
+/// What to do with the connection of a node that sends KV.
 #[derive(Debug)]
 pub enum ImportAction {
     /// Let it write to these blocks.
@@ -66,11 +83,14 @@ pub enum ImportAction {
     Revoke,
 }
 
-/// What to do with the connection to a decode node.
+/// What to do with the connection to a node that receives KV.
 #[derive(Debug)]
 pub enum ExportAction {
-    /// Open it, and wait until the decode node has reserved blocks.
-    Connect,
+    /// Open it, and wait until that node has reserved blocks.
+    Connect {
+        /// The leading tokens that the handoff covers.
+        tokens: usize,
+    },
     /// Send one layer of some blocks.
     Send {
         /// The cache group.
@@ -82,6 +102,9 @@ pub enum ExportAction {
         /// The blocks.
         blocks: Vec<BlockId>,
     },
-    /// Say that all is sent, and end the router's call.
-    Finish,
+    /// Say that all is sent, if it is open, and end the call that asked for the KV.
+    Finish {
+        /// The leading tokens that were not computed for this request.
+        cached: usize,
+    },
 }

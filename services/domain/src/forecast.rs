@@ -48,8 +48,26 @@ pub struct Handling {
     pub targets: Targets,
     /// The leading tokens that its router believes the node to have cached.
     pub cached: usize,
+    /// A peer from which the node can pull more.
+    pub pull: Option<PullSource>,
     /// It is part of a request that some node has taken, so it may not be turned away.
     pub is_admitted: bool,
+}
+
+impl Handling {
+    /// The leading tokens that should need no computing.
+    pub fn reusable(&self) -> usize {
+        self.cached.max(self.pull.map_or(0, |pull| pull.tokens))
+    }
+}
+
+/// A peer that has a prefix of a request.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct PullSource {
+    /// What the node's driver calls it.
+    pub peer: u64,
+    /// The leading tokens that it is believed to have.
+    pub tokens: usize,
 }
 
 /// What a node has to do, and how fast it is.

@@ -50,6 +50,11 @@ impl LatencyModel {
         }))
     }
 
+    /// For a node that has timed no step yet.
+    pub fn untimed() -> Self {
+        Self::prior(0.01)
+    }
+
     /// The prior for a model with `experts`, in which a draft token's row may wake more of them. From
     /// knot to knot it grows as the weights that are read do, or as the usual prior does if that is more.
     pub fn prior_with_experts(one_row: f64, experts: ExpertLoad) -> Self {

@@ -68,6 +68,11 @@ impl SlidingWindow {
         self.first_read(Blocks::filled_by(computed).tokens()).saturating_sub(1)
     }
 
+    /// The first block that a prompt of `len` tokens needs from a cache to hit at `end`.
+    pub(crate) fn first_needed(self, end: Blocks, len: usize) -> usize {
+        self.first_read(end.tokens()).min(self.first_kept(len - 1))
+    }
+
     /// The most blocks that are kept before the one that is being filled.
     pub fn span(self) -> Blocks {
         Blocks::covering(self.tokens - 1) + Blocks(1)

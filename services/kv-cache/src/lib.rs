@@ -23,4 +23,6 @@ pub use block_pool::PoolUse;
 pub use block_table::BlockTable;
 pub use group::{CacheGroup, CacheLayout, Retention, SlidingWindow, null_block};
 pub use handoff::{Handoff, HandoffRole, Misplaced, TransferProgress};
-pub use manager::{HeldPrefix, KvCacheManager, LoadPlan, LoadedPrefix, NoRoom, SequenceBlocks};
+pub use manager::{
+    HeldPrefix, KvCacheManager, LoadPlan, LoadedPrefix, NoRoom, PullReservation, SequenceBlocks,
+};

@@ -17,7 +17,7 @@ use crate::block_pool::{BlockPool, Eviction};
 use crate::block_table::BlockTable;
 
 /// Chat templates end a prompt with up to so many tokens that the next turn leaves out, such as `<think>`.
-const GENERATION_PROMPT_TOKENS: usize = 8;
+pub const GENERATION_PROMPT_TOKENS: usize = 8;
 
 /// The most snapshots that a reservation takes: a hit, a tail of two, and the working one.
 pub const IMPORTED_SNAPSHOTS: Blocks = Blocks(4);

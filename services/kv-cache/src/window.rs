@@ -39,10 +39,8 @@ pub fn window_hits(
     cached: usize,
     mut has: impl FnMut(usize) -> bool,
 ) -> Range<usize> {
-    let first_needed =
-        |end| window.first_read(Blocks(end).tokens()).min(window.first_kept(len - 1));
     let mut hits = cached..cached;
-    while hits.start > first_needed(hits.end) {
+    while hits.start > window.first_needed(Blocks(hits.end), len) {
         hits.start -= 1;
         if !has(hits.start) {
             hits.end = hits.start;
@@ -133,6 +131,12 @@ impl WindowCursor {
         }
         self.gap.start = self.gap.end;
         true
+    }
+
+    /// Caches the full working blocks of a prompt that is given up midway, so that it can go on from there.
+    pub fn cache_working_blocks(self, pool: &mut BlockPool, table: &BlockTable) {
+        let end = Blocks::filled_by(table.computed).0.min(self.tail.start);
+        (self.first.max(self.hits.end)..end).for_each(|at| pool.cache_block(table, at));
     }
 
     fn release_first(&mut self, pool: &mut BlockPool, table: &mut BlockTable) {

@@ -1,4 +1,4 @@
-//! Carries out an export's actions on a connection to its decode node.
+//! Carries out an export's actions on a connection to the node that receives it.
 
 use std::sync::Arc;
 
@@ -17,8 +17,7 @@ use crate::shared::{Lease, Mail};
 pub struct Export {
     pub lease: Lease,
     pub actions: UnboundedReceiver<ExportAction>,
-    pub prompt_tokens: usize,
-    /// The decode node, and the request there.
+    /// The receiver, and the request there.
     pub address: String,
     pub ticket: Ticket,
 }
@@ -26,39 +25,46 @@ pub struct Export {
 impl Export {
     /// Streams the prompt's KV as it is computed.
     pub async fn run(self, parent: Span) -> Result<(), TransferError> {
-        let Self { lease, mut actions, prompt_tokens, address, ticket } = self;
+        let Self { lease, mut actions, address, ticket } = self;
         let shared = Arc::clone(&lease.shared);
-        let Some(ExportAction::Connect) = actions.recv().await else {
-            unreachable!("an export connects first, and its channel lasts as long as its lease");
-        };
+        // An offer that has nothing to send finishes without connecting.
+        let Some(ExportAction::Connect { tokens }) = actions.recv().await else { return Ok(()) };
         let mut outbound =
-            Outbound::open(&shared.transfer_engine, &address, ticket, prompt_tokens).await?;
+            Outbound::open(&shared.transfer_engine, &address, ticket, tokens + 1).await?;
         let held = outbound.held();
-        let missing = (prompt_tokens - 1).saturating_sub(held[GroupId::PRIMARY].unwrap_or(0));
+        let missing = tokens.saturating_sub(held[GroupId::PRIMARY].unwrap_or(0));
         let span = parent.child("transfer", Kind::Server);
         span.text("tandem.node", &shared.id.0);
         span.text("tandem.transport", &outbound.transport().to_string());
         span.number("tandem.tokens", missing as u64);
         shared.handle(lease.seq, Input::Granted(held));
 
-        let sent = outbound.send(layers(&mut actions)).await;
+        let mut cached = 0;
+        let sent = outbound.send(layers(&mut actions, &mut cached)).await;
         if let Err(TransferError::Device(_)) = sent {
             shared.send(Mail::CheckDevice);
         }
         let time = sent.inspect_err(|error| span.fail("transfer", error.to_string()))?;
         shared.handle(lease.seq, Input::Sent(time));
         drop(lease);
-        outbound.finish().await
+        outbound.finish(cached).await
     }
 }
 
-/// The blocks to send, until the core says that there are no more.
-fn layers(actions: &mut UnboundedReceiver<ExportAction>) -> BoxStream<'_, LayerBlocks> {
-    let next = |action| match action {
+/// The blocks to send, until the core says that there are no more, and how many tokens it had `cached`.
+fn layers<'a>(
+    actions: &'a mut UnboundedReceiver<ExportAction>,
+    cached: &'a mut usize,
+) -> BoxStream<'a, LayerBlocks> {
+    let mut next = |action| match action {
         Some(ExportAction::Send { group, layer, first, blocks }) => {
             Some(LayerBlocks { group, layer, first, blocks })
         }
+        Some(ExportAction::Finish { cached: tokens }) => {
+            *cached = tokens;
+            None
+        }
         _ => None,
     };
-    stream::poll_fn(move |context| actions.poll_recv(context).map(next)).fuse().boxed()
+    stream::poll_fn(move |context| actions.poll_recv(context).map(&mut next)).fuse().boxed()
 }

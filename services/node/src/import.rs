@@ -1,4 +1,4 @@
-//! Receives a prefill node's KV into the blocks that the node core grants it.
+//! Receives a prefill node's or a peer's KV into the blocks that the node core grants it.
 
 use std::sync::Arc;
 
@@ -9,7 +9,7 @@ use tokio::sync::oneshot;
 
 use crate::shared::Shared;
 
-/// Serves one connection from a prefill node. However it ends, the request goes on.
+/// Serves one connection from such a node. However it ends, the request goes on.
 pub async fn serve(shared: Arc<Shared>, stream: Stream) {
     let mut inbound = match Inbound::accept(&shared.transfer_engine, stream).await {
         Ok(Some(inbound)) => inbound,
@@ -17,10 +17,11 @@ pub async fn serve(shared: Arc<Shared>, stream: Stream) {
         Err(error) => return tracing::warn!("turned a KV transfer away: {error}"),
     };
     let seq = inbound.seq();
-    let Some(granted) = shared.open_import(seq) else {
+    let Some(granted) = shared.open_import(seq, inbound.tokens()) else {
         return inbound.refuse(&TransferError::Revoked).await;
     };
     let outcome = receive(granted, &mut inbound).await;
+    shared.handle(seq, Input::SenderCached(inbound.cached_tokens()));
     shared.handle(seq, Input::HandoffEnded);
     if let Err(error) = outcome {
         // A sender that hangs up is routine: its request was cancelled, or the router reports it.

@@ -6,6 +6,7 @@
 
 mod export;
 mod grammar_compiler;
+mod handover;
 mod heartbeat;
 mod import;
 pub mod invariance_check;
@@ -13,6 +14,7 @@ mod listen;
 mod memory;
 mod metrics;
 mod node;
+mod pull;
 mod service;
 mod settings;
 mod shared;
@@ -25,6 +27,6 @@ pub use grammar_compiler::GrammarCompiler;
 pub use memory::{Available, MemoryError, MemoryNeeds};
 pub use node::{Endpoint, Node, NodeError};
 pub use settings::{Engine, Settings};
-pub use tandem_core::{Health, Overlap};
+pub use tandem_core::{Health, Overlap, PullTotals};
 pub use tandem_offload::{Disk, Files, Tiers};
 pub use tandem_scheduler::{DraftLength, MAX_DRAFT_TOKENS, Output, StepMode};

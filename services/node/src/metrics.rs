@@ -109,7 +109,7 @@ pub fn describe(shared: &Shared, role: Role, identity: &NodeStatus, sheet: &mut 
         (
             "tandem_kv_moved_bytes_total",
             shared.transfer_engine.bytes(),
-            "KV that a prefill node sent, or a decode node received.",
+            "KV that the node sent or received.",
         ),
     ] {
         add(name, &[], count as f64, help);
@@ -138,15 +138,27 @@ pub fn describe(shared: &Shared, role: Role, identity: &NodeStatus, sheet: &mut 
             add(name, &[("tier", &label)], value as f64, help);
         }
     }
+    let pulls = shared.with_core(|core| core.pull_totals());
+    for (outcome, count) in [
+        ("completed", pulls.completed),
+        ("missed", pulls.missed),
+        ("failed", pulls.failed),
+        ("declined", pulls.declined),
+    ] {
+        let help = "Pulls of a prefix from a peer.";
+        add("tandem_kv_pulls_total", &[("outcome", outcome)], count as f64, help);
+    }
+    add("tandem_kv_pulled_tokens_total", &[], pulls.tokens as f64, "Tokens pulled from peers.");
+    add("tandem_kv_pulled_bytes_total", &[], pulls.bytes as f64, "KV pulled from peers.");
     for link in shared.transfer_engine.links() {
         let labels = [("peer", &*link.peer), ("transport", &link.transport)];
         add(
             "tandem_kv_sent_bytes_total",
             &labels[..1],
             link.bytes as f64,
-            "KV sent to a decode node.",
+            "KV sent to another node.",
         );
-        add("tandem_kv_transport", &labels, 1.0, "How the latest KV went to a decode node.");
+        add("tandem_kv_transport", &labels, 1.0, "How the latest KV went to another node.");
     }
     if health.is_stalled {
         sheet.condemn(format!("the engine of {} has stalled", identity.id));

@@ -4,7 +4,7 @@ use std::sync::{Arc, mpsc};
 use std::time::Duration;
 
 use tandem_checkpoint::Checkpoint;
-use tandem_core::NodeCore;
+use tandem_core::{NodeCore, PullTotals};
 use tandem_domain::{Limits, Role};
 use tandem_engine::{Draft, LoadedModels};
 use tandem_kernels::{DeviceError, Ops};
@@ -22,11 +22,12 @@ use tokio::sync::{oneshot, watch};
 use tokio::task::JoinHandle;
 use tokio_util::sync::CancellationToken;
 
+use crate::pull::Contact;
 use crate::service::Service;
 use crate::shared::{Mail, Shared};
 use crate::tiers::TierDriver;
 use crate::worker::Worker;
-use crate::{Engine, GrammarCompiler, Health, Settings, listen, metrics, wire};
+use crate::{Engine, GrammarCompiler, Health, Settings, handover, listen, metrics, wire};
 
 /// How long a node that has drained waits for routers to read the ends of its answers.
 const FLUSH_TIMEOUT: Duration = Duration::from_secs(5);
@@ -149,6 +150,10 @@ impl Node {
             description,
             grammar_compiler,
             terms,
+            contact: Contact {
+                address: member.address.clone(),
+                membership: transports.membership.clone(),
+            },
         };
         let listener = TlsListener::new(
             vec![listener],
@@ -184,6 +189,11 @@ impl Node {
         });
     }
 
+    /// What it has pulled from peers.
+    pub fn pull_totals(&self) -> PullTotals {
+        self.shared.with_core(|core| core.pull_totals())
+    }
+
     /// Kept up to date.
     pub fn health(&self) -> watch::Receiver<Health> {
         self.shared.health.subscribe()
@@ -208,11 +218,12 @@ impl Node {
     }
 
     /// Takes no new work, and stops once the rest is done and stored. What is still running after `limit` goes
-    /// back to its router, which moves it to another node.
+    /// back to its router, which moves it to another node, and that node pulls its KV from here.
     pub async fn drain(mut self, limit: Duration) {
         self.shared.change_health(|health| health.is_draining = true);
         let _ = tokio::time::timeout(limit, &mut self.ended).await;
         self.shared.change_health(|health| health.is_leaving = true);
+        handover::wait(&self.shared).await;
         self.stop().await;
     }
 

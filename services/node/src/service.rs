@@ -1,18 +1,17 @@
-//! The gRPC service that routers call.
+//! The gRPC service that routers and peers call.
 
-use std::hash::{DefaultHasher, Hash, Hasher};
 use std::pin::Pin;
 use std::sync::Arc;
 use std::task::{Context, Poll};
 use std::time::Duration;
 
 use tandem_core::{Input, Refusal, Unavailable};
-use tandem_domain::{Failure, RequestError, Role, SeqId, TokenId};
+use tandem_domain::{Failure, Limits, RequestError, Role, SeqId, TokenId};
 use tandem_engine::LogitsProcessor;
 use tandem_placement::Terms;
 use tandem_proto::internal::decode_event::Event as Reply;
 use tandem_proto::internal::{DecodeEvent, DecodeRequest, Description, Done, NodeRef};
-use tandem_proto::internal::{PrefillRequest, Report, Ticket, node_server};
+use tandem_proto::internal::{PrefillRequest, PullRequest, Report, Ticket, node_server};
 use tandem_proto::v1::{NodeStatus, PromptLogprobs};
 use tandem_scheduler::Output;
 use tandem_telemetry::Origin;
@@ -25,7 +24,8 @@ use tokio_stream::{Stream, StreamExt};
 use tonic::{Request, Response, Status};
 
 use crate::export::Export;
-use crate::shared::{Lease, Shared, TaskSender};
+use crate::pull::{Contact, PullCall, peer_number};
+use crate::shared::{Core, Lease, Shared, TaskSender};
 use crate::timelines::Timeline;
 use crate::{GrammarCompiler, wire};
 
@@ -42,6 +42,7 @@ pub struct Service {
     pub description: Description,
     pub grammar_compiler: Arc<GrammarCompiler>,
     pub terms: watch::Receiver<Terms>,
+    pub contact: Contact,
 }
 
 impl Service {
@@ -123,6 +124,17 @@ fn export_fault(error: TransferError) -> Status {
     }
 }
 
+async fn send(
+    export: Export,
+    origin: Origin,
+    aborted: oneshot::Receiver<Unavailable>,
+) -> Result<Done, Status> {
+    tokio::select! {
+        outcome = export.run(origin.span) => outcome.map(|()| Done {}).map_err(export_fault),
+        Ok(cause) = aborted => Err(unavailable(cause)),
+    }
+}
+
 /// A router that hears what changes, for as long as this is kept.
 struct Watcher(Arc<Shared>, u64);
 
@@ -180,6 +192,8 @@ impl node_server::Node for Service {
         self.expect_serving(&message.node, Role::Decode)?;
         let expects_kv = message.expects_kv;
         let caller = message.handling.as_ref().map(wire::caller).unwrap_or_default();
+        let pull =
+            message.handling.as_ref().and_then(|it| PullCall::new(it, &origin, &self.contact));
         let request = wire::request(message);
         request.check(&self.shared.limits).map_err(invalid)?;
         if request.grammar.is_some() {
@@ -190,7 +204,7 @@ impl node_server::Node for Service {
             false => (request, None),
         };
         let (sender, outputs) = unbounded_channel();
-        let started = self.shared.start(TaskSender::Answer(sender), timeline, |core| {
+        let started = self.shared.start(TaskSender::Answer(sender), timeline, pull, |core| {
             core.admit_answer(caller, request, processor, expects_kv)
         });
         let (lease, aborted) = started.map_err(refusal)?;
@@ -204,35 +218,46 @@ impl node_server::Node for Service {
         &self,
         message: Request<PrefillRequest>,
     ) -> Result<Response<Self::PrefillStream>, Status> {
-        let Origin { span, .. } = self.origin_of(&message, Role::Prefill);
+        let origin = self.origin_of(&message, Role::Prefill);
         let PrefillRequest { node, prompt, decode_address, ticket, handling } =
             message.into_inner();
         self.expect_serving(&node, Role::Prefill)?;
         let prompt: Vec<_> = prompt.into_iter().map(TokenId).collect();
         self.shared.limits.check(&prompt, 0).map_err(invalid)?;
-        let prompt_tokens = prompt.len();
         let ticket = ticket.unwrap_or_default();
         let handling = handling.unwrap_or_default();
-        let mut peer = DefaultHasher::new();
-        ticket.node.hash(&mut peer);
+        let pull = PullCall::new(&handling, &origin, &self.contact);
         let (sender, actions) = unbounded_channel();
-        let timeline = Timeline::begin(&span, &self.shared.id);
-        let started = self.shared.start(TaskSender::Export(sender), timeline, |core| {
+        let timeline = Timeline::begin(&origin.span, &self.shared.id);
+        let started = self.shared.start(TaskSender::Export(sender), timeline, pull, |core| {
             core.admit_export(
                 wire::caller(&handling),
                 prompt,
                 wire::handling(&handling),
-                peer.finish(),
+                peer_number(&ticket.node),
             )
         });
         let (lease, aborted) = started.map_err(refusal)?;
-        let export = Export { lease, actions, prompt_tokens, address: decode_address, ticket };
-        Ok(Response::new(Box::pin(futures_util::stream::once(async {
-            tokio::select! {
-                outcome = export.run(span) => outcome.map(|()| Done {}).map_err(export_fault),
-                Ok(cause) = aborted => Err(unavailable(cause)),
-            }
-        }))))
+        let export = Export { lease, actions, address: decode_address, ticket };
+        Ok(Response::new(Box::pin(futures_util::stream::once(send(export, origin, aborted)))))
+    }
+
+    async fn pull(&self, message: Request<PullRequest>) -> Result<Response<Done>, Status> {
+        let origin = Origin::read(message.metadata().as_ref());
+        let PullRequest { node, prompt, address, ticket, handling } = message.into_inner();
+        self.expect(&node, self.role)?;
+        let prompt = Vec::from_iter(prompt.into_iter().map(TokenId));
+        // Only a prefix has to fit this node's pool.
+        Limits { pool_tokens: usize::MAX, ..self.shared.limits }
+            .check(&prompt, 0)
+            .map_err(invalid)?;
+        let handling = wire::handling(&handling.unwrap_or_default());
+        let (sender, actions) = unbounded_channel();
+        let admit = |core: &mut Core| core.admit_offer(prompt, handling);
+        let started = self.shared.start(TaskSender::Export(sender), None, None, admit);
+        let (lease, aborted) = started.map_err(refusal)?;
+        let export = Export { lease, actions, address, ticket: ticket.unwrap_or_default() };
+        send(export, origin, aborted).await.map(Response::new)
     }
 
     async fn end_handoff(&self, ticket: Request<Ticket>) -> Result<Response<Done>, Status> {

@@ -6,19 +6,23 @@ use std::time::Instant;
 
 use parking_lot::Mutex;
 use tandem_core::{
-    Command, Effect, ExportAction, Health, ImportAction, Input, NodeCore, Refusal, Unavailable,
+    Command, Effect, ExportAction, Health, ImportAction, Input, NodeCore, PullAsk, Refusal,
+    Unavailable,
 };
 use tandem_domain::{Limits, NodeId, SeqId};
 use tandem_engine::LogitsProcessor;
 use tandem_kernels::Traffic;
 use tandem_kv_cache::tiers::TierEvent;
+use tandem_proto::internal::Ticket;
 use tandem_scheduler::{Load, Output, Totals};
 use tandem_transfer::{RecvLease, TransferEngine};
 use tokio::runtime::Handle;
 use tokio::sync::mpsc::UnboundedSender;
 use tokio::sync::{oneshot, watch};
+use tokio_util::task::AbortOnDropHandle;
 
 use crate::heartbeat::Heartbeat;
+use crate::pull::PullCall;
 use crate::timelines::Timeline;
 
 pub type Core = NodeCore<Box<LogitsProcessor>>;
@@ -53,9 +57,12 @@ pub enum TaskSender {
 struct Task {
     sender: TaskSender,
     abort: Option<oneshot::Sender<Unavailable>>,
-    /// A prefill node's connection that waits for its grant, and then the grant.
+    /// A sender's connection that waits for its grant, and then the grant.
     waiting_import: Option<oneshot::Sender<Arc<RecvLease>>>,
     recv_lease: Option<Arc<RecvLease>>,
+    /// The call to a peer, before it is made and then while it runs.
+    pull_call: Option<Box<PullCall>>,
+    pulling: Option<AbortOnDropHandle<()>>,
 }
 
 struct Driver {
@@ -139,6 +146,7 @@ impl Shared {
         self: &Arc<Self>,
         sender: TaskSender,
         timeline: Option<Box<Timeline>>,
+        pull_call: Option<Box<PullCall>>,
         admit: impl FnOnce(&mut Core) -> Result<SeqId, Refusal>,
     ) -> Result<(Lease, oneshot::Receiver<Unavailable>), Refusal> {
         let mut driver = self.driver.lock();
@@ -146,7 +154,14 @@ impl Shared {
         let (abort, aborted) = oneshot::channel();
         driver.tasks.insert(
             seq,
-            Task { sender, abort: Some(abort), waiting_import: None, recv_lease: None },
+            Task {
+                sender,
+                abort: Some(abort),
+                waiting_import: None,
+                recv_lease: None,
+                pull_call,
+                pulling: None,
+            },
         );
         if let Some(timeline) = timeline {
             self.send(Mail::Trace(seq, timeline));
@@ -157,10 +172,14 @@ impl Shared {
         Ok((Lease { seq, shared: Arc::clone(self) }, aborted))
     }
 
-    /// Asks for the right to write a sequence's blocks, if it expects a prefill node.
-    pub fn open_import(&self, seq: SeqId) -> Option<oneshot::Receiver<Arc<RecvLease>>> {
+    /// Asks for the right to write a sequence's blocks, if it expects so many leading `tokens`.
+    pub fn open_import(
+        &self,
+        seq: SeqId,
+        tokens: usize,
+    ) -> Option<oneshot::Receiver<Arc<RecvLease>>> {
         let mut driver = self.driver.lock();
-        if !driver.core.open_import(seq) {
+        if !driver.core.open_import(self.epoch.elapsed(), seq, tokens) {
             return None;
         }
         let (grant, granted) = oneshot::channel();
@@ -181,6 +200,17 @@ impl Shared {
         });
     }
 
+    fn pull(&self, seq: SeqId, call: Box<PullCall>, ask: PullAsk) -> AbortOnDropHandle<()> {
+        let this = self.this.clone();
+        let ticket = Ticket { node: self.id.0.clone(), seq: seq.0 };
+        AbortOnDropHandle::new(self.runtime.spawn(async move {
+            let has_ended = call.run(ticket, ask).await;
+            if let Some(shared) = this.upgrade() {
+                shared.handle(seq, if has_ended { Input::HandoffEnded } else { Input::PullFailed });
+            }
+        }))
+    }
+
     /// It runs under the lock, so the worker gets commands in the order in which the core gave them.
     fn dispatch(&self, Driver { core, tasks }: &mut Driver) {
         while let Some((seq, effect)) = core.poll() {
@@ -198,6 +228,10 @@ impl Shared {
                     unreachable!("an effect for the other role")
                 }
                 (Effect::Abort(cause), _) => _ = task.abort.take().map(|abort| abort.send(cause)),
+                (Effect::Pull(ask), _) => {
+                    let call = task.pull_call.take().expect("the router has named a peer");
+                    task.pulling = Some(self.pull(seq, call, ask));
+                }
                 (Effect::Import(ImportAction::Grant(handoff)), _) => {
                     let recv_lease = self.transfer_engine.recv_lease(handoff);
                     task.recv_lease = Some(Arc::clone(&recv_lease));

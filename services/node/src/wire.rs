@@ -3,15 +3,16 @@
 use std::time::Duration;
 
 use tandem_core::{Caller, NodeUpdate};
-use tandem_domain::Tier;
 use tandem_domain::{BLOCK_TOKENS, Defaults, Digest, FinishReason, Handling, Penalties, Request};
 use tandem_domain::{Location, LogprobsMode, RequestStats, Sampled, Sampling, Targets, TokenId};
+use tandem_domain::{PullSource, Tier};
 use tandem_kernels::Traffic;
 use tandem_kv_cache::PoolUse;
 use tandem_kv_cache::tiers::TierUse;
 use tandem_placement::{Claim, Memory};
 use tandem_proto::{internal, v1};
 
+use crate::pull::peer_number;
 use crate::shared::Snapshot;
 
 pub fn request(message: internal::DecodeRequest) -> Request {
@@ -58,6 +59,10 @@ pub fn handling(message: &internal::Handling) -> Handling {
         priority: message.priority,
         targets: Targets { ttft: message.ttft_seconds, gap: message.gap_seconds },
         cached: message.cached as usize,
+        pull: message.source.as_ref().map(|source| PullSource {
+            peer: peer_number(&source.node),
+            tokens: source.tokens as usize,
+        }),
         is_admitted: message.is_admitted,
     }
 }
@@ -67,7 +72,7 @@ pub fn caller(message: &internal::Handling) -> Caller {
 }
 
 pub fn report(status: v1::NodeStatus, update: NodeUpdate) -> internal::Report {
-    let NodeUpdate { forecast, changes, serial, link_seconds, is_draining } = update;
+    let NodeUpdate { forecast, changes, serial, link_seconds, pull_seconds, is_draining } = update;
     let blocks_in = |wanted: Option<Location>| {
         let blocks = changes.blocks.iter().filter(|(_, location)| *location == wanted);
         blocks.map(|(prefix_hash, _)| prefix_hash.0).collect()
@@ -91,7 +96,7 @@ pub fn report(status: v1::NodeStatus, update: NodeUpdate) -> internal::Report {
         on_disk,
         evicted: blocks_in(None),
         load_seconds: forecast.load_seconds.0.into(),
-        pull_seconds: None,
+        pull_seconds: Some(pull_seconds),
         link_seconds,
         is_draining,
     }

@@ -87,7 +87,7 @@ impl<B: Ops> Worker<B> {
     /// Sleeps until there is mail, and leaves the device to other nodes meanwhile.
     fn wait(&mut self, mailbox: &Receiver<Mail>) -> Mail {
         self.engine.executor.release_device();
-        let has_drained = self.shared.with_core(|core| core.health().is_draining && core.is_idle());
+        let has_drained = self.shared.with_core(|core| core.has_drained());
         let linger =
             if self.engine.scheduler.has_unstored_blocks() { STORE_PATIENCE } else { LINGER };
         let receive =

@@ -72,7 +72,12 @@ pub struct NodeLease {
 
 impl NodeLease {
     /// What its node is to be told.
-    pub fn handling(&self, handling: &Handling, is_admitted: bool) -> Option<internal::Handling> {
+    pub fn handling(
+        &self,
+        handling: &Handling,
+        is_admitted: bool,
+        source: Option<internal::Source>,
+    ) -> Option<internal::Handling> {
         Some(internal::Handling {
             salt: handling.salt.0.into(),
             key: handling.key.0,
@@ -82,6 +87,7 @@ impl NodeLease {
             gap_seconds: self.directory.targets.gap,
             cached: self.assignment.cached as u32,
             is_admitted,
+            source,
             watcher: self.watcher,
             serial: self.assignment.serial,
         })
@@ -188,6 +194,11 @@ impl Directory {
         let link = state.links.remove(id);
         self.size.send_replace(state.serving().count());
         link.is_some()
+    }
+
+    /// Where peers reach a node, if it is there.
+    pub fn address(&self, id: &NodeId) -> Option<String> {
+        self.state.lock().links.get(id).map(|link| link.status.address.clone())
     }
 
     pub fn set_auto_prefill(&self, nodes: BTreeSet<NodeId>) {

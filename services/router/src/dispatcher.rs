@@ -5,7 +5,7 @@ use std::time::Duration;
 use futures_util::StreamExt;
 use tandem_domain::{NodeId, TokenId};
 use tandem_proto::internal::decode_event::Event as Reply;
-use tandem_proto::internal::{DecodeRequest, PrefillRequest, Ticket};
+use tandem_proto::internal::{DecodeRequest, PrefillRequest, Source, Ticket};
 use tandem_proto::v1::{Delta, Finished};
 use tandem_routing::{CallFailure, Dispatch, Effect, GiveUp, Input, Job, Pick, Start};
 use tandem_telemetry::{Kind, Origin};
@@ -42,6 +42,8 @@ pub struct Dispatcher<'a> {
     dispatch: Dispatch,
     emitter: Emitter<'a>,
     attempt: Option<Attempt>,
+    /// Where [`Dispatch::handed_over_by`] is, since that has left the directory.
+    handover_address: Option<(NodeId, String)>,
     /// The span of the attempt, with any wait for its nodes.
     origin: Origin,
     /// Whether the next attempt needs a span of its own.
@@ -78,6 +80,7 @@ impl<'a> Dispatcher<'a> {
             origin: begin_span(session, "attempt", emitter.number),
             emitter,
             attempt: None,
+            handover_address: None,
             is_span_over: false,
             status: Status::ok(""),
             no_node: None,
@@ -230,7 +233,20 @@ impl<'a> Dispatcher<'a> {
         });
     }
 
+    /// The peer from which the attempt's node that computes the prompt may pull.
+    fn source(&self) -> Option<Source> {
+        let Attempt { decode, prefill, .. } = self.attempt.as_ref()?;
+        let computing = &prefill.as_ref().unwrap_or(decode).assignment;
+        let source = self.dispatch.source(self.prompt.tokens.len(), computing.source.clone())?;
+        let address = match &self.handover_address {
+            Some((node, address)) if *node == source.node => address.clone(),
+            _ => self.session.directory.address(&source.node)?,
+        };
+        Some(Source { node: source.node.0, address, tokens: source.tokens as u32 })
+    }
+
     fn call_decode(&mut self) {
+        let source = self.source();
         let Session { valid, is_taken, .. } = self.session;
         let Some(Attempt { decode_call, decode, prefill, .. }) = &mut self.attempt else { return };
         self.origin.span.text("tandem.decode_node", &decode.assignment.node.0);
@@ -242,13 +258,18 @@ impl<'a> Dispatcher<'a> {
             choice: self.choice,
             scores_prompt: self.dispatch.scores_prompt(),
             expects_kv: prefill.is_some(),
-            handling: decode.handling(&valid.request.handling, is_taken.initialized()),
+            handling: decode.handling(
+                &valid.request.handling,
+                is_taken.initialized(),
+                source.filter(|_| prefill.is_none()),
+            ),
             ..node_calls::decode_request(&valid.request)
         };
         *decode_call = node_calls::decode(decode, self.origin.call(message));
     }
 
     fn call_prefill(&mut self) {
+        let source = self.source();
         let Session { valid, is_taken, .. } = self.session;
         let Some(Attempt { handoff_call, decode, prefill: Some(prefill), ticket, .. }) =
             &mut self.attempt
@@ -261,7 +282,7 @@ impl<'a> Dispatcher<'a> {
             prompt: [ids(&self.prompt.tokens), ids(self.dispatch.output_token_ids())].concat(),
             decode_address: decode.address.clone(),
             ticket: ticket.clone(),
-            handling: prefill.handling(&valid.request.handling, is_taken.initialized()),
+            handling: prefill.handling(&valid.request.handling, is_taken.initialized(), source),
         };
         *handoff_call = node_calls::prefill(prefill, self.origin.call(message));
     }
@@ -287,7 +308,14 @@ impl<'a> Dispatcher<'a> {
     }
 
     fn end_attempt(&mut self, node: &NodeId, failure: CallFailure) {
-        self.attempt = None;
+        let leases =
+            self.attempt.take().map(|Attempt { decode, prefill, .. }| [Some(decode), prefill]);
+        for lease in leases.into_iter().flatten().flatten() {
+            if self.dispatch.handed_over_by() == Some(&lease.assignment.node) {
+                self.handover_address =
+                    Some((lease.assignment.node.clone(), lease.address.clone()));
+            }
+        }
         let kind = match failure {
             CallFailure::Busy => self.error(GiveUp::Overloaded).kind,
             CallFailure::Rejected => self.error(GiveUp::Rejected).kind,

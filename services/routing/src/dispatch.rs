@@ -5,7 +5,7 @@ use std::collections::VecDeque;
 use tandem_domain::{NodeId, TokenId};
 
 use crate::failover::Attempts;
-use crate::{CallFailure, Job};
+use crate::{CallFailure, Job, Source};
 
 /// The seconds for which an answer that has been promised waits for a decode node, and between its looks.
 const ROUTE_TIMEOUT: f64 = 10.0;
@@ -109,6 +109,8 @@ enum State {
     Attempt {
         decode: NodeId,
         prefill: Option<NodeId>,
+        /// Whether the node that computes the prompt has admitted it.
+        has_begun: bool,
     },
     Failed,
 }
@@ -128,6 +130,8 @@ pub struct Dispatch {
     has_lost_prefill: bool,
     /// Whether the decode node is being told that its prefill node has failed.
     is_ending_handoff: bool,
+    /// A node that has given it back, and has its KV.
+    handed_over_by: Option<NodeId>,
     /// Until when it waits for a node.
     deadline: f64,
 }
@@ -149,6 +153,7 @@ impl Dispatch {
             is_admitted: false,
             has_lost_prefill: false,
             is_ending_handoff: false,
+            handed_over_by: None,
             deadline: now + ROUTE_TIMEOUT,
         }
     }
@@ -171,12 +176,31 @@ impl Dispatch {
     /// What is left of the `whole` job.
     pub fn job<'a>(&self, whole: Job<'a>) -> Job<'a> {
         let done = self.output_token_ids.len();
+        // An answer that is handed over leaves a prefill node nothing to compute.
+        let pulls_all = done > 0 && self.handed_over_by.is_some();
         Job {
             prompt: whole.prompt + done,
             answer: whole.answer.saturating_sub(done),
-            takes_kv: whole.takes_kv && !self.scores_prompt() && !self.has_lost_prefill,
+            takes_kv: whole.takes_kv
+                && !self.scores_prompt()
+                && !self.has_lost_prefill
+                && !pulls_all,
             ..whole
         }
+    }
+
+    /// The node that has given the answer back, and stays so that the next can pull its KV.
+    pub fn handed_over_by(&self) -> Option<&NodeId> {
+        self.handed_over_by.as_ref()
+    }
+
+    /// Where the node that computes a prompt of so many tokens is to pull from, given the peer that was `routed`.
+    pub fn source(&self, prompt: usize, routed: Option<Source>) -> Option<Source> {
+        let Some(node) = self.handed_over_by.clone() else { return routed };
+        // Until a token has come, nobody knows how much of the prompt that node has.
+        let done = self.output_token_ids.len();
+        let has_most = |routed: &Source| done == 0 && routed.tokens > prompt / 2;
+        routed.filter(has_most).or(Some(Source { node, tokens: prompt + done - 1 }))
     }
 
     /// The next thing to do. Poll it dry at the start and after every input.
@@ -188,7 +212,7 @@ impl Dispatch {
     pub fn handle(&mut self, now: f64, input: Input) {
         match (input, &mut self.state) {
             (Input::Routed { decode, prefill }, State::Routing(_)) => {
-                self.state = State::Attempt { decode, prefill };
+                self.state = State::Attempt { decode, prefill, has_begun: false };
                 self.effects.push_back(Effect::CallDecode);
             }
             (Input::NoRoute, &mut State::Routing(on_miss)) => self.miss(now, on_miss),
@@ -196,8 +220,13 @@ impl Dispatch {
             (Input::DecodeAccepted, State::Attempt { prefill: Some(_), .. }) => {
                 self.effects.push_back(Effect::CallPrefill);
             }
-            (Input::DecodeAccepted | Input::PrefillAccepted, State::Attempt { .. }) => self.admit(),
-            (Input::Tokens(tokens), State::Attempt { prefill, .. }) => {
+            (Input::DecodeAccepted | Input::PrefillAccepted, State::Attempt { has_begun, .. }) => {
+                *has_begun = true;
+                self.admit();
+            }
+            (Input::Tokens(tokens), State::Attempt { prefill, has_begun, .. }) => {
+                *has_begun = true;
+                self.handed_over_by = None;
                 // The handoff is done, or of no more use.
                 if prefill.take().is_some() | std::mem::take(&mut self.is_ending_handoff) {
                     self.effects.push_back(Effect::CloseHandoff);
@@ -205,15 +234,22 @@ impl Dispatch {
                 self.admit();
                 self.output_token_ids.extend(tokens);
             }
-            (Input::DecodeFailed(failure), State::Attempt { decode, .. }) => {
+            (Input::DecodeFailed(failure), State::Attempt { decode, prefill, has_begun }) => {
                 let node = decode.clone();
+                if failure == CallFailure::Left && *has_begun && prefill.is_none() {
+                    self.handed_over_by.get_or_insert(node.clone());
+                }
                 self.end_attempt(now, node, failure);
             }
-            (Input::PrefillEnded(outcome), State::Attempt { prefill, .. }) => {
+            (Input::PrefillEnded(outcome), State::Attempt { prefill, has_begun, .. }) => {
                 let node = prefill.take().expect("its call was open");
                 match outcome {
                     Ok(()) => self.effects.push_back(Effect::CloseHandoff),
                     Err(CallFailure::Busy) => self.end_attempt(now, node, CallFailure::Busy),
+                    Err(CallFailure::Left) if *has_begun => {
+                        self.handed_over_by.get_or_insert(node.clone());
+                        self.end_attempt(now, node, CallFailure::Left);
+                    }
                     Err(failure) => self.end_handoff(failure),
                 }
             }
@@ -308,6 +344,30 @@ mod tests {
         assert_eq!(missed, [anywhere, Effect::Wait(ROUTE_INTERVAL)]);
         let late = effects(dispatch, ROUTE_TIMEOUT, [Input::Woke, Input::NoRoute, Input::NoRoute]);
         assert_eq!(late.last(), Some(&Effect::GiveUp(GiveUp::NoNode)));
+    }
+
+    #[test]
+    fn the_next_node_pulls_from_the_one_that_gave_work_back_until_it_has_a_token() {
+        let routed = |decode, prefill: Option<&str>| Input::Routed {
+            decode: node(decode),
+            prefill: prefill.map(node),
+        };
+        let source = |name, tokens| Some(Source { node: node(name), tokens });
+        let left = || Input::DecodeFailed(CallFailure::Left);
+        let dispatch = &mut Dispatch::new(0.0, Start::First, false);
+        effects(dispatch, 0.0, [routed("refuses", None), left()]);
+        assert_eq!(dispatch.source(100, None), None);
+
+        let begun = [routed("d1", Some("p1")), Input::DecodeAccepted, Input::PrefillAccepted];
+        effects(dispatch, 0.0, begun);
+        effects(dispatch, 0.0, [Input::PrefillEnded(Err(CallFailure::Left))]);
+        assert_eq!(dispatch.source(100, source("peer", 16)), source("p1", 99));
+        assert_eq!(dispatch.source(100, source("peer", 96)), source("peer", 96));
+
+        let tokens = Input::Tokens(vec![TokenId(1); 3]);
+        effects(dispatch, 0.0, [routed("d1", None), Input::DecodeAccepted, tokens, left()]);
+        effects(dispatch, 0.0, [routed("d2", None), Input::DecodeAccepted, left()]);
+        assert_eq!(dispatch.source(100, source("peer", 96)), source("d1", 102));
     }
 
     #[test]

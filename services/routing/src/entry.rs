@@ -69,6 +69,7 @@ pub struct NodeLoad {
     pub link_seconds: f64,
     pub load_seconds: PerTier<f64>,
     pub pull_seconds: Option<f64>,
+    pub free_tokens: usize,
     pub pool_tokens: usize,
     /// When it was last chosen.
     pub turn: u64,
@@ -197,6 +198,7 @@ impl Entry {
             link_seconds,
             load_seconds: forecast.load_seconds,
             pull_seconds: self.report.pull_seconds,
+            free_tokens: forecast.free_tokens,
             pool_tokens: self.info.limits.pool_tokens,
             turn,
         }

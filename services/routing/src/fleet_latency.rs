@@ -20,7 +20,7 @@ pub struct FleetLatencyModel {
 
 impl Default for FleetLatencyModel {
     fn default() -> Self {
-        let latency = LatencyModel::prior(0.01);
+        let latency = LatencyModel::untimed();
         Self { logarithms: latency.0.map(f64::ln), latency, reports: 0, due: 1 }
     }
 }

@@ -98,9 +98,15 @@ fn best_peer(loads: &[NodeLoad], prefixes: &[CachedPrefix]) -> Option<Peer> {
     let serves = |slot: &usize| prefixes[*slot].reported > 0 && loads[*slot].pull_seconds.is_some();
     let peer = |slot: usize| {
         let prefix = &prefixes[slot];
+        let tokens = hashed_tokens(prefix.reported);
+        // A peer sends from its pool, and does not wait for room there.
+        if tokens > loads[slot].free_tokens {
+            let tokens = tokens.saturating_sub(prefix.in_tiers.0.iter().sum());
+            return Peer { slot, tokens, load_seconds: 0.0 };
+        }
         let loading = |tier| prefix.in_tiers[tier] as f64 * loads[slot].load_seconds[tier];
         let load_seconds = Tier::ALL.into_iter().map(loading).sum();
-        Peer { slot, tokens: hashed_tokens(prefix.reported), load_seconds }
+        Peer { slot, tokens, load_seconds }
     };
     let peers = (0..prefixes.len()).filter(serves).map(peer);
     // Seconds are not negative, so their bits are in their order.

@@ -77,7 +77,7 @@ impl Scheduler {
                 backlog = self.backlog(seq);
             }
             let to_import = sequence.stage == Stage::Waiting { to_import: true };
-            if !to_import && backlog >= self.config.max_step_tokens {
+            if !to_import && !sequence.passes_for_pull() && backlog >= self.config.max_step_tokens {
                 // If answers take all the rows, more of them would keep the prompt out for good.
                 if self.running.len() + self.cache.reservations() >= self.config.max_step_tokens {
                     return None;
@@ -93,13 +93,20 @@ impl Scheduler {
                 return Some(Blocked { seq, lacks_blocks: false });
             }
             let watermark = self.watermark(seq) + for_loading;
-            match self.waits_for_load(seq, watermark) {
+            let waits_for_load = self.waits_for_load(seq, watermark);
+            // What its own tiers have is loaded first, and not pulled.
+            let pulls = waits_for_load == Ok(false) && self.wants_pull(seq);
+            match waits_for_load {
                 Ok(true) => {
                     for_loading = for_loading + self.sequences[&seq].blocks_needed();
                     passed += 1;
                     continue;
                 }
-                Ok(false) if self.allocate(seq, watermark) => self.note_allocated(seq),
+                Ok(false) if pulls && self.begin_pull(seq, watermark) => {
+                    self.waiting.remove(passed);
+                    continue;
+                }
+                Ok(false) if !pulls && self.allocate(seq, watermark) => self.note_allocated(seq),
                 _ if self.release_last_prefix(passed) => continue,
                 _ => return Some(Blocked { seq, lacks_blocks: true }),
             }
@@ -179,6 +186,7 @@ impl Scheduler {
         if !self.cache.allocate(&mut sequence.blocks, &sequence.tokens, max_cached, watermark) {
             return false;
         }
+        sequence.has_pulled = false;
         if !sequence.was_preempted {
             // A sequence is allocated again after an import that brought no recurrent state.
             let counted =

@@ -23,6 +23,7 @@ mod overlap;
 mod plan;
 mod prefix_loader;
 mod priority;
+mod pulls;
 mod schedule;
 mod scheduler;
 mod sequence;

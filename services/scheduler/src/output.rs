@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use tandem_domain::{Failure, FinishReason, PerGroup, PerTier, RequestStats, Sampled, StepTimes};
 use tandem_kv_cache::tiers::TierUse;
-use tandem_kv_cache::{Handoff, PoolUse};
+use tandem_kv_cache::{Handoff, PoolUse, PullReservation};
 
 /// Something for the driver to act on.
 #[derive(Clone, Debug, PartialEq)]
@@ -33,6 +33,10 @@ pub enum Output {
     /// This export is computed, with so many leading tokens in each group. It does not wait for a
     /// best-effort group that lags.
     Exported(PerGroup<usize>),
+    /// This sequence has blocks for a prefix: ask this peer for it, then call [`end_pull`](crate::Scheduler::end_pull).
+    Pulling(u64, Box<PullReservation>),
+    /// What the node has of a prefix that it was asked to [offer](crate::Scheduler::offer).
+    Offered(Handoff),
 }
 
 /// What a node has done since it started.

@@ -100,12 +100,14 @@ impl Scheduler {
     }
 
     /// A sliding window moves at a commit. Only then does a prompt get the blocks for its next chunk. And the
-    /// blocks that it leaves are still in the table of a step in flight, so no import or load may be given them.
+    /// blocks that it leaves are still in the table of a step in flight, so no import, pull or load may be given them.
     fn needs_windows_moved(&self) -> bool {
         let is_mid_prompt =
             |sequence: &Sequence| sequence.in_flight.steps > sequence.in_flight.tokens;
-        let is_import =
-            |seq: &SeqId| self.sequences[seq].stage == Stage::Waiting { to_import: true };
+        let is_import = |seq: &SeqId| {
+            let sequence = &self.sequences[seq];
+            sequence.stage == Stage::Waiting { to_import: true } || sequence.handling.pull.is_some()
+        };
         self.cache.window_group().is_some()
             && (self.running().any(is_mid_prompt)
                 || self.waiting.iter().any(is_import)

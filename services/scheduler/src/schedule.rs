@@ -20,6 +20,7 @@ impl Scheduler {
     pub fn schedule_as(&mut self, mode: StepMode) -> Option<Plan> {
         let is_serial = mode == StepMode::Serial || self.has_exports();
         let mode = if is_serial { StepMode::Serial } else { mode };
+        self.answer_offers();
         self.defer_late_prompts();
         self.assign_virtual_starts();
         self.sort_by_priority();

@@ -7,6 +7,7 @@ use tandem_kv_cache::{BlockTable, CacheGroup, KvCacheManager};
 
 use crate::mode_selector::ModeSelector;
 use crate::prefix_loader::PrefixLoader;
+use crate::pulls::Offer;
 use crate::sequence::{Job, Sequence, Stage};
 use crate::spec_decode::SpecDecoder;
 use crate::virtual_tokens::VirtualTokens;
@@ -22,6 +23,7 @@ pub struct Scheduler {
     pub(crate) sequences: BTreeMap<SeqId, Sequence>,
     /// Sequences that are gone, but whose blocks a step in flight still uses.
     pub(crate) removed: BTreeMap<SeqId, Sequence>,
+    pub(crate) offers: BTreeMap<SeqId, Offer>,
     /// The mode of each step that has been submitted and not yet committed, oldest first.
     pub(crate) in_flight: VecDeque<StepMode>,
     pub(crate) submitted_steps: u64,
@@ -53,6 +55,7 @@ impl Scheduler {
             config,
             sequences: BTreeMap::new(),
             removed: BTreeMap::new(),
+            offers: BTreeMap::new(),
             in_flight: VecDeque::new(),
             submitted_steps: 0,
             mode_selector: ModeSelector::default(),
@@ -128,7 +131,7 @@ impl Scheduler {
 
     /// Forgets a sequence, and frees its blocks once no step uses them. No transfer may touch them afterwards.
     pub fn remove(&mut self, seq: SeqId) {
-        let Some(mut sequence) = self.sequences.remove(&seq) else { return };
+        let Some(mut sequence) = self.sequences.remove(&seq) else { return self.remove_offer(seq) };
         if let Some(held) = sequence.load.take_held() {
             self.cache.release_prefix(held);
         }
@@ -139,7 +142,8 @@ impl Scheduler {
             Stage::Unasked => self.unasked.retain(|other| *other != seq),
             Stage::Waiting { .. } => self.waiting.retain(|other| *other != seq),
             Stage::Running => self.running.retain(|other| *other != seq),
-            Stage::Parked | Stage::Asking | Stage::Importing | Stage::Finished => {}
+            Stage::Parked | Stage::Asking | Stage::Importing | Stage::Pulling | Stage::Finished => {
+            }
         }
         if sequence.in_flight.steps > 0 {
             self.removed.insert(seq, sequence);
@@ -219,12 +223,13 @@ impl Scheduler {
         Some(self.cache.table(&self.sequences.get(&seq)?.blocks, group))
     }
 
-    /// The sequences that hold a block. It takes time in proportion to all that they hold.
+    /// The sequences and offers that hold a block. It takes time in proportion to all that they hold.
     pub fn holders(&self, group: GroupId, block: BlockId) -> Vec<SeqId> {
-        let holds = |sequence: &Sequence| {
-            self.cache.table(&sequence.blocks, group).blocks().contains(&block)
-        };
-        self.sequences.iter().filter(|(_, sequence)| holds(sequence)).map(|(seq, _)| *seq).collect()
+        let sequences = self.sequences.iter().map(|(seq, sequence)| (*seq, &sequence.blocks));
+        let all = sequences.chain(self.offers.iter().map(|(seq, offer)| (*seq, &offer.blocks)));
+        let holders =
+            all.filter(|(_, blocks)| self.cache.table(blocks, group).blocks().contains(&block));
+        holders.map(|(seq, _)| seq).collect()
     }
 
     /// What the node has done.

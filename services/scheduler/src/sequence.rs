@@ -33,6 +33,8 @@ pub enum Stage {
     Waiting { to_import: bool },
     /// A prefill node is writing to its blocks.
     Importing,
+    /// A peer is writing a prefix to its blocks. It waits again afterwards.
+    Pulling,
     /// Takes part in steps.
     Running,
     /// Computed to its end. Its blocks stay pinned until the driver removes it.
@@ -89,6 +91,8 @@ pub struct Sequence {
     pub last_step: u64,
     pub stats: RequestStats,
     pub was_preempted: bool,
+    /// From the end of its pull until it is allocated.
+    pub has_pulled: bool,
     /// Whether a step of its own has failed, so that nothing is kept of a later one.
     pub has_failed: bool,
     /// The positions whose rows have yet to give the log-probability of the prompt's next token.
@@ -134,6 +138,7 @@ impl Sequence {
             last_step: 0,
             stats: RequestStats::default(),
             was_preempted: false,
+            has_pulled: false,
             has_failed: false,
             unscored: 0..0,
             ngrams: NgramProposer::default(),
@@ -249,9 +254,10 @@ impl Sequence {
             Stage::Running if self.is_decoding() => Work::default(),
             Stage::Running => Work { unplaced: 0.0, ..Work::prompt(len, self.blocks.computed()) },
             Stage::Importing => Work { unplaced: 0.0, ..Work::prompt(len, len) },
+            Stage::Pulling => Work { unplaced: 0.0, ..Work::prompt(len, self.handling.reusable()) },
             Stage::Parked | Stage::Waiting { to_import: true } => Work::prompt(len, len),
             Stage::Unasked | Stage::Asking | Stage::Waiting { to_import: false } => {
-                Work::prompt(len, self.handling.cached)
+                Work::prompt(len, self.handling.reusable())
             }
         }
     }

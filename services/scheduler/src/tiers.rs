@@ -145,27 +145,39 @@ impl Scheduler {
             watermark,
             loads_all,
         )?;
-        let (chosen, rest) = self.choose(plans);
+        let (chosen, rest) = self.choose_load(plans);
         let Some((plan, patience)) = chosen else {
             self.sequence(seq).load = rest;
             return Ok(false);
         };
-        // The blocks that a sliding window has left are still in the table of a step in flight.
-        let may_meet_step =
-            self.cache.window_group().is_some() && self.in_flight.contains(&StepMode::Placeholders);
-        self.loader.waits_for_step |= may_meet_step;
-        if !may_meet_step && !self.cache.is_being_loaded(&plan) {
-            let bytes = plan.bytes;
-            self.sequence(seq).load = PrefixLoad::UnderWay(Blocks::filled_by(plan.saved.end));
-            let id = self.cache.start_load(plan, Duration::from_secs_f64(patience));
-            self.loader.speeds.start(bytes);
-            self.loader.pending.insert(id, (seq, bytes));
+        let blocks = Blocks::filled_by(plan.saved.end);
+        if self.start_load(seq, plan, patience) {
+            self.sequence(seq).load = PrefixLoad::UnderWay(blocks);
         }
         Ok(true)
     }
 
+    /// Starts a load for a sequence or an offer, unless it has to wait for a step or for another load.
+    pub(crate) fn start_load(&mut self, seq: SeqId, plan: LoadPlan, patience: f64) -> bool {
+        // The blocks that a sliding window has left are still in the table of a step in flight.
+        let may_meet_step =
+            self.cache.window_group().is_some() && self.in_flight.contains(&StepMode::Placeholders);
+        self.loader.waits_for_step |= may_meet_step;
+        let may_start = !may_meet_step && !self.cache.is_being_loaded(&plan);
+        if may_start {
+            let bytes = plan.bytes;
+            let id = self.cache.start_load(plan, Duration::from_secs_f64(patience));
+            self.loader.speeds.start(bytes);
+            self.loader.pending.insert(id, (seq, bytes));
+        }
+        may_start
+    }
+
     /// The plan to load, with the seconds that it may take, and what to note if there is none. Later plans go further.
-    fn choose(&mut self, mut plans: Vec<LoadPlan>) -> (Option<(LoadPlan, f64)>, PrefixLoad) {
+    pub(crate) fn choose_load(
+        &mut self,
+        mut plans: Vec<LoadPlan>,
+    ) -> (Option<(LoadPlan, f64)>, PrefixLoad) {
         let rate = self.prefill_rate().filter(|_| self.loader.policy == LoadPolicy::WhereFaster);
         let (Some(rate), Some(furthest)) = (rate, plans.last()) else {
             return (plans.pop().map(|plan| (plan, UNTIMED_PATIENCE)), PrefixLoad::Needless);

@@ -178,7 +178,7 @@ impl Suite<'_> {
         let send = async {
             let mut outbound = sender.open(&address).await?;
             sender.send_layers(&mut outbound, &sender.layers()[1..]).await?;
-            outbound.finish().await
+            outbound.finish(0).await
         };
         let (sent, received) = tokio::join!(send, receiver.receive_into(&listener, &recv_lease));
         let is_told = matches!(sent, Err(TransferError::Refused(why)) if why.contains("missing"));

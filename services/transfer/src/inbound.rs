@@ -5,7 +5,7 @@ use std::sync::Arc;
 use futures_util::future::{join_all, try_join_all};
 use tandem_domain::{GroupId, SeqId};
 use tandem_proto::internal::kv_frame::Frame;
-use tandem_proto::internal::{Done, Grant, Join, Layout, Open, Ticket};
+use tandem_proto::internal::{End, Grant, Join, Layout, Open, Ticket};
 use tandem_security::Stream;
 use tokio::sync::Mutex;
 use tokio::time::timeout;
@@ -25,6 +25,8 @@ pub struct Inbound {
     other_links: Vec<Arc<Mutex<Option<Link>>>>,
     open: Open,
     ticket: Ticket,
+    /// The sender's, once it has come.
+    end: End,
 }
 
 fn mismatch<T>(difference: String) -> Result<T, TransferError> {
@@ -119,6 +121,7 @@ impl Inbound {
                     other_links: Vec::new(),
                     ticket: open.ticket.take().unwrap_or_default(),
                     open,
+                    end: End::default(),
                 }))
             }
             Ok(Frame::Join(Join { ticket, turn, route })) => {
@@ -140,6 +143,16 @@ impl Inbound {
         SeqId(self.ticket.seq)
     }
 
+    /// The leading tokens that it covers.
+    pub fn tokens(&self) -> usize {
+        (self.open.prompt_tokens as usize).saturating_sub(1)
+    }
+
+    /// Those that the sender did not have to compute. It is 0 until they have been [received](Self::receive).
+    pub fn cached_tokens(&self) -> usize {
+        self.tokens().min(self.end.cached_tokens as usize)
+    }
+
     /// Completes if the sender gives up before the grant.
     pub async fn interrupted(&mut self) -> TransferError {
         self.link.interrupted().await
@@ -153,7 +166,7 @@ impl Inbound {
         if !recv_lease.is_complete() {
             return mismatch("the transfer ended with blocks missing".into());
         }
-        self.link.send(Frame::End(Done {})).await
+        self.link.send(Frame::End(End::default())).await
     }
 
     async fn receive_all(&mut self, recv_lease: &Arc<RecvLease>) -> Result<(), TransferError> {
@@ -198,7 +211,9 @@ impl Inbound {
         let wanted =
             held.iter().filter_map(|(group, held)| Some((group.0 as u32, (*held)? as u64)));
         let grant = Grant { held: wanted.collect(), routes: routes.clone(), ..Grant::default() };
-        tokio::try_join!(receiver(0).receive(&mut self.link, &self.open, grant), others).map(drop)
+        (self.end, _) =
+            tokio::try_join!(receiver(0).receive(&mut self.link, &self.open, grant), others)?;
+        Ok(())
     }
 
     /// Tells the sender why the transfer ends here, if it is still there to hear it.

@@ -6,7 +6,7 @@ use std::time::Duration;
 use futures_util::future::try_join_all;
 use futures_util::stream::{self, BoxStream, FuturesUnordered, StreamExt, TryStreamExt};
 use tandem_domain::{GroupId, PerGroup};
-use tandem_proto::internal::Ticket;
+use tandem_proto::internal::{End, Ticket};
 use tokio::sync::{Mutex, mpsc};
 
 use crate::route_sender::{Destination, RouteSender};
@@ -86,9 +86,12 @@ impl Outbound {
         Ok(times.into_iter().max().unwrap_or_default())
     }
 
-    /// Says that all is sent, and waits for the decode node to confirm that all arrived.
-    pub async fn finish(self) -> Result<(), TransferError> {
-        try_join_all(self.routes.iter().map(async |route| route.lock().await.end().await)).await?;
+    /// Says that all is sent, of which so many `cached` tokens were not computed for it, and waits for the decode
+    /// node to confirm that all arrived.
+    pub async fn finish(self, cached: usize) -> Result<(), TransferError> {
+        let end = End { cached_tokens: cached as u64 };
+        try_join_all(self.routes.iter().map(async |route| route.lock().await.end(end).await))
+            .await?;
         self.routes[0].lock().await.confirmation().await
     }
 }

@@ -118,7 +118,7 @@ impl End {
         let mut outbound = self.open(address).await?;
         self.send_layers(&mut outbound, &self.layers()).await?;
         let transport = outbound.transport();
-        outbound.finish().await.map(|()| (transport, start.elapsed()))
+        outbound.finish(0).await.map(|()| (transport, start.elapsed()))
     }
 
     /// Takes one transfer.

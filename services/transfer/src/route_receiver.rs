@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use tandem_proto::internal::kv_frame::Frame;
-use tandem_proto::internal::{Grant, Open};
+use tandem_proto::internal::{End, Grant, Open};
 
 use crate::link::{Link, violation};
 use crate::nccl::{self, Channel};
@@ -31,7 +31,7 @@ impl RouteReceiver {
         link: &mut Link,
         open: &Open,
         mut grant: Grant,
-    ) -> Result<(), TransferError> {
+    ) -> Result<End, TransferError> {
         let mut tables = Vec::new();
         let carrier = self.choose(open, &mut grant, &mut tables).await?;
         let connections = open.connections as usize;
@@ -56,12 +56,12 @@ impl RouteReceiver {
         &self,
         first: &mut Link,
         mut connections: tcp::Connections,
-    ) -> Result<(), TransferError> {
+    ) -> Result<End, TransferError> {
         loop {
             let (link, buffer) = connections.current(first);
             let header = match link.receive().await? {
                 Frame::Piece(header) => header,
-                Frame::End(_) => return Ok(()),
+                Frame::End(end) => return Ok(end),
                 _ => return Err(violation("a frame that is no piece of this request")),
             };
             let part = self.checker.admit(&header)?;

@@ -8,7 +8,7 @@ use futures_util::{Stream, StreamExt};
 use tandem_domain::{Blocks, GroupId};
 use tandem_kernels::MAX_RANKS;
 use tandem_proto::internal::kv_frame::Frame;
-use tandem_proto::internal::{Done, Grant, Open, Route, Ticket};
+use tandem_proto::internal::{End, Grant, Open, Route, Ticket};
 use tokio::time::timeout;
 
 use crate::link::{Link, PATIENCE, violation};
@@ -197,12 +197,12 @@ impl RouteSender {
     }
 
     /// Says that all is sent.
-    pub async fn end(&mut self) -> Result<(), TransferError> {
+    pub async fn end(&mut self, end: End) -> Result<(), TransferError> {
         let link = match &mut self.carrier {
             Carrier::Tcp(tcp_connections) => tcp_connections.current(&mut self.link).0,
             _ => &mut self.link,
         };
-        link.send(Frame::End(Done {})).await
+        link.send(Frame::End(end)).await
     }
 
     /// Waits on the first route for the decode node to confirm that all arrived.

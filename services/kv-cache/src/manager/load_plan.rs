@@ -35,9 +35,9 @@ pub struct LoadPlan {
 }
 
 /// The cached prefix of a prompt, in blocks.
-struct Reach {
+pub(super) struct Reach {
     /// In the groups that keep all tokens.
-    whole: usize,
+    pub whole: usize,
     /// The window or the snapshots, in a model that has such a group.
     last: Range<usize>,
 }
@@ -96,7 +96,7 @@ impl KvCacheManager {
     }
 
     /// Returns how many blocks a cache could give.
-    fn hash_required(
+    pub(super) fn hash_required(
         &self,
         blocks: &mut SequenceBlocks,
         tokens: &[TokenId],
@@ -118,7 +118,7 @@ impl KvCacheManager {
     }
 
     /// What [`Self::allocate`] would find for a prompt of `len` tokens if the pools had all that is no slower than `slowest`.
-    fn reach(
+    pub(super) fn reach(
         &self,
         blocks: &SequenceBlocks,
         len: usize,

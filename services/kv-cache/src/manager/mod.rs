@@ -2,6 +2,7 @@
 
 mod load_plan;
 mod loads;
+mod pulls;
 mod recurrent;
 mod reservations;
 mod stores;
@@ -12,6 +13,7 @@ use tandem_domain::{
 
 pub use self::load_plan::{LoadPlan, NoRoom};
 pub use self::loads::{HeldPrefix, LoadedPrefix};
+pub use self::pulls::PullReservation;
 use crate::block_pool::BlockPool;
 use crate::snapshots::{SnapshotCursor, SnapshotPlan};
 use crate::tiers::Tiers;
@@ -213,7 +215,9 @@ impl KvCacheManager {
     pub fn free(&mut self, blocks: &mut SequenceBlocks) {
         self.end_reservation(blocks);
         self.pools[GroupId::PRIMARY].cache_duplicates(&blocks.tables[GroupId::PRIMARY]);
-        blocks.window = None;
+        if let Some((group, cursor)) = blocks.window.take() {
+            cursor.cache_working_blocks(&mut self.pools[group], &blocks.tables[group]);
+        }
         if let Some((group, cursor)) = blocks.snapshots.take() {
             self.free_logs.push(cursor.free(&mut self.pools[group], &mut blocks.tables[group]));
         }

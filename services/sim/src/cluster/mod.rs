@@ -119,6 +119,7 @@ impl<O: Observer> Cluster<'_, O> {
                         self.finish(seq, flight.session, flight.turn, Ok(stats))?;
                     }
                 }
+                Output::Pulling(..) | Output::Offered(_) => unreachable!("no node pulls"),
                 Output::Scores(_) | Output::Failed(_) => {
                     unreachable!("nothing is scored, and no step fails")
                 }

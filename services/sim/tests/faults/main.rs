@@ -1,5 +1,5 @@
 //! The shipped state machines under crashes, freezes, stalls, ranks that fail or hang, partitions, delays, drains,
-//! restarts and cancels. All that happens in a run follows from its seed, and `TEST_SEED=N` runs that one alone.
+//! pulls, restarts and cancels. All that happens in a run follows from its seed, and `TEST_SEED=N` runs that one alone.
 
 mod executor;
 mod flaws;
@@ -101,9 +101,10 @@ impl World {
         let rng = &mut self.net.rng;
         let mut prompt = vec![TokenId(rng.u32(1..3)); rng.usize(..50)];
         prompt.extend((0..rng.usize(1..60)).map(|_| TokenId(rng.u32(1..60))));
-        // Some go on from an earlier prompt, which a tier or a peer may have.
-        if let Some(earlier) = self.flights.get(rng.usize(..3 * index + 1)) {
-            prompt = earlier.request.prompt.iter().take(100).copied().collect();
+        // Some go on from an earlier prompt or its answer, which a tier or a peer may have.
+        if let Some(Flight { request, .. }) = self.flights.get(rng.usize(..3 * index + 1)) {
+            let answer = if rng.bool() { model::reference(0, request) } else { Vec::new() };
+            prompt = request.prompt.iter().chain(&answer).take(100).copied().collect();
             prompt.extend((0..rng.usize(1..8)).map(|_| TokenId(rng.u32(1..60))));
         }
         let salt = Digest([rng.u8(..4) / 3; 32]);
@@ -154,6 +155,10 @@ impl World {
             4..6 => {
                 node.change_health(|health| health.is_draining = true, &mut self.net);
                 self.net.at(self.net.now + seconds / 10.0, party, Event::Leave);
+                // Some stay, to be checked for leaks.
+                if self.net.rng.bool() {
+                    self.net.at(self.net.now + seconds / 3.0, party, Event::Exit);
+                }
             }
             6..9 => {
                 *frozen_until = frozen_until.max(self.net.now + seconds);
@@ -197,9 +202,11 @@ impl World {
                 // Nothing kills it, so its requests end only if the stall moves them. Routers give up on it.
                 (_, Event::Watch(node)) if self.is_hung_for_good(node) => {}
                 (Party::Node(number), Event::Exit) => {
-                    self.nodes[number] = None;
+                    let has_lost_rank =
+                        |process: Process| process.node.engine.executor.has_lost_rank;
+                    self.lost_ranks +=
+                        usize::from(self.nodes[number].take().is_some_and(has_lost_rank));
                     self.net.partition(party, None, f64::MAX, 0.05);
-                    self.lost_ranks += 1;
                 }
                 (Party::Router(number), event) => {
                     if let Some(router) = &mut self.routers[number] {
@@ -266,6 +273,12 @@ impl World {
             count("late loads", node.tiers.late_loads);
             count("pieces", node.pieces);
             count("pieces that came too late", node.late_pieces);
+            let pulls = node.core.pull_totals();
+            count("pulled tokens", pulls.tokens as usize);
+            count("pulls that found nothing", pulls.missed as usize);
+            count("pulls that failed", pulls.failed as usize);
+            count("pulls that were declined", pulls.declined as usize);
+            count("pulls from a node that had left", node.handovers);
             count("hidden states read", node.engine.executor.states_read);
             count("hidden states missing", node.engine.executor.states_missing);
             count("snapshots stored after an answer", node.engine.executor.final_snapshots);
@@ -307,7 +320,7 @@ fn survive(seeds: u64) {
     (0..seeds).flat_map(run).for_each(|(name, count)| *tally.entry(name).or_default() += count);
     println!("{tally:#?}");
     assert!(
-        tally.len() == 26 && tally.values().all(|count| *count > 0),
+        tally.len() == 31 && tally.values().all(|count| *count > 0),
         "something never happened"
     );
     assert!(tally["Whole"] > 12 * seeds as usize && tally["resumptions"] > seeds as usize / 2);

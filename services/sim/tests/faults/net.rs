@@ -33,8 +33,10 @@ pub enum Message {
     Accepted(SeqId),
     Tokens { tokens: Vec<TokenId>, is_last: bool },
     EndHandoff(SeqId),
-    // Between a prefill node and a decode node.
-    Open { seq: SeqId, revisions: PerGroup<Digest> },
+    // From a node to a peer.
+    Pull { prompt: Vec<TokenId>, handling: Handling, ticket: (usize, SeqId) },
+    // Between the two ends of a handoff.
+    Open { seq: SeqId, tokens: usize, revisions: PerGroup<Digest> },
     Grant(PerGroup<Option<usize>>),
     Piece { group: GroupId, layer: usize, first: usize, pages: Vec<Page> },
     End(Ending),
@@ -48,11 +50,13 @@ pub enum Event {
     /// A tier does its next task.
     TierWorks(Tier),
     LoadEnds(CopyId),
+    /// A pull has outlasted its patience.
+    PullIsLate(Call),
     /// A draining node gives its work back.
     Leave,
     /// A node has done nothing for its stall limit.
     Stall,
-    /// A node whose engine has stopped ends its process.
+    /// A node that has left, or whose engine has stopped, ends its process.
     Exit,
     /// A stalled node works again.
     Recover,

@@ -29,13 +29,21 @@ const OVERLAPS: [Overlap; 4] = [
 
 /// The calls of one sequence.
 struct Calls {
+    /// For an offer, the peer's.
     router: Call,
-    /// For an export: the decode node with its ticket, and the call to it.
+    handling: Handling,
+    /// For an export or an offer: the receiver with its ticket, and the call to it.
     ticket: Option<(usize, SeqId)>,
     link: Option<Call>,
 }
 
-/// A prefill node's call.
+impl Calls {
+    fn new(router: Call, handling: &Handling, ticket: Option<(usize, SeqId)>) -> Self {
+        Self { router, handling: *handling, ticket, link: None }
+    }
+}
+
+/// The call of a node that sends KV.
 struct Inbound {
     call: Call,
     revisions: PerGroup<Digest>,
@@ -54,9 +62,13 @@ pub struct Node {
     mail: VecDeque<(SeqId, Command<Infallible>)>,
     calls: BTreeMap<SeqId, Calls>,
     inbound: BTreeMap<SeqId, Inbound>,
+    /// Its calls to peers.
+    pulls: BTreeMap<Call, SeqId>,
     watchers: BTreeMap<Call, u64>,
     pub pieces: usize,
     pub late_pieces: usize,
+    /// The pulls that it served after it had left.
+    pub handovers: usize,
     /// Until then one of its ranks hangs, and no step ends.
     pub rank_hangs_until: f64,
     /// When its device will have run all that was submitted.
@@ -151,9 +163,11 @@ impl Node {
             mail: VecDeque::new(),
             calls: BTreeMap::new(),
             inbound: BTreeMap::new(),
+            pulls: BTreeMap::new(),
             watchers: BTreeMap::new(),
             pieces: 0,
             late_pieces: 0,
+            handovers: 0,
             rank_hangs_until: 0.0,
             device_free: 0.0,
         }
@@ -187,6 +201,7 @@ impl Node {
             }
             Event::TierWorks(tier) => self.tiers.work(tier, &self.engine, net),
             Event::LoadEnds(id) => self.tiers.end_load(id, &mut self.engine, net),
+            Event::PullIsLate(call) => self.end_pull(call, BROKEN, net),
             Event::Stall => self.change_health(|health| health.is_stalled = true, net),
             Event::Leave => self.change_health(|health| health.is_leaving = true, net),
             Event::Recover if self.is_hung_for_good() => {}
@@ -268,7 +283,7 @@ impl Node {
             }
         }
         for (call, watcher) in &self.watchers {
-            let NodeUpdate { forecast, changes, serial, link_seconds, is_draining } =
+            let NodeUpdate { forecast, changes, serial, link_seconds, pull_seconds, is_draining } =
                 self.core.report(*watcher);
             let changes = changes.blocks;
             let report = Report {
@@ -276,6 +291,7 @@ impl Node {
                 changes,
                 serial,
                 link_seconds,
+                pull_seconds: Some(pull_seconds),
                 is_draining,
                 ..Report::default()
             };
@@ -298,18 +314,28 @@ impl Node {
                 self.report(net);
             }
             Message::Decode { caller, request, expects_kv } => {
+                let calls = Calls::new(call, &request.handling, None);
                 let admitted = self.core.admit_answer(caller, *request, None, expects_kv);
-                self.reply(call, admitted, None, net);
+                self.reply(calls, admitted, net);
             }
             Message::Prefill { caller, prompt, handling, ticket } => {
                 let admitted = self.core.admit_export(caller, prompt, handling, ticket.0 as u64);
-                self.reply(call, admitted, Some(ticket), net);
+                self.reply(Calls::new(call, &handling, Some(ticket)), admitted, net);
+            }
+            Message::Pull { prompt, handling, ticket } => {
+                let admitted = self.core.admit_offer(prompt, handling);
+                self.handovers += usize::from(admitted.is_ok() && self.core.health().is_leaving);
+                self.reply(Calls::new(call, &handling, Some(ticket)), admitted, net);
             }
             Message::EndHandoff(seq) => self.input(seq, Input::HandoffEnded, net),
-            Message::Open { seq, revisions } => match self.core.open_import(seq) {
-                true => _ = self.inbound.insert(seq, Inbound { call, revisions, recv_lease: None }),
-                false => net.send(call, self.me, Message::End(BROKEN)),
-            },
+            Message::Open { seq, tokens, revisions } => {
+                match self.core.open_import(Duration::from_secs_f64(net.now), seq, tokens) {
+                    true => {
+                        _ = self.inbound.insert(seq, Inbound { call, revisions, recv_lease: None })
+                    }
+                    false => net.send(call, self.me, Message::End(BROKEN)),
+                }
+            }
             Message::Grant(held) => {
                 let held = self.layers.map(|group, _| held.get(group).copied().flatten());
                 of_link
@@ -320,7 +346,10 @@ impl Node {
                 Some(seq) => self.write(seq, group, layer, first, pages),
                 None => self.late_pieces += 1,
             },
-            Message::End(_) => {
+            // A peer's answer to a pull.
+            Message::Accepted(_) => {}
+            Message::End(ending) => {
+                self.end_pull(call, ending, net);
                 self.watchers
                     .remove(&call)
                     .into_iter()
@@ -331,28 +360,52 @@ impl Node {
                     .for_each(|seq| self.close(seq, Err(CallFailure::LinkFailed), net));
                 of_inbound.into_iter().for_each(|seq| self.input(seq, Input::HandoffEnded, net));
             }
-            Message::Report(_) | Message::Accepted(_) | Message::Tokens { .. } => {
+            Message::Report(_) | Message::Tokens { .. } => {
                 unreachable!("a message for a router")
             }
         }
     }
 
-    fn reply(
-        &mut self,
-        call: Call,
-        admitted: Result<SeqId, Refusal>,
-        ticket: Option<(usize, SeqId)>,
-        net: &mut Net,
-    ) {
+    fn reply(&mut self, calls: Calls, admitted: Result<SeqId, Refusal>, net: &mut Net) {
+        let call = calls.router;
         let message = match admitted {
             Ok(seq) => {
-                self.calls.insert(seq, Calls { router: call, ticket, link: None });
+                self.calls.insert(seq, calls);
                 Message::Accepted(seq)
             }
             Err(Refusal::Busy(_)) => Message::End(Err(CallFailure::Busy)),
             Err(Refusal::Unavailable(cause)) => Message::End(failure(cause)),
         };
         net.send(call, self.me, message);
+    }
+
+    fn pull(&mut self, seq: SeqId, ask: PullAsk, net: &mut Net) {
+        let Party::Node(me) = self.me else { unreachable!() };
+        let Calls { handling, .. } = self.calls[&seq];
+        let peer = Party::Node(handling.pull.unwrap().peer as usize);
+        let handling = Handling { cached: ask.cached, pull: None, ..handling };
+        let call = net.open(
+            self.me,
+            peer,
+            Message::Pull { prompt: ask.prompt, handling, ticket: (me, seq) },
+        );
+        self.pulls.insert(call, seq);
+        // Far sooner than a real node, so that pulls are given up at every stage.
+        let patience = ask.patience.as_secs_f64() * net.rng.f64().powi(4);
+        net.at(net.now + patience, self.me, Event::PullIsLate(call));
+    }
+
+    fn end_pull(&mut self, call: Call, ending: Ending, net: &mut Net) {
+        let Some(seq) = self.pulls.remove(&call) else { return };
+        net.send(call, self.me, Message::End(ending));
+        // A real peer ends its call only once the end of its KV has been confirmed.
+        if ending.is_err() || !self.inbound.contains_key(&seq) {
+            self.input(
+                seq,
+                if ending.is_ok() { Input::HandoffEnded } else { Input::PullFailed },
+                net,
+            );
+        }
     }
 
     /// Ends a sequence's calls.
@@ -386,6 +439,7 @@ impl Node {
                 Effect::Abort(cause) => self.close(seq, failure(cause), net),
                 Effect::Import(action) => self.import(seq, action, net),
                 _ if !self.calls.contains_key(&seq) => {}
+                Effect::Pull(ask) => self.pull(seq, ask, net),
                 Effect::Export(action) => self.export(seq, action, net),
                 Effect::Reply(Output::Tokens { tokens, finish, .. }) => {
                     let tokens = tokens.iter().map(|sampled| sampled.token).collect();
@@ -427,14 +481,14 @@ impl Node {
     fn export(&mut self, seq: SeqId, action: ExportAction, net: &mut Net) {
         let calls = self.calls.get_mut(&seq).unwrap();
         match action {
-            ExportAction::Connect => {
+            ExportAction::Connect { tokens } => {
                 let (node, ticket) = calls.ticket.unwrap();
                 let revisions =
                     self.layers.map(|group, _| self.engine.scheduler.groups()[group].revision);
                 calls.link = Some(net.open(
                     self.me,
                     Party::Node(node),
-                    Message::Open { seq: ticket, revisions },
+                    Message::Open { seq: ticket, tokens, revisions },
                 ));
             }
             ExportAction::Send { group, layer, first, blocks } => {
@@ -452,7 +506,7 @@ impl Node {
                     Message::Piece { group, layer, first, pages },
                 );
             }
-            ExportAction::Finish => self.close(seq, Ok(()), net),
+            ExportAction::Finish { .. } => self.close(seq, Ok(()), net),
         }
     }
 }

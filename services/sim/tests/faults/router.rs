@@ -4,7 +4,7 @@
 use std::collections::BTreeMap;
 
 use tandem_core::Caller;
-use tandem_domain::{BlockHash, Handling, NodeId, Request, SeqId, TokenId};
+use tandem_domain::{BlockHash, Handling, NodeId, PullSource, Request, SeqId, TokenId};
 use tandem_routing::*;
 
 use crate::net::{BROKEN, Call, Event, Message, Net, Party};
@@ -171,7 +171,7 @@ impl Router {
 
     fn run_effect(&mut self, index: usize, flight: &mut Flight, effect: Effect, net: &mut Net) {
         match effect {
-            Effect::Route(pick) => self.route(flight, &pick, net.now),
+            Effect::Route(pick) => self.route(flight, &pick, net),
             Effect::Wait(seconds) => net.at(net.now + seconds, self.me, Event::Wake(index)),
             Effect::CallDecode => {
                 let (caller, handling) = self.heading(flight, flight.decode.as_ref().unwrap());
@@ -210,7 +210,8 @@ impl Router {
         }
     }
 
-    fn route(&mut self, flight: &mut Flight, pick: &Pick, now: f64) {
+    fn route(&mut self, flight: &mut Flight, pick: &Pick, net: &mut Net) {
+        let now = net.now;
         let Pick::Avoiding(avoid) = pick else { unreachable!("each request has one answer") };
         let Flight { request, revision, dispatch, .. } = flight;
         let prefix_hashes =
@@ -223,9 +224,19 @@ impl Router {
             takes_kv: true,
             avoid,
         };
-        let Ok(Route { decode, prefill }) = self.table.route(now, &dispatch.job(job)) else {
+        let Ok(Route { mut decode, mut prefill }) = self.table.route(now, &dispatch.job(job))
+        else {
             return dispatch.handle(now, Input::NoRoute);
         };
+        let computing = prefill.as_mut().unwrap_or(&mut decode);
+        // An index may be wrong in any way, and these prompts are mostly too short for it to name a peer.
+        if computing.source.is_none() && net.rng.bool() {
+            let peers =
+                self.watches.values().map(|node| id(*node)).filter(|node| *node != computing.node);
+            let peer = net.rng.choice(Vec::from_iter(peers));
+            computing.source = peer.map(|node| Source { node, tokens: request.prompt.len() - 1 });
+        }
+        computing.source = dispatch.source(request.prompt.len(), computing.source.take());
         let prefill_node = prefill.as_ref().map(|prefill| prefill.node.clone());
         dispatch.handle(now, Input::Routed { decode: decode.node.clone(), prefill: prefill_node });
         flight.decode = Some(Leg { assignment: decode, call: None });
@@ -237,6 +248,10 @@ impl Router {
         let handling = Handling {
             targets: self.policy.targets,
             cached: assignment.cached,
+            pull: assignment.source.as_ref().map(|Source { node, tokens }| PullSource {
+                peer: node.0.parse().unwrap(),
+                tokens: *tokens,
+            }),
             is_admitted: flight.is_admitted,
             ..flight.request.handling
         };

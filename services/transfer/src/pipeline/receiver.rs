@@ -4,7 +4,7 @@ use std::collections::VecDeque;
 use std::future::pending;
 
 use tandem_proto::internal::kv_frame::Frame;
-use tandem_proto::internal::{Done, Piece};
+use tandem_proto::internal::{Done, End, Piece};
 
 use super::protocol::{Frames, Protocol};
 use crate::TransferError;
@@ -30,7 +30,7 @@ pub trait PieceReceiver {
 pub async fn receive<R: PieceReceiver>(
     receiver: &mut R,
     link: &mut impl Frames,
-) -> Result<(), TransferError> {
+) -> Result<End, TransferError> {
     let protocol = receiver.protocol();
     let mut in_flight = VecDeque::<(Piece, R::Flight)>::new();
     loop {
@@ -54,7 +54,7 @@ pub async fn receive<R: PieceReceiver>(
                     let flight = receiver.start(&header)?;
                     in_flight.push_back((header, flight));
                 }
-                Frame::End(_) if in_flight.is_empty() => return Ok(()),
+                Frame::End(end) if in_flight.is_empty() => return Ok(end),
                 _ => return Err(violation("a frame out of turn")),
             }
             continue;

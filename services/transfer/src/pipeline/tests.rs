@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use futures_util::{Stream, StreamExt, stream};
 use tandem_proto::internal::kv_frame::Frame;
-use tandem_proto::internal::{Done, Piece};
+use tandem_proto::internal::{Done, End, Piece};
 use tokio::time::{Instant, sleep, sleep_until};
 
 use super::protocol::Frames;
@@ -46,9 +46,9 @@ async fn transfer(
     let sending = async {
         let count = |_: &u32| sent.set(sent.get() + 1);
         let busy = send(&mut sender, &mut near, pieces, window, count).await?;
-        near.send(Frame::End(Done {})).await.map(|()| busy)
+        near.send(Frame::End(End::default())).await.map(|()| busy)
     };
-    let (busy, ()) = tokio::try_join!(sending, receive(&mut receiver, &mut far)).unwrap();
+    let (busy, _) = tokio::try_join!(sending, receive(&mut receiver, &mut far)).unwrap();
     assert_eq!(sent.get(), PIECES);
     assert_eq!(*fabric.verified.borrow(), Vec::from_iter(0..PIECES));
     [start.elapsed(), busy]
@@ -145,7 +145,7 @@ async fn a_sender_with_pieces_in_flight_stops_at_a_refusal_a_stray_frame_or_sile
 async fn a_receiver_refuses_more_headers_than_the_window_and_an_end_with_pieces_in_flight() {
     let header = |layer| Frame::Piece(Piece { layer, ..Piece::default() });
     let too_many = Vec::from_iter((0..=MOST_IN_FLIGHT as u32).map(header));
-    for frames in [too_many, vec![header(0), Frame::End(Done {})]] {
+    for frames in [too_many, vec![header(0), Frame::End(End::default())]] {
         let fabric = Fabric::new(Protocol::NCCL, TIMES);
         let [mut near, mut far] = connection(TIMES.delay);
         for frame in frames {
