@@ -28,6 +28,7 @@ mod mtp;
 mod ordinary;
 mod overlap;
 mod prompt_ranks;
+mod pulls;
 mod quantized;
 mod quantized_hybrids;
 mod replies;

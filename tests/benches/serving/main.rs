@@ -69,6 +69,7 @@ enum Part {
     Overload,
     Fairness,
     Failover,
+    Moves,
     Soak,
     Telemetry,
     Crowd,
@@ -287,6 +288,9 @@ async fn main() -> anyhow::Result<ExitCode> {
     }
     if wants(Part::Failover) {
         cluster::resuming::run(args.rounds, &mut report).await?;
+    }
+    if wants(Part::Moves) {
+        cluster::moves::run(args.rounds, &mut report).await?;
     }
     if args.only.contains(&Part::Soak) {
         cluster::overload::soak(args.soak_minutes, &mut report).await?;

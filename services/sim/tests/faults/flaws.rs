@@ -14,7 +14,7 @@ struct Flaw {
     signs: &'static [&'static str],
 }
 
-const FLAWS: [Flaw; 19] = [
+const FLAWS: [Flaw; 22] = [
     Flaw {
         name: "keeps its work while a rank hangs",
         file: "core/src/health.rs",
@@ -141,6 +141,27 @@ const FLAWS: [Flaw; 19] = [
         right: "(has_own_pool || pool.is_complete(id))",
         wrong: "(has_own_pool || true)",
         signs: &["a wrong hidden state"],
+    },
+    Flaw {
+        name: "frees blocks while a peer writes a prefix to them",
+        file: "core/src/pull.rs",
+        right: "Input::Closed | Input::HandoffEnded | Input::PullFailed if pull.grant.is_some() => {",
+        wrong: "Input::Closed | Input::HandoffEnded if pull.grant.is_some() => {",
+        signs: &["a write after release", "a write to a block of a step in flight"],
+    },
+    Flaw {
+        name: "trusts hidden states that a pull did not bring",
+        file: "kv-cache/src/manager/pulls.rs",
+        right: "had.max(*got)..pulled",
+        wrong: "pulled..had.min(pulled)",
+        signs: &["a wrong hidden state"],
+    },
+    Flaw {
+        name: "keeps the blocks that it has offered to a peer",
+        file: "scheduler/src/pulls.rs",
+        right: "self.cache.free(&mut offer.blocks);",
+        wrong: "",
+        signs: &["a leak", "a request has no end"],
     },
     Flaw {
         name: "accepts any draft token",

@@ -390,8 +390,9 @@ impl Node {
             Message::Pull { prompt: ask.prompt, handling, ticket: (me, seq) },
         );
         self.pulls.insert(call, seq);
-        // Far sooner than a real node, so that pulls are given up at every stage.
-        let patience = ask.patience.as_secs_f64() * net.rng.f64().powi(4);
+        // Some are given up far sooner than on a real node, and so at every stage.
+        let patience =
+            if net.rng.u8(..4) == 0 { 0.1 * net.rng.f64() } else { ask.patience.as_secs_f64() };
         net.at(net.now + patience, self.me, Event::PullIsLate(call));
     }
 
