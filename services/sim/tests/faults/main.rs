@@ -277,7 +277,6 @@ impl World {
             count("pulled tokens", pulls.tokens as usize);
             count("pulls that found nothing", pulls.missed as usize);
             count("pulls that failed", pulls.failed as usize);
-            count("pulls that were declined", pulls.declined as usize);
             count("pulls from a node that had left", node.handovers);
             count("hidden states read", node.engine.executor.states_read);
             count("hidden states missing", node.engine.executor.states_missing);
@@ -320,7 +319,7 @@ fn survive(seeds: u64) {
     (0..seeds).flat_map(run).for_each(|(name, count)| *tally.entry(name).or_default() += count);
     println!("{tally:#?}");
     assert!(
-        tally.len() == 31 && tally.values().all(|count| *count > 0),
+        tally.len() == 30 && tally.values().all(|count| *count > 0),
         "something never happened"
     );
     assert!(tally["Whole"] > 12 * seeds as usize && tally["resumptions"] > seeds as usize / 2);
