@@ -7,13 +7,15 @@ use tandem_checkpoint::tiny::TinyMixer;
 use tandem_domain::{BLOCK_TOKENS, Blocks, Role};
 use tandem_engine::{Draft, LoadedModels};
 use tandem_kernels::cpu::Cpu;
-use tandem_node::{Node, PullTotals, Settings};
+use tandem_node::{Node, PullTotals, Settings, Tiers};
 use tandem_proto::internal::node_client::NodeClient;
 use tandem_proto::internal::{DecodeRequest, Handling, Source, decode_event};
 use tandem_proto::v1::generate_event::Event;
-use tandem_proto::v1::{Figures, GenerateRequest, GenerateResponse, NodeTotals, Sampling};
+use tandem_proto::v1::{
+    Figures, GenerateRequest, GenerateResponse, NodeStatus, NodeTotals, Sampling, Token,
+};
 use tandem_router::Disaggregate;
-use tandem_tests::client::{Client, bits, ids, sampled};
+use tandem_tests::client::{Client, HANG, bits, ids, sampled};
 use tandem_tests::cluster::{Cluster, SETTINGS, cpu, load_models, open, port};
 use tandem_tests::fixtures::Family;
 use tandem_tests::scripted::{Scripted, assets};
@@ -69,11 +71,7 @@ fn reusable(len: usize) -> usize {
     Blocks::filled_by(len - 1).tokens()
 }
 
-async fn assert_is_as_cold(
-    loaded: &Models,
-    request: GenerateRequest,
-    got: &[tandem_proto::v1::Token],
-) {
+async fn assert_is_as_cold(loaded: &Models, request: GenerateRequest, got: &[Token]) {
     let cold = Cluster::of(loaded, ENDLESS, &[Role::Decode]).await;
     assert_eq!(bits(got), bits(&cold.client.generate(request).await.tokens));
 }
@@ -84,20 +82,32 @@ async fn totals_when(
     node: &Node,
     holds: impl Fn(&NodeTotals) -> bool,
 ) -> NodeTotals {
-    let own = |nodes: &[tandem_proto::v1::NodeStatus]| {
-        nodes.iter().find(|status| status.id == node.member().id.0)?.totals
-    };
+    let own =
+        |nodes: &[NodeStatus]| nodes.iter().find(|status| status.id == node.member().id.0)?.totals;
     let nodes = client.wait_until("it has got so far", |all| own(all).is_some_and(|it| holds(&it)));
     own(&nodes.await).unwrap()
 }
 
-/// A conversation outgrows the pool of its first node. Returns the KV that was pulled.
 async fn assert_moves_with_its_cache(from: &Models, to: &Models) -> u64 {
+    assert_moves(from, to, 0).await
+}
+
+/// A conversation outgrows the pool of its first node. If that has a host tier, another prompt pushes it out of the
+/// pool first. Returns the bytes that were pulled.
+async fn assert_moves(from: &Models, to: &Models, host_bytes: u64) -> u64 {
     let mut cluster = Cluster::steered(Disaggregate::Never.into()).await;
-    cluster.add(from, SMALL, Role::Decode, port().await).await;
+    let tiers = Tiers { host_bytes, disk: None };
+    cluster.add_with_tiers(from, SMALL, tiers, Role::Decode, port().await).await;
     let prompt = tokens(cluster.nodes[0].pool_tokens() - 70, 1);
     let first = cluster.client.generate(request(&prompt, 45)).await;
-    cluster.client.wait_until_idle(1).await;
+    let has_tier = host_bytes > 0;
+    if has_tier {
+        cluster.nodes[0].finish_stores().await;
+        cluster.client.generate(request(&tokens(prompt.len(), 3), 45)).await;
+        cluster.nodes[0].finish_stores().await;
+    }
+    let requests = 1 + u64::from(has_tier);
+    cluster.client.wait_until_idle(requests).await;
     cluster.add(to, LARGE, Role::Decode, port().await).await;
 
     let longer = request(&next_turn(&prompt, &first, 30), 20);
@@ -109,8 +119,11 @@ async fn assert_moves_with_its_cache(from: &Models, to: &Models) -> u64 {
     let want =
         PullTotals { completed: 1, tokens: pulled as u64, bytes: kv_bytes, ..Default::default() };
     assert_eq!(cluster.nodes[1].pull_totals(), want);
-    let nodes = cluster.client.wait_until_idle(2).await;
-    assert!(nodes.iter().all(|node| node.totals.unwrap().requests == 1), "a pull is no request");
+    let has_loaded = |node: &NodeStatus| node.kv_tiers.iter().any(|tier| tier.loaded_tokens > 0);
+    cluster.client.wait_until("it has loaded", |all| all.iter().any(has_loaded) == has_tier).await;
+    let nodes = cluster.client.wait_until_idle(requests + 1).await;
+    let taken: u64 = nodes.iter().map(|node| node.totals.unwrap().requests).sum();
+    assert_eq!(taken, requests + 1, "a pull is no request");
     kv_bytes
 }
 
@@ -118,6 +131,13 @@ async fn assert_moves_with_its_cache(from: &Models, to: &Models) -> u64 {
 async fn a_conversation_moves_with_its_kv_its_window_or_its_recurrent_state() {
     for loaded in [dense().await, windowed().await, hybrid().await] {
         assert_moves_with_its_cache(&loaded, &loaded).await;
+    }
+}
+
+#[tokio::test]
+async fn a_peer_serves_a_pull_from_its_tier() {
+    for loaded in [dense().await, windowed().await, hybrid().await] {
+        assert_moves(&loaded, &loaded, 64 << 20).await;
     }
 }
 
@@ -255,7 +275,7 @@ async fn a_node_that_drains_serves_the_next_turns_of_its_conversations_but_only_
     let _keeps_it_alive = cluster.client.stream(request(&[5], CONTEXT - 1)).await;
     cluster.client.wait_until("it has both", |nodes| nodes[0].totals.unwrap().requests == 2).await;
     cluster.add(&loaded, ENDLESS, Role::Decode, port().await).await;
-    let draining = tokio::spawn(cluster.nodes.remove(0).drain(tandem_tests::client::HANG));
+    let draining = tokio::spawn(cluster.nodes.remove(0).drain(HANG));
     cluster.router.wait_for_nodes(1).await;
     let turns = next_turn(&prompt, &first, 30);
     for (salt, cached) in [("theirs", 0), ("ours", 608)] {
