@@ -20,6 +20,7 @@ use crate::{path, refuse, succeed, tandem};
 const MODEL: Tiny = Tiny { hidden_size: 256, intermediate_size: 2048, ..Tiny::DEFAULT };
 /// With `ulimit -f`, in units of 512 bytes: half of a block's file.
 const HALF_A_FILE: &str = "ulimit -f 8";
+const UNSHARE: [&str; 3] = ["unshare", "--map-root-user", "--mount"];
 
 struct Setup {
     model: TempDir,
@@ -50,6 +51,11 @@ fn after(wrapper: &[&str], script: &str, command: &Command) -> Command {
     shell.arg(command.get_program()).args(command.get_args());
     shell.envs(command.get_envs().filter_map(|(name, value)| Some((name, value?))));
     shell
+}
+
+/// Not every machine lets a user mount a filesystem.
+async fn can_run(mount: &str) -> bool {
+    after(&UNSHARE, mount, &Command::new("true")).status().await.is_ok_and(|it| it.success())
 }
 
 async fn start(command: Command) -> (Server, Client) {
@@ -172,11 +178,9 @@ async fn a_full_disk_fails_only_stores() {
     let cold = Round::of(&start(plain).await.1, requests).await;
 
     let small = format!("mount -t tmpfs -o size=100k tmpfs {}", path(&setup.disk));
-    let unshare = ["unshare", "--map-root-user", "--mount"];
     let mut limits = vec![(&[][..], HALF_A_FILE, "too large")];
-    // Not every machine lets a user mount a filesystem.
-    if after(&unshare, &small, &Command::new("true")).status().await.is_ok_and(|it| it.success()) {
-        limits.push((&unshare, &small, "No space left"));
+    if can_run(&small).await {
+        limits.push((&UNSHARE, &small, "No space left"));
     }
     for (wrapper, script, cause) in limits {
         let mut command = after(wrapper, script, &setup.up("--kv-disk-size 1GiB"));
@@ -235,6 +239,22 @@ async fn tiers_that_cannot_work_are_refused_at_the_start() {
     let linked = tempdir().unwrap();
     std::os::unix::fs::symlink(disk, linked.path().join("tandem-kv")).unwrap();
     refuse(up(&["--kv-disk", path(&linked)]), "cannot write to", "name a folder").await;
+    let read_only = format!("mount -t tmpfs -o ro tmpfs {disk}");
+    if can_run(&read_only).await {
+        refuse(
+            after(&UNSHARE, &read_only, &up(&["--kv-disk", disk])),
+            "Read-only",
+            "name a folder",
+        )
+        .await;
+    }
+    let planted = tempdir().unwrap();
+    std::fs::create_dir(planted.path().join("tandem-kv")).unwrap();
+    // Only root can give a folder away.
+    if std::os::unix::fs::chown(planted.path().join("tandem-kv"), Some(65_534), None).is_ok() {
+        refuse(up(&["--kv-disk", path(&planted)]), "belongs to another user", "name a folder")
+            .await;
+    }
     let (code, _, err) = finish(up(&["--kv-disk-size", "1GiB"])).await;
     assert!(code == Some(2) && err.contains("--kv-disk <DIR>"), "{err}");
 

@@ -24,7 +24,7 @@ use tokio::sync::RwLock;
 
 /// The pool holds two of the requests at most.
 const SMALL_POOL: Settings = Settings { blocks: Blocks(14), ..SETTINGS };
-const ROOMY: u64 = 64 << 20;
+const ROOMY: u64 = 8 << 20;
 
 struct Models {
     target: Checkpoint,

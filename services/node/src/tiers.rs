@@ -3,7 +3,7 @@
 use std::sync::mpsc::Sender;
 
 use bytesize::ByteSize;
-use tandem_domain::{GroupId, NodeId};
+use tandem_domain::{Blocks, GroupId, NodeId};
 use tandem_kernels::Ops;
 use tandem_offload::{GroupPool, OffloadError, Offloader, Report, TierContents, Tiers};
 use tokio::sync::oneshot;
@@ -43,10 +43,14 @@ impl TierDriver {
         };
         let (offloader, contents) = Offloader::start(tiers, pools, report)?;
         for TierContents { tier, size, found } in contents {
-            let has = |blocks| format!(", and finds {blocks} blocks there");
             let primary = found.iter().filter(|block| block.group == GroupId::PRIMARY).count();
-            let has = if primary > 0 { has(primary) } else { String::new() };
-            tracing::info!("{id} has a {tier} tier with {} for KV{has}", ByteSize(size.bytes));
+            let bytes = ByteSize(size.bytes);
+            match Blocks(primary).tokens() {
+                0 => tracing::info!("{id} has a {tier} tier of {bytes}"),
+                tokens => tracing::info!(
+                    "{id} has a {tier} tier of {bytes}, with {tokens} tokens from before"
+                ),
+            }
             engine.scheduler.add_tier(tier, size, found);
         }
         Ok(Self { offloader: Some(offloader), waiting: Vec::new() })

@@ -12,13 +12,16 @@ use parking_lot::Mutex;
 
 /// A multiple of the alignment that direct I/O needs.
 pub const CHUNK_BYTES: usize = 16 << 10;
+/// The smallest page of any system.
+const PAGE_BYTES: usize = 4096;
 
-/// Memory that becomes resident as it is first used.
-pub fn map(bytes: usize) -> io::Result<MmapMut> {
-    let memory = MmapMut::map_anon(bytes)?;
+/// Memory whose first bytes are `resident` at once, and the rest as they are first used.
+pub fn map(bytes: usize, resident: usize) -> io::Result<MmapMut> {
+    let mut memory = MmapMut::map_anon(bytes)?;
     // Faults of small pages would cost more than the copies do.
     #[cfg(target_os = "linux")]
     let _ = memory.advise(memmap2::Advice::HugePage);
+    memory[..resident].chunks_mut(PAGE_BYTES).for_each(|page| page[0] = 0);
     Ok(memory)
 }
 

@@ -13,10 +13,8 @@ pub enum OffloadError {
     Unwritable { path: PathBuf, cause: io::Error },
     #[error("another node holds --kv-disk {}; give each process a folder of its own", .0.display())]
     Held(PathBuf),
-    #[error(
-        "{flag} gives a node {given}, which is less than the {least} that one block takes; raise it"
-    )]
-    TooSmall { flag: &'static str, given: ByteSize, least: ByteSize },
+    #[error("{flag} gives a node {given}, which leaves no room for a block of {block}; raise it")]
+    TooSmall { flag: &'static str, given: ByteSize, block: ByteSize },
     #[error("cannot reserve {bytes} of memory for the KV tiers: {cause}; lower --kv-host")]
     Memory { bytes: ByteSize, cause: io::Error },
     #[error("cannot start a thread for the KV tiers: {0}")]

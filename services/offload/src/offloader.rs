@@ -15,7 +15,9 @@ use std::time::{Duration, Instant};
 use bytesize::ByteSize;
 use crossbeam_channel::{Receiver, RecvTimeoutError, Sender, bounded, unbounded};
 use tandem_domain::{GroupId, PerGroup, PerTier, Tier};
-use tandem_kv_cache::tiers::{CopyId, StoredBlock, TierAction, TierLoad, TierSize};
+use tandem_kv_cache::tiers::{
+    CopyId, DISK_BYTES_IN_FLIGHT, StoredBlock, TierAction, TierLoad, TierSize,
+};
 
 use crate::arena::{self, Arena};
 use crate::disk::BlockFiles;
@@ -23,16 +25,13 @@ use crate::loader::{Batch, Load, Loader};
 use crate::pools::{Pool, Pools, batches};
 use crate::report::Reporter;
 use crate::storer::{HostTier, StoreJob, Storer};
-use crate::writer::{self, Backlog};
+use crate::writer::Writer;
 use crate::{Disk, GroupPool, OffloadError, Report};
 
 /// Copies and checksums are bound by memory, which a few cores fill.
 const MAX_HOST_LOADERS: usize = 4;
 /// These mostly wait, and a disk is fastest with several reads at once.
 const DISK_LOADERS: usize = 8;
-/// The records that may wait for the disk in memory of their own, unless a few are more.
-const BACKLOG_BYTES: usize = 256 << 20;
-const BACKLOG_RECORDS: usize = 4;
 /// Keeps a deadline within what an `Instant` can hold.
 const MAX_PATIENCE: Duration = Duration::from_secs(3600);
 
@@ -92,9 +91,13 @@ impl Offloader {
             files,
             reporter: Reporter::new(report),
         };
-        let bytes = (tiers.host_bytes as usize).saturating_add(threads.disk_buffer_bytes());
+        let host_bytes = tiers.host_bytes as usize;
+        let bytes = host_bytes.saturating_add(threads.disk_buffer_bytes());
         let too_large = |cause| OffloadError::Memory { bytes: ByteSize(bytes as u64), cause };
-        let mut memory = arena::map(bytes).map_err(too_large)?;
+        // In a virtual machine, fresh memory may cost twenty times what its copy does. Only beside a GPU do
+        // cores have time for that while the node serves.
+        let resident = if pools[GroupId::PRIMARY].is_on_gpu { 0 } else { host_bytes };
+        let mut memory = arena::map(bytes, resident).map_err(too_large)?;
         let (actions, inbox) = unbounded();
         let (started, outcome) = bounded(1);
         let run = move || threads.run(Arena::new(&mut memory), inbox, started);
@@ -127,8 +130,7 @@ fn check_size(flag: &'static str, given: u64, size: &TierSize) -> Result<(), Off
     if size.bytes >= block {
         return Ok(());
     }
-    let least = ByteSize(block + given - size.bytes);
-    Err(OffloadError::TooSmall { flag, given: ByteSize(given), least })
+    Err(OffloadError::TooSmall { flag, given: ByteSize(given), block: ByteSize(block) })
 }
 
 fn thread(name: &str) -> std::thread::Builder {
@@ -144,18 +146,16 @@ struct Threads {
 }
 
 impl Threads {
-    fn largest_batch_bytes(&self) -> usize {
-        self.pools.0.iter().map(Pool::batch_bytes).fold(0, usize::max)
-    }
-
-    fn backlog_bytes(&self) -> usize {
-        BACKLOG_BYTES.max(BACKLOG_RECORDS * self.largest_batch_bytes())
-    }
-
-    /// The memory beside the host tier: the backlog, and what the writer and each disk loader has in hand.
+    /// The memory beside the host tier: for the records that wait for the disk, and a batch for each disk loader.
     fn disk_buffer_bytes(&self) -> usize {
-        let in_hand = (1 + DISK_LOADERS) * self.largest_batch_bytes();
-        if self.files.is_some() { self.backlog_bytes() + in_hand } else { 0 }
+        let of_group = |pool: &Pool| {
+            let waiting = DISK_BYTES_IN_FLIGHT as usize / pool.layout.bytes();
+            waiting * pool.layout.memory_bytes()
+        };
+        let waiting = self.pools.0.iter().map(of_group).fold(0, usize::max);
+        let batch = self.pools.0.iter().map(Pool::batch_bytes).fold(0, usize::max);
+        // The stores may pass their bound by a block, and the division above has rounded one off.
+        if self.files.is_some() { waiting + (2 + DISK_LOADERS) * batch } else { 0 }
     }
 
     /// Returns once the offloader has been dropped and all threads have ended.
@@ -179,21 +179,15 @@ impl Threads {
         let pools = &*self.pools;
         let reporter = &self.reporter;
         let (writer, disk_jobs) = unbounded();
-        if let Some(files) = &self.files {
-            let run = move || writer::run(disk_jobs, files, reporter);
+        if let Some(disk) = &self.files {
+            let run =
+                move || disk_jobs.iter().for_each(|job| Writer { disk, reporter }.handle(job));
             thread("tandem-kv-write").spawn_scoped(scope, run)?;
         }
 
         let (stores, store_jobs) = unbounded();
-        let mut storer = Storer {
-            pools,
-            host,
-            reporter,
-            arena: arena.clone(),
-            backlog: Backlog::new(self.backlog_bytes()),
-            writer,
-            staging: Vec::new(),
-        };
+        let mut storer =
+            Storer { pools, host, reporter, arena: arena.clone(), writer, staging: Vec::new() };
         let run = move || store_jobs.iter().for_each(|job| storer.handle(job));
         thread("tandem-kv-store").spawn_scoped(scope, run)?;
 

@@ -32,6 +32,7 @@ pub enum CopyError {
 
 pub struct Pool {
     pub layout: RecordLayout,
+    pub is_on_gpu: bool,
     /// How many blocks to copy at once.
     pub batch_blocks: usize,
     shards: Mutex<Option<Arc<[KvShard]>>>,
@@ -51,7 +52,7 @@ impl Pool {
         let is_on_gpu = first.store.region().is_some_and(|region| region.gpu.is_some());
         let batch_bytes = if is_on_gpu { GPU_BATCH_BYTES } else { HOST_BATCH_BYTES };
         let batch_blocks = (batch_bytes / layout.bytes()).max(1);
-        Self { layout, batch_blocks, shards: Mutex::new(Some(shards.into())) }
+        Self { layout, is_on_gpu, batch_blocks, shards: Mutex::new(Some(shards.into())) }
     }
 
     /// Lets go of the pages, which are freed once no copy uses them.

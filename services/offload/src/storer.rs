@@ -14,7 +14,7 @@ use tandem_kv_cache::tiers::{Source, StoredBlock, TierEvent, TierStore};
 use crate::arena::{Arena, Buffer};
 use crate::pools::{CopyError, Pools, batches};
 use crate::report::Reporter;
-use crate::writer::{Backlog, DiskJob, Pending};
+use crate::writer::DiskJob;
 
 /// The records of the host tier.
 #[derive(Default)]
@@ -44,7 +44,6 @@ pub struct Storer<'s, 'a> {
     pub host: &'s HostTier<'a>,
     pub reporter: &'s Reporter,
     pub arena: Arena<'a>,
-    pub backlog: Backlog,
     pub writer: Sender<DiskJob<'a>>,
     pub staging: Vec<u8>,
 }
@@ -62,7 +61,7 @@ impl<'a> Storer<'_, 'a> {
     }
 
     fn store_in_host(&mut self, store: &TierStore) {
-        let records = self.records(store, |_| true);
+        let records = self.records(store);
         let is_stored = records.iter().map(Option::is_some).collect();
         for ((block, _), record) in store.blocks.iter().zip(records) {
             if let Some(record) = record {
@@ -73,32 +72,19 @@ impl<'a> Storer<'_, 'a> {
     }
 
     fn store_on_disk(&mut self, store: &TierStore) {
-        let bytes = |block: &StoredBlock| self.pools[block.group].layout.memory_bytes();
-        let permits =
-            Vec::from_iter(store.blocks.iter().map(|(block, _)| self.backlog.admit(bytes(block))));
-        let records = self.records(store, |index| permits[index].is_some());
-        let pending = records.into_iter().zip(permits).map(|both| match both {
-            (Some(record), Some(_permit)) => Pending::Held { record, _permit },
-            (Some(record), None) => Pending::InHostTier(Arc::downgrade(&record)),
-            (None, _) => Pending::Lost,
-        });
-        let blocks = store.blocks.iter().map(|(block, _)| *block).zip(pending).collect();
+        let blocks =
+            store.blocks.iter().map(|(block, _)| *block).zip(self.records(store)).collect();
         let _ = self.writer.send(DiskJob::Store(store.id, blocks));
     }
 
-    /// The record of each block of a store. Of those in a pool, it has only the ones that it `may_copy`.
-    fn records(
-        &mut self,
-        store: &TierStore,
-        may_copy: impl Fn(usize) -> bool,
-    ) -> Vec<Option<Arc<Buffer<'a>>>> {
+    /// The record of each block of a store, if it could be had.
+    fn records(&mut self, store: &TierStore) -> Vec<Option<Arc<Buffer<'a>>>> {
         let mut records = vec![None; store.blocks.len()];
         let mut copies = Vec::new();
         for (index, (block, source)) in store.blocks.iter().enumerate() {
             match source {
                 Source::Host => records[index] = self.host.get(block),
-                Source::Pool(id) if may_copy(index) => copies.push((index, *id)),
-                Source::Pool(_) => {}
+                Source::Pool(id) => copies.push((index, *id)),
             }
         }
         let groups = copies.iter().map(|(index, _)| store.blocks[*index].0.group);

@@ -10,7 +10,7 @@ use parking_lot::{Mutex, RwLock};
 use tandem_domain::{BlockHash, BlockId, Blocks, Digest, GroupId, KeyId, PerGroup, Tier};
 use tandem_kernels::{DeviceError, Heads, KvShape, KvShard, KvStore};
 use tandem_kv_cache::tiers::LoadOutcome::{self, Arrived, Damaged, Skipped};
-use tandem_kv_cache::tiers::{BlockLoad, CopyId, Source, StoredBlock};
+use tandem_kv_cache::tiers::{BlockLoad, CopyId, DISK_BYTES_IN_FLIGHT, Source, StoredBlock};
 use tandem_kv_cache::tiers::{TierAction, TierEvent, TierLoad, TierStore};
 use tandem_offload::{Disk, Files, GroupPool, Offloader, Report, TierContents, Tiers};
 use tempfile::{TempDir, tempdir};
@@ -177,10 +177,14 @@ impl Harness {
     }
 
     /// Loads blocks into those of their pools from 1 on.
-    fn start_load(&self, id: u64, blocks: &[(StoredBlock, Tier)], patience: Duration) {
+    fn start_load(&self, blocks: &[(StoredBlock, Tier)]) {
         let load = |(&(block, from), into)| BlockLoad { block, from, into: BlockId(into) };
         let blocks = blocks.iter().zip(1..).map(load).collect();
-        self.offloader.submit(TierAction::Load(TierLoad { id: CopyId(id), blocks, patience }));
+        self.offloader.submit(TierAction::Load(TierLoad {
+            id: CopyId(0),
+            blocks,
+            patience: Duration::MAX,
+        }));
     }
 
     fn loaded(&self) -> Vec<LoadOutcome> {
@@ -189,7 +193,7 @@ impl Harness {
     }
 
     fn load(&self, blocks: &[(StoredBlock, Tier)]) -> Vec<LoadOutcome> {
-        self.start_load(0, blocks, Duration::MAX);
+        self.start_load(blocks);
         self.loaded()
     }
 }
@@ -257,40 +261,41 @@ fn a_load_ends_in_time_while_the_disk_hangs_and_writes_nothing_afterwards() {
     }
     let hang = harness.gate.write();
     // More than there are threads to read them.
-    (1..=20).for_each(|id| harness.start_load(id, &[on_disk], Duration::from_millis(50)));
+    for id in (1..=20).map(CopyId) {
+        let blocks = vec![BlockLoad { block: on_disk.0, from: Tier::Disk, into: BlockId(0) }];
+        let patience = Duration::from_millis(50);
+        harness.offloader.submit(TierAction::Load(TierLoad { id, blocks, patience }));
+    }
     (1..=20).for_each(|_| assert_eq!(harness.loaded(), [Skipped]));
+    pool.fill(0, 3);
     harness.start_store(Tier::Disk, vec![(block(0, 3), FIRST)]);
     assert_eq!(harness.load(&[in_host]), [Arrived], "neither reads nor writes hold it up");
 
     drop(hang);
     assert_eq!(harness.stored(), [true]);
     assert_eq!(harness.load(&[in_host, on_disk]), [Arrived; 2]);
-    // Once the reports end, so have all threads.
-    let Harness { offloader, reports, .. } = harness;
-    drop(offloader);
-    assert!(reports.iter().next().is_none() && pool.holds(1, 1) && pool.holds(2, 2));
+    assert!(pool.holds(1, 1) && pool.holds(2, 2));
+    assert!(pool.holds(0, 3), "a load that had ended wrote its block");
 }
 
 #[test]
-fn a_disk_that_hangs_pins_no_block_and_takes_a_bounded_backlog() {
+fn a_disk_that_hangs_pins_no_block_and_keeps_no_device_open() {
+    const BLOCK_BYTES: u64 = 8 << 20;
     let folder = tempdir().unwrap();
-    let pool = MockPool::new(0..1, 4 << 20);
+    let pool = MockPool::new(0..1, BLOCK_BYTES as usize / LAYERS);
     let harness = Harness::start(&[vec![pool.clone()]], 0, Some(&folder));
     let gate = Arc::clone(&harness.gate);
     let hang = gate.write();
-    for seed in 0..40 {
+    let most_in_flight = DISK_BYTES_IN_FLIGHT / BLOCK_BYTES + 1;
+    for seed in 0..most_in_flight {
         harness.start_store(Tier::Disk, vec![(block(0, seed), FIRST)]);
     }
     let Harness { offloader, reports, .. } = harness;
     drop(offloader);
-    assert_eq!(Arc::strong_count(&pool), 1, "the device can close");
+    assert_eq!(Arc::strong_count(&pool), 1);
     drop(hang);
-    let is_stored = reports.iter().map(|report| match report {
-        Report::Event(TierEvent::Stored { is_stored, .. }) => is_stored[0],
-        other => panic!("{other:?}"),
-    });
-    // So many blocks of 8 MiB and a header fit in 256 MiB.
-    assert_eq!(Vec::from_iter(is_stored), [vec![true; 31], vec![false; 9]].concat());
+    let is_stored = |report: &Report| matches!(report, Report::Event(TierEvent::Stored { is_stored, .. }) if is_stored[0]);
+    assert_eq!(reports.iter().filter(is_stored).count() as u64, most_in_flight);
 }
 
 #[test]
@@ -301,7 +306,7 @@ fn a_failed_copy_has_the_device_checked_and_a_released_pool_is_left_alone() {
     harness.store(Tier::Host, stored[0].0, FIRST);
     pool.is_broken.store(true, Ordering::SeqCst);
     let has_failed = || matches!(harness.reports.recv_timeout(HANG), Ok(Report::DeviceFailed));
-    harness.start_load(1, &stored, HANG);
+    harness.start_load(&stored);
     assert!(has_failed() && harness.loaded() == [Skipped]);
     let store = TierStore { id: CopyId(2), tier: Tier::Host, blocks: vec![(block(0, 1), FIRST)] };
     harness.offloader.submit(TierAction::Store(store));

@@ -4,6 +4,9 @@ use std::time::Duration;
 
 use tandem_domain::{BlockHash, BlockId, GroupId, KeyId, PerGroup, PerTier, Tier};
 
+/// The most that a disk's stores have under way, give or take a block. They wait in memory, and the rest in the pools.
+pub const DISK_BYTES_IN_FLIGHT: u64 = 256 << 20;
+
 /// How much a tier may hold.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct TierSize {

@@ -8,6 +8,7 @@ use tandem_domain::{
 
 use super::index::{Entry, State, TierIndex};
 use super::naming::GroupTag;
+use super::protocol::DISK_BYTES_IN_FLIGHT;
 use super::protocol::{CopyId, Source, StoredBlock, TierAction, TierSize, TierStore, TierUse};
 use crate::block_pool::BlockPool;
 use crate::block_table::BlockName;
@@ -225,7 +226,8 @@ impl Tiers {
             let has_slots = group.layout != CacheLayout::RecurrentState;
             self.block_bytes(tier, id) * if has_slots { self.blocks_in_flight.0 as u64 } else { 2 }
         };
-        self.groups.iter().map(of_group).sum()
+        let bytes: u64 = self.groups.iter().map(of_group).sum();
+        if tier == Tier::Disk { bytes.min(DISK_BYTES_IN_FLIGHT) } else { bytes }
     }
 
     fn evict_surplus(&mut self, tier: Tier) {
