@@ -20,6 +20,7 @@ mod loadtest;
 mod logprobs_mode;
 mod model_report;
 mod mtp;
+mod roles;
 mod sdks;
 mod security;
 mod telemetry;

@@ -25,6 +25,8 @@ pub enum Unavailable {
     Stalled,
     #[error("it has stopped")]
     Stopped,
+    #[error("its blocks are reserved for KV from other nodes")]
+    Reserved,
 }
 
 impl Unavailable {

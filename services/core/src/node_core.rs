@@ -16,7 +16,7 @@ use crate::pull::Pulls;
 use crate::pull_estimator::TokenSeconds;
 use crate::{
     Caller, Command, Effect, ExportAction, Handover, Health, Input, NodeUpdate, PullTotals,
-    Refusal, StoredLayer,
+    Refusal, StoredLayer, Unavailable,
 };
 
 enum Sequence {
@@ -253,6 +253,9 @@ impl<P> NodeCore<P> {
                         export.start(handoff, &self.layers, effects)
                     }
                     Input::Engine(Output::Exported(_)) => export.finish(effects),
+                    Input::Engine(Output::Abandoned) => {
+                        effects.push(Effect::Abort(Unavailable::Reserved))
+                    }
                     Input::Sent(time) => {
                         let tokens = export.tokens_to_send();
                         self.note_transfer(tokens, time);

@@ -11,6 +11,7 @@ mod chunking;
 mod commit;
 mod config;
 mod deadline;
+mod deadlock;
 mod drafting;
 mod fair_blocks;
 mod fair_rows;

@@ -33,6 +33,8 @@ pub enum Output {
     /// This export is computed, with so many leading tokens in each group. It does not wait for a
     /// best-effort group that lags.
     Exported(PerGroup<usize>),
+    /// This export would wait for another node, which may be waiting for it. The sequence is gone.
+    Abandoned,
     /// This sequence has blocks for a prefix: ask this peer for it, then call [`end_pull`](crate::Scheduler::end_pull).
     Pulling(u64, Box<PullReservation>),
     /// What the node has of a prefix that it was asked to [offer](crate::Scheduler::offer).

@@ -34,6 +34,7 @@ impl Scheduler {
         if !has_preempted || self.running.is_empty() {
             self.admit_waiting();
         }
+        self.abandon_blocked_export();
         self.request_reservations();
         self.sort_by_priority();
         self.pause_answers();

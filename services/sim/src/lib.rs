@@ -11,6 +11,8 @@ mod load;
 mod node;
 mod profile;
 mod roles;
+#[cfg(test)]
+mod roles_tests;
 mod roofline;
 mod shard;
 #[cfg(test)]

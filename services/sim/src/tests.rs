@@ -36,7 +36,7 @@ fn profile(pool_tokens: u64) -> Profile {
     }
 }
 
-const ONE_NODE: Setup = Setup {
+pub const ONE_NODE: Setup = Setup {
     prefill_nodes: 0,
     decode_nodes: 1,
     draft_tokens: 0,

@@ -65,6 +65,7 @@ enum Part {
     Collectives,
     Published,
     Goodput,
+    Roles,
     Disaggregation,
     Overload,
     Fairness,
@@ -276,6 +277,9 @@ async fn main() -> anyhow::Result<ExitCode> {
     }
     if wants(Part::Goodput) {
         sizing::goodput::run(&args.sizing, &args.traces, args.plots.as_deref(), &mut report)?;
+    }
+    if wants(Part::Roles) {
+        sizing::roles::run(&args.sizing, &mut report)?;
     }
     if wants(Part::Disaggregation) {
         cluster::disaggregation::measured(args.plots.as_deref(), &mut report).await?;

@@ -92,6 +92,21 @@ fn a_full_decode_node_holds_up_only_its_own_exports() {
 }
 
 #[test]
+fn an_export_that_needs_the_blocks_of_a_reservation_is_abandoned() {
+    let mut node = Node::new(8, 64, None);
+    let [export, import] = [SeqId(0), SeqId(1)];
+    node.scheduler.export(export, prompt(70, 0), Handling::default(), 7);
+    node.scheduler.generate(import, request(prompt(70, 1), 1), true);
+    node.settle();
+    assert!(node.scheduler.reserve(import));
+    assert!(matches!(node.settle()[..], [(_, Output::Reserved(_))]));
+    node.scheduler.grant(export, vec![TARGET]);
+    assert_eq!(node.settle(), [(export, Output::Abandoned)]);
+    node.scheduler.remove(import);
+    node.assert_idle();
+}
+
+#[test]
 fn logits_that_are_not_finite_fail_the_request() {
     let mut node = Node::new(8, 64, None);
     node.scheduler.generate(SeqId(0), request(prompt(20, 0), 5), false);

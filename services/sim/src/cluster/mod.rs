@@ -112,6 +112,7 @@ impl<O: Observer> Cluster<'_, O> {
                 Output::Reserved(handoff) => self.reserved(seq, &handoff),
                 Output::Exporting(handoff) => self.begin_export(seq, handoff),
                 Output::Exported(computed) => self.export(seq, &computed),
+                Output::Abandoned => self.end_transfer(seq),
                 Output::Tokens { tokens, stats, finish } => {
                     self.observer.tokens(self.now, seq.0 as usize, tokens.len());
                     if let Some(flight) = finish.and_then(|_| self.flights.remove(&seq)) {

@@ -1,5 +1,6 @@
 //! The shipped state machines under crashes, freezes, stalls, ranks that fail or hang, partitions, delays, drains,
-//! pulls, restarts and cancels. All that happens in a run follows from its seed, and `TEST_SEED=N` runs that one alone.
+//! pulls, restarts, changes of role and cancels. All that happens in a run follows from its seed, and `TEST_SEED=N`
+//! runs that one alone.
 
 mod executor;
 mod flaws;
@@ -7,6 +8,7 @@ mod model;
 mod net;
 mod node;
 mod recurrent;
+mod roles;
 mod router;
 mod tiers;
 
@@ -79,10 +81,12 @@ impl World {
         for router in 0..routers {
             world.routers.push(Some(Router::new(Party::Router(router), policy, &mut world.net)));
         }
-        [vec![Role::Prefill; prefill], vec![Role::Decode; decode]]
-            .concat()
-            .into_iter()
-            .for_each(|role| world.join(role, 0, Records::default(), 0.0));
+        let mut flags = [vec![Role::Prefill; prefill], vec![Role::Decode; decode]].concat();
+        if seed % 4 == 1 {
+            flags.fill(Role::Auto);
+            roles::schedule_changes(routers, &mut world.net);
+        }
+        flags.into_iter().for_each(|role| world.join(role, 0, Records::default(), 0.0));
         (0..20).for_each(|_| world.add_request());
         for _ in 0..faults {
             let time = world.moment();

@@ -1,10 +1,10 @@
 //! The clock and the network. A call keeps its order in each direction, and calls overtake each other.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use fastrand::Rng;
 use tandem_core::Caller;
-use tandem_domain::{Digest, GroupId, Handling, PerGroup, Request, SeqId, Tier, TokenId};
+use tandem_domain::{Digest, GroupId, Handling, NodeId, PerGroup, Request, SeqId, Tier, TokenId};
 use tandem_kv_cache::tiers::CopyId;
 use tandem_routing::{CallFailure, NodeInfo, Report};
 
@@ -63,6 +63,8 @@ pub enum Event {
     /// A frozen node may run again.
     Thaw,
     Watch(usize),
+    /// A router hears which nodes with `--role auto` are to prefill.
+    Roles(BTreeSet<NodeId>),
     Arrive(usize),
     Cancel(usize),
     Wake(usize),

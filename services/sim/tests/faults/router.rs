@@ -113,6 +113,7 @@ impl Router {
                 self.receive(&mut flights[index], call, message, net);
                 index
             }
+            Event::Roles(prefill) => return self.table.set_auto_prefill(prefill),
             Event::Arrive(index) => {
                 let serving = self.table.serving("");
                 flights[index].revision =

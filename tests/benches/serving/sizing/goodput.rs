@@ -55,6 +55,7 @@ fn disaggregated_clusters(choices: &NodeChoices, gpus: usize) -> Vec<Setting> {
                     step_tokens: LARGE_STEPS[0],
                     has_gap_target: true,
                     has_ttft_target: true,
+                    has_auto_roles: false,
                 });
             }
         }
@@ -75,6 +76,7 @@ fn colocated_clusters(choices: &NodeChoices, gpus: usize) -> Vec<Setting> {
             step_tokens: LARGE_STEPS[0],
             has_gap_target: true,
             has_ttft_target: true,
+            has_auto_roles: false,
         };
         settings.push(fitted);
         settings.extend(FIXED_STEPS.map(|step_tokens| Setting {

@@ -29,6 +29,8 @@ pub struct Setting {
     pub has_gap_target: bool,
     /// Whether it has `--ttft-target`, for which nodes turn requests away.
     pub has_ttft_target: bool,
+    /// Whether all nodes have `--role auto`, so that `nodes` says only how they start.
+    pub has_auto_roles: bool,
 }
 
 impl fmt::Display for Setting {
@@ -69,7 +71,12 @@ impl Point<'_> {
             gap: self.targets.gap.filter(|_| setting.has_gap_target),
         };
         let policy = RoutingPolicy { targets, ..setting.mode.into() };
-        let control = Control { policy, max_queue: Some(DEFAULT_MAX_QUEUE), ..Control::default() };
+        let control = Control {
+            policy,
+            max_queue: Some(DEFAULT_MAX_QUEUE),
+            has_auto_roles: setting.has_auto_roles,
+            ..Control::default()
+        };
         let mut setup = setup(setting.nodes, setting.step_tokens);
         setup.link_bytes_per_second = LINK_GBITS * 1e9 / 8.0;
         let load = self.traffic.at(rate / self.traffic.rate());

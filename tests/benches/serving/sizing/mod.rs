@@ -6,6 +6,7 @@ mod highest_rate;
 mod models;
 mod panels;
 pub mod published;
+pub mod roles;
 mod sources;
 
 #[derive(clap::Args)]
