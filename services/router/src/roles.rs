@@ -9,6 +9,7 @@ use tandem_placement::{Placement, View};
 use tandem_routing::{RoleChange, RoleController, RoutingPolicy};
 use tandem_telemetry::Vitals;
 use tokio::time::MissedTickBehavior;
+use tokio_util::sync::CancellationToken;
 
 use crate::directory::Directory;
 
@@ -36,8 +37,9 @@ impl RoleKeeper {
         Self { directory, placement, controller: RoleController::new(policy), changes }
     }
 
-    /// Runs until this future is dropped.
-    pub async fn run(mut self) {
+    /// Runs until this future is dropped. It proposes nothing until the router is `ready`, since nodes that it has not
+    /// reached yet would seem to be missing.
+    pub async fn run(mut self, ready: CancellationToken) {
         let mut views = self.placement.watch_roles();
         let mut looks = tokio::time::interval(Duration::from_secs_f64(self.controller.interval()));
         looks.set_missed_tick_behavior(MissedTickBehavior::Delay);
@@ -48,7 +50,9 @@ impl RoleKeeper {
             tokio::select! {
                 biased;
                 Ok(()) = views.changed() => {}
-                _ = looks.tick() => self.look(&seen).await,
+                _ = looks.tick() => if ready.is_cancelled() {
+                    self.look(&seen).await;
+                },
             }
         }
     }

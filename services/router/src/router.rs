@@ -125,6 +125,7 @@ impl Router {
         let closing = service.closing.clone();
         let vitals = service.vitals.clone();
         let roles = RoleKeeper::new(Arc::clone(&directory), placement.clone(), policy, &vitals);
+        let roles = tokio::spawn(roles.run(ready.clone()));
         let Fronts { idle_timeout, keep_alive, certificate, access, browsers, .. } = fronts;
         let [http_tls, grpc_tls] = certificate.map_or([None, None], |c| c.acceptors().map(Some));
         let (grpc_routes, health_reports) =
@@ -155,7 +156,7 @@ impl Router {
             ready,
             fronts: tasks,
             _follower: AbortOnDropHandle::new(follower),
-            _roles: AbortOnDropHandle::new(tokio::spawn(roles.run())),
+            _roles: AbortOnDropHandle::new(roles),
             _health_reports: AbortOnDropHandle::new(tokio::spawn(health_reports)),
         }
     }

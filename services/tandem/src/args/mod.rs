@@ -236,10 +236,16 @@ pub struct Router {
     #[command(flatten)]
     pub front: Front,
     /// How long a role has to lack a node before one with --role auto takes it
-    #[arg(long, value_name = "TIME", default_value = "3s", value_parser = positive_seconds)]
+    #[arg(long, value_name = "TIME", default_value = "3s", value_parser = role_dwell)]
     pub role_dwell: f64,
     #[command(flatten)]
     pub joining: Joining,
+}
+
+/// Nodes report no more often than every 50 ms.
+fn role_dwell(text: &str) -> Result<f64, &'static str> {
+    let is_usable = |seconds: &f64| (0.1..=3600.0).contains(seconds);
+    Some(time(text)?.as_secs_f64()).filter(is_usable).ok_or("give a time from 100ms to 1h")
 }
 
 #[derive(Clone, Copy, ValueEnum)]
