@@ -22,9 +22,8 @@ pub use self::claim::{Claim, Memory};
 pub use self::claim_lease::{ClaimLease, ClaimStatus, Terms};
 pub use self::etcd::{EtcdAccess, EtcdUser};
 pub use self::policy::{Policy, PolicyError, Rule, Scope, check_share};
-pub use self::roles::Roles;
 use self::view::{Change, MEMBERS, POLICY};
-pub use self::view::{Member, View};
+pub use self::view::{Member, Roles, View};
 pub use claiming::Oversubscribed;
 
 /// A handle on the cluster's keys.

@@ -2,19 +2,11 @@
 
 use std::collections::BTreeSet;
 
-use serde::{Deserialize, Serialize};
 use tandem_domain::{NodeId, Role};
 use tokio::sync::watch;
 
 use crate::view::{Change, ROLES};
 use crate::{Placement, PlacementError, View};
-
-/// The roles of one revision's nodes with `--role auto`.
-#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Roles {
-    /// The others decode, so a new node serves at once.
-    pub prefill: BTreeSet<NodeId>,
-}
 
 impl View {
     /// The nodes with `--role auto` that prefill, of all revisions. Some may have left.

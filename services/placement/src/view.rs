@@ -1,12 +1,12 @@
 //! A cluster's keys, and what they hold.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use tandem_domain::{NodeId, Role};
 
-use crate::{Claim, Policy, Roles, Rule, Scope};
+use crate::{Claim, Policy, Rule, Scope};
 
 pub const MEMBERS: &str = "members/";
 pub const CLAIMS: &str = "claims/";
@@ -51,6 +51,13 @@ impl From<StoredMember> for Member {
     fn from(StoredMember { id, role, is_auto, address }: StoredMember) -> Self {
         Self { id, role: if is_auto { Role::Auto } else { role }, address }
     }
+}
+
+/// The roles of one revision's nodes with `--role auto`.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Roles {
+    /// The others decode, so a new node serves at once.
+    pub prefill: BTreeSet<NodeId>,
 }
 
 /// The keys at one moment.
