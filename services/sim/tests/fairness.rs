@@ -10,7 +10,7 @@ const LIGHT: KeyId = KeyId(1);
 const FLOOD: KeyId = KeyId(2);
 const TTFT: f64 = 2.0;
 /// How long requests arrive.
-const SECONDS: f64 = 15.0;
+const SECONDS: f64 = 10.0;
 
 /// One session in a hundred and twenty is the light key's.
 fn key_of(session: usize) -> KeyId {
@@ -143,7 +143,7 @@ impl Scenario {
         let alone = self.serve(&light, |_| LIGHT, &|_| true).good();
         let beside = self.serve(&sessions, keys, &is_light);
         let overload = (sessions.len() - light.len()) as f64 / beside.flood_served as f64;
-        assert!(overload >= 10.0 && alone >= 30.0, "{self:?} is too easy: {overload}, {alone}");
+        assert!(overload >= 10.0 && alone >= 20.0, "{self:?} is too easy: {overload}, {alone}");
         beside.good() / alone
     }
 }

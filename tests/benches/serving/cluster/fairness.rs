@@ -65,7 +65,8 @@ pub async fn run(seconds: u64, report: &mut Report) -> anyhow::Result<()> {
     let served = of(&flooded, "throughput") + of(&beside, "throughput");
     let overload = FLOOD_LOAD * capacity / served;
     report.line("the flood's rate / all that is served", [overload], Target::AtLeast(10.0));
-    let kept = |result| [of(result, "goodput") / of(&alone, "goodput")];
+    // Each run has the same requests at the same times. Their rate would also follow when the last one ends.
+    let kept = |result| [of(result, "good") / of(&alone, "good")];
     report.line("light goodput beside the flood / alone", kept(&beside), Target::AtLeast(0.95));
     report.line("the same under the flood's key", kept(&shared), Target::None);
     Ok(())
