@@ -239,15 +239,22 @@ fn a_step_in_flight_is_committed_before_a_waiting_key_takes_anothers_blocks() {
         node.scheduler.generate(SeqId(seq), handled(177, seq as u32, 12, plain(FLOOD)), false);
     }
     (0..2).for_each(|_| _ = node.step());
-    node.scheduler.generate(SeqId(3), handled(100, 3, 1, plain(OTHER)), false);
-    (0..3).for_each(|_| _ = node.step());
-    node.scheduler.in_flight.push_back(StepMode::Placeholders);
-    assert!(node.scheduler.schedule_as(StepMode::Placeholders).is_some());
-    assert!(node.scheduler.schedule_as(StepMode::Placeholders).is_none());
-    assert_eq!(node.scheduler.totals().preemptions, 0);
-    node.scheduler.in_flight.clear();
-    assert!(node.step() && node.scheduler.totals().preemptions == 1);
-    assert!(!node.scheduler.sequences.contains_key(&SeqId(3)));
+    let scheduler = &mut node.scheduler;
+    scheduler.generate(SeqId(3), handled(100, 3, 1, plain(OTHER)), false);
+    let submit = |scheduler: &mut Scheduler| {
+        let mut plan = scheduler.schedule_as(StepMode::Placeholders)?;
+        scheduler.mark_submitted(&mut plan);
+        Some(plan)
+    };
+    let mut in_flight = submit(scheduler);
+    while let Some(oldest) = std::mem::replace(&mut in_flight, submit(scheduler)) {
+        assert_eq!(scheduler.totals().preemptions, 0);
+        let outputs = oldest.sequences().map(|_| Ok(vec![Sampled::default()])).collect();
+        let _ = scheduler.commit(oldest, outputs, Duration::from_millis(100));
+    }
+    // The last plan is the first that followed no other.
+    assert_eq!(scheduler.totals().preemptions, 1);
+    assert!(in_flight.unwrap().sequences().any(|seq| seq == SeqId(3)));
 }
 
 #[test]
