@@ -284,6 +284,12 @@ async fn a_node_that_drains_serves_the_next_turns_of_its_conversations_but_only_
             cached
         );
     }
+    cluster.nodes[0].report_to(cluster.router.vitals());
+    let metrics = cluster.http.request("GET", "/metrics").send().await.unwrap();
+    let metrics = metrics.text().await.unwrap();
+    let counts_it =
+        |line: &str| line.starts_with("tandem_kv_pulled_tokens_total") && line.ends_with(" 608");
+    assert!(metrics.lines().any(counts_it), "{metrics}");
     draining.abort();
 }
 

@@ -48,16 +48,16 @@ impl Export {
     }
 
     /// A peer has reserved blocks for a prefix that is all cached here, and wants the groups that it has `held`.
-    pub fn send_offer<P>(
+    pub fn send_cached<P>(
         &mut self,
-        offer: Handoff,
+        handoff: Handoff,
         held: &PerGroup<Option<usize>>,
         layers: &PerGroup<usize>,
         effects: &mut Vec<Effect<P>>,
     ) {
         self.held = held.map(|_, held| held.unwrap_or(0));
-        let goal = offer.goal.map(|group, goal| held[group].map_or(0, |_| *goal));
-        self.start(Handoff { goal, ..offer }, layers, effects);
+        let goal = handoff.goal.map(|group, goal| held[group].map_or(0, |_| *goal));
+        self.start(Handoff { goal, ..handoff }, layers, effects);
     }
 
     /// The scheduler has allocated the blocks, of which some may come from the prefix cache.

@@ -11,6 +11,7 @@ mod health;
 mod import;
 mod kv_events;
 mod node_core;
+mod offer;
 mod protocol;
 mod pull;
 mod pull_estimator;

@@ -3,20 +3,19 @@
 use std::collections::{BTreeMap, VecDeque};
 use std::time::Duration;
 
-use tandem_domain::{
-    Forecast, GroupId, Handling, KvEvent, PerGroup, Request, SeqId, TokenId, Work,
-};
-use tandem_kv_cache::{CacheGroup, Handoff};
+use tandem_domain::{Forecast, Handling, KvEvent, PerGroup, Request, SeqId, TokenId, Work};
+use tandem_kv_cache::CacheGroup;
 use tandem_scheduler::{AdmissionController, Output, Scheduler, SchedulerStats};
 
 use crate::export::Export;
 use crate::import::Import;
 use crate::kv_events::KvEventPublisher;
+use crate::offer::Offer;
 use crate::pull::Pulls;
 use crate::pull_estimator::TokenSeconds;
 use crate::{
-    Caller, Command, Effect, ExportAction, Handover, Health, Input, NodeUpdate, PullTotals,
-    Refusal, StoredLayer, Unavailable,
+    Caller, Command, Effect, Handover, Health, Input, NodeUpdate, PullTotals, Refusal, StoredLayer,
+    Unavailable,
 };
 
 enum Sequence {
@@ -29,14 +28,7 @@ enum Sequence {
     },
     Export(Export),
     /// A prefix that a peer pulls.
-    Offer {
-        /// The leading tokens that the peer has already.
-        peer_cached: usize,
-        /// Once the scheduler has pinned more than those.
-        export: Option<Export>,
-        /// From then until the peer's grant.
-        pinned: Option<Handoff>,
-    },
+    Offer(Offer),
 }
 
 impl Sequence {
@@ -145,8 +137,7 @@ impl<P> NodeCore<P> {
         }
         let seq = self.new_seq();
         self.expected_pulls = self.expected_pulls.saturating_sub(1);
-        let offer = Sequence::Offer { peer_cached: handling.cached, export: None, pinned: None };
-        self.sequences.insert(seq, offer);
+        self.sequences.insert(seq, Sequence::Offer(Offer::new(handling.cached)));
         self.effects.push_back((seq, Effect::Engine(Command::Offer { prompt, handling })));
         Ok(seq)
     }
@@ -200,6 +191,10 @@ impl<P> NodeCore<P> {
                 if self.sequences.contains_key(&seq) =>
             {
                 effects.push(self.pulls.begin(now, seq, peer, reservation, &self.forecast()));
+                false
+            }
+            Some(Input::Sent(time)) => {
+                self.note_transfer(seq, time);
                 false
             }
             Some(input) => self.advance(now, seq, input, &mut effects),
@@ -256,37 +251,13 @@ impl<P> NodeCore<P> {
                     Input::Engine(Output::Abandoned) => {
                         effects.push(Effect::Abort(Unavailable::Reserved))
                     }
-                    Input::Sent(time) => {
-                        let tokens = export.tokens_to_send();
-                        self.note_transfer(tokens, time);
-                    }
                     _ => {}
                 }
                 is_closed
             }
-            Some(Sequence::Offer { peer_cached, export, pinned }) => {
-                match (input, export) {
-                    (Input::Closed, _) => return true,
-                    (Input::Engine(Output::Offered(offer)), export) => {
-                        let tokens = offer.goal[GroupId::PRIMARY];
-                        if tokens > *peer_cached {
-                            effects.push(export.insert(Export::new(tokens + 1)).connect());
-                            *pinned = Some(offer);
-                        } else {
-                            effects.push(Effect::Export(ExportAction::Finish { cached: tokens }));
-                        }
-                    }
-                    (Input::Granted(held), Some(export)) => {
-                        if let Some(offer) = pinned.take() {
-                            export.send_offer(offer, &held, &self.layers, effects);
-                        }
-                    }
-                    (Input::Sent(time), Some(export)) => {
-                        let tokens = export.tokens_to_send();
-                        self.note_transfer(tokens, time);
-                    }
-                    _ => {}
-                }
+            Some(Sequence::Offer(_)) if matches!(input, Input::Closed) => true,
+            Some(Sequence::Offer(offer)) => {
+                offer.handle(input, &self.layers, effects);
                 false
             }
         }
@@ -330,7 +301,7 @@ impl<P> NodeCore<P> {
         }
         for (seq, sequence) in &self.sequences {
             let cause = match sequence {
-                Sequence::Offer { .. } => self.health.pull_refusal(),
+                Sequence::Offer(_) => self.health.pull_refusal(),
                 _ => self.health.interruption(),
             };
             self.effects.extend(cause.map(|cause| (*seq, Effect::Abort(cause))));
@@ -339,7 +310,7 @@ impl<P> NodeCore<P> {
 
     /// For a node that is leaving.
     pub fn handover(&self) -> Handover {
-        if self.sequences.values().any(|sequence| matches!(sequence, Sequence::Offer { .. })) {
+        if self.sequences.values().any(|sequence| matches!(sequence, Sequence::Offer(_))) {
             Handover::Serving
         } else if self.expected_pulls > 0 && self.health.pull_refusal().is_none() {
             Handover::Expected
@@ -396,7 +367,13 @@ impl<P> NodeCore<P> {
         }
     }
 
-    fn note_transfer(&mut self, tokens: usize, time: Duration) {
+    fn note_transfer(&mut self, seq: SeqId, time: Duration) {
+        let Some(Sequence::Export(export) | Sequence::Offer(Offer { export: Some(export), .. })) =
+            self.sequences.get(&seq)
+        else {
+            return;
+        };
+        let tokens = export.tokens_to_send();
         if tokens > 0 {
             self.link_seconds.observe(tokens, time);
             self.transfers += 1;

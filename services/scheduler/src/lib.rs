@@ -19,6 +19,7 @@ mod fair_share;
 mod fair_work;
 mod mode_selector;
 mod ngram;
+mod offer;
 mod output;
 mod overlap;
 mod plan;

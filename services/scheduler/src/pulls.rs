@@ -1,24 +1,10 @@
 //! Pulls: a waiting sequence gets a prefix from a peer's cache, and this node offers its own to peers.
-//!
-//! An offer is no sequence. It takes no rows, no place in the queue and no blocks but cached ones.
 
 use tandem_domain::{BLOCK_TOKENS, Blocks, GroupId, Handling, SeqId, TokenId};
-use tandem_kv_cache::SequenceBlocks;
 
+use crate::offer::Offer;
 use crate::sequence::{Sequence, Stage};
 use crate::{Imported, Output, Scheduler};
-
-/// A prefix for which a peer has asked.
-pub(crate) struct Offer {
-    prompt: Vec<TokenId>,
-    pub blocks: SequenceBlocks,
-    /// Its `cached` tokens are those that the peer has already.
-    handling: Handling,
-    /// How many steps have to be committed before its blocks are looked up.
-    after_step: u64,
-    may_load: bool,
-    is_answered: bool,
-}
 
 impl Sequence {
     /// Whether it gets blocks even while the coming step has no rows left. An answer that has moved here has

@@ -6,8 +6,8 @@ use tandem_domain::{BlockId, GroupId, Handling, KvEvent, PerGroup, Request, SeqI
 use tandem_kv_cache::{BlockTable, CacheGroup, KvCacheManager};
 
 use crate::mode_selector::ModeSelector;
+use crate::offer::Offer;
 use crate::prefix_loader::PrefixLoader;
-use crate::pulls::Offer;
 use crate::sequence::{Job, Sequence, Stage};
 use crate::spec_decode::SpecDecoder;
 use crate::virtual_tokens::VirtualTokens;

@@ -1,0 +1,17 @@
+//! A prefix for which a peer has asked. It is no sequence: it takes no rows, no place in the queue and no blocks but
+//! cached ones.
+
+use tandem_domain::{Handling, TokenId};
+use tandem_kv_cache::SequenceBlocks;
+
+pub struct Offer {
+    pub prompt: Vec<TokenId>,
+    pub blocks: SequenceBlocks,
+    /// Its `cached` tokens are those that the peer has already.
+    pub handling: Handling,
+    /// How many steps have to be committed before its blocks are looked up.
+    pub after_step: u64,
+    /// Whether it may still start a load from the tiers.
+    pub may_load: bool,
+    pub is_answered: bool,
+}
