@@ -390,9 +390,12 @@ impl Node {
             Message::Pull { prompt: ask.prompt, handling, ticket: (me, seq) },
         );
         self.pulls.insert(call, seq);
-        // Some are given up far sooner than on a real node, and so at every stage.
-        let patience =
-            if net.rng.u8(..4) == 0 { 0.1 * net.rng.f64() } else { ask.patience.as_secs_f64() };
+        self.time_pull(call, ask.patience.as_secs_f64(), net);
+    }
+
+    /// Some pulls are given up far sooner than on a real node, so that this happens at every stage.
+    fn time_pull(&self, call: Call, patience: f64, net: &mut Net) {
+        let patience = if net.rng.u8(..4) == 0 { net.delay() } else { patience };
         net.at(net.now + patience, self.me, Event::PullIsLate(call));
     }
 
@@ -459,6 +462,9 @@ impl Node {
     fn import(&mut self, seq: SeqId, action: ImportAction, net: &mut Net) {
         match action {
             ImportAction::Grant(handoff) => {
+                if let Some((call, _)) = self.pulls.iter().find(|(_, pulling)| **pulling == seq) {
+                    self.time_pull(*call, 10.0, net);
+                }
                 let inbound = self.inbound.get_mut(&seq).unwrap();
                 let groups = self.engine.scheduler.groups();
                 let held = handoff
