@@ -3,9 +3,11 @@
 use serde::Serialize;
 use serde_json::{Map, Value, json};
 use tandem_checkpoint::Quantize;
+use tandem_domain::PerTier;
 use tandem_kernels::KvDtype;
-use tandem_sim::{Profile, Setup};
+use tandem_sim::{Profile, Profiles, Setup};
 
+use super::tiers::uses_tiers;
 use super::{Storage, Trial};
 
 /// What the planner was told of the models, and what nodes therefore have to be told.
@@ -61,6 +63,29 @@ fn as_values(settings: &[Setting]) -> Map<String, Value> {
     settings.iter().map(|setting| (setting.chart_key.into(), setting.value.clone())).collect()
 }
 
+/// In the largest unit that loses nothing, or else in whole MiB.
+fn size(bytes: u64) -> String {
+    match bytes {
+        0 => "0".into(),
+        _ if bytes.is_multiple_of(1 << 30) => format!("{}GiB", bytes >> 30),
+        _ => format!("{}MiB", bytes.div_ceil(1 << 20)),
+    }
+}
+
+/// A default host tier follows a node's memory, so its size is stated if the plan depends on it.
+fn tier_settings(trial: &Trial, profile: &Profile) -> Vec<Setting> {
+    let tiers = trial.setup.tiers;
+    let PerTier([host_bytes, disk_bytes]) = tiers.sizes(profile);
+    let mut settings = Vec::new();
+    if tiers.host_bytes.is_some() || uses_tiers(trial) {
+        settings.push(setting("kv-host", "kvHost", size(host_bytes)));
+    }
+    if disk_bytes > 0 {
+        settings.push(setting("kv-disk-size", "kvDiskSize", size(disk_bytes)));
+    }
+    settings
+}
+
 impl ModelFlags {
     fn settings(&self, drafts: bool) -> Vec<Setting> {
         // Without a name, a node would take the default model or draft, and not the planned one.
@@ -83,8 +108,8 @@ impl ModelFlags {
 }
 
 impl Deployment {
-    /// For the cluster of a `trial`, whose decode nodes have this `profile`.
-    pub(super) fn new(trial: &Trial, profile: &Profile, models: &ModelFlags) -> Self {
+    /// For the cluster of a `trial`, whose nodes have these `profiles`.
+    pub(super) fn new(trial: &Trial, profiles: Profiles<'_>, models: &ModelFlags) -> Self {
         let Setup { prefill_nodes, decode_nodes, draft_tokens, max_step_tokens, .. } = trial.setup;
         let mode = if prefill_nodes > 0 { "always" } else { "never" };
         let mut router = vec![setting("disaggregate", "disaggregate", mode)];
@@ -97,37 +122,40 @@ impl Deployment {
             extra_args.push(format!("--draft-tokens={draft_tokens}"));
             extra_args.extend_from_slice(&models.draft_args);
         }
-        let pool = |width: usize| {
-            [
-                setting("tensor-parallel", "tensorParallel", width),
+        let pool = |profile: &Profile| {
+            let mut settings = vec![
+                setting("tensor-parallel", "tensorParallel", profile.ranks.count),
                 setting("max-step-tokens", "maxStepTokens", max_step_tokens),
-            ]
+            ];
+            settings.extend(tier_settings(trial, profile));
+            settings
         };
-        let node_flags = |role: &str, width| {
+        let node_flags = |role: &str, profile| {
             let mut flags = vec![format!("--role {role}")];
-            flags.extend(as_flags(&model).chain(as_flags(&pool(width))));
+            flags.extend(as_flags(&model).chain(as_flags(&pool(profile))));
+            flags.extend((trial.setup.tiers.disk_bytes > 0).then(|| "--kv-disk DIR".into()));
             flags.extend(extra_args.iter().map(|arg| arg.replacen('=', " ", 1)));
             flags.join(" ")
         };
-        let pool_values = |replicas: usize, width| {
+        let pool_values = |replicas: usize, profile: &Profile| {
             let mut values = Map::from_iter([("replicas".into(), replicas.into())]);
             if replicas > 0 {
-                values.extend(as_values(&pool(width)));
-                values.insert("gpus".into(), json!(if profile.is_cpu() { 0 } else { width }));
+                values.extend(as_values(&pool(profile)));
+                let gpus = if profile.is_cpu() { 0 } else { profile.ranks.count };
+                values.insert("gpus".into(), gpus.into());
                 values.extend(
                     (!extra_args.is_empty()).then(|| ("extraArgs".into(), json!(extra_args))),
                 );
             }
             Value::Object(values)
         };
-        let widths = trial.tensor_parallel;
         let mut main = as_values(&model);
-        main.insert("prefill".into(), pool_values(prefill_nodes, widths.prefill));
-        main.insert("decode".into(), pool_values(decode_nodes, widths.decode));
+        main.insert("prefill".into(), pool_values(prefill_nodes, profiles.prefill));
+        main.insert("decode".into(), pool_values(decode_nodes, profiles.decode));
         Self {
             router_flags: Vec::from_iter(as_flags(&router)).join(" "),
-            prefill_flags: (prefill_nodes > 0).then(|| node_flags("prefill", widths.prefill)),
-            decode_flags: node_flags("decode", widths.decode),
+            prefill_flags: (prefill_nodes > 0).then(|| node_flags("prefill", profiles.prefill)),
+            decode_flags: node_flags("decode", profiles.decode),
             chart_values: json!({"router": as_values(&router), "models": {"main": main}}),
         }
     }

@@ -7,6 +7,7 @@ mod options;
 mod search;
 mod size;
 mod text;
+mod tiers;
 mod trial;
 mod widths;
 
@@ -19,6 +20,7 @@ pub use self::model::{Model, Storage, recurrent};
 pub use self::options::Options;
 use self::search::{Candidate, Search, rank};
 pub use self::size::ModelSize;
+pub use self::tiers::{TierOptions, TierTrial};
 pub use self::trial::Trial;
 use self::trial::nodes_in_words;
 pub use self::widths::{FixedWidths, NodeChoices, Stated, Widths};
@@ -52,6 +54,8 @@ pub struct Plan {
     pub highest_rate: Option<f64>,
     /// Its output tokens a second for each GPU at that rate.
     pub highest_output_tokens_per_gpu_second: Option<f64>,
+    /// `recommended` with tiers of several sizes, if that makes a difference.
+    pub tier_sizes: Vec<TierTrial>,
     /// How to start `recommended`.
     pub deployment: Deployment,
     /// The recommendation as a test's result.
@@ -169,7 +173,10 @@ impl Plan {
         let too_short_by = trials.map(Trial::too_short_by).fold(0.0, f64::max);
         let highest = highest.filter(|(_, trial)| trial.too_short_by() <= 1.0);
 
-        let profile = choices.profiles(recommended.tensor_parallel).decode;
+        let profiles = choices.profiles(recommended.tensor_parallel);
+        let profile = profiles.decode;
+        let with_tiers = |tiers| search.with_tiers(&recommended, tiers);
+        let tier_sizes = tiers::compare_sizes(&recommended, profile, with_tiers);
         let source = if profile.is_measured {
             "measured costs"
         } else {
@@ -205,7 +212,8 @@ impl Plan {
             workload: description,
             targets,
             meets_targets: recommended.strain <= 1.0,
-            deployment: Deployment::new(&recommended, profile, models),
+            deployment: Deployment::new(&recommended, profiles, models),
+            tier_sizes,
             devices: if profile.is_cpu() { "CPU devices" } else { "GPUs" },
             recommended,
             alternative,

@@ -2,9 +2,10 @@
 
 use clap::{Args, value_parser};
 use tandem_domain::{DEFAULT_DRAFT_SHARE, DEFAULT_STEP_TOKENS};
-use tandem_sim::{Setup, Tiers};
+use tandem_sim::Setup;
 
 use super::search::Candidate;
+use super::tiers::TierOptions;
 use super::{FixedWidths, NodeChoices};
 use crate::record::Targets;
 use crate::units::positive;
@@ -51,6 +52,9 @@ pub struct Options {
     /// What each GPU can send or receive in a handoff, in Gbit/s
     #[arg(long, value_name = "F", default_value_t = 100.0, value_parser = positive)]
     pub link_gbits: f64,
+    #[command(flatten)]
+    #[allow(missing_docs, reason = "a comment here would become help text")]
+    pub tiers: TierOptions,
 }
 
 /// The chance for each drafted token that gives this accept length.
@@ -110,7 +114,7 @@ pub fn variants(
         max_step_tokens,
         acceptance,
         link_bytes_per_second,
-        tiers: Tiers::NONE,
+        tiers: options.tiers.tiers(choices.host_copy_rate),
     };
     let mut variants = Vec::new();
     for (step, gap_target) in step_sizes(options, targets) {

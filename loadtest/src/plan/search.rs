@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 
 use tandem_domain::DEFAULT_MAX_QUEUE;
-use tandem_sim::{Control, Load, Profiles, Setup};
+use tandem_sim::{Control, Load, Profiles, Setup, Tiers};
 
 use super::widths::holds;
 use super::{NodeChoices, Trial, Widths};
@@ -257,6 +257,12 @@ impl Search<'_> {
         fewer
             .find_map(|(p, d)| self.passing(Candidate::of(&trial).with_nodes(p, d)))
             .map_or(trial, |fewer| self.trim(fewer))
+    }
+
+    /// A trial's cluster with other `tiers`.
+    pub fn with_tiers(&self, trial: &Trial, tiers: Tiers) -> Option<Trial> {
+        let setup = Setup { tiers, ..trial.setup };
+        self.run(Candidate { setup, ..Candidate::of(trial) }, self.load, false)
     }
 
     /// How many times the load a cluster holds, and how it does then.

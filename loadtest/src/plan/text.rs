@@ -2,10 +2,12 @@
 
 use std::fmt;
 
+use bytesize::ByteSize;
+
 use super::trial::{Trial, nodes_in_words};
-use super::{Plan, Widths};
+use super::{Plan, TierTrial, Widths};
 use crate::report::grid;
-use crate::units::{number, percent};
+use crate::units::{number, percent, time};
 
 const HEADING: [&str; 9] = [
     "Simulated",
@@ -34,7 +36,39 @@ fn row(trial: &Trial) -> Vec<String> {
     row
 }
 
+const TIER_HEADING: [&str; 7] = [
+    "Host tier a node",
+    "disk",
+    "reusable tokens cached",
+    "prompt tokens computed",
+    "first token p90",
+    "good",
+    "goodput/s",
+];
+
+fn tier_row(trial: &TierTrial) -> Vec<String> {
+    let size = |bytes| if bytes == 0 { "none".into() } else { ByteSize(bytes).to_string() };
+    vec![
+        size(trial.host_bytes) + if trial.is_planned { " (planned)" } else { "" },
+        size(trial.disk_bytes),
+        percent(trial.reusable_cached_share),
+        percent(trial.computed_share),
+        time(trial.ttft_p90),
+        percent(trial.attainment),
+        number(trial.goodput),
+    ]
+}
+
 impl Plan {
+    fn write_tier_sizes(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        if self.tier_sizes.is_empty() {
+            return Ok(());
+        }
+        let rows = self.tier_sizes.iter().map(tier_row);
+        let rows = Vec::from_iter([TIER_HEADING.map(String::from).into()].into_iter().chain(rows));
+        write!(f, "\nThe same cluster with other --kv-host and --kv-disk-size:\n{}", grid(&rows))
+    }
+
     /// The target that the recommended cluster comes closest to.
     fn tightest(&self) -> Option<&'static str> {
         let records = &self.report.runs[0].requests;
@@ -157,9 +191,10 @@ impl fmt::Display for Plan {
         }
         self.write_verdict(f)?;
         if self.recommended.figures.good == 0 {
-            return Ok(());
+            return self.write_tier_sizes(f);
         }
         self.write_throughput(f)?;
+        self.write_tier_sizes(f)?;
         self.write_deployment(f)
     }
 }

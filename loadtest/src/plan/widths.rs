@@ -136,6 +136,8 @@ pub fn holds(profile: &Profile, tokens: usize, setup: &Setup) -> bool {
 pub struct NodeChoices {
     pub(super) prefill: Vec<Profile>,
     pub(super) decode: Vec<Profile>,
+    /// What each GPU copies from the host's memory in a second.
+    pub(super) host_copy_rate: f64,
 }
 
 impl NodeChoices {
@@ -147,13 +149,16 @@ impl NodeChoices {
                 "the profile has the costs of width {ranks} only; remove --tensor-parallel, or give --gpu and --model instead"
             )));
         }
-        Ok(Self { prefill: vec![profile.clone()], decode: vec![profile] })
+        // A profile does not time its device's link, so the slower kind stands in.
+        let host_copy_rate = Device::A100.host_copy_rate();
+        Ok(Self { prefill: vec![profile.clone()], decode: vec![profile], host_copy_rate })
     }
 
     /// Nodes of each width that works, unless the width is `fixed`.
     pub fn stated(stated: Stated<'_>, fixed: FixedWidths) -> Result<Self> {
         let prefill = stated.profiles(fixed.prefill())?;
-        Ok(Self { prefill, decode: stated.profiles(fixed.decode())? })
+        let decode = stated.profiles(fixed.decode())?;
+        Ok(Self { prefill, decode, host_copy_rate: stated.device.host_copy_rate() })
     }
 
     /// Only the nodes whose KV pools hold so many `tokens` with this `setup`, if each role has any.
@@ -162,7 +167,7 @@ impl NodeChoices {
             let kept = profiles.iter().filter(|profile| holds(profile, tokens, setup));
             Some(Vec::from_iter(kept.cloned())).filter(|kept| !kept.is_empty())
         };
-        Some(Self { prefill: keep(&self.prefill)?, decode: keep(&self.decode)? })
+        Some(Self { prefill: keep(&self.prefill)?, decode: keep(&self.decode)?, ..*self })
     }
 
     /// The most tokens in a request that the model and the largest nodes take.

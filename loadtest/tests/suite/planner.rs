@@ -179,3 +179,30 @@ fn targets_that_no_cluster_meets_are_not_called_met() {
         plan("--rate 1 --ttft-target 1ms --max-nodes 3 --draft-tokens 0 --max-step-tokens 512");
     assert!(!best.meets_targets && best.to_string().contains("No cluster of this size meets"));
 }
+
+#[test]
+fn a_plan_shows_what_its_tiers_gain_and_what_larger_ones_would() {
+    let agents = |tiers: &str| {
+        plan(&format!(
+            "--agent --context-tokens 6000 --tool-tokens 600 --concurrency 12 --think-time 60s~30s \
+             --decode 1 --draft-tokens 0 --ttft-target 2s {tiers}"
+        ))
+    };
+    let small = agents("--kv-host 1GiB");
+    let sizes = &small.tier_sizes;
+    assert!(sizes.len() > 2 && sizes[0].host_bytes == 0 && sizes[1].is_planned, "{small}");
+    assert!(sizes.is_sorted_by(|a, b| a.computed_share > b.computed_share), "{small}");
+    let largest = sizes[sizes.len() - 1];
+    assert!(largest.reusable_cached_share > 0.97 && largest.attainment > sizes[0].attainment);
+    assert!(small.to_string().contains("1.0 GiB (planned)"), "{small}");
+    assert!(small.deployment.decode_flags.ends_with("--kv-host 1GiB"));
+
+    let disk = agents("--kv-host 0 --kv-disk-size 100GiB");
+    assert_eq!(disk.tier_sizes.len(), 2, "{disk}");
+    assert!(disk.deployment.decode_flags.ends_with("--kv-disk-size 100GiB --kv-disk DIR"));
+    let slow = agents("--kv-host 0 --kv-disk-size 100GiB --disk-bandwidth 0.01");
+    assert!(slow.recommended.usage.declined_tokens > disk.recommended.usage.declined_tokens);
+
+    let unshared = plan("--rate 2 --decode 1");
+    assert!(unshared.tier_sizes.is_empty() && !unshared.deployment.decode_flags.contains("--kv-"));
+}

@@ -37,5 +37,5 @@ pub use step::{
     DEFAULT_DRAFT_HISTORY, DEFAULT_DRAFT_SHARE, DEFAULT_MAX_QUEUE, DEFAULT_STEP_TOKENS,
 };
 pub use step::{DraftPath, LaterRow, NonFiniteLogits, SlotMove, TargetOutput, TargetWork};
-pub use tier::{KvEvent, Location, PerTier, Tier};
+pub use tier::{DEFAULT_HOST_POOLS, KvEvent, Location, PerTier, Tier};
 pub use work::Work;

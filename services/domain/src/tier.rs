@@ -5,6 +5,9 @@ use std::ops::{Index, IndexMut};
 
 use crate::PrefixHash;
 
+/// By default a host tier holds at most so many times its node's pools.
+pub const DEFAULT_HOST_POOLS: u64 = 4;
+
 /// A store of KV blocks below a node's pool. Faster ones sort first.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub enum Tier {

@@ -1,5 +1,7 @@
 //! GPUs as their data sheets describe them.
 
+/// The part of a PCIe link that copies of KV reach. GPUs share their way to the host's memory in pairs.
+const HOST_COPY_SHARE: f64 = 0.4;
 const MIB: f64 = (1 << 20) as f64;
 
 /// The parts of a device's peaks that kernels reach.
@@ -38,8 +40,17 @@ pub struct Device {
     pub operations: f64,
     /// Bytes a second from the other devices of its machine. Data sheets give the sum of both directions.
     pub interconnect: f64,
+    /// Bytes a second from the host over PCIe.
+    pub host_link: f64,
     /// None of these is measured.
     pub efficiency: Efficiency,
+}
+
+impl Device {
+    /// The bytes of KV that it copies from the host's memory in a second.
+    pub const fn host_copy_rate(&self) -> f64 {
+        HOST_COPY_SHARE * self.host_link
+    }
 }
 
 #[allow(missing_docs, reason = "each has its name")]
@@ -50,6 +61,7 @@ impl Device {
         bandwidth: 2039e9,
         operations: 312e12,
         interconnect: 300e9,
+        host_link: 32e9,
         efficiency: Efficiency::BEFORE_HOPPER,
     };
     pub const L40S: Self = Self {
@@ -58,6 +70,7 @@ impl Device {
         bandwidth: 864e9,
         operations: 362e12,
         interconnect: 32e9,
+        host_link: 32e9,
         efficiency: Efficiency::BEFORE_HOPPER,
     };
     pub const H100: Self = Self {
@@ -66,6 +79,7 @@ impl Device {
         bandwidth: 3350e9,
         operations: 989e12,
         interconnect: 450e9,
+        host_link: 64e9,
         efficiency: Efficiency::HOPPER,
     };
     pub const H200: Self =
@@ -76,6 +90,7 @@ impl Device {
         bandwidth: 7700e9,
         operations: 2250e12,
         interconnect: 900e9,
+        host_link: 64e9,
         efficiency: Efficiency::BLACKWELL,
     };
 }

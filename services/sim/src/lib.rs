@@ -17,6 +17,8 @@ mod roofline;
 mod shard;
 #[cfg(test)]
 mod tests;
+#[cfg(test)]
+mod tier_tests;
 mod tiers;
 
 use std::ops::ControlFlow;

@@ -13,6 +13,7 @@ use tandem_kv_cache::{CacheGroup, CacheLayout, Retention, SlidingWindow};
 use tandem_scheduler::{AdmissionController, Config, DraftLength, ProposerSpec};
 
 use crate::executor::CostModel;
+use crate::tiers::TierDriver;
 use crate::{Costs, Profile, Setup, Windows};
 
 /// As on a real node.
@@ -28,6 +29,9 @@ pub struct Node<'a> {
     /// When all that it has begun to send or to receive will have moved.
     pub link_free: f64,
     pub limits: Limits,
+    tiers: TierDriver,
+    /// The last time that [`Self::take_tier_wake`] gave.
+    tier_wake: Option<f64>,
     /// With one watcher, which stands for all routers.
     publisher: KvEventPublisher,
 }
@@ -95,7 +99,8 @@ impl<'a> Node<'a> {
             end_tokens: Vec::new(),
             keeps_finished: false,
         };
-        let engine = EngineCore::new(config, CostModel::new(profile, setup.acceptance, rng));
+        let mut engine = EngineCore::new(config, CostModel::new(profile, setup.acceptance, rng));
+        let tiers = TierDriver::new(&mut engine.scheduler, profile, setup.tiers);
         let admission = AdmissionController::new(max_queue, engine.scheduler.stats());
         let pool_tokens = engine.scheduler.load().kv.size().tokens();
         let limits = Limits { vocab: usize::MAX, context: profile.context, pool_tokens };
@@ -108,6 +113,8 @@ impl<'a> Node<'a> {
             mailbox: Vec::new(),
             link_free: 0.0,
             limits,
+            tiers,
+            tier_wake: None,
             publisher,
         }
     }
@@ -134,18 +141,29 @@ impl<'a> Node<'a> {
     }
 
     /// Reads the mail and submits a step. Returns the seconds that it takes, if there is one.
-    pub fn submit(&mut self) -> Option<f64> {
+    pub fn submit(&mut self, now: f64) -> Option<f64> {
         self.has_news = true;
         for (seq, command) in self.mailbox.drain(..) {
             self.engine.apply(seq, command);
         }
-        let plan = self.engine.scheduler.schedule()?;
+        self.tiers.deliver_events(now, &mut self.engine.scheduler);
+        let plan = self.engine.scheduler.schedule();
+        self.tiers.start_actions(now, &mut self.engine.scheduler);
+        let plan = plan?;
         let start = self.engine.executor.device_time();
         let Ok(()) = self.engine.submit(plan, &mut |_| {});
         Some((self.engine.executor.device_time() - start).as_secs_f64())
     }
 
-    pub fn collect(&mut self) {
+    /// When an idle node has to look at its tiers again, unless that time was given already.
+    pub fn take_tier_wake(&mut self, now: f64) -> Option<f64> {
+        let time = self.tiers.next_event()?;
+        let is_known = self.tier_wake.replace(time) == Some(time) && time > now;
+        (!is_known).then_some(time)
+    }
+
+    pub fn collect(&mut self, now: f64) {
         let Ok(()) = self.engine.collect(&mut |_| {});
+        self.tiers.start_actions(now, &mut self.engine.scheduler);
     }
 }

@@ -8,7 +8,7 @@ use tandem_domain::{RequestError, RequestStats};
 use crate::*;
 
 /// A pass takes a second, and a hundredth for each row. The draft takes a tenth of that.
-fn profile(pool_tokens: u64) -> Profile {
+pub fn profile(pool_tokens: u64) -> Profile {
     let costs = |scale: f64| Costs {
         model: String::new(),
         layers: 10,
@@ -51,7 +51,7 @@ pub const ONE_NODE: Setup = Setup {
 /// For each request: when it was due and when each chunk came, in hundredths of a second; its
 /// tokens; and how it ended.
 #[derive(Debug, Default, PartialEq)]
-struct Log(Vec<(Vec<u32>, usize, Option<RequestStats>)>);
+pub struct Log(pub Vec<(Vec<u32>, usize, Option<RequestStats>)>);
 
 impl Observer for Log {
     fn due(&mut self, now: f64, _: usize, _: usize, _: usize) {
@@ -74,12 +74,12 @@ impl Observer for Log {
     }
 }
 
-fn session(at: f64, id: u64, turns: &[(u32, u32)]) -> Session {
+pub fn session(at: f64, id: u64, turns: &[(u32, u32)]) -> Session {
     let turn = |&(len, output)| Turn::new(vec![Segment { id, len }], output);
     Session { at, turns: turns.iter().map(turn).collect() }
 }
 
-fn run(
+pub fn run(
     profile: &Profile,
     setup: Setup,
     sessions: &[Session],
@@ -253,7 +253,12 @@ fn under_random_loads_every_request_that_fits_gets_all_its_tokens_and_runs_repea
             max_step_tokens: rng.usize(1..100),
             acceptance: 0.6,
             link_bytes_per_second: 50.0,
-            tiers: Tiers::NONE,
+            tiers: Tiers {
+                host_bytes: Some([0, 100, 1000][seed as usize % 3]),
+                disk_bytes: [0, 2000][seed as usize % 2],
+                host_bytes_per_second: 500.0,
+                disk_bytes_per_second: 100.0,
+            },
         };
         let lengths = Vec::from_iter((0..30).map(|_| (rng.u32(1..130), rng.u32(1..80))));
         let sessions = Vec::from_iter(

@@ -147,6 +147,7 @@ impl StatedDevice {
             bandwidth: figure(bandwidth, |sheet| sheet.bandwidth, "--device-bandwidth")?,
             operations: figure(operations, |sheet| sheet.operations, "--device-tflops")?,
             interconnect: interconnect.unwrap_or(sheet.unwrap_or(Device::L40S).interconnect),
+            host_link: sheet.unwrap_or(Device::L40S).host_link,
             efficiency: self.efficiency.map_or(estimate, Efficiency::uniform),
         })
     }

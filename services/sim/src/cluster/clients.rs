@@ -82,6 +82,7 @@ impl<O: Observer> Cluster<'_, O> {
         } else if self.load.concurrency.is_some() {
             self.next_session();
         }
+        self.last_end = self.now;
         self.observer.ended(self.now, seq.0 as usize, outcome)
     }
 }

@@ -65,6 +65,7 @@ pub fn simulate_with<'a>(
         sessions: Default::default(),
         events: Default::default(),
         now: Default::default(),
+        last_end: Default::default(),
         link_seconds: Default::default(),
     };
     let _ = cluster.run();
@@ -82,7 +83,7 @@ impl<O: Observer> Cluster<'_, O> {
                 Event::Transferred { seq } => self.end_transfer(seq),
                 Event::Wake { node } => self.work(node)?,
                 Event::StepEnds { node } => {
-                    self.nodes[node].collect();
+                    self.nodes[node].collect(self.now);
                     self.deliver(node)?;
                     self.work(node)?;
                 }
@@ -96,8 +97,10 @@ impl<O: Observer> Cluster<'_, O> {
         if self.nodes[node].engine.is_busy() {
             return Continue(());
         }
-        if let Some(seconds) = self.nodes[node].submit() {
+        if let Some(seconds) = self.nodes[node].submit(self.now) {
             self.at(self.now + seconds, Event::StepEnds { node });
+        } else if let Some(time) = self.nodes[node].take_tier_wake(self.now) {
+            self.at(time, Event::Wake { node });
         }
         self.deliver(node)
     }

@@ -24,7 +24,7 @@ pub enum Event {
     Transferred {
         seq: SeqId,
     },
-    /// A node that is idle has mail. It comes last, so that what is due together starts together.
+    /// A node that is idle has mail, or a copy of its tiers has ended. It comes last, so that what is due together starts together.
     Wake {
         node: usize,
     },
@@ -66,6 +66,8 @@ pub struct Cluster<'a, O> {
     /// Times by their bits, which are in the same order.
     pub events: BinaryHeap<Reverse<(u64, Event)>>,
     pub now: f64,
+    /// When the last request ended. Stores to the tiers may go on after it.
+    pub last_end: f64,
     pub link_seconds: f64,
 }
 

@@ -1,5 +1,8 @@
 //! What the nodes did in a whole run.
 
+use tandem_domain::Tier;
+use tandem_scheduler::Scheduler;
+
 use super::state::Cluster;
 use crate::node::Node;
 
@@ -14,6 +17,14 @@ pub struct Usage {
     pub link_busy: f64,
     /// The draft's part of the decode nodes' steps.
     pub draft_share: f64,
+    /// Tokens of prompts, and of preempted answers, that all nodes computed.
+    pub computed_tokens: u64,
+    /// Tokens that they loaded from their host tiers.
+    pub host_loaded_tokens: u64,
+    /// Tokens that they loaded from their disks.
+    pub disk_loaded_tokens: u64,
+    /// Tokens that a tier had, and that were computed since that was faster.
+    pub declined_tokens: u64,
     /// Times that an answer lost its blocks.
     pub preemptions: u64,
     /// Times that a node with `--role auto` changed its role. The other figures go by the role that it started in.
@@ -32,10 +43,19 @@ impl<O> Cluster<'_, O> {
         };
         let share = |part: f64, whole: f64| if whole > 0.0 { part / whole } else { 0.0 };
         let [busy, drafting] = seconds(decode);
+        let total = |count: fn(&Scheduler) -> u64| {
+            self.nodes.iter().map(|node| count(&node.engine.scheduler)).sum()
+        };
         Usage {
-            prefill_busy: share(seconds(prefill)[0], self.now * prefill.len() as f64),
-            decode_busy: share(busy, self.now * decode.len() as f64),
-            link_busy: share(self.link_seconds, self.now * prefill.len() as f64),
+            computed_tokens: total(|node| node.totals().computed_tokens),
+            host_loaded_tokens: total(|node| node.load().tiers[Tier::Host].loaded_tokens),
+            disk_loaded_tokens: total(|node| node.load().tiers[Tier::Disk].loaded_tokens),
+            declined_tokens: total(|node| {
+                node.load().tiers.0.iter().map(|tier| tier.declined_tokens).sum()
+            }),
+            prefill_busy: share(seconds(prefill)[0], self.last_end * prefill.len() as f64),
+            decode_busy: share(busy, self.last_end * decode.len() as f64),
+            link_busy: share(self.link_seconds, self.last_end * prefill.len() as f64),
             draft_share: share(drafting, busy),
             preemptions: decode.iter().map(|node| node.engine.scheduler.totals().preemptions).sum(),
             role_changes: self.front.auto_roles.as_ref().map_or(0, |roles| roles.changes),
