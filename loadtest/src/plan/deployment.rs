@@ -3,7 +3,7 @@
 use serde::Serialize;
 use serde_json::{Map, Value, json};
 use tandem_checkpoint::Quantize;
-use tandem_domain::PerTier;
+use tandem_domain::Tier;
 use tandem_kernels::KvDtype;
 use tandem_sim::{Profile, Profiles, Setup};
 
@@ -63,27 +63,20 @@ fn as_values(settings: &[Setting]) -> Map<String, Value> {
     settings.iter().map(|setting| (setting.chart_key.into(), setting.value.clone())).collect()
 }
 
-/// In the largest unit that loses nothing, or else in whole MiB.
+/// In whole GiB or else MiB, as both flags and the chart take them.
 fn size(bytes: u64) -> String {
     match bytes {
         0 => "0".into(),
-        _ if bytes.is_multiple_of(1 << 30) => format!("{}GiB", bytes >> 30),
-        _ => format!("{}MiB", bytes.div_ceil(1 << 20)),
+        _ if bytes.is_multiple_of(1 << 30) => format!("{}Gi", bytes >> 30),
+        _ => format!("{}Mi", bytes.div_ceil(1 << 20)),
     }
 }
 
 /// A default host tier follows a node's memory, so its size is stated if the plan depends on it.
-fn tier_settings(trial: &Trial, profile: &Profile) -> Vec<Setting> {
+fn host_tier(trial: &Trial, profile: &Profile) -> Option<Setting> {
     let tiers = trial.setup.tiers;
-    let PerTier([host_bytes, disk_bytes]) = tiers.sizes(profile);
-    let mut settings = Vec::new();
-    if tiers.host_bytes.is_some() || uses_tiers(trial) {
-        settings.push(setting("kv-host", "kvHost", size(host_bytes)));
-    }
-    if disk_bytes > 0 {
-        settings.push(setting("kv-disk-size", "kvDiskSize", size(disk_bytes)));
-    }
-    settings
+    let is_stated = tiers.host_bytes.is_some() || uses_tiers(trial);
+    is_stated.then(|| setting("kv-host", "kvHost", size(tiers.sizes(profile)[Tier::Host])))
 }
 
 impl ModelFlags {
@@ -122,18 +115,20 @@ impl Deployment {
             extra_args.push(format!("--draft-tokens={draft_tokens}"));
             extra_args.extend_from_slice(&models.draft_args);
         }
+        let disk_gibibytes = trial.setup.tiers.disk_bytes.div_ceil(1 << 30);
+        let disk = (disk_gibibytes > 0).then(|| format!("{disk_gibibytes}Gi"));
         let pool = |profile: &Profile| {
             let mut settings = vec![
                 setting("tensor-parallel", "tensorParallel", profile.ranks.count),
                 setting("max-step-tokens", "maxStepTokens", max_step_tokens),
             ];
-            settings.extend(tier_settings(trial, profile));
+            settings.extend(host_tier(trial, profile));
             settings
         };
         let node_flags = |role: &str, profile| {
             let mut flags = vec![format!("--role {role}")];
             flags.extend(as_flags(&model).chain(as_flags(&pool(profile))));
-            flags.extend((trial.setup.tiers.disk_bytes > 0).then(|| "--kv-disk DIR".into()));
+            flags.extend(disk.iter().map(|size| format!("--kv-disk DIR --kv-disk-size {size}")));
             flags.extend(extra_args.iter().map(|arg| arg.replacen('=', " ", 1)));
             flags.join(" ")
         };
@@ -141,6 +136,7 @@ impl Deployment {
             let mut values = Map::from_iter([("replicas".into(), replicas.into())]);
             if replicas > 0 {
                 values.extend(as_values(&pool(profile)));
+                values.extend(disk.iter().map(|size| ("kvDisk".into(), json!({"size": size}))));
                 let gpus = if profile.is_cpu() { 0 } else { profile.ranks.count };
                 values.insert("gpus".into(), gpus.into());
                 values.extend(

@@ -4,6 +4,7 @@ use std::fmt;
 
 use bytesize::ByteSize;
 
+use super::tiers::uses_tiers;
 use super::trial::{Trial, nodes_in_words};
 use super::{Plan, TierTrial, Widths};
 use crate::report::grid;
@@ -176,6 +177,9 @@ impl Plan {
                 f,
                 "\nFor the pods' memory and startup time, see `nodes` in values-large.yaml."
             )?;
+        }
+        if uses_tiers(&self.recommended) && self.recommended.usage.host_loaded_tokens > 0 {
+            writeln!(f, "\nThe pods' memory has to hold kvHost too.")?;
         }
         write!(f, "\nChart values:{}", deployment.values_yaml().replace('\n', "\n  "))
     }

@@ -195,11 +195,14 @@ fn a_plan_shows_what_its_tiers_gain_and_what_larger_ones_would() {
     let largest = sizes[sizes.len() - 1];
     assert!(largest.reusable_cached_share > 0.97 && largest.attainment > sizes[0].attainment);
     assert!(small.to_string().contains("1.0 GiB (planned)"), "{small}");
-    assert!(small.deployment.decode_flags.ends_with("--kv-host 1GiB"));
+    assert!(small.deployment.decode_flags.ends_with("--kv-host 1Gi"));
 
     let disk = agents("--kv-host 0 --kv-disk-size 100GiB");
     assert_eq!(disk.tier_sizes.len(), 2, "{disk}");
-    assert!(disk.deployment.decode_flags.ends_with("--kv-disk-size 100GiB --kv-disk DIR"));
+    assert!(
+        disk.deployment.decode_flags.ends_with("--kv-host 0 --kv-disk DIR --kv-disk-size 100Gi")
+    );
+    assert_eq!(disk.deployment.chart_values["models"]["main"]["decode"]["kvDisk"]["size"], "100Gi");
     let slow = agents("--kv-host 0 --kv-disk-size 100GiB --disk-bandwidth 0.01");
     assert!(slow.recommended.usage.declined_tokens > disk.recommended.usage.declined_tokens);
 

@@ -59,13 +59,14 @@ fn hits_grow_with_the_host_tier_until_it_holds_every_conversation() {
     let mut sessions = Vec::from_iter((0..20).map(conversation));
     sessions.sort_by(|a, b| a.at.total_cmp(&b.at));
     for prefill_nodes in [0, 1] {
-        let computed = |pool_tokens, host_bytes| {
+        let missed = |pool_tokens, host_bytes| {
             let setup = Setup { prefill_nodes, tiers: host(host_bytes, 1e6), ..ONE_NODE };
-            run(&profile(pool_tokens), setup, &sessions, None).1.computed_tokens
+            let (_, usage) = run(&profile(pool_tokens), setup, &sessions, None);
+            usage.computed_tokens - usage.declined_tokens
         };
-        let by_size = [0, 1500, 3000, 8000].map(|host_bytes| computed(POOL_TOKENS, host_bytes));
+        let by_size = [0, 1500, 3000, 8000].map(|host_bytes| missed(POOL_TOKENS, host_bytes));
         assert!(by_size.is_sorted_by(|a, b| a > b), "{by_size:?}");
-        assert_eq!(by_size[3], computed(100_000, 0));
+        assert_eq!(by_size[3], missed(100_000, 0));
     }
 }
 

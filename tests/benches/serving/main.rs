@@ -66,6 +66,8 @@ enum Part {
     Published,
     Goodput,
     Roles,
+    TierHits,
+    Tiers,
     Disaggregation,
     Overload,
     Fairness,
@@ -130,6 +132,8 @@ struct Args {
     distilled: speculation::distilled::Options,
     #[command(flatten)]
     sizing: sizing::Options,
+    #[command(flatten)]
+    tiers: cluster::tiers::Options,
     /// Cargo passes this
     #[arg(long, hide = true)]
     bench: bool,
@@ -280,6 +284,12 @@ async fn main() -> anyhow::Result<ExitCode> {
     }
     if wants(Part::Roles) {
         sizing::roles::run(&args.sizing, &mut report)?;
+    }
+    if wants(Part::TierHits) {
+        sizing::tier_hits::run(&args.traces, &mut report)?;
+    }
+    if wants(Part::Tiers) {
+        cluster::tiers::run(&args.tiers, args.rounds, &mut report).await?;
     }
     if wants(Part::Disaggregation) {
         cluster::disaggregation::measured(args.plots.as_deref(), &mut report).await?;

@@ -6,6 +6,7 @@ pub mod moves;
 pub mod overload;
 pub mod resuming;
 pub mod routing;
+pub mod tiers;
 pub mod traffic;
 
 use tandem_tests::client::Client;

@@ -8,6 +8,7 @@ mod panels;
 pub mod published;
 pub mod roles;
 mod sources;
+pub mod tier_hits;
 
 #[derive(clap::Args)]
 #[group(id = "sizing")]
