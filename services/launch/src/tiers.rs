@@ -3,6 +3,7 @@
 use anyhow::ensure;
 use bytesize::ByteSize;
 use rustix::process::Signal;
+use tandem_domain::DEFAULT_HOST_POOLS;
 use tandem_node::{Disk, Tiers};
 use tandem_placement::{Claim, ClaimLease};
 use tokio::signal::unix::{SignalKind, signal};
@@ -14,8 +15,6 @@ use crate::flags::KvTiers;
 const RESERVE_BYTES: u64 = 1 << 30;
 /// Unless told otherwise, the host tiers take this part of the process's share of the memory.
 const DEFAULT_HOST_DIVISOR: u64 = 2;
-/// And each then holds at most so many times its node's pools.
-const DEFAULT_HOST_POOLS: u64 = 4;
 /// A default that leaves less is not worth its threads, and may not hold a block.
 const LEAST_DEFAULT_HOST_BYTES: u64 = 64 << 20;
 
