@@ -1,5 +1,7 @@
 //! What clients ask of a cluster.
 
+use std::collections::HashSet;
+
 use fastrand::Rng;
 use tandem_domain::TokenId;
 
@@ -75,4 +77,14 @@ pub struct Load<'a> {
     pub concurrency: Option<usize>,
     /// From an answer to the next turn.
     pub think: f64,
+}
+
+impl Load<'_> {
+    /// Whether any prompt begins as an earlier one does.
+    pub(crate) fn repeats_prompts(&self) -> bool {
+        let mut starts = HashSet::new();
+        self.sessions.iter().any(|Session { turns, .. }| {
+            turns.len() > 1 || !starts.insert(turns[0].input.first().map(|segment| segment.id))
+        })
+    }
 }

@@ -33,7 +33,7 @@ pub fn simulate<'a>(
 /// Simulates a cluster with other routing or admission than Tandem's.
 pub fn simulate_with<'a>(
     profiles: impl Into<Profiles<'a>>,
-    setup: Setup,
+    mut setup: Setup,
     control: Control,
     load: Load<'_>,
     observer: &mut impl Observer,
@@ -41,6 +41,10 @@ pub fn simulate_with<'a>(
     let profiles = profiles.into();
     let profile = profiles.decode;
     assert!(setup.decode_nodes > 0 && (setup.draft_tokens == 0 || profile.draft.is_some()));
+    if setup.tiers.host_bytes.is_none() && !load.repeats_prompts() {
+        // A default tier could serve only preempted answers, and its index takes much of a simulation's time.
+        setup.tiers.host_bytes = Some(0);
+    }
     let max_queue = control.max_queue.unwrap_or(usize::MAX);
     let mut rng = Rng::with_seed(1);
     let prefill = std::iter::repeat_n(profiles.prefill, setup.prefill_nodes);
