@@ -17,7 +17,7 @@ const CORES: &str = "0,1";
 const POOL_TOKENS: u64 = 416;
 /// Each conversation grows from about 220 tokens to 350, which is as small as keeps a turn's new tokens near a tenth.
 const AGENTS: &str =
-    "--agent --concurrency 6 --prefix-tokens 16 --output-tokens 4 --context-tokens 416";
+    "--agent --chats 6 --concurrency 6 --prefix-tokens 16 --output-tokens 4 --context-tokens 416";
 const GROWING: &str = "--prompt-tokens 176 --turns 6 --tool-tokens 6-18 --think-time 3s~3s";
 /// A longer message of the same seed begins with the shorter one. Without a salt, one run continues another.
 const BEFORE_RESTART: &str = "--prompt-tokens 288 --turns 1 --plain-api";
