@@ -11,6 +11,7 @@ mod group;
 mod handoff;
 mod manager;
 pub mod pool_sizes;
+mod prefix_load;
 mod snapshots;
 #[cfg(test)]
 mod tests;
@@ -23,6 +24,5 @@ pub use block_pool::PoolUse;
 pub use block_table::BlockTable;
 pub use group::{CacheGroup, CacheLayout, Retention, SlidingWindow, null_block};
 pub use handoff::{Handoff, HandoffRole, Misplaced, TransferProgress};
-pub use manager::{
-    HeldPrefix, KvCacheManager, LoadPlan, LoadedPrefix, NoRoom, PullReservation, SequenceBlocks,
-};
+pub use manager::{KvCacheManager, NoRoom, PullReservation, SequenceBlocks};
+pub use prefix_load::{HeldPrefix, LoadPlan, LoadedPrefix};

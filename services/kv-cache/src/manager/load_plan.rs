@@ -2,10 +2,11 @@
 
 use std::ops::Range;
 
-use tandem_domain::{BlockId, Blocks, Digest, GroupId, KeyId, Location, PerTier, Tier, TokenId};
+use tandem_domain::{Blocks, Digest, GroupId, KeyId, Location, Tier, TokenId};
 
 use super::{KvCacheManager, SequenceBlocks};
 use crate::block_table::{BlockName, BlockTable};
+use crate::prefix_load::{LoadPlan, WantedBlock};
 use crate::snapshots::snapshot_hits;
 use crate::window::window_hits;
 use crate::{HandoffRole, Retention};
@@ -13,26 +14,6 @@ use crate::{HandoffRole, Retention};
 /// The pools cannot take a prompt now.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct NoRoom;
-
-/// A block of a plan that a tier has to give.
-#[derive(Clone, Copy, Debug)]
-pub(super) struct WantedBlock {
-    pub group: GroupId,
-    pub name: BlockName,
-    pub from: Tier,
-}
-
-/// One way to get more of a prompt than the pools have. It holds until the manager next changes.
-#[derive(Debug, Default)]
-pub struct LoadPlan {
-    /// The positions that it saves computing.
-    pub saved: Range<usize>,
-    /// What it reads from each tier.
-    pub bytes: PerTier<u64>,
-    /// The blocks that the pools have already.
-    pub(super) hits: Vec<(GroupId, BlockId)>,
-    pub(super) wanted: Vec<WantedBlock>,
-}
 
 /// The cached prefix of a prompt, in blocks.
 pub(super) struct Reach {

@@ -1,37 +1,15 @@
 //! The manager's part in loading a prefix from the tiers. Its blocks enter the prefix caches, where the sequence that
 //! waits for them then finds them as any other hit.
 
-use std::collections::BTreeMap;
 use std::time::Duration;
 
 use hashbrown::HashMap;
 use tandem_domain::{BLOCK_TOKENS, BlockId, GroupId, PerTier, Tier};
 
 use super::KvCacheManager;
-use super::load_plan::{LoadPlan, WantedBlock};
 use crate::block_pool::Eviction;
+use crate::prefix_load::{HeldPrefix, LoadPlan, LoadedPrefix, PendingLoad, WantedBlock};
 use crate::tiers::{BlockLoad, CopyId, LoadOutcome, TierAction, TierLoad};
-
-/// Blocks that are kept from eviction for a sequence that has not been allocated yet.
-#[derive(Debug)]
-#[must_use = "it has to be released"]
-pub struct HeldPrefix(Vec<(u32, GroupId, BlockId)>);
-
-/// What a load has brought.
-#[derive(Debug)]
-pub struct LoadedPrefix {
-    /// Its blocks, and those before them that the pools had already.
-    pub held: HeldPrefix,
-    /// What arrived from each tier.
-    pub bytes: PerTier<u64>,
-}
-
-pub(super) struct PendingLoad {
-    held: HeldPrefix,
-    wanted: Vec<(WantedBlock, BlockId)>,
-}
-
-pub(super) type PendingLoads = BTreeMap<CopyId, PendingLoad>;
 
 impl KvCacheManager {
     /// Whether another load is bringing the first block of a plan.

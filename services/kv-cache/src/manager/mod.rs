@@ -7,16 +7,18 @@ mod recurrent;
 mod reservations;
 mod stores;
 
+use std::collections::BTreeMap;
+
 use tandem_domain::{
     BLOCK_TOKENS, BlockId, Blocks, Digest, GroupId, KeyId, KvEvent, PerGroup, SlotMove, TokenId,
 };
 
-pub use self::load_plan::{LoadPlan, NoRoom};
-pub use self::loads::{HeldPrefix, LoadedPrefix};
+pub use self::load_plan::NoRoom;
 pub use self::pulls::PullReservation;
 use crate::block_pool::BlockPool;
+use crate::prefix_load::PendingLoad;
 use crate::snapshots::{SnapshotCursor, SnapshotPlan};
-use crate::tiers::Tiers;
+use crate::tiers::{CopyId, Tiers};
 use crate::window::WindowCursor;
 use crate::{BlockTable, CacheGroup, HandoffRole, PoolUse, Retention, SlidingWindow};
 
@@ -70,7 +72,7 @@ pub struct KvCacheManager {
     reservations: usize,
     reserved: PerGroup<Blocks>,
     tiers: Tiers,
-    loads: loads::PendingLoads,
+    loads: BTreeMap<CopyId, PendingLoad>,
 }
 
 impl KvCacheManager {
@@ -107,7 +109,7 @@ impl KvCacheManager {
         let free_logs = (0..logs).rev().collect();
         Self {
             tiers: Tiers::new(&groups),
-            loads: Default::default(),
+            loads: BTreeMap::new(),
             groups,
             pools,
             required,
