@@ -152,7 +152,8 @@ async fn up_spreads_over_four_gpus_copies_kv_between_them_and_outlives_their_fau
     let model = Tiny::default().write();
     let draft = Tiny::default().draft().write();
     let want = plainly(&model, &[requests(0), requests(10), requests(20)].concat()).await;
-    let flags = ["--prefill", "2", "--decode", "2", "--draft", path(&draft)];
+    // A host tier's copies would hide a handoff that went through the host.
+    let flags = ["--prefill", "2", "--decode", "2", "--draft", path(&draft), "--kv-host", "0"];
     let (server, client) = up(&machine, &model, &flags).await;
     let nodes = client.nodes().await;
     let mut devices: Vec<_> = nodes.iter().map(|node| (&node.device[..6], &node.id[..6])).collect();
