@@ -1,6 +1,6 @@
 //! How much of a mix of traffic a split of the nodes would serve within the targets.
 
-use tandem_domain::{Forecast, Pace, Pass, Role, Work};
+use tandem_domain::{Forecast, LatencyModel, Pace, Pass, Role, Work};
 
 use super::census::Census;
 use super::mix::Mix;
@@ -54,10 +54,15 @@ pub struct Capacity {
 impl Capacity {
     pub fn new(census: &Census, mix: Mix, policy: RoutingPolicy) -> Option<Self> {
         let targets = policy.targets;
-        let latency = &census.latency;
-        let typical = census.having(Role::Decode).find(|node| node.forecast.latency.is_some())?;
+        // Within one node's model, errors in the costs of rows and of context cancel at the batches that it runs.
+        // In the mean of several they do not, so decoding goes by the node that has the largest batch.
+        let timed = census.having(Role::Decode).filter(|node| node.forecast.latency.is_some());
+        let typical =
+            timed.max_by(|a, b| a.forecast.work.context.total_cmp(&b.forecast.work.context))?;
+        let own = typical.forecast.latency.as_ref()?;
+        let latency = &LatencyModel(own.0.map(|term| term * typical.speed));
         let Forecast { step_tokens, most_answers, overrun, .. } = typical.forecast;
-        let pace_with = |answers: f64| {
+        let pace_with = |answers: f64, latency| {
             let context = answers * mix.context;
             let work = Work { answers, context, ..Work::default() };
             let free_tokens = typical.pool_tokens.saturating_sub(context as usize);
@@ -80,7 +85,7 @@ impl Capacity {
             if answers > 1.0 && (answers > most || !targets.allow_step(step)) {
                 break;
             }
-            let pace = pace_with(answers);
+            let pace = pace_with(answers, latency);
             let rows = (pass.rows + mix.prompt.rows as usize).min(step_tokens);
             let mut step_with_chunk = latency.of(Pass { rows, ..pass });
             let mut share = UNTARGETED_PROMPT_TIME;
@@ -99,7 +104,7 @@ impl Capacity {
             decode.push(Throughput { answer_tokens, prompts: 0.0, suits_handoffs: true });
             answers = (answers * BATCH_GROWTH).ceil();
         }
-        let idle = pace_with(0.0);
+        let idle = pace_with(0.0, &census.latency);
         let prefill_rate = match policy.disaggregate {
             Disaggregate::Never => 0.0,
             _ => prompt_time(&idle) / prompt_seconds(&idle),
