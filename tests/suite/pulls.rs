@@ -304,7 +304,7 @@ async fn ask(
     let source = peer.map(|(node, address)| Source {
         node: node.into(),
         address: address.into(),
-        tokens: prompt.len() as u32 - 1,
+        tokens: Some(prompt.len() as u32 - 1),
     });
     let greedy =
         Sampling { top_p: Some(1.0), repetition_penalty: Some(1.0), ..Sampling::default() };

@@ -15,7 +15,7 @@ nodes:
   surge: false
   startupSeconds: 7200
   resources:
-    requests: {cpu: "16", memory: 32Gi}
+    requests: {cpu: "16", memory: 128Gi}
     limits: {memory: 128Gi}
   tolerations:
     - {key: nvidia.com/gpu, operator: Exists, effect: NoSchedule}

@@ -30,9 +30,9 @@ pub enum Unavailable {
 }
 
 impl Unavailable {
-    /// Whether something has failed. A node that drains and stops has not.
+    /// Whether something has failed. A node that drains and stops has not, and keeps its work's KV for the next.
     pub fn is_failure(self) -> bool {
-        matches!(self, Self::Stalled | Self::Stopped)
+        matches!(self, Self::Stalled | Self::Stopped | Self::Reserved)
     }
 }
 

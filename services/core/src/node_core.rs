@@ -145,7 +145,11 @@ impl<P> NodeCore<P> {
     /// Forgets the peer that the router has named, if computing is faster.
     fn weigh_pull(&mut self, handling: &mut Handling) {
         let Some(pull) = handling.pull else { return };
-        if !self.pulls.estimator.is_worth_pulling(&self.forecast(), handling.cached..pull.tokens) {
+        let forecast = self.forecast();
+        // A peer that may have any part of the prompt is asked.
+        let is_worth =
+            |tokens| self.pulls.estimator.is_worth_pulling(&forecast, handling.cached..tokens);
+        if !pull.tokens.is_none_or(is_worth) {
             self.pulls.totals.declined += 1;
             handling.pull = None;
         }

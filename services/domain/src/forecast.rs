@@ -57,7 +57,7 @@ pub struct Handling {
 impl Handling {
     /// The leading tokens that should need no computing.
     pub fn reusable(&self) -> usize {
-        self.cached.max(self.pull.map_or(0, |pull| pull.tokens))
+        self.cached.max(self.pull.and_then(|pull| pull.tokens).unwrap_or(0))
     }
 }
 
@@ -66,8 +66,8 @@ impl Handling {
 pub struct PullSource {
     /// What the node's driver calls it.
     pub peer: u64,
-    /// The leading tokens that it is believed to have.
-    pub tokens: usize,
+    /// The leading tokens that it is believed to have. Nobody knows that of a node that gave a prompt back.
+    pub tokens: Option<usize>,
 }
 
 /// What a node has to do, and how fast it is.

@@ -63,18 +63,18 @@ impl TierPlan {
     pub(crate) fn divide(self, gpus: u64, claim_leases: &[ClaimLease]) -> Vec<Tiers> {
         let spare = || spare_memory(HostMemory::read(), GpuCounts::read(gpus));
         let spare = if self.host_bytes.is_none() && gpus > 0 { spare() } else { 0 };
+        let claims =
+            Vec::from_iter(claim_leases.iter().map(|lease| lease.terms().borrow().claim.clone()));
+        let part_of_gpus = claims.iter().map(gpus_claimed).sum::<f64>() / gpus.max(1) as f64;
         let mut disks = self.disks.into_iter();
-        let of_node = |lease: &ClaimLease| Tiers {
+        let of_node = |claim| Tiers {
             host_bytes: match self.host_bytes {
                 Some(given) => given.div_ceil(self.nodes),
-                None => default_host_bytes(
-                    spare / self.nodes,
-                    pool_bytes(&lease.terms().borrow().claim),
-                ),
+                None => default_host_bytes(spare / self.nodes, part_of_gpus, pool_bytes(claim)),
             },
             disk: disks.next(),
         };
-        claim_leases.iter().map(of_node).collect()
+        claims.iter().map(of_node).collect()
     }
 }
 
@@ -115,11 +115,18 @@ fn pool_bytes(claim: &Claim) -> u64 {
     (claim.memory.target_kv + claim.memory.draft_kv) * claim.devices().count() as u64
 }
 
-fn default_host_bytes(spare: u64, pool: u64) -> u64 {
+/// How many GPUs' worth of memory a node has.
+fn gpus_claimed(claim: &Claim) -> f64 {
+    claim.memory.total() as f64 / claim.capacity.max(1) as f64 * claim.devices().count() as f64
+}
+
+/// Other processes may have the rest of the same GPUs, so one that has only a part of them takes that part of `spare`.
+fn default_host_bytes(spare: u64, part_of_gpus: f64, pool: u64) -> u64 {
     if spare < LEAST_DEFAULT_HOST_BYTES {
         return 0;
     }
-    spare.min((pool * DEFAULT_HOST_POOLS).max(LEAST_DEFAULT_HOST_BYTES))
+    let own = (spare as f64 * part_of_gpus) as u64;
+    own.min(pool * DEFAULT_HOST_POOLS).clamp(LEAST_DEFAULT_HOST_BYTES, spare)
 }
 
 #[cfg(test)]
@@ -140,8 +147,9 @@ mod tests {
         assert_eq!(spare_memory(pod, GpuCounts { in_container: 3, ..alone }), 5 * GIB);
         assert_eq!(spare_memory(HostMemory { in_cgroup: GIB, ..machine }, alone), 0);
 
-        assert_eq!(default_host_bytes(50 * GIB, 60 * GIB), 50 * GIB);
-        assert_eq!(default_host_bytes(50 * GIB, 2 * GIB), 8 * GIB);
-        assert_eq!(default_host_bytes(1 << 20, 2 * GIB), 0);
+        assert_eq!(default_host_bytes(50 * GIB, 1.0, 60 * GIB), 50 * GIB);
+        assert_eq!(default_host_bytes(50 * GIB, 1.0, 2 * GIB), 8 * GIB);
+        assert_eq!(default_host_bytes(32 * GIB, 0.25, 20 * GIB), 8 * GIB, "four share a GPU");
+        assert_eq!(default_host_bytes(1 << 20, 1.0, 2 * GIB), 0);
     }
 }

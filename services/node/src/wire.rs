@@ -61,7 +61,7 @@ pub fn handling(message: &internal::Handling) -> Handling {
         cached: message.cached as usize,
         pull: message.source.as_ref().map(|source| PullSource {
             peer: peer_number(&source.node),
-            tokens: source.tokens as usize,
+            tokens: source.tokens.map(|tokens| tokens as usize),
         }),
         is_admitted: message.is_admitted,
     }

@@ -7,7 +7,7 @@ use tandem_domain::{NodeId, TokenId};
 use tandem_proto::internal::decode_event::Event as Reply;
 use tandem_proto::internal::{DecodeRequest, PrefillRequest, Source, Ticket};
 use tandem_proto::v1::{Delta, Finished};
-use tandem_routing::{CallFailure, Dispatch, Effect, GiveUp, Input, Job, Pick, Start};
+use tandem_routing::{Assignment, CallFailure, Dispatch, Effect, GiveUp, Input, Job, Pick, Start};
 use tandem_telemetry::{Kind, Origin};
 use tokio::sync::oneshot;
 use tonic::{Code, Status};
@@ -217,6 +217,8 @@ impl<'a> Dispatcher<'a> {
         if std::mem::take(&mut self.is_span_over) {
             self.origin = begin_span(self.session, "attempt", self.emitter.number);
         }
+        let assignments = prefill.iter().chain([&decode]).map(|lease| &lease.assignment);
+        self.emitter.expect_cached(assignments.map(Assignment::reusable).max().unwrap_or(0));
         let prefill_node = prefill.as_ref().map(|prefill| prefill.assignment.node.clone());
         self.handle(Input::Routed {
             decode: decode.assignment.node.clone(),
@@ -242,7 +244,11 @@ impl<'a> Dispatcher<'a> {
             Some((node, address)) if *node == source.node => address.clone(),
             _ => self.session.directory.address(&source.node)?,
         };
-        Some(Source { node: source.node.0, address, tokens: source.tokens as u32 })
+        Some(Source {
+            node: source.node.0,
+            address,
+            tokens: source.tokens.map(|tokens| tokens as u32),
+        })
     }
 
     fn call_decode(&mut self) {

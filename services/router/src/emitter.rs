@@ -23,6 +23,8 @@ pub struct Emitter<'a> {
     answer: Answer,
     scores: Scores,
     pace: Pace,
+    /// The prompt's tokens that do not count towards the rate limit.
+    refunded: usize,
 }
 
 impl<'a> Emitter<'a> {
@@ -41,6 +43,7 @@ impl<'a> Emitter<'a> {
             answer,
             scores: Scores::new(tokenizer),
             pace: None,
+            refunded: 0,
         }
     }
 
@@ -75,6 +78,21 @@ impl<'a> Emitter<'a> {
         self.emit(Event::PromptLogprobs(scores)).await
     }
 
+    /// Takes so many of the prompt's tokens off its key's rate limit, in place of any earlier number. Until the first
+    /// token tells how many were cached, a long turn of a conversation would otherwise shut the key's other requests out.
+    pub fn expect_cached(&mut self, tokens: usize) {
+        if self.counts_prompt() {
+            let tokens = tokens.min(self.prompt.tokens.len());
+            let before = std::mem::replace(&mut self.refunded, tokens);
+            self.session.observation.refund_cached(tokens as i64 - before as i64);
+        }
+    }
+
+    /// A prompt is counted once, whatever its choices, and until its first token.
+    fn counts_prompt(&self) -> bool {
+        self.pace.is_none() && self.number.is_multiple_of(self.session.valid.choices)
+    }
+
     /// Takes a step's tokens, and returns the answer's last events if it has ended. Those wait until the
     /// nodes have been released, so that a client's next request finds them free.
     pub async fn extend(
@@ -84,10 +102,10 @@ impl<'a> Emitter<'a> {
         prefill: Option<&NodeId>,
     ) -> Result<Option<(Vec<Delta>, Finished)>, RouterError> {
         self.figures.note(&step);
-        // A prompt is counted once, whatever its choices.
-        if self.pace.is_none() && self.number.is_multiple_of(self.session.valid.choices) {
+        if self.counts_prompt() {
             let cached = step.figures.unwrap_or_default().cached_tokens as usize;
-            self.session.observation.note_cached(cached.min(self.prompt.tokens.len()) as u64);
+            self.expect_cached(cached);
+            self.session.observation.note_cached(self.refunded as u64);
         }
         let has_imported = step.figures.is_some_and(|figures| figures.kv_bytes > 0);
         let (deltas, finished) = self.answer.extend(step, &self.session.valid.tokenizer);

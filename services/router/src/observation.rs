@@ -112,6 +112,10 @@ impl Observation {
     /// So many tokens of one of its prompts were not computed.
     pub fn note_cached(&self, tokens: u64) {
         self.key_series.cached_tokens.inc_by(tokens);
+    }
+
+    /// So many more tokens of its prompts, or fewer, do not count towards its key's rate limit.
+    pub fn refund_cached(&self, tokens: i64) {
         self.allowance.iter().for_each(|allowance| allowance.refund_cached(tokens));
     }
 

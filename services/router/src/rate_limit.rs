@@ -3,6 +3,7 @@
 use std::collections::HashMap;
 use std::num::NonZero;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicI64, Ordering};
 use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
@@ -79,7 +80,8 @@ pub struct RateLimiter {
 /// A request's way to charge its key.
 pub struct Allowance {
     account: Arc<Mutex<Account>>,
-    prompt_tokens: u64,
+    /// The prompt tokens that it has been charged.
+    prompt_tokens: AtomicI64,
 }
 
 impl RateLimiter {
@@ -111,7 +113,7 @@ impl RateLimiter {
         locked.check(now, name, &rule)?;
         locked.charge(now, prompt_tokens as f64, 1.0);
         drop(locked);
-        Ok(Some(Allowance { account, prompt_tokens }))
+        Ok(Some(Allowance { account, prompt_tokens: AtomicI64::new(prompt_tokens as i64) }))
     }
 
     fn account(&self, name: &KeyName) -> Option<(Arc<Mutex<Account>>, Rule)> {
@@ -130,13 +132,15 @@ impl Allowance {
         self.charge(tokens as f64, 0.0);
     }
 
-    pub fn refund_cached(&self, tokens: u64) {
+    /// A negative amount takes back a part of an earlier refund.
+    pub fn refund_cached(&self, tokens: i64) {
+        self.prompt_tokens.fetch_sub(tokens, Ordering::Relaxed);
         self.charge(-(tokens as f64), 0.0);
     }
 
     /// For a request that no node has served.
     pub fn refund_request(&self) {
-        self.charge(-(self.prompt_tokens as f64), -1.0);
+        self.charge(-(self.prompt_tokens.swap(0, Ordering::Relaxed) as f64), -1.0);
     }
 
     fn charge(&self, tokens: f64, requests: f64) {
@@ -164,6 +168,16 @@ mod tests {
             (now < end).then_some(())
         };
         std::iter::from_fn(request).count()
+    }
+
+    #[test]
+    fn a_request_that_is_turned_away_gets_back_only_what_it_was_still_charged() {
+        let account = Arc::new(Mutex::new(Account::new(Instant::now())));
+        account.lock().tokens = Bucket { per_minute: NonZero::new(1), used: 5000.0 };
+        let allowance = Allowance { account: Arc::clone(&account), prompt_tokens: 1000.into() };
+        allowance.refund_cached(900);
+        allowance.refund_request();
+        assert_eq!((account.lock().tokens.used / 10.0).round(), 400.0);
     }
 
     #[test]

@@ -199,8 +199,10 @@ impl Dispatch {
         let Some(node) = self.handed_over_by.clone() else { return routed };
         // Until a token has come, nobody knows how much of the prompt that node has.
         let done = self.output_token_ids.len();
-        let has_most = |routed: &Source| done == 0 && routed.tokens > prompt / 2;
-        routed.filter(has_most).or(Some(Source { node, tokens: prompt + done - 1 }))
+        let has_most = |routed: &Source| done == 0 && routed.tokens > Some(prompt / 2);
+        routed
+            .filter(has_most)
+            .or(Some(Source { node, tokens: (done > 0).then(|| prompt + done - 1) }))
     }
 
     /// The next thing to do. Poll it dry at the start and after every input.
@@ -352,7 +354,7 @@ mod tests {
             decode: node(decode),
             prefill: prefill.map(node),
         };
-        let source = |name, tokens| Some(Source { node: node(name), tokens });
+        let source = |name, tokens| Some(Source { node: node(name), tokens: Some(tokens) });
         let left = || Input::DecodeFailed(CallFailure::Left);
         let dispatch = &mut Dispatch::new(0.0, Start::First, false);
         effects(dispatch, 0.0, [routed("refuses", None), left()]);
@@ -361,7 +363,8 @@ mod tests {
         let begun = [routed("d1", Some("p1")), Input::DecodeAccepted, Input::PrefillAccepted];
         effects(dispatch, 0.0, begun);
         effects(dispatch, 0.0, [Input::PrefillEnded(Err(CallFailure::Left))]);
-        assert_eq!(dispatch.source(100, source("peer", 16)), source("p1", 99));
+        let unknown = Source { node: node("p1"), tokens: None };
+        assert_eq!(dispatch.source(100, source("peer", 16)), Some(unknown));
         assert_eq!(dispatch.source(100, source("peer", 96)), source("peer", 96));
 
         let tokens = Input::Tokens(vec![TokenId(1); 3]);

@@ -23,13 +23,20 @@ pub struct Assignment {
     pub source: Option<Source>,
 }
 
+impl Assignment {
+    /// The leading tokens that should need no computing.
+    pub fn reusable(&self) -> usize {
+        self.cached.max(self.source.as_ref().and_then(|source| source.tokens).unwrap_or(0))
+    }
+}
+
 /// A peer from which a node can pull a prefix.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Source {
     /// The peer.
     pub node: NodeId,
-    /// The leading tokens that it is believed to have.
-    pub tokens: usize,
+    /// The leading tokens that it is believed to have, if that is known.
+    pub tokens: Option<usize>,
 }
 
 /// No node can be chosen.
@@ -265,7 +272,7 @@ impl Table {
         reuse: Reuse,
     ) -> Assignment {
         let source = reuse.peer.and_then(|Peer { slot, tokens, .. }| {
-            Some(Source { node: self.entries[slot].as_ref()?.id.clone(), tokens })
+            Some(Source { node: self.entries[slot].as_ref()?.id.clone(), tokens: Some(tokens) })
         });
         self.serial += 1;
         let entry = self.entries[slot].as_mut().expect("a chosen slot is filled");

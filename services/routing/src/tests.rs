@@ -204,7 +204,7 @@ fn pulling(seconds: f64, report: Report) -> Report {
 #[test]
 fn a_conversation_leaves_a_busy_node_sooner_if_it_can_be_pulled() {
     let prefix_hashes = prefix_hashes(4001);
-    let source = Some(Source { node: id("d1"), tokens: 3968 });
+    let source = Some(Source { node: id("d1"), tokens: Some(3968) });
     for (queued, pull_seconds, node, source) in [
         (100, Some(1e-5), "d1", None),
         (8000, Some(1e-5), "d2", source.clone()),
@@ -233,7 +233,7 @@ fn the_node_that_computes_a_prompt_pulls_what_a_peer_has_reported_even_if_that_d
     let draining = Report { is_draining: true, ..pulling(0.0, answering(0)) };
     table.report(&id("d1"), caching(&prefix_hashes[..30], true, draining));
     let Route { decode, prefill } = table.route(0.0, &job).unwrap();
-    let source = Source { node: id("d1"), tokens: 1152 };
+    let source = Source { node: id("d1"), tokens: Some(1152) };
     assert_eq!((decode.source, prefill.unwrap().source), (None, Some(source)));
 }
 

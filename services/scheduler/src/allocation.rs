@@ -6,7 +6,7 @@ use tandem_domain::{Blocks, Handling, KeyId, Pass, SeqId, Work};
 use tandem_kv_cache::Handoff;
 
 use crate::fair_work::Claim;
-use crate::sequence::{Job, PrefixLoad, Sequence, Stage};
+use crate::sequence::{Job, Sequence, Stage};
 use crate::{Output, Scheduler};
 
 /// How many of the queue's prompts an import may pass, which bounds the work of a step.
@@ -187,6 +187,7 @@ impl Scheduler {
             return false;
         }
         sequence.has_pulled = false;
+        sequence.has_preempted = false;
         if !sequence.was_preempted {
             // A sequence is allocated again after an import that brought no recurrent state.
             let counted =
@@ -254,8 +255,7 @@ impl Scheduler {
         firsts.retain(|key, first| {
             let place = self.sequences[first].place();
             let is_ahead = |other: &Sequence| {
-                let is_loading = matches!(other.load, PrefixLoad::UnderWay(_));
-                !is_loading && (other.handling.key == *key || other.place() <= place)
+                !other.load.is_pending() && (other.handling.key == *key || other.place() <= place)
             };
             !self.waiting.iter().any(|seq| is_ahead(&self.sequences[seq]))
                 && self.backlog(*first) < self.config.max_step_tokens

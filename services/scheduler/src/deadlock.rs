@@ -3,7 +3,7 @@
 //! An export may wait for blocks that an import has reserved, or behind an import that waits for such blocks. If
 //! the sender of that import is held up in the same way by this export's reservation, neither ever gets on.
 
-use crate::sequence::{PrefixLoad, Sequence, Stage};
+use crate::sequence::{Sequence, Stage};
 use crate::{Output, Scheduler};
 
 impl Scheduler {
@@ -12,9 +12,7 @@ impl Scheduler {
         if !self.running.is_empty() || self.cache.reservations() == 0 {
             return;
         }
-        let is_blocked = |sequence: &Sequence| {
-            sequence.is_export() && !matches!(sequence.load, PrefixLoad::UnderWay(_))
-        };
+        let is_blocked = |sequence: &Sequence| sequence.is_export() && !sequence.load.is_pending();
         let Some(&seq) = self.waiting.iter().find(|seq| is_blocked(&self.sequences[seq])) else {
             return;
         };

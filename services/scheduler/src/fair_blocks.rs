@@ -104,6 +104,7 @@ impl Scheduler {
             return false;
         }
         self.preempt(index);
+        self.sequence(blocked).has_preempted = true;
         // The loser is first in the queue now, and would take its blocks back.
         let place = self.place_in_queue(blocked);
         self.waiting.make_contiguous()[..=place].rotate_left(1);

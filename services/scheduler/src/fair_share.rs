@@ -36,7 +36,10 @@ impl Scheduler {
         for (_, key, seq) in prompts {
             let sequence = self.sequences.get_mut(&seq).expect("it is queued");
             let ahead = rows_ahead.entry(key).or_default();
-            sequence.virtual_start = self.virtual_tokens.after(key, *ahead);
+            // While it loads its prefix, its victim must not pass it and take the blocks back.
+            if !sequence.has_preempted {
+                sequence.virtual_start = self.virtual_tokens.after(key, *ahead);
+            }
             // An import has only its last token computed here.
             *ahead += sequence.prompt_work().rows.max(1.0);
         }

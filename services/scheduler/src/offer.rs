@@ -4,6 +4,8 @@
 use tandem_domain::{Handling, TokenId};
 use tandem_kv_cache::SequenceBlocks;
 
+use crate::sequence::PrefixLoad;
+
 pub struct Offer {
     pub prompt: Vec<TokenId>,
     pub blocks: SequenceBlocks,
@@ -11,7 +13,7 @@ pub struct Offer {
     pub handling: Handling,
     /// How many steps have to be committed before its blocks are looked up.
     pub after_step: u64,
-    /// Whether it may still start a load from the tiers.
-    pub may_load: bool,
+    /// It starts one load from the tiers at most.
+    pub load: PrefixLoad,
     pub is_answered: bool,
 }

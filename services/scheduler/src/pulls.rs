@@ -3,7 +3,7 @@
 use tandem_domain::{BLOCK_TOKENS, Blocks, GroupId, Handling, SeqId, TokenId};
 
 use crate::offer::Offer;
-use crate::sequence::{Sequence, Stage};
+use crate::sequence::{PrefixLoad, Sequence, Stage};
 use crate::{Imported, Output, Scheduler};
 
 impl Sequence {
@@ -11,7 +11,7 @@ impl Sequence {
     /// nothing else to compute, and a sequence that has pulled has had its turn in the queue.
     pub(crate) fn passes_for_pull(&self) -> bool {
         self.has_pulled
-            || self.handling.pull.is_some_and(|pull| pull.tokens + 1 >= self.tokens.len())
+            || self.handling.pull.is_some_and(|pull| pull.tokens >= Some(self.tokens.len() - 1))
     }
 }
 
@@ -21,7 +21,8 @@ impl Scheduler {
         let sequence = self.sequences.get_mut(&seq).expect("it is waiting");
         let Some(pull) = sequence.handling.pull else { return false };
         sequence.blocks.role = sequence.handoff_role();
-        let gains = self.cache.gains_by_pull(&mut sequence.blocks, &sequence.tokens, pull.tokens);
+        let offered = pull.tokens.unwrap_or(sequence.tokens.len());
+        let gains = self.cache.gains_by_pull(&mut sequence.blocks, &sequence.tokens, offered);
         sequence.handling.pull.take_if(|_| !gains);
         gains
     }
@@ -51,7 +52,7 @@ impl Scheduler {
         let arrived = pulled.tokens.get(GroupId::PRIMARY).copied().unwrap_or(0);
         sequence.handling.cached = sequence.handling.cached.max(arrived);
         sequence.handling.pull = None;
-        sequence.has_pulled = true;
+        sequence.has_pulled = arrived > 0;
         sequence.stage = Stage::Waiting { to_import: false };
         self.waiting.push_front(seq);
     }
@@ -62,11 +63,10 @@ impl Scheduler {
         // A sequence that has just ended leaves its window and its state in the cache only with its last step.
         let after_step = if self.removed.is_empty() { 0 } else { self.submitted_steps };
         let blocks = self.cache.empty_blocks(handling.salt, handling.key);
-        let may_load = self.cache.has_tiers();
-        self.offers.insert(
-            seq,
-            Offer { prompt, blocks, handling, after_step, may_load, is_answered: false },
-        );
+        let load =
+            if self.cache.has_tiers() { PrefixLoad::Unplanned } else { PrefixLoad::Needless };
+        self.offers
+            .insert(seq, Offer { prompt, blocks, handling, after_step, load, is_answered: false });
     }
 
     /// Frees the blocks of an offer, if `seq` is one.
@@ -94,10 +94,10 @@ impl Scheduler {
     /// Whether an offer has to wait for a load from the tiers. It makes one at most, and never waits for room.
     fn loads_for_offer(&mut self, seq: SeqId) -> bool {
         let loads_all = self.has_proposer();
-        let Offer { prompt, blocks, handling, may_load, .. } =
+        let Offer { prompt, blocks, handling, load, .. } =
             self.offers.get_mut(&seq).expect("it is due");
-        if !*may_load {
-            return self.loader.pending.values().any(|(loading, _)| *loading == seq);
+        if !matches!(load, PrefixLoad::Unplanned) {
+            return load.is_pending();
         }
         let watermark = Blocks(self.running.len());
         // Only what is cached needs room. With a block beyond it, a window has the same places as for the whole prompt.
@@ -107,8 +107,8 @@ impl Scheduler {
         let mut plans = plans.unwrap_or_default();
         plans.retain(|plan| plan.saved.end > handling.cached);
         let (Some((plan, patience)), _) = self.choose_load(plans) else { return false };
-        let has_started = self.start_load(seq, plan, patience);
-        self.offers.get_mut(&seq).expect("it is due").may_load = !has_started;
+        let load = self.start_load(seq, plan, patience);
+        self.offers.get_mut(&seq).expect("it is due").load = load;
         true
     }
 }

@@ -6,6 +6,7 @@ use tandem_domain::{
     Blocks, Chunk, FinishReason, GroupId, Handling, NoiseKey, Request, RequestStats,
 };
 use tandem_domain::{Sampler, Scoring, SeqId, Tier, TokenId, Work};
+use tandem_kv_cache::tiers::CopyId;
 use tandem_kv_cache::{HandoffRole, HeldPrefix, SequenceBlocks};
 
 use crate::acceptance::Tally;
@@ -50,6 +51,8 @@ pub enum PrefixLoad {
     Needless,
     /// Then, computing so many tokens in so many seconds was faster than loading them from this tier.
     Declined { tier: Tier, tokens: usize, seconds: f64 },
+    /// It is planned again once this load has ended, which brings its first blocks.
+    Behind(CopyId),
     /// With the leading blocks that it will have.
     UnderWay(Blocks),
     /// It has arrived, and is kept from eviction unless an earlier sequence lacks room.
@@ -59,6 +62,11 @@ pub enum PrefixLoad {
 }
 
 impl PrefixLoad {
+    /// Whether it waits for the end of a load.
+    pub fn is_pending(&self) -> bool {
+        matches!(self, Self::Behind(_) | Self::UnderWay(_))
+    }
+
     /// Takes the blocks that it holds, after which it has to be planned again.
     pub fn take_held(&mut self) -> Option<HeldPrefix> {
         match std::mem::take(self) {
@@ -93,6 +101,8 @@ pub struct Sequence {
     pub was_preempted: bool,
     /// From the end of its pull until it is allocated.
     pub has_pulled: bool,
+    /// Whether it has preempted another key's sequence, and has yet to take the blocks.
+    pub has_preempted: bool,
     /// Whether a step of its own has failed, so that nothing is kept of a later one.
     pub has_failed: bool,
     /// The positions whose rows have yet to give the log-probability of the prompt's next token.
@@ -139,6 +149,7 @@ impl Sequence {
             stats: RequestStats::default(),
             was_preempted: false,
             has_pulled: false,
+            has_preempted: false,
             has_failed: false,
             unscored: 0..0,
             ngrams: NgramProposer::default(),

@@ -100,7 +100,7 @@ impl Scheduler {
         }
         self.release_prefix(seq);
         match self.sequences[&seq].load {
-            PrefixLoad::UnderWay(_) => Ok(true),
+            PrefixLoad::Behind(_) | PrefixLoad::UnderWay(_) => Ok(true),
             PrefixLoad::GivenUp => Ok(false),
             _ => self.plan_load(seq, watermark),
         }
@@ -150,27 +150,26 @@ impl Scheduler {
             self.sequence(seq).load = rest;
             return Ok(false);
         };
-        let blocks = Blocks::filled_by(plan.saved.end);
-        if self.start_load(seq, plan, patience) {
-            self.sequence(seq).load = PrefixLoad::UnderWay(blocks);
-        }
+        self.sequence(seq).load = self.start_load(seq, plan, patience);
         Ok(true)
     }
 
     /// Starts a load for a sequence or an offer, unless it has to wait for a step or for another load.
-    pub(crate) fn start_load(&mut self, seq: SeqId, plan: LoadPlan, patience: f64) -> bool {
-        // The blocks that a sliding window has left are still in the table of a step in flight.
-        let may_meet_step =
-            self.cache.window_group().is_some() && self.in_flight.contains(&StepMode::Placeholders);
-        self.loader.waits_for_step |= may_meet_step;
-        let may_start = !may_meet_step && !self.cache.is_being_loaded(&plan);
-        if may_start {
-            let bytes = plan.bytes;
-            let id = self.cache.start_load(plan, Duration::from_secs_f64(patience));
-            self.loader.speeds.start(bytes);
-            self.loader.pending.insert(id, (seq, bytes));
+    pub(crate) fn start_load(&mut self, seq: SeqId, plan: LoadPlan, patience: f64) -> PrefixLoad {
+        if let Some(id) = self.cache.load_of_first_block(&plan) {
+            return PrefixLoad::Behind(id);
         }
-        may_start
+        // The blocks that a sliding window has left are still in the table of a step in flight.
+        if self.cache.window_group().is_some() && self.in_flight.contains(&StepMode::Placeholders) {
+            self.loader.waits_for_step = true;
+            return PrefixLoad::Unplanned;
+        }
+        let bytes = plan.bytes;
+        let blocks = Blocks::filled_by(plan.saved.end);
+        let id = self.cache.start_load(plan, Duration::from_secs_f64(patience));
+        self.loader.speeds.start(bytes);
+        self.loader.pending.insert(id, (seq, bytes));
+        PrefixLoad::UnderWay(blocks)
     }
 
     /// The plan to load, with the seconds that it may take, and what to note if there is none. Later plans go further.
@@ -207,6 +206,15 @@ impl Scheduler {
     fn end_load(&mut self, id: CopyId, outcomes: &[LoadOutcome], times: PerTier<Duration>) {
         let (seq, asked) = self.loader.pending.remove(&id).expect("it was started");
         let LoadedPrefix { held, bytes } = self.cache.end_load(id, outcomes);
+        let of_sequences = self.sequences.values_mut().map(|sequence| &mut sequence.load);
+        for load in of_sequences.chain(self.offers.values_mut().map(|offer| &mut offer.load)) {
+            if matches!(*load, PrefixLoad::Behind(other) if other == id) {
+                *load = PrefixLoad::Unplanned;
+            }
+        }
+        if let Some(offer) = self.offers.get_mut(&seq) {
+            offer.load = PrefixLoad::Needless;
+        }
         let has_damage = outcomes.contains(&LoadOutcome::Damaged);
         for tier in Tier::ALL {
             // Finding damage says nothing of a tier's speed.

@@ -12,10 +12,10 @@ use crate::prefix_load::{HeldPrefix, LoadPlan, LoadedPrefix, PendingLoad, Wanted
 use crate::tiers::{BlockLoad, CopyId, LoadOutcome, TierAction, TierLoad};
 
 impl KvCacheManager {
-    /// Whether another load is bringing the first block of a plan.
-    pub fn is_being_loaded(&self, plan: &LoadPlan) -> bool {
+    /// The load that is already bringing the first block of a plan, if there is one.
+    pub fn load_of_first_block(&self, plan: &LoadPlan) -> Option<CopyId> {
         let first = plan.wanted[0].name;
-        self.loads.values().any(|load| load.wanted[0].0.name == first)
+        self.loads.iter().find(|(_, load)| load.wanted[0].0.name == first).map(|(id, _)| *id)
     }
 
     /// Takes blocks for a plan that has just been made, and asks the tiers to fill them within this time.
@@ -35,7 +35,7 @@ impl KvCacheManager {
             wanted.push((block, into));
         }
         let load = |&(WantedBlock { group, name, from }, into): &(WantedBlock, BlockId)| {
-            BlockLoad { block: self.tiers.stored(group, name), from, into }
+            BlockLoad { block: self.tiers.block(from, group, name.hash), from, into }
         };
         let blocks = wanted.iter().map(load).collect();
         let id = self.tiers.new_id();
@@ -64,7 +64,7 @@ impl KvCacheManager {
                         self.pools[group].insert(into, name);
                     }
                 }
-                LoadOutcome::Damaged => self.tiers.discard(from, &self.tiers.stored(group, name)),
+                LoadOutcome::Damaged => self.tiers.discard(from, group, name.hash),
                 LoadOutcome::Skipped => {}
             }
         }

@@ -67,6 +67,11 @@ impl TierIndex {
         self.ids.get(&hash).map(|id| self.entries[*id as usize].state)
     }
 
+    /// A block as it was stored. Its key may have had another id then.
+    pub fn block(&self, hash: BlockHash) -> StoredBlock {
+        self.entries[self.ids[&hash] as usize].block
+    }
+
     /// Takes in the blocks of an earlier run, given in the order in which they were written.
     ///
     /// A conversation's first blocks were written long before its last, so each block counts as used just after the

@@ -11,7 +11,6 @@ use super::naming::GroupTag;
 use super::protocol::DISK_BYTES_IN_FLIGHT;
 use super::protocol::{CopyId, Source, StoredBlock, TierAction, TierSize, TierStore, TierUse};
 use crate::block_pool::BlockPool;
-use crate::block_table::BlockName;
 use crate::group::{CacheGroup, CacheLayout};
 
 /// The most blocks in one store, so that the first are unpinned while later ones are copied.
@@ -82,8 +81,10 @@ impl Tiers {
         CopyId(self.next_id)
     }
 
-    pub fn stored(&self, group: GroupId, name: BlockName) -> StoredBlock {
-        self.tags[group].stored(name)
+    /// The block with this hash in a group's pool, which the tier has.
+    pub fn block(&self, tier: Tier, group: GroupId, hash: BlockHash) -> StoredBlock {
+        let index = self.indexes[tier].as_ref().expect("the node has this tier");
+        index.block(self.tags[group].convert(hash))
     }
 
     /// The fastest tier that has the block with this hash in a group's pool.
@@ -146,11 +147,12 @@ impl Tiers {
     }
 
     /// Evicts a block that a load has found damaged or missing.
-    pub fn discard(&mut self, tier: Tier, block: &StoredBlock) {
-        if self.state(tier, block.hash) == Some(State::Stored) {
+    pub fn discard(&mut self, tier: Tier, group: GroupId, hash: BlockHash) {
+        let hash = self.tags[group].convert(hash);
+        if self.state(tier, hash) == Some(State::Stored) {
             let index = self.index_mut(tier);
             index.usage.damaged_blocks += 1;
-            let entry = index.remove(block.hash);
+            let entry = index.remove(hash);
             self.evicted(tier, entry.into_iter().collect());
         }
     }

@@ -230,6 +230,15 @@ fn after_a_restart_the_conversation_that_was_used_last_keeps_its_first_blocks() 
 }
 
 #[test]
+fn a_key_that_has_a_new_name_loads_the_blocks_that_it_stored_under_the_old_one() {
+    let mut earlier = Tiered::new(50, 200);
+    let mut request = of_key(1, turn(0, 20));
+    earlier.serve(&request);
+    request.handling.key = KeyId(2);
+    assert_eq!(Tiered::restarted(50, 200, earlier.records).serve(&request), 320);
+}
+
+#[test]
 fn a_disk_that_is_full_below_its_size_goes_on_with_the_room_that_it_has() {
     let mut tiered = Tiered::new(30, 10_000);
     tiered.room = 200;

@@ -235,7 +235,8 @@ impl Router {
             let peers =
                 self.watches.values().map(|node| id(*node)).filter(|node| *node != computing.node);
             let peer = net.rng.choice(Vec::from_iter(peers));
-            computing.source = peer.map(|node| Source { node, tokens: request.prompt.len() - 1 });
+            computing.source =
+                peer.map(|node| Source { node, tokens: Some(request.prompt.len() - 1) });
         }
         computing.source = dispatch.source(request.prompt.len(), computing.source.take());
         let prefill_node = prefill.as_ref().map(|prefill| prefill.node.clone());
