@@ -14,17 +14,15 @@ use crate::report::{Report, Target};
 use crate::site::Site;
 
 const CORES: &str = "0,1";
-const POOL_TOKENS: u64 = 416;
-/// Each conversation grows from about 220 tokens to 350, which is as small as keeps a turn's new tokens near a tenth.
-const AGENTS: &str =
-    "--agent --chats 6 --concurrency 6 --prefix-tokens 16 --output-tokens 4 --context-tokens 416";
-const GROWING: &str = "--prompt-tokens 176 --turns 6 --tool-tokens 6-18 --think-time 3s~3s";
-/// A longer message of the same seed begins with the shorter one. Without a salt, one run continues another.
-const BEFORE_RESTART: &str = "--prompt-tokens 288 --turns 1 --plain-api";
-const AFTER_RESTART: &str = "--prompt-tokens 312 --turns 1 --plain-api";
-const NO_REUSE: &str = "--prompt-tokens 128 --output-tokens 4 --requests 2";
-const HOST: &str = "--kv-host 1GiB";
-const DISK: &str = "--kv-disk kv --kv-disk-size 1GiB";
+const AGENTS: &str = "--agent --chats 5 --concurrency 5 --prefix-tokens 16 --output-tokens 4";
+const TURNS: &str = "--turns 6 --tool-tokens 6-18 --think-time 2s~2s";
+/// What a task leaves of the pool, for the system prompt, the chat template and those turns.
+const GROWTH_TOKENS: u64 = 240;
+/// What the turns before and after a restart leave of it.
+const RESTART_ROOM: [u64; 2] = [128, 104];
+/// Each tier holds so many pools.
+const TIER_POOLS: u64 = 8;
+const NO_REUSE: &str = "--prompt-tokens 256 --output-tokens 4 --requests 2";
 
 #[derive(clap::Args)]
 #[group(id = "tiers")]
@@ -32,6 +30,9 @@ pub struct Options {
     /// The model of `tiers`
     #[arg(long, default_value = crate::TARGET)]
     tiers_model: String,
+    /// Its pool, which one conversation almost fills. Lower it on a CPU that prefills under 150 tokens a second
+    #[arg(long, default_value_t = 1024, value_parser = clap::value_parser!(u64).range(416..=8192))]
+    tiers_pool_tokens: u64,
 }
 
 /// A router and one node.
@@ -78,17 +79,22 @@ impl<'a> Cluster<'a> {
 pub async fn run(options: &Options, rounds: u32, report: &mut Report) -> anyhow::Result<()> {
     let name = &options.tiers_model;
     let model = Model::new(name, &Outline::open(name, &quiet()).await?, Storage::default())?;
-    let pool_bytes = POOL_TOKENS * model.kv_bytes_per_token;
+    let pool = options.tiers_pool_tokens;
+    let pool_bytes = pool * model.kv_bytes_per_token;
     let node = &format!("--model {name} --draft none --kv-memory {pool_bytes}");
-    println!("{name} with a pool of {POOL_TOKENS} tokens, and {AGENTS}");
+    let host = &format!("--kv-host {}", TIER_POOLS * pool_bytes);
+    let disk = &format!("--kv-disk kv --kv-disk-size {}", TIER_POOLS * pool_bytes);
+    let agents_leaving =
+        |room: u64| format!("{AGENTS} --context-tokens {pool} --prompt-tokens {}", pool - room);
+    let agents = &format!("{} {TURNS}", agents_leaving(GROWTH_TOKENS));
+    println!("{name} with a pool of {pool} tokens, and {agents}");
     let [plain_site, site] = [&Site::start().await?, &Site::start().await?];
-    let agents = &format!("{AGENTS} {GROWING}");
 
     let plain = Cluster::start(plain_site, node).await?;
     let baseline = plain.test(agents).await?;
     let times_pool = distinct_tokens(&baseline) as f64 / plain.pool_tokens().await? as f64;
     report.line("the conversations' tokens / the pool", [times_pool], Target::AtLeast(4.0));
-    for tier in [HOST, DISK] {
+    for tier in [host, disk] {
         println!("  With {tier}");
         let tiered = Cluster::start(site, &format!("{node} {tier}")).await?;
         compare(&tiered.test(agents).await?, &baseline, report);
@@ -98,12 +104,15 @@ pub async fn run(options: &Options, rounds: u32, report: &mut Report) -> anyhow:
     println!(
         "  The first turn of each conversation after a restart, against computing the turn before"
     );
-    let with_disk = &format!("{node} {DISK}");
+    let with_disk = &format!("{node} {disk}");
+    // A longer message of the same seed begins with the shorter one. Without a salt, one run continues another.
+    let [turn, next_turn] =
+        RESTART_ROOM.map(|room| agents_leaving(room) + " --turns 1 --plain-api --seed 1");
     let before = Cluster::start(site, with_disk).await?;
-    let computed = before.test(&format!("{AGENTS} {BEFORE_RESTART} --seed 1")).await?;
+    let computed = before.test(&turn).await?;
     before.stop().await?;
     let after = Cluster::start(site, with_disk).await?;
-    let mut restored = after.test(&format!("{AGENTS} {AFTER_RESTART} --seed 1")).await?;
+    let mut restored = after.test(&next_turn).await?;
     after.stop().await?;
     for (record, earlier) in restored.iter_mut().zip(&computed) {
         record.reusable_tokens = earlier.prompt_tokens;
@@ -111,7 +120,7 @@ pub async fn run(options: &Options, rounds: u32, report: &mut Report) -> anyhow:
     compare(&restored, &computed, report);
 
     println!("  With both tiers, and {NO_REUSE}");
-    let tiered = Cluster::start(site, &format!("{with_disk} {HOST}")).await?;
+    let tiered = Cluster::start(site, &format!("{with_disk} {host}")).await?;
     let mut ratios = Vec::new();
     for round in 0..rounds as usize {
         let mut seconds = [0.0; 2];
