@@ -22,4 +22,4 @@ pub use health::{Handover, Health, Unavailable};
 pub use kv_events::{CacheChanges, Caller, KvEventPublisher, NodeUpdate};
 pub use node_core::NodeCore;
 pub use protocol::{Effect, ExportAction, ImportAction, Input, PullAsk, Refusal};
-pub use pull_estimator::PullTotals;
+pub use pull_estimator::{PullEstimator, PullTotals};

@@ -366,7 +366,7 @@ impl<P> NodeCore<P> {
             changes,
             serial,
             link_seconds: self.link_seconds.0,
-            pull_seconds: self.pulls.estimator.per_token.0,
+            pull_seconds: self.pulls.estimator.token_seconds(),
             is_draining: self.health.is_draining,
         }
     }

@@ -51,7 +51,7 @@ impl TokenSeconds {
 pub struct PullEstimator {
     /// The seconds from asking a peer until it connects.
     wait: f64,
-    pub per_token: TokenSeconds,
+    per_token: TokenSeconds,
     too_slow: u32,
     /// Until when each peer that has failed is not asked.
     paused: BTreeMap<u64, Duration>,
@@ -68,7 +68,12 @@ impl PullEstimator {
         self.too_slow == 0
     }
 
-    pub fn avoids(&self, now: Duration, peer: u64) -> bool {
+    /// What pulling one token's KV took lately, in seconds. It is 0 while unknown.
+    pub fn token_seconds(&self) -> f64 {
+        self.per_token.0
+    }
+
+    pub(crate) fn avoids(&self, now: Duration, peer: u64) -> bool {
         self.paused.get(&peer).is_some_and(|until| now < *until)
     }
 
@@ -80,7 +85,7 @@ impl PullEstimator {
         }
     }
 
-    pub fn note_failure(&mut self, now: Duration, peer: u64, lost: Duration) {
+    pub(crate) fn note_failure(&mut self, now: Duration, peer: u64, lost: Duration) {
         self.paused.retain(|_, until| now < *until);
         if lost > COSTLY_FAILURE {
             self.paused.insert(peer, now + PAUSE);

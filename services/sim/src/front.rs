@@ -143,7 +143,8 @@ impl Front {
                 serial: 0,
                 is_draining: false,
                 changes: node.cache_changes(),
-                pull_seconds: None,
+                pull_seconds: (self.control.rule == Rule::Cost)
+                    .then(|| node.pull_estimator.token_seconds()),
                 link_seconds: self.link_seconds,
                 draft_share: load.draft.share,
                 draft_share_used: load.draft.used,
@@ -220,25 +221,25 @@ impl Front {
                 avoid: attempts.lost(),
             };
             let route = self.choose(now, router, session, &job, nodes)?;
-            let placement = |assignment: Assignment| Placement {
-                node: assignment.node.0.parse().expect("ids are numbers"),
-                handling: Handling {
+            let mut placement = |assignment: Assignment| {
+                let node: usize = assignment.node.0.parse().expect("ids are numbers");
+                let handling = Handling {
                     key: (self.control.key_of)(session),
                     targets,
                     cached: assignment.cached,
+                    pull: nodes[node].weigh_pull(&assignment),
                     is_admitted,
                     ..Handling::default()
-                },
-                router,
-                assignment,
+                };
+                Placement { node, handling, router, assignment }
             };
             let decode = placement(route.decode);
             let prefill = route.prefill.map(placement);
             let reading = prefill
                 .iter()
-                .map(|placement| (placement, Work::prompt(prompt, placement.handling.cached)));
+                .map(|placement| (placement, Work::prompt(prompt, placement.handling.reusable())));
             let decoding =
-                (&decode, Work::request(prompt, decode.handling.cached, prefill.is_some()));
+                (&decode, Work::request(prompt, decode.handling.reusable(), prefill.is_some()));
             let asks = Vec::from_iter([decoding].into_iter().chain(reading));
             let Some((full, _)) = asks.iter().find(|(placement, work)| {
                 !nodes[placement.node].has_room(*work, &placement.handling)

@@ -3,13 +3,14 @@
 use std::convert::Infallible;
 
 use fastrand::Rng;
-use tandem_core::{Command, EngineCore, Executor, KvEventPublisher};
+use tandem_core::{Command, EngineCore, Executor, KvEventPublisher, PullEstimator};
 use tandem_domain::{
-    Blocks, Digest, GroupId, Handling, Limits, Location, PerGroup, PrefixHash, RecurrentPools,
-    SeqId, Work,
+    Blocks, Digest, GroupId, Handling, Limits, Location, PerGroup, PrefixHash, PullSource,
+    RecurrentPools, SeqId, Work,
 };
 use tandem_kv_cache::pool_sizes::{Split, split};
 use tandem_kv_cache::{CacheGroup, CacheLayout, Retention, SlidingWindow};
+use tandem_routing::{Assignment, Source};
 use tandem_scheduler::{AdmissionController, Config, DraftLength, ProposerSpec};
 
 use crate::executor::CostModel;
@@ -29,6 +30,7 @@ pub struct Node<'a> {
     /// When all that it has begun to send or to receive will have moved.
     pub link_free: f64,
     pub limits: Limits,
+    pub pull_estimator: PullEstimator,
     tiers: TierDriver,
     /// The last time that [`Self::take_tier_wake`] gave.
     tier_wake: Option<f64>,
@@ -114,6 +116,7 @@ impl<'a> Node<'a> {
             link_free: 0.0,
             limits,
             tiers,
+            pull_estimator: PullEstimator::default(),
             tier_wake: None,
             publisher,
         }
@@ -131,6 +134,15 @@ impl<'a> Node<'a> {
     pub fn requests(&self) -> usize {
         let load = self.engine.scheduler.load();
         load.running + load.waiting + self.mailbox.len()
+    }
+
+    /// The pull that a router has named for a request, unless computing is faster.
+    pub fn weigh_pull(&mut self, assignment: &Assignment) -> Option<PullSource> {
+        let Source { node, tokens } = assignment.source.as_ref()?;
+        let positions = assignment.cached..assignment.reusable();
+        let peer = node.0.parse().expect("ids are numbers");
+        let is_worth = self.pull_estimator.is_worth_pulling(&self.admission.forecast(), positions);
+        is_worth.then_some(PullSource { peer, tokens: *tokens })
     }
 
     pub fn has_room(&mut self, work: Work, handling: &Handling) -> bool {

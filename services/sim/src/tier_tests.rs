@@ -71,6 +71,14 @@ fn hits_grow_with_the_host_tier_until_it_holds_every_conversation() {
 }
 
 #[test]
+fn a_prefill_node_pulls_the_earlier_answer_from_the_decode_node() {
+    let sessions = [session(0.0, 1, &[(33, 640), (9, 1)])];
+    let setup = Setup { prefill_nodes: 1, ..ONE_NODE };
+    let served = run(&profile(10_000), setup, &sessions, None);
+    assert_eq!((last_turn(&served).1, served.1.computed_tokens), (672, 33 + 639 + 10));
+}
+
+#[test]
 fn the_default_host_tier_is_a_gpus_and_no_larger_than_four_pools() {
     let usual = Tiers { host_bytes: None, ..Tiers::NONE };
     let host_bytes = |profile: Profile| usual.sizes(&profile).0[0];

@@ -30,10 +30,11 @@ impl<O> Cluster<'_, O> {
         }
     }
 
-    pub(super) fn begin_export(&mut self, seq: SeqId, Handoff { goal, .. }: Handoff) {
+    pub(super) fn begin_export(&mut self, seq: SeqId, Handoff { goal, computed, .. }: Handoff) {
         let now = self.now;
         let transfer = &mut self.flight(seq).transfer;
         transfer.goal = goal;
+        transfer.sender_cached = computed[GroupId::PRIMARY];
         transfer.began_at = now;
     }
 

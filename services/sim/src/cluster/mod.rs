@@ -3,6 +3,7 @@
 mod clients;
 mod handoff;
 mod link;
+mod pull;
 mod state;
 mod usage;
 
@@ -65,6 +66,7 @@ pub fn simulate_with<'a>(
         front,
         limits,
         flights: Default::default(),
+        pulls: Default::default(),
         requests: Default::default(),
         sessions: Default::default(),
         events: Default::default(),
@@ -85,6 +87,7 @@ impl<O: Observer> Cluster<'_, O> {
             match event {
                 Event::Due { session, turn } => self.arrive(session, turn)?,
                 Event::Transferred { seq } => self.end_transfer(seq),
+                Event::Pulled { seq } => self.end_pull(seq),
                 Event::Wake { node } => self.work(node)?,
                 Event::StepEnds { node } => {
                     self.nodes[node].collect(self.now);
@@ -120,14 +123,19 @@ impl<O: Observer> Cluster<'_, O> {
                 Output::Exporting(handoff) => self.begin_export(seq, handoff),
                 Output::Exported(computed) => self.export(seq, &computed),
                 Output::Abandoned => self.end_transfer(seq),
-                Output::Tokens { tokens, stats, finish } => {
+                Output::Tokens { tokens, mut stats, finish } => {
                     self.observer.tokens(self.now, seq.0 as usize, tokens.len());
                     if let Some(flight) = finish.and_then(|_| self.flights.remove(&seq)) {
                         self.front.release(&flight.decode);
+                        stats.cached_tokens =
+                            stats.cached_tokens.max(flight.transfer.sender_cached);
                         self.finish(seq, flight.session, flight.turn, Ok(stats))?;
                     }
                 }
-                Output::Pulling(..) | Output::Offered(_) => unreachable!("no node pulls"),
+                Output::Pulling(peer, reservation) => {
+                    self.begin_pull(node, seq, peer as usize, reservation)
+                }
+                Output::Offered(handoff) => self.offered(seq, &handoff),
                 Output::Scores(_) | Output::Failed(_) => {
                     unreachable!("nothing is scored, and no step fails")
                 }

@@ -6,6 +6,8 @@ use std::convert::Infallible;
 
 use tandem_core::Command;
 use tandem_domain::{Limits, PerGroup, SeqId};
+use tandem_kv_cache::PullReservation;
+use tandem_scheduler::Imported;
 
 use super::link::Link;
 use crate::front::{Front, Placement};
@@ -22,6 +24,9 @@ pub enum Event {
         node: usize,
     },
     Transferred {
+        seq: SeqId,
+    },
+    Pulled {
         seq: SeqId,
     },
     /// A node that is idle has mail, or a copy of its tiers has ended. It comes last, so that what is due together starts together.
@@ -45,8 +50,20 @@ pub struct Transfer {
     /// What the decode node has, and what it will have.
     pub held: PerGroup<usize>,
     pub goal: PerGroup<usize>,
+    /// The tokens that the prefill node did not have to compute.
+    pub sender_cached: usize,
     pub began_at: f64,
     pub bytes: u64,
+}
+
+/// A prefix on its way from a peer.
+pub struct Pull {
+    pub node: usize,
+    pub peer: usize,
+    pub reservation: Box<PullReservation>,
+    pub asked_at: f64,
+    /// What it brings, once the peer has answered.
+    pub pulled: Imported,
 }
 
 pub struct Cluster<'a, O> {
@@ -61,6 +78,7 @@ pub struct Cluster<'a, O> {
     pub front: Front,
     pub limits: Limits,
     pub flights: HashMap<SeqId, Flight>,
+    pub pulls: HashMap<SeqId, Pull>,
     pub requests: u64,
     pub sessions: usize,
     /// Times by their bits, which are in the same order.
