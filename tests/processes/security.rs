@@ -13,7 +13,8 @@ use tandem_security::{Authority, Credentials, client_tls};
 use tandem_tests::client::HANG;
 use tandem_tests::etcd::{free_addresses, run_etcd_with};
 use tandem_tests::http::{Http, read, with};
-use tandem_tests::process::Server;
+use tandem_tests::process::{Server, signal};
+use tandem_tests::pulls::decode_with_peer;
 use tandem_tests::tiny::Tiny;
 use tempfile::TempDir;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
@@ -77,6 +78,17 @@ impl Safe {
         Server::start(command).await
     }
 
+    /// An etcd that lets in only members, and its URL.
+    async fn etcd(&self) -> (impl Sized + use<>, String) {
+        let data = TempDir::new().unwrap();
+        let [client, peer] = free_addresses();
+        let urls = [format!("https://{client}"), format!("http://{peer}")];
+        let files = ["ca.pem", "host.pem", "host.key"].map(|name| self.file(name));
+        let process = run_etcd_with(&urls, &data, Some(&files)).await;
+        let [url, _] = urls;
+        ((process, data), url)
+    }
+
     fn credentials(&self, key: &str) -> Credentials {
         Credentials { api_key: Some(key.into()), tls_ca: Some(self.file("ca.pem")) }
     }
@@ -110,20 +122,17 @@ impl Safe {
 
     /// Whether a node answers one who shows this certificate, or none.
     async fn is_let_in(&self, node: &NodeStatus, own: Option<&str>) -> bool {
+        answers(self.endpoint(node, own), node).await
+    }
+
+    fn endpoint(&self, node: &NodeStatus, own: Option<&str>) -> Endpoint {
         let own = own.map(|own| ["pem", "key"].map(|kind| self.file(&format!("{own}.{kind}"))));
         let own = own.as_ref().map(|[cert, key]| (cert as &Path, key as &Path));
         let tls = client_tls(Some(&self.file("ca.pem")), own)
             .unwrap()
             .domain_name("tandem")
             .assume_http2(true);
-        answers(
-            Endpoint::from_shared(format!("https://{}", node.address))
-                .unwrap()
-                .tls_config(tls)
-                .unwrap(),
-            node,
-        )
-        .await
+        Endpoint::from_shared(format!("https://{}", node.address)).unwrap().tls_config(tls).unwrap()
     }
 }
 
@@ -320,12 +329,9 @@ async fn a_removed_ca_stops_working_whatever_else_is_wrong_with_its_file() {
 #[tokio::test]
 async fn only_members_reach_nodes_and_etcd_and_no_log_has_a_prompt_or_a_key() {
     let safe = Safe::new();
-    let data = TempDir::new().unwrap();
-    let [client, peer, metrics] = free_addresses();
-    let urls = [format!("https://{client}"), format!("http://{peer}")];
-    let files = ["ca.pem", "host.pem", "host.key"].map(|name| safe.file(name));
-    let _etcd = run_etcd_with(&urls, &data, Some(&files)).await;
-    let joining = format!("--etcd {} {MEMBER}", urls[0]);
+    let (_etcd, url) = safe.etcd().await;
+    let [metrics] = free_addresses();
+    let joining = format!("--etcd {url} {MEMBER}");
     let router = safe.serve(&format!("router {GUARD} {joining}")).await;
     let _nodes = [
         safe.serve(&format!("node --role prefill --threads 1 --tcp-connections 2 {joining}")).await,
@@ -352,7 +358,7 @@ async fn only_members_reach_nodes_and_etcd_and_no_log_has_a_prompt_or_a_key() {
             );
         }
     }
-    let outsider = format!("router --grpc 127.0.0.1:0 --etcd {} --etcd-ca ca.pem", urls[0]);
+    let outsider = format!("router --grpc 127.0.0.1:0 --etcd {url} --etcd-ca ca.pem");
     let stranger = format!("{outsider} --etcd-cert stranger.pem --etcd-key stranger.key");
     let refused = async |line| refuse(safe.tandem(line), "cannot reach etcd", "--etcd").await;
     tokio::join!(refused(&outsider), refused(&stranger));
@@ -385,6 +391,32 @@ async fn only_members_reach_nodes_and_etcd_and_no_log_has_a_prompt_or_a_key() {
     let mut help = safe.tandem("up --help");
     help.envs([("TANDEM_API_KEY", "sesame"), ("TANDEM_ADMIN_KEY", "sesame")]);
     assert!(!succeed(help).await.0.contains("sesame"));
+}
+
+#[tokio::test]
+async fn members_pull_from_each_others_disk_tier_over_tls() {
+    let safe = Safe::new();
+    let (_etcd, url) = safe.etcd().await;
+    let joining = format!("--etcd {url} {MEMBER}");
+    let router = safe.serve(&format!("router {GUARD} {joining}")).await;
+    let plain = format!("node --role decode --threads 1 --kv-memory 4MiB {joining}");
+    let with_disk = format!("{plain} --kv-disk kv --kv-disk-size 16MiB");
+    let prompt = Vec::from_iter(1..100);
+    let decode = async |node: &NodeStatus, peer: Option<&NodeStatus>| {
+        let channel = safe.endpoint(node, Some("member")).connect_lazy();
+        let peer = peer.map(|peer| (&*peer.id, &*peer.address));
+        decode_with_peer(channel, &node.id, &prompt, 1, peer).await
+    };
+
+    let mut earlier = safe.serve(&with_disk).await;
+    let (_, want) = decode(&safe.nodes(&router, 1).await[0], None).await;
+    signal(&earlier.child, "TERM").await;
+    earlier.child.wait().await.unwrap();
+    safe.nodes(&router, 0).await;
+    let _servers = [safe.serve(&with_disk).await, safe.serve(&plain).await];
+    let mut nodes = safe.nodes(&router, 2).await;
+    nodes.sort_by_key(|node| node.kv_tiers.len());
+    assert_eq!(decode(&nodes[0], Some(&nodes[1])).await, (96, want));
 }
 
 #[tokio::test]

@@ -16,6 +16,7 @@ pub mod mtp;
 pub mod otlp;
 pub mod overlap;
 pub mod process;
+pub mod pulls;
 pub mod runner;
 pub mod scripted;
 pub mod stand_in;

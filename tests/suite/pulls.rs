@@ -8,16 +8,13 @@ use tandem_domain::{BLOCK_TOKENS, Blocks, Role};
 use tandem_engine::{Draft, LoadedModels};
 use tandem_kernels::cpu::Cpu;
 use tandem_node::{Node, PullTotals, Settings, Tiers};
-use tandem_proto::internal::node_client::NodeClient;
-use tandem_proto::internal::{DecodeRequest, Handling, Source, decode_event};
 use tandem_proto::v1::generate_event::Event;
-use tandem_proto::v1::{
-    Figures, GenerateRequest, GenerateResponse, NodeStatus, NodeTotals, Sampling, Token,
-};
+use tandem_proto::v1::{Figures, GenerateRequest, GenerateResponse, NodeStatus, NodeTotals, Token};
 use tandem_router::Disaggregate;
 use tandem_tests::client::{Client, HANG, bits, ids, sampled};
 use tandem_tests::cluster::{Cluster, SETTINGS, cpu, load_models, open, port};
 use tandem_tests::fixtures::Family;
+use tandem_tests::pulls::decode_with_peer;
 use tandem_tests::scripted::{Scripted, assets};
 use tandem_tests::tiny::{Tiny, VOCAB};
 use tandem_tests::{eagle, widths};
@@ -293,38 +290,14 @@ async fn a_node_that_drains_serves_the_next_turns_of_its_conversations_but_only_
     draining.abort();
 }
 
-/// Calls a node as a router would that believes the `peer` to have the whole prompt. Returns the cached tokens and
-/// the answer.
 async fn ask(
     node: &Node,
     prompt: &[u32],
     salt: u8,
     peer: Option<(&str, &str)>,
 ) -> (u32, Vec<(u32, u32)>) {
-    let source = peer.map(|(node, address)| Source {
-        node: node.into(),
-        address: address.into(),
-        tokens: Some(prompt.len() as u32 - 1),
-    });
-    let greedy =
-        Sampling { top_p: Some(1.0), repetition_penalty: Some(1.0), ..Sampling::default() };
-    let message = DecodeRequest {
-        node: node.member().id.0.clone(),
-        prompt: prompt.into(),
-        max_tokens: 1,
-        sampling: Some(greedy),
-        handling: Some(Handling { salt: vec![salt; 32], source, ..Handling::default() }),
-        ..DecodeRequest::default()
-    };
-    let mut client = NodeClient::new(Client::connect(&node.member().address).await.0);
-    let mut events = client.decode(message).await.unwrap().into_inner();
-    loop {
-        if let Some(decode_event::Event::Tokens(step)) =
-            events.message().await.unwrap().unwrap().event
-        {
-            return (step.figures.unwrap().cached_tokens, bits(&step.tokens));
-        }
-    }
+    let channel = Client::connect(&node.member().address).await.0;
+    decode_with_peer(channel, &node.member().id.0, prompt, salt, peer).await
 }
 
 #[tokio::test]
