@@ -9,9 +9,9 @@ use super::overload::TARGETS;
 use crate::report::{Report, Target};
 use crate::site::{Site, figure};
 
-/// As multiples of the throughput of six clients, which larger batches exceed a little.
+/// As multiples of the throughput of six clients, which larger batches exceed by up to half.
 const LIGHT_LOAD: f64 = 0.1;
-const FLOOD_LOAD: f64 = 12.0;
+const FLOOD_LOAD: f64 = 16.0;
 /// By which the flood begins before the light key, and ends after it.
 const LEAD_SECONDS: u64 = 3;
 
