@@ -80,7 +80,7 @@ impl Node {
                         );
                     }
                     self.cache.end_reading(store.id);
-                    self.cache.end_store(store.id, &vec![true; store.blocks.len()]);
+                    self.cache.end_store(store.id, &vec![true; store.blocks.len()], false);
                 }
                 TierAction::Load(load) => {
                     for own in load.blocks.iter().filter(|own| own.block.group == WINDOW) {

@@ -68,7 +68,7 @@ impl<'a> Storer<'_, 'a> {
                 self.host.insert(block, record);
             }
         }
-        self.reporter.event(TierEvent::Stored { id: store.id, is_stored });
+        self.reporter.event(TierEvent::Stored { id: store.id, is_stored, is_full: false });
     }
 
     fn store_on_disk(&mut self, store: &TierStore) {

@@ -1,5 +1,6 @@
 //! Writes and removes the disk tier's files, in the order given.
 
+use std::io::ErrorKind;
 use std::sync::Arc;
 
 use tandem_kv_cache::tiers::{CopyId, StoredBlock, TierEvent};
@@ -23,11 +24,15 @@ impl Writer<'_> {
     pub fn handle(&self, job: DiskJob<'_>) {
         match job {
             DiskJob::Store(id, blocks) => {
-                let mut is_stored = Vec::new();
+                let mut outcomes = Vec::new();
                 for (block, record) in blocks {
-                    is_stored.push(record.is_some_and(|record| self.write(&block, &record)));
+                    let record = record.ok_or(ErrorKind::NotFound);
+                    outcomes.push(record.and_then(|record| self.write(&block, &record)));
                 }
-                self.reporter.event(TierEvent::Stored { id, is_stored });
+                let is_stored = outcomes.iter().map(Result::is_ok).collect();
+                let lacks_room = [Err(ErrorKind::StorageFull), Err(ErrorKind::QuotaExceeded)];
+                let is_full = outcomes.iter().any(|outcome| lacks_room.contains(outcome));
+                self.reporter.event(TierEvent::Stored { id, is_stored, is_full });
             }
             DiskJob::Evict(blocks) => {
                 blocks.iter().for_each(|block| self.disk.files.remove(&self.disk.name(block)));
@@ -35,12 +40,12 @@ impl Writer<'_> {
         }
     }
 
-    fn write(&self, block: &StoredBlock, record: &Buffer<'_>) -> bool {
+    fn write(&self, block: &StoredBlock, record: &Buffer<'_>) -> Result<(), ErrorKind> {
         let written = self.disk.files.write(&self.disk.name(block), &mut record.io_slices());
         if let Err(error) = &written {
             self.reporter
                 .warn(format_args!("the disk tier cannot store blocks: {error}; serving on"));
         }
-        written.is_ok()
+        written.map_err(|error| error.kind())
     }
 }

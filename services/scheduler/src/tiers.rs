@@ -61,7 +61,9 @@ impl Scheduler {
     pub fn handle_tier_event(&mut self, event: TierEvent) {
         match event {
             TierEvent::Read(id) => self.cache.end_reading(id),
-            TierEvent::Stored { id, is_stored } => self.cache.end_store(id, &is_stored),
+            TierEvent::Stored { id, is_stored, is_full } => {
+                self.cache.end_store(id, &is_stored, is_full)
+            }
             TierEvent::Loaded { id, outcomes, times } => self.end_load(id, &outcomes, times),
         }
     }

@@ -131,7 +131,7 @@ impl TierDriver {
             end = self.writes_end.max(end) + bytes as f64 / self.disk_write_rate;
             self.writes_end = end;
         }
-        self.at(end, TierEvent::Stored { id, is_stored: vec![true; blocks.len()] });
+        self.at(end, TierEvent::Stored { id, is_stored: vec![true; blocks.len()], is_full: false });
     }
 
     fn load(&mut self, now: f64, TierLoad { id, blocks, patience }: TierLoad) {

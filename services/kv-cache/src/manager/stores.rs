@@ -56,7 +56,7 @@ impl KvCacheManager {
     }
 
     /// Takes [`TierEvent::Stored`](crate::tiers::TierEvent::Stored).
-    pub fn end_store(&mut self, id: CopyId, is_stored: &[bool]) {
-        self.tiers.end_store(id, is_stored);
+    pub fn end_store(&mut self, id: CopyId, is_stored: &[bool], is_full: bool) {
+        self.tiers.end_store(id, is_stored, is_full);
     }
 }

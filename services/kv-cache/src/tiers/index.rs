@@ -24,7 +24,7 @@ pub struct Entry {
 
 pub struct TierIndex {
     size: TierSize,
-    /// Below the size after a store has failed, since a disk that others have filled takes a new block only in place
+    /// Below the size once others have filled the disk, which then takes a new block only in place
     /// of an old one.
     limit: u64,
     /// The bytes to store before the whole size is tried again.
@@ -145,17 +145,20 @@ impl TierIndex {
         self.order.evict(|_| true).map(|id| self.forget(id))
     }
 
-    /// Counts a store that has ended, once its failed blocks have been removed. `least` is the lowest limit.
-    pub fn note_store(&mut self, stored_bytes: u64, failures: u64, least: u64) {
+    /// Counts a store that has ended.
+    pub fn note_store(&mut self, stored_bytes: u64, failures: u64) {
         self.usage.stored_bytes += stored_bytes;
         self.usage.failed_stores += failures;
         self.until_whole = self.until_whole.saturating_sub(stored_bytes);
-        if failures > 0 {
-            self.limit = self.usage.used.max(least).min(self.size.bytes);
-            self.until_whole = self.limit;
-        } else if self.until_whole == 0 {
+        if self.until_whole == 0 {
             self.limit = self.size.bytes;
         }
+    }
+
+    /// Grows no further than it is, or than `least`, until it has been replaced once.
+    pub fn limit_to_used(&mut self, least: u64) {
+        self.limit = self.usage.used.max(least).min(self.size.bytes);
+        self.until_whole = self.limit;
     }
 
     fn insert(&mut self, block: StoredBlock) {

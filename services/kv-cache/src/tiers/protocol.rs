@@ -110,6 +110,8 @@ pub enum TierEvent {
         id: CopyId,
         /// For each of its blocks, whether the tier has it. Nothing is left of the others.
         is_stored: Vec<bool>,
+        /// Whether any failed for lack of room on the disk. Other failures cost no block that is stored already.
+        is_full: bool,
     },
     /// A load has ended, and writes nothing more.
     Loaded {

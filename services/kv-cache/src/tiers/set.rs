@@ -125,7 +125,7 @@ impl Tiers {
         }
     }
 
-    pub fn end_store(&mut self, id: CopyId, is_stored: &[bool]) {
+    pub fn end_store(&mut self, id: CopyId, is_stored: &[bool], is_full: bool) {
         let TierStore { tier, blocks, .. } = self.stores.remove(&id).expect("it was started").store;
         let mut stored_bytes = 0;
         let mut failures = 0;
@@ -143,7 +143,11 @@ impl Tiers {
             }
         }
         let least = self.bytes_in_flight(tier);
-        self.index_mut(tier).note_store(stored_bytes, failures, least);
+        let index = self.index_mut(tier);
+        index.note_store(stored_bytes, failures);
+        if is_full {
+            index.limit_to_used(least);
+        }
     }
 
     /// Evicts a block that a load has found damaged or missing.

@@ -78,7 +78,8 @@ impl Tiered {
             self.records.extend((self.records.len() < self.room).then_some((block, slots)));
         }
         self.node.scheduler.handle_tier_event(TierEvent::Read(id));
-        self.node.scheduler.handle_tier_event(TierEvent::Stored { id, is_stored });
+        let is_full = is_stored.contains(&false);
+        self.node.scheduler.handle_tier_event(TierEvent::Stored { id, is_stored, is_full });
     }
 
     fn load(&mut self, TierLoad { id, blocks, .. }: TierLoad) {

@@ -145,7 +145,8 @@ impl Tiers {
                     self.records[tier].0.insert(block.hash.0.0, record);
                 }
                 assert!(self.records[tier].0.len() <= self.sizes[tier], "a tier is too full");
-                self.events.push_back(TierEvent::Stored { id, is_stored });
+                let is_full = is_stored.first() == Some(&false);
+                self.events.push_back(TierEvent::Stored { id, is_stored, is_full });
             }
             Task::Evict(blocks) => {
                 blocks.iter().for_each(|block| _ = self.records[tier].0.remove(&block.hash.0.0));
