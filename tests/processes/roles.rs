@@ -55,6 +55,19 @@ async fn send_until(
 }
 
 #[tokio::test]
+async fn a_lone_node_decodes_and_computes_its_prompts() {
+    let site = Site::start().await;
+    let (_router, client) = router(&site).await;
+    let _node = site.node_with("auto", &[]).await;
+    client.wait_until("it has joined", |nodes| nodes.len() == 1).await;
+    let responses = client.generate_all(&long_prompts(0)).await;
+    assert!(responses.iter().all(|response| !response.tokens.is_empty()));
+    let node = &client.nodes().await[0];
+    assert!(node.is_auto && node.role() == Role::Decode);
+}
+
+#[tokio::test]
+#[ignore = "the split follows measured step costs, which a busy machine distorts; `make test-full` runs it"]
 async fn four_nodes_follow_a_swing_there_and_back_and_outlive_their_decode_nodes_and_etcd() {
     let mut site = Site::start().await;
     let (_lone_router, lone) = site.router("lone").await;
